@@ -83,8 +83,9 @@ struct Moe {
         : shape(shape), layout(shape), rank(self.number), tokens(tokens), channels(self.channels),
           blocks(self.blocks(shape.experts)), window(window), fault(self.fault),
           iteration_of_block(self.allocate<uint32_t>(blocks)), blocks_done(self.allocate<uint32_t>(1)),
-          slots_taken(self.allocate<uint32_t>(shape.experts)), received(self.allocate<uint32_t>(shape.experts)),
-          combined(self.allocate<float>(shape.tokens * shape.hidden)), ended_ns(self.allocate<uint64_t>(iterations)) {}
+          slots_taken(self.upload(std::vector<uint32_t>(shape.experts, 1))),
+          received(self.allocate<uint32_t>(shape.experts)), combined(self.allocate<float>(shape.tokens * shape.hidden)),
+          ended_ns(self.allocate<uint64_t>(iterations)) {}
 
     Shape shape;
     Layout layout;
@@ -93,6 +94,7 @@ struct Moe {
     Fault *fault;
     // The kernels count the iterations themselves, so that a graph can replay them.
     uint32_t *iteration_of_block;
+    // An expert's slots are counted from 1, so that the count is its signal's value.
     uint32_t *blocks_done, *slots_taken, *received;
     float *combined;
     uint64_t *ended_ns;
@@ -129,7 +131,7 @@ template <class Wire> __device__ void send_tokens(const Moe &moe, const Wire &wi
         const uint32_t expert = Token(iteration, moe.rank, number).expert(shape, choice % MOST_TOP_K);
         if (expert == UNROUTED) continue;
         const uint32_t slot =
-            __shfl_sync(~0u, threadIdx.x % LANES == 0 ? atomicAdd(&moe.slots_taken[expert], 1) : 0, 0);
+            __shfl_sync(~0u, threadIdx.x % LANES == 0 ? atomicAdd(&moe.slots_taken[expert], 1) : 0, 0) - 1;
         const uint64_t to = moe.layout.recv(iteration, moe.lane_at(expert), slot), from = moe.layout.send(number);
         const bool defers = slot % 4 != 3;
         moe.fault->check(wire.put_warp(expert % MOE_RANKS, to, from, shape.token_bytes(), moe.channel(expert), defers),
@@ -150,9 +152,9 @@ template <class Wire> __device__ void send_counts(const Moe &moe, const Wire &wi
     }
     const uint32_t expert = threadIdx.x;
     if (!__syncthreads_or(is_last) || expert >= moe.shape.experts) return;
-    const uint32_t count = atomicExch(&moe.slots_taken[expert], 0);
+    const uint32_t count_plus_one = atomicExch(&moe.slots_taken[expert], 1);
     const uint64_t signal = moe.layout.count(iteration, moe.lane_at(expert));
-    moe.fault->check(wire.add(expert % MOE_RANKS, signal, count + 1, moe.channel(expert)), iteration);
+    moe.fault->check(wire.add(expert % MOE_RANKS, signal, count_plus_one, moe.channel(expert)), iteration);
 }
 
 template <class Wire> __device__ void receive_tokens(const Moe &moe, const Wire &wire, uint32_t iteration) {

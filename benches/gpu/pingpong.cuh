@@ -12,38 +12,50 @@ template <class Device> struct Side {
     const uint64_t *arrivals;
 };
 
-// Block 0 sends first, and block 1 answers.
-template <Level level, class Device> __global__ void bounce(Side<Device> first, Side<Device> second, Outcome *outcome) {
-    const Side<Device> side = blockIdx.x == 0 ? first : second;
-    cooperative_groups::this_grid().sync();
-    if (threadIdx.x == 0) outcome->started();
+// `FIRST` sends first, and the other side answers. Each side has its own copy of the code, as in a kernel of its own.
+template <Level level, bool FIRST, class Device> __device__ void play(const Side<Device> &side, Outcome *outcome) {
+    int status = FIRST ? side.out.template put_signal<level>(0) : 0;
     unsigned wrong = 0;
 #pragma unroll 1
-    for (unsigned sent = 0, due = blockIdx.x; due <= ROUND_TRIPS; sent++, due++) {
-        if (due != 0 && !outcome->check(side.in.template wait<level>(due))) break;
-        uint64_t arrival = due != 0 ? side.arrivals[due - 1] : 0;
-        if (sent < ROUND_TRIPS && !outcome->check(side.out.template put_signal<level>(sent * sizeof arrival))) break;
+    for (unsigned trip = 0; trip < ROUND_TRIPS && status == 0; trip++) {
+        if ((status = side.in.template wait<level>(trip + 1)) != 0) break;
+        const uint64_t arrival = side.arrivals[trip];
+        status = side.out.template put_signal<level>((trip + FIRST) * sizeof arrival);
         // After the answer has gone, so that the load is not part of the trip.
-        wrong += due != 0 && arrival != pattern(due - 1);
+        wrong += arrival != pattern(trip);
     }
+    outcome->check(status);
     if (threadIdx.x != 0) return;
     outcome->ended();
     atomicAdd(&outcome->wrong, wrong);
+}
+
+template <Level level, class Device> __global__ void bounce(Side<Device> *sides, Outcome *outcome) {
+    // This puts it in registers, where a kernel that makes its own views has them.
+    const Side<Device> side = sides[blockIdx.x];
+    cooperative_groups::this_grid().sync();
+    if (threadIdx.x == 0) outcome->started();
+    if (blockIdx.x == 0)
+        play<level, true>(side, outcome);
+    else
+        play<level, false>(side, outcome);
 }
 
 template <Level level, class Link>
 void measure_round_trip(Harness &harness, const Label &label, typename Link::Ranks &ranks) {
     if (!harness.wants(label)) return;
     using Device = typename Link::Device;
-    Link there(ranks, 0, ROUND_TRIPS * sizeof(uint64_t)), back(ranks, 1, ROUND_TRIPS * sizeof(uint64_t));
-    Side<Device> first{there.device, back.device, back.buffers.dst},
-        second{back.device, there.device, there.buffers.dst};
+    // The first side's last put is not answered.
+    constexpr size_t BYTES = (ROUND_TRIPS + 1) * sizeof(uint64_t);
+    Link there(ranks, 0, BYTES), back(ranks, 1, BYTES);
+    DeviceArray<Side<Device>> sides(2);
+    sides.write({{there.device, back.device, back.buffers.dst}, {back.device, there.device, there.buffers.dst}});
     DeviceArray<Outcome> outcome(1);
     harness.measure(label, [&] {
         outcome.clear();
         there.buffers.clear_receiver();
         back.buffers.clear_receiver();
-        run_together(bounce<level, Device>, 2, unsigned(level), first, second, outcome.get());
+        run_together(bounce<level, Device>, 2, unsigned(level), sides.get(), outcome.get());
         Outcome seen = outcome.front();
         return Sample{seen.ns() / 1e3 / ROUND_TRIPS, seen.fault()};
     });

@@ -93,7 +93,7 @@ pub unsafe fn copy_as(is_aligned: bool, share: CopyShare, in_flight: usize, to: 
 }
 
 /// What 32 threads copy at a time in [`copy_by_warps`].
-pub const WARP_PIECE_BYTES: u32 = 2048;
+const WARP_PIECE_BYTES: u32 = 2048;
 
 /// Copies an aligned range in few instructions. Each 32 of `size` threads take whole pieces, so the distance between a
 /// thread's loads is a constant, and a short copy leaves most warps idle.

@@ -82,6 +82,16 @@ impl<T: Team> Team for WithPaths<T> {
     }
 
     #[inline(always)]
+    fn sync_all(self, vote: bool) -> bool {
+        self.team.sync_all(vote)
+    }
+
+    #[inline(always)]
+    fn sync_and_share(self, value: Option<u64>) -> Option<u64> {
+        self.team.sync_and_share(value)
+    }
+
+    #[inline(always)]
     fn share(self, value: u32) -> u32 {
         self.team.share(value)
     }

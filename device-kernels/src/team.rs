@@ -73,12 +73,26 @@ pub trait Team: Copy + Sealed {
         self.any(vote)
     }
 
+    /// Synchronises the team, and says whether all of its threads are there and pass true.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn sync_all(self, vote: bool) -> bool {
+        !self.sync_any(!vote)
+    }
+
     /// The leader's `value`.
     #[doc(hidden)]
     #[inline(always)]
     fn share_wide(self, value: u64) -> u64 {
         let [low, high] = split(value);
         join(self.share(low), self.share(high))
+    }
+
+    /// Synchronises the team, and gives it the leader's `value`, if that has one. The other threads pass none.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn sync_and_share(self, value: Option<u64>) -> Option<u64> {
+        if self.sync_any(value.is_some()) { Some(self.share_wide(value.unwrap_or(0))) } else { None }
     }
 
     /// Whether the caller acts for the team: its rank is 0.
@@ -351,6 +365,18 @@ impl Block {
         Self { is_synced: true, ..unsafe { Self::live() } }
     }
 
+    /// All the threads with which the caller's block was launched, which takes no barrier to find. If some have exited,
+    /// `sync_all` is false, and there may be no leader.
+    ///
+    /// # Safety
+    /// As for [`Block::live`]. The call that takes it copes with that.
+    #[cfg(all(target_arch = "nvptx64", feature = "c-api"))]
+    #[inline(always)]
+    pub(crate) unsafe fn launched() -> Self {
+        let (rank, size) = sys::block_position();
+        Self { rank, size, barrier: BlockBarrier::WHOLE_BLOCK, scratch: BlockScratch::here(0), is_synced: false }
+    }
+
     /// The caller's warpgroup: 128 threads that start at a multiple of 128 in the block, or as many as are left.
     /// Warpgroup *n* uses barrier 15 - *n*.
     ///
@@ -406,13 +432,24 @@ impl Team for Block {
     }
 
     #[inline(always)]
+    fn sync_all(self, vote: bool) -> bool {
+        self.barrier.count(vote) == self.size
+    }
+
+    #[inline(always)]
     fn share(self, value: u32) -> u32 {
-        self.scratch.share(self.barrier, self.leads(), value)
+        self.scratch.share(self.barrier, self.leads(), value).0
+    }
+
+    #[inline(always)]
+    fn sync_and_share(self, value: Option<u64>) -> Option<u64> {
+        let (shared, is_shared) = self.scratch.share_wide(self.barrier, value.is_some(), value.unwrap_or(0));
+        is_shared.then_some(shared)
     }
 
     #[inline(always)]
     fn share_wide(self, value: u64) -> u64 {
-        self.scratch.share_wide(self.barrier, self.leads(), value)
+        self.scratch.share_wide(self.barrier, self.leads(), value).0
     }
 
     #[inline(always)]

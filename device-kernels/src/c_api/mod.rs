@@ -34,14 +34,14 @@ const PATHS: PathSet = if cfg!(feature = "c-api-mapped") {
 /// The calling block or warpgroup. One body serves both: the header generator puts a constant in place of the marked 0.
 ///
 /// # Safety
-/// As for [`Block::live`] or [`Block::warpgroup`].
+/// As for `block` or [`Block::warpgroup`].
 #[inline(always)]
-unsafe fn block_or_warpgroup() -> Block {
+unsafe fn block_or_warpgroup(block: unsafe fn() -> Block) -> Block {
     let is_warpgroup: u32;
     // SAFETY: the statement touches a register only, and the caller upholds this function's contract.
     unsafe {
         core::arch::asm!("/* peal.is_warpgroup */ mov.u32 {}, 0;", out(reg32) is_warpgroup, options(pure, nomem));
-        if is_warpgroup == 0 { Block::for_one_call() } else { Block::warpgroup() }
+        if is_warpgroup == 0 { block() } else { Block::warpgroup() }
     }
 }
 

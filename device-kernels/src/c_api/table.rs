@@ -8,34 +8,34 @@ use core::ffi::c_void;
 
 use super::{CompareCode, PATHS, SignalOpCode, answer, block_or_warpgroup};
 use crate::{
-    Compare, GetElement, GroupHandle, ListElement, LocalHandle, LocalView, PeerHandle, RemoteHandle, RemoteView,
+    Block, Compare, GetElement, GroupHandle, ListElement, LocalHandle, LocalView, PeerHandle, RemoteHandle, RemoteView,
     Signal, SignalOp, Status, Strides, Team, Thread, Warp, WindowHandle,
 };
 
 /// A row has the thread function's comment, the three names, the arguments, and a body in which `team()` gives the
-/// calling threads.
+/// calling threads. With `as launched`, a block is not counted first: if threads have exited, the body continues as
+/// another function.
 macro_rules! operations {
-    ($($(#[$doc:meta])+ fn $thread:ident, $warp:ident, $block:ident $arguments:tt |$team:ident| $body:block)+) => {$(
-        operations!(@function $(#[$doc])+ $thread $arguments, $team = one_thread, $body);
-        operations!(@function $warp $arguments, $team = Warp::live, $body);
-        operations!(@function $block $arguments, $team = block_or_warpgroup, $body);
+    ($(
+        $(#[$doc:meta])+ fn $thread:ident, $warp:ident, $block:ident $arguments:tt
+        |$team:ident $(as $new_block:ident)?| $body:block
+    )+) => {$(
+        operations!(@function $(#[$doc])+ $thread $arguments, $team = Thread, $body);
+        operations!(@function $warp $arguments, $team = Warp::live(), $body);
+        operations!(@function $block $arguments, $team = operations!(@block $($new_block)? for_one_call), $body);
     )+};
-    (@function $(#[$doc:meta])* $name:ident($($argument:ident: $type:ty,)+), $team:ident = $new:path, $body:block) => {
+    (@block $new:ident $($default:ident)?) => { block_or_warpgroup(Block::$new) };
+    (@function $(#[$doc:meta])* $name:ident($($argument:ident: $type:ty,)+), $team:ident = $new:expr, $body:block) => {
         $(#[$doc])*
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $name($($argument: $type),+) -> Status {
             // SAFETY: `peal.h` requires the crate's contract of the caller, and that the whole warp or block calls.
             unsafe {
-                let $team = || $new().with_paths(PATHS);
+                let $team = || $new.with_paths(PATHS);
                 $body
             }
         }
     };
-}
-
-#[inline(always)]
-fn one_thread() -> Thread {
-    Thread
 }
 
 operations! {
@@ -50,7 +50,7 @@ operations! {
     /// The same, through views.
     fn peal_put__view, peal_put_warp__view, peal_put_block__view(
         dst: RemoteView, dst_offset: u64, src: LocalView, src_offset: u64, bytes: u64, channel: u32, flags: u32,
-    ) |team| {
+    ) |team as launched| {
         let is_done = dst.try_put(team(), dst_offset, src, src_offset, bytes, channel, flags);
         if is_done { Status::Ok } else { continue_as!(peal_put) }
     }
@@ -95,7 +95,7 @@ operations! {
     fn peal_put_signal__view, peal_put_signal_warp__view, peal_put_signal_block__view(
         dst: RemoteView, dst_offset: u64, src: LocalView, src_offset: u64, bytes: u64, signal: RemoteView,
         signal_offset: u64, op: SignalOpCode, value: u64, channel: u32, flags: u32,
-    ) |team| {
+    ) |team as launched| {
         let Ok(op) = SignalOp::from_code(op) else { return Status::InvalidArgument };
         let (signal, update) = ((signal, signal_offset), (op, value));
         let is_done = dst.try_put_signal(team(), dst_offset, src, src_offset, bytes, signal, update, channel, flags);
@@ -123,7 +123,7 @@ operations! {
     fn peal_put_value_signal__view, peal_put_value_signal_warp__view, peal_put_value_signal_block__view(
         dst: RemoteView, dst_offset: u64, value: u64, bytes: u32, signal: RemoteView, signal_offset: u64,
         op: SignalOpCode, signal_value: u64, channel: u32, flags: u32,
-    ) |team| {
+    ) |team as launched| {
         let Ok(op) = SignalOp::from_code(op) else { return Status::InvalidArgument };
         let (signal, update) = ((signal, signal_offset), (op, signal_value));
         let is_done = dst.try_put_value_signal(team(), dst_offset, (value, bytes), signal, update, channel, flags);
@@ -140,7 +140,7 @@ operations! {
     /// The same, through a view.
     fn peal_signal_add__view, peal_signal_add_warp__view, peal_signal_add_block__view(
         dst: RemoteView, offset: u64, value: u64, channel: u32, flags: u32,
-    ) |team| {
+    ) |team as launched| {
         let is_done = dst.try_signal(team(), offset, (SignalOp::Add, value), channel, flags);
         if is_done { Status::Ok } else { continue_as!(peal_signal_add) }
     }
@@ -155,7 +155,7 @@ operations! {
     /// The same, through a view.
     fn peal_signal_set__view, peal_signal_set_warp__view, peal_signal_set_block__view(
         dst: RemoteView, offset: u64, value: u64, channel: u32, flags: u32,
-    ) |team| {
+    ) |team as launched| {
         let is_done = dst.try_signal(team(), offset, (SignalOp::Set, value), channel, flags);
         if is_done { Status::Ok } else { continue_as!(peal_signal_set) }
     }
@@ -209,7 +209,7 @@ operations! {
     /// The same, through a view.
     fn peal_wait_signal__view, peal_wait_signal_warp__view, peal_wait_signal_block__view(
         signal: LocalView, offset: u64, compare: CompareCode, value: u64, timeout_ns: u64, seen: *mut u64,
-    ) |team| {
+    ) |team as launched| {
         let Ok(compare) = Compare::from_code(compare) else { return Status::InvalidArgument };
         match signal.try_wait_signal(team(), offset, compare, value, timeout_ns) {
             Some(found) => answer(Ok(found), seen),

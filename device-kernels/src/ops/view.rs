@@ -6,11 +6,10 @@
 use super::atomic::SignalOp;
 use super::transfer::{copy, is_one_word};
 use super::{ALIGNED, DEFER, IN_PLACE, check_copy_flags, check_flags, rings_db};
-use crate::copy::{CopyShare, ROUND_BYTES, WARP_PIECE_BYTES, copy_by_warps, write_value};
+use crate::copy::{CopyShare, ROUND_BYTES, copy_by_warps, write_value};
 use crate::descriptor::{DescriptorFlags, channels_of, have_same_context};
-use crate::inbox::AtomicOp;
 use crate::queue::{Glance, Queue};
-use crate::sys::{self, Order, Unit, Word64};
+use crate::sys::{self, Unit};
 use crate::{Compare, LocalHandle, PathSet, RemoteHandle, Signal, Status, Team};
 
 /// The low bits of [`RemoteView::queues`].
@@ -49,7 +48,8 @@ pub struct LocalView {
 /// A view's `limit` is one more than its length, so that a limit of 0 holds no range, not even an empty one.
 #[inline(always)]
 fn holds(limit: u64, offset: u64, bytes: u64) -> bool {
-    (offset < limit) & (bytes < limit.wrapping_sub(offset))
+    // With a constant length, all but one comparison is the same for each use of the view.
+    offset < limit.saturating_sub(bytes)
 }
 
 impl RemoteHandle {
@@ -148,19 +148,23 @@ impl RemoteView {
     /// # Safety
     /// [`Self::can_signal`] holds, and `queue` is the channel's.
     #[inline(always)]
-    unsafe fn update(self, offset: u64, op: AtomicOp, value: u64, queue: &Queue, (glance, is_far): Look) -> bool {
-        let value = sys::unshared(value);
+    unsafe fn update(self, offset: u64, op: SignalOp, value: u64, queue: &Queue, (glance, is_far): Look) -> bool {
+        let address = sys::unshared(self.pointer + offset);
         // Pairs with the acquire of whoever waits on the word: every mapped put before this is in place. Its scope does
         // not depend on the look, so the look's loads overlap it.
         sys::fence(self.queues & SAME_GPU == 0);
         let (glance, is_far) = (glance.not_before(), sys::not_before(is_far) != 0);
-        if is_far & (self.queues & SAME_GPU != 0) {
-            // Pairs with the same acquire, for earlier puts to this peer's memory outside the GPU.
-            sys::fence(true);
-        }
+        let is_add = op == SignalOp::Add;
+        let needs_system_scope = is_far & (self.queues & SAME_GPU != 0);
+        // SAFETY: the word is a checked, aligned one of a mapping. Likewise below.
+        unsafe { sys::update_if(glance.has_finished() & !needs_system_scope, is_add, address, value) };
         if glance.has_finished() {
-            // SAFETY: the word is a checked, aligned one of a mapping.
-            op.apply(unsafe { &*((self.pointer + offset) as *const Word64) }, value, 0);
+            if needs_system_scope {
+                // Pairs with the same acquire, for earlier puts to this peer's memory outside the GPU.
+                sys::fence(true);
+                // SAFETY: as above.
+                unsafe { sys::update_if(true, is_add, address, value) };
+            }
             queue.note_mapped_signal();
         }
         glance.has_finished()
@@ -182,34 +186,37 @@ impl RemoteView {
         flags: u32,
     ) -> bool {
         let (to, from) = (self.pointer.wrapping_add(dst_offset), src.pointer.wrapping_add(src_offset));
-        let is_valid = || {
+        let is_valid = |dst_offset| {
             self.can_copy(dst_offset, src, src_offset, bytes, channel)
                 & check_copy_flags(flags, true, to | from | bytes).is_ok()
         };
-        // A block's warps all wait at the same barriers, so no other work hides their instructions or their loads.
-        // Only the warps with bytes to copy check them, and the source is on its way to the L2 cache meanwhile.
+        // A block's warps all wait at the same barriers, so no other work hides their instructions. Only the first
+        // checks the arguments. The others check that their own copies of the views are not of a stale handle.
         if T::IS_BLOCK & (flags & !DEFER == ALIGNED) & team.size().is_multiple_of(32) & (bytes <= ROUND_BYTES) {
-            // The last thread glances at the queue, since it is the least likely to have bytes.
-            let (start, glances) = (team.rank() * (WARP_PIECE_BYTES / 32), team.rank() + 1 == team.size());
-            if (start < bytes as u32) && src.holds(src_offset, bytes) {
-                sys::prefetch(from + u64::from(start));
-            }
-            team.enter();
-            let mut is_done = true;
-            if (start & !(WARP_PIECE_BYTES - 1) < bytes as u32) | glances {
-                is_done = is_valid();
-                // SAFETY: this thread has checked both ranges and the channel, and the team is synchronised.
-                unsafe {
-                    if is_done {
-                        copy_by_warps(CopyShare::of(team), to, from, bytes as u32);
-                        is_done = !glances || self.queue(channel).glance().is_clear_for_put(rings_db(flags));
+            let is_valid = match team.rank() {
+                0..32 => is_valid(sys::not_before_wide(dst_offset)),
+                rank => {
+                    // The source is on its way to the L2 cache meanwhile.
+                    let (is_there, start) = (src.holds(src_offset, bytes), (rank - 32) * 64);
+                    if is_there & (start < bytes as u32) {
+                        sys::prefetch(from + u64::from(start));
                     }
+                    is_there & (self.limit != 0)
                 }
+            };
+            if !team.sync_all(is_valid) {
+                return false;
             }
-            return !team.sync_any(!is_done);
+            // SAFETY: both ranges and the channel are checked, and the team is synchronised.
+            unsafe {
+                // The last thread is the least likely to have bytes.
+                let glance = if team.rank() + 1 == team.size() { self.queue(channel).glance() } else { Glance::IDLE };
+                copy_by_warps(CopyShare::of(team), to, from, bytes as u32);
+                return team.sync_all(glance.not_before().is_clear_for_put(rings_db(flags)));
+            }
         }
         // Threads that each made the view can disagree, if the import went stale in between.
-        if team.sync_any(!is_valid()) {
+        if !team.sync_all(is_valid(dst_offset)) {
             return false;
         }
         // SAFETY: both ranges and the channel are checked, and the team is synchronised.
@@ -264,8 +271,8 @@ impl RemoteView {
         let (to, from) = (self.pointer.wrapping_add(dst_offset), src.pointer.wrapping_add(src_offset));
         // Fast path: a single thread's word is all latency, so only the checks that make the loads safe come before
         // them. Two aligned words cannot partly overlap.
-        if is_one_word(team, to, from, bytes) & check_flags(flags).is_ok() {
-            if !(src.holds(src_offset, 8) & self.reaches(0, 0, channel)) {
+        if is_one_word(team, 0, 0, bytes) & check_flags(flags).is_ok() {
+            if !(src.holds(src_offset, 8) & from.is_multiple_of(8) & self.reaches(0, 0, channel)) {
                 return false;
             }
             // SAFETY: the source and the channel are checked, and the rest is before it is used.
@@ -273,19 +280,20 @@ impl RemoteView {
                 let (word, queue) = (u64::load(from), self.queue(channel));
                 let look = look_at(queue);
                 if !(holds(self.limit, dst_offset, 8)
+                    & to.is_multiple_of(8)
                     & have_same_context(self.handle.tag, src.handle.tag)
                     & signal.can_signal(signal_offset, self))
                 {
                     return false;
                 }
                 u64::store(to, word);
-                return signal.update(signal_offset, op.into(), value, queue, look);
+                return signal.update(signal_offset, op, value, queue, look);
             }
         }
         let is_valid = self.can_copy(dst_offset, src, src_offset, bytes, channel)
             & check_copy_flags(flags, true, to | from | bytes).is_ok()
             & signal.can_signal(signal_offset, self);
-        if team.sync_any(!is_valid) {
+        if !team.sync_all(is_valid) {
             return false;
         }
         // SAFETY: the ranges, the signal and the channel are checked, and the team is synchronised.
@@ -295,7 +303,7 @@ impl RemoteView {
             let copied = copy(team, to, from, bytes, flags).is_ok();
             // The leader's fence now covers every thread's stores.
             team.sync();
-            !team.sync_any(team.leads() && !(copied && signal.update(signal_offset, op.into(), value, queue, look)))
+            !team.sync_any(team.leads() && !(copied && signal.update(signal_offset, op, value, queue, look)))
         }
     }
 
@@ -356,7 +364,7 @@ impl RemoteView {
                 let queue = self.queue(channel);
                 let look = look_at(queue);
                 write_value(self.pointer + dst_offset, value, bytes);
-                is_done = signal.update(signal_offset, op.into(), signal_value, queue, look);
+                is_done = signal.update(signal_offset, op, signal_value, queue, look);
             }
         }
         team.sync_any(is_done)
@@ -411,7 +419,7 @@ impl RemoteView {
             // SAFETY: the signal and the channel are checked.
             unsafe {
                 let queue = self.queue(channel);
-                is_done = self.update(offset, op.into(), value, queue, look_at(queue));
+                is_done = self.update(offset, op, value, queue, look_at(queue));
             }
         }
         team.sync_any(is_done)
@@ -540,29 +548,38 @@ impl LocalView {
     /// # Safety
     /// See [the crate's contract](crate#safety).
     #[inline(always)]
-    pub(crate) unsafe fn try_wait_signal(
+    pub(crate) unsafe fn try_wait_signal<T: Team>(
         self,
-        team: impl Team,
+        team: T,
         offset: u64,
         compare: Compare,
         value: u64,
         timeout_ns: u64,
     ) -> Option<u64> {
-        let (address, mut seen) = (self.pointer.wrapping_add(offset), 0);
+        let poll = |leads: bool, offset: u64| {
+            let address = self.pointer.wrapping_add(offset);
+            let (polls, word) = (leads & self.holds(offset, 8) & address.is_multiple_of(8), sys::unshared(address));
+            // After a branch round the loop, the warp would have to converge, which delays what waits for the signal.
+            let mut left = if polls { eager_polls(team.paths(), timeout_ns) } else { 1 };
+            loop {
+                // SAFETY: the word is checked if it is read. The load pairs with the fence before each signal's update.
+                let seen = unsafe { sys::acquire_if(polls, word) };
+                // Otherwise LLVM unrolls the loop.
+                left = sys::not_before(left - 1);
+                if compare.holds(seen, value) | (left == 0) {
+                    return (compare.holds(seen, value) & polls, seen);
+                }
+            }
+        };
         team.enter();
-        let is_met = (team.leads() & self.holds(offset, 8) & address.is_multiple_of(8))
-            && Self::poll_eagerly(
-                team.paths(),
-                timeout_ns,
-                #[inline(always)]
-                || {
-                    // SAFETY: the word is checked. The load pairs with the fence before each update of a signal.
-                    seen = unsafe { &*(address as *const Word64) }.load(Order::SysAcquire);
-                    compare.holds(seen, value)
-                },
-            );
+        // A block's other warps would all run the checks, in the leader's way.
+        let (is_met, seen) = match (T::IS_BLOCK, team.leads()) {
+            (true, true) => poll(true, sys::not_before_wide(offset)),
+            (true, false) => (false, 0),
+            (false, leads) => poll(leads, offset),
+        };
         // Passes the leader's acquire on to the team.
-        if team.sync_any(is_met) { Some(team.share_wide(seen)) } else { None }
+        team.sync_and_share(is_met.then_some(seen))
     }
 
     /// [`wait_signal`](crate::wait_signal), through a view.

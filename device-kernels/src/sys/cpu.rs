@@ -222,13 +222,32 @@ impl BlockScratch {
     }
 
     #[inline(always)]
-    pub fn share(self, _barrier: BlockBarrier, _leads: bool, value: u32) -> u32 {
-        value
+    pub fn share(self, _barrier: BlockBarrier, leads: bool, value: u32) -> (u32, bool) {
+        (value, leads)
     }
 
     #[inline(always)]
-    pub fn share_wide(self, _barrier: BlockBarrier, _leads: bool, value: u64) -> u64 {
-        value
+    pub fn share_wide(self, _barrier: BlockBarrier, leads: bool, value: u64) -> (u64, bool) {
+        (value, leads)
+    }
+}
+
+/// # Safety
+/// If it is wanted, the word is live and aligned.
+#[inline(always)]
+pub unsafe fn acquire_if(is_wanted: bool, address: u64) -> u64 {
+    // SAFETY: the caller upholds this function's contract.
+    if is_wanted { unsafe { &*(address as *const Word64) }.load(Order::SysAcquire) } else { 0 }
+}
+
+/// # Safety
+/// As for [`acquire_if`].
+#[inline(always)]
+pub unsafe fn update_if(is_wanted: bool, is_add: bool, address: u64, value: u64) {
+    if is_wanted {
+        // SAFETY: the caller upholds this function's contract.
+        let word = unsafe { &*(address as *const Word64) };
+        if is_add { _ = word.fetch_add(value, Order::SysRelaxed) } else { word.store(value, Order::SysRelaxed) }
     }
 }
 

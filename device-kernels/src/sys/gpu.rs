@@ -139,9 +139,9 @@ pub fn lanes_below() -> u32 {
     special!("lanemask_lt")
 }
 
-/// Returns `value`, in a form that ptxas cannot prove uniform, for an atomic add that one lane makes. If ptxas can tell
-/// that all lanes would add the same, it wraps the atomic in warp instructions that combine them, and that delay the
-/// loads after it.
+/// Returns `value`, in a form that ptxas cannot prove uniform. If it can tell that all lanes would add to one word, it
+/// wraps the atomic in warp instructions that combine them, and that delay the loads after it. And it fetches a kernel's
+/// argument again just before each use, even after a fence.
 #[inline(always)]
 pub fn unshared(value: u64) -> u64 {
     // Bit 31 of `lanemask_lt` is always 0. This is a separate `asm!` from `lanes_below`, so that LLVM cannot deduce
@@ -278,18 +278,18 @@ impl BlockScratch {
 macro_rules! share {
     ($name:ident, $int:ty, $reg:ident) => {
         impl BlockScratch {
-            /// The `value` of the one live thread of the barrier that `leads`.
+            /// The `value` of the one live thread of the barrier that `leads`, and whether there is one.
             #[inline(always)]
-            pub fn $name(self, barrier: BlockBarrier, leads: bool, mut value: $int) -> $int {
+            pub fn $name(self, barrier: BlockBarrier, leads: bool, mut value: $int) -> ($int, bool) {
                 if leads {
                     // SAFETY: the address is this team's scratch, and the last barrier below ended its earlier use.
                     unsafe { asm!(concat!("st.shared.", stringify!($int), " [{}], {};"), in(reg32) self.0, in($reg) value) };
                 }
-                barrier.count(false);
+                let has_leader = barrier.count(leads) != 0;
                 // SAFETY: as above; the barrier has made the store visible.
                 unsafe { asm!(concat!("ld.shared.", stringify!($int), " {}, [{}];"), out($reg) value, in(reg32) self.0) };
                 barrier.count(false);
-                value
+                (value, has_leader)
             }
         }
     };

@@ -166,3 +166,33 @@ pub fn pause(waited_ns: u64) {
         unsafe { asm!("nanosleep.u32 {};", in(reg32) (waited_ns / 128).min(LONGEST_NS) as u32) }
     }
 }
+
+/// If `is_wanted`, reads a word with an acquire of system scope, and otherwise gives 0. It has no branch.
+///
+/// # Safety
+/// If it is wanted, the word is live, aligned and in global memory.
+#[inline(always)]
+pub unsafe fn acquire_if(is_wanted: bool, address: u64) -> u64 {
+    let mut value = 0;
+    // SAFETY: the caller upholds this function's contract.
+    unsafe {
+        asm!("{{ .reg .pred wanted; setp.ne.u32 wanted, {2}, 0; @wanted ld.acquire.sys.global.u64 {0}, [{1}]; }}",
+            inout(reg64) value, in(reg64) address, in(reg32) u32::from(is_wanted))
+    };
+    value
+}
+
+/// If `is_wanted`, adds `value` to a word, or without `is_add` stores it, relaxed at system scope. It has no branch.
+///
+/// # Safety
+/// As for [`acquire_if`].
+#[inline(always)]
+pub unsafe fn update_if(is_wanted: bool, is_add: bool, address: u64, value: u64) {
+    // SAFETY: the caller upholds this function's contract.
+    unsafe {
+        asm!("{{ .reg .pred add, set; setp.ne.u32 add, {2}, 0; setp.ne.u32 set, {3}, 0;",
+            "@add red.relaxed.sys.global.add.u64 [{0}], {1}; @set st.relaxed.sys.global.u64 [{0}], {1}; }}",
+            in(reg64) address, in(reg64) value,
+            in(reg32) u32::from(is_wanted & is_add), in(reg32) u32::from(is_wanted & !is_add))
+    }
+}

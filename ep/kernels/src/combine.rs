@@ -214,7 +214,7 @@ impl CombineFrom {
                 let (result, first) =
                     (call.x as u64 + u64::from(from) * bytes, piece * LOADS as u32 * LANES + on.warp.rank());
                 if address != 0 {
-                    store_row::<_, true>(address, first, vectors, &load_row::<LOADS>(result, first, vectors));
+                    store_row::<_, false>(address, first, vectors, &load_row::<LOADS>(result, first, vectors));
                 }
             }
             on.block.sync();

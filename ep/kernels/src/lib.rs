@@ -51,6 +51,7 @@ macro_rules! kernel {
         #[cfg(target_arch = "nvptx64")]
         #[unsafe(no_mangle)]
         unsafe extern "ptx-kernel" fn $entry(state: *mut $crate::layout::State, operands: $type) {
+            $crate::sys::await_earlier_kernels();
             // SAFETY: the launcher upholds that function's contract.
             unsafe { $name(state, &operands) }
         }

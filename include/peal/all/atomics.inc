@@ -1872,44 +1872,44 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_fetch_add_block(peal_re
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<886>;.reg .b16 _s<29>;.reg .b32 _r<2070>;.reg .b64 _d<1483>;mov.u32 _r236,%10;setp.ne.b32 _p3,_r236,0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<887>;.reg .b16 _s<29>;.reg .b32 _r<2071>;.reg .b64 _d<1483>;mov.u32 _r236,%10;setp.ne.b32 _p3,_r236,0;
 mov.u32 _r237,%%ntid.x;mov.u32 _r238,%%ntid.y;mov.u32 _r239,%%tid.z;mov.u32 _r240,%%tid.y;mad.lo.s32 _r243,_r239,_r238,_r240;mov.u32 _r241,%%tid.x;mad.lo.s32 _r1,_r243,_r237,_r241;
 mul.lo.s32 _r244,_r238,_r237;mov.u32 _r242,%%ntid.z;mul.lo.s32 _r2,_r244,_r242;@_p3 bra _L0;bra.uni _L1;_L0: and.b32 _r246,_r1,-128;sub.s32 _r247,_r2,_r246;min.u32 _r248,_r247,128;
-and.b32 _r249,_r248,31;setp.eq.b32 _p4,_r249,0;and.b32 _r250,_r248,224;add.s32 _r251,_r250,32;selp.b32 _r1906,_r248,_r251,_p4;shr.u32 _r252,_r1,7;sub.s32 _r1907,15,_r252;and.b32 _r1904,_r1,127;
-mov.u32 _r245,%9;shl.b32 _r253,_r252,3;add.s32 _r1905,_r253,_r245;bra.uni _L2;_L1: mov.b32 _r255,1;mov.b32 _r1906,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r255,0; setp.ne.u32 part,_r1906,0;
-@part barrier.red.popc.u32 _r254,_r1906,_r1906,vote; @!part barrier.red.popc.u32 _r254,0,vote; }setp.eq.b32 _p5,_r254,_r2;mov.b32 _r1904,_r1;@_p5 bra _L3;mov.b32 _r257,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r255,0; vote.sync.ballot.b32 _r256,vote,_r257; }mov.u32 _r258,%%lanemask_lt;and.b32 _r259,_r258,_r256;popc.b32 _r1904,_r259;setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;
-shr.u32 _r3,_r1,5;mov.b32 _r262,0;mov.b32 _r1902,_r262;mov.b32 _r1903,_r262;_L4: .pragma "nounroll";setp.eq.b32 _p7,_r3,_r1903;selp.b32 _r261,1,0,_p7;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r261,0; setp.ne.u32 part,_r262,0;@part barrier.red.popc.u32 _r260,_r262,_r262,vote; @!part barrier.red.popc.u32 _r260,0,vote; }setp.lt.u32 _p8,_r1903,_r3;
-selp.b32 _r263,_r260,0,_p8;add.s32 _r1904,_r263,_r1904;add.s32 _r1903,_r1903,1;add.s32 _r1902,_r1902,32;setp.lt.u32 _p9,_r1902,_r2;@_p9 bra _L4;_L3: mov.u32 _r1905,%9;mov.b32 _r1907,_r1906;_L2:
-mov.b32 _r265,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r265,0; setp.ne.u32 part,_r1906,0;@part barrier.red.popc.u32 _r264,_r1907,_r1906,vote; @!part barrier.red.popc.u32 _r264,0,vote; }
-setp.ne.b32 _p10,_r1904,0;mov.b64 _d1482,0;mov.b32 _r2068,_r265;@_p10 bra _L5;mov.b64 _d176,%3;mov.b64 _d1,%4;shr.u64 _d172,_d1,59;setp.ne.b64 _p11,_d172,5;setp.ne.b64 _p12,_d172,0;
-selp.b32 _r266,11,1,_p12;selp.b32 _r2067,_r266,1,_p11;and.b64 _d173,_d1,-72057594037927936;setp.ne.b64 _p13,_d173,3314649325744685056;setp.eq.b64 _p14,_d176,0;mov.b64 _d1482,0;or.pred _p15,_p13,_p14;
+and.b32 _r249,_r248,31;setp.eq.b32 _p4,_r249,0;and.b32 _r250,_r248,224;add.s32 _r251,_r250,32;selp.b32 _r1907,_r248,_r251,_p4;shr.u32 _r252,_r1,7;sub.s32 _r1908,15,_r252;and.b32 _r1905,_r1,127;
+mov.u32 _r245,%9;shl.b32 _r253,_r252,3;add.s32 _r1906,_r253,_r245;bra.uni _L2;_L1: mov.b32 _r255,1;mov.b32 _r1907,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r255,0; setp.ne.u32 part,_r1907,0;
+@part barrier.red.popc.u32 _r254,_r1907,_r1907,vote; @!part barrier.red.popc.u32 _r254,0,vote; }setp.eq.b32 _p5,_r254,_r2;mov.b32 _r1905,_r1;@_p5 bra _L3;mov.b32 _r257,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r255,0; vote.sync.ballot.b32 _r256,vote,_r257; }mov.u32 _r258,%%lanemask_lt;and.b32 _r259,_r258,_r256;popc.b32 _r1905,_r259;setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;
+shr.u32 _r3,_r1,5;mov.b32 _r262,0;mov.b32 _r1903,_r262;mov.b32 _r1904,_r262;_L4: .pragma "nounroll";setp.eq.b32 _p7,_r3,_r1904;selp.b32 _r261,1,0,_p7;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r261,0; setp.ne.u32 part,_r262,0;@part barrier.red.popc.u32 _r260,_r262,_r262,vote; @!part barrier.red.popc.u32 _r260,0,vote; }setp.lt.u32 _p8,_r1904,_r3;
+selp.b32 _r263,_r260,0,_p8;add.s32 _r1905,_r263,_r1905;add.s32 _r1904,_r1904,1;add.s32 _r1903,_r1903,32;setp.lt.u32 _p9,_r1903,_r2;@_p9 bra _L4;_L3: mov.u32 _r1906,%9;mov.b32 _r1908,_r1907;_L2:
+mov.b32 _r265,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r265,0; setp.ne.u32 part,_r1907,0;@part barrier.red.popc.u32 _r264,_r1908,_r1907,vote; @!part barrier.red.popc.u32 _r264,0,vote; }
+setp.ne.b32 _p10,_r1905,0;mov.b64 _d1482,0;mov.b32 _r2069,_r265;@_p10 bra _L5;mov.b64 _d176,%3;mov.b64 _d1,%4;shr.u64 _d172,_d1,59;setp.ne.b64 _p11,_d172,5;setp.ne.b64 _p12,_d172,0;
+selp.b32 _r266,11,1,_p12;selp.b32 _r2068,_r266,1,_p11;and.b64 _d173,_d1,-72057594037927936;setp.ne.b64 _p13,_d173,3314649325744685056;setp.eq.b64 _p14,_d176,0;mov.b64 _d1482,0;or.pred _p15,_p13,_p14;
 @_p15 bra _L6;mov.b32 _r235,%7;mov.b64 _d170,%5;ld.relaxed.gpu.global.v2.u64 {_d174,_d175},[_d176];add.s64 _d179,_d176,16;ld.relaxed.gpu.global.v2.u64 {_d177,_d178},[_d179];add.s64 _d182,_d176,32;
 ld.relaxed.gpu.global.v2.u64 {_d180,_d181},[_d182];add.s64 _d2,_d174,_d170;and.b64 _d183,_d2,7;setp.eq.b64 _p16,_d183,0;shr.u64 _d184,_d178,40;cvt.u32.u64 _r267,_d184;cvt.u32.u64 _r268,_d1;
 setp.eq.b32 _p17,_r267,_r268;shr.u64 _d185,_d178,39;cvt.u32.u64 _r269,_d185;shl.b32 _r270,_r268,1;setp.eq.b32 _p18,_r269,_r270;selp.b32 _r271,3,1,_p18;setp.ge.u64 _p19,_d175,_d170;
 sub.s64 _d186,_d175,_d170;setp.gt.u64 _p20,_d186,7;selp.b32 _r272,_r271,2,_p17;shr.u64 _d187,_d1,48;cvt.u32.u64 _r273,_d187;and.b32 _r274,_r273,255;setp.gt.u32 _p21,_r235,_r274;
-selp.b32 _r275,5,26,_p21;selp.b32 _r276,_r275,4,_p16;selp.b32 _r277,_r276,_r272,_p18;selp.b32 _r278,_r277,_r272,_p20;selp.b32 _r2067,_r278,_r272,_p19;setp.ne.b32 _p22,_r2067,26;@_p22 bra _L6;
+selp.b32 _r275,5,26,_p21;selp.b32 _r276,_r275,4,_p16;selp.b32 _r277,_r276,_r272,_p18;selp.b32 _r278,_r277,_r272,_p20;selp.b32 _r2068,_r278,_r272,_p19;setp.ne.b32 _p22,_r2068,26;@_p22 bra _L6;
 { .reg .b32 tmp; mov.b64 {tmp,_r5},_d178; }mul.wide.u32 _d188,_r235,640;add.s64 _d3,_d177,_d188;and.b32 _r6,_r5,2;setp.eq.b32 _p24,_r6,0;and.b32 _r7,_r5,32;mov.pred _p1,0;@_p24 bra _L7;
 and.b32 _r8,_r5,4;add.s64 _d190,_d3,260;setp.eq.b32 _p25,_r8,0;ld.relaxed.gpu.global.u32 _r279,[_d190];or.b32 _r280,_r279,_r7;setp.ne.b32 _p26,_r280,0;or.pred _p1,_p25,_p26;_L7: setp.ne.b32 _p27,_r7,0;
 mov.b64 _d1418,_d3;@_p27 bra _L8;bra.uni _L9;_L8: add.s64 _d192,_d3,264;ld.relaxed.gpu.global.u64 _d191,[_d192];and.b64 _d1418,_d191,-2;ld.b32 _r281,[_d1418+240];setp.eq.b32 _p28,_r281,0;
-mov.b32 _r2067,0;@_p28 bra _L10;add.s64 _d5,_d1418,384;mov.b32 _r1908,0;mov.b64 _d1411,100000;_L11: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d193,[_d1418];
-{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d193; }mov.u64 _d194,%%globaltimer;ld.b64 _d6,[_d1418+192];mov.pred _p864,0;mov.pred _p865,_p864;_L12: .pragma "nounroll";add.s64 _d195,_d1418,536;
+mov.b32 _r2068,0;@_p28 bra _L10;add.s64 _d5,_d1418,384;mov.b32 _r1909,0;mov.b64 _d1411,100000;_L11: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d193,[_d1418];
+{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d193; }mov.u64 _d194,%%globaltimer;ld.b64 _d6,[_d1418+192];mov.pred _p865,0;mov.pred _p866,_p865;_L12: .pragma "nounroll";add.s64 _d195,_d1418,536;
 ld.relaxed.gpu.global.u32 _r282,[_d195];ld.b32 _d7,[_d1418+240];ld.relaxed.gpu.global.u64 _d196,[_d1418];ld.acquire.gpu.global.u64 _d197,[_d5];shr.u64 _d198,_d197,32;setp.ne.b64 _p29,_d198,0;
 @_p29 bra _L13;sub.s32 _r283,_r282,_r9;{ .reg .b32 tmp; mov.b64 {tmp,_r11},_d196; }sub.s32 _r284,_r11,_r9;setp.gt.u32 _p30,_r283,_r284;@_p30 bra _L14;bra.uni _L13;_L14: cvt.u32.u64 _r285,_d7;
 add.s32 _r13,_r285,_r11;cvt.u32.u64 _r286,_d197;add.s64 _d9,_d1418,160;ld.b32 _r287,[_d1418+160];sub.s32 _r288,_r286,_r13;add.s32 _r14,_r288,_r287;setp.gt.s32 _p36,_r14,-1;@_p36 bra _L15;bra.uni _L16;
-_L15: mul.lo.s64 _d13,_d7,4294967304;add.s64 _d209,_d13,_d196;atom.relaxed.gpu.global.cas.b64 _d208,[_d1418],_d196,_d209;setp.ne.b64 _p50,_d208,_d196;mov.b32 _r1929,26;@_p50 bra _L17;
+_L15: mul.lo.s64 _d13,_d7,4294967304;add.s64 _d209,_d13,_d196;atom.relaxed.gpu.global.cas.b64 _d208,[_d1418],_d196,_d209;setp.ne.b64 _p50,_d208,_d196;mov.b32 _r1930,26;@_p50 bra _L17;
 st.relaxed.gpu.global.u32 [_d195],_r13;ld.v2.b64 {_d14,_d15},[_d1418+128];ld.v2.b64 {_d16,_d17},[_d1418+144];ld.v4.b32 {_r17,_r18,_r19,_r300},[_d9];setp.eq.b32 _p51,_r285,0;@_p51 bra _L18;
-add.s32 _r1912,_r17,-1;setp.eq.b32 _p52,_r285,1;shl.b32 _r1894,_r18,8;@_p52 bra _L19;bra.uni _L20;_L19: or.b32 _r301,_r1894,3;prmt.b32 _r1911,_r301,0,0x123U;mov.b32 _r1913,0;bra.uni _L21;_L13:
-{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d197; }setp.gt.u64 _p31,_d197,111669149695;selp.b32 _r12,24,_r10,_p31;setp.eq.b32 _p32,_r12,0;@_p32 bra _L22;mov.b32 _r1928,7;setp.eq.b32 _p33,_r12,6;
-@_p33 bra _L23;setp.eq.b32 _p34,_r12,10;@_p34 bra _L23;mov.b32 _r1928,_r12;bra.uni _L23;_L22: mov.b32 _r1928,26;_L23: setp.eq.b32 _p35,_r1928,26;selp.b32 _r1929,0,_r1928,_p35;_L17:
-setp.eq.b32 _p123,_r1929,26;setp.ne.b32 _p124,_r1929,26;or.pred _p125,_p124,_p864;or.pred _p864,_p123,_p864;add.s64 _d29,_d1418,540;@_p125 bra _L24;mov.b32 _r514,1;
-atom.relaxed.gpu.global.add.u32 _r513,[_d29],_r514;mov.pred _p864,-1;_L24: or.pred _p126,_p865,_p124;selp.b32 _r1930,_r1929,6,_p124;@_p126 bra _L25;mov.u64 _d324,%%globaltimer;
+add.s32 _r1913,_r17,-1;setp.eq.b32 _p52,_r285,1;shl.b32 _r1895,_r18,8;@_p52 bra _L19;bra.uni _L20;_L19: or.b32 _r301,_r1895,3;prmt.b32 _r1912,_r301,0,0x123U;mov.b32 _r1914,0;bra.uni _L21;_L13:
+{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d197; }setp.gt.u64 _p31,_d197,111669149695;selp.b32 _r12,24,_r10,_p31;setp.eq.b32 _p32,_r12,0;@_p32 bra _L22;mov.b32 _r1929,7;setp.eq.b32 _p33,_r12,6;
+@_p33 bra _L23;setp.eq.b32 _p34,_r12,10;@_p34 bra _L23;mov.b32 _r1929,_r12;bra.uni _L23;_L22: mov.b32 _r1929,26;_L23: setp.eq.b32 _p35,_r1929,26;selp.b32 _r1930,0,_r1929,_p35;_L17:
+setp.eq.b32 _p123,_r1930,26;setp.ne.b32 _p124,_r1930,26;or.pred _p125,_p124,_p865;or.pred _p865,_p123,_p865;add.s64 _d29,_d1418,540;@_p125 bra _L24;mov.b32 _r514,1;
+atom.relaxed.gpu.global.add.u32 _r513,[_d29],_r514;mov.pred _p865,-1;_L24: or.pred _p126,_p866,_p124;selp.b32 _r1931,_r1930,6,_p124;@_p126 bra _L25;mov.u64 _d324,%%globaltimer;
 sub.s64 _d30,_d324,_d194;min.u64 _d325,_d1411,3000;setp.gt.u64 _p127,_d325,_d30;@_p127 bra _L26;shr.u64 _d326,_d324,17;cvt.u32.u64 _r515,_d326;or.b32 _r519,_r515,1;add.s64 _d327,_d6,32;
 ld.relaxed.gpu.global.u32 _r518,[_d327];sub.s32 _r516,_r518,_r519;setp.lt.u32 _p128,_r516,3;@_p128 bra _L26;setp.ne.b32 _p129,_r518,0;@_p129 bra _L27;bra.uni _L28;_L27:
-atom.relaxed.gpu.global.cas.b32 _r517,[_d327],_r518,_r519;setp.eq.b32 _p130,_r517,_r518;@_p130 bra _L28;bra.uni _L26;_L28: ld.b64 _d31,[_d6+24];setp.eq.b64 _p131,_d31,0;mov.pred _p866,0;
-@_p131 bra _L29;ld.relaxed.sys.global.u32 _r520,[_d31];setp.ne.b32 _p866,_r520,0;_L29: setp.eq.b32 _p132,_r518,0;xor.pred _p133,_p132,_p866;not.pred _p134,_p133;@_p134 bra _L30;
-selp.b32 _r521,0,_r519,_p866;st.relaxed.gpu.global.u32 [_d327],_r521;_L30: mov.b32 _r1930,10;@_p866 bra _L25;_L26: setp.ge.u64 _p865,_d30,_d1411;setp.lt.u64 _p135,_d30,32001;@_p135 bra _L12;
+atom.relaxed.gpu.global.cas.b32 _r517,[_d327],_r518,_r519;setp.eq.b32 _p130,_r517,_r518;@_p130 bra _L28;bra.uni _L26;_L28: ld.b64 _d31,[_d6+24];setp.eq.b64 _p131,_d31,0;mov.pred _p867,0;
+@_p131 bra _L29;ld.relaxed.sys.global.u32 _r520,[_d31];setp.ne.b32 _p867,_r520,0;_L29: setp.eq.b32 _p132,_r518,0;xor.pred _p133,_p132,_p867;not.pred _p134,_p133;@_p134 bra _L30;
+selp.b32 _r521,0,_r519,_p867;st.relaxed.gpu.global.u32 [_d327],_r521;_L30: mov.b32 _r1931,10;@_p867 bra _L25;_L26: setp.ge.u64 _p866,_d30,_d1411;setp.lt.u64 _p135,_d30,32001;@_p135 bra _L12;
 shr.u64 _d328,_d30,7;min.u64 _d329,_d328,4000;cvt.u32.u64 _r522,_d329;nanosleep.u32 _r522;bra.uni _L12;_L16: ld.b32 _r289,[_d1418+168];and.b32 _r15,_r289,1;setp.eq.b32 _p37,_r15,0;
 add.s64 _d206,_d1418,528;@_p37 bra _L31;bra.uni _L32;_L31: ld.b64 _d10,[_d1418+176];add.s64 _d199,_d10,60;ld.acquire.sys.global.u32 _r293,[_d199];prmt.b32 _r16,_r293,0,0x123U;and.b32 _r294,_r16,240;
 setp.ne.b32 _p40,_r294,208;@_p40 bra _L33;add.s64 _d204,_d10,52;ld.relaxed.sys.global.u32 _r296,[_d204];ld.b64 _d11,[_d1418+248];setp.eq.b64 _p42,_d11,0;@_p42 bra _L34;
@@ -1917,19 +1917,19 @@ ld.acquire.sys.global.u32 _r298,[_d11];setp.ne.b32 _p43,_r298,0;mov.b64 _d1412,3
 setp.lt.u16 _p44,_s12,2;@_p44 bra _L36;mov.b64 _d1412,34359738368;setp.eq.b16 _p45,_s1,240;@_p45 bra _L35;setp.ne.b16 _p46,_s1,21;@_p46 bra _L37;bra.uni _L35;_L37: mov.b64 _d1412,30064771072;
 bra.uni _L35;_L32: ld.relaxed.gpu.global.u32 _r290,[_d206];setp.eq.b32 _p38,_r290,0;@_p38 bra _L38;bra.uni _L39;_L38: mov.b32 _r292,1;atom.relaxed.gpu.global.or.b32 _r291,[_d206],_r292;
 setp.eq.b32 _p39,_r291,0;@_p39 bra _L31;bra.uni _L39;_L33: add.s32 _r295,_r16,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s9},_r295; }cvt.u16.u64 _s10,_d197;setp.eq.b16 _p41,_s9,_s10;@_p41 bra _L40;
-sub.s16 _s11,_s9,_s10;cvt.u64.u16 _d200,_s11;add.s64 _d201,_d197,_d200;and.b64 _d203,_d201,4294967295;atom.release.gpu.global.cas.b64 _d202,[_d5],_d197,_d203;bra.uni _L40;_L20: add.s32 _r1913,_r285,-1;
-shl.b32 _r1909,_r11,8;mov.b32 _r302,0;mov.b64 _d1414,0;mov.b32 _r1910,_r302;_L41: .pragma "nounroll";add.s32 _r312,_r11,_r1910;add.s32 _r1910,_r1910,1;and.b32 _r313,_r312,_r1912;
+sub.s16 _s11,_s9,_s10;cvt.u64.u16 _d200,_s11;add.s64 _d201,_d197,_d200;and.b64 _d203,_d201,4294967295;atom.release.gpu.global.cas.b64 _d202,[_d5],_d197,_d203;bra.uni _L40;_L20: add.s32 _r1914,_r285,-1;
+shl.b32 _r1910,_r11,8;mov.b32 _r302,0;mov.b64 _d1414,0;mov.b32 _r1911,_r302;_L41: .pragma "nounroll";add.s32 _r312,_r11,_r1911;add.s32 _r1911,_r1911,1;and.b32 _r313,_r312,_r1913;
 mul.wide.u32 _d213,_r313,64;add.s64 _d210,_d14,_d213;ld.b64 _d214,[_d1418+232];add.s64 _d215,_d214,_d1414;ld.b64 _d216,[_d215];ld.b64 _d217,[_d215+8];ld.v2.b32 {_r314,_r315},[_d215+16];
 ld.b32 _r316,[_d215+24];setp.eq.b32 _p53,_r316,0;cvt.u32.u64 _r317,_d217;{ .reg .b32 tmp; mov.b64 {tmp,_r318},_d217; }prmt.b32 _r309,_r315,0,0x123U;prmt.b32 _r310,_r318,0,0x123U;
-prmt.b32 _r311,_r317,0,0x123U;and.b32 _r319,_r1909,16776960;selp.b32 _r320,16,8,_p53;or.b32 _r321,_r320,_r319;cvt.u32.u64 _r322,_d216;{ .reg .b32 tmp; mov.b64 {tmp,_r323},_d216; }
-or.b32 _r324,_r1894,3;prmt.b32 _r303,_r321,0,0x123U;prmt.b32 _r1911,_r324,0,0x123U;selp.b32 _r304,0,-2147483648,_p53;st.global.v4.u32 [_d210],{_r303,_r1911,_r304,_r302};add.s64 _d211,_d210,16;
+prmt.b32 _r311,_r317,0,0x123U;and.b32 _r319,_r1910,16776960;selp.b32 _r320,16,8,_p53;or.b32 _r321,_r320,_r319;cvt.u32.u64 _r322,_d216;{ .reg .b32 tmp; mov.b64 {tmp,_r323},_d216; }
+or.b32 _r324,_r1895,3;prmt.b32 _r303,_r321,0,0x123U;prmt.b32 _r1912,_r324,0,0x123U;selp.b32 _r304,0,-2147483648,_p53;st.global.v4.u32 [_d210],{_r303,_r1912,_r304,_r302};add.s64 _d211,_d210,16;
 prmt.b32 _r305,_r323,0,0x123U;prmt.b32 _r306,_r322,0,0x123U;prmt.b32 _r307,_r314,0,0x123U;st.global.v4.u32 [_d211],{_r305,_r306,_r307,_r302};add.s64 _d212,_d210,32;mov.b32 _r308,134217728;
-st.global.v4.u32 [_d212],{_r308,_r309,_r310,_r311};add.s32 _r1909,_r1909,256;add.s64 _d1414,_d1414,32;setp.ne.b32 _p54,_r1913,_r1910;@_p54 bra _L41;_L21: add.s32 _r335,_r1913,_r11;
-add.s32 _r336,_r1913,1;setp.eq.b32 _p55,_r336,_r285;selp.b32 _r337,134217728,0,_p55;and.b32 _r338,_r335,_r1912;mul.wide.u32 _d221,_r338,64;add.s64 _d218,_d14,_d221;ld.b64 _d222,[_d1418+232];
-mul.wide.u32 _d223,_r1913,32;add.s64 _d224,_d222,_d223;ld.b64 _d225,[_d224];ld.b64 _d226,[_d224+8];ld.v2.b32 {_r339,_r340},[_d224+16];ld.b32 _r341,[_d224+24];setp.eq.b32 _p56,_r341,0;
+st.global.v4.u32 [_d212],{_r308,_r309,_r310,_r311};add.s32 _r1910,_r1910,256;add.s64 _d1414,_d1414,32;setp.ne.b32 _p54,_r1914,_r1911;@_p54 bra _L41;_L21: add.s32 _r335,_r1914,_r11;
+add.s32 _r336,_r1914,1;setp.eq.b32 _p55,_r336,_r285;selp.b32 _r337,134217728,0,_p55;and.b32 _r338,_r335,_r1913;mul.wide.u32 _d221,_r338,64;add.s64 _d218,_d14,_d221;ld.b64 _d222,[_d1418+232];
+mul.wide.u32 _d223,_r1914,32;add.s64 _d224,_d222,_d223;ld.b64 _d225,[_d224];ld.b64 _d226,[_d224+8];ld.v2.b32 {_r339,_r340},[_d224+16];ld.b32 _r341,[_d224+24];setp.eq.b32 _p56,_r341,0;
 cvt.u32.u64 _r342,_d226;{ .reg .b32 tmp; mov.b64 {tmp,_r343},_d226; }prmt.b32 _r332,_r340,0,0x123U;prmt.b32 _r333,_r343,0,0x123U;prmt.b32 _r334,_r342,0,0x123U;shl.b32 _r344,_r335,8;
 and.b32 _r345,_r344,16776960;selp.b32 _r346,16,8,_p56;or.b32 _r347,_r346,_r345;cvt.u32.u64 _r348,_d225;{ .reg .b32 tmp; mov.b64 {tmp,_r349},_d225; }prmt.b32 _r325,_r347,0,0x123U;
-or.b32 _r350,_r337,-2147483648;selp.b32 _r326,_r337,_r350,_p56;mov.b32 _r327,0;st.global.v4.u32 [_d218],{_r325,_r1911,_r326,_r327};add.s64 _d219,_d218,16;prmt.b32 _r328,_r349,0,0x123U;
+or.b32 _r350,_r337,-2147483648;selp.b32 _r326,_r337,_r350,_p56;mov.b32 _r327,0;st.global.v4.u32 [_d218],{_r325,_r1912,_r326,_r327};add.s64 _d219,_d218,16;prmt.b32 _r328,_r349,0,0x123U;
 prmt.b32 _r329,_r348,0,0x123U;prmt.b32 _r330,_r339,0,0x123U;st.global.v4.u32 [_d219],{_r328,_r329,_r330,_r327};add.s64 _d220,_d218,32;mov.b32 _r331,134217728;
 st.global.v4.u32 [_d220],{_r331,_r332,_r333,_r334};_L18: shr.u64 _d8,_d196,32;and.b64 _d18,_d196,4294967295;setp.eq.b64 _p57,_d18,0;@_p57 bra _L42;and.b32 _r351,_r19,1;setp.ne.b32 _p58,_r351,0;
 not.pred _p59,_p58;@_p59 bra _L43;bra.uni _L44;_L43: fence.acq_rel.gpu;bra.uni _L45;_L42: and.b64 _d227,_d196,-4294967296;add.s64 _d19,_d227,_d13;or.b64 _d229,_d19,1;
@@ -1942,137 +1942,137 @@ add.s64 _d306,_d15,_d310;and.b64 _d307,_d309,4294967295;atom.relaxed.gpu.global.
 bra.uni _L52;_L51: fence.acq_rel.gpu;bra.uni _L53;_L45: neg.s32 _r352,_r285;and.b32 _r353,_r352,31;mov.b32 _r354,-1;shr.u32 _r355,_r354,_r353;cvt.u64.u32 _d233,_r355;cvt.u32.u64 _r356,_d8;
 and.b32 _r357,_r356,31;shl.b64 _d20,_d233,_r357;shr.u64 _d21,_d20,32;add.s32 _r358,_r17,-1;and.b32 _r359,_r358,_r11;shr.u32 _r360,_r359,5;mul.wide.u32 _d234,_r360,8;add.s64 _d231,_d15,_d234;
 and.b64 _d232,_d20,4294967295;atom.relaxed.gpu.global.xor.b64 _d230,[_d231],_d232;setp.lt.u32 _p62,_r285,2;setp.eq.b64 _p63,_d21,0;or.pred _p64,_p62,_p63;add.s32 _r361,_r11,32;
-and.b32 _r362,_r358,_r361;shr.u32 _r363,_r362,5;mul.wide.u32 _d235,_r363,8;add.s64 _d243,_d15,_d235;mov.b32 _r1914,0;@_p64 bra _L54;atom.relaxed.gpu.global.xor.b64 _d236,[_d243],_d21;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1914},_d236; }_L54: shr.u64 _d237,_d230,32;and.b64 _d238,_d237,_d20;setp.ne.b64 _p65,_d238,0;@_p65 bra _L55;bra.uni _L56;_L55: shl.b64 _d239,_d238,32;
-not.b64 _d241,_d239;atom.relaxed.gpu.global.and.b64 _d240,[_d231],_d241;_L56: cvt.u32.u64 _r364,_d21;and.b32 _r21,_r1914,_r364;setp.eq.b32 _p66,_r21,0;@_p66 bra _L57;cvt.u64.u32 _d245,_r21;
+and.b32 _r362,_r358,_r361;shr.u32 _r363,_r362,5;mul.wide.u32 _d235,_r363,8;add.s64 _d243,_d15,_d235;mov.b32 _r1915,0;@_p64 bra _L54;atom.relaxed.gpu.global.xor.b64 _d236,[_d243],_d21;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1915},_d236; }_L54: shr.u64 _d237,_d230,32;and.b64 _d238,_d237,_d20;setp.ne.b64 _p65,_d238,0;@_p65 bra _L55;bra.uni _L56;_L55: shl.b64 _d239,_d238,32;
+not.b64 _d241,_d239;atom.relaxed.gpu.global.and.b64 _d240,[_d231],_d241;_L56: cvt.u32.u64 _r364,_d21;and.b32 _r21,_r1915,_r364;setp.eq.b32 _p66,_r21,0;@_p66 bra _L57;cvt.u64.u32 _d245,_r21;
 shl.b64 _d246,_d245,32;not.b64 _d244,_d246;atom.relaxed.gpu.global.and.b64 _d242,[_d243],_d244;bra.uni _L57;_L36: mov.b64 _d1412,38654705664;_L35: ld.relaxed.gpu.global.u64 _d1413,[_d5];_L58:
 .pragma "nounroll";setp.gt.u64 _p47,_d1413,4294967295;@_p47 bra _L40;or.b64 _d205,_d1413,_d1412;atom.release.gpu.global.cas.b64 _d12,[_d5],_d1413,_d205;setp.eq.b64 _p48,_d12,_d1413;
 mov.b64 _d1413,_d12;@_p48 bra _L40;bra.uni _L58;_L40: @_p37 bra _L39;mov.b32 _r299,0;st.relaxed.gpu.global.u32 [_d206],_r299;_L39: and.b64 _d207,_d196,4294967288;setp.eq.b64 _p49,_d207,0;
-mov.b32 _r1927,26;@_p49 bra _L59;_L57: ld.b64 _d22,[_d1418+136];ld.v2.b64 {_d23,_d24},[_d1418+144];ld.v4.b32 {_r22,_r23,_r24,_r365},[_d9];mov.b64 _d248,2;
-atom.release.gpu.global.or.b64 _d247,[_d1418],_d248;and.b64 _d249,_d247,2;setp.ne.b64 _p67,_d249,0;mov.b32 _r1927,26;@_p67 bra _L59;and.b64 _d250,_d247,1;setp.ne.b64 _p68,_d250,0;not.pred _p69,_p68;
+mov.b32 _r1928,26;@_p49 bra _L59;_L57: ld.b64 _d22,[_d1418+136];ld.v2.b64 {_d23,_d24},[_d1418+144];ld.v4.b32 {_r22,_r23,_r24,_r365},[_d9];mov.b64 _d248,2;
+atom.release.gpu.global.or.b64 _d247,[_d1418],_d248;and.b64 _d249,_d247,2;setp.ne.b64 _p67,_d249,0;mov.b32 _r1928,26;@_p67 bra _L59;and.b64 _d250,_d247,1;setp.ne.b64 _p68,_d250,0;not.pred _p69,_p68;
 @_p69 bra _L60;mov.u64 _d1415,%%globaltimer;ld.relaxed.gpu.global.u64 _d251,[_d1418];and.b64 _d252,_d251,1;setp.ne.b64 _p70,_d252,0;not.pred _p71,_p70;@_p71 bra _L60;bra.uni _L61;_L60: mov.b64 _d264,3;
 atom.acquire.gpu.global.xor.b64 _d263,[_d1418],_d264;{ .reg .b32 tmp; mov.b64 {tmp,_r25},_d263; }cvt.u32.u64 _r368,_d263;shr.u32 _r369,_r368,3;sub.s32 _r26,_r25,_r369;shr.u64 _d265,_d263,2;
-and.b64 _d266,_d265,1;setp.ne.b64 _p82,_d266,0;setp.eq.b32 _p83,_r369,0;or.pred _p84,_p82,_p83;mov.b32 _r1920,_r26;@_p84 bra _L62;bra.uni _L63;_L62: setp.eq.b32 _p115,_r1920,_r26;@_p115 bra _L64;
-and.b32 _r46,_r24,1;setp.eq.b32 _p116,_r46,0;@_p116 bra _L65;bra.uni _L66;_L65: fence.acq_rel.gpu;bra.uni _L67;_L68: setp.lt.s32 _p114,_r1918,0;@_p114 bra _L63;bra.uni _L62;_L63: .pragma "nounroll";
-add.s32 _r28,_r22,-1;and.b32 _r370,_r1920,_r28;shr.u32 _r371,_r370,5;mul.wide.u32 _d283,_r371,8;add.s64 _d268,_d22,_d283;ld.relaxed.gpu.global.u64 _d267,[_d268];add.s32 _r372,_r1920,32;
-and.b32 _r373,_r372,_r28;shr.u32 _r374,_r373,5;mul.wide.u32 _d284,_r374,8;add.s64 _d270,_d22,_d284;ld.relaxed.gpu.global.u64 _d269,[_d270];add.s32 _r375,_r1920,64;and.b32 _r376,_r375,_r28;
-shr.u32 _r377,_r376,5;mul.wide.u32 _d285,_r377,8;add.s64 _d272,_d22,_d285;ld.relaxed.gpu.global.u64 _d271,[_d272];add.s32 _r378,_r1920,96;and.b32 _r379,_r378,_r28;shr.u32 _r380,_r379,5;
-mul.wide.u32 _d286,_r380,8;add.s64 _d274,_d22,_d286;ld.relaxed.gpu.global.u64 _d273,[_d274];add.s32 _r381,_r1920,128;and.b32 _r382,_r381,_r28;shr.u32 _r383,_r382,5;mul.wide.u32 _d287,_r383,8;
-add.s64 _d276,_d22,_d287;ld.relaxed.gpu.global.u64 _d275,[_d276];add.s32 _r384,_r1920,160;and.b32 _r385,_r384,_r28;shr.u32 _r386,_r385,5;mul.wide.u32 _d288,_r386,8;add.s64 _d278,_d22,_d288;
-ld.relaxed.gpu.global.u64 _d277,[_d278];add.s32 _r387,_r1920,192;and.b32 _r388,_r387,_r28;shr.u32 _r389,_r388,5;mul.wide.u32 _d289,_r389,8;add.s64 _d280,_d22,_d289;
-ld.relaxed.gpu.global.u64 _d279,[_d280];add.s32 _r390,_r1920,224;and.b32 _r391,_r390,_r28;shr.u32 _r392,_r391,5;mul.wide.u32 _d290,_r392,8;add.s64 _d282,_d22,_d290;
-ld.relaxed.gpu.global.u64 _d281,[_d282];cvt.u32.u64 _r393,_d267;max.u32 _r36,_r22,32;and.b32 _r394,_r1920,_r36;setp.ne.b32 _p85,_r394,0;selp.b32 _r395,-1,0,_p85;xor.b32 _r396,_r393,_r395;
-and.b32 _r397,_r1920,31;shr.u32 _r398,_r396,_r397;not.b32 _r37,_r398;setp.eq.b32 _p86,_r37,0;mov.b32 _r1916,32;@_p86 bra _L69;add.s32 _r399,_r37,-1;not.b32 _r400,_r37;and.b32 _r401,_r400,_r399;
-popc.b32 _r1916,_r401;_L69: and.b32 _r35,_r1920,-32;add.s32 _r1920,_r1916,_r1920;sub.s32 _r402,_r1920,_r35;add.s32 _r403,_r402,-32;setp.lt.s32 _p87,_r403,0;@_p87 bra _L70;cvt.u32.u64 _r404,_d269;
-and.b32 _r405,_r1920,_r36;setp.ne.b32 _p88,_r405,0;selp.b32 _r406,-1,0,_p88;xor.b32 _r407,_r404,_r406;and.b32 _r408,_r1920,31;shr.u32 _r409,_r407,_r408;not.b32 _r39,_r409;setp.eq.b32 _p89,_r39,0;
-mov.b32 _r1919,32;@_p89 bra _L71;add.s32 _r410,_r39,-1;not.b32 _r411,_r39;and.b32 _r412,_r411,_r410;popc.b32 _r1919,_r412;_L71: add.s32 _r1920,_r1919,_r1920;_L70: sub.s32 _r413,_r1920,_r35;
-add.s32 _r414,_r413,-64;setp.lt.s32 _p90,_r414,0;@_p90 bra _L72;cvt.u32.u64 _r29,_d271;and.b32 _r415,_r1920,_r36;setp.ne.b32 _p91,_r415,0;selp.b32 _r416,-1,0,_p91;xor.b32 _r417,_r29,_r416;
-and.b32 _r418,_r1920,31;shr.u32 _r419,_r417,_r418;not.b32 _r40,_r419;setp.eq.b32 _p92,_r40,0;mov.b32 _r1921,32;@_p92 bra _L73;add.s32 _r420,_r40,-1;not.b32 _r421,_r40;and.b32 _r422,_r421,_r420;
-popc.b32 _r1921,_r422;_L73: add.s32 _r1920,_r1921,_r1920;_L72: sub.s32 _r423,_r1920,_r35;add.s32 _r424,_r423,-96;setp.lt.s32 _p93,_r424,0;@_p93 bra _L74;cvt.u32.u64 _r30,_d273;
-and.b32 _r425,_r1920,_r36;setp.ne.b32 _p94,_r425,0;selp.b32 _r426,-1,0,_p94;xor.b32 _r427,_r30,_r426;and.b32 _r428,_r1920,31;shr.u32 _r429,_r427,_r428;not.b32 _r41,_r429;setp.eq.b32 _p95,_r41,0;
-mov.b32 _r1922,32;@_p95 bra _L75;add.s32 _r430,_r41,-1;not.b32 _r431,_r41;and.b32 _r432,_r431,_r430;popc.b32 _r1922,_r432;_L75: add.s32 _r1920,_r1922,_r1920;_L74: sub.s32 _r433,_r1920,_r35;
-add.s32 _r434,_r433,-128;setp.lt.s32 _p96,_r434,0;@_p96 bra _L76;cvt.u32.u64 _r31,_d275;and.b32 _r435,_r1920,_r36;setp.ne.b32 _p97,_r435,0;selp.b32 _r436,-1,0,_p97;xor.b32 _r437,_r31,_r436;
-and.b32 _r438,_r1920,31;shr.u32 _r439,_r437,_r438;not.b32 _r42,_r439;setp.eq.b32 _p98,_r42,0;mov.b32 _r1923,32;@_p98 bra _L77;add.s32 _r440,_r42,-1;not.b32 _r441,_r42;and.b32 _r442,_r441,_r440;
-popc.b32 _r1923,_r442;_L77: add.s32 _r1920,_r1923,_r1920;_L76: sub.s32 _r443,_r1920,_r35;add.s32 _r444,_r443,-160;setp.lt.s32 _p99,_r444,0;@_p99 bra _L78;cvt.u32.u64 _r32,_d277;
-and.b32 _r445,_r1920,_r36;setp.ne.b32 _p100,_r445,0;selp.b32 _r446,-1,0,_p100;xor.b32 _r447,_r32,_r446;and.b32 _r448,_r1920,31;shr.u32 _r449,_r447,_r448;not.b32 _r43,_r449;setp.eq.b32 _p101,_r43,0;
-mov.b32 _r1924,32;@_p101 bra _L79;add.s32 _r450,_r43,-1;not.b32 _r451,_r43;and.b32 _r452,_r451,_r450;popc.b32 _r1924,_r452;_L79: add.s32 _r1920,_r1924,_r1920;_L78: sub.s32 _r453,_r1920,_r35;
-add.s32 _r454,_r453,-192;setp.lt.s32 _p102,_r454,0;@_p102 bra _L80;cvt.u32.u64 _r33,_d279;and.b32 _r455,_r1920,_r36;setp.ne.b32 _p103,_r455,0;selp.b32 _r456,-1,0,_p103;xor.b32 _r457,_r33,_r456;
-and.b32 _r458,_r1920,31;shr.u32 _r459,_r457,_r458;not.b32 _r44,_r459;setp.eq.b32 _p104,_r44,0;mov.b32 _r1925,32;@_p104 bra _L81;add.s32 _r460,_r44,-1;not.b32 _r461,_r44;and.b32 _r462,_r461,_r460;
-popc.b32 _r1925,_r462;_L81: add.s32 _r1920,_r1925,_r1920;_L80: sub.s32 _r463,_r1920,_r35;add.s32 _r464,_r463,-224;setp.lt.s32 _p105,_r464,0;@_p105 bra _L82;cvt.u32.u64 _r34,_d281;
-and.b32 _r465,_r1920,_r36;setp.ne.b32 _p106,_r465,0;selp.b32 _r466,-1,0,_p106;xor.b32 _r467,_r34,_r466;and.b32 _r468,_r1920,31;shr.u32 _r469,_r467,_r468;not.b32 _r45,_r469;setp.eq.b32 _p107,_r45,0;
-mov.b32 _r1926,32;@_p107 bra _L83;add.s32 _r470,_r45,-1;not.b32 _r471,_r45;and.b32 _r472,_r471,_r470;popc.b32 _r1926,_r472;_L83: add.s32 _r1920,_r1926,_r1920;_L82: add.s32 _r473,_r35,256;
-setp.ne.b32 _p108,_r1920,_r473;sub.s32 _r1918,_r1920,_r25;setp.lt.s32 _p109,_r1918,0;and.pred _p110,_p108,_p109;@_p110 bra _L84;bra.uni _L68;_L84: and.b32 _r474,_r1920,31;or.b32 _r475,_r474,32;
-mov.b64 _d294,1;shl.b64 _d293,_d294,_r475;and.b32 _r476,_r1920,_r28;shr.u32 _r477,_r476,5;mul.wide.u32 _d295,_r477,8;add.s64 _d292,_d22,_d295;atom.relaxed.gpu.global.or.b64 _d291,[_d292],_d293;
-and.b32 _r478,_r1920,_r36;setp.ne.b32 _p111,_r478,0;cvt.u32.u64 _r479,_d291;selp.b32 _r480,-1,0,_p111;xor.b32 _r481,_r479,_r480;shr.u32 _r482,_r481,_r474;not.b32 _r38,_r482;setp.eq.b32 _p112,_r38,0;
-mov.b32 _r1917,32;@_p112 bra _L85;add.s32 _r483,_r38,-1;not.b32 _r484,_r38;and.b32 _r485,_r484,_r483;popc.b32 _r1917,_r485;_L85: setp.eq.b32 _p113,_r1917,0;@_p113 bra _L62;
-add.s32 _r1920,_r1917,_r1920;sub.s32 _r1918,_r1920,_r25;bra.uni _L68;_L61: mov.b32 _r1915,0;bra.uni _L86;_L87: ld.relaxed.gpu.global.u64 _d258,[_d1418];and.b64 _d259,_d258,1;setp.ne.b64 _p75,_d259,0;
+and.b64 _d266,_d265,1;setp.ne.b64 _p82,_d266,0;setp.eq.b32 _p83,_r369,0;or.pred _p84,_p82,_p83;mov.b32 _r1921,_r26;@_p84 bra _L62;bra.uni _L63;_L62: setp.eq.b32 _p115,_r1921,_r26;@_p115 bra _L64;
+and.b32 _r46,_r24,1;setp.eq.b32 _p116,_r46,0;@_p116 bra _L65;bra.uni _L66;_L65: fence.acq_rel.gpu;bra.uni _L67;_L68: setp.lt.s32 _p114,_r1919,0;@_p114 bra _L63;bra.uni _L62;_L63: .pragma "nounroll";
+add.s32 _r28,_r22,-1;and.b32 _r370,_r1921,_r28;shr.u32 _r371,_r370,5;mul.wide.u32 _d283,_r371,8;add.s64 _d268,_d22,_d283;ld.relaxed.gpu.global.u64 _d267,[_d268];add.s32 _r372,_r1921,32;
+and.b32 _r373,_r372,_r28;shr.u32 _r374,_r373,5;mul.wide.u32 _d284,_r374,8;add.s64 _d270,_d22,_d284;ld.relaxed.gpu.global.u64 _d269,[_d270];add.s32 _r375,_r1921,64;and.b32 _r376,_r375,_r28;
+shr.u32 _r377,_r376,5;mul.wide.u32 _d285,_r377,8;add.s64 _d272,_d22,_d285;ld.relaxed.gpu.global.u64 _d271,[_d272];add.s32 _r378,_r1921,96;and.b32 _r379,_r378,_r28;shr.u32 _r380,_r379,5;
+mul.wide.u32 _d286,_r380,8;add.s64 _d274,_d22,_d286;ld.relaxed.gpu.global.u64 _d273,[_d274];add.s32 _r381,_r1921,128;and.b32 _r382,_r381,_r28;shr.u32 _r383,_r382,5;mul.wide.u32 _d287,_r383,8;
+add.s64 _d276,_d22,_d287;ld.relaxed.gpu.global.u64 _d275,[_d276];add.s32 _r384,_r1921,160;and.b32 _r385,_r384,_r28;shr.u32 _r386,_r385,5;mul.wide.u32 _d288,_r386,8;add.s64 _d278,_d22,_d288;
+ld.relaxed.gpu.global.u64 _d277,[_d278];add.s32 _r387,_r1921,192;and.b32 _r388,_r387,_r28;shr.u32 _r389,_r388,5;mul.wide.u32 _d289,_r389,8;add.s64 _d280,_d22,_d289;
+ld.relaxed.gpu.global.u64 _d279,[_d280];add.s32 _r390,_r1921,224;and.b32 _r391,_r390,_r28;shr.u32 _r392,_r391,5;mul.wide.u32 _d290,_r392,8;add.s64 _d282,_d22,_d290;
+ld.relaxed.gpu.global.u64 _d281,[_d282];cvt.u32.u64 _r393,_d267;max.u32 _r36,_r22,32;and.b32 _r394,_r1921,_r36;setp.ne.b32 _p85,_r394,0;selp.b32 _r395,-1,0,_p85;xor.b32 _r396,_r393,_r395;
+and.b32 _r397,_r1921,31;shr.u32 _r398,_r396,_r397;not.b32 _r37,_r398;setp.eq.b32 _p86,_r37,0;mov.b32 _r1917,32;@_p86 bra _L69;add.s32 _r399,_r37,-1;not.b32 _r400,_r37;and.b32 _r401,_r400,_r399;
+popc.b32 _r1917,_r401;_L69: and.b32 _r35,_r1921,-32;add.s32 _r1921,_r1917,_r1921;sub.s32 _r402,_r1921,_r35;add.s32 _r403,_r402,-32;setp.lt.s32 _p87,_r403,0;@_p87 bra _L70;cvt.u32.u64 _r404,_d269;
+and.b32 _r405,_r1921,_r36;setp.ne.b32 _p88,_r405,0;selp.b32 _r406,-1,0,_p88;xor.b32 _r407,_r404,_r406;and.b32 _r408,_r1921,31;shr.u32 _r409,_r407,_r408;not.b32 _r39,_r409;setp.eq.b32 _p89,_r39,0;
+mov.b32 _r1920,32;@_p89 bra _L71;add.s32 _r410,_r39,-1;not.b32 _r411,_r39;and.b32 _r412,_r411,_r410;popc.b32 _r1920,_r412;_L71: add.s32 _r1921,_r1920,_r1921;_L70: sub.s32 _r413,_r1921,_r35;
+add.s32 _r414,_r413,-64;setp.lt.s32 _p90,_r414,0;@_p90 bra _L72;cvt.u32.u64 _r29,_d271;and.b32 _r415,_r1921,_r36;setp.ne.b32 _p91,_r415,0;selp.b32 _r416,-1,0,_p91;xor.b32 _r417,_r29,_r416;
+and.b32 _r418,_r1921,31;shr.u32 _r419,_r417,_r418;not.b32 _r40,_r419;setp.eq.b32 _p92,_r40,0;mov.b32 _r1922,32;@_p92 bra _L73;add.s32 _r420,_r40,-1;not.b32 _r421,_r40;and.b32 _r422,_r421,_r420;
+popc.b32 _r1922,_r422;_L73: add.s32 _r1921,_r1922,_r1921;_L72: sub.s32 _r423,_r1921,_r35;add.s32 _r424,_r423,-96;setp.lt.s32 _p93,_r424,0;@_p93 bra _L74;cvt.u32.u64 _r30,_d273;
+and.b32 _r425,_r1921,_r36;setp.ne.b32 _p94,_r425,0;selp.b32 _r426,-1,0,_p94;xor.b32 _r427,_r30,_r426;and.b32 _r428,_r1921,31;shr.u32 _r429,_r427,_r428;not.b32 _r41,_r429;setp.eq.b32 _p95,_r41,0;
+mov.b32 _r1923,32;@_p95 bra _L75;add.s32 _r430,_r41,-1;not.b32 _r431,_r41;and.b32 _r432,_r431,_r430;popc.b32 _r1923,_r432;_L75: add.s32 _r1921,_r1923,_r1921;_L74: sub.s32 _r433,_r1921,_r35;
+add.s32 _r434,_r433,-128;setp.lt.s32 _p96,_r434,0;@_p96 bra _L76;cvt.u32.u64 _r31,_d275;and.b32 _r435,_r1921,_r36;setp.ne.b32 _p97,_r435,0;selp.b32 _r436,-1,0,_p97;xor.b32 _r437,_r31,_r436;
+and.b32 _r438,_r1921,31;shr.u32 _r439,_r437,_r438;not.b32 _r42,_r439;setp.eq.b32 _p98,_r42,0;mov.b32 _r1924,32;@_p98 bra _L77;add.s32 _r440,_r42,-1;not.b32 _r441,_r42;and.b32 _r442,_r441,_r440;
+popc.b32 _r1924,_r442;_L77: add.s32 _r1921,_r1924,_r1921;_L76: sub.s32 _r443,_r1921,_r35;add.s32 _r444,_r443,-160;setp.lt.s32 _p99,_r444,0;@_p99 bra _L78;cvt.u32.u64 _r32,_d277;
+and.b32 _r445,_r1921,_r36;setp.ne.b32 _p100,_r445,0;selp.b32 _r446,-1,0,_p100;xor.b32 _r447,_r32,_r446;and.b32 _r448,_r1921,31;shr.u32 _r449,_r447,_r448;not.b32 _r43,_r449;setp.eq.b32 _p101,_r43,0;
+mov.b32 _r1925,32;@_p101 bra _L79;add.s32 _r450,_r43,-1;not.b32 _r451,_r43;and.b32 _r452,_r451,_r450;popc.b32 _r1925,_r452;_L79: add.s32 _r1921,_r1925,_r1921;_L78: sub.s32 _r453,_r1921,_r35;
+add.s32 _r454,_r453,-192;setp.lt.s32 _p102,_r454,0;@_p102 bra _L80;cvt.u32.u64 _r33,_d279;and.b32 _r455,_r1921,_r36;setp.ne.b32 _p103,_r455,0;selp.b32 _r456,-1,0,_p103;xor.b32 _r457,_r33,_r456;
+and.b32 _r458,_r1921,31;shr.u32 _r459,_r457,_r458;not.b32 _r44,_r459;setp.eq.b32 _p104,_r44,0;mov.b32 _r1926,32;@_p104 bra _L81;add.s32 _r460,_r44,-1;not.b32 _r461,_r44;and.b32 _r462,_r461,_r460;
+popc.b32 _r1926,_r462;_L81: add.s32 _r1921,_r1926,_r1921;_L80: sub.s32 _r463,_r1921,_r35;add.s32 _r464,_r463,-224;setp.lt.s32 _p105,_r464,0;@_p105 bra _L82;cvt.u32.u64 _r34,_d281;
+and.b32 _r465,_r1921,_r36;setp.ne.b32 _p106,_r465,0;selp.b32 _r466,-1,0,_p106;xor.b32 _r467,_r34,_r466;and.b32 _r468,_r1921,31;shr.u32 _r469,_r467,_r468;not.b32 _r45,_r469;setp.eq.b32 _p107,_r45,0;
+mov.b32 _r1927,32;@_p107 bra _L83;add.s32 _r470,_r45,-1;not.b32 _r471,_r45;and.b32 _r472,_r471,_r470;popc.b32 _r1927,_r472;_L83: add.s32 _r1921,_r1927,_r1921;_L82: add.s32 _r473,_r35,256;
+setp.ne.b32 _p108,_r1921,_r473;sub.s32 _r1919,_r1921,_r25;setp.lt.s32 _p109,_r1919,0;and.pred _p110,_p108,_p109;@_p110 bra _L84;bra.uni _L68;_L84: and.b32 _r474,_r1921,31;or.b32 _r475,_r474,32;
+mov.b64 _d294,1;shl.b64 _d293,_d294,_r475;and.b32 _r476,_r1921,_r28;shr.u32 _r477,_r476,5;mul.wide.u32 _d295,_r477,8;add.s64 _d292,_d22,_d295;atom.relaxed.gpu.global.or.b64 _d291,[_d292],_d293;
+and.b32 _r478,_r1921,_r36;setp.ne.b32 _p111,_r478,0;cvt.u32.u64 _r479,_d291;selp.b32 _r480,-1,0,_p111;xor.b32 _r481,_r479,_r480;shr.u32 _r482,_r481,_r474;not.b32 _r38,_r482;setp.eq.b32 _p112,_r38,0;
+mov.b32 _r1918,32;@_p112 bra _L85;add.s32 _r483,_r38,-1;not.b32 _r484,_r38;and.b32 _r485,_r484,_r483;popc.b32 _r1918,_r485;_L85: setp.eq.b32 _p113,_r1918,0;@_p113 bra _L62;
+add.s32 _r1921,_r1918,_r1921;sub.s32 _r1919,_r1921,_r25;bra.uni _L68;_L61: mov.b32 _r1916,0;bra.uni _L86;_L87: ld.relaxed.gpu.global.u64 _d258,[_d1418];and.b64 _d259,_d258,1;setp.ne.b64 _p75,_d259,0;
 not.pred _p76,_p75;@_p76 bra _L60;_L86: .pragma "nounroll";mov.u64 _d25,%%globaltimer;sub.s64 _d26,_d25,_d1415;ld.b64 _d253,[_d1418+192];ld.b64 _d254,[_d253];shr.u64 _d255,_d254,3;
-setp.le.u64 _p72,_d26,_d255;@_p72 bra _L88;add.s32 _r1915,_r1915,1;setp.eq.b32 _p73,_r1915,8;mov.b64 _d1415,_d25;@_p73 bra _L89;_L88: setp.gt.u64 _p74,_d26,32000;@_p74 bra _L90;bra.uni _L87;_L90:
-shr.u64 _d256,_d26,7;min.u64 _d257,_d256,4000;cvt.u32.u64 _r366,_d257;nanosleep.u32 _r366;bra.uni _L87;_L66: fence.acq_rel.sys;_L67: and.b32 _r487,_r1920,65535;prmt.b32 _r486,_r487,0,0x123U;
+setp.le.u64 _p72,_d26,_d255;@_p72 bra _L88;add.s32 _r1916,_r1916,1;setp.eq.b32 _p73,_r1916,8;mov.b64 _d1415,_d25;@_p73 bra _L89;_L88: setp.gt.u64 _p74,_d26,32000;@_p74 bra _L90;bra.uni _L87;_L90:
+shr.u64 _d256,_d26,7;min.u64 _d257,_d256,4000;cvt.u32.u64 _r366,_d257;nanosleep.u32 _r366;bra.uni _L87;_L66: fence.acq_rel.sys;_L67: and.b32 _r487,_r1921,65535;prmt.b32 _r486,_r487,0,0x123U;
 st.relaxed.sys.global.u32 [_d23],_r486;setp.eq.b64 _p117,_d24,0;@_p117 bra _L64;@_p116 bra _L91;bra.uni _L92;_L91: fence.acq_rel.gpu;bra.uni _L93;_L92: fence.acq_rel.sys;_L93: shr.u32 _r488,_r486,8;
 prmt.b32 _r489,_r23,0,0x123U;shr.u32 _r490,_r489,8;cvt.u64.u32 _d297,_r490;shl.b64 _d298,_d297,32;cvt.u64.u32 _d299,_r488;or.b64 _d296,_d298,_d299;st.mmio.relaxed.sys.global.u64 [_d24],_d296;_L64:
-sub.s32 _r492,_r1920,_r26;mul.wide.u32 _d302,_r492,8;not.b64 _d303,_d302;mov.u32 _r491,%%lanemask_lt; shr.u32 _r491,_r491,31;cvt.u64.u32 _d304,_r491;or.b64 _d301,_d304,_d303;
+sub.s32 _r492,_r1921,_r26;mul.wide.u32 _d302,_r492,8;not.b64 _d303,_d302;mov.u32 _r491,%%lanemask_lt; shr.u32 _r491,_r491,31;cvt.u64.u32 _d304,_r491;or.b64 _d301,_d304,_d303;
 atom.release.gpu.global.add.u64 _d300,[_d1418],_d301;bra.uni _L59;_L89: ld.relaxed.gpu.global.u64 _d1416,[_d5];_L94: .pragma "nounroll";shr.u64 _d27,_d1416,32;setp.ne.b64 _p77,_d27,0;@_p77 bra _L95;
-or.b64 _d260,_d1416,25769803776;atom.release.gpu.global.cas.b64 _d28,[_d5],_d1416,_d260;setp.eq.b64 _p81,_d28,_d1416;mov.b32 _r1927,6;mov.b64 _d1416,_d28;@_p81 bra _L96;bra.uni _L94;_L52:
+or.b64 _d260,_d1416,25769803776;atom.release.gpu.global.cas.b64 _d28,[_d5],_d1416,_d260;setp.eq.b64 _p81,_d28,_d1416;mov.b32 _r1928,6;mov.b64 _d1416,_d28;@_p81 bra _L96;bra.uni _L94;_L52:
 fence.acq_rel.sys;_L53: shr.u32 _r508,_r505,8;prmt.b32 _r509,_r18,0,0x123U;shr.u32 _r510,_r509,8;cvt.u64.u32 _d316,_r510;shl.b64 _d317,_d316,32;cvt.u64.u32 _d318,_r508;or.b64 _d315,_d317,_d318;
 st.mmio.relaxed.sys.global.u64 [_d17],_d315;_L50: shl.b64 _d321,_d7,3;not.b64 _d322,_d321;mov.u32 _r511,%%lanemask_lt; shr.u32 _r511,_r511,31;cvt.u64.u32 _d323,_r511;or.b64 _d320,_d323,_d322;
-atom.release.gpu.global.add.u64 _d319,[_d1418],_d320;mov.b32 _r1927,26;bra.uni _L59;_L95: cvt.u32.u64 _r367,_d27;setp.gt.u64 _p78,_d1416,111669149695;selp.b32 _r27,24,_r367,_p78;mov.b32 _r1927,7;
-setp.eq.b32 _p79,_r27,6;@_p79 bra _L96;setp.eq.b32 _p80,_r27,10;@_p80 bra _L96;mov.b32 _r1927,_r27;_L96: mov.b64 _d262,4;atom.relaxed.gpu.global.or.b64 _d261,[_d1418],_d262;_L59:
-selp.b32 _r512,0,26,_p36;setp.eq.b32 _p122,_r1927,26;selp.b32 _r1929,_r512,_r1927,_p122;bra.uni _L17;_L25: mov.u64 _d330,%%globaltimer;sub.s64 _d333,_d330,_d194;setp.lt.u64 _p137,_d333,50000;
-@_p137 bra _L97;add.s64 _d332,_d1418,520;atom.relaxed.gpu.global.add.u64 _d331,[_d332],_d333;_L97: not.pred _p138,_p864;@_p138 bra _L98;mov.b32 _r524,-1;
-atom.relaxed.gpu.global.add.u32 _r523,[_d29],_r524;_L98: setp.gt.u32 _p136,_r1930,25;selp.b32 _r1934,24,_r1930,_p136;setp.eq.b32 _p139,_r1934,0;mov.b32 _r2067,0;@_p139 bra _L10;
-ld.b64 _d334,[_d1418+184];setp.eq.b64 _p140,_d334,0;mov.b32 _r1932,0;mov.b32 _r1931,_r1932;@_p140 bra _L99;ld.relaxed.sys.global.u32 _r1931,[_d334];_L99: ld.b64 _d335,[_d1418+192];
-ld.b64 _d336,[_d335+8];setp.eq.b64 _p141,_d336,0;@_p141 bra _L100;ld.relaxed.sys.global.u32 _r525,[_d336];shl.b32 _r526,_r525,4;and.b32 _r1932,_r526,65520;_L100: ld.acquire.gpu.global.u64 _d337,[_d5];
-cvt.u32.u64 _r527,_d337;add.s32 _r528,_r1931,_r527;shl.b32 _r529,_r528,17;or.b32 _r530,_r529,_r1932;or.b32 _r1933,_r530,65536;xor.b32 _r531,_r1933,_r1908;setp.gt.u32 _p142,_r531,65535;
-@_p142 bra _L101;setp.gt.u32 _p143,_r531,15;or.pred _p144,_p141,_p143;and.b32 _r532,_r1908,15;selp.b32 _r533,1,0,_p144;add.s32 _r534,_r532,_r533;or.b32 _r1933,_r534,_r1933;_L101:
-shr.u32 _r535,_r1933,3;and.b32 _r536,_r535,1;setp.ne.b32 _p145,_r536,0;setp.ne.b32 _p146,_r1934,6;or.pred _p147,_p146,_p145;ld.b64 _d32,[_d1418+192];@_p147 bra _L102;ld.b64 _d338,[_d32];
-shr.u64 _d1411,_d338,3;mov.b32 _r1908,_r1933;bra.uni _L11;_L102: ld.b64 _d339,[_d32+96];setp.eq.b64 _p148,_d339,0;@_p148 bra _L103;add.s64 _d340,_d32,104;mov.b32 _r538,1;
+atom.release.gpu.global.add.u64 _d319,[_d1418],_d320;mov.b32 _r1928,26;bra.uni _L59;_L95: cvt.u32.u64 _r367,_d27;setp.gt.u64 _p78,_d1416,111669149695;selp.b32 _r27,24,_r367,_p78;mov.b32 _r1928,7;
+setp.eq.b32 _p79,_r27,6;@_p79 bra _L96;setp.eq.b32 _p80,_r27,10;@_p80 bra _L96;mov.b32 _r1928,_r27;_L96: mov.b64 _d262,4;atom.relaxed.gpu.global.or.b64 _d261,[_d1418],_d262;_L59:
+selp.b32 _r512,0,26,_p36;setp.eq.b32 _p122,_r1928,26;selp.b32 _r1930,_r512,_r1928,_p122;bra.uni _L17;_L25: mov.u64 _d330,%%globaltimer;sub.s64 _d333,_d330,_d194;setp.lt.u64 _p137,_d333,50000;
+@_p137 bra _L97;add.s64 _d332,_d1418,520;atom.relaxed.gpu.global.add.u64 _d331,[_d332],_d333;_L97: not.pred _p138,_p865;@_p138 bra _L98;mov.b32 _r524,-1;
+atom.relaxed.gpu.global.add.u32 _r523,[_d29],_r524;_L98: setp.gt.u32 _p136,_r1931,25;selp.b32 _r1935,24,_r1931,_p136;setp.eq.b32 _p139,_r1935,0;mov.b32 _r2068,0;@_p139 bra _L10;
+ld.b64 _d334,[_d1418+184];setp.eq.b64 _p140,_d334,0;mov.b32 _r1933,0;mov.b32 _r1932,_r1933;@_p140 bra _L99;ld.relaxed.sys.global.u32 _r1932,[_d334];_L99: ld.b64 _d335,[_d1418+192];
+ld.b64 _d336,[_d335+8];setp.eq.b64 _p141,_d336,0;@_p141 bra _L100;ld.relaxed.sys.global.u32 _r525,[_d336];shl.b32 _r526,_r525,4;and.b32 _r1933,_r526,65520;_L100: ld.acquire.gpu.global.u64 _d337,[_d5];
+cvt.u32.u64 _r527,_d337;add.s32 _r528,_r1932,_r527;shl.b32 _r529,_r528,17;or.b32 _r530,_r529,_r1933;or.b32 _r1934,_r530,65536;xor.b32 _r531,_r1934,_r1909;setp.gt.u32 _p142,_r531,65535;
+@_p142 bra _L101;setp.gt.u32 _p143,_r531,15;or.pred _p144,_p141,_p143;and.b32 _r532,_r1909,15;selp.b32 _r533,1,0,_p144;add.s32 _r534,_r532,_r533;or.b32 _r1934,_r534,_r1934;_L101:
+shr.u32 _r535,_r1934,3;and.b32 _r536,_r535,1;setp.ne.b32 _p145,_r536,0;setp.ne.b32 _p146,_r1935,6;or.pred _p147,_p146,_p145;ld.b64 _d32,[_d1418+192];@_p147 bra _L102;ld.b64 _d338,[_d32];
+shr.u64 _d1411,_d338,3;mov.b32 _r1909,_r1934;bra.uni _L11;_L102: ld.b64 _d339,[_d32+96];setp.eq.b64 _p148,_d339,0;@_p148 bra _L103;add.s64 _d340,_d32,104;mov.b32 _r538,1;
 atom.relaxed.gpu.global.add.u32 _r537,[_d340],_r538;add.s32 _r47,_r537,1;and.b32 _r48,_r47,15;shl.b32 _r540,_r538,_r48;add.s64 _d354,_d32,108;atom.acquire.gpu.global.or.b32 _r539,[_d354],_r540;
 and.b32 _r541,_r540,_r539;setp.ne.b32 _p149,_r541,0;@_p149 bra _L103;ld.b64 _d355,[_d32+96];mul.wide.u32 _d356,_r48,64;add.s64 _d341,_d355,_d356;mov.b64 _d342,0;
 st.relaxed.sys.global.u64 [_d341],_d342;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d343,[_d1418];shr.u64 _d348,_d343,32;ld.acquire.gpu.global.u64 _d344,[_d5];and.b64 _d346,_d344,4294967295;
 add.s64 _d345,_d341,40;st.relaxed.sys.global.u64 [_d345],_d346;add.s64 _d347,_d341,32;st.relaxed.sys.global.u64 [_d347],_d348;add.s64 _d349,_d341,24;st.relaxed.sys.global.u64 [_d349],_d342;
-add.s64 _d350,_d341,16;st.relaxed.sys.global.u64 [_d350],_d1418;shl.b32 _r549,_r1934,16;or.b32 _r550,_r549,774;mov.u32 _r542,%%ctaid.x;mov.u32 _r543,%%ctaid.y;mov.u32 _r544,%%ctaid.z;
+add.s64 _d350,_d341,16;st.relaxed.sys.global.u64 [_d350],_d1418;shl.b32 _r549,_r1935,16;or.b32 _r550,_r549,774;mov.u32 _r542,%%ctaid.x;mov.u32 _r543,%%ctaid.y;mov.u32 _r544,%%ctaid.z;
 mov.u32 _r545,%%nctaid.y;mad.lo.s32 _r551,_r545,_r544,_r543;mov.u32 _r546,%%nctaid.x;mad.lo.s32 _r552,_r551,_r546,_r542;cvt.u64.u32 _d357,_r552;shl.b64 _d358,_d357,32;cvt.u64.u32 _d359,_r550;
 or.b64 _d352,_d358,_d359;add.s64 _d351,_d341,8;st.relaxed.sys.global.u64 [_d351],_d352;cvt.u64.u32 _d353,_r47;st.release.sys.global.u64 [_d341],_d353;not.b32 _r548,_r540;
 atom.release.gpu.global.and.b32 _r547,[_d354],_r548;_L103: ld.relaxed.gpu.global.u64 _d1417,[_d5];_L104: .pragma "nounroll";shr.u64 _d33,_d1417,32;setp.ne.b64 _p150,_d33,0;@_p150 bra _L105;
-cvt.u64.u32 _d361,_r1934;shl.b64 _d362,_d361,32;or.b64 _d360,_d1417,_d362;atom.release.gpu.global.cas.b64 _d34,[_d5],_d1417,_d360;setp.eq.b64 _p154,_d34,_d1417;mov.b64 _d1417,_d34;@_p154 bra _L106;
-bra.uni _L104;_L105: cvt.u32.u64 _r553,_d33;setp.gt.u64 _p151,_d1417,111669149695;selp.b32 _r49,24,_r553,_p151;mov.b32 _r1934,7;setp.eq.b32 _p152,_r49,6;@_p152 bra _L106;setp.eq.b32 _p153,_r49,10;
-@_p153 bra _L106;mov.b32 _r1934,_r49;_L106: mov.b64 _d364,4;atom.relaxed.gpu.global.or.b64 _d363,[_d1418],_d364;mov.b32 _r2067,_r1934;_L10: setp.eq.b32 _p155,_r2067,0;@_p155 bra _L9;bra.uni _L107;
-_L108: mov.b32 _r2067,26;mov.b64 _d1418,_d3;@_p863 bra _L9;bra.uni _L107;_L9: .pragma "nounroll";setp.eq.b64 _p156,_d1418,_d3;and.pred _p157,_p24,_p156;setp.ne.b64 _p863,_d1418,_d3;@_p157 bra _L108;
+cvt.u64.u32 _d361,_r1935;shl.b64 _d362,_d361,32;or.b64 _d360,_d1417,_d362;atom.release.gpu.global.cas.b64 _d34,[_d5],_d1417,_d360;setp.eq.b64 _p154,_d34,_d1417;mov.b64 _d1417,_d34;@_p154 bra _L106;
+bra.uni _L104;_L105: cvt.u32.u64 _r553,_d33;setp.gt.u64 _p151,_d1417,111669149695;selp.b32 _r49,24,_r553,_p151;mov.b32 _r1935,7;setp.eq.b32 _p152,_r49,6;@_p152 bra _L106;setp.eq.b32 _p153,_r49,10;
+@_p153 bra _L106;mov.b32 _r1935,_r49;_L106: mov.b64 _d364,4;atom.relaxed.gpu.global.or.b64 _d363,[_d1418],_d364;mov.b32 _r2068,_r1935;_L10: setp.eq.b32 _p155,_r2068,0;@_p155 bra _L9;bra.uni _L107;
+_L108: mov.b32 _r2068,26;mov.b64 _d1418,_d3;@_p864 bra _L9;bra.uni _L107;_L9: .pragma "nounroll";setp.eq.b64 _p156,_d1418,_d3;and.pred _p157,_p24,_p156;setp.ne.b64 _p864,_d1418,_d3;@_p157 bra _L108;
 ld.relaxed.gpu.global.u64 _d365,[_d1418];{ .reg .b32 tmp; mov.b64 {tmp,_r50},_d365; }add.s64 _d367,_d1418,384;ld.acquire.gpu.global.u64 _d366,[_d367];setp.lt.u64 _p158,_d366,4294967296;
-cvt.u32.u64 _r554,_d366;sub.s32 _r555,_r554,_r50;setp.gt.s32 _p159,_r555,-1;and.pred _p160,_p158,_p159;@_p160 bra _L108;mov.b32 _r1935,0;mov.b64 _d1419,100000;_L109: .pragma "nounroll";
+cvt.u32.u64 _r554,_d366;sub.s32 _r555,_r554,_r50;setp.gt.s32 _p159,_r555,-1;and.pred _p160,_p158,_p159;@_p160 bra _L108;mov.b32 _r1936,0;mov.b64 _d1419,100000;_L109: .pragma "nounroll";
 ld.relaxed.gpu.global.u64 _d368,[_d1418];cvt.u32.u64 _r556,_d368;shr.u32 _r557,_r556,3;setp.ne.b32 _p161,_r557,0;{ .reg .b32 tmp; mov.b64 {tmp,_r558},_d368; }sub.s32 _r559,_r558,_r557;
 and.b32 _r560,_r559,31;setp.eq.b32 _p162,_r560,0;selp.b32 _r561,-31,0,_p162;selp.b32 _r562,_r561,0,_p161;add.s32 _r563,_r557,_r50;sub.s32 _r564,_r558,_r563;add.s32 _r565,_r564,_r562;
-setp.gt.s32 _p163,_r565,-1;mov.b32 _r1948,26;@_p163 bra _L110;ld.b64 _d35,[_d1418+136];ld.v2.b64 {_d36,_d37},[_d1418+144];ld.v4.b32 {_r51,_r52,_r53,_r566},[_d1418+160];mov.b64 _d370,2;
+setp.gt.s32 _p163,_r565,-1;mov.b32 _r1949,26;@_p163 bra _L110;ld.b64 _d35,[_d1418+136];ld.v2.b64 {_d36,_d37},[_d1418+144];ld.v4.b32 {_r51,_r52,_r53,_r566},[_d1418+160];mov.b64 _d370,2;
 atom.release.gpu.global.or.b64 _d369,[_d1418],_d370;and.b64 _d371,_d369,2;setp.ne.b64 _p164,_d371,0;@_p164 bra _L110;and.b64 _d372,_d369,1;setp.ne.b64 _p165,_d372,0;not.pred _p166,_p165;
 @_p166 bra _L111;mov.u64 _d1420,%%globaltimer;ld.relaxed.gpu.global.u64 _d373,[_d1418];and.b64 _d374,_d373,1;setp.ne.b64 _p167,_d374,0;not.pred _p168,_p167;@_p168 bra _L111;bra.uni _L112;_L111:
 mov.b64 _d386,3;atom.acquire.gpu.global.xor.b64 _d385,[_d1418],_d386;{ .reg .b32 tmp; mov.b64 {tmp,_r54},_d385; }cvt.u32.u64 _r569,_d385;shr.u32 _r570,_r569,3;sub.s32 _r55,_r54,_r570;
-shr.u64 _d387,_d385,2;and.b64 _d388,_d387,1;setp.ne.b64 _p179,_d388,0;setp.eq.b32 _p180,_r570,0;or.pred _p181,_p179,_p180;mov.b32 _r1941,_r55;@_p181 bra _L113;bra.uni _L114;_L113:
-setp.eq.b32 _p212,_r1941,_r55;@_p212 bra _L115;and.b32 _r75,_r53,1;setp.eq.b32 _p213,_r75,0;@_p213 bra _L116;bra.uni _L117;_L116: fence.acq_rel.gpu;bra.uni _L118;_L119: setp.eq.b32 _p210,_r1938,0;
-@_p210 bra _L113;add.s32 _r1941,_r1938,_r1941;sub.s32 _r1939,_r1941,_r54;_L120: setp.lt.s32 _p211,_r1939,0;@_p211 bra _L114;bra.uni _L113;_L114: .pragma "nounroll";add.s32 _r57,_r51,-1;
-and.b32 _r571,_r1941,_r57;shr.u32 _r572,_r571,5;mul.wide.u32 _d405,_r572,8;add.s64 _d390,_d35,_d405;ld.relaxed.gpu.global.u64 _d389,[_d390];add.s32 _r573,_r1941,32;and.b32 _r574,_r573,_r57;
-shr.u32 _r575,_r574,5;mul.wide.u32 _d406,_r575,8;add.s64 _d392,_d35,_d406;ld.relaxed.gpu.global.u64 _d391,[_d392];add.s32 _r576,_r1941,64;and.b32 _r577,_r576,_r57;shr.u32 _r578,_r577,5;
-mul.wide.u32 _d407,_r578,8;add.s64 _d394,_d35,_d407;ld.relaxed.gpu.global.u64 _d393,[_d394];add.s32 _r579,_r1941,96;and.b32 _r580,_r579,_r57;shr.u32 _r581,_r580,5;mul.wide.u32 _d408,_r581,8;
-add.s64 _d396,_d35,_d408;ld.relaxed.gpu.global.u64 _d395,[_d396];add.s32 _r582,_r1941,128;and.b32 _r583,_r582,_r57;shr.u32 _r584,_r583,5;mul.wide.u32 _d409,_r584,8;add.s64 _d398,_d35,_d409;
-ld.relaxed.gpu.global.u64 _d397,[_d398];add.s32 _r585,_r1941,160;and.b32 _r586,_r585,_r57;shr.u32 _r587,_r586,5;mul.wide.u32 _d410,_r587,8;add.s64 _d400,_d35,_d410;
-ld.relaxed.gpu.global.u64 _d399,[_d400];add.s32 _r588,_r1941,192;and.b32 _r589,_r588,_r57;shr.u32 _r590,_r589,5;mul.wide.u32 _d411,_r590,8;add.s64 _d402,_d35,_d411;
-ld.relaxed.gpu.global.u64 _d401,[_d402];add.s32 _r591,_r1941,224;and.b32 _r592,_r591,_r57;shr.u32 _r593,_r592,5;mul.wide.u32 _d412,_r593,8;add.s64 _d404,_d35,_d412;
-ld.relaxed.gpu.global.u64 _d403,[_d404];cvt.u32.u64 _r594,_d389;max.u32 _r65,_r51,32;and.b32 _r595,_r1941,_r65;setp.ne.b32 _p182,_r595,0;selp.b32 _r596,-1,0,_p182;xor.b32 _r597,_r594,_r596;
-and.b32 _r598,_r1941,31;shr.u32 _r599,_r597,_r598;not.b32 _r66,_r599;setp.eq.b32 _p183,_r66,0;mov.b32 _r1937,32;@_p183 bra _L121;add.s32 _r600,_r66,-1;not.b32 _r601,_r66;and.b32 _r602,_r601,_r600;
-popc.b32 _r1937,_r602;_L121: and.b32 _r64,_r1941,-32;add.s32 _r1941,_r1937,_r1941;sub.s32 _r603,_r1941,_r64;add.s32 _r604,_r603,-32;setp.lt.s32 _p184,_r604,0;@_p184 bra _L122;cvt.u32.u64 _r605,_d391;
-and.b32 _r606,_r1941,_r65;setp.ne.b32 _p185,_r606,0;selp.b32 _r607,-1,0,_p185;xor.b32 _r608,_r605,_r607;and.b32 _r609,_r1941,31;shr.u32 _r610,_r608,_r609;not.b32 _r68,_r610;setp.eq.b32 _p186,_r68,0;
-mov.b32 _r1940,32;@_p186 bra _L123;add.s32 _r611,_r68,-1;not.b32 _r612,_r68;and.b32 _r613,_r612,_r611;popc.b32 _r1940,_r613;_L123: add.s32 _r1941,_r1940,_r1941;_L122: sub.s32 _r614,_r1941,_r64;
-add.s32 _r615,_r614,-64;setp.lt.s32 _p187,_r615,0;@_p187 bra _L124;cvt.u32.u64 _r58,_d393;and.b32 _r616,_r1941,_r65;setp.ne.b32 _p188,_r616,0;selp.b32 _r617,-1,0,_p188;xor.b32 _r618,_r58,_r617;
-and.b32 _r619,_r1941,31;shr.u32 _r620,_r618,_r619;not.b32 _r69,_r620;setp.eq.b32 _p189,_r69,0;mov.b32 _r1942,32;@_p189 bra _L125;add.s32 _r621,_r69,-1;not.b32 _r622,_r69;and.b32 _r623,_r622,_r621;
-popc.b32 _r1942,_r623;_L125: add.s32 _r1941,_r1942,_r1941;_L124: sub.s32 _r624,_r1941,_r64;add.s32 _r625,_r624,-96;setp.lt.s32 _p190,_r625,0;@_p190 bra _L126;cvt.u32.u64 _r59,_d395;
-and.b32 _r626,_r1941,_r65;setp.ne.b32 _p191,_r626,0;selp.b32 _r627,-1,0,_p191;xor.b32 _r628,_r59,_r627;and.b32 _r629,_r1941,31;shr.u32 _r630,_r628,_r629;not.b32 _r70,_r630;setp.eq.b32 _p192,_r70,0;
-mov.b32 _r1943,32;@_p192 bra _L127;add.s32 _r631,_r70,-1;not.b32 _r632,_r70;and.b32 _r633,_r632,_r631;popc.b32 _r1943,_r633;_L127: add.s32 _r1941,_r1943,_r1941;_L126: sub.s32 _r634,_r1941,_r64;
-add.s32 _r635,_r634,-128;setp.lt.s32 _p193,_r635,0;@_p193 bra _L128;cvt.u32.u64 _r60,_d397;and.b32 _r636,_r1941,_r65;setp.ne.b32 _p194,_r636,0;selp.b32 _r637,-1,0,_p194;xor.b32 _r638,_r60,_r637;
-and.b32 _r639,_r1941,31;shr.u32 _r640,_r638,_r639;not.b32 _r71,_r640;setp.eq.b32 _p195,_r71,0;mov.b32 _r1944,32;@_p195 bra _L129;add.s32 _r641,_r71,-1;not.b32 _r642,_r71;and.b32 _r643,_r642,_r641;
-popc.b32 _r1944,_r643;_L129: add.s32 _r1941,_r1944,_r1941;_L128: sub.s32 _r644,_r1941,_r64;add.s32 _r645,_r644,-160;setp.lt.s32 _p196,_r645,0;@_p196 bra _L130;cvt.u32.u64 _r61,_d399;
-and.b32 _r646,_r1941,_r65;setp.ne.b32 _p197,_r646,0;selp.b32 _r647,-1,0,_p197;xor.b32 _r648,_r61,_r647;and.b32 _r649,_r1941,31;shr.u32 _r650,_r648,_r649;not.b32 _r72,_r650;setp.eq.b32 _p198,_r72,0;
-mov.b32 _r1945,32;@_p198 bra _L131;add.s32 _r651,_r72,-1;not.b32 _r652,_r72;and.b32 _r653,_r652,_r651;popc.b32 _r1945,_r653;_L131: add.s32 _r1941,_r1945,_r1941;_L130: sub.s32 _r654,_r1941,_r64;
-add.s32 _r655,_r654,-192;setp.lt.s32 _p199,_r655,0;@_p199 bra _L132;cvt.u32.u64 _r62,_d401;and.b32 _r656,_r1941,_r65;setp.ne.b32 _p200,_r656,0;selp.b32 _r657,-1,0,_p200;xor.b32 _r658,_r62,_r657;
-and.b32 _r659,_r1941,31;shr.u32 _r660,_r658,_r659;not.b32 _r73,_r660;setp.eq.b32 _p201,_r73,0;mov.b32 _r1946,32;@_p201 bra _L133;add.s32 _r661,_r73,-1;not.b32 _r662,_r73;and.b32 _r663,_r662,_r661;
-popc.b32 _r1946,_r663;_L133: add.s32 _r1941,_r1946,_r1941;_L132: sub.s32 _r664,_r1941,_r64;add.s32 _r665,_r664,-224;setp.lt.s32 _p202,_r665,0;@_p202 bra _L134;cvt.u32.u64 _r63,_d403;
-and.b32 _r666,_r1941,_r65;setp.ne.b32 _p203,_r666,0;selp.b32 _r667,-1,0,_p203;xor.b32 _r668,_r63,_r667;and.b32 _r669,_r1941,31;shr.u32 _r670,_r668,_r669;not.b32 _r74,_r670;setp.eq.b32 _p204,_r74,0;
-mov.b32 _r1947,32;@_p204 bra _L135;add.s32 _r671,_r74,-1;not.b32 _r672,_r74;and.b32 _r673,_r672,_r671;popc.b32 _r1947,_r673;_L135: add.s32 _r1941,_r1947,_r1941;_L134: add.s32 _r674,_r64,256;
-setp.ne.b32 _p205,_r1941,_r674;sub.s32 _r1939,_r1941,_r54;setp.lt.s32 _p206,_r1939,0;and.pred _p207,_p205,_p206;@_p207 bra _L136;bra.uni _L120;_L136: and.b32 _r675,_r1941,31;or.b32 _r676,_r675,32;
-mov.b64 _d416,1;shl.b64 _d415,_d416,_r676;and.b32 _r677,_r1941,_r57;shr.u32 _r678,_r677,5;mul.wide.u32 _d417,_r678,8;add.s64 _d414,_d35,_d417;atom.relaxed.gpu.global.or.b64 _d413,[_d414],_d415;
-and.b32 _r679,_r1941,_r65;setp.ne.b32 _p208,_r679,0;cvt.u32.u64 _r680,_d413;selp.b32 _r681,-1,0,_p208;xor.b32 _r682,_r680,_r681;shr.u32 _r683,_r682,_r675;not.b32 _r67,_r683;setp.eq.b32 _p209,_r67,0;
-mov.b32 _r1938,32;@_p209 bra _L119;add.s32 _r684,_r67,-1;not.b32 _r685,_r67;and.b32 _r686,_r685,_r684;popc.b32 _r1938,_r686;bra.uni _L119;_L112: mov.b32 _r1936,0;bra.uni _L137;_L138:
+shr.u64 _d387,_d385,2;and.b64 _d388,_d387,1;setp.ne.b64 _p179,_d388,0;setp.eq.b32 _p180,_r570,0;or.pred _p181,_p179,_p180;mov.b32 _r1942,_r55;@_p181 bra _L113;bra.uni _L114;_L113:
+setp.eq.b32 _p212,_r1942,_r55;@_p212 bra _L115;and.b32 _r75,_r53,1;setp.eq.b32 _p213,_r75,0;@_p213 bra _L116;bra.uni _L117;_L116: fence.acq_rel.gpu;bra.uni _L118;_L119: setp.eq.b32 _p210,_r1939,0;
+@_p210 bra _L113;add.s32 _r1942,_r1939,_r1942;sub.s32 _r1940,_r1942,_r54;_L120: setp.lt.s32 _p211,_r1940,0;@_p211 bra _L114;bra.uni _L113;_L114: .pragma "nounroll";add.s32 _r57,_r51,-1;
+and.b32 _r571,_r1942,_r57;shr.u32 _r572,_r571,5;mul.wide.u32 _d405,_r572,8;add.s64 _d390,_d35,_d405;ld.relaxed.gpu.global.u64 _d389,[_d390];add.s32 _r573,_r1942,32;and.b32 _r574,_r573,_r57;
+shr.u32 _r575,_r574,5;mul.wide.u32 _d406,_r575,8;add.s64 _d392,_d35,_d406;ld.relaxed.gpu.global.u64 _d391,[_d392];add.s32 _r576,_r1942,64;and.b32 _r577,_r576,_r57;shr.u32 _r578,_r577,5;
+mul.wide.u32 _d407,_r578,8;add.s64 _d394,_d35,_d407;ld.relaxed.gpu.global.u64 _d393,[_d394];add.s32 _r579,_r1942,96;and.b32 _r580,_r579,_r57;shr.u32 _r581,_r580,5;mul.wide.u32 _d408,_r581,8;
+add.s64 _d396,_d35,_d408;ld.relaxed.gpu.global.u64 _d395,[_d396];add.s32 _r582,_r1942,128;and.b32 _r583,_r582,_r57;shr.u32 _r584,_r583,5;mul.wide.u32 _d409,_r584,8;add.s64 _d398,_d35,_d409;
+ld.relaxed.gpu.global.u64 _d397,[_d398];add.s32 _r585,_r1942,160;and.b32 _r586,_r585,_r57;shr.u32 _r587,_r586,5;mul.wide.u32 _d410,_r587,8;add.s64 _d400,_d35,_d410;
+ld.relaxed.gpu.global.u64 _d399,[_d400];add.s32 _r588,_r1942,192;and.b32 _r589,_r588,_r57;shr.u32 _r590,_r589,5;mul.wide.u32 _d411,_r590,8;add.s64 _d402,_d35,_d411;
+ld.relaxed.gpu.global.u64 _d401,[_d402];add.s32 _r591,_r1942,224;and.b32 _r592,_r591,_r57;shr.u32 _r593,_r592,5;mul.wide.u32 _d412,_r593,8;add.s64 _d404,_d35,_d412;
+ld.relaxed.gpu.global.u64 _d403,[_d404];cvt.u32.u64 _r594,_d389;max.u32 _r65,_r51,32;and.b32 _r595,_r1942,_r65;setp.ne.b32 _p182,_r595,0;selp.b32 _r596,-1,0,_p182;xor.b32 _r597,_r594,_r596;
+and.b32 _r598,_r1942,31;shr.u32 _r599,_r597,_r598;not.b32 _r66,_r599;setp.eq.b32 _p183,_r66,0;mov.b32 _r1938,32;@_p183 bra _L121;add.s32 _r600,_r66,-1;not.b32 _r601,_r66;and.b32 _r602,_r601,_r600;
+popc.b32 _r1938,_r602;_L121: and.b32 _r64,_r1942,-32;add.s32 _r1942,_r1938,_r1942;sub.s32 _r603,_r1942,_r64;add.s32 _r604,_r603,-32;setp.lt.s32 _p184,_r604,0;@_p184 bra _L122;cvt.u32.u64 _r605,_d391;
+and.b32 _r606,_r1942,_r65;setp.ne.b32 _p185,_r606,0;selp.b32 _r607,-1,0,_p185;xor.b32 _r608,_r605,_r607;and.b32 _r609,_r1942,31;shr.u32 _r610,_r608,_r609;not.b32 _r68,_r610;setp.eq.b32 _p186,_r68,0;
+mov.b32 _r1941,32;@_p186 bra _L123;add.s32 _r611,_r68,-1;not.b32 _r612,_r68;and.b32 _r613,_r612,_r611;popc.b32 _r1941,_r613;_L123: add.s32 _r1942,_r1941,_r1942;_L122: sub.s32 _r614,_r1942,_r64;
+add.s32 _r615,_r614,-64;setp.lt.s32 _p187,_r615,0;@_p187 bra _L124;cvt.u32.u64 _r58,_d393;and.b32 _r616,_r1942,_r65;setp.ne.b32 _p188,_r616,0;selp.b32 _r617,-1,0,_p188;xor.b32 _r618,_r58,_r617;
+and.b32 _r619,_r1942,31;shr.u32 _r620,_r618,_r619;not.b32 _r69,_r620;setp.eq.b32 _p189,_r69,0;mov.b32 _r1943,32;@_p189 bra _L125;add.s32 _r621,_r69,-1;not.b32 _r622,_r69;and.b32 _r623,_r622,_r621;
+popc.b32 _r1943,_r623;_L125: add.s32 _r1942,_r1943,_r1942;_L124: sub.s32 _r624,_r1942,_r64;add.s32 _r625,_r624,-96;setp.lt.s32 _p190,_r625,0;@_p190 bra _L126;cvt.u32.u64 _r59,_d395;
+and.b32 _r626,_r1942,_r65;setp.ne.b32 _p191,_r626,0;selp.b32 _r627,-1,0,_p191;xor.b32 _r628,_r59,_r627;and.b32 _r629,_r1942,31;shr.u32 _r630,_r628,_r629;not.b32 _r70,_r630;setp.eq.b32 _p192,_r70,0;
+mov.b32 _r1944,32;@_p192 bra _L127;add.s32 _r631,_r70,-1;not.b32 _r632,_r70;and.b32 _r633,_r632,_r631;popc.b32 _r1944,_r633;_L127: add.s32 _r1942,_r1944,_r1942;_L126: sub.s32 _r634,_r1942,_r64;
+add.s32 _r635,_r634,-128;setp.lt.s32 _p193,_r635,0;@_p193 bra _L128;cvt.u32.u64 _r60,_d397;and.b32 _r636,_r1942,_r65;setp.ne.b32 _p194,_r636,0;selp.b32 _r637,-1,0,_p194;xor.b32 _r638,_r60,_r637;
+and.b32 _r639,_r1942,31;shr.u32 _r640,_r638,_r639;not.b32 _r71,_r640;setp.eq.b32 _p195,_r71,0;mov.b32 _r1945,32;@_p195 bra _L129;add.s32 _r641,_r71,-1;not.b32 _r642,_r71;and.b32 _r643,_r642,_r641;
+popc.b32 _r1945,_r643;_L129: add.s32 _r1942,_r1945,_r1942;_L128: sub.s32 _r644,_r1942,_r64;add.s32 _r645,_r644,-160;setp.lt.s32 _p196,_r645,0;@_p196 bra _L130;cvt.u32.u64 _r61,_d399;
+and.b32 _r646,_r1942,_r65;setp.ne.b32 _p197,_r646,0;selp.b32 _r647,-1,0,_p197;xor.b32 _r648,_r61,_r647;and.b32 _r649,_r1942,31;shr.u32 _r650,_r648,_r649;not.b32 _r72,_r650;setp.eq.b32 _p198,_r72,0;
+mov.b32 _r1946,32;@_p198 bra _L131;add.s32 _r651,_r72,-1;not.b32 _r652,_r72;and.b32 _r653,_r652,_r651;popc.b32 _r1946,_r653;_L131: add.s32 _r1942,_r1946,_r1942;_L130: sub.s32 _r654,_r1942,_r64;
+add.s32 _r655,_r654,-192;setp.lt.s32 _p199,_r655,0;@_p199 bra _L132;cvt.u32.u64 _r62,_d401;and.b32 _r656,_r1942,_r65;setp.ne.b32 _p200,_r656,0;selp.b32 _r657,-1,0,_p200;xor.b32 _r658,_r62,_r657;
+and.b32 _r659,_r1942,31;shr.u32 _r660,_r658,_r659;not.b32 _r73,_r660;setp.eq.b32 _p201,_r73,0;mov.b32 _r1947,32;@_p201 bra _L133;add.s32 _r661,_r73,-1;not.b32 _r662,_r73;and.b32 _r663,_r662,_r661;
+popc.b32 _r1947,_r663;_L133: add.s32 _r1942,_r1947,_r1942;_L132: sub.s32 _r664,_r1942,_r64;add.s32 _r665,_r664,-224;setp.lt.s32 _p202,_r665,0;@_p202 bra _L134;cvt.u32.u64 _r63,_d403;
+and.b32 _r666,_r1942,_r65;setp.ne.b32 _p203,_r666,0;selp.b32 _r667,-1,0,_p203;xor.b32 _r668,_r63,_r667;and.b32 _r669,_r1942,31;shr.u32 _r670,_r668,_r669;not.b32 _r74,_r670;setp.eq.b32 _p204,_r74,0;
+mov.b32 _r1948,32;@_p204 bra _L135;add.s32 _r671,_r74,-1;not.b32 _r672,_r74;and.b32 _r673,_r672,_r671;popc.b32 _r1948,_r673;_L135: add.s32 _r1942,_r1948,_r1942;_L134: add.s32 _r674,_r64,256;
+setp.ne.b32 _p205,_r1942,_r674;sub.s32 _r1940,_r1942,_r54;setp.lt.s32 _p206,_r1940,0;and.pred _p207,_p205,_p206;@_p207 bra _L136;bra.uni _L120;_L136: and.b32 _r675,_r1942,31;or.b32 _r676,_r675,32;
+mov.b64 _d416,1;shl.b64 _d415,_d416,_r676;and.b32 _r677,_r1942,_r57;shr.u32 _r678,_r677,5;mul.wide.u32 _d417,_r678,8;add.s64 _d414,_d35,_d417;atom.relaxed.gpu.global.or.b64 _d413,[_d414],_d415;
+and.b32 _r679,_r1942,_r65;setp.ne.b32 _p208,_r679,0;cvt.u32.u64 _r680,_d413;selp.b32 _r681,-1,0,_p208;xor.b32 _r682,_r680,_r681;shr.u32 _r683,_r682,_r675;not.b32 _r67,_r683;setp.eq.b32 _p209,_r67,0;
+mov.b32 _r1939,32;@_p209 bra _L119;add.s32 _r684,_r67,-1;not.b32 _r685,_r67;and.b32 _r686,_r685,_r684;popc.b32 _r1939,_r686;bra.uni _L119;_L112: mov.b32 _r1937,0;bra.uni _L137;_L138:
 ld.relaxed.gpu.global.u64 _d380,[_d1418];and.b64 _d381,_d380,1;setp.ne.b64 _p172,_d381,0;not.pred _p173,_p172;@_p173 bra _L111;_L137: .pragma "nounroll";mov.u64 _d38,%%globaltimer;
-sub.s64 _d39,_d38,_d1420;ld.b64 _d375,[_d1418+192];ld.b64 _d376,[_d375];shr.u64 _d377,_d376,3;setp.le.u64 _p169,_d39,_d377;@_p169 bra _L139;add.s32 _r1936,_r1936,1;setp.eq.b32 _p170,_r1936,8;
+sub.s64 _d39,_d38,_d1420;ld.b64 _d375,[_d1418+192];ld.b64 _d376,[_d375];shr.u64 _d377,_d376,3;setp.le.u64 _p169,_d39,_d377;@_p169 bra _L139;add.s32 _r1937,_r1937,1;setp.eq.b32 _p170,_r1937,8;
 mov.b64 _d1420,_d38;@_p170 bra _L140;_L139: setp.gt.u64 _p171,_d39,32000;@_p171 bra _L141;bra.uni _L138;_L141: shr.u64 _d378,_d39,7;min.u64 _d379,_d378,4000;cvt.u32.u64 _r567,_d379;
-nanosleep.u32 _r567;bra.uni _L138;_L117: fence.acq_rel.sys;_L118: and.b32 _r688,_r1941,65535;prmt.b32 _r687,_r688,0,0x123U;st.relaxed.sys.global.u32 [_d36],_r687;setp.eq.b64 _p214,_d37,0;
+nanosleep.u32 _r567;bra.uni _L138;_L117: fence.acq_rel.sys;_L118: and.b32 _r688,_r1942,65535;prmt.b32 _r687,_r688,0,0x123U;st.relaxed.sys.global.u32 [_d36],_r687;setp.eq.b64 _p214,_d37,0;
 @_p214 bra _L115;@_p213 bra _L142;bra.uni _L143;_L142: fence.acq_rel.gpu;bra.uni _L144;_L143: fence.acq_rel.sys;_L144: shr.u32 _r689,_r687,8;prmt.b32 _r690,_r52,0,0x123U;shr.u32 _r691,_r690,8;
-cvt.u64.u32 _d419,_r691;shl.b64 _d420,_d419,32;cvt.u64.u32 _d421,_r689;or.b64 _d418,_d420,_d421;st.mmio.relaxed.sys.global.u64 [_d37],_d418;_L115: sub.s32 _r693,_r1941,_r55;mul.wide.u32 _d424,_r693,8;
+cvt.u64.u32 _d419,_r691;shl.b64 _d420,_d419,32;cvt.u64.u32 _d421,_r689;or.b64 _d418,_d420,_d421;st.mmio.relaxed.sys.global.u64 [_d37],_d418;_L115: sub.s32 _r693,_r1942,_r55;mul.wide.u32 _d424,_r693,8;
 not.b64 _d425,_d424;mov.u32 _r692,%%lanemask_lt; shr.u32 _r692,_r692,31;cvt.u64.u32 _d426,_r692;or.b64 _d423,_d426,_d425;atom.release.gpu.global.add.u64 _d422,[_d1418],_d423;_L110:
-mov.u64 _d427,%%globaltimer;ld.b64 _d42,[_d1418+192];add.s64 _d43,_d1418,208;mov.b64 _d1422,0;mov.b32 _r77,1;mov.b32 _r76,0;mov.pred _p867,0;bra.uni _L145;_L146: mov.u64 _d567,%%globaltimer;
+mov.u64 _d427,%%globaltimer;ld.b64 _d42,[_d1418+192];add.s64 _d43,_d1418,208;mov.b64 _d1422,0;mov.b32 _r77,1;mov.b32 _r76,0;mov.pred _p868,0;bra.uni _L145;_L146: mov.u64 _d567,%%globaltimer;
 shr.u64 _d571,_d567,18;cvt.u32.u64 _r826,_d571;add.s64 _d568,_d569,44;st.relaxed.gpu.global.u32 [_d568],_r826;ld.relaxed.gpu.global.u32 _r827,[_d569];add.s32 _r828,_r827,1;ld.b64 _d572,[_d569+24];
 add.s64 _d570,_d572,384;st.relaxed.sys.global.u32 [_d570],_r828;st.release.gpu.global.u32 [_d569],_r828;and.b64 _d573,_d1426,-9223090561878065152;setp.eq.b64 _p309,_d573,-9223090561878065152;
-selp.b32 _r77,_r828,1,_p309;mov.b64 _d1422,0;mov.b32 _r76,0;_L145: .pragma "nounroll";setp.ne.b32 _p215,_r1948,26;mov.b32 _r1951,_r1948;@_p215 bra _L147;ld.acquire.gpu.global.u64 _d1425,[_d367];
-setp.gt.u64 _p216,_d1425,4294967295;cvt.u32.u64 _r694,_d1425;sub.s32 _r1949,_r694,_r50;setp.gt.s32 _p217,_r1949,-1;or.pred _p218,_p216,_p217;@_p218 bra _L148;ld.b32 _r695,[_d1418+168];
+selp.b32 _r77,_r828,1,_p309;mov.b64 _d1422,0;mov.b32 _r76,0;_L145: .pragma "nounroll";setp.ne.b32 _p215,_r1949,26;mov.b32 _r1952,_r1949;@_p215 bra _L147;ld.acquire.gpu.global.u64 _d1425,[_d367];
+setp.gt.u64 _p216,_d1425,4294967295;cvt.u32.u64 _r694,_d1425;sub.s32 _r1950,_r694,_r50;setp.gt.s32 _p217,_r1950,-1;or.pred _p218,_p216,_p217;@_p218 bra _L148;ld.b32 _r695,[_d1418+168];
 and.b32 _r78,_r695,1;setp.eq.b32 _p219,_r78,0;add.s64 _d435,_d1418,528;@_p219 bra _L149;bra.uni _L150;_L149: ld.b64 _d44,[_d1418+176];add.s64 _d428,_d44,60;ld.acquire.sys.global.u32 _r699,[_d428];
 prmt.b32 _r79,_r699,0,0x123U;and.b32 _r700,_r79,240;setp.ne.b32 _p222,_r700,208;@_p222 bra _L151;add.s64 _d433,_d44,52;ld.relaxed.sys.global.u32 _r702,[_d433];ld.b64 _d45,[_d1418+248];
 setp.eq.b64 _p224,_d45,0;@_p224 bra _L152;ld.acquire.sys.global.u32 _r704,[_d45];setp.ne.b32 _p225,_r704,0;mov.b64 _d1423,34359738368;@_p225 bra _L153;_L152: shr.u32 _r703,_r702,24;
@@ -2083,61 +2083,61 @@ cvt.u16.u64 _s14,_d1425;setp.eq.b16 _p223,_s13,_s14;@_p223 bra _L158;sub.s16 _s1
 atom.release.gpu.global.cas.b64 _d431,[_d367],_d1425,_d432;bra.uni _L158;_L154: mov.b64 _d1423,38654705664;_L153: ld.relaxed.gpu.global.u64 _d1424,[_d367];_L159: .pragma "nounroll";
 setp.gt.u64 _p229,_d1424,4294967295;@_p229 bra _L158;or.b64 _d434,_d1424,_d1423;atom.release.gpu.global.cas.b64 _d46,[_d367],_d1424,_d434;setp.eq.b64 _p230,_d46,_d1424;mov.b64 _d1424,_d46;
 @_p230 bra _L158;bra.uni _L159;_L158: @_p219 bra _L157;mov.b32 _r705,0;st.relaxed.gpu.global.u32 [_d435],_r705;_L157: ld.acquire.gpu.global.u64 _d1425,[_d367];cvt.u32.u64 _r706,_d1425;
-sub.s32 _r1949,_r706,_r50;_L148: setp.lt.u64 _p231,_d1425,4294967296;setp.lt.s32 _p232,_r1949,0;mov.b32 _r1951,26;and.pred _p233,_p231,_p232;@_p233 bra _L147;
-{ .reg .b32 tmp; mov.b64 {tmp,_r707},_d1425; }setp.gt.u64 _p234,_d1425,111669149695;selp.b32 _r80,24,_r707,_p234;mov.b32 _r1950,7;setp.eq.b32 _p235,_r80,10;@_p235 bra _L160;setp.eq.b32 _p236,_r80,6;
-@_p236 bra _L160;setp.ne.b32 _p237,_r80,0;@_p237 bra _L161;mov.b32 _r1950,26;bra.uni _L160;_L161: mov.b32 _r1950,_r80;_L160: setp.eq.b32 _p238,_r1950,26;selp.b32 _r1951,0,_r1950,_p238;_L147:
-setp.eq.b32 _p239,_r1951,26;@_p239 bra _L162;bra.uni _L163;_L162: mov.b64 _d1426,6;mov.pred _p240,-1;not.pred _p241,_p867;mov.pred _p867,_p240;@_p241 bra _L164;bra.uni _L165;_L164:
-mov.u64 _d436,%%globaltimer;sub.s64 _d47,_d436,_d427;setp.ge.u64 _p867,_d47,_d1419;min.u64 _d437,_d1419,3000;setp.gt.u64 _p242,_d437,_d47;@_p242 bra _L166;shr.u64 _d438,_d436,17;
+sub.s32 _r1950,_r706,_r50;_L148: setp.lt.u64 _p231,_d1425,4294967296;setp.lt.s32 _p232,_r1950,0;mov.b32 _r1952,26;and.pred _p233,_p231,_p232;@_p233 bra _L147;
+{ .reg .b32 tmp; mov.b64 {tmp,_r707},_d1425; }setp.gt.u64 _p234,_d1425,111669149695;selp.b32 _r80,24,_r707,_p234;mov.b32 _r1951,7;setp.eq.b32 _p235,_r80,10;@_p235 bra _L160;setp.eq.b32 _p236,_r80,6;
+@_p236 bra _L160;setp.ne.b32 _p237,_r80,0;@_p237 bra _L161;mov.b32 _r1951,26;bra.uni _L160;_L161: mov.b32 _r1951,_r80;_L160: setp.eq.b32 _p238,_r1951,26;selp.b32 _r1952,0,_r1951,_p238;_L147:
+setp.eq.b32 _p239,_r1952,26;@_p239 bra _L162;bra.uni _L163;_L162: mov.b64 _d1426,6;mov.pred _p240,-1;not.pred _p241,_p868;mov.pred _p868,_p240;@_p241 bra _L164;bra.uni _L165;_L164:
+mov.u64 _d436,%%globaltimer;sub.s64 _d47,_d436,_d427;setp.ge.u64 _p868,_d47,_d1419;min.u64 _d437,_d1419,3000;setp.gt.u64 _p242,_d437,_d47;@_p242 bra _L166;shr.u64 _d438,_d436,17;
 cvt.u32.u64 _r708,_d438;or.b32 _r712,_r708,1;add.s64 _d439,_d42,32;ld.relaxed.gpu.global.u32 _r711,[_d439];sub.s32 _r709,_r711,_r712;setp.lt.u32 _p243,_r709,3;@_p243 bra _L167;
 setp.ne.b32 _p244,_r711,0;@_p244 bra _L168;bra.uni _L169;_L168: atom.relaxed.gpu.global.cas.b32 _r710,[_d439],_r711,_r712;setp.eq.b32 _p245,_r710,_r711;@_p245 bra _L169;bra.uni _L167;_L169:
-ld.b64 _d48,[_d42+24];setp.eq.b64 _p246,_d48,0;mov.pred _p868,0;@_p246 bra _L170;ld.relaxed.sys.global.u32 _r713,[_d48];setp.ne.b32 _p868,_r713,0;_L170: setp.eq.b32 _p247,_r711,0;
-xor.pred _p248,_p247,_p868;not.pred _p249,_p248;@_p249 bra _L171;selp.b32 _r714,0,_r712,_p868;st.relaxed.gpu.global.u32 [_d439],_r714;_L171: mov.b64 _d1426,10;@_p868 bra _L165;_L167:
+ld.b64 _d48,[_d42+24];setp.eq.b64 _p246,_d48,0;mov.pred _p869,0;@_p246 bra _L170;ld.relaxed.sys.global.u32 _r713,[_d48];setp.ne.b32 _p869,_r713,0;_L170: setp.eq.b32 _p247,_r711,0;
+xor.pred _p248,_p247,_p869;not.pred _p249,_p248;@_p249 bra _L171;selp.b32 _r714,0,_r712,_p869;st.relaxed.gpu.global.u32 [_d439],_r714;_L171: mov.b64 _d1426,10;@_p869 bra _L165;_L167:
 setp.eq.b64 _p250,_d1422,0;@_p250 bra _L172;_L173: setp.eq.b64 _p254,_d1422,0;@_p254 bra _L174;add.s64 _d444,_d1422,8;ld.relaxed.gpu.global.u64 _d443,[_d444];add.s64 _d447,_d1422,16;
 ld.relaxed.gpu.global.u64 _d1427,[_d447];ld.b64 _d445,[_d1422+24];ld.acquire.sys.global.u64 _d448,[_d445];and.b64 _d446,_d443,281474976710656;setp.ne.b64 _p255,_d446,0;@_p255 bra _L175;
 setp.eq.b64 _p256,_d448,_d443;@_p256 bra _L174;bra.uni _L176;_L174: ld.b64 _d49,[_d43];setp.eq.b64 _p260,_d49,0;@_p260 bra _L166;shr.u64 _d466,_d47,18;cvt.u32.u64 _r81,_d466;
-setp.eq.b32 _p262,_r76,_r81;mov.pred _p261,0;mov.b64 _d1429,0;mov.pred _p870,_p261;@_p262 bra _L177;and.b32 _r734,_r77,1;setp.ne.b32 _p263,_r734,0;@_p263 bra _L178;or.b32 _r736,_r77,1;
+setp.eq.b32 _p262,_r76,_r81;mov.pred _p261,0;mov.b64 _d1429,0;mov.pred _p871,_p261;@_p262 bra _L177;and.b32 _r734,_r77,1;setp.ne.b32 _p263,_r734,0;@_p263 bra _L178;or.b32 _r736,_r77,1;
 atom.acquire.gpu.global.cas.b32 _r735,[_d49],_r77,_r736;setp.ne.b32 _p264,_r735,_r77;@_p264 bra _L178;ld.b64 _d471,[_d49+24];add.s64 _d467,_d471,384;st.relaxed.sys.global.u32 [_d467],_r736;
 add.s64 _d469,_d49,8;ld.relaxed.gpu.global.u64 _d468,[_d469];add.s64 _d473,_d49,16;ld.relaxed.gpu.global.u64 _d1428,[_d473];ld.b64 _d470,[_d49+24];ld.acquire.sys.global.u64 _d474,[_d470];
-and.b64 _d472,_d468,281474976710656;setp.ne.b64 _p265,_d472,0;@_p265 bra _L179;setp.eq.b64 _p266,_d474,_d468;mov.pred _p869,0;mov.b64 _d1429,0;@_p266 bra _L180;st.relaxed.gpu.global.u64 [_d473],_d474;
+and.b64 _d472,_d468,281474976710656;setp.ne.b64 _p265,_d472,0;@_p265 bra _L179;setp.eq.b64 _p266,_d474,_d468;mov.pred _p870,0;mov.b64 _d1429,0;@_p266 bra _L180;st.relaxed.gpu.global.u64 [_d473],_d474;
 mov.b64 _d1428,_d474;_L179: cvt.u32.u64 _r737,_d1428;cvt.u32.u64 _r738,_d468;sub.s32 _r739,_r737,_r738;and.b32 _r740,_r739,65535;min.u32 _r741,_r740,512;shr.u32 _r742,_r737,16;shr.u64 _d475,_d468,16;
 cvt.u32.u64 _r743,_d475;sub.s32 _r744,_r742,_r743;and.b32 _r745,_r744,65535;min.u32 _r746,_r745,8;setp.lt.u32 _p267,_r740,513;setp.lt.u32 _p268,_r745,9;{ .reg .b32 tmp; mov.b64 {tmp,_r747},_d1428; }
 { .reg .b32 tmp; mov.b64 {tmp,_r748},_d468; }sub.s32 _r749,_r747,_r748;and.b32 _r750,_r749,65535;min.u32 _r751,_r750,512;cvt.u64.u32 _d476,_r751;shl.b64 _d477,_d476,32;selp.b64 _d478,_d477,0,_p268;
 selp.b64 _d479,_d478,0,_p267;cvt.u64.u32 _d480,_r741;add.s64 _d481,_d468,_d480;and.b64 _d482,_d481,65535;cvt.u64.u32 _d483,_r746;add.s64 _d484,_d475,_d483;shl.b64 _d485,_d484,16;
 and.b64 _d486,_d485,4294901760;or.b64 _d487,_d486,_d482;add.s64 _d488,_d479,_d468;and.b64 _d489,_d488,281470681743360;or.b64 _d490,_d487,_d489;setp.eq.b64 _p269,_d490,_d1428;
-or.b64 _d491,_d490,281474976710656;selp.b64 _d1429,_d490,_d491,_p269;mov.pred _p869,-1;_L180: mov.pred _p870,-1;mov.b32 _r76,_r81;@_p869 bra _L177;mov.u64 _d492,%%globaltimer;shr.u64 _d495,_d492,18;
+or.b64 _d491,_d490,281474976710656;selp.b64 _d1429,_d490,_d491,_p269;mov.pred _p870,-1;_L180: mov.pred _p871,-1;mov.b32 _r76,_r81;@_p870 bra _L177;mov.u64 _d492,%%globaltimer;shr.u64 _d495,_d492,18;
 cvt.u32.u64 _r752,_d495;add.s64 _d493,_d49,44;st.relaxed.gpu.global.u32 [_d493],_r752;ld.relaxed.gpu.global.u32 _r753,[_d49];add.s32 _r754,_r753,1;ld.b64 _d496,[_d49+24];add.s64 _d494,_d496,384;
-st.relaxed.sys.global.u32 [_d494],_r754;st.release.gpu.global.u32 [_d49],_r754;_L178: ld.relaxed.gpu.global.u32 _r77,[_d49];mov.b32 _r76,_r81;mov.b64 _d1429,0;mov.pred _p870,_p261;_L177:
-not.pred _p270,_p870;@_p270 bra _L166;or.b64 _d1426,_d1429,-9223372036854775808;bra.uni _L165;_L163: cvt.u64.u32 _d1426,_r1951;_L165: setp.eq.b64 _p272,_d1422,0;@_p272 bra _L181;
+st.relaxed.sys.global.u32 [_d494],_r754;st.release.gpu.global.u32 [_d49],_r754;_L178: ld.relaxed.gpu.global.u32 _r77,[_d49];mov.b32 _r76,_r81;mov.b64 _d1429,0;mov.pred _p871,_p261;_L177:
+not.pred _p270,_p871;@_p270 bra _L166;or.b64 _d1426,_d1429,-9223372036854775808;bra.uni _L165;_L163: cvt.u64.u32 _d1426,_r1952;_L165: setp.eq.b64 _p272,_d1422,0;@_p272 bra _L181;
 mov.u64 _d499,%%globaltimer;shr.u64 _d502,_d499,18;cvt.u32.u64 _r756,_d502;add.s64 _d500,_d1422,44;st.relaxed.gpu.global.u32 [_d500],_r756;ld.relaxed.gpu.global.u32 _r757,[_d1422];
 add.s32 _r758,_r757,1;ld.b64 _d503,[_d1422+24];add.s64 _d501,_d503,384;st.relaxed.sys.global.u32 [_d501],_r758;st.release.gpu.global.u32 [_d1422],_r758;_L181: setp.eq.b64 _p273,_d1426,0;
-mov.b32 _r1964,0;@_p273 bra _L182;setp.gt.u64 _p274,_d1426,4611686018427387903;cvt.u32.u64 _r1901,_d1426;@_p274 bra _L183;bra.uni _L184;_L183: and.b64 _d506,_d1426,4611686018427387904;
-setp.eq.b64 _p275,_d506,0;add.s64 _d507,_d42,16;selp.b64 _d508,_d43,_d507,_p275;ld.b64 _d569,[_d508];add.s64 _d505,_d569,8;ld.relaxed.gpu.global.u64 _d504,[_d505];shr.u32 _r759,_r1901,16;
-shr.u64 _d509,_d504,16;cvt.u32.u64 _r82,_d509;sub.s32 _r760,_r759,_r82;and.b32 _r83,_r760,65535;setp.eq.b32 _p276,_r83,0;@_p276 bra _L185;mov.b32 _r1952,0;bra.uni _L186;_L187: add.s32 _r1952,_r1952,1;
-setp.ne.b32 _p288,_r1952,_r83;@_p288 bra _L186;bra.uni _L185;_L186: .pragma "nounroll";ld.b32 _r769,[_d569+4];and.b32 _r770,_r82,65535;add.s32 _r771,_r1952,_r770;add.s32 _r772,_r769,2147483647;
+mov.b32 _r1965,0;@_p273 bra _L182;setp.gt.u64 _p274,_d1426,4611686018427387903;cvt.u32.u64 _r1902,_d1426;@_p274 bra _L183;bra.uni _L184;_L183: and.b64 _d506,_d1426,4611686018427387904;
+setp.eq.b64 _p275,_d506,0;add.s64 _d507,_d42,16;selp.b64 _d508,_d43,_d507,_p275;ld.b64 _d569,[_d508];add.s64 _d505,_d569,8;ld.relaxed.gpu.global.u64 _d504,[_d505];shr.u32 _r759,_r1902,16;
+shr.u64 _d509,_d504,16;cvt.u32.u64 _r82,_d509;sub.s32 _r760,_r759,_r82;and.b32 _r83,_r760,65535;setp.eq.b32 _p276,_r83,0;@_p276 bra _L185;mov.b32 _r1953,0;bra.uni _L186;_L187: add.s32 _r1953,_r1953,1;
+setp.ne.b32 _p288,_r1953,_r83;@_p288 bra _L186;bra.uni _L185;_L186: .pragma "nounroll";ld.b32 _r769,[_d569+4];and.b32 _r770,_r82,65535;add.s32 _r771,_r1953,_r770;add.s32 _r772,_r769,2147483647;
 and.b32 _r773,_r772,_r771;add.s32 _r774,_r773,_r769;ld.b64 _d512,[_d569+32];mul.wide.u32 _d513,_r774,32;add.s64 _d510,_d512,_d513;ld.global.v4.u32 {_r761,_r762,_r763,_r764},[_d510];
 add.s64 _d511,_d510,16;ld.global.v4.u32 {_r765,_r766,_r767,_r768},[_d511];cvt.u64.u32 _d514,_r762;shl.b64 _d515,_d514,32;cvt.u64.u32 _d516,_r761;or.b64 _d51,_d515,_d516;cvt.u64.u32 _d517,_r764;
-shl.b64 _d518,_d517,32;cvt.u64.u32 _d519,_r763;or.b64 _d52,_d518,_d519;neg.s32 _r775,_r761;and.b32 _r776,_r775,15;min.u32 _r84,_r765,_r776;sub.s32 _r85,_r765,_r84;and.b32 _r1956,_r85,-16;
+shl.b64 _d518,_d517,32;cvt.u64.u32 _d519,_r763;or.b64 _d52,_d518,_d519;neg.s32 _r775,_r761;and.b32 _r776,_r775,15;min.u32 _r84,_r765,_r776;sub.s32 _r85,_r765,_r84;and.b32 _r1957,_r85,-16;
 or.b32 _r777,_r761,_r763;or.b32 _r86,_r777,_r765;and.b32 _r778,_r86,7;setp.ne.b32 _p277,_r778,0;@_p277 bra _L188;bra.uni _L189;_L188: and.b32 _r779,_r86,3;setp.eq.b32 _p278,_r779,0;
-setp.eq.b32 _p862,_r765,_r1956;@_p278 bra _L190;@_p862 bra _L191;sub.s32 _r88,_r765,_r1956;mov.b32 _r1954,0;_L192: .pragma "nounroll";setp.lt.u32 _p279,_r1954,_r84;selp.b32 _r781,0,_r1956,_p279;
-add.s32 _r782,_r781,_r1954;cvt.u64.u32 _d522,_r782;add.s64 _d521,_d51,_d522;add.s64 _d520,_d52,_d522;ld.global.u8 _r780,[_d520];st.global.u8 [_d521],_r780;add.s32 _r1954,_r1954,1;
-setp.eq.b32 _p280,_r88,_r1954;@_p280 bra _L191;bra.uni _L192;_L189: setp.eq.b32 _p283,_r765,_r1956;@_p283 bra _L191;sub.s32 _r87,_r765,_r1956;mov.b32 _r1953,0;_L193: .pragma "nounroll";
-setp.lt.u32 _p284,_r1953,_r84;selp.b32 _r786,0,_r1956,_p284;add.s32 _r787,_r786,_r1953;cvt.u64.u32 _d529,_r787;add.s64 _d528,_d51,_d529;add.s64 _d527,_d52,_d529;ld.global.u64 _d526,[_d527];
-st.global.u64 [_d528],_d526;add.s32 _r1953,_r1953,8;setp.lt.u32 _p285,_r1953,_r87;@_p285 bra _L193;bra.uni _L191;_L190: @_p862 bra _L191;sub.s32 _r89,_r765,_r1956;mov.b32 _r1955,0;_L194:
-.pragma "nounroll";setp.lt.u32 _p281,_r1955,_r84;selp.b32 _r784,0,_r1956,_p281;add.s32 _r785,_r784,_r1955;cvt.u64.u32 _d525,_r785;add.s64 _d524,_d51,_d525;add.s64 _d523,_d52,_d525;
-ld.global.u32 _r783,[_d523];st.global.u32 [_d524],_r783;add.s32 _r1955,_r1955,4;setp.lt.u32 _p282,_r1955,_r89;@_p282 bra _L194;_L191: setp.lt.s32 _p286,_r85,16;@_p286 bra _L187;cvt.u64.u32 _d530,_r84;
+setp.eq.b32 _p863,_r765,_r1957;@_p278 bra _L190;@_p863 bra _L191;sub.s32 _r88,_r765,_r1957;mov.b32 _r1955,0;_L192: .pragma "nounroll";setp.lt.u32 _p279,_r1955,_r84;selp.b32 _r781,0,_r1957,_p279;
+add.s32 _r782,_r781,_r1955;cvt.u64.u32 _d522,_r782;add.s64 _d521,_d51,_d522;add.s64 _d520,_d52,_d522;ld.global.u8 _r780,[_d520];st.global.u8 [_d521],_r780;add.s32 _r1955,_r1955,1;
+setp.eq.b32 _p280,_r88,_r1955;@_p280 bra _L191;bra.uni _L192;_L189: setp.eq.b32 _p283,_r765,_r1957;@_p283 bra _L191;sub.s32 _r87,_r765,_r1957;mov.b32 _r1954,0;_L193: .pragma "nounroll";
+setp.lt.u32 _p284,_r1954,_r84;selp.b32 _r786,0,_r1957,_p284;add.s32 _r787,_r786,_r1954;cvt.u64.u32 _d529,_r787;add.s64 _d528,_d51,_d529;add.s64 _d527,_d52,_d529;ld.global.u64 _d526,[_d527];
+st.global.u64 [_d528],_d526;add.s32 _r1954,_r1954,8;setp.lt.u32 _p285,_r1954,_r87;@_p285 bra _L193;bra.uni _L191;_L190: @_p863 bra _L191;sub.s32 _r89,_r765,_r1957;mov.b32 _r1956,0;_L194:
+.pragma "nounroll";setp.lt.u32 _p281,_r1956,_r84;selp.b32 _r784,0,_r1957,_p281;add.s32 _r785,_r784,_r1956;cvt.u64.u32 _d525,_r785;add.s64 _d524,_d51,_d525;add.s64 _d523,_d52,_d525;
+ld.global.u32 _r783,[_d523];st.global.u32 [_d524],_r783;add.s32 _r1956,_r1956,4;setp.lt.u32 _p282,_r1956,_r89;@_p282 bra _L194;_L191: setp.lt.s32 _p286,_r85,16;@_p286 bra _L187;cvt.u64.u32 _d530,_r84;
 add.s64 _d1431,_d52,_d530;add.s64 _d1430,_d51,_d530;_L195: .pragma "nounroll";ld.global.v4.u32 {_r788,_r789,_r790,_r791},[_d1431];add.s64 _d1431,_d1431,16;
-st.global.v4.u32 [_d1430],{_r788,_r789,_r790,_r791};add.s64 _d1430,_d1430,16;add.s32 _r1956,_r1956,-16;setp.gt.s32 _p287,_r1956,0;@_p287 bra _L195;bra.uni _L187;_L185:
-and.b64 _d50,_d1426,4611686018427387903;mov.b32 _r792,0;mov.b32 _r1957,_r792;bra.uni _L196;_L197: st.global.u64 [_d54],_d53;_L198: add.s32 _r1957,_r1957,1;setp.lt.u32 _p296,_r1957,_r91;
-@_p296 bra _L196;bra.uni _L199;_L196: .pragma "nounroll";cvt.u32.u64 _r90,_d504;sub.s32 _r793,_r1901,_r90;and.b32 _r91,_r793,65535;setp.ge.u32 _p289,_r1957,_r91;mov.b64 _d53,0;mov.b64 _d54,_d53;
-mov.b32 _r1958,_r792;@_p289 bra _L200;and.b32 _r801,_r90,65535;add.s32 _r802,_r1957,_r801;ld.b32 _r803,[_d569+4];add.s32 _r804,_r803,2147483647;and.b32 _r805,_r804,_r802;ld.b64 _d533,[_d569+32];
-mul.wide.u32 _d534,_r805,32;add.s64 _d531,_d533,_d534;ld.global.v4.u32 {_r794,_r795,_r796,_r797},[_d531];add.s64 _d532,_d531,16;ld.global.v4.u32 {_r1958,_r798,_r799,_r800},[_d532];
+st.global.v4.u32 [_d1430],{_r788,_r789,_r790,_r791};add.s64 _d1430,_d1430,16;add.s32 _r1957,_r1957,-16;setp.gt.s32 _p287,_r1957,0;@_p287 bra _L195;bra.uni _L187;_L185:
+and.b64 _d50,_d1426,4611686018427387903;mov.b32 _r792,0;mov.b32 _r1958,_r792;bra.uni _L196;_L197: st.global.u64 [_d54],_d53;_L198: add.s32 _r1958,_r1958,1;setp.lt.u32 _p296,_r1958,_r91;
+@_p296 bra _L196;bra.uni _L199;_L196: .pragma "nounroll";cvt.u32.u64 _r90,_d504;sub.s32 _r793,_r1902,_r90;and.b32 _r91,_r793,65535;setp.ge.u32 _p289,_r1958,_r91;mov.b64 _d53,0;mov.b64 _d54,_d53;
+mov.b32 _r1959,_r792;@_p289 bra _L200;and.b32 _r801,_r90,65535;add.s32 _r802,_r1958,_r801;ld.b32 _r803,[_d569+4];add.s32 _r804,_r803,2147483647;and.b32 _r805,_r804,_r802;ld.b64 _d533,[_d569+32];
+mul.wide.u32 _d534,_r805,32;add.s64 _d531,_d533,_d534;ld.global.v4.u32 {_r794,_r795,_r796,_r797},[_d531];add.s64 _d532,_d531,16;ld.global.v4.u32 {_r1959,_r798,_r799,_r800},[_d532];
 cvt.u64.u32 _d535,_r795;shl.b64 _d536,_d535,32;cvt.u64.u32 _d537,_r794;or.b64 _d54,_d536,_d537;cvt.u64.u32 _d538,_r797;shl.b64 _d539,_d538,32;cvt.u64.u32 _d540,_r796;or.b64 _d53,_d539,_d540;_L200:
-setp.eq.b32 _p290,_r1958,4;@_p290 bra _L201;setp.ne.b32 _p291,_r1958,8;@_p291 bra _L202;and.b64 _d542,_d54,7;setp.ne.b64 _p293,_d542,0;@_p293 bra _L202;bra.uni _L197;_L201: and.b64 _d541,_d54,3;
-setp.eq.b64 _p292,_d541,0;@_p292 bra _L203;_L202: setp.eq.b32 _p294,_r1958,0;@_p294 bra _L198;cvt.u64.u32 _d1432,_r1958;_L204: .pragma "nounroll";cvt.u32.u64 _r807,_d53;st.global.u8 [_d54],_r807;
+setp.eq.b32 _p290,_r1959,4;@_p290 bra _L201;setp.ne.b32 _p291,_r1959,8;@_p291 bra _L202;and.b64 _d542,_d54,7;setp.ne.b64 _p293,_d542,0;@_p293 bra _L202;bra.uni _L197;_L201: and.b64 _d541,_d54,3;
+setp.eq.b64 _p292,_d541,0;@_p292 bra _L203;_L202: setp.eq.b32 _p294,_r1959,0;@_p294 bra _L198;cvt.u64.u32 _d1432,_r1959;_L204: .pragma "nounroll";cvt.u32.u64 _r807,_d53;st.global.u8 [_d54],_r807;
 add.s64 _d54,_d54,1;shr.u64 _d53,_d53,8;add.s64 _d1432,_d1432,-1;setp.ne.b64 _p295,_d1432,0;@_p295 bra _L204;bra.uni _L198;_L203: cvt.u32.u64 _r806,_d53;st.global.u32 [_d54],_r806;bra.uni _L198;_L199:
-{ .reg .b32 tmp; mov.b64 {tmp,_r808},_d1426; }{ .reg .b32 tmp; mov.b64 {tmp,_r809},_d504; }sub.s32 _r810,_r808,_r809;and.b32 _r1960,_r810,65535;setp.eq.b32 _p297,_r1960,0;@_p297 bra _L205;
-shr.u64 _d55,_d504,32;cvt.u32.u64 _r811,_d55;and.b32 _r1959,_r811,65535;bra.uni _L206;_L207: add.s32 _r1960,_r1960,-1;add.s32 _r1959,_r1959,1;setp.eq.b32 _p307,_r1960,0;@_p307 bra _L205;_L206:
-.pragma "nounroll";ld.b32 _r820,[_d569+4];shl.b32 _r821,_r820,1;add.s32 _r822,_r820,2147483647;and.b32 _r823,_r822,_r1959;add.s32 _r824,_r823,_r821;ld.b64 _d545,[_d569+32];mul.wide.u32 _d546,_r824,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r808},_d1426; }{ .reg .b32 tmp; mov.b64 {tmp,_r809},_d504; }sub.s32 _r810,_r808,_r809;and.b32 _r1961,_r810,65535;setp.eq.b32 _p297,_r1961,0;@_p297 bra _L205;
+shr.u64 _d55,_d504,32;cvt.u32.u64 _r811,_d55;and.b32 _r1960,_r811,65535;bra.uni _L206;_L207: add.s32 _r1961,_r1961,-1;add.s32 _r1960,_r1960,1;setp.eq.b32 _p307,_r1961,0;@_p307 bra _L205;_L206:
+.pragma "nounroll";ld.b32 _r820,[_d569+4];shl.b32 _r821,_r820,1;add.s32 _r822,_r820,2147483647;and.b32 _r823,_r822,_r1960;add.s32 _r824,_r823,_r821;ld.b64 _d545,[_d569+32];mul.wide.u32 _d546,_r824,32;
 add.s64 _d543,_d545,_d546;ld.global.v4.u32 {_r812,_r813,_r814,_r815},[_d543];add.s64 _d544,_d543,16;ld.global.v4.u32 {_r816,_r817,_r818,_r819},[_d544];cvt.u64.u32 _d61,_r818;and.b64 _d556,_d61,4;
 setp.ne.b64 _p300,_d556,0;@_p300 bra _L208;fence.acq_rel.gpu;bra.uni _L209;_L208: fence.acq_rel.sys;_L209: cvt.u64.u32 _d547,_r813;shl.b64 _d56,_d547,32;cvt.u64.u32 _d57,_r812;cvt.u64.u32 _d548,_r815;
 shl.b64 _d549,_d548,32;cvt.u64.u32 _d550,_r814;or.b64 _d58,_d549,_d550;cvt.u64.u32 _d551,_r817;shl.b64 _d552,_d551,32;cvt.u64.u32 _d553,_r816;or.b64 _d59,_d552,_d553;cvt.u64.u32 _d554,_r819;
@@ -2158,105 +2158,105 @@ min.u32 _r728,_r727,8;setp.lt.u32 _p257,_r722,513;setp.lt.u32 _p258,_r727,9;{ .r
 and.b32 _r732,_r731,65535;min.u32 _r733,_r732,512;cvt.u64.u32 _d450,_r733;shl.b64 _d451,_d450,32;selp.b64 _d452,_d451,0,_p258;selp.b64 _d453,_d452,0,_p257;cvt.u64.u32 _d454,_r723;
 add.s64 _d455,_d443,_d454;and.b64 _d456,_d455,65535;cvt.u64.u32 _d457,_r728;add.s64 _d458,_d449,_d457;shl.b64 _d459,_d458,16;and.b64 _d460,_d459,4294901760;or.b64 _d461,_d460,_d456;
 add.s64 _d462,_d453,_d443;and.b64 _d463,_d462,281470681743360;or.b64 _d464,_d461,_d463;setp.eq.b64 _p259,_d464,_d1427;selp.b64 _d465,4611686018427387904,4611967493404098560,_p259;
-or.b64 _d1426,_d465,_d464;bra.uni _L181;_L184: setp.gt.u64 _p310,_d1426,25;selp.b32 _r1964,24,_r1901,_p310;_L182: mov.u64 _d574,%%globaltimer;sub.s64 _d577,_d574,_d427;setp.lt.u64 _p311,_d577,50000;
-@_p311 bra _L219;add.s64 _d576,_d1418,520;atom.relaxed.gpu.global.add.u64 _d575,[_d576],_d577;_L219: setp.eq.b32 _p312,_r1964,0;mov.b32 _r1965,0;@_p312 bra _L220;ld.b64 _d578,[_d1418+184];
-setp.eq.b64 _p313,_d578,0;mov.b32 _r1962,0;mov.b32 _r1961,_r1962;@_p313 bra _L221;ld.relaxed.sys.global.u32 _r1961,[_d578];_L221: ld.b64 _d579,[_d1418+192];ld.b64 _d580,[_d579+8];
-setp.eq.b64 _p314,_d580,0;@_p314 bra _L222;ld.relaxed.sys.global.u32 _r829,[_d580];shl.b32 _r830,_r829,4;and.b32 _r1962,_r830,65520;_L222: ld.acquire.gpu.global.u64 _d581,[_d367];
-cvt.u32.u64 _r831,_d581;add.s32 _r832,_r1961,_r831;shl.b32 _r833,_r832,17;or.b32 _r834,_r833,_r1962;or.b32 _r1963,_r834,65536;xor.b32 _r835,_r1963,_r1935;setp.gt.u32 _p315,_r835,65535;
-@_p315 bra _L223;setp.gt.u32 _p316,_r835,15;or.pred _p317,_p314,_p316;and.b32 _r836,_r1935,15;selp.b32 _r837,1,0,_p317;add.s32 _r838,_r836,_r837;or.b32 _r1963,_r838,_r1963;_L223:
-shr.u32 _r839,_r1963,3;and.b32 _r840,_r839,1;setp.ne.b32 _p318,_r840,0;setp.ne.b32 _p319,_r1964,6;or.pred _p320,_p319,_p318;ld.b64 _d63,[_d1418+192];@_p320 bra _L224;ld.b64 _d582,[_d63];
-shr.u64 _d1419,_d582,3;mov.b32 _r1935,_r1963;bra.uni _L109;_L140: ld.relaxed.gpu.global.u64 _d1421,[_d367];_L225: .pragma "nounroll";shr.u64 _d40,_d1421,32;setp.ne.b64 _p174,_d40,0;@_p174 bra _L226;
-or.b64 _d382,_d1421,25769803776;atom.release.gpu.global.cas.b64 _d41,[_d367],_d1421,_d382;setp.eq.b64 _p178,_d41,_d1421;mov.b32 _r1948,6;mov.b64 _d1421,_d41;@_p178 bra _L227;bra.uni _L225;_L226:
-cvt.u32.u64 _r568,_d40;setp.gt.u64 _p175,_d1421,111669149695;selp.b32 _r56,24,_r568,_p175;mov.b32 _r1948,7;setp.eq.b32 _p176,_r56,6;@_p176 bra _L227;setp.eq.b32 _p177,_r56,10;@_p177 bra _L227;
-mov.b32 _r1948,_r56;_L227: mov.b64 _d384,4;atom.relaxed.gpu.global.or.b64 _d383,[_d1418],_d384;bra.uni _L110;_L224: ld.b64 _d583,[_d63+96];setp.eq.b64 _p321,_d583,0;@_p321 bra _L228;
+or.b64 _d1426,_d465,_d464;bra.uni _L181;_L184: setp.gt.u64 _p310,_d1426,25;selp.b32 _r1965,24,_r1902,_p310;_L182: mov.u64 _d574,%%globaltimer;sub.s64 _d577,_d574,_d427;setp.lt.u64 _p311,_d577,50000;
+@_p311 bra _L219;add.s64 _d576,_d1418,520;atom.relaxed.gpu.global.add.u64 _d575,[_d576],_d577;_L219: setp.eq.b32 _p312,_r1965,0;mov.b32 _r1966,0;@_p312 bra _L220;ld.b64 _d578,[_d1418+184];
+setp.eq.b64 _p313,_d578,0;mov.b32 _r1963,0;mov.b32 _r1962,_r1963;@_p313 bra _L221;ld.relaxed.sys.global.u32 _r1962,[_d578];_L221: ld.b64 _d579,[_d1418+192];ld.b64 _d580,[_d579+8];
+setp.eq.b64 _p314,_d580,0;@_p314 bra _L222;ld.relaxed.sys.global.u32 _r829,[_d580];shl.b32 _r830,_r829,4;and.b32 _r1963,_r830,65520;_L222: ld.acquire.gpu.global.u64 _d581,[_d367];
+cvt.u32.u64 _r831,_d581;add.s32 _r832,_r1962,_r831;shl.b32 _r833,_r832,17;or.b32 _r834,_r833,_r1963;or.b32 _r1964,_r834,65536;xor.b32 _r835,_r1964,_r1936;setp.gt.u32 _p315,_r835,65535;
+@_p315 bra _L223;setp.gt.u32 _p316,_r835,15;or.pred _p317,_p314,_p316;and.b32 _r836,_r1936,15;selp.b32 _r837,1,0,_p317;add.s32 _r838,_r836,_r837;or.b32 _r1964,_r838,_r1964;_L223:
+shr.u32 _r839,_r1964,3;and.b32 _r840,_r839,1;setp.ne.b32 _p318,_r840,0;setp.ne.b32 _p319,_r1965,6;or.pred _p320,_p319,_p318;ld.b64 _d63,[_d1418+192];@_p320 bra _L224;ld.b64 _d582,[_d63];
+shr.u64 _d1419,_d582,3;mov.b32 _r1936,_r1964;bra.uni _L109;_L140: ld.relaxed.gpu.global.u64 _d1421,[_d367];_L225: .pragma "nounroll";shr.u64 _d40,_d1421,32;setp.ne.b64 _p174,_d40,0;@_p174 bra _L226;
+or.b64 _d382,_d1421,25769803776;atom.release.gpu.global.cas.b64 _d41,[_d367],_d1421,_d382;setp.eq.b64 _p178,_d41,_d1421;mov.b32 _r1949,6;mov.b64 _d1421,_d41;@_p178 bra _L227;bra.uni _L225;_L226:
+cvt.u32.u64 _r568,_d40;setp.gt.u64 _p175,_d1421,111669149695;selp.b32 _r56,24,_r568,_p175;mov.b32 _r1949,7;setp.eq.b32 _p176,_r56,6;@_p176 bra _L227;setp.eq.b32 _p177,_r56,10;@_p177 bra _L227;
+mov.b32 _r1949,_r56;_L227: mov.b64 _d384,4;atom.relaxed.gpu.global.or.b64 _d383,[_d1418],_d384;bra.uni _L110;_L224: ld.b64 _d583,[_d63+96];setp.eq.b64 _p321,_d583,0;@_p321 bra _L228;
 add.s64 _d584,_d63,104;mov.b32 _r842,1;atom.relaxed.gpu.global.add.u32 _r841,[_d584],_r842;add.s32 _r92,_r841,1;and.b32 _r93,_r92,15;shl.b32 _r844,_r842,_r93;add.s64 _d598,_d63,108;
 atom.acquire.gpu.global.or.b32 _r843,[_d598],_r844;and.b32 _r845,_r844,_r843;setp.ne.b32 _p322,_r845,0;@_p322 bra _L228;ld.b64 _d599,[_d63+96];mul.wide.u32 _d600,_r93,64;add.s64 _d585,_d599,_d600;
 mov.b64 _d586,0;st.relaxed.sys.global.u64 [_d585],_d586;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d587,[_d1418];shr.u64 _d592,_d587,32;ld.acquire.gpu.global.u64 _d588,[_d367];
 and.b64 _d590,_d588,4294967295;add.s64 _d589,_d585,40;st.relaxed.sys.global.u64 [_d589],_d590;add.s64 _d591,_d585,32;st.relaxed.sys.global.u64 [_d591],_d592;add.s64 _d593,_d585,24;
-st.relaxed.sys.global.u64 [_d593],_d586;add.s64 _d594,_d585,16;st.relaxed.sys.global.u64 [_d594],_d1418;shl.b32 _r853,_r1964,16;or.b32 _r854,_r853,774;mov.u32 _r846,%%ctaid.x;mov.u32 _r847,%%ctaid.y;
+st.relaxed.sys.global.u64 [_d593],_d586;add.s64 _d594,_d585,16;st.relaxed.sys.global.u64 [_d594],_d1418;shl.b32 _r853,_r1965,16;or.b32 _r854,_r853,774;mov.u32 _r846,%%ctaid.x;mov.u32 _r847,%%ctaid.y;
 mov.u32 _r848,%%ctaid.z;mov.u32 _r849,%%nctaid.y;mad.lo.s32 _r855,_r849,_r848,_r847;mov.u32 _r850,%%nctaid.x;mad.lo.s32 _r856,_r855,_r850,_r846;cvt.u64.u32 _d601,_r856;shl.b64 _d602,_d601,32;
 cvt.u64.u32 _d603,_r854;or.b64 _d596,_d602,_d603;add.s64 _d595,_d585,8;st.relaxed.sys.global.u64 [_d595],_d596;cvt.u64.u32 _d597,_r92;st.release.sys.global.u64 [_d585],_d597;not.b32 _r852,_r844;
 atom.release.gpu.global.and.b32 _r851,[_d598],_r852;_L228: ld.relaxed.gpu.global.u64 _d1434,[_d367];_L229: .pragma "nounroll";shr.u64 _d64,_d1434,32;setp.ne.b64 _p323,_d64,0;@_p323 bra _L230;
-cvt.u64.u32 _d605,_r1964;shl.b64 _d606,_d605,32;or.b64 _d604,_d1434,_d606;atom.release.gpu.global.cas.b64 _d65,[_d367],_d1434,_d604;setp.eq.b64 _p327,_d65,_d1434;mov.b64 _d1434,_d65;@_p327 bra _L231;
-bra.uni _L229;_L230: cvt.u32.u64 _r857,_d64;setp.gt.u64 _p324,_d1434,111669149695;selp.b32 _r94,24,_r857,_p324;mov.b32 _r1964,7;setp.eq.b32 _p325,_r94,6;@_p325 bra _L231;setp.eq.b32 _p326,_r94,10;
-@_p326 bra _L231;mov.b32 _r1964,_r94;_L231: mov.b64 _d608,4;atom.relaxed.gpu.global.or.b64 _d607,[_d1418],_d608;mov.b32 _r1965,_r1964;_L220: setp.eq.b32 _p328,_r1965,0;selp.b32 _r2067,26,_r1965,_p328;
-and.pred _p329,_p863,_p328;mov.b64 _d1418,_d3;@_p329 bra _L9;_L107: setp.ne.b32 _p330,_r2067,26;@_p330 bra _L6;mov.b64 _d171,%6;setp.ne.b32 _p331,_r6,0;@_p331 bra _L232;bra.uni _L233;_L232:
+cvt.u64.u32 _d605,_r1965;shl.b64 _d606,_d605,32;or.b64 _d604,_d1434,_d606;atom.release.gpu.global.cas.b64 _d65,[_d367],_d1434,_d604;setp.eq.b64 _p327,_d65,_d1434;mov.b64 _d1434,_d65;@_p327 bra _L231;
+bra.uni _L229;_L230: cvt.u32.u64 _r857,_d64;setp.gt.u64 _p324,_d1434,111669149695;selp.b32 _r94,24,_r857,_p324;mov.b32 _r1965,7;setp.eq.b32 _p325,_r94,6;@_p325 bra _L231;setp.eq.b32 _p326,_r94,10;
+@_p326 bra _L231;mov.b32 _r1965,_r94;_L231: mov.b64 _d608,4;atom.relaxed.gpu.global.or.b64 _d607,[_d1418],_d608;mov.b32 _r1966,_r1965;_L220: setp.eq.b32 _p328,_r1966,0;selp.b32 _r2068,26,_r1966,_p328;
+and.pred _p329,_p864,_p328;mov.b64 _d1418,_d3;@_p329 bra _L9;_L107: setp.ne.b32 _p330,_r2068,26;@_p330 bra _L6;mov.b64 _d171,%6;setp.ne.b32 _p331,_r6,0;@_p331 bra _L232;bra.uni _L233;_L232:
 setp.eq.b64 _p23,_d180,0;add.s64 _d189,_d180,_d170;selp.b64 _d4,0,_d189,_p23;mov.u32 _r1884,%%lanemask_lt; shr.u32 _r1884,_r1884,31;cvt.u64.u32 _d1406,_r1884;or.b64 _d88,_d171,_d1406;@_p1 bra _L234;
-bra.uni _L235;_L234: fence.acq_rel.sys;bra.uni _L236;_L233: cvt.u32.u64 _r4,_d178;mov.b64 _d1435,100000;mov.b32 _r858,0;mov.b32 _r1967,_r858;mov.b32 _r1966,_r858;_L237: .pragma "nounroll";
-mov.u64 _d609,%%globaltimer;ld.b64 _d66,[_d3+192];add.s64 _d67,_d3,208;mov.b64 _d1436,0;mov.b32 _r96,1;mov.pred _p871,0;mov.b32 _r95,_r858;bra.uni _L238;_L239: mov.u64 _d744,%%globaltimer;
+bra.uni _L235;_L234: fence.acq_rel.sys;bra.uni _L236;_L233: cvt.u32.u64 _r4,_d178;mov.b64 _d1435,100000;mov.b32 _r858,0;mov.b32 _r1968,_r858;mov.b32 _r1967,_r858;_L237: .pragma "nounroll";
+mov.u64 _d609,%%globaltimer;ld.b64 _d66,[_d3+192];add.s64 _d67,_d3,208;mov.b64 _d1436,0;mov.b32 _r96,1;mov.pred _p872,0;mov.b32 _r95,_r858;bra.uni _L238;_L239: mov.u64 _d744,%%globaltimer;
 shr.u64 _d748,_d744,18;cvt.u32.u64 _r984,_d748;add.s64 _d745,_d746,44;st.relaxed.gpu.global.u32 [_d745],_r984;ld.relaxed.gpu.global.u32 _r985,[_d746];add.s32 _r986,_r985,1;ld.b64 _d749,[_d746+24];
 add.s64 _d747,_d749,384;st.relaxed.sys.global.u32 [_d747],_r986;st.release.gpu.global.u32 [_d746],_r986;and.b64 _d750,_d1437,-9223090561878065152;setp.eq.b64 _p409,_d750,-9223090561878065152;
-selp.b32 _r96,_r986,1,_p409;mov.b64 _d1436,0;mov.b32 _r95,0;mov.b32 _r1967,_r1983;_L238: .pragma "nounroll";add.s64 _d611,_d3,384;ld.relaxed.gpu.global.u64 _d610,[_d611];
-{ .reg .b32 tmp; mov.b64 {tmp,_r859},_d610; }setp.gt.u64 _p332,_d610,111669149695;selp.b32 _r97,24,_r859,_p332;setp.eq.b32 _p333,_r97,0;@_p333 bra _L240;mov.b32 _r1968,7;setp.eq.b32 _p334,_r97,10;
-@_p334 bra _L241;setp.ne.b32 _p335,_r97,6;@_p335 bra _L242;bra.uni _L241;_L242: mov.b32 _r1968,_r97;bra.uni _L241;_L240: mov.b32 _r1968,26;_L241: setp.eq.b32 _p336,_r1968,26;mov.b32 _r1983,_r1967;
-@_p336 bra _L243;bra.uni _L244;_L243: add.s64 _d612,_d3,532;ld.relaxed.gpu.global.u32 _r1969,[_d612];_L245: .pragma "nounroll";setp.eq.b32 _p337,_r1969,-1;mov.b32 _r1968,26;mov.b32 _r1983,_r1967;
-@_p337 bra _L244;not.b32 _r861,_r1969;add.s32 _r862,_r861,-1;and.b32 _r863,_r1969,_r862;popc.b32 _r1983,_r863;mov.b32 _r864,1;shl.b32 _r860,_r864,_r1983;
-atom.acquire.gpu.global.or.b32 _r1969,[_d612],_r860;and.b32 _r865,_r1969,_r860;setp.ne.b32 _p338,_r865,0;mov.b32 _r1968,0;@_p338 bra _L245;_L244: setp.eq.b32 _p339,_r1968,26;@_p339 bra _L246;
-bra.uni _L247;_L246: mov.b64 _d1437,6;mov.pred _p340,-1;not.pred _p341,_p871;mov.pred _p871,_p340;@_p341 bra _L248;bra.uni _L249;_L248: mov.u64 _d613,%%globaltimer;sub.s64 _d68,_d613,_d609;
-setp.ge.u64 _p871,_d68,_d1435;min.u64 _d614,_d1435,3000;setp.gt.u64 _p342,_d614,_d68;@_p342 bra _L250;shr.u64 _d615,_d613,17;cvt.u32.u64 _r866,_d615;or.b32 _r870,_r866,1;add.s64 _d616,_d66,32;
+selp.b32 _r96,_r986,1,_p409;mov.b64 _d1436,0;mov.b32 _r95,0;mov.b32 _r1968,_r1984;_L238: .pragma "nounroll";add.s64 _d611,_d3,384;ld.relaxed.gpu.global.u64 _d610,[_d611];
+{ .reg .b32 tmp; mov.b64 {tmp,_r859},_d610; }setp.gt.u64 _p332,_d610,111669149695;selp.b32 _r97,24,_r859,_p332;setp.eq.b32 _p333,_r97,0;@_p333 bra _L240;mov.b32 _r1969,7;setp.eq.b32 _p334,_r97,10;
+@_p334 bra _L241;setp.ne.b32 _p335,_r97,6;@_p335 bra _L242;bra.uni _L241;_L242: mov.b32 _r1969,_r97;bra.uni _L241;_L240: mov.b32 _r1969,26;_L241: setp.eq.b32 _p336,_r1969,26;mov.b32 _r1984,_r1968;
+@_p336 bra _L243;bra.uni _L244;_L243: add.s64 _d612,_d3,532;ld.relaxed.gpu.global.u32 _r1970,[_d612];_L245: .pragma "nounroll";setp.eq.b32 _p337,_r1970,-1;mov.b32 _r1969,26;mov.b32 _r1984,_r1968;
+@_p337 bra _L244;not.b32 _r861,_r1970;add.s32 _r862,_r861,-1;and.b32 _r863,_r1970,_r862;popc.b32 _r1984,_r863;mov.b32 _r864,1;shl.b32 _r860,_r864,_r1984;
+atom.acquire.gpu.global.or.b32 _r1970,[_d612],_r860;and.b32 _r865,_r1970,_r860;setp.ne.b32 _p338,_r865,0;mov.b32 _r1969,0;@_p338 bra _L245;_L244: setp.eq.b32 _p339,_r1969,26;@_p339 bra _L246;
+bra.uni _L247;_L246: mov.b64 _d1437,6;mov.pred _p340,-1;not.pred _p341,_p872;mov.pred _p872,_p340;@_p341 bra _L248;bra.uni _L249;_L248: mov.u64 _d613,%%globaltimer;sub.s64 _d68,_d613,_d609;
+setp.ge.u64 _p872,_d68,_d1435;min.u64 _d614,_d1435,3000;setp.gt.u64 _p342,_d614,_d68;@_p342 bra _L250;shr.u64 _d615,_d613,17;cvt.u32.u64 _r866,_d615;or.b32 _r870,_r866,1;add.s64 _d616,_d66,32;
 ld.relaxed.gpu.global.u32 _r869,[_d616];sub.s32 _r867,_r869,_r870;setp.lt.u32 _p343,_r867,3;@_p343 bra _L251;setp.ne.b32 _p344,_r869,0;@_p344 bra _L252;bra.uni _L253;_L252:
-atom.relaxed.gpu.global.cas.b32 _r868,[_d616],_r869,_r870;setp.eq.b32 _p345,_r868,_r869;@_p345 bra _L253;bra.uni _L251;_L253: ld.b64 _d69,[_d66+24];setp.eq.b64 _p346,_d69,0;mov.pred _p872,0;
-@_p346 bra _L254;ld.relaxed.sys.global.u32 _r871,[_d69];setp.ne.b32 _p872,_r871,0;_L254: setp.eq.b32 _p347,_r869,0;xor.pred _p348,_p347,_p872;not.pred _p349,_p348;@_p349 bra _L255;
-selp.b32 _r872,0,_r870,_p872;st.relaxed.gpu.global.u32 [_d616],_r872;_L255: mov.b64 _d1437,10;@_p872 bra _L249;_L251: setp.eq.b64 _p350,_d1436,0;@_p350 bra _L256;_L257: setp.eq.b64 _p354,_d1436,0;
+atom.relaxed.gpu.global.cas.b32 _r868,[_d616],_r869,_r870;setp.eq.b32 _p345,_r868,_r869;@_p345 bra _L253;bra.uni _L251;_L253: ld.b64 _d69,[_d66+24];setp.eq.b64 _p346,_d69,0;mov.pred _p873,0;
+@_p346 bra _L254;ld.relaxed.sys.global.u32 _r871,[_d69];setp.ne.b32 _p873,_r871,0;_L254: setp.eq.b32 _p347,_r869,0;xor.pred _p348,_p347,_p873;not.pred _p349,_p348;@_p349 bra _L255;
+selp.b32 _r872,0,_r870,_p873;st.relaxed.gpu.global.u32 [_d616],_r872;_L255: mov.b64 _d1437,10;@_p873 bra _L249;_L251: setp.eq.b64 _p350,_d1436,0;@_p350 bra _L256;_L257: setp.eq.b64 _p354,_d1436,0;
 @_p354 bra _L258;add.s64 _d621,_d1436,8;ld.relaxed.gpu.global.u64 _d620,[_d621];add.s64 _d624,_d1436,16;ld.relaxed.gpu.global.u64 _d1438,[_d624];ld.b64 _d622,[_d1436+24];
 ld.acquire.sys.global.u64 _d625,[_d622];and.b64 _d623,_d620,281474976710656;setp.ne.b64 _p355,_d623,0;@_p355 bra _L259;setp.eq.b64 _p356,_d625,_d620;@_p356 bra _L258;bra.uni _L260;_L258:
-ld.b64 _d70,[_d67];setp.eq.b64 _p360,_d70,0;@_p360 bra _L250;shr.u64 _d643,_d68,18;cvt.u32.u64 _r98,_d643;setp.eq.b32 _p362,_r95,_r98;mov.pred _p361,0;mov.b64 _d1440,0;mov.pred _p874,_p361;
+ld.b64 _d70,[_d67];setp.eq.b64 _p360,_d70,0;@_p360 bra _L250;shr.u64 _d643,_d68,18;cvt.u32.u64 _r98,_d643;setp.eq.b32 _p362,_r95,_r98;mov.pred _p361,0;mov.b64 _d1440,0;mov.pred _p875,_p361;
 @_p362 bra _L261;and.b32 _r892,_r96,1;setp.ne.b32 _p363,_r892,0;@_p363 bra _L262;or.b32 _r894,_r96,1;atom.acquire.gpu.global.cas.b32 _r893,[_d70],_r96,_r894;setp.ne.b32 _p364,_r893,_r96;
 @_p364 bra _L262;ld.b64 _d648,[_d70+24];add.s64 _d644,_d648,384;st.relaxed.sys.global.u32 [_d644],_r894;add.s64 _d646,_d70,8;ld.relaxed.gpu.global.u64 _d645,[_d646];add.s64 _d650,_d70,16;
 ld.relaxed.gpu.global.u64 _d1439,[_d650];ld.b64 _d647,[_d70+24];ld.acquire.sys.global.u64 _d651,[_d647];and.b64 _d649,_d645,281474976710656;setp.ne.b64 _p365,_d649,0;@_p365 bra _L263;
-setp.eq.b64 _p366,_d651,_d645;mov.pred _p873,0;mov.b64 _d1440,0;@_p366 bra _L264;st.relaxed.gpu.global.u64 [_d650],_d651;mov.b64 _d1439,_d651;_L263: cvt.u32.u64 _r895,_d1439;cvt.u32.u64 _r896,_d645;
+setp.eq.b64 _p366,_d651,_d645;mov.pred _p874,0;mov.b64 _d1440,0;@_p366 bra _L264;st.relaxed.gpu.global.u64 [_d650],_d651;mov.b64 _d1439,_d651;_L263: cvt.u32.u64 _r895,_d1439;cvt.u32.u64 _r896,_d645;
 sub.s32 _r897,_r895,_r896;and.b32 _r898,_r897,65535;min.u32 _r899,_r898,512;shr.u32 _r900,_r895,16;shr.u64 _d652,_d645,16;cvt.u32.u64 _r901,_d652;sub.s32 _r902,_r900,_r901;and.b32 _r903,_r902,65535;
 min.u32 _r904,_r903,8;setp.lt.u32 _p367,_r898,513;setp.lt.u32 _p368,_r903,9;{ .reg .b32 tmp; mov.b64 {tmp,_r905},_d1439; }{ .reg .b32 tmp; mov.b64 {tmp,_r906},_d645; }sub.s32 _r907,_r905,_r906;
 and.b32 _r908,_r907,65535;min.u32 _r909,_r908,512;cvt.u64.u32 _d653,_r909;shl.b64 _d654,_d653,32;selp.b64 _d655,_d654,0,_p368;selp.b64 _d656,_d655,0,_p367;cvt.u64.u32 _d657,_r899;
 add.s64 _d658,_d645,_d657;and.b64 _d659,_d658,65535;cvt.u64.u32 _d660,_r904;add.s64 _d661,_d652,_d660;shl.b64 _d662,_d661,16;and.b64 _d663,_d662,4294901760;or.b64 _d664,_d663,_d659;
 add.s64 _d665,_d656,_d645;and.b64 _d666,_d665,281470681743360;or.b64 _d667,_d664,_d666;setp.eq.b64 _p369,_d667,_d1439;or.b64 _d668,_d667,281474976710656;selp.b64 _d1440,_d667,_d668,_p369;
-mov.pred _p873,-1;_L264: mov.pred _p874,-1;mov.b32 _r95,_r98;@_p873 bra _L261;mov.u64 _d669,%%globaltimer;shr.u64 _d672,_d669,18;cvt.u32.u64 _r910,_d672;add.s64 _d670,_d70,44;
+mov.pred _p874,-1;_L264: mov.pred _p875,-1;mov.b32 _r95,_r98;@_p874 bra _L261;mov.u64 _d669,%%globaltimer;shr.u64 _d672,_d669,18;cvt.u32.u64 _r910,_d672;add.s64 _d670,_d70,44;
 st.relaxed.gpu.global.u32 [_d670],_r910;ld.relaxed.gpu.global.u32 _r911,[_d70];add.s32 _r912,_r911,1;ld.b64 _d673,[_d70+24];add.s64 _d671,_d673,384;st.relaxed.sys.global.u32 [_d671],_r912;
-st.release.gpu.global.u32 [_d70],_r912;_L262: ld.relaxed.gpu.global.u32 _r96,[_d70];mov.b32 _r95,_r98;mov.b64 _d1440,0;mov.pred _p874,_p361;_L261: not.pred _p370,_p874;@_p370 bra _L250;
-or.b64 _d1437,_d1440,-9223372036854775808;bra.uni _L249;_L247: cvt.u64.u32 _d1437,_r1968;_L249: setp.eq.b64 _p372,_d1436,0;@_p372 bra _L265;mov.u64 _d676,%%globaltimer;shr.u64 _d679,_d676,18;
+st.release.gpu.global.u32 [_d70],_r912;_L262: ld.relaxed.gpu.global.u32 _r96,[_d70];mov.b32 _r95,_r98;mov.b64 _d1440,0;mov.pred _p875,_p361;_L261: not.pred _p370,_p875;@_p370 bra _L250;
+or.b64 _d1437,_d1440,-9223372036854775808;bra.uni _L249;_L247: cvt.u64.u32 _d1437,_r1969;_L249: setp.eq.b64 _p372,_d1436,0;@_p372 bra _L265;mov.u64 _d676,%%globaltimer;shr.u64 _d679,_d676,18;
 cvt.u32.u64 _r914,_d679;add.s64 _d677,_d1436,44;st.relaxed.gpu.global.u32 [_d677],_r914;ld.relaxed.gpu.global.u32 _r915,[_d1436];add.s32 _r916,_r915,1;ld.b64 _d680,[_d1436+24];add.s64 _d678,_d680,384;
-st.relaxed.sys.global.u32 [_d678],_r916;st.release.gpu.global.u32 [_d1436],_r916;_L265: setp.eq.b64 _p373,_d1437,0;mov.b32 _r1979,0;@_p373 bra _L266;setp.gt.u64 _p374,_d1437,4611686018427387903;
-cvt.u32.u64 _r1979,_d1437;@_p374 bra _L267;bra.uni _L266;_L267: and.b64 _d683,_d1437,4611686018427387904;setp.eq.b64 _p375,_d683,0;add.s64 _d684,_d66,16;selp.b64 _d685,_d67,_d684,_p375;
-ld.b64 _d746,[_d685];add.s64 _d682,_d746,8;ld.relaxed.gpu.global.u64 _d681,[_d682];shr.u32 _r917,_r1979,16;shr.u64 _d686,_d681,16;cvt.u32.u64 _r99,_d686;sub.s32 _r918,_r917,_r99;
-and.b32 _r100,_r918,65535;setp.eq.b32 _p376,_r100,0;@_p376 bra _L268;mov.b32 _r1970,0;bra.uni _L269;_L270: add.s32 _r1970,_r1970,1;setp.ne.b32 _p390,_r1970,_r100;@_p390 bra _L269;bra.uni _L268;_L269:
-.pragma "nounroll";ld.b32 _r927,[_d746+4];and.b32 _r928,_r99,65535;add.s32 _r929,_r1970,_r928;add.s32 _r930,_r927,2147483647;and.b32 _r931,_r930,_r929;add.s32 _r932,_r931,_r927;
+st.relaxed.sys.global.u32 [_d678],_r916;st.release.gpu.global.u32 [_d1436],_r916;_L265: setp.eq.b64 _p373,_d1437,0;mov.b32 _r1980,0;@_p373 bra _L266;setp.gt.u64 _p374,_d1437,4611686018427387903;
+cvt.u32.u64 _r1980,_d1437;@_p374 bra _L267;bra.uni _L266;_L267: and.b64 _d683,_d1437,4611686018427387904;setp.eq.b64 _p375,_d683,0;add.s64 _d684,_d66,16;selp.b64 _d685,_d67,_d684,_p375;
+ld.b64 _d746,[_d685];add.s64 _d682,_d746,8;ld.relaxed.gpu.global.u64 _d681,[_d682];shr.u32 _r917,_r1980,16;shr.u64 _d686,_d681,16;cvt.u32.u64 _r99,_d686;sub.s32 _r918,_r917,_r99;
+and.b32 _r100,_r918,65535;setp.eq.b32 _p376,_r100,0;@_p376 bra _L268;mov.b32 _r1971,0;bra.uni _L269;_L270: add.s32 _r1971,_r1971,1;setp.ne.b32 _p390,_r1971,_r100;@_p390 bra _L269;bra.uni _L268;_L269:
+.pragma "nounroll";ld.b32 _r927,[_d746+4];and.b32 _r928,_r99,65535;add.s32 _r929,_r1971,_r928;add.s32 _r930,_r927,2147483647;and.b32 _r931,_r930,_r929;add.s32 _r932,_r931,_r927;
 ld.b64 _d689,[_d746+32];mul.wide.u32 _d690,_r932,32;add.s64 _d687,_d689,_d690;ld.global.v4.u32 {_r919,_r920,_r921,_r922},[_d687];add.s64 _d688,_d687,16;
 ld.global.v4.u32 {_r923,_r924,_r925,_r926},[_d688];cvt.u64.u32 _d691,_r920;shl.b64 _d692,_d691,32;cvt.u64.u32 _d693,_r919;or.b64 _d72,_d692,_d693;cvt.u64.u32 _d694,_r922;shl.b64 _d695,_d694,32;
-cvt.u64.u32 _d696,_r921;or.b64 _d73,_d695,_d696;neg.s32 _r933,_r919;and.b32 _r934,_r933,15;min.u32 _r101,_r923,_r934;sub.s32 _r102,_r923,_r101;and.b32 _r1974,_r102,-16;or.b32 _r935,_r919,_r921;
+cvt.u64.u32 _d696,_r921;or.b64 _d73,_d695,_d696;neg.s32 _r933,_r919;and.b32 _r934,_r933,15;min.u32 _r101,_r923,_r934;sub.s32 _r102,_r923,_r101;and.b32 _r1975,_r102,-16;or.b32 _r935,_r919,_r921;
 or.b32 _r103,_r935,_r923;and.b32 _r936,_r103,7;setp.ne.b32 _p377,_r936,0;@_p377 bra _L271;bra.uni _L272;_L271: and.b32 _r937,_r103,3;setp.eq.b32 _p378,_r937,0;@_p378 bra _L273;
-setp.eq.b32 _p379,_r923,_r1974;@_p379 bra _L274;sub.s32 _r105,_r923,_r1974;mov.b32 _r1972,0;_L275: .pragma "nounroll";setp.lt.u32 _p380,_r1972,_r101;selp.b32 _r939,0,_r1974,_p380;
-add.s32 _r940,_r939,_r1972;cvt.u64.u32 _d699,_r940;add.s64 _d698,_d72,_d699;add.s64 _d697,_d73,_d699;ld.global.u8 _r938,[_d697];st.global.u8 [_d698],_r938;add.s32 _r1972,_r1972,1;
-setp.eq.b32 _p381,_r105,_r1972;@_p381 bra _L274;bra.uni _L275;_L272: setp.eq.b32 _p385,_r923,_r1974;@_p385 bra _L274;sub.s32 _r104,_r923,_r1974;mov.b32 _r1971,0;_L276: .pragma "nounroll";
-setp.lt.u32 _p386,_r1971,_r101;selp.b32 _r944,0,_r1974,_p386;add.s32 _r945,_r944,_r1971;cvt.u64.u32 _d706,_r945;add.s64 _d705,_d72,_d706;add.s64 _d704,_d73,_d706;ld.global.u64 _d703,[_d704];
-st.global.u64 [_d705],_d703;add.s32 _r1971,_r1971,8;setp.lt.u32 _p387,_r1971,_r104;@_p387 bra _L276;bra.uni _L274;_L273: setp.eq.b32 _p382,_r923,_r1974;@_p382 bra _L274;sub.s32 _r106,_r923,_r1974;
-mov.b32 _r1973,0;_L277: .pragma "nounroll";setp.lt.u32 _p383,_r1973,_r101;selp.b32 _r942,0,_r1974,_p383;add.s32 _r943,_r942,_r1973;cvt.u64.u32 _d702,_r943;add.s64 _d701,_d72,_d702;
-add.s64 _d700,_d73,_d702;ld.global.u32 _r941,[_d700];st.global.u32 [_d701],_r941;add.s32 _r1973,_r1973,4;setp.lt.u32 _p384,_r1973,_r106;@_p384 bra _L277;_L274: setp.lt.s32 _p388,_r102,16;
+setp.eq.b32 _p379,_r923,_r1975;@_p379 bra _L274;sub.s32 _r105,_r923,_r1975;mov.b32 _r1973,0;_L275: .pragma "nounroll";setp.lt.u32 _p380,_r1973,_r101;selp.b32 _r939,0,_r1975,_p380;
+add.s32 _r940,_r939,_r1973;cvt.u64.u32 _d699,_r940;add.s64 _d698,_d72,_d699;add.s64 _d697,_d73,_d699;ld.global.u8 _r938,[_d697];st.global.u8 [_d698],_r938;add.s32 _r1973,_r1973,1;
+setp.eq.b32 _p381,_r105,_r1973;@_p381 bra _L274;bra.uni _L275;_L272: setp.eq.b32 _p385,_r923,_r1975;@_p385 bra _L274;sub.s32 _r104,_r923,_r1975;mov.b32 _r1972,0;_L276: .pragma "nounroll";
+setp.lt.u32 _p386,_r1972,_r101;selp.b32 _r944,0,_r1975,_p386;add.s32 _r945,_r944,_r1972;cvt.u64.u32 _d706,_r945;add.s64 _d705,_d72,_d706;add.s64 _d704,_d73,_d706;ld.global.u64 _d703,[_d704];
+st.global.u64 [_d705],_d703;add.s32 _r1972,_r1972,8;setp.lt.u32 _p387,_r1972,_r104;@_p387 bra _L276;bra.uni _L274;_L273: setp.eq.b32 _p382,_r923,_r1975;@_p382 bra _L274;sub.s32 _r106,_r923,_r1975;
+mov.b32 _r1974,0;_L277: .pragma "nounroll";setp.lt.u32 _p383,_r1974,_r101;selp.b32 _r942,0,_r1975,_p383;add.s32 _r943,_r942,_r1974;cvt.u64.u32 _d702,_r943;add.s64 _d701,_d72,_d702;
+add.s64 _d700,_d73,_d702;ld.global.u32 _r941,[_d700];st.global.u32 [_d701],_r941;add.s32 _r1974,_r1974,4;setp.lt.u32 _p384,_r1974,_r106;@_p384 bra _L277;_L274: setp.lt.s32 _p388,_r102,16;
 @_p388 bra _L270;cvt.u64.u32 _d707,_r101;add.s64 _d1442,_d73,_d707;add.s64 _d1441,_d72,_d707;_L278: .pragma "nounroll";ld.global.v4.u32 {_r946,_r947,_r948,_r949},[_d1442];add.s64 _d1442,_d1442,16;
-st.global.v4.u32 [_d1441],{_r946,_r947,_r948,_r949};add.s64 _d1441,_d1441,16;add.s32 _r1974,_r1974,-16;setp.gt.s32 _p389,_r1974,0;@_p389 bra _L278;bra.uni _L270;_L268:
-and.b64 _d71,_d1437,4611686018427387903;mov.b32 _r950,0;mov.b32 _r1975,_r950;bra.uni _L279;_L280: st.global.u64 [_d75],_d74;_L281: add.s32 _r1975,_r1975,1;setp.lt.u32 _p398,_r1975,_r108;
-@_p398 bra _L279;bra.uni _L282;_L279: .pragma "nounroll";cvt.u32.u64 _r107,_d681;sub.s32 _r951,_r1979,_r107;and.b32 _r108,_r951,65535;setp.ge.u32 _p391,_r1975,_r108;mov.b64 _d74,0;mov.b64 _d75,_d74;
-mov.b32 _r1976,_r950;@_p391 bra _L283;and.b32 _r959,_r107,65535;add.s32 _r960,_r1975,_r959;ld.b32 _r961,[_d746+4];add.s32 _r962,_r961,2147483647;and.b32 _r963,_r962,_r960;ld.b64 _d710,[_d746+32];
-mul.wide.u32 _d711,_r963,32;add.s64 _d708,_d710,_d711;ld.global.v4.u32 {_r952,_r953,_r954,_r955},[_d708];add.s64 _d709,_d708,16;ld.global.v4.u32 {_r1976,_r956,_r957,_r958},[_d709];
+st.global.v4.u32 [_d1441],{_r946,_r947,_r948,_r949};add.s64 _d1441,_d1441,16;add.s32 _r1975,_r1975,-16;setp.gt.s32 _p389,_r1975,0;@_p389 bra _L278;bra.uni _L270;_L268:
+and.b64 _d71,_d1437,4611686018427387903;mov.b32 _r950,0;mov.b32 _r1976,_r950;bra.uni _L279;_L280: st.global.u64 [_d75],_d74;_L281: add.s32 _r1976,_r1976,1;setp.lt.u32 _p398,_r1976,_r108;
+@_p398 bra _L279;bra.uni _L282;_L279: .pragma "nounroll";cvt.u32.u64 _r107,_d681;sub.s32 _r951,_r1980,_r107;and.b32 _r108,_r951,65535;setp.ge.u32 _p391,_r1976,_r108;mov.b64 _d74,0;mov.b64 _d75,_d74;
+mov.b32 _r1977,_r950;@_p391 bra _L283;and.b32 _r959,_r107,65535;add.s32 _r960,_r1976,_r959;ld.b32 _r961,[_d746+4];add.s32 _r962,_r961,2147483647;and.b32 _r963,_r962,_r960;ld.b64 _d710,[_d746+32];
+mul.wide.u32 _d711,_r963,32;add.s64 _d708,_d710,_d711;ld.global.v4.u32 {_r952,_r953,_r954,_r955},[_d708];add.s64 _d709,_d708,16;ld.global.v4.u32 {_r1977,_r956,_r957,_r958},[_d709];
 cvt.u64.u32 _d712,_r953;shl.b64 _d713,_d712,32;cvt.u64.u32 _d714,_r952;or.b64 _d75,_d713,_d714;cvt.u64.u32 _d715,_r955;shl.b64 _d716,_d715,32;cvt.u64.u32 _d717,_r954;or.b64 _d74,_d716,_d717;_L283:
-setp.eq.b32 _p392,_r1976,4;@_p392 bra _L284;setp.ne.b32 _p393,_r1976,8;@_p393 bra _L285;and.b64 _d719,_d75,7;setp.ne.b64 _p395,_d719,0;@_p395 bra _L285;bra.uni _L280;_L284: and.b64 _d718,_d75,3;
-setp.eq.b64 _p394,_d718,0;@_p394 bra _L286;_L285: setp.eq.b32 _p396,_r1976,0;@_p396 bra _L281;cvt.u64.u32 _d1443,_r1976;_L287: .pragma "nounroll";cvt.u32.u64 _r965,_d74;st.global.u8 [_d75],_r965;
+setp.eq.b32 _p392,_r1977,4;@_p392 bra _L284;setp.ne.b32 _p393,_r1977,8;@_p393 bra _L285;and.b64 _d719,_d75,7;setp.ne.b64 _p395,_d719,0;@_p395 bra _L285;bra.uni _L280;_L284: and.b64 _d718,_d75,3;
+setp.eq.b64 _p394,_d718,0;@_p394 bra _L286;_L285: setp.eq.b32 _p396,_r1977,0;@_p396 bra _L281;cvt.u64.u32 _d1443,_r1977;_L287: .pragma "nounroll";cvt.u32.u64 _r965,_d74;st.global.u8 [_d75],_r965;
 add.s64 _d75,_d75,1;shr.u64 _d74,_d74,8;add.s64 _d1443,_d1443,-1;setp.ne.b64 _p397,_d1443,0;@_p397 bra _L287;bra.uni _L281;_L286: cvt.u32.u64 _r964,_d74;st.global.u32 [_d75],_r964;bra.uni _L281;_L282:
-{ .reg .b32 tmp; mov.b64 {tmp,_r966},_d1437; }{ .reg .b32 tmp; mov.b64 {tmp,_r967},_d681; }sub.s32 _r968,_r966,_r967;and.b32 _r1978,_r968,65535;setp.eq.b32 _p399,_r1978,0;@_p399 bra _L288;
-shr.u64 _d76,_d681,32;cvt.u32.u64 _r969,_d76;and.b32 _r1977,_r969,65535;bra.uni _L289;_L290: add.s32 _r1978,_r1978,-1;add.s32 _r1977,_r1977,1;setp.eq.b32 _p407,_r1978,0;@_p407 bra _L288;_L289:
-.pragma "nounroll";ld.b32 _r978,[_d746+4];shl.b32 _r979,_r978,1;add.s32 _r980,_r978,2147483647;and.b32 _r981,_r980,_r1977;add.s32 _r982,_r981,_r979;ld.b64 _d722,[_d746+32];mul.wide.u32 _d723,_r982,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r966},_d1437; }{ .reg .b32 tmp; mov.b64 {tmp,_r967},_d681; }sub.s32 _r968,_r966,_r967;and.b32 _r1979,_r968,65535;setp.eq.b32 _p399,_r1979,0;@_p399 bra _L288;
+shr.u64 _d76,_d681,32;cvt.u32.u64 _r969,_d76;and.b32 _r1978,_r969,65535;bra.uni _L289;_L290: add.s32 _r1979,_r1979,-1;add.s32 _r1978,_r1978,1;setp.eq.b32 _p407,_r1979,0;@_p407 bra _L288;_L289:
+.pragma "nounroll";ld.b32 _r978,[_d746+4];shl.b32 _r979,_r978,1;add.s32 _r980,_r978,2147483647;and.b32 _r981,_r980,_r1978;add.s32 _r982,_r981,_r979;ld.b64 _d722,[_d746+32];mul.wide.u32 _d723,_r982,32;
 add.s64 _d720,_d722,_d723;ld.global.v4.u32 {_r970,_r971,_r972,_r973},[_d720];add.s64 _d721,_d720,16;ld.global.v4.u32 {_r974,_r975,_r976,_r977},[_d721];cvt.u64.u32 _d82,_r976;and.b64 _d733,_d82,4;
 setp.ne.b64 _p402,_d733,0;@_p402 bra _L291;fence.acq_rel.gpu;bra.uni _L292;_L291: fence.acq_rel.sys;_L292: cvt.u64.u32 _d724,_r971;shl.b64 _d77,_d724,32;cvt.u64.u32 _d78,_r970;cvt.u64.u32 _d725,_r973;
 shl.b64 _d726,_d725,32;cvt.u64.u32 _d727,_r972;or.b64 _d79,_d726,_d727;cvt.u64.u32 _d728,_r975;shl.b64 _d729,_d728,32;cvt.u64.u32 _d730,_r974;or.b64 _d80,_d729,_d730;cvt.u64.u32 _d731,_r977;
 shl.b64 _d81,_d731,32;and.b64 _d732,_d82,3;setp.eq.b64 _p400,_d732,1;selp.b16 _s18,1,2,_p400;setp.eq.b64 _p401,_d732,0;selp.b16 _s4,0,_s18,_p401;and.b64 _d734,_d78,4294967294;or.b64 _d83,_d77,_d734;
-and.b64 _d735,_d78,1;setp.ne.b64 _p403,_d735,0;setp.eq.b16 _p859,_s4,2;@_p403 bra _L293;@_p859 bra _L294;setp.eq.b16 _p405,_s4,1;@_p405 bra _L295;bra.uni _L296;_L295:
-atom.relaxed.sys.global.add.u64 _d1444,[_d83],_d79;bra.uni _L297;_L293: @_p859 bra _L298;setp.eq.b16 _p404,_s4,1;@_p404 bra _L299;bra.uni _L300;_L299:
+and.b64 _d735,_d78,1;setp.ne.b64 _p403,_d735,0;setp.eq.b16 _p860,_s4,2;@_p403 bra _L293;@_p860 bra _L294;setp.eq.b16 _p405,_s4,1;@_p405 bra _L295;bra.uni _L296;_L295:
+atom.relaxed.sys.global.add.u64 _d1444,[_d83],_d79;bra.uni _L297;_L293: @_p860 bra _L298;setp.eq.b16 _p404,_s4,1;@_p404 bra _L299;bra.uni _L300;_L299:
 atom.relaxed.gpu.global.add.u64 _d1444,[_d83],_d79;bra.uni _L297;_L294: atom.relaxed.sys.global.cas.b64 _d1444,[_d83],_d80,_d79;bra.uni _L297;_L298:
 atom.relaxed.gpu.global.cas.b64 _d1444,[_d83],_d80,_d79;bra.uni _L297;_L296: st.relaxed.sys.global.u64 [_d83],_d79;mov.b64 _d1444,0;bra.uni _L297;_L300: st.relaxed.sys.global.u64 [_d83],_d79;
 mov.b64 _d1444,0;_L297: and.b64 _d736,_d82,4294967288;or.b64 _d737,_d81,_d736;setp.eq.b64 _p406,_d737,0;@_p406 bra _L290;st.relaxed.sys.global.u64 [_d737],_d1444;bra.uni _L290;_L288:
 mov.u64 _d738,%%globaltimer;shr.u64 _d740,_d738,18;cvt.u32.u64 _r983,_d740;add.s64 _d739,_d746,40;st.relaxed.gpu.global.u32 [_d739],_r983;st.relaxed.gpu.global.u64 [_d682],_d71;
 and.b64 _d741,_d1437,281474976710656;setp.ne.b64 _p408,_d741,0;@_p408 bra _L239;fence.acq_rel.sys;ld.b64 _d743,[_d746+24];add.s64 _d742,_d743,256;st.relaxed.sys.global.u64 [_d742],_d71;bra.uni _L239;
-_L250: setp.gt.u64 _p371,_d68,32000;mov.b32 _r1967,_r1983;@_p371 bra _L301;bra.uni _L238;_L301: shr.u64 _d674,_d68,7;min.u64 _d675,_d674,4000;cvt.u32.u64 _r913,_d675;nanosleep.u32 _r913;
-mov.b32 _r1967,_r1983;bra.uni _L238;_L256: ld.b64 _d617,[_d66+16];setp.eq.b64 _p351,_d617,0;mov.b64 _d1436,0;@_p351 bra _L257;ld.relaxed.gpu.global.u32 _r875,[_d617];and.b32 _r873,_r875,1;
+_L250: setp.gt.u64 _p371,_d68,32000;mov.b32 _r1968,_r1984;@_p371 bra _L301;bra.uni _L238;_L301: shr.u64 _d674,_d68,7;min.u64 _d675,_d674,4000;cvt.u32.u64 _r913,_d675;nanosleep.u32 _r913;
+mov.b32 _r1968,_r1984;bra.uni _L238;_L256: ld.b64 _d617,[_d66+16];setp.eq.b64 _p351,_d617,0;mov.b64 _d1436,0;@_p351 bra _L257;ld.relaxed.gpu.global.u32 _r875,[_d617];and.b32 _r873,_r875,1;
 setp.ne.b32 _p352,_r873,0;@_p352 bra _L257;or.b32 _r876,_r875,1;atom.acquire.gpu.global.cas.b32 _r874,[_d617],_r875,_r876;setp.ne.b32 _p353,_r874,_r875;@_p353 bra _L257;ld.b64 _d619,[_d617+24];
 add.s64 _d618,_d619,384;st.relaxed.sys.global.u32 [_d618],_r876;mov.b64 _d1436,_d617;bra.uni _L257;_L260: st.relaxed.gpu.global.u64 [_d624],_d625;mov.b64 _d1438,_d625;_L259: cvt.u32.u64 _r877,_d1438;
 cvt.u32.u64 _r878,_d620;sub.s32 _r879,_r877,_r878;and.b32 _r880,_r879,65535;min.u32 _r881,_r880,512;shr.u32 _r882,_r877,16;shr.u64 _d626,_d620,16;cvt.u32.u64 _r883,_d626;sub.s32 _r884,_r882,_r883;
@@ -2265,89 +2265,89 @@ sub.s32 _r889,_r887,_r888;and.b32 _r890,_r889,65535;min.u32 _r891,_r890,512;cvt.
 cvt.u64.u32 _d631,_r881;add.s64 _d632,_d620,_d631;and.b64 _d633,_d632,65535;cvt.u64.u32 _d634,_r886;add.s64 _d635,_d626,_d634;shl.b64 _d636,_d635,16;and.b64 _d637,_d636,4294901760;
 or.b64 _d638,_d637,_d633;add.s64 _d639,_d630,_d620;and.b64 _d640,_d639,281470681743360;or.b64 _d641,_d638,_d640;setp.eq.b64 _p359,_d641,_d1438;
 selp.b64 _d642,4611686018427387904,4611967493404098560,_p359;or.b64 _d1437,_d642,_d641;bra.uni _L265;_L266: mov.u64 _d751,%%globaltimer;sub.s64 _d753,_d751,_d609;setp.lt.u64 _p410,_d753,50000;
-add.s64 _d84,_d3,520;@_p410 bra _L302;atom.relaxed.gpu.global.add.u64 _d752,[_d84],_d753;_L302: setp.eq.b32 _p411,_r1979,0;mov.pred _p875,-1;@_p411 bra _L303;ld.b64 _d754,[_d3+184];
-setp.eq.b64 _p412,_d754,0;mov.b32 _r1981,0;mov.b32 _r1980,_r1981;@_p412 bra _L304;ld.relaxed.sys.global.u32 _r1980,[_d754];_L304: ld.b64 _d755,[_d3+192];ld.b64 _d756,[_d755+8];
-setp.eq.b64 _p413,_d756,0;@_p413 bra _L305;ld.relaxed.sys.global.u32 _r987,[_d756];shl.b32 _r988,_r987,4;and.b32 _r1981,_r988,65520;_L305: ld.acquire.gpu.global.u64 _d757,[_d611];
-cvt.u32.u64 _r989,_d757;add.s32 _r990,_r1980,_r989;shl.b32 _r991,_r990,17;or.b32 _r992,_r991,_r1981;or.b32 _r1982,_r992,65536;xor.b32 _r993,_r1982,_r1966;setp.gt.u32 _p414,_r993,65535;
-@_p414 bra _L306;setp.gt.u32 _p415,_r993,15;or.pred _p416,_p413,_p415;and.b32 _r994,_r1966,15;selp.b32 _r995,1,0,_p416;add.s32 _r996,_r994,_r995;or.b32 _r1982,_r996,_r1982;_L306:
-shr.u32 _r997,_r1982,3;and.b32 _r998,_r997,1;setp.ne.b32 _p417,_r998,0;setp.ne.b32 _p418,_r1979,6;or.pred _p419,_p418,_p417;ld.b64 _d85,[_d3+192];@_p419 bra _L307;ld.b64 _d758,[_d85];
-shr.u64 _d1435,_d758,3;mov.b32 _r1967,_r1983;mov.b32 _r1966,_r1982;bra.uni _L237;_L235: fence.acq_rel.gpu;_L236: atom.relaxed.sys.global.add.u64 _d1482,[_d4],_d88;add.s64 _d1407,_d3,512;
-mov.b64 _d1408,0;st.relaxed.gpu.global.u64 [_d1407],_d1408;@_p1 bra _L308;bra.uni _L309;_L308: fence.acq_rel.sys;mov.b32 _r2067,26;bra.uni _L6;_L309: fence.acq_rel.gpu;mov.b32 _r2067,26;bra.uni _L6;
+add.s64 _d84,_d3,520;@_p410 bra _L302;atom.relaxed.gpu.global.add.u64 _d752,[_d84],_d753;_L302: setp.eq.b32 _p411,_r1980,0;mov.pred _p876,-1;@_p411 bra _L303;ld.b64 _d754,[_d3+184];
+setp.eq.b64 _p412,_d754,0;mov.b32 _r1982,0;mov.b32 _r1981,_r1982;@_p412 bra _L304;ld.relaxed.sys.global.u32 _r1981,[_d754];_L304: ld.b64 _d755,[_d3+192];ld.b64 _d756,[_d755+8];
+setp.eq.b64 _p413,_d756,0;@_p413 bra _L305;ld.relaxed.sys.global.u32 _r987,[_d756];shl.b32 _r988,_r987,4;and.b32 _r1982,_r988,65520;_L305: ld.acquire.gpu.global.u64 _d757,[_d611];
+cvt.u32.u64 _r989,_d757;add.s32 _r990,_r1981,_r989;shl.b32 _r991,_r990,17;or.b32 _r992,_r991,_r1982;or.b32 _r1983,_r992,65536;xor.b32 _r993,_r1983,_r1967;setp.gt.u32 _p414,_r993,65535;
+@_p414 bra _L306;setp.gt.u32 _p415,_r993,15;or.pred _p416,_p413,_p415;and.b32 _r994,_r1967,15;selp.b32 _r995,1,0,_p416;add.s32 _r996,_r994,_r995;or.b32 _r1983,_r996,_r1983;_L306:
+shr.u32 _r997,_r1983,3;and.b32 _r998,_r997,1;setp.ne.b32 _p417,_r998,0;setp.ne.b32 _p418,_r1980,6;or.pred _p419,_p418,_p417;ld.b64 _d85,[_d3+192];@_p419 bra _L307;ld.b64 _d758,[_d85];
+shr.u64 _d1435,_d758,3;mov.b32 _r1968,_r1984;mov.b32 _r1967,_r1983;bra.uni _L237;_L235: fence.acq_rel.gpu;_L236: atom.relaxed.sys.global.add.u64 _d1482,[_d4],_d88;add.s64 _d1407,_d3,512;
+mov.b64 _d1408,0;st.relaxed.gpu.global.u64 [_d1407],_d1408;@_p1 bra _L308;bra.uni _L309;_L308: fence.acq_rel.sys;mov.b32 _r2068,26;bra.uni _L6;_L309: fence.acq_rel.gpu;mov.b32 _r2068,26;bra.uni _L6;
 _L307: ld.b64 _d759,[_d85+96];setp.eq.b64 _p420,_d759,0;@_p420 bra _L310;add.s64 _d760,_d85,104;mov.b32 _r1000,1;atom.relaxed.gpu.global.add.u32 _r999,[_d760],_r1000;add.s32 _r109,_r999,1;
 and.b32 _r110,_r109,15;shl.b32 _r1002,_r1000,_r110;add.s64 _d774,_d85,108;atom.acquire.gpu.global.or.b32 _r1001,[_d774],_r1002;and.b32 _r1003,_r1002,_r1001;setp.ne.b32 _p421,_r1003,0;@_p421 bra _L310;
 ld.b64 _d775,[_d85+96];mul.wide.u32 _d776,_r110,64;add.s64 _d761,_d775,_d776;mov.b64 _d762,0;st.relaxed.sys.global.u64 [_d761],_d762;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d763,[_d3];
 shr.u64 _d768,_d763,32;ld.acquire.gpu.global.u64 _d764,[_d611];and.b64 _d766,_d764,4294967295;add.s64 _d765,_d761,40;st.relaxed.sys.global.u64 [_d765],_d766;add.s64 _d767,_d761,32;
-st.relaxed.sys.global.u64 [_d767],_d768;add.s64 _d769,_d761,24;st.relaxed.sys.global.u64 [_d769],_d762;add.s64 _d770,_d761,16;st.relaxed.sys.global.u64 [_d770],_d3;shl.b32 _r1011,_r1979,16;
+st.relaxed.sys.global.u64 [_d767],_d768;add.s64 _d769,_d761,24;st.relaxed.sys.global.u64 [_d769],_d762;add.s64 _d770,_d761,16;st.relaxed.sys.global.u64 [_d770],_d3;shl.b32 _r1011,_r1980,16;
 or.b32 _r1012,_r1011,774;mov.u32 _r1004,%%ctaid.x;mov.u32 _r1005,%%ctaid.y;mov.u32 _r1006,%%ctaid.z;mov.u32 _r1007,%%nctaid.y;mad.lo.s32 _r1013,_r1007,_r1006,_r1005;mov.u32 _r1008,%%nctaid.x;
 mad.lo.s32 _r1014,_r1013,_r1008,_r1004;cvt.u64.u32 _d777,_r1014;shl.b64 _d778,_d777,32;cvt.u64.u32 _d779,_r1012;or.b64 _d772,_d778,_d779;add.s64 _d771,_d761,8;st.relaxed.sys.global.u64 [_d771],_d772;
 cvt.u64.u32 _d773,_r109;st.release.sys.global.u64 [_d761],_d773;not.b32 _r1010,_r1002;atom.release.gpu.global.and.b32 _r1009,[_d774],_r1010;_L310: add.s64 _d780,_d3,548;mov.b32 _r1015,1;
-st.relaxed.gpu.global.u32 [_d780],_r1015;ld.relaxed.gpu.global.u64 _d1445,[_d611];_L311: .pragma "nounroll";shr.u64 _d86,_d1445,32;setp.ne.b64 _p422,_d86,0;@_p422 bra _L312;cvt.u64.u32 _d782,_r1979;
-shl.b64 _d783,_d782,32;or.b64 _d781,_d1445,_d783;atom.release.gpu.global.cas.b64 _d87,[_d611],_d1445,_d781;setp.eq.b64 _p426,_d87,_d1445;mov.pred _p875,0;mov.b64 _d1445,_d87;mov.b32 _r1983,_r1979;
-@_p426 bra _L303;bra.uni _L311;_L312: cvt.u32.u64 _r1016,_d86;setp.gt.u64 _p423,_d1445,111669149695;selp.b32 _r111,24,_r1016,_p423;mov.b32 _r1983,7;mov.pred _p875,0;setp.eq.b32 _p424,_r111,6;
-@_p424 bra _L303;setp.eq.b32 _p425,_r111,10;@_p425 bra _L303;mov.b32 _r1983,_r111;_L303: mov.b64 _d1482,0;mov.b32 _r2067,_r1983;@_p875 bra _L313;bra.uni _L6;_L313: add.s64 _d784,_d3,256;
-ld.relaxed.gpu.global.u32 _r1017,[_d784];setp.gt.u32 _p427,_r1017,1;setp.eq.b32 _p428,_r1983,32;mov.b32 _r1984,0;@_p428 bra _L314;ld.b32 _r1984,[_d3+244];_L314: selp.b32 _r112,3,1,_p427;
-ld.b32 _r1018,[_d3+168];and.b32 _r1019,_r1018,1;setp.ne.b32 _p429,_r1019,0;@_p429 bra _L315;fence.acq_rel.sys;_L315: add.s32 _r1030,_r1984,_r112;add.s64 _d785,_d3,128;
+st.relaxed.gpu.global.u32 [_d780],_r1015;ld.relaxed.gpu.global.u64 _d1445,[_d611];_L311: .pragma "nounroll";shr.u64 _d86,_d1445,32;setp.ne.b64 _p422,_d86,0;@_p422 bra _L312;cvt.u64.u32 _d782,_r1980;
+shl.b64 _d783,_d782,32;or.b64 _d781,_d1445,_d783;atom.release.gpu.global.cas.b64 _d87,[_d611],_d1445,_d781;setp.eq.b64 _p426,_d87,_d1445;mov.pred _p876,0;mov.b64 _d1445,_d87;mov.b32 _r1984,_r1980;
+@_p426 bra _L303;bra.uni _L311;_L312: cvt.u32.u64 _r1016,_d86;setp.gt.u64 _p423,_d1445,111669149695;selp.b32 _r111,24,_r1016,_p423;mov.b32 _r1984,7;mov.pred _p876,0;setp.eq.b32 _p424,_r111,6;
+@_p424 bra _L303;setp.eq.b32 _p425,_r111,10;@_p425 bra _L303;mov.b32 _r1984,_r111;_L303: mov.b64 _d1482,0;mov.b32 _r2068,_r1984;@_p876 bra _L313;bra.uni _L6;_L313: add.s64 _d784,_d3,256;
+ld.relaxed.gpu.global.u32 _r1017,[_d784];setp.gt.u32 _p427,_r1017,1;setp.eq.b32 _p428,_r1984,32;mov.b32 _r1985,0;@_p428 bra _L314;ld.b32 _r1985,[_d3+244];_L314: selp.b32 _r112,3,1,_p427;
+ld.b32 _r1018,[_d3+168];and.b32 _r1019,_r1018,1;setp.ne.b32 _p429,_r1019,0;@_p429 bra _L315;fence.acq_rel.sys;_L315: add.s32 _r1030,_r1985,_r112;add.s64 _d785,_d3,128;
 ld.global.v4.u32 {_r1020,_r1021,_r1022,_r1023},[_d785];add.s64 _d786,_d3,144;ld.global.v4.u32 {_r1024,_r1025,_r1026,_r1027},[_d786];add.s64 _d787,_d3,160;
-ld.global.v4.u32 {_r1985,_r116,_r1986,_r1028},[_d787];cvt.u64.u32 _d791,_r1020;cvt.u64.u32 _d792,_r1021;shl.b64 _d793,_d792,32;or.b64 _d1446,_d793,_d791;cvt.u64.u32 _d794,_r1022;
+ld.global.v4.u32 {_r1986,_r116,_r1987,_r1028},[_d787];cvt.u64.u32 _d791,_r1020;cvt.u64.u32 _d792,_r1021;shl.b64 _d793,_d792,32;or.b64 _d1446,_d793,_d791;cvt.u64.u32 _d794,_r1022;
 cvt.u64.u32 _d795,_r1023;shl.b64 _d796,_d795,32;or.b64 _d94,_d796,_d794;cvt.u64.u32 _d797,_r1024;cvt.u64.u32 _d798,_r1025;shl.b64 _d799,_d798,32;or.b64 _d95,_d799,_d797;cvt.u64.u32 _d800,_r1026;
 cvt.u64.u32 _d801,_r1027;shl.b64 _d802,_d801,32;or.b64 _d96,_d802,_d800;cvt.u64.u32 _d89,_r1030;mul.lo.s64 _d90,_d89,4294967304;mov.u32 _r1029,%%lanemask_lt; shr.u32 _r1029,_r1029,31;
 cvt.u64.u32 _d91,_r1029;or.b64 _d789,_d90,_d91;atom.relaxed.gpu.global.add.u64 _d788,[_d3],_d789;ld.acquire.gpu.global.u64 _d790,[_d611];{ .reg .b32 tmp; mov.b64 {tmp,_r113},_d788; }
-setp.gt.u64 _p430,_d790,4294967295;cvt.u32.u64 _r1031,_d790;sub.s32 _r1032,_r113,_r1985;add.s32 _r115,_r1032,_r1030;sub.s32 _r1033,_r1031,_r115;setp.lt.s32 _p431,_r1033,0;or.pred _p2,_p430,_p431;
-mov.b32 _r1987,0;not.pred _p432,_p2;add.s64 _d1229,_d3,528;@_p432 bra _L316;mov.b32 _r1988,0;mov.b64 _d1447,100000;_L317: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d803,[_d3];
+setp.gt.u64 _p430,_d790,4294967295;cvt.u32.u64 _r1031,_d790;sub.s32 _r1032,_r113,_r1986;add.s32 _r115,_r1032,_r1030;sub.s32 _r1033,_r1031,_r115;setp.lt.s32 _p431,_r1033,0;or.pred _p2,_p430,_p431;
+mov.b32 _r1988,0;not.pred _p432,_p2;add.s64 _d1229,_d3,528;@_p432 bra _L316;mov.b32 _r1989,0;mov.b64 _d1447,100000;_L317: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d803,[_d3];
 cvt.u32.u64 _r1034,_d803;shr.u32 _r1035,_r1034,3;setp.ne.b32 _p433,_r1035,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1036},_d803; }sub.s32 _r1037,_r1036,_r1035;and.b32 _r1038,_r1037,31;
 setp.eq.b32 _p434,_r1038,0;selp.b32 _r1039,-31,0,_p434;selp.b32 _r1040,_r1039,0,_p433;add.s32 _r1041,_r115,_r1035;sub.s32 _r1042,_r1036,_r1041;add.s32 _r1043,_r1042,_r1040;setp.gt.s32 _p435,_r1043,-1;
-mov.b32 _r2001,26;@_p435 bra _L318;ld.b64 _d97,[_d3+136];ld.v2.b64 {_d98,_d99},[_d3+144];ld.v4.b32 {_r117,_r118,_r119,_r1044},[_d3+160];mov.b64 _d805,2;
+mov.b32 _r2002,26;@_p435 bra _L318;ld.b64 _d97,[_d3+136];ld.v2.b64 {_d98,_d99},[_d3+144];ld.v4.b32 {_r117,_r118,_r119,_r1044},[_d3+160];mov.b64 _d805,2;
 atom.release.gpu.global.or.b64 _d804,[_d3],_d805;and.b64 _d806,_d804,2;setp.ne.b64 _p436,_d806,0;@_p436 bra _L318;and.b64 _d807,_d804,1;setp.ne.b64 _p437,_d807,0;not.pred _p438,_p437;@_p438 bra _L319;
 mov.u64 _d1448,%%globaltimer;ld.relaxed.gpu.global.u64 _d808,[_d3];and.b64 _d809,_d808,1;setp.ne.b64 _p439,_d809,0;not.pred _p440,_p439;@_p440 bra _L319;bra.uni _L320;_L319: mov.b64 _d821,3;
 atom.acquire.gpu.global.xor.b64 _d820,[_d3],_d821;{ .reg .b32 tmp; mov.b64 {tmp,_r120},_d820; }cvt.u32.u64 _r1047,_d820;shr.u32 _r1048,_r1047,3;sub.s32 _r121,_r120,_r1048;shr.u64 _d822,_d820,2;
-and.b64 _d823,_d822,1;setp.ne.b64 _p451,_d823,0;setp.eq.b32 _p452,_r1048,0;or.pred _p453,_p451,_p452;mov.b32 _r1994,_r121;@_p453 bra _L321;bra.uni _L322;_L321: setp.eq.b32 _p484,_r1994,_r121;
-@_p484 bra _L323;and.b32 _r141,_r119,1;setp.eq.b32 _p485,_r141,0;@_p485 bra _L324;bra.uni _L325;_L324: fence.acq_rel.gpu;bra.uni _L326;_L327: setp.eq.b32 _p482,_r1991,0;@_p482 bra _L321;
-add.s32 _r1994,_r1991,_r1994;sub.s32 _r1992,_r1994,_r120;_L328: setp.lt.s32 _p483,_r1992,0;@_p483 bra _L322;bra.uni _L321;_L322: .pragma "nounroll";add.s32 _r123,_r117,-1;and.b32 _r1049,_r1994,_r123;
-shr.u32 _r1050,_r1049,5;mul.wide.u32 _d840,_r1050,8;add.s64 _d825,_d97,_d840;ld.relaxed.gpu.global.u64 _d824,[_d825];add.s32 _r1051,_r1994,32;and.b32 _r1052,_r1051,_r123;shr.u32 _r1053,_r1052,5;
-mul.wide.u32 _d841,_r1053,8;add.s64 _d827,_d97,_d841;ld.relaxed.gpu.global.u64 _d826,[_d827];add.s32 _r1054,_r1994,64;and.b32 _r1055,_r1054,_r123;shr.u32 _r1056,_r1055,5;mul.wide.u32 _d842,_r1056,8;
-add.s64 _d829,_d97,_d842;ld.relaxed.gpu.global.u64 _d828,[_d829];add.s32 _r1057,_r1994,96;and.b32 _r1058,_r1057,_r123;shr.u32 _r1059,_r1058,5;mul.wide.u32 _d843,_r1059,8;add.s64 _d831,_d97,_d843;
-ld.relaxed.gpu.global.u64 _d830,[_d831];add.s32 _r1060,_r1994,128;and.b32 _r1061,_r1060,_r123;shr.u32 _r1062,_r1061,5;mul.wide.u32 _d844,_r1062,8;add.s64 _d833,_d97,_d844;
-ld.relaxed.gpu.global.u64 _d832,[_d833];add.s32 _r1063,_r1994,160;and.b32 _r1064,_r1063,_r123;shr.u32 _r1065,_r1064,5;mul.wide.u32 _d845,_r1065,8;add.s64 _d835,_d97,_d845;
-ld.relaxed.gpu.global.u64 _d834,[_d835];add.s32 _r1066,_r1994,192;and.b32 _r1067,_r1066,_r123;shr.u32 _r1068,_r1067,5;mul.wide.u32 _d846,_r1068,8;add.s64 _d837,_d97,_d846;
-ld.relaxed.gpu.global.u64 _d836,[_d837];add.s32 _r1069,_r1994,224;and.b32 _r1070,_r1069,_r123;shr.u32 _r1071,_r1070,5;mul.wide.u32 _d847,_r1071,8;add.s64 _d839,_d97,_d847;
-ld.relaxed.gpu.global.u64 _d838,[_d839];cvt.u32.u64 _r1072,_d824;max.u32 _r131,_r117,32;and.b32 _r1073,_r1994,_r131;setp.ne.b32 _p454,_r1073,0;selp.b32 _r1074,-1,0,_p454;xor.b32 _r1075,_r1072,_r1074;
-and.b32 _r1076,_r1994,31;shr.u32 _r1077,_r1075,_r1076;not.b32 _r132,_r1077;setp.eq.b32 _p455,_r132,0;mov.b32 _r1990,32;@_p455 bra _L329;add.s32 _r1078,_r132,-1;not.b32 _r1079,_r132;
-and.b32 _r1080,_r1079,_r1078;popc.b32 _r1990,_r1080;_L329: and.b32 _r130,_r1994,-32;add.s32 _r1994,_r1990,_r1994;sub.s32 _r1081,_r1994,_r130;add.s32 _r1082,_r1081,-32;setp.lt.s32 _p456,_r1082,0;
-@_p456 bra _L330;cvt.u32.u64 _r1083,_d826;and.b32 _r1084,_r1994,_r131;setp.ne.b32 _p457,_r1084,0;selp.b32 _r1085,-1,0,_p457;xor.b32 _r1086,_r1083,_r1085;and.b32 _r1087,_r1994,31;
-shr.u32 _r1088,_r1086,_r1087;not.b32 _r134,_r1088;setp.eq.b32 _p458,_r134,0;mov.b32 _r1993,32;@_p458 bra _L331;add.s32 _r1089,_r134,-1;not.b32 _r1090,_r134;and.b32 _r1091,_r1090,_r1089;
-popc.b32 _r1993,_r1091;_L331: add.s32 _r1994,_r1993,_r1994;_L330: sub.s32 _r1092,_r1994,_r130;add.s32 _r1093,_r1092,-64;setp.lt.s32 _p459,_r1093,0;@_p459 bra _L332;cvt.u32.u64 _r124,_d828;
-and.b32 _r1094,_r1994,_r131;setp.ne.b32 _p460,_r1094,0;selp.b32 _r1095,-1,0,_p460;xor.b32 _r1096,_r124,_r1095;and.b32 _r1097,_r1994,31;shr.u32 _r1098,_r1096,_r1097;not.b32 _r135,_r1098;
-setp.eq.b32 _p461,_r135,0;mov.b32 _r1995,32;@_p461 bra _L333;add.s32 _r1099,_r135,-1;not.b32 _r1100,_r135;and.b32 _r1101,_r1100,_r1099;popc.b32 _r1995,_r1101;_L333: add.s32 _r1994,_r1995,_r1994;_L332:
-sub.s32 _r1102,_r1994,_r130;add.s32 _r1103,_r1102,-96;setp.lt.s32 _p462,_r1103,0;@_p462 bra _L334;cvt.u32.u64 _r125,_d830;and.b32 _r1104,_r1994,_r131;setp.ne.b32 _p463,_r1104,0;
-selp.b32 _r1105,-1,0,_p463;xor.b32 _r1106,_r125,_r1105;and.b32 _r1107,_r1994,31;shr.u32 _r1108,_r1106,_r1107;not.b32 _r136,_r1108;setp.eq.b32 _p464,_r136,0;mov.b32 _r1996,32;@_p464 bra _L335;
-add.s32 _r1109,_r136,-1;not.b32 _r1110,_r136;and.b32 _r1111,_r1110,_r1109;popc.b32 _r1996,_r1111;_L335: add.s32 _r1994,_r1996,_r1994;_L334: sub.s32 _r1112,_r1994,_r130;add.s32 _r1113,_r1112,-128;
-setp.lt.s32 _p465,_r1113,0;@_p465 bra _L336;cvt.u32.u64 _r126,_d832;and.b32 _r1114,_r1994,_r131;setp.ne.b32 _p466,_r1114,0;selp.b32 _r1115,-1,0,_p466;xor.b32 _r1116,_r126,_r1115;
-and.b32 _r1117,_r1994,31;shr.u32 _r1118,_r1116,_r1117;not.b32 _r137,_r1118;setp.eq.b32 _p467,_r137,0;mov.b32 _r1997,32;@_p467 bra _L337;add.s32 _r1119,_r137,-1;not.b32 _r1120,_r137;
-and.b32 _r1121,_r1120,_r1119;popc.b32 _r1997,_r1121;_L337: add.s32 _r1994,_r1997,_r1994;_L336: sub.s32 _r1122,_r1994,_r130;add.s32 _r1123,_r1122,-160;setp.lt.s32 _p468,_r1123,0;@_p468 bra _L338;
-cvt.u32.u64 _r127,_d834;and.b32 _r1124,_r1994,_r131;setp.ne.b32 _p469,_r1124,0;selp.b32 _r1125,-1,0,_p469;xor.b32 _r1126,_r127,_r1125;and.b32 _r1127,_r1994,31;shr.u32 _r1128,_r1126,_r1127;
-not.b32 _r138,_r1128;setp.eq.b32 _p470,_r138,0;mov.b32 _r1998,32;@_p470 bra _L339;add.s32 _r1129,_r138,-1;not.b32 _r1130,_r138;and.b32 _r1131,_r1130,_r1129;popc.b32 _r1998,_r1131;_L339:
-add.s32 _r1994,_r1998,_r1994;_L338: sub.s32 _r1132,_r1994,_r130;add.s32 _r1133,_r1132,-192;setp.lt.s32 _p471,_r1133,0;@_p471 bra _L340;cvt.u32.u64 _r128,_d836;and.b32 _r1134,_r1994,_r131;
-setp.ne.b32 _p472,_r1134,0;selp.b32 _r1135,-1,0,_p472;xor.b32 _r1136,_r128,_r1135;and.b32 _r1137,_r1994,31;shr.u32 _r1138,_r1136,_r1137;not.b32 _r139,_r1138;setp.eq.b32 _p473,_r139,0;
-mov.b32 _r1999,32;@_p473 bra _L341;add.s32 _r1139,_r139,-1;not.b32 _r1140,_r139;and.b32 _r1141,_r1140,_r1139;popc.b32 _r1999,_r1141;_L341: add.s32 _r1994,_r1999,_r1994;_L340:
-sub.s32 _r1142,_r1994,_r130;add.s32 _r1143,_r1142,-224;setp.lt.s32 _p474,_r1143,0;@_p474 bra _L342;cvt.u32.u64 _r129,_d838;and.b32 _r1144,_r1994,_r131;setp.ne.b32 _p475,_r1144,0;
-selp.b32 _r1145,-1,0,_p475;xor.b32 _r1146,_r129,_r1145;and.b32 _r1147,_r1994,31;shr.u32 _r1148,_r1146,_r1147;not.b32 _r140,_r1148;setp.eq.b32 _p476,_r140,0;mov.b32 _r2000,32;@_p476 bra _L343;
-add.s32 _r1149,_r140,-1;not.b32 _r1150,_r140;and.b32 _r1151,_r1150,_r1149;popc.b32 _r2000,_r1151;_L343: add.s32 _r1994,_r2000,_r1994;_L342: add.s32 _r1152,_r130,256;setp.ne.b32 _p477,_r1994,_r1152;
-sub.s32 _r1992,_r1994,_r120;setp.lt.s32 _p478,_r1992,0;and.pred _p479,_p477,_p478;@_p479 bra _L344;bra.uni _L328;_L344: and.b32 _r1153,_r1994,31;or.b32 _r1154,_r1153,32;mov.b64 _d851,1;
-shl.b64 _d850,_d851,_r1154;and.b32 _r1155,_r1994,_r123;shr.u32 _r1156,_r1155,5;mul.wide.u32 _d852,_r1156,8;add.s64 _d849,_d97,_d852;atom.relaxed.gpu.global.or.b64 _d848,[_d849],_d850;
-and.b32 _r1157,_r1994,_r131;setp.ne.b32 _p480,_r1157,0;cvt.u32.u64 _r1158,_d848;selp.b32 _r1159,-1,0,_p480;xor.b32 _r1160,_r1158,_r1159;shr.u32 _r1161,_r1160,_r1153;not.b32 _r133,_r1161;
-setp.eq.b32 _p481,_r133,0;mov.b32 _r1991,32;@_p481 bra _L327;add.s32 _r1162,_r133,-1;not.b32 _r1163,_r133;and.b32 _r1164,_r1163,_r1162;popc.b32 _r1991,_r1164;bra.uni _L327;_L320: mov.b32 _r1989,0;
+and.b64 _d823,_d822,1;setp.ne.b64 _p451,_d823,0;setp.eq.b32 _p452,_r1048,0;or.pred _p453,_p451,_p452;mov.b32 _r1995,_r121;@_p453 bra _L321;bra.uni _L322;_L321: setp.eq.b32 _p484,_r1995,_r121;
+@_p484 bra _L323;and.b32 _r141,_r119,1;setp.eq.b32 _p485,_r141,0;@_p485 bra _L324;bra.uni _L325;_L324: fence.acq_rel.gpu;bra.uni _L326;_L327: setp.eq.b32 _p482,_r1992,0;@_p482 bra _L321;
+add.s32 _r1995,_r1992,_r1995;sub.s32 _r1993,_r1995,_r120;_L328: setp.lt.s32 _p483,_r1993,0;@_p483 bra _L322;bra.uni _L321;_L322: .pragma "nounroll";add.s32 _r123,_r117,-1;and.b32 _r1049,_r1995,_r123;
+shr.u32 _r1050,_r1049,5;mul.wide.u32 _d840,_r1050,8;add.s64 _d825,_d97,_d840;ld.relaxed.gpu.global.u64 _d824,[_d825];add.s32 _r1051,_r1995,32;and.b32 _r1052,_r1051,_r123;shr.u32 _r1053,_r1052,5;
+mul.wide.u32 _d841,_r1053,8;add.s64 _d827,_d97,_d841;ld.relaxed.gpu.global.u64 _d826,[_d827];add.s32 _r1054,_r1995,64;and.b32 _r1055,_r1054,_r123;shr.u32 _r1056,_r1055,5;mul.wide.u32 _d842,_r1056,8;
+add.s64 _d829,_d97,_d842;ld.relaxed.gpu.global.u64 _d828,[_d829];add.s32 _r1057,_r1995,96;and.b32 _r1058,_r1057,_r123;shr.u32 _r1059,_r1058,5;mul.wide.u32 _d843,_r1059,8;add.s64 _d831,_d97,_d843;
+ld.relaxed.gpu.global.u64 _d830,[_d831];add.s32 _r1060,_r1995,128;and.b32 _r1061,_r1060,_r123;shr.u32 _r1062,_r1061,5;mul.wide.u32 _d844,_r1062,8;add.s64 _d833,_d97,_d844;
+ld.relaxed.gpu.global.u64 _d832,[_d833];add.s32 _r1063,_r1995,160;and.b32 _r1064,_r1063,_r123;shr.u32 _r1065,_r1064,5;mul.wide.u32 _d845,_r1065,8;add.s64 _d835,_d97,_d845;
+ld.relaxed.gpu.global.u64 _d834,[_d835];add.s32 _r1066,_r1995,192;and.b32 _r1067,_r1066,_r123;shr.u32 _r1068,_r1067,5;mul.wide.u32 _d846,_r1068,8;add.s64 _d837,_d97,_d846;
+ld.relaxed.gpu.global.u64 _d836,[_d837];add.s32 _r1069,_r1995,224;and.b32 _r1070,_r1069,_r123;shr.u32 _r1071,_r1070,5;mul.wide.u32 _d847,_r1071,8;add.s64 _d839,_d97,_d847;
+ld.relaxed.gpu.global.u64 _d838,[_d839];cvt.u32.u64 _r1072,_d824;max.u32 _r131,_r117,32;and.b32 _r1073,_r1995,_r131;setp.ne.b32 _p454,_r1073,0;selp.b32 _r1074,-1,0,_p454;xor.b32 _r1075,_r1072,_r1074;
+and.b32 _r1076,_r1995,31;shr.u32 _r1077,_r1075,_r1076;not.b32 _r132,_r1077;setp.eq.b32 _p455,_r132,0;mov.b32 _r1991,32;@_p455 bra _L329;add.s32 _r1078,_r132,-1;not.b32 _r1079,_r132;
+and.b32 _r1080,_r1079,_r1078;popc.b32 _r1991,_r1080;_L329: and.b32 _r130,_r1995,-32;add.s32 _r1995,_r1991,_r1995;sub.s32 _r1081,_r1995,_r130;add.s32 _r1082,_r1081,-32;setp.lt.s32 _p456,_r1082,0;
+@_p456 bra _L330;cvt.u32.u64 _r1083,_d826;and.b32 _r1084,_r1995,_r131;setp.ne.b32 _p457,_r1084,0;selp.b32 _r1085,-1,0,_p457;xor.b32 _r1086,_r1083,_r1085;and.b32 _r1087,_r1995,31;
+shr.u32 _r1088,_r1086,_r1087;not.b32 _r134,_r1088;setp.eq.b32 _p458,_r134,0;mov.b32 _r1994,32;@_p458 bra _L331;add.s32 _r1089,_r134,-1;not.b32 _r1090,_r134;and.b32 _r1091,_r1090,_r1089;
+popc.b32 _r1994,_r1091;_L331: add.s32 _r1995,_r1994,_r1995;_L330: sub.s32 _r1092,_r1995,_r130;add.s32 _r1093,_r1092,-64;setp.lt.s32 _p459,_r1093,0;@_p459 bra _L332;cvt.u32.u64 _r124,_d828;
+and.b32 _r1094,_r1995,_r131;setp.ne.b32 _p460,_r1094,0;selp.b32 _r1095,-1,0,_p460;xor.b32 _r1096,_r124,_r1095;and.b32 _r1097,_r1995,31;shr.u32 _r1098,_r1096,_r1097;not.b32 _r135,_r1098;
+setp.eq.b32 _p461,_r135,0;mov.b32 _r1996,32;@_p461 bra _L333;add.s32 _r1099,_r135,-1;not.b32 _r1100,_r135;and.b32 _r1101,_r1100,_r1099;popc.b32 _r1996,_r1101;_L333: add.s32 _r1995,_r1996,_r1995;_L332:
+sub.s32 _r1102,_r1995,_r130;add.s32 _r1103,_r1102,-96;setp.lt.s32 _p462,_r1103,0;@_p462 bra _L334;cvt.u32.u64 _r125,_d830;and.b32 _r1104,_r1995,_r131;setp.ne.b32 _p463,_r1104,0;
+selp.b32 _r1105,-1,0,_p463;xor.b32 _r1106,_r125,_r1105;and.b32 _r1107,_r1995,31;shr.u32 _r1108,_r1106,_r1107;not.b32 _r136,_r1108;setp.eq.b32 _p464,_r136,0;mov.b32 _r1997,32;@_p464 bra _L335;
+add.s32 _r1109,_r136,-1;not.b32 _r1110,_r136;and.b32 _r1111,_r1110,_r1109;popc.b32 _r1997,_r1111;_L335: add.s32 _r1995,_r1997,_r1995;_L334: sub.s32 _r1112,_r1995,_r130;add.s32 _r1113,_r1112,-128;
+setp.lt.s32 _p465,_r1113,0;@_p465 bra _L336;cvt.u32.u64 _r126,_d832;and.b32 _r1114,_r1995,_r131;setp.ne.b32 _p466,_r1114,0;selp.b32 _r1115,-1,0,_p466;xor.b32 _r1116,_r126,_r1115;
+and.b32 _r1117,_r1995,31;shr.u32 _r1118,_r1116,_r1117;not.b32 _r137,_r1118;setp.eq.b32 _p467,_r137,0;mov.b32 _r1998,32;@_p467 bra _L337;add.s32 _r1119,_r137,-1;not.b32 _r1120,_r137;
+and.b32 _r1121,_r1120,_r1119;popc.b32 _r1998,_r1121;_L337: add.s32 _r1995,_r1998,_r1995;_L336: sub.s32 _r1122,_r1995,_r130;add.s32 _r1123,_r1122,-160;setp.lt.s32 _p468,_r1123,0;@_p468 bra _L338;
+cvt.u32.u64 _r127,_d834;and.b32 _r1124,_r1995,_r131;setp.ne.b32 _p469,_r1124,0;selp.b32 _r1125,-1,0,_p469;xor.b32 _r1126,_r127,_r1125;and.b32 _r1127,_r1995,31;shr.u32 _r1128,_r1126,_r1127;
+not.b32 _r138,_r1128;setp.eq.b32 _p470,_r138,0;mov.b32 _r1999,32;@_p470 bra _L339;add.s32 _r1129,_r138,-1;not.b32 _r1130,_r138;and.b32 _r1131,_r1130,_r1129;popc.b32 _r1999,_r1131;_L339:
+add.s32 _r1995,_r1999,_r1995;_L338: sub.s32 _r1132,_r1995,_r130;add.s32 _r1133,_r1132,-192;setp.lt.s32 _p471,_r1133,0;@_p471 bra _L340;cvt.u32.u64 _r128,_d836;and.b32 _r1134,_r1995,_r131;
+setp.ne.b32 _p472,_r1134,0;selp.b32 _r1135,-1,0,_p472;xor.b32 _r1136,_r128,_r1135;and.b32 _r1137,_r1995,31;shr.u32 _r1138,_r1136,_r1137;not.b32 _r139,_r1138;setp.eq.b32 _p473,_r139,0;
+mov.b32 _r2000,32;@_p473 bra _L341;add.s32 _r1139,_r139,-1;not.b32 _r1140,_r139;and.b32 _r1141,_r1140,_r1139;popc.b32 _r2000,_r1141;_L341: add.s32 _r1995,_r2000,_r1995;_L340:
+sub.s32 _r1142,_r1995,_r130;add.s32 _r1143,_r1142,-224;setp.lt.s32 _p474,_r1143,0;@_p474 bra _L342;cvt.u32.u64 _r129,_d838;and.b32 _r1144,_r1995,_r131;setp.ne.b32 _p475,_r1144,0;
+selp.b32 _r1145,-1,0,_p475;xor.b32 _r1146,_r129,_r1145;and.b32 _r1147,_r1995,31;shr.u32 _r1148,_r1146,_r1147;not.b32 _r140,_r1148;setp.eq.b32 _p476,_r140,0;mov.b32 _r2001,32;@_p476 bra _L343;
+add.s32 _r1149,_r140,-1;not.b32 _r1150,_r140;and.b32 _r1151,_r1150,_r1149;popc.b32 _r2001,_r1151;_L343: add.s32 _r1995,_r2001,_r1995;_L342: add.s32 _r1152,_r130,256;setp.ne.b32 _p477,_r1995,_r1152;
+sub.s32 _r1993,_r1995,_r120;setp.lt.s32 _p478,_r1993,0;and.pred _p479,_p477,_p478;@_p479 bra _L344;bra.uni _L328;_L344: and.b32 _r1153,_r1995,31;or.b32 _r1154,_r1153,32;mov.b64 _d851,1;
+shl.b64 _d850,_d851,_r1154;and.b32 _r1155,_r1995,_r123;shr.u32 _r1156,_r1155,5;mul.wide.u32 _d852,_r1156,8;add.s64 _d849,_d97,_d852;atom.relaxed.gpu.global.or.b64 _d848,[_d849],_d850;
+and.b32 _r1157,_r1995,_r131;setp.ne.b32 _p480,_r1157,0;cvt.u32.u64 _r1158,_d848;selp.b32 _r1159,-1,0,_p480;xor.b32 _r1160,_r1158,_r1159;shr.u32 _r1161,_r1160,_r1153;not.b32 _r133,_r1161;
+setp.eq.b32 _p481,_r133,0;mov.b32 _r1992,32;@_p481 bra _L327;add.s32 _r1162,_r133,-1;not.b32 _r1163,_r133;and.b32 _r1164,_r1163,_r1162;popc.b32 _r1992,_r1164;bra.uni _L327;_L320: mov.b32 _r1990,0;
 bra.uni _L345;_L346: ld.relaxed.gpu.global.u64 _d815,[_d3];and.b64 _d816,_d815,1;setp.ne.b64 _p444,_d816,0;not.pred _p445,_p444;@_p445 bra _L319;_L345: .pragma "nounroll";mov.u64 _d100,%%globaltimer;
-sub.s64 _d101,_d100,_d1448;ld.b64 _d810,[_d3+192];ld.b64 _d811,[_d810];shr.u64 _d812,_d811,3;setp.le.u64 _p441,_d101,_d812;@_p441 bra _L347;add.s32 _r1989,_r1989,1;setp.eq.b32 _p442,_r1989,8;
+sub.s64 _d101,_d100,_d1448;ld.b64 _d810,[_d3+192];ld.b64 _d811,[_d810];shr.u64 _d812,_d811,3;setp.le.u64 _p441,_d101,_d812;@_p441 bra _L347;add.s32 _r1990,_r1990,1;setp.eq.b32 _p442,_r1990,8;
 mov.b64 _d1448,_d100;@_p442 bra _L348;_L347: setp.gt.u64 _p443,_d101,32000;@_p443 bra _L349;bra.uni _L346;_L349: shr.u64 _d813,_d101,7;min.u64 _d814,_d813,4000;cvt.u32.u64 _r1045,_d814;
-nanosleep.u32 _r1045;bra.uni _L346;_L325: fence.acq_rel.sys;_L326: and.b32 _r1166,_r1994,65535;prmt.b32 _r1165,_r1166,0,0x123U;st.relaxed.sys.global.u32 [_d98],_r1165;setp.eq.b64 _p486,_d99,0;
+nanosleep.u32 _r1045;bra.uni _L346;_L325: fence.acq_rel.sys;_L326: and.b32 _r1166,_r1995,65535;prmt.b32 _r1165,_r1166,0,0x123U;st.relaxed.sys.global.u32 [_d98],_r1165;setp.eq.b64 _p486,_d99,0;
 @_p486 bra _L323;@_p485 bra _L350;bra.uni _L351;_L350: fence.acq_rel.gpu;bra.uni _L352;_L351: fence.acq_rel.sys;_L352: shr.u32 _r1167,_r1165,8;prmt.b32 _r1168,_r118,0,0x123U;shr.u32 _r1169,_r1168,8;
-cvt.u64.u32 _d854,_r1169;shl.b64 _d855,_d854,32;cvt.u64.u32 _d856,_r1167;or.b64 _d853,_d855,_d856;st.mmio.relaxed.sys.global.u64 [_d99],_d853;_L323: sub.s32 _r1170,_r1994,_r121;
+cvt.u64.u32 _d854,_r1169;shl.b64 _d855,_d854,32;cvt.u64.u32 _d856,_r1167;or.b64 _d853,_d855,_d856;st.mmio.relaxed.sys.global.u64 [_d99],_d853;_L323: sub.s32 _r1170,_r1995,_r121;
 mul.wide.u32 _d859,_r1170,8;not.b64 _d860,_d859;or.b64 _d858,_d860,_d91;atom.release.gpu.global.add.u64 _d857,[_d3],_d858;_L318: mov.u64 _d861,%%globaltimer;ld.b64 _d104,[_d3+192];mov.b64 _d1450,0;
-mov.b32 _r143,1;mov.b32 _r142,0;mov.pred _p876,0;bra.uni _L353;_L354: mov.u64 _d1000,%%globaltimer;shr.u64 _d1004,_d1000,18;cvt.u32.u64 _r1303,_d1004;add.s64 _d1001,_d1002,44;
+mov.b32 _r143,1;mov.b32 _r142,0;mov.pred _p877,0;bra.uni _L353;_L354: mov.u64 _d1000,%%globaltimer;shr.u64 _d1004,_d1000,18;cvt.u32.u64 _r1303,_d1004;add.s64 _d1001,_d1002,44;
 st.relaxed.gpu.global.u32 [_d1001],_r1303;ld.relaxed.gpu.global.u32 _r1304,[_d1002];add.s32 _r1305,_r1304,1;ld.b64 _d1005,[_d1002+24];add.s64 _d1003,_d1005,384;
 st.relaxed.sys.global.u32 [_d1003],_r1305;st.release.gpu.global.u32 [_d1002],_r1305;and.b64 _d1006,_d1454,-9223090561878065152;setp.eq.b64 _p581,_d1006,-9223090561878065152;
-selp.b32 _r143,_r1305,1,_p581;mov.b64 _d1450,0;mov.b32 _r142,0;_L353: .pragma "nounroll";setp.ne.b32 _p487,_r2001,26;mov.b32 _r2004,_r2001;@_p487 bra _L355;ld.acquire.gpu.global.u64 _d1453,[_d611];
-setp.gt.u64 _p488,_d1453,4294967295;cvt.u32.u64 _r1171,_d1453;sub.s32 _r2002,_r1171,_r115;setp.gt.s32 _p489,_r2002,-1;or.pred _p490,_p488,_p489;@_p490 bra _L356;ld.b32 _r1172,[_d3+168];
+selp.b32 _r143,_r1305,1,_p581;mov.b64 _d1450,0;mov.b32 _r142,0;_L353: .pragma "nounroll";setp.ne.b32 _p487,_r2002,26;mov.b32 _r2005,_r2002;@_p487 bra _L355;ld.acquire.gpu.global.u64 _d1453,[_d611];
+setp.gt.u64 _p488,_d1453,4294967295;cvt.u32.u64 _r1171,_d1453;sub.s32 _r2003,_r1171,_r115;setp.gt.s32 _p489,_r2003,-1;or.pred _p490,_p488,_p489;@_p490 bra _L356;ld.b32 _r1172,[_d3+168];
 and.b32 _r144,_r1172,1;setp.eq.b32 _p491,_r144,0;@_p491 bra _L357;bra.uni _L358;_L357: ld.b64 _d105,[_d3+176];add.s64 _d862,_d105,60;ld.acquire.sys.global.u32 _r1176,[_d862];
 prmt.b32 _r145,_r1176,0,0x123U;and.b32 _r1177,_r145,240;setp.ne.b32 _p494,_r1177,208;@_p494 bra _L359;add.s64 _d867,_d105,52;ld.relaxed.sys.global.u32 _r1179,[_d867];ld.b64 _d106,[_d3+248];
 setp.eq.b64 _p496,_d106,0;@_p496 bra _L360;ld.acquire.sys.global.u32 _r1181,[_d106];setp.ne.b32 _p497,_r1181,0;mov.b64 _d1451,34359738368;@_p497 bra _L361;_L360: shr.u32 _r1180,_r1179,24;
@@ -2358,69 +2358,69 @@ cvt.u16.u64 _s20,_d1453;setp.eq.b16 _p495,_s19,_s20;@_p495 bra _L366;sub.s16 _s2
 atom.release.gpu.global.cas.b64 _d865,[_d611],_d1453,_d866;bra.uni _L366;_L362: mov.b64 _d1451,38654705664;_L361: ld.relaxed.gpu.global.u64 _d1452,[_d611];_L367: .pragma "nounroll";
 setp.gt.u64 _p501,_d1452,4294967295;@_p501 bra _L366;or.b64 _d868,_d1452,_d1451;atom.release.gpu.global.cas.b64 _d107,[_d611],_d1452,_d868;setp.eq.b64 _p502,_d107,_d1452;mov.b64 _d1452,_d107;
 @_p502 bra _L366;bra.uni _L367;_L366: @_p491 bra _L365;mov.b32 _r1182,0;st.relaxed.gpu.global.u32 [_d1229],_r1182;_L365: ld.acquire.gpu.global.u64 _d1453,[_d611];cvt.u32.u64 _r1183,_d1453;
-sub.s32 _r2002,_r1183,_r115;_L356: setp.lt.u64 _p503,_d1453,4294967296;setp.lt.s32 _p504,_r2002,0;mov.b32 _r2004,26;and.pred _p505,_p503,_p504;@_p505 bra _L355;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1184},_d1453; }setp.gt.u64 _p506,_d1453,111669149695;selp.b32 _r146,24,_r1184,_p506;mov.b32 _r2003,7;setp.eq.b32 _p507,_r146,10;@_p507 bra _L368;
-setp.eq.b32 _p508,_r146,6;@_p508 bra _L368;setp.ne.b32 _p509,_r146,0;@_p509 bra _L369;mov.b32 _r2003,26;bra.uni _L368;_L369: mov.b32 _r2003,_r146;_L368: setp.eq.b32 _p510,_r2003,26;
-selp.b32 _r2004,0,_r2003,_p510;_L355: setp.eq.b32 _p511,_r2004,26;@_p511 bra _L370;bra.uni _L371;_L370: mov.b64 _d1454,6;mov.pred _p512,-1;not.pred _p513,_p876;mov.pred _p876,_p512;@_p513 bra _L372;
-bra.uni _L373;_L372: mov.u64 _d869,%%globaltimer;sub.s64 _d108,_d869,_d861;setp.ge.u64 _p876,_d108,_d1447;min.u64 _d870,_d1447,3000;setp.gt.u64 _p514,_d870,_d108;@_p514 bra _L374;
+sub.s32 _r2003,_r1183,_r115;_L356: setp.lt.u64 _p503,_d1453,4294967296;setp.lt.s32 _p504,_r2003,0;mov.b32 _r2005,26;and.pred _p505,_p503,_p504;@_p505 bra _L355;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1184},_d1453; }setp.gt.u64 _p506,_d1453,111669149695;selp.b32 _r146,24,_r1184,_p506;mov.b32 _r2004,7;setp.eq.b32 _p507,_r146,10;@_p507 bra _L368;
+setp.eq.b32 _p508,_r146,6;@_p508 bra _L368;setp.ne.b32 _p509,_r146,0;@_p509 bra _L369;mov.b32 _r2004,26;bra.uni _L368;_L369: mov.b32 _r2004,_r146;_L368: setp.eq.b32 _p510,_r2004,26;
+selp.b32 _r2005,0,_r2004,_p510;_L355: setp.eq.b32 _p511,_r2005,26;@_p511 bra _L370;bra.uni _L371;_L370: mov.b64 _d1454,6;mov.pred _p512,-1;not.pred _p513,_p877;mov.pred _p877,_p512;@_p513 bra _L372;
+bra.uni _L373;_L372: mov.u64 _d869,%%globaltimer;sub.s64 _d108,_d869,_d861;setp.ge.u64 _p877,_d108,_d1447;min.u64 _d870,_d1447,3000;setp.gt.u64 _p514,_d870,_d108;@_p514 bra _L374;
 shr.u64 _d871,_d869,17;cvt.u32.u64 _r1185,_d871;or.b32 _r1189,_r1185,1;add.s64 _d872,_d104,32;ld.relaxed.gpu.global.u32 _r1188,[_d872];sub.s32 _r1186,_r1188,_r1189;setp.lt.u32 _p515,_r1186,3;
 @_p515 bra _L375;setp.ne.b32 _p516,_r1188,0;@_p516 bra _L376;bra.uni _L377;_L376: atom.relaxed.gpu.global.cas.b32 _r1187,[_d872],_r1188,_r1189;setp.eq.b32 _p517,_r1187,_r1188;@_p517 bra _L377;
-bra.uni _L375;_L377: ld.b64 _d109,[_d104+24];setp.eq.b64 _p518,_d109,0;mov.pred _p877,0;@_p518 bra _L378;ld.relaxed.sys.global.u32 _r1190,[_d109];setp.ne.b32 _p877,_r1190,0;_L378:
-setp.eq.b32 _p519,_r1188,0;xor.pred _p520,_p519,_p877;not.pred _p521,_p520;@_p521 bra _L379;selp.b32 _r1191,0,_r1189,_p877;st.relaxed.gpu.global.u32 [_d872],_r1191;_L379: mov.b64 _d1454,10;
-@_p877 bra _L373;_L375: setp.eq.b64 _p522,_d1450,0;@_p522 bra _L380;_L381: setp.eq.b64 _p526,_d1450,0;@_p526 bra _L382;add.s64 _d877,_d1450,8;ld.relaxed.gpu.global.u64 _d876,[_d877];
+bra.uni _L375;_L377: ld.b64 _d109,[_d104+24];setp.eq.b64 _p518,_d109,0;mov.pred _p878,0;@_p518 bra _L378;ld.relaxed.sys.global.u32 _r1190,[_d109];setp.ne.b32 _p878,_r1190,0;_L378:
+setp.eq.b32 _p519,_r1188,0;xor.pred _p520,_p519,_p878;not.pred _p521,_p520;@_p521 bra _L379;selp.b32 _r1191,0,_r1189,_p878;st.relaxed.gpu.global.u32 [_d872],_r1191;_L379: mov.b64 _d1454,10;
+@_p878 bra _L373;_L375: setp.eq.b64 _p522,_d1450,0;@_p522 bra _L380;_L381: setp.eq.b64 _p526,_d1450,0;@_p526 bra _L382;add.s64 _d877,_d1450,8;ld.relaxed.gpu.global.u64 _d876,[_d877];
 add.s64 _d880,_d1450,16;ld.relaxed.gpu.global.u64 _d1455,[_d880];ld.b64 _d878,[_d1450+24];ld.acquire.sys.global.u64 _d881,[_d878];and.b64 _d879,_d876,281474976710656;setp.ne.b64 _p527,_d879,0;
 @_p527 bra _L383;setp.eq.b64 _p528,_d881,_d876;@_p528 bra _L382;bra.uni _L384;_L382: ld.b64 _d110,[_d67];setp.eq.b64 _p532,_d110,0;@_p532 bra _L374;shr.u64 _d899,_d108,18;cvt.u32.u64 _r147,_d899;
-setp.eq.b32 _p534,_r142,_r147;mov.pred _p533,0;mov.b64 _d1457,0;mov.pred _p879,_p533;@_p534 bra _L385;and.b32 _r1211,_r143,1;setp.ne.b32 _p535,_r1211,0;@_p535 bra _L386;or.b32 _r1213,_r143,1;
+setp.eq.b32 _p534,_r142,_r147;mov.pred _p533,0;mov.b64 _d1457,0;mov.pred _p880,_p533;@_p534 bra _L385;and.b32 _r1211,_r143,1;setp.ne.b32 _p535,_r1211,0;@_p535 bra _L386;or.b32 _r1213,_r143,1;
 atom.acquire.gpu.global.cas.b32 _r1212,[_d110],_r143,_r1213;setp.ne.b32 _p536,_r1212,_r143;@_p536 bra _L386;ld.b64 _d904,[_d110+24];add.s64 _d900,_d904,384;st.relaxed.sys.global.u32 [_d900],_r1213;
 add.s64 _d902,_d110,8;ld.relaxed.gpu.global.u64 _d901,[_d902];add.s64 _d906,_d110,16;ld.relaxed.gpu.global.u64 _d1456,[_d906];ld.b64 _d903,[_d110+24];ld.acquire.sys.global.u64 _d907,[_d903];
-and.b64 _d905,_d901,281474976710656;setp.ne.b64 _p537,_d905,0;@_p537 bra _L387;setp.eq.b64 _p538,_d907,_d901;mov.pred _p878,0;mov.b64 _d1457,0;@_p538 bra _L388;st.relaxed.gpu.global.u64 [_d906],_d907;
+and.b64 _d905,_d901,281474976710656;setp.ne.b64 _p537,_d905,0;@_p537 bra _L387;setp.eq.b64 _p538,_d907,_d901;mov.pred _p879,0;mov.b64 _d1457,0;@_p538 bra _L388;st.relaxed.gpu.global.u64 [_d906],_d907;
 mov.b64 _d1456,_d907;_L387: cvt.u32.u64 _r1214,_d1456;cvt.u32.u64 _r1215,_d901;sub.s32 _r1216,_r1214,_r1215;and.b32 _r1217,_r1216,65535;min.u32 _r1218,_r1217,512;shr.u32 _r1219,_r1214,16;
 shr.u64 _d908,_d901,16;cvt.u32.u64 _r1220,_d908;sub.s32 _r1221,_r1219,_r1220;and.b32 _r1222,_r1221,65535;min.u32 _r1223,_r1222,8;setp.lt.u32 _p539,_r1217,513;setp.lt.u32 _p540,_r1222,9;
 { .reg .b32 tmp; mov.b64 {tmp,_r1224},_d1456; }{ .reg .b32 tmp; mov.b64 {tmp,_r1225},_d901; }sub.s32 _r1226,_r1224,_r1225;and.b32 _r1227,_r1226,65535;min.u32 _r1228,_r1227,512;
 cvt.u64.u32 _d909,_r1228;shl.b64 _d910,_d909,32;selp.b64 _d911,_d910,0,_p540;selp.b64 _d912,_d911,0,_p539;cvt.u64.u32 _d913,_r1218;add.s64 _d914,_d901,_d913;and.b64 _d915,_d914,65535;
 cvt.u64.u32 _d916,_r1223;add.s64 _d917,_d908,_d916;shl.b64 _d918,_d917,16;and.b64 _d919,_d918,4294901760;or.b64 _d920,_d919,_d915;add.s64 _d921,_d912,_d901;and.b64 _d922,_d921,281470681743360;
-or.b64 _d923,_d920,_d922;setp.eq.b64 _p541,_d923,_d1456;or.b64 _d924,_d923,281474976710656;selp.b64 _d1457,_d923,_d924,_p541;mov.pred _p878,-1;_L388: mov.pred _p879,-1;mov.b32 _r142,_r147;
-@_p878 bra _L385;mov.u64 _d925,%%globaltimer;shr.u64 _d928,_d925,18;cvt.u32.u64 _r1229,_d928;add.s64 _d926,_d110,44;st.relaxed.gpu.global.u32 [_d926],_r1229;ld.relaxed.gpu.global.u32 _r1230,[_d110];
+or.b64 _d923,_d920,_d922;setp.eq.b64 _p541,_d923,_d1456;or.b64 _d924,_d923,281474976710656;selp.b64 _d1457,_d923,_d924,_p541;mov.pred _p879,-1;_L388: mov.pred _p880,-1;mov.b32 _r142,_r147;
+@_p879 bra _L385;mov.u64 _d925,%%globaltimer;shr.u64 _d928,_d925,18;cvt.u32.u64 _r1229,_d928;add.s64 _d926,_d110,44;st.relaxed.gpu.global.u32 [_d926],_r1229;ld.relaxed.gpu.global.u32 _r1230,[_d110];
 add.s32 _r1231,_r1230,1;ld.b64 _d929,[_d110+24];add.s64 _d927,_d929,384;st.relaxed.sys.global.u32 [_d927],_r1231;st.release.gpu.global.u32 [_d110],_r1231;_L386: ld.relaxed.gpu.global.u32 _r143,[_d110];
-mov.b32 _r142,_r147;mov.b64 _d1457,0;mov.pred _p879,_p533;_L385: not.pred _p542,_p879;@_p542 bra _L374;or.b64 _d1454,_d1457,-9223372036854775808;bra.uni _L373;_L371: cvt.u64.u32 _d1454,_r2004;_L373:
+mov.b32 _r142,_r147;mov.b64 _d1457,0;mov.pred _p880,_p533;_L385: not.pred _p542,_p880;@_p542 bra _L374;or.b64 _d1454,_d1457,-9223372036854775808;bra.uni _L373;_L371: cvt.u64.u32 _d1454,_r2005;_L373:
 setp.eq.b64 _p544,_d1450,0;@_p544 bra _L389;mov.u64 _d932,%%globaltimer;shr.u64 _d935,_d932,18;cvt.u32.u64 _r1233,_d935;add.s64 _d933,_d1450,44;st.relaxed.gpu.global.u32 [_d933],_r1233;
 ld.relaxed.gpu.global.u32 _r1234,[_d1450];add.s32 _r1235,_r1234,1;ld.b64 _d936,[_d1450+24];add.s64 _d934,_d936,384;st.relaxed.sys.global.u32 [_d934],_r1235;st.release.gpu.global.u32 [_d1450],_r1235;
-_L389: setp.eq.b64 _p545,_d1454,0;mov.b32 _r2017,0;@_p545 bra _L390;setp.gt.u64 _p546,_d1454,4611686018427387903;cvt.u32.u64 _r1900,_d1454;@_p546 bra _L391;bra.uni _L392;_L391:
+_L389: setp.eq.b64 _p545,_d1454,0;mov.b32 _r2018,0;@_p545 bra _L390;setp.gt.u64 _p546,_d1454,4611686018427387903;cvt.u32.u64 _r1901,_d1454;@_p546 bra _L391;bra.uni _L392;_L391:
 and.b64 _d939,_d1454,4611686018427387904;setp.eq.b64 _p547,_d939,0;add.s64 _d940,_d104,16;selp.b64 _d941,_d67,_d940,_p547;ld.b64 _d1002,[_d941];add.s64 _d938,_d1002,8;
-ld.relaxed.gpu.global.u64 _d937,[_d938];shr.u32 _r1236,_r1900,16;shr.u64 _d942,_d937,16;cvt.u32.u64 _r148,_d942;sub.s32 _r1237,_r1236,_r148;and.b32 _r149,_r1237,65535;setp.eq.b32 _p548,_r149,0;
-@_p548 bra _L393;mov.b32 _r2005,0;bra.uni _L394;_L395: add.s32 _r2005,_r2005,1;setp.ne.b32 _p562,_r2005,_r149;@_p562 bra _L394;bra.uni _L393;_L394: .pragma "nounroll";ld.b32 _r1246,[_d1002+4];
-and.b32 _r1247,_r148,65535;add.s32 _r1248,_r2005,_r1247;add.s32 _r1249,_r1246,2147483647;and.b32 _r1250,_r1249,_r1248;add.s32 _r1251,_r1250,_r1246;ld.b64 _d945,[_d1002+32];
+ld.relaxed.gpu.global.u64 _d937,[_d938];shr.u32 _r1236,_r1901,16;shr.u64 _d942,_d937,16;cvt.u32.u64 _r148,_d942;sub.s32 _r1237,_r1236,_r148;and.b32 _r149,_r1237,65535;setp.eq.b32 _p548,_r149,0;
+@_p548 bra _L393;mov.b32 _r2006,0;bra.uni _L394;_L395: add.s32 _r2006,_r2006,1;setp.ne.b32 _p562,_r2006,_r149;@_p562 bra _L394;bra.uni _L393;_L394: .pragma "nounroll";ld.b32 _r1246,[_d1002+4];
+and.b32 _r1247,_r148,65535;add.s32 _r1248,_r2006,_r1247;add.s32 _r1249,_r1246,2147483647;and.b32 _r1250,_r1249,_r1248;add.s32 _r1251,_r1250,_r1246;ld.b64 _d945,[_d1002+32];
 mul.wide.u32 _d946,_r1251,32;add.s64 _d943,_d945,_d946;ld.global.v4.u32 {_r1238,_r1239,_r1240,_r1241},[_d943];add.s64 _d944,_d943,16;ld.global.v4.u32 {_r1242,_r1243,_r1244,_r1245},[_d944];
 cvt.u64.u32 _d947,_r1239;shl.b64 _d948,_d947,32;cvt.u64.u32 _d949,_r1238;or.b64 _d112,_d948,_d949;cvt.u64.u32 _d950,_r1241;shl.b64 _d951,_d950,32;cvt.u64.u32 _d952,_r1240;or.b64 _d113,_d951,_d952;
-neg.s32 _r1252,_r1238;and.b32 _r1253,_r1252,15;min.u32 _r150,_r1242,_r1253;sub.s32 _r151,_r1242,_r150;and.b32 _r2009,_r151,-16;or.b32 _r1254,_r1238,_r1240;or.b32 _r152,_r1254,_r1242;
-and.b32 _r1255,_r152,7;setp.ne.b32 _p549,_r1255,0;@_p549 bra _L396;bra.uni _L397;_L396: and.b32 _r1256,_r152,3;setp.eq.b32 _p550,_r1256,0;@_p550 bra _L398;setp.eq.b32 _p551,_r1242,_r2009;
-@_p551 bra _L399;sub.s32 _r154,_r1242,_r2009;mov.b32 _r2007,0;_L400: .pragma "nounroll";setp.lt.u32 _p552,_r2007,_r150;selp.b32 _r1258,0,_r2009,_p552;add.s32 _r1259,_r1258,_r2007;
-cvt.u64.u32 _d955,_r1259;add.s64 _d954,_d112,_d955;add.s64 _d953,_d113,_d955;ld.global.u8 _r1257,[_d953];st.global.u8 [_d954],_r1257;add.s32 _r2007,_r2007,1;setp.eq.b32 _p553,_r154,_r2007;
-@_p553 bra _L399;bra.uni _L400;_L397: setp.eq.b32 _p557,_r1242,_r2009;@_p557 bra _L399;sub.s32 _r153,_r1242,_r2009;mov.b32 _r2006,0;_L401: .pragma "nounroll";setp.lt.u32 _p558,_r2006,_r150;
-selp.b32 _r1263,0,_r2009,_p558;add.s32 _r1264,_r1263,_r2006;cvt.u64.u32 _d962,_r1264;add.s64 _d961,_d112,_d962;add.s64 _d960,_d113,_d962;ld.global.u64 _d959,[_d960];st.global.u64 [_d961],_d959;
-add.s32 _r2006,_r2006,8;setp.lt.u32 _p559,_r2006,_r153;@_p559 bra _L401;bra.uni _L399;_L398: setp.eq.b32 _p554,_r1242,_r2009;@_p554 bra _L399;sub.s32 _r155,_r1242,_r2009;mov.b32 _r2008,0;_L402:
-.pragma "nounroll";setp.lt.u32 _p555,_r2008,_r150;selp.b32 _r1261,0,_r2009,_p555;add.s32 _r1262,_r1261,_r2008;cvt.u64.u32 _d958,_r1262;add.s64 _d957,_d112,_d958;add.s64 _d956,_d113,_d958;
-ld.global.u32 _r1260,[_d956];st.global.u32 [_d957],_r1260;add.s32 _r2008,_r2008,4;setp.lt.u32 _p556,_r2008,_r155;@_p556 bra _L402;_L399: setp.lt.s32 _p560,_r151,16;@_p560 bra _L395;
+neg.s32 _r1252,_r1238;and.b32 _r1253,_r1252,15;min.u32 _r150,_r1242,_r1253;sub.s32 _r151,_r1242,_r150;and.b32 _r2010,_r151,-16;or.b32 _r1254,_r1238,_r1240;or.b32 _r152,_r1254,_r1242;
+and.b32 _r1255,_r152,7;setp.ne.b32 _p549,_r1255,0;@_p549 bra _L396;bra.uni _L397;_L396: and.b32 _r1256,_r152,3;setp.eq.b32 _p550,_r1256,0;@_p550 bra _L398;setp.eq.b32 _p551,_r1242,_r2010;
+@_p551 bra _L399;sub.s32 _r154,_r1242,_r2010;mov.b32 _r2008,0;_L400: .pragma "nounroll";setp.lt.u32 _p552,_r2008,_r150;selp.b32 _r1258,0,_r2010,_p552;add.s32 _r1259,_r1258,_r2008;
+cvt.u64.u32 _d955,_r1259;add.s64 _d954,_d112,_d955;add.s64 _d953,_d113,_d955;ld.global.u8 _r1257,[_d953];st.global.u8 [_d954],_r1257;add.s32 _r2008,_r2008,1;setp.eq.b32 _p553,_r154,_r2008;
+@_p553 bra _L399;bra.uni _L400;_L397: setp.eq.b32 _p557,_r1242,_r2010;@_p557 bra _L399;sub.s32 _r153,_r1242,_r2010;mov.b32 _r2007,0;_L401: .pragma "nounroll";setp.lt.u32 _p558,_r2007,_r150;
+selp.b32 _r1263,0,_r2010,_p558;add.s32 _r1264,_r1263,_r2007;cvt.u64.u32 _d962,_r1264;add.s64 _d961,_d112,_d962;add.s64 _d960,_d113,_d962;ld.global.u64 _d959,[_d960];st.global.u64 [_d961],_d959;
+add.s32 _r2007,_r2007,8;setp.lt.u32 _p559,_r2007,_r153;@_p559 bra _L401;bra.uni _L399;_L398: setp.eq.b32 _p554,_r1242,_r2010;@_p554 bra _L399;sub.s32 _r155,_r1242,_r2010;mov.b32 _r2009,0;_L402:
+.pragma "nounroll";setp.lt.u32 _p555,_r2009,_r150;selp.b32 _r1261,0,_r2010,_p555;add.s32 _r1262,_r1261,_r2009;cvt.u64.u32 _d958,_r1262;add.s64 _d957,_d112,_d958;add.s64 _d956,_d113,_d958;
+ld.global.u32 _r1260,[_d956];st.global.u32 [_d957],_r1260;add.s32 _r2009,_r2009,4;setp.lt.u32 _p556,_r2009,_r155;@_p556 bra _L402;_L399: setp.lt.s32 _p560,_r151,16;@_p560 bra _L395;
 cvt.u64.u32 _d963,_r150;add.s64 _d1459,_d113,_d963;add.s64 _d1458,_d112,_d963;_L403: .pragma "nounroll";ld.global.v4.u32 {_r1265,_r1266,_r1267,_r1268},[_d1459];add.s64 _d1459,_d1459,16;
-st.global.v4.u32 [_d1458],{_r1265,_r1266,_r1267,_r1268};add.s64 _d1458,_d1458,16;add.s32 _r2009,_r2009,-16;setp.gt.s32 _p561,_r2009,0;@_p561 bra _L403;bra.uni _L395;_L393:
-and.b64 _d111,_d1454,4611686018427387903;mov.b32 _r1269,0;mov.b32 _r2010,_r1269;bra.uni _L404;_L405: st.global.u64 [_d115],_d114;_L406: add.s32 _r2010,_r2010,1;setp.lt.u32 _p570,_r2010,_r157;
-@_p570 bra _L404;bra.uni _L407;_L404: .pragma "nounroll";cvt.u32.u64 _r156,_d937;sub.s32 _r1270,_r1900,_r156;and.b32 _r157,_r1270,65535;setp.ge.u32 _p563,_r2010,_r157;mov.b64 _d114,0;
-mov.b64 _d115,_d114;mov.b32 _r2011,_r1269;@_p563 bra _L408;and.b32 _r1278,_r156,65535;add.s32 _r1279,_r2010,_r1278;ld.b32 _r1280,[_d1002+4];add.s32 _r1281,_r1280,2147483647;
+st.global.v4.u32 [_d1458],{_r1265,_r1266,_r1267,_r1268};add.s64 _d1458,_d1458,16;add.s32 _r2010,_r2010,-16;setp.gt.s32 _p561,_r2010,0;@_p561 bra _L403;bra.uni _L395;_L393:
+and.b64 _d111,_d1454,4611686018427387903;mov.b32 _r1269,0;mov.b32 _r2011,_r1269;bra.uni _L404;_L405: st.global.u64 [_d115],_d114;_L406: add.s32 _r2011,_r2011,1;setp.lt.u32 _p570,_r2011,_r157;
+@_p570 bra _L404;bra.uni _L407;_L404: .pragma "nounroll";cvt.u32.u64 _r156,_d937;sub.s32 _r1270,_r1901,_r156;and.b32 _r157,_r1270,65535;setp.ge.u32 _p563,_r2011,_r157;mov.b64 _d114,0;
+mov.b64 _d115,_d114;mov.b32 _r2012,_r1269;@_p563 bra _L408;and.b32 _r1278,_r156,65535;add.s32 _r1279,_r2011,_r1278;ld.b32 _r1280,[_d1002+4];add.s32 _r1281,_r1280,2147483647;
 and.b32 _r1282,_r1281,_r1279;ld.b64 _d966,[_d1002+32];mul.wide.u32 _d967,_r1282,32;add.s64 _d964,_d966,_d967;ld.global.v4.u32 {_r1271,_r1272,_r1273,_r1274},[_d964];add.s64 _d965,_d964,16;
-ld.global.v4.u32 {_r2011,_r1275,_r1276,_r1277},[_d965];cvt.u64.u32 _d968,_r1272;shl.b64 _d969,_d968,32;cvt.u64.u32 _d970,_r1271;or.b64 _d115,_d969,_d970;cvt.u64.u32 _d971,_r1274;
-shl.b64 _d972,_d971,32;cvt.u64.u32 _d973,_r1273;or.b64 _d114,_d972,_d973;_L408: setp.eq.b32 _p564,_r2011,4;@_p564 bra _L409;setp.ne.b32 _p565,_r2011,8;@_p565 bra _L410;and.b64 _d975,_d115,7;
-setp.ne.b64 _p567,_d975,0;@_p567 bra _L410;bra.uni _L405;_L409: and.b64 _d974,_d115,3;setp.eq.b64 _p566,_d974,0;@_p566 bra _L411;_L410: setp.eq.b32 _p568,_r2011,0;@_p568 bra _L406;
-cvt.u64.u32 _d1460,_r2011;_L412: .pragma "nounroll";cvt.u32.u64 _r1284,_d114;st.global.u8 [_d115],_r1284;add.s64 _d115,_d115,1;shr.u64 _d114,_d114,8;add.s64 _d1460,_d1460,-1;
+ld.global.v4.u32 {_r2012,_r1275,_r1276,_r1277},[_d965];cvt.u64.u32 _d968,_r1272;shl.b64 _d969,_d968,32;cvt.u64.u32 _d970,_r1271;or.b64 _d115,_d969,_d970;cvt.u64.u32 _d971,_r1274;
+shl.b64 _d972,_d971,32;cvt.u64.u32 _d973,_r1273;or.b64 _d114,_d972,_d973;_L408: setp.eq.b32 _p564,_r2012,4;@_p564 bra _L409;setp.ne.b32 _p565,_r2012,8;@_p565 bra _L410;and.b64 _d975,_d115,7;
+setp.ne.b64 _p567,_d975,0;@_p567 bra _L410;bra.uni _L405;_L409: and.b64 _d974,_d115,3;setp.eq.b64 _p566,_d974,0;@_p566 bra _L411;_L410: setp.eq.b32 _p568,_r2012,0;@_p568 bra _L406;
+cvt.u64.u32 _d1460,_r2012;_L412: .pragma "nounroll";cvt.u32.u64 _r1284,_d114;st.global.u8 [_d115],_r1284;add.s64 _d115,_d115,1;shr.u64 _d114,_d114,8;add.s64 _d1460,_d1460,-1;
 setp.ne.b64 _p569,_d1460,0;@_p569 bra _L412;bra.uni _L406;_L411: cvt.u32.u64 _r1283,_d114;st.global.u32 [_d115],_r1283;bra.uni _L406;_L407: { .reg .b32 tmp; mov.b64 {tmp,_r1285},_d1454; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r1286},_d937; }sub.s32 _r1287,_r1285,_r1286;and.b32 _r2013,_r1287,65535;setp.eq.b32 _p571,_r2013,0;@_p571 bra _L413;shr.u64 _d116,_d937,32;cvt.u32.u64 _r1288,_d116;
-and.b32 _r2012,_r1288,65535;bra.uni _L414;_L415: add.s32 _r2013,_r2013,-1;add.s32 _r2012,_r2012,1;setp.eq.b32 _p579,_r2013,0;@_p579 bra _L413;_L414: .pragma "nounroll";ld.b32 _r1297,[_d1002+4];
-shl.b32 _r1298,_r1297,1;add.s32 _r1299,_r1297,2147483647;and.b32 _r1300,_r1299,_r2012;add.s32 _r1301,_r1300,_r1298;ld.b64 _d978,[_d1002+32];mul.wide.u32 _d979,_r1301,32;add.s64 _d976,_d978,_d979;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1286},_d937; }sub.s32 _r1287,_r1285,_r1286;and.b32 _r2014,_r1287,65535;setp.eq.b32 _p571,_r2014,0;@_p571 bra _L413;shr.u64 _d116,_d937,32;cvt.u32.u64 _r1288,_d116;
+and.b32 _r2013,_r1288,65535;bra.uni _L414;_L415: add.s32 _r2014,_r2014,-1;add.s32 _r2013,_r2013,1;setp.eq.b32 _p579,_r2014,0;@_p579 bra _L413;_L414: .pragma "nounroll";ld.b32 _r1297,[_d1002+4];
+shl.b32 _r1298,_r1297,1;add.s32 _r1299,_r1297,2147483647;and.b32 _r1300,_r1299,_r2013;add.s32 _r1301,_r1300,_r1298;ld.b64 _d978,[_d1002+32];mul.wide.u32 _d979,_r1301,32;add.s64 _d976,_d978,_d979;
 ld.global.v4.u32 {_r1289,_r1290,_r1291,_r1292},[_d976];add.s64 _d977,_d976,16;ld.global.v4.u32 {_r1293,_r1294,_r1295,_r1296},[_d977];cvt.u64.u32 _d122,_r1295;and.b64 _d989,_d122,4;
 setp.ne.b64 _p574,_d989,0;@_p574 bra _L416;fence.acq_rel.gpu;bra.uni _L417;_L416: fence.acq_rel.sys;_L417: cvt.u64.u32 _d980,_r1290;shl.b64 _d117,_d980,32;cvt.u64.u32 _d118,_r1289;
 cvt.u64.u32 _d981,_r1292;shl.b64 _d982,_d981,32;cvt.u64.u32 _d983,_r1291;or.b64 _d119,_d982,_d983;cvt.u64.u32 _d984,_r1294;shl.b64 _d985,_d984,32;cvt.u64.u32 _d986,_r1293;or.b64 _d120,_d985,_d986;
 cvt.u64.u32 _d987,_r1296;shl.b64 _d121,_d987,32;and.b64 _d988,_d122,3;setp.eq.b64 _p572,_d988,1;selp.b16 _s23,1,2,_p572;setp.eq.b64 _p573,_d988,0;selp.b16 _s6,0,_s23,_p573;
-and.b64 _d990,_d118,4294967294;or.b64 _d123,_d117,_d990;and.b64 _d991,_d118,1;setp.ne.b64 _p575,_d991,0;setp.eq.b16 _p861,_s6,2;@_p575 bra _L418;@_p861 bra _L419;setp.eq.b16 _p577,_s6,1;
-@_p577 bra _L420;bra.uni _L421;_L420: atom.relaxed.sys.global.add.u64 _d1461,[_d123],_d119;bra.uni _L422;_L418: @_p861 bra _L423;setp.eq.b16 _p576,_s6,1;@_p576 bra _L424;bra.uni _L425;_L424:
+and.b64 _d990,_d118,4294967294;or.b64 _d123,_d117,_d990;and.b64 _d991,_d118,1;setp.ne.b64 _p575,_d991,0;setp.eq.b16 _p862,_s6,2;@_p575 bra _L418;@_p862 bra _L419;setp.eq.b16 _p577,_s6,1;
+@_p577 bra _L420;bra.uni _L421;_L420: atom.relaxed.sys.global.add.u64 _d1461,[_d123],_d119;bra.uni _L422;_L418: @_p862 bra _L423;setp.eq.b16 _p576,_s6,1;@_p576 bra _L424;bra.uni _L425;_L424:
 atom.relaxed.gpu.global.add.u64 _d1461,[_d123],_d119;bra.uni _L422;_L419: atom.relaxed.sys.global.cas.b64 _d1461,[_d123],_d120,_d119;bra.uni _L422;_L423:
 atom.relaxed.gpu.global.cas.b64 _d1461,[_d123],_d120,_d119;bra.uni _L422;_L421: st.relaxed.sys.global.u64 [_d123],_d119;mov.b64 _d1461,0;bra.uni _L422;_L425: st.relaxed.sys.global.u64 [_d123],_d119;
 mov.b64 _d1461,0;_L422: and.b64 _d992,_d122,4294967288;or.b64 _d993,_d121,_d992;setp.eq.b64 _p578,_d993,0;@_p578 bra _L415;st.relaxed.sys.global.u64 [_d993],_d1461;bra.uni _L415;_L413:
@@ -2435,181 +2435,181 @@ sub.s32 _r1203,_r1201,_r1202;and.b32 _r1204,_r1203,65535;min.u32 _r1205,_r1204,8
 { .reg .b32 tmp; mov.b64 {tmp,_r1207},_d876; }sub.s32 _r1208,_r1206,_r1207;and.b32 _r1209,_r1208,65535;min.u32 _r1210,_r1209,512;cvt.u64.u32 _d883,_r1210;shl.b64 _d884,_d883,32;
 selp.b64 _d885,_d884,0,_p530;selp.b64 _d886,_d885,0,_p529;cvt.u64.u32 _d887,_r1200;add.s64 _d888,_d876,_d887;and.b64 _d889,_d888,65535;cvt.u64.u32 _d890,_r1205;add.s64 _d891,_d882,_d890;
 shl.b64 _d892,_d891,16;and.b64 _d893,_d892,4294901760;or.b64 _d894,_d893,_d889;add.s64 _d895,_d886,_d876;and.b64 _d896,_d895,281470681743360;or.b64 _d897,_d894,_d896;setp.eq.b64 _p531,_d897,_d1455;
-selp.b64 _d898,4611686018427387904,4611967493404098560,_p531;or.b64 _d1454,_d898,_d897;bra.uni _L389;_L392: setp.gt.u64 _p582,_d1454,25;selp.b32 _r2017,24,_r1900,_p582;_L390:
-mov.u64 _d1007,%%globaltimer;sub.s64 _d1009,_d1007,_d861;setp.lt.u64 _p583,_d1009,50000;@_p583 bra _L427;atom.relaxed.gpu.global.add.u64 _d1008,[_d84],_d1009;_L427: setp.eq.b32 _p584,_r2017,0;
-mov.b32 _r1987,0;@_p584 bra _L428;ld.b64 _d1010,[_d3+184];setp.eq.b64 _p585,_d1010,0;mov.b32 _r2015,0;mov.b32 _r2014,_r2015;@_p585 bra _L429;ld.relaxed.sys.global.u32 _r2014,[_d1010];_L429:
-ld.b64 _d1011,[_d3+192];ld.b64 _d1012,[_d1011+8];setp.eq.b64 _p586,_d1012,0;@_p586 bra _L430;ld.relaxed.sys.global.u32 _r1306,[_d1012];shl.b32 _r1307,_r1306,4;and.b32 _r2015,_r1307,65520;_L430:
-ld.acquire.gpu.global.u64 _d1013,[_d611];cvt.u32.u64 _r1308,_d1013;add.s32 _r1309,_r2014,_r1308;shl.b32 _r1310,_r1309,17;or.b32 _r1311,_r1310,_r2015;or.b32 _r2016,_r1311,65536;
-xor.b32 _r1312,_r2016,_r1988;setp.gt.u32 _p587,_r1312,65535;@_p587 bra _L431;setp.gt.u32 _p588,_r1312,15;or.pred _p589,_p586,_p588;and.b32 _r1313,_r1988,15;selp.b32 _r1314,1,0,_p589;
-add.s32 _r1315,_r1313,_r1314;or.b32 _r2016,_r1315,_r2016;_L431: shr.u32 _r1316,_r2016,3;and.b32 _r1317,_r1316,1;setp.ne.b32 _p590,_r1317,0;setp.ne.b32 _p591,_r2017,6;or.pred _p592,_p591,_p590;
-ld.b64 _d124,[_d3+192];@_p592 bra _L432;ld.b64 _d1014,[_d124];shr.u64 _d1447,_d1014,3;mov.b32 _r1988,_r2016;bra.uni _L317;_L348: ld.relaxed.gpu.global.u64 _d1449,[_d611];_L433: .pragma "nounroll";
+selp.b64 _d898,4611686018427387904,4611967493404098560,_p531;or.b64 _d1454,_d898,_d897;bra.uni _L389;_L392: setp.gt.u64 _p582,_d1454,25;selp.b32 _r2018,24,_r1901,_p582;_L390:
+mov.u64 _d1007,%%globaltimer;sub.s64 _d1009,_d1007,_d861;setp.lt.u64 _p583,_d1009,50000;@_p583 bra _L427;atom.relaxed.gpu.global.add.u64 _d1008,[_d84],_d1009;_L427: setp.eq.b32 _p584,_r2018,0;
+mov.b32 _r1988,0;@_p584 bra _L428;ld.b64 _d1010,[_d3+184];setp.eq.b64 _p585,_d1010,0;mov.b32 _r2016,0;mov.b32 _r2015,_r2016;@_p585 bra _L429;ld.relaxed.sys.global.u32 _r2015,[_d1010];_L429:
+ld.b64 _d1011,[_d3+192];ld.b64 _d1012,[_d1011+8];setp.eq.b64 _p586,_d1012,0;@_p586 bra _L430;ld.relaxed.sys.global.u32 _r1306,[_d1012];shl.b32 _r1307,_r1306,4;and.b32 _r2016,_r1307,65520;_L430:
+ld.acquire.gpu.global.u64 _d1013,[_d611];cvt.u32.u64 _r1308,_d1013;add.s32 _r1309,_r2015,_r1308;shl.b32 _r1310,_r1309,17;or.b32 _r1311,_r1310,_r2016;or.b32 _r2017,_r1311,65536;
+xor.b32 _r1312,_r2017,_r1989;setp.gt.u32 _p587,_r1312,65535;@_p587 bra _L431;setp.gt.u32 _p588,_r1312,15;or.pred _p589,_p586,_p588;and.b32 _r1313,_r1989,15;selp.b32 _r1314,1,0,_p589;
+add.s32 _r1315,_r1313,_r1314;or.b32 _r2017,_r1315,_r2017;_L431: shr.u32 _r1316,_r2017,3;and.b32 _r1317,_r1316,1;setp.ne.b32 _p590,_r1317,0;setp.ne.b32 _p591,_r2018,6;or.pred _p592,_p591,_p590;
+ld.b64 _d124,[_d3+192];@_p592 bra _L432;ld.b64 _d1014,[_d124];shr.u64 _d1447,_d1014,3;mov.b32 _r1989,_r2017;bra.uni _L317;_L348: ld.relaxed.gpu.global.u64 _d1449,[_d611];_L433: .pragma "nounroll";
 shr.u64 _d102,_d1449,32;setp.ne.b64 _p446,_d102,0;@_p446 bra _L434;or.b64 _d817,_d1449,25769803776;atom.release.gpu.global.cas.b64 _d103,[_d611],_d1449,_d817;setp.eq.b64 _p450,_d103,_d1449;
-mov.b32 _r2001,6;mov.b64 _d1449,_d103;@_p450 bra _L435;bra.uni _L433;_L434: cvt.u32.u64 _r1046,_d102;setp.gt.u64 _p447,_d1449,111669149695;selp.b32 _r122,24,_r1046,_p447;mov.b32 _r2001,7;
-setp.eq.b32 _p448,_r122,6;@_p448 bra _L435;setp.eq.b32 _p449,_r122,10;@_p449 bra _L435;mov.b32 _r2001,_r122;_L435: mov.b64 _d819,4;atom.relaxed.gpu.global.or.b64 _d818,[_d3],_d819;bra.uni _L318;_L432:
+mov.b32 _r2002,6;mov.b64 _d1449,_d103;@_p450 bra _L435;bra.uni _L433;_L434: cvt.u32.u64 _r1046,_d102;setp.gt.u64 _p447,_d1449,111669149695;selp.b32 _r122,24,_r1046,_p447;mov.b32 _r2002,7;
+setp.eq.b32 _p448,_r122,6;@_p448 bra _L435;setp.eq.b32 _p449,_r122,10;@_p449 bra _L435;mov.b32 _r2002,_r122;_L435: mov.b64 _d819,4;atom.relaxed.gpu.global.or.b64 _d818,[_d3],_d819;bra.uni _L318;_L432:
 ld.b64 _d1015,[_d124+96];setp.eq.b64 _p593,_d1015,0;@_p593 bra _L436;add.s64 _d1016,_d124,104;mov.b32 _r1319,1;atom.relaxed.gpu.global.add.u32 _r1318,[_d1016],_r1319;add.s32 _r158,_r1318,1;
 and.b32 _r159,_r158,15;shl.b32 _r1321,_r1319,_r159;add.s64 _d1030,_d124,108;atom.acquire.gpu.global.or.b32 _r1320,[_d1030],_r1321;and.b32 _r1322,_r1321,_r1320;setp.ne.b32 _p594,_r1322,0;
 @_p594 bra _L436;ld.b64 _d1031,[_d124+96];mul.wide.u32 _d1032,_r159,64;add.s64 _d1017,_d1031,_d1032;mov.b64 _d1018,0;st.relaxed.sys.global.u64 [_d1017],_d1018;fence.acq_rel.sys;
 ld.relaxed.gpu.global.u64 _d1019,[_d3];shr.u64 _d1024,_d1019,32;ld.acquire.gpu.global.u64 _d1020,[_d611];and.b64 _d1022,_d1020,4294967295;add.s64 _d1021,_d1017,40;
 st.relaxed.sys.global.u64 [_d1021],_d1022;add.s64 _d1023,_d1017,32;st.relaxed.sys.global.u64 [_d1023],_d1024;add.s64 _d1025,_d1017,24;st.relaxed.sys.global.u64 [_d1025],_d1018;
-add.s64 _d1026,_d1017,16;st.relaxed.sys.global.u64 [_d1026],_d3;shl.b32 _r1330,_r2017,16;or.b32 _r1331,_r1330,774;mov.u32 _r1323,%%ctaid.x;mov.u32 _r1324,%%ctaid.y;mov.u32 _r1325,%%ctaid.z;
+add.s64 _d1026,_d1017,16;st.relaxed.sys.global.u64 [_d1026],_d3;shl.b32 _r1330,_r2018,16;or.b32 _r1331,_r1330,774;mov.u32 _r1323,%%ctaid.x;mov.u32 _r1324,%%ctaid.y;mov.u32 _r1325,%%ctaid.z;
 mov.u32 _r1326,%%nctaid.y;mad.lo.s32 _r1332,_r1326,_r1325,_r1324;mov.u32 _r1327,%%nctaid.x;mad.lo.s32 _r1333,_r1332,_r1327,_r1323;cvt.u64.u32 _d1033,_r1333;shl.b64 _d1034,_d1033,32;
 cvt.u64.u32 _d1035,_r1331;or.b64 _d1028,_d1034,_d1035;add.s64 _d1027,_d1017,8;st.relaxed.sys.global.u64 [_d1027],_d1028;cvt.u64.u32 _d1029,_r158;st.release.sys.global.u64 [_d1017],_d1029;
 not.b32 _r1329,_r1321;atom.release.gpu.global.and.b32 _r1328,[_d1030],_r1329;_L436: ld.relaxed.gpu.global.u64 _d1462,[_d611];_L437: .pragma "nounroll";shr.u64 _d125,_d1462,32;
-setp.ne.b64 _p595,_d125,0;@_p595 bra _L438;cvt.u64.u32 _d1037,_r2017;shl.b64 _d1038,_d1037,32;or.b64 _d1036,_d1462,_d1038;atom.release.gpu.global.cas.b64 _d126,[_d611],_d1462,_d1036;
+setp.ne.b64 _p595,_d125,0;@_p595 bra _L438;cvt.u64.u32 _d1037,_r2018;shl.b64 _d1038,_d1037,32;or.b64 _d1036,_d1462,_d1038;atom.release.gpu.global.cas.b64 _d126,[_d611],_d1462,_d1036;
 setp.eq.b64 _p599,_d126,_d1462;mov.b64 _d1462,_d126;@_p599 bra _L439;bra.uni _L437;_L438: cvt.u32.u64 _r1334,_d125;setp.gt.u64 _p596,_d1462,111669149695;selp.b32 _r160,24,_r1334,_p596;
-mov.b32 _r2017,7;setp.eq.b32 _p597,_r160,6;@_p597 bra _L439;setp.eq.b32 _p598,_r160,10;@_p598 bra _L439;mov.b32 _r2017,_r160;_L439: mov.b64 _d1040,4;atom.relaxed.gpu.global.or.b64 _d1039,[_d3],_d1040;
-mov.b32 _r1987,_r2017;_L428: ld.v2.b64 {_d1446,_d94},[_d3+128];ld.v2.b64 {_d95,_d96},[_d3+144];ld.v4.b32 {_r1985,_r116,_r1986,_r1335},[_d3+160];_L316: add.s32 _r114,_r1030,_r113;
-setp.gt.u32 _p600,_r1987,25;selp.b32 _r2022,24,_r1987,_p600;setp.eq.b32 _p601,_r2022,0;mov.pred _p880,0;@_p601 bra _L440;bra.uni _L441;_L440: shr.u64 _d92,_d788,32;and.b64 _d93,_d788,4294967295;
-cvt.u32.u64 _r1336,_d89;setp.eq.b32 _p602,_r1336,0;add.s32 _r1896,_r1985,-1;@_p602 bra _L442;shl.b32 _r2018,_r113,8;add.s32 _r161,_r1336,-1;neg.s32 _r162,_r112;mov.b32 _r2019,0;bra.uni _L443;_L444:
+mov.b32 _r2018,7;setp.eq.b32 _p597,_r160,6;@_p597 bra _L439;setp.eq.b32 _p598,_r160,10;@_p598 bra _L439;mov.b32 _r2018,_r160;_L439: mov.b64 _d1040,4;atom.relaxed.gpu.global.or.b64 _d1039,[_d3],_d1040;
+mov.b32 _r1988,_r2018;_L428: ld.v2.b64 {_d1446,_d94},[_d3+128];ld.v2.b64 {_d95,_d96},[_d3+144];ld.v4.b32 {_r1986,_r116,_r1987,_r1335},[_d3+160];_L316: add.s32 _r114,_r1030,_r113;
+setp.gt.u32 _p600,_r1988,25;selp.b32 _r2023,24,_r1988,_p600;setp.eq.b32 _p601,_r2023,0;mov.pred _p881,0;@_p601 bra _L440;bra.uni _L441;_L440: shr.u64 _d92,_d788,32;and.b64 _d93,_d788,4294967295;
+cvt.u32.u64 _r1336,_d89;setp.eq.b32 _p602,_r1336,0;add.s32 _r1897,_r1986,-1;@_p602 bra _L442;shl.b32 _r2019,_r113,8;add.s32 _r161,_r1336,-1;neg.s32 _r162,_r112;mov.b32 _r2020,0;bra.uni _L443;_L444:
 ld.b64 _d1058,[_d3+232];ld.b64 _d1059,[_d1058];ld.b64 _d1060,[_d1058+8];ld.v2.b32 {_r1408,_r1409},[_d1058+16];ld.b32 _r1410,[_d1058+24];setp.eq.b32 _p611,_r1410,0;cvt.u32.u64 _r1411,_d1060;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1412},_d1060; }prmt.b32 _r1405,_r1409,0,0x123U;prmt.b32 _r1406,_r1412,0,0x123U;prmt.b32 _r1407,_r1411,0,0x123U;and.b32 _r1413,_r2018,16776960;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1412},_d1060; }prmt.b32 _r1405,_r1409,0,0x123U;prmt.b32 _r1406,_r1412,0,0x123U;prmt.b32 _r1407,_r1411,0,0x123U;and.b32 _r1413,_r2019,16776960;
 selp.b32 _r1414,16,8,_p611;or.b32 _r1415,_r1414,_r1413;cvt.u32.u64 _r1416,_d1059;{ .reg .b32 tmp; mov.b64 {tmp,_r1417},_d1059; }shl.b32 _r1418,_r116,8;or.b32 _r1419,_r1418,3;
 prmt.b32 _r1397,_r1415,0,0x123U;prmt.b32 _r1398,_r1419,0,0x123U;shl.b32 _r1420,_r164,24;or.b32 _r1421,_r1420,-2147483648;selp.b32 _r1399,_r1420,_r1421,_p611;mov.b32 _r1400,0;
 st.global.v4.u32 [_d127],{_r1397,_r1398,_r1399,_r1400};add.s64 _d1056,_d127,16;prmt.b32 _r1401,_r1417,0,0x123U;prmt.b32 _r1402,_r1416,0,0x123U;prmt.b32 _r1403,_r1408,0,0x123U;
-st.global.v4.u32 [_d1056],{_r1401,_r1402,_r1403,_r1400};add.s64 _d1057,_d127,32;mov.b32 _r1404,134217728;st.global.v4.u32 [_d1057],{_r1404,_r1405,_r1406,_r1407};_L445: add.s32 _r2019,_r2019,1;
-add.s32 _r2018,_r2018,256;setp.ne.b32 _p612,_r1336,_r2019;@_p612 bra _L443;bra.uni _L442;_L443: .pragma "nounroll";add.s32 _r163,_r162,_r2019;add.s32 _r1337,_r113,_r2019;
-setp.eq.b32 _p603,_r161,_r2019;selp.b32 _r164,8,0,_p603;and.b32 _r1338,_r1337,_r1896;mul.wide.u32 _d1041,_r1338,64;add.s64 _d127,_d1446,_d1041;setp.ne.b32 _p604,_r1984,0;setp.eq.b32 _p605,_r163,0;
+st.global.v4.u32 [_d1056],{_r1401,_r1402,_r1403,_r1400};add.s64 _d1057,_d127,32;mov.b32 _r1404,134217728;st.global.v4.u32 [_d1057],{_r1404,_r1405,_r1406,_r1407};_L445: add.s32 _r2020,_r2020,1;
+add.s32 _r2019,_r2019,256;setp.ne.b32 _p612,_r1336,_r2020;@_p612 bra _L443;bra.uni _L442;_L443: .pragma "nounroll";add.s32 _r163,_r162,_r2020;add.s32 _r1337,_r113,_r2020;
+setp.eq.b32 _p603,_r161,_r2020;selp.b32 _r164,8,0,_p603;and.b32 _r1338,_r1337,_r1897;mul.wide.u32 _d1041,_r1338,64;add.s64 _d127,_d1446,_d1041;setp.ne.b32 _p604,_r1985,0;setp.eq.b32 _p605,_r163,0;
 and.pred _p606,_p604,_p605;@_p606 bra _L444;setp.eq.b32 _p607,_r163,-1;@_p607 bra _L446;ld.b32 _r1350,[_d3+240];add.s32 _r1351,_r163,_r1350;add.s32 _r1352,_r1351,1;ld.b64 _d1044,[_d3+232];
 mul.wide.u32 _d1045,_r1352,32;add.s64 _d1046,_d1044,_d1045;ld.b64 _d1047,[_d1046];ld.b64 _d1048,[_d1046+8];ld.v2.b32 {_r1353,_r1354},[_d1046+16];ld.b32 _r1355,[_d1046+24];setp.eq.b32 _p608,_r1355,0;
-cvt.u32.u64 _r1356,_d1048;{ .reg .b32 tmp; mov.b64 {tmp,_r1357},_d1048; }prmt.b32 _r1347,_r1354,0,0x123U;prmt.b32 _r1348,_r1357,0,0x123U;prmt.b32 _r1349,_r1356,0,0x123U;and.b32 _r1358,_r2018,16776960;
+cvt.u32.u64 _r1356,_d1048;{ .reg .b32 tmp; mov.b64 {tmp,_r1357},_d1048; }prmt.b32 _r1347,_r1354,0,0x123U;prmt.b32 _r1348,_r1357,0,0x123U;prmt.b32 _r1349,_r1356,0,0x123U;and.b32 _r1358,_r2019,16776960;
 selp.b32 _r1359,16,8,_p608;or.b32 _r1360,_r1359,_r1358;cvt.u32.u64 _r1361,_d1047;{ .reg .b32 tmp; mov.b64 {tmp,_r1362},_d1047; }shl.b32 _r1363,_r116,8;or.b32 _r1364,_r1363,3;
 prmt.b32 _r1339,_r1360,0,0x123U;prmt.b32 _r1340,_r1364,0,0x123U;shl.b32 _r1365,_r164,24;or.b32 _r1366,_r1365,-2147483648;selp.b32 _r1341,_r1365,_r1366,_p608;mov.b32 _r1342,0;
 st.global.v4.u32 [_d127],{_r1339,_r1340,_r1341,_r1342};add.s64 _d1042,_d127,16;prmt.b32 _r1343,_r1362,0,0x123U;prmt.b32 _r1344,_r1361,0,0x123U;prmt.b32 _r1345,_r1353,0,0x123U;
 st.global.v4.u32 [_d1042],{_r1343,_r1344,_r1345,_r1342};add.s64 _d1043,_d127,32;mov.b32 _r1346,134217728;st.global.v4.u32 [_d1043],{_r1346,_r1347,_r1348,_r1349};bra.uni _L445;_L446:
-ld.b64 _d1053,[_d3+216];ld.b32 _r1381,[_d3+224];add.s64 _d1049,_d3,544;ld.relaxed.gpu.global.u32 _r1367,[_d1049];ld.b32 _r1382,[_d3+240];setp.eq.b32 _p609,_r1382,0;or.b32 _r1383,_r1367,_r2019;
+ld.b64 _d1053,[_d3+216];ld.b32 _r1381,[_d3+224];add.s64 _d1049,_d3,544;ld.relaxed.gpu.global.u32 _r1367,[_d1049];ld.b32 _r1382,[_d3+240];setp.eq.b32 _p609,_r1382,0;or.b32 _r1383,_r1367,_r2020;
 setp.ne.b32 _p610,_r1383,0;selp.b32 _r1384,128,0,_p609;selp.b32 _r1385,128,_r1384,_p610;or.b32 _r1386,_r1385,_r164;cvt.u32.u64 _r1387,_d171;{ .reg .b32 tmp; mov.b64 {tmp,_r1388},_d171; }
-prmt.b32 _r1375,_r1388,0,0x123U;prmt.b32 _r1376,_r1387,0,0x123U;and.b32 _r1389,_r2018,16776960;or.b32 _r1390,_r1389,18;cvt.u32.u64 _r1391,_d2;{ .reg .b32 tmp; mov.b64 {tmp,_r1392},_d2; }
+prmt.b32 _r1375,_r1388,0,0x123U;prmt.b32 _r1376,_r1387,0,0x123U;and.b32 _r1389,_r2019,16776960;or.b32 _r1390,_r1389,18;cvt.u32.u64 _r1391,_d2;{ .reg .b32 tmp; mov.b64 {tmp,_r1392},_d2; }
 shl.b32 _r1393,_r116,8;or.b32 _r1394,_r1393,4;prmt.b32 _r1368,_r1390,0,0x123U;prmt.b32 _r1369,_r1394,0,0x123U;shl.b32 _r1370,_r1386,24;mov.b32 _r1371,0;
 st.global.v4.u32 [_d127],{_r1368,_r1369,_r1370,_r1371};add.s64 _d1050,_d127,16;prmt.b32 _r1372,_r1392,0,0x123U;prmt.b32 _r1373,_r1391,0,0x123U;prmt.b32 _r1374,_r4,0,0x123U;
-st.global.v4.u32 [_d1050],{_r1372,_r1373,_r1374,_r1371};add.s64 _d1051,_d127,32;st.global.v4.u32 [_d1051],{_r1375,_r1376,_r1371,_r1371};add.s64 _d1052,_d127,48;mul.wide.u32 _d1054,_r1983,8;
+st.global.v4.u32 [_d1050],{_r1372,_r1373,_r1374,_r1371};add.s64 _d1051,_d127,32;st.global.v4.u32 [_d1051],{_r1375,_r1376,_r1371,_r1371};add.s64 _d1052,_d127,48;mul.wide.u32 _d1054,_r1984,8;
 add.s64 _d1055,_d1053,_d1054;cvt.u32.u64 _r1395,_d1055;prmt.b32 _r1380,_r1395,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1396},_d1055; }prmt.b32 _r1379,_r1396,0,0x123U;prmt.b32 _r1378,_r1381,0,0x123U;
-mov.b32 _r1377,134217728;st.global.v4.u32 [_d1052],{_r1377,_r1378,_r1379,_r1380};bra.uni _L445;_L442: setp.eq.b64 _p613,_d93,0;and.b32 _r1897,_r1986,1;cvt.u32.u64 _r1898,_d92;add.s32 _r1899,_r113,32;
-@_p613 bra _L447;setp.ne.b32 _p614,_r1897,0;not.pred _p615,_p614;@_p615 bra _L448;bra.uni _L449;_L448: fence.acq_rel.gpu;bra.uni _L450;_L447: and.b64 _d1061,_d788,-4294967296;
-add.s64 _d128,_d1061,_d90;or.b64 _d1063,_d128,1;atom.relaxed.gpu.global.cas.b64 _d1062,[_d3],_d128,_d1063;setp.eq.b32 _p616,_r1897,0;@_p616 bra _L451;bra.uni _L452;_L451: fence.acq_rel.gpu;
+mov.b32 _r1377,134217728;st.global.v4.u32 [_d1052],{_r1377,_r1378,_r1379,_r1380};bra.uni _L445;_L442: setp.eq.b64 _p613,_d93,0;and.b32 _r1898,_r1987,1;cvt.u32.u64 _r1899,_d92;add.s32 _r1900,_r113,32;
+@_p613 bra _L447;setp.ne.b32 _p614,_r1898,0;not.pred _p615,_p614;@_p615 bra _L448;bra.uni _L449;_L448: fence.acq_rel.gpu;bra.uni _L450;_L447: and.b64 _d1061,_d788,-4294967296;
+add.s64 _d128,_d1061,_d90;or.b64 _d1063,_d128,1;atom.relaxed.gpu.global.cas.b64 _d1062,[_d3],_d128,_d1063;setp.eq.b32 _p616,_r1898,0;@_p616 bra _L451;bra.uni _L452;_L451: fence.acq_rel.gpu;
 bra.uni _L453;_L449: fence.acq_rel.sys;bra.uni _L450;_L452: fence.acq_rel.sys;_L453: setp.ne.b64 _p617,_d1062,_d128;@_p617 bra _L450;neg.s32 _r1432,_r1336;and.b32 _r1433,_r1432,31;mov.b32 _r1434,-1;
-shr.u32 _r1435,_r1434,_r1433;cvt.u64.u32 _d1085,_r1435;and.b32 _r1436,_r1898,31;shl.b64 _d1086,_d1085,_r1436;shr.u64 _d1091,_d1086,32;and.b32 _r1437,_r1896,_r113;shr.u32 _r1438,_r1437,5;
+shr.u32 _r1435,_r1434,_r1433;cvt.u64.u32 _d1085,_r1435;and.b32 _r1436,_r1899,31;shl.b64 _d1086,_d1085,_r1436;shr.u64 _d1091,_d1086,32;and.b32 _r1437,_r1897,_r113;shr.u32 _r1438,_r1437,5;
 mul.wide.u32 _d1087,_r1438,8;add.s64 _d1083,_d94,_d1087;and.b64 _d1084,_d1086,4294967295;atom.relaxed.gpu.global.xor.b64 _d1082,[_d1083],_d1084;setp.lt.u32 _p623,_r1336,2;setp.eq.b64 _p624,_d1091,0;
-or.pred _p625,_p623,_p624;@_p625 bra _L454;and.b32 _r1439,_r1896,_r1899;shr.u32 _r1440,_r1439,5;mul.wide.u32 _d1088,_r1440,8;add.s64 _d1090,_d94,_d1088;
+or.pred _p625,_p623,_p624;@_p625 bra _L454;and.b32 _r1439,_r1897,_r1900;shr.u32 _r1440,_r1439,5;mul.wide.u32 _d1088,_r1440,8;add.s64 _d1090,_d94,_d1088;
 atom.relaxed.gpu.global.xor.b64 _d1089,[_d1090],_d1091;_L454: { .reg .b32 tmp; mov.b64 {tmp,_r1442},_d128; }and.b32 _r1443,_r1442,65535;prmt.b32 _r1441,_r1443,0,0x123U;
 st.relaxed.sys.global.u32 [_d95],_r1441;setp.eq.b64 _p626,_d96,0;@_p626 bra _L455;@_p616 bra _L456;bra.uni _L457;_L456: fence.acq_rel.gpu;bra.uni _L458;_L450: neg.s32 _r1422,_r1336;
-and.b32 _r1423,_r1422,31;mov.b32 _r1424,-1;shr.u32 _r1425,_r1424,_r1423;cvt.u64.u32 _d1067,_r1425;and.b32 _r1426,_r1898,31;shl.b64 _d129,_d1067,_r1426;shr.u64 _d1071,_d129,32;
-and.b32 _r1427,_r1896,_r113;shr.u32 _r1428,_r1427,5;mul.wide.u32 _d1068,_r1428,8;add.s64 _d1065,_d94,_d1068;and.b64 _d1066,_d129,4294967295;atom.relaxed.gpu.global.xor.b64 _d1064,[_d1065],_d1066;
-setp.lt.u32 _p618,_r1336,2;setp.eq.b64 _p619,_d1071,0;or.pred _p620,_p618,_p619;and.b32 _r1429,_r1896,_r1899;shr.u32 _r1430,_r1429,5;mul.wide.u32 _d1069,_r1430,8;add.s64 _d1078,_d94,_d1069;
-mov.b32 _r2020,0;@_p620 bra _L459;atom.relaxed.gpu.global.xor.b64 _d1070,[_d1078],_d1071;{ .reg .b32 tmp; mov.b64 {tmp,_r2020},_d1070; }_L459: cvt.u32.u64 _r1431,_d1071;shr.u64 _d1072,_d1064,32;
-and.b64 _d1073,_d1072,_d129;and.b32 _r165,_r2020,_r1431;setp.ne.b64 _p621,_d1073,0;@_p621 bra _L460;bra.uni _L461;_L460: shl.b64 _d1074,_d1073,32;not.b64 _d1076,_d1074;
-atom.relaxed.gpu.global.and.b64 _d1075,[_d1065],_d1076;_L461: setp.eq.b32 _p622,_r165,0;mov.pred _p880,-1;@_p622 bra _L462;cvt.u64.u32 _d1080,_r165;shl.b64 _d1081,_d1080,32;not.b64 _d1079,_d1081;
+and.b32 _r1423,_r1422,31;mov.b32 _r1424,-1;shr.u32 _r1425,_r1424,_r1423;cvt.u64.u32 _d1067,_r1425;and.b32 _r1426,_r1899,31;shl.b64 _d129,_d1067,_r1426;shr.u64 _d1071,_d129,32;
+and.b32 _r1427,_r1897,_r113;shr.u32 _r1428,_r1427,5;mul.wide.u32 _d1068,_r1428,8;add.s64 _d1065,_d94,_d1068;and.b64 _d1066,_d129,4294967295;atom.relaxed.gpu.global.xor.b64 _d1064,[_d1065],_d1066;
+setp.lt.u32 _p618,_r1336,2;setp.eq.b64 _p619,_d1071,0;or.pred _p620,_p618,_p619;and.b32 _r1429,_r1897,_r1900;shr.u32 _r1430,_r1429,5;mul.wide.u32 _d1069,_r1430,8;add.s64 _d1078,_d94,_d1069;
+mov.b32 _r2021,0;@_p620 bra _L459;atom.relaxed.gpu.global.xor.b64 _d1070,[_d1078],_d1071;{ .reg .b32 tmp; mov.b64 {tmp,_r2021},_d1070; }_L459: cvt.u32.u64 _r1431,_d1071;shr.u64 _d1072,_d1064,32;
+and.b64 _d1073,_d1072,_d129;and.b32 _r165,_r2021,_r1431;setp.ne.b64 _p621,_d1073,0;@_p621 bra _L460;bra.uni _L461;_L460: shl.b64 _d1074,_d1073,32;not.b64 _d1076,_d1074;
+atom.relaxed.gpu.global.and.b64 _d1075,[_d1065],_d1076;_L461: setp.eq.b32 _p622,_r165,0;mov.pred _p881,-1;@_p622 bra _L462;cvt.u64.u32 _d1080,_r165;shl.b64 _d1081,_d1080,32;not.b64 _d1079,_d1081;
 atom.relaxed.gpu.global.and.b64 _d1077,[_d1078],_d1079;bra.uni _L462;_L457: fence.acq_rel.sys;_L458: shr.u32 _r1444,_r1441,8;prmt.b32 _r1445,_r116,0,0x123U;shr.u32 _r1446,_r1445,8;
 cvt.u64.u32 _d1093,_r1446;shl.b64 _d1094,_d1093,32;cvt.u64.u32 _d1095,_r1444;or.b64 _d1092,_d1094,_d1095;st.mmio.relaxed.sys.global.u64 [_d96],_d1092;_L455: shl.b64 _d1098,_d89,3;
-not.b64 _d1099,_d1098;or.b64 _d1097,_d91,_d1099;atom.release.gpu.global.add.u64 _d1096,[_d3],_d1097;mov.pred _p880,0;_L462: mov.b32 _r2022,0;@_p432 bra _L441;ld.b32 _r1447,[_d3+240];
-setp.eq.b32 _p627,_r1447,0;@_p627 bra _L441;mov.u64 _d1463,%%globaltimer;add.s64 _d1105,_d3,540;ld.relaxed.gpu.global.u32 _r1448,[_d1105];setp.eq.b32 _p628,_r1448,0;@_p628 bra _L441;mov.b32 _r2021,0;
-bra.uni _L463;_L464: ld.relaxed.gpu.global.u32 _r1450,[_d1105];setp.eq.b32 _p632,_r1450,0;mov.b32 _r2022,0;@_p632 bra _L441;_L463: .pragma "nounroll";mov.u64 _d130,%%globaltimer;
-sub.s64 _d131,_d130,_d1463;ld.b64 _d1100,[_d3+192];ld.b64 _d1101,[_d1100];shr.u64 _d1102,_d1101,3;setp.le.u64 _p629,_d131,_d1102;@_p629 bra _L465;add.s32 _r2021,_r2021,1;setp.eq.b32 _p630,_r2021,8;
-mov.b32 _r2022,0;mov.b64 _d1463,_d130;@_p630 bra _L441;_L465: setp.gt.u64 _p631,_d131,32000;@_p631 bra _L466;bra.uni _L464;_L466: shr.u64 _d1103,_d131,7;min.u64 _d1104,_d1103,4000;
-cvt.u32.u64 _r1449,_d1104;nanosleep.u32 _r1449;bra.uni _L464;_L441: setp.ne.b32 _p881,_r2022,0;not.pred _p633,_p880;or.pred _p634,_p881,_p633;selp.b32 _r2067,_r2022,_r114,_p881;@_p634 bra _L467;
+not.b64 _d1099,_d1098;or.b64 _d1097,_d91,_d1099;atom.release.gpu.global.add.u64 _d1096,[_d3],_d1097;mov.pred _p881,0;_L462: mov.b32 _r2023,0;@_p432 bra _L441;ld.b32 _r1447,[_d3+240];
+setp.eq.b32 _p627,_r1447,0;@_p627 bra _L441;mov.u64 _d1463,%%globaltimer;add.s64 _d1105,_d3,540;ld.relaxed.gpu.global.u32 _r1448,[_d1105];setp.eq.b32 _p628,_r1448,0;@_p628 bra _L441;mov.b32 _r2022,0;
+bra.uni _L463;_L464: ld.relaxed.gpu.global.u32 _r1450,[_d1105];setp.eq.b32 _p632,_r1450,0;mov.b32 _r2023,0;@_p632 bra _L441;_L463: .pragma "nounroll";mov.u64 _d130,%%globaltimer;
+sub.s64 _d131,_d130,_d1463;ld.b64 _d1100,[_d3+192];ld.b64 _d1101,[_d1100];shr.u64 _d1102,_d1101,3;setp.le.u64 _p629,_d131,_d1102;@_p629 bra _L465;add.s32 _r2022,_r2022,1;setp.eq.b32 _p630,_r2022,8;
+mov.b32 _r2023,0;mov.b64 _d1463,_d130;@_p630 bra _L441;_L465: setp.gt.u64 _p631,_d131,32000;@_p631 bra _L466;bra.uni _L464;_L466: shr.u64 _d1103,_d131,7;min.u64 _d1104,_d1103,4000;
+cvt.u32.u64 _r1449,_d1104;nanosleep.u32 _r1449;bra.uni _L464;_L441: setp.ne.b32 _p882,_r2023,0;not.pred _p633,_p881;or.pred _p634,_p882,_p633;selp.b32 _r2068,_r2023,_r114,_p882;@_p634 bra _L467;
 ld.b64 _d132,[_d3+136];ld.v2.b64 {_d133,_d134},[_d3+144];ld.v4.b32 {_r166,_r167,_r168,_r1451},[_d3+160];mov.b64 _d1107,2;atom.release.gpu.global.or.b64 _d1106,[_d3],_d1107;and.b64 _d1108,_d1106,2;
-setp.ne.b64 _p635,_d1108,0;mov.b32 _r2024,26;@_p635 bra _L468;and.b64 _d1109,_d1106,1;setp.ne.b64 _p636,_d1109,0;not.pred _p637,_p636;@_p637 bra _L469;mov.u64 _d1464,%%globaltimer;
+setp.ne.b64 _p635,_d1108,0;mov.b32 _r2025,26;@_p635 bra _L468;and.b64 _d1109,_d1106,1;setp.ne.b64 _p636,_d1109,0;not.pred _p637,_p636;@_p637 bra _L469;mov.u64 _d1464,%%globaltimer;
 ld.relaxed.gpu.global.u64 _d1110,[_d3];and.b64 _d1111,_d1110,1;setp.ne.b64 _p638,_d1111,0;not.pred _p639,_p638;@_p639 bra _L469;bra.uni _L470;_L469: mov.b64 _d1123,3;
 atom.acquire.gpu.global.xor.b64 _d1122,[_d3],_d1123;{ .reg .b32 tmp; mov.b64 {tmp,_r169},_d1122; }cvt.u32.u64 _r1454,_d1122;shr.u32 _r1455,_r1454,3;sub.s32 _r170,_r169,_r1455;shr.u64 _d1124,_d1122,2;
-and.b64 _d1125,_d1124,1;setp.ne.b64 _p650,_d1125,0;setp.eq.b32 _p651,_r1455,0;or.pred _p652,_p650,_p651;mov.b32 _r2029,_r170;@_p652 bra _L471;bra.uni _L472;_L471: setp.eq.b32 _p683,_r2029,_r170;
-@_p683 bra _L473;and.b32 _r190,_r168,1;setp.eq.b32 _p684,_r190,0;@_p684 bra _L474;bra.uni _L475;_L474: fence.acq_rel.gpu;bra.uni _L476;_L477: setp.lt.s32 _p682,_r2027,0;@_p682 bra _L472;bra.uni _L471;
-_L472: .pragma "nounroll";add.s32 _r172,_r166,-1;and.b32 _r1456,_r2029,_r172;shr.u32 _r1457,_r1456,5;mul.wide.u32 _d1142,_r1457,8;add.s64 _d1127,_d132,_d1142;ld.relaxed.gpu.global.u64 _d1126,[_d1127];
-add.s32 _r1458,_r2029,32;and.b32 _r1459,_r1458,_r172;shr.u32 _r1460,_r1459,5;mul.wide.u32 _d1143,_r1460,8;add.s64 _d1129,_d132,_d1143;ld.relaxed.gpu.global.u64 _d1128,[_d1129];
-add.s32 _r1461,_r2029,64;and.b32 _r1462,_r1461,_r172;shr.u32 _r1463,_r1462,5;mul.wide.u32 _d1144,_r1463,8;add.s64 _d1131,_d132,_d1144;ld.relaxed.gpu.global.u64 _d1130,[_d1131];
-add.s32 _r1464,_r2029,96;and.b32 _r1465,_r1464,_r172;shr.u32 _r1466,_r1465,5;mul.wide.u32 _d1145,_r1466,8;add.s64 _d1133,_d132,_d1145;ld.relaxed.gpu.global.u64 _d1132,[_d1133];
-add.s32 _r1467,_r2029,128;and.b32 _r1468,_r1467,_r172;shr.u32 _r1469,_r1468,5;mul.wide.u32 _d1146,_r1469,8;add.s64 _d1135,_d132,_d1146;ld.relaxed.gpu.global.u64 _d1134,[_d1135];
-add.s32 _r1470,_r2029,160;and.b32 _r1471,_r1470,_r172;shr.u32 _r1472,_r1471,5;mul.wide.u32 _d1147,_r1472,8;add.s64 _d1137,_d132,_d1147;ld.relaxed.gpu.global.u64 _d1136,[_d1137];
-add.s32 _r1473,_r2029,192;and.b32 _r1474,_r1473,_r172;shr.u32 _r1475,_r1474,5;mul.wide.u32 _d1148,_r1475,8;add.s64 _d1139,_d132,_d1148;ld.relaxed.gpu.global.u64 _d1138,[_d1139];
-add.s32 _r1476,_r2029,224;and.b32 _r1477,_r1476,_r172;shr.u32 _r1478,_r1477,5;mul.wide.u32 _d1149,_r1478,8;add.s64 _d1141,_d132,_d1149;ld.relaxed.gpu.global.u64 _d1140,[_d1141];
-cvt.u32.u64 _r1479,_d1126;max.u32 _r180,_r166,32;and.b32 _r1480,_r2029,_r180;setp.ne.b32 _p653,_r1480,0;selp.b32 _r1481,-1,0,_p653;xor.b32 _r1482,_r1479,_r1481;and.b32 _r1483,_r2029,31;
-shr.u32 _r1484,_r1482,_r1483;not.b32 _r181,_r1484;setp.eq.b32 _p654,_r181,0;mov.b32 _r2025,32;@_p654 bra _L478;add.s32 _r1485,_r181,-1;not.b32 _r1486,_r181;and.b32 _r1487,_r1486,_r1485;
-popc.b32 _r2025,_r1487;_L478: and.b32 _r179,_r2029,-32;add.s32 _r2029,_r2025,_r2029;sub.s32 _r1488,_r2029,_r179;add.s32 _r1489,_r1488,-32;setp.lt.s32 _p655,_r1489,0;@_p655 bra _L479;
-cvt.u32.u64 _r1490,_d1128;and.b32 _r1491,_r2029,_r180;setp.ne.b32 _p656,_r1491,0;selp.b32 _r1492,-1,0,_p656;xor.b32 _r1493,_r1490,_r1492;and.b32 _r1494,_r2029,31;shr.u32 _r1495,_r1493,_r1494;
-not.b32 _r183,_r1495;setp.eq.b32 _p657,_r183,0;mov.b32 _r2028,32;@_p657 bra _L480;add.s32 _r1496,_r183,-1;not.b32 _r1497,_r183;and.b32 _r1498,_r1497,_r1496;popc.b32 _r2028,_r1498;_L480:
-add.s32 _r2029,_r2028,_r2029;_L479: sub.s32 _r1499,_r2029,_r179;add.s32 _r1500,_r1499,-64;setp.lt.s32 _p658,_r1500,0;@_p658 bra _L481;cvt.u32.u64 _r173,_d1130;and.b32 _r1501,_r2029,_r180;
-setp.ne.b32 _p659,_r1501,0;selp.b32 _r1502,-1,0,_p659;xor.b32 _r1503,_r173,_r1502;and.b32 _r1504,_r2029,31;shr.u32 _r1505,_r1503,_r1504;not.b32 _r184,_r1505;setp.eq.b32 _p660,_r184,0;
-mov.b32 _r2030,32;@_p660 bra _L482;add.s32 _r1506,_r184,-1;not.b32 _r1507,_r184;and.b32 _r1508,_r1507,_r1506;popc.b32 _r2030,_r1508;_L482: add.s32 _r2029,_r2030,_r2029;_L481:
-sub.s32 _r1509,_r2029,_r179;add.s32 _r1510,_r1509,-96;setp.lt.s32 _p661,_r1510,0;@_p661 bra _L483;cvt.u32.u64 _r174,_d1132;and.b32 _r1511,_r2029,_r180;setp.ne.b32 _p662,_r1511,0;
-selp.b32 _r1512,-1,0,_p662;xor.b32 _r1513,_r174,_r1512;and.b32 _r1514,_r2029,31;shr.u32 _r1515,_r1513,_r1514;not.b32 _r185,_r1515;setp.eq.b32 _p663,_r185,0;mov.b32 _r2031,32;@_p663 bra _L484;
-add.s32 _r1516,_r185,-1;not.b32 _r1517,_r185;and.b32 _r1518,_r1517,_r1516;popc.b32 _r2031,_r1518;_L484: add.s32 _r2029,_r2031,_r2029;_L483: sub.s32 _r1519,_r2029,_r179;add.s32 _r1520,_r1519,-128;
-setp.lt.s32 _p664,_r1520,0;@_p664 bra _L485;cvt.u32.u64 _r175,_d1134;and.b32 _r1521,_r2029,_r180;setp.ne.b32 _p665,_r1521,0;selp.b32 _r1522,-1,0,_p665;xor.b32 _r1523,_r175,_r1522;
-and.b32 _r1524,_r2029,31;shr.u32 _r1525,_r1523,_r1524;not.b32 _r186,_r1525;setp.eq.b32 _p666,_r186,0;mov.b32 _r2032,32;@_p666 bra _L486;add.s32 _r1526,_r186,-1;not.b32 _r1527,_r186;
-and.b32 _r1528,_r1527,_r1526;popc.b32 _r2032,_r1528;_L486: add.s32 _r2029,_r2032,_r2029;_L485: sub.s32 _r1529,_r2029,_r179;add.s32 _r1530,_r1529,-160;setp.lt.s32 _p667,_r1530,0;@_p667 bra _L487;
-cvt.u32.u64 _r176,_d1136;and.b32 _r1531,_r2029,_r180;setp.ne.b32 _p668,_r1531,0;selp.b32 _r1532,-1,0,_p668;xor.b32 _r1533,_r176,_r1532;and.b32 _r1534,_r2029,31;shr.u32 _r1535,_r1533,_r1534;
-not.b32 _r187,_r1535;setp.eq.b32 _p669,_r187,0;mov.b32 _r2033,32;@_p669 bra _L488;add.s32 _r1536,_r187,-1;not.b32 _r1537,_r187;and.b32 _r1538,_r1537,_r1536;popc.b32 _r2033,_r1538;_L488:
-add.s32 _r2029,_r2033,_r2029;_L487: sub.s32 _r1539,_r2029,_r179;add.s32 _r1540,_r1539,-192;setp.lt.s32 _p670,_r1540,0;@_p670 bra _L489;cvt.u32.u64 _r177,_d1138;and.b32 _r1541,_r2029,_r180;
-setp.ne.b32 _p671,_r1541,0;selp.b32 _r1542,-1,0,_p671;xor.b32 _r1543,_r177,_r1542;and.b32 _r1544,_r2029,31;shr.u32 _r1545,_r1543,_r1544;not.b32 _r188,_r1545;setp.eq.b32 _p672,_r188,0;
-mov.b32 _r2034,32;@_p672 bra _L490;add.s32 _r1546,_r188,-1;not.b32 _r1547,_r188;and.b32 _r1548,_r1547,_r1546;popc.b32 _r2034,_r1548;_L490: add.s32 _r2029,_r2034,_r2029;_L489:
-sub.s32 _r1549,_r2029,_r179;add.s32 _r1550,_r1549,-224;setp.lt.s32 _p673,_r1550,0;@_p673 bra _L491;cvt.u32.u64 _r178,_d1140;and.b32 _r1551,_r2029,_r180;setp.ne.b32 _p674,_r1551,0;
-selp.b32 _r1552,-1,0,_p674;xor.b32 _r1553,_r178,_r1552;and.b32 _r1554,_r2029,31;shr.u32 _r1555,_r1553,_r1554;not.b32 _r189,_r1555;setp.eq.b32 _p675,_r189,0;mov.b32 _r2035,32;@_p675 bra _L492;
-add.s32 _r1556,_r189,-1;not.b32 _r1557,_r189;and.b32 _r1558,_r1557,_r1556;popc.b32 _r2035,_r1558;_L492: add.s32 _r2029,_r2035,_r2029;_L491: add.s32 _r1559,_r179,256;setp.ne.b32 _p676,_r2029,_r1559;
-sub.s32 _r2027,_r2029,_r169;setp.lt.s32 _p677,_r2027,0;and.pred _p678,_p676,_p677;@_p678 bra _L493;bra.uni _L477;_L493: and.b32 _r1560,_r2029,31;or.b32 _r1561,_r1560,32;mov.b64 _d1153,1;
-shl.b64 _d1152,_d1153,_r1561;and.b32 _r1562,_r2029,_r172;shr.u32 _r1563,_r1562,5;mul.wide.u32 _d1154,_r1563,8;add.s64 _d1151,_d132,_d1154;atom.relaxed.gpu.global.or.b64 _d1150,[_d1151],_d1152;
-and.b32 _r1564,_r2029,_r180;setp.ne.b32 _p679,_r1564,0;cvt.u32.u64 _r1565,_d1150;selp.b32 _r1566,-1,0,_p679;xor.b32 _r1567,_r1565,_r1566;shr.u32 _r1568,_r1567,_r1560;not.b32 _r182,_r1568;
-setp.eq.b32 _p680,_r182,0;mov.b32 _r2026,32;@_p680 bra _L494;add.s32 _r1569,_r182,-1;not.b32 _r1570,_r182;and.b32 _r1571,_r1570,_r1569;popc.b32 _r2026,_r1571;_L494: setp.eq.b32 _p681,_r2026,0;
-@_p681 bra _L471;add.s32 _r2029,_r2026,_r2029;sub.s32 _r2027,_r2029,_r169;bra.uni _L477;_L470: mov.b32 _r2023,0;bra.uni _L495;_L496: ld.relaxed.gpu.global.u64 _d1117,[_d3];and.b64 _d1118,_d1117,1;
+and.b64 _d1125,_d1124,1;setp.ne.b64 _p650,_d1125,0;setp.eq.b32 _p651,_r1455,0;or.pred _p652,_p650,_p651;mov.b32 _r2030,_r170;@_p652 bra _L471;bra.uni _L472;_L471: setp.eq.b32 _p683,_r2030,_r170;
+@_p683 bra _L473;and.b32 _r190,_r168,1;setp.eq.b32 _p684,_r190,0;@_p684 bra _L474;bra.uni _L475;_L474: fence.acq_rel.gpu;bra.uni _L476;_L477: setp.lt.s32 _p682,_r2028,0;@_p682 bra _L472;bra.uni _L471;
+_L472: .pragma "nounroll";add.s32 _r172,_r166,-1;and.b32 _r1456,_r2030,_r172;shr.u32 _r1457,_r1456,5;mul.wide.u32 _d1142,_r1457,8;add.s64 _d1127,_d132,_d1142;ld.relaxed.gpu.global.u64 _d1126,[_d1127];
+add.s32 _r1458,_r2030,32;and.b32 _r1459,_r1458,_r172;shr.u32 _r1460,_r1459,5;mul.wide.u32 _d1143,_r1460,8;add.s64 _d1129,_d132,_d1143;ld.relaxed.gpu.global.u64 _d1128,[_d1129];
+add.s32 _r1461,_r2030,64;and.b32 _r1462,_r1461,_r172;shr.u32 _r1463,_r1462,5;mul.wide.u32 _d1144,_r1463,8;add.s64 _d1131,_d132,_d1144;ld.relaxed.gpu.global.u64 _d1130,[_d1131];
+add.s32 _r1464,_r2030,96;and.b32 _r1465,_r1464,_r172;shr.u32 _r1466,_r1465,5;mul.wide.u32 _d1145,_r1466,8;add.s64 _d1133,_d132,_d1145;ld.relaxed.gpu.global.u64 _d1132,[_d1133];
+add.s32 _r1467,_r2030,128;and.b32 _r1468,_r1467,_r172;shr.u32 _r1469,_r1468,5;mul.wide.u32 _d1146,_r1469,8;add.s64 _d1135,_d132,_d1146;ld.relaxed.gpu.global.u64 _d1134,[_d1135];
+add.s32 _r1470,_r2030,160;and.b32 _r1471,_r1470,_r172;shr.u32 _r1472,_r1471,5;mul.wide.u32 _d1147,_r1472,8;add.s64 _d1137,_d132,_d1147;ld.relaxed.gpu.global.u64 _d1136,[_d1137];
+add.s32 _r1473,_r2030,192;and.b32 _r1474,_r1473,_r172;shr.u32 _r1475,_r1474,5;mul.wide.u32 _d1148,_r1475,8;add.s64 _d1139,_d132,_d1148;ld.relaxed.gpu.global.u64 _d1138,[_d1139];
+add.s32 _r1476,_r2030,224;and.b32 _r1477,_r1476,_r172;shr.u32 _r1478,_r1477,5;mul.wide.u32 _d1149,_r1478,8;add.s64 _d1141,_d132,_d1149;ld.relaxed.gpu.global.u64 _d1140,[_d1141];
+cvt.u32.u64 _r1479,_d1126;max.u32 _r180,_r166,32;and.b32 _r1480,_r2030,_r180;setp.ne.b32 _p653,_r1480,0;selp.b32 _r1481,-1,0,_p653;xor.b32 _r1482,_r1479,_r1481;and.b32 _r1483,_r2030,31;
+shr.u32 _r1484,_r1482,_r1483;not.b32 _r181,_r1484;setp.eq.b32 _p654,_r181,0;mov.b32 _r2026,32;@_p654 bra _L478;add.s32 _r1485,_r181,-1;not.b32 _r1486,_r181;and.b32 _r1487,_r1486,_r1485;
+popc.b32 _r2026,_r1487;_L478: and.b32 _r179,_r2030,-32;add.s32 _r2030,_r2026,_r2030;sub.s32 _r1488,_r2030,_r179;add.s32 _r1489,_r1488,-32;setp.lt.s32 _p655,_r1489,0;@_p655 bra _L479;
+cvt.u32.u64 _r1490,_d1128;and.b32 _r1491,_r2030,_r180;setp.ne.b32 _p656,_r1491,0;selp.b32 _r1492,-1,0,_p656;xor.b32 _r1493,_r1490,_r1492;and.b32 _r1494,_r2030,31;shr.u32 _r1495,_r1493,_r1494;
+not.b32 _r183,_r1495;setp.eq.b32 _p657,_r183,0;mov.b32 _r2029,32;@_p657 bra _L480;add.s32 _r1496,_r183,-1;not.b32 _r1497,_r183;and.b32 _r1498,_r1497,_r1496;popc.b32 _r2029,_r1498;_L480:
+add.s32 _r2030,_r2029,_r2030;_L479: sub.s32 _r1499,_r2030,_r179;add.s32 _r1500,_r1499,-64;setp.lt.s32 _p658,_r1500,0;@_p658 bra _L481;cvt.u32.u64 _r173,_d1130;and.b32 _r1501,_r2030,_r180;
+setp.ne.b32 _p659,_r1501,0;selp.b32 _r1502,-1,0,_p659;xor.b32 _r1503,_r173,_r1502;and.b32 _r1504,_r2030,31;shr.u32 _r1505,_r1503,_r1504;not.b32 _r184,_r1505;setp.eq.b32 _p660,_r184,0;
+mov.b32 _r2031,32;@_p660 bra _L482;add.s32 _r1506,_r184,-1;not.b32 _r1507,_r184;and.b32 _r1508,_r1507,_r1506;popc.b32 _r2031,_r1508;_L482: add.s32 _r2030,_r2031,_r2030;_L481:
+sub.s32 _r1509,_r2030,_r179;add.s32 _r1510,_r1509,-96;setp.lt.s32 _p661,_r1510,0;@_p661 bra _L483;cvt.u32.u64 _r174,_d1132;and.b32 _r1511,_r2030,_r180;setp.ne.b32 _p662,_r1511,0;
+selp.b32 _r1512,-1,0,_p662;xor.b32 _r1513,_r174,_r1512;and.b32 _r1514,_r2030,31;shr.u32 _r1515,_r1513,_r1514;not.b32 _r185,_r1515;setp.eq.b32 _p663,_r185,0;mov.b32 _r2032,32;@_p663 bra _L484;
+add.s32 _r1516,_r185,-1;not.b32 _r1517,_r185;and.b32 _r1518,_r1517,_r1516;popc.b32 _r2032,_r1518;_L484: add.s32 _r2030,_r2032,_r2030;_L483: sub.s32 _r1519,_r2030,_r179;add.s32 _r1520,_r1519,-128;
+setp.lt.s32 _p664,_r1520,0;@_p664 bra _L485;cvt.u32.u64 _r175,_d1134;and.b32 _r1521,_r2030,_r180;setp.ne.b32 _p665,_r1521,0;selp.b32 _r1522,-1,0,_p665;xor.b32 _r1523,_r175,_r1522;
+and.b32 _r1524,_r2030,31;shr.u32 _r1525,_r1523,_r1524;not.b32 _r186,_r1525;setp.eq.b32 _p666,_r186,0;mov.b32 _r2033,32;@_p666 bra _L486;add.s32 _r1526,_r186,-1;not.b32 _r1527,_r186;
+and.b32 _r1528,_r1527,_r1526;popc.b32 _r2033,_r1528;_L486: add.s32 _r2030,_r2033,_r2030;_L485: sub.s32 _r1529,_r2030,_r179;add.s32 _r1530,_r1529,-160;setp.lt.s32 _p667,_r1530,0;@_p667 bra _L487;
+cvt.u32.u64 _r176,_d1136;and.b32 _r1531,_r2030,_r180;setp.ne.b32 _p668,_r1531,0;selp.b32 _r1532,-1,0,_p668;xor.b32 _r1533,_r176,_r1532;and.b32 _r1534,_r2030,31;shr.u32 _r1535,_r1533,_r1534;
+not.b32 _r187,_r1535;setp.eq.b32 _p669,_r187,0;mov.b32 _r2034,32;@_p669 bra _L488;add.s32 _r1536,_r187,-1;not.b32 _r1537,_r187;and.b32 _r1538,_r1537,_r1536;popc.b32 _r2034,_r1538;_L488:
+add.s32 _r2030,_r2034,_r2030;_L487: sub.s32 _r1539,_r2030,_r179;add.s32 _r1540,_r1539,-192;setp.lt.s32 _p670,_r1540,0;@_p670 bra _L489;cvt.u32.u64 _r177,_d1138;and.b32 _r1541,_r2030,_r180;
+setp.ne.b32 _p671,_r1541,0;selp.b32 _r1542,-1,0,_p671;xor.b32 _r1543,_r177,_r1542;and.b32 _r1544,_r2030,31;shr.u32 _r1545,_r1543,_r1544;not.b32 _r188,_r1545;setp.eq.b32 _p672,_r188,0;
+mov.b32 _r2035,32;@_p672 bra _L490;add.s32 _r1546,_r188,-1;not.b32 _r1547,_r188;and.b32 _r1548,_r1547,_r1546;popc.b32 _r2035,_r1548;_L490: add.s32 _r2030,_r2035,_r2030;_L489:
+sub.s32 _r1549,_r2030,_r179;add.s32 _r1550,_r1549,-224;setp.lt.s32 _p673,_r1550,0;@_p673 bra _L491;cvt.u32.u64 _r178,_d1140;and.b32 _r1551,_r2030,_r180;setp.ne.b32 _p674,_r1551,0;
+selp.b32 _r1552,-1,0,_p674;xor.b32 _r1553,_r178,_r1552;and.b32 _r1554,_r2030,31;shr.u32 _r1555,_r1553,_r1554;not.b32 _r189,_r1555;setp.eq.b32 _p675,_r189,0;mov.b32 _r2036,32;@_p675 bra _L492;
+add.s32 _r1556,_r189,-1;not.b32 _r1557,_r189;and.b32 _r1558,_r1557,_r1556;popc.b32 _r2036,_r1558;_L492: add.s32 _r2030,_r2036,_r2030;_L491: add.s32 _r1559,_r179,256;setp.ne.b32 _p676,_r2030,_r1559;
+sub.s32 _r2028,_r2030,_r169;setp.lt.s32 _p677,_r2028,0;and.pred _p678,_p676,_p677;@_p678 bra _L493;bra.uni _L477;_L493: and.b32 _r1560,_r2030,31;or.b32 _r1561,_r1560,32;mov.b64 _d1153,1;
+shl.b64 _d1152,_d1153,_r1561;and.b32 _r1562,_r2030,_r172;shr.u32 _r1563,_r1562,5;mul.wide.u32 _d1154,_r1563,8;add.s64 _d1151,_d132,_d1154;atom.relaxed.gpu.global.or.b64 _d1150,[_d1151],_d1152;
+and.b32 _r1564,_r2030,_r180;setp.ne.b32 _p679,_r1564,0;cvt.u32.u64 _r1565,_d1150;selp.b32 _r1566,-1,0,_p679;xor.b32 _r1567,_r1565,_r1566;shr.u32 _r1568,_r1567,_r1560;not.b32 _r182,_r1568;
+setp.eq.b32 _p680,_r182,0;mov.b32 _r2027,32;@_p680 bra _L494;add.s32 _r1569,_r182,-1;not.b32 _r1570,_r182;and.b32 _r1571,_r1570,_r1569;popc.b32 _r2027,_r1571;_L494: setp.eq.b32 _p681,_r2027,0;
+@_p681 bra _L471;add.s32 _r2030,_r2027,_r2030;sub.s32 _r2028,_r2030,_r169;bra.uni _L477;_L470: mov.b32 _r2024,0;bra.uni _L495;_L496: ld.relaxed.gpu.global.u64 _d1117,[_d3];and.b64 _d1118,_d1117,1;
 setp.ne.b64 _p643,_d1118,0;not.pred _p644,_p643;@_p644 bra _L469;_L495: .pragma "nounroll";mov.u64 _d135,%%globaltimer;sub.s64 _d136,_d135,_d1464;ld.b64 _d1112,[_d3+192];ld.b64 _d1113,[_d1112];
-shr.u64 _d1114,_d1113,3;setp.le.u64 _p640,_d136,_d1114;@_p640 bra _L497;add.s32 _r2023,_r2023,1;setp.eq.b32 _p641,_r2023,8;mov.b64 _d1464,_d135;@_p641 bra _L498;_L497: setp.gt.u64 _p642,_d136,32000;
+shr.u64 _d1114,_d1113,3;setp.le.u64 _p640,_d136,_d1114;@_p640 bra _L497;add.s32 _r2024,_r2024,1;setp.eq.b32 _p641,_r2024,8;mov.b64 _d1464,_d135;@_p641 bra _L498;_L497: setp.gt.u64 _p642,_d136,32000;
 @_p642 bra _L499;bra.uni _L496;_L499: shr.u64 _d1115,_d136,7;min.u64 _d1116,_d1115,4000;cvt.u32.u64 _r1452,_d1116;nanosleep.u32 _r1452;bra.uni _L496;_L475: fence.acq_rel.sys;_L476:
-and.b32 _r1573,_r2029,65535;prmt.b32 _r1572,_r1573,0,0x123U;st.relaxed.sys.global.u32 [_d133],_r1572;setp.eq.b64 _p685,_d134,0;@_p685 bra _L473;@_p684 bra _L500;bra.uni _L501;_L500: fence.acq_rel.gpu;
+and.b32 _r1573,_r2030,65535;prmt.b32 _r1572,_r1573,0,0x123U;st.relaxed.sys.global.u32 [_d133],_r1572;setp.eq.b64 _p685,_d134,0;@_p685 bra _L473;@_p684 bra _L500;bra.uni _L501;_L500: fence.acq_rel.gpu;
 bra.uni _L502;_L501: fence.acq_rel.sys;_L502: shr.u32 _r1574,_r1572,8;prmt.b32 _r1575,_r167,0,0x123U;shr.u32 _r1576,_r1575,8;cvt.u64.u32 _d1156,_r1576;shl.b64 _d1157,_d1156,32;
-cvt.u64.u32 _d1158,_r1574;or.b64 _d1155,_d1157,_d1158;st.mmio.relaxed.sys.global.u64 [_d134],_d1155;_L473: sub.s32 _r1577,_r2029,_r170;mul.wide.u32 _d1161,_r1577,8;not.b64 _d1162,_d1161;
-or.b64 _d1160,_d1162,_d91;atom.release.gpu.global.add.u64 _d1159,[_d3],_d1160;_L468: setp.ne.b32 _p881,_r2024,26;selp.b32 _r2067,_r2024,_r114,_p881;_L467: @_p881 bra _L6;mov.b32 _r2036,0;
+cvt.u64.u32 _d1158,_r1574;or.b64 _d1155,_d1157,_d1158;st.mmio.relaxed.sys.global.u64 [_d134],_d1155;_L473: sub.s32 _r1577,_r2030,_r170;mul.wide.u32 _d1161,_r1577,8;not.b64 _d1162,_d1161;
+or.b64 _d1160,_d1162,_d91;atom.release.gpu.global.add.u64 _d1159,[_d3],_d1160;_L468: setp.ne.b32 _p882,_r2025,26;selp.b32 _r2068,_r2025,_r114,_p882;_L467: @_p882 bra _L6;mov.b32 _r2037,0;
 mov.b64 _d1466,100000;_L503: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d1163,[_d3];cvt.u32.u64 _r1578,_d1163;shr.u32 _r1579,_r1578,3;setp.ne.b32 _p686,_r1579,0;
 { .reg .b32 tmp; mov.b64 {tmp,_r1580},_d1163; }sub.s32 _r1581,_r1580,_r1579;and.b32 _r1582,_r1581,31;setp.eq.b32 _p687,_r1582,0;selp.b32 _r1583,-31,0,_p687;selp.b32 _r1584,_r1583,0,_p686;
-add.s32 _r1585,_r2067,_r1579;sub.s32 _r1586,_r1580,_r1585;add.s32 _r1587,_r1586,_r1584;setp.gt.s32 _p688,_r1587,-1;mov.b32 _r2049,26;@_p688 bra _L504;ld.b64 _d139,[_d3+136];
+add.s32 _r1585,_r2068,_r1579;sub.s32 _r1586,_r1580,_r1585;add.s32 _r1587,_r1586,_r1584;setp.gt.s32 _p688,_r1587,-1;mov.b32 _r2050,26;@_p688 bra _L504;ld.b64 _d139,[_d3+136];
 ld.v2.b64 {_d140,_d141},[_d3+144];ld.v4.b32 {_r191,_r192,_r193,_r1588},[_d3+160];mov.b64 _d1165,2;atom.release.gpu.global.or.b64 _d1164,[_d3],_d1165;and.b64 _d1166,_d1164,2;setp.ne.b64 _p689,_d1166,0;
 @_p689 bra _L504;and.b64 _d1167,_d1164,1;setp.ne.b64 _p690,_d1167,0;not.pred _p691,_p690;@_p691 bra _L505;mov.u64 _d1467,%%globaltimer;ld.relaxed.gpu.global.u64 _d1168,[_d3];and.b64 _d1169,_d1168,1;
 setp.ne.b64 _p692,_d1169,0;not.pred _p693,_p692;@_p693 bra _L505;bra.uni _L506;_L505: mov.b64 _d1181,3;atom.acquire.gpu.global.xor.b64 _d1180,[_d3],_d1181;
 { .reg .b32 tmp; mov.b64 {tmp,_r194},_d1180; }cvt.u32.u64 _r1591,_d1180;shr.u32 _r1592,_r1591,3;sub.s32 _r195,_r194,_r1592;shr.u64 _d1182,_d1180,2;and.b64 _d1183,_d1182,1;setp.ne.b64 _p704,_d1183,0;
-setp.eq.b32 _p705,_r1592,0;or.pred _p706,_p704,_p705;mov.b32 _r2042,_r195;@_p706 bra _L507;bra.uni _L508;_L507: setp.eq.b32 _p737,_r2042,_r195;@_p737 bra _L509;and.b32 _r215,_r193,1;
-setp.eq.b32 _p738,_r215,0;@_p738 bra _L510;bra.uni _L511;_L510: fence.acq_rel.gpu;bra.uni _L512;_L513: setp.eq.b32 _p735,_r2039,0;@_p735 bra _L507;add.s32 _r2042,_r2039,_r2042;
-sub.s32 _r2040,_r2042,_r194;_L514: setp.lt.s32 _p736,_r2040,0;@_p736 bra _L508;bra.uni _L507;_L508: .pragma "nounroll";add.s32 _r197,_r191,-1;and.b32 _r1593,_r2042,_r197;shr.u32 _r1594,_r1593,5;
-mul.wide.u32 _d1200,_r1594,8;add.s64 _d1185,_d139,_d1200;ld.relaxed.gpu.global.u64 _d1184,[_d1185];add.s32 _r1595,_r2042,32;and.b32 _r1596,_r1595,_r197;shr.u32 _r1597,_r1596,5;
-mul.wide.u32 _d1201,_r1597,8;add.s64 _d1187,_d139,_d1201;ld.relaxed.gpu.global.u64 _d1186,[_d1187];add.s32 _r1598,_r2042,64;and.b32 _r1599,_r1598,_r197;shr.u32 _r1600,_r1599,5;
-mul.wide.u32 _d1202,_r1600,8;add.s64 _d1189,_d139,_d1202;ld.relaxed.gpu.global.u64 _d1188,[_d1189];add.s32 _r1601,_r2042,96;and.b32 _r1602,_r1601,_r197;shr.u32 _r1603,_r1602,5;
-mul.wide.u32 _d1203,_r1603,8;add.s64 _d1191,_d139,_d1203;ld.relaxed.gpu.global.u64 _d1190,[_d1191];add.s32 _r1604,_r2042,128;and.b32 _r1605,_r1604,_r197;shr.u32 _r1606,_r1605,5;
-mul.wide.u32 _d1204,_r1606,8;add.s64 _d1193,_d139,_d1204;ld.relaxed.gpu.global.u64 _d1192,[_d1193];add.s32 _r1607,_r2042,160;and.b32 _r1608,_r1607,_r197;shr.u32 _r1609,_r1608,5;
-mul.wide.u32 _d1205,_r1609,8;add.s64 _d1195,_d139,_d1205;ld.relaxed.gpu.global.u64 _d1194,[_d1195];add.s32 _r1610,_r2042,192;and.b32 _r1611,_r1610,_r197;shr.u32 _r1612,_r1611,5;
-mul.wide.u32 _d1206,_r1612,8;add.s64 _d1197,_d139,_d1206;ld.relaxed.gpu.global.u64 _d1196,[_d1197];add.s32 _r1613,_r2042,224;and.b32 _r1614,_r1613,_r197;shr.u32 _r1615,_r1614,5;
-mul.wide.u32 _d1207,_r1615,8;add.s64 _d1199,_d139,_d1207;ld.relaxed.gpu.global.u64 _d1198,[_d1199];cvt.u32.u64 _r1616,_d1184;max.u32 _r205,_r191,32;and.b32 _r1617,_r2042,_r205;
-setp.ne.b32 _p707,_r1617,0;selp.b32 _r1618,-1,0,_p707;xor.b32 _r1619,_r1616,_r1618;and.b32 _r1620,_r2042,31;shr.u32 _r1621,_r1619,_r1620;not.b32 _r206,_r1621;setp.eq.b32 _p708,_r206,0;
-mov.b32 _r2038,32;@_p708 bra _L515;add.s32 _r1622,_r206,-1;not.b32 _r1623,_r206;and.b32 _r1624,_r1623,_r1622;popc.b32 _r2038,_r1624;_L515: and.b32 _r204,_r2042,-32;add.s32 _r2042,_r2038,_r2042;
-sub.s32 _r1625,_r2042,_r204;add.s32 _r1626,_r1625,-32;setp.lt.s32 _p709,_r1626,0;@_p709 bra _L516;cvt.u32.u64 _r1627,_d1186;and.b32 _r1628,_r2042,_r205;setp.ne.b32 _p710,_r1628,0;
-selp.b32 _r1629,-1,0,_p710;xor.b32 _r1630,_r1627,_r1629;and.b32 _r1631,_r2042,31;shr.u32 _r1632,_r1630,_r1631;not.b32 _r208,_r1632;setp.eq.b32 _p711,_r208,0;mov.b32 _r2041,32;@_p711 bra _L517;
-add.s32 _r1633,_r208,-1;not.b32 _r1634,_r208;and.b32 _r1635,_r1634,_r1633;popc.b32 _r2041,_r1635;_L517: add.s32 _r2042,_r2041,_r2042;_L516: sub.s32 _r1636,_r2042,_r204;add.s32 _r1637,_r1636,-64;
-setp.lt.s32 _p712,_r1637,0;@_p712 bra _L518;cvt.u32.u64 _r198,_d1188;and.b32 _r1638,_r2042,_r205;setp.ne.b32 _p713,_r1638,0;selp.b32 _r1639,-1,0,_p713;xor.b32 _r1640,_r198,_r1639;
-and.b32 _r1641,_r2042,31;shr.u32 _r1642,_r1640,_r1641;not.b32 _r209,_r1642;setp.eq.b32 _p714,_r209,0;mov.b32 _r2043,32;@_p714 bra _L519;add.s32 _r1643,_r209,-1;not.b32 _r1644,_r209;
-and.b32 _r1645,_r1644,_r1643;popc.b32 _r2043,_r1645;_L519: add.s32 _r2042,_r2043,_r2042;_L518: sub.s32 _r1646,_r2042,_r204;add.s32 _r1647,_r1646,-96;setp.lt.s32 _p715,_r1647,0;@_p715 bra _L520;
-cvt.u32.u64 _r199,_d1190;and.b32 _r1648,_r2042,_r205;setp.ne.b32 _p716,_r1648,0;selp.b32 _r1649,-1,0,_p716;xor.b32 _r1650,_r199,_r1649;and.b32 _r1651,_r2042,31;shr.u32 _r1652,_r1650,_r1651;
-not.b32 _r210,_r1652;setp.eq.b32 _p717,_r210,0;mov.b32 _r2044,32;@_p717 bra _L521;add.s32 _r1653,_r210,-1;not.b32 _r1654,_r210;and.b32 _r1655,_r1654,_r1653;popc.b32 _r2044,_r1655;_L521:
-add.s32 _r2042,_r2044,_r2042;_L520: sub.s32 _r1656,_r2042,_r204;add.s32 _r1657,_r1656,-128;setp.lt.s32 _p718,_r1657,0;@_p718 bra _L522;cvt.u32.u64 _r200,_d1192;and.b32 _r1658,_r2042,_r205;
-setp.ne.b32 _p719,_r1658,0;selp.b32 _r1659,-1,0,_p719;xor.b32 _r1660,_r200,_r1659;and.b32 _r1661,_r2042,31;shr.u32 _r1662,_r1660,_r1661;not.b32 _r211,_r1662;setp.eq.b32 _p720,_r211,0;
-mov.b32 _r2045,32;@_p720 bra _L523;add.s32 _r1663,_r211,-1;not.b32 _r1664,_r211;and.b32 _r1665,_r1664,_r1663;popc.b32 _r2045,_r1665;_L523: add.s32 _r2042,_r2045,_r2042;_L522:
-sub.s32 _r1666,_r2042,_r204;add.s32 _r1667,_r1666,-160;setp.lt.s32 _p721,_r1667,0;@_p721 bra _L524;cvt.u32.u64 _r201,_d1194;and.b32 _r1668,_r2042,_r205;setp.ne.b32 _p722,_r1668,0;
-selp.b32 _r1669,-1,0,_p722;xor.b32 _r1670,_r201,_r1669;and.b32 _r1671,_r2042,31;shr.u32 _r1672,_r1670,_r1671;not.b32 _r212,_r1672;setp.eq.b32 _p723,_r212,0;mov.b32 _r2046,32;@_p723 bra _L525;
-add.s32 _r1673,_r212,-1;not.b32 _r1674,_r212;and.b32 _r1675,_r1674,_r1673;popc.b32 _r2046,_r1675;_L525: add.s32 _r2042,_r2046,_r2042;_L524: sub.s32 _r1676,_r2042,_r204;add.s32 _r1677,_r1676,-192;
-setp.lt.s32 _p724,_r1677,0;@_p724 bra _L526;cvt.u32.u64 _r202,_d1196;and.b32 _r1678,_r2042,_r205;setp.ne.b32 _p725,_r1678,0;selp.b32 _r1679,-1,0,_p725;xor.b32 _r1680,_r202,_r1679;
-and.b32 _r1681,_r2042,31;shr.u32 _r1682,_r1680,_r1681;not.b32 _r213,_r1682;setp.eq.b32 _p726,_r213,0;mov.b32 _r2047,32;@_p726 bra _L527;add.s32 _r1683,_r213,-1;not.b32 _r1684,_r213;
-and.b32 _r1685,_r1684,_r1683;popc.b32 _r2047,_r1685;_L527: add.s32 _r2042,_r2047,_r2042;_L526: sub.s32 _r1686,_r2042,_r204;add.s32 _r1687,_r1686,-224;setp.lt.s32 _p727,_r1687,0;@_p727 bra _L528;
-cvt.u32.u64 _r203,_d1198;and.b32 _r1688,_r2042,_r205;setp.ne.b32 _p728,_r1688,0;selp.b32 _r1689,-1,0,_p728;xor.b32 _r1690,_r203,_r1689;and.b32 _r1691,_r2042,31;shr.u32 _r1692,_r1690,_r1691;
-not.b32 _r214,_r1692;setp.eq.b32 _p729,_r214,0;mov.b32 _r2048,32;@_p729 bra _L529;add.s32 _r1693,_r214,-1;not.b32 _r1694,_r214;and.b32 _r1695,_r1694,_r1693;popc.b32 _r2048,_r1695;_L529:
-add.s32 _r2042,_r2048,_r2042;_L528: add.s32 _r1696,_r204,256;setp.ne.b32 _p730,_r2042,_r1696;sub.s32 _r2040,_r2042,_r194;setp.lt.s32 _p731,_r2040,0;and.pred _p732,_p730,_p731;@_p732 bra _L530;
-bra.uni _L514;_L530: and.b32 _r1697,_r2042,31;or.b32 _r1698,_r1697,32;mov.b64 _d1211,1;shl.b64 _d1210,_d1211,_r1698;and.b32 _r1699,_r2042,_r197;shr.u32 _r1700,_r1699,5;mul.wide.u32 _d1212,_r1700,8;
-add.s64 _d1209,_d139,_d1212;atom.relaxed.gpu.global.or.b64 _d1208,[_d1209],_d1210;and.b32 _r1701,_r2042,_r205;setp.ne.b32 _p733,_r1701,0;cvt.u32.u64 _r1702,_d1208;selp.b32 _r1703,-1,0,_p733;
-xor.b32 _r1704,_r1702,_r1703;shr.u32 _r1705,_r1704,_r1697;not.b32 _r207,_r1705;setp.eq.b32 _p734,_r207,0;mov.b32 _r2039,32;@_p734 bra _L513;add.s32 _r1706,_r207,-1;not.b32 _r1707,_r207;
-and.b32 _r1708,_r1707,_r1706;popc.b32 _r2039,_r1708;bra.uni _L513;_L506: mov.b32 _r2037,0;bra.uni _L531;_L532: ld.relaxed.gpu.global.u64 _d1175,[_d3];and.b64 _d1176,_d1175,1;
+setp.eq.b32 _p705,_r1592,0;or.pred _p706,_p704,_p705;mov.b32 _r2043,_r195;@_p706 bra _L507;bra.uni _L508;_L507: setp.eq.b32 _p737,_r2043,_r195;@_p737 bra _L509;and.b32 _r215,_r193,1;
+setp.eq.b32 _p738,_r215,0;@_p738 bra _L510;bra.uni _L511;_L510: fence.acq_rel.gpu;bra.uni _L512;_L513: setp.eq.b32 _p735,_r2040,0;@_p735 bra _L507;add.s32 _r2043,_r2040,_r2043;
+sub.s32 _r2041,_r2043,_r194;_L514: setp.lt.s32 _p736,_r2041,0;@_p736 bra _L508;bra.uni _L507;_L508: .pragma "nounroll";add.s32 _r197,_r191,-1;and.b32 _r1593,_r2043,_r197;shr.u32 _r1594,_r1593,5;
+mul.wide.u32 _d1200,_r1594,8;add.s64 _d1185,_d139,_d1200;ld.relaxed.gpu.global.u64 _d1184,[_d1185];add.s32 _r1595,_r2043,32;and.b32 _r1596,_r1595,_r197;shr.u32 _r1597,_r1596,5;
+mul.wide.u32 _d1201,_r1597,8;add.s64 _d1187,_d139,_d1201;ld.relaxed.gpu.global.u64 _d1186,[_d1187];add.s32 _r1598,_r2043,64;and.b32 _r1599,_r1598,_r197;shr.u32 _r1600,_r1599,5;
+mul.wide.u32 _d1202,_r1600,8;add.s64 _d1189,_d139,_d1202;ld.relaxed.gpu.global.u64 _d1188,[_d1189];add.s32 _r1601,_r2043,96;and.b32 _r1602,_r1601,_r197;shr.u32 _r1603,_r1602,5;
+mul.wide.u32 _d1203,_r1603,8;add.s64 _d1191,_d139,_d1203;ld.relaxed.gpu.global.u64 _d1190,[_d1191];add.s32 _r1604,_r2043,128;and.b32 _r1605,_r1604,_r197;shr.u32 _r1606,_r1605,5;
+mul.wide.u32 _d1204,_r1606,8;add.s64 _d1193,_d139,_d1204;ld.relaxed.gpu.global.u64 _d1192,[_d1193];add.s32 _r1607,_r2043,160;and.b32 _r1608,_r1607,_r197;shr.u32 _r1609,_r1608,5;
+mul.wide.u32 _d1205,_r1609,8;add.s64 _d1195,_d139,_d1205;ld.relaxed.gpu.global.u64 _d1194,[_d1195];add.s32 _r1610,_r2043,192;and.b32 _r1611,_r1610,_r197;shr.u32 _r1612,_r1611,5;
+mul.wide.u32 _d1206,_r1612,8;add.s64 _d1197,_d139,_d1206;ld.relaxed.gpu.global.u64 _d1196,[_d1197];add.s32 _r1613,_r2043,224;and.b32 _r1614,_r1613,_r197;shr.u32 _r1615,_r1614,5;
+mul.wide.u32 _d1207,_r1615,8;add.s64 _d1199,_d139,_d1207;ld.relaxed.gpu.global.u64 _d1198,[_d1199];cvt.u32.u64 _r1616,_d1184;max.u32 _r205,_r191,32;and.b32 _r1617,_r2043,_r205;
+setp.ne.b32 _p707,_r1617,0;selp.b32 _r1618,-1,0,_p707;xor.b32 _r1619,_r1616,_r1618;and.b32 _r1620,_r2043,31;shr.u32 _r1621,_r1619,_r1620;not.b32 _r206,_r1621;setp.eq.b32 _p708,_r206,0;
+mov.b32 _r2039,32;@_p708 bra _L515;add.s32 _r1622,_r206,-1;not.b32 _r1623,_r206;and.b32 _r1624,_r1623,_r1622;popc.b32 _r2039,_r1624;_L515: and.b32 _r204,_r2043,-32;add.s32 _r2043,_r2039,_r2043;
+sub.s32 _r1625,_r2043,_r204;add.s32 _r1626,_r1625,-32;setp.lt.s32 _p709,_r1626,0;@_p709 bra _L516;cvt.u32.u64 _r1627,_d1186;and.b32 _r1628,_r2043,_r205;setp.ne.b32 _p710,_r1628,0;
+selp.b32 _r1629,-1,0,_p710;xor.b32 _r1630,_r1627,_r1629;and.b32 _r1631,_r2043,31;shr.u32 _r1632,_r1630,_r1631;not.b32 _r208,_r1632;setp.eq.b32 _p711,_r208,0;mov.b32 _r2042,32;@_p711 bra _L517;
+add.s32 _r1633,_r208,-1;not.b32 _r1634,_r208;and.b32 _r1635,_r1634,_r1633;popc.b32 _r2042,_r1635;_L517: add.s32 _r2043,_r2042,_r2043;_L516: sub.s32 _r1636,_r2043,_r204;add.s32 _r1637,_r1636,-64;
+setp.lt.s32 _p712,_r1637,0;@_p712 bra _L518;cvt.u32.u64 _r198,_d1188;and.b32 _r1638,_r2043,_r205;setp.ne.b32 _p713,_r1638,0;selp.b32 _r1639,-1,0,_p713;xor.b32 _r1640,_r198,_r1639;
+and.b32 _r1641,_r2043,31;shr.u32 _r1642,_r1640,_r1641;not.b32 _r209,_r1642;setp.eq.b32 _p714,_r209,0;mov.b32 _r2044,32;@_p714 bra _L519;add.s32 _r1643,_r209,-1;not.b32 _r1644,_r209;
+and.b32 _r1645,_r1644,_r1643;popc.b32 _r2044,_r1645;_L519: add.s32 _r2043,_r2044,_r2043;_L518: sub.s32 _r1646,_r2043,_r204;add.s32 _r1647,_r1646,-96;setp.lt.s32 _p715,_r1647,0;@_p715 bra _L520;
+cvt.u32.u64 _r199,_d1190;and.b32 _r1648,_r2043,_r205;setp.ne.b32 _p716,_r1648,0;selp.b32 _r1649,-1,0,_p716;xor.b32 _r1650,_r199,_r1649;and.b32 _r1651,_r2043,31;shr.u32 _r1652,_r1650,_r1651;
+not.b32 _r210,_r1652;setp.eq.b32 _p717,_r210,0;mov.b32 _r2045,32;@_p717 bra _L521;add.s32 _r1653,_r210,-1;not.b32 _r1654,_r210;and.b32 _r1655,_r1654,_r1653;popc.b32 _r2045,_r1655;_L521:
+add.s32 _r2043,_r2045,_r2043;_L520: sub.s32 _r1656,_r2043,_r204;add.s32 _r1657,_r1656,-128;setp.lt.s32 _p718,_r1657,0;@_p718 bra _L522;cvt.u32.u64 _r200,_d1192;and.b32 _r1658,_r2043,_r205;
+setp.ne.b32 _p719,_r1658,0;selp.b32 _r1659,-1,0,_p719;xor.b32 _r1660,_r200,_r1659;and.b32 _r1661,_r2043,31;shr.u32 _r1662,_r1660,_r1661;not.b32 _r211,_r1662;setp.eq.b32 _p720,_r211,0;
+mov.b32 _r2046,32;@_p720 bra _L523;add.s32 _r1663,_r211,-1;not.b32 _r1664,_r211;and.b32 _r1665,_r1664,_r1663;popc.b32 _r2046,_r1665;_L523: add.s32 _r2043,_r2046,_r2043;_L522:
+sub.s32 _r1666,_r2043,_r204;add.s32 _r1667,_r1666,-160;setp.lt.s32 _p721,_r1667,0;@_p721 bra _L524;cvt.u32.u64 _r201,_d1194;and.b32 _r1668,_r2043,_r205;setp.ne.b32 _p722,_r1668,0;
+selp.b32 _r1669,-1,0,_p722;xor.b32 _r1670,_r201,_r1669;and.b32 _r1671,_r2043,31;shr.u32 _r1672,_r1670,_r1671;not.b32 _r212,_r1672;setp.eq.b32 _p723,_r212,0;mov.b32 _r2047,32;@_p723 bra _L525;
+add.s32 _r1673,_r212,-1;not.b32 _r1674,_r212;and.b32 _r1675,_r1674,_r1673;popc.b32 _r2047,_r1675;_L525: add.s32 _r2043,_r2047,_r2043;_L524: sub.s32 _r1676,_r2043,_r204;add.s32 _r1677,_r1676,-192;
+setp.lt.s32 _p724,_r1677,0;@_p724 bra _L526;cvt.u32.u64 _r202,_d1196;and.b32 _r1678,_r2043,_r205;setp.ne.b32 _p725,_r1678,0;selp.b32 _r1679,-1,0,_p725;xor.b32 _r1680,_r202,_r1679;
+and.b32 _r1681,_r2043,31;shr.u32 _r1682,_r1680,_r1681;not.b32 _r213,_r1682;setp.eq.b32 _p726,_r213,0;mov.b32 _r2048,32;@_p726 bra _L527;add.s32 _r1683,_r213,-1;not.b32 _r1684,_r213;
+and.b32 _r1685,_r1684,_r1683;popc.b32 _r2048,_r1685;_L527: add.s32 _r2043,_r2048,_r2043;_L526: sub.s32 _r1686,_r2043,_r204;add.s32 _r1687,_r1686,-224;setp.lt.s32 _p727,_r1687,0;@_p727 bra _L528;
+cvt.u32.u64 _r203,_d1198;and.b32 _r1688,_r2043,_r205;setp.ne.b32 _p728,_r1688,0;selp.b32 _r1689,-1,0,_p728;xor.b32 _r1690,_r203,_r1689;and.b32 _r1691,_r2043,31;shr.u32 _r1692,_r1690,_r1691;
+not.b32 _r214,_r1692;setp.eq.b32 _p729,_r214,0;mov.b32 _r2049,32;@_p729 bra _L529;add.s32 _r1693,_r214,-1;not.b32 _r1694,_r214;and.b32 _r1695,_r1694,_r1693;popc.b32 _r2049,_r1695;_L529:
+add.s32 _r2043,_r2049,_r2043;_L528: add.s32 _r1696,_r204,256;setp.ne.b32 _p730,_r2043,_r1696;sub.s32 _r2041,_r2043,_r194;setp.lt.s32 _p731,_r2041,0;and.pred _p732,_p730,_p731;@_p732 bra _L530;
+bra.uni _L514;_L530: and.b32 _r1697,_r2043,31;or.b32 _r1698,_r1697,32;mov.b64 _d1211,1;shl.b64 _d1210,_d1211,_r1698;and.b32 _r1699,_r2043,_r197;shr.u32 _r1700,_r1699,5;mul.wide.u32 _d1212,_r1700,8;
+add.s64 _d1209,_d139,_d1212;atom.relaxed.gpu.global.or.b64 _d1208,[_d1209],_d1210;and.b32 _r1701,_r2043,_r205;setp.ne.b32 _p733,_r1701,0;cvt.u32.u64 _r1702,_d1208;selp.b32 _r1703,-1,0,_p733;
+xor.b32 _r1704,_r1702,_r1703;shr.u32 _r1705,_r1704,_r1697;not.b32 _r207,_r1705;setp.eq.b32 _p734,_r207,0;mov.b32 _r2040,32;@_p734 bra _L513;add.s32 _r1706,_r207,-1;not.b32 _r1707,_r207;
+and.b32 _r1708,_r1707,_r1706;popc.b32 _r2040,_r1708;bra.uni _L513;_L506: mov.b32 _r2038,0;bra.uni _L531;_L532: ld.relaxed.gpu.global.u64 _d1175,[_d3];and.b64 _d1176,_d1175,1;
 setp.ne.b64 _p697,_d1176,0;not.pred _p698,_p697;@_p698 bra _L505;_L531: .pragma "nounroll";mov.u64 _d142,%%globaltimer;sub.s64 _d143,_d142,_d1467;ld.b64 _d1170,[_d3+192];ld.b64 _d1171,[_d1170];
-shr.u64 _d1172,_d1171,3;setp.le.u64 _p694,_d143,_d1172;@_p694 bra _L533;add.s32 _r2037,_r2037,1;setp.eq.b32 _p695,_r2037,8;mov.b64 _d1467,_d142;@_p695 bra _L534;_L533: setp.gt.u64 _p696,_d143,32000;
+shr.u64 _d1172,_d1171,3;setp.le.u64 _p694,_d143,_d1172;@_p694 bra _L533;add.s32 _r2038,_r2038,1;setp.eq.b32 _p695,_r2038,8;mov.b64 _d1467,_d142;@_p695 bra _L534;_L533: setp.gt.u64 _p696,_d143,32000;
 @_p696 bra _L535;bra.uni _L532;_L535: shr.u64 _d1173,_d143,7;min.u64 _d1174,_d1173,4000;cvt.u32.u64 _r1589,_d1174;nanosleep.u32 _r1589;bra.uni _L532;_L511: fence.acq_rel.sys;_L512:
-and.b32 _r1710,_r2042,65535;prmt.b32 _r1709,_r1710,0,0x123U;st.relaxed.sys.global.u32 [_d140],_r1709;setp.eq.b64 _p739,_d141,0;@_p739 bra _L509;@_p738 bra _L536;bra.uni _L537;_L536: fence.acq_rel.gpu;
+and.b32 _r1710,_r2043,65535;prmt.b32 _r1709,_r1710,0,0x123U;st.relaxed.sys.global.u32 [_d140],_r1709;setp.eq.b64 _p739,_d141,0;@_p739 bra _L509;@_p738 bra _L536;bra.uni _L537;_L536: fence.acq_rel.gpu;
 bra.uni _L538;_L537: fence.acq_rel.sys;_L538: shr.u32 _r1711,_r1709,8;prmt.b32 _r1712,_r192,0,0x123U;shr.u32 _r1713,_r1712,8;cvt.u64.u32 _d1214,_r1713;shl.b64 _d1215,_d1214,32;
-cvt.u64.u32 _d1216,_r1711;or.b64 _d1213,_d1215,_d1216;st.mmio.relaxed.sys.global.u64 [_d141],_d1213;_L509: sub.s32 _r1714,_r2042,_r195;mul.wide.u32 _d1219,_r1714,8;not.b64 _d1220,_d1219;
+cvt.u64.u32 _d1216,_r1711;or.b64 _d1213,_d1215,_d1216;st.mmio.relaxed.sys.global.u64 [_d141],_d1213;_L509: sub.s32 _r1714,_r2043,_r195;mul.wide.u32 _d1219,_r1714,8;not.b64 _d1220,_d1219;
 or.b64 _d1218,_d1220,_d91;atom.release.gpu.global.add.u64 _d1217,[_d3],_d1218;_L504: mov.u64 _d1221,%%globaltimer;ld.b64 _d146,[_d3+192];mov.b64 _d1469,0;mov.b32 _r217,1;mov.b32 _r216,0;
-mov.pred _p882,0;bra.uni _L539;_L540: mov.u64 _d1361,%%globaltimer;shr.u64 _d1365,_d1361,18;cvt.u32.u64 _r1847,_d1365;add.s64 _d1362,_d1363,44;st.relaxed.gpu.global.u32 [_d1362],_r1847;
+mov.pred _p883,0;bra.uni _L539;_L540: mov.u64 _d1361,%%globaltimer;shr.u64 _d1365,_d1361,18;cvt.u32.u64 _r1847,_d1365;add.s64 _d1362,_d1363,44;st.relaxed.gpu.global.u32 [_d1362],_r1847;
 ld.relaxed.gpu.global.u32 _r1848,[_d1363];add.s32 _r1849,_r1848,1;ld.b64 _d1366,[_d1363+24];add.s64 _d1364,_d1366,384;st.relaxed.sys.global.u32 [_d1364],_r1849;
 st.release.gpu.global.u32 [_d1363],_r1849;and.b64 _d1367,_d1473,-9223090561878065152;setp.eq.b64 _p834,_d1367,-9223090561878065152;selp.b32 _r217,_r1849,1,_p834;mov.b64 _d1469,0;mov.b32 _r216,0;_L539:
-.pragma "nounroll";setp.ne.b32 _p740,_r2049,26;mov.b32 _r2052,_r2049;@_p740 bra _L541;ld.acquire.gpu.global.u64 _d1472,[_d611];setp.gt.u64 _p741,_d1472,4294967295;cvt.u32.u64 _r1715,_d1472;
-sub.s32 _r2050,_r1715,_r2067;setp.gt.s32 _p742,_r2050,-1;or.pred _p743,_p741,_p742;@_p743 bra _L542;ld.b32 _r1716,[_d3+168];and.b32 _r218,_r1716,1;setp.eq.b32 _p744,_r218,0;@_p744 bra _L543;
+.pragma "nounroll";setp.ne.b32 _p740,_r2050,26;mov.b32 _r2053,_r2050;@_p740 bra _L541;ld.acquire.gpu.global.u64 _d1472,[_d611];setp.gt.u64 _p741,_d1472,4294967295;cvt.u32.u64 _r1715,_d1472;
+sub.s32 _r2051,_r1715,_r2068;setp.gt.s32 _p742,_r2051,-1;or.pred _p743,_p741,_p742;@_p743 bra _L542;ld.b32 _r1716,[_d3+168];and.b32 _r218,_r1716,1;setp.eq.b32 _p744,_r218,0;@_p744 bra _L543;
 bra.uni _L544;_L543: ld.b64 _d147,[_d3+176];add.s64 _d1222,_d147,60;ld.acquire.sys.global.u32 _r1720,[_d1222];prmt.b32 _r219,_r1720,0,0x123U;and.b32 _r1721,_r219,240;setp.ne.b32 _p747,_r1721,208;
 @_p747 bra _L545;add.s64 _d1227,_d147,52;ld.relaxed.sys.global.u32 _r1723,[_d1227];ld.b64 _d148,[_d3+248];setp.eq.b64 _p749,_d148,0;@_p749 bra _L546;ld.acquire.sys.global.u32 _r1725,[_d148];
 setp.ne.b32 _p750,_r1725,0;mov.b64 _d1470,34359738368;@_p750 bra _L547;_L546: shr.u32 _r1724,_r1723,24;cvt.u16.u32 _s7,_r1724;add.s16 _s27,_s7,-18;setp.lt.u16 _p751,_s27,2;@_p751 bra _L548;
@@ -2619,71 +2619,71 @@ setp.eq.b32 _p746,_r1718,0;@_p746 bra _L543;bra.uni _L551;_L545: add.s32 _r1722,
 @_p748 bra _L552;sub.s16 _s26,_s24,_s25;cvt.u64.u16 _d1223,_s26;add.s64 _d1224,_d1472,_d1223;and.b64 _d1226,_d1224,4294967295;atom.release.gpu.global.cas.b64 _d1225,[_d611],_d1472,_d1226;
 bra.uni _L552;_L548: mov.b64 _d1470,38654705664;_L547: ld.relaxed.gpu.global.u64 _d1471,[_d611];_L553: .pragma "nounroll";setp.gt.u64 _p754,_d1471,4294967295;@_p754 bra _L552;
 or.b64 _d1228,_d1471,_d1470;atom.release.gpu.global.cas.b64 _d149,[_d611],_d1471,_d1228;setp.eq.b64 _p755,_d149,_d1471;mov.b64 _d1471,_d149;@_p755 bra _L552;bra.uni _L553;_L552: @_p744 bra _L551;
-mov.b32 _r1726,0;st.relaxed.gpu.global.u32 [_d1229],_r1726;_L551: ld.acquire.gpu.global.u64 _d1472,[_d611];cvt.u32.u64 _r1727,_d1472;sub.s32 _r2050,_r1727,_r2067;_L542:
-setp.lt.u64 _p756,_d1472,4294967296;setp.lt.s32 _p757,_r2050,0;mov.b32 _r2052,26;and.pred _p758,_p756,_p757;@_p758 bra _L541;{ .reg .b32 tmp; mov.b64 {tmp,_r1728},_d1472; }
-setp.gt.u64 _p759,_d1472,111669149695;selp.b32 _r220,24,_r1728,_p759;mov.b32 _r2051,7;setp.eq.b32 _p760,_r220,10;@_p760 bra _L554;setp.eq.b32 _p761,_r220,6;@_p761 bra _L554;setp.ne.b32 _p762,_r220,0;
-@_p762 bra _L555;mov.b32 _r2051,26;bra.uni _L554;_L555: mov.b32 _r2051,_r220;_L554: setp.eq.b32 _p763,_r2051,26;selp.b32 _r2052,0,_r2051,_p763;_L541: setp.eq.b32 _p764,_r2052,26;@_p764 bra _L556;
-bra.uni _L557;_L556: mov.b64 _d1473,6;mov.pred _p765,-1;not.pred _p766,_p882;mov.pred _p882,_p765;@_p766 bra _L558;bra.uni _L559;_L558: mov.u64 _d1230,%%globaltimer;sub.s64 _d150,_d1230,_d1221;
-setp.ge.u64 _p882,_d150,_d1466;min.u64 _d1231,_d1466,3000;setp.gt.u64 _p767,_d1231,_d150;@_p767 bra _L560;shr.u64 _d1232,_d1230,17;cvt.u32.u64 _r1729,_d1232;or.b32 _r1733,_r1729,1;
+mov.b32 _r1726,0;st.relaxed.gpu.global.u32 [_d1229],_r1726;_L551: ld.acquire.gpu.global.u64 _d1472,[_d611];cvt.u32.u64 _r1727,_d1472;sub.s32 _r2051,_r1727,_r2068;_L542:
+setp.lt.u64 _p756,_d1472,4294967296;setp.lt.s32 _p757,_r2051,0;mov.b32 _r2053,26;and.pred _p758,_p756,_p757;@_p758 bra _L541;{ .reg .b32 tmp; mov.b64 {tmp,_r1728},_d1472; }
+setp.gt.u64 _p759,_d1472,111669149695;selp.b32 _r220,24,_r1728,_p759;mov.b32 _r2052,7;setp.eq.b32 _p760,_r220,10;@_p760 bra _L554;setp.eq.b32 _p761,_r220,6;@_p761 bra _L554;setp.ne.b32 _p762,_r220,0;
+@_p762 bra _L555;mov.b32 _r2052,26;bra.uni _L554;_L555: mov.b32 _r2052,_r220;_L554: setp.eq.b32 _p763,_r2052,26;selp.b32 _r2053,0,_r2052,_p763;_L541: setp.eq.b32 _p764,_r2053,26;@_p764 bra _L556;
+bra.uni _L557;_L556: mov.b64 _d1473,6;mov.pred _p765,-1;not.pred _p766,_p883;mov.pred _p883,_p765;@_p766 bra _L558;bra.uni _L559;_L558: mov.u64 _d1230,%%globaltimer;sub.s64 _d150,_d1230,_d1221;
+setp.ge.u64 _p883,_d150,_d1466;min.u64 _d1231,_d1466,3000;setp.gt.u64 _p767,_d1231,_d150;@_p767 bra _L560;shr.u64 _d1232,_d1230,17;cvt.u32.u64 _r1729,_d1232;or.b32 _r1733,_r1729,1;
 add.s64 _d1233,_d146,32;ld.relaxed.gpu.global.u32 _r1732,[_d1233];sub.s32 _r1730,_r1732,_r1733;setp.lt.u32 _p768,_r1730,3;@_p768 bra _L561;setp.ne.b32 _p769,_r1732,0;@_p769 bra _L562;bra.uni _L563;
 _L562: atom.relaxed.gpu.global.cas.b32 _r1731,[_d1233],_r1732,_r1733;setp.eq.b32 _p770,_r1731,_r1732;@_p770 bra _L563;bra.uni _L561;_L563: ld.b64 _d151,[_d146+24];setp.eq.b64 _p771,_d151,0;
-mov.pred _p883,0;@_p771 bra _L564;ld.relaxed.sys.global.u32 _r1734,[_d151];setp.ne.b32 _p883,_r1734,0;_L564: setp.eq.b32 _p772,_r1732,0;xor.pred _p773,_p772,_p883;not.pred _p774,_p773;
-@_p774 bra _L565;selp.b32 _r1735,0,_r1733,_p883;st.relaxed.gpu.global.u32 [_d1233],_r1735;_L565: mov.b64 _d1473,10;@_p883 bra _L559;_L561: setp.eq.b64 _p775,_d1469,0;@_p775 bra _L566;_L567:
+mov.pred _p884,0;@_p771 bra _L564;ld.relaxed.sys.global.u32 _r1734,[_d151];setp.ne.b32 _p884,_r1734,0;_L564: setp.eq.b32 _p772,_r1732,0;xor.pred _p773,_p772,_p884;not.pred _p774,_p773;
+@_p774 bra _L565;selp.b32 _r1735,0,_r1733,_p884;st.relaxed.gpu.global.u32 [_d1233],_r1735;_L565: mov.b64 _d1473,10;@_p884 bra _L559;_L561: setp.eq.b64 _p775,_d1469,0;@_p775 bra _L566;_L567:
 setp.eq.b64 _p779,_d1469,0;@_p779 bra _L568;add.s64 _d1238,_d1469,8;ld.relaxed.gpu.global.u64 _d1237,[_d1238];add.s64 _d1241,_d1469,16;ld.relaxed.gpu.global.u64 _d1474,[_d1241];
 ld.b64 _d1239,[_d1469+24];ld.acquire.sys.global.u64 _d1242,[_d1239];and.b64 _d1240,_d1237,281474976710656;setp.ne.b64 _p780,_d1240,0;@_p780 bra _L569;setp.eq.b64 _p781,_d1242,_d1237;@_p781 bra _L568;
 bra.uni _L570;_L568: ld.b64 _d152,[_d67];setp.eq.b64 _p785,_d152,0;@_p785 bra _L560;shr.u64 _d1260,_d150,18;cvt.u32.u64 _r221,_d1260;setp.eq.b32 _p787,_r216,_r221;mov.pred _p786,0;mov.b64 _d1476,0;
-mov.pred _p885,_p786;@_p787 bra _L571;and.b32 _r1755,_r217,1;setp.ne.b32 _p788,_r1755,0;@_p788 bra _L572;or.b32 _r1757,_r217,1;atom.acquire.gpu.global.cas.b32 _r1756,[_d152],_r217,_r1757;
+mov.pred _p886,_p786;@_p787 bra _L571;and.b32 _r1755,_r217,1;setp.ne.b32 _p788,_r1755,0;@_p788 bra _L572;or.b32 _r1757,_r217,1;atom.acquire.gpu.global.cas.b32 _r1756,[_d152],_r217,_r1757;
 setp.ne.b32 _p789,_r1756,_r217;@_p789 bra _L572;ld.b64 _d1265,[_d152+24];add.s64 _d1261,_d1265,384;st.relaxed.sys.global.u32 [_d1261],_r1757;add.s64 _d1263,_d152,8;
 ld.relaxed.gpu.global.u64 _d1262,[_d1263];add.s64 _d1267,_d152,16;ld.relaxed.gpu.global.u64 _d1475,[_d1267];ld.b64 _d1264,[_d152+24];ld.acquire.sys.global.u64 _d1268,[_d1264];
-and.b64 _d1266,_d1262,281474976710656;setp.ne.b64 _p790,_d1266,0;@_p790 bra _L573;setp.eq.b64 _p791,_d1268,_d1262;mov.pred _p884,0;mov.b64 _d1476,0;@_p791 bra _L574;
+and.b64 _d1266,_d1262,281474976710656;setp.ne.b64 _p790,_d1266,0;@_p790 bra _L573;setp.eq.b64 _p791,_d1268,_d1262;mov.pred _p885,0;mov.b64 _d1476,0;@_p791 bra _L574;
 st.relaxed.gpu.global.u64 [_d1267],_d1268;mov.b64 _d1475,_d1268;_L573: cvt.u32.u64 _r1758,_d1475;cvt.u32.u64 _r1759,_d1262;sub.s32 _r1760,_r1758,_r1759;and.b32 _r1761,_r1760,65535;
 min.u32 _r1762,_r1761,512;shr.u32 _r1763,_r1758,16;shr.u64 _d1269,_d1262,16;cvt.u32.u64 _r1764,_d1269;sub.s32 _r1765,_r1763,_r1764;and.b32 _r1766,_r1765,65535;min.u32 _r1767,_r1766,8;
 setp.lt.u32 _p792,_r1761,513;setp.lt.u32 _p793,_r1766,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1768},_d1475; }{ .reg .b32 tmp; mov.b64 {tmp,_r1769},_d1262; }sub.s32 _r1770,_r1768,_r1769;
 and.b32 _r1771,_r1770,65535;min.u32 _r1772,_r1771,512;cvt.u64.u32 _d1270,_r1772;shl.b64 _d1271,_d1270,32;selp.b64 _d1272,_d1271,0,_p793;selp.b64 _d1273,_d1272,0,_p792;cvt.u64.u32 _d1274,_r1762;
 add.s64 _d1275,_d1262,_d1274;and.b64 _d1276,_d1275,65535;cvt.u64.u32 _d1277,_r1767;add.s64 _d1278,_d1269,_d1277;shl.b64 _d1279,_d1278,16;and.b64 _d1280,_d1279,4294901760;or.b64 _d1281,_d1280,_d1276;
 add.s64 _d1282,_d1273,_d1262;and.b64 _d1283,_d1282,281470681743360;or.b64 _d1284,_d1281,_d1283;setp.eq.b64 _p794,_d1284,_d1475;or.b64 _d1285,_d1284,281474976710656;selp.b64 _d1476,_d1284,_d1285,_p794;
-mov.pred _p884,-1;_L574: mov.pred _p885,-1;mov.b32 _r216,_r221;@_p884 bra _L571;mov.u64 _d1286,%%globaltimer;shr.u64 _d1289,_d1286,18;cvt.u32.u64 _r1773,_d1289;add.s64 _d1287,_d152,44;
+mov.pred _p885,-1;_L574: mov.pred _p886,-1;mov.b32 _r216,_r221;@_p885 bra _L571;mov.u64 _d1286,%%globaltimer;shr.u64 _d1289,_d1286,18;cvt.u32.u64 _r1773,_d1289;add.s64 _d1287,_d152,44;
 st.relaxed.gpu.global.u32 [_d1287],_r1773;ld.relaxed.gpu.global.u32 _r1774,[_d152];add.s32 _r1775,_r1774,1;ld.b64 _d1290,[_d152+24];add.s64 _d1288,_d1290,384;st.relaxed.sys.global.u32 [_d1288],_r1775;
-st.release.gpu.global.u32 [_d152],_r1775;_L572: ld.relaxed.gpu.global.u32 _r217,[_d152];mov.b32 _r216,_r221;mov.b64 _d1476,0;mov.pred _p885,_p786;_L571: not.pred _p795,_p885;@_p795 bra _L560;
-or.b64 _d1473,_d1476,-9223372036854775808;bra.uni _L559;_L557: cvt.u64.u32 _d1473,_r2052;_L559: setp.eq.b64 _p797,_d1469,0;@_p797 bra _L575;mov.u64 _d1293,%%globaltimer;shr.u64 _d1296,_d1293,18;
+st.release.gpu.global.u32 [_d152],_r1775;_L572: ld.relaxed.gpu.global.u32 _r217,[_d152];mov.b32 _r216,_r221;mov.b64 _d1476,0;mov.pred _p886,_p786;_L571: not.pred _p795,_p886;@_p795 bra _L560;
+or.b64 _d1473,_d1476,-9223372036854775808;bra.uni _L559;_L557: cvt.u64.u32 _d1473,_r2053;_L559: setp.eq.b64 _p797,_d1469,0;@_p797 bra _L575;mov.u64 _d1293,%%globaltimer;shr.u64 _d1296,_d1293,18;
 cvt.u32.u64 _r1777,_d1296;add.s64 _d1294,_d1469,44;st.relaxed.gpu.global.u32 [_d1294],_r1777;ld.relaxed.gpu.global.u32 _r1778,[_d1469];add.s32 _r1779,_r1778,1;ld.b64 _d1297,[_d1469+24];
-add.s64 _d1295,_d1297,384;st.relaxed.sys.global.u32 [_d1295],_r1779;st.release.gpu.global.u32 [_d1469],_r1779;_L575: setp.eq.b64 _p798,_d1473,0;mov.b32 _r2065,0;@_p798 bra _L576;
-setp.gt.u64 _p799,_d1473,4611686018427387903;cvt.u32.u64 _r1895,_d1473;@_p799 bra _L577;bra.uni _L578;_L577: and.b64 _d1300,_d1473,4611686018427387904;setp.eq.b64 _p800,_d1300,0;
-add.s64 _d1301,_d146,16;selp.b64 _d1302,_d67,_d1301,_p800;ld.b64 _d1363,[_d1302];add.s64 _d1299,_d1363,8;ld.relaxed.gpu.global.u64 _d1298,[_d1299];shr.u32 _r1780,_r1895,16;shr.u64 _d1303,_d1298,16;
-cvt.u32.u64 _r222,_d1303;sub.s32 _r1781,_r1780,_r222;and.b32 _r223,_r1781,65535;setp.eq.b32 _p801,_r223,0;@_p801 bra _L579;mov.b32 _r2053,0;bra.uni _L580;_L581: add.s32 _r2053,_r2053,1;
-setp.ne.b32 _p815,_r2053,_r223;@_p815 bra _L580;bra.uni _L579;_L580: .pragma "nounroll";ld.b32 _r1790,[_d1363+4];and.b32 _r1791,_r222,65535;add.s32 _r1792,_r2053,_r1791;
+add.s64 _d1295,_d1297,384;st.relaxed.sys.global.u32 [_d1295],_r1779;st.release.gpu.global.u32 [_d1469],_r1779;_L575: setp.eq.b64 _p798,_d1473,0;mov.b32 _r2066,0;@_p798 bra _L576;
+setp.gt.u64 _p799,_d1473,4611686018427387903;cvt.u32.u64 _r1896,_d1473;@_p799 bra _L577;bra.uni _L578;_L577: and.b64 _d1300,_d1473,4611686018427387904;setp.eq.b64 _p800,_d1300,0;
+add.s64 _d1301,_d146,16;selp.b64 _d1302,_d67,_d1301,_p800;ld.b64 _d1363,[_d1302];add.s64 _d1299,_d1363,8;ld.relaxed.gpu.global.u64 _d1298,[_d1299];shr.u32 _r1780,_r1896,16;shr.u64 _d1303,_d1298,16;
+cvt.u32.u64 _r222,_d1303;sub.s32 _r1781,_r1780,_r222;and.b32 _r223,_r1781,65535;setp.eq.b32 _p801,_r223,0;@_p801 bra _L579;mov.b32 _r2054,0;bra.uni _L580;_L581: add.s32 _r2054,_r2054,1;
+setp.ne.b32 _p815,_r2054,_r223;@_p815 bra _L580;bra.uni _L579;_L580: .pragma "nounroll";ld.b32 _r1790,[_d1363+4];and.b32 _r1791,_r222,65535;add.s32 _r1792,_r2054,_r1791;
 add.s32 _r1793,_r1790,2147483647;and.b32 _r1794,_r1793,_r1792;add.s32 _r1795,_r1794,_r1790;ld.b64 _d1306,[_d1363+32];mul.wide.u32 _d1307,_r1795,32;add.s64 _d1304,_d1306,_d1307;
 ld.global.v4.u32 {_r1782,_r1783,_r1784,_r1785},[_d1304];add.s64 _d1305,_d1304,16;ld.global.v4.u32 {_r1786,_r1787,_r1788,_r1789},[_d1305];cvt.u64.u32 _d1308,_r1783;shl.b64 _d1309,_d1308,32;
 cvt.u64.u32 _d1310,_r1782;or.b64 _d154,_d1309,_d1310;cvt.u64.u32 _d1311,_r1785;shl.b64 _d1312,_d1311,32;cvt.u64.u32 _d1313,_r1784;or.b64 _d155,_d1312,_d1313;neg.s32 _r1796,_r1782;
-and.b32 _r1797,_r1796,15;min.u32 _r224,_r1786,_r1797;sub.s32 _r225,_r1786,_r224;and.b32 _r2057,_r225,-16;or.b32 _r1798,_r1782,_r1784;or.b32 _r226,_r1798,_r1786;and.b32 _r1799,_r226,7;
-setp.ne.b32 _p802,_r1799,0;@_p802 bra _L582;bra.uni _L583;_L582: and.b32 _r1800,_r226,3;setp.eq.b32 _p803,_r1800,0;@_p803 bra _L584;setp.eq.b32 _p804,_r1786,_r2057;@_p804 bra _L585;
-sub.s32 _r228,_r1786,_r2057;mov.b32 _r2055,0;_L586: .pragma "nounroll";setp.lt.u32 _p805,_r2055,_r224;selp.b32 _r1802,0,_r2057,_p805;add.s32 _r1803,_r1802,_r2055;cvt.u64.u32 _d1316,_r1803;
-add.s64 _d1315,_d154,_d1316;add.s64 _d1314,_d155,_d1316;ld.global.u8 _r1801,[_d1314];st.global.u8 [_d1315],_r1801;add.s32 _r2055,_r2055,1;setp.eq.b32 _p806,_r228,_r2055;@_p806 bra _L585;bra.uni _L586;
-_L583: setp.eq.b32 _p810,_r1786,_r2057;@_p810 bra _L585;sub.s32 _r227,_r1786,_r2057;mov.b32 _r2054,0;_L587: .pragma "nounroll";setp.lt.u32 _p811,_r2054,_r224;selp.b32 _r1807,0,_r2057,_p811;
-add.s32 _r1808,_r1807,_r2054;cvt.u64.u32 _d1323,_r1808;add.s64 _d1322,_d154,_d1323;add.s64 _d1321,_d155,_d1323;ld.global.u64 _d1320,[_d1321];st.global.u64 [_d1322],_d1320;add.s32 _r2054,_r2054,8;
-setp.lt.u32 _p812,_r2054,_r227;@_p812 bra _L587;bra.uni _L585;_L584: setp.eq.b32 _p807,_r1786,_r2057;@_p807 bra _L585;sub.s32 _r229,_r1786,_r2057;mov.b32 _r2056,0;_L588: .pragma "nounroll";
-setp.lt.u32 _p808,_r2056,_r224;selp.b32 _r1805,0,_r2057,_p808;add.s32 _r1806,_r1805,_r2056;cvt.u64.u32 _d1319,_r1806;add.s64 _d1318,_d154,_d1319;add.s64 _d1317,_d155,_d1319;
-ld.global.u32 _r1804,[_d1317];st.global.u32 [_d1318],_r1804;add.s32 _r2056,_r2056,4;setp.lt.u32 _p809,_r2056,_r229;@_p809 bra _L588;_L585: setp.lt.s32 _p813,_r225,16;@_p813 bra _L581;
+and.b32 _r1797,_r1796,15;min.u32 _r224,_r1786,_r1797;sub.s32 _r225,_r1786,_r224;and.b32 _r2058,_r225,-16;or.b32 _r1798,_r1782,_r1784;or.b32 _r226,_r1798,_r1786;and.b32 _r1799,_r226,7;
+setp.ne.b32 _p802,_r1799,0;@_p802 bra _L582;bra.uni _L583;_L582: and.b32 _r1800,_r226,3;setp.eq.b32 _p803,_r1800,0;@_p803 bra _L584;setp.eq.b32 _p804,_r1786,_r2058;@_p804 bra _L585;
+sub.s32 _r228,_r1786,_r2058;mov.b32 _r2056,0;_L586: .pragma "nounroll";setp.lt.u32 _p805,_r2056,_r224;selp.b32 _r1802,0,_r2058,_p805;add.s32 _r1803,_r1802,_r2056;cvt.u64.u32 _d1316,_r1803;
+add.s64 _d1315,_d154,_d1316;add.s64 _d1314,_d155,_d1316;ld.global.u8 _r1801,[_d1314];st.global.u8 [_d1315],_r1801;add.s32 _r2056,_r2056,1;setp.eq.b32 _p806,_r228,_r2056;@_p806 bra _L585;bra.uni _L586;
+_L583: setp.eq.b32 _p810,_r1786,_r2058;@_p810 bra _L585;sub.s32 _r227,_r1786,_r2058;mov.b32 _r2055,0;_L587: .pragma "nounroll";setp.lt.u32 _p811,_r2055,_r224;selp.b32 _r1807,0,_r2058,_p811;
+add.s32 _r1808,_r1807,_r2055;cvt.u64.u32 _d1323,_r1808;add.s64 _d1322,_d154,_d1323;add.s64 _d1321,_d155,_d1323;ld.global.u64 _d1320,[_d1321];st.global.u64 [_d1322],_d1320;add.s32 _r2055,_r2055,8;
+setp.lt.u32 _p812,_r2055,_r227;@_p812 bra _L587;bra.uni _L585;_L584: setp.eq.b32 _p807,_r1786,_r2058;@_p807 bra _L585;sub.s32 _r229,_r1786,_r2058;mov.b32 _r2057,0;_L588: .pragma "nounroll";
+setp.lt.u32 _p808,_r2057,_r224;selp.b32 _r1805,0,_r2058,_p808;add.s32 _r1806,_r1805,_r2057;cvt.u64.u32 _d1319,_r1806;add.s64 _d1318,_d154,_d1319;add.s64 _d1317,_d155,_d1319;
+ld.global.u32 _r1804,[_d1317];st.global.u32 [_d1318],_r1804;add.s32 _r2057,_r2057,4;setp.lt.u32 _p809,_r2057,_r229;@_p809 bra _L588;_L585: setp.lt.s32 _p813,_r225,16;@_p813 bra _L581;
 cvt.u64.u32 _d1324,_r224;add.s64 _d1478,_d155,_d1324;add.s64 _d1477,_d154,_d1324;_L589: .pragma "nounroll";ld.global.v4.u32 {_r1809,_r1810,_r1811,_r1812},[_d1478];add.s64 _d1478,_d1478,16;
-st.global.v4.u32 [_d1477],{_r1809,_r1810,_r1811,_r1812};add.s64 _d1477,_d1477,16;add.s32 _r2057,_r2057,-16;setp.gt.s32 _p814,_r2057,0;@_p814 bra _L589;bra.uni _L581;_L579:
-and.b64 _d153,_d1473,4611686018427387903;mov.b32 _r1813,0;mov.b32 _r2058,_r1813;bra.uni _L590;_L591: st.global.u64 [_d157],_d156;_L592: add.s32 _r2058,_r2058,1;setp.lt.u32 _p823,_r2058,_r231;
-@_p823 bra _L590;bra.uni _L593;_L590: .pragma "nounroll";cvt.u32.u64 _r230,_d1298;sub.s32 _r1814,_r1895,_r230;and.b32 _r231,_r1814,65535;setp.ge.u32 _p816,_r2058,_r231;mov.b64 _d156,0;
-mov.b64 _d157,_d156;mov.b32 _r2059,_r1813;@_p816 bra _L594;and.b32 _r1822,_r230,65535;add.s32 _r1823,_r2058,_r1822;ld.b32 _r1824,[_d1363+4];add.s32 _r1825,_r1824,2147483647;
+st.global.v4.u32 [_d1477],{_r1809,_r1810,_r1811,_r1812};add.s64 _d1477,_d1477,16;add.s32 _r2058,_r2058,-16;setp.gt.s32 _p814,_r2058,0;@_p814 bra _L589;bra.uni _L581;_L579:
+and.b64 _d153,_d1473,4611686018427387903;mov.b32 _r1813,0;mov.b32 _r2059,_r1813;bra.uni _L590;_L591: st.global.u64 [_d157],_d156;_L592: add.s32 _r2059,_r2059,1;setp.lt.u32 _p823,_r2059,_r231;
+@_p823 bra _L590;bra.uni _L593;_L590: .pragma "nounroll";cvt.u32.u64 _r230,_d1298;sub.s32 _r1814,_r1896,_r230;and.b32 _r231,_r1814,65535;setp.ge.u32 _p816,_r2059,_r231;mov.b64 _d156,0;
+mov.b64 _d157,_d156;mov.b32 _r2060,_r1813;@_p816 bra _L594;and.b32 _r1822,_r230,65535;add.s32 _r1823,_r2059,_r1822;ld.b32 _r1824,[_d1363+4];add.s32 _r1825,_r1824,2147483647;
 and.b32 _r1826,_r1825,_r1823;ld.b64 _d1327,[_d1363+32];mul.wide.u32 _d1328,_r1826,32;add.s64 _d1325,_d1327,_d1328;ld.global.v4.u32 {_r1815,_r1816,_r1817,_r1818},[_d1325];add.s64 _d1326,_d1325,16;
-ld.global.v4.u32 {_r2059,_r1819,_r1820,_r1821},[_d1326];cvt.u64.u32 _d1329,_r1816;shl.b64 _d1330,_d1329,32;cvt.u64.u32 _d1331,_r1815;or.b64 _d157,_d1330,_d1331;cvt.u64.u32 _d1332,_r1818;
-shl.b64 _d1333,_d1332,32;cvt.u64.u32 _d1334,_r1817;or.b64 _d156,_d1333,_d1334;_L594: setp.eq.b32 _p817,_r2059,4;@_p817 bra _L595;setp.ne.b32 _p818,_r2059,8;@_p818 bra _L596;and.b64 _d1336,_d157,7;
-setp.ne.b64 _p820,_d1336,0;@_p820 bra _L596;bra.uni _L591;_L595: and.b64 _d1335,_d157,3;setp.eq.b64 _p819,_d1335,0;@_p819 bra _L597;_L596: setp.eq.b32 _p821,_r2059,0;@_p821 bra _L592;
-cvt.u64.u32 _d1479,_r2059;_L598: .pragma "nounroll";cvt.u32.u64 _r1828,_d156;st.global.u8 [_d157],_r1828;add.s64 _d157,_d157,1;shr.u64 _d156,_d156,8;add.s64 _d1479,_d1479,-1;
+ld.global.v4.u32 {_r2060,_r1819,_r1820,_r1821},[_d1326];cvt.u64.u32 _d1329,_r1816;shl.b64 _d1330,_d1329,32;cvt.u64.u32 _d1331,_r1815;or.b64 _d157,_d1330,_d1331;cvt.u64.u32 _d1332,_r1818;
+shl.b64 _d1333,_d1332,32;cvt.u64.u32 _d1334,_r1817;or.b64 _d156,_d1333,_d1334;_L594: setp.eq.b32 _p817,_r2060,4;@_p817 bra _L595;setp.ne.b32 _p818,_r2060,8;@_p818 bra _L596;and.b64 _d1336,_d157,7;
+setp.ne.b64 _p820,_d1336,0;@_p820 bra _L596;bra.uni _L591;_L595: and.b64 _d1335,_d157,3;setp.eq.b64 _p819,_d1335,0;@_p819 bra _L597;_L596: setp.eq.b32 _p821,_r2060,0;@_p821 bra _L592;
+cvt.u64.u32 _d1479,_r2060;_L598: .pragma "nounroll";cvt.u32.u64 _r1828,_d156;st.global.u8 [_d157],_r1828;add.s64 _d157,_d157,1;shr.u64 _d156,_d156,8;add.s64 _d1479,_d1479,-1;
 setp.ne.b64 _p822,_d1479,0;@_p822 bra _L598;bra.uni _L592;_L597: cvt.u32.u64 _r1827,_d156;st.global.u32 [_d157],_r1827;bra.uni _L592;_L593: { .reg .b32 tmp; mov.b64 {tmp,_r1829},_d1473; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r1830},_d1298; }sub.s32 _r1831,_r1829,_r1830;and.b32 _r2061,_r1831,65535;setp.eq.b32 _p824,_r2061,0;@_p824 bra _L599;shr.u64 _d158,_d1298,32;cvt.u32.u64 _r1832,_d158;
-and.b32 _r2060,_r1832,65535;bra.uni _L600;_L601: add.s32 _r2061,_r2061,-1;add.s32 _r2060,_r2060,1;setp.eq.b32 _p832,_r2061,0;@_p832 bra _L599;_L600: .pragma "nounroll";ld.b32 _r1841,[_d1363+4];
-shl.b32 _r1842,_r1841,1;add.s32 _r1843,_r1841,2147483647;and.b32 _r1844,_r1843,_r2060;add.s32 _r1845,_r1844,_r1842;ld.b64 _d1339,[_d1363+32];mul.wide.u32 _d1340,_r1845,32;add.s64 _d1337,_d1339,_d1340;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1830},_d1298; }sub.s32 _r1831,_r1829,_r1830;and.b32 _r2062,_r1831,65535;setp.eq.b32 _p824,_r2062,0;@_p824 bra _L599;shr.u64 _d158,_d1298,32;cvt.u32.u64 _r1832,_d158;
+and.b32 _r2061,_r1832,65535;bra.uni _L600;_L601: add.s32 _r2062,_r2062,-1;add.s32 _r2061,_r2061,1;setp.eq.b32 _p832,_r2062,0;@_p832 bra _L599;_L600: .pragma "nounroll";ld.b32 _r1841,[_d1363+4];
+shl.b32 _r1842,_r1841,1;add.s32 _r1843,_r1841,2147483647;and.b32 _r1844,_r1843,_r2061;add.s32 _r1845,_r1844,_r1842;ld.b64 _d1339,[_d1363+32];mul.wide.u32 _d1340,_r1845,32;add.s64 _d1337,_d1339,_d1340;
 ld.global.v4.u32 {_r1833,_r1834,_r1835,_r1836},[_d1337];add.s64 _d1338,_d1337,16;ld.global.v4.u32 {_r1837,_r1838,_r1839,_r1840},[_d1338];cvt.u64.u32 _d164,_r1839;and.b64 _d1350,_d164,4;
 setp.ne.b64 _p827,_d1350,0;@_p827 bra _L602;fence.acq_rel.gpu;bra.uni _L603;_L602: fence.acq_rel.sys;_L603: cvt.u64.u32 _d1341,_r1834;shl.b64 _d159,_d1341,32;cvt.u64.u32 _d160,_r1833;
 cvt.u64.u32 _d1342,_r1836;shl.b64 _d1343,_d1342,32;cvt.u64.u32 _d1344,_r1835;or.b64 _d161,_d1343,_d1344;cvt.u64.u32 _d1345,_r1838;shl.b64 _d1346,_d1345,32;cvt.u64.u32 _d1347,_r1837;
 or.b64 _d162,_d1346,_d1347;cvt.u64.u32 _d1348,_r1840;shl.b64 _d163,_d1348,32;and.b64 _d1349,_d164,3;setp.eq.b64 _p825,_d1349,1;selp.b16 _s28,1,2,_p825;setp.eq.b64 _p826,_d1349,0;
-selp.b16 _s8,0,_s28,_p826;and.b64 _d1351,_d160,4294967294;or.b64 _d165,_d159,_d1351;and.b64 _d1352,_d160,1;setp.ne.b64 _p828,_d1352,0;setp.eq.b16 _p860,_s8,2;@_p828 bra _L604;@_p860 bra _L605;
-setp.eq.b16 _p830,_s8,1;@_p830 bra _L606;bra.uni _L607;_L606: atom.relaxed.sys.global.add.u64 _d1480,[_d165],_d161;bra.uni _L608;_L604: @_p860 bra _L609;setp.eq.b16 _p829,_s8,1;@_p829 bra _L610;
+selp.b16 _s8,0,_s28,_p826;and.b64 _d1351,_d160,4294967294;or.b64 _d165,_d159,_d1351;and.b64 _d1352,_d160,1;setp.ne.b64 _p828,_d1352,0;setp.eq.b16 _p861,_s8,2;@_p828 bra _L604;@_p861 bra _L605;
+setp.eq.b16 _p830,_s8,1;@_p830 bra _L606;bra.uni _L607;_L606: atom.relaxed.sys.global.add.u64 _d1480,[_d165],_d161;bra.uni _L608;_L604: @_p861 bra _L609;setp.eq.b16 _p829,_s8,1;@_p829 bra _L610;
 bra.uni _L611;_L610: atom.relaxed.gpu.global.add.u64 _d1480,[_d165],_d161;bra.uni _L608;_L605: atom.relaxed.sys.global.cas.b64 _d1480,[_d165],_d162,_d161;bra.uni _L608;_L609:
 atom.relaxed.gpu.global.cas.b64 _d1480,[_d165],_d162,_d161;bra.uni _L608;_L607: st.relaxed.sys.global.u64 [_d165],_d161;mov.b64 _d1480,0;bra.uni _L608;_L611: st.relaxed.sys.global.u64 [_d165],_d161;
 mov.b64 _d1480,0;_L608: and.b64 _d1353,_d164,4294967288;or.b64 _d1354,_d163,_d1353;setp.eq.b64 _p831,_d1354,0;@_p831 bra _L601;st.relaxed.sys.global.u64 [_d1354],_d1480;bra.uni _L601;_L599:
@@ -2699,44 +2699,45 @@ cvt.u32.u64 _r1746,_d1243;sub.s32 _r1747,_r1745,_r1746;and.b32 _r1748,_r1747,655
 cvt.u64.u32 _d1244,_r1754;shl.b64 _d1245,_d1244,32;selp.b64 _d1246,_d1245,0,_p783;selp.b64 _d1247,_d1246,0,_p782;cvt.u64.u32 _d1248,_r1744;add.s64 _d1249,_d1237,_d1248;and.b64 _d1250,_d1249,65535;
 cvt.u64.u32 _d1251,_r1749;add.s64 _d1252,_d1243,_d1251;shl.b64 _d1253,_d1252,16;and.b64 _d1254,_d1253,4294901760;or.b64 _d1255,_d1254,_d1250;add.s64 _d1256,_d1247,_d1237;
 and.b64 _d1257,_d1256,281470681743360;or.b64 _d1258,_d1255,_d1257;setp.eq.b64 _p784,_d1258,_d1474;selp.b64 _d1259,4611686018427387904,4611967493404098560,_p784;or.b64 _d1473,_d1259,_d1258;
-bra.uni _L575;_L578: setp.gt.u64 _p835,_d1473,25;selp.b32 _r2065,24,_r1895,_p835;_L576: mov.u64 _d1368,%%globaltimer;sub.s64 _d1370,_d1368,_d1221;setp.lt.u64 _p836,_d1370,50000;@_p836 bra _L613;
-atom.relaxed.gpu.global.add.u64 _d1369,[_d84],_d1370;_L613: setp.eq.b32 _p837,_r2065,0;mov.b32 _r2066,0;@_p837 bra _L614;ld.b64 _d1371,[_d3+184];setp.eq.b64 _p838,_d1371,0;mov.b32 _r2063,0;
-mov.b32 _r2062,_r2063;@_p838 bra _L615;ld.relaxed.sys.global.u32 _r2062,[_d1371];_L615: ld.b64 _d1372,[_d3+192];ld.b64 _d1373,[_d1372+8];setp.eq.b64 _p839,_d1373,0;@_p839 bra _L616;
-ld.relaxed.sys.global.u32 _r1850,[_d1373];shl.b32 _r1851,_r1850,4;and.b32 _r2063,_r1851,65520;_L616: ld.acquire.gpu.global.u64 _d1374,[_d611];cvt.u32.u64 _r1852,_d1374;add.s32 _r1853,_r2062,_r1852;
-shl.b32 _r1854,_r1853,17;or.b32 _r1855,_r1854,_r2063;or.b32 _r2064,_r1855,65536;xor.b32 _r1856,_r2064,_r2036;setp.gt.u32 _p840,_r1856,65535;@_p840 bra _L617;setp.gt.u32 _p841,_r1856,15;
-or.pred _p842,_p839,_p841;and.b32 _r1857,_r2036,15;selp.b32 _r1858,1,0,_p842;add.s32 _r1859,_r1857,_r1858;or.b32 _r2064,_r1859,_r2064;_L617: shr.u32 _r1860,_r2064,3;and.b32 _r1861,_r1860,1;
-setp.ne.b32 _p843,_r1861,0;setp.ne.b32 _p844,_r2065,6;or.pred _p845,_p844,_p843;ld.b64 _d166,[_d3+192];@_p845 bra _L618;ld.b64 _d1375,[_d166];shr.u64 _d1466,_d1375,3;mov.b32 _r2036,_r2064;
+bra.uni _L575;_L578: setp.gt.u64 _p835,_d1473,25;selp.b32 _r2066,24,_r1896,_p835;_L576: mov.u64 _d1368,%%globaltimer;sub.s64 _d1370,_d1368,_d1221;setp.lt.u64 _p836,_d1370,50000;@_p836 bra _L613;
+atom.relaxed.gpu.global.add.u64 _d1369,[_d84],_d1370;_L613: setp.eq.b32 _p837,_r2066,0;mov.b32 _r2067,0;@_p837 bra _L614;ld.b64 _d1371,[_d3+184];setp.eq.b64 _p838,_d1371,0;mov.b32 _r2064,0;
+mov.b32 _r2063,_r2064;@_p838 bra _L615;ld.relaxed.sys.global.u32 _r2063,[_d1371];_L615: ld.b64 _d1372,[_d3+192];ld.b64 _d1373,[_d1372+8];setp.eq.b64 _p839,_d1373,0;@_p839 bra _L616;
+ld.relaxed.sys.global.u32 _r1850,[_d1373];shl.b32 _r1851,_r1850,4;and.b32 _r2064,_r1851,65520;_L616: ld.acquire.gpu.global.u64 _d1374,[_d611];cvt.u32.u64 _r1852,_d1374;add.s32 _r1853,_r2063,_r1852;
+shl.b32 _r1854,_r1853,17;or.b32 _r1855,_r1854,_r2064;or.b32 _r2065,_r1855,65536;xor.b32 _r1856,_r2065,_r2037;setp.gt.u32 _p840,_r1856,65535;@_p840 bra _L617;setp.gt.u32 _p841,_r1856,15;
+or.pred _p842,_p839,_p841;and.b32 _r1857,_r2037,15;selp.b32 _r1858,1,0,_p842;add.s32 _r1859,_r1857,_r1858;or.b32 _r2065,_r1859,_r2065;_L617: shr.u32 _r1860,_r2065,3;and.b32 _r1861,_r1860,1;
+setp.ne.b32 _p843,_r1861,0;setp.ne.b32 _p844,_r2066,6;or.pred _p845,_p844,_p843;ld.b64 _d166,[_d3+192];@_p845 bra _L618;ld.b64 _d1375,[_d166];shr.u64 _d1466,_d1375,3;mov.b32 _r2037,_r2065;
 bra.uni _L503;_L534: ld.relaxed.gpu.global.u64 _d1468,[_d611];_L619: .pragma "nounroll";shr.u64 _d144,_d1468,32;setp.ne.b64 _p699,_d144,0;@_p699 bra _L620;or.b64 _d1177,_d1468,25769803776;
-atom.release.gpu.global.cas.b64 _d145,[_d611],_d1468,_d1177;setp.eq.b64 _p703,_d145,_d1468;mov.b32 _r2049,6;mov.b64 _d1468,_d145;@_p703 bra _L621;bra.uni _L619;_L620: cvt.u32.u64 _r1590,_d144;
-setp.gt.u64 _p700,_d1468,111669149695;selp.b32 _r196,24,_r1590,_p700;mov.b32 _r2049,7;setp.eq.b32 _p701,_r196,6;@_p701 bra _L621;setp.eq.b32 _p702,_r196,10;@_p702 bra _L621;mov.b32 _r2049,_r196;_L621:
+atom.release.gpu.global.cas.b64 _d145,[_d611],_d1468,_d1177;setp.eq.b64 _p703,_d145,_d1468;mov.b32 _r2050,6;mov.b64 _d1468,_d145;@_p703 bra _L621;bra.uni _L619;_L620: cvt.u32.u64 _r1590,_d144;
+setp.gt.u64 _p700,_d1468,111669149695;selp.b32 _r196,24,_r1590,_p700;mov.b32 _r2050,7;setp.eq.b32 _p701,_r196,6;@_p701 bra _L621;setp.eq.b32 _p702,_r196,10;@_p702 bra _L621;mov.b32 _r2050,_r196;_L621:
 mov.b64 _d1179,4;atom.relaxed.gpu.global.or.b64 _d1178,[_d3],_d1179;bra.uni _L504;_L618: ld.b64 _d1376,[_d166+96];setp.eq.b64 _p846,_d1376,0;@_p846 bra _L622;add.s64 _d1377,_d166,104;mov.b32 _r1863,1;
 atom.relaxed.gpu.global.add.u32 _r1862,[_d1377],_r1863;add.s32 _r232,_r1862,1;and.b32 _r233,_r232,15;shl.b32 _r1865,_r1863,_r233;add.s64 _d1391,_d166,108;
 atom.acquire.gpu.global.or.b32 _r1864,[_d1391],_r1865;and.b32 _r1866,_r1865,_r1864;setp.ne.b32 _p847,_r1866,0;@_p847 bra _L622;ld.b64 _d1392,[_d166+96];mul.wide.u32 _d1393,_r233,64;
 add.s64 _d1378,_d1392,_d1393;mov.b64 _d1379,0;st.relaxed.sys.global.u64 [_d1378],_d1379;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d1380,[_d3];shr.u64 _d1385,_d1380,32;
 ld.acquire.gpu.global.u64 _d1381,[_d611];and.b64 _d1383,_d1381,4294967295;add.s64 _d1382,_d1378,40;st.relaxed.sys.global.u64 [_d1382],_d1383;add.s64 _d1384,_d1378,32;
-st.relaxed.sys.global.u64 [_d1384],_d1385;add.s64 _d1386,_d1378,24;st.relaxed.sys.global.u64 [_d1386],_d1379;add.s64 _d1387,_d1378,16;st.relaxed.sys.global.u64 [_d1387],_d3;shl.b32 _r1874,_r2065,16;
+st.relaxed.sys.global.u64 [_d1384],_d1385;add.s64 _d1386,_d1378,24;st.relaxed.sys.global.u64 [_d1386],_d1379;add.s64 _d1387,_d1378,16;st.relaxed.sys.global.u64 [_d1387],_d3;shl.b32 _r1874,_r2066,16;
 or.b32 _r1875,_r1874,774;mov.u32 _r1867,%%ctaid.x;mov.u32 _r1868,%%ctaid.y;mov.u32 _r1869,%%ctaid.z;mov.u32 _r1870,%%nctaid.y;mad.lo.s32 _r1876,_r1870,_r1869,_r1868;mov.u32 _r1871,%%nctaid.x;
 mad.lo.s32 _r1877,_r1876,_r1871,_r1867;cvt.u64.u32 _d1394,_r1877;shl.b64 _d1395,_d1394,32;cvt.u64.u32 _d1396,_r1875;or.b64 _d1389,_d1395,_d1396;add.s64 _d1388,_d1378,8;
 st.relaxed.sys.global.u64 [_d1388],_d1389;cvt.u64.u32 _d1390,_r232;st.release.sys.global.u64 [_d1378],_d1390;not.b32 _r1873,_r1865;atom.release.gpu.global.and.b32 _r1872,[_d1391],_r1873;_L622:
-ld.relaxed.gpu.global.u64 _d1481,[_d611];_L623: .pragma "nounroll";shr.u64 _d167,_d1481,32;setp.ne.b64 _p848,_d167,0;@_p848 bra _L624;cvt.u64.u32 _d1398,_r2065;shl.b64 _d1399,_d1398,32;
+ld.relaxed.gpu.global.u64 _d1481,[_d611];_L623: .pragma "nounroll";shr.u64 _d167,_d1481,32;setp.ne.b64 _p848,_d167,0;@_p848 bra _L624;cvt.u64.u32 _d1398,_r2066;shl.b64 _d1399,_d1398,32;
 or.b64 _d1397,_d1481,_d1399;atom.release.gpu.global.cas.b64 _d168,[_d611],_d1481,_d1397;setp.eq.b64 _p852,_d168,_d1481;mov.b64 _d1481,_d168;@_p852 bra _L625;bra.uni _L623;_L624:
-cvt.u32.u64 _r1878,_d167;setp.gt.u64 _p849,_d1481,111669149695;selp.b32 _r234,24,_r1878,_p849;mov.b32 _r2065,7;setp.eq.b32 _p850,_r234,6;@_p850 bra _L625;setp.eq.b32 _p851,_r234,10;@_p851 bra _L625;
-mov.b32 _r2065,_r234;_L625: mov.b64 _d1401,4;atom.relaxed.gpu.global.or.b64 _d1400,[_d3],_d1401;mov.b32 _r2066,_r2065;_L614: setp.ne.b32 _p853,_r2066,0;mov.b64 _d1482,0;mov.b32 _r2067,_r2066;
-@_p853 bra _L6;cvt.u64.u32 _d169,_r1983;and.b32 _r1879,_r1983,31;mov.b32 _r1880,1;shl.b32 _r1881,_r1880,_r1879;not.b32 _r1883,_r1881;add.s64 _d1403,_d3,532;ld.b64 _d1404,[_d3+216];
-shl.b64 _d1405,_d169,3;add.s64 _d1402,_d1404,_d1405;ld.relaxed.sys.global.u64 _d1482,[_d1402];atom.release.gpu.global.and.b32 _r1882,[_d1403],_r1883;mov.b32 _r2067,26;_L6: setp.eq.b32 _p854,_r2067,26;
-selp.b32 _r2068,0,_r2067,_p854;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r265,0; setp.ne.u32 part,_r1906,0;
-@part barrier.red.popc.u32 _r1885,_r1907,_r1906,vote; @!part barrier.red.popc.u32 _r1885,0,vote; }@_p10 bra _L626;st.shared.u32 [_r1905],_r2068;_L626: mov.b32 _r1887,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1887,0; setp.ne.u32 part,_r1906,0;@part barrier.red.popc.u32 _r1886,_r1907,_r1906,vote; @!part barrier.red.popc.u32 _r1886,0,vote; }
-ld.shared.u32 _r1888,[_r1905];{ .reg .pred vote,part; setp.ne.u32 vote,_r1887,0; setp.ne.u32 part,_r1906,0;
-@part barrier.red.popc.u32 _r1889,_r1907,_r1906,vote; @!part barrier.red.popc.u32 _r1889,0,vote; }setp.gt.u32 _p855,_r1888,25;selp.b32 _r2069,24,_r1888,_p855;setp.ne.b32 _p856,_r2069,0;
-@_p856 bra _L627;mov.b64 _d1409,%8;@_p10 bra _L628;st.shared.u64 [_r1905],_d1482;_L628: mov.b32 _r1891,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1891,0; setp.ne.u32 part,_r1906,0;
-@part barrier.red.popc.u32 _r1890,_r1907,_r1906,vote; @!part barrier.red.popc.u32 _r1890,0,vote; }ld.shared.u64 _d1410,[_r1905];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1891,0; setp.ne.u32 part,_r1906,0;@part barrier.red.popc.u32 _r1892,_r1907,_r1906,vote; @!part barrier.red.popc.u32 _r1892,0,vote; }
-setp.eq.b64 _p857,_d1409,0;mov.b32 _r2069,26;@_p857 bra _L627;mov.b64 _out,_d1410;mov.b32 _wrote,1;_L627: setp.eq.b32 _p858,_r2069,26;selp.b32 _r1893,0,_r2069,_p858;mov.b32 _v0,_r1893;bra _end;_L498:
-ld.relaxed.gpu.global.u64 _d1465,[_d611];_L629: .pragma "nounroll";shr.u64 _d137,_d1465,32;setp.ne.b64 _p645,_d137,0;@_p645 bra _L630;or.b64 _d1119,_d1465,25769803776;
-atom.release.gpu.global.cas.b64 _d138,[_d611],_d1465,_d1119;setp.eq.b64 _p649,_d138,_d1465;mov.b32 _r2024,6;mov.b64 _d1465,_d138;@_p649 bra _L631;bra.uni _L629;_L630: cvt.u32.u64 _r1453,_d137;
-setp.gt.u64 _p646,_d1465,111669149695;selp.b32 _r171,24,_r1453,_p646;mov.b32 _r2024,7;setp.eq.b32 _p647,_r171,6;@_p647 bra _L631;setp.eq.b32 _p648,_r171,10;@_p648 bra _L631;mov.b32 _r2024,_r171;_L631:
-mov.b64 _d1121,4;atom.relaxed.gpu.global.or.b64 _d1120,[_d3],_d1121;bra.uni _L468;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+cvt.u32.u64 _r1878,_d167;setp.gt.u64 _p849,_d1481,111669149695;selp.b32 _r234,24,_r1878,_p849;mov.b32 _r2066,7;setp.eq.b32 _p850,_r234,6;@_p850 bra _L625;setp.eq.b32 _p851,_r234,10;@_p851 bra _L625;
+mov.b32 _r2066,_r234;_L625: mov.b64 _d1401,4;atom.relaxed.gpu.global.or.b64 _d1400,[_d3],_d1401;mov.b32 _r2067,_r2066;_L614: setp.ne.b32 _p853,_r2067,0;mov.b64 _d1482,0;mov.b32 _r2068,_r2067;
+@_p853 bra _L6;cvt.u64.u32 _d169,_r1984;and.b32 _r1879,_r1984,31;mov.b32 _r1880,1;shl.b32 _r1881,_r1880,_r1879;not.b32 _r1883,_r1881;add.s64 _d1403,_d3,532;ld.b64 _d1404,[_d3+216];
+shl.b64 _d1405,_d169,3;add.s64 _d1402,_d1404,_d1405;ld.relaxed.sys.global.u64 _d1482,[_d1402];atom.release.gpu.global.and.b32 _r1882,[_d1403],_r1883;mov.b32 _r2068,26;_L6: setp.eq.b32 _p854,_r2068,26;
+selp.b32 _r2069,0,_r2068,_p854;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r265,0; setp.ne.u32 part,_r1907,0;
+@part barrier.red.popc.u32 _r1885,_r1908,_r1907,vote; @!part barrier.red.popc.u32 _r1885,0,vote; }@_p10 bra _L626;st.shared.u32 [_r1906],_r2069;_L626: setp.eq.b32 _p855,_r1905,0;
+selp.b32 _r1891,1,0,_p855;{ .reg .pred vote,part; setp.ne.u32 vote,_r1891,0; setp.ne.u32 part,_r1907,0;
+@part barrier.red.popc.u32 _r1886,_r1908,_r1907,vote; @!part barrier.red.popc.u32 _r1886,0,vote; }ld.shared.u32 _r1887,[_r1906];mov.b32 _r1889,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1889,0; setp.ne.u32 part,_r1907,0;@part barrier.red.popc.u32 _r1888,_r1908,_r1907,vote; @!part barrier.red.popc.u32 _r1888,0,vote; }
+setp.gt.u32 _p856,_r1887,25;selp.b32 _r2070,24,_r1887,_p856;setp.ne.b32 _p857,_r2070,0;@_p857 bra _L627;mov.b64 _d1409,%8;@_p10 bra _L628;st.shared.u64 [_r1906],_d1482;_L628:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1891,0; setp.ne.u32 part,_r1907,0;@part barrier.red.popc.u32 _r1890,_r1908,_r1907,vote; @!part barrier.red.popc.u32 _r1890,0,vote; }
+ld.shared.u64 _d1410,[_r1906];mov.b32 _r1893,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1893,0; setp.ne.u32 part,_r1907,0;
+@part barrier.red.popc.u32 _r1892,_r1908,_r1907,vote; @!part barrier.red.popc.u32 _r1892,0,vote; }setp.eq.b64 _p858,_d1409,0;mov.b32 _r2070,26;@_p858 bra _L627;mov.b64 _out,_d1410;mov.b32 _wrote,1;
+_L627: setp.eq.b32 _p859,_r2070,26;selp.b32 _r1894,0,_r2070,_p859;mov.b32 _v0,_r1894;bra _end;_L498: ld.relaxed.gpu.global.u64 _d1465,[_d611];_L629: .pragma "nounroll";shr.u64 _d137,_d1465,32;
+setp.ne.b64 _p645,_d137,0;@_p645 bra _L630;or.b64 _d1119,_d1465,25769803776;atom.release.gpu.global.cas.b64 _d138,[_d611],_d1465,_d1119;setp.eq.b64 _p649,_d138,_d1465;mov.b32 _r2025,6;
+mov.b64 _d1465,_d138;@_p649 bra _L631;bra.uni _L629;_L630: cvt.u32.u64 _r1453,_d137;setp.gt.u64 _p646,_d1465,111669149695;selp.b32 _r171,24,_r1453,_p646;mov.b32 _r2025,7;setp.eq.b32 _p647,_r171,6;
+@_p647 bra _L631;setp.eq.b32 _p648,_r171,10;@_p648 bra _L631;mov.b32 _r2025,_r171;_L631: mov.b64 _d1121,4;atom.relaxed.gpu.global.or.b64 _d1120,[_d3],_d1121;bra.uni _L468;_end: mov.b32 %0,_v0;
+mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "l"((unsigned long long)(old != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -4626,44 +4627,44 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_compare_swap_block(peal
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<886>;.reg .b16 _s<29>;.reg .b32 _r<2074>;.reg .b64 _d<1484>;mov.u32 _r236,%11;setp.ne.b32 _p3,_r236,0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<887>;.reg .b16 _s<29>;.reg .b32 _r<2075>;.reg .b64 _d<1484>;mov.u32 _r236,%11;setp.ne.b32 _p3,_r236,0;
 mov.u32 _r237,%%ntid.x;mov.u32 _r238,%%ntid.y;mov.u32 _r239,%%tid.z;mov.u32 _r240,%%tid.y;mad.lo.s32 _r243,_r239,_r238,_r240;mov.u32 _r241,%%tid.x;mad.lo.s32 _r1,_r243,_r237,_r241;
 mul.lo.s32 _r244,_r238,_r237;mov.u32 _r242,%%ntid.z;mul.lo.s32 _r2,_r244,_r242;@_p3 bra _L0;bra.uni _L1;_L0: and.b32 _r246,_r1,-128;sub.s32 _r247,_r2,_r246;min.u32 _r248,_r247,128;
-and.b32 _r249,_r248,31;setp.eq.b32 _p4,_r249,0;and.b32 _r250,_r248,224;add.s32 _r251,_r250,32;selp.b32 _r1910,_r248,_r251,_p4;shr.u32 _r252,_r1,7;sub.s32 _r1911,15,_r252;and.b32 _r1908,_r1,127;
-mov.u32 _r245,%10;shl.b32 _r253,_r252,3;add.s32 _r1909,_r253,_r245;bra.uni _L2;_L1: mov.b32 _r255,1;mov.b32 _r1910,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r255,0; setp.ne.u32 part,_r1910,0;
-@part barrier.red.popc.u32 _r254,_r1910,_r1910,vote; @!part barrier.red.popc.u32 _r254,0,vote; }setp.eq.b32 _p5,_r254,_r2;mov.b32 _r1908,_r1;@_p5 bra _L3;mov.b32 _r257,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r255,0; vote.sync.ballot.b32 _r256,vote,_r257; }mov.u32 _r258,%%lanemask_lt;and.b32 _r259,_r258,_r256;popc.b32 _r1908,_r259;setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;
-shr.u32 _r3,_r1,5;mov.b32 _r262,0;mov.b32 _r1906,_r262;mov.b32 _r1907,_r262;_L4: .pragma "nounroll";setp.eq.b32 _p7,_r3,_r1907;selp.b32 _r261,1,0,_p7;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r261,0; setp.ne.u32 part,_r262,0;@part barrier.red.popc.u32 _r260,_r262,_r262,vote; @!part barrier.red.popc.u32 _r260,0,vote; }setp.lt.u32 _p8,_r1907,_r3;
-selp.b32 _r263,_r260,0,_p8;add.s32 _r1908,_r263,_r1908;add.s32 _r1907,_r1907,1;add.s32 _r1906,_r1906,32;setp.lt.u32 _p9,_r1906,_r2;@_p9 bra _L4;_L3: mov.u32 _r1909,%10;mov.b32 _r1911,_r1910;_L2:
-mov.b32 _r265,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r265,0; setp.ne.u32 part,_r1910,0;@part barrier.red.popc.u32 _r264,_r1911,_r1910,vote; @!part barrier.red.popc.u32 _r264,0,vote; }
-setp.ne.b32 _p10,_r1908,0;mov.b64 _d1483,0;mov.b32 _r2072,_r265;@_p10 bra _L5;mov.b64 _d177,%3;mov.b64 _d1,%4;shr.u64 _d173,_d1,59;setp.ne.b64 _p11,_d173,5;setp.ne.b64 _p12,_d173,0;
-selp.b32 _r266,11,1,_p12;selp.b32 _r2071,_r266,1,_p11;and.b64 _d174,_d1,-72057594037927936;setp.ne.b64 _p13,_d174,3314649325744685056;setp.eq.b64 _p14,_d177,0;mov.b64 _d1483,0;or.pred _p15,_p13,_p14;
+and.b32 _r249,_r248,31;setp.eq.b32 _p4,_r249,0;and.b32 _r250,_r248,224;add.s32 _r251,_r250,32;selp.b32 _r1911,_r248,_r251,_p4;shr.u32 _r252,_r1,7;sub.s32 _r1912,15,_r252;and.b32 _r1909,_r1,127;
+mov.u32 _r245,%10;shl.b32 _r253,_r252,3;add.s32 _r1910,_r253,_r245;bra.uni _L2;_L1: mov.b32 _r255,1;mov.b32 _r1911,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r255,0; setp.ne.u32 part,_r1911,0;
+@part barrier.red.popc.u32 _r254,_r1911,_r1911,vote; @!part barrier.red.popc.u32 _r254,0,vote; }setp.eq.b32 _p5,_r254,_r2;mov.b32 _r1909,_r1;@_p5 bra _L3;mov.b32 _r257,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r255,0; vote.sync.ballot.b32 _r256,vote,_r257; }mov.u32 _r258,%%lanemask_lt;and.b32 _r259,_r258,_r256;popc.b32 _r1909,_r259;setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;
+shr.u32 _r3,_r1,5;mov.b32 _r262,0;mov.b32 _r1907,_r262;mov.b32 _r1908,_r262;_L4: .pragma "nounroll";setp.eq.b32 _p7,_r3,_r1908;selp.b32 _r261,1,0,_p7;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r261,0; setp.ne.u32 part,_r262,0;@part barrier.red.popc.u32 _r260,_r262,_r262,vote; @!part barrier.red.popc.u32 _r260,0,vote; }setp.lt.u32 _p8,_r1908,_r3;
+selp.b32 _r263,_r260,0,_p8;add.s32 _r1909,_r263,_r1909;add.s32 _r1908,_r1908,1;add.s32 _r1907,_r1907,32;setp.lt.u32 _p9,_r1907,_r2;@_p9 bra _L4;_L3: mov.u32 _r1910,%10;mov.b32 _r1912,_r1911;_L2:
+mov.b32 _r265,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r265,0; setp.ne.u32 part,_r1911,0;@part barrier.red.popc.u32 _r264,_r1912,_r1911,vote; @!part barrier.red.popc.u32 _r264,0,vote; }
+setp.ne.b32 _p10,_r1909,0;mov.b64 _d1483,0;mov.b32 _r2073,_r265;@_p10 bra _L5;mov.b64 _d177,%3;mov.b64 _d1,%4;shr.u64 _d173,_d1,59;setp.ne.b64 _p11,_d173,5;setp.ne.b64 _p12,_d173,0;
+selp.b32 _r266,11,1,_p12;selp.b32 _r2072,_r266,1,_p11;and.b64 _d174,_d1,-72057594037927936;setp.ne.b64 _p13,_d174,3314649325744685056;setp.eq.b64 _p14,_d177,0;mov.b64 _d1483,0;or.pred _p15,_p13,_p14;
 @_p15 bra _L6;mov.b32 _r235,%8;mov.b64 _d170,%5;ld.relaxed.gpu.global.v2.u64 {_d175,_d176},[_d177];add.s64 _d180,_d177,16;ld.relaxed.gpu.global.v2.u64 {_d178,_d179},[_d180];add.s64 _d183,_d177,32;
 ld.relaxed.gpu.global.v2.u64 {_d181,_d182},[_d183];add.s64 _d2,_d175,_d170;and.b64 _d184,_d2,7;setp.eq.b64 _p16,_d184,0;shr.u64 _d185,_d179,40;cvt.u32.u64 _r267,_d185;cvt.u32.u64 _r268,_d1;
 setp.eq.b32 _p17,_r267,_r268;shr.u64 _d186,_d179,39;cvt.u32.u64 _r269,_d186;shl.b32 _r270,_r268,1;setp.eq.b32 _p18,_r269,_r270;selp.b32 _r271,3,1,_p18;setp.ge.u64 _p19,_d176,_d170;
 sub.s64 _d187,_d176,_d170;setp.gt.u64 _p20,_d187,7;selp.b32 _r272,_r271,2,_p17;shr.u64 _d188,_d1,48;cvt.u32.u64 _r273,_d188;and.b32 _r274,_r273,255;setp.gt.u32 _p21,_r235,_r274;
-selp.b32 _r275,5,26,_p21;selp.b32 _r276,_r275,4,_p16;selp.b32 _r277,_r276,_r272,_p18;selp.b32 _r278,_r277,_r272,_p20;selp.b32 _r2071,_r278,_r272,_p19;setp.ne.b32 _p22,_r2071,26;@_p22 bra _L6;
+selp.b32 _r275,5,26,_p21;selp.b32 _r276,_r275,4,_p16;selp.b32 _r277,_r276,_r272,_p18;selp.b32 _r278,_r277,_r272,_p20;selp.b32 _r2072,_r278,_r272,_p19;setp.ne.b32 _p22,_r2072,26;@_p22 bra _L6;
 { .reg .b32 tmp; mov.b64 {tmp,_r5},_d179; }mul.wide.u32 _d189,_r235,640;add.s64 _d3,_d178,_d189;and.b32 _r6,_r5,2;setp.eq.b32 _p24,_r6,0;and.b32 _r7,_r5,32;mov.pred _p1,0;@_p24 bra _L7;
 and.b32 _r8,_r5,4;add.s64 _d191,_d3,260;setp.eq.b32 _p25,_r8,0;ld.relaxed.gpu.global.u32 _r279,[_d191];or.b32 _r280,_r279,_r7;setp.ne.b32 _p26,_r280,0;or.pred _p1,_p25,_p26;_L7: setp.ne.b32 _p27,_r7,0;
 mov.b64 _d1419,_d3;@_p27 bra _L8;bra.uni _L9;_L8: add.s64 _d193,_d3,264;ld.relaxed.gpu.global.u64 _d192,[_d193];and.b64 _d1419,_d192,-2;ld.b32 _r281,[_d1419+240];setp.eq.b32 _p28,_r281,0;
-mov.b32 _r2071,0;@_p28 bra _L10;add.s64 _d5,_d1419,384;mov.b32 _r1912,0;mov.b64 _d1412,100000;_L11: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d194,[_d1419];
-{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d194; }mov.u64 _d195,%%globaltimer;ld.b64 _d6,[_d1419+192];mov.pred _p864,0;mov.pred _p865,_p864;_L12: .pragma "nounroll";add.s64 _d196,_d1419,536;
+mov.b32 _r2072,0;@_p28 bra _L10;add.s64 _d5,_d1419,384;mov.b32 _r1913,0;mov.b64 _d1412,100000;_L11: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d194,[_d1419];
+{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d194; }mov.u64 _d195,%%globaltimer;ld.b64 _d6,[_d1419+192];mov.pred _p865,0;mov.pred _p866,_p865;_L12: .pragma "nounroll";add.s64 _d196,_d1419,536;
 ld.relaxed.gpu.global.u32 _r282,[_d196];ld.b32 _d7,[_d1419+240];ld.relaxed.gpu.global.u64 _d197,[_d1419];ld.acquire.gpu.global.u64 _d198,[_d5];shr.u64 _d199,_d198,32;setp.ne.b64 _p29,_d199,0;
 @_p29 bra _L13;sub.s32 _r283,_r282,_r9;{ .reg .b32 tmp; mov.b64 {tmp,_r11},_d197; }sub.s32 _r284,_r11,_r9;setp.gt.u32 _p30,_r283,_r284;@_p30 bra _L14;bra.uni _L13;_L14: cvt.u32.u64 _r285,_d7;
 add.s32 _r13,_r285,_r11;cvt.u32.u64 _r286,_d198;add.s64 _d9,_d1419,160;ld.b32 _r287,[_d1419+160];sub.s32 _r288,_r286,_r13;add.s32 _r14,_r288,_r287;setp.gt.s32 _p36,_r14,-1;@_p36 bra _L15;bra.uni _L16;
-_L15: mul.lo.s64 _d13,_d7,4294967304;add.s64 _d210,_d13,_d197;atom.relaxed.gpu.global.cas.b64 _d209,[_d1419],_d197,_d210;setp.ne.b64 _p50,_d209,_d197;mov.b32 _r1933,26;@_p50 bra _L17;
+_L15: mul.lo.s64 _d13,_d7,4294967304;add.s64 _d210,_d13,_d197;atom.relaxed.gpu.global.cas.b64 _d209,[_d1419],_d197,_d210;setp.ne.b64 _p50,_d209,_d197;mov.b32 _r1934,26;@_p50 bra _L17;
 st.relaxed.gpu.global.u32 [_d196],_r13;ld.v2.b64 {_d14,_d15},[_d1419+128];ld.v2.b64 {_d16,_d17},[_d1419+144];ld.v4.b32 {_r17,_r18,_r19,_r300},[_d9];setp.eq.b32 _p51,_r285,0;@_p51 bra _L18;
-add.s32 _r1916,_r17,-1;setp.eq.b32 _p52,_r285,1;shl.b32 _r1898,_r18,8;@_p52 bra _L19;bra.uni _L20;_L19: or.b32 _r301,_r1898,3;prmt.b32 _r1915,_r301,0,0x123U;mov.b32 _r1917,0;bra.uni _L21;_L13:
-{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d198; }setp.gt.u64 _p31,_d198,111669149695;selp.b32 _r12,24,_r10,_p31;setp.eq.b32 _p32,_r12,0;@_p32 bra _L22;mov.b32 _r1932,7;setp.eq.b32 _p33,_r12,6;
-@_p33 bra _L23;setp.eq.b32 _p34,_r12,10;@_p34 bra _L23;mov.b32 _r1932,_r12;bra.uni _L23;_L22: mov.b32 _r1932,26;_L23: setp.eq.b32 _p35,_r1932,26;selp.b32 _r1933,0,_r1932,_p35;_L17:
-setp.eq.b32 _p123,_r1933,26;setp.ne.b32 _p124,_r1933,26;or.pred _p125,_p124,_p864;or.pred _p864,_p123,_p864;add.s64 _d29,_d1419,540;@_p125 bra _L24;mov.b32 _r514,1;
-atom.relaxed.gpu.global.add.u32 _r513,[_d29],_r514;mov.pred _p864,-1;_L24: or.pred _p126,_p865,_p124;selp.b32 _r1934,_r1933,6,_p124;@_p126 bra _L25;mov.u64 _d325,%%globaltimer;
+add.s32 _r1917,_r17,-1;setp.eq.b32 _p52,_r285,1;shl.b32 _r1899,_r18,8;@_p52 bra _L19;bra.uni _L20;_L19: or.b32 _r301,_r1899,3;prmt.b32 _r1916,_r301,0,0x123U;mov.b32 _r1918,0;bra.uni _L21;_L13:
+{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d198; }setp.gt.u64 _p31,_d198,111669149695;selp.b32 _r12,24,_r10,_p31;setp.eq.b32 _p32,_r12,0;@_p32 bra _L22;mov.b32 _r1933,7;setp.eq.b32 _p33,_r12,6;
+@_p33 bra _L23;setp.eq.b32 _p34,_r12,10;@_p34 bra _L23;mov.b32 _r1933,_r12;bra.uni _L23;_L22: mov.b32 _r1933,26;_L23: setp.eq.b32 _p35,_r1933,26;selp.b32 _r1934,0,_r1933,_p35;_L17:
+setp.eq.b32 _p123,_r1934,26;setp.ne.b32 _p124,_r1934,26;or.pred _p125,_p124,_p865;or.pred _p865,_p123,_p865;add.s64 _d29,_d1419,540;@_p125 bra _L24;mov.b32 _r514,1;
+atom.relaxed.gpu.global.add.u32 _r513,[_d29],_r514;mov.pred _p865,-1;_L24: or.pred _p126,_p866,_p124;selp.b32 _r1935,_r1934,6,_p124;@_p126 bra _L25;mov.u64 _d325,%%globaltimer;
 sub.s64 _d30,_d325,_d195;min.u64 _d326,_d1412,3000;setp.gt.u64 _p127,_d326,_d30;@_p127 bra _L26;shr.u64 _d327,_d325,17;cvt.u32.u64 _r515,_d327;or.b32 _r519,_r515,1;add.s64 _d328,_d6,32;
 ld.relaxed.gpu.global.u32 _r518,[_d328];sub.s32 _r516,_r518,_r519;setp.lt.u32 _p128,_r516,3;@_p128 bra _L26;setp.ne.b32 _p129,_r518,0;@_p129 bra _L27;bra.uni _L28;_L27:
-atom.relaxed.gpu.global.cas.b32 _r517,[_d328],_r518,_r519;setp.eq.b32 _p130,_r517,_r518;@_p130 bra _L28;bra.uni _L26;_L28: ld.b64 _d31,[_d6+24];setp.eq.b64 _p131,_d31,0;mov.pred _p866,0;
-@_p131 bra _L29;ld.relaxed.sys.global.u32 _r520,[_d31];setp.ne.b32 _p866,_r520,0;_L29: setp.eq.b32 _p132,_r518,0;xor.pred _p133,_p132,_p866;not.pred _p134,_p133;@_p134 bra _L30;
-selp.b32 _r521,0,_r519,_p866;st.relaxed.gpu.global.u32 [_d328],_r521;_L30: mov.b32 _r1934,10;@_p866 bra _L25;_L26: setp.ge.u64 _p865,_d30,_d1412;setp.lt.u64 _p135,_d30,32001;@_p135 bra _L12;
+atom.relaxed.gpu.global.cas.b32 _r517,[_d328],_r518,_r519;setp.eq.b32 _p130,_r517,_r518;@_p130 bra _L28;bra.uni _L26;_L28: ld.b64 _d31,[_d6+24];setp.eq.b64 _p131,_d31,0;mov.pred _p867,0;
+@_p131 bra _L29;ld.relaxed.sys.global.u32 _r520,[_d31];setp.ne.b32 _p867,_r520,0;_L29: setp.eq.b32 _p132,_r518,0;xor.pred _p133,_p132,_p867;not.pred _p134,_p133;@_p134 bra _L30;
+selp.b32 _r521,0,_r519,_p867;st.relaxed.gpu.global.u32 [_d328],_r521;_L30: mov.b32 _r1935,10;@_p867 bra _L25;_L26: setp.ge.u64 _p866,_d30,_d1412;setp.lt.u64 _p135,_d30,32001;@_p135 bra _L12;
 shr.u64 _d329,_d30,7;min.u64 _d330,_d329,4000;cvt.u32.u64 _r522,_d330;nanosleep.u32 _r522;bra.uni _L12;_L16: ld.b32 _r289,[_d1419+168];and.b32 _r15,_r289,1;setp.eq.b32 _p37,_r15,0;
 add.s64 _d207,_d1419,528;@_p37 bra _L31;bra.uni _L32;_L31: ld.b64 _d10,[_d1419+176];add.s64 _d200,_d10,60;ld.acquire.sys.global.u32 _r293,[_d200];prmt.b32 _r16,_r293,0,0x123U;and.b32 _r294,_r16,240;
 setp.ne.b32 _p40,_r294,208;@_p40 bra _L33;add.s64 _d205,_d10,52;ld.relaxed.sys.global.u32 _r296,[_d205];ld.b64 _d11,[_d1419+248];setp.eq.b64 _p42,_d11,0;@_p42 bra _L34;
@@ -4671,19 +4672,19 @@ ld.acquire.sys.global.u32 _r298,[_d11];setp.ne.b32 _p43,_r298,0;mov.b64 _d1413,3
 setp.lt.u16 _p44,_s12,2;@_p44 bra _L36;mov.b64 _d1413,34359738368;setp.eq.b16 _p45,_s1,240;@_p45 bra _L35;setp.ne.b16 _p46,_s1,21;@_p46 bra _L37;bra.uni _L35;_L37: mov.b64 _d1413,30064771072;
 bra.uni _L35;_L32: ld.relaxed.gpu.global.u32 _r290,[_d207];setp.eq.b32 _p38,_r290,0;@_p38 bra _L38;bra.uni _L39;_L38: mov.b32 _r292,1;atom.relaxed.gpu.global.or.b32 _r291,[_d207],_r292;
 setp.eq.b32 _p39,_r291,0;@_p39 bra _L31;bra.uni _L39;_L33: add.s32 _r295,_r16,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s9},_r295; }cvt.u16.u64 _s10,_d198;setp.eq.b16 _p41,_s9,_s10;@_p41 bra _L40;
-sub.s16 _s11,_s9,_s10;cvt.u64.u16 _d201,_s11;add.s64 _d202,_d198,_d201;and.b64 _d204,_d202,4294967295;atom.release.gpu.global.cas.b64 _d203,[_d5],_d198,_d204;bra.uni _L40;_L20: add.s32 _r1917,_r285,-1;
-shl.b32 _r1913,_r11,8;mov.b32 _r302,0;mov.b64 _d1415,0;mov.b32 _r1914,_r302;_L41: .pragma "nounroll";add.s32 _r312,_r11,_r1914;add.s32 _r1914,_r1914,1;and.b32 _r313,_r312,_r1916;
+sub.s16 _s11,_s9,_s10;cvt.u64.u16 _d201,_s11;add.s64 _d202,_d198,_d201;and.b64 _d204,_d202,4294967295;atom.release.gpu.global.cas.b64 _d203,[_d5],_d198,_d204;bra.uni _L40;_L20: add.s32 _r1918,_r285,-1;
+shl.b32 _r1914,_r11,8;mov.b32 _r302,0;mov.b64 _d1415,0;mov.b32 _r1915,_r302;_L41: .pragma "nounroll";add.s32 _r312,_r11,_r1915;add.s32 _r1915,_r1915,1;and.b32 _r313,_r312,_r1917;
 mul.wide.u32 _d214,_r313,64;add.s64 _d211,_d14,_d214;ld.b64 _d215,[_d1419+232];add.s64 _d216,_d215,_d1415;ld.b64 _d217,[_d216];ld.b64 _d218,[_d216+8];ld.v2.b32 {_r314,_r315},[_d216+16];
 ld.b32 _r316,[_d216+24];setp.eq.b32 _p53,_r316,0;cvt.u32.u64 _r317,_d218;{ .reg .b32 tmp; mov.b64 {tmp,_r318},_d218; }prmt.b32 _r309,_r315,0,0x123U;prmt.b32 _r310,_r318,0,0x123U;
-prmt.b32 _r311,_r317,0,0x123U;and.b32 _r319,_r1913,16776960;selp.b32 _r320,16,8,_p53;or.b32 _r321,_r320,_r319;cvt.u32.u64 _r322,_d217;{ .reg .b32 tmp; mov.b64 {tmp,_r323},_d217; }
-or.b32 _r324,_r1898,3;prmt.b32 _r303,_r321,0,0x123U;prmt.b32 _r1915,_r324,0,0x123U;selp.b32 _r304,0,-2147483648,_p53;st.global.v4.u32 [_d211],{_r303,_r1915,_r304,_r302};add.s64 _d212,_d211,16;
+prmt.b32 _r311,_r317,0,0x123U;and.b32 _r319,_r1914,16776960;selp.b32 _r320,16,8,_p53;or.b32 _r321,_r320,_r319;cvt.u32.u64 _r322,_d217;{ .reg .b32 tmp; mov.b64 {tmp,_r323},_d217; }
+or.b32 _r324,_r1899,3;prmt.b32 _r303,_r321,0,0x123U;prmt.b32 _r1916,_r324,0,0x123U;selp.b32 _r304,0,-2147483648,_p53;st.global.v4.u32 [_d211],{_r303,_r1916,_r304,_r302};add.s64 _d212,_d211,16;
 prmt.b32 _r305,_r323,0,0x123U;prmt.b32 _r306,_r322,0,0x123U;prmt.b32 _r307,_r314,0,0x123U;st.global.v4.u32 [_d212],{_r305,_r306,_r307,_r302};add.s64 _d213,_d211,32;mov.b32 _r308,134217728;
-st.global.v4.u32 [_d213],{_r308,_r309,_r310,_r311};add.s32 _r1913,_r1913,256;add.s64 _d1415,_d1415,32;setp.ne.b32 _p54,_r1917,_r1914;@_p54 bra _L41;_L21: add.s32 _r335,_r1917,_r11;
-add.s32 _r336,_r1917,1;setp.eq.b32 _p55,_r336,_r285;selp.b32 _r337,134217728,0,_p55;and.b32 _r338,_r335,_r1916;mul.wide.u32 _d222,_r338,64;add.s64 _d219,_d14,_d222;ld.b64 _d223,[_d1419+232];
-mul.wide.u32 _d224,_r1917,32;add.s64 _d225,_d223,_d224;ld.b64 _d226,[_d225];ld.b64 _d227,[_d225+8];ld.v2.b32 {_r339,_r340},[_d225+16];ld.b32 _r341,[_d225+24];setp.eq.b32 _p56,_r341,0;
+st.global.v4.u32 [_d213],{_r308,_r309,_r310,_r311};add.s32 _r1914,_r1914,256;add.s64 _d1415,_d1415,32;setp.ne.b32 _p54,_r1918,_r1915;@_p54 bra _L41;_L21: add.s32 _r335,_r1918,_r11;
+add.s32 _r336,_r1918,1;setp.eq.b32 _p55,_r336,_r285;selp.b32 _r337,134217728,0,_p55;and.b32 _r338,_r335,_r1917;mul.wide.u32 _d222,_r338,64;add.s64 _d219,_d14,_d222;ld.b64 _d223,[_d1419+232];
+mul.wide.u32 _d224,_r1918,32;add.s64 _d225,_d223,_d224;ld.b64 _d226,[_d225];ld.b64 _d227,[_d225+8];ld.v2.b32 {_r339,_r340},[_d225+16];ld.b32 _r341,[_d225+24];setp.eq.b32 _p56,_r341,0;
 cvt.u32.u64 _r342,_d227;{ .reg .b32 tmp; mov.b64 {tmp,_r343},_d227; }prmt.b32 _r332,_r340,0,0x123U;prmt.b32 _r333,_r343,0,0x123U;prmt.b32 _r334,_r342,0,0x123U;shl.b32 _r344,_r335,8;
 and.b32 _r345,_r344,16776960;selp.b32 _r346,16,8,_p56;or.b32 _r347,_r346,_r345;cvt.u32.u64 _r348,_d226;{ .reg .b32 tmp; mov.b64 {tmp,_r349},_d226; }prmt.b32 _r325,_r347,0,0x123U;
-or.b32 _r350,_r337,-2147483648;selp.b32 _r326,_r337,_r350,_p56;mov.b32 _r327,0;st.global.v4.u32 [_d219],{_r325,_r1915,_r326,_r327};add.s64 _d220,_d219,16;prmt.b32 _r328,_r349,0,0x123U;
+or.b32 _r350,_r337,-2147483648;selp.b32 _r326,_r337,_r350,_p56;mov.b32 _r327,0;st.global.v4.u32 [_d219],{_r325,_r1916,_r326,_r327};add.s64 _d220,_d219,16;prmt.b32 _r328,_r349,0,0x123U;
 prmt.b32 _r329,_r348,0,0x123U;prmt.b32 _r330,_r339,0,0x123U;st.global.v4.u32 [_d220],{_r328,_r329,_r330,_r327};add.s64 _d221,_d219,32;mov.b32 _r331,134217728;
 st.global.v4.u32 [_d221],{_r331,_r332,_r333,_r334};_L18: shr.u64 _d8,_d197,32;and.b64 _d18,_d197,4294967295;setp.eq.b64 _p57,_d18,0;@_p57 bra _L42;and.b32 _r351,_r19,1;setp.ne.b32 _p58,_r351,0;
 not.pred _p59,_p58;@_p59 bra _L43;bra.uni _L44;_L43: fence.acq_rel.gpu;bra.uni _L45;_L42: and.b64 _d228,_d197,-4294967296;add.s64 _d19,_d228,_d13;or.b64 _d230,_d19,1;
@@ -4696,137 +4697,137 @@ add.s64 _d307,_d15,_d311;and.b64 _d308,_d310,4294967295;atom.relaxed.gpu.global.
 bra.uni _L52;_L51: fence.acq_rel.gpu;bra.uni _L53;_L45: neg.s32 _r352,_r285;and.b32 _r353,_r352,31;mov.b32 _r354,-1;shr.u32 _r355,_r354,_r353;cvt.u64.u32 _d234,_r355;cvt.u32.u64 _r356,_d8;
 and.b32 _r357,_r356,31;shl.b64 _d20,_d234,_r357;shr.u64 _d21,_d20,32;add.s32 _r358,_r17,-1;and.b32 _r359,_r358,_r11;shr.u32 _r360,_r359,5;mul.wide.u32 _d235,_r360,8;add.s64 _d232,_d15,_d235;
 and.b64 _d233,_d20,4294967295;atom.relaxed.gpu.global.xor.b64 _d231,[_d232],_d233;setp.lt.u32 _p62,_r285,2;setp.eq.b64 _p63,_d21,0;or.pred _p64,_p62,_p63;add.s32 _r361,_r11,32;
-and.b32 _r362,_r358,_r361;shr.u32 _r363,_r362,5;mul.wide.u32 _d236,_r363,8;add.s64 _d244,_d15,_d236;mov.b32 _r1918,0;@_p64 bra _L54;atom.relaxed.gpu.global.xor.b64 _d237,[_d244],_d21;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1918},_d237; }_L54: shr.u64 _d238,_d231,32;and.b64 _d239,_d238,_d20;setp.ne.b64 _p65,_d239,0;@_p65 bra _L55;bra.uni _L56;_L55: shl.b64 _d240,_d239,32;
-not.b64 _d242,_d240;atom.relaxed.gpu.global.and.b64 _d241,[_d232],_d242;_L56: cvt.u32.u64 _r364,_d21;and.b32 _r21,_r1918,_r364;setp.eq.b32 _p66,_r21,0;@_p66 bra _L57;cvt.u64.u32 _d246,_r21;
+and.b32 _r362,_r358,_r361;shr.u32 _r363,_r362,5;mul.wide.u32 _d236,_r363,8;add.s64 _d244,_d15,_d236;mov.b32 _r1919,0;@_p64 bra _L54;atom.relaxed.gpu.global.xor.b64 _d237,[_d244],_d21;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1919},_d237; }_L54: shr.u64 _d238,_d231,32;and.b64 _d239,_d238,_d20;setp.ne.b64 _p65,_d239,0;@_p65 bra _L55;bra.uni _L56;_L55: shl.b64 _d240,_d239,32;
+not.b64 _d242,_d240;atom.relaxed.gpu.global.and.b64 _d241,[_d232],_d242;_L56: cvt.u32.u64 _r364,_d21;and.b32 _r21,_r1919,_r364;setp.eq.b32 _p66,_r21,0;@_p66 bra _L57;cvt.u64.u32 _d246,_r21;
 shl.b64 _d247,_d246,32;not.b64 _d245,_d247;atom.relaxed.gpu.global.and.b64 _d243,[_d244],_d245;bra.uni _L57;_L36: mov.b64 _d1413,38654705664;_L35: ld.relaxed.gpu.global.u64 _d1414,[_d5];_L58:
 .pragma "nounroll";setp.gt.u64 _p47,_d1414,4294967295;@_p47 bra _L40;or.b64 _d206,_d1414,_d1413;atom.release.gpu.global.cas.b64 _d12,[_d5],_d1414,_d206;setp.eq.b64 _p48,_d12,_d1414;
 mov.b64 _d1414,_d12;@_p48 bra _L40;bra.uni _L58;_L40: @_p37 bra _L39;mov.b32 _r299,0;st.relaxed.gpu.global.u32 [_d207],_r299;_L39: and.b64 _d208,_d197,4294967288;setp.eq.b64 _p49,_d208,0;
-mov.b32 _r1931,26;@_p49 bra _L59;_L57: ld.b64 _d22,[_d1419+136];ld.v2.b64 {_d23,_d24},[_d1419+144];ld.v4.b32 {_r22,_r23,_r24,_r365},[_d9];mov.b64 _d249,2;
-atom.release.gpu.global.or.b64 _d248,[_d1419],_d249;and.b64 _d250,_d248,2;setp.ne.b64 _p67,_d250,0;mov.b32 _r1931,26;@_p67 bra _L59;and.b64 _d251,_d248,1;setp.ne.b64 _p68,_d251,0;not.pred _p69,_p68;
+mov.b32 _r1932,26;@_p49 bra _L59;_L57: ld.b64 _d22,[_d1419+136];ld.v2.b64 {_d23,_d24},[_d1419+144];ld.v4.b32 {_r22,_r23,_r24,_r365},[_d9];mov.b64 _d249,2;
+atom.release.gpu.global.or.b64 _d248,[_d1419],_d249;and.b64 _d250,_d248,2;setp.ne.b64 _p67,_d250,0;mov.b32 _r1932,26;@_p67 bra _L59;and.b64 _d251,_d248,1;setp.ne.b64 _p68,_d251,0;not.pred _p69,_p68;
 @_p69 bra _L60;mov.u64 _d1416,%%globaltimer;ld.relaxed.gpu.global.u64 _d252,[_d1419];and.b64 _d253,_d252,1;setp.ne.b64 _p70,_d253,0;not.pred _p71,_p70;@_p71 bra _L60;bra.uni _L61;_L60: mov.b64 _d265,3;
 atom.acquire.gpu.global.xor.b64 _d264,[_d1419],_d265;{ .reg .b32 tmp; mov.b64 {tmp,_r25},_d264; }cvt.u32.u64 _r368,_d264;shr.u32 _r369,_r368,3;sub.s32 _r26,_r25,_r369;shr.u64 _d266,_d264,2;
-and.b64 _d267,_d266,1;setp.ne.b64 _p82,_d267,0;setp.eq.b32 _p83,_r369,0;or.pred _p84,_p82,_p83;mov.b32 _r1924,_r26;@_p84 bra _L62;bra.uni _L63;_L62: setp.eq.b32 _p115,_r1924,_r26;@_p115 bra _L64;
-and.b32 _r46,_r24,1;setp.eq.b32 _p116,_r46,0;@_p116 bra _L65;bra.uni _L66;_L65: fence.acq_rel.gpu;bra.uni _L67;_L68: setp.lt.s32 _p114,_r1922,0;@_p114 bra _L63;bra.uni _L62;_L63: .pragma "nounroll";
-add.s32 _r28,_r22,-1;and.b32 _r370,_r1924,_r28;shr.u32 _r371,_r370,5;mul.wide.u32 _d284,_r371,8;add.s64 _d269,_d22,_d284;ld.relaxed.gpu.global.u64 _d268,[_d269];add.s32 _r372,_r1924,32;
-and.b32 _r373,_r372,_r28;shr.u32 _r374,_r373,5;mul.wide.u32 _d285,_r374,8;add.s64 _d271,_d22,_d285;ld.relaxed.gpu.global.u64 _d270,[_d271];add.s32 _r375,_r1924,64;and.b32 _r376,_r375,_r28;
-shr.u32 _r377,_r376,5;mul.wide.u32 _d286,_r377,8;add.s64 _d273,_d22,_d286;ld.relaxed.gpu.global.u64 _d272,[_d273];add.s32 _r378,_r1924,96;and.b32 _r379,_r378,_r28;shr.u32 _r380,_r379,5;
-mul.wide.u32 _d287,_r380,8;add.s64 _d275,_d22,_d287;ld.relaxed.gpu.global.u64 _d274,[_d275];add.s32 _r381,_r1924,128;and.b32 _r382,_r381,_r28;shr.u32 _r383,_r382,5;mul.wide.u32 _d288,_r383,8;
-add.s64 _d277,_d22,_d288;ld.relaxed.gpu.global.u64 _d276,[_d277];add.s32 _r384,_r1924,160;and.b32 _r385,_r384,_r28;shr.u32 _r386,_r385,5;mul.wide.u32 _d289,_r386,8;add.s64 _d279,_d22,_d289;
-ld.relaxed.gpu.global.u64 _d278,[_d279];add.s32 _r387,_r1924,192;and.b32 _r388,_r387,_r28;shr.u32 _r389,_r388,5;mul.wide.u32 _d290,_r389,8;add.s64 _d281,_d22,_d290;
-ld.relaxed.gpu.global.u64 _d280,[_d281];add.s32 _r390,_r1924,224;and.b32 _r391,_r390,_r28;shr.u32 _r392,_r391,5;mul.wide.u32 _d291,_r392,8;add.s64 _d283,_d22,_d291;
-ld.relaxed.gpu.global.u64 _d282,[_d283];cvt.u32.u64 _r393,_d268;max.u32 _r36,_r22,32;and.b32 _r394,_r1924,_r36;setp.ne.b32 _p85,_r394,0;selp.b32 _r395,-1,0,_p85;xor.b32 _r396,_r393,_r395;
-and.b32 _r397,_r1924,31;shr.u32 _r398,_r396,_r397;not.b32 _r37,_r398;setp.eq.b32 _p86,_r37,0;mov.b32 _r1920,32;@_p86 bra _L69;add.s32 _r399,_r37,-1;not.b32 _r400,_r37;and.b32 _r401,_r400,_r399;
-popc.b32 _r1920,_r401;_L69: and.b32 _r35,_r1924,-32;add.s32 _r1924,_r1920,_r1924;sub.s32 _r402,_r1924,_r35;add.s32 _r403,_r402,-32;setp.lt.s32 _p87,_r403,0;@_p87 bra _L70;cvt.u32.u64 _r404,_d270;
-and.b32 _r405,_r1924,_r36;setp.ne.b32 _p88,_r405,0;selp.b32 _r406,-1,0,_p88;xor.b32 _r407,_r404,_r406;and.b32 _r408,_r1924,31;shr.u32 _r409,_r407,_r408;not.b32 _r39,_r409;setp.eq.b32 _p89,_r39,0;
-mov.b32 _r1923,32;@_p89 bra _L71;add.s32 _r410,_r39,-1;not.b32 _r411,_r39;and.b32 _r412,_r411,_r410;popc.b32 _r1923,_r412;_L71: add.s32 _r1924,_r1923,_r1924;_L70: sub.s32 _r413,_r1924,_r35;
-add.s32 _r414,_r413,-64;setp.lt.s32 _p90,_r414,0;@_p90 bra _L72;cvt.u32.u64 _r29,_d272;and.b32 _r415,_r1924,_r36;setp.ne.b32 _p91,_r415,0;selp.b32 _r416,-1,0,_p91;xor.b32 _r417,_r29,_r416;
-and.b32 _r418,_r1924,31;shr.u32 _r419,_r417,_r418;not.b32 _r40,_r419;setp.eq.b32 _p92,_r40,0;mov.b32 _r1925,32;@_p92 bra _L73;add.s32 _r420,_r40,-1;not.b32 _r421,_r40;and.b32 _r422,_r421,_r420;
-popc.b32 _r1925,_r422;_L73: add.s32 _r1924,_r1925,_r1924;_L72: sub.s32 _r423,_r1924,_r35;add.s32 _r424,_r423,-96;setp.lt.s32 _p93,_r424,0;@_p93 bra _L74;cvt.u32.u64 _r30,_d274;
-and.b32 _r425,_r1924,_r36;setp.ne.b32 _p94,_r425,0;selp.b32 _r426,-1,0,_p94;xor.b32 _r427,_r30,_r426;and.b32 _r428,_r1924,31;shr.u32 _r429,_r427,_r428;not.b32 _r41,_r429;setp.eq.b32 _p95,_r41,0;
-mov.b32 _r1926,32;@_p95 bra _L75;add.s32 _r430,_r41,-1;not.b32 _r431,_r41;and.b32 _r432,_r431,_r430;popc.b32 _r1926,_r432;_L75: add.s32 _r1924,_r1926,_r1924;_L74: sub.s32 _r433,_r1924,_r35;
-add.s32 _r434,_r433,-128;setp.lt.s32 _p96,_r434,0;@_p96 bra _L76;cvt.u32.u64 _r31,_d276;and.b32 _r435,_r1924,_r36;setp.ne.b32 _p97,_r435,0;selp.b32 _r436,-1,0,_p97;xor.b32 _r437,_r31,_r436;
-and.b32 _r438,_r1924,31;shr.u32 _r439,_r437,_r438;not.b32 _r42,_r439;setp.eq.b32 _p98,_r42,0;mov.b32 _r1927,32;@_p98 bra _L77;add.s32 _r440,_r42,-1;not.b32 _r441,_r42;and.b32 _r442,_r441,_r440;
-popc.b32 _r1927,_r442;_L77: add.s32 _r1924,_r1927,_r1924;_L76: sub.s32 _r443,_r1924,_r35;add.s32 _r444,_r443,-160;setp.lt.s32 _p99,_r444,0;@_p99 bra _L78;cvt.u32.u64 _r32,_d278;
-and.b32 _r445,_r1924,_r36;setp.ne.b32 _p100,_r445,0;selp.b32 _r446,-1,0,_p100;xor.b32 _r447,_r32,_r446;and.b32 _r448,_r1924,31;shr.u32 _r449,_r447,_r448;not.b32 _r43,_r449;setp.eq.b32 _p101,_r43,0;
-mov.b32 _r1928,32;@_p101 bra _L79;add.s32 _r450,_r43,-1;not.b32 _r451,_r43;and.b32 _r452,_r451,_r450;popc.b32 _r1928,_r452;_L79: add.s32 _r1924,_r1928,_r1924;_L78: sub.s32 _r453,_r1924,_r35;
-add.s32 _r454,_r453,-192;setp.lt.s32 _p102,_r454,0;@_p102 bra _L80;cvt.u32.u64 _r33,_d280;and.b32 _r455,_r1924,_r36;setp.ne.b32 _p103,_r455,0;selp.b32 _r456,-1,0,_p103;xor.b32 _r457,_r33,_r456;
-and.b32 _r458,_r1924,31;shr.u32 _r459,_r457,_r458;not.b32 _r44,_r459;setp.eq.b32 _p104,_r44,0;mov.b32 _r1929,32;@_p104 bra _L81;add.s32 _r460,_r44,-1;not.b32 _r461,_r44;and.b32 _r462,_r461,_r460;
-popc.b32 _r1929,_r462;_L81: add.s32 _r1924,_r1929,_r1924;_L80: sub.s32 _r463,_r1924,_r35;add.s32 _r464,_r463,-224;setp.lt.s32 _p105,_r464,0;@_p105 bra _L82;cvt.u32.u64 _r34,_d282;
-and.b32 _r465,_r1924,_r36;setp.ne.b32 _p106,_r465,0;selp.b32 _r466,-1,0,_p106;xor.b32 _r467,_r34,_r466;and.b32 _r468,_r1924,31;shr.u32 _r469,_r467,_r468;not.b32 _r45,_r469;setp.eq.b32 _p107,_r45,0;
-mov.b32 _r1930,32;@_p107 bra _L83;add.s32 _r470,_r45,-1;not.b32 _r471,_r45;and.b32 _r472,_r471,_r470;popc.b32 _r1930,_r472;_L83: add.s32 _r1924,_r1930,_r1924;_L82: add.s32 _r473,_r35,256;
-setp.ne.b32 _p108,_r1924,_r473;sub.s32 _r1922,_r1924,_r25;setp.lt.s32 _p109,_r1922,0;and.pred _p110,_p108,_p109;@_p110 bra _L84;bra.uni _L68;_L84: and.b32 _r474,_r1924,31;or.b32 _r475,_r474,32;
-mov.b64 _d295,1;shl.b64 _d294,_d295,_r475;and.b32 _r476,_r1924,_r28;shr.u32 _r477,_r476,5;mul.wide.u32 _d296,_r477,8;add.s64 _d293,_d22,_d296;atom.relaxed.gpu.global.or.b64 _d292,[_d293],_d294;
-and.b32 _r478,_r1924,_r36;setp.ne.b32 _p111,_r478,0;cvt.u32.u64 _r479,_d292;selp.b32 _r480,-1,0,_p111;xor.b32 _r481,_r479,_r480;shr.u32 _r482,_r481,_r474;not.b32 _r38,_r482;setp.eq.b32 _p112,_r38,0;
-mov.b32 _r1921,32;@_p112 bra _L85;add.s32 _r483,_r38,-1;not.b32 _r484,_r38;and.b32 _r485,_r484,_r483;popc.b32 _r1921,_r485;_L85: setp.eq.b32 _p113,_r1921,0;@_p113 bra _L62;
-add.s32 _r1924,_r1921,_r1924;sub.s32 _r1922,_r1924,_r25;bra.uni _L68;_L61: mov.b32 _r1919,0;bra.uni _L86;_L87: ld.relaxed.gpu.global.u64 _d259,[_d1419];and.b64 _d260,_d259,1;setp.ne.b64 _p75,_d260,0;
+and.b64 _d267,_d266,1;setp.ne.b64 _p82,_d267,0;setp.eq.b32 _p83,_r369,0;or.pred _p84,_p82,_p83;mov.b32 _r1925,_r26;@_p84 bra _L62;bra.uni _L63;_L62: setp.eq.b32 _p115,_r1925,_r26;@_p115 bra _L64;
+and.b32 _r46,_r24,1;setp.eq.b32 _p116,_r46,0;@_p116 bra _L65;bra.uni _L66;_L65: fence.acq_rel.gpu;bra.uni _L67;_L68: setp.lt.s32 _p114,_r1923,0;@_p114 bra _L63;bra.uni _L62;_L63: .pragma "nounroll";
+add.s32 _r28,_r22,-1;and.b32 _r370,_r1925,_r28;shr.u32 _r371,_r370,5;mul.wide.u32 _d284,_r371,8;add.s64 _d269,_d22,_d284;ld.relaxed.gpu.global.u64 _d268,[_d269];add.s32 _r372,_r1925,32;
+and.b32 _r373,_r372,_r28;shr.u32 _r374,_r373,5;mul.wide.u32 _d285,_r374,8;add.s64 _d271,_d22,_d285;ld.relaxed.gpu.global.u64 _d270,[_d271];add.s32 _r375,_r1925,64;and.b32 _r376,_r375,_r28;
+shr.u32 _r377,_r376,5;mul.wide.u32 _d286,_r377,8;add.s64 _d273,_d22,_d286;ld.relaxed.gpu.global.u64 _d272,[_d273];add.s32 _r378,_r1925,96;and.b32 _r379,_r378,_r28;shr.u32 _r380,_r379,5;
+mul.wide.u32 _d287,_r380,8;add.s64 _d275,_d22,_d287;ld.relaxed.gpu.global.u64 _d274,[_d275];add.s32 _r381,_r1925,128;and.b32 _r382,_r381,_r28;shr.u32 _r383,_r382,5;mul.wide.u32 _d288,_r383,8;
+add.s64 _d277,_d22,_d288;ld.relaxed.gpu.global.u64 _d276,[_d277];add.s32 _r384,_r1925,160;and.b32 _r385,_r384,_r28;shr.u32 _r386,_r385,5;mul.wide.u32 _d289,_r386,8;add.s64 _d279,_d22,_d289;
+ld.relaxed.gpu.global.u64 _d278,[_d279];add.s32 _r387,_r1925,192;and.b32 _r388,_r387,_r28;shr.u32 _r389,_r388,5;mul.wide.u32 _d290,_r389,8;add.s64 _d281,_d22,_d290;
+ld.relaxed.gpu.global.u64 _d280,[_d281];add.s32 _r390,_r1925,224;and.b32 _r391,_r390,_r28;shr.u32 _r392,_r391,5;mul.wide.u32 _d291,_r392,8;add.s64 _d283,_d22,_d291;
+ld.relaxed.gpu.global.u64 _d282,[_d283];cvt.u32.u64 _r393,_d268;max.u32 _r36,_r22,32;and.b32 _r394,_r1925,_r36;setp.ne.b32 _p85,_r394,0;selp.b32 _r395,-1,0,_p85;xor.b32 _r396,_r393,_r395;
+and.b32 _r397,_r1925,31;shr.u32 _r398,_r396,_r397;not.b32 _r37,_r398;setp.eq.b32 _p86,_r37,0;mov.b32 _r1921,32;@_p86 bra _L69;add.s32 _r399,_r37,-1;not.b32 _r400,_r37;and.b32 _r401,_r400,_r399;
+popc.b32 _r1921,_r401;_L69: and.b32 _r35,_r1925,-32;add.s32 _r1925,_r1921,_r1925;sub.s32 _r402,_r1925,_r35;add.s32 _r403,_r402,-32;setp.lt.s32 _p87,_r403,0;@_p87 bra _L70;cvt.u32.u64 _r404,_d270;
+and.b32 _r405,_r1925,_r36;setp.ne.b32 _p88,_r405,0;selp.b32 _r406,-1,0,_p88;xor.b32 _r407,_r404,_r406;and.b32 _r408,_r1925,31;shr.u32 _r409,_r407,_r408;not.b32 _r39,_r409;setp.eq.b32 _p89,_r39,0;
+mov.b32 _r1924,32;@_p89 bra _L71;add.s32 _r410,_r39,-1;not.b32 _r411,_r39;and.b32 _r412,_r411,_r410;popc.b32 _r1924,_r412;_L71: add.s32 _r1925,_r1924,_r1925;_L70: sub.s32 _r413,_r1925,_r35;
+add.s32 _r414,_r413,-64;setp.lt.s32 _p90,_r414,0;@_p90 bra _L72;cvt.u32.u64 _r29,_d272;and.b32 _r415,_r1925,_r36;setp.ne.b32 _p91,_r415,0;selp.b32 _r416,-1,0,_p91;xor.b32 _r417,_r29,_r416;
+and.b32 _r418,_r1925,31;shr.u32 _r419,_r417,_r418;not.b32 _r40,_r419;setp.eq.b32 _p92,_r40,0;mov.b32 _r1926,32;@_p92 bra _L73;add.s32 _r420,_r40,-1;not.b32 _r421,_r40;and.b32 _r422,_r421,_r420;
+popc.b32 _r1926,_r422;_L73: add.s32 _r1925,_r1926,_r1925;_L72: sub.s32 _r423,_r1925,_r35;add.s32 _r424,_r423,-96;setp.lt.s32 _p93,_r424,0;@_p93 bra _L74;cvt.u32.u64 _r30,_d274;
+and.b32 _r425,_r1925,_r36;setp.ne.b32 _p94,_r425,0;selp.b32 _r426,-1,0,_p94;xor.b32 _r427,_r30,_r426;and.b32 _r428,_r1925,31;shr.u32 _r429,_r427,_r428;not.b32 _r41,_r429;setp.eq.b32 _p95,_r41,0;
+mov.b32 _r1927,32;@_p95 bra _L75;add.s32 _r430,_r41,-1;not.b32 _r431,_r41;and.b32 _r432,_r431,_r430;popc.b32 _r1927,_r432;_L75: add.s32 _r1925,_r1927,_r1925;_L74: sub.s32 _r433,_r1925,_r35;
+add.s32 _r434,_r433,-128;setp.lt.s32 _p96,_r434,0;@_p96 bra _L76;cvt.u32.u64 _r31,_d276;and.b32 _r435,_r1925,_r36;setp.ne.b32 _p97,_r435,0;selp.b32 _r436,-1,0,_p97;xor.b32 _r437,_r31,_r436;
+and.b32 _r438,_r1925,31;shr.u32 _r439,_r437,_r438;not.b32 _r42,_r439;setp.eq.b32 _p98,_r42,0;mov.b32 _r1928,32;@_p98 bra _L77;add.s32 _r440,_r42,-1;not.b32 _r441,_r42;and.b32 _r442,_r441,_r440;
+popc.b32 _r1928,_r442;_L77: add.s32 _r1925,_r1928,_r1925;_L76: sub.s32 _r443,_r1925,_r35;add.s32 _r444,_r443,-160;setp.lt.s32 _p99,_r444,0;@_p99 bra _L78;cvt.u32.u64 _r32,_d278;
+and.b32 _r445,_r1925,_r36;setp.ne.b32 _p100,_r445,0;selp.b32 _r446,-1,0,_p100;xor.b32 _r447,_r32,_r446;and.b32 _r448,_r1925,31;shr.u32 _r449,_r447,_r448;not.b32 _r43,_r449;setp.eq.b32 _p101,_r43,0;
+mov.b32 _r1929,32;@_p101 bra _L79;add.s32 _r450,_r43,-1;not.b32 _r451,_r43;and.b32 _r452,_r451,_r450;popc.b32 _r1929,_r452;_L79: add.s32 _r1925,_r1929,_r1925;_L78: sub.s32 _r453,_r1925,_r35;
+add.s32 _r454,_r453,-192;setp.lt.s32 _p102,_r454,0;@_p102 bra _L80;cvt.u32.u64 _r33,_d280;and.b32 _r455,_r1925,_r36;setp.ne.b32 _p103,_r455,0;selp.b32 _r456,-1,0,_p103;xor.b32 _r457,_r33,_r456;
+and.b32 _r458,_r1925,31;shr.u32 _r459,_r457,_r458;not.b32 _r44,_r459;setp.eq.b32 _p104,_r44,0;mov.b32 _r1930,32;@_p104 bra _L81;add.s32 _r460,_r44,-1;not.b32 _r461,_r44;and.b32 _r462,_r461,_r460;
+popc.b32 _r1930,_r462;_L81: add.s32 _r1925,_r1930,_r1925;_L80: sub.s32 _r463,_r1925,_r35;add.s32 _r464,_r463,-224;setp.lt.s32 _p105,_r464,0;@_p105 bra _L82;cvt.u32.u64 _r34,_d282;
+and.b32 _r465,_r1925,_r36;setp.ne.b32 _p106,_r465,0;selp.b32 _r466,-1,0,_p106;xor.b32 _r467,_r34,_r466;and.b32 _r468,_r1925,31;shr.u32 _r469,_r467,_r468;not.b32 _r45,_r469;setp.eq.b32 _p107,_r45,0;
+mov.b32 _r1931,32;@_p107 bra _L83;add.s32 _r470,_r45,-1;not.b32 _r471,_r45;and.b32 _r472,_r471,_r470;popc.b32 _r1931,_r472;_L83: add.s32 _r1925,_r1931,_r1925;_L82: add.s32 _r473,_r35,256;
+setp.ne.b32 _p108,_r1925,_r473;sub.s32 _r1923,_r1925,_r25;setp.lt.s32 _p109,_r1923,0;and.pred _p110,_p108,_p109;@_p110 bra _L84;bra.uni _L68;_L84: and.b32 _r474,_r1925,31;or.b32 _r475,_r474,32;
+mov.b64 _d295,1;shl.b64 _d294,_d295,_r475;and.b32 _r476,_r1925,_r28;shr.u32 _r477,_r476,5;mul.wide.u32 _d296,_r477,8;add.s64 _d293,_d22,_d296;atom.relaxed.gpu.global.or.b64 _d292,[_d293],_d294;
+and.b32 _r478,_r1925,_r36;setp.ne.b32 _p111,_r478,0;cvt.u32.u64 _r479,_d292;selp.b32 _r480,-1,0,_p111;xor.b32 _r481,_r479,_r480;shr.u32 _r482,_r481,_r474;not.b32 _r38,_r482;setp.eq.b32 _p112,_r38,0;
+mov.b32 _r1922,32;@_p112 bra _L85;add.s32 _r483,_r38,-1;not.b32 _r484,_r38;and.b32 _r485,_r484,_r483;popc.b32 _r1922,_r485;_L85: setp.eq.b32 _p113,_r1922,0;@_p113 bra _L62;
+add.s32 _r1925,_r1922,_r1925;sub.s32 _r1923,_r1925,_r25;bra.uni _L68;_L61: mov.b32 _r1920,0;bra.uni _L86;_L87: ld.relaxed.gpu.global.u64 _d259,[_d1419];and.b64 _d260,_d259,1;setp.ne.b64 _p75,_d260,0;
 not.pred _p76,_p75;@_p76 bra _L60;_L86: .pragma "nounroll";mov.u64 _d25,%%globaltimer;sub.s64 _d26,_d25,_d1416;ld.b64 _d254,[_d1419+192];ld.b64 _d255,[_d254];shr.u64 _d256,_d255,3;
-setp.le.u64 _p72,_d26,_d256;@_p72 bra _L88;add.s32 _r1919,_r1919,1;setp.eq.b32 _p73,_r1919,8;mov.b64 _d1416,_d25;@_p73 bra _L89;_L88: setp.gt.u64 _p74,_d26,32000;@_p74 bra _L90;bra.uni _L87;_L90:
-shr.u64 _d257,_d26,7;min.u64 _d258,_d257,4000;cvt.u32.u64 _r366,_d258;nanosleep.u32 _r366;bra.uni _L87;_L66: fence.acq_rel.sys;_L67: and.b32 _r487,_r1924,65535;prmt.b32 _r486,_r487,0,0x123U;
+setp.le.u64 _p72,_d26,_d256;@_p72 bra _L88;add.s32 _r1920,_r1920,1;setp.eq.b32 _p73,_r1920,8;mov.b64 _d1416,_d25;@_p73 bra _L89;_L88: setp.gt.u64 _p74,_d26,32000;@_p74 bra _L90;bra.uni _L87;_L90:
+shr.u64 _d257,_d26,7;min.u64 _d258,_d257,4000;cvt.u32.u64 _r366,_d258;nanosleep.u32 _r366;bra.uni _L87;_L66: fence.acq_rel.sys;_L67: and.b32 _r487,_r1925,65535;prmt.b32 _r486,_r487,0,0x123U;
 st.relaxed.sys.global.u32 [_d23],_r486;setp.eq.b64 _p117,_d24,0;@_p117 bra _L64;@_p116 bra _L91;bra.uni _L92;_L91: fence.acq_rel.gpu;bra.uni _L93;_L92: fence.acq_rel.sys;_L93: shr.u32 _r488,_r486,8;
 prmt.b32 _r489,_r23,0,0x123U;shr.u32 _r490,_r489,8;cvt.u64.u32 _d298,_r490;shl.b64 _d299,_d298,32;cvt.u64.u32 _d300,_r488;or.b64 _d297,_d299,_d300;st.mmio.relaxed.sys.global.u64 [_d24],_d297;_L64:
-sub.s32 _r492,_r1924,_r26;mul.wide.u32 _d303,_r492,8;not.b64 _d304,_d303;mov.u32 _r491,%%lanemask_lt; shr.u32 _r491,_r491,31;cvt.u64.u32 _d305,_r491;or.b64 _d302,_d305,_d304;
+sub.s32 _r492,_r1925,_r26;mul.wide.u32 _d303,_r492,8;not.b64 _d304,_d303;mov.u32 _r491,%%lanemask_lt; shr.u32 _r491,_r491,31;cvt.u64.u32 _d305,_r491;or.b64 _d302,_d305,_d304;
 atom.release.gpu.global.add.u64 _d301,[_d1419],_d302;bra.uni _L59;_L89: ld.relaxed.gpu.global.u64 _d1417,[_d5];_L94: .pragma "nounroll";shr.u64 _d27,_d1417,32;setp.ne.b64 _p77,_d27,0;@_p77 bra _L95;
-or.b64 _d261,_d1417,25769803776;atom.release.gpu.global.cas.b64 _d28,[_d5],_d1417,_d261;setp.eq.b64 _p81,_d28,_d1417;mov.b32 _r1931,6;mov.b64 _d1417,_d28;@_p81 bra _L96;bra.uni _L94;_L52:
+or.b64 _d261,_d1417,25769803776;atom.release.gpu.global.cas.b64 _d28,[_d5],_d1417,_d261;setp.eq.b64 _p81,_d28,_d1417;mov.b32 _r1932,6;mov.b64 _d1417,_d28;@_p81 bra _L96;bra.uni _L94;_L52:
 fence.acq_rel.sys;_L53: shr.u32 _r508,_r505,8;prmt.b32 _r509,_r18,0,0x123U;shr.u32 _r510,_r509,8;cvt.u64.u32 _d317,_r510;shl.b64 _d318,_d317,32;cvt.u64.u32 _d319,_r508;or.b64 _d316,_d318,_d319;
 st.mmio.relaxed.sys.global.u64 [_d17],_d316;_L50: shl.b64 _d322,_d7,3;not.b64 _d323,_d322;mov.u32 _r511,%%lanemask_lt; shr.u32 _r511,_r511,31;cvt.u64.u32 _d324,_r511;or.b64 _d321,_d324,_d323;
-atom.release.gpu.global.add.u64 _d320,[_d1419],_d321;mov.b32 _r1931,26;bra.uni _L59;_L95: cvt.u32.u64 _r367,_d27;setp.gt.u64 _p78,_d1417,111669149695;selp.b32 _r27,24,_r367,_p78;mov.b32 _r1931,7;
-setp.eq.b32 _p79,_r27,6;@_p79 bra _L96;setp.eq.b32 _p80,_r27,10;@_p80 bra _L96;mov.b32 _r1931,_r27;_L96: mov.b64 _d263,4;atom.relaxed.gpu.global.or.b64 _d262,[_d1419],_d263;_L59:
-selp.b32 _r512,0,26,_p36;setp.eq.b32 _p122,_r1931,26;selp.b32 _r1933,_r512,_r1931,_p122;bra.uni _L17;_L25: mov.u64 _d331,%%globaltimer;sub.s64 _d334,_d331,_d195;setp.lt.u64 _p137,_d334,50000;
-@_p137 bra _L97;add.s64 _d333,_d1419,520;atom.relaxed.gpu.global.add.u64 _d332,[_d333],_d334;_L97: not.pred _p138,_p864;@_p138 bra _L98;mov.b32 _r524,-1;
-atom.relaxed.gpu.global.add.u32 _r523,[_d29],_r524;_L98: setp.gt.u32 _p136,_r1934,25;selp.b32 _r1938,24,_r1934,_p136;setp.eq.b32 _p139,_r1938,0;mov.b32 _r2071,0;@_p139 bra _L10;
-ld.b64 _d335,[_d1419+184];setp.eq.b64 _p140,_d335,0;mov.b32 _r1936,0;mov.b32 _r1935,_r1936;@_p140 bra _L99;ld.relaxed.sys.global.u32 _r1935,[_d335];_L99: ld.b64 _d336,[_d1419+192];
-ld.b64 _d337,[_d336+8];setp.eq.b64 _p141,_d337,0;@_p141 bra _L100;ld.relaxed.sys.global.u32 _r525,[_d337];shl.b32 _r526,_r525,4;and.b32 _r1936,_r526,65520;_L100: ld.acquire.gpu.global.u64 _d338,[_d5];
-cvt.u32.u64 _r527,_d338;add.s32 _r528,_r1935,_r527;shl.b32 _r529,_r528,17;or.b32 _r530,_r529,_r1936;or.b32 _r1937,_r530,65536;xor.b32 _r531,_r1937,_r1912;setp.gt.u32 _p142,_r531,65535;
-@_p142 bra _L101;setp.gt.u32 _p143,_r531,15;or.pred _p144,_p141,_p143;and.b32 _r532,_r1912,15;selp.b32 _r533,1,0,_p144;add.s32 _r534,_r532,_r533;or.b32 _r1937,_r534,_r1937;_L101:
-shr.u32 _r535,_r1937,3;and.b32 _r536,_r535,1;setp.ne.b32 _p145,_r536,0;setp.ne.b32 _p146,_r1938,6;or.pred _p147,_p146,_p145;ld.b64 _d32,[_d1419+192];@_p147 bra _L102;ld.b64 _d339,[_d32];
-shr.u64 _d1412,_d339,3;mov.b32 _r1912,_r1937;bra.uni _L11;_L102: ld.b64 _d340,[_d32+96];setp.eq.b64 _p148,_d340,0;@_p148 bra _L103;add.s64 _d341,_d32,104;mov.b32 _r538,1;
+atom.release.gpu.global.add.u64 _d320,[_d1419],_d321;mov.b32 _r1932,26;bra.uni _L59;_L95: cvt.u32.u64 _r367,_d27;setp.gt.u64 _p78,_d1417,111669149695;selp.b32 _r27,24,_r367,_p78;mov.b32 _r1932,7;
+setp.eq.b32 _p79,_r27,6;@_p79 bra _L96;setp.eq.b32 _p80,_r27,10;@_p80 bra _L96;mov.b32 _r1932,_r27;_L96: mov.b64 _d263,4;atom.relaxed.gpu.global.or.b64 _d262,[_d1419],_d263;_L59:
+selp.b32 _r512,0,26,_p36;setp.eq.b32 _p122,_r1932,26;selp.b32 _r1934,_r512,_r1932,_p122;bra.uni _L17;_L25: mov.u64 _d331,%%globaltimer;sub.s64 _d334,_d331,_d195;setp.lt.u64 _p137,_d334,50000;
+@_p137 bra _L97;add.s64 _d333,_d1419,520;atom.relaxed.gpu.global.add.u64 _d332,[_d333],_d334;_L97: not.pred _p138,_p865;@_p138 bra _L98;mov.b32 _r524,-1;
+atom.relaxed.gpu.global.add.u32 _r523,[_d29],_r524;_L98: setp.gt.u32 _p136,_r1935,25;selp.b32 _r1939,24,_r1935,_p136;setp.eq.b32 _p139,_r1939,0;mov.b32 _r2072,0;@_p139 bra _L10;
+ld.b64 _d335,[_d1419+184];setp.eq.b64 _p140,_d335,0;mov.b32 _r1937,0;mov.b32 _r1936,_r1937;@_p140 bra _L99;ld.relaxed.sys.global.u32 _r1936,[_d335];_L99: ld.b64 _d336,[_d1419+192];
+ld.b64 _d337,[_d336+8];setp.eq.b64 _p141,_d337,0;@_p141 bra _L100;ld.relaxed.sys.global.u32 _r525,[_d337];shl.b32 _r526,_r525,4;and.b32 _r1937,_r526,65520;_L100: ld.acquire.gpu.global.u64 _d338,[_d5];
+cvt.u32.u64 _r527,_d338;add.s32 _r528,_r1936,_r527;shl.b32 _r529,_r528,17;or.b32 _r530,_r529,_r1937;or.b32 _r1938,_r530,65536;xor.b32 _r531,_r1938,_r1913;setp.gt.u32 _p142,_r531,65535;
+@_p142 bra _L101;setp.gt.u32 _p143,_r531,15;or.pred _p144,_p141,_p143;and.b32 _r532,_r1913,15;selp.b32 _r533,1,0,_p144;add.s32 _r534,_r532,_r533;or.b32 _r1938,_r534,_r1938;_L101:
+shr.u32 _r535,_r1938,3;and.b32 _r536,_r535,1;setp.ne.b32 _p145,_r536,0;setp.ne.b32 _p146,_r1939,6;or.pred _p147,_p146,_p145;ld.b64 _d32,[_d1419+192];@_p147 bra _L102;ld.b64 _d339,[_d32];
+shr.u64 _d1412,_d339,3;mov.b32 _r1913,_r1938;bra.uni _L11;_L102: ld.b64 _d340,[_d32+96];setp.eq.b64 _p148,_d340,0;@_p148 bra _L103;add.s64 _d341,_d32,104;mov.b32 _r538,1;
 atom.relaxed.gpu.global.add.u32 _r537,[_d341],_r538;add.s32 _r47,_r537,1;and.b32 _r48,_r47,15;shl.b32 _r540,_r538,_r48;add.s64 _d355,_d32,108;atom.acquire.gpu.global.or.b32 _r539,[_d355],_r540;
 and.b32 _r541,_r540,_r539;setp.ne.b32 _p149,_r541,0;@_p149 bra _L103;ld.b64 _d356,[_d32+96];mul.wide.u32 _d357,_r48,64;add.s64 _d342,_d356,_d357;mov.b64 _d343,0;
 st.relaxed.sys.global.u64 [_d342],_d343;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d344,[_d1419];shr.u64 _d349,_d344,32;ld.acquire.gpu.global.u64 _d345,[_d5];and.b64 _d347,_d345,4294967295;
 add.s64 _d346,_d342,40;st.relaxed.sys.global.u64 [_d346],_d347;add.s64 _d348,_d342,32;st.relaxed.sys.global.u64 [_d348],_d349;add.s64 _d350,_d342,24;st.relaxed.sys.global.u64 [_d350],_d343;
-add.s64 _d351,_d342,16;st.relaxed.sys.global.u64 [_d351],_d1419;shl.b32 _r549,_r1938,16;or.b32 _r550,_r549,774;mov.u32 _r542,%%ctaid.x;mov.u32 _r543,%%ctaid.y;mov.u32 _r544,%%ctaid.z;
+add.s64 _d351,_d342,16;st.relaxed.sys.global.u64 [_d351],_d1419;shl.b32 _r549,_r1939,16;or.b32 _r550,_r549,774;mov.u32 _r542,%%ctaid.x;mov.u32 _r543,%%ctaid.y;mov.u32 _r544,%%ctaid.z;
 mov.u32 _r545,%%nctaid.y;mad.lo.s32 _r551,_r545,_r544,_r543;mov.u32 _r546,%%nctaid.x;mad.lo.s32 _r552,_r551,_r546,_r542;cvt.u64.u32 _d358,_r552;shl.b64 _d359,_d358,32;cvt.u64.u32 _d360,_r550;
 or.b64 _d353,_d359,_d360;add.s64 _d352,_d342,8;st.relaxed.sys.global.u64 [_d352],_d353;cvt.u64.u32 _d354,_r47;st.release.sys.global.u64 [_d342],_d354;not.b32 _r548,_r540;
 atom.release.gpu.global.and.b32 _r547,[_d355],_r548;_L103: ld.relaxed.gpu.global.u64 _d1418,[_d5];_L104: .pragma "nounroll";shr.u64 _d33,_d1418,32;setp.ne.b64 _p150,_d33,0;@_p150 bra _L105;
-cvt.u64.u32 _d362,_r1938;shl.b64 _d363,_d362,32;or.b64 _d361,_d1418,_d363;atom.release.gpu.global.cas.b64 _d34,[_d5],_d1418,_d361;setp.eq.b64 _p154,_d34,_d1418;mov.b64 _d1418,_d34;@_p154 bra _L106;
-bra.uni _L104;_L105: cvt.u32.u64 _r553,_d33;setp.gt.u64 _p151,_d1418,111669149695;selp.b32 _r49,24,_r553,_p151;mov.b32 _r1938,7;setp.eq.b32 _p152,_r49,6;@_p152 bra _L106;setp.eq.b32 _p153,_r49,10;
-@_p153 bra _L106;mov.b32 _r1938,_r49;_L106: mov.b64 _d365,4;atom.relaxed.gpu.global.or.b64 _d364,[_d1419],_d365;mov.b32 _r2071,_r1938;_L10: setp.eq.b32 _p155,_r2071,0;@_p155 bra _L9;bra.uni _L107;
-_L108: mov.b32 _r2071,26;mov.b64 _d1419,_d3;@_p863 bra _L9;bra.uni _L107;_L9: .pragma "nounroll";setp.eq.b64 _p156,_d1419,_d3;and.pred _p157,_p24,_p156;setp.ne.b64 _p863,_d1419,_d3;@_p157 bra _L108;
+cvt.u64.u32 _d362,_r1939;shl.b64 _d363,_d362,32;or.b64 _d361,_d1418,_d363;atom.release.gpu.global.cas.b64 _d34,[_d5],_d1418,_d361;setp.eq.b64 _p154,_d34,_d1418;mov.b64 _d1418,_d34;@_p154 bra _L106;
+bra.uni _L104;_L105: cvt.u32.u64 _r553,_d33;setp.gt.u64 _p151,_d1418,111669149695;selp.b32 _r49,24,_r553,_p151;mov.b32 _r1939,7;setp.eq.b32 _p152,_r49,6;@_p152 bra _L106;setp.eq.b32 _p153,_r49,10;
+@_p153 bra _L106;mov.b32 _r1939,_r49;_L106: mov.b64 _d365,4;atom.relaxed.gpu.global.or.b64 _d364,[_d1419],_d365;mov.b32 _r2072,_r1939;_L10: setp.eq.b32 _p155,_r2072,0;@_p155 bra _L9;bra.uni _L107;
+_L108: mov.b32 _r2072,26;mov.b64 _d1419,_d3;@_p864 bra _L9;bra.uni _L107;_L9: .pragma "nounroll";setp.eq.b64 _p156,_d1419,_d3;and.pred _p157,_p24,_p156;setp.ne.b64 _p864,_d1419,_d3;@_p157 bra _L108;
 ld.relaxed.gpu.global.u64 _d366,[_d1419];{ .reg .b32 tmp; mov.b64 {tmp,_r50},_d366; }add.s64 _d368,_d1419,384;ld.acquire.gpu.global.u64 _d367,[_d368];setp.lt.u64 _p158,_d367,4294967296;
-cvt.u32.u64 _r554,_d367;sub.s32 _r555,_r554,_r50;setp.gt.s32 _p159,_r555,-1;and.pred _p160,_p158,_p159;@_p160 bra _L108;mov.b32 _r1939,0;mov.b64 _d1420,100000;_L109: .pragma "nounroll";
+cvt.u32.u64 _r554,_d367;sub.s32 _r555,_r554,_r50;setp.gt.s32 _p159,_r555,-1;and.pred _p160,_p158,_p159;@_p160 bra _L108;mov.b32 _r1940,0;mov.b64 _d1420,100000;_L109: .pragma "nounroll";
 ld.relaxed.gpu.global.u64 _d369,[_d1419];cvt.u32.u64 _r556,_d369;shr.u32 _r557,_r556,3;setp.ne.b32 _p161,_r557,0;{ .reg .b32 tmp; mov.b64 {tmp,_r558},_d369; }sub.s32 _r559,_r558,_r557;
 and.b32 _r560,_r559,31;setp.eq.b32 _p162,_r560,0;selp.b32 _r561,-31,0,_p162;selp.b32 _r562,_r561,0,_p161;add.s32 _r563,_r557,_r50;sub.s32 _r564,_r558,_r563;add.s32 _r565,_r564,_r562;
-setp.gt.s32 _p163,_r565,-1;mov.b32 _r1952,26;@_p163 bra _L110;ld.b64 _d35,[_d1419+136];ld.v2.b64 {_d36,_d37},[_d1419+144];ld.v4.b32 {_r51,_r52,_r53,_r566},[_d1419+160];mov.b64 _d371,2;
+setp.gt.s32 _p163,_r565,-1;mov.b32 _r1953,26;@_p163 bra _L110;ld.b64 _d35,[_d1419+136];ld.v2.b64 {_d36,_d37},[_d1419+144];ld.v4.b32 {_r51,_r52,_r53,_r566},[_d1419+160];mov.b64 _d371,2;
 atom.release.gpu.global.or.b64 _d370,[_d1419],_d371;and.b64 _d372,_d370,2;setp.ne.b64 _p164,_d372,0;@_p164 bra _L110;and.b64 _d373,_d370,1;setp.ne.b64 _p165,_d373,0;not.pred _p166,_p165;
 @_p166 bra _L111;mov.u64 _d1421,%%globaltimer;ld.relaxed.gpu.global.u64 _d374,[_d1419];and.b64 _d375,_d374,1;setp.ne.b64 _p167,_d375,0;not.pred _p168,_p167;@_p168 bra _L111;bra.uni _L112;_L111:
 mov.b64 _d387,3;atom.acquire.gpu.global.xor.b64 _d386,[_d1419],_d387;{ .reg .b32 tmp; mov.b64 {tmp,_r54},_d386; }cvt.u32.u64 _r569,_d386;shr.u32 _r570,_r569,3;sub.s32 _r55,_r54,_r570;
-shr.u64 _d388,_d386,2;and.b64 _d389,_d388,1;setp.ne.b64 _p179,_d389,0;setp.eq.b32 _p180,_r570,0;or.pred _p181,_p179,_p180;mov.b32 _r1945,_r55;@_p181 bra _L113;bra.uni _L114;_L113:
-setp.eq.b32 _p212,_r1945,_r55;@_p212 bra _L115;and.b32 _r75,_r53,1;setp.eq.b32 _p213,_r75,0;@_p213 bra _L116;bra.uni _L117;_L116: fence.acq_rel.gpu;bra.uni _L118;_L119: setp.eq.b32 _p210,_r1942,0;
-@_p210 bra _L113;add.s32 _r1945,_r1942,_r1945;sub.s32 _r1943,_r1945,_r54;_L120: setp.lt.s32 _p211,_r1943,0;@_p211 bra _L114;bra.uni _L113;_L114: .pragma "nounroll";add.s32 _r57,_r51,-1;
-and.b32 _r571,_r1945,_r57;shr.u32 _r572,_r571,5;mul.wide.u32 _d406,_r572,8;add.s64 _d391,_d35,_d406;ld.relaxed.gpu.global.u64 _d390,[_d391];add.s32 _r573,_r1945,32;and.b32 _r574,_r573,_r57;
-shr.u32 _r575,_r574,5;mul.wide.u32 _d407,_r575,8;add.s64 _d393,_d35,_d407;ld.relaxed.gpu.global.u64 _d392,[_d393];add.s32 _r576,_r1945,64;and.b32 _r577,_r576,_r57;shr.u32 _r578,_r577,5;
-mul.wide.u32 _d408,_r578,8;add.s64 _d395,_d35,_d408;ld.relaxed.gpu.global.u64 _d394,[_d395];add.s32 _r579,_r1945,96;and.b32 _r580,_r579,_r57;shr.u32 _r581,_r580,5;mul.wide.u32 _d409,_r581,8;
-add.s64 _d397,_d35,_d409;ld.relaxed.gpu.global.u64 _d396,[_d397];add.s32 _r582,_r1945,128;and.b32 _r583,_r582,_r57;shr.u32 _r584,_r583,5;mul.wide.u32 _d410,_r584,8;add.s64 _d399,_d35,_d410;
-ld.relaxed.gpu.global.u64 _d398,[_d399];add.s32 _r585,_r1945,160;and.b32 _r586,_r585,_r57;shr.u32 _r587,_r586,5;mul.wide.u32 _d411,_r587,8;add.s64 _d401,_d35,_d411;
-ld.relaxed.gpu.global.u64 _d400,[_d401];add.s32 _r588,_r1945,192;and.b32 _r589,_r588,_r57;shr.u32 _r590,_r589,5;mul.wide.u32 _d412,_r590,8;add.s64 _d403,_d35,_d412;
-ld.relaxed.gpu.global.u64 _d402,[_d403];add.s32 _r591,_r1945,224;and.b32 _r592,_r591,_r57;shr.u32 _r593,_r592,5;mul.wide.u32 _d413,_r593,8;add.s64 _d405,_d35,_d413;
-ld.relaxed.gpu.global.u64 _d404,[_d405];cvt.u32.u64 _r594,_d390;max.u32 _r65,_r51,32;and.b32 _r595,_r1945,_r65;setp.ne.b32 _p182,_r595,0;selp.b32 _r596,-1,0,_p182;xor.b32 _r597,_r594,_r596;
-and.b32 _r598,_r1945,31;shr.u32 _r599,_r597,_r598;not.b32 _r66,_r599;setp.eq.b32 _p183,_r66,0;mov.b32 _r1941,32;@_p183 bra _L121;add.s32 _r600,_r66,-1;not.b32 _r601,_r66;and.b32 _r602,_r601,_r600;
-popc.b32 _r1941,_r602;_L121: and.b32 _r64,_r1945,-32;add.s32 _r1945,_r1941,_r1945;sub.s32 _r603,_r1945,_r64;add.s32 _r604,_r603,-32;setp.lt.s32 _p184,_r604,0;@_p184 bra _L122;cvt.u32.u64 _r605,_d392;
-and.b32 _r606,_r1945,_r65;setp.ne.b32 _p185,_r606,0;selp.b32 _r607,-1,0,_p185;xor.b32 _r608,_r605,_r607;and.b32 _r609,_r1945,31;shr.u32 _r610,_r608,_r609;not.b32 _r68,_r610;setp.eq.b32 _p186,_r68,0;
-mov.b32 _r1944,32;@_p186 bra _L123;add.s32 _r611,_r68,-1;not.b32 _r612,_r68;and.b32 _r613,_r612,_r611;popc.b32 _r1944,_r613;_L123: add.s32 _r1945,_r1944,_r1945;_L122: sub.s32 _r614,_r1945,_r64;
-add.s32 _r615,_r614,-64;setp.lt.s32 _p187,_r615,0;@_p187 bra _L124;cvt.u32.u64 _r58,_d394;and.b32 _r616,_r1945,_r65;setp.ne.b32 _p188,_r616,0;selp.b32 _r617,-1,0,_p188;xor.b32 _r618,_r58,_r617;
-and.b32 _r619,_r1945,31;shr.u32 _r620,_r618,_r619;not.b32 _r69,_r620;setp.eq.b32 _p189,_r69,0;mov.b32 _r1946,32;@_p189 bra _L125;add.s32 _r621,_r69,-1;not.b32 _r622,_r69;and.b32 _r623,_r622,_r621;
-popc.b32 _r1946,_r623;_L125: add.s32 _r1945,_r1946,_r1945;_L124: sub.s32 _r624,_r1945,_r64;add.s32 _r625,_r624,-96;setp.lt.s32 _p190,_r625,0;@_p190 bra _L126;cvt.u32.u64 _r59,_d396;
-and.b32 _r626,_r1945,_r65;setp.ne.b32 _p191,_r626,0;selp.b32 _r627,-1,0,_p191;xor.b32 _r628,_r59,_r627;and.b32 _r629,_r1945,31;shr.u32 _r630,_r628,_r629;not.b32 _r70,_r630;setp.eq.b32 _p192,_r70,0;
-mov.b32 _r1947,32;@_p192 bra _L127;add.s32 _r631,_r70,-1;not.b32 _r632,_r70;and.b32 _r633,_r632,_r631;popc.b32 _r1947,_r633;_L127: add.s32 _r1945,_r1947,_r1945;_L126: sub.s32 _r634,_r1945,_r64;
-add.s32 _r635,_r634,-128;setp.lt.s32 _p193,_r635,0;@_p193 bra _L128;cvt.u32.u64 _r60,_d398;and.b32 _r636,_r1945,_r65;setp.ne.b32 _p194,_r636,0;selp.b32 _r637,-1,0,_p194;xor.b32 _r638,_r60,_r637;
-and.b32 _r639,_r1945,31;shr.u32 _r640,_r638,_r639;not.b32 _r71,_r640;setp.eq.b32 _p195,_r71,0;mov.b32 _r1948,32;@_p195 bra _L129;add.s32 _r641,_r71,-1;not.b32 _r642,_r71;and.b32 _r643,_r642,_r641;
-popc.b32 _r1948,_r643;_L129: add.s32 _r1945,_r1948,_r1945;_L128: sub.s32 _r644,_r1945,_r64;add.s32 _r645,_r644,-160;setp.lt.s32 _p196,_r645,0;@_p196 bra _L130;cvt.u32.u64 _r61,_d400;
-and.b32 _r646,_r1945,_r65;setp.ne.b32 _p197,_r646,0;selp.b32 _r647,-1,0,_p197;xor.b32 _r648,_r61,_r647;and.b32 _r649,_r1945,31;shr.u32 _r650,_r648,_r649;not.b32 _r72,_r650;setp.eq.b32 _p198,_r72,0;
-mov.b32 _r1949,32;@_p198 bra _L131;add.s32 _r651,_r72,-1;not.b32 _r652,_r72;and.b32 _r653,_r652,_r651;popc.b32 _r1949,_r653;_L131: add.s32 _r1945,_r1949,_r1945;_L130: sub.s32 _r654,_r1945,_r64;
-add.s32 _r655,_r654,-192;setp.lt.s32 _p199,_r655,0;@_p199 bra _L132;cvt.u32.u64 _r62,_d402;and.b32 _r656,_r1945,_r65;setp.ne.b32 _p200,_r656,0;selp.b32 _r657,-1,0,_p200;xor.b32 _r658,_r62,_r657;
-and.b32 _r659,_r1945,31;shr.u32 _r660,_r658,_r659;not.b32 _r73,_r660;setp.eq.b32 _p201,_r73,0;mov.b32 _r1950,32;@_p201 bra _L133;add.s32 _r661,_r73,-1;not.b32 _r662,_r73;and.b32 _r663,_r662,_r661;
-popc.b32 _r1950,_r663;_L133: add.s32 _r1945,_r1950,_r1945;_L132: sub.s32 _r664,_r1945,_r64;add.s32 _r665,_r664,-224;setp.lt.s32 _p202,_r665,0;@_p202 bra _L134;cvt.u32.u64 _r63,_d404;
-and.b32 _r666,_r1945,_r65;setp.ne.b32 _p203,_r666,0;selp.b32 _r667,-1,0,_p203;xor.b32 _r668,_r63,_r667;and.b32 _r669,_r1945,31;shr.u32 _r670,_r668,_r669;not.b32 _r74,_r670;setp.eq.b32 _p204,_r74,0;
-mov.b32 _r1951,32;@_p204 bra _L135;add.s32 _r671,_r74,-1;not.b32 _r672,_r74;and.b32 _r673,_r672,_r671;popc.b32 _r1951,_r673;_L135: add.s32 _r1945,_r1951,_r1945;_L134: add.s32 _r674,_r64,256;
-setp.ne.b32 _p205,_r1945,_r674;sub.s32 _r1943,_r1945,_r54;setp.lt.s32 _p206,_r1943,0;and.pred _p207,_p205,_p206;@_p207 bra _L136;bra.uni _L120;_L136: and.b32 _r675,_r1945,31;or.b32 _r676,_r675,32;
-mov.b64 _d417,1;shl.b64 _d416,_d417,_r676;and.b32 _r677,_r1945,_r57;shr.u32 _r678,_r677,5;mul.wide.u32 _d418,_r678,8;add.s64 _d415,_d35,_d418;atom.relaxed.gpu.global.or.b64 _d414,[_d415],_d416;
-and.b32 _r679,_r1945,_r65;setp.ne.b32 _p208,_r679,0;cvt.u32.u64 _r680,_d414;selp.b32 _r681,-1,0,_p208;xor.b32 _r682,_r680,_r681;shr.u32 _r683,_r682,_r675;not.b32 _r67,_r683;setp.eq.b32 _p209,_r67,0;
-mov.b32 _r1942,32;@_p209 bra _L119;add.s32 _r684,_r67,-1;not.b32 _r685,_r67;and.b32 _r686,_r685,_r684;popc.b32 _r1942,_r686;bra.uni _L119;_L112: mov.b32 _r1940,0;bra.uni _L137;_L138:
+shr.u64 _d388,_d386,2;and.b64 _d389,_d388,1;setp.ne.b64 _p179,_d389,0;setp.eq.b32 _p180,_r570,0;or.pred _p181,_p179,_p180;mov.b32 _r1946,_r55;@_p181 bra _L113;bra.uni _L114;_L113:
+setp.eq.b32 _p212,_r1946,_r55;@_p212 bra _L115;and.b32 _r75,_r53,1;setp.eq.b32 _p213,_r75,0;@_p213 bra _L116;bra.uni _L117;_L116: fence.acq_rel.gpu;bra.uni _L118;_L119: setp.eq.b32 _p210,_r1943,0;
+@_p210 bra _L113;add.s32 _r1946,_r1943,_r1946;sub.s32 _r1944,_r1946,_r54;_L120: setp.lt.s32 _p211,_r1944,0;@_p211 bra _L114;bra.uni _L113;_L114: .pragma "nounroll";add.s32 _r57,_r51,-1;
+and.b32 _r571,_r1946,_r57;shr.u32 _r572,_r571,5;mul.wide.u32 _d406,_r572,8;add.s64 _d391,_d35,_d406;ld.relaxed.gpu.global.u64 _d390,[_d391];add.s32 _r573,_r1946,32;and.b32 _r574,_r573,_r57;
+shr.u32 _r575,_r574,5;mul.wide.u32 _d407,_r575,8;add.s64 _d393,_d35,_d407;ld.relaxed.gpu.global.u64 _d392,[_d393];add.s32 _r576,_r1946,64;and.b32 _r577,_r576,_r57;shr.u32 _r578,_r577,5;
+mul.wide.u32 _d408,_r578,8;add.s64 _d395,_d35,_d408;ld.relaxed.gpu.global.u64 _d394,[_d395];add.s32 _r579,_r1946,96;and.b32 _r580,_r579,_r57;shr.u32 _r581,_r580,5;mul.wide.u32 _d409,_r581,8;
+add.s64 _d397,_d35,_d409;ld.relaxed.gpu.global.u64 _d396,[_d397];add.s32 _r582,_r1946,128;and.b32 _r583,_r582,_r57;shr.u32 _r584,_r583,5;mul.wide.u32 _d410,_r584,8;add.s64 _d399,_d35,_d410;
+ld.relaxed.gpu.global.u64 _d398,[_d399];add.s32 _r585,_r1946,160;and.b32 _r586,_r585,_r57;shr.u32 _r587,_r586,5;mul.wide.u32 _d411,_r587,8;add.s64 _d401,_d35,_d411;
+ld.relaxed.gpu.global.u64 _d400,[_d401];add.s32 _r588,_r1946,192;and.b32 _r589,_r588,_r57;shr.u32 _r590,_r589,5;mul.wide.u32 _d412,_r590,8;add.s64 _d403,_d35,_d412;
+ld.relaxed.gpu.global.u64 _d402,[_d403];add.s32 _r591,_r1946,224;and.b32 _r592,_r591,_r57;shr.u32 _r593,_r592,5;mul.wide.u32 _d413,_r593,8;add.s64 _d405,_d35,_d413;
+ld.relaxed.gpu.global.u64 _d404,[_d405];cvt.u32.u64 _r594,_d390;max.u32 _r65,_r51,32;and.b32 _r595,_r1946,_r65;setp.ne.b32 _p182,_r595,0;selp.b32 _r596,-1,0,_p182;xor.b32 _r597,_r594,_r596;
+and.b32 _r598,_r1946,31;shr.u32 _r599,_r597,_r598;not.b32 _r66,_r599;setp.eq.b32 _p183,_r66,0;mov.b32 _r1942,32;@_p183 bra _L121;add.s32 _r600,_r66,-1;not.b32 _r601,_r66;and.b32 _r602,_r601,_r600;
+popc.b32 _r1942,_r602;_L121: and.b32 _r64,_r1946,-32;add.s32 _r1946,_r1942,_r1946;sub.s32 _r603,_r1946,_r64;add.s32 _r604,_r603,-32;setp.lt.s32 _p184,_r604,0;@_p184 bra _L122;cvt.u32.u64 _r605,_d392;
+and.b32 _r606,_r1946,_r65;setp.ne.b32 _p185,_r606,0;selp.b32 _r607,-1,0,_p185;xor.b32 _r608,_r605,_r607;and.b32 _r609,_r1946,31;shr.u32 _r610,_r608,_r609;not.b32 _r68,_r610;setp.eq.b32 _p186,_r68,0;
+mov.b32 _r1945,32;@_p186 bra _L123;add.s32 _r611,_r68,-1;not.b32 _r612,_r68;and.b32 _r613,_r612,_r611;popc.b32 _r1945,_r613;_L123: add.s32 _r1946,_r1945,_r1946;_L122: sub.s32 _r614,_r1946,_r64;
+add.s32 _r615,_r614,-64;setp.lt.s32 _p187,_r615,0;@_p187 bra _L124;cvt.u32.u64 _r58,_d394;and.b32 _r616,_r1946,_r65;setp.ne.b32 _p188,_r616,0;selp.b32 _r617,-1,0,_p188;xor.b32 _r618,_r58,_r617;
+and.b32 _r619,_r1946,31;shr.u32 _r620,_r618,_r619;not.b32 _r69,_r620;setp.eq.b32 _p189,_r69,0;mov.b32 _r1947,32;@_p189 bra _L125;add.s32 _r621,_r69,-1;not.b32 _r622,_r69;and.b32 _r623,_r622,_r621;
+popc.b32 _r1947,_r623;_L125: add.s32 _r1946,_r1947,_r1946;_L124: sub.s32 _r624,_r1946,_r64;add.s32 _r625,_r624,-96;setp.lt.s32 _p190,_r625,0;@_p190 bra _L126;cvt.u32.u64 _r59,_d396;
+and.b32 _r626,_r1946,_r65;setp.ne.b32 _p191,_r626,0;selp.b32 _r627,-1,0,_p191;xor.b32 _r628,_r59,_r627;and.b32 _r629,_r1946,31;shr.u32 _r630,_r628,_r629;not.b32 _r70,_r630;setp.eq.b32 _p192,_r70,0;
+mov.b32 _r1948,32;@_p192 bra _L127;add.s32 _r631,_r70,-1;not.b32 _r632,_r70;and.b32 _r633,_r632,_r631;popc.b32 _r1948,_r633;_L127: add.s32 _r1946,_r1948,_r1946;_L126: sub.s32 _r634,_r1946,_r64;
+add.s32 _r635,_r634,-128;setp.lt.s32 _p193,_r635,0;@_p193 bra _L128;cvt.u32.u64 _r60,_d398;and.b32 _r636,_r1946,_r65;setp.ne.b32 _p194,_r636,0;selp.b32 _r637,-1,0,_p194;xor.b32 _r638,_r60,_r637;
+and.b32 _r639,_r1946,31;shr.u32 _r640,_r638,_r639;not.b32 _r71,_r640;setp.eq.b32 _p195,_r71,0;mov.b32 _r1949,32;@_p195 bra _L129;add.s32 _r641,_r71,-1;not.b32 _r642,_r71;and.b32 _r643,_r642,_r641;
+popc.b32 _r1949,_r643;_L129: add.s32 _r1946,_r1949,_r1946;_L128: sub.s32 _r644,_r1946,_r64;add.s32 _r645,_r644,-160;setp.lt.s32 _p196,_r645,0;@_p196 bra _L130;cvt.u32.u64 _r61,_d400;
+and.b32 _r646,_r1946,_r65;setp.ne.b32 _p197,_r646,0;selp.b32 _r647,-1,0,_p197;xor.b32 _r648,_r61,_r647;and.b32 _r649,_r1946,31;shr.u32 _r650,_r648,_r649;not.b32 _r72,_r650;setp.eq.b32 _p198,_r72,0;
+mov.b32 _r1950,32;@_p198 bra _L131;add.s32 _r651,_r72,-1;not.b32 _r652,_r72;and.b32 _r653,_r652,_r651;popc.b32 _r1950,_r653;_L131: add.s32 _r1946,_r1950,_r1946;_L130: sub.s32 _r654,_r1946,_r64;
+add.s32 _r655,_r654,-192;setp.lt.s32 _p199,_r655,0;@_p199 bra _L132;cvt.u32.u64 _r62,_d402;and.b32 _r656,_r1946,_r65;setp.ne.b32 _p200,_r656,0;selp.b32 _r657,-1,0,_p200;xor.b32 _r658,_r62,_r657;
+and.b32 _r659,_r1946,31;shr.u32 _r660,_r658,_r659;not.b32 _r73,_r660;setp.eq.b32 _p201,_r73,0;mov.b32 _r1951,32;@_p201 bra _L133;add.s32 _r661,_r73,-1;not.b32 _r662,_r73;and.b32 _r663,_r662,_r661;
+popc.b32 _r1951,_r663;_L133: add.s32 _r1946,_r1951,_r1946;_L132: sub.s32 _r664,_r1946,_r64;add.s32 _r665,_r664,-224;setp.lt.s32 _p202,_r665,0;@_p202 bra _L134;cvt.u32.u64 _r63,_d404;
+and.b32 _r666,_r1946,_r65;setp.ne.b32 _p203,_r666,0;selp.b32 _r667,-1,0,_p203;xor.b32 _r668,_r63,_r667;and.b32 _r669,_r1946,31;shr.u32 _r670,_r668,_r669;not.b32 _r74,_r670;setp.eq.b32 _p204,_r74,0;
+mov.b32 _r1952,32;@_p204 bra _L135;add.s32 _r671,_r74,-1;not.b32 _r672,_r74;and.b32 _r673,_r672,_r671;popc.b32 _r1952,_r673;_L135: add.s32 _r1946,_r1952,_r1946;_L134: add.s32 _r674,_r64,256;
+setp.ne.b32 _p205,_r1946,_r674;sub.s32 _r1944,_r1946,_r54;setp.lt.s32 _p206,_r1944,0;and.pred _p207,_p205,_p206;@_p207 bra _L136;bra.uni _L120;_L136: and.b32 _r675,_r1946,31;or.b32 _r676,_r675,32;
+mov.b64 _d417,1;shl.b64 _d416,_d417,_r676;and.b32 _r677,_r1946,_r57;shr.u32 _r678,_r677,5;mul.wide.u32 _d418,_r678,8;add.s64 _d415,_d35,_d418;atom.relaxed.gpu.global.or.b64 _d414,[_d415],_d416;
+and.b32 _r679,_r1946,_r65;setp.ne.b32 _p208,_r679,0;cvt.u32.u64 _r680,_d414;selp.b32 _r681,-1,0,_p208;xor.b32 _r682,_r680,_r681;shr.u32 _r683,_r682,_r675;not.b32 _r67,_r683;setp.eq.b32 _p209,_r67,0;
+mov.b32 _r1943,32;@_p209 bra _L119;add.s32 _r684,_r67,-1;not.b32 _r685,_r67;and.b32 _r686,_r685,_r684;popc.b32 _r1943,_r686;bra.uni _L119;_L112: mov.b32 _r1941,0;bra.uni _L137;_L138:
 ld.relaxed.gpu.global.u64 _d381,[_d1419];and.b64 _d382,_d381,1;setp.ne.b64 _p172,_d382,0;not.pred _p173,_p172;@_p173 bra _L111;_L137: .pragma "nounroll";mov.u64 _d38,%%globaltimer;
-sub.s64 _d39,_d38,_d1421;ld.b64 _d376,[_d1419+192];ld.b64 _d377,[_d376];shr.u64 _d378,_d377,3;setp.le.u64 _p169,_d39,_d378;@_p169 bra _L139;add.s32 _r1940,_r1940,1;setp.eq.b32 _p170,_r1940,8;
+sub.s64 _d39,_d38,_d1421;ld.b64 _d376,[_d1419+192];ld.b64 _d377,[_d376];shr.u64 _d378,_d377,3;setp.le.u64 _p169,_d39,_d378;@_p169 bra _L139;add.s32 _r1941,_r1941,1;setp.eq.b32 _p170,_r1941,8;
 mov.b64 _d1421,_d38;@_p170 bra _L140;_L139: setp.gt.u64 _p171,_d39,32000;@_p171 bra _L141;bra.uni _L138;_L141: shr.u64 _d379,_d39,7;min.u64 _d380,_d379,4000;cvt.u32.u64 _r567,_d380;
-nanosleep.u32 _r567;bra.uni _L138;_L117: fence.acq_rel.sys;_L118: and.b32 _r688,_r1945,65535;prmt.b32 _r687,_r688,0,0x123U;st.relaxed.sys.global.u32 [_d36],_r687;setp.eq.b64 _p214,_d37,0;
+nanosleep.u32 _r567;bra.uni _L138;_L117: fence.acq_rel.sys;_L118: and.b32 _r688,_r1946,65535;prmt.b32 _r687,_r688,0,0x123U;st.relaxed.sys.global.u32 [_d36],_r687;setp.eq.b64 _p214,_d37,0;
 @_p214 bra _L115;@_p213 bra _L142;bra.uni _L143;_L142: fence.acq_rel.gpu;bra.uni _L144;_L143: fence.acq_rel.sys;_L144: shr.u32 _r689,_r687,8;prmt.b32 _r690,_r52,0,0x123U;shr.u32 _r691,_r690,8;
-cvt.u64.u32 _d420,_r691;shl.b64 _d421,_d420,32;cvt.u64.u32 _d422,_r689;or.b64 _d419,_d421,_d422;st.mmio.relaxed.sys.global.u64 [_d37],_d419;_L115: sub.s32 _r693,_r1945,_r55;mul.wide.u32 _d425,_r693,8;
+cvt.u64.u32 _d420,_r691;shl.b64 _d421,_d420,32;cvt.u64.u32 _d422,_r689;or.b64 _d419,_d421,_d422;st.mmio.relaxed.sys.global.u64 [_d37],_d419;_L115: sub.s32 _r693,_r1946,_r55;mul.wide.u32 _d425,_r693,8;
 not.b64 _d426,_d425;mov.u32 _r692,%%lanemask_lt; shr.u32 _r692,_r692,31;cvt.u64.u32 _d427,_r692;or.b64 _d424,_d427,_d426;atom.release.gpu.global.add.u64 _d423,[_d1419],_d424;_L110:
-mov.u64 _d428,%%globaltimer;ld.b64 _d42,[_d1419+192];add.s64 _d43,_d1419,208;mov.b64 _d1423,0;mov.b32 _r77,1;mov.b32 _r76,0;mov.pred _p867,0;bra.uni _L145;_L146: mov.u64 _d568,%%globaltimer;
+mov.u64 _d428,%%globaltimer;ld.b64 _d42,[_d1419+192];add.s64 _d43,_d1419,208;mov.b64 _d1423,0;mov.b32 _r77,1;mov.b32 _r76,0;mov.pred _p868,0;bra.uni _L145;_L146: mov.u64 _d568,%%globaltimer;
 shr.u64 _d572,_d568,18;cvt.u32.u64 _r826,_d572;add.s64 _d569,_d570,44;st.relaxed.gpu.global.u32 [_d569],_r826;ld.relaxed.gpu.global.u32 _r827,[_d570];add.s32 _r828,_r827,1;ld.b64 _d573,[_d570+24];
 add.s64 _d571,_d573,384;st.relaxed.sys.global.u32 [_d571],_r828;st.release.gpu.global.u32 [_d570],_r828;and.b64 _d574,_d1427,-9223090561878065152;setp.eq.b64 _p309,_d574,-9223090561878065152;
-selp.b32 _r77,_r828,1,_p309;mov.b64 _d1423,0;mov.b32 _r76,0;_L145: .pragma "nounroll";setp.ne.b32 _p215,_r1952,26;mov.b32 _r1955,_r1952;@_p215 bra _L147;ld.acquire.gpu.global.u64 _d1426,[_d368];
-setp.gt.u64 _p216,_d1426,4294967295;cvt.u32.u64 _r694,_d1426;sub.s32 _r1953,_r694,_r50;setp.gt.s32 _p217,_r1953,-1;or.pred _p218,_p216,_p217;@_p218 bra _L148;ld.b32 _r695,[_d1419+168];
+selp.b32 _r77,_r828,1,_p309;mov.b64 _d1423,0;mov.b32 _r76,0;_L145: .pragma "nounroll";setp.ne.b32 _p215,_r1953,26;mov.b32 _r1956,_r1953;@_p215 bra _L147;ld.acquire.gpu.global.u64 _d1426,[_d368];
+setp.gt.u64 _p216,_d1426,4294967295;cvt.u32.u64 _r694,_d1426;sub.s32 _r1954,_r694,_r50;setp.gt.s32 _p217,_r1954,-1;or.pred _p218,_p216,_p217;@_p218 bra _L148;ld.b32 _r695,[_d1419+168];
 and.b32 _r78,_r695,1;setp.eq.b32 _p219,_r78,0;add.s64 _d436,_d1419,528;@_p219 bra _L149;bra.uni _L150;_L149: ld.b64 _d44,[_d1419+176];add.s64 _d429,_d44,60;ld.acquire.sys.global.u32 _r699,[_d429];
 prmt.b32 _r79,_r699,0,0x123U;and.b32 _r700,_r79,240;setp.ne.b32 _p222,_r700,208;@_p222 bra _L151;add.s64 _d434,_d44,52;ld.relaxed.sys.global.u32 _r702,[_d434];ld.b64 _d45,[_d1419+248];
 setp.eq.b64 _p224,_d45,0;@_p224 bra _L152;ld.acquire.sys.global.u32 _r704,[_d45];setp.ne.b32 _p225,_r704,0;mov.b64 _d1424,34359738368;@_p225 bra _L153;_L152: shr.u32 _r703,_r702,24;
@@ -4837,61 +4838,61 @@ cvt.u16.u64 _s14,_d1426;setp.eq.b16 _p223,_s13,_s14;@_p223 bra _L158;sub.s16 _s1
 atom.release.gpu.global.cas.b64 _d432,[_d368],_d1426,_d433;bra.uni _L158;_L154: mov.b64 _d1424,38654705664;_L153: ld.relaxed.gpu.global.u64 _d1425,[_d368];_L159: .pragma "nounroll";
 setp.gt.u64 _p229,_d1425,4294967295;@_p229 bra _L158;or.b64 _d435,_d1425,_d1424;atom.release.gpu.global.cas.b64 _d46,[_d368],_d1425,_d435;setp.eq.b64 _p230,_d46,_d1425;mov.b64 _d1425,_d46;
 @_p230 bra _L158;bra.uni _L159;_L158: @_p219 bra _L157;mov.b32 _r705,0;st.relaxed.gpu.global.u32 [_d436],_r705;_L157: ld.acquire.gpu.global.u64 _d1426,[_d368];cvt.u32.u64 _r706,_d1426;
-sub.s32 _r1953,_r706,_r50;_L148: setp.lt.u64 _p231,_d1426,4294967296;setp.lt.s32 _p232,_r1953,0;mov.b32 _r1955,26;and.pred _p233,_p231,_p232;@_p233 bra _L147;
-{ .reg .b32 tmp; mov.b64 {tmp,_r707},_d1426; }setp.gt.u64 _p234,_d1426,111669149695;selp.b32 _r80,24,_r707,_p234;mov.b32 _r1954,7;setp.eq.b32 _p235,_r80,10;@_p235 bra _L160;setp.eq.b32 _p236,_r80,6;
-@_p236 bra _L160;setp.ne.b32 _p237,_r80,0;@_p237 bra _L161;mov.b32 _r1954,26;bra.uni _L160;_L161: mov.b32 _r1954,_r80;_L160: setp.eq.b32 _p238,_r1954,26;selp.b32 _r1955,0,_r1954,_p238;_L147:
-setp.eq.b32 _p239,_r1955,26;@_p239 bra _L162;bra.uni _L163;_L162: mov.b64 _d1427,6;mov.pred _p240,-1;not.pred _p241,_p867;mov.pred _p867,_p240;@_p241 bra _L164;bra.uni _L165;_L164:
-mov.u64 _d437,%%globaltimer;sub.s64 _d47,_d437,_d428;setp.ge.u64 _p867,_d47,_d1420;min.u64 _d438,_d1420,3000;setp.gt.u64 _p242,_d438,_d47;@_p242 bra _L166;shr.u64 _d439,_d437,17;
+sub.s32 _r1954,_r706,_r50;_L148: setp.lt.u64 _p231,_d1426,4294967296;setp.lt.s32 _p232,_r1954,0;mov.b32 _r1956,26;and.pred _p233,_p231,_p232;@_p233 bra _L147;
+{ .reg .b32 tmp; mov.b64 {tmp,_r707},_d1426; }setp.gt.u64 _p234,_d1426,111669149695;selp.b32 _r80,24,_r707,_p234;mov.b32 _r1955,7;setp.eq.b32 _p235,_r80,10;@_p235 bra _L160;setp.eq.b32 _p236,_r80,6;
+@_p236 bra _L160;setp.ne.b32 _p237,_r80,0;@_p237 bra _L161;mov.b32 _r1955,26;bra.uni _L160;_L161: mov.b32 _r1955,_r80;_L160: setp.eq.b32 _p238,_r1955,26;selp.b32 _r1956,0,_r1955,_p238;_L147:
+setp.eq.b32 _p239,_r1956,26;@_p239 bra _L162;bra.uni _L163;_L162: mov.b64 _d1427,6;mov.pred _p240,-1;not.pred _p241,_p868;mov.pred _p868,_p240;@_p241 bra _L164;bra.uni _L165;_L164:
+mov.u64 _d437,%%globaltimer;sub.s64 _d47,_d437,_d428;setp.ge.u64 _p868,_d47,_d1420;min.u64 _d438,_d1420,3000;setp.gt.u64 _p242,_d438,_d47;@_p242 bra _L166;shr.u64 _d439,_d437,17;
 cvt.u32.u64 _r708,_d439;or.b32 _r712,_r708,1;add.s64 _d440,_d42,32;ld.relaxed.gpu.global.u32 _r711,[_d440];sub.s32 _r709,_r711,_r712;setp.lt.u32 _p243,_r709,3;@_p243 bra _L167;
 setp.ne.b32 _p244,_r711,0;@_p244 bra _L168;bra.uni _L169;_L168: atom.relaxed.gpu.global.cas.b32 _r710,[_d440],_r711,_r712;setp.eq.b32 _p245,_r710,_r711;@_p245 bra _L169;bra.uni _L167;_L169:
-ld.b64 _d48,[_d42+24];setp.eq.b64 _p246,_d48,0;mov.pred _p868,0;@_p246 bra _L170;ld.relaxed.sys.global.u32 _r713,[_d48];setp.ne.b32 _p868,_r713,0;_L170: setp.eq.b32 _p247,_r711,0;
-xor.pred _p248,_p247,_p868;not.pred _p249,_p248;@_p249 bra _L171;selp.b32 _r714,0,_r712,_p868;st.relaxed.gpu.global.u32 [_d440],_r714;_L171: mov.b64 _d1427,10;@_p868 bra _L165;_L167:
+ld.b64 _d48,[_d42+24];setp.eq.b64 _p246,_d48,0;mov.pred _p869,0;@_p246 bra _L170;ld.relaxed.sys.global.u32 _r713,[_d48];setp.ne.b32 _p869,_r713,0;_L170: setp.eq.b32 _p247,_r711,0;
+xor.pred _p248,_p247,_p869;not.pred _p249,_p248;@_p249 bra _L171;selp.b32 _r714,0,_r712,_p869;st.relaxed.gpu.global.u32 [_d440],_r714;_L171: mov.b64 _d1427,10;@_p869 bra _L165;_L167:
 setp.eq.b64 _p250,_d1423,0;@_p250 bra _L172;_L173: setp.eq.b64 _p254,_d1423,0;@_p254 bra _L174;add.s64 _d445,_d1423,8;ld.relaxed.gpu.global.u64 _d444,[_d445];add.s64 _d448,_d1423,16;
 ld.relaxed.gpu.global.u64 _d1428,[_d448];ld.b64 _d446,[_d1423+24];ld.acquire.sys.global.u64 _d449,[_d446];and.b64 _d447,_d444,281474976710656;setp.ne.b64 _p255,_d447,0;@_p255 bra _L175;
 setp.eq.b64 _p256,_d449,_d444;@_p256 bra _L174;bra.uni _L176;_L174: ld.b64 _d49,[_d43];setp.eq.b64 _p260,_d49,0;@_p260 bra _L166;shr.u64 _d467,_d47,18;cvt.u32.u64 _r81,_d467;
-setp.eq.b32 _p262,_r76,_r81;mov.pred _p261,0;mov.b64 _d1430,0;mov.pred _p870,_p261;@_p262 bra _L177;and.b32 _r734,_r77,1;setp.ne.b32 _p263,_r734,0;@_p263 bra _L178;or.b32 _r736,_r77,1;
+setp.eq.b32 _p262,_r76,_r81;mov.pred _p261,0;mov.b64 _d1430,0;mov.pred _p871,_p261;@_p262 bra _L177;and.b32 _r734,_r77,1;setp.ne.b32 _p263,_r734,0;@_p263 bra _L178;or.b32 _r736,_r77,1;
 atom.acquire.gpu.global.cas.b32 _r735,[_d49],_r77,_r736;setp.ne.b32 _p264,_r735,_r77;@_p264 bra _L178;ld.b64 _d472,[_d49+24];add.s64 _d468,_d472,384;st.relaxed.sys.global.u32 [_d468],_r736;
 add.s64 _d470,_d49,8;ld.relaxed.gpu.global.u64 _d469,[_d470];add.s64 _d474,_d49,16;ld.relaxed.gpu.global.u64 _d1429,[_d474];ld.b64 _d471,[_d49+24];ld.acquire.sys.global.u64 _d475,[_d471];
-and.b64 _d473,_d469,281474976710656;setp.ne.b64 _p265,_d473,0;@_p265 bra _L179;setp.eq.b64 _p266,_d475,_d469;mov.pred _p869,0;mov.b64 _d1430,0;@_p266 bra _L180;st.relaxed.gpu.global.u64 [_d474],_d475;
+and.b64 _d473,_d469,281474976710656;setp.ne.b64 _p265,_d473,0;@_p265 bra _L179;setp.eq.b64 _p266,_d475,_d469;mov.pred _p870,0;mov.b64 _d1430,0;@_p266 bra _L180;st.relaxed.gpu.global.u64 [_d474],_d475;
 mov.b64 _d1429,_d475;_L179: cvt.u32.u64 _r737,_d1429;cvt.u32.u64 _r738,_d469;sub.s32 _r739,_r737,_r738;and.b32 _r740,_r739,65535;min.u32 _r741,_r740,512;shr.u32 _r742,_r737,16;shr.u64 _d476,_d469,16;
 cvt.u32.u64 _r743,_d476;sub.s32 _r744,_r742,_r743;and.b32 _r745,_r744,65535;min.u32 _r746,_r745,8;setp.lt.u32 _p267,_r740,513;setp.lt.u32 _p268,_r745,9;{ .reg .b32 tmp; mov.b64 {tmp,_r747},_d1429; }
 { .reg .b32 tmp; mov.b64 {tmp,_r748},_d469; }sub.s32 _r749,_r747,_r748;and.b32 _r750,_r749,65535;min.u32 _r751,_r750,512;cvt.u64.u32 _d477,_r751;shl.b64 _d478,_d477,32;selp.b64 _d479,_d478,0,_p268;
 selp.b64 _d480,_d479,0,_p267;cvt.u64.u32 _d481,_r741;add.s64 _d482,_d469,_d481;and.b64 _d483,_d482,65535;cvt.u64.u32 _d484,_r746;add.s64 _d485,_d476,_d484;shl.b64 _d486,_d485,16;
 and.b64 _d487,_d486,4294901760;or.b64 _d488,_d487,_d483;add.s64 _d489,_d480,_d469;and.b64 _d490,_d489,281470681743360;or.b64 _d491,_d488,_d490;setp.eq.b64 _p269,_d491,_d1429;
-or.b64 _d492,_d491,281474976710656;selp.b64 _d1430,_d491,_d492,_p269;mov.pred _p869,-1;_L180: mov.pred _p870,-1;mov.b32 _r76,_r81;@_p869 bra _L177;mov.u64 _d493,%%globaltimer;shr.u64 _d496,_d493,18;
+or.b64 _d492,_d491,281474976710656;selp.b64 _d1430,_d491,_d492,_p269;mov.pred _p870,-1;_L180: mov.pred _p871,-1;mov.b32 _r76,_r81;@_p870 bra _L177;mov.u64 _d493,%%globaltimer;shr.u64 _d496,_d493,18;
 cvt.u32.u64 _r752,_d496;add.s64 _d494,_d49,44;st.relaxed.gpu.global.u32 [_d494],_r752;ld.relaxed.gpu.global.u32 _r753,[_d49];add.s32 _r754,_r753,1;ld.b64 _d497,[_d49+24];add.s64 _d495,_d497,384;
-st.relaxed.sys.global.u32 [_d495],_r754;st.release.gpu.global.u32 [_d49],_r754;_L178: ld.relaxed.gpu.global.u32 _r77,[_d49];mov.b32 _r76,_r81;mov.b64 _d1430,0;mov.pred _p870,_p261;_L177:
-not.pred _p270,_p870;@_p270 bra _L166;or.b64 _d1427,_d1430,-9223372036854775808;bra.uni _L165;_L163: cvt.u64.u32 _d1427,_r1955;_L165: setp.eq.b64 _p272,_d1423,0;@_p272 bra _L181;
+st.relaxed.sys.global.u32 [_d495],_r754;st.release.gpu.global.u32 [_d49],_r754;_L178: ld.relaxed.gpu.global.u32 _r77,[_d49];mov.b32 _r76,_r81;mov.b64 _d1430,0;mov.pred _p871,_p261;_L177:
+not.pred _p270,_p871;@_p270 bra _L166;or.b64 _d1427,_d1430,-9223372036854775808;bra.uni _L165;_L163: cvt.u64.u32 _d1427,_r1956;_L165: setp.eq.b64 _p272,_d1423,0;@_p272 bra _L181;
 mov.u64 _d500,%%globaltimer;shr.u64 _d503,_d500,18;cvt.u32.u64 _r756,_d503;add.s64 _d501,_d1423,44;st.relaxed.gpu.global.u32 [_d501],_r756;ld.relaxed.gpu.global.u32 _r757,[_d1423];
 add.s32 _r758,_r757,1;ld.b64 _d504,[_d1423+24];add.s64 _d502,_d504,384;st.relaxed.sys.global.u32 [_d502],_r758;st.release.gpu.global.u32 [_d1423],_r758;_L181: setp.eq.b64 _p273,_d1427,0;
-mov.b32 _r1968,0;@_p273 bra _L182;setp.gt.u64 _p274,_d1427,4611686018427387903;cvt.u32.u64 _r1905,_d1427;@_p274 bra _L183;bra.uni _L184;_L183: and.b64 _d507,_d1427,4611686018427387904;
-setp.eq.b64 _p275,_d507,0;add.s64 _d508,_d42,16;selp.b64 _d509,_d43,_d508,_p275;ld.b64 _d570,[_d509];add.s64 _d506,_d570,8;ld.relaxed.gpu.global.u64 _d505,[_d506];shr.u32 _r759,_r1905,16;
-shr.u64 _d510,_d505,16;cvt.u32.u64 _r82,_d510;sub.s32 _r760,_r759,_r82;and.b32 _r83,_r760,65535;setp.eq.b32 _p276,_r83,0;@_p276 bra _L185;mov.b32 _r1956,0;bra.uni _L186;_L187: add.s32 _r1956,_r1956,1;
-setp.ne.b32 _p288,_r1956,_r83;@_p288 bra _L186;bra.uni _L185;_L186: .pragma "nounroll";ld.b32 _r769,[_d570+4];and.b32 _r770,_r82,65535;add.s32 _r771,_r1956,_r770;add.s32 _r772,_r769,2147483647;
+mov.b32 _r1969,0;@_p273 bra _L182;setp.gt.u64 _p274,_d1427,4611686018427387903;cvt.u32.u64 _r1906,_d1427;@_p274 bra _L183;bra.uni _L184;_L183: and.b64 _d507,_d1427,4611686018427387904;
+setp.eq.b64 _p275,_d507,0;add.s64 _d508,_d42,16;selp.b64 _d509,_d43,_d508,_p275;ld.b64 _d570,[_d509];add.s64 _d506,_d570,8;ld.relaxed.gpu.global.u64 _d505,[_d506];shr.u32 _r759,_r1906,16;
+shr.u64 _d510,_d505,16;cvt.u32.u64 _r82,_d510;sub.s32 _r760,_r759,_r82;and.b32 _r83,_r760,65535;setp.eq.b32 _p276,_r83,0;@_p276 bra _L185;mov.b32 _r1957,0;bra.uni _L186;_L187: add.s32 _r1957,_r1957,1;
+setp.ne.b32 _p288,_r1957,_r83;@_p288 bra _L186;bra.uni _L185;_L186: .pragma "nounroll";ld.b32 _r769,[_d570+4];and.b32 _r770,_r82,65535;add.s32 _r771,_r1957,_r770;add.s32 _r772,_r769,2147483647;
 and.b32 _r773,_r772,_r771;add.s32 _r774,_r773,_r769;ld.b64 _d513,[_d570+32];mul.wide.u32 _d514,_r774,32;add.s64 _d511,_d513,_d514;ld.global.v4.u32 {_r761,_r762,_r763,_r764},[_d511];
 add.s64 _d512,_d511,16;ld.global.v4.u32 {_r765,_r766,_r767,_r768},[_d512];cvt.u64.u32 _d515,_r762;shl.b64 _d516,_d515,32;cvt.u64.u32 _d517,_r761;or.b64 _d51,_d516,_d517;cvt.u64.u32 _d518,_r764;
-shl.b64 _d519,_d518,32;cvt.u64.u32 _d520,_r763;or.b64 _d52,_d519,_d520;neg.s32 _r775,_r761;and.b32 _r776,_r775,15;min.u32 _r84,_r765,_r776;sub.s32 _r85,_r765,_r84;and.b32 _r1960,_r85,-16;
+shl.b64 _d519,_d518,32;cvt.u64.u32 _d520,_r763;or.b64 _d52,_d519,_d520;neg.s32 _r775,_r761;and.b32 _r776,_r775,15;min.u32 _r84,_r765,_r776;sub.s32 _r85,_r765,_r84;and.b32 _r1961,_r85,-16;
 or.b32 _r777,_r761,_r763;or.b32 _r86,_r777,_r765;and.b32 _r778,_r86,7;setp.ne.b32 _p277,_r778,0;@_p277 bra _L188;bra.uni _L189;_L188: and.b32 _r779,_r86,3;setp.eq.b32 _p278,_r779,0;
-setp.eq.b32 _p862,_r765,_r1960;@_p278 bra _L190;@_p862 bra _L191;sub.s32 _r88,_r765,_r1960;mov.b32 _r1958,0;_L192: .pragma "nounroll";setp.lt.u32 _p279,_r1958,_r84;selp.b32 _r781,0,_r1960,_p279;
-add.s32 _r782,_r781,_r1958;cvt.u64.u32 _d523,_r782;add.s64 _d522,_d51,_d523;add.s64 _d521,_d52,_d523;ld.global.u8 _r780,[_d521];st.global.u8 [_d522],_r780;add.s32 _r1958,_r1958,1;
-setp.eq.b32 _p280,_r88,_r1958;@_p280 bra _L191;bra.uni _L192;_L189: setp.eq.b32 _p283,_r765,_r1960;@_p283 bra _L191;sub.s32 _r87,_r765,_r1960;mov.b32 _r1957,0;_L193: .pragma "nounroll";
-setp.lt.u32 _p284,_r1957,_r84;selp.b32 _r786,0,_r1960,_p284;add.s32 _r787,_r786,_r1957;cvt.u64.u32 _d530,_r787;add.s64 _d529,_d51,_d530;add.s64 _d528,_d52,_d530;ld.global.u64 _d527,[_d528];
-st.global.u64 [_d529],_d527;add.s32 _r1957,_r1957,8;setp.lt.u32 _p285,_r1957,_r87;@_p285 bra _L193;bra.uni _L191;_L190: @_p862 bra _L191;sub.s32 _r89,_r765,_r1960;mov.b32 _r1959,0;_L194:
-.pragma "nounroll";setp.lt.u32 _p281,_r1959,_r84;selp.b32 _r784,0,_r1960,_p281;add.s32 _r785,_r784,_r1959;cvt.u64.u32 _d526,_r785;add.s64 _d525,_d51,_d526;add.s64 _d524,_d52,_d526;
-ld.global.u32 _r783,[_d524];st.global.u32 [_d525],_r783;add.s32 _r1959,_r1959,4;setp.lt.u32 _p282,_r1959,_r89;@_p282 bra _L194;_L191: setp.lt.s32 _p286,_r85,16;@_p286 bra _L187;cvt.u64.u32 _d531,_r84;
+setp.eq.b32 _p863,_r765,_r1961;@_p278 bra _L190;@_p863 bra _L191;sub.s32 _r88,_r765,_r1961;mov.b32 _r1959,0;_L192: .pragma "nounroll";setp.lt.u32 _p279,_r1959,_r84;selp.b32 _r781,0,_r1961,_p279;
+add.s32 _r782,_r781,_r1959;cvt.u64.u32 _d523,_r782;add.s64 _d522,_d51,_d523;add.s64 _d521,_d52,_d523;ld.global.u8 _r780,[_d521];st.global.u8 [_d522],_r780;add.s32 _r1959,_r1959,1;
+setp.eq.b32 _p280,_r88,_r1959;@_p280 bra _L191;bra.uni _L192;_L189: setp.eq.b32 _p283,_r765,_r1961;@_p283 bra _L191;sub.s32 _r87,_r765,_r1961;mov.b32 _r1958,0;_L193: .pragma "nounroll";
+setp.lt.u32 _p284,_r1958,_r84;selp.b32 _r786,0,_r1961,_p284;add.s32 _r787,_r786,_r1958;cvt.u64.u32 _d530,_r787;add.s64 _d529,_d51,_d530;add.s64 _d528,_d52,_d530;ld.global.u64 _d527,[_d528];
+st.global.u64 [_d529],_d527;add.s32 _r1958,_r1958,8;setp.lt.u32 _p285,_r1958,_r87;@_p285 bra _L193;bra.uni _L191;_L190: @_p863 bra _L191;sub.s32 _r89,_r765,_r1961;mov.b32 _r1960,0;_L194:
+.pragma "nounroll";setp.lt.u32 _p281,_r1960,_r84;selp.b32 _r784,0,_r1961,_p281;add.s32 _r785,_r784,_r1960;cvt.u64.u32 _d526,_r785;add.s64 _d525,_d51,_d526;add.s64 _d524,_d52,_d526;
+ld.global.u32 _r783,[_d524];st.global.u32 [_d525],_r783;add.s32 _r1960,_r1960,4;setp.lt.u32 _p282,_r1960,_r89;@_p282 bra _L194;_L191: setp.lt.s32 _p286,_r85,16;@_p286 bra _L187;cvt.u64.u32 _d531,_r84;
 add.s64 _d1432,_d52,_d531;add.s64 _d1431,_d51,_d531;_L195: .pragma "nounroll";ld.global.v4.u32 {_r788,_r789,_r790,_r791},[_d1432];add.s64 _d1432,_d1432,16;
-st.global.v4.u32 [_d1431],{_r788,_r789,_r790,_r791};add.s64 _d1431,_d1431,16;add.s32 _r1960,_r1960,-16;setp.gt.s32 _p287,_r1960,0;@_p287 bra _L195;bra.uni _L187;_L185:
-and.b64 _d50,_d1427,4611686018427387903;mov.b32 _r792,0;mov.b32 _r1961,_r792;bra.uni _L196;_L197: st.global.u64 [_d54],_d53;_L198: add.s32 _r1961,_r1961,1;setp.lt.u32 _p296,_r1961,_r91;
-@_p296 bra _L196;bra.uni _L199;_L196: .pragma "nounroll";cvt.u32.u64 _r90,_d505;sub.s32 _r793,_r1905,_r90;and.b32 _r91,_r793,65535;setp.ge.u32 _p289,_r1961,_r91;mov.b64 _d53,0;mov.b64 _d54,_d53;
-mov.b32 _r1962,_r792;@_p289 bra _L200;and.b32 _r801,_r90,65535;add.s32 _r802,_r1961,_r801;ld.b32 _r803,[_d570+4];add.s32 _r804,_r803,2147483647;and.b32 _r805,_r804,_r802;ld.b64 _d534,[_d570+32];
-mul.wide.u32 _d535,_r805,32;add.s64 _d532,_d534,_d535;ld.global.v4.u32 {_r794,_r795,_r796,_r797},[_d532];add.s64 _d533,_d532,16;ld.global.v4.u32 {_r1962,_r798,_r799,_r800},[_d533];
+st.global.v4.u32 [_d1431],{_r788,_r789,_r790,_r791};add.s64 _d1431,_d1431,16;add.s32 _r1961,_r1961,-16;setp.gt.s32 _p287,_r1961,0;@_p287 bra _L195;bra.uni _L187;_L185:
+and.b64 _d50,_d1427,4611686018427387903;mov.b32 _r792,0;mov.b32 _r1962,_r792;bra.uni _L196;_L197: st.global.u64 [_d54],_d53;_L198: add.s32 _r1962,_r1962,1;setp.lt.u32 _p296,_r1962,_r91;
+@_p296 bra _L196;bra.uni _L199;_L196: .pragma "nounroll";cvt.u32.u64 _r90,_d505;sub.s32 _r793,_r1906,_r90;and.b32 _r91,_r793,65535;setp.ge.u32 _p289,_r1962,_r91;mov.b64 _d53,0;mov.b64 _d54,_d53;
+mov.b32 _r1963,_r792;@_p289 bra _L200;and.b32 _r801,_r90,65535;add.s32 _r802,_r1962,_r801;ld.b32 _r803,[_d570+4];add.s32 _r804,_r803,2147483647;and.b32 _r805,_r804,_r802;ld.b64 _d534,[_d570+32];
+mul.wide.u32 _d535,_r805,32;add.s64 _d532,_d534,_d535;ld.global.v4.u32 {_r794,_r795,_r796,_r797},[_d532];add.s64 _d533,_d532,16;ld.global.v4.u32 {_r1963,_r798,_r799,_r800},[_d533];
 cvt.u64.u32 _d536,_r795;shl.b64 _d537,_d536,32;cvt.u64.u32 _d538,_r794;or.b64 _d54,_d537,_d538;cvt.u64.u32 _d539,_r797;shl.b64 _d540,_d539,32;cvt.u64.u32 _d541,_r796;or.b64 _d53,_d540,_d541;_L200:
-setp.eq.b32 _p290,_r1962,4;@_p290 bra _L201;setp.ne.b32 _p291,_r1962,8;@_p291 bra _L202;and.b64 _d543,_d54,7;setp.ne.b64 _p293,_d543,0;@_p293 bra _L202;bra.uni _L197;_L201: and.b64 _d542,_d54,3;
-setp.eq.b64 _p292,_d542,0;@_p292 bra _L203;_L202: setp.eq.b32 _p294,_r1962,0;@_p294 bra _L198;cvt.u64.u32 _d1433,_r1962;_L204: .pragma "nounroll";cvt.u32.u64 _r807,_d53;st.global.u8 [_d54],_r807;
+setp.eq.b32 _p290,_r1963,4;@_p290 bra _L201;setp.ne.b32 _p291,_r1963,8;@_p291 bra _L202;and.b64 _d543,_d54,7;setp.ne.b64 _p293,_d543,0;@_p293 bra _L202;bra.uni _L197;_L201: and.b64 _d542,_d54,3;
+setp.eq.b64 _p292,_d542,0;@_p292 bra _L203;_L202: setp.eq.b32 _p294,_r1963,0;@_p294 bra _L198;cvt.u64.u32 _d1433,_r1963;_L204: .pragma "nounroll";cvt.u32.u64 _r807,_d53;st.global.u8 [_d54],_r807;
 add.s64 _d54,_d54,1;shr.u64 _d53,_d53,8;add.s64 _d1433,_d1433,-1;setp.ne.b64 _p295,_d1433,0;@_p295 bra _L204;bra.uni _L198;_L203: cvt.u32.u64 _r806,_d53;st.global.u32 [_d54],_r806;bra.uni _L198;_L199:
-{ .reg .b32 tmp; mov.b64 {tmp,_r808},_d1427; }{ .reg .b32 tmp; mov.b64 {tmp,_r809},_d505; }sub.s32 _r810,_r808,_r809;and.b32 _r1964,_r810,65535;setp.eq.b32 _p297,_r1964,0;@_p297 bra _L205;
-shr.u64 _d55,_d505,32;cvt.u32.u64 _r811,_d55;and.b32 _r1963,_r811,65535;bra.uni _L206;_L207: add.s32 _r1964,_r1964,-1;add.s32 _r1963,_r1963,1;setp.eq.b32 _p307,_r1964,0;@_p307 bra _L205;_L206:
-.pragma "nounroll";ld.b32 _r820,[_d570+4];shl.b32 _r821,_r820,1;add.s32 _r822,_r820,2147483647;and.b32 _r823,_r822,_r1963;add.s32 _r824,_r823,_r821;ld.b64 _d546,[_d570+32];mul.wide.u32 _d547,_r824,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r808},_d1427; }{ .reg .b32 tmp; mov.b64 {tmp,_r809},_d505; }sub.s32 _r810,_r808,_r809;and.b32 _r1965,_r810,65535;setp.eq.b32 _p297,_r1965,0;@_p297 bra _L205;
+shr.u64 _d55,_d505,32;cvt.u32.u64 _r811,_d55;and.b32 _r1964,_r811,65535;bra.uni _L206;_L207: add.s32 _r1965,_r1965,-1;add.s32 _r1964,_r1964,1;setp.eq.b32 _p307,_r1965,0;@_p307 bra _L205;_L206:
+.pragma "nounroll";ld.b32 _r820,[_d570+4];shl.b32 _r821,_r820,1;add.s32 _r822,_r820,2147483647;and.b32 _r823,_r822,_r1964;add.s32 _r824,_r823,_r821;ld.b64 _d546,[_d570+32];mul.wide.u32 _d547,_r824,32;
 add.s64 _d544,_d546,_d547;ld.global.v4.u32 {_r812,_r813,_r814,_r815},[_d544];add.s64 _d545,_d544,16;ld.global.v4.u32 {_r816,_r817,_r818,_r819},[_d545];cvt.u64.u32 _d61,_r818;and.b64 _d557,_d61,4;
 setp.ne.b64 _p300,_d557,0;@_p300 bra _L208;fence.acq_rel.gpu;bra.uni _L209;_L208: fence.acq_rel.sys;_L209: cvt.u64.u32 _d548,_r813;shl.b64 _d56,_d548,32;cvt.u64.u32 _d57,_r812;cvt.u64.u32 _d549,_r815;
 shl.b64 _d550,_d549,32;cvt.u64.u32 _d551,_r814;or.b64 _d58,_d550,_d551;cvt.u64.u32 _d552,_r817;shl.b64 _d553,_d552,32;cvt.u64.u32 _d554,_r816;or.b64 _d59,_d553,_d554;cvt.u64.u32 _d555,_r819;
@@ -4912,105 +4913,105 @@ min.u32 _r728,_r727,8;setp.lt.u32 _p257,_r722,513;setp.lt.u32 _p258,_r727,9;{ .r
 and.b32 _r732,_r731,65535;min.u32 _r733,_r732,512;cvt.u64.u32 _d451,_r733;shl.b64 _d452,_d451,32;selp.b64 _d453,_d452,0,_p258;selp.b64 _d454,_d453,0,_p257;cvt.u64.u32 _d455,_r723;
 add.s64 _d456,_d444,_d455;and.b64 _d457,_d456,65535;cvt.u64.u32 _d458,_r728;add.s64 _d459,_d450,_d458;shl.b64 _d460,_d459,16;and.b64 _d461,_d460,4294901760;or.b64 _d462,_d461,_d457;
 add.s64 _d463,_d454,_d444;and.b64 _d464,_d463,281470681743360;or.b64 _d465,_d462,_d464;setp.eq.b64 _p259,_d465,_d1428;selp.b64 _d466,4611686018427387904,4611967493404098560,_p259;
-or.b64 _d1427,_d466,_d465;bra.uni _L181;_L184: setp.gt.u64 _p310,_d1427,25;selp.b32 _r1968,24,_r1905,_p310;_L182: mov.u64 _d575,%%globaltimer;sub.s64 _d578,_d575,_d428;setp.lt.u64 _p311,_d578,50000;
-@_p311 bra _L219;add.s64 _d577,_d1419,520;atom.relaxed.gpu.global.add.u64 _d576,[_d577],_d578;_L219: setp.eq.b32 _p312,_r1968,0;mov.b32 _r1969,0;@_p312 bra _L220;ld.b64 _d579,[_d1419+184];
-setp.eq.b64 _p313,_d579,0;mov.b32 _r1966,0;mov.b32 _r1965,_r1966;@_p313 bra _L221;ld.relaxed.sys.global.u32 _r1965,[_d579];_L221: ld.b64 _d580,[_d1419+192];ld.b64 _d581,[_d580+8];
-setp.eq.b64 _p314,_d581,0;@_p314 bra _L222;ld.relaxed.sys.global.u32 _r829,[_d581];shl.b32 _r830,_r829,4;and.b32 _r1966,_r830,65520;_L222: ld.acquire.gpu.global.u64 _d582,[_d368];
-cvt.u32.u64 _r831,_d582;add.s32 _r832,_r1965,_r831;shl.b32 _r833,_r832,17;or.b32 _r834,_r833,_r1966;or.b32 _r1967,_r834,65536;xor.b32 _r835,_r1967,_r1939;setp.gt.u32 _p315,_r835,65535;
-@_p315 bra _L223;setp.gt.u32 _p316,_r835,15;or.pred _p317,_p314,_p316;and.b32 _r836,_r1939,15;selp.b32 _r837,1,0,_p317;add.s32 _r838,_r836,_r837;or.b32 _r1967,_r838,_r1967;_L223:
-shr.u32 _r839,_r1967,3;and.b32 _r840,_r839,1;setp.ne.b32 _p318,_r840,0;setp.ne.b32 _p319,_r1968,6;or.pred _p320,_p319,_p318;ld.b64 _d63,[_d1419+192];@_p320 bra _L224;ld.b64 _d583,[_d63];
-shr.u64 _d1420,_d583,3;mov.b32 _r1939,_r1967;bra.uni _L109;_L140: ld.relaxed.gpu.global.u64 _d1422,[_d368];_L225: .pragma "nounroll";shr.u64 _d40,_d1422,32;setp.ne.b64 _p174,_d40,0;@_p174 bra _L226;
-or.b64 _d383,_d1422,25769803776;atom.release.gpu.global.cas.b64 _d41,[_d368],_d1422,_d383;setp.eq.b64 _p178,_d41,_d1422;mov.b32 _r1952,6;mov.b64 _d1422,_d41;@_p178 bra _L227;bra.uni _L225;_L226:
-cvt.u32.u64 _r568,_d40;setp.gt.u64 _p175,_d1422,111669149695;selp.b32 _r56,24,_r568,_p175;mov.b32 _r1952,7;setp.eq.b32 _p176,_r56,6;@_p176 bra _L227;setp.eq.b32 _p177,_r56,10;@_p177 bra _L227;
-mov.b32 _r1952,_r56;_L227: mov.b64 _d385,4;atom.relaxed.gpu.global.or.b64 _d384,[_d1419],_d385;bra.uni _L110;_L224: ld.b64 _d584,[_d63+96];setp.eq.b64 _p321,_d584,0;@_p321 bra _L228;
+or.b64 _d1427,_d466,_d465;bra.uni _L181;_L184: setp.gt.u64 _p310,_d1427,25;selp.b32 _r1969,24,_r1906,_p310;_L182: mov.u64 _d575,%%globaltimer;sub.s64 _d578,_d575,_d428;setp.lt.u64 _p311,_d578,50000;
+@_p311 bra _L219;add.s64 _d577,_d1419,520;atom.relaxed.gpu.global.add.u64 _d576,[_d577],_d578;_L219: setp.eq.b32 _p312,_r1969,0;mov.b32 _r1970,0;@_p312 bra _L220;ld.b64 _d579,[_d1419+184];
+setp.eq.b64 _p313,_d579,0;mov.b32 _r1967,0;mov.b32 _r1966,_r1967;@_p313 bra _L221;ld.relaxed.sys.global.u32 _r1966,[_d579];_L221: ld.b64 _d580,[_d1419+192];ld.b64 _d581,[_d580+8];
+setp.eq.b64 _p314,_d581,0;@_p314 bra _L222;ld.relaxed.sys.global.u32 _r829,[_d581];shl.b32 _r830,_r829,4;and.b32 _r1967,_r830,65520;_L222: ld.acquire.gpu.global.u64 _d582,[_d368];
+cvt.u32.u64 _r831,_d582;add.s32 _r832,_r1966,_r831;shl.b32 _r833,_r832,17;or.b32 _r834,_r833,_r1967;or.b32 _r1968,_r834,65536;xor.b32 _r835,_r1968,_r1940;setp.gt.u32 _p315,_r835,65535;
+@_p315 bra _L223;setp.gt.u32 _p316,_r835,15;or.pred _p317,_p314,_p316;and.b32 _r836,_r1940,15;selp.b32 _r837,1,0,_p317;add.s32 _r838,_r836,_r837;or.b32 _r1968,_r838,_r1968;_L223:
+shr.u32 _r839,_r1968,3;and.b32 _r840,_r839,1;setp.ne.b32 _p318,_r840,0;setp.ne.b32 _p319,_r1969,6;or.pred _p320,_p319,_p318;ld.b64 _d63,[_d1419+192];@_p320 bra _L224;ld.b64 _d583,[_d63];
+shr.u64 _d1420,_d583,3;mov.b32 _r1940,_r1968;bra.uni _L109;_L140: ld.relaxed.gpu.global.u64 _d1422,[_d368];_L225: .pragma "nounroll";shr.u64 _d40,_d1422,32;setp.ne.b64 _p174,_d40,0;@_p174 bra _L226;
+or.b64 _d383,_d1422,25769803776;atom.release.gpu.global.cas.b64 _d41,[_d368],_d1422,_d383;setp.eq.b64 _p178,_d41,_d1422;mov.b32 _r1953,6;mov.b64 _d1422,_d41;@_p178 bra _L227;bra.uni _L225;_L226:
+cvt.u32.u64 _r568,_d40;setp.gt.u64 _p175,_d1422,111669149695;selp.b32 _r56,24,_r568,_p175;mov.b32 _r1953,7;setp.eq.b32 _p176,_r56,6;@_p176 bra _L227;setp.eq.b32 _p177,_r56,10;@_p177 bra _L227;
+mov.b32 _r1953,_r56;_L227: mov.b64 _d385,4;atom.relaxed.gpu.global.or.b64 _d384,[_d1419],_d385;bra.uni _L110;_L224: ld.b64 _d584,[_d63+96];setp.eq.b64 _p321,_d584,0;@_p321 bra _L228;
 add.s64 _d585,_d63,104;mov.b32 _r842,1;atom.relaxed.gpu.global.add.u32 _r841,[_d585],_r842;add.s32 _r92,_r841,1;and.b32 _r93,_r92,15;shl.b32 _r844,_r842,_r93;add.s64 _d599,_d63,108;
 atom.acquire.gpu.global.or.b32 _r843,[_d599],_r844;and.b32 _r845,_r844,_r843;setp.ne.b32 _p322,_r845,0;@_p322 bra _L228;ld.b64 _d600,[_d63+96];mul.wide.u32 _d601,_r93,64;add.s64 _d586,_d600,_d601;
 mov.b64 _d587,0;st.relaxed.sys.global.u64 [_d586],_d587;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d588,[_d1419];shr.u64 _d593,_d588,32;ld.acquire.gpu.global.u64 _d589,[_d368];
 and.b64 _d591,_d589,4294967295;add.s64 _d590,_d586,40;st.relaxed.sys.global.u64 [_d590],_d591;add.s64 _d592,_d586,32;st.relaxed.sys.global.u64 [_d592],_d593;add.s64 _d594,_d586,24;
-st.relaxed.sys.global.u64 [_d594],_d587;add.s64 _d595,_d586,16;st.relaxed.sys.global.u64 [_d595],_d1419;shl.b32 _r853,_r1968,16;or.b32 _r854,_r853,774;mov.u32 _r846,%%ctaid.x;mov.u32 _r847,%%ctaid.y;
+st.relaxed.sys.global.u64 [_d594],_d587;add.s64 _d595,_d586,16;st.relaxed.sys.global.u64 [_d595],_d1419;shl.b32 _r853,_r1969,16;or.b32 _r854,_r853,774;mov.u32 _r846,%%ctaid.x;mov.u32 _r847,%%ctaid.y;
 mov.u32 _r848,%%ctaid.z;mov.u32 _r849,%%nctaid.y;mad.lo.s32 _r855,_r849,_r848,_r847;mov.u32 _r850,%%nctaid.x;mad.lo.s32 _r856,_r855,_r850,_r846;cvt.u64.u32 _d602,_r856;shl.b64 _d603,_d602,32;
 cvt.u64.u32 _d604,_r854;or.b64 _d597,_d603,_d604;add.s64 _d596,_d586,8;st.relaxed.sys.global.u64 [_d596],_d597;cvt.u64.u32 _d598,_r92;st.release.sys.global.u64 [_d586],_d598;not.b32 _r852,_r844;
 atom.release.gpu.global.and.b32 _r851,[_d599],_r852;_L228: ld.relaxed.gpu.global.u64 _d1435,[_d368];_L229: .pragma "nounroll";shr.u64 _d64,_d1435,32;setp.ne.b64 _p323,_d64,0;@_p323 bra _L230;
-cvt.u64.u32 _d606,_r1968;shl.b64 _d607,_d606,32;or.b64 _d605,_d1435,_d607;atom.release.gpu.global.cas.b64 _d65,[_d368],_d1435,_d605;setp.eq.b64 _p327,_d65,_d1435;mov.b64 _d1435,_d65;@_p327 bra _L231;
-bra.uni _L229;_L230: cvt.u32.u64 _r857,_d64;setp.gt.u64 _p324,_d1435,111669149695;selp.b32 _r94,24,_r857,_p324;mov.b32 _r1968,7;setp.eq.b32 _p325,_r94,6;@_p325 bra _L231;setp.eq.b32 _p326,_r94,10;
-@_p326 bra _L231;mov.b32 _r1968,_r94;_L231: mov.b64 _d609,4;atom.relaxed.gpu.global.or.b64 _d608,[_d1419],_d609;mov.b32 _r1969,_r1968;_L220: setp.eq.b32 _p328,_r1969,0;selp.b32 _r2071,26,_r1969,_p328;
-and.pred _p329,_p863,_p328;mov.b64 _d1419,_d3;@_p329 bra _L9;_L107: setp.ne.b32 _p330,_r2071,26;@_p330 bra _L6;mov.b64 _d172,%7;mov.b64 _d171,%6;setp.ne.b32 _p331,_r6,0;@_p331 bra _L232;bra.uni _L233;
+cvt.u64.u32 _d606,_r1969;shl.b64 _d607,_d606,32;or.b64 _d605,_d1435,_d607;atom.release.gpu.global.cas.b64 _d65,[_d368],_d1435,_d605;setp.eq.b64 _p327,_d65,_d1435;mov.b64 _d1435,_d65;@_p327 bra _L231;
+bra.uni _L229;_L230: cvt.u32.u64 _r857,_d64;setp.gt.u64 _p324,_d1435,111669149695;selp.b32 _r94,24,_r857,_p324;mov.b32 _r1969,7;setp.eq.b32 _p325,_r94,6;@_p325 bra _L231;setp.eq.b32 _p326,_r94,10;
+@_p326 bra _L231;mov.b32 _r1969,_r94;_L231: mov.b64 _d609,4;atom.relaxed.gpu.global.or.b64 _d608,[_d1419],_d609;mov.b32 _r1970,_r1969;_L220: setp.eq.b32 _p328,_r1970,0;selp.b32 _r2072,26,_r1970,_p328;
+and.pred _p329,_p864,_p328;mov.b64 _d1419,_d3;@_p329 bra _L9;_L107: setp.ne.b32 _p330,_r2072,26;@_p330 bra _L6;mov.b64 _d172,%7;mov.b64 _d171,%6;setp.ne.b32 _p331,_r6,0;@_p331 bra _L232;bra.uni _L233;
 _L232: setp.eq.b64 _p23,_d181,0;add.s64 _d190,_d181,_d170;selp.b64 _d4,0,_d190,_p23;mov.u32 _r1888,%%lanemask_lt; shr.u32 _r1888,_r1888,31;cvt.u64.u32 _d1407,_r1888;or.b64 _d88,_d172,_d1407;
-@_p1 bra _L234;bra.uni _L235;_L234: fence.acq_rel.sys;bra.uni _L236;_L233: cvt.u32.u64 _r4,_d179;mov.b64 _d1436,100000;mov.b32 _r858,0;mov.b32 _r1971,_r858;mov.b32 _r1970,_r858;_L237:
-.pragma "nounroll";mov.u64 _d610,%%globaltimer;ld.b64 _d66,[_d3+192];add.s64 _d67,_d3,208;mov.b64 _d1437,0;mov.b32 _r96,1;mov.pred _p871,0;mov.b32 _r95,_r858;bra.uni _L238;_L239:
+@_p1 bra _L234;bra.uni _L235;_L234: fence.acq_rel.sys;bra.uni _L236;_L233: cvt.u32.u64 _r4,_d179;mov.b64 _d1436,100000;mov.b32 _r858,0;mov.b32 _r1972,_r858;mov.b32 _r1971,_r858;_L237:
+.pragma "nounroll";mov.u64 _d610,%%globaltimer;ld.b64 _d66,[_d3+192];add.s64 _d67,_d3,208;mov.b64 _d1437,0;mov.b32 _r96,1;mov.pred _p872,0;mov.b32 _r95,_r858;bra.uni _L238;_L239:
 mov.u64 _d745,%%globaltimer;shr.u64 _d749,_d745,18;cvt.u32.u64 _r984,_d749;add.s64 _d746,_d747,44;st.relaxed.gpu.global.u32 [_d746],_r984;ld.relaxed.gpu.global.u32 _r985,[_d747];add.s32 _r986,_r985,1;
 ld.b64 _d750,[_d747+24];add.s64 _d748,_d750,384;st.relaxed.sys.global.u32 [_d748],_r986;st.release.gpu.global.u32 [_d747],_r986;and.b64 _d751,_d1438,-9223090561878065152;
-setp.eq.b64 _p409,_d751,-9223090561878065152;selp.b32 _r96,_r986,1,_p409;mov.b64 _d1437,0;mov.b32 _r95,0;mov.b32 _r1971,_r1987;_L238: .pragma "nounroll";add.s64 _d612,_d3,384;
+setp.eq.b64 _p409,_d751,-9223090561878065152;selp.b32 _r96,_r986,1,_p409;mov.b64 _d1437,0;mov.b32 _r95,0;mov.b32 _r1972,_r1988;_L238: .pragma "nounroll";add.s64 _d612,_d3,384;
 ld.relaxed.gpu.global.u64 _d611,[_d612];{ .reg .b32 tmp; mov.b64 {tmp,_r859},_d611; }setp.gt.u64 _p332,_d611,111669149695;selp.b32 _r97,24,_r859,_p332;setp.eq.b32 _p333,_r97,0;@_p333 bra _L240;
-mov.b32 _r1972,7;setp.eq.b32 _p334,_r97,10;@_p334 bra _L241;setp.ne.b32 _p335,_r97,6;@_p335 bra _L242;bra.uni _L241;_L242: mov.b32 _r1972,_r97;bra.uni _L241;_L240: mov.b32 _r1972,26;_L241:
-setp.eq.b32 _p336,_r1972,26;mov.b32 _r1987,_r1971;@_p336 bra _L243;bra.uni _L244;_L243: add.s64 _d613,_d3,532;ld.relaxed.gpu.global.u32 _r1973,[_d613];_L245: .pragma "nounroll";
-setp.eq.b32 _p337,_r1973,-1;mov.b32 _r1972,26;mov.b32 _r1987,_r1971;@_p337 bra _L244;not.b32 _r861,_r1973;add.s32 _r862,_r861,-1;and.b32 _r863,_r1973,_r862;popc.b32 _r1987,_r863;mov.b32 _r864,1;
-shl.b32 _r860,_r864,_r1987;atom.acquire.gpu.global.or.b32 _r1973,[_d613],_r860;and.b32 _r865,_r1973,_r860;setp.ne.b32 _p338,_r865,0;mov.b32 _r1972,0;@_p338 bra _L245;_L244: setp.eq.b32 _p339,_r1972,26;
-@_p339 bra _L246;bra.uni _L247;_L246: mov.b64 _d1438,6;mov.pred _p340,-1;not.pred _p341,_p871;mov.pred _p871,_p340;@_p341 bra _L248;bra.uni _L249;_L248: mov.u64 _d614,%%globaltimer;
-sub.s64 _d68,_d614,_d610;setp.ge.u64 _p871,_d68,_d1436;min.u64 _d615,_d1436,3000;setp.gt.u64 _p342,_d615,_d68;@_p342 bra _L250;shr.u64 _d616,_d614,17;cvt.u32.u64 _r866,_d616;or.b32 _r870,_r866,1;
+mov.b32 _r1973,7;setp.eq.b32 _p334,_r97,10;@_p334 bra _L241;setp.ne.b32 _p335,_r97,6;@_p335 bra _L242;bra.uni _L241;_L242: mov.b32 _r1973,_r97;bra.uni _L241;_L240: mov.b32 _r1973,26;_L241:
+setp.eq.b32 _p336,_r1973,26;mov.b32 _r1988,_r1972;@_p336 bra _L243;bra.uni _L244;_L243: add.s64 _d613,_d3,532;ld.relaxed.gpu.global.u32 _r1974,[_d613];_L245: .pragma "nounroll";
+setp.eq.b32 _p337,_r1974,-1;mov.b32 _r1973,26;mov.b32 _r1988,_r1972;@_p337 bra _L244;not.b32 _r861,_r1974;add.s32 _r862,_r861,-1;and.b32 _r863,_r1974,_r862;popc.b32 _r1988,_r863;mov.b32 _r864,1;
+shl.b32 _r860,_r864,_r1988;atom.acquire.gpu.global.or.b32 _r1974,[_d613],_r860;and.b32 _r865,_r1974,_r860;setp.ne.b32 _p338,_r865,0;mov.b32 _r1973,0;@_p338 bra _L245;_L244: setp.eq.b32 _p339,_r1973,26;
+@_p339 bra _L246;bra.uni _L247;_L246: mov.b64 _d1438,6;mov.pred _p340,-1;not.pred _p341,_p872;mov.pred _p872,_p340;@_p341 bra _L248;bra.uni _L249;_L248: mov.u64 _d614,%%globaltimer;
+sub.s64 _d68,_d614,_d610;setp.ge.u64 _p872,_d68,_d1436;min.u64 _d615,_d1436,3000;setp.gt.u64 _p342,_d615,_d68;@_p342 bra _L250;shr.u64 _d616,_d614,17;cvt.u32.u64 _r866,_d616;or.b32 _r870,_r866,1;
 add.s64 _d617,_d66,32;ld.relaxed.gpu.global.u32 _r869,[_d617];sub.s32 _r867,_r869,_r870;setp.lt.u32 _p343,_r867,3;@_p343 bra _L251;setp.ne.b32 _p344,_r869,0;@_p344 bra _L252;bra.uni _L253;_L252:
-atom.relaxed.gpu.global.cas.b32 _r868,[_d617],_r869,_r870;setp.eq.b32 _p345,_r868,_r869;@_p345 bra _L253;bra.uni _L251;_L253: ld.b64 _d69,[_d66+24];setp.eq.b64 _p346,_d69,0;mov.pred _p872,0;
-@_p346 bra _L254;ld.relaxed.sys.global.u32 _r871,[_d69];setp.ne.b32 _p872,_r871,0;_L254: setp.eq.b32 _p347,_r869,0;xor.pred _p348,_p347,_p872;not.pred _p349,_p348;@_p349 bra _L255;
-selp.b32 _r872,0,_r870,_p872;st.relaxed.gpu.global.u32 [_d617],_r872;_L255: mov.b64 _d1438,10;@_p872 bra _L249;_L251: setp.eq.b64 _p350,_d1437,0;@_p350 bra _L256;_L257: setp.eq.b64 _p354,_d1437,0;
+atom.relaxed.gpu.global.cas.b32 _r868,[_d617],_r869,_r870;setp.eq.b32 _p345,_r868,_r869;@_p345 bra _L253;bra.uni _L251;_L253: ld.b64 _d69,[_d66+24];setp.eq.b64 _p346,_d69,0;mov.pred _p873,0;
+@_p346 bra _L254;ld.relaxed.sys.global.u32 _r871,[_d69];setp.ne.b32 _p873,_r871,0;_L254: setp.eq.b32 _p347,_r869,0;xor.pred _p348,_p347,_p873;not.pred _p349,_p348;@_p349 bra _L255;
+selp.b32 _r872,0,_r870,_p873;st.relaxed.gpu.global.u32 [_d617],_r872;_L255: mov.b64 _d1438,10;@_p873 bra _L249;_L251: setp.eq.b64 _p350,_d1437,0;@_p350 bra _L256;_L257: setp.eq.b64 _p354,_d1437,0;
 @_p354 bra _L258;add.s64 _d622,_d1437,8;ld.relaxed.gpu.global.u64 _d621,[_d622];add.s64 _d625,_d1437,16;ld.relaxed.gpu.global.u64 _d1439,[_d625];ld.b64 _d623,[_d1437+24];
 ld.acquire.sys.global.u64 _d626,[_d623];and.b64 _d624,_d621,281474976710656;setp.ne.b64 _p355,_d624,0;@_p355 bra _L259;setp.eq.b64 _p356,_d626,_d621;@_p356 bra _L258;bra.uni _L260;_L258:
-ld.b64 _d70,[_d67];setp.eq.b64 _p360,_d70,0;@_p360 bra _L250;shr.u64 _d644,_d68,18;cvt.u32.u64 _r98,_d644;setp.eq.b32 _p362,_r95,_r98;mov.pred _p361,0;mov.b64 _d1441,0;mov.pred _p874,_p361;
+ld.b64 _d70,[_d67];setp.eq.b64 _p360,_d70,0;@_p360 bra _L250;shr.u64 _d644,_d68,18;cvt.u32.u64 _r98,_d644;setp.eq.b32 _p362,_r95,_r98;mov.pred _p361,0;mov.b64 _d1441,0;mov.pred _p875,_p361;
 @_p362 bra _L261;and.b32 _r892,_r96,1;setp.ne.b32 _p363,_r892,0;@_p363 bra _L262;or.b32 _r894,_r96,1;atom.acquire.gpu.global.cas.b32 _r893,[_d70],_r96,_r894;setp.ne.b32 _p364,_r893,_r96;
 @_p364 bra _L262;ld.b64 _d649,[_d70+24];add.s64 _d645,_d649,384;st.relaxed.sys.global.u32 [_d645],_r894;add.s64 _d647,_d70,8;ld.relaxed.gpu.global.u64 _d646,[_d647];add.s64 _d651,_d70,16;
 ld.relaxed.gpu.global.u64 _d1440,[_d651];ld.b64 _d648,[_d70+24];ld.acquire.sys.global.u64 _d652,[_d648];and.b64 _d650,_d646,281474976710656;setp.ne.b64 _p365,_d650,0;@_p365 bra _L263;
-setp.eq.b64 _p366,_d652,_d646;mov.pred _p873,0;mov.b64 _d1441,0;@_p366 bra _L264;st.relaxed.gpu.global.u64 [_d651],_d652;mov.b64 _d1440,_d652;_L263: cvt.u32.u64 _r895,_d1440;cvt.u32.u64 _r896,_d646;
+setp.eq.b64 _p366,_d652,_d646;mov.pred _p874,0;mov.b64 _d1441,0;@_p366 bra _L264;st.relaxed.gpu.global.u64 [_d651],_d652;mov.b64 _d1440,_d652;_L263: cvt.u32.u64 _r895,_d1440;cvt.u32.u64 _r896,_d646;
 sub.s32 _r897,_r895,_r896;and.b32 _r898,_r897,65535;min.u32 _r899,_r898,512;shr.u32 _r900,_r895,16;shr.u64 _d653,_d646,16;cvt.u32.u64 _r901,_d653;sub.s32 _r902,_r900,_r901;and.b32 _r903,_r902,65535;
 min.u32 _r904,_r903,8;setp.lt.u32 _p367,_r898,513;setp.lt.u32 _p368,_r903,9;{ .reg .b32 tmp; mov.b64 {tmp,_r905},_d1440; }{ .reg .b32 tmp; mov.b64 {tmp,_r906},_d646; }sub.s32 _r907,_r905,_r906;
 and.b32 _r908,_r907,65535;min.u32 _r909,_r908,512;cvt.u64.u32 _d654,_r909;shl.b64 _d655,_d654,32;selp.b64 _d656,_d655,0,_p368;selp.b64 _d657,_d656,0,_p367;cvt.u64.u32 _d658,_r899;
 add.s64 _d659,_d646,_d658;and.b64 _d660,_d659,65535;cvt.u64.u32 _d661,_r904;add.s64 _d662,_d653,_d661;shl.b64 _d663,_d662,16;and.b64 _d664,_d663,4294901760;or.b64 _d665,_d664,_d660;
 add.s64 _d666,_d657,_d646;and.b64 _d667,_d666,281470681743360;or.b64 _d668,_d665,_d667;setp.eq.b64 _p369,_d668,_d1440;or.b64 _d669,_d668,281474976710656;selp.b64 _d1441,_d668,_d669,_p369;
-mov.pred _p873,-1;_L264: mov.pred _p874,-1;mov.b32 _r95,_r98;@_p873 bra _L261;mov.u64 _d670,%%globaltimer;shr.u64 _d673,_d670,18;cvt.u32.u64 _r910,_d673;add.s64 _d671,_d70,44;
+mov.pred _p874,-1;_L264: mov.pred _p875,-1;mov.b32 _r95,_r98;@_p874 bra _L261;mov.u64 _d670,%%globaltimer;shr.u64 _d673,_d670,18;cvt.u32.u64 _r910,_d673;add.s64 _d671,_d70,44;
 st.relaxed.gpu.global.u32 [_d671],_r910;ld.relaxed.gpu.global.u32 _r911,[_d70];add.s32 _r912,_r911,1;ld.b64 _d674,[_d70+24];add.s64 _d672,_d674,384;st.relaxed.sys.global.u32 [_d672],_r912;
-st.release.gpu.global.u32 [_d70],_r912;_L262: ld.relaxed.gpu.global.u32 _r96,[_d70];mov.b32 _r95,_r98;mov.b64 _d1441,0;mov.pred _p874,_p361;_L261: not.pred _p370,_p874;@_p370 bra _L250;
-or.b64 _d1438,_d1441,-9223372036854775808;bra.uni _L249;_L247: cvt.u64.u32 _d1438,_r1972;_L249: setp.eq.b64 _p372,_d1437,0;@_p372 bra _L265;mov.u64 _d677,%%globaltimer;shr.u64 _d680,_d677,18;
+st.release.gpu.global.u32 [_d70],_r912;_L262: ld.relaxed.gpu.global.u32 _r96,[_d70];mov.b32 _r95,_r98;mov.b64 _d1441,0;mov.pred _p875,_p361;_L261: not.pred _p370,_p875;@_p370 bra _L250;
+or.b64 _d1438,_d1441,-9223372036854775808;bra.uni _L249;_L247: cvt.u64.u32 _d1438,_r1973;_L249: setp.eq.b64 _p372,_d1437,0;@_p372 bra _L265;mov.u64 _d677,%%globaltimer;shr.u64 _d680,_d677,18;
 cvt.u32.u64 _r914,_d680;add.s64 _d678,_d1437,44;st.relaxed.gpu.global.u32 [_d678],_r914;ld.relaxed.gpu.global.u32 _r915,[_d1437];add.s32 _r916,_r915,1;ld.b64 _d681,[_d1437+24];add.s64 _d679,_d681,384;
-st.relaxed.sys.global.u32 [_d679],_r916;st.release.gpu.global.u32 [_d1437],_r916;_L265: setp.eq.b64 _p373,_d1438,0;mov.b32 _r1983,0;@_p373 bra _L266;setp.gt.u64 _p374,_d1438,4611686018427387903;
-cvt.u32.u64 _r1983,_d1438;@_p374 bra _L267;bra.uni _L266;_L267: and.b64 _d684,_d1438,4611686018427387904;setp.eq.b64 _p375,_d684,0;add.s64 _d685,_d66,16;selp.b64 _d686,_d67,_d685,_p375;
-ld.b64 _d747,[_d686];add.s64 _d683,_d747,8;ld.relaxed.gpu.global.u64 _d682,[_d683];shr.u32 _r917,_r1983,16;shr.u64 _d687,_d682,16;cvt.u32.u64 _r99,_d687;sub.s32 _r918,_r917,_r99;
-and.b32 _r100,_r918,65535;setp.eq.b32 _p376,_r100,0;@_p376 bra _L268;mov.b32 _r1974,0;bra.uni _L269;_L270: add.s32 _r1974,_r1974,1;setp.ne.b32 _p390,_r1974,_r100;@_p390 bra _L269;bra.uni _L268;_L269:
-.pragma "nounroll";ld.b32 _r927,[_d747+4];and.b32 _r928,_r99,65535;add.s32 _r929,_r1974,_r928;add.s32 _r930,_r927,2147483647;and.b32 _r931,_r930,_r929;add.s32 _r932,_r931,_r927;
+st.relaxed.sys.global.u32 [_d679],_r916;st.release.gpu.global.u32 [_d1437],_r916;_L265: setp.eq.b64 _p373,_d1438,0;mov.b32 _r1984,0;@_p373 bra _L266;setp.gt.u64 _p374,_d1438,4611686018427387903;
+cvt.u32.u64 _r1984,_d1438;@_p374 bra _L267;bra.uni _L266;_L267: and.b64 _d684,_d1438,4611686018427387904;setp.eq.b64 _p375,_d684,0;add.s64 _d685,_d66,16;selp.b64 _d686,_d67,_d685,_p375;
+ld.b64 _d747,[_d686];add.s64 _d683,_d747,8;ld.relaxed.gpu.global.u64 _d682,[_d683];shr.u32 _r917,_r1984,16;shr.u64 _d687,_d682,16;cvt.u32.u64 _r99,_d687;sub.s32 _r918,_r917,_r99;
+and.b32 _r100,_r918,65535;setp.eq.b32 _p376,_r100,0;@_p376 bra _L268;mov.b32 _r1975,0;bra.uni _L269;_L270: add.s32 _r1975,_r1975,1;setp.ne.b32 _p390,_r1975,_r100;@_p390 bra _L269;bra.uni _L268;_L269:
+.pragma "nounroll";ld.b32 _r927,[_d747+4];and.b32 _r928,_r99,65535;add.s32 _r929,_r1975,_r928;add.s32 _r930,_r927,2147483647;and.b32 _r931,_r930,_r929;add.s32 _r932,_r931,_r927;
 ld.b64 _d690,[_d747+32];mul.wide.u32 _d691,_r932,32;add.s64 _d688,_d690,_d691;ld.global.v4.u32 {_r919,_r920,_r921,_r922},[_d688];add.s64 _d689,_d688,16;
 ld.global.v4.u32 {_r923,_r924,_r925,_r926},[_d689];cvt.u64.u32 _d692,_r920;shl.b64 _d693,_d692,32;cvt.u64.u32 _d694,_r919;or.b64 _d72,_d693,_d694;cvt.u64.u32 _d695,_r922;shl.b64 _d696,_d695,32;
-cvt.u64.u32 _d697,_r921;or.b64 _d73,_d696,_d697;neg.s32 _r933,_r919;and.b32 _r934,_r933,15;min.u32 _r101,_r923,_r934;sub.s32 _r102,_r923,_r101;and.b32 _r1978,_r102,-16;or.b32 _r935,_r919,_r921;
+cvt.u64.u32 _d697,_r921;or.b64 _d73,_d696,_d697;neg.s32 _r933,_r919;and.b32 _r934,_r933,15;min.u32 _r101,_r923,_r934;sub.s32 _r102,_r923,_r101;and.b32 _r1979,_r102,-16;or.b32 _r935,_r919,_r921;
 or.b32 _r103,_r935,_r923;and.b32 _r936,_r103,7;setp.ne.b32 _p377,_r936,0;@_p377 bra _L271;bra.uni _L272;_L271: and.b32 _r937,_r103,3;setp.eq.b32 _p378,_r937,0;@_p378 bra _L273;
-setp.eq.b32 _p379,_r923,_r1978;@_p379 bra _L274;sub.s32 _r105,_r923,_r1978;mov.b32 _r1976,0;_L275: .pragma "nounroll";setp.lt.u32 _p380,_r1976,_r101;selp.b32 _r939,0,_r1978,_p380;
-add.s32 _r940,_r939,_r1976;cvt.u64.u32 _d700,_r940;add.s64 _d699,_d72,_d700;add.s64 _d698,_d73,_d700;ld.global.u8 _r938,[_d698];st.global.u8 [_d699],_r938;add.s32 _r1976,_r1976,1;
-setp.eq.b32 _p381,_r105,_r1976;@_p381 bra _L274;bra.uni _L275;_L272: setp.eq.b32 _p385,_r923,_r1978;@_p385 bra _L274;sub.s32 _r104,_r923,_r1978;mov.b32 _r1975,0;_L276: .pragma "nounroll";
-setp.lt.u32 _p386,_r1975,_r101;selp.b32 _r944,0,_r1978,_p386;add.s32 _r945,_r944,_r1975;cvt.u64.u32 _d707,_r945;add.s64 _d706,_d72,_d707;add.s64 _d705,_d73,_d707;ld.global.u64 _d704,[_d705];
-st.global.u64 [_d706],_d704;add.s32 _r1975,_r1975,8;setp.lt.u32 _p387,_r1975,_r104;@_p387 bra _L276;bra.uni _L274;_L273: setp.eq.b32 _p382,_r923,_r1978;@_p382 bra _L274;sub.s32 _r106,_r923,_r1978;
-mov.b32 _r1977,0;_L277: .pragma "nounroll";setp.lt.u32 _p383,_r1977,_r101;selp.b32 _r942,0,_r1978,_p383;add.s32 _r943,_r942,_r1977;cvt.u64.u32 _d703,_r943;add.s64 _d702,_d72,_d703;
-add.s64 _d701,_d73,_d703;ld.global.u32 _r941,[_d701];st.global.u32 [_d702],_r941;add.s32 _r1977,_r1977,4;setp.lt.u32 _p384,_r1977,_r106;@_p384 bra _L277;_L274: setp.lt.s32 _p388,_r102,16;
+setp.eq.b32 _p379,_r923,_r1979;@_p379 bra _L274;sub.s32 _r105,_r923,_r1979;mov.b32 _r1977,0;_L275: .pragma "nounroll";setp.lt.u32 _p380,_r1977,_r101;selp.b32 _r939,0,_r1979,_p380;
+add.s32 _r940,_r939,_r1977;cvt.u64.u32 _d700,_r940;add.s64 _d699,_d72,_d700;add.s64 _d698,_d73,_d700;ld.global.u8 _r938,[_d698];st.global.u8 [_d699],_r938;add.s32 _r1977,_r1977,1;
+setp.eq.b32 _p381,_r105,_r1977;@_p381 bra _L274;bra.uni _L275;_L272: setp.eq.b32 _p385,_r923,_r1979;@_p385 bra _L274;sub.s32 _r104,_r923,_r1979;mov.b32 _r1976,0;_L276: .pragma "nounroll";
+setp.lt.u32 _p386,_r1976,_r101;selp.b32 _r944,0,_r1979,_p386;add.s32 _r945,_r944,_r1976;cvt.u64.u32 _d707,_r945;add.s64 _d706,_d72,_d707;add.s64 _d705,_d73,_d707;ld.global.u64 _d704,[_d705];
+st.global.u64 [_d706],_d704;add.s32 _r1976,_r1976,8;setp.lt.u32 _p387,_r1976,_r104;@_p387 bra _L276;bra.uni _L274;_L273: setp.eq.b32 _p382,_r923,_r1979;@_p382 bra _L274;sub.s32 _r106,_r923,_r1979;
+mov.b32 _r1978,0;_L277: .pragma "nounroll";setp.lt.u32 _p383,_r1978,_r101;selp.b32 _r942,0,_r1979,_p383;add.s32 _r943,_r942,_r1978;cvt.u64.u32 _d703,_r943;add.s64 _d702,_d72,_d703;
+add.s64 _d701,_d73,_d703;ld.global.u32 _r941,[_d701];st.global.u32 [_d702],_r941;add.s32 _r1978,_r1978,4;setp.lt.u32 _p384,_r1978,_r106;@_p384 bra _L277;_L274: setp.lt.s32 _p388,_r102,16;
 @_p388 bra _L270;cvt.u64.u32 _d708,_r101;add.s64 _d1443,_d73,_d708;add.s64 _d1442,_d72,_d708;_L278: .pragma "nounroll";ld.global.v4.u32 {_r946,_r947,_r948,_r949},[_d1443];add.s64 _d1443,_d1443,16;
-st.global.v4.u32 [_d1442],{_r946,_r947,_r948,_r949};add.s64 _d1442,_d1442,16;add.s32 _r1978,_r1978,-16;setp.gt.s32 _p389,_r1978,0;@_p389 bra _L278;bra.uni _L270;_L268:
-and.b64 _d71,_d1438,4611686018427387903;mov.b32 _r950,0;mov.b32 _r1979,_r950;bra.uni _L279;_L280: st.global.u64 [_d75],_d74;_L281: add.s32 _r1979,_r1979,1;setp.lt.u32 _p398,_r1979,_r108;
-@_p398 bra _L279;bra.uni _L282;_L279: .pragma "nounroll";cvt.u32.u64 _r107,_d682;sub.s32 _r951,_r1983,_r107;and.b32 _r108,_r951,65535;setp.ge.u32 _p391,_r1979,_r108;mov.b64 _d74,0;mov.b64 _d75,_d74;
-mov.b32 _r1980,_r950;@_p391 bra _L283;and.b32 _r959,_r107,65535;add.s32 _r960,_r1979,_r959;ld.b32 _r961,[_d747+4];add.s32 _r962,_r961,2147483647;and.b32 _r963,_r962,_r960;ld.b64 _d711,[_d747+32];
-mul.wide.u32 _d712,_r963,32;add.s64 _d709,_d711,_d712;ld.global.v4.u32 {_r952,_r953,_r954,_r955},[_d709];add.s64 _d710,_d709,16;ld.global.v4.u32 {_r1980,_r956,_r957,_r958},[_d710];
+st.global.v4.u32 [_d1442],{_r946,_r947,_r948,_r949};add.s64 _d1442,_d1442,16;add.s32 _r1979,_r1979,-16;setp.gt.s32 _p389,_r1979,0;@_p389 bra _L278;bra.uni _L270;_L268:
+and.b64 _d71,_d1438,4611686018427387903;mov.b32 _r950,0;mov.b32 _r1980,_r950;bra.uni _L279;_L280: st.global.u64 [_d75],_d74;_L281: add.s32 _r1980,_r1980,1;setp.lt.u32 _p398,_r1980,_r108;
+@_p398 bra _L279;bra.uni _L282;_L279: .pragma "nounroll";cvt.u32.u64 _r107,_d682;sub.s32 _r951,_r1984,_r107;and.b32 _r108,_r951,65535;setp.ge.u32 _p391,_r1980,_r108;mov.b64 _d74,0;mov.b64 _d75,_d74;
+mov.b32 _r1981,_r950;@_p391 bra _L283;and.b32 _r959,_r107,65535;add.s32 _r960,_r1980,_r959;ld.b32 _r961,[_d747+4];add.s32 _r962,_r961,2147483647;and.b32 _r963,_r962,_r960;ld.b64 _d711,[_d747+32];
+mul.wide.u32 _d712,_r963,32;add.s64 _d709,_d711,_d712;ld.global.v4.u32 {_r952,_r953,_r954,_r955},[_d709];add.s64 _d710,_d709,16;ld.global.v4.u32 {_r1981,_r956,_r957,_r958},[_d710];
 cvt.u64.u32 _d713,_r953;shl.b64 _d714,_d713,32;cvt.u64.u32 _d715,_r952;or.b64 _d75,_d714,_d715;cvt.u64.u32 _d716,_r955;shl.b64 _d717,_d716,32;cvt.u64.u32 _d718,_r954;or.b64 _d74,_d717,_d718;_L283:
-setp.eq.b32 _p392,_r1980,4;@_p392 bra _L284;setp.ne.b32 _p393,_r1980,8;@_p393 bra _L285;and.b64 _d720,_d75,7;setp.ne.b64 _p395,_d720,0;@_p395 bra _L285;bra.uni _L280;_L284: and.b64 _d719,_d75,3;
-setp.eq.b64 _p394,_d719,0;@_p394 bra _L286;_L285: setp.eq.b32 _p396,_r1980,0;@_p396 bra _L281;cvt.u64.u32 _d1444,_r1980;_L287: .pragma "nounroll";cvt.u32.u64 _r965,_d74;st.global.u8 [_d75],_r965;
+setp.eq.b32 _p392,_r1981,4;@_p392 bra _L284;setp.ne.b32 _p393,_r1981,8;@_p393 bra _L285;and.b64 _d720,_d75,7;setp.ne.b64 _p395,_d720,0;@_p395 bra _L285;bra.uni _L280;_L284: and.b64 _d719,_d75,3;
+setp.eq.b64 _p394,_d719,0;@_p394 bra _L286;_L285: setp.eq.b32 _p396,_r1981,0;@_p396 bra _L281;cvt.u64.u32 _d1444,_r1981;_L287: .pragma "nounroll";cvt.u32.u64 _r965,_d74;st.global.u8 [_d75],_r965;
 add.s64 _d75,_d75,1;shr.u64 _d74,_d74,8;add.s64 _d1444,_d1444,-1;setp.ne.b64 _p397,_d1444,0;@_p397 bra _L287;bra.uni _L281;_L286: cvt.u32.u64 _r964,_d74;st.global.u32 [_d75],_r964;bra.uni _L281;_L282:
-{ .reg .b32 tmp; mov.b64 {tmp,_r966},_d1438; }{ .reg .b32 tmp; mov.b64 {tmp,_r967},_d682; }sub.s32 _r968,_r966,_r967;and.b32 _r1982,_r968,65535;setp.eq.b32 _p399,_r1982,0;@_p399 bra _L288;
-shr.u64 _d76,_d682,32;cvt.u32.u64 _r969,_d76;and.b32 _r1981,_r969,65535;bra.uni _L289;_L290: add.s32 _r1982,_r1982,-1;add.s32 _r1981,_r1981,1;setp.eq.b32 _p407,_r1982,0;@_p407 bra _L288;_L289:
-.pragma "nounroll";ld.b32 _r978,[_d747+4];shl.b32 _r979,_r978,1;add.s32 _r980,_r978,2147483647;and.b32 _r981,_r980,_r1981;add.s32 _r982,_r981,_r979;ld.b64 _d723,[_d747+32];mul.wide.u32 _d724,_r982,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r966},_d1438; }{ .reg .b32 tmp; mov.b64 {tmp,_r967},_d682; }sub.s32 _r968,_r966,_r967;and.b32 _r1983,_r968,65535;setp.eq.b32 _p399,_r1983,0;@_p399 bra _L288;
+shr.u64 _d76,_d682,32;cvt.u32.u64 _r969,_d76;and.b32 _r1982,_r969,65535;bra.uni _L289;_L290: add.s32 _r1983,_r1983,-1;add.s32 _r1982,_r1982,1;setp.eq.b32 _p407,_r1983,0;@_p407 bra _L288;_L289:
+.pragma "nounroll";ld.b32 _r978,[_d747+4];shl.b32 _r979,_r978,1;add.s32 _r980,_r978,2147483647;and.b32 _r981,_r980,_r1982;add.s32 _r982,_r981,_r979;ld.b64 _d723,[_d747+32];mul.wide.u32 _d724,_r982,32;
 add.s64 _d721,_d723,_d724;ld.global.v4.u32 {_r970,_r971,_r972,_r973},[_d721];add.s64 _d722,_d721,16;ld.global.v4.u32 {_r974,_r975,_r976,_r977},[_d722];cvt.u64.u32 _d82,_r976;and.b64 _d734,_d82,4;
 setp.ne.b64 _p402,_d734,0;@_p402 bra _L291;fence.acq_rel.gpu;bra.uni _L292;_L291: fence.acq_rel.sys;_L292: cvt.u64.u32 _d725,_r971;shl.b64 _d77,_d725,32;cvt.u64.u32 _d78,_r970;cvt.u64.u32 _d726,_r973;
 shl.b64 _d727,_d726,32;cvt.u64.u32 _d728,_r972;or.b64 _d79,_d727,_d728;cvt.u64.u32 _d729,_r975;shl.b64 _d730,_d729,32;cvt.u64.u32 _d731,_r974;or.b64 _d80,_d730,_d731;cvt.u64.u32 _d732,_r977;
 shl.b64 _d81,_d732,32;and.b64 _d733,_d82,3;setp.eq.b64 _p400,_d733,1;selp.b16 _s18,1,2,_p400;setp.eq.b64 _p401,_d733,0;selp.b16 _s4,0,_s18,_p401;and.b64 _d735,_d78,4294967294;or.b64 _d83,_d77,_d735;
-and.b64 _d736,_d78,1;setp.ne.b64 _p403,_d736,0;setp.eq.b16 _p859,_s4,2;@_p403 bra _L293;@_p859 bra _L294;setp.eq.b16 _p405,_s4,1;@_p405 bra _L295;bra.uni _L296;_L295:
-atom.relaxed.sys.global.add.u64 _d1445,[_d83],_d79;bra.uni _L297;_L293: @_p859 bra _L298;setp.eq.b16 _p404,_s4,1;@_p404 bra _L299;bra.uni _L300;_L299:
+and.b64 _d736,_d78,1;setp.ne.b64 _p403,_d736,0;setp.eq.b16 _p860,_s4,2;@_p403 bra _L293;@_p860 bra _L294;setp.eq.b16 _p405,_s4,1;@_p405 bra _L295;bra.uni _L296;_L295:
+atom.relaxed.sys.global.add.u64 _d1445,[_d83],_d79;bra.uni _L297;_L293: @_p860 bra _L298;setp.eq.b16 _p404,_s4,1;@_p404 bra _L299;bra.uni _L300;_L299:
 atom.relaxed.gpu.global.add.u64 _d1445,[_d83],_d79;bra.uni _L297;_L294: atom.relaxed.sys.global.cas.b64 _d1445,[_d83],_d80,_d79;bra.uni _L297;_L298:
 atom.relaxed.gpu.global.cas.b64 _d1445,[_d83],_d80,_d79;bra.uni _L297;_L296: st.relaxed.sys.global.u64 [_d83],_d79;mov.b64 _d1445,0;bra.uni _L297;_L300: st.relaxed.sys.global.u64 [_d83],_d79;
 mov.b64 _d1445,0;_L297: and.b64 _d737,_d82,4294967288;or.b64 _d738,_d81,_d737;setp.eq.b64 _p406,_d738,0;@_p406 bra _L290;st.relaxed.sys.global.u64 [_d738],_d1445;bra.uni _L290;_L288:
 mov.u64 _d739,%%globaltimer;shr.u64 _d741,_d739,18;cvt.u32.u64 _r983,_d741;add.s64 _d740,_d747,40;st.relaxed.gpu.global.u32 [_d740],_r983;st.relaxed.gpu.global.u64 [_d683],_d71;
 and.b64 _d742,_d1438,281474976710656;setp.ne.b64 _p408,_d742,0;@_p408 bra _L239;fence.acq_rel.sys;ld.b64 _d744,[_d747+24];add.s64 _d743,_d744,256;st.relaxed.sys.global.u64 [_d743],_d71;bra.uni _L239;
-_L250: setp.gt.u64 _p371,_d68,32000;mov.b32 _r1971,_r1987;@_p371 bra _L301;bra.uni _L238;_L301: shr.u64 _d675,_d68,7;min.u64 _d676,_d675,4000;cvt.u32.u64 _r913,_d676;nanosleep.u32 _r913;
-mov.b32 _r1971,_r1987;bra.uni _L238;_L256: ld.b64 _d618,[_d66+16];setp.eq.b64 _p351,_d618,0;mov.b64 _d1437,0;@_p351 bra _L257;ld.relaxed.gpu.global.u32 _r875,[_d618];and.b32 _r873,_r875,1;
+_L250: setp.gt.u64 _p371,_d68,32000;mov.b32 _r1972,_r1988;@_p371 bra _L301;bra.uni _L238;_L301: shr.u64 _d675,_d68,7;min.u64 _d676,_d675,4000;cvt.u32.u64 _r913,_d676;nanosleep.u32 _r913;
+mov.b32 _r1972,_r1988;bra.uni _L238;_L256: ld.b64 _d618,[_d66+16];setp.eq.b64 _p351,_d618,0;mov.b64 _d1437,0;@_p351 bra _L257;ld.relaxed.gpu.global.u32 _r875,[_d618];and.b32 _r873,_r875,1;
 setp.ne.b32 _p352,_r873,0;@_p352 bra _L257;or.b32 _r876,_r875,1;atom.acquire.gpu.global.cas.b32 _r874,[_d618],_r875,_r876;setp.ne.b32 _p353,_r874,_r875;@_p353 bra _L257;ld.b64 _d620,[_d618+24];
 add.s64 _d619,_d620,384;st.relaxed.sys.global.u32 [_d619],_r876;mov.b64 _d1437,_d618;bra.uni _L257;_L260: st.relaxed.gpu.global.u64 [_d625],_d626;mov.b64 _d1439,_d626;_L259: cvt.u32.u64 _r877,_d1439;
 cvt.u32.u64 _r878,_d621;sub.s32 _r879,_r877,_r878;and.b32 _r880,_r879,65535;min.u32 _r881,_r880,512;shr.u32 _r882,_r877,16;shr.u64 _d627,_d621,16;cvt.u32.u64 _r883,_d627;sub.s32 _r884,_r882,_r883;
@@ -5019,89 +5020,89 @@ sub.s32 _r889,_r887,_r888;and.b32 _r890,_r889,65535;min.u32 _r891,_r890,512;cvt.
 cvt.u64.u32 _d632,_r881;add.s64 _d633,_d621,_d632;and.b64 _d634,_d633,65535;cvt.u64.u32 _d635,_r886;add.s64 _d636,_d627,_d635;shl.b64 _d637,_d636,16;and.b64 _d638,_d637,4294901760;
 or.b64 _d639,_d638,_d634;add.s64 _d640,_d631,_d621;and.b64 _d641,_d640,281470681743360;or.b64 _d642,_d639,_d641;setp.eq.b64 _p359,_d642,_d1439;
 selp.b64 _d643,4611686018427387904,4611967493404098560,_p359;or.b64 _d1438,_d643,_d642;bra.uni _L265;_L266: mov.u64 _d752,%%globaltimer;sub.s64 _d754,_d752,_d610;setp.lt.u64 _p410,_d754,50000;
-add.s64 _d84,_d3,520;@_p410 bra _L302;atom.relaxed.gpu.global.add.u64 _d753,[_d84],_d754;_L302: setp.eq.b32 _p411,_r1983,0;mov.pred _p875,-1;@_p411 bra _L303;ld.b64 _d755,[_d3+184];
-setp.eq.b64 _p412,_d755,0;mov.b32 _r1985,0;mov.b32 _r1984,_r1985;@_p412 bra _L304;ld.relaxed.sys.global.u32 _r1984,[_d755];_L304: ld.b64 _d756,[_d3+192];ld.b64 _d757,[_d756+8];
-setp.eq.b64 _p413,_d757,0;@_p413 bra _L305;ld.relaxed.sys.global.u32 _r987,[_d757];shl.b32 _r988,_r987,4;and.b32 _r1985,_r988,65520;_L305: ld.acquire.gpu.global.u64 _d758,[_d612];
-cvt.u32.u64 _r989,_d758;add.s32 _r990,_r1984,_r989;shl.b32 _r991,_r990,17;or.b32 _r992,_r991,_r1985;or.b32 _r1986,_r992,65536;xor.b32 _r993,_r1986,_r1970;setp.gt.u32 _p414,_r993,65535;
-@_p414 bra _L306;setp.gt.u32 _p415,_r993,15;or.pred _p416,_p413,_p415;and.b32 _r994,_r1970,15;selp.b32 _r995,1,0,_p416;add.s32 _r996,_r994,_r995;or.b32 _r1986,_r996,_r1986;_L306:
-shr.u32 _r997,_r1986,3;and.b32 _r998,_r997,1;setp.ne.b32 _p417,_r998,0;setp.ne.b32 _p418,_r1983,6;or.pred _p419,_p418,_p417;ld.b64 _d85,[_d3+192];@_p419 bra _L307;ld.b64 _d759,[_d85];
-shr.u64 _d1436,_d759,3;mov.b32 _r1971,_r1987;mov.b32 _r1970,_r1986;bra.uni _L237;_L235: fence.acq_rel.gpu;_L236: atom.relaxed.sys.global.cas.b64 _d1483,[_d4],_d171,_d88;add.s64 _d1408,_d3,512;
-mov.b64 _d1409,0;st.relaxed.gpu.global.u64 [_d1408],_d1409;@_p1 bra _L308;bra.uni _L309;_L308: fence.acq_rel.sys;mov.b32 _r2071,26;bra.uni _L6;_L309: fence.acq_rel.gpu;mov.b32 _r2071,26;bra.uni _L6;
+add.s64 _d84,_d3,520;@_p410 bra _L302;atom.relaxed.gpu.global.add.u64 _d753,[_d84],_d754;_L302: setp.eq.b32 _p411,_r1984,0;mov.pred _p876,-1;@_p411 bra _L303;ld.b64 _d755,[_d3+184];
+setp.eq.b64 _p412,_d755,0;mov.b32 _r1986,0;mov.b32 _r1985,_r1986;@_p412 bra _L304;ld.relaxed.sys.global.u32 _r1985,[_d755];_L304: ld.b64 _d756,[_d3+192];ld.b64 _d757,[_d756+8];
+setp.eq.b64 _p413,_d757,0;@_p413 bra _L305;ld.relaxed.sys.global.u32 _r987,[_d757];shl.b32 _r988,_r987,4;and.b32 _r1986,_r988,65520;_L305: ld.acquire.gpu.global.u64 _d758,[_d612];
+cvt.u32.u64 _r989,_d758;add.s32 _r990,_r1985,_r989;shl.b32 _r991,_r990,17;or.b32 _r992,_r991,_r1986;or.b32 _r1987,_r992,65536;xor.b32 _r993,_r1987,_r1971;setp.gt.u32 _p414,_r993,65535;
+@_p414 bra _L306;setp.gt.u32 _p415,_r993,15;or.pred _p416,_p413,_p415;and.b32 _r994,_r1971,15;selp.b32 _r995,1,0,_p416;add.s32 _r996,_r994,_r995;or.b32 _r1987,_r996,_r1987;_L306:
+shr.u32 _r997,_r1987,3;and.b32 _r998,_r997,1;setp.ne.b32 _p417,_r998,0;setp.ne.b32 _p418,_r1984,6;or.pred _p419,_p418,_p417;ld.b64 _d85,[_d3+192];@_p419 bra _L307;ld.b64 _d759,[_d85];
+shr.u64 _d1436,_d759,3;mov.b32 _r1972,_r1988;mov.b32 _r1971,_r1987;bra.uni _L237;_L235: fence.acq_rel.gpu;_L236: atom.relaxed.sys.global.cas.b64 _d1483,[_d4],_d171,_d88;add.s64 _d1408,_d3,512;
+mov.b64 _d1409,0;st.relaxed.gpu.global.u64 [_d1408],_d1409;@_p1 bra _L308;bra.uni _L309;_L308: fence.acq_rel.sys;mov.b32 _r2072,26;bra.uni _L6;_L309: fence.acq_rel.gpu;mov.b32 _r2072,26;bra.uni _L6;
 _L307: ld.b64 _d760,[_d85+96];setp.eq.b64 _p420,_d760,0;@_p420 bra _L310;add.s64 _d761,_d85,104;mov.b32 _r1000,1;atom.relaxed.gpu.global.add.u32 _r999,[_d761],_r1000;add.s32 _r109,_r999,1;
 and.b32 _r110,_r109,15;shl.b32 _r1002,_r1000,_r110;add.s64 _d775,_d85,108;atom.acquire.gpu.global.or.b32 _r1001,[_d775],_r1002;and.b32 _r1003,_r1002,_r1001;setp.ne.b32 _p421,_r1003,0;@_p421 bra _L310;
 ld.b64 _d776,[_d85+96];mul.wide.u32 _d777,_r110,64;add.s64 _d762,_d776,_d777;mov.b64 _d763,0;st.relaxed.sys.global.u64 [_d762],_d763;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d764,[_d3];
 shr.u64 _d769,_d764,32;ld.acquire.gpu.global.u64 _d765,[_d612];and.b64 _d767,_d765,4294967295;add.s64 _d766,_d762,40;st.relaxed.sys.global.u64 [_d766],_d767;add.s64 _d768,_d762,32;
-st.relaxed.sys.global.u64 [_d768],_d769;add.s64 _d770,_d762,24;st.relaxed.sys.global.u64 [_d770],_d763;add.s64 _d771,_d762,16;st.relaxed.sys.global.u64 [_d771],_d3;shl.b32 _r1011,_r1983,16;
+st.relaxed.sys.global.u64 [_d768],_d769;add.s64 _d770,_d762,24;st.relaxed.sys.global.u64 [_d770],_d763;add.s64 _d771,_d762,16;st.relaxed.sys.global.u64 [_d771],_d3;shl.b32 _r1011,_r1984,16;
 or.b32 _r1012,_r1011,774;mov.u32 _r1004,%%ctaid.x;mov.u32 _r1005,%%ctaid.y;mov.u32 _r1006,%%ctaid.z;mov.u32 _r1007,%%nctaid.y;mad.lo.s32 _r1013,_r1007,_r1006,_r1005;mov.u32 _r1008,%%nctaid.x;
 mad.lo.s32 _r1014,_r1013,_r1008,_r1004;cvt.u64.u32 _d778,_r1014;shl.b64 _d779,_d778,32;cvt.u64.u32 _d780,_r1012;or.b64 _d773,_d779,_d780;add.s64 _d772,_d762,8;st.relaxed.sys.global.u64 [_d772],_d773;
 cvt.u64.u32 _d774,_r109;st.release.sys.global.u64 [_d762],_d774;not.b32 _r1010,_r1002;atom.release.gpu.global.and.b32 _r1009,[_d775],_r1010;_L310: add.s64 _d781,_d3,548;mov.b32 _r1015,1;
-st.relaxed.gpu.global.u32 [_d781],_r1015;ld.relaxed.gpu.global.u64 _d1446,[_d612];_L311: .pragma "nounroll";shr.u64 _d86,_d1446,32;setp.ne.b64 _p422,_d86,0;@_p422 bra _L312;cvt.u64.u32 _d783,_r1983;
-shl.b64 _d784,_d783,32;or.b64 _d782,_d1446,_d784;atom.release.gpu.global.cas.b64 _d87,[_d612],_d1446,_d782;setp.eq.b64 _p426,_d87,_d1446;mov.pred _p875,0;mov.b64 _d1446,_d87;mov.b32 _r1987,_r1983;
-@_p426 bra _L303;bra.uni _L311;_L312: cvt.u32.u64 _r1016,_d86;setp.gt.u64 _p423,_d1446,111669149695;selp.b32 _r111,24,_r1016,_p423;mov.b32 _r1987,7;mov.pred _p875,0;setp.eq.b32 _p424,_r111,6;
-@_p424 bra _L303;setp.eq.b32 _p425,_r111,10;@_p425 bra _L303;mov.b32 _r1987,_r111;_L303: mov.b64 _d1483,0;mov.b32 _r2071,_r1987;@_p875 bra _L313;bra.uni _L6;_L313: add.s64 _d785,_d3,256;
-ld.relaxed.gpu.global.u32 _r1017,[_d785];setp.gt.u32 _p427,_r1017,1;setp.eq.b32 _p428,_r1987,32;mov.b32 _r1988,0;@_p428 bra _L314;ld.b32 _r1988,[_d3+244];_L314: selp.b32 _r112,3,1,_p427;
-ld.b32 _r1018,[_d3+168];and.b32 _r1019,_r1018,1;setp.ne.b32 _p429,_r1019,0;@_p429 bra _L315;fence.acq_rel.sys;_L315: add.s32 _r1030,_r1988,_r112;add.s64 _d786,_d3,128;
+st.relaxed.gpu.global.u32 [_d781],_r1015;ld.relaxed.gpu.global.u64 _d1446,[_d612];_L311: .pragma "nounroll";shr.u64 _d86,_d1446,32;setp.ne.b64 _p422,_d86,0;@_p422 bra _L312;cvt.u64.u32 _d783,_r1984;
+shl.b64 _d784,_d783,32;or.b64 _d782,_d1446,_d784;atom.release.gpu.global.cas.b64 _d87,[_d612],_d1446,_d782;setp.eq.b64 _p426,_d87,_d1446;mov.pred _p876,0;mov.b64 _d1446,_d87;mov.b32 _r1988,_r1984;
+@_p426 bra _L303;bra.uni _L311;_L312: cvt.u32.u64 _r1016,_d86;setp.gt.u64 _p423,_d1446,111669149695;selp.b32 _r111,24,_r1016,_p423;mov.b32 _r1988,7;mov.pred _p876,0;setp.eq.b32 _p424,_r111,6;
+@_p424 bra _L303;setp.eq.b32 _p425,_r111,10;@_p425 bra _L303;mov.b32 _r1988,_r111;_L303: mov.b64 _d1483,0;mov.b32 _r2072,_r1988;@_p876 bra _L313;bra.uni _L6;_L313: add.s64 _d785,_d3,256;
+ld.relaxed.gpu.global.u32 _r1017,[_d785];setp.gt.u32 _p427,_r1017,1;setp.eq.b32 _p428,_r1988,32;mov.b32 _r1989,0;@_p428 bra _L314;ld.b32 _r1989,[_d3+244];_L314: selp.b32 _r112,3,1,_p427;
+ld.b32 _r1018,[_d3+168];and.b32 _r1019,_r1018,1;setp.ne.b32 _p429,_r1019,0;@_p429 bra _L315;fence.acq_rel.sys;_L315: add.s32 _r1030,_r1989,_r112;add.s64 _d786,_d3,128;
 ld.global.v4.u32 {_r1020,_r1021,_r1022,_r1023},[_d786];add.s64 _d787,_d3,144;ld.global.v4.u32 {_r1024,_r1025,_r1026,_r1027},[_d787];add.s64 _d788,_d3,160;
-ld.global.v4.u32 {_r1989,_r116,_r1990,_r1028},[_d788];cvt.u64.u32 _d792,_r1020;cvt.u64.u32 _d793,_r1021;shl.b64 _d794,_d793,32;or.b64 _d1447,_d794,_d792;cvt.u64.u32 _d795,_r1022;
+ld.global.v4.u32 {_r1990,_r116,_r1991,_r1028},[_d788];cvt.u64.u32 _d792,_r1020;cvt.u64.u32 _d793,_r1021;shl.b64 _d794,_d793,32;or.b64 _d1447,_d794,_d792;cvt.u64.u32 _d795,_r1022;
 cvt.u64.u32 _d796,_r1023;shl.b64 _d797,_d796,32;or.b64 _d94,_d797,_d795;cvt.u64.u32 _d798,_r1024;cvt.u64.u32 _d799,_r1025;shl.b64 _d800,_d799,32;or.b64 _d95,_d800,_d798;cvt.u64.u32 _d801,_r1026;
 cvt.u64.u32 _d802,_r1027;shl.b64 _d803,_d802,32;or.b64 _d96,_d803,_d801;cvt.u64.u32 _d89,_r1030;mul.lo.s64 _d90,_d89,4294967304;mov.u32 _r1029,%%lanemask_lt; shr.u32 _r1029,_r1029,31;
 cvt.u64.u32 _d91,_r1029;or.b64 _d790,_d90,_d91;atom.relaxed.gpu.global.add.u64 _d789,[_d3],_d790;ld.acquire.gpu.global.u64 _d791,[_d612];{ .reg .b32 tmp; mov.b64 {tmp,_r113},_d789; }
-setp.gt.u64 _p430,_d791,4294967295;cvt.u32.u64 _r1031,_d791;sub.s32 _r1032,_r113,_r1989;add.s32 _r115,_r1032,_r1030;sub.s32 _r1033,_r1031,_r115;setp.lt.s32 _p431,_r1033,0;or.pred _p2,_p430,_p431;
-mov.b32 _r1991,0;not.pred _p432,_p2;add.s64 _d1230,_d3,528;@_p432 bra _L316;mov.b32 _r1992,0;mov.b64 _d1448,100000;_L317: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d804,[_d3];
+setp.gt.u64 _p430,_d791,4294967295;cvt.u32.u64 _r1031,_d791;sub.s32 _r1032,_r113,_r1990;add.s32 _r115,_r1032,_r1030;sub.s32 _r1033,_r1031,_r115;setp.lt.s32 _p431,_r1033,0;or.pred _p2,_p430,_p431;
+mov.b32 _r1992,0;not.pred _p432,_p2;add.s64 _d1230,_d3,528;@_p432 bra _L316;mov.b32 _r1993,0;mov.b64 _d1448,100000;_L317: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d804,[_d3];
 cvt.u32.u64 _r1034,_d804;shr.u32 _r1035,_r1034,3;setp.ne.b32 _p433,_r1035,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1036},_d804; }sub.s32 _r1037,_r1036,_r1035;and.b32 _r1038,_r1037,31;
 setp.eq.b32 _p434,_r1038,0;selp.b32 _r1039,-31,0,_p434;selp.b32 _r1040,_r1039,0,_p433;add.s32 _r1041,_r115,_r1035;sub.s32 _r1042,_r1036,_r1041;add.s32 _r1043,_r1042,_r1040;setp.gt.s32 _p435,_r1043,-1;
-mov.b32 _r2005,26;@_p435 bra _L318;ld.b64 _d97,[_d3+136];ld.v2.b64 {_d98,_d99},[_d3+144];ld.v4.b32 {_r117,_r118,_r119,_r1044},[_d3+160];mov.b64 _d806,2;
+mov.b32 _r2006,26;@_p435 bra _L318;ld.b64 _d97,[_d3+136];ld.v2.b64 {_d98,_d99},[_d3+144];ld.v4.b32 {_r117,_r118,_r119,_r1044},[_d3+160];mov.b64 _d806,2;
 atom.release.gpu.global.or.b64 _d805,[_d3],_d806;and.b64 _d807,_d805,2;setp.ne.b64 _p436,_d807,0;@_p436 bra _L318;and.b64 _d808,_d805,1;setp.ne.b64 _p437,_d808,0;not.pred _p438,_p437;@_p438 bra _L319;
 mov.u64 _d1449,%%globaltimer;ld.relaxed.gpu.global.u64 _d809,[_d3];and.b64 _d810,_d809,1;setp.ne.b64 _p439,_d810,0;not.pred _p440,_p439;@_p440 bra _L319;bra.uni _L320;_L319: mov.b64 _d822,3;
 atom.acquire.gpu.global.xor.b64 _d821,[_d3],_d822;{ .reg .b32 tmp; mov.b64 {tmp,_r120},_d821; }cvt.u32.u64 _r1047,_d821;shr.u32 _r1048,_r1047,3;sub.s32 _r121,_r120,_r1048;shr.u64 _d823,_d821,2;
-and.b64 _d824,_d823,1;setp.ne.b64 _p451,_d824,0;setp.eq.b32 _p452,_r1048,0;or.pred _p453,_p451,_p452;mov.b32 _r1998,_r121;@_p453 bra _L321;bra.uni _L322;_L321: setp.eq.b32 _p484,_r1998,_r121;
-@_p484 bra _L323;and.b32 _r141,_r119,1;setp.eq.b32 _p485,_r141,0;@_p485 bra _L324;bra.uni _L325;_L324: fence.acq_rel.gpu;bra.uni _L326;_L327: setp.eq.b32 _p482,_r1995,0;@_p482 bra _L321;
-add.s32 _r1998,_r1995,_r1998;sub.s32 _r1996,_r1998,_r120;_L328: setp.lt.s32 _p483,_r1996,0;@_p483 bra _L322;bra.uni _L321;_L322: .pragma "nounroll";add.s32 _r123,_r117,-1;and.b32 _r1049,_r1998,_r123;
-shr.u32 _r1050,_r1049,5;mul.wide.u32 _d841,_r1050,8;add.s64 _d826,_d97,_d841;ld.relaxed.gpu.global.u64 _d825,[_d826];add.s32 _r1051,_r1998,32;and.b32 _r1052,_r1051,_r123;shr.u32 _r1053,_r1052,5;
-mul.wide.u32 _d842,_r1053,8;add.s64 _d828,_d97,_d842;ld.relaxed.gpu.global.u64 _d827,[_d828];add.s32 _r1054,_r1998,64;and.b32 _r1055,_r1054,_r123;shr.u32 _r1056,_r1055,5;mul.wide.u32 _d843,_r1056,8;
-add.s64 _d830,_d97,_d843;ld.relaxed.gpu.global.u64 _d829,[_d830];add.s32 _r1057,_r1998,96;and.b32 _r1058,_r1057,_r123;shr.u32 _r1059,_r1058,5;mul.wide.u32 _d844,_r1059,8;add.s64 _d832,_d97,_d844;
-ld.relaxed.gpu.global.u64 _d831,[_d832];add.s32 _r1060,_r1998,128;and.b32 _r1061,_r1060,_r123;shr.u32 _r1062,_r1061,5;mul.wide.u32 _d845,_r1062,8;add.s64 _d834,_d97,_d845;
-ld.relaxed.gpu.global.u64 _d833,[_d834];add.s32 _r1063,_r1998,160;and.b32 _r1064,_r1063,_r123;shr.u32 _r1065,_r1064,5;mul.wide.u32 _d846,_r1065,8;add.s64 _d836,_d97,_d846;
-ld.relaxed.gpu.global.u64 _d835,[_d836];add.s32 _r1066,_r1998,192;and.b32 _r1067,_r1066,_r123;shr.u32 _r1068,_r1067,5;mul.wide.u32 _d847,_r1068,8;add.s64 _d838,_d97,_d847;
-ld.relaxed.gpu.global.u64 _d837,[_d838];add.s32 _r1069,_r1998,224;and.b32 _r1070,_r1069,_r123;shr.u32 _r1071,_r1070,5;mul.wide.u32 _d848,_r1071,8;add.s64 _d840,_d97,_d848;
-ld.relaxed.gpu.global.u64 _d839,[_d840];cvt.u32.u64 _r1072,_d825;max.u32 _r131,_r117,32;and.b32 _r1073,_r1998,_r131;setp.ne.b32 _p454,_r1073,0;selp.b32 _r1074,-1,0,_p454;xor.b32 _r1075,_r1072,_r1074;
-and.b32 _r1076,_r1998,31;shr.u32 _r1077,_r1075,_r1076;not.b32 _r132,_r1077;setp.eq.b32 _p455,_r132,0;mov.b32 _r1994,32;@_p455 bra _L329;add.s32 _r1078,_r132,-1;not.b32 _r1079,_r132;
-and.b32 _r1080,_r1079,_r1078;popc.b32 _r1994,_r1080;_L329: and.b32 _r130,_r1998,-32;add.s32 _r1998,_r1994,_r1998;sub.s32 _r1081,_r1998,_r130;add.s32 _r1082,_r1081,-32;setp.lt.s32 _p456,_r1082,0;
-@_p456 bra _L330;cvt.u32.u64 _r1083,_d827;and.b32 _r1084,_r1998,_r131;setp.ne.b32 _p457,_r1084,0;selp.b32 _r1085,-1,0,_p457;xor.b32 _r1086,_r1083,_r1085;and.b32 _r1087,_r1998,31;
-shr.u32 _r1088,_r1086,_r1087;not.b32 _r134,_r1088;setp.eq.b32 _p458,_r134,0;mov.b32 _r1997,32;@_p458 bra _L331;add.s32 _r1089,_r134,-1;not.b32 _r1090,_r134;and.b32 _r1091,_r1090,_r1089;
-popc.b32 _r1997,_r1091;_L331: add.s32 _r1998,_r1997,_r1998;_L330: sub.s32 _r1092,_r1998,_r130;add.s32 _r1093,_r1092,-64;setp.lt.s32 _p459,_r1093,0;@_p459 bra _L332;cvt.u32.u64 _r124,_d829;
-and.b32 _r1094,_r1998,_r131;setp.ne.b32 _p460,_r1094,0;selp.b32 _r1095,-1,0,_p460;xor.b32 _r1096,_r124,_r1095;and.b32 _r1097,_r1998,31;shr.u32 _r1098,_r1096,_r1097;not.b32 _r135,_r1098;
-setp.eq.b32 _p461,_r135,0;mov.b32 _r1999,32;@_p461 bra _L333;add.s32 _r1099,_r135,-1;not.b32 _r1100,_r135;and.b32 _r1101,_r1100,_r1099;popc.b32 _r1999,_r1101;_L333: add.s32 _r1998,_r1999,_r1998;_L332:
-sub.s32 _r1102,_r1998,_r130;add.s32 _r1103,_r1102,-96;setp.lt.s32 _p462,_r1103,0;@_p462 bra _L334;cvt.u32.u64 _r125,_d831;and.b32 _r1104,_r1998,_r131;setp.ne.b32 _p463,_r1104,0;
-selp.b32 _r1105,-1,0,_p463;xor.b32 _r1106,_r125,_r1105;and.b32 _r1107,_r1998,31;shr.u32 _r1108,_r1106,_r1107;not.b32 _r136,_r1108;setp.eq.b32 _p464,_r136,0;mov.b32 _r2000,32;@_p464 bra _L335;
-add.s32 _r1109,_r136,-1;not.b32 _r1110,_r136;and.b32 _r1111,_r1110,_r1109;popc.b32 _r2000,_r1111;_L335: add.s32 _r1998,_r2000,_r1998;_L334: sub.s32 _r1112,_r1998,_r130;add.s32 _r1113,_r1112,-128;
-setp.lt.s32 _p465,_r1113,0;@_p465 bra _L336;cvt.u32.u64 _r126,_d833;and.b32 _r1114,_r1998,_r131;setp.ne.b32 _p466,_r1114,0;selp.b32 _r1115,-1,0,_p466;xor.b32 _r1116,_r126,_r1115;
-and.b32 _r1117,_r1998,31;shr.u32 _r1118,_r1116,_r1117;not.b32 _r137,_r1118;setp.eq.b32 _p467,_r137,0;mov.b32 _r2001,32;@_p467 bra _L337;add.s32 _r1119,_r137,-1;not.b32 _r1120,_r137;
-and.b32 _r1121,_r1120,_r1119;popc.b32 _r2001,_r1121;_L337: add.s32 _r1998,_r2001,_r1998;_L336: sub.s32 _r1122,_r1998,_r130;add.s32 _r1123,_r1122,-160;setp.lt.s32 _p468,_r1123,0;@_p468 bra _L338;
-cvt.u32.u64 _r127,_d835;and.b32 _r1124,_r1998,_r131;setp.ne.b32 _p469,_r1124,0;selp.b32 _r1125,-1,0,_p469;xor.b32 _r1126,_r127,_r1125;and.b32 _r1127,_r1998,31;shr.u32 _r1128,_r1126,_r1127;
-not.b32 _r138,_r1128;setp.eq.b32 _p470,_r138,0;mov.b32 _r2002,32;@_p470 bra _L339;add.s32 _r1129,_r138,-1;not.b32 _r1130,_r138;and.b32 _r1131,_r1130,_r1129;popc.b32 _r2002,_r1131;_L339:
-add.s32 _r1998,_r2002,_r1998;_L338: sub.s32 _r1132,_r1998,_r130;add.s32 _r1133,_r1132,-192;setp.lt.s32 _p471,_r1133,0;@_p471 bra _L340;cvt.u32.u64 _r128,_d837;and.b32 _r1134,_r1998,_r131;
-setp.ne.b32 _p472,_r1134,0;selp.b32 _r1135,-1,0,_p472;xor.b32 _r1136,_r128,_r1135;and.b32 _r1137,_r1998,31;shr.u32 _r1138,_r1136,_r1137;not.b32 _r139,_r1138;setp.eq.b32 _p473,_r139,0;
-mov.b32 _r2003,32;@_p473 bra _L341;add.s32 _r1139,_r139,-1;not.b32 _r1140,_r139;and.b32 _r1141,_r1140,_r1139;popc.b32 _r2003,_r1141;_L341: add.s32 _r1998,_r2003,_r1998;_L340:
-sub.s32 _r1142,_r1998,_r130;add.s32 _r1143,_r1142,-224;setp.lt.s32 _p474,_r1143,0;@_p474 bra _L342;cvt.u32.u64 _r129,_d839;and.b32 _r1144,_r1998,_r131;setp.ne.b32 _p475,_r1144,0;
-selp.b32 _r1145,-1,0,_p475;xor.b32 _r1146,_r129,_r1145;and.b32 _r1147,_r1998,31;shr.u32 _r1148,_r1146,_r1147;not.b32 _r140,_r1148;setp.eq.b32 _p476,_r140,0;mov.b32 _r2004,32;@_p476 bra _L343;
-add.s32 _r1149,_r140,-1;not.b32 _r1150,_r140;and.b32 _r1151,_r1150,_r1149;popc.b32 _r2004,_r1151;_L343: add.s32 _r1998,_r2004,_r1998;_L342: add.s32 _r1152,_r130,256;setp.ne.b32 _p477,_r1998,_r1152;
-sub.s32 _r1996,_r1998,_r120;setp.lt.s32 _p478,_r1996,0;and.pred _p479,_p477,_p478;@_p479 bra _L344;bra.uni _L328;_L344: and.b32 _r1153,_r1998,31;or.b32 _r1154,_r1153,32;mov.b64 _d852,1;
-shl.b64 _d851,_d852,_r1154;and.b32 _r1155,_r1998,_r123;shr.u32 _r1156,_r1155,5;mul.wide.u32 _d853,_r1156,8;add.s64 _d850,_d97,_d853;atom.relaxed.gpu.global.or.b64 _d849,[_d850],_d851;
-and.b32 _r1157,_r1998,_r131;setp.ne.b32 _p480,_r1157,0;cvt.u32.u64 _r1158,_d849;selp.b32 _r1159,-1,0,_p480;xor.b32 _r1160,_r1158,_r1159;shr.u32 _r1161,_r1160,_r1153;not.b32 _r133,_r1161;
-setp.eq.b32 _p481,_r133,0;mov.b32 _r1995,32;@_p481 bra _L327;add.s32 _r1162,_r133,-1;not.b32 _r1163,_r133;and.b32 _r1164,_r1163,_r1162;popc.b32 _r1995,_r1164;bra.uni _L327;_L320: mov.b32 _r1993,0;
+and.b64 _d824,_d823,1;setp.ne.b64 _p451,_d824,0;setp.eq.b32 _p452,_r1048,0;or.pred _p453,_p451,_p452;mov.b32 _r1999,_r121;@_p453 bra _L321;bra.uni _L322;_L321: setp.eq.b32 _p484,_r1999,_r121;
+@_p484 bra _L323;and.b32 _r141,_r119,1;setp.eq.b32 _p485,_r141,0;@_p485 bra _L324;bra.uni _L325;_L324: fence.acq_rel.gpu;bra.uni _L326;_L327: setp.eq.b32 _p482,_r1996,0;@_p482 bra _L321;
+add.s32 _r1999,_r1996,_r1999;sub.s32 _r1997,_r1999,_r120;_L328: setp.lt.s32 _p483,_r1997,0;@_p483 bra _L322;bra.uni _L321;_L322: .pragma "nounroll";add.s32 _r123,_r117,-1;and.b32 _r1049,_r1999,_r123;
+shr.u32 _r1050,_r1049,5;mul.wide.u32 _d841,_r1050,8;add.s64 _d826,_d97,_d841;ld.relaxed.gpu.global.u64 _d825,[_d826];add.s32 _r1051,_r1999,32;and.b32 _r1052,_r1051,_r123;shr.u32 _r1053,_r1052,5;
+mul.wide.u32 _d842,_r1053,8;add.s64 _d828,_d97,_d842;ld.relaxed.gpu.global.u64 _d827,[_d828];add.s32 _r1054,_r1999,64;and.b32 _r1055,_r1054,_r123;shr.u32 _r1056,_r1055,5;mul.wide.u32 _d843,_r1056,8;
+add.s64 _d830,_d97,_d843;ld.relaxed.gpu.global.u64 _d829,[_d830];add.s32 _r1057,_r1999,96;and.b32 _r1058,_r1057,_r123;shr.u32 _r1059,_r1058,5;mul.wide.u32 _d844,_r1059,8;add.s64 _d832,_d97,_d844;
+ld.relaxed.gpu.global.u64 _d831,[_d832];add.s32 _r1060,_r1999,128;and.b32 _r1061,_r1060,_r123;shr.u32 _r1062,_r1061,5;mul.wide.u32 _d845,_r1062,8;add.s64 _d834,_d97,_d845;
+ld.relaxed.gpu.global.u64 _d833,[_d834];add.s32 _r1063,_r1999,160;and.b32 _r1064,_r1063,_r123;shr.u32 _r1065,_r1064,5;mul.wide.u32 _d846,_r1065,8;add.s64 _d836,_d97,_d846;
+ld.relaxed.gpu.global.u64 _d835,[_d836];add.s32 _r1066,_r1999,192;and.b32 _r1067,_r1066,_r123;shr.u32 _r1068,_r1067,5;mul.wide.u32 _d847,_r1068,8;add.s64 _d838,_d97,_d847;
+ld.relaxed.gpu.global.u64 _d837,[_d838];add.s32 _r1069,_r1999,224;and.b32 _r1070,_r1069,_r123;shr.u32 _r1071,_r1070,5;mul.wide.u32 _d848,_r1071,8;add.s64 _d840,_d97,_d848;
+ld.relaxed.gpu.global.u64 _d839,[_d840];cvt.u32.u64 _r1072,_d825;max.u32 _r131,_r117,32;and.b32 _r1073,_r1999,_r131;setp.ne.b32 _p454,_r1073,0;selp.b32 _r1074,-1,0,_p454;xor.b32 _r1075,_r1072,_r1074;
+and.b32 _r1076,_r1999,31;shr.u32 _r1077,_r1075,_r1076;not.b32 _r132,_r1077;setp.eq.b32 _p455,_r132,0;mov.b32 _r1995,32;@_p455 bra _L329;add.s32 _r1078,_r132,-1;not.b32 _r1079,_r132;
+and.b32 _r1080,_r1079,_r1078;popc.b32 _r1995,_r1080;_L329: and.b32 _r130,_r1999,-32;add.s32 _r1999,_r1995,_r1999;sub.s32 _r1081,_r1999,_r130;add.s32 _r1082,_r1081,-32;setp.lt.s32 _p456,_r1082,0;
+@_p456 bra _L330;cvt.u32.u64 _r1083,_d827;and.b32 _r1084,_r1999,_r131;setp.ne.b32 _p457,_r1084,0;selp.b32 _r1085,-1,0,_p457;xor.b32 _r1086,_r1083,_r1085;and.b32 _r1087,_r1999,31;
+shr.u32 _r1088,_r1086,_r1087;not.b32 _r134,_r1088;setp.eq.b32 _p458,_r134,0;mov.b32 _r1998,32;@_p458 bra _L331;add.s32 _r1089,_r134,-1;not.b32 _r1090,_r134;and.b32 _r1091,_r1090,_r1089;
+popc.b32 _r1998,_r1091;_L331: add.s32 _r1999,_r1998,_r1999;_L330: sub.s32 _r1092,_r1999,_r130;add.s32 _r1093,_r1092,-64;setp.lt.s32 _p459,_r1093,0;@_p459 bra _L332;cvt.u32.u64 _r124,_d829;
+and.b32 _r1094,_r1999,_r131;setp.ne.b32 _p460,_r1094,0;selp.b32 _r1095,-1,0,_p460;xor.b32 _r1096,_r124,_r1095;and.b32 _r1097,_r1999,31;shr.u32 _r1098,_r1096,_r1097;not.b32 _r135,_r1098;
+setp.eq.b32 _p461,_r135,0;mov.b32 _r2000,32;@_p461 bra _L333;add.s32 _r1099,_r135,-1;not.b32 _r1100,_r135;and.b32 _r1101,_r1100,_r1099;popc.b32 _r2000,_r1101;_L333: add.s32 _r1999,_r2000,_r1999;_L332:
+sub.s32 _r1102,_r1999,_r130;add.s32 _r1103,_r1102,-96;setp.lt.s32 _p462,_r1103,0;@_p462 bra _L334;cvt.u32.u64 _r125,_d831;and.b32 _r1104,_r1999,_r131;setp.ne.b32 _p463,_r1104,0;
+selp.b32 _r1105,-1,0,_p463;xor.b32 _r1106,_r125,_r1105;and.b32 _r1107,_r1999,31;shr.u32 _r1108,_r1106,_r1107;not.b32 _r136,_r1108;setp.eq.b32 _p464,_r136,0;mov.b32 _r2001,32;@_p464 bra _L335;
+add.s32 _r1109,_r136,-1;not.b32 _r1110,_r136;and.b32 _r1111,_r1110,_r1109;popc.b32 _r2001,_r1111;_L335: add.s32 _r1999,_r2001,_r1999;_L334: sub.s32 _r1112,_r1999,_r130;add.s32 _r1113,_r1112,-128;
+setp.lt.s32 _p465,_r1113,0;@_p465 bra _L336;cvt.u32.u64 _r126,_d833;and.b32 _r1114,_r1999,_r131;setp.ne.b32 _p466,_r1114,0;selp.b32 _r1115,-1,0,_p466;xor.b32 _r1116,_r126,_r1115;
+and.b32 _r1117,_r1999,31;shr.u32 _r1118,_r1116,_r1117;not.b32 _r137,_r1118;setp.eq.b32 _p467,_r137,0;mov.b32 _r2002,32;@_p467 bra _L337;add.s32 _r1119,_r137,-1;not.b32 _r1120,_r137;
+and.b32 _r1121,_r1120,_r1119;popc.b32 _r2002,_r1121;_L337: add.s32 _r1999,_r2002,_r1999;_L336: sub.s32 _r1122,_r1999,_r130;add.s32 _r1123,_r1122,-160;setp.lt.s32 _p468,_r1123,0;@_p468 bra _L338;
+cvt.u32.u64 _r127,_d835;and.b32 _r1124,_r1999,_r131;setp.ne.b32 _p469,_r1124,0;selp.b32 _r1125,-1,0,_p469;xor.b32 _r1126,_r127,_r1125;and.b32 _r1127,_r1999,31;shr.u32 _r1128,_r1126,_r1127;
+not.b32 _r138,_r1128;setp.eq.b32 _p470,_r138,0;mov.b32 _r2003,32;@_p470 bra _L339;add.s32 _r1129,_r138,-1;not.b32 _r1130,_r138;and.b32 _r1131,_r1130,_r1129;popc.b32 _r2003,_r1131;_L339:
+add.s32 _r1999,_r2003,_r1999;_L338: sub.s32 _r1132,_r1999,_r130;add.s32 _r1133,_r1132,-192;setp.lt.s32 _p471,_r1133,0;@_p471 bra _L340;cvt.u32.u64 _r128,_d837;and.b32 _r1134,_r1999,_r131;
+setp.ne.b32 _p472,_r1134,0;selp.b32 _r1135,-1,0,_p472;xor.b32 _r1136,_r128,_r1135;and.b32 _r1137,_r1999,31;shr.u32 _r1138,_r1136,_r1137;not.b32 _r139,_r1138;setp.eq.b32 _p473,_r139,0;
+mov.b32 _r2004,32;@_p473 bra _L341;add.s32 _r1139,_r139,-1;not.b32 _r1140,_r139;and.b32 _r1141,_r1140,_r1139;popc.b32 _r2004,_r1141;_L341: add.s32 _r1999,_r2004,_r1999;_L340:
+sub.s32 _r1142,_r1999,_r130;add.s32 _r1143,_r1142,-224;setp.lt.s32 _p474,_r1143,0;@_p474 bra _L342;cvt.u32.u64 _r129,_d839;and.b32 _r1144,_r1999,_r131;setp.ne.b32 _p475,_r1144,0;
+selp.b32 _r1145,-1,0,_p475;xor.b32 _r1146,_r129,_r1145;and.b32 _r1147,_r1999,31;shr.u32 _r1148,_r1146,_r1147;not.b32 _r140,_r1148;setp.eq.b32 _p476,_r140,0;mov.b32 _r2005,32;@_p476 bra _L343;
+add.s32 _r1149,_r140,-1;not.b32 _r1150,_r140;and.b32 _r1151,_r1150,_r1149;popc.b32 _r2005,_r1151;_L343: add.s32 _r1999,_r2005,_r1999;_L342: add.s32 _r1152,_r130,256;setp.ne.b32 _p477,_r1999,_r1152;
+sub.s32 _r1997,_r1999,_r120;setp.lt.s32 _p478,_r1997,0;and.pred _p479,_p477,_p478;@_p479 bra _L344;bra.uni _L328;_L344: and.b32 _r1153,_r1999,31;or.b32 _r1154,_r1153,32;mov.b64 _d852,1;
+shl.b64 _d851,_d852,_r1154;and.b32 _r1155,_r1999,_r123;shr.u32 _r1156,_r1155,5;mul.wide.u32 _d853,_r1156,8;add.s64 _d850,_d97,_d853;atom.relaxed.gpu.global.or.b64 _d849,[_d850],_d851;
+and.b32 _r1157,_r1999,_r131;setp.ne.b32 _p480,_r1157,0;cvt.u32.u64 _r1158,_d849;selp.b32 _r1159,-1,0,_p480;xor.b32 _r1160,_r1158,_r1159;shr.u32 _r1161,_r1160,_r1153;not.b32 _r133,_r1161;
+setp.eq.b32 _p481,_r133,0;mov.b32 _r1996,32;@_p481 bra _L327;add.s32 _r1162,_r133,-1;not.b32 _r1163,_r133;and.b32 _r1164,_r1163,_r1162;popc.b32 _r1996,_r1164;bra.uni _L327;_L320: mov.b32 _r1994,0;
 bra.uni _L345;_L346: ld.relaxed.gpu.global.u64 _d816,[_d3];and.b64 _d817,_d816,1;setp.ne.b64 _p444,_d817,0;not.pred _p445,_p444;@_p445 bra _L319;_L345: .pragma "nounroll";mov.u64 _d100,%%globaltimer;
-sub.s64 _d101,_d100,_d1449;ld.b64 _d811,[_d3+192];ld.b64 _d812,[_d811];shr.u64 _d813,_d812,3;setp.le.u64 _p441,_d101,_d813;@_p441 bra _L347;add.s32 _r1993,_r1993,1;setp.eq.b32 _p442,_r1993,8;
+sub.s64 _d101,_d100,_d1449;ld.b64 _d811,[_d3+192];ld.b64 _d812,[_d811];shr.u64 _d813,_d812,3;setp.le.u64 _p441,_d101,_d813;@_p441 bra _L347;add.s32 _r1994,_r1994,1;setp.eq.b32 _p442,_r1994,8;
 mov.b64 _d1449,_d100;@_p442 bra _L348;_L347: setp.gt.u64 _p443,_d101,32000;@_p443 bra _L349;bra.uni _L346;_L349: shr.u64 _d814,_d101,7;min.u64 _d815,_d814,4000;cvt.u32.u64 _r1045,_d815;
-nanosleep.u32 _r1045;bra.uni _L346;_L325: fence.acq_rel.sys;_L326: and.b32 _r1166,_r1998,65535;prmt.b32 _r1165,_r1166,0,0x123U;st.relaxed.sys.global.u32 [_d98],_r1165;setp.eq.b64 _p486,_d99,0;
+nanosleep.u32 _r1045;bra.uni _L346;_L325: fence.acq_rel.sys;_L326: and.b32 _r1166,_r1999,65535;prmt.b32 _r1165,_r1166,0,0x123U;st.relaxed.sys.global.u32 [_d98],_r1165;setp.eq.b64 _p486,_d99,0;
 @_p486 bra _L323;@_p485 bra _L350;bra.uni _L351;_L350: fence.acq_rel.gpu;bra.uni _L352;_L351: fence.acq_rel.sys;_L352: shr.u32 _r1167,_r1165,8;prmt.b32 _r1168,_r118,0,0x123U;shr.u32 _r1169,_r1168,8;
-cvt.u64.u32 _d855,_r1169;shl.b64 _d856,_d855,32;cvt.u64.u32 _d857,_r1167;or.b64 _d854,_d856,_d857;st.mmio.relaxed.sys.global.u64 [_d99],_d854;_L323: sub.s32 _r1170,_r1998,_r121;
+cvt.u64.u32 _d855,_r1169;shl.b64 _d856,_d855,32;cvt.u64.u32 _d857,_r1167;or.b64 _d854,_d856,_d857;st.mmio.relaxed.sys.global.u64 [_d99],_d854;_L323: sub.s32 _r1170,_r1999,_r121;
 mul.wide.u32 _d860,_r1170,8;not.b64 _d861,_d860;or.b64 _d859,_d861,_d91;atom.release.gpu.global.add.u64 _d858,[_d3],_d859;_L318: mov.u64 _d862,%%globaltimer;ld.b64 _d104,[_d3+192];mov.b64 _d1451,0;
-mov.b32 _r143,1;mov.b32 _r142,0;mov.pred _p876,0;bra.uni _L353;_L354: mov.u64 _d1001,%%globaltimer;shr.u64 _d1005,_d1001,18;cvt.u32.u64 _r1303,_d1005;add.s64 _d1002,_d1003,44;
+mov.b32 _r143,1;mov.b32 _r142,0;mov.pred _p877,0;bra.uni _L353;_L354: mov.u64 _d1001,%%globaltimer;shr.u64 _d1005,_d1001,18;cvt.u32.u64 _r1303,_d1005;add.s64 _d1002,_d1003,44;
 st.relaxed.gpu.global.u32 [_d1002],_r1303;ld.relaxed.gpu.global.u32 _r1304,[_d1003];add.s32 _r1305,_r1304,1;ld.b64 _d1006,[_d1003+24];add.s64 _d1004,_d1006,384;
 st.relaxed.sys.global.u32 [_d1004],_r1305;st.release.gpu.global.u32 [_d1003],_r1305;and.b64 _d1007,_d1455,-9223090561878065152;setp.eq.b64 _p581,_d1007,-9223090561878065152;
-selp.b32 _r143,_r1305,1,_p581;mov.b64 _d1451,0;mov.b32 _r142,0;_L353: .pragma "nounroll";setp.ne.b32 _p487,_r2005,26;mov.b32 _r2008,_r2005;@_p487 bra _L355;ld.acquire.gpu.global.u64 _d1454,[_d612];
-setp.gt.u64 _p488,_d1454,4294967295;cvt.u32.u64 _r1171,_d1454;sub.s32 _r2006,_r1171,_r115;setp.gt.s32 _p489,_r2006,-1;or.pred _p490,_p488,_p489;@_p490 bra _L356;ld.b32 _r1172,[_d3+168];
+selp.b32 _r143,_r1305,1,_p581;mov.b64 _d1451,0;mov.b32 _r142,0;_L353: .pragma "nounroll";setp.ne.b32 _p487,_r2006,26;mov.b32 _r2009,_r2006;@_p487 bra _L355;ld.acquire.gpu.global.u64 _d1454,[_d612];
+setp.gt.u64 _p488,_d1454,4294967295;cvt.u32.u64 _r1171,_d1454;sub.s32 _r2007,_r1171,_r115;setp.gt.s32 _p489,_r2007,-1;or.pred _p490,_p488,_p489;@_p490 bra _L356;ld.b32 _r1172,[_d3+168];
 and.b32 _r144,_r1172,1;setp.eq.b32 _p491,_r144,0;@_p491 bra _L357;bra.uni _L358;_L357: ld.b64 _d105,[_d3+176];add.s64 _d863,_d105,60;ld.acquire.sys.global.u32 _r1176,[_d863];
 prmt.b32 _r145,_r1176,0,0x123U;and.b32 _r1177,_r145,240;setp.ne.b32 _p494,_r1177,208;@_p494 bra _L359;add.s64 _d868,_d105,52;ld.relaxed.sys.global.u32 _r1179,[_d868];ld.b64 _d106,[_d3+248];
 setp.eq.b64 _p496,_d106,0;@_p496 bra _L360;ld.acquire.sys.global.u32 _r1181,[_d106];setp.ne.b32 _p497,_r1181,0;mov.b64 _d1452,34359738368;@_p497 bra _L361;_L360: shr.u32 _r1180,_r1179,24;
@@ -5112,69 +5113,69 @@ cvt.u16.u64 _s20,_d1454;setp.eq.b16 _p495,_s19,_s20;@_p495 bra _L366;sub.s16 _s2
 atom.release.gpu.global.cas.b64 _d866,[_d612],_d1454,_d867;bra.uni _L366;_L362: mov.b64 _d1452,38654705664;_L361: ld.relaxed.gpu.global.u64 _d1453,[_d612];_L367: .pragma "nounroll";
 setp.gt.u64 _p501,_d1453,4294967295;@_p501 bra _L366;or.b64 _d869,_d1453,_d1452;atom.release.gpu.global.cas.b64 _d107,[_d612],_d1453,_d869;setp.eq.b64 _p502,_d107,_d1453;mov.b64 _d1453,_d107;
 @_p502 bra _L366;bra.uni _L367;_L366: @_p491 bra _L365;mov.b32 _r1182,0;st.relaxed.gpu.global.u32 [_d1230],_r1182;_L365: ld.acquire.gpu.global.u64 _d1454,[_d612];cvt.u32.u64 _r1183,_d1454;
-sub.s32 _r2006,_r1183,_r115;_L356: setp.lt.u64 _p503,_d1454,4294967296;setp.lt.s32 _p504,_r2006,0;mov.b32 _r2008,26;and.pred _p505,_p503,_p504;@_p505 bra _L355;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1184},_d1454; }setp.gt.u64 _p506,_d1454,111669149695;selp.b32 _r146,24,_r1184,_p506;mov.b32 _r2007,7;setp.eq.b32 _p507,_r146,10;@_p507 bra _L368;
-setp.eq.b32 _p508,_r146,6;@_p508 bra _L368;setp.ne.b32 _p509,_r146,0;@_p509 bra _L369;mov.b32 _r2007,26;bra.uni _L368;_L369: mov.b32 _r2007,_r146;_L368: setp.eq.b32 _p510,_r2007,26;
-selp.b32 _r2008,0,_r2007,_p510;_L355: setp.eq.b32 _p511,_r2008,26;@_p511 bra _L370;bra.uni _L371;_L370: mov.b64 _d1455,6;mov.pred _p512,-1;not.pred _p513,_p876;mov.pred _p876,_p512;@_p513 bra _L372;
-bra.uni _L373;_L372: mov.u64 _d870,%%globaltimer;sub.s64 _d108,_d870,_d862;setp.ge.u64 _p876,_d108,_d1448;min.u64 _d871,_d1448,3000;setp.gt.u64 _p514,_d871,_d108;@_p514 bra _L374;
+sub.s32 _r2007,_r1183,_r115;_L356: setp.lt.u64 _p503,_d1454,4294967296;setp.lt.s32 _p504,_r2007,0;mov.b32 _r2009,26;and.pred _p505,_p503,_p504;@_p505 bra _L355;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1184},_d1454; }setp.gt.u64 _p506,_d1454,111669149695;selp.b32 _r146,24,_r1184,_p506;mov.b32 _r2008,7;setp.eq.b32 _p507,_r146,10;@_p507 bra _L368;
+setp.eq.b32 _p508,_r146,6;@_p508 bra _L368;setp.ne.b32 _p509,_r146,0;@_p509 bra _L369;mov.b32 _r2008,26;bra.uni _L368;_L369: mov.b32 _r2008,_r146;_L368: setp.eq.b32 _p510,_r2008,26;
+selp.b32 _r2009,0,_r2008,_p510;_L355: setp.eq.b32 _p511,_r2009,26;@_p511 bra _L370;bra.uni _L371;_L370: mov.b64 _d1455,6;mov.pred _p512,-1;not.pred _p513,_p877;mov.pred _p877,_p512;@_p513 bra _L372;
+bra.uni _L373;_L372: mov.u64 _d870,%%globaltimer;sub.s64 _d108,_d870,_d862;setp.ge.u64 _p877,_d108,_d1448;min.u64 _d871,_d1448,3000;setp.gt.u64 _p514,_d871,_d108;@_p514 bra _L374;
 shr.u64 _d872,_d870,17;cvt.u32.u64 _r1185,_d872;or.b32 _r1189,_r1185,1;add.s64 _d873,_d104,32;ld.relaxed.gpu.global.u32 _r1188,[_d873];sub.s32 _r1186,_r1188,_r1189;setp.lt.u32 _p515,_r1186,3;
 @_p515 bra _L375;setp.ne.b32 _p516,_r1188,0;@_p516 bra _L376;bra.uni _L377;_L376: atom.relaxed.gpu.global.cas.b32 _r1187,[_d873],_r1188,_r1189;setp.eq.b32 _p517,_r1187,_r1188;@_p517 bra _L377;
-bra.uni _L375;_L377: ld.b64 _d109,[_d104+24];setp.eq.b64 _p518,_d109,0;mov.pred _p877,0;@_p518 bra _L378;ld.relaxed.sys.global.u32 _r1190,[_d109];setp.ne.b32 _p877,_r1190,0;_L378:
-setp.eq.b32 _p519,_r1188,0;xor.pred _p520,_p519,_p877;not.pred _p521,_p520;@_p521 bra _L379;selp.b32 _r1191,0,_r1189,_p877;st.relaxed.gpu.global.u32 [_d873],_r1191;_L379: mov.b64 _d1455,10;
-@_p877 bra _L373;_L375: setp.eq.b64 _p522,_d1451,0;@_p522 bra _L380;_L381: setp.eq.b64 _p526,_d1451,0;@_p526 bra _L382;add.s64 _d878,_d1451,8;ld.relaxed.gpu.global.u64 _d877,[_d878];
+bra.uni _L375;_L377: ld.b64 _d109,[_d104+24];setp.eq.b64 _p518,_d109,0;mov.pred _p878,0;@_p518 bra _L378;ld.relaxed.sys.global.u32 _r1190,[_d109];setp.ne.b32 _p878,_r1190,0;_L378:
+setp.eq.b32 _p519,_r1188,0;xor.pred _p520,_p519,_p878;not.pred _p521,_p520;@_p521 bra _L379;selp.b32 _r1191,0,_r1189,_p878;st.relaxed.gpu.global.u32 [_d873],_r1191;_L379: mov.b64 _d1455,10;
+@_p878 bra _L373;_L375: setp.eq.b64 _p522,_d1451,0;@_p522 bra _L380;_L381: setp.eq.b64 _p526,_d1451,0;@_p526 bra _L382;add.s64 _d878,_d1451,8;ld.relaxed.gpu.global.u64 _d877,[_d878];
 add.s64 _d881,_d1451,16;ld.relaxed.gpu.global.u64 _d1456,[_d881];ld.b64 _d879,[_d1451+24];ld.acquire.sys.global.u64 _d882,[_d879];and.b64 _d880,_d877,281474976710656;setp.ne.b64 _p527,_d880,0;
 @_p527 bra _L383;setp.eq.b64 _p528,_d882,_d877;@_p528 bra _L382;bra.uni _L384;_L382: ld.b64 _d110,[_d67];setp.eq.b64 _p532,_d110,0;@_p532 bra _L374;shr.u64 _d900,_d108,18;cvt.u32.u64 _r147,_d900;
-setp.eq.b32 _p534,_r142,_r147;mov.pred _p533,0;mov.b64 _d1458,0;mov.pred _p879,_p533;@_p534 bra _L385;and.b32 _r1211,_r143,1;setp.ne.b32 _p535,_r1211,0;@_p535 bra _L386;or.b32 _r1213,_r143,1;
+setp.eq.b32 _p534,_r142,_r147;mov.pred _p533,0;mov.b64 _d1458,0;mov.pred _p880,_p533;@_p534 bra _L385;and.b32 _r1211,_r143,1;setp.ne.b32 _p535,_r1211,0;@_p535 bra _L386;or.b32 _r1213,_r143,1;
 atom.acquire.gpu.global.cas.b32 _r1212,[_d110],_r143,_r1213;setp.ne.b32 _p536,_r1212,_r143;@_p536 bra _L386;ld.b64 _d905,[_d110+24];add.s64 _d901,_d905,384;st.relaxed.sys.global.u32 [_d901],_r1213;
 add.s64 _d903,_d110,8;ld.relaxed.gpu.global.u64 _d902,[_d903];add.s64 _d907,_d110,16;ld.relaxed.gpu.global.u64 _d1457,[_d907];ld.b64 _d904,[_d110+24];ld.acquire.sys.global.u64 _d908,[_d904];
-and.b64 _d906,_d902,281474976710656;setp.ne.b64 _p537,_d906,0;@_p537 bra _L387;setp.eq.b64 _p538,_d908,_d902;mov.pred _p878,0;mov.b64 _d1458,0;@_p538 bra _L388;st.relaxed.gpu.global.u64 [_d907],_d908;
+and.b64 _d906,_d902,281474976710656;setp.ne.b64 _p537,_d906,0;@_p537 bra _L387;setp.eq.b64 _p538,_d908,_d902;mov.pred _p879,0;mov.b64 _d1458,0;@_p538 bra _L388;st.relaxed.gpu.global.u64 [_d907],_d908;
 mov.b64 _d1457,_d908;_L387: cvt.u32.u64 _r1214,_d1457;cvt.u32.u64 _r1215,_d902;sub.s32 _r1216,_r1214,_r1215;and.b32 _r1217,_r1216,65535;min.u32 _r1218,_r1217,512;shr.u32 _r1219,_r1214,16;
 shr.u64 _d909,_d902,16;cvt.u32.u64 _r1220,_d909;sub.s32 _r1221,_r1219,_r1220;and.b32 _r1222,_r1221,65535;min.u32 _r1223,_r1222,8;setp.lt.u32 _p539,_r1217,513;setp.lt.u32 _p540,_r1222,9;
 { .reg .b32 tmp; mov.b64 {tmp,_r1224},_d1457; }{ .reg .b32 tmp; mov.b64 {tmp,_r1225},_d902; }sub.s32 _r1226,_r1224,_r1225;and.b32 _r1227,_r1226,65535;min.u32 _r1228,_r1227,512;
 cvt.u64.u32 _d910,_r1228;shl.b64 _d911,_d910,32;selp.b64 _d912,_d911,0,_p540;selp.b64 _d913,_d912,0,_p539;cvt.u64.u32 _d914,_r1218;add.s64 _d915,_d902,_d914;and.b64 _d916,_d915,65535;
 cvt.u64.u32 _d917,_r1223;add.s64 _d918,_d909,_d917;shl.b64 _d919,_d918,16;and.b64 _d920,_d919,4294901760;or.b64 _d921,_d920,_d916;add.s64 _d922,_d913,_d902;and.b64 _d923,_d922,281470681743360;
-or.b64 _d924,_d921,_d923;setp.eq.b64 _p541,_d924,_d1457;or.b64 _d925,_d924,281474976710656;selp.b64 _d1458,_d924,_d925,_p541;mov.pred _p878,-1;_L388: mov.pred _p879,-1;mov.b32 _r142,_r147;
-@_p878 bra _L385;mov.u64 _d926,%%globaltimer;shr.u64 _d929,_d926,18;cvt.u32.u64 _r1229,_d929;add.s64 _d927,_d110,44;st.relaxed.gpu.global.u32 [_d927],_r1229;ld.relaxed.gpu.global.u32 _r1230,[_d110];
+or.b64 _d924,_d921,_d923;setp.eq.b64 _p541,_d924,_d1457;or.b64 _d925,_d924,281474976710656;selp.b64 _d1458,_d924,_d925,_p541;mov.pred _p879,-1;_L388: mov.pred _p880,-1;mov.b32 _r142,_r147;
+@_p879 bra _L385;mov.u64 _d926,%%globaltimer;shr.u64 _d929,_d926,18;cvt.u32.u64 _r1229,_d929;add.s64 _d927,_d110,44;st.relaxed.gpu.global.u32 [_d927],_r1229;ld.relaxed.gpu.global.u32 _r1230,[_d110];
 add.s32 _r1231,_r1230,1;ld.b64 _d930,[_d110+24];add.s64 _d928,_d930,384;st.relaxed.sys.global.u32 [_d928],_r1231;st.release.gpu.global.u32 [_d110],_r1231;_L386: ld.relaxed.gpu.global.u32 _r143,[_d110];
-mov.b32 _r142,_r147;mov.b64 _d1458,0;mov.pred _p879,_p533;_L385: not.pred _p542,_p879;@_p542 bra _L374;or.b64 _d1455,_d1458,-9223372036854775808;bra.uni _L373;_L371: cvt.u64.u32 _d1455,_r2008;_L373:
+mov.b32 _r142,_r147;mov.b64 _d1458,0;mov.pred _p880,_p533;_L385: not.pred _p542,_p880;@_p542 bra _L374;or.b64 _d1455,_d1458,-9223372036854775808;bra.uni _L373;_L371: cvt.u64.u32 _d1455,_r2009;_L373:
 setp.eq.b64 _p544,_d1451,0;@_p544 bra _L389;mov.u64 _d933,%%globaltimer;shr.u64 _d936,_d933,18;cvt.u32.u64 _r1233,_d936;add.s64 _d934,_d1451,44;st.relaxed.gpu.global.u32 [_d934],_r1233;
 ld.relaxed.gpu.global.u32 _r1234,[_d1451];add.s32 _r1235,_r1234,1;ld.b64 _d937,[_d1451+24];add.s64 _d935,_d937,384;st.relaxed.sys.global.u32 [_d935],_r1235;st.release.gpu.global.u32 [_d1451],_r1235;
-_L389: setp.eq.b64 _p545,_d1455,0;mov.b32 _r2021,0;@_p545 bra _L390;setp.gt.u64 _p546,_d1455,4611686018427387903;cvt.u32.u64 _r1904,_d1455;@_p546 bra _L391;bra.uni _L392;_L391:
+_L389: setp.eq.b64 _p545,_d1455,0;mov.b32 _r2022,0;@_p545 bra _L390;setp.gt.u64 _p546,_d1455,4611686018427387903;cvt.u32.u64 _r1905,_d1455;@_p546 bra _L391;bra.uni _L392;_L391:
 and.b64 _d940,_d1455,4611686018427387904;setp.eq.b64 _p547,_d940,0;add.s64 _d941,_d104,16;selp.b64 _d942,_d67,_d941,_p547;ld.b64 _d1003,[_d942];add.s64 _d939,_d1003,8;
-ld.relaxed.gpu.global.u64 _d938,[_d939];shr.u32 _r1236,_r1904,16;shr.u64 _d943,_d938,16;cvt.u32.u64 _r148,_d943;sub.s32 _r1237,_r1236,_r148;and.b32 _r149,_r1237,65535;setp.eq.b32 _p548,_r149,0;
-@_p548 bra _L393;mov.b32 _r2009,0;bra.uni _L394;_L395: add.s32 _r2009,_r2009,1;setp.ne.b32 _p562,_r2009,_r149;@_p562 bra _L394;bra.uni _L393;_L394: .pragma "nounroll";ld.b32 _r1246,[_d1003+4];
-and.b32 _r1247,_r148,65535;add.s32 _r1248,_r2009,_r1247;add.s32 _r1249,_r1246,2147483647;and.b32 _r1250,_r1249,_r1248;add.s32 _r1251,_r1250,_r1246;ld.b64 _d946,[_d1003+32];
+ld.relaxed.gpu.global.u64 _d938,[_d939];shr.u32 _r1236,_r1905,16;shr.u64 _d943,_d938,16;cvt.u32.u64 _r148,_d943;sub.s32 _r1237,_r1236,_r148;and.b32 _r149,_r1237,65535;setp.eq.b32 _p548,_r149,0;
+@_p548 bra _L393;mov.b32 _r2010,0;bra.uni _L394;_L395: add.s32 _r2010,_r2010,1;setp.ne.b32 _p562,_r2010,_r149;@_p562 bra _L394;bra.uni _L393;_L394: .pragma "nounroll";ld.b32 _r1246,[_d1003+4];
+and.b32 _r1247,_r148,65535;add.s32 _r1248,_r2010,_r1247;add.s32 _r1249,_r1246,2147483647;and.b32 _r1250,_r1249,_r1248;add.s32 _r1251,_r1250,_r1246;ld.b64 _d946,[_d1003+32];
 mul.wide.u32 _d947,_r1251,32;add.s64 _d944,_d946,_d947;ld.global.v4.u32 {_r1238,_r1239,_r1240,_r1241},[_d944];add.s64 _d945,_d944,16;ld.global.v4.u32 {_r1242,_r1243,_r1244,_r1245},[_d945];
 cvt.u64.u32 _d948,_r1239;shl.b64 _d949,_d948,32;cvt.u64.u32 _d950,_r1238;or.b64 _d112,_d949,_d950;cvt.u64.u32 _d951,_r1241;shl.b64 _d952,_d951,32;cvt.u64.u32 _d953,_r1240;or.b64 _d113,_d952,_d953;
-neg.s32 _r1252,_r1238;and.b32 _r1253,_r1252,15;min.u32 _r150,_r1242,_r1253;sub.s32 _r151,_r1242,_r150;and.b32 _r2013,_r151,-16;or.b32 _r1254,_r1238,_r1240;or.b32 _r152,_r1254,_r1242;
-and.b32 _r1255,_r152,7;setp.ne.b32 _p549,_r1255,0;@_p549 bra _L396;bra.uni _L397;_L396: and.b32 _r1256,_r152,3;setp.eq.b32 _p550,_r1256,0;@_p550 bra _L398;setp.eq.b32 _p551,_r1242,_r2013;
-@_p551 bra _L399;sub.s32 _r154,_r1242,_r2013;mov.b32 _r2011,0;_L400: .pragma "nounroll";setp.lt.u32 _p552,_r2011,_r150;selp.b32 _r1258,0,_r2013,_p552;add.s32 _r1259,_r1258,_r2011;
-cvt.u64.u32 _d956,_r1259;add.s64 _d955,_d112,_d956;add.s64 _d954,_d113,_d956;ld.global.u8 _r1257,[_d954];st.global.u8 [_d955],_r1257;add.s32 _r2011,_r2011,1;setp.eq.b32 _p553,_r154,_r2011;
-@_p553 bra _L399;bra.uni _L400;_L397: setp.eq.b32 _p557,_r1242,_r2013;@_p557 bra _L399;sub.s32 _r153,_r1242,_r2013;mov.b32 _r2010,0;_L401: .pragma "nounroll";setp.lt.u32 _p558,_r2010,_r150;
-selp.b32 _r1263,0,_r2013,_p558;add.s32 _r1264,_r1263,_r2010;cvt.u64.u32 _d963,_r1264;add.s64 _d962,_d112,_d963;add.s64 _d961,_d113,_d963;ld.global.u64 _d960,[_d961];st.global.u64 [_d962],_d960;
-add.s32 _r2010,_r2010,8;setp.lt.u32 _p559,_r2010,_r153;@_p559 bra _L401;bra.uni _L399;_L398: setp.eq.b32 _p554,_r1242,_r2013;@_p554 bra _L399;sub.s32 _r155,_r1242,_r2013;mov.b32 _r2012,0;_L402:
-.pragma "nounroll";setp.lt.u32 _p555,_r2012,_r150;selp.b32 _r1261,0,_r2013,_p555;add.s32 _r1262,_r1261,_r2012;cvt.u64.u32 _d959,_r1262;add.s64 _d958,_d112,_d959;add.s64 _d957,_d113,_d959;
-ld.global.u32 _r1260,[_d957];st.global.u32 [_d958],_r1260;add.s32 _r2012,_r2012,4;setp.lt.u32 _p556,_r2012,_r155;@_p556 bra _L402;_L399: setp.lt.s32 _p560,_r151,16;@_p560 bra _L395;
+neg.s32 _r1252,_r1238;and.b32 _r1253,_r1252,15;min.u32 _r150,_r1242,_r1253;sub.s32 _r151,_r1242,_r150;and.b32 _r2014,_r151,-16;or.b32 _r1254,_r1238,_r1240;or.b32 _r152,_r1254,_r1242;
+and.b32 _r1255,_r152,7;setp.ne.b32 _p549,_r1255,0;@_p549 bra _L396;bra.uni _L397;_L396: and.b32 _r1256,_r152,3;setp.eq.b32 _p550,_r1256,0;@_p550 bra _L398;setp.eq.b32 _p551,_r1242,_r2014;
+@_p551 bra _L399;sub.s32 _r154,_r1242,_r2014;mov.b32 _r2012,0;_L400: .pragma "nounroll";setp.lt.u32 _p552,_r2012,_r150;selp.b32 _r1258,0,_r2014,_p552;add.s32 _r1259,_r1258,_r2012;
+cvt.u64.u32 _d956,_r1259;add.s64 _d955,_d112,_d956;add.s64 _d954,_d113,_d956;ld.global.u8 _r1257,[_d954];st.global.u8 [_d955],_r1257;add.s32 _r2012,_r2012,1;setp.eq.b32 _p553,_r154,_r2012;
+@_p553 bra _L399;bra.uni _L400;_L397: setp.eq.b32 _p557,_r1242,_r2014;@_p557 bra _L399;sub.s32 _r153,_r1242,_r2014;mov.b32 _r2011,0;_L401: .pragma "nounroll";setp.lt.u32 _p558,_r2011,_r150;
+selp.b32 _r1263,0,_r2014,_p558;add.s32 _r1264,_r1263,_r2011;cvt.u64.u32 _d963,_r1264;add.s64 _d962,_d112,_d963;add.s64 _d961,_d113,_d963;ld.global.u64 _d960,[_d961];st.global.u64 [_d962],_d960;
+add.s32 _r2011,_r2011,8;setp.lt.u32 _p559,_r2011,_r153;@_p559 bra _L401;bra.uni _L399;_L398: setp.eq.b32 _p554,_r1242,_r2014;@_p554 bra _L399;sub.s32 _r155,_r1242,_r2014;mov.b32 _r2013,0;_L402:
+.pragma "nounroll";setp.lt.u32 _p555,_r2013,_r150;selp.b32 _r1261,0,_r2014,_p555;add.s32 _r1262,_r1261,_r2013;cvt.u64.u32 _d959,_r1262;add.s64 _d958,_d112,_d959;add.s64 _d957,_d113,_d959;
+ld.global.u32 _r1260,[_d957];st.global.u32 [_d958],_r1260;add.s32 _r2013,_r2013,4;setp.lt.u32 _p556,_r2013,_r155;@_p556 bra _L402;_L399: setp.lt.s32 _p560,_r151,16;@_p560 bra _L395;
 cvt.u64.u32 _d964,_r150;add.s64 _d1460,_d113,_d964;add.s64 _d1459,_d112,_d964;_L403: .pragma "nounroll";ld.global.v4.u32 {_r1265,_r1266,_r1267,_r1268},[_d1460];add.s64 _d1460,_d1460,16;
-st.global.v4.u32 [_d1459],{_r1265,_r1266,_r1267,_r1268};add.s64 _d1459,_d1459,16;add.s32 _r2013,_r2013,-16;setp.gt.s32 _p561,_r2013,0;@_p561 bra _L403;bra.uni _L395;_L393:
-and.b64 _d111,_d1455,4611686018427387903;mov.b32 _r1269,0;mov.b32 _r2014,_r1269;bra.uni _L404;_L405: st.global.u64 [_d115],_d114;_L406: add.s32 _r2014,_r2014,1;setp.lt.u32 _p570,_r2014,_r157;
-@_p570 bra _L404;bra.uni _L407;_L404: .pragma "nounroll";cvt.u32.u64 _r156,_d938;sub.s32 _r1270,_r1904,_r156;and.b32 _r157,_r1270,65535;setp.ge.u32 _p563,_r2014,_r157;mov.b64 _d114,0;
-mov.b64 _d115,_d114;mov.b32 _r2015,_r1269;@_p563 bra _L408;and.b32 _r1278,_r156,65535;add.s32 _r1279,_r2014,_r1278;ld.b32 _r1280,[_d1003+4];add.s32 _r1281,_r1280,2147483647;
+st.global.v4.u32 [_d1459],{_r1265,_r1266,_r1267,_r1268};add.s64 _d1459,_d1459,16;add.s32 _r2014,_r2014,-16;setp.gt.s32 _p561,_r2014,0;@_p561 bra _L403;bra.uni _L395;_L393:
+and.b64 _d111,_d1455,4611686018427387903;mov.b32 _r1269,0;mov.b32 _r2015,_r1269;bra.uni _L404;_L405: st.global.u64 [_d115],_d114;_L406: add.s32 _r2015,_r2015,1;setp.lt.u32 _p570,_r2015,_r157;
+@_p570 bra _L404;bra.uni _L407;_L404: .pragma "nounroll";cvt.u32.u64 _r156,_d938;sub.s32 _r1270,_r1905,_r156;and.b32 _r157,_r1270,65535;setp.ge.u32 _p563,_r2015,_r157;mov.b64 _d114,0;
+mov.b64 _d115,_d114;mov.b32 _r2016,_r1269;@_p563 bra _L408;and.b32 _r1278,_r156,65535;add.s32 _r1279,_r2015,_r1278;ld.b32 _r1280,[_d1003+4];add.s32 _r1281,_r1280,2147483647;
 and.b32 _r1282,_r1281,_r1279;ld.b64 _d967,[_d1003+32];mul.wide.u32 _d968,_r1282,32;add.s64 _d965,_d967,_d968;ld.global.v4.u32 {_r1271,_r1272,_r1273,_r1274},[_d965];add.s64 _d966,_d965,16;
-ld.global.v4.u32 {_r2015,_r1275,_r1276,_r1277},[_d966];cvt.u64.u32 _d969,_r1272;shl.b64 _d970,_d969,32;cvt.u64.u32 _d971,_r1271;or.b64 _d115,_d970,_d971;cvt.u64.u32 _d972,_r1274;
-shl.b64 _d973,_d972,32;cvt.u64.u32 _d974,_r1273;or.b64 _d114,_d973,_d974;_L408: setp.eq.b32 _p564,_r2015,4;@_p564 bra _L409;setp.ne.b32 _p565,_r2015,8;@_p565 bra _L410;and.b64 _d976,_d115,7;
-setp.ne.b64 _p567,_d976,0;@_p567 bra _L410;bra.uni _L405;_L409: and.b64 _d975,_d115,3;setp.eq.b64 _p566,_d975,0;@_p566 bra _L411;_L410: setp.eq.b32 _p568,_r2015,0;@_p568 bra _L406;
-cvt.u64.u32 _d1461,_r2015;_L412: .pragma "nounroll";cvt.u32.u64 _r1284,_d114;st.global.u8 [_d115],_r1284;add.s64 _d115,_d115,1;shr.u64 _d114,_d114,8;add.s64 _d1461,_d1461,-1;
+ld.global.v4.u32 {_r2016,_r1275,_r1276,_r1277},[_d966];cvt.u64.u32 _d969,_r1272;shl.b64 _d970,_d969,32;cvt.u64.u32 _d971,_r1271;or.b64 _d115,_d970,_d971;cvt.u64.u32 _d972,_r1274;
+shl.b64 _d973,_d972,32;cvt.u64.u32 _d974,_r1273;or.b64 _d114,_d973,_d974;_L408: setp.eq.b32 _p564,_r2016,4;@_p564 bra _L409;setp.ne.b32 _p565,_r2016,8;@_p565 bra _L410;and.b64 _d976,_d115,7;
+setp.ne.b64 _p567,_d976,0;@_p567 bra _L410;bra.uni _L405;_L409: and.b64 _d975,_d115,3;setp.eq.b64 _p566,_d975,0;@_p566 bra _L411;_L410: setp.eq.b32 _p568,_r2016,0;@_p568 bra _L406;
+cvt.u64.u32 _d1461,_r2016;_L412: .pragma "nounroll";cvt.u32.u64 _r1284,_d114;st.global.u8 [_d115],_r1284;add.s64 _d115,_d115,1;shr.u64 _d114,_d114,8;add.s64 _d1461,_d1461,-1;
 setp.ne.b64 _p569,_d1461,0;@_p569 bra _L412;bra.uni _L406;_L411: cvt.u32.u64 _r1283,_d114;st.global.u32 [_d115],_r1283;bra.uni _L406;_L407: { .reg .b32 tmp; mov.b64 {tmp,_r1285},_d1455; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r1286},_d938; }sub.s32 _r1287,_r1285,_r1286;and.b32 _r2017,_r1287,65535;setp.eq.b32 _p571,_r2017,0;@_p571 bra _L413;shr.u64 _d116,_d938,32;cvt.u32.u64 _r1288,_d116;
-and.b32 _r2016,_r1288,65535;bra.uni _L414;_L415: add.s32 _r2017,_r2017,-1;add.s32 _r2016,_r2016,1;setp.eq.b32 _p579,_r2017,0;@_p579 bra _L413;_L414: .pragma "nounroll";ld.b32 _r1297,[_d1003+4];
-shl.b32 _r1298,_r1297,1;add.s32 _r1299,_r1297,2147483647;and.b32 _r1300,_r1299,_r2016;add.s32 _r1301,_r1300,_r1298;ld.b64 _d979,[_d1003+32];mul.wide.u32 _d980,_r1301,32;add.s64 _d977,_d979,_d980;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1286},_d938; }sub.s32 _r1287,_r1285,_r1286;and.b32 _r2018,_r1287,65535;setp.eq.b32 _p571,_r2018,0;@_p571 bra _L413;shr.u64 _d116,_d938,32;cvt.u32.u64 _r1288,_d116;
+and.b32 _r2017,_r1288,65535;bra.uni _L414;_L415: add.s32 _r2018,_r2018,-1;add.s32 _r2017,_r2017,1;setp.eq.b32 _p579,_r2018,0;@_p579 bra _L413;_L414: .pragma "nounroll";ld.b32 _r1297,[_d1003+4];
+shl.b32 _r1298,_r1297,1;add.s32 _r1299,_r1297,2147483647;and.b32 _r1300,_r1299,_r2017;add.s32 _r1301,_r1300,_r1298;ld.b64 _d979,[_d1003+32];mul.wide.u32 _d980,_r1301,32;add.s64 _d977,_d979,_d980;
 ld.global.v4.u32 {_r1289,_r1290,_r1291,_r1292},[_d977];add.s64 _d978,_d977,16;ld.global.v4.u32 {_r1293,_r1294,_r1295,_r1296},[_d978];cvt.u64.u32 _d122,_r1295;and.b64 _d990,_d122,4;
 setp.ne.b64 _p574,_d990,0;@_p574 bra _L416;fence.acq_rel.gpu;bra.uni _L417;_L416: fence.acq_rel.sys;_L417: cvt.u64.u32 _d981,_r1290;shl.b64 _d117,_d981,32;cvt.u64.u32 _d118,_r1289;
 cvt.u64.u32 _d982,_r1292;shl.b64 _d983,_d982,32;cvt.u64.u32 _d984,_r1291;or.b64 _d119,_d983,_d984;cvt.u64.u32 _d985,_r1294;shl.b64 _d986,_d985,32;cvt.u64.u32 _d987,_r1293;or.b64 _d120,_d986,_d987;
 cvt.u64.u32 _d988,_r1296;shl.b64 _d121,_d988,32;and.b64 _d989,_d122,3;setp.eq.b64 _p572,_d989,1;selp.b16 _s23,1,2,_p572;setp.eq.b64 _p573,_d989,0;selp.b16 _s6,0,_s23,_p573;
-and.b64 _d991,_d118,4294967294;or.b64 _d123,_d117,_d991;and.b64 _d992,_d118,1;setp.ne.b64 _p575,_d992,0;setp.eq.b16 _p861,_s6,2;@_p575 bra _L418;@_p861 bra _L419;setp.eq.b16 _p577,_s6,1;
-@_p577 bra _L420;bra.uni _L421;_L420: atom.relaxed.sys.global.add.u64 _d1462,[_d123],_d119;bra.uni _L422;_L418: @_p861 bra _L423;setp.eq.b16 _p576,_s6,1;@_p576 bra _L424;bra.uni _L425;_L424:
+and.b64 _d991,_d118,4294967294;or.b64 _d123,_d117,_d991;and.b64 _d992,_d118,1;setp.ne.b64 _p575,_d992,0;setp.eq.b16 _p862,_s6,2;@_p575 bra _L418;@_p862 bra _L419;setp.eq.b16 _p577,_s6,1;
+@_p577 bra _L420;bra.uni _L421;_L420: atom.relaxed.sys.global.add.u64 _d1462,[_d123],_d119;bra.uni _L422;_L418: @_p862 bra _L423;setp.eq.b16 _p576,_s6,1;@_p576 bra _L424;bra.uni _L425;_L424:
 atom.relaxed.gpu.global.add.u64 _d1462,[_d123],_d119;bra.uni _L422;_L419: atom.relaxed.sys.global.cas.b64 _d1462,[_d123],_d120,_d119;bra.uni _L422;_L423:
 atom.relaxed.gpu.global.cas.b64 _d1462,[_d123],_d120,_d119;bra.uni _L422;_L421: st.relaxed.sys.global.u64 [_d123],_d119;mov.b64 _d1462,0;bra.uni _L422;_L425: st.relaxed.sys.global.u64 [_d123],_d119;
 mov.b64 _d1462,0;_L422: and.b64 _d993,_d122,4294967288;or.b64 _d994,_d121,_d993;setp.eq.b64 _p578,_d994,0;@_p578 bra _L415;st.relaxed.sys.global.u64 [_d994],_d1462;bra.uni _L415;_L413:
@@ -5189,181 +5190,181 @@ sub.s32 _r1203,_r1201,_r1202;and.b32 _r1204,_r1203,65535;min.u32 _r1205,_r1204,8
 { .reg .b32 tmp; mov.b64 {tmp,_r1207},_d877; }sub.s32 _r1208,_r1206,_r1207;and.b32 _r1209,_r1208,65535;min.u32 _r1210,_r1209,512;cvt.u64.u32 _d884,_r1210;shl.b64 _d885,_d884,32;
 selp.b64 _d886,_d885,0,_p530;selp.b64 _d887,_d886,0,_p529;cvt.u64.u32 _d888,_r1200;add.s64 _d889,_d877,_d888;and.b64 _d890,_d889,65535;cvt.u64.u32 _d891,_r1205;add.s64 _d892,_d883,_d891;
 shl.b64 _d893,_d892,16;and.b64 _d894,_d893,4294901760;or.b64 _d895,_d894,_d890;add.s64 _d896,_d887,_d877;and.b64 _d897,_d896,281470681743360;or.b64 _d898,_d895,_d897;setp.eq.b64 _p531,_d898,_d1456;
-selp.b64 _d899,4611686018427387904,4611967493404098560,_p531;or.b64 _d1455,_d899,_d898;bra.uni _L389;_L392: setp.gt.u64 _p582,_d1455,25;selp.b32 _r2021,24,_r1904,_p582;_L390:
-mov.u64 _d1008,%%globaltimer;sub.s64 _d1010,_d1008,_d862;setp.lt.u64 _p583,_d1010,50000;@_p583 bra _L427;atom.relaxed.gpu.global.add.u64 _d1009,[_d84],_d1010;_L427: setp.eq.b32 _p584,_r2021,0;
-mov.b32 _r1991,0;@_p584 bra _L428;ld.b64 _d1011,[_d3+184];setp.eq.b64 _p585,_d1011,0;mov.b32 _r2019,0;mov.b32 _r2018,_r2019;@_p585 bra _L429;ld.relaxed.sys.global.u32 _r2018,[_d1011];_L429:
-ld.b64 _d1012,[_d3+192];ld.b64 _d1013,[_d1012+8];setp.eq.b64 _p586,_d1013,0;@_p586 bra _L430;ld.relaxed.sys.global.u32 _r1306,[_d1013];shl.b32 _r1307,_r1306,4;and.b32 _r2019,_r1307,65520;_L430:
-ld.acquire.gpu.global.u64 _d1014,[_d612];cvt.u32.u64 _r1308,_d1014;add.s32 _r1309,_r2018,_r1308;shl.b32 _r1310,_r1309,17;or.b32 _r1311,_r1310,_r2019;or.b32 _r2020,_r1311,65536;
-xor.b32 _r1312,_r2020,_r1992;setp.gt.u32 _p587,_r1312,65535;@_p587 bra _L431;setp.gt.u32 _p588,_r1312,15;or.pred _p589,_p586,_p588;and.b32 _r1313,_r1992,15;selp.b32 _r1314,1,0,_p589;
-add.s32 _r1315,_r1313,_r1314;or.b32 _r2020,_r1315,_r2020;_L431: shr.u32 _r1316,_r2020,3;and.b32 _r1317,_r1316,1;setp.ne.b32 _p590,_r1317,0;setp.ne.b32 _p591,_r2021,6;or.pred _p592,_p591,_p590;
-ld.b64 _d124,[_d3+192];@_p592 bra _L432;ld.b64 _d1015,[_d124];shr.u64 _d1448,_d1015,3;mov.b32 _r1992,_r2020;bra.uni _L317;_L348: ld.relaxed.gpu.global.u64 _d1450,[_d612];_L433: .pragma "nounroll";
+selp.b64 _d899,4611686018427387904,4611967493404098560,_p531;or.b64 _d1455,_d899,_d898;bra.uni _L389;_L392: setp.gt.u64 _p582,_d1455,25;selp.b32 _r2022,24,_r1905,_p582;_L390:
+mov.u64 _d1008,%%globaltimer;sub.s64 _d1010,_d1008,_d862;setp.lt.u64 _p583,_d1010,50000;@_p583 bra _L427;atom.relaxed.gpu.global.add.u64 _d1009,[_d84],_d1010;_L427: setp.eq.b32 _p584,_r2022,0;
+mov.b32 _r1992,0;@_p584 bra _L428;ld.b64 _d1011,[_d3+184];setp.eq.b64 _p585,_d1011,0;mov.b32 _r2020,0;mov.b32 _r2019,_r2020;@_p585 bra _L429;ld.relaxed.sys.global.u32 _r2019,[_d1011];_L429:
+ld.b64 _d1012,[_d3+192];ld.b64 _d1013,[_d1012+8];setp.eq.b64 _p586,_d1013,0;@_p586 bra _L430;ld.relaxed.sys.global.u32 _r1306,[_d1013];shl.b32 _r1307,_r1306,4;and.b32 _r2020,_r1307,65520;_L430:
+ld.acquire.gpu.global.u64 _d1014,[_d612];cvt.u32.u64 _r1308,_d1014;add.s32 _r1309,_r2019,_r1308;shl.b32 _r1310,_r1309,17;or.b32 _r1311,_r1310,_r2020;or.b32 _r2021,_r1311,65536;
+xor.b32 _r1312,_r2021,_r1993;setp.gt.u32 _p587,_r1312,65535;@_p587 bra _L431;setp.gt.u32 _p588,_r1312,15;or.pred _p589,_p586,_p588;and.b32 _r1313,_r1993,15;selp.b32 _r1314,1,0,_p589;
+add.s32 _r1315,_r1313,_r1314;or.b32 _r2021,_r1315,_r2021;_L431: shr.u32 _r1316,_r2021,3;and.b32 _r1317,_r1316,1;setp.ne.b32 _p590,_r1317,0;setp.ne.b32 _p591,_r2022,6;or.pred _p592,_p591,_p590;
+ld.b64 _d124,[_d3+192];@_p592 bra _L432;ld.b64 _d1015,[_d124];shr.u64 _d1448,_d1015,3;mov.b32 _r1993,_r2021;bra.uni _L317;_L348: ld.relaxed.gpu.global.u64 _d1450,[_d612];_L433: .pragma "nounroll";
 shr.u64 _d102,_d1450,32;setp.ne.b64 _p446,_d102,0;@_p446 bra _L434;or.b64 _d818,_d1450,25769803776;atom.release.gpu.global.cas.b64 _d103,[_d612],_d1450,_d818;setp.eq.b64 _p450,_d103,_d1450;
-mov.b32 _r2005,6;mov.b64 _d1450,_d103;@_p450 bra _L435;bra.uni _L433;_L434: cvt.u32.u64 _r1046,_d102;setp.gt.u64 _p447,_d1450,111669149695;selp.b32 _r122,24,_r1046,_p447;mov.b32 _r2005,7;
-setp.eq.b32 _p448,_r122,6;@_p448 bra _L435;setp.eq.b32 _p449,_r122,10;@_p449 bra _L435;mov.b32 _r2005,_r122;_L435: mov.b64 _d820,4;atom.relaxed.gpu.global.or.b64 _d819,[_d3],_d820;bra.uni _L318;_L432:
+mov.b32 _r2006,6;mov.b64 _d1450,_d103;@_p450 bra _L435;bra.uni _L433;_L434: cvt.u32.u64 _r1046,_d102;setp.gt.u64 _p447,_d1450,111669149695;selp.b32 _r122,24,_r1046,_p447;mov.b32 _r2006,7;
+setp.eq.b32 _p448,_r122,6;@_p448 bra _L435;setp.eq.b32 _p449,_r122,10;@_p449 bra _L435;mov.b32 _r2006,_r122;_L435: mov.b64 _d820,4;atom.relaxed.gpu.global.or.b64 _d819,[_d3],_d820;bra.uni _L318;_L432:
 ld.b64 _d1016,[_d124+96];setp.eq.b64 _p593,_d1016,0;@_p593 bra _L436;add.s64 _d1017,_d124,104;mov.b32 _r1319,1;atom.relaxed.gpu.global.add.u32 _r1318,[_d1017],_r1319;add.s32 _r158,_r1318,1;
 and.b32 _r159,_r158,15;shl.b32 _r1321,_r1319,_r159;add.s64 _d1031,_d124,108;atom.acquire.gpu.global.or.b32 _r1320,[_d1031],_r1321;and.b32 _r1322,_r1321,_r1320;setp.ne.b32 _p594,_r1322,0;
 @_p594 bra _L436;ld.b64 _d1032,[_d124+96];mul.wide.u32 _d1033,_r159,64;add.s64 _d1018,_d1032,_d1033;mov.b64 _d1019,0;st.relaxed.sys.global.u64 [_d1018],_d1019;fence.acq_rel.sys;
 ld.relaxed.gpu.global.u64 _d1020,[_d3];shr.u64 _d1025,_d1020,32;ld.acquire.gpu.global.u64 _d1021,[_d612];and.b64 _d1023,_d1021,4294967295;add.s64 _d1022,_d1018,40;
 st.relaxed.sys.global.u64 [_d1022],_d1023;add.s64 _d1024,_d1018,32;st.relaxed.sys.global.u64 [_d1024],_d1025;add.s64 _d1026,_d1018,24;st.relaxed.sys.global.u64 [_d1026],_d1019;
-add.s64 _d1027,_d1018,16;st.relaxed.sys.global.u64 [_d1027],_d3;shl.b32 _r1330,_r2021,16;or.b32 _r1331,_r1330,774;mov.u32 _r1323,%%ctaid.x;mov.u32 _r1324,%%ctaid.y;mov.u32 _r1325,%%ctaid.z;
+add.s64 _d1027,_d1018,16;st.relaxed.sys.global.u64 [_d1027],_d3;shl.b32 _r1330,_r2022,16;or.b32 _r1331,_r1330,774;mov.u32 _r1323,%%ctaid.x;mov.u32 _r1324,%%ctaid.y;mov.u32 _r1325,%%ctaid.z;
 mov.u32 _r1326,%%nctaid.y;mad.lo.s32 _r1332,_r1326,_r1325,_r1324;mov.u32 _r1327,%%nctaid.x;mad.lo.s32 _r1333,_r1332,_r1327,_r1323;cvt.u64.u32 _d1034,_r1333;shl.b64 _d1035,_d1034,32;
 cvt.u64.u32 _d1036,_r1331;or.b64 _d1029,_d1035,_d1036;add.s64 _d1028,_d1018,8;st.relaxed.sys.global.u64 [_d1028],_d1029;cvt.u64.u32 _d1030,_r158;st.release.sys.global.u64 [_d1018],_d1030;
 not.b32 _r1329,_r1321;atom.release.gpu.global.and.b32 _r1328,[_d1031],_r1329;_L436: ld.relaxed.gpu.global.u64 _d1463,[_d612];_L437: .pragma "nounroll";shr.u64 _d125,_d1463,32;
-setp.ne.b64 _p595,_d125,0;@_p595 bra _L438;cvt.u64.u32 _d1038,_r2021;shl.b64 _d1039,_d1038,32;or.b64 _d1037,_d1463,_d1039;atom.release.gpu.global.cas.b64 _d126,[_d612],_d1463,_d1037;
+setp.ne.b64 _p595,_d125,0;@_p595 bra _L438;cvt.u64.u32 _d1038,_r2022;shl.b64 _d1039,_d1038,32;or.b64 _d1037,_d1463,_d1039;atom.release.gpu.global.cas.b64 _d126,[_d612],_d1463,_d1037;
 setp.eq.b64 _p599,_d126,_d1463;mov.b64 _d1463,_d126;@_p599 bra _L439;bra.uni _L437;_L438: cvt.u32.u64 _r1334,_d125;setp.gt.u64 _p596,_d1463,111669149695;selp.b32 _r160,24,_r1334,_p596;
-mov.b32 _r2021,7;setp.eq.b32 _p597,_r160,6;@_p597 bra _L439;setp.eq.b32 _p598,_r160,10;@_p598 bra _L439;mov.b32 _r2021,_r160;_L439: mov.b64 _d1041,4;atom.relaxed.gpu.global.or.b64 _d1040,[_d3],_d1041;
-mov.b32 _r1991,_r2021;_L428: ld.v2.b64 {_d1447,_d94},[_d3+128];ld.v2.b64 {_d95,_d96},[_d3+144];ld.v4.b32 {_r1989,_r116,_r1990,_r1335},[_d3+160];_L316: add.s32 _r114,_r1030,_r113;
-setp.gt.u32 _p600,_r1991,25;selp.b32 _r2026,24,_r1991,_p600;setp.eq.b32 _p601,_r2026,0;mov.pred _p880,0;@_p601 bra _L440;bra.uni _L441;_L440: shr.u64 _d92,_d789,32;and.b64 _d93,_d789,4294967295;
-cvt.u32.u64 _r1336,_d89;setp.eq.b32 _p602,_r1336,0;add.s32 _r1900,_r1989,-1;@_p602 bra _L442;shl.b32 _r2022,_r113,8;add.s32 _r161,_r1336,-1;neg.s32 _r162,_r112;mov.b32 _r2023,0;bra.uni _L443;_L444:
+mov.b32 _r2022,7;setp.eq.b32 _p597,_r160,6;@_p597 bra _L439;setp.eq.b32 _p598,_r160,10;@_p598 bra _L439;mov.b32 _r2022,_r160;_L439: mov.b64 _d1041,4;atom.relaxed.gpu.global.or.b64 _d1040,[_d3],_d1041;
+mov.b32 _r1992,_r2022;_L428: ld.v2.b64 {_d1447,_d94},[_d3+128];ld.v2.b64 {_d95,_d96},[_d3+144];ld.v4.b32 {_r1990,_r116,_r1991,_r1335},[_d3+160];_L316: add.s32 _r114,_r1030,_r113;
+setp.gt.u32 _p600,_r1992,25;selp.b32 _r2027,24,_r1992,_p600;setp.eq.b32 _p601,_r2027,0;mov.pred _p881,0;@_p601 bra _L440;bra.uni _L441;_L440: shr.u64 _d92,_d789,32;and.b64 _d93,_d789,4294967295;
+cvt.u32.u64 _r1336,_d89;setp.eq.b32 _p602,_r1336,0;add.s32 _r1901,_r1990,-1;@_p602 bra _L442;shl.b32 _r2023,_r113,8;add.s32 _r161,_r1336,-1;neg.s32 _r162,_r112;mov.b32 _r2024,0;bra.uni _L443;_L444:
 ld.b64 _d1059,[_d3+232];ld.b64 _d1060,[_d1059];ld.b64 _d1061,[_d1059+8];ld.v2.b32 {_r1412,_r1413},[_d1059+16];ld.b32 _r1414,[_d1059+24];setp.eq.b32 _p611,_r1414,0;cvt.u32.u64 _r1415,_d1061;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1416},_d1061; }prmt.b32 _r1409,_r1413,0,0x123U;prmt.b32 _r1410,_r1416,0,0x123U;prmt.b32 _r1411,_r1415,0,0x123U;and.b32 _r1417,_r2022,16776960;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1416},_d1061; }prmt.b32 _r1409,_r1413,0,0x123U;prmt.b32 _r1410,_r1416,0,0x123U;prmt.b32 _r1411,_r1415,0,0x123U;and.b32 _r1417,_r2023,16776960;
 selp.b32 _r1418,16,8,_p611;or.b32 _r1419,_r1418,_r1417;cvt.u32.u64 _r1420,_d1060;{ .reg .b32 tmp; mov.b64 {tmp,_r1421},_d1060; }shl.b32 _r1422,_r116,8;or.b32 _r1423,_r1422,3;
 prmt.b32 _r1401,_r1419,0,0x123U;prmt.b32 _r1402,_r1423,0,0x123U;shl.b32 _r1424,_r164,24;or.b32 _r1425,_r1424,-2147483648;selp.b32 _r1403,_r1424,_r1425,_p611;mov.b32 _r1404,0;
 st.global.v4.u32 [_d127],{_r1401,_r1402,_r1403,_r1404};add.s64 _d1057,_d127,16;prmt.b32 _r1405,_r1421,0,0x123U;prmt.b32 _r1406,_r1420,0,0x123U;prmt.b32 _r1407,_r1412,0,0x123U;
-st.global.v4.u32 [_d1057],{_r1405,_r1406,_r1407,_r1404};add.s64 _d1058,_d127,32;mov.b32 _r1408,134217728;st.global.v4.u32 [_d1058],{_r1408,_r1409,_r1410,_r1411};_L445: add.s32 _r2023,_r2023,1;
-add.s32 _r2022,_r2022,256;setp.ne.b32 _p612,_r1336,_r2023;@_p612 bra _L443;bra.uni _L442;_L443: .pragma "nounroll";add.s32 _r163,_r162,_r2023;add.s32 _r1337,_r113,_r2023;
-setp.eq.b32 _p603,_r161,_r2023;selp.b32 _r164,8,0,_p603;and.b32 _r1338,_r1337,_r1900;mul.wide.u32 _d1042,_r1338,64;add.s64 _d127,_d1447,_d1042;setp.ne.b32 _p604,_r1988,0;setp.eq.b32 _p605,_r163,0;
+st.global.v4.u32 [_d1057],{_r1405,_r1406,_r1407,_r1404};add.s64 _d1058,_d127,32;mov.b32 _r1408,134217728;st.global.v4.u32 [_d1058],{_r1408,_r1409,_r1410,_r1411};_L445: add.s32 _r2024,_r2024,1;
+add.s32 _r2023,_r2023,256;setp.ne.b32 _p612,_r1336,_r2024;@_p612 bra _L443;bra.uni _L442;_L443: .pragma "nounroll";add.s32 _r163,_r162,_r2024;add.s32 _r1337,_r113,_r2024;
+setp.eq.b32 _p603,_r161,_r2024;selp.b32 _r164,8,0,_p603;and.b32 _r1338,_r1337,_r1901;mul.wide.u32 _d1042,_r1338,64;add.s64 _d127,_d1447,_d1042;setp.ne.b32 _p604,_r1989,0;setp.eq.b32 _p605,_r163,0;
 and.pred _p606,_p604,_p605;@_p606 bra _L444;setp.eq.b32 _p607,_r163,-1;@_p607 bra _L446;ld.b32 _r1350,[_d3+240];add.s32 _r1351,_r163,_r1350;add.s32 _r1352,_r1351,1;ld.b64 _d1045,[_d3+232];
 mul.wide.u32 _d1046,_r1352,32;add.s64 _d1047,_d1045,_d1046;ld.b64 _d1048,[_d1047];ld.b64 _d1049,[_d1047+8];ld.v2.b32 {_r1353,_r1354},[_d1047+16];ld.b32 _r1355,[_d1047+24];setp.eq.b32 _p608,_r1355,0;
-cvt.u32.u64 _r1356,_d1049;{ .reg .b32 tmp; mov.b64 {tmp,_r1357},_d1049; }prmt.b32 _r1347,_r1354,0,0x123U;prmt.b32 _r1348,_r1357,0,0x123U;prmt.b32 _r1349,_r1356,0,0x123U;and.b32 _r1358,_r2022,16776960;
+cvt.u32.u64 _r1356,_d1049;{ .reg .b32 tmp; mov.b64 {tmp,_r1357},_d1049; }prmt.b32 _r1347,_r1354,0,0x123U;prmt.b32 _r1348,_r1357,0,0x123U;prmt.b32 _r1349,_r1356,0,0x123U;and.b32 _r1358,_r2023,16776960;
 selp.b32 _r1359,16,8,_p608;or.b32 _r1360,_r1359,_r1358;cvt.u32.u64 _r1361,_d1048;{ .reg .b32 tmp; mov.b64 {tmp,_r1362},_d1048; }shl.b32 _r1363,_r116,8;or.b32 _r1364,_r1363,3;
 prmt.b32 _r1339,_r1360,0,0x123U;prmt.b32 _r1340,_r1364,0,0x123U;shl.b32 _r1365,_r164,24;or.b32 _r1366,_r1365,-2147483648;selp.b32 _r1341,_r1365,_r1366,_p608;mov.b32 _r1342,0;
 st.global.v4.u32 [_d127],{_r1339,_r1340,_r1341,_r1342};add.s64 _d1043,_d127,16;prmt.b32 _r1343,_r1362,0,0x123U;prmt.b32 _r1344,_r1361,0,0x123U;prmt.b32 _r1345,_r1353,0,0x123U;
 st.global.v4.u32 [_d1043],{_r1343,_r1344,_r1345,_r1342};add.s64 _d1044,_d127,32;mov.b32 _r1346,134217728;st.global.v4.u32 [_d1044],{_r1346,_r1347,_r1348,_r1349};bra.uni _L445;_L446:
-ld.b64 _d1054,[_d3+216];ld.b32 _r1383,[_d3+224];add.s64 _d1050,_d3,544;ld.relaxed.gpu.global.u32 _r1367,[_d1050];ld.b32 _r1384,[_d3+240];setp.eq.b32 _p609,_r1384,0;or.b32 _r1385,_r1367,_r2023;
+ld.b64 _d1054,[_d3+216];ld.b32 _r1383,[_d3+224];add.s64 _d1050,_d3,544;ld.relaxed.gpu.global.u32 _r1367,[_d1050];ld.b32 _r1384,[_d3+240];setp.eq.b32 _p609,_r1384,0;or.b32 _r1385,_r1367,_r2024;
 setp.ne.b32 _p610,_r1385,0;selp.b32 _r1386,128,0,_p609;selp.b32 _r1387,128,_r1386,_p610;or.b32 _r1388,_r1387,_r164;cvt.u32.u64 _r1389,_d172;{ .reg .b32 tmp; mov.b64 {tmp,_r1390},_d172; }
 cvt.u32.u64 _r1391,_d171;{ .reg .b32 tmp; mov.b64 {tmp,_r1392},_d171; }prmt.b32 _r1375,_r1390,0,0x123U;prmt.b32 _r1376,_r1389,0,0x123U;prmt.b32 _r1377,_r1392,0,0x123U;prmt.b32 _r1378,_r1391,0,0x123U;
-and.b32 _r1393,_r2022,16776960;or.b32 _r1394,_r1393,17;cvt.u32.u64 _r1395,_d2;{ .reg .b32 tmp; mov.b64 {tmp,_r1396},_d2; }shl.b32 _r1397,_r116,8;or.b32 _r1398,_r1397,4;prmt.b32 _r1368,_r1394,0,0x123U;
+and.b32 _r1393,_r2023,16776960;or.b32 _r1394,_r1393,17;cvt.u32.u64 _r1395,_d2;{ .reg .b32 tmp; mov.b64 {tmp,_r1396},_d2; }shl.b32 _r1397,_r116,8;or.b32 _r1398,_r1397,4;prmt.b32 _r1368,_r1394,0,0x123U;
 prmt.b32 _r1369,_r1398,0,0x123U;shl.b32 _r1370,_r1388,24;mov.b32 _r1371,0;st.global.v4.u32 [_d127],{_r1368,_r1369,_r1370,_r1371};add.s64 _d1051,_d127,16;prmt.b32 _r1372,_r1396,0,0x123U;
 prmt.b32 _r1373,_r1395,0,0x123U;prmt.b32 _r1374,_r4,0,0x123U;st.global.v4.u32 [_d1051],{_r1372,_r1373,_r1374,_r1371};add.s64 _d1052,_d127,32;st.global.v4.u32 [_d1052],{_r1375,_r1376,_r1377,_r1378};
-add.s64 _d1053,_d127,48;mul.wide.u32 _d1055,_r1987,8;add.s64 _d1056,_d1054,_d1055;cvt.u32.u64 _r1399,_d1056;prmt.b32 _r1382,_r1399,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1400},_d1056; }
+add.s64 _d1053,_d127,48;mul.wide.u32 _d1055,_r1988,8;add.s64 _d1056,_d1054,_d1055;cvt.u32.u64 _r1399,_d1056;prmt.b32 _r1382,_r1399,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1400},_d1056; }
 prmt.b32 _r1381,_r1400,0,0x123U;prmt.b32 _r1380,_r1383,0,0x123U;mov.b32 _r1379,134217728;st.global.v4.u32 [_d1053],{_r1379,_r1380,_r1381,_r1382};bra.uni _L445;_L442: setp.eq.b64 _p613,_d93,0;
-and.b32 _r1901,_r1990,1;cvt.u32.u64 _r1902,_d92;add.s32 _r1903,_r113,32;@_p613 bra _L447;setp.ne.b32 _p614,_r1901,0;not.pred _p615,_p614;@_p615 bra _L448;bra.uni _L449;_L448: fence.acq_rel.gpu;
-bra.uni _L450;_L447: and.b64 _d1062,_d789,-4294967296;add.s64 _d128,_d1062,_d90;or.b64 _d1064,_d128,1;atom.relaxed.gpu.global.cas.b64 _d1063,[_d3],_d128,_d1064;setp.eq.b32 _p616,_r1901,0;
+and.b32 _r1902,_r1991,1;cvt.u32.u64 _r1903,_d92;add.s32 _r1904,_r113,32;@_p613 bra _L447;setp.ne.b32 _p614,_r1902,0;not.pred _p615,_p614;@_p615 bra _L448;bra.uni _L449;_L448: fence.acq_rel.gpu;
+bra.uni _L450;_L447: and.b64 _d1062,_d789,-4294967296;add.s64 _d128,_d1062,_d90;or.b64 _d1064,_d128,1;atom.relaxed.gpu.global.cas.b64 _d1063,[_d3],_d128,_d1064;setp.eq.b32 _p616,_r1902,0;
 @_p616 bra _L451;bra.uni _L452;_L451: fence.acq_rel.gpu;bra.uni _L453;_L449: fence.acq_rel.sys;bra.uni _L450;_L452: fence.acq_rel.sys;_L453: setp.ne.b64 _p617,_d1063,_d128;@_p617 bra _L450;
-neg.s32 _r1436,_r1336;and.b32 _r1437,_r1436,31;mov.b32 _r1438,-1;shr.u32 _r1439,_r1438,_r1437;cvt.u64.u32 _d1086,_r1439;and.b32 _r1440,_r1902,31;shl.b64 _d1087,_d1086,_r1440;shr.u64 _d1092,_d1087,32;
-and.b32 _r1441,_r1900,_r113;shr.u32 _r1442,_r1441,5;mul.wide.u32 _d1088,_r1442,8;add.s64 _d1084,_d94,_d1088;and.b64 _d1085,_d1087,4294967295;atom.relaxed.gpu.global.xor.b64 _d1083,[_d1084],_d1085;
-setp.lt.u32 _p623,_r1336,2;setp.eq.b64 _p624,_d1092,0;or.pred _p625,_p623,_p624;@_p625 bra _L454;and.b32 _r1443,_r1900,_r1903;shr.u32 _r1444,_r1443,5;mul.wide.u32 _d1089,_r1444,8;
+neg.s32 _r1436,_r1336;and.b32 _r1437,_r1436,31;mov.b32 _r1438,-1;shr.u32 _r1439,_r1438,_r1437;cvt.u64.u32 _d1086,_r1439;and.b32 _r1440,_r1903,31;shl.b64 _d1087,_d1086,_r1440;shr.u64 _d1092,_d1087,32;
+and.b32 _r1441,_r1901,_r113;shr.u32 _r1442,_r1441,5;mul.wide.u32 _d1088,_r1442,8;add.s64 _d1084,_d94,_d1088;and.b64 _d1085,_d1087,4294967295;atom.relaxed.gpu.global.xor.b64 _d1083,[_d1084],_d1085;
+setp.lt.u32 _p623,_r1336,2;setp.eq.b64 _p624,_d1092,0;or.pred _p625,_p623,_p624;@_p625 bra _L454;and.b32 _r1443,_r1901,_r1904;shr.u32 _r1444,_r1443,5;mul.wide.u32 _d1089,_r1444,8;
 add.s64 _d1091,_d94,_d1089;atom.relaxed.gpu.global.xor.b64 _d1090,[_d1091],_d1092;_L454: { .reg .b32 tmp; mov.b64 {tmp,_r1446},_d128; }and.b32 _r1447,_r1446,65535;prmt.b32 _r1445,_r1447,0,0x123U;
 st.relaxed.sys.global.u32 [_d95],_r1445;setp.eq.b64 _p626,_d96,0;@_p626 bra _L455;@_p616 bra _L456;bra.uni _L457;_L456: fence.acq_rel.gpu;bra.uni _L458;_L450: neg.s32 _r1426,_r1336;
-and.b32 _r1427,_r1426,31;mov.b32 _r1428,-1;shr.u32 _r1429,_r1428,_r1427;cvt.u64.u32 _d1068,_r1429;and.b32 _r1430,_r1902,31;shl.b64 _d129,_d1068,_r1430;shr.u64 _d1072,_d129,32;
-and.b32 _r1431,_r1900,_r113;shr.u32 _r1432,_r1431,5;mul.wide.u32 _d1069,_r1432,8;add.s64 _d1066,_d94,_d1069;and.b64 _d1067,_d129,4294967295;atom.relaxed.gpu.global.xor.b64 _d1065,[_d1066],_d1067;
-setp.lt.u32 _p618,_r1336,2;setp.eq.b64 _p619,_d1072,0;or.pred _p620,_p618,_p619;and.b32 _r1433,_r1900,_r1903;shr.u32 _r1434,_r1433,5;mul.wide.u32 _d1070,_r1434,8;add.s64 _d1079,_d94,_d1070;
-mov.b32 _r2024,0;@_p620 bra _L459;atom.relaxed.gpu.global.xor.b64 _d1071,[_d1079],_d1072;{ .reg .b32 tmp; mov.b64 {tmp,_r2024},_d1071; }_L459: cvt.u32.u64 _r1435,_d1072;shr.u64 _d1073,_d1065,32;
-and.b64 _d1074,_d1073,_d129;and.b32 _r165,_r2024,_r1435;setp.ne.b64 _p621,_d1074,0;@_p621 bra _L460;bra.uni _L461;_L460: shl.b64 _d1075,_d1074,32;not.b64 _d1077,_d1075;
-atom.relaxed.gpu.global.and.b64 _d1076,[_d1066],_d1077;_L461: setp.eq.b32 _p622,_r165,0;mov.pred _p880,-1;@_p622 bra _L462;cvt.u64.u32 _d1081,_r165;shl.b64 _d1082,_d1081,32;not.b64 _d1080,_d1082;
+and.b32 _r1427,_r1426,31;mov.b32 _r1428,-1;shr.u32 _r1429,_r1428,_r1427;cvt.u64.u32 _d1068,_r1429;and.b32 _r1430,_r1903,31;shl.b64 _d129,_d1068,_r1430;shr.u64 _d1072,_d129,32;
+and.b32 _r1431,_r1901,_r113;shr.u32 _r1432,_r1431,5;mul.wide.u32 _d1069,_r1432,8;add.s64 _d1066,_d94,_d1069;and.b64 _d1067,_d129,4294967295;atom.relaxed.gpu.global.xor.b64 _d1065,[_d1066],_d1067;
+setp.lt.u32 _p618,_r1336,2;setp.eq.b64 _p619,_d1072,0;or.pred _p620,_p618,_p619;and.b32 _r1433,_r1901,_r1904;shr.u32 _r1434,_r1433,5;mul.wide.u32 _d1070,_r1434,8;add.s64 _d1079,_d94,_d1070;
+mov.b32 _r2025,0;@_p620 bra _L459;atom.relaxed.gpu.global.xor.b64 _d1071,[_d1079],_d1072;{ .reg .b32 tmp; mov.b64 {tmp,_r2025},_d1071; }_L459: cvt.u32.u64 _r1435,_d1072;shr.u64 _d1073,_d1065,32;
+and.b64 _d1074,_d1073,_d129;and.b32 _r165,_r2025,_r1435;setp.ne.b64 _p621,_d1074,0;@_p621 bra _L460;bra.uni _L461;_L460: shl.b64 _d1075,_d1074,32;not.b64 _d1077,_d1075;
+atom.relaxed.gpu.global.and.b64 _d1076,[_d1066],_d1077;_L461: setp.eq.b32 _p622,_r165,0;mov.pred _p881,-1;@_p622 bra _L462;cvt.u64.u32 _d1081,_r165;shl.b64 _d1082,_d1081,32;not.b64 _d1080,_d1082;
 atom.relaxed.gpu.global.and.b64 _d1078,[_d1079],_d1080;bra.uni _L462;_L457: fence.acq_rel.sys;_L458: shr.u32 _r1448,_r1445,8;prmt.b32 _r1449,_r116,0,0x123U;shr.u32 _r1450,_r1449,8;
 cvt.u64.u32 _d1094,_r1450;shl.b64 _d1095,_d1094,32;cvt.u64.u32 _d1096,_r1448;or.b64 _d1093,_d1095,_d1096;st.mmio.relaxed.sys.global.u64 [_d96],_d1093;_L455: shl.b64 _d1099,_d89,3;
-not.b64 _d1100,_d1099;or.b64 _d1098,_d91,_d1100;atom.release.gpu.global.add.u64 _d1097,[_d3],_d1098;mov.pred _p880,0;_L462: mov.b32 _r2026,0;@_p432 bra _L441;ld.b32 _r1451,[_d3+240];
-setp.eq.b32 _p627,_r1451,0;@_p627 bra _L441;mov.u64 _d1464,%%globaltimer;add.s64 _d1106,_d3,540;ld.relaxed.gpu.global.u32 _r1452,[_d1106];setp.eq.b32 _p628,_r1452,0;@_p628 bra _L441;mov.b32 _r2025,0;
-bra.uni _L463;_L464: ld.relaxed.gpu.global.u32 _r1454,[_d1106];setp.eq.b32 _p632,_r1454,0;mov.b32 _r2026,0;@_p632 bra _L441;_L463: .pragma "nounroll";mov.u64 _d130,%%globaltimer;
-sub.s64 _d131,_d130,_d1464;ld.b64 _d1101,[_d3+192];ld.b64 _d1102,[_d1101];shr.u64 _d1103,_d1102,3;setp.le.u64 _p629,_d131,_d1103;@_p629 bra _L465;add.s32 _r2025,_r2025,1;setp.eq.b32 _p630,_r2025,8;
-mov.b32 _r2026,0;mov.b64 _d1464,_d130;@_p630 bra _L441;_L465: setp.gt.u64 _p631,_d131,32000;@_p631 bra _L466;bra.uni _L464;_L466: shr.u64 _d1104,_d131,7;min.u64 _d1105,_d1104,4000;
-cvt.u32.u64 _r1453,_d1105;nanosleep.u32 _r1453;bra.uni _L464;_L441: setp.ne.b32 _p881,_r2026,0;not.pred _p633,_p880;or.pred _p634,_p881,_p633;selp.b32 _r2071,_r2026,_r114,_p881;@_p634 bra _L467;
+not.b64 _d1100,_d1099;or.b64 _d1098,_d91,_d1100;atom.release.gpu.global.add.u64 _d1097,[_d3],_d1098;mov.pred _p881,0;_L462: mov.b32 _r2027,0;@_p432 bra _L441;ld.b32 _r1451,[_d3+240];
+setp.eq.b32 _p627,_r1451,0;@_p627 bra _L441;mov.u64 _d1464,%%globaltimer;add.s64 _d1106,_d3,540;ld.relaxed.gpu.global.u32 _r1452,[_d1106];setp.eq.b32 _p628,_r1452,0;@_p628 bra _L441;mov.b32 _r2026,0;
+bra.uni _L463;_L464: ld.relaxed.gpu.global.u32 _r1454,[_d1106];setp.eq.b32 _p632,_r1454,0;mov.b32 _r2027,0;@_p632 bra _L441;_L463: .pragma "nounroll";mov.u64 _d130,%%globaltimer;
+sub.s64 _d131,_d130,_d1464;ld.b64 _d1101,[_d3+192];ld.b64 _d1102,[_d1101];shr.u64 _d1103,_d1102,3;setp.le.u64 _p629,_d131,_d1103;@_p629 bra _L465;add.s32 _r2026,_r2026,1;setp.eq.b32 _p630,_r2026,8;
+mov.b32 _r2027,0;mov.b64 _d1464,_d130;@_p630 bra _L441;_L465: setp.gt.u64 _p631,_d131,32000;@_p631 bra _L466;bra.uni _L464;_L466: shr.u64 _d1104,_d131,7;min.u64 _d1105,_d1104,4000;
+cvt.u32.u64 _r1453,_d1105;nanosleep.u32 _r1453;bra.uni _L464;_L441: setp.ne.b32 _p882,_r2027,0;not.pred _p633,_p881;or.pred _p634,_p882,_p633;selp.b32 _r2072,_r2027,_r114,_p882;@_p634 bra _L467;
 ld.b64 _d132,[_d3+136];ld.v2.b64 {_d133,_d134},[_d3+144];ld.v4.b32 {_r166,_r167,_r168,_r1455},[_d3+160];mov.b64 _d1108,2;atom.release.gpu.global.or.b64 _d1107,[_d3],_d1108;and.b64 _d1109,_d1107,2;
-setp.ne.b64 _p635,_d1109,0;mov.b32 _r2028,26;@_p635 bra _L468;and.b64 _d1110,_d1107,1;setp.ne.b64 _p636,_d1110,0;not.pred _p637,_p636;@_p637 bra _L469;mov.u64 _d1465,%%globaltimer;
+setp.ne.b64 _p635,_d1109,0;mov.b32 _r2029,26;@_p635 bra _L468;and.b64 _d1110,_d1107,1;setp.ne.b64 _p636,_d1110,0;not.pred _p637,_p636;@_p637 bra _L469;mov.u64 _d1465,%%globaltimer;
 ld.relaxed.gpu.global.u64 _d1111,[_d3];and.b64 _d1112,_d1111,1;setp.ne.b64 _p638,_d1112,0;not.pred _p639,_p638;@_p639 bra _L469;bra.uni _L470;_L469: mov.b64 _d1124,3;
 atom.acquire.gpu.global.xor.b64 _d1123,[_d3],_d1124;{ .reg .b32 tmp; mov.b64 {tmp,_r169},_d1123; }cvt.u32.u64 _r1458,_d1123;shr.u32 _r1459,_r1458,3;sub.s32 _r170,_r169,_r1459;shr.u64 _d1125,_d1123,2;
-and.b64 _d1126,_d1125,1;setp.ne.b64 _p650,_d1126,0;setp.eq.b32 _p651,_r1459,0;or.pred _p652,_p650,_p651;mov.b32 _r2033,_r170;@_p652 bra _L471;bra.uni _L472;_L471: setp.eq.b32 _p683,_r2033,_r170;
-@_p683 bra _L473;and.b32 _r190,_r168,1;setp.eq.b32 _p684,_r190,0;@_p684 bra _L474;bra.uni _L475;_L474: fence.acq_rel.gpu;bra.uni _L476;_L477: setp.lt.s32 _p682,_r2031,0;@_p682 bra _L472;bra.uni _L471;
-_L472: .pragma "nounroll";add.s32 _r172,_r166,-1;and.b32 _r1460,_r2033,_r172;shr.u32 _r1461,_r1460,5;mul.wide.u32 _d1143,_r1461,8;add.s64 _d1128,_d132,_d1143;ld.relaxed.gpu.global.u64 _d1127,[_d1128];
-add.s32 _r1462,_r2033,32;and.b32 _r1463,_r1462,_r172;shr.u32 _r1464,_r1463,5;mul.wide.u32 _d1144,_r1464,8;add.s64 _d1130,_d132,_d1144;ld.relaxed.gpu.global.u64 _d1129,[_d1130];
-add.s32 _r1465,_r2033,64;and.b32 _r1466,_r1465,_r172;shr.u32 _r1467,_r1466,5;mul.wide.u32 _d1145,_r1467,8;add.s64 _d1132,_d132,_d1145;ld.relaxed.gpu.global.u64 _d1131,[_d1132];
-add.s32 _r1468,_r2033,96;and.b32 _r1469,_r1468,_r172;shr.u32 _r1470,_r1469,5;mul.wide.u32 _d1146,_r1470,8;add.s64 _d1134,_d132,_d1146;ld.relaxed.gpu.global.u64 _d1133,[_d1134];
-add.s32 _r1471,_r2033,128;and.b32 _r1472,_r1471,_r172;shr.u32 _r1473,_r1472,5;mul.wide.u32 _d1147,_r1473,8;add.s64 _d1136,_d132,_d1147;ld.relaxed.gpu.global.u64 _d1135,[_d1136];
-add.s32 _r1474,_r2033,160;and.b32 _r1475,_r1474,_r172;shr.u32 _r1476,_r1475,5;mul.wide.u32 _d1148,_r1476,8;add.s64 _d1138,_d132,_d1148;ld.relaxed.gpu.global.u64 _d1137,[_d1138];
-add.s32 _r1477,_r2033,192;and.b32 _r1478,_r1477,_r172;shr.u32 _r1479,_r1478,5;mul.wide.u32 _d1149,_r1479,8;add.s64 _d1140,_d132,_d1149;ld.relaxed.gpu.global.u64 _d1139,[_d1140];
-add.s32 _r1480,_r2033,224;and.b32 _r1481,_r1480,_r172;shr.u32 _r1482,_r1481,5;mul.wide.u32 _d1150,_r1482,8;add.s64 _d1142,_d132,_d1150;ld.relaxed.gpu.global.u64 _d1141,[_d1142];
-cvt.u32.u64 _r1483,_d1127;max.u32 _r180,_r166,32;and.b32 _r1484,_r2033,_r180;setp.ne.b32 _p653,_r1484,0;selp.b32 _r1485,-1,0,_p653;xor.b32 _r1486,_r1483,_r1485;and.b32 _r1487,_r2033,31;
-shr.u32 _r1488,_r1486,_r1487;not.b32 _r181,_r1488;setp.eq.b32 _p654,_r181,0;mov.b32 _r2029,32;@_p654 bra _L478;add.s32 _r1489,_r181,-1;not.b32 _r1490,_r181;and.b32 _r1491,_r1490,_r1489;
-popc.b32 _r2029,_r1491;_L478: and.b32 _r179,_r2033,-32;add.s32 _r2033,_r2029,_r2033;sub.s32 _r1492,_r2033,_r179;add.s32 _r1493,_r1492,-32;setp.lt.s32 _p655,_r1493,0;@_p655 bra _L479;
-cvt.u32.u64 _r1494,_d1129;and.b32 _r1495,_r2033,_r180;setp.ne.b32 _p656,_r1495,0;selp.b32 _r1496,-1,0,_p656;xor.b32 _r1497,_r1494,_r1496;and.b32 _r1498,_r2033,31;shr.u32 _r1499,_r1497,_r1498;
-not.b32 _r183,_r1499;setp.eq.b32 _p657,_r183,0;mov.b32 _r2032,32;@_p657 bra _L480;add.s32 _r1500,_r183,-1;not.b32 _r1501,_r183;and.b32 _r1502,_r1501,_r1500;popc.b32 _r2032,_r1502;_L480:
-add.s32 _r2033,_r2032,_r2033;_L479: sub.s32 _r1503,_r2033,_r179;add.s32 _r1504,_r1503,-64;setp.lt.s32 _p658,_r1504,0;@_p658 bra _L481;cvt.u32.u64 _r173,_d1131;and.b32 _r1505,_r2033,_r180;
-setp.ne.b32 _p659,_r1505,0;selp.b32 _r1506,-1,0,_p659;xor.b32 _r1507,_r173,_r1506;and.b32 _r1508,_r2033,31;shr.u32 _r1509,_r1507,_r1508;not.b32 _r184,_r1509;setp.eq.b32 _p660,_r184,0;
-mov.b32 _r2034,32;@_p660 bra _L482;add.s32 _r1510,_r184,-1;not.b32 _r1511,_r184;and.b32 _r1512,_r1511,_r1510;popc.b32 _r2034,_r1512;_L482: add.s32 _r2033,_r2034,_r2033;_L481:
-sub.s32 _r1513,_r2033,_r179;add.s32 _r1514,_r1513,-96;setp.lt.s32 _p661,_r1514,0;@_p661 bra _L483;cvt.u32.u64 _r174,_d1133;and.b32 _r1515,_r2033,_r180;setp.ne.b32 _p662,_r1515,0;
-selp.b32 _r1516,-1,0,_p662;xor.b32 _r1517,_r174,_r1516;and.b32 _r1518,_r2033,31;shr.u32 _r1519,_r1517,_r1518;not.b32 _r185,_r1519;setp.eq.b32 _p663,_r185,0;mov.b32 _r2035,32;@_p663 bra _L484;
-add.s32 _r1520,_r185,-1;not.b32 _r1521,_r185;and.b32 _r1522,_r1521,_r1520;popc.b32 _r2035,_r1522;_L484: add.s32 _r2033,_r2035,_r2033;_L483: sub.s32 _r1523,_r2033,_r179;add.s32 _r1524,_r1523,-128;
-setp.lt.s32 _p664,_r1524,0;@_p664 bra _L485;cvt.u32.u64 _r175,_d1135;and.b32 _r1525,_r2033,_r180;setp.ne.b32 _p665,_r1525,0;selp.b32 _r1526,-1,0,_p665;xor.b32 _r1527,_r175,_r1526;
-and.b32 _r1528,_r2033,31;shr.u32 _r1529,_r1527,_r1528;not.b32 _r186,_r1529;setp.eq.b32 _p666,_r186,0;mov.b32 _r2036,32;@_p666 bra _L486;add.s32 _r1530,_r186,-1;not.b32 _r1531,_r186;
-and.b32 _r1532,_r1531,_r1530;popc.b32 _r2036,_r1532;_L486: add.s32 _r2033,_r2036,_r2033;_L485: sub.s32 _r1533,_r2033,_r179;add.s32 _r1534,_r1533,-160;setp.lt.s32 _p667,_r1534,0;@_p667 bra _L487;
-cvt.u32.u64 _r176,_d1137;and.b32 _r1535,_r2033,_r180;setp.ne.b32 _p668,_r1535,0;selp.b32 _r1536,-1,0,_p668;xor.b32 _r1537,_r176,_r1536;and.b32 _r1538,_r2033,31;shr.u32 _r1539,_r1537,_r1538;
-not.b32 _r187,_r1539;setp.eq.b32 _p669,_r187,0;mov.b32 _r2037,32;@_p669 bra _L488;add.s32 _r1540,_r187,-1;not.b32 _r1541,_r187;and.b32 _r1542,_r1541,_r1540;popc.b32 _r2037,_r1542;_L488:
-add.s32 _r2033,_r2037,_r2033;_L487: sub.s32 _r1543,_r2033,_r179;add.s32 _r1544,_r1543,-192;setp.lt.s32 _p670,_r1544,0;@_p670 bra _L489;cvt.u32.u64 _r177,_d1139;and.b32 _r1545,_r2033,_r180;
-setp.ne.b32 _p671,_r1545,0;selp.b32 _r1546,-1,0,_p671;xor.b32 _r1547,_r177,_r1546;and.b32 _r1548,_r2033,31;shr.u32 _r1549,_r1547,_r1548;not.b32 _r188,_r1549;setp.eq.b32 _p672,_r188,0;
-mov.b32 _r2038,32;@_p672 bra _L490;add.s32 _r1550,_r188,-1;not.b32 _r1551,_r188;and.b32 _r1552,_r1551,_r1550;popc.b32 _r2038,_r1552;_L490: add.s32 _r2033,_r2038,_r2033;_L489:
-sub.s32 _r1553,_r2033,_r179;add.s32 _r1554,_r1553,-224;setp.lt.s32 _p673,_r1554,0;@_p673 bra _L491;cvt.u32.u64 _r178,_d1141;and.b32 _r1555,_r2033,_r180;setp.ne.b32 _p674,_r1555,0;
-selp.b32 _r1556,-1,0,_p674;xor.b32 _r1557,_r178,_r1556;and.b32 _r1558,_r2033,31;shr.u32 _r1559,_r1557,_r1558;not.b32 _r189,_r1559;setp.eq.b32 _p675,_r189,0;mov.b32 _r2039,32;@_p675 bra _L492;
-add.s32 _r1560,_r189,-1;not.b32 _r1561,_r189;and.b32 _r1562,_r1561,_r1560;popc.b32 _r2039,_r1562;_L492: add.s32 _r2033,_r2039,_r2033;_L491: add.s32 _r1563,_r179,256;setp.ne.b32 _p676,_r2033,_r1563;
-sub.s32 _r2031,_r2033,_r169;setp.lt.s32 _p677,_r2031,0;and.pred _p678,_p676,_p677;@_p678 bra _L493;bra.uni _L477;_L493: and.b32 _r1564,_r2033,31;or.b32 _r1565,_r1564,32;mov.b64 _d1154,1;
-shl.b64 _d1153,_d1154,_r1565;and.b32 _r1566,_r2033,_r172;shr.u32 _r1567,_r1566,5;mul.wide.u32 _d1155,_r1567,8;add.s64 _d1152,_d132,_d1155;atom.relaxed.gpu.global.or.b64 _d1151,[_d1152],_d1153;
-and.b32 _r1568,_r2033,_r180;setp.ne.b32 _p679,_r1568,0;cvt.u32.u64 _r1569,_d1151;selp.b32 _r1570,-1,0,_p679;xor.b32 _r1571,_r1569,_r1570;shr.u32 _r1572,_r1571,_r1564;not.b32 _r182,_r1572;
-setp.eq.b32 _p680,_r182,0;mov.b32 _r2030,32;@_p680 bra _L494;add.s32 _r1573,_r182,-1;not.b32 _r1574,_r182;and.b32 _r1575,_r1574,_r1573;popc.b32 _r2030,_r1575;_L494: setp.eq.b32 _p681,_r2030,0;
-@_p681 bra _L471;add.s32 _r2033,_r2030,_r2033;sub.s32 _r2031,_r2033,_r169;bra.uni _L477;_L470: mov.b32 _r2027,0;bra.uni _L495;_L496: ld.relaxed.gpu.global.u64 _d1118,[_d3];and.b64 _d1119,_d1118,1;
+and.b64 _d1126,_d1125,1;setp.ne.b64 _p650,_d1126,0;setp.eq.b32 _p651,_r1459,0;or.pred _p652,_p650,_p651;mov.b32 _r2034,_r170;@_p652 bra _L471;bra.uni _L472;_L471: setp.eq.b32 _p683,_r2034,_r170;
+@_p683 bra _L473;and.b32 _r190,_r168,1;setp.eq.b32 _p684,_r190,0;@_p684 bra _L474;bra.uni _L475;_L474: fence.acq_rel.gpu;bra.uni _L476;_L477: setp.lt.s32 _p682,_r2032,0;@_p682 bra _L472;bra.uni _L471;
+_L472: .pragma "nounroll";add.s32 _r172,_r166,-1;and.b32 _r1460,_r2034,_r172;shr.u32 _r1461,_r1460,5;mul.wide.u32 _d1143,_r1461,8;add.s64 _d1128,_d132,_d1143;ld.relaxed.gpu.global.u64 _d1127,[_d1128];
+add.s32 _r1462,_r2034,32;and.b32 _r1463,_r1462,_r172;shr.u32 _r1464,_r1463,5;mul.wide.u32 _d1144,_r1464,8;add.s64 _d1130,_d132,_d1144;ld.relaxed.gpu.global.u64 _d1129,[_d1130];
+add.s32 _r1465,_r2034,64;and.b32 _r1466,_r1465,_r172;shr.u32 _r1467,_r1466,5;mul.wide.u32 _d1145,_r1467,8;add.s64 _d1132,_d132,_d1145;ld.relaxed.gpu.global.u64 _d1131,[_d1132];
+add.s32 _r1468,_r2034,96;and.b32 _r1469,_r1468,_r172;shr.u32 _r1470,_r1469,5;mul.wide.u32 _d1146,_r1470,8;add.s64 _d1134,_d132,_d1146;ld.relaxed.gpu.global.u64 _d1133,[_d1134];
+add.s32 _r1471,_r2034,128;and.b32 _r1472,_r1471,_r172;shr.u32 _r1473,_r1472,5;mul.wide.u32 _d1147,_r1473,8;add.s64 _d1136,_d132,_d1147;ld.relaxed.gpu.global.u64 _d1135,[_d1136];
+add.s32 _r1474,_r2034,160;and.b32 _r1475,_r1474,_r172;shr.u32 _r1476,_r1475,5;mul.wide.u32 _d1148,_r1476,8;add.s64 _d1138,_d132,_d1148;ld.relaxed.gpu.global.u64 _d1137,[_d1138];
+add.s32 _r1477,_r2034,192;and.b32 _r1478,_r1477,_r172;shr.u32 _r1479,_r1478,5;mul.wide.u32 _d1149,_r1479,8;add.s64 _d1140,_d132,_d1149;ld.relaxed.gpu.global.u64 _d1139,[_d1140];
+add.s32 _r1480,_r2034,224;and.b32 _r1481,_r1480,_r172;shr.u32 _r1482,_r1481,5;mul.wide.u32 _d1150,_r1482,8;add.s64 _d1142,_d132,_d1150;ld.relaxed.gpu.global.u64 _d1141,[_d1142];
+cvt.u32.u64 _r1483,_d1127;max.u32 _r180,_r166,32;and.b32 _r1484,_r2034,_r180;setp.ne.b32 _p653,_r1484,0;selp.b32 _r1485,-1,0,_p653;xor.b32 _r1486,_r1483,_r1485;and.b32 _r1487,_r2034,31;
+shr.u32 _r1488,_r1486,_r1487;not.b32 _r181,_r1488;setp.eq.b32 _p654,_r181,0;mov.b32 _r2030,32;@_p654 bra _L478;add.s32 _r1489,_r181,-1;not.b32 _r1490,_r181;and.b32 _r1491,_r1490,_r1489;
+popc.b32 _r2030,_r1491;_L478: and.b32 _r179,_r2034,-32;add.s32 _r2034,_r2030,_r2034;sub.s32 _r1492,_r2034,_r179;add.s32 _r1493,_r1492,-32;setp.lt.s32 _p655,_r1493,0;@_p655 bra _L479;
+cvt.u32.u64 _r1494,_d1129;and.b32 _r1495,_r2034,_r180;setp.ne.b32 _p656,_r1495,0;selp.b32 _r1496,-1,0,_p656;xor.b32 _r1497,_r1494,_r1496;and.b32 _r1498,_r2034,31;shr.u32 _r1499,_r1497,_r1498;
+not.b32 _r183,_r1499;setp.eq.b32 _p657,_r183,0;mov.b32 _r2033,32;@_p657 bra _L480;add.s32 _r1500,_r183,-1;not.b32 _r1501,_r183;and.b32 _r1502,_r1501,_r1500;popc.b32 _r2033,_r1502;_L480:
+add.s32 _r2034,_r2033,_r2034;_L479: sub.s32 _r1503,_r2034,_r179;add.s32 _r1504,_r1503,-64;setp.lt.s32 _p658,_r1504,0;@_p658 bra _L481;cvt.u32.u64 _r173,_d1131;and.b32 _r1505,_r2034,_r180;
+setp.ne.b32 _p659,_r1505,0;selp.b32 _r1506,-1,0,_p659;xor.b32 _r1507,_r173,_r1506;and.b32 _r1508,_r2034,31;shr.u32 _r1509,_r1507,_r1508;not.b32 _r184,_r1509;setp.eq.b32 _p660,_r184,0;
+mov.b32 _r2035,32;@_p660 bra _L482;add.s32 _r1510,_r184,-1;not.b32 _r1511,_r184;and.b32 _r1512,_r1511,_r1510;popc.b32 _r2035,_r1512;_L482: add.s32 _r2034,_r2035,_r2034;_L481:
+sub.s32 _r1513,_r2034,_r179;add.s32 _r1514,_r1513,-96;setp.lt.s32 _p661,_r1514,0;@_p661 bra _L483;cvt.u32.u64 _r174,_d1133;and.b32 _r1515,_r2034,_r180;setp.ne.b32 _p662,_r1515,0;
+selp.b32 _r1516,-1,0,_p662;xor.b32 _r1517,_r174,_r1516;and.b32 _r1518,_r2034,31;shr.u32 _r1519,_r1517,_r1518;not.b32 _r185,_r1519;setp.eq.b32 _p663,_r185,0;mov.b32 _r2036,32;@_p663 bra _L484;
+add.s32 _r1520,_r185,-1;not.b32 _r1521,_r185;and.b32 _r1522,_r1521,_r1520;popc.b32 _r2036,_r1522;_L484: add.s32 _r2034,_r2036,_r2034;_L483: sub.s32 _r1523,_r2034,_r179;add.s32 _r1524,_r1523,-128;
+setp.lt.s32 _p664,_r1524,0;@_p664 bra _L485;cvt.u32.u64 _r175,_d1135;and.b32 _r1525,_r2034,_r180;setp.ne.b32 _p665,_r1525,0;selp.b32 _r1526,-1,0,_p665;xor.b32 _r1527,_r175,_r1526;
+and.b32 _r1528,_r2034,31;shr.u32 _r1529,_r1527,_r1528;not.b32 _r186,_r1529;setp.eq.b32 _p666,_r186,0;mov.b32 _r2037,32;@_p666 bra _L486;add.s32 _r1530,_r186,-1;not.b32 _r1531,_r186;
+and.b32 _r1532,_r1531,_r1530;popc.b32 _r2037,_r1532;_L486: add.s32 _r2034,_r2037,_r2034;_L485: sub.s32 _r1533,_r2034,_r179;add.s32 _r1534,_r1533,-160;setp.lt.s32 _p667,_r1534,0;@_p667 bra _L487;
+cvt.u32.u64 _r176,_d1137;and.b32 _r1535,_r2034,_r180;setp.ne.b32 _p668,_r1535,0;selp.b32 _r1536,-1,0,_p668;xor.b32 _r1537,_r176,_r1536;and.b32 _r1538,_r2034,31;shr.u32 _r1539,_r1537,_r1538;
+not.b32 _r187,_r1539;setp.eq.b32 _p669,_r187,0;mov.b32 _r2038,32;@_p669 bra _L488;add.s32 _r1540,_r187,-1;not.b32 _r1541,_r187;and.b32 _r1542,_r1541,_r1540;popc.b32 _r2038,_r1542;_L488:
+add.s32 _r2034,_r2038,_r2034;_L487: sub.s32 _r1543,_r2034,_r179;add.s32 _r1544,_r1543,-192;setp.lt.s32 _p670,_r1544,0;@_p670 bra _L489;cvt.u32.u64 _r177,_d1139;and.b32 _r1545,_r2034,_r180;
+setp.ne.b32 _p671,_r1545,0;selp.b32 _r1546,-1,0,_p671;xor.b32 _r1547,_r177,_r1546;and.b32 _r1548,_r2034,31;shr.u32 _r1549,_r1547,_r1548;not.b32 _r188,_r1549;setp.eq.b32 _p672,_r188,0;
+mov.b32 _r2039,32;@_p672 bra _L490;add.s32 _r1550,_r188,-1;not.b32 _r1551,_r188;and.b32 _r1552,_r1551,_r1550;popc.b32 _r2039,_r1552;_L490: add.s32 _r2034,_r2039,_r2034;_L489:
+sub.s32 _r1553,_r2034,_r179;add.s32 _r1554,_r1553,-224;setp.lt.s32 _p673,_r1554,0;@_p673 bra _L491;cvt.u32.u64 _r178,_d1141;and.b32 _r1555,_r2034,_r180;setp.ne.b32 _p674,_r1555,0;
+selp.b32 _r1556,-1,0,_p674;xor.b32 _r1557,_r178,_r1556;and.b32 _r1558,_r2034,31;shr.u32 _r1559,_r1557,_r1558;not.b32 _r189,_r1559;setp.eq.b32 _p675,_r189,0;mov.b32 _r2040,32;@_p675 bra _L492;
+add.s32 _r1560,_r189,-1;not.b32 _r1561,_r189;and.b32 _r1562,_r1561,_r1560;popc.b32 _r2040,_r1562;_L492: add.s32 _r2034,_r2040,_r2034;_L491: add.s32 _r1563,_r179,256;setp.ne.b32 _p676,_r2034,_r1563;
+sub.s32 _r2032,_r2034,_r169;setp.lt.s32 _p677,_r2032,0;and.pred _p678,_p676,_p677;@_p678 bra _L493;bra.uni _L477;_L493: and.b32 _r1564,_r2034,31;or.b32 _r1565,_r1564,32;mov.b64 _d1154,1;
+shl.b64 _d1153,_d1154,_r1565;and.b32 _r1566,_r2034,_r172;shr.u32 _r1567,_r1566,5;mul.wide.u32 _d1155,_r1567,8;add.s64 _d1152,_d132,_d1155;atom.relaxed.gpu.global.or.b64 _d1151,[_d1152],_d1153;
+and.b32 _r1568,_r2034,_r180;setp.ne.b32 _p679,_r1568,0;cvt.u32.u64 _r1569,_d1151;selp.b32 _r1570,-1,0,_p679;xor.b32 _r1571,_r1569,_r1570;shr.u32 _r1572,_r1571,_r1564;not.b32 _r182,_r1572;
+setp.eq.b32 _p680,_r182,0;mov.b32 _r2031,32;@_p680 bra _L494;add.s32 _r1573,_r182,-1;not.b32 _r1574,_r182;and.b32 _r1575,_r1574,_r1573;popc.b32 _r2031,_r1575;_L494: setp.eq.b32 _p681,_r2031,0;
+@_p681 bra _L471;add.s32 _r2034,_r2031,_r2034;sub.s32 _r2032,_r2034,_r169;bra.uni _L477;_L470: mov.b32 _r2028,0;bra.uni _L495;_L496: ld.relaxed.gpu.global.u64 _d1118,[_d3];and.b64 _d1119,_d1118,1;
 setp.ne.b64 _p643,_d1119,0;not.pred _p644,_p643;@_p644 bra _L469;_L495: .pragma "nounroll";mov.u64 _d135,%%globaltimer;sub.s64 _d136,_d135,_d1465;ld.b64 _d1113,[_d3+192];ld.b64 _d1114,[_d1113];
-shr.u64 _d1115,_d1114,3;setp.le.u64 _p640,_d136,_d1115;@_p640 bra _L497;add.s32 _r2027,_r2027,1;setp.eq.b32 _p641,_r2027,8;mov.b64 _d1465,_d135;@_p641 bra _L498;_L497: setp.gt.u64 _p642,_d136,32000;
+shr.u64 _d1115,_d1114,3;setp.le.u64 _p640,_d136,_d1115;@_p640 bra _L497;add.s32 _r2028,_r2028,1;setp.eq.b32 _p641,_r2028,8;mov.b64 _d1465,_d135;@_p641 bra _L498;_L497: setp.gt.u64 _p642,_d136,32000;
 @_p642 bra _L499;bra.uni _L496;_L499: shr.u64 _d1116,_d136,7;min.u64 _d1117,_d1116,4000;cvt.u32.u64 _r1456,_d1117;nanosleep.u32 _r1456;bra.uni _L496;_L475: fence.acq_rel.sys;_L476:
-and.b32 _r1577,_r2033,65535;prmt.b32 _r1576,_r1577,0,0x123U;st.relaxed.sys.global.u32 [_d133],_r1576;setp.eq.b64 _p685,_d134,0;@_p685 bra _L473;@_p684 bra _L500;bra.uni _L501;_L500: fence.acq_rel.gpu;
+and.b32 _r1577,_r2034,65535;prmt.b32 _r1576,_r1577,0,0x123U;st.relaxed.sys.global.u32 [_d133],_r1576;setp.eq.b64 _p685,_d134,0;@_p685 bra _L473;@_p684 bra _L500;bra.uni _L501;_L500: fence.acq_rel.gpu;
 bra.uni _L502;_L501: fence.acq_rel.sys;_L502: shr.u32 _r1578,_r1576,8;prmt.b32 _r1579,_r167,0,0x123U;shr.u32 _r1580,_r1579,8;cvt.u64.u32 _d1157,_r1580;shl.b64 _d1158,_d1157,32;
-cvt.u64.u32 _d1159,_r1578;or.b64 _d1156,_d1158,_d1159;st.mmio.relaxed.sys.global.u64 [_d134],_d1156;_L473: sub.s32 _r1581,_r2033,_r170;mul.wide.u32 _d1162,_r1581,8;not.b64 _d1163,_d1162;
-or.b64 _d1161,_d1163,_d91;atom.release.gpu.global.add.u64 _d1160,[_d3],_d1161;_L468: setp.ne.b32 _p881,_r2028,26;selp.b32 _r2071,_r2028,_r114,_p881;_L467: @_p881 bra _L6;mov.b32 _r2040,0;
+cvt.u64.u32 _d1159,_r1578;or.b64 _d1156,_d1158,_d1159;st.mmio.relaxed.sys.global.u64 [_d134],_d1156;_L473: sub.s32 _r1581,_r2034,_r170;mul.wide.u32 _d1162,_r1581,8;not.b64 _d1163,_d1162;
+or.b64 _d1161,_d1163,_d91;atom.release.gpu.global.add.u64 _d1160,[_d3],_d1161;_L468: setp.ne.b32 _p882,_r2029,26;selp.b32 _r2072,_r2029,_r114,_p882;_L467: @_p882 bra _L6;mov.b32 _r2041,0;
 mov.b64 _d1467,100000;_L503: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d1164,[_d3];cvt.u32.u64 _r1582,_d1164;shr.u32 _r1583,_r1582,3;setp.ne.b32 _p686,_r1583,0;
 { .reg .b32 tmp; mov.b64 {tmp,_r1584},_d1164; }sub.s32 _r1585,_r1584,_r1583;and.b32 _r1586,_r1585,31;setp.eq.b32 _p687,_r1586,0;selp.b32 _r1587,-31,0,_p687;selp.b32 _r1588,_r1587,0,_p686;
-add.s32 _r1589,_r2071,_r1583;sub.s32 _r1590,_r1584,_r1589;add.s32 _r1591,_r1590,_r1588;setp.gt.s32 _p688,_r1591,-1;mov.b32 _r2053,26;@_p688 bra _L504;ld.b64 _d139,[_d3+136];
+add.s32 _r1589,_r2072,_r1583;sub.s32 _r1590,_r1584,_r1589;add.s32 _r1591,_r1590,_r1588;setp.gt.s32 _p688,_r1591,-1;mov.b32 _r2054,26;@_p688 bra _L504;ld.b64 _d139,[_d3+136];
 ld.v2.b64 {_d140,_d141},[_d3+144];ld.v4.b32 {_r191,_r192,_r193,_r1592},[_d3+160];mov.b64 _d1166,2;atom.release.gpu.global.or.b64 _d1165,[_d3],_d1166;and.b64 _d1167,_d1165,2;setp.ne.b64 _p689,_d1167,0;
 @_p689 bra _L504;and.b64 _d1168,_d1165,1;setp.ne.b64 _p690,_d1168,0;not.pred _p691,_p690;@_p691 bra _L505;mov.u64 _d1468,%%globaltimer;ld.relaxed.gpu.global.u64 _d1169,[_d3];and.b64 _d1170,_d1169,1;
 setp.ne.b64 _p692,_d1170,0;not.pred _p693,_p692;@_p693 bra _L505;bra.uni _L506;_L505: mov.b64 _d1182,3;atom.acquire.gpu.global.xor.b64 _d1181,[_d3],_d1182;
 { .reg .b32 tmp; mov.b64 {tmp,_r194},_d1181; }cvt.u32.u64 _r1595,_d1181;shr.u32 _r1596,_r1595,3;sub.s32 _r195,_r194,_r1596;shr.u64 _d1183,_d1181,2;and.b64 _d1184,_d1183,1;setp.ne.b64 _p704,_d1184,0;
-setp.eq.b32 _p705,_r1596,0;or.pred _p706,_p704,_p705;mov.b32 _r2046,_r195;@_p706 bra _L507;bra.uni _L508;_L507: setp.eq.b32 _p737,_r2046,_r195;@_p737 bra _L509;and.b32 _r215,_r193,1;
-setp.eq.b32 _p738,_r215,0;@_p738 bra _L510;bra.uni _L511;_L510: fence.acq_rel.gpu;bra.uni _L512;_L513: setp.eq.b32 _p735,_r2043,0;@_p735 bra _L507;add.s32 _r2046,_r2043,_r2046;
-sub.s32 _r2044,_r2046,_r194;_L514: setp.lt.s32 _p736,_r2044,0;@_p736 bra _L508;bra.uni _L507;_L508: .pragma "nounroll";add.s32 _r197,_r191,-1;and.b32 _r1597,_r2046,_r197;shr.u32 _r1598,_r1597,5;
-mul.wide.u32 _d1201,_r1598,8;add.s64 _d1186,_d139,_d1201;ld.relaxed.gpu.global.u64 _d1185,[_d1186];add.s32 _r1599,_r2046,32;and.b32 _r1600,_r1599,_r197;shr.u32 _r1601,_r1600,5;
-mul.wide.u32 _d1202,_r1601,8;add.s64 _d1188,_d139,_d1202;ld.relaxed.gpu.global.u64 _d1187,[_d1188];add.s32 _r1602,_r2046,64;and.b32 _r1603,_r1602,_r197;shr.u32 _r1604,_r1603,5;
-mul.wide.u32 _d1203,_r1604,8;add.s64 _d1190,_d139,_d1203;ld.relaxed.gpu.global.u64 _d1189,[_d1190];add.s32 _r1605,_r2046,96;and.b32 _r1606,_r1605,_r197;shr.u32 _r1607,_r1606,5;
-mul.wide.u32 _d1204,_r1607,8;add.s64 _d1192,_d139,_d1204;ld.relaxed.gpu.global.u64 _d1191,[_d1192];add.s32 _r1608,_r2046,128;and.b32 _r1609,_r1608,_r197;shr.u32 _r1610,_r1609,5;
-mul.wide.u32 _d1205,_r1610,8;add.s64 _d1194,_d139,_d1205;ld.relaxed.gpu.global.u64 _d1193,[_d1194];add.s32 _r1611,_r2046,160;and.b32 _r1612,_r1611,_r197;shr.u32 _r1613,_r1612,5;
-mul.wide.u32 _d1206,_r1613,8;add.s64 _d1196,_d139,_d1206;ld.relaxed.gpu.global.u64 _d1195,[_d1196];add.s32 _r1614,_r2046,192;and.b32 _r1615,_r1614,_r197;shr.u32 _r1616,_r1615,5;
-mul.wide.u32 _d1207,_r1616,8;add.s64 _d1198,_d139,_d1207;ld.relaxed.gpu.global.u64 _d1197,[_d1198];add.s32 _r1617,_r2046,224;and.b32 _r1618,_r1617,_r197;shr.u32 _r1619,_r1618,5;
-mul.wide.u32 _d1208,_r1619,8;add.s64 _d1200,_d139,_d1208;ld.relaxed.gpu.global.u64 _d1199,[_d1200];cvt.u32.u64 _r1620,_d1185;max.u32 _r205,_r191,32;and.b32 _r1621,_r2046,_r205;
-setp.ne.b32 _p707,_r1621,0;selp.b32 _r1622,-1,0,_p707;xor.b32 _r1623,_r1620,_r1622;and.b32 _r1624,_r2046,31;shr.u32 _r1625,_r1623,_r1624;not.b32 _r206,_r1625;setp.eq.b32 _p708,_r206,0;
-mov.b32 _r2042,32;@_p708 bra _L515;add.s32 _r1626,_r206,-1;not.b32 _r1627,_r206;and.b32 _r1628,_r1627,_r1626;popc.b32 _r2042,_r1628;_L515: and.b32 _r204,_r2046,-32;add.s32 _r2046,_r2042,_r2046;
-sub.s32 _r1629,_r2046,_r204;add.s32 _r1630,_r1629,-32;setp.lt.s32 _p709,_r1630,0;@_p709 bra _L516;cvt.u32.u64 _r1631,_d1187;and.b32 _r1632,_r2046,_r205;setp.ne.b32 _p710,_r1632,0;
-selp.b32 _r1633,-1,0,_p710;xor.b32 _r1634,_r1631,_r1633;and.b32 _r1635,_r2046,31;shr.u32 _r1636,_r1634,_r1635;not.b32 _r208,_r1636;setp.eq.b32 _p711,_r208,0;mov.b32 _r2045,32;@_p711 bra _L517;
-add.s32 _r1637,_r208,-1;not.b32 _r1638,_r208;and.b32 _r1639,_r1638,_r1637;popc.b32 _r2045,_r1639;_L517: add.s32 _r2046,_r2045,_r2046;_L516: sub.s32 _r1640,_r2046,_r204;add.s32 _r1641,_r1640,-64;
-setp.lt.s32 _p712,_r1641,0;@_p712 bra _L518;cvt.u32.u64 _r198,_d1189;and.b32 _r1642,_r2046,_r205;setp.ne.b32 _p713,_r1642,0;selp.b32 _r1643,-1,0,_p713;xor.b32 _r1644,_r198,_r1643;
-and.b32 _r1645,_r2046,31;shr.u32 _r1646,_r1644,_r1645;not.b32 _r209,_r1646;setp.eq.b32 _p714,_r209,0;mov.b32 _r2047,32;@_p714 bra _L519;add.s32 _r1647,_r209,-1;not.b32 _r1648,_r209;
-and.b32 _r1649,_r1648,_r1647;popc.b32 _r2047,_r1649;_L519: add.s32 _r2046,_r2047,_r2046;_L518: sub.s32 _r1650,_r2046,_r204;add.s32 _r1651,_r1650,-96;setp.lt.s32 _p715,_r1651,0;@_p715 bra _L520;
-cvt.u32.u64 _r199,_d1191;and.b32 _r1652,_r2046,_r205;setp.ne.b32 _p716,_r1652,0;selp.b32 _r1653,-1,0,_p716;xor.b32 _r1654,_r199,_r1653;and.b32 _r1655,_r2046,31;shr.u32 _r1656,_r1654,_r1655;
-not.b32 _r210,_r1656;setp.eq.b32 _p717,_r210,0;mov.b32 _r2048,32;@_p717 bra _L521;add.s32 _r1657,_r210,-1;not.b32 _r1658,_r210;and.b32 _r1659,_r1658,_r1657;popc.b32 _r2048,_r1659;_L521:
-add.s32 _r2046,_r2048,_r2046;_L520: sub.s32 _r1660,_r2046,_r204;add.s32 _r1661,_r1660,-128;setp.lt.s32 _p718,_r1661,0;@_p718 bra _L522;cvt.u32.u64 _r200,_d1193;and.b32 _r1662,_r2046,_r205;
-setp.ne.b32 _p719,_r1662,0;selp.b32 _r1663,-1,0,_p719;xor.b32 _r1664,_r200,_r1663;and.b32 _r1665,_r2046,31;shr.u32 _r1666,_r1664,_r1665;not.b32 _r211,_r1666;setp.eq.b32 _p720,_r211,0;
-mov.b32 _r2049,32;@_p720 bra _L523;add.s32 _r1667,_r211,-1;not.b32 _r1668,_r211;and.b32 _r1669,_r1668,_r1667;popc.b32 _r2049,_r1669;_L523: add.s32 _r2046,_r2049,_r2046;_L522:
-sub.s32 _r1670,_r2046,_r204;add.s32 _r1671,_r1670,-160;setp.lt.s32 _p721,_r1671,0;@_p721 bra _L524;cvt.u32.u64 _r201,_d1195;and.b32 _r1672,_r2046,_r205;setp.ne.b32 _p722,_r1672,0;
-selp.b32 _r1673,-1,0,_p722;xor.b32 _r1674,_r201,_r1673;and.b32 _r1675,_r2046,31;shr.u32 _r1676,_r1674,_r1675;not.b32 _r212,_r1676;setp.eq.b32 _p723,_r212,0;mov.b32 _r2050,32;@_p723 bra _L525;
-add.s32 _r1677,_r212,-1;not.b32 _r1678,_r212;and.b32 _r1679,_r1678,_r1677;popc.b32 _r2050,_r1679;_L525: add.s32 _r2046,_r2050,_r2046;_L524: sub.s32 _r1680,_r2046,_r204;add.s32 _r1681,_r1680,-192;
-setp.lt.s32 _p724,_r1681,0;@_p724 bra _L526;cvt.u32.u64 _r202,_d1197;and.b32 _r1682,_r2046,_r205;setp.ne.b32 _p725,_r1682,0;selp.b32 _r1683,-1,0,_p725;xor.b32 _r1684,_r202,_r1683;
-and.b32 _r1685,_r2046,31;shr.u32 _r1686,_r1684,_r1685;not.b32 _r213,_r1686;setp.eq.b32 _p726,_r213,0;mov.b32 _r2051,32;@_p726 bra _L527;add.s32 _r1687,_r213,-1;not.b32 _r1688,_r213;
-and.b32 _r1689,_r1688,_r1687;popc.b32 _r2051,_r1689;_L527: add.s32 _r2046,_r2051,_r2046;_L526: sub.s32 _r1690,_r2046,_r204;add.s32 _r1691,_r1690,-224;setp.lt.s32 _p727,_r1691,0;@_p727 bra _L528;
-cvt.u32.u64 _r203,_d1199;and.b32 _r1692,_r2046,_r205;setp.ne.b32 _p728,_r1692,0;selp.b32 _r1693,-1,0,_p728;xor.b32 _r1694,_r203,_r1693;and.b32 _r1695,_r2046,31;shr.u32 _r1696,_r1694,_r1695;
-not.b32 _r214,_r1696;setp.eq.b32 _p729,_r214,0;mov.b32 _r2052,32;@_p729 bra _L529;add.s32 _r1697,_r214,-1;not.b32 _r1698,_r214;and.b32 _r1699,_r1698,_r1697;popc.b32 _r2052,_r1699;_L529:
-add.s32 _r2046,_r2052,_r2046;_L528: add.s32 _r1700,_r204,256;setp.ne.b32 _p730,_r2046,_r1700;sub.s32 _r2044,_r2046,_r194;setp.lt.s32 _p731,_r2044,0;and.pred _p732,_p730,_p731;@_p732 bra _L530;
-bra.uni _L514;_L530: and.b32 _r1701,_r2046,31;or.b32 _r1702,_r1701,32;mov.b64 _d1212,1;shl.b64 _d1211,_d1212,_r1702;and.b32 _r1703,_r2046,_r197;shr.u32 _r1704,_r1703,5;mul.wide.u32 _d1213,_r1704,8;
-add.s64 _d1210,_d139,_d1213;atom.relaxed.gpu.global.or.b64 _d1209,[_d1210],_d1211;and.b32 _r1705,_r2046,_r205;setp.ne.b32 _p733,_r1705,0;cvt.u32.u64 _r1706,_d1209;selp.b32 _r1707,-1,0,_p733;
-xor.b32 _r1708,_r1706,_r1707;shr.u32 _r1709,_r1708,_r1701;not.b32 _r207,_r1709;setp.eq.b32 _p734,_r207,0;mov.b32 _r2043,32;@_p734 bra _L513;add.s32 _r1710,_r207,-1;not.b32 _r1711,_r207;
-and.b32 _r1712,_r1711,_r1710;popc.b32 _r2043,_r1712;bra.uni _L513;_L506: mov.b32 _r2041,0;bra.uni _L531;_L532: ld.relaxed.gpu.global.u64 _d1176,[_d3];and.b64 _d1177,_d1176,1;
+setp.eq.b32 _p705,_r1596,0;or.pred _p706,_p704,_p705;mov.b32 _r2047,_r195;@_p706 bra _L507;bra.uni _L508;_L507: setp.eq.b32 _p737,_r2047,_r195;@_p737 bra _L509;and.b32 _r215,_r193,1;
+setp.eq.b32 _p738,_r215,0;@_p738 bra _L510;bra.uni _L511;_L510: fence.acq_rel.gpu;bra.uni _L512;_L513: setp.eq.b32 _p735,_r2044,0;@_p735 bra _L507;add.s32 _r2047,_r2044,_r2047;
+sub.s32 _r2045,_r2047,_r194;_L514: setp.lt.s32 _p736,_r2045,0;@_p736 bra _L508;bra.uni _L507;_L508: .pragma "nounroll";add.s32 _r197,_r191,-1;and.b32 _r1597,_r2047,_r197;shr.u32 _r1598,_r1597,5;
+mul.wide.u32 _d1201,_r1598,8;add.s64 _d1186,_d139,_d1201;ld.relaxed.gpu.global.u64 _d1185,[_d1186];add.s32 _r1599,_r2047,32;and.b32 _r1600,_r1599,_r197;shr.u32 _r1601,_r1600,5;
+mul.wide.u32 _d1202,_r1601,8;add.s64 _d1188,_d139,_d1202;ld.relaxed.gpu.global.u64 _d1187,[_d1188];add.s32 _r1602,_r2047,64;and.b32 _r1603,_r1602,_r197;shr.u32 _r1604,_r1603,5;
+mul.wide.u32 _d1203,_r1604,8;add.s64 _d1190,_d139,_d1203;ld.relaxed.gpu.global.u64 _d1189,[_d1190];add.s32 _r1605,_r2047,96;and.b32 _r1606,_r1605,_r197;shr.u32 _r1607,_r1606,5;
+mul.wide.u32 _d1204,_r1607,8;add.s64 _d1192,_d139,_d1204;ld.relaxed.gpu.global.u64 _d1191,[_d1192];add.s32 _r1608,_r2047,128;and.b32 _r1609,_r1608,_r197;shr.u32 _r1610,_r1609,5;
+mul.wide.u32 _d1205,_r1610,8;add.s64 _d1194,_d139,_d1205;ld.relaxed.gpu.global.u64 _d1193,[_d1194];add.s32 _r1611,_r2047,160;and.b32 _r1612,_r1611,_r197;shr.u32 _r1613,_r1612,5;
+mul.wide.u32 _d1206,_r1613,8;add.s64 _d1196,_d139,_d1206;ld.relaxed.gpu.global.u64 _d1195,[_d1196];add.s32 _r1614,_r2047,192;and.b32 _r1615,_r1614,_r197;shr.u32 _r1616,_r1615,5;
+mul.wide.u32 _d1207,_r1616,8;add.s64 _d1198,_d139,_d1207;ld.relaxed.gpu.global.u64 _d1197,[_d1198];add.s32 _r1617,_r2047,224;and.b32 _r1618,_r1617,_r197;shr.u32 _r1619,_r1618,5;
+mul.wide.u32 _d1208,_r1619,8;add.s64 _d1200,_d139,_d1208;ld.relaxed.gpu.global.u64 _d1199,[_d1200];cvt.u32.u64 _r1620,_d1185;max.u32 _r205,_r191,32;and.b32 _r1621,_r2047,_r205;
+setp.ne.b32 _p707,_r1621,0;selp.b32 _r1622,-1,0,_p707;xor.b32 _r1623,_r1620,_r1622;and.b32 _r1624,_r2047,31;shr.u32 _r1625,_r1623,_r1624;not.b32 _r206,_r1625;setp.eq.b32 _p708,_r206,0;
+mov.b32 _r2043,32;@_p708 bra _L515;add.s32 _r1626,_r206,-1;not.b32 _r1627,_r206;and.b32 _r1628,_r1627,_r1626;popc.b32 _r2043,_r1628;_L515: and.b32 _r204,_r2047,-32;add.s32 _r2047,_r2043,_r2047;
+sub.s32 _r1629,_r2047,_r204;add.s32 _r1630,_r1629,-32;setp.lt.s32 _p709,_r1630,0;@_p709 bra _L516;cvt.u32.u64 _r1631,_d1187;and.b32 _r1632,_r2047,_r205;setp.ne.b32 _p710,_r1632,0;
+selp.b32 _r1633,-1,0,_p710;xor.b32 _r1634,_r1631,_r1633;and.b32 _r1635,_r2047,31;shr.u32 _r1636,_r1634,_r1635;not.b32 _r208,_r1636;setp.eq.b32 _p711,_r208,0;mov.b32 _r2046,32;@_p711 bra _L517;
+add.s32 _r1637,_r208,-1;not.b32 _r1638,_r208;and.b32 _r1639,_r1638,_r1637;popc.b32 _r2046,_r1639;_L517: add.s32 _r2047,_r2046,_r2047;_L516: sub.s32 _r1640,_r2047,_r204;add.s32 _r1641,_r1640,-64;
+setp.lt.s32 _p712,_r1641,0;@_p712 bra _L518;cvt.u32.u64 _r198,_d1189;and.b32 _r1642,_r2047,_r205;setp.ne.b32 _p713,_r1642,0;selp.b32 _r1643,-1,0,_p713;xor.b32 _r1644,_r198,_r1643;
+and.b32 _r1645,_r2047,31;shr.u32 _r1646,_r1644,_r1645;not.b32 _r209,_r1646;setp.eq.b32 _p714,_r209,0;mov.b32 _r2048,32;@_p714 bra _L519;add.s32 _r1647,_r209,-1;not.b32 _r1648,_r209;
+and.b32 _r1649,_r1648,_r1647;popc.b32 _r2048,_r1649;_L519: add.s32 _r2047,_r2048,_r2047;_L518: sub.s32 _r1650,_r2047,_r204;add.s32 _r1651,_r1650,-96;setp.lt.s32 _p715,_r1651,0;@_p715 bra _L520;
+cvt.u32.u64 _r199,_d1191;and.b32 _r1652,_r2047,_r205;setp.ne.b32 _p716,_r1652,0;selp.b32 _r1653,-1,0,_p716;xor.b32 _r1654,_r199,_r1653;and.b32 _r1655,_r2047,31;shr.u32 _r1656,_r1654,_r1655;
+not.b32 _r210,_r1656;setp.eq.b32 _p717,_r210,0;mov.b32 _r2049,32;@_p717 bra _L521;add.s32 _r1657,_r210,-1;not.b32 _r1658,_r210;and.b32 _r1659,_r1658,_r1657;popc.b32 _r2049,_r1659;_L521:
+add.s32 _r2047,_r2049,_r2047;_L520: sub.s32 _r1660,_r2047,_r204;add.s32 _r1661,_r1660,-128;setp.lt.s32 _p718,_r1661,0;@_p718 bra _L522;cvt.u32.u64 _r200,_d1193;and.b32 _r1662,_r2047,_r205;
+setp.ne.b32 _p719,_r1662,0;selp.b32 _r1663,-1,0,_p719;xor.b32 _r1664,_r200,_r1663;and.b32 _r1665,_r2047,31;shr.u32 _r1666,_r1664,_r1665;not.b32 _r211,_r1666;setp.eq.b32 _p720,_r211,0;
+mov.b32 _r2050,32;@_p720 bra _L523;add.s32 _r1667,_r211,-1;not.b32 _r1668,_r211;and.b32 _r1669,_r1668,_r1667;popc.b32 _r2050,_r1669;_L523: add.s32 _r2047,_r2050,_r2047;_L522:
+sub.s32 _r1670,_r2047,_r204;add.s32 _r1671,_r1670,-160;setp.lt.s32 _p721,_r1671,0;@_p721 bra _L524;cvt.u32.u64 _r201,_d1195;and.b32 _r1672,_r2047,_r205;setp.ne.b32 _p722,_r1672,0;
+selp.b32 _r1673,-1,0,_p722;xor.b32 _r1674,_r201,_r1673;and.b32 _r1675,_r2047,31;shr.u32 _r1676,_r1674,_r1675;not.b32 _r212,_r1676;setp.eq.b32 _p723,_r212,0;mov.b32 _r2051,32;@_p723 bra _L525;
+add.s32 _r1677,_r212,-1;not.b32 _r1678,_r212;and.b32 _r1679,_r1678,_r1677;popc.b32 _r2051,_r1679;_L525: add.s32 _r2047,_r2051,_r2047;_L524: sub.s32 _r1680,_r2047,_r204;add.s32 _r1681,_r1680,-192;
+setp.lt.s32 _p724,_r1681,0;@_p724 bra _L526;cvt.u32.u64 _r202,_d1197;and.b32 _r1682,_r2047,_r205;setp.ne.b32 _p725,_r1682,0;selp.b32 _r1683,-1,0,_p725;xor.b32 _r1684,_r202,_r1683;
+and.b32 _r1685,_r2047,31;shr.u32 _r1686,_r1684,_r1685;not.b32 _r213,_r1686;setp.eq.b32 _p726,_r213,0;mov.b32 _r2052,32;@_p726 bra _L527;add.s32 _r1687,_r213,-1;not.b32 _r1688,_r213;
+and.b32 _r1689,_r1688,_r1687;popc.b32 _r2052,_r1689;_L527: add.s32 _r2047,_r2052,_r2047;_L526: sub.s32 _r1690,_r2047,_r204;add.s32 _r1691,_r1690,-224;setp.lt.s32 _p727,_r1691,0;@_p727 bra _L528;
+cvt.u32.u64 _r203,_d1199;and.b32 _r1692,_r2047,_r205;setp.ne.b32 _p728,_r1692,0;selp.b32 _r1693,-1,0,_p728;xor.b32 _r1694,_r203,_r1693;and.b32 _r1695,_r2047,31;shr.u32 _r1696,_r1694,_r1695;
+not.b32 _r214,_r1696;setp.eq.b32 _p729,_r214,0;mov.b32 _r2053,32;@_p729 bra _L529;add.s32 _r1697,_r214,-1;not.b32 _r1698,_r214;and.b32 _r1699,_r1698,_r1697;popc.b32 _r2053,_r1699;_L529:
+add.s32 _r2047,_r2053,_r2047;_L528: add.s32 _r1700,_r204,256;setp.ne.b32 _p730,_r2047,_r1700;sub.s32 _r2045,_r2047,_r194;setp.lt.s32 _p731,_r2045,0;and.pred _p732,_p730,_p731;@_p732 bra _L530;
+bra.uni _L514;_L530: and.b32 _r1701,_r2047,31;or.b32 _r1702,_r1701,32;mov.b64 _d1212,1;shl.b64 _d1211,_d1212,_r1702;and.b32 _r1703,_r2047,_r197;shr.u32 _r1704,_r1703,5;mul.wide.u32 _d1213,_r1704,8;
+add.s64 _d1210,_d139,_d1213;atom.relaxed.gpu.global.or.b64 _d1209,[_d1210],_d1211;and.b32 _r1705,_r2047,_r205;setp.ne.b32 _p733,_r1705,0;cvt.u32.u64 _r1706,_d1209;selp.b32 _r1707,-1,0,_p733;
+xor.b32 _r1708,_r1706,_r1707;shr.u32 _r1709,_r1708,_r1701;not.b32 _r207,_r1709;setp.eq.b32 _p734,_r207,0;mov.b32 _r2044,32;@_p734 bra _L513;add.s32 _r1710,_r207,-1;not.b32 _r1711,_r207;
+and.b32 _r1712,_r1711,_r1710;popc.b32 _r2044,_r1712;bra.uni _L513;_L506: mov.b32 _r2042,0;bra.uni _L531;_L532: ld.relaxed.gpu.global.u64 _d1176,[_d3];and.b64 _d1177,_d1176,1;
 setp.ne.b64 _p697,_d1177,0;not.pred _p698,_p697;@_p698 bra _L505;_L531: .pragma "nounroll";mov.u64 _d142,%%globaltimer;sub.s64 _d143,_d142,_d1468;ld.b64 _d1171,[_d3+192];ld.b64 _d1172,[_d1171];
-shr.u64 _d1173,_d1172,3;setp.le.u64 _p694,_d143,_d1173;@_p694 bra _L533;add.s32 _r2041,_r2041,1;setp.eq.b32 _p695,_r2041,8;mov.b64 _d1468,_d142;@_p695 bra _L534;_L533: setp.gt.u64 _p696,_d143,32000;
+shr.u64 _d1173,_d1172,3;setp.le.u64 _p694,_d143,_d1173;@_p694 bra _L533;add.s32 _r2042,_r2042,1;setp.eq.b32 _p695,_r2042,8;mov.b64 _d1468,_d142;@_p695 bra _L534;_L533: setp.gt.u64 _p696,_d143,32000;
 @_p696 bra _L535;bra.uni _L532;_L535: shr.u64 _d1174,_d143,7;min.u64 _d1175,_d1174,4000;cvt.u32.u64 _r1593,_d1175;nanosleep.u32 _r1593;bra.uni _L532;_L511: fence.acq_rel.sys;_L512:
-and.b32 _r1714,_r2046,65535;prmt.b32 _r1713,_r1714,0,0x123U;st.relaxed.sys.global.u32 [_d140],_r1713;setp.eq.b64 _p739,_d141,0;@_p739 bra _L509;@_p738 bra _L536;bra.uni _L537;_L536: fence.acq_rel.gpu;
+and.b32 _r1714,_r2047,65535;prmt.b32 _r1713,_r1714,0,0x123U;st.relaxed.sys.global.u32 [_d140],_r1713;setp.eq.b64 _p739,_d141,0;@_p739 bra _L509;@_p738 bra _L536;bra.uni _L537;_L536: fence.acq_rel.gpu;
 bra.uni _L538;_L537: fence.acq_rel.sys;_L538: shr.u32 _r1715,_r1713,8;prmt.b32 _r1716,_r192,0,0x123U;shr.u32 _r1717,_r1716,8;cvt.u64.u32 _d1215,_r1717;shl.b64 _d1216,_d1215,32;
-cvt.u64.u32 _d1217,_r1715;or.b64 _d1214,_d1216,_d1217;st.mmio.relaxed.sys.global.u64 [_d141],_d1214;_L509: sub.s32 _r1718,_r2046,_r195;mul.wide.u32 _d1220,_r1718,8;not.b64 _d1221,_d1220;
+cvt.u64.u32 _d1217,_r1715;or.b64 _d1214,_d1216,_d1217;st.mmio.relaxed.sys.global.u64 [_d141],_d1214;_L509: sub.s32 _r1718,_r2047,_r195;mul.wide.u32 _d1220,_r1718,8;not.b64 _d1221,_d1220;
 or.b64 _d1219,_d1221,_d91;atom.release.gpu.global.add.u64 _d1218,[_d3],_d1219;_L504: mov.u64 _d1222,%%globaltimer;ld.b64 _d146,[_d3+192];mov.b64 _d1470,0;mov.b32 _r217,1;mov.b32 _r216,0;
-mov.pred _p882,0;bra.uni _L539;_L540: mov.u64 _d1362,%%globaltimer;shr.u64 _d1366,_d1362,18;cvt.u32.u64 _r1851,_d1366;add.s64 _d1363,_d1364,44;st.relaxed.gpu.global.u32 [_d1363],_r1851;
+mov.pred _p883,0;bra.uni _L539;_L540: mov.u64 _d1362,%%globaltimer;shr.u64 _d1366,_d1362,18;cvt.u32.u64 _r1851,_d1366;add.s64 _d1363,_d1364,44;st.relaxed.gpu.global.u32 [_d1363],_r1851;
 ld.relaxed.gpu.global.u32 _r1852,[_d1364];add.s32 _r1853,_r1852,1;ld.b64 _d1367,[_d1364+24];add.s64 _d1365,_d1367,384;st.relaxed.sys.global.u32 [_d1365],_r1853;
 st.release.gpu.global.u32 [_d1364],_r1853;and.b64 _d1368,_d1474,-9223090561878065152;setp.eq.b64 _p834,_d1368,-9223090561878065152;selp.b32 _r217,_r1853,1,_p834;mov.b64 _d1470,0;mov.b32 _r216,0;_L539:
-.pragma "nounroll";setp.ne.b32 _p740,_r2053,26;mov.b32 _r2056,_r2053;@_p740 bra _L541;ld.acquire.gpu.global.u64 _d1473,[_d612];setp.gt.u64 _p741,_d1473,4294967295;cvt.u32.u64 _r1719,_d1473;
-sub.s32 _r2054,_r1719,_r2071;setp.gt.s32 _p742,_r2054,-1;or.pred _p743,_p741,_p742;@_p743 bra _L542;ld.b32 _r1720,[_d3+168];and.b32 _r218,_r1720,1;setp.eq.b32 _p744,_r218,0;@_p744 bra _L543;
+.pragma "nounroll";setp.ne.b32 _p740,_r2054,26;mov.b32 _r2057,_r2054;@_p740 bra _L541;ld.acquire.gpu.global.u64 _d1473,[_d612];setp.gt.u64 _p741,_d1473,4294967295;cvt.u32.u64 _r1719,_d1473;
+sub.s32 _r2055,_r1719,_r2072;setp.gt.s32 _p742,_r2055,-1;or.pred _p743,_p741,_p742;@_p743 bra _L542;ld.b32 _r1720,[_d3+168];and.b32 _r218,_r1720,1;setp.eq.b32 _p744,_r218,0;@_p744 bra _L543;
 bra.uni _L544;_L543: ld.b64 _d147,[_d3+176];add.s64 _d1223,_d147,60;ld.acquire.sys.global.u32 _r1724,[_d1223];prmt.b32 _r219,_r1724,0,0x123U;and.b32 _r1725,_r219,240;setp.ne.b32 _p747,_r1725,208;
 @_p747 bra _L545;add.s64 _d1228,_d147,52;ld.relaxed.sys.global.u32 _r1727,[_d1228];ld.b64 _d148,[_d3+248];setp.eq.b64 _p749,_d148,0;@_p749 bra _L546;ld.acquire.sys.global.u32 _r1729,[_d148];
 setp.ne.b32 _p750,_r1729,0;mov.b64 _d1471,34359738368;@_p750 bra _L547;_L546: shr.u32 _r1728,_r1727,24;cvt.u16.u32 _s7,_r1728;add.s16 _s27,_s7,-18;setp.lt.u16 _p751,_s27,2;@_p751 bra _L548;
@@ -5373,71 +5374,71 @@ setp.eq.b32 _p746,_r1722,0;@_p746 bra _L543;bra.uni _L551;_L545: add.s32 _r1726,
 @_p748 bra _L552;sub.s16 _s26,_s24,_s25;cvt.u64.u16 _d1224,_s26;add.s64 _d1225,_d1473,_d1224;and.b64 _d1227,_d1225,4294967295;atom.release.gpu.global.cas.b64 _d1226,[_d612],_d1473,_d1227;
 bra.uni _L552;_L548: mov.b64 _d1471,38654705664;_L547: ld.relaxed.gpu.global.u64 _d1472,[_d612];_L553: .pragma "nounroll";setp.gt.u64 _p754,_d1472,4294967295;@_p754 bra _L552;
 or.b64 _d1229,_d1472,_d1471;atom.release.gpu.global.cas.b64 _d149,[_d612],_d1472,_d1229;setp.eq.b64 _p755,_d149,_d1472;mov.b64 _d1472,_d149;@_p755 bra _L552;bra.uni _L553;_L552: @_p744 bra _L551;
-mov.b32 _r1730,0;st.relaxed.gpu.global.u32 [_d1230],_r1730;_L551: ld.acquire.gpu.global.u64 _d1473,[_d612];cvt.u32.u64 _r1731,_d1473;sub.s32 _r2054,_r1731,_r2071;_L542:
-setp.lt.u64 _p756,_d1473,4294967296;setp.lt.s32 _p757,_r2054,0;mov.b32 _r2056,26;and.pred _p758,_p756,_p757;@_p758 bra _L541;{ .reg .b32 tmp; mov.b64 {tmp,_r1732},_d1473; }
-setp.gt.u64 _p759,_d1473,111669149695;selp.b32 _r220,24,_r1732,_p759;mov.b32 _r2055,7;setp.eq.b32 _p760,_r220,10;@_p760 bra _L554;setp.eq.b32 _p761,_r220,6;@_p761 bra _L554;setp.ne.b32 _p762,_r220,0;
-@_p762 bra _L555;mov.b32 _r2055,26;bra.uni _L554;_L555: mov.b32 _r2055,_r220;_L554: setp.eq.b32 _p763,_r2055,26;selp.b32 _r2056,0,_r2055,_p763;_L541: setp.eq.b32 _p764,_r2056,26;@_p764 bra _L556;
-bra.uni _L557;_L556: mov.b64 _d1474,6;mov.pred _p765,-1;not.pred _p766,_p882;mov.pred _p882,_p765;@_p766 bra _L558;bra.uni _L559;_L558: mov.u64 _d1231,%%globaltimer;sub.s64 _d150,_d1231,_d1222;
-setp.ge.u64 _p882,_d150,_d1467;min.u64 _d1232,_d1467,3000;setp.gt.u64 _p767,_d1232,_d150;@_p767 bra _L560;shr.u64 _d1233,_d1231,17;cvt.u32.u64 _r1733,_d1233;or.b32 _r1737,_r1733,1;
+mov.b32 _r1730,0;st.relaxed.gpu.global.u32 [_d1230],_r1730;_L551: ld.acquire.gpu.global.u64 _d1473,[_d612];cvt.u32.u64 _r1731,_d1473;sub.s32 _r2055,_r1731,_r2072;_L542:
+setp.lt.u64 _p756,_d1473,4294967296;setp.lt.s32 _p757,_r2055,0;mov.b32 _r2057,26;and.pred _p758,_p756,_p757;@_p758 bra _L541;{ .reg .b32 tmp; mov.b64 {tmp,_r1732},_d1473; }
+setp.gt.u64 _p759,_d1473,111669149695;selp.b32 _r220,24,_r1732,_p759;mov.b32 _r2056,7;setp.eq.b32 _p760,_r220,10;@_p760 bra _L554;setp.eq.b32 _p761,_r220,6;@_p761 bra _L554;setp.ne.b32 _p762,_r220,0;
+@_p762 bra _L555;mov.b32 _r2056,26;bra.uni _L554;_L555: mov.b32 _r2056,_r220;_L554: setp.eq.b32 _p763,_r2056,26;selp.b32 _r2057,0,_r2056,_p763;_L541: setp.eq.b32 _p764,_r2057,26;@_p764 bra _L556;
+bra.uni _L557;_L556: mov.b64 _d1474,6;mov.pred _p765,-1;not.pred _p766,_p883;mov.pred _p883,_p765;@_p766 bra _L558;bra.uni _L559;_L558: mov.u64 _d1231,%%globaltimer;sub.s64 _d150,_d1231,_d1222;
+setp.ge.u64 _p883,_d150,_d1467;min.u64 _d1232,_d1467,3000;setp.gt.u64 _p767,_d1232,_d150;@_p767 bra _L560;shr.u64 _d1233,_d1231,17;cvt.u32.u64 _r1733,_d1233;or.b32 _r1737,_r1733,1;
 add.s64 _d1234,_d146,32;ld.relaxed.gpu.global.u32 _r1736,[_d1234];sub.s32 _r1734,_r1736,_r1737;setp.lt.u32 _p768,_r1734,3;@_p768 bra _L561;setp.ne.b32 _p769,_r1736,0;@_p769 bra _L562;bra.uni _L563;
 _L562: atom.relaxed.gpu.global.cas.b32 _r1735,[_d1234],_r1736,_r1737;setp.eq.b32 _p770,_r1735,_r1736;@_p770 bra _L563;bra.uni _L561;_L563: ld.b64 _d151,[_d146+24];setp.eq.b64 _p771,_d151,0;
-mov.pred _p883,0;@_p771 bra _L564;ld.relaxed.sys.global.u32 _r1738,[_d151];setp.ne.b32 _p883,_r1738,0;_L564: setp.eq.b32 _p772,_r1736,0;xor.pred _p773,_p772,_p883;not.pred _p774,_p773;
-@_p774 bra _L565;selp.b32 _r1739,0,_r1737,_p883;st.relaxed.gpu.global.u32 [_d1234],_r1739;_L565: mov.b64 _d1474,10;@_p883 bra _L559;_L561: setp.eq.b64 _p775,_d1470,0;@_p775 bra _L566;_L567:
+mov.pred _p884,0;@_p771 bra _L564;ld.relaxed.sys.global.u32 _r1738,[_d151];setp.ne.b32 _p884,_r1738,0;_L564: setp.eq.b32 _p772,_r1736,0;xor.pred _p773,_p772,_p884;not.pred _p774,_p773;
+@_p774 bra _L565;selp.b32 _r1739,0,_r1737,_p884;st.relaxed.gpu.global.u32 [_d1234],_r1739;_L565: mov.b64 _d1474,10;@_p884 bra _L559;_L561: setp.eq.b64 _p775,_d1470,0;@_p775 bra _L566;_L567:
 setp.eq.b64 _p779,_d1470,0;@_p779 bra _L568;add.s64 _d1239,_d1470,8;ld.relaxed.gpu.global.u64 _d1238,[_d1239];add.s64 _d1242,_d1470,16;ld.relaxed.gpu.global.u64 _d1475,[_d1242];
 ld.b64 _d1240,[_d1470+24];ld.acquire.sys.global.u64 _d1243,[_d1240];and.b64 _d1241,_d1238,281474976710656;setp.ne.b64 _p780,_d1241,0;@_p780 bra _L569;setp.eq.b64 _p781,_d1243,_d1238;@_p781 bra _L568;
 bra.uni _L570;_L568: ld.b64 _d152,[_d67];setp.eq.b64 _p785,_d152,0;@_p785 bra _L560;shr.u64 _d1261,_d150,18;cvt.u32.u64 _r221,_d1261;setp.eq.b32 _p787,_r216,_r221;mov.pred _p786,0;mov.b64 _d1477,0;
-mov.pred _p885,_p786;@_p787 bra _L571;and.b32 _r1759,_r217,1;setp.ne.b32 _p788,_r1759,0;@_p788 bra _L572;or.b32 _r1761,_r217,1;atom.acquire.gpu.global.cas.b32 _r1760,[_d152],_r217,_r1761;
+mov.pred _p886,_p786;@_p787 bra _L571;and.b32 _r1759,_r217,1;setp.ne.b32 _p788,_r1759,0;@_p788 bra _L572;or.b32 _r1761,_r217,1;atom.acquire.gpu.global.cas.b32 _r1760,[_d152],_r217,_r1761;
 setp.ne.b32 _p789,_r1760,_r217;@_p789 bra _L572;ld.b64 _d1266,[_d152+24];add.s64 _d1262,_d1266,384;st.relaxed.sys.global.u32 [_d1262],_r1761;add.s64 _d1264,_d152,8;
 ld.relaxed.gpu.global.u64 _d1263,[_d1264];add.s64 _d1268,_d152,16;ld.relaxed.gpu.global.u64 _d1476,[_d1268];ld.b64 _d1265,[_d152+24];ld.acquire.sys.global.u64 _d1269,[_d1265];
-and.b64 _d1267,_d1263,281474976710656;setp.ne.b64 _p790,_d1267,0;@_p790 bra _L573;setp.eq.b64 _p791,_d1269,_d1263;mov.pred _p884,0;mov.b64 _d1477,0;@_p791 bra _L574;
+and.b64 _d1267,_d1263,281474976710656;setp.ne.b64 _p790,_d1267,0;@_p790 bra _L573;setp.eq.b64 _p791,_d1269,_d1263;mov.pred _p885,0;mov.b64 _d1477,0;@_p791 bra _L574;
 st.relaxed.gpu.global.u64 [_d1268],_d1269;mov.b64 _d1476,_d1269;_L573: cvt.u32.u64 _r1762,_d1476;cvt.u32.u64 _r1763,_d1263;sub.s32 _r1764,_r1762,_r1763;and.b32 _r1765,_r1764,65535;
 min.u32 _r1766,_r1765,512;shr.u32 _r1767,_r1762,16;shr.u64 _d1270,_d1263,16;cvt.u32.u64 _r1768,_d1270;sub.s32 _r1769,_r1767,_r1768;and.b32 _r1770,_r1769,65535;min.u32 _r1771,_r1770,8;
 setp.lt.u32 _p792,_r1765,513;setp.lt.u32 _p793,_r1770,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1772},_d1476; }{ .reg .b32 tmp; mov.b64 {tmp,_r1773},_d1263; }sub.s32 _r1774,_r1772,_r1773;
 and.b32 _r1775,_r1774,65535;min.u32 _r1776,_r1775,512;cvt.u64.u32 _d1271,_r1776;shl.b64 _d1272,_d1271,32;selp.b64 _d1273,_d1272,0,_p793;selp.b64 _d1274,_d1273,0,_p792;cvt.u64.u32 _d1275,_r1766;
 add.s64 _d1276,_d1263,_d1275;and.b64 _d1277,_d1276,65535;cvt.u64.u32 _d1278,_r1771;add.s64 _d1279,_d1270,_d1278;shl.b64 _d1280,_d1279,16;and.b64 _d1281,_d1280,4294901760;or.b64 _d1282,_d1281,_d1277;
 add.s64 _d1283,_d1274,_d1263;and.b64 _d1284,_d1283,281470681743360;or.b64 _d1285,_d1282,_d1284;setp.eq.b64 _p794,_d1285,_d1476;or.b64 _d1286,_d1285,281474976710656;selp.b64 _d1477,_d1285,_d1286,_p794;
-mov.pred _p884,-1;_L574: mov.pred _p885,-1;mov.b32 _r216,_r221;@_p884 bra _L571;mov.u64 _d1287,%%globaltimer;shr.u64 _d1290,_d1287,18;cvt.u32.u64 _r1777,_d1290;add.s64 _d1288,_d152,44;
+mov.pred _p885,-1;_L574: mov.pred _p886,-1;mov.b32 _r216,_r221;@_p885 bra _L571;mov.u64 _d1287,%%globaltimer;shr.u64 _d1290,_d1287,18;cvt.u32.u64 _r1777,_d1290;add.s64 _d1288,_d152,44;
 st.relaxed.gpu.global.u32 [_d1288],_r1777;ld.relaxed.gpu.global.u32 _r1778,[_d152];add.s32 _r1779,_r1778,1;ld.b64 _d1291,[_d152+24];add.s64 _d1289,_d1291,384;st.relaxed.sys.global.u32 [_d1289],_r1779;
-st.release.gpu.global.u32 [_d152],_r1779;_L572: ld.relaxed.gpu.global.u32 _r217,[_d152];mov.b32 _r216,_r221;mov.b64 _d1477,0;mov.pred _p885,_p786;_L571: not.pred _p795,_p885;@_p795 bra _L560;
-or.b64 _d1474,_d1477,-9223372036854775808;bra.uni _L559;_L557: cvt.u64.u32 _d1474,_r2056;_L559: setp.eq.b64 _p797,_d1470,0;@_p797 bra _L575;mov.u64 _d1294,%%globaltimer;shr.u64 _d1297,_d1294,18;
+st.release.gpu.global.u32 [_d152],_r1779;_L572: ld.relaxed.gpu.global.u32 _r217,[_d152];mov.b32 _r216,_r221;mov.b64 _d1477,0;mov.pred _p886,_p786;_L571: not.pred _p795,_p886;@_p795 bra _L560;
+or.b64 _d1474,_d1477,-9223372036854775808;bra.uni _L559;_L557: cvt.u64.u32 _d1474,_r2057;_L559: setp.eq.b64 _p797,_d1470,0;@_p797 bra _L575;mov.u64 _d1294,%%globaltimer;shr.u64 _d1297,_d1294,18;
 cvt.u32.u64 _r1781,_d1297;add.s64 _d1295,_d1470,44;st.relaxed.gpu.global.u32 [_d1295],_r1781;ld.relaxed.gpu.global.u32 _r1782,[_d1470];add.s32 _r1783,_r1782,1;ld.b64 _d1298,[_d1470+24];
-add.s64 _d1296,_d1298,384;st.relaxed.sys.global.u32 [_d1296],_r1783;st.release.gpu.global.u32 [_d1470],_r1783;_L575: setp.eq.b64 _p798,_d1474,0;mov.b32 _r2069,0;@_p798 bra _L576;
-setp.gt.u64 _p799,_d1474,4611686018427387903;cvt.u32.u64 _r1899,_d1474;@_p799 bra _L577;bra.uni _L578;_L577: and.b64 _d1301,_d1474,4611686018427387904;setp.eq.b64 _p800,_d1301,0;
-add.s64 _d1302,_d146,16;selp.b64 _d1303,_d67,_d1302,_p800;ld.b64 _d1364,[_d1303];add.s64 _d1300,_d1364,8;ld.relaxed.gpu.global.u64 _d1299,[_d1300];shr.u32 _r1784,_r1899,16;shr.u64 _d1304,_d1299,16;
-cvt.u32.u64 _r222,_d1304;sub.s32 _r1785,_r1784,_r222;and.b32 _r223,_r1785,65535;setp.eq.b32 _p801,_r223,0;@_p801 bra _L579;mov.b32 _r2057,0;bra.uni _L580;_L581: add.s32 _r2057,_r2057,1;
-setp.ne.b32 _p815,_r2057,_r223;@_p815 bra _L580;bra.uni _L579;_L580: .pragma "nounroll";ld.b32 _r1794,[_d1364+4];and.b32 _r1795,_r222,65535;add.s32 _r1796,_r2057,_r1795;
+add.s64 _d1296,_d1298,384;st.relaxed.sys.global.u32 [_d1296],_r1783;st.release.gpu.global.u32 [_d1470],_r1783;_L575: setp.eq.b64 _p798,_d1474,0;mov.b32 _r2070,0;@_p798 bra _L576;
+setp.gt.u64 _p799,_d1474,4611686018427387903;cvt.u32.u64 _r1900,_d1474;@_p799 bra _L577;bra.uni _L578;_L577: and.b64 _d1301,_d1474,4611686018427387904;setp.eq.b64 _p800,_d1301,0;
+add.s64 _d1302,_d146,16;selp.b64 _d1303,_d67,_d1302,_p800;ld.b64 _d1364,[_d1303];add.s64 _d1300,_d1364,8;ld.relaxed.gpu.global.u64 _d1299,[_d1300];shr.u32 _r1784,_r1900,16;shr.u64 _d1304,_d1299,16;
+cvt.u32.u64 _r222,_d1304;sub.s32 _r1785,_r1784,_r222;and.b32 _r223,_r1785,65535;setp.eq.b32 _p801,_r223,0;@_p801 bra _L579;mov.b32 _r2058,0;bra.uni _L580;_L581: add.s32 _r2058,_r2058,1;
+setp.ne.b32 _p815,_r2058,_r223;@_p815 bra _L580;bra.uni _L579;_L580: .pragma "nounroll";ld.b32 _r1794,[_d1364+4];and.b32 _r1795,_r222,65535;add.s32 _r1796,_r2058,_r1795;
 add.s32 _r1797,_r1794,2147483647;and.b32 _r1798,_r1797,_r1796;add.s32 _r1799,_r1798,_r1794;ld.b64 _d1307,[_d1364+32];mul.wide.u32 _d1308,_r1799,32;add.s64 _d1305,_d1307,_d1308;
 ld.global.v4.u32 {_r1786,_r1787,_r1788,_r1789},[_d1305];add.s64 _d1306,_d1305,16;ld.global.v4.u32 {_r1790,_r1791,_r1792,_r1793},[_d1306];cvt.u64.u32 _d1309,_r1787;shl.b64 _d1310,_d1309,32;
 cvt.u64.u32 _d1311,_r1786;or.b64 _d154,_d1310,_d1311;cvt.u64.u32 _d1312,_r1789;shl.b64 _d1313,_d1312,32;cvt.u64.u32 _d1314,_r1788;or.b64 _d155,_d1313,_d1314;neg.s32 _r1800,_r1786;
-and.b32 _r1801,_r1800,15;min.u32 _r224,_r1790,_r1801;sub.s32 _r225,_r1790,_r224;and.b32 _r2061,_r225,-16;or.b32 _r1802,_r1786,_r1788;or.b32 _r226,_r1802,_r1790;and.b32 _r1803,_r226,7;
-setp.ne.b32 _p802,_r1803,0;@_p802 bra _L582;bra.uni _L583;_L582: and.b32 _r1804,_r226,3;setp.eq.b32 _p803,_r1804,0;@_p803 bra _L584;setp.eq.b32 _p804,_r1790,_r2061;@_p804 bra _L585;
-sub.s32 _r228,_r1790,_r2061;mov.b32 _r2059,0;_L586: .pragma "nounroll";setp.lt.u32 _p805,_r2059,_r224;selp.b32 _r1806,0,_r2061,_p805;add.s32 _r1807,_r1806,_r2059;cvt.u64.u32 _d1317,_r1807;
-add.s64 _d1316,_d154,_d1317;add.s64 _d1315,_d155,_d1317;ld.global.u8 _r1805,[_d1315];st.global.u8 [_d1316],_r1805;add.s32 _r2059,_r2059,1;setp.eq.b32 _p806,_r228,_r2059;@_p806 bra _L585;bra.uni _L586;
-_L583: setp.eq.b32 _p810,_r1790,_r2061;@_p810 bra _L585;sub.s32 _r227,_r1790,_r2061;mov.b32 _r2058,0;_L587: .pragma "nounroll";setp.lt.u32 _p811,_r2058,_r224;selp.b32 _r1811,0,_r2061,_p811;
-add.s32 _r1812,_r1811,_r2058;cvt.u64.u32 _d1324,_r1812;add.s64 _d1323,_d154,_d1324;add.s64 _d1322,_d155,_d1324;ld.global.u64 _d1321,[_d1322];st.global.u64 [_d1323],_d1321;add.s32 _r2058,_r2058,8;
-setp.lt.u32 _p812,_r2058,_r227;@_p812 bra _L587;bra.uni _L585;_L584: setp.eq.b32 _p807,_r1790,_r2061;@_p807 bra _L585;sub.s32 _r229,_r1790,_r2061;mov.b32 _r2060,0;_L588: .pragma "nounroll";
-setp.lt.u32 _p808,_r2060,_r224;selp.b32 _r1809,0,_r2061,_p808;add.s32 _r1810,_r1809,_r2060;cvt.u64.u32 _d1320,_r1810;add.s64 _d1319,_d154,_d1320;add.s64 _d1318,_d155,_d1320;
-ld.global.u32 _r1808,[_d1318];st.global.u32 [_d1319],_r1808;add.s32 _r2060,_r2060,4;setp.lt.u32 _p809,_r2060,_r229;@_p809 bra _L588;_L585: setp.lt.s32 _p813,_r225,16;@_p813 bra _L581;
+and.b32 _r1801,_r1800,15;min.u32 _r224,_r1790,_r1801;sub.s32 _r225,_r1790,_r224;and.b32 _r2062,_r225,-16;or.b32 _r1802,_r1786,_r1788;or.b32 _r226,_r1802,_r1790;and.b32 _r1803,_r226,7;
+setp.ne.b32 _p802,_r1803,0;@_p802 bra _L582;bra.uni _L583;_L582: and.b32 _r1804,_r226,3;setp.eq.b32 _p803,_r1804,0;@_p803 bra _L584;setp.eq.b32 _p804,_r1790,_r2062;@_p804 bra _L585;
+sub.s32 _r228,_r1790,_r2062;mov.b32 _r2060,0;_L586: .pragma "nounroll";setp.lt.u32 _p805,_r2060,_r224;selp.b32 _r1806,0,_r2062,_p805;add.s32 _r1807,_r1806,_r2060;cvt.u64.u32 _d1317,_r1807;
+add.s64 _d1316,_d154,_d1317;add.s64 _d1315,_d155,_d1317;ld.global.u8 _r1805,[_d1315];st.global.u8 [_d1316],_r1805;add.s32 _r2060,_r2060,1;setp.eq.b32 _p806,_r228,_r2060;@_p806 bra _L585;bra.uni _L586;
+_L583: setp.eq.b32 _p810,_r1790,_r2062;@_p810 bra _L585;sub.s32 _r227,_r1790,_r2062;mov.b32 _r2059,0;_L587: .pragma "nounroll";setp.lt.u32 _p811,_r2059,_r224;selp.b32 _r1811,0,_r2062,_p811;
+add.s32 _r1812,_r1811,_r2059;cvt.u64.u32 _d1324,_r1812;add.s64 _d1323,_d154,_d1324;add.s64 _d1322,_d155,_d1324;ld.global.u64 _d1321,[_d1322];st.global.u64 [_d1323],_d1321;add.s32 _r2059,_r2059,8;
+setp.lt.u32 _p812,_r2059,_r227;@_p812 bra _L587;bra.uni _L585;_L584: setp.eq.b32 _p807,_r1790,_r2062;@_p807 bra _L585;sub.s32 _r229,_r1790,_r2062;mov.b32 _r2061,0;_L588: .pragma "nounroll";
+setp.lt.u32 _p808,_r2061,_r224;selp.b32 _r1809,0,_r2062,_p808;add.s32 _r1810,_r1809,_r2061;cvt.u64.u32 _d1320,_r1810;add.s64 _d1319,_d154,_d1320;add.s64 _d1318,_d155,_d1320;
+ld.global.u32 _r1808,[_d1318];st.global.u32 [_d1319],_r1808;add.s32 _r2061,_r2061,4;setp.lt.u32 _p809,_r2061,_r229;@_p809 bra _L588;_L585: setp.lt.s32 _p813,_r225,16;@_p813 bra _L581;
 cvt.u64.u32 _d1325,_r224;add.s64 _d1479,_d155,_d1325;add.s64 _d1478,_d154,_d1325;_L589: .pragma "nounroll";ld.global.v4.u32 {_r1813,_r1814,_r1815,_r1816},[_d1479];add.s64 _d1479,_d1479,16;
-st.global.v4.u32 [_d1478],{_r1813,_r1814,_r1815,_r1816};add.s64 _d1478,_d1478,16;add.s32 _r2061,_r2061,-16;setp.gt.s32 _p814,_r2061,0;@_p814 bra _L589;bra.uni _L581;_L579:
-and.b64 _d153,_d1474,4611686018427387903;mov.b32 _r1817,0;mov.b32 _r2062,_r1817;bra.uni _L590;_L591: st.global.u64 [_d157],_d156;_L592: add.s32 _r2062,_r2062,1;setp.lt.u32 _p823,_r2062,_r231;
-@_p823 bra _L590;bra.uni _L593;_L590: .pragma "nounroll";cvt.u32.u64 _r230,_d1299;sub.s32 _r1818,_r1899,_r230;and.b32 _r231,_r1818,65535;setp.ge.u32 _p816,_r2062,_r231;mov.b64 _d156,0;
-mov.b64 _d157,_d156;mov.b32 _r2063,_r1817;@_p816 bra _L594;and.b32 _r1826,_r230,65535;add.s32 _r1827,_r2062,_r1826;ld.b32 _r1828,[_d1364+4];add.s32 _r1829,_r1828,2147483647;
+st.global.v4.u32 [_d1478],{_r1813,_r1814,_r1815,_r1816};add.s64 _d1478,_d1478,16;add.s32 _r2062,_r2062,-16;setp.gt.s32 _p814,_r2062,0;@_p814 bra _L589;bra.uni _L581;_L579:
+and.b64 _d153,_d1474,4611686018427387903;mov.b32 _r1817,0;mov.b32 _r2063,_r1817;bra.uni _L590;_L591: st.global.u64 [_d157],_d156;_L592: add.s32 _r2063,_r2063,1;setp.lt.u32 _p823,_r2063,_r231;
+@_p823 bra _L590;bra.uni _L593;_L590: .pragma "nounroll";cvt.u32.u64 _r230,_d1299;sub.s32 _r1818,_r1900,_r230;and.b32 _r231,_r1818,65535;setp.ge.u32 _p816,_r2063,_r231;mov.b64 _d156,0;
+mov.b64 _d157,_d156;mov.b32 _r2064,_r1817;@_p816 bra _L594;and.b32 _r1826,_r230,65535;add.s32 _r1827,_r2063,_r1826;ld.b32 _r1828,[_d1364+4];add.s32 _r1829,_r1828,2147483647;
 and.b32 _r1830,_r1829,_r1827;ld.b64 _d1328,[_d1364+32];mul.wide.u32 _d1329,_r1830,32;add.s64 _d1326,_d1328,_d1329;ld.global.v4.u32 {_r1819,_r1820,_r1821,_r1822},[_d1326];add.s64 _d1327,_d1326,16;
-ld.global.v4.u32 {_r2063,_r1823,_r1824,_r1825},[_d1327];cvt.u64.u32 _d1330,_r1820;shl.b64 _d1331,_d1330,32;cvt.u64.u32 _d1332,_r1819;or.b64 _d157,_d1331,_d1332;cvt.u64.u32 _d1333,_r1822;
-shl.b64 _d1334,_d1333,32;cvt.u64.u32 _d1335,_r1821;or.b64 _d156,_d1334,_d1335;_L594: setp.eq.b32 _p817,_r2063,4;@_p817 bra _L595;setp.ne.b32 _p818,_r2063,8;@_p818 bra _L596;and.b64 _d1337,_d157,7;
-setp.ne.b64 _p820,_d1337,0;@_p820 bra _L596;bra.uni _L591;_L595: and.b64 _d1336,_d157,3;setp.eq.b64 _p819,_d1336,0;@_p819 bra _L597;_L596: setp.eq.b32 _p821,_r2063,0;@_p821 bra _L592;
-cvt.u64.u32 _d1480,_r2063;_L598: .pragma "nounroll";cvt.u32.u64 _r1832,_d156;st.global.u8 [_d157],_r1832;add.s64 _d157,_d157,1;shr.u64 _d156,_d156,8;add.s64 _d1480,_d1480,-1;
+ld.global.v4.u32 {_r2064,_r1823,_r1824,_r1825},[_d1327];cvt.u64.u32 _d1330,_r1820;shl.b64 _d1331,_d1330,32;cvt.u64.u32 _d1332,_r1819;or.b64 _d157,_d1331,_d1332;cvt.u64.u32 _d1333,_r1822;
+shl.b64 _d1334,_d1333,32;cvt.u64.u32 _d1335,_r1821;or.b64 _d156,_d1334,_d1335;_L594: setp.eq.b32 _p817,_r2064,4;@_p817 bra _L595;setp.ne.b32 _p818,_r2064,8;@_p818 bra _L596;and.b64 _d1337,_d157,7;
+setp.ne.b64 _p820,_d1337,0;@_p820 bra _L596;bra.uni _L591;_L595: and.b64 _d1336,_d157,3;setp.eq.b64 _p819,_d1336,0;@_p819 bra _L597;_L596: setp.eq.b32 _p821,_r2064,0;@_p821 bra _L592;
+cvt.u64.u32 _d1480,_r2064;_L598: .pragma "nounroll";cvt.u32.u64 _r1832,_d156;st.global.u8 [_d157],_r1832;add.s64 _d157,_d157,1;shr.u64 _d156,_d156,8;add.s64 _d1480,_d1480,-1;
 setp.ne.b64 _p822,_d1480,0;@_p822 bra _L598;bra.uni _L592;_L597: cvt.u32.u64 _r1831,_d156;st.global.u32 [_d157],_r1831;bra.uni _L592;_L593: { .reg .b32 tmp; mov.b64 {tmp,_r1833},_d1474; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r1834},_d1299; }sub.s32 _r1835,_r1833,_r1834;and.b32 _r2065,_r1835,65535;setp.eq.b32 _p824,_r2065,0;@_p824 bra _L599;shr.u64 _d158,_d1299,32;cvt.u32.u64 _r1836,_d158;
-and.b32 _r2064,_r1836,65535;bra.uni _L600;_L601: add.s32 _r2065,_r2065,-1;add.s32 _r2064,_r2064,1;setp.eq.b32 _p832,_r2065,0;@_p832 bra _L599;_L600: .pragma "nounroll";ld.b32 _r1845,[_d1364+4];
-shl.b32 _r1846,_r1845,1;add.s32 _r1847,_r1845,2147483647;and.b32 _r1848,_r1847,_r2064;add.s32 _r1849,_r1848,_r1846;ld.b64 _d1340,[_d1364+32];mul.wide.u32 _d1341,_r1849,32;add.s64 _d1338,_d1340,_d1341;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1834},_d1299; }sub.s32 _r1835,_r1833,_r1834;and.b32 _r2066,_r1835,65535;setp.eq.b32 _p824,_r2066,0;@_p824 bra _L599;shr.u64 _d158,_d1299,32;cvt.u32.u64 _r1836,_d158;
+and.b32 _r2065,_r1836,65535;bra.uni _L600;_L601: add.s32 _r2066,_r2066,-1;add.s32 _r2065,_r2065,1;setp.eq.b32 _p832,_r2066,0;@_p832 bra _L599;_L600: .pragma "nounroll";ld.b32 _r1845,[_d1364+4];
+shl.b32 _r1846,_r1845,1;add.s32 _r1847,_r1845,2147483647;and.b32 _r1848,_r1847,_r2065;add.s32 _r1849,_r1848,_r1846;ld.b64 _d1340,[_d1364+32];mul.wide.u32 _d1341,_r1849,32;add.s64 _d1338,_d1340,_d1341;
 ld.global.v4.u32 {_r1837,_r1838,_r1839,_r1840},[_d1338];add.s64 _d1339,_d1338,16;ld.global.v4.u32 {_r1841,_r1842,_r1843,_r1844},[_d1339];cvt.u64.u32 _d164,_r1843;and.b64 _d1351,_d164,4;
 setp.ne.b64 _p827,_d1351,0;@_p827 bra _L602;fence.acq_rel.gpu;bra.uni _L603;_L602: fence.acq_rel.sys;_L603: cvt.u64.u32 _d1342,_r1838;shl.b64 _d159,_d1342,32;cvt.u64.u32 _d160,_r1837;
 cvt.u64.u32 _d1343,_r1840;shl.b64 _d1344,_d1343,32;cvt.u64.u32 _d1345,_r1839;or.b64 _d161,_d1344,_d1345;cvt.u64.u32 _d1346,_r1842;shl.b64 _d1347,_d1346,32;cvt.u64.u32 _d1348,_r1841;
 or.b64 _d162,_d1347,_d1348;cvt.u64.u32 _d1349,_r1844;shl.b64 _d163,_d1349,32;and.b64 _d1350,_d164,3;setp.eq.b64 _p825,_d1350,1;selp.b16 _s28,1,2,_p825;setp.eq.b64 _p826,_d1350,0;
-selp.b16 _s8,0,_s28,_p826;and.b64 _d1352,_d160,4294967294;or.b64 _d165,_d159,_d1352;and.b64 _d1353,_d160,1;setp.ne.b64 _p828,_d1353,0;setp.eq.b16 _p860,_s8,2;@_p828 bra _L604;@_p860 bra _L605;
-setp.eq.b16 _p830,_s8,1;@_p830 bra _L606;bra.uni _L607;_L606: atom.relaxed.sys.global.add.u64 _d1481,[_d165],_d161;bra.uni _L608;_L604: @_p860 bra _L609;setp.eq.b16 _p829,_s8,1;@_p829 bra _L610;
+selp.b16 _s8,0,_s28,_p826;and.b64 _d1352,_d160,4294967294;or.b64 _d165,_d159,_d1352;and.b64 _d1353,_d160,1;setp.ne.b64 _p828,_d1353,0;setp.eq.b16 _p861,_s8,2;@_p828 bra _L604;@_p861 bra _L605;
+setp.eq.b16 _p830,_s8,1;@_p830 bra _L606;bra.uni _L607;_L606: atom.relaxed.sys.global.add.u64 _d1481,[_d165],_d161;bra.uni _L608;_L604: @_p861 bra _L609;setp.eq.b16 _p829,_s8,1;@_p829 bra _L610;
 bra.uni _L611;_L610: atom.relaxed.gpu.global.add.u64 _d1481,[_d165],_d161;bra.uni _L608;_L605: atom.relaxed.sys.global.cas.b64 _d1481,[_d165],_d162,_d161;bra.uni _L608;_L609:
 atom.relaxed.gpu.global.cas.b64 _d1481,[_d165],_d162,_d161;bra.uni _L608;_L607: st.relaxed.sys.global.u64 [_d165],_d161;mov.b64 _d1481,0;bra.uni _L608;_L611: st.relaxed.sys.global.u64 [_d165],_d161;
 mov.b64 _d1481,0;_L608: and.b64 _d1354,_d164,4294967288;or.b64 _d1355,_d163,_d1354;setp.eq.b64 _p831,_d1355,0;@_p831 bra _L601;st.relaxed.sys.global.u64 [_d1355],_d1481;bra.uni _L601;_L599:
@@ -5453,44 +5454,45 @@ cvt.u32.u64 _r1750,_d1244;sub.s32 _r1751,_r1749,_r1750;and.b32 _r1752,_r1751,655
 cvt.u64.u32 _d1245,_r1758;shl.b64 _d1246,_d1245,32;selp.b64 _d1247,_d1246,0,_p783;selp.b64 _d1248,_d1247,0,_p782;cvt.u64.u32 _d1249,_r1748;add.s64 _d1250,_d1238,_d1249;and.b64 _d1251,_d1250,65535;
 cvt.u64.u32 _d1252,_r1753;add.s64 _d1253,_d1244,_d1252;shl.b64 _d1254,_d1253,16;and.b64 _d1255,_d1254,4294901760;or.b64 _d1256,_d1255,_d1251;add.s64 _d1257,_d1248,_d1238;
 and.b64 _d1258,_d1257,281470681743360;or.b64 _d1259,_d1256,_d1258;setp.eq.b64 _p784,_d1259,_d1475;selp.b64 _d1260,4611686018427387904,4611967493404098560,_p784;or.b64 _d1474,_d1260,_d1259;
-bra.uni _L575;_L578: setp.gt.u64 _p835,_d1474,25;selp.b32 _r2069,24,_r1899,_p835;_L576: mov.u64 _d1369,%%globaltimer;sub.s64 _d1371,_d1369,_d1222;setp.lt.u64 _p836,_d1371,50000;@_p836 bra _L613;
-atom.relaxed.gpu.global.add.u64 _d1370,[_d84],_d1371;_L613: setp.eq.b32 _p837,_r2069,0;mov.b32 _r2070,0;@_p837 bra _L614;ld.b64 _d1372,[_d3+184];setp.eq.b64 _p838,_d1372,0;mov.b32 _r2067,0;
-mov.b32 _r2066,_r2067;@_p838 bra _L615;ld.relaxed.sys.global.u32 _r2066,[_d1372];_L615: ld.b64 _d1373,[_d3+192];ld.b64 _d1374,[_d1373+8];setp.eq.b64 _p839,_d1374,0;@_p839 bra _L616;
-ld.relaxed.sys.global.u32 _r1854,[_d1374];shl.b32 _r1855,_r1854,4;and.b32 _r2067,_r1855,65520;_L616: ld.acquire.gpu.global.u64 _d1375,[_d612];cvt.u32.u64 _r1856,_d1375;add.s32 _r1857,_r2066,_r1856;
-shl.b32 _r1858,_r1857,17;or.b32 _r1859,_r1858,_r2067;or.b32 _r2068,_r1859,65536;xor.b32 _r1860,_r2068,_r2040;setp.gt.u32 _p840,_r1860,65535;@_p840 bra _L617;setp.gt.u32 _p841,_r1860,15;
-or.pred _p842,_p839,_p841;and.b32 _r1861,_r2040,15;selp.b32 _r1862,1,0,_p842;add.s32 _r1863,_r1861,_r1862;or.b32 _r2068,_r1863,_r2068;_L617: shr.u32 _r1864,_r2068,3;and.b32 _r1865,_r1864,1;
-setp.ne.b32 _p843,_r1865,0;setp.ne.b32 _p844,_r2069,6;or.pred _p845,_p844,_p843;ld.b64 _d166,[_d3+192];@_p845 bra _L618;ld.b64 _d1376,[_d166];shr.u64 _d1467,_d1376,3;mov.b32 _r2040,_r2068;
+bra.uni _L575;_L578: setp.gt.u64 _p835,_d1474,25;selp.b32 _r2070,24,_r1900,_p835;_L576: mov.u64 _d1369,%%globaltimer;sub.s64 _d1371,_d1369,_d1222;setp.lt.u64 _p836,_d1371,50000;@_p836 bra _L613;
+atom.relaxed.gpu.global.add.u64 _d1370,[_d84],_d1371;_L613: setp.eq.b32 _p837,_r2070,0;mov.b32 _r2071,0;@_p837 bra _L614;ld.b64 _d1372,[_d3+184];setp.eq.b64 _p838,_d1372,0;mov.b32 _r2068,0;
+mov.b32 _r2067,_r2068;@_p838 bra _L615;ld.relaxed.sys.global.u32 _r2067,[_d1372];_L615: ld.b64 _d1373,[_d3+192];ld.b64 _d1374,[_d1373+8];setp.eq.b64 _p839,_d1374,0;@_p839 bra _L616;
+ld.relaxed.sys.global.u32 _r1854,[_d1374];shl.b32 _r1855,_r1854,4;and.b32 _r2068,_r1855,65520;_L616: ld.acquire.gpu.global.u64 _d1375,[_d612];cvt.u32.u64 _r1856,_d1375;add.s32 _r1857,_r2067,_r1856;
+shl.b32 _r1858,_r1857,17;or.b32 _r1859,_r1858,_r2068;or.b32 _r2069,_r1859,65536;xor.b32 _r1860,_r2069,_r2041;setp.gt.u32 _p840,_r1860,65535;@_p840 bra _L617;setp.gt.u32 _p841,_r1860,15;
+or.pred _p842,_p839,_p841;and.b32 _r1861,_r2041,15;selp.b32 _r1862,1,0,_p842;add.s32 _r1863,_r1861,_r1862;or.b32 _r2069,_r1863,_r2069;_L617: shr.u32 _r1864,_r2069,3;and.b32 _r1865,_r1864,1;
+setp.ne.b32 _p843,_r1865,0;setp.ne.b32 _p844,_r2070,6;or.pred _p845,_p844,_p843;ld.b64 _d166,[_d3+192];@_p845 bra _L618;ld.b64 _d1376,[_d166];shr.u64 _d1467,_d1376,3;mov.b32 _r2041,_r2069;
 bra.uni _L503;_L534: ld.relaxed.gpu.global.u64 _d1469,[_d612];_L619: .pragma "nounroll";shr.u64 _d144,_d1469,32;setp.ne.b64 _p699,_d144,0;@_p699 bra _L620;or.b64 _d1178,_d1469,25769803776;
-atom.release.gpu.global.cas.b64 _d145,[_d612],_d1469,_d1178;setp.eq.b64 _p703,_d145,_d1469;mov.b32 _r2053,6;mov.b64 _d1469,_d145;@_p703 bra _L621;bra.uni _L619;_L620: cvt.u32.u64 _r1594,_d144;
-setp.gt.u64 _p700,_d1469,111669149695;selp.b32 _r196,24,_r1594,_p700;mov.b32 _r2053,7;setp.eq.b32 _p701,_r196,6;@_p701 bra _L621;setp.eq.b32 _p702,_r196,10;@_p702 bra _L621;mov.b32 _r2053,_r196;_L621:
+atom.release.gpu.global.cas.b64 _d145,[_d612],_d1469,_d1178;setp.eq.b64 _p703,_d145,_d1469;mov.b32 _r2054,6;mov.b64 _d1469,_d145;@_p703 bra _L621;bra.uni _L619;_L620: cvt.u32.u64 _r1594,_d144;
+setp.gt.u64 _p700,_d1469,111669149695;selp.b32 _r196,24,_r1594,_p700;mov.b32 _r2054,7;setp.eq.b32 _p701,_r196,6;@_p701 bra _L621;setp.eq.b32 _p702,_r196,10;@_p702 bra _L621;mov.b32 _r2054,_r196;_L621:
 mov.b64 _d1180,4;atom.relaxed.gpu.global.or.b64 _d1179,[_d3],_d1180;bra.uni _L504;_L618: ld.b64 _d1377,[_d166+96];setp.eq.b64 _p846,_d1377,0;@_p846 bra _L622;add.s64 _d1378,_d166,104;mov.b32 _r1867,1;
 atom.relaxed.gpu.global.add.u32 _r1866,[_d1378],_r1867;add.s32 _r232,_r1866,1;and.b32 _r233,_r232,15;shl.b32 _r1869,_r1867,_r233;add.s64 _d1392,_d166,108;
 atom.acquire.gpu.global.or.b32 _r1868,[_d1392],_r1869;and.b32 _r1870,_r1869,_r1868;setp.ne.b32 _p847,_r1870,0;@_p847 bra _L622;ld.b64 _d1393,[_d166+96];mul.wide.u32 _d1394,_r233,64;
 add.s64 _d1379,_d1393,_d1394;mov.b64 _d1380,0;st.relaxed.sys.global.u64 [_d1379],_d1380;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d1381,[_d3];shr.u64 _d1386,_d1381,32;
 ld.acquire.gpu.global.u64 _d1382,[_d612];and.b64 _d1384,_d1382,4294967295;add.s64 _d1383,_d1379,40;st.relaxed.sys.global.u64 [_d1383],_d1384;add.s64 _d1385,_d1379,32;
-st.relaxed.sys.global.u64 [_d1385],_d1386;add.s64 _d1387,_d1379,24;st.relaxed.sys.global.u64 [_d1387],_d1380;add.s64 _d1388,_d1379,16;st.relaxed.sys.global.u64 [_d1388],_d3;shl.b32 _r1878,_r2069,16;
+st.relaxed.sys.global.u64 [_d1385],_d1386;add.s64 _d1387,_d1379,24;st.relaxed.sys.global.u64 [_d1387],_d1380;add.s64 _d1388,_d1379,16;st.relaxed.sys.global.u64 [_d1388],_d3;shl.b32 _r1878,_r2070,16;
 or.b32 _r1879,_r1878,774;mov.u32 _r1871,%%ctaid.x;mov.u32 _r1872,%%ctaid.y;mov.u32 _r1873,%%ctaid.z;mov.u32 _r1874,%%nctaid.y;mad.lo.s32 _r1880,_r1874,_r1873,_r1872;mov.u32 _r1875,%%nctaid.x;
 mad.lo.s32 _r1881,_r1880,_r1875,_r1871;cvt.u64.u32 _d1395,_r1881;shl.b64 _d1396,_d1395,32;cvt.u64.u32 _d1397,_r1879;or.b64 _d1390,_d1396,_d1397;add.s64 _d1389,_d1379,8;
 st.relaxed.sys.global.u64 [_d1389],_d1390;cvt.u64.u32 _d1391,_r232;st.release.sys.global.u64 [_d1379],_d1391;not.b32 _r1877,_r1869;atom.release.gpu.global.and.b32 _r1876,[_d1392],_r1877;_L622:
-ld.relaxed.gpu.global.u64 _d1482,[_d612];_L623: .pragma "nounroll";shr.u64 _d167,_d1482,32;setp.ne.b64 _p848,_d167,0;@_p848 bra _L624;cvt.u64.u32 _d1399,_r2069;shl.b64 _d1400,_d1399,32;
+ld.relaxed.gpu.global.u64 _d1482,[_d612];_L623: .pragma "nounroll";shr.u64 _d167,_d1482,32;setp.ne.b64 _p848,_d167,0;@_p848 bra _L624;cvt.u64.u32 _d1399,_r2070;shl.b64 _d1400,_d1399,32;
 or.b64 _d1398,_d1482,_d1400;atom.release.gpu.global.cas.b64 _d168,[_d612],_d1482,_d1398;setp.eq.b64 _p852,_d168,_d1482;mov.b64 _d1482,_d168;@_p852 bra _L625;bra.uni _L623;_L624:
-cvt.u32.u64 _r1882,_d167;setp.gt.u64 _p849,_d1482,111669149695;selp.b32 _r234,24,_r1882,_p849;mov.b32 _r2069,7;setp.eq.b32 _p850,_r234,6;@_p850 bra _L625;setp.eq.b32 _p851,_r234,10;@_p851 bra _L625;
-mov.b32 _r2069,_r234;_L625: mov.b64 _d1402,4;atom.relaxed.gpu.global.or.b64 _d1401,[_d3],_d1402;mov.b32 _r2070,_r2069;_L614: setp.ne.b32 _p853,_r2070,0;mov.b64 _d1483,0;mov.b32 _r2071,_r2070;
-@_p853 bra _L6;cvt.u64.u32 _d169,_r1987;and.b32 _r1883,_r1987,31;mov.b32 _r1884,1;shl.b32 _r1885,_r1884,_r1883;not.b32 _r1887,_r1885;add.s64 _d1404,_d3,532;ld.b64 _d1405,[_d3+216];
-shl.b64 _d1406,_d169,3;add.s64 _d1403,_d1405,_d1406;ld.relaxed.sys.global.u64 _d1483,[_d1403];atom.release.gpu.global.and.b32 _r1886,[_d1404],_r1887;mov.b32 _r2071,26;_L6: setp.eq.b32 _p854,_r2071,26;
-selp.b32 _r2072,0,_r2071,_p854;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r265,0; setp.ne.u32 part,_r1910,0;
-@part barrier.red.popc.u32 _r1889,_r1911,_r1910,vote; @!part barrier.red.popc.u32 _r1889,0,vote; }@_p10 bra _L626;st.shared.u32 [_r1909],_r2072;_L626: mov.b32 _r1891,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1891,0; setp.ne.u32 part,_r1910,0;@part barrier.red.popc.u32 _r1890,_r1911,_r1910,vote; @!part barrier.red.popc.u32 _r1890,0,vote; }
-ld.shared.u32 _r1892,[_r1909];{ .reg .pred vote,part; setp.ne.u32 vote,_r1891,0; setp.ne.u32 part,_r1910,0;
-@part barrier.red.popc.u32 _r1893,_r1911,_r1910,vote; @!part barrier.red.popc.u32 _r1893,0,vote; }setp.gt.u32 _p855,_r1892,25;selp.b32 _r2073,24,_r1892,_p855;setp.ne.b32 _p856,_r2073,0;
-@_p856 bra _L627;mov.b64 _d1410,%9;@_p10 bra _L628;st.shared.u64 [_r1909],_d1483;_L628: mov.b32 _r1895,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1895,0; setp.ne.u32 part,_r1910,0;
-@part barrier.red.popc.u32 _r1894,_r1911,_r1910,vote; @!part barrier.red.popc.u32 _r1894,0,vote; }ld.shared.u64 _d1411,[_r1909];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1895,0; setp.ne.u32 part,_r1910,0;@part barrier.red.popc.u32 _r1896,_r1911,_r1910,vote; @!part barrier.red.popc.u32 _r1896,0,vote; }
-setp.eq.b64 _p857,_d1410,0;mov.b32 _r2073,26;@_p857 bra _L627;mov.b64 _out,_d1411;mov.b32 _wrote,1;_L627: setp.eq.b32 _p858,_r2073,26;selp.b32 _r1897,0,_r2073,_p858;mov.b32 _v0,_r1897;bra _end;_L498:
-ld.relaxed.gpu.global.u64 _d1466,[_d612];_L629: .pragma "nounroll";shr.u64 _d137,_d1466,32;setp.ne.b64 _p645,_d137,0;@_p645 bra _L630;or.b64 _d1120,_d1466,25769803776;
-atom.release.gpu.global.cas.b64 _d138,[_d612],_d1466,_d1120;setp.eq.b64 _p649,_d138,_d1466;mov.b32 _r2028,6;mov.b64 _d1466,_d138;@_p649 bra _L631;bra.uni _L629;_L630: cvt.u32.u64 _r1457,_d137;
-setp.gt.u64 _p646,_d1466,111669149695;selp.b32 _r171,24,_r1457,_p646;mov.b32 _r2028,7;setp.eq.b32 _p647,_r171,6;@_p647 bra _L631;setp.eq.b32 _p648,_r171,10;@_p648 bra _L631;mov.b32 _r2028,_r171;_L631:
-mov.b64 _d1122,4;atom.relaxed.gpu.global.or.b64 _d1121,[_d3],_d1122;bra.uni _L468;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+cvt.u32.u64 _r1882,_d167;setp.gt.u64 _p849,_d1482,111669149695;selp.b32 _r234,24,_r1882,_p849;mov.b32 _r2070,7;setp.eq.b32 _p850,_r234,6;@_p850 bra _L625;setp.eq.b32 _p851,_r234,10;@_p851 bra _L625;
+mov.b32 _r2070,_r234;_L625: mov.b64 _d1402,4;atom.relaxed.gpu.global.or.b64 _d1401,[_d3],_d1402;mov.b32 _r2071,_r2070;_L614: setp.ne.b32 _p853,_r2071,0;mov.b64 _d1483,0;mov.b32 _r2072,_r2071;
+@_p853 bra _L6;cvt.u64.u32 _d169,_r1988;and.b32 _r1883,_r1988,31;mov.b32 _r1884,1;shl.b32 _r1885,_r1884,_r1883;not.b32 _r1887,_r1885;add.s64 _d1404,_d3,532;ld.b64 _d1405,[_d3+216];
+shl.b64 _d1406,_d169,3;add.s64 _d1403,_d1405,_d1406;ld.relaxed.sys.global.u64 _d1483,[_d1403];atom.release.gpu.global.and.b32 _r1886,[_d1404],_r1887;mov.b32 _r2072,26;_L6: setp.eq.b32 _p854,_r2072,26;
+selp.b32 _r2073,0,_r2072,_p854;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r265,0; setp.ne.u32 part,_r1911,0;
+@part barrier.red.popc.u32 _r1889,_r1912,_r1911,vote; @!part barrier.red.popc.u32 _r1889,0,vote; }@_p10 bra _L626;st.shared.u32 [_r1910],_r2073;_L626: setp.eq.b32 _p855,_r1909,0;
+selp.b32 _r1895,1,0,_p855;{ .reg .pred vote,part; setp.ne.u32 vote,_r1895,0; setp.ne.u32 part,_r1911,0;
+@part barrier.red.popc.u32 _r1890,_r1912,_r1911,vote; @!part barrier.red.popc.u32 _r1890,0,vote; }ld.shared.u32 _r1891,[_r1910];mov.b32 _r1893,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1893,0; setp.ne.u32 part,_r1911,0;@part barrier.red.popc.u32 _r1892,_r1912,_r1911,vote; @!part barrier.red.popc.u32 _r1892,0,vote; }
+setp.gt.u32 _p856,_r1891,25;selp.b32 _r2074,24,_r1891,_p856;setp.ne.b32 _p857,_r2074,0;@_p857 bra _L627;mov.b64 _d1410,%9;@_p10 bra _L628;st.shared.u64 [_r1910],_d1483;_L628:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1895,0; setp.ne.u32 part,_r1911,0;@part barrier.red.popc.u32 _r1894,_r1912,_r1911,vote; @!part barrier.red.popc.u32 _r1894,0,vote; }
+ld.shared.u64 _d1411,[_r1910];mov.b32 _r1897,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1897,0; setp.ne.u32 part,_r1911,0;
+@part barrier.red.popc.u32 _r1896,_r1912,_r1911,vote; @!part barrier.red.popc.u32 _r1896,0,vote; }setp.eq.b64 _p858,_d1410,0;mov.b32 _r2074,26;@_p858 bra _L627;mov.b64 _out,_d1411;mov.b32 _wrote,1;
+_L627: setp.eq.b32 _p859,_r2074,26;selp.b32 _r1898,0,_r2074,_p859;mov.b32 _v0,_r1898;bra _end;_L498: ld.relaxed.gpu.global.u64 _d1466,[_d612];_L629: .pragma "nounroll";shr.u64 _d137,_d1466,32;
+setp.ne.b64 _p645,_d137,0;@_p645 bra _L630;or.b64 _d1120,_d1466,25769803776;atom.release.gpu.global.cas.b64 _d138,[_d612],_d1466,_d1120;setp.eq.b64 _p649,_d138,_d1466;mov.b32 _r2029,6;
+mov.b64 _d1466,_d138;@_p649 bra _L631;bra.uni _L629;_L630: cvt.u32.u64 _r1457,_d137;setp.gt.u64 _p646,_d1466,111669149695;selp.b32 _r171,24,_r1457,_p646;mov.b32 _r2029,7;setp.eq.b32 _p647,_r171,6;
+@_p647 bra _L631;setp.eq.b32 _p648,_r171,10;@_p648 bra _L631;mov.b32 _r2029,_r171;_L631: mov.b64 _d1122,4;atom.relaxed.gpu.global.or.b64 _d1121,[_d3],_d1122;bra.uni _L468;_end: mov.b32 %0,_v0;
+mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)expected), "l"((unsigned long long)value), "r"((unsigned)channel), "l"((unsigned long long)(old != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");

@@ -1023,516 +1023,517 @@ bar.warp.sync _r171;mov.b32 _r1180,26;_L0: setp.eq.b32 _p508,_r1180,26;selp.b32 
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_flush_block_group(peal_group_t group, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<534>;.reg .b16 _s<17>;.reg .b32 _r<1232>;.reg .b64 _d<824>;mov.b64 _d87,%1;mov.b64 _d1,%2;mov.u32 _r170,%5;setp.ne.b32 _p3,_r170,0;mov.u32 _r171,%%ntid.x;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<534>;.reg .b16 _s<17>;.reg .b32 _r<1235>;.reg .b64 _d<824>;mov.b64 _d87,%1;mov.b64 _d1,%2;mov.u32 _r170,%5;setp.ne.b32 _p3,_r170,0;mov.u32 _r171,%%ntid.x;
 mov.u32 _r172,%%ntid.y;mov.u32 _r173,%%tid.z;mov.u32 _r174,%%tid.y;mad.lo.s32 _r177,_r173,_r172,_r174;mov.u32 _r175,%%tid.x;mad.lo.s32 _r1,_r177,_r171,_r175;mul.lo.s32 _r178,_r172,_r171;
-mov.u32 _r176,%%ntid.z;mul.lo.s32 _r2,_r178,_r176;@_p3 bra _L0;bra.uni _L1;_L0: and.b32 _r180,_r1,-128;sub.s32 _r181,_r2,_r180;min.u32 _r1148,_r181,128;and.b32 _r182,_r1148,31;setp.eq.b32 _p4,_r182,0;
-and.b32 _r183,_r1148,224;add.s32 _r184,_r183,32;selp.b32 _r1146,_r1148,_r184,_p4;shr.u32 _r185,_r1,7;sub.s32 _r1147,15,_r185;and.b32 _r1144,_r1,127;mov.u32 _r179,%4;shl.b32 _r186,_r185,3;
-add.s32 _r1145,_r186,_r179;bra.uni _L2;_L1: mov.b32 _r187,1;mov.b32 _r1146,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r187,0; setp.ne.u32 part,_r1146,0;
-@part barrier.red.popc.u32 _r1148,_r1146,_r1146,vote; @!part barrier.red.popc.u32 _r1148,0,vote; }setp.eq.b32 _p5,_r1148,_r2;mov.b32 _r1144,_r1;@_p5 bra _L3;mov.b32 _r189,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r187,0; vote.sync.ballot.b32 _r188,vote,_r189; }mov.u32 _r190,%%lanemask_lt;and.b32 _r191,_r190,_r188;popc.b32 _r1144,_r191;setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;
-shr.u32 _r3,_r1,5;mov.b32 _r194,0;mov.b32 _r1142,_r194;mov.b32 _r1143,_r194;_L4: .pragma "nounroll";setp.eq.b32 _p7,_r3,_r1143;selp.b32 _r193,1,0,_p7;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r193,0; setp.ne.u32 part,_r194,0;@part barrier.red.popc.u32 _r192,_r194,_r194,vote; @!part barrier.red.popc.u32 _r192,0,vote; }setp.lt.u32 _p8,_r1143,_r3;
-selp.b32 _r195,_r192,0,_p8;add.s32 _r1144,_r195,_r1144;add.s32 _r1143,_r1143,1;add.s32 _r1142,_r1142,32;setp.lt.u32 _p9,_r1142,_r2;@_p9 bra _L4;_L3: mov.u32 _r1145,%4;mov.b32 _r1147,_r1146;_L2:
-mov.b32 _r197,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r197,0; setp.ne.u32 part,_r1146,0;@part barrier.red.popc.u32 _r196,_r1147,_r1146,vote; @!part barrier.red.popc.u32 _r196,0,vote; }
-shr.u64 _d83,_d1,59;setp.ne.b64 _p10,_d83,5;setp.ne.b64 _p11,_d83,0;selp.b32 _r198,11,1,_p11;selp.b32 _r1197,_r198,1,_p10;and.b64 _d84,_d1,-72057594037927936;setp.ne.b64 _p12,_d84,3170534137668829184;
+mov.u32 _r176,%%ntid.z;mul.lo.s32 _r2,_r178,_r176;@_p3 bra _L0;bra.uni _L1;_L0: and.b32 _r180,_r1,-128;sub.s32 _r181,_r2,_r180;min.u32 _r1151,_r181,128;and.b32 _r182,_r1151,31;setp.eq.b32 _p4,_r182,0;
+and.b32 _r183,_r1151,224;add.s32 _r184,_r183,32;selp.b32 _r1149,_r1151,_r184,_p4;shr.u32 _r185,_r1,7;sub.s32 _r1150,15,_r185;and.b32 _r1147,_r1,127;mov.u32 _r179,%4;shl.b32 _r186,_r185,3;
+add.s32 _r1148,_r186,_r179;bra.uni _L2;_L1: mov.b32 _r187,1;mov.b32 _r1149,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r187,0; setp.ne.u32 part,_r1149,0;
+@part barrier.red.popc.u32 _r1151,_r1149,_r1149,vote; @!part barrier.red.popc.u32 _r1151,0,vote; }setp.eq.b32 _p5,_r1151,_r2;mov.b32 _r1147,_r1;@_p5 bra _L3;mov.b32 _r189,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r187,0; vote.sync.ballot.b32 _r188,vote,_r189; }mov.u32 _r190,%%lanemask_lt;and.b32 _r191,_r190,_r188;popc.b32 _r1147,_r191;setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;
+shr.u32 _r3,_r1,5;mov.b32 _r194,0;mov.b32 _r1145,_r194;mov.b32 _r1146,_r194;_L4: .pragma "nounroll";setp.eq.b32 _p7,_r3,_r1146;selp.b32 _r193,1,0,_p7;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r193,0; setp.ne.u32 part,_r194,0;@part barrier.red.popc.u32 _r192,_r194,_r194,vote; @!part barrier.red.popc.u32 _r192,0,vote; }setp.lt.u32 _p8,_r1146,_r3;
+selp.b32 _r195,_r192,0,_p8;add.s32 _r1147,_r195,_r1147;add.s32 _r1146,_r1146,1;add.s32 _r1145,_r1145,32;setp.lt.u32 _p9,_r1145,_r2;@_p9 bra _L4;_L3: mov.u32 _r1148,%4;mov.b32 _r1150,_r1149;_L2:
+mov.b32 _r197,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r197,0; setp.ne.u32 part,_r1149,0;@part barrier.red.popc.u32 _r196,_r1150,_r1149,vote; @!part barrier.red.popc.u32 _r196,0,vote; }
+shr.u64 _d83,_d1,59;setp.ne.b64 _p10,_d83,5;setp.ne.b64 _p11,_d83,0;selp.b32 _r198,11,1,_p11;selp.b32 _r1200,_r198,1,_p10;and.b64 _d84,_d1,-72057594037927936;setp.ne.b64 _p12,_d84,3170534137668829184;
 setp.eq.b64 _p13,_d87,0;or.pred _p14,_p12,_p13;@_p14 bra _L5;ld.relaxed.gpu.global.v2.u64 {_d85,_d86},[_d87];add.s64 _d90,_d87,16;ld.relaxed.gpu.global.v2.u64 {_d88,_d89},[_d90];shr.u64 _d91,_d89,40;
-cvt.u32.u64 _r201,_d91;cvt.u32.u64 _r202,_d1;setp.ne.b32 _p15,_r201,_r202;selp.b32 _r1197,2,26,_p15;selp.b32 _r200,1,0,_p15;{ .reg .pred vote,part; setp.ne.u32 vote,_r200,0; setp.ne.u32 part,_r1146,0;
-@part barrier.red.popc.u32 _r199,_r1147,_r1146,vote; @!part barrier.red.popc.u32 _r199,0,vote; }setp.eq.b32 _p16,_r199,0;setp.ne.b32 _p508,_r1144,0;@_p16 bra _L6;@_p508 bra _L7;mov.b32 _r203,2;
-st.shared.u32 [_r1145],_r203;_L7: mov.b32 _r205,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r205,0; setp.ne.u32 part,_r1146,0;
-@part barrier.red.popc.u32 _r204,_r1147,_r1146,vote; @!part barrier.red.popc.u32 _r204,0,vote; }ld.shared.u32 _r206,[_r1145];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r205,0; setp.ne.u32 part,_r1146,0;@part barrier.red.popc.u32 _r207,_r1147,_r1146,vote; @!part barrier.red.popc.u32 _r207,0,vote; }setp.gt.u32 _p17,_r206,25;
-selp.b32 _r1197,24,_r206,_p17;_L6: setp.ne.b32 _p18,_r1197,26;@_p18 bra _L5;add.s64 _d93,_d86,137438945264;shr.u64 _d94,_d93,5;cvt.u32.u64 _r4,_d94;mov.u64 _d92,%%globaltimer;setp.eq.b32 _p19,_r4,0;
-mov.b32 _r208,26;setp.eq.b32 _p511,_r1144,0;mov.b32 _r1197,_r208;@_p19 bra _L8;mov.b64 _d82,%3;add.s64 _d2,_d85,8208;not.b64 _d95,_d82;min.u64 _d96,_d92,_d95;add.s64 _d3,_d96,_d82;
-min.u32 _r5,_r1148,32;cvt.u16.u32 _s5,_r1144;and.b16 _s6,_s5,31;mul.wide.u16 _r6,_s6,4;shl.b32 _r7,_r5,2;mul.wide.u16 _r8,_s6,8;shl.b32 _r9,_r5,3;mul.wide.u16 _r10,_s6,16;cvt.u64.u32 _d97,_r1148;
-min.u64 _d98,_d97,32;shl.b64 _d4,_d98,5;shl.b64 _d5,_d98,4;shl.b32 _r11,_r5,5;mov.b32 _r1149,0;bra.uni _L9;_L10: add.s32 _r1149,_r1149,_r1148;setp.lt.u32 _p505,_r1149,_r4;mov.b32 _r1197,_r208;
-@_p505 bra _L9;bra.uni _L8;_L9: .pragma "nounroll";add.s32 _r12,_r1149,_r1144;setp.ge.u32 _p21,_r12,_r4;mov.pred _p20,0;mov.pred _p516,_p20;@_p21 bra _L11;mul.wide.u32 _d104,_r12,32;
-add.s64 _d105,_d2,_d104;ld.v2.b64 {_d101,_d6},[_d105];ld.relaxed.gpu.global.v2.u64 {_d99,_d100},[_d101];add.s64 _d103,_d101,16;ld.relaxed.gpu.global.v2.u64 {_d7,_d102},[_d103];shr.u64 _d106,_d102,40;
-cvt.u32.u64 _r209,_d106;cvt.u32.u64 _r210,_d6;setp.ne.b32 _p23,_r209,_r210;mov.pred _p22,-1;mov.pred _p516,_p22;@_p23 bra _L11;{ .reg .b32 tmp; mov.b64 {tmp,_r13},_d102; }and.b32 _r211,_r13,32;
-setp.ne.b32 _p24,_r211,0;shr.u64 _d107,_d6,48;cvt.u32.u64 _r212,_d107;and.b32 _r14,_r212,255;mov.b32 _r1151,-1;@_p24 bra _L12;ld.b32 _r15,[_d7+240];mov.b32 _r1151,0;mov.b32 _r1150,_r1151;bra.uni _L13;
-_L14: selp.b32 _r237,1,0,_p45;and.b32 _r238,_r19,31;shl.b32 _r239,_r237,_r238;or.b32 _r1151,_r239,_r22;add.s32 _r1150,_r1150,4;setp.le.u32 _p46,_r1150,_r14;@_p46 bra _L13;bra.uni _L12;_L13:
-.pragma "nounroll";setp.ne.b32 _p25,_r15,0;min.u32 _r16,_r14,_r1150;mul.wide.u32 _d124,_r16,640;add.s64 _d109,_d7,_d124;ld.relaxed.gpu.global.u64 _d108,[_d109];add.s64 _d111,_d109,384;
-ld.relaxed.gpu.global.u64 _d110,[_d111];add.s32 _r213,_r1150,1;min.u32 _r17,_r14,_r213;mul.wide.u32 _d125,_r17,640;add.s64 _d113,_d7,_d125;ld.relaxed.gpu.global.u64 _d112,[_d113];
-add.s64 _d115,_d113,384;ld.relaxed.gpu.global.u64 _d114,[_d115];add.s32 _r214,_r1150,2;min.u32 _r18,_r14,_r214;mul.wide.u32 _d126,_r18,640;add.s64 _d117,_d7,_d126;
-ld.relaxed.gpu.global.u64 _d116,[_d117];add.s64 _d119,_d117,384;ld.relaxed.gpu.global.u64 _d118,[_d119];add.s32 _r215,_r1150,3;min.u32 _r19,_r14,_r215;mul.wide.u32 _d127,_r19,640;
-add.s64 _d121,_d7,_d127;ld.relaxed.gpu.global.u64 _d120,[_d121];add.s64 _d123,_d121,384;ld.relaxed.gpu.global.u64 _d122,[_d123];shr.u64 _d128,_d108,32;{ .reg .b32 tmp; mov.b64 {tmp,_r216},_d108; }
-setp.lt.u64 _p26,_d110,4294967296;cvt.u32.u64 _r217,_d110;sub.s32 _r218,_r217,_r216;setp.gt.s32 _p27,_r218,-1;and.pred _p512,_p26,_p27;or.b64 _d131,_d128,4294967296;add.s64 _d130,_d109,512;
+cvt.u32.u64 _r201,_d91;cvt.u32.u64 _r202,_d1;setp.ne.b32 _p15,_r201,_r202;selp.b32 _r1200,2,26,_p15;selp.b32 _r200,1,0,_p15;{ .reg .pred vote,part; setp.ne.u32 vote,_r200,0; setp.ne.u32 part,_r1149,0;
+@part barrier.red.popc.u32 _r199,_r1150,_r1149,vote; @!part barrier.red.popc.u32 _r199,0,vote; }setp.eq.b32 _p16,_r199,0;setp.ne.b32 _p508,_r1147,0;setp.eq.b32 _p509,_r1147,0;@_p16 bra _L6;
+@_p508 bra _L7;mov.b32 _r203,2;st.shared.u32 [_r1148],_r203;_L7: selp.b32 _r205,1,0,_p509;{ .reg .pred vote,part; setp.ne.u32 vote,_r205,0; setp.ne.u32 part,_r1149,0;
+@part barrier.red.popc.u32 _r204,_r1150,_r1149,vote; @!part barrier.red.popc.u32 _r204,0,vote; }ld.shared.u32 _r206,[_r1148];mov.b32 _r208,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r208,0; setp.ne.u32 part,_r1149,0;@part barrier.red.popc.u32 _r207,_r1150,_r1149,vote; @!part barrier.red.popc.u32 _r207,0,vote; }setp.gt.u32 _p17,_r206,25;
+selp.b32 _r1200,24,_r206,_p17;_L6: setp.ne.b32 _p18,_r1200,26;@_p18 bra _L5;add.s64 _d93,_d86,137438945264;shr.u64 _d94,_d93,5;cvt.u32.u64 _r4,_d94;mov.u64 _d92,%%globaltimer;setp.eq.b32 _p19,_r4,0;
+mov.b32 _r209,26;mov.b32 _r1200,_r209;@_p19 bra _L8;mov.b64 _d82,%3;add.s64 _d2,_d85,8208;not.b64 _d95,_d82;min.u64 _d96,_d92,_d95;add.s64 _d3,_d96,_d82;min.u32 _r5,_r1151,32;cvt.u16.u32 _s5,_r1147;
+and.b16 _s6,_s5,31;mul.wide.u16 _r6,_s6,4;shl.b32 _r7,_r5,2;mul.wide.u16 _r8,_s6,8;shl.b32 _r9,_r5,3;mul.wide.u16 _r10,_s6,16;cvt.u64.u32 _d97,_r1151;min.u64 _d98,_d97,32;shl.b64 _d4,_d98,5;
+shl.b64 _d5,_d98,4;shl.b32 _r11,_r5,5;mov.b32 _r1152,0;bra.uni _L9;_L10: add.s32 _r1152,_r1152,_r1151;setp.lt.u32 _p505,_r1152,_r4;mov.b32 _r1200,_r209;@_p505 bra _L9;bra.uni _L8;_L9:
+.pragma "nounroll";add.s32 _r12,_r1152,_r1147;setp.ge.u32 _p21,_r12,_r4;mov.pred _p20,0;mov.pred _p516,_p20;@_p21 bra _L11;mul.wide.u32 _d104,_r12,32;add.s64 _d105,_d2,_d104;
+ld.v2.b64 {_d101,_d6},[_d105];ld.relaxed.gpu.global.v2.u64 {_d99,_d100},[_d101];add.s64 _d103,_d101,16;ld.relaxed.gpu.global.v2.u64 {_d7,_d102},[_d103];shr.u64 _d106,_d102,40;cvt.u32.u64 _r210,_d106;
+cvt.u32.u64 _r211,_d6;setp.ne.b32 _p23,_r210,_r211;mov.pred _p22,-1;mov.pred _p516,_p22;@_p23 bra _L11;{ .reg .b32 tmp; mov.b64 {tmp,_r13},_d102; }and.b32 _r212,_r13,32;setp.ne.b32 _p24,_r212,0;
+shr.u64 _d107,_d6,48;cvt.u32.u64 _r213,_d107;and.b32 _r14,_r213,255;mov.b32 _r1154,-1;@_p24 bra _L12;ld.b32 _r15,[_d7+240];mov.b32 _r1154,0;mov.b32 _r1153,_r1154;bra.uni _L13;_L14:
+selp.b32 _r238,1,0,_p45;and.b32 _r239,_r19,31;shl.b32 _r240,_r238,_r239;or.b32 _r1154,_r240,_r22;add.s32 _r1153,_r1153,4;setp.le.u32 _p46,_r1153,_r14;@_p46 bra _L13;bra.uni _L12;_L13:
+.pragma "nounroll";setp.ne.b32 _p25,_r15,0;min.u32 _r16,_r14,_r1153;mul.wide.u32 _d124,_r16,640;add.s64 _d109,_d7,_d124;ld.relaxed.gpu.global.u64 _d108,[_d109];add.s64 _d111,_d109,384;
+ld.relaxed.gpu.global.u64 _d110,[_d111];add.s32 _r214,_r1153,1;min.u32 _r17,_r14,_r214;mul.wide.u32 _d125,_r17,640;add.s64 _d113,_d7,_d125;ld.relaxed.gpu.global.u64 _d112,[_d113];
+add.s64 _d115,_d113,384;ld.relaxed.gpu.global.u64 _d114,[_d115];add.s32 _r215,_r1153,2;min.u32 _r18,_r14,_r215;mul.wide.u32 _d126,_r18,640;add.s64 _d117,_d7,_d126;
+ld.relaxed.gpu.global.u64 _d116,[_d117];add.s64 _d119,_d117,384;ld.relaxed.gpu.global.u64 _d118,[_d119];add.s32 _r216,_r1153,3;min.u32 _r19,_r14,_r216;mul.wide.u32 _d127,_r19,640;
+add.s64 _d121,_d7,_d127;ld.relaxed.gpu.global.u64 _d120,[_d121];add.s64 _d123,_d121,384;ld.relaxed.gpu.global.u64 _d122,[_d123];shr.u64 _d128,_d108,32;{ .reg .b32 tmp; mov.b64 {tmp,_r217},_d108; }
+setp.lt.u64 _p26,_d110,4294967296;cvt.u32.u64 _r218,_d110;sub.s32 _r219,_r218,_r217;setp.gt.s32 _p27,_r219,-1;and.pred _p512,_p26,_p27;or.b64 _d131,_d128,4294967296;add.s64 _d130,_d109,512;
 and.pred _p28,_p25,_p512;@_p28 bra _L15;bra.uni _L16;_L15: ld.relaxed.gpu.global.u64 _d129,[_d130];setp.eq.b64 _p512,_d129,_d131;_L16: @_p512 bra _L17;bra.uni _L18;_L17:
-st.relaxed.gpu.global.u64 [_d130],_d131;_L18: setp.eq.b32 _p29,_r15,0;shr.u64 _d132,_d112,32;{ .reg .b32 tmp; mov.b64 {tmp,_r222},_d112; }setp.gt.u64 _p31,_d114,4294967295;cvt.u32.u64 _r223,_d114;
-sub.s32 _r224,_r223,_r222;setp.lt.s32 _p32,_r224,0;or.pred _p33,_p31,_p32;or.pred _p34,_p29,_p33;not.pred _p513,_p33;or.b64 _d135,_d132,4294967296;add.s64 _d134,_d113,512;@_p34 bra _L19;
+st.relaxed.gpu.global.u64 [_d130],_d131;_L18: setp.eq.b32 _p29,_r15,0;shr.u64 _d132,_d112,32;{ .reg .b32 tmp; mov.b64 {tmp,_r223},_d112; }setp.gt.u64 _p31,_d114,4294967295;cvt.u32.u64 _r224,_d114;
+sub.s32 _r225,_r224,_r223;setp.lt.s32 _p32,_r225,0;or.pred _p33,_p31,_p32;or.pred _p34,_p29,_p33;not.pred _p513,_p33;or.b64 _d135,_d132,4294967296;add.s64 _d134,_d113,512;@_p34 bra _L19;
 ld.relaxed.gpu.global.u64 _d133,[_d134];setp.eq.b64 _p513,_d133,_d135;_L19: not.pred _p35,_p513;@_p35 bra _L20;st.relaxed.gpu.global.u64 [_d134],_d135;_L20: shr.u64 _d136,_d116,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r228},_d116; }setp.gt.u64 _p36,_d118,4294967295;cvt.u32.u64 _r229,_d118;sub.s32 _r230,_r229,_r228;setp.lt.s32 _p37,_r230,0;or.pred _p38,_p36,_p37;or.pred _p39,_p29,_p38;
+{ .reg .b32 tmp; mov.b64 {tmp,_r229},_d116; }setp.gt.u64 _p36,_d118,4294967295;cvt.u32.u64 _r230,_d118;sub.s32 _r231,_r230,_r229;setp.lt.s32 _p37,_r231,0;or.pred _p38,_p36,_p37;or.pred _p39,_p29,_p38;
 not.pred _p514,_p38;or.b64 _d139,_d136,4294967296;add.s64 _d138,_d117,512;@_p39 bra _L21;ld.relaxed.gpu.global.u64 _d137,[_d138];setp.eq.b64 _p514,_d137,_d139;_L21: not.pred _p40,_p514;@_p40 bra _L22;
-st.relaxed.gpu.global.u64 [_d138],_d139;_L22: shr.u64 _d140,_d120,32;{ .reg .b32 tmp; mov.b64 {tmp,_r234},_d120; }setp.gt.u64 _p41,_d122,4294967295;cvt.u32.u64 _r235,_d122;sub.s32 _r236,_r235,_r234;
-setp.lt.s32 _p42,_r236,0;or.pred _p43,_p41,_p42;or.pred _p44,_p29,_p43;not.pred _p515,_p43;or.b64 _d143,_d140,4294967296;add.s64 _d142,_d121,512;@_p44 bra _L23;ld.relaxed.gpu.global.u64 _d141,[_d142];
-setp.eq.b64 _p515,_d141,_d143;_L23: not.pred _p30,_p512;selp.b32 _r219,1,0,_p30;and.b32 _r220,_r16,31;shl.b32 _r221,_r219,_r220;or.b32 _r20,_r221,_r1151;selp.b32 _r225,1,0,_p35;and.b32 _r226,_r17,31;
-shl.b32 _r227,_r225,_r226;or.b32 _r21,_r227,_r20;selp.b32 _r231,1,0,_p40;and.b32 _r232,_r18,31;shl.b32 _r233,_r231,_r232;or.b32 _r22,_r233,_r21;not.pred _p45,_p515;@_p45 bra _L14;
-st.relaxed.gpu.global.u64 [_d142],_d143;bra.uni _L14;_L12: setp.eq.b32 _p47,_r1151,0;mov.pred _p516,_p20;@_p47 bra _L11;mov.b32 _r1152,0;bra.uni _L24;_L25: fence.acq_rel.gpu;_L26:
-shr.u32 _r365,_r363,8;prmt.b32 _r366,_r25,0,0x123U;shr.u32 _r367,_r366,8;cvt.u64.u32 _d199,_r367;shl.b64 _d200,_d199,32;cvt.u64.u32 _d201,_r365;or.b64 _d198,_d200,_d201;
-st.mmio.relaxed.sys.global.u64 [_d10],_d198;_L27: sub.s32 _r369,_r1158,_r28;mul.wide.u32 _d204,_r369,8;not.b64 _d205,_d204;mov.u32 _r368,%%lanemask_lt; shr.u32 _r368,_r368,31;cvt.u64.u32 _d206,_r368;
-or.b64 _d203,_d206,_d205;atom.release.gpu.global.add.u64 _d202,[_d145],_d203;_L28: add.s32 _r1152,_r23,1;setp.eq.b32 _p99,_r23,_r14;mov.pred _p516,_p22;@_p99 bra _L11;_L24: .pragma "nounroll";
-mov.b32 _r23,_r1152;and.b32 _r240,_r23,31;shr.u32 _r241,_r1151,_r240;and.b32 _r242,_r241,1;setp.ne.b32 _p48,_r242,0;not.pred _p49,_p48;@_p49 bra _L28;mul.wide.u32 _d146,_r23,640;
+st.relaxed.gpu.global.u64 [_d138],_d139;_L22: shr.u64 _d140,_d120,32;{ .reg .b32 tmp; mov.b64 {tmp,_r235},_d120; }setp.gt.u64 _p41,_d122,4294967295;cvt.u32.u64 _r236,_d122;sub.s32 _r237,_r236,_r235;
+setp.lt.s32 _p42,_r237,0;or.pred _p43,_p41,_p42;or.pred _p44,_p29,_p43;not.pred _p515,_p43;or.b64 _d143,_d140,4294967296;add.s64 _d142,_d121,512;@_p44 bra _L23;ld.relaxed.gpu.global.u64 _d141,[_d142];
+setp.eq.b64 _p515,_d141,_d143;_L23: not.pred _p30,_p512;selp.b32 _r220,1,0,_p30;and.b32 _r221,_r16,31;shl.b32 _r222,_r220,_r221;or.b32 _r20,_r222,_r1154;selp.b32 _r226,1,0,_p35;and.b32 _r227,_r17,31;
+shl.b32 _r228,_r226,_r227;or.b32 _r21,_r228,_r20;selp.b32 _r232,1,0,_p40;and.b32 _r233,_r18,31;shl.b32 _r234,_r232,_r233;or.b32 _r22,_r234,_r21;not.pred _p45,_p515;@_p45 bra _L14;
+st.relaxed.gpu.global.u64 [_d142],_d143;bra.uni _L14;_L12: setp.eq.b32 _p47,_r1154,0;mov.pred _p516,_p20;@_p47 bra _L11;mov.b32 _r1155,0;bra.uni _L24;_L25: fence.acq_rel.gpu;_L26:
+shr.u32 _r366,_r364,8;prmt.b32 _r367,_r25,0,0x123U;shr.u32 _r368,_r367,8;cvt.u64.u32 _d199,_r368;shl.b64 _d200,_d199,32;cvt.u64.u32 _d201,_r366;or.b64 _d198,_d200,_d201;
+st.mmio.relaxed.sys.global.u64 [_d10],_d198;_L27: sub.s32 _r370,_r1161,_r28;mul.wide.u32 _d204,_r370,8;not.b64 _d205,_d204;mov.u32 _r369,%%lanemask_lt; shr.u32 _r369,_r369,31;cvt.u64.u32 _d206,_r369;
+or.b64 _d203,_d206,_d205;atom.release.gpu.global.add.u64 _d202,[_d145],_d203;_L28: add.s32 _r1155,_r23,1;setp.eq.b32 _p99,_r23,_r14;mov.pred _p516,_p22;@_p99 bra _L11;_L24: .pragma "nounroll";
+mov.b32 _r23,_r1155;and.b32 _r241,_r23,31;shr.u32 _r242,_r1154,_r241;and.b32 _r243,_r242,1;setp.ne.b32 _p48,_r243,0;not.pred _p49,_p48;@_p49 bra _L28;mul.wide.u32 _d146,_r23,640;
 add.s64 _d145,_d7,_d146;ld.relaxed.gpu.global.u64 _d144,[_d145];and.b64 _d147,_d144,4294967288;setp.ne.b64 _p50,_d147,0;@_p50 bra _L29;bra.uni _L28;_L29: ld.b64 _d8,[_d145+136];
-ld.v2.b64 {_d9,_d10},[_d145+144];ld.v4.b32 {_r24,_r25,_r26,_r243},[_d145+160];mov.b64 _d149,2;atom.release.gpu.global.or.b64 _d148,[_d145],_d149;and.b64 _d150,_d148,2;setp.ne.b64 _p51,_d150,0;
+ld.v2.b64 {_d9,_d10},[_d145+144];ld.v4.b32 {_r24,_r25,_r26,_r244},[_d145+160];mov.b64 _d149,2;atom.release.gpu.global.or.b64 _d148,[_d145],_d149;and.b64 _d150,_d148,2;setp.ne.b64 _p51,_d150,0;
 @_p51 bra _L28;and.b64 _d151,_d148,1;setp.ne.b64 _p52,_d151,0;not.pred _p53,_p52;@_p53 bra _L30;mov.u64 _d787,%%globaltimer;ld.relaxed.gpu.global.u64 _d152,[_d145];and.b64 _d153,_d152,1;
 setp.ne.b64 _p54,_d153,0;not.pred _p55,_p54;@_p55 bra _L30;bra.uni _L31;_L30: mov.b64 _d166,3;atom.acquire.gpu.global.xor.b64 _d165,[_d145],_d166;{ .reg .b32 tmp; mov.b64 {tmp,_r27},_d165; }
-cvt.u32.u64 _r245,_d165;shr.u32 _r246,_r245,3;sub.s32 _r28,_r27,_r246;shr.u64 _d167,_d165,2;and.b64 _d168,_d167,1;setp.ne.b64 _p63,_d168,0;setp.eq.b32 _p64,_r246,0;or.pred _p65,_p63,_p64;
-mov.b32 _r1158,_r28;@_p65 bra _L32;bra.uni _L33;_L32: setp.eq.b32 _p96,_r1158,_r28;@_p96 bra _L27;and.b32 _r47,_r26,1;setp.eq.b32 _p97,_r47,0;@_p97 bra _L34;bra.uni _L35;_L34: fence.acq_rel.gpu;
-bra.uni _L36;_L37: setp.lt.s32 _p95,_r1156,0;@_p95 bra _L33;bra.uni _L32;_L33: .pragma "nounroll";add.s32 _r29,_r24,-1;and.b32 _r247,_r1158,_r29;shr.u32 _r248,_r247,5;mul.wide.u32 _d185,_r248,8;
-add.s64 _d170,_d8,_d185;ld.relaxed.gpu.global.u64 _d169,[_d170];add.s32 _r249,_r1158,32;and.b32 _r250,_r249,_r29;shr.u32 _r251,_r250,5;mul.wide.u32 _d186,_r251,8;add.s64 _d172,_d8,_d186;
-ld.relaxed.gpu.global.u64 _d171,[_d172];add.s32 _r252,_r1158,64;and.b32 _r253,_r252,_r29;shr.u32 _r254,_r253,5;mul.wide.u32 _d187,_r254,8;add.s64 _d174,_d8,_d187;
-ld.relaxed.gpu.global.u64 _d173,[_d174];add.s32 _r255,_r1158,96;and.b32 _r256,_r255,_r29;shr.u32 _r257,_r256,5;mul.wide.u32 _d188,_r257,8;add.s64 _d176,_d8,_d188;
-ld.relaxed.gpu.global.u64 _d175,[_d176];add.s32 _r258,_r1158,128;and.b32 _r259,_r258,_r29;shr.u32 _r260,_r259,5;mul.wide.u32 _d189,_r260,8;add.s64 _d178,_d8,_d189;
-ld.relaxed.gpu.global.u64 _d177,[_d178];add.s32 _r261,_r1158,160;and.b32 _r262,_r261,_r29;shr.u32 _r263,_r262,5;mul.wide.u32 _d190,_r263,8;add.s64 _d180,_d8,_d190;
-ld.relaxed.gpu.global.u64 _d179,[_d180];add.s32 _r264,_r1158,192;and.b32 _r265,_r264,_r29;shr.u32 _r266,_r265,5;mul.wide.u32 _d191,_r266,8;add.s64 _d182,_d8,_d191;
-ld.relaxed.gpu.global.u64 _d181,[_d182];add.s32 _r267,_r1158,224;and.b32 _r268,_r267,_r29;shr.u32 _r269,_r268,5;mul.wide.u32 _d192,_r269,8;add.s64 _d184,_d8,_d192;
-ld.relaxed.gpu.global.u64 _d183,[_d184];cvt.u32.u64 _r270,_d169;max.u32 _r37,_r24,32;and.b32 _r271,_r1158,_r37;setp.ne.b32 _p66,_r271,0;selp.b32 _r272,-1,0,_p66;xor.b32 _r273,_r270,_r272;
-and.b32 _r274,_r1158,31;shr.u32 _r275,_r273,_r274;not.b32 _r38,_r275;setp.eq.b32 _p67,_r38,0;mov.b32 _r1154,32;@_p67 bra _L38;add.s32 _r276,_r38,-1;not.b32 _r277,_r38;and.b32 _r278,_r277,_r276;
-popc.b32 _r1154,_r278;_L38: and.b32 _r36,_r1158,-32;add.s32 _r1158,_r1154,_r1158;sub.s32 _r279,_r1158,_r36;add.s32 _r280,_r279,-32;setp.lt.s32 _p68,_r280,0;@_p68 bra _L39;cvt.u32.u64 _r281,_d171;
-and.b32 _r282,_r1158,_r37;setp.ne.b32 _p69,_r282,0;selp.b32 _r283,-1,0,_p69;xor.b32 _r284,_r281,_r283;and.b32 _r285,_r1158,31;shr.u32 _r286,_r284,_r285;not.b32 _r40,_r286;setp.eq.b32 _p70,_r40,0;
-mov.b32 _r1157,32;@_p70 bra _L40;add.s32 _r287,_r40,-1;not.b32 _r288,_r40;and.b32 _r289,_r288,_r287;popc.b32 _r1157,_r289;_L40: add.s32 _r1158,_r1157,_r1158;_L39: sub.s32 _r290,_r1158,_r36;
-add.s32 _r291,_r290,-64;setp.lt.s32 _p71,_r291,0;@_p71 bra _L41;cvt.u32.u64 _r30,_d173;and.b32 _r292,_r1158,_r37;setp.ne.b32 _p72,_r292,0;selp.b32 _r293,-1,0,_p72;xor.b32 _r294,_r30,_r293;
-and.b32 _r295,_r1158,31;shr.u32 _r296,_r294,_r295;not.b32 _r41,_r296;setp.eq.b32 _p73,_r41,0;mov.b32 _r1159,32;@_p73 bra _L42;add.s32 _r297,_r41,-1;not.b32 _r298,_r41;and.b32 _r299,_r298,_r297;
-popc.b32 _r1159,_r299;_L42: add.s32 _r1158,_r1159,_r1158;_L41: sub.s32 _r300,_r1158,_r36;add.s32 _r301,_r300,-96;setp.lt.s32 _p74,_r301,0;@_p74 bra _L43;cvt.u32.u64 _r31,_d175;
-and.b32 _r302,_r1158,_r37;setp.ne.b32 _p75,_r302,0;selp.b32 _r303,-1,0,_p75;xor.b32 _r304,_r31,_r303;and.b32 _r305,_r1158,31;shr.u32 _r306,_r304,_r305;not.b32 _r42,_r306;setp.eq.b32 _p76,_r42,0;
-mov.b32 _r1160,32;@_p76 bra _L44;add.s32 _r307,_r42,-1;not.b32 _r308,_r42;and.b32 _r309,_r308,_r307;popc.b32 _r1160,_r309;_L44: add.s32 _r1158,_r1160,_r1158;_L43: sub.s32 _r310,_r1158,_r36;
-add.s32 _r311,_r310,-128;setp.lt.s32 _p77,_r311,0;@_p77 bra _L45;cvt.u32.u64 _r32,_d177;and.b32 _r312,_r1158,_r37;setp.ne.b32 _p78,_r312,0;selp.b32 _r313,-1,0,_p78;xor.b32 _r314,_r32,_r313;
-and.b32 _r315,_r1158,31;shr.u32 _r316,_r314,_r315;not.b32 _r43,_r316;setp.eq.b32 _p79,_r43,0;mov.b32 _r1161,32;@_p79 bra _L46;add.s32 _r317,_r43,-1;not.b32 _r318,_r43;and.b32 _r319,_r318,_r317;
-popc.b32 _r1161,_r319;_L46: add.s32 _r1158,_r1161,_r1158;_L45: sub.s32 _r320,_r1158,_r36;add.s32 _r321,_r320,-160;setp.lt.s32 _p80,_r321,0;@_p80 bra _L47;cvt.u32.u64 _r33,_d179;
-and.b32 _r322,_r1158,_r37;setp.ne.b32 _p81,_r322,0;selp.b32 _r323,-1,0,_p81;xor.b32 _r324,_r33,_r323;and.b32 _r325,_r1158,31;shr.u32 _r326,_r324,_r325;not.b32 _r44,_r326;setp.eq.b32 _p82,_r44,0;
-mov.b32 _r1162,32;@_p82 bra _L48;add.s32 _r327,_r44,-1;not.b32 _r328,_r44;and.b32 _r329,_r328,_r327;popc.b32 _r1162,_r329;_L48: add.s32 _r1158,_r1162,_r1158;_L47: sub.s32 _r330,_r1158,_r36;
-add.s32 _r331,_r330,-192;setp.lt.s32 _p83,_r331,0;@_p83 bra _L49;cvt.u32.u64 _r34,_d181;and.b32 _r332,_r1158,_r37;setp.ne.b32 _p84,_r332,0;selp.b32 _r333,-1,0,_p84;xor.b32 _r334,_r34,_r333;
-and.b32 _r335,_r1158,31;shr.u32 _r336,_r334,_r335;not.b32 _r45,_r336;setp.eq.b32 _p85,_r45,0;mov.b32 _r1163,32;@_p85 bra _L50;add.s32 _r337,_r45,-1;not.b32 _r338,_r45;and.b32 _r339,_r338,_r337;
-popc.b32 _r1163,_r339;_L50: add.s32 _r1158,_r1163,_r1158;_L49: sub.s32 _r340,_r1158,_r36;add.s32 _r341,_r340,-224;setp.lt.s32 _p86,_r341,0;@_p86 bra _L51;cvt.u32.u64 _r35,_d183;
-and.b32 _r342,_r1158,_r37;setp.ne.b32 _p87,_r342,0;selp.b32 _r343,-1,0,_p87;xor.b32 _r344,_r35,_r343;and.b32 _r345,_r1158,31;shr.u32 _r346,_r344,_r345;not.b32 _r46,_r346;setp.eq.b32 _p88,_r46,0;
-mov.b32 _r1164,32;@_p88 bra _L52;add.s32 _r347,_r46,-1;not.b32 _r348,_r46;and.b32 _r349,_r348,_r347;popc.b32 _r1164,_r349;_L52: add.s32 _r1158,_r1164,_r1158;_L51: add.s32 _r350,_r36,256;
-setp.ne.b32 _p89,_r1158,_r350;sub.s32 _r1156,_r1158,_r27;setp.lt.s32 _p90,_r1156,0;and.pred _p91,_p89,_p90;@_p91 bra _L53;bra.uni _L37;_L53: and.b32 _r351,_r1158,31;or.b32 _r352,_r351,32;
-mov.b64 _d196,1;shl.b64 _d195,_d196,_r352;and.b32 _r353,_r1158,_r29;shr.u32 _r354,_r353,5;mul.wide.u32 _d197,_r354,8;add.s64 _d194,_d8,_d197;atom.relaxed.gpu.global.or.b64 _d193,[_d194],_d195;
-and.b32 _r355,_r1158,_r37;setp.ne.b32 _p92,_r355,0;cvt.u32.u64 _r356,_d193;selp.b32 _r357,-1,0,_p92;xor.b32 _r358,_r356,_r357;shr.u32 _r359,_r358,_r351;not.b32 _r39,_r359;setp.eq.b32 _p93,_r39,0;
-mov.b32 _r1155,32;@_p93 bra _L54;add.s32 _r360,_r39,-1;not.b32 _r361,_r39;and.b32 _r362,_r361,_r360;popc.b32 _r1155,_r362;_L54: setp.eq.b32 _p94,_r1155,0;@_p94 bra _L32;add.s32 _r1158,_r1155,_r1158;
-sub.s32 _r1156,_r1158,_r27;bra.uni _L37;_L31: mov.b32 _r1153,0;bra.uni _L55;_L56: ld.relaxed.gpu.global.u64 _d159,[_d145];and.b64 _d160,_d159,1;setp.ne.b64 _p59,_d160,0;not.pred _p60,_p59;
+cvt.u32.u64 _r246,_d165;shr.u32 _r247,_r246,3;sub.s32 _r28,_r27,_r247;shr.u64 _d167,_d165,2;and.b64 _d168,_d167,1;setp.ne.b64 _p63,_d168,0;setp.eq.b32 _p64,_r247,0;or.pred _p65,_p63,_p64;
+mov.b32 _r1161,_r28;@_p65 bra _L32;bra.uni _L33;_L32: setp.eq.b32 _p96,_r1161,_r28;@_p96 bra _L27;and.b32 _r47,_r26,1;setp.eq.b32 _p97,_r47,0;@_p97 bra _L34;bra.uni _L35;_L34: fence.acq_rel.gpu;
+bra.uni _L36;_L37: setp.lt.s32 _p95,_r1159,0;@_p95 bra _L33;bra.uni _L32;_L33: .pragma "nounroll";add.s32 _r29,_r24,-1;and.b32 _r248,_r1161,_r29;shr.u32 _r249,_r248,5;mul.wide.u32 _d185,_r249,8;
+add.s64 _d170,_d8,_d185;ld.relaxed.gpu.global.u64 _d169,[_d170];add.s32 _r250,_r1161,32;and.b32 _r251,_r250,_r29;shr.u32 _r252,_r251,5;mul.wide.u32 _d186,_r252,8;add.s64 _d172,_d8,_d186;
+ld.relaxed.gpu.global.u64 _d171,[_d172];add.s32 _r253,_r1161,64;and.b32 _r254,_r253,_r29;shr.u32 _r255,_r254,5;mul.wide.u32 _d187,_r255,8;add.s64 _d174,_d8,_d187;
+ld.relaxed.gpu.global.u64 _d173,[_d174];add.s32 _r256,_r1161,96;and.b32 _r257,_r256,_r29;shr.u32 _r258,_r257,5;mul.wide.u32 _d188,_r258,8;add.s64 _d176,_d8,_d188;
+ld.relaxed.gpu.global.u64 _d175,[_d176];add.s32 _r259,_r1161,128;and.b32 _r260,_r259,_r29;shr.u32 _r261,_r260,5;mul.wide.u32 _d189,_r261,8;add.s64 _d178,_d8,_d189;
+ld.relaxed.gpu.global.u64 _d177,[_d178];add.s32 _r262,_r1161,160;and.b32 _r263,_r262,_r29;shr.u32 _r264,_r263,5;mul.wide.u32 _d190,_r264,8;add.s64 _d180,_d8,_d190;
+ld.relaxed.gpu.global.u64 _d179,[_d180];add.s32 _r265,_r1161,192;and.b32 _r266,_r265,_r29;shr.u32 _r267,_r266,5;mul.wide.u32 _d191,_r267,8;add.s64 _d182,_d8,_d191;
+ld.relaxed.gpu.global.u64 _d181,[_d182];add.s32 _r268,_r1161,224;and.b32 _r269,_r268,_r29;shr.u32 _r270,_r269,5;mul.wide.u32 _d192,_r270,8;add.s64 _d184,_d8,_d192;
+ld.relaxed.gpu.global.u64 _d183,[_d184];cvt.u32.u64 _r271,_d169;max.u32 _r37,_r24,32;and.b32 _r272,_r1161,_r37;setp.ne.b32 _p66,_r272,0;selp.b32 _r273,-1,0,_p66;xor.b32 _r274,_r271,_r273;
+and.b32 _r275,_r1161,31;shr.u32 _r276,_r274,_r275;not.b32 _r38,_r276;setp.eq.b32 _p67,_r38,0;mov.b32 _r1157,32;@_p67 bra _L38;add.s32 _r277,_r38,-1;not.b32 _r278,_r38;and.b32 _r279,_r278,_r277;
+popc.b32 _r1157,_r279;_L38: and.b32 _r36,_r1161,-32;add.s32 _r1161,_r1157,_r1161;sub.s32 _r280,_r1161,_r36;add.s32 _r281,_r280,-32;setp.lt.s32 _p68,_r281,0;@_p68 bra _L39;cvt.u32.u64 _r282,_d171;
+and.b32 _r283,_r1161,_r37;setp.ne.b32 _p69,_r283,0;selp.b32 _r284,-1,0,_p69;xor.b32 _r285,_r282,_r284;and.b32 _r286,_r1161,31;shr.u32 _r287,_r285,_r286;not.b32 _r40,_r287;setp.eq.b32 _p70,_r40,0;
+mov.b32 _r1160,32;@_p70 bra _L40;add.s32 _r288,_r40,-1;not.b32 _r289,_r40;and.b32 _r290,_r289,_r288;popc.b32 _r1160,_r290;_L40: add.s32 _r1161,_r1160,_r1161;_L39: sub.s32 _r291,_r1161,_r36;
+add.s32 _r292,_r291,-64;setp.lt.s32 _p71,_r292,0;@_p71 bra _L41;cvt.u32.u64 _r30,_d173;and.b32 _r293,_r1161,_r37;setp.ne.b32 _p72,_r293,0;selp.b32 _r294,-1,0,_p72;xor.b32 _r295,_r30,_r294;
+and.b32 _r296,_r1161,31;shr.u32 _r297,_r295,_r296;not.b32 _r41,_r297;setp.eq.b32 _p73,_r41,0;mov.b32 _r1162,32;@_p73 bra _L42;add.s32 _r298,_r41,-1;not.b32 _r299,_r41;and.b32 _r300,_r299,_r298;
+popc.b32 _r1162,_r300;_L42: add.s32 _r1161,_r1162,_r1161;_L41: sub.s32 _r301,_r1161,_r36;add.s32 _r302,_r301,-96;setp.lt.s32 _p74,_r302,0;@_p74 bra _L43;cvt.u32.u64 _r31,_d175;
+and.b32 _r303,_r1161,_r37;setp.ne.b32 _p75,_r303,0;selp.b32 _r304,-1,0,_p75;xor.b32 _r305,_r31,_r304;and.b32 _r306,_r1161,31;shr.u32 _r307,_r305,_r306;not.b32 _r42,_r307;setp.eq.b32 _p76,_r42,0;
+mov.b32 _r1163,32;@_p76 bra _L44;add.s32 _r308,_r42,-1;not.b32 _r309,_r42;and.b32 _r310,_r309,_r308;popc.b32 _r1163,_r310;_L44: add.s32 _r1161,_r1163,_r1161;_L43: sub.s32 _r311,_r1161,_r36;
+add.s32 _r312,_r311,-128;setp.lt.s32 _p77,_r312,0;@_p77 bra _L45;cvt.u32.u64 _r32,_d177;and.b32 _r313,_r1161,_r37;setp.ne.b32 _p78,_r313,0;selp.b32 _r314,-1,0,_p78;xor.b32 _r315,_r32,_r314;
+and.b32 _r316,_r1161,31;shr.u32 _r317,_r315,_r316;not.b32 _r43,_r317;setp.eq.b32 _p79,_r43,0;mov.b32 _r1164,32;@_p79 bra _L46;add.s32 _r318,_r43,-1;not.b32 _r319,_r43;and.b32 _r320,_r319,_r318;
+popc.b32 _r1164,_r320;_L46: add.s32 _r1161,_r1164,_r1161;_L45: sub.s32 _r321,_r1161,_r36;add.s32 _r322,_r321,-160;setp.lt.s32 _p80,_r322,0;@_p80 bra _L47;cvt.u32.u64 _r33,_d179;
+and.b32 _r323,_r1161,_r37;setp.ne.b32 _p81,_r323,0;selp.b32 _r324,-1,0,_p81;xor.b32 _r325,_r33,_r324;and.b32 _r326,_r1161,31;shr.u32 _r327,_r325,_r326;not.b32 _r44,_r327;setp.eq.b32 _p82,_r44,0;
+mov.b32 _r1165,32;@_p82 bra _L48;add.s32 _r328,_r44,-1;not.b32 _r329,_r44;and.b32 _r330,_r329,_r328;popc.b32 _r1165,_r330;_L48: add.s32 _r1161,_r1165,_r1161;_L47: sub.s32 _r331,_r1161,_r36;
+add.s32 _r332,_r331,-192;setp.lt.s32 _p83,_r332,0;@_p83 bra _L49;cvt.u32.u64 _r34,_d181;and.b32 _r333,_r1161,_r37;setp.ne.b32 _p84,_r333,0;selp.b32 _r334,-1,0,_p84;xor.b32 _r335,_r34,_r334;
+and.b32 _r336,_r1161,31;shr.u32 _r337,_r335,_r336;not.b32 _r45,_r337;setp.eq.b32 _p85,_r45,0;mov.b32 _r1166,32;@_p85 bra _L50;add.s32 _r338,_r45,-1;not.b32 _r339,_r45;and.b32 _r340,_r339,_r338;
+popc.b32 _r1166,_r340;_L50: add.s32 _r1161,_r1166,_r1161;_L49: sub.s32 _r341,_r1161,_r36;add.s32 _r342,_r341,-224;setp.lt.s32 _p86,_r342,0;@_p86 bra _L51;cvt.u32.u64 _r35,_d183;
+and.b32 _r343,_r1161,_r37;setp.ne.b32 _p87,_r343,0;selp.b32 _r344,-1,0,_p87;xor.b32 _r345,_r35,_r344;and.b32 _r346,_r1161,31;shr.u32 _r347,_r345,_r346;not.b32 _r46,_r347;setp.eq.b32 _p88,_r46,0;
+mov.b32 _r1167,32;@_p88 bra _L52;add.s32 _r348,_r46,-1;not.b32 _r349,_r46;and.b32 _r350,_r349,_r348;popc.b32 _r1167,_r350;_L52: add.s32 _r1161,_r1167,_r1161;_L51: add.s32 _r351,_r36,256;
+setp.ne.b32 _p89,_r1161,_r351;sub.s32 _r1159,_r1161,_r27;setp.lt.s32 _p90,_r1159,0;and.pred _p91,_p89,_p90;@_p91 bra _L53;bra.uni _L37;_L53: and.b32 _r352,_r1161,31;or.b32 _r353,_r352,32;
+mov.b64 _d196,1;shl.b64 _d195,_d196,_r353;and.b32 _r354,_r1161,_r29;shr.u32 _r355,_r354,5;mul.wide.u32 _d197,_r355,8;add.s64 _d194,_d8,_d197;atom.relaxed.gpu.global.or.b64 _d193,[_d194],_d195;
+and.b32 _r356,_r1161,_r37;setp.ne.b32 _p92,_r356,0;cvt.u32.u64 _r357,_d193;selp.b32 _r358,-1,0,_p92;xor.b32 _r359,_r357,_r358;shr.u32 _r360,_r359,_r352;not.b32 _r39,_r360;setp.eq.b32 _p93,_r39,0;
+mov.b32 _r1158,32;@_p93 bra _L54;add.s32 _r361,_r39,-1;not.b32 _r362,_r39;and.b32 _r363,_r362,_r361;popc.b32 _r1158,_r363;_L54: setp.eq.b32 _p94,_r1158,0;@_p94 bra _L32;add.s32 _r1161,_r1158,_r1161;
+sub.s32 _r1159,_r1161,_r27;bra.uni _L37;_L31: mov.b32 _r1156,0;bra.uni _L55;_L56: ld.relaxed.gpu.global.u64 _d159,[_d145];and.b64 _d160,_d159,1;setp.ne.b64 _p59,_d160,0;not.pred _p60,_p59;
 @_p60 bra _L30;_L55: .pragma "nounroll";mov.u64 _d11,%%globaltimer;sub.s64 _d12,_d11,_d787;ld.b64 _d154,[_d145+192];ld.b64 _d155,[_d154];shr.u64 _d156,_d155,3;setp.le.u64 _p56,_d12,_d156;
-@_p56 bra _L57;add.s32 _r1153,_r1153,1;setp.eq.b32 _p57,_r1153,8;mov.b64 _d787,_d11;@_p57 bra _L58;_L57: setp.gt.u64 _p58,_d12,32000;@_p58 bra _L59;bra.uni _L56;_L59: shr.u64 _d157,_d12,7;
-min.u64 _d158,_d157,4000;cvt.u32.u64 _r244,_d158;nanosleep.u32 _r244;bra.uni _L56;_L35: fence.acq_rel.sys;_L36: and.b32 _r364,_r1158,65535;prmt.b32 _r363,_r364,0,0x123U;
-st.relaxed.sys.global.u32 [_d9],_r363;setp.eq.b64 _p98,_d10,0;@_p98 bra _L27;@_p97 bra _L25;fence.acq_rel.sys;bra.uni _L26;_L58: add.s64 _d161,_d145,384;ld.relaxed.gpu.global.u64 _d788,[_d161];_L60:
+@_p56 bra _L57;add.s32 _r1156,_r1156,1;setp.eq.b32 _p57,_r1156,8;mov.b64 _d787,_d11;@_p57 bra _L58;_L57: setp.gt.u64 _p58,_d12,32000;@_p58 bra _L59;bra.uni _L56;_L59: shr.u64 _d157,_d12,7;
+min.u64 _d158,_d157,4000;cvt.u32.u64 _r245,_d158;nanosleep.u32 _r245;bra.uni _L56;_L35: fence.acq_rel.sys;_L36: and.b32 _r365,_r1161,65535;prmt.b32 _r364,_r365,0,0x123U;
+st.relaxed.sys.global.u32 [_d9],_r364;setp.eq.b64 _p98,_d10,0;@_p98 bra _L27;@_p97 bra _L25;fence.acq_rel.sys;bra.uni _L26;_L58: add.s64 _d161,_d145,384;ld.relaxed.gpu.global.u64 _d788,[_d161];_L60:
 .pragma "nounroll";setp.gt.u64 _p61,_d788,4294967295;@_p61 bra _L61;or.b64 _d162,_d788,25769803776;atom.release.gpu.global.cas.b64 _d13,[_d161],_d788,_d162;setp.ne.b64 _p62,_d13,_d788;
-mov.b64 _d788,_d13;@_p62 bra _L60;_L61: mov.b64 _d164,4;atom.relaxed.gpu.global.or.b64 _d163,[_d145],_d164;bra.uni _L28;_L11: selp.b32 _r371,1,0,_p516;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r371,0; setp.ne.u32 part,_r1146,0;@part barrier.red.popc.u32 _r370,_r1147,_r1146,vote; @!part barrier.red.popc.u32 _r370,0,vote; }setp.eq.b32 _p100,_r370,0;
-@_p100 bra _L10;mov.b32 _r1165,0;bra.uni _L62;_L63: setp.eq.b32 _p499,_r58,1;selp.b32 _r1125,1,0,_p499;{ .reg .pred vote,part; setp.ne.u32 vote,_r1125,0; setp.ne.u32 part,_r1146,0;
-@part barrier.red.popc.u32 _r1124,_r1147,_r1146,vote; @!part barrier.red.popc.u32 _r1124,0,vote; }setp.eq.b32 _p500,_r1124,0;selp.b32 _r1197,26,8,_p500;_L64: setp.eq.b32 _p501,_r1197,26;
-@_p501 bra _L65;bra.uni _L8;_L65: add.s32 _r1165,_r1165,1;setp.ge.u32 _p502,_r1144,_r1165;and.pred _p503,_p516,_p502;selp.b32 _r1127,1,0,_p503;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1127,0; setp.ne.u32 part,_r1146,0;@part barrier.red.popc.u32 _r1126,_r1147,_r1146,vote; @!part barrier.red.popc.u32 _r1126,0,vote; }
-setp.eq.b32 _p504,_r1126,0;@_p504 bra _L10;_L62: .pragma "nounroll";setp.eq.b32 _p101,_r1144,_r1165;and.pred _p102,_p516,_p101;selp.b32 _r373,1,0,_p102;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r373,0; setp.ne.u32 part,_r1146,0;@part barrier.red.popc.u32 _r372,_r1147,_r1146,vote; @!part barrier.red.popc.u32 _r372,0,vote; }setp.eq.b32 _p103,_r372,0;
-@_p103 bra _L65;add.s32 _r376,_r1165,_r1149;mul.wide.u32 _d213,_r376,32;add.s64 _d214,_d2,_d213;ld.v2.b64 {_d209,_d14},[_d214];ld.relaxed.gpu.global.v2.u64 {_d207,_d208},[_d209];
-add.s64 _d212,_d209,16;ld.relaxed.gpu.global.v2.u64 {_d210,_d211},[_d212];shr.u64 _d215,_d211,40;cvt.u32.u64 _r377,_d215;cvt.u32.u64 _r378,_d14;setp.ne.b32 _p104,_r377,_r378;
-selp.b32 _r1197,2,26,_p104;selp.b32 _r375,1,0,_p104;{ .reg .pred vote,part; setp.ne.u32 vote,_r375,0; setp.ne.u32 part,_r1146,0;
-@part barrier.red.popc.u32 _r374,_r1147,_r1146,vote; @!part barrier.red.popc.u32 _r374,0,vote; }setp.eq.b32 _p105,_r374,0;@_p105 bra _L66;@_p508 bra _L67;mov.b32 _r379,2;st.shared.u32 [_r1145],_r379;
-_L67: mov.b32 _r381,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r381,0; setp.ne.u32 part,_r1146,0;@part barrier.red.popc.u32 _r380,_r1147,_r1146,vote; @!part barrier.red.popc.u32 _r380,0,vote; }
-ld.shared.u32 _r382,[_r1145];{ .reg .pred vote,part; setp.ne.u32 vote,_r381,0; setp.ne.u32 part,_r1146,0;
-@part barrier.red.popc.u32 _r383,_r1147,_r1146,vote; @!part barrier.red.popc.u32 _r383,0,vote; }setp.gt.u32 _p106,_r382,25;selp.b32 _r1197,24,_r382,_p106;_L66: setp.eq.b32 _p107,_r1197,26;
-@_p107 bra _L68;bra.uni _L8;_L68: { .reg .b32 tmp; mov.b64 {tmp,_r48},_d211; }shr.u64 _d216,_d14,48;cvt.u32.u64 _r384,_d216;and.b32 _r49,_r384,255;@_p508 bra _L69;and.b32 _r385,_r48,32;
-setp.ne.b32 _p108,_r385,0;mov.b32 _r1167,-1;@_p108 bra _L70;ld.b32 _r50,[_d210+240];mov.b32 _r1167,0;mov.b32 _r1166,_r1167;bra.uni _L71;_L72: selp.b32 _r410,1,0,_p129;and.b32 _r411,_r54,31;
-shl.b32 _r412,_r410,_r411;or.b32 _r1167,_r412,_r57;add.s32 _r1166,_r1166,4;setp.le.u32 _p130,_r1166,_r49;@_p130 bra _L71;bra.uni _L70;_L71: .pragma "nounroll";setp.ne.b32 _p109,_r50,0;
-min.u32 _r51,_r49,_r1166;mul.wide.u32 _d233,_r51,640;add.s64 _d218,_d210,_d233;ld.relaxed.gpu.global.u64 _d217,[_d218];add.s64 _d220,_d218,384;ld.relaxed.gpu.global.u64 _d219,[_d220];
-add.s32 _r386,_r1166,1;min.u32 _r52,_r49,_r386;mul.wide.u32 _d234,_r52,640;add.s64 _d222,_d210,_d234;ld.relaxed.gpu.global.u64 _d221,[_d222];add.s64 _d224,_d222,384;
-ld.relaxed.gpu.global.u64 _d223,[_d224];add.s32 _r387,_r1166,2;min.u32 _r53,_r49,_r387;mul.wide.u32 _d235,_r53,640;add.s64 _d226,_d210,_d235;ld.relaxed.gpu.global.u64 _d225,[_d226];
-add.s64 _d228,_d226,384;ld.relaxed.gpu.global.u64 _d227,[_d228];add.s32 _r388,_r1166,3;min.u32 _r54,_r49,_r388;mul.wide.u32 _d236,_r54,640;add.s64 _d230,_d210,_d236;
-ld.relaxed.gpu.global.u64 _d229,[_d230];add.s64 _d232,_d230,384;ld.relaxed.gpu.global.u64 _d231,[_d232];shr.u64 _d237,_d217,32;{ .reg .b32 tmp; mov.b64 {tmp,_r389},_d217; }
-setp.lt.u64 _p110,_d219,4294967296;cvt.u32.u64 _r390,_d219;sub.s32 _r391,_r390,_r389;setp.gt.s32 _p111,_r391,-1;and.pred _p517,_p110,_p111;or.b64 _d240,_d237,4294967296;add.s64 _d239,_d218,512;
+mov.b64 _d788,_d13;@_p62 bra _L60;_L61: mov.b64 _d164,4;atom.relaxed.gpu.global.or.b64 _d163,[_d145],_d164;bra.uni _L28;_L11: selp.b32 _r372,1,0,_p516;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r372,0; setp.ne.u32 part,_r1149,0;@part barrier.red.popc.u32 _r371,_r1150,_r1149,vote; @!part barrier.red.popc.u32 _r371,0,vote; }setp.eq.b32 _p100,_r371,0;
+@_p100 bra _L10;mov.b32 _r1168,0;bra.uni _L62;_L63: setp.eq.b32 _p499,_r58,1;selp.b32 _r1128,1,0,_p499;{ .reg .pred vote,part; setp.ne.u32 vote,_r1128,0; setp.ne.u32 part,_r1149,0;
+@part barrier.red.popc.u32 _r1127,_r1150,_r1149,vote; @!part barrier.red.popc.u32 _r1127,0,vote; }setp.eq.b32 _p500,_r1127,0;selp.b32 _r1200,26,8,_p500;_L64: setp.eq.b32 _p501,_r1200,26;
+@_p501 bra _L65;bra.uni _L8;_L65: add.s32 _r1168,_r1168,1;setp.ge.u32 _p502,_r1147,_r1168;and.pred _p503,_p516,_p502;selp.b32 _r1130,1,0,_p503;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1130,0; setp.ne.u32 part,_r1149,0;@part barrier.red.popc.u32 _r1129,_r1150,_r1149,vote; @!part barrier.red.popc.u32 _r1129,0,vote; }
+setp.eq.b32 _p504,_r1129,0;@_p504 bra _L10;_L62: .pragma "nounroll";setp.eq.b32 _p101,_r1147,_r1168;and.pred _p102,_p516,_p101;selp.b32 _r374,1,0,_p102;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r374,0; setp.ne.u32 part,_r1149,0;@part barrier.red.popc.u32 _r373,_r1150,_r1149,vote; @!part barrier.red.popc.u32 _r373,0,vote; }setp.eq.b32 _p103,_r373,0;
+@_p103 bra _L65;add.s32 _r377,_r1168,_r1152;mul.wide.u32 _d213,_r377,32;add.s64 _d214,_d2,_d213;ld.v2.b64 {_d209,_d14},[_d214];ld.relaxed.gpu.global.v2.u64 {_d207,_d208},[_d209];
+add.s64 _d212,_d209,16;ld.relaxed.gpu.global.v2.u64 {_d210,_d211},[_d212];shr.u64 _d215,_d211,40;cvt.u32.u64 _r378,_d215;cvt.u32.u64 _r379,_d14;setp.ne.b32 _p104,_r378,_r379;
+selp.b32 _r1200,2,26,_p104;selp.b32 _r376,1,0,_p104;{ .reg .pred vote,part; setp.ne.u32 vote,_r376,0; setp.ne.u32 part,_r1149,0;
+@part barrier.red.popc.u32 _r375,_r1150,_r1149,vote; @!part barrier.red.popc.u32 _r375,0,vote; }setp.eq.b32 _p105,_r375,0;@_p105 bra _L66;@_p508 bra _L67;mov.b32 _r380,2;st.shared.u32 [_r1148],_r380;
+_L67: selp.b32 _r382,1,0,_p509;{ .reg .pred vote,part; setp.ne.u32 vote,_r382,0; setp.ne.u32 part,_r1149,0;
+@part barrier.red.popc.u32 _r381,_r1150,_r1149,vote; @!part barrier.red.popc.u32 _r381,0,vote; }ld.shared.u32 _r383,[_r1148];mov.b32 _r385,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r385,0; setp.ne.u32 part,_r1149,0;@part barrier.red.popc.u32 _r384,_r1150,_r1149,vote; @!part barrier.red.popc.u32 _r384,0,vote; }setp.gt.u32 _p106,_r383,25;
+selp.b32 _r1200,24,_r383,_p106;_L66: setp.eq.b32 _p107,_r1200,26;@_p107 bra _L68;bra.uni _L8;_L68: { .reg .b32 tmp; mov.b64 {tmp,_r48},_d211; }shr.u64 _d216,_d14,48;cvt.u32.u64 _r386,_d216;
+and.b32 _r49,_r386,255;@_p508 bra _L69;and.b32 _r387,_r48,32;setp.ne.b32 _p108,_r387,0;mov.b32 _r1170,-1;@_p108 bra _L70;ld.b32 _r50,[_d210+240];mov.b32 _r1170,0;mov.b32 _r1169,_r1170;bra.uni _L71;
+_L72: selp.b32 _r412,1,0,_p129;and.b32 _r413,_r54,31;shl.b32 _r414,_r412,_r413;or.b32 _r1170,_r414,_r57;add.s32 _r1169,_r1169,4;setp.le.u32 _p130,_r1169,_r49;@_p130 bra _L71;bra.uni _L70;_L71:
+.pragma "nounroll";setp.ne.b32 _p109,_r50,0;min.u32 _r51,_r49,_r1169;mul.wide.u32 _d233,_r51,640;add.s64 _d218,_d210,_d233;ld.relaxed.gpu.global.u64 _d217,[_d218];add.s64 _d220,_d218,384;
+ld.relaxed.gpu.global.u64 _d219,[_d220];add.s32 _r388,_r1169,1;min.u32 _r52,_r49,_r388;mul.wide.u32 _d234,_r52,640;add.s64 _d222,_d210,_d234;ld.relaxed.gpu.global.u64 _d221,[_d222];
+add.s64 _d224,_d222,384;ld.relaxed.gpu.global.u64 _d223,[_d224];add.s32 _r389,_r1169,2;min.u32 _r53,_r49,_r389;mul.wide.u32 _d235,_r53,640;add.s64 _d226,_d210,_d235;
+ld.relaxed.gpu.global.u64 _d225,[_d226];add.s64 _d228,_d226,384;ld.relaxed.gpu.global.u64 _d227,[_d228];add.s32 _r390,_r1169,3;min.u32 _r54,_r49,_r390;mul.wide.u32 _d236,_r54,640;
+add.s64 _d230,_d210,_d236;ld.relaxed.gpu.global.u64 _d229,[_d230];add.s64 _d232,_d230,384;ld.relaxed.gpu.global.u64 _d231,[_d232];shr.u64 _d237,_d217,32;{ .reg .b32 tmp; mov.b64 {tmp,_r391},_d217; }
+setp.lt.u64 _p110,_d219,4294967296;cvt.u32.u64 _r392,_d219;sub.s32 _r393,_r392,_r391;setp.gt.s32 _p111,_r393,-1;and.pred _p517,_p110,_p111;or.b64 _d240,_d237,4294967296;add.s64 _d239,_d218,512;
 and.pred _p112,_p109,_p517;@_p112 bra _L73;bra.uni _L74;_L73: ld.relaxed.gpu.global.u64 _d238,[_d239];setp.eq.b64 _p517,_d238,_d240;_L74: @_p517 bra _L75;bra.uni _L76;_L75:
-st.relaxed.gpu.global.u64 [_d239],_d240;_L76: setp.eq.b32 _p113,_r50,0;shr.u64 _d241,_d221,32;{ .reg .b32 tmp; mov.b64 {tmp,_r395},_d221; }setp.gt.u64 _p115,_d223,4294967295;cvt.u32.u64 _r396,_d223;
-sub.s32 _r397,_r396,_r395;setp.lt.s32 _p116,_r397,0;or.pred _p117,_p115,_p116;or.pred _p118,_p113,_p117;not.pred _p518,_p117;or.b64 _d244,_d241,4294967296;add.s64 _d243,_d222,512;@_p118 bra _L77;
+st.relaxed.gpu.global.u64 [_d239],_d240;_L76: setp.eq.b32 _p113,_r50,0;shr.u64 _d241,_d221,32;{ .reg .b32 tmp; mov.b64 {tmp,_r397},_d221; }setp.gt.u64 _p115,_d223,4294967295;cvt.u32.u64 _r398,_d223;
+sub.s32 _r399,_r398,_r397;setp.lt.s32 _p116,_r399,0;or.pred _p117,_p115,_p116;or.pred _p118,_p113,_p117;not.pred _p518,_p117;or.b64 _d244,_d241,4294967296;add.s64 _d243,_d222,512;@_p118 bra _L77;
 ld.relaxed.gpu.global.u64 _d242,[_d243];setp.eq.b64 _p518,_d242,_d244;_L77: not.pred _p119,_p518;@_p119 bra _L78;st.relaxed.gpu.global.u64 [_d243],_d244;_L78: shr.u64 _d245,_d225,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r401},_d225; }setp.gt.u64 _p120,_d227,4294967295;cvt.u32.u64 _r402,_d227;sub.s32 _r403,_r402,_r401;setp.lt.s32 _p121,_r403,0;or.pred _p122,_p120,_p121;
+{ .reg .b32 tmp; mov.b64 {tmp,_r403},_d225; }setp.gt.u64 _p120,_d227,4294967295;cvt.u32.u64 _r404,_d227;sub.s32 _r405,_r404,_r403;setp.lt.s32 _p121,_r405,0;or.pred _p122,_p120,_p121;
 or.pred _p123,_p113,_p122;not.pred _p519,_p122;or.b64 _d248,_d245,4294967296;add.s64 _d247,_d226,512;@_p123 bra _L79;ld.relaxed.gpu.global.u64 _d246,[_d247];setp.eq.b64 _p519,_d246,_d248;_L79:
-not.pred _p124,_p519;@_p124 bra _L80;st.relaxed.gpu.global.u64 [_d247],_d248;_L80: shr.u64 _d249,_d229,32;{ .reg .b32 tmp; mov.b64 {tmp,_r407},_d229; }setp.gt.u64 _p125,_d231,4294967295;
-cvt.u32.u64 _r408,_d231;sub.s32 _r409,_r408,_r407;setp.lt.s32 _p126,_r409,0;or.pred _p127,_p125,_p126;or.pred _p128,_p113,_p127;not.pred _p520,_p127;or.b64 _d252,_d249,4294967296;
-add.s64 _d251,_d230,512;@_p128 bra _L81;ld.relaxed.gpu.global.u64 _d250,[_d251];setp.eq.b64 _p520,_d250,_d252;_L81: not.pred _p114,_p517;selp.b32 _r392,1,0,_p114;and.b32 _r393,_r51,31;
-shl.b32 _r394,_r392,_r393;or.b32 _r55,_r394,_r1167;selp.b32 _r398,1,0,_p119;and.b32 _r399,_r52,31;shl.b32 _r400,_r398,_r399;or.b32 _r56,_r400,_r55;selp.b32 _r404,1,0,_p124;and.b32 _r405,_r53,31;
-shl.b32 _r406,_r404,_r405;or.b32 _r57,_r406,_r56;not.pred _p129,_p520;@_p129 bra _L72;st.relaxed.gpu.global.u64 [_d251],_d252;bra.uni _L72;_L70: st.shared.u32 [_r1145],_r1167;_L69: mov.b32 _r58,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r58,0; setp.ne.u32 part,_r1146,0;@part barrier.red.popc.u32 _r413,_r1147,_r1146,vote; @!part barrier.red.popc.u32 _r413,0,vote; }ld.shared.u32 _r414,[_r1145];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r58,0; setp.ne.u32 part,_r1146,0;@part barrier.red.popc.u32 _r415,_r1147,_r1146,vote; @!part barrier.red.popc.u32 _r415,0,vote; }bfe.u32 _r417,_r48,5,1;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r417,0; setp.ne.u32 part,_r1146,0;@part barrier.red.popc.u32 _r416,_r1147,_r1146,vote; @!part barrier.red.popc.u32 _r416,0,vote; }mov.b32 _r1168,_r58;_L82:
-.pragma "nounroll";mov.pred _p1,0;bra.uni _L83;_L84: setp.ne.b32 _p496,_r416,0;max.u32 _r58,_r1231,_r58;not.pred _p497,_p1;and.pred _p1,_p496,_p497;_L85: mov.pred _p2,_p1;mov.pred _p1,-1;
-@_p2 bra _L83;bra.uni _L86;_L83: .pragma "nounroll";and.b32 _r418,_r1168,31;shr.u32 _r419,_r414,_r418;and.b32 _r420,_r419,1;setp.ne.b32 _p131,_r420,0;not.pred _p132,_p131;@_p132 bra _L85;
-mul.wide.u32 _d253,_r1168,640;add.s64 _d789,_d210,_d253;@_p1 bra _L87;bra.uni _L88;_L87: add.s64 _d255,_d789,264;ld.relaxed.gpu.global.u64 _d254,[_d255];and.b64 _d789,_d254,-2;_L88: mov.pred _p521,0;
-mov.b32 _r421,0;mov.b32 _r1197,_r421;_L89: .pragma "nounroll";mov.b32 _r59,_r421;@_p508 bra _L90;ld.relaxed.gpu.global.u64 _d256,[_d789];{ .reg .b32 tmp; mov.b64 {tmp,_r59},_d256; }_L90:
-setp.ne.b32 _p133,_r1197,0;add.s64 _d783,_d789,208;shr.u32 _r1134,_r1148,5;setp.lt.u32 _p510,_r1148,32;shl.b32 _r1138,_r5,4;add.s64 _d784,_d789,520;shl.b32 _r1140,_r1148,9;shl.b32 _r1141,_r1148,3;
-add.s64 _d785,_d789,384;add.s64 _d786,_d789,528;@_p133 bra _L91;bra.uni _L92;_L91: setp.eq.b32 _p299,_r1197,0;not.pred _p300,_p521;and.pred _p301,_p300,_p299;@_p301 bra _L93;bra.uni _L94;_L93:
-ld.b32 _r716,[_d789+240];setp.eq.b32 _p302,_r716,0;mov.pred _p521,0;mov.b32 _r1197,0;@_p302 bra _L94;and.b32 _r1135,_r1144,31;shr.u32 _r1136,_r1144,5;mov.u64 _d471,%%globaltimer;
-max.u64 _d474,_d3,_d471;sub.s64 _d42,_d474,_d471;ld.relaxed.gpu.global.u64 _d472,[_d789];{ .reg .b32 tmp; mov.b64 {tmp,_r108},_d472; }mov.u64 _d473,%%globaltimer;ld.b64 _d43,[_d789+192];
-mov.b32 _r717,1;mov.pred _p528,0;mov.pred _p527,_p528;mov.b32 _r110,_r717;bra.uni _L95;_L96: mov.u64 _d737,%%globaltimer;shr.u64 _d741,_d737,18;cvt.u32.u64 _r1086,_d741;add.s64 _d738,_d739,44;
-st.relaxed.gpu.global.u32 [_d738],_r1086;ld.relaxed.gpu.global.u32 _r1087,[_d739];add.s32 _r1088,_r1087,1;ld.b64 _d742,[_d739+24];add.s64 _d740,_d742,384;st.relaxed.sys.global.u32 [_d740],_r1088;
-st.release.gpu.global.u32 [_d739],_r1088;and.b64 _d743,_d671,-9223090561878065152;setp.eq.b64 _p478,_d743,-9223090561878065152;selp.b32 _r110,_r1088,1,_p478;_L95: .pragma "nounroll";mov.b64 _d807,0;
-add.s64 _d782,_d789,540;@_p508 bra _L97;mov.b64 _d44,0;mov.b32 _r109,0;_L98: .pragma "nounroll";add.s64 _d475,_d789,536;ld.relaxed.gpu.global.u32 _r718,[_d475];ld.b32 _d45,[_d789+240];
-ld.relaxed.gpu.global.u64 _d476,[_d789];ld.acquire.gpu.global.u64 _d477,[_d785];shr.u64 _d478,_d477,32;setp.ne.b64 _p303,_d478,0;@_p303 bra _L99;sub.s32 _r719,_r718,_r108;
-{ .reg .b32 tmp; mov.b64 {tmp,_r112},_d476; }sub.s32 _r720,_r112,_r108;setp.gt.u32 _p304,_r719,_r720;@_p304 bra _L100;bra.uni _L99;_L100: cvt.u32.u64 _r721,_d45;add.s32 _r114,_r721,_r112;
-cvt.u32.u64 _r722,_d477;add.s64 _d47,_d789,160;ld.b32 _r723,[_d789+160];sub.s32 _r724,_r722,_r114;add.s32 _r115,_r724,_r723;setp.gt.s32 _p310,_r115,-1;@_p310 bra _L101;bra.uni _L102;_L101:
-mul.lo.s64 _d51,_d45,4294967304;add.s64 _d488,_d51,_d476;atom.relaxed.gpu.global.cas.b64 _d487,[_d789],_d476,_d488;setp.ne.b64 _p324,_d487,_d476;mov.b32 _r1218,26;@_p324 bra _L103;
-st.relaxed.gpu.global.u32 [_d475],_r114;ld.v2.b64 {_d52,_d53},[_d789+128];ld.v2.b64 {_d54,_d55},[_d789+144];ld.v4.b32 {_r118,_r119,_r120,_r736},[_d47];setp.eq.b32 _p325,_r721,0;@_p325 bra _L104;
-add.s32 _r1201,_r118,-1;setp.eq.b32 _p326,_r721,1;shl.b32 _r1133,_r119,8;@_p326 bra _L105;bra.uni _L106;_L105: or.b32 _r737,_r1133,3;prmt.b32 _r1200,_r737,0,0x123U;mov.b32 _r1202,0;bra.uni _L107;_L99:
-{ .reg .b32 tmp; mov.b64 {tmp,_r111},_d477; }setp.gt.u64 _p305,_d477,111669149695;selp.b32 _r113,24,_r111,_p305;setp.eq.b32 _p306,_r113,0;@_p306 bra _L108;mov.b32 _r1217,7;setp.eq.b32 _p307,_r113,6;
-@_p307 bra _L109;setp.eq.b32 _p308,_r113,10;@_p308 bra _L109;mov.b32 _r1217,_r113;bra.uni _L109;_L108: mov.b32 _r1217,26;_L109: setp.eq.b32 _p309,_r1217,26;selp.b32 _r1218,0,_r1217,_p309;_L103:
-setp.eq.b32 _p397,_r1218,26;setp.ne.b32 _p398,_r1218,26;or.pred _p399,_p398,_p527;or.pred _p527,_p397,_p527;@_p399 bra _L110;mov.b32 _r950,1;atom.relaxed.gpu.global.add.u32 _r949,[_d782],_r950;
-mov.pred _p527,-1;_L110: @_p397 bra _L111;bra.uni _L112;_L111: mov.b64 _d807,6;mov.pred _p400,-1;not.pred _p401,_p528;mov.pred _p528,_p400;@_p401 bra _L113;bra.uni _L114;_L113:
-mov.u64 _d603,%%globaltimer;sub.s64 _d67,_d603,_d473;setp.ge.u64 _p528,_d67,_d42;min.u64 _d604,_d42,3000;setp.gt.u64 _p402,_d604,_d67;@_p402 bra _L115;shr.u64 _d605,_d603,17;cvt.u32.u64 _r951,_d605;
-or.b32 _r955,_r951,1;add.s64 _d606,_d43,32;ld.relaxed.gpu.global.u32 _r954,[_d606];sub.s32 _r952,_r954,_r955;setp.lt.u32 _p403,_r952,3;@_p403 bra _L116;setp.ne.b32 _p404,_r954,0;@_p404 bra _L117;
-bra.uni _L118;_L117: atom.relaxed.gpu.global.cas.b32 _r953,[_d606],_r954,_r955;setp.eq.b32 _p405,_r953,_r954;@_p405 bra _L118;bra.uni _L116;_L118: ld.b64 _d68,[_d43+24];setp.eq.b64 _p406,_d68,0;
-mov.pred _p529,0;@_p406 bra _L119;ld.relaxed.sys.global.u32 _r956,[_d68];setp.ne.b32 _p529,_r956,0;_L119: setp.eq.b32 _p407,_r954,0;xor.pred _p408,_p407,_p529;not.pred _p409,_p408;@_p409 bra _L120;
-selp.b32 _r957,0,_r955,_p529;st.relaxed.gpu.global.u32 [_d606],_r957;_L120: mov.b64 _d807,10;@_p529 bra _L114;_L116: setp.eq.b64 _p410,_d44,0;@_p410 bra _L121;_L122: setp.eq.b64 _p414,_d44,0;
+not.pred _p124,_p519;@_p124 bra _L80;st.relaxed.gpu.global.u64 [_d247],_d248;_L80: shr.u64 _d249,_d229,32;{ .reg .b32 tmp; mov.b64 {tmp,_r409},_d229; }setp.gt.u64 _p125,_d231,4294967295;
+cvt.u32.u64 _r410,_d231;sub.s32 _r411,_r410,_r409;setp.lt.s32 _p126,_r411,0;or.pred _p127,_p125,_p126;or.pred _p128,_p113,_p127;not.pred _p520,_p127;or.b64 _d252,_d249,4294967296;
+add.s64 _d251,_d230,512;@_p128 bra _L81;ld.relaxed.gpu.global.u64 _d250,[_d251];setp.eq.b64 _p520,_d250,_d252;_L81: not.pred _p114,_p517;selp.b32 _r394,1,0,_p114;and.b32 _r395,_r51,31;
+shl.b32 _r396,_r394,_r395;or.b32 _r55,_r396,_r1170;selp.b32 _r400,1,0,_p119;and.b32 _r401,_r52,31;shl.b32 _r402,_r400,_r401;or.b32 _r56,_r402,_r55;selp.b32 _r406,1,0,_p124;and.b32 _r407,_r53,31;
+shl.b32 _r408,_r406,_r407;or.b32 _r57,_r408,_r56;not.pred _p129,_p520;@_p129 bra _L72;st.relaxed.gpu.global.u64 [_d251],_d252;bra.uni _L72;_L70: st.shared.u32 [_r1148],_r1170;_L69:
+selp.b32 _r416,1,0,_p509;{ .reg .pred vote,part; setp.ne.u32 vote,_r416,0; setp.ne.u32 part,_r1149,0;@part barrier.red.popc.u32 _r415,_r1150,_r1149,vote; @!part barrier.red.popc.u32 _r415,0,vote; }
+ld.shared.u32 _r417,[_r1148];mov.b32 _r58,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r58,0; setp.ne.u32 part,_r1149,0;
+@part barrier.red.popc.u32 _r418,_r1150,_r1149,vote; @!part barrier.red.popc.u32 _r418,0,vote; }bfe.u32 _r420,_r48,5,1;{ .reg .pred vote,part; setp.ne.u32 vote,_r420,0; setp.ne.u32 part,_r1149,0;
+@part barrier.red.popc.u32 _r419,_r1150,_r1149,vote; @!part barrier.red.popc.u32 _r419,0,vote; }mov.b32 _r1171,_r58;_L82: .pragma "nounroll";mov.pred _p1,0;bra.uni _L83;_L84: setp.ne.b32 _p496,_r419,0;
+max.u32 _r58,_r1234,_r58;not.pred _p497,_p1;and.pred _p1,_p496,_p497;_L85: mov.pred _p2,_p1;mov.pred _p1,-1;@_p2 bra _L83;bra.uni _L86;_L83: .pragma "nounroll";and.b32 _r421,_r1171,31;
+shr.u32 _r422,_r417,_r421;and.b32 _r423,_r422,1;setp.ne.b32 _p131,_r423,0;not.pred _p132,_p131;@_p132 bra _L85;mul.wide.u32 _d253,_r1171,640;add.s64 _d789,_d210,_d253;@_p1 bra _L87;bra.uni _L88;_L87:
+add.s64 _d255,_d789,264;ld.relaxed.gpu.global.u64 _d254,[_d255];and.b64 _d789,_d254,-2;_L88: mov.pred _p521,0;mov.b32 _r424,0;mov.b32 _r1200,_r424;_L89: .pragma "nounroll";mov.b32 _r59,_r424;
+@_p508 bra _L90;ld.relaxed.gpu.global.u64 _d256,[_d789];{ .reg .b32 tmp; mov.b64 {tmp,_r59},_d256; }_L90: setp.ne.b32 _p133,_r1200,0;add.s64 _d783,_d789,208;shr.u32 _r1137,_r1151,5;
+setp.lt.u32 _p511,_r1151,32;shl.b32 _r1141,_r5,4;add.s64 _d784,_d789,520;shl.b32 _r1143,_r1151,9;shl.b32 _r1144,_r1151,3;add.s64 _d785,_d789,384;add.s64 _d786,_d789,528;@_p133 bra _L91;bra.uni _L92;
+_L91: setp.eq.b32 _p299,_r1200,0;not.pred _p300,_p521;and.pred _p301,_p300,_p299;@_p301 bra _L93;bra.uni _L94;_L93: ld.b32 _r719,[_d789+240];setp.eq.b32 _p302,_r719,0;mov.pred _p521,0;
+mov.b32 _r1200,0;@_p302 bra _L94;and.b32 _r1138,_r1147,31;shr.u32 _r1139,_r1147,5;mov.u64 _d471,%%globaltimer;max.u64 _d474,_d3,_d471;sub.s64 _d42,_d474,_d471;ld.relaxed.gpu.global.u64 _d472,[_d789];
+{ .reg .b32 tmp; mov.b64 {tmp,_r108},_d472; }mov.u64 _d473,%%globaltimer;ld.b64 _d43,[_d789+192];mov.b32 _r720,1;mov.pred _p528,0;mov.pred _p527,_p528;mov.b32 _r110,_r720;bra.uni _L95;_L96:
+mov.u64 _d737,%%globaltimer;shr.u64 _d741,_d737,18;cvt.u32.u64 _r1089,_d741;add.s64 _d738,_d739,44;st.relaxed.gpu.global.u32 [_d738],_r1089;ld.relaxed.gpu.global.u32 _r1090,[_d739];
+add.s32 _r1091,_r1090,1;ld.b64 _d742,[_d739+24];add.s64 _d740,_d742,384;st.relaxed.sys.global.u32 [_d740],_r1091;st.release.gpu.global.u32 [_d739],_r1091;and.b64 _d743,_d671,-9223090561878065152;
+setp.eq.b64 _p478,_d743,-9223090561878065152;selp.b32 _r110,_r1091,1,_p478;_L95: .pragma "nounroll";mov.b64 _d807,0;add.s64 _d782,_d789,540;@_p508 bra _L97;mov.b64 _d44,0;mov.b32 _r109,0;_L98:
+.pragma "nounroll";add.s64 _d475,_d789,536;ld.relaxed.gpu.global.u32 _r721,[_d475];ld.b32 _d45,[_d789+240];ld.relaxed.gpu.global.u64 _d476,[_d789];ld.acquire.gpu.global.u64 _d477,[_d785];
+shr.u64 _d478,_d477,32;setp.ne.b64 _p303,_d478,0;@_p303 bra _L99;sub.s32 _r722,_r721,_r108;{ .reg .b32 tmp; mov.b64 {tmp,_r112},_d476; }sub.s32 _r723,_r112,_r108;setp.gt.u32 _p304,_r722,_r723;
+@_p304 bra _L100;bra.uni _L99;_L100: cvt.u32.u64 _r724,_d45;add.s32 _r114,_r724,_r112;cvt.u32.u64 _r725,_d477;add.s64 _d47,_d789,160;ld.b32 _r726,[_d789+160];sub.s32 _r727,_r725,_r114;
+add.s32 _r115,_r727,_r726;setp.gt.s32 _p310,_r115,-1;@_p310 bra _L101;bra.uni _L102;_L101: mul.lo.s64 _d51,_d45,4294967304;add.s64 _d488,_d51,_d476;
+atom.relaxed.gpu.global.cas.b64 _d487,[_d789],_d476,_d488;setp.ne.b64 _p324,_d487,_d476;mov.b32 _r1221,26;@_p324 bra _L103;st.relaxed.gpu.global.u32 [_d475],_r114;ld.v2.b64 {_d52,_d53},[_d789+128];
+ld.v2.b64 {_d54,_d55},[_d789+144];ld.v4.b32 {_r118,_r119,_r120,_r739},[_d47];setp.eq.b32 _p325,_r724,0;@_p325 bra _L104;add.s32 _r1204,_r118,-1;setp.eq.b32 _p326,_r724,1;shl.b32 _r1136,_r119,8;
+@_p326 bra _L105;bra.uni _L106;_L105: or.b32 _r740,_r1136,3;prmt.b32 _r1203,_r740,0,0x123U;mov.b32 _r1205,0;bra.uni _L107;_L99: { .reg .b32 tmp; mov.b64 {tmp,_r111},_d477; }
+setp.gt.u64 _p305,_d477,111669149695;selp.b32 _r113,24,_r111,_p305;setp.eq.b32 _p306,_r113,0;@_p306 bra _L108;mov.b32 _r1220,7;setp.eq.b32 _p307,_r113,6;@_p307 bra _L109;setp.eq.b32 _p308,_r113,10;
+@_p308 bra _L109;mov.b32 _r1220,_r113;bra.uni _L109;_L108: mov.b32 _r1220,26;_L109: setp.eq.b32 _p309,_r1220,26;selp.b32 _r1221,0,_r1220,_p309;_L103: setp.eq.b32 _p397,_r1221,26;
+setp.ne.b32 _p398,_r1221,26;or.pred _p399,_p398,_p527;or.pred _p527,_p397,_p527;@_p399 bra _L110;mov.b32 _r953,1;atom.relaxed.gpu.global.add.u32 _r952,[_d782],_r953;mov.pred _p527,-1;_L110:
+@_p397 bra _L111;bra.uni _L112;_L111: mov.b64 _d807,6;mov.pred _p400,-1;not.pred _p401,_p528;mov.pred _p528,_p400;@_p401 bra _L113;bra.uni _L114;_L113: mov.u64 _d603,%%globaltimer;
+sub.s64 _d67,_d603,_d473;setp.ge.u64 _p528,_d67,_d42;min.u64 _d604,_d42,3000;setp.gt.u64 _p402,_d604,_d67;@_p402 bra _L115;shr.u64 _d605,_d603,17;cvt.u32.u64 _r954,_d605;or.b32 _r958,_r954,1;
+add.s64 _d606,_d43,32;ld.relaxed.gpu.global.u32 _r957,[_d606];sub.s32 _r955,_r957,_r958;setp.lt.u32 _p403,_r955,3;@_p403 bra _L116;setp.ne.b32 _p404,_r957,0;@_p404 bra _L117;bra.uni _L118;_L117:
+atom.relaxed.gpu.global.cas.b32 _r956,[_d606],_r957,_r958;setp.eq.b32 _p405,_r956,_r957;@_p405 bra _L118;bra.uni _L116;_L118: ld.b64 _d68,[_d43+24];setp.eq.b64 _p406,_d68,0;mov.pred _p529,0;
+@_p406 bra _L119;ld.relaxed.sys.global.u32 _r959,[_d68];setp.ne.b32 _p529,_r959,0;_L119: setp.eq.b32 _p407,_r957,0;xor.pred _p408,_p407,_p529;not.pred _p409,_p408;@_p409 bra _L120;
+selp.b32 _r960,0,_r958,_p529;st.relaxed.gpu.global.u32 [_d606],_r960;_L120: mov.b64 _d807,10;@_p529 bra _L114;_L116: setp.eq.b64 _p410,_d44,0;@_p410 bra _L121;_L122: setp.eq.b64 _p414,_d44,0;
 mov.pred _p530,0;mov.b64 _d807,-1;@_p414 bra _L123;add.s64 _d611,_d44,8;ld.relaxed.gpu.global.u64 _d610,[_d611];add.s64 _d614,_d44,16;ld.relaxed.gpu.global.u64 _d813,[_d614];ld.b64 _d612,[_d44+24];
 ld.acquire.sys.global.u64 _d615,[_d612];and.b64 _d613,_d610,281474976710656;setp.ne.b64 _p415,_d613,0;@_p415 bra _L124;setp.eq.b64 _p416,_d615,_d610;@_p416 bra _L123;
-st.relaxed.gpu.global.u64 [_d614],_d615;mov.b64 _d813,_d615;_L124: cvt.u32.u64 _r962,_d813;cvt.u32.u64 _r963,_d610;sub.s32 _r964,_r962,_r963;and.b32 _r965,_r964,65535;min.u32 _r966,_r1140,_r965;
-shr.u32 _r967,_r962,16;shr.u64 _d616,_d610,16;cvt.u32.u64 _r968,_d616;sub.s32 _r969,_r967,_r968;and.b32 _r970,_r969,65535;min.u32 _r971,_r1141,_r970;setp.ge.u32 _p417,_r1140,_r965;
-setp.ge.u32 _p418,_r1141,_r970;{ .reg .b32 tmp; mov.b64 {tmp,_r972},_d813; }{ .reg .b32 tmp; mov.b64 {tmp,_r973},_d610; }sub.s32 _r974,_r972,_r973;and.b32 _r975,_r974,65535;min.u32 _r976,_r975,512;
-cvt.u64.u32 _d617,_r976;shl.b64 _d618,_d617,32;selp.b64 _d619,_d618,0,_p418;selp.b64 _d620,_d619,0,_p417;cvt.u64.u32 _d621,_r966;add.s64 _d622,_d610,_d621;and.b64 _d623,_d622,65535;
-cvt.u64.u32 _d624,_r971;add.s64 _d625,_d616,_d624;shl.b64 _d626,_d625,16;and.b64 _d627,_d626,4294901760;or.b64 _d628,_d627,_d623;add.s64 _d629,_d620,_d610;and.b64 _d630,_d629,281470681743360;
+st.relaxed.gpu.global.u64 [_d614],_d615;mov.b64 _d813,_d615;_L124: cvt.u32.u64 _r965,_d813;cvt.u32.u64 _r966,_d610;sub.s32 _r967,_r965,_r966;and.b32 _r968,_r967,65535;min.u32 _r969,_r1143,_r968;
+shr.u32 _r970,_r965,16;shr.u64 _d616,_d610,16;cvt.u32.u64 _r971,_d616;sub.s32 _r972,_r970,_r971;and.b32 _r973,_r972,65535;min.u32 _r974,_r1144,_r973;setp.ge.u32 _p417,_r1143,_r968;
+setp.ge.u32 _p418,_r1144,_r973;{ .reg .b32 tmp; mov.b64 {tmp,_r975},_d813; }{ .reg .b32 tmp; mov.b64 {tmp,_r976},_d610; }sub.s32 _r977,_r975,_r976;and.b32 _r978,_r977,65535;min.u32 _r979,_r978,512;
+cvt.u64.u32 _d617,_r979;shl.b64 _d618,_d617,32;selp.b64 _d619,_d618,0,_p418;selp.b64 _d620,_d619,0,_p417;cvt.u64.u32 _d621,_r969;add.s64 _d622,_d610,_d621;and.b64 _d623,_d622,65535;
+cvt.u64.u32 _d624,_r974;add.s64 _d625,_d616,_d624;shl.b64 _d626,_d625,16;and.b64 _d627,_d626,4294901760;or.b64 _d628,_d627,_d623;add.s64 _d629,_d620,_d610;and.b64 _d630,_d629,281470681743360;
 or.b64 _d631,_d628,_d630;setp.eq.b64 _p419,_d631,_d813;selp.b64 _d632,4611686018427387904,4611967493404098560,_p419;or.b64 _d807,_d632,_d631;mov.pred _p530,-1;_L123: @_p530 bra _L97;
 ld.b64 _d69,[_d783];setp.eq.b64 _p420,_d69,0;@_p420 bra _L115;shr.u64 _d633,_d67,18;cvt.u32.u64 _r148,_d633;setp.eq.b32 _p422,_r109,_r148;mov.pred _p421,0;mov.b64 _d815,0;mov.pred _p532,_p421;
-@_p422 bra _L125;and.b32 _r977,_r110,1;setp.ne.b32 _p423,_r977,0;@_p423 bra _L126;or.b32 _r979,_r110,1;atom.acquire.gpu.global.cas.b32 _r978,[_d69],_r110,_r979;setp.ne.b32 _p424,_r978,_r110;
-@_p424 bra _L126;ld.b64 _d638,[_d69+24];add.s64 _d634,_d638,384;st.relaxed.sys.global.u32 [_d634],_r979;add.s64 _d636,_d69,8;ld.relaxed.gpu.global.u64 _d635,[_d636];add.s64 _d640,_d69,16;
+@_p422 bra _L125;and.b32 _r980,_r110,1;setp.ne.b32 _p423,_r980,0;@_p423 bra _L126;or.b32 _r982,_r110,1;atom.acquire.gpu.global.cas.b32 _r981,[_d69],_r110,_r982;setp.ne.b32 _p424,_r981,_r110;
+@_p424 bra _L126;ld.b64 _d638,[_d69+24];add.s64 _d634,_d638,384;st.relaxed.sys.global.u32 [_d634],_r982;add.s64 _d636,_d69,8;ld.relaxed.gpu.global.u64 _d635,[_d636];add.s64 _d640,_d69,16;
 ld.relaxed.gpu.global.u64 _d814,[_d640];ld.b64 _d637,[_d69+24];ld.acquire.sys.global.u64 _d641,[_d637];and.b64 _d639,_d635,281474976710656;setp.ne.b64 _p425,_d639,0;@_p425 bra _L127;
-setp.eq.b64 _p426,_d641,_d635;mov.pred _p531,0;mov.b64 _d815,0;@_p426 bra _L128;st.relaxed.gpu.global.u64 [_d640],_d641;mov.b64 _d814,_d641;_L127: cvt.u32.u64 _r980,_d814;cvt.u32.u64 _r981,_d635;
-sub.s32 _r982,_r980,_r981;and.b32 _r983,_r982,65535;min.u32 _r984,_r1140,_r983;shr.u32 _r985,_r980,16;shr.u64 _d642,_d635,16;cvt.u32.u64 _r986,_d642;sub.s32 _r987,_r985,_r986;
-and.b32 _r988,_r987,65535;min.u32 _r989,_r1141,_r988;setp.ge.u32 _p427,_r1140,_r983;setp.ge.u32 _p428,_r1141,_r988;{ .reg .b32 tmp; mov.b64 {tmp,_r990},_d814; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r991},_d635; }sub.s32 _r992,_r990,_r991;and.b32 _r993,_r992,65535;min.u32 _r994,_r993,512;cvt.u64.u32 _d643,_r994;shl.b64 _d644,_d643,32;selp.b64 _d645,_d644,0,_p428;
-selp.b64 _d646,_d645,0,_p427;cvt.u64.u32 _d647,_r984;add.s64 _d648,_d635,_d647;and.b64 _d649,_d648,65535;cvt.u64.u32 _d650,_r989;add.s64 _d651,_d642,_d650;shl.b64 _d652,_d651,16;
+setp.eq.b64 _p426,_d641,_d635;mov.pred _p531,0;mov.b64 _d815,0;@_p426 bra _L128;st.relaxed.gpu.global.u64 [_d640],_d641;mov.b64 _d814,_d641;_L127: cvt.u32.u64 _r983,_d814;cvt.u32.u64 _r984,_d635;
+sub.s32 _r985,_r983,_r984;and.b32 _r986,_r985,65535;min.u32 _r987,_r1143,_r986;shr.u32 _r988,_r983,16;shr.u64 _d642,_d635,16;cvt.u32.u64 _r989,_d642;sub.s32 _r990,_r988,_r989;
+and.b32 _r991,_r990,65535;min.u32 _r992,_r1144,_r991;setp.ge.u32 _p427,_r1143,_r986;setp.ge.u32 _p428,_r1144,_r991;{ .reg .b32 tmp; mov.b64 {tmp,_r993},_d814; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r994},_d635; }sub.s32 _r995,_r993,_r994;and.b32 _r996,_r995,65535;min.u32 _r997,_r996,512;cvt.u64.u32 _d643,_r997;shl.b64 _d644,_d643,32;selp.b64 _d645,_d644,0,_p428;
+selp.b64 _d646,_d645,0,_p427;cvt.u64.u32 _d647,_r987;add.s64 _d648,_d635,_d647;and.b64 _d649,_d648,65535;cvt.u64.u32 _d650,_r992;add.s64 _d651,_d642,_d650;shl.b64 _d652,_d651,16;
 and.b64 _d653,_d652,4294901760;or.b64 _d654,_d653,_d649;add.s64 _d655,_d646,_d635;and.b64 _d656,_d655,281470681743360;or.b64 _d657,_d654,_d656;setp.eq.b64 _p429,_d657,_d814;
 or.b64 _d658,_d657,281474976710656;selp.b64 _d815,_d657,_d658,_p429;mov.pred _p531,-1;_L128: mov.pred _p532,-1;mov.b32 _r109,_r148;@_p531 bra _L125;mov.u64 _d659,%%globaltimer;shr.u64 _d662,_d659,18;
-cvt.u32.u64 _r995,_d662;add.s64 _d660,_d69,44;st.relaxed.gpu.global.u32 [_d660],_r995;ld.relaxed.gpu.global.u32 _r996,[_d69];add.s32 _r997,_r996,1;ld.b64 _d663,[_d69+24];add.s64 _d661,_d663,384;
-st.relaxed.sys.global.u32 [_d661],_r997;st.release.gpu.global.u32 [_d69],_r997;_L126: ld.relaxed.gpu.global.u32 _r110,[_d69];mov.b32 _r109,_r148;mov.b64 _d815,0;mov.pred _p532,_p421;_L125:
-not.pred _p430,_p532;@_p430 bra _L115;bra.uni _L129;_L115: setp.gt.u64 _p431,_d67,32000;@_p431 bra _L130;bra.uni _L98;_L130: shr.u64 _d664,_d67,7;min.u64 _d665,_d664,4000;cvt.u32.u64 _r998,_d665;
-nanosleep.u32 _r998;bra.uni _L98;_L121: ld.b64 _d607,[_d43+16];setp.eq.b64 _p411,_d607,0;mov.b64 _d44,0;@_p411 bra _L122;ld.relaxed.gpu.global.u32 _r960,[_d607];and.b32 _r958,_r960,1;
-setp.ne.b32 _p412,_r958,0;@_p412 bra _L122;or.b32 _r961,_r960,1;atom.acquire.gpu.global.cas.b32 _r959,[_d607],_r960,_r961;setp.ne.b32 _p413,_r959,_r960;@_p413 bra _L122;ld.b64 _d609,[_d607+24];
-add.s64 _d608,_d609,384;st.relaxed.sys.global.u32 [_d608],_r961;mov.b64 _d44,_d607;bra.uni _L122;_L102: ld.b32 _r725,[_d789+168];and.b32 _r116,_r725,1;setp.eq.b32 _p311,_r116,0;@_p311 bra _L131;
-bra.uni _L132;_L131: ld.b64 _d48,[_d789+176];add.s64 _d479,_d48,60;ld.acquire.sys.global.u32 _r729,[_d479];prmt.b32 _r117,_r729,0,0x123U;and.b32 _r730,_r117,240;setp.ne.b32 _p314,_r730,208;
-@_p314 bra _L133;add.s64 _d484,_d48,52;ld.relaxed.sys.global.u32 _r732,[_d484];ld.b64 _d49,[_d789+248];setp.eq.b64 _p316,_d49,0;@_p316 bra _L134;ld.acquire.sys.global.u32 _r734,[_d49];
-setp.ne.b32 _p317,_r734,0;mov.b64 _d808,34359738368;@_p317 bra _L135;_L134: shr.u32 _r733,_r732,24;cvt.u16.u32 _s3,_r733;add.s16 _s15,_s3,-18;setp.lt.u16 _p318,_s15,2;@_p318 bra _L136;
+cvt.u32.u64 _r998,_d662;add.s64 _d660,_d69,44;st.relaxed.gpu.global.u32 [_d660],_r998;ld.relaxed.gpu.global.u32 _r999,[_d69];add.s32 _r1000,_r999,1;ld.b64 _d663,[_d69+24];add.s64 _d661,_d663,384;
+st.relaxed.sys.global.u32 [_d661],_r1000;st.release.gpu.global.u32 [_d69],_r1000;_L126: ld.relaxed.gpu.global.u32 _r110,[_d69];mov.b32 _r109,_r148;mov.b64 _d815,0;mov.pred _p532,_p421;_L125:
+not.pred _p430,_p532;@_p430 bra _L115;bra.uni _L129;_L115: setp.gt.u64 _p431,_d67,32000;@_p431 bra _L130;bra.uni _L98;_L130: shr.u64 _d664,_d67,7;min.u64 _d665,_d664,4000;cvt.u32.u64 _r1001,_d665;
+nanosleep.u32 _r1001;bra.uni _L98;_L121: ld.b64 _d607,[_d43+16];setp.eq.b64 _p411,_d607,0;mov.b64 _d44,0;@_p411 bra _L122;ld.relaxed.gpu.global.u32 _r963,[_d607];and.b32 _r961,_r963,1;
+setp.ne.b32 _p412,_r961,0;@_p412 bra _L122;or.b32 _r964,_r963,1;atom.acquire.gpu.global.cas.b32 _r962,[_d607],_r963,_r964;setp.ne.b32 _p413,_r962,_r963;@_p413 bra _L122;ld.b64 _d609,[_d607+24];
+add.s64 _d608,_d609,384;st.relaxed.sys.global.u32 [_d608],_r964;mov.b64 _d44,_d607;bra.uni _L122;_L102: ld.b32 _r728,[_d789+168];and.b32 _r116,_r728,1;setp.eq.b32 _p311,_r116,0;@_p311 bra _L131;
+bra.uni _L132;_L131: ld.b64 _d48,[_d789+176];add.s64 _d479,_d48,60;ld.acquire.sys.global.u32 _r732,[_d479];prmt.b32 _r117,_r732,0,0x123U;and.b32 _r733,_r117,240;setp.ne.b32 _p314,_r733,208;
+@_p314 bra _L133;add.s64 _d484,_d48,52;ld.relaxed.sys.global.u32 _r735,[_d484];ld.b64 _d49,[_d789+248];setp.eq.b64 _p316,_d49,0;@_p316 bra _L134;ld.acquire.sys.global.u32 _r737,[_d49];
+setp.ne.b32 _p317,_r737,0;mov.b64 _d808,34359738368;@_p317 bra _L135;_L134: shr.u32 _r736,_r735,24;cvt.u16.u32 _s3,_r736;add.s16 _s15,_s3,-18;setp.lt.u16 _p318,_s15,2;@_p318 bra _L136;
 mov.b64 _d808,34359738368;setp.eq.b16 _p319,_s3,240;@_p319 bra _L135;setp.ne.b16 _p320,_s3,21;@_p320 bra _L137;bra.uni _L135;_L137: mov.b64 _d808,30064771072;bra.uni _L135;_L132:
-ld.relaxed.gpu.global.u32 _r726,[_d786];setp.eq.b32 _p312,_r726,0;@_p312 bra _L138;bra.uni _L139;_L138: mov.b32 _r728,1;atom.relaxed.gpu.global.or.b32 _r727,[_d786],_r728;setp.eq.b32 _p313,_r727,0;
-@_p313 bra _L131;bra.uni _L139;_L133: add.s32 _r731,_r117,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s12},_r731; }cvt.u16.u64 _s13,_d477;setp.eq.b16 _p315,_s12,_s13;@_p315 bra _L140;sub.s16 _s14,_s12,_s13;
-cvt.u64.u16 _d480,_s14;add.s64 _d481,_d477,_d480;and.b64 _d483,_d481,4294967295;atom.release.gpu.global.cas.b64 _d482,[_d785],_d477,_d483;bra.uni _L140;_L106: add.s32 _r1202,_r721,-1;
-shl.b32 _r1198,_r112,8;mov.b32 _r738,0;mov.b64 _d810,0;mov.b32 _r1199,_r738;_L141: .pragma "nounroll";add.s32 _r748,_r112,_r1199;add.s32 _r1199,_r1199,1;and.b32 _r749,_r748,_r1201;
-mul.wide.u32 _d492,_r749,64;add.s64 _d489,_d52,_d492;ld.b64 _d493,[_d789+232];add.s64 _d494,_d493,_d810;ld.b64 _d495,[_d494];ld.b64 _d496,[_d494+8];ld.v2.b32 {_r750,_r751},[_d494+16];
-ld.b32 _r752,[_d494+24];setp.eq.b32 _p327,_r752,0;cvt.u32.u64 _r753,_d496;{ .reg .b32 tmp; mov.b64 {tmp,_r754},_d496; }prmt.b32 _r745,_r751,0,0x123U;prmt.b32 _r746,_r754,0,0x123U;
-prmt.b32 _r747,_r753,0,0x123U;and.b32 _r755,_r1198,16776960;selp.b32 _r756,16,8,_p327;or.b32 _r757,_r756,_r755;cvt.u32.u64 _r758,_d495;{ .reg .b32 tmp; mov.b64 {tmp,_r759},_d495; }
-or.b32 _r760,_r1133,3;prmt.b32 _r739,_r757,0,0x123U;prmt.b32 _r1200,_r760,0,0x123U;selp.b32 _r740,0,-2147483648,_p327;st.global.v4.u32 [_d489],{_r739,_r1200,_r740,_r738};add.s64 _d490,_d489,16;
-prmt.b32 _r741,_r759,0,0x123U;prmt.b32 _r742,_r758,0,0x123U;prmt.b32 _r743,_r750,0,0x123U;st.global.v4.u32 [_d490],{_r741,_r742,_r743,_r738};add.s64 _d491,_d489,32;mov.b32 _r744,134217728;
-st.global.v4.u32 [_d491],{_r744,_r745,_r746,_r747};add.s32 _r1198,_r1198,256;add.s64 _d810,_d810,32;setp.ne.b32 _p328,_r1202,_r1199;@_p328 bra _L141;_L107: add.s32 _r771,_r1202,_r112;
-add.s32 _r772,_r1202,1;setp.eq.b32 _p329,_r772,_r721;selp.b32 _r773,134217728,0,_p329;and.b32 _r774,_r771,_r1201;mul.wide.u32 _d500,_r774,64;add.s64 _d497,_d52,_d500;ld.b64 _d501,[_d789+232];
-mul.wide.u32 _d502,_r1202,32;add.s64 _d503,_d501,_d502;ld.b64 _d504,[_d503];ld.b64 _d505,[_d503+8];ld.v2.b32 {_r775,_r776},[_d503+16];ld.b32 _r777,[_d503+24];setp.eq.b32 _p330,_r777,0;
-cvt.u32.u64 _r778,_d505;{ .reg .b32 tmp; mov.b64 {tmp,_r779},_d505; }prmt.b32 _r768,_r776,0,0x123U;prmt.b32 _r769,_r779,0,0x123U;prmt.b32 _r770,_r778,0,0x123U;shl.b32 _r780,_r771,8;
-and.b32 _r781,_r780,16776960;selp.b32 _r782,16,8,_p330;or.b32 _r783,_r782,_r781;cvt.u32.u64 _r784,_d504;{ .reg .b32 tmp; mov.b64 {tmp,_r785},_d504; }prmt.b32 _r761,_r783,0,0x123U;
-or.b32 _r786,_r773,-2147483648;selp.b32 _r762,_r773,_r786,_p330;mov.b32 _r763,0;st.global.v4.u32 [_d497],{_r761,_r1200,_r762,_r763};add.s64 _d498,_d497,16;prmt.b32 _r764,_r785,0,0x123U;
-prmt.b32 _r765,_r784,0,0x123U;prmt.b32 _r766,_r775,0,0x123U;st.global.v4.u32 [_d498],{_r764,_r765,_r766,_r763};add.s64 _d499,_d497,32;mov.b32 _r767,134217728;
-st.global.v4.u32 [_d499],{_r767,_r768,_r769,_r770};_L104: shr.u64 _d46,_d476,32;and.b64 _d56,_d476,4294967295;setp.eq.b64 _p331,_d56,0;@_p331 bra _L142;and.b32 _r787,_r120,1;setp.ne.b32 _p332,_r787,0;
+ld.relaxed.gpu.global.u32 _r729,[_d786];setp.eq.b32 _p312,_r729,0;@_p312 bra _L138;bra.uni _L139;_L138: mov.b32 _r731,1;atom.relaxed.gpu.global.or.b32 _r730,[_d786],_r731;setp.eq.b32 _p313,_r730,0;
+@_p313 bra _L131;bra.uni _L139;_L133: add.s32 _r734,_r117,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s12},_r734; }cvt.u16.u64 _s13,_d477;setp.eq.b16 _p315,_s12,_s13;@_p315 bra _L140;sub.s16 _s14,_s12,_s13;
+cvt.u64.u16 _d480,_s14;add.s64 _d481,_d477,_d480;and.b64 _d483,_d481,4294967295;atom.release.gpu.global.cas.b64 _d482,[_d785],_d477,_d483;bra.uni _L140;_L106: add.s32 _r1205,_r724,-1;
+shl.b32 _r1201,_r112,8;mov.b32 _r741,0;mov.b64 _d810,0;mov.b32 _r1202,_r741;_L141: .pragma "nounroll";add.s32 _r751,_r112,_r1202;add.s32 _r1202,_r1202,1;and.b32 _r752,_r751,_r1204;
+mul.wide.u32 _d492,_r752,64;add.s64 _d489,_d52,_d492;ld.b64 _d493,[_d789+232];add.s64 _d494,_d493,_d810;ld.b64 _d495,[_d494];ld.b64 _d496,[_d494+8];ld.v2.b32 {_r753,_r754},[_d494+16];
+ld.b32 _r755,[_d494+24];setp.eq.b32 _p327,_r755,0;cvt.u32.u64 _r756,_d496;{ .reg .b32 tmp; mov.b64 {tmp,_r757},_d496; }prmt.b32 _r748,_r754,0,0x123U;prmt.b32 _r749,_r757,0,0x123U;
+prmt.b32 _r750,_r756,0,0x123U;and.b32 _r758,_r1201,16776960;selp.b32 _r759,16,8,_p327;or.b32 _r760,_r759,_r758;cvt.u32.u64 _r761,_d495;{ .reg .b32 tmp; mov.b64 {tmp,_r762},_d495; }
+or.b32 _r763,_r1136,3;prmt.b32 _r742,_r760,0,0x123U;prmt.b32 _r1203,_r763,0,0x123U;selp.b32 _r743,0,-2147483648,_p327;st.global.v4.u32 [_d489],{_r742,_r1203,_r743,_r741};add.s64 _d490,_d489,16;
+prmt.b32 _r744,_r762,0,0x123U;prmt.b32 _r745,_r761,0,0x123U;prmt.b32 _r746,_r753,0,0x123U;st.global.v4.u32 [_d490],{_r744,_r745,_r746,_r741};add.s64 _d491,_d489,32;mov.b32 _r747,134217728;
+st.global.v4.u32 [_d491],{_r747,_r748,_r749,_r750};add.s32 _r1201,_r1201,256;add.s64 _d810,_d810,32;setp.ne.b32 _p328,_r1205,_r1202;@_p328 bra _L141;_L107: add.s32 _r774,_r1205,_r112;
+add.s32 _r775,_r1205,1;setp.eq.b32 _p329,_r775,_r724;selp.b32 _r776,134217728,0,_p329;and.b32 _r777,_r774,_r1204;mul.wide.u32 _d500,_r777,64;add.s64 _d497,_d52,_d500;ld.b64 _d501,[_d789+232];
+mul.wide.u32 _d502,_r1205,32;add.s64 _d503,_d501,_d502;ld.b64 _d504,[_d503];ld.b64 _d505,[_d503+8];ld.v2.b32 {_r778,_r779},[_d503+16];ld.b32 _r780,[_d503+24];setp.eq.b32 _p330,_r780,0;
+cvt.u32.u64 _r781,_d505;{ .reg .b32 tmp; mov.b64 {tmp,_r782},_d505; }prmt.b32 _r771,_r779,0,0x123U;prmt.b32 _r772,_r782,0,0x123U;prmt.b32 _r773,_r781,0,0x123U;shl.b32 _r783,_r774,8;
+and.b32 _r784,_r783,16776960;selp.b32 _r785,16,8,_p330;or.b32 _r786,_r785,_r784;cvt.u32.u64 _r787,_d504;{ .reg .b32 tmp; mov.b64 {tmp,_r788},_d504; }prmt.b32 _r764,_r786,0,0x123U;
+or.b32 _r789,_r776,-2147483648;selp.b32 _r765,_r776,_r789,_p330;mov.b32 _r766,0;st.global.v4.u32 [_d497],{_r764,_r1203,_r765,_r766};add.s64 _d498,_d497,16;prmt.b32 _r767,_r788,0,0x123U;
+prmt.b32 _r768,_r787,0,0x123U;prmt.b32 _r769,_r778,0,0x123U;st.global.v4.u32 [_d498],{_r767,_r768,_r769,_r766};add.s64 _d499,_d497,32;mov.b32 _r770,134217728;
+st.global.v4.u32 [_d499],{_r770,_r771,_r772,_r773};_L104: shr.u64 _d46,_d476,32;and.b64 _d56,_d476,4294967295;setp.eq.b64 _p331,_d56,0;@_p331 bra _L142;and.b32 _r790,_r120,1;setp.ne.b32 _p332,_r790,0;
 not.pred _p333,_p332;@_p333 bra _L143;bra.uni _L144;_L143: fence.acq_rel.gpu;bra.uni _L145;_L142: and.b64 _d506,_d476,-4294967296;add.s64 _d57,_d506,_d51;or.b64 _d508,_d57,1;
 atom.relaxed.gpu.global.cas.b64 _d507,[_d789],_d57,_d508;and.b32 _r121,_r120,1;setp.eq.b32 _p334,_r121,0;@_p334 bra _L146;bra.uni _L147;_L146: fence.acq_rel.gpu;bra.uni _L148;_L144: fence.acq_rel.sys;
-bra.uni _L145;_L147: fence.acq_rel.sys;_L148: setp.ne.b64 _p335,_d507,_d57;@_p335 bra _L145;neg.s32 _r929,_r721;and.b32 _r930,_r929,31;mov.b32 _r931,-1;shr.u32 _r932,_r931,_r930;
-cvt.u64.u32 _d587,_r932;cvt.u32.u64 _r933,_d46;and.b32 _r934,_r933,31;shl.b64 _d588,_d587,_r934;shr.u64 _d593,_d588,32;add.s32 _r935,_r118,-1;and.b32 _r936,_r935,_r112;shr.u32 _r937,_r936,5;
-mul.wide.u32 _d589,_r937,8;add.s64 _d585,_d53,_d589;and.b64 _d586,_d588,4294967295;atom.relaxed.gpu.global.xor.b64 _d584,[_d585],_d586;setp.lt.u32 _p392,_r721,2;setp.eq.b64 _p393,_d593,0;
-or.pred _p394,_p392,_p393;@_p394 bra _L149;add.s32 _r938,_r112,32;and.b32 _r939,_r935,_r938;shr.u32 _r940,_r939,5;mul.wide.u32 _d590,_r940,8;add.s64 _d592,_d53,_d590;
-atom.relaxed.gpu.global.xor.b64 _d591,[_d592],_d593;_L149: { .reg .b32 tmp; mov.b64 {tmp,_r942},_d57; }and.b32 _r943,_r942,65535;prmt.b32 _r941,_r943,0,0x123U;st.relaxed.sys.global.u32 [_d54],_r941;
-setp.eq.b64 _p395,_d55,0;@_p395 bra _L150;@_p334 bra _L151;bra.uni _L152;_L151: fence.acq_rel.gpu;bra.uni _L153;_L145: neg.s32 _r788,_r721;and.b32 _r789,_r788,31;mov.b32 _r790,-1;
-shr.u32 _r791,_r790,_r789;cvt.u64.u32 _d512,_r791;cvt.u32.u64 _r792,_d46;and.b32 _r793,_r792,31;shl.b64 _d58,_d512,_r793;shr.u64 _d59,_d58,32;add.s32 _r794,_r118,-1;and.b32 _r795,_r794,_r112;
-shr.u32 _r796,_r795,5;mul.wide.u32 _d513,_r796,8;add.s64 _d510,_d53,_d513;and.b64 _d511,_d58,4294967295;atom.relaxed.gpu.global.xor.b64 _d509,[_d510],_d511;setp.lt.u32 _p336,_r721,2;
-setp.eq.b64 _p337,_d59,0;or.pred _p338,_p336,_p337;add.s32 _r797,_r112,32;and.b32 _r798,_r794,_r797;shr.u32 _r799,_r798,5;mul.wide.u32 _d514,_r799,8;add.s64 _d522,_d53,_d514;mov.b32 _r1203,0;
-@_p338 bra _L154;atom.relaxed.gpu.global.xor.b64 _d515,[_d522],_d59;{ .reg .b32 tmp; mov.b64 {tmp,_r1203},_d515; }_L154: shr.u64 _d516,_d509,32;and.b64 _d517,_d516,_d58;setp.ne.b64 _p339,_d517,0;
-@_p339 bra _L155;bra.uni _L156;_L155: shl.b64 _d518,_d517,32;not.b64 _d520,_d518;atom.relaxed.gpu.global.and.b64 _d519,[_d510],_d520;_L156: cvt.u32.u64 _r800,_d59;and.b32 _r122,_r1203,_r800;
+bra.uni _L145;_L147: fence.acq_rel.sys;_L148: setp.ne.b64 _p335,_d507,_d57;@_p335 bra _L145;neg.s32 _r932,_r724;and.b32 _r933,_r932,31;mov.b32 _r934,-1;shr.u32 _r935,_r934,_r933;
+cvt.u64.u32 _d587,_r935;cvt.u32.u64 _r936,_d46;and.b32 _r937,_r936,31;shl.b64 _d588,_d587,_r937;shr.u64 _d593,_d588,32;add.s32 _r938,_r118,-1;and.b32 _r939,_r938,_r112;shr.u32 _r940,_r939,5;
+mul.wide.u32 _d589,_r940,8;add.s64 _d585,_d53,_d589;and.b64 _d586,_d588,4294967295;atom.relaxed.gpu.global.xor.b64 _d584,[_d585],_d586;setp.lt.u32 _p392,_r724,2;setp.eq.b64 _p393,_d593,0;
+or.pred _p394,_p392,_p393;@_p394 bra _L149;add.s32 _r941,_r112,32;and.b32 _r942,_r938,_r941;shr.u32 _r943,_r942,5;mul.wide.u32 _d590,_r943,8;add.s64 _d592,_d53,_d590;
+atom.relaxed.gpu.global.xor.b64 _d591,[_d592],_d593;_L149: { .reg .b32 tmp; mov.b64 {tmp,_r945},_d57; }and.b32 _r946,_r945,65535;prmt.b32 _r944,_r946,0,0x123U;st.relaxed.sys.global.u32 [_d54],_r944;
+setp.eq.b64 _p395,_d55,0;@_p395 bra _L150;@_p334 bra _L151;bra.uni _L152;_L151: fence.acq_rel.gpu;bra.uni _L153;_L145: neg.s32 _r791,_r724;and.b32 _r792,_r791,31;mov.b32 _r793,-1;
+shr.u32 _r794,_r793,_r792;cvt.u64.u32 _d512,_r794;cvt.u32.u64 _r795,_d46;and.b32 _r796,_r795,31;shl.b64 _d58,_d512,_r796;shr.u64 _d59,_d58,32;add.s32 _r797,_r118,-1;and.b32 _r798,_r797,_r112;
+shr.u32 _r799,_r798,5;mul.wide.u32 _d513,_r799,8;add.s64 _d510,_d53,_d513;and.b64 _d511,_d58,4294967295;atom.relaxed.gpu.global.xor.b64 _d509,[_d510],_d511;setp.lt.u32 _p336,_r724,2;
+setp.eq.b64 _p337,_d59,0;or.pred _p338,_p336,_p337;add.s32 _r800,_r112,32;and.b32 _r801,_r797,_r800;shr.u32 _r802,_r801,5;mul.wide.u32 _d514,_r802,8;add.s64 _d522,_d53,_d514;mov.b32 _r1206,0;
+@_p338 bra _L154;atom.relaxed.gpu.global.xor.b64 _d515,[_d522],_d59;{ .reg .b32 tmp; mov.b64 {tmp,_r1206},_d515; }_L154: shr.u64 _d516,_d509,32;and.b64 _d517,_d516,_d58;setp.ne.b64 _p339,_d517,0;
+@_p339 bra _L155;bra.uni _L156;_L155: shl.b64 _d518,_d517,32;not.b64 _d520,_d518;atom.relaxed.gpu.global.and.b64 _d519,[_d510],_d520;_L156: cvt.u32.u64 _r803,_d59;and.b32 _r122,_r1206,_r803;
 setp.eq.b32 _p340,_r122,0;@_p340 bra _L157;cvt.u64.u32 _d524,_r122;shl.b64 _d525,_d524,32;not.b64 _d523,_d525;atom.relaxed.gpu.global.and.b64 _d521,[_d522],_d523;bra.uni _L157;_L136:
 mov.b64 _d808,38654705664;_L135: ld.relaxed.gpu.global.u64 _d809,[_d785];_L158: .pragma "nounroll";setp.gt.u64 _p321,_d809,4294967295;@_p321 bra _L140;or.b64 _d485,_d809,_d808;
-atom.release.gpu.global.cas.b64 _d50,[_d785],_d809,_d485;setp.eq.b64 _p322,_d50,_d809;mov.b64 _d809,_d50;@_p322 bra _L140;bra.uni _L158;_L140: @_p311 bra _L139;mov.b32 _r735,0;
-st.relaxed.gpu.global.u32 [_d786],_r735;_L139: and.b64 _d486,_d476,4294967288;setp.eq.b64 _p323,_d486,0;mov.b32 _r1216,26;@_p323 bra _L159;_L157: ld.b64 _d60,[_d789+136];
-ld.v2.b64 {_d61,_d62},[_d789+144];ld.v4.b32 {_r123,_r124,_r125,_r801},[_d47];mov.b64 _d527,2;atom.release.gpu.global.or.b64 _d526,[_d789],_d527;and.b64 _d528,_d526,2;setp.ne.b64 _p341,_d528,0;
-mov.b32 _r1216,26;@_p341 bra _L159;and.b64 _d529,_d526,1;setp.ne.b64 _p342,_d529,0;not.pred _p343,_p342;@_p343 bra _L160;mov.u64 _d811,%%globaltimer;ld.relaxed.gpu.global.u64 _d530,[_d789];
+atom.release.gpu.global.cas.b64 _d50,[_d785],_d809,_d485;setp.eq.b64 _p322,_d50,_d809;mov.b64 _d809,_d50;@_p322 bra _L140;bra.uni _L158;_L140: @_p311 bra _L139;mov.b32 _r738,0;
+st.relaxed.gpu.global.u32 [_d786],_r738;_L139: and.b64 _d486,_d476,4294967288;setp.eq.b64 _p323,_d486,0;mov.b32 _r1219,26;@_p323 bra _L159;_L157: ld.b64 _d60,[_d789+136];
+ld.v2.b64 {_d61,_d62},[_d789+144];ld.v4.b32 {_r123,_r124,_r125,_r804},[_d47];mov.b64 _d527,2;atom.release.gpu.global.or.b64 _d526,[_d789],_d527;and.b64 _d528,_d526,2;setp.ne.b64 _p341,_d528,0;
+mov.b32 _r1219,26;@_p341 bra _L159;and.b64 _d529,_d526,1;setp.ne.b64 _p342,_d529,0;not.pred _p343,_p342;@_p343 bra _L160;mov.u64 _d811,%%globaltimer;ld.relaxed.gpu.global.u64 _d530,[_d789];
 and.b64 _d531,_d530,1;setp.ne.b64 _p344,_d531,0;not.pred _p345,_p344;@_p345 bra _L160;bra.uni _L161;_L160: mov.b64 _d543,3;atom.acquire.gpu.global.xor.b64 _d542,[_d789],_d543;
-{ .reg .b32 tmp; mov.b64 {tmp,_r126},_d542; }cvt.u32.u64 _r804,_d542;shr.u32 _r805,_r804,3;sub.s32 _r127,_r126,_r805;shr.u64 _d544,_d542,2;and.b64 _d545,_d544,1;setp.ne.b64 _p356,_d545,0;
-setp.eq.b32 _p357,_r805,0;or.pred _p358,_p356,_p357;mov.b32 _r1209,_r127;@_p358 bra _L162;bra.uni _L163;_L162: setp.eq.b32 _p389,_r1209,_r127;@_p389 bra _L164;and.b32 _r147,_r125,1;
-setp.eq.b32 _p390,_r147,0;@_p390 bra _L165;bra.uni _L166;_L165: fence.acq_rel.gpu;bra.uni _L167;_L168: setp.lt.s32 _p388,_r1207,0;@_p388 bra _L163;bra.uni _L162;_L163: .pragma "nounroll";
-add.s32 _r129,_r123,-1;and.b32 _r806,_r1209,_r129;shr.u32 _r807,_r806,5;mul.wide.u32 _d562,_r807,8;add.s64 _d547,_d60,_d562;ld.relaxed.gpu.global.u64 _d546,[_d547];add.s32 _r808,_r1209,32;
-and.b32 _r809,_r808,_r129;shr.u32 _r810,_r809,5;mul.wide.u32 _d563,_r810,8;add.s64 _d549,_d60,_d563;ld.relaxed.gpu.global.u64 _d548,[_d549];add.s32 _r811,_r1209,64;and.b32 _r812,_r811,_r129;
-shr.u32 _r813,_r812,5;mul.wide.u32 _d564,_r813,8;add.s64 _d551,_d60,_d564;ld.relaxed.gpu.global.u64 _d550,[_d551];add.s32 _r814,_r1209,96;and.b32 _r815,_r814,_r129;shr.u32 _r816,_r815,5;
-mul.wide.u32 _d565,_r816,8;add.s64 _d553,_d60,_d565;ld.relaxed.gpu.global.u64 _d552,[_d553];add.s32 _r817,_r1209,128;and.b32 _r818,_r817,_r129;shr.u32 _r819,_r818,5;mul.wide.u32 _d566,_r819,8;
-add.s64 _d555,_d60,_d566;ld.relaxed.gpu.global.u64 _d554,[_d555];add.s32 _r820,_r1209,160;and.b32 _r821,_r820,_r129;shr.u32 _r822,_r821,5;mul.wide.u32 _d567,_r822,8;add.s64 _d557,_d60,_d567;
-ld.relaxed.gpu.global.u64 _d556,[_d557];add.s32 _r823,_r1209,192;and.b32 _r824,_r823,_r129;shr.u32 _r825,_r824,5;mul.wide.u32 _d568,_r825,8;add.s64 _d559,_d60,_d568;
-ld.relaxed.gpu.global.u64 _d558,[_d559];add.s32 _r826,_r1209,224;and.b32 _r827,_r826,_r129;shr.u32 _r828,_r827,5;mul.wide.u32 _d569,_r828,8;add.s64 _d561,_d60,_d569;
-ld.relaxed.gpu.global.u64 _d560,[_d561];cvt.u32.u64 _r829,_d546;max.u32 _r137,_r123,32;and.b32 _r830,_r1209,_r137;setp.ne.b32 _p359,_r830,0;selp.b32 _r831,-1,0,_p359;xor.b32 _r832,_r829,_r831;
-and.b32 _r833,_r1209,31;shr.u32 _r834,_r832,_r833;not.b32 _r138,_r834;setp.eq.b32 _p360,_r138,0;mov.b32 _r1205,32;@_p360 bra _L169;add.s32 _r835,_r138,-1;not.b32 _r836,_r138;and.b32 _r837,_r836,_r835;
-popc.b32 _r1205,_r837;_L169: and.b32 _r136,_r1209,-32;add.s32 _r1209,_r1205,_r1209;sub.s32 _r838,_r1209,_r136;add.s32 _r839,_r838,-32;setp.lt.s32 _p361,_r839,0;@_p361 bra _L170;
-cvt.u32.u64 _r840,_d548;and.b32 _r841,_r1209,_r137;setp.ne.b32 _p362,_r841,0;selp.b32 _r842,-1,0,_p362;xor.b32 _r843,_r840,_r842;and.b32 _r844,_r1209,31;shr.u32 _r845,_r843,_r844;not.b32 _r140,_r845;
-setp.eq.b32 _p363,_r140,0;mov.b32 _r1208,32;@_p363 bra _L171;add.s32 _r846,_r140,-1;not.b32 _r847,_r140;and.b32 _r848,_r847,_r846;popc.b32 _r1208,_r848;_L171: add.s32 _r1209,_r1208,_r1209;_L170:
-sub.s32 _r849,_r1209,_r136;add.s32 _r850,_r849,-64;setp.lt.s32 _p364,_r850,0;@_p364 bra _L172;cvt.u32.u64 _r130,_d550;and.b32 _r851,_r1209,_r137;setp.ne.b32 _p365,_r851,0;selp.b32 _r852,-1,0,_p365;
-xor.b32 _r853,_r130,_r852;and.b32 _r854,_r1209,31;shr.u32 _r855,_r853,_r854;not.b32 _r141,_r855;setp.eq.b32 _p366,_r141,0;mov.b32 _r1210,32;@_p366 bra _L173;add.s32 _r856,_r141,-1;not.b32 _r857,_r141;
-and.b32 _r858,_r857,_r856;popc.b32 _r1210,_r858;_L173: add.s32 _r1209,_r1210,_r1209;_L172: sub.s32 _r859,_r1209,_r136;add.s32 _r860,_r859,-96;setp.lt.s32 _p367,_r860,0;@_p367 bra _L174;
-cvt.u32.u64 _r131,_d552;and.b32 _r861,_r1209,_r137;setp.ne.b32 _p368,_r861,0;selp.b32 _r862,-1,0,_p368;xor.b32 _r863,_r131,_r862;and.b32 _r864,_r1209,31;shr.u32 _r865,_r863,_r864;not.b32 _r142,_r865;
-setp.eq.b32 _p369,_r142,0;mov.b32 _r1211,32;@_p369 bra _L175;add.s32 _r866,_r142,-1;not.b32 _r867,_r142;and.b32 _r868,_r867,_r866;popc.b32 _r1211,_r868;_L175: add.s32 _r1209,_r1211,_r1209;_L174:
-sub.s32 _r869,_r1209,_r136;add.s32 _r870,_r869,-128;setp.lt.s32 _p370,_r870,0;@_p370 bra _L176;cvt.u32.u64 _r132,_d554;and.b32 _r871,_r1209,_r137;setp.ne.b32 _p371,_r871,0;selp.b32 _r872,-1,0,_p371;
-xor.b32 _r873,_r132,_r872;and.b32 _r874,_r1209,31;shr.u32 _r875,_r873,_r874;not.b32 _r143,_r875;setp.eq.b32 _p372,_r143,0;mov.b32 _r1212,32;@_p372 bra _L177;add.s32 _r876,_r143,-1;not.b32 _r877,_r143;
-and.b32 _r878,_r877,_r876;popc.b32 _r1212,_r878;_L177: add.s32 _r1209,_r1212,_r1209;_L176: sub.s32 _r879,_r1209,_r136;add.s32 _r880,_r879,-160;setp.lt.s32 _p373,_r880,0;@_p373 bra _L178;
-cvt.u32.u64 _r133,_d556;and.b32 _r881,_r1209,_r137;setp.ne.b32 _p374,_r881,0;selp.b32 _r882,-1,0,_p374;xor.b32 _r883,_r133,_r882;and.b32 _r884,_r1209,31;shr.u32 _r885,_r883,_r884;not.b32 _r144,_r885;
-setp.eq.b32 _p375,_r144,0;mov.b32 _r1213,32;@_p375 bra _L179;add.s32 _r886,_r144,-1;not.b32 _r887,_r144;and.b32 _r888,_r887,_r886;popc.b32 _r1213,_r888;_L179: add.s32 _r1209,_r1213,_r1209;_L178:
-sub.s32 _r889,_r1209,_r136;add.s32 _r890,_r889,-192;setp.lt.s32 _p376,_r890,0;@_p376 bra _L180;cvt.u32.u64 _r134,_d558;and.b32 _r891,_r1209,_r137;setp.ne.b32 _p377,_r891,0;selp.b32 _r892,-1,0,_p377;
-xor.b32 _r893,_r134,_r892;and.b32 _r894,_r1209,31;shr.u32 _r895,_r893,_r894;not.b32 _r145,_r895;setp.eq.b32 _p378,_r145,0;mov.b32 _r1214,32;@_p378 bra _L181;add.s32 _r896,_r145,-1;not.b32 _r897,_r145;
-and.b32 _r898,_r897,_r896;popc.b32 _r1214,_r898;_L181: add.s32 _r1209,_r1214,_r1209;_L180: sub.s32 _r899,_r1209,_r136;add.s32 _r900,_r899,-224;setp.lt.s32 _p379,_r900,0;@_p379 bra _L182;
-cvt.u32.u64 _r135,_d560;and.b32 _r901,_r1209,_r137;setp.ne.b32 _p380,_r901,0;selp.b32 _r902,-1,0,_p380;xor.b32 _r903,_r135,_r902;and.b32 _r904,_r1209,31;shr.u32 _r905,_r903,_r904;not.b32 _r146,_r905;
-setp.eq.b32 _p381,_r146,0;mov.b32 _r1215,32;@_p381 bra _L183;add.s32 _r906,_r146,-1;not.b32 _r907,_r146;and.b32 _r908,_r907,_r906;popc.b32 _r1215,_r908;_L183: add.s32 _r1209,_r1215,_r1209;_L182:
-add.s32 _r909,_r136,256;setp.ne.b32 _p382,_r1209,_r909;sub.s32 _r1207,_r1209,_r126;setp.lt.s32 _p383,_r1207,0;and.pred _p384,_p382,_p383;@_p384 bra _L184;bra.uni _L168;_L184: and.b32 _r910,_r1209,31;
-or.b32 _r911,_r910,32;mov.b64 _d573,1;shl.b64 _d572,_d573,_r911;and.b32 _r912,_r1209,_r129;shr.u32 _r913,_r912,5;mul.wide.u32 _d574,_r913,8;add.s64 _d571,_d60,_d574;
-atom.relaxed.gpu.global.or.b64 _d570,[_d571],_d572;and.b32 _r914,_r1209,_r137;setp.ne.b32 _p385,_r914,0;cvt.u32.u64 _r915,_d570;selp.b32 _r916,-1,0,_p385;xor.b32 _r917,_r915,_r916;
-shr.u32 _r918,_r917,_r910;not.b32 _r139,_r918;setp.eq.b32 _p386,_r139,0;mov.b32 _r1206,32;@_p386 bra _L185;add.s32 _r919,_r139,-1;not.b32 _r920,_r139;and.b32 _r921,_r920,_r919;popc.b32 _r1206,_r921;
-_L185: setp.eq.b32 _p387,_r1206,0;@_p387 bra _L162;add.s32 _r1209,_r1206,_r1209;sub.s32 _r1207,_r1209,_r126;bra.uni _L168;_L161: mov.b32 _r1204,0;bra.uni _L186;_L187:
+{ .reg .b32 tmp; mov.b64 {tmp,_r126},_d542; }cvt.u32.u64 _r807,_d542;shr.u32 _r808,_r807,3;sub.s32 _r127,_r126,_r808;shr.u64 _d544,_d542,2;and.b64 _d545,_d544,1;setp.ne.b64 _p356,_d545,0;
+setp.eq.b32 _p357,_r808,0;or.pred _p358,_p356,_p357;mov.b32 _r1212,_r127;@_p358 bra _L162;bra.uni _L163;_L162: setp.eq.b32 _p389,_r1212,_r127;@_p389 bra _L164;and.b32 _r147,_r125,1;
+setp.eq.b32 _p390,_r147,0;@_p390 bra _L165;bra.uni _L166;_L165: fence.acq_rel.gpu;bra.uni _L167;_L168: setp.lt.s32 _p388,_r1210,0;@_p388 bra _L163;bra.uni _L162;_L163: .pragma "nounroll";
+add.s32 _r129,_r123,-1;and.b32 _r809,_r1212,_r129;shr.u32 _r810,_r809,5;mul.wide.u32 _d562,_r810,8;add.s64 _d547,_d60,_d562;ld.relaxed.gpu.global.u64 _d546,[_d547];add.s32 _r811,_r1212,32;
+and.b32 _r812,_r811,_r129;shr.u32 _r813,_r812,5;mul.wide.u32 _d563,_r813,8;add.s64 _d549,_d60,_d563;ld.relaxed.gpu.global.u64 _d548,[_d549];add.s32 _r814,_r1212,64;and.b32 _r815,_r814,_r129;
+shr.u32 _r816,_r815,5;mul.wide.u32 _d564,_r816,8;add.s64 _d551,_d60,_d564;ld.relaxed.gpu.global.u64 _d550,[_d551];add.s32 _r817,_r1212,96;and.b32 _r818,_r817,_r129;shr.u32 _r819,_r818,5;
+mul.wide.u32 _d565,_r819,8;add.s64 _d553,_d60,_d565;ld.relaxed.gpu.global.u64 _d552,[_d553];add.s32 _r820,_r1212,128;and.b32 _r821,_r820,_r129;shr.u32 _r822,_r821,5;mul.wide.u32 _d566,_r822,8;
+add.s64 _d555,_d60,_d566;ld.relaxed.gpu.global.u64 _d554,[_d555];add.s32 _r823,_r1212,160;and.b32 _r824,_r823,_r129;shr.u32 _r825,_r824,5;mul.wide.u32 _d567,_r825,8;add.s64 _d557,_d60,_d567;
+ld.relaxed.gpu.global.u64 _d556,[_d557];add.s32 _r826,_r1212,192;and.b32 _r827,_r826,_r129;shr.u32 _r828,_r827,5;mul.wide.u32 _d568,_r828,8;add.s64 _d559,_d60,_d568;
+ld.relaxed.gpu.global.u64 _d558,[_d559];add.s32 _r829,_r1212,224;and.b32 _r830,_r829,_r129;shr.u32 _r831,_r830,5;mul.wide.u32 _d569,_r831,8;add.s64 _d561,_d60,_d569;
+ld.relaxed.gpu.global.u64 _d560,[_d561];cvt.u32.u64 _r832,_d546;max.u32 _r137,_r123,32;and.b32 _r833,_r1212,_r137;setp.ne.b32 _p359,_r833,0;selp.b32 _r834,-1,0,_p359;xor.b32 _r835,_r832,_r834;
+and.b32 _r836,_r1212,31;shr.u32 _r837,_r835,_r836;not.b32 _r138,_r837;setp.eq.b32 _p360,_r138,0;mov.b32 _r1208,32;@_p360 bra _L169;add.s32 _r838,_r138,-1;not.b32 _r839,_r138;and.b32 _r840,_r839,_r838;
+popc.b32 _r1208,_r840;_L169: and.b32 _r136,_r1212,-32;add.s32 _r1212,_r1208,_r1212;sub.s32 _r841,_r1212,_r136;add.s32 _r842,_r841,-32;setp.lt.s32 _p361,_r842,0;@_p361 bra _L170;
+cvt.u32.u64 _r843,_d548;and.b32 _r844,_r1212,_r137;setp.ne.b32 _p362,_r844,0;selp.b32 _r845,-1,0,_p362;xor.b32 _r846,_r843,_r845;and.b32 _r847,_r1212,31;shr.u32 _r848,_r846,_r847;not.b32 _r140,_r848;
+setp.eq.b32 _p363,_r140,0;mov.b32 _r1211,32;@_p363 bra _L171;add.s32 _r849,_r140,-1;not.b32 _r850,_r140;and.b32 _r851,_r850,_r849;popc.b32 _r1211,_r851;_L171: add.s32 _r1212,_r1211,_r1212;_L170:
+sub.s32 _r852,_r1212,_r136;add.s32 _r853,_r852,-64;setp.lt.s32 _p364,_r853,0;@_p364 bra _L172;cvt.u32.u64 _r130,_d550;and.b32 _r854,_r1212,_r137;setp.ne.b32 _p365,_r854,0;selp.b32 _r855,-1,0,_p365;
+xor.b32 _r856,_r130,_r855;and.b32 _r857,_r1212,31;shr.u32 _r858,_r856,_r857;not.b32 _r141,_r858;setp.eq.b32 _p366,_r141,0;mov.b32 _r1213,32;@_p366 bra _L173;add.s32 _r859,_r141,-1;not.b32 _r860,_r141;
+and.b32 _r861,_r860,_r859;popc.b32 _r1213,_r861;_L173: add.s32 _r1212,_r1213,_r1212;_L172: sub.s32 _r862,_r1212,_r136;add.s32 _r863,_r862,-96;setp.lt.s32 _p367,_r863,0;@_p367 bra _L174;
+cvt.u32.u64 _r131,_d552;and.b32 _r864,_r1212,_r137;setp.ne.b32 _p368,_r864,0;selp.b32 _r865,-1,0,_p368;xor.b32 _r866,_r131,_r865;and.b32 _r867,_r1212,31;shr.u32 _r868,_r866,_r867;not.b32 _r142,_r868;
+setp.eq.b32 _p369,_r142,0;mov.b32 _r1214,32;@_p369 bra _L175;add.s32 _r869,_r142,-1;not.b32 _r870,_r142;and.b32 _r871,_r870,_r869;popc.b32 _r1214,_r871;_L175: add.s32 _r1212,_r1214,_r1212;_L174:
+sub.s32 _r872,_r1212,_r136;add.s32 _r873,_r872,-128;setp.lt.s32 _p370,_r873,0;@_p370 bra _L176;cvt.u32.u64 _r132,_d554;and.b32 _r874,_r1212,_r137;setp.ne.b32 _p371,_r874,0;selp.b32 _r875,-1,0,_p371;
+xor.b32 _r876,_r132,_r875;and.b32 _r877,_r1212,31;shr.u32 _r878,_r876,_r877;not.b32 _r143,_r878;setp.eq.b32 _p372,_r143,0;mov.b32 _r1215,32;@_p372 bra _L177;add.s32 _r879,_r143,-1;not.b32 _r880,_r143;
+and.b32 _r881,_r880,_r879;popc.b32 _r1215,_r881;_L177: add.s32 _r1212,_r1215,_r1212;_L176: sub.s32 _r882,_r1212,_r136;add.s32 _r883,_r882,-160;setp.lt.s32 _p373,_r883,0;@_p373 bra _L178;
+cvt.u32.u64 _r133,_d556;and.b32 _r884,_r1212,_r137;setp.ne.b32 _p374,_r884,0;selp.b32 _r885,-1,0,_p374;xor.b32 _r886,_r133,_r885;and.b32 _r887,_r1212,31;shr.u32 _r888,_r886,_r887;not.b32 _r144,_r888;
+setp.eq.b32 _p375,_r144,0;mov.b32 _r1216,32;@_p375 bra _L179;add.s32 _r889,_r144,-1;not.b32 _r890,_r144;and.b32 _r891,_r890,_r889;popc.b32 _r1216,_r891;_L179: add.s32 _r1212,_r1216,_r1212;_L178:
+sub.s32 _r892,_r1212,_r136;add.s32 _r893,_r892,-192;setp.lt.s32 _p376,_r893,0;@_p376 bra _L180;cvt.u32.u64 _r134,_d558;and.b32 _r894,_r1212,_r137;setp.ne.b32 _p377,_r894,0;selp.b32 _r895,-1,0,_p377;
+xor.b32 _r896,_r134,_r895;and.b32 _r897,_r1212,31;shr.u32 _r898,_r896,_r897;not.b32 _r145,_r898;setp.eq.b32 _p378,_r145,0;mov.b32 _r1217,32;@_p378 bra _L181;add.s32 _r899,_r145,-1;not.b32 _r900,_r145;
+and.b32 _r901,_r900,_r899;popc.b32 _r1217,_r901;_L181: add.s32 _r1212,_r1217,_r1212;_L180: sub.s32 _r902,_r1212,_r136;add.s32 _r903,_r902,-224;setp.lt.s32 _p379,_r903,0;@_p379 bra _L182;
+cvt.u32.u64 _r135,_d560;and.b32 _r904,_r1212,_r137;setp.ne.b32 _p380,_r904,0;selp.b32 _r905,-1,0,_p380;xor.b32 _r906,_r135,_r905;and.b32 _r907,_r1212,31;shr.u32 _r908,_r906,_r907;not.b32 _r146,_r908;
+setp.eq.b32 _p381,_r146,0;mov.b32 _r1218,32;@_p381 bra _L183;add.s32 _r909,_r146,-1;not.b32 _r910,_r146;and.b32 _r911,_r910,_r909;popc.b32 _r1218,_r911;_L183: add.s32 _r1212,_r1218,_r1212;_L182:
+add.s32 _r912,_r136,256;setp.ne.b32 _p382,_r1212,_r912;sub.s32 _r1210,_r1212,_r126;setp.lt.s32 _p383,_r1210,0;and.pred _p384,_p382,_p383;@_p384 bra _L184;bra.uni _L168;_L184: and.b32 _r913,_r1212,31;
+or.b32 _r914,_r913,32;mov.b64 _d573,1;shl.b64 _d572,_d573,_r914;and.b32 _r915,_r1212,_r129;shr.u32 _r916,_r915,5;mul.wide.u32 _d574,_r916,8;add.s64 _d571,_d60,_d574;
+atom.relaxed.gpu.global.or.b64 _d570,[_d571],_d572;and.b32 _r917,_r1212,_r137;setp.ne.b32 _p385,_r917,0;cvt.u32.u64 _r918,_d570;selp.b32 _r919,-1,0,_p385;xor.b32 _r920,_r918,_r919;
+shr.u32 _r921,_r920,_r913;not.b32 _r139,_r921;setp.eq.b32 _p386,_r139,0;mov.b32 _r1209,32;@_p386 bra _L185;add.s32 _r922,_r139,-1;not.b32 _r923,_r139;and.b32 _r924,_r923,_r922;popc.b32 _r1209,_r924;
+_L185: setp.eq.b32 _p387,_r1209,0;@_p387 bra _L162;add.s32 _r1212,_r1209,_r1212;sub.s32 _r1210,_r1212,_r126;bra.uni _L168;_L161: mov.b32 _r1207,0;bra.uni _L186;_L187:
 ld.relaxed.gpu.global.u64 _d537,[_d789];and.b64 _d538,_d537,1;setp.ne.b64 _p349,_d538,0;not.pred _p350,_p349;@_p350 bra _L160;_L186: .pragma "nounroll";mov.u64 _d63,%%globaltimer;
-sub.s64 _d64,_d63,_d811;ld.b64 _d532,[_d789+192];ld.b64 _d533,[_d532];shr.u64 _d534,_d533,3;setp.le.u64 _p346,_d64,_d534;@_p346 bra _L188;add.s32 _r1204,_r1204,1;setp.eq.b32 _p347,_r1204,8;
-mov.b64 _d811,_d63;@_p347 bra _L189;_L188: setp.gt.u64 _p348,_d64,32000;@_p348 bra _L190;bra.uni _L187;_L190: shr.u64 _d535,_d64,7;min.u64 _d536,_d535,4000;cvt.u32.u64 _r802,_d536;nanosleep.u32 _r802;
-bra.uni _L187;_L166: fence.acq_rel.sys;_L167: and.b32 _r923,_r1209,65535;prmt.b32 _r922,_r923,0,0x123U;st.relaxed.sys.global.u32 [_d61],_r922;setp.eq.b64 _p391,_d62,0;@_p391 bra _L164;
-@_p390 bra _L191;bra.uni _L192;_L191: fence.acq_rel.gpu;bra.uni _L193;_L192: fence.acq_rel.sys;_L193: shr.u32 _r924,_r922,8;prmt.b32 _r925,_r124,0,0x123U;shr.u32 _r926,_r925,8;cvt.u64.u32 _d576,_r926;
-shl.b64 _d577,_d576,32;cvt.u64.u32 _d578,_r924;or.b64 _d575,_d577,_d578;st.mmio.relaxed.sys.global.u64 [_d62],_d575;_L164: sub.s32 _r928,_r1209,_r127;mul.wide.u32 _d581,_r928,8;not.b64 _d582,_d581;
-mov.u32 _r927,%%lanemask_lt; shr.u32 _r927,_r927,31;cvt.u64.u32 _d583,_r927;or.b64 _d580,_d583,_d582;atom.release.gpu.global.add.u64 _d579,[_d789],_d580;bra.uni _L159;_L189:
+sub.s64 _d64,_d63,_d811;ld.b64 _d532,[_d789+192];ld.b64 _d533,[_d532];shr.u64 _d534,_d533,3;setp.le.u64 _p346,_d64,_d534;@_p346 bra _L188;add.s32 _r1207,_r1207,1;setp.eq.b32 _p347,_r1207,8;
+mov.b64 _d811,_d63;@_p347 bra _L189;_L188: setp.gt.u64 _p348,_d64,32000;@_p348 bra _L190;bra.uni _L187;_L190: shr.u64 _d535,_d64,7;min.u64 _d536,_d535,4000;cvt.u32.u64 _r805,_d536;nanosleep.u32 _r805;
+bra.uni _L187;_L166: fence.acq_rel.sys;_L167: and.b32 _r926,_r1212,65535;prmt.b32 _r925,_r926,0,0x123U;st.relaxed.sys.global.u32 [_d61],_r925;setp.eq.b64 _p391,_d62,0;@_p391 bra _L164;
+@_p390 bra _L191;bra.uni _L192;_L191: fence.acq_rel.gpu;bra.uni _L193;_L192: fence.acq_rel.sys;_L193: shr.u32 _r927,_r925,8;prmt.b32 _r928,_r124,0,0x123U;shr.u32 _r929,_r928,8;cvt.u64.u32 _d576,_r929;
+shl.b64 _d577,_d576,32;cvt.u64.u32 _d578,_r927;or.b64 _d575,_d577,_d578;st.mmio.relaxed.sys.global.u64 [_d62],_d575;_L164: sub.s32 _r931,_r1212,_r127;mul.wide.u32 _d581,_r931,8;not.b64 _d582,_d581;
+mov.u32 _r930,%%lanemask_lt; shr.u32 _r930,_r930,31;cvt.u64.u32 _d583,_r930;or.b64 _d580,_d583,_d582;atom.release.gpu.global.add.u64 _d579,[_d789],_d580;bra.uni _L159;_L189:
 ld.relaxed.gpu.global.u64 _d812,[_d785];_L194: .pragma "nounroll";shr.u64 _d65,_d812,32;setp.ne.b64 _p351,_d65,0;@_p351 bra _L195;or.b64 _d539,_d812,25769803776;
-atom.release.gpu.global.cas.b64 _d66,[_d785],_d812,_d539;setp.eq.b64 _p355,_d66,_d812;mov.b32 _r1216,6;mov.b64 _d812,_d66;@_p355 bra _L196;bra.uni _L194;_L152: fence.acq_rel.sys;_L153:
-shr.u32 _r944,_r941,8;prmt.b32 _r945,_r119,0,0x123U;shr.u32 _r946,_r945,8;cvt.u64.u32 _d595,_r946;shl.b64 _d596,_d595,32;cvt.u64.u32 _d597,_r944;or.b64 _d594,_d596,_d597;
-st.mmio.relaxed.sys.global.u64 [_d55],_d594;_L150: shl.b64 _d600,_d45,3;not.b64 _d601,_d600;mov.u32 _r947,%%lanemask_lt; shr.u32 _r947,_r947,31;cvt.u64.u32 _d602,_r947;or.b64 _d599,_d602,_d601;
-atom.release.gpu.global.add.u64 _d598,[_d789],_d599;mov.b32 _r1216,26;bra.uni _L159;_L195: cvt.u32.u64 _r803,_d65;setp.gt.u64 _p352,_d812,111669149695;selp.b32 _r128,24,_r803,_p352;mov.b32 _r1216,7;
-setp.eq.b32 _p353,_r128,6;@_p353 bra _L196;setp.eq.b32 _p354,_r128,10;@_p354 bra _L196;mov.b32 _r1216,_r128;_L196: mov.b64 _d541,4;atom.relaxed.gpu.global.or.b64 _d540,[_d789],_d541;_L159:
-selp.b32 _r948,0,26,_p310;setp.eq.b32 _p396,_r1216,26;selp.b32 _r1218,_r948,_r1216,_p396;bra.uni _L103;_L112: cvt.u64.u32 _d807,_r1218;bra.uni _L114;_L129: or.b64 _d807,_d815,-9223372036854775808;
-_L114: setp.eq.b64 _p432,_d44,0;@_p432 bra _L97;mov.u64 _d666,%%globaltimer;shr.u64 _d669,_d666,18;cvt.u32.u64 _r999,_d669;add.s64 _d667,_d44,44;st.relaxed.gpu.global.u32 [_d667],_r999;
-ld.relaxed.gpu.global.u32 _r1000,[_d44];add.s32 _r1001,_r1000,1;ld.b64 _d670,[_d44+24];add.s64 _d668,_d670,384;st.relaxed.sys.global.u32 [_d668],_r1001;st.release.gpu.global.u32 [_d44],_r1001;_L97:
-setp.ne.b64 _p433,_d807,0;selp.b32 _r1003,1,0,_p433;{ .reg .pred vote,part; setp.ne.u32 vote,_r1003,0; setp.ne.u32 part,_r1146,0;
-@part barrier.red.popc.u32 _r1002,_r1147,_r1146,vote; @!part barrier.red.popc.u32 _r1002,0,vote; }setp.eq.b32 _p434,_r1002,0;mov.b32 _r1197,0;@_p434 bra _L197;@_p508 bra _L198;
-st.shared.u64 [_r1145],_d807;_L198: mov.b32 _r1005,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1005,0; setp.ne.u32 part,_r1146,0;
-@part barrier.red.popc.u32 _r1004,_r1147,_r1146,vote; @!part barrier.red.popc.u32 _r1004,0,vote; }ld.shared.u64 _d671,[_r1145];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1005,0; setp.ne.u32 part,_r1146,0;@part barrier.red.popc.u32 _r1006,_r1147,_r1146,vote; @!part barrier.red.popc.u32 _r1006,0,vote; }
-setp.gt.u64 _p435,_d671,4611686018427387903;cvt.u32.u64 _r1132,_d671;@_p435 bra _L199;bra.uni _L200;_L199: and.b64 _d674,_d671,4611686018427387904;setp.eq.b64 _p436,_d674,0;add.s64 _d675,_d43,16;
-selp.b64 _d676,_d783,_d675,_p436;ld.b64 _d739,[_d676];add.s64 _d673,_d739,8;ld.relaxed.gpu.global.u64 _d672,[_d673];max.u32 _r149,_r1134,1;shr.u32 _r1007,_r1132,16;shr.u64 _d677,_d672,16;
-cvt.u32.u64 _r150,_d677;sub.s32 _r1008,_r1007,_r150;and.b32 _r151,_r1008,65535;min.u32 _r1009,_r149,_r151;setp.le.u32 _p437,_r1009,_r1136;@_p437 bra _L201;mov.b32 _r1219,_r1136;bra.uni _L202;_L203:
-add.s32 _r1219,_r1219,_r149;setp.lt.u32 _p452,_r1219,_r151;@_p452 bra _L202;bra.uni _L201;_L202: .pragma "nounroll";ld.b32 _r1018,[_d739+4];and.b32 _r1019,_r150,65535;add.s32 _r1020,_r1219,_r1019;
-add.s32 _r1021,_r1018,2147483647;and.b32 _r1022,_r1021,_r1020;add.s32 _r1023,_r1022,_r1018;ld.b64 _d680,[_d739+32];mul.wide.u32 _d681,_r1023,32;add.s64 _d678,_d680,_d681;
-ld.global.v4.u32 {_r1010,_r1011,_r1012,_r1013},[_d678];add.s64 _d679,_d678,16;ld.global.v4.u32 {_r1014,_r1015,_r1016,_r1017},[_d679];cvt.u64.u32 _d682,_r1011;shl.b64 _d71,_d682,32;
-cvt.u64.u32 _d72,_r1010;or.b64 _d73,_d71,_d72;cvt.u64.u32 _d683,_r1013;shl.b64 _d74,_d683,32;cvt.u64.u32 _d75,_r1012;or.b64 _d76,_d74,_d75;neg.s32 _r1024,_r1010;and.b32 _r1025,_r1024,15;
-min.u32 _r152,_r1014,_r1025;sub.s32 _r153,_r1014,_r152;and.b32 _r154,_r153,-16;or.b32 _r1026,_r1010,_r1012;or.b32 _r155,_r1026,_r1014;and.b32 _r1027,_r155,7;setp.eq.b32 _p438,_r1027,0;
-@_p438 bra _L204;and.b32 _r1028,_r155,3;setp.eq.b32 _p439,_r1028,0;@_p439 bra _L205;sub.s32 _r156,_r1014,_r154;setp.ge.u32 _p440,_r1135,_r156;mov.b32 _r1221,_r1135;@_p440 bra _L206;_L207:
-.pragma "nounroll";setp.lt.u32 _p441,_r1221,_r152;selp.b32 _r1030,0,_r154,_p441;add.s32 _r1031,_r1030,_r1221;cvt.u64.u32 _d686,_r1031;add.s64 _d685,_d73,_d686;add.s64 _d684,_d76,_d686;
-ld.global.u8 _r1029,[_d684];st.global.u8 [_d685],_r1029;add.s32 _r1221,_r1221,_r5;setp.lt.u32 _p442,_r1221,_r156;@_p442 bra _L207;bra.uni _L206;_L204: shl.b32 _r1036,_r1135,3;
-sub.s32 _r157,_r1014,_r154;setp.ge.u32 _p446,_r1036,_r157;@_p446 bra _L206;mov.b32 _r1220,_r8;_L208: .pragma "nounroll";setp.lt.u32 _p447,_r1220,_r152;selp.b32 _r1037,0,_r154,_p447;
-add.s32 _r1038,_r1037,_r1220;cvt.u64.u32 _d693,_r1038;add.s64 _d692,_d73,_d693;add.s64 _d691,_d76,_d693;ld.global.u64 _d690,[_d691];st.global.u64 [_d692],_d690;add.s32 _r1220,_r1220,_r9;
-setp.lt.u32 _p448,_r1220,_r157;@_p448 bra _L208;bra.uni _L206;_L205: shl.b32 _r1032,_r1135,2;sub.s32 _r158,_r1014,_r154;setp.ge.u32 _p443,_r1032,_r158;@_p443 bra _L206;mov.b32 _r1222,_r6;_L209:
-.pragma "nounroll";setp.lt.u32 _p444,_r1222,_r152;selp.b32 _r1034,0,_r154,_p444;add.s32 _r1035,_r1034,_r1222;cvt.u64.u32 _d689,_r1035;add.s64 _d688,_d73,_d689;add.s64 _d687,_d76,_d689;
-ld.global.u32 _r1033,[_d687];st.global.u32 [_d688],_r1033;add.s32 _r1222,_r1222,_r7;setp.lt.u32 _p445,_r1222,_r158;@_p445 bra _L209;_L206: shl.b32 _r1039,_r1135,4;sub.s32 _r159,_r153,_r1039;
-setp.lt.s32 _p449,_r159,16;@_p449 bra _L203;and.b32 _r1223,_r159,2147483632;add.s64 _d694,_d71,_d72;add.s32 _r1040,_r10,_r152;cvt.u64.u32 _d695,_r1040;add.s64 _d817,_d694,_d695;
-add.s64 _d696,_d74,_d75;add.s64 _d816,_d696,_d695;bra.uni _L210;_L211: add.s64 _d817,_d817,_d4;add.s64 _d816,_d816,_d4;sub.s32 _r1223,_r1223,_r11;setp.gt.s32 _p451,_r1223,0;@_p451 bra _L210;
-bra.uni _L203;_L210: .pragma "nounroll";ld.global.v4.u32 {_r1041,_r1042,_r1043,_r1044},[_d816];setp.gt.s32 _p450,_r1223,_r1138;mov.b32 _r1224,0;mov.b32 _r1225,_r1224;mov.b32 _r1226,_r1224;
-mov.b32 _r1227,_r1224;@_p450 bra _L212;bra.uni _L213;_L212: add.s64 _d697,_d5,_d816;ld.global.v4.u32 {_r1227,_r1226,_r1225,_r1224},[_d697];_L213: st.global.v4.u32 [_d817],{_r1041,_r1042,_r1043,_r1044};
-@_p450 bra _L214;bra.uni _L211;_L214: add.s64 _d698,_d5,_d817;st.global.v4.u32 [_d698],{_r1227,_r1226,_r1225,_r1224};bra.uni _L211;_L201: and.b64 _d70,_d671,4611686018427387903;mov.b32 _r1228,_r1144;
-bra.uni _L215;_L216: st.global.u64 [_d78],_d77;_L217: add.s32 _r1228,_r1228,_r1148;setp.lt.u32 _p460,_r1228,_r161;@_p460 bra _L215;bra.uni _L218;_L215: .pragma "nounroll";cvt.u32.u64 _r160,_d672;
-sub.s32 _r1045,_r1132,_r160;and.b32 _r161,_r1045,65535;setp.ge.u32 _p453,_r1228,_r161;mov.b32 _r1229,0;mov.b64 _d77,0;mov.b64 _d78,_d77;@_p453 bra _L219;and.b32 _r1053,_r160,65535;
-add.s32 _r1054,_r1228,_r1053;ld.b32 _r1055,[_d739+4];add.s32 _r1056,_r1055,-1;and.b32 _r1057,_r1056,_r1054;ld.b64 _d701,[_d739+32];mul.wide.u32 _d702,_r1057,32;add.s64 _d699,_d701,_d702;
-ld.global.v4.u32 {_r1046,_r1047,_r1048,_r1049},[_d699];add.s64 _d700,_d699,16;ld.global.v4.u32 {_r1229,_r1050,_r1051,_r1052},[_d700];cvt.u64.u32 _d703,_r1047;shl.b64 _d704,_d703,32;
-cvt.u64.u32 _d705,_r1046;or.b64 _d78,_d704,_d705;cvt.u64.u32 _d706,_r1049;shl.b64 _d707,_d706,32;cvt.u64.u32 _d708,_r1048;or.b64 _d77,_d707,_d708;_L219: setp.eq.b32 _p454,_r1229,4;@_p454 bra _L220;
-setp.ne.b32 _p455,_r1229,8;@_p455 bra _L221;and.b64 _d710,_d78,7;setp.ne.b64 _p457,_d710,0;@_p457 bra _L221;bra.uni _L216;_L220: and.b64 _d709,_d78,3;setp.eq.b64 _p456,_d709,0;@_p456 bra _L222;_L221:
-setp.eq.b32 _p458,_r1229,0;@_p458 bra _L217;cvt.u64.u32 _d818,_r1229;_L223: .pragma "nounroll";cvt.u32.u64 _r1059,_d77;st.global.u8 [_d78],_r1059;add.s64 _d78,_d78,1;shr.u64 _d77,_d77,8;
-add.s64 _d818,_d818,-1;setp.ne.b64 _p459,_d818,0;@_p459 bra _L223;bra.uni _L217;_L222: cvt.u32.u64 _r1058,_d77;st.global.u32 [_d78],_r1058;bra.uni _L217;_L218:
-{ .reg .b32 tmp; mov.b64 {tmp,_r1060},_d671; }{ .reg .b32 tmp; mov.b64 {tmp,_r1061},_d672; }sub.s32 _r1062,_r1060,_r1061;and.b32 _r163,_r1062,65535;setp.eq.b32 _p461,_r163,0;@_p461 bra _L224;
-selp.b32 _r162,1,32,_p510;shr.u64 _d79,_d672,32;cvt.u32.u64 _r1063,_d79;and.b32 _r1064,_r1063,65535;add.s32 _r164,_r1144,_r1064;mov.b64 _d822,0;mov.b32 _r165,0;mov.b64 _d821,_d822;mov.b64 _d820,_d822;
-mov.b64 _d819,_d822;bra.uni _L225;_L226: add.s32 _r165,_r165,1;setp.eq.b32 _p476,_r163,_r165;@_p476 bra _L224;_L225: .pragma "nounroll";add.s32 _r1065,_r162,-1;and.b32 _r166,_r165,_r1065;
-setp.eq.b32 _p462,_r166,0;setp.lt.u32 _p463,_r1144,_r162;and.pred _p464,_p462,_p463;@_p464 bra _L227;bra.uni _L228;_L227: add.s32 _r1066,_r1144,_r165;setp.ge.u32 _p465,_r1066,_r163;@_p465 bra _L228;
-ld.b32 _r1075,[_d739+4];shl.b32 _r1076,_r1075,1;add.s32 _r1077,_r164,_r165;add.s32 _r1078,_r1075,-1;and.b32 _r1079,_r1078,_r1077;add.s32 _r1080,_r1079,_r1076;ld.b64 _d713,[_d739+32];
-mul.wide.u32 _d714,_r1080,32;add.s64 _d711,_d713,_d714;ld.global.v4.u32 {_r1067,_r1068,_r1069,_r1070},[_d711];add.s64 _d712,_d711,16;ld.global.v4.u32 {_r1071,_r1072,_r1073,_r1074},[_d712];
-cvt.u64.u32 _d715,_r1068;shl.b64 _d716,_d715,32;cvt.u64.u32 _d717,_r1067;or.b64 _d819,_d716,_d717;cvt.u64.u32 _d718,_r1070;shl.b64 _d719,_d718,32;cvt.u64.u32 _d720,_r1069;or.b64 _d820,_d719,_d720;
-cvt.u64.u32 _d721,_r1072;shl.b64 _d722,_d721,32;cvt.u64.u32 _d723,_r1071;or.b64 _d821,_d722,_d723;cvt.u64.u32 _d724,_r1074;shl.b64 _d725,_d724,32;cvt.u64.u32 _d726,_r1073;or.b64 _d822,_d725,_d726;
-_L228: mov.b32 _r1082,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1082,0; setp.ne.u32 part,_r1146,0;@part barrier.red.popc.u32 _r1081,_r1147,_r1146,vote; @!part barrier.red.popc.u32 _r1081,0,vote; }
-setp.eq.b32 _p466,_r1144,_r166;@_p466 bra _L229;bra.uni _L226;_L229: and.b64 _d728,_d822,4;setp.ne.b64 _p469,_d728,0;@_p469 bra _L230;fence.acq_rel.gpu;bra.uni _L231;_L230: fence.acq_rel.sys;_L231:
+atom.release.gpu.global.cas.b64 _d66,[_d785],_d812,_d539;setp.eq.b64 _p355,_d66,_d812;mov.b32 _r1219,6;mov.b64 _d812,_d66;@_p355 bra _L196;bra.uni _L194;_L152: fence.acq_rel.sys;_L153:
+shr.u32 _r947,_r944,8;prmt.b32 _r948,_r119,0,0x123U;shr.u32 _r949,_r948,8;cvt.u64.u32 _d595,_r949;shl.b64 _d596,_d595,32;cvt.u64.u32 _d597,_r947;or.b64 _d594,_d596,_d597;
+st.mmio.relaxed.sys.global.u64 [_d55],_d594;_L150: shl.b64 _d600,_d45,3;not.b64 _d601,_d600;mov.u32 _r950,%%lanemask_lt; shr.u32 _r950,_r950,31;cvt.u64.u32 _d602,_r950;or.b64 _d599,_d602,_d601;
+atom.release.gpu.global.add.u64 _d598,[_d789],_d599;mov.b32 _r1219,26;bra.uni _L159;_L195: cvt.u32.u64 _r806,_d65;setp.gt.u64 _p352,_d812,111669149695;selp.b32 _r128,24,_r806,_p352;mov.b32 _r1219,7;
+setp.eq.b32 _p353,_r128,6;@_p353 bra _L196;setp.eq.b32 _p354,_r128,10;@_p354 bra _L196;mov.b32 _r1219,_r128;_L196: mov.b64 _d541,4;atom.relaxed.gpu.global.or.b64 _d540,[_d789],_d541;_L159:
+selp.b32 _r951,0,26,_p310;setp.eq.b32 _p396,_r1219,26;selp.b32 _r1221,_r951,_r1219,_p396;bra.uni _L103;_L112: cvt.u64.u32 _d807,_r1221;bra.uni _L114;_L129: or.b64 _d807,_d815,-9223372036854775808;
+_L114: setp.eq.b64 _p432,_d44,0;@_p432 bra _L97;mov.u64 _d666,%%globaltimer;shr.u64 _d669,_d666,18;cvt.u32.u64 _r1002,_d669;add.s64 _d667,_d44,44;st.relaxed.gpu.global.u32 [_d667],_r1002;
+ld.relaxed.gpu.global.u32 _r1003,[_d44];add.s32 _r1004,_r1003,1;ld.b64 _d670,[_d44+24];add.s64 _d668,_d670,384;st.relaxed.sys.global.u32 [_d668],_r1004;st.release.gpu.global.u32 [_d44],_r1004;_L97:
+setp.ne.b64 _p433,_d807,0;selp.b32 _r1006,1,0,_p433;{ .reg .pred vote,part; setp.ne.u32 vote,_r1006,0; setp.ne.u32 part,_r1149,0;
+@part barrier.red.popc.u32 _r1005,_r1150,_r1149,vote; @!part barrier.red.popc.u32 _r1005,0,vote; }setp.eq.b32 _p434,_r1005,0;mov.b32 _r1200,0;@_p434 bra _L197;@_p508 bra _L198;
+st.shared.u64 [_r1148],_d807;_L198: { .reg .pred vote,part; setp.ne.u32 vote,_r416,0; setp.ne.u32 part,_r1149,0;
+@part barrier.red.popc.u32 _r1007,_r1150,_r1149,vote; @!part barrier.red.popc.u32 _r1007,0,vote; }ld.shared.u64 _d671,[_r1148];mov.b32 _r1009,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1009,0; setp.ne.u32 part,_r1149,0;@part barrier.red.popc.u32 _r1008,_r1150,_r1149,vote; @!part barrier.red.popc.u32 _r1008,0,vote; }
+setp.gt.u64 _p435,_d671,4611686018427387903;cvt.u32.u64 _r1135,_d671;@_p435 bra _L199;bra.uni _L200;_L199: and.b64 _d674,_d671,4611686018427387904;setp.eq.b64 _p436,_d674,0;add.s64 _d675,_d43,16;
+selp.b64 _d676,_d783,_d675,_p436;ld.b64 _d739,[_d676];add.s64 _d673,_d739,8;ld.relaxed.gpu.global.u64 _d672,[_d673];max.u32 _r149,_r1137,1;shr.u32 _r1010,_r1135,16;shr.u64 _d677,_d672,16;
+cvt.u32.u64 _r150,_d677;sub.s32 _r1011,_r1010,_r150;and.b32 _r151,_r1011,65535;min.u32 _r1012,_r149,_r151;setp.le.u32 _p437,_r1012,_r1139;@_p437 bra _L201;mov.b32 _r1222,_r1139;bra.uni _L202;_L203:
+add.s32 _r1222,_r1222,_r149;setp.lt.u32 _p452,_r1222,_r151;@_p452 bra _L202;bra.uni _L201;_L202: .pragma "nounroll";ld.b32 _r1021,[_d739+4];and.b32 _r1022,_r150,65535;add.s32 _r1023,_r1222,_r1022;
+add.s32 _r1024,_r1021,2147483647;and.b32 _r1025,_r1024,_r1023;add.s32 _r1026,_r1025,_r1021;ld.b64 _d680,[_d739+32];mul.wide.u32 _d681,_r1026,32;add.s64 _d678,_d680,_d681;
+ld.global.v4.u32 {_r1013,_r1014,_r1015,_r1016},[_d678];add.s64 _d679,_d678,16;ld.global.v4.u32 {_r1017,_r1018,_r1019,_r1020},[_d679];cvt.u64.u32 _d682,_r1014;shl.b64 _d71,_d682,32;
+cvt.u64.u32 _d72,_r1013;or.b64 _d73,_d71,_d72;cvt.u64.u32 _d683,_r1016;shl.b64 _d74,_d683,32;cvt.u64.u32 _d75,_r1015;or.b64 _d76,_d74,_d75;neg.s32 _r1027,_r1013;and.b32 _r1028,_r1027,15;
+min.u32 _r152,_r1017,_r1028;sub.s32 _r153,_r1017,_r152;and.b32 _r154,_r153,-16;or.b32 _r1029,_r1013,_r1015;or.b32 _r155,_r1029,_r1017;and.b32 _r1030,_r155,7;setp.eq.b32 _p438,_r1030,0;
+@_p438 bra _L204;and.b32 _r1031,_r155,3;setp.eq.b32 _p439,_r1031,0;@_p439 bra _L205;sub.s32 _r156,_r1017,_r154;setp.ge.u32 _p440,_r1138,_r156;mov.b32 _r1224,_r1138;@_p440 bra _L206;_L207:
+.pragma "nounroll";setp.lt.u32 _p441,_r1224,_r152;selp.b32 _r1033,0,_r154,_p441;add.s32 _r1034,_r1033,_r1224;cvt.u64.u32 _d686,_r1034;add.s64 _d685,_d73,_d686;add.s64 _d684,_d76,_d686;
+ld.global.u8 _r1032,[_d684];st.global.u8 [_d685],_r1032;add.s32 _r1224,_r1224,_r5;setp.lt.u32 _p442,_r1224,_r156;@_p442 bra _L207;bra.uni _L206;_L204: shl.b32 _r1039,_r1138,3;
+sub.s32 _r157,_r1017,_r154;setp.ge.u32 _p446,_r1039,_r157;@_p446 bra _L206;mov.b32 _r1223,_r8;_L208: .pragma "nounroll";setp.lt.u32 _p447,_r1223,_r152;selp.b32 _r1040,0,_r154,_p447;
+add.s32 _r1041,_r1040,_r1223;cvt.u64.u32 _d693,_r1041;add.s64 _d692,_d73,_d693;add.s64 _d691,_d76,_d693;ld.global.u64 _d690,[_d691];st.global.u64 [_d692],_d690;add.s32 _r1223,_r1223,_r9;
+setp.lt.u32 _p448,_r1223,_r157;@_p448 bra _L208;bra.uni _L206;_L205: shl.b32 _r1035,_r1138,2;sub.s32 _r158,_r1017,_r154;setp.ge.u32 _p443,_r1035,_r158;@_p443 bra _L206;mov.b32 _r1225,_r6;_L209:
+.pragma "nounroll";setp.lt.u32 _p444,_r1225,_r152;selp.b32 _r1037,0,_r154,_p444;add.s32 _r1038,_r1037,_r1225;cvt.u64.u32 _d689,_r1038;add.s64 _d688,_d73,_d689;add.s64 _d687,_d76,_d689;
+ld.global.u32 _r1036,[_d687];st.global.u32 [_d688],_r1036;add.s32 _r1225,_r1225,_r7;setp.lt.u32 _p445,_r1225,_r158;@_p445 bra _L209;_L206: shl.b32 _r1042,_r1138,4;sub.s32 _r159,_r153,_r1042;
+setp.lt.s32 _p449,_r159,16;@_p449 bra _L203;and.b32 _r1226,_r159,2147483632;add.s64 _d694,_d71,_d72;add.s32 _r1043,_r10,_r152;cvt.u64.u32 _d695,_r1043;add.s64 _d817,_d694,_d695;
+add.s64 _d696,_d74,_d75;add.s64 _d816,_d696,_d695;bra.uni _L210;_L211: add.s64 _d817,_d817,_d4;add.s64 _d816,_d816,_d4;sub.s32 _r1226,_r1226,_r11;setp.gt.s32 _p451,_r1226,0;@_p451 bra _L210;
+bra.uni _L203;_L210: .pragma "nounroll";ld.global.v4.u32 {_r1044,_r1045,_r1046,_r1047},[_d816];setp.gt.s32 _p450,_r1226,_r1141;mov.b32 _r1227,0;mov.b32 _r1228,_r1227;mov.b32 _r1229,_r1227;
+mov.b32 _r1230,_r1227;@_p450 bra _L212;bra.uni _L213;_L212: add.s64 _d697,_d5,_d816;ld.global.v4.u32 {_r1230,_r1229,_r1228,_r1227},[_d697];_L213: st.global.v4.u32 [_d817],{_r1044,_r1045,_r1046,_r1047};
+@_p450 bra _L214;bra.uni _L211;_L214: add.s64 _d698,_d5,_d817;st.global.v4.u32 [_d698],{_r1230,_r1229,_r1228,_r1227};bra.uni _L211;_L201: and.b64 _d70,_d671,4611686018427387903;mov.b32 _r1231,_r1147;
+bra.uni _L215;_L216: st.global.u64 [_d78],_d77;_L217: add.s32 _r1231,_r1231,_r1151;setp.lt.u32 _p460,_r1231,_r161;@_p460 bra _L215;bra.uni _L218;_L215: .pragma "nounroll";cvt.u32.u64 _r160,_d672;
+sub.s32 _r1048,_r1135,_r160;and.b32 _r161,_r1048,65535;setp.ge.u32 _p453,_r1231,_r161;mov.b32 _r1232,0;mov.b64 _d77,0;mov.b64 _d78,_d77;@_p453 bra _L219;and.b32 _r1056,_r160,65535;
+add.s32 _r1057,_r1231,_r1056;ld.b32 _r1058,[_d739+4];add.s32 _r1059,_r1058,-1;and.b32 _r1060,_r1059,_r1057;ld.b64 _d701,[_d739+32];mul.wide.u32 _d702,_r1060,32;add.s64 _d699,_d701,_d702;
+ld.global.v4.u32 {_r1049,_r1050,_r1051,_r1052},[_d699];add.s64 _d700,_d699,16;ld.global.v4.u32 {_r1232,_r1053,_r1054,_r1055},[_d700];cvt.u64.u32 _d703,_r1050;shl.b64 _d704,_d703,32;
+cvt.u64.u32 _d705,_r1049;or.b64 _d78,_d704,_d705;cvt.u64.u32 _d706,_r1052;shl.b64 _d707,_d706,32;cvt.u64.u32 _d708,_r1051;or.b64 _d77,_d707,_d708;_L219: setp.eq.b32 _p454,_r1232,4;@_p454 bra _L220;
+setp.ne.b32 _p455,_r1232,8;@_p455 bra _L221;and.b64 _d710,_d78,7;setp.ne.b64 _p457,_d710,0;@_p457 bra _L221;bra.uni _L216;_L220: and.b64 _d709,_d78,3;setp.eq.b64 _p456,_d709,0;@_p456 bra _L222;_L221:
+setp.eq.b32 _p458,_r1232,0;@_p458 bra _L217;cvt.u64.u32 _d818,_r1232;_L223: .pragma "nounroll";cvt.u32.u64 _r1062,_d77;st.global.u8 [_d78],_r1062;add.s64 _d78,_d78,1;shr.u64 _d77,_d77,8;
+add.s64 _d818,_d818,-1;setp.ne.b64 _p459,_d818,0;@_p459 bra _L223;bra.uni _L217;_L222: cvt.u32.u64 _r1061,_d77;st.global.u32 [_d78],_r1061;bra.uni _L217;_L218:
+{ .reg .b32 tmp; mov.b64 {tmp,_r1063},_d671; }{ .reg .b32 tmp; mov.b64 {tmp,_r1064},_d672; }sub.s32 _r1065,_r1063,_r1064;and.b32 _r163,_r1065,65535;setp.eq.b32 _p461,_r163,0;@_p461 bra _L224;
+selp.b32 _r162,1,32,_p511;shr.u64 _d79,_d672,32;cvt.u32.u64 _r1066,_d79;and.b32 _r1067,_r1066,65535;add.s32 _r164,_r1147,_r1067;mov.b64 _d822,0;mov.b32 _r165,0;mov.b64 _d821,_d822;mov.b64 _d820,_d822;
+mov.b64 _d819,_d822;bra.uni _L225;_L226: add.s32 _r165,_r165,1;setp.eq.b32 _p476,_r163,_r165;@_p476 bra _L224;_L225: .pragma "nounroll";add.s32 _r1068,_r162,-1;and.b32 _r166,_r165,_r1068;
+setp.eq.b32 _p462,_r166,0;setp.lt.u32 _p463,_r1147,_r162;and.pred _p464,_p462,_p463;@_p464 bra _L227;bra.uni _L228;_L227: add.s32 _r1069,_r1147,_r165;setp.ge.u32 _p465,_r1069,_r163;@_p465 bra _L228;
+ld.b32 _r1078,[_d739+4];shl.b32 _r1079,_r1078,1;add.s32 _r1080,_r164,_r165;add.s32 _r1081,_r1078,-1;and.b32 _r1082,_r1081,_r1080;add.s32 _r1083,_r1082,_r1079;ld.b64 _d713,[_d739+32];
+mul.wide.u32 _d714,_r1083,32;add.s64 _d711,_d713,_d714;ld.global.v4.u32 {_r1070,_r1071,_r1072,_r1073},[_d711];add.s64 _d712,_d711,16;ld.global.v4.u32 {_r1074,_r1075,_r1076,_r1077},[_d712];
+cvt.u64.u32 _d715,_r1071;shl.b64 _d716,_d715,32;cvt.u64.u32 _d717,_r1070;or.b64 _d819,_d716,_d717;cvt.u64.u32 _d718,_r1073;shl.b64 _d719,_d718,32;cvt.u64.u32 _d720,_r1072;or.b64 _d820,_d719,_d720;
+cvt.u64.u32 _d721,_r1075;shl.b64 _d722,_d721,32;cvt.u64.u32 _d723,_r1074;or.b64 _d821,_d722,_d723;cvt.u64.u32 _d724,_r1077;shl.b64 _d725,_d724,32;cvt.u64.u32 _d726,_r1076;or.b64 _d822,_d725,_d726;
+_L228: mov.b32 _r1085,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1085,0; setp.ne.u32 part,_r1149,0;@part barrier.red.popc.u32 _r1084,_r1150,_r1149,vote; @!part barrier.red.popc.u32 _r1084,0,vote; }
+setp.eq.b32 _p466,_r1147,_r166;@_p466 bra _L229;bra.uni _L226;_L229: and.b64 _d728,_d822,4;setp.ne.b64 _p469,_d728,0;@_p469 bra _L230;fence.acq_rel.gpu;bra.uni _L231;_L230: fence.acq_rel.sys;_L231:
 and.b64 _d727,_d822,3;setp.eq.b64 _p467,_d727,1;selp.b16 _s16,1,2,_p467;setp.eq.b64 _p468,_d727,0;selp.b16 _s4,0,_s16,_p468;and.b64 _d80,_d819,-2;and.b64 _d729,_d819,1;setp.ne.b64 _p470,_d729,0;
 @_p470 bra _L232;setp.eq.b16 _p473,_s4,2;@_p473 bra _L233;setp.eq.b16 _p474,_s4,1;@_p474 bra _L234;bra.uni _L235;_L234: atom.relaxed.sys.global.add.u64 _d823,[_d80],_d820;bra.uni _L236;_L232:
 setp.eq.b16 _p471,_s4,2;@_p471 bra _L237;setp.eq.b16 _p472,_s4,1;@_p472 bra _L238;bra.uni _L239;_L238: atom.relaxed.gpu.global.add.u64 _d823,[_d80],_d820;bra.uni _L236;_L233:
 atom.relaxed.sys.global.cas.b64 _d823,[_d80],_d821,_d820;bra.uni _L236;_L237: atom.relaxed.gpu.global.cas.b64 _d823,[_d80],_d821,_d820;bra.uni _L236;_L235: st.relaxed.sys.global.u64 [_d80],_d820;
 mov.b64 _d823,0;bra.uni _L236;_L239: st.relaxed.sys.global.u64 [_d80],_d820;mov.b64 _d823,0;_L236: and.b64 _d730,_d822,-8;setp.eq.b64 _p475,_d730,0;@_p475 bra _L226;
-st.relaxed.sys.global.u64 [_d730],_d823;bra.uni _L226;_L224: mov.b32 _r1084,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1084,0; setp.ne.u32 part,_r1146,0;
-@part barrier.red.popc.u32 _r1083,_r1147,_r1146,vote; @!part barrier.red.popc.u32 _r1083,0,vote; }mov.b32 _r110,_r717;@_p511 bra _L240;bra.uni _L95;_L240: mov.u64 _d731,%%globaltimer;
-shr.u64 _d733,_d731,18;cvt.u32.u64 _r1085,_d733;add.s64 _d732,_d739,40;st.relaxed.gpu.global.u32 [_d732],_r1085;st.relaxed.gpu.global.u64 [_d673],_d70;and.b64 _d734,_d671,281474976710656;
-setp.ne.b64 _p477,_d734,0;@_p477 bra _L96;fence.acq_rel.sys;ld.b64 _d736,[_d739+24];add.s64 _d735,_d736,256;st.relaxed.sys.global.u64 [_d735],_d70;bra.uni _L96;_L200: setp.gt.u32 _p479,_r1132,25;
-selp.b32 _r1197,24,_r1132,_p479;_L197: mov.u64 _d744,%%globaltimer;sub.s64 _d746,_d744,_d473;setp.lt.u64 _p480,_d746,50000;or.pred _p481,_p508,_p480;@_p481 bra _L241;
-atom.relaxed.gpu.global.add.u64 _d745,[_d784],_d746;_L241: mov.pred _p521,-1;not.pred _p482,_p527;@_p482 bra _L89;mov.b32 _r1090,-1;atom.relaxed.gpu.global.add.u32 _r1089,[_d782],_r1090;bra.uni _L89;
-_L92: mov.b32 _r1197,0;mov.b32 _r1169,_r1197;@_p508 bra _L242;ld.acquire.gpu.global.u64 _d257,[_d785];setp.gt.u64 _p134,_d257,4294967295;cvt.u32.u64 _r422,_d257;sub.s32 _r423,_r422,_r59;
-setp.lt.s32 _p135,_r423,0;or.pred _p136,_p134,_p135;selp.b32 _r1169,1,0,_p136;_L242: { .reg .pred vote,part; setp.ne.u32 vote,_r1169,0; setp.ne.u32 part,_r1146,0;
-@part barrier.red.popc.u32 _r424,_r1147,_r1146,vote; @!part barrier.red.popc.u32 _r424,0,vote; }setp.eq.b32 _p137,_r424,0;@_p137 bra _L91;mov.u64 _d258,%%globaltimer;mov.b32 _r1182,26;
-@_p508 bra _L243;ld.relaxed.gpu.global.u64 _d260,[_d789];cvt.u32.u64 _r425,_d260;shr.u32 _r426,_r425,3;setp.ne.b32 _p138,_r426,0;{ .reg .b32 tmp; mov.b64 {tmp,_r427},_d260; }sub.s32 _r428,_r427,_r426;
-and.b32 _r429,_r428,31;setp.eq.b32 _p139,_r429,0;selp.b32 _r430,-31,0,_p139;selp.b32 _r431,_r430,0,_p138;add.s32 _r432,_r59,_r426;sub.s32 _r433,_r427,_r432;add.s32 _r434,_r433,_r431;
-setp.gt.s32 _p140,_r434,-1;@_p140 bra _L243;ld.b64 _d16,[_d789+136];ld.v2.b64 {_d17,_d18},[_d789+144];ld.v4.b32 {_r60,_r61,_r62,_r435},[_d789+160];mov.b64 _d262,2;
+st.relaxed.sys.global.u64 [_d730],_d823;bra.uni _L226;_L224: mov.b32 _r1087,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1087,0; setp.ne.u32 part,_r1149,0;
+@part barrier.red.popc.u32 _r1086,_r1150,_r1149,vote; @!part barrier.red.popc.u32 _r1086,0,vote; }mov.b32 _r110,_r720;@_p509 bra _L240;bra.uni _L95;_L240: mov.u64 _d731,%%globaltimer;
+shr.u64 _d733,_d731,18;cvt.u32.u64 _r1088,_d733;add.s64 _d732,_d739,40;st.relaxed.gpu.global.u32 [_d732],_r1088;st.relaxed.gpu.global.u64 [_d673],_d70;and.b64 _d734,_d671,281474976710656;
+setp.ne.b64 _p477,_d734,0;@_p477 bra _L96;fence.acq_rel.sys;ld.b64 _d736,[_d739+24];add.s64 _d735,_d736,256;st.relaxed.sys.global.u64 [_d735],_d70;bra.uni _L96;_L200: setp.gt.u32 _p479,_r1135,25;
+selp.b32 _r1200,24,_r1135,_p479;_L197: mov.u64 _d744,%%globaltimer;sub.s64 _d746,_d744,_d473;setp.lt.u64 _p480,_d746,50000;or.pred _p481,_p508,_p480;@_p481 bra _L241;
+atom.relaxed.gpu.global.add.u64 _d745,[_d784],_d746;_L241: mov.pred _p521,-1;not.pred _p482,_p527;@_p482 bra _L89;mov.b32 _r1093,-1;atom.relaxed.gpu.global.add.u32 _r1092,[_d782],_r1093;bra.uni _L89;
+_L92: mov.b32 _r1200,0;mov.b32 _r1172,_r1200;@_p508 bra _L242;ld.acquire.gpu.global.u64 _d257,[_d785];setp.gt.u64 _p134,_d257,4294967295;cvt.u32.u64 _r425,_d257;sub.s32 _r426,_r425,_r59;
+setp.lt.s32 _p135,_r426,0;or.pred _p136,_p134,_p135;selp.b32 _r1172,1,0,_p136;_L242: { .reg .pred vote,part; setp.ne.u32 vote,_r1172,0; setp.ne.u32 part,_r1149,0;
+@part barrier.red.popc.u32 _r427,_r1150,_r1149,vote; @!part barrier.red.popc.u32 _r427,0,vote; }setp.eq.b32 _p137,_r427,0;@_p137 bra _L91;mov.u64 _d258,%%globaltimer;mov.b32 _r1185,26;
+@_p508 bra _L243;ld.relaxed.gpu.global.u64 _d260,[_d789];cvt.u32.u64 _r428,_d260;shr.u32 _r429,_r428,3;setp.ne.b32 _p138,_r429,0;{ .reg .b32 tmp; mov.b64 {tmp,_r430},_d260; }sub.s32 _r431,_r430,_r429;
+and.b32 _r432,_r431,31;setp.eq.b32 _p139,_r432,0;selp.b32 _r433,-31,0,_p139;selp.b32 _r434,_r433,0,_p138;add.s32 _r435,_r59,_r429;sub.s32 _r436,_r430,_r435;add.s32 _r437,_r436,_r434;
+setp.gt.s32 _p140,_r437,-1;@_p140 bra _L243;ld.b64 _d16,[_d789+136];ld.v2.b64 {_d17,_d18},[_d789+144];ld.v4.b32 {_r60,_r61,_r62,_r438},[_d789+160];mov.b64 _d262,2;
 atom.release.gpu.global.or.b64 _d261,[_d789],_d262;and.b64 _d263,_d261,2;setp.ne.b64 _p141,_d263,0;@_p141 bra _L243;and.b64 _d264,_d261,1;setp.ne.b64 _p142,_d264,0;not.pred _p143,_p142;
 @_p143 bra _L244;mov.u64 _d790,%%globaltimer;ld.relaxed.gpu.global.u64 _d265,[_d789];and.b64 _d266,_d265,1;setp.ne.b64 _p144,_d266,0;not.pred _p145,_p144;@_p145 bra _L244;bra.uni _L245;_L244:
-mov.b64 _d278,3;atom.acquire.gpu.global.xor.b64 _d277,[_d789],_d278;{ .reg .b32 tmp; mov.b64 {tmp,_r63},_d277; }cvt.u32.u64 _r438,_d277;shr.u32 _r439,_r438,3;sub.s32 _r64,_r63,_r439;
-shr.u64 _d279,_d277,2;and.b64 _d280,_d279,1;setp.ne.b64 _p156,_d280,0;setp.eq.b32 _p157,_r439,0;or.pred _p158,_p156,_p157;mov.b32 _r1175,_r64;@_p158 bra _L246;bra.uni _L247;_L246:
-setp.eq.b32 _p189,_r1175,_r64;@_p189 bra _L248;and.b32 _r84,_r62,1;setp.eq.b32 _p190,_r84,0;@_p190 bra _L249;bra.uni _L250;_L249: fence.acq_rel.gpu;bra.uni _L251;_L252: setp.lt.s32 _p188,_r1173,0;
-@_p188 bra _L247;bra.uni _L246;_L247: .pragma "nounroll";add.s32 _r66,_r60,-1;and.b32 _r440,_r1175,_r66;shr.u32 _r441,_r440,5;mul.wide.u32 _d297,_r441,8;add.s64 _d282,_d16,_d297;
-ld.relaxed.gpu.global.u64 _d281,[_d282];add.s32 _r442,_r1175,32;and.b32 _r443,_r442,_r66;shr.u32 _r444,_r443,5;mul.wide.u32 _d298,_r444,8;add.s64 _d284,_d16,_d298;
-ld.relaxed.gpu.global.u64 _d283,[_d284];add.s32 _r445,_r1175,64;and.b32 _r446,_r445,_r66;shr.u32 _r447,_r446,5;mul.wide.u32 _d299,_r447,8;add.s64 _d286,_d16,_d299;
-ld.relaxed.gpu.global.u64 _d285,[_d286];add.s32 _r448,_r1175,96;and.b32 _r449,_r448,_r66;shr.u32 _r450,_r449,5;mul.wide.u32 _d300,_r450,8;add.s64 _d288,_d16,_d300;
-ld.relaxed.gpu.global.u64 _d287,[_d288];add.s32 _r451,_r1175,128;and.b32 _r452,_r451,_r66;shr.u32 _r453,_r452,5;mul.wide.u32 _d301,_r453,8;add.s64 _d290,_d16,_d301;
-ld.relaxed.gpu.global.u64 _d289,[_d290];add.s32 _r454,_r1175,160;and.b32 _r455,_r454,_r66;shr.u32 _r456,_r455,5;mul.wide.u32 _d302,_r456,8;add.s64 _d292,_d16,_d302;
-ld.relaxed.gpu.global.u64 _d291,[_d292];add.s32 _r457,_r1175,192;and.b32 _r458,_r457,_r66;shr.u32 _r459,_r458,5;mul.wide.u32 _d303,_r459,8;add.s64 _d294,_d16,_d303;
-ld.relaxed.gpu.global.u64 _d293,[_d294];add.s32 _r460,_r1175,224;and.b32 _r461,_r460,_r66;shr.u32 _r462,_r461,5;mul.wide.u32 _d304,_r462,8;add.s64 _d296,_d16,_d304;
-ld.relaxed.gpu.global.u64 _d295,[_d296];cvt.u32.u64 _r463,_d281;max.u32 _r74,_r60,32;and.b32 _r464,_r1175,_r74;setp.ne.b32 _p159,_r464,0;selp.b32 _r465,-1,0,_p159;xor.b32 _r466,_r463,_r465;
-and.b32 _r467,_r1175,31;shr.u32 _r468,_r466,_r467;not.b32 _r75,_r468;setp.eq.b32 _p160,_r75,0;mov.b32 _r1171,32;@_p160 bra _L253;add.s32 _r469,_r75,-1;not.b32 _r470,_r75;and.b32 _r471,_r470,_r469;
-popc.b32 _r1171,_r471;_L253: and.b32 _r73,_r1175,-32;add.s32 _r1175,_r1171,_r1175;sub.s32 _r472,_r1175,_r73;add.s32 _r473,_r472,-32;setp.lt.s32 _p161,_r473,0;@_p161 bra _L254;cvt.u32.u64 _r474,_d283;
-and.b32 _r475,_r1175,_r74;setp.ne.b32 _p162,_r475,0;selp.b32 _r476,-1,0,_p162;xor.b32 _r477,_r474,_r476;and.b32 _r478,_r1175,31;shr.u32 _r479,_r477,_r478;not.b32 _r77,_r479;setp.eq.b32 _p163,_r77,0;
-mov.b32 _r1174,32;@_p163 bra _L255;add.s32 _r480,_r77,-1;not.b32 _r481,_r77;and.b32 _r482,_r481,_r480;popc.b32 _r1174,_r482;_L255: add.s32 _r1175,_r1174,_r1175;_L254: sub.s32 _r483,_r1175,_r73;
-add.s32 _r484,_r483,-64;setp.lt.s32 _p164,_r484,0;@_p164 bra _L256;cvt.u32.u64 _r67,_d285;and.b32 _r485,_r1175,_r74;setp.ne.b32 _p165,_r485,0;selp.b32 _r486,-1,0,_p165;xor.b32 _r487,_r67,_r486;
-and.b32 _r488,_r1175,31;shr.u32 _r489,_r487,_r488;not.b32 _r78,_r489;setp.eq.b32 _p166,_r78,0;mov.b32 _r1176,32;@_p166 bra _L257;add.s32 _r490,_r78,-1;not.b32 _r491,_r78;and.b32 _r492,_r491,_r490;
-popc.b32 _r1176,_r492;_L257: add.s32 _r1175,_r1176,_r1175;_L256: sub.s32 _r493,_r1175,_r73;add.s32 _r494,_r493,-96;setp.lt.s32 _p167,_r494,0;@_p167 bra _L258;cvt.u32.u64 _r68,_d287;
-and.b32 _r495,_r1175,_r74;setp.ne.b32 _p168,_r495,0;selp.b32 _r496,-1,0,_p168;xor.b32 _r497,_r68,_r496;and.b32 _r498,_r1175,31;shr.u32 _r499,_r497,_r498;not.b32 _r79,_r499;setp.eq.b32 _p169,_r79,0;
-mov.b32 _r1177,32;@_p169 bra _L259;add.s32 _r500,_r79,-1;not.b32 _r501,_r79;and.b32 _r502,_r501,_r500;popc.b32 _r1177,_r502;_L259: add.s32 _r1175,_r1177,_r1175;_L258: sub.s32 _r503,_r1175,_r73;
-add.s32 _r504,_r503,-128;setp.lt.s32 _p170,_r504,0;@_p170 bra _L260;cvt.u32.u64 _r69,_d289;and.b32 _r505,_r1175,_r74;setp.ne.b32 _p171,_r505,0;selp.b32 _r506,-1,0,_p171;xor.b32 _r507,_r69,_r506;
-and.b32 _r508,_r1175,31;shr.u32 _r509,_r507,_r508;not.b32 _r80,_r509;setp.eq.b32 _p172,_r80,0;mov.b32 _r1178,32;@_p172 bra _L261;add.s32 _r510,_r80,-1;not.b32 _r511,_r80;and.b32 _r512,_r511,_r510;
-popc.b32 _r1178,_r512;_L261: add.s32 _r1175,_r1178,_r1175;_L260: sub.s32 _r513,_r1175,_r73;add.s32 _r514,_r513,-160;setp.lt.s32 _p173,_r514,0;@_p173 bra _L262;cvt.u32.u64 _r70,_d291;
-and.b32 _r515,_r1175,_r74;setp.ne.b32 _p174,_r515,0;selp.b32 _r516,-1,0,_p174;xor.b32 _r517,_r70,_r516;and.b32 _r518,_r1175,31;shr.u32 _r519,_r517,_r518;not.b32 _r81,_r519;setp.eq.b32 _p175,_r81,0;
-mov.b32 _r1179,32;@_p175 bra _L263;add.s32 _r520,_r81,-1;not.b32 _r521,_r81;and.b32 _r522,_r521,_r520;popc.b32 _r1179,_r522;_L263: add.s32 _r1175,_r1179,_r1175;_L262: sub.s32 _r523,_r1175,_r73;
-add.s32 _r524,_r523,-192;setp.lt.s32 _p176,_r524,0;@_p176 bra _L264;cvt.u32.u64 _r71,_d293;and.b32 _r525,_r1175,_r74;setp.ne.b32 _p177,_r525,0;selp.b32 _r526,-1,0,_p177;xor.b32 _r527,_r71,_r526;
-and.b32 _r528,_r1175,31;shr.u32 _r529,_r527,_r528;not.b32 _r82,_r529;setp.eq.b32 _p178,_r82,0;mov.b32 _r1180,32;@_p178 bra _L265;add.s32 _r530,_r82,-1;not.b32 _r531,_r82;and.b32 _r532,_r531,_r530;
-popc.b32 _r1180,_r532;_L265: add.s32 _r1175,_r1180,_r1175;_L264: sub.s32 _r533,_r1175,_r73;add.s32 _r534,_r533,-224;setp.lt.s32 _p179,_r534,0;@_p179 bra _L266;cvt.u32.u64 _r72,_d295;
-and.b32 _r535,_r1175,_r74;setp.ne.b32 _p180,_r535,0;selp.b32 _r536,-1,0,_p180;xor.b32 _r537,_r72,_r536;and.b32 _r538,_r1175,31;shr.u32 _r539,_r537,_r538;not.b32 _r83,_r539;setp.eq.b32 _p181,_r83,0;
-mov.b32 _r1181,32;@_p181 bra _L267;add.s32 _r540,_r83,-1;not.b32 _r541,_r83;and.b32 _r542,_r541,_r540;popc.b32 _r1181,_r542;_L267: add.s32 _r1175,_r1181,_r1175;_L266: add.s32 _r543,_r73,256;
-setp.ne.b32 _p182,_r1175,_r543;sub.s32 _r1173,_r1175,_r63;setp.lt.s32 _p183,_r1173,0;and.pred _p184,_p182,_p183;@_p184 bra _L268;bra.uni _L252;_L268: and.b32 _r544,_r1175,31;or.b32 _r545,_r544,32;
-mov.b64 _d308,1;shl.b64 _d307,_d308,_r545;and.b32 _r546,_r1175,_r66;shr.u32 _r547,_r546,5;mul.wide.u32 _d309,_r547,8;add.s64 _d306,_d16,_d309;atom.relaxed.gpu.global.or.b64 _d305,[_d306],_d307;
-and.b32 _r548,_r1175,_r74;setp.ne.b32 _p185,_r548,0;cvt.u32.u64 _r549,_d305;selp.b32 _r550,-1,0,_p185;xor.b32 _r551,_r549,_r550;shr.u32 _r552,_r551,_r544;not.b32 _r76,_r552;setp.eq.b32 _p186,_r76,0;
-mov.b32 _r1172,32;@_p186 bra _L269;add.s32 _r553,_r76,-1;not.b32 _r554,_r76;and.b32 _r555,_r554,_r553;popc.b32 _r1172,_r555;_L269: setp.eq.b32 _p187,_r1172,0;@_p187 bra _L246;
-add.s32 _r1175,_r1172,_r1175;sub.s32 _r1173,_r1175,_r63;bra.uni _L252;_L245: mov.b32 _r1170,0;bra.uni _L270;_L271: ld.relaxed.gpu.global.u64 _d272,[_d789];and.b64 _d273,_d272,1;
+mov.b64 _d278,3;atom.acquire.gpu.global.xor.b64 _d277,[_d789],_d278;{ .reg .b32 tmp; mov.b64 {tmp,_r63},_d277; }cvt.u32.u64 _r441,_d277;shr.u32 _r442,_r441,3;sub.s32 _r64,_r63,_r442;
+shr.u64 _d279,_d277,2;and.b64 _d280,_d279,1;setp.ne.b64 _p156,_d280,0;setp.eq.b32 _p157,_r442,0;or.pred _p158,_p156,_p157;mov.b32 _r1178,_r64;@_p158 bra _L246;bra.uni _L247;_L246:
+setp.eq.b32 _p189,_r1178,_r64;@_p189 bra _L248;and.b32 _r84,_r62,1;setp.eq.b32 _p190,_r84,0;@_p190 bra _L249;bra.uni _L250;_L249: fence.acq_rel.gpu;bra.uni _L251;_L252: setp.lt.s32 _p188,_r1176,0;
+@_p188 bra _L247;bra.uni _L246;_L247: .pragma "nounroll";add.s32 _r66,_r60,-1;and.b32 _r443,_r1178,_r66;shr.u32 _r444,_r443,5;mul.wide.u32 _d297,_r444,8;add.s64 _d282,_d16,_d297;
+ld.relaxed.gpu.global.u64 _d281,[_d282];add.s32 _r445,_r1178,32;and.b32 _r446,_r445,_r66;shr.u32 _r447,_r446,5;mul.wide.u32 _d298,_r447,8;add.s64 _d284,_d16,_d298;
+ld.relaxed.gpu.global.u64 _d283,[_d284];add.s32 _r448,_r1178,64;and.b32 _r449,_r448,_r66;shr.u32 _r450,_r449,5;mul.wide.u32 _d299,_r450,8;add.s64 _d286,_d16,_d299;
+ld.relaxed.gpu.global.u64 _d285,[_d286];add.s32 _r451,_r1178,96;and.b32 _r452,_r451,_r66;shr.u32 _r453,_r452,5;mul.wide.u32 _d300,_r453,8;add.s64 _d288,_d16,_d300;
+ld.relaxed.gpu.global.u64 _d287,[_d288];add.s32 _r454,_r1178,128;and.b32 _r455,_r454,_r66;shr.u32 _r456,_r455,5;mul.wide.u32 _d301,_r456,8;add.s64 _d290,_d16,_d301;
+ld.relaxed.gpu.global.u64 _d289,[_d290];add.s32 _r457,_r1178,160;and.b32 _r458,_r457,_r66;shr.u32 _r459,_r458,5;mul.wide.u32 _d302,_r459,8;add.s64 _d292,_d16,_d302;
+ld.relaxed.gpu.global.u64 _d291,[_d292];add.s32 _r460,_r1178,192;and.b32 _r461,_r460,_r66;shr.u32 _r462,_r461,5;mul.wide.u32 _d303,_r462,8;add.s64 _d294,_d16,_d303;
+ld.relaxed.gpu.global.u64 _d293,[_d294];add.s32 _r463,_r1178,224;and.b32 _r464,_r463,_r66;shr.u32 _r465,_r464,5;mul.wide.u32 _d304,_r465,8;add.s64 _d296,_d16,_d304;
+ld.relaxed.gpu.global.u64 _d295,[_d296];cvt.u32.u64 _r466,_d281;max.u32 _r74,_r60,32;and.b32 _r467,_r1178,_r74;setp.ne.b32 _p159,_r467,0;selp.b32 _r468,-1,0,_p159;xor.b32 _r469,_r466,_r468;
+and.b32 _r470,_r1178,31;shr.u32 _r471,_r469,_r470;not.b32 _r75,_r471;setp.eq.b32 _p160,_r75,0;mov.b32 _r1174,32;@_p160 bra _L253;add.s32 _r472,_r75,-1;not.b32 _r473,_r75;and.b32 _r474,_r473,_r472;
+popc.b32 _r1174,_r474;_L253: and.b32 _r73,_r1178,-32;add.s32 _r1178,_r1174,_r1178;sub.s32 _r475,_r1178,_r73;add.s32 _r476,_r475,-32;setp.lt.s32 _p161,_r476,0;@_p161 bra _L254;cvt.u32.u64 _r477,_d283;
+and.b32 _r478,_r1178,_r74;setp.ne.b32 _p162,_r478,0;selp.b32 _r479,-1,0,_p162;xor.b32 _r480,_r477,_r479;and.b32 _r481,_r1178,31;shr.u32 _r482,_r480,_r481;not.b32 _r77,_r482;setp.eq.b32 _p163,_r77,0;
+mov.b32 _r1177,32;@_p163 bra _L255;add.s32 _r483,_r77,-1;not.b32 _r484,_r77;and.b32 _r485,_r484,_r483;popc.b32 _r1177,_r485;_L255: add.s32 _r1178,_r1177,_r1178;_L254: sub.s32 _r486,_r1178,_r73;
+add.s32 _r487,_r486,-64;setp.lt.s32 _p164,_r487,0;@_p164 bra _L256;cvt.u32.u64 _r67,_d285;and.b32 _r488,_r1178,_r74;setp.ne.b32 _p165,_r488,0;selp.b32 _r489,-1,0,_p165;xor.b32 _r490,_r67,_r489;
+and.b32 _r491,_r1178,31;shr.u32 _r492,_r490,_r491;not.b32 _r78,_r492;setp.eq.b32 _p166,_r78,0;mov.b32 _r1179,32;@_p166 bra _L257;add.s32 _r493,_r78,-1;not.b32 _r494,_r78;and.b32 _r495,_r494,_r493;
+popc.b32 _r1179,_r495;_L257: add.s32 _r1178,_r1179,_r1178;_L256: sub.s32 _r496,_r1178,_r73;add.s32 _r497,_r496,-96;setp.lt.s32 _p167,_r497,0;@_p167 bra _L258;cvt.u32.u64 _r68,_d287;
+and.b32 _r498,_r1178,_r74;setp.ne.b32 _p168,_r498,0;selp.b32 _r499,-1,0,_p168;xor.b32 _r500,_r68,_r499;and.b32 _r501,_r1178,31;shr.u32 _r502,_r500,_r501;not.b32 _r79,_r502;setp.eq.b32 _p169,_r79,0;
+mov.b32 _r1180,32;@_p169 bra _L259;add.s32 _r503,_r79,-1;not.b32 _r504,_r79;and.b32 _r505,_r504,_r503;popc.b32 _r1180,_r505;_L259: add.s32 _r1178,_r1180,_r1178;_L258: sub.s32 _r506,_r1178,_r73;
+add.s32 _r507,_r506,-128;setp.lt.s32 _p170,_r507,0;@_p170 bra _L260;cvt.u32.u64 _r69,_d289;and.b32 _r508,_r1178,_r74;setp.ne.b32 _p171,_r508,0;selp.b32 _r509,-1,0,_p171;xor.b32 _r510,_r69,_r509;
+and.b32 _r511,_r1178,31;shr.u32 _r512,_r510,_r511;not.b32 _r80,_r512;setp.eq.b32 _p172,_r80,0;mov.b32 _r1181,32;@_p172 bra _L261;add.s32 _r513,_r80,-1;not.b32 _r514,_r80;and.b32 _r515,_r514,_r513;
+popc.b32 _r1181,_r515;_L261: add.s32 _r1178,_r1181,_r1178;_L260: sub.s32 _r516,_r1178,_r73;add.s32 _r517,_r516,-160;setp.lt.s32 _p173,_r517,0;@_p173 bra _L262;cvt.u32.u64 _r70,_d291;
+and.b32 _r518,_r1178,_r74;setp.ne.b32 _p174,_r518,0;selp.b32 _r519,-1,0,_p174;xor.b32 _r520,_r70,_r519;and.b32 _r521,_r1178,31;shr.u32 _r522,_r520,_r521;not.b32 _r81,_r522;setp.eq.b32 _p175,_r81,0;
+mov.b32 _r1182,32;@_p175 bra _L263;add.s32 _r523,_r81,-1;not.b32 _r524,_r81;and.b32 _r525,_r524,_r523;popc.b32 _r1182,_r525;_L263: add.s32 _r1178,_r1182,_r1178;_L262: sub.s32 _r526,_r1178,_r73;
+add.s32 _r527,_r526,-192;setp.lt.s32 _p176,_r527,0;@_p176 bra _L264;cvt.u32.u64 _r71,_d293;and.b32 _r528,_r1178,_r74;setp.ne.b32 _p177,_r528,0;selp.b32 _r529,-1,0,_p177;xor.b32 _r530,_r71,_r529;
+and.b32 _r531,_r1178,31;shr.u32 _r532,_r530,_r531;not.b32 _r82,_r532;setp.eq.b32 _p178,_r82,0;mov.b32 _r1183,32;@_p178 bra _L265;add.s32 _r533,_r82,-1;not.b32 _r534,_r82;and.b32 _r535,_r534,_r533;
+popc.b32 _r1183,_r535;_L265: add.s32 _r1178,_r1183,_r1178;_L264: sub.s32 _r536,_r1178,_r73;add.s32 _r537,_r536,-224;setp.lt.s32 _p179,_r537,0;@_p179 bra _L266;cvt.u32.u64 _r72,_d295;
+and.b32 _r538,_r1178,_r74;setp.ne.b32 _p180,_r538,0;selp.b32 _r539,-1,0,_p180;xor.b32 _r540,_r72,_r539;and.b32 _r541,_r1178,31;shr.u32 _r542,_r540,_r541;not.b32 _r83,_r542;setp.eq.b32 _p181,_r83,0;
+mov.b32 _r1184,32;@_p181 bra _L267;add.s32 _r543,_r83,-1;not.b32 _r544,_r83;and.b32 _r545,_r544,_r543;popc.b32 _r1184,_r545;_L267: add.s32 _r1178,_r1184,_r1178;_L266: add.s32 _r546,_r73,256;
+setp.ne.b32 _p182,_r1178,_r546;sub.s32 _r1176,_r1178,_r63;setp.lt.s32 _p183,_r1176,0;and.pred _p184,_p182,_p183;@_p184 bra _L268;bra.uni _L252;_L268: and.b32 _r547,_r1178,31;or.b32 _r548,_r547,32;
+mov.b64 _d308,1;shl.b64 _d307,_d308,_r548;and.b32 _r549,_r1178,_r66;shr.u32 _r550,_r549,5;mul.wide.u32 _d309,_r550,8;add.s64 _d306,_d16,_d309;atom.relaxed.gpu.global.or.b64 _d305,[_d306],_d307;
+and.b32 _r551,_r1178,_r74;setp.ne.b32 _p185,_r551,0;cvt.u32.u64 _r552,_d305;selp.b32 _r553,-1,0,_p185;xor.b32 _r554,_r552,_r553;shr.u32 _r555,_r554,_r547;not.b32 _r76,_r555;setp.eq.b32 _p186,_r76,0;
+mov.b32 _r1175,32;@_p186 bra _L269;add.s32 _r556,_r76,-1;not.b32 _r557,_r76;and.b32 _r558,_r557,_r556;popc.b32 _r1175,_r558;_L269: setp.eq.b32 _p187,_r1175,0;@_p187 bra _L246;
+add.s32 _r1178,_r1175,_r1178;sub.s32 _r1176,_r1178,_r63;bra.uni _L252;_L245: mov.b32 _r1173,0;bra.uni _L270;_L271: ld.relaxed.gpu.global.u64 _d272,[_d789];and.b64 _d273,_d272,1;
 setp.ne.b64 _p149,_d273,0;not.pred _p150,_p149;@_p150 bra _L244;_L270: .pragma "nounroll";mov.u64 _d19,%%globaltimer;sub.s64 _d20,_d19,_d790;ld.b64 _d267,[_d789+192];ld.b64 _d268,[_d267];
-shr.u64 _d269,_d268,3;setp.le.u64 _p146,_d20,_d269;@_p146 bra _L272;add.s32 _r1170,_r1170,1;setp.eq.b32 _p147,_r1170,8;mov.b64 _d790,_d19;@_p147 bra _L273;_L272: setp.gt.u64 _p148,_d20,32000;
-@_p148 bra _L274;bra.uni _L271;_L274: shr.u64 _d270,_d20,7;min.u64 _d271,_d270,4000;cvt.u32.u64 _r436,_d271;nanosleep.u32 _r436;bra.uni _L271;_L250: fence.acq_rel.sys;_L251: and.b32 _r557,_r1175,65535;
-prmt.b32 _r556,_r557,0,0x123U;st.relaxed.sys.global.u32 [_d17],_r556;setp.eq.b64 _p191,_d18,0;@_p191 bra _L248;@_p190 bra _L275;bra.uni _L276;_L275: fence.acq_rel.gpu;bra.uni _L277;_L276:
-fence.acq_rel.sys;_L277: shr.u32 _r558,_r556,8;prmt.b32 _r559,_r61,0,0x123U;shr.u32 _r560,_r559,8;cvt.u64.u32 _d311,_r560;shl.b64 _d312,_d311,32;cvt.u64.u32 _d313,_r558;or.b64 _d310,_d312,_d313;
-st.mmio.relaxed.sys.global.u64 [_d18],_d310;_L248: sub.s32 _r562,_r1175,_r64;mul.wide.u32 _d316,_r562,8;not.b64 _d317,_d316;mov.u32 _r561,%%lanemask_lt; shr.u32 _r561,_r561,31;cvt.u64.u32 _d318,_r561;
+shr.u64 _d269,_d268,3;setp.le.u64 _p146,_d20,_d269;@_p146 bra _L272;add.s32 _r1173,_r1173,1;setp.eq.b32 _p147,_r1173,8;mov.b64 _d790,_d19;@_p147 bra _L273;_L272: setp.gt.u64 _p148,_d20,32000;
+@_p148 bra _L274;bra.uni _L271;_L274: shr.u64 _d270,_d20,7;min.u64 _d271,_d270,4000;cvt.u32.u64 _r439,_d271;nanosleep.u32 _r439;bra.uni _L271;_L250: fence.acq_rel.sys;_L251: and.b32 _r560,_r1178,65535;
+prmt.b32 _r559,_r560,0,0x123U;st.relaxed.sys.global.u32 [_d17],_r559;setp.eq.b64 _p191,_d18,0;@_p191 bra _L248;@_p190 bra _L275;bra.uni _L276;_L275: fence.acq_rel.gpu;bra.uni _L277;_L276:
+fence.acq_rel.sys;_L277: shr.u32 _r561,_r559,8;prmt.b32 _r562,_r61,0,0x123U;shr.u32 _r563,_r562,8;cvt.u64.u32 _d311,_r563;shl.b64 _d312,_d311,32;cvt.u64.u32 _d313,_r561;or.b64 _d310,_d312,_d313;
+st.mmio.relaxed.sys.global.u64 [_d18],_d310;_L248: sub.s32 _r565,_r1178,_r64;mul.wide.u32 _d316,_r565,8;not.b64 _d317,_d316;mov.u32 _r564,%%lanemask_lt; shr.u32 _r564,_r564,31;cvt.u64.u32 _d318,_r564;
 or.b64 _d315,_d318,_d317;atom.release.gpu.global.add.u64 _d314,[_d789],_d315;_L243: max.u64 _d259,_d3,_d258;sub.s64 _d15,_d259,_d258;mov.u64 _d319,%%globaltimer;ld.b64 _d23,[_d789+192];
-mov.b32 _r563,1;mov.pred _p522,0;mov.b32 _r86,_r563;bra.uni _L278;_L279: mov.u64 _d461,%%globaltimer;shr.u64 _d465,_d461,18;cvt.u32.u64 _r713,_d465;add.s64 _d462,_d463,44;
-st.relaxed.gpu.global.u32 [_d462],_r713;ld.relaxed.gpu.global.u32 _r714,[_d463];add.s32 _r715,_r714,1;ld.b64 _d466,[_d463+24];add.s64 _d464,_d466,384;st.relaxed.sys.global.u32 [_d464],_r715;
-st.release.gpu.global.u32 [_d463],_r715;and.b64 _d467,_d395,-9223090561878065152;setp.eq.b64 _p295,_d467,-9223090561878065152;selp.b32 _r86,_r715,1,_p295;_L278: .pragma "nounroll";mov.b64 _d792,0;
-@_p508 bra _L280;mov.b64 _d24,0;mov.b32 _r85,0;_L281: .pragma "nounroll";setp.ne.b32 _p192,_r1182,26;mov.b32 _r1185,_r1182;@_p192 bra _L282;ld.acquire.gpu.global.u64 _d795,[_d785];
-setp.gt.u64 _p193,_d795,4294967295;cvt.u32.u64 _r564,_d795;sub.s32 _r1183,_r564,_r59;setp.gt.s32 _p194,_r1183,-1;or.pred _p195,_p193,_p194;@_p195 bra _L283;ld.b32 _r565,[_d789+168];
-and.b32 _r87,_r565,1;setp.eq.b32 _p196,_r87,0;@_p196 bra _L284;bra.uni _L285;_L284: ld.b64 _d25,[_d789+176];add.s64 _d320,_d25,60;ld.acquire.sys.global.u32 _r569,[_d320];prmt.b32 _r88,_r569,0,0x123U;
-and.b32 _r570,_r88,240;setp.ne.b32 _p199,_r570,208;@_p199 bra _L286;add.s64 _d325,_d25,52;ld.relaxed.sys.global.u32 _r572,[_d325];ld.b64 _d26,[_d789+248];setp.eq.b64 _p201,_d26,0;@_p201 bra _L287;
-ld.acquire.sys.global.u32 _r574,[_d26];setp.ne.b32 _p202,_r574,0;mov.b64 _d793,34359738368;@_p202 bra _L288;_L287: shr.u32 _r573,_r572,24;cvt.u16.u32 _s1,_r573;add.s16 _s10,_s1,-18;
+mov.b32 _r566,1;mov.pred _p522,0;mov.b32 _r86,_r566;bra.uni _L278;_L279: mov.u64 _d461,%%globaltimer;shr.u64 _d465,_d461,18;cvt.u32.u64 _r716,_d465;add.s64 _d462,_d463,44;
+st.relaxed.gpu.global.u32 [_d462],_r716;ld.relaxed.gpu.global.u32 _r717,[_d463];add.s32 _r718,_r717,1;ld.b64 _d466,[_d463+24];add.s64 _d464,_d466,384;st.relaxed.sys.global.u32 [_d464],_r718;
+st.release.gpu.global.u32 [_d463],_r718;and.b64 _d467,_d395,-9223090561878065152;setp.eq.b64 _p295,_d467,-9223090561878065152;selp.b32 _r86,_r718,1,_p295;_L278: .pragma "nounroll";mov.b64 _d792,0;
+@_p508 bra _L280;mov.b64 _d24,0;mov.b32 _r85,0;_L281: .pragma "nounroll";setp.ne.b32 _p192,_r1185,26;mov.b32 _r1188,_r1185;@_p192 bra _L282;ld.acquire.gpu.global.u64 _d795,[_d785];
+setp.gt.u64 _p193,_d795,4294967295;cvt.u32.u64 _r567,_d795;sub.s32 _r1186,_r567,_r59;setp.gt.s32 _p194,_r1186,-1;or.pred _p195,_p193,_p194;@_p195 bra _L283;ld.b32 _r568,[_d789+168];
+and.b32 _r87,_r568,1;setp.eq.b32 _p196,_r87,0;@_p196 bra _L284;bra.uni _L285;_L284: ld.b64 _d25,[_d789+176];add.s64 _d320,_d25,60;ld.acquire.sys.global.u32 _r572,[_d320];prmt.b32 _r88,_r572,0,0x123U;
+and.b32 _r573,_r88,240;setp.ne.b32 _p199,_r573,208;@_p199 bra _L286;add.s64 _d325,_d25,52;ld.relaxed.sys.global.u32 _r575,[_d325];ld.b64 _d26,[_d789+248];setp.eq.b64 _p201,_d26,0;@_p201 bra _L287;
+ld.acquire.sys.global.u32 _r577,[_d26];setp.ne.b32 _p202,_r577,0;mov.b64 _d793,34359738368;@_p202 bra _L288;_L287: shr.u32 _r576,_r575,24;cvt.u16.u32 _s1,_r576;add.s16 _s10,_s1,-18;
 setp.lt.u16 _p203,_s10,2;@_p203 bra _L289;mov.b64 _d793,34359738368;setp.eq.b16 _p204,_s1,240;@_p204 bra _L288;setp.ne.b16 _p205,_s1,21;@_p205 bra _L290;bra.uni _L288;_L290: mov.b64 _d793,30064771072;
-bra.uni _L288;_L285: ld.relaxed.gpu.global.u32 _r566,[_d786];setp.eq.b32 _p197,_r566,0;@_p197 bra _L291;bra.uni _L292;_L291: mov.b32 _r568,1;atom.relaxed.gpu.global.or.b32 _r567,[_d786],_r568;
-setp.eq.b32 _p198,_r567,0;@_p198 bra _L284;bra.uni _L292;_L286: add.s32 _r571,_r88,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r571; }cvt.u16.u64 _s8,_d795;setp.eq.b16 _p200,_s7,_s8;@_p200 bra _L293;
+bra.uni _L288;_L285: ld.relaxed.gpu.global.u32 _r569,[_d786];setp.eq.b32 _p197,_r569,0;@_p197 bra _L291;bra.uni _L292;_L291: mov.b32 _r571,1;atom.relaxed.gpu.global.or.b32 _r570,[_d786],_r571;
+setp.eq.b32 _p198,_r570,0;@_p198 bra _L284;bra.uni _L292;_L286: add.s32 _r574,_r88,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r574; }cvt.u16.u64 _s8,_d795;setp.eq.b16 _p200,_s7,_s8;@_p200 bra _L293;
 sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d321,_s9;add.s64 _d322,_d795,_d321;and.b64 _d324,_d322,4294967295;atom.release.gpu.global.cas.b64 _d323,[_d785],_d795,_d324;bra.uni _L293;_L289:
 mov.b64 _d793,38654705664;_L288: ld.relaxed.gpu.global.u64 _d794,[_d785];_L294: .pragma "nounroll";setp.gt.u64 _p206,_d794,4294967295;@_p206 bra _L293;or.b64 _d326,_d794,_d793;
-atom.release.gpu.global.cas.b64 _d27,[_d785],_d794,_d326;setp.eq.b64 _p207,_d27,_d794;mov.b64 _d794,_d27;@_p207 bra _L293;bra.uni _L294;_L293: @_p196 bra _L292;mov.b32 _r575,0;
-st.relaxed.gpu.global.u32 [_d786],_r575;_L292: ld.acquire.gpu.global.u64 _d795,[_d785];cvt.u32.u64 _r576,_d795;sub.s32 _r1183,_r576,_r59;_L283: setp.lt.u64 _p208,_d795,4294967296;
-setp.lt.s32 _p209,_r1183,0;mov.b32 _r1185,26;and.pred _p210,_p208,_p209;@_p210 bra _L282;{ .reg .b32 tmp; mov.b64 {tmp,_r577},_d795; }setp.gt.u64 _p211,_d795,111669149695;selp.b32 _r89,24,_r577,_p211;
-mov.b32 _r1184,7;setp.eq.b32 _p212,_r89,10;@_p212 bra _L295;setp.eq.b32 _p213,_r89,6;@_p213 bra _L295;setp.ne.b32 _p214,_r89,0;@_p214 bra _L296;mov.b32 _r1184,26;bra.uni _L295;_L296:
-mov.b32 _r1184,_r89;_L295: setp.eq.b32 _p215,_r1184,26;selp.b32 _r1185,0,_r1184,_p215;_L282: setp.eq.b32 _p216,_r1185,26;@_p216 bra _L297;bra.uni _L298;_L297: mov.b64 _d792,6;mov.pred _p217,-1;
+atom.release.gpu.global.cas.b64 _d27,[_d785],_d794,_d326;setp.eq.b64 _p207,_d27,_d794;mov.b64 _d794,_d27;@_p207 bra _L293;bra.uni _L294;_L293: @_p196 bra _L292;mov.b32 _r578,0;
+st.relaxed.gpu.global.u32 [_d786],_r578;_L292: ld.acquire.gpu.global.u64 _d795,[_d785];cvt.u32.u64 _r579,_d795;sub.s32 _r1186,_r579,_r59;_L283: setp.lt.u64 _p208,_d795,4294967296;
+setp.lt.s32 _p209,_r1186,0;mov.b32 _r1188,26;and.pred _p210,_p208,_p209;@_p210 bra _L282;{ .reg .b32 tmp; mov.b64 {tmp,_r580},_d795; }setp.gt.u64 _p211,_d795,111669149695;selp.b32 _r89,24,_r580,_p211;
+mov.b32 _r1187,7;setp.eq.b32 _p212,_r89,10;@_p212 bra _L295;setp.eq.b32 _p213,_r89,6;@_p213 bra _L295;setp.ne.b32 _p214,_r89,0;@_p214 bra _L296;mov.b32 _r1187,26;bra.uni _L295;_L296:
+mov.b32 _r1187,_r89;_L295: setp.eq.b32 _p215,_r1187,26;selp.b32 _r1188,0,_r1187,_p215;_L282: setp.eq.b32 _p216,_r1188,26;@_p216 bra _L297;bra.uni _L298;_L297: mov.b64 _d792,6;mov.pred _p217,-1;
 not.pred _p218,_p522;mov.pred _p522,_p217;@_p218 bra _L299;bra.uni _L300;_L299: mov.u64 _d327,%%globaltimer;sub.s64 _d28,_d327,_d319;setp.ge.u64 _p522,_d28,_d15;min.u64 _d328,_d15,3000;
-setp.gt.u64 _p219,_d328,_d28;@_p219 bra _L301;shr.u64 _d329,_d327,17;cvt.u32.u64 _r578,_d329;or.b32 _r582,_r578,1;add.s64 _d330,_d23,32;ld.relaxed.gpu.global.u32 _r581,[_d330];
-sub.s32 _r579,_r581,_r582;setp.lt.u32 _p220,_r579,3;@_p220 bra _L302;setp.ne.b32 _p221,_r581,0;@_p221 bra _L303;bra.uni _L304;_L303: atom.relaxed.gpu.global.cas.b32 _r580,[_d330],_r581,_r582;
-setp.eq.b32 _p222,_r580,_r581;@_p222 bra _L304;bra.uni _L302;_L304: ld.b64 _d29,[_d23+24];setp.eq.b64 _p223,_d29,0;mov.pred _p523,0;@_p223 bra _L305;ld.relaxed.sys.global.u32 _r583,[_d29];
-setp.ne.b32 _p523,_r583,0;_L305: setp.eq.b32 _p224,_r581,0;xor.pred _p225,_p224,_p523;not.pred _p226,_p225;@_p226 bra _L306;selp.b32 _r584,0,_r582,_p523;st.relaxed.gpu.global.u32 [_d330],_r584;_L306:
+setp.gt.u64 _p219,_d328,_d28;@_p219 bra _L301;shr.u64 _d329,_d327,17;cvt.u32.u64 _r581,_d329;or.b32 _r585,_r581,1;add.s64 _d330,_d23,32;ld.relaxed.gpu.global.u32 _r584,[_d330];
+sub.s32 _r582,_r584,_r585;setp.lt.u32 _p220,_r582,3;@_p220 bra _L302;setp.ne.b32 _p221,_r584,0;@_p221 bra _L303;bra.uni _L304;_L303: atom.relaxed.gpu.global.cas.b32 _r583,[_d330],_r584,_r585;
+setp.eq.b32 _p222,_r583,_r584;@_p222 bra _L304;bra.uni _L302;_L304: ld.b64 _d29,[_d23+24];setp.eq.b64 _p223,_d29,0;mov.pred _p523,0;@_p223 bra _L305;ld.relaxed.sys.global.u32 _r586,[_d29];
+setp.ne.b32 _p523,_r586,0;_L305: setp.eq.b32 _p224,_r584,0;xor.pred _p225,_p224,_p523;not.pred _p226,_p225;@_p226 bra _L306;selp.b32 _r587,0,_r585,_p523;st.relaxed.gpu.global.u32 [_d330],_r587;_L306:
 mov.b64 _d792,10;@_p523 bra _L300;_L302: setp.eq.b64 _p227,_d24,0;@_p227 bra _L307;_L308: setp.eq.b64 _p231,_d24,0;mov.pred _p524,0;mov.b64 _d792,-1;@_p231 bra _L309;add.s64 _d335,_d24,8;
 ld.relaxed.gpu.global.u64 _d334,[_d335];add.s64 _d338,_d24,16;ld.relaxed.gpu.global.u64 _d796,[_d338];ld.b64 _d336,[_d24+24];ld.acquire.sys.global.u64 _d339,[_d336];
 and.b64 _d337,_d334,281474976710656;setp.ne.b64 _p232,_d337,0;@_p232 bra _L310;setp.eq.b64 _p233,_d339,_d334;@_p233 bra _L309;st.relaxed.gpu.global.u64 [_d338],_d339;mov.b64 _d796,_d339;_L310:
-cvt.u32.u64 _r589,_d796;cvt.u32.u64 _r590,_d334;sub.s32 _r591,_r589,_r590;and.b32 _r592,_r591,65535;min.u32 _r593,_r1140,_r592;shr.u32 _r594,_r589,16;shr.u64 _d340,_d334,16;cvt.u32.u64 _r595,_d340;
-sub.s32 _r596,_r594,_r595;and.b32 _r597,_r596,65535;min.u32 _r598,_r1141,_r597;setp.ge.u32 _p234,_r1140,_r592;setp.ge.u32 _p235,_r1141,_r597;{ .reg .b32 tmp; mov.b64 {tmp,_r599},_d796; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r600},_d334; }sub.s32 _r601,_r599,_r600;and.b32 _r602,_r601,65535;min.u32 _r603,_r602,512;cvt.u64.u32 _d341,_r603;shl.b64 _d342,_d341,32;selp.b64 _d343,_d342,0,_p235;
-selp.b64 _d344,_d343,0,_p234;cvt.u64.u32 _d345,_r593;add.s64 _d346,_d334,_d345;and.b64 _d347,_d346,65535;cvt.u64.u32 _d348,_r598;add.s64 _d349,_d340,_d348;shl.b64 _d350,_d349,16;
+cvt.u32.u64 _r592,_d796;cvt.u32.u64 _r593,_d334;sub.s32 _r594,_r592,_r593;and.b32 _r595,_r594,65535;min.u32 _r596,_r1143,_r595;shr.u32 _r597,_r592,16;shr.u64 _d340,_d334,16;cvt.u32.u64 _r598,_d340;
+sub.s32 _r599,_r597,_r598;and.b32 _r600,_r599,65535;min.u32 _r601,_r1144,_r600;setp.ge.u32 _p234,_r1143,_r595;setp.ge.u32 _p235,_r1144,_r600;{ .reg .b32 tmp; mov.b64 {tmp,_r602},_d796; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r603},_d334; }sub.s32 _r604,_r602,_r603;and.b32 _r605,_r604,65535;min.u32 _r606,_r605,512;cvt.u64.u32 _d341,_r606;shl.b64 _d342,_d341,32;selp.b64 _d343,_d342,0,_p235;
+selp.b64 _d344,_d343,0,_p234;cvt.u64.u32 _d345,_r596;add.s64 _d346,_d334,_d345;and.b64 _d347,_d346,65535;cvt.u64.u32 _d348,_r601;add.s64 _d349,_d340,_d348;shl.b64 _d350,_d349,16;
 and.b64 _d351,_d350,4294901760;or.b64 _d352,_d351,_d347;add.s64 _d353,_d344,_d334;and.b64 _d354,_d353,281470681743360;or.b64 _d355,_d352,_d354;setp.eq.b64 _p236,_d355,_d796;
 selp.b64 _d356,4611686018427387904,4611967493404098560,_p236;or.b64 _d792,_d356,_d355;mov.pred _p524,-1;_L309: @_p524 bra _L280;ld.b64 _d30,[_d783];setp.eq.b64 _p237,_d30,0;@_p237 bra _L301;
-shr.u64 _d357,_d28,18;cvt.u32.u64 _r90,_d357;setp.eq.b32 _p239,_r85,_r90;mov.pred _p238,0;mov.b64 _d798,0;mov.pred _p526,_p238;@_p239 bra _L311;and.b32 _r604,_r86,1;setp.ne.b32 _p240,_r604,0;
-@_p240 bra _L312;or.b32 _r606,_r86,1;atom.acquire.gpu.global.cas.b32 _r605,[_d30],_r86,_r606;setp.ne.b32 _p241,_r605,_r86;@_p241 bra _L312;ld.b64 _d362,[_d30+24];add.s64 _d358,_d362,384;
-st.relaxed.sys.global.u32 [_d358],_r606;add.s64 _d360,_d30,8;ld.relaxed.gpu.global.u64 _d359,[_d360];add.s64 _d364,_d30,16;ld.relaxed.gpu.global.u64 _d797,[_d364];ld.b64 _d361,[_d30+24];
+shr.u64 _d357,_d28,18;cvt.u32.u64 _r90,_d357;setp.eq.b32 _p239,_r85,_r90;mov.pred _p238,0;mov.b64 _d798,0;mov.pred _p526,_p238;@_p239 bra _L311;and.b32 _r607,_r86,1;setp.ne.b32 _p240,_r607,0;
+@_p240 bra _L312;or.b32 _r609,_r86,1;atom.acquire.gpu.global.cas.b32 _r608,[_d30],_r86,_r609;setp.ne.b32 _p241,_r608,_r86;@_p241 bra _L312;ld.b64 _d362,[_d30+24];add.s64 _d358,_d362,384;
+st.relaxed.sys.global.u32 [_d358],_r609;add.s64 _d360,_d30,8;ld.relaxed.gpu.global.u64 _d359,[_d360];add.s64 _d364,_d30,16;ld.relaxed.gpu.global.u64 _d797,[_d364];ld.b64 _d361,[_d30+24];
 ld.acquire.sys.global.u64 _d365,[_d361];and.b64 _d363,_d359,281474976710656;setp.ne.b64 _p242,_d363,0;@_p242 bra _L313;setp.eq.b64 _p243,_d365,_d359;mov.pred _p525,0;mov.b64 _d798,0;@_p243 bra _L314;
-st.relaxed.gpu.global.u64 [_d364],_d365;mov.b64 _d797,_d365;_L313: cvt.u32.u64 _r607,_d797;cvt.u32.u64 _r608,_d359;sub.s32 _r609,_r607,_r608;and.b32 _r610,_r609,65535;min.u32 _r611,_r1140,_r610;
-shr.u32 _r612,_r607,16;shr.u64 _d366,_d359,16;cvt.u32.u64 _r613,_d366;sub.s32 _r614,_r612,_r613;and.b32 _r615,_r614,65535;min.u32 _r616,_r1141,_r615;setp.ge.u32 _p244,_r1140,_r610;
-setp.ge.u32 _p245,_r1141,_r615;{ .reg .b32 tmp; mov.b64 {tmp,_r617},_d797; }{ .reg .b32 tmp; mov.b64 {tmp,_r618},_d359; }sub.s32 _r619,_r617,_r618;and.b32 _r620,_r619,65535;min.u32 _r621,_r620,512;
-cvt.u64.u32 _d367,_r621;shl.b64 _d368,_d367,32;selp.b64 _d369,_d368,0,_p245;selp.b64 _d370,_d369,0,_p244;cvt.u64.u32 _d371,_r611;add.s64 _d372,_d359,_d371;and.b64 _d373,_d372,65535;
-cvt.u64.u32 _d374,_r616;add.s64 _d375,_d366,_d374;shl.b64 _d376,_d375,16;and.b64 _d377,_d376,4294901760;or.b64 _d378,_d377,_d373;add.s64 _d379,_d370,_d359;and.b64 _d380,_d379,281470681743360;
+st.relaxed.gpu.global.u64 [_d364],_d365;mov.b64 _d797,_d365;_L313: cvt.u32.u64 _r610,_d797;cvt.u32.u64 _r611,_d359;sub.s32 _r612,_r610,_r611;and.b32 _r613,_r612,65535;min.u32 _r614,_r1143,_r613;
+shr.u32 _r615,_r610,16;shr.u64 _d366,_d359,16;cvt.u32.u64 _r616,_d366;sub.s32 _r617,_r615,_r616;and.b32 _r618,_r617,65535;min.u32 _r619,_r1144,_r618;setp.ge.u32 _p244,_r1143,_r613;
+setp.ge.u32 _p245,_r1144,_r618;{ .reg .b32 tmp; mov.b64 {tmp,_r620},_d797; }{ .reg .b32 tmp; mov.b64 {tmp,_r621},_d359; }sub.s32 _r622,_r620,_r621;and.b32 _r623,_r622,65535;min.u32 _r624,_r623,512;
+cvt.u64.u32 _d367,_r624;shl.b64 _d368,_d367,32;selp.b64 _d369,_d368,0,_p245;selp.b64 _d370,_d369,0,_p244;cvt.u64.u32 _d371,_r614;add.s64 _d372,_d359,_d371;and.b64 _d373,_d372,65535;
+cvt.u64.u32 _d374,_r619;add.s64 _d375,_d366,_d374;shl.b64 _d376,_d375,16;and.b64 _d377,_d376,4294901760;or.b64 _d378,_d377,_d373;add.s64 _d379,_d370,_d359;and.b64 _d380,_d379,281470681743360;
 or.b64 _d381,_d378,_d380;setp.eq.b64 _p246,_d381,_d797;or.b64 _d382,_d381,281474976710656;selp.b64 _d798,_d381,_d382,_p246;mov.pred _p525,-1;_L314: mov.pred _p526,-1;mov.b32 _r85,_r90;
-@_p525 bra _L311;mov.u64 _d383,%%globaltimer;shr.u64 _d386,_d383,18;cvt.u32.u64 _r622,_d386;add.s64 _d384,_d30,44;st.relaxed.gpu.global.u32 [_d384],_r622;ld.relaxed.gpu.global.u32 _r623,[_d30];
-add.s32 _r624,_r623,1;ld.b64 _d387,[_d30+24];add.s64 _d385,_d387,384;st.relaxed.sys.global.u32 [_d385],_r624;st.release.gpu.global.u32 [_d30],_r624;_L312: ld.relaxed.gpu.global.u32 _r86,[_d30];
+@_p525 bra _L311;mov.u64 _d383,%%globaltimer;shr.u64 _d386,_d383,18;cvt.u32.u64 _r625,_d386;add.s64 _d384,_d30,44;st.relaxed.gpu.global.u32 [_d384],_r625;ld.relaxed.gpu.global.u32 _r626,[_d30];
+add.s32 _r627,_r626,1;ld.b64 _d387,[_d30+24];add.s64 _d385,_d387,384;st.relaxed.sys.global.u32 [_d385],_r627;st.release.gpu.global.u32 [_d30],_r627;_L312: ld.relaxed.gpu.global.u32 _r86,[_d30];
 mov.b32 _r85,_r90;mov.b64 _d798,0;mov.pred _p526,_p238;_L311: not.pred _p247,_p526;@_p247 bra _L301;bra.uni _L315;_L301: setp.gt.u64 _p248,_d28,32000;@_p248 bra _L316;bra.uni _L281;_L316:
-shr.u64 _d388,_d28,7;min.u64 _d389,_d388,4000;cvt.u32.u64 _r625,_d389;nanosleep.u32 _r625;bra.uni _L281;_L307: ld.b64 _d331,[_d23+16];setp.eq.b64 _p228,_d331,0;mov.b64 _d24,0;@_p228 bra _L308;
-ld.relaxed.gpu.global.u32 _r587,[_d331];and.b32 _r585,_r587,1;setp.ne.b32 _p229,_r585,0;@_p229 bra _L308;or.b32 _r588,_r587,1;atom.acquire.gpu.global.cas.b32 _r586,[_d331],_r587,_r588;
-setp.ne.b32 _p230,_r586,_r587;@_p230 bra _L308;ld.b64 _d333,[_d331+24];add.s64 _d332,_d333,384;st.relaxed.sys.global.u32 [_d332],_r588;mov.b64 _d24,_d331;bra.uni _L308;_L298: cvt.u64.u32 _d792,_r1185;
-bra.uni _L300;_L315: or.b64 _d792,_d798,-9223372036854775808;_L300: setp.eq.b64 _p249,_d24,0;@_p249 bra _L280;mov.u64 _d390,%%globaltimer;shr.u64 _d393,_d390,18;cvt.u32.u64 _r626,_d393;
-add.s64 _d391,_d24,44;st.relaxed.gpu.global.u32 [_d391],_r626;ld.relaxed.gpu.global.u32 _r627,[_d24];add.s32 _r628,_r627,1;ld.b64 _d394,[_d24+24];add.s64 _d392,_d394,384;
-st.relaxed.sys.global.u32 [_d392],_r628;st.release.gpu.global.u32 [_d24],_r628;_L280: setp.ne.b64 _p250,_d792,0;selp.b32 _r630,1,0,_p250;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r630,0; setp.ne.u32 part,_r1146,0;@part barrier.red.popc.u32 _r629,_r1147,_r1146,vote; @!part barrier.red.popc.u32 _r629,0,vote; }setp.eq.b32 _p251,_r629,0;
-mov.b32 _r1197,0;@_p251 bra _L317;@_p508 bra _L318;st.shared.u64 [_r1145],_d792;_L318: mov.b32 _r632,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r632,0; setp.ne.u32 part,_r1146,0;
-@part barrier.red.popc.u32 _r631,_r1147,_r1146,vote; @!part barrier.red.popc.u32 _r631,0,vote; }ld.shared.u64 _d395,[_r1145];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r632,0; setp.ne.u32 part,_r1146,0;@part barrier.red.popc.u32 _r633,_r1147,_r1146,vote; @!part barrier.red.popc.u32 _r633,0,vote; }
-setp.gt.u64 _p252,_d395,4611686018427387903;cvt.u32.u64 _r1139,_d395;@_p252 bra _L319;bra.uni _L320;_L319: and.b64 _d398,_d395,4611686018427387904;setp.eq.b64 _p253,_d398,0;add.s64 _d399,_d23,16;
-selp.b64 _d400,_d783,_d399,_p253;ld.b64 _d463,[_d400];add.s64 _d397,_d463,8;ld.relaxed.gpu.global.u64 _d396,[_d397];max.u32 _r91,_r1134,1;shr.u32 _r1186,_r1144,5;shr.u32 _r634,_r1139,16;
-shr.u64 _d401,_d396,16;cvt.u32.u64 _r93,_d401;sub.s32 _r635,_r634,_r93;and.b32 _r94,_r635,65535;min.u32 _r636,_r91,_r94;setp.le.u32 _p254,_r636,_r1186;@_p254 bra _L321;and.b32 _r92,_r1144,31;
-bra.uni _L322;_L323: add.s32 _r1186,_r1186,_r91;setp.lt.u32 _p269,_r1186,_r94;@_p269 bra _L322;bra.uni _L321;_L322: .pragma "nounroll";ld.b32 _r645,[_d463+4];and.b32 _r646,_r93,65535;
-add.s32 _r647,_r1186,_r646;add.s32 _r648,_r645,2147483647;and.b32 _r649,_r648,_r647;add.s32 _r650,_r649,_r645;ld.b64 _d404,[_d463+32];mul.wide.u32 _d405,_r650,32;add.s64 _d402,_d404,_d405;
-ld.global.v4.u32 {_r637,_r638,_r639,_r640},[_d402];add.s64 _d403,_d402,16;ld.global.v4.u32 {_r641,_r642,_r643,_r644},[_d403];cvt.u64.u32 _d406,_r638;shl.b64 _d32,_d406,32;cvt.u64.u32 _d33,_r637;
-or.b64 _d34,_d32,_d33;cvt.u64.u32 _d407,_r640;shl.b64 _d35,_d407,32;cvt.u64.u32 _d36,_r639;or.b64 _d37,_d35,_d36;neg.s32 _r651,_r637;and.b32 _r652,_r651,15;min.u32 _r95,_r641,_r652;
-sub.s32 _r96,_r641,_r95;and.b32 _r97,_r96,-16;or.b32 _r653,_r637,_r639;or.b32 _r98,_r653,_r641;and.b32 _r654,_r98,7;setp.eq.b32 _p255,_r654,0;@_p255 bra _L324;and.b32 _r655,_r98,3;
-setp.eq.b32 _p256,_r655,0;sub.s32 _r1137,_r641,_r97;@_p256 bra _L325;setp.ge.u32 _p257,_r92,_r1137;mov.b32 _r1188,_r92;@_p257 bra _L326;_L327: .pragma "nounroll";setp.lt.u32 _p258,_r1188,_r95;
-selp.b32 _r657,0,_r97,_p258;add.s32 _r658,_r657,_r1188;cvt.u64.u32 _d410,_r658;add.s64 _d409,_d34,_d410;add.s64 _d408,_d37,_d410;ld.global.u8 _r656,[_d408];st.global.u8 [_d409],_r656;
-add.s32 _r1188,_r1188,_r5;setp.lt.u32 _p259,_r1188,_r1137;@_p259 bra _L327;bra.uni _L326;_L324: shl.b32 _r663,_r92,3;sub.s32 _r99,_r641,_r97;setp.ge.u32 _p263,_r663,_r99;@_p263 bra _L326;
-mov.b32 _r1187,_r8;_L328: .pragma "nounroll";setp.lt.u32 _p264,_r1187,_r95;selp.b32 _r664,0,_r97,_p264;add.s32 _r665,_r664,_r1187;cvt.u64.u32 _d417,_r665;add.s64 _d416,_d34,_d417;
-add.s64 _d415,_d37,_d417;ld.global.u64 _d414,[_d415];st.global.u64 [_d416],_d414;add.s32 _r1187,_r1187,_r9;setp.lt.u32 _p265,_r1187,_r99;@_p265 bra _L328;bra.uni _L326;_L325: shl.b32 _r659,_r92,2;
-setp.ge.u32 _p260,_r659,_r1137;@_p260 bra _L326;mov.b32 _r1189,_r6;_L329: .pragma "nounroll";setp.lt.u32 _p261,_r1189,_r95;selp.b32 _r661,0,_r97,_p261;add.s32 _r662,_r661,_r1189;
-cvt.u64.u32 _d413,_r662;add.s64 _d412,_d34,_d413;add.s64 _d411,_d37,_d413;ld.global.u32 _r660,[_d411];st.global.u32 [_d412],_r660;add.s32 _r1189,_r1189,_r7;setp.lt.u32 _p262,_r1189,_r1137;
-@_p262 bra _L329;_L326: shl.b32 _r666,_r92,4;sub.s32 _r100,_r96,_r666;setp.lt.s32 _p266,_r100,16;@_p266 bra _L323;and.b32 _r1190,_r100,2147483632;add.s64 _d418,_d32,_d33;add.s32 _r667,_r10,_r95;
-cvt.u64.u32 _d419,_r667;add.s64 _d800,_d418,_d419;add.s64 _d420,_d35,_d36;add.s64 _d799,_d420,_d419;bra.uni _L330;_L331: add.s64 _d800,_d800,_d4;add.s64 _d799,_d799,_d4;sub.s32 _r1190,_r1190,_r11;
-setp.gt.s32 _p268,_r1190,0;@_p268 bra _L330;bra.uni _L323;_L330: .pragma "nounroll";ld.global.v4.u32 {_r668,_r669,_r670,_r671},[_d799];setp.gt.s32 _p267,_r1190,_r1138;mov.b32 _r1191,0;
-mov.b32 _r1192,_r1191;mov.b32 _r1193,_r1191;mov.b32 _r1194,_r1191;@_p267 bra _L332;bra.uni _L333;_L332: add.s64 _d421,_d5,_d799;ld.global.v4.u32 {_r1194,_r1193,_r1192,_r1191},[_d421];_L333:
-st.global.v4.u32 [_d800],{_r668,_r669,_r670,_r671};@_p267 bra _L334;bra.uni _L331;_L334: add.s64 _d422,_d5,_d800;st.global.v4.u32 [_d422],{_r1194,_r1193,_r1192,_r1191};bra.uni _L331;_L321:
-and.b64 _d31,_d395,4611686018427387903;mov.b32 _r1195,_r1144;bra.uni _L335;_L336: st.global.u64 [_d39],_d38;_L337: add.s32 _r1195,_r1195,_r1148;setp.lt.u32 _p277,_r1195,_r102;@_p277 bra _L335;
-bra.uni _L338;_L335: .pragma "nounroll";cvt.u32.u64 _r101,_d396;sub.s32 _r672,_r1139,_r101;and.b32 _r102,_r672,65535;setp.ge.u32 _p270,_r1195,_r102;mov.b32 _r1196,0;mov.b64 _d38,0;mov.b64 _d39,_d38;
-@_p270 bra _L339;and.b32 _r680,_r101,65535;add.s32 _r681,_r1195,_r680;ld.b32 _r682,[_d463+4];add.s32 _r683,_r682,-1;and.b32 _r684,_r683,_r681;ld.b64 _d425,[_d463+32];mul.wide.u32 _d426,_r684,32;
-add.s64 _d423,_d425,_d426;ld.global.v4.u32 {_r673,_r674,_r675,_r676},[_d423];add.s64 _d424,_d423,16;ld.global.v4.u32 {_r1196,_r677,_r678,_r679},[_d424];cvt.u64.u32 _d427,_r674;shl.b64 _d428,_d427,32;
-cvt.u64.u32 _d429,_r673;or.b64 _d39,_d428,_d429;cvt.u64.u32 _d430,_r676;shl.b64 _d431,_d430,32;cvt.u64.u32 _d432,_r675;or.b64 _d38,_d431,_d432;_L339: setp.eq.b32 _p271,_r1196,4;@_p271 bra _L340;
-setp.ne.b32 _p272,_r1196,8;@_p272 bra _L341;and.b64 _d434,_d39,7;setp.ne.b64 _p274,_d434,0;@_p274 bra _L341;bra.uni _L336;_L340: and.b64 _d433,_d39,3;setp.eq.b64 _p273,_d433,0;@_p273 bra _L342;_L341:
-setp.eq.b32 _p275,_r1196,0;@_p275 bra _L337;cvt.u64.u32 _d801,_r1196;_L343: .pragma "nounroll";cvt.u32.u64 _r686,_d38;st.global.u8 [_d39],_r686;add.s64 _d39,_d39,1;shr.u64 _d38,_d38,8;
-add.s64 _d801,_d801,-1;setp.ne.b64 _p276,_d801,0;@_p276 bra _L343;bra.uni _L337;_L342: cvt.u32.u64 _r685,_d38;st.global.u32 [_d39],_r685;bra.uni _L337;_L338:
-{ .reg .b32 tmp; mov.b64 {tmp,_r687},_d395; }{ .reg .b32 tmp; mov.b64 {tmp,_r688},_d396; }sub.s32 _r689,_r687,_r688;and.b32 _r104,_r689,65535;setp.eq.b32 _p278,_r104,0;@_p278 bra _L344;
-selp.b32 _r103,1,32,_p510;shr.u64 _d40,_d396,32;cvt.u32.u64 _r690,_d40;and.b32 _r691,_r690,65535;add.s32 _r105,_r1144,_r691;mov.b64 _d805,0;mov.b32 _r106,0;mov.b64 _d804,_d805;mov.b64 _d803,_d805;
-mov.b64 _d802,_d805;bra.uni _L345;_L346: add.s32 _r106,_r106,1;setp.eq.b32 _p293,_r104,_r106;@_p293 bra _L344;_L345: .pragma "nounroll";add.s32 _r692,_r103,-1;and.b32 _r107,_r106,_r692;
-setp.eq.b32 _p279,_r107,0;setp.lt.u32 _p280,_r1144,_r103;and.pred _p281,_p279,_p280;@_p281 bra _L347;bra.uni _L348;_L347: add.s32 _r693,_r1144,_r106;setp.ge.u32 _p282,_r693,_r104;@_p282 bra _L348;
-ld.b32 _r702,[_d463+4];shl.b32 _r703,_r702,1;add.s32 _r704,_r105,_r106;add.s32 _r705,_r702,-1;and.b32 _r706,_r705,_r704;add.s32 _r707,_r706,_r703;ld.b64 _d437,[_d463+32];mul.wide.u32 _d438,_r707,32;
-add.s64 _d435,_d437,_d438;ld.global.v4.u32 {_r694,_r695,_r696,_r697},[_d435];add.s64 _d436,_d435,16;ld.global.v4.u32 {_r698,_r699,_r700,_r701},[_d436];cvt.u64.u32 _d439,_r695;shl.b64 _d440,_d439,32;
-cvt.u64.u32 _d441,_r694;or.b64 _d802,_d440,_d441;cvt.u64.u32 _d442,_r697;shl.b64 _d443,_d442,32;cvt.u64.u32 _d444,_r696;or.b64 _d803,_d443,_d444;cvt.u64.u32 _d445,_r699;shl.b64 _d446,_d445,32;
-cvt.u64.u32 _d447,_r698;or.b64 _d804,_d446,_d447;cvt.u64.u32 _d448,_r701;shl.b64 _d449,_d448,32;cvt.u64.u32 _d450,_r700;or.b64 _d805,_d449,_d450;_L348: mov.b32 _r709,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r709,0; setp.ne.u32 part,_r1146,0;@part barrier.red.popc.u32 _r708,_r1147,_r1146,vote; @!part barrier.red.popc.u32 _r708,0,vote; }
-setp.eq.b32 _p283,_r1144,_r107;@_p283 bra _L349;bra.uni _L346;_L349: and.b64 _d452,_d805,4;setp.ne.b64 _p286,_d452,0;@_p286 bra _L350;fence.acq_rel.gpu;bra.uni _L351;_L350: fence.acq_rel.sys;_L351:
+shr.u64 _d388,_d28,7;min.u64 _d389,_d388,4000;cvt.u32.u64 _r628,_d389;nanosleep.u32 _r628;bra.uni _L281;_L307: ld.b64 _d331,[_d23+16];setp.eq.b64 _p228,_d331,0;mov.b64 _d24,0;@_p228 bra _L308;
+ld.relaxed.gpu.global.u32 _r590,[_d331];and.b32 _r588,_r590,1;setp.ne.b32 _p229,_r588,0;@_p229 bra _L308;or.b32 _r591,_r590,1;atom.acquire.gpu.global.cas.b32 _r589,[_d331],_r590,_r591;
+setp.ne.b32 _p230,_r589,_r590;@_p230 bra _L308;ld.b64 _d333,[_d331+24];add.s64 _d332,_d333,384;st.relaxed.sys.global.u32 [_d332],_r591;mov.b64 _d24,_d331;bra.uni _L308;_L298: cvt.u64.u32 _d792,_r1188;
+bra.uni _L300;_L315: or.b64 _d792,_d798,-9223372036854775808;_L300: setp.eq.b64 _p249,_d24,0;@_p249 bra _L280;mov.u64 _d390,%%globaltimer;shr.u64 _d393,_d390,18;cvt.u32.u64 _r629,_d393;
+add.s64 _d391,_d24,44;st.relaxed.gpu.global.u32 [_d391],_r629;ld.relaxed.gpu.global.u32 _r630,[_d24];add.s32 _r631,_r630,1;ld.b64 _d394,[_d24+24];add.s64 _d392,_d394,384;
+st.relaxed.sys.global.u32 [_d392],_r631;st.release.gpu.global.u32 [_d24],_r631;_L280: setp.ne.b64 _p250,_d792,0;selp.b32 _r633,1,0,_p250;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r633,0; setp.ne.u32 part,_r1149,0;@part barrier.red.popc.u32 _r632,_r1150,_r1149,vote; @!part barrier.red.popc.u32 _r632,0,vote; }setp.eq.b32 _p251,_r632,0;
+mov.b32 _r1200,0;@_p251 bra _L317;@_p508 bra _L318;st.shared.u64 [_r1148],_d792;_L318: { .reg .pred vote,part; setp.ne.u32 vote,_r416,0; setp.ne.u32 part,_r1149,0;
+@part barrier.red.popc.u32 _r634,_r1150,_r1149,vote; @!part barrier.red.popc.u32 _r634,0,vote; }ld.shared.u64 _d395,[_r1148];mov.b32 _r636,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r636,0; setp.ne.u32 part,_r1149,0;@part barrier.red.popc.u32 _r635,_r1150,_r1149,vote; @!part barrier.red.popc.u32 _r635,0,vote; }
+setp.gt.u64 _p252,_d395,4611686018427387903;cvt.u32.u64 _r1142,_d395;@_p252 bra _L319;bra.uni _L320;_L319: and.b64 _d398,_d395,4611686018427387904;setp.eq.b64 _p253,_d398,0;add.s64 _d399,_d23,16;
+selp.b64 _d400,_d783,_d399,_p253;ld.b64 _d463,[_d400];add.s64 _d397,_d463,8;ld.relaxed.gpu.global.u64 _d396,[_d397];max.u32 _r91,_r1137,1;shr.u32 _r1189,_r1147,5;shr.u32 _r637,_r1142,16;
+shr.u64 _d401,_d396,16;cvt.u32.u64 _r93,_d401;sub.s32 _r638,_r637,_r93;and.b32 _r94,_r638,65535;min.u32 _r639,_r91,_r94;setp.le.u32 _p254,_r639,_r1189;@_p254 bra _L321;and.b32 _r92,_r1147,31;
+bra.uni _L322;_L323: add.s32 _r1189,_r1189,_r91;setp.lt.u32 _p269,_r1189,_r94;@_p269 bra _L322;bra.uni _L321;_L322: .pragma "nounroll";ld.b32 _r648,[_d463+4];and.b32 _r649,_r93,65535;
+add.s32 _r650,_r1189,_r649;add.s32 _r651,_r648,2147483647;and.b32 _r652,_r651,_r650;add.s32 _r653,_r652,_r648;ld.b64 _d404,[_d463+32];mul.wide.u32 _d405,_r653,32;add.s64 _d402,_d404,_d405;
+ld.global.v4.u32 {_r640,_r641,_r642,_r643},[_d402];add.s64 _d403,_d402,16;ld.global.v4.u32 {_r644,_r645,_r646,_r647},[_d403];cvt.u64.u32 _d406,_r641;shl.b64 _d32,_d406,32;cvt.u64.u32 _d33,_r640;
+or.b64 _d34,_d32,_d33;cvt.u64.u32 _d407,_r643;shl.b64 _d35,_d407,32;cvt.u64.u32 _d36,_r642;or.b64 _d37,_d35,_d36;neg.s32 _r654,_r640;and.b32 _r655,_r654,15;min.u32 _r95,_r644,_r655;
+sub.s32 _r96,_r644,_r95;and.b32 _r97,_r96,-16;or.b32 _r656,_r640,_r642;or.b32 _r98,_r656,_r644;and.b32 _r657,_r98,7;setp.eq.b32 _p255,_r657,0;@_p255 bra _L324;and.b32 _r658,_r98,3;
+setp.eq.b32 _p256,_r658,0;sub.s32 _r1140,_r644,_r97;@_p256 bra _L325;setp.ge.u32 _p257,_r92,_r1140;mov.b32 _r1191,_r92;@_p257 bra _L326;_L327: .pragma "nounroll";setp.lt.u32 _p258,_r1191,_r95;
+selp.b32 _r660,0,_r97,_p258;add.s32 _r661,_r660,_r1191;cvt.u64.u32 _d410,_r661;add.s64 _d409,_d34,_d410;add.s64 _d408,_d37,_d410;ld.global.u8 _r659,[_d408];st.global.u8 [_d409],_r659;
+add.s32 _r1191,_r1191,_r5;setp.lt.u32 _p259,_r1191,_r1140;@_p259 bra _L327;bra.uni _L326;_L324: shl.b32 _r666,_r92,3;sub.s32 _r99,_r644,_r97;setp.ge.u32 _p263,_r666,_r99;@_p263 bra _L326;
+mov.b32 _r1190,_r8;_L328: .pragma "nounroll";setp.lt.u32 _p264,_r1190,_r95;selp.b32 _r667,0,_r97,_p264;add.s32 _r668,_r667,_r1190;cvt.u64.u32 _d417,_r668;add.s64 _d416,_d34,_d417;
+add.s64 _d415,_d37,_d417;ld.global.u64 _d414,[_d415];st.global.u64 [_d416],_d414;add.s32 _r1190,_r1190,_r9;setp.lt.u32 _p265,_r1190,_r99;@_p265 bra _L328;bra.uni _L326;_L325: shl.b32 _r662,_r92,2;
+setp.ge.u32 _p260,_r662,_r1140;@_p260 bra _L326;mov.b32 _r1192,_r6;_L329: .pragma "nounroll";setp.lt.u32 _p261,_r1192,_r95;selp.b32 _r664,0,_r97,_p261;add.s32 _r665,_r664,_r1192;
+cvt.u64.u32 _d413,_r665;add.s64 _d412,_d34,_d413;add.s64 _d411,_d37,_d413;ld.global.u32 _r663,[_d411];st.global.u32 [_d412],_r663;add.s32 _r1192,_r1192,_r7;setp.lt.u32 _p262,_r1192,_r1140;
+@_p262 bra _L329;_L326: shl.b32 _r669,_r92,4;sub.s32 _r100,_r96,_r669;setp.lt.s32 _p266,_r100,16;@_p266 bra _L323;and.b32 _r1193,_r100,2147483632;add.s64 _d418,_d32,_d33;add.s32 _r670,_r10,_r95;
+cvt.u64.u32 _d419,_r670;add.s64 _d800,_d418,_d419;add.s64 _d420,_d35,_d36;add.s64 _d799,_d420,_d419;bra.uni _L330;_L331: add.s64 _d800,_d800,_d4;add.s64 _d799,_d799,_d4;sub.s32 _r1193,_r1193,_r11;
+setp.gt.s32 _p268,_r1193,0;@_p268 bra _L330;bra.uni _L323;_L330: .pragma "nounroll";ld.global.v4.u32 {_r671,_r672,_r673,_r674},[_d799];setp.gt.s32 _p267,_r1193,_r1141;mov.b32 _r1194,0;
+mov.b32 _r1195,_r1194;mov.b32 _r1196,_r1194;mov.b32 _r1197,_r1194;@_p267 bra _L332;bra.uni _L333;_L332: add.s64 _d421,_d5,_d799;ld.global.v4.u32 {_r1197,_r1196,_r1195,_r1194},[_d421];_L333:
+st.global.v4.u32 [_d800],{_r671,_r672,_r673,_r674};@_p267 bra _L334;bra.uni _L331;_L334: add.s64 _d422,_d5,_d800;st.global.v4.u32 [_d422],{_r1197,_r1196,_r1195,_r1194};bra.uni _L331;_L321:
+and.b64 _d31,_d395,4611686018427387903;mov.b32 _r1198,_r1147;bra.uni _L335;_L336: st.global.u64 [_d39],_d38;_L337: add.s32 _r1198,_r1198,_r1151;setp.lt.u32 _p277,_r1198,_r102;@_p277 bra _L335;
+bra.uni _L338;_L335: .pragma "nounroll";cvt.u32.u64 _r101,_d396;sub.s32 _r675,_r1142,_r101;and.b32 _r102,_r675,65535;setp.ge.u32 _p270,_r1198,_r102;mov.b32 _r1199,0;mov.b64 _d38,0;mov.b64 _d39,_d38;
+@_p270 bra _L339;and.b32 _r683,_r101,65535;add.s32 _r684,_r1198,_r683;ld.b32 _r685,[_d463+4];add.s32 _r686,_r685,-1;and.b32 _r687,_r686,_r684;ld.b64 _d425,[_d463+32];mul.wide.u32 _d426,_r687,32;
+add.s64 _d423,_d425,_d426;ld.global.v4.u32 {_r676,_r677,_r678,_r679},[_d423];add.s64 _d424,_d423,16;ld.global.v4.u32 {_r1199,_r680,_r681,_r682},[_d424];cvt.u64.u32 _d427,_r677;shl.b64 _d428,_d427,32;
+cvt.u64.u32 _d429,_r676;or.b64 _d39,_d428,_d429;cvt.u64.u32 _d430,_r679;shl.b64 _d431,_d430,32;cvt.u64.u32 _d432,_r678;or.b64 _d38,_d431,_d432;_L339: setp.eq.b32 _p271,_r1199,4;@_p271 bra _L340;
+setp.ne.b32 _p272,_r1199,8;@_p272 bra _L341;and.b64 _d434,_d39,7;setp.ne.b64 _p274,_d434,0;@_p274 bra _L341;bra.uni _L336;_L340: and.b64 _d433,_d39,3;setp.eq.b64 _p273,_d433,0;@_p273 bra _L342;_L341:
+setp.eq.b32 _p275,_r1199,0;@_p275 bra _L337;cvt.u64.u32 _d801,_r1199;_L343: .pragma "nounroll";cvt.u32.u64 _r689,_d38;st.global.u8 [_d39],_r689;add.s64 _d39,_d39,1;shr.u64 _d38,_d38,8;
+add.s64 _d801,_d801,-1;setp.ne.b64 _p276,_d801,0;@_p276 bra _L343;bra.uni _L337;_L342: cvt.u32.u64 _r688,_d38;st.global.u32 [_d39],_r688;bra.uni _L337;_L338:
+{ .reg .b32 tmp; mov.b64 {tmp,_r690},_d395; }{ .reg .b32 tmp; mov.b64 {tmp,_r691},_d396; }sub.s32 _r692,_r690,_r691;and.b32 _r104,_r692,65535;setp.eq.b32 _p278,_r104,0;@_p278 bra _L344;
+selp.b32 _r103,1,32,_p511;shr.u64 _d40,_d396,32;cvt.u32.u64 _r693,_d40;and.b32 _r694,_r693,65535;add.s32 _r105,_r1147,_r694;mov.b64 _d805,0;mov.b32 _r106,0;mov.b64 _d804,_d805;mov.b64 _d803,_d805;
+mov.b64 _d802,_d805;bra.uni _L345;_L346: add.s32 _r106,_r106,1;setp.eq.b32 _p293,_r104,_r106;@_p293 bra _L344;_L345: .pragma "nounroll";add.s32 _r695,_r103,-1;and.b32 _r107,_r106,_r695;
+setp.eq.b32 _p279,_r107,0;setp.lt.u32 _p280,_r1147,_r103;and.pred _p281,_p279,_p280;@_p281 bra _L347;bra.uni _L348;_L347: add.s32 _r696,_r1147,_r106;setp.ge.u32 _p282,_r696,_r104;@_p282 bra _L348;
+ld.b32 _r705,[_d463+4];shl.b32 _r706,_r705,1;add.s32 _r707,_r105,_r106;add.s32 _r708,_r705,-1;and.b32 _r709,_r708,_r707;add.s32 _r710,_r709,_r706;ld.b64 _d437,[_d463+32];mul.wide.u32 _d438,_r710,32;
+add.s64 _d435,_d437,_d438;ld.global.v4.u32 {_r697,_r698,_r699,_r700},[_d435];add.s64 _d436,_d435,16;ld.global.v4.u32 {_r701,_r702,_r703,_r704},[_d436];cvt.u64.u32 _d439,_r698;shl.b64 _d440,_d439,32;
+cvt.u64.u32 _d441,_r697;or.b64 _d802,_d440,_d441;cvt.u64.u32 _d442,_r700;shl.b64 _d443,_d442,32;cvt.u64.u32 _d444,_r699;or.b64 _d803,_d443,_d444;cvt.u64.u32 _d445,_r702;shl.b64 _d446,_d445,32;
+cvt.u64.u32 _d447,_r701;or.b64 _d804,_d446,_d447;cvt.u64.u32 _d448,_r704;shl.b64 _d449,_d448,32;cvt.u64.u32 _d450,_r703;or.b64 _d805,_d449,_d450;_L348: mov.b32 _r712,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r712,0; setp.ne.u32 part,_r1149,0;@part barrier.red.popc.u32 _r711,_r1150,_r1149,vote; @!part barrier.red.popc.u32 _r711,0,vote; }
+setp.eq.b32 _p283,_r1147,_r107;@_p283 bra _L349;bra.uni _L346;_L349: and.b64 _d452,_d805,4;setp.ne.b64 _p286,_d452,0;@_p286 bra _L350;fence.acq_rel.gpu;bra.uni _L351;_L350: fence.acq_rel.sys;_L351:
 and.b64 _d451,_d805,3;setp.eq.b64 _p284,_d451,1;selp.b16 _s11,1,2,_p284;setp.eq.b64 _p285,_d451,0;selp.b16 _s2,0,_s11,_p285;and.b64 _d41,_d802,-2;and.b64 _d453,_d802,1;setp.ne.b64 _p287,_d453,0;
 @_p287 bra _L352;setp.eq.b16 _p290,_s2,0;@_p290 bra _L353;setp.eq.b16 _p291,_s2,1;@_p291 bra _L354;bra.uni _L355;_L354: atom.relaxed.sys.global.add.u64 _d806,[_d41],_d803;bra.uni _L356;_L352:
 setp.eq.b16 _p288,_s2,2;@_p288 bra _L357;setp.eq.b16 _p289,_s2,1;@_p289 bra _L358;bra.uni _L359;_L358: atom.relaxed.gpu.global.add.u64 _d806,[_d41],_d803;bra.uni _L356;_L353:
 st.relaxed.sys.global.u64 [_d41],_d803;mov.b64 _d806,0;bra.uni _L356;_L357: atom.relaxed.gpu.global.cas.b64 _d806,[_d41],_d804,_d803;bra.uni _L356;_L355:
 atom.relaxed.sys.global.cas.b64 _d806,[_d41],_d804,_d803;bra.uni _L356;_L359: st.relaxed.sys.global.u64 [_d41],_d803;mov.b64 _d806,0;_L356: and.b64 _d454,_d805,-8;setp.eq.b64 _p292,_d454,0;
-@_p292 bra _L346;st.relaxed.sys.global.u64 [_d454],_d806;bra.uni _L346;_L344: mov.b32 _r711,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r711,0; setp.ne.u32 part,_r1146,0;
-@part barrier.red.popc.u32 _r710,_r1147,_r1146,vote; @!part barrier.red.popc.u32 _r710,0,vote; }mov.b32 _r86,_r563;@_p511 bra _L360;bra.uni _L278;_L360: mov.u64 _d455,%%globaltimer;
-shr.u64 _d457,_d455,18;cvt.u32.u64 _r712,_d457;add.s64 _d456,_d463,40;st.relaxed.gpu.global.u32 [_d456],_r712;st.relaxed.gpu.global.u64 [_d397],_d31;and.b64 _d458,_d395,281474976710656;
-setp.ne.b64 _p294,_d458,0;@_p294 bra _L279;fence.acq_rel.sys;ld.b64 _d460,[_d463+24];add.s64 _d459,_d460,256;st.relaxed.sys.global.u64 [_d459],_d31;bra.uni _L279;_L320: setp.gt.u32 _p296,_r1139,25;
-selp.b32 _r1197,24,_r1139,_p296;_L317: mov.u64 _d468,%%globaltimer;sub.s64 _d470,_d468,_d319;setp.lt.u64 _p297,_d470,50000;or.pred _p298,_p508,_p297;@_p298 bra _L91;
+@_p292 bra _L346;st.relaxed.sys.global.u64 [_d454],_d806;bra.uni _L346;_L344: mov.b32 _r714,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r714,0; setp.ne.u32 part,_r1149,0;
+@part barrier.red.popc.u32 _r713,_r1150,_r1149,vote; @!part barrier.red.popc.u32 _r713,0,vote; }mov.b32 _r86,_r566;@_p509 bra _L360;bra.uni _L278;_L360: mov.u64 _d455,%%globaltimer;
+shr.u64 _d457,_d455,18;cvt.u32.u64 _r715,_d457;add.s64 _d456,_d463,40;st.relaxed.gpu.global.u32 [_d456],_r715;st.relaxed.gpu.global.u64 [_d397],_d31;and.b64 _d458,_d395,281474976710656;
+setp.ne.b64 _p294,_d458,0;@_p294 bra _L279;fence.acq_rel.sys;ld.b64 _d460,[_d463+24];add.s64 _d459,_d460,256;st.relaxed.sys.global.u64 [_d459],_d31;bra.uni _L279;_L320: setp.gt.u32 _p296,_r1142,25;
+selp.b32 _r1200,24,_r1142,_p296;_L317: mov.u64 _d468,%%globaltimer;sub.s64 _d470,_d468,_d319;setp.lt.u64 _p297,_d470,50000;or.pred _p298,_p508,_p297;@_p298 bra _L91;
 atom.relaxed.gpu.global.add.u64 _d469,[_d784],_d470;bra.uni _L91;_L273: ld.relaxed.gpu.global.u64 _d791,[_d785];_L361: .pragma "nounroll";shr.u64 _d21,_d791,32;setp.ne.b64 _p151,_d21,0;
-@_p151 bra _L362;or.b64 _d274,_d791,25769803776;atom.release.gpu.global.cas.b64 _d22,[_d785],_d791,_d274;setp.eq.b64 _p155,_d22,_d791;mov.b32 _r1182,6;mov.b64 _d791,_d22;@_p155 bra _L363;
-bra.uni _L361;_L362: cvt.u32.u64 _r437,_d21;setp.gt.u64 _p152,_d791,111669149695;selp.b32 _r65,24,_r437,_p152;mov.b32 _r1182,7;setp.eq.b32 _p153,_r65,6;@_p153 bra _L363;setp.eq.b32 _p154,_r65,10;
-@_p154 bra _L363;mov.b32 _r1182,_r65;_L363: mov.b64 _d276,4;atom.relaxed.gpu.global.or.b64 _d275,[_d789],_d276;bra.uni _L243;_L94: mov.b32 _r1231,0;setp.ne.b32 _p509,_r1197,0;@_p511 bra _L364;_L365:
-@_p509 bra _L366;bra.uni _L84;_L366: setp.eq.b32 _p490,_r1231,3;selp.b32 _r1107,1,0,_p490;{ .reg .pred vote,part; setp.ne.u32 vote,_r1107,0; setp.ne.u32 part,_r1146,0;
-@part barrier.red.popc.u32 _r1106,_r1147,_r1146,vote; @!part barrier.red.popc.u32 _r1106,0,vote; }setp.eq.b32 _p491,_r1106,0;@_p491 bra _L84;bra.uni _L367;_L364: mov.b32 _r1230,3;
-setp.eq.b32 _p483,_r1197,8;@_p483 bra _L368;@_p509 bra _L369;cvt.u64.u32 _d759,_r59;or.b64 _d758,_d759,4294967296;add.s64 _d757,_d789,512;st.relaxed.gpu.global.u64 [_d757],_d758;bra.uni _L365;_L368:
+@_p151 bra _L362;or.b64 _d274,_d791,25769803776;atom.release.gpu.global.cas.b64 _d22,[_d785],_d791,_d274;setp.eq.b64 _p155,_d22,_d791;mov.b32 _r1185,6;mov.b64 _d791,_d22;@_p155 bra _L363;
+bra.uni _L361;_L362: cvt.u32.u64 _r440,_d21;setp.gt.u64 _p152,_d791,111669149695;selp.b32 _r65,24,_r440,_p152;mov.b32 _r1185,7;setp.eq.b32 _p153,_r65,6;@_p153 bra _L363;setp.eq.b32 _p154,_r65,10;
+@_p154 bra _L363;mov.b32 _r1185,_r65;_L363: mov.b64 _d276,4;atom.relaxed.gpu.global.or.b64 _d275,[_d789],_d276;bra.uni _L243;_L94: mov.b32 _r1234,0;setp.ne.b32 _p510,_r1200,0;@_p509 bra _L364;_L365:
+@_p510 bra _L366;bra.uni _L84;_L366: setp.eq.b32 _p490,_r1234,3;selp.b32 _r1110,1,0,_p490;{ .reg .pred vote,part; setp.ne.u32 vote,_r1110,0; setp.ne.u32 part,_r1149,0;
+@part barrier.red.popc.u32 _r1109,_r1150,_r1149,vote; @!part barrier.red.popc.u32 _r1109,0,vote; }setp.eq.b32 _p491,_r1109,0;@_p491 bra _L84;bra.uni _L367;_L364: mov.b32 _r1233,3;
+setp.eq.b32 _p483,_r1200,8;@_p483 bra _L368;@_p510 bra _L369;cvt.u64.u32 _d759,_r59;or.b64 _d758,_d759,4294967296;add.s64 _d757,_d789,512;st.relaxed.gpu.global.u64 [_d757],_d758;bra.uni _L365;_L368:
 ld.relaxed.gpu.global.u64 _d747,[_d789];and.b64 _d748,_d747,4;setp.eq.b64 _p484,_d748,0;@_p484 bra _L370;bra.uni _L369;_L370: @_p521 bra _L371;ld.acquire.gpu.global.u64 _d749,[_d785];
-ld.b64 _d751,[_d789+176];add.s64 _d750,_d751,60;ld.acquire.sys.global.u32 _r1091,[_d750];prmt.b32 _r167,_r1091,0,0x123U;and.b32 _r1092,_r167,240;setp.ne.b32 _p485,_r1092,208;mov.pred _p533,-1;
-@_p485 bra _L372;add.s64 _d752,_d751,52;ld.relaxed.sys.global.u32 _r1093,[_d752];and.b32 _r1094,_r1093,-16777216;setp.eq.b32 _p533,_r1094,-268435456;_L372: add.s32 _r1095,_r167,65536;
-shr.u32 _r1096,_r1095,16;cvt.u32.u64 _r1097,_d749;sub.s32 _r1098,_r1096,_r1097;and.b32 _r1099,_r1098,65535;selp.b32 _r1100,_r1099,0,_p533;sub.s32 _r1101,_r1097,_r59;add.s32 _r1102,_r1101,_r1100;
-setp.lt.s32 _p486,_r1102,0;@_p486 bra _L369;_L371: add.s64 _d754,_d789,512;ld.relaxed.gpu.global.u64 _d753,[_d754];cvt.u64.u32 _d756,_r59;or.b64 _d755,_d756,4294967296;setp.eq.b64 _p487,_d753,_d755;
-selp.b32 _r1230,1,2,_p487;st.relaxed.gpu.global.u64 [_d754],_d755;_L369: setp.eq.b32 _p488,_r1230,2;mov.b32 _r1231,2;@_p488 bra _L365;add.s32 _r1103,_r1197,-6;and.b32 _r1104,_r1103,-5;
-setp.eq.b32 _p489,_r1104,0;mov.b32 _r1231,_r1230;@_p489 bra _L365;add.s64 _d760,_d789,548;mov.b32 _r1105,1;st.relaxed.gpu.global.u32 [_d760],_r1105;mov.b32 _r1231,_r1230;bra.uni _L365;_L86:
-setp.eq.b32 _p498,_r1168,_r49;@_p498 bra _L63;add.s32 _r1168,_r1168,1;bra.uni _L82;_L367: setp.ne.b64 _p492,_d82,0;and.pred _p493,_p492,_p511;@_p493 bra _L373;bra.uni _L64;_L373:
-ld.b64 _d81,[_d789+192];ld.b64 _d761,[_d81+96];setp.eq.b64 _p494,_d761,0;@_p494 bra _L64;add.s64 _d762,_d81,104;mov.b32 _r1109,1;atom.relaxed.gpu.global.add.u32 _r1108,[_d762],_r1109;
-add.s32 _r168,_r1108,1;and.b32 _r169,_r168,15;shl.b32 _r1111,_r1109,_r169;add.s64 _d776,_d81,108;atom.acquire.gpu.global.or.b32 _r1110,[_d776],_r1111;and.b32 _r1112,_r1111,_r1110;
-setp.ne.b32 _p495,_r1112,0;@_p495 bra _L64;ld.b64 _d777,[_d81+96];mul.wide.u32 _d778,_r169,64;add.s64 _d763,_d777,_d778;mov.b64 _d764,0;st.relaxed.sys.global.u64 [_d763],_d764;fence.acq_rel.sys;
+ld.b64 _d751,[_d789+176];add.s64 _d750,_d751,60;ld.acquire.sys.global.u32 _r1094,[_d750];prmt.b32 _r167,_r1094,0,0x123U;and.b32 _r1095,_r167,240;setp.ne.b32 _p485,_r1095,208;mov.pred _p533,-1;
+@_p485 bra _L372;add.s64 _d752,_d751,52;ld.relaxed.sys.global.u32 _r1096,[_d752];and.b32 _r1097,_r1096,-16777216;setp.eq.b32 _p533,_r1097,-268435456;_L372: add.s32 _r1098,_r167,65536;
+shr.u32 _r1099,_r1098,16;cvt.u32.u64 _r1100,_d749;sub.s32 _r1101,_r1099,_r1100;and.b32 _r1102,_r1101,65535;selp.b32 _r1103,_r1102,0,_p533;sub.s32 _r1104,_r1100,_r59;add.s32 _r1105,_r1104,_r1103;
+setp.lt.s32 _p486,_r1105,0;@_p486 bra _L369;_L371: add.s64 _d754,_d789,512;ld.relaxed.gpu.global.u64 _d753,[_d754];cvt.u64.u32 _d756,_r59;or.b64 _d755,_d756,4294967296;setp.eq.b64 _p487,_d753,_d755;
+selp.b32 _r1233,1,2,_p487;st.relaxed.gpu.global.u64 [_d754],_d755;_L369: setp.eq.b32 _p488,_r1233,2;mov.b32 _r1234,2;@_p488 bra _L365;add.s32 _r1106,_r1200,-6;and.b32 _r1107,_r1106,-5;
+setp.eq.b32 _p489,_r1107,0;mov.b32 _r1234,_r1233;@_p489 bra _L365;add.s64 _d760,_d789,548;mov.b32 _r1108,1;st.relaxed.gpu.global.u32 [_d760],_r1108;mov.b32 _r1234,_r1233;bra.uni _L365;_L86:
+setp.eq.b32 _p498,_r1171,_r49;@_p498 bra _L63;add.s32 _r1171,_r1171,1;bra.uni _L82;_L367: setp.ne.b64 _p492,_d82,0;and.pred _p493,_p492,_p509;@_p493 bra _L373;bra.uni _L64;_L373:
+ld.b64 _d81,[_d789+192];ld.b64 _d761,[_d81+96];setp.eq.b64 _p494,_d761,0;@_p494 bra _L64;add.s64 _d762,_d81,104;mov.b32 _r1112,1;atom.relaxed.gpu.global.add.u32 _r1111,[_d762],_r1112;
+add.s32 _r168,_r1111,1;and.b32 _r169,_r168,15;shl.b32 _r1114,_r1112,_r169;add.s64 _d776,_d81,108;atom.acquire.gpu.global.or.b32 _r1113,[_d776],_r1114;and.b32 _r1115,_r1114,_r1113;
+setp.ne.b32 _p495,_r1115,0;@_p495 bra _L64;ld.b64 _d777,[_d81+96];mul.wide.u32 _d778,_r169,64;add.s64 _d763,_d777,_d778;mov.b64 _d764,0;st.relaxed.sys.global.u64 [_d763],_d764;fence.acq_rel.sys;
 ld.relaxed.gpu.global.u64 _d765,[_d789];shr.u64 _d770,_d765,32;ld.acquire.gpu.global.u64 _d766,[_d785];and.b64 _d768,_d766,4294967295;add.s64 _d767,_d763,40;st.relaxed.sys.global.u64 [_d767],_d768;
 add.s64 _d769,_d763,32;st.relaxed.sys.global.u64 [_d769],_d770;add.s64 _d771,_d763,24;st.relaxed.sys.global.u64 [_d771],_d764;add.s64 _d772,_d763,16;st.relaxed.sys.global.u64 [_d772],_d789;
-shl.b32 _r1120,_r1197,16;or.b32 _r1121,_r1120,773;mov.u32 _r1113,%%ctaid.x;mov.u32 _r1114,%%ctaid.y;mov.u32 _r1115,%%ctaid.z;mov.u32 _r1116,%%nctaid.y;mad.lo.s32 _r1122,_r1116,_r1115,_r1114;
-mov.u32 _r1117,%%nctaid.x;mad.lo.s32 _r1123,_r1122,_r1117,_r1113;cvt.u64.u32 _d779,_r1123;shl.b64 _d780,_d779,32;cvt.u64.u32 _d781,_r1121;or.b64 _d774,_d780,_d781;add.s64 _d773,_d763,8;
-st.relaxed.sys.global.u64 [_d773],_d774;cvt.u64.u32 _d775,_r168;st.release.sys.global.u64 [_d763],_d775;not.b32 _r1119,_r1111;atom.release.gpu.global.and.b32 _r1118,[_d776],_r1119;bra.uni _L64;_L8:
-setp.ne.b32 _p506,_r1197,26;@_p506 bra _L5;mov.b32 _r1129,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1129,0; setp.ne.u32 part,_r1146,0;
-@part barrier.red.popc.u32 _r1128,_r1147,_r1146,vote; @!part barrier.red.popc.u32 _r1128,0,vote; }@_p511 bra _L374;bra.uni _L375;_L374: fence.acq_rel.sys;_L375:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1129,0; setp.ne.u32 part,_r1146,0;@part barrier.red.popc.u32 _r1130,_r1147,_r1146,vote; @!part barrier.red.popc.u32 _r1130,0,vote; }mov.b32 _r1197,26;_L5:
-setp.eq.b32 _p507,_r1197,26;selp.b32 _r1131,0,_r1197,_p507;mov.b32 _v0,_r1131;_end: mov.b32 %0,_v0;})ptx"
+shl.b32 _r1123,_r1200,16;or.b32 _r1124,_r1123,773;mov.u32 _r1116,%%ctaid.x;mov.u32 _r1117,%%ctaid.y;mov.u32 _r1118,%%ctaid.z;mov.u32 _r1119,%%nctaid.y;mad.lo.s32 _r1125,_r1119,_r1118,_r1117;
+mov.u32 _r1120,%%nctaid.x;mad.lo.s32 _r1126,_r1125,_r1120,_r1116;cvt.u64.u32 _d779,_r1126;shl.b64 _d780,_d779,32;cvt.u64.u32 _d781,_r1124;or.b64 _d774,_d780,_d781;add.s64 _d773,_d763,8;
+st.relaxed.sys.global.u64 [_d773],_d774;cvt.u64.u32 _d775,_r168;st.release.sys.global.u64 [_d763],_d775;not.b32 _r1122,_r1114;atom.release.gpu.global.and.b32 _r1121,[_d776],_r1122;bra.uni _L64;_L8:
+setp.ne.b32 _p506,_r1200,26;@_p506 bra _L5;mov.b32 _r1132,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1132,0; setp.ne.u32 part,_r1149,0;
+@part barrier.red.popc.u32 _r1131,_r1150,_r1149,vote; @!part barrier.red.popc.u32 _r1131,0,vote; }@_p509 bra _L374;bra.uni _L375;_L374: fence.acq_rel.sys;_L375:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1132,0; setp.ne.u32 part,_r1149,0;@part barrier.red.popc.u32 _r1133,_r1150,_r1149,vote; @!part barrier.red.popc.u32 _r1133,0,vote; }mov.b32 _r1200,26;_L5:
+setp.eq.b32 _p507,_r1200,26;selp.b32 _r1134,0,_r1200,_p507;mov.b32 _v0,_r1134;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "l"((unsigned long long)timeout_ns), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -3532,1001 +3533,1002 @@ mov.b32 _v0,_r2023;_end: mov.b32 %0,_v0;})ptx"
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_barrier_block_numbered(peal_group_t group, uint32_t number, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<1028>;.reg .b16 _s<33>;.reg .b32 _r<2254>;.reg .b64 _d<1634>;mov.u32 _r304,%6;setp.ne.b32 _p5,_r304,0;mov.u32 _r305,%%ntid.x;mov.u32 _r306,%%ntid.y;mov.u32 _r307,%%tid.z;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<1028>;.reg .b16 _s<33>;.reg .b32 _r<2256>;.reg .b64 _d<1634>;mov.u32 _r304,%6;setp.ne.b32 _p5,_r304,0;mov.u32 _r305,%%ntid.x;mov.u32 _r306,%%ntid.y;mov.u32 _r307,%%tid.z;
 mov.u32 _r308,%%tid.y;mad.lo.s32 _r311,_r307,_r306,_r308;mov.u32 _r309,%%tid.x;mad.lo.s32 _r1,_r311,_r305,_r309;mul.lo.s32 _r312,_r306,_r305;mov.u32 _r310,%%ntid.z;mul.lo.s32 _r2,_r312,_r310;
 @_p5 bra _L0;bra.uni _L1;_L0: and.b32 _r314,_r1,-128;sub.s32 _r315,_r2,_r314;min.u32 _r5,_r315,128;and.b32 _r316,_r5,31;setp.eq.b32 _p6,_r316,0;and.b32 _r317,_r5,224;add.s32 _r318,_r317,32;
-selp.b32 _r2086,_r5,_r318,_p6;shr.u32 _r319,_r1,7;sub.s32 _r2087,15,_r319;and.b32 _r2085,_r1,127;mov.u32 _r313,%5;shl.b32 _r320,_r319,3;add.s32 _r4,_r320,_r313;bra.uni _L2;_L1: mov.b32 _r321,1;
-mov.b32 _r2086,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r321,0; setp.ne.u32 part,_r2086,0;@part barrier.red.popc.u32 _r5,_r2086,_r2086,vote; @!part barrier.red.popc.u32 _r5,0,vote; }
-setp.eq.b32 _p7,_r5,_r2;mov.b32 _r2085,_r1;@_p7 bra _L3;mov.b32 _r323,-1;{ .reg .pred vote; setp.ne.u32 vote,_r321,0; vote.sync.ballot.b32 _r322,vote,_r323; }mov.u32 _r324,%%lanemask_lt;
-and.b32 _r325,_r324,_r322;popc.b32 _r2085,_r325;setp.eq.b32 _p8,_r2,0;@_p8 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r328,0;mov.b32 _r2083,_r328;mov.b32 _r2084,_r328;_L4: .pragma "nounroll";
-setp.eq.b32 _p9,_r3,_r2084;selp.b32 _r327,1,0,_p9;{ .reg .pred vote,part; setp.ne.u32 vote,_r327,0; setp.ne.u32 part,_r328,0;
-@part barrier.red.popc.u32 _r326,_r328,_r328,vote; @!part barrier.red.popc.u32 _r326,0,vote; }setp.lt.u32 _p10,_r2084,_r3;selp.b32 _r329,_r326,0,_p10;add.s32 _r2085,_r329,_r2085;
-add.s32 _r2084,_r2084,1;add.s32 _r2083,_r2083,32;setp.lt.u32 _p11,_r2083,_r2;@_p11 bra _L4;_L3: mov.u32 _r4,%5;mov.b32 _r2087,_r2086;_L2: mov.b32 _r303,%3;mov.b64 _d181,%1;mov.b64 _d1,%2;
-setp.eq.b32 _p12,_r304,0;@_p12 bra _L5;mov.b32 _r331,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r331,0; setp.ne.u32 part,_r2086,0;
-@part barrier.red.popc.u32 _r330,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r330,0,vote; }_L5: shr.u64 _d178,_d1,59;setp.ne.b64 _p13,_d178,5;setp.ne.b64 _p14,_d178,0;selp.b32 _r332,11,1,_p14;
+selp.b32 _r2088,_r5,_r318,_p6;shr.u32 _r319,_r1,7;sub.s32 _r2089,15,_r319;and.b32 _r2087,_r1,127;mov.u32 _r313,%5;shl.b32 _r320,_r319,3;add.s32 _r4,_r320,_r313;bra.uni _L2;_L1: mov.b32 _r321,1;
+mov.b32 _r2088,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r321,0; setp.ne.u32 part,_r2088,0;@part barrier.red.popc.u32 _r5,_r2088,_r2088,vote; @!part barrier.red.popc.u32 _r5,0,vote; }
+setp.eq.b32 _p7,_r5,_r2;mov.b32 _r2087,_r1;@_p7 bra _L3;mov.b32 _r323,-1;{ .reg .pred vote; setp.ne.u32 vote,_r321,0; vote.sync.ballot.b32 _r322,vote,_r323; }mov.u32 _r324,%%lanemask_lt;
+and.b32 _r325,_r324,_r322;popc.b32 _r2087,_r325;setp.eq.b32 _p8,_r2,0;@_p8 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r328,0;mov.b32 _r2085,_r328;mov.b32 _r2086,_r328;_L4: .pragma "nounroll";
+setp.eq.b32 _p9,_r3,_r2086;selp.b32 _r327,1,0,_p9;{ .reg .pred vote,part; setp.ne.u32 vote,_r327,0; setp.ne.u32 part,_r328,0;
+@part barrier.red.popc.u32 _r326,_r328,_r328,vote; @!part barrier.red.popc.u32 _r326,0,vote; }setp.lt.u32 _p10,_r2086,_r3;selp.b32 _r329,_r326,0,_p10;add.s32 _r2087,_r329,_r2087;
+add.s32 _r2086,_r2086,1;add.s32 _r2085,_r2085,32;setp.lt.u32 _p11,_r2085,_r2;@_p11 bra _L4;_L3: mov.u32 _r4,%5;mov.b32 _r2089,_r2088;_L2: mov.b32 _r303,%3;mov.b64 _d181,%1;mov.b64 _d1,%2;
+setp.eq.b32 _p12,_r304,0;@_p12 bra _L5;mov.b32 _r331,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r331,0; setp.ne.u32 part,_r2088,0;
+@part barrier.red.popc.u32 _r330,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r330,0,vote; }_L5: shr.u64 _d178,_d1,59;setp.ne.b64 _p13,_d178,5;setp.ne.b64 _p14,_d178,0;selp.b32 _r332,11,1,_p14;
 selp.b32 _r333,_r332,1,_p13;and.b64 _d179,_d1,-72057594037927936;setp.eq.b64 _p15,_d179,3170534137668829184;setp.ne.b64 _p16,_d181,0;and.pred _p17,_p15,_p16;setp.lt.u32 _p18,_r303,1024;
-selp.b32 _r334,26,1,_p18;selp.b32 _r2145,_r334,_r333,_p17;and.pred _p19,_p18,_p17;not.pred _p20,_p19;@_p20 bra _L6;ld.relaxed.gpu.global.v2.u64 {_d2,_d180},[_d181];add.s64 _d184,_d181,16;
-ld.relaxed.gpu.global.v2.u64 {_d182,_d183},[_d184];shr.u64 _d185,_d183,40;cvt.u32.u64 _r337,_d185;cvt.u32.u64 _r338,_d1;setp.ne.b32 _p21,_r337,_r338;selp.b32 _r2145,2,26,_p21;selp.b32 _r336,1,0,_p21;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r336,0; setp.ne.u32 part,_r2086,0;@part barrier.red.popc.u32 _r335,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r335,0,vote; }setp.eq.b32 _p22,_r335,0;
-setp.ne.b32 _p978,_r2085,0;@_p22 bra _L7;@_p978 bra _L8;mov.b32 _r339,2;st.shared.u32 [_r4],_r339;_L8: mov.b32 _r341,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r341,0; setp.ne.u32 part,_r2086,0;
-@part barrier.red.popc.u32 _r340,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r340,0,vote; }ld.shared.u32 _r342,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r341,0; setp.ne.u32 part,_r2086,0;
-@part barrier.red.popc.u32 _r343,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r343,0,vote; }setp.gt.u32 _p23,_r342,25;selp.b32 _r2145,24,_r342,_p23;_L7: setp.ne.b32 _p24,_r2145,26;@_p24 bra _L6;
-add.s64 _d186,_d180,137438945264;shr.u64 _d187,_d186,5;cvt.u32.u64 _r6,_d187;ld.b64 _d5,[_d2+8192];ld.b64 _d191,[_d2+8200];mul.wide.u32 _d193,_r303,8;add.s64 _d8,_d2,_d193;mov.b64 _d1551,0;
-@_p978 bra _L9;mov.b64 _d194,1;atom.relaxed.gpu.global.or.b64 _d1551,[_d8],_d194;_L9: add.s64 _d3,_d2,8208;shr.u64 _d195,_d1,48;cvt.u32.u64 _r344,_d195;and.b32 _r345,_r344,255;clz.b32 _r346,_r345;
-sub.s32 _r347,32,_r346;shr.u32 _r7,_r5,_r347;setp.ge.u32 _p25,_r7,_r6;selp.b32 _r352,_r347,0,_p25;shr.u32 _r2088,_r2085,_r352;setp.ge.u32 _p26,_r2088,_r6;mov.pred _p986,0;mov.pred _p988,_p986;
-mov.pred _p987,_p986;@_p26 bra _L10;mov.b32 _r348,-1;shl.b32 _r349,_r348,_r347;not.b32 _r350,_r349;and.b32 _r351,_r2085,_r350;min.u32 _r8,_r345,_r351;mov.pred _p987,0;mov.pred _p988,_p987;
-mov.pred _p989,_p987;bra.uni _L11;_L12: not.pred _p995,_p994;_L13: and.b32 _r356,_r9,34;setp.ne.b32 _p29,_r356,2;or.pred _p988,_p988,_p29;setp.ne.b32 _p58,_r355,0;or.pred _p986,_p989,_p995;
-and.b32 _r389,_r9,4;setp.eq.b32 _p59,_r389,0;or.pred _p60,_p59,_p58;or.pred _p987,_p987,_p60;_L14: add.s32 _r2088,_r2088,_r5;setp.lt.u32 _p61,_r2088,_r6;mov.pred _p989,_p986;@_p61 bra _L11;
-bra.uni _L10;_L11: .pragma "nounroll";mul.wide.u32 _d204,_r2088,32;add.s64 _d205,_d3,_d204;ld.v2.b64 {_d198,_d9},[_d205+16];ld.relaxed.gpu.global.v2.u64 {_d196,_d197},[_d198];add.s64 _d200,_d198,16;
-ld.relaxed.gpu.global.v2.u64 {_d10,_d199},[_d200];add.s64 _d203,_d198,32;ld.relaxed.gpu.global.v2.u64 {_d201,_d202},[_d203];shr.u64 _d206,_d199,40;cvt.u32.u64 _r353,_d206;cvt.u32.u64 _r354,_d9;
-setp.eq.b32 _p27,_r353,_r354;mov.pred _p986,-1;@_p27 bra _L15;bra.uni _L14;_L15: { .reg .b32 tmp; mov.b64 {tmp,_r9},_d199; }and.b32 _r10,_r9,32;setp.eq.b32 _p28,_r10,0;add.s64 _d207,_d10,260;
-ld.relaxed.gpu.global.u32 _r355,[_d207];and.pred _p30,_p25,_p28;@_p30 bra _L16;bra.uni _L17;_L16: mul.wide.u32 _d249,_r8,640;add.s64 _d246,_d10,_d249;ld.b32 _r385,[_d246+240];setp.ne.b32 _p54,_r385,0;
-ld.relaxed.gpu.global.u64 _d245,[_d246];add.s64 _d248,_d246,384;ld.acquire.gpu.global.u64 _d247,[_d248];shr.u64 _d250,_d245,32;{ .reg .b32 tmp; mov.b64 {tmp,_r386},_d245; }
-setp.lt.u64 _p55,_d247,4294967296;cvt.u32.u64 _r387,_d247;sub.s32 _r388,_r387,_r386;setp.gt.s32 _p56,_r388,-1;and.pred _p994,_p55,_p56;or.b64 _d253,_d250,4294967296;add.s64 _d252,_d246,512;
-and.pred _p57,_p54,_p994;@_p57 bra _L18;bra.uni _L19;_L18: ld.relaxed.gpu.global.u64 _d251,[_d252];setp.eq.b64 _p994,_d251,_d253;_L19: @_p994 bra _L20;bra.uni _L12;_L20:
-st.relaxed.gpu.global.u64 [_d252],_d253;bra.uni _L12;_L17: setp.ne.b32 _p31,_r10,0;mov.pred _p995,-1;@_p31 bra _L13;shr.u64 _d208,_d9,48;cvt.u32.u64 _r357,_d208;and.b32 _r11,_r357,255;
-ld.b32 _r12,[_d10+240];mov.b32 _r2089,0;mov.b32 _r2090,_r2089;bra.uni _L21;_L22: selp.b32 _r382,1,0,_p52;and.b32 _r383,_r16,31;shl.b32 _r384,_r382,_r383;or.b32 _r2089,_r384,_r19;
-add.s32 _r2090,_r2090,4;setp.le.u32 _p53,_r2090,_r11;@_p53 bra _L21;bra.uni _L23;_L21: .pragma "nounroll";setp.ne.b32 _p32,_r12,0;min.u32 _r13,_r11,_r2090;mul.wide.u32 _d225,_r13,640;
-add.s64 _d210,_d10,_d225;ld.relaxed.gpu.global.u64 _d209,[_d210];add.s64 _d212,_d210,384;ld.relaxed.gpu.global.u64 _d211,[_d212];add.s32 _r358,_r2090,1;min.u32 _r14,_r11,_r358;
-mul.wide.u32 _d226,_r14,640;add.s64 _d214,_d10,_d226;ld.relaxed.gpu.global.u64 _d213,[_d214];add.s64 _d216,_d214,384;ld.relaxed.gpu.global.u64 _d215,[_d216];add.s32 _r359,_r2090,2;
-min.u32 _r15,_r11,_r359;mul.wide.u32 _d227,_r15,640;add.s64 _d218,_d10,_d227;ld.relaxed.gpu.global.u64 _d217,[_d218];add.s64 _d220,_d218,384;ld.relaxed.gpu.global.u64 _d219,[_d220];
-add.s32 _r360,_r2090,3;min.u32 _r16,_r11,_r360;mul.wide.u32 _d228,_r16,640;add.s64 _d222,_d10,_d228;ld.relaxed.gpu.global.u64 _d221,[_d222];add.s64 _d224,_d222,384;
-ld.relaxed.gpu.global.u64 _d223,[_d224];shr.u64 _d229,_d209,32;{ .reg .b32 tmp; mov.b64 {tmp,_r361},_d209; }setp.lt.u64 _p33,_d211,4294967296;cvt.u32.u64 _r362,_d211;sub.s32 _r363,_r362,_r361;
-setp.gt.s32 _p34,_r363,-1;and.pred _p990,_p33,_p34;or.b64 _d232,_d229,4294967296;add.s64 _d231,_d210,512;and.pred _p35,_p32,_p990;@_p35 bra _L24;bra.uni _L25;_L24:
-ld.relaxed.gpu.global.u64 _d230,[_d231];setp.eq.b64 _p990,_d230,_d232;_L25: @_p990 bra _L26;bra.uni _L27;_L26: st.relaxed.gpu.global.u64 [_d231],_d232;_L27: setp.eq.b32 _p36,_r12,0;
-shr.u64 _d233,_d213,32;{ .reg .b32 tmp; mov.b64 {tmp,_r367},_d213; }setp.gt.u64 _p38,_d215,4294967295;cvt.u32.u64 _r368,_d215;sub.s32 _r369,_r368,_r367;setp.lt.s32 _p39,_r369,0;or.pred _p40,_p38,_p39;
-or.pred _p41,_p36,_p40;not.pred _p991,_p40;or.b64 _d236,_d233,4294967296;add.s64 _d235,_d214,512;@_p41 bra _L28;ld.relaxed.gpu.global.u64 _d234,[_d235];setp.eq.b64 _p991,_d234,_d236;_L28:
-not.pred _p42,_p991;@_p42 bra _L29;st.relaxed.gpu.global.u64 [_d235],_d236;_L29: shr.u64 _d237,_d217,32;{ .reg .b32 tmp; mov.b64 {tmp,_r373},_d217; }setp.gt.u64 _p43,_d219,4294967295;
-cvt.u32.u64 _r374,_d219;sub.s32 _r375,_r374,_r373;setp.lt.s32 _p44,_r375,0;or.pred _p45,_p43,_p44;or.pred _p46,_p36,_p45;not.pred _p992,_p45;or.b64 _d240,_d237,4294967296;add.s64 _d239,_d218,512;
-@_p46 bra _L30;ld.relaxed.gpu.global.u64 _d238,[_d239];setp.eq.b64 _p992,_d238,_d240;_L30: not.pred _p47,_p992;@_p47 bra _L31;st.relaxed.gpu.global.u64 [_d239],_d240;_L31: shr.u64 _d241,_d221,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r379},_d221; }setp.gt.u64 _p48,_d223,4294967295;cvt.u32.u64 _r380,_d223;sub.s32 _r381,_r380,_r379;setp.lt.s32 _p49,_r381,0;or.pred _p50,_p48,_p49;or.pred _p51,_p36,_p50;
-not.pred _p993,_p50;or.b64 _d244,_d241,4294967296;add.s64 _d243,_d222,512;@_p51 bra _L32;ld.relaxed.gpu.global.u64 _d242,[_d243];setp.eq.b64 _p993,_d242,_d244;_L32: not.pred _p37,_p990;
-selp.b32 _r364,1,0,_p37;and.b32 _r365,_r13,31;shl.b32 _r366,_r364,_r365;or.b32 _r17,_r366,_r2089;selp.b32 _r370,1,0,_p42;and.b32 _r371,_r14,31;shl.b32 _r372,_r370,_r371;or.b32 _r18,_r372,_r17;
-selp.b32 _r376,1,0,_p47;and.b32 _r377,_r15,31;shl.b32 _r378,_r376,_r377;or.b32 _r19,_r378,_r18;not.pred _p52,_p993;@_p52 bra _L22;st.relaxed.gpu.global.u64 [_d243],_d244;bra.uni _L22;_L23:
-setp.ne.b32 _p995,_r2089,0;bra.uni _L13;_L10: or.pred _p62,_p986,_p988;or.pred _p63,_p62,_p987;selp.b32 _r391,1,0,_p63;{ .reg .pred vote,part; setp.ne.u32 vote,_r391,0; setp.ne.u32 part,_r2086,0;
-@part barrier.red.popc.u32 _r390,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r390,0,vote; }selp.b32 _r393,1,0,_p62;{ .reg .pred vote,part; setp.ne.u32 vote,_r393,0; setp.ne.u32 part,_r2086,0;
-@part barrier.red.popc.u32 _r392,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r392,0,vote; }setp.eq.b32 _p64,_r392,0;mov.b32 _r2091,0;mov.pred _p996,-1;mov.b32 _r2092,_r2091;@_p64 bra _L33;
-selp.b32 _r395,1,0,_p986;{ .reg .pred vote,part; setp.ne.u32 vote,_r395,0; setp.ne.u32 part,_r2086,0;@part barrier.red.popc.u32 _r394,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r394,0,vote; }
-setp.ne.b32 _p65,_r394,0;selp.b32 _r397,1,0,_p988;{ .reg .pred vote,part; setp.ne.u32 vote,_r397,0; setp.ne.u32 part,_r2086,0;
-@part barrier.red.popc.u32 _r396,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r396,0,vote; }setp.eq.b32 _p66,_r396,0;mov.b32 _r399,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r399,0; setp.ne.u32 part,_r2086,0;@part barrier.red.popc.u32 _r398,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r398,0,vote; }setp.eq.b32 _p996,_r398,0;
-selp.b32 _r2091,0,256,_p66;selp.b32 _r2092,1,0,_p65;_L33: @_p978 bra _L34;st.shared.u64 [_r4],_d1551;_L34: mov.b32 _r401,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r401,0; setp.ne.u32 part,_r2086,0;
-@part barrier.red.popc.u32 _r400,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r400,0,vote; }ld.shared.u64 _d1633,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r401,0; setp.ne.u32 part,_r2086,0;
-@part barrier.red.popc.u32 _r402,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r402,0,vote; }and.b64 _d254,_d1633,1;setp.ne.b64 _p67,_d254,0;mov.b32 _r2145,13;@_p67 bra _L6;cvt.u64.u32 _d188,_r303;
-and.b64 _d189,_d187,4294967295;mul.lo.s64 _d4,_d189,_d188;shl.b64 _d190,_d4,3;add.s64 _d192,_d191,_d4;add.s64 _d6,_d5,_d190;shl.b64 _d7,_d192,3;shr.u32 _r403,_r2091,8;mov.u64 _d255,%%globaltimer;
-shr.u64 _d12,_d1633,2;add.s64 _d13,_d12,1;or.b32 _r405,_r2092,_r403;setp.ne.b32 _p68,_r405,0;setp.eq.b32 _p984,_r2085,0;setp.eq.b32 _p985,_r390,0;@_p68 bra _L35;setp.ge.u32 _p69,_r2085,_r6;
-@_p69 bra _L36;mov.b32 _r2093,0;_L37: .pragma "nounroll";add.s32 _r406,_r2085,_r2093;mul.wide.u32 _d267,_r406,32;add.s64 _d268,_d3,_d267;ld.v2.b64 {_d260,_d14},[_d268+16];
-ld.relaxed.gpu.global.v2.u64 {_d258,_d259},[_d260];add.s64 _d263,_d260,16;ld.relaxed.gpu.global.v2.u64 {_d261,_d262},[_d263];add.s64 _d266,_d260,32;ld.relaxed.gpu.global.v2.u64 {_d264,_d265},[_d266];
-setp.ne.b32 _p70,_r2093,0;@_p70 bra _L38;@_p985 bra _L39;fence.acq_rel.sys;bra.uni _L38;_L39: fence.acq_rel.gpu;_L38: and.b64 _d269,_d258,7;setp.eq.b64 _p71,_d269,0;cvt.u32.u64 _r407,_d14;
-shr.u64 _d270,_d262,39;cvt.u32.u64 _r408,_d270;shl.b32 _r409,_r407,1;setp.eq.b32 _p72,_r409,_r408;setp.ge.u64 _p73,_d259,_d7;sub.s64 _d271,_d259,_d7;setp.gt.u64 _p74,_d271,7;and.pred _p75,_p73,_p74;
-and.pred _p76,_p75,_p72;and.pred _p77,_p76,_p71;@_p77 bra _L40;bra.uni _L36;_L40: setp.eq.b64 _p78,_d264,0;add.s64 _d276,_d264,_d7;selp.b64 _d273,0,_d276,_p78;
-atom.relaxed.sys.global.max.u64 _d272,[_d273],_d13;add.s64 _d274,_d261,512;mov.b64 _d275,0;st.relaxed.gpu.global.u64 [_d274],_d275;add.s32 _r2093,_r2093,_r5;add.s32 _r410,_r2085,_r2093;
-setp.lt.u32 _p79,_r410,_r6;@_p79 bra _L37;_L36: mov.b32 _r2096,0;@_p69 bra _L41;mov.b32 _r2094,0;mov.b32 _r2095,_r2085;_L42: .pragma "nounroll";mul.wide.u32 _d279,_r2095,8;add.s64 _d278,_d6,_d279;
-ld.acquire.sys.global.u64 _d277,[_d278];setp.le.u64 _p80,_d277,_d12;selp.b32 _r411,0,_r5,_p80;add.s32 _r2095,_r2095,_r411;selp.b32 _r412,1,0,_p80;add.s32 _r2094,_r2094,_r412;
-setp.lt.u32 _p81,_r2095,_r6;setp.lt.u32 _p82,_r2094,64;and.pred _p83,_p81,_p82;@_p83 bra _L42;selp.b32 _r2096,1,0,_p81;_L41: or.b64 _d1633,_d1633,2;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r2096,0; setp.ne.u32 part,_r2086,0;@part barrier.red.popc.u32 _r413,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r413,0,vote; }setp.eq.b32 _p84,_r413,0;
-@_p84 bra _L43;_L35: mov.b32 _r2145,25;@_p996 bra _L44;bra.uni _L45;_L44: mov.b64 _d177,%4;not.b64 _d256,_d177;min.u64 _d257,_d255,_d256;add.s64 _d11,_d257,_d177;and.b32 _r404,_r2092,1;
-setp.ne.b32 _p1,_r404,0;and.b64 _d15,_d1633,2;shr.u32 _r2073,_r5,5;setp.lt.u32 _p981,_r5,32;shl.b32 _r2077,_r5,9;shl.b32 _r2078,_r5,3;setp.ne.b64 _p983,_d15,0;@_p1 bra _L46;bra.uni _L47;_L46:
-setp.eq.b32 _p85,_r6,0;mov.b32 _r414,26;mov.b32 _r2145,_r414;@_p85 bra _L48;min.u32 _r20,_r5,32;cvt.u16.u32 _s9,_r2085;and.b16 _s10,_s9,31;mul.wide.u16 _r21,_s10,4;shl.b32 _r22,_r20,2;
-mul.wide.u16 _r23,_s10,8;shl.b32 _r24,_r20,3;mul.wide.u16 _r25,_s10,16;cvt.u64.u32 _d280,_r5;min.u64 _d281,_d280,32;shl.b64 _d16,_d281,5;shl.b64 _d17,_d281,4;shl.b32 _r26,_r20,5;mov.b32 _r2097,0;
-bra.uni _L49;_L50: add.s32 _r2097,_r2097,_r5;setp.lt.u32 _p574,_r2097,_r6;mov.b32 _r2145,_r414;@_p574 bra _L49;bra.uni _L48;_L49: .pragma "nounroll";add.s32 _r27,_r2097,_r2085;
-setp.ge.u32 _p87,_r27,_r6;mov.pred _p86,0;mov.pred _p1001,_p86;@_p87 bra _L51;mul.wide.u32 _d287,_r27,32;add.s64 _d288,_d3,_d287;ld.v2.b64 {_d284,_d18},[_d288];
-ld.relaxed.gpu.global.v2.u64 {_d282,_d283},[_d284];add.s64 _d286,_d284,16;ld.relaxed.gpu.global.v2.u64 {_d19,_d285},[_d286];shr.u64 _d289,_d285,40;cvt.u32.u64 _r415,_d289;cvt.u32.u64 _r416,_d18;
-setp.ne.b32 _p89,_r415,_r416;mov.pred _p88,-1;mov.pred _p1001,_p88;@_p89 bra _L51;{ .reg .b32 tmp; mov.b64 {tmp,_r28},_d285; }and.b32 _r417,_r28,32;setp.ne.b32 _p90,_r417,0;shr.u64 _d290,_d18,48;
-cvt.u32.u64 _r418,_d290;and.b32 _r29,_r418,255;mov.b32 _r2099,-1;@_p90 bra _L52;ld.b32 _r30,[_d19+240];mov.b32 _r2099,0;mov.b32 _r2098,_r2099;bra.uni _L53;_L54: selp.b32 _r443,1,0,_p111;
-and.b32 _r444,_r34,31;shl.b32 _r445,_r443,_r444;or.b32 _r2099,_r445,_r37;add.s32 _r2098,_r2098,4;setp.le.u32 _p112,_r2098,_r29;@_p112 bra _L53;bra.uni _L52;_L53: .pragma "nounroll";
-setp.ne.b32 _p91,_r30,0;min.u32 _r31,_r29,_r2098;mul.wide.u32 _d307,_r31,640;add.s64 _d292,_d19,_d307;ld.relaxed.gpu.global.u64 _d291,[_d292];add.s64 _d294,_d292,384;
-ld.relaxed.gpu.global.u64 _d293,[_d294];add.s32 _r419,_r2098,1;min.u32 _r32,_r29,_r419;mul.wide.u32 _d308,_r32,640;add.s64 _d296,_d19,_d308;ld.relaxed.gpu.global.u64 _d295,[_d296];
-add.s64 _d298,_d296,384;ld.relaxed.gpu.global.u64 _d297,[_d298];add.s32 _r420,_r2098,2;min.u32 _r33,_r29,_r420;mul.wide.u32 _d309,_r33,640;add.s64 _d300,_d19,_d309;
-ld.relaxed.gpu.global.u64 _d299,[_d300];add.s64 _d302,_d300,384;ld.relaxed.gpu.global.u64 _d301,[_d302];add.s32 _r421,_r2098,3;min.u32 _r34,_r29,_r421;mul.wide.u32 _d310,_r34,640;
-add.s64 _d304,_d19,_d310;ld.relaxed.gpu.global.u64 _d303,[_d304];add.s64 _d306,_d304,384;ld.relaxed.gpu.global.u64 _d305,[_d306];shr.u64 _d311,_d291,32;{ .reg .b32 tmp; mov.b64 {tmp,_r422},_d291; }
-setp.lt.u64 _p92,_d293,4294967296;cvt.u32.u64 _r423,_d293;sub.s32 _r424,_r423,_r422;setp.gt.s32 _p93,_r424,-1;and.pred _p997,_p92,_p93;or.b64 _d314,_d311,4294967296;add.s64 _d313,_d292,512;
-and.pred _p94,_p91,_p997;@_p94 bra _L55;bra.uni _L56;_L55: ld.relaxed.gpu.global.u64 _d312,[_d313];setp.eq.b64 _p997,_d312,_d314;_L56: @_p997 bra _L57;bra.uni _L58;_L57:
-st.relaxed.gpu.global.u64 [_d313],_d314;_L58: setp.eq.b32 _p95,_r30,0;shr.u64 _d315,_d295,32;{ .reg .b32 tmp; mov.b64 {tmp,_r428},_d295; }setp.gt.u64 _p97,_d297,4294967295;cvt.u32.u64 _r429,_d297;
-sub.s32 _r430,_r429,_r428;setp.lt.s32 _p98,_r430,0;or.pred _p99,_p97,_p98;or.pred _p100,_p95,_p99;not.pred _p998,_p99;or.b64 _d318,_d315,4294967296;add.s64 _d317,_d296,512;@_p100 bra _L59;
-ld.relaxed.gpu.global.u64 _d316,[_d317];setp.eq.b64 _p998,_d316,_d318;_L59: not.pred _p101,_p998;@_p101 bra _L60;st.relaxed.gpu.global.u64 [_d317],_d318;_L60: shr.u64 _d319,_d299,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r434},_d299; }setp.gt.u64 _p102,_d301,4294967295;cvt.u32.u64 _r435,_d301;sub.s32 _r436,_r435,_r434;setp.lt.s32 _p103,_r436,0;or.pred _p104,_p102,_p103;
-or.pred _p105,_p95,_p104;not.pred _p999,_p104;or.b64 _d322,_d319,4294967296;add.s64 _d321,_d300,512;@_p105 bra _L61;ld.relaxed.gpu.global.u64 _d320,[_d321];setp.eq.b64 _p999,_d320,_d322;_L61:
-not.pred _p106,_p999;@_p106 bra _L62;st.relaxed.gpu.global.u64 [_d321],_d322;_L62: shr.u64 _d323,_d303,32;{ .reg .b32 tmp; mov.b64 {tmp,_r440},_d303; }setp.gt.u64 _p107,_d305,4294967295;
-cvt.u32.u64 _r441,_d305;sub.s32 _r442,_r441,_r440;setp.lt.s32 _p108,_r442,0;or.pred _p109,_p107,_p108;or.pred _p110,_p95,_p109;not.pred _p1000,_p109;or.b64 _d326,_d323,4294967296;
-add.s64 _d325,_d304,512;@_p110 bra _L63;ld.relaxed.gpu.global.u64 _d324,[_d325];setp.eq.b64 _p1000,_d324,_d326;_L63: not.pred _p96,_p997;selp.b32 _r425,1,0,_p96;and.b32 _r426,_r31,31;
-shl.b32 _r427,_r425,_r426;or.b32 _r35,_r427,_r2099;selp.b32 _r431,1,0,_p101;and.b32 _r432,_r32,31;shl.b32 _r433,_r431,_r432;or.b32 _r36,_r433,_r35;selp.b32 _r437,1,0,_p106;and.b32 _r438,_r33,31;
-shl.b32 _r439,_r437,_r438;or.b32 _r37,_r439,_r36;not.pred _p111,_p1000;@_p111 bra _L54;st.relaxed.gpu.global.u64 [_d325],_d326;bra.uni _L54;_L52: setp.eq.b32 _p113,_r2099,0;mov.pred _p1001,_p86;
-@_p113 bra _L51;mov.b32 _r2100,0;bra.uni _L64;_L65: fence.acq_rel.gpu;_L66: shr.u32 _r571,_r569,8;prmt.b32 _r572,_r40,0,0x123U;shr.u32 _r573,_r572,8;cvt.u64.u32 _d382,_r573;shl.b64 _d383,_d382,32;
-cvt.u64.u32 _d384,_r571;or.b64 _d381,_d383,_d384;st.mmio.relaxed.sys.global.u64 [_d22],_d381;_L67: sub.s32 _r575,_r2106,_r43;mul.wide.u32 _d387,_r575,8;not.b64 _d388,_d387;
-mov.u32 _r574,%%lanemask_lt; shr.u32 _r574,_r574,31;cvt.u64.u32 _d389,_r574;or.b64 _d386,_d389,_d388;atom.release.gpu.global.add.u64 _d385,[_d328],_d386;_L68: add.s32 _r2100,_r38,1;
-setp.eq.b32 _p165,_r38,_r29;mov.pred _p1001,_p88;@_p165 bra _L51;_L64: .pragma "nounroll";mov.b32 _r38,_r2100;and.b32 _r446,_r38,31;shr.u32 _r447,_r2099,_r446;and.b32 _r448,_r447,1;
-setp.ne.b32 _p114,_r448,0;not.pred _p115,_p114;@_p115 bra _L68;mul.wide.u32 _d329,_r38,640;add.s64 _d328,_d19,_d329;ld.relaxed.gpu.global.u64 _d327,[_d328];and.b64 _d330,_d327,4294967288;
-setp.ne.b64 _p116,_d330,0;@_p116 bra _L69;bra.uni _L68;_L69: ld.b64 _d20,[_d328+136];ld.v2.b64 {_d21,_d22},[_d328+144];ld.v4.b32 {_r39,_r40,_r41,_r449},[_d328+160];mov.b64 _d332,2;
-atom.release.gpu.global.or.b64 _d331,[_d328],_d332;and.b64 _d333,_d331,2;setp.ne.b64 _p117,_d333,0;@_p117 bra _L68;and.b64 _d334,_d331,1;setp.ne.b64 _p118,_d334,0;not.pred _p119,_p118;@_p119 bra _L70;
-mov.u64 _d1552,%%globaltimer;ld.relaxed.gpu.global.u64 _d335,[_d328];and.b64 _d336,_d335,1;setp.ne.b64 _p120,_d336,0;not.pred _p121,_p120;@_p121 bra _L70;bra.uni _L71;_L70: mov.b64 _d349,3;
-atom.acquire.gpu.global.xor.b64 _d348,[_d328],_d349;{ .reg .b32 tmp; mov.b64 {tmp,_r42},_d348; }cvt.u32.u64 _r451,_d348;shr.u32 _r452,_r451,3;sub.s32 _r43,_r42,_r452;shr.u64 _d350,_d348,2;
-and.b64 _d351,_d350,1;setp.ne.b64 _p129,_d351,0;setp.eq.b32 _p130,_r452,0;or.pred _p131,_p129,_p130;mov.b32 _r2106,_r43;@_p131 bra _L72;bra.uni _L73;_L72: setp.eq.b32 _p162,_r2106,_r43;
-@_p162 bra _L67;and.b32 _r62,_r41,1;setp.eq.b32 _p163,_r62,0;@_p163 bra _L74;bra.uni _L75;_L74: fence.acq_rel.gpu;bra.uni _L76;_L77: setp.lt.s32 _p161,_r2104,0;@_p161 bra _L73;bra.uni _L72;_L73:
-.pragma "nounroll";add.s32 _r44,_r39,-1;and.b32 _r453,_r2106,_r44;shr.u32 _r454,_r453,5;mul.wide.u32 _d368,_r454,8;add.s64 _d353,_d20,_d368;ld.relaxed.gpu.global.u64 _d352,[_d353];
-add.s32 _r455,_r2106,32;and.b32 _r456,_r455,_r44;shr.u32 _r457,_r456,5;mul.wide.u32 _d369,_r457,8;add.s64 _d355,_d20,_d369;ld.relaxed.gpu.global.u64 _d354,[_d355];add.s32 _r458,_r2106,64;
-and.b32 _r459,_r458,_r44;shr.u32 _r460,_r459,5;mul.wide.u32 _d370,_r460,8;add.s64 _d357,_d20,_d370;ld.relaxed.gpu.global.u64 _d356,[_d357];add.s32 _r461,_r2106,96;and.b32 _r462,_r461,_r44;
-shr.u32 _r463,_r462,5;mul.wide.u32 _d371,_r463,8;add.s64 _d359,_d20,_d371;ld.relaxed.gpu.global.u64 _d358,[_d359];add.s32 _r464,_r2106,128;and.b32 _r465,_r464,_r44;shr.u32 _r466,_r465,5;
-mul.wide.u32 _d372,_r466,8;add.s64 _d361,_d20,_d372;ld.relaxed.gpu.global.u64 _d360,[_d361];add.s32 _r467,_r2106,160;and.b32 _r468,_r467,_r44;shr.u32 _r469,_r468,5;mul.wide.u32 _d373,_r469,8;
-add.s64 _d363,_d20,_d373;ld.relaxed.gpu.global.u64 _d362,[_d363];add.s32 _r470,_r2106,192;and.b32 _r471,_r470,_r44;shr.u32 _r472,_r471,5;mul.wide.u32 _d374,_r472,8;add.s64 _d365,_d20,_d374;
-ld.relaxed.gpu.global.u64 _d364,[_d365];add.s32 _r473,_r2106,224;and.b32 _r474,_r473,_r44;shr.u32 _r475,_r474,5;mul.wide.u32 _d375,_r475,8;add.s64 _d367,_d20,_d375;
-ld.relaxed.gpu.global.u64 _d366,[_d367];cvt.u32.u64 _r476,_d352;max.u32 _r52,_r39,32;and.b32 _r477,_r2106,_r52;setp.ne.b32 _p132,_r477,0;selp.b32 _r478,-1,0,_p132;xor.b32 _r479,_r476,_r478;
-and.b32 _r480,_r2106,31;shr.u32 _r481,_r479,_r480;not.b32 _r53,_r481;setp.eq.b32 _p133,_r53,0;mov.b32 _r2102,32;@_p133 bra _L78;add.s32 _r482,_r53,-1;not.b32 _r483,_r53;and.b32 _r484,_r483,_r482;
-popc.b32 _r2102,_r484;_L78: and.b32 _r51,_r2106,-32;add.s32 _r2106,_r2102,_r2106;sub.s32 _r485,_r2106,_r51;add.s32 _r486,_r485,-32;setp.lt.s32 _p134,_r486,0;@_p134 bra _L79;cvt.u32.u64 _r487,_d354;
-and.b32 _r488,_r2106,_r52;setp.ne.b32 _p135,_r488,0;selp.b32 _r489,-1,0,_p135;xor.b32 _r490,_r487,_r489;and.b32 _r491,_r2106,31;shr.u32 _r492,_r490,_r491;not.b32 _r55,_r492;setp.eq.b32 _p136,_r55,0;
-mov.b32 _r2105,32;@_p136 bra _L80;add.s32 _r493,_r55,-1;not.b32 _r494,_r55;and.b32 _r495,_r494,_r493;popc.b32 _r2105,_r495;_L80: add.s32 _r2106,_r2105,_r2106;_L79: sub.s32 _r496,_r2106,_r51;
-add.s32 _r497,_r496,-64;setp.lt.s32 _p137,_r497,0;@_p137 bra _L81;cvt.u32.u64 _r45,_d356;and.b32 _r498,_r2106,_r52;setp.ne.b32 _p138,_r498,0;selp.b32 _r499,-1,0,_p138;xor.b32 _r500,_r45,_r499;
-and.b32 _r501,_r2106,31;shr.u32 _r502,_r500,_r501;not.b32 _r56,_r502;setp.eq.b32 _p139,_r56,0;mov.b32 _r2107,32;@_p139 bra _L82;add.s32 _r503,_r56,-1;not.b32 _r504,_r56;and.b32 _r505,_r504,_r503;
-popc.b32 _r2107,_r505;_L82: add.s32 _r2106,_r2107,_r2106;_L81: sub.s32 _r506,_r2106,_r51;add.s32 _r507,_r506,-96;setp.lt.s32 _p140,_r507,0;@_p140 bra _L83;cvt.u32.u64 _r46,_d358;
-and.b32 _r508,_r2106,_r52;setp.ne.b32 _p141,_r508,0;selp.b32 _r509,-1,0,_p141;xor.b32 _r510,_r46,_r509;and.b32 _r511,_r2106,31;shr.u32 _r512,_r510,_r511;not.b32 _r57,_r512;setp.eq.b32 _p142,_r57,0;
-mov.b32 _r2108,32;@_p142 bra _L84;add.s32 _r513,_r57,-1;not.b32 _r514,_r57;and.b32 _r515,_r514,_r513;popc.b32 _r2108,_r515;_L84: add.s32 _r2106,_r2108,_r2106;_L83: sub.s32 _r516,_r2106,_r51;
-add.s32 _r517,_r516,-128;setp.lt.s32 _p143,_r517,0;@_p143 bra _L85;cvt.u32.u64 _r47,_d360;and.b32 _r518,_r2106,_r52;setp.ne.b32 _p144,_r518,0;selp.b32 _r519,-1,0,_p144;xor.b32 _r520,_r47,_r519;
-and.b32 _r521,_r2106,31;shr.u32 _r522,_r520,_r521;not.b32 _r58,_r522;setp.eq.b32 _p145,_r58,0;mov.b32 _r2109,32;@_p145 bra _L86;add.s32 _r523,_r58,-1;not.b32 _r524,_r58;and.b32 _r525,_r524,_r523;
-popc.b32 _r2109,_r525;_L86: add.s32 _r2106,_r2109,_r2106;_L85: sub.s32 _r526,_r2106,_r51;add.s32 _r527,_r526,-160;setp.lt.s32 _p146,_r527,0;@_p146 bra _L87;cvt.u32.u64 _r48,_d362;
-and.b32 _r528,_r2106,_r52;setp.ne.b32 _p147,_r528,0;selp.b32 _r529,-1,0,_p147;xor.b32 _r530,_r48,_r529;and.b32 _r531,_r2106,31;shr.u32 _r532,_r530,_r531;not.b32 _r59,_r532;setp.eq.b32 _p148,_r59,0;
-mov.b32 _r2110,32;@_p148 bra _L88;add.s32 _r533,_r59,-1;not.b32 _r534,_r59;and.b32 _r535,_r534,_r533;popc.b32 _r2110,_r535;_L88: add.s32 _r2106,_r2110,_r2106;_L87: sub.s32 _r536,_r2106,_r51;
-add.s32 _r537,_r536,-192;setp.lt.s32 _p149,_r537,0;@_p149 bra _L89;cvt.u32.u64 _r49,_d364;and.b32 _r538,_r2106,_r52;setp.ne.b32 _p150,_r538,0;selp.b32 _r539,-1,0,_p150;xor.b32 _r540,_r49,_r539;
-and.b32 _r541,_r2106,31;shr.u32 _r542,_r540,_r541;not.b32 _r60,_r542;setp.eq.b32 _p151,_r60,0;mov.b32 _r2111,32;@_p151 bra _L90;add.s32 _r543,_r60,-1;not.b32 _r544,_r60;and.b32 _r545,_r544,_r543;
-popc.b32 _r2111,_r545;_L90: add.s32 _r2106,_r2111,_r2106;_L89: sub.s32 _r546,_r2106,_r51;add.s32 _r547,_r546,-224;setp.lt.s32 _p152,_r547,0;@_p152 bra _L91;cvt.u32.u64 _r50,_d366;
-and.b32 _r548,_r2106,_r52;setp.ne.b32 _p153,_r548,0;selp.b32 _r549,-1,0,_p153;xor.b32 _r550,_r50,_r549;and.b32 _r551,_r2106,31;shr.u32 _r552,_r550,_r551;not.b32 _r61,_r552;setp.eq.b32 _p154,_r61,0;
-mov.b32 _r2112,32;@_p154 bra _L92;add.s32 _r553,_r61,-1;not.b32 _r554,_r61;and.b32 _r555,_r554,_r553;popc.b32 _r2112,_r555;_L92: add.s32 _r2106,_r2112,_r2106;_L91: add.s32 _r556,_r51,256;
-setp.ne.b32 _p155,_r2106,_r556;sub.s32 _r2104,_r2106,_r42;setp.lt.s32 _p156,_r2104,0;and.pred _p157,_p155,_p156;@_p157 bra _L93;bra.uni _L77;_L93: and.b32 _r557,_r2106,31;or.b32 _r558,_r557,32;
-mov.b64 _d379,1;shl.b64 _d378,_d379,_r558;and.b32 _r559,_r2106,_r44;shr.u32 _r560,_r559,5;mul.wide.u32 _d380,_r560,8;add.s64 _d377,_d20,_d380;atom.relaxed.gpu.global.or.b64 _d376,[_d377],_d378;
-and.b32 _r561,_r2106,_r52;setp.ne.b32 _p158,_r561,0;cvt.u32.u64 _r562,_d376;selp.b32 _r563,-1,0,_p158;xor.b32 _r564,_r562,_r563;shr.u32 _r565,_r564,_r557;not.b32 _r54,_r565;setp.eq.b32 _p159,_r54,0;
-mov.b32 _r2103,32;@_p159 bra _L94;add.s32 _r566,_r54,-1;not.b32 _r567,_r54;and.b32 _r568,_r567,_r566;popc.b32 _r2103,_r568;_L94: setp.eq.b32 _p160,_r2103,0;@_p160 bra _L72;
-add.s32 _r2106,_r2103,_r2106;sub.s32 _r2104,_r2106,_r42;bra.uni _L77;_L71: mov.b32 _r2101,0;bra.uni _L95;_L96: ld.relaxed.gpu.global.u64 _d342,[_d328];and.b64 _d343,_d342,1;setp.ne.b64 _p125,_d343,0;
+selp.b32 _r334,26,1,_p18;selp.b32 _r2147,_r334,_r333,_p17;and.pred _p19,_p18,_p17;not.pred _p20,_p19;@_p20 bra _L6;ld.relaxed.gpu.global.v2.u64 {_d2,_d180},[_d181];add.s64 _d184,_d181,16;
+ld.relaxed.gpu.global.v2.u64 {_d182,_d183},[_d184];shr.u64 _d185,_d183,40;cvt.u32.u64 _r337,_d185;cvt.u32.u64 _r338,_d1;setp.ne.b32 _p21,_r337,_r338;selp.b32 _r2147,2,26,_p21;selp.b32 _r336,1,0,_p21;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r336,0; setp.ne.u32 part,_r2088,0;@part barrier.red.popc.u32 _r335,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r335,0,vote; }setp.eq.b32 _p22,_r335,0;
+setp.ne.b32 _p978,_r2087,0;setp.eq.b32 _p979,_r2087,0;@_p22 bra _L7;@_p978 bra _L8;mov.b32 _r339,2;st.shared.u32 [_r4],_r339;_L8: selp.b32 _r341,1,0,_p979;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r341,0; setp.ne.u32 part,_r2088,0;@part barrier.red.popc.u32 _r340,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r340,0,vote; }ld.shared.u32 _r342,[_r4];
+mov.b32 _r344,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r344,0; setp.ne.u32 part,_r2088,0;@part barrier.red.popc.u32 _r343,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r343,0,vote; }
+setp.gt.u32 _p23,_r342,25;selp.b32 _r2147,24,_r342,_p23;_L7: setp.ne.b32 _p24,_r2147,26;@_p24 bra _L6;add.s64 _d186,_d180,137438945264;shr.u64 _d187,_d186,5;cvt.u32.u64 _r6,_d187;
+ld.b64 _d5,[_d2+8192];ld.b64 _d191,[_d2+8200];mul.wide.u32 _d193,_r303,8;add.s64 _d8,_d2,_d193;mov.b64 _d1551,0;@_p978 bra _L9;mov.b64 _d194,1;atom.relaxed.gpu.global.or.b64 _d1551,[_d8],_d194;_L9:
+add.s64 _d3,_d2,8208;shr.u64 _d195,_d1,48;cvt.u32.u64 _r345,_d195;and.b32 _r346,_r345,255;clz.b32 _r347,_r346;sub.s32 _r348,32,_r347;shr.u32 _r7,_r5,_r348;setp.ge.u32 _p25,_r7,_r6;
+selp.b32 _r353,_r348,0,_p25;shr.u32 _r2090,_r2087,_r353;setp.ge.u32 _p26,_r2090,_r6;mov.pred _p986,0;mov.pred _p988,_p986;mov.pred _p987,_p986;@_p26 bra _L10;mov.b32 _r349,-1;
+shl.b32 _r350,_r349,_r348;not.b32 _r351,_r350;and.b32 _r352,_r2087,_r351;min.u32 _r8,_r346,_r352;mov.pred _p987,0;mov.pred _p988,_p987;mov.pred _p989,_p987;bra.uni _L11;_L12: not.pred _p995,_p994;
+_L13: and.b32 _r357,_r9,34;setp.ne.b32 _p29,_r357,2;or.pred _p988,_p988,_p29;setp.ne.b32 _p58,_r356,0;or.pred _p986,_p989,_p995;and.b32 _r390,_r9,4;setp.eq.b32 _p59,_r390,0;or.pred _p60,_p59,_p58;
+or.pred _p987,_p987,_p60;_L14: add.s32 _r2090,_r2090,_r5;setp.lt.u32 _p61,_r2090,_r6;mov.pred _p989,_p986;@_p61 bra _L11;bra.uni _L10;_L11: .pragma "nounroll";mul.wide.u32 _d204,_r2090,32;
+add.s64 _d205,_d3,_d204;ld.v2.b64 {_d198,_d9},[_d205+16];ld.relaxed.gpu.global.v2.u64 {_d196,_d197},[_d198];add.s64 _d200,_d198,16;ld.relaxed.gpu.global.v2.u64 {_d10,_d199},[_d200];
+add.s64 _d203,_d198,32;ld.relaxed.gpu.global.v2.u64 {_d201,_d202},[_d203];shr.u64 _d206,_d199,40;cvt.u32.u64 _r354,_d206;cvt.u32.u64 _r355,_d9;setp.eq.b32 _p27,_r354,_r355;mov.pred _p986,-1;
+@_p27 bra _L15;bra.uni _L14;_L15: { .reg .b32 tmp; mov.b64 {tmp,_r9},_d199; }and.b32 _r10,_r9,32;setp.eq.b32 _p28,_r10,0;add.s64 _d207,_d10,260;ld.relaxed.gpu.global.u32 _r356,[_d207];
+and.pred _p30,_p25,_p28;@_p30 bra _L16;bra.uni _L17;_L16: mul.wide.u32 _d249,_r8,640;add.s64 _d246,_d10,_d249;ld.b32 _r386,[_d246+240];setp.ne.b32 _p54,_r386,0;ld.relaxed.gpu.global.u64 _d245,[_d246];
+add.s64 _d248,_d246,384;ld.acquire.gpu.global.u64 _d247,[_d248];shr.u64 _d250,_d245,32;{ .reg .b32 tmp; mov.b64 {tmp,_r387},_d245; }setp.lt.u64 _p55,_d247,4294967296;cvt.u32.u64 _r388,_d247;
+sub.s32 _r389,_r388,_r387;setp.gt.s32 _p56,_r389,-1;and.pred _p994,_p55,_p56;or.b64 _d253,_d250,4294967296;add.s64 _d252,_d246,512;and.pred _p57,_p54,_p994;@_p57 bra _L18;bra.uni _L19;_L18:
+ld.relaxed.gpu.global.u64 _d251,[_d252];setp.eq.b64 _p994,_d251,_d253;_L19: @_p994 bra _L20;bra.uni _L12;_L20: st.relaxed.gpu.global.u64 [_d252],_d253;bra.uni _L12;_L17: setp.ne.b32 _p31,_r10,0;
+mov.pred _p995,-1;@_p31 bra _L13;shr.u64 _d208,_d9,48;cvt.u32.u64 _r358,_d208;and.b32 _r11,_r358,255;ld.b32 _r12,[_d10+240];mov.b32 _r2091,0;mov.b32 _r2092,_r2091;bra.uni _L21;_L22:
+selp.b32 _r383,1,0,_p52;and.b32 _r384,_r16,31;shl.b32 _r385,_r383,_r384;or.b32 _r2091,_r385,_r19;add.s32 _r2092,_r2092,4;setp.le.u32 _p53,_r2092,_r11;@_p53 bra _L21;bra.uni _L23;_L21:
+.pragma "nounroll";setp.ne.b32 _p32,_r12,0;min.u32 _r13,_r11,_r2092;mul.wide.u32 _d225,_r13,640;add.s64 _d210,_d10,_d225;ld.relaxed.gpu.global.u64 _d209,[_d210];add.s64 _d212,_d210,384;
+ld.relaxed.gpu.global.u64 _d211,[_d212];add.s32 _r359,_r2092,1;min.u32 _r14,_r11,_r359;mul.wide.u32 _d226,_r14,640;add.s64 _d214,_d10,_d226;ld.relaxed.gpu.global.u64 _d213,[_d214];
+add.s64 _d216,_d214,384;ld.relaxed.gpu.global.u64 _d215,[_d216];add.s32 _r360,_r2092,2;min.u32 _r15,_r11,_r360;mul.wide.u32 _d227,_r15,640;add.s64 _d218,_d10,_d227;
+ld.relaxed.gpu.global.u64 _d217,[_d218];add.s64 _d220,_d218,384;ld.relaxed.gpu.global.u64 _d219,[_d220];add.s32 _r361,_r2092,3;min.u32 _r16,_r11,_r361;mul.wide.u32 _d228,_r16,640;
+add.s64 _d222,_d10,_d228;ld.relaxed.gpu.global.u64 _d221,[_d222];add.s64 _d224,_d222,384;ld.relaxed.gpu.global.u64 _d223,[_d224];shr.u64 _d229,_d209,32;{ .reg .b32 tmp; mov.b64 {tmp,_r362},_d209; }
+setp.lt.u64 _p33,_d211,4294967296;cvt.u32.u64 _r363,_d211;sub.s32 _r364,_r363,_r362;setp.gt.s32 _p34,_r364,-1;and.pred _p990,_p33,_p34;or.b64 _d232,_d229,4294967296;add.s64 _d231,_d210,512;
+and.pred _p35,_p32,_p990;@_p35 bra _L24;bra.uni _L25;_L24: ld.relaxed.gpu.global.u64 _d230,[_d231];setp.eq.b64 _p990,_d230,_d232;_L25: @_p990 bra _L26;bra.uni _L27;_L26:
+st.relaxed.gpu.global.u64 [_d231],_d232;_L27: setp.eq.b32 _p36,_r12,0;shr.u64 _d233,_d213,32;{ .reg .b32 tmp; mov.b64 {tmp,_r368},_d213; }setp.gt.u64 _p38,_d215,4294967295;cvt.u32.u64 _r369,_d215;
+sub.s32 _r370,_r369,_r368;setp.lt.s32 _p39,_r370,0;or.pred _p40,_p38,_p39;or.pred _p41,_p36,_p40;not.pred _p991,_p40;or.b64 _d236,_d233,4294967296;add.s64 _d235,_d214,512;@_p41 bra _L28;
+ld.relaxed.gpu.global.u64 _d234,[_d235];setp.eq.b64 _p991,_d234,_d236;_L28: not.pred _p42,_p991;@_p42 bra _L29;st.relaxed.gpu.global.u64 [_d235],_d236;_L29: shr.u64 _d237,_d217,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r374},_d217; }setp.gt.u64 _p43,_d219,4294967295;cvt.u32.u64 _r375,_d219;sub.s32 _r376,_r375,_r374;setp.lt.s32 _p44,_r376,0;or.pred _p45,_p43,_p44;or.pred _p46,_p36,_p45;
+not.pred _p992,_p45;or.b64 _d240,_d237,4294967296;add.s64 _d239,_d218,512;@_p46 bra _L30;ld.relaxed.gpu.global.u64 _d238,[_d239];setp.eq.b64 _p992,_d238,_d240;_L30: not.pred _p47,_p992;@_p47 bra _L31;
+st.relaxed.gpu.global.u64 [_d239],_d240;_L31: shr.u64 _d241,_d221,32;{ .reg .b32 tmp; mov.b64 {tmp,_r380},_d221; }setp.gt.u64 _p48,_d223,4294967295;cvt.u32.u64 _r381,_d223;sub.s32 _r382,_r381,_r380;
+setp.lt.s32 _p49,_r382,0;or.pred _p50,_p48,_p49;or.pred _p51,_p36,_p50;not.pred _p993,_p50;or.b64 _d244,_d241,4294967296;add.s64 _d243,_d222,512;@_p51 bra _L32;ld.relaxed.gpu.global.u64 _d242,[_d243];
+setp.eq.b64 _p993,_d242,_d244;_L32: not.pred _p37,_p990;selp.b32 _r365,1,0,_p37;and.b32 _r366,_r13,31;shl.b32 _r367,_r365,_r366;or.b32 _r17,_r367,_r2091;selp.b32 _r371,1,0,_p42;and.b32 _r372,_r14,31;
+shl.b32 _r373,_r371,_r372;or.b32 _r18,_r373,_r17;selp.b32 _r377,1,0,_p47;and.b32 _r378,_r15,31;shl.b32 _r379,_r377,_r378;or.b32 _r19,_r379,_r18;not.pred _p52,_p993;@_p52 bra _L22;
+st.relaxed.gpu.global.u64 [_d243],_d244;bra.uni _L22;_L23: setp.ne.b32 _p995,_r2091,0;bra.uni _L13;_L10: or.pred _p62,_p986,_p988;or.pred _p63,_p62,_p987;selp.b32 _r392,1,0,_p63;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r392,0; setp.ne.u32 part,_r2088,0;@part barrier.red.popc.u32 _r391,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r391,0,vote; }selp.b32 _r394,1,0,_p62;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r394,0; setp.ne.u32 part,_r2088,0;@part barrier.red.popc.u32 _r393,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r393,0,vote; }setp.eq.b32 _p64,_r393,0;
+mov.b32 _r2093,0;mov.pred _p996,-1;mov.b32 _r2094,_r2093;@_p64 bra _L33;selp.b32 _r396,1,0,_p986;{ .reg .pred vote,part; setp.ne.u32 vote,_r396,0; setp.ne.u32 part,_r2088,0;
+@part barrier.red.popc.u32 _r395,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r395,0,vote; }setp.ne.b32 _p65,_r395,0;selp.b32 _r398,1,0,_p988;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r398,0; setp.ne.u32 part,_r2088,0;@part barrier.red.popc.u32 _r397,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r397,0,vote; }setp.eq.b32 _p66,_r397,0;
+mov.b32 _r400,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r400,0; setp.ne.u32 part,_r2088,0;@part barrier.red.popc.u32 _r399,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r399,0,vote; }
+setp.eq.b32 _p996,_r399,0;selp.b32 _r2093,0,256,_p66;selp.b32 _r2094,1,0,_p65;_L33: @_p978 bra _L34;st.shared.u64 [_r4],_d1551;_L34: selp.b32 _r402,1,0,_p979;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r402,0; setp.ne.u32 part,_r2088,0;@part barrier.red.popc.u32 _r401,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r401,0,vote; }ld.shared.u64 _d1633,[_r4];
+mov.b32 _r404,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r404,0; setp.ne.u32 part,_r2088,0;@part barrier.red.popc.u32 _r403,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r403,0,vote; }
+and.b64 _d254,_d1633,1;setp.ne.b64 _p67,_d254,0;mov.b32 _r2147,13;@_p67 bra _L6;cvt.u64.u32 _d188,_r303;and.b64 _d189,_d187,4294967295;mul.lo.s64 _d4,_d189,_d188;shl.b64 _d190,_d4,3;
+add.s64 _d192,_d191,_d4;add.s64 _d6,_d5,_d190;shl.b64 _d7,_d192,3;shr.u32 _r405,_r2093,8;mov.u64 _d255,%%globaltimer;shr.u64 _d12,_d1633,2;add.s64 _d13,_d12,1;or.b32 _r407,_r2094,_r405;
+setp.ne.b32 _p68,_r407,0;setp.eq.b32 _p985,_r391,0;@_p68 bra _L35;setp.ge.u32 _p69,_r2087,_r6;@_p69 bra _L36;mov.b32 _r2095,0;_L37: .pragma "nounroll";add.s32 _r408,_r2087,_r2095;
+mul.wide.u32 _d267,_r408,32;add.s64 _d268,_d3,_d267;ld.v2.b64 {_d260,_d14},[_d268+16];ld.relaxed.gpu.global.v2.u64 {_d258,_d259},[_d260];add.s64 _d263,_d260,16;
+ld.relaxed.gpu.global.v2.u64 {_d261,_d262},[_d263];add.s64 _d266,_d260,32;ld.relaxed.gpu.global.v2.u64 {_d264,_d265},[_d266];setp.ne.b32 _p70,_r2095,0;@_p70 bra _L38;@_p985 bra _L39;fence.acq_rel.sys;
+bra.uni _L38;_L39: fence.acq_rel.gpu;_L38: and.b64 _d269,_d258,7;setp.eq.b64 _p71,_d269,0;cvt.u32.u64 _r409,_d14;shr.u64 _d270,_d262,39;cvt.u32.u64 _r410,_d270;shl.b32 _r411,_r409,1;
+setp.eq.b32 _p72,_r411,_r410;setp.ge.u64 _p73,_d259,_d7;sub.s64 _d271,_d259,_d7;setp.gt.u64 _p74,_d271,7;and.pred _p75,_p73,_p74;and.pred _p76,_p75,_p72;and.pred _p77,_p76,_p71;@_p77 bra _L40;
+bra.uni _L36;_L40: setp.eq.b64 _p78,_d264,0;add.s64 _d276,_d264,_d7;selp.b64 _d273,0,_d276,_p78;atom.relaxed.sys.global.max.u64 _d272,[_d273],_d13;add.s64 _d274,_d261,512;mov.b64 _d275,0;
+st.relaxed.gpu.global.u64 [_d274],_d275;add.s32 _r2095,_r2095,_r5;add.s32 _r412,_r2087,_r2095;setp.lt.u32 _p79,_r412,_r6;@_p79 bra _L37;_L36: mov.b32 _r2098,0;@_p69 bra _L41;mov.b32 _r2096,0;
+mov.b32 _r2097,_r2087;_L42: .pragma "nounroll";mul.wide.u32 _d279,_r2097,8;add.s64 _d278,_d6,_d279;ld.acquire.sys.global.u64 _d277,[_d278];setp.le.u64 _p80,_d277,_d12;selp.b32 _r413,0,_r5,_p80;
+add.s32 _r2097,_r2097,_r413;selp.b32 _r414,1,0,_p80;add.s32 _r2096,_r2096,_r414;setp.lt.u32 _p81,_r2097,_r6;setp.lt.u32 _p82,_r2096,64;and.pred _p83,_p81,_p82;@_p83 bra _L42;selp.b32 _r2098,1,0,_p81;
+_L41: or.b64 _d1633,_d1633,2;{ .reg .pred vote,part; setp.ne.u32 vote,_r2098,0; setp.ne.u32 part,_r2088,0;
+@part barrier.red.popc.u32 _r415,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r415,0,vote; }setp.eq.b32 _p84,_r415,0;@_p84 bra _L43;_L35: mov.b32 _r2147,25;@_p996 bra _L44;bra.uni _L45;_L44:
+mov.b64 _d177,%4;not.b64 _d256,_d177;min.u64 _d257,_d255,_d256;add.s64 _d11,_d257,_d177;and.b32 _r406,_r2094,1;setp.ne.b32 _p1,_r406,0;and.b64 _d15,_d1633,2;shr.u32 _r2075,_r5,5;
+setp.lt.u32 _p982,_r5,32;shl.b32 _r2079,_r5,9;shl.b32 _r2080,_r5,3;setp.ne.b64 _p984,_d15,0;@_p1 bra _L46;bra.uni _L47;_L46: setp.eq.b32 _p85,_r6,0;mov.b32 _r416,26;mov.b32 _r2147,_r416;
+@_p85 bra _L48;min.u32 _r20,_r5,32;cvt.u16.u32 _s9,_r2087;and.b16 _s10,_s9,31;mul.wide.u16 _r21,_s10,4;shl.b32 _r22,_r20,2;mul.wide.u16 _r23,_s10,8;shl.b32 _r24,_r20,3;mul.wide.u16 _r25,_s10,16;
+cvt.u64.u32 _d280,_r5;min.u64 _d281,_d280,32;shl.b64 _d16,_d281,5;shl.b64 _d17,_d281,4;shl.b32 _r26,_r20,5;mov.b32 _r2099,0;bra.uni _L49;_L50: add.s32 _r2099,_r2099,_r5;setp.lt.u32 _p574,_r2099,_r6;
+mov.b32 _r2147,_r416;@_p574 bra _L49;bra.uni _L48;_L49: .pragma "nounroll";add.s32 _r27,_r2099,_r2087;setp.ge.u32 _p87,_r27,_r6;mov.pred _p86,0;mov.pred _p1001,_p86;@_p87 bra _L51;
+mul.wide.u32 _d287,_r27,32;add.s64 _d288,_d3,_d287;ld.v2.b64 {_d284,_d18},[_d288];ld.relaxed.gpu.global.v2.u64 {_d282,_d283},[_d284];add.s64 _d286,_d284,16;
+ld.relaxed.gpu.global.v2.u64 {_d19,_d285},[_d286];shr.u64 _d289,_d285,40;cvt.u32.u64 _r417,_d289;cvt.u32.u64 _r418,_d18;setp.ne.b32 _p89,_r417,_r418;mov.pred _p88,-1;mov.pred _p1001,_p88;
+@_p89 bra _L51;{ .reg .b32 tmp; mov.b64 {tmp,_r28},_d285; }and.b32 _r419,_r28,32;setp.ne.b32 _p90,_r419,0;shr.u64 _d290,_d18,48;cvt.u32.u64 _r420,_d290;and.b32 _r29,_r420,255;mov.b32 _r2101,-1;
+@_p90 bra _L52;ld.b32 _r30,[_d19+240];mov.b32 _r2101,0;mov.b32 _r2100,_r2101;bra.uni _L53;_L54: selp.b32 _r445,1,0,_p111;and.b32 _r446,_r34,31;shl.b32 _r447,_r445,_r446;or.b32 _r2101,_r447,_r37;
+add.s32 _r2100,_r2100,4;setp.le.u32 _p112,_r2100,_r29;@_p112 bra _L53;bra.uni _L52;_L53: .pragma "nounroll";setp.ne.b32 _p91,_r30,0;min.u32 _r31,_r29,_r2100;mul.wide.u32 _d307,_r31,640;
+add.s64 _d292,_d19,_d307;ld.relaxed.gpu.global.u64 _d291,[_d292];add.s64 _d294,_d292,384;ld.relaxed.gpu.global.u64 _d293,[_d294];add.s32 _r421,_r2100,1;min.u32 _r32,_r29,_r421;
+mul.wide.u32 _d308,_r32,640;add.s64 _d296,_d19,_d308;ld.relaxed.gpu.global.u64 _d295,[_d296];add.s64 _d298,_d296,384;ld.relaxed.gpu.global.u64 _d297,[_d298];add.s32 _r422,_r2100,2;
+min.u32 _r33,_r29,_r422;mul.wide.u32 _d309,_r33,640;add.s64 _d300,_d19,_d309;ld.relaxed.gpu.global.u64 _d299,[_d300];add.s64 _d302,_d300,384;ld.relaxed.gpu.global.u64 _d301,[_d302];
+add.s32 _r423,_r2100,3;min.u32 _r34,_r29,_r423;mul.wide.u32 _d310,_r34,640;add.s64 _d304,_d19,_d310;ld.relaxed.gpu.global.u64 _d303,[_d304];add.s64 _d306,_d304,384;
+ld.relaxed.gpu.global.u64 _d305,[_d306];shr.u64 _d311,_d291,32;{ .reg .b32 tmp; mov.b64 {tmp,_r424},_d291; }setp.lt.u64 _p92,_d293,4294967296;cvt.u32.u64 _r425,_d293;sub.s32 _r426,_r425,_r424;
+setp.gt.s32 _p93,_r426,-1;and.pred _p997,_p92,_p93;or.b64 _d314,_d311,4294967296;add.s64 _d313,_d292,512;and.pred _p94,_p91,_p997;@_p94 bra _L55;bra.uni _L56;_L55:
+ld.relaxed.gpu.global.u64 _d312,[_d313];setp.eq.b64 _p997,_d312,_d314;_L56: @_p997 bra _L57;bra.uni _L58;_L57: st.relaxed.gpu.global.u64 [_d313],_d314;_L58: setp.eq.b32 _p95,_r30,0;
+shr.u64 _d315,_d295,32;{ .reg .b32 tmp; mov.b64 {tmp,_r430},_d295; }setp.gt.u64 _p97,_d297,4294967295;cvt.u32.u64 _r431,_d297;sub.s32 _r432,_r431,_r430;setp.lt.s32 _p98,_r432,0;or.pred _p99,_p97,_p98;
+or.pred _p100,_p95,_p99;not.pred _p998,_p99;or.b64 _d318,_d315,4294967296;add.s64 _d317,_d296,512;@_p100 bra _L59;ld.relaxed.gpu.global.u64 _d316,[_d317];setp.eq.b64 _p998,_d316,_d318;_L59:
+not.pred _p101,_p998;@_p101 bra _L60;st.relaxed.gpu.global.u64 [_d317],_d318;_L60: shr.u64 _d319,_d299,32;{ .reg .b32 tmp; mov.b64 {tmp,_r436},_d299; }setp.gt.u64 _p102,_d301,4294967295;
+cvt.u32.u64 _r437,_d301;sub.s32 _r438,_r437,_r436;setp.lt.s32 _p103,_r438,0;or.pred _p104,_p102,_p103;or.pred _p105,_p95,_p104;not.pred _p999,_p104;or.b64 _d322,_d319,4294967296;
+add.s64 _d321,_d300,512;@_p105 bra _L61;ld.relaxed.gpu.global.u64 _d320,[_d321];setp.eq.b64 _p999,_d320,_d322;_L61: not.pred _p106,_p999;@_p106 bra _L62;st.relaxed.gpu.global.u64 [_d321],_d322;_L62:
+shr.u64 _d323,_d303,32;{ .reg .b32 tmp; mov.b64 {tmp,_r442},_d303; }setp.gt.u64 _p107,_d305,4294967295;cvt.u32.u64 _r443,_d305;sub.s32 _r444,_r443,_r442;setp.lt.s32 _p108,_r444,0;
+or.pred _p109,_p107,_p108;or.pred _p110,_p95,_p109;not.pred _p1000,_p109;or.b64 _d326,_d323,4294967296;add.s64 _d325,_d304,512;@_p110 bra _L63;ld.relaxed.gpu.global.u64 _d324,[_d325];
+setp.eq.b64 _p1000,_d324,_d326;_L63: not.pred _p96,_p997;selp.b32 _r427,1,0,_p96;and.b32 _r428,_r31,31;shl.b32 _r429,_r427,_r428;or.b32 _r35,_r429,_r2101;selp.b32 _r433,1,0,_p101;
+and.b32 _r434,_r32,31;shl.b32 _r435,_r433,_r434;or.b32 _r36,_r435,_r35;selp.b32 _r439,1,0,_p106;and.b32 _r440,_r33,31;shl.b32 _r441,_r439,_r440;or.b32 _r37,_r441,_r36;not.pred _p111,_p1000;
+@_p111 bra _L54;st.relaxed.gpu.global.u64 [_d325],_d326;bra.uni _L54;_L52: setp.eq.b32 _p113,_r2101,0;mov.pred _p1001,_p86;@_p113 bra _L51;mov.b32 _r2102,0;bra.uni _L64;_L65: fence.acq_rel.gpu;_L66:
+shr.u32 _r573,_r571,8;prmt.b32 _r574,_r40,0,0x123U;shr.u32 _r575,_r574,8;cvt.u64.u32 _d382,_r575;shl.b64 _d383,_d382,32;cvt.u64.u32 _d384,_r573;or.b64 _d381,_d383,_d384;
+st.mmio.relaxed.sys.global.u64 [_d22],_d381;_L67: sub.s32 _r577,_r2108,_r43;mul.wide.u32 _d387,_r577,8;not.b64 _d388,_d387;mov.u32 _r576,%%lanemask_lt; shr.u32 _r576,_r576,31;cvt.u64.u32 _d389,_r576;
+or.b64 _d386,_d389,_d388;atom.release.gpu.global.add.u64 _d385,[_d328],_d386;_L68: add.s32 _r2102,_r38,1;setp.eq.b32 _p165,_r38,_r29;mov.pred _p1001,_p88;@_p165 bra _L51;_L64: .pragma "nounroll";
+mov.b32 _r38,_r2102;and.b32 _r448,_r38,31;shr.u32 _r449,_r2101,_r448;and.b32 _r450,_r449,1;setp.ne.b32 _p114,_r450,0;not.pred _p115,_p114;@_p115 bra _L68;mul.wide.u32 _d329,_r38,640;
+add.s64 _d328,_d19,_d329;ld.relaxed.gpu.global.u64 _d327,[_d328];and.b64 _d330,_d327,4294967288;setp.ne.b64 _p116,_d330,0;@_p116 bra _L69;bra.uni _L68;_L69: ld.b64 _d20,[_d328+136];
+ld.v2.b64 {_d21,_d22},[_d328+144];ld.v4.b32 {_r39,_r40,_r41,_r451},[_d328+160];mov.b64 _d332,2;atom.release.gpu.global.or.b64 _d331,[_d328],_d332;and.b64 _d333,_d331,2;setp.ne.b64 _p117,_d333,0;
+@_p117 bra _L68;and.b64 _d334,_d331,1;setp.ne.b64 _p118,_d334,0;not.pred _p119,_p118;@_p119 bra _L70;mov.u64 _d1552,%%globaltimer;ld.relaxed.gpu.global.u64 _d335,[_d328];and.b64 _d336,_d335,1;
+setp.ne.b64 _p120,_d336,0;not.pred _p121,_p120;@_p121 bra _L70;bra.uni _L71;_L70: mov.b64 _d349,3;atom.acquire.gpu.global.xor.b64 _d348,[_d328],_d349;{ .reg .b32 tmp; mov.b64 {tmp,_r42},_d348; }
+cvt.u32.u64 _r453,_d348;shr.u32 _r454,_r453,3;sub.s32 _r43,_r42,_r454;shr.u64 _d350,_d348,2;and.b64 _d351,_d350,1;setp.ne.b64 _p129,_d351,0;setp.eq.b32 _p130,_r454,0;or.pred _p131,_p129,_p130;
+mov.b32 _r2108,_r43;@_p131 bra _L72;bra.uni _L73;_L72: setp.eq.b32 _p162,_r2108,_r43;@_p162 bra _L67;and.b32 _r62,_r41,1;setp.eq.b32 _p163,_r62,0;@_p163 bra _L74;bra.uni _L75;_L74: fence.acq_rel.gpu;
+bra.uni _L76;_L77: setp.lt.s32 _p161,_r2106,0;@_p161 bra _L73;bra.uni _L72;_L73: .pragma "nounroll";add.s32 _r44,_r39,-1;and.b32 _r455,_r2108,_r44;shr.u32 _r456,_r455,5;mul.wide.u32 _d368,_r456,8;
+add.s64 _d353,_d20,_d368;ld.relaxed.gpu.global.u64 _d352,[_d353];add.s32 _r457,_r2108,32;and.b32 _r458,_r457,_r44;shr.u32 _r459,_r458,5;mul.wide.u32 _d369,_r459,8;add.s64 _d355,_d20,_d369;
+ld.relaxed.gpu.global.u64 _d354,[_d355];add.s32 _r460,_r2108,64;and.b32 _r461,_r460,_r44;shr.u32 _r462,_r461,5;mul.wide.u32 _d370,_r462,8;add.s64 _d357,_d20,_d370;
+ld.relaxed.gpu.global.u64 _d356,[_d357];add.s32 _r463,_r2108,96;and.b32 _r464,_r463,_r44;shr.u32 _r465,_r464,5;mul.wide.u32 _d371,_r465,8;add.s64 _d359,_d20,_d371;
+ld.relaxed.gpu.global.u64 _d358,[_d359];add.s32 _r466,_r2108,128;and.b32 _r467,_r466,_r44;shr.u32 _r468,_r467,5;mul.wide.u32 _d372,_r468,8;add.s64 _d361,_d20,_d372;
+ld.relaxed.gpu.global.u64 _d360,[_d361];add.s32 _r469,_r2108,160;and.b32 _r470,_r469,_r44;shr.u32 _r471,_r470,5;mul.wide.u32 _d373,_r471,8;add.s64 _d363,_d20,_d373;
+ld.relaxed.gpu.global.u64 _d362,[_d363];add.s32 _r472,_r2108,192;and.b32 _r473,_r472,_r44;shr.u32 _r474,_r473,5;mul.wide.u32 _d374,_r474,8;add.s64 _d365,_d20,_d374;
+ld.relaxed.gpu.global.u64 _d364,[_d365];add.s32 _r475,_r2108,224;and.b32 _r476,_r475,_r44;shr.u32 _r477,_r476,5;mul.wide.u32 _d375,_r477,8;add.s64 _d367,_d20,_d375;
+ld.relaxed.gpu.global.u64 _d366,[_d367];cvt.u32.u64 _r478,_d352;max.u32 _r52,_r39,32;and.b32 _r479,_r2108,_r52;setp.ne.b32 _p132,_r479,0;selp.b32 _r480,-1,0,_p132;xor.b32 _r481,_r478,_r480;
+and.b32 _r482,_r2108,31;shr.u32 _r483,_r481,_r482;not.b32 _r53,_r483;setp.eq.b32 _p133,_r53,0;mov.b32 _r2104,32;@_p133 bra _L78;add.s32 _r484,_r53,-1;not.b32 _r485,_r53;and.b32 _r486,_r485,_r484;
+popc.b32 _r2104,_r486;_L78: and.b32 _r51,_r2108,-32;add.s32 _r2108,_r2104,_r2108;sub.s32 _r487,_r2108,_r51;add.s32 _r488,_r487,-32;setp.lt.s32 _p134,_r488,0;@_p134 bra _L79;cvt.u32.u64 _r489,_d354;
+and.b32 _r490,_r2108,_r52;setp.ne.b32 _p135,_r490,0;selp.b32 _r491,-1,0,_p135;xor.b32 _r492,_r489,_r491;and.b32 _r493,_r2108,31;shr.u32 _r494,_r492,_r493;not.b32 _r55,_r494;setp.eq.b32 _p136,_r55,0;
+mov.b32 _r2107,32;@_p136 bra _L80;add.s32 _r495,_r55,-1;not.b32 _r496,_r55;and.b32 _r497,_r496,_r495;popc.b32 _r2107,_r497;_L80: add.s32 _r2108,_r2107,_r2108;_L79: sub.s32 _r498,_r2108,_r51;
+add.s32 _r499,_r498,-64;setp.lt.s32 _p137,_r499,0;@_p137 bra _L81;cvt.u32.u64 _r45,_d356;and.b32 _r500,_r2108,_r52;setp.ne.b32 _p138,_r500,0;selp.b32 _r501,-1,0,_p138;xor.b32 _r502,_r45,_r501;
+and.b32 _r503,_r2108,31;shr.u32 _r504,_r502,_r503;not.b32 _r56,_r504;setp.eq.b32 _p139,_r56,0;mov.b32 _r2109,32;@_p139 bra _L82;add.s32 _r505,_r56,-1;not.b32 _r506,_r56;and.b32 _r507,_r506,_r505;
+popc.b32 _r2109,_r507;_L82: add.s32 _r2108,_r2109,_r2108;_L81: sub.s32 _r508,_r2108,_r51;add.s32 _r509,_r508,-96;setp.lt.s32 _p140,_r509,0;@_p140 bra _L83;cvt.u32.u64 _r46,_d358;
+and.b32 _r510,_r2108,_r52;setp.ne.b32 _p141,_r510,0;selp.b32 _r511,-1,0,_p141;xor.b32 _r512,_r46,_r511;and.b32 _r513,_r2108,31;shr.u32 _r514,_r512,_r513;not.b32 _r57,_r514;setp.eq.b32 _p142,_r57,0;
+mov.b32 _r2110,32;@_p142 bra _L84;add.s32 _r515,_r57,-1;not.b32 _r516,_r57;and.b32 _r517,_r516,_r515;popc.b32 _r2110,_r517;_L84: add.s32 _r2108,_r2110,_r2108;_L83: sub.s32 _r518,_r2108,_r51;
+add.s32 _r519,_r518,-128;setp.lt.s32 _p143,_r519,0;@_p143 bra _L85;cvt.u32.u64 _r47,_d360;and.b32 _r520,_r2108,_r52;setp.ne.b32 _p144,_r520,0;selp.b32 _r521,-1,0,_p144;xor.b32 _r522,_r47,_r521;
+and.b32 _r523,_r2108,31;shr.u32 _r524,_r522,_r523;not.b32 _r58,_r524;setp.eq.b32 _p145,_r58,0;mov.b32 _r2111,32;@_p145 bra _L86;add.s32 _r525,_r58,-1;not.b32 _r526,_r58;and.b32 _r527,_r526,_r525;
+popc.b32 _r2111,_r527;_L86: add.s32 _r2108,_r2111,_r2108;_L85: sub.s32 _r528,_r2108,_r51;add.s32 _r529,_r528,-160;setp.lt.s32 _p146,_r529,0;@_p146 bra _L87;cvt.u32.u64 _r48,_d362;
+and.b32 _r530,_r2108,_r52;setp.ne.b32 _p147,_r530,0;selp.b32 _r531,-1,0,_p147;xor.b32 _r532,_r48,_r531;and.b32 _r533,_r2108,31;shr.u32 _r534,_r532,_r533;not.b32 _r59,_r534;setp.eq.b32 _p148,_r59,0;
+mov.b32 _r2112,32;@_p148 bra _L88;add.s32 _r535,_r59,-1;not.b32 _r536,_r59;and.b32 _r537,_r536,_r535;popc.b32 _r2112,_r537;_L88: add.s32 _r2108,_r2112,_r2108;_L87: sub.s32 _r538,_r2108,_r51;
+add.s32 _r539,_r538,-192;setp.lt.s32 _p149,_r539,0;@_p149 bra _L89;cvt.u32.u64 _r49,_d364;and.b32 _r540,_r2108,_r52;setp.ne.b32 _p150,_r540,0;selp.b32 _r541,-1,0,_p150;xor.b32 _r542,_r49,_r541;
+and.b32 _r543,_r2108,31;shr.u32 _r544,_r542,_r543;not.b32 _r60,_r544;setp.eq.b32 _p151,_r60,0;mov.b32 _r2113,32;@_p151 bra _L90;add.s32 _r545,_r60,-1;not.b32 _r546,_r60;and.b32 _r547,_r546,_r545;
+popc.b32 _r2113,_r547;_L90: add.s32 _r2108,_r2113,_r2108;_L89: sub.s32 _r548,_r2108,_r51;add.s32 _r549,_r548,-224;setp.lt.s32 _p152,_r549,0;@_p152 bra _L91;cvt.u32.u64 _r50,_d366;
+and.b32 _r550,_r2108,_r52;setp.ne.b32 _p153,_r550,0;selp.b32 _r551,-1,0,_p153;xor.b32 _r552,_r50,_r551;and.b32 _r553,_r2108,31;shr.u32 _r554,_r552,_r553;not.b32 _r61,_r554;setp.eq.b32 _p154,_r61,0;
+mov.b32 _r2114,32;@_p154 bra _L92;add.s32 _r555,_r61,-1;not.b32 _r556,_r61;and.b32 _r557,_r556,_r555;popc.b32 _r2114,_r557;_L92: add.s32 _r2108,_r2114,_r2108;_L91: add.s32 _r558,_r51,256;
+setp.ne.b32 _p155,_r2108,_r558;sub.s32 _r2106,_r2108,_r42;setp.lt.s32 _p156,_r2106,0;and.pred _p157,_p155,_p156;@_p157 bra _L93;bra.uni _L77;_L93: and.b32 _r559,_r2108,31;or.b32 _r560,_r559,32;
+mov.b64 _d379,1;shl.b64 _d378,_d379,_r560;and.b32 _r561,_r2108,_r44;shr.u32 _r562,_r561,5;mul.wide.u32 _d380,_r562,8;add.s64 _d377,_d20,_d380;atom.relaxed.gpu.global.or.b64 _d376,[_d377],_d378;
+and.b32 _r563,_r2108,_r52;setp.ne.b32 _p158,_r563,0;cvt.u32.u64 _r564,_d376;selp.b32 _r565,-1,0,_p158;xor.b32 _r566,_r564,_r565;shr.u32 _r567,_r566,_r559;not.b32 _r54,_r567;setp.eq.b32 _p159,_r54,0;
+mov.b32 _r2105,32;@_p159 bra _L94;add.s32 _r568,_r54,-1;not.b32 _r569,_r54;and.b32 _r570,_r569,_r568;popc.b32 _r2105,_r570;_L94: setp.eq.b32 _p160,_r2105,0;@_p160 bra _L72;
+add.s32 _r2108,_r2105,_r2108;sub.s32 _r2106,_r2108,_r42;bra.uni _L77;_L71: mov.b32 _r2103,0;bra.uni _L95;_L96: ld.relaxed.gpu.global.u64 _d342,[_d328];and.b64 _d343,_d342,1;setp.ne.b64 _p125,_d343,0;
 not.pred _p126,_p125;@_p126 bra _L70;_L95: .pragma "nounroll";mov.u64 _d23,%%globaltimer;sub.s64 _d24,_d23,_d1552;ld.b64 _d337,[_d328+192];ld.b64 _d338,[_d337];shr.u64 _d339,_d338,3;
-setp.le.u64 _p122,_d24,_d339;@_p122 bra _L97;add.s32 _r2101,_r2101,1;setp.eq.b32 _p123,_r2101,8;mov.b64 _d1552,_d23;@_p123 bra _L98;_L97: setp.gt.u64 _p124,_d24,32000;@_p124 bra _L99;bra.uni _L96;
-_L99: shr.u64 _d340,_d24,7;min.u64 _d341,_d340,4000;cvt.u32.u64 _r450,_d341;nanosleep.u32 _r450;bra.uni _L96;_L75: fence.acq_rel.sys;_L76: and.b32 _r570,_r2106,65535;prmt.b32 _r569,_r570,0,0x123U;
-st.relaxed.sys.global.u32 [_d21],_r569;setp.eq.b64 _p164,_d22,0;@_p164 bra _L67;@_p163 bra _L65;fence.acq_rel.sys;bra.uni _L66;_L98: add.s64 _d344,_d328,384;ld.relaxed.gpu.global.u64 _d1553,[_d344];
+setp.le.u64 _p122,_d24,_d339;@_p122 bra _L97;add.s32 _r2103,_r2103,1;setp.eq.b32 _p123,_r2103,8;mov.b64 _d1552,_d23;@_p123 bra _L98;_L97: setp.gt.u64 _p124,_d24,32000;@_p124 bra _L99;bra.uni _L96;
+_L99: shr.u64 _d340,_d24,7;min.u64 _d341,_d340,4000;cvt.u32.u64 _r452,_d341;nanosleep.u32 _r452;bra.uni _L96;_L75: fence.acq_rel.sys;_L76: and.b32 _r572,_r2108,65535;prmt.b32 _r571,_r572,0,0x123U;
+st.relaxed.sys.global.u32 [_d21],_r571;setp.eq.b64 _p164,_d22,0;@_p164 bra _L67;@_p163 bra _L65;fence.acq_rel.sys;bra.uni _L66;_L98: add.s64 _d344,_d328,384;ld.relaxed.gpu.global.u64 _d1553,[_d344];
 _L100: .pragma "nounroll";setp.gt.u64 _p127,_d1553,4294967295;@_p127 bra _L101;or.b64 _d345,_d1553,25769803776;atom.release.gpu.global.cas.b64 _d25,[_d344],_d1553,_d345;setp.ne.b64 _p128,_d25,_d1553;
-mov.b64 _d1553,_d25;@_p128 bra _L100;_L101: mov.b64 _d347,4;atom.relaxed.gpu.global.or.b64 _d346,[_d328],_d347;bra.uni _L68;_L51: selp.b32 _r577,1,0,_p1001;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r577,0; setp.ne.u32 part,_r2086,0;@part barrier.red.popc.u32 _r576,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r576,0,vote; }setp.eq.b32 _p166,_r576,0;
-@_p166 bra _L50;mov.b32 _r2113,0;bra.uni _L102;_L103: setp.eq.b32 _p565,_r73,1;selp.b32 _r1331,1,0,_p565;{ .reg .pred vote,part; setp.ne.u32 vote,_r1331,0; setp.ne.u32 part,_r2086,0;
-@part barrier.red.popc.u32 _r1330,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r1330,0,vote; }setp.eq.b32 _p566,_r1330,0;selp.b32 _r2145,26,8,_p566;_L104: setp.eq.b32 _p567,_r2145,8;
-and.pred _p568,_p983,_p567;setp.eq.b32 _p569,_r2145,26;or.pred _p570,_p569,_p568;@_p570 bra _L105;bra.uni _L48;_L105: add.s32 _r2113,_r2113,1;setp.ge.u32 _p571,_r2085,_r2113;
-and.pred _p572,_p1001,_p571;selp.b32 _r1333,1,0,_p572;{ .reg .pred vote,part; setp.ne.u32 vote,_r1333,0; setp.ne.u32 part,_r2086,0;
-@part barrier.red.popc.u32 _r1332,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r1332,0,vote; }setp.eq.b32 _p573,_r1332,0;@_p573 bra _L50;_L102: .pragma "nounroll";setp.eq.b32 _p167,_r2085,_r2113;
-and.pred _p168,_p1001,_p167;selp.b32 _r579,1,0,_p168;{ .reg .pred vote,part; setp.ne.u32 vote,_r579,0; setp.ne.u32 part,_r2086,0;
-@part barrier.red.popc.u32 _r578,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r578,0,vote; }setp.eq.b32 _p169,_r578,0;@_p169 bra _L105;add.s32 _r582,_r2113,_r2097;mul.wide.u32 _d396,_r582,32;
+mov.b64 _d1553,_d25;@_p128 bra _L100;_L101: mov.b64 _d347,4;atom.relaxed.gpu.global.or.b64 _d346,[_d328],_d347;bra.uni _L68;_L51: selp.b32 _r579,1,0,_p1001;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r579,0; setp.ne.u32 part,_r2088,0;@part barrier.red.popc.u32 _r578,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r578,0,vote; }setp.eq.b32 _p166,_r578,0;
+@_p166 bra _L50;mov.b32 _r2115,0;bra.uni _L102;_L103: setp.eq.b32 _p565,_r73,1;selp.b32 _r1333,1,0,_p565;{ .reg .pred vote,part; setp.ne.u32 vote,_r1333,0; setp.ne.u32 part,_r2088,0;
+@part barrier.red.popc.u32 _r1332,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r1332,0,vote; }setp.eq.b32 _p566,_r1332,0;selp.b32 _r2147,26,8,_p566;_L104: setp.eq.b32 _p567,_r2147,8;
+and.pred _p568,_p984,_p567;setp.eq.b32 _p569,_r2147,26;or.pred _p570,_p569,_p568;@_p570 bra _L105;bra.uni _L48;_L105: add.s32 _r2115,_r2115,1;setp.ge.u32 _p571,_r2087,_r2115;
+and.pred _p572,_p1001,_p571;selp.b32 _r1335,1,0,_p572;{ .reg .pred vote,part; setp.ne.u32 vote,_r1335,0; setp.ne.u32 part,_r2088,0;
+@part barrier.red.popc.u32 _r1334,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r1334,0,vote; }setp.eq.b32 _p573,_r1334,0;@_p573 bra _L50;_L102: .pragma "nounroll";setp.eq.b32 _p167,_r2087,_r2115;
+and.pred _p168,_p1001,_p167;selp.b32 _r581,1,0,_p168;{ .reg .pred vote,part; setp.ne.u32 vote,_r581,0; setp.ne.u32 part,_r2088,0;
+@part barrier.red.popc.u32 _r580,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r580,0,vote; }setp.eq.b32 _p169,_r580,0;@_p169 bra _L105;add.s32 _r584,_r2115,_r2099;mul.wide.u32 _d396,_r584,32;
 add.s64 _d397,_d3,_d396;ld.v2.b64 {_d392,_d26},[_d397];ld.relaxed.gpu.global.v2.u64 {_d390,_d391},[_d392];add.s64 _d395,_d392,16;ld.relaxed.gpu.global.v2.u64 {_d393,_d394},[_d395];
-shr.u64 _d398,_d394,40;cvt.u32.u64 _r583,_d398;cvt.u32.u64 _r584,_d26;setp.ne.b32 _p170,_r583,_r584;selp.b32 _r2145,2,26,_p170;selp.b32 _r581,1,0,_p170;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r581,0; setp.ne.u32 part,_r2086,0;@part barrier.red.popc.u32 _r580,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r580,0,vote; }setp.eq.b32 _p171,_r580,0;
-@_p171 bra _L106;@_p978 bra _L107;mov.b32 _r585,2;st.shared.u32 [_r4],_r585;_L107: mov.b32 _r587,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r587,0; setp.ne.u32 part,_r2086,0;
-@part barrier.red.popc.u32 _r586,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r586,0,vote; }ld.shared.u32 _r588,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r587,0; setp.ne.u32 part,_r2086,0;
-@part barrier.red.popc.u32 _r589,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r589,0,vote; }setp.gt.u32 _p172,_r588,25;selp.b32 _r2145,24,_r588,_p172;_L106: setp.eq.b32 _p173,_r2145,26;
-@_p173 bra _L108;bra.uni _L48;_L108: { .reg .b32 tmp; mov.b64 {tmp,_r63},_d394; }shr.u64 _d399,_d26,48;cvt.u32.u64 _r590,_d399;and.b32 _r64,_r590,255;@_p978 bra _L109;and.b32 _r591,_r63,32;
-setp.ne.b32 _p174,_r591,0;mov.b32 _r2115,-1;@_p174 bra _L110;ld.b32 _r65,[_d393+240];mov.b32 _r2115,0;mov.b32 _r2114,_r2115;bra.uni _L111;_L112: selp.b32 _r616,1,0,_p195;and.b32 _r617,_r69,31;
-shl.b32 _r618,_r616,_r617;or.b32 _r2115,_r618,_r72;add.s32 _r2114,_r2114,4;setp.le.u32 _p196,_r2114,_r64;@_p196 bra _L111;bra.uni _L110;_L111: .pragma "nounroll";setp.ne.b32 _p175,_r65,0;
-min.u32 _r66,_r64,_r2114;mul.wide.u32 _d416,_r66,640;add.s64 _d401,_d393,_d416;ld.relaxed.gpu.global.u64 _d400,[_d401];add.s64 _d403,_d401,384;ld.relaxed.gpu.global.u64 _d402,[_d403];
-add.s32 _r592,_r2114,1;min.u32 _r67,_r64,_r592;mul.wide.u32 _d417,_r67,640;add.s64 _d405,_d393,_d417;ld.relaxed.gpu.global.u64 _d404,[_d405];add.s64 _d407,_d405,384;
-ld.relaxed.gpu.global.u64 _d406,[_d407];add.s32 _r593,_r2114,2;min.u32 _r68,_r64,_r593;mul.wide.u32 _d418,_r68,640;add.s64 _d409,_d393,_d418;ld.relaxed.gpu.global.u64 _d408,[_d409];
-add.s64 _d411,_d409,384;ld.relaxed.gpu.global.u64 _d410,[_d411];add.s32 _r594,_r2114,3;min.u32 _r69,_r64,_r594;mul.wide.u32 _d419,_r69,640;add.s64 _d413,_d393,_d419;
-ld.relaxed.gpu.global.u64 _d412,[_d413];add.s64 _d415,_d413,384;ld.relaxed.gpu.global.u64 _d414,[_d415];shr.u64 _d420,_d400,32;{ .reg .b32 tmp; mov.b64 {tmp,_r595},_d400; }
-setp.lt.u64 _p176,_d402,4294967296;cvt.u32.u64 _r596,_d402;sub.s32 _r597,_r596,_r595;setp.gt.s32 _p177,_r597,-1;and.pred _p1002,_p176,_p177;or.b64 _d423,_d420,4294967296;add.s64 _d422,_d401,512;
+shr.u64 _d398,_d394,40;cvt.u32.u64 _r585,_d398;cvt.u32.u64 _r586,_d26;setp.ne.b32 _p170,_r585,_r586;selp.b32 _r2147,2,26,_p170;selp.b32 _r583,1,0,_p170;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r583,0; setp.ne.u32 part,_r2088,0;@part barrier.red.popc.u32 _r582,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r582,0,vote; }setp.eq.b32 _p171,_r582,0;
+@_p171 bra _L106;@_p978 bra _L107;mov.b32 _r587,2;st.shared.u32 [_r4],_r587;_L107: { .reg .pred vote,part; setp.ne.u32 vote,_r402,0; setp.ne.u32 part,_r2088,0;
+@part barrier.red.popc.u32 _r588,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r588,0,vote; }ld.shared.u32 _r589,[_r4];mov.b32 _r591,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r591,0; setp.ne.u32 part,_r2088,0;@part barrier.red.popc.u32 _r590,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r590,0,vote; }setp.gt.u32 _p172,_r589,25;
+selp.b32 _r2147,24,_r589,_p172;_L106: setp.eq.b32 _p173,_r2147,26;@_p173 bra _L108;bra.uni _L48;_L108: { .reg .b32 tmp; mov.b64 {tmp,_r63},_d394; }shr.u64 _d399,_d26,48;cvt.u32.u64 _r592,_d399;
+and.b32 _r64,_r592,255;@_p978 bra _L109;and.b32 _r593,_r63,32;setp.ne.b32 _p174,_r593,0;mov.b32 _r2117,-1;@_p174 bra _L110;ld.b32 _r65,[_d393+240];mov.b32 _r2117,0;mov.b32 _r2116,_r2117;bra.uni _L111;
+_L112: selp.b32 _r618,1,0,_p195;and.b32 _r619,_r69,31;shl.b32 _r620,_r618,_r619;or.b32 _r2117,_r620,_r72;add.s32 _r2116,_r2116,4;setp.le.u32 _p196,_r2116,_r64;@_p196 bra _L111;bra.uni _L110;_L111:
+.pragma "nounroll";setp.ne.b32 _p175,_r65,0;min.u32 _r66,_r64,_r2116;mul.wide.u32 _d416,_r66,640;add.s64 _d401,_d393,_d416;ld.relaxed.gpu.global.u64 _d400,[_d401];add.s64 _d403,_d401,384;
+ld.relaxed.gpu.global.u64 _d402,[_d403];add.s32 _r594,_r2116,1;min.u32 _r67,_r64,_r594;mul.wide.u32 _d417,_r67,640;add.s64 _d405,_d393,_d417;ld.relaxed.gpu.global.u64 _d404,[_d405];
+add.s64 _d407,_d405,384;ld.relaxed.gpu.global.u64 _d406,[_d407];add.s32 _r595,_r2116,2;min.u32 _r68,_r64,_r595;mul.wide.u32 _d418,_r68,640;add.s64 _d409,_d393,_d418;
+ld.relaxed.gpu.global.u64 _d408,[_d409];add.s64 _d411,_d409,384;ld.relaxed.gpu.global.u64 _d410,[_d411];add.s32 _r596,_r2116,3;min.u32 _r69,_r64,_r596;mul.wide.u32 _d419,_r69,640;
+add.s64 _d413,_d393,_d419;ld.relaxed.gpu.global.u64 _d412,[_d413];add.s64 _d415,_d413,384;ld.relaxed.gpu.global.u64 _d414,[_d415];shr.u64 _d420,_d400,32;{ .reg .b32 tmp; mov.b64 {tmp,_r597},_d400; }
+setp.lt.u64 _p176,_d402,4294967296;cvt.u32.u64 _r598,_d402;sub.s32 _r599,_r598,_r597;setp.gt.s32 _p177,_r599,-1;and.pred _p1002,_p176,_p177;or.b64 _d423,_d420,4294967296;add.s64 _d422,_d401,512;
 and.pred _p178,_p175,_p1002;@_p178 bra _L113;bra.uni _L114;_L113: ld.relaxed.gpu.global.u64 _d421,[_d422];setp.eq.b64 _p1002,_d421,_d423;_L114: @_p1002 bra _L115;bra.uni _L116;_L115:
-st.relaxed.gpu.global.u64 [_d422],_d423;_L116: setp.eq.b32 _p179,_r65,0;shr.u64 _d424,_d404,32;{ .reg .b32 tmp; mov.b64 {tmp,_r601},_d404; }setp.gt.u64 _p181,_d406,4294967295;cvt.u32.u64 _r602,_d406;
-sub.s32 _r603,_r602,_r601;setp.lt.s32 _p182,_r603,0;or.pred _p183,_p181,_p182;or.pred _p184,_p179,_p183;not.pred _p1003,_p183;or.b64 _d427,_d424,4294967296;add.s64 _d426,_d405,512;@_p184 bra _L117;
+st.relaxed.gpu.global.u64 [_d422],_d423;_L116: setp.eq.b32 _p179,_r65,0;shr.u64 _d424,_d404,32;{ .reg .b32 tmp; mov.b64 {tmp,_r603},_d404; }setp.gt.u64 _p181,_d406,4294967295;cvt.u32.u64 _r604,_d406;
+sub.s32 _r605,_r604,_r603;setp.lt.s32 _p182,_r605,0;or.pred _p183,_p181,_p182;or.pred _p184,_p179,_p183;not.pred _p1003,_p183;or.b64 _d427,_d424,4294967296;add.s64 _d426,_d405,512;@_p184 bra _L117;
 ld.relaxed.gpu.global.u64 _d425,[_d426];setp.eq.b64 _p1003,_d425,_d427;_L117: not.pred _p185,_p1003;@_p185 bra _L118;st.relaxed.gpu.global.u64 [_d426],_d427;_L118: shr.u64 _d428,_d408,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r607},_d408; }setp.gt.u64 _p186,_d410,4294967295;cvt.u32.u64 _r608,_d410;sub.s32 _r609,_r608,_r607;setp.lt.s32 _p187,_r609,0;or.pred _p188,_p186,_p187;
+{ .reg .b32 tmp; mov.b64 {tmp,_r609},_d408; }setp.gt.u64 _p186,_d410,4294967295;cvt.u32.u64 _r610,_d410;sub.s32 _r611,_r610,_r609;setp.lt.s32 _p187,_r611,0;or.pred _p188,_p186,_p187;
 or.pred _p189,_p179,_p188;not.pred _p1004,_p188;or.b64 _d431,_d428,4294967296;add.s64 _d430,_d409,512;@_p189 bra _L119;ld.relaxed.gpu.global.u64 _d429,[_d430];setp.eq.b64 _p1004,_d429,_d431;_L119:
-not.pred _p190,_p1004;@_p190 bra _L120;st.relaxed.gpu.global.u64 [_d430],_d431;_L120: shr.u64 _d432,_d412,32;{ .reg .b32 tmp; mov.b64 {tmp,_r613},_d412; }setp.gt.u64 _p191,_d414,4294967295;
-cvt.u32.u64 _r614,_d414;sub.s32 _r615,_r614,_r613;setp.lt.s32 _p192,_r615,0;or.pred _p193,_p191,_p192;or.pred _p194,_p179,_p193;not.pred _p1005,_p193;or.b64 _d435,_d432,4294967296;
-add.s64 _d434,_d413,512;@_p194 bra _L121;ld.relaxed.gpu.global.u64 _d433,[_d434];setp.eq.b64 _p1005,_d433,_d435;_L121: not.pred _p180,_p1002;selp.b32 _r598,1,0,_p180;and.b32 _r599,_r66,31;
-shl.b32 _r600,_r598,_r599;or.b32 _r70,_r600,_r2115;selp.b32 _r604,1,0,_p185;and.b32 _r605,_r67,31;shl.b32 _r606,_r604,_r605;or.b32 _r71,_r606,_r70;selp.b32 _r610,1,0,_p190;and.b32 _r611,_r68,31;
-shl.b32 _r612,_r610,_r611;or.b32 _r72,_r612,_r71;not.pred _p195,_p1005;@_p195 bra _L112;st.relaxed.gpu.global.u64 [_d434],_d435;bra.uni _L112;_L110: st.shared.u32 [_r4],_r2115;_L109: mov.b32 _r73,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r73,0; setp.ne.u32 part,_r2086,0;@part barrier.red.popc.u32 _r619,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r619,0,vote; }ld.shared.u32 _r620,[_r4];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r73,0; setp.ne.u32 part,_r2086,0;@part barrier.red.popc.u32 _r621,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r621,0,vote; }bfe.u32 _r623,_r63,5,1;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r623,0; setp.ne.u32 part,_r2086,0;@part barrier.red.popc.u32 _r622,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r622,0,vote; }mov.b32 _r2116,_r73;_L122:
-.pragma "nounroll";mov.pred _p2,0;bra.uni _L123;_L124: setp.ne.b32 _p562,_r622,0;max.u32 _r73,_r2179,_r73;not.pred _p563,_p2;and.pred _p2,_p562,_p563;_L125: mov.pred _p3,_p2;mov.pred _p2,-1;
-@_p3 bra _L123;bra.uni _L126;_L123: .pragma "nounroll";and.b32 _r624,_r2116,31;shr.u32 _r625,_r620,_r624;and.b32 _r626,_r625,1;setp.ne.b32 _p197,_r626,0;not.pred _p198,_p197;@_p198 bra _L125;
-mul.wide.u32 _d436,_r2116,640;add.s64 _d1554,_d393,_d436;@_p2 bra _L127;bra.uni _L128;_L127: add.s64 _d438,_d1554,264;ld.relaxed.gpu.global.u64 _d437,[_d438];and.b64 _d1554,_d437,-2;_L128:
-mov.pred _p1006,0;mov.b32 _r627,0;mov.b32 _r2145,_r627;_L129: .pragma "nounroll";mov.b32 _r74,_r627;@_p978 bra _L130;ld.relaxed.gpu.global.u64 _d439,[_d1554];
-{ .reg .b32 tmp; mov.b64 {tmp,_r74},_d439; }_L130: setp.ne.b32 _p199,_r2145,0;add.s64 _d1547,_d1554,208;shl.b32 _r2081,_r20,4;add.s64 _d1548,_d1554,520;add.s64 _d1549,_d1554,384;
-add.s64 _d1550,_d1554,528;@_p199 bra _L131;bra.uni _L132;_L131: setp.eq.b32 _p365,_r2145,0;not.pred _p366,_p1006;and.pred _p367,_p366,_p365;@_p367 bra _L133;bra.uni _L134;_L133:
-ld.b32 _r922,[_d1554+240];setp.eq.b32 _p368,_r922,0;mov.pred _p1006,0;mov.b32 _r2145,0;@_p368 bra _L134;mov.u64 _d654,%%globaltimer;max.u64 _d657,_d11,_d654;sub.s64 _d54,_d657,_d654;
-ld.relaxed.gpu.global.u64 _d655,[_d1554];{ .reg .b32 tmp; mov.b64 {tmp,_r123},_d655; }mov.u64 _d656,%%globaltimer;ld.b64 _d55,[_d1554+192];mov.b32 _r923,1;mov.pred _p1013,0;mov.pred _p1012,_p1013;
-mov.b32 _r125,_r923;bra.uni _L135;_L136: mov.u64 _d920,%%globaltimer;shr.u64 _d924,_d920,18;cvt.u32.u64 _r1292,_d924;add.s64 _d921,_d922,44;st.relaxed.gpu.global.u32 [_d921],_r1292;
-ld.relaxed.gpu.global.u32 _r1293,[_d922];add.s32 _r1294,_r1293,1;ld.b64 _d925,[_d922+24];add.s64 _d923,_d925,384;st.relaxed.sys.global.u32 [_d923],_r1294;st.release.gpu.global.u32 [_d922],_r1294;
-and.b64 _d926,_d854,-9223090561878065152;setp.eq.b64 _p544,_d926,-9223090561878065152;selp.b32 _r125,_r1294,1,_p544;_L135: .pragma "nounroll";mov.b64 _d1572,0;add.s64 _d1546,_d1554,540;
-@_p978 bra _L137;mov.b64 _d56,0;mov.b32 _r124,0;_L138: .pragma "nounroll";add.s64 _d658,_d1554,536;ld.relaxed.gpu.global.u32 _r924,[_d658];ld.b32 _d57,[_d1554+240];
-ld.relaxed.gpu.global.u64 _d659,[_d1554];ld.acquire.gpu.global.u64 _d660,[_d1549];shr.u64 _d661,_d660,32;setp.ne.b64 _p369,_d661,0;@_p369 bra _L139;sub.s32 _r925,_r924,_r123;
-{ .reg .b32 tmp; mov.b64 {tmp,_r127},_d659; }sub.s32 _r926,_r127,_r123;setp.gt.u32 _p370,_r925,_r926;@_p370 bra _L140;bra.uni _L139;_L140: cvt.u32.u64 _r927,_d57;add.s32 _r129,_r927,_r127;
-cvt.u32.u64 _r928,_d660;add.s64 _d59,_d1554,160;ld.b32 _r929,[_d1554+160];sub.s32 _r930,_r928,_r129;add.s32 _r130,_r930,_r929;setp.gt.s32 _p376,_r130,-1;@_p376 bra _L141;bra.uni _L142;_L141:
-mul.lo.s64 _d63,_d57,4294967304;add.s64 _d671,_d63,_d659;atom.relaxed.gpu.global.cas.b64 _d670,[_d1554],_d659,_d671;setp.ne.b64 _p390,_d670,_d659;mov.b32 _r2166,26;@_p390 bra _L143;
-st.relaxed.gpu.global.u32 [_d658],_r129;ld.v2.b64 {_d64,_d65},[_d1554+128];ld.v2.b64 {_d66,_d67},[_d1554+144];ld.v4.b32 {_r133,_r134,_r135,_r942},[_d59];setp.eq.b32 _p391,_r927,0;@_p391 bra _L144;
-add.s32 _r2149,_r133,-1;setp.eq.b32 _p392,_r927,1;shl.b32 _r2079,_r134,8;@_p392 bra _L145;bra.uni _L146;_L145: or.b32 _r943,_r2079,3;prmt.b32 _r2148,_r943,0,0x123U;mov.b32 _r2150,0;bra.uni _L147;
-_L139: { .reg .b32 tmp; mov.b64 {tmp,_r126},_d660; }setp.gt.u64 _p371,_d660,111669149695;selp.b32 _r128,24,_r126,_p371;setp.eq.b32 _p372,_r128,0;@_p372 bra _L148;mov.b32 _r2165,7;
-setp.eq.b32 _p373,_r128,6;@_p373 bra _L149;setp.eq.b32 _p374,_r128,10;@_p374 bra _L149;mov.b32 _r2165,_r128;bra.uni _L149;_L148: mov.b32 _r2165,26;_L149: setp.eq.b32 _p375,_r2165,26;
-selp.b32 _r2166,0,_r2165,_p375;_L143: setp.eq.b32 _p463,_r2166,26;setp.ne.b32 _p464,_r2166,26;or.pred _p465,_p464,_p1012;or.pred _p1012,_p463,_p1012;@_p465 bra _L150;mov.b32 _r1156,1;
-atom.relaxed.gpu.global.add.u32 _r1155,[_d1546],_r1156;mov.pred _p1012,-1;_L150: @_p463 bra _L151;bra.uni _L152;_L151: mov.b64 _d1572,6;mov.pred _p466,-1;not.pred _p467,_p1013;mov.pred _p1013,_p466;
+not.pred _p190,_p1004;@_p190 bra _L120;st.relaxed.gpu.global.u64 [_d430],_d431;_L120: shr.u64 _d432,_d412,32;{ .reg .b32 tmp; mov.b64 {tmp,_r615},_d412; }setp.gt.u64 _p191,_d414,4294967295;
+cvt.u32.u64 _r616,_d414;sub.s32 _r617,_r616,_r615;setp.lt.s32 _p192,_r617,0;or.pred _p193,_p191,_p192;or.pred _p194,_p179,_p193;not.pred _p1005,_p193;or.b64 _d435,_d432,4294967296;
+add.s64 _d434,_d413,512;@_p194 bra _L121;ld.relaxed.gpu.global.u64 _d433,[_d434];setp.eq.b64 _p1005,_d433,_d435;_L121: not.pred _p180,_p1002;selp.b32 _r600,1,0,_p180;and.b32 _r601,_r66,31;
+shl.b32 _r602,_r600,_r601;or.b32 _r70,_r602,_r2117;selp.b32 _r606,1,0,_p185;and.b32 _r607,_r67,31;shl.b32 _r608,_r606,_r607;or.b32 _r71,_r608,_r70;selp.b32 _r612,1,0,_p190;and.b32 _r613,_r68,31;
+shl.b32 _r614,_r612,_r613;or.b32 _r72,_r614,_r71;not.pred _p195,_p1005;@_p195 bra _L112;st.relaxed.gpu.global.u64 [_d434],_d435;bra.uni _L112;_L110: st.shared.u32 [_r4],_r2117;_L109:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r402,0; setp.ne.u32 part,_r2088,0;@part barrier.red.popc.u32 _r621,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r621,0,vote; }ld.shared.u32 _r622,[_r4];
+mov.b32 _r73,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r73,0; setp.ne.u32 part,_r2088,0;@part barrier.red.popc.u32 _r623,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r623,0,vote; }
+bfe.u32 _r625,_r63,5,1;{ .reg .pred vote,part; setp.ne.u32 vote,_r625,0; setp.ne.u32 part,_r2088,0;@part barrier.red.popc.u32 _r624,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r624,0,vote; }
+mov.b32 _r2118,_r73;_L122: .pragma "nounroll";mov.pred _p2,0;bra.uni _L123;_L124: setp.ne.b32 _p562,_r624,0;max.u32 _r73,_r2181,_r73;not.pred _p563,_p2;and.pred _p2,_p562,_p563;_L125: mov.pred _p3,_p2;
+mov.pred _p2,-1;@_p3 bra _L123;bra.uni _L126;_L123: .pragma "nounroll";and.b32 _r626,_r2118,31;shr.u32 _r627,_r622,_r626;and.b32 _r628,_r627,1;setp.ne.b32 _p197,_r628,0;not.pred _p198,_p197;
+@_p198 bra _L125;mul.wide.u32 _d436,_r2118,640;add.s64 _d1554,_d393,_d436;@_p2 bra _L127;bra.uni _L128;_L127: add.s64 _d438,_d1554,264;ld.relaxed.gpu.global.u64 _d437,[_d438];and.b64 _d1554,_d437,-2;
+_L128: mov.pred _p1006,0;mov.b32 _r629,0;mov.b32 _r2147,_r629;_L129: .pragma "nounroll";mov.b32 _r74,_r629;@_p978 bra _L130;ld.relaxed.gpu.global.u64 _d439,[_d1554];
+{ .reg .b32 tmp; mov.b64 {tmp,_r74},_d439; }_L130: setp.ne.b32 _p199,_r2147,0;add.s64 _d1547,_d1554,208;shl.b32 _r2083,_r20,4;add.s64 _d1548,_d1554,520;add.s64 _d1549,_d1554,384;
+add.s64 _d1550,_d1554,528;@_p199 bra _L131;bra.uni _L132;_L131: setp.eq.b32 _p365,_r2147,0;not.pred _p366,_p1006;and.pred _p367,_p366,_p365;@_p367 bra _L133;bra.uni _L134;_L133:
+ld.b32 _r924,[_d1554+240];setp.eq.b32 _p368,_r924,0;mov.pred _p1006,0;mov.b32 _r2147,0;@_p368 bra _L134;mov.u64 _d654,%%globaltimer;max.u64 _d657,_d11,_d654;sub.s64 _d54,_d657,_d654;
+ld.relaxed.gpu.global.u64 _d655,[_d1554];{ .reg .b32 tmp; mov.b64 {tmp,_r123},_d655; }mov.u64 _d656,%%globaltimer;ld.b64 _d55,[_d1554+192];mov.b32 _r925,1;mov.pred _p1013,0;mov.pred _p1012,_p1013;
+mov.b32 _r125,_r925;bra.uni _L135;_L136: mov.u64 _d920,%%globaltimer;shr.u64 _d924,_d920,18;cvt.u32.u64 _r1294,_d924;add.s64 _d921,_d922,44;st.relaxed.gpu.global.u32 [_d921],_r1294;
+ld.relaxed.gpu.global.u32 _r1295,[_d922];add.s32 _r1296,_r1295,1;ld.b64 _d925,[_d922+24];add.s64 _d923,_d925,384;st.relaxed.sys.global.u32 [_d923],_r1296;st.release.gpu.global.u32 [_d922],_r1296;
+and.b64 _d926,_d854,-9223090561878065152;setp.eq.b64 _p544,_d926,-9223090561878065152;selp.b32 _r125,_r1296,1,_p544;_L135: .pragma "nounroll";mov.b64 _d1572,0;add.s64 _d1546,_d1554,540;
+@_p978 bra _L137;mov.b64 _d56,0;mov.b32 _r124,0;_L138: .pragma "nounroll";add.s64 _d658,_d1554,536;ld.relaxed.gpu.global.u32 _r926,[_d658];ld.b32 _d57,[_d1554+240];
+ld.relaxed.gpu.global.u64 _d659,[_d1554];ld.acquire.gpu.global.u64 _d660,[_d1549];shr.u64 _d661,_d660,32;setp.ne.b64 _p369,_d661,0;@_p369 bra _L139;sub.s32 _r927,_r926,_r123;
+{ .reg .b32 tmp; mov.b64 {tmp,_r127},_d659; }sub.s32 _r928,_r127,_r123;setp.gt.u32 _p370,_r927,_r928;@_p370 bra _L140;bra.uni _L139;_L140: cvt.u32.u64 _r929,_d57;add.s32 _r129,_r929,_r127;
+cvt.u32.u64 _r930,_d660;add.s64 _d59,_d1554,160;ld.b32 _r931,[_d1554+160];sub.s32 _r932,_r930,_r129;add.s32 _r130,_r932,_r931;setp.gt.s32 _p376,_r130,-1;@_p376 bra _L141;bra.uni _L142;_L141:
+mul.lo.s64 _d63,_d57,4294967304;add.s64 _d671,_d63,_d659;atom.relaxed.gpu.global.cas.b64 _d670,[_d1554],_d659,_d671;setp.ne.b64 _p390,_d670,_d659;mov.b32 _r2168,26;@_p390 bra _L143;
+st.relaxed.gpu.global.u32 [_d658],_r129;ld.v2.b64 {_d64,_d65},[_d1554+128];ld.v2.b64 {_d66,_d67},[_d1554+144];ld.v4.b32 {_r133,_r134,_r135,_r944},[_d59];setp.eq.b32 _p391,_r929,0;@_p391 bra _L144;
+add.s32 _r2151,_r133,-1;setp.eq.b32 _p392,_r929,1;shl.b32 _r2081,_r134,8;@_p392 bra _L145;bra.uni _L146;_L145: or.b32 _r945,_r2081,3;prmt.b32 _r2150,_r945,0,0x123U;mov.b32 _r2152,0;bra.uni _L147;
+_L139: { .reg .b32 tmp; mov.b64 {tmp,_r126},_d660; }setp.gt.u64 _p371,_d660,111669149695;selp.b32 _r128,24,_r126,_p371;setp.eq.b32 _p372,_r128,0;@_p372 bra _L148;mov.b32 _r2167,7;
+setp.eq.b32 _p373,_r128,6;@_p373 bra _L149;setp.eq.b32 _p374,_r128,10;@_p374 bra _L149;mov.b32 _r2167,_r128;bra.uni _L149;_L148: mov.b32 _r2167,26;_L149: setp.eq.b32 _p375,_r2167,26;
+selp.b32 _r2168,0,_r2167,_p375;_L143: setp.eq.b32 _p463,_r2168,26;setp.ne.b32 _p464,_r2168,26;or.pred _p465,_p464,_p1012;or.pred _p1012,_p463,_p1012;@_p465 bra _L150;mov.b32 _r1158,1;
+atom.relaxed.gpu.global.add.u32 _r1157,[_d1546],_r1158;mov.pred _p1012,-1;_L150: @_p463 bra _L151;bra.uni _L152;_L151: mov.b64 _d1572,6;mov.pred _p466,-1;not.pred _p467,_p1013;mov.pred _p1013,_p466;
 @_p467 bra _L153;bra.uni _L154;_L153: mov.u64 _d786,%%globaltimer;sub.s64 _d79,_d786,_d656;setp.ge.u64 _p1013,_d79,_d54;min.u64 _d787,_d54,3000;setp.gt.u64 _p468,_d787,_d79;@_p468 bra _L155;
-shr.u64 _d788,_d786,17;cvt.u32.u64 _r1157,_d788;or.b32 _r1161,_r1157,1;add.s64 _d789,_d55,32;ld.relaxed.gpu.global.u32 _r1160,[_d789];sub.s32 _r1158,_r1160,_r1161;setp.lt.u32 _p469,_r1158,3;
-@_p469 bra _L156;setp.ne.b32 _p470,_r1160,0;@_p470 bra _L157;bra.uni _L158;_L157: atom.relaxed.gpu.global.cas.b32 _r1159,[_d789],_r1160,_r1161;setp.eq.b32 _p471,_r1159,_r1160;@_p471 bra _L158;
-bra.uni _L156;_L158: ld.b64 _d80,[_d55+24];setp.eq.b64 _p472,_d80,0;mov.pred _p1014,0;@_p472 bra _L159;ld.relaxed.sys.global.u32 _r1162,[_d80];setp.ne.b32 _p1014,_r1162,0;_L159:
-setp.eq.b32 _p473,_r1160,0;xor.pred _p474,_p473,_p1014;not.pred _p475,_p474;@_p475 bra _L160;selp.b32 _r1163,0,_r1161,_p1014;st.relaxed.gpu.global.u32 [_d789],_r1163;_L160: mov.b64 _d1572,10;
+shr.u64 _d788,_d786,17;cvt.u32.u64 _r1159,_d788;or.b32 _r1163,_r1159,1;add.s64 _d789,_d55,32;ld.relaxed.gpu.global.u32 _r1162,[_d789];sub.s32 _r1160,_r1162,_r1163;setp.lt.u32 _p469,_r1160,3;
+@_p469 bra _L156;setp.ne.b32 _p470,_r1162,0;@_p470 bra _L157;bra.uni _L158;_L157: atom.relaxed.gpu.global.cas.b32 _r1161,[_d789],_r1162,_r1163;setp.eq.b32 _p471,_r1161,_r1162;@_p471 bra _L158;
+bra.uni _L156;_L158: ld.b64 _d80,[_d55+24];setp.eq.b64 _p472,_d80,0;mov.pred _p1014,0;@_p472 bra _L159;ld.relaxed.sys.global.u32 _r1164,[_d80];setp.ne.b32 _p1014,_r1164,0;_L159:
+setp.eq.b32 _p473,_r1162,0;xor.pred _p474,_p473,_p1014;not.pred _p475,_p474;@_p475 bra _L160;selp.b32 _r1165,0,_r1163,_p1014;st.relaxed.gpu.global.u32 [_d789],_r1165;_L160: mov.b64 _d1572,10;
 @_p1014 bra _L154;_L156: setp.eq.b64 _p476,_d56,0;@_p476 bra _L161;_L162: setp.eq.b64 _p480,_d56,0;mov.pred _p1015,0;mov.b64 _d1572,-1;@_p480 bra _L163;add.s64 _d794,_d56,8;
 ld.relaxed.gpu.global.u64 _d793,[_d794];add.s64 _d797,_d56,16;ld.relaxed.gpu.global.u64 _d1578,[_d797];ld.b64 _d795,[_d56+24];ld.acquire.sys.global.u64 _d798,[_d795];
 and.b64 _d796,_d793,281474976710656;setp.ne.b64 _p481,_d796,0;@_p481 bra _L164;setp.eq.b64 _p482,_d798,_d793;@_p482 bra _L163;st.relaxed.gpu.global.u64 [_d797],_d798;mov.b64 _d1578,_d798;_L164:
-cvt.u32.u64 _r1168,_d1578;cvt.u32.u64 _r1169,_d793;sub.s32 _r1170,_r1168,_r1169;and.b32 _r1171,_r1170,65535;min.u32 _r1172,_r2077,_r1171;shr.u32 _r1173,_r1168,16;shr.u64 _d799,_d793,16;
-cvt.u32.u64 _r1174,_d799;sub.s32 _r1175,_r1173,_r1174;and.b32 _r1176,_r1175,65535;min.u32 _r1177,_r2078,_r1176;setp.ge.u32 _p483,_r2077,_r1171;setp.ge.u32 _p484,_r2078,_r1176;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1178},_d1578; }{ .reg .b32 tmp; mov.b64 {tmp,_r1179},_d793; }sub.s32 _r1180,_r1178,_r1179;and.b32 _r1181,_r1180,65535;min.u32 _r1182,_r1181,512;
-cvt.u64.u32 _d800,_r1182;shl.b64 _d801,_d800,32;selp.b64 _d802,_d801,0,_p484;selp.b64 _d803,_d802,0,_p483;cvt.u64.u32 _d804,_r1172;add.s64 _d805,_d793,_d804;and.b64 _d806,_d805,65535;
-cvt.u64.u32 _d807,_r1177;add.s64 _d808,_d799,_d807;shl.b64 _d809,_d808,16;and.b64 _d810,_d809,4294901760;or.b64 _d811,_d810,_d806;add.s64 _d812,_d803,_d793;and.b64 _d813,_d812,281470681743360;
+cvt.u32.u64 _r1170,_d1578;cvt.u32.u64 _r1171,_d793;sub.s32 _r1172,_r1170,_r1171;and.b32 _r1173,_r1172,65535;min.u32 _r1174,_r2079,_r1173;shr.u32 _r1175,_r1170,16;shr.u64 _d799,_d793,16;
+cvt.u32.u64 _r1176,_d799;sub.s32 _r1177,_r1175,_r1176;and.b32 _r1178,_r1177,65535;min.u32 _r1179,_r2080,_r1178;setp.ge.u32 _p483,_r2079,_r1173;setp.ge.u32 _p484,_r2080,_r1178;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1180},_d1578; }{ .reg .b32 tmp; mov.b64 {tmp,_r1181},_d793; }sub.s32 _r1182,_r1180,_r1181;and.b32 _r1183,_r1182,65535;min.u32 _r1184,_r1183,512;
+cvt.u64.u32 _d800,_r1184;shl.b64 _d801,_d800,32;selp.b64 _d802,_d801,0,_p484;selp.b64 _d803,_d802,0,_p483;cvt.u64.u32 _d804,_r1174;add.s64 _d805,_d793,_d804;and.b64 _d806,_d805,65535;
+cvt.u64.u32 _d807,_r1179;add.s64 _d808,_d799,_d807;shl.b64 _d809,_d808,16;and.b64 _d810,_d809,4294901760;or.b64 _d811,_d810,_d806;add.s64 _d812,_d803,_d793;and.b64 _d813,_d812,281470681743360;
 or.b64 _d814,_d811,_d813;setp.eq.b64 _p485,_d814,_d1578;selp.b64 _d815,4611686018427387904,4611967493404098560,_p485;or.b64 _d1572,_d815,_d814;mov.pred _p1015,-1;_L163: @_p1015 bra _L137;
 ld.b64 _d81,[_d1547];setp.eq.b64 _p486,_d81,0;@_p486 bra _L155;shr.u64 _d816,_d79,18;cvt.u32.u64 _r163,_d816;setp.eq.b32 _p488,_r124,_r163;mov.pred _p487,0;mov.b64 _d1580,0;mov.pred _p1017,_p487;
-@_p488 bra _L165;and.b32 _r1183,_r125,1;setp.ne.b32 _p489,_r1183,0;@_p489 bra _L166;or.b32 _r1185,_r125,1;atom.acquire.gpu.global.cas.b32 _r1184,[_d81],_r125,_r1185;setp.ne.b32 _p490,_r1184,_r125;
-@_p490 bra _L166;ld.b64 _d821,[_d81+24];add.s64 _d817,_d821,384;st.relaxed.sys.global.u32 [_d817],_r1185;add.s64 _d819,_d81,8;ld.relaxed.gpu.global.u64 _d818,[_d819];add.s64 _d823,_d81,16;
+@_p488 bra _L165;and.b32 _r1185,_r125,1;setp.ne.b32 _p489,_r1185,0;@_p489 bra _L166;or.b32 _r1187,_r125,1;atom.acquire.gpu.global.cas.b32 _r1186,[_d81],_r125,_r1187;setp.ne.b32 _p490,_r1186,_r125;
+@_p490 bra _L166;ld.b64 _d821,[_d81+24];add.s64 _d817,_d821,384;st.relaxed.sys.global.u32 [_d817],_r1187;add.s64 _d819,_d81,8;ld.relaxed.gpu.global.u64 _d818,[_d819];add.s64 _d823,_d81,16;
 ld.relaxed.gpu.global.u64 _d1579,[_d823];ld.b64 _d820,[_d81+24];ld.acquire.sys.global.u64 _d824,[_d820];and.b64 _d822,_d818,281474976710656;setp.ne.b64 _p491,_d822,0;@_p491 bra _L167;
-setp.eq.b64 _p492,_d824,_d818;mov.pred _p1016,0;mov.b64 _d1580,0;@_p492 bra _L168;st.relaxed.gpu.global.u64 [_d823],_d824;mov.b64 _d1579,_d824;_L167: cvt.u32.u64 _r1186,_d1579;
-cvt.u32.u64 _r1187,_d818;sub.s32 _r1188,_r1186,_r1187;and.b32 _r1189,_r1188,65535;min.u32 _r1190,_r2077,_r1189;shr.u32 _r1191,_r1186,16;shr.u64 _d825,_d818,16;cvt.u32.u64 _r1192,_d825;
-sub.s32 _r1193,_r1191,_r1192;and.b32 _r1194,_r1193,65535;min.u32 _r1195,_r2078,_r1194;setp.ge.u32 _p493,_r2077,_r1189;setp.ge.u32 _p494,_r2078,_r1194;{ .reg .b32 tmp; mov.b64 {tmp,_r1196},_d1579; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r1197},_d818; }sub.s32 _r1198,_r1196,_r1197;and.b32 _r1199,_r1198,65535;min.u32 _r1200,_r1199,512;cvt.u64.u32 _d826,_r1200;shl.b64 _d827,_d826,32;
-selp.b64 _d828,_d827,0,_p494;selp.b64 _d829,_d828,0,_p493;cvt.u64.u32 _d830,_r1190;add.s64 _d831,_d818,_d830;and.b64 _d832,_d831,65535;cvt.u64.u32 _d833,_r1195;add.s64 _d834,_d825,_d833;
+setp.eq.b64 _p492,_d824,_d818;mov.pred _p1016,0;mov.b64 _d1580,0;@_p492 bra _L168;st.relaxed.gpu.global.u64 [_d823],_d824;mov.b64 _d1579,_d824;_L167: cvt.u32.u64 _r1188,_d1579;
+cvt.u32.u64 _r1189,_d818;sub.s32 _r1190,_r1188,_r1189;and.b32 _r1191,_r1190,65535;min.u32 _r1192,_r2079,_r1191;shr.u32 _r1193,_r1188,16;shr.u64 _d825,_d818,16;cvt.u32.u64 _r1194,_d825;
+sub.s32 _r1195,_r1193,_r1194;and.b32 _r1196,_r1195,65535;min.u32 _r1197,_r2080,_r1196;setp.ge.u32 _p493,_r2079,_r1191;setp.ge.u32 _p494,_r2080,_r1196;{ .reg .b32 tmp; mov.b64 {tmp,_r1198},_d1579; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r1199},_d818; }sub.s32 _r1200,_r1198,_r1199;and.b32 _r1201,_r1200,65535;min.u32 _r1202,_r1201,512;cvt.u64.u32 _d826,_r1202;shl.b64 _d827,_d826,32;
+selp.b64 _d828,_d827,0,_p494;selp.b64 _d829,_d828,0,_p493;cvt.u64.u32 _d830,_r1192;add.s64 _d831,_d818,_d830;and.b64 _d832,_d831,65535;cvt.u64.u32 _d833,_r1197;add.s64 _d834,_d825,_d833;
 shl.b64 _d835,_d834,16;and.b64 _d836,_d835,4294901760;or.b64 _d837,_d836,_d832;add.s64 _d838,_d829,_d818;and.b64 _d839,_d838,281470681743360;or.b64 _d840,_d837,_d839;setp.eq.b64 _p495,_d840,_d1579;
 or.b64 _d841,_d840,281474976710656;selp.b64 _d1580,_d840,_d841,_p495;mov.pred _p1016,-1;_L168: mov.pred _p1017,-1;mov.b32 _r124,_r163;@_p1016 bra _L165;mov.u64 _d842,%%globaltimer;
-shr.u64 _d845,_d842,18;cvt.u32.u64 _r1201,_d845;add.s64 _d843,_d81,44;st.relaxed.gpu.global.u32 [_d843],_r1201;ld.relaxed.gpu.global.u32 _r1202,[_d81];add.s32 _r1203,_r1202,1;ld.b64 _d846,[_d81+24];
-add.s64 _d844,_d846,384;st.relaxed.sys.global.u32 [_d844],_r1203;st.release.gpu.global.u32 [_d81],_r1203;_L166: ld.relaxed.gpu.global.u32 _r125,[_d81];mov.b32 _r124,_r163;mov.b64 _d1580,0;
+shr.u64 _d845,_d842,18;cvt.u32.u64 _r1203,_d845;add.s64 _d843,_d81,44;st.relaxed.gpu.global.u32 [_d843],_r1203;ld.relaxed.gpu.global.u32 _r1204,[_d81];add.s32 _r1205,_r1204,1;ld.b64 _d846,[_d81+24];
+add.s64 _d844,_d846,384;st.relaxed.sys.global.u32 [_d844],_r1205;st.release.gpu.global.u32 [_d81],_r1205;_L166: ld.relaxed.gpu.global.u32 _r125,[_d81];mov.b32 _r124,_r163;mov.b64 _d1580,0;
 mov.pred _p1017,_p487;_L165: not.pred _p496,_p1017;@_p496 bra _L155;bra.uni _L169;_L155: setp.gt.u64 _p497,_d79,32000;@_p497 bra _L170;bra.uni _L138;_L170: shr.u64 _d847,_d79,7;
-min.u64 _d848,_d847,4000;cvt.u32.u64 _r1204,_d848;nanosleep.u32 _r1204;bra.uni _L138;_L161: ld.b64 _d790,[_d55+16];setp.eq.b64 _p477,_d790,0;mov.b64 _d56,0;@_p477 bra _L162;
-ld.relaxed.gpu.global.u32 _r1166,[_d790];and.b32 _r1164,_r1166,1;setp.ne.b32 _p478,_r1164,0;@_p478 bra _L162;or.b32 _r1167,_r1166,1;atom.acquire.gpu.global.cas.b32 _r1165,[_d790],_r1166,_r1167;
-setp.ne.b32 _p479,_r1165,_r1166;@_p479 bra _L162;ld.b64 _d792,[_d790+24];add.s64 _d791,_d792,384;st.relaxed.sys.global.u32 [_d791],_r1167;mov.b64 _d56,_d790;bra.uni _L162;_L142:
-ld.b32 _r931,[_d1554+168];and.b32 _r131,_r931,1;setp.eq.b32 _p377,_r131,0;@_p377 bra _L171;bra.uni _L172;_L171: ld.b64 _d60,[_d1554+176];add.s64 _d662,_d60,60;ld.acquire.sys.global.u32 _r935,[_d662];
-prmt.b32 _r132,_r935,0,0x123U;and.b32 _r936,_r132,240;setp.ne.b32 _p380,_r936,208;@_p380 bra _L173;add.s64 _d667,_d60,52;ld.relaxed.sys.global.u32 _r938,[_d667];ld.b64 _d61,[_d1554+248];
-setp.eq.b64 _p382,_d61,0;@_p382 bra _L174;ld.acquire.sys.global.u32 _r940,[_d61];setp.ne.b32 _p383,_r940,0;mov.b64 _d1573,34359738368;@_p383 bra _L175;_L174: shr.u32 _r939,_r938,24;
-cvt.u16.u32 _s3,_r939;add.s16 _s19,_s3,-18;setp.lt.u16 _p384,_s19,2;@_p384 bra _L176;mov.b64 _d1573,34359738368;setp.eq.b16 _p385,_s3,240;@_p385 bra _L175;setp.ne.b16 _p386,_s3,21;@_p386 bra _L177;
-bra.uni _L175;_L177: mov.b64 _d1573,30064771072;bra.uni _L175;_L172: ld.relaxed.gpu.global.u32 _r932,[_d1550];setp.eq.b32 _p378,_r932,0;@_p378 bra _L178;bra.uni _L179;_L178: mov.b32 _r934,1;
-atom.relaxed.gpu.global.or.b32 _r933,[_d1550],_r934;setp.eq.b32 _p379,_r933,0;@_p379 bra _L171;bra.uni _L179;_L173: add.s32 _r937,_r132,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s16},_r937; }
+min.u64 _d848,_d847,4000;cvt.u32.u64 _r1206,_d848;nanosleep.u32 _r1206;bra.uni _L138;_L161: ld.b64 _d790,[_d55+16];setp.eq.b64 _p477,_d790,0;mov.b64 _d56,0;@_p477 bra _L162;
+ld.relaxed.gpu.global.u32 _r1168,[_d790];and.b32 _r1166,_r1168,1;setp.ne.b32 _p478,_r1166,0;@_p478 bra _L162;or.b32 _r1169,_r1168,1;atom.acquire.gpu.global.cas.b32 _r1167,[_d790],_r1168,_r1169;
+setp.ne.b32 _p479,_r1167,_r1168;@_p479 bra _L162;ld.b64 _d792,[_d790+24];add.s64 _d791,_d792,384;st.relaxed.sys.global.u32 [_d791],_r1169;mov.b64 _d56,_d790;bra.uni _L162;_L142:
+ld.b32 _r933,[_d1554+168];and.b32 _r131,_r933,1;setp.eq.b32 _p377,_r131,0;@_p377 bra _L171;bra.uni _L172;_L171: ld.b64 _d60,[_d1554+176];add.s64 _d662,_d60,60;ld.acquire.sys.global.u32 _r937,[_d662];
+prmt.b32 _r132,_r937,0,0x123U;and.b32 _r938,_r132,240;setp.ne.b32 _p380,_r938,208;@_p380 bra _L173;add.s64 _d667,_d60,52;ld.relaxed.sys.global.u32 _r940,[_d667];ld.b64 _d61,[_d1554+248];
+setp.eq.b64 _p382,_d61,0;@_p382 bra _L174;ld.acquire.sys.global.u32 _r942,[_d61];setp.ne.b32 _p383,_r942,0;mov.b64 _d1573,34359738368;@_p383 bra _L175;_L174: shr.u32 _r941,_r940,24;
+cvt.u16.u32 _s3,_r941;add.s16 _s19,_s3,-18;setp.lt.u16 _p384,_s19,2;@_p384 bra _L176;mov.b64 _d1573,34359738368;setp.eq.b16 _p385,_s3,240;@_p385 bra _L175;setp.ne.b16 _p386,_s3,21;@_p386 bra _L177;
+bra.uni _L175;_L177: mov.b64 _d1573,30064771072;bra.uni _L175;_L172: ld.relaxed.gpu.global.u32 _r934,[_d1550];setp.eq.b32 _p378,_r934,0;@_p378 bra _L178;bra.uni _L179;_L178: mov.b32 _r936,1;
+atom.relaxed.gpu.global.or.b32 _r935,[_d1550],_r936;setp.eq.b32 _p379,_r935,0;@_p379 bra _L171;bra.uni _L179;_L173: add.s32 _r939,_r132,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s16},_r939; }
 cvt.u16.u64 _s17,_d660;setp.eq.b16 _p381,_s16,_s17;@_p381 bra _L180;sub.s16 _s18,_s16,_s17;cvt.u64.u16 _d663,_s18;add.s64 _d664,_d660,_d663;and.b64 _d666,_d664,4294967295;
-atom.release.gpu.global.cas.b64 _d665,[_d1549],_d660,_d666;bra.uni _L180;_L146: add.s32 _r2150,_r927,-1;shl.b32 _r2146,_r127,8;mov.b32 _r944,0;mov.b64 _d1575,0;mov.b32 _r2147,_r944;_L181:
-.pragma "nounroll";add.s32 _r954,_r127,_r2147;add.s32 _r2147,_r2147,1;and.b32 _r955,_r954,_r2149;mul.wide.u32 _d675,_r955,64;add.s64 _d672,_d64,_d675;ld.b64 _d676,[_d1554+232];
-add.s64 _d677,_d676,_d1575;ld.b64 _d678,[_d677];ld.b64 _d679,[_d677+8];ld.v2.b32 {_r956,_r957},[_d677+16];ld.b32 _r958,[_d677+24];setp.eq.b32 _p393,_r958,0;cvt.u32.u64 _r959,_d679;
-{ .reg .b32 tmp; mov.b64 {tmp,_r960},_d679; }prmt.b32 _r951,_r957,0,0x123U;prmt.b32 _r952,_r960,0,0x123U;prmt.b32 _r953,_r959,0,0x123U;and.b32 _r961,_r2146,16776960;selp.b32 _r962,16,8,_p393;
-or.b32 _r963,_r962,_r961;cvt.u32.u64 _r964,_d678;{ .reg .b32 tmp; mov.b64 {tmp,_r965},_d678; }or.b32 _r966,_r2079,3;prmt.b32 _r945,_r963,0,0x123U;prmt.b32 _r2148,_r966,0,0x123U;
-selp.b32 _r946,0,-2147483648,_p393;st.global.v4.u32 [_d672],{_r945,_r2148,_r946,_r944};add.s64 _d673,_d672,16;prmt.b32 _r947,_r965,0,0x123U;prmt.b32 _r948,_r964,0,0x123U;prmt.b32 _r949,_r956,0,0x123U;
-st.global.v4.u32 [_d673],{_r947,_r948,_r949,_r944};add.s64 _d674,_d672,32;mov.b32 _r950,134217728;st.global.v4.u32 [_d674],{_r950,_r951,_r952,_r953};add.s32 _r2146,_r2146,256;add.s64 _d1575,_d1575,32;
-setp.ne.b32 _p394,_r2150,_r2147;@_p394 bra _L181;_L147: add.s32 _r977,_r2150,_r127;add.s32 _r978,_r2150,1;setp.eq.b32 _p395,_r978,_r927;selp.b32 _r979,134217728,0,_p395;and.b32 _r980,_r977,_r2149;
-mul.wide.u32 _d683,_r980,64;add.s64 _d680,_d64,_d683;ld.b64 _d684,[_d1554+232];mul.wide.u32 _d685,_r2150,32;add.s64 _d686,_d684,_d685;ld.b64 _d687,[_d686];ld.b64 _d688,[_d686+8];
-ld.v2.b32 {_r981,_r982},[_d686+16];ld.b32 _r983,[_d686+24];setp.eq.b32 _p396,_r983,0;cvt.u32.u64 _r984,_d688;{ .reg .b32 tmp; mov.b64 {tmp,_r985},_d688; }prmt.b32 _r974,_r982,0,0x123U;
-prmt.b32 _r975,_r985,0,0x123U;prmt.b32 _r976,_r984,0,0x123U;shl.b32 _r986,_r977,8;and.b32 _r987,_r986,16776960;selp.b32 _r988,16,8,_p396;or.b32 _r989,_r988,_r987;cvt.u32.u64 _r990,_d687;
-{ .reg .b32 tmp; mov.b64 {tmp,_r991},_d687; }prmt.b32 _r967,_r989,0,0x123U;or.b32 _r992,_r979,-2147483648;selp.b32 _r968,_r979,_r992,_p396;mov.b32 _r969,0;
-st.global.v4.u32 [_d680],{_r967,_r2148,_r968,_r969};add.s64 _d681,_d680,16;prmt.b32 _r970,_r991,0,0x123U;prmt.b32 _r971,_r990,0,0x123U;prmt.b32 _r972,_r981,0,0x123U;
-st.global.v4.u32 [_d681],{_r970,_r971,_r972,_r969};add.s64 _d682,_d680,32;mov.b32 _r973,134217728;st.global.v4.u32 [_d682],{_r973,_r974,_r975,_r976};_L144: shr.u64 _d58,_d659,32;
-and.b64 _d68,_d659,4294967295;setp.eq.b64 _p397,_d68,0;@_p397 bra _L182;and.b32 _r993,_r135,1;setp.ne.b32 _p398,_r993,0;not.pred _p399,_p398;@_p399 bra _L183;bra.uni _L184;_L183: fence.acq_rel.gpu;
+atom.release.gpu.global.cas.b64 _d665,[_d1549],_d660,_d666;bra.uni _L180;_L146: add.s32 _r2152,_r929,-1;shl.b32 _r2148,_r127,8;mov.b32 _r946,0;mov.b64 _d1575,0;mov.b32 _r2149,_r946;_L181:
+.pragma "nounroll";add.s32 _r956,_r127,_r2149;add.s32 _r2149,_r2149,1;and.b32 _r957,_r956,_r2151;mul.wide.u32 _d675,_r957,64;add.s64 _d672,_d64,_d675;ld.b64 _d676,[_d1554+232];
+add.s64 _d677,_d676,_d1575;ld.b64 _d678,[_d677];ld.b64 _d679,[_d677+8];ld.v2.b32 {_r958,_r959},[_d677+16];ld.b32 _r960,[_d677+24];setp.eq.b32 _p393,_r960,0;cvt.u32.u64 _r961,_d679;
+{ .reg .b32 tmp; mov.b64 {tmp,_r962},_d679; }prmt.b32 _r953,_r959,0,0x123U;prmt.b32 _r954,_r962,0,0x123U;prmt.b32 _r955,_r961,0,0x123U;and.b32 _r963,_r2148,16776960;selp.b32 _r964,16,8,_p393;
+or.b32 _r965,_r964,_r963;cvt.u32.u64 _r966,_d678;{ .reg .b32 tmp; mov.b64 {tmp,_r967},_d678; }or.b32 _r968,_r2081,3;prmt.b32 _r947,_r965,0,0x123U;prmt.b32 _r2150,_r968,0,0x123U;
+selp.b32 _r948,0,-2147483648,_p393;st.global.v4.u32 [_d672],{_r947,_r2150,_r948,_r946};add.s64 _d673,_d672,16;prmt.b32 _r949,_r967,0,0x123U;prmt.b32 _r950,_r966,0,0x123U;prmt.b32 _r951,_r958,0,0x123U;
+st.global.v4.u32 [_d673],{_r949,_r950,_r951,_r946};add.s64 _d674,_d672,32;mov.b32 _r952,134217728;st.global.v4.u32 [_d674],{_r952,_r953,_r954,_r955};add.s32 _r2148,_r2148,256;add.s64 _d1575,_d1575,32;
+setp.ne.b32 _p394,_r2152,_r2149;@_p394 bra _L181;_L147: add.s32 _r979,_r2152,_r127;add.s32 _r980,_r2152,1;setp.eq.b32 _p395,_r980,_r929;selp.b32 _r981,134217728,0,_p395;and.b32 _r982,_r979,_r2151;
+mul.wide.u32 _d683,_r982,64;add.s64 _d680,_d64,_d683;ld.b64 _d684,[_d1554+232];mul.wide.u32 _d685,_r2152,32;add.s64 _d686,_d684,_d685;ld.b64 _d687,[_d686];ld.b64 _d688,[_d686+8];
+ld.v2.b32 {_r983,_r984},[_d686+16];ld.b32 _r985,[_d686+24];setp.eq.b32 _p396,_r985,0;cvt.u32.u64 _r986,_d688;{ .reg .b32 tmp; mov.b64 {tmp,_r987},_d688; }prmt.b32 _r976,_r984,0,0x123U;
+prmt.b32 _r977,_r987,0,0x123U;prmt.b32 _r978,_r986,0,0x123U;shl.b32 _r988,_r979,8;and.b32 _r989,_r988,16776960;selp.b32 _r990,16,8,_p396;or.b32 _r991,_r990,_r989;cvt.u32.u64 _r992,_d687;
+{ .reg .b32 tmp; mov.b64 {tmp,_r993},_d687; }prmt.b32 _r969,_r991,0,0x123U;or.b32 _r994,_r981,-2147483648;selp.b32 _r970,_r981,_r994,_p396;mov.b32 _r971,0;
+st.global.v4.u32 [_d680],{_r969,_r2150,_r970,_r971};add.s64 _d681,_d680,16;prmt.b32 _r972,_r993,0,0x123U;prmt.b32 _r973,_r992,0,0x123U;prmt.b32 _r974,_r983,0,0x123U;
+st.global.v4.u32 [_d681],{_r972,_r973,_r974,_r971};add.s64 _d682,_d680,32;mov.b32 _r975,134217728;st.global.v4.u32 [_d682],{_r975,_r976,_r977,_r978};_L144: shr.u64 _d58,_d659,32;
+and.b64 _d68,_d659,4294967295;setp.eq.b64 _p397,_d68,0;@_p397 bra _L182;and.b32 _r995,_r135,1;setp.ne.b32 _p398,_r995,0;not.pred _p399,_p398;@_p399 bra _L183;bra.uni _L184;_L183: fence.acq_rel.gpu;
 bra.uni _L185;_L182: and.b64 _d689,_d659,-4294967296;add.s64 _d69,_d689,_d63;or.b64 _d691,_d69,1;atom.relaxed.gpu.global.cas.b64 _d690,[_d1554],_d69,_d691;and.b32 _r136,_r135,1;
 setp.eq.b32 _p400,_r136,0;@_p400 bra _L186;bra.uni _L187;_L186: fence.acq_rel.gpu;bra.uni _L188;_L184: fence.acq_rel.sys;bra.uni _L185;_L187: fence.acq_rel.sys;_L188: setp.ne.b64 _p401,_d690,_d69;
-@_p401 bra _L185;neg.s32 _r1135,_r927;and.b32 _r1136,_r1135,31;mov.b32 _r1137,-1;shr.u32 _r1138,_r1137,_r1136;cvt.u64.u32 _d770,_r1138;cvt.u32.u64 _r1139,_d58;and.b32 _r1140,_r1139,31;
-shl.b64 _d771,_d770,_r1140;shr.u64 _d776,_d771,32;add.s32 _r1141,_r133,-1;and.b32 _r1142,_r1141,_r127;shr.u32 _r1143,_r1142,5;mul.wide.u32 _d772,_r1143,8;add.s64 _d768,_d65,_d772;
-and.b64 _d769,_d771,4294967295;atom.relaxed.gpu.global.xor.b64 _d767,[_d768],_d769;setp.lt.u32 _p458,_r927,2;setp.eq.b64 _p459,_d776,0;or.pred _p460,_p458,_p459;@_p460 bra _L189;
-add.s32 _r1144,_r127,32;and.b32 _r1145,_r1141,_r1144;shr.u32 _r1146,_r1145,5;mul.wide.u32 _d773,_r1146,8;add.s64 _d775,_d65,_d773;atom.relaxed.gpu.global.xor.b64 _d774,[_d775],_d776;_L189:
-{ .reg .b32 tmp; mov.b64 {tmp,_r1148},_d69; }and.b32 _r1149,_r1148,65535;prmt.b32 _r1147,_r1149,0,0x123U;st.relaxed.sys.global.u32 [_d66],_r1147;setp.eq.b64 _p461,_d67,0;@_p461 bra _L190;
-@_p400 bra _L191;bra.uni _L192;_L191: fence.acq_rel.gpu;bra.uni _L193;_L185: neg.s32 _r994,_r927;and.b32 _r995,_r994,31;mov.b32 _r996,-1;shr.u32 _r997,_r996,_r995;cvt.u64.u32 _d695,_r997;
-cvt.u32.u64 _r998,_d58;and.b32 _r999,_r998,31;shl.b64 _d70,_d695,_r999;shr.u64 _d71,_d70,32;add.s32 _r1000,_r133,-1;and.b32 _r1001,_r1000,_r127;shr.u32 _r1002,_r1001,5;mul.wide.u32 _d696,_r1002,8;
-add.s64 _d693,_d65,_d696;and.b64 _d694,_d70,4294967295;atom.relaxed.gpu.global.xor.b64 _d692,[_d693],_d694;setp.lt.u32 _p402,_r927,2;setp.eq.b64 _p403,_d71,0;or.pred _p404,_p402,_p403;
-add.s32 _r1003,_r127,32;and.b32 _r1004,_r1000,_r1003;shr.u32 _r1005,_r1004,5;mul.wide.u32 _d697,_r1005,8;add.s64 _d705,_d65,_d697;mov.b32 _r2151,0;@_p404 bra _L194;
-atom.relaxed.gpu.global.xor.b64 _d698,[_d705],_d71;{ .reg .b32 tmp; mov.b64 {tmp,_r2151},_d698; }_L194: shr.u64 _d699,_d692,32;and.b64 _d700,_d699,_d70;setp.ne.b64 _p405,_d700,0;@_p405 bra _L195;
-bra.uni _L196;_L195: shl.b64 _d701,_d700,32;not.b64 _d703,_d701;atom.relaxed.gpu.global.and.b64 _d702,[_d693],_d703;_L196: cvt.u32.u64 _r1006,_d71;and.b32 _r137,_r2151,_r1006;
+@_p401 bra _L185;neg.s32 _r1137,_r929;and.b32 _r1138,_r1137,31;mov.b32 _r1139,-1;shr.u32 _r1140,_r1139,_r1138;cvt.u64.u32 _d770,_r1140;cvt.u32.u64 _r1141,_d58;and.b32 _r1142,_r1141,31;
+shl.b64 _d771,_d770,_r1142;shr.u64 _d776,_d771,32;add.s32 _r1143,_r133,-1;and.b32 _r1144,_r1143,_r127;shr.u32 _r1145,_r1144,5;mul.wide.u32 _d772,_r1145,8;add.s64 _d768,_d65,_d772;
+and.b64 _d769,_d771,4294967295;atom.relaxed.gpu.global.xor.b64 _d767,[_d768],_d769;setp.lt.u32 _p458,_r929,2;setp.eq.b64 _p459,_d776,0;or.pred _p460,_p458,_p459;@_p460 bra _L189;
+add.s32 _r1146,_r127,32;and.b32 _r1147,_r1143,_r1146;shr.u32 _r1148,_r1147,5;mul.wide.u32 _d773,_r1148,8;add.s64 _d775,_d65,_d773;atom.relaxed.gpu.global.xor.b64 _d774,[_d775],_d776;_L189:
+{ .reg .b32 tmp; mov.b64 {tmp,_r1150},_d69; }and.b32 _r1151,_r1150,65535;prmt.b32 _r1149,_r1151,0,0x123U;st.relaxed.sys.global.u32 [_d66],_r1149;setp.eq.b64 _p461,_d67,0;@_p461 bra _L190;
+@_p400 bra _L191;bra.uni _L192;_L191: fence.acq_rel.gpu;bra.uni _L193;_L185: neg.s32 _r996,_r929;and.b32 _r997,_r996,31;mov.b32 _r998,-1;shr.u32 _r999,_r998,_r997;cvt.u64.u32 _d695,_r999;
+cvt.u32.u64 _r1000,_d58;and.b32 _r1001,_r1000,31;shl.b64 _d70,_d695,_r1001;shr.u64 _d71,_d70,32;add.s32 _r1002,_r133,-1;and.b32 _r1003,_r1002,_r127;shr.u32 _r1004,_r1003,5;mul.wide.u32 _d696,_r1004,8;
+add.s64 _d693,_d65,_d696;and.b64 _d694,_d70,4294967295;atom.relaxed.gpu.global.xor.b64 _d692,[_d693],_d694;setp.lt.u32 _p402,_r929,2;setp.eq.b64 _p403,_d71,0;or.pred _p404,_p402,_p403;
+add.s32 _r1005,_r127,32;and.b32 _r1006,_r1002,_r1005;shr.u32 _r1007,_r1006,5;mul.wide.u32 _d697,_r1007,8;add.s64 _d705,_d65,_d697;mov.b32 _r2153,0;@_p404 bra _L194;
+atom.relaxed.gpu.global.xor.b64 _d698,[_d705],_d71;{ .reg .b32 tmp; mov.b64 {tmp,_r2153},_d698; }_L194: shr.u64 _d699,_d692,32;and.b64 _d700,_d699,_d70;setp.ne.b64 _p405,_d700,0;@_p405 bra _L195;
+bra.uni _L196;_L195: shl.b64 _d701,_d700,32;not.b64 _d703,_d701;atom.relaxed.gpu.global.and.b64 _d702,[_d693],_d703;_L196: cvt.u32.u64 _r1008,_d71;and.b32 _r137,_r2153,_r1008;
 setp.eq.b32 _p406,_r137,0;@_p406 bra _L197;cvt.u64.u32 _d707,_r137;shl.b64 _d708,_d707,32;not.b64 _d706,_d708;atom.relaxed.gpu.global.and.b64 _d704,[_d705],_d706;bra.uni _L197;_L176:
 mov.b64 _d1573,38654705664;_L175: ld.relaxed.gpu.global.u64 _d1574,[_d1549];_L198: .pragma "nounroll";setp.gt.u64 _p387,_d1574,4294967295;@_p387 bra _L180;or.b64 _d668,_d1574,_d1573;
-atom.release.gpu.global.cas.b64 _d62,[_d1549],_d1574,_d668;setp.eq.b64 _p388,_d62,_d1574;mov.b64 _d1574,_d62;@_p388 bra _L180;bra.uni _L198;_L180: @_p377 bra _L179;mov.b32 _r941,0;
-st.relaxed.gpu.global.u32 [_d1550],_r941;_L179: and.b64 _d669,_d659,4294967288;setp.eq.b64 _p389,_d669,0;mov.b32 _r2164,26;@_p389 bra _L199;_L197: ld.b64 _d72,[_d1554+136];
-ld.v2.b64 {_d73,_d74},[_d1554+144];ld.v4.b32 {_r138,_r139,_r140,_r1007},[_d59];mov.b64 _d710,2;atom.release.gpu.global.or.b64 _d709,[_d1554],_d710;and.b64 _d711,_d709,2;setp.ne.b64 _p407,_d711,0;
-mov.b32 _r2164,26;@_p407 bra _L199;and.b64 _d712,_d709,1;setp.ne.b64 _p408,_d712,0;not.pred _p409,_p408;@_p409 bra _L200;mov.u64 _d1576,%%globaltimer;ld.relaxed.gpu.global.u64 _d713,[_d1554];
+atom.release.gpu.global.cas.b64 _d62,[_d1549],_d1574,_d668;setp.eq.b64 _p388,_d62,_d1574;mov.b64 _d1574,_d62;@_p388 bra _L180;bra.uni _L198;_L180: @_p377 bra _L179;mov.b32 _r943,0;
+st.relaxed.gpu.global.u32 [_d1550],_r943;_L179: and.b64 _d669,_d659,4294967288;setp.eq.b64 _p389,_d669,0;mov.b32 _r2166,26;@_p389 bra _L199;_L197: ld.b64 _d72,[_d1554+136];
+ld.v2.b64 {_d73,_d74},[_d1554+144];ld.v4.b32 {_r138,_r139,_r140,_r1009},[_d59];mov.b64 _d710,2;atom.release.gpu.global.or.b64 _d709,[_d1554],_d710;and.b64 _d711,_d709,2;setp.ne.b64 _p407,_d711,0;
+mov.b32 _r2166,26;@_p407 bra _L199;and.b64 _d712,_d709,1;setp.ne.b64 _p408,_d712,0;not.pred _p409,_p408;@_p409 bra _L200;mov.u64 _d1576,%%globaltimer;ld.relaxed.gpu.global.u64 _d713,[_d1554];
 and.b64 _d714,_d713,1;setp.ne.b64 _p410,_d714,0;not.pred _p411,_p410;@_p411 bra _L200;bra.uni _L201;_L200: mov.b64 _d726,3;atom.acquire.gpu.global.xor.b64 _d725,[_d1554],_d726;
-{ .reg .b32 tmp; mov.b64 {tmp,_r141},_d725; }cvt.u32.u64 _r1010,_d725;shr.u32 _r1011,_r1010,3;sub.s32 _r142,_r141,_r1011;shr.u64 _d727,_d725,2;and.b64 _d728,_d727,1;setp.ne.b64 _p422,_d728,0;
-setp.eq.b32 _p423,_r1011,0;or.pred _p424,_p422,_p423;mov.b32 _r2157,_r142;@_p424 bra _L202;bra.uni _L203;_L202: setp.eq.b32 _p455,_r2157,_r142;@_p455 bra _L204;and.b32 _r162,_r140,1;
-setp.eq.b32 _p456,_r162,0;@_p456 bra _L205;bra.uni _L206;_L205: fence.acq_rel.gpu;bra.uni _L207;_L208: setp.lt.s32 _p454,_r2155,0;@_p454 bra _L203;bra.uni _L202;_L203: .pragma "nounroll";
-add.s32 _r144,_r138,-1;and.b32 _r1012,_r2157,_r144;shr.u32 _r1013,_r1012,5;mul.wide.u32 _d745,_r1013,8;add.s64 _d730,_d72,_d745;ld.relaxed.gpu.global.u64 _d729,[_d730];add.s32 _r1014,_r2157,32;
-and.b32 _r1015,_r1014,_r144;shr.u32 _r1016,_r1015,5;mul.wide.u32 _d746,_r1016,8;add.s64 _d732,_d72,_d746;ld.relaxed.gpu.global.u64 _d731,[_d732];add.s32 _r1017,_r2157,64;and.b32 _r1018,_r1017,_r144;
-shr.u32 _r1019,_r1018,5;mul.wide.u32 _d747,_r1019,8;add.s64 _d734,_d72,_d747;ld.relaxed.gpu.global.u64 _d733,[_d734];add.s32 _r1020,_r2157,96;and.b32 _r1021,_r1020,_r144;shr.u32 _r1022,_r1021,5;
-mul.wide.u32 _d748,_r1022,8;add.s64 _d736,_d72,_d748;ld.relaxed.gpu.global.u64 _d735,[_d736];add.s32 _r1023,_r2157,128;and.b32 _r1024,_r1023,_r144;shr.u32 _r1025,_r1024,5;mul.wide.u32 _d749,_r1025,8;
-add.s64 _d738,_d72,_d749;ld.relaxed.gpu.global.u64 _d737,[_d738];add.s32 _r1026,_r2157,160;and.b32 _r1027,_r1026,_r144;shr.u32 _r1028,_r1027,5;mul.wide.u32 _d750,_r1028,8;add.s64 _d740,_d72,_d750;
-ld.relaxed.gpu.global.u64 _d739,[_d740];add.s32 _r1029,_r2157,192;and.b32 _r1030,_r1029,_r144;shr.u32 _r1031,_r1030,5;mul.wide.u32 _d751,_r1031,8;add.s64 _d742,_d72,_d751;
-ld.relaxed.gpu.global.u64 _d741,[_d742];add.s32 _r1032,_r2157,224;and.b32 _r1033,_r1032,_r144;shr.u32 _r1034,_r1033,5;mul.wide.u32 _d752,_r1034,8;add.s64 _d744,_d72,_d752;
-ld.relaxed.gpu.global.u64 _d743,[_d744];cvt.u32.u64 _r1035,_d729;max.u32 _r152,_r138,32;and.b32 _r1036,_r2157,_r152;setp.ne.b32 _p425,_r1036,0;selp.b32 _r1037,-1,0,_p425;xor.b32 _r1038,_r1035,_r1037;
-and.b32 _r1039,_r2157,31;shr.u32 _r1040,_r1038,_r1039;not.b32 _r153,_r1040;setp.eq.b32 _p426,_r153,0;mov.b32 _r2153,32;@_p426 bra _L209;add.s32 _r1041,_r153,-1;not.b32 _r1042,_r153;
-and.b32 _r1043,_r1042,_r1041;popc.b32 _r2153,_r1043;_L209: and.b32 _r151,_r2157,-32;add.s32 _r2157,_r2153,_r2157;sub.s32 _r1044,_r2157,_r151;add.s32 _r1045,_r1044,-32;setp.lt.s32 _p427,_r1045,0;
-@_p427 bra _L210;cvt.u32.u64 _r1046,_d731;and.b32 _r1047,_r2157,_r152;setp.ne.b32 _p428,_r1047,0;selp.b32 _r1048,-1,0,_p428;xor.b32 _r1049,_r1046,_r1048;and.b32 _r1050,_r2157,31;
-shr.u32 _r1051,_r1049,_r1050;not.b32 _r155,_r1051;setp.eq.b32 _p429,_r155,0;mov.b32 _r2156,32;@_p429 bra _L211;add.s32 _r1052,_r155,-1;not.b32 _r1053,_r155;and.b32 _r1054,_r1053,_r1052;
-popc.b32 _r2156,_r1054;_L211: add.s32 _r2157,_r2156,_r2157;_L210: sub.s32 _r1055,_r2157,_r151;add.s32 _r1056,_r1055,-64;setp.lt.s32 _p430,_r1056,0;@_p430 bra _L212;cvt.u32.u64 _r145,_d733;
-and.b32 _r1057,_r2157,_r152;setp.ne.b32 _p431,_r1057,0;selp.b32 _r1058,-1,0,_p431;xor.b32 _r1059,_r145,_r1058;and.b32 _r1060,_r2157,31;shr.u32 _r1061,_r1059,_r1060;not.b32 _r156,_r1061;
-setp.eq.b32 _p432,_r156,0;mov.b32 _r2158,32;@_p432 bra _L213;add.s32 _r1062,_r156,-1;not.b32 _r1063,_r156;and.b32 _r1064,_r1063,_r1062;popc.b32 _r2158,_r1064;_L213: add.s32 _r2157,_r2158,_r2157;_L212:
-sub.s32 _r1065,_r2157,_r151;add.s32 _r1066,_r1065,-96;setp.lt.s32 _p433,_r1066,0;@_p433 bra _L214;cvt.u32.u64 _r146,_d735;and.b32 _r1067,_r2157,_r152;setp.ne.b32 _p434,_r1067,0;
-selp.b32 _r1068,-1,0,_p434;xor.b32 _r1069,_r146,_r1068;and.b32 _r1070,_r2157,31;shr.u32 _r1071,_r1069,_r1070;not.b32 _r157,_r1071;setp.eq.b32 _p435,_r157,0;mov.b32 _r2159,32;@_p435 bra _L215;
-add.s32 _r1072,_r157,-1;not.b32 _r1073,_r157;and.b32 _r1074,_r1073,_r1072;popc.b32 _r2159,_r1074;_L215: add.s32 _r2157,_r2159,_r2157;_L214: sub.s32 _r1075,_r2157,_r151;add.s32 _r1076,_r1075,-128;
-setp.lt.s32 _p436,_r1076,0;@_p436 bra _L216;cvt.u32.u64 _r147,_d737;and.b32 _r1077,_r2157,_r152;setp.ne.b32 _p437,_r1077,0;selp.b32 _r1078,-1,0,_p437;xor.b32 _r1079,_r147,_r1078;
-and.b32 _r1080,_r2157,31;shr.u32 _r1081,_r1079,_r1080;not.b32 _r158,_r1081;setp.eq.b32 _p438,_r158,0;mov.b32 _r2160,32;@_p438 bra _L217;add.s32 _r1082,_r158,-1;not.b32 _r1083,_r158;
-and.b32 _r1084,_r1083,_r1082;popc.b32 _r2160,_r1084;_L217: add.s32 _r2157,_r2160,_r2157;_L216: sub.s32 _r1085,_r2157,_r151;add.s32 _r1086,_r1085,-160;setp.lt.s32 _p439,_r1086,0;@_p439 bra _L218;
-cvt.u32.u64 _r148,_d739;and.b32 _r1087,_r2157,_r152;setp.ne.b32 _p440,_r1087,0;selp.b32 _r1088,-1,0,_p440;xor.b32 _r1089,_r148,_r1088;and.b32 _r1090,_r2157,31;shr.u32 _r1091,_r1089,_r1090;
-not.b32 _r159,_r1091;setp.eq.b32 _p441,_r159,0;mov.b32 _r2161,32;@_p441 bra _L219;add.s32 _r1092,_r159,-1;not.b32 _r1093,_r159;and.b32 _r1094,_r1093,_r1092;popc.b32 _r2161,_r1094;_L219:
-add.s32 _r2157,_r2161,_r2157;_L218: sub.s32 _r1095,_r2157,_r151;add.s32 _r1096,_r1095,-192;setp.lt.s32 _p442,_r1096,0;@_p442 bra _L220;cvt.u32.u64 _r149,_d741;and.b32 _r1097,_r2157,_r152;
-setp.ne.b32 _p443,_r1097,0;selp.b32 _r1098,-1,0,_p443;xor.b32 _r1099,_r149,_r1098;and.b32 _r1100,_r2157,31;shr.u32 _r1101,_r1099,_r1100;not.b32 _r160,_r1101;setp.eq.b32 _p444,_r160,0;
-mov.b32 _r2162,32;@_p444 bra _L221;add.s32 _r1102,_r160,-1;not.b32 _r1103,_r160;and.b32 _r1104,_r1103,_r1102;popc.b32 _r2162,_r1104;_L221: add.s32 _r2157,_r2162,_r2157;_L220:
-sub.s32 _r1105,_r2157,_r151;add.s32 _r1106,_r1105,-224;setp.lt.s32 _p445,_r1106,0;@_p445 bra _L222;cvt.u32.u64 _r150,_d743;and.b32 _r1107,_r2157,_r152;setp.ne.b32 _p446,_r1107,0;
-selp.b32 _r1108,-1,0,_p446;xor.b32 _r1109,_r150,_r1108;and.b32 _r1110,_r2157,31;shr.u32 _r1111,_r1109,_r1110;not.b32 _r161,_r1111;setp.eq.b32 _p447,_r161,0;mov.b32 _r2163,32;@_p447 bra _L223;
-add.s32 _r1112,_r161,-1;not.b32 _r1113,_r161;and.b32 _r1114,_r1113,_r1112;popc.b32 _r2163,_r1114;_L223: add.s32 _r2157,_r2163,_r2157;_L222: add.s32 _r1115,_r151,256;setp.ne.b32 _p448,_r2157,_r1115;
-sub.s32 _r2155,_r2157,_r141;setp.lt.s32 _p449,_r2155,0;and.pred _p450,_p448,_p449;@_p450 bra _L224;bra.uni _L208;_L224: and.b32 _r1116,_r2157,31;or.b32 _r1117,_r1116,32;mov.b64 _d756,1;
-shl.b64 _d755,_d756,_r1117;and.b32 _r1118,_r2157,_r144;shr.u32 _r1119,_r1118,5;mul.wide.u32 _d757,_r1119,8;add.s64 _d754,_d72,_d757;atom.relaxed.gpu.global.or.b64 _d753,[_d754],_d755;
-and.b32 _r1120,_r2157,_r152;setp.ne.b32 _p451,_r1120,0;cvt.u32.u64 _r1121,_d753;selp.b32 _r1122,-1,0,_p451;xor.b32 _r1123,_r1121,_r1122;shr.u32 _r1124,_r1123,_r1116;not.b32 _r154,_r1124;
-setp.eq.b32 _p452,_r154,0;mov.b32 _r2154,32;@_p452 bra _L225;add.s32 _r1125,_r154,-1;not.b32 _r1126,_r154;and.b32 _r1127,_r1126,_r1125;popc.b32 _r2154,_r1127;_L225: setp.eq.b32 _p453,_r2154,0;
-@_p453 bra _L202;add.s32 _r2157,_r2154,_r2157;sub.s32 _r2155,_r2157,_r141;bra.uni _L208;_L201: mov.b32 _r2152,0;bra.uni _L226;_L227: ld.relaxed.gpu.global.u64 _d720,[_d1554];and.b64 _d721,_d720,1;
+{ .reg .b32 tmp; mov.b64 {tmp,_r141},_d725; }cvt.u32.u64 _r1012,_d725;shr.u32 _r1013,_r1012,3;sub.s32 _r142,_r141,_r1013;shr.u64 _d727,_d725,2;and.b64 _d728,_d727,1;setp.ne.b64 _p422,_d728,0;
+setp.eq.b32 _p423,_r1013,0;or.pred _p424,_p422,_p423;mov.b32 _r2159,_r142;@_p424 bra _L202;bra.uni _L203;_L202: setp.eq.b32 _p455,_r2159,_r142;@_p455 bra _L204;and.b32 _r162,_r140,1;
+setp.eq.b32 _p456,_r162,0;@_p456 bra _L205;bra.uni _L206;_L205: fence.acq_rel.gpu;bra.uni _L207;_L208: setp.lt.s32 _p454,_r2157,0;@_p454 bra _L203;bra.uni _L202;_L203: .pragma "nounroll";
+add.s32 _r144,_r138,-1;and.b32 _r1014,_r2159,_r144;shr.u32 _r1015,_r1014,5;mul.wide.u32 _d745,_r1015,8;add.s64 _d730,_d72,_d745;ld.relaxed.gpu.global.u64 _d729,[_d730];add.s32 _r1016,_r2159,32;
+and.b32 _r1017,_r1016,_r144;shr.u32 _r1018,_r1017,5;mul.wide.u32 _d746,_r1018,8;add.s64 _d732,_d72,_d746;ld.relaxed.gpu.global.u64 _d731,[_d732];add.s32 _r1019,_r2159,64;and.b32 _r1020,_r1019,_r144;
+shr.u32 _r1021,_r1020,5;mul.wide.u32 _d747,_r1021,8;add.s64 _d734,_d72,_d747;ld.relaxed.gpu.global.u64 _d733,[_d734];add.s32 _r1022,_r2159,96;and.b32 _r1023,_r1022,_r144;shr.u32 _r1024,_r1023,5;
+mul.wide.u32 _d748,_r1024,8;add.s64 _d736,_d72,_d748;ld.relaxed.gpu.global.u64 _d735,[_d736];add.s32 _r1025,_r2159,128;and.b32 _r1026,_r1025,_r144;shr.u32 _r1027,_r1026,5;mul.wide.u32 _d749,_r1027,8;
+add.s64 _d738,_d72,_d749;ld.relaxed.gpu.global.u64 _d737,[_d738];add.s32 _r1028,_r2159,160;and.b32 _r1029,_r1028,_r144;shr.u32 _r1030,_r1029,5;mul.wide.u32 _d750,_r1030,8;add.s64 _d740,_d72,_d750;
+ld.relaxed.gpu.global.u64 _d739,[_d740];add.s32 _r1031,_r2159,192;and.b32 _r1032,_r1031,_r144;shr.u32 _r1033,_r1032,5;mul.wide.u32 _d751,_r1033,8;add.s64 _d742,_d72,_d751;
+ld.relaxed.gpu.global.u64 _d741,[_d742];add.s32 _r1034,_r2159,224;and.b32 _r1035,_r1034,_r144;shr.u32 _r1036,_r1035,5;mul.wide.u32 _d752,_r1036,8;add.s64 _d744,_d72,_d752;
+ld.relaxed.gpu.global.u64 _d743,[_d744];cvt.u32.u64 _r1037,_d729;max.u32 _r152,_r138,32;and.b32 _r1038,_r2159,_r152;setp.ne.b32 _p425,_r1038,0;selp.b32 _r1039,-1,0,_p425;xor.b32 _r1040,_r1037,_r1039;
+and.b32 _r1041,_r2159,31;shr.u32 _r1042,_r1040,_r1041;not.b32 _r153,_r1042;setp.eq.b32 _p426,_r153,0;mov.b32 _r2155,32;@_p426 bra _L209;add.s32 _r1043,_r153,-1;not.b32 _r1044,_r153;
+and.b32 _r1045,_r1044,_r1043;popc.b32 _r2155,_r1045;_L209: and.b32 _r151,_r2159,-32;add.s32 _r2159,_r2155,_r2159;sub.s32 _r1046,_r2159,_r151;add.s32 _r1047,_r1046,-32;setp.lt.s32 _p427,_r1047,0;
+@_p427 bra _L210;cvt.u32.u64 _r1048,_d731;and.b32 _r1049,_r2159,_r152;setp.ne.b32 _p428,_r1049,0;selp.b32 _r1050,-1,0,_p428;xor.b32 _r1051,_r1048,_r1050;and.b32 _r1052,_r2159,31;
+shr.u32 _r1053,_r1051,_r1052;not.b32 _r155,_r1053;setp.eq.b32 _p429,_r155,0;mov.b32 _r2158,32;@_p429 bra _L211;add.s32 _r1054,_r155,-1;not.b32 _r1055,_r155;and.b32 _r1056,_r1055,_r1054;
+popc.b32 _r2158,_r1056;_L211: add.s32 _r2159,_r2158,_r2159;_L210: sub.s32 _r1057,_r2159,_r151;add.s32 _r1058,_r1057,-64;setp.lt.s32 _p430,_r1058,0;@_p430 bra _L212;cvt.u32.u64 _r145,_d733;
+and.b32 _r1059,_r2159,_r152;setp.ne.b32 _p431,_r1059,0;selp.b32 _r1060,-1,0,_p431;xor.b32 _r1061,_r145,_r1060;and.b32 _r1062,_r2159,31;shr.u32 _r1063,_r1061,_r1062;not.b32 _r156,_r1063;
+setp.eq.b32 _p432,_r156,0;mov.b32 _r2160,32;@_p432 bra _L213;add.s32 _r1064,_r156,-1;not.b32 _r1065,_r156;and.b32 _r1066,_r1065,_r1064;popc.b32 _r2160,_r1066;_L213: add.s32 _r2159,_r2160,_r2159;_L212:
+sub.s32 _r1067,_r2159,_r151;add.s32 _r1068,_r1067,-96;setp.lt.s32 _p433,_r1068,0;@_p433 bra _L214;cvt.u32.u64 _r146,_d735;and.b32 _r1069,_r2159,_r152;setp.ne.b32 _p434,_r1069,0;
+selp.b32 _r1070,-1,0,_p434;xor.b32 _r1071,_r146,_r1070;and.b32 _r1072,_r2159,31;shr.u32 _r1073,_r1071,_r1072;not.b32 _r157,_r1073;setp.eq.b32 _p435,_r157,0;mov.b32 _r2161,32;@_p435 bra _L215;
+add.s32 _r1074,_r157,-1;not.b32 _r1075,_r157;and.b32 _r1076,_r1075,_r1074;popc.b32 _r2161,_r1076;_L215: add.s32 _r2159,_r2161,_r2159;_L214: sub.s32 _r1077,_r2159,_r151;add.s32 _r1078,_r1077,-128;
+setp.lt.s32 _p436,_r1078,0;@_p436 bra _L216;cvt.u32.u64 _r147,_d737;and.b32 _r1079,_r2159,_r152;setp.ne.b32 _p437,_r1079,0;selp.b32 _r1080,-1,0,_p437;xor.b32 _r1081,_r147,_r1080;
+and.b32 _r1082,_r2159,31;shr.u32 _r1083,_r1081,_r1082;not.b32 _r158,_r1083;setp.eq.b32 _p438,_r158,0;mov.b32 _r2162,32;@_p438 bra _L217;add.s32 _r1084,_r158,-1;not.b32 _r1085,_r158;
+and.b32 _r1086,_r1085,_r1084;popc.b32 _r2162,_r1086;_L217: add.s32 _r2159,_r2162,_r2159;_L216: sub.s32 _r1087,_r2159,_r151;add.s32 _r1088,_r1087,-160;setp.lt.s32 _p439,_r1088,0;@_p439 bra _L218;
+cvt.u32.u64 _r148,_d739;and.b32 _r1089,_r2159,_r152;setp.ne.b32 _p440,_r1089,0;selp.b32 _r1090,-1,0,_p440;xor.b32 _r1091,_r148,_r1090;and.b32 _r1092,_r2159,31;shr.u32 _r1093,_r1091,_r1092;
+not.b32 _r159,_r1093;setp.eq.b32 _p441,_r159,0;mov.b32 _r2163,32;@_p441 bra _L219;add.s32 _r1094,_r159,-1;not.b32 _r1095,_r159;and.b32 _r1096,_r1095,_r1094;popc.b32 _r2163,_r1096;_L219:
+add.s32 _r2159,_r2163,_r2159;_L218: sub.s32 _r1097,_r2159,_r151;add.s32 _r1098,_r1097,-192;setp.lt.s32 _p442,_r1098,0;@_p442 bra _L220;cvt.u32.u64 _r149,_d741;and.b32 _r1099,_r2159,_r152;
+setp.ne.b32 _p443,_r1099,0;selp.b32 _r1100,-1,0,_p443;xor.b32 _r1101,_r149,_r1100;and.b32 _r1102,_r2159,31;shr.u32 _r1103,_r1101,_r1102;not.b32 _r160,_r1103;setp.eq.b32 _p444,_r160,0;
+mov.b32 _r2164,32;@_p444 bra _L221;add.s32 _r1104,_r160,-1;not.b32 _r1105,_r160;and.b32 _r1106,_r1105,_r1104;popc.b32 _r2164,_r1106;_L221: add.s32 _r2159,_r2164,_r2159;_L220:
+sub.s32 _r1107,_r2159,_r151;add.s32 _r1108,_r1107,-224;setp.lt.s32 _p445,_r1108,0;@_p445 bra _L222;cvt.u32.u64 _r150,_d743;and.b32 _r1109,_r2159,_r152;setp.ne.b32 _p446,_r1109,0;
+selp.b32 _r1110,-1,0,_p446;xor.b32 _r1111,_r150,_r1110;and.b32 _r1112,_r2159,31;shr.u32 _r1113,_r1111,_r1112;not.b32 _r161,_r1113;setp.eq.b32 _p447,_r161,0;mov.b32 _r2165,32;@_p447 bra _L223;
+add.s32 _r1114,_r161,-1;not.b32 _r1115,_r161;and.b32 _r1116,_r1115,_r1114;popc.b32 _r2165,_r1116;_L223: add.s32 _r2159,_r2165,_r2159;_L222: add.s32 _r1117,_r151,256;setp.ne.b32 _p448,_r2159,_r1117;
+sub.s32 _r2157,_r2159,_r141;setp.lt.s32 _p449,_r2157,0;and.pred _p450,_p448,_p449;@_p450 bra _L224;bra.uni _L208;_L224: and.b32 _r1118,_r2159,31;or.b32 _r1119,_r1118,32;mov.b64 _d756,1;
+shl.b64 _d755,_d756,_r1119;and.b32 _r1120,_r2159,_r144;shr.u32 _r1121,_r1120,5;mul.wide.u32 _d757,_r1121,8;add.s64 _d754,_d72,_d757;atom.relaxed.gpu.global.or.b64 _d753,[_d754],_d755;
+and.b32 _r1122,_r2159,_r152;setp.ne.b32 _p451,_r1122,0;cvt.u32.u64 _r1123,_d753;selp.b32 _r1124,-1,0,_p451;xor.b32 _r1125,_r1123,_r1124;shr.u32 _r1126,_r1125,_r1118;not.b32 _r154,_r1126;
+setp.eq.b32 _p452,_r154,0;mov.b32 _r2156,32;@_p452 bra _L225;add.s32 _r1127,_r154,-1;not.b32 _r1128,_r154;and.b32 _r1129,_r1128,_r1127;popc.b32 _r2156,_r1129;_L225: setp.eq.b32 _p453,_r2156,0;
+@_p453 bra _L202;add.s32 _r2159,_r2156,_r2159;sub.s32 _r2157,_r2159,_r141;bra.uni _L208;_L201: mov.b32 _r2154,0;bra.uni _L226;_L227: ld.relaxed.gpu.global.u64 _d720,[_d1554];and.b64 _d721,_d720,1;
 setp.ne.b64 _p415,_d721,0;not.pred _p416,_p415;@_p416 bra _L200;_L226: .pragma "nounroll";mov.u64 _d75,%%globaltimer;sub.s64 _d76,_d75,_d1576;ld.b64 _d715,[_d1554+192];ld.b64 _d716,[_d715];
-shr.u64 _d717,_d716,3;setp.le.u64 _p412,_d76,_d717;@_p412 bra _L228;add.s32 _r2152,_r2152,1;setp.eq.b32 _p413,_r2152,8;mov.b64 _d1576,_d75;@_p413 bra _L229;_L228: setp.gt.u64 _p414,_d76,32000;
-@_p414 bra _L230;bra.uni _L227;_L230: shr.u64 _d718,_d76,7;min.u64 _d719,_d718,4000;cvt.u32.u64 _r1008,_d719;nanosleep.u32 _r1008;bra.uni _L227;_L206: fence.acq_rel.sys;_L207:
-and.b32 _r1129,_r2157,65535;prmt.b32 _r1128,_r1129,0,0x123U;st.relaxed.sys.global.u32 [_d73],_r1128;setp.eq.b64 _p457,_d74,0;@_p457 bra _L204;@_p456 bra _L231;bra.uni _L232;_L231: fence.acq_rel.gpu;
-bra.uni _L233;_L232: fence.acq_rel.sys;_L233: shr.u32 _r1130,_r1128,8;prmt.b32 _r1131,_r139,0,0x123U;shr.u32 _r1132,_r1131,8;cvt.u64.u32 _d759,_r1132;shl.b64 _d760,_d759,32;cvt.u64.u32 _d761,_r1130;
-or.b64 _d758,_d760,_d761;st.mmio.relaxed.sys.global.u64 [_d74],_d758;_L204: sub.s32 _r1134,_r2157,_r142;mul.wide.u32 _d764,_r1134,8;not.b64 _d765,_d764;
-mov.u32 _r1133,%%lanemask_lt; shr.u32 _r1133,_r1133,31;cvt.u64.u32 _d766,_r1133;or.b64 _d763,_d766,_d765;atom.release.gpu.global.add.u64 _d762,[_d1554],_d763;bra.uni _L199;_L229:
+shr.u64 _d717,_d716,3;setp.le.u64 _p412,_d76,_d717;@_p412 bra _L228;add.s32 _r2154,_r2154,1;setp.eq.b32 _p413,_r2154,8;mov.b64 _d1576,_d75;@_p413 bra _L229;_L228: setp.gt.u64 _p414,_d76,32000;
+@_p414 bra _L230;bra.uni _L227;_L230: shr.u64 _d718,_d76,7;min.u64 _d719,_d718,4000;cvt.u32.u64 _r1010,_d719;nanosleep.u32 _r1010;bra.uni _L227;_L206: fence.acq_rel.sys;_L207:
+and.b32 _r1131,_r2159,65535;prmt.b32 _r1130,_r1131,0,0x123U;st.relaxed.sys.global.u32 [_d73],_r1130;setp.eq.b64 _p457,_d74,0;@_p457 bra _L204;@_p456 bra _L231;bra.uni _L232;_L231: fence.acq_rel.gpu;
+bra.uni _L233;_L232: fence.acq_rel.sys;_L233: shr.u32 _r1132,_r1130,8;prmt.b32 _r1133,_r139,0,0x123U;shr.u32 _r1134,_r1133,8;cvt.u64.u32 _d759,_r1134;shl.b64 _d760,_d759,32;cvt.u64.u32 _d761,_r1132;
+or.b64 _d758,_d760,_d761;st.mmio.relaxed.sys.global.u64 [_d74],_d758;_L204: sub.s32 _r1136,_r2159,_r142;mul.wide.u32 _d764,_r1136,8;not.b64 _d765,_d764;
+mov.u32 _r1135,%%lanemask_lt; shr.u32 _r1135,_r1135,31;cvt.u64.u32 _d766,_r1135;or.b64 _d763,_d766,_d765;atom.release.gpu.global.add.u64 _d762,[_d1554],_d763;bra.uni _L199;_L229:
 ld.relaxed.gpu.global.u64 _d1577,[_d1549];_L234: .pragma "nounroll";shr.u64 _d77,_d1577,32;setp.ne.b64 _p417,_d77,0;@_p417 bra _L235;or.b64 _d722,_d1577,25769803776;
-atom.release.gpu.global.cas.b64 _d78,[_d1549],_d1577,_d722;setp.eq.b64 _p421,_d78,_d1577;mov.b32 _r2164,6;mov.b64 _d1577,_d78;@_p421 bra _L236;bra.uni _L234;_L192: fence.acq_rel.sys;_L193:
-shr.u32 _r1150,_r1147,8;prmt.b32 _r1151,_r134,0,0x123U;shr.u32 _r1152,_r1151,8;cvt.u64.u32 _d778,_r1152;shl.b64 _d779,_d778,32;cvt.u64.u32 _d780,_r1150;or.b64 _d777,_d779,_d780;
-st.mmio.relaxed.sys.global.u64 [_d67],_d777;_L190: shl.b64 _d783,_d57,3;not.b64 _d784,_d783;mov.u32 _r1153,%%lanemask_lt; shr.u32 _r1153,_r1153,31;cvt.u64.u32 _d785,_r1153;or.b64 _d782,_d785,_d784;
-atom.release.gpu.global.add.u64 _d781,[_d1554],_d782;mov.b32 _r2164,26;bra.uni _L199;_L235: cvt.u32.u64 _r1009,_d77;setp.gt.u64 _p418,_d1577,111669149695;selp.b32 _r143,24,_r1009,_p418;
-mov.b32 _r2164,7;setp.eq.b32 _p419,_r143,6;@_p419 bra _L236;setp.eq.b32 _p420,_r143,10;@_p420 bra _L236;mov.b32 _r2164,_r143;_L236: mov.b64 _d724,4;atom.relaxed.gpu.global.or.b64 _d723,[_d1554],_d724;
-_L199: selp.b32 _r1154,0,26,_p376;setp.eq.b32 _p462,_r2164,26;selp.b32 _r2166,_r1154,_r2164,_p462;bra.uni _L143;_L152: cvt.u64.u32 _d1572,_r2166;bra.uni _L154;_L169:
-or.b64 _d1572,_d1580,-9223372036854775808;_L154: setp.eq.b64 _p498,_d56,0;@_p498 bra _L137;mov.u64 _d849,%%globaltimer;shr.u64 _d852,_d849,18;cvt.u32.u64 _r1205,_d852;add.s64 _d850,_d56,44;
-st.relaxed.gpu.global.u32 [_d850],_r1205;ld.relaxed.gpu.global.u32 _r1206,[_d56];add.s32 _r1207,_r1206,1;ld.b64 _d853,[_d56+24];add.s64 _d851,_d853,384;st.relaxed.sys.global.u32 [_d851],_r1207;
-st.release.gpu.global.u32 [_d56],_r1207;_L137: setp.ne.b64 _p499,_d1572,0;selp.b32 _r1209,1,0,_p499;{ .reg .pred vote,part; setp.ne.u32 vote,_r1209,0; setp.ne.u32 part,_r2086,0;
-@part barrier.red.popc.u32 _r1208,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r1208,0,vote; }setp.eq.b32 _p500,_r1208,0;mov.b32 _r2145,0;@_p500 bra _L237;@_p978 bra _L238;
-st.shared.u64 [_r4],_d1572;_L238: mov.b32 _r1211,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1211,0; setp.ne.u32 part,_r2086,0;
-@part barrier.red.popc.u32 _r1210,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r1210,0,vote; }ld.shared.u64 _d854,[_r4];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1211,0; setp.ne.u32 part,_r2086,0;@part barrier.red.popc.u32 _r1212,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r1212,0,vote; }
-setp.gt.u64 _p501,_d854,4611686018427387903;cvt.u32.u64 _r2076,_d854;@_p501 bra _L239;bra.uni _L240;_L239: and.b64 _d857,_d854,4611686018427387904;setp.eq.b64 _p502,_d857,0;add.s64 _d858,_d55,16;
-selp.b64 _d859,_d1547,_d858,_p502;ld.b64 _d922,[_d859];add.s64 _d856,_d922,8;ld.relaxed.gpu.global.u64 _d855,[_d856];max.u32 _r164,_r2073,1;shr.u32 _r2167,_r2085,5;shr.u32 _r1213,_r2076,16;
-shr.u64 _d860,_d855,16;cvt.u32.u64 _r166,_d860;sub.s32 _r1214,_r1213,_r166;and.b32 _r167,_r1214,65535;min.u32 _r1215,_r164,_r167;setp.le.u32 _p503,_r1215,_r2167;@_p503 bra _L241;
-and.b32 _r165,_r2085,31;bra.uni _L242;_L243: add.s32 _r2167,_r2167,_r164;setp.lt.u32 _p518,_r2167,_r167;@_p518 bra _L242;bra.uni _L241;_L242: .pragma "nounroll";ld.b32 _r1224,[_d922+4];
-and.b32 _r1225,_r166,65535;add.s32 _r1226,_r2167,_r1225;add.s32 _r1227,_r1224,2147483647;and.b32 _r1228,_r1227,_r1226;add.s32 _r1229,_r1228,_r1224;ld.b64 _d863,[_d922+32];mul.wide.u32 _d864,_r1229,32;
-add.s64 _d861,_d863,_d864;ld.global.v4.u32 {_r1216,_r1217,_r1218,_r1219},[_d861];add.s64 _d862,_d861,16;ld.global.v4.u32 {_r1220,_r1221,_r1222,_r1223},[_d862];cvt.u64.u32 _d865,_r1217;
-shl.b64 _d83,_d865,32;cvt.u64.u32 _d84,_r1216;or.b64 _d85,_d83,_d84;cvt.u64.u32 _d866,_r1219;shl.b64 _d86,_d866,32;cvt.u64.u32 _d87,_r1218;or.b64 _d88,_d86,_d87;neg.s32 _r1230,_r1216;
-and.b32 _r1231,_r1230,15;min.u32 _r168,_r1220,_r1231;sub.s32 _r169,_r1220,_r168;and.b32 _r170,_r169,-16;or.b32 _r1232,_r1216,_r1218;or.b32 _r171,_r1232,_r1220;and.b32 _r1233,_r171,7;
-setp.eq.b32 _p504,_r1233,0;@_p504 bra _L244;and.b32 _r1234,_r171,3;setp.eq.b32 _p505,_r1234,0;@_p505 bra _L245;sub.s32 _r172,_r1220,_r170;setp.ge.u32 _p506,_r165,_r172;mov.b32 _r2169,_r165;
-@_p506 bra _L246;_L247: .pragma "nounroll";setp.lt.u32 _p507,_r2169,_r168;selp.b32 _r1236,0,_r170,_p507;add.s32 _r1237,_r1236,_r2169;cvt.u64.u32 _d869,_r1237;add.s64 _d868,_d85,_d869;
-add.s64 _d867,_d88,_d869;ld.global.u8 _r1235,[_d867];st.global.u8 [_d868],_r1235;add.s32 _r2169,_r2169,_r20;setp.lt.u32 _p508,_r2169,_r172;@_p508 bra _L247;bra.uni _L246;_L244: shl.b32 _r1242,_r165,3;
-sub.s32 _r173,_r1220,_r170;setp.ge.u32 _p512,_r1242,_r173;@_p512 bra _L246;mov.b32 _r2168,_r23;_L248: .pragma "nounroll";setp.lt.u32 _p513,_r2168,_r168;selp.b32 _r1243,0,_r170,_p513;
-add.s32 _r1244,_r1243,_r2168;cvt.u64.u32 _d876,_r1244;add.s64 _d875,_d85,_d876;add.s64 _d874,_d88,_d876;ld.global.u64 _d873,[_d874];st.global.u64 [_d875],_d873;add.s32 _r2168,_r2168,_r24;
-setp.lt.u32 _p514,_r2168,_r173;@_p514 bra _L248;bra.uni _L246;_L245: shl.b32 _r1238,_r165,2;sub.s32 _r174,_r1220,_r170;setp.ge.u32 _p509,_r1238,_r174;@_p509 bra _L246;mov.b32 _r2170,_r21;_L249:
-.pragma "nounroll";setp.lt.u32 _p510,_r2170,_r168;selp.b32 _r1240,0,_r170,_p510;add.s32 _r1241,_r1240,_r2170;cvt.u64.u32 _d872,_r1241;add.s64 _d871,_d85,_d872;add.s64 _d870,_d88,_d872;
-ld.global.u32 _r1239,[_d870];st.global.u32 [_d871],_r1239;add.s32 _r2170,_r2170,_r22;setp.lt.u32 _p511,_r2170,_r174;@_p511 bra _L249;_L246: shl.b32 _r1245,_r165,4;sub.s32 _r175,_r169,_r1245;
-setp.lt.s32 _p515,_r175,16;@_p515 bra _L243;and.b32 _r2171,_r175,2147483632;add.s64 _d877,_d83,_d84;add.s32 _r1246,_r25,_r168;cvt.u64.u32 _d878,_r1246;add.s64 _d1582,_d877,_d878;
-add.s64 _d879,_d86,_d87;add.s64 _d1581,_d879,_d878;bra.uni _L250;_L251: add.s64 _d1582,_d1582,_d16;add.s64 _d1581,_d1581,_d16;sub.s32 _r2171,_r2171,_r26;setp.gt.s32 _p517,_r2171,0;@_p517 bra _L250;
-bra.uni _L243;_L250: .pragma "nounroll";ld.global.v4.u32 {_r1247,_r1248,_r1249,_r1250},[_d1581];setp.gt.s32 _p516,_r2171,_r2081;mov.b32 _r2172,0;mov.b32 _r2173,_r2172;mov.b32 _r2174,_r2172;
-mov.b32 _r2175,_r2172;@_p516 bra _L252;bra.uni _L253;_L252: add.s64 _d880,_d17,_d1581;ld.global.v4.u32 {_r2172,_r2173,_r2174,_r2175},[_d880];_L253:
-st.global.v4.u32 [_d1582],{_r1247,_r1248,_r1249,_r1250};@_p516 bra _L254;bra.uni _L251;_L254: add.s64 _d881,_d17,_d1582;st.global.v4.u32 [_d881],{_r2172,_r2173,_r2174,_r2175};bra.uni _L251;_L241:
-and.b64 _d82,_d854,4611686018427387903;mov.b32 _r2176,_r2085;bra.uni _L255;_L256: st.global.u64 [_d90],_d89;_L257: add.s32 _r2176,_r2176,_r5;setp.lt.u32 _p526,_r2176,_r177;@_p526 bra _L255;
-bra.uni _L258;_L255: .pragma "nounroll";cvt.u32.u64 _r176,_d855;sub.s32 _r1251,_r2076,_r176;and.b32 _r177,_r1251,65535;setp.ge.u32 _p519,_r2176,_r177;mov.b32 _r2177,0;mov.b64 _d89,0;mov.b64 _d90,_d89;
-@_p519 bra _L259;and.b32 _r1259,_r176,65535;add.s32 _r1260,_r2176,_r1259;ld.b32 _r1261,[_d922+4];add.s32 _r1262,_r1261,-1;and.b32 _r1263,_r1262,_r1260;ld.b64 _d884,[_d922+32];
-mul.wide.u32 _d885,_r1263,32;add.s64 _d882,_d884,_d885;ld.global.v4.u32 {_r1252,_r1253,_r1254,_r1255},[_d882];add.s64 _d883,_d882,16;ld.global.v4.u32 {_r2177,_r1256,_r1257,_r1258},[_d883];
-cvt.u64.u32 _d886,_r1253;shl.b64 _d887,_d886,32;cvt.u64.u32 _d888,_r1252;or.b64 _d90,_d887,_d888;cvt.u64.u32 _d889,_r1255;shl.b64 _d890,_d889,32;cvt.u64.u32 _d891,_r1254;or.b64 _d89,_d890,_d891;_L259:
-setp.eq.b32 _p520,_r2177,4;@_p520 bra _L260;setp.ne.b32 _p521,_r2177,8;@_p521 bra _L261;and.b64 _d893,_d90,7;setp.ne.b64 _p523,_d893,0;@_p523 bra _L261;bra.uni _L256;_L260: and.b64 _d892,_d90,3;
-setp.eq.b64 _p522,_d892,0;@_p522 bra _L262;_L261: setp.eq.b32 _p524,_r2177,0;@_p524 bra _L257;cvt.u64.u32 _d1583,_r2177;_L263: .pragma "nounroll";cvt.u32.u64 _r1265,_d89;st.global.u8 [_d90],_r1265;
-add.s64 _d90,_d90,1;shr.u64 _d89,_d89,8;add.s64 _d1583,_d1583,-1;setp.ne.b64 _p525,_d1583,0;@_p525 bra _L263;bra.uni _L257;_L262: cvt.u32.u64 _r1264,_d89;st.global.u32 [_d90],_r1264;bra.uni _L257;
-_L258: { .reg .b32 tmp; mov.b64 {tmp,_r1266},_d854; }{ .reg .b32 tmp; mov.b64 {tmp,_r1267},_d855; }sub.s32 _r1268,_r1266,_r1267;and.b32 _r179,_r1268,65535;setp.eq.b32 _p527,_r179,0;@_p527 bra _L264;
-selp.b32 _r178,1,32,_p981;shr.u64 _d91,_d855,32;cvt.u32.u64 _r1269,_d91;and.b32 _r1270,_r1269,65535;add.s32 _r180,_r2085,_r1270;mov.b64 _d1587,0;mov.b32 _r181,0;mov.b64 _d1586,_d1587;
-mov.b64 _d1585,_d1587;mov.b64 _d1584,_d1587;bra.uni _L265;_L266: add.s32 _r181,_r181,1;setp.eq.b32 _p542,_r179,_r181;@_p542 bra _L264;_L265: .pragma "nounroll";add.s32 _r1271,_r178,-1;
-and.b32 _r182,_r181,_r1271;setp.eq.b32 _p528,_r182,0;setp.lt.u32 _p529,_r2085,_r178;and.pred _p530,_p528,_p529;@_p530 bra _L267;bra.uni _L268;_L267: add.s32 _r1272,_r2085,_r181;
-setp.ge.u32 _p531,_r1272,_r179;@_p531 bra _L268;ld.b32 _r1281,[_d922+4];shl.b32 _r1282,_r1281,1;add.s32 _r1283,_r180,_r181;add.s32 _r1284,_r1281,-1;and.b32 _r1285,_r1284,_r1283;
-add.s32 _r1286,_r1285,_r1282;ld.b64 _d896,[_d922+32];mul.wide.u32 _d897,_r1286,32;add.s64 _d894,_d896,_d897;ld.global.v4.u32 {_r1273,_r1274,_r1275,_r1276},[_d894];add.s64 _d895,_d894,16;
-ld.global.v4.u32 {_r1277,_r1278,_r1279,_r1280},[_d895];cvt.u64.u32 _d898,_r1274;shl.b64 _d899,_d898,32;cvt.u64.u32 _d900,_r1273;or.b64 _d1584,_d899,_d900;cvt.u64.u32 _d901,_r1276;
-shl.b64 _d902,_d901,32;cvt.u64.u32 _d903,_r1275;or.b64 _d1585,_d902,_d903;cvt.u64.u32 _d904,_r1278;shl.b64 _d905,_d904,32;cvt.u64.u32 _d906,_r1277;or.b64 _d1586,_d905,_d906;cvt.u64.u32 _d907,_r1280;
-shl.b64 _d908,_d907,32;cvt.u64.u32 _d909,_r1279;or.b64 _d1587,_d908,_d909;_L268: mov.b32 _r1288,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1288,0; setp.ne.u32 part,_r2086,0;
-@part barrier.red.popc.u32 _r1287,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r1287,0,vote; }setp.eq.b32 _p532,_r2085,_r182;@_p532 bra _L269;bra.uni _L266;_L269: and.b64 _d911,_d1587,4;
+atom.release.gpu.global.cas.b64 _d78,[_d1549],_d1577,_d722;setp.eq.b64 _p421,_d78,_d1577;mov.b32 _r2166,6;mov.b64 _d1577,_d78;@_p421 bra _L236;bra.uni _L234;_L192: fence.acq_rel.sys;_L193:
+shr.u32 _r1152,_r1149,8;prmt.b32 _r1153,_r134,0,0x123U;shr.u32 _r1154,_r1153,8;cvt.u64.u32 _d778,_r1154;shl.b64 _d779,_d778,32;cvt.u64.u32 _d780,_r1152;or.b64 _d777,_d779,_d780;
+st.mmio.relaxed.sys.global.u64 [_d67],_d777;_L190: shl.b64 _d783,_d57,3;not.b64 _d784,_d783;mov.u32 _r1155,%%lanemask_lt; shr.u32 _r1155,_r1155,31;cvt.u64.u32 _d785,_r1155;or.b64 _d782,_d785,_d784;
+atom.release.gpu.global.add.u64 _d781,[_d1554],_d782;mov.b32 _r2166,26;bra.uni _L199;_L235: cvt.u32.u64 _r1011,_d77;setp.gt.u64 _p418,_d1577,111669149695;selp.b32 _r143,24,_r1011,_p418;
+mov.b32 _r2166,7;setp.eq.b32 _p419,_r143,6;@_p419 bra _L236;setp.eq.b32 _p420,_r143,10;@_p420 bra _L236;mov.b32 _r2166,_r143;_L236: mov.b64 _d724,4;atom.relaxed.gpu.global.or.b64 _d723,[_d1554],_d724;
+_L199: selp.b32 _r1156,0,26,_p376;setp.eq.b32 _p462,_r2166,26;selp.b32 _r2168,_r1156,_r2166,_p462;bra.uni _L143;_L152: cvt.u64.u32 _d1572,_r2168;bra.uni _L154;_L169:
+or.b64 _d1572,_d1580,-9223372036854775808;_L154: setp.eq.b64 _p498,_d56,0;@_p498 bra _L137;mov.u64 _d849,%%globaltimer;shr.u64 _d852,_d849,18;cvt.u32.u64 _r1207,_d852;add.s64 _d850,_d56,44;
+st.relaxed.gpu.global.u32 [_d850],_r1207;ld.relaxed.gpu.global.u32 _r1208,[_d56];add.s32 _r1209,_r1208,1;ld.b64 _d853,[_d56+24];add.s64 _d851,_d853,384;st.relaxed.sys.global.u32 [_d851],_r1209;
+st.release.gpu.global.u32 [_d56],_r1209;_L137: setp.ne.b64 _p499,_d1572,0;selp.b32 _r1211,1,0,_p499;{ .reg .pred vote,part; setp.ne.u32 vote,_r1211,0; setp.ne.u32 part,_r2088,0;
+@part barrier.red.popc.u32 _r1210,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r1210,0,vote; }setp.eq.b32 _p500,_r1210,0;mov.b32 _r2147,0;@_p500 bra _L237;@_p978 bra _L238;
+st.shared.u64 [_r4],_d1572;_L238: { .reg .pred vote,part; setp.ne.u32 vote,_r402,0; setp.ne.u32 part,_r2088,0;
+@part barrier.red.popc.u32 _r1212,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r1212,0,vote; }ld.shared.u64 _d854,[_r4];mov.b32 _r1214,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1214,0; setp.ne.u32 part,_r2088,0;@part barrier.red.popc.u32 _r1213,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r1213,0,vote; }
+setp.gt.u64 _p501,_d854,4611686018427387903;cvt.u32.u64 _r2078,_d854;@_p501 bra _L239;bra.uni _L240;_L239: and.b64 _d857,_d854,4611686018427387904;setp.eq.b64 _p502,_d857,0;add.s64 _d858,_d55,16;
+selp.b64 _d859,_d1547,_d858,_p502;ld.b64 _d922,[_d859];add.s64 _d856,_d922,8;ld.relaxed.gpu.global.u64 _d855,[_d856];max.u32 _r164,_r2075,1;shr.u32 _r2169,_r2087,5;shr.u32 _r1215,_r2078,16;
+shr.u64 _d860,_d855,16;cvt.u32.u64 _r166,_d860;sub.s32 _r1216,_r1215,_r166;and.b32 _r167,_r1216,65535;min.u32 _r1217,_r164,_r167;setp.le.u32 _p503,_r1217,_r2169;@_p503 bra _L241;
+and.b32 _r165,_r2087,31;bra.uni _L242;_L243: add.s32 _r2169,_r2169,_r164;setp.lt.u32 _p518,_r2169,_r167;@_p518 bra _L242;bra.uni _L241;_L242: .pragma "nounroll";ld.b32 _r1226,[_d922+4];
+and.b32 _r1227,_r166,65535;add.s32 _r1228,_r2169,_r1227;add.s32 _r1229,_r1226,2147483647;and.b32 _r1230,_r1229,_r1228;add.s32 _r1231,_r1230,_r1226;ld.b64 _d863,[_d922+32];mul.wide.u32 _d864,_r1231,32;
+add.s64 _d861,_d863,_d864;ld.global.v4.u32 {_r1218,_r1219,_r1220,_r1221},[_d861];add.s64 _d862,_d861,16;ld.global.v4.u32 {_r1222,_r1223,_r1224,_r1225},[_d862];cvt.u64.u32 _d865,_r1219;
+shl.b64 _d83,_d865,32;cvt.u64.u32 _d84,_r1218;or.b64 _d85,_d83,_d84;cvt.u64.u32 _d866,_r1221;shl.b64 _d86,_d866,32;cvt.u64.u32 _d87,_r1220;or.b64 _d88,_d86,_d87;neg.s32 _r1232,_r1218;
+and.b32 _r1233,_r1232,15;min.u32 _r168,_r1222,_r1233;sub.s32 _r169,_r1222,_r168;and.b32 _r170,_r169,-16;or.b32 _r1234,_r1218,_r1220;or.b32 _r171,_r1234,_r1222;and.b32 _r1235,_r171,7;
+setp.eq.b32 _p504,_r1235,0;@_p504 bra _L244;and.b32 _r1236,_r171,3;setp.eq.b32 _p505,_r1236,0;@_p505 bra _L245;sub.s32 _r172,_r1222,_r170;setp.ge.u32 _p506,_r165,_r172;mov.b32 _r2171,_r165;
+@_p506 bra _L246;_L247: .pragma "nounroll";setp.lt.u32 _p507,_r2171,_r168;selp.b32 _r1238,0,_r170,_p507;add.s32 _r1239,_r1238,_r2171;cvt.u64.u32 _d869,_r1239;add.s64 _d868,_d85,_d869;
+add.s64 _d867,_d88,_d869;ld.global.u8 _r1237,[_d867];st.global.u8 [_d868],_r1237;add.s32 _r2171,_r2171,_r20;setp.lt.u32 _p508,_r2171,_r172;@_p508 bra _L247;bra.uni _L246;_L244: shl.b32 _r1244,_r165,3;
+sub.s32 _r173,_r1222,_r170;setp.ge.u32 _p512,_r1244,_r173;@_p512 bra _L246;mov.b32 _r2170,_r23;_L248: .pragma "nounroll";setp.lt.u32 _p513,_r2170,_r168;selp.b32 _r1245,0,_r170,_p513;
+add.s32 _r1246,_r1245,_r2170;cvt.u64.u32 _d876,_r1246;add.s64 _d875,_d85,_d876;add.s64 _d874,_d88,_d876;ld.global.u64 _d873,[_d874];st.global.u64 [_d875],_d873;add.s32 _r2170,_r2170,_r24;
+setp.lt.u32 _p514,_r2170,_r173;@_p514 bra _L248;bra.uni _L246;_L245: shl.b32 _r1240,_r165,2;sub.s32 _r174,_r1222,_r170;setp.ge.u32 _p509,_r1240,_r174;@_p509 bra _L246;mov.b32 _r2172,_r21;_L249:
+.pragma "nounroll";setp.lt.u32 _p510,_r2172,_r168;selp.b32 _r1242,0,_r170,_p510;add.s32 _r1243,_r1242,_r2172;cvt.u64.u32 _d872,_r1243;add.s64 _d871,_d85,_d872;add.s64 _d870,_d88,_d872;
+ld.global.u32 _r1241,[_d870];st.global.u32 [_d871],_r1241;add.s32 _r2172,_r2172,_r22;setp.lt.u32 _p511,_r2172,_r174;@_p511 bra _L249;_L246: shl.b32 _r1247,_r165,4;sub.s32 _r175,_r169,_r1247;
+setp.lt.s32 _p515,_r175,16;@_p515 bra _L243;and.b32 _r2173,_r175,2147483632;add.s64 _d877,_d83,_d84;add.s32 _r1248,_r25,_r168;cvt.u64.u32 _d878,_r1248;add.s64 _d1582,_d877,_d878;
+add.s64 _d879,_d86,_d87;add.s64 _d1581,_d879,_d878;bra.uni _L250;_L251: add.s64 _d1582,_d1582,_d16;add.s64 _d1581,_d1581,_d16;sub.s32 _r2173,_r2173,_r26;setp.gt.s32 _p517,_r2173,0;@_p517 bra _L250;
+bra.uni _L243;_L250: .pragma "nounroll";ld.global.v4.u32 {_r1249,_r1250,_r1251,_r1252},[_d1581];setp.gt.s32 _p516,_r2173,_r2083;mov.b32 _r2174,0;mov.b32 _r2175,_r2174;mov.b32 _r2176,_r2174;
+mov.b32 _r2177,_r2174;@_p516 bra _L252;bra.uni _L253;_L252: add.s64 _d880,_d17,_d1581;ld.global.v4.u32 {_r2174,_r2175,_r2176,_r2177},[_d880];_L253:
+st.global.v4.u32 [_d1582],{_r1249,_r1250,_r1251,_r1252};@_p516 bra _L254;bra.uni _L251;_L254: add.s64 _d881,_d17,_d1582;st.global.v4.u32 [_d881],{_r2174,_r2175,_r2176,_r2177};bra.uni _L251;_L241:
+and.b64 _d82,_d854,4611686018427387903;mov.b32 _r2178,_r2087;bra.uni _L255;_L256: st.global.u64 [_d90],_d89;_L257: add.s32 _r2178,_r2178,_r5;setp.lt.u32 _p526,_r2178,_r177;@_p526 bra _L255;
+bra.uni _L258;_L255: .pragma "nounroll";cvt.u32.u64 _r176,_d855;sub.s32 _r1253,_r2078,_r176;and.b32 _r177,_r1253,65535;setp.ge.u32 _p519,_r2178,_r177;mov.b32 _r2179,0;mov.b64 _d89,0;mov.b64 _d90,_d89;
+@_p519 bra _L259;and.b32 _r1261,_r176,65535;add.s32 _r1262,_r2178,_r1261;ld.b32 _r1263,[_d922+4];add.s32 _r1264,_r1263,-1;and.b32 _r1265,_r1264,_r1262;ld.b64 _d884,[_d922+32];
+mul.wide.u32 _d885,_r1265,32;add.s64 _d882,_d884,_d885;ld.global.v4.u32 {_r1254,_r1255,_r1256,_r1257},[_d882];add.s64 _d883,_d882,16;ld.global.v4.u32 {_r2179,_r1258,_r1259,_r1260},[_d883];
+cvt.u64.u32 _d886,_r1255;shl.b64 _d887,_d886,32;cvt.u64.u32 _d888,_r1254;or.b64 _d90,_d887,_d888;cvt.u64.u32 _d889,_r1257;shl.b64 _d890,_d889,32;cvt.u64.u32 _d891,_r1256;or.b64 _d89,_d890,_d891;_L259:
+setp.eq.b32 _p520,_r2179,4;@_p520 bra _L260;setp.ne.b32 _p521,_r2179,8;@_p521 bra _L261;and.b64 _d893,_d90,7;setp.ne.b64 _p523,_d893,0;@_p523 bra _L261;bra.uni _L256;_L260: and.b64 _d892,_d90,3;
+setp.eq.b64 _p522,_d892,0;@_p522 bra _L262;_L261: setp.eq.b32 _p524,_r2179,0;@_p524 bra _L257;cvt.u64.u32 _d1583,_r2179;_L263: .pragma "nounroll";cvt.u32.u64 _r1267,_d89;st.global.u8 [_d90],_r1267;
+add.s64 _d90,_d90,1;shr.u64 _d89,_d89,8;add.s64 _d1583,_d1583,-1;setp.ne.b64 _p525,_d1583,0;@_p525 bra _L263;bra.uni _L257;_L262: cvt.u32.u64 _r1266,_d89;st.global.u32 [_d90],_r1266;bra.uni _L257;
+_L258: { .reg .b32 tmp; mov.b64 {tmp,_r1268},_d854; }{ .reg .b32 tmp; mov.b64 {tmp,_r1269},_d855; }sub.s32 _r1270,_r1268,_r1269;and.b32 _r179,_r1270,65535;setp.eq.b32 _p527,_r179,0;@_p527 bra _L264;
+selp.b32 _r178,1,32,_p982;shr.u64 _d91,_d855,32;cvt.u32.u64 _r1271,_d91;and.b32 _r1272,_r1271,65535;add.s32 _r180,_r2087,_r1272;mov.b64 _d1587,0;mov.b32 _r181,0;mov.b64 _d1586,_d1587;
+mov.b64 _d1585,_d1587;mov.b64 _d1584,_d1587;bra.uni _L265;_L266: add.s32 _r181,_r181,1;setp.eq.b32 _p542,_r179,_r181;@_p542 bra _L264;_L265: .pragma "nounroll";add.s32 _r1273,_r178,-1;
+and.b32 _r182,_r181,_r1273;setp.eq.b32 _p528,_r182,0;setp.lt.u32 _p529,_r2087,_r178;and.pred _p530,_p528,_p529;@_p530 bra _L267;bra.uni _L268;_L267: add.s32 _r1274,_r2087,_r181;
+setp.ge.u32 _p531,_r1274,_r179;@_p531 bra _L268;ld.b32 _r1283,[_d922+4];shl.b32 _r1284,_r1283,1;add.s32 _r1285,_r180,_r181;add.s32 _r1286,_r1283,-1;and.b32 _r1287,_r1286,_r1285;
+add.s32 _r1288,_r1287,_r1284;ld.b64 _d896,[_d922+32];mul.wide.u32 _d897,_r1288,32;add.s64 _d894,_d896,_d897;ld.global.v4.u32 {_r1275,_r1276,_r1277,_r1278},[_d894];add.s64 _d895,_d894,16;
+ld.global.v4.u32 {_r1279,_r1280,_r1281,_r1282},[_d895];cvt.u64.u32 _d898,_r1276;shl.b64 _d899,_d898,32;cvt.u64.u32 _d900,_r1275;or.b64 _d1584,_d899,_d900;cvt.u64.u32 _d901,_r1278;
+shl.b64 _d902,_d901,32;cvt.u64.u32 _d903,_r1277;or.b64 _d1585,_d902,_d903;cvt.u64.u32 _d904,_r1280;shl.b64 _d905,_d904,32;cvt.u64.u32 _d906,_r1279;or.b64 _d1586,_d905,_d906;cvt.u64.u32 _d907,_r1282;
+shl.b64 _d908,_d907,32;cvt.u64.u32 _d909,_r1281;or.b64 _d1587,_d908,_d909;_L268: mov.b32 _r1290,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1290,0; setp.ne.u32 part,_r2088,0;
+@part barrier.red.popc.u32 _r1289,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r1289,0,vote; }setp.eq.b32 _p532,_r2087,_r182;@_p532 bra _L269;bra.uni _L266;_L269: and.b64 _d911,_d1587,4;
 setp.ne.b64 _p535,_d911,0;@_p535 bra _L270;fence.acq_rel.gpu;bra.uni _L271;_L270: fence.acq_rel.sys;_L271: and.b64 _d910,_d1587,3;setp.eq.b64 _p533,_d910,1;selp.b16 _s20,1,2,_p533;
 setp.eq.b64 _p534,_d910,0;selp.b16 _s4,0,_s20,_p534;and.b64 _d92,_d1584,-2;and.b64 _d912,_d1584,1;setp.ne.b64 _p536,_d912,0;@_p536 bra _L272;setp.eq.b16 _p539,_s4,2;@_p539 bra _L273;
 setp.eq.b16 _p540,_s4,1;@_p540 bra _L274;bra.uni _L275;_L274: atom.relaxed.sys.global.add.u64 _d1588,[_d92],_d1585;bra.uni _L276;_L272: setp.eq.b16 _p537,_s4,2;@_p537 bra _L277;
 setp.eq.b16 _p538,_s4,1;@_p538 bra _L278;bra.uni _L279;_L278: atom.relaxed.gpu.global.add.u64 _d1588,[_d92],_d1585;bra.uni _L276;_L273: atom.relaxed.sys.global.cas.b64 _d1588,[_d92],_d1586,_d1585;
 bra.uni _L276;_L277: atom.relaxed.gpu.global.cas.b64 _d1588,[_d92],_d1586,_d1585;bra.uni _L276;_L275: st.relaxed.sys.global.u64 [_d92],_d1585;mov.b64 _d1588,0;bra.uni _L276;_L279:
 st.relaxed.sys.global.u64 [_d92],_d1585;mov.b64 _d1588,0;_L276: and.b64 _d913,_d1587,-8;setp.eq.b64 _p541,_d913,0;@_p541 bra _L266;st.relaxed.sys.global.u64 [_d913],_d1588;bra.uni _L266;_L264:
-mov.b32 _r1290,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1290,0; setp.ne.u32 part,_r2086,0;@part barrier.red.popc.u32 _r1289,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r1289,0,vote; }
-mov.b32 _r125,_r923;@_p984 bra _L280;bra.uni _L135;_L280: mov.u64 _d914,%%globaltimer;shr.u64 _d916,_d914,18;cvt.u32.u64 _r1291,_d916;add.s64 _d915,_d922,40;st.relaxed.gpu.global.u32 [_d915],_r1291;
+mov.b32 _r1292,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1292,0; setp.ne.u32 part,_r2088,0;@part barrier.red.popc.u32 _r1291,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r1291,0,vote; }
+mov.b32 _r125,_r925;@_p979 bra _L280;bra.uni _L135;_L280: mov.u64 _d914,%%globaltimer;shr.u64 _d916,_d914,18;cvt.u32.u64 _r1293,_d916;add.s64 _d915,_d922,40;st.relaxed.gpu.global.u32 [_d915],_r1293;
 st.relaxed.gpu.global.u64 [_d856],_d82;and.b64 _d917,_d854,281474976710656;setp.ne.b64 _p543,_d917,0;@_p543 bra _L136;fence.acq_rel.sys;ld.b64 _d919,[_d922+24];add.s64 _d918,_d919,256;
-st.relaxed.sys.global.u64 [_d918],_d82;bra.uni _L136;_L240: setp.gt.u32 _p545,_r2076,25;selp.b32 _r2145,24,_r2076,_p545;_L237: mov.u64 _d927,%%globaltimer;sub.s64 _d929,_d927,_d656;
+st.relaxed.sys.global.u64 [_d918],_d82;bra.uni _L136;_L240: setp.gt.u32 _p545,_r2078,25;selp.b32 _r2147,24,_r2078,_p545;_L237: mov.u64 _d927,%%globaltimer;sub.s64 _d929,_d927,_d656;
 setp.lt.u64 _p546,_d929,50000;or.pred _p547,_p978,_p546;@_p547 bra _L281;atom.relaxed.gpu.global.add.u64 _d928,[_d1548],_d929;_L281: mov.pred _p1006,-1;not.pred _p548,_p1012;@_p548 bra _L129;
-mov.b32 _r1296,-1;atom.relaxed.gpu.global.add.u32 _r1295,[_d1546],_r1296;bra.uni _L129;_L132: mov.b32 _r2145,0;mov.b32 _r2117,_r2145;@_p978 bra _L282;ld.acquire.gpu.global.u64 _d440,[_d1549];
-setp.gt.u64 _p200,_d440,4294967295;cvt.u32.u64 _r628,_d440;sub.s32 _r629,_r628,_r74;setp.lt.s32 _p201,_r629,0;or.pred _p202,_p200,_p201;selp.b32 _r2117,1,0,_p202;_L282:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r2117,0; setp.ne.u32 part,_r2086,0;@part barrier.red.popc.u32 _r630,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r630,0,vote; }setp.eq.b32 _p203,_r630,0;
-@_p203 bra _L131;mov.u64 _d441,%%globaltimer;mov.b32 _r2130,26;@_p978 bra _L283;ld.relaxed.gpu.global.u64 _d443,[_d1554];cvt.u32.u64 _r631,_d443;shr.u32 _r632,_r631,3;setp.ne.b32 _p204,_r632,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r633},_d443; }sub.s32 _r634,_r633,_r632;and.b32 _r635,_r634,31;setp.eq.b32 _p205,_r635,0;selp.b32 _r636,-31,0,_p205;selp.b32 _r637,_r636,0,_p204;
-add.s32 _r638,_r74,_r632;sub.s32 _r639,_r633,_r638;add.s32 _r640,_r639,_r637;setp.gt.s32 _p206,_r640,-1;@_p206 bra _L283;ld.b64 _d28,[_d1554+136];ld.v2.b64 {_d29,_d30},[_d1554+144];
-ld.v4.b32 {_r75,_r76,_r77,_r641},[_d1554+160];mov.b64 _d445,2;atom.release.gpu.global.or.b64 _d444,[_d1554],_d445;and.b64 _d446,_d444,2;setp.ne.b64 _p207,_d446,0;@_p207 bra _L283;
+mov.b32 _r1298,-1;atom.relaxed.gpu.global.add.u32 _r1297,[_d1546],_r1298;bra.uni _L129;_L132: mov.b32 _r2147,0;mov.b32 _r2119,_r2147;@_p978 bra _L282;ld.acquire.gpu.global.u64 _d440,[_d1549];
+setp.gt.u64 _p200,_d440,4294967295;cvt.u32.u64 _r630,_d440;sub.s32 _r631,_r630,_r74;setp.lt.s32 _p201,_r631,0;or.pred _p202,_p200,_p201;selp.b32 _r2119,1,0,_p202;_L282:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r2119,0; setp.ne.u32 part,_r2088,0;@part barrier.red.popc.u32 _r632,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r632,0,vote; }setp.eq.b32 _p203,_r632,0;
+@_p203 bra _L131;mov.u64 _d441,%%globaltimer;mov.b32 _r2132,26;@_p978 bra _L283;ld.relaxed.gpu.global.u64 _d443,[_d1554];cvt.u32.u64 _r633,_d443;shr.u32 _r634,_r633,3;setp.ne.b32 _p204,_r634,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r635},_d443; }sub.s32 _r636,_r635,_r634;and.b32 _r637,_r636,31;setp.eq.b32 _p205,_r637,0;selp.b32 _r638,-31,0,_p205;selp.b32 _r639,_r638,0,_p204;
+add.s32 _r640,_r74,_r634;sub.s32 _r641,_r635,_r640;add.s32 _r642,_r641,_r639;setp.gt.s32 _p206,_r642,-1;@_p206 bra _L283;ld.b64 _d28,[_d1554+136];ld.v2.b64 {_d29,_d30},[_d1554+144];
+ld.v4.b32 {_r75,_r76,_r77,_r643},[_d1554+160];mov.b64 _d445,2;atom.release.gpu.global.or.b64 _d444,[_d1554],_d445;and.b64 _d446,_d444,2;setp.ne.b64 _p207,_d446,0;@_p207 bra _L283;
 and.b64 _d447,_d444,1;setp.ne.b64 _p208,_d447,0;not.pred _p209,_p208;@_p209 bra _L284;mov.u64 _d1555,%%globaltimer;ld.relaxed.gpu.global.u64 _d448,[_d1554];and.b64 _d449,_d448,1;
 setp.ne.b64 _p210,_d449,0;not.pred _p211,_p210;@_p211 bra _L284;bra.uni _L285;_L284: mov.b64 _d461,3;atom.acquire.gpu.global.xor.b64 _d460,[_d1554],_d461;{ .reg .b32 tmp; mov.b64 {tmp,_r78},_d460; }
-cvt.u32.u64 _r644,_d460;shr.u32 _r645,_r644,3;sub.s32 _r79,_r78,_r645;shr.u64 _d462,_d460,2;and.b64 _d463,_d462,1;setp.ne.b64 _p222,_d463,0;setp.eq.b32 _p223,_r645,0;or.pred _p224,_p222,_p223;
-mov.b32 _r2123,_r79;@_p224 bra _L286;bra.uni _L287;_L286: setp.eq.b32 _p255,_r2123,_r79;@_p255 bra _L288;and.b32 _r99,_r77,1;setp.eq.b32 _p256,_r99,0;@_p256 bra _L289;bra.uni _L290;_L289:
-fence.acq_rel.gpu;bra.uni _L291;_L292: setp.lt.s32 _p254,_r2121,0;@_p254 bra _L287;bra.uni _L286;_L287: .pragma "nounroll";add.s32 _r81,_r75,-1;and.b32 _r646,_r2123,_r81;shr.u32 _r647,_r646,5;
-mul.wide.u32 _d480,_r647,8;add.s64 _d465,_d28,_d480;ld.relaxed.gpu.global.u64 _d464,[_d465];add.s32 _r648,_r2123,32;and.b32 _r649,_r648,_r81;shr.u32 _r650,_r649,5;mul.wide.u32 _d481,_r650,8;
-add.s64 _d467,_d28,_d481;ld.relaxed.gpu.global.u64 _d466,[_d467];add.s32 _r651,_r2123,64;and.b32 _r652,_r651,_r81;shr.u32 _r653,_r652,5;mul.wide.u32 _d482,_r653,8;add.s64 _d469,_d28,_d482;
-ld.relaxed.gpu.global.u64 _d468,[_d469];add.s32 _r654,_r2123,96;and.b32 _r655,_r654,_r81;shr.u32 _r656,_r655,5;mul.wide.u32 _d483,_r656,8;add.s64 _d471,_d28,_d483;
-ld.relaxed.gpu.global.u64 _d470,[_d471];add.s32 _r657,_r2123,128;and.b32 _r658,_r657,_r81;shr.u32 _r659,_r658,5;mul.wide.u32 _d484,_r659,8;add.s64 _d473,_d28,_d484;
-ld.relaxed.gpu.global.u64 _d472,[_d473];add.s32 _r660,_r2123,160;and.b32 _r661,_r660,_r81;shr.u32 _r662,_r661,5;mul.wide.u32 _d485,_r662,8;add.s64 _d475,_d28,_d485;
-ld.relaxed.gpu.global.u64 _d474,[_d475];add.s32 _r663,_r2123,192;and.b32 _r664,_r663,_r81;shr.u32 _r665,_r664,5;mul.wide.u32 _d486,_r665,8;add.s64 _d477,_d28,_d486;
-ld.relaxed.gpu.global.u64 _d476,[_d477];add.s32 _r666,_r2123,224;and.b32 _r667,_r666,_r81;shr.u32 _r668,_r667,5;mul.wide.u32 _d487,_r668,8;add.s64 _d479,_d28,_d487;
-ld.relaxed.gpu.global.u64 _d478,[_d479];cvt.u32.u64 _r669,_d464;max.u32 _r89,_r75,32;and.b32 _r670,_r2123,_r89;setp.ne.b32 _p225,_r670,0;selp.b32 _r671,-1,0,_p225;xor.b32 _r672,_r669,_r671;
-and.b32 _r673,_r2123,31;shr.u32 _r674,_r672,_r673;not.b32 _r90,_r674;setp.eq.b32 _p226,_r90,0;mov.b32 _r2119,32;@_p226 bra _L293;add.s32 _r675,_r90,-1;not.b32 _r676,_r90;and.b32 _r677,_r676,_r675;
-popc.b32 _r2119,_r677;_L293: and.b32 _r88,_r2123,-32;add.s32 _r2123,_r2119,_r2123;sub.s32 _r678,_r2123,_r88;add.s32 _r679,_r678,-32;setp.lt.s32 _p227,_r679,0;@_p227 bra _L294;cvt.u32.u64 _r680,_d466;
-and.b32 _r681,_r2123,_r89;setp.ne.b32 _p228,_r681,0;selp.b32 _r682,-1,0,_p228;xor.b32 _r683,_r680,_r682;and.b32 _r684,_r2123,31;shr.u32 _r685,_r683,_r684;not.b32 _r92,_r685;setp.eq.b32 _p229,_r92,0;
-mov.b32 _r2122,32;@_p229 bra _L295;add.s32 _r686,_r92,-1;not.b32 _r687,_r92;and.b32 _r688,_r687,_r686;popc.b32 _r2122,_r688;_L295: add.s32 _r2123,_r2122,_r2123;_L294: sub.s32 _r689,_r2123,_r88;
-add.s32 _r690,_r689,-64;setp.lt.s32 _p230,_r690,0;@_p230 bra _L296;cvt.u32.u64 _r82,_d468;and.b32 _r691,_r2123,_r89;setp.ne.b32 _p231,_r691,0;selp.b32 _r692,-1,0,_p231;xor.b32 _r693,_r82,_r692;
-and.b32 _r694,_r2123,31;shr.u32 _r695,_r693,_r694;not.b32 _r93,_r695;setp.eq.b32 _p232,_r93,0;mov.b32 _r2124,32;@_p232 bra _L297;add.s32 _r696,_r93,-1;not.b32 _r697,_r93;and.b32 _r698,_r697,_r696;
-popc.b32 _r2124,_r698;_L297: add.s32 _r2123,_r2124,_r2123;_L296: sub.s32 _r699,_r2123,_r88;add.s32 _r700,_r699,-96;setp.lt.s32 _p233,_r700,0;@_p233 bra _L298;cvt.u32.u64 _r83,_d470;
-and.b32 _r701,_r2123,_r89;setp.ne.b32 _p234,_r701,0;selp.b32 _r702,-1,0,_p234;xor.b32 _r703,_r83,_r702;and.b32 _r704,_r2123,31;shr.u32 _r705,_r703,_r704;not.b32 _r94,_r705;setp.eq.b32 _p235,_r94,0;
-mov.b32 _r2125,32;@_p235 bra _L299;add.s32 _r706,_r94,-1;not.b32 _r707,_r94;and.b32 _r708,_r707,_r706;popc.b32 _r2125,_r708;_L299: add.s32 _r2123,_r2125,_r2123;_L298: sub.s32 _r709,_r2123,_r88;
-add.s32 _r710,_r709,-128;setp.lt.s32 _p236,_r710,0;@_p236 bra _L300;cvt.u32.u64 _r84,_d472;and.b32 _r711,_r2123,_r89;setp.ne.b32 _p237,_r711,0;selp.b32 _r712,-1,0,_p237;xor.b32 _r713,_r84,_r712;
-and.b32 _r714,_r2123,31;shr.u32 _r715,_r713,_r714;not.b32 _r95,_r715;setp.eq.b32 _p238,_r95,0;mov.b32 _r2126,32;@_p238 bra _L301;add.s32 _r716,_r95,-1;not.b32 _r717,_r95;and.b32 _r718,_r717,_r716;
-popc.b32 _r2126,_r718;_L301: add.s32 _r2123,_r2126,_r2123;_L300: sub.s32 _r719,_r2123,_r88;add.s32 _r720,_r719,-160;setp.lt.s32 _p239,_r720,0;@_p239 bra _L302;cvt.u32.u64 _r85,_d474;
-and.b32 _r721,_r2123,_r89;setp.ne.b32 _p240,_r721,0;selp.b32 _r722,-1,0,_p240;xor.b32 _r723,_r85,_r722;and.b32 _r724,_r2123,31;shr.u32 _r725,_r723,_r724;not.b32 _r96,_r725;setp.eq.b32 _p241,_r96,0;
-mov.b32 _r2127,32;@_p241 bra _L303;add.s32 _r726,_r96,-1;not.b32 _r727,_r96;and.b32 _r728,_r727,_r726;popc.b32 _r2127,_r728;_L303: add.s32 _r2123,_r2127,_r2123;_L302: sub.s32 _r729,_r2123,_r88;
-add.s32 _r730,_r729,-192;setp.lt.s32 _p242,_r730,0;@_p242 bra _L304;cvt.u32.u64 _r86,_d476;and.b32 _r731,_r2123,_r89;setp.ne.b32 _p243,_r731,0;selp.b32 _r732,-1,0,_p243;xor.b32 _r733,_r86,_r732;
-and.b32 _r734,_r2123,31;shr.u32 _r735,_r733,_r734;not.b32 _r97,_r735;setp.eq.b32 _p244,_r97,0;mov.b32 _r2128,32;@_p244 bra _L305;add.s32 _r736,_r97,-1;not.b32 _r737,_r97;and.b32 _r738,_r737,_r736;
-popc.b32 _r2128,_r738;_L305: add.s32 _r2123,_r2128,_r2123;_L304: sub.s32 _r739,_r2123,_r88;add.s32 _r740,_r739,-224;setp.lt.s32 _p245,_r740,0;@_p245 bra _L306;cvt.u32.u64 _r87,_d478;
-and.b32 _r741,_r2123,_r89;setp.ne.b32 _p246,_r741,0;selp.b32 _r742,-1,0,_p246;xor.b32 _r743,_r87,_r742;and.b32 _r744,_r2123,31;shr.u32 _r745,_r743,_r744;not.b32 _r98,_r745;setp.eq.b32 _p247,_r98,0;
-mov.b32 _r2129,32;@_p247 bra _L307;add.s32 _r746,_r98,-1;not.b32 _r747,_r98;and.b32 _r748,_r747,_r746;popc.b32 _r2129,_r748;_L307: add.s32 _r2123,_r2129,_r2123;_L306: add.s32 _r749,_r88,256;
-setp.ne.b32 _p248,_r2123,_r749;sub.s32 _r2121,_r2123,_r78;setp.lt.s32 _p249,_r2121,0;and.pred _p250,_p248,_p249;@_p250 bra _L308;bra.uni _L292;_L308: and.b32 _r750,_r2123,31;or.b32 _r751,_r750,32;
-mov.b64 _d491,1;shl.b64 _d490,_d491,_r751;and.b32 _r752,_r2123,_r81;shr.u32 _r753,_r752,5;mul.wide.u32 _d492,_r753,8;add.s64 _d489,_d28,_d492;atom.relaxed.gpu.global.or.b64 _d488,[_d489],_d490;
-and.b32 _r754,_r2123,_r89;setp.ne.b32 _p251,_r754,0;cvt.u32.u64 _r755,_d488;selp.b32 _r756,-1,0,_p251;xor.b32 _r757,_r755,_r756;shr.u32 _r758,_r757,_r750;not.b32 _r91,_r758;setp.eq.b32 _p252,_r91,0;
-mov.b32 _r2120,32;@_p252 bra _L309;add.s32 _r759,_r91,-1;not.b32 _r760,_r91;and.b32 _r761,_r760,_r759;popc.b32 _r2120,_r761;_L309: setp.eq.b32 _p253,_r2120,0;@_p253 bra _L286;
-add.s32 _r2123,_r2120,_r2123;sub.s32 _r2121,_r2123,_r78;bra.uni _L292;_L285: mov.b32 _r2118,0;bra.uni _L310;_L311: ld.relaxed.gpu.global.u64 _d455,[_d1554];and.b64 _d456,_d455,1;
+cvt.u32.u64 _r646,_d460;shr.u32 _r647,_r646,3;sub.s32 _r79,_r78,_r647;shr.u64 _d462,_d460,2;and.b64 _d463,_d462,1;setp.ne.b64 _p222,_d463,0;setp.eq.b32 _p223,_r647,0;or.pred _p224,_p222,_p223;
+mov.b32 _r2125,_r79;@_p224 bra _L286;bra.uni _L287;_L286: setp.eq.b32 _p255,_r2125,_r79;@_p255 bra _L288;and.b32 _r99,_r77,1;setp.eq.b32 _p256,_r99,0;@_p256 bra _L289;bra.uni _L290;_L289:
+fence.acq_rel.gpu;bra.uni _L291;_L292: setp.lt.s32 _p254,_r2123,0;@_p254 bra _L287;bra.uni _L286;_L287: .pragma "nounroll";add.s32 _r81,_r75,-1;and.b32 _r648,_r2125,_r81;shr.u32 _r649,_r648,5;
+mul.wide.u32 _d480,_r649,8;add.s64 _d465,_d28,_d480;ld.relaxed.gpu.global.u64 _d464,[_d465];add.s32 _r650,_r2125,32;and.b32 _r651,_r650,_r81;shr.u32 _r652,_r651,5;mul.wide.u32 _d481,_r652,8;
+add.s64 _d467,_d28,_d481;ld.relaxed.gpu.global.u64 _d466,[_d467];add.s32 _r653,_r2125,64;and.b32 _r654,_r653,_r81;shr.u32 _r655,_r654,5;mul.wide.u32 _d482,_r655,8;add.s64 _d469,_d28,_d482;
+ld.relaxed.gpu.global.u64 _d468,[_d469];add.s32 _r656,_r2125,96;and.b32 _r657,_r656,_r81;shr.u32 _r658,_r657,5;mul.wide.u32 _d483,_r658,8;add.s64 _d471,_d28,_d483;
+ld.relaxed.gpu.global.u64 _d470,[_d471];add.s32 _r659,_r2125,128;and.b32 _r660,_r659,_r81;shr.u32 _r661,_r660,5;mul.wide.u32 _d484,_r661,8;add.s64 _d473,_d28,_d484;
+ld.relaxed.gpu.global.u64 _d472,[_d473];add.s32 _r662,_r2125,160;and.b32 _r663,_r662,_r81;shr.u32 _r664,_r663,5;mul.wide.u32 _d485,_r664,8;add.s64 _d475,_d28,_d485;
+ld.relaxed.gpu.global.u64 _d474,[_d475];add.s32 _r665,_r2125,192;and.b32 _r666,_r665,_r81;shr.u32 _r667,_r666,5;mul.wide.u32 _d486,_r667,8;add.s64 _d477,_d28,_d486;
+ld.relaxed.gpu.global.u64 _d476,[_d477];add.s32 _r668,_r2125,224;and.b32 _r669,_r668,_r81;shr.u32 _r670,_r669,5;mul.wide.u32 _d487,_r670,8;add.s64 _d479,_d28,_d487;
+ld.relaxed.gpu.global.u64 _d478,[_d479];cvt.u32.u64 _r671,_d464;max.u32 _r89,_r75,32;and.b32 _r672,_r2125,_r89;setp.ne.b32 _p225,_r672,0;selp.b32 _r673,-1,0,_p225;xor.b32 _r674,_r671,_r673;
+and.b32 _r675,_r2125,31;shr.u32 _r676,_r674,_r675;not.b32 _r90,_r676;setp.eq.b32 _p226,_r90,0;mov.b32 _r2121,32;@_p226 bra _L293;add.s32 _r677,_r90,-1;not.b32 _r678,_r90;and.b32 _r679,_r678,_r677;
+popc.b32 _r2121,_r679;_L293: and.b32 _r88,_r2125,-32;add.s32 _r2125,_r2121,_r2125;sub.s32 _r680,_r2125,_r88;add.s32 _r681,_r680,-32;setp.lt.s32 _p227,_r681,0;@_p227 bra _L294;cvt.u32.u64 _r682,_d466;
+and.b32 _r683,_r2125,_r89;setp.ne.b32 _p228,_r683,0;selp.b32 _r684,-1,0,_p228;xor.b32 _r685,_r682,_r684;and.b32 _r686,_r2125,31;shr.u32 _r687,_r685,_r686;not.b32 _r92,_r687;setp.eq.b32 _p229,_r92,0;
+mov.b32 _r2124,32;@_p229 bra _L295;add.s32 _r688,_r92,-1;not.b32 _r689,_r92;and.b32 _r690,_r689,_r688;popc.b32 _r2124,_r690;_L295: add.s32 _r2125,_r2124,_r2125;_L294: sub.s32 _r691,_r2125,_r88;
+add.s32 _r692,_r691,-64;setp.lt.s32 _p230,_r692,0;@_p230 bra _L296;cvt.u32.u64 _r82,_d468;and.b32 _r693,_r2125,_r89;setp.ne.b32 _p231,_r693,0;selp.b32 _r694,-1,0,_p231;xor.b32 _r695,_r82,_r694;
+and.b32 _r696,_r2125,31;shr.u32 _r697,_r695,_r696;not.b32 _r93,_r697;setp.eq.b32 _p232,_r93,0;mov.b32 _r2126,32;@_p232 bra _L297;add.s32 _r698,_r93,-1;not.b32 _r699,_r93;and.b32 _r700,_r699,_r698;
+popc.b32 _r2126,_r700;_L297: add.s32 _r2125,_r2126,_r2125;_L296: sub.s32 _r701,_r2125,_r88;add.s32 _r702,_r701,-96;setp.lt.s32 _p233,_r702,0;@_p233 bra _L298;cvt.u32.u64 _r83,_d470;
+and.b32 _r703,_r2125,_r89;setp.ne.b32 _p234,_r703,0;selp.b32 _r704,-1,0,_p234;xor.b32 _r705,_r83,_r704;and.b32 _r706,_r2125,31;shr.u32 _r707,_r705,_r706;not.b32 _r94,_r707;setp.eq.b32 _p235,_r94,0;
+mov.b32 _r2127,32;@_p235 bra _L299;add.s32 _r708,_r94,-1;not.b32 _r709,_r94;and.b32 _r710,_r709,_r708;popc.b32 _r2127,_r710;_L299: add.s32 _r2125,_r2127,_r2125;_L298: sub.s32 _r711,_r2125,_r88;
+add.s32 _r712,_r711,-128;setp.lt.s32 _p236,_r712,0;@_p236 bra _L300;cvt.u32.u64 _r84,_d472;and.b32 _r713,_r2125,_r89;setp.ne.b32 _p237,_r713,0;selp.b32 _r714,-1,0,_p237;xor.b32 _r715,_r84,_r714;
+and.b32 _r716,_r2125,31;shr.u32 _r717,_r715,_r716;not.b32 _r95,_r717;setp.eq.b32 _p238,_r95,0;mov.b32 _r2128,32;@_p238 bra _L301;add.s32 _r718,_r95,-1;not.b32 _r719,_r95;and.b32 _r720,_r719,_r718;
+popc.b32 _r2128,_r720;_L301: add.s32 _r2125,_r2128,_r2125;_L300: sub.s32 _r721,_r2125,_r88;add.s32 _r722,_r721,-160;setp.lt.s32 _p239,_r722,0;@_p239 bra _L302;cvt.u32.u64 _r85,_d474;
+and.b32 _r723,_r2125,_r89;setp.ne.b32 _p240,_r723,0;selp.b32 _r724,-1,0,_p240;xor.b32 _r725,_r85,_r724;and.b32 _r726,_r2125,31;shr.u32 _r727,_r725,_r726;not.b32 _r96,_r727;setp.eq.b32 _p241,_r96,0;
+mov.b32 _r2129,32;@_p241 bra _L303;add.s32 _r728,_r96,-1;not.b32 _r729,_r96;and.b32 _r730,_r729,_r728;popc.b32 _r2129,_r730;_L303: add.s32 _r2125,_r2129,_r2125;_L302: sub.s32 _r731,_r2125,_r88;
+add.s32 _r732,_r731,-192;setp.lt.s32 _p242,_r732,0;@_p242 bra _L304;cvt.u32.u64 _r86,_d476;and.b32 _r733,_r2125,_r89;setp.ne.b32 _p243,_r733,0;selp.b32 _r734,-1,0,_p243;xor.b32 _r735,_r86,_r734;
+and.b32 _r736,_r2125,31;shr.u32 _r737,_r735,_r736;not.b32 _r97,_r737;setp.eq.b32 _p244,_r97,0;mov.b32 _r2130,32;@_p244 bra _L305;add.s32 _r738,_r97,-1;not.b32 _r739,_r97;and.b32 _r740,_r739,_r738;
+popc.b32 _r2130,_r740;_L305: add.s32 _r2125,_r2130,_r2125;_L304: sub.s32 _r741,_r2125,_r88;add.s32 _r742,_r741,-224;setp.lt.s32 _p245,_r742,0;@_p245 bra _L306;cvt.u32.u64 _r87,_d478;
+and.b32 _r743,_r2125,_r89;setp.ne.b32 _p246,_r743,0;selp.b32 _r744,-1,0,_p246;xor.b32 _r745,_r87,_r744;and.b32 _r746,_r2125,31;shr.u32 _r747,_r745,_r746;not.b32 _r98,_r747;setp.eq.b32 _p247,_r98,0;
+mov.b32 _r2131,32;@_p247 bra _L307;add.s32 _r748,_r98,-1;not.b32 _r749,_r98;and.b32 _r750,_r749,_r748;popc.b32 _r2131,_r750;_L307: add.s32 _r2125,_r2131,_r2125;_L306: add.s32 _r751,_r88,256;
+setp.ne.b32 _p248,_r2125,_r751;sub.s32 _r2123,_r2125,_r78;setp.lt.s32 _p249,_r2123,0;and.pred _p250,_p248,_p249;@_p250 bra _L308;bra.uni _L292;_L308: and.b32 _r752,_r2125,31;or.b32 _r753,_r752,32;
+mov.b64 _d491,1;shl.b64 _d490,_d491,_r753;and.b32 _r754,_r2125,_r81;shr.u32 _r755,_r754,5;mul.wide.u32 _d492,_r755,8;add.s64 _d489,_d28,_d492;atom.relaxed.gpu.global.or.b64 _d488,[_d489],_d490;
+and.b32 _r756,_r2125,_r89;setp.ne.b32 _p251,_r756,0;cvt.u32.u64 _r757,_d488;selp.b32 _r758,-1,0,_p251;xor.b32 _r759,_r757,_r758;shr.u32 _r760,_r759,_r752;not.b32 _r91,_r760;setp.eq.b32 _p252,_r91,0;
+mov.b32 _r2122,32;@_p252 bra _L309;add.s32 _r761,_r91,-1;not.b32 _r762,_r91;and.b32 _r763,_r762,_r761;popc.b32 _r2122,_r763;_L309: setp.eq.b32 _p253,_r2122,0;@_p253 bra _L286;
+add.s32 _r2125,_r2122,_r2125;sub.s32 _r2123,_r2125,_r78;bra.uni _L292;_L285: mov.b32 _r2120,0;bra.uni _L310;_L311: ld.relaxed.gpu.global.u64 _d455,[_d1554];and.b64 _d456,_d455,1;
 setp.ne.b64 _p215,_d456,0;not.pred _p216,_p215;@_p216 bra _L284;_L310: .pragma "nounroll";mov.u64 _d31,%%globaltimer;sub.s64 _d32,_d31,_d1555;ld.b64 _d450,[_d1554+192];ld.b64 _d451,[_d450];
-shr.u64 _d452,_d451,3;setp.le.u64 _p212,_d32,_d452;@_p212 bra _L312;add.s32 _r2118,_r2118,1;setp.eq.b32 _p213,_r2118,8;mov.b64 _d1555,_d31;@_p213 bra _L313;_L312: setp.gt.u64 _p214,_d32,32000;
-@_p214 bra _L314;bra.uni _L311;_L314: shr.u64 _d453,_d32,7;min.u64 _d454,_d453,4000;cvt.u32.u64 _r642,_d454;nanosleep.u32 _r642;bra.uni _L311;_L290: fence.acq_rel.sys;_L291: and.b32 _r763,_r2123,65535;
-prmt.b32 _r762,_r763,0,0x123U;st.relaxed.sys.global.u32 [_d29],_r762;setp.eq.b64 _p257,_d30,0;@_p257 bra _L288;@_p256 bra _L315;bra.uni _L316;_L315: fence.acq_rel.gpu;bra.uni _L317;_L316:
-fence.acq_rel.sys;_L317: shr.u32 _r764,_r762,8;prmt.b32 _r765,_r76,0,0x123U;shr.u32 _r766,_r765,8;cvt.u64.u32 _d494,_r766;shl.b64 _d495,_d494,32;cvt.u64.u32 _d496,_r764;or.b64 _d493,_d495,_d496;
-st.mmio.relaxed.sys.global.u64 [_d30],_d493;_L288: sub.s32 _r768,_r2123,_r79;mul.wide.u32 _d499,_r768,8;not.b64 _d500,_d499;mov.u32 _r767,%%lanemask_lt; shr.u32 _r767,_r767,31;cvt.u64.u32 _d501,_r767;
+shr.u64 _d452,_d451,3;setp.le.u64 _p212,_d32,_d452;@_p212 bra _L312;add.s32 _r2120,_r2120,1;setp.eq.b32 _p213,_r2120,8;mov.b64 _d1555,_d31;@_p213 bra _L313;_L312: setp.gt.u64 _p214,_d32,32000;
+@_p214 bra _L314;bra.uni _L311;_L314: shr.u64 _d453,_d32,7;min.u64 _d454,_d453,4000;cvt.u32.u64 _r644,_d454;nanosleep.u32 _r644;bra.uni _L311;_L290: fence.acq_rel.sys;_L291: and.b32 _r765,_r2125,65535;
+prmt.b32 _r764,_r765,0,0x123U;st.relaxed.sys.global.u32 [_d29],_r764;setp.eq.b64 _p257,_d30,0;@_p257 bra _L288;@_p256 bra _L315;bra.uni _L316;_L315: fence.acq_rel.gpu;bra.uni _L317;_L316:
+fence.acq_rel.sys;_L317: shr.u32 _r766,_r764,8;prmt.b32 _r767,_r76,0,0x123U;shr.u32 _r768,_r767,8;cvt.u64.u32 _d494,_r768;shl.b64 _d495,_d494,32;cvt.u64.u32 _d496,_r766;or.b64 _d493,_d495,_d496;
+st.mmio.relaxed.sys.global.u64 [_d30],_d493;_L288: sub.s32 _r770,_r2125,_r79;mul.wide.u32 _d499,_r770,8;not.b64 _d500,_d499;mov.u32 _r769,%%lanemask_lt; shr.u32 _r769,_r769,31;cvt.u64.u32 _d501,_r769;
 or.b64 _d498,_d501,_d500;atom.release.gpu.global.add.u64 _d497,[_d1554],_d498;_L283: max.u64 _d442,_d11,_d441;sub.s64 _d27,_d442,_d441;mov.u64 _d502,%%globaltimer;ld.b64 _d35,[_d1554+192];
-mov.b32 _r769,1;mov.pred _p1007,0;mov.b32 _r101,_r769;bra.uni _L318;_L319: mov.u64 _d644,%%globaltimer;shr.u64 _d648,_d644,18;cvt.u32.u64 _r919,_d648;add.s64 _d645,_d646,44;
-st.relaxed.gpu.global.u32 [_d645],_r919;ld.relaxed.gpu.global.u32 _r920,[_d646];add.s32 _r921,_r920,1;ld.b64 _d649,[_d646+24];add.s64 _d647,_d649,384;st.relaxed.sys.global.u32 [_d647],_r921;
-st.release.gpu.global.u32 [_d646],_r921;and.b64 _d650,_d578,-9223090561878065152;setp.eq.b64 _p361,_d650,-9223090561878065152;selp.b32 _r101,_r921,1,_p361;_L318: .pragma "nounroll";mov.b64 _d1557,0;
-@_p978 bra _L320;mov.b64 _d36,0;mov.b32 _r100,0;_L321: .pragma "nounroll";setp.ne.b32 _p258,_r2130,26;mov.b32 _r2133,_r2130;@_p258 bra _L322;ld.acquire.gpu.global.u64 _d1560,[_d1549];
-setp.gt.u64 _p259,_d1560,4294967295;cvt.u32.u64 _r770,_d1560;sub.s32 _r2131,_r770,_r74;setp.gt.s32 _p260,_r2131,-1;or.pred _p261,_p259,_p260;@_p261 bra _L323;ld.b32 _r771,[_d1554+168];
-and.b32 _r102,_r771,1;setp.eq.b32 _p262,_r102,0;@_p262 bra _L324;bra.uni _L325;_L324: ld.b64 _d37,[_d1554+176];add.s64 _d503,_d37,60;ld.acquire.sys.global.u32 _r775,[_d503];
-prmt.b32 _r103,_r775,0,0x123U;and.b32 _r776,_r103,240;setp.ne.b32 _p265,_r776,208;@_p265 bra _L326;add.s64 _d508,_d37,52;ld.relaxed.sys.global.u32 _r778,[_d508];ld.b64 _d38,[_d1554+248];
-setp.eq.b64 _p267,_d38,0;@_p267 bra _L327;ld.acquire.sys.global.u32 _r780,[_d38];setp.ne.b32 _p268,_r780,0;mov.b64 _d1558,34359738368;@_p268 bra _L328;_L327: shr.u32 _r779,_r778,24;
-cvt.u16.u32 _s1,_r779;add.s16 _s14,_s1,-18;setp.lt.u16 _p269,_s14,2;@_p269 bra _L329;mov.b64 _d1558,34359738368;setp.eq.b16 _p270,_s1,240;@_p270 bra _L328;setp.ne.b16 _p271,_s1,21;@_p271 bra _L330;
-bra.uni _L328;_L330: mov.b64 _d1558,30064771072;bra.uni _L328;_L325: ld.relaxed.gpu.global.u32 _r772,[_d1550];setp.eq.b32 _p263,_r772,0;@_p263 bra _L331;bra.uni _L332;_L331: mov.b32 _r774,1;
-atom.relaxed.gpu.global.or.b32 _r773,[_d1550],_r774;setp.eq.b32 _p264,_r773,0;@_p264 bra _L324;bra.uni _L332;_L326: add.s32 _r777,_r103,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s11},_r777; }
+mov.b32 _r771,1;mov.pred _p1007,0;mov.b32 _r101,_r771;bra.uni _L318;_L319: mov.u64 _d644,%%globaltimer;shr.u64 _d648,_d644,18;cvt.u32.u64 _r921,_d648;add.s64 _d645,_d646,44;
+st.relaxed.gpu.global.u32 [_d645],_r921;ld.relaxed.gpu.global.u32 _r922,[_d646];add.s32 _r923,_r922,1;ld.b64 _d649,[_d646+24];add.s64 _d647,_d649,384;st.relaxed.sys.global.u32 [_d647],_r923;
+st.release.gpu.global.u32 [_d646],_r923;and.b64 _d650,_d578,-9223090561878065152;setp.eq.b64 _p361,_d650,-9223090561878065152;selp.b32 _r101,_r923,1,_p361;_L318: .pragma "nounroll";mov.b64 _d1557,0;
+@_p978 bra _L320;mov.b64 _d36,0;mov.b32 _r100,0;_L321: .pragma "nounroll";setp.ne.b32 _p258,_r2132,26;mov.b32 _r2135,_r2132;@_p258 bra _L322;ld.acquire.gpu.global.u64 _d1560,[_d1549];
+setp.gt.u64 _p259,_d1560,4294967295;cvt.u32.u64 _r772,_d1560;sub.s32 _r2133,_r772,_r74;setp.gt.s32 _p260,_r2133,-1;or.pred _p261,_p259,_p260;@_p261 bra _L323;ld.b32 _r773,[_d1554+168];
+and.b32 _r102,_r773,1;setp.eq.b32 _p262,_r102,0;@_p262 bra _L324;bra.uni _L325;_L324: ld.b64 _d37,[_d1554+176];add.s64 _d503,_d37,60;ld.acquire.sys.global.u32 _r777,[_d503];
+prmt.b32 _r103,_r777,0,0x123U;and.b32 _r778,_r103,240;setp.ne.b32 _p265,_r778,208;@_p265 bra _L326;add.s64 _d508,_d37,52;ld.relaxed.sys.global.u32 _r780,[_d508];ld.b64 _d38,[_d1554+248];
+setp.eq.b64 _p267,_d38,0;@_p267 bra _L327;ld.acquire.sys.global.u32 _r782,[_d38];setp.ne.b32 _p268,_r782,0;mov.b64 _d1558,34359738368;@_p268 bra _L328;_L327: shr.u32 _r781,_r780,24;
+cvt.u16.u32 _s1,_r781;add.s16 _s14,_s1,-18;setp.lt.u16 _p269,_s14,2;@_p269 bra _L329;mov.b64 _d1558,34359738368;setp.eq.b16 _p270,_s1,240;@_p270 bra _L328;setp.ne.b16 _p271,_s1,21;@_p271 bra _L330;
+bra.uni _L328;_L330: mov.b64 _d1558,30064771072;bra.uni _L328;_L325: ld.relaxed.gpu.global.u32 _r774,[_d1550];setp.eq.b32 _p263,_r774,0;@_p263 bra _L331;bra.uni _L332;_L331: mov.b32 _r776,1;
+atom.relaxed.gpu.global.or.b32 _r775,[_d1550],_r776;setp.eq.b32 _p264,_r775,0;@_p264 bra _L324;bra.uni _L332;_L326: add.s32 _r779,_r103,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s11},_r779; }
 cvt.u16.u64 _s12,_d1560;setp.eq.b16 _p266,_s11,_s12;@_p266 bra _L333;sub.s16 _s13,_s11,_s12;cvt.u64.u16 _d504,_s13;add.s64 _d505,_d1560,_d504;and.b64 _d507,_d505,4294967295;
 atom.release.gpu.global.cas.b64 _d506,[_d1549],_d1560,_d507;bra.uni _L333;_L329: mov.b64 _d1558,38654705664;_L328: ld.relaxed.gpu.global.u64 _d1559,[_d1549];_L334: .pragma "nounroll";
 setp.gt.u64 _p272,_d1559,4294967295;@_p272 bra _L333;or.b64 _d509,_d1559,_d1558;atom.release.gpu.global.cas.b64 _d39,[_d1549],_d1559,_d509;setp.eq.b64 _p273,_d39,_d1559;mov.b64 _d1559,_d39;
-@_p273 bra _L333;bra.uni _L334;_L333: @_p262 bra _L332;mov.b32 _r781,0;st.relaxed.gpu.global.u32 [_d1550],_r781;_L332: ld.acquire.gpu.global.u64 _d1560,[_d1549];cvt.u32.u64 _r782,_d1560;
-sub.s32 _r2131,_r782,_r74;_L323: setp.lt.u64 _p274,_d1560,4294967296;setp.lt.s32 _p275,_r2131,0;mov.b32 _r2133,26;and.pred _p276,_p274,_p275;@_p276 bra _L322;
-{ .reg .b32 tmp; mov.b64 {tmp,_r783},_d1560; }setp.gt.u64 _p277,_d1560,111669149695;selp.b32 _r104,24,_r783,_p277;mov.b32 _r2132,7;setp.eq.b32 _p278,_r104,10;@_p278 bra _L335;
-setp.eq.b32 _p279,_r104,6;@_p279 bra _L335;setp.ne.b32 _p280,_r104,0;@_p280 bra _L336;mov.b32 _r2132,26;bra.uni _L335;_L336: mov.b32 _r2132,_r104;_L335: setp.eq.b32 _p281,_r2132,26;
-selp.b32 _r2133,0,_r2132,_p281;_L322: setp.eq.b32 _p282,_r2133,26;@_p282 bra _L337;bra.uni _L338;_L337: mov.b64 _d1557,6;mov.pred _p283,-1;not.pred _p284,_p1007;mov.pred _p1007,_p283;@_p284 bra _L339;
+@_p273 bra _L333;bra.uni _L334;_L333: @_p262 bra _L332;mov.b32 _r783,0;st.relaxed.gpu.global.u32 [_d1550],_r783;_L332: ld.acquire.gpu.global.u64 _d1560,[_d1549];cvt.u32.u64 _r784,_d1560;
+sub.s32 _r2133,_r784,_r74;_L323: setp.lt.u64 _p274,_d1560,4294967296;setp.lt.s32 _p275,_r2133,0;mov.b32 _r2135,26;and.pred _p276,_p274,_p275;@_p276 bra _L322;
+{ .reg .b32 tmp; mov.b64 {tmp,_r785},_d1560; }setp.gt.u64 _p277,_d1560,111669149695;selp.b32 _r104,24,_r785,_p277;mov.b32 _r2134,7;setp.eq.b32 _p278,_r104,10;@_p278 bra _L335;
+setp.eq.b32 _p279,_r104,6;@_p279 bra _L335;setp.ne.b32 _p280,_r104,0;@_p280 bra _L336;mov.b32 _r2134,26;bra.uni _L335;_L336: mov.b32 _r2134,_r104;_L335: setp.eq.b32 _p281,_r2134,26;
+selp.b32 _r2135,0,_r2134,_p281;_L322: setp.eq.b32 _p282,_r2135,26;@_p282 bra _L337;bra.uni _L338;_L337: mov.b64 _d1557,6;mov.pred _p283,-1;not.pred _p284,_p1007;mov.pred _p1007,_p283;@_p284 bra _L339;
 bra.uni _L340;_L339: mov.u64 _d510,%%globaltimer;sub.s64 _d40,_d510,_d502;setp.ge.u64 _p1007,_d40,_d27;min.u64 _d511,_d27,3000;setp.gt.u64 _p285,_d511,_d40;@_p285 bra _L341;shr.u64 _d512,_d510,17;
-cvt.u32.u64 _r784,_d512;or.b32 _r788,_r784,1;add.s64 _d513,_d35,32;ld.relaxed.gpu.global.u32 _r787,[_d513];sub.s32 _r785,_r787,_r788;setp.lt.u32 _p286,_r785,3;@_p286 bra _L342;
-setp.ne.b32 _p287,_r787,0;@_p287 bra _L343;bra.uni _L344;_L343: atom.relaxed.gpu.global.cas.b32 _r786,[_d513],_r787,_r788;setp.eq.b32 _p288,_r786,_r787;@_p288 bra _L344;bra.uni _L342;_L344:
-ld.b64 _d41,[_d35+24];setp.eq.b64 _p289,_d41,0;mov.pred _p1008,0;@_p289 bra _L345;ld.relaxed.sys.global.u32 _r789,[_d41];setp.ne.b32 _p1008,_r789,0;_L345: setp.eq.b32 _p290,_r787,0;
-xor.pred _p291,_p290,_p1008;not.pred _p292,_p291;@_p292 bra _L346;selp.b32 _r790,0,_r788,_p1008;st.relaxed.gpu.global.u32 [_d513],_r790;_L346: mov.b64 _d1557,10;@_p1008 bra _L340;_L342:
+cvt.u32.u64 _r786,_d512;or.b32 _r790,_r786,1;add.s64 _d513,_d35,32;ld.relaxed.gpu.global.u32 _r789,[_d513];sub.s32 _r787,_r789,_r790;setp.lt.u32 _p286,_r787,3;@_p286 bra _L342;
+setp.ne.b32 _p287,_r789,0;@_p287 bra _L343;bra.uni _L344;_L343: atom.relaxed.gpu.global.cas.b32 _r788,[_d513],_r789,_r790;setp.eq.b32 _p288,_r788,_r789;@_p288 bra _L344;bra.uni _L342;_L344:
+ld.b64 _d41,[_d35+24];setp.eq.b64 _p289,_d41,0;mov.pred _p1008,0;@_p289 bra _L345;ld.relaxed.sys.global.u32 _r791,[_d41];setp.ne.b32 _p1008,_r791,0;_L345: setp.eq.b32 _p290,_r789,0;
+xor.pred _p291,_p290,_p1008;not.pred _p292,_p291;@_p292 bra _L346;selp.b32 _r792,0,_r790,_p1008;st.relaxed.gpu.global.u32 [_d513],_r792;_L346: mov.b64 _d1557,10;@_p1008 bra _L340;_L342:
 setp.eq.b64 _p293,_d36,0;@_p293 bra _L347;_L348: setp.eq.b64 _p297,_d36,0;mov.pred _p1009,0;mov.b64 _d1557,-1;@_p297 bra _L349;add.s64 _d518,_d36,8;ld.relaxed.gpu.global.u64 _d517,[_d518];
 add.s64 _d521,_d36,16;ld.relaxed.gpu.global.u64 _d1561,[_d521];ld.b64 _d519,[_d36+24];ld.acquire.sys.global.u64 _d522,[_d519];and.b64 _d520,_d517,281474976710656;setp.ne.b64 _p298,_d520,0;
-@_p298 bra _L350;setp.eq.b64 _p299,_d522,_d517;@_p299 bra _L349;st.relaxed.gpu.global.u64 [_d521],_d522;mov.b64 _d1561,_d522;_L350: cvt.u32.u64 _r795,_d1561;cvt.u32.u64 _r796,_d517;
-sub.s32 _r797,_r795,_r796;and.b32 _r798,_r797,65535;min.u32 _r799,_r2077,_r798;shr.u32 _r800,_r795,16;shr.u64 _d523,_d517,16;cvt.u32.u64 _r801,_d523;sub.s32 _r802,_r800,_r801;
-and.b32 _r803,_r802,65535;min.u32 _r804,_r2078,_r803;setp.ge.u32 _p300,_r2077,_r798;setp.ge.u32 _p301,_r2078,_r803;{ .reg .b32 tmp; mov.b64 {tmp,_r805},_d1561; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r806},_d517; }sub.s32 _r807,_r805,_r806;and.b32 _r808,_r807,65535;min.u32 _r809,_r808,512;cvt.u64.u32 _d524,_r809;shl.b64 _d525,_d524,32;selp.b64 _d526,_d525,0,_p301;
-selp.b64 _d527,_d526,0,_p300;cvt.u64.u32 _d528,_r799;add.s64 _d529,_d517,_d528;and.b64 _d530,_d529,65535;cvt.u64.u32 _d531,_r804;add.s64 _d532,_d523,_d531;shl.b64 _d533,_d532,16;
+@_p298 bra _L350;setp.eq.b64 _p299,_d522,_d517;@_p299 bra _L349;st.relaxed.gpu.global.u64 [_d521],_d522;mov.b64 _d1561,_d522;_L350: cvt.u32.u64 _r797,_d1561;cvt.u32.u64 _r798,_d517;
+sub.s32 _r799,_r797,_r798;and.b32 _r800,_r799,65535;min.u32 _r801,_r2079,_r800;shr.u32 _r802,_r797,16;shr.u64 _d523,_d517,16;cvt.u32.u64 _r803,_d523;sub.s32 _r804,_r802,_r803;
+and.b32 _r805,_r804,65535;min.u32 _r806,_r2080,_r805;setp.ge.u32 _p300,_r2079,_r800;setp.ge.u32 _p301,_r2080,_r805;{ .reg .b32 tmp; mov.b64 {tmp,_r807},_d1561; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r808},_d517; }sub.s32 _r809,_r807,_r808;and.b32 _r810,_r809,65535;min.u32 _r811,_r810,512;cvt.u64.u32 _d524,_r811;shl.b64 _d525,_d524,32;selp.b64 _d526,_d525,0,_p301;
+selp.b64 _d527,_d526,0,_p300;cvt.u64.u32 _d528,_r801;add.s64 _d529,_d517,_d528;and.b64 _d530,_d529,65535;cvt.u64.u32 _d531,_r806;add.s64 _d532,_d523,_d531;shl.b64 _d533,_d532,16;
 and.b64 _d534,_d533,4294901760;or.b64 _d535,_d534,_d530;add.s64 _d536,_d527,_d517;and.b64 _d537,_d536,281470681743360;or.b64 _d538,_d535,_d537;setp.eq.b64 _p302,_d538,_d1561;
 selp.b64 _d539,4611686018427387904,4611967493404098560,_p302;or.b64 _d1557,_d539,_d538;mov.pred _p1009,-1;_L349: @_p1009 bra _L320;ld.b64 _d42,[_d1547];setp.eq.b64 _p303,_d42,0;@_p303 bra _L341;
-shr.u64 _d540,_d40,18;cvt.u32.u64 _r105,_d540;setp.eq.b32 _p305,_r100,_r105;mov.pred _p304,0;mov.b64 _d1563,0;mov.pred _p1011,_p304;@_p305 bra _L351;and.b32 _r810,_r101,1;setp.ne.b32 _p306,_r810,0;
-@_p306 bra _L352;or.b32 _r812,_r101,1;atom.acquire.gpu.global.cas.b32 _r811,[_d42],_r101,_r812;setp.ne.b32 _p307,_r811,_r101;@_p307 bra _L352;ld.b64 _d545,[_d42+24];add.s64 _d541,_d545,384;
-st.relaxed.sys.global.u32 [_d541],_r812;add.s64 _d543,_d42,8;ld.relaxed.gpu.global.u64 _d542,[_d543];add.s64 _d547,_d42,16;ld.relaxed.gpu.global.u64 _d1562,[_d547];ld.b64 _d544,[_d42+24];
+shr.u64 _d540,_d40,18;cvt.u32.u64 _r105,_d540;setp.eq.b32 _p305,_r100,_r105;mov.pred _p304,0;mov.b64 _d1563,0;mov.pred _p1011,_p304;@_p305 bra _L351;and.b32 _r812,_r101,1;setp.ne.b32 _p306,_r812,0;
+@_p306 bra _L352;or.b32 _r814,_r101,1;atom.acquire.gpu.global.cas.b32 _r813,[_d42],_r101,_r814;setp.ne.b32 _p307,_r813,_r101;@_p307 bra _L352;ld.b64 _d545,[_d42+24];add.s64 _d541,_d545,384;
+st.relaxed.sys.global.u32 [_d541],_r814;add.s64 _d543,_d42,8;ld.relaxed.gpu.global.u64 _d542,[_d543];add.s64 _d547,_d42,16;ld.relaxed.gpu.global.u64 _d1562,[_d547];ld.b64 _d544,[_d42+24];
 ld.acquire.sys.global.u64 _d548,[_d544];and.b64 _d546,_d542,281474976710656;setp.ne.b64 _p308,_d546,0;@_p308 bra _L353;setp.eq.b64 _p309,_d548,_d542;mov.pred _p1010,0;mov.b64 _d1563,0;
-@_p309 bra _L354;st.relaxed.gpu.global.u64 [_d547],_d548;mov.b64 _d1562,_d548;_L353: cvt.u32.u64 _r813,_d1562;cvt.u32.u64 _r814,_d542;sub.s32 _r815,_r813,_r814;and.b32 _r816,_r815,65535;
-min.u32 _r817,_r2077,_r816;shr.u32 _r818,_r813,16;shr.u64 _d549,_d542,16;cvt.u32.u64 _r819,_d549;sub.s32 _r820,_r818,_r819;and.b32 _r821,_r820,65535;min.u32 _r822,_r2078,_r821;
-setp.ge.u32 _p310,_r2077,_r816;setp.ge.u32 _p311,_r2078,_r821;{ .reg .b32 tmp; mov.b64 {tmp,_r823},_d1562; }{ .reg .b32 tmp; mov.b64 {tmp,_r824},_d542; }sub.s32 _r825,_r823,_r824;
-and.b32 _r826,_r825,65535;min.u32 _r827,_r826,512;cvt.u64.u32 _d550,_r827;shl.b64 _d551,_d550,32;selp.b64 _d552,_d551,0,_p311;selp.b64 _d553,_d552,0,_p310;cvt.u64.u32 _d554,_r817;
-add.s64 _d555,_d542,_d554;and.b64 _d556,_d555,65535;cvt.u64.u32 _d557,_r822;add.s64 _d558,_d549,_d557;shl.b64 _d559,_d558,16;and.b64 _d560,_d559,4294901760;or.b64 _d561,_d560,_d556;
+@_p309 bra _L354;st.relaxed.gpu.global.u64 [_d547],_d548;mov.b64 _d1562,_d548;_L353: cvt.u32.u64 _r815,_d1562;cvt.u32.u64 _r816,_d542;sub.s32 _r817,_r815,_r816;and.b32 _r818,_r817,65535;
+min.u32 _r819,_r2079,_r818;shr.u32 _r820,_r815,16;shr.u64 _d549,_d542,16;cvt.u32.u64 _r821,_d549;sub.s32 _r822,_r820,_r821;and.b32 _r823,_r822,65535;min.u32 _r824,_r2080,_r823;
+setp.ge.u32 _p310,_r2079,_r818;setp.ge.u32 _p311,_r2080,_r823;{ .reg .b32 tmp; mov.b64 {tmp,_r825},_d1562; }{ .reg .b32 tmp; mov.b64 {tmp,_r826},_d542; }sub.s32 _r827,_r825,_r826;
+and.b32 _r828,_r827,65535;min.u32 _r829,_r828,512;cvt.u64.u32 _d550,_r829;shl.b64 _d551,_d550,32;selp.b64 _d552,_d551,0,_p311;selp.b64 _d553,_d552,0,_p310;cvt.u64.u32 _d554,_r819;
+add.s64 _d555,_d542,_d554;and.b64 _d556,_d555,65535;cvt.u64.u32 _d557,_r824;add.s64 _d558,_d549,_d557;shl.b64 _d559,_d558,16;and.b64 _d560,_d559,4294901760;or.b64 _d561,_d560,_d556;
 add.s64 _d562,_d553,_d542;and.b64 _d563,_d562,281470681743360;or.b64 _d564,_d561,_d563;setp.eq.b64 _p312,_d564,_d1562;or.b64 _d565,_d564,281474976710656;selp.b64 _d1563,_d564,_d565,_p312;
-mov.pred _p1010,-1;_L354: mov.pred _p1011,-1;mov.b32 _r100,_r105;@_p1010 bra _L351;mov.u64 _d566,%%globaltimer;shr.u64 _d569,_d566,18;cvt.u32.u64 _r828,_d569;add.s64 _d567,_d42,44;
-st.relaxed.gpu.global.u32 [_d567],_r828;ld.relaxed.gpu.global.u32 _r829,[_d42];add.s32 _r830,_r829,1;ld.b64 _d570,[_d42+24];add.s64 _d568,_d570,384;st.relaxed.sys.global.u32 [_d568],_r830;
-st.release.gpu.global.u32 [_d42],_r830;_L352: ld.relaxed.gpu.global.u32 _r101,[_d42];mov.b32 _r100,_r105;mov.b64 _d1563,0;mov.pred _p1011,_p304;_L351: not.pred _p313,_p1011;@_p313 bra _L341;
-bra.uni _L355;_L341: setp.gt.u64 _p314,_d40,32000;@_p314 bra _L356;bra.uni _L321;_L356: shr.u64 _d571,_d40,7;min.u64 _d572,_d571,4000;cvt.u32.u64 _r831,_d572;nanosleep.u32 _r831;bra.uni _L321;_L347:
-ld.b64 _d514,[_d35+16];setp.eq.b64 _p294,_d514,0;mov.b64 _d36,0;@_p294 bra _L348;ld.relaxed.gpu.global.u32 _r793,[_d514];and.b32 _r791,_r793,1;setp.ne.b32 _p295,_r791,0;@_p295 bra _L348;
-or.b32 _r794,_r793,1;atom.acquire.gpu.global.cas.b32 _r792,[_d514],_r793,_r794;setp.ne.b32 _p296,_r792,_r793;@_p296 bra _L348;ld.b64 _d516,[_d514+24];add.s64 _d515,_d516,384;
-st.relaxed.sys.global.u32 [_d515],_r794;mov.b64 _d36,_d514;bra.uni _L348;_L338: cvt.u64.u32 _d1557,_r2133;bra.uni _L340;_L355: or.b64 _d1557,_d1563,-9223372036854775808;_L340: setp.eq.b64 _p315,_d36,0;
-@_p315 bra _L320;mov.u64 _d573,%%globaltimer;shr.u64 _d576,_d573,18;cvt.u32.u64 _r832,_d576;add.s64 _d574,_d36,44;st.relaxed.gpu.global.u32 [_d574],_r832;ld.relaxed.gpu.global.u32 _r833,[_d36];
-add.s32 _r834,_r833,1;ld.b64 _d577,[_d36+24];add.s64 _d575,_d577,384;st.relaxed.sys.global.u32 [_d575],_r834;st.release.gpu.global.u32 [_d36],_r834;_L320: setp.ne.b64 _p316,_d1557,0;
-selp.b32 _r836,1,0,_p316;{ .reg .pred vote,part; setp.ne.u32 vote,_r836,0; setp.ne.u32 part,_r2086,0;@part barrier.red.popc.u32 _r835,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r835,0,vote; }
-setp.eq.b32 _p317,_r835,0;mov.b32 _r2145,0;@_p317 bra _L357;@_p978 bra _L358;st.shared.u64 [_r4],_d1557;_L358: mov.b32 _r838,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r838,0; setp.ne.u32 part,_r2086,0;@part barrier.red.popc.u32 _r837,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r837,0,vote; }ld.shared.u64 _d578,[_r4];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r838,0; setp.ne.u32 part,_r2086,0;@part barrier.red.popc.u32 _r839,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r839,0,vote; }
-setp.gt.u64 _p318,_d578,4611686018427387903;cvt.u32.u64 _r2082,_d578;@_p318 bra _L359;bra.uni _L360;_L359: and.b64 _d581,_d578,4611686018427387904;setp.eq.b64 _p319,_d581,0;add.s64 _d582,_d35,16;
-selp.b64 _d583,_d1547,_d582,_p319;ld.b64 _d646,[_d583];add.s64 _d580,_d646,8;ld.relaxed.gpu.global.u64 _d579,[_d580];max.u32 _r106,_r2073,1;shr.u32 _r2134,_r2085,5;shr.u32 _r840,_r2082,16;
-shr.u64 _d584,_d579,16;cvt.u32.u64 _r108,_d584;sub.s32 _r841,_r840,_r108;and.b32 _r109,_r841,65535;min.u32 _r842,_r106,_r109;setp.le.u32 _p320,_r842,_r2134;@_p320 bra _L361;and.b32 _r107,_r2085,31;
-bra.uni _L362;_L363: add.s32 _r2134,_r2134,_r106;setp.lt.u32 _p335,_r2134,_r109;@_p335 bra _L362;bra.uni _L361;_L362: .pragma "nounroll";ld.b32 _r851,[_d646+4];and.b32 _r852,_r108,65535;
-add.s32 _r853,_r2134,_r852;add.s32 _r854,_r851,2147483647;and.b32 _r855,_r854,_r853;add.s32 _r856,_r855,_r851;ld.b64 _d587,[_d646+32];mul.wide.u32 _d588,_r856,32;add.s64 _d585,_d587,_d588;
-ld.global.v4.u32 {_r843,_r844,_r845,_r846},[_d585];add.s64 _d586,_d585,16;ld.global.v4.u32 {_r847,_r848,_r849,_r850},[_d586];cvt.u64.u32 _d589,_r844;shl.b64 _d44,_d589,32;cvt.u64.u32 _d45,_r843;
-or.b64 _d46,_d44,_d45;cvt.u64.u32 _d590,_r846;shl.b64 _d47,_d590,32;cvt.u64.u32 _d48,_r845;or.b64 _d49,_d47,_d48;neg.s32 _r857,_r843;and.b32 _r858,_r857,15;min.u32 _r110,_r847,_r858;
-sub.s32 _r111,_r847,_r110;and.b32 _r112,_r111,-16;or.b32 _r859,_r843,_r845;or.b32 _r113,_r859,_r847;and.b32 _r860,_r113,7;setp.eq.b32 _p321,_r860,0;@_p321 bra _L364;and.b32 _r861,_r113,3;
-setp.eq.b32 _p322,_r861,0;sub.s32 _r2080,_r847,_r112;@_p322 bra _L365;setp.ge.u32 _p323,_r107,_r2080;mov.b32 _r2136,_r107;@_p323 bra _L366;_L367: .pragma "nounroll";setp.lt.u32 _p324,_r2136,_r110;
-selp.b32 _r863,0,_r112,_p324;add.s32 _r864,_r863,_r2136;cvt.u64.u32 _d593,_r864;add.s64 _d592,_d46,_d593;add.s64 _d591,_d49,_d593;ld.global.u8 _r862,[_d591];st.global.u8 [_d592],_r862;
-add.s32 _r2136,_r2136,_r20;setp.lt.u32 _p325,_r2136,_r2080;@_p325 bra _L367;bra.uni _L366;_L364: shl.b32 _r869,_r107,3;sub.s32 _r114,_r847,_r112;setp.ge.u32 _p329,_r869,_r114;@_p329 bra _L366;
-mov.b32 _r2135,_r23;_L368: .pragma "nounroll";setp.lt.u32 _p330,_r2135,_r110;selp.b32 _r870,0,_r112,_p330;add.s32 _r871,_r870,_r2135;cvt.u64.u32 _d600,_r871;add.s64 _d599,_d46,_d600;
-add.s64 _d598,_d49,_d600;ld.global.u64 _d597,[_d598];st.global.u64 [_d599],_d597;add.s32 _r2135,_r2135,_r24;setp.lt.u32 _p331,_r2135,_r114;@_p331 bra _L368;bra.uni _L366;_L365: shl.b32 _r865,_r107,2;
-setp.ge.u32 _p326,_r865,_r2080;@_p326 bra _L366;mov.b32 _r2137,_r21;_L369: .pragma "nounroll";setp.lt.u32 _p327,_r2137,_r110;selp.b32 _r867,0,_r112,_p327;add.s32 _r868,_r867,_r2137;
-cvt.u64.u32 _d596,_r868;add.s64 _d595,_d46,_d596;add.s64 _d594,_d49,_d596;ld.global.u32 _r866,[_d594];st.global.u32 [_d595],_r866;add.s32 _r2137,_r2137,_r22;setp.lt.u32 _p328,_r2137,_r2080;
-@_p328 bra _L369;_L366: shl.b32 _r872,_r107,4;sub.s32 _r115,_r111,_r872;setp.lt.s32 _p332,_r115,16;@_p332 bra _L363;and.b32 _r2138,_r115,2147483632;add.s64 _d601,_d44,_d45;add.s32 _r873,_r25,_r110;
-cvt.u64.u32 _d602,_r873;add.s64 _d1565,_d601,_d602;add.s64 _d603,_d47,_d48;add.s64 _d1564,_d603,_d602;bra.uni _L370;_L371: add.s64 _d1565,_d1565,_d16;add.s64 _d1564,_d1564,_d16;
-sub.s32 _r2138,_r2138,_r26;setp.gt.s32 _p334,_r2138,0;@_p334 bra _L370;bra.uni _L363;_L370: .pragma "nounroll";ld.global.v4.u32 {_r874,_r875,_r876,_r877},[_d1564];setp.gt.s32 _p333,_r2138,_r2081;
-mov.b32 _r2139,0;mov.b32 _r2140,_r2139;mov.b32 _r2141,_r2139;mov.b32 _r2142,_r2139;@_p333 bra _L372;bra.uni _L373;_L372: add.s64 _d604,_d17,_d1564;
-ld.global.v4.u32 {_r2142,_r2141,_r2140,_r2139},[_d604];_L373: st.global.v4.u32 [_d1565],{_r874,_r875,_r876,_r877};@_p333 bra _L374;bra.uni _L371;_L374: add.s64 _d605,_d17,_d1565;
-st.global.v4.u32 [_d605],{_r2142,_r2141,_r2140,_r2139};bra.uni _L371;_L361: and.b64 _d43,_d578,4611686018427387903;mov.b32 _r2143,_r2085;bra.uni _L375;_L376: st.global.u64 [_d51],_d50;_L377:
-add.s32 _r2143,_r2143,_r5;setp.lt.u32 _p343,_r2143,_r117;@_p343 bra _L375;bra.uni _L378;_L375: .pragma "nounroll";cvt.u32.u64 _r116,_d579;sub.s32 _r878,_r2082,_r116;and.b32 _r117,_r878,65535;
-setp.ge.u32 _p336,_r2143,_r117;mov.b32 _r2144,0;mov.b64 _d50,0;mov.b64 _d51,_d50;@_p336 bra _L379;and.b32 _r886,_r116,65535;add.s32 _r887,_r2143,_r886;ld.b32 _r888,[_d646+4];add.s32 _r889,_r888,-1;
-and.b32 _r890,_r889,_r887;ld.b64 _d608,[_d646+32];mul.wide.u32 _d609,_r890,32;add.s64 _d606,_d608,_d609;ld.global.v4.u32 {_r879,_r880,_r881,_r882},[_d606];add.s64 _d607,_d606,16;
-ld.global.v4.u32 {_r2144,_r883,_r884,_r885},[_d607];cvt.u64.u32 _d610,_r880;shl.b64 _d611,_d610,32;cvt.u64.u32 _d612,_r879;or.b64 _d51,_d611,_d612;cvt.u64.u32 _d613,_r882;shl.b64 _d614,_d613,32;
-cvt.u64.u32 _d615,_r881;or.b64 _d50,_d614,_d615;_L379: setp.eq.b32 _p337,_r2144,4;@_p337 bra _L380;setp.ne.b32 _p338,_r2144,8;@_p338 bra _L381;and.b64 _d617,_d51,7;setp.ne.b64 _p340,_d617,0;
-@_p340 bra _L381;bra.uni _L376;_L380: and.b64 _d616,_d51,3;setp.eq.b64 _p339,_d616,0;@_p339 bra _L382;_L381: setp.eq.b32 _p341,_r2144,0;@_p341 bra _L377;cvt.u64.u32 _d1566,_r2144;_L383:
-.pragma "nounroll";cvt.u32.u64 _r892,_d50;st.global.u8 [_d51],_r892;add.s64 _d51,_d51,1;shr.u64 _d50,_d50,8;add.s64 _d1566,_d1566,-1;setp.ne.b64 _p342,_d1566,0;@_p342 bra _L383;bra.uni _L377;_L382:
-cvt.u32.u64 _r891,_d50;st.global.u32 [_d51],_r891;bra.uni _L377;_L378: { .reg .b32 tmp; mov.b64 {tmp,_r893},_d578; }{ .reg .b32 tmp; mov.b64 {tmp,_r894},_d579; }sub.s32 _r895,_r893,_r894;
-and.b32 _r119,_r895,65535;setp.eq.b32 _p344,_r119,0;@_p344 bra _L384;selp.b32 _r118,1,32,_p981;shr.u64 _d52,_d579,32;cvt.u32.u64 _r896,_d52;and.b32 _r897,_r896,65535;add.s32 _r120,_r2085,_r897;
+mov.pred _p1010,-1;_L354: mov.pred _p1011,-1;mov.b32 _r100,_r105;@_p1010 bra _L351;mov.u64 _d566,%%globaltimer;shr.u64 _d569,_d566,18;cvt.u32.u64 _r830,_d569;add.s64 _d567,_d42,44;
+st.relaxed.gpu.global.u32 [_d567],_r830;ld.relaxed.gpu.global.u32 _r831,[_d42];add.s32 _r832,_r831,1;ld.b64 _d570,[_d42+24];add.s64 _d568,_d570,384;st.relaxed.sys.global.u32 [_d568],_r832;
+st.release.gpu.global.u32 [_d42],_r832;_L352: ld.relaxed.gpu.global.u32 _r101,[_d42];mov.b32 _r100,_r105;mov.b64 _d1563,0;mov.pred _p1011,_p304;_L351: not.pred _p313,_p1011;@_p313 bra _L341;
+bra.uni _L355;_L341: setp.gt.u64 _p314,_d40,32000;@_p314 bra _L356;bra.uni _L321;_L356: shr.u64 _d571,_d40,7;min.u64 _d572,_d571,4000;cvt.u32.u64 _r833,_d572;nanosleep.u32 _r833;bra.uni _L321;_L347:
+ld.b64 _d514,[_d35+16];setp.eq.b64 _p294,_d514,0;mov.b64 _d36,0;@_p294 bra _L348;ld.relaxed.gpu.global.u32 _r795,[_d514];and.b32 _r793,_r795,1;setp.ne.b32 _p295,_r793,0;@_p295 bra _L348;
+or.b32 _r796,_r795,1;atom.acquire.gpu.global.cas.b32 _r794,[_d514],_r795,_r796;setp.ne.b32 _p296,_r794,_r795;@_p296 bra _L348;ld.b64 _d516,[_d514+24];add.s64 _d515,_d516,384;
+st.relaxed.sys.global.u32 [_d515],_r796;mov.b64 _d36,_d514;bra.uni _L348;_L338: cvt.u64.u32 _d1557,_r2135;bra.uni _L340;_L355: or.b64 _d1557,_d1563,-9223372036854775808;_L340: setp.eq.b64 _p315,_d36,0;
+@_p315 bra _L320;mov.u64 _d573,%%globaltimer;shr.u64 _d576,_d573,18;cvt.u32.u64 _r834,_d576;add.s64 _d574,_d36,44;st.relaxed.gpu.global.u32 [_d574],_r834;ld.relaxed.gpu.global.u32 _r835,[_d36];
+add.s32 _r836,_r835,1;ld.b64 _d577,[_d36+24];add.s64 _d575,_d577,384;st.relaxed.sys.global.u32 [_d575],_r836;st.release.gpu.global.u32 [_d36],_r836;_L320: setp.ne.b64 _p316,_d1557,0;
+selp.b32 _r838,1,0,_p316;{ .reg .pred vote,part; setp.ne.u32 vote,_r838,0; setp.ne.u32 part,_r2088,0;@part barrier.red.popc.u32 _r837,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r837,0,vote; }
+setp.eq.b32 _p317,_r837,0;mov.b32 _r2147,0;@_p317 bra _L357;@_p978 bra _L358;st.shared.u64 [_r4],_d1557;_L358: { .reg .pred vote,part; setp.ne.u32 vote,_r402,0; setp.ne.u32 part,_r2088,0;
+@part barrier.red.popc.u32 _r839,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r839,0,vote; }ld.shared.u64 _d578,[_r4];mov.b32 _r841,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r841,0; setp.ne.u32 part,_r2088,0;@part barrier.red.popc.u32 _r840,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r840,0,vote; }
+setp.gt.u64 _p318,_d578,4611686018427387903;cvt.u32.u64 _r2084,_d578;@_p318 bra _L359;bra.uni _L360;_L359: and.b64 _d581,_d578,4611686018427387904;setp.eq.b64 _p319,_d581,0;add.s64 _d582,_d35,16;
+selp.b64 _d583,_d1547,_d582,_p319;ld.b64 _d646,[_d583];add.s64 _d580,_d646,8;ld.relaxed.gpu.global.u64 _d579,[_d580];max.u32 _r106,_r2075,1;shr.u32 _r2136,_r2087,5;shr.u32 _r842,_r2084,16;
+shr.u64 _d584,_d579,16;cvt.u32.u64 _r108,_d584;sub.s32 _r843,_r842,_r108;and.b32 _r109,_r843,65535;min.u32 _r844,_r106,_r109;setp.le.u32 _p320,_r844,_r2136;@_p320 bra _L361;and.b32 _r107,_r2087,31;
+bra.uni _L362;_L363: add.s32 _r2136,_r2136,_r106;setp.lt.u32 _p335,_r2136,_r109;@_p335 bra _L362;bra.uni _L361;_L362: .pragma "nounroll";ld.b32 _r853,[_d646+4];and.b32 _r854,_r108,65535;
+add.s32 _r855,_r2136,_r854;add.s32 _r856,_r853,2147483647;and.b32 _r857,_r856,_r855;add.s32 _r858,_r857,_r853;ld.b64 _d587,[_d646+32];mul.wide.u32 _d588,_r858,32;add.s64 _d585,_d587,_d588;
+ld.global.v4.u32 {_r845,_r846,_r847,_r848},[_d585];add.s64 _d586,_d585,16;ld.global.v4.u32 {_r849,_r850,_r851,_r852},[_d586];cvt.u64.u32 _d589,_r846;shl.b64 _d44,_d589,32;cvt.u64.u32 _d45,_r845;
+or.b64 _d46,_d44,_d45;cvt.u64.u32 _d590,_r848;shl.b64 _d47,_d590,32;cvt.u64.u32 _d48,_r847;or.b64 _d49,_d47,_d48;neg.s32 _r859,_r845;and.b32 _r860,_r859,15;min.u32 _r110,_r849,_r860;
+sub.s32 _r111,_r849,_r110;and.b32 _r112,_r111,-16;or.b32 _r861,_r845,_r847;or.b32 _r113,_r861,_r849;and.b32 _r862,_r113,7;setp.eq.b32 _p321,_r862,0;@_p321 bra _L364;and.b32 _r863,_r113,3;
+setp.eq.b32 _p322,_r863,0;sub.s32 _r2082,_r849,_r112;@_p322 bra _L365;setp.ge.u32 _p323,_r107,_r2082;mov.b32 _r2138,_r107;@_p323 bra _L366;_L367: .pragma "nounroll";setp.lt.u32 _p324,_r2138,_r110;
+selp.b32 _r865,0,_r112,_p324;add.s32 _r866,_r865,_r2138;cvt.u64.u32 _d593,_r866;add.s64 _d592,_d46,_d593;add.s64 _d591,_d49,_d593;ld.global.u8 _r864,[_d591];st.global.u8 [_d592],_r864;
+add.s32 _r2138,_r2138,_r20;setp.lt.u32 _p325,_r2138,_r2082;@_p325 bra _L367;bra.uni _L366;_L364: shl.b32 _r871,_r107,3;sub.s32 _r114,_r849,_r112;setp.ge.u32 _p329,_r871,_r114;@_p329 bra _L366;
+mov.b32 _r2137,_r23;_L368: .pragma "nounroll";setp.lt.u32 _p330,_r2137,_r110;selp.b32 _r872,0,_r112,_p330;add.s32 _r873,_r872,_r2137;cvt.u64.u32 _d600,_r873;add.s64 _d599,_d46,_d600;
+add.s64 _d598,_d49,_d600;ld.global.u64 _d597,[_d598];st.global.u64 [_d599],_d597;add.s32 _r2137,_r2137,_r24;setp.lt.u32 _p331,_r2137,_r114;@_p331 bra _L368;bra.uni _L366;_L365: shl.b32 _r867,_r107,2;
+setp.ge.u32 _p326,_r867,_r2082;@_p326 bra _L366;mov.b32 _r2139,_r21;_L369: .pragma "nounroll";setp.lt.u32 _p327,_r2139,_r110;selp.b32 _r869,0,_r112,_p327;add.s32 _r870,_r869,_r2139;
+cvt.u64.u32 _d596,_r870;add.s64 _d595,_d46,_d596;add.s64 _d594,_d49,_d596;ld.global.u32 _r868,[_d594];st.global.u32 [_d595],_r868;add.s32 _r2139,_r2139,_r22;setp.lt.u32 _p328,_r2139,_r2082;
+@_p328 bra _L369;_L366: shl.b32 _r874,_r107,4;sub.s32 _r115,_r111,_r874;setp.lt.s32 _p332,_r115,16;@_p332 bra _L363;and.b32 _r2140,_r115,2147483632;add.s64 _d601,_d44,_d45;add.s32 _r875,_r25,_r110;
+cvt.u64.u32 _d602,_r875;add.s64 _d1565,_d601,_d602;add.s64 _d603,_d47,_d48;add.s64 _d1564,_d603,_d602;bra.uni _L370;_L371: add.s64 _d1565,_d1565,_d16;add.s64 _d1564,_d1564,_d16;
+sub.s32 _r2140,_r2140,_r26;setp.gt.s32 _p334,_r2140,0;@_p334 bra _L370;bra.uni _L363;_L370: .pragma "nounroll";ld.global.v4.u32 {_r876,_r877,_r878,_r879},[_d1564];setp.gt.s32 _p333,_r2140,_r2083;
+mov.b32 _r2141,0;mov.b32 _r2142,_r2141;mov.b32 _r2143,_r2141;mov.b32 _r2144,_r2141;@_p333 bra _L372;bra.uni _L373;_L372: add.s64 _d604,_d17,_d1564;
+ld.global.v4.u32 {_r2144,_r2143,_r2142,_r2141},[_d604];_L373: st.global.v4.u32 [_d1565],{_r876,_r877,_r878,_r879};@_p333 bra _L374;bra.uni _L371;_L374: add.s64 _d605,_d17,_d1565;
+st.global.v4.u32 [_d605],{_r2144,_r2143,_r2142,_r2141};bra.uni _L371;_L361: and.b64 _d43,_d578,4611686018427387903;mov.b32 _r2145,_r2087;bra.uni _L375;_L376: st.global.u64 [_d51],_d50;_L377:
+add.s32 _r2145,_r2145,_r5;setp.lt.u32 _p343,_r2145,_r117;@_p343 bra _L375;bra.uni _L378;_L375: .pragma "nounroll";cvt.u32.u64 _r116,_d579;sub.s32 _r880,_r2084,_r116;and.b32 _r117,_r880,65535;
+setp.ge.u32 _p336,_r2145,_r117;mov.b32 _r2146,0;mov.b64 _d50,0;mov.b64 _d51,_d50;@_p336 bra _L379;and.b32 _r888,_r116,65535;add.s32 _r889,_r2145,_r888;ld.b32 _r890,[_d646+4];add.s32 _r891,_r890,-1;
+and.b32 _r892,_r891,_r889;ld.b64 _d608,[_d646+32];mul.wide.u32 _d609,_r892,32;add.s64 _d606,_d608,_d609;ld.global.v4.u32 {_r881,_r882,_r883,_r884},[_d606];add.s64 _d607,_d606,16;
+ld.global.v4.u32 {_r2146,_r885,_r886,_r887},[_d607];cvt.u64.u32 _d610,_r882;shl.b64 _d611,_d610,32;cvt.u64.u32 _d612,_r881;or.b64 _d51,_d611,_d612;cvt.u64.u32 _d613,_r884;shl.b64 _d614,_d613,32;
+cvt.u64.u32 _d615,_r883;or.b64 _d50,_d614,_d615;_L379: setp.eq.b32 _p337,_r2146,4;@_p337 bra _L380;setp.ne.b32 _p338,_r2146,8;@_p338 bra _L381;and.b64 _d617,_d51,7;setp.ne.b64 _p340,_d617,0;
+@_p340 bra _L381;bra.uni _L376;_L380: and.b64 _d616,_d51,3;setp.eq.b64 _p339,_d616,0;@_p339 bra _L382;_L381: setp.eq.b32 _p341,_r2146,0;@_p341 bra _L377;cvt.u64.u32 _d1566,_r2146;_L383:
+.pragma "nounroll";cvt.u32.u64 _r894,_d50;st.global.u8 [_d51],_r894;add.s64 _d51,_d51,1;shr.u64 _d50,_d50,8;add.s64 _d1566,_d1566,-1;setp.ne.b64 _p342,_d1566,0;@_p342 bra _L383;bra.uni _L377;_L382:
+cvt.u32.u64 _r893,_d50;st.global.u32 [_d51],_r893;bra.uni _L377;_L378: { .reg .b32 tmp; mov.b64 {tmp,_r895},_d578; }{ .reg .b32 tmp; mov.b64 {tmp,_r896},_d579; }sub.s32 _r897,_r895,_r896;
+and.b32 _r119,_r897,65535;setp.eq.b32 _p344,_r119,0;@_p344 bra _L384;selp.b32 _r118,1,32,_p982;shr.u64 _d52,_d579,32;cvt.u32.u64 _r898,_d52;and.b32 _r899,_r898,65535;add.s32 _r120,_r2087,_r899;
 mov.b64 _d1570,0;mov.b32 _r121,0;mov.b64 _d1569,_d1570;mov.b64 _d1568,_d1570;mov.b64 _d1567,_d1570;bra.uni _L385;_L386: add.s32 _r121,_r121,1;setp.eq.b32 _p359,_r119,_r121;@_p359 bra _L384;_L385:
-.pragma "nounroll";add.s32 _r898,_r118,-1;and.b32 _r122,_r121,_r898;setp.eq.b32 _p345,_r122,0;setp.lt.u32 _p346,_r2085,_r118;and.pred _p347,_p345,_p346;@_p347 bra _L387;bra.uni _L388;_L387:
-add.s32 _r899,_r2085,_r121;setp.ge.u32 _p348,_r899,_r119;@_p348 bra _L388;ld.b32 _r908,[_d646+4];shl.b32 _r909,_r908,1;add.s32 _r910,_r120,_r121;add.s32 _r911,_r908,-1;and.b32 _r912,_r911,_r910;
-add.s32 _r913,_r912,_r909;ld.b64 _d620,[_d646+32];mul.wide.u32 _d621,_r913,32;add.s64 _d618,_d620,_d621;ld.global.v4.u32 {_r900,_r901,_r902,_r903},[_d618];add.s64 _d619,_d618,16;
-ld.global.v4.u32 {_r904,_r905,_r906,_r907},[_d619];cvt.u64.u32 _d622,_r901;shl.b64 _d623,_d622,32;cvt.u64.u32 _d624,_r900;or.b64 _d1567,_d623,_d624;cvt.u64.u32 _d625,_r903;shl.b64 _d626,_d625,32;
-cvt.u64.u32 _d627,_r902;or.b64 _d1568,_d626,_d627;cvt.u64.u32 _d628,_r905;shl.b64 _d629,_d628,32;cvt.u64.u32 _d630,_r904;or.b64 _d1569,_d629,_d630;cvt.u64.u32 _d631,_r907;shl.b64 _d632,_d631,32;
-cvt.u64.u32 _d633,_r906;or.b64 _d1570,_d632,_d633;_L388: mov.b32 _r915,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r915,0; setp.ne.u32 part,_r2086,0;
-@part barrier.red.popc.u32 _r914,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r914,0,vote; }setp.eq.b32 _p349,_r2085,_r122;@_p349 bra _L389;bra.uni _L386;_L389: and.b64 _d635,_d1570,4;
+.pragma "nounroll";add.s32 _r900,_r118,-1;and.b32 _r122,_r121,_r900;setp.eq.b32 _p345,_r122,0;setp.lt.u32 _p346,_r2087,_r118;and.pred _p347,_p345,_p346;@_p347 bra _L387;bra.uni _L388;_L387:
+add.s32 _r901,_r2087,_r121;setp.ge.u32 _p348,_r901,_r119;@_p348 bra _L388;ld.b32 _r910,[_d646+4];shl.b32 _r911,_r910,1;add.s32 _r912,_r120,_r121;add.s32 _r913,_r910,-1;and.b32 _r914,_r913,_r912;
+add.s32 _r915,_r914,_r911;ld.b64 _d620,[_d646+32];mul.wide.u32 _d621,_r915,32;add.s64 _d618,_d620,_d621;ld.global.v4.u32 {_r902,_r903,_r904,_r905},[_d618];add.s64 _d619,_d618,16;
+ld.global.v4.u32 {_r906,_r907,_r908,_r909},[_d619];cvt.u64.u32 _d622,_r903;shl.b64 _d623,_d622,32;cvt.u64.u32 _d624,_r902;or.b64 _d1567,_d623,_d624;cvt.u64.u32 _d625,_r905;shl.b64 _d626,_d625,32;
+cvt.u64.u32 _d627,_r904;or.b64 _d1568,_d626,_d627;cvt.u64.u32 _d628,_r907;shl.b64 _d629,_d628,32;cvt.u64.u32 _d630,_r906;or.b64 _d1569,_d629,_d630;cvt.u64.u32 _d631,_r909;shl.b64 _d632,_d631,32;
+cvt.u64.u32 _d633,_r908;or.b64 _d1570,_d632,_d633;_L388: mov.b32 _r917,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r917,0; setp.ne.u32 part,_r2088,0;
+@part barrier.red.popc.u32 _r916,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r916,0,vote; }setp.eq.b32 _p349,_r2087,_r122;@_p349 bra _L389;bra.uni _L386;_L389: and.b64 _d635,_d1570,4;
 setp.ne.b64 _p352,_d635,0;@_p352 bra _L390;fence.acq_rel.gpu;bra.uni _L391;_L390: fence.acq_rel.sys;_L391: and.b64 _d634,_d1570,3;setp.eq.b64 _p350,_d634,1;selp.b16 _s15,1,2,_p350;
 setp.eq.b64 _p351,_d634,0;selp.b16 _s2,0,_s15,_p351;and.b64 _d53,_d1567,-2;and.b64 _d636,_d1567,1;setp.ne.b64 _p353,_d636,0;@_p353 bra _L392;setp.eq.b16 _p356,_s2,0;@_p356 bra _L393;
 setp.eq.b16 _p357,_s2,1;@_p357 bra _L394;bra.uni _L395;_L394: atom.relaxed.sys.global.add.u64 _d1571,[_d53],_d1568;bra.uni _L396;_L392: setp.eq.b16 _p354,_s2,2;@_p354 bra _L397;
 setp.eq.b16 _p355,_s2,1;@_p355 bra _L398;bra.uni _L399;_L398: atom.relaxed.gpu.global.add.u64 _d1571,[_d53],_d1568;bra.uni _L396;_L393: st.relaxed.sys.global.u64 [_d53],_d1568;mov.b64 _d1571,0;
 bra.uni _L396;_L397: atom.relaxed.gpu.global.cas.b64 _d1571,[_d53],_d1569,_d1568;bra.uni _L396;_L395: atom.relaxed.sys.global.cas.b64 _d1571,[_d53],_d1569,_d1568;bra.uni _L396;_L399:
 st.relaxed.sys.global.u64 [_d53],_d1568;mov.b64 _d1571,0;_L396: and.b64 _d637,_d1570,-8;setp.eq.b64 _p358,_d637,0;@_p358 bra _L386;st.relaxed.sys.global.u64 [_d637],_d1571;bra.uni _L386;_L384:
-mov.b32 _r917,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r917,0; setp.ne.u32 part,_r2086,0;@part barrier.red.popc.u32 _r916,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r916,0,vote; }
-mov.b32 _r101,_r769;@_p984 bra _L400;bra.uni _L318;_L400: mov.u64 _d638,%%globaltimer;shr.u64 _d640,_d638,18;cvt.u32.u64 _r918,_d640;add.s64 _d639,_d646,40;st.relaxed.gpu.global.u32 [_d639],_r918;
+mov.b32 _r919,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r919,0; setp.ne.u32 part,_r2088,0;@part barrier.red.popc.u32 _r918,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r918,0,vote; }
+mov.b32 _r101,_r771;@_p979 bra _L400;bra.uni _L318;_L400: mov.u64 _d638,%%globaltimer;shr.u64 _d640,_d638,18;cvt.u32.u64 _r920,_d640;add.s64 _d639,_d646,40;st.relaxed.gpu.global.u32 [_d639],_r920;
 st.relaxed.gpu.global.u64 [_d580],_d43;and.b64 _d641,_d578,281474976710656;setp.ne.b64 _p360,_d641,0;@_p360 bra _L319;fence.acq_rel.sys;ld.b64 _d643,[_d646+24];add.s64 _d642,_d643,256;
-st.relaxed.sys.global.u64 [_d642],_d43;bra.uni _L319;_L360: setp.gt.u32 _p362,_r2082,25;selp.b32 _r2145,24,_r2082,_p362;_L357: mov.u64 _d651,%%globaltimer;sub.s64 _d653,_d651,_d502;
+st.relaxed.sys.global.u64 [_d642],_d43;bra.uni _L319;_L360: setp.gt.u32 _p362,_r2084,25;selp.b32 _r2147,24,_r2084,_p362;_L357: mov.u64 _d651,%%globaltimer;sub.s64 _d653,_d651,_d502;
 setp.lt.u64 _p363,_d653,50000;or.pred _p364,_p978,_p363;@_p364 bra _L131;atom.relaxed.gpu.global.add.u64 _d652,[_d1548],_d653;bra.uni _L131;_L313: ld.relaxed.gpu.global.u64 _d1556,[_d1549];_L401:
 .pragma "nounroll";shr.u64 _d33,_d1556,32;setp.ne.b64 _p217,_d33,0;@_p217 bra _L402;or.b64 _d457,_d1556,25769803776;atom.release.gpu.global.cas.b64 _d34,[_d1549],_d1556,_d457;
-setp.eq.b64 _p221,_d34,_d1556;mov.b32 _r2130,6;mov.b64 _d1556,_d34;@_p221 bra _L403;bra.uni _L401;_L402: cvt.u32.u64 _r643,_d33;setp.gt.u64 _p218,_d1556,111669149695;selp.b32 _r80,24,_r643,_p218;
-mov.b32 _r2130,7;setp.eq.b32 _p219,_r80,6;@_p219 bra _L403;setp.eq.b32 _p220,_r80,10;@_p220 bra _L403;mov.b32 _r2130,_r80;_L403: mov.b64 _d459,4;atom.relaxed.gpu.global.or.b64 _d458,[_d1554],_d459;
-bra.uni _L283;_L134: mov.b32 _r2179,0;setp.ne.b32 _p982,_r2145,0;@_p984 bra _L404;_L405: @_p982 bra _L406;bra.uni _L124;_L406: setp.eq.b32 _p556,_r2179,3;selp.b32 _r1313,1,0,_p556;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1313,0; setp.ne.u32 part,_r2086,0;@part barrier.red.popc.u32 _r1312,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r1312,0,vote; }
-setp.eq.b32 _p557,_r1312,0;@_p557 bra _L124;bra.uni _L407;_L404: mov.b32 _r2178,3;setp.eq.b32 _p549,_r2145,8;@_p549 bra _L408;@_p982 bra _L409;cvt.u64.u32 _d942,_r74;or.b64 _d941,_d942,4294967296;
+setp.eq.b64 _p221,_d34,_d1556;mov.b32 _r2132,6;mov.b64 _d1556,_d34;@_p221 bra _L403;bra.uni _L401;_L402: cvt.u32.u64 _r645,_d33;setp.gt.u64 _p218,_d1556,111669149695;selp.b32 _r80,24,_r645,_p218;
+mov.b32 _r2132,7;setp.eq.b32 _p219,_r80,6;@_p219 bra _L403;setp.eq.b32 _p220,_r80,10;@_p220 bra _L403;mov.b32 _r2132,_r80;_L403: mov.b64 _d459,4;atom.relaxed.gpu.global.or.b64 _d458,[_d1554],_d459;
+bra.uni _L283;_L134: mov.b32 _r2181,0;setp.ne.b32 _p983,_r2147,0;@_p979 bra _L404;_L405: @_p983 bra _L406;bra.uni _L124;_L406: setp.eq.b32 _p556,_r2181,3;selp.b32 _r1315,1,0,_p556;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1315,0; setp.ne.u32 part,_r2088,0;@part barrier.red.popc.u32 _r1314,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r1314,0,vote; }
+setp.eq.b32 _p557,_r1314,0;@_p557 bra _L124;bra.uni _L407;_L404: mov.b32 _r2180,3;setp.eq.b32 _p549,_r2147,8;@_p549 bra _L408;@_p983 bra _L409;cvt.u64.u32 _d942,_r74;or.b64 _d941,_d942,4294967296;
 add.s64 _d940,_d1554,512;st.relaxed.gpu.global.u64 [_d940],_d941;bra.uni _L405;_L408: ld.relaxed.gpu.global.u64 _d930,[_d1554];and.b64 _d931,_d930,4;setp.eq.b64 _p550,_d931,0;@_p550 bra _L410;
-bra.uni _L409;_L410: @_p1006 bra _L411;ld.acquire.gpu.global.u64 _d932,[_d1549];ld.b64 _d934,[_d1554+176];add.s64 _d933,_d934,60;ld.acquire.sys.global.u32 _r1297,[_d933];
-prmt.b32 _r183,_r1297,0,0x123U;and.b32 _r1298,_r183,240;setp.ne.b32 _p551,_r1298,208;mov.pred _p1018,-1;@_p551 bra _L412;add.s64 _d935,_d934,52;ld.relaxed.sys.global.u32 _r1299,[_d935];
-and.b32 _r1300,_r1299,-16777216;setp.eq.b32 _p1018,_r1300,-268435456;_L412: add.s32 _r1301,_r183,65536;shr.u32 _r1302,_r1301,16;cvt.u32.u64 _r1303,_d932;sub.s32 _r1304,_r1302,_r1303;
-and.b32 _r1305,_r1304,65535;selp.b32 _r1306,_r1305,0,_p1018;sub.s32 _r1307,_r1303,_r74;add.s32 _r1308,_r1307,_r1306;setp.lt.s32 _p552,_r1308,0;@_p552 bra _L409;_L411: add.s64 _d937,_d1554,512;
-ld.relaxed.gpu.global.u64 _d936,[_d937];cvt.u64.u32 _d939,_r74;or.b64 _d938,_d939,4294967296;setp.eq.b64 _p553,_d936,_d938;selp.b32 _r2178,1,2,_p553;st.relaxed.gpu.global.u64 [_d937],_d938;_L409:
-setp.eq.b32 _p554,_r2178,2;mov.b32 _r2179,2;@_p554 bra _L405;add.s32 _r1309,_r2145,-6;and.b32 _r1310,_r1309,-5;setp.eq.b32 _p555,_r1310,0;mov.b32 _r2179,_r2178;@_p555 bra _L405;
-add.s64 _d943,_d1554,548;mov.b32 _r1311,1;st.relaxed.gpu.global.u32 [_d943],_r1311;mov.b32 _r2179,_r2178;bra.uni _L405;_L126: setp.eq.b32 _p564,_r2116,_r64;@_p564 bra _L103;add.s32 _r2116,_r2116,1;
-bra.uni _L122;_L407: setp.ne.b64 _p558,_d177,0;and.pred _p559,_p558,_p984;@_p559 bra _L413;bra.uni _L104;_L413: ld.b64 _d93,[_d1554+192];ld.b64 _d944,[_d93+96];setp.eq.b64 _p560,_d944,0;
-@_p560 bra _L104;add.s64 _d945,_d93,104;mov.b32 _r1315,1;atom.relaxed.gpu.global.add.u32 _r1314,[_d945],_r1315;add.s32 _r184,_r1314,1;and.b32 _r185,_r184,15;shl.b32 _r1317,_r1315,_r185;
-add.s64 _d959,_d93,108;atom.acquire.gpu.global.or.b32 _r1316,[_d959],_r1317;and.b32 _r1318,_r1317,_r1316;setp.ne.b32 _p561,_r1318,0;@_p561 bra _L104;ld.b64 _d960,[_d93+96];mul.wide.u32 _d961,_r185,64;
+bra.uni _L409;_L410: @_p1006 bra _L411;ld.acquire.gpu.global.u64 _d932,[_d1549];ld.b64 _d934,[_d1554+176];add.s64 _d933,_d934,60;ld.acquire.sys.global.u32 _r1299,[_d933];
+prmt.b32 _r183,_r1299,0,0x123U;and.b32 _r1300,_r183,240;setp.ne.b32 _p551,_r1300,208;mov.pred _p1018,-1;@_p551 bra _L412;add.s64 _d935,_d934,52;ld.relaxed.sys.global.u32 _r1301,[_d935];
+and.b32 _r1302,_r1301,-16777216;setp.eq.b32 _p1018,_r1302,-268435456;_L412: add.s32 _r1303,_r183,65536;shr.u32 _r1304,_r1303,16;cvt.u32.u64 _r1305,_d932;sub.s32 _r1306,_r1304,_r1305;
+and.b32 _r1307,_r1306,65535;selp.b32 _r1308,_r1307,0,_p1018;sub.s32 _r1309,_r1305,_r74;add.s32 _r1310,_r1309,_r1308;setp.lt.s32 _p552,_r1310,0;@_p552 bra _L409;_L411: add.s64 _d937,_d1554,512;
+ld.relaxed.gpu.global.u64 _d936,[_d937];cvt.u64.u32 _d939,_r74;or.b64 _d938,_d939,4294967296;setp.eq.b64 _p553,_d936,_d938;selp.b32 _r2180,1,2,_p553;st.relaxed.gpu.global.u64 [_d937],_d938;_L409:
+setp.eq.b32 _p554,_r2180,2;mov.b32 _r2181,2;@_p554 bra _L405;add.s32 _r1311,_r2147,-6;and.b32 _r1312,_r1311,-5;setp.eq.b32 _p555,_r1312,0;mov.b32 _r2181,_r2180;@_p555 bra _L405;
+add.s64 _d943,_d1554,548;mov.b32 _r1313,1;st.relaxed.gpu.global.u32 [_d943],_r1313;mov.b32 _r2181,_r2180;bra.uni _L405;_L126: setp.eq.b32 _p564,_r2118,_r64;@_p564 bra _L103;add.s32 _r2118,_r2118,1;
+bra.uni _L122;_L407: setp.ne.b64 _p558,_d177,0;and.pred _p559,_p558,_p979;@_p559 bra _L413;bra.uni _L104;_L413: ld.b64 _d93,[_d1554+192];ld.b64 _d944,[_d93+96];setp.eq.b64 _p560,_d944,0;
+@_p560 bra _L104;add.s64 _d945,_d93,104;mov.b32 _r1317,1;atom.relaxed.gpu.global.add.u32 _r1316,[_d945],_r1317;add.s32 _r184,_r1316,1;and.b32 _r185,_r184,15;shl.b32 _r1319,_r1317,_r185;
+add.s64 _d959,_d93,108;atom.acquire.gpu.global.or.b32 _r1318,[_d959],_r1319;and.b32 _r1320,_r1319,_r1318;setp.ne.b32 _p561,_r1320,0;@_p561 bra _L104;ld.b64 _d960,[_d93+96];mul.wide.u32 _d961,_r185,64;
 add.s64 _d946,_d960,_d961;mov.b64 _d947,0;st.relaxed.sys.global.u64 [_d946],_d947;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d948,[_d1554];shr.u64 _d953,_d948,32;
 ld.acquire.gpu.global.u64 _d949,[_d1549];and.b64 _d951,_d949,4294967295;add.s64 _d950,_d946,40;st.relaxed.sys.global.u64 [_d950],_d951;add.s64 _d952,_d946,32;st.relaxed.sys.global.u64 [_d952],_d953;
-add.s64 _d954,_d946,24;st.relaxed.sys.global.u64 [_d954],_d947;add.s64 _d955,_d946,16;st.relaxed.sys.global.u64 [_d955],_d1554;shl.b32 _r1326,_r2145,16;or.b32 _r1327,_r1326,773;
-mov.u32 _r1319,%%ctaid.x;mov.u32 _r1320,%%ctaid.y;mov.u32 _r1321,%%ctaid.z;mov.u32 _r1322,%%nctaid.y;mad.lo.s32 _r1328,_r1322,_r1321,_r1320;mov.u32 _r1323,%%nctaid.x;
-mad.lo.s32 _r1329,_r1328,_r1323,_r1319;cvt.u64.u32 _d962,_r1329;shl.b64 _d963,_d962,32;cvt.u64.u32 _d964,_r1327;or.b64 _d957,_d963,_d964;add.s64 _d956,_d946,8;st.relaxed.sys.global.u64 [_d956],_d957;
-cvt.u64.u32 _d958,_r184;st.release.sys.global.u64 [_d946],_d958;not.b32 _r1325,_r1317;atom.release.gpu.global.and.b32 _r1324,[_d959],_r1325;bra.uni _L104;_L48: setp.ne.b32 _p575,_r2145,26;
-@_p575 bra _L45;mov.b32 _r1335,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1335,0; setp.ne.u32 part,_r2086,0;
-@part barrier.red.popc.u32 _r1334,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r1334,0,vote; }_L47: setp.ge.u32 _p576,_r2085,_r6;or.pred _p577,_p983,_p576;mov.b32 _r1336,26;mov.b32 _r2180,_r2085;
-mov.b32 _r2145,_r1336;@_p577 bra _L414;bra.uni _L415;_L414: mov.b32 _r2232,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r2232,0; setp.ne.u32 part,_r2086,0;
-@part barrier.red.popc.u32 _r1889,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r1889,0,vote; }setp.ne.b32 _p845,_r2145,26;selp.b32 _r1891,1,0,_p845;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1891,0; setp.ne.u32 part,_r2086,0;@part barrier.red.popc.u32 _r1890,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r1890,0,vote; }
-setp.eq.b32 _p846,_r1890,0;@_p846 bra _L416;_L417: .pragma "nounroll";add.s32 _r2232,_r2232,1;setp.eq.b32 _p847,_r2145,26;selp.b32 _r1894,0,_r2145,_p847;setp.eq.b32 _p848,_r2232,_r1894;
-selp.b32 _r1893,1,0,_p848;{ .reg .pred vote,part; setp.ne.u32 vote,_r1893,0; setp.ne.u32 part,_r2086,0;
-@part barrier.red.popc.u32 _r1892,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r1892,0,vote; }setp.eq.b32 _p849,_r1892,0;@_p849 bra _L417;setp.gt.u32 _p850,_r2232,25;
-selp.b32 _r2145,24,_r2232,_p850;_L416: setp.ne.b32 _p851,_r2145,26;@_p851 bra _L45;mov.u64 _d1362,%%globaltimer;max.u64 _d1363,_d11,_d1362;sub.s64 _d1628,_d1363,_d1362;mov.b32 _r2235,0;
-mov.b32 _r2253,_r2235;@_p984 bra _L418;bra.uni _L419;_L418: setp.eq.b32 _p852,_r6,0;mov.b32 _r2252,0;@_p852 bra _L420;mov.b32 _r2250,0;mov.b64 _d1625,_d6;_L421: .pragma "nounroll";
-ld.acquire.sys.global.u64 _d1364,[_d1625];setp.le.u64 _p853,_d1364,_d12;mov.b32 _r2252,_r2250;@_p853 bra _L420;add.s32 _r2250,_r2250,1;add.s64 _d1625,_d1625,8;setp.ne.b32 _p854,_r6,_r2250;
-mov.b32 _r2252,_r6;@_p854 bra _L421;_L420: setp.eq.b32 _p855,_r2252,_r6;mov.b32 _r1895,1;mov.b32 _r2235,_r6;mov.b32 _r2253,_r1895;@_p855 bra _L419;bra.uni _L422;_L419: or.b64 _d149,_d1633,2;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r2253,0; setp.ne.u32 part,_r2086,0;@part barrier.red.popc.u32 _r1901,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r1901,0,vote; }
-setp.eq.b32 _p864,_r1901,0;mov.b32 _r2145,26;@_p864 bra _L423;bra.uni _L424;_L423: and.b32 _r2074,_r2085,31;shr.u32 _r2075,_r2085,5;mov.u64 _d1377,%%globaltimer;min.u32 _r273,_r5,32;
-add.s64 _d150,_d5,_d190;cvt.u16.u32 _s26,_r2085;and.b16 _s27,_s26,31;mul.wide.u16 _r274,_s27,4;shl.b32 _r275,_r273,2;mul.wide.u16 _r276,_s27,8;shl.b32 _r277,_r273,3;mul.wide.u16 _r278,_s27,16;
-cvt.u64.u32 _d1378,_r5;min.u64 _d1379,_d1378,32;shl.b64 _d151,_d1379,5;shl.b64 _d152,_d1379,4;shl.b32 _r279,_r273,5;mov.pred _p1025,0;mov.b32 _r2233,0;bra.uni _L425;_L426: setp.eq.b64 _p586,_d971,0;
+add.s64 _d954,_d946,24;st.relaxed.sys.global.u64 [_d954],_d947;add.s64 _d955,_d946,16;st.relaxed.sys.global.u64 [_d955],_d1554;shl.b32 _r1328,_r2147,16;or.b32 _r1329,_r1328,773;
+mov.u32 _r1321,%%ctaid.x;mov.u32 _r1322,%%ctaid.y;mov.u32 _r1323,%%ctaid.z;mov.u32 _r1324,%%nctaid.y;mad.lo.s32 _r1330,_r1324,_r1323,_r1322;mov.u32 _r1325,%%nctaid.x;
+mad.lo.s32 _r1331,_r1330,_r1325,_r1321;cvt.u64.u32 _d962,_r1331;shl.b64 _d963,_d962,32;cvt.u64.u32 _d964,_r1329;or.b64 _d957,_d963,_d964;add.s64 _d956,_d946,8;st.relaxed.sys.global.u64 [_d956],_d957;
+cvt.u64.u32 _d958,_r184;st.release.sys.global.u64 [_d946],_d958;not.b32 _r1327,_r1319;atom.release.gpu.global.and.b32 _r1326,[_d959],_r1327;bra.uni _L104;_L48: setp.ne.b32 _p575,_r2147,26;
+@_p575 bra _L45;mov.b32 _r1337,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1337,0; setp.ne.u32 part,_r2088,0;
+@part barrier.red.popc.u32 _r1336,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r1336,0,vote; }_L47: setp.ge.u32 _p576,_r2087,_r6;or.pred _p577,_p984,_p576;mov.b32 _r1338,26;mov.b32 _r2182,_r2087;
+mov.b32 _r2147,_r1338;@_p577 bra _L414;bra.uni _L415;_L414: mov.b32 _r2234,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r2234,0; setp.ne.u32 part,_r2088,0;
+@part barrier.red.popc.u32 _r1891,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r1891,0,vote; }setp.ne.b32 _p845,_r2147,26;selp.b32 _r1893,1,0,_p845;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1893,0; setp.ne.u32 part,_r2088,0;@part barrier.red.popc.u32 _r1892,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r1892,0,vote; }
+setp.eq.b32 _p846,_r1892,0;@_p846 bra _L416;_L417: .pragma "nounroll";add.s32 _r2234,_r2234,1;setp.eq.b32 _p847,_r2147,26;selp.b32 _r1896,0,_r2147,_p847;setp.eq.b32 _p848,_r2234,_r1896;
+selp.b32 _r1895,1,0,_p848;{ .reg .pred vote,part; setp.ne.u32 vote,_r1895,0; setp.ne.u32 part,_r2088,0;
+@part barrier.red.popc.u32 _r1894,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r1894,0,vote; }setp.eq.b32 _p849,_r1894,0;@_p849 bra _L417;setp.gt.u32 _p850,_r2234,25;
+selp.b32 _r2147,24,_r2234,_p850;_L416: setp.ne.b32 _p851,_r2147,26;@_p851 bra _L45;mov.u64 _d1362,%%globaltimer;max.u64 _d1363,_d11,_d1362;sub.s64 _d1628,_d1363,_d1362;mov.b32 _r2237,0;
+mov.b32 _r2255,_r2237;@_p979 bra _L418;bra.uni _L419;_L418: setp.eq.b32 _p852,_r6,0;mov.b32 _r2254,0;@_p852 bra _L420;mov.b32 _r2252,0;mov.b64 _d1625,_d6;_L421: .pragma "nounroll";
+ld.acquire.sys.global.u64 _d1364,[_d1625];setp.le.u64 _p853,_d1364,_d12;mov.b32 _r2254,_r2252;@_p853 bra _L420;add.s32 _r2252,_r2252,1;add.s64 _d1625,_d1625,8;setp.ne.b32 _p854,_r6,_r2252;
+mov.b32 _r2254,_r6;@_p854 bra _L421;_L420: setp.eq.b32 _p855,_r2254,_r6;mov.b32 _r1897,1;mov.b32 _r2237,_r6;mov.b32 _r2255,_r1897;@_p855 bra _L419;bra.uni _L422;_L419: or.b64 _d149,_d1633,2;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r2255,0; setp.ne.u32 part,_r2088,0;@part barrier.red.popc.u32 _r1903,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r1903,0,vote; }
+setp.eq.b32 _p864,_r1903,0;mov.b32 _r2147,26;@_p864 bra _L423;bra.uni _L424;_L423: and.b32 _r2076,_r2087,31;shr.u32 _r2077,_r2087,5;mov.u64 _d1377,%%globaltimer;min.u32 _r273,_r5,32;
+add.s64 _d150,_d5,_d190;cvt.u16.u32 _s26,_r2087;and.b16 _s27,_s26,31;mul.wide.u16 _r274,_s27,4;shl.b32 _r275,_r273,2;mul.wide.u16 _r276,_s27,8;shl.b32 _r277,_r273,3;mul.wide.u16 _r278,_s27,16;
+cvt.u64.u32 _d1378,_r5;min.u64 _d1379,_d1378,32;shl.b64 _d151,_d1379,5;shl.b64 _d152,_d1379,4;shl.b32 _r279,_r273,5;mov.pred _p1025,0;mov.b32 _r2235,0;bra.uni _L425;_L426: setp.eq.b64 _p586,_d971,0;
 add.s64 _d978,_d971,_d7;selp.b64 _d982,0,_d978,_p586;atom.relaxed.sys.global.max.u64 _d981,[_d982],_d13;add.s64 _d983,_d968,512;mov.b64 _d984,0;st.relaxed.gpu.global.u64 [_d983],_d984;_L427:
-add.s32 _r2180,_r2180,_r5;setp.lt.u32 _p844,_r2180,_r6;mov.b32 _r2145,_r1336;@_p844 bra _L415;bra.uni _L414;_L415: .pragma "nounroll";mul.wide.u32 _d974,_r2180,32;add.s64 _d975,_d3,_d974;
+add.s32 _r2182,_r2182,_r5;setp.lt.u32 _p844,_r2182,_r6;mov.b32 _r2147,_r1338;@_p844 bra _L415;bra.uni _L414;_L415: .pragma "nounroll";mul.wide.u32 _d974,_r2182,32;add.s64 _d975,_d3,_d974;
 ld.v2.b64 {_d967,_d94},[_d975+16];ld.relaxed.gpu.global.v2.u64 {_d965,_d966},[_d967];add.s64 _d970,_d967,16;ld.relaxed.gpu.global.v2.u64 {_d968,_d969},[_d970];add.s64 _d973,_d967,32;
-ld.relaxed.gpu.global.v2.u64 {_d971,_d972},[_d973];{ .reg .b32 tmp; mov.b64 {tmp,_r187},_d969; }setp.ne.b32 _p578,_r2180,_r2085;@_p578 bra _L428;@_p985 bra _L429;fence.acq_rel.sys;bra.uni _L428;_L429:
-fence.acq_rel.gpu;_L428: and.b64 _d976,_d965,7;setp.eq.b64 _p579,_d976,0;cvt.u32.u64 _r1337,_d94;shr.u32 _r1338,_r187,7;shl.b32 _r1339,_r1337,1;setp.eq.b32 _p580,_r1338,_r1339;
-setp.ge.u64 _p581,_d966,_d7;sub.s64 _d977,_d966,_d7;setp.gt.u64 _p582,_d977,7;and.pred _p583,_p581,_p582;and.pred _p584,_p583,_p580;and.pred _p585,_p584,_p579;mov.b32 _r2145,8;@_p585 bra _L430;
-bra.uni _L414;_L430: @_p1 bra _L431;bra.uni _L432;_L431: add.s64 _d980,_d968,384;ld.relaxed.gpu.global.u64 _d979,[_d980];{ .reg .b32 tmp; mov.b64 {tmp,_r1340},_d979; }
-setp.gt.u64 _p587,_d979,111669149695;selp.b32 _r188,24,_r1340,_p587;setp.eq.b32 _p588,_r188,0;@_p588 bra _L433;mov.b32 _r2145,7;setp.eq.b32 _p589,_r188,10;@_p589 bra _L434;setp.ne.b32 _p590,_r188,6;
-@_p590 bra _L435;bra.uni _L434;_L435: mov.b32 _r2145,_r188;bra.uni _L434;_L433: mov.b32 _r2145,26;_L434: setp.eq.b32 _p591,_r2145,26;@_p591 bra _L432;bra.uni _L414;_L432: and.b32 _r1341,_r187,2;
-setp.eq.b32 _p592,_r1341,0;@_p592 bra _L436;bra.uni _L426;_L436: add.s64 _d985,_d968,256;ld.relaxed.gpu.global.u32 _r1342,[_d985];add.s32 _r189,_r1342,1;setp.lt.u32 _p593,_r189,2;
-ld.b32 _r1343,[_d968+168];and.b32 _r1344,_r1343,1;setp.ne.b32 _p594,_r1344,0;@_p594 bra _L437;fence.acq_rel.sys;_L437: selp.b32 _r190,1,3,_p593;add.s64 _d986,_d968,128;
-ld.global.v4.u32 {_r1345,_r1346,_r1347,_r1348},[_d986];add.s64 _d987,_d968,144;ld.global.v4.u32 {_r1349,_r1350,_r1351,_r1352},[_d987];add.s64 _d988,_d968,160;
-ld.global.v4.u32 {_r194,_r195,_r2181,_r1353},[_d988];cvt.u64.u32 _d993,_r1345;cvt.u64.u32 _d994,_r1346;shl.b64 _d995,_d994,32;or.b64 _d1589,_d995,_d993;cvt.u64.u32 _d996,_r1347;
-cvt.u64.u32 _d997,_r1348;shl.b64 _d998,_d997,32;or.b64 _d101,_d998,_d996;cvt.u64.u32 _d999,_r1349;cvt.u64.u32 _d1000,_r1350;shl.b64 _d1001,_d1000,32;or.b64 _d102,_d1001,_d999;
-cvt.u64.u32 _d1002,_r1351;cvt.u64.u32 _d1003,_r1352;shl.b64 _d1004,_d1003,32;or.b64 _d103,_d1004,_d1002;cvt.u64.u32 _d96,_r190;mul.lo.s64 _d97,_d96,4294967304;
-mov.u32 _r1354,%%lanemask_lt; shr.u32 _r1354,_r1354,31;cvt.u64.u32 _d98,_r1354;or.b64 _d990,_d97,_d98;atom.relaxed.gpu.global.add.u64 _d989,[_d968],_d990;add.s64 _d992,_d968,384;
-ld.acquire.gpu.global.u64 _d991,[_d992];{ .reg .b32 tmp; mov.b64 {tmp,_r191},_d989; }setp.gt.u64 _p595,_d991,4294967295;cvt.u32.u64 _r1355,_d991;sub.s32 _r1356,_r191,_r194;add.s32 _r193,_r1356,_r190;
-sub.s32 _r1357,_r1355,_r193;setp.lt.s32 _p596,_r1357,0;or.pred _p4,_p595,_p596;mov.b32 _r2182,0;not.pred _p597,_p4;@_p597 bra _L438;mov.b32 _r2183,0;mov.b64 _d1590,100000;_L439: .pragma "nounroll";
-ld.relaxed.gpu.global.u64 _d1005,[_d968];cvt.u32.u64 _r1358,_d1005;shr.u32 _r1359,_r1358,3;setp.ne.b32 _p598,_r1359,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1360},_d1005; }sub.s32 _r1361,_r1360,_r1359;
-and.b32 _r1362,_r1361,31;setp.eq.b32 _p599,_r1362,0;selp.b32 _r1363,-31,0,_p599;selp.b32 _r1364,_r1363,0,_p598;add.s32 _r1365,_r193,_r1359;sub.s32 _r1366,_r1360,_r1365;add.s32 _r1367,_r1366,_r1364;
-setp.gt.s32 _p600,_r1367,-1;mov.b32 _r2196,26;@_p600 bra _L440;ld.b64 _d104,[_d968+136];ld.v2.b64 {_d105,_d106},[_d968+144];ld.v4.b32 {_r196,_r197,_r198,_r1368},[_d968+160];mov.b64 _d1007,2;
+ld.relaxed.gpu.global.v2.u64 {_d971,_d972},[_d973];{ .reg .b32 tmp; mov.b64 {tmp,_r187},_d969; }setp.ne.b32 _p578,_r2182,_r2087;@_p578 bra _L428;@_p985 bra _L429;fence.acq_rel.sys;bra.uni _L428;_L429:
+fence.acq_rel.gpu;_L428: and.b64 _d976,_d965,7;setp.eq.b64 _p579,_d976,0;cvt.u32.u64 _r1339,_d94;shr.u32 _r1340,_r187,7;shl.b32 _r1341,_r1339,1;setp.eq.b32 _p580,_r1340,_r1341;
+setp.ge.u64 _p581,_d966,_d7;sub.s64 _d977,_d966,_d7;setp.gt.u64 _p582,_d977,7;and.pred _p583,_p581,_p582;and.pred _p584,_p583,_p580;and.pred _p585,_p584,_p579;mov.b32 _r2147,8;@_p585 bra _L430;
+bra.uni _L414;_L430: @_p1 bra _L431;bra.uni _L432;_L431: add.s64 _d980,_d968,384;ld.relaxed.gpu.global.u64 _d979,[_d980];{ .reg .b32 tmp; mov.b64 {tmp,_r1342},_d979; }
+setp.gt.u64 _p587,_d979,111669149695;selp.b32 _r188,24,_r1342,_p587;setp.eq.b32 _p588,_r188,0;@_p588 bra _L433;mov.b32 _r2147,7;setp.eq.b32 _p589,_r188,10;@_p589 bra _L434;setp.ne.b32 _p590,_r188,6;
+@_p590 bra _L435;bra.uni _L434;_L435: mov.b32 _r2147,_r188;bra.uni _L434;_L433: mov.b32 _r2147,26;_L434: setp.eq.b32 _p591,_r2147,26;@_p591 bra _L432;bra.uni _L414;_L432: and.b32 _r1343,_r187,2;
+setp.eq.b32 _p592,_r1343,0;@_p592 bra _L436;bra.uni _L426;_L436: add.s64 _d985,_d968,256;ld.relaxed.gpu.global.u32 _r1344,[_d985];add.s32 _r189,_r1344,1;setp.lt.u32 _p593,_r189,2;
+ld.b32 _r1345,[_d968+168];and.b32 _r1346,_r1345,1;setp.ne.b32 _p594,_r1346,0;@_p594 bra _L437;fence.acq_rel.sys;_L437: selp.b32 _r190,1,3,_p593;add.s64 _d986,_d968,128;
+ld.global.v4.u32 {_r1347,_r1348,_r1349,_r1350},[_d986];add.s64 _d987,_d968,144;ld.global.v4.u32 {_r1351,_r1352,_r1353,_r1354},[_d987];add.s64 _d988,_d968,160;
+ld.global.v4.u32 {_r194,_r195,_r2183,_r1355},[_d988];cvt.u64.u32 _d993,_r1347;cvt.u64.u32 _d994,_r1348;shl.b64 _d995,_d994,32;or.b64 _d1589,_d995,_d993;cvt.u64.u32 _d996,_r1349;
+cvt.u64.u32 _d997,_r1350;shl.b64 _d998,_d997,32;or.b64 _d101,_d998,_d996;cvt.u64.u32 _d999,_r1351;cvt.u64.u32 _d1000,_r1352;shl.b64 _d1001,_d1000,32;or.b64 _d102,_d1001,_d999;
+cvt.u64.u32 _d1002,_r1353;cvt.u64.u32 _d1003,_r1354;shl.b64 _d1004,_d1003,32;or.b64 _d103,_d1004,_d1002;cvt.u64.u32 _d96,_r190;mul.lo.s64 _d97,_d96,4294967304;
+mov.u32 _r1356,%%lanemask_lt; shr.u32 _r1356,_r1356,31;cvt.u64.u32 _d98,_r1356;or.b64 _d990,_d97,_d98;atom.relaxed.gpu.global.add.u64 _d989,[_d968],_d990;add.s64 _d992,_d968,384;
+ld.acquire.gpu.global.u64 _d991,[_d992];{ .reg .b32 tmp; mov.b64 {tmp,_r191},_d989; }setp.gt.u64 _p595,_d991,4294967295;cvt.u32.u64 _r1357,_d991;sub.s32 _r1358,_r191,_r194;add.s32 _r193,_r1358,_r190;
+sub.s32 _r1359,_r1357,_r193;setp.lt.s32 _p596,_r1359,0;or.pred _p4,_p595,_p596;mov.b32 _r2184,0;not.pred _p597,_p4;@_p597 bra _L438;mov.b32 _r2185,0;mov.b64 _d1590,100000;_L439: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d1005,[_d968];cvt.u32.u64 _r1360,_d1005;shr.u32 _r1361,_r1360,3;setp.ne.b32 _p598,_r1361,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1362},_d1005; }sub.s32 _r1363,_r1362,_r1361;
+and.b32 _r1364,_r1363,31;setp.eq.b32 _p599,_r1364,0;selp.b32 _r1365,-31,0,_p599;selp.b32 _r1366,_r1365,0,_p598;add.s32 _r1367,_r193,_r1361;sub.s32 _r1368,_r1362,_r1367;add.s32 _r1369,_r1368,_r1366;
+setp.gt.s32 _p600,_r1369,-1;mov.b32 _r2198,26;@_p600 bra _L440;ld.b64 _d104,[_d968+136];ld.v2.b64 {_d105,_d106},[_d968+144];ld.v4.b32 {_r196,_r197,_r198,_r1370},[_d968+160];mov.b64 _d1007,2;
 atom.release.gpu.global.or.b64 _d1006,[_d968],_d1007;and.b64 _d1008,_d1006,2;setp.ne.b64 _p601,_d1008,0;@_p601 bra _L440;and.b64 _d1009,_d1006,1;setp.ne.b64 _p602,_d1009,0;not.pred _p603,_p602;
 @_p603 bra _L441;mov.u64 _d1591,%%globaltimer;ld.relaxed.gpu.global.u64 _d1010,[_d968];and.b64 _d1011,_d1010,1;setp.ne.b64 _p604,_d1011,0;not.pred _p605,_p604;@_p605 bra _L441;bra.uni _L442;_L441:
-mov.b64 _d1023,3;atom.acquire.gpu.global.xor.b64 _d1022,[_d968],_d1023;{ .reg .b32 tmp; mov.b64 {tmp,_r199},_d1022; }cvt.u32.u64 _r1371,_d1022;shr.u32 _r1372,_r1371,3;sub.s32 _r200,_r199,_r1372;
-shr.u64 _d1024,_d1022,2;and.b64 _d1025,_d1024,1;setp.ne.b64 _p616,_d1025,0;setp.eq.b32 _p617,_r1372,0;or.pred _p618,_p616,_p617;mov.b32 _r2189,_r200;@_p618 bra _L443;bra.uni _L444;_L443:
-setp.eq.b32 _p649,_r2189,_r200;@_p649 bra _L445;and.b32 _r220,_r198,1;setp.eq.b32 _p650,_r220,0;@_p650 bra _L446;bra.uni _L447;_L446: fence.acq_rel.gpu;bra.uni _L448;_L449: setp.eq.b32 _p647,_r2186,0;
-@_p647 bra _L443;add.s32 _r2189,_r2186,_r2189;sub.s32 _r2187,_r2189,_r199;_L450: setp.lt.s32 _p648,_r2187,0;@_p648 bra _L444;bra.uni _L443;_L444: .pragma "nounroll";add.s32 _r202,_r196,-1;
-and.b32 _r1373,_r2189,_r202;shr.u32 _r1374,_r1373,5;mul.wide.u32 _d1042,_r1374,8;add.s64 _d1027,_d104,_d1042;ld.relaxed.gpu.global.u64 _d1026,[_d1027];add.s32 _r1375,_r2189,32;
-and.b32 _r1376,_r1375,_r202;shr.u32 _r1377,_r1376,5;mul.wide.u32 _d1043,_r1377,8;add.s64 _d1029,_d104,_d1043;ld.relaxed.gpu.global.u64 _d1028,[_d1029];add.s32 _r1378,_r2189,64;
-and.b32 _r1379,_r1378,_r202;shr.u32 _r1380,_r1379,5;mul.wide.u32 _d1044,_r1380,8;add.s64 _d1031,_d104,_d1044;ld.relaxed.gpu.global.u64 _d1030,[_d1031];add.s32 _r1381,_r2189,96;
-and.b32 _r1382,_r1381,_r202;shr.u32 _r1383,_r1382,5;mul.wide.u32 _d1045,_r1383,8;add.s64 _d1033,_d104,_d1045;ld.relaxed.gpu.global.u64 _d1032,[_d1033];add.s32 _r1384,_r2189,128;
-and.b32 _r1385,_r1384,_r202;shr.u32 _r1386,_r1385,5;mul.wide.u32 _d1046,_r1386,8;add.s64 _d1035,_d104,_d1046;ld.relaxed.gpu.global.u64 _d1034,[_d1035];add.s32 _r1387,_r2189,160;
-and.b32 _r1388,_r1387,_r202;shr.u32 _r1389,_r1388,5;mul.wide.u32 _d1047,_r1389,8;add.s64 _d1037,_d104,_d1047;ld.relaxed.gpu.global.u64 _d1036,[_d1037];add.s32 _r1390,_r2189,192;
-and.b32 _r1391,_r1390,_r202;shr.u32 _r1392,_r1391,5;mul.wide.u32 _d1048,_r1392,8;add.s64 _d1039,_d104,_d1048;ld.relaxed.gpu.global.u64 _d1038,[_d1039];add.s32 _r1393,_r2189,224;
-and.b32 _r1394,_r1393,_r202;shr.u32 _r1395,_r1394,5;mul.wide.u32 _d1049,_r1395,8;add.s64 _d1041,_d104,_d1049;ld.relaxed.gpu.global.u64 _d1040,[_d1041];cvt.u32.u64 _r1396,_d1026;max.u32 _r210,_r196,32;
-and.b32 _r1397,_r2189,_r210;setp.ne.b32 _p619,_r1397,0;selp.b32 _r1398,-1,0,_p619;xor.b32 _r1399,_r1396,_r1398;and.b32 _r1400,_r2189,31;shr.u32 _r1401,_r1399,_r1400;not.b32 _r211,_r1401;
-setp.eq.b32 _p620,_r211,0;mov.b32 _r2185,32;@_p620 bra _L451;add.s32 _r1402,_r211,-1;not.b32 _r1403,_r211;and.b32 _r1404,_r1403,_r1402;popc.b32 _r2185,_r1404;_L451: and.b32 _r209,_r2189,-32;
-add.s32 _r2189,_r2185,_r2189;sub.s32 _r1405,_r2189,_r209;add.s32 _r1406,_r1405,-32;setp.lt.s32 _p621,_r1406,0;@_p621 bra _L452;cvt.u32.u64 _r1407,_d1028;and.b32 _r1408,_r2189,_r210;
-setp.ne.b32 _p622,_r1408,0;selp.b32 _r1409,-1,0,_p622;xor.b32 _r1410,_r1407,_r1409;and.b32 _r1411,_r2189,31;shr.u32 _r1412,_r1410,_r1411;not.b32 _r213,_r1412;setp.eq.b32 _p623,_r213,0;
-mov.b32 _r2188,32;@_p623 bra _L453;add.s32 _r1413,_r213,-1;not.b32 _r1414,_r213;and.b32 _r1415,_r1414,_r1413;popc.b32 _r2188,_r1415;_L453: add.s32 _r2189,_r2188,_r2189;_L452:
-sub.s32 _r1416,_r2189,_r209;add.s32 _r1417,_r1416,-64;setp.lt.s32 _p624,_r1417,0;@_p624 bra _L454;cvt.u32.u64 _r203,_d1030;and.b32 _r1418,_r2189,_r210;setp.ne.b32 _p625,_r1418,0;
-selp.b32 _r1419,-1,0,_p625;xor.b32 _r1420,_r203,_r1419;and.b32 _r1421,_r2189,31;shr.u32 _r1422,_r1420,_r1421;not.b32 _r214,_r1422;setp.eq.b32 _p626,_r214,0;mov.b32 _r2190,32;@_p626 bra _L455;
-add.s32 _r1423,_r214,-1;not.b32 _r1424,_r214;and.b32 _r1425,_r1424,_r1423;popc.b32 _r2190,_r1425;_L455: add.s32 _r2189,_r2190,_r2189;_L454: sub.s32 _r1426,_r2189,_r209;add.s32 _r1427,_r1426,-96;
-setp.lt.s32 _p627,_r1427,0;@_p627 bra _L456;cvt.u32.u64 _r204,_d1032;and.b32 _r1428,_r2189,_r210;setp.ne.b32 _p628,_r1428,0;selp.b32 _r1429,-1,0,_p628;xor.b32 _r1430,_r204,_r1429;
-and.b32 _r1431,_r2189,31;shr.u32 _r1432,_r1430,_r1431;not.b32 _r215,_r1432;setp.eq.b32 _p629,_r215,0;mov.b32 _r2191,32;@_p629 bra _L457;add.s32 _r1433,_r215,-1;not.b32 _r1434,_r215;
-and.b32 _r1435,_r1434,_r1433;popc.b32 _r2191,_r1435;_L457: add.s32 _r2189,_r2191,_r2189;_L456: sub.s32 _r1436,_r2189,_r209;add.s32 _r1437,_r1436,-128;setp.lt.s32 _p630,_r1437,0;@_p630 bra _L458;
-cvt.u32.u64 _r205,_d1034;and.b32 _r1438,_r2189,_r210;setp.ne.b32 _p631,_r1438,0;selp.b32 _r1439,-1,0,_p631;xor.b32 _r1440,_r205,_r1439;and.b32 _r1441,_r2189,31;shr.u32 _r1442,_r1440,_r1441;
-not.b32 _r216,_r1442;setp.eq.b32 _p632,_r216,0;mov.b32 _r2192,32;@_p632 bra _L459;add.s32 _r1443,_r216,-1;not.b32 _r1444,_r216;and.b32 _r1445,_r1444,_r1443;popc.b32 _r2192,_r1445;_L459:
-add.s32 _r2189,_r2192,_r2189;_L458: sub.s32 _r1446,_r2189,_r209;add.s32 _r1447,_r1446,-160;setp.lt.s32 _p633,_r1447,0;@_p633 bra _L460;cvt.u32.u64 _r206,_d1036;and.b32 _r1448,_r2189,_r210;
-setp.ne.b32 _p634,_r1448,0;selp.b32 _r1449,-1,0,_p634;xor.b32 _r1450,_r206,_r1449;and.b32 _r1451,_r2189,31;shr.u32 _r1452,_r1450,_r1451;not.b32 _r217,_r1452;setp.eq.b32 _p635,_r217,0;
-mov.b32 _r2193,32;@_p635 bra _L461;add.s32 _r1453,_r217,-1;not.b32 _r1454,_r217;and.b32 _r1455,_r1454,_r1453;popc.b32 _r2193,_r1455;_L461: add.s32 _r2189,_r2193,_r2189;_L460:
-sub.s32 _r1456,_r2189,_r209;add.s32 _r1457,_r1456,-192;setp.lt.s32 _p636,_r1457,0;@_p636 bra _L462;cvt.u32.u64 _r207,_d1038;and.b32 _r1458,_r2189,_r210;setp.ne.b32 _p637,_r1458,0;
-selp.b32 _r1459,-1,0,_p637;xor.b32 _r1460,_r207,_r1459;and.b32 _r1461,_r2189,31;shr.u32 _r1462,_r1460,_r1461;not.b32 _r218,_r1462;setp.eq.b32 _p638,_r218,0;mov.b32 _r2194,32;@_p638 bra _L463;
-add.s32 _r1463,_r218,-1;not.b32 _r1464,_r218;and.b32 _r1465,_r1464,_r1463;popc.b32 _r2194,_r1465;_L463: add.s32 _r2189,_r2194,_r2189;_L462: sub.s32 _r1466,_r2189,_r209;add.s32 _r1467,_r1466,-224;
-setp.lt.s32 _p639,_r1467,0;@_p639 bra _L464;cvt.u32.u64 _r208,_d1040;and.b32 _r1468,_r2189,_r210;setp.ne.b32 _p640,_r1468,0;selp.b32 _r1469,-1,0,_p640;xor.b32 _r1470,_r208,_r1469;
-and.b32 _r1471,_r2189,31;shr.u32 _r1472,_r1470,_r1471;not.b32 _r219,_r1472;setp.eq.b32 _p641,_r219,0;mov.b32 _r2195,32;@_p641 bra _L465;add.s32 _r1473,_r219,-1;not.b32 _r1474,_r219;
-and.b32 _r1475,_r1474,_r1473;popc.b32 _r2195,_r1475;_L465: add.s32 _r2189,_r2195,_r2189;_L464: add.s32 _r1476,_r209,256;setp.ne.b32 _p642,_r2189,_r1476;sub.s32 _r2187,_r2189,_r199;
-setp.lt.s32 _p643,_r2187,0;and.pred _p644,_p642,_p643;@_p644 bra _L466;bra.uni _L450;_L466: and.b32 _r1477,_r2189,31;or.b32 _r1478,_r1477,32;mov.b64 _d1053,1;shl.b64 _d1052,_d1053,_r1478;
-and.b32 _r1479,_r2189,_r202;shr.u32 _r1480,_r1479,5;mul.wide.u32 _d1054,_r1480,8;add.s64 _d1051,_d104,_d1054;atom.relaxed.gpu.global.or.b64 _d1050,[_d1051],_d1052;and.b32 _r1481,_r2189,_r210;
-setp.ne.b32 _p645,_r1481,0;cvt.u32.u64 _r1482,_d1050;selp.b32 _r1483,-1,0,_p645;xor.b32 _r1484,_r1482,_r1483;shr.u32 _r1485,_r1484,_r1477;not.b32 _r212,_r1485;setp.eq.b32 _p646,_r212,0;
-mov.b32 _r2186,32;@_p646 bra _L449;add.s32 _r1486,_r212,-1;not.b32 _r1487,_r212;and.b32 _r1488,_r1487,_r1486;popc.b32 _r2186,_r1488;bra.uni _L449;_L442: mov.b32 _r2184,0;bra.uni _L467;_L468:
+mov.b64 _d1023,3;atom.acquire.gpu.global.xor.b64 _d1022,[_d968],_d1023;{ .reg .b32 tmp; mov.b64 {tmp,_r199},_d1022; }cvt.u32.u64 _r1373,_d1022;shr.u32 _r1374,_r1373,3;sub.s32 _r200,_r199,_r1374;
+shr.u64 _d1024,_d1022,2;and.b64 _d1025,_d1024,1;setp.ne.b64 _p616,_d1025,0;setp.eq.b32 _p617,_r1374,0;or.pred _p618,_p616,_p617;mov.b32 _r2191,_r200;@_p618 bra _L443;bra.uni _L444;_L443:
+setp.eq.b32 _p649,_r2191,_r200;@_p649 bra _L445;and.b32 _r220,_r198,1;setp.eq.b32 _p650,_r220,0;@_p650 bra _L446;bra.uni _L447;_L446: fence.acq_rel.gpu;bra.uni _L448;_L449: setp.eq.b32 _p647,_r2188,0;
+@_p647 bra _L443;add.s32 _r2191,_r2188,_r2191;sub.s32 _r2189,_r2191,_r199;_L450: setp.lt.s32 _p648,_r2189,0;@_p648 bra _L444;bra.uni _L443;_L444: .pragma "nounroll";add.s32 _r202,_r196,-1;
+and.b32 _r1375,_r2191,_r202;shr.u32 _r1376,_r1375,5;mul.wide.u32 _d1042,_r1376,8;add.s64 _d1027,_d104,_d1042;ld.relaxed.gpu.global.u64 _d1026,[_d1027];add.s32 _r1377,_r2191,32;
+and.b32 _r1378,_r1377,_r202;shr.u32 _r1379,_r1378,5;mul.wide.u32 _d1043,_r1379,8;add.s64 _d1029,_d104,_d1043;ld.relaxed.gpu.global.u64 _d1028,[_d1029];add.s32 _r1380,_r2191,64;
+and.b32 _r1381,_r1380,_r202;shr.u32 _r1382,_r1381,5;mul.wide.u32 _d1044,_r1382,8;add.s64 _d1031,_d104,_d1044;ld.relaxed.gpu.global.u64 _d1030,[_d1031];add.s32 _r1383,_r2191,96;
+and.b32 _r1384,_r1383,_r202;shr.u32 _r1385,_r1384,5;mul.wide.u32 _d1045,_r1385,8;add.s64 _d1033,_d104,_d1045;ld.relaxed.gpu.global.u64 _d1032,[_d1033];add.s32 _r1386,_r2191,128;
+and.b32 _r1387,_r1386,_r202;shr.u32 _r1388,_r1387,5;mul.wide.u32 _d1046,_r1388,8;add.s64 _d1035,_d104,_d1046;ld.relaxed.gpu.global.u64 _d1034,[_d1035];add.s32 _r1389,_r2191,160;
+and.b32 _r1390,_r1389,_r202;shr.u32 _r1391,_r1390,5;mul.wide.u32 _d1047,_r1391,8;add.s64 _d1037,_d104,_d1047;ld.relaxed.gpu.global.u64 _d1036,[_d1037];add.s32 _r1392,_r2191,192;
+and.b32 _r1393,_r1392,_r202;shr.u32 _r1394,_r1393,5;mul.wide.u32 _d1048,_r1394,8;add.s64 _d1039,_d104,_d1048;ld.relaxed.gpu.global.u64 _d1038,[_d1039];add.s32 _r1395,_r2191,224;
+and.b32 _r1396,_r1395,_r202;shr.u32 _r1397,_r1396,5;mul.wide.u32 _d1049,_r1397,8;add.s64 _d1041,_d104,_d1049;ld.relaxed.gpu.global.u64 _d1040,[_d1041];cvt.u32.u64 _r1398,_d1026;max.u32 _r210,_r196,32;
+and.b32 _r1399,_r2191,_r210;setp.ne.b32 _p619,_r1399,0;selp.b32 _r1400,-1,0,_p619;xor.b32 _r1401,_r1398,_r1400;and.b32 _r1402,_r2191,31;shr.u32 _r1403,_r1401,_r1402;not.b32 _r211,_r1403;
+setp.eq.b32 _p620,_r211,0;mov.b32 _r2187,32;@_p620 bra _L451;add.s32 _r1404,_r211,-1;not.b32 _r1405,_r211;and.b32 _r1406,_r1405,_r1404;popc.b32 _r2187,_r1406;_L451: and.b32 _r209,_r2191,-32;
+add.s32 _r2191,_r2187,_r2191;sub.s32 _r1407,_r2191,_r209;add.s32 _r1408,_r1407,-32;setp.lt.s32 _p621,_r1408,0;@_p621 bra _L452;cvt.u32.u64 _r1409,_d1028;and.b32 _r1410,_r2191,_r210;
+setp.ne.b32 _p622,_r1410,0;selp.b32 _r1411,-1,0,_p622;xor.b32 _r1412,_r1409,_r1411;and.b32 _r1413,_r2191,31;shr.u32 _r1414,_r1412,_r1413;not.b32 _r213,_r1414;setp.eq.b32 _p623,_r213,0;
+mov.b32 _r2190,32;@_p623 bra _L453;add.s32 _r1415,_r213,-1;not.b32 _r1416,_r213;and.b32 _r1417,_r1416,_r1415;popc.b32 _r2190,_r1417;_L453: add.s32 _r2191,_r2190,_r2191;_L452:
+sub.s32 _r1418,_r2191,_r209;add.s32 _r1419,_r1418,-64;setp.lt.s32 _p624,_r1419,0;@_p624 bra _L454;cvt.u32.u64 _r203,_d1030;and.b32 _r1420,_r2191,_r210;setp.ne.b32 _p625,_r1420,0;
+selp.b32 _r1421,-1,0,_p625;xor.b32 _r1422,_r203,_r1421;and.b32 _r1423,_r2191,31;shr.u32 _r1424,_r1422,_r1423;not.b32 _r214,_r1424;setp.eq.b32 _p626,_r214,0;mov.b32 _r2192,32;@_p626 bra _L455;
+add.s32 _r1425,_r214,-1;not.b32 _r1426,_r214;and.b32 _r1427,_r1426,_r1425;popc.b32 _r2192,_r1427;_L455: add.s32 _r2191,_r2192,_r2191;_L454: sub.s32 _r1428,_r2191,_r209;add.s32 _r1429,_r1428,-96;
+setp.lt.s32 _p627,_r1429,0;@_p627 bra _L456;cvt.u32.u64 _r204,_d1032;and.b32 _r1430,_r2191,_r210;setp.ne.b32 _p628,_r1430,0;selp.b32 _r1431,-1,0,_p628;xor.b32 _r1432,_r204,_r1431;
+and.b32 _r1433,_r2191,31;shr.u32 _r1434,_r1432,_r1433;not.b32 _r215,_r1434;setp.eq.b32 _p629,_r215,0;mov.b32 _r2193,32;@_p629 bra _L457;add.s32 _r1435,_r215,-1;not.b32 _r1436,_r215;
+and.b32 _r1437,_r1436,_r1435;popc.b32 _r2193,_r1437;_L457: add.s32 _r2191,_r2193,_r2191;_L456: sub.s32 _r1438,_r2191,_r209;add.s32 _r1439,_r1438,-128;setp.lt.s32 _p630,_r1439,0;@_p630 bra _L458;
+cvt.u32.u64 _r205,_d1034;and.b32 _r1440,_r2191,_r210;setp.ne.b32 _p631,_r1440,0;selp.b32 _r1441,-1,0,_p631;xor.b32 _r1442,_r205,_r1441;and.b32 _r1443,_r2191,31;shr.u32 _r1444,_r1442,_r1443;
+not.b32 _r216,_r1444;setp.eq.b32 _p632,_r216,0;mov.b32 _r2194,32;@_p632 bra _L459;add.s32 _r1445,_r216,-1;not.b32 _r1446,_r216;and.b32 _r1447,_r1446,_r1445;popc.b32 _r2194,_r1447;_L459:
+add.s32 _r2191,_r2194,_r2191;_L458: sub.s32 _r1448,_r2191,_r209;add.s32 _r1449,_r1448,-160;setp.lt.s32 _p633,_r1449,0;@_p633 bra _L460;cvt.u32.u64 _r206,_d1036;and.b32 _r1450,_r2191,_r210;
+setp.ne.b32 _p634,_r1450,0;selp.b32 _r1451,-1,0,_p634;xor.b32 _r1452,_r206,_r1451;and.b32 _r1453,_r2191,31;shr.u32 _r1454,_r1452,_r1453;not.b32 _r217,_r1454;setp.eq.b32 _p635,_r217,0;
+mov.b32 _r2195,32;@_p635 bra _L461;add.s32 _r1455,_r217,-1;not.b32 _r1456,_r217;and.b32 _r1457,_r1456,_r1455;popc.b32 _r2195,_r1457;_L461: add.s32 _r2191,_r2195,_r2191;_L460:
+sub.s32 _r1458,_r2191,_r209;add.s32 _r1459,_r1458,-192;setp.lt.s32 _p636,_r1459,0;@_p636 bra _L462;cvt.u32.u64 _r207,_d1038;and.b32 _r1460,_r2191,_r210;setp.ne.b32 _p637,_r1460,0;
+selp.b32 _r1461,-1,0,_p637;xor.b32 _r1462,_r207,_r1461;and.b32 _r1463,_r2191,31;shr.u32 _r1464,_r1462,_r1463;not.b32 _r218,_r1464;setp.eq.b32 _p638,_r218,0;mov.b32 _r2196,32;@_p638 bra _L463;
+add.s32 _r1465,_r218,-1;not.b32 _r1466,_r218;and.b32 _r1467,_r1466,_r1465;popc.b32 _r2196,_r1467;_L463: add.s32 _r2191,_r2196,_r2191;_L462: sub.s32 _r1468,_r2191,_r209;add.s32 _r1469,_r1468,-224;
+setp.lt.s32 _p639,_r1469,0;@_p639 bra _L464;cvt.u32.u64 _r208,_d1040;and.b32 _r1470,_r2191,_r210;setp.ne.b32 _p640,_r1470,0;selp.b32 _r1471,-1,0,_p640;xor.b32 _r1472,_r208,_r1471;
+and.b32 _r1473,_r2191,31;shr.u32 _r1474,_r1472,_r1473;not.b32 _r219,_r1474;setp.eq.b32 _p641,_r219,0;mov.b32 _r2197,32;@_p641 bra _L465;add.s32 _r1475,_r219,-1;not.b32 _r1476,_r219;
+and.b32 _r1477,_r1476,_r1475;popc.b32 _r2197,_r1477;_L465: add.s32 _r2191,_r2197,_r2191;_L464: add.s32 _r1478,_r209,256;setp.ne.b32 _p642,_r2191,_r1478;sub.s32 _r2189,_r2191,_r199;
+setp.lt.s32 _p643,_r2189,0;and.pred _p644,_p642,_p643;@_p644 bra _L466;bra.uni _L450;_L466: and.b32 _r1479,_r2191,31;or.b32 _r1480,_r1479,32;mov.b64 _d1053,1;shl.b64 _d1052,_d1053,_r1480;
+and.b32 _r1481,_r2191,_r202;shr.u32 _r1482,_r1481,5;mul.wide.u32 _d1054,_r1482,8;add.s64 _d1051,_d104,_d1054;atom.relaxed.gpu.global.or.b64 _d1050,[_d1051],_d1052;and.b32 _r1483,_r2191,_r210;
+setp.ne.b32 _p645,_r1483,0;cvt.u32.u64 _r1484,_d1050;selp.b32 _r1485,-1,0,_p645;xor.b32 _r1486,_r1484,_r1485;shr.u32 _r1487,_r1486,_r1479;not.b32 _r212,_r1487;setp.eq.b32 _p646,_r212,0;
+mov.b32 _r2188,32;@_p646 bra _L449;add.s32 _r1488,_r212,-1;not.b32 _r1489,_r212;and.b32 _r1490,_r1489,_r1488;popc.b32 _r2188,_r1490;bra.uni _L449;_L442: mov.b32 _r2186,0;bra.uni _L467;_L468:
 ld.relaxed.gpu.global.u64 _d1017,[_d968];and.b64 _d1018,_d1017,1;setp.ne.b64 _p609,_d1018,0;not.pred _p610,_p609;@_p610 bra _L441;_L467: .pragma "nounroll";mov.u64 _d107,%%globaltimer;
-sub.s64 _d108,_d107,_d1591;ld.b64 _d1012,[_d968+192];ld.b64 _d1013,[_d1012];shr.u64 _d1014,_d1013,3;setp.le.u64 _p606,_d108,_d1014;@_p606 bra _L469;add.s32 _r2184,_r2184,1;setp.eq.b32 _p607,_r2184,8;
-mov.b64 _d1591,_d107;@_p607 bra _L470;_L469: setp.gt.u64 _p608,_d108,32000;@_p608 bra _L471;bra.uni _L468;_L471: shr.u64 _d1015,_d108,7;min.u64 _d1016,_d1015,4000;cvt.u32.u64 _r1369,_d1016;
-nanosleep.u32 _r1369;bra.uni _L468;_L447: fence.acq_rel.sys;_L448: and.b32 _r1490,_r2189,65535;prmt.b32 _r1489,_r1490,0,0x123U;st.relaxed.sys.global.u32 [_d105],_r1489;setp.eq.b64 _p651,_d106,0;
-@_p651 bra _L445;@_p650 bra _L472;bra.uni _L473;_L472: fence.acq_rel.gpu;bra.uni _L474;_L473: fence.acq_rel.sys;_L474: shr.u32 _r1491,_r1489,8;prmt.b32 _r1492,_r197,0,0x123U;shr.u32 _r1493,_r1492,8;
-cvt.u64.u32 _d1056,_r1493;shl.b64 _d1057,_d1056,32;cvt.u64.u32 _d1058,_r1491;or.b64 _d1055,_d1057,_d1058;st.mmio.relaxed.sys.global.u64 [_d106],_d1055;_L445: sub.s32 _r1494,_r2189,_r200;
-mul.wide.u32 _d1061,_r1494,8;not.b64 _d1062,_d1061;or.b64 _d1060,_d1062,_d98;atom.release.gpu.global.add.u64 _d1059,[_d968],_d1060;_L440: mov.u64 _d1063,%%globaltimer;ld.b64 _d111,[_d968+192];
-add.s64 _d112,_d968,208;mov.b64 _d1593,0;mov.b32 _r222,1;mov.b32 _r221,0;mov.pred _p1019,0;bra.uni _L475;_L476: mov.u64 _d1203,%%globaltimer;shr.u64 _d1207,_d1203,18;cvt.u32.u64 _r1627,_d1207;
-add.s64 _d1204,_d1205,44;st.relaxed.gpu.global.u32 [_d1204],_r1627;ld.relaxed.gpu.global.u32 _r1628,[_d1205];add.s32 _r1629,_r1628,1;ld.b64 _d1208,[_d1205+24];add.s64 _d1206,_d1208,384;
-st.relaxed.sys.global.u32 [_d1206],_r1629;st.release.gpu.global.u32 [_d1205],_r1629;and.b64 _d1209,_d1597,-9223090561878065152;setp.eq.b64 _p746,_d1209,-9223090561878065152;
-selp.b32 _r222,_r1629,1,_p746;mov.b64 _d1593,0;mov.b32 _r221,0;_L475: .pragma "nounroll";setp.ne.b32 _p652,_r2196,26;mov.b32 _r2199,_r2196;@_p652 bra _L477;ld.acquire.gpu.global.u64 _d1596,[_d992];
-setp.gt.u64 _p653,_d1596,4294967295;cvt.u32.u64 _r1495,_d1596;sub.s32 _r2197,_r1495,_r193;setp.gt.s32 _p654,_r2197,-1;or.pred _p655,_p653,_p654;@_p655 bra _L478;ld.b32 _r1496,[_d968+168];
-and.b32 _r223,_r1496,1;setp.eq.b32 _p656,_r223,0;add.s64 _d1071,_d968,528;@_p656 bra _L479;bra.uni _L480;_L479: ld.b64 _d113,[_d968+176];add.s64 _d1064,_d113,60;
-ld.acquire.sys.global.u32 _r1500,[_d1064];prmt.b32 _r224,_r1500,0,0x123U;and.b32 _r1501,_r224,240;setp.ne.b32 _p659,_r1501,208;@_p659 bra _L481;add.s64 _d1069,_d113,52;
-ld.relaxed.sys.global.u32 _r1503,[_d1069];ld.b64 _d114,[_d968+248];setp.eq.b64 _p661,_d114,0;@_p661 bra _L482;ld.acquire.sys.global.u32 _r1505,[_d114];setp.ne.b32 _p662,_r1505,0;
-mov.b64 _d1594,34359738368;@_p662 bra _L483;_L482: shr.u32 _r1504,_r1503,24;cvt.u16.u32 _s5,_r1504;add.s16 _s24,_s5,-18;setp.lt.u16 _p663,_s24,2;@_p663 bra _L484;mov.b64 _d1594,34359738368;
-setp.eq.b16 _p664,_s5,240;@_p664 bra _L483;setp.ne.b16 _p665,_s5,21;@_p665 bra _L485;bra.uni _L483;_L485: mov.b64 _d1594,30064771072;bra.uni _L483;_L480: ld.relaxed.gpu.global.u32 _r1497,[_d1071];
-setp.eq.b32 _p657,_r1497,0;@_p657 bra _L486;bra.uni _L487;_L486: mov.b32 _r1499,1;atom.relaxed.gpu.global.or.b32 _r1498,[_d1071],_r1499;setp.eq.b32 _p658,_r1498,0;@_p658 bra _L479;bra.uni _L487;_L481:
-add.s32 _r1502,_r224,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s21},_r1502; }cvt.u16.u64 _s22,_d1596;setp.eq.b16 _p660,_s21,_s22;@_p660 bra _L488;sub.s16 _s23,_s21,_s22;cvt.u64.u16 _d1065,_s23;
+sub.s64 _d108,_d107,_d1591;ld.b64 _d1012,[_d968+192];ld.b64 _d1013,[_d1012];shr.u64 _d1014,_d1013,3;setp.le.u64 _p606,_d108,_d1014;@_p606 bra _L469;add.s32 _r2186,_r2186,1;setp.eq.b32 _p607,_r2186,8;
+mov.b64 _d1591,_d107;@_p607 bra _L470;_L469: setp.gt.u64 _p608,_d108,32000;@_p608 bra _L471;bra.uni _L468;_L471: shr.u64 _d1015,_d108,7;min.u64 _d1016,_d1015,4000;cvt.u32.u64 _r1371,_d1016;
+nanosleep.u32 _r1371;bra.uni _L468;_L447: fence.acq_rel.sys;_L448: and.b32 _r1492,_r2191,65535;prmt.b32 _r1491,_r1492,0,0x123U;st.relaxed.sys.global.u32 [_d105],_r1491;setp.eq.b64 _p651,_d106,0;
+@_p651 bra _L445;@_p650 bra _L472;bra.uni _L473;_L472: fence.acq_rel.gpu;bra.uni _L474;_L473: fence.acq_rel.sys;_L474: shr.u32 _r1493,_r1491,8;prmt.b32 _r1494,_r197,0,0x123U;shr.u32 _r1495,_r1494,8;
+cvt.u64.u32 _d1056,_r1495;shl.b64 _d1057,_d1056,32;cvt.u64.u32 _d1058,_r1493;or.b64 _d1055,_d1057,_d1058;st.mmio.relaxed.sys.global.u64 [_d106],_d1055;_L445: sub.s32 _r1496,_r2191,_r200;
+mul.wide.u32 _d1061,_r1496,8;not.b64 _d1062,_d1061;or.b64 _d1060,_d1062,_d98;atom.release.gpu.global.add.u64 _d1059,[_d968],_d1060;_L440: mov.u64 _d1063,%%globaltimer;ld.b64 _d111,[_d968+192];
+add.s64 _d112,_d968,208;mov.b64 _d1593,0;mov.b32 _r222,1;mov.b32 _r221,0;mov.pred _p1019,0;bra.uni _L475;_L476: mov.u64 _d1203,%%globaltimer;shr.u64 _d1207,_d1203,18;cvt.u32.u64 _r1629,_d1207;
+add.s64 _d1204,_d1205,44;st.relaxed.gpu.global.u32 [_d1204],_r1629;ld.relaxed.gpu.global.u32 _r1630,[_d1205];add.s32 _r1631,_r1630,1;ld.b64 _d1208,[_d1205+24];add.s64 _d1206,_d1208,384;
+st.relaxed.sys.global.u32 [_d1206],_r1631;st.release.gpu.global.u32 [_d1205],_r1631;and.b64 _d1209,_d1597,-9223090561878065152;setp.eq.b64 _p746,_d1209,-9223090561878065152;
+selp.b32 _r222,_r1631,1,_p746;mov.b64 _d1593,0;mov.b32 _r221,0;_L475: .pragma "nounroll";setp.ne.b32 _p652,_r2198,26;mov.b32 _r2201,_r2198;@_p652 bra _L477;ld.acquire.gpu.global.u64 _d1596,[_d992];
+setp.gt.u64 _p653,_d1596,4294967295;cvt.u32.u64 _r1497,_d1596;sub.s32 _r2199,_r1497,_r193;setp.gt.s32 _p654,_r2199,-1;or.pred _p655,_p653,_p654;@_p655 bra _L478;ld.b32 _r1498,[_d968+168];
+and.b32 _r223,_r1498,1;setp.eq.b32 _p656,_r223,0;add.s64 _d1071,_d968,528;@_p656 bra _L479;bra.uni _L480;_L479: ld.b64 _d113,[_d968+176];add.s64 _d1064,_d113,60;
+ld.acquire.sys.global.u32 _r1502,[_d1064];prmt.b32 _r224,_r1502,0,0x123U;and.b32 _r1503,_r224,240;setp.ne.b32 _p659,_r1503,208;@_p659 bra _L481;add.s64 _d1069,_d113,52;
+ld.relaxed.sys.global.u32 _r1505,[_d1069];ld.b64 _d114,[_d968+248];setp.eq.b64 _p661,_d114,0;@_p661 bra _L482;ld.acquire.sys.global.u32 _r1507,[_d114];setp.ne.b32 _p662,_r1507,0;
+mov.b64 _d1594,34359738368;@_p662 bra _L483;_L482: shr.u32 _r1506,_r1505,24;cvt.u16.u32 _s5,_r1506;add.s16 _s24,_s5,-18;setp.lt.u16 _p663,_s24,2;@_p663 bra _L484;mov.b64 _d1594,34359738368;
+setp.eq.b16 _p664,_s5,240;@_p664 bra _L483;setp.ne.b16 _p665,_s5,21;@_p665 bra _L485;bra.uni _L483;_L485: mov.b64 _d1594,30064771072;bra.uni _L483;_L480: ld.relaxed.gpu.global.u32 _r1499,[_d1071];
+setp.eq.b32 _p657,_r1499,0;@_p657 bra _L486;bra.uni _L487;_L486: mov.b32 _r1501,1;atom.relaxed.gpu.global.or.b32 _r1500,[_d1071],_r1501;setp.eq.b32 _p658,_r1500,0;@_p658 bra _L479;bra.uni _L487;_L481:
+add.s32 _r1504,_r224,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s21},_r1504; }cvt.u16.u64 _s22,_d1596;setp.eq.b16 _p660,_s21,_s22;@_p660 bra _L488;sub.s16 _s23,_s21,_s22;cvt.u64.u16 _d1065,_s23;
 add.s64 _d1066,_d1596,_d1065;and.b64 _d1068,_d1066,4294967295;atom.release.gpu.global.cas.b64 _d1067,[_d992],_d1596,_d1068;bra.uni _L488;_L484: mov.b64 _d1594,38654705664;_L483:
 ld.relaxed.gpu.global.u64 _d1595,[_d992];_L489: .pragma "nounroll";setp.gt.u64 _p666,_d1595,4294967295;@_p666 bra _L488;or.b64 _d1070,_d1595,_d1594;
-atom.release.gpu.global.cas.b64 _d115,[_d992],_d1595,_d1070;setp.eq.b64 _p667,_d115,_d1595;mov.b64 _d1595,_d115;@_p667 bra _L488;bra.uni _L489;_L488: @_p656 bra _L487;mov.b32 _r1506,0;
-st.relaxed.gpu.global.u32 [_d1071],_r1506;_L487: ld.acquire.gpu.global.u64 _d1596,[_d992];cvt.u32.u64 _r1507,_d1596;sub.s32 _r2197,_r1507,_r193;_L478: setp.lt.u64 _p668,_d1596,4294967296;
-setp.lt.s32 _p669,_r2197,0;mov.b32 _r2199,26;and.pred _p670,_p668,_p669;@_p670 bra _L477;{ .reg .b32 tmp; mov.b64 {tmp,_r1508},_d1596; }setp.gt.u64 _p671,_d1596,111669149695;
-selp.b32 _r225,24,_r1508,_p671;mov.b32 _r2198,7;setp.eq.b32 _p672,_r225,10;@_p672 bra _L490;setp.eq.b32 _p673,_r225,6;@_p673 bra _L490;setp.ne.b32 _p674,_r225,0;@_p674 bra _L491;mov.b32 _r2198,26;
-bra.uni _L490;_L491: mov.b32 _r2198,_r225;_L490: setp.eq.b32 _p675,_r2198,26;selp.b32 _r2199,0,_r2198,_p675;_L477: setp.eq.b32 _p676,_r2199,26;@_p676 bra _L492;bra.uni _L493;_L492: mov.b64 _d1597,6;
+atom.release.gpu.global.cas.b64 _d115,[_d992],_d1595,_d1070;setp.eq.b64 _p667,_d115,_d1595;mov.b64 _d1595,_d115;@_p667 bra _L488;bra.uni _L489;_L488: @_p656 bra _L487;mov.b32 _r1508,0;
+st.relaxed.gpu.global.u32 [_d1071],_r1508;_L487: ld.acquire.gpu.global.u64 _d1596,[_d992];cvt.u32.u64 _r1509,_d1596;sub.s32 _r2199,_r1509,_r193;_L478: setp.lt.u64 _p668,_d1596,4294967296;
+setp.lt.s32 _p669,_r2199,0;mov.b32 _r2201,26;and.pred _p670,_p668,_p669;@_p670 bra _L477;{ .reg .b32 tmp; mov.b64 {tmp,_r1510},_d1596; }setp.gt.u64 _p671,_d1596,111669149695;
+selp.b32 _r225,24,_r1510,_p671;mov.b32 _r2200,7;setp.eq.b32 _p672,_r225,10;@_p672 bra _L490;setp.eq.b32 _p673,_r225,6;@_p673 bra _L490;setp.ne.b32 _p674,_r225,0;@_p674 bra _L491;mov.b32 _r2200,26;
+bra.uni _L490;_L491: mov.b32 _r2200,_r225;_L490: setp.eq.b32 _p675,_r2200,26;selp.b32 _r2201,0,_r2200,_p675;_L477: setp.eq.b32 _p676,_r2201,26;@_p676 bra _L492;bra.uni _L493;_L492: mov.b64 _d1597,6;
 mov.pred _p677,-1;not.pred _p678,_p1019;mov.pred _p1019,_p677;@_p678 bra _L494;bra.uni _L495;_L494: mov.u64 _d1072,%%globaltimer;sub.s64 _d116,_d1072,_d1063;setp.ge.u64 _p1019,_d116,_d1590;
-min.u64 _d1073,_d1590,3000;setp.gt.u64 _p679,_d1073,_d116;@_p679 bra _L496;shr.u64 _d1074,_d1072,17;cvt.u32.u64 _r1509,_d1074;or.b32 _r1513,_r1509,1;add.s64 _d1075,_d111,32;
-ld.relaxed.gpu.global.u32 _r1512,[_d1075];sub.s32 _r1510,_r1512,_r1513;setp.lt.u32 _p680,_r1510,3;@_p680 bra _L497;setp.ne.b32 _p681,_r1512,0;@_p681 bra _L498;bra.uni _L499;_L498:
-atom.relaxed.gpu.global.cas.b32 _r1511,[_d1075],_r1512,_r1513;setp.eq.b32 _p682,_r1511,_r1512;@_p682 bra _L499;bra.uni _L497;_L499: ld.b64 _d117,[_d111+24];setp.eq.b64 _p683,_d117,0;mov.pred _p1020,0;
-@_p683 bra _L500;ld.relaxed.sys.global.u32 _r1514,[_d117];setp.ne.b32 _p1020,_r1514,0;_L500: setp.eq.b32 _p684,_r1512,0;xor.pred _p685,_p684,_p1020;not.pred _p686,_p685;@_p686 bra _L501;
-selp.b32 _r1515,0,_r1513,_p1020;st.relaxed.gpu.global.u32 [_d1075],_r1515;_L501: mov.b64 _d1597,10;@_p1020 bra _L495;_L497: setp.eq.b64 _p687,_d1593,0;@_p687 bra _L502;_L503:
+min.u64 _d1073,_d1590,3000;setp.gt.u64 _p679,_d1073,_d116;@_p679 bra _L496;shr.u64 _d1074,_d1072,17;cvt.u32.u64 _r1511,_d1074;or.b32 _r1515,_r1511,1;add.s64 _d1075,_d111,32;
+ld.relaxed.gpu.global.u32 _r1514,[_d1075];sub.s32 _r1512,_r1514,_r1515;setp.lt.u32 _p680,_r1512,3;@_p680 bra _L497;setp.ne.b32 _p681,_r1514,0;@_p681 bra _L498;bra.uni _L499;_L498:
+atom.relaxed.gpu.global.cas.b32 _r1513,[_d1075],_r1514,_r1515;setp.eq.b32 _p682,_r1513,_r1514;@_p682 bra _L499;bra.uni _L497;_L499: ld.b64 _d117,[_d111+24];setp.eq.b64 _p683,_d117,0;mov.pred _p1020,0;
+@_p683 bra _L500;ld.relaxed.sys.global.u32 _r1516,[_d117];setp.ne.b32 _p1020,_r1516,0;_L500: setp.eq.b32 _p684,_r1514,0;xor.pred _p685,_p684,_p1020;not.pred _p686,_p685;@_p686 bra _L501;
+selp.b32 _r1517,0,_r1515,_p1020;st.relaxed.gpu.global.u32 [_d1075],_r1517;_L501: mov.b64 _d1597,10;@_p1020 bra _L495;_L497: setp.eq.b64 _p687,_d1593,0;@_p687 bra _L502;_L503:
 setp.eq.b64 _p691,_d1593,0;@_p691 bra _L504;add.s64 _d1080,_d1593,8;ld.relaxed.gpu.global.u64 _d1079,[_d1080];add.s64 _d1083,_d1593,16;ld.relaxed.gpu.global.u64 _d1598,[_d1083];
 ld.b64 _d1081,[_d1593+24];ld.acquire.sys.global.u64 _d1084,[_d1081];and.b64 _d1082,_d1079,281474976710656;setp.ne.b64 _p692,_d1082,0;@_p692 bra _L505;setp.eq.b64 _p693,_d1084,_d1079;@_p693 bra _L504;
 bra.uni _L506;_L504: ld.b64 _d118,[_d112];setp.eq.b64 _p697,_d118,0;@_p697 bra _L496;shr.u64 _d1102,_d116,18;cvt.u32.u64 _r226,_d1102;setp.eq.b32 _p699,_r221,_r226;mov.pred _p698,0;mov.b64 _d1600,0;
-mov.pred _p1022,_p698;@_p699 bra _L507;and.b32 _r1535,_r222,1;setp.ne.b32 _p700,_r1535,0;@_p700 bra _L508;or.b32 _r1537,_r222,1;atom.acquire.gpu.global.cas.b32 _r1536,[_d118],_r222,_r1537;
-setp.ne.b32 _p701,_r1536,_r222;@_p701 bra _L508;ld.b64 _d1107,[_d118+24];add.s64 _d1103,_d1107,384;st.relaxed.sys.global.u32 [_d1103],_r1537;add.s64 _d1105,_d118,8;
+mov.pred _p1022,_p698;@_p699 bra _L507;and.b32 _r1537,_r222,1;setp.ne.b32 _p700,_r1537,0;@_p700 bra _L508;or.b32 _r1539,_r222,1;atom.acquire.gpu.global.cas.b32 _r1538,[_d118],_r222,_r1539;
+setp.ne.b32 _p701,_r1538,_r222;@_p701 bra _L508;ld.b64 _d1107,[_d118+24];add.s64 _d1103,_d1107,384;st.relaxed.sys.global.u32 [_d1103],_r1539;add.s64 _d1105,_d118,8;
 ld.relaxed.gpu.global.u64 _d1104,[_d1105];add.s64 _d1109,_d118,16;ld.relaxed.gpu.global.u64 _d1599,[_d1109];ld.b64 _d1106,[_d118+24];ld.acquire.sys.global.u64 _d1110,[_d1106];
 and.b64 _d1108,_d1104,281474976710656;setp.ne.b64 _p702,_d1108,0;@_p702 bra _L509;setp.eq.b64 _p703,_d1110,_d1104;mov.pred _p1021,0;mov.b64 _d1600,0;@_p703 bra _L510;
-st.relaxed.gpu.global.u64 [_d1109],_d1110;mov.b64 _d1599,_d1110;_L509: cvt.u32.u64 _r1538,_d1599;cvt.u32.u64 _r1539,_d1104;sub.s32 _r1540,_r1538,_r1539;and.b32 _r1541,_r1540,65535;
-min.u32 _r1542,_r1541,512;shr.u32 _r1543,_r1538,16;shr.u64 _d1111,_d1104,16;cvt.u32.u64 _r1544,_d1111;sub.s32 _r1545,_r1543,_r1544;and.b32 _r1546,_r1545,65535;min.u32 _r1547,_r1546,8;
-setp.lt.u32 _p704,_r1541,513;setp.lt.u32 _p705,_r1546,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1548},_d1599; }{ .reg .b32 tmp; mov.b64 {tmp,_r1549},_d1104; }sub.s32 _r1550,_r1548,_r1549;
-and.b32 _r1551,_r1550,65535;min.u32 _r1552,_r1551,512;cvt.u64.u32 _d1112,_r1552;shl.b64 _d1113,_d1112,32;selp.b64 _d1114,_d1113,0,_p705;selp.b64 _d1115,_d1114,0,_p704;cvt.u64.u32 _d1116,_r1542;
-add.s64 _d1117,_d1104,_d1116;and.b64 _d1118,_d1117,65535;cvt.u64.u32 _d1119,_r1547;add.s64 _d1120,_d1111,_d1119;shl.b64 _d1121,_d1120,16;and.b64 _d1122,_d1121,4294901760;or.b64 _d1123,_d1122,_d1118;
+st.relaxed.gpu.global.u64 [_d1109],_d1110;mov.b64 _d1599,_d1110;_L509: cvt.u32.u64 _r1540,_d1599;cvt.u32.u64 _r1541,_d1104;sub.s32 _r1542,_r1540,_r1541;and.b32 _r1543,_r1542,65535;
+min.u32 _r1544,_r1543,512;shr.u32 _r1545,_r1540,16;shr.u64 _d1111,_d1104,16;cvt.u32.u64 _r1546,_d1111;sub.s32 _r1547,_r1545,_r1546;and.b32 _r1548,_r1547,65535;min.u32 _r1549,_r1548,8;
+setp.lt.u32 _p704,_r1543,513;setp.lt.u32 _p705,_r1548,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1550},_d1599; }{ .reg .b32 tmp; mov.b64 {tmp,_r1551},_d1104; }sub.s32 _r1552,_r1550,_r1551;
+and.b32 _r1553,_r1552,65535;min.u32 _r1554,_r1553,512;cvt.u64.u32 _d1112,_r1554;shl.b64 _d1113,_d1112,32;selp.b64 _d1114,_d1113,0,_p705;selp.b64 _d1115,_d1114,0,_p704;cvt.u64.u32 _d1116,_r1544;
+add.s64 _d1117,_d1104,_d1116;and.b64 _d1118,_d1117,65535;cvt.u64.u32 _d1119,_r1549;add.s64 _d1120,_d1111,_d1119;shl.b64 _d1121,_d1120,16;and.b64 _d1122,_d1121,4294901760;or.b64 _d1123,_d1122,_d1118;
 add.s64 _d1124,_d1115,_d1104;and.b64 _d1125,_d1124,281470681743360;or.b64 _d1126,_d1123,_d1125;setp.eq.b64 _p706,_d1126,_d1599;or.b64 _d1127,_d1126,281474976710656;selp.b64 _d1600,_d1126,_d1127,_p706;
-mov.pred _p1021,-1;_L510: mov.pred _p1022,-1;mov.b32 _r221,_r226;@_p1021 bra _L507;mov.u64 _d1128,%%globaltimer;shr.u64 _d1131,_d1128,18;cvt.u32.u64 _r1553,_d1131;add.s64 _d1129,_d118,44;
-st.relaxed.gpu.global.u32 [_d1129],_r1553;ld.relaxed.gpu.global.u32 _r1554,[_d118];add.s32 _r1555,_r1554,1;ld.b64 _d1132,[_d118+24];add.s64 _d1130,_d1132,384;st.relaxed.sys.global.u32 [_d1130],_r1555;
-st.release.gpu.global.u32 [_d118],_r1555;_L508: ld.relaxed.gpu.global.u32 _r222,[_d118];mov.b32 _r221,_r226;mov.b64 _d1600,0;mov.pred _p1022,_p698;_L507: not.pred _p707,_p1022;@_p707 bra _L496;
-or.b64 _d1597,_d1600,-9223372036854775808;bra.uni _L495;_L493: cvt.u64.u32 _d1597,_r2199;_L495: setp.eq.b64 _p709,_d1593,0;@_p709 bra _L511;mov.u64 _d1135,%%globaltimer;shr.u64 _d1138,_d1135,18;
-cvt.u32.u64 _r1557,_d1138;add.s64 _d1136,_d1593,44;st.relaxed.gpu.global.u32 [_d1136],_r1557;ld.relaxed.gpu.global.u32 _r1558,[_d1593];add.s32 _r1559,_r1558,1;ld.b64 _d1139,[_d1593+24];
-add.s64 _d1137,_d1139,384;st.relaxed.sys.global.u32 [_d1137],_r1559;st.release.gpu.global.u32 [_d1593],_r1559;_L511: setp.eq.b64 _p710,_d1597,0;mov.b32 _r2212,0;@_p710 bra _L512;
+mov.pred _p1021,-1;_L510: mov.pred _p1022,-1;mov.b32 _r221,_r226;@_p1021 bra _L507;mov.u64 _d1128,%%globaltimer;shr.u64 _d1131,_d1128,18;cvt.u32.u64 _r1555,_d1131;add.s64 _d1129,_d118,44;
+st.relaxed.gpu.global.u32 [_d1129],_r1555;ld.relaxed.gpu.global.u32 _r1556,[_d118];add.s32 _r1557,_r1556,1;ld.b64 _d1132,[_d118+24];add.s64 _d1130,_d1132,384;st.relaxed.sys.global.u32 [_d1130],_r1557;
+st.release.gpu.global.u32 [_d118],_r1557;_L508: ld.relaxed.gpu.global.u32 _r222,[_d118];mov.b32 _r221,_r226;mov.b64 _d1600,0;mov.pred _p1022,_p698;_L507: not.pred _p707,_p1022;@_p707 bra _L496;
+or.b64 _d1597,_d1600,-9223372036854775808;bra.uni _L495;_L493: cvt.u64.u32 _d1597,_r2201;_L495: setp.eq.b64 _p709,_d1593,0;@_p709 bra _L511;mov.u64 _d1135,%%globaltimer;shr.u64 _d1138,_d1135,18;
+cvt.u32.u64 _r1559,_d1138;add.s64 _d1136,_d1593,44;st.relaxed.gpu.global.u32 [_d1136],_r1559;ld.relaxed.gpu.global.u32 _r1560,[_d1593];add.s32 _r1561,_r1560,1;ld.b64 _d1139,[_d1593+24];
+add.s64 _d1137,_d1139,384;st.relaxed.sys.global.u32 [_d1137],_r1561;st.release.gpu.global.u32 [_d1593],_r1561;_L511: setp.eq.b64 _p710,_d1597,0;mov.b32 _r2214,0;@_p710 bra _L512;
 setp.gt.u64 _p711,_d1597,4611686018427387903;@_p711 bra _L513;bra.uni _L514;_L513: and.b64 _d1142,_d1597,4611686018427387904;setp.eq.b64 _p712,_d1142,0;add.s64 _d1143,_d111,16;
-selp.b64 _d1144,_d112,_d1143,_p712;ld.b64 _d1205,[_d1144];add.s64 _d1141,_d1205,8;ld.relaxed.gpu.global.u64 _d1140,[_d1141];cvt.u32.u64 _r227,_d1597;shr.u32 _r1560,_r227,16;shr.u64 _d1145,_d1140,16;
-cvt.u32.u64 _r228,_d1145;sub.s32 _r1561,_r1560,_r228;and.b32 _r229,_r1561,65535;setp.eq.b32 _p713,_r229,0;@_p713 bra _L515;mov.b32 _r2200,0;bra.uni _L516;_L517: add.s32 _r2200,_r2200,1;
-setp.ne.b32 _p725,_r2200,_r229;@_p725 bra _L516;bra.uni _L515;_L516: .pragma "nounroll";ld.b32 _r1570,[_d1205+4];and.b32 _r1571,_r228,65535;add.s32 _r1572,_r2200,_r1571;
-add.s32 _r1573,_r1570,2147483647;and.b32 _r1574,_r1573,_r1572;add.s32 _r1575,_r1574,_r1570;ld.b64 _d1148,[_d1205+32];mul.wide.u32 _d1149,_r1575,32;add.s64 _d1146,_d1148,_d1149;
-ld.global.v4.u32 {_r1562,_r1563,_r1564,_r1565},[_d1146];add.s64 _d1147,_d1146,16;ld.global.v4.u32 {_r1566,_r1567,_r1568,_r1569},[_d1147];cvt.u64.u32 _d1150,_r1563;shl.b64 _d1151,_d1150,32;
-cvt.u64.u32 _d1152,_r1562;or.b64 _d120,_d1151,_d1152;cvt.u64.u32 _d1153,_r1565;shl.b64 _d1154,_d1153,32;cvt.u64.u32 _d1155,_r1564;or.b64 _d121,_d1154,_d1155;neg.s32 _r1576,_r1562;
-and.b32 _r1577,_r1576,15;min.u32 _r230,_r1566,_r1577;sub.s32 _r231,_r1566,_r230;and.b32 _r2204,_r231,-16;or.b32 _r1578,_r1562,_r1564;or.b32 _r232,_r1578,_r1566;and.b32 _r1579,_r232,7;
-setp.ne.b32 _p714,_r1579,0;@_p714 bra _L518;bra.uni _L519;_L518: and.b32 _r1580,_r232,3;setp.eq.b32 _p715,_r1580,0;setp.eq.b32 _p979,_r1566,_r2204;@_p715 bra _L520;@_p979 bra _L521;
-sub.s32 _r234,_r1566,_r2204;mov.b32 _r2202,0;_L522: .pragma "nounroll";setp.lt.u32 _p716,_r2202,_r230;selp.b32 _r1582,0,_r2204,_p716;add.s32 _r1583,_r1582,_r2202;cvt.u64.u32 _d1158,_r1583;
-add.s64 _d1157,_d120,_d1158;add.s64 _d1156,_d121,_d1158;ld.global.u8 _r1581,[_d1156];st.global.u8 [_d1157],_r1581;add.s32 _r2202,_r2202,1;setp.eq.b32 _p717,_r234,_r2202;@_p717 bra _L521;bra.uni _L522;
-_L519: setp.eq.b32 _p720,_r1566,_r2204;@_p720 bra _L521;sub.s32 _r233,_r1566,_r2204;mov.b32 _r2201,0;_L523: .pragma "nounroll";setp.lt.u32 _p721,_r2201,_r230;selp.b32 _r1587,0,_r2204,_p721;
-add.s32 _r1588,_r1587,_r2201;cvt.u64.u32 _d1165,_r1588;add.s64 _d1164,_d120,_d1165;add.s64 _d1163,_d121,_d1165;ld.global.u64 _d1162,[_d1163];st.global.u64 [_d1164],_d1162;add.s32 _r2201,_r2201,8;
-setp.lt.u32 _p722,_r2201,_r233;@_p722 bra _L523;bra.uni _L521;_L520: @_p979 bra _L521;sub.s32 _r235,_r1566,_r2204;mov.b32 _r2203,0;_L524: .pragma "nounroll";setp.lt.u32 _p718,_r2203,_r230;
-selp.b32 _r1585,0,_r2204,_p718;add.s32 _r1586,_r1585,_r2203;cvt.u64.u32 _d1161,_r1586;add.s64 _d1160,_d120,_d1161;add.s64 _d1159,_d121,_d1161;ld.global.u32 _r1584,[_d1159];
-st.global.u32 [_d1160],_r1584;add.s32 _r2203,_r2203,4;setp.lt.u32 _p719,_r2203,_r235;@_p719 bra _L524;_L521: setp.lt.s32 _p723,_r231,16;@_p723 bra _L517;cvt.u64.u32 _d1166,_r230;
-add.s64 _d1602,_d121,_d1166;add.s64 _d1601,_d120,_d1166;_L525: .pragma "nounroll";ld.global.v4.u32 {_r1589,_r1590,_r1591,_r1592},[_d1602];add.s64 _d1602,_d1602,16;
-st.global.v4.u32 [_d1601],{_r1589,_r1590,_r1591,_r1592};add.s64 _d1601,_d1601,16;add.s32 _r2204,_r2204,-16;setp.gt.s32 _p724,_r2204,0;@_p724 bra _L525;bra.uni _L517;_L515:
-and.b64 _d119,_d1597,4611686018427387903;mov.b32 _r1593,0;mov.b32 _r2205,_r1593;bra.uni _L526;_L527: st.global.u64 [_d123],_d122;_L528: add.s32 _r2205,_r2205,1;setp.lt.u32 _p733,_r2205,_r237;
-@_p733 bra _L526;bra.uni _L529;_L526: .pragma "nounroll";cvt.u32.u64 _r236,_d1140;sub.s32 _r1594,_r227,_r236;and.b32 _r237,_r1594,65535;setp.ge.u32 _p726,_r2205,_r237;mov.b64 _d122,0;
-mov.b64 _d123,_d122;mov.b32 _r2206,_r1593;@_p726 bra _L530;and.b32 _r1602,_r236,65535;add.s32 _r1603,_r2205,_r1602;ld.b32 _r1604,[_d1205+4];add.s32 _r1605,_r1604,2147483647;
-and.b32 _r1606,_r1605,_r1603;ld.b64 _d1169,[_d1205+32];mul.wide.u32 _d1170,_r1606,32;add.s64 _d1167,_d1169,_d1170;ld.global.v4.u32 {_r1595,_r1596,_r1597,_r1598},[_d1167];add.s64 _d1168,_d1167,16;
-ld.global.v4.u32 {_r2206,_r1599,_r1600,_r1601},[_d1168];cvt.u64.u32 _d1171,_r1596;shl.b64 _d1172,_d1171,32;cvt.u64.u32 _d1173,_r1595;or.b64 _d123,_d1172,_d1173;cvt.u64.u32 _d1174,_r1598;
-shl.b64 _d1175,_d1174,32;cvt.u64.u32 _d1176,_r1597;or.b64 _d122,_d1175,_d1176;_L530: setp.eq.b32 _p727,_r2206,4;@_p727 bra _L531;setp.ne.b32 _p728,_r2206,8;@_p728 bra _L532;and.b64 _d1178,_d123,7;
-setp.ne.b64 _p730,_d1178,0;@_p730 bra _L532;bra.uni _L527;_L531: and.b64 _d1177,_d123,3;setp.eq.b64 _p729,_d1177,0;@_p729 bra _L533;_L532: setp.eq.b32 _p731,_r2206,0;@_p731 bra _L528;
-cvt.u64.u32 _d1603,_r2206;_L534: .pragma "nounroll";cvt.u32.u64 _r1608,_d122;st.global.u8 [_d123],_r1608;add.s64 _d123,_d123,1;shr.u64 _d122,_d122,8;add.s64 _d1603,_d1603,-1;
-setp.ne.b64 _p732,_d1603,0;@_p732 bra _L534;bra.uni _L528;_L533: cvt.u32.u64 _r1607,_d122;st.global.u32 [_d123],_r1607;bra.uni _L528;_L529: { .reg .b32 tmp; mov.b64 {tmp,_r1609},_d1597; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r1610},_d1140; }sub.s32 _r1611,_r1609,_r1610;and.b32 _r2208,_r1611,65535;setp.eq.b32 _p734,_r2208,0;@_p734 bra _L535;shr.u64 _d124,_d1140,32;cvt.u32.u64 _r1612,_d124;
-and.b32 _r2207,_r1612,65535;bra.uni _L536;_L537: add.s32 _r2208,_r2208,-1;add.s32 _r2207,_r2207,1;setp.eq.b32 _p744,_r2208,0;@_p744 bra _L535;_L536: .pragma "nounroll";ld.b32 _r1621,[_d1205+4];
-shl.b32 _r1622,_r1621,1;add.s32 _r1623,_r1621,2147483647;and.b32 _r1624,_r1623,_r2207;add.s32 _r1625,_r1624,_r1622;ld.b64 _d1181,[_d1205+32];mul.wide.u32 _d1182,_r1625,32;add.s64 _d1179,_d1181,_d1182;
-ld.global.v4.u32 {_r1613,_r1614,_r1615,_r1616},[_d1179];add.s64 _d1180,_d1179,16;ld.global.v4.u32 {_r1617,_r1618,_r1619,_r1620},[_d1180];cvt.u64.u32 _d130,_r1619;and.b64 _d1192,_d130,4;
-setp.ne.b64 _p737,_d1192,0;@_p737 bra _L538;fence.acq_rel.gpu;bra.uni _L539;_L538: fence.acq_rel.sys;_L539: cvt.u64.u32 _d1183,_r1614;shl.b64 _d125,_d1183,32;cvt.u64.u32 _d126,_r1613;
-cvt.u64.u32 _d1184,_r1616;shl.b64 _d1185,_d1184,32;cvt.u64.u32 _d1186,_r1615;or.b64 _d127,_d1185,_d1186;cvt.u64.u32 _d1187,_r1618;shl.b64 _d1188,_d1187,32;cvt.u64.u32 _d1189,_r1617;
-or.b64 _d128,_d1188,_d1189;cvt.u64.u32 _d1190,_r1620;shl.b64 _d129,_d1190,32;and.b64 _d1191,_d130,3;setp.eq.b64 _p735,_d1191,1;selp.b16 _s25,1,2,_p735;setp.eq.b64 _p736,_d1191,0;
+selp.b64 _d1144,_d112,_d1143,_p712;ld.b64 _d1205,[_d1144];add.s64 _d1141,_d1205,8;ld.relaxed.gpu.global.u64 _d1140,[_d1141];cvt.u32.u64 _r227,_d1597;shr.u32 _r1562,_r227,16;shr.u64 _d1145,_d1140,16;
+cvt.u32.u64 _r228,_d1145;sub.s32 _r1563,_r1562,_r228;and.b32 _r229,_r1563,65535;setp.eq.b32 _p713,_r229,0;@_p713 bra _L515;mov.b32 _r2202,0;bra.uni _L516;_L517: add.s32 _r2202,_r2202,1;
+setp.ne.b32 _p725,_r2202,_r229;@_p725 bra _L516;bra.uni _L515;_L516: .pragma "nounroll";ld.b32 _r1572,[_d1205+4];and.b32 _r1573,_r228,65535;add.s32 _r1574,_r2202,_r1573;
+add.s32 _r1575,_r1572,2147483647;and.b32 _r1576,_r1575,_r1574;add.s32 _r1577,_r1576,_r1572;ld.b64 _d1148,[_d1205+32];mul.wide.u32 _d1149,_r1577,32;add.s64 _d1146,_d1148,_d1149;
+ld.global.v4.u32 {_r1564,_r1565,_r1566,_r1567},[_d1146];add.s64 _d1147,_d1146,16;ld.global.v4.u32 {_r1568,_r1569,_r1570,_r1571},[_d1147];cvt.u64.u32 _d1150,_r1565;shl.b64 _d1151,_d1150,32;
+cvt.u64.u32 _d1152,_r1564;or.b64 _d120,_d1151,_d1152;cvt.u64.u32 _d1153,_r1567;shl.b64 _d1154,_d1153,32;cvt.u64.u32 _d1155,_r1566;or.b64 _d121,_d1154,_d1155;neg.s32 _r1578,_r1564;
+and.b32 _r1579,_r1578,15;min.u32 _r230,_r1568,_r1579;sub.s32 _r231,_r1568,_r230;and.b32 _r2206,_r231,-16;or.b32 _r1580,_r1564,_r1566;or.b32 _r232,_r1580,_r1568;and.b32 _r1581,_r232,7;
+setp.ne.b32 _p714,_r1581,0;@_p714 bra _L518;bra.uni _L519;_L518: and.b32 _r1582,_r232,3;setp.eq.b32 _p715,_r1582,0;setp.eq.b32 _p980,_r1568,_r2206;@_p715 bra _L520;@_p980 bra _L521;
+sub.s32 _r234,_r1568,_r2206;mov.b32 _r2204,0;_L522: .pragma "nounroll";setp.lt.u32 _p716,_r2204,_r230;selp.b32 _r1584,0,_r2206,_p716;add.s32 _r1585,_r1584,_r2204;cvt.u64.u32 _d1158,_r1585;
+add.s64 _d1157,_d120,_d1158;add.s64 _d1156,_d121,_d1158;ld.global.u8 _r1583,[_d1156];st.global.u8 [_d1157],_r1583;add.s32 _r2204,_r2204,1;setp.eq.b32 _p717,_r234,_r2204;@_p717 bra _L521;bra.uni _L522;
+_L519: setp.eq.b32 _p720,_r1568,_r2206;@_p720 bra _L521;sub.s32 _r233,_r1568,_r2206;mov.b32 _r2203,0;_L523: .pragma "nounroll";setp.lt.u32 _p721,_r2203,_r230;selp.b32 _r1589,0,_r2206,_p721;
+add.s32 _r1590,_r1589,_r2203;cvt.u64.u32 _d1165,_r1590;add.s64 _d1164,_d120,_d1165;add.s64 _d1163,_d121,_d1165;ld.global.u64 _d1162,[_d1163];st.global.u64 [_d1164],_d1162;add.s32 _r2203,_r2203,8;
+setp.lt.u32 _p722,_r2203,_r233;@_p722 bra _L523;bra.uni _L521;_L520: @_p980 bra _L521;sub.s32 _r235,_r1568,_r2206;mov.b32 _r2205,0;_L524: .pragma "nounroll";setp.lt.u32 _p718,_r2205,_r230;
+selp.b32 _r1587,0,_r2206,_p718;add.s32 _r1588,_r1587,_r2205;cvt.u64.u32 _d1161,_r1588;add.s64 _d1160,_d120,_d1161;add.s64 _d1159,_d121,_d1161;ld.global.u32 _r1586,[_d1159];
+st.global.u32 [_d1160],_r1586;add.s32 _r2205,_r2205,4;setp.lt.u32 _p719,_r2205,_r235;@_p719 bra _L524;_L521: setp.lt.s32 _p723,_r231,16;@_p723 bra _L517;cvt.u64.u32 _d1166,_r230;
+add.s64 _d1602,_d121,_d1166;add.s64 _d1601,_d120,_d1166;_L525: .pragma "nounroll";ld.global.v4.u32 {_r1591,_r1592,_r1593,_r1594},[_d1602];add.s64 _d1602,_d1602,16;
+st.global.v4.u32 [_d1601],{_r1591,_r1592,_r1593,_r1594};add.s64 _d1601,_d1601,16;add.s32 _r2206,_r2206,-16;setp.gt.s32 _p724,_r2206,0;@_p724 bra _L525;bra.uni _L517;_L515:
+and.b64 _d119,_d1597,4611686018427387903;mov.b32 _r1595,0;mov.b32 _r2207,_r1595;bra.uni _L526;_L527: st.global.u64 [_d123],_d122;_L528: add.s32 _r2207,_r2207,1;setp.lt.u32 _p733,_r2207,_r237;
+@_p733 bra _L526;bra.uni _L529;_L526: .pragma "nounroll";cvt.u32.u64 _r236,_d1140;sub.s32 _r1596,_r227,_r236;and.b32 _r237,_r1596,65535;setp.ge.u32 _p726,_r2207,_r237;mov.b64 _d122,0;
+mov.b64 _d123,_d122;mov.b32 _r2208,_r1595;@_p726 bra _L530;and.b32 _r1604,_r236,65535;add.s32 _r1605,_r2207,_r1604;ld.b32 _r1606,[_d1205+4];add.s32 _r1607,_r1606,2147483647;
+and.b32 _r1608,_r1607,_r1605;ld.b64 _d1169,[_d1205+32];mul.wide.u32 _d1170,_r1608,32;add.s64 _d1167,_d1169,_d1170;ld.global.v4.u32 {_r1597,_r1598,_r1599,_r1600},[_d1167];add.s64 _d1168,_d1167,16;
+ld.global.v4.u32 {_r2208,_r1601,_r1602,_r1603},[_d1168];cvt.u64.u32 _d1171,_r1598;shl.b64 _d1172,_d1171,32;cvt.u64.u32 _d1173,_r1597;or.b64 _d123,_d1172,_d1173;cvt.u64.u32 _d1174,_r1600;
+shl.b64 _d1175,_d1174,32;cvt.u64.u32 _d1176,_r1599;or.b64 _d122,_d1175,_d1176;_L530: setp.eq.b32 _p727,_r2208,4;@_p727 bra _L531;setp.ne.b32 _p728,_r2208,8;@_p728 bra _L532;and.b64 _d1178,_d123,7;
+setp.ne.b64 _p730,_d1178,0;@_p730 bra _L532;bra.uni _L527;_L531: and.b64 _d1177,_d123,3;setp.eq.b64 _p729,_d1177,0;@_p729 bra _L533;_L532: setp.eq.b32 _p731,_r2208,0;@_p731 bra _L528;
+cvt.u64.u32 _d1603,_r2208;_L534: .pragma "nounroll";cvt.u32.u64 _r1610,_d122;st.global.u8 [_d123],_r1610;add.s64 _d123,_d123,1;shr.u64 _d122,_d122,8;add.s64 _d1603,_d1603,-1;
+setp.ne.b64 _p732,_d1603,0;@_p732 bra _L534;bra.uni _L528;_L533: cvt.u32.u64 _r1609,_d122;st.global.u32 [_d123],_r1609;bra.uni _L528;_L529: { .reg .b32 tmp; mov.b64 {tmp,_r1611},_d1597; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r1612},_d1140; }sub.s32 _r1613,_r1611,_r1612;and.b32 _r2210,_r1613,65535;setp.eq.b32 _p734,_r2210,0;@_p734 bra _L535;shr.u64 _d124,_d1140,32;cvt.u32.u64 _r1614,_d124;
+and.b32 _r2209,_r1614,65535;bra.uni _L536;_L537: add.s32 _r2210,_r2210,-1;add.s32 _r2209,_r2209,1;setp.eq.b32 _p744,_r2210,0;@_p744 bra _L535;_L536: .pragma "nounroll";ld.b32 _r1623,[_d1205+4];
+shl.b32 _r1624,_r1623,1;add.s32 _r1625,_r1623,2147483647;and.b32 _r1626,_r1625,_r2209;add.s32 _r1627,_r1626,_r1624;ld.b64 _d1181,[_d1205+32];mul.wide.u32 _d1182,_r1627,32;add.s64 _d1179,_d1181,_d1182;
+ld.global.v4.u32 {_r1615,_r1616,_r1617,_r1618},[_d1179];add.s64 _d1180,_d1179,16;ld.global.v4.u32 {_r1619,_r1620,_r1621,_r1622},[_d1180];cvt.u64.u32 _d130,_r1621;and.b64 _d1192,_d130,4;
+setp.ne.b64 _p737,_d1192,0;@_p737 bra _L538;fence.acq_rel.gpu;bra.uni _L539;_L538: fence.acq_rel.sys;_L539: cvt.u64.u32 _d1183,_r1616;shl.b64 _d125,_d1183,32;cvt.u64.u32 _d126,_r1615;
+cvt.u64.u32 _d1184,_r1618;shl.b64 _d1185,_d1184,32;cvt.u64.u32 _d1186,_r1617;or.b64 _d127,_d1185,_d1186;cvt.u64.u32 _d1187,_r1620;shl.b64 _d1188,_d1187,32;cvt.u64.u32 _d1189,_r1619;
+or.b64 _d128,_d1188,_d1189;cvt.u64.u32 _d1190,_r1622;shl.b64 _d129,_d1190,32;and.b64 _d1191,_d130,3;setp.eq.b64 _p735,_d1191,1;selp.b16 _s25,1,2,_p735;setp.eq.b64 _p736,_d1191,0;
 selp.b16 _s6,0,_s25,_p736;and.b64 _d1193,_d126,4294967294;or.b64 _d131,_d125,_d1193;and.b64 _d1194,_d126,1;setp.ne.b64 _p738,_d1194,0;@_p738 bra _L540;setp.eq.b16 _p741,_s6,2;@_p741 bra _L541;
 setp.eq.b16 _p742,_s6,1;@_p742 bra _L542;bra.uni _L543;_L542: atom.relaxed.sys.global.add.u64 _d1604,[_d131],_d127;bra.uni _L544;_L540: setp.eq.b16 _p739,_s6,2;@_p739 bra _L545;
 setp.eq.b16 _p740,_s6,1;@_p740 bra _L546;bra.uni _L547;_L546: atom.relaxed.gpu.global.add.u64 _d1604,[_d131],_d127;bra.uni _L544;_L541: atom.relaxed.sys.global.cas.b64 _d1604,[_d131],_d128,_d127;
 bra.uni _L544;_L545: atom.relaxed.gpu.global.cas.b64 _d1604,[_d131],_d128,_d127;bra.uni _L544;_L543: st.relaxed.sys.global.u64 [_d131],_d127;mov.b64 _d1604,0;bra.uni _L544;_L547:
 st.relaxed.sys.global.u64 [_d131],_d127;mov.b64 _d1604,0;_L544: and.b64 _d1195,_d130,4294967288;or.b64 _d1196,_d129,_d1195;setp.eq.b64 _p743,_d1196,0;@_p743 bra _L537;
-st.relaxed.sys.global.u64 [_d1196],_d1604;bra.uni _L537;_L535: mov.u64 _d1197,%%globaltimer;shr.u64 _d1199,_d1197,18;cvt.u32.u64 _r1626,_d1199;add.s64 _d1198,_d1205,40;
-st.relaxed.gpu.global.u32 [_d1198],_r1626;st.relaxed.gpu.global.u64 [_d1141],_d119;and.b64 _d1200,_d1597,281474976710656;setp.ne.b64 _p745,_d1200,0;@_p745 bra _L476;fence.acq_rel.sys;
+st.relaxed.sys.global.u64 [_d1196],_d1604;bra.uni _L537;_L535: mov.u64 _d1197,%%globaltimer;shr.u64 _d1199,_d1197,18;cvt.u32.u64 _r1628,_d1199;add.s64 _d1198,_d1205,40;
+st.relaxed.gpu.global.u32 [_d1198],_r1628;st.relaxed.gpu.global.u64 [_d1141],_d119;and.b64 _d1200,_d1597,281474976710656;setp.ne.b64 _p745,_d1200,0;@_p745 bra _L476;fence.acq_rel.sys;
 ld.b64 _d1202,[_d1205+24];add.s64 _d1201,_d1202,256;st.relaxed.sys.global.u64 [_d1201],_d119;bra.uni _L476;_L496: setp.gt.u64 _p708,_d116,32000;@_p708 bra _L548;bra.uni _L475;_L548:
-shr.u64 _d1133,_d116,7;min.u64 _d1134,_d1133,4000;cvt.u32.u64 _r1556,_d1134;nanosleep.u32 _r1556;bra.uni _L475;_L502: ld.b64 _d1076,[_d111+16];setp.eq.b64 _p688,_d1076,0;mov.b64 _d1593,0;
-@_p688 bra _L503;ld.relaxed.gpu.global.u32 _r1518,[_d1076];and.b32 _r1516,_r1518,1;setp.ne.b32 _p689,_r1516,0;@_p689 bra _L503;or.b32 _r1519,_r1518,1;
-atom.acquire.gpu.global.cas.b32 _r1517,[_d1076],_r1518,_r1519;setp.ne.b32 _p690,_r1517,_r1518;@_p690 bra _L503;ld.b64 _d1078,[_d1076+24];add.s64 _d1077,_d1078,384;
-st.relaxed.sys.global.u32 [_d1077],_r1519;mov.b64 _d1593,_d1076;bra.uni _L503;_L506: st.relaxed.gpu.global.u64 [_d1083],_d1084;mov.b64 _d1598,_d1084;_L505: cvt.u32.u64 _r1520,_d1598;
-cvt.u32.u64 _r1521,_d1079;sub.s32 _r1522,_r1520,_r1521;and.b32 _r1523,_r1522,65535;min.u32 _r1524,_r1523,512;shr.u32 _r1525,_r1520,16;shr.u64 _d1085,_d1079,16;cvt.u32.u64 _r1526,_d1085;
-sub.s32 _r1527,_r1525,_r1526;and.b32 _r1528,_r1527,65535;min.u32 _r1529,_r1528,8;setp.lt.u32 _p694,_r1523,513;setp.lt.u32 _p695,_r1528,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1530},_d1598; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r1531},_d1079; }sub.s32 _r1532,_r1530,_r1531;and.b32 _r1533,_r1532,65535;min.u32 _r1534,_r1533,512;cvt.u64.u32 _d1086,_r1534;shl.b64 _d1087,_d1086,32;
-selp.b64 _d1088,_d1087,0,_p695;selp.b64 _d1089,_d1088,0,_p694;cvt.u64.u32 _d1090,_r1524;add.s64 _d1091,_d1079,_d1090;and.b64 _d1092,_d1091,65535;cvt.u64.u32 _d1093,_r1529;add.s64 _d1094,_d1085,_d1093;
+shr.u64 _d1133,_d116,7;min.u64 _d1134,_d1133,4000;cvt.u32.u64 _r1558,_d1134;nanosleep.u32 _r1558;bra.uni _L475;_L502: ld.b64 _d1076,[_d111+16];setp.eq.b64 _p688,_d1076,0;mov.b64 _d1593,0;
+@_p688 bra _L503;ld.relaxed.gpu.global.u32 _r1520,[_d1076];and.b32 _r1518,_r1520,1;setp.ne.b32 _p689,_r1518,0;@_p689 bra _L503;or.b32 _r1521,_r1520,1;
+atom.acquire.gpu.global.cas.b32 _r1519,[_d1076],_r1520,_r1521;setp.ne.b32 _p690,_r1519,_r1520;@_p690 bra _L503;ld.b64 _d1078,[_d1076+24];add.s64 _d1077,_d1078,384;
+st.relaxed.sys.global.u32 [_d1077],_r1521;mov.b64 _d1593,_d1076;bra.uni _L503;_L506: st.relaxed.gpu.global.u64 [_d1083],_d1084;mov.b64 _d1598,_d1084;_L505: cvt.u32.u64 _r1522,_d1598;
+cvt.u32.u64 _r1523,_d1079;sub.s32 _r1524,_r1522,_r1523;and.b32 _r1525,_r1524,65535;min.u32 _r1526,_r1525,512;shr.u32 _r1527,_r1522,16;shr.u64 _d1085,_d1079,16;cvt.u32.u64 _r1528,_d1085;
+sub.s32 _r1529,_r1527,_r1528;and.b32 _r1530,_r1529,65535;min.u32 _r1531,_r1530,8;setp.lt.u32 _p694,_r1525,513;setp.lt.u32 _p695,_r1530,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1532},_d1598; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r1533},_d1079; }sub.s32 _r1534,_r1532,_r1533;and.b32 _r1535,_r1534,65535;min.u32 _r1536,_r1535,512;cvt.u64.u32 _d1086,_r1536;shl.b64 _d1087,_d1086,32;
+selp.b64 _d1088,_d1087,0,_p695;selp.b64 _d1089,_d1088,0,_p694;cvt.u64.u32 _d1090,_r1526;add.s64 _d1091,_d1079,_d1090;and.b64 _d1092,_d1091,65535;cvt.u64.u32 _d1093,_r1531;add.s64 _d1094,_d1085,_d1093;
 shl.b64 _d1095,_d1094,16;and.b64 _d1096,_d1095,4294901760;or.b64 _d1097,_d1096,_d1092;add.s64 _d1098,_d1089,_d1079;and.b64 _d1099,_d1098,281470681743360;or.b64 _d1100,_d1097,_d1099;
-setp.eq.b64 _p696,_d1100,_d1598;selp.b64 _d1101,4611686018427387904,4611967493404098560,_p696;or.b64 _d1597,_d1101,_d1100;bra.uni _L511;_L514: cvt.u32.u64 _r1630,_d1597;setp.gt.u64 _p747,_d1597,25;
-selp.b32 _r2212,24,_r1630,_p747;_L512: mov.u64 _d1210,%%globaltimer;sub.s64 _d1213,_d1210,_d1063;setp.lt.u64 _p748,_d1213,50000;@_p748 bra _L549;add.s64 _d1212,_d968,520;
-atom.relaxed.gpu.global.add.u64 _d1211,[_d1212],_d1213;_L549: setp.eq.b32 _p749,_r2212,0;mov.b32 _r2182,0;@_p749 bra _L550;ld.b64 _d1214,[_d968+184];setp.eq.b64 _p750,_d1214,0;mov.b32 _r2210,0;
-mov.b32 _r2209,_r2210;@_p750 bra _L551;ld.relaxed.sys.global.u32 _r2209,[_d1214];_L551: ld.b64 _d1215,[_d968+192];ld.b64 _d1216,[_d1215+8];setp.eq.b64 _p751,_d1216,0;@_p751 bra _L552;
-ld.relaxed.sys.global.u32 _r1631,[_d1216];shl.b32 _r1632,_r1631,4;and.b32 _r2210,_r1632,65520;_L552: ld.acquire.gpu.global.u64 _d1217,[_d992];cvt.u32.u64 _r1633,_d1217;add.s32 _r1634,_r2209,_r1633;
-shl.b32 _r1635,_r1634,17;or.b32 _r1636,_r1635,_r2210;or.b32 _r2211,_r1636,65536;xor.b32 _r1637,_r2211,_r2183;setp.gt.u32 _p752,_r1637,65535;@_p752 bra _L553;setp.gt.u32 _p753,_r1637,15;
-or.pred _p754,_p751,_p753;and.b32 _r1638,_r2183,15;selp.b32 _r1639,1,0,_p754;add.s32 _r1640,_r1638,_r1639;or.b32 _r2211,_r1640,_r2211;_L553: shr.u32 _r1641,_r2211,3;and.b32 _r1642,_r1641,1;
-setp.ne.b32 _p755,_r1642,0;setp.ne.b32 _p756,_r2212,6;or.pred _p757,_p756,_p755;ld.b64 _d132,[_d968+192];@_p757 bra _L554;ld.b64 _d1218,[_d132];shr.u64 _d1590,_d1218,3;mov.b32 _r2183,_r2211;
+setp.eq.b64 _p696,_d1100,_d1598;selp.b64 _d1101,4611686018427387904,4611967493404098560,_p696;or.b64 _d1597,_d1101,_d1100;bra.uni _L511;_L514: cvt.u32.u64 _r1632,_d1597;setp.gt.u64 _p747,_d1597,25;
+selp.b32 _r2214,24,_r1632,_p747;_L512: mov.u64 _d1210,%%globaltimer;sub.s64 _d1213,_d1210,_d1063;setp.lt.u64 _p748,_d1213,50000;@_p748 bra _L549;add.s64 _d1212,_d968,520;
+atom.relaxed.gpu.global.add.u64 _d1211,[_d1212],_d1213;_L549: setp.eq.b32 _p749,_r2214,0;mov.b32 _r2184,0;@_p749 bra _L550;ld.b64 _d1214,[_d968+184];setp.eq.b64 _p750,_d1214,0;mov.b32 _r2212,0;
+mov.b32 _r2211,_r2212;@_p750 bra _L551;ld.relaxed.sys.global.u32 _r2211,[_d1214];_L551: ld.b64 _d1215,[_d968+192];ld.b64 _d1216,[_d1215+8];setp.eq.b64 _p751,_d1216,0;@_p751 bra _L552;
+ld.relaxed.sys.global.u32 _r1633,[_d1216];shl.b32 _r1634,_r1633,4;and.b32 _r2212,_r1634,65520;_L552: ld.acquire.gpu.global.u64 _d1217,[_d992];cvt.u32.u64 _r1635,_d1217;add.s32 _r1636,_r2211,_r1635;
+shl.b32 _r1637,_r1636,17;or.b32 _r1638,_r1637,_r2212;or.b32 _r2213,_r1638,65536;xor.b32 _r1639,_r2213,_r2185;setp.gt.u32 _p752,_r1639,65535;@_p752 bra _L553;setp.gt.u32 _p753,_r1639,15;
+or.pred _p754,_p751,_p753;and.b32 _r1640,_r2185,15;selp.b32 _r1641,1,0,_p754;add.s32 _r1642,_r1640,_r1641;or.b32 _r2213,_r1642,_r2213;_L553: shr.u32 _r1643,_r2213,3;and.b32 _r1644,_r1643,1;
+setp.ne.b32 _p755,_r1644,0;setp.ne.b32 _p756,_r2214,6;or.pred _p757,_p756,_p755;ld.b64 _d132,[_d968+192];@_p757 bra _L554;ld.b64 _d1218,[_d132];shr.u64 _d1590,_d1218,3;mov.b32 _r2185,_r2213;
 bra.uni _L439;_L470: ld.relaxed.gpu.global.u64 _d1592,[_d992];_L555: .pragma "nounroll";shr.u64 _d109,_d1592,32;setp.ne.b64 _p611,_d109,0;@_p611 bra _L556;or.b64 _d1019,_d1592,25769803776;
-atom.release.gpu.global.cas.b64 _d110,[_d992],_d1592,_d1019;setp.eq.b64 _p615,_d110,_d1592;mov.b32 _r2196,6;mov.b64 _d1592,_d110;@_p615 bra _L557;bra.uni _L555;_L556: cvt.u32.u64 _r1370,_d109;
-setp.gt.u64 _p612,_d1592,111669149695;selp.b32 _r201,24,_r1370,_p612;mov.b32 _r2196,7;setp.eq.b32 _p613,_r201,6;@_p613 bra _L557;setp.eq.b32 _p614,_r201,10;@_p614 bra _L557;mov.b32 _r2196,_r201;_L557:
+atom.release.gpu.global.cas.b64 _d110,[_d992],_d1592,_d1019;setp.eq.b64 _p615,_d110,_d1592;mov.b32 _r2198,6;mov.b64 _d1592,_d110;@_p615 bra _L557;bra.uni _L555;_L556: cvt.u32.u64 _r1372,_d109;
+setp.gt.u64 _p612,_d1592,111669149695;selp.b32 _r201,24,_r1372,_p612;mov.b32 _r2198,7;setp.eq.b32 _p613,_r201,6;@_p613 bra _L557;setp.eq.b32 _p614,_r201,10;@_p614 bra _L557;mov.b32 _r2198,_r201;_L557:
 mov.b64 _d1021,4;atom.relaxed.gpu.global.or.b64 _d1020,[_d968],_d1021;bra.uni _L440;_L554: ld.b64 _d1219,[_d132+96];setp.eq.b64 _p758,_d1219,0;@_p758 bra _L558;add.s64 _d1220,_d132,104;
-mov.b32 _r1644,1;atom.relaxed.gpu.global.add.u32 _r1643,[_d1220],_r1644;add.s32 _r238,_r1643,1;and.b32 _r239,_r238,15;shl.b32 _r1646,_r1644,_r239;add.s64 _d1234,_d132,108;
-atom.acquire.gpu.global.or.b32 _r1645,[_d1234],_r1646;and.b32 _r1647,_r1646,_r1645;setp.ne.b32 _p759,_r1647,0;@_p759 bra _L558;ld.b64 _d1235,[_d132+96];mul.wide.u32 _d1236,_r239,64;
+mov.b32 _r1646,1;atom.relaxed.gpu.global.add.u32 _r1645,[_d1220],_r1646;add.s32 _r238,_r1645,1;and.b32 _r239,_r238,15;shl.b32 _r1648,_r1646,_r239;add.s64 _d1234,_d132,108;
+atom.acquire.gpu.global.or.b32 _r1647,[_d1234],_r1648;and.b32 _r1649,_r1648,_r1647;setp.ne.b32 _p759,_r1649,0;@_p759 bra _L558;ld.b64 _d1235,[_d132+96];mul.wide.u32 _d1236,_r239,64;
 add.s64 _d1221,_d1235,_d1236;mov.b64 _d1222,0;st.relaxed.sys.global.u64 [_d1221],_d1222;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d1223,[_d968];shr.u64 _d1228,_d1223,32;
 ld.acquire.gpu.global.u64 _d1224,[_d992];and.b64 _d1226,_d1224,4294967295;add.s64 _d1225,_d1221,40;st.relaxed.sys.global.u64 [_d1225],_d1226;add.s64 _d1227,_d1221,32;
-st.relaxed.sys.global.u64 [_d1227],_d1228;add.s64 _d1229,_d1221,24;st.relaxed.sys.global.u64 [_d1229],_d1222;add.s64 _d1230,_d1221,16;st.relaxed.sys.global.u64 [_d1230],_d968;shl.b32 _r1655,_r2212,16;
-or.b32 _r1656,_r1655,774;mov.u32 _r1648,%%ctaid.x;mov.u32 _r1649,%%ctaid.y;mov.u32 _r1650,%%ctaid.z;mov.u32 _r1651,%%nctaid.y;mad.lo.s32 _r1657,_r1651,_r1650,_r1649;mov.u32 _r1652,%%nctaid.x;
-mad.lo.s32 _r1658,_r1657,_r1652,_r1648;cvt.u64.u32 _d1237,_r1658;shl.b64 _d1238,_d1237,32;cvt.u64.u32 _d1239,_r1656;or.b64 _d1232,_d1238,_d1239;add.s64 _d1231,_d1221,8;
-st.relaxed.sys.global.u64 [_d1231],_d1232;cvt.u64.u32 _d1233,_r238;st.release.sys.global.u64 [_d1221],_d1233;not.b32 _r1654,_r1646;atom.release.gpu.global.and.b32 _r1653,[_d1234],_r1654;_L558:
-ld.relaxed.gpu.global.u64 _d1605,[_d992];_L559: .pragma "nounroll";shr.u64 _d133,_d1605,32;setp.ne.b64 _p760,_d133,0;@_p760 bra _L560;cvt.u64.u32 _d1241,_r2212;shl.b64 _d1242,_d1241,32;
+st.relaxed.sys.global.u64 [_d1227],_d1228;add.s64 _d1229,_d1221,24;st.relaxed.sys.global.u64 [_d1229],_d1222;add.s64 _d1230,_d1221,16;st.relaxed.sys.global.u64 [_d1230],_d968;shl.b32 _r1657,_r2214,16;
+or.b32 _r1658,_r1657,774;mov.u32 _r1650,%%ctaid.x;mov.u32 _r1651,%%ctaid.y;mov.u32 _r1652,%%ctaid.z;mov.u32 _r1653,%%nctaid.y;mad.lo.s32 _r1659,_r1653,_r1652,_r1651;mov.u32 _r1654,%%nctaid.x;
+mad.lo.s32 _r1660,_r1659,_r1654,_r1650;cvt.u64.u32 _d1237,_r1660;shl.b64 _d1238,_d1237,32;cvt.u64.u32 _d1239,_r1658;or.b64 _d1232,_d1238,_d1239;add.s64 _d1231,_d1221,8;
+st.relaxed.sys.global.u64 [_d1231],_d1232;cvt.u64.u32 _d1233,_r238;st.release.sys.global.u64 [_d1221],_d1233;not.b32 _r1656,_r1648;atom.release.gpu.global.and.b32 _r1655,[_d1234],_r1656;_L558:
+ld.relaxed.gpu.global.u64 _d1605,[_d992];_L559: .pragma "nounroll";shr.u64 _d133,_d1605,32;setp.ne.b64 _p760,_d133,0;@_p760 bra _L560;cvt.u64.u32 _d1241,_r2214;shl.b64 _d1242,_d1241,32;
 or.b64 _d1240,_d1605,_d1242;atom.release.gpu.global.cas.b64 _d134,[_d992],_d1605,_d1240;setp.eq.b64 _p764,_d134,_d1605;mov.b64 _d1605,_d134;@_p764 bra _L561;bra.uni _L559;_L560:
-cvt.u32.u64 _r1659,_d133;setp.gt.u64 _p761,_d1605,111669149695;selp.b32 _r240,24,_r1659,_p761;mov.b32 _r2212,7;setp.eq.b32 _p762,_r240,6;@_p762 bra _L561;setp.eq.b32 _p763,_r240,10;@_p763 bra _L561;
-mov.b32 _r2212,_r240;_L561: mov.b64 _d1244,4;atom.relaxed.gpu.global.or.b64 _d1243,[_d968],_d1244;mov.b32 _r2182,_r2212;_L550: ld.v2.b64 {_d1589,_d101},[_d968+128];ld.v2.b64 {_d102,_d103},[_d968+144];
-ld.v4.b32 {_r194,_r195,_r2181,_r1660},[_d968+160];_L438: add.s32 _r192,_r190,_r191;setp.gt.u32 _p765,_r2182,25;selp.b32 _r2218,24,_r2182,_p765;setp.eq.b32 _p766,_r2218,0;mov.pred _p1023,0;
-@_p766 bra _L562;bra.uni _L563;_L562: cvt.u32.u64 _r186,_d969;add.s64 _d95,_d965,_d7;shl.b32 _r2061,_r195,8;add.s32 _r2214,_r194,-1;cvt.u32.u64 _r2065,_d13;
-{ .reg .b32 tmp; mov.b64 {tmp,_r2066},_d13; }cvt.u32.u64 _r2068,_d95;{ .reg .b32 tmp; mov.b64 {tmp,_r2069},_d95; }prmt.b32 _r2071,_r186,0,0x123U;@_p593 bra _L564;bra.uni _L565;_L564: mov.b32 _r2215,0;
-_L566: add.s32 _r244,_r2215,_r191;add.s32 _r1701,_r2215,1;setp.eq.b32 _p770,_r1701,_r190;selp.b32 _r245,8,0,_p770;and.b32 _r1702,_r244,_r2214;mul.wide.u32 _d1255,_r1702,64;add.s64 _d136,_d1589,_d1255;
-not.b32 _r1703,_r2215;add.s32 _r246,_r190,_r1703;setp.eq.b32 _p771,_r246,0;shl.b32 _r2067,_r244,8;shl.b32 _r2070,_r245,24;add.s64 _d1544,_d136,16;add.s64 _d1545,_d136,32;@_p771 bra _L567;
-ld.b32 _r1715,[_d968+240];sub.s32 _r1716,_r1715,_r246;ld.b64 _d1256,[_d968+232];mul.wide.u32 _d1257,_r1716,32;add.s64 _d1258,_d1256,_d1257;ld.b64 _d1259,[_d1258];ld.b64 _d1260,[_d1258+8];
-ld.v2.b32 {_r1717,_r1718},[_d1258+16];ld.b32 _r1719,[_d1258+24];setp.eq.b32 _p772,_r1719,0;cvt.u32.u64 _r1720,_d1260;{ .reg .b32 tmp; mov.b64 {tmp,_r1721},_d1260; }prmt.b32 _r1712,_r1718,0,0x123U;
-prmt.b32 _r1713,_r1721,0,0x123U;prmt.b32 _r1714,_r1720,0,0x123U;and.b32 _r1722,_r2067,16776960;selp.b32 _r1723,16,8,_p772;or.b32 _r1724,_r1723,_r1722;cvt.u32.u64 _r1725,_d1259;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1726},_d1259; }or.b32 _r1727,_r2061,3;prmt.b32 _r1704,_r1724,0,0x123U;prmt.b32 _r1705,_r1727,0,0x123U;or.b32 _r1728,_r2070,-2147483648;
-selp.b32 _r1706,_r2070,_r1728,_p772;mov.b32 _r1707,0;st.global.v4.u32 [_d136],{_r1704,_r1705,_r1706,_r1707};prmt.b32 _r1708,_r1726,0,0x123U;prmt.b32 _r1709,_r1725,0,0x123U;
-prmt.b32 _r1710,_r1717,0,0x123U;st.global.v4.u32 [_d1544],{_r1708,_r1709,_r1710,_r1707};mov.b32 _r1711,134217728;st.global.v4.u32 [_d1545],{_r1711,_r1712,_r1713,_r1714};bra.uni _L568;_L565:
-sub.s32 _r241,1,_r190;shl.b32 _r2213,_r191,8;mov.b32 _r2215,0;bra.uni _L569;_L570: and.b32 _r1696,_r2213,16776960;or.b32 _r1697,_r1696,8;or.b32 _r1698,_r2061,3;prmt.b32 _r1689,_r1697,0,0x123U;
-prmt.b32 _r1690,_r1698,0,0x123U;shl.b32 _r1699,_r243,24;or.b32 _r1691,_r1699,-2147483648;mov.b32 _r1692,0;st.global.v4.u32 [_d135],{_r1689,_r1690,_r1691,_r1692};add.s64 _d1253,_d135,16;
-prmt.b32 _r1693,_r2069,0,0x123U;prmt.b32 _r1694,_r2068,0,0x123U;st.global.v4.u32 [_d1253],{_r1693,_r1694,_r2071,_r1692};add.s64 _d1254,_d135,32;mov.b32 _r1695,134217856;
-st.global.v4.u32 [_d1254],{_r1695,_r2065,_r2066,_r1692};_L571: add.s32 _r2215,_r2215,1;add.s32 _r1700,_r241,_r2215;add.s32 _r2213,_r2213,256;setp.ne.b32 _p769,_r1700,0;@_p769 bra _L569;bra.uni _L566;
-_L569: .pragma "nounroll";add.s32 _r242,_r241,_r2215;add.s32 _r1661,_r191,_r2215;setp.eq.b32 _p767,_r242,0;selp.b32 _r243,8,0,_p767;and.b32 _r1662,_r1661,_r2214;mul.wide.u32 _d1245,_r1662,64;
-add.s64 _d135,_d1589,_d1245;@_p767 bra _L570;ld.b32 _r1674,[_d968+240];add.s32 _r1675,_r242,_r1674;ld.b64 _d1248,[_d968+232];mul.wide.u32 _d1249,_r1675,32;add.s64 _d1250,_d1248,_d1249;
-ld.b64 _d1251,[_d1250];ld.b64 _d1252,[_d1250+8];ld.v2.b32 {_r1676,_r1677},[_d1250+16];ld.b32 _r1678,[_d1250+24];setp.eq.b32 _p768,_r1678,0;cvt.u32.u64 _r1679,_d1252;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1680},_d1252; }prmt.b32 _r1671,_r1677,0,0x123U;prmt.b32 _r1672,_r1680,0,0x123U;prmt.b32 _r1673,_r1679,0,0x123U;and.b32 _r1681,_r2213,16776960;
-selp.b32 _r1682,16,8,_p768;or.b32 _r1683,_r1682,_r1681;cvt.u32.u64 _r1684,_d1251;{ .reg .b32 tmp; mov.b64 {tmp,_r1685},_d1251; }or.b32 _r1686,_r2061,3;prmt.b32 _r1663,_r1683,0,0x123U;
-prmt.b32 _r1664,_r1686,0,0x123U;shl.b32 _r1687,_r243,24;or.b32 _r1688,_r1687,-2147483648;selp.b32 _r1665,_r1687,_r1688,_p768;mov.b32 _r1666,0;st.global.v4.u32 [_d135],{_r1663,_r1664,_r1665,_r1666};
-add.s64 _d1246,_d135,16;prmt.b32 _r1667,_r1685,0,0x123U;prmt.b32 _r1668,_r1684,0,0x123U;prmt.b32 _r1669,_r1676,0,0x123U;st.global.v4.u32 [_d1246],{_r1667,_r1668,_r1669,_r1666};add.s64 _d1247,_d135,32;
-mov.b32 _r1670,134217728;st.global.v4.u32 [_d1247],{_r1670,_r1671,_r1672,_r1673};bra.uni _L571;_L567: and.b32 _r1736,_r2067,16776960;or.b32 _r1737,_r1736,8;or.b32 _r1738,_r2061,3;
-prmt.b32 _r1729,_r1737,0,0x123U;prmt.b32 _r1730,_r1738,0,0x123U;or.b32 _r1731,_r2070,-2147483648;mov.b32 _r1732,0;st.global.v4.u32 [_d136],{_r1729,_r1730,_r1731,_r1732};
-prmt.b32 _r1733,_r2069,0,0x123U;prmt.b32 _r1734,_r2068,0,0x123U;st.global.v4.u32 [_d1544],{_r1733,_r1734,_r2071,_r1732};mov.b32 _r1735,134217856;
-st.global.v4.u32 [_d1545],{_r1735,_r2065,_r2066,_r1732};_L568: shr.u64 _d99,_d989,32;and.b64 _d100,_d989,4294967295;setp.eq.b64 _p773,_d100,0;and.b32 _r2062,_r2181,1;cvt.u32.u64 _r2063,_d99;
-add.s32 _r2064,_r191,32;@_p773 bra _L572;setp.ne.b32 _p774,_r2062,0;not.pred _p775,_p774;@_p775 bra _L573;bra.uni _L574;_L573: fence.acq_rel.gpu;bra.uni _L575;_L572: and.b64 _d1261,_d989,-4294967296;
-add.s64 _d137,_d1261,_d97;or.b64 _d1263,_d137,1;atom.relaxed.gpu.global.cas.b64 _d1262,[_d968],_d137,_d1263;setp.eq.b32 _p776,_r2062,0;@_p776 bra _L576;bra.uni _L577;_L576: fence.acq_rel.gpu;
-bra.uni _L578;_L574: fence.acq_rel.sys;bra.uni _L575;_L577: fence.acq_rel.sys;_L578: setp.ne.b64 _p777,_d1262,_d137;@_p777 bra _L575;selp.b64 _d1284,1,7,_p593;and.b32 _r1746,_r2063,31;
-shl.b64 _d1285,_d1284,_r1746;shr.u64 _d1290,_d1285,32;add.s32 _r1747,_r194,-1;and.b32 _r1748,_r1747,_r191;shr.u32 _r1749,_r1748,5;mul.wide.u32 _d1286,_r1749,8;add.s64 _d1282,_d101,_d1286;
-and.b64 _d1283,_d1285,4294967295;atom.relaxed.gpu.global.xor.b64 _d1281,[_d1282],_d1283;setp.eq.b64 _p782,_d1290,0;or.pred _p783,_p593,_p782;@_p783 bra _L579;and.b32 _r1750,_r1747,_r2064;
-shr.u32 _r1751,_r1750,5;mul.wide.u32 _d1287,_r1751,8;add.s64 _d1289,_d101,_d1287;atom.relaxed.gpu.global.xor.b64 _d1288,[_d1289],_d1290;_L579: { .reg .b32 tmp; mov.b64 {tmp,_r1753},_d137; }
-and.b32 _r1754,_r1753,65535;prmt.b32 _r1752,_r1754,0,0x123U;st.relaxed.sys.global.u32 [_d102],_r1752;setp.eq.b64 _p784,_d103,0;@_p784 bra _L580;@_p776 bra _L581;bra.uni _L582;_L581: fence.acq_rel.gpu;
-bra.uni _L583;_L575: selp.b64 _d1267,1,7,_p593;and.b32 _r1739,_r2063,31;shl.b64 _d138,_d1267,_r1739;shr.u64 _d139,_d138,32;add.s32 _r1740,_r194,-1;and.b32 _r1741,_r1740,_r191;shr.u32 _r1742,_r1741,5;
-mul.wide.u32 _d1268,_r1742,8;add.s64 _d1265,_d101,_d1268;and.b64 _d1266,_d138,4294967295;atom.relaxed.gpu.global.xor.b64 _d1264,[_d1265],_d1266;setp.eq.b64 _p778,_d139,0;or.pred _p779,_p593,_p778;
-and.b32 _r1743,_r1740,_r2064;shr.u32 _r1744,_r1743,5;mul.wide.u32 _d1269,_r1744,8;add.s64 _d1277,_d101,_d1269;mov.b32 _r2216,0;@_p779 bra _L584;atom.relaxed.gpu.global.xor.b64 _d1270,[_d1277],_d139;
-{ .reg .b32 tmp; mov.b64 {tmp,_r2216},_d1270; }_L584: shr.u64 _d1271,_d1264,32;and.b64 _d1272,_d1271,_d138;setp.ne.b64 _p780,_d1272,0;@_p780 bra _L585;bra.uni _L586;_L585: shl.b64 _d1273,_d1272,32;
-not.b64 _d1275,_d1273;atom.relaxed.gpu.global.and.b64 _d1274,[_d1265],_d1275;_L586: cvt.u32.u64 _r1745,_d139;and.b32 _r247,_r2216,_r1745;setp.eq.b32 _p781,_r247,0;mov.pred _p1023,-1;@_p781 bra _L587;
-cvt.u64.u32 _d1279,_r247;shl.b64 _d1280,_d1279,32;not.b64 _d1278,_d1280;atom.relaxed.gpu.global.and.b64 _d1276,[_d1277],_d1278;bra.uni _L587;_L582: fence.acq_rel.sys;_L583: shr.u32 _r1755,_r1752,8;
-prmt.b32 _r1756,_r195,0,0x123U;shr.u32 _r1757,_r1756,8;cvt.u64.u32 _d1292,_r1757;shl.b64 _d1293,_d1292,32;cvt.u64.u32 _d1294,_r1755;or.b64 _d1291,_d1293,_d1294;
+cvt.u32.u64 _r1661,_d133;setp.gt.u64 _p761,_d1605,111669149695;selp.b32 _r240,24,_r1661,_p761;mov.b32 _r2214,7;setp.eq.b32 _p762,_r240,6;@_p762 bra _L561;setp.eq.b32 _p763,_r240,10;@_p763 bra _L561;
+mov.b32 _r2214,_r240;_L561: mov.b64 _d1244,4;atom.relaxed.gpu.global.or.b64 _d1243,[_d968],_d1244;mov.b32 _r2184,_r2214;_L550: ld.v2.b64 {_d1589,_d101},[_d968+128];ld.v2.b64 {_d102,_d103},[_d968+144];
+ld.v4.b32 {_r194,_r195,_r2183,_r1662},[_d968+160];_L438: add.s32 _r192,_r190,_r191;setp.gt.u32 _p765,_r2184,25;selp.b32 _r2220,24,_r2184,_p765;setp.eq.b32 _p766,_r2220,0;mov.pred _p1023,0;
+@_p766 bra _L562;bra.uni _L563;_L562: cvt.u32.u64 _r186,_d969;add.s64 _d95,_d965,_d7;shl.b32 _r2063,_r195,8;add.s32 _r2216,_r194,-1;cvt.u32.u64 _r2067,_d13;
+{ .reg .b32 tmp; mov.b64 {tmp,_r2068},_d13; }cvt.u32.u64 _r2070,_d95;{ .reg .b32 tmp; mov.b64 {tmp,_r2071},_d95; }prmt.b32 _r2073,_r186,0,0x123U;@_p593 bra _L564;bra.uni _L565;_L564: mov.b32 _r2217,0;
+_L566: add.s32 _r244,_r2217,_r191;add.s32 _r1703,_r2217,1;setp.eq.b32 _p770,_r1703,_r190;selp.b32 _r245,8,0,_p770;and.b32 _r1704,_r244,_r2216;mul.wide.u32 _d1255,_r1704,64;add.s64 _d136,_d1589,_d1255;
+not.b32 _r1705,_r2217;add.s32 _r246,_r190,_r1705;setp.eq.b32 _p771,_r246,0;shl.b32 _r2069,_r244,8;shl.b32 _r2072,_r245,24;add.s64 _d1544,_d136,16;add.s64 _d1545,_d136,32;@_p771 bra _L567;
+ld.b32 _r1717,[_d968+240];sub.s32 _r1718,_r1717,_r246;ld.b64 _d1256,[_d968+232];mul.wide.u32 _d1257,_r1718,32;add.s64 _d1258,_d1256,_d1257;ld.b64 _d1259,[_d1258];ld.b64 _d1260,[_d1258+8];
+ld.v2.b32 {_r1719,_r1720},[_d1258+16];ld.b32 _r1721,[_d1258+24];setp.eq.b32 _p772,_r1721,0;cvt.u32.u64 _r1722,_d1260;{ .reg .b32 tmp; mov.b64 {tmp,_r1723},_d1260; }prmt.b32 _r1714,_r1720,0,0x123U;
+prmt.b32 _r1715,_r1723,0,0x123U;prmt.b32 _r1716,_r1722,0,0x123U;and.b32 _r1724,_r2069,16776960;selp.b32 _r1725,16,8,_p772;or.b32 _r1726,_r1725,_r1724;cvt.u32.u64 _r1727,_d1259;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1728},_d1259; }or.b32 _r1729,_r2063,3;prmt.b32 _r1706,_r1726,0,0x123U;prmt.b32 _r1707,_r1729,0,0x123U;or.b32 _r1730,_r2072,-2147483648;
+selp.b32 _r1708,_r2072,_r1730,_p772;mov.b32 _r1709,0;st.global.v4.u32 [_d136],{_r1706,_r1707,_r1708,_r1709};prmt.b32 _r1710,_r1728,0,0x123U;prmt.b32 _r1711,_r1727,0,0x123U;
+prmt.b32 _r1712,_r1719,0,0x123U;st.global.v4.u32 [_d1544],{_r1710,_r1711,_r1712,_r1709};mov.b32 _r1713,134217728;st.global.v4.u32 [_d1545],{_r1713,_r1714,_r1715,_r1716};bra.uni _L568;_L565:
+sub.s32 _r241,1,_r190;shl.b32 _r2215,_r191,8;mov.b32 _r2217,0;bra.uni _L569;_L570: and.b32 _r1698,_r2215,16776960;or.b32 _r1699,_r1698,8;or.b32 _r1700,_r2063,3;prmt.b32 _r1691,_r1699,0,0x123U;
+prmt.b32 _r1692,_r1700,0,0x123U;shl.b32 _r1701,_r243,24;or.b32 _r1693,_r1701,-2147483648;mov.b32 _r1694,0;st.global.v4.u32 [_d135],{_r1691,_r1692,_r1693,_r1694};add.s64 _d1253,_d135,16;
+prmt.b32 _r1695,_r2071,0,0x123U;prmt.b32 _r1696,_r2070,0,0x123U;st.global.v4.u32 [_d1253],{_r1695,_r1696,_r2073,_r1694};add.s64 _d1254,_d135,32;mov.b32 _r1697,134217856;
+st.global.v4.u32 [_d1254],{_r1697,_r2067,_r2068,_r1694};_L571: add.s32 _r2217,_r2217,1;add.s32 _r1702,_r241,_r2217;add.s32 _r2215,_r2215,256;setp.ne.b32 _p769,_r1702,0;@_p769 bra _L569;bra.uni _L566;
+_L569: .pragma "nounroll";add.s32 _r242,_r241,_r2217;add.s32 _r1663,_r191,_r2217;setp.eq.b32 _p767,_r242,0;selp.b32 _r243,8,0,_p767;and.b32 _r1664,_r1663,_r2216;mul.wide.u32 _d1245,_r1664,64;
+add.s64 _d135,_d1589,_d1245;@_p767 bra _L570;ld.b32 _r1676,[_d968+240];add.s32 _r1677,_r242,_r1676;ld.b64 _d1248,[_d968+232];mul.wide.u32 _d1249,_r1677,32;add.s64 _d1250,_d1248,_d1249;
+ld.b64 _d1251,[_d1250];ld.b64 _d1252,[_d1250+8];ld.v2.b32 {_r1678,_r1679},[_d1250+16];ld.b32 _r1680,[_d1250+24];setp.eq.b32 _p768,_r1680,0;cvt.u32.u64 _r1681,_d1252;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1682},_d1252; }prmt.b32 _r1673,_r1679,0,0x123U;prmt.b32 _r1674,_r1682,0,0x123U;prmt.b32 _r1675,_r1681,0,0x123U;and.b32 _r1683,_r2215,16776960;
+selp.b32 _r1684,16,8,_p768;or.b32 _r1685,_r1684,_r1683;cvt.u32.u64 _r1686,_d1251;{ .reg .b32 tmp; mov.b64 {tmp,_r1687},_d1251; }or.b32 _r1688,_r2063,3;prmt.b32 _r1665,_r1685,0,0x123U;
+prmt.b32 _r1666,_r1688,0,0x123U;shl.b32 _r1689,_r243,24;or.b32 _r1690,_r1689,-2147483648;selp.b32 _r1667,_r1689,_r1690,_p768;mov.b32 _r1668,0;st.global.v4.u32 [_d135],{_r1665,_r1666,_r1667,_r1668};
+add.s64 _d1246,_d135,16;prmt.b32 _r1669,_r1687,0,0x123U;prmt.b32 _r1670,_r1686,0,0x123U;prmt.b32 _r1671,_r1678,0,0x123U;st.global.v4.u32 [_d1246],{_r1669,_r1670,_r1671,_r1668};add.s64 _d1247,_d135,32;
+mov.b32 _r1672,134217728;st.global.v4.u32 [_d1247],{_r1672,_r1673,_r1674,_r1675};bra.uni _L571;_L567: and.b32 _r1738,_r2069,16776960;or.b32 _r1739,_r1738,8;or.b32 _r1740,_r2063,3;
+prmt.b32 _r1731,_r1739,0,0x123U;prmt.b32 _r1732,_r1740,0,0x123U;or.b32 _r1733,_r2072,-2147483648;mov.b32 _r1734,0;st.global.v4.u32 [_d136],{_r1731,_r1732,_r1733,_r1734};
+prmt.b32 _r1735,_r2071,0,0x123U;prmt.b32 _r1736,_r2070,0,0x123U;st.global.v4.u32 [_d1544],{_r1735,_r1736,_r2073,_r1734};mov.b32 _r1737,134217856;
+st.global.v4.u32 [_d1545],{_r1737,_r2067,_r2068,_r1734};_L568: shr.u64 _d99,_d989,32;and.b64 _d100,_d989,4294967295;setp.eq.b64 _p773,_d100,0;and.b32 _r2064,_r2183,1;cvt.u32.u64 _r2065,_d99;
+add.s32 _r2066,_r191,32;@_p773 bra _L572;setp.ne.b32 _p774,_r2064,0;not.pred _p775,_p774;@_p775 bra _L573;bra.uni _L574;_L573: fence.acq_rel.gpu;bra.uni _L575;_L572: and.b64 _d1261,_d989,-4294967296;
+add.s64 _d137,_d1261,_d97;or.b64 _d1263,_d137,1;atom.relaxed.gpu.global.cas.b64 _d1262,[_d968],_d137,_d1263;setp.eq.b32 _p776,_r2064,0;@_p776 bra _L576;bra.uni _L577;_L576: fence.acq_rel.gpu;
+bra.uni _L578;_L574: fence.acq_rel.sys;bra.uni _L575;_L577: fence.acq_rel.sys;_L578: setp.ne.b64 _p777,_d1262,_d137;@_p777 bra _L575;selp.b64 _d1284,1,7,_p593;and.b32 _r1748,_r2065,31;
+shl.b64 _d1285,_d1284,_r1748;shr.u64 _d1290,_d1285,32;add.s32 _r1749,_r194,-1;and.b32 _r1750,_r1749,_r191;shr.u32 _r1751,_r1750,5;mul.wide.u32 _d1286,_r1751,8;add.s64 _d1282,_d101,_d1286;
+and.b64 _d1283,_d1285,4294967295;atom.relaxed.gpu.global.xor.b64 _d1281,[_d1282],_d1283;setp.eq.b64 _p782,_d1290,0;or.pred _p783,_p593,_p782;@_p783 bra _L579;and.b32 _r1752,_r1749,_r2066;
+shr.u32 _r1753,_r1752,5;mul.wide.u32 _d1287,_r1753,8;add.s64 _d1289,_d101,_d1287;atom.relaxed.gpu.global.xor.b64 _d1288,[_d1289],_d1290;_L579: { .reg .b32 tmp; mov.b64 {tmp,_r1755},_d137; }
+and.b32 _r1756,_r1755,65535;prmt.b32 _r1754,_r1756,0,0x123U;st.relaxed.sys.global.u32 [_d102],_r1754;setp.eq.b64 _p784,_d103,0;@_p784 bra _L580;@_p776 bra _L581;bra.uni _L582;_L581: fence.acq_rel.gpu;
+bra.uni _L583;_L575: selp.b64 _d1267,1,7,_p593;and.b32 _r1741,_r2065,31;shl.b64 _d138,_d1267,_r1741;shr.u64 _d139,_d138,32;add.s32 _r1742,_r194,-1;and.b32 _r1743,_r1742,_r191;shr.u32 _r1744,_r1743,5;
+mul.wide.u32 _d1268,_r1744,8;add.s64 _d1265,_d101,_d1268;and.b64 _d1266,_d138,4294967295;atom.relaxed.gpu.global.xor.b64 _d1264,[_d1265],_d1266;setp.eq.b64 _p778,_d139,0;or.pred _p779,_p593,_p778;
+and.b32 _r1745,_r1742,_r2066;shr.u32 _r1746,_r1745,5;mul.wide.u32 _d1269,_r1746,8;add.s64 _d1277,_d101,_d1269;mov.b32 _r2218,0;@_p779 bra _L584;atom.relaxed.gpu.global.xor.b64 _d1270,[_d1277],_d139;
+{ .reg .b32 tmp; mov.b64 {tmp,_r2218},_d1270; }_L584: shr.u64 _d1271,_d1264,32;and.b64 _d1272,_d1271,_d138;setp.ne.b64 _p780,_d1272,0;@_p780 bra _L585;bra.uni _L586;_L585: shl.b64 _d1273,_d1272,32;
+not.b64 _d1275,_d1273;atom.relaxed.gpu.global.and.b64 _d1274,[_d1265],_d1275;_L586: cvt.u32.u64 _r1747,_d139;and.b32 _r247,_r2218,_r1747;setp.eq.b32 _p781,_r247,0;mov.pred _p1023,-1;@_p781 bra _L587;
+cvt.u64.u32 _d1279,_r247;shl.b64 _d1280,_d1279,32;not.b64 _d1278,_d1280;atom.relaxed.gpu.global.and.b64 _d1276,[_d1277],_d1278;bra.uni _L587;_L582: fence.acq_rel.sys;_L583: shr.u32 _r1757,_r1754,8;
+prmt.b32 _r1758,_r195,0,0x123U;shr.u32 _r1759,_r1758,8;cvt.u64.u32 _d1292,_r1759;shl.b64 _d1293,_d1292,32;cvt.u64.u32 _d1294,_r1757;or.b64 _d1291,_d1293,_d1294;
 st.mmio.relaxed.sys.global.u64 [_d103],_d1291;_L580: shl.b64 _d1297,_d96,3;not.b64 _d1298,_d1297;or.b64 _d1296,_d98,_d1298;atom.release.gpu.global.add.u64 _d1295,[_d968],_d1296;mov.pred _p1023,0;
-_L587: mov.b32 _r2218,0;@_p597 bra _L563;ld.b32 _r1758,[_d968+240];setp.eq.b32 _p785,_r1758,0;@_p785 bra _L563;mov.u64 _d1606,%%globaltimer;add.s64 _d1304,_d968,540;
-ld.relaxed.gpu.global.u32 _r1759,[_d1304];setp.eq.b32 _p786,_r1759,0;@_p786 bra _L563;mov.b32 _r2217,0;bra.uni _L588;_L589: ld.relaxed.gpu.global.u32 _r1761,[_d1304];setp.eq.b32 _p790,_r1761,0;
-mov.b32 _r2218,0;@_p790 bra _L563;_L588: .pragma "nounroll";mov.u64 _d140,%%globaltimer;sub.s64 _d141,_d140,_d1606;ld.b64 _d1299,[_d968+192];ld.b64 _d1300,[_d1299];shr.u64 _d1301,_d1300,3;
-setp.le.u64 _p787,_d141,_d1301;@_p787 bra _L590;add.s32 _r2217,_r2217,1;setp.eq.b32 _p788,_r2217,8;mov.b32 _r2218,0;mov.b64 _d1606,_d140;@_p788 bra _L563;_L590: setp.gt.u64 _p789,_d141,32000;
-@_p789 bra _L591;bra.uni _L589;_L591: shr.u64 _d1302,_d141,7;min.u64 _d1303,_d1302,4000;cvt.u32.u64 _r1760,_d1303;nanosleep.u32 _r1760;bra.uni _L589;_L563: setp.ne.b32 _p1024,_r2218,0;
-not.pred _p791,_p1023;or.pred _p792,_p1024,_p791;selp.b32 _r2145,_r2218,_r192,_p1024;@_p792 bra _L592;ld.b64 _d142,[_d968+136];ld.v2.b64 {_d143,_d144},[_d968+144];
-ld.v4.b32 {_r248,_r249,_r250,_r1762},[_d968+160];mov.b64 _d1306,2;atom.release.gpu.global.or.b64 _d1305,[_d968],_d1306;and.b64 _d1307,_d1305,2;setp.ne.b64 _p793,_d1307,0;mov.b32 _r2220,26;
+_L587: mov.b32 _r2220,0;@_p597 bra _L563;ld.b32 _r1760,[_d968+240];setp.eq.b32 _p785,_r1760,0;@_p785 bra _L563;mov.u64 _d1606,%%globaltimer;add.s64 _d1304,_d968,540;
+ld.relaxed.gpu.global.u32 _r1761,[_d1304];setp.eq.b32 _p786,_r1761,0;@_p786 bra _L563;mov.b32 _r2219,0;bra.uni _L588;_L589: ld.relaxed.gpu.global.u32 _r1763,[_d1304];setp.eq.b32 _p790,_r1763,0;
+mov.b32 _r2220,0;@_p790 bra _L563;_L588: .pragma "nounroll";mov.u64 _d140,%%globaltimer;sub.s64 _d141,_d140,_d1606;ld.b64 _d1299,[_d968+192];ld.b64 _d1300,[_d1299];shr.u64 _d1301,_d1300,3;
+setp.le.u64 _p787,_d141,_d1301;@_p787 bra _L590;add.s32 _r2219,_r2219,1;setp.eq.b32 _p788,_r2219,8;mov.b32 _r2220,0;mov.b64 _d1606,_d140;@_p788 bra _L563;_L590: setp.gt.u64 _p789,_d141,32000;
+@_p789 bra _L591;bra.uni _L589;_L591: shr.u64 _d1302,_d141,7;min.u64 _d1303,_d1302,4000;cvt.u32.u64 _r1762,_d1303;nanosleep.u32 _r1762;bra.uni _L589;_L563: setp.ne.b32 _p1024,_r2220,0;
+not.pred _p791,_p1023;or.pred _p792,_p1024,_p791;selp.b32 _r2147,_r2220,_r192,_p1024;@_p792 bra _L592;ld.b64 _d142,[_d968+136];ld.v2.b64 {_d143,_d144},[_d968+144];
+ld.v4.b32 {_r248,_r249,_r250,_r1764},[_d968+160];mov.b64 _d1306,2;atom.release.gpu.global.or.b64 _d1305,[_d968],_d1306;and.b64 _d1307,_d1305,2;setp.ne.b64 _p793,_d1307,0;mov.b32 _r2222,26;
 @_p793 bra _L593;and.b64 _d1308,_d1305,1;setp.ne.b64 _p794,_d1308,0;not.pred _p795,_p794;@_p795 bra _L594;mov.u64 _d1607,%%globaltimer;ld.relaxed.gpu.global.u64 _d1309,[_d968];and.b64 _d1310,_d1309,1;
 setp.ne.b64 _p796,_d1310,0;not.pred _p797,_p796;@_p797 bra _L594;bra.uni _L595;_L594: mov.b64 _d1322,3;atom.acquire.gpu.global.xor.b64 _d1321,[_d968],_d1322;
-{ .reg .b32 tmp; mov.b64 {tmp,_r251},_d1321; }cvt.u32.u64 _r1765,_d1321;shr.u32 _r1766,_r1765,3;sub.s32 _r252,_r251,_r1766;shr.u64 _d1323,_d1321,2;and.b64 _d1324,_d1323,1;setp.ne.b64 _p808,_d1324,0;
-setp.eq.b32 _p809,_r1766,0;or.pred _p810,_p808,_p809;mov.b32 _r2225,_r252;@_p810 bra _L596;bra.uni _L597;_L596: setp.eq.b32 _p841,_r2225,_r252;@_p841 bra _L598;and.b32 _r272,_r250,1;
-setp.eq.b32 _p842,_r272,0;@_p842 bra _L599;bra.uni _L600;_L599: fence.acq_rel.gpu;bra.uni _L601;_L602: setp.eq.b32 _p839,_r2222,0;@_p839 bra _L596;add.s32 _r2225,_r2222,_r2225;
-sub.s32 _r2223,_r2225,_r251;_L603: setp.lt.s32 _p840,_r2223,0;@_p840 bra _L597;bra.uni _L596;_L597: .pragma "nounroll";add.s32 _r254,_r248,-1;and.b32 _r1767,_r2225,_r254;shr.u32 _r1768,_r1767,5;
-mul.wide.u32 _d1341,_r1768,8;add.s64 _d1326,_d142,_d1341;ld.relaxed.gpu.global.u64 _d1325,[_d1326];add.s32 _r1769,_r2225,32;and.b32 _r1770,_r1769,_r254;shr.u32 _r1771,_r1770,5;
-mul.wide.u32 _d1342,_r1771,8;add.s64 _d1328,_d142,_d1342;ld.relaxed.gpu.global.u64 _d1327,[_d1328];add.s32 _r1772,_r2225,64;and.b32 _r1773,_r1772,_r254;shr.u32 _r1774,_r1773,5;
-mul.wide.u32 _d1343,_r1774,8;add.s64 _d1330,_d142,_d1343;ld.relaxed.gpu.global.u64 _d1329,[_d1330];add.s32 _r1775,_r2225,96;and.b32 _r1776,_r1775,_r254;shr.u32 _r1777,_r1776,5;
-mul.wide.u32 _d1344,_r1777,8;add.s64 _d1332,_d142,_d1344;ld.relaxed.gpu.global.u64 _d1331,[_d1332];add.s32 _r1778,_r2225,128;and.b32 _r1779,_r1778,_r254;shr.u32 _r1780,_r1779,5;
-mul.wide.u32 _d1345,_r1780,8;add.s64 _d1334,_d142,_d1345;ld.relaxed.gpu.global.u64 _d1333,[_d1334];add.s32 _r1781,_r2225,160;and.b32 _r1782,_r1781,_r254;shr.u32 _r1783,_r1782,5;
-mul.wide.u32 _d1346,_r1783,8;add.s64 _d1336,_d142,_d1346;ld.relaxed.gpu.global.u64 _d1335,[_d1336];add.s32 _r1784,_r2225,192;and.b32 _r1785,_r1784,_r254;shr.u32 _r1786,_r1785,5;
-mul.wide.u32 _d1347,_r1786,8;add.s64 _d1338,_d142,_d1347;ld.relaxed.gpu.global.u64 _d1337,[_d1338];add.s32 _r1787,_r2225,224;and.b32 _r1788,_r1787,_r254;shr.u32 _r1789,_r1788,5;
-mul.wide.u32 _d1348,_r1789,8;add.s64 _d1340,_d142,_d1348;ld.relaxed.gpu.global.u64 _d1339,[_d1340];cvt.u32.u64 _r1790,_d1325;max.u32 _r262,_r248,32;and.b32 _r1791,_r2225,_r262;
-setp.ne.b32 _p811,_r1791,0;selp.b32 _r1792,-1,0,_p811;xor.b32 _r1793,_r1790,_r1792;and.b32 _r1794,_r2225,31;shr.u32 _r1795,_r1793,_r1794;not.b32 _r263,_r1795;setp.eq.b32 _p812,_r263,0;
-mov.b32 _r2221,32;@_p812 bra _L604;add.s32 _r1796,_r263,-1;not.b32 _r1797,_r263;and.b32 _r1798,_r1797,_r1796;popc.b32 _r2221,_r1798;_L604: and.b32 _r261,_r2225,-32;add.s32 _r2225,_r2221,_r2225;
-sub.s32 _r1799,_r2225,_r261;add.s32 _r1800,_r1799,-32;setp.lt.s32 _p813,_r1800,0;@_p813 bra _L605;cvt.u32.u64 _r1801,_d1327;and.b32 _r1802,_r2225,_r262;setp.ne.b32 _p814,_r1802,0;
-selp.b32 _r1803,-1,0,_p814;xor.b32 _r1804,_r1801,_r1803;and.b32 _r1805,_r2225,31;shr.u32 _r1806,_r1804,_r1805;not.b32 _r265,_r1806;setp.eq.b32 _p815,_r265,0;mov.b32 _r2224,32;@_p815 bra _L606;
-add.s32 _r1807,_r265,-1;not.b32 _r1808,_r265;and.b32 _r1809,_r1808,_r1807;popc.b32 _r2224,_r1809;_L606: add.s32 _r2225,_r2224,_r2225;_L605: sub.s32 _r1810,_r2225,_r261;add.s32 _r1811,_r1810,-64;
-setp.lt.s32 _p816,_r1811,0;@_p816 bra _L607;cvt.u32.u64 _r255,_d1329;and.b32 _r1812,_r2225,_r262;setp.ne.b32 _p817,_r1812,0;selp.b32 _r1813,-1,0,_p817;xor.b32 _r1814,_r255,_r1813;
-and.b32 _r1815,_r2225,31;shr.u32 _r1816,_r1814,_r1815;not.b32 _r266,_r1816;setp.eq.b32 _p818,_r266,0;mov.b32 _r2226,32;@_p818 bra _L608;add.s32 _r1817,_r266,-1;not.b32 _r1818,_r266;
-and.b32 _r1819,_r1818,_r1817;popc.b32 _r2226,_r1819;_L608: add.s32 _r2225,_r2226,_r2225;_L607: sub.s32 _r1820,_r2225,_r261;add.s32 _r1821,_r1820,-96;setp.lt.s32 _p819,_r1821,0;@_p819 bra _L609;
-cvt.u32.u64 _r256,_d1331;and.b32 _r1822,_r2225,_r262;setp.ne.b32 _p820,_r1822,0;selp.b32 _r1823,-1,0,_p820;xor.b32 _r1824,_r256,_r1823;and.b32 _r1825,_r2225,31;shr.u32 _r1826,_r1824,_r1825;
-not.b32 _r267,_r1826;setp.eq.b32 _p821,_r267,0;mov.b32 _r2227,32;@_p821 bra _L610;add.s32 _r1827,_r267,-1;not.b32 _r1828,_r267;and.b32 _r1829,_r1828,_r1827;popc.b32 _r2227,_r1829;_L610:
-add.s32 _r2225,_r2227,_r2225;_L609: sub.s32 _r1830,_r2225,_r261;add.s32 _r1831,_r1830,-128;setp.lt.s32 _p822,_r1831,0;@_p822 bra _L611;cvt.u32.u64 _r257,_d1333;and.b32 _r1832,_r2225,_r262;
-setp.ne.b32 _p823,_r1832,0;selp.b32 _r1833,-1,0,_p823;xor.b32 _r1834,_r257,_r1833;and.b32 _r1835,_r2225,31;shr.u32 _r1836,_r1834,_r1835;not.b32 _r268,_r1836;setp.eq.b32 _p824,_r268,0;
-mov.b32 _r2228,32;@_p824 bra _L612;add.s32 _r1837,_r268,-1;not.b32 _r1838,_r268;and.b32 _r1839,_r1838,_r1837;popc.b32 _r2228,_r1839;_L612: add.s32 _r2225,_r2228,_r2225;_L611:
-sub.s32 _r1840,_r2225,_r261;add.s32 _r1841,_r1840,-160;setp.lt.s32 _p825,_r1841,0;@_p825 bra _L613;cvt.u32.u64 _r258,_d1335;and.b32 _r1842,_r2225,_r262;setp.ne.b32 _p826,_r1842,0;
-selp.b32 _r1843,-1,0,_p826;xor.b32 _r1844,_r258,_r1843;and.b32 _r1845,_r2225,31;shr.u32 _r1846,_r1844,_r1845;not.b32 _r269,_r1846;setp.eq.b32 _p827,_r269,0;mov.b32 _r2229,32;@_p827 bra _L614;
-add.s32 _r1847,_r269,-1;not.b32 _r1848,_r269;and.b32 _r1849,_r1848,_r1847;popc.b32 _r2229,_r1849;_L614: add.s32 _r2225,_r2229,_r2225;_L613: sub.s32 _r1850,_r2225,_r261;add.s32 _r1851,_r1850,-192;
-setp.lt.s32 _p828,_r1851,0;@_p828 bra _L615;cvt.u32.u64 _r259,_d1337;and.b32 _r1852,_r2225,_r262;setp.ne.b32 _p829,_r1852,0;selp.b32 _r1853,-1,0,_p829;xor.b32 _r1854,_r259,_r1853;
-and.b32 _r1855,_r2225,31;shr.u32 _r1856,_r1854,_r1855;not.b32 _r270,_r1856;setp.eq.b32 _p830,_r270,0;mov.b32 _r2230,32;@_p830 bra _L616;add.s32 _r1857,_r270,-1;not.b32 _r1858,_r270;
-and.b32 _r1859,_r1858,_r1857;popc.b32 _r2230,_r1859;_L616: add.s32 _r2225,_r2230,_r2225;_L615: sub.s32 _r1860,_r2225,_r261;add.s32 _r1861,_r1860,-224;setp.lt.s32 _p831,_r1861,0;@_p831 bra _L617;
-cvt.u32.u64 _r260,_d1339;and.b32 _r1862,_r2225,_r262;setp.ne.b32 _p832,_r1862,0;selp.b32 _r1863,-1,0,_p832;xor.b32 _r1864,_r260,_r1863;and.b32 _r1865,_r2225,31;shr.u32 _r1866,_r1864,_r1865;
-not.b32 _r271,_r1866;setp.eq.b32 _p833,_r271,0;mov.b32 _r2231,32;@_p833 bra _L618;add.s32 _r1867,_r271,-1;not.b32 _r1868,_r271;and.b32 _r1869,_r1868,_r1867;popc.b32 _r2231,_r1869;_L618:
-add.s32 _r2225,_r2231,_r2225;_L617: add.s32 _r1870,_r261,256;setp.ne.b32 _p834,_r2225,_r1870;sub.s32 _r2223,_r2225,_r251;setp.lt.s32 _p835,_r2223,0;and.pred _p836,_p834,_p835;@_p836 bra _L619;
-bra.uni _L603;_L619: and.b32 _r1871,_r2225,31;or.b32 _r1872,_r1871,32;mov.b64 _d1352,1;shl.b64 _d1351,_d1352,_r1872;and.b32 _r1873,_r2225,_r254;shr.u32 _r1874,_r1873,5;mul.wide.u32 _d1353,_r1874,8;
-add.s64 _d1350,_d142,_d1353;atom.relaxed.gpu.global.or.b64 _d1349,[_d1350],_d1351;and.b32 _r1875,_r2225,_r262;setp.ne.b32 _p837,_r1875,0;cvt.u32.u64 _r1876,_d1349;selp.b32 _r1877,-1,0,_p837;
-xor.b32 _r1878,_r1876,_r1877;shr.u32 _r1879,_r1878,_r1871;not.b32 _r264,_r1879;setp.eq.b32 _p838,_r264,0;mov.b32 _r2222,32;@_p838 bra _L602;add.s32 _r1880,_r264,-1;not.b32 _r1881,_r264;
-and.b32 _r1882,_r1881,_r1880;popc.b32 _r2222,_r1882;bra.uni _L602;_L595: mov.b32 _r2219,0;bra.uni _L620;_L621: ld.relaxed.gpu.global.u64 _d1316,[_d968];and.b64 _d1317,_d1316,1;
+{ .reg .b32 tmp; mov.b64 {tmp,_r251},_d1321; }cvt.u32.u64 _r1767,_d1321;shr.u32 _r1768,_r1767,3;sub.s32 _r252,_r251,_r1768;shr.u64 _d1323,_d1321,2;and.b64 _d1324,_d1323,1;setp.ne.b64 _p808,_d1324,0;
+setp.eq.b32 _p809,_r1768,0;or.pred _p810,_p808,_p809;mov.b32 _r2227,_r252;@_p810 bra _L596;bra.uni _L597;_L596: setp.eq.b32 _p841,_r2227,_r252;@_p841 bra _L598;and.b32 _r272,_r250,1;
+setp.eq.b32 _p842,_r272,0;@_p842 bra _L599;bra.uni _L600;_L599: fence.acq_rel.gpu;bra.uni _L601;_L602: setp.eq.b32 _p839,_r2224,0;@_p839 bra _L596;add.s32 _r2227,_r2224,_r2227;
+sub.s32 _r2225,_r2227,_r251;_L603: setp.lt.s32 _p840,_r2225,0;@_p840 bra _L597;bra.uni _L596;_L597: .pragma "nounroll";add.s32 _r254,_r248,-1;and.b32 _r1769,_r2227,_r254;shr.u32 _r1770,_r1769,5;
+mul.wide.u32 _d1341,_r1770,8;add.s64 _d1326,_d142,_d1341;ld.relaxed.gpu.global.u64 _d1325,[_d1326];add.s32 _r1771,_r2227,32;and.b32 _r1772,_r1771,_r254;shr.u32 _r1773,_r1772,5;
+mul.wide.u32 _d1342,_r1773,8;add.s64 _d1328,_d142,_d1342;ld.relaxed.gpu.global.u64 _d1327,[_d1328];add.s32 _r1774,_r2227,64;and.b32 _r1775,_r1774,_r254;shr.u32 _r1776,_r1775,5;
+mul.wide.u32 _d1343,_r1776,8;add.s64 _d1330,_d142,_d1343;ld.relaxed.gpu.global.u64 _d1329,[_d1330];add.s32 _r1777,_r2227,96;and.b32 _r1778,_r1777,_r254;shr.u32 _r1779,_r1778,5;
+mul.wide.u32 _d1344,_r1779,8;add.s64 _d1332,_d142,_d1344;ld.relaxed.gpu.global.u64 _d1331,[_d1332];add.s32 _r1780,_r2227,128;and.b32 _r1781,_r1780,_r254;shr.u32 _r1782,_r1781,5;
+mul.wide.u32 _d1345,_r1782,8;add.s64 _d1334,_d142,_d1345;ld.relaxed.gpu.global.u64 _d1333,[_d1334];add.s32 _r1783,_r2227,160;and.b32 _r1784,_r1783,_r254;shr.u32 _r1785,_r1784,5;
+mul.wide.u32 _d1346,_r1785,8;add.s64 _d1336,_d142,_d1346;ld.relaxed.gpu.global.u64 _d1335,[_d1336];add.s32 _r1786,_r2227,192;and.b32 _r1787,_r1786,_r254;shr.u32 _r1788,_r1787,5;
+mul.wide.u32 _d1347,_r1788,8;add.s64 _d1338,_d142,_d1347;ld.relaxed.gpu.global.u64 _d1337,[_d1338];add.s32 _r1789,_r2227,224;and.b32 _r1790,_r1789,_r254;shr.u32 _r1791,_r1790,5;
+mul.wide.u32 _d1348,_r1791,8;add.s64 _d1340,_d142,_d1348;ld.relaxed.gpu.global.u64 _d1339,[_d1340];cvt.u32.u64 _r1792,_d1325;max.u32 _r262,_r248,32;and.b32 _r1793,_r2227,_r262;
+setp.ne.b32 _p811,_r1793,0;selp.b32 _r1794,-1,0,_p811;xor.b32 _r1795,_r1792,_r1794;and.b32 _r1796,_r2227,31;shr.u32 _r1797,_r1795,_r1796;not.b32 _r263,_r1797;setp.eq.b32 _p812,_r263,0;
+mov.b32 _r2223,32;@_p812 bra _L604;add.s32 _r1798,_r263,-1;not.b32 _r1799,_r263;and.b32 _r1800,_r1799,_r1798;popc.b32 _r2223,_r1800;_L604: and.b32 _r261,_r2227,-32;add.s32 _r2227,_r2223,_r2227;
+sub.s32 _r1801,_r2227,_r261;add.s32 _r1802,_r1801,-32;setp.lt.s32 _p813,_r1802,0;@_p813 bra _L605;cvt.u32.u64 _r1803,_d1327;and.b32 _r1804,_r2227,_r262;setp.ne.b32 _p814,_r1804,0;
+selp.b32 _r1805,-1,0,_p814;xor.b32 _r1806,_r1803,_r1805;and.b32 _r1807,_r2227,31;shr.u32 _r1808,_r1806,_r1807;not.b32 _r265,_r1808;setp.eq.b32 _p815,_r265,0;mov.b32 _r2226,32;@_p815 bra _L606;
+add.s32 _r1809,_r265,-1;not.b32 _r1810,_r265;and.b32 _r1811,_r1810,_r1809;popc.b32 _r2226,_r1811;_L606: add.s32 _r2227,_r2226,_r2227;_L605: sub.s32 _r1812,_r2227,_r261;add.s32 _r1813,_r1812,-64;
+setp.lt.s32 _p816,_r1813,0;@_p816 bra _L607;cvt.u32.u64 _r255,_d1329;and.b32 _r1814,_r2227,_r262;setp.ne.b32 _p817,_r1814,0;selp.b32 _r1815,-1,0,_p817;xor.b32 _r1816,_r255,_r1815;
+and.b32 _r1817,_r2227,31;shr.u32 _r1818,_r1816,_r1817;not.b32 _r266,_r1818;setp.eq.b32 _p818,_r266,0;mov.b32 _r2228,32;@_p818 bra _L608;add.s32 _r1819,_r266,-1;not.b32 _r1820,_r266;
+and.b32 _r1821,_r1820,_r1819;popc.b32 _r2228,_r1821;_L608: add.s32 _r2227,_r2228,_r2227;_L607: sub.s32 _r1822,_r2227,_r261;add.s32 _r1823,_r1822,-96;setp.lt.s32 _p819,_r1823,0;@_p819 bra _L609;
+cvt.u32.u64 _r256,_d1331;and.b32 _r1824,_r2227,_r262;setp.ne.b32 _p820,_r1824,0;selp.b32 _r1825,-1,0,_p820;xor.b32 _r1826,_r256,_r1825;and.b32 _r1827,_r2227,31;shr.u32 _r1828,_r1826,_r1827;
+not.b32 _r267,_r1828;setp.eq.b32 _p821,_r267,0;mov.b32 _r2229,32;@_p821 bra _L610;add.s32 _r1829,_r267,-1;not.b32 _r1830,_r267;and.b32 _r1831,_r1830,_r1829;popc.b32 _r2229,_r1831;_L610:
+add.s32 _r2227,_r2229,_r2227;_L609: sub.s32 _r1832,_r2227,_r261;add.s32 _r1833,_r1832,-128;setp.lt.s32 _p822,_r1833,0;@_p822 bra _L611;cvt.u32.u64 _r257,_d1333;and.b32 _r1834,_r2227,_r262;
+setp.ne.b32 _p823,_r1834,0;selp.b32 _r1835,-1,0,_p823;xor.b32 _r1836,_r257,_r1835;and.b32 _r1837,_r2227,31;shr.u32 _r1838,_r1836,_r1837;not.b32 _r268,_r1838;setp.eq.b32 _p824,_r268,0;
+mov.b32 _r2230,32;@_p824 bra _L612;add.s32 _r1839,_r268,-1;not.b32 _r1840,_r268;and.b32 _r1841,_r1840,_r1839;popc.b32 _r2230,_r1841;_L612: add.s32 _r2227,_r2230,_r2227;_L611:
+sub.s32 _r1842,_r2227,_r261;add.s32 _r1843,_r1842,-160;setp.lt.s32 _p825,_r1843,0;@_p825 bra _L613;cvt.u32.u64 _r258,_d1335;and.b32 _r1844,_r2227,_r262;setp.ne.b32 _p826,_r1844,0;
+selp.b32 _r1845,-1,0,_p826;xor.b32 _r1846,_r258,_r1845;and.b32 _r1847,_r2227,31;shr.u32 _r1848,_r1846,_r1847;not.b32 _r269,_r1848;setp.eq.b32 _p827,_r269,0;mov.b32 _r2231,32;@_p827 bra _L614;
+add.s32 _r1849,_r269,-1;not.b32 _r1850,_r269;and.b32 _r1851,_r1850,_r1849;popc.b32 _r2231,_r1851;_L614: add.s32 _r2227,_r2231,_r2227;_L613: sub.s32 _r1852,_r2227,_r261;add.s32 _r1853,_r1852,-192;
+setp.lt.s32 _p828,_r1853,0;@_p828 bra _L615;cvt.u32.u64 _r259,_d1337;and.b32 _r1854,_r2227,_r262;setp.ne.b32 _p829,_r1854,0;selp.b32 _r1855,-1,0,_p829;xor.b32 _r1856,_r259,_r1855;
+and.b32 _r1857,_r2227,31;shr.u32 _r1858,_r1856,_r1857;not.b32 _r270,_r1858;setp.eq.b32 _p830,_r270,0;mov.b32 _r2232,32;@_p830 bra _L616;add.s32 _r1859,_r270,-1;not.b32 _r1860,_r270;
+and.b32 _r1861,_r1860,_r1859;popc.b32 _r2232,_r1861;_L616: add.s32 _r2227,_r2232,_r2227;_L615: sub.s32 _r1862,_r2227,_r261;add.s32 _r1863,_r1862,-224;setp.lt.s32 _p831,_r1863,0;@_p831 bra _L617;
+cvt.u32.u64 _r260,_d1339;and.b32 _r1864,_r2227,_r262;setp.ne.b32 _p832,_r1864,0;selp.b32 _r1865,-1,0,_p832;xor.b32 _r1866,_r260,_r1865;and.b32 _r1867,_r2227,31;shr.u32 _r1868,_r1866,_r1867;
+not.b32 _r271,_r1868;setp.eq.b32 _p833,_r271,0;mov.b32 _r2233,32;@_p833 bra _L618;add.s32 _r1869,_r271,-1;not.b32 _r1870,_r271;and.b32 _r1871,_r1870,_r1869;popc.b32 _r2233,_r1871;_L618:
+add.s32 _r2227,_r2233,_r2227;_L617: add.s32 _r1872,_r261,256;setp.ne.b32 _p834,_r2227,_r1872;sub.s32 _r2225,_r2227,_r251;setp.lt.s32 _p835,_r2225,0;and.pred _p836,_p834,_p835;@_p836 bra _L619;
+bra.uni _L603;_L619: and.b32 _r1873,_r2227,31;or.b32 _r1874,_r1873,32;mov.b64 _d1352,1;shl.b64 _d1351,_d1352,_r1874;and.b32 _r1875,_r2227,_r254;shr.u32 _r1876,_r1875,5;mul.wide.u32 _d1353,_r1876,8;
+add.s64 _d1350,_d142,_d1353;atom.relaxed.gpu.global.or.b64 _d1349,[_d1350],_d1351;and.b32 _r1877,_r2227,_r262;setp.ne.b32 _p837,_r1877,0;cvt.u32.u64 _r1878,_d1349;selp.b32 _r1879,-1,0,_p837;
+xor.b32 _r1880,_r1878,_r1879;shr.u32 _r1881,_r1880,_r1873;not.b32 _r264,_r1881;setp.eq.b32 _p838,_r264,0;mov.b32 _r2224,32;@_p838 bra _L602;add.s32 _r1882,_r264,-1;not.b32 _r1883,_r264;
+and.b32 _r1884,_r1883,_r1882;popc.b32 _r2224,_r1884;bra.uni _L602;_L595: mov.b32 _r2221,0;bra.uni _L620;_L621: ld.relaxed.gpu.global.u64 _d1316,[_d968];and.b64 _d1317,_d1316,1;
 setp.ne.b64 _p801,_d1317,0;not.pred _p802,_p801;@_p802 bra _L594;_L620: .pragma "nounroll";mov.u64 _d145,%%globaltimer;sub.s64 _d146,_d145,_d1607;ld.b64 _d1311,[_d968+192];ld.b64 _d1312,[_d1311];
-shr.u64 _d1313,_d1312,3;setp.le.u64 _p798,_d146,_d1313;@_p798 bra _L622;add.s32 _r2219,_r2219,1;setp.eq.b32 _p799,_r2219,8;mov.b64 _d1607,_d145;@_p799 bra _L623;_L622: setp.gt.u64 _p800,_d146,32000;
-@_p800 bra _L624;bra.uni _L621;_L624: shr.u64 _d1314,_d146,7;min.u64 _d1315,_d1314,4000;cvt.u32.u64 _r1763,_d1315;nanosleep.u32 _r1763;bra.uni _L621;_L600: fence.acq_rel.sys;_L601:
-and.b32 _r1884,_r2225,65535;prmt.b32 _r1883,_r1884,0,0x123U;st.relaxed.sys.global.u32 [_d143],_r1883;setp.eq.b64 _p843,_d144,0;@_p843 bra _L598;@_p842 bra _L625;bra.uni _L626;_L625: fence.acq_rel.gpu;
-bra.uni _L627;_L626: fence.acq_rel.sys;_L627: shr.u32 _r1885,_r1883,8;prmt.b32 _r1886,_r249,0,0x123U;shr.u32 _r1887,_r1886,8;cvt.u64.u32 _d1355,_r1887;shl.b64 _d1356,_d1355,32;
-cvt.u64.u32 _d1357,_r1885;or.b64 _d1354,_d1356,_d1357;st.mmio.relaxed.sys.global.u64 [_d144],_d1354;_L598: sub.s32 _r1888,_r2225,_r252;mul.wide.u32 _d1360,_r1888,8;not.b64 _d1361,_d1360;
-or.b64 _d1359,_d1361,_d98;atom.release.gpu.global.add.u64 _d1358,[_d968],_d1359;_L593: setp.ne.b32 _p1024,_r2220,26;selp.b32 _r2145,_r2220,_r192,_p1024;_L592: @_p1024 bra _L414;bra.uni _L427;_L623:
+shr.u64 _d1313,_d1312,3;setp.le.u64 _p798,_d146,_d1313;@_p798 bra _L622;add.s32 _r2221,_r2221,1;setp.eq.b32 _p799,_r2221,8;mov.b64 _d1607,_d145;@_p799 bra _L623;_L622: setp.gt.u64 _p800,_d146,32000;
+@_p800 bra _L624;bra.uni _L621;_L624: shr.u64 _d1314,_d146,7;min.u64 _d1315,_d1314,4000;cvt.u32.u64 _r1765,_d1315;nanosleep.u32 _r1765;bra.uni _L621;_L600: fence.acq_rel.sys;_L601:
+and.b32 _r1886,_r2227,65535;prmt.b32 _r1885,_r1886,0,0x123U;st.relaxed.sys.global.u32 [_d143],_r1885;setp.eq.b64 _p843,_d144,0;@_p843 bra _L598;@_p842 bra _L625;bra.uni _L626;_L625: fence.acq_rel.gpu;
+bra.uni _L627;_L626: fence.acq_rel.sys;_L627: shr.u32 _r1887,_r1885,8;prmt.b32 _r1888,_r249,0,0x123U;shr.u32 _r1889,_r1888,8;cvt.u64.u32 _d1355,_r1889;shl.b64 _d1356,_d1355,32;
+cvt.u64.u32 _d1357,_r1887;or.b64 _d1354,_d1356,_d1357;st.mmio.relaxed.sys.global.u64 [_d144],_d1354;_L598: sub.s32 _r1890,_r2227,_r252;mul.wide.u32 _d1360,_r1890,8;not.b64 _d1361,_d1360;
+or.b64 _d1359,_d1361,_d98;atom.release.gpu.global.add.u64 _d1358,[_d968],_d1359;_L593: setp.ne.b32 _p1024,_r2222,26;selp.b32 _r2147,_r2222,_r192,_p1024;_L592: @_p1024 bra _L414;bra.uni _L427;_L623:
 ld.relaxed.gpu.global.u64 _d1608,[_d992];_L628: .pragma "nounroll";shr.u64 _d147,_d1608,32;setp.ne.b64 _p803,_d147,0;@_p803 bra _L629;or.b64 _d1318,_d1608,25769803776;
-atom.release.gpu.global.cas.b64 _d148,[_d992],_d1608,_d1318;setp.eq.b64 _p807,_d148,_d1608;mov.b32 _r2220,6;mov.b64 _d1608,_d148;@_p807 bra _L630;bra.uni _L628;_L629: cvt.u32.u64 _r1764,_d147;
-setp.gt.u64 _p804,_d1608,111669149695;selp.b32 _r253,24,_r1764,_p804;mov.b32 _r2220,7;setp.eq.b32 _p805,_r253,6;@_p805 bra _L630;setp.eq.b32 _p806,_r253,10;@_p806 bra _L630;mov.b32 _r2220,_r253;_L630:
-mov.b64 _d1320,4;atom.relaxed.gpu.global.or.b64 _d1319,[_d968],_d1320;bra.uni _L593;_L631: mov.u64 _d1508,%%globaltimer;shr.u64 _d1511,_d1508,18;cvt.u32.u64 _r2032,_d1511;add.s64 _d1509,_d1616,44;
-st.relaxed.gpu.global.u32 [_d1509],_r2032;ld.relaxed.gpu.global.u32 _r2033,[_d1616];add.s32 _r2034,_r2033,1;ld.b64 _d1512,[_d1616+24];add.s64 _d1510,_d1512,384;
-st.relaxed.sys.global.u32 [_d1510],_r2034;st.release.gpu.global.u32 [_d1616],_r2034;_L425: .pragma "nounroll";mov.b64 _d1609,0;@_p978 bra _L632;mov.b64 _d1614,0;_L633: .pragma "nounroll";
-add.s32 _r2233,_r2233,1;and.b32 _r280,_r2233,31;setp.ge.u32 _p865,_r2235,_r6;@_p865 bra _L634;mul.wide.u32 _d1380,_r2235,8;add.s64 _d1610,_d150,_d1380;mov.b32 _r2234,_r2235;_L635: .pragma "nounroll";
-ld.acquire.sys.global.u64 _d1381,[_d1610];setp.gt.u64 _p866,_d1381,_d12;mov.b32 _r2235,_r2234;@_p866 bra _L636;bra.uni _L634;_L636: add.s32 _r2234,_r2234,1;add.s64 _d1610,_d1610,8;
-setp.eq.b32 _p867,_r6,_r2234;mov.b32 _r2235,_r6;@_p867 bra _L634;bra.uni _L635;_L634: setp.ne.b32 _p868,_r280,0;setp.ge.u32 _p869,_r2235,_r6;or.pred _p870,_p868,_p869;mov.b32 _r2236,_r2235;
-@_p870 bra _L637;bra.uni _L638;_L637: setp.eq.b32 _p895,_r2235,_r6;selp.b32 _r2237,0,26,_p895;_L639: setp.eq.b32 _p896,_r2237,26;@_p896 bra _L640;bra.uni _L641;_L640: mov.b64 _d1609,6;
+atom.release.gpu.global.cas.b64 _d148,[_d992],_d1608,_d1318;setp.eq.b64 _p807,_d148,_d1608;mov.b32 _r2222,6;mov.b64 _d1608,_d148;@_p807 bra _L630;bra.uni _L628;_L629: cvt.u32.u64 _r1766,_d147;
+setp.gt.u64 _p804,_d1608,111669149695;selp.b32 _r253,24,_r1766,_p804;mov.b32 _r2222,7;setp.eq.b32 _p805,_r253,6;@_p805 bra _L630;setp.eq.b32 _p806,_r253,10;@_p806 bra _L630;mov.b32 _r2222,_r253;_L630:
+mov.b64 _d1320,4;atom.relaxed.gpu.global.or.b64 _d1319,[_d968],_d1320;bra.uni _L593;_L631: mov.u64 _d1508,%%globaltimer;shr.u64 _d1511,_d1508,18;cvt.u32.u64 _r2034,_d1511;add.s64 _d1509,_d1616,44;
+st.relaxed.gpu.global.u32 [_d1509],_r2034;ld.relaxed.gpu.global.u32 _r2035,[_d1616];add.s32 _r2036,_r2035,1;ld.b64 _d1512,[_d1616+24];add.s64 _d1510,_d1512,384;
+st.relaxed.sys.global.u32 [_d1510],_r2036;st.release.gpu.global.u32 [_d1616],_r2036;_L425: .pragma "nounroll";mov.b64 _d1609,0;@_p978 bra _L632;mov.b64 _d1614,0;_L633: .pragma "nounroll";
+add.s32 _r2235,_r2235,1;and.b32 _r280,_r2235,31;setp.ge.u32 _p865,_r2237,_r6;@_p865 bra _L634;mul.wide.u32 _d1380,_r2237,8;add.s64 _d1610,_d150,_d1380;mov.b32 _r2236,_r2237;_L635: .pragma "nounroll";
+ld.acquire.sys.global.u64 _d1381,[_d1610];setp.gt.u64 _p866,_d1381,_d12;mov.b32 _r2237,_r2236;@_p866 bra _L636;bra.uni _L634;_L636: add.s32 _r2236,_r2236,1;add.s64 _d1610,_d1610,8;
+setp.eq.b32 _p867,_r6,_r2236;mov.b32 _r2237,_r6;@_p867 bra _L634;bra.uni _L635;_L634: setp.ne.b32 _p868,_r280,0;setp.ge.u32 _p869,_r2237,_r6;or.pred _p870,_p868,_p869;mov.b32 _r2238,_r2237;
+@_p870 bra _L637;bra.uni _L638;_L637: setp.eq.b32 _p895,_r2237,_r6;selp.b32 _r2239,0,26,_p895;_L639: setp.eq.b32 _p896,_r2239,26;@_p896 bra _L640;bra.uni _L641;_L640: mov.b64 _d1609,6;
 mov.pred _p897,-1;not.pred _p898,_p1025;mov.pred _p1025,_p897;@_p898 bra _L642;bra.uni _L643;_L642: mov.u64 _d1407,%%globaltimer;sub.s64 _d159,_d1407,_d1377;setp.ge.u64 _p1025,_d159,_d1628;
-min.u64 _d1408,_d1628,3000;setp.gt.u64 _p899,_d1408,_d159;@_p899 bra _L644;shr.u64 _d1409,_d1407,17;cvt.u32.u64 _r1918,_d1409;or.b32 _r1922,_r1918,1;add.s64 _d1410,_d182,32;
-ld.relaxed.gpu.global.u32 _r1921,[_d1410];sub.s32 _r1919,_r1921,_r1922;setp.lt.u32 _p900,_r1919,3;@_p900 bra _L645;setp.ne.b32 _p901,_r1921,0;@_p901 bra _L646;bra.uni _L647;_L646:
-atom.relaxed.gpu.global.cas.b32 _r1920,[_d1410],_r1921,_r1922;setp.eq.b32 _p902,_r1920,_r1921;@_p902 bra _L647;bra.uni _L645;_L647: ld.b64 _d160,[_d182+24];setp.eq.b64 _p903,_d160,0;mov.pred _p1026,0;
-@_p903 bra _L648;ld.relaxed.sys.global.u32 _r1923,[_d160];setp.ne.b32 _p1026,_r1923,0;_L648: setp.eq.b32 _p904,_r1921,0;xor.pred _p905,_p904,_p1026;not.pred _p906,_p905;@_p906 bra _L649;
-selp.b32 _r1924,0,_r1922,_p1026;st.relaxed.gpu.global.u32 [_d1410],_r1924;_L649: mov.b64 _d1609,10;@_p1026 bra _L643;_L645: setp.eq.b64 _p907,_d1614,0;@_p907 bra _L650;_L651:
+min.u64 _d1408,_d1628,3000;setp.gt.u64 _p899,_d1408,_d159;@_p899 bra _L644;shr.u64 _d1409,_d1407,17;cvt.u32.u64 _r1920,_d1409;or.b32 _r1924,_r1920,1;add.s64 _d1410,_d182,32;
+ld.relaxed.gpu.global.u32 _r1923,[_d1410];sub.s32 _r1921,_r1923,_r1924;setp.lt.u32 _p900,_r1921,3;@_p900 bra _L645;setp.ne.b32 _p901,_r1923,0;@_p901 bra _L646;bra.uni _L647;_L646:
+atom.relaxed.gpu.global.cas.b32 _r1922,[_d1410],_r1923,_r1924;setp.eq.b32 _p902,_r1922,_r1923;@_p902 bra _L647;bra.uni _L645;_L647: ld.b64 _d160,[_d182+24];setp.eq.b64 _p903,_d160,0;mov.pred _p1026,0;
+@_p903 bra _L648;ld.relaxed.sys.global.u32 _r1925,[_d160];setp.ne.b32 _p1026,_r1925,0;_L648: setp.eq.b32 _p904,_r1923,0;xor.pred _p905,_p904,_p1026;not.pred _p906,_p905;@_p906 bra _L649;
+selp.b32 _r1926,0,_r1924,_p1026;st.relaxed.gpu.global.u32 [_d1410],_r1926;_L649: mov.b64 _d1609,10;@_p1026 bra _L643;_L645: setp.eq.b64 _p907,_d1614,0;@_p907 bra _L650;_L651:
 setp.eq.b64 _p911,_d1614,0;mov.pred _p1027,0;mov.b64 _d1609,-1;@_p911 bra _L652;add.s64 _d1415,_d1614,8;ld.relaxed.gpu.global.u64 _d1414,[_d1415];add.s64 _d1418,_d1614,16;
 ld.relaxed.gpu.global.u64 _d1615,[_d1418];ld.b64 _d1416,[_d1614+24];ld.acquire.sys.global.u64 _d1419,[_d1416];and.b64 _d1417,_d1414,281474976710656;setp.ne.b64 _p912,_d1417,0;@_p912 bra _L653;
-setp.eq.b64 _p913,_d1419,_d1414;@_p913 bra _L652;st.relaxed.gpu.global.u64 [_d1418],_d1419;mov.b64 _d1615,_d1419;_L653: cvt.u32.u64 _r1929,_d1615;cvt.u32.u64 _r1930,_d1414;
-sub.s32 _r1931,_r1929,_r1930;and.b32 _r1932,_r1931,65535;min.u32 _r1933,_r2077,_r1932;shr.u32 _r1934,_r1929,16;shr.u64 _d1420,_d1414,16;cvt.u32.u64 _r1935,_d1420;sub.s32 _r1936,_r1934,_r1935;
-and.b32 _r1937,_r1936,65535;min.u32 _r1938,_r2078,_r1937;setp.ge.u32 _p914,_r2077,_r1932;setp.ge.u32 _p915,_r2078,_r1937;{ .reg .b32 tmp; mov.b64 {tmp,_r1939},_d1615; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r1940},_d1414; }sub.s32 _r1941,_r1939,_r1940;and.b32 _r1942,_r1941,65535;min.u32 _r1943,_r1942,512;cvt.u64.u32 _d1421,_r1943;shl.b64 _d1422,_d1421,32;
-selp.b64 _d1423,_d1422,0,_p915;selp.b64 _d1424,_d1423,0,_p914;cvt.u64.u32 _d1425,_r1933;add.s64 _d1426,_d1414,_d1425;and.b64 _d1427,_d1426,65535;cvt.u64.u32 _d1428,_r1938;add.s64 _d1429,_d1420,_d1428;
+setp.eq.b64 _p913,_d1419,_d1414;@_p913 bra _L652;st.relaxed.gpu.global.u64 [_d1418],_d1419;mov.b64 _d1615,_d1419;_L653: cvt.u32.u64 _r1931,_d1615;cvt.u32.u64 _r1932,_d1414;
+sub.s32 _r1933,_r1931,_r1932;and.b32 _r1934,_r1933,65535;min.u32 _r1935,_r2079,_r1934;shr.u32 _r1936,_r1931,16;shr.u64 _d1420,_d1414,16;cvt.u32.u64 _r1937,_d1420;sub.s32 _r1938,_r1936,_r1937;
+and.b32 _r1939,_r1938,65535;min.u32 _r1940,_r2080,_r1939;setp.ge.u32 _p914,_r2079,_r1934;setp.ge.u32 _p915,_r2080,_r1939;{ .reg .b32 tmp; mov.b64 {tmp,_r1941},_d1615; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r1942},_d1414; }sub.s32 _r1943,_r1941,_r1942;and.b32 _r1944,_r1943,65535;min.u32 _r1945,_r1944,512;cvt.u64.u32 _d1421,_r1945;shl.b64 _d1422,_d1421,32;
+selp.b64 _d1423,_d1422,0,_p915;selp.b64 _d1424,_d1423,0,_p914;cvt.u64.u32 _d1425,_r1935;add.s64 _d1426,_d1414,_d1425;and.b64 _d1427,_d1426,65535;cvt.u64.u32 _d1428,_r1940;add.s64 _d1429,_d1420,_d1428;
 shl.b64 _d1430,_d1429,16;and.b64 _d1431,_d1430,4294901760;or.b64 _d1432,_d1431,_d1427;add.s64 _d1433,_d1424,_d1414;and.b64 _d1434,_d1433,281470681743360;or.b64 _d1435,_d1432,_d1434;
 setp.eq.b64 _p916,_d1435,_d1615;selp.b64 _d1436,4611686018427387904,4611967493404098560,_p916;or.b64 _d1609,_d1436,_d1435;mov.pred _p1027,-1;_L652: @_p1027 bra _L632;_L644:
-setp.gt.u64 _p917,_d159,32000;@_p917 bra _L654;bra.uni _L633;_L654: shr.u64 _d1437,_d159,7;min.u64 _d1438,_d1437,4000;cvt.u32.u64 _r1944,_d1438;nanosleep.u32 _r1944;bra.uni _L633;_L655:
-cvt.u32.u64 _r1917,_d153;add.s32 _r2236,_r1917,1;setp.eq.b32 _p894,_r2236,_r6;@_p894 bra _L637;_L638: .pragma "nounroll";mul.wide.u32 _d1387,_r2236,32;add.s64 _d1388,_d3,_d1387;
+setp.gt.u64 _p917,_d159,32000;@_p917 bra _L654;bra.uni _L633;_L654: shr.u64 _d1437,_d159,7;min.u64 _d1438,_d1437,4000;cvt.u32.u64 _r1946,_d1438;nanosleep.u32 _r1946;bra.uni _L633;_L655:
+cvt.u32.u64 _r1919,_d153;add.s32 _r2238,_r1919,1;setp.eq.b32 _p894,_r2238,_r6;@_p894 bra _L637;_L638: .pragma "nounroll";mul.wide.u32 _d1387,_r2238,32;add.s64 _d1388,_d3,_d1387;
 ld.v2.b64 {_d1384,_d1389},[_d1388];ld.relaxed.gpu.global.v2.u64 {_d1382,_d1383},[_d1384];add.s64 _d1386,_d1384,16;ld.relaxed.gpu.global.v2.u64 {_d154,_d1385},[_d1386];shr.u64 _d1390,_d1385,40;
-cvt.u32.u64 _r1902,_d1390;cvt.u32.u64 _r1903,_d1389;setp.ne.b32 _p871,_r1902,_r1903;mov.b32 _r2237,2;@_p871 bra _L656;add.s64 _d1392,_d154,384;ld.acquire.gpu.global.u64 _d1391,[_d1392];
-ld.b32 _r1904,[_d154+168];and.b32 _r281,_r1904,1;setp.eq.b32 _p872,_r281,0;add.s64 _d1400,_d154,528;@_p872 bra _L657;bra.uni _L658;_L657: ld.b64 _d155,[_d154+176];add.s64 _d1393,_d155,60;
-ld.acquire.sys.global.u32 _r1908,[_d1393];prmt.b32 _r282,_r1908,0,0x123U;and.b32 _r1909,_r282,240;setp.ne.b32 _p875,_r1909,208;@_p875 bra _L659;add.s64 _d1398,_d155,52;
-ld.relaxed.sys.global.u32 _r1911,[_d1398];ld.b64 _d156,[_d154+248];setp.eq.b64 _p877,_d156,0;@_p877 bra _L660;ld.acquire.sys.global.u32 _r1913,[_d156];setp.ne.b32 _p878,_r1913,0;
-mov.b64 _d1611,34359738368;@_p878 bra _L661;_L660: shr.u32 _r1912,_r1911,24;cvt.u16.u32 _s7,_r1912;add.s16 _s31,_s7,-18;setp.lt.u16 _p879,_s31,2;@_p879 bra _L662;mov.b64 _d1611,34359738368;
-setp.eq.b16 _p880,_s7,240;@_p880 bra _L661;setp.ne.b16 _p881,_s7,21;@_p881 bra _L663;bra.uni _L661;_L663: mov.b64 _d1611,30064771072;bra.uni _L661;_L658: ld.relaxed.gpu.global.u32 _r1905,[_d1400];
-setp.eq.b32 _p873,_r1905,0;@_p873 bra _L664;bra.uni _L665;_L664: mov.b32 _r1907,1;atom.relaxed.gpu.global.or.b32 _r1906,[_d1400],_r1907;setp.eq.b32 _p874,_r1906,0;@_p874 bra _L657;bra.uni _L665;_L659:
-add.s32 _r1910,_r282,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s28},_r1910; }cvt.u16.u64 _s29,_d1391;setp.eq.b16 _p876,_s28,_s29;@_p876 bra _L666;sub.s16 _s30,_s28,_s29;cvt.u64.u16 _d1394,_s30;
+cvt.u32.u64 _r1904,_d1390;cvt.u32.u64 _r1905,_d1389;setp.ne.b32 _p871,_r1904,_r1905;mov.b32 _r2239,2;@_p871 bra _L656;add.s64 _d1392,_d154,384;ld.acquire.gpu.global.u64 _d1391,[_d1392];
+ld.b32 _r1906,[_d154+168];and.b32 _r281,_r1906,1;setp.eq.b32 _p872,_r281,0;add.s64 _d1400,_d154,528;@_p872 bra _L657;bra.uni _L658;_L657: ld.b64 _d155,[_d154+176];add.s64 _d1393,_d155,60;
+ld.acquire.sys.global.u32 _r1910,[_d1393];prmt.b32 _r282,_r1910,0,0x123U;and.b32 _r1911,_r282,240;setp.ne.b32 _p875,_r1911,208;@_p875 bra _L659;add.s64 _d1398,_d155,52;
+ld.relaxed.sys.global.u32 _r1913,[_d1398];ld.b64 _d156,[_d154+248];setp.eq.b64 _p877,_d156,0;@_p877 bra _L660;ld.acquire.sys.global.u32 _r1915,[_d156];setp.ne.b32 _p878,_r1915,0;
+mov.b64 _d1611,34359738368;@_p878 bra _L661;_L660: shr.u32 _r1914,_r1913,24;cvt.u16.u32 _s7,_r1914;add.s16 _s31,_s7,-18;setp.lt.u16 _p879,_s31,2;@_p879 bra _L662;mov.b64 _d1611,34359738368;
+setp.eq.b16 _p880,_s7,240;@_p880 bra _L661;setp.ne.b16 _p881,_s7,21;@_p881 bra _L663;bra.uni _L661;_L663: mov.b64 _d1611,30064771072;bra.uni _L661;_L658: ld.relaxed.gpu.global.u32 _r1907,[_d1400];
+setp.eq.b32 _p873,_r1907,0;@_p873 bra _L664;bra.uni _L665;_L664: mov.b32 _r1909,1;atom.relaxed.gpu.global.or.b32 _r1908,[_d1400],_r1909;setp.eq.b32 _p874,_r1908,0;@_p874 bra _L657;bra.uni _L665;_L659:
+add.s32 _r1912,_r282,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s28},_r1912; }cvt.u16.u64 _s29,_d1391;setp.eq.b16 _p876,_s28,_s29;@_p876 bra _L666;sub.s16 _s30,_s28,_s29;cvt.u64.u16 _d1394,_s30;
 add.s64 _d1395,_d1391,_d1394;and.b64 _d1397,_d1395,4294967295;atom.release.gpu.global.cas.b64 _d1396,[_d1392],_d1391,_d1397;bra.uni _L666;_L662: mov.b64 _d1611,38654705664;_L661:
 ld.relaxed.gpu.global.u64 _d1612,[_d1392];_L667: .pragma "nounroll";setp.gt.u64 _p882,_d1612,4294967295;@_p882 bra _L666;or.b64 _d1399,_d1612,_d1611;
-atom.release.gpu.global.cas.b64 _d157,[_d1392],_d1612,_d1399;setp.eq.b64 _p883,_d157,_d1612;mov.b64 _d1612,_d157;@_p883 bra _L666;bra.uni _L667;_L666: @_p872 bra _L665;mov.b32 _r1914,0;
-st.relaxed.gpu.global.u32 [_d1400],_r1914;_L665: ld.b64 _d1401,[_d154+248];setp.eq.b64 _p884,_d1401,0;@_p884 bra _L668;ld.acquire.sys.global.u32 _r1915,[_d1401];setp.ne.b32 _p885,_r1915,0;
+atom.release.gpu.global.cas.b64 _d157,[_d1392],_d1612,_d1399;setp.eq.b64 _p883,_d157,_d1612;mov.b64 _d1612,_d157;@_p883 bra _L666;bra.uni _L667;_L666: @_p872 bra _L665;mov.b32 _r1916,0;
+st.relaxed.gpu.global.u32 [_d1400],_r1916;_L665: ld.b64 _d1401,[_d154+248];setp.eq.b64 _p884,_d1401,0;@_p884 bra _L668;ld.acquire.sys.global.u32 _r1917,[_d1401];setp.ne.b32 _p885,_r1917,0;
 @_p885 bra _L669;bra.uni _L668;_L669: ld.relaxed.gpu.global.u64 _d1613,[_d1392];_L670: .pragma "nounroll";setp.gt.u64 _p886,_d1613,4294967295;@_p886 bra _L668;or.b64 _d1402,_d1613,34359738368;
 atom.release.gpu.global.cas.b64 _d158,[_d1392],_d1613,_d1402;setp.eq.b64 _p887,_d158,_d1613;mov.b64 _d1613,_d158;@_p887 bra _L668;bra.uni _L670;_L668: ld.acquire.gpu.global.u64 _d1403,[_d1392];
-{ .reg .b32 tmp; mov.b64 {tmp,_r1916},_d1403; }setp.gt.u64 _p888,_d1403,111669149695;selp.b32 _r283,24,_r1916,_p888;setp.eq.b32 _p889,_r283,0;@_p889 bra _L671;mov.b32 _r2237,7;
-setp.eq.b32 _p890,_r283,6;@_p890 bra _L656;setp.eq.b32 _p891,_r283,10;@_p891 bra _L656;mov.b32 _r2237,_r283;bra.uni _L656;_L671: mov.b32 _r2237,26;_L656: cvt.u64.u32 _d153,_r2236;
-setp.eq.b32 _p892,_r2237,26;@_p892 bra _L655;shl.b64 _d1406,_d153,3;add.s64 _d1405,_d6,_d1406;ld.acquire.sys.global.u64 _d1404,[_d1405];setp.le.u64 _p893,_d1404,_d12;@_p893 bra _L639;bra.uni _L655;
-_L650: ld.b64 _d1411,[_d182+16];setp.eq.b64 _p908,_d1411,0;mov.b64 _d1614,0;@_p908 bra _L651;ld.relaxed.gpu.global.u32 _r1927,[_d1411];and.b32 _r1925,_r1927,1;setp.ne.b32 _p909,_r1925,0;
-@_p909 bra _L651;or.b32 _r1928,_r1927,1;atom.acquire.gpu.global.cas.b32 _r1926,[_d1411],_r1927,_r1928;setp.ne.b32 _p910,_r1926,_r1927;@_p910 bra _L651;ld.b64 _d1413,[_d1411+24];
-add.s64 _d1412,_d1413,384;st.relaxed.sys.global.u32 [_d1412],_r1928;mov.b64 _d1614,_d1411;bra.uni _L651;_L641: cvt.u64.u32 _d1609,_r2237;_L643: setp.eq.b64 _p918,_d1614,0;@_p918 bra _L632;
-mov.u64 _d1439,%%globaltimer;shr.u64 _d1442,_d1439,18;cvt.u32.u64 _r1945,_d1442;add.s64 _d1440,_d1614,44;st.relaxed.gpu.global.u32 [_d1440],_r1945;ld.relaxed.gpu.global.u32 _r1946,[_d1614];
-add.s32 _r1947,_r1946,1;ld.b64 _d1443,[_d1614+24];add.s64 _d1441,_d1443,384;st.relaxed.sys.global.u32 [_d1441],_r1947;st.release.gpu.global.u32 [_d1614],_r1947;_L632: setp.ne.b64 _p919,_d1609,0;
-selp.b32 _r1949,1,0,_p919;{ .reg .pred vote,part; setp.ne.u32 vote,_r1949,0; setp.ne.u32 part,_r2086,0;
-@part barrier.red.popc.u32 _r1948,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r1948,0,vote; }setp.eq.b32 _p920,_r1948,0;mov.b32 _r2249,0;@_p920 bra _L672;@_p978 bra _L673;
-st.shared.u64 [_r4],_d1609;_L673: mov.b32 _r1951,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1951,0; setp.ne.u32 part,_r2086,0;
-@part barrier.red.popc.u32 _r1950,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r1950,0,vote; }ld.shared.u64 _d1444,[_r4];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1951,0; setp.ne.u32 part,_r2086,0;@part barrier.red.popc.u32 _r1952,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r1952,0,vote; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r1918},_d1403; }setp.gt.u64 _p888,_d1403,111669149695;selp.b32 _r283,24,_r1918,_p888;setp.eq.b32 _p889,_r283,0;@_p889 bra _L671;mov.b32 _r2239,7;
+setp.eq.b32 _p890,_r283,6;@_p890 bra _L656;setp.eq.b32 _p891,_r283,10;@_p891 bra _L656;mov.b32 _r2239,_r283;bra.uni _L656;_L671: mov.b32 _r2239,26;_L656: cvt.u64.u32 _d153,_r2238;
+setp.eq.b32 _p892,_r2239,26;@_p892 bra _L655;shl.b64 _d1406,_d153,3;add.s64 _d1405,_d6,_d1406;ld.acquire.sys.global.u64 _d1404,[_d1405];setp.le.u64 _p893,_d1404,_d12;@_p893 bra _L639;bra.uni _L655;
+_L650: ld.b64 _d1411,[_d182+16];setp.eq.b64 _p908,_d1411,0;mov.b64 _d1614,0;@_p908 bra _L651;ld.relaxed.gpu.global.u32 _r1929,[_d1411];and.b32 _r1927,_r1929,1;setp.ne.b32 _p909,_r1927,0;
+@_p909 bra _L651;or.b32 _r1930,_r1929,1;atom.acquire.gpu.global.cas.b32 _r1928,[_d1411],_r1929,_r1930;setp.ne.b32 _p910,_r1928,_r1929;@_p910 bra _L651;ld.b64 _d1413,[_d1411+24];
+add.s64 _d1412,_d1413,384;st.relaxed.sys.global.u32 [_d1412],_r1930;mov.b64 _d1614,_d1411;bra.uni _L651;_L641: cvt.u64.u32 _d1609,_r2239;_L643: setp.eq.b64 _p918,_d1614,0;@_p918 bra _L632;
+mov.u64 _d1439,%%globaltimer;shr.u64 _d1442,_d1439,18;cvt.u32.u64 _r1947,_d1442;add.s64 _d1440,_d1614,44;st.relaxed.gpu.global.u32 [_d1440],_r1947;ld.relaxed.gpu.global.u32 _r1948,[_d1614];
+add.s32 _r1949,_r1948,1;ld.b64 _d1443,[_d1614+24];add.s64 _d1441,_d1443,384;st.relaxed.sys.global.u32 [_d1441],_r1949;st.release.gpu.global.u32 [_d1614],_r1949;_L632: setp.ne.b64 _p919,_d1609,0;
+selp.b32 _r1951,1,0,_p919;{ .reg .pred vote,part; setp.ne.u32 vote,_r1951,0; setp.ne.u32 part,_r2088,0;
+@part barrier.red.popc.u32 _r1950,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r1950,0,vote; }setp.eq.b32 _p920,_r1950,0;mov.b32 _r2251,0;@_p920 bra _L672;@_p978 bra _L673;
+st.shared.u64 [_r4],_d1609;_L673: { .reg .pred vote,part; setp.ne.u32 vote,_r402,0; setp.ne.u32 part,_r2088,0;
+@part barrier.red.popc.u32 _r1952,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r1952,0,vote; }ld.shared.u64 _d1444,[_r4];mov.b32 _r1954,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1954,0; setp.ne.u32 part,_r2088,0;@part barrier.red.popc.u32 _r1953,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r1953,0,vote; }
 setp.gt.u64 _p921,_d1444,4611686018427387903;@_p921 bra _L674;bra.uni _L675;_L674: and.b64 _d1445,_d1444,4611686018427387904;setp.eq.b64 _p922,_d1445,0;mov.b64 _d1616,0;@_p922 bra _L676;
-ld.b64 _d1616,[_d182+16];_L676: add.s64 _d1447,_d1616,8;ld.relaxed.gpu.global.u64 _d1446,[_d1447];max.u32 _r284,_r2073,1;cvt.u32.u64 _r285,_d1444;shr.u32 _r1953,_r285,16;shr.u64 _d1448,_d1446,16;
-cvt.u32.u64 _r286,_d1448;sub.s32 _r1954,_r1953,_r286;and.b32 _r287,_r1954,65535;min.u32 _r1955,_r284,_r287;setp.le.u32 _p923,_r1955,_r2075;@_p923 bra _L677;mov.b32 _r2238,_r2075;bra.uni _L678;_L679:
-add.s32 _r2238,_r2238,_r284;setp.lt.u32 _p938,_r2238,_r287;@_p938 bra _L678;bra.uni _L677;_L678: .pragma "nounroll";ld.b32 _r1964,[_d1616+4];and.b32 _r1965,_r286,65535;add.s32 _r1966,_r2238,_r1965;
-add.s32 _r1967,_r1964,2147483647;and.b32 _r1968,_r1967,_r1966;add.s32 _r1969,_r1968,_r1964;ld.b64 _d1451,[_d1616+32];mul.wide.u32 _d1452,_r1969,32;add.s64 _d1449,_d1451,_d1452;
-ld.global.v4.u32 {_r1956,_r1957,_r1958,_r1959},[_d1449];add.s64 _d1450,_d1449,16;ld.global.v4.u32 {_r1960,_r1961,_r1962,_r1963},[_d1450];cvt.u64.u32 _d1453,_r1957;shl.b64 _d162,_d1453,32;
-cvt.u64.u32 _d163,_r1956;or.b64 _d164,_d162,_d163;cvt.u64.u32 _d1454,_r1959;shl.b64 _d165,_d1454,32;cvt.u64.u32 _d166,_r1958;or.b64 _d167,_d165,_d166;neg.s32 _r1970,_r1956;and.b32 _r1971,_r1970,15;
-min.u32 _r288,_r1960,_r1971;sub.s32 _r289,_r1960,_r288;and.b32 _r290,_r289,-16;or.b32 _r1972,_r1956,_r1958;or.b32 _r291,_r1972,_r1960;and.b32 _r1973,_r291,7;setp.eq.b32 _p924,_r1973,0;
-sub.s32 _r2072,_r1960,_r290;@_p924 bra _L680;and.b32 _r1974,_r291,3;setp.eq.b32 _p925,_r1974,0;@_p925 bra _L681;setp.ge.u32 _p926,_r2074,_r2072;mov.b32 _r2240,_r2074;@_p926 bra _L682;_L683:
-.pragma "nounroll";setp.lt.u32 _p927,_r2240,_r288;selp.b32 _r1976,0,_r290,_p927;add.s32 _r1977,_r1976,_r2240;cvt.u64.u32 _d1457,_r1977;add.s64 _d1456,_d164,_d1457;add.s64 _d1455,_d167,_d1457;
-ld.global.u8 _r1975,[_d1455];st.global.u8 [_d1456],_r1975;add.s32 _r2240,_r2240,_r273;setp.lt.u32 _p928,_r2240,_r2072;@_p928 bra _L683;bra.uni _L682;_L680: shl.b32 _r1982,_r2074,3;
-setp.ge.u32 _p932,_r1982,_r2072;@_p932 bra _L682;mov.b32 _r2239,_r276;_L684: .pragma "nounroll";setp.lt.u32 _p933,_r2239,_r288;selp.b32 _r1983,0,_r290,_p933;add.s32 _r1984,_r1983,_r2239;
-cvt.u64.u32 _d1464,_r1984;add.s64 _d1463,_d164,_d1464;add.s64 _d1462,_d167,_d1464;ld.global.u64 _d1461,[_d1462];st.global.u64 [_d1463],_d1461;add.s32 _r2239,_r2239,_r277;
-setp.lt.u32 _p934,_r2239,_r2072;@_p934 bra _L684;bra.uni _L682;_L681: shl.b32 _r1978,_r2074,2;setp.ge.u32 _p929,_r1978,_r2072;@_p929 bra _L682;mov.b32 _r2241,_r274;_L685: .pragma "nounroll";
-setp.lt.u32 _p930,_r2241,_r288;selp.b32 _r1980,0,_r290,_p930;add.s32 _r1981,_r1980,_r2241;cvt.u64.u32 _d1460,_r1981;add.s64 _d1459,_d164,_d1460;add.s64 _d1458,_d167,_d1460;
-ld.global.u32 _r1979,[_d1458];st.global.u32 [_d1459],_r1979;add.s32 _r2241,_r2241,_r275;setp.lt.u32 _p931,_r2241,_r2072;@_p931 bra _L685;_L682: shl.b32 _r1985,_r2074,4;sub.s32 _r293,_r289,_r1985;
-setp.lt.s32 _p935,_r293,16;@_p935 bra _L679;shl.b32 _r292,_r273,4;and.b32 _r2242,_r293,2147483632;add.s64 _d1465,_d162,_d163;add.s32 _r1986,_r278,_r288;cvt.u64.u32 _d1466,_r1986;
-add.s64 _d1618,_d1465,_d1466;add.s64 _d1467,_d165,_d166;add.s64 _d1617,_d1467,_d1466;bra.uni _L686;_L687: add.s64 _d1618,_d1618,_d151;add.s64 _d1617,_d1617,_d151;sub.s32 _r2242,_r2242,_r279;
-setp.gt.s32 _p937,_r2242,0;@_p937 bra _L686;bra.uni _L679;_L686: .pragma "nounroll";ld.global.v4.u32 {_r1987,_r1988,_r1989,_r1990},[_d1617];setp.gt.s32 _p936,_r2242,_r292;mov.b32 _r2243,0;
-mov.b32 _r2244,_r2243;mov.b32 _r2245,_r2243;mov.b32 _r2246,_r2243;@_p936 bra _L688;bra.uni _L689;_L688: add.s64 _d1468,_d152,_d1617;ld.global.v4.u32 {_r2243,_r2244,_r2245,_r2246},[_d1468];_L689:
-st.global.v4.u32 [_d1618],{_r1987,_r1988,_r1989,_r1990};@_p936 bra _L690;bra.uni _L687;_L690: add.s64 _d1469,_d152,_d1618;st.global.v4.u32 [_d1469],{_r2243,_r2244,_r2245,_r2246};bra.uni _L687;_L677:
-and.b64 _d161,_d1444,4611686018427387903;mov.b32 _r2247,_r2085;bra.uni _L691;_L692: st.global.u64 [_d169],_d168;_L693: add.s32 _r2247,_r2247,_r5;setp.lt.u32 _p946,_r2247,_r295;@_p946 bra _L691;
-bra.uni _L694;_L691: .pragma "nounroll";cvt.u32.u64 _r294,_d1446;sub.s32 _r1991,_r285,_r294;and.b32 _r295,_r1991,65535;setp.ge.u32 _p939,_r2247,_r295;mov.b32 _r2248,0;mov.b64 _d168,0;
-mov.b64 _d169,_d168;@_p939 bra _L695;and.b32 _r1999,_r294,65535;add.s32 _r2000,_r2247,_r1999;ld.b32 _r2001,[_d1616+4];add.s32 _r2002,_r2001,-1;and.b32 _r2003,_r2002,_r2000;ld.b64 _d1472,[_d1616+32];
-mul.wide.u32 _d1473,_r2003,32;add.s64 _d1470,_d1472,_d1473;ld.global.v4.u32 {_r1992,_r1993,_r1994,_r1995},[_d1470];add.s64 _d1471,_d1470,16;ld.global.v4.u32 {_r2248,_r1996,_r1997,_r1998},[_d1471];
-cvt.u64.u32 _d1474,_r1993;shl.b64 _d1475,_d1474,32;cvt.u64.u32 _d1476,_r1992;or.b64 _d169,_d1475,_d1476;cvt.u64.u32 _d1477,_r1995;shl.b64 _d1478,_d1477,32;cvt.u64.u32 _d1479,_r1994;
-or.b64 _d168,_d1478,_d1479;_L695: setp.eq.b32 _p940,_r2248,4;@_p940 bra _L696;setp.ne.b32 _p941,_r2248,8;@_p941 bra _L697;and.b64 _d1481,_d169,7;setp.ne.b64 _p943,_d1481,0;@_p943 bra _L697;
-bra.uni _L692;_L696: and.b64 _d1480,_d169,3;setp.eq.b64 _p942,_d1480,0;@_p942 bra _L698;_L697: setp.eq.b32 _p944,_r2248,0;@_p944 bra _L693;cvt.u64.u32 _d1619,_r2248;_L699: .pragma "nounroll";
-cvt.u32.u64 _r2005,_d168;st.global.u8 [_d169],_r2005;add.s64 _d169,_d169,1;shr.u64 _d168,_d168,8;add.s64 _d1619,_d1619,-1;setp.ne.b64 _p945,_d1619,0;@_p945 bra _L699;bra.uni _L693;_L698:
-cvt.u32.u64 _r2004,_d168;st.global.u32 [_d169],_r2004;bra.uni _L693;_L694: { .reg .b32 tmp; mov.b64 {tmp,_r2006},_d1444; }{ .reg .b32 tmp; mov.b64 {tmp,_r2007},_d1446; }sub.s32 _r2008,_r2006,_r2007;
-and.b32 _r297,_r2008,65535;setp.eq.b32 _p947,_r297,0;@_p947 bra _L700;selp.b32 _r296,1,32,_p981;shr.u64 _d170,_d1446,32;cvt.u32.u64 _r2009,_d170;and.b32 _r2010,_r2009,65535;
-add.s32 _r298,_r2085,_r2010;mov.b64 _d1623,0;mov.b32 _r299,0;mov.b64 _d1622,_d1623;mov.b64 _d1621,_d1623;mov.b64 _d1620,_d1623;bra.uni _L701;_L702: add.s32 _r299,_r299,1;setp.eq.b32 _p960,_r297,_r299;
-@_p960 bra _L700;_L701: .pragma "nounroll";add.s32 _r2011,_r296,-1;and.b32 _r300,_r299,_r2011;setp.eq.b32 _p948,_r300,0;setp.lt.u32 _p949,_r2085,_r296;and.pred _p950,_p948,_p949;@_p950 bra _L703;
-bra.uni _L704;_L703: add.s32 _r2012,_r2085,_r299;setp.ge.u32 _p951,_r2012,_r297;@_p951 bra _L704;ld.b32 _r2021,[_d1616+4];shl.b32 _r2022,_r2021,1;add.s32 _r2023,_r298,_r299;add.s32 _r2024,_r2021,-1;
-and.b32 _r2025,_r2024,_r2023;add.s32 _r2026,_r2025,_r2022;ld.b64 _d1484,[_d1616+32];mul.wide.u32 _d1485,_r2026,32;add.s64 _d1482,_d1484,_d1485;ld.global.v4.u32 {_r2013,_r2014,_r2015,_r2016},[_d1482];
-add.s64 _d1483,_d1482,16;ld.global.v4.u32 {_r2017,_r2018,_r2019,_r2020},[_d1483];cvt.u64.u32 _d1486,_r2014;shl.b64 _d1487,_d1486,32;cvt.u64.u32 _d1488,_r2013;or.b64 _d1620,_d1487,_d1488;
-cvt.u64.u32 _d1489,_r2016;shl.b64 _d1490,_d1489,32;cvt.u64.u32 _d1491,_r2015;or.b64 _d1621,_d1490,_d1491;cvt.u64.u32 _d1492,_r2018;shl.b64 _d1493,_d1492,32;cvt.u64.u32 _d1494,_r2017;
-or.b64 _d1622,_d1493,_d1494;cvt.u64.u32 _d1495,_r2020;shl.b64 _d1496,_d1495,32;cvt.u64.u32 _d1497,_r2019;or.b64 _d1623,_d1496,_d1497;_L704: mov.b32 _r2028,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r2028,0; setp.ne.u32 part,_r2086,0;@part barrier.red.popc.u32 _r2027,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r2027,0,vote; }
-setp.eq.b32 _p952,_r2085,_r300;@_p952 bra _L705;bra.uni _L702;_L705: and.b64 _d1499,_d1623,4;setp.ne.b64 _p955,_d1499,0;@_p955 bra _L706;fence.acq_rel.gpu;bra.uni _L707;_L706: fence.acq_rel.sys;_L707:
+ld.b64 _d1616,[_d182+16];_L676: add.s64 _d1447,_d1616,8;ld.relaxed.gpu.global.u64 _d1446,[_d1447];max.u32 _r284,_r2075,1;cvt.u32.u64 _r285,_d1444;shr.u32 _r1955,_r285,16;shr.u64 _d1448,_d1446,16;
+cvt.u32.u64 _r286,_d1448;sub.s32 _r1956,_r1955,_r286;and.b32 _r287,_r1956,65535;min.u32 _r1957,_r284,_r287;setp.le.u32 _p923,_r1957,_r2077;@_p923 bra _L677;mov.b32 _r2240,_r2077;bra.uni _L678;_L679:
+add.s32 _r2240,_r2240,_r284;setp.lt.u32 _p938,_r2240,_r287;@_p938 bra _L678;bra.uni _L677;_L678: .pragma "nounroll";ld.b32 _r1966,[_d1616+4];and.b32 _r1967,_r286,65535;add.s32 _r1968,_r2240,_r1967;
+add.s32 _r1969,_r1966,2147483647;and.b32 _r1970,_r1969,_r1968;add.s32 _r1971,_r1970,_r1966;ld.b64 _d1451,[_d1616+32];mul.wide.u32 _d1452,_r1971,32;add.s64 _d1449,_d1451,_d1452;
+ld.global.v4.u32 {_r1958,_r1959,_r1960,_r1961},[_d1449];add.s64 _d1450,_d1449,16;ld.global.v4.u32 {_r1962,_r1963,_r1964,_r1965},[_d1450];cvt.u64.u32 _d1453,_r1959;shl.b64 _d162,_d1453,32;
+cvt.u64.u32 _d163,_r1958;or.b64 _d164,_d162,_d163;cvt.u64.u32 _d1454,_r1961;shl.b64 _d165,_d1454,32;cvt.u64.u32 _d166,_r1960;or.b64 _d167,_d165,_d166;neg.s32 _r1972,_r1958;and.b32 _r1973,_r1972,15;
+min.u32 _r288,_r1962,_r1973;sub.s32 _r289,_r1962,_r288;and.b32 _r290,_r289,-16;or.b32 _r1974,_r1958,_r1960;or.b32 _r291,_r1974,_r1962;and.b32 _r1975,_r291,7;setp.eq.b32 _p924,_r1975,0;
+sub.s32 _r2074,_r1962,_r290;@_p924 bra _L680;and.b32 _r1976,_r291,3;setp.eq.b32 _p925,_r1976,0;@_p925 bra _L681;setp.ge.u32 _p926,_r2076,_r2074;mov.b32 _r2242,_r2076;@_p926 bra _L682;_L683:
+.pragma "nounroll";setp.lt.u32 _p927,_r2242,_r288;selp.b32 _r1978,0,_r290,_p927;add.s32 _r1979,_r1978,_r2242;cvt.u64.u32 _d1457,_r1979;add.s64 _d1456,_d164,_d1457;add.s64 _d1455,_d167,_d1457;
+ld.global.u8 _r1977,[_d1455];st.global.u8 [_d1456],_r1977;add.s32 _r2242,_r2242,_r273;setp.lt.u32 _p928,_r2242,_r2074;@_p928 bra _L683;bra.uni _L682;_L680: shl.b32 _r1984,_r2076,3;
+setp.ge.u32 _p932,_r1984,_r2074;@_p932 bra _L682;mov.b32 _r2241,_r276;_L684: .pragma "nounroll";setp.lt.u32 _p933,_r2241,_r288;selp.b32 _r1985,0,_r290,_p933;add.s32 _r1986,_r1985,_r2241;
+cvt.u64.u32 _d1464,_r1986;add.s64 _d1463,_d164,_d1464;add.s64 _d1462,_d167,_d1464;ld.global.u64 _d1461,[_d1462];st.global.u64 [_d1463],_d1461;add.s32 _r2241,_r2241,_r277;
+setp.lt.u32 _p934,_r2241,_r2074;@_p934 bra _L684;bra.uni _L682;_L681: shl.b32 _r1980,_r2076,2;setp.ge.u32 _p929,_r1980,_r2074;@_p929 bra _L682;mov.b32 _r2243,_r274;_L685: .pragma "nounroll";
+setp.lt.u32 _p930,_r2243,_r288;selp.b32 _r1982,0,_r290,_p930;add.s32 _r1983,_r1982,_r2243;cvt.u64.u32 _d1460,_r1983;add.s64 _d1459,_d164,_d1460;add.s64 _d1458,_d167,_d1460;
+ld.global.u32 _r1981,[_d1458];st.global.u32 [_d1459],_r1981;add.s32 _r2243,_r2243,_r275;setp.lt.u32 _p931,_r2243,_r2074;@_p931 bra _L685;_L682: shl.b32 _r1987,_r2076,4;sub.s32 _r293,_r289,_r1987;
+setp.lt.s32 _p935,_r293,16;@_p935 bra _L679;shl.b32 _r292,_r273,4;and.b32 _r2244,_r293,2147483632;add.s64 _d1465,_d162,_d163;add.s32 _r1988,_r278,_r288;cvt.u64.u32 _d1466,_r1988;
+add.s64 _d1618,_d1465,_d1466;add.s64 _d1467,_d165,_d166;add.s64 _d1617,_d1467,_d1466;bra.uni _L686;_L687: add.s64 _d1618,_d1618,_d151;add.s64 _d1617,_d1617,_d151;sub.s32 _r2244,_r2244,_r279;
+setp.gt.s32 _p937,_r2244,0;@_p937 bra _L686;bra.uni _L679;_L686: .pragma "nounroll";ld.global.v4.u32 {_r1989,_r1990,_r1991,_r1992},[_d1617];setp.gt.s32 _p936,_r2244,_r292;mov.b32 _r2245,0;
+mov.b32 _r2246,_r2245;mov.b32 _r2247,_r2245;mov.b32 _r2248,_r2245;@_p936 bra _L688;bra.uni _L689;_L688: add.s64 _d1468,_d152,_d1617;ld.global.v4.u32 {_r2245,_r2246,_r2247,_r2248},[_d1468];_L689:
+st.global.v4.u32 [_d1618],{_r1989,_r1990,_r1991,_r1992};@_p936 bra _L690;bra.uni _L687;_L690: add.s64 _d1469,_d152,_d1618;st.global.v4.u32 [_d1469],{_r2245,_r2246,_r2247,_r2248};bra.uni _L687;_L677:
+and.b64 _d161,_d1444,4611686018427387903;mov.b32 _r2249,_r2087;bra.uni _L691;_L692: st.global.u64 [_d169],_d168;_L693: add.s32 _r2249,_r2249,_r5;setp.lt.u32 _p946,_r2249,_r295;@_p946 bra _L691;
+bra.uni _L694;_L691: .pragma "nounroll";cvt.u32.u64 _r294,_d1446;sub.s32 _r1993,_r285,_r294;and.b32 _r295,_r1993,65535;setp.ge.u32 _p939,_r2249,_r295;mov.b32 _r2250,0;mov.b64 _d168,0;
+mov.b64 _d169,_d168;@_p939 bra _L695;and.b32 _r2001,_r294,65535;add.s32 _r2002,_r2249,_r2001;ld.b32 _r2003,[_d1616+4];add.s32 _r2004,_r2003,-1;and.b32 _r2005,_r2004,_r2002;ld.b64 _d1472,[_d1616+32];
+mul.wide.u32 _d1473,_r2005,32;add.s64 _d1470,_d1472,_d1473;ld.global.v4.u32 {_r1994,_r1995,_r1996,_r1997},[_d1470];add.s64 _d1471,_d1470,16;ld.global.v4.u32 {_r2250,_r1998,_r1999,_r2000},[_d1471];
+cvt.u64.u32 _d1474,_r1995;shl.b64 _d1475,_d1474,32;cvt.u64.u32 _d1476,_r1994;or.b64 _d169,_d1475,_d1476;cvt.u64.u32 _d1477,_r1997;shl.b64 _d1478,_d1477,32;cvt.u64.u32 _d1479,_r1996;
+or.b64 _d168,_d1478,_d1479;_L695: setp.eq.b32 _p940,_r2250,4;@_p940 bra _L696;setp.ne.b32 _p941,_r2250,8;@_p941 bra _L697;and.b64 _d1481,_d169,7;setp.ne.b64 _p943,_d1481,0;@_p943 bra _L697;
+bra.uni _L692;_L696: and.b64 _d1480,_d169,3;setp.eq.b64 _p942,_d1480,0;@_p942 bra _L698;_L697: setp.eq.b32 _p944,_r2250,0;@_p944 bra _L693;cvt.u64.u32 _d1619,_r2250;_L699: .pragma "nounroll";
+cvt.u32.u64 _r2007,_d168;st.global.u8 [_d169],_r2007;add.s64 _d169,_d169,1;shr.u64 _d168,_d168,8;add.s64 _d1619,_d1619,-1;setp.ne.b64 _p945,_d1619,0;@_p945 bra _L699;bra.uni _L693;_L698:
+cvt.u32.u64 _r2006,_d168;st.global.u32 [_d169],_r2006;bra.uni _L693;_L694: { .reg .b32 tmp; mov.b64 {tmp,_r2008},_d1444; }{ .reg .b32 tmp; mov.b64 {tmp,_r2009},_d1446; }sub.s32 _r2010,_r2008,_r2009;
+and.b32 _r297,_r2010,65535;setp.eq.b32 _p947,_r297,0;@_p947 bra _L700;selp.b32 _r296,1,32,_p982;shr.u64 _d170,_d1446,32;cvt.u32.u64 _r2011,_d170;and.b32 _r2012,_r2011,65535;
+add.s32 _r298,_r2087,_r2012;mov.b64 _d1623,0;mov.b32 _r299,0;mov.b64 _d1622,_d1623;mov.b64 _d1621,_d1623;mov.b64 _d1620,_d1623;bra.uni _L701;_L702: add.s32 _r299,_r299,1;setp.eq.b32 _p960,_r297,_r299;
+@_p960 bra _L700;_L701: .pragma "nounroll";add.s32 _r2013,_r296,-1;and.b32 _r300,_r299,_r2013;setp.eq.b32 _p948,_r300,0;setp.lt.u32 _p949,_r2087,_r296;and.pred _p950,_p948,_p949;@_p950 bra _L703;
+bra.uni _L704;_L703: add.s32 _r2014,_r2087,_r299;setp.ge.u32 _p951,_r2014,_r297;@_p951 bra _L704;ld.b32 _r2023,[_d1616+4];shl.b32 _r2024,_r2023,1;add.s32 _r2025,_r298,_r299;add.s32 _r2026,_r2023,-1;
+and.b32 _r2027,_r2026,_r2025;add.s32 _r2028,_r2027,_r2024;ld.b64 _d1484,[_d1616+32];mul.wide.u32 _d1485,_r2028,32;add.s64 _d1482,_d1484,_d1485;ld.global.v4.u32 {_r2015,_r2016,_r2017,_r2018},[_d1482];
+add.s64 _d1483,_d1482,16;ld.global.v4.u32 {_r2019,_r2020,_r2021,_r2022},[_d1483];cvt.u64.u32 _d1486,_r2016;shl.b64 _d1487,_d1486,32;cvt.u64.u32 _d1488,_r2015;or.b64 _d1620,_d1487,_d1488;
+cvt.u64.u32 _d1489,_r2018;shl.b64 _d1490,_d1489,32;cvt.u64.u32 _d1491,_r2017;or.b64 _d1621,_d1490,_d1491;cvt.u64.u32 _d1492,_r2020;shl.b64 _d1493,_d1492,32;cvt.u64.u32 _d1494,_r2019;
+or.b64 _d1622,_d1493,_d1494;cvt.u64.u32 _d1495,_r2022;shl.b64 _d1496,_d1495,32;cvt.u64.u32 _d1497,_r2021;or.b64 _d1623,_d1496,_d1497;_L704: mov.b32 _r2030,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r2030,0; setp.ne.u32 part,_r2088,0;@part barrier.red.popc.u32 _r2029,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r2029,0,vote; }
+setp.eq.b32 _p952,_r2087,_r300;@_p952 bra _L705;bra.uni _L702;_L705: and.b64 _d1499,_d1623,4;setp.ne.b64 _p955,_d1499,0;@_p955 bra _L706;fence.acq_rel.gpu;bra.uni _L707;_L706: fence.acq_rel.sys;_L707:
 and.b64 _d1498,_d1623,3;setp.eq.b64 _p953,_d1498,1;selp.b16 _s32,1,2,_p953;setp.eq.b64 _p954,_d1498,0;selp.b16 _s8,0,_s32,_p954;and.b64 _d171,_d1620,-2;and.b64 _d1500,_d1620,1;
-setp.ne.b64 _p956,_d1500,0;setp.eq.b16 _p980,_s8,2;@_p956 bra _L708;@_p980 bra _L709;setp.eq.b16 _p958,_s8,1;@_p958 bra _L710;bra.uni _L711;_L710: atom.relaxed.sys.global.add.u64 _d1624,[_d171],_d1621;
-bra.uni _L712;_L708: @_p980 bra _L713;setp.eq.b16 _p957,_s8,1;@_p957 bra _L714;bra.uni _L715;_L714: atom.relaxed.gpu.global.add.u64 _d1624,[_d171],_d1621;bra.uni _L712;_L709:
+setp.ne.b64 _p956,_d1500,0;setp.eq.b16 _p981,_s8,2;@_p956 bra _L708;@_p981 bra _L709;setp.eq.b16 _p958,_s8,1;@_p958 bra _L710;bra.uni _L711;_L710: atom.relaxed.sys.global.add.u64 _d1624,[_d171],_d1621;
+bra.uni _L712;_L708: @_p981 bra _L713;setp.eq.b16 _p957,_s8,1;@_p957 bra _L714;bra.uni _L715;_L714: atom.relaxed.gpu.global.add.u64 _d1624,[_d171],_d1621;bra.uni _L712;_L709:
 atom.relaxed.sys.global.cas.b64 _d1624,[_d171],_d1622,_d1621;bra.uni _L712;_L713: atom.relaxed.gpu.global.cas.b64 _d1624,[_d171],_d1622,_d1621;bra.uni _L712;_L711:
 st.relaxed.sys.global.u64 [_d171],_d1621;mov.b64 _d1624,0;bra.uni _L712;_L715: st.relaxed.sys.global.u64 [_d171],_d1621;mov.b64 _d1624,0;_L712: and.b64 _d1501,_d1623,-8;setp.eq.b64 _p959,_d1501,0;
-@_p959 bra _L702;st.relaxed.sys.global.u64 [_d1501],_d1624;bra.uni _L702;_L700: mov.b32 _r2030,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r2030,0; setp.ne.u32 part,_r2086,0;
-@part barrier.red.popc.u32 _r2029,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r2029,0,vote; }@_p984 bra _L716;bra.uni _L425;_L716: mov.u64 _d1502,%%globaltimer;shr.u64 _d1504,_d1502,18;
-cvt.u32.u64 _r2031,_d1504;add.s64 _d1503,_d1616,40;st.relaxed.gpu.global.u32 [_d1503],_r2031;st.relaxed.gpu.global.u64 [_d1447],_d161;and.b64 _d1505,_d1444,281474976710656;setp.ne.b64 _p961,_d1505,0;
-@_p961 bra _L631;fence.acq_rel.sys;ld.b64 _d1507,[_d1616+24];add.s64 _d1506,_d1507,256;st.relaxed.sys.global.u64 [_d1506],_d161;bra.uni _L631;_L43: shl.b64 _d1633,_d13,2;mov.b32 _r2145,26;
-bra.uni _L45;_L422: mov.u64 _d1365,%%globaltimer;ld.b64 _d172,[_d182+16];setp.eq.b64 _p856,_d172,0;mov.b64 _d1626,0;@_p856 bra _L717;shr.u64 _d1368,_d1365,18;cvt.u32.u64 _r1898,_d1368;
-add.s64 _d1366,_d172,40;ld.relaxed.gpu.global.u32 _r1896,[_d1366];sub.s32 _r1899,_r1898,_r1896;setp.gt.u32 _p857,_r1899,255;add.s64 _d1367,_d172,44;ld.relaxed.gpu.global.u32 _r1897,[_d1367];
-sub.s32 _r1900,_r1898,_r1897;setp.lt.u32 _p858,_r1900,4;max.u64 _d1369,_d1628,1;add.s64 _d1370,_d1369,-1;min.u64 _d1371,_d1370,30000;selp.b64 _d1372,_d1371,0,_p858;selp.b64 _d1626,_d1372,0,_p857;
-_L717: sub.s64 _d1628,_d1628,_d1626;add.s64 _d173,_d5,_d190;bra.uni _L718;_L719: setp.ne.b32 _p863,_r2252,_r6;mov.b32 _r2235,_r6;mov.b32 _r2253,_r1895;@_p863 bra _L718;bra.uni _L419;_L718:
-.pragma "nounroll";mov.u64 _d1373,%%globaltimer;sub.s64 _d1374,_d1373,_d1365;setp.ge.u64 _p859,_d1374,_d1626;mov.b32 _r2253,0;mov.b32 _r2235,_r2252;@_p859 bra _L419;setp.ge.u32 _p860,_r2252,_r6;
-@_p860 bra _L719;mul.wide.u32 _d1375,_r2252,8;add.s64 _d1627,_d173,_d1375;mov.b32 _r2251,_r2252;_L720: .pragma "nounroll";ld.acquire.sys.global.u64 _d1376,[_d1627];setp.le.u64 _p861,_d1376,_d12;
-mov.b32 _r2252,_r2251;@_p861 bra _L719;add.s32 _r2251,_r2251,1;add.s64 _d1627,_d1627,8;setp.ne.b32 _p862,_r6,_r2251;mov.b32 _r2252,_r6;@_p862 bra _L720;bra.uni _L719;_L675: cvt.u32.u64 _r2035,_d1444;
-setp.gt.u32 _p962,_r2035,25;selp.b32 _r2249,24,_r2035,_p962;_L672: setp.ne.b32 _p963,_r2249,0;setp.ne.b64 _p964,_d1628,0;and.pred _p965,_p964,_p963;and.pred _p966,_p965,_p984;@_p966 bra _L721;
-bra.uni _L722;_L721: ld.b64 _d1513,[_d182+96];setp.eq.b64 _p967,_d1513,0;@_p967 bra _L722;add.s64 _d1514,_d182,104;mov.b32 _r2037,1;atom.relaxed.gpu.global.add.u32 _r2036,[_d1514],_r2037;
-add.s32 _r301,_r2036,1;and.b32 _r302,_r301,15;shl.b32 _r2039,_r2037,_r302;add.s64 _d1539,_d182,108;atom.acquire.gpu.global.or.b32 _r2038,[_d1539],_r2039;and.b32 _r2040,_r2039,_r2038;
-setp.ne.b32 _p968,_r2040,0;@_p968 bra _L722;ld.b64 _d1515,[_d182+96];mul.wide.u32 _d1516,_r302,64;add.s64 _d1537,_d1515,_d1516;mov.b64 _d1630,0;st.relaxed.sys.global.u64 [_d1537],_d1630;
-fence.acq_rel.sys;max.u32 _r2041,_r6,1;add.s32 _r2042,_r2041,-1;cvt.u64.u32 _d174,_r2042;mov.b64 _d1629,_d6;_L723: .pragma "nounroll";mov.b64 _d175,_d1630;cvt.u32.u64 _r2043,_d174;
-cvt.u32.u64 _r2044,_d175;setp.eq.b32 _p969,_r2043,_r2044;mov.b64 _d1631,_d174;@_p969 bra _L724;ld.acquire.sys.global.u64 _d1517,[_d1629];setp.gt.u64 _p970,_d1517,_d12;add.s64 _d1630,_d175,1;
+@_p959 bra _L702;st.relaxed.sys.global.u64 [_d1501],_d1624;bra.uni _L702;_L700: mov.b32 _r2032,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r2032,0; setp.ne.u32 part,_r2088,0;
+@part barrier.red.popc.u32 _r2031,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r2031,0,vote; }@_p979 bra _L716;bra.uni _L425;_L716: mov.u64 _d1502,%%globaltimer;shr.u64 _d1504,_d1502,18;
+cvt.u32.u64 _r2033,_d1504;add.s64 _d1503,_d1616,40;st.relaxed.gpu.global.u32 [_d1503],_r2033;st.relaxed.gpu.global.u64 [_d1447],_d161;and.b64 _d1505,_d1444,281474976710656;setp.ne.b64 _p961,_d1505,0;
+@_p961 bra _L631;fence.acq_rel.sys;ld.b64 _d1507,[_d1616+24];add.s64 _d1506,_d1507,256;st.relaxed.sys.global.u64 [_d1506],_d161;bra.uni _L631;_L43: shl.b64 _d1633,_d13,2;mov.b32 _r2147,26;
+bra.uni _L45;_L422: mov.u64 _d1365,%%globaltimer;ld.b64 _d172,[_d182+16];setp.eq.b64 _p856,_d172,0;mov.b64 _d1626,0;@_p856 bra _L717;shr.u64 _d1368,_d1365,18;cvt.u32.u64 _r1900,_d1368;
+add.s64 _d1366,_d172,40;ld.relaxed.gpu.global.u32 _r1898,[_d1366];sub.s32 _r1901,_r1900,_r1898;setp.gt.u32 _p857,_r1901,255;add.s64 _d1367,_d172,44;ld.relaxed.gpu.global.u32 _r1899,[_d1367];
+sub.s32 _r1902,_r1900,_r1899;setp.lt.u32 _p858,_r1902,4;max.u64 _d1369,_d1628,1;add.s64 _d1370,_d1369,-1;min.u64 _d1371,_d1370,30000;selp.b64 _d1372,_d1371,0,_p858;selp.b64 _d1626,_d1372,0,_p857;
+_L717: sub.s64 _d1628,_d1628,_d1626;add.s64 _d173,_d5,_d190;bra.uni _L718;_L719: setp.ne.b32 _p863,_r2254,_r6;mov.b32 _r2237,_r6;mov.b32 _r2255,_r1897;@_p863 bra _L718;bra.uni _L419;_L718:
+.pragma "nounroll";mov.u64 _d1373,%%globaltimer;sub.s64 _d1374,_d1373,_d1365;setp.ge.u64 _p859,_d1374,_d1626;mov.b32 _r2255,0;mov.b32 _r2237,_r2254;@_p859 bra _L419;setp.ge.u32 _p860,_r2254,_r6;
+@_p860 bra _L719;mul.wide.u32 _d1375,_r2254,8;add.s64 _d1627,_d173,_d1375;mov.b32 _r2253,_r2254;_L720: .pragma "nounroll";ld.acquire.sys.global.u64 _d1376,[_d1627];setp.le.u64 _p861,_d1376,_d12;
+mov.b32 _r2254,_r2253;@_p861 bra _L719;add.s32 _r2253,_r2253,1;add.s64 _d1627,_d1627,8;setp.ne.b32 _p862,_r6,_r2253;mov.b32 _r2254,_r6;@_p862 bra _L720;bra.uni _L719;_L675: cvt.u32.u64 _r2037,_d1444;
+setp.gt.u32 _p962,_r2037,25;selp.b32 _r2251,24,_r2037,_p962;_L672: setp.ne.b32 _p963,_r2251,0;setp.ne.b64 _p964,_d1628,0;and.pred _p965,_p964,_p963;and.pred _p966,_p965,_p979;@_p966 bra _L721;
+bra.uni _L722;_L721: ld.b64 _d1513,[_d182+96];setp.eq.b64 _p967,_d1513,0;@_p967 bra _L722;add.s64 _d1514,_d182,104;mov.b32 _r2039,1;atom.relaxed.gpu.global.add.u32 _r2038,[_d1514],_r2039;
+add.s32 _r301,_r2038,1;and.b32 _r302,_r301,15;shl.b32 _r2041,_r2039,_r302;add.s64 _d1539,_d182,108;atom.acquire.gpu.global.or.b32 _r2040,[_d1539],_r2041;and.b32 _r2042,_r2041,_r2040;
+setp.ne.b32 _p968,_r2042,0;@_p968 bra _L722;ld.b64 _d1515,[_d182+96];mul.wide.u32 _d1516,_r302,64;add.s64 _d1537,_d1515,_d1516;mov.b64 _d1630,0;st.relaxed.sys.global.u64 [_d1537],_d1630;
+fence.acq_rel.sys;max.u32 _r2043,_r6,1;add.s32 _r2044,_r2043,-1;cvt.u64.u32 _d174,_r2044;mov.b64 _d1629,_d6;_L723: .pragma "nounroll";mov.b64 _d175,_d1630;cvt.u32.u64 _r2045,_d174;
+cvt.u32.u64 _r2046,_d175;setp.eq.b32 _p969,_r2045,_r2046;mov.b64 _d1631,_d174;@_p969 bra _L724;ld.acquire.sys.global.u64 _d1517,[_d1629];setp.gt.u64 _p970,_d1517,_d12;add.s64 _d1630,_d175,1;
 add.s64 _d1629,_d1629,8;mov.b64 _d1631,_d175;@_p970 bra _L723;_L724: shl.b64 _d1518,_d1631,3;add.s64 _d1533,_d6,_d1518;ld.relaxed.sys.global.u64 _d1530,[_d1533];shl.b64 _d1519,_d1631,5;
 add.s64 _d1520,_d3,_d1519;ld.v2.b64 {_d1524,_d176},[_d1520];and.b64 _d1521,_d176,-72057594037927936;setp.ne.b64 _p971,_d1521,3386706919782612992;setp.eq.b64 _p972,_d1524,0;mov.b64 _d1632,0;
 or.pred _p973,_p972,_p971;@_p973 bra _L725;ld.relaxed.gpu.global.v2.u64 {_d1522,_d1523},[_d1524];add.s64 _d1527,_d1524,16;ld.relaxed.gpu.global.v2.u64 {_d1525,_d1526},[_d1527];
-shr.u64 _d1528,_d1526,40;cvt.u32.u64 _r2045,_d1528;cvt.u32.u64 _r2046,_d176;setp.eq.b32 _p974,_r2045,_r2046;selp.b64 _d1632,_d1525,0,_p974;_L725: add.s64 _d1529,_d1537,40;
+shr.u64 _d1528,_d1526,40;cvt.u32.u64 _r2047,_d1528;cvt.u32.u64 _r2048,_d176;setp.eq.b32 _p974,_r2047,_r2048;selp.b64 _d1632,_d1525,0,_p974;_L725: add.s64 _d1529,_d1537,40;
 st.relaxed.sys.global.u64 [_d1529],_d1530;add.s64 _d1531,_d1537,32;st.relaxed.sys.global.u64 [_d1531],_d13;add.s64 _d1532,_d1537,24;st.relaxed.sys.global.u64 [_d1532],_d1533;add.s64 _d1534,_d1537,16;
-st.relaxed.sys.global.u64 [_d1534],_d1632;shl.b32 _r2054,_r2249,16;or.b32 _r2055,_r2054,772;mov.u32 _r2047,%%ctaid.x;mov.u32 _r2048,%%ctaid.y;mov.u32 _r2049,%%ctaid.z;mov.u32 _r2050,%%nctaid.y;
-mad.lo.s32 _r2056,_r2050,_r2049,_r2048;mov.u32 _r2051,%%nctaid.x;mad.lo.s32 _r2057,_r2056,_r2051,_r2047;cvt.u64.u32 _d1540,_r2057;shl.b64 _d1541,_d1540,32;cvt.u64.u32 _d1542,_r2055;
-or.b64 _d1536,_d1541,_d1542;add.s64 _d1535,_d1537,8;st.relaxed.sys.global.u64 [_d1535],_d1536;cvt.u64.u32 _d1538,_r301;st.release.sys.global.u64 [_d1537],_d1538;not.b32 _r2053,_r2039;
-atom.release.gpu.global.and.b32 _r2052,[_d1539],_r2053;_L722: selp.b32 _r2145,_r2249,26,_p963;_L424: setp.eq.b32 _p975,_r2145,26;shl.b64 _d1543,_d13,2;selp.b64 _d1633,_d1543,_d149,_p975;_L45:
-@_p984 bra _L726;bra.uni _L727;_L726: setp.ne.b32 _p976,_r2091,0;@_p976 bra _L728;bra.uni _L729;_L728: fence.acq_rel.gpu;_L729: st.relaxed.gpu.global.u64 [_d8],_d1633;_L727: mov.b32 _r2059,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r2059,0; setp.ne.u32 part,_r2086,0;@part barrier.red.popc.u32 _r2058,_r2087,_r2086,vote; @!part barrier.red.popc.u32 _r2058,0,vote; }_L6:
-setp.eq.b32 _p977,_r2145,26;selp.b32 _r2060,0,_r2145,_p977;mov.b32 _v0,_r2060;_end: mov.b32 %0,_v0;})ptx"
+st.relaxed.sys.global.u64 [_d1534],_d1632;shl.b32 _r2056,_r2251,16;or.b32 _r2057,_r2056,772;mov.u32 _r2049,%%ctaid.x;mov.u32 _r2050,%%ctaid.y;mov.u32 _r2051,%%ctaid.z;mov.u32 _r2052,%%nctaid.y;
+mad.lo.s32 _r2058,_r2052,_r2051,_r2050;mov.u32 _r2053,%%nctaid.x;mad.lo.s32 _r2059,_r2058,_r2053,_r2049;cvt.u64.u32 _d1540,_r2059;shl.b64 _d1541,_d1540,32;cvt.u64.u32 _d1542,_r2057;
+or.b64 _d1536,_d1541,_d1542;add.s64 _d1535,_d1537,8;st.relaxed.sys.global.u64 [_d1535],_d1536;cvt.u64.u32 _d1538,_r301;st.release.sys.global.u64 [_d1537],_d1538;not.b32 _r2055,_r2041;
+atom.release.gpu.global.and.b32 _r2054,[_d1539],_r2055;_L722: selp.b32 _r2147,_r2251,26,_p963;_L424: setp.eq.b32 _p975,_r2147,26;shl.b64 _d1543,_d13,2;selp.b64 _d1633,_d1543,_d149,_p975;_L45:
+@_p979 bra _L726;bra.uni _L727;_L726: setp.ne.b32 _p976,_r2093,0;@_p976 bra _L728;bra.uni _L729;_L728: fence.acq_rel.gpu;_L729: st.relaxed.gpu.global.u64 [_d8],_d1633;_L727: mov.b32 _r2061,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r2061,0; setp.ne.u32 part,_r2088,0;@part barrier.red.popc.u32 _r2060,_r2089,_r2088,vote; @!part barrier.red.popc.u32 _r2060,0,vote; }_L6:
+setp.eq.b32 _p977,_r2147,26;selp.b32 _r2062,0,_r2147,_p977;mov.b32 _v0,_r2062;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "r"((unsigned)number), "l"((unsigned long long)timeout_ns), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -4546,6 +4548,7 @@ PEAL_DEVICE peal_status_t peal_barrier(peal_group_t group, uint64_t timeout_ns) 
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "l"((unsigned long long)timeout_ns)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_barrier(group, 0, timeout_ns);
     return (peal_status_t)result_;
 }
@@ -4556,6 +4559,7 @@ PEAL_DEVICE peal_status_t peal_barrier_warp(peal_group_t group, uint64_t timeout
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "l"((unsigned long long)timeout_ns)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_barrier_warp(group, 0, timeout_ns);
     return (peal_status_t)result_;
 }
@@ -4567,6 +4571,7 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_barrier_block(peal_grou
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "l"((unsigned long long)timeout_ns)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_detail::peal_barrier_block_numbered<WARPGROUP>(group, 0, timeout_ns);
     return (peal_status_t)result_;
 }

@@ -851,421 +851,421 @@ mov.b32 _v0,_r902;_end: mov.b32 %0,_v0;})ptx"
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_flush_block(peal_peer_t peer, uint32_t channel, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<439>;.reg .b16 _s<17>;.reg .b32 _r<1001>;.reg .b64 _d<693>;mov.b64 _d77,%1;mov.b64 _d1,%2;mov.u32 _r140,%6;setp.ne.b32 _p3,_r140,0;mov.u32 _r141,%%ntid.x;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<439>;.reg .b16 _s<17>;.reg .b32 _r<1005>;.reg .b64 _d<693>;mov.b64 _d77,%1;mov.b64 _d1,%2;mov.u32 _r140,%6;setp.ne.b32 _p3,_r140,0;mov.u32 _r141,%%ntid.x;
 mov.u32 _r142,%%ntid.y;mov.u32 _r143,%%tid.z;mov.u32 _r144,%%tid.y;mad.lo.s32 _r147,_r143,_r142,_r144;mov.u32 _r145,%%tid.x;mad.lo.s32 _r1,_r147,_r141,_r145;mul.lo.s32 _r148,_r142,_r141;
 mov.u32 _r146,%%ntid.z;mul.lo.s32 _r2,_r148,_r146;@_p3 bra _L0;bra.uni _L1;_L0: and.b32 _r150,_r1,-128;sub.s32 _r151,_r2,_r150;min.u32 _r7,_r151,128;and.b32 _r152,_r7,31;setp.eq.b32 _p4,_r152,0;
-and.b32 _r153,_r7,224;add.s32 _r154,_r153,32;selp.b32 _r5,_r7,_r154,_p4;shr.u32 _r155,_r1,7;sub.s32 _r6,15,_r155;and.b32 _r934,_r1,127;mov.u32 _r149,%5;shl.b32 _r156,_r155,3;add.s32 _r4,_r156,_r149;
+and.b32 _r153,_r7,224;add.s32 _r154,_r153,32;selp.b32 _r5,_r7,_r154,_p4;shr.u32 _r155,_r1,7;sub.s32 _r6,15,_r155;and.b32 _r938,_r1,127;mov.u32 _r149,%5;shl.b32 _r156,_r155,3;add.s32 _r4,_r156,_r149;
 bra.uni _L2;_L1: mov.b32 _r157,1;mov.b32 _r5,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r157,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r7,_r5,_r5,vote; @!part barrier.red.popc.u32 _r7,0,vote; }setp.eq.b32 _p5,_r7,_r2;mov.b32 _r934,_r1;@_p5 bra _L3;mov.b32 _r159,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r157,0; vote.sync.ballot.b32 _r158,vote,_r159; }mov.u32 _r160,%%lanemask_lt;and.b32 _r161,_r160,_r158;popc.b32 _r934,_r161;setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;
-shr.u32 _r3,_r1,5;mov.b32 _r164,0;mov.b32 _r932,_r164;mov.b32 _r933,_r164;_L4: .pragma "nounroll";setp.eq.b32 _p7,_r3,_r933;selp.b32 _r163,1,0,_p7;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r163,0; setp.ne.u32 part,_r164,0;@part barrier.red.popc.u32 _r162,_r164,_r164,vote; @!part barrier.red.popc.u32 _r162,0,vote; }setp.lt.u32 _p8,_r933,_r3;
-selp.b32 _r165,_r162,0,_p8;add.s32 _r934,_r165,_r934;add.s32 _r933,_r933,1;add.s32 _r932,_r932,32;setp.lt.u32 _p9,_r932,_r2;@_p9 bra _L4;_L3: mov.u32 _r4,%5;mov.b32 _r6,_r5;_L2: mov.b32 _r167,0;
+@part barrier.red.popc.u32 _r7,_r5,_r5,vote; @!part barrier.red.popc.u32 _r7,0,vote; }setp.eq.b32 _p5,_r7,_r2;mov.b32 _r938,_r1;@_p5 bra _L3;mov.b32 _r159,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r157,0; vote.sync.ballot.b32 _r158,vote,_r159; }mov.u32 _r160,%%lanemask_lt;and.b32 _r161,_r160,_r158;popc.b32 _r938,_r161;setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;
+shr.u32 _r3,_r1,5;mov.b32 _r164,0;mov.b32 _r936,_r164;mov.b32 _r937,_r164;_L4: .pragma "nounroll";setp.eq.b32 _p7,_r3,_r937;selp.b32 _r163,1,0,_p7;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r163,0; setp.ne.u32 part,_r164,0;@part barrier.red.popc.u32 _r162,_r164,_r164,vote; @!part barrier.red.popc.u32 _r162,0,vote; }setp.lt.u32 _p8,_r937,_r3;
+selp.b32 _r165,_r162,0,_p8;add.s32 _r938,_r165,_r938;add.s32 _r937,_r937,1;add.s32 _r936,_r936,32;setp.lt.u32 _p9,_r936,_r2;@_p9 bra _L4;_L3: mov.u32 _r4,%5;mov.b32 _r6,_r5;_L2: mov.b32 _r167,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r167,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r166,_r6,_r5,vote; @!part barrier.red.popc.u32 _r166,0,vote; }shr.u64 _d73,_d1,59;
-setp.ne.b64 _p10,_d73,5;setp.ne.b64 _p11,_d73,0;selp.b32 _r168,11,1,_p11;selp.b32 _r966,_r168,1,_p10;and.b64 _d74,_d1,-72057594037927936;setp.ne.b64 _p12,_d74,3386706919782612992;
+setp.ne.b64 _p10,_d73,5;setp.ne.b64 _p11,_d73,0;selp.b32 _r168,11,1,_p11;selp.b32 _r970,_r168,1,_p10;and.b64 _d74,_d1,-72057594037927936;setp.ne.b64 _p12,_d74,3386706919782612992;
 setp.eq.b64 _p13,_d77,0;or.pred _p14,_p12,_p13;@_p14 bra _L5;mov.b32 _r139,%3;ld.relaxed.gpu.global.v2.u64 {_d75,_d76},[_d77];add.s64 _d80,_d77,16;ld.relaxed.gpu.global.v2.u64 {_d78,_d79},[_d80];
 setp.eq.b32 _p15,_r139,-1;shr.u64 _d81,_d1,48;cvt.u32.u64 _r171,_d81;and.b32 _r9,_r171,255;selp.b32 _r10,_r9,_r139,_p15;shr.u64 _d82,_d79,40;cvt.u32.u64 _r172,_d82;cvt.u32.u64 _r173,_d1;
-setp.ne.b32 _p16,_r172,_r173;setp.gt.u32 _p17,_r10,_r9;selp.b32 _r174,5,26,_p17;selp.b32 _r966,2,_r174,_p16;or.pred _p18,_p16,_p17;selp.b32 _r170,1,0,_p18;
+setp.ne.b32 _p16,_r172,_r173;setp.gt.u32 _p17,_r10,_r9;selp.b32 _r174,5,26,_p17;selp.b32 _r970,2,_r174,_p16;or.pred _p18,_p16,_p17;selp.b32 _r170,1,0,_p18;
 { .reg .pred vote,part; setp.ne.u32 vote,_r170,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r169,_r6,_r5,vote; @!part barrier.red.popc.u32 _r169,0,vote; }setp.eq.b32 _p19,_r169,0;
-setp.ne.b32 _p419,_r934,0;@_p19 bra _L6;@_p419 bra _L7;setp.eq.b32 _p20,_r966,26;selp.b32 _r175,2,_r966,_p20;st.shared.u32 [_r4],_r175;_L7: mov.b32 _r177,0;
+setp.eq.b32 _p418,_r938,0;setp.ne.b32 _p419,_r938,0;@_p19 bra _L6;@_p419 bra _L7;setp.eq.b32 _p20,_r970,26;selp.b32 _r175,2,_r970,_p20;st.shared.u32 [_r4],_r175;_L7: selp.b32 _r177,1,0,_p418;
 { .reg .pred vote,part; setp.ne.u32 vote,_r177,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r176,_r6,_r5,vote; @!part barrier.red.popc.u32 _r176,0,vote; }ld.shared.u32 _r178,[_r4];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r177,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r179,_r6,_r5,vote; @!part barrier.red.popc.u32 _r179,0,vote; }setp.gt.u32 _p21,_r178,25;
-selp.b32 _r966,24,_r178,_p21;_L6: setp.ne.b32 _p22,_r966,26;@_p22 bra _L5;{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d79; }selp.b32 _r937,0,_r139,_p15;setp.eq.b32 _p23,_r937,_r10;mov.b32 _r19,-1;
-@_p23 bra _L8;@_p419 bra _L9;and.b32 _r180,_r8,32;setp.ne.b32 _p24,_r180,0;mov.b32 _r936,-1;@_p24 bra _L10;ld.b32 _r11,[_d78+240];mov.b32 _r936,0;mov.b32 _r935,_r936;bra.uni _L11;_L12:
-selp.b32 _r205,1,0,_p45;and.b32 _r206,_r15,31;shl.b32 _r207,_r205,_r206;or.b32 _r936,_r207,_r18;add.s32 _r935,_r935,4;setp.le.u32 _p46,_r935,_r9;@_p46 bra _L11;bra.uni _L10;_L11: .pragma "nounroll";
-setp.ne.b32 _p25,_r11,0;min.u32 _r12,_r9,_r935;mul.wide.u32 _d99,_r12,640;add.s64 _d84,_d78,_d99;ld.relaxed.gpu.global.u64 _d83,[_d84];add.s64 _d86,_d84,384;ld.relaxed.gpu.global.u64 _d85,[_d86];
-add.s32 _r181,_r935,1;min.u32 _r13,_r9,_r181;mul.wide.u32 _d100,_r13,640;add.s64 _d88,_d78,_d100;ld.relaxed.gpu.global.u64 _d87,[_d88];add.s64 _d90,_d88,384;ld.relaxed.gpu.global.u64 _d89,[_d90];
-add.s32 _r182,_r935,2;min.u32 _r14,_r9,_r182;mul.wide.u32 _d101,_r14,640;add.s64 _d92,_d78,_d101;ld.relaxed.gpu.global.u64 _d91,[_d92];add.s64 _d94,_d92,384;ld.relaxed.gpu.global.u64 _d93,[_d94];
-add.s32 _r183,_r935,3;min.u32 _r15,_r9,_r183;mul.wide.u32 _d102,_r15,640;add.s64 _d96,_d78,_d102;ld.relaxed.gpu.global.u64 _d95,[_d96];add.s64 _d98,_d96,384;ld.relaxed.gpu.global.u64 _d97,[_d98];
-shr.u64 _d103,_d83,32;{ .reg .b32 tmp; mov.b64 {tmp,_r184},_d83; }setp.lt.u64 _p26,_d85,4294967296;cvt.u32.u64 _r185,_d85;sub.s32 _r186,_r185,_r184;setp.gt.s32 _p27,_r186,-1;and.pred _p422,_p26,_p27;
+mov.b32 _r180,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r180,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r179,_r6,_r5,vote; @!part barrier.red.popc.u32 _r179,0,vote; }
+setp.gt.u32 _p21,_r178,25;selp.b32 _r970,24,_r178,_p21;_L6: setp.ne.b32 _p22,_r970,26;@_p22 bra _L5;{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d79; }selp.b32 _r941,0,_r139,_p15;setp.eq.b32 _p23,_r941,_r10;
+mov.b32 _r19,-1;@_p23 bra _L8;@_p419 bra _L9;and.b32 _r181,_r8,32;setp.ne.b32 _p24,_r181,0;mov.b32 _r940,-1;@_p24 bra _L10;ld.b32 _r11,[_d78+240];mov.b32 _r940,0;mov.b32 _r939,_r940;bra.uni _L11;_L12:
+selp.b32 _r206,1,0,_p45;and.b32 _r207,_r15,31;shl.b32 _r208,_r206,_r207;or.b32 _r940,_r208,_r18;add.s32 _r939,_r939,4;setp.le.u32 _p46,_r939,_r9;@_p46 bra _L11;bra.uni _L10;_L11: .pragma "nounroll";
+setp.ne.b32 _p25,_r11,0;min.u32 _r12,_r9,_r939;mul.wide.u32 _d99,_r12,640;add.s64 _d84,_d78,_d99;ld.relaxed.gpu.global.u64 _d83,[_d84];add.s64 _d86,_d84,384;ld.relaxed.gpu.global.u64 _d85,[_d86];
+add.s32 _r182,_r939,1;min.u32 _r13,_r9,_r182;mul.wide.u32 _d100,_r13,640;add.s64 _d88,_d78,_d100;ld.relaxed.gpu.global.u64 _d87,[_d88];add.s64 _d90,_d88,384;ld.relaxed.gpu.global.u64 _d89,[_d90];
+add.s32 _r183,_r939,2;min.u32 _r14,_r9,_r183;mul.wide.u32 _d101,_r14,640;add.s64 _d92,_d78,_d101;ld.relaxed.gpu.global.u64 _d91,[_d92];add.s64 _d94,_d92,384;ld.relaxed.gpu.global.u64 _d93,[_d94];
+add.s32 _r184,_r939,3;min.u32 _r15,_r9,_r184;mul.wide.u32 _d102,_r15,640;add.s64 _d96,_d78,_d102;ld.relaxed.gpu.global.u64 _d95,[_d96];add.s64 _d98,_d96,384;ld.relaxed.gpu.global.u64 _d97,[_d98];
+shr.u64 _d103,_d83,32;{ .reg .b32 tmp; mov.b64 {tmp,_r185},_d83; }setp.lt.u64 _p26,_d85,4294967296;cvt.u32.u64 _r186,_d85;sub.s32 _r187,_r186,_r185;setp.gt.s32 _p27,_r187,-1;and.pred _p422,_p26,_p27;
 or.b64 _d106,_d103,4294967296;add.s64 _d105,_d84,512;and.pred _p28,_p25,_p422;@_p28 bra _L13;bra.uni _L14;_L13: ld.relaxed.gpu.global.u64 _d104,[_d105];setp.eq.b64 _p422,_d104,_d106;_L14:
-@_p422 bra _L15;bra.uni _L16;_L15: st.relaxed.gpu.global.u64 [_d105],_d106;_L16: setp.eq.b32 _p29,_r11,0;shr.u64 _d107,_d87,32;{ .reg .b32 tmp; mov.b64 {tmp,_r190},_d87; }
-setp.gt.u64 _p31,_d89,4294967295;cvt.u32.u64 _r191,_d89;sub.s32 _r192,_r191,_r190;setp.lt.s32 _p32,_r192,0;or.pred _p33,_p31,_p32;or.pred _p34,_p29,_p33;not.pred _p423,_p33;
+@_p422 bra _L15;bra.uni _L16;_L15: st.relaxed.gpu.global.u64 [_d105],_d106;_L16: setp.eq.b32 _p29,_r11,0;shr.u64 _d107,_d87,32;{ .reg .b32 tmp; mov.b64 {tmp,_r191},_d87; }
+setp.gt.u64 _p31,_d89,4294967295;cvt.u32.u64 _r192,_d89;sub.s32 _r193,_r192,_r191;setp.lt.s32 _p32,_r193,0;or.pred _p33,_p31,_p32;or.pred _p34,_p29,_p33;not.pred _p423,_p33;
 or.b64 _d110,_d107,4294967296;add.s64 _d109,_d88,512;@_p34 bra _L17;ld.relaxed.gpu.global.u64 _d108,[_d109];setp.eq.b64 _p423,_d108,_d110;_L17: not.pred _p35,_p423;@_p35 bra _L18;
-st.relaxed.gpu.global.u64 [_d109],_d110;_L18: shr.u64 _d111,_d91,32;{ .reg .b32 tmp; mov.b64 {tmp,_r196},_d91; }setp.gt.u64 _p36,_d93,4294967295;cvt.u32.u64 _r197,_d93;sub.s32 _r198,_r197,_r196;
-setp.lt.s32 _p37,_r198,0;or.pred _p38,_p36,_p37;or.pred _p39,_p29,_p38;not.pred _p424,_p38;or.b64 _d114,_d111,4294967296;add.s64 _d113,_d92,512;@_p39 bra _L19;ld.relaxed.gpu.global.u64 _d112,[_d113];
-setp.eq.b64 _p424,_d112,_d114;_L19: not.pred _p40,_p424;@_p40 bra _L20;st.relaxed.gpu.global.u64 [_d113],_d114;_L20: shr.u64 _d115,_d95,32;{ .reg .b32 tmp; mov.b64 {tmp,_r202},_d95; }
-setp.gt.u64 _p41,_d97,4294967295;cvt.u32.u64 _r203,_d97;sub.s32 _r204,_r203,_r202;setp.lt.s32 _p42,_r204,0;or.pred _p43,_p41,_p42;or.pred _p44,_p29,_p43;not.pred _p425,_p43;
-or.b64 _d118,_d115,4294967296;add.s64 _d117,_d96,512;@_p44 bra _L21;ld.relaxed.gpu.global.u64 _d116,[_d117];setp.eq.b64 _p425,_d116,_d118;_L21: not.pred _p30,_p422;selp.b32 _r187,1,0,_p30;
-and.b32 _r188,_r12,31;shl.b32 _r189,_r187,_r188;or.b32 _r16,_r189,_r936;selp.b32 _r193,1,0,_p35;and.b32 _r194,_r13,31;shl.b32 _r195,_r193,_r194;or.b32 _r17,_r195,_r16;selp.b32 _r199,1,0,_p40;
-and.b32 _r200,_r14,31;shl.b32 _r201,_r199,_r200;or.b32 _r18,_r201,_r17;not.pred _p45,_p425;@_p45 bra _L12;st.relaxed.gpu.global.u64 [_d117],_d118;bra.uni _L12;_L10: st.shared.u32 [_r4],_r936;_L9:
-mov.b32 _r209,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r209,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r208,_r6,_r5,vote; @!part barrier.red.popc.u32 _r208,0,vote; }
-ld.shared.u32 _r19,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r209,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r210,_r6,_r5,vote; @!part barrier.red.popc.u32 _r210,0,vote; }_L8:
-mov.b64 _d72,%4;setp.eq.b32 _p47,_r934,0;@_p47 bra _L22;bra.uni _L23;_L22: fence.acq_rel.sys;_L23: mov.u64 _d119,%%globaltimer;not.b64 _d120,_d72;min.u64 _d121,_d119,_d120;add.s64 _d2,_d121,_d72;
-bfe.u32 _r212,_r8,5,1;{ .reg .pred vote,part; setp.ne.u32 vote,_r212,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r211,_r6,_r5,vote; @!part barrier.red.popc.u32 _r211,0,vote; }
-min.u32 _r20,_r7,32;cvt.u16.u32 _s5,_r934;and.b16 _s6,_s5,31;mul.wide.u16 _r21,_s6,4;shl.b32 _r22,_r20,2;mul.wide.u16 _r23,_s6,8;shl.b32 _r24,_r20,3;mul.wide.u16 _r25,_s6,16;cvt.u64.u32 _d122,_r7;
-min.u64 _d123,_d122,32;shl.b64 _d3,_d123,5;shl.b64 _d4,_d123,4;shl.b32 _r26,_r20,5;mov.b32 _r27,0;_L24: .pragma "nounroll";mov.pred _p1,0;bra.uni _L25;_L26: setp.ne.b32 _p413,_r211,0;
-max.u32 _r27,_r1000,_r27;not.pred _p414,_p1;and.pred _p1,_p413,_p414;_L27: mov.pred _p2,_p1;mov.pred _p1,-1;@_p2 bra _L25;bra.uni _L28;_L25: .pragma "nounroll";and.b32 _r213,_r937,31;
-shr.u32 _r214,_r19,_r213;and.b32 _r215,_r214,1;setp.ne.b32 _p48,_r215,0;not.pred _p49,_p48;@_p49 bra _L27;mul.wide.u32 _d124,_r937,640;add.s64 _d658,_d78,_d124;@_p1 bra _L29;bra.uni _L30;_L29:
-add.s64 _d126,_d658,264;ld.relaxed.gpu.global.u64 _d125,[_d126];and.b64 _d658,_d125,-2;_L30: mov.pred _p426,0;mov.b32 _r216,0;mov.b32 _r966,_r216;_L31: .pragma "nounroll";mov.b32 _r28,_r216;
-@_p419 bra _L32;ld.relaxed.gpu.global.u64 _d127,[_d658];{ .reg .b32 tmp; mov.b64 {tmp,_r28},_d127; }_L32: setp.ne.b32 _p50,_r966,0;add.s64 _d654,_d658,208;shr.u32 _r924,_r7,5;setp.lt.u32 _p421,_r7,32;
-shl.b32 _r928,_r20,4;add.s64 _d655,_d658,520;shl.b32 _r930,_r7,9;shl.b32 _r931,_r7,3;add.s64 _d656,_d658,384;add.s64 _d657,_d658,528;@_p50 bra _L33;bra.uni _L34;_L33: setp.eq.b32 _p216,_r966,0;
-not.pred _p217,_p426;and.pred _p218,_p217,_p216;@_p218 bra _L35;bra.uni _L36;_L35: ld.b32 _r511,[_d658+240];setp.eq.b32 _p219,_r511,0;mov.pred _p426,0;mov.b32 _r966,0;@_p219 bra _L36;
-and.b32 _r925,_r934,31;shr.u32 _r926,_r934,5;mov.u64 _d342,%%globaltimer;max.u64 _d345,_d2,_d342;sub.s64 _d32,_d345,_d342;ld.relaxed.gpu.global.u64 _d343,[_d658];
-{ .reg .b32 tmp; mov.b64 {tmp,_r77},_d343; }mov.u64 _d344,%%globaltimer;ld.b64 _d33,[_d658+192];mov.b32 _r512,1;mov.pred _p433,0;mov.pred _p432,_p433;mov.b32 _r79,_r512;bra.uni _L37;_L38:
-mov.u64 _d608,%%globaltimer;shr.u64 _d612,_d608,18;cvt.u32.u64 _r881,_d612;add.s64 _d609,_d610,44;st.relaxed.gpu.global.u32 [_d609],_r881;ld.relaxed.gpu.global.u32 _r882,[_d610];add.s32 _r883,_r882,1;
-ld.b64 _d613,[_d610+24];add.s64 _d611,_d613,384;st.relaxed.sys.global.u32 [_d611],_r883;st.release.gpu.global.u32 [_d610],_r883;and.b64 _d614,_d542,-9223090561878065152;
-setp.eq.b64 _p395,_d614,-9223090561878065152;selp.b32 _r79,_r883,1,_p395;_L37: .pragma "nounroll";mov.b64 _d676,0;add.s64 _d653,_d658,540;@_p419 bra _L39;mov.b64 _d34,0;mov.b32 _r78,0;_L40:
-.pragma "nounroll";add.s64 _d346,_d658,536;ld.relaxed.gpu.global.u32 _r513,[_d346];ld.b32 _d35,[_d658+240];ld.relaxed.gpu.global.u64 _d347,[_d658];ld.acquire.gpu.global.u64 _d348,[_d656];
-shr.u64 _d349,_d348,32;setp.ne.b64 _p220,_d349,0;@_p220 bra _L41;sub.s32 _r514,_r513,_r77;{ .reg .b32 tmp; mov.b64 {tmp,_r81},_d347; }sub.s32 _r515,_r81,_r77;setp.gt.u32 _p221,_r514,_r515;
-@_p221 bra _L42;bra.uni _L41;_L42: cvt.u32.u64 _r516,_d35;add.s32 _r83,_r516,_r81;cvt.u32.u64 _r517,_d348;add.s64 _d37,_d658,160;ld.b32 _r518,[_d658+160];sub.s32 _r519,_r517,_r83;
-add.s32 _r84,_r519,_r518;setp.gt.s32 _p227,_r84,-1;@_p227 bra _L43;bra.uni _L44;_L43: mul.lo.s64 _d41,_d35,4294967304;add.s64 _d359,_d41,_d347;
-atom.relaxed.gpu.global.cas.b64 _d358,[_d658],_d347,_d359;setp.ne.b64 _p241,_d358,_d347;mov.b32 _r987,26;@_p241 bra _L45;st.relaxed.gpu.global.u32 [_d346],_r83;ld.v2.b64 {_d42,_d43},[_d658+128];
-ld.v2.b64 {_d44,_d45},[_d658+144];ld.v4.b32 {_r87,_r88,_r89,_r531},[_d37];setp.eq.b32 _p242,_r516,0;@_p242 bra _L46;add.s32 _r970,_r87,-1;setp.eq.b32 _p243,_r516,1;shl.b32 _r923,_r88,8;
-@_p243 bra _L47;bra.uni _L48;_L47: or.b32 _r532,_r923,3;prmt.b32 _r969,_r532,0,0x123U;mov.b32 _r971,0;bra.uni _L49;_L41: { .reg .b32 tmp; mov.b64 {tmp,_r80},_d348; }
-setp.gt.u64 _p222,_d348,111669149695;selp.b32 _r82,24,_r80,_p222;setp.eq.b32 _p223,_r82,0;@_p223 bra _L50;mov.b32 _r986,7;setp.eq.b32 _p224,_r82,6;@_p224 bra _L51;setp.eq.b32 _p225,_r82,10;
-@_p225 bra _L51;mov.b32 _r986,_r82;bra.uni _L51;_L50: mov.b32 _r986,26;_L51: setp.eq.b32 _p226,_r986,26;selp.b32 _r987,0,_r986,_p226;_L45: setp.eq.b32 _p314,_r987,26;setp.ne.b32 _p315,_r987,26;
-or.pred _p316,_p315,_p432;or.pred _p432,_p314,_p432;@_p316 bra _L52;mov.b32 _r745,1;atom.relaxed.gpu.global.add.u32 _r744,[_d653],_r745;mov.pred _p432,-1;_L52: @_p314 bra _L53;bra.uni _L54;_L53:
-mov.b64 _d676,6;mov.pred _p317,-1;not.pred _p318,_p433;mov.pred _p433,_p317;@_p318 bra _L55;bra.uni _L56;_L55: mov.u64 _d474,%%globaltimer;sub.s64 _d57,_d474,_d344;setp.ge.u64 _p433,_d57,_d32;
-min.u64 _d475,_d32,3000;setp.gt.u64 _p319,_d475,_d57;@_p319 bra _L57;shr.u64 _d476,_d474,17;cvt.u32.u64 _r746,_d476;or.b32 _r750,_r746,1;add.s64 _d477,_d33,32;ld.relaxed.gpu.global.u32 _r749,[_d477];
-sub.s32 _r747,_r749,_r750;setp.lt.u32 _p320,_r747,3;@_p320 bra _L58;setp.ne.b32 _p321,_r749,0;@_p321 bra _L59;bra.uni _L60;_L59: atom.relaxed.gpu.global.cas.b32 _r748,[_d477],_r749,_r750;
-setp.eq.b32 _p322,_r748,_r749;@_p322 bra _L60;bra.uni _L58;_L60: ld.b64 _d58,[_d33+24];setp.eq.b64 _p323,_d58,0;mov.pred _p434,0;@_p323 bra _L61;ld.relaxed.sys.global.u32 _r751,[_d58];
-setp.ne.b32 _p434,_r751,0;_L61: setp.eq.b32 _p324,_r749,0;xor.pred _p325,_p324,_p434;not.pred _p326,_p325;@_p326 bra _L62;selp.b32 _r752,0,_r750,_p434;st.relaxed.gpu.global.u32 [_d477],_r752;_L62:
-mov.b64 _d676,10;@_p434 bra _L56;_L58: setp.eq.b64 _p327,_d34,0;@_p327 bra _L63;_L64: setp.eq.b64 _p331,_d34,0;mov.pred _p435,0;mov.b64 _d676,-1;@_p331 bra _L65;add.s64 _d482,_d34,8;
+st.relaxed.gpu.global.u64 [_d109],_d110;_L18: shr.u64 _d111,_d91,32;{ .reg .b32 tmp; mov.b64 {tmp,_r197},_d91; }setp.gt.u64 _p36,_d93,4294967295;cvt.u32.u64 _r198,_d93;sub.s32 _r199,_r198,_r197;
+setp.lt.s32 _p37,_r199,0;or.pred _p38,_p36,_p37;or.pred _p39,_p29,_p38;not.pred _p424,_p38;or.b64 _d114,_d111,4294967296;add.s64 _d113,_d92,512;@_p39 bra _L19;ld.relaxed.gpu.global.u64 _d112,[_d113];
+setp.eq.b64 _p424,_d112,_d114;_L19: not.pred _p40,_p424;@_p40 bra _L20;st.relaxed.gpu.global.u64 [_d113],_d114;_L20: shr.u64 _d115,_d95,32;{ .reg .b32 tmp; mov.b64 {tmp,_r203},_d95; }
+setp.gt.u64 _p41,_d97,4294967295;cvt.u32.u64 _r204,_d97;sub.s32 _r205,_r204,_r203;setp.lt.s32 _p42,_r205,0;or.pred _p43,_p41,_p42;or.pred _p44,_p29,_p43;not.pred _p425,_p43;
+or.b64 _d118,_d115,4294967296;add.s64 _d117,_d96,512;@_p44 bra _L21;ld.relaxed.gpu.global.u64 _d116,[_d117];setp.eq.b64 _p425,_d116,_d118;_L21: not.pred _p30,_p422;selp.b32 _r188,1,0,_p30;
+and.b32 _r189,_r12,31;shl.b32 _r190,_r188,_r189;or.b32 _r16,_r190,_r940;selp.b32 _r194,1,0,_p35;and.b32 _r195,_r13,31;shl.b32 _r196,_r194,_r195;or.b32 _r17,_r196,_r16;selp.b32 _r200,1,0,_p40;
+and.b32 _r201,_r14,31;shl.b32 _r202,_r200,_r201;or.b32 _r18,_r202,_r17;not.pred _p45,_p425;@_p45 bra _L12;st.relaxed.gpu.global.u64 [_d117],_d118;bra.uni _L12;_L10: st.shared.u32 [_r4],_r940;_L9:
+selp.b32 _r210,1,0,_p418;{ .reg .pred vote,part; setp.ne.u32 vote,_r210,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r209,_r6,_r5,vote; @!part barrier.red.popc.u32 _r209,0,vote; }
+ld.shared.u32 _r19,[_r4];mov.b32 _r212,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r212,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r211,_r6,_r5,vote; @!part barrier.red.popc.u32 _r211,0,vote; }_L8: mov.b64 _d72,%4;@_p418 bra _L22;bra.uni _L23;_L22: fence.acq_rel.sys;_L23: mov.u64 _d119,%%globaltimer;
+not.b64 _d120,_d72;min.u64 _d121,_d119,_d120;add.s64 _d2,_d121,_d72;bfe.u32 _r214,_r8,5,1;{ .reg .pred vote,part; setp.ne.u32 vote,_r214,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r213,_r6,_r5,vote; @!part barrier.red.popc.u32 _r213,0,vote; }min.u32 _r20,_r7,32;cvt.u16.u32 _s5,_r938;and.b16 _s6,_s5,31;mul.wide.u16 _r21,_s6,4;shl.b32 _r22,_r20,2;
+mul.wide.u16 _r23,_s6,8;shl.b32 _r24,_r20,3;mul.wide.u16 _r25,_s6,16;cvt.u64.u32 _d122,_r7;min.u64 _d123,_d122,32;shl.b64 _d3,_d123,5;shl.b64 _d4,_d123,4;shl.b32 _r26,_r20,5;mov.b32 _r27,0;_L24:
+.pragma "nounroll";mov.pred _p1,0;bra.uni _L25;_L26: setp.ne.b32 _p412,_r213,0;max.u32 _r27,_r1004,_r27;not.pred _p413,_p1;and.pred _p1,_p412,_p413;_L27: mov.pred _p2,_p1;mov.pred _p1,-1;
+@_p2 bra _L25;bra.uni _L28;_L25: .pragma "nounroll";and.b32 _r215,_r941,31;shr.u32 _r216,_r19,_r215;and.b32 _r217,_r216,1;setp.ne.b32 _p47,_r217,0;not.pred _p48,_p47;@_p48 bra _L27;
+mul.wide.u32 _d124,_r941,640;add.s64 _d658,_d78,_d124;@_p1 bra _L29;bra.uni _L30;_L29: add.s64 _d126,_d658,264;ld.relaxed.gpu.global.u64 _d125,[_d126];and.b64 _d658,_d125,-2;_L30: mov.pred _p426,0;
+mov.b32 _r218,0;mov.b32 _r970,_r218;_L31: .pragma "nounroll";mov.b32 _r28,_r218;@_p419 bra _L32;ld.relaxed.gpu.global.u64 _d127,[_d658];{ .reg .b32 tmp; mov.b64 {tmp,_r28},_d127; }_L32:
+setp.ne.b32 _p49,_r970,0;add.s64 _d654,_d658,208;shr.u32 _r928,_r7,5;setp.lt.u32 _p421,_r7,32;shl.b32 _r932,_r20,4;add.s64 _d655,_d658,520;shl.b32 _r934,_r7,9;shl.b32 _r935,_r7,3;
+add.s64 _d656,_d658,384;add.s64 _d657,_d658,528;@_p49 bra _L33;bra.uni _L34;_L33: setp.eq.b32 _p215,_r970,0;not.pred _p216,_p426;and.pred _p217,_p216,_p215;@_p217 bra _L35;bra.uni _L36;_L35:
+ld.b32 _r514,[_d658+240];setp.eq.b32 _p218,_r514,0;mov.pred _p426,0;mov.b32 _r970,0;@_p218 bra _L36;and.b32 _r929,_r938,31;shr.u32 _r930,_r938,5;mov.u64 _d342,%%globaltimer;max.u64 _d345,_d2,_d342;
+sub.s64 _d32,_d345,_d342;ld.relaxed.gpu.global.u64 _d343,[_d658];{ .reg .b32 tmp; mov.b64 {tmp,_r77},_d343; }mov.u64 _d344,%%globaltimer;ld.b64 _d33,[_d658+192];mov.b32 _r515,1;mov.pred _p433,0;
+mov.pred _p432,_p433;mov.b32 _r79,_r515;bra.uni _L37;_L38: mov.u64 _d608,%%globaltimer;shr.u64 _d612,_d608,18;cvt.u32.u64 _r885,_d612;add.s64 _d609,_d610,44;st.relaxed.gpu.global.u32 [_d609],_r885;
+ld.relaxed.gpu.global.u32 _r886,[_d610];add.s32 _r887,_r886,1;ld.b64 _d613,[_d610+24];add.s64 _d611,_d613,384;st.relaxed.sys.global.u32 [_d611],_r887;st.release.gpu.global.u32 [_d610],_r887;
+and.b64 _d614,_d542,-9223090561878065152;setp.eq.b64 _p394,_d614,-9223090561878065152;selp.b32 _r79,_r887,1,_p394;_L37: .pragma "nounroll";mov.b64 _d676,0;add.s64 _d653,_d658,540;@_p419 bra _L39;
+mov.b64 _d34,0;mov.b32 _r78,0;_L40: .pragma "nounroll";add.s64 _d346,_d658,536;ld.relaxed.gpu.global.u32 _r516,[_d346];ld.b32 _d35,[_d658+240];ld.relaxed.gpu.global.u64 _d347,[_d658];
+ld.acquire.gpu.global.u64 _d348,[_d656];shr.u64 _d349,_d348,32;setp.ne.b64 _p219,_d349,0;@_p219 bra _L41;sub.s32 _r517,_r516,_r77;{ .reg .b32 tmp; mov.b64 {tmp,_r81},_d347; }sub.s32 _r518,_r81,_r77;
+setp.gt.u32 _p220,_r517,_r518;@_p220 bra _L42;bra.uni _L41;_L42: cvt.u32.u64 _r519,_d35;add.s32 _r83,_r519,_r81;cvt.u32.u64 _r520,_d348;add.s64 _d37,_d658,160;ld.b32 _r521,[_d658+160];
+sub.s32 _r522,_r520,_r83;add.s32 _r84,_r522,_r521;setp.gt.s32 _p226,_r84,-1;@_p226 bra _L43;bra.uni _L44;_L43: mul.lo.s64 _d41,_d35,4294967304;add.s64 _d359,_d41,_d347;
+atom.relaxed.gpu.global.cas.b64 _d358,[_d658],_d347,_d359;setp.ne.b64 _p240,_d358,_d347;mov.b32 _r991,26;@_p240 bra _L45;st.relaxed.gpu.global.u32 [_d346],_r83;ld.v2.b64 {_d42,_d43},[_d658+128];
+ld.v2.b64 {_d44,_d45},[_d658+144];ld.v4.b32 {_r87,_r88,_r89,_r534},[_d37];setp.eq.b32 _p241,_r519,0;@_p241 bra _L46;add.s32 _r974,_r87,-1;setp.eq.b32 _p242,_r519,1;shl.b32 _r927,_r88,8;
+@_p242 bra _L47;bra.uni _L48;_L47: or.b32 _r535,_r927,3;prmt.b32 _r973,_r535,0,0x123U;mov.b32 _r975,0;bra.uni _L49;_L41: { .reg .b32 tmp; mov.b64 {tmp,_r80},_d348; }
+setp.gt.u64 _p221,_d348,111669149695;selp.b32 _r82,24,_r80,_p221;setp.eq.b32 _p222,_r82,0;@_p222 bra _L50;mov.b32 _r990,7;setp.eq.b32 _p223,_r82,6;@_p223 bra _L51;setp.eq.b32 _p224,_r82,10;
+@_p224 bra _L51;mov.b32 _r990,_r82;bra.uni _L51;_L50: mov.b32 _r990,26;_L51: setp.eq.b32 _p225,_r990,26;selp.b32 _r991,0,_r990,_p225;_L45: setp.eq.b32 _p313,_r991,26;setp.ne.b32 _p314,_r991,26;
+or.pred _p315,_p314,_p432;or.pred _p432,_p313,_p432;@_p315 bra _L52;mov.b32 _r748,1;atom.relaxed.gpu.global.add.u32 _r747,[_d653],_r748;mov.pred _p432,-1;_L52: @_p313 bra _L53;bra.uni _L54;_L53:
+mov.b64 _d676,6;mov.pred _p316,-1;not.pred _p317,_p433;mov.pred _p433,_p316;@_p317 bra _L55;bra.uni _L56;_L55: mov.u64 _d474,%%globaltimer;sub.s64 _d57,_d474,_d344;setp.ge.u64 _p433,_d57,_d32;
+min.u64 _d475,_d32,3000;setp.gt.u64 _p318,_d475,_d57;@_p318 bra _L57;shr.u64 _d476,_d474,17;cvt.u32.u64 _r749,_d476;or.b32 _r753,_r749,1;add.s64 _d477,_d33,32;ld.relaxed.gpu.global.u32 _r752,[_d477];
+sub.s32 _r750,_r752,_r753;setp.lt.u32 _p319,_r750,3;@_p319 bra _L58;setp.ne.b32 _p320,_r752,0;@_p320 bra _L59;bra.uni _L60;_L59: atom.relaxed.gpu.global.cas.b32 _r751,[_d477],_r752,_r753;
+setp.eq.b32 _p321,_r751,_r752;@_p321 bra _L60;bra.uni _L58;_L60: ld.b64 _d58,[_d33+24];setp.eq.b64 _p322,_d58,0;mov.pred _p434,0;@_p322 bra _L61;ld.relaxed.sys.global.u32 _r754,[_d58];
+setp.ne.b32 _p434,_r754,0;_L61: setp.eq.b32 _p323,_r752,0;xor.pred _p324,_p323,_p434;not.pred _p325,_p324;@_p325 bra _L62;selp.b32 _r755,0,_r753,_p434;st.relaxed.gpu.global.u32 [_d477],_r755;_L62:
+mov.b64 _d676,10;@_p434 bra _L56;_L58: setp.eq.b64 _p326,_d34,0;@_p326 bra _L63;_L64: setp.eq.b64 _p330,_d34,0;mov.pred _p435,0;mov.b64 _d676,-1;@_p330 bra _L65;add.s64 _d482,_d34,8;
 ld.relaxed.gpu.global.u64 _d481,[_d482];add.s64 _d485,_d34,16;ld.relaxed.gpu.global.u64 _d682,[_d485];ld.b64 _d483,[_d34+24];ld.acquire.sys.global.u64 _d486,[_d483];
-and.b64 _d484,_d481,281474976710656;setp.ne.b64 _p332,_d484,0;@_p332 bra _L66;setp.eq.b64 _p333,_d486,_d481;@_p333 bra _L65;st.relaxed.gpu.global.u64 [_d485],_d486;mov.b64 _d682,_d486;_L66:
-cvt.u32.u64 _r757,_d682;cvt.u32.u64 _r758,_d481;sub.s32 _r759,_r757,_r758;and.b32 _r760,_r759,65535;min.u32 _r761,_r930,_r760;shr.u32 _r762,_r757,16;shr.u64 _d487,_d481,16;cvt.u32.u64 _r763,_d487;
-sub.s32 _r764,_r762,_r763;and.b32 _r765,_r764,65535;min.u32 _r766,_r931,_r765;setp.ge.u32 _p334,_r930,_r760;setp.ge.u32 _p335,_r931,_r765;{ .reg .b32 tmp; mov.b64 {tmp,_r767},_d682; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r768},_d481; }sub.s32 _r769,_r767,_r768;and.b32 _r770,_r769,65535;min.u32 _r771,_r770,512;cvt.u64.u32 _d488,_r771;shl.b64 _d489,_d488,32;selp.b64 _d490,_d489,0,_p335;
-selp.b64 _d491,_d490,0,_p334;cvt.u64.u32 _d492,_r761;add.s64 _d493,_d481,_d492;and.b64 _d494,_d493,65535;cvt.u64.u32 _d495,_r766;add.s64 _d496,_d487,_d495;shl.b64 _d497,_d496,16;
-and.b64 _d498,_d497,4294901760;or.b64 _d499,_d498,_d494;add.s64 _d500,_d491,_d481;and.b64 _d501,_d500,281470681743360;or.b64 _d502,_d499,_d501;setp.eq.b64 _p336,_d502,_d682;
-selp.b64 _d503,4611686018427387904,4611967493404098560,_p336;or.b64 _d676,_d503,_d502;mov.pred _p435,-1;_L65: @_p435 bra _L39;ld.b64 _d59,[_d654];setp.eq.b64 _p337,_d59,0;@_p337 bra _L57;
-shr.u64 _d504,_d57,18;cvt.u32.u64 _r117,_d504;setp.eq.b32 _p339,_r78,_r117;mov.pred _p338,0;mov.b64 _d684,0;mov.pred _p437,_p338;@_p339 bra _L67;and.b32 _r772,_r79,1;setp.ne.b32 _p340,_r772,0;
-@_p340 bra _L68;or.b32 _r774,_r79,1;atom.acquire.gpu.global.cas.b32 _r773,[_d59],_r79,_r774;setp.ne.b32 _p341,_r773,_r79;@_p341 bra _L68;ld.b64 _d509,[_d59+24];add.s64 _d505,_d509,384;
-st.relaxed.sys.global.u32 [_d505],_r774;add.s64 _d507,_d59,8;ld.relaxed.gpu.global.u64 _d506,[_d507];add.s64 _d511,_d59,16;ld.relaxed.gpu.global.u64 _d683,[_d511];ld.b64 _d508,[_d59+24];
-ld.acquire.sys.global.u64 _d512,[_d508];and.b64 _d510,_d506,281474976710656;setp.ne.b64 _p342,_d510,0;@_p342 bra _L69;setp.eq.b64 _p343,_d512,_d506;mov.pred _p436,0;mov.b64 _d684,0;@_p343 bra _L70;
-st.relaxed.gpu.global.u64 [_d511],_d512;mov.b64 _d683,_d512;_L69: cvt.u32.u64 _r775,_d683;cvt.u32.u64 _r776,_d506;sub.s32 _r777,_r775,_r776;and.b32 _r778,_r777,65535;min.u32 _r779,_r930,_r778;
-shr.u32 _r780,_r775,16;shr.u64 _d513,_d506,16;cvt.u32.u64 _r781,_d513;sub.s32 _r782,_r780,_r781;and.b32 _r783,_r782,65535;min.u32 _r784,_r931,_r783;setp.ge.u32 _p344,_r930,_r778;
-setp.ge.u32 _p345,_r931,_r783;{ .reg .b32 tmp; mov.b64 {tmp,_r785},_d683; }{ .reg .b32 tmp; mov.b64 {tmp,_r786},_d506; }sub.s32 _r787,_r785,_r786;and.b32 _r788,_r787,65535;min.u32 _r789,_r788,512;
-cvt.u64.u32 _d514,_r789;shl.b64 _d515,_d514,32;selp.b64 _d516,_d515,0,_p345;selp.b64 _d517,_d516,0,_p344;cvt.u64.u32 _d518,_r779;add.s64 _d519,_d506,_d518;and.b64 _d520,_d519,65535;
-cvt.u64.u32 _d521,_r784;add.s64 _d522,_d513,_d521;shl.b64 _d523,_d522,16;and.b64 _d524,_d523,4294901760;or.b64 _d525,_d524,_d520;add.s64 _d526,_d517,_d506;and.b64 _d527,_d526,281470681743360;
-or.b64 _d528,_d525,_d527;setp.eq.b64 _p346,_d528,_d683;or.b64 _d529,_d528,281474976710656;selp.b64 _d684,_d528,_d529,_p346;mov.pred _p436,-1;_L70: mov.pred _p437,-1;mov.b32 _r78,_r117;@_p436 bra _L67;
-mov.u64 _d530,%%globaltimer;shr.u64 _d533,_d530,18;cvt.u32.u64 _r790,_d533;add.s64 _d531,_d59,44;st.relaxed.gpu.global.u32 [_d531],_r790;ld.relaxed.gpu.global.u32 _r791,[_d59];add.s32 _r792,_r791,1;
-ld.b64 _d534,[_d59+24];add.s64 _d532,_d534,384;st.relaxed.sys.global.u32 [_d532],_r792;st.release.gpu.global.u32 [_d59],_r792;_L68: ld.relaxed.gpu.global.u32 _r79,[_d59];mov.b32 _r78,_r117;
-mov.b64 _d684,0;mov.pred _p437,_p338;_L67: not.pred _p347,_p437;@_p347 bra _L57;bra.uni _L71;_L57: setp.gt.u64 _p348,_d57,32000;@_p348 bra _L72;bra.uni _L40;_L72: shr.u64 _d535,_d57,7;
-min.u64 _d536,_d535,4000;cvt.u32.u64 _r793,_d536;nanosleep.u32 _r793;bra.uni _L40;_L63: ld.b64 _d478,[_d33+16];setp.eq.b64 _p328,_d478,0;mov.b64 _d34,0;@_p328 bra _L64;
-ld.relaxed.gpu.global.u32 _r755,[_d478];and.b32 _r753,_r755,1;setp.ne.b32 _p329,_r753,0;@_p329 bra _L64;or.b32 _r756,_r755,1;atom.acquire.gpu.global.cas.b32 _r754,[_d478],_r755,_r756;
-setp.ne.b32 _p330,_r754,_r755;@_p330 bra _L64;ld.b64 _d480,[_d478+24];add.s64 _d479,_d480,384;st.relaxed.sys.global.u32 [_d479],_r756;mov.b64 _d34,_d478;bra.uni _L64;_L44: ld.b32 _r520,[_d658+168];
-and.b32 _r85,_r520,1;setp.eq.b32 _p228,_r85,0;@_p228 bra _L73;bra.uni _L74;_L73: ld.b64 _d38,[_d658+176];add.s64 _d350,_d38,60;ld.acquire.sys.global.u32 _r524,[_d350];prmt.b32 _r86,_r524,0,0x123U;
-and.b32 _r525,_r86,240;setp.ne.b32 _p231,_r525,208;@_p231 bra _L75;add.s64 _d355,_d38,52;ld.relaxed.sys.global.u32 _r527,[_d355];ld.b64 _d39,[_d658+248];setp.eq.b64 _p233,_d39,0;@_p233 bra _L76;
-ld.acquire.sys.global.u32 _r529,[_d39];setp.ne.b32 _p234,_r529,0;mov.b64 _d677,34359738368;@_p234 bra _L77;_L76: shr.u32 _r528,_r527,24;cvt.u16.u32 _s3,_r528;add.s16 _s15,_s3,-18;
-setp.lt.u16 _p235,_s15,2;@_p235 bra _L78;mov.b64 _d677,34359738368;setp.eq.b16 _p236,_s3,240;@_p236 bra _L77;setp.ne.b16 _p237,_s3,21;@_p237 bra _L79;bra.uni _L77;_L79: mov.b64 _d677,30064771072;
-bra.uni _L77;_L74: ld.relaxed.gpu.global.u32 _r521,[_d657];setp.eq.b32 _p229,_r521,0;@_p229 bra _L80;bra.uni _L81;_L80: mov.b32 _r523,1;atom.relaxed.gpu.global.or.b32 _r522,[_d657],_r523;
-setp.eq.b32 _p230,_r522,0;@_p230 bra _L73;bra.uni _L81;_L75: add.s32 _r526,_r86,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s12},_r526; }cvt.u16.u64 _s13,_d348;setp.eq.b16 _p232,_s12,_s13;@_p232 bra _L82;
+and.b64 _d484,_d481,281474976710656;setp.ne.b64 _p331,_d484,0;@_p331 bra _L66;setp.eq.b64 _p332,_d486,_d481;@_p332 bra _L65;st.relaxed.gpu.global.u64 [_d485],_d486;mov.b64 _d682,_d486;_L66:
+cvt.u32.u64 _r760,_d682;cvt.u32.u64 _r761,_d481;sub.s32 _r762,_r760,_r761;and.b32 _r763,_r762,65535;min.u32 _r764,_r934,_r763;shr.u32 _r765,_r760,16;shr.u64 _d487,_d481,16;cvt.u32.u64 _r766,_d487;
+sub.s32 _r767,_r765,_r766;and.b32 _r768,_r767,65535;min.u32 _r769,_r935,_r768;setp.ge.u32 _p333,_r934,_r763;setp.ge.u32 _p334,_r935,_r768;{ .reg .b32 tmp; mov.b64 {tmp,_r770},_d682; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r771},_d481; }sub.s32 _r772,_r770,_r771;and.b32 _r773,_r772,65535;min.u32 _r774,_r773,512;cvt.u64.u32 _d488,_r774;shl.b64 _d489,_d488,32;selp.b64 _d490,_d489,0,_p334;
+selp.b64 _d491,_d490,0,_p333;cvt.u64.u32 _d492,_r764;add.s64 _d493,_d481,_d492;and.b64 _d494,_d493,65535;cvt.u64.u32 _d495,_r769;add.s64 _d496,_d487,_d495;shl.b64 _d497,_d496,16;
+and.b64 _d498,_d497,4294901760;or.b64 _d499,_d498,_d494;add.s64 _d500,_d491,_d481;and.b64 _d501,_d500,281470681743360;or.b64 _d502,_d499,_d501;setp.eq.b64 _p335,_d502,_d682;
+selp.b64 _d503,4611686018427387904,4611967493404098560,_p335;or.b64 _d676,_d503,_d502;mov.pred _p435,-1;_L65: @_p435 bra _L39;ld.b64 _d59,[_d654];setp.eq.b64 _p336,_d59,0;@_p336 bra _L57;
+shr.u64 _d504,_d57,18;cvt.u32.u64 _r117,_d504;setp.eq.b32 _p338,_r78,_r117;mov.pred _p337,0;mov.b64 _d684,0;mov.pred _p437,_p337;@_p338 bra _L67;and.b32 _r775,_r79,1;setp.ne.b32 _p339,_r775,0;
+@_p339 bra _L68;or.b32 _r777,_r79,1;atom.acquire.gpu.global.cas.b32 _r776,[_d59],_r79,_r777;setp.ne.b32 _p340,_r776,_r79;@_p340 bra _L68;ld.b64 _d509,[_d59+24];add.s64 _d505,_d509,384;
+st.relaxed.sys.global.u32 [_d505],_r777;add.s64 _d507,_d59,8;ld.relaxed.gpu.global.u64 _d506,[_d507];add.s64 _d511,_d59,16;ld.relaxed.gpu.global.u64 _d683,[_d511];ld.b64 _d508,[_d59+24];
+ld.acquire.sys.global.u64 _d512,[_d508];and.b64 _d510,_d506,281474976710656;setp.ne.b64 _p341,_d510,0;@_p341 bra _L69;setp.eq.b64 _p342,_d512,_d506;mov.pred _p436,0;mov.b64 _d684,0;@_p342 bra _L70;
+st.relaxed.gpu.global.u64 [_d511],_d512;mov.b64 _d683,_d512;_L69: cvt.u32.u64 _r778,_d683;cvt.u32.u64 _r779,_d506;sub.s32 _r780,_r778,_r779;and.b32 _r781,_r780,65535;min.u32 _r782,_r934,_r781;
+shr.u32 _r783,_r778,16;shr.u64 _d513,_d506,16;cvt.u32.u64 _r784,_d513;sub.s32 _r785,_r783,_r784;and.b32 _r786,_r785,65535;min.u32 _r787,_r935,_r786;setp.ge.u32 _p343,_r934,_r781;
+setp.ge.u32 _p344,_r935,_r786;{ .reg .b32 tmp; mov.b64 {tmp,_r788},_d683; }{ .reg .b32 tmp; mov.b64 {tmp,_r789},_d506; }sub.s32 _r790,_r788,_r789;and.b32 _r791,_r790,65535;min.u32 _r792,_r791,512;
+cvt.u64.u32 _d514,_r792;shl.b64 _d515,_d514,32;selp.b64 _d516,_d515,0,_p344;selp.b64 _d517,_d516,0,_p343;cvt.u64.u32 _d518,_r782;add.s64 _d519,_d506,_d518;and.b64 _d520,_d519,65535;
+cvt.u64.u32 _d521,_r787;add.s64 _d522,_d513,_d521;shl.b64 _d523,_d522,16;and.b64 _d524,_d523,4294901760;or.b64 _d525,_d524,_d520;add.s64 _d526,_d517,_d506;and.b64 _d527,_d526,281470681743360;
+or.b64 _d528,_d525,_d527;setp.eq.b64 _p345,_d528,_d683;or.b64 _d529,_d528,281474976710656;selp.b64 _d684,_d528,_d529,_p345;mov.pred _p436,-1;_L70: mov.pred _p437,-1;mov.b32 _r78,_r117;@_p436 bra _L67;
+mov.u64 _d530,%%globaltimer;shr.u64 _d533,_d530,18;cvt.u32.u64 _r793,_d533;add.s64 _d531,_d59,44;st.relaxed.gpu.global.u32 [_d531],_r793;ld.relaxed.gpu.global.u32 _r794,[_d59];add.s32 _r795,_r794,1;
+ld.b64 _d534,[_d59+24];add.s64 _d532,_d534,384;st.relaxed.sys.global.u32 [_d532],_r795;st.release.gpu.global.u32 [_d59],_r795;_L68: ld.relaxed.gpu.global.u32 _r79,[_d59];mov.b32 _r78,_r117;
+mov.b64 _d684,0;mov.pred _p437,_p337;_L67: not.pred _p346,_p437;@_p346 bra _L57;bra.uni _L71;_L57: setp.gt.u64 _p347,_d57,32000;@_p347 bra _L72;bra.uni _L40;_L72: shr.u64 _d535,_d57,7;
+min.u64 _d536,_d535,4000;cvt.u32.u64 _r796,_d536;nanosleep.u32 _r796;bra.uni _L40;_L63: ld.b64 _d478,[_d33+16];setp.eq.b64 _p327,_d478,0;mov.b64 _d34,0;@_p327 bra _L64;
+ld.relaxed.gpu.global.u32 _r758,[_d478];and.b32 _r756,_r758,1;setp.ne.b32 _p328,_r756,0;@_p328 bra _L64;or.b32 _r759,_r758,1;atom.acquire.gpu.global.cas.b32 _r757,[_d478],_r758,_r759;
+setp.ne.b32 _p329,_r757,_r758;@_p329 bra _L64;ld.b64 _d480,[_d478+24];add.s64 _d479,_d480,384;st.relaxed.sys.global.u32 [_d479],_r759;mov.b64 _d34,_d478;bra.uni _L64;_L44: ld.b32 _r523,[_d658+168];
+and.b32 _r85,_r523,1;setp.eq.b32 _p227,_r85,0;@_p227 bra _L73;bra.uni _L74;_L73: ld.b64 _d38,[_d658+176];add.s64 _d350,_d38,60;ld.acquire.sys.global.u32 _r527,[_d350];prmt.b32 _r86,_r527,0,0x123U;
+and.b32 _r528,_r86,240;setp.ne.b32 _p230,_r528,208;@_p230 bra _L75;add.s64 _d355,_d38,52;ld.relaxed.sys.global.u32 _r530,[_d355];ld.b64 _d39,[_d658+248];setp.eq.b64 _p232,_d39,0;@_p232 bra _L76;
+ld.acquire.sys.global.u32 _r532,[_d39];setp.ne.b32 _p233,_r532,0;mov.b64 _d677,34359738368;@_p233 bra _L77;_L76: shr.u32 _r531,_r530,24;cvt.u16.u32 _s3,_r531;add.s16 _s15,_s3,-18;
+setp.lt.u16 _p234,_s15,2;@_p234 bra _L78;mov.b64 _d677,34359738368;setp.eq.b16 _p235,_s3,240;@_p235 bra _L77;setp.ne.b16 _p236,_s3,21;@_p236 bra _L79;bra.uni _L77;_L79: mov.b64 _d677,30064771072;
+bra.uni _L77;_L74: ld.relaxed.gpu.global.u32 _r524,[_d657];setp.eq.b32 _p228,_r524,0;@_p228 bra _L80;bra.uni _L81;_L80: mov.b32 _r526,1;atom.relaxed.gpu.global.or.b32 _r525,[_d657],_r526;
+setp.eq.b32 _p229,_r525,0;@_p229 bra _L73;bra.uni _L81;_L75: add.s32 _r529,_r86,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s12},_r529; }cvt.u16.u64 _s13,_d348;setp.eq.b16 _p231,_s12,_s13;@_p231 bra _L82;
 sub.s16 _s14,_s12,_s13;cvt.u64.u16 _d351,_s14;add.s64 _d352,_d348,_d351;and.b64 _d354,_d352,4294967295;atom.release.gpu.global.cas.b64 _d353,[_d656],_d348,_d354;bra.uni _L82;_L48:
-add.s32 _r971,_r516,-1;shl.b32 _r967,_r81,8;mov.b32 _r533,0;mov.b64 _d679,0;mov.b32 _r968,_r533;_L83: .pragma "nounroll";add.s32 _r543,_r81,_r968;add.s32 _r968,_r968,1;and.b32 _r544,_r543,_r970;
-mul.wide.u32 _d363,_r544,64;add.s64 _d360,_d42,_d363;ld.b64 _d364,[_d658+232];add.s64 _d365,_d364,_d679;ld.b64 _d366,[_d365];ld.b64 _d367,[_d365+8];ld.v2.b32 {_r545,_r546},[_d365+16];
-ld.b32 _r547,[_d365+24];setp.eq.b32 _p244,_r547,0;cvt.u32.u64 _r548,_d367;{ .reg .b32 tmp; mov.b64 {tmp,_r549},_d367; }prmt.b32 _r540,_r546,0,0x123U;prmt.b32 _r541,_r549,0,0x123U;
-prmt.b32 _r542,_r548,0,0x123U;and.b32 _r550,_r967,16776960;selp.b32 _r551,16,8,_p244;or.b32 _r552,_r551,_r550;cvt.u32.u64 _r553,_d366;{ .reg .b32 tmp; mov.b64 {tmp,_r554},_d366; }or.b32 _r555,_r923,3;
-prmt.b32 _r534,_r552,0,0x123U;prmt.b32 _r969,_r555,0,0x123U;selp.b32 _r535,0,-2147483648,_p244;st.global.v4.u32 [_d360],{_r534,_r969,_r535,_r533};add.s64 _d361,_d360,16;prmt.b32 _r536,_r554,0,0x123U;
-prmt.b32 _r537,_r553,0,0x123U;prmt.b32 _r538,_r545,0,0x123U;st.global.v4.u32 [_d361],{_r536,_r537,_r538,_r533};add.s64 _d362,_d360,32;mov.b32 _r539,134217728;
-st.global.v4.u32 [_d362],{_r539,_r540,_r541,_r542};add.s32 _r967,_r967,256;add.s64 _d679,_d679,32;setp.ne.b32 _p245,_r971,_r968;@_p245 bra _L83;_L49: add.s32 _r566,_r971,_r81;add.s32 _r567,_r971,1;
-setp.eq.b32 _p246,_r567,_r516;selp.b32 _r568,134217728,0,_p246;and.b32 _r569,_r566,_r970;mul.wide.u32 _d371,_r569,64;add.s64 _d368,_d42,_d371;ld.b64 _d372,[_d658+232];mul.wide.u32 _d373,_r971,32;
-add.s64 _d374,_d372,_d373;ld.b64 _d375,[_d374];ld.b64 _d376,[_d374+8];ld.v2.b32 {_r570,_r571},[_d374+16];ld.b32 _r572,[_d374+24];setp.eq.b32 _p247,_r572,0;cvt.u32.u64 _r573,_d376;
-{ .reg .b32 tmp; mov.b64 {tmp,_r574},_d376; }prmt.b32 _r563,_r571,0,0x123U;prmt.b32 _r564,_r574,0,0x123U;prmt.b32 _r565,_r573,0,0x123U;shl.b32 _r575,_r566,8;and.b32 _r576,_r575,16776960;
-selp.b32 _r577,16,8,_p247;or.b32 _r578,_r577,_r576;cvt.u32.u64 _r579,_d375;{ .reg .b32 tmp; mov.b64 {tmp,_r580},_d375; }prmt.b32 _r556,_r578,0,0x123U;or.b32 _r581,_r568,-2147483648;
-selp.b32 _r557,_r568,_r581,_p247;mov.b32 _r558,0;st.global.v4.u32 [_d368],{_r556,_r969,_r557,_r558};add.s64 _d369,_d368,16;prmt.b32 _r559,_r580,0,0x123U;prmt.b32 _r560,_r579,0,0x123U;
-prmt.b32 _r561,_r570,0,0x123U;st.global.v4.u32 [_d369],{_r559,_r560,_r561,_r558};add.s64 _d370,_d368,32;mov.b32 _r562,134217728;st.global.v4.u32 [_d370],{_r562,_r563,_r564,_r565};_L46:
-shr.u64 _d36,_d347,32;and.b64 _d46,_d347,4294967295;setp.eq.b64 _p248,_d46,0;@_p248 bra _L84;and.b32 _r582,_r89,1;setp.ne.b32 _p249,_r582,0;not.pred _p250,_p249;@_p250 bra _L85;bra.uni _L86;_L85:
+add.s32 _r975,_r519,-1;shl.b32 _r971,_r81,8;mov.b32 _r536,0;mov.b64 _d679,0;mov.b32 _r972,_r536;_L83: .pragma "nounroll";add.s32 _r546,_r81,_r972;add.s32 _r972,_r972,1;and.b32 _r547,_r546,_r974;
+mul.wide.u32 _d363,_r547,64;add.s64 _d360,_d42,_d363;ld.b64 _d364,[_d658+232];add.s64 _d365,_d364,_d679;ld.b64 _d366,[_d365];ld.b64 _d367,[_d365+8];ld.v2.b32 {_r548,_r549},[_d365+16];
+ld.b32 _r550,[_d365+24];setp.eq.b32 _p243,_r550,0;cvt.u32.u64 _r551,_d367;{ .reg .b32 tmp; mov.b64 {tmp,_r552},_d367; }prmt.b32 _r543,_r549,0,0x123U;prmt.b32 _r544,_r552,0,0x123U;
+prmt.b32 _r545,_r551,0,0x123U;and.b32 _r553,_r971,16776960;selp.b32 _r554,16,8,_p243;or.b32 _r555,_r554,_r553;cvt.u32.u64 _r556,_d366;{ .reg .b32 tmp; mov.b64 {tmp,_r557},_d366; }or.b32 _r558,_r927,3;
+prmt.b32 _r537,_r555,0,0x123U;prmt.b32 _r973,_r558,0,0x123U;selp.b32 _r538,0,-2147483648,_p243;st.global.v4.u32 [_d360],{_r537,_r973,_r538,_r536};add.s64 _d361,_d360,16;prmt.b32 _r539,_r557,0,0x123U;
+prmt.b32 _r540,_r556,0,0x123U;prmt.b32 _r541,_r548,0,0x123U;st.global.v4.u32 [_d361],{_r539,_r540,_r541,_r536};add.s64 _d362,_d360,32;mov.b32 _r542,134217728;
+st.global.v4.u32 [_d362],{_r542,_r543,_r544,_r545};add.s32 _r971,_r971,256;add.s64 _d679,_d679,32;setp.ne.b32 _p244,_r975,_r972;@_p244 bra _L83;_L49: add.s32 _r569,_r975,_r81;add.s32 _r570,_r975,1;
+setp.eq.b32 _p245,_r570,_r519;selp.b32 _r571,134217728,0,_p245;and.b32 _r572,_r569,_r974;mul.wide.u32 _d371,_r572,64;add.s64 _d368,_d42,_d371;ld.b64 _d372,[_d658+232];mul.wide.u32 _d373,_r975,32;
+add.s64 _d374,_d372,_d373;ld.b64 _d375,[_d374];ld.b64 _d376,[_d374+8];ld.v2.b32 {_r573,_r574},[_d374+16];ld.b32 _r575,[_d374+24];setp.eq.b32 _p246,_r575,0;cvt.u32.u64 _r576,_d376;
+{ .reg .b32 tmp; mov.b64 {tmp,_r577},_d376; }prmt.b32 _r566,_r574,0,0x123U;prmt.b32 _r567,_r577,0,0x123U;prmt.b32 _r568,_r576,0,0x123U;shl.b32 _r578,_r569,8;and.b32 _r579,_r578,16776960;
+selp.b32 _r580,16,8,_p246;or.b32 _r581,_r580,_r579;cvt.u32.u64 _r582,_d375;{ .reg .b32 tmp; mov.b64 {tmp,_r583},_d375; }prmt.b32 _r559,_r581,0,0x123U;or.b32 _r584,_r571,-2147483648;
+selp.b32 _r560,_r571,_r584,_p246;mov.b32 _r561,0;st.global.v4.u32 [_d368],{_r559,_r973,_r560,_r561};add.s64 _d369,_d368,16;prmt.b32 _r562,_r583,0,0x123U;prmt.b32 _r563,_r582,0,0x123U;
+prmt.b32 _r564,_r573,0,0x123U;st.global.v4.u32 [_d369],{_r562,_r563,_r564,_r561};add.s64 _d370,_d368,32;mov.b32 _r565,134217728;st.global.v4.u32 [_d370],{_r565,_r566,_r567,_r568};_L46:
+shr.u64 _d36,_d347,32;and.b64 _d46,_d347,4294967295;setp.eq.b64 _p247,_d46,0;@_p247 bra _L84;and.b32 _r585,_r89,1;setp.ne.b32 _p248,_r585,0;not.pred _p249,_p248;@_p249 bra _L85;bra.uni _L86;_L85:
 fence.acq_rel.gpu;bra.uni _L87;_L84: and.b64 _d377,_d347,-4294967296;add.s64 _d47,_d377,_d41;or.b64 _d379,_d47,1;atom.relaxed.gpu.global.cas.b64 _d378,[_d658],_d47,_d379;and.b32 _r90,_r89,1;
-setp.eq.b32 _p251,_r90,0;@_p251 bra _L88;bra.uni _L89;_L88: fence.acq_rel.gpu;bra.uni _L90;_L86: fence.acq_rel.sys;bra.uni _L87;_L89: fence.acq_rel.sys;_L90: setp.ne.b64 _p252,_d378,_d47;
-@_p252 bra _L87;neg.s32 _r724,_r516;and.b32 _r725,_r724,31;mov.b32 _r726,-1;shr.u32 _r727,_r726,_r725;cvt.u64.u32 _d458,_r727;cvt.u32.u64 _r728,_d36;and.b32 _r729,_r728,31;shl.b64 _d459,_d458,_r729;
-shr.u64 _d464,_d459,32;add.s32 _r730,_r87,-1;and.b32 _r731,_r730,_r81;shr.u32 _r732,_r731,5;mul.wide.u32 _d460,_r732,8;add.s64 _d456,_d43,_d460;and.b64 _d457,_d459,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d455,[_d456],_d457;setp.lt.u32 _p309,_r516,2;setp.eq.b64 _p310,_d464,0;or.pred _p311,_p309,_p310;@_p311 bra _L91;add.s32 _r733,_r81,32;and.b32 _r734,_r730,_r733;
-shr.u32 _r735,_r734,5;mul.wide.u32 _d461,_r735,8;add.s64 _d463,_d43,_d461;atom.relaxed.gpu.global.xor.b64 _d462,[_d463],_d464;_L91: { .reg .b32 tmp; mov.b64 {tmp,_r737},_d47; }
-and.b32 _r738,_r737,65535;prmt.b32 _r736,_r738,0,0x123U;st.relaxed.sys.global.u32 [_d44],_r736;setp.eq.b64 _p312,_d45,0;@_p312 bra _L92;@_p251 bra _L93;bra.uni _L94;_L93: fence.acq_rel.gpu;
-bra.uni _L95;_L87: neg.s32 _r583,_r516;and.b32 _r584,_r583,31;mov.b32 _r585,-1;shr.u32 _r586,_r585,_r584;cvt.u64.u32 _d383,_r586;cvt.u32.u64 _r587,_d36;and.b32 _r588,_r587,31;shl.b64 _d48,_d383,_r588;
-shr.u64 _d49,_d48,32;add.s32 _r589,_r87,-1;and.b32 _r590,_r589,_r81;shr.u32 _r591,_r590,5;mul.wide.u32 _d384,_r591,8;add.s64 _d381,_d43,_d384;and.b64 _d382,_d48,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d380,[_d381],_d382;setp.lt.u32 _p253,_r516,2;setp.eq.b64 _p254,_d49,0;or.pred _p255,_p253,_p254;add.s32 _r592,_r81,32;and.b32 _r593,_r589,_r592;shr.u32 _r594,_r593,5;
-mul.wide.u32 _d385,_r594,8;add.s64 _d393,_d43,_d385;mov.b32 _r972,0;@_p255 bra _L96;atom.relaxed.gpu.global.xor.b64 _d386,[_d393],_d49;{ .reg .b32 tmp; mov.b64 {tmp,_r972},_d386; }_L96:
-shr.u64 _d387,_d380,32;and.b64 _d388,_d387,_d48;setp.ne.b64 _p256,_d388,0;@_p256 bra _L97;bra.uni _L98;_L97: shl.b64 _d389,_d388,32;not.b64 _d391,_d389;
-atom.relaxed.gpu.global.and.b64 _d390,[_d381],_d391;_L98: cvt.u32.u64 _r595,_d49;and.b32 _r91,_r972,_r595;setp.eq.b32 _p257,_r91,0;@_p257 bra _L99;cvt.u64.u32 _d395,_r91;shl.b64 _d396,_d395,32;
+setp.eq.b32 _p250,_r90,0;@_p250 bra _L88;bra.uni _L89;_L88: fence.acq_rel.gpu;bra.uni _L90;_L86: fence.acq_rel.sys;bra.uni _L87;_L89: fence.acq_rel.sys;_L90: setp.ne.b64 _p251,_d378,_d47;
+@_p251 bra _L87;neg.s32 _r727,_r519;and.b32 _r728,_r727,31;mov.b32 _r729,-1;shr.u32 _r730,_r729,_r728;cvt.u64.u32 _d458,_r730;cvt.u32.u64 _r731,_d36;and.b32 _r732,_r731,31;shl.b64 _d459,_d458,_r732;
+shr.u64 _d464,_d459,32;add.s32 _r733,_r87,-1;and.b32 _r734,_r733,_r81;shr.u32 _r735,_r734,5;mul.wide.u32 _d460,_r735,8;add.s64 _d456,_d43,_d460;and.b64 _d457,_d459,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d455,[_d456],_d457;setp.lt.u32 _p308,_r519,2;setp.eq.b64 _p309,_d464,0;or.pred _p310,_p308,_p309;@_p310 bra _L91;add.s32 _r736,_r81,32;and.b32 _r737,_r733,_r736;
+shr.u32 _r738,_r737,5;mul.wide.u32 _d461,_r738,8;add.s64 _d463,_d43,_d461;atom.relaxed.gpu.global.xor.b64 _d462,[_d463],_d464;_L91: { .reg .b32 tmp; mov.b64 {tmp,_r740},_d47; }
+and.b32 _r741,_r740,65535;prmt.b32 _r739,_r741,0,0x123U;st.relaxed.sys.global.u32 [_d44],_r739;setp.eq.b64 _p311,_d45,0;@_p311 bra _L92;@_p250 bra _L93;bra.uni _L94;_L93: fence.acq_rel.gpu;
+bra.uni _L95;_L87: neg.s32 _r586,_r519;and.b32 _r587,_r586,31;mov.b32 _r588,-1;shr.u32 _r589,_r588,_r587;cvt.u64.u32 _d383,_r589;cvt.u32.u64 _r590,_d36;and.b32 _r591,_r590,31;shl.b64 _d48,_d383,_r591;
+shr.u64 _d49,_d48,32;add.s32 _r592,_r87,-1;and.b32 _r593,_r592,_r81;shr.u32 _r594,_r593,5;mul.wide.u32 _d384,_r594,8;add.s64 _d381,_d43,_d384;and.b64 _d382,_d48,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d380,[_d381],_d382;setp.lt.u32 _p252,_r519,2;setp.eq.b64 _p253,_d49,0;or.pred _p254,_p252,_p253;add.s32 _r595,_r81,32;and.b32 _r596,_r592,_r595;shr.u32 _r597,_r596,5;
+mul.wide.u32 _d385,_r597,8;add.s64 _d393,_d43,_d385;mov.b32 _r976,0;@_p254 bra _L96;atom.relaxed.gpu.global.xor.b64 _d386,[_d393],_d49;{ .reg .b32 tmp; mov.b64 {tmp,_r976},_d386; }_L96:
+shr.u64 _d387,_d380,32;and.b64 _d388,_d387,_d48;setp.ne.b64 _p255,_d388,0;@_p255 bra _L97;bra.uni _L98;_L97: shl.b64 _d389,_d388,32;not.b64 _d391,_d389;
+atom.relaxed.gpu.global.and.b64 _d390,[_d381],_d391;_L98: cvt.u32.u64 _r598,_d49;and.b32 _r91,_r976,_r598;setp.eq.b32 _p256,_r91,0;@_p256 bra _L99;cvt.u64.u32 _d395,_r91;shl.b64 _d396,_d395,32;
 not.b64 _d394,_d396;atom.relaxed.gpu.global.and.b64 _d392,[_d393],_d394;bra.uni _L99;_L78: mov.b64 _d677,38654705664;_L77: ld.relaxed.gpu.global.u64 _d678,[_d656];_L100: .pragma "nounroll";
-setp.gt.u64 _p238,_d678,4294967295;@_p238 bra _L82;or.b64 _d356,_d678,_d677;atom.release.gpu.global.cas.b64 _d40,[_d656],_d678,_d356;setp.eq.b64 _p239,_d40,_d678;mov.b64 _d678,_d40;@_p239 bra _L82;
-bra.uni _L100;_L82: @_p228 bra _L81;mov.b32 _r530,0;st.relaxed.gpu.global.u32 [_d657],_r530;_L81: and.b64 _d357,_d347,4294967288;setp.eq.b64 _p240,_d357,0;mov.b32 _r985,26;@_p240 bra _L101;_L99:
-ld.b64 _d50,[_d658+136];ld.v2.b64 {_d51,_d52},[_d658+144];ld.v4.b32 {_r92,_r93,_r94,_r596},[_d37];mov.b64 _d398,2;atom.release.gpu.global.or.b64 _d397,[_d658],_d398;and.b64 _d399,_d397,2;
-setp.ne.b64 _p258,_d399,0;mov.b32 _r985,26;@_p258 bra _L101;and.b64 _d400,_d397,1;setp.ne.b64 _p259,_d400,0;not.pred _p260,_p259;@_p260 bra _L102;mov.u64 _d680,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d401,[_d658];and.b64 _d402,_d401,1;setp.ne.b64 _p261,_d402,0;not.pred _p262,_p261;@_p262 bra _L102;bra.uni _L103;_L102: mov.b64 _d414,3;
-atom.acquire.gpu.global.xor.b64 _d413,[_d658],_d414;{ .reg .b32 tmp; mov.b64 {tmp,_r95},_d413; }cvt.u32.u64 _r599,_d413;shr.u32 _r600,_r599,3;sub.s32 _r96,_r95,_r600;shr.u64 _d415,_d413,2;
-and.b64 _d416,_d415,1;setp.ne.b64 _p273,_d416,0;setp.eq.b32 _p274,_r600,0;or.pred _p275,_p273,_p274;mov.b32 _r978,_r96;@_p275 bra _L104;bra.uni _L105;_L104: setp.eq.b32 _p306,_r978,_r96;
-@_p306 bra _L106;and.b32 _r116,_r94,1;setp.eq.b32 _p307,_r116,0;@_p307 bra _L107;bra.uni _L108;_L107: fence.acq_rel.gpu;bra.uni _L109;_L110: setp.lt.s32 _p305,_r976,0;@_p305 bra _L105;bra.uni _L104;
-_L105: .pragma "nounroll";add.s32 _r98,_r92,-1;and.b32 _r601,_r978,_r98;shr.u32 _r602,_r601,5;mul.wide.u32 _d433,_r602,8;add.s64 _d418,_d50,_d433;ld.relaxed.gpu.global.u64 _d417,[_d418];
-add.s32 _r603,_r978,32;and.b32 _r604,_r603,_r98;shr.u32 _r605,_r604,5;mul.wide.u32 _d434,_r605,8;add.s64 _d420,_d50,_d434;ld.relaxed.gpu.global.u64 _d419,[_d420];add.s32 _r606,_r978,64;
-and.b32 _r607,_r606,_r98;shr.u32 _r608,_r607,5;mul.wide.u32 _d435,_r608,8;add.s64 _d422,_d50,_d435;ld.relaxed.gpu.global.u64 _d421,[_d422];add.s32 _r609,_r978,96;and.b32 _r610,_r609,_r98;
-shr.u32 _r611,_r610,5;mul.wide.u32 _d436,_r611,8;add.s64 _d424,_d50,_d436;ld.relaxed.gpu.global.u64 _d423,[_d424];add.s32 _r612,_r978,128;and.b32 _r613,_r612,_r98;shr.u32 _r614,_r613,5;
-mul.wide.u32 _d437,_r614,8;add.s64 _d426,_d50,_d437;ld.relaxed.gpu.global.u64 _d425,[_d426];add.s32 _r615,_r978,160;and.b32 _r616,_r615,_r98;shr.u32 _r617,_r616,5;mul.wide.u32 _d438,_r617,8;
-add.s64 _d428,_d50,_d438;ld.relaxed.gpu.global.u64 _d427,[_d428];add.s32 _r618,_r978,192;and.b32 _r619,_r618,_r98;shr.u32 _r620,_r619,5;mul.wide.u32 _d439,_r620,8;add.s64 _d430,_d50,_d439;
-ld.relaxed.gpu.global.u64 _d429,[_d430];add.s32 _r621,_r978,224;and.b32 _r622,_r621,_r98;shr.u32 _r623,_r622,5;mul.wide.u32 _d440,_r623,8;add.s64 _d432,_d50,_d440;
-ld.relaxed.gpu.global.u64 _d431,[_d432];cvt.u32.u64 _r624,_d417;max.u32 _r106,_r92,32;and.b32 _r625,_r978,_r106;setp.ne.b32 _p276,_r625,0;selp.b32 _r626,-1,0,_p276;xor.b32 _r627,_r624,_r626;
-and.b32 _r628,_r978,31;shr.u32 _r629,_r627,_r628;not.b32 _r107,_r629;setp.eq.b32 _p277,_r107,0;mov.b32 _r974,32;@_p277 bra _L111;add.s32 _r630,_r107,-1;not.b32 _r631,_r107;and.b32 _r632,_r631,_r630;
-popc.b32 _r974,_r632;_L111: and.b32 _r105,_r978,-32;add.s32 _r978,_r974,_r978;sub.s32 _r633,_r978,_r105;add.s32 _r634,_r633,-32;setp.lt.s32 _p278,_r634,0;@_p278 bra _L112;cvt.u32.u64 _r635,_d419;
-and.b32 _r636,_r978,_r106;setp.ne.b32 _p279,_r636,0;selp.b32 _r637,-1,0,_p279;xor.b32 _r638,_r635,_r637;and.b32 _r639,_r978,31;shr.u32 _r640,_r638,_r639;not.b32 _r109,_r640;setp.eq.b32 _p280,_r109,0;
-mov.b32 _r977,32;@_p280 bra _L113;add.s32 _r641,_r109,-1;not.b32 _r642,_r109;and.b32 _r643,_r642,_r641;popc.b32 _r977,_r643;_L113: add.s32 _r978,_r977,_r978;_L112: sub.s32 _r644,_r978,_r105;
-add.s32 _r645,_r644,-64;setp.lt.s32 _p281,_r645,0;@_p281 bra _L114;cvt.u32.u64 _r99,_d421;and.b32 _r646,_r978,_r106;setp.ne.b32 _p282,_r646,0;selp.b32 _r647,-1,0,_p282;xor.b32 _r648,_r99,_r647;
-and.b32 _r649,_r978,31;shr.u32 _r650,_r648,_r649;not.b32 _r110,_r650;setp.eq.b32 _p283,_r110,0;mov.b32 _r979,32;@_p283 bra _L115;add.s32 _r651,_r110,-1;not.b32 _r652,_r110;and.b32 _r653,_r652,_r651;
-popc.b32 _r979,_r653;_L115: add.s32 _r978,_r979,_r978;_L114: sub.s32 _r654,_r978,_r105;add.s32 _r655,_r654,-96;setp.lt.s32 _p284,_r655,0;@_p284 bra _L116;cvt.u32.u64 _r100,_d423;
-and.b32 _r656,_r978,_r106;setp.ne.b32 _p285,_r656,0;selp.b32 _r657,-1,0,_p285;xor.b32 _r658,_r100,_r657;and.b32 _r659,_r978,31;shr.u32 _r660,_r658,_r659;not.b32 _r111,_r660;setp.eq.b32 _p286,_r111,0;
-mov.b32 _r980,32;@_p286 bra _L117;add.s32 _r661,_r111,-1;not.b32 _r662,_r111;and.b32 _r663,_r662,_r661;popc.b32 _r980,_r663;_L117: add.s32 _r978,_r980,_r978;_L116: sub.s32 _r664,_r978,_r105;
-add.s32 _r665,_r664,-128;setp.lt.s32 _p287,_r665,0;@_p287 bra _L118;cvt.u32.u64 _r101,_d425;and.b32 _r666,_r978,_r106;setp.ne.b32 _p288,_r666,0;selp.b32 _r667,-1,0,_p288;xor.b32 _r668,_r101,_r667;
-and.b32 _r669,_r978,31;shr.u32 _r670,_r668,_r669;not.b32 _r112,_r670;setp.eq.b32 _p289,_r112,0;mov.b32 _r981,32;@_p289 bra _L119;add.s32 _r671,_r112,-1;not.b32 _r672,_r112;and.b32 _r673,_r672,_r671;
-popc.b32 _r981,_r673;_L119: add.s32 _r978,_r981,_r978;_L118: sub.s32 _r674,_r978,_r105;add.s32 _r675,_r674,-160;setp.lt.s32 _p290,_r675,0;@_p290 bra _L120;cvt.u32.u64 _r102,_d427;
-and.b32 _r676,_r978,_r106;setp.ne.b32 _p291,_r676,0;selp.b32 _r677,-1,0,_p291;xor.b32 _r678,_r102,_r677;and.b32 _r679,_r978,31;shr.u32 _r680,_r678,_r679;not.b32 _r113,_r680;setp.eq.b32 _p292,_r113,0;
-mov.b32 _r982,32;@_p292 bra _L121;add.s32 _r681,_r113,-1;not.b32 _r682,_r113;and.b32 _r683,_r682,_r681;popc.b32 _r982,_r683;_L121: add.s32 _r978,_r982,_r978;_L120: sub.s32 _r684,_r978,_r105;
-add.s32 _r685,_r684,-192;setp.lt.s32 _p293,_r685,0;@_p293 bra _L122;cvt.u32.u64 _r103,_d429;and.b32 _r686,_r978,_r106;setp.ne.b32 _p294,_r686,0;selp.b32 _r687,-1,0,_p294;xor.b32 _r688,_r103,_r687;
-and.b32 _r689,_r978,31;shr.u32 _r690,_r688,_r689;not.b32 _r114,_r690;setp.eq.b32 _p295,_r114,0;mov.b32 _r983,32;@_p295 bra _L123;add.s32 _r691,_r114,-1;not.b32 _r692,_r114;and.b32 _r693,_r692,_r691;
-popc.b32 _r983,_r693;_L123: add.s32 _r978,_r983,_r978;_L122: sub.s32 _r694,_r978,_r105;add.s32 _r695,_r694,-224;setp.lt.s32 _p296,_r695,0;@_p296 bra _L124;cvt.u32.u64 _r104,_d431;
-and.b32 _r696,_r978,_r106;setp.ne.b32 _p297,_r696,0;selp.b32 _r697,-1,0,_p297;xor.b32 _r698,_r104,_r697;and.b32 _r699,_r978,31;shr.u32 _r700,_r698,_r699;not.b32 _r115,_r700;setp.eq.b32 _p298,_r115,0;
-mov.b32 _r984,32;@_p298 bra _L125;add.s32 _r701,_r115,-1;not.b32 _r702,_r115;and.b32 _r703,_r702,_r701;popc.b32 _r984,_r703;_L125: add.s32 _r978,_r984,_r978;_L124: add.s32 _r704,_r105,256;
-setp.ne.b32 _p299,_r978,_r704;sub.s32 _r976,_r978,_r95;setp.lt.s32 _p300,_r976,0;and.pred _p301,_p299,_p300;@_p301 bra _L126;bra.uni _L110;_L126: and.b32 _r705,_r978,31;or.b32 _r706,_r705,32;
-mov.b64 _d444,1;shl.b64 _d443,_d444,_r706;and.b32 _r707,_r978,_r98;shr.u32 _r708,_r707,5;mul.wide.u32 _d445,_r708,8;add.s64 _d442,_d50,_d445;atom.relaxed.gpu.global.or.b64 _d441,[_d442],_d443;
-and.b32 _r709,_r978,_r106;setp.ne.b32 _p302,_r709,0;cvt.u32.u64 _r710,_d441;selp.b32 _r711,-1,0,_p302;xor.b32 _r712,_r710,_r711;shr.u32 _r713,_r712,_r705;not.b32 _r108,_r713;setp.eq.b32 _p303,_r108,0;
-mov.b32 _r975,32;@_p303 bra _L127;add.s32 _r714,_r108,-1;not.b32 _r715,_r108;and.b32 _r716,_r715,_r714;popc.b32 _r975,_r716;_L127: setp.eq.b32 _p304,_r975,0;@_p304 bra _L104;add.s32 _r978,_r975,_r978;
-sub.s32 _r976,_r978,_r95;bra.uni _L110;_L103: mov.b32 _r973,0;bra.uni _L128;_L129: ld.relaxed.gpu.global.u64 _d408,[_d658];and.b64 _d409,_d408,1;setp.ne.b64 _p266,_d409,0;not.pred _p267,_p266;
-@_p267 bra _L102;_L128: .pragma "nounroll";mov.u64 _d53,%%globaltimer;sub.s64 _d54,_d53,_d680;ld.b64 _d403,[_d658+192];ld.b64 _d404,[_d403];shr.u64 _d405,_d404,3;setp.le.u64 _p263,_d54,_d405;
-@_p263 bra _L130;add.s32 _r973,_r973,1;setp.eq.b32 _p264,_r973,8;mov.b64 _d680,_d53;@_p264 bra _L131;_L130: setp.gt.u64 _p265,_d54,32000;@_p265 bra _L132;bra.uni _L129;_L132: shr.u64 _d406,_d54,7;
-min.u64 _d407,_d406,4000;cvt.u32.u64 _r597,_d407;nanosleep.u32 _r597;bra.uni _L129;_L108: fence.acq_rel.sys;_L109: and.b32 _r718,_r978,65535;prmt.b32 _r717,_r718,0,0x123U;
-st.relaxed.sys.global.u32 [_d51],_r717;setp.eq.b64 _p308,_d52,0;@_p308 bra _L106;@_p307 bra _L133;bra.uni _L134;_L133: fence.acq_rel.gpu;bra.uni _L135;_L134: fence.acq_rel.sys;_L135:
-shr.u32 _r719,_r717,8;prmt.b32 _r720,_r93,0,0x123U;shr.u32 _r721,_r720,8;cvt.u64.u32 _d447,_r721;shl.b64 _d448,_d447,32;cvt.u64.u32 _d449,_r719;or.b64 _d446,_d448,_d449;
-st.mmio.relaxed.sys.global.u64 [_d52],_d446;_L106: sub.s32 _r723,_r978,_r96;mul.wide.u32 _d452,_r723,8;not.b64 _d453,_d452;mov.u32 _r722,%%lanemask_lt; shr.u32 _r722,_r722,31;cvt.u64.u32 _d454,_r722;
+setp.gt.u64 _p237,_d678,4294967295;@_p237 bra _L82;or.b64 _d356,_d678,_d677;atom.release.gpu.global.cas.b64 _d40,[_d656],_d678,_d356;setp.eq.b64 _p238,_d40,_d678;mov.b64 _d678,_d40;@_p238 bra _L82;
+bra.uni _L100;_L82: @_p227 bra _L81;mov.b32 _r533,0;st.relaxed.gpu.global.u32 [_d657],_r533;_L81: and.b64 _d357,_d347,4294967288;setp.eq.b64 _p239,_d357,0;mov.b32 _r989,26;@_p239 bra _L101;_L99:
+ld.b64 _d50,[_d658+136];ld.v2.b64 {_d51,_d52},[_d658+144];ld.v4.b32 {_r92,_r93,_r94,_r599},[_d37];mov.b64 _d398,2;atom.release.gpu.global.or.b64 _d397,[_d658],_d398;and.b64 _d399,_d397,2;
+setp.ne.b64 _p257,_d399,0;mov.b32 _r989,26;@_p257 bra _L101;and.b64 _d400,_d397,1;setp.ne.b64 _p258,_d400,0;not.pred _p259,_p258;@_p259 bra _L102;mov.u64 _d680,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d401,[_d658];and.b64 _d402,_d401,1;setp.ne.b64 _p260,_d402,0;not.pred _p261,_p260;@_p261 bra _L102;bra.uni _L103;_L102: mov.b64 _d414,3;
+atom.acquire.gpu.global.xor.b64 _d413,[_d658],_d414;{ .reg .b32 tmp; mov.b64 {tmp,_r95},_d413; }cvt.u32.u64 _r602,_d413;shr.u32 _r603,_r602,3;sub.s32 _r96,_r95,_r603;shr.u64 _d415,_d413,2;
+and.b64 _d416,_d415,1;setp.ne.b64 _p272,_d416,0;setp.eq.b32 _p273,_r603,0;or.pred _p274,_p272,_p273;mov.b32 _r982,_r96;@_p274 bra _L104;bra.uni _L105;_L104: setp.eq.b32 _p305,_r982,_r96;
+@_p305 bra _L106;and.b32 _r116,_r94,1;setp.eq.b32 _p306,_r116,0;@_p306 bra _L107;bra.uni _L108;_L107: fence.acq_rel.gpu;bra.uni _L109;_L110: setp.lt.s32 _p304,_r980,0;@_p304 bra _L105;bra.uni _L104;
+_L105: .pragma "nounroll";add.s32 _r98,_r92,-1;and.b32 _r604,_r982,_r98;shr.u32 _r605,_r604,5;mul.wide.u32 _d433,_r605,8;add.s64 _d418,_d50,_d433;ld.relaxed.gpu.global.u64 _d417,[_d418];
+add.s32 _r606,_r982,32;and.b32 _r607,_r606,_r98;shr.u32 _r608,_r607,5;mul.wide.u32 _d434,_r608,8;add.s64 _d420,_d50,_d434;ld.relaxed.gpu.global.u64 _d419,[_d420];add.s32 _r609,_r982,64;
+and.b32 _r610,_r609,_r98;shr.u32 _r611,_r610,5;mul.wide.u32 _d435,_r611,8;add.s64 _d422,_d50,_d435;ld.relaxed.gpu.global.u64 _d421,[_d422];add.s32 _r612,_r982,96;and.b32 _r613,_r612,_r98;
+shr.u32 _r614,_r613,5;mul.wide.u32 _d436,_r614,8;add.s64 _d424,_d50,_d436;ld.relaxed.gpu.global.u64 _d423,[_d424];add.s32 _r615,_r982,128;and.b32 _r616,_r615,_r98;shr.u32 _r617,_r616,5;
+mul.wide.u32 _d437,_r617,8;add.s64 _d426,_d50,_d437;ld.relaxed.gpu.global.u64 _d425,[_d426];add.s32 _r618,_r982,160;and.b32 _r619,_r618,_r98;shr.u32 _r620,_r619,5;mul.wide.u32 _d438,_r620,8;
+add.s64 _d428,_d50,_d438;ld.relaxed.gpu.global.u64 _d427,[_d428];add.s32 _r621,_r982,192;and.b32 _r622,_r621,_r98;shr.u32 _r623,_r622,5;mul.wide.u32 _d439,_r623,8;add.s64 _d430,_d50,_d439;
+ld.relaxed.gpu.global.u64 _d429,[_d430];add.s32 _r624,_r982,224;and.b32 _r625,_r624,_r98;shr.u32 _r626,_r625,5;mul.wide.u32 _d440,_r626,8;add.s64 _d432,_d50,_d440;
+ld.relaxed.gpu.global.u64 _d431,[_d432];cvt.u32.u64 _r627,_d417;max.u32 _r106,_r92,32;and.b32 _r628,_r982,_r106;setp.ne.b32 _p275,_r628,0;selp.b32 _r629,-1,0,_p275;xor.b32 _r630,_r627,_r629;
+and.b32 _r631,_r982,31;shr.u32 _r632,_r630,_r631;not.b32 _r107,_r632;setp.eq.b32 _p276,_r107,0;mov.b32 _r978,32;@_p276 bra _L111;add.s32 _r633,_r107,-1;not.b32 _r634,_r107;and.b32 _r635,_r634,_r633;
+popc.b32 _r978,_r635;_L111: and.b32 _r105,_r982,-32;add.s32 _r982,_r978,_r982;sub.s32 _r636,_r982,_r105;add.s32 _r637,_r636,-32;setp.lt.s32 _p277,_r637,0;@_p277 bra _L112;cvt.u32.u64 _r638,_d419;
+and.b32 _r639,_r982,_r106;setp.ne.b32 _p278,_r639,0;selp.b32 _r640,-1,0,_p278;xor.b32 _r641,_r638,_r640;and.b32 _r642,_r982,31;shr.u32 _r643,_r641,_r642;not.b32 _r109,_r643;setp.eq.b32 _p279,_r109,0;
+mov.b32 _r981,32;@_p279 bra _L113;add.s32 _r644,_r109,-1;not.b32 _r645,_r109;and.b32 _r646,_r645,_r644;popc.b32 _r981,_r646;_L113: add.s32 _r982,_r981,_r982;_L112: sub.s32 _r647,_r982,_r105;
+add.s32 _r648,_r647,-64;setp.lt.s32 _p280,_r648,0;@_p280 bra _L114;cvt.u32.u64 _r99,_d421;and.b32 _r649,_r982,_r106;setp.ne.b32 _p281,_r649,0;selp.b32 _r650,-1,0,_p281;xor.b32 _r651,_r99,_r650;
+and.b32 _r652,_r982,31;shr.u32 _r653,_r651,_r652;not.b32 _r110,_r653;setp.eq.b32 _p282,_r110,0;mov.b32 _r983,32;@_p282 bra _L115;add.s32 _r654,_r110,-1;not.b32 _r655,_r110;and.b32 _r656,_r655,_r654;
+popc.b32 _r983,_r656;_L115: add.s32 _r982,_r983,_r982;_L114: sub.s32 _r657,_r982,_r105;add.s32 _r658,_r657,-96;setp.lt.s32 _p283,_r658,0;@_p283 bra _L116;cvt.u32.u64 _r100,_d423;
+and.b32 _r659,_r982,_r106;setp.ne.b32 _p284,_r659,0;selp.b32 _r660,-1,0,_p284;xor.b32 _r661,_r100,_r660;and.b32 _r662,_r982,31;shr.u32 _r663,_r661,_r662;not.b32 _r111,_r663;setp.eq.b32 _p285,_r111,0;
+mov.b32 _r984,32;@_p285 bra _L117;add.s32 _r664,_r111,-1;not.b32 _r665,_r111;and.b32 _r666,_r665,_r664;popc.b32 _r984,_r666;_L117: add.s32 _r982,_r984,_r982;_L116: sub.s32 _r667,_r982,_r105;
+add.s32 _r668,_r667,-128;setp.lt.s32 _p286,_r668,0;@_p286 bra _L118;cvt.u32.u64 _r101,_d425;and.b32 _r669,_r982,_r106;setp.ne.b32 _p287,_r669,0;selp.b32 _r670,-1,0,_p287;xor.b32 _r671,_r101,_r670;
+and.b32 _r672,_r982,31;shr.u32 _r673,_r671,_r672;not.b32 _r112,_r673;setp.eq.b32 _p288,_r112,0;mov.b32 _r985,32;@_p288 bra _L119;add.s32 _r674,_r112,-1;not.b32 _r675,_r112;and.b32 _r676,_r675,_r674;
+popc.b32 _r985,_r676;_L119: add.s32 _r982,_r985,_r982;_L118: sub.s32 _r677,_r982,_r105;add.s32 _r678,_r677,-160;setp.lt.s32 _p289,_r678,0;@_p289 bra _L120;cvt.u32.u64 _r102,_d427;
+and.b32 _r679,_r982,_r106;setp.ne.b32 _p290,_r679,0;selp.b32 _r680,-1,0,_p290;xor.b32 _r681,_r102,_r680;and.b32 _r682,_r982,31;shr.u32 _r683,_r681,_r682;not.b32 _r113,_r683;setp.eq.b32 _p291,_r113,0;
+mov.b32 _r986,32;@_p291 bra _L121;add.s32 _r684,_r113,-1;not.b32 _r685,_r113;and.b32 _r686,_r685,_r684;popc.b32 _r986,_r686;_L121: add.s32 _r982,_r986,_r982;_L120: sub.s32 _r687,_r982,_r105;
+add.s32 _r688,_r687,-192;setp.lt.s32 _p292,_r688,0;@_p292 bra _L122;cvt.u32.u64 _r103,_d429;and.b32 _r689,_r982,_r106;setp.ne.b32 _p293,_r689,0;selp.b32 _r690,-1,0,_p293;xor.b32 _r691,_r103,_r690;
+and.b32 _r692,_r982,31;shr.u32 _r693,_r691,_r692;not.b32 _r114,_r693;setp.eq.b32 _p294,_r114,0;mov.b32 _r987,32;@_p294 bra _L123;add.s32 _r694,_r114,-1;not.b32 _r695,_r114;and.b32 _r696,_r695,_r694;
+popc.b32 _r987,_r696;_L123: add.s32 _r982,_r987,_r982;_L122: sub.s32 _r697,_r982,_r105;add.s32 _r698,_r697,-224;setp.lt.s32 _p295,_r698,0;@_p295 bra _L124;cvt.u32.u64 _r104,_d431;
+and.b32 _r699,_r982,_r106;setp.ne.b32 _p296,_r699,0;selp.b32 _r700,-1,0,_p296;xor.b32 _r701,_r104,_r700;and.b32 _r702,_r982,31;shr.u32 _r703,_r701,_r702;not.b32 _r115,_r703;setp.eq.b32 _p297,_r115,0;
+mov.b32 _r988,32;@_p297 bra _L125;add.s32 _r704,_r115,-1;not.b32 _r705,_r115;and.b32 _r706,_r705,_r704;popc.b32 _r988,_r706;_L125: add.s32 _r982,_r988,_r982;_L124: add.s32 _r707,_r105,256;
+setp.ne.b32 _p298,_r982,_r707;sub.s32 _r980,_r982,_r95;setp.lt.s32 _p299,_r980,0;and.pred _p300,_p298,_p299;@_p300 bra _L126;bra.uni _L110;_L126: and.b32 _r708,_r982,31;or.b32 _r709,_r708,32;
+mov.b64 _d444,1;shl.b64 _d443,_d444,_r709;and.b32 _r710,_r982,_r98;shr.u32 _r711,_r710,5;mul.wide.u32 _d445,_r711,8;add.s64 _d442,_d50,_d445;atom.relaxed.gpu.global.or.b64 _d441,[_d442],_d443;
+and.b32 _r712,_r982,_r106;setp.ne.b32 _p301,_r712,0;cvt.u32.u64 _r713,_d441;selp.b32 _r714,-1,0,_p301;xor.b32 _r715,_r713,_r714;shr.u32 _r716,_r715,_r708;not.b32 _r108,_r716;setp.eq.b32 _p302,_r108,0;
+mov.b32 _r979,32;@_p302 bra _L127;add.s32 _r717,_r108,-1;not.b32 _r718,_r108;and.b32 _r719,_r718,_r717;popc.b32 _r979,_r719;_L127: setp.eq.b32 _p303,_r979,0;@_p303 bra _L104;add.s32 _r982,_r979,_r982;
+sub.s32 _r980,_r982,_r95;bra.uni _L110;_L103: mov.b32 _r977,0;bra.uni _L128;_L129: ld.relaxed.gpu.global.u64 _d408,[_d658];and.b64 _d409,_d408,1;setp.ne.b64 _p265,_d409,0;not.pred _p266,_p265;
+@_p266 bra _L102;_L128: .pragma "nounroll";mov.u64 _d53,%%globaltimer;sub.s64 _d54,_d53,_d680;ld.b64 _d403,[_d658+192];ld.b64 _d404,[_d403];shr.u64 _d405,_d404,3;setp.le.u64 _p262,_d54,_d405;
+@_p262 bra _L130;add.s32 _r977,_r977,1;setp.eq.b32 _p263,_r977,8;mov.b64 _d680,_d53;@_p263 bra _L131;_L130: setp.gt.u64 _p264,_d54,32000;@_p264 bra _L132;bra.uni _L129;_L132: shr.u64 _d406,_d54,7;
+min.u64 _d407,_d406,4000;cvt.u32.u64 _r600,_d407;nanosleep.u32 _r600;bra.uni _L129;_L108: fence.acq_rel.sys;_L109: and.b32 _r721,_r982,65535;prmt.b32 _r720,_r721,0,0x123U;
+st.relaxed.sys.global.u32 [_d51],_r720;setp.eq.b64 _p307,_d52,0;@_p307 bra _L106;@_p306 bra _L133;bra.uni _L134;_L133: fence.acq_rel.gpu;bra.uni _L135;_L134: fence.acq_rel.sys;_L135:
+shr.u32 _r722,_r720,8;prmt.b32 _r723,_r93,0,0x123U;shr.u32 _r724,_r723,8;cvt.u64.u32 _d447,_r724;shl.b64 _d448,_d447,32;cvt.u64.u32 _d449,_r722;or.b64 _d446,_d448,_d449;
+st.mmio.relaxed.sys.global.u64 [_d52],_d446;_L106: sub.s32 _r726,_r982,_r96;mul.wide.u32 _d452,_r726,8;not.b64 _d453,_d452;mov.u32 _r725,%%lanemask_lt; shr.u32 _r725,_r725,31;cvt.u64.u32 _d454,_r725;
 or.b64 _d451,_d454,_d453;atom.release.gpu.global.add.u64 _d450,[_d658],_d451;bra.uni _L101;_L131: ld.relaxed.gpu.global.u64 _d681,[_d656];_L136: .pragma "nounroll";shr.u64 _d55,_d681,32;
-setp.ne.b64 _p268,_d55,0;@_p268 bra _L137;or.b64 _d410,_d681,25769803776;atom.release.gpu.global.cas.b64 _d56,[_d656],_d681,_d410;setp.eq.b64 _p272,_d56,_d681;mov.b32 _r985,6;mov.b64 _d681,_d56;
-@_p272 bra _L138;bra.uni _L136;_L94: fence.acq_rel.sys;_L95: shr.u32 _r739,_r736,8;prmt.b32 _r740,_r88,0,0x123U;shr.u32 _r741,_r740,8;cvt.u64.u32 _d466,_r741;shl.b64 _d467,_d466,32;
-cvt.u64.u32 _d468,_r739;or.b64 _d465,_d467,_d468;st.mmio.relaxed.sys.global.u64 [_d45],_d465;_L92: shl.b64 _d471,_d35,3;not.b64 _d472,_d471;mov.u32 _r742,%%lanemask_lt; shr.u32 _r742,_r742,31;
-cvt.u64.u32 _d473,_r742;or.b64 _d470,_d473,_d472;atom.release.gpu.global.add.u64 _d469,[_d658],_d470;mov.b32 _r985,26;bra.uni _L101;_L137: cvt.u32.u64 _r598,_d55;setp.gt.u64 _p269,_d681,111669149695;
-selp.b32 _r97,24,_r598,_p269;mov.b32 _r985,7;setp.eq.b32 _p270,_r97,6;@_p270 bra _L138;setp.eq.b32 _p271,_r97,10;@_p271 bra _L138;mov.b32 _r985,_r97;_L138: mov.b64 _d412,4;
-atom.relaxed.gpu.global.or.b64 _d411,[_d658],_d412;_L101: selp.b32 _r743,0,26,_p227;setp.eq.b32 _p313,_r985,26;selp.b32 _r987,_r743,_r985,_p313;bra.uni _L45;_L54: cvt.u64.u32 _d676,_r987;bra.uni _L56;
-_L71: or.b64 _d676,_d684,-9223372036854775808;_L56: setp.eq.b64 _p349,_d34,0;@_p349 bra _L39;mov.u64 _d537,%%globaltimer;shr.u64 _d540,_d537,18;cvt.u32.u64 _r794,_d540;add.s64 _d538,_d34,44;
-st.relaxed.gpu.global.u32 [_d538],_r794;ld.relaxed.gpu.global.u32 _r795,[_d34];add.s32 _r796,_r795,1;ld.b64 _d541,[_d34+24];add.s64 _d539,_d541,384;st.relaxed.sys.global.u32 [_d539],_r796;
-st.release.gpu.global.u32 [_d34],_r796;_L39: setp.ne.b64 _p350,_d676,0;selp.b32 _r798,1,0,_p350;{ .reg .pred vote,part; setp.ne.u32 vote,_r798,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r797,_r6,_r5,vote; @!part barrier.red.popc.u32 _r797,0,vote; }setp.eq.b32 _p351,_r797,0;mov.b32 _r966,0;@_p351 bra _L139;@_p419 bra _L140;st.shared.u64 [_r4],_d676;_L140:
-mov.b32 _r800,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r800,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r799,_r6,_r5,vote; @!part barrier.red.popc.u32 _r799,0,vote; }
-ld.shared.u64 _d542,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r800,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r801,_r6,_r5,vote; @!part barrier.red.popc.u32 _r801,0,vote; }
-setp.gt.u64 _p352,_d542,4611686018427387903;cvt.u32.u64 _r922,_d542;@_p352 bra _L141;bra.uni _L142;_L141: and.b64 _d545,_d542,4611686018427387904;setp.eq.b64 _p353,_d545,0;add.s64 _d546,_d33,16;
-selp.b64 _d547,_d654,_d546,_p353;ld.b64 _d610,[_d547];add.s64 _d544,_d610,8;ld.relaxed.gpu.global.u64 _d543,[_d544];max.u32 _r118,_r924,1;shr.u32 _r802,_r922,16;shr.u64 _d548,_d543,16;
-cvt.u32.u64 _r119,_d548;sub.s32 _r803,_r802,_r119;and.b32 _r120,_r803,65535;min.u32 _r804,_r118,_r120;setp.le.u32 _p354,_r804,_r926;@_p354 bra _L143;mov.b32 _r988,_r926;bra.uni _L144;_L145:
-add.s32 _r988,_r988,_r118;setp.lt.u32 _p369,_r988,_r120;@_p369 bra _L144;bra.uni _L143;_L144: .pragma "nounroll";ld.b32 _r813,[_d610+4];and.b32 _r814,_r119,65535;add.s32 _r815,_r988,_r814;
-add.s32 _r816,_r813,2147483647;and.b32 _r817,_r816,_r815;add.s32 _r818,_r817,_r813;ld.b64 _d551,[_d610+32];mul.wide.u32 _d552,_r818,32;add.s64 _d549,_d551,_d552;
-ld.global.v4.u32 {_r805,_r806,_r807,_r808},[_d549];add.s64 _d550,_d549,16;ld.global.v4.u32 {_r809,_r810,_r811,_r812},[_d550];cvt.u64.u32 _d553,_r806;shl.b64 _d61,_d553,32;cvt.u64.u32 _d62,_r805;
-or.b64 _d63,_d61,_d62;cvt.u64.u32 _d554,_r808;shl.b64 _d64,_d554,32;cvt.u64.u32 _d65,_r807;or.b64 _d66,_d64,_d65;neg.s32 _r819,_r805;and.b32 _r820,_r819,15;min.u32 _r121,_r809,_r820;
-sub.s32 _r122,_r809,_r121;and.b32 _r123,_r122,-16;or.b32 _r821,_r805,_r807;or.b32 _r124,_r821,_r809;and.b32 _r822,_r124,7;setp.eq.b32 _p355,_r822,0;@_p355 bra _L146;and.b32 _r823,_r124,3;
-setp.eq.b32 _p356,_r823,0;@_p356 bra _L147;sub.s32 _r125,_r809,_r123;setp.ge.u32 _p357,_r925,_r125;mov.b32 _r990,_r925;@_p357 bra _L148;_L149: .pragma "nounroll";setp.lt.u32 _p358,_r990,_r121;
-selp.b32 _r825,0,_r123,_p358;add.s32 _r826,_r825,_r990;cvt.u64.u32 _d557,_r826;add.s64 _d556,_d63,_d557;add.s64 _d555,_d66,_d557;ld.global.u8 _r824,[_d555];st.global.u8 [_d556],_r824;
-add.s32 _r990,_r990,_r20;setp.lt.u32 _p359,_r990,_r125;@_p359 bra _L149;bra.uni _L148;_L146: shl.b32 _r831,_r925,3;sub.s32 _r126,_r809,_r123;setp.ge.u32 _p363,_r831,_r126;@_p363 bra _L148;
-mov.b32 _r989,_r23;_L150: .pragma "nounroll";setp.lt.u32 _p364,_r989,_r121;selp.b32 _r832,0,_r123,_p364;add.s32 _r833,_r832,_r989;cvt.u64.u32 _d564,_r833;add.s64 _d563,_d63,_d564;
-add.s64 _d562,_d66,_d564;ld.global.u64 _d561,[_d562];st.global.u64 [_d563],_d561;add.s32 _r989,_r989,_r24;setp.lt.u32 _p365,_r989,_r126;@_p365 bra _L150;bra.uni _L148;_L147: shl.b32 _r827,_r925,2;
-sub.s32 _r127,_r809,_r123;setp.ge.u32 _p360,_r827,_r127;@_p360 bra _L148;mov.b32 _r991,_r21;_L151: .pragma "nounroll";setp.lt.u32 _p361,_r991,_r121;selp.b32 _r829,0,_r123,_p361;
-add.s32 _r830,_r829,_r991;cvt.u64.u32 _d560,_r830;add.s64 _d559,_d63,_d560;add.s64 _d558,_d66,_d560;ld.global.u32 _r828,[_d558];st.global.u32 [_d559],_r828;add.s32 _r991,_r991,_r22;
-setp.lt.u32 _p362,_r991,_r127;@_p362 bra _L151;_L148: shl.b32 _r834,_r925,4;sub.s32 _r128,_r122,_r834;setp.lt.s32 _p366,_r128,16;@_p366 bra _L145;and.b32 _r992,_r128,2147483632;
-add.s64 _d565,_d61,_d62;add.s32 _r835,_r25,_r121;cvt.u64.u32 _d566,_r835;add.s64 _d686,_d565,_d566;add.s64 _d567,_d64,_d65;add.s64 _d685,_d567,_d566;bra.uni _L152;_L153: add.s64 _d686,_d686,_d3;
-add.s64 _d685,_d685,_d3;sub.s32 _r992,_r992,_r26;setp.gt.s32 _p368,_r992,0;@_p368 bra _L152;bra.uni _L145;_L152: .pragma "nounroll";ld.global.v4.u32 {_r836,_r837,_r838,_r839},[_d685];
-setp.gt.s32 _p367,_r992,_r928;mov.b32 _r993,0;mov.b32 _r994,_r993;mov.b32 _r995,_r993;mov.b32 _r996,_r993;@_p367 bra _L154;bra.uni _L155;_L154: add.s64 _d568,_d4,_d685;
-ld.global.v4.u32 {_r993,_r994,_r995,_r996},[_d568];_L155: st.global.v4.u32 [_d686],{_r836,_r837,_r838,_r839};@_p367 bra _L156;bra.uni _L153;_L156: add.s64 _d569,_d4,_d686;
-st.global.v4.u32 [_d569],{_r993,_r994,_r995,_r996};bra.uni _L153;_L143: and.b64 _d60,_d542,4611686018427387903;mov.b32 _r997,_r934;bra.uni _L157;_L158: st.global.u64 [_d68],_d67;_L159:
-add.s32 _r997,_r997,_r7;setp.lt.u32 _p377,_r997,_r130;@_p377 bra _L157;bra.uni _L160;_L157: .pragma "nounroll";cvt.u32.u64 _r129,_d543;sub.s32 _r840,_r922,_r129;and.b32 _r130,_r840,65535;
-setp.ge.u32 _p370,_r997,_r130;mov.b32 _r998,0;mov.b64 _d67,0;mov.b64 _d68,_d67;@_p370 bra _L161;and.b32 _r848,_r129,65535;add.s32 _r849,_r997,_r848;ld.b32 _r850,[_d610+4];add.s32 _r851,_r850,-1;
-and.b32 _r852,_r851,_r849;ld.b64 _d572,[_d610+32];mul.wide.u32 _d573,_r852,32;add.s64 _d570,_d572,_d573;ld.global.v4.u32 {_r841,_r842,_r843,_r844},[_d570];add.s64 _d571,_d570,16;
-ld.global.v4.u32 {_r998,_r845,_r846,_r847},[_d571];cvt.u64.u32 _d574,_r842;shl.b64 _d575,_d574,32;cvt.u64.u32 _d576,_r841;or.b64 _d68,_d575,_d576;cvt.u64.u32 _d577,_r844;shl.b64 _d578,_d577,32;
-cvt.u64.u32 _d579,_r843;or.b64 _d67,_d578,_d579;_L161: setp.eq.b32 _p371,_r998,4;@_p371 bra _L162;setp.ne.b32 _p372,_r998,8;@_p372 bra _L163;and.b64 _d581,_d68,7;setp.ne.b64 _p374,_d581,0;
-@_p374 bra _L163;bra.uni _L158;_L162: and.b64 _d580,_d68,3;setp.eq.b64 _p373,_d580,0;@_p373 bra _L164;_L163: setp.eq.b32 _p375,_r998,0;@_p375 bra _L159;cvt.u64.u32 _d687,_r998;_L165:
-.pragma "nounroll";cvt.u32.u64 _r854,_d67;st.global.u8 [_d68],_r854;add.s64 _d68,_d68,1;shr.u64 _d67,_d67,8;add.s64 _d687,_d687,-1;setp.ne.b64 _p376,_d687,0;@_p376 bra _L165;bra.uni _L159;_L164:
-cvt.u32.u64 _r853,_d67;st.global.u32 [_d68],_r853;bra.uni _L159;_L160: { .reg .b32 tmp; mov.b64 {tmp,_r855},_d542; }{ .reg .b32 tmp; mov.b64 {tmp,_r856},_d543; }sub.s32 _r857,_r855,_r856;
-and.b32 _r132,_r857,65535;setp.eq.b32 _p378,_r132,0;@_p378 bra _L166;selp.b32 _r131,1,32,_p421;shr.u64 _d69,_d543,32;cvt.u32.u64 _r858,_d69;and.b32 _r859,_r858,65535;add.s32 _r133,_r934,_r859;
-mov.b64 _d691,0;mov.b32 _r134,0;mov.b64 _d690,_d691;mov.b64 _d689,_d691;mov.b64 _d688,_d691;bra.uni _L167;_L168: add.s32 _r134,_r134,1;setp.eq.b32 _p393,_r132,_r134;@_p393 bra _L166;_L167:
-.pragma "nounroll";add.s32 _r860,_r131,-1;and.b32 _r135,_r134,_r860;setp.eq.b32 _p379,_r135,0;setp.lt.u32 _p380,_r934,_r131;and.pred _p381,_p379,_p380;@_p381 bra _L169;bra.uni _L170;_L169:
-add.s32 _r861,_r934,_r134;setp.ge.u32 _p382,_r861,_r132;@_p382 bra _L170;ld.b32 _r870,[_d610+4];shl.b32 _r871,_r870,1;add.s32 _r872,_r133,_r134;add.s32 _r873,_r870,-1;and.b32 _r874,_r873,_r872;
-add.s32 _r875,_r874,_r871;ld.b64 _d584,[_d610+32];mul.wide.u32 _d585,_r875,32;add.s64 _d582,_d584,_d585;ld.global.v4.u32 {_r862,_r863,_r864,_r865},[_d582];add.s64 _d583,_d582,16;
-ld.global.v4.u32 {_r866,_r867,_r868,_r869},[_d583];cvt.u64.u32 _d586,_r863;shl.b64 _d587,_d586,32;cvt.u64.u32 _d588,_r862;or.b64 _d688,_d587,_d588;cvt.u64.u32 _d589,_r865;shl.b64 _d590,_d589,32;
-cvt.u64.u32 _d591,_r864;or.b64 _d689,_d590,_d591;cvt.u64.u32 _d592,_r867;shl.b64 _d593,_d592,32;cvt.u64.u32 _d594,_r866;or.b64 _d690,_d593,_d594;cvt.u64.u32 _d595,_r869;shl.b64 _d596,_d595,32;
-cvt.u64.u32 _d597,_r868;or.b64 _d691,_d596,_d597;_L170: mov.b32 _r877,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r877,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r876,_r6,_r5,vote; @!part barrier.red.popc.u32 _r876,0,vote; }setp.eq.b32 _p383,_r934,_r135;@_p383 bra _L171;bra.uni _L168;_L171: and.b64 _d599,_d691,4;
-setp.ne.b64 _p386,_d599,0;@_p386 bra _L172;fence.acq_rel.gpu;bra.uni _L173;_L172: fence.acq_rel.sys;_L173: and.b64 _d598,_d691,3;setp.eq.b64 _p384,_d598,1;selp.b16 _s16,1,2,_p384;
-setp.eq.b64 _p385,_d598,0;selp.b16 _s4,0,_s16,_p385;and.b64 _d70,_d688,-2;and.b64 _d600,_d688,1;setp.ne.b64 _p387,_d600,0;@_p387 bra _L174;setp.eq.b16 _p390,_s4,2;@_p390 bra _L175;
-setp.eq.b16 _p391,_s4,1;@_p391 bra _L176;bra.uni _L177;_L176: atom.relaxed.sys.global.add.u64 _d692,[_d70],_d689;bra.uni _L178;_L174: setp.eq.b16 _p388,_s4,2;@_p388 bra _L179;setp.eq.b16 _p389,_s4,1;
-@_p389 bra _L180;bra.uni _L181;_L180: atom.relaxed.gpu.global.add.u64 _d692,[_d70],_d689;bra.uni _L178;_L175: atom.relaxed.sys.global.cas.b64 _d692,[_d70],_d690,_d689;bra.uni _L178;_L179:
+setp.ne.b64 _p267,_d55,0;@_p267 bra _L137;or.b64 _d410,_d681,25769803776;atom.release.gpu.global.cas.b64 _d56,[_d656],_d681,_d410;setp.eq.b64 _p271,_d56,_d681;mov.b32 _r989,6;mov.b64 _d681,_d56;
+@_p271 bra _L138;bra.uni _L136;_L94: fence.acq_rel.sys;_L95: shr.u32 _r742,_r739,8;prmt.b32 _r743,_r88,0,0x123U;shr.u32 _r744,_r743,8;cvt.u64.u32 _d466,_r744;shl.b64 _d467,_d466,32;
+cvt.u64.u32 _d468,_r742;or.b64 _d465,_d467,_d468;st.mmio.relaxed.sys.global.u64 [_d45],_d465;_L92: shl.b64 _d471,_d35,3;not.b64 _d472,_d471;mov.u32 _r745,%%lanemask_lt; shr.u32 _r745,_r745,31;
+cvt.u64.u32 _d473,_r745;or.b64 _d470,_d473,_d472;atom.release.gpu.global.add.u64 _d469,[_d658],_d470;mov.b32 _r989,26;bra.uni _L101;_L137: cvt.u32.u64 _r601,_d55;setp.gt.u64 _p268,_d681,111669149695;
+selp.b32 _r97,24,_r601,_p268;mov.b32 _r989,7;setp.eq.b32 _p269,_r97,6;@_p269 bra _L138;setp.eq.b32 _p270,_r97,10;@_p270 bra _L138;mov.b32 _r989,_r97;_L138: mov.b64 _d412,4;
+atom.relaxed.gpu.global.or.b64 _d411,[_d658],_d412;_L101: selp.b32 _r746,0,26,_p226;setp.eq.b32 _p312,_r989,26;selp.b32 _r991,_r746,_r989,_p312;bra.uni _L45;_L54: cvt.u64.u32 _d676,_r991;bra.uni _L56;
+_L71: or.b64 _d676,_d684,-9223372036854775808;_L56: setp.eq.b64 _p348,_d34,0;@_p348 bra _L39;mov.u64 _d537,%%globaltimer;shr.u64 _d540,_d537,18;cvt.u32.u64 _r797,_d540;add.s64 _d538,_d34,44;
+st.relaxed.gpu.global.u32 [_d538],_r797;ld.relaxed.gpu.global.u32 _r798,[_d34];add.s32 _r799,_r798,1;ld.b64 _d541,[_d34+24];add.s64 _d539,_d541,384;st.relaxed.sys.global.u32 [_d539],_r799;
+st.release.gpu.global.u32 [_d34],_r799;_L39: setp.ne.b64 _p349,_d676,0;selp.b32 _r801,1,0,_p349;{ .reg .pred vote,part; setp.ne.u32 vote,_r801,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r800,_r6,_r5,vote; @!part barrier.red.popc.u32 _r800,0,vote; }setp.eq.b32 _p350,_r800,0;mov.b32 _r970,0;@_p350 bra _L139;@_p419 bra _L140;st.shared.u64 [_r4],_d676;_L140:
+selp.b32 _r803,1,0,_p418;{ .reg .pred vote,part; setp.ne.u32 vote,_r803,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r802,_r6,_r5,vote; @!part barrier.red.popc.u32 _r802,0,vote; }
+ld.shared.u64 _d542,[_r4];mov.b32 _r805,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r805,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r804,_r6,_r5,vote; @!part barrier.red.popc.u32 _r804,0,vote; }setp.gt.u64 _p351,_d542,4611686018427387903;cvt.u32.u64 _r926,_d542;@_p351 bra _L141;bra.uni _L142;_L141:
+and.b64 _d545,_d542,4611686018427387904;setp.eq.b64 _p352,_d545,0;add.s64 _d546,_d33,16;selp.b64 _d547,_d654,_d546,_p352;ld.b64 _d610,[_d547];add.s64 _d544,_d610,8;
+ld.relaxed.gpu.global.u64 _d543,[_d544];max.u32 _r118,_r928,1;shr.u32 _r806,_r926,16;shr.u64 _d548,_d543,16;cvt.u32.u64 _r119,_d548;sub.s32 _r807,_r806,_r119;and.b32 _r120,_r807,65535;
+min.u32 _r808,_r118,_r120;setp.le.u32 _p353,_r808,_r930;@_p353 bra _L143;mov.b32 _r992,_r930;bra.uni _L144;_L145: add.s32 _r992,_r992,_r118;setp.lt.u32 _p368,_r992,_r120;@_p368 bra _L144;
+bra.uni _L143;_L144: .pragma "nounroll";ld.b32 _r817,[_d610+4];and.b32 _r818,_r119,65535;add.s32 _r819,_r992,_r818;add.s32 _r820,_r817,2147483647;and.b32 _r821,_r820,_r819;add.s32 _r822,_r821,_r817;
+ld.b64 _d551,[_d610+32];mul.wide.u32 _d552,_r822,32;add.s64 _d549,_d551,_d552;ld.global.v4.u32 {_r809,_r810,_r811,_r812},[_d549];add.s64 _d550,_d549,16;
+ld.global.v4.u32 {_r813,_r814,_r815,_r816},[_d550];cvt.u64.u32 _d553,_r810;shl.b64 _d61,_d553,32;cvt.u64.u32 _d62,_r809;or.b64 _d63,_d61,_d62;cvt.u64.u32 _d554,_r812;shl.b64 _d64,_d554,32;
+cvt.u64.u32 _d65,_r811;or.b64 _d66,_d64,_d65;neg.s32 _r823,_r809;and.b32 _r824,_r823,15;min.u32 _r121,_r813,_r824;sub.s32 _r122,_r813,_r121;and.b32 _r123,_r122,-16;or.b32 _r825,_r809,_r811;
+or.b32 _r124,_r825,_r813;and.b32 _r826,_r124,7;setp.eq.b32 _p354,_r826,0;@_p354 bra _L146;and.b32 _r827,_r124,3;setp.eq.b32 _p355,_r827,0;@_p355 bra _L147;sub.s32 _r125,_r813,_r123;
+setp.ge.u32 _p356,_r929,_r125;mov.b32 _r994,_r929;@_p356 bra _L148;_L149: .pragma "nounroll";setp.lt.u32 _p357,_r994,_r121;selp.b32 _r829,0,_r123,_p357;add.s32 _r830,_r829,_r994;
+cvt.u64.u32 _d557,_r830;add.s64 _d556,_d63,_d557;add.s64 _d555,_d66,_d557;ld.global.u8 _r828,[_d555];st.global.u8 [_d556],_r828;add.s32 _r994,_r994,_r20;setp.lt.u32 _p358,_r994,_r125;@_p358 bra _L149;
+bra.uni _L148;_L146: shl.b32 _r835,_r929,3;sub.s32 _r126,_r813,_r123;setp.ge.u32 _p362,_r835,_r126;@_p362 bra _L148;mov.b32 _r993,_r23;_L150: .pragma "nounroll";setp.lt.u32 _p363,_r993,_r121;
+selp.b32 _r836,0,_r123,_p363;add.s32 _r837,_r836,_r993;cvt.u64.u32 _d564,_r837;add.s64 _d563,_d63,_d564;add.s64 _d562,_d66,_d564;ld.global.u64 _d561,[_d562];st.global.u64 [_d563],_d561;
+add.s32 _r993,_r993,_r24;setp.lt.u32 _p364,_r993,_r126;@_p364 bra _L150;bra.uni _L148;_L147: shl.b32 _r831,_r929,2;sub.s32 _r127,_r813,_r123;setp.ge.u32 _p359,_r831,_r127;@_p359 bra _L148;
+mov.b32 _r995,_r21;_L151: .pragma "nounroll";setp.lt.u32 _p360,_r995,_r121;selp.b32 _r833,0,_r123,_p360;add.s32 _r834,_r833,_r995;cvt.u64.u32 _d560,_r834;add.s64 _d559,_d63,_d560;
+add.s64 _d558,_d66,_d560;ld.global.u32 _r832,[_d558];st.global.u32 [_d559],_r832;add.s32 _r995,_r995,_r22;setp.lt.u32 _p361,_r995,_r127;@_p361 bra _L151;_L148: shl.b32 _r838,_r929,4;
+sub.s32 _r128,_r122,_r838;setp.lt.s32 _p365,_r128,16;@_p365 bra _L145;and.b32 _r996,_r128,2147483632;add.s64 _d565,_d61,_d62;add.s32 _r839,_r25,_r121;cvt.u64.u32 _d566,_r839;add.s64 _d686,_d565,_d566;
+add.s64 _d567,_d64,_d65;add.s64 _d685,_d567,_d566;bra.uni _L152;_L153: add.s64 _d686,_d686,_d3;add.s64 _d685,_d685,_d3;sub.s32 _r996,_r996,_r26;setp.gt.s32 _p367,_r996,0;@_p367 bra _L152;
+bra.uni _L145;_L152: .pragma "nounroll";ld.global.v4.u32 {_r840,_r841,_r842,_r843},[_d685];setp.gt.s32 _p366,_r996,_r932;mov.b32 _r997,0;mov.b32 _r998,_r997;mov.b32 _r999,_r997;mov.b32 _r1000,_r997;
+@_p366 bra _L154;bra.uni _L155;_L154: add.s64 _d568,_d4,_d685;ld.global.v4.u32 {_r997,_r998,_r999,_r1000},[_d568];_L155: st.global.v4.u32 [_d686],{_r840,_r841,_r842,_r843};@_p366 bra _L156;
+bra.uni _L153;_L156: add.s64 _d569,_d4,_d686;st.global.v4.u32 [_d569],{_r997,_r998,_r999,_r1000};bra.uni _L153;_L143: and.b64 _d60,_d542,4611686018427387903;mov.b32 _r1001,_r938;bra.uni _L157;_L158:
+st.global.u64 [_d68],_d67;_L159: add.s32 _r1001,_r1001,_r7;setp.lt.u32 _p376,_r1001,_r130;@_p376 bra _L157;bra.uni _L160;_L157: .pragma "nounroll";cvt.u32.u64 _r129,_d543;sub.s32 _r844,_r926,_r129;
+and.b32 _r130,_r844,65535;setp.ge.u32 _p369,_r1001,_r130;mov.b32 _r1002,0;mov.b64 _d67,0;mov.b64 _d68,_d67;@_p369 bra _L161;and.b32 _r852,_r129,65535;add.s32 _r853,_r1001,_r852;ld.b32 _r854,[_d610+4];
+add.s32 _r855,_r854,-1;and.b32 _r856,_r855,_r853;ld.b64 _d572,[_d610+32];mul.wide.u32 _d573,_r856,32;add.s64 _d570,_d572,_d573;ld.global.v4.u32 {_r845,_r846,_r847,_r848},[_d570];
+add.s64 _d571,_d570,16;ld.global.v4.u32 {_r1002,_r849,_r850,_r851},[_d571];cvt.u64.u32 _d574,_r846;shl.b64 _d575,_d574,32;cvt.u64.u32 _d576,_r845;or.b64 _d68,_d575,_d576;cvt.u64.u32 _d577,_r848;
+shl.b64 _d578,_d577,32;cvt.u64.u32 _d579,_r847;or.b64 _d67,_d578,_d579;_L161: setp.eq.b32 _p370,_r1002,4;@_p370 bra _L162;setp.ne.b32 _p371,_r1002,8;@_p371 bra _L163;and.b64 _d581,_d68,7;
+setp.ne.b64 _p373,_d581,0;@_p373 bra _L163;bra.uni _L158;_L162: and.b64 _d580,_d68,3;setp.eq.b64 _p372,_d580,0;@_p372 bra _L164;_L163: setp.eq.b32 _p374,_r1002,0;@_p374 bra _L159;
+cvt.u64.u32 _d687,_r1002;_L165: .pragma "nounroll";cvt.u32.u64 _r858,_d67;st.global.u8 [_d68],_r858;add.s64 _d68,_d68,1;shr.u64 _d67,_d67,8;add.s64 _d687,_d687,-1;setp.ne.b64 _p375,_d687,0;
+@_p375 bra _L165;bra.uni _L159;_L164: cvt.u32.u64 _r857,_d67;st.global.u32 [_d68],_r857;bra.uni _L159;_L160: { .reg .b32 tmp; mov.b64 {tmp,_r859},_d542; }{ .reg .b32 tmp; mov.b64 {tmp,_r860},_d543; }
+sub.s32 _r861,_r859,_r860;and.b32 _r132,_r861,65535;setp.eq.b32 _p377,_r132,0;@_p377 bra _L166;selp.b32 _r131,1,32,_p421;shr.u64 _d69,_d543,32;cvt.u32.u64 _r862,_d69;and.b32 _r863,_r862,65535;
+add.s32 _r133,_r938,_r863;mov.b64 _d691,0;mov.b32 _r134,0;mov.b64 _d690,_d691;mov.b64 _d689,_d691;mov.b64 _d688,_d691;bra.uni _L167;_L168: add.s32 _r134,_r134,1;setp.eq.b32 _p392,_r132,_r134;
+@_p392 bra _L166;_L167: .pragma "nounroll";add.s32 _r864,_r131,-1;and.b32 _r135,_r134,_r864;setp.eq.b32 _p378,_r135,0;setp.lt.u32 _p379,_r938,_r131;and.pred _p380,_p378,_p379;@_p380 bra _L169;
+bra.uni _L170;_L169: add.s32 _r865,_r938,_r134;setp.ge.u32 _p381,_r865,_r132;@_p381 bra _L170;ld.b32 _r874,[_d610+4];shl.b32 _r875,_r874,1;add.s32 _r876,_r133,_r134;add.s32 _r877,_r874,-1;
+and.b32 _r878,_r877,_r876;add.s32 _r879,_r878,_r875;ld.b64 _d584,[_d610+32];mul.wide.u32 _d585,_r879,32;add.s64 _d582,_d584,_d585;ld.global.v4.u32 {_r866,_r867,_r868,_r869},[_d582];
+add.s64 _d583,_d582,16;ld.global.v4.u32 {_r870,_r871,_r872,_r873},[_d583];cvt.u64.u32 _d586,_r867;shl.b64 _d587,_d586,32;cvt.u64.u32 _d588,_r866;or.b64 _d688,_d587,_d588;cvt.u64.u32 _d589,_r869;
+shl.b64 _d590,_d589,32;cvt.u64.u32 _d591,_r868;or.b64 _d689,_d590,_d591;cvt.u64.u32 _d592,_r871;shl.b64 _d593,_d592,32;cvt.u64.u32 _d594,_r870;or.b64 _d690,_d593,_d594;cvt.u64.u32 _d595,_r873;
+shl.b64 _d596,_d595,32;cvt.u64.u32 _d597,_r872;or.b64 _d691,_d596,_d597;_L170: mov.b32 _r881,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r881,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r880,_r6,_r5,vote; @!part barrier.red.popc.u32 _r880,0,vote; }setp.eq.b32 _p382,_r938,_r135;@_p382 bra _L171;bra.uni _L168;_L171: and.b64 _d599,_d691,4;
+setp.ne.b64 _p385,_d599,0;@_p385 bra _L172;fence.acq_rel.gpu;bra.uni _L173;_L172: fence.acq_rel.sys;_L173: and.b64 _d598,_d691,3;setp.eq.b64 _p383,_d598,1;selp.b16 _s16,1,2,_p383;
+setp.eq.b64 _p384,_d598,0;selp.b16 _s4,0,_s16,_p384;and.b64 _d70,_d688,-2;and.b64 _d600,_d688,1;setp.ne.b64 _p386,_d600,0;@_p386 bra _L174;setp.eq.b16 _p389,_s4,2;@_p389 bra _L175;
+setp.eq.b16 _p390,_s4,1;@_p390 bra _L176;bra.uni _L177;_L176: atom.relaxed.sys.global.add.u64 _d692,[_d70],_d689;bra.uni _L178;_L174: setp.eq.b16 _p387,_s4,2;@_p387 bra _L179;setp.eq.b16 _p388,_s4,1;
+@_p388 bra _L180;bra.uni _L181;_L180: atom.relaxed.gpu.global.add.u64 _d692,[_d70],_d689;bra.uni _L178;_L175: atom.relaxed.sys.global.cas.b64 _d692,[_d70],_d690,_d689;bra.uni _L178;_L179:
 atom.relaxed.gpu.global.cas.b64 _d692,[_d70],_d690,_d689;bra.uni _L178;_L177: st.relaxed.sys.global.u64 [_d70],_d689;mov.b64 _d692,0;bra.uni _L178;_L181: st.relaxed.sys.global.u64 [_d70],_d689;
-mov.b64 _d692,0;_L178: and.b64 _d601,_d691,-8;setp.eq.b64 _p392,_d601,0;@_p392 bra _L168;st.relaxed.sys.global.u64 [_d601],_d692;bra.uni _L168;_L166: mov.b32 _r879,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r879,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r878,_r6,_r5,vote; @!part barrier.red.popc.u32 _r878,0,vote; }mov.b32 _r79,_r512;@_p47 bra _L182;
-bra.uni _L37;_L182: mov.u64 _d602,%%globaltimer;shr.u64 _d604,_d602,18;cvt.u32.u64 _r880,_d604;add.s64 _d603,_d610,40;st.relaxed.gpu.global.u32 [_d603],_r880;st.relaxed.gpu.global.u64 [_d544],_d60;
-and.b64 _d605,_d542,281474976710656;setp.ne.b64 _p394,_d605,0;@_p394 bra _L38;fence.acq_rel.sys;ld.b64 _d607,[_d610+24];add.s64 _d606,_d607,256;st.relaxed.sys.global.u64 [_d606],_d60;bra.uni _L38;
-_L142: setp.gt.u32 _p396,_r922,25;selp.b32 _r966,24,_r922,_p396;_L139: mov.u64 _d615,%%globaltimer;sub.s64 _d617,_d615,_d344;setp.lt.u64 _p397,_d617,50000;or.pred _p398,_p419,_p397;@_p398 bra _L183;
-atom.relaxed.gpu.global.add.u64 _d616,[_d655],_d617;_L183: mov.pred _p426,-1;not.pred _p399,_p432;@_p399 bra _L31;mov.b32 _r885,-1;atom.relaxed.gpu.global.add.u32 _r884,[_d653],_r885;bra.uni _L31;
-_L34: mov.b32 _r966,0;mov.b32 _r938,_r966;@_p419 bra _L184;ld.acquire.gpu.global.u64 _d128,[_d656];setp.gt.u64 _p51,_d128,4294967295;cvt.u32.u64 _r217,_d128;sub.s32 _r218,_r217,_r28;
-setp.lt.s32 _p52,_r218,0;or.pred _p53,_p51,_p52;selp.b32 _r938,1,0,_p53;_L184: { .reg .pred vote,part; setp.ne.u32 vote,_r938,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r219,_r6,_r5,vote; @!part barrier.red.popc.u32 _r219,0,vote; }setp.eq.b32 _p54,_r219,0;@_p54 bra _L33;mov.u64 _d129,%%globaltimer;mov.b32 _r951,26;@_p419 bra _L185;
-ld.relaxed.gpu.global.u64 _d131,[_d658];cvt.u32.u64 _r220,_d131;shr.u32 _r221,_r220,3;setp.ne.b32 _p55,_r221,0;{ .reg .b32 tmp; mov.b64 {tmp,_r222},_d131; }sub.s32 _r223,_r222,_r221;
-and.b32 _r224,_r223,31;setp.eq.b32 _p56,_r224,0;selp.b32 _r225,-31,0,_p56;selp.b32 _r226,_r225,0,_p55;add.s32 _r227,_r28,_r221;sub.s32 _r228,_r222,_r227;add.s32 _r229,_r228,_r226;
-setp.gt.s32 _p57,_r229,-1;@_p57 bra _L185;ld.b64 _d6,[_d658+136];ld.v2.b64 {_d7,_d8},[_d658+144];ld.v4.b32 {_r29,_r30,_r31,_r230},[_d658+160];mov.b64 _d133,2;
-atom.release.gpu.global.or.b64 _d132,[_d658],_d133;and.b64 _d134,_d132,2;setp.ne.b64 _p58,_d134,0;@_p58 bra _L185;and.b64 _d135,_d132,1;setp.ne.b64 _p59,_d135,0;not.pred _p60,_p59;@_p60 bra _L186;
-mov.u64 _d659,%%globaltimer;ld.relaxed.gpu.global.u64 _d136,[_d658];and.b64 _d137,_d136,1;setp.ne.b64 _p61,_d137,0;not.pred _p62,_p61;@_p62 bra _L186;bra.uni _L187;_L186: mov.b64 _d149,3;
-atom.acquire.gpu.global.xor.b64 _d148,[_d658],_d149;{ .reg .b32 tmp; mov.b64 {tmp,_r32},_d148; }cvt.u32.u64 _r233,_d148;shr.u32 _r234,_r233,3;sub.s32 _r33,_r32,_r234;shr.u64 _d150,_d148,2;
-and.b64 _d151,_d150,1;setp.ne.b64 _p73,_d151,0;setp.eq.b32 _p74,_r234,0;or.pred _p75,_p73,_p74;mov.b32 _r944,_r33;@_p75 bra _L188;bra.uni _L189;_L188: setp.eq.b32 _p106,_r944,_r33;@_p106 bra _L190;
-and.b32 _r53,_r31,1;setp.eq.b32 _p107,_r53,0;@_p107 bra _L191;bra.uni _L192;_L191: fence.acq_rel.gpu;bra.uni _L193;_L194: setp.lt.s32 _p105,_r942,0;@_p105 bra _L189;bra.uni _L188;_L189:
-.pragma "nounroll";add.s32 _r35,_r29,-1;and.b32 _r235,_r944,_r35;shr.u32 _r236,_r235,5;mul.wide.u32 _d168,_r236,8;add.s64 _d153,_d6,_d168;ld.relaxed.gpu.global.u64 _d152,[_d153];
-add.s32 _r237,_r944,32;and.b32 _r238,_r237,_r35;shr.u32 _r239,_r238,5;mul.wide.u32 _d169,_r239,8;add.s64 _d155,_d6,_d169;ld.relaxed.gpu.global.u64 _d154,[_d155];add.s32 _r240,_r944,64;
-and.b32 _r241,_r240,_r35;shr.u32 _r242,_r241,5;mul.wide.u32 _d170,_r242,8;add.s64 _d157,_d6,_d170;ld.relaxed.gpu.global.u64 _d156,[_d157];add.s32 _r243,_r944,96;and.b32 _r244,_r243,_r35;
-shr.u32 _r245,_r244,5;mul.wide.u32 _d171,_r245,8;add.s64 _d159,_d6,_d171;ld.relaxed.gpu.global.u64 _d158,[_d159];add.s32 _r246,_r944,128;and.b32 _r247,_r246,_r35;shr.u32 _r248,_r247,5;
-mul.wide.u32 _d172,_r248,8;add.s64 _d161,_d6,_d172;ld.relaxed.gpu.global.u64 _d160,[_d161];add.s32 _r249,_r944,160;and.b32 _r250,_r249,_r35;shr.u32 _r251,_r250,5;mul.wide.u32 _d173,_r251,8;
-add.s64 _d163,_d6,_d173;ld.relaxed.gpu.global.u64 _d162,[_d163];add.s32 _r252,_r944,192;and.b32 _r253,_r252,_r35;shr.u32 _r254,_r253,5;mul.wide.u32 _d174,_r254,8;add.s64 _d165,_d6,_d174;
-ld.relaxed.gpu.global.u64 _d164,[_d165];add.s32 _r255,_r944,224;and.b32 _r256,_r255,_r35;shr.u32 _r257,_r256,5;mul.wide.u32 _d175,_r257,8;add.s64 _d167,_d6,_d175;
-ld.relaxed.gpu.global.u64 _d166,[_d167];cvt.u32.u64 _r258,_d152;max.u32 _r43,_r29,32;and.b32 _r259,_r944,_r43;setp.ne.b32 _p76,_r259,0;selp.b32 _r260,-1,0,_p76;xor.b32 _r261,_r258,_r260;
-and.b32 _r262,_r944,31;shr.u32 _r263,_r261,_r262;not.b32 _r44,_r263;setp.eq.b32 _p77,_r44,0;mov.b32 _r940,32;@_p77 bra _L195;add.s32 _r264,_r44,-1;not.b32 _r265,_r44;and.b32 _r266,_r265,_r264;
-popc.b32 _r940,_r266;_L195: and.b32 _r42,_r944,-32;add.s32 _r944,_r940,_r944;sub.s32 _r267,_r944,_r42;add.s32 _r268,_r267,-32;setp.lt.s32 _p78,_r268,0;@_p78 bra _L196;cvt.u32.u64 _r269,_d154;
-and.b32 _r270,_r944,_r43;setp.ne.b32 _p79,_r270,0;selp.b32 _r271,-1,0,_p79;xor.b32 _r272,_r269,_r271;and.b32 _r273,_r944,31;shr.u32 _r274,_r272,_r273;not.b32 _r46,_r274;setp.eq.b32 _p80,_r46,0;
-mov.b32 _r943,32;@_p80 bra _L197;add.s32 _r275,_r46,-1;not.b32 _r276,_r46;and.b32 _r277,_r276,_r275;popc.b32 _r943,_r277;_L197: add.s32 _r944,_r943,_r944;_L196: sub.s32 _r278,_r944,_r42;
-add.s32 _r279,_r278,-64;setp.lt.s32 _p81,_r279,0;@_p81 bra _L198;cvt.u32.u64 _r36,_d156;and.b32 _r280,_r944,_r43;setp.ne.b32 _p82,_r280,0;selp.b32 _r281,-1,0,_p82;xor.b32 _r282,_r36,_r281;
-and.b32 _r283,_r944,31;shr.u32 _r284,_r282,_r283;not.b32 _r47,_r284;setp.eq.b32 _p83,_r47,0;mov.b32 _r945,32;@_p83 bra _L199;add.s32 _r285,_r47,-1;not.b32 _r286,_r47;and.b32 _r287,_r286,_r285;
-popc.b32 _r945,_r287;_L199: add.s32 _r944,_r945,_r944;_L198: sub.s32 _r288,_r944,_r42;add.s32 _r289,_r288,-96;setp.lt.s32 _p84,_r289,0;@_p84 bra _L200;cvt.u32.u64 _r37,_d158;and.b32 _r290,_r944,_r43;
-setp.ne.b32 _p85,_r290,0;selp.b32 _r291,-1,0,_p85;xor.b32 _r292,_r37,_r291;and.b32 _r293,_r944,31;shr.u32 _r294,_r292,_r293;not.b32 _r48,_r294;setp.eq.b32 _p86,_r48,0;mov.b32 _r946,32;@_p86 bra _L201;
-add.s32 _r295,_r48,-1;not.b32 _r296,_r48;and.b32 _r297,_r296,_r295;popc.b32 _r946,_r297;_L201: add.s32 _r944,_r946,_r944;_L200: sub.s32 _r298,_r944,_r42;add.s32 _r299,_r298,-128;
-setp.lt.s32 _p87,_r299,0;@_p87 bra _L202;cvt.u32.u64 _r38,_d160;and.b32 _r300,_r944,_r43;setp.ne.b32 _p88,_r300,0;selp.b32 _r301,-1,0,_p88;xor.b32 _r302,_r38,_r301;and.b32 _r303,_r944,31;
-shr.u32 _r304,_r302,_r303;not.b32 _r49,_r304;setp.eq.b32 _p89,_r49,0;mov.b32 _r947,32;@_p89 bra _L203;add.s32 _r305,_r49,-1;not.b32 _r306,_r49;and.b32 _r307,_r306,_r305;popc.b32 _r947,_r307;_L203:
-add.s32 _r944,_r947,_r944;_L202: sub.s32 _r308,_r944,_r42;add.s32 _r309,_r308,-160;setp.lt.s32 _p90,_r309,0;@_p90 bra _L204;cvt.u32.u64 _r39,_d162;and.b32 _r310,_r944,_r43;setp.ne.b32 _p91,_r310,0;
-selp.b32 _r311,-1,0,_p91;xor.b32 _r312,_r39,_r311;and.b32 _r313,_r944,31;shr.u32 _r314,_r312,_r313;not.b32 _r50,_r314;setp.eq.b32 _p92,_r50,0;mov.b32 _r948,32;@_p92 bra _L205;add.s32 _r315,_r50,-1;
-not.b32 _r316,_r50;and.b32 _r317,_r316,_r315;popc.b32 _r948,_r317;_L205: add.s32 _r944,_r948,_r944;_L204: sub.s32 _r318,_r944,_r42;add.s32 _r319,_r318,-192;setp.lt.s32 _p93,_r319,0;@_p93 bra _L206;
-cvt.u32.u64 _r40,_d164;and.b32 _r320,_r944,_r43;setp.ne.b32 _p94,_r320,0;selp.b32 _r321,-1,0,_p94;xor.b32 _r322,_r40,_r321;and.b32 _r323,_r944,31;shr.u32 _r324,_r322,_r323;not.b32 _r51,_r324;
-setp.eq.b32 _p95,_r51,0;mov.b32 _r949,32;@_p95 bra _L207;add.s32 _r325,_r51,-1;not.b32 _r326,_r51;and.b32 _r327,_r326,_r325;popc.b32 _r949,_r327;_L207: add.s32 _r944,_r949,_r944;_L206:
-sub.s32 _r328,_r944,_r42;add.s32 _r329,_r328,-224;setp.lt.s32 _p96,_r329,0;@_p96 bra _L208;cvt.u32.u64 _r41,_d166;and.b32 _r330,_r944,_r43;setp.ne.b32 _p97,_r330,0;selp.b32 _r331,-1,0,_p97;
-xor.b32 _r332,_r41,_r331;and.b32 _r333,_r944,31;shr.u32 _r334,_r332,_r333;not.b32 _r52,_r334;setp.eq.b32 _p98,_r52,0;mov.b32 _r950,32;@_p98 bra _L209;add.s32 _r335,_r52,-1;not.b32 _r336,_r52;
-and.b32 _r337,_r336,_r335;popc.b32 _r950,_r337;_L209: add.s32 _r944,_r950,_r944;_L208: add.s32 _r338,_r42,256;setp.ne.b32 _p99,_r944,_r338;sub.s32 _r942,_r944,_r32;setp.lt.s32 _p100,_r942,0;
-and.pred _p101,_p99,_p100;@_p101 bra _L210;bra.uni _L194;_L210: and.b32 _r339,_r944,31;or.b32 _r340,_r339,32;mov.b64 _d179,1;shl.b64 _d178,_d179,_r340;and.b32 _r341,_r944,_r35;shr.u32 _r342,_r341,5;
-mul.wide.u32 _d180,_r342,8;add.s64 _d177,_d6,_d180;atom.relaxed.gpu.global.or.b64 _d176,[_d177],_d178;and.b32 _r343,_r944,_r43;setp.ne.b32 _p102,_r343,0;cvt.u32.u64 _r344,_d176;
-selp.b32 _r345,-1,0,_p102;xor.b32 _r346,_r344,_r345;shr.u32 _r347,_r346,_r339;not.b32 _r45,_r347;setp.eq.b32 _p103,_r45,0;mov.b32 _r941,32;@_p103 bra _L211;add.s32 _r348,_r45,-1;not.b32 _r349,_r45;
-and.b32 _r350,_r349,_r348;popc.b32 _r941,_r350;_L211: setp.eq.b32 _p104,_r941,0;@_p104 bra _L188;add.s32 _r944,_r941,_r944;sub.s32 _r942,_r944,_r32;bra.uni _L194;_L187: mov.b32 _r939,0;bra.uni _L212;
-_L213: ld.relaxed.gpu.global.u64 _d143,[_d658];and.b64 _d144,_d143,1;setp.ne.b64 _p66,_d144,0;not.pred _p67,_p66;@_p67 bra _L186;_L212: .pragma "nounroll";mov.u64 _d9,%%globaltimer;
-sub.s64 _d10,_d9,_d659;ld.b64 _d138,[_d658+192];ld.b64 _d139,[_d138];shr.u64 _d140,_d139,3;setp.le.u64 _p63,_d10,_d140;@_p63 bra _L214;add.s32 _r939,_r939,1;setp.eq.b32 _p64,_r939,8;mov.b64 _d659,_d9;
-@_p64 bra _L215;_L214: setp.gt.u64 _p65,_d10,32000;@_p65 bra _L216;bra.uni _L213;_L216: shr.u64 _d141,_d10,7;min.u64 _d142,_d141,4000;cvt.u32.u64 _r231,_d142;nanosleep.u32 _r231;bra.uni _L213;_L192:
-fence.acq_rel.sys;_L193: and.b32 _r352,_r944,65535;prmt.b32 _r351,_r352,0,0x123U;st.relaxed.sys.global.u32 [_d7],_r351;setp.eq.b64 _p108,_d8,0;@_p108 bra _L190;@_p107 bra _L217;bra.uni _L218;_L217:
-fence.acq_rel.gpu;bra.uni _L219;_L218: fence.acq_rel.sys;_L219: shr.u32 _r353,_r351,8;prmt.b32 _r354,_r30,0,0x123U;shr.u32 _r355,_r354,8;cvt.u64.u32 _d182,_r355;shl.b64 _d183,_d182,32;
-cvt.u64.u32 _d184,_r353;or.b64 _d181,_d183,_d184;st.mmio.relaxed.sys.global.u64 [_d8],_d181;_L190: sub.s32 _r357,_r944,_r33;mul.wide.u32 _d187,_r357,8;not.b64 _d188,_d187;
-mov.u32 _r356,%%lanemask_lt; shr.u32 _r356,_r356,31;cvt.u64.u32 _d189,_r356;or.b64 _d186,_d189,_d188;atom.release.gpu.global.add.u64 _d185,[_d658],_d186;_L185: max.u64 _d130,_d2,_d129;
-sub.s64 _d5,_d130,_d129;mov.u64 _d190,%%globaltimer;ld.b64 _d13,[_d658+192];mov.b32 _r358,1;mov.pred _p427,0;mov.b32 _r55,_r358;bra.uni _L220;_L221: mov.u64 _d332,%%globaltimer;shr.u64 _d336,_d332,18;
-cvt.u32.u64 _r508,_d336;add.s64 _d333,_d334,44;st.relaxed.gpu.global.u32 [_d333],_r508;ld.relaxed.gpu.global.u32 _r509,[_d334];add.s32 _r510,_r509,1;ld.b64 _d337,[_d334+24];add.s64 _d335,_d337,384;
-st.relaxed.sys.global.u32 [_d335],_r510;st.release.gpu.global.u32 [_d334],_r510;and.b64 _d338,_d266,-9223090561878065152;setp.eq.b64 _p212,_d338,-9223090561878065152;selp.b32 _r55,_r510,1,_p212;_L220:
-.pragma "nounroll";mov.b64 _d661,0;@_p419 bra _L222;mov.b64 _d14,0;mov.b32 _r54,0;_L223: .pragma "nounroll";setp.ne.b32 _p109,_r951,26;mov.b32 _r954,_r951;@_p109 bra _L224;
-ld.acquire.gpu.global.u64 _d664,[_d656];setp.gt.u64 _p110,_d664,4294967295;cvt.u32.u64 _r359,_d664;sub.s32 _r952,_r359,_r28;setp.gt.s32 _p111,_r952,-1;or.pred _p112,_p110,_p111;@_p112 bra _L225;
-ld.b32 _r360,[_d658+168];and.b32 _r56,_r360,1;setp.eq.b32 _p113,_r56,0;@_p113 bra _L226;bra.uni _L227;_L226: ld.b64 _d15,[_d658+176];add.s64 _d191,_d15,60;ld.acquire.sys.global.u32 _r364,[_d191];
-prmt.b32 _r57,_r364,0,0x123U;and.b32 _r365,_r57,240;setp.ne.b32 _p116,_r365,208;@_p116 bra _L228;add.s64 _d196,_d15,52;ld.relaxed.sys.global.u32 _r367,[_d196];ld.b64 _d16,[_d658+248];
-setp.eq.b64 _p118,_d16,0;@_p118 bra _L229;ld.acquire.sys.global.u32 _r369,[_d16];setp.ne.b32 _p119,_r369,0;mov.b64 _d662,34359738368;@_p119 bra _L230;_L229: shr.u32 _r368,_r367,24;
-cvt.u16.u32 _s1,_r368;add.s16 _s10,_s1,-18;setp.lt.u16 _p120,_s10,2;@_p120 bra _L231;mov.b64 _d662,34359738368;setp.eq.b16 _p121,_s1,240;@_p121 bra _L230;setp.ne.b16 _p122,_s1,21;@_p122 bra _L232;
-bra.uni _L230;_L232: mov.b64 _d662,30064771072;bra.uni _L230;_L227: ld.relaxed.gpu.global.u32 _r361,[_d657];setp.eq.b32 _p114,_r361,0;@_p114 bra _L233;bra.uni _L234;_L233: mov.b32 _r363,1;
-atom.relaxed.gpu.global.or.b32 _r362,[_d657],_r363;setp.eq.b32 _p115,_r362,0;@_p115 bra _L226;bra.uni _L234;_L228: add.s32 _r366,_r57,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r366; }
-cvt.u16.u64 _s8,_d664;setp.eq.b16 _p117,_s7,_s8;@_p117 bra _L235;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d192,_s9;add.s64 _d193,_d664,_d192;and.b64 _d195,_d193,4294967295;
+mov.b64 _d692,0;_L178: and.b64 _d601,_d691,-8;setp.eq.b64 _p391,_d601,0;@_p391 bra _L168;st.relaxed.sys.global.u64 [_d601],_d692;bra.uni _L168;_L166: mov.b32 _r883,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r883,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r882,_r6,_r5,vote; @!part barrier.red.popc.u32 _r882,0,vote; }mov.b32 _r79,_r515;@_p418 bra _L182;
+bra.uni _L37;_L182: mov.u64 _d602,%%globaltimer;shr.u64 _d604,_d602,18;cvt.u32.u64 _r884,_d604;add.s64 _d603,_d610,40;st.relaxed.gpu.global.u32 [_d603],_r884;st.relaxed.gpu.global.u64 [_d544],_d60;
+and.b64 _d605,_d542,281474976710656;setp.ne.b64 _p393,_d605,0;@_p393 bra _L38;fence.acq_rel.sys;ld.b64 _d607,[_d610+24];add.s64 _d606,_d607,256;st.relaxed.sys.global.u64 [_d606],_d60;bra.uni _L38;
+_L142: setp.gt.u32 _p395,_r926,25;selp.b32 _r970,24,_r926,_p395;_L139: mov.u64 _d615,%%globaltimer;sub.s64 _d617,_d615,_d344;setp.lt.u64 _p396,_d617,50000;or.pred _p397,_p419,_p396;@_p397 bra _L183;
+atom.relaxed.gpu.global.add.u64 _d616,[_d655],_d617;_L183: mov.pred _p426,-1;not.pred _p398,_p432;@_p398 bra _L31;mov.b32 _r889,-1;atom.relaxed.gpu.global.add.u32 _r888,[_d653],_r889;bra.uni _L31;
+_L34: mov.b32 _r970,0;mov.b32 _r942,_r970;@_p419 bra _L184;ld.acquire.gpu.global.u64 _d128,[_d656];setp.gt.u64 _p50,_d128,4294967295;cvt.u32.u64 _r219,_d128;sub.s32 _r220,_r219,_r28;
+setp.lt.s32 _p51,_r220,0;or.pred _p52,_p50,_p51;selp.b32 _r942,1,0,_p52;_L184: { .reg .pred vote,part; setp.ne.u32 vote,_r942,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r221,_r6,_r5,vote; @!part barrier.red.popc.u32 _r221,0,vote; }setp.eq.b32 _p53,_r221,0;@_p53 bra _L33;mov.u64 _d129,%%globaltimer;mov.b32 _r955,26;@_p419 bra _L185;
+ld.relaxed.gpu.global.u64 _d131,[_d658];cvt.u32.u64 _r222,_d131;shr.u32 _r223,_r222,3;setp.ne.b32 _p54,_r223,0;{ .reg .b32 tmp; mov.b64 {tmp,_r224},_d131; }sub.s32 _r225,_r224,_r223;
+and.b32 _r226,_r225,31;setp.eq.b32 _p55,_r226,0;selp.b32 _r227,-31,0,_p55;selp.b32 _r228,_r227,0,_p54;add.s32 _r229,_r28,_r223;sub.s32 _r230,_r224,_r229;add.s32 _r231,_r230,_r228;
+setp.gt.s32 _p56,_r231,-1;@_p56 bra _L185;ld.b64 _d6,[_d658+136];ld.v2.b64 {_d7,_d8},[_d658+144];ld.v4.b32 {_r29,_r30,_r31,_r232},[_d658+160];mov.b64 _d133,2;
+atom.release.gpu.global.or.b64 _d132,[_d658],_d133;and.b64 _d134,_d132,2;setp.ne.b64 _p57,_d134,0;@_p57 bra _L185;and.b64 _d135,_d132,1;setp.ne.b64 _p58,_d135,0;not.pred _p59,_p58;@_p59 bra _L186;
+mov.u64 _d659,%%globaltimer;ld.relaxed.gpu.global.u64 _d136,[_d658];and.b64 _d137,_d136,1;setp.ne.b64 _p60,_d137,0;not.pred _p61,_p60;@_p61 bra _L186;bra.uni _L187;_L186: mov.b64 _d149,3;
+atom.acquire.gpu.global.xor.b64 _d148,[_d658],_d149;{ .reg .b32 tmp; mov.b64 {tmp,_r32},_d148; }cvt.u32.u64 _r235,_d148;shr.u32 _r236,_r235,3;sub.s32 _r33,_r32,_r236;shr.u64 _d150,_d148,2;
+and.b64 _d151,_d150,1;setp.ne.b64 _p72,_d151,0;setp.eq.b32 _p73,_r236,0;or.pred _p74,_p72,_p73;mov.b32 _r948,_r33;@_p74 bra _L188;bra.uni _L189;_L188: setp.eq.b32 _p105,_r948,_r33;@_p105 bra _L190;
+and.b32 _r53,_r31,1;setp.eq.b32 _p106,_r53,0;@_p106 bra _L191;bra.uni _L192;_L191: fence.acq_rel.gpu;bra.uni _L193;_L194: setp.lt.s32 _p104,_r946,0;@_p104 bra _L189;bra.uni _L188;_L189:
+.pragma "nounroll";add.s32 _r35,_r29,-1;and.b32 _r237,_r948,_r35;shr.u32 _r238,_r237,5;mul.wide.u32 _d168,_r238,8;add.s64 _d153,_d6,_d168;ld.relaxed.gpu.global.u64 _d152,[_d153];
+add.s32 _r239,_r948,32;and.b32 _r240,_r239,_r35;shr.u32 _r241,_r240,5;mul.wide.u32 _d169,_r241,8;add.s64 _d155,_d6,_d169;ld.relaxed.gpu.global.u64 _d154,[_d155];add.s32 _r242,_r948,64;
+and.b32 _r243,_r242,_r35;shr.u32 _r244,_r243,5;mul.wide.u32 _d170,_r244,8;add.s64 _d157,_d6,_d170;ld.relaxed.gpu.global.u64 _d156,[_d157];add.s32 _r245,_r948,96;and.b32 _r246,_r245,_r35;
+shr.u32 _r247,_r246,5;mul.wide.u32 _d171,_r247,8;add.s64 _d159,_d6,_d171;ld.relaxed.gpu.global.u64 _d158,[_d159];add.s32 _r248,_r948,128;and.b32 _r249,_r248,_r35;shr.u32 _r250,_r249,5;
+mul.wide.u32 _d172,_r250,8;add.s64 _d161,_d6,_d172;ld.relaxed.gpu.global.u64 _d160,[_d161];add.s32 _r251,_r948,160;and.b32 _r252,_r251,_r35;shr.u32 _r253,_r252,5;mul.wide.u32 _d173,_r253,8;
+add.s64 _d163,_d6,_d173;ld.relaxed.gpu.global.u64 _d162,[_d163];add.s32 _r254,_r948,192;and.b32 _r255,_r254,_r35;shr.u32 _r256,_r255,5;mul.wide.u32 _d174,_r256,8;add.s64 _d165,_d6,_d174;
+ld.relaxed.gpu.global.u64 _d164,[_d165];add.s32 _r257,_r948,224;and.b32 _r258,_r257,_r35;shr.u32 _r259,_r258,5;mul.wide.u32 _d175,_r259,8;add.s64 _d167,_d6,_d175;
+ld.relaxed.gpu.global.u64 _d166,[_d167];cvt.u32.u64 _r260,_d152;max.u32 _r43,_r29,32;and.b32 _r261,_r948,_r43;setp.ne.b32 _p75,_r261,0;selp.b32 _r262,-1,0,_p75;xor.b32 _r263,_r260,_r262;
+and.b32 _r264,_r948,31;shr.u32 _r265,_r263,_r264;not.b32 _r44,_r265;setp.eq.b32 _p76,_r44,0;mov.b32 _r944,32;@_p76 bra _L195;add.s32 _r266,_r44,-1;not.b32 _r267,_r44;and.b32 _r268,_r267,_r266;
+popc.b32 _r944,_r268;_L195: and.b32 _r42,_r948,-32;add.s32 _r948,_r944,_r948;sub.s32 _r269,_r948,_r42;add.s32 _r270,_r269,-32;setp.lt.s32 _p77,_r270,0;@_p77 bra _L196;cvt.u32.u64 _r271,_d154;
+and.b32 _r272,_r948,_r43;setp.ne.b32 _p78,_r272,0;selp.b32 _r273,-1,0,_p78;xor.b32 _r274,_r271,_r273;and.b32 _r275,_r948,31;shr.u32 _r276,_r274,_r275;not.b32 _r46,_r276;setp.eq.b32 _p79,_r46,0;
+mov.b32 _r947,32;@_p79 bra _L197;add.s32 _r277,_r46,-1;not.b32 _r278,_r46;and.b32 _r279,_r278,_r277;popc.b32 _r947,_r279;_L197: add.s32 _r948,_r947,_r948;_L196: sub.s32 _r280,_r948,_r42;
+add.s32 _r281,_r280,-64;setp.lt.s32 _p80,_r281,0;@_p80 bra _L198;cvt.u32.u64 _r36,_d156;and.b32 _r282,_r948,_r43;setp.ne.b32 _p81,_r282,0;selp.b32 _r283,-1,0,_p81;xor.b32 _r284,_r36,_r283;
+and.b32 _r285,_r948,31;shr.u32 _r286,_r284,_r285;not.b32 _r47,_r286;setp.eq.b32 _p82,_r47,0;mov.b32 _r949,32;@_p82 bra _L199;add.s32 _r287,_r47,-1;not.b32 _r288,_r47;and.b32 _r289,_r288,_r287;
+popc.b32 _r949,_r289;_L199: add.s32 _r948,_r949,_r948;_L198: sub.s32 _r290,_r948,_r42;add.s32 _r291,_r290,-96;setp.lt.s32 _p83,_r291,0;@_p83 bra _L200;cvt.u32.u64 _r37,_d158;and.b32 _r292,_r948,_r43;
+setp.ne.b32 _p84,_r292,0;selp.b32 _r293,-1,0,_p84;xor.b32 _r294,_r37,_r293;and.b32 _r295,_r948,31;shr.u32 _r296,_r294,_r295;not.b32 _r48,_r296;setp.eq.b32 _p85,_r48,0;mov.b32 _r950,32;@_p85 bra _L201;
+add.s32 _r297,_r48,-1;not.b32 _r298,_r48;and.b32 _r299,_r298,_r297;popc.b32 _r950,_r299;_L201: add.s32 _r948,_r950,_r948;_L200: sub.s32 _r300,_r948,_r42;add.s32 _r301,_r300,-128;
+setp.lt.s32 _p86,_r301,0;@_p86 bra _L202;cvt.u32.u64 _r38,_d160;and.b32 _r302,_r948,_r43;setp.ne.b32 _p87,_r302,0;selp.b32 _r303,-1,0,_p87;xor.b32 _r304,_r38,_r303;and.b32 _r305,_r948,31;
+shr.u32 _r306,_r304,_r305;not.b32 _r49,_r306;setp.eq.b32 _p88,_r49,0;mov.b32 _r951,32;@_p88 bra _L203;add.s32 _r307,_r49,-1;not.b32 _r308,_r49;and.b32 _r309,_r308,_r307;popc.b32 _r951,_r309;_L203:
+add.s32 _r948,_r951,_r948;_L202: sub.s32 _r310,_r948,_r42;add.s32 _r311,_r310,-160;setp.lt.s32 _p89,_r311,0;@_p89 bra _L204;cvt.u32.u64 _r39,_d162;and.b32 _r312,_r948,_r43;setp.ne.b32 _p90,_r312,0;
+selp.b32 _r313,-1,0,_p90;xor.b32 _r314,_r39,_r313;and.b32 _r315,_r948,31;shr.u32 _r316,_r314,_r315;not.b32 _r50,_r316;setp.eq.b32 _p91,_r50,0;mov.b32 _r952,32;@_p91 bra _L205;add.s32 _r317,_r50,-1;
+not.b32 _r318,_r50;and.b32 _r319,_r318,_r317;popc.b32 _r952,_r319;_L205: add.s32 _r948,_r952,_r948;_L204: sub.s32 _r320,_r948,_r42;add.s32 _r321,_r320,-192;setp.lt.s32 _p92,_r321,0;@_p92 bra _L206;
+cvt.u32.u64 _r40,_d164;and.b32 _r322,_r948,_r43;setp.ne.b32 _p93,_r322,0;selp.b32 _r323,-1,0,_p93;xor.b32 _r324,_r40,_r323;and.b32 _r325,_r948,31;shr.u32 _r326,_r324,_r325;not.b32 _r51,_r326;
+setp.eq.b32 _p94,_r51,0;mov.b32 _r953,32;@_p94 bra _L207;add.s32 _r327,_r51,-1;not.b32 _r328,_r51;and.b32 _r329,_r328,_r327;popc.b32 _r953,_r329;_L207: add.s32 _r948,_r953,_r948;_L206:
+sub.s32 _r330,_r948,_r42;add.s32 _r331,_r330,-224;setp.lt.s32 _p95,_r331,0;@_p95 bra _L208;cvt.u32.u64 _r41,_d166;and.b32 _r332,_r948,_r43;setp.ne.b32 _p96,_r332,0;selp.b32 _r333,-1,0,_p96;
+xor.b32 _r334,_r41,_r333;and.b32 _r335,_r948,31;shr.u32 _r336,_r334,_r335;not.b32 _r52,_r336;setp.eq.b32 _p97,_r52,0;mov.b32 _r954,32;@_p97 bra _L209;add.s32 _r337,_r52,-1;not.b32 _r338,_r52;
+and.b32 _r339,_r338,_r337;popc.b32 _r954,_r339;_L209: add.s32 _r948,_r954,_r948;_L208: add.s32 _r340,_r42,256;setp.ne.b32 _p98,_r948,_r340;sub.s32 _r946,_r948,_r32;setp.lt.s32 _p99,_r946,0;
+and.pred _p100,_p98,_p99;@_p100 bra _L210;bra.uni _L194;_L210: and.b32 _r341,_r948,31;or.b32 _r342,_r341,32;mov.b64 _d179,1;shl.b64 _d178,_d179,_r342;and.b32 _r343,_r948,_r35;shr.u32 _r344,_r343,5;
+mul.wide.u32 _d180,_r344,8;add.s64 _d177,_d6,_d180;atom.relaxed.gpu.global.or.b64 _d176,[_d177],_d178;and.b32 _r345,_r948,_r43;setp.ne.b32 _p101,_r345,0;cvt.u32.u64 _r346,_d176;
+selp.b32 _r347,-1,0,_p101;xor.b32 _r348,_r346,_r347;shr.u32 _r349,_r348,_r341;not.b32 _r45,_r349;setp.eq.b32 _p102,_r45,0;mov.b32 _r945,32;@_p102 bra _L211;add.s32 _r350,_r45,-1;not.b32 _r351,_r45;
+and.b32 _r352,_r351,_r350;popc.b32 _r945,_r352;_L211: setp.eq.b32 _p103,_r945,0;@_p103 bra _L188;add.s32 _r948,_r945,_r948;sub.s32 _r946,_r948,_r32;bra.uni _L194;_L187: mov.b32 _r943,0;bra.uni _L212;
+_L213: ld.relaxed.gpu.global.u64 _d143,[_d658];and.b64 _d144,_d143,1;setp.ne.b64 _p65,_d144,0;not.pred _p66,_p65;@_p66 bra _L186;_L212: .pragma "nounroll";mov.u64 _d9,%%globaltimer;
+sub.s64 _d10,_d9,_d659;ld.b64 _d138,[_d658+192];ld.b64 _d139,[_d138];shr.u64 _d140,_d139,3;setp.le.u64 _p62,_d10,_d140;@_p62 bra _L214;add.s32 _r943,_r943,1;setp.eq.b32 _p63,_r943,8;mov.b64 _d659,_d9;
+@_p63 bra _L215;_L214: setp.gt.u64 _p64,_d10,32000;@_p64 bra _L216;bra.uni _L213;_L216: shr.u64 _d141,_d10,7;min.u64 _d142,_d141,4000;cvt.u32.u64 _r233,_d142;nanosleep.u32 _r233;bra.uni _L213;_L192:
+fence.acq_rel.sys;_L193: and.b32 _r354,_r948,65535;prmt.b32 _r353,_r354,0,0x123U;st.relaxed.sys.global.u32 [_d7],_r353;setp.eq.b64 _p107,_d8,0;@_p107 bra _L190;@_p106 bra _L217;bra.uni _L218;_L217:
+fence.acq_rel.gpu;bra.uni _L219;_L218: fence.acq_rel.sys;_L219: shr.u32 _r355,_r353,8;prmt.b32 _r356,_r30,0,0x123U;shr.u32 _r357,_r356,8;cvt.u64.u32 _d182,_r357;shl.b64 _d183,_d182,32;
+cvt.u64.u32 _d184,_r355;or.b64 _d181,_d183,_d184;st.mmio.relaxed.sys.global.u64 [_d8],_d181;_L190: sub.s32 _r359,_r948,_r33;mul.wide.u32 _d187,_r359,8;not.b64 _d188,_d187;
+mov.u32 _r358,%%lanemask_lt; shr.u32 _r358,_r358,31;cvt.u64.u32 _d189,_r358;or.b64 _d186,_d189,_d188;atom.release.gpu.global.add.u64 _d185,[_d658],_d186;_L185: max.u64 _d130,_d2,_d129;
+sub.s64 _d5,_d130,_d129;mov.u64 _d190,%%globaltimer;ld.b64 _d13,[_d658+192];mov.b32 _r360,1;mov.pred _p427,0;mov.b32 _r55,_r360;bra.uni _L220;_L221: mov.u64 _d332,%%globaltimer;shr.u64 _d336,_d332,18;
+cvt.u32.u64 _r511,_d336;add.s64 _d333,_d334,44;st.relaxed.gpu.global.u32 [_d333],_r511;ld.relaxed.gpu.global.u32 _r512,[_d334];add.s32 _r513,_r512,1;ld.b64 _d337,[_d334+24];add.s64 _d335,_d337,384;
+st.relaxed.sys.global.u32 [_d335],_r513;st.release.gpu.global.u32 [_d334],_r513;and.b64 _d338,_d266,-9223090561878065152;setp.eq.b64 _p211,_d338,-9223090561878065152;selp.b32 _r55,_r513,1,_p211;_L220:
+.pragma "nounroll";mov.b64 _d661,0;@_p419 bra _L222;mov.b64 _d14,0;mov.b32 _r54,0;_L223: .pragma "nounroll";setp.ne.b32 _p108,_r955,26;mov.b32 _r958,_r955;@_p108 bra _L224;
+ld.acquire.gpu.global.u64 _d664,[_d656];setp.gt.u64 _p109,_d664,4294967295;cvt.u32.u64 _r361,_d664;sub.s32 _r956,_r361,_r28;setp.gt.s32 _p110,_r956,-1;or.pred _p111,_p109,_p110;@_p111 bra _L225;
+ld.b32 _r362,[_d658+168];and.b32 _r56,_r362,1;setp.eq.b32 _p112,_r56,0;@_p112 bra _L226;bra.uni _L227;_L226: ld.b64 _d15,[_d658+176];add.s64 _d191,_d15,60;ld.acquire.sys.global.u32 _r366,[_d191];
+prmt.b32 _r57,_r366,0,0x123U;and.b32 _r367,_r57,240;setp.ne.b32 _p115,_r367,208;@_p115 bra _L228;add.s64 _d196,_d15,52;ld.relaxed.sys.global.u32 _r369,[_d196];ld.b64 _d16,[_d658+248];
+setp.eq.b64 _p117,_d16,0;@_p117 bra _L229;ld.acquire.sys.global.u32 _r371,[_d16];setp.ne.b32 _p118,_r371,0;mov.b64 _d662,34359738368;@_p118 bra _L230;_L229: shr.u32 _r370,_r369,24;
+cvt.u16.u32 _s1,_r370;add.s16 _s10,_s1,-18;setp.lt.u16 _p119,_s10,2;@_p119 bra _L231;mov.b64 _d662,34359738368;setp.eq.b16 _p120,_s1,240;@_p120 bra _L230;setp.ne.b16 _p121,_s1,21;@_p121 bra _L232;
+bra.uni _L230;_L232: mov.b64 _d662,30064771072;bra.uni _L230;_L227: ld.relaxed.gpu.global.u32 _r363,[_d657];setp.eq.b32 _p113,_r363,0;@_p113 bra _L233;bra.uni _L234;_L233: mov.b32 _r365,1;
+atom.relaxed.gpu.global.or.b32 _r364,[_d657],_r365;setp.eq.b32 _p114,_r364,0;@_p114 bra _L226;bra.uni _L234;_L228: add.s32 _r368,_r57,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r368; }
+cvt.u16.u64 _s8,_d664;setp.eq.b16 _p116,_s7,_s8;@_p116 bra _L235;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d192,_s9;add.s64 _d193,_d664,_d192;and.b64 _d195,_d193,4294967295;
 atom.release.gpu.global.cas.b64 _d194,[_d656],_d664,_d195;bra.uni _L235;_L231: mov.b64 _d662,38654705664;_L230: ld.relaxed.gpu.global.u64 _d663,[_d656];_L236: .pragma "nounroll";
-setp.gt.u64 _p123,_d663,4294967295;@_p123 bra _L235;or.b64 _d197,_d663,_d662;atom.release.gpu.global.cas.b64 _d17,[_d656],_d663,_d197;setp.eq.b64 _p124,_d17,_d663;mov.b64 _d663,_d17;@_p124 bra _L235;
-bra.uni _L236;_L235: @_p113 bra _L234;mov.b32 _r370,0;st.relaxed.gpu.global.u32 [_d657],_r370;_L234: ld.acquire.gpu.global.u64 _d664,[_d656];cvt.u32.u64 _r371,_d664;sub.s32 _r952,_r371,_r28;_L225:
-setp.lt.u64 _p125,_d664,4294967296;setp.lt.s32 _p126,_r952,0;mov.b32 _r954,26;and.pred _p127,_p125,_p126;@_p127 bra _L224;{ .reg .b32 tmp; mov.b64 {tmp,_r372},_d664; }
-setp.gt.u64 _p128,_d664,111669149695;selp.b32 _r58,24,_r372,_p128;mov.b32 _r953,7;setp.eq.b32 _p129,_r58,10;@_p129 bra _L237;setp.eq.b32 _p130,_r58,6;@_p130 bra _L237;setp.ne.b32 _p131,_r58,0;
-@_p131 bra _L238;mov.b32 _r953,26;bra.uni _L237;_L238: mov.b32 _r953,_r58;_L237: setp.eq.b32 _p132,_r953,26;selp.b32 _r954,0,_r953,_p132;_L224: setp.eq.b32 _p133,_r954,26;@_p133 bra _L239;
-bra.uni _L240;_L239: mov.b64 _d661,6;mov.pred _p134,-1;not.pred _p135,_p427;mov.pred _p427,_p134;@_p135 bra _L241;bra.uni _L242;_L241: mov.u64 _d198,%%globaltimer;sub.s64 _d18,_d198,_d190;
-setp.ge.u64 _p427,_d18,_d5;min.u64 _d199,_d5,3000;setp.gt.u64 _p136,_d199,_d18;@_p136 bra _L243;shr.u64 _d200,_d198,17;cvt.u32.u64 _r373,_d200;or.b32 _r377,_r373,1;add.s64 _d201,_d13,32;
-ld.relaxed.gpu.global.u32 _r376,[_d201];sub.s32 _r374,_r376,_r377;setp.lt.u32 _p137,_r374,3;@_p137 bra _L244;setp.ne.b32 _p138,_r376,0;@_p138 bra _L245;bra.uni _L246;_L245:
-atom.relaxed.gpu.global.cas.b32 _r375,[_d201],_r376,_r377;setp.eq.b32 _p139,_r375,_r376;@_p139 bra _L246;bra.uni _L244;_L246: ld.b64 _d19,[_d13+24];setp.eq.b64 _p140,_d19,0;mov.pred _p428,0;
-@_p140 bra _L247;ld.relaxed.sys.global.u32 _r378,[_d19];setp.ne.b32 _p428,_r378,0;_L247: setp.eq.b32 _p141,_r376,0;xor.pred _p142,_p141,_p428;not.pred _p143,_p142;@_p143 bra _L248;
-selp.b32 _r379,0,_r377,_p428;st.relaxed.gpu.global.u32 [_d201],_r379;_L248: mov.b64 _d661,10;@_p428 bra _L242;_L244: setp.eq.b64 _p144,_d14,0;@_p144 bra _L249;_L250: setp.eq.b64 _p148,_d14,0;
-mov.pred _p429,0;mov.b64 _d661,-1;@_p148 bra _L251;add.s64 _d206,_d14,8;ld.relaxed.gpu.global.u64 _d205,[_d206];add.s64 _d209,_d14,16;ld.relaxed.gpu.global.u64 _d665,[_d209];ld.b64 _d207,[_d14+24];
-ld.acquire.sys.global.u64 _d210,[_d207];and.b64 _d208,_d205,281474976710656;setp.ne.b64 _p149,_d208,0;@_p149 bra _L252;setp.eq.b64 _p150,_d210,_d205;@_p150 bra _L251;
-st.relaxed.gpu.global.u64 [_d209],_d210;mov.b64 _d665,_d210;_L252: cvt.u32.u64 _r384,_d665;cvt.u32.u64 _r385,_d205;sub.s32 _r386,_r384,_r385;and.b32 _r387,_r386,65535;min.u32 _r388,_r930,_r387;
-shr.u32 _r389,_r384,16;shr.u64 _d211,_d205,16;cvt.u32.u64 _r390,_d211;sub.s32 _r391,_r389,_r390;and.b32 _r392,_r391,65535;min.u32 _r393,_r931,_r392;setp.ge.u32 _p151,_r930,_r387;
-setp.ge.u32 _p152,_r931,_r392;{ .reg .b32 tmp; mov.b64 {tmp,_r394},_d665; }{ .reg .b32 tmp; mov.b64 {tmp,_r395},_d205; }sub.s32 _r396,_r394,_r395;and.b32 _r397,_r396,65535;min.u32 _r398,_r397,512;
-cvt.u64.u32 _d212,_r398;shl.b64 _d213,_d212,32;selp.b64 _d214,_d213,0,_p152;selp.b64 _d215,_d214,0,_p151;cvt.u64.u32 _d216,_r388;add.s64 _d217,_d205,_d216;and.b64 _d218,_d217,65535;
-cvt.u64.u32 _d219,_r393;add.s64 _d220,_d211,_d219;shl.b64 _d221,_d220,16;and.b64 _d222,_d221,4294901760;or.b64 _d223,_d222,_d218;add.s64 _d224,_d215,_d205;and.b64 _d225,_d224,281470681743360;
-or.b64 _d226,_d223,_d225;setp.eq.b64 _p153,_d226,_d665;selp.b64 _d227,4611686018427387904,4611967493404098560,_p153;or.b64 _d661,_d227,_d226;mov.pred _p429,-1;_L251: @_p429 bra _L222;
-ld.b64 _d20,[_d654];setp.eq.b64 _p154,_d20,0;@_p154 bra _L243;shr.u64 _d228,_d18,18;cvt.u32.u64 _r59,_d228;setp.eq.b32 _p156,_r54,_r59;mov.pred _p155,0;mov.b64 _d667,0;mov.pred _p431,_p155;
-@_p156 bra _L253;and.b32 _r399,_r55,1;setp.ne.b32 _p157,_r399,0;@_p157 bra _L254;or.b32 _r401,_r55,1;atom.acquire.gpu.global.cas.b32 _r400,[_d20],_r55,_r401;setp.ne.b32 _p158,_r400,_r55;
-@_p158 bra _L254;ld.b64 _d233,[_d20+24];add.s64 _d229,_d233,384;st.relaxed.sys.global.u32 [_d229],_r401;add.s64 _d231,_d20,8;ld.relaxed.gpu.global.u64 _d230,[_d231];add.s64 _d235,_d20,16;
-ld.relaxed.gpu.global.u64 _d666,[_d235];ld.b64 _d232,[_d20+24];ld.acquire.sys.global.u64 _d236,[_d232];and.b64 _d234,_d230,281474976710656;setp.ne.b64 _p159,_d234,0;@_p159 bra _L255;
-setp.eq.b64 _p160,_d236,_d230;mov.pred _p430,0;mov.b64 _d667,0;@_p160 bra _L256;st.relaxed.gpu.global.u64 [_d235],_d236;mov.b64 _d666,_d236;_L255: cvt.u32.u64 _r402,_d666;cvt.u32.u64 _r403,_d230;
-sub.s32 _r404,_r402,_r403;and.b32 _r405,_r404,65535;min.u32 _r406,_r930,_r405;shr.u32 _r407,_r402,16;shr.u64 _d237,_d230,16;cvt.u32.u64 _r408,_d237;sub.s32 _r409,_r407,_r408;and.b32 _r410,_r409,65535;
-min.u32 _r411,_r931,_r410;setp.ge.u32 _p161,_r930,_r405;setp.ge.u32 _p162,_r931,_r410;{ .reg .b32 tmp; mov.b64 {tmp,_r412},_d666; }{ .reg .b32 tmp; mov.b64 {tmp,_r413},_d230; }
-sub.s32 _r414,_r412,_r413;and.b32 _r415,_r414,65535;min.u32 _r416,_r415,512;cvt.u64.u32 _d238,_r416;shl.b64 _d239,_d238,32;selp.b64 _d240,_d239,0,_p162;selp.b64 _d241,_d240,0,_p161;
-cvt.u64.u32 _d242,_r406;add.s64 _d243,_d230,_d242;and.b64 _d244,_d243,65535;cvt.u64.u32 _d245,_r411;add.s64 _d246,_d237,_d245;shl.b64 _d247,_d246,16;and.b64 _d248,_d247,4294901760;
-or.b64 _d249,_d248,_d244;add.s64 _d250,_d241,_d230;and.b64 _d251,_d250,281470681743360;or.b64 _d252,_d249,_d251;setp.eq.b64 _p163,_d252,_d666;or.b64 _d253,_d252,281474976710656;
-selp.b64 _d667,_d252,_d253,_p163;mov.pred _p430,-1;_L256: mov.pred _p431,-1;mov.b32 _r54,_r59;@_p430 bra _L253;mov.u64 _d254,%%globaltimer;shr.u64 _d257,_d254,18;cvt.u32.u64 _r417,_d257;
-add.s64 _d255,_d20,44;st.relaxed.gpu.global.u32 [_d255],_r417;ld.relaxed.gpu.global.u32 _r418,[_d20];add.s32 _r419,_r418,1;ld.b64 _d258,[_d20+24];add.s64 _d256,_d258,384;
-st.relaxed.sys.global.u32 [_d256],_r419;st.release.gpu.global.u32 [_d20],_r419;_L254: ld.relaxed.gpu.global.u32 _r55,[_d20];mov.b32 _r54,_r59;mov.b64 _d667,0;mov.pred _p431,_p155;_L253:
-not.pred _p164,_p431;@_p164 bra _L243;bra.uni _L257;_L243: setp.gt.u64 _p165,_d18,32000;@_p165 bra _L258;bra.uni _L223;_L258: shr.u64 _d259,_d18,7;min.u64 _d260,_d259,4000;cvt.u32.u64 _r420,_d260;
-nanosleep.u32 _r420;bra.uni _L223;_L249: ld.b64 _d202,[_d13+16];setp.eq.b64 _p145,_d202,0;mov.b64 _d14,0;@_p145 bra _L250;ld.relaxed.gpu.global.u32 _r382,[_d202];and.b32 _r380,_r382,1;
-setp.ne.b32 _p146,_r380,0;@_p146 bra _L250;or.b32 _r383,_r382,1;atom.acquire.gpu.global.cas.b32 _r381,[_d202],_r382,_r383;setp.ne.b32 _p147,_r381,_r382;@_p147 bra _L250;ld.b64 _d204,[_d202+24];
-add.s64 _d203,_d204,384;st.relaxed.sys.global.u32 [_d203],_r383;mov.b64 _d14,_d202;bra.uni _L250;_L240: cvt.u64.u32 _d661,_r954;bra.uni _L242;_L257: or.b64 _d661,_d667,-9223372036854775808;_L242:
-setp.eq.b64 _p166,_d14,0;@_p166 bra _L222;mov.u64 _d261,%%globaltimer;shr.u64 _d264,_d261,18;cvt.u32.u64 _r421,_d264;add.s64 _d262,_d14,44;st.relaxed.gpu.global.u32 [_d262],_r421;
-ld.relaxed.gpu.global.u32 _r422,[_d14];add.s32 _r423,_r422,1;ld.b64 _d265,[_d14+24];add.s64 _d263,_d265,384;st.relaxed.sys.global.u32 [_d263],_r423;st.release.gpu.global.u32 [_d14],_r423;_L222:
-setp.ne.b64 _p167,_d661,0;selp.b32 _r425,1,0,_p167;{ .reg .pred vote,part; setp.ne.u32 vote,_r425,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r424,_r6,_r5,vote; @!part barrier.red.popc.u32 _r424,0,vote; }setp.eq.b32 _p168,_r424,0;mov.b32 _r966,0;@_p168 bra _L259;@_p419 bra _L260;st.shared.u64 [_r4],_d661;_L260:
-mov.b32 _r427,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r427,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r426,_r6,_r5,vote; @!part barrier.red.popc.u32 _r426,0,vote; }
-ld.shared.u64 _d266,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r427,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r428,_r6,_r5,vote; @!part barrier.red.popc.u32 _r428,0,vote; }
-setp.gt.u64 _p169,_d266,4611686018427387903;cvt.u32.u64 _r929,_d266;@_p169 bra _L261;bra.uni _L262;_L261: and.b64 _d269,_d266,4611686018427387904;setp.eq.b64 _p170,_d269,0;add.s64 _d270,_d13,16;
-selp.b64 _d271,_d654,_d270,_p170;ld.b64 _d334,[_d271];add.s64 _d268,_d334,8;ld.relaxed.gpu.global.u64 _d267,[_d268];max.u32 _r60,_r924,1;shr.u32 _r955,_r934,5;shr.u32 _r429,_r929,16;
-shr.u64 _d272,_d267,16;cvt.u32.u64 _r62,_d272;sub.s32 _r430,_r429,_r62;and.b32 _r63,_r430,65535;min.u32 _r431,_r60,_r63;setp.le.u32 _p171,_r431,_r955;@_p171 bra _L263;and.b32 _r61,_r934,31;
-bra.uni _L264;_L265: add.s32 _r955,_r955,_r60;setp.lt.u32 _p186,_r955,_r63;@_p186 bra _L264;bra.uni _L263;_L264: .pragma "nounroll";ld.b32 _r440,[_d334+4];and.b32 _r441,_r62,65535;
-add.s32 _r442,_r955,_r441;add.s32 _r443,_r440,2147483647;and.b32 _r444,_r443,_r442;add.s32 _r445,_r444,_r440;ld.b64 _d275,[_d334+32];mul.wide.u32 _d276,_r445,32;add.s64 _d273,_d275,_d276;
-ld.global.v4.u32 {_r432,_r433,_r434,_r435},[_d273];add.s64 _d274,_d273,16;ld.global.v4.u32 {_r436,_r437,_r438,_r439},[_d274];cvt.u64.u32 _d277,_r433;shl.b64 _d22,_d277,32;cvt.u64.u32 _d23,_r432;
-or.b64 _d24,_d22,_d23;cvt.u64.u32 _d278,_r435;shl.b64 _d25,_d278,32;cvt.u64.u32 _d26,_r434;or.b64 _d27,_d25,_d26;neg.s32 _r446,_r432;and.b32 _r447,_r446,15;min.u32 _r64,_r436,_r447;
-sub.s32 _r65,_r436,_r64;and.b32 _r66,_r65,-16;or.b32 _r448,_r432,_r434;or.b32 _r67,_r448,_r436;and.b32 _r449,_r67,7;setp.eq.b32 _p172,_r449,0;@_p172 bra _L266;and.b32 _r450,_r67,3;
-setp.eq.b32 _p173,_r450,0;sub.s32 _r927,_r436,_r66;@_p173 bra _L267;setp.ge.u32 _p174,_r61,_r927;mov.b32 _r957,_r61;@_p174 bra _L268;_L269: .pragma "nounroll";setp.lt.u32 _p175,_r957,_r64;
-selp.b32 _r452,0,_r66,_p175;add.s32 _r453,_r452,_r957;cvt.u64.u32 _d281,_r453;add.s64 _d280,_d24,_d281;add.s64 _d279,_d27,_d281;ld.global.u8 _r451,[_d279];st.global.u8 [_d280],_r451;
-add.s32 _r957,_r957,_r20;setp.lt.u32 _p176,_r957,_r927;@_p176 bra _L269;bra.uni _L268;_L266: shl.b32 _r458,_r61,3;sub.s32 _r68,_r436,_r66;setp.ge.u32 _p180,_r458,_r68;@_p180 bra _L268;
-mov.b32 _r956,_r23;_L270: .pragma "nounroll";setp.lt.u32 _p181,_r956,_r64;selp.b32 _r459,0,_r66,_p181;add.s32 _r460,_r459,_r956;cvt.u64.u32 _d288,_r460;add.s64 _d287,_d24,_d288;
-add.s64 _d286,_d27,_d288;ld.global.u64 _d285,[_d286];st.global.u64 [_d287],_d285;add.s32 _r956,_r956,_r24;setp.lt.u32 _p182,_r956,_r68;@_p182 bra _L270;bra.uni _L268;_L267: shl.b32 _r454,_r61,2;
-setp.ge.u32 _p177,_r454,_r927;@_p177 bra _L268;mov.b32 _r958,_r21;_L271: .pragma "nounroll";setp.lt.u32 _p178,_r958,_r64;selp.b32 _r456,0,_r66,_p178;add.s32 _r457,_r456,_r958;cvt.u64.u32 _d284,_r457;
-add.s64 _d283,_d24,_d284;add.s64 _d282,_d27,_d284;ld.global.u32 _r455,[_d282];st.global.u32 [_d283],_r455;add.s32 _r958,_r958,_r22;setp.lt.u32 _p179,_r958,_r927;@_p179 bra _L271;_L268:
-shl.b32 _r461,_r61,4;sub.s32 _r69,_r65,_r461;setp.lt.s32 _p183,_r69,16;@_p183 bra _L265;and.b32 _r959,_r69,2147483632;add.s64 _d289,_d22,_d23;add.s32 _r462,_r25,_r64;cvt.u64.u32 _d290,_r462;
-add.s64 _d669,_d289,_d290;add.s64 _d291,_d25,_d26;add.s64 _d668,_d291,_d290;bra.uni _L272;_L273: add.s64 _d669,_d669,_d3;add.s64 _d668,_d668,_d3;sub.s32 _r959,_r959,_r26;setp.gt.s32 _p185,_r959,0;
-@_p185 bra _L272;bra.uni _L265;_L272: .pragma "nounroll";ld.global.v4.u32 {_r463,_r464,_r465,_r466},[_d668];setp.gt.s32 _p184,_r959,_r928;mov.b32 _r960,0;mov.b32 _r961,_r960;mov.b32 _r962,_r960;
-mov.b32 _r963,_r960;@_p184 bra _L274;bra.uni _L275;_L274: add.s64 _d292,_d4,_d668;ld.global.v4.u32 {_r963,_r962,_r961,_r960},[_d292];_L275: st.global.v4.u32 [_d669],{_r463,_r464,_r465,_r466};
-@_p184 bra _L276;bra.uni _L273;_L276: add.s64 _d293,_d4,_d669;st.global.v4.u32 [_d293],{_r963,_r962,_r961,_r960};bra.uni _L273;_L263: and.b64 _d21,_d266,4611686018427387903;mov.b32 _r964,_r934;
-bra.uni _L277;_L278: st.global.u64 [_d29],_d28;_L279: add.s32 _r964,_r964,_r7;setp.lt.u32 _p194,_r964,_r71;@_p194 bra _L277;bra.uni _L280;_L277: .pragma "nounroll";cvt.u32.u64 _r70,_d267;
-sub.s32 _r467,_r929,_r70;and.b32 _r71,_r467,65535;setp.ge.u32 _p187,_r964,_r71;mov.b32 _r965,0;mov.b64 _d28,0;mov.b64 _d29,_d28;@_p187 bra _L281;and.b32 _r475,_r70,65535;add.s32 _r476,_r964,_r475;
-ld.b32 _r477,[_d334+4];add.s32 _r478,_r477,-1;and.b32 _r479,_r478,_r476;ld.b64 _d296,[_d334+32];mul.wide.u32 _d297,_r479,32;add.s64 _d294,_d296,_d297;
-ld.global.v4.u32 {_r468,_r469,_r470,_r471},[_d294];add.s64 _d295,_d294,16;ld.global.v4.u32 {_r965,_r472,_r473,_r474},[_d295];cvt.u64.u32 _d298,_r469;shl.b64 _d299,_d298,32;cvt.u64.u32 _d300,_r468;
-or.b64 _d29,_d299,_d300;cvt.u64.u32 _d301,_r471;shl.b64 _d302,_d301,32;cvt.u64.u32 _d303,_r470;or.b64 _d28,_d302,_d303;_L281: setp.eq.b32 _p188,_r965,4;@_p188 bra _L282;setp.ne.b32 _p189,_r965,8;
-@_p189 bra _L283;and.b64 _d305,_d29,7;setp.ne.b64 _p191,_d305,0;@_p191 bra _L283;bra.uni _L278;_L282: and.b64 _d304,_d29,3;setp.eq.b64 _p190,_d304,0;@_p190 bra _L284;_L283: setp.eq.b32 _p192,_r965,0;
-@_p192 bra _L279;cvt.u64.u32 _d670,_r965;_L285: .pragma "nounroll";cvt.u32.u64 _r481,_d28;st.global.u8 [_d29],_r481;add.s64 _d29,_d29,1;shr.u64 _d28,_d28,8;add.s64 _d670,_d670,-1;
-setp.ne.b64 _p193,_d670,0;@_p193 bra _L285;bra.uni _L279;_L284: cvt.u32.u64 _r480,_d28;st.global.u32 [_d29],_r480;bra.uni _L279;_L280: { .reg .b32 tmp; mov.b64 {tmp,_r482},_d266; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r483},_d267; }sub.s32 _r484,_r482,_r483;and.b32 _r73,_r484,65535;setp.eq.b32 _p195,_r73,0;@_p195 bra _L286;selp.b32 _r72,1,32,_p421;shr.u64 _d30,_d267,32;
-cvt.u32.u64 _r485,_d30;and.b32 _r486,_r485,65535;add.s32 _r74,_r934,_r486;mov.b64 _d674,0;mov.b32 _r75,0;mov.b64 _d673,_d674;mov.b64 _d672,_d674;mov.b64 _d671,_d674;bra.uni _L287;_L288:
-add.s32 _r75,_r75,1;setp.eq.b32 _p210,_r73,_r75;@_p210 bra _L286;_L287: .pragma "nounroll";add.s32 _r487,_r72,-1;and.b32 _r76,_r75,_r487;setp.eq.b32 _p196,_r76,0;setp.lt.u32 _p197,_r934,_r72;
-and.pred _p198,_p196,_p197;@_p198 bra _L289;bra.uni _L290;_L289: add.s32 _r488,_r934,_r75;setp.ge.u32 _p199,_r488,_r73;@_p199 bra _L290;ld.b32 _r497,[_d334+4];shl.b32 _r498,_r497,1;
-add.s32 _r499,_r74,_r75;add.s32 _r500,_r497,-1;and.b32 _r501,_r500,_r499;add.s32 _r502,_r501,_r498;ld.b64 _d308,[_d334+32];mul.wide.u32 _d309,_r502,32;add.s64 _d306,_d308,_d309;
-ld.global.v4.u32 {_r489,_r490,_r491,_r492},[_d306];add.s64 _d307,_d306,16;ld.global.v4.u32 {_r493,_r494,_r495,_r496},[_d307];cvt.u64.u32 _d310,_r490;shl.b64 _d311,_d310,32;cvt.u64.u32 _d312,_r489;
-or.b64 _d671,_d311,_d312;cvt.u64.u32 _d313,_r492;shl.b64 _d314,_d313,32;cvt.u64.u32 _d315,_r491;or.b64 _d672,_d314,_d315;cvt.u64.u32 _d316,_r494;shl.b64 _d317,_d316,32;cvt.u64.u32 _d318,_r493;
-or.b64 _d673,_d317,_d318;cvt.u64.u32 _d319,_r496;shl.b64 _d320,_d319,32;cvt.u64.u32 _d321,_r495;or.b64 _d674,_d320,_d321;_L290: mov.b32 _r504,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r504,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r503,_r6,_r5,vote; @!part barrier.red.popc.u32 _r503,0,vote; }setp.eq.b32 _p200,_r934,_r76;
-@_p200 bra _L291;bra.uni _L288;_L291: and.b64 _d323,_d674,4;setp.ne.b64 _p203,_d323,0;@_p203 bra _L292;fence.acq_rel.gpu;bra.uni _L293;_L292: fence.acq_rel.sys;_L293: and.b64 _d322,_d674,3;
-setp.eq.b64 _p201,_d322,1;selp.b16 _s11,1,2,_p201;setp.eq.b64 _p202,_d322,0;selp.b16 _s2,0,_s11,_p202;and.b64 _d31,_d671,-2;and.b64 _d324,_d671,1;setp.ne.b64 _p204,_d324,0;@_p204 bra _L294;
-setp.eq.b16 _p207,_s2,0;@_p207 bra _L295;setp.eq.b16 _p208,_s2,1;@_p208 bra _L296;bra.uni _L297;_L296: atom.relaxed.sys.global.add.u64 _d675,[_d31],_d672;bra.uni _L298;_L294: setp.eq.b16 _p205,_s2,2;
-@_p205 bra _L299;setp.eq.b16 _p206,_s2,1;@_p206 bra _L300;bra.uni _L301;_L300: atom.relaxed.gpu.global.add.u64 _d675,[_d31],_d672;bra.uni _L298;_L295: st.relaxed.sys.global.u64 [_d31],_d672;
-mov.b64 _d675,0;bra.uni _L298;_L299: atom.relaxed.gpu.global.cas.b64 _d675,[_d31],_d673,_d672;bra.uni _L298;_L297: atom.relaxed.sys.global.cas.b64 _d675,[_d31],_d673,_d672;bra.uni _L298;_L301:
-st.relaxed.sys.global.u64 [_d31],_d672;mov.b64 _d675,0;_L298: and.b64 _d325,_d674,-8;setp.eq.b64 _p209,_d325,0;@_p209 bra _L288;st.relaxed.sys.global.u64 [_d325],_d675;bra.uni _L288;_L286:
-mov.b32 _r506,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r506,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r505,_r6,_r5,vote; @!part barrier.red.popc.u32 _r505,0,vote; }mov.b32 _r55,_r358;
-@_p47 bra _L302;bra.uni _L220;_L302: mov.u64 _d326,%%globaltimer;shr.u64 _d328,_d326,18;cvt.u32.u64 _r507,_d328;add.s64 _d327,_d334,40;st.relaxed.gpu.global.u32 [_d327],_r507;
-st.relaxed.gpu.global.u64 [_d268],_d21;and.b64 _d329,_d266,281474976710656;setp.ne.b64 _p211,_d329,0;@_p211 bra _L221;fence.acq_rel.sys;ld.b64 _d331,[_d334+24];add.s64 _d330,_d331,256;
-st.relaxed.sys.global.u64 [_d330],_d21;bra.uni _L221;_L262: setp.gt.u32 _p213,_r929,25;selp.b32 _r966,24,_r929,_p213;_L259: mov.u64 _d339,%%globaltimer;sub.s64 _d341,_d339,_d190;
-setp.lt.u64 _p214,_d341,50000;or.pred _p215,_p419,_p214;@_p215 bra _L33;atom.relaxed.gpu.global.add.u64 _d340,[_d655],_d341;bra.uni _L33;_L215: ld.relaxed.gpu.global.u64 _d660,[_d656];_L303:
-.pragma "nounroll";shr.u64 _d11,_d660,32;setp.ne.b64 _p68,_d11,0;@_p68 bra _L304;or.b64 _d145,_d660,25769803776;atom.release.gpu.global.cas.b64 _d12,[_d656],_d660,_d145;setp.eq.b64 _p72,_d12,_d660;
-mov.b32 _r951,6;mov.b64 _d660,_d12;@_p72 bra _L305;bra.uni _L303;_L304: cvt.u32.u64 _r232,_d11;setp.gt.u64 _p69,_d660,111669149695;selp.b32 _r34,24,_r232,_p69;mov.b32 _r951,7;setp.eq.b32 _p70,_r34,6;
-@_p70 bra _L305;setp.eq.b32 _p71,_r34,10;@_p71 bra _L305;mov.b32 _r951,_r34;_L305: mov.b64 _d147,4;atom.relaxed.gpu.global.or.b64 _d146,[_d658],_d147;bra.uni _L185;_L36: mov.b32 _r1000,0;
-setp.ne.b32 _p420,_r966,0;@_p47 bra _L306;_L307: @_p420 bra _L308;bra.uni _L26;_L308: setp.eq.b32 _p407,_r1000,3;selp.b32 _r902,1,0,_p407;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r902,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r901,_r6,_r5,vote; @!part barrier.red.popc.u32 _r901,0,vote; }setp.eq.b32 _p408,_r901,0;
-@_p408 bra _L26;bra.uni _L309;_L306: mov.b32 _r999,3;setp.eq.b32 _p400,_r966,8;@_p400 bra _L310;@_p420 bra _L311;cvt.u64.u32 _d630,_r28;or.b64 _d629,_d630,4294967296;add.s64 _d628,_d658,512;
-st.relaxed.gpu.global.u64 [_d628],_d629;bra.uni _L307;_L310: ld.relaxed.gpu.global.u64 _d618,[_d658];and.b64 _d619,_d618,4;setp.eq.b64 _p401,_d619,0;@_p401 bra _L312;bra.uni _L311;_L312:
-@_p426 bra _L313;ld.acquire.gpu.global.u64 _d620,[_d656];ld.b64 _d622,[_d658+176];add.s64 _d621,_d622,60;ld.acquire.sys.global.u32 _r886,[_d621];prmt.b32 _r136,_r886,0,0x123U;and.b32 _r887,_r136,240;
-setp.ne.b32 _p402,_r887,208;mov.pred _p438,-1;@_p402 bra _L314;add.s64 _d623,_d622,52;ld.relaxed.sys.global.u32 _r888,[_d623];and.b32 _r889,_r888,-16777216;setp.eq.b32 _p438,_r889,-268435456;_L314:
-add.s32 _r890,_r136,65536;shr.u32 _r891,_r890,16;cvt.u32.u64 _r892,_d620;sub.s32 _r893,_r891,_r892;and.b32 _r894,_r893,65535;selp.b32 _r895,_r894,0,_p438;sub.s32 _r896,_r892,_r28;
-add.s32 _r897,_r896,_r895;setp.lt.s32 _p403,_r897,0;@_p403 bra _L311;_L313: add.s64 _d625,_d658,512;ld.relaxed.gpu.global.u64 _d624,[_d625];cvt.u64.u32 _d627,_r28;or.b64 _d626,_d627,4294967296;
-setp.eq.b64 _p404,_d624,_d626;selp.b32 _r999,1,2,_p404;st.relaxed.gpu.global.u64 [_d625],_d626;_L311: setp.eq.b32 _p405,_r999,2;mov.b32 _r1000,2;@_p405 bra _L307;add.s32 _r898,_r966,-6;
-and.b32 _r899,_r898,-5;setp.eq.b32 _p406,_r899,0;mov.b32 _r1000,_r999;@_p406 bra _L307;add.s64 _d631,_d658,548;mov.b32 _r900,1;st.relaxed.gpu.global.u32 [_d631],_r900;mov.b32 _r1000,_r999;
-bra.uni _L307;_L28: setp.eq.b32 _p415,_r937,_r10;@_p415 bra _L315;add.s32 _r937,_r937,1;bra.uni _L24;_L309: setp.ne.b64 _p409,_d72,0;and.pred _p410,_p409,_p47;@_p410 bra _L316;bra.uni _L5;_L316:
-ld.b64 _d71,[_d658+192];ld.b64 _d632,[_d71+96];setp.eq.b64 _p411,_d632,0;@_p411 bra _L5;add.s64 _d633,_d71,104;mov.b32 _r904,1;atom.relaxed.gpu.global.add.u32 _r903,[_d633],_r904;
-add.s32 _r137,_r903,1;and.b32 _r138,_r137,15;shl.b32 _r906,_r904,_r138;add.s64 _d647,_d71,108;atom.acquire.gpu.global.or.b32 _r905,[_d647],_r906;and.b32 _r907,_r906,_r905;setp.ne.b32 _p412,_r907,0;
-@_p412 bra _L5;ld.b64 _d648,[_d71+96];mul.wide.u32 _d649,_r138,64;add.s64 _d634,_d648,_d649;mov.b64 _d635,0;st.relaxed.sys.global.u64 [_d634],_d635;fence.acq_rel.sys;
-ld.relaxed.gpu.global.u64 _d636,[_d658];shr.u64 _d641,_d636,32;ld.acquire.gpu.global.u64 _d637,[_d656];and.b64 _d639,_d637,4294967295;add.s64 _d638,_d634,40;st.relaxed.sys.global.u64 [_d638],_d639;
-add.s64 _d640,_d634,32;st.relaxed.sys.global.u64 [_d640],_d641;add.s64 _d642,_d634,24;st.relaxed.sys.global.u64 [_d642],_d635;add.s64 _d643,_d634,16;st.relaxed.sys.global.u64 [_d643],_d658;
-shl.b32 _r915,_r966,16;or.b32 _r916,_r915,773;mov.u32 _r908,%%ctaid.x;mov.u32 _r909,%%ctaid.y;mov.u32 _r910,%%ctaid.z;mov.u32 _r911,%%nctaid.y;mad.lo.s32 _r917,_r911,_r910,_r909;
-mov.u32 _r912,%%nctaid.x;mad.lo.s32 _r918,_r917,_r912,_r908;cvt.u64.u32 _d650,_r918;shl.b64 _d651,_d650,32;cvt.u64.u32 _d652,_r916;or.b64 _d645,_d651,_d652;add.s64 _d644,_d634,8;
-st.relaxed.sys.global.u64 [_d644],_d645;cvt.u64.u32 _d646,_r137;st.release.sys.global.u64 [_d634],_d646;not.b32 _r914,_r906;atom.release.gpu.global.and.b32 _r913,[_d647],_r914;bra.uni _L5;_L315:
-setp.eq.b32 _p416,_r27,1;selp.b32 _r920,1,0,_p416;{ .reg .pred vote,part; setp.ne.u32 vote,_r920,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r919,_r6,_r5,vote; @!part barrier.red.popc.u32 _r919,0,vote; }setp.eq.b32 _p417,_r919,0;selp.b32 _r966,26,8,_p417;_L5: setp.eq.b32 _p418,_r966,26;
-selp.b32 _r921,0,_r966,_p418;mov.b32 _v0,_r921;_end: mov.b32 %0,_v0;})ptx"
+setp.gt.u64 _p122,_d663,4294967295;@_p122 bra _L235;or.b64 _d197,_d663,_d662;atom.release.gpu.global.cas.b64 _d17,[_d656],_d663,_d197;setp.eq.b64 _p123,_d17,_d663;mov.b64 _d663,_d17;@_p123 bra _L235;
+bra.uni _L236;_L235: @_p112 bra _L234;mov.b32 _r372,0;st.relaxed.gpu.global.u32 [_d657],_r372;_L234: ld.acquire.gpu.global.u64 _d664,[_d656];cvt.u32.u64 _r373,_d664;sub.s32 _r956,_r373,_r28;_L225:
+setp.lt.u64 _p124,_d664,4294967296;setp.lt.s32 _p125,_r956,0;mov.b32 _r958,26;and.pred _p126,_p124,_p125;@_p126 bra _L224;{ .reg .b32 tmp; mov.b64 {tmp,_r374},_d664; }
+setp.gt.u64 _p127,_d664,111669149695;selp.b32 _r58,24,_r374,_p127;mov.b32 _r957,7;setp.eq.b32 _p128,_r58,10;@_p128 bra _L237;setp.eq.b32 _p129,_r58,6;@_p129 bra _L237;setp.ne.b32 _p130,_r58,0;
+@_p130 bra _L238;mov.b32 _r957,26;bra.uni _L237;_L238: mov.b32 _r957,_r58;_L237: setp.eq.b32 _p131,_r957,26;selp.b32 _r958,0,_r957,_p131;_L224: setp.eq.b32 _p132,_r958,26;@_p132 bra _L239;
+bra.uni _L240;_L239: mov.b64 _d661,6;mov.pred _p133,-1;not.pred _p134,_p427;mov.pred _p427,_p133;@_p134 bra _L241;bra.uni _L242;_L241: mov.u64 _d198,%%globaltimer;sub.s64 _d18,_d198,_d190;
+setp.ge.u64 _p427,_d18,_d5;min.u64 _d199,_d5,3000;setp.gt.u64 _p135,_d199,_d18;@_p135 bra _L243;shr.u64 _d200,_d198,17;cvt.u32.u64 _r375,_d200;or.b32 _r379,_r375,1;add.s64 _d201,_d13,32;
+ld.relaxed.gpu.global.u32 _r378,[_d201];sub.s32 _r376,_r378,_r379;setp.lt.u32 _p136,_r376,3;@_p136 bra _L244;setp.ne.b32 _p137,_r378,0;@_p137 bra _L245;bra.uni _L246;_L245:
+atom.relaxed.gpu.global.cas.b32 _r377,[_d201],_r378,_r379;setp.eq.b32 _p138,_r377,_r378;@_p138 bra _L246;bra.uni _L244;_L246: ld.b64 _d19,[_d13+24];setp.eq.b64 _p139,_d19,0;mov.pred _p428,0;
+@_p139 bra _L247;ld.relaxed.sys.global.u32 _r380,[_d19];setp.ne.b32 _p428,_r380,0;_L247: setp.eq.b32 _p140,_r378,0;xor.pred _p141,_p140,_p428;not.pred _p142,_p141;@_p142 bra _L248;
+selp.b32 _r381,0,_r379,_p428;st.relaxed.gpu.global.u32 [_d201],_r381;_L248: mov.b64 _d661,10;@_p428 bra _L242;_L244: setp.eq.b64 _p143,_d14,0;@_p143 bra _L249;_L250: setp.eq.b64 _p147,_d14,0;
+mov.pred _p429,0;mov.b64 _d661,-1;@_p147 bra _L251;add.s64 _d206,_d14,8;ld.relaxed.gpu.global.u64 _d205,[_d206];add.s64 _d209,_d14,16;ld.relaxed.gpu.global.u64 _d665,[_d209];ld.b64 _d207,[_d14+24];
+ld.acquire.sys.global.u64 _d210,[_d207];and.b64 _d208,_d205,281474976710656;setp.ne.b64 _p148,_d208,0;@_p148 bra _L252;setp.eq.b64 _p149,_d210,_d205;@_p149 bra _L251;
+st.relaxed.gpu.global.u64 [_d209],_d210;mov.b64 _d665,_d210;_L252: cvt.u32.u64 _r386,_d665;cvt.u32.u64 _r387,_d205;sub.s32 _r388,_r386,_r387;and.b32 _r389,_r388,65535;min.u32 _r390,_r934,_r389;
+shr.u32 _r391,_r386,16;shr.u64 _d211,_d205,16;cvt.u32.u64 _r392,_d211;sub.s32 _r393,_r391,_r392;and.b32 _r394,_r393,65535;min.u32 _r395,_r935,_r394;setp.ge.u32 _p150,_r934,_r389;
+setp.ge.u32 _p151,_r935,_r394;{ .reg .b32 tmp; mov.b64 {tmp,_r396},_d665; }{ .reg .b32 tmp; mov.b64 {tmp,_r397},_d205; }sub.s32 _r398,_r396,_r397;and.b32 _r399,_r398,65535;min.u32 _r400,_r399,512;
+cvt.u64.u32 _d212,_r400;shl.b64 _d213,_d212,32;selp.b64 _d214,_d213,0,_p151;selp.b64 _d215,_d214,0,_p150;cvt.u64.u32 _d216,_r390;add.s64 _d217,_d205,_d216;and.b64 _d218,_d217,65535;
+cvt.u64.u32 _d219,_r395;add.s64 _d220,_d211,_d219;shl.b64 _d221,_d220,16;and.b64 _d222,_d221,4294901760;or.b64 _d223,_d222,_d218;add.s64 _d224,_d215,_d205;and.b64 _d225,_d224,281470681743360;
+or.b64 _d226,_d223,_d225;setp.eq.b64 _p152,_d226,_d665;selp.b64 _d227,4611686018427387904,4611967493404098560,_p152;or.b64 _d661,_d227,_d226;mov.pred _p429,-1;_L251: @_p429 bra _L222;
+ld.b64 _d20,[_d654];setp.eq.b64 _p153,_d20,0;@_p153 bra _L243;shr.u64 _d228,_d18,18;cvt.u32.u64 _r59,_d228;setp.eq.b32 _p155,_r54,_r59;mov.pred _p154,0;mov.b64 _d667,0;mov.pred _p431,_p154;
+@_p155 bra _L253;and.b32 _r401,_r55,1;setp.ne.b32 _p156,_r401,0;@_p156 bra _L254;or.b32 _r403,_r55,1;atom.acquire.gpu.global.cas.b32 _r402,[_d20],_r55,_r403;setp.ne.b32 _p157,_r402,_r55;
+@_p157 bra _L254;ld.b64 _d233,[_d20+24];add.s64 _d229,_d233,384;st.relaxed.sys.global.u32 [_d229],_r403;add.s64 _d231,_d20,8;ld.relaxed.gpu.global.u64 _d230,[_d231];add.s64 _d235,_d20,16;
+ld.relaxed.gpu.global.u64 _d666,[_d235];ld.b64 _d232,[_d20+24];ld.acquire.sys.global.u64 _d236,[_d232];and.b64 _d234,_d230,281474976710656;setp.ne.b64 _p158,_d234,0;@_p158 bra _L255;
+setp.eq.b64 _p159,_d236,_d230;mov.pred _p430,0;mov.b64 _d667,0;@_p159 bra _L256;st.relaxed.gpu.global.u64 [_d235],_d236;mov.b64 _d666,_d236;_L255: cvt.u32.u64 _r404,_d666;cvt.u32.u64 _r405,_d230;
+sub.s32 _r406,_r404,_r405;and.b32 _r407,_r406,65535;min.u32 _r408,_r934,_r407;shr.u32 _r409,_r404,16;shr.u64 _d237,_d230,16;cvt.u32.u64 _r410,_d237;sub.s32 _r411,_r409,_r410;and.b32 _r412,_r411,65535;
+min.u32 _r413,_r935,_r412;setp.ge.u32 _p160,_r934,_r407;setp.ge.u32 _p161,_r935,_r412;{ .reg .b32 tmp; mov.b64 {tmp,_r414},_d666; }{ .reg .b32 tmp; mov.b64 {tmp,_r415},_d230; }
+sub.s32 _r416,_r414,_r415;and.b32 _r417,_r416,65535;min.u32 _r418,_r417,512;cvt.u64.u32 _d238,_r418;shl.b64 _d239,_d238,32;selp.b64 _d240,_d239,0,_p161;selp.b64 _d241,_d240,0,_p160;
+cvt.u64.u32 _d242,_r408;add.s64 _d243,_d230,_d242;and.b64 _d244,_d243,65535;cvt.u64.u32 _d245,_r413;add.s64 _d246,_d237,_d245;shl.b64 _d247,_d246,16;and.b64 _d248,_d247,4294901760;
+or.b64 _d249,_d248,_d244;add.s64 _d250,_d241,_d230;and.b64 _d251,_d250,281470681743360;or.b64 _d252,_d249,_d251;setp.eq.b64 _p162,_d252,_d666;or.b64 _d253,_d252,281474976710656;
+selp.b64 _d667,_d252,_d253,_p162;mov.pred _p430,-1;_L256: mov.pred _p431,-1;mov.b32 _r54,_r59;@_p430 bra _L253;mov.u64 _d254,%%globaltimer;shr.u64 _d257,_d254,18;cvt.u32.u64 _r419,_d257;
+add.s64 _d255,_d20,44;st.relaxed.gpu.global.u32 [_d255],_r419;ld.relaxed.gpu.global.u32 _r420,[_d20];add.s32 _r421,_r420,1;ld.b64 _d258,[_d20+24];add.s64 _d256,_d258,384;
+st.relaxed.sys.global.u32 [_d256],_r421;st.release.gpu.global.u32 [_d20],_r421;_L254: ld.relaxed.gpu.global.u32 _r55,[_d20];mov.b32 _r54,_r59;mov.b64 _d667,0;mov.pred _p431,_p154;_L253:
+not.pred _p163,_p431;@_p163 bra _L243;bra.uni _L257;_L243: setp.gt.u64 _p164,_d18,32000;@_p164 bra _L258;bra.uni _L223;_L258: shr.u64 _d259,_d18,7;min.u64 _d260,_d259,4000;cvt.u32.u64 _r422,_d260;
+nanosleep.u32 _r422;bra.uni _L223;_L249: ld.b64 _d202,[_d13+16];setp.eq.b64 _p144,_d202,0;mov.b64 _d14,0;@_p144 bra _L250;ld.relaxed.gpu.global.u32 _r384,[_d202];and.b32 _r382,_r384,1;
+setp.ne.b32 _p145,_r382,0;@_p145 bra _L250;or.b32 _r385,_r384,1;atom.acquire.gpu.global.cas.b32 _r383,[_d202],_r384,_r385;setp.ne.b32 _p146,_r383,_r384;@_p146 bra _L250;ld.b64 _d204,[_d202+24];
+add.s64 _d203,_d204,384;st.relaxed.sys.global.u32 [_d203],_r385;mov.b64 _d14,_d202;bra.uni _L250;_L240: cvt.u64.u32 _d661,_r958;bra.uni _L242;_L257: or.b64 _d661,_d667,-9223372036854775808;_L242:
+setp.eq.b64 _p165,_d14,0;@_p165 bra _L222;mov.u64 _d261,%%globaltimer;shr.u64 _d264,_d261,18;cvt.u32.u64 _r423,_d264;add.s64 _d262,_d14,44;st.relaxed.gpu.global.u32 [_d262],_r423;
+ld.relaxed.gpu.global.u32 _r424,[_d14];add.s32 _r425,_r424,1;ld.b64 _d265,[_d14+24];add.s64 _d263,_d265,384;st.relaxed.sys.global.u32 [_d263],_r425;st.release.gpu.global.u32 [_d14],_r425;_L222:
+setp.ne.b64 _p166,_d661,0;selp.b32 _r427,1,0,_p166;{ .reg .pred vote,part; setp.ne.u32 vote,_r427,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r426,_r6,_r5,vote; @!part barrier.red.popc.u32 _r426,0,vote; }setp.eq.b32 _p167,_r426,0;mov.b32 _r970,0;@_p167 bra _L259;@_p419 bra _L260;st.shared.u64 [_r4],_d661;_L260:
+selp.b32 _r429,1,0,_p418;{ .reg .pred vote,part; setp.ne.u32 vote,_r429,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r428,_r6,_r5,vote; @!part barrier.red.popc.u32 _r428,0,vote; }
+ld.shared.u64 _d266,[_r4];mov.b32 _r431,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r431,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r430,_r6,_r5,vote; @!part barrier.red.popc.u32 _r430,0,vote; }setp.gt.u64 _p168,_d266,4611686018427387903;cvt.u32.u64 _r933,_d266;@_p168 bra _L261;bra.uni _L262;_L261:
+and.b64 _d269,_d266,4611686018427387904;setp.eq.b64 _p169,_d269,0;add.s64 _d270,_d13,16;selp.b64 _d271,_d654,_d270,_p169;ld.b64 _d334,[_d271];add.s64 _d268,_d334,8;
+ld.relaxed.gpu.global.u64 _d267,[_d268];max.u32 _r60,_r928,1;shr.u32 _r959,_r938,5;shr.u32 _r432,_r933,16;shr.u64 _d272,_d267,16;cvt.u32.u64 _r62,_d272;sub.s32 _r433,_r432,_r62;
+and.b32 _r63,_r433,65535;min.u32 _r434,_r60,_r63;setp.le.u32 _p170,_r434,_r959;@_p170 bra _L263;and.b32 _r61,_r938,31;bra.uni _L264;_L265: add.s32 _r959,_r959,_r60;setp.lt.u32 _p185,_r959,_r63;
+@_p185 bra _L264;bra.uni _L263;_L264: .pragma "nounroll";ld.b32 _r443,[_d334+4];and.b32 _r444,_r62,65535;add.s32 _r445,_r959,_r444;add.s32 _r446,_r443,2147483647;and.b32 _r447,_r446,_r445;
+add.s32 _r448,_r447,_r443;ld.b64 _d275,[_d334+32];mul.wide.u32 _d276,_r448,32;add.s64 _d273,_d275,_d276;ld.global.v4.u32 {_r435,_r436,_r437,_r438},[_d273];add.s64 _d274,_d273,16;
+ld.global.v4.u32 {_r439,_r440,_r441,_r442},[_d274];cvt.u64.u32 _d277,_r436;shl.b64 _d22,_d277,32;cvt.u64.u32 _d23,_r435;or.b64 _d24,_d22,_d23;cvt.u64.u32 _d278,_r438;shl.b64 _d25,_d278,32;
+cvt.u64.u32 _d26,_r437;or.b64 _d27,_d25,_d26;neg.s32 _r449,_r435;and.b32 _r450,_r449,15;min.u32 _r64,_r439,_r450;sub.s32 _r65,_r439,_r64;and.b32 _r66,_r65,-16;or.b32 _r451,_r435,_r437;
+or.b32 _r67,_r451,_r439;and.b32 _r452,_r67,7;setp.eq.b32 _p171,_r452,0;@_p171 bra _L266;and.b32 _r453,_r67,3;setp.eq.b32 _p172,_r453,0;sub.s32 _r931,_r439,_r66;@_p172 bra _L267;
+setp.ge.u32 _p173,_r61,_r931;mov.b32 _r961,_r61;@_p173 bra _L268;_L269: .pragma "nounroll";setp.lt.u32 _p174,_r961,_r64;selp.b32 _r455,0,_r66,_p174;add.s32 _r456,_r455,_r961;cvt.u64.u32 _d281,_r456;
+add.s64 _d280,_d24,_d281;add.s64 _d279,_d27,_d281;ld.global.u8 _r454,[_d279];st.global.u8 [_d280],_r454;add.s32 _r961,_r961,_r20;setp.lt.u32 _p175,_r961,_r931;@_p175 bra _L269;bra.uni _L268;_L266:
+shl.b32 _r461,_r61,3;sub.s32 _r68,_r439,_r66;setp.ge.u32 _p179,_r461,_r68;@_p179 bra _L268;mov.b32 _r960,_r23;_L270: .pragma "nounroll";setp.lt.u32 _p180,_r960,_r64;selp.b32 _r462,0,_r66,_p180;
+add.s32 _r463,_r462,_r960;cvt.u64.u32 _d288,_r463;add.s64 _d287,_d24,_d288;add.s64 _d286,_d27,_d288;ld.global.u64 _d285,[_d286];st.global.u64 [_d287],_d285;add.s32 _r960,_r960,_r24;
+setp.lt.u32 _p181,_r960,_r68;@_p181 bra _L270;bra.uni _L268;_L267: shl.b32 _r457,_r61,2;setp.ge.u32 _p176,_r457,_r931;@_p176 bra _L268;mov.b32 _r962,_r21;_L271: .pragma "nounroll";
+setp.lt.u32 _p177,_r962,_r64;selp.b32 _r459,0,_r66,_p177;add.s32 _r460,_r459,_r962;cvt.u64.u32 _d284,_r460;add.s64 _d283,_d24,_d284;add.s64 _d282,_d27,_d284;ld.global.u32 _r458,[_d282];
+st.global.u32 [_d283],_r458;add.s32 _r962,_r962,_r22;setp.lt.u32 _p178,_r962,_r931;@_p178 bra _L271;_L268: shl.b32 _r464,_r61,4;sub.s32 _r69,_r65,_r464;setp.lt.s32 _p182,_r69,16;@_p182 bra _L265;
+and.b32 _r963,_r69,2147483632;add.s64 _d289,_d22,_d23;add.s32 _r465,_r25,_r64;cvt.u64.u32 _d290,_r465;add.s64 _d669,_d289,_d290;add.s64 _d291,_d25,_d26;add.s64 _d668,_d291,_d290;bra.uni _L272;_L273:
+add.s64 _d669,_d669,_d3;add.s64 _d668,_d668,_d3;sub.s32 _r963,_r963,_r26;setp.gt.s32 _p184,_r963,0;@_p184 bra _L272;bra.uni _L265;_L272: .pragma "nounroll";
+ld.global.v4.u32 {_r466,_r467,_r468,_r469},[_d668];setp.gt.s32 _p183,_r963,_r932;mov.b32 _r964,0;mov.b32 _r965,_r964;mov.b32 _r966,_r964;mov.b32 _r967,_r964;@_p183 bra _L274;bra.uni _L275;_L274:
+add.s64 _d292,_d4,_d668;ld.global.v4.u32 {_r967,_r966,_r965,_r964},[_d292];_L275: st.global.v4.u32 [_d669],{_r466,_r467,_r468,_r469};@_p183 bra _L276;bra.uni _L273;_L276: add.s64 _d293,_d4,_d669;
+st.global.v4.u32 [_d293],{_r967,_r966,_r965,_r964};bra.uni _L273;_L263: and.b64 _d21,_d266,4611686018427387903;mov.b32 _r968,_r938;bra.uni _L277;_L278: st.global.u64 [_d29],_d28;_L279:
+add.s32 _r968,_r968,_r7;setp.lt.u32 _p193,_r968,_r71;@_p193 bra _L277;bra.uni _L280;_L277: .pragma "nounroll";cvt.u32.u64 _r70,_d267;sub.s32 _r470,_r933,_r70;and.b32 _r71,_r470,65535;
+setp.ge.u32 _p186,_r968,_r71;mov.b32 _r969,0;mov.b64 _d28,0;mov.b64 _d29,_d28;@_p186 bra _L281;and.b32 _r478,_r70,65535;add.s32 _r479,_r968,_r478;ld.b32 _r480,[_d334+4];add.s32 _r481,_r480,-1;
+and.b32 _r482,_r481,_r479;ld.b64 _d296,[_d334+32];mul.wide.u32 _d297,_r482,32;add.s64 _d294,_d296,_d297;ld.global.v4.u32 {_r471,_r472,_r473,_r474},[_d294];add.s64 _d295,_d294,16;
+ld.global.v4.u32 {_r969,_r475,_r476,_r477},[_d295];cvt.u64.u32 _d298,_r472;shl.b64 _d299,_d298,32;cvt.u64.u32 _d300,_r471;or.b64 _d29,_d299,_d300;cvt.u64.u32 _d301,_r474;shl.b64 _d302,_d301,32;
+cvt.u64.u32 _d303,_r473;or.b64 _d28,_d302,_d303;_L281: setp.eq.b32 _p187,_r969,4;@_p187 bra _L282;setp.ne.b32 _p188,_r969,8;@_p188 bra _L283;and.b64 _d305,_d29,7;setp.ne.b64 _p190,_d305,0;
+@_p190 bra _L283;bra.uni _L278;_L282: and.b64 _d304,_d29,3;setp.eq.b64 _p189,_d304,0;@_p189 bra _L284;_L283: setp.eq.b32 _p191,_r969,0;@_p191 bra _L279;cvt.u64.u32 _d670,_r969;_L285:
+.pragma "nounroll";cvt.u32.u64 _r484,_d28;st.global.u8 [_d29],_r484;add.s64 _d29,_d29,1;shr.u64 _d28,_d28,8;add.s64 _d670,_d670,-1;setp.ne.b64 _p192,_d670,0;@_p192 bra _L285;bra.uni _L279;_L284:
+cvt.u32.u64 _r483,_d28;st.global.u32 [_d29],_r483;bra.uni _L279;_L280: { .reg .b32 tmp; mov.b64 {tmp,_r485},_d266; }{ .reg .b32 tmp; mov.b64 {tmp,_r486},_d267; }sub.s32 _r487,_r485,_r486;
+and.b32 _r73,_r487,65535;setp.eq.b32 _p194,_r73,0;@_p194 bra _L286;selp.b32 _r72,1,32,_p421;shr.u64 _d30,_d267,32;cvt.u32.u64 _r488,_d30;and.b32 _r489,_r488,65535;add.s32 _r74,_r938,_r489;
+mov.b64 _d674,0;mov.b32 _r75,0;mov.b64 _d673,_d674;mov.b64 _d672,_d674;mov.b64 _d671,_d674;bra.uni _L287;_L288: add.s32 _r75,_r75,1;setp.eq.b32 _p209,_r73,_r75;@_p209 bra _L286;_L287:
+.pragma "nounroll";add.s32 _r490,_r72,-1;and.b32 _r76,_r75,_r490;setp.eq.b32 _p195,_r76,0;setp.lt.u32 _p196,_r938,_r72;and.pred _p197,_p195,_p196;@_p197 bra _L289;bra.uni _L290;_L289:
+add.s32 _r491,_r938,_r75;setp.ge.u32 _p198,_r491,_r73;@_p198 bra _L290;ld.b32 _r500,[_d334+4];shl.b32 _r501,_r500,1;add.s32 _r502,_r74,_r75;add.s32 _r503,_r500,-1;and.b32 _r504,_r503,_r502;
+add.s32 _r505,_r504,_r501;ld.b64 _d308,[_d334+32];mul.wide.u32 _d309,_r505,32;add.s64 _d306,_d308,_d309;ld.global.v4.u32 {_r492,_r493,_r494,_r495},[_d306];add.s64 _d307,_d306,16;
+ld.global.v4.u32 {_r496,_r497,_r498,_r499},[_d307];cvt.u64.u32 _d310,_r493;shl.b64 _d311,_d310,32;cvt.u64.u32 _d312,_r492;or.b64 _d671,_d311,_d312;cvt.u64.u32 _d313,_r495;shl.b64 _d314,_d313,32;
+cvt.u64.u32 _d315,_r494;or.b64 _d672,_d314,_d315;cvt.u64.u32 _d316,_r497;shl.b64 _d317,_d316,32;cvt.u64.u32 _d318,_r496;or.b64 _d673,_d317,_d318;cvt.u64.u32 _d319,_r499;shl.b64 _d320,_d319,32;
+cvt.u64.u32 _d321,_r498;or.b64 _d674,_d320,_d321;_L290: mov.b32 _r507,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r507,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r506,_r6,_r5,vote; @!part barrier.red.popc.u32 _r506,0,vote; }setp.eq.b32 _p199,_r938,_r76;@_p199 bra _L291;bra.uni _L288;_L291: and.b64 _d323,_d674,4;
+setp.ne.b64 _p202,_d323,0;@_p202 bra _L292;fence.acq_rel.gpu;bra.uni _L293;_L292: fence.acq_rel.sys;_L293: and.b64 _d322,_d674,3;setp.eq.b64 _p200,_d322,1;selp.b16 _s11,1,2,_p200;
+setp.eq.b64 _p201,_d322,0;selp.b16 _s2,0,_s11,_p201;and.b64 _d31,_d671,-2;and.b64 _d324,_d671,1;setp.ne.b64 _p203,_d324,0;@_p203 bra _L294;setp.eq.b16 _p206,_s2,0;@_p206 bra _L295;
+setp.eq.b16 _p207,_s2,1;@_p207 bra _L296;bra.uni _L297;_L296: atom.relaxed.sys.global.add.u64 _d675,[_d31],_d672;bra.uni _L298;_L294: setp.eq.b16 _p204,_s2,2;@_p204 bra _L299;setp.eq.b16 _p205,_s2,1;
+@_p205 bra _L300;bra.uni _L301;_L300: atom.relaxed.gpu.global.add.u64 _d675,[_d31],_d672;bra.uni _L298;_L295: st.relaxed.sys.global.u64 [_d31],_d672;mov.b64 _d675,0;bra.uni _L298;_L299:
+atom.relaxed.gpu.global.cas.b64 _d675,[_d31],_d673,_d672;bra.uni _L298;_L297: atom.relaxed.sys.global.cas.b64 _d675,[_d31],_d673,_d672;bra.uni _L298;_L301: st.relaxed.sys.global.u64 [_d31],_d672;
+mov.b64 _d675,0;_L298: and.b64 _d325,_d674,-8;setp.eq.b64 _p208,_d325,0;@_p208 bra _L288;st.relaxed.sys.global.u64 [_d325],_d675;bra.uni _L288;_L286: mov.b32 _r509,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r509,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r508,_r6,_r5,vote; @!part barrier.red.popc.u32 _r508,0,vote; }mov.b32 _r55,_r360;@_p418 bra _L302;
+bra.uni _L220;_L302: mov.u64 _d326,%%globaltimer;shr.u64 _d328,_d326,18;cvt.u32.u64 _r510,_d328;add.s64 _d327,_d334,40;st.relaxed.gpu.global.u32 [_d327],_r510;st.relaxed.gpu.global.u64 [_d268],_d21;
+and.b64 _d329,_d266,281474976710656;setp.ne.b64 _p210,_d329,0;@_p210 bra _L221;fence.acq_rel.sys;ld.b64 _d331,[_d334+24];add.s64 _d330,_d331,256;st.relaxed.sys.global.u64 [_d330],_d21;bra.uni _L221;
+_L262: setp.gt.u32 _p212,_r933,25;selp.b32 _r970,24,_r933,_p212;_L259: mov.u64 _d339,%%globaltimer;sub.s64 _d341,_d339,_d190;setp.lt.u64 _p213,_d341,50000;or.pred _p214,_p419,_p213;@_p214 bra _L33;
+atom.relaxed.gpu.global.add.u64 _d340,[_d655],_d341;bra.uni _L33;_L215: ld.relaxed.gpu.global.u64 _d660,[_d656];_L303: .pragma "nounroll";shr.u64 _d11,_d660,32;setp.ne.b64 _p67,_d11,0;@_p67 bra _L304;
+or.b64 _d145,_d660,25769803776;atom.release.gpu.global.cas.b64 _d12,[_d656],_d660,_d145;setp.eq.b64 _p71,_d12,_d660;mov.b32 _r955,6;mov.b64 _d660,_d12;@_p71 bra _L305;bra.uni _L303;_L304:
+cvt.u32.u64 _r234,_d11;setp.gt.u64 _p68,_d660,111669149695;selp.b32 _r34,24,_r234,_p68;mov.b32 _r955,7;setp.eq.b32 _p69,_r34,6;@_p69 bra _L305;setp.eq.b32 _p70,_r34,10;@_p70 bra _L305;
+mov.b32 _r955,_r34;_L305: mov.b64 _d147,4;atom.relaxed.gpu.global.or.b64 _d146,[_d658],_d147;bra.uni _L185;_L36: mov.b32 _r1004,0;setp.ne.b32 _p420,_r970,0;@_p418 bra _L306;_L307: @_p420 bra _L308;
+bra.uni _L26;_L308: setp.eq.b32 _p406,_r1004,3;selp.b32 _r906,1,0,_p406;{ .reg .pred vote,part; setp.ne.u32 vote,_r906,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r905,_r6,_r5,vote; @!part barrier.red.popc.u32 _r905,0,vote; }setp.eq.b32 _p407,_r905,0;@_p407 bra _L26;bra.uni _L309;_L306: mov.b32 _r1003,3;setp.eq.b32 _p399,_r970,8;
+@_p399 bra _L310;@_p420 bra _L311;cvt.u64.u32 _d630,_r28;or.b64 _d629,_d630,4294967296;add.s64 _d628,_d658,512;st.relaxed.gpu.global.u64 [_d628],_d629;bra.uni _L307;_L310:
+ld.relaxed.gpu.global.u64 _d618,[_d658];and.b64 _d619,_d618,4;setp.eq.b64 _p400,_d619,0;@_p400 bra _L312;bra.uni _L311;_L312: @_p426 bra _L313;ld.acquire.gpu.global.u64 _d620,[_d656];
+ld.b64 _d622,[_d658+176];add.s64 _d621,_d622,60;ld.acquire.sys.global.u32 _r890,[_d621];prmt.b32 _r136,_r890,0,0x123U;and.b32 _r891,_r136,240;setp.ne.b32 _p401,_r891,208;mov.pred _p438,-1;
+@_p401 bra _L314;add.s64 _d623,_d622,52;ld.relaxed.sys.global.u32 _r892,[_d623];and.b32 _r893,_r892,-16777216;setp.eq.b32 _p438,_r893,-268435456;_L314: add.s32 _r894,_r136,65536;
+shr.u32 _r895,_r894,16;cvt.u32.u64 _r896,_d620;sub.s32 _r897,_r895,_r896;and.b32 _r898,_r897,65535;selp.b32 _r899,_r898,0,_p438;sub.s32 _r900,_r896,_r28;add.s32 _r901,_r900,_r899;
+setp.lt.s32 _p402,_r901,0;@_p402 bra _L311;_L313: add.s64 _d625,_d658,512;ld.relaxed.gpu.global.u64 _d624,[_d625];cvt.u64.u32 _d627,_r28;or.b64 _d626,_d627,4294967296;setp.eq.b64 _p403,_d624,_d626;
+selp.b32 _r1003,1,2,_p403;st.relaxed.gpu.global.u64 [_d625],_d626;_L311: setp.eq.b32 _p404,_r1003,2;mov.b32 _r1004,2;@_p404 bra _L307;add.s32 _r902,_r970,-6;and.b32 _r903,_r902,-5;
+setp.eq.b32 _p405,_r903,0;mov.b32 _r1004,_r1003;@_p405 bra _L307;add.s64 _d631,_d658,548;mov.b32 _r904,1;st.relaxed.gpu.global.u32 [_d631],_r904;mov.b32 _r1004,_r1003;bra.uni _L307;_L28:
+setp.eq.b32 _p414,_r941,_r10;@_p414 bra _L315;add.s32 _r941,_r941,1;bra.uni _L24;_L309: setp.ne.b64 _p408,_d72,0;and.pred _p409,_p408,_p418;@_p409 bra _L316;bra.uni _L5;_L316: ld.b64 _d71,[_d658+192];
+ld.b64 _d632,[_d71+96];setp.eq.b64 _p410,_d632,0;@_p410 bra _L5;add.s64 _d633,_d71,104;mov.b32 _r908,1;atom.relaxed.gpu.global.add.u32 _r907,[_d633],_r908;add.s32 _r137,_r907,1;and.b32 _r138,_r137,15;
+shl.b32 _r910,_r908,_r138;add.s64 _d647,_d71,108;atom.acquire.gpu.global.or.b32 _r909,[_d647],_r910;and.b32 _r911,_r910,_r909;setp.ne.b32 _p411,_r911,0;@_p411 bra _L5;ld.b64 _d648,[_d71+96];
+mul.wide.u32 _d649,_r138,64;add.s64 _d634,_d648,_d649;mov.b64 _d635,0;st.relaxed.sys.global.u64 [_d634],_d635;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d636,[_d658];shr.u64 _d641,_d636,32;
+ld.acquire.gpu.global.u64 _d637,[_d656];and.b64 _d639,_d637,4294967295;add.s64 _d638,_d634,40;st.relaxed.sys.global.u64 [_d638],_d639;add.s64 _d640,_d634,32;st.relaxed.sys.global.u64 [_d640],_d641;
+add.s64 _d642,_d634,24;st.relaxed.sys.global.u64 [_d642],_d635;add.s64 _d643,_d634,16;st.relaxed.sys.global.u64 [_d643],_d658;shl.b32 _r919,_r970,16;or.b32 _r920,_r919,773;mov.u32 _r912,%%ctaid.x;
+mov.u32 _r913,%%ctaid.y;mov.u32 _r914,%%ctaid.z;mov.u32 _r915,%%nctaid.y;mad.lo.s32 _r921,_r915,_r914,_r913;mov.u32 _r916,%%nctaid.x;mad.lo.s32 _r922,_r921,_r916,_r912;cvt.u64.u32 _d650,_r922;
+shl.b64 _d651,_d650,32;cvt.u64.u32 _d652,_r920;or.b64 _d645,_d651,_d652;add.s64 _d644,_d634,8;st.relaxed.sys.global.u64 [_d644],_d645;cvt.u64.u32 _d646,_r137;st.release.sys.global.u64 [_d634],_d646;
+not.b32 _r918,_r910;atom.release.gpu.global.and.b32 _r917,[_d647],_r918;bra.uni _L5;_L315: setp.eq.b32 _p415,_r27,1;selp.b32 _r924,1,0,_p415;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r924,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r923,_r6,_r5,vote; @!part barrier.red.popc.u32 _r923,0,vote; }setp.eq.b32 _p416,_r923,0;
+selp.b32 _r970,26,8,_p416;_L5: setp.eq.b32 _p417,_r970,26;selp.b32 _r925,0,_r970,_p417;mov.b32 _v0,_r925;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(peer, 0)), "l"(peal_detail::word(peer, 1)), "r"((unsigned)channel), "l"((unsigned long long)timeout_ns), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1569,172 +1569,174 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_wait_signal_block(peal_
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<197>;.reg .b16 _s<9>;.reg .b32 _r<327>;.reg .b64 _d<294>;mov.b32 _r45,%6;setp.gt.u32 _p1,_r45,5;
-mov.pred _p196,-1;mov.b32 _r326,1;mov.b64 _d293,0;@_p1 bra _L0;mov.u32 _r46,%11;setp.ne.b32 _p2,_r46,0;mov.u32 _r47,%%ntid.x;mov.u32 _r48,%%ntid.y;mov.u32 _r49,%%tid.z;mov.u32 _r50,%%tid.y;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<198>;.reg .b16 _s<9>;.reg .b32 _r<330>;.reg .b64 _d<294>;mov.b32 _r45,%6;setp.gt.u32 _p1,_r45,5;
+mov.pred _p197,-1;mov.b32 _r329,1;mov.b64 _d293,0;@_p1 bra _L0;mov.u32 _r46,%11;setp.ne.b32 _p2,_r46,0;mov.u32 _r47,%%ntid.x;mov.u32 _r48,%%ntid.y;mov.u32 _r49,%%tid.z;mov.u32 _r50,%%tid.y;
 mad.lo.s32 _r53,_r49,_r48,_r50;mov.u32 _r51,%%tid.x;mad.lo.s32 _r2,_r53,_r47,_r51;mul.lo.s32 _r54,_r48,_r47;mov.u32 _r52,%%ntid.z;mul.lo.s32 _r3,_r54,_r52;@_p2 bra _L1;bra.uni _L2;_L1:
-and.b32 _r56,_r2,-128;sub.s32 _r57,_r3,_r56;min.u32 _r5,_r57,128;and.b32 _r58,_r5,31;setp.eq.b32 _p3,_r58,0;and.b32 _r59,_r5,224;add.s32 _r60,_r59,32;selp.b32 _r290,_r5,_r60,_p3;shr.u32 _r61,_r2,7;
-sub.s32 _r291,15,_r61;and.b32 _r288,_r2,127;mov.u32 _r55,%10;shl.b32 _r62,_r61,3;add.s32 _r289,_r62,_r55;bra.uni _L3;_L2: mov.b32 _r63,1;mov.b32 _r290,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r63,0; setp.ne.u32 part,_r290,0;@part barrier.red.popc.u32 _r5,_r290,_r290,vote; @!part barrier.red.popc.u32 _r5,0,vote; }setp.eq.b32 _p4,_r5,_r3;
-mov.b32 _r288,_r2;@_p4 bra _L4;mov.b32 _r65,-1;{ .reg .pred vote; setp.ne.u32 vote,_r63,0; vote.sync.ballot.b32 _r64,vote,_r65; }mov.u32 _r66,%%lanemask_lt;and.b32 _r67,_r66,_r64;popc.b32 _r288,_r67;
-setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;shr.u32 _r4,_r2,5;mov.b32 _r70,0;mov.b32 _r286,_r70;mov.b32 _r287,_r70;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r4,_r287;selp.b32 _r69,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r69,0; setp.ne.u32 part,_r70,0;@part barrier.red.popc.u32 _r68,_r70,_r70,vote; @!part barrier.red.popc.u32 _r68,0,vote; }setp.lt.u32 _p7,_r287,_r4;
-selp.b32 _r71,_r68,0,_p7;add.s32 _r288,_r71,_r288;add.s32 _r287,_r287,1;add.s32 _r286,_r286,32;setp.lt.u32 _p8,_r286,_r3;@_p8 bra _L5;_L4: mov.u32 _r289,%10;mov.b32 _r291,_r290;_L3: mov.b64 _d1,%3;
-mov.b64 _d2,%4;setp.eq.b32 _p9,_r46,0;@_p9 bra _L6;mov.b32 _r73,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r73,0; setp.ne.u32 part,_r290,0;
-@part barrier.red.popc.u32 _r72,_r291,_r290,vote; @!part barrier.red.popc.u32 _r72,0,vote; }_L6: and.b64 _d32,_d2,-72057594037927936;setp.eq.b64 _p10,_d32,3242591731706757120;setp.ne.b64 _p11,_d1,0;
+and.b32 _r56,_r2,-128;sub.s32 _r57,_r3,_r56;min.u32 _r5,_r57,128;and.b32 _r58,_r5,31;setp.eq.b32 _p3,_r58,0;and.b32 _r59,_r5,224;add.s32 _r60,_r59,32;selp.b32 _r293,_r5,_r60,_p3;shr.u32 _r61,_r2,7;
+sub.s32 _r294,15,_r61;and.b32 _r291,_r2,127;mov.u32 _r55,%10;shl.b32 _r62,_r61,3;add.s32 _r292,_r62,_r55;bra.uni _L3;_L2: mov.b32 _r63,1;mov.b32 _r293,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r63,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r5,_r293,_r293,vote; @!part barrier.red.popc.u32 _r5,0,vote; }setp.eq.b32 _p4,_r5,_r3;
+mov.b32 _r291,_r2;@_p4 bra _L4;mov.b32 _r65,-1;{ .reg .pred vote; setp.ne.u32 vote,_r63,0; vote.sync.ballot.b32 _r64,vote,_r65; }mov.u32 _r66,%%lanemask_lt;and.b32 _r67,_r66,_r64;popc.b32 _r291,_r67;
+setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;shr.u32 _r4,_r2,5;mov.b32 _r70,0;mov.b32 _r289,_r70;mov.b32 _r290,_r70;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r4,_r290;selp.b32 _r69,1,0,_p6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r69,0; setp.ne.u32 part,_r70,0;@part barrier.red.popc.u32 _r68,_r70,_r70,vote; @!part barrier.red.popc.u32 _r68,0,vote; }setp.lt.u32 _p7,_r290,_r4;
+selp.b32 _r71,_r68,0,_p7;add.s32 _r291,_r71,_r291;add.s32 _r290,_r290,1;add.s32 _r289,_r289,32;setp.lt.u32 _p8,_r289,_r3;@_p8 bra _L5;_L4: mov.u32 _r292,%10;mov.b32 _r294,_r293;_L3: mov.b64 _d1,%3;
+mov.b64 _d2,%4;setp.eq.b32 _p9,_r46,0;@_p9 bra _L6;mov.b32 _r73,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r73,0; setp.ne.u32 part,_r293,0;
+@part barrier.red.popc.u32 _r72,_r294,_r293,vote; @!part barrier.red.popc.u32 _r72,0,vote; }_L6: and.b64 _d32,_d2,-72057594037927936;setp.eq.b64 _p10,_d32,3242591731706757120;setp.ne.b64 _p11,_d1,0;
 and.pred _p12,_p10,_p11;@_p12 bra _L7;bra.uni _L8;_L7: mov.b64 _d31,%5;ld.relaxed.gpu.global.v2.u64 {_d35,_d36},[_d1];add.s64 _d38,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d259,_d37},[_d38];
 add.s64 _d258,_d35,_d31;and.b64 _d39,_d258,7;setp.eq.b64 _p15,_d39,0;shr.u64 _d40,_d37,40;cvt.u32.u64 _r76,_d40;cvt.u32.u64 _r77,_d2;setp.eq.b32 _p16,_r76,_r77;setp.ge.u64 _p17,_d36,_d31;
-sub.s64 _d41,_d36,_d31;setp.gt.u64 _p18,_d41,7;selp.b32 _r78,26,4,_p15;selp.b32 _r79,_r78,3,_p18;selp.b32 _r80,_r79,3,_p17;selp.b32 _r292,_r80,2,_p16;setp.ne.b32 _p19,_r292,26;selp.b32 _r75,1,0,_p19;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r75,0; setp.ne.u32 part,_r290,0;@part barrier.red.popc.u32 _r74,_r291,_r290,vote; @!part barrier.red.popc.u32 _r74,0,vote; }setp.eq.b32 _p20,_r74,0;
-@_p20 bra _L9;setp.ne.b32 _p21,_r288,0;@_p21 bra _L10;setp.eq.b32 _p22,_r292,26;selp.b32 _r81,2,_r292,_p22;st.shared.u32 [_r289],_r81;_L10: mov.b32 _r83,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r83,0; setp.ne.u32 part,_r290,0;@part barrier.red.popc.u32 _r82,_r291,_r290,vote; @!part barrier.red.popc.u32 _r82,0,vote; }ld.shared.u32 _r84,[_r289];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r83,0; setp.ne.u32 part,_r290,0;@part barrier.red.popc.u32 _r85,_r291,_r290,vote; @!part barrier.red.popc.u32 _r85,0,vote; }setp.gt.u32 _p23,_r84,25;
-selp.b32 _r292,24,_r84,_p23;_L9: setp.eq.b32 _p24,_r292,26;@_p24 bra _L11;cvt.u64.u32 _d259,_r292;mov.b64 _d258,0;bra.uni _L11;_L8: shr.u64 _d33,_d2,59;setp.ne.b64 _p13,_d33,5;setp.ne.b64 _p14,_d33,0;
-selp.b64 _d34,11,1,_p14;selp.b64 _d259,_d34,1,_p13;mov.b64 _d258,0;_L11: setp.ne.b64 _p25,_d258,0;@_p25 bra _L12;bra.uni _L13;_L12: mov.b64 _d292,%8;mov.b64 _d245,%7;setp.eq.b32 _p27,_r288,0;
-mov.b32 _r86,0;mov.b64 _d291,0;mov.b32 _r325,_r86;@_p27 bra _L14;bra.uni _L15;_L14: ld.acquire.sys.global.u64 _d291,[_d258];mul.lo.s32 _r88,_r45,3;mov.b32 _r89,105770;shr.u32 _r90,_r89,_r88;
-and.b32 _r40,_r90,1;setp.ne.b32 _p28,_r40,0;setp.lt.u64 _p29,_d291,_d245;and.pred _p30,_p28,_p29;shr.u32 _r91,_r90,1;and.b32 _r92,_r91,1;setp.ne.b32 _p31,_r92,0;setp.eq.b64 _p32,_d291,_d245;
-and.pred _p33,_p31,_p32;or.pred _p34,_p30,_p33;shr.u32 _r93,_r90,2;and.b32 _r94,_r93,1;setp.ne.b32 _p35,_r94,0;setp.gt.u64 _p36,_d291,_d245;and.pred _p37,_p35,_p36;or.pred _p38,_p37,_p34;
-mov.b32 _r87,1;mov.b32 _r325,_r87;@_p38 bra _L15;mov.u64 _d43,%%globaltimer;ld.b64 _d30,[_d259+16];setp.eq.b64 _p39,_d30,0;mov.b64 _d290,0;@_p39 bra _L16;shr.u64 _d46,_d43,18;cvt.u32.u64 _r97,_d46;
-add.s64 _d44,_d30,40;ld.relaxed.gpu.global.u32 _r95,[_d44];sub.s32 _r98,_r97,_r95;setp.gt.u32 _p40,_r98,255;add.s64 _d45,_d30,44;ld.relaxed.gpu.global.u32 _r96,[_d45];sub.s32 _r99,_r97,_r96;
-setp.lt.u32 _p41,_r99,4;max.u64 _d47,_d292,1;add.s64 _d48,_d47,-1;min.u64 _d49,_d48,30000;selp.b64 _d50,_d49,0,_p41;selp.b64 _d290,_d50,0,_p40;_L16: sub.s64 _d292,_d292,_d290;
-mov.u64 _d51,%%globaltimer;sub.s64 _d52,_d51,_d43;setp.ge.u64 _p42,_d52,_d290;mov.b32 _r325,_r86;@_p42 bra _L15;and.b32 _r41,_r90,2;and.b32 _r42,_r90,4;_L17: .pragma "nounroll";
-setp.ne.b32 _p43,_r42,0;setp.ne.b32 _p44,_r41,0;ld.acquire.sys.global.u64 _d291,[_d258];setp.lt.u64 _p45,_d291,_d245;and.pred _p46,_p28,_p45;setp.eq.b64 _p47,_d291,_d245;and.pred _p48,_p44,_p47;
-or.pred _p49,_p46,_p48;setp.gt.u64 _p50,_d291,_d245;and.pred _p51,_p43,_p50;or.pred _p52,_p51,_p49;not.pred _p53,_p52;mov.b32 _r325,_r87;@_p53 bra _L18;bra.uni _L15;_L18: mov.u64 _d53,%%globaltimer;
-sub.s64 _d54,_d53,_d43;setp.ge.u64 _p54,_d54,_d290;mov.b32 _r325,_r86;@_p54 bra _L15;bra.uni _L17;_L15: { .reg .pred vote,part; setp.ne.u32 vote,_r325,0; setp.ne.u32 part,_r290,0;
-@part barrier.red.popc.u32 _r100,_r291,_r290,vote; @!part barrier.red.popc.u32 _r100,0,vote; }setp.eq.b32 _p55,_r100,0;mov.b32 _r326,26;setp.ne.b32 _p191,_r288,0;@_p55 bra _L19;bra.uni _L20;_L19:
-setp.eq.b64 _p26,_d258,0;and.b64 _d42,_d259,4294967295;selp.b32 _r1,1,_r45,_p1;selp.b64 _d3,_d42,_d259,_p26;mov.u64 _d55,%%globaltimer;min.u32 _r6,_r5,32;cvt.u16.u32 _s4,_r288;and.b16 _s5,_s4,31;
-mul.wide.u16 _r7,_s5,4;shl.b32 _r8,_r6,2;mul.wide.u16 _r9,_s5,8;shl.b32 _r10,_r6,3;mul.wide.u16 _r11,_s5,16;cvt.u64.u32 _d56,_r5;min.u64 _d57,_d56,32;mul.lo.s64 _d4,_d57,112;mul.lo.s64 _d5,_d57,96;
-mul.lo.s64 _d6,_d57,80;shl.b64 _d7,_d57,6;mul.lo.s64 _d8,_d57,48;shl.b64 _d9,_d57,5;shl.b64 _d10,_d57,4;mul.lo.s32 _r12,_r6,-80;mul.lo.s32 _r13,_r6,112;shl.b32 _r101,_r6,6;neg.s32 _r14,_r101;
-mul.lo.s32 _r15,_r6,-48;shl.b32 _r102,_r6,5;neg.s32 _r16,_r102;shl.b32 _r103,_r6,4;neg.s32 _r17,_r103;mov.pred _p193,0;bra.uni _L21;_L22: mov.u64 _d234,%%globaltimer;shr.u64 _d237,_d234,18;
-cvt.u32.u64 _r260,_d237;add.s64 _d235,_d268,44;st.relaxed.gpu.global.u32 [_d235],_r260;ld.relaxed.gpu.global.u32 _r261,[_d268];add.s32 _r262,_r261,1;ld.b64 _d238,[_d268+24];add.s64 _d236,_d238,384;
-st.relaxed.sys.global.u32 [_d236],_r262;st.release.gpu.global.u32 [_d268],_r262;_L21: .pragma "nounroll";mov.b64 _d260,0;@_p191 bra _L23;mov.b64 _d261,0;bra.uni _L24;_L25: setp.eq.b64 _p108,_d267,1;
-@_p108 bra _L24;bra.uni _L23;_L24: .pragma "nounroll";ld.acquire.sys.global.u64 _d291,[_d258];mul.lo.s32 _r104,_r1,3;mov.b32 _r105,105770;shr.u32 _r106,_r105,_r104;and.b32 _r107,_r106,1;
-setp.ne.b32 _p56,_r107,0;setp.lt.u64 _p57,_d291,_d245;and.pred _p58,_p56,_p57;shr.u32 _r108,_r106,1;and.b32 _r109,_r108,1;setp.ne.b32 _p59,_r109,0;setp.eq.b64 _p60,_d291,_d245;and.pred _p61,_p59,_p60;
-or.pred _p62,_p58,_p61;shr.u32 _r110,_r106,2;and.b32 _r111,_r110,1;setp.ne.b32 _p63,_r111,0;setp.gt.u64 _p64,_d291,_d245;and.pred _p65,_p63,_p64;or.pred _p66,_p65,_p62;or.pred _p67,_p66,_p193;
-not.pred _p68,_p66;or.pred _p193,_p68,_p193;selp.b64 _d260,0,6,_p66;not.pred _p69,_p67;@_p69 bra _L26;bra.uni _L27;_L26: mov.u64 _d58,%%globaltimer;sub.s64 _d11,_d58,_d55;setp.ge.u64 _p193,_d11,_d292;
-min.u64 _d59,_d292,3000;setp.gt.u64 _p70,_d59,_d11;@_p70 bra _L28;shr.u64 _d60,_d58,17;cvt.u32.u64 _r112,_d60;or.b32 _r116,_r112,1;add.s64 _d61,_d3,32;ld.relaxed.gpu.global.u32 _r115,[_d61];
-sub.s32 _r113,_r115,_r116;setp.lt.u32 _p71,_r113,3;@_p71 bra _L29;setp.ne.b32 _p72,_r115,0;@_p72 bra _L30;bra.uni _L31;_L30: atom.relaxed.gpu.global.cas.b32 _r114,[_d61],_r115,_r116;
-setp.eq.b32 _p73,_r114,_r115;@_p73 bra _L31;bra.uni _L29;_L31: ld.b64 _d12,[_d3+24];setp.eq.b64 _p74,_d12,0;mov.pred _p194,0;@_p74 bra _L32;ld.relaxed.sys.global.u32 _r117,[_d12];
-setp.ne.b32 _p194,_r117,0;_L32: setp.eq.b32 _p75,_r115,0;xor.pred _p76,_p75,_p194;not.pred _p77,_p76;@_p77 bra _L33;selp.b32 _r118,0,_r116,_p194;st.relaxed.gpu.global.u32 [_d61],_r118;_L33:
-mov.b64 _d260,10;@_p194 bra _L27;_L29: setp.eq.b64 _p78,_d261,0;@_p78 bra _L34;_L35: setp.eq.b64 _p82,_d261,0;mov.b64 _d267,0;mov.b64 _d260,-1;@_p82 bra _L36;add.s64 _d128,_d261,8;
-ld.relaxed.gpu.global.u64 _d65,[_d128];ld.b64 _d76,[_d261+24];add.s64 _d68,_d76,128;ld.relaxed.sys.global.v2.u64 {_d66,_d67},[_d68];add.s64 _d71,_d76,160;
-ld.relaxed.sys.global.v2.u64 {_d69,_d70},[_d71];add.s64 _d74,_d76,192;ld.relaxed.sys.global.v2.u64 {_d72,_d73},[_d74];add.s64 _d78,_d261,16;ld.relaxed.gpu.global.u64 _d262,[_d78];
-ld.b64 _d75,[_d261+24];ld.acquire.sys.global.u64 _d79,[_d75];and.b64 _d77,_d65,281474976710656;setp.ne.b64 _p83,_d77,0;@_p83 bra _L37;setp.eq.b64 _p84,_d79,_d65;mov.pred _p195,0;mov.b64 _d266,0;
-@_p84 bra _L38;st.relaxed.gpu.global.u64 [_d78],_d79;mov.b64 _d262,_d79;_L37: cvt.u32.u64 _r123,_d262;cvt.u32.u64 _r124,_d65;sub.s32 _r125,_r123,_r124;and.b32 _r126,_r125,65535;shl.b32 _r127,_r5,9;
-min.u32 _r128,_r127,_r126;shr.u32 _r129,_r123,16;shr.u64 _d80,_d65,16;cvt.u32.u64 _r130,_d80;sub.s32 _r131,_r129,_r130;and.b32 _r132,_r131,65535;shl.b32 _r133,_r5,3;min.u32 _r134,_r133,_r132;
-setp.ge.u32 _p85,_r127,_r126;setp.ge.u32 _p86,_r133,_r132;{ .reg .b32 tmp; mov.b64 {tmp,_r135},_d262; }{ .reg .b32 tmp; mov.b64 {tmp,_r136},_d65; }sub.s32 _r137,_r135,_r136;and.b32 _r138,_r137,65535;
-min.u32 _r139,_r138,512;cvt.u64.u32 _d81,_r139;shl.b64 _d82,_d81,32;selp.b64 _d83,_d82,0,_p86;selp.b64 _d84,_d83,0,_p85;cvt.u64.u32 _d85,_r128;add.s64 _d86,_d65,_d85;and.b64 _d87,_d86,65535;
-cvt.u64.u32 _d88,_r134;add.s64 _d89,_d80,_d88;shl.b64 _d90,_d89,16;and.b64 _d91,_d90,4294901760;or.b64 _d92,_d91,_d87;add.s64 _d93,_d84,_d65;and.b64 _d94,_d93,281470681743360;or.b64 _d95,_d92,_d94;
-setp.eq.b64 _p87,_d95,_d262;or.b64 _d96,_d95,281474976710656;selp.b64 _d266,_d95,_d96,_p87;mov.pred _p195,-1;_L38: mov.b64 _d267,0;not.pred _p88,_p195;@_p88 bra _L39;xor.b64 _d97,_d66,_d67;
-xor.b64 _d98,_d69,_d66;or.b64 _d99,_d98,_d97;xor.b64 _d100,_d70,_d66;or.b64 _d101,_d99,_d100;xor.b64 _d102,_d72,_d66;or.b64 _d103,_d101,_d102;xor.b64 _d104,_d73,_d66;or.b64 _d105,_d103,_d104;
-setp.lt.s64 _p89,_d105,0;and.b64 _d106,_d66,144396663052566527;or.b64 _d107,_d65,144115188075855872;setp.ne.b64 _p90,_d106,_d107;mov.b64 _d267,2;or.pred _p91,_p90,_p89;@_p91 bra _L39;
-and.b64 _d264,_d69,9223372036854775807;and.b64 _d108,_d70,9223372036854775807;shl.b64 _d109,_d66,8;and.b64 _d110,_d109,-9223372036854775808;or.b64 _d265,_d108,_d110;shr.u64 _d13,_d66,48;
-cvt.u32.u64 _r141,_d13;and.b32 _r140,_r141,15;setp.eq.b32 _p92,_r140,4;@_p92 bra _L40;setp.ne.b32 _p93,_r140,8;@_p93 bra _L41;and.b64 _d112,_d69,7;setp.ne.b64 _p95,_d112,0;@_p95 bra _L41;
-st.global.u64 [_d264],_d265;bra.uni _L42;_L34: ld.b64 _d62,[_d3+16];setp.eq.b64 _p79,_d62,0;mov.b64 _d261,0;@_p79 bra _L35;ld.relaxed.gpu.global.u32 _r121,[_d62];and.b32 _r119,_r121,1;
-setp.ne.b32 _p80,_r119,0;@_p80 bra _L35;or.b32 _r122,_r121,1;atom.acquire.gpu.global.cas.b32 _r120,[_d62],_r121,_r122;setp.ne.b32 _p81,_r120,_r121;@_p81 bra _L35;ld.b64 _d64,[_d62+24];
-add.s64 _d63,_d64,384;st.relaxed.sys.global.u32 [_d63],_r122;mov.b64 _d261,_d62;bra.uni _L35;_L40: and.b64 _d111,_d69,3;setp.eq.b64 _p94,_d111,0;@_p94 bra _L43;_L41: and.b64 _d263,_d13,15;
-setp.eq.b64 _p96,_d263,0;@_p96 bra _L42;_L44: .pragma "nounroll";cvt.u32.u64 _r143,_d265;st.global.u8 [_d264],_r143;add.s64 _d264,_d264,1;shr.u64 _d265,_d265,8;add.s64 _d263,_d263,-1;
-setp.ne.b64 _p97,_d263,0;@_p97 bra _L44;bra.uni _L42;_L43: cvt.u32.u64 _r142,_d70;st.global.u32 [_d264],_r142;_L42: and.b64 _d118,_d66,18014398509481984;setp.ne.b64 _p100,_d118,0;@_p100 bra _L45;
-fence.acq_rel.gpu;bra.uni _L46;_L45: fence.acq_rel.sys;_L46: and.b64 _d113,_d73,9223372036854775807;shl.b64 _d114,_d66,7;and.b64 _d115,_d114,-9223372036854775808;or.b64 _d14,_d113,_d115;
-shr.u64 _d116,_d66,52;and.b64 _d117,_d116,3;setp.eq.b64 _p98,_d117,1;selp.b16 _s6,1,2,_p98;setp.eq.b64 _p99,_d117,0;selp.b16 _s1,0,_s6,_p99;and.b64 _d15,_d72,9223372036854775806;and.b64 _d119,_d72,1;
-setp.ne.b64 _p101,_d119,0;@_p101 bra _L47;setp.eq.b16 _p104,_s1,0;@_p104 bra _L48;setp.eq.b16 _p105,_s1,1;@_p105 bra _L49;bra.uni _L50;_L49: atom.relaxed.sys.global.add.u64 _d125,[_d15],_d14;
-bra.uni _L51;_L47: setp.eq.b16 _p102,_s1,2;@_p102 bra _L52;setp.eq.b16 _p103,_s1,1;@_p103 bra _L53;bra.uni _L54;_L53: atom.relaxed.gpu.global.add.u64 _d122,[_d15],_d14;bra.uni _L51;_L48:
-st.relaxed.sys.global.u64 [_d15],_d14;bra.uni _L51;_L52: mov.b64 _d121,0;atom.relaxed.gpu.global.cas.b64 _d120,[_d15],_d121,_d14;bra.uni _L51;_L50: mov.b64 _d124,0;
-atom.relaxed.sys.global.cas.b64 _d123,[_d15],_d124,_d14;bra.uni _L51;_L54: st.relaxed.sys.global.u64 [_d15],_d14;_L51: and.b64 _d132,_d67,9223372036854775807;mov.u64 _d126,%%globaltimer;
-shr.u64 _d129,_d126,18;cvt.u32.u64 _r144,_d129;add.s64 _d127,_d261,40;st.relaxed.gpu.global.u32 [_d127],_r144;st.relaxed.gpu.global.u64 [_d128],_d132;and.b64 _d130,_d67,281474976710656;
-setp.ne.b64 _p106,_d130,0;mov.b64 _d267,1;mov.b64 _d266,0;@_p106 bra _L39;fence.acq_rel.sys;ld.b64 _d133,[_d261+24];add.s64 _d131,_d133,256;st.relaxed.sys.global.u64 [_d131],_d132;mov.b64 _d266,0;
-_L39: or.b64 _d260,_d266,4611686018427387904;_L36: setp.eq.b64 _p107,_d267,0;@_p107 bra _L28;bra.uni _L25;_L28: setp.gt.u64 _p109,_d11,32000;@_p109 bra _L55;bra.uni _L24;_L55: shr.u64 _d134,_d11,7;
-min.u64 _d135,_d134,4000;cvt.u32.u64 _r145,_d135;nanosleep.u32 _r145;bra.uni _L24;_L27: setp.eq.b64 _p110,_d261,0;@_p110 bra _L23;mov.u64 _d136,%%globaltimer;shr.u64 _d139,_d136,18;
-cvt.u32.u64 _r146,_d139;add.s64 _d137,_d261,44;st.relaxed.gpu.global.u32 [_d137],_r146;ld.relaxed.gpu.global.u32 _r147,[_d261];add.s32 _r148,_r147,1;ld.b64 _d140,[_d261+24];add.s64 _d138,_d140,384;
-st.relaxed.sys.global.u32 [_d138],_r148;st.release.gpu.global.u32 [_d261],_r148;_L23: setp.ne.b64 _p111,_d260,0;selp.b32 _r150,1,0,_p111;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r150,0; setp.ne.u32 part,_r290,0;@part barrier.red.popc.u32 _r149,_r291,_r290,vote; @!part barrier.red.popc.u32 _r149,0,vote; }setp.eq.b32 _p112,_r149,0;
-mov.b32 _r324,0;@_p112 bra _L56;@_p191 bra _L57;st.shared.u64 [_r289],_d260;_L57: mov.b32 _r152,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r152,0; setp.ne.u32 part,_r290,0;
-@part barrier.red.popc.u32 _r151,_r291,_r290,vote; @!part barrier.red.popc.u32 _r151,0,vote; }ld.shared.u64 _d141,[_r289];{ .reg .pred vote,part; setp.ne.u32 vote,_r152,0; setp.ne.u32 part,_r290,0;
-@part barrier.red.popc.u32 _r153,_r291,_r290,vote; @!part barrier.red.popc.u32 _r153,0,vote; }setp.gt.u64 _p113,_d141,4611686018427387903;cvt.u32.u64 _r285,_d141;@_p113 bra _L58;bra.uni _L59;_L58:
-and.b64 _d142,_d141,4611686018427387904;setp.eq.b64 _p114,_d142,0;mov.b64 _d268,0;@_p114 bra _L60;ld.b64 _d268,[_d3+16];_L60: add.s64 _d144,_d268,8;ld.relaxed.gpu.global.u64 _d143,[_d144];
-shr.u32 _r154,_r5,5;max.u32 _r18,_r154,1;shr.u32 _r293,_r288,5;shr.u32 _r155,_r285,16;shr.u64 _d145,_d143,16;cvt.u32.u64 _r20,_d145;sub.s32 _r156,_r155,_r20;and.b32 _r21,_r156,65535;
-min.u32 _r157,_r18,_r21;setp.le.u32 _p115,_r157,_r293;@_p115 bra _L61;and.b32 _r19,_r288,31;bra.uni _L62;_L63: add.s32 _r293,_r293,_r18;setp.lt.u32 _p141,_r293,_r21;@_p141 bra _L62;bra.uni _L61;_L62:
-.pragma "nounroll";ld.b32 _r166,[_d268+4];and.b32 _r167,_r20,65535;add.s32 _r168,_r293,_r167;add.s32 _r169,_r166,2147483647;and.b32 _r170,_r169,_r168;add.s32 _r171,_r170,_r166;ld.b64 _d148,[_d268+32];
-mul.wide.u32 _d149,_r171,32;add.s64 _d146,_d148,_d149;ld.global.v4.u32 {_r158,_r159,_r160,_r161},[_d146];add.s64 _d147,_d146,16;ld.global.v4.u32 {_r162,_r163,_r164,_r165},[_d147];
-cvt.u64.u32 _d150,_r159;shl.b64 _d17,_d150,32;cvt.u64.u32 _d18,_r158;or.b64 _d19,_d17,_d18;cvt.u64.u32 _d151,_r161;shl.b64 _d20,_d151,32;cvt.u64.u32 _d21,_r160;or.b64 _d22,_d20,_d21;
-neg.s32 _r172,_r158;and.b32 _r173,_r172,15;min.u32 _r23,_r162,_r173;sub.s32 _r24,_r162,_r23;and.b32 _r25,_r24,-16;or.b32 _r174,_r158,_r160;or.b32 _r26,_r174,_r162;and.b32 _r175,_r26,7;
-setp.eq.b32 _p116,_r175,0;@_p116 bra _L64;and.b32 _r176,_r26,3;setp.eq.b32 _p117,_r176,0;@_p117 bra _L65;sub.s32 _r27,_r162,_r25;setp.ge.u32 _p118,_r19,_r27;mov.b32 _r295,_r19;@_p118 bra _L66;_L67:
-.pragma "nounroll";setp.lt.u32 _p119,_r295,_r23;selp.b32 _r178,0,_r25,_p119;add.s32 _r179,_r178,_r295;cvt.u64.u32 _d154,_r179;add.s64 _d153,_d19,_d154;add.s64 _d152,_d22,_d154;
-ld.global.u8 _r177,[_d152];st.global.u8 [_d153],_r177;add.s32 _r295,_r295,_r6;setp.lt.u32 _p120,_r295,_r27;@_p120 bra _L67;bra.uni _L66;_L64: shl.b32 _r184,_r19,3;sub.s32 _r28,_r162,_r25;
-setp.ge.u32 _p124,_r184,_r28;@_p124 bra _L66;mov.b32 _r294,_r9;_L68: .pragma "nounroll";setp.lt.u32 _p125,_r294,_r23;selp.b32 _r185,0,_r25,_p125;add.s32 _r186,_r185,_r294;cvt.u64.u32 _d161,_r186;
-add.s64 _d160,_d19,_d161;add.s64 _d159,_d22,_d161;ld.global.u64 _d158,[_d159];st.global.u64 [_d160],_d158;add.s32 _r294,_r294,_r10;setp.lt.u32 _p126,_r294,_r28;@_p126 bra _L68;bra.uni _L66;_L65:
-shl.b32 _r180,_r19,2;sub.s32 _r29,_r162,_r25;setp.ge.u32 _p121,_r180,_r29;@_p121 bra _L66;mov.b32 _r296,_r7;_L69: .pragma "nounroll";setp.lt.u32 _p122,_r296,_r23;selp.b32 _r182,0,_r25,_p122;
-add.s32 _r183,_r182,_r296;cvt.u64.u32 _d157,_r183;add.s64 _d156,_d19,_d157;add.s64 _d155,_d22,_d157;ld.global.u32 _r181,[_d155];st.global.u32 [_d156],_r181;add.s32 _r296,_r296,_r8;
-setp.lt.u32 _p123,_r296,_r29;@_p123 bra _L69;_L66: shl.b32 _r187,_r19,4;sub.s32 _r30,_r24,_r187;setp.lt.s32 _p127,_r30,16;@_p127 bra _L63;and.b32 _r297,_r30,2147483632;add.s32 _r188,_r11,_r23;
-cvt.u64.u32 _d23,_r188;add.s64 _d282,_d17,_d18;add.s64 _d281,_d282,_d5;add.s64 _d280,_d282,_d6;add.s64 _d279,_d282,_d7;add.s64 _d278,_d282,_d8;add.s64 _d277,_d282,_d9;add.s64 _d276,_d282,_d10;
+sub.s64 _d41,_d36,_d31;setp.gt.u64 _p18,_d41,7;selp.b32 _r78,26,4,_p15;selp.b32 _r79,_r78,3,_p18;selp.b32 _r80,_r79,3,_p17;selp.b32 _r295,_r80,2,_p16;setp.ne.b32 _p19,_r295,26;selp.b32 _r75,1,0,_p19;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r75,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r74,_r294,_r293,vote; @!part barrier.red.popc.u32 _r74,0,vote; }setp.eq.b32 _p20,_r74,0;
+@_p20 bra _L9;setp.ne.b32 _p21,_r291,0;@_p21 bra _L10;setp.eq.b32 _p22,_r295,26;selp.b32 _r81,2,_r295,_p22;st.shared.u32 [_r292],_r81;_L10: setp.eq.b32 _p23,_r291,0;selp.b32 _r83,1,0,_p23;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r83,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r82,_r294,_r293,vote; @!part barrier.red.popc.u32 _r82,0,vote; }ld.shared.u32 _r84,[_r292];
+mov.b32 _r86,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r86,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r85,_r294,_r293,vote; @!part barrier.red.popc.u32 _r85,0,vote; }
+setp.gt.u32 _p24,_r84,25;selp.b32 _r295,24,_r84,_p24;_L9: setp.eq.b32 _p25,_r295,26;@_p25 bra _L11;cvt.u64.u32 _d259,_r295;mov.b64 _d258,0;bra.uni _L11;_L8: shr.u64 _d33,_d2,59;
+setp.ne.b64 _p13,_d33,5;setp.ne.b64 _p14,_d33,0;selp.b64 _d34,11,1,_p14;selp.b64 _d259,_d34,1,_p13;mov.b64 _d258,0;_L11: setp.ne.b64 _p26,_d258,0;@_p26 bra _L12;bra.uni _L13;_L12: mov.b64 _d292,%8;
+mov.b64 _d245,%7;setp.eq.b32 _p28,_r291,0;mov.b32 _r87,0;mov.b64 _d291,0;mov.b32 _r328,_r87;@_p28 bra _L14;bra.uni _L15;_L14: ld.acquire.sys.global.u64 _d291,[_d258];mul.lo.s32 _r89,_r45,3;
+mov.b32 _r90,105770;shr.u32 _r91,_r90,_r89;and.b32 _r40,_r91,1;setp.ne.b32 _p29,_r40,0;setp.lt.u64 _p30,_d291,_d245;and.pred _p31,_p29,_p30;shr.u32 _r92,_r91,1;and.b32 _r93,_r92,1;
+setp.ne.b32 _p32,_r93,0;setp.eq.b64 _p33,_d291,_d245;and.pred _p34,_p32,_p33;or.pred _p35,_p31,_p34;shr.u32 _r94,_r91,2;and.b32 _r95,_r94,1;setp.ne.b32 _p36,_r95,0;setp.gt.u64 _p37,_d291,_d245;
+and.pred _p38,_p36,_p37;or.pred _p39,_p38,_p35;mov.b32 _r88,1;mov.b32 _r328,_r88;@_p39 bra _L15;mov.u64 _d43,%%globaltimer;ld.b64 _d30,[_d259+16];setp.eq.b64 _p40,_d30,0;mov.b64 _d290,0;
+@_p40 bra _L16;shr.u64 _d46,_d43,18;cvt.u32.u64 _r98,_d46;add.s64 _d44,_d30,40;ld.relaxed.gpu.global.u32 _r96,[_d44];sub.s32 _r99,_r98,_r96;setp.gt.u32 _p41,_r99,255;add.s64 _d45,_d30,44;
+ld.relaxed.gpu.global.u32 _r97,[_d45];sub.s32 _r100,_r98,_r97;setp.lt.u32 _p42,_r100,4;max.u64 _d47,_d292,1;add.s64 _d48,_d47,-1;min.u64 _d49,_d48,30000;selp.b64 _d50,_d49,0,_p42;
+selp.b64 _d290,_d50,0,_p41;_L16: sub.s64 _d292,_d292,_d290;mov.u64 _d51,%%globaltimer;sub.s64 _d52,_d51,_d43;setp.ge.u64 _p43,_d52,_d290;mov.b32 _r328,_r87;@_p43 bra _L15;and.b32 _r41,_r91,2;
+and.b32 _r42,_r91,4;_L17: .pragma "nounroll";setp.ne.b32 _p44,_r42,0;setp.ne.b32 _p45,_r41,0;ld.acquire.sys.global.u64 _d291,[_d258];setp.lt.u64 _p46,_d291,_d245;and.pred _p47,_p29,_p46;
+setp.eq.b64 _p48,_d291,_d245;and.pred _p49,_p45,_p48;or.pred _p50,_p47,_p49;setp.gt.u64 _p51,_d291,_d245;and.pred _p52,_p44,_p51;or.pred _p53,_p52,_p50;not.pred _p54,_p53;mov.b32 _r328,_r88;
+@_p54 bra _L18;bra.uni _L15;_L18: mov.u64 _d53,%%globaltimer;sub.s64 _d54,_d53,_d43;setp.ge.u64 _p55,_d54,_d290;mov.b32 _r328,_r87;@_p55 bra _L15;bra.uni _L17;_L15:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r328,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r101,_r294,_r293,vote; @!part barrier.red.popc.u32 _r101,0,vote; }setp.eq.b32 _p56,_r101,0;
+mov.b32 _r329,26;setp.ne.b32 _p192,_r291,0;@_p56 bra _L19;bra.uni _L20;_L19: setp.eq.b64 _p27,_d258,0;and.b64 _d42,_d259,4294967295;selp.b32 _r1,1,_r45,_p1;selp.b64 _d3,_d42,_d259,_p27;
+mov.u64 _d55,%%globaltimer;min.u32 _r6,_r5,32;cvt.u16.u32 _s4,_r291;and.b16 _s5,_s4,31;mul.wide.u16 _r7,_s5,4;shl.b32 _r8,_r6,2;mul.wide.u16 _r9,_s5,8;shl.b32 _r10,_r6,3;mul.wide.u16 _r11,_s5,16;
+cvt.u64.u32 _d56,_r5;min.u64 _d57,_d56,32;mul.lo.s64 _d4,_d57,112;mul.lo.s64 _d5,_d57,96;mul.lo.s64 _d6,_d57,80;shl.b64 _d7,_d57,6;mul.lo.s64 _d8,_d57,48;shl.b64 _d9,_d57,5;shl.b64 _d10,_d57,4;
+mul.lo.s32 _r12,_r6,-80;mul.lo.s32 _r13,_r6,112;shl.b32 _r102,_r6,6;neg.s32 _r14,_r102;mul.lo.s32 _r15,_r6,-48;shl.b32 _r103,_r6,5;neg.s32 _r16,_r103;shl.b32 _r104,_r6,4;neg.s32 _r17,_r104;
+mov.pred _p194,0;bra.uni _L21;_L22: mov.u64 _d234,%%globaltimer;shr.u64 _d237,_d234,18;cvt.u32.u64 _r262,_d237;add.s64 _d235,_d268,44;st.relaxed.gpu.global.u32 [_d235],_r262;
+ld.relaxed.gpu.global.u32 _r263,[_d268];add.s32 _r264,_r263,1;ld.b64 _d238,[_d268+24];add.s64 _d236,_d238,384;st.relaxed.sys.global.u32 [_d236],_r264;st.release.gpu.global.u32 [_d268],_r264;_L21:
+.pragma "nounroll";mov.b64 _d260,0;@_p192 bra _L23;mov.b64 _d261,0;bra.uni _L24;_L25: setp.eq.b64 _p109,_d267,1;@_p109 bra _L24;bra.uni _L23;_L24: .pragma "nounroll";
+ld.acquire.sys.global.u64 _d291,[_d258];mul.lo.s32 _r105,_r1,3;mov.b32 _r106,105770;shr.u32 _r107,_r106,_r105;and.b32 _r108,_r107,1;setp.ne.b32 _p57,_r108,0;setp.lt.u64 _p58,_d291,_d245;
+and.pred _p59,_p57,_p58;shr.u32 _r109,_r107,1;and.b32 _r110,_r109,1;setp.ne.b32 _p60,_r110,0;setp.eq.b64 _p61,_d291,_d245;and.pred _p62,_p60,_p61;or.pred _p63,_p59,_p62;shr.u32 _r111,_r107,2;
+and.b32 _r112,_r111,1;setp.ne.b32 _p64,_r112,0;setp.gt.u64 _p65,_d291,_d245;and.pred _p66,_p64,_p65;or.pred _p67,_p66,_p63;or.pred _p68,_p67,_p194;not.pred _p69,_p67;or.pred _p194,_p69,_p194;
+selp.b64 _d260,0,6,_p67;not.pred _p70,_p68;@_p70 bra _L26;bra.uni _L27;_L26: mov.u64 _d58,%%globaltimer;sub.s64 _d11,_d58,_d55;setp.ge.u64 _p194,_d11,_d292;min.u64 _d59,_d292,3000;
+setp.gt.u64 _p71,_d59,_d11;@_p71 bra _L28;shr.u64 _d60,_d58,17;cvt.u32.u64 _r113,_d60;or.b32 _r117,_r113,1;add.s64 _d61,_d3,32;ld.relaxed.gpu.global.u32 _r116,[_d61];sub.s32 _r114,_r116,_r117;
+setp.lt.u32 _p72,_r114,3;@_p72 bra _L29;setp.ne.b32 _p73,_r116,0;@_p73 bra _L30;bra.uni _L31;_L30: atom.relaxed.gpu.global.cas.b32 _r115,[_d61],_r116,_r117;setp.eq.b32 _p74,_r115,_r116;@_p74 bra _L31;
+bra.uni _L29;_L31: ld.b64 _d12,[_d3+24];setp.eq.b64 _p75,_d12,0;mov.pred _p195,0;@_p75 bra _L32;ld.relaxed.sys.global.u32 _r118,[_d12];setp.ne.b32 _p195,_r118,0;_L32: setp.eq.b32 _p76,_r116,0;
+xor.pred _p77,_p76,_p195;not.pred _p78,_p77;@_p78 bra _L33;selp.b32 _r119,0,_r117,_p195;st.relaxed.gpu.global.u32 [_d61],_r119;_L33: mov.b64 _d260,10;@_p195 bra _L27;_L29: setp.eq.b64 _p79,_d261,0;
+@_p79 bra _L34;_L35: setp.eq.b64 _p83,_d261,0;mov.b64 _d267,0;mov.b64 _d260,-1;@_p83 bra _L36;add.s64 _d128,_d261,8;ld.relaxed.gpu.global.u64 _d65,[_d128];ld.b64 _d76,[_d261+24];add.s64 _d68,_d76,128;
+ld.relaxed.sys.global.v2.u64 {_d66,_d67},[_d68];add.s64 _d71,_d76,160;ld.relaxed.sys.global.v2.u64 {_d69,_d70},[_d71];add.s64 _d74,_d76,192;ld.relaxed.sys.global.v2.u64 {_d72,_d73},[_d74];
+add.s64 _d78,_d261,16;ld.relaxed.gpu.global.u64 _d262,[_d78];ld.b64 _d75,[_d261+24];ld.acquire.sys.global.u64 _d79,[_d75];and.b64 _d77,_d65,281474976710656;setp.ne.b64 _p84,_d77,0;@_p84 bra _L37;
+setp.eq.b64 _p85,_d79,_d65;mov.pred _p196,0;mov.b64 _d266,0;@_p85 bra _L38;st.relaxed.gpu.global.u64 [_d78],_d79;mov.b64 _d262,_d79;_L37: cvt.u32.u64 _r124,_d262;cvt.u32.u64 _r125,_d65;
+sub.s32 _r126,_r124,_r125;and.b32 _r127,_r126,65535;shl.b32 _r128,_r5,9;min.u32 _r129,_r128,_r127;shr.u32 _r130,_r124,16;shr.u64 _d80,_d65,16;cvt.u32.u64 _r131,_d80;sub.s32 _r132,_r130,_r131;
+and.b32 _r133,_r132,65535;shl.b32 _r134,_r5,3;min.u32 _r135,_r134,_r133;setp.ge.u32 _p86,_r128,_r127;setp.ge.u32 _p87,_r134,_r133;{ .reg .b32 tmp; mov.b64 {tmp,_r136},_d262; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r137},_d65; }sub.s32 _r138,_r136,_r137;and.b32 _r139,_r138,65535;min.u32 _r140,_r139,512;cvt.u64.u32 _d81,_r140;shl.b64 _d82,_d81,32;selp.b64 _d83,_d82,0,_p87;
+selp.b64 _d84,_d83,0,_p86;cvt.u64.u32 _d85,_r129;add.s64 _d86,_d65,_d85;and.b64 _d87,_d86,65535;cvt.u64.u32 _d88,_r135;add.s64 _d89,_d80,_d88;shl.b64 _d90,_d89,16;and.b64 _d91,_d90,4294901760;
+or.b64 _d92,_d91,_d87;add.s64 _d93,_d84,_d65;and.b64 _d94,_d93,281470681743360;or.b64 _d95,_d92,_d94;setp.eq.b64 _p88,_d95,_d262;or.b64 _d96,_d95,281474976710656;selp.b64 _d266,_d95,_d96,_p88;
+mov.pred _p196,-1;_L38: mov.b64 _d267,0;not.pred _p89,_p196;@_p89 bra _L39;xor.b64 _d97,_d66,_d67;xor.b64 _d98,_d69,_d66;or.b64 _d99,_d98,_d97;xor.b64 _d100,_d70,_d66;or.b64 _d101,_d99,_d100;
+xor.b64 _d102,_d72,_d66;or.b64 _d103,_d101,_d102;xor.b64 _d104,_d73,_d66;or.b64 _d105,_d103,_d104;setp.lt.s64 _p90,_d105,0;and.b64 _d106,_d66,144396663052566527;or.b64 _d107,_d65,144115188075855872;
+setp.ne.b64 _p91,_d106,_d107;mov.b64 _d267,2;or.pred _p92,_p91,_p90;@_p92 bra _L39;and.b64 _d264,_d69,9223372036854775807;and.b64 _d108,_d70,9223372036854775807;shl.b64 _d109,_d66,8;
+and.b64 _d110,_d109,-9223372036854775808;or.b64 _d265,_d108,_d110;shr.u64 _d13,_d66,48;cvt.u32.u64 _r142,_d13;and.b32 _r141,_r142,15;setp.eq.b32 _p93,_r141,4;@_p93 bra _L40;setp.ne.b32 _p94,_r141,8;
+@_p94 bra _L41;and.b64 _d112,_d69,7;setp.ne.b64 _p96,_d112,0;@_p96 bra _L41;st.global.u64 [_d264],_d265;bra.uni _L42;_L34: ld.b64 _d62,[_d3+16];setp.eq.b64 _p80,_d62,0;mov.b64 _d261,0;@_p80 bra _L35;
+ld.relaxed.gpu.global.u32 _r122,[_d62];and.b32 _r120,_r122,1;setp.ne.b32 _p81,_r120,0;@_p81 bra _L35;or.b32 _r123,_r122,1;atom.acquire.gpu.global.cas.b32 _r121,[_d62],_r122,_r123;
+setp.ne.b32 _p82,_r121,_r122;@_p82 bra _L35;ld.b64 _d64,[_d62+24];add.s64 _d63,_d64,384;st.relaxed.sys.global.u32 [_d63],_r123;mov.b64 _d261,_d62;bra.uni _L35;_L40: and.b64 _d111,_d69,3;
+setp.eq.b64 _p95,_d111,0;@_p95 bra _L43;_L41: and.b64 _d263,_d13,15;setp.eq.b64 _p97,_d263,0;@_p97 bra _L42;_L44: .pragma "nounroll";cvt.u32.u64 _r144,_d265;st.global.u8 [_d264],_r144;
+add.s64 _d264,_d264,1;shr.u64 _d265,_d265,8;add.s64 _d263,_d263,-1;setp.ne.b64 _p98,_d263,0;@_p98 bra _L44;bra.uni _L42;_L43: cvt.u32.u64 _r143,_d70;st.global.u32 [_d264],_r143;_L42:
+and.b64 _d118,_d66,18014398509481984;setp.ne.b64 _p101,_d118,0;@_p101 bra _L45;fence.acq_rel.gpu;bra.uni _L46;_L45: fence.acq_rel.sys;_L46: and.b64 _d113,_d73,9223372036854775807;shl.b64 _d114,_d66,7;
+and.b64 _d115,_d114,-9223372036854775808;or.b64 _d14,_d113,_d115;shr.u64 _d116,_d66,52;and.b64 _d117,_d116,3;setp.eq.b64 _p99,_d117,1;selp.b16 _s6,1,2,_p99;setp.eq.b64 _p100,_d117,0;
+selp.b16 _s1,0,_s6,_p100;and.b64 _d15,_d72,9223372036854775806;and.b64 _d119,_d72,1;setp.ne.b64 _p102,_d119,0;@_p102 bra _L47;setp.eq.b16 _p105,_s1,0;@_p105 bra _L48;setp.eq.b16 _p106,_s1,1;
+@_p106 bra _L49;bra.uni _L50;_L49: atom.relaxed.sys.global.add.u64 _d125,[_d15],_d14;bra.uni _L51;_L47: setp.eq.b16 _p103,_s1,2;@_p103 bra _L52;setp.eq.b16 _p104,_s1,1;@_p104 bra _L53;bra.uni _L54;
+_L53: atom.relaxed.gpu.global.add.u64 _d122,[_d15],_d14;bra.uni _L51;_L48: st.relaxed.sys.global.u64 [_d15],_d14;bra.uni _L51;_L52: mov.b64 _d121,0;
+atom.relaxed.gpu.global.cas.b64 _d120,[_d15],_d121,_d14;bra.uni _L51;_L50: mov.b64 _d124,0;atom.relaxed.sys.global.cas.b64 _d123,[_d15],_d124,_d14;bra.uni _L51;_L54:
+st.relaxed.sys.global.u64 [_d15],_d14;_L51: and.b64 _d132,_d67,9223372036854775807;mov.u64 _d126,%%globaltimer;shr.u64 _d129,_d126,18;cvt.u32.u64 _r145,_d129;add.s64 _d127,_d261,40;
+st.relaxed.gpu.global.u32 [_d127],_r145;st.relaxed.gpu.global.u64 [_d128],_d132;and.b64 _d130,_d67,281474976710656;setp.ne.b64 _p107,_d130,0;mov.b64 _d267,1;mov.b64 _d266,0;@_p107 bra _L39;
+fence.acq_rel.sys;ld.b64 _d133,[_d261+24];add.s64 _d131,_d133,256;st.relaxed.sys.global.u64 [_d131],_d132;mov.b64 _d266,0;_L39: or.b64 _d260,_d266,4611686018427387904;_L36: setp.eq.b64 _p108,_d267,0;
+@_p108 bra _L28;bra.uni _L25;_L28: setp.gt.u64 _p110,_d11,32000;@_p110 bra _L55;bra.uni _L24;_L55: shr.u64 _d134,_d11,7;min.u64 _d135,_d134,4000;cvt.u32.u64 _r146,_d135;nanosleep.u32 _r146;
+bra.uni _L24;_L27: setp.eq.b64 _p111,_d261,0;@_p111 bra _L23;mov.u64 _d136,%%globaltimer;shr.u64 _d139,_d136,18;cvt.u32.u64 _r147,_d139;add.s64 _d137,_d261,44;st.relaxed.gpu.global.u32 [_d137],_r147;
+ld.relaxed.gpu.global.u32 _r148,[_d261];add.s32 _r149,_r148,1;ld.b64 _d140,[_d261+24];add.s64 _d138,_d140,384;st.relaxed.sys.global.u32 [_d138],_r149;st.release.gpu.global.u32 [_d261],_r149;_L23:
+setp.ne.b64 _p112,_d260,0;selp.b32 _r151,1,0,_p112;{ .reg .pred vote,part; setp.ne.u32 vote,_r151,0; setp.ne.u32 part,_r293,0;
+@part barrier.red.popc.u32 _r150,_r294,_r293,vote; @!part barrier.red.popc.u32 _r150,0,vote; }setp.eq.b32 _p113,_r150,0;mov.b32 _r327,0;@_p113 bra _L56;@_p192 bra _L57;st.shared.u64 [_r292],_d260;
+_L57: selp.b32 _r153,1,0,_p28;{ .reg .pred vote,part; setp.ne.u32 vote,_r153,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r152,_r294,_r293,vote; @!part barrier.red.popc.u32 _r152,0,vote; }
+ld.shared.u64 _d141,[_r292];mov.b32 _r155,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r155,0; setp.ne.u32 part,_r293,0;
+@part barrier.red.popc.u32 _r154,_r294,_r293,vote; @!part barrier.red.popc.u32 _r154,0,vote; }setp.gt.u64 _p114,_d141,4611686018427387903;cvt.u32.u64 _r288,_d141;@_p114 bra _L58;bra.uni _L59;_L58:
+and.b64 _d142,_d141,4611686018427387904;setp.eq.b64 _p115,_d142,0;mov.b64 _d268,0;@_p115 bra _L60;ld.b64 _d268,[_d3+16];_L60: add.s64 _d144,_d268,8;ld.relaxed.gpu.global.u64 _d143,[_d144];
+shr.u32 _r156,_r5,5;max.u32 _r18,_r156,1;shr.u32 _r296,_r291,5;shr.u32 _r157,_r288,16;shr.u64 _d145,_d143,16;cvt.u32.u64 _r20,_d145;sub.s32 _r158,_r157,_r20;and.b32 _r21,_r158,65535;
+min.u32 _r159,_r18,_r21;setp.le.u32 _p116,_r159,_r296;@_p116 bra _L61;and.b32 _r19,_r291,31;bra.uni _L62;_L63: add.s32 _r296,_r296,_r18;setp.lt.u32 _p142,_r296,_r21;@_p142 bra _L62;bra.uni _L61;_L62:
+.pragma "nounroll";ld.b32 _r168,[_d268+4];and.b32 _r169,_r20,65535;add.s32 _r170,_r296,_r169;add.s32 _r171,_r168,2147483647;and.b32 _r172,_r171,_r170;add.s32 _r173,_r172,_r168;ld.b64 _d148,[_d268+32];
+mul.wide.u32 _d149,_r173,32;add.s64 _d146,_d148,_d149;ld.global.v4.u32 {_r160,_r161,_r162,_r163},[_d146];add.s64 _d147,_d146,16;ld.global.v4.u32 {_r164,_r165,_r166,_r167},[_d147];
+cvt.u64.u32 _d150,_r161;shl.b64 _d17,_d150,32;cvt.u64.u32 _d18,_r160;or.b64 _d19,_d17,_d18;cvt.u64.u32 _d151,_r163;shl.b64 _d20,_d151,32;cvt.u64.u32 _d21,_r162;or.b64 _d22,_d20,_d21;
+neg.s32 _r174,_r160;and.b32 _r175,_r174,15;min.u32 _r23,_r164,_r175;sub.s32 _r24,_r164,_r23;and.b32 _r25,_r24,-16;or.b32 _r176,_r160,_r162;or.b32 _r26,_r176,_r164;and.b32 _r177,_r26,7;
+setp.eq.b32 _p117,_r177,0;@_p117 bra _L64;and.b32 _r178,_r26,3;setp.eq.b32 _p118,_r178,0;@_p118 bra _L65;sub.s32 _r27,_r164,_r25;setp.ge.u32 _p119,_r19,_r27;mov.b32 _r298,_r19;@_p119 bra _L66;_L67:
+.pragma "nounroll";setp.lt.u32 _p120,_r298,_r23;selp.b32 _r180,0,_r25,_p120;add.s32 _r181,_r180,_r298;cvt.u64.u32 _d154,_r181;add.s64 _d153,_d19,_d154;add.s64 _d152,_d22,_d154;
+ld.global.u8 _r179,[_d152];st.global.u8 [_d153],_r179;add.s32 _r298,_r298,_r6;setp.lt.u32 _p121,_r298,_r27;@_p121 bra _L67;bra.uni _L66;_L64: shl.b32 _r186,_r19,3;sub.s32 _r28,_r164,_r25;
+setp.ge.u32 _p125,_r186,_r28;@_p125 bra _L66;mov.b32 _r297,_r9;_L68: .pragma "nounroll";setp.lt.u32 _p126,_r297,_r23;selp.b32 _r187,0,_r25,_p126;add.s32 _r188,_r187,_r297;cvt.u64.u32 _d161,_r188;
+add.s64 _d160,_d19,_d161;add.s64 _d159,_d22,_d161;ld.global.u64 _d158,[_d159];st.global.u64 [_d160],_d158;add.s32 _r297,_r297,_r10;setp.lt.u32 _p127,_r297,_r28;@_p127 bra _L68;bra.uni _L66;_L65:
+shl.b32 _r182,_r19,2;sub.s32 _r29,_r164,_r25;setp.ge.u32 _p122,_r182,_r29;@_p122 bra _L66;mov.b32 _r299,_r7;_L69: .pragma "nounroll";setp.lt.u32 _p123,_r299,_r23;selp.b32 _r184,0,_r25,_p123;
+add.s32 _r185,_r184,_r299;cvt.u64.u32 _d157,_r185;add.s64 _d156,_d19,_d157;add.s64 _d155,_d22,_d157;ld.global.u32 _r183,[_d155];st.global.u32 [_d156],_r183;add.s32 _r299,_r299,_r8;
+setp.lt.u32 _p124,_r299,_r29;@_p124 bra _L69;_L66: shl.b32 _r189,_r19,4;sub.s32 _r30,_r24,_r189;setp.lt.s32 _p128,_r30,16;@_p128 bra _L63;and.b32 _r300,_r30,2147483632;add.s32 _r190,_r11,_r23;
+cvt.u64.u32 _d23,_r190;add.s64 _d282,_d17,_d18;add.s64 _d281,_d282,_d5;add.s64 _d280,_d282,_d6;add.s64 _d279,_d282,_d7;add.s64 _d278,_d282,_d8;add.s64 _d277,_d282,_d9;add.s64 _d276,_d282,_d10;
 add.s64 _d275,_d20,_d21;add.s64 _d274,_d275,_d5;add.s64 _d273,_d275,_d6;add.s64 _d272,_d275,_d7;add.s64 _d271,_d275,_d8;add.s64 _d270,_d275,_d9;add.s64 _d269,_d275,_d10;bra.uni _L70;_L71:
 add.s64 _d282,_d282,_d4;add.s64 _d281,_d281,_d4;add.s64 _d280,_d280,_d4;add.s64 _d279,_d279,_d4;add.s64 _d278,_d278,_d4;add.s64 _d277,_d277,_d4;add.s64 _d276,_d276,_d4;add.s64 _d275,_d275,_d4;
-add.s64 _d274,_d274,_d4;add.s64 _d273,_d273,_d4;add.s64 _d272,_d272,_d4;add.s64 _d271,_d271,_d4;add.s64 _d270,_d270,_d4;add.s64 _d269,_d269,_d4;sub.s32 _r297,_r297,_r13;setp.gt.s32 _p140,_r297,0;
-@_p140 bra _L70;bra.uni _L63;_L70: .pragma "nounroll";add.s64 _d162,_d23,_d275;ld.global.v4.u32 {_r189,_r190,_r191,_r192},[_d162];setp.gt.s32 _p128,_r297,_r103;mov.b32 _r302,0;mov.b32 _r298,_r302;
-mov.b32 _r299,_r302;mov.b32 _r300,_r302;mov.b32 _r301,_r302;@_p128 bra _L72;bra.uni _L73;_L72: add.s64 _d163,_d23,_d269;ld.global.v4.u32 {_r301,_r300,_r299,_r298},[_d163];_L73:
-setp.le.s32 _p129,_r297,_r102;mov.b32 _r303,_r302;mov.b32 _r304,_r302;mov.b32 _r305,_r302;@_p129 bra _L74;add.s64 _d164,_d23,_d270;ld.global.v4.u32 {_r305,_r304,_r303,_r302},[_d164];_L74:
-mul.lo.s32 _r193,_r6,48;setp.le.s32 _p130,_r297,_r193;mov.b32 _r310,0;mov.b32 _r306,_r310;mov.b32 _r307,_r310;mov.b32 _r308,_r310;mov.b32 _r309,_r310;@_p130 bra _L75;add.s64 _d165,_d23,_d271;
-ld.global.v4.u32 {_r309,_r308,_r307,_r306},[_d165];_L75: setp.le.s32 _p131,_r297,_r101;mov.b32 _r311,_r310;mov.b32 _r312,_r310;mov.b32 _r313,_r310;@_p131 bra _L76;add.s64 _d166,_d23,_d272;
-ld.global.v4.u32 {_r313,_r312,_r311,_r310},[_d166];_L76: mul.lo.s32 _r194,_r6,80;setp.le.s32 _p132,_r297,_r194;mov.b32 _r318,0;mov.b32 _r314,_r318;mov.b32 _r315,_r318;mov.b32 _r316,_r318;
-mov.b32 _r317,_r318;@_p132 bra _L77;add.s64 _d167,_d23,_d273;ld.global.v4.u32 {_r317,_r316,_r315,_r314},[_d167];_L77: mul.lo.s32 _r195,_r6,96;setp.le.s32 _p133,_r297,_r195;mov.b32 _r319,_r318;
-mov.b32 _r320,_r318;mov.b32 _r321,_r318;@_p133 bra _L78;add.s64 _d168,_d23,_d274;ld.global.v4.u32 {_r321,_r320,_r319,_r318},[_d168];_L78: add.s64 _d24,_d23,_d282;
-st.global.v4.u32 [_d24],{_r189,_r190,_r191,_r192};add.s32 _r196,_r17,_r297;setp.gt.s32 _p134,_r196,0;@_p134 bra _L79;bra.uni _L80;_L79: add.s64 _d169,_d23,_d276;
-st.global.v4.u32 [_d169],{_r301,_r300,_r299,_r298};_L80: add.s32 _r197,_r16,_r297;setp.lt.s32 _p135,_r197,1;@_p135 bra _L81;add.s64 _d170,_d23,_d277;st.global.v4.u32 [_d170],{_r305,_r304,_r303,_r302};
-_L81: add.s32 _r198,_r15,_r297;setp.lt.s32 _p136,_r198,1;@_p136 bra _L82;add.s64 _d171,_d23,_d278;st.global.v4.u32 [_d171],{_r309,_r308,_r307,_r306};_L82: add.s32 _r199,_r14,_r297;
-setp.lt.s32 _p137,_r199,1;@_p137 bra _L83;add.s64 _d172,_d23,_d279;st.global.v4.u32 [_d172],{_r313,_r312,_r311,_r310};_L83: add.s32 _r31,_r12,_r297;setp.lt.s32 _p138,_r31,1;@_p138 bra _L84;
-add.s64 _d173,_d23,_d280;st.global.v4.u32 [_d173],{_r317,_r316,_r315,_r314};_L84: setp.le.s32 _p139,_r31,_r103;@_p139 bra _L71;add.s64 _d174,_d23,_d281;
-st.global.v4.u32 [_d174],{_r321,_r320,_r319,_r318};bra.uni _L71;_L61: and.b64 _d16,_d141,4611686018427387903;setp.lt.u32 _p142,_r5,32;selp.b32 _r22,1,32,_p142;mov.b64 _d175,0;mov.b64 _d285,_d175;
-mov.b64 _d286,_d175;mov.b64 _d287,_d175;mov.b64 _d288,_d175;mov.b32 _r322,_r288;bra.uni _L85;_L86: st.global.u64 [_d26],_d25;_L87: add.s32 _r322,_r322,_r5;setp.lt.u32 _p154,_r322,_r33;@_p154 bra _L85;
-bra.uni _L88;_L85: .pragma "nounroll";cvt.u32.u64 _r32,_d143;sub.s32 _r200,_r285,_r32;and.b32 _r33,_r200,65535;setp.ge.u32 _p143,_r322,_r33;mov.b32 _r323,0;mov.b64 _d25,_d175;mov.b64 _d26,_d175;
-@_p143 bra _L89;and.b32 _r208,_r32,65535;add.s32 _r209,_r322,_r208;ld.b32 _r210,[_d268+4];add.s32 _r211,_r210,-1;and.b32 _r212,_r211,_r209;ld.b64 _d178,[_d268+32];mul.wide.u32 _d179,_r212,32;
-add.s64 _d176,_d178,_d179;ld.global.v4.u32 {_r201,_r202,_r203,_r204},[_d176];add.s64 _d177,_d176,16;ld.global.v4.u32 {_r323,_r205,_r206,_r207},[_d177];cvt.u64.u32 _d180,_r202;shl.b64 _d181,_d180,32;
-cvt.u64.u32 _d182,_r201;or.b64 _d26,_d181,_d182;cvt.u64.u32 _d183,_r204;shl.b64 _d184,_d183,32;cvt.u64.u32 _d185,_r203;or.b64 _d25,_d184,_d185;_L89: setp.ne.b32 _p144,_r322,_r288;
-setp.ge.u32 _p145,_r288,_r22;or.pred _p146,_p144,_p145;@_p146 bra _L90;{ .reg .b32 tmp; mov.b64 {tmp,_r213},_d141; }{ .reg .b32 tmp; mov.b64 {tmp,_r34},_d143; }sub.s32 _r214,_r213,_r34;
-and.b32 _r215,_r214,65535;setp.ge.u32 _p147,_r288,_r215;@_p147 bra _L90;ld.b32 _r224,[_d268+4];shl.b32 _r225,_r224,1;and.b32 _r226,_r34,65535;add.s32 _r227,_r226,_r288;add.s32 _r228,_r224,-1;
-and.b32 _r229,_r228,_r227;add.s32 _r230,_r229,_r225;ld.b64 _d188,[_d268+32];mul.wide.u32 _d189,_r230,32;add.s64 _d186,_d188,_d189;ld.global.v4.u32 {_r216,_r217,_r218,_r219},[_d186];
-add.s64 _d187,_d186,16;ld.global.v4.u32 {_r220,_r221,_r222,_r223},[_d187];cvt.u64.u32 _d190,_r217;shl.b64 _d191,_d190,32;cvt.u64.u32 _d192,_r216;or.b64 _d285,_d191,_d192;cvt.u64.u32 _d193,_r219;
-shl.b64 _d194,_d193,32;cvt.u64.u32 _d195,_r218;or.b64 _d286,_d194,_d195;cvt.u64.u32 _d196,_r221;shl.b64 _d197,_d196,32;cvt.u64.u32 _d198,_r220;or.b64 _d287,_d197,_d198;cvt.u64.u32 _d199,_r223;
-shl.b64 _d200,_d199,32;cvt.u64.u32 _d201,_r222;or.b64 _d288,_d200,_d201;_L90: setp.eq.b32 _p148,_r323,4;@_p148 bra _L91;setp.ne.b32 _p149,_r323,8;@_p149 bra _L92;and.b64 _d203,_d26,7;
-setp.ne.b64 _p151,_d203,0;@_p151 bra _L92;bra.uni _L86;_L91: and.b64 _d202,_d26,3;setp.eq.b64 _p150,_d202,0;@_p150 bra _L93;_L92: setp.eq.b32 _p152,_r323,0;@_p152 bra _L87;cvt.u64.u32 _d283,_r323;
-_L94: .pragma "nounroll";cvt.u32.u64 _r232,_d25;st.global.u8 [_d26],_r232;add.s64 _d26,_d26,1;shr.u64 _d25,_d25,8;add.s64 _d283,_d283,-1;setp.ne.b64 _p153,_d283,0;@_p153 bra _L94;bra.uni _L87;_L93:
-cvt.u32.u64 _r231,_d25;st.global.u32 [_d26],_r231;bra.uni _L87;_L88: { .reg .b32 tmp; mov.b64 {tmp,_r233},_d141; }{ .reg .b32 tmp; mov.b64 {tmp,_r234},_d143; }sub.s32 _r235,_r233,_r234;
-and.b32 _r35,_r235,65535;setp.eq.b32 _p155,_r35,0;@_p155 bra _L95;mov.b32 _r237,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r237,0; setp.ne.u32 part,_r290,0;
-@part barrier.red.popc.u32 _r236,_r291,_r290,vote; @!part barrier.red.popc.u32 _r236,0,vote; }@_p191 bra _L96;and.b64 _d205,_d288,4;setp.eq.b64 _p158,_d205,0;@_p158 bra _L97;bra.uni _L98;_L97:
-fence.acq_rel.gpu;bra.uni _L99;_L98: fence.acq_rel.sys;_L99: and.b64 _d204,_d288,3;setp.eq.b64 _p156,_d204,1;selp.b16 _s7,1,2,_p156;setp.eq.b64 _p157,_d204,0;selp.b16 _s2,0,_s7,_p157;
-and.b64 _d28,_d285,-2;and.b64 _d206,_d285,1;setp.ne.b64 _p159,_d206,0;not.pred _p160,_p159;setp.eq.b16 _p192,_s2,0;@_p160 bra _L100;bra.uni _L101;_L100: @_p192 bra _L102;setp.eq.b16 _p162,_s2,1;
-@_p162 bra _L103;bra.uni _L104;_L103: atom.relaxed.sys.global.add.u64 _d284,[_d28],_d286;bra.uni _L105;_L101: @_p192 bra _L106;setp.eq.b16 _p161,_s2,1;@_p161 bra _L107;bra.uni _L108;_L107:
+add.s64 _d274,_d274,_d4;add.s64 _d273,_d273,_d4;add.s64 _d272,_d272,_d4;add.s64 _d271,_d271,_d4;add.s64 _d270,_d270,_d4;add.s64 _d269,_d269,_d4;sub.s32 _r300,_r300,_r13;setp.gt.s32 _p141,_r300,0;
+@_p141 bra _L70;bra.uni _L63;_L70: .pragma "nounroll";add.s64 _d162,_d23,_d275;ld.global.v4.u32 {_r191,_r192,_r193,_r194},[_d162];setp.gt.s32 _p129,_r300,_r104;mov.b32 _r305,0;mov.b32 _r301,_r305;
+mov.b32 _r302,_r305;mov.b32 _r303,_r305;mov.b32 _r304,_r305;@_p129 bra _L72;bra.uni _L73;_L72: add.s64 _d163,_d23,_d269;ld.global.v4.u32 {_r304,_r303,_r302,_r301},[_d163];_L73:
+setp.le.s32 _p130,_r300,_r103;mov.b32 _r306,_r305;mov.b32 _r307,_r305;mov.b32 _r308,_r305;@_p130 bra _L74;add.s64 _d164,_d23,_d270;ld.global.v4.u32 {_r308,_r307,_r306,_r305},[_d164];_L74:
+mul.lo.s32 _r195,_r6,48;setp.le.s32 _p131,_r300,_r195;mov.b32 _r313,0;mov.b32 _r309,_r313;mov.b32 _r310,_r313;mov.b32 _r311,_r313;mov.b32 _r312,_r313;@_p131 bra _L75;add.s64 _d165,_d23,_d271;
+ld.global.v4.u32 {_r312,_r311,_r310,_r309},[_d165];_L75: setp.le.s32 _p132,_r300,_r102;mov.b32 _r314,_r313;mov.b32 _r315,_r313;mov.b32 _r316,_r313;@_p132 bra _L76;add.s64 _d166,_d23,_d272;
+ld.global.v4.u32 {_r316,_r315,_r314,_r313},[_d166];_L76: mul.lo.s32 _r196,_r6,80;setp.le.s32 _p133,_r300,_r196;mov.b32 _r321,0;mov.b32 _r317,_r321;mov.b32 _r318,_r321;mov.b32 _r319,_r321;
+mov.b32 _r320,_r321;@_p133 bra _L77;add.s64 _d167,_d23,_d273;ld.global.v4.u32 {_r320,_r319,_r318,_r317},[_d167];_L77: mul.lo.s32 _r197,_r6,96;setp.le.s32 _p134,_r300,_r197;mov.b32 _r322,_r321;
+mov.b32 _r323,_r321;mov.b32 _r324,_r321;@_p134 bra _L78;add.s64 _d168,_d23,_d274;ld.global.v4.u32 {_r324,_r323,_r322,_r321},[_d168];_L78: add.s64 _d24,_d23,_d282;
+st.global.v4.u32 [_d24],{_r191,_r192,_r193,_r194};add.s32 _r198,_r17,_r300;setp.gt.s32 _p135,_r198,0;@_p135 bra _L79;bra.uni _L80;_L79: add.s64 _d169,_d23,_d276;
+st.global.v4.u32 [_d169],{_r304,_r303,_r302,_r301};_L80: add.s32 _r199,_r16,_r300;setp.lt.s32 _p136,_r199,1;@_p136 bra _L81;add.s64 _d170,_d23,_d277;st.global.v4.u32 [_d170],{_r308,_r307,_r306,_r305};
+_L81: add.s32 _r200,_r15,_r300;setp.lt.s32 _p137,_r200,1;@_p137 bra _L82;add.s64 _d171,_d23,_d278;st.global.v4.u32 [_d171],{_r312,_r311,_r310,_r309};_L82: add.s32 _r201,_r14,_r300;
+setp.lt.s32 _p138,_r201,1;@_p138 bra _L83;add.s64 _d172,_d23,_d279;st.global.v4.u32 [_d172],{_r316,_r315,_r314,_r313};_L83: add.s32 _r31,_r12,_r300;setp.lt.s32 _p139,_r31,1;@_p139 bra _L84;
+add.s64 _d173,_d23,_d280;st.global.v4.u32 [_d173],{_r320,_r319,_r318,_r317};_L84: setp.le.s32 _p140,_r31,_r104;@_p140 bra _L71;add.s64 _d174,_d23,_d281;
+st.global.v4.u32 [_d174],{_r324,_r323,_r322,_r321};bra.uni _L71;_L61: and.b64 _d16,_d141,4611686018427387903;setp.lt.u32 _p143,_r5,32;selp.b32 _r22,1,32,_p143;mov.b64 _d175,0;mov.b64 _d285,_d175;
+mov.b64 _d286,_d175;mov.b64 _d287,_d175;mov.b64 _d288,_d175;mov.b32 _r325,_r291;bra.uni _L85;_L86: st.global.u64 [_d26],_d25;_L87: add.s32 _r325,_r325,_r5;setp.lt.u32 _p155,_r325,_r33;@_p155 bra _L85;
+bra.uni _L88;_L85: .pragma "nounroll";cvt.u32.u64 _r32,_d143;sub.s32 _r202,_r288,_r32;and.b32 _r33,_r202,65535;setp.ge.u32 _p144,_r325,_r33;mov.b32 _r326,0;mov.b64 _d25,_d175;mov.b64 _d26,_d175;
+@_p144 bra _L89;and.b32 _r210,_r32,65535;add.s32 _r211,_r325,_r210;ld.b32 _r212,[_d268+4];add.s32 _r213,_r212,-1;and.b32 _r214,_r213,_r211;ld.b64 _d178,[_d268+32];mul.wide.u32 _d179,_r214,32;
+add.s64 _d176,_d178,_d179;ld.global.v4.u32 {_r203,_r204,_r205,_r206},[_d176];add.s64 _d177,_d176,16;ld.global.v4.u32 {_r326,_r207,_r208,_r209},[_d177];cvt.u64.u32 _d180,_r204;shl.b64 _d181,_d180,32;
+cvt.u64.u32 _d182,_r203;or.b64 _d26,_d181,_d182;cvt.u64.u32 _d183,_r206;shl.b64 _d184,_d183,32;cvt.u64.u32 _d185,_r205;or.b64 _d25,_d184,_d185;_L89: setp.ne.b32 _p145,_r325,_r291;
+setp.ge.u32 _p146,_r291,_r22;or.pred _p147,_p145,_p146;@_p147 bra _L90;{ .reg .b32 tmp; mov.b64 {tmp,_r215},_d141; }{ .reg .b32 tmp; mov.b64 {tmp,_r34},_d143; }sub.s32 _r216,_r215,_r34;
+and.b32 _r217,_r216,65535;setp.ge.u32 _p148,_r291,_r217;@_p148 bra _L90;ld.b32 _r226,[_d268+4];shl.b32 _r227,_r226,1;and.b32 _r228,_r34,65535;add.s32 _r229,_r228,_r291;add.s32 _r230,_r226,-1;
+and.b32 _r231,_r230,_r229;add.s32 _r232,_r231,_r227;ld.b64 _d188,[_d268+32];mul.wide.u32 _d189,_r232,32;add.s64 _d186,_d188,_d189;ld.global.v4.u32 {_r218,_r219,_r220,_r221},[_d186];
+add.s64 _d187,_d186,16;ld.global.v4.u32 {_r222,_r223,_r224,_r225},[_d187];cvt.u64.u32 _d190,_r219;shl.b64 _d191,_d190,32;cvt.u64.u32 _d192,_r218;or.b64 _d285,_d191,_d192;cvt.u64.u32 _d193,_r221;
+shl.b64 _d194,_d193,32;cvt.u64.u32 _d195,_r220;or.b64 _d286,_d194,_d195;cvt.u64.u32 _d196,_r223;shl.b64 _d197,_d196,32;cvt.u64.u32 _d198,_r222;or.b64 _d287,_d197,_d198;cvt.u64.u32 _d199,_r225;
+shl.b64 _d200,_d199,32;cvt.u64.u32 _d201,_r224;or.b64 _d288,_d200,_d201;_L90: setp.eq.b32 _p149,_r326,4;@_p149 bra _L91;setp.ne.b32 _p150,_r326,8;@_p150 bra _L92;and.b64 _d203,_d26,7;
+setp.ne.b64 _p152,_d203,0;@_p152 bra _L92;bra.uni _L86;_L91: and.b64 _d202,_d26,3;setp.eq.b64 _p151,_d202,0;@_p151 bra _L93;_L92: setp.eq.b32 _p153,_r326,0;@_p153 bra _L87;cvt.u64.u32 _d283,_r326;
+_L94: .pragma "nounroll";cvt.u32.u64 _r234,_d25;st.global.u8 [_d26],_r234;add.s64 _d26,_d26,1;shr.u64 _d25,_d25,8;add.s64 _d283,_d283,-1;setp.ne.b64 _p154,_d283,0;@_p154 bra _L94;bra.uni _L87;_L93:
+cvt.u32.u64 _r233,_d25;st.global.u32 [_d26],_r233;bra.uni _L87;_L88: { .reg .b32 tmp; mov.b64 {tmp,_r235},_d141; }{ .reg .b32 tmp; mov.b64 {tmp,_r236},_d143; }sub.s32 _r237,_r235,_r236;
+and.b32 _r35,_r237,65535;setp.eq.b32 _p156,_r35,0;@_p156 bra _L95;mov.b32 _r239,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r239,0; setp.ne.u32 part,_r293,0;
+@part barrier.red.popc.u32 _r238,_r294,_r293,vote; @!part barrier.red.popc.u32 _r238,0,vote; }@_p192 bra _L96;and.b64 _d205,_d288,4;setp.eq.b64 _p159,_d205,0;@_p159 bra _L97;bra.uni _L98;_L97:
+fence.acq_rel.gpu;bra.uni _L99;_L98: fence.acq_rel.sys;_L99: and.b64 _d204,_d288,3;setp.eq.b64 _p157,_d204,1;selp.b16 _s7,1,2,_p157;setp.eq.b64 _p158,_d204,0;selp.b16 _s2,0,_s7,_p158;
+and.b64 _d28,_d285,-2;and.b64 _d206,_d285,1;setp.ne.b64 _p160,_d206,0;not.pred _p161,_p160;setp.eq.b16 _p193,_s2,0;@_p161 bra _L100;bra.uni _L101;_L100: @_p193 bra _L102;setp.eq.b16 _p163,_s2,1;
+@_p163 bra _L103;bra.uni _L104;_L103: atom.relaxed.sys.global.add.u64 _d284,[_d28],_d286;bra.uni _L105;_L101: @_p193 bra _L106;setp.eq.b16 _p162,_s2,1;@_p162 bra _L107;bra.uni _L108;_L107:
 atom.relaxed.gpu.global.add.u64 _d284,[_d28],_d286;bra.uni _L105;_L102: st.relaxed.sys.global.u64 [_d28],_d286;mov.b64 _d284,0;bra.uni _L105;_L106: st.relaxed.sys.global.u64 [_d28],_d286;
 mov.b64 _d284,0;bra.uni _L105;_L104: atom.relaxed.sys.global.cas.b64 _d284,[_d28],_d287,_d286;bra.uni _L105;_L108: atom.relaxed.gpu.global.cas.b64 _d284,[_d28],_d287,_d286;_L105:
-and.b64 _d207,_d288,-8;setp.eq.b64 _p163,_d207,0;@_p163 bra _L96;st.relaxed.sys.global.u64 [_d207],_d284;_L96: setp.eq.b32 _p164,_r35,1;@_p164 bra _L95;bra.uni _L109;_L95: mov.b32 _r258,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r258,0; setp.ne.u32 part,_r290,0;@part barrier.red.popc.u32 _r257,_r291,_r290,vote; @!part barrier.red.popc.u32 _r257,0,vote; }@_p27 bra _L110;bra.uni _L21;
-_L110: mov.u64 _d228,%%globaltimer;shr.u64 _d230,_d228,18;cvt.u32.u64 _r259,_d230;add.s64 _d229,_d268,40;st.relaxed.gpu.global.u32 [_d229],_r259;st.relaxed.gpu.global.u64 [_d144],_d16;
-and.b64 _d231,_d141,281474976710656;setp.ne.b64 _p180,_d231,0;@_p180 bra _L22;fence.acq_rel.sys;ld.b64 _d233,[_d268+24];add.s64 _d232,_d233,256;st.relaxed.sys.global.u64 [_d232],_d16;bra.uni _L22;
-_L109: shr.u64 _d27,_d143,32;add.s32 _r36,_r22,-1;cvt.u32.u64 _r238,_d27;and.b32 _r239,_r238,65535;add.s32 _r37,_r288,_r239;mov.b32 _r38,1;bra.uni _L111;_L112: add.s32 _r38,_r38,1;
-setp.eq.b32 _p179,_r35,_r38;@_p179 bra _L95;_L111: .pragma "nounroll";setp.lt.u32 _p165,_r288,_r22;and.b32 _r39,_r38,_r36;setp.eq.b32 _p166,_r39,0;and.pred _p167,_p166,_p165;@_p167 bra _L113;
-bra.uni _L114;_L113: add.s32 _r240,_r288,_r38;setp.ge.u32 _p168,_r240,_r35;@_p168 bra _L114;ld.b32 _r249,[_d268+4];shl.b32 _r250,_r249,1;add.s32 _r251,_r37,_r38;add.s32 _r252,_r249,-1;
-and.b32 _r253,_r252,_r251;add.s32 _r254,_r253,_r250;ld.b64 _d210,[_d268+32];mul.wide.u32 _d211,_r254,32;add.s64 _d208,_d210,_d211;ld.global.v4.u32 {_r241,_r242,_r243,_r244},[_d208];
-add.s64 _d209,_d208,16;ld.global.v4.u32 {_r245,_r246,_r247,_r248},[_d209];cvt.u64.u32 _d212,_r242;shl.b64 _d213,_d212,32;cvt.u64.u32 _d214,_r241;or.b64 _d285,_d213,_d214;cvt.u64.u32 _d215,_r244;
-shl.b64 _d216,_d215,32;cvt.u64.u32 _d217,_r243;or.b64 _d286,_d216,_d217;cvt.u64.u32 _d218,_r246;shl.b64 _d219,_d218,32;cvt.u64.u32 _d220,_r245;or.b64 _d287,_d219,_d220;cvt.u64.u32 _d221,_r248;
-shl.b64 _d222,_d221,32;cvt.u64.u32 _d223,_r247;or.b64 _d288,_d222,_d223;_L114: mov.b32 _r256,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r256,0; setp.ne.u32 part,_r290,0;
-@part barrier.red.popc.u32 _r255,_r291,_r290,vote; @!part barrier.red.popc.u32 _r255,0,vote; }setp.eq.b32 _p169,_r288,_r39;@_p169 bra _L115;bra.uni _L112;_L115: and.b64 _d225,_d288,4;
-setp.ne.b64 _p172,_d225,0;@_p172 bra _L116;fence.acq_rel.gpu;bra.uni _L117;_L116: fence.acq_rel.sys;_L117: and.b64 _d224,_d288,3;setp.eq.b64 _p170,_d224,1;selp.b16 _s8,1,2,_p170;
-setp.eq.b64 _p171,_d224,0;selp.b16 _s3,0,_s8,_p171;and.b64 _d29,_d285,-2;and.b64 _d226,_d285,1;setp.ne.b64 _p173,_d226,0;@_p173 bra _L118;setp.eq.b16 _p176,_s3,2;@_p176 bra _L119;
-setp.eq.b16 _p177,_s3,1;@_p177 bra _L120;bra.uni _L121;_L120: atom.relaxed.sys.global.add.u64 _d289,[_d29],_d286;bra.uni _L122;_L118: setp.eq.b16 _p174,_s3,2;@_p174 bra _L123;setp.eq.b16 _p175,_s3,1;
-@_p175 bra _L124;bra.uni _L125;_L124: atom.relaxed.gpu.global.add.u64 _d289,[_d29],_d286;bra.uni _L122;_L119: atom.relaxed.sys.global.cas.b64 _d289,[_d29],_d287,_d286;bra.uni _L122;_L123:
+and.b64 _d207,_d288,-8;setp.eq.b64 _p164,_d207,0;@_p164 bra _L96;st.relaxed.sys.global.u64 [_d207],_d284;_L96: setp.eq.b32 _p165,_r35,1;@_p165 bra _L95;bra.uni _L109;_L95: mov.b32 _r260,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r260,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r259,_r294,_r293,vote; @!part barrier.red.popc.u32 _r259,0,vote; }@_p28 bra _L110;bra.uni _L21;
+_L110: mov.u64 _d228,%%globaltimer;shr.u64 _d230,_d228,18;cvt.u32.u64 _r261,_d230;add.s64 _d229,_d268,40;st.relaxed.gpu.global.u32 [_d229],_r261;st.relaxed.gpu.global.u64 [_d144],_d16;
+and.b64 _d231,_d141,281474976710656;setp.ne.b64 _p181,_d231,0;@_p181 bra _L22;fence.acq_rel.sys;ld.b64 _d233,[_d268+24];add.s64 _d232,_d233,256;st.relaxed.sys.global.u64 [_d232],_d16;bra.uni _L22;
+_L109: shr.u64 _d27,_d143,32;add.s32 _r36,_r22,-1;cvt.u32.u64 _r240,_d27;and.b32 _r241,_r240,65535;add.s32 _r37,_r291,_r241;mov.b32 _r38,1;bra.uni _L111;_L112: add.s32 _r38,_r38,1;
+setp.eq.b32 _p180,_r35,_r38;@_p180 bra _L95;_L111: .pragma "nounroll";setp.lt.u32 _p166,_r291,_r22;and.b32 _r39,_r38,_r36;setp.eq.b32 _p167,_r39,0;and.pred _p168,_p167,_p166;@_p168 bra _L113;
+bra.uni _L114;_L113: add.s32 _r242,_r291,_r38;setp.ge.u32 _p169,_r242,_r35;@_p169 bra _L114;ld.b32 _r251,[_d268+4];shl.b32 _r252,_r251,1;add.s32 _r253,_r37,_r38;add.s32 _r254,_r251,-1;
+and.b32 _r255,_r254,_r253;add.s32 _r256,_r255,_r252;ld.b64 _d210,[_d268+32];mul.wide.u32 _d211,_r256,32;add.s64 _d208,_d210,_d211;ld.global.v4.u32 {_r243,_r244,_r245,_r246},[_d208];
+add.s64 _d209,_d208,16;ld.global.v4.u32 {_r247,_r248,_r249,_r250},[_d209];cvt.u64.u32 _d212,_r244;shl.b64 _d213,_d212,32;cvt.u64.u32 _d214,_r243;or.b64 _d285,_d213,_d214;cvt.u64.u32 _d215,_r246;
+shl.b64 _d216,_d215,32;cvt.u64.u32 _d217,_r245;or.b64 _d286,_d216,_d217;cvt.u64.u32 _d218,_r248;shl.b64 _d219,_d218,32;cvt.u64.u32 _d220,_r247;or.b64 _d287,_d219,_d220;cvt.u64.u32 _d221,_r250;
+shl.b64 _d222,_d221,32;cvt.u64.u32 _d223,_r249;or.b64 _d288,_d222,_d223;_L114: mov.b32 _r258,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r258,0; setp.ne.u32 part,_r293,0;
+@part barrier.red.popc.u32 _r257,_r294,_r293,vote; @!part barrier.red.popc.u32 _r257,0,vote; }setp.eq.b32 _p170,_r291,_r39;@_p170 bra _L115;bra.uni _L112;_L115: and.b64 _d225,_d288,4;
+setp.ne.b64 _p173,_d225,0;@_p173 bra _L116;fence.acq_rel.gpu;bra.uni _L117;_L116: fence.acq_rel.sys;_L117: and.b64 _d224,_d288,3;setp.eq.b64 _p171,_d224,1;selp.b16 _s8,1,2,_p171;
+setp.eq.b64 _p172,_d224,0;selp.b16 _s3,0,_s8,_p172;and.b64 _d29,_d285,-2;and.b64 _d226,_d285,1;setp.ne.b64 _p174,_d226,0;@_p174 bra _L118;setp.eq.b16 _p177,_s3,2;@_p177 bra _L119;
+setp.eq.b16 _p178,_s3,1;@_p178 bra _L120;bra.uni _L121;_L120: atom.relaxed.sys.global.add.u64 _d289,[_d29],_d286;bra.uni _L122;_L118: setp.eq.b16 _p175,_s3,2;@_p175 bra _L123;setp.eq.b16 _p176,_s3,1;
+@_p176 bra _L124;bra.uni _L125;_L124: atom.relaxed.gpu.global.add.u64 _d289,[_d29],_d286;bra.uni _L122;_L119: atom.relaxed.sys.global.cas.b64 _d289,[_d29],_d287,_d286;bra.uni _L122;_L123:
 atom.relaxed.gpu.global.cas.b64 _d289,[_d29],_d287,_d286;bra.uni _L122;_L121: st.relaxed.sys.global.u64 [_d29],_d286;mov.b64 _d289,0;bra.uni _L122;_L125: st.relaxed.sys.global.u64 [_d29],_d286;
-mov.b64 _d289,0;_L122: and.b64 _d227,_d288,-8;setp.eq.b64 _p178,_d227,0;@_p178 bra _L112;st.relaxed.sys.global.u64 [_d227],_d289;bra.uni _L112;_L13: cvt.u32.u64 _r326,_d259;mov.b64 _d293,0;
-bra.uni _L0;_L59: setp.gt.u32 _p181,_r285,25;selp.b32 _r324,24,_r285,_p181;_L56: setp.ne.b32 _p182,_r324,0;setp.ne.b64 _p183,_d292,0;and.pred _p184,_p183,_p182;and.pred _p185,_p184,_p27;
-@_p185 bra _L126;bra.uni _L127;_L126: ld.b64 _d239,[_d3+96];setp.eq.b64 _p186,_d239,0;@_p186 bra _L127;add.s64 _d240,_d3,104;mov.b32 _r264,1;atom.relaxed.gpu.global.add.u32 _r263,[_d240],_r264;
-add.s32 _r43,_r263,1;and.b32 _r44,_r43,15;shl.b32 _r266,_r264,_r44;add.s64 _d251,_d3,108;atom.acquire.gpu.global.or.b32 _r265,[_d251],_r266;and.b32 _r267,_r266,_r265;setp.ne.b32 _p187,_r267,0;
-@_p187 bra _L127;ld.b64 _d252,[_d3+96];mul.wide.u32 _d253,_r44,64;add.s64 _d241,_d252,_d253;mov.b64 _d242,0;st.relaxed.sys.global.u64 [_d241],_d242;fence.acq_rel.sys;add.s64 _d243,_d241,40;
+mov.b64 _d289,0;_L122: and.b64 _d227,_d288,-8;setp.eq.b64 _p179,_d227,0;@_p179 bra _L112;st.relaxed.sys.global.u64 [_d227],_d289;bra.uni _L112;_L13: cvt.u32.u64 _r329,_d259;mov.b64 _d293,0;
+bra.uni _L0;_L59: setp.gt.u32 _p182,_r288,25;selp.b32 _r327,24,_r288,_p182;_L56: setp.ne.b32 _p183,_r327,0;setp.ne.b64 _p184,_d292,0;and.pred _p185,_p184,_p183;and.pred _p186,_p185,_p28;
+@_p186 bra _L126;bra.uni _L127;_L126: ld.b64 _d239,[_d3+96];setp.eq.b64 _p187,_d239,0;@_p187 bra _L127;add.s64 _d240,_d3,104;mov.b32 _r266,1;atom.relaxed.gpu.global.add.u32 _r265,[_d240],_r266;
+add.s32 _r43,_r265,1;and.b32 _r44,_r43,15;shl.b32 _r268,_r266,_r44;add.s64 _d251,_d3,108;atom.acquire.gpu.global.or.b32 _r267,[_d251],_r268;and.b32 _r269,_r268,_r267;setp.ne.b32 _p188,_r269,0;
+@_p188 bra _L127;ld.b64 _d252,[_d3+96];mul.wide.u32 _d253,_r44,64;add.s64 _d241,_d252,_d253;mov.b64 _d242,0;st.relaxed.sys.global.u64 [_d241],_d242;fence.acq_rel.sys;add.s64 _d243,_d241,40;
 st.relaxed.sys.global.u64 [_d243],_d291;add.s64 _d244,_d241,32;st.relaxed.sys.global.u64 [_d244],_d245;add.s64 _d246,_d241,24;st.relaxed.sys.global.u64 [_d246],_d258;add.s64 _d247,_d241,16;
-st.relaxed.sys.global.u64 [_d247],_d242;shl.b32 _r275,_r1,8;shl.b32 _r276,_r324,16;or.b32 _r277,_r276,_r275;or.b32 _r278,_r277,1;mov.u32 _r268,%%ctaid.x;mov.u32 _r269,%%ctaid.y;
-mov.u32 _r270,%%ctaid.z;mov.u32 _r271,%%nctaid.y;mad.lo.s32 _r279,_r271,_r270,_r269;mov.u32 _r272,%%nctaid.x;mad.lo.s32 _r280,_r279,_r272,_r268;cvt.u64.u32 _d254,_r280;shl.b64 _d255,_d254,32;
-cvt.u64.u32 _d256,_r278;or.b64 _d249,_d255,_d256;add.s64 _d248,_d241,8;st.relaxed.sys.global.u64 [_d248],_d249;cvt.u64.u32 _d250,_r43;st.release.sys.global.u64 [_d241],_d250;not.b32 _r274,_r266;
-atom.release.gpu.global.and.b32 _r273,[_d251],_r274;_L127: selp.b32 _r326,_r324,26,_p182;_L20: setp.ne.b32 _p188,_r326,26;mov.b64 _d293,0;@_p188 bra _L0;@_p191 bra _L128;st.shared.u64 [_r289],_d291;
-_L128: mov.b32 _r282,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r282,0; setp.ne.u32 part,_r290,0;@part barrier.red.popc.u32 _r281,_r291,_r290,vote; @!part barrier.red.popc.u32 _r281,0,vote; }
-ld.shared.u64 _d293,[_r289];{ .reg .pred vote,part; setp.ne.u32 vote,_r282,0; setp.ne.u32 part,_r290,0;@part barrier.red.popc.u32 _r283,_r291,_r290,vote; @!part barrier.red.popc.u32 _r283,0,vote; }
-mov.pred _p196,0;mov.b32 _r326,0;_L0: @_p196 bra _L129;mov.b64 _d257,%9;setp.eq.b64 _p189,_d257,0;mov.b32 _r326,26;@_p189 bra _L129;mov.b64 _out,_d293;mov.b32 _wrote,1;_L129:
-setp.eq.b32 _p190,_r326,26;selp.b32 _r284,0,_r326,_p190;mov.b32 _v0,_r284;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+st.relaxed.sys.global.u64 [_d247],_d242;shl.b32 _r277,_r1,8;shl.b32 _r278,_r327,16;or.b32 _r279,_r278,_r277;or.b32 _r280,_r279,1;mov.u32 _r270,%%ctaid.x;mov.u32 _r271,%%ctaid.y;
+mov.u32 _r272,%%ctaid.z;mov.u32 _r273,%%nctaid.y;mad.lo.s32 _r281,_r273,_r272,_r271;mov.u32 _r274,%%nctaid.x;mad.lo.s32 _r282,_r281,_r274,_r270;cvt.u64.u32 _d254,_r282;shl.b64 _d255,_d254,32;
+cvt.u64.u32 _d256,_r280;or.b64 _d249,_d255,_d256;add.s64 _d248,_d241,8;st.relaxed.sys.global.u64 [_d248],_d249;cvt.u64.u32 _d250,_r43;st.release.sys.global.u64 [_d241],_d250;not.b32 _r276,_r268;
+atom.release.gpu.global.and.b32 _r275,[_d251],_r276;_L127: selp.b32 _r329,_r327,26,_p183;_L20: setp.ne.b32 _p189,_r329,26;mov.b64 _d293,0;@_p189 bra _L0;@_p192 bra _L128;st.shared.u64 [_r292],_d291;
+_L128: selp.b32 _r284,1,0,_p28;{ .reg .pred vote,part; setp.ne.u32 vote,_r284,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r283,_r294,_r293,vote; @!part barrier.red.popc.u32 _r283,0,vote; }
+ld.shared.u64 _d293,[_r292];mov.b32 _r286,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r286,0; setp.ne.u32 part,_r293,0;
+@part barrier.red.popc.u32 _r285,_r294,_r293,vote; @!part barrier.red.popc.u32 _r285,0,vote; }mov.pred _p197,0;mov.b32 _r329,0;_L0: @_p197 bra _L129;mov.b64 _d257,%9;setp.eq.b64 _p190,_d257,0;
+mov.b32 _r329,26;@_p190 bra _L129;mov.b64 _out,_d293;mov.b32 _wrote,1;_L129: setp.eq.b32 _p191,_r329,26;selp.b32 _r287,0,_r329,_p191;mov.b32 _v0,_r287;_end: mov.b32 %0,_v0;mov.b64 %1,_out;
+mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -2086,194 +2088,196 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_wait_signal_block_peer(
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<225>;.reg .b16 _s<14>;.reg .b32 _r<362>;.reg .b64 _d<336>;mov.b32 _r51,%6;setp.gt.u32 _p1,_r51,5;
-mov.b32 _r361,1;@_p1 bra _L0;mov.b64 _d2,%4;mov.b64 _d3,%8;mov.b64 _d4,%9;mov.u32 _r52,%13;setp.ne.b32 _p2,_r52,0;mov.u32 _r53,%%ntid.x;mov.u32 _r54,%%ntid.y;mov.u32 _r55,%%tid.z;mov.u32 _r56,%%tid.y;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<226>;.reg .b16 _s<14>;.reg .b32 _r<365>;.reg .b64 _d<336>;mov.b32 _r51,%6;setp.gt.u32 _p1,_r51,5;
+mov.b32 _r364,1;@_p1 bra _L0;mov.b64 _d2,%4;mov.b64 _d3,%8;mov.b64 _d4,%9;mov.u32 _r52,%13;setp.ne.b32 _p2,_r52,0;mov.u32 _r53,%%ntid.x;mov.u32 _r54,%%ntid.y;mov.u32 _r55,%%tid.z;mov.u32 _r56,%%tid.y;
 mad.lo.s32 _r59,_r55,_r54,_r56;mov.u32 _r57,%%tid.x;mad.lo.s32 _r2,_r59,_r53,_r57;mul.lo.s32 _r60,_r54,_r53;mov.u32 _r58,%%ntid.z;mul.lo.s32 _r3,_r60,_r58;@_p2 bra _L1;bra.uni _L2;_L1:
-and.b32 _r62,_r2,-128;sub.s32 _r63,_r3,_r62;min.u32 _r5,_r63,128;and.b32 _r64,_r5,31;setp.eq.b32 _p3,_r64,0;and.b32 _r65,_r5,224;add.s32 _r66,_r65,32;selp.b32 _r321,_r5,_r66,_p3;shr.u32 _r67,_r2,7;
-sub.s32 _r322,15,_r67;and.b32 _r319,_r2,127;mov.u32 _r61,%12;shl.b32 _r68,_r67,3;add.s32 _r320,_r68,_r61;bra.uni _L3;_L2: mov.b32 _r69,1;mov.b32 _r321,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r69,0; setp.ne.u32 part,_r321,0;@part barrier.red.popc.u32 _r5,_r321,_r321,vote; @!part barrier.red.popc.u32 _r5,0,vote; }setp.eq.b32 _p4,_r5,_r3;
-mov.b32 _r319,_r2;@_p4 bra _L4;mov.b32 _r71,-1;{ .reg .pred vote; setp.ne.u32 vote,_r69,0; vote.sync.ballot.b32 _r70,vote,_r71; }mov.u32 _r72,%%lanemask_lt;and.b32 _r73,_r72,_r70;popc.b32 _r319,_r73;
-setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;shr.u32 _r4,_r2,5;mov.b32 _r76,0;mov.b32 _r317,_r76;mov.b32 _r318,_r76;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r4,_r318;selp.b32 _r75,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r75,0; setp.ne.u32 part,_r76,0;@part barrier.red.popc.u32 _r74,_r76,_r76,vote; @!part barrier.red.popc.u32 _r74,0,vote; }setp.lt.u32 _p7,_r318,_r4;
-selp.b32 _r77,_r74,0,_p7;add.s32 _r319,_r77,_r319;add.s32 _r318,_r318,1;add.s32 _r317,_r317,32;setp.lt.u32 _p8,_r317,_r3;@_p8 bra _L5;_L4: mov.u32 _r320,%12;mov.b32 _r322,_r321;_L3: mov.b32 _r79,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r79,0; setp.ne.u32 part,_r321,0;@part barrier.red.popc.u32 _r78,_r322,_r321,vote; @!part barrier.red.popc.u32 _r78,0,vote; }shr.u64 _d39,_d4,59;
+and.b32 _r62,_r2,-128;sub.s32 _r63,_r3,_r62;min.u32 _r5,_r63,128;and.b32 _r64,_r5,31;setp.eq.b32 _p3,_r64,0;and.b32 _r65,_r5,224;add.s32 _r66,_r65,32;selp.b32 _r324,_r5,_r66,_p3;shr.u32 _r67,_r2,7;
+sub.s32 _r325,15,_r67;and.b32 _r322,_r2,127;mov.u32 _r61,%12;shl.b32 _r68,_r67,3;add.s32 _r323,_r68,_r61;bra.uni _L3;_L2: mov.b32 _r69,1;mov.b32 _r324,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r69,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r5,_r324,_r324,vote; @!part barrier.red.popc.u32 _r5,0,vote; }setp.eq.b32 _p4,_r5,_r3;
+mov.b32 _r322,_r2;@_p4 bra _L4;mov.b32 _r71,-1;{ .reg .pred vote; setp.ne.u32 vote,_r69,0; vote.sync.ballot.b32 _r70,vote,_r71; }mov.u32 _r72,%%lanemask_lt;and.b32 _r73,_r72,_r70;popc.b32 _r322,_r73;
+setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;shr.u32 _r4,_r2,5;mov.b32 _r76,0;mov.b32 _r320,_r76;mov.b32 _r321,_r76;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r4,_r321;selp.b32 _r75,1,0,_p6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r75,0; setp.ne.u32 part,_r76,0;@part barrier.red.popc.u32 _r74,_r76,_r76,vote; @!part barrier.red.popc.u32 _r74,0,vote; }setp.lt.u32 _p7,_r321,_r4;
+selp.b32 _r77,_r74,0,_p7;add.s32 _r322,_r77,_r322;add.s32 _r321,_r321,1;add.s32 _r320,_r320,32;setp.lt.u32 _p8,_r320,_r3;@_p8 bra _L5;_L4: mov.u32 _r323,%12;mov.b32 _r325,_r324;_L3: mov.b32 _r79,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r79,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r78,_r325,_r324,vote; @!part barrier.red.popc.u32 _r78,0,vote; }shr.u64 _d39,_d4,59;
 setp.ne.b64 _p9,_d39,5;setp.ne.b64 _p10,_d39,0;selp.b32 _r80,11,1,_p10;selp.b32 _r81,_r80,1,_p9;and.b64 _d40,_d4,-72057594037927936;setp.eq.b64 _p11,_d40,3386706919782612992;setp.ne.b64 _p12,_d3,0;
-and.pred _p13,_p11,_p12;xor.b64 _d41,_d4,_d2;and.b64 _d42,_d41,281470681743360;setp.eq.b64 _p14,_d42,0;selp.b32 _r82,26,1,_p14;selp.b32 _r360,_r82,_r81,_p13;and.pred _p15,_p13,_p14;mov.pred _p224,-1;
+and.pred _p13,_p11,_p12;xor.b64 _d41,_d4,_d2;and.b64 _d42,_d41,281470681743360;setp.eq.b64 _p14,_d42,0;selp.b32 _r82,26,1,_p14;selp.b32 _r363,_r82,_r81,_p13;and.pred _p15,_p13,_p14;mov.pred _p225,-1;
 not.pred _p16,_p15;mov.b64 _d335,0;@_p16 bra _L6;mov.b64 _d1,%3;and.b64 _d43,_d2,-72057594037927936;setp.eq.b64 _p17,_d43,3242591731706757120;setp.ne.b64 _p18,_d1,0;and.pred _p19,_p17,_p18;
 @_p19 bra _L7;bra.uni _L8;_L7: mov.b64 _d38,%5;ld.relaxed.gpu.global.v2.u64 {_d46,_d47},[_d1];add.s64 _d49,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d298,_d48},[_d49];add.s64 _d297,_d46,_d38;
 and.b64 _d50,_d297,7;setp.eq.b64 _p22,_d50,0;shr.u64 _d51,_d48,40;cvt.u32.u64 _r85,_d51;cvt.u32.u64 _r86,_d2;setp.eq.b32 _p23,_r85,_r86;setp.ge.u64 _p24,_d47,_d38;sub.s64 _d52,_d47,_d38;
-setp.gt.u64 _p25,_d52,7;selp.b32 _r87,26,4,_p22;selp.b32 _r88,_r87,3,_p25;selp.b32 _r89,_r88,3,_p24;selp.b32 _r323,_r89,2,_p23;setp.ne.b32 _p26,_r323,26;selp.b32 _r84,1,0,_p26;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r84,0; setp.ne.u32 part,_r321,0;@part barrier.red.popc.u32 _r83,_r322,_r321,vote; @!part barrier.red.popc.u32 _r83,0,vote; }setp.eq.b32 _p27,_r83,0;
-@_p27 bra _L9;setp.ne.b32 _p28,_r319,0;@_p28 bra _L10;setp.eq.b32 _p29,_r323,26;selp.b32 _r90,2,_r323,_p29;st.shared.u32 [_r320],_r90;_L10: mov.b32 _r92,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r92,0; setp.ne.u32 part,_r321,0;@part barrier.red.popc.u32 _r91,_r322,_r321,vote; @!part barrier.red.popc.u32 _r91,0,vote; }ld.shared.u32 _r93,[_r320];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r92,0; setp.ne.u32 part,_r321,0;@part barrier.red.popc.u32 _r94,_r322,_r321,vote; @!part barrier.red.popc.u32 _r94,0,vote; }setp.gt.u32 _p30,_r93,25;
-selp.b32 _r323,24,_r93,_p30;_L9: setp.eq.b32 _p31,_r323,26;@_p31 bra _L11;cvt.u64.u32 _d298,_r323;mov.b64 _d297,0;bra.uni _L11;_L8: shr.u64 _d44,_d2,59;setp.ne.b64 _p20,_d44,5;setp.ne.b64 _p21,_d44,0;
-selp.b64 _d45,11,1,_p21;selp.b64 _d298,_d45,1,_p20;mov.b64 _d297,0;_L11: setp.ne.b64 _p32,_d297,0;@_p32 bra _L12;bra.uni _L13;_L12: mov.b64 _d334,%10;mov.b64 _d281,%7;setp.eq.b32 _p34,_r319,0;
-mov.b32 _r95,0;mov.b64 _d333,0;mov.b32 _r359,_r95;@_p34 bra _L14;bra.uni _L15;_L14: ld.acquire.sys.global.u64 _d333,[_d297];mul.lo.s32 _r97,_r51,3;mov.b32 _r98,105770;shr.u32 _r99,_r98,_r97;
-and.b32 _r46,_r99,1;setp.ne.b32 _p35,_r46,0;setp.lt.u64 _p36,_d333,_d281;and.pred _p37,_p35,_p36;shr.u32 _r100,_r99,1;and.b32 _r101,_r100,1;setp.ne.b32 _p38,_r101,0;setp.eq.b64 _p39,_d333,_d281;
-and.pred _p40,_p38,_p39;or.pred _p41,_p37,_p40;shr.u32 _r102,_r99,2;and.b32 _r103,_r102,1;setp.ne.b32 _p42,_r103,0;setp.gt.u64 _p43,_d333,_d281;and.pred _p44,_p42,_p43;or.pred _p45,_p44,_p41;
-mov.b32 _r96,1;mov.b32 _r359,_r96;@_p45 bra _L15;mov.u64 _d54,%%globaltimer;ld.b64 _d37,[_d298+16];setp.eq.b64 _p46,_d37,0;mov.b64 _d332,0;@_p46 bra _L16;shr.u64 _d57,_d54,18;cvt.u32.u64 _r106,_d57;
-add.s64 _d55,_d37,40;ld.relaxed.gpu.global.u32 _r104,[_d55];sub.s32 _r107,_r106,_r104;setp.gt.u32 _p47,_r107,255;add.s64 _d56,_d37,44;ld.relaxed.gpu.global.u32 _r105,[_d56];sub.s32 _r108,_r106,_r105;
-setp.lt.u32 _p48,_r108,4;max.u64 _d58,_d334,1;add.s64 _d59,_d58,-1;min.u64 _d60,_d59,30000;selp.b64 _d61,_d60,0,_p48;selp.b64 _d332,_d61,0,_p47;_L16: sub.s64 _d334,_d334,_d332;
-mov.u64 _d62,%%globaltimer;sub.s64 _d63,_d62,_d54;setp.ge.u64 _p49,_d63,_d332;mov.b32 _r359,_r95;@_p49 bra _L15;and.b32 _r47,_r99,2;and.b32 _r48,_r99,4;_L17: .pragma "nounroll";
-setp.ne.b32 _p50,_r48,0;setp.ne.b32 _p51,_r47,0;ld.acquire.sys.global.u64 _d333,[_d297];setp.lt.u64 _p52,_d333,_d281;and.pred _p53,_p35,_p52;setp.eq.b64 _p54,_d333,_d281;and.pred _p55,_p51,_p54;
-or.pred _p56,_p53,_p55;setp.gt.u64 _p57,_d333,_d281;and.pred _p58,_p50,_p57;or.pred _p59,_p58,_p56;not.pred _p60,_p59;mov.b32 _r359,_r96;@_p60 bra _L18;bra.uni _L15;_L18: mov.u64 _d64,%%globaltimer;
-sub.s64 _d65,_d64,_d54;setp.ge.u64 _p61,_d65,_d332;mov.b32 _r359,_r95;@_p61 bra _L15;bra.uni _L17;_L15: { .reg .pred vote,part; setp.ne.u32 vote,_r359,0; setp.ne.u32 part,_r321,0;
-@part barrier.red.popc.u32 _r109,_r322,_r321,vote; @!part barrier.red.popc.u32 _r109,0,vote; }setp.eq.b32 _p62,_r109,0;mov.b32 _r360,26;setp.ne.b32 _p219,_r319,0;@_p62 bra _L19;bra.uni _L20;_L19:
-setp.eq.b64 _p33,_d297,0;and.b64 _d53,_d298,4294967295;selp.b32 _r1,1,_r51,_p1;selp.b64 _d5,_d53,_d298,_p33;mov.u64 _d66,%%globaltimer;shr.u64 _d67,_d4,48;cvt.u32.u64 _r110,_d67;and.b32 _r6,_r110,255;
-min.u32 _r7,_r5,32;cvt.u16.u32 _s5,_r319;and.b16 _s6,_s5,31;mul.wide.u16 _r8,_s6,4;shl.b32 _r9,_r7,2;mul.wide.u16 _r10,_s6,8;shl.b32 _r11,_r7,3;mul.wide.u16 _r12,_s6,16;cvt.u64.u32 _d68,_r5;
-min.u64 _d69,_d68,32;mul.lo.s64 _d6,_d69,112;mul.lo.s64 _d7,_d69,96;mul.lo.s64 _d8,_d69,80;shl.b64 _d9,_d69,6;mul.lo.s64 _d10,_d69,48;shl.b64 _d11,_d69,5;shl.b64 _d12,_d69,4;mul.lo.s32 _r13,_r7,-80;
-mul.lo.s32 _r14,_r7,112;shl.b32 _r111,_r7,6;neg.s32 _r15,_r111;mul.lo.s32 _r16,_r7,-48;shl.b32 _r112,_r7,5;neg.s32 _r17,_r112;shl.b32 _r113,_r7,4;neg.s32 _r18,_r113;mov.pred _p221,0;mov.b32 _r324,0;
-bra.uni _L21;_L22: mov.u64 _d265,%%globaltimer;shr.u64 _d268,_d265,18;cvt.u32.u64 _r290,_d268;add.s64 _d266,_d310,44;st.relaxed.gpu.global.u32 [_d266],_r290;ld.relaxed.gpu.global.u32 _r291,[_d310];
-add.s32 _r292,_r291,1;ld.b64 _d269,[_d310+24];add.s64 _d267,_d269,384;st.relaxed.sys.global.u32 [_d267],_r292;st.release.gpu.global.u32 [_d310],_r292;_L21: .pragma "nounroll";mov.b64 _d299,0;
-add.s64 _d296,_d3,16;cvt.u32.u64 _r316,_d4;@_p219 bra _L23;mov.b64 _d303,0;bra.uni _L24;_L25: setp.eq.b64 _p135,_d309,1;@_p135 bra _L24;bra.uni _L23;_L24: .pragma "nounroll";add.s32 _r324,_r324,1;
-and.b32 _r114,_r324,31;setp.ne.b32 _p63,_r114,0;mov.b32 _r326,26;@_p63 bra _L26;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d3];ld.relaxed.gpu.global.v2.u64 {_d72,_d73},[_d296];shr.u64 _d74,_d73,40;
-cvt.u32.u64 _r115,_d74;setp.ne.b32 _p64,_r115,_r316;mov.b32 _r326,2;@_p64 bra _L26;mov.b32 _r325,0;_L27: .pragma "nounroll";mul.wide.u32 _d77,_r325,640;add.s64 _d13,_d72,_d77;add.s64 _d76,_d13,384;
-ld.acquire.gpu.global.u64 _d75,[_d76];ld.b32 _r116,[_d13+168];and.b32 _r19,_r116,1;setp.eq.b32 _p65,_r19,0;add.s64 _d85,_d13,528;@_p65 bra _L28;bra.uni _L29;_L28: ld.b64 _d14,[_d13+176];
-add.s64 _d78,_d14,60;ld.acquire.sys.global.u32 _r120,[_d78];prmt.b32 _r20,_r120,0,0x123U;and.b32 _r121,_r20,240;setp.ne.b32 _p68,_r121,208;@_p68 bra _L30;add.s64 _d83,_d14,52;
-ld.relaxed.sys.global.u32 _r123,[_d83];ld.b64 _d15,[_d13+248];setp.eq.b64 _p70,_d15,0;@_p70 bra _L31;ld.acquire.sys.global.u32 _r125,[_d15];setp.ne.b32 _p71,_r125,0;mov.b64 _d300,34359738368;
-@_p71 bra _L32;_L31: shr.u32 _r124,_r123,24;cvt.u16.u32 _s1,_r124;add.s16 _s10,_s1,-18;setp.lt.u16 _p72,_s10,2;@_p72 bra _L33;mov.b64 _d300,34359738368;setp.eq.b16 _p73,_s1,240;@_p73 bra _L32;
-setp.ne.b16 _p74,_s1,21;@_p74 bra _L34;bra.uni _L32;_L34: mov.b64 _d300,30064771072;bra.uni _L32;_L29: ld.relaxed.gpu.global.u32 _r117,[_d85];setp.eq.b32 _p66,_r117,0;@_p66 bra _L35;bra.uni _L36;_L35:
-mov.b32 _r119,1;atom.relaxed.gpu.global.or.b32 _r118,[_d85],_r119;setp.eq.b32 _p67,_r118,0;@_p67 bra _L28;bra.uni _L36;_L30: add.s32 _r122,_r20,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r122; }
-cvt.u16.u64 _s8,_d75;setp.eq.b16 _p69,_s7,_s8;@_p69 bra _L37;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d79,_s9;add.s64 _d80,_d75,_d79;and.b64 _d82,_d80,4294967295;
-atom.release.gpu.global.cas.b64 _d81,[_d76],_d75,_d82;bra.uni _L37;_L33: mov.b64 _d300,38654705664;_L32: ld.relaxed.gpu.global.u64 _d301,[_d76];_L38: .pragma "nounroll";
-setp.gt.u64 _p75,_d301,4294967295;@_p75 bra _L37;or.b64 _d84,_d301,_d300;atom.release.gpu.global.cas.b64 _d16,[_d76],_d301,_d84;setp.eq.b64 _p76,_d16,_d301;mov.b64 _d301,_d16;@_p76 bra _L37;
-bra.uni _L38;_L37: @_p65 bra _L36;mov.b32 _r126,0;st.relaxed.gpu.global.u32 [_d85],_r126;_L36: ld.b64 _d86,[_d13+248];setp.eq.b64 _p77,_d86,0;@_p77 bra _L39;ld.acquire.sys.global.u32 _r127,[_d86];
-setp.ne.b32 _p78,_r127,0;@_p78 bra _L40;bra.uni _L39;_L40: ld.relaxed.gpu.global.u64 _d302,[_d76];_L41: .pragma "nounroll";setp.gt.u64 _p79,_d302,4294967295;@_p79 bra _L39;
-or.b64 _d87,_d302,34359738368;atom.release.gpu.global.cas.b64 _d17,[_d76],_d302,_d87;setp.eq.b64 _p80,_d17,_d302;mov.b64 _d302,_d17;@_p80 bra _L39;bra.uni _L41;_L39:
-ld.acquire.gpu.global.u64 _d88,[_d76];{ .reg .b32 tmp; mov.b64 {tmp,_r128},_d88; }setp.gt.u64 _p81,_d88,111669149695;selp.b32 _r21,24,_r128,_p81;setp.eq.b32 _p82,_r21,0;@_p82 bra _L42;mov.b32 _r326,7;
-setp.eq.b32 _p83,_r21,6;@_p83 bra _L43;setp.eq.b32 _p84,_r21,10;@_p84 bra _L43;mov.b32 _r326,_r21;bra.uni _L43;_L42: mov.b32 _r326,26;_L43: setp.eq.b32 _p85,_r326,8;@_p85 bra _L26;
-setp.eq.b32 _p86,_r326,26;@_p86 bra _L26;add.s32 _r22,_r325,1;setp.ne.b32 _p87,_r325,_r6;mov.b32 _r325,_r22;@_p87 bra _L27;_L26: ld.acquire.sys.global.u64 _d333,[_d297];mul.lo.s32 _r129,_r1,3;
-mov.b32 _r130,105770;shr.u32 _r131,_r130,_r129;and.b32 _r132,_r131,1;setp.ne.b32 _p88,_r132,0;setp.lt.u64 _p89,_d333,_d281;shr.u32 _r133,_r131,1;and.b32 _r134,_r133,1;setp.ne.b32 _p90,_r134,0;
-setp.eq.b64 _p91,_d333,_d281;shr.u32 _r135,_r131,2;and.b32 _r136,_r135,1;setp.ne.b32 _p92,_r136,0;setp.gt.u64 _p93,_d333,_d281;selp.b32 _r137,0,_r326,_p91;selp.b32 _r138,_r137,_r326,_p90;
-selp.b32 _r139,0,_r138,_p89;selp.b32 _r140,_r139,_r138,_p88;selp.b32 _r141,0,_r140,_p93;selp.b32 _r23,_r141,_r140,_p92;setp.eq.b32 _p94,_r23,26;@_p94 bra _L44;bra.uni _L45;_L44: mov.b64 _d299,6;
-mov.pred _p95,-1;not.pred _p96,_p221;mov.pred _p221,_p95;@_p96 bra _L46;bra.uni _L47;_L46: mov.u64 _d89,%%globaltimer;sub.s64 _d18,_d89,_d66;setp.ge.u64 _p221,_d18,_d334;min.u64 _d90,_d334,3000;
-setp.gt.u64 _p97,_d90,_d18;@_p97 bra _L48;shr.u64 _d91,_d89,17;cvt.u32.u64 _r142,_d91;or.b32 _r146,_r142,1;add.s64 _d92,_d5,32;ld.relaxed.gpu.global.u32 _r145,[_d92];sub.s32 _r143,_r145,_r146;
-setp.lt.u32 _p98,_r143,3;@_p98 bra _L49;setp.ne.b32 _p99,_r145,0;@_p99 bra _L50;bra.uni _L51;_L50: atom.relaxed.gpu.global.cas.b32 _r144,[_d92],_r145,_r146;setp.eq.b32 _p100,_r144,_r145;
-@_p100 bra _L51;bra.uni _L49;_L51: ld.b64 _d19,[_d5+24];setp.eq.b64 _p101,_d19,0;mov.pred _p222,0;@_p101 bra _L52;ld.relaxed.sys.global.u32 _r147,[_d19];setp.ne.b32 _p222,_r147,0;_L52:
-setp.eq.b32 _p102,_r145,0;xor.pred _p103,_p102,_p222;not.pred _p104,_p103;@_p104 bra _L53;selp.b32 _r148,0,_r146,_p222;st.relaxed.gpu.global.u32 [_d92],_r148;_L53: mov.b64 _d299,10;@_p222 bra _L47;
-_L49: setp.eq.b64 _p105,_d303,0;@_p105 bra _L54;_L55: setp.eq.b64 _p109,_d303,0;mov.b64 _d309,0;mov.b64 _d299,-1;@_p109 bra _L56;add.s64 _d159,_d303,8;ld.relaxed.gpu.global.u64 _d96,[_d159];
-ld.b64 _d107,[_d303+24];add.s64 _d99,_d107,128;ld.relaxed.sys.global.v2.u64 {_d97,_d98},[_d99];add.s64 _d102,_d107,160;ld.relaxed.sys.global.v2.u64 {_d100,_d101},[_d102];add.s64 _d105,_d107,192;
-ld.relaxed.sys.global.v2.u64 {_d103,_d104},[_d105];add.s64 _d109,_d303,16;ld.relaxed.gpu.global.u64 _d304,[_d109];ld.b64 _d106,[_d303+24];ld.acquire.sys.global.u64 _d110,[_d106];
-and.b64 _d108,_d96,281474976710656;setp.ne.b64 _p110,_d108,0;@_p110 bra _L57;setp.eq.b64 _p111,_d110,_d96;mov.pred _p223,0;mov.b64 _d308,0;@_p111 bra _L58;st.relaxed.gpu.global.u64 [_d109],_d110;
-mov.b64 _d304,_d110;_L57: cvt.u32.u64 _r153,_d304;cvt.u32.u64 _r154,_d96;sub.s32 _r155,_r153,_r154;and.b32 _r156,_r155,65535;shl.b32 _r157,_r5,9;min.u32 _r158,_r157,_r156;shr.u32 _r159,_r153,16;
-shr.u64 _d111,_d96,16;cvt.u32.u64 _r160,_d111;sub.s32 _r161,_r159,_r160;and.b32 _r162,_r161,65535;shl.b32 _r163,_r5,3;min.u32 _r164,_r163,_r162;setp.ge.u32 _p112,_r157,_r156;
-setp.ge.u32 _p113,_r163,_r162;{ .reg .b32 tmp; mov.b64 {tmp,_r165},_d304; }{ .reg .b32 tmp; mov.b64 {tmp,_r166},_d96; }sub.s32 _r167,_r165,_r166;and.b32 _r168,_r167,65535;min.u32 _r169,_r168,512;
-cvt.u64.u32 _d112,_r169;shl.b64 _d113,_d112,32;selp.b64 _d114,_d113,0,_p113;selp.b64 _d115,_d114,0,_p112;cvt.u64.u32 _d116,_r158;add.s64 _d117,_d96,_d116;and.b64 _d118,_d117,65535;
-cvt.u64.u32 _d119,_r164;add.s64 _d120,_d111,_d119;shl.b64 _d121,_d120,16;and.b64 _d122,_d121,4294901760;or.b64 _d123,_d122,_d118;add.s64 _d124,_d115,_d96;and.b64 _d125,_d124,281470681743360;
-or.b64 _d126,_d123,_d125;setp.eq.b64 _p114,_d126,_d304;or.b64 _d127,_d126,281474976710656;selp.b64 _d308,_d126,_d127,_p114;mov.pred _p223,-1;_L58: mov.b64 _d309,0;not.pred _p115,_p223;@_p115 bra _L59;
-xor.b64 _d128,_d97,_d98;xor.b64 _d129,_d100,_d97;or.b64 _d130,_d129,_d128;xor.b64 _d131,_d101,_d97;or.b64 _d132,_d130,_d131;xor.b64 _d133,_d103,_d97;or.b64 _d134,_d132,_d133;xor.b64 _d135,_d104,_d97;
-or.b64 _d136,_d134,_d135;setp.lt.s64 _p116,_d136,0;and.b64 _d137,_d97,144396663052566527;or.b64 _d138,_d96,144115188075855872;setp.ne.b64 _p117,_d137,_d138;mov.b64 _d309,2;or.pred _p118,_p117,_p116;
-@_p118 bra _L59;and.b64 _d306,_d100,9223372036854775807;and.b64 _d139,_d101,9223372036854775807;shl.b64 _d140,_d97,8;and.b64 _d141,_d140,-9223372036854775808;or.b64 _d307,_d139,_d141;
-shr.u64 _d20,_d97,48;cvt.u32.u64 _r171,_d20;and.b32 _r170,_r171,15;setp.eq.b32 _p119,_r170,4;@_p119 bra _L60;setp.ne.b32 _p120,_r170,8;@_p120 bra _L61;and.b64 _d143,_d100,7;setp.ne.b64 _p122,_d143,0;
-@_p122 bra _L61;st.global.u64 [_d306],_d307;bra.uni _L62;_L54: ld.b64 _d93,[_d5+16];setp.eq.b64 _p106,_d93,0;mov.b64 _d303,0;@_p106 bra _L55;ld.relaxed.gpu.global.u32 _r151,[_d93];
-and.b32 _r149,_r151,1;setp.ne.b32 _p107,_r149,0;@_p107 bra _L55;or.b32 _r152,_r151,1;atom.acquire.gpu.global.cas.b32 _r150,[_d93],_r151,_r152;setp.ne.b32 _p108,_r150,_r151;@_p108 bra _L55;
-ld.b64 _d95,[_d93+24];add.s64 _d94,_d95,384;st.relaxed.sys.global.u32 [_d94],_r152;mov.b64 _d303,_d93;bra.uni _L55;_L60: and.b64 _d142,_d100,3;setp.eq.b64 _p121,_d142,0;@_p121 bra _L63;_L61:
-and.b64 _d305,_d20,15;setp.eq.b64 _p123,_d305,0;@_p123 bra _L62;_L64: .pragma "nounroll";cvt.u32.u64 _r173,_d307;st.global.u8 [_d306],_r173;add.s64 _d306,_d306,1;shr.u64 _d307,_d307,8;
-add.s64 _d305,_d305,-1;setp.ne.b64 _p124,_d305,0;@_p124 bra _L64;bra.uni _L62;_L63: cvt.u32.u64 _r172,_d101;st.global.u32 [_d306],_r172;_L62: and.b64 _d149,_d97,18014398509481984;
-setp.ne.b64 _p127,_d149,0;@_p127 bra _L65;fence.acq_rel.gpu;bra.uni _L66;_L65: fence.acq_rel.sys;_L66: and.b64 _d144,_d104,9223372036854775807;shl.b64 _d145,_d97,7;
-and.b64 _d146,_d145,-9223372036854775808;or.b64 _d21,_d144,_d146;shr.u64 _d147,_d97,52;and.b64 _d148,_d147,3;setp.eq.b64 _p125,_d148,1;selp.b16 _s11,1,2,_p125;setp.eq.b64 _p126,_d148,0;
-selp.b16 _s2,0,_s11,_p126;and.b64 _d22,_d103,9223372036854775806;and.b64 _d150,_d103,1;setp.ne.b64 _p128,_d150,0;@_p128 bra _L67;setp.eq.b16 _p131,_s2,0;@_p131 bra _L68;setp.eq.b16 _p132,_s2,1;
-@_p132 bra _L69;bra.uni _L70;_L69: atom.relaxed.sys.global.add.u64 _d156,[_d22],_d21;bra.uni _L71;_L67: setp.eq.b16 _p129,_s2,2;@_p129 bra _L72;setp.eq.b16 _p130,_s2,1;@_p130 bra _L73;bra.uni _L74;
-_L73: atom.relaxed.gpu.global.add.u64 _d153,[_d22],_d21;bra.uni _L71;_L68: st.relaxed.sys.global.u64 [_d22],_d21;bra.uni _L71;_L72: mov.b64 _d152,0;
-atom.relaxed.gpu.global.cas.b64 _d151,[_d22],_d152,_d21;bra.uni _L71;_L70: mov.b64 _d155,0;atom.relaxed.sys.global.cas.b64 _d154,[_d22],_d155,_d21;bra.uni _L71;_L74:
-st.relaxed.sys.global.u64 [_d22],_d21;_L71: and.b64 _d163,_d98,9223372036854775807;mov.u64 _d157,%%globaltimer;shr.u64 _d160,_d157,18;cvt.u32.u64 _r174,_d160;add.s64 _d158,_d303,40;
-st.relaxed.gpu.global.u32 [_d158],_r174;st.relaxed.gpu.global.u64 [_d159],_d163;and.b64 _d161,_d98,281474976710656;setp.ne.b64 _p133,_d161,0;mov.b64 _d309,1;mov.b64 _d308,0;@_p133 bra _L59;
-fence.acq_rel.sys;ld.b64 _d164,[_d303+24];add.s64 _d162,_d164,256;st.relaxed.sys.global.u64 [_d162],_d163;mov.b64 _d308,0;_L59: or.b64 _d299,_d308,4611686018427387904;_L56: setp.eq.b64 _p134,_d309,0;
-@_p134 bra _L48;bra.uni _L25;_L48: setp.gt.u64 _p136,_d18,32000;@_p136 bra _L75;bra.uni _L24;_L75: shr.u64 _d165,_d18,7;min.u64 _d166,_d165,4000;cvt.u32.u64 _r175,_d166;nanosleep.u32 _r175;
-bra.uni _L24;_L45: cvt.u64.u32 _d299,_r23;_L47: setp.eq.b64 _p137,_d303,0;@_p137 bra _L23;mov.u64 _d167,%%globaltimer;shr.u64 _d170,_d167,18;cvt.u32.u64 _r176,_d170;add.s64 _d168,_d303,44;
-st.relaxed.gpu.global.u32 [_d168],_r176;ld.relaxed.gpu.global.u32 _r177,[_d303];add.s32 _r178,_r177,1;ld.b64 _d171,[_d303+24];add.s64 _d169,_d171,384;st.relaxed.sys.global.u32 [_d169],_r178;
-st.release.gpu.global.u32 [_d303],_r178;_L23: setp.ne.b64 _p138,_d299,0;selp.b32 _r180,1,0,_p138;{ .reg .pred vote,part; setp.ne.u32 vote,_r180,0; setp.ne.u32 part,_r321,0;
-@part barrier.red.popc.u32 _r179,_r322,_r321,vote; @!part barrier.red.popc.u32 _r179,0,vote; }setp.eq.b32 _p139,_r179,0;mov.b32 _r358,0;@_p139 bra _L76;@_p219 bra _L77;st.shared.u64 [_r320],_d299;
-_L77: mov.b32 _r182,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r182,0; setp.ne.u32 part,_r321,0;@part barrier.red.popc.u32 _r181,_r322,_r321,vote; @!part barrier.red.popc.u32 _r181,0,vote; }
-ld.shared.u64 _d172,[_r320];{ .reg .pred vote,part; setp.ne.u32 vote,_r182,0; setp.ne.u32 part,_r321,0;@part barrier.red.popc.u32 _r183,_r322,_r321,vote; @!part barrier.red.popc.u32 _r183,0,vote; }
-setp.gt.u64 _p140,_d172,4611686018427387903;cvt.u32.u64 _r315,_d172;@_p140 bra _L78;bra.uni _L79;_L78: and.b64 _d173,_d172,4611686018427387904;setp.eq.b64 _p141,_d173,0;mov.b64 _d310,0;
-@_p141 bra _L80;ld.b64 _d310,[_d5+16];_L80: add.s64 _d175,_d310,8;ld.relaxed.gpu.global.u64 _d174,[_d175];shr.u32 _r184,_r5,5;max.u32 _r24,_r184,1;shr.u32 _r327,_r319,5;shr.u32 _r185,_r315,16;
-shr.u64 _d176,_d174,16;cvt.u32.u64 _r26,_d176;sub.s32 _r186,_r185,_r26;and.b32 _r27,_r186,65535;min.u32 _r187,_r24,_r27;setp.le.u32 _p142,_r187,_r327;@_p142 bra _L81;and.b32 _r25,_r319,31;
-bra.uni _L82;_L83: add.s32 _r327,_r327,_r24;setp.lt.u32 _p168,_r327,_r27;@_p168 bra _L82;bra.uni _L81;_L82: .pragma "nounroll";ld.b32 _r196,[_d310+4];and.b32 _r197,_r26,65535;
-add.s32 _r198,_r327,_r197;add.s32 _r199,_r196,2147483647;and.b32 _r200,_r199,_r198;add.s32 _r201,_r200,_r196;ld.b64 _d179,[_d310+32];mul.wide.u32 _d180,_r201,32;add.s64 _d177,_d179,_d180;
-ld.global.v4.u32 {_r188,_r189,_r190,_r191},[_d177];add.s64 _d178,_d177,16;ld.global.v4.u32 {_r192,_r193,_r194,_r195},[_d178];cvt.u64.u32 _d181,_r189;shl.b64 _d24,_d181,32;cvt.u64.u32 _d25,_r188;
-or.b64 _d26,_d24,_d25;cvt.u64.u32 _d182,_r191;shl.b64 _d27,_d182,32;cvt.u64.u32 _d28,_r190;or.b64 _d29,_d27,_d28;neg.s32 _r202,_r188;and.b32 _r203,_r202,15;min.u32 _r29,_r192,_r203;
-sub.s32 _r30,_r192,_r29;and.b32 _r31,_r30,-16;or.b32 _r204,_r188,_r190;or.b32 _r32,_r204,_r192;and.b32 _r205,_r32,7;setp.eq.b32 _p143,_r205,0;@_p143 bra _L84;and.b32 _r206,_r32,3;
-setp.eq.b32 _p144,_r206,0;@_p144 bra _L85;sub.s32 _r33,_r192,_r31;setp.ge.u32 _p145,_r25,_r33;mov.b32 _r329,_r25;@_p145 bra _L86;_L87: .pragma "nounroll";setp.lt.u32 _p146,_r329,_r29;
-selp.b32 _r208,0,_r31,_p146;add.s32 _r209,_r208,_r329;cvt.u64.u32 _d185,_r209;add.s64 _d184,_d26,_d185;add.s64 _d183,_d29,_d185;ld.global.u8 _r207,[_d183];st.global.u8 [_d184],_r207;
-add.s32 _r329,_r329,_r7;setp.lt.u32 _p147,_r329,_r33;@_p147 bra _L87;bra.uni _L86;_L84: shl.b32 _r214,_r25,3;sub.s32 _r34,_r192,_r31;setp.ge.u32 _p151,_r214,_r34;@_p151 bra _L86;mov.b32 _r328,_r10;
-_L88: .pragma "nounroll";setp.lt.u32 _p152,_r328,_r29;selp.b32 _r215,0,_r31,_p152;add.s32 _r216,_r215,_r328;cvt.u64.u32 _d192,_r216;add.s64 _d191,_d26,_d192;add.s64 _d190,_d29,_d192;
-ld.global.u64 _d189,[_d190];st.global.u64 [_d191],_d189;add.s32 _r328,_r328,_r11;setp.lt.u32 _p153,_r328,_r34;@_p153 bra _L88;bra.uni _L86;_L85: shl.b32 _r210,_r25,2;sub.s32 _r35,_r192,_r31;
-setp.ge.u32 _p148,_r210,_r35;@_p148 bra _L86;mov.b32 _r330,_r8;_L89: .pragma "nounroll";setp.lt.u32 _p149,_r330,_r29;selp.b32 _r212,0,_r31,_p149;add.s32 _r213,_r212,_r330;cvt.u64.u32 _d188,_r213;
-add.s64 _d187,_d26,_d188;add.s64 _d186,_d29,_d188;ld.global.u32 _r211,[_d186];st.global.u32 [_d187],_r211;add.s32 _r330,_r330,_r9;setp.lt.u32 _p150,_r330,_r35;@_p150 bra _L89;_L86:
-shl.b32 _r217,_r25,4;sub.s32 _r36,_r30,_r217;setp.lt.s32 _p154,_r36,16;@_p154 bra _L83;and.b32 _r331,_r36,2147483632;add.s32 _r218,_r12,_r29;cvt.u64.u32 _d30,_r218;add.s64 _d324,_d24,_d25;
+setp.gt.u64 _p25,_d52,7;selp.b32 _r87,26,4,_p22;selp.b32 _r88,_r87,3,_p25;selp.b32 _r89,_r88,3,_p24;selp.b32 _r326,_r89,2,_p23;setp.ne.b32 _p26,_r326,26;selp.b32 _r84,1,0,_p26;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r84,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r83,_r325,_r324,vote; @!part barrier.red.popc.u32 _r83,0,vote; }setp.eq.b32 _p27,_r83,0;
+@_p27 bra _L9;setp.ne.b32 _p28,_r322,0;@_p28 bra _L10;setp.eq.b32 _p29,_r326,26;selp.b32 _r90,2,_r326,_p29;st.shared.u32 [_r323],_r90;_L10: setp.eq.b32 _p30,_r322,0;selp.b32 _r92,1,0,_p30;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r92,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r91,_r325,_r324,vote; @!part barrier.red.popc.u32 _r91,0,vote; }ld.shared.u32 _r93,[_r323];
+mov.b32 _r95,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r95,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r94,_r325,_r324,vote; @!part barrier.red.popc.u32 _r94,0,vote; }
+setp.gt.u32 _p31,_r93,25;selp.b32 _r326,24,_r93,_p31;_L9: setp.eq.b32 _p32,_r326,26;@_p32 bra _L11;cvt.u64.u32 _d298,_r326;mov.b64 _d297,0;bra.uni _L11;_L8: shr.u64 _d44,_d2,59;
+setp.ne.b64 _p20,_d44,5;setp.ne.b64 _p21,_d44,0;selp.b64 _d45,11,1,_p21;selp.b64 _d298,_d45,1,_p20;mov.b64 _d297,0;_L11: setp.ne.b64 _p33,_d297,0;@_p33 bra _L12;bra.uni _L13;_L12: mov.b64 _d334,%10;
+mov.b64 _d281,%7;setp.eq.b32 _p35,_r322,0;mov.b32 _r96,0;mov.b64 _d333,0;mov.b32 _r362,_r96;@_p35 bra _L14;bra.uni _L15;_L14: ld.acquire.sys.global.u64 _d333,[_d297];mul.lo.s32 _r98,_r51,3;
+mov.b32 _r99,105770;shr.u32 _r100,_r99,_r98;and.b32 _r46,_r100,1;setp.ne.b32 _p36,_r46,0;setp.lt.u64 _p37,_d333,_d281;and.pred _p38,_p36,_p37;shr.u32 _r101,_r100,1;and.b32 _r102,_r101,1;
+setp.ne.b32 _p39,_r102,0;setp.eq.b64 _p40,_d333,_d281;and.pred _p41,_p39,_p40;or.pred _p42,_p38,_p41;shr.u32 _r103,_r100,2;and.b32 _r104,_r103,1;setp.ne.b32 _p43,_r104,0;setp.gt.u64 _p44,_d333,_d281;
+and.pred _p45,_p43,_p44;or.pred _p46,_p45,_p42;mov.b32 _r97,1;mov.b32 _r362,_r97;@_p46 bra _L15;mov.u64 _d54,%%globaltimer;ld.b64 _d37,[_d298+16];setp.eq.b64 _p47,_d37,0;mov.b64 _d332,0;
+@_p47 bra _L16;shr.u64 _d57,_d54,18;cvt.u32.u64 _r107,_d57;add.s64 _d55,_d37,40;ld.relaxed.gpu.global.u32 _r105,[_d55];sub.s32 _r108,_r107,_r105;setp.gt.u32 _p48,_r108,255;add.s64 _d56,_d37,44;
+ld.relaxed.gpu.global.u32 _r106,[_d56];sub.s32 _r109,_r107,_r106;setp.lt.u32 _p49,_r109,4;max.u64 _d58,_d334,1;add.s64 _d59,_d58,-1;min.u64 _d60,_d59,30000;selp.b64 _d61,_d60,0,_p49;
+selp.b64 _d332,_d61,0,_p48;_L16: sub.s64 _d334,_d334,_d332;mov.u64 _d62,%%globaltimer;sub.s64 _d63,_d62,_d54;setp.ge.u64 _p50,_d63,_d332;mov.b32 _r362,_r96;@_p50 bra _L15;and.b32 _r47,_r100,2;
+and.b32 _r48,_r100,4;_L17: .pragma "nounroll";setp.ne.b32 _p51,_r48,0;setp.ne.b32 _p52,_r47,0;ld.acquire.sys.global.u64 _d333,[_d297];setp.lt.u64 _p53,_d333,_d281;and.pred _p54,_p36,_p53;
+setp.eq.b64 _p55,_d333,_d281;and.pred _p56,_p52,_p55;or.pred _p57,_p54,_p56;setp.gt.u64 _p58,_d333,_d281;and.pred _p59,_p51,_p58;or.pred _p60,_p59,_p57;not.pred _p61,_p60;mov.b32 _r362,_r97;
+@_p61 bra _L18;bra.uni _L15;_L18: mov.u64 _d64,%%globaltimer;sub.s64 _d65,_d64,_d54;setp.ge.u64 _p62,_d65,_d332;mov.b32 _r362,_r96;@_p62 bra _L15;bra.uni _L17;_L15:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r362,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r110,_r325,_r324,vote; @!part barrier.red.popc.u32 _r110,0,vote; }setp.eq.b32 _p63,_r110,0;
+mov.b32 _r363,26;setp.ne.b32 _p220,_r322,0;@_p63 bra _L19;bra.uni _L20;_L19: setp.eq.b64 _p34,_d297,0;and.b64 _d53,_d298,4294967295;selp.b32 _r1,1,_r51,_p1;selp.b64 _d5,_d53,_d298,_p34;
+mov.u64 _d66,%%globaltimer;shr.u64 _d67,_d4,48;cvt.u32.u64 _r111,_d67;and.b32 _r6,_r111,255;min.u32 _r7,_r5,32;cvt.u16.u32 _s5,_r322;and.b16 _s6,_s5,31;mul.wide.u16 _r8,_s6,4;shl.b32 _r9,_r7,2;
+mul.wide.u16 _r10,_s6,8;shl.b32 _r11,_r7,3;mul.wide.u16 _r12,_s6,16;cvt.u64.u32 _d68,_r5;min.u64 _d69,_d68,32;mul.lo.s64 _d6,_d69,112;mul.lo.s64 _d7,_d69,96;mul.lo.s64 _d8,_d69,80;shl.b64 _d9,_d69,6;
+mul.lo.s64 _d10,_d69,48;shl.b64 _d11,_d69,5;shl.b64 _d12,_d69,4;mul.lo.s32 _r13,_r7,-80;mul.lo.s32 _r14,_r7,112;shl.b32 _r112,_r7,6;neg.s32 _r15,_r112;mul.lo.s32 _r16,_r7,-48;shl.b32 _r113,_r7,5;
+neg.s32 _r17,_r113;shl.b32 _r114,_r7,4;neg.s32 _r18,_r114;mov.pred _p222,0;mov.b32 _r327,0;bra.uni _L21;_L22: mov.u64 _d265,%%globaltimer;shr.u64 _d268,_d265,18;cvt.u32.u64 _r292,_d268;
+add.s64 _d266,_d310,44;st.relaxed.gpu.global.u32 [_d266],_r292;ld.relaxed.gpu.global.u32 _r293,[_d310];add.s32 _r294,_r293,1;ld.b64 _d269,[_d310+24];add.s64 _d267,_d269,384;
+st.relaxed.sys.global.u32 [_d267],_r294;st.release.gpu.global.u32 [_d310],_r294;_L21: .pragma "nounroll";mov.b64 _d299,0;add.s64 _d296,_d3,16;cvt.u32.u64 _r319,_d4;@_p220 bra _L23;mov.b64 _d303,0;
+bra.uni _L24;_L25: setp.eq.b64 _p136,_d309,1;@_p136 bra _L24;bra.uni _L23;_L24: .pragma "nounroll";add.s32 _r327,_r327,1;and.b32 _r115,_r327,31;setp.ne.b32 _p64,_r115,0;mov.b32 _r329,26;
+@_p64 bra _L26;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d3];ld.relaxed.gpu.global.v2.u64 {_d72,_d73},[_d296];shr.u64 _d74,_d73,40;cvt.u32.u64 _r116,_d74;setp.ne.b32 _p65,_r116,_r319;mov.b32 _r329,2;
+@_p65 bra _L26;mov.b32 _r328,0;_L27: .pragma "nounroll";mul.wide.u32 _d77,_r328,640;add.s64 _d13,_d72,_d77;add.s64 _d76,_d13,384;ld.acquire.gpu.global.u64 _d75,[_d76];ld.b32 _r117,[_d13+168];
+and.b32 _r19,_r117,1;setp.eq.b32 _p66,_r19,0;add.s64 _d85,_d13,528;@_p66 bra _L28;bra.uni _L29;_L28: ld.b64 _d14,[_d13+176];add.s64 _d78,_d14,60;ld.acquire.sys.global.u32 _r121,[_d78];
+prmt.b32 _r20,_r121,0,0x123U;and.b32 _r122,_r20,240;setp.ne.b32 _p69,_r122,208;@_p69 bra _L30;add.s64 _d83,_d14,52;ld.relaxed.sys.global.u32 _r124,[_d83];ld.b64 _d15,[_d13+248];
+setp.eq.b64 _p71,_d15,0;@_p71 bra _L31;ld.acquire.sys.global.u32 _r126,[_d15];setp.ne.b32 _p72,_r126,0;mov.b64 _d300,34359738368;@_p72 bra _L32;_L31: shr.u32 _r125,_r124,24;cvt.u16.u32 _s1,_r125;
+add.s16 _s10,_s1,-18;setp.lt.u16 _p73,_s10,2;@_p73 bra _L33;mov.b64 _d300,34359738368;setp.eq.b16 _p74,_s1,240;@_p74 bra _L32;setp.ne.b16 _p75,_s1,21;@_p75 bra _L34;bra.uni _L32;_L34:
+mov.b64 _d300,30064771072;bra.uni _L32;_L29: ld.relaxed.gpu.global.u32 _r118,[_d85];setp.eq.b32 _p67,_r118,0;@_p67 bra _L35;bra.uni _L36;_L35: mov.b32 _r120,1;
+atom.relaxed.gpu.global.or.b32 _r119,[_d85],_r120;setp.eq.b32 _p68,_r119,0;@_p68 bra _L28;bra.uni _L36;_L30: add.s32 _r123,_r20,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r123; }cvt.u16.u64 _s8,_d75;
+setp.eq.b16 _p70,_s7,_s8;@_p70 bra _L37;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d79,_s9;add.s64 _d80,_d75,_d79;and.b64 _d82,_d80,4294967295;atom.release.gpu.global.cas.b64 _d81,[_d76],_d75,_d82;bra.uni _L37;
+_L33: mov.b64 _d300,38654705664;_L32: ld.relaxed.gpu.global.u64 _d301,[_d76];_L38: .pragma "nounroll";setp.gt.u64 _p76,_d301,4294967295;@_p76 bra _L37;or.b64 _d84,_d301,_d300;
+atom.release.gpu.global.cas.b64 _d16,[_d76],_d301,_d84;setp.eq.b64 _p77,_d16,_d301;mov.b64 _d301,_d16;@_p77 bra _L37;bra.uni _L38;_L37: @_p66 bra _L36;mov.b32 _r127,0;
+st.relaxed.gpu.global.u32 [_d85],_r127;_L36: ld.b64 _d86,[_d13+248];setp.eq.b64 _p78,_d86,0;@_p78 bra _L39;ld.acquire.sys.global.u32 _r128,[_d86];setp.ne.b32 _p79,_r128,0;@_p79 bra _L40;bra.uni _L39;
+_L40: ld.relaxed.gpu.global.u64 _d302,[_d76];_L41: .pragma "nounroll";setp.gt.u64 _p80,_d302,4294967295;@_p80 bra _L39;or.b64 _d87,_d302,34359738368;
+atom.release.gpu.global.cas.b64 _d17,[_d76],_d302,_d87;setp.eq.b64 _p81,_d17,_d302;mov.b64 _d302,_d17;@_p81 bra _L39;bra.uni _L41;_L39: ld.acquire.gpu.global.u64 _d88,[_d76];
+{ .reg .b32 tmp; mov.b64 {tmp,_r129},_d88; }setp.gt.u64 _p82,_d88,111669149695;selp.b32 _r21,24,_r129,_p82;setp.eq.b32 _p83,_r21,0;@_p83 bra _L42;mov.b32 _r329,7;setp.eq.b32 _p84,_r21,6;
+@_p84 bra _L43;setp.eq.b32 _p85,_r21,10;@_p85 bra _L43;mov.b32 _r329,_r21;bra.uni _L43;_L42: mov.b32 _r329,26;_L43: setp.eq.b32 _p86,_r329,8;@_p86 bra _L26;setp.eq.b32 _p87,_r329,26;@_p87 bra _L26;
+add.s32 _r22,_r328,1;setp.ne.b32 _p88,_r328,_r6;mov.b32 _r328,_r22;@_p88 bra _L27;_L26: ld.acquire.sys.global.u64 _d333,[_d297];mul.lo.s32 _r130,_r1,3;mov.b32 _r131,105770;shr.u32 _r132,_r131,_r130;
+and.b32 _r133,_r132,1;setp.ne.b32 _p89,_r133,0;setp.lt.u64 _p90,_d333,_d281;shr.u32 _r134,_r132,1;and.b32 _r135,_r134,1;setp.ne.b32 _p91,_r135,0;setp.eq.b64 _p92,_d333,_d281;shr.u32 _r136,_r132,2;
+and.b32 _r137,_r136,1;setp.ne.b32 _p93,_r137,0;setp.gt.u64 _p94,_d333,_d281;selp.b32 _r138,0,_r329,_p92;selp.b32 _r139,_r138,_r329,_p91;selp.b32 _r140,0,_r139,_p90;selp.b32 _r141,_r140,_r139,_p89;
+selp.b32 _r142,0,_r141,_p94;selp.b32 _r23,_r142,_r141,_p93;setp.eq.b32 _p95,_r23,26;@_p95 bra _L44;bra.uni _L45;_L44: mov.b64 _d299,6;mov.pred _p96,-1;not.pred _p97,_p222;mov.pred _p222,_p96;
+@_p97 bra _L46;bra.uni _L47;_L46: mov.u64 _d89,%%globaltimer;sub.s64 _d18,_d89,_d66;setp.ge.u64 _p222,_d18,_d334;min.u64 _d90,_d334,3000;setp.gt.u64 _p98,_d90,_d18;@_p98 bra _L48;shr.u64 _d91,_d89,17;
+cvt.u32.u64 _r143,_d91;or.b32 _r147,_r143,1;add.s64 _d92,_d5,32;ld.relaxed.gpu.global.u32 _r146,[_d92];sub.s32 _r144,_r146,_r147;setp.lt.u32 _p99,_r144,3;@_p99 bra _L49;setp.ne.b32 _p100,_r146,0;
+@_p100 bra _L50;bra.uni _L51;_L50: atom.relaxed.gpu.global.cas.b32 _r145,[_d92],_r146,_r147;setp.eq.b32 _p101,_r145,_r146;@_p101 bra _L51;bra.uni _L49;_L51: ld.b64 _d19,[_d5+24];
+setp.eq.b64 _p102,_d19,0;mov.pred _p223,0;@_p102 bra _L52;ld.relaxed.sys.global.u32 _r148,[_d19];setp.ne.b32 _p223,_r148,0;_L52: setp.eq.b32 _p103,_r146,0;xor.pred _p104,_p103,_p223;
+not.pred _p105,_p104;@_p105 bra _L53;selp.b32 _r149,0,_r147,_p223;st.relaxed.gpu.global.u32 [_d92],_r149;_L53: mov.b64 _d299,10;@_p223 bra _L47;_L49: setp.eq.b64 _p106,_d303,0;@_p106 bra _L54;_L55:
+setp.eq.b64 _p110,_d303,0;mov.b64 _d309,0;mov.b64 _d299,-1;@_p110 bra _L56;add.s64 _d159,_d303,8;ld.relaxed.gpu.global.u64 _d96,[_d159];ld.b64 _d107,[_d303+24];add.s64 _d99,_d107,128;
+ld.relaxed.sys.global.v2.u64 {_d97,_d98},[_d99];add.s64 _d102,_d107,160;ld.relaxed.sys.global.v2.u64 {_d100,_d101},[_d102];add.s64 _d105,_d107,192;ld.relaxed.sys.global.v2.u64 {_d103,_d104},[_d105];
+add.s64 _d109,_d303,16;ld.relaxed.gpu.global.u64 _d304,[_d109];ld.b64 _d106,[_d303+24];ld.acquire.sys.global.u64 _d110,[_d106];and.b64 _d108,_d96,281474976710656;setp.ne.b64 _p111,_d108,0;
+@_p111 bra _L57;setp.eq.b64 _p112,_d110,_d96;mov.pred _p224,0;mov.b64 _d308,0;@_p112 bra _L58;st.relaxed.gpu.global.u64 [_d109],_d110;mov.b64 _d304,_d110;_L57: cvt.u32.u64 _r154,_d304;
+cvt.u32.u64 _r155,_d96;sub.s32 _r156,_r154,_r155;and.b32 _r157,_r156,65535;shl.b32 _r158,_r5,9;min.u32 _r159,_r158,_r157;shr.u32 _r160,_r154,16;shr.u64 _d111,_d96,16;cvt.u32.u64 _r161,_d111;
+sub.s32 _r162,_r160,_r161;and.b32 _r163,_r162,65535;shl.b32 _r164,_r5,3;min.u32 _r165,_r164,_r163;setp.ge.u32 _p113,_r158,_r157;setp.ge.u32 _p114,_r164,_r163;
+{ .reg .b32 tmp; mov.b64 {tmp,_r166},_d304; }{ .reg .b32 tmp; mov.b64 {tmp,_r167},_d96; }sub.s32 _r168,_r166,_r167;and.b32 _r169,_r168,65535;min.u32 _r170,_r169,512;cvt.u64.u32 _d112,_r170;
+shl.b64 _d113,_d112,32;selp.b64 _d114,_d113,0,_p114;selp.b64 _d115,_d114,0,_p113;cvt.u64.u32 _d116,_r159;add.s64 _d117,_d96,_d116;and.b64 _d118,_d117,65535;cvt.u64.u32 _d119,_r165;
+add.s64 _d120,_d111,_d119;shl.b64 _d121,_d120,16;and.b64 _d122,_d121,4294901760;or.b64 _d123,_d122,_d118;add.s64 _d124,_d115,_d96;and.b64 _d125,_d124,281470681743360;or.b64 _d126,_d123,_d125;
+setp.eq.b64 _p115,_d126,_d304;or.b64 _d127,_d126,281474976710656;selp.b64 _d308,_d126,_d127,_p115;mov.pred _p224,-1;_L58: mov.b64 _d309,0;not.pred _p116,_p224;@_p116 bra _L59;xor.b64 _d128,_d97,_d98;
+xor.b64 _d129,_d100,_d97;or.b64 _d130,_d129,_d128;xor.b64 _d131,_d101,_d97;or.b64 _d132,_d130,_d131;xor.b64 _d133,_d103,_d97;or.b64 _d134,_d132,_d133;xor.b64 _d135,_d104,_d97;or.b64 _d136,_d134,_d135;
+setp.lt.s64 _p117,_d136,0;and.b64 _d137,_d97,144396663052566527;or.b64 _d138,_d96,144115188075855872;setp.ne.b64 _p118,_d137,_d138;mov.b64 _d309,2;or.pred _p119,_p118,_p117;@_p119 bra _L59;
+and.b64 _d306,_d100,9223372036854775807;and.b64 _d139,_d101,9223372036854775807;shl.b64 _d140,_d97,8;and.b64 _d141,_d140,-9223372036854775808;or.b64 _d307,_d139,_d141;shr.u64 _d20,_d97,48;
+cvt.u32.u64 _r172,_d20;and.b32 _r171,_r172,15;setp.eq.b32 _p120,_r171,4;@_p120 bra _L60;setp.ne.b32 _p121,_r171,8;@_p121 bra _L61;and.b64 _d143,_d100,7;setp.ne.b64 _p123,_d143,0;@_p123 bra _L61;
+st.global.u64 [_d306],_d307;bra.uni _L62;_L54: ld.b64 _d93,[_d5+16];setp.eq.b64 _p107,_d93,0;mov.b64 _d303,0;@_p107 bra _L55;ld.relaxed.gpu.global.u32 _r152,[_d93];and.b32 _r150,_r152,1;
+setp.ne.b32 _p108,_r150,0;@_p108 bra _L55;or.b32 _r153,_r152,1;atom.acquire.gpu.global.cas.b32 _r151,[_d93],_r152,_r153;setp.ne.b32 _p109,_r151,_r152;@_p109 bra _L55;ld.b64 _d95,[_d93+24];
+add.s64 _d94,_d95,384;st.relaxed.sys.global.u32 [_d94],_r153;mov.b64 _d303,_d93;bra.uni _L55;_L60: and.b64 _d142,_d100,3;setp.eq.b64 _p122,_d142,0;@_p122 bra _L63;_L61: and.b64 _d305,_d20,15;
+setp.eq.b64 _p124,_d305,0;@_p124 bra _L62;_L64: .pragma "nounroll";cvt.u32.u64 _r174,_d307;st.global.u8 [_d306],_r174;add.s64 _d306,_d306,1;shr.u64 _d307,_d307,8;add.s64 _d305,_d305,-1;
+setp.ne.b64 _p125,_d305,0;@_p125 bra _L64;bra.uni _L62;_L63: cvt.u32.u64 _r173,_d101;st.global.u32 [_d306],_r173;_L62: and.b64 _d149,_d97,18014398509481984;setp.ne.b64 _p128,_d149,0;@_p128 bra _L65;
+fence.acq_rel.gpu;bra.uni _L66;_L65: fence.acq_rel.sys;_L66: and.b64 _d144,_d104,9223372036854775807;shl.b64 _d145,_d97,7;and.b64 _d146,_d145,-9223372036854775808;or.b64 _d21,_d144,_d146;
+shr.u64 _d147,_d97,52;and.b64 _d148,_d147,3;setp.eq.b64 _p126,_d148,1;selp.b16 _s11,1,2,_p126;setp.eq.b64 _p127,_d148,0;selp.b16 _s2,0,_s11,_p127;and.b64 _d22,_d103,9223372036854775806;
+and.b64 _d150,_d103,1;setp.ne.b64 _p129,_d150,0;@_p129 bra _L67;setp.eq.b16 _p132,_s2,0;@_p132 bra _L68;setp.eq.b16 _p133,_s2,1;@_p133 bra _L69;bra.uni _L70;_L69:
+atom.relaxed.sys.global.add.u64 _d156,[_d22],_d21;bra.uni _L71;_L67: setp.eq.b16 _p130,_s2,2;@_p130 bra _L72;setp.eq.b16 _p131,_s2,1;@_p131 bra _L73;bra.uni _L74;_L73:
+atom.relaxed.gpu.global.add.u64 _d153,[_d22],_d21;bra.uni _L71;_L68: st.relaxed.sys.global.u64 [_d22],_d21;bra.uni _L71;_L72: mov.b64 _d152,0;atom.relaxed.gpu.global.cas.b64 _d151,[_d22],_d152,_d21;
+bra.uni _L71;_L70: mov.b64 _d155,0;atom.relaxed.sys.global.cas.b64 _d154,[_d22],_d155,_d21;bra.uni _L71;_L74: st.relaxed.sys.global.u64 [_d22],_d21;_L71: and.b64 _d163,_d98,9223372036854775807;
+mov.u64 _d157,%%globaltimer;shr.u64 _d160,_d157,18;cvt.u32.u64 _r175,_d160;add.s64 _d158,_d303,40;st.relaxed.gpu.global.u32 [_d158],_r175;st.relaxed.gpu.global.u64 [_d159],_d163;
+and.b64 _d161,_d98,281474976710656;setp.ne.b64 _p134,_d161,0;mov.b64 _d309,1;mov.b64 _d308,0;@_p134 bra _L59;fence.acq_rel.sys;ld.b64 _d164,[_d303+24];add.s64 _d162,_d164,256;
+st.relaxed.sys.global.u64 [_d162],_d163;mov.b64 _d308,0;_L59: or.b64 _d299,_d308,4611686018427387904;_L56: setp.eq.b64 _p135,_d309,0;@_p135 bra _L48;bra.uni _L25;_L48: setp.gt.u64 _p137,_d18,32000;
+@_p137 bra _L75;bra.uni _L24;_L75: shr.u64 _d165,_d18,7;min.u64 _d166,_d165,4000;cvt.u32.u64 _r176,_d166;nanosleep.u32 _r176;bra.uni _L24;_L45: cvt.u64.u32 _d299,_r23;_L47: setp.eq.b64 _p138,_d303,0;
+@_p138 bra _L23;mov.u64 _d167,%%globaltimer;shr.u64 _d170,_d167,18;cvt.u32.u64 _r177,_d170;add.s64 _d168,_d303,44;st.relaxed.gpu.global.u32 [_d168],_r177;ld.relaxed.gpu.global.u32 _r178,[_d303];
+add.s32 _r179,_r178,1;ld.b64 _d171,[_d303+24];add.s64 _d169,_d171,384;st.relaxed.sys.global.u32 [_d169],_r179;st.release.gpu.global.u32 [_d303],_r179;_L23: setp.ne.b64 _p139,_d299,0;
+selp.b32 _r181,1,0,_p139;{ .reg .pred vote,part; setp.ne.u32 vote,_r181,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r180,_r325,_r324,vote; @!part barrier.red.popc.u32 _r180,0,vote; }
+setp.eq.b32 _p140,_r180,0;mov.b32 _r361,0;@_p140 bra _L76;@_p220 bra _L77;st.shared.u64 [_r323],_d299;_L77: selp.b32 _r183,1,0,_p35;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r183,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r182,_r325,_r324,vote; @!part barrier.red.popc.u32 _r182,0,vote; }ld.shared.u64 _d172,[_r323];
+mov.b32 _r185,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r185,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r184,_r325,_r324,vote; @!part barrier.red.popc.u32 _r184,0,vote; }
+setp.gt.u64 _p141,_d172,4611686018427387903;cvt.u32.u64 _r318,_d172;@_p141 bra _L78;bra.uni _L79;_L78: and.b64 _d173,_d172,4611686018427387904;setp.eq.b64 _p142,_d173,0;mov.b64 _d310,0;
+@_p142 bra _L80;ld.b64 _d310,[_d5+16];_L80: add.s64 _d175,_d310,8;ld.relaxed.gpu.global.u64 _d174,[_d175];shr.u32 _r186,_r5,5;max.u32 _r24,_r186,1;shr.u32 _r330,_r322,5;shr.u32 _r187,_r318,16;
+shr.u64 _d176,_d174,16;cvt.u32.u64 _r26,_d176;sub.s32 _r188,_r187,_r26;and.b32 _r27,_r188,65535;min.u32 _r189,_r24,_r27;setp.le.u32 _p143,_r189,_r330;@_p143 bra _L81;and.b32 _r25,_r322,31;
+bra.uni _L82;_L83: add.s32 _r330,_r330,_r24;setp.lt.u32 _p169,_r330,_r27;@_p169 bra _L82;bra.uni _L81;_L82: .pragma "nounroll";ld.b32 _r198,[_d310+4];and.b32 _r199,_r26,65535;
+add.s32 _r200,_r330,_r199;add.s32 _r201,_r198,2147483647;and.b32 _r202,_r201,_r200;add.s32 _r203,_r202,_r198;ld.b64 _d179,[_d310+32];mul.wide.u32 _d180,_r203,32;add.s64 _d177,_d179,_d180;
+ld.global.v4.u32 {_r190,_r191,_r192,_r193},[_d177];add.s64 _d178,_d177,16;ld.global.v4.u32 {_r194,_r195,_r196,_r197},[_d178];cvt.u64.u32 _d181,_r191;shl.b64 _d24,_d181,32;cvt.u64.u32 _d25,_r190;
+or.b64 _d26,_d24,_d25;cvt.u64.u32 _d182,_r193;shl.b64 _d27,_d182,32;cvt.u64.u32 _d28,_r192;or.b64 _d29,_d27,_d28;neg.s32 _r204,_r190;and.b32 _r205,_r204,15;min.u32 _r29,_r194,_r205;
+sub.s32 _r30,_r194,_r29;and.b32 _r31,_r30,-16;or.b32 _r206,_r190,_r192;or.b32 _r32,_r206,_r194;and.b32 _r207,_r32,7;setp.eq.b32 _p144,_r207,0;@_p144 bra _L84;and.b32 _r208,_r32,3;
+setp.eq.b32 _p145,_r208,0;@_p145 bra _L85;sub.s32 _r33,_r194,_r31;setp.ge.u32 _p146,_r25,_r33;mov.b32 _r332,_r25;@_p146 bra _L86;_L87: .pragma "nounroll";setp.lt.u32 _p147,_r332,_r29;
+selp.b32 _r210,0,_r31,_p147;add.s32 _r211,_r210,_r332;cvt.u64.u32 _d185,_r211;add.s64 _d184,_d26,_d185;add.s64 _d183,_d29,_d185;ld.global.u8 _r209,[_d183];st.global.u8 [_d184],_r209;
+add.s32 _r332,_r332,_r7;setp.lt.u32 _p148,_r332,_r33;@_p148 bra _L87;bra.uni _L86;_L84: shl.b32 _r216,_r25,3;sub.s32 _r34,_r194,_r31;setp.ge.u32 _p152,_r216,_r34;@_p152 bra _L86;mov.b32 _r331,_r10;
+_L88: .pragma "nounroll";setp.lt.u32 _p153,_r331,_r29;selp.b32 _r217,0,_r31,_p153;add.s32 _r218,_r217,_r331;cvt.u64.u32 _d192,_r218;add.s64 _d191,_d26,_d192;add.s64 _d190,_d29,_d192;
+ld.global.u64 _d189,[_d190];st.global.u64 [_d191],_d189;add.s32 _r331,_r331,_r11;setp.lt.u32 _p154,_r331,_r34;@_p154 bra _L88;bra.uni _L86;_L85: shl.b32 _r212,_r25,2;sub.s32 _r35,_r194,_r31;
+setp.ge.u32 _p149,_r212,_r35;@_p149 bra _L86;mov.b32 _r333,_r8;_L89: .pragma "nounroll";setp.lt.u32 _p150,_r333,_r29;selp.b32 _r214,0,_r31,_p150;add.s32 _r215,_r214,_r333;cvt.u64.u32 _d188,_r215;
+add.s64 _d187,_d26,_d188;add.s64 _d186,_d29,_d188;ld.global.u32 _r213,[_d186];st.global.u32 [_d187],_r213;add.s32 _r333,_r333,_r9;setp.lt.u32 _p151,_r333,_r35;@_p151 bra _L89;_L86:
+shl.b32 _r219,_r25,4;sub.s32 _r36,_r30,_r219;setp.lt.s32 _p155,_r36,16;@_p155 bra _L83;and.b32 _r334,_r36,2147483632;add.s32 _r220,_r12,_r29;cvt.u64.u32 _d30,_r220;add.s64 _d324,_d24,_d25;
 add.s64 _d323,_d324,_d7;add.s64 _d322,_d324,_d8;add.s64 _d321,_d324,_d9;add.s64 _d320,_d324,_d10;add.s64 _d319,_d324,_d11;add.s64 _d318,_d324,_d12;add.s64 _d317,_d27,_d28;add.s64 _d316,_d317,_d7;
 add.s64 _d315,_d317,_d8;add.s64 _d314,_d317,_d9;add.s64 _d313,_d317,_d10;add.s64 _d312,_d317,_d11;add.s64 _d311,_d317,_d12;bra.uni _L90;_L91: add.s64 _d324,_d324,_d6;add.s64 _d323,_d323,_d6;
 add.s64 _d322,_d322,_d6;add.s64 _d321,_d321,_d6;add.s64 _d320,_d320,_d6;add.s64 _d319,_d319,_d6;add.s64 _d318,_d318,_d6;add.s64 _d317,_d317,_d6;add.s64 _d316,_d316,_d6;add.s64 _d315,_d315,_d6;
-add.s64 _d314,_d314,_d6;add.s64 _d313,_d313,_d6;add.s64 _d312,_d312,_d6;add.s64 _d311,_d311,_d6;sub.s32 _r331,_r331,_r14;setp.gt.s32 _p167,_r331,0;@_p167 bra _L90;bra.uni _L83;_L90: .pragma "nounroll";
-add.s64 _d193,_d30,_d317;ld.global.v4.u32 {_r219,_r220,_r221,_r222},[_d193];setp.gt.s32 _p155,_r331,_r113;mov.b32 _r336,0;mov.b32 _r332,_r336;mov.b32 _r333,_r336;mov.b32 _r334,_r336;
-mov.b32 _r335,_r336;@_p155 bra _L92;bra.uni _L93;_L92: add.s64 _d194,_d30,_d311;ld.global.v4.u32 {_r335,_r334,_r333,_r332},[_d194];_L93: setp.le.s32 _p156,_r331,_r112;mov.b32 _r337,_r336;
-mov.b32 _r338,_r336;mov.b32 _r339,_r336;@_p156 bra _L94;add.s64 _d195,_d30,_d312;ld.global.v4.u32 {_r339,_r338,_r337,_r336},[_d195];_L94: mul.lo.s32 _r223,_r7,48;setp.le.s32 _p157,_r331,_r223;
-mov.b32 _r344,0;mov.b32 _r340,_r344;mov.b32 _r341,_r344;mov.b32 _r342,_r344;mov.b32 _r343,_r344;@_p157 bra _L95;add.s64 _d196,_d30,_d313;ld.global.v4.u32 {_r343,_r342,_r341,_r340},[_d196];_L95:
-setp.le.s32 _p158,_r331,_r111;mov.b32 _r345,_r344;mov.b32 _r346,_r344;mov.b32 _r347,_r344;@_p158 bra _L96;add.s64 _d197,_d30,_d314;ld.global.v4.u32 {_r347,_r346,_r345,_r344},[_d197];_L96:
-mul.lo.s32 _r224,_r7,80;setp.le.s32 _p159,_r331,_r224;mov.b32 _r352,0;mov.b32 _r348,_r352;mov.b32 _r349,_r352;mov.b32 _r350,_r352;mov.b32 _r351,_r352;@_p159 bra _L97;add.s64 _d198,_d30,_d315;
-ld.global.v4.u32 {_r351,_r350,_r349,_r348},[_d198];_L97: mul.lo.s32 _r225,_r7,96;setp.le.s32 _p160,_r331,_r225;mov.b32 _r353,_r352;mov.b32 _r354,_r352;mov.b32 _r355,_r352;@_p160 bra _L98;
-add.s64 _d199,_d30,_d316;ld.global.v4.u32 {_r355,_r354,_r353,_r352},[_d199];_L98: add.s64 _d31,_d30,_d324;st.global.v4.u32 [_d31],{_r219,_r220,_r221,_r222};add.s32 _r226,_r18,_r331;
-setp.gt.s32 _p161,_r226,0;@_p161 bra _L99;bra.uni _L100;_L99: add.s64 _d200,_d30,_d318;st.global.v4.u32 [_d200],{_r335,_r334,_r333,_r332};_L100: add.s32 _r227,_r17,_r331;setp.lt.s32 _p162,_r227,1;
-@_p162 bra _L101;add.s64 _d201,_d30,_d319;st.global.v4.u32 [_d201],{_r339,_r338,_r337,_r336};_L101: add.s32 _r228,_r16,_r331;setp.lt.s32 _p163,_r228,1;@_p163 bra _L102;add.s64 _d202,_d30,_d320;
-st.global.v4.u32 [_d202],{_r343,_r342,_r341,_r340};_L102: add.s32 _r229,_r15,_r331;setp.lt.s32 _p164,_r229,1;@_p164 bra _L103;add.s64 _d203,_d30,_d321;
-st.global.v4.u32 [_d203],{_r347,_r346,_r345,_r344};_L103: add.s32 _r37,_r13,_r331;setp.lt.s32 _p165,_r37,1;@_p165 bra _L104;add.s64 _d204,_d30,_d322;st.global.v4.u32 [_d204],{_r351,_r350,_r349,_r348};
-_L104: setp.le.s32 _p166,_r37,_r113;@_p166 bra _L91;add.s64 _d205,_d30,_d323;st.global.v4.u32 [_d205],{_r355,_r354,_r353,_r352};bra.uni _L91;_L81: and.b64 _d23,_d172,4611686018427387903;
-setp.lt.u32 _p169,_r5,32;selp.b32 _r28,1,32,_p169;mov.b64 _d206,0;mov.b64 _d327,_d206;mov.b64 _d328,_d206;mov.b64 _d329,_d206;mov.b64 _d330,_d206;mov.b32 _r356,_r319;bra.uni _L105;_L106:
-st.global.u64 [_d33],_d32;_L107: add.s32 _r356,_r356,_r5;setp.lt.u32 _p181,_r356,_r39;@_p181 bra _L105;bra.uni _L108;_L105: .pragma "nounroll";cvt.u32.u64 _r38,_d174;sub.s32 _r230,_r315,_r38;
-and.b32 _r39,_r230,65535;setp.ge.u32 _p170,_r356,_r39;mov.b32 _r357,0;mov.b64 _d32,_d206;mov.b64 _d33,_d206;@_p170 bra _L109;and.b32 _r238,_r38,65535;add.s32 _r239,_r356,_r238;ld.b32 _r240,[_d310+4];
-add.s32 _r241,_r240,-1;and.b32 _r242,_r241,_r239;ld.b64 _d209,[_d310+32];mul.wide.u32 _d210,_r242,32;add.s64 _d207,_d209,_d210;ld.global.v4.u32 {_r231,_r232,_r233,_r234},[_d207];
-add.s64 _d208,_d207,16;ld.global.v4.u32 {_r357,_r235,_r236,_r237},[_d208];cvt.u64.u32 _d211,_r232;shl.b64 _d212,_d211,32;cvt.u64.u32 _d213,_r231;or.b64 _d33,_d212,_d213;cvt.u64.u32 _d214,_r234;
-shl.b64 _d215,_d214,32;cvt.u64.u32 _d216,_r233;or.b64 _d32,_d215,_d216;_L109: setp.ne.b32 _p171,_r356,_r319;setp.ge.u32 _p172,_r319,_r28;or.pred _p173,_p171,_p172;@_p173 bra _L110;
-{ .reg .b32 tmp; mov.b64 {tmp,_r243},_d172; }{ .reg .b32 tmp; mov.b64 {tmp,_r40},_d174; }sub.s32 _r244,_r243,_r40;and.b32 _r245,_r244,65535;setp.ge.u32 _p174,_r319,_r245;@_p174 bra _L110;
-ld.b32 _r254,[_d310+4];shl.b32 _r255,_r254,1;and.b32 _r256,_r40,65535;add.s32 _r257,_r256,_r319;add.s32 _r258,_r254,-1;and.b32 _r259,_r258,_r257;add.s32 _r260,_r259,_r255;ld.b64 _d219,[_d310+32];
-mul.wide.u32 _d220,_r260,32;add.s64 _d217,_d219,_d220;ld.global.v4.u32 {_r246,_r247,_r248,_r249},[_d217];add.s64 _d218,_d217,16;ld.global.v4.u32 {_r250,_r251,_r252,_r253},[_d218];
-cvt.u64.u32 _d221,_r247;shl.b64 _d222,_d221,32;cvt.u64.u32 _d223,_r246;or.b64 _d327,_d222,_d223;cvt.u64.u32 _d224,_r249;shl.b64 _d225,_d224,32;cvt.u64.u32 _d226,_r248;or.b64 _d328,_d225,_d226;
-cvt.u64.u32 _d227,_r251;shl.b64 _d228,_d227,32;cvt.u64.u32 _d229,_r250;or.b64 _d329,_d228,_d229;cvt.u64.u32 _d230,_r253;shl.b64 _d231,_d230,32;cvt.u64.u32 _d232,_r252;or.b64 _d330,_d231,_d232;_L110:
-setp.eq.b32 _p175,_r357,4;@_p175 bra _L111;setp.ne.b32 _p176,_r357,8;@_p176 bra _L112;and.b64 _d234,_d33,7;setp.ne.b64 _p178,_d234,0;@_p178 bra _L112;bra.uni _L106;_L111: and.b64 _d233,_d33,3;
-setp.eq.b64 _p177,_d233,0;@_p177 bra _L113;_L112: setp.eq.b32 _p179,_r357,0;@_p179 bra _L107;cvt.u64.u32 _d325,_r357;_L114: .pragma "nounroll";cvt.u32.u64 _r262,_d32;st.global.u8 [_d33],_r262;
-add.s64 _d33,_d33,1;shr.u64 _d32,_d32,8;add.s64 _d325,_d325,-1;setp.ne.b64 _p180,_d325,0;@_p180 bra _L114;bra.uni _L107;_L113: cvt.u32.u64 _r261,_d32;st.global.u32 [_d33],_r261;bra.uni _L107;_L108:
-{ .reg .b32 tmp; mov.b64 {tmp,_r263},_d172; }{ .reg .b32 tmp; mov.b64 {tmp,_r264},_d174; }sub.s32 _r265,_r263,_r264;and.b32 _r41,_r265,65535;setp.eq.b32 _p182,_r41,0;@_p182 bra _L115;mov.b32 _r267,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r267,0; setp.ne.u32 part,_r321,0;@part barrier.red.popc.u32 _r266,_r322,_r321,vote; @!part barrier.red.popc.u32 _r266,0,vote; }@_p219 bra _L116;
-and.b64 _d236,_d330,4;setp.eq.b64 _p185,_d236,0;@_p185 bra _L117;bra.uni _L118;_L117: fence.acq_rel.gpu;bra.uni _L119;_L118: fence.acq_rel.sys;_L119: and.b64 _d235,_d330,3;setp.eq.b64 _p183,_d235,1;
-selp.b16 _s12,1,2,_p183;setp.eq.b64 _p184,_d235,0;selp.b16 _s3,0,_s12,_p184;and.b64 _d35,_d327,-2;and.b64 _d237,_d327,1;setp.ne.b64 _p186,_d237,0;not.pred _p187,_p186;setp.eq.b16 _p220,_s3,0;
-@_p187 bra _L120;bra.uni _L121;_L120: @_p220 bra _L122;setp.eq.b16 _p189,_s3,1;@_p189 bra _L123;bra.uni _L124;_L123: atom.relaxed.sys.global.add.u64 _d326,[_d35],_d328;bra.uni _L125;_L121:
-@_p220 bra _L126;setp.eq.b16 _p188,_s3,1;@_p188 bra _L127;bra.uni _L128;_L127: atom.relaxed.gpu.global.add.u64 _d326,[_d35],_d328;bra.uni _L125;_L122: st.relaxed.sys.global.u64 [_d35],_d328;
+add.s64 _d314,_d314,_d6;add.s64 _d313,_d313,_d6;add.s64 _d312,_d312,_d6;add.s64 _d311,_d311,_d6;sub.s32 _r334,_r334,_r14;setp.gt.s32 _p168,_r334,0;@_p168 bra _L90;bra.uni _L83;_L90: .pragma "nounroll";
+add.s64 _d193,_d30,_d317;ld.global.v4.u32 {_r221,_r222,_r223,_r224},[_d193];setp.gt.s32 _p156,_r334,_r114;mov.b32 _r339,0;mov.b32 _r335,_r339;mov.b32 _r336,_r339;mov.b32 _r337,_r339;
+mov.b32 _r338,_r339;@_p156 bra _L92;bra.uni _L93;_L92: add.s64 _d194,_d30,_d311;ld.global.v4.u32 {_r338,_r337,_r336,_r335},[_d194];_L93: setp.le.s32 _p157,_r334,_r113;mov.b32 _r340,_r339;
+mov.b32 _r341,_r339;mov.b32 _r342,_r339;@_p157 bra _L94;add.s64 _d195,_d30,_d312;ld.global.v4.u32 {_r342,_r341,_r340,_r339},[_d195];_L94: mul.lo.s32 _r225,_r7,48;setp.le.s32 _p158,_r334,_r225;
+mov.b32 _r347,0;mov.b32 _r343,_r347;mov.b32 _r344,_r347;mov.b32 _r345,_r347;mov.b32 _r346,_r347;@_p158 bra _L95;add.s64 _d196,_d30,_d313;ld.global.v4.u32 {_r346,_r345,_r344,_r343},[_d196];_L95:
+setp.le.s32 _p159,_r334,_r112;mov.b32 _r348,_r347;mov.b32 _r349,_r347;mov.b32 _r350,_r347;@_p159 bra _L96;add.s64 _d197,_d30,_d314;ld.global.v4.u32 {_r350,_r349,_r348,_r347},[_d197];_L96:
+mul.lo.s32 _r226,_r7,80;setp.le.s32 _p160,_r334,_r226;mov.b32 _r355,0;mov.b32 _r351,_r355;mov.b32 _r352,_r355;mov.b32 _r353,_r355;mov.b32 _r354,_r355;@_p160 bra _L97;add.s64 _d198,_d30,_d315;
+ld.global.v4.u32 {_r354,_r353,_r352,_r351},[_d198];_L97: mul.lo.s32 _r227,_r7,96;setp.le.s32 _p161,_r334,_r227;mov.b32 _r356,_r355;mov.b32 _r357,_r355;mov.b32 _r358,_r355;@_p161 bra _L98;
+add.s64 _d199,_d30,_d316;ld.global.v4.u32 {_r358,_r357,_r356,_r355},[_d199];_L98: add.s64 _d31,_d30,_d324;st.global.v4.u32 [_d31],{_r221,_r222,_r223,_r224};add.s32 _r228,_r18,_r334;
+setp.gt.s32 _p162,_r228,0;@_p162 bra _L99;bra.uni _L100;_L99: add.s64 _d200,_d30,_d318;st.global.v4.u32 [_d200],{_r338,_r337,_r336,_r335};_L100: add.s32 _r229,_r17,_r334;setp.lt.s32 _p163,_r229,1;
+@_p163 bra _L101;add.s64 _d201,_d30,_d319;st.global.v4.u32 [_d201],{_r342,_r341,_r340,_r339};_L101: add.s32 _r230,_r16,_r334;setp.lt.s32 _p164,_r230,1;@_p164 bra _L102;add.s64 _d202,_d30,_d320;
+st.global.v4.u32 [_d202],{_r346,_r345,_r344,_r343};_L102: add.s32 _r231,_r15,_r334;setp.lt.s32 _p165,_r231,1;@_p165 bra _L103;add.s64 _d203,_d30,_d321;
+st.global.v4.u32 [_d203],{_r350,_r349,_r348,_r347};_L103: add.s32 _r37,_r13,_r334;setp.lt.s32 _p166,_r37,1;@_p166 bra _L104;add.s64 _d204,_d30,_d322;st.global.v4.u32 [_d204],{_r354,_r353,_r352,_r351};
+_L104: setp.le.s32 _p167,_r37,_r114;@_p167 bra _L91;add.s64 _d205,_d30,_d323;st.global.v4.u32 [_d205],{_r358,_r357,_r356,_r355};bra.uni _L91;_L81: and.b64 _d23,_d172,4611686018427387903;
+setp.lt.u32 _p170,_r5,32;selp.b32 _r28,1,32,_p170;mov.b64 _d206,0;mov.b64 _d327,_d206;mov.b64 _d328,_d206;mov.b64 _d329,_d206;mov.b64 _d330,_d206;mov.b32 _r359,_r322;bra.uni _L105;_L106:
+st.global.u64 [_d33],_d32;_L107: add.s32 _r359,_r359,_r5;setp.lt.u32 _p182,_r359,_r39;@_p182 bra _L105;bra.uni _L108;_L105: .pragma "nounroll";cvt.u32.u64 _r38,_d174;sub.s32 _r232,_r318,_r38;
+and.b32 _r39,_r232,65535;setp.ge.u32 _p171,_r359,_r39;mov.b32 _r360,0;mov.b64 _d32,_d206;mov.b64 _d33,_d206;@_p171 bra _L109;and.b32 _r240,_r38,65535;add.s32 _r241,_r359,_r240;ld.b32 _r242,[_d310+4];
+add.s32 _r243,_r242,-1;and.b32 _r244,_r243,_r241;ld.b64 _d209,[_d310+32];mul.wide.u32 _d210,_r244,32;add.s64 _d207,_d209,_d210;ld.global.v4.u32 {_r233,_r234,_r235,_r236},[_d207];
+add.s64 _d208,_d207,16;ld.global.v4.u32 {_r360,_r237,_r238,_r239},[_d208];cvt.u64.u32 _d211,_r234;shl.b64 _d212,_d211,32;cvt.u64.u32 _d213,_r233;or.b64 _d33,_d212,_d213;cvt.u64.u32 _d214,_r236;
+shl.b64 _d215,_d214,32;cvt.u64.u32 _d216,_r235;or.b64 _d32,_d215,_d216;_L109: setp.ne.b32 _p172,_r359,_r322;setp.ge.u32 _p173,_r322,_r28;or.pred _p174,_p172,_p173;@_p174 bra _L110;
+{ .reg .b32 tmp; mov.b64 {tmp,_r245},_d172; }{ .reg .b32 tmp; mov.b64 {tmp,_r40},_d174; }sub.s32 _r246,_r245,_r40;and.b32 _r247,_r246,65535;setp.ge.u32 _p175,_r322,_r247;@_p175 bra _L110;
+ld.b32 _r256,[_d310+4];shl.b32 _r257,_r256,1;and.b32 _r258,_r40,65535;add.s32 _r259,_r258,_r322;add.s32 _r260,_r256,-1;and.b32 _r261,_r260,_r259;add.s32 _r262,_r261,_r257;ld.b64 _d219,[_d310+32];
+mul.wide.u32 _d220,_r262,32;add.s64 _d217,_d219,_d220;ld.global.v4.u32 {_r248,_r249,_r250,_r251},[_d217];add.s64 _d218,_d217,16;ld.global.v4.u32 {_r252,_r253,_r254,_r255},[_d218];
+cvt.u64.u32 _d221,_r249;shl.b64 _d222,_d221,32;cvt.u64.u32 _d223,_r248;or.b64 _d327,_d222,_d223;cvt.u64.u32 _d224,_r251;shl.b64 _d225,_d224,32;cvt.u64.u32 _d226,_r250;or.b64 _d328,_d225,_d226;
+cvt.u64.u32 _d227,_r253;shl.b64 _d228,_d227,32;cvt.u64.u32 _d229,_r252;or.b64 _d329,_d228,_d229;cvt.u64.u32 _d230,_r255;shl.b64 _d231,_d230,32;cvt.u64.u32 _d232,_r254;or.b64 _d330,_d231,_d232;_L110:
+setp.eq.b32 _p176,_r360,4;@_p176 bra _L111;setp.ne.b32 _p177,_r360,8;@_p177 bra _L112;and.b64 _d234,_d33,7;setp.ne.b64 _p179,_d234,0;@_p179 bra _L112;bra.uni _L106;_L111: and.b64 _d233,_d33,3;
+setp.eq.b64 _p178,_d233,0;@_p178 bra _L113;_L112: setp.eq.b32 _p180,_r360,0;@_p180 bra _L107;cvt.u64.u32 _d325,_r360;_L114: .pragma "nounroll";cvt.u32.u64 _r264,_d32;st.global.u8 [_d33],_r264;
+add.s64 _d33,_d33,1;shr.u64 _d32,_d32,8;add.s64 _d325,_d325,-1;setp.ne.b64 _p181,_d325,0;@_p181 bra _L114;bra.uni _L107;_L113: cvt.u32.u64 _r263,_d32;st.global.u32 [_d33],_r263;bra.uni _L107;_L108:
+{ .reg .b32 tmp; mov.b64 {tmp,_r265},_d172; }{ .reg .b32 tmp; mov.b64 {tmp,_r266},_d174; }sub.s32 _r267,_r265,_r266;and.b32 _r41,_r267,65535;setp.eq.b32 _p183,_r41,0;@_p183 bra _L115;mov.b32 _r269,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r269,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r268,_r325,_r324,vote; @!part barrier.red.popc.u32 _r268,0,vote; }@_p220 bra _L116;
+and.b64 _d236,_d330,4;setp.eq.b64 _p186,_d236,0;@_p186 bra _L117;bra.uni _L118;_L117: fence.acq_rel.gpu;bra.uni _L119;_L118: fence.acq_rel.sys;_L119: and.b64 _d235,_d330,3;setp.eq.b64 _p184,_d235,1;
+selp.b16 _s12,1,2,_p184;setp.eq.b64 _p185,_d235,0;selp.b16 _s3,0,_s12,_p185;and.b64 _d35,_d327,-2;and.b64 _d237,_d327,1;setp.ne.b64 _p187,_d237,0;not.pred _p188,_p187;setp.eq.b16 _p221,_s3,0;
+@_p188 bra _L120;bra.uni _L121;_L120: @_p221 bra _L122;setp.eq.b16 _p190,_s3,1;@_p190 bra _L123;bra.uni _L124;_L123: atom.relaxed.sys.global.add.u64 _d326,[_d35],_d328;bra.uni _L125;_L121:
+@_p221 bra _L126;setp.eq.b16 _p189,_s3,1;@_p189 bra _L127;bra.uni _L128;_L127: atom.relaxed.gpu.global.add.u64 _d326,[_d35],_d328;bra.uni _L125;_L122: st.relaxed.sys.global.u64 [_d35],_d328;
 mov.b64 _d326,0;bra.uni _L125;_L126: st.relaxed.sys.global.u64 [_d35],_d328;mov.b64 _d326,0;bra.uni _L125;_L124: atom.relaxed.sys.global.cas.b64 _d326,[_d35],_d329,_d328;bra.uni _L125;_L128:
-atom.relaxed.gpu.global.cas.b64 _d326,[_d35],_d329,_d328;_L125: and.b64 _d238,_d330,-8;setp.eq.b64 _p190,_d238,0;@_p190 bra _L116;st.relaxed.sys.global.u64 [_d238],_d326;_L116:
-setp.eq.b32 _p191,_r41,1;@_p191 bra _L115;bra.uni _L129;_L115: mov.b32 _r288,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r288,0; setp.ne.u32 part,_r321,0;
-@part barrier.red.popc.u32 _r287,_r322,_r321,vote; @!part barrier.red.popc.u32 _r287,0,vote; }@_p34 bra _L130;bra.uni _L21;_L130: mov.u64 _d259,%%globaltimer;shr.u64 _d261,_d259,18;
-cvt.u32.u64 _r289,_d261;add.s64 _d260,_d310,40;st.relaxed.gpu.global.u32 [_d260],_r289;st.relaxed.gpu.global.u64 [_d175],_d23;and.b64 _d262,_d172,281474976710656;setp.ne.b64 _p207,_d262,0;
-@_p207 bra _L22;fence.acq_rel.sys;ld.b64 _d264,[_d310+24];add.s64 _d263,_d264,256;st.relaxed.sys.global.u64 [_d263],_d23;bra.uni _L22;_L129: shr.u64 _d34,_d174,32;add.s32 _r42,_r28,-1;
-cvt.u32.u64 _r268,_d34;and.b32 _r269,_r268,65535;add.s32 _r43,_r319,_r269;mov.b32 _r44,1;bra.uni _L131;_L132: add.s32 _r44,_r44,1;setp.eq.b32 _p206,_r41,_r44;@_p206 bra _L115;_L131: .pragma "nounroll";
-setp.lt.u32 _p192,_r319,_r28;and.b32 _r45,_r44,_r42;setp.eq.b32 _p193,_r45,0;and.pred _p194,_p193,_p192;@_p194 bra _L133;bra.uni _L134;_L133: add.s32 _r270,_r319,_r44;setp.ge.u32 _p195,_r270,_r41;
-@_p195 bra _L134;ld.b32 _r279,[_d310+4];shl.b32 _r280,_r279,1;add.s32 _r281,_r43,_r44;add.s32 _r282,_r279,-1;and.b32 _r283,_r282,_r281;add.s32 _r284,_r283,_r280;ld.b64 _d241,[_d310+32];
-mul.wide.u32 _d242,_r284,32;add.s64 _d239,_d241,_d242;ld.global.v4.u32 {_r271,_r272,_r273,_r274},[_d239];add.s64 _d240,_d239,16;ld.global.v4.u32 {_r275,_r276,_r277,_r278},[_d240];
-cvt.u64.u32 _d243,_r272;shl.b64 _d244,_d243,32;cvt.u64.u32 _d245,_r271;or.b64 _d327,_d244,_d245;cvt.u64.u32 _d246,_r274;shl.b64 _d247,_d246,32;cvt.u64.u32 _d248,_r273;or.b64 _d328,_d247,_d248;
-cvt.u64.u32 _d249,_r276;shl.b64 _d250,_d249,32;cvt.u64.u32 _d251,_r275;or.b64 _d329,_d250,_d251;cvt.u64.u32 _d252,_r278;shl.b64 _d253,_d252,32;cvt.u64.u32 _d254,_r277;or.b64 _d330,_d253,_d254;_L134:
-mov.b32 _r286,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r286,0; setp.ne.u32 part,_r321,0;@part barrier.red.popc.u32 _r285,_r322,_r321,vote; @!part barrier.red.popc.u32 _r285,0,vote; }
-setp.eq.b32 _p196,_r319,_r45;@_p196 bra _L135;bra.uni _L132;_L135: and.b64 _d256,_d330,4;setp.ne.b64 _p199,_d256,0;@_p199 bra _L136;fence.acq_rel.gpu;bra.uni _L137;_L136: fence.acq_rel.sys;_L137:
-and.b64 _d255,_d330,3;setp.eq.b64 _p197,_d255,1;selp.b16 _s13,1,2,_p197;setp.eq.b64 _p198,_d255,0;selp.b16 _s4,0,_s13,_p198;and.b64 _d36,_d327,-2;and.b64 _d257,_d327,1;setp.ne.b64 _p200,_d257,0;
-@_p200 bra _L138;setp.eq.b16 _p203,_s4,2;@_p203 bra _L139;setp.eq.b16 _p204,_s4,1;@_p204 bra _L140;bra.uni _L141;_L140: atom.relaxed.sys.global.add.u64 _d331,[_d36],_d328;bra.uni _L142;_L138:
-setp.eq.b16 _p201,_s4,2;@_p201 bra _L143;setp.eq.b16 _p202,_s4,1;@_p202 bra _L144;bra.uni _L145;_L144: atom.relaxed.gpu.global.add.u64 _d331,[_d36],_d328;bra.uni _L142;_L139:
+atom.relaxed.gpu.global.cas.b64 _d326,[_d35],_d329,_d328;_L125: and.b64 _d238,_d330,-8;setp.eq.b64 _p191,_d238,0;@_p191 bra _L116;st.relaxed.sys.global.u64 [_d238],_d326;_L116:
+setp.eq.b32 _p192,_r41,1;@_p192 bra _L115;bra.uni _L129;_L115: mov.b32 _r290,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r290,0; setp.ne.u32 part,_r324,0;
+@part barrier.red.popc.u32 _r289,_r325,_r324,vote; @!part barrier.red.popc.u32 _r289,0,vote; }@_p35 bra _L130;bra.uni _L21;_L130: mov.u64 _d259,%%globaltimer;shr.u64 _d261,_d259,18;
+cvt.u32.u64 _r291,_d261;add.s64 _d260,_d310,40;st.relaxed.gpu.global.u32 [_d260],_r291;st.relaxed.gpu.global.u64 [_d175],_d23;and.b64 _d262,_d172,281474976710656;setp.ne.b64 _p208,_d262,0;
+@_p208 bra _L22;fence.acq_rel.sys;ld.b64 _d264,[_d310+24];add.s64 _d263,_d264,256;st.relaxed.sys.global.u64 [_d263],_d23;bra.uni _L22;_L129: shr.u64 _d34,_d174,32;add.s32 _r42,_r28,-1;
+cvt.u32.u64 _r270,_d34;and.b32 _r271,_r270,65535;add.s32 _r43,_r322,_r271;mov.b32 _r44,1;bra.uni _L131;_L132: add.s32 _r44,_r44,1;setp.eq.b32 _p207,_r41,_r44;@_p207 bra _L115;_L131: .pragma "nounroll";
+setp.lt.u32 _p193,_r322,_r28;and.b32 _r45,_r44,_r42;setp.eq.b32 _p194,_r45,0;and.pred _p195,_p194,_p193;@_p195 bra _L133;bra.uni _L134;_L133: add.s32 _r272,_r322,_r44;setp.ge.u32 _p196,_r272,_r41;
+@_p196 bra _L134;ld.b32 _r281,[_d310+4];shl.b32 _r282,_r281,1;add.s32 _r283,_r43,_r44;add.s32 _r284,_r281,-1;and.b32 _r285,_r284,_r283;add.s32 _r286,_r285,_r282;ld.b64 _d241,[_d310+32];
+mul.wide.u32 _d242,_r286,32;add.s64 _d239,_d241,_d242;ld.global.v4.u32 {_r273,_r274,_r275,_r276},[_d239];add.s64 _d240,_d239,16;ld.global.v4.u32 {_r277,_r278,_r279,_r280},[_d240];
+cvt.u64.u32 _d243,_r274;shl.b64 _d244,_d243,32;cvt.u64.u32 _d245,_r273;or.b64 _d327,_d244,_d245;cvt.u64.u32 _d246,_r276;shl.b64 _d247,_d246,32;cvt.u64.u32 _d248,_r275;or.b64 _d328,_d247,_d248;
+cvt.u64.u32 _d249,_r278;shl.b64 _d250,_d249,32;cvt.u64.u32 _d251,_r277;or.b64 _d329,_d250,_d251;cvt.u64.u32 _d252,_r280;shl.b64 _d253,_d252,32;cvt.u64.u32 _d254,_r279;or.b64 _d330,_d253,_d254;_L134:
+mov.b32 _r288,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r288,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r287,_r325,_r324,vote; @!part barrier.red.popc.u32 _r287,0,vote; }
+setp.eq.b32 _p197,_r322,_r45;@_p197 bra _L135;bra.uni _L132;_L135: and.b64 _d256,_d330,4;setp.ne.b64 _p200,_d256,0;@_p200 bra _L136;fence.acq_rel.gpu;bra.uni _L137;_L136: fence.acq_rel.sys;_L137:
+and.b64 _d255,_d330,3;setp.eq.b64 _p198,_d255,1;selp.b16 _s13,1,2,_p198;setp.eq.b64 _p199,_d255,0;selp.b16 _s4,0,_s13,_p199;and.b64 _d36,_d327,-2;and.b64 _d257,_d327,1;setp.ne.b64 _p201,_d257,0;
+@_p201 bra _L138;setp.eq.b16 _p204,_s4,2;@_p204 bra _L139;setp.eq.b16 _p205,_s4,1;@_p205 bra _L140;bra.uni _L141;_L140: atom.relaxed.sys.global.add.u64 _d331,[_d36],_d328;bra.uni _L142;_L138:
+setp.eq.b16 _p202,_s4,2;@_p202 bra _L143;setp.eq.b16 _p203,_s4,1;@_p203 bra _L144;bra.uni _L145;_L144: atom.relaxed.gpu.global.add.u64 _d331,[_d36],_d328;bra.uni _L142;_L139:
 atom.relaxed.sys.global.cas.b64 _d331,[_d36],_d329,_d328;bra.uni _L142;_L143: atom.relaxed.gpu.global.cas.b64 _d331,[_d36],_d329,_d328;bra.uni _L142;_L141: st.relaxed.sys.global.u64 [_d36],_d328;
-mov.b64 _d331,0;bra.uni _L142;_L145: st.relaxed.sys.global.u64 [_d36],_d328;mov.b64 _d331,0;_L142: and.b64 _d258,_d330,-8;setp.eq.b64 _p205,_d258,0;@_p205 bra _L132;
-st.relaxed.sys.global.u64 [_d258],_d331;bra.uni _L132;_L13: cvt.u32.u64 _r360,_d298;mov.b64 _d335,0;bra.uni _L6;_L79: setp.gt.u32 _p208,_r315,25;selp.b32 _r358,24,_r315,_p208;_L76:
-setp.ne.b32 _p209,_r358,0;setp.ne.b64 _p210,_d334,0;and.pred _p211,_p210,_p209;and.pred _p212,_p211,_p34;@_p212 bra _L146;bra.uni _L147;_L146: ld.b64 _d270,[_d5+96];setp.eq.b64 _p213,_d270,0;
-@_p213 bra _L147;add.s64 _d271,_d5,104;mov.b32 _r294,1;atom.relaxed.gpu.global.add.u32 _r293,[_d271],_r294;add.s32 _r49,_r293,1;and.b32 _r50,_r49,15;shl.b32 _r296,_r294,_r50;add.s64 _d288,_d5,108;
-atom.acquire.gpu.global.or.b32 _r295,[_d288],_r296;and.b32 _r297,_r296,_r295;setp.ne.b32 _p214,_r297,0;@_p214 bra _L147;ld.b64 _d289,[_d5+96];mul.wide.u32 _d290,_r50,64;add.s64 _d272,_d289,_d290;
+mov.b64 _d331,0;bra.uni _L142;_L145: st.relaxed.sys.global.u64 [_d36],_d328;mov.b64 _d331,0;_L142: and.b64 _d258,_d330,-8;setp.eq.b64 _p206,_d258,0;@_p206 bra _L132;
+st.relaxed.sys.global.u64 [_d258],_d331;bra.uni _L132;_L13: cvt.u32.u64 _r363,_d298;mov.b64 _d335,0;bra.uni _L6;_L79: setp.gt.u32 _p209,_r318,25;selp.b32 _r361,24,_r318,_p209;_L76:
+setp.ne.b32 _p210,_r361,0;setp.ne.b64 _p211,_d334,0;and.pred _p212,_p211,_p210;and.pred _p213,_p212,_p35;@_p213 bra _L146;bra.uni _L147;_L146: ld.b64 _d270,[_d5+96];setp.eq.b64 _p214,_d270,0;
+@_p214 bra _L147;add.s64 _d271,_d5,104;mov.b32 _r296,1;atom.relaxed.gpu.global.add.u32 _r295,[_d271],_r296;add.s32 _r49,_r295,1;and.b32 _r50,_r49,15;shl.b32 _r298,_r296,_r50;add.s64 _d288,_d5,108;
+atom.acquire.gpu.global.or.b32 _r297,[_d288],_r298;and.b32 _r299,_r298,_r297;setp.ne.b32 _p215,_r299,0;@_p215 bra _L147;ld.b64 _d289,[_d5+96];mul.wide.u32 _d290,_r50,64;add.s64 _d272,_d289,_d290;
 mov.b64 _d273,0;st.relaxed.sys.global.u64 [_d272],_d273;fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d279,[_d297];ld.relaxed.gpu.global.v2.u64 {_d274,_d275},[_d3];
-ld.relaxed.gpu.global.v2.u64 {_d276,_d277},[_d296];shr.u64 _d291,_d277,40;cvt.u32.u64 _r305,_d291;setp.eq.b32 _p215,_r305,_r316;selp.b64 _d284,_d276,0,_p215;add.s64 _d278,_d272,40;
+ld.relaxed.gpu.global.v2.u64 {_d276,_d277},[_d296];shr.u64 _d291,_d277,40;cvt.u32.u64 _r307,_d291;setp.eq.b32 _p216,_r307,_r319;selp.b64 _d284,_d276,0,_p216;add.s64 _d278,_d272,40;
 st.relaxed.sys.global.u64 [_d278],_d279;add.s64 _d280,_d272,32;st.relaxed.sys.global.u64 [_d280],_d281;add.s64 _d282,_d272,24;st.relaxed.sys.global.u64 [_d282],_d297;add.s64 _d283,_d272,16;
-st.relaxed.sys.global.u64 [_d283],_d284;shl.b32 _r306,_r1,8;shl.b32 _r307,_r358,16;or.b32 _r308,_r307,_r306;or.b32 _r309,_r308,1;mov.u32 _r298,%%ctaid.x;mov.u32 _r299,%%ctaid.y;
-mov.u32 _r300,%%ctaid.z;mov.u32 _r301,%%nctaid.y;mad.lo.s32 _r310,_r301,_r300,_r299;mov.u32 _r302,%%nctaid.x;mad.lo.s32 _r311,_r310,_r302,_r298;cvt.u64.u32 _d292,_r311;shl.b64 _d293,_d292,32;
-cvt.u64.u32 _d294,_r309;or.b64 _d286,_d293,_d294;add.s64 _d285,_d272,8;st.relaxed.sys.global.u64 [_d285],_d286;cvt.u64.u32 _d287,_r49;st.release.sys.global.u64 [_d272],_d287;not.b32 _r304,_r296;
-atom.release.gpu.global.and.b32 _r303,[_d288],_r304;_L147: selp.b32 _r360,_r358,26,_p209;_L20: setp.ne.b32 _p216,_r360,26;mov.b64 _d335,0;@_p216 bra _L6;@_p219 bra _L148;st.shared.u64 [_r320],_d333;
-_L148: mov.b32 _r313,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r313,0; setp.ne.u32 part,_r321,0;@part barrier.red.popc.u32 _r312,_r322,_r321,vote; @!part barrier.red.popc.u32 _r312,0,vote; }
-ld.shared.u64 _d335,[_r320];{ .reg .pred vote,part; setp.ne.u32 vote,_r313,0; setp.ne.u32 part,_r321,0;@part barrier.red.popc.u32 _r314,_r322,_r321,vote; @!part barrier.red.popc.u32 _r314,0,vote; }
-mov.pred _p224,0;mov.b32 _r360,0;_L6: @_p224 bra _L149;mov.b64 _d295,%11;setp.eq.b64 _p217,_d295,0;mov.b32 _r360,26;@_p217 bra _L149;mov.b64 _out,_d335;mov.b32 _wrote,1;_L149:
-setp.eq.b32 _p218,_r360,26;selp.b32 _r361,0,_r360,_p218;_L0: mov.b32 _v0,_r361;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+st.relaxed.sys.global.u64 [_d283],_d284;shl.b32 _r308,_r1,8;shl.b32 _r309,_r361,16;or.b32 _r310,_r309,_r308;or.b32 _r311,_r310,1;mov.u32 _r300,%%ctaid.x;mov.u32 _r301,%%ctaid.y;
+mov.u32 _r302,%%ctaid.z;mov.u32 _r303,%%nctaid.y;mad.lo.s32 _r312,_r303,_r302,_r301;mov.u32 _r304,%%nctaid.x;mad.lo.s32 _r313,_r312,_r304,_r300;cvt.u64.u32 _d292,_r313;shl.b64 _d293,_d292,32;
+cvt.u64.u32 _d294,_r311;or.b64 _d286,_d293,_d294;add.s64 _d285,_d272,8;st.relaxed.sys.global.u64 [_d285],_d286;cvt.u64.u32 _d287,_r49;st.release.sys.global.u64 [_d272],_d287;not.b32 _r306,_r298;
+atom.release.gpu.global.and.b32 _r305,[_d288],_r306;_L147: selp.b32 _r363,_r361,26,_p210;_L20: setp.ne.b32 _p217,_r363,26;mov.b64 _d335,0;@_p217 bra _L6;@_p220 bra _L148;st.shared.u64 [_r323],_d333;
+_L148: selp.b32 _r315,1,0,_p35;{ .reg .pred vote,part; setp.ne.u32 vote,_r315,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r314,_r325,_r324,vote; @!part barrier.red.popc.u32 _r314,0,vote; }
+ld.shared.u64 _d335,[_r323];mov.b32 _r317,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r317,0; setp.ne.u32 part,_r324,0;
+@part barrier.red.popc.u32 _r316,_r325,_r324,vote; @!part barrier.red.popc.u32 _r316,0,vote; }mov.pred _p225,0;mov.b32 _r363,0;_L6: @_p225 bra _L149;mov.b64 _d295,%11;setp.eq.b64 _p218,_d295,0;
+mov.b32 _r363,26;@_p218 bra _L149;mov.b64 _out,_d335;mov.b32 _wrote,1;_L149: setp.eq.b32 _p219,_r363,26;selp.b32 _r364,0,_r363,_p219;_L0: mov.b32 _v0,_r364;_end: mov.b32 %0,_v0;mov.b64 %1,_out;
+mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"(peal_detail::word(peer, 0)), "l"(peal_detail::word(peer, 1)), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -2633,198 +2637,199 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_wait_signal_block_windo
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<225>;.reg .b16 _s<14>;.reg .b32 _r<367>;.reg .b64 _d<340>;mov.b32 _r49,%10;setp.gt.u32 _p1,_r49,5;
-mov.b32 _r366,1;@_p1 bra _L0;mov.b64 _d3,%5;mov.b64 _d4,%6;mov.u32 _r50,%15;setp.ne.b32 _p2,_r50,0;mov.u32 _r51,%%ntid.x;mov.u32 _r52,%%ntid.y;mov.u32 _r53,%%tid.z;mov.u32 _r54,%%tid.y;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<226>;.reg .b16 _s<14>;.reg .b32 _r<370>;.reg .b64 _d<340>;mov.b32 _r49,%10;setp.gt.u32 _p1,_r49,5;
+mov.b32 _r369,1;@_p1 bra _L0;mov.b64 _d3,%5;mov.b64 _d4,%6;mov.u32 _r50,%15;setp.ne.b32 _p2,_r50,0;mov.u32 _r51,%%ntid.x;mov.u32 _r52,%%ntid.y;mov.u32 _r53,%%tid.z;mov.u32 _r54,%%tid.y;
 mad.lo.s32 _r57,_r53,_r52,_r54;mov.u32 _r55,%%tid.x;mad.lo.s32 _r2,_r57,_r51,_r55;mul.lo.s32 _r58,_r52,_r51;mov.u32 _r56,%%ntid.z;mul.lo.s32 _r3,_r58,_r56;@_p2 bra _L1;bra.uni _L2;_L1:
-and.b32 _r60,_r2,-128;sub.s32 _r61,_r3,_r60;min.u32 _r5,_r61,128;and.b32 _r62,_r5,31;setp.eq.b32 _p3,_r62,0;and.b32 _r63,_r5,224;add.s32 _r64,_r63,32;selp.b32 _r321,_r5,_r64,_p3;shr.u32 _r65,_r2,7;
-sub.s32 _r322,15,_r65;and.b32 _r319,_r2,127;mov.u32 _r59,%14;shl.b32 _r66,_r65,3;add.s32 _r320,_r66,_r59;bra.uni _L3;_L2: mov.b32 _r67,1;mov.b32 _r321,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r67,0; setp.ne.u32 part,_r321,0;@part barrier.red.popc.u32 _r5,_r321,_r321,vote; @!part barrier.red.popc.u32 _r5,0,vote; }setp.eq.b32 _p4,_r5,_r3;
-mov.b32 _r319,_r2;@_p4 bra _L4;mov.b32 _r69,-1;{ .reg .pred vote; setp.ne.u32 vote,_r67,0; vote.sync.ballot.b32 _r68,vote,_r69; }mov.u32 _r70,%%lanemask_lt;and.b32 _r71,_r70,_r68;popc.b32 _r319,_r71;
-setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;shr.u32 _r4,_r2,5;mov.b32 _r74,0;mov.b32 _r317,_r74;mov.b32 _r318,_r74;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r4,_r318;selp.b32 _r73,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r73,0; setp.ne.u32 part,_r74,0;@part barrier.red.popc.u32 _r72,_r74,_r74,vote; @!part barrier.red.popc.u32 _r72,0,vote; }setp.lt.u32 _p7,_r318,_r4;
-selp.b32 _r75,_r72,0,_p7;add.s32 _r319,_r75,_r319;add.s32 _r318,_r318,1;add.s32 _r317,_r317,32;setp.lt.u32 _p8,_r317,_r3;@_p8 bra _L5;_L4: mov.u32 _r320,%14;mov.b32 _r322,_r321;_L3: mov.b32 _r77,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r77,0; setp.ne.u32 part,_r321,0;@part barrier.red.popc.u32 _r76,_r322,_r321,vote; @!part barrier.red.popc.u32 _r76,0,vote; }
+and.b32 _r60,_r2,-128;sub.s32 _r61,_r3,_r60;min.u32 _r5,_r61,128;and.b32 _r62,_r5,31;setp.eq.b32 _p3,_r62,0;and.b32 _r63,_r5,224;add.s32 _r64,_r63,32;selp.b32 _r324,_r5,_r64,_p3;shr.u32 _r65,_r2,7;
+sub.s32 _r325,15,_r65;and.b32 _r322,_r2,127;mov.u32 _r59,%14;shl.b32 _r66,_r65,3;add.s32 _r323,_r66,_r59;bra.uni _L3;_L2: mov.b32 _r67,1;mov.b32 _r324,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r67,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r5,_r324,_r324,vote; @!part barrier.red.popc.u32 _r5,0,vote; }setp.eq.b32 _p4,_r5,_r3;
+mov.b32 _r322,_r2;@_p4 bra _L4;mov.b32 _r69,-1;{ .reg .pred vote; setp.ne.u32 vote,_r67,0; vote.sync.ballot.b32 _r68,vote,_r69; }mov.u32 _r70,%%lanemask_lt;and.b32 _r71,_r70,_r68;popc.b32 _r322,_r71;
+setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;shr.u32 _r4,_r2,5;mov.b32 _r74,0;mov.b32 _r320,_r74;mov.b32 _r321,_r74;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r4,_r321;selp.b32 _r73,1,0,_p6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r73,0; setp.ne.u32 part,_r74,0;@part barrier.red.popc.u32 _r72,_r74,_r74,vote; @!part barrier.red.popc.u32 _r72,0,vote; }setp.lt.u32 _p7,_r321,_r4;
+selp.b32 _r75,_r72,0,_p7;add.s32 _r322,_r75,_r322;add.s32 _r321,_r321,1;add.s32 _r320,_r320,32;setp.lt.u32 _p8,_r320,_r3;@_p8 bra _L5;_L4: mov.u32 _r323,%14;mov.b32 _r325,_r324;_L3: mov.b32 _r77,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r77,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r76,_r325,_r324,vote; @!part barrier.red.popc.u32 _r76,0,vote; }
 and.b64 _d40,_d4,-72057594037927936;setp.eq.b64 _p9,_d40,3242591731706757120;setp.ne.b64 _p10,_d3,0;and.pred _p11,_p9,_p10;@_p11 bra _L6;bra.uni _L7;_L6: mov.b64 _d39,%9;
-ld.relaxed.gpu.global.v2.u64 {_d43,_d44},[_d3];add.s64 _d46,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d301,_d45},[_d46];add.s64 _d300,_d43,_d39;and.b64 _d47,_d300,7;setp.eq.b64 _p14,_d47,0;
+ld.relaxed.gpu.global.v2.u64 {_d43,_d44},[_d3];add.s64 _d46,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d300,_d45},[_d46];add.s64 _d301,_d43,_d39;and.b64 _d47,_d301,7;setp.eq.b64 _p14,_d47,0;
 shr.u64 _d48,_d45,40;cvt.u32.u64 _r80,_d48;cvt.u32.u64 _r81,_d4;setp.eq.b32 _p15,_r80,_r81;setp.ge.u64 _p16,_d44,_d39;sub.s64 _d49,_d44,_d39;setp.gt.u64 _p17,_d49,7;selp.b32 _r82,26,4,_p14;
-selp.b32 _r83,_r82,3,_p17;selp.b32 _r84,_r83,3,_p16;selp.b32 _r323,_r84,2,_p15;setp.ne.b32 _p18,_r323,26;selp.b32 _r79,1,0,_p18;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r79,0; setp.ne.u32 part,_r321,0;@part barrier.red.popc.u32 _r78,_r322,_r321,vote; @!part barrier.red.popc.u32 _r78,0,vote; }setp.eq.b32 _p19,_r78,0;
-@_p19 bra _L8;setp.ne.b32 _p20,_r319,0;@_p20 bra _L9;setp.eq.b32 _p21,_r323,26;selp.b32 _r85,2,_r323,_p21;st.shared.u32 [_r320],_r85;_L9: mov.b32 _r87,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r87,0; setp.ne.u32 part,_r321,0;@part barrier.red.popc.u32 _r86,_r322,_r321,vote; @!part barrier.red.popc.u32 _r86,0,vote; }ld.shared.u32 _r88,[_r320];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r87,0; setp.ne.u32 part,_r321,0;@part barrier.red.popc.u32 _r89,_r322,_r321,vote; @!part barrier.red.popc.u32 _r89,0,vote; }setp.gt.u32 _p22,_r88,25;
-selp.b32 _r323,24,_r88,_p22;_L8: setp.eq.b32 _p23,_r323,26;@_p23 bra _L10;cvt.u64.u32 _d301,_r323;mov.b64 _d300,0;bra.uni _L10;_L7: shr.u64 _d41,_d4,59;setp.ne.b64 _p12,_d41,5;setp.ne.b64 _p13,_d41,0;
-selp.b64 _d42,11,1,_p13;selp.b64 _d301,_d42,1,_p12;mov.b64 _d300,0;_L10: setp.ne.b64 _p24,_d300,0;@_p24 bra _L11;bra.uni _L12;_L11: mov.b64 _d338,%12;mov.b64 _d287,%11;setp.eq.b32 _p26,_r319,0;
-mov.b32 _r90,0;mov.b64 _d337,0;mov.b32 _r364,_r90;@_p26 bra _L13;bra.uni _L14;_L13: ld.acquire.sys.global.u64 _d337,[_d300];mul.lo.s32 _r92,_r49,3;mov.b32 _r93,105770;shr.u32 _r94,_r93,_r92;
-and.b32 _r44,_r94,1;setp.ne.b32 _p27,_r44,0;setp.lt.u64 _p28,_d337,_d287;and.pred _p29,_p27,_p28;shr.u32 _r95,_r94,1;and.b32 _r96,_r95,1;setp.ne.b32 _p30,_r96,0;setp.eq.b64 _p31,_d337,_d287;
-and.pred _p32,_p30,_p31;or.pred _p33,_p29,_p32;shr.u32 _r97,_r94,2;and.b32 _r98,_r97,1;setp.ne.b32 _p34,_r98,0;setp.gt.u64 _p35,_d337,_d287;and.pred _p36,_p34,_p35;or.pred _p37,_p36,_p33;
-mov.b32 _r91,1;mov.b32 _r364,_r91;@_p37 bra _L14;mov.u64 _d51,%%globaltimer;ld.b64 _d38,[_d301+16];setp.eq.b64 _p38,_d38,0;mov.b64 _d336,0;@_p38 bra _L15;shr.u64 _d54,_d51,18;cvt.u32.u64 _r101,_d54;
-add.s64 _d52,_d38,40;ld.relaxed.gpu.global.u32 _r99,[_d52];sub.s32 _r102,_r101,_r99;setp.gt.u32 _p39,_r102,255;add.s64 _d53,_d38,44;ld.relaxed.gpu.global.u32 _r100,[_d53];sub.s32 _r103,_r101,_r100;
-setp.lt.u32 _p40,_r103,4;max.u64 _d55,_d338,1;add.s64 _d56,_d55,-1;min.u64 _d57,_d56,30000;selp.b64 _d58,_d57,0,_p40;selp.b64 _d336,_d58,0,_p39;_L15: sub.s64 _d338,_d338,_d336;
-mov.u64 _d59,%%globaltimer;sub.s64 _d60,_d59,_d51;setp.ge.u64 _p41,_d60,_d336;mov.b32 _r364,_r90;@_p41 bra _L14;and.b32 _r45,_r94,2;and.b32 _r46,_r94,4;_L16: .pragma "nounroll";
-setp.ne.b32 _p42,_r46,0;setp.ne.b32 _p43,_r45,0;ld.acquire.sys.global.u64 _d337,[_d300];setp.lt.u64 _p44,_d337,_d287;and.pred _p45,_p27,_p44;setp.eq.b64 _p46,_d337,_d287;and.pred _p47,_p43,_p46;
-or.pred _p48,_p45,_p47;setp.gt.u64 _p49,_d337,_d287;and.pred _p50,_p42,_p49;or.pred _p51,_p50,_p48;not.pred _p52,_p51;mov.b32 _r364,_r91;@_p52 bra _L17;bra.uni _L14;_L17: mov.u64 _d61,%%globaltimer;
-sub.s64 _d62,_d61,_d51;setp.ge.u64 _p53,_d62,_d336;mov.b32 _r364,_r90;@_p53 bra _L14;bra.uni _L16;_L14: { .reg .pred vote,part; setp.ne.u32 vote,_r364,0; setp.ne.u32 part,_r321,0;
-@part barrier.red.popc.u32 _r104,_r322,_r321,vote; @!part barrier.red.popc.u32 _r104,0,vote; }setp.eq.b32 _p54,_r104,0;mov.b32 _r365,26;setp.ne.b32 _p217,_r319,0;@_p54 bra _L18;bra.uni _L19;_L18:
-setp.eq.b64 _p25,_d300,0;and.b64 _d50,_d301,4294967295;mov.b64 _d1,%3;mov.b64 _d2,%4;selp.b32 _r1,1,_r49,_p1;selp.b64 _d5,_d50,_d301,_p25;mov.u64 _d63,%%globaltimer;min.u32 _r6,_r5,32;
-cvt.u16.u32 _s5,_r319;and.b16 _s6,_s5,31;mul.wide.u16 _r7,_s6,4;shl.b32 _r8,_r6,2;mul.wide.u16 _r9,_s6,8;shl.b32 _r10,_r6,3;mul.wide.u16 _r11,_s6,16;cvt.u64.u32 _d64,_r5;min.u64 _d65,_d64,32;
-mul.lo.s64 _d6,_d65,112;mul.lo.s64 _d7,_d65,96;mul.lo.s64 _d8,_d65,80;shl.b64 _d9,_d65,6;mul.lo.s64 _d10,_d65,48;shl.b64 _d11,_d65,5;shl.b64 _d12,_d65,4;mul.lo.s32 _r12,_r6,-80;
-mul.lo.s32 _r13,_r6,112;shl.b32 _r105,_r6,6;neg.s32 _r14,_r105;mul.lo.s32 _r15,_r6,-48;shl.b32 _r106,_r6,5;neg.s32 _r16,_r106;shl.b32 _r107,_r6,4;neg.s32 _r17,_r107;mov.pred _p220,0;mov.b32 _r324,0;
-mov.b32 _r325,0;mov.b64 _d302,0;mov.b32 _r326,0;bra.uni _L20;_L21: mov.u64 _d275,%%globaltimer;shr.u64 _d278,_d275,18;cvt.u32.u64 _r291,_d278;add.s64 _d276,_d314,44;
-st.relaxed.gpu.global.u32 [_d276],_r291;ld.relaxed.gpu.global.u32 _r292,[_d314];add.s32 _r293,_r292,1;ld.b64 _d279,[_d314+24];add.s64 _d277,_d279,384;st.relaxed.sys.global.u32 [_d277],_r293;
-st.release.gpu.global.u32 [_d314],_r293;_L20: .pragma "nounroll";mov.b64 _d303,0;@_p217 bra _L22;mov.b64 _d307,0;bra.uni _L23;_L24: setp.eq.b64 _p136,_d313,1;@_p136 bra _L23;bra.uni _L22;_L23:
-.pragma "nounroll";add.s32 _r324,_r324,1;and.b32 _r109,_r324,31;setp.ne.b32 _p55,_r109,0;mov.b32 _r108,26;mov.b32 _r331,_r108;@_p55 bra _L25;shr.u64 _d66,_d2,59;setp.ne.b64 _p56,_d66,5;
-setp.ne.b64 _p57,_d66,0;selp.b32 _r110,11,1,_p57;selp.b32 _r327,_r110,1,_p56;and.b64 _d67,_d2,-72057594037927936;setp.ne.b64 _p58,_d67,3170534137668829184;setp.eq.b64 _p59,_d1,0;mov.pred _p221,-1;
-or.pred _p60,_p58,_p59;mov.b32 _r328,_r326;@_p60 bra _L26;ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d1];add.s64 _d72,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];shr.u64 _d73,_d71,40;
-cvt.u32.u64 _r111,_d73;cvt.u32.u64 _r112,_d2;setp.ne.b32 _p221,_r111,_r112;shr.u64 _d74,_d69,5;cvt.u32.u64 _r113,_d74;selp.b32 _r327,2,_r325,_p221;selp.b64 _d302,_d302,_d68,_p221;
-selp.b32 _r328,_r326,_r113,_p221;mov.b32 _r326,_r328;_L26: mov.b32 _r325,_r327;mov.b32 _r331,_r325;@_p221 bra _L25;setp.eq.b32 _p61,_r328,0;mov.b32 _r326,0;mov.b32 _r331,_r108;@_p61 bra _L25;
-mov.b32 _r329,0;bra.uni _L27;_L28: setp.eq.b32 _p86,_r331,26;add.s32 _r329,_r329,1;setp.ne.b32 _p87,_r329,_r328;and.pred _p88,_p86,_p87;mov.b32 _r326,_r328;@_p88 bra _L27;bra.uni _L25;_L27:
-.pragma "nounroll";mul.wide.u32 _d81,_r329,32;add.s64 _d82,_d302,_d81;ld.v2.b64 {_d77,_d13},[_d82];ld.relaxed.gpu.global.v2.u64 {_d75,_d76},[_d77];add.s64 _d80,_d77,16;
-ld.relaxed.gpu.global.v2.u64 {_d78,_d79},[_d80];shr.u64 _d83,_d79,40;cvt.u32.u64 _r114,_d83;cvt.u32.u64 _r115,_d13;setp.ne.b32 _p62,_r114,_r115;mov.b32 _r331,2;@_p62 bra _L28;shr.u64 _d84,_d13,48;
-cvt.u32.u64 _r116,_d84;and.b32 _r18,_r116,255;mov.b32 _r330,0;_L29: .pragma "nounroll";mul.wide.u32 _d87,_r330,640;add.s64 _d14,_d78,_d87;add.s64 _d86,_d14,384;ld.acquire.gpu.global.u64 _d85,[_d86];
-ld.b32 _r117,[_d14+168];and.b32 _r19,_r117,1;setp.eq.b32 _p63,_r19,0;add.s64 _d95,_d14,528;@_p63 bra _L30;bra.uni _L31;_L30: ld.b64 _d15,[_d14+176];add.s64 _d88,_d15,60;
-ld.acquire.sys.global.u32 _r121,[_d88];prmt.b32 _r20,_r121,0,0x123U;and.b32 _r122,_r20,240;setp.ne.b32 _p66,_r122,208;@_p66 bra _L32;add.s64 _d93,_d15,52;ld.relaxed.sys.global.u32 _r124,[_d93];
-ld.b64 _d16,[_d14+248];setp.eq.b64 _p68,_d16,0;@_p68 bra _L33;ld.acquire.sys.global.u32 _r126,[_d16];setp.ne.b32 _p69,_r126,0;mov.b64 _d304,34359738368;@_p69 bra _L34;_L33: shr.u32 _r125,_r124,24;
-cvt.u16.u32 _s1,_r125;add.s16 _s10,_s1,-18;setp.lt.u16 _p70,_s10,2;@_p70 bra _L35;mov.b64 _d304,34359738368;setp.eq.b16 _p71,_s1,240;@_p71 bra _L34;setp.ne.b16 _p72,_s1,21;@_p72 bra _L36;bra.uni _L34;
-_L36: mov.b64 _d304,30064771072;bra.uni _L34;_L31: ld.relaxed.gpu.global.u32 _r118,[_d95];setp.eq.b32 _p64,_r118,0;@_p64 bra _L37;bra.uni _L38;_L37: mov.b32 _r120,1;
-atom.relaxed.gpu.global.or.b32 _r119,[_d95],_r120;setp.eq.b32 _p65,_r119,0;@_p65 bra _L30;bra.uni _L38;_L32: add.s32 _r123,_r20,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r123; }cvt.u16.u64 _s8,_d85;
-setp.eq.b16 _p67,_s7,_s8;@_p67 bra _L39;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d89,_s9;add.s64 _d90,_d85,_d89;and.b64 _d92,_d90,4294967295;atom.release.gpu.global.cas.b64 _d91,[_d86],_d85,_d92;bra.uni _L39;
-_L35: mov.b64 _d304,38654705664;_L34: ld.relaxed.gpu.global.u64 _d305,[_d86];_L40: .pragma "nounroll";setp.gt.u64 _p73,_d305,4294967295;@_p73 bra _L39;or.b64 _d94,_d305,_d304;
-atom.release.gpu.global.cas.b64 _d17,[_d86],_d305,_d94;setp.eq.b64 _p74,_d17,_d305;mov.b64 _d305,_d17;@_p74 bra _L39;bra.uni _L40;_L39: @_p63 bra _L38;mov.b32 _r127,0;
-st.relaxed.gpu.global.u32 [_d95],_r127;_L38: ld.b64 _d96,[_d14+248];setp.eq.b64 _p75,_d96,0;@_p75 bra _L41;ld.acquire.sys.global.u32 _r128,[_d96];setp.ne.b32 _p76,_r128,0;@_p76 bra _L42;bra.uni _L41;
-_L42: ld.relaxed.gpu.global.u64 _d306,[_d86];_L43: .pragma "nounroll";setp.gt.u64 _p77,_d306,4294967295;@_p77 bra _L41;or.b64 _d97,_d306,34359738368;
-atom.release.gpu.global.cas.b64 _d18,[_d86],_d306,_d97;setp.eq.b64 _p78,_d18,_d306;mov.b64 _d306,_d18;@_p78 bra _L41;bra.uni _L43;_L41: ld.acquire.gpu.global.u64 _d98,[_d86];
-{ .reg .b32 tmp; mov.b64 {tmp,_r129},_d98; }setp.gt.u64 _p79,_d98,111669149695;selp.b32 _r21,24,_r129,_p79;setp.eq.b32 _p80,_r21,0;@_p80 bra _L44;mov.b32 _r331,7;setp.eq.b32 _p81,_r21,6;
-@_p81 bra _L45;setp.eq.b32 _p82,_r21,10;@_p82 bra _L45;mov.b32 _r331,_r21;bra.uni _L45;_L44: mov.b32 _r331,26;_L45: setp.eq.b32 _p83,_r331,8;@_p83 bra _L28;setp.eq.b32 _p84,_r331,26;@_p84 bra _L28;
-add.s32 _r22,_r330,1;setp.ne.b32 _p85,_r330,_r18;mov.b32 _r330,_r22;@_p85 bra _L29;bra.uni _L28;_L25: ld.acquire.sys.global.u64 _d337,[_d300];mul.lo.s32 _r130,_r1,3;mov.b32 _r131,105770;
-shr.u32 _r132,_r131,_r130;and.b32 _r133,_r132,1;setp.ne.b32 _p89,_r133,0;setp.lt.u64 _p90,_d337,_d287;shr.u32 _r134,_r132,1;and.b32 _r135,_r134,1;setp.ne.b32 _p91,_r135,0;setp.eq.b64 _p92,_d337,_d287;
-shr.u32 _r136,_r132,2;and.b32 _r137,_r136,1;setp.ne.b32 _p93,_r137,0;setp.gt.u64 _p94,_d337,_d287;selp.b32 _r138,0,_r331,_p92;selp.b32 _r139,_r138,_r331,_p91;selp.b32 _r140,0,_r139,_p90;
-selp.b32 _r141,_r140,_r139,_p89;selp.b32 _r142,0,_r141,_p94;selp.b32 _r23,_r142,_r141,_p93;setp.eq.b32 _p95,_r23,26;@_p95 bra _L46;bra.uni _L47;_L46: mov.b64 _d303,6;mov.pred _p96,-1;
-not.pred _p97,_p220;mov.pred _p220,_p96;@_p97 bra _L48;bra.uni _L49;_L48: mov.u64 _d99,%%globaltimer;sub.s64 _d19,_d99,_d63;setp.ge.u64 _p220,_d19,_d338;min.u64 _d100,_d338,3000;
-setp.gt.u64 _p98,_d100,_d19;@_p98 bra _L50;shr.u64 _d101,_d99,17;cvt.u32.u64 _r143,_d101;or.b32 _r147,_r143,1;add.s64 _d102,_d5,32;ld.relaxed.gpu.global.u32 _r146,[_d102];sub.s32 _r144,_r146,_r147;
-setp.lt.u32 _p99,_r144,3;@_p99 bra _L51;setp.ne.b32 _p100,_r146,0;@_p100 bra _L52;bra.uni _L53;_L52: atom.relaxed.gpu.global.cas.b32 _r145,[_d102],_r146,_r147;setp.eq.b32 _p101,_r145,_r146;
-@_p101 bra _L53;bra.uni _L51;_L53: ld.b64 _d20,[_d5+24];setp.eq.b64 _p102,_d20,0;mov.pred _p222,0;@_p102 bra _L54;ld.relaxed.sys.global.u32 _r148,[_d20];setp.ne.b32 _p222,_r148,0;_L54:
-setp.eq.b32 _p103,_r146,0;xor.pred _p104,_p103,_p222;not.pred _p105,_p104;@_p105 bra _L55;selp.b32 _r149,0,_r147,_p222;st.relaxed.gpu.global.u32 [_d102],_r149;_L55: mov.b64 _d303,10;@_p222 bra _L49;
-_L51: setp.eq.b64 _p106,_d307,0;@_p106 bra _L56;_L57: setp.eq.b64 _p110,_d307,0;mov.b64 _d313,0;mov.b64 _d303,-1;@_p110 bra _L58;add.s64 _d169,_d307,8;ld.relaxed.gpu.global.u64 _d106,[_d169];
-ld.b64 _d117,[_d307+24];add.s64 _d109,_d117,128;ld.relaxed.sys.global.v2.u64 {_d107,_d108},[_d109];add.s64 _d112,_d117,160;ld.relaxed.sys.global.v2.u64 {_d110,_d111},[_d112];add.s64 _d115,_d117,192;
+selp.b32 _r83,_r82,3,_p17;selp.b32 _r84,_r83,3,_p16;selp.b32 _r326,_r84,2,_p15;setp.ne.b32 _p18,_r326,26;selp.b32 _r79,1,0,_p18;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r79,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r78,_r325,_r324,vote; @!part barrier.red.popc.u32 _r78,0,vote; }setp.eq.b32 _p19,_r78,0;
+@_p19 bra _L8;setp.ne.b32 _p20,_r322,0;@_p20 bra _L9;setp.eq.b32 _p21,_r326,26;selp.b32 _r85,2,_r326,_p21;st.shared.u32 [_r323],_r85;_L9: setp.eq.b32 _p22,_r322,0;selp.b32 _r87,1,0,_p22;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r87,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r86,_r325,_r324,vote; @!part barrier.red.popc.u32 _r86,0,vote; }ld.shared.u32 _r88,[_r323];
+mov.b32 _r90,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r90,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r89,_r325,_r324,vote; @!part barrier.red.popc.u32 _r89,0,vote; }
+setp.gt.u32 _p23,_r88,25;selp.b32 _r326,24,_r88,_p23;_L8: setp.eq.b32 _p24,_r326,26;@_p24 bra _L10;cvt.u64.u32 _d300,_r326;mov.b64 _d301,0;bra.uni _L10;_L7: shr.u64 _d41,_d4,59;
+setp.ne.b64 _p12,_d41,5;setp.ne.b64 _p13,_d41,0;selp.b64 _d42,11,1,_p13;selp.b64 _d300,_d42,1,_p12;mov.b64 _d301,0;_L10: setp.ne.b64 _p25,_d301,0;@_p25 bra _L11;bra.uni _L12;_L11: mov.b64 _d338,%12;
+mov.b64 _d287,%11;setp.eq.b32 _p27,_r322,0;mov.b32 _r91,0;mov.b64 _d337,0;mov.b32 _r367,_r91;@_p27 bra _L13;bra.uni _L14;_L13: ld.acquire.sys.global.u64 _d337,[_d301];mul.lo.s32 _r93,_r49,3;
+mov.b32 _r94,105770;shr.u32 _r95,_r94,_r93;and.b32 _r44,_r95,1;setp.ne.b32 _p28,_r44,0;setp.lt.u64 _p29,_d337,_d287;and.pred _p30,_p28,_p29;shr.u32 _r96,_r95,1;and.b32 _r97,_r96,1;
+setp.ne.b32 _p31,_r97,0;setp.eq.b64 _p32,_d337,_d287;and.pred _p33,_p31,_p32;or.pred _p34,_p30,_p33;shr.u32 _r98,_r95,2;and.b32 _r99,_r98,1;setp.ne.b32 _p35,_r99,0;setp.gt.u64 _p36,_d337,_d287;
+and.pred _p37,_p35,_p36;or.pred _p38,_p37,_p34;mov.b32 _r92,1;mov.b32 _r367,_r92;@_p38 bra _L14;mov.u64 _d51,%%globaltimer;ld.b64 _d38,[_d300+16];setp.eq.b64 _p39,_d38,0;mov.b64 _d336,0;
+@_p39 bra _L15;shr.u64 _d54,_d51,18;cvt.u32.u64 _r102,_d54;add.s64 _d52,_d38,40;ld.relaxed.gpu.global.u32 _r100,[_d52];sub.s32 _r103,_r102,_r100;setp.gt.u32 _p40,_r103,255;add.s64 _d53,_d38,44;
+ld.relaxed.gpu.global.u32 _r101,[_d53];sub.s32 _r104,_r102,_r101;setp.lt.u32 _p41,_r104,4;max.u64 _d55,_d338,1;add.s64 _d56,_d55,-1;min.u64 _d57,_d56,30000;selp.b64 _d58,_d57,0,_p41;
+selp.b64 _d336,_d58,0,_p40;_L15: sub.s64 _d338,_d338,_d336;mov.u64 _d59,%%globaltimer;sub.s64 _d60,_d59,_d51;setp.ge.u64 _p42,_d60,_d336;mov.b32 _r367,_r91;@_p42 bra _L14;and.b32 _r45,_r95,2;
+and.b32 _r46,_r95,4;_L16: .pragma "nounroll";setp.ne.b32 _p43,_r46,0;setp.ne.b32 _p44,_r45,0;ld.acquire.sys.global.u64 _d337,[_d301];setp.lt.u64 _p45,_d337,_d287;and.pred _p46,_p28,_p45;
+setp.eq.b64 _p47,_d337,_d287;and.pred _p48,_p44,_p47;or.pred _p49,_p46,_p48;setp.gt.u64 _p50,_d337,_d287;and.pred _p51,_p43,_p50;or.pred _p52,_p51,_p49;not.pred _p53,_p52;mov.b32 _r367,_r92;
+@_p53 bra _L17;bra.uni _L14;_L17: mov.u64 _d61,%%globaltimer;sub.s64 _d62,_d61,_d51;setp.ge.u64 _p54,_d62,_d336;mov.b32 _r367,_r91;@_p54 bra _L14;bra.uni _L16;_L14:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r367,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r105,_r325,_r324,vote; @!part barrier.red.popc.u32 _r105,0,vote; }setp.eq.b32 _p55,_r105,0;
+mov.b32 _r368,26;setp.ne.b32 _p218,_r322,0;@_p55 bra _L18;bra.uni _L19;_L18: setp.eq.b64 _p26,_d301,0;and.b64 _d50,_d300,4294967295;mov.b64 _d1,%3;mov.b64 _d2,%4;selp.b32 _r1,1,_r49,_p1;
+selp.b64 _d5,_d50,_d300,_p26;mov.u64 _d63,%%globaltimer;min.u32 _r6,_r5,32;cvt.u16.u32 _s5,_r322;and.b16 _s6,_s5,31;mul.wide.u16 _r7,_s6,4;shl.b32 _r8,_r6,2;mul.wide.u16 _r9,_s6,8;shl.b32 _r10,_r6,3;
+mul.wide.u16 _r11,_s6,16;cvt.u64.u32 _d64,_r5;min.u64 _d65,_d64,32;mul.lo.s64 _d6,_d65,112;mul.lo.s64 _d7,_d65,96;mul.lo.s64 _d8,_d65,80;shl.b64 _d9,_d65,6;mul.lo.s64 _d10,_d65,48;shl.b64 _d11,_d65,5;
+shl.b64 _d12,_d65,4;mul.lo.s32 _r12,_r6,-80;mul.lo.s32 _r13,_r6,112;shl.b32 _r106,_r6,6;neg.s32 _r14,_r106;mul.lo.s32 _r15,_r6,-48;shl.b32 _r107,_r6,5;neg.s32 _r16,_r107;shl.b32 _r108,_r6,4;
+neg.s32 _r17,_r108;mov.pred _p221,0;mov.b32 _r327,0;mov.b32 _r328,0;mov.b64 _d302,0;mov.b32 _r329,0;bra.uni _L20;_L21: mov.u64 _d275,%%globaltimer;shr.u64 _d278,_d275,18;cvt.u32.u64 _r293,_d278;
+add.s64 _d276,_d314,44;st.relaxed.gpu.global.u32 [_d276],_r293;ld.relaxed.gpu.global.u32 _r294,[_d314];add.s32 _r295,_r294,1;ld.b64 _d279,[_d314+24];add.s64 _d277,_d279,384;
+st.relaxed.sys.global.u32 [_d277],_r295;st.release.gpu.global.u32 [_d314],_r295;_L20: .pragma "nounroll";mov.b64 _d303,0;@_p218 bra _L22;mov.b64 _d307,0;bra.uni _L23;_L24: setp.eq.b64 _p137,_d313,1;
+@_p137 bra _L23;bra.uni _L22;_L23: .pragma "nounroll";add.s32 _r327,_r327,1;and.b32 _r110,_r327,31;setp.ne.b32 _p56,_r110,0;mov.b32 _r109,26;mov.b32 _r334,_r109;@_p56 bra _L25;shr.u64 _d66,_d2,59;
+setp.ne.b64 _p57,_d66,5;setp.ne.b64 _p58,_d66,0;selp.b32 _r111,11,1,_p58;selp.b32 _r330,_r111,1,_p57;and.b64 _d67,_d2,-72057594037927936;setp.ne.b64 _p59,_d67,3170534137668829184;
+setp.eq.b64 _p60,_d1,0;mov.pred _p222,-1;or.pred _p61,_p59,_p60;mov.b32 _r331,_r329;@_p61 bra _L26;ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d1];add.s64 _d72,_d1,16;
+ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];shr.u64 _d73,_d71,40;cvt.u32.u64 _r112,_d73;cvt.u32.u64 _r113,_d2;setp.ne.b32 _p222,_r112,_r113;shr.u64 _d74,_d69,5;cvt.u32.u64 _r114,_d74;
+selp.b32 _r330,2,_r328,_p222;selp.b64 _d302,_d302,_d68,_p222;selp.b32 _r331,_r329,_r114,_p222;mov.b32 _r329,_r331;_L26: mov.b32 _r328,_r330;mov.b32 _r334,_r328;@_p222 bra _L25;
+setp.eq.b32 _p62,_r331,0;mov.b32 _r329,0;mov.b32 _r334,_r109;@_p62 bra _L25;mov.b32 _r332,0;bra.uni _L27;_L28: setp.eq.b32 _p87,_r334,26;add.s32 _r332,_r332,1;setp.ne.b32 _p88,_r332,_r331;
+and.pred _p89,_p87,_p88;mov.b32 _r329,_r331;@_p89 bra _L27;bra.uni _L25;_L27: .pragma "nounroll";mul.wide.u32 _d81,_r332,32;add.s64 _d82,_d302,_d81;ld.v2.b64 {_d77,_d13},[_d82];
+ld.relaxed.gpu.global.v2.u64 {_d75,_d76},[_d77];add.s64 _d80,_d77,16;ld.relaxed.gpu.global.v2.u64 {_d78,_d79},[_d80];shr.u64 _d83,_d79,40;cvt.u32.u64 _r115,_d83;cvt.u32.u64 _r116,_d13;
+setp.ne.b32 _p63,_r115,_r116;mov.b32 _r334,2;@_p63 bra _L28;shr.u64 _d84,_d13,48;cvt.u32.u64 _r117,_d84;and.b32 _r18,_r117,255;mov.b32 _r333,0;_L29: .pragma "nounroll";mul.wide.u32 _d87,_r333,640;
+add.s64 _d14,_d78,_d87;add.s64 _d86,_d14,384;ld.acquire.gpu.global.u64 _d85,[_d86];ld.b32 _r118,[_d14+168];and.b32 _r19,_r118,1;setp.eq.b32 _p64,_r19,0;add.s64 _d95,_d14,528;@_p64 bra _L30;
+bra.uni _L31;_L30: ld.b64 _d15,[_d14+176];add.s64 _d88,_d15,60;ld.acquire.sys.global.u32 _r122,[_d88];prmt.b32 _r20,_r122,0,0x123U;and.b32 _r123,_r20,240;setp.ne.b32 _p67,_r123,208;@_p67 bra _L32;
+add.s64 _d93,_d15,52;ld.relaxed.sys.global.u32 _r125,[_d93];ld.b64 _d16,[_d14+248];setp.eq.b64 _p69,_d16,0;@_p69 bra _L33;ld.acquire.sys.global.u32 _r127,[_d16];setp.ne.b32 _p70,_r127,0;
+mov.b64 _d304,34359738368;@_p70 bra _L34;_L33: shr.u32 _r126,_r125,24;cvt.u16.u32 _s1,_r126;add.s16 _s10,_s1,-18;setp.lt.u16 _p71,_s10,2;@_p71 bra _L35;mov.b64 _d304,34359738368;
+setp.eq.b16 _p72,_s1,240;@_p72 bra _L34;setp.ne.b16 _p73,_s1,21;@_p73 bra _L36;bra.uni _L34;_L36: mov.b64 _d304,30064771072;bra.uni _L34;_L31: ld.relaxed.gpu.global.u32 _r119,[_d95];
+setp.eq.b32 _p65,_r119,0;@_p65 bra _L37;bra.uni _L38;_L37: mov.b32 _r121,1;atom.relaxed.gpu.global.or.b32 _r120,[_d95],_r121;setp.eq.b32 _p66,_r120,0;@_p66 bra _L30;bra.uni _L38;_L32:
+add.s32 _r124,_r20,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r124; }cvt.u16.u64 _s8,_d85;setp.eq.b16 _p68,_s7,_s8;@_p68 bra _L39;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d89,_s9;add.s64 _d90,_d85,_d89;
+and.b64 _d92,_d90,4294967295;atom.release.gpu.global.cas.b64 _d91,[_d86],_d85,_d92;bra.uni _L39;_L35: mov.b64 _d304,38654705664;_L34: ld.relaxed.gpu.global.u64 _d305,[_d86];_L40: .pragma "nounroll";
+setp.gt.u64 _p74,_d305,4294967295;@_p74 bra _L39;or.b64 _d94,_d305,_d304;atom.release.gpu.global.cas.b64 _d17,[_d86],_d305,_d94;setp.eq.b64 _p75,_d17,_d305;mov.b64 _d305,_d17;@_p75 bra _L39;
+bra.uni _L40;_L39: @_p64 bra _L38;mov.b32 _r128,0;st.relaxed.gpu.global.u32 [_d95],_r128;_L38: ld.b64 _d96,[_d14+248];setp.eq.b64 _p76,_d96,0;@_p76 bra _L41;ld.acquire.sys.global.u32 _r129,[_d96];
+setp.ne.b32 _p77,_r129,0;@_p77 bra _L42;bra.uni _L41;_L42: ld.relaxed.gpu.global.u64 _d306,[_d86];_L43: .pragma "nounroll";setp.gt.u64 _p78,_d306,4294967295;@_p78 bra _L41;
+or.b64 _d97,_d306,34359738368;atom.release.gpu.global.cas.b64 _d18,[_d86],_d306,_d97;setp.eq.b64 _p79,_d18,_d306;mov.b64 _d306,_d18;@_p79 bra _L41;bra.uni _L43;_L41:
+ld.acquire.gpu.global.u64 _d98,[_d86];{ .reg .b32 tmp; mov.b64 {tmp,_r130},_d98; }setp.gt.u64 _p80,_d98,111669149695;selp.b32 _r21,24,_r130,_p80;setp.eq.b32 _p81,_r21,0;@_p81 bra _L44;mov.b32 _r334,7;
+setp.eq.b32 _p82,_r21,6;@_p82 bra _L45;setp.eq.b32 _p83,_r21,10;@_p83 bra _L45;mov.b32 _r334,_r21;bra.uni _L45;_L44: mov.b32 _r334,26;_L45: setp.eq.b32 _p84,_r334,8;@_p84 bra _L28;
+setp.eq.b32 _p85,_r334,26;@_p85 bra _L28;add.s32 _r22,_r333,1;setp.ne.b32 _p86,_r333,_r18;mov.b32 _r333,_r22;@_p86 bra _L29;bra.uni _L28;_L25: ld.acquire.sys.global.u64 _d337,[_d301];
+mul.lo.s32 _r131,_r1,3;mov.b32 _r132,105770;shr.u32 _r133,_r132,_r131;and.b32 _r134,_r133,1;setp.ne.b32 _p90,_r134,0;setp.lt.u64 _p91,_d337,_d287;shr.u32 _r135,_r133,1;and.b32 _r136,_r135,1;
+setp.ne.b32 _p92,_r136,0;setp.eq.b64 _p93,_d337,_d287;shr.u32 _r137,_r133,2;and.b32 _r138,_r137,1;setp.ne.b32 _p94,_r138,0;setp.gt.u64 _p95,_d337,_d287;selp.b32 _r139,0,_r334,_p93;
+selp.b32 _r140,_r139,_r334,_p92;selp.b32 _r141,0,_r140,_p91;selp.b32 _r142,_r141,_r140,_p90;selp.b32 _r143,0,_r142,_p95;selp.b32 _r23,_r143,_r142,_p94;setp.eq.b32 _p96,_r23,26;@_p96 bra _L46;
+bra.uni _L47;_L46: mov.b64 _d303,6;mov.pred _p97,-1;not.pred _p98,_p221;mov.pred _p221,_p97;@_p98 bra _L48;bra.uni _L49;_L48: mov.u64 _d99,%%globaltimer;sub.s64 _d19,_d99,_d63;
+setp.ge.u64 _p221,_d19,_d338;min.u64 _d100,_d338,3000;setp.gt.u64 _p99,_d100,_d19;@_p99 bra _L50;shr.u64 _d101,_d99,17;cvt.u32.u64 _r144,_d101;or.b32 _r148,_r144,1;add.s64 _d102,_d5,32;
+ld.relaxed.gpu.global.u32 _r147,[_d102];sub.s32 _r145,_r147,_r148;setp.lt.u32 _p100,_r145,3;@_p100 bra _L51;setp.ne.b32 _p101,_r147,0;@_p101 bra _L52;bra.uni _L53;_L52:
+atom.relaxed.gpu.global.cas.b32 _r146,[_d102],_r147,_r148;setp.eq.b32 _p102,_r146,_r147;@_p102 bra _L53;bra.uni _L51;_L53: ld.b64 _d20,[_d5+24];setp.eq.b64 _p103,_d20,0;mov.pred _p223,0;
+@_p103 bra _L54;ld.relaxed.sys.global.u32 _r149,[_d20];setp.ne.b32 _p223,_r149,0;_L54: setp.eq.b32 _p104,_r147,0;xor.pred _p105,_p104,_p223;not.pred _p106,_p105;@_p106 bra _L55;
+selp.b32 _r150,0,_r148,_p223;st.relaxed.gpu.global.u32 [_d102],_r150;_L55: mov.b64 _d303,10;@_p223 bra _L49;_L51: setp.eq.b64 _p107,_d307,0;@_p107 bra _L56;_L57: setp.eq.b64 _p111,_d307,0;
+mov.b64 _d313,0;mov.b64 _d303,-1;@_p111 bra _L58;add.s64 _d169,_d307,8;ld.relaxed.gpu.global.u64 _d106,[_d169];ld.b64 _d117,[_d307+24];add.s64 _d109,_d117,128;
+ld.relaxed.sys.global.v2.u64 {_d107,_d108},[_d109];add.s64 _d112,_d117,160;ld.relaxed.sys.global.v2.u64 {_d110,_d111},[_d112];add.s64 _d115,_d117,192;
 ld.relaxed.sys.global.v2.u64 {_d113,_d114},[_d115];add.s64 _d119,_d307,16;ld.relaxed.gpu.global.u64 _d308,[_d119];ld.b64 _d116,[_d307+24];ld.acquire.sys.global.u64 _d120,[_d116];
-and.b64 _d118,_d106,281474976710656;setp.ne.b64 _p111,_d118,0;@_p111 bra _L59;setp.eq.b64 _p112,_d120,_d106;mov.pred _p223,0;mov.b64 _d312,0;@_p112 bra _L60;st.relaxed.gpu.global.u64 [_d119],_d120;
-mov.b64 _d308,_d120;_L59: cvt.u32.u64 _r154,_d308;cvt.u32.u64 _r155,_d106;sub.s32 _r156,_r154,_r155;and.b32 _r157,_r156,65535;shl.b32 _r158,_r5,9;min.u32 _r159,_r158,_r157;shr.u32 _r160,_r154,16;
-shr.u64 _d121,_d106,16;cvt.u32.u64 _r161,_d121;sub.s32 _r162,_r160,_r161;and.b32 _r163,_r162,65535;shl.b32 _r164,_r5,3;min.u32 _r165,_r164,_r163;setp.ge.u32 _p113,_r158,_r157;
-setp.ge.u32 _p114,_r164,_r163;{ .reg .b32 tmp; mov.b64 {tmp,_r166},_d308; }{ .reg .b32 tmp; mov.b64 {tmp,_r167},_d106; }sub.s32 _r168,_r166,_r167;and.b32 _r169,_r168,65535;min.u32 _r170,_r169,512;
-cvt.u64.u32 _d122,_r170;shl.b64 _d123,_d122,32;selp.b64 _d124,_d123,0,_p114;selp.b64 _d125,_d124,0,_p113;cvt.u64.u32 _d126,_r159;add.s64 _d127,_d106,_d126;and.b64 _d128,_d127,65535;
-cvt.u64.u32 _d129,_r165;add.s64 _d130,_d121,_d129;shl.b64 _d131,_d130,16;and.b64 _d132,_d131,4294901760;or.b64 _d133,_d132,_d128;add.s64 _d134,_d125,_d106;and.b64 _d135,_d134,281470681743360;
-or.b64 _d136,_d133,_d135;setp.eq.b64 _p115,_d136,_d308;or.b64 _d137,_d136,281474976710656;selp.b64 _d312,_d136,_d137,_p115;mov.pred _p223,-1;_L60: mov.b64 _d313,0;not.pred _p116,_p223;@_p116 bra _L61;
+and.b64 _d118,_d106,281474976710656;setp.ne.b64 _p112,_d118,0;@_p112 bra _L59;setp.eq.b64 _p113,_d120,_d106;mov.pred _p224,0;mov.b64 _d312,0;@_p113 bra _L60;st.relaxed.gpu.global.u64 [_d119],_d120;
+mov.b64 _d308,_d120;_L59: cvt.u32.u64 _r155,_d308;cvt.u32.u64 _r156,_d106;sub.s32 _r157,_r155,_r156;and.b32 _r158,_r157,65535;shl.b32 _r159,_r5,9;min.u32 _r160,_r159,_r158;shr.u32 _r161,_r155,16;
+shr.u64 _d121,_d106,16;cvt.u32.u64 _r162,_d121;sub.s32 _r163,_r161,_r162;and.b32 _r164,_r163,65535;shl.b32 _r165,_r5,3;min.u32 _r166,_r165,_r164;setp.ge.u32 _p114,_r159,_r158;
+setp.ge.u32 _p115,_r165,_r164;{ .reg .b32 tmp; mov.b64 {tmp,_r167},_d308; }{ .reg .b32 tmp; mov.b64 {tmp,_r168},_d106; }sub.s32 _r169,_r167,_r168;and.b32 _r170,_r169,65535;min.u32 _r171,_r170,512;
+cvt.u64.u32 _d122,_r171;shl.b64 _d123,_d122,32;selp.b64 _d124,_d123,0,_p115;selp.b64 _d125,_d124,0,_p114;cvt.u64.u32 _d126,_r160;add.s64 _d127,_d106,_d126;and.b64 _d128,_d127,65535;
+cvt.u64.u32 _d129,_r166;add.s64 _d130,_d121,_d129;shl.b64 _d131,_d130,16;and.b64 _d132,_d131,4294901760;or.b64 _d133,_d132,_d128;add.s64 _d134,_d125,_d106;and.b64 _d135,_d134,281470681743360;
+or.b64 _d136,_d133,_d135;setp.eq.b64 _p116,_d136,_d308;or.b64 _d137,_d136,281474976710656;selp.b64 _d312,_d136,_d137,_p116;mov.pred _p224,-1;_L60: mov.b64 _d313,0;not.pred _p117,_p224;@_p117 bra _L61;
 xor.b64 _d138,_d107,_d108;xor.b64 _d139,_d110,_d107;or.b64 _d140,_d139,_d138;xor.b64 _d141,_d111,_d107;or.b64 _d142,_d140,_d141;xor.b64 _d143,_d113,_d107;or.b64 _d144,_d142,_d143;
-xor.b64 _d145,_d114,_d107;or.b64 _d146,_d144,_d145;setp.lt.s64 _p117,_d146,0;and.b64 _d147,_d107,144396663052566527;or.b64 _d148,_d106,144115188075855872;setp.ne.b64 _p118,_d147,_d148;mov.b64 _d313,2;
-or.pred _p119,_p118,_p117;@_p119 bra _L61;and.b64 _d310,_d110,9223372036854775807;and.b64 _d149,_d111,9223372036854775807;shl.b64 _d150,_d107,8;and.b64 _d151,_d150,-9223372036854775808;
-or.b64 _d311,_d149,_d151;shr.u64 _d21,_d107,48;cvt.u32.u64 _r172,_d21;and.b32 _r171,_r172,15;setp.eq.b32 _p120,_r171,4;@_p120 bra _L62;setp.ne.b32 _p121,_r171,8;@_p121 bra _L63;and.b64 _d153,_d110,7;
-setp.ne.b64 _p123,_d153,0;@_p123 bra _L63;st.global.u64 [_d310],_d311;bra.uni _L64;_L56: ld.b64 _d103,[_d5+16];setp.eq.b64 _p107,_d103,0;mov.b64 _d307,0;@_p107 bra _L57;
-ld.relaxed.gpu.global.u32 _r152,[_d103];and.b32 _r150,_r152,1;setp.ne.b32 _p108,_r150,0;@_p108 bra _L57;or.b32 _r153,_r152,1;atom.acquire.gpu.global.cas.b32 _r151,[_d103],_r152,_r153;
-setp.ne.b32 _p109,_r151,_r152;@_p109 bra _L57;ld.b64 _d105,[_d103+24];add.s64 _d104,_d105,384;st.relaxed.sys.global.u32 [_d104],_r153;mov.b64 _d307,_d103;bra.uni _L57;_L62: and.b64 _d152,_d110,3;
-setp.eq.b64 _p122,_d152,0;@_p122 bra _L65;_L63: and.b64 _d309,_d21,15;setp.eq.b64 _p124,_d309,0;@_p124 bra _L64;_L66: .pragma "nounroll";cvt.u32.u64 _r174,_d311;st.global.u8 [_d310],_r174;
-add.s64 _d310,_d310,1;shr.u64 _d311,_d311,8;add.s64 _d309,_d309,-1;setp.ne.b64 _p125,_d309,0;@_p125 bra _L66;bra.uni _L64;_L65: cvt.u32.u64 _r173,_d111;st.global.u32 [_d310],_r173;_L64:
-and.b64 _d159,_d107,18014398509481984;setp.ne.b64 _p128,_d159,0;@_p128 bra _L67;fence.acq_rel.gpu;bra.uni _L68;_L67: fence.acq_rel.sys;_L68: and.b64 _d154,_d114,9223372036854775807;
-shl.b64 _d155,_d107,7;and.b64 _d156,_d155,-9223372036854775808;or.b64 _d22,_d154,_d156;shr.u64 _d157,_d107,52;and.b64 _d158,_d157,3;setp.eq.b64 _p126,_d158,1;selp.b16 _s11,1,2,_p126;
-setp.eq.b64 _p127,_d158,0;selp.b16 _s2,0,_s11,_p127;and.b64 _d23,_d113,9223372036854775806;and.b64 _d160,_d113,1;setp.ne.b64 _p129,_d160,0;@_p129 bra _L69;setp.eq.b16 _p132,_s2,0;@_p132 bra _L70;
-setp.eq.b16 _p133,_s2,1;@_p133 bra _L71;bra.uni _L72;_L71: atom.relaxed.sys.global.add.u64 _d166,[_d23],_d22;bra.uni _L73;_L69: setp.eq.b16 _p130,_s2,2;@_p130 bra _L74;setp.eq.b16 _p131,_s2,1;
-@_p131 bra _L75;bra.uni _L76;_L75: atom.relaxed.gpu.global.add.u64 _d163,[_d23],_d22;bra.uni _L73;_L70: st.relaxed.sys.global.u64 [_d23],_d22;bra.uni _L73;_L74: mov.b64 _d162,0;
+xor.b64 _d145,_d114,_d107;or.b64 _d146,_d144,_d145;setp.lt.s64 _p118,_d146,0;and.b64 _d147,_d107,144396663052566527;or.b64 _d148,_d106,144115188075855872;setp.ne.b64 _p119,_d147,_d148;mov.b64 _d313,2;
+or.pred _p120,_p119,_p118;@_p120 bra _L61;and.b64 _d310,_d110,9223372036854775807;and.b64 _d149,_d111,9223372036854775807;shl.b64 _d150,_d107,8;and.b64 _d151,_d150,-9223372036854775808;
+or.b64 _d311,_d149,_d151;shr.u64 _d21,_d107,48;cvt.u32.u64 _r173,_d21;and.b32 _r172,_r173,15;setp.eq.b32 _p121,_r172,4;@_p121 bra _L62;setp.ne.b32 _p122,_r172,8;@_p122 bra _L63;and.b64 _d153,_d110,7;
+setp.ne.b64 _p124,_d153,0;@_p124 bra _L63;st.global.u64 [_d310],_d311;bra.uni _L64;_L56: ld.b64 _d103,[_d5+16];setp.eq.b64 _p108,_d103,0;mov.b64 _d307,0;@_p108 bra _L57;
+ld.relaxed.gpu.global.u32 _r153,[_d103];and.b32 _r151,_r153,1;setp.ne.b32 _p109,_r151,0;@_p109 bra _L57;or.b32 _r154,_r153,1;atom.acquire.gpu.global.cas.b32 _r152,[_d103],_r153,_r154;
+setp.ne.b32 _p110,_r152,_r153;@_p110 bra _L57;ld.b64 _d105,[_d103+24];add.s64 _d104,_d105,384;st.relaxed.sys.global.u32 [_d104],_r154;mov.b64 _d307,_d103;bra.uni _L57;_L62: and.b64 _d152,_d110,3;
+setp.eq.b64 _p123,_d152,0;@_p123 bra _L65;_L63: and.b64 _d309,_d21,15;setp.eq.b64 _p125,_d309,0;@_p125 bra _L64;_L66: .pragma "nounroll";cvt.u32.u64 _r175,_d311;st.global.u8 [_d310],_r175;
+add.s64 _d310,_d310,1;shr.u64 _d311,_d311,8;add.s64 _d309,_d309,-1;setp.ne.b64 _p126,_d309,0;@_p126 bra _L66;bra.uni _L64;_L65: cvt.u32.u64 _r174,_d111;st.global.u32 [_d310],_r174;_L64:
+and.b64 _d159,_d107,18014398509481984;setp.ne.b64 _p129,_d159,0;@_p129 bra _L67;fence.acq_rel.gpu;bra.uni _L68;_L67: fence.acq_rel.sys;_L68: and.b64 _d154,_d114,9223372036854775807;
+shl.b64 _d155,_d107,7;and.b64 _d156,_d155,-9223372036854775808;or.b64 _d22,_d154,_d156;shr.u64 _d157,_d107,52;and.b64 _d158,_d157,3;setp.eq.b64 _p127,_d158,1;selp.b16 _s11,1,2,_p127;
+setp.eq.b64 _p128,_d158,0;selp.b16 _s2,0,_s11,_p128;and.b64 _d23,_d113,9223372036854775806;and.b64 _d160,_d113,1;setp.ne.b64 _p130,_d160,0;@_p130 bra _L69;setp.eq.b16 _p133,_s2,0;@_p133 bra _L70;
+setp.eq.b16 _p134,_s2,1;@_p134 bra _L71;bra.uni _L72;_L71: atom.relaxed.sys.global.add.u64 _d166,[_d23],_d22;bra.uni _L73;_L69: setp.eq.b16 _p131,_s2,2;@_p131 bra _L74;setp.eq.b16 _p132,_s2,1;
+@_p132 bra _L75;bra.uni _L76;_L75: atom.relaxed.gpu.global.add.u64 _d163,[_d23],_d22;bra.uni _L73;_L70: st.relaxed.sys.global.u64 [_d23],_d22;bra.uni _L73;_L74: mov.b64 _d162,0;
 atom.relaxed.gpu.global.cas.b64 _d161,[_d23],_d162,_d22;bra.uni _L73;_L72: mov.b64 _d165,0;atom.relaxed.sys.global.cas.b64 _d164,[_d23],_d165,_d22;bra.uni _L73;_L76:
-st.relaxed.sys.global.u64 [_d23],_d22;_L73: and.b64 _d173,_d108,9223372036854775807;mov.u64 _d167,%%globaltimer;shr.u64 _d170,_d167,18;cvt.u32.u64 _r175,_d170;add.s64 _d168,_d307,40;
-st.relaxed.gpu.global.u32 [_d168],_r175;st.relaxed.gpu.global.u64 [_d169],_d173;and.b64 _d171,_d108,281474976710656;setp.ne.b64 _p134,_d171,0;mov.b64 _d313,1;mov.b64 _d312,0;@_p134 bra _L61;
-fence.acq_rel.sys;ld.b64 _d174,[_d307+24];add.s64 _d172,_d174,256;st.relaxed.sys.global.u64 [_d172],_d173;mov.b64 _d312,0;_L61: or.b64 _d303,_d312,4611686018427387904;_L58: setp.eq.b64 _p135,_d313,0;
-@_p135 bra _L50;bra.uni _L24;_L50: setp.gt.u64 _p137,_d19,32000;@_p137 bra _L77;bra.uni _L23;_L77: shr.u64 _d175,_d19,7;min.u64 _d176,_d175,4000;cvt.u32.u64 _r176,_d176;nanosleep.u32 _r176;
-bra.uni _L23;_L47: cvt.u64.u32 _d303,_r23;_L49: setp.eq.b64 _p138,_d307,0;@_p138 bra _L22;mov.u64 _d177,%%globaltimer;shr.u64 _d180,_d177,18;cvt.u32.u64 _r177,_d180;add.s64 _d178,_d307,44;
-st.relaxed.gpu.global.u32 [_d178],_r177;ld.relaxed.gpu.global.u32 _r178,[_d307];add.s32 _r179,_r178,1;ld.b64 _d181,[_d307+24];add.s64 _d179,_d181,384;st.relaxed.sys.global.u32 [_d179],_r179;
-st.release.gpu.global.u32 [_d307],_r179;_L22: setp.ne.b64 _p139,_d303,0;selp.b32 _r181,1,0,_p139;{ .reg .pred vote,part; setp.ne.u32 vote,_r181,0; setp.ne.u32 part,_r321,0;
-@part barrier.red.popc.u32 _r180,_r322,_r321,vote; @!part barrier.red.popc.u32 _r180,0,vote; }setp.eq.b32 _p140,_r180,0;mov.b32 _r363,0;@_p140 bra _L78;@_p217 bra _L79;st.shared.u64 [_r320],_d303;
-_L79: mov.b32 _r183,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r183,0; setp.ne.u32 part,_r321,0;@part barrier.red.popc.u32 _r182,_r322,_r321,vote; @!part barrier.red.popc.u32 _r182,0,vote; }
-ld.shared.u64 _d182,[_r320];{ .reg .pred vote,part; setp.ne.u32 vote,_r183,0; setp.ne.u32 part,_r321,0;@part barrier.red.popc.u32 _r184,_r322,_r321,vote; @!part barrier.red.popc.u32 _r184,0,vote; }
-setp.gt.u64 _p141,_d182,4611686018427387903;cvt.u32.u64 _r316,_d182;@_p141 bra _L80;bra.uni _L81;_L80: and.b64 _d183,_d182,4611686018427387904;setp.eq.b64 _p142,_d183,0;mov.b64 _d314,0;
-@_p142 bra _L82;ld.b64 _d314,[_d5+16];_L82: add.s64 _d185,_d314,8;ld.relaxed.gpu.global.u64 _d184,[_d185];shr.u32 _r185,_r5,5;max.u32 _r24,_r185,1;shr.u32 _r332,_r319,5;shr.u32 _r186,_r316,16;
-shr.u64 _d186,_d184,16;cvt.u32.u64 _r26,_d186;sub.s32 _r187,_r186,_r26;and.b32 _r27,_r187,65535;min.u32 _r188,_r24,_r27;setp.le.u32 _p143,_r188,_r332;@_p143 bra _L83;and.b32 _r25,_r319,31;
-bra.uni _L84;_L85: add.s32 _r332,_r332,_r24;setp.lt.u32 _p169,_r332,_r27;@_p169 bra _L84;bra.uni _L83;_L84: .pragma "nounroll";ld.b32 _r197,[_d314+4];and.b32 _r198,_r26,65535;
-add.s32 _r199,_r332,_r198;add.s32 _r200,_r197,2147483647;and.b32 _r201,_r200,_r199;add.s32 _r202,_r201,_r197;ld.b64 _d189,[_d314+32];mul.wide.u32 _d190,_r202,32;add.s64 _d187,_d189,_d190;
-ld.global.v4.u32 {_r189,_r190,_r191,_r192},[_d187];add.s64 _d188,_d187,16;ld.global.v4.u32 {_r193,_r194,_r195,_r196},[_d188];cvt.u64.u32 _d191,_r190;shl.b64 _d25,_d191,32;cvt.u64.u32 _d26,_r189;
-or.b64 _d27,_d25,_d26;cvt.u64.u32 _d192,_r192;shl.b64 _d28,_d192,32;cvt.u64.u32 _d29,_r191;or.b64 _d30,_d28,_d29;neg.s32 _r203,_r189;and.b32 _r204,_r203,15;min.u32 _r29,_r193,_r204;
-sub.s32 _r30,_r193,_r29;and.b32 _r31,_r30,-16;or.b32 _r205,_r189,_r191;or.b32 _r32,_r205,_r193;and.b32 _r206,_r32,7;setp.eq.b32 _p144,_r206,0;@_p144 bra _L86;and.b32 _r207,_r32,3;
-setp.eq.b32 _p145,_r207,0;sub.s32 _r315,_r193,_r31;@_p145 bra _L87;setp.ge.u32 _p146,_r25,_r315;mov.b32 _r334,_r25;@_p146 bra _L88;_L89: .pragma "nounroll";setp.lt.u32 _p147,_r334,_r29;
-selp.b32 _r209,0,_r31,_p147;add.s32 _r210,_r209,_r334;cvt.u64.u32 _d195,_r210;add.s64 _d194,_d27,_d195;add.s64 _d193,_d30,_d195;ld.global.u8 _r208,[_d193];st.global.u8 [_d194],_r208;
-add.s32 _r334,_r334,_r6;setp.lt.u32 _p148,_r334,_r315;@_p148 bra _L89;bra.uni _L88;_L86: shl.b32 _r215,_r25,3;sub.s32 _r33,_r193,_r31;setp.ge.u32 _p152,_r215,_r33;@_p152 bra _L88;mov.b32 _r333,_r9;
-_L90: .pragma "nounroll";setp.lt.u32 _p153,_r333,_r29;selp.b32 _r216,0,_r31,_p153;add.s32 _r217,_r216,_r333;cvt.u64.u32 _d202,_r217;add.s64 _d201,_d27,_d202;add.s64 _d200,_d30,_d202;
-ld.global.u64 _d199,[_d200];st.global.u64 [_d201],_d199;add.s32 _r333,_r333,_r10;setp.lt.u32 _p154,_r333,_r33;@_p154 bra _L90;bra.uni _L88;_L87: shl.b32 _r211,_r25,2;setp.ge.u32 _p149,_r211,_r315;
-@_p149 bra _L88;mov.b32 _r335,_r7;_L91: .pragma "nounroll";setp.lt.u32 _p150,_r335,_r29;selp.b32 _r213,0,_r31,_p150;add.s32 _r214,_r213,_r335;cvt.u64.u32 _d198,_r214;add.s64 _d197,_d27,_d198;
-add.s64 _d196,_d30,_d198;ld.global.u32 _r212,[_d196];st.global.u32 [_d197],_r212;add.s32 _r335,_r335,_r8;setp.lt.u32 _p151,_r335,_r315;@_p151 bra _L91;_L88: shl.b32 _r218,_r25,4;
-sub.s32 _r34,_r30,_r218;setp.lt.s32 _p155,_r34,16;@_p155 bra _L85;and.b32 _r336,_r34,2147483632;add.s32 _r219,_r11,_r29;cvt.u64.u32 _d31,_r219;add.s64 _d328,_d25,_d26;add.s64 _d327,_d328,_d7;
-add.s64 _d326,_d328,_d8;add.s64 _d325,_d328,_d9;add.s64 _d324,_d328,_d10;add.s64 _d323,_d328,_d11;add.s64 _d322,_d328,_d12;add.s64 _d321,_d28,_d29;add.s64 _d320,_d321,_d7;add.s64 _d319,_d321,_d8;
-add.s64 _d318,_d321,_d9;add.s64 _d317,_d321,_d10;add.s64 _d316,_d321,_d11;add.s64 _d315,_d321,_d12;bra.uni _L92;_L93: add.s64 _d328,_d328,_d6;add.s64 _d327,_d327,_d6;add.s64 _d326,_d326,_d6;
-add.s64 _d325,_d325,_d6;add.s64 _d324,_d324,_d6;add.s64 _d323,_d323,_d6;add.s64 _d322,_d322,_d6;add.s64 _d321,_d321,_d6;add.s64 _d320,_d320,_d6;add.s64 _d319,_d319,_d6;add.s64 _d318,_d318,_d6;
-add.s64 _d317,_d317,_d6;add.s64 _d316,_d316,_d6;add.s64 _d315,_d315,_d6;sub.s32 _r336,_r336,_r13;setp.gt.s32 _p168,_r336,0;@_p168 bra _L92;bra.uni _L85;_L92: .pragma "nounroll";
-add.s64 _d203,_d31,_d321;ld.global.v4.u32 {_r220,_r221,_r222,_r223},[_d203];setp.gt.s32 _p156,_r336,_r107;mov.b32 _r341,0;mov.b32 _r337,_r341;mov.b32 _r338,_r341;mov.b32 _r339,_r341;
-mov.b32 _r340,_r341;@_p156 bra _L94;bra.uni _L95;_L94: add.s64 _d204,_d31,_d315;ld.global.v4.u32 {_r340,_r339,_r338,_r337},[_d204];_L95: setp.le.s32 _p157,_r336,_r106;mov.b32 _r342,_r341;
-mov.b32 _r343,_r341;mov.b32 _r344,_r341;@_p157 bra _L96;add.s64 _d205,_d31,_d316;ld.global.v4.u32 {_r344,_r343,_r342,_r341},[_d205];_L96: mul.lo.s32 _r224,_r6,48;setp.le.s32 _p158,_r336,_r224;
-mov.b32 _r349,0;mov.b32 _r345,_r349;mov.b32 _r346,_r349;mov.b32 _r347,_r349;mov.b32 _r348,_r349;@_p158 bra _L97;add.s64 _d206,_d31,_d317;ld.global.v4.u32 {_r348,_r347,_r346,_r345},[_d206];_L97:
-setp.le.s32 _p159,_r336,_r105;mov.b32 _r350,_r349;mov.b32 _r351,_r349;mov.b32 _r352,_r349;@_p159 bra _L98;add.s64 _d207,_d31,_d318;ld.global.v4.u32 {_r352,_r351,_r350,_r349},[_d207];_L98:
-mul.lo.s32 _r225,_r6,80;setp.le.s32 _p160,_r336,_r225;mov.b32 _r357,0;mov.b32 _r353,_r357;mov.b32 _r354,_r357;mov.b32 _r355,_r357;mov.b32 _r356,_r357;@_p160 bra _L99;add.s64 _d208,_d31,_d319;
-ld.global.v4.u32 {_r356,_r355,_r354,_r353},[_d208];_L99: mul.lo.s32 _r226,_r6,96;setp.le.s32 _p161,_r336,_r226;mov.b32 _r358,_r357;mov.b32 _r359,_r357;mov.b32 _r360,_r357;@_p161 bra _L100;
-add.s64 _d209,_d31,_d320;ld.global.v4.u32 {_r360,_r359,_r358,_r357},[_d209];_L100: add.s64 _d32,_d31,_d328;st.global.v4.u32 [_d32],{_r220,_r221,_r222,_r223};add.s32 _r227,_r17,_r336;
-setp.gt.s32 _p162,_r227,0;@_p162 bra _L101;bra.uni _L102;_L101: add.s64 _d210,_d31,_d322;st.global.v4.u32 [_d210],{_r340,_r339,_r338,_r337};_L102: add.s32 _r228,_r16,_r336;setp.lt.s32 _p163,_r228,1;
-@_p163 bra _L103;add.s64 _d211,_d31,_d323;st.global.v4.u32 [_d211],{_r344,_r343,_r342,_r341};_L103: add.s32 _r229,_r15,_r336;setp.lt.s32 _p164,_r229,1;@_p164 bra _L104;add.s64 _d212,_d31,_d324;
-st.global.v4.u32 [_d212],{_r348,_r347,_r346,_r345};_L104: add.s32 _r230,_r14,_r336;setp.lt.s32 _p165,_r230,1;@_p165 bra _L105;add.s64 _d213,_d31,_d325;
-st.global.v4.u32 [_d213],{_r352,_r351,_r350,_r349};_L105: add.s32 _r35,_r12,_r336;setp.lt.s32 _p166,_r35,1;@_p166 bra _L106;add.s64 _d214,_d31,_d326;st.global.v4.u32 [_d214],{_r356,_r355,_r354,_r353};
-_L106: setp.le.s32 _p167,_r35,_r107;@_p167 bra _L93;add.s64 _d215,_d31,_d327;st.global.v4.u32 [_d215],{_r360,_r359,_r358,_r357};bra.uni _L93;_L83: and.b64 _d24,_d182,4611686018427387903;
-setp.lt.u32 _p170,_r5,32;selp.b32 _r28,1,32,_p170;mov.b64 _d216,0;mov.b64 _d331,_d216;mov.b64 _d332,_d216;mov.b64 _d333,_d216;mov.b64 _d334,_d216;mov.b32 _r361,_r319;bra.uni _L107;_L108:
-st.global.u64 [_d34],_d33;_L109: add.s32 _r361,_r361,_r5;setp.lt.u32 _p182,_r361,_r37;@_p182 bra _L107;bra.uni _L110;_L107: .pragma "nounroll";cvt.u32.u64 _r36,_d184;sub.s32 _r231,_r316,_r36;
-and.b32 _r37,_r231,65535;setp.ge.u32 _p171,_r361,_r37;mov.b32 _r362,0;mov.b64 _d33,_d216;mov.b64 _d34,_d216;@_p171 bra _L111;and.b32 _r239,_r36,65535;add.s32 _r240,_r361,_r239;ld.b32 _r241,[_d314+4];
-add.s32 _r242,_r241,-1;and.b32 _r243,_r242,_r240;ld.b64 _d219,[_d314+32];mul.wide.u32 _d220,_r243,32;add.s64 _d217,_d219,_d220;ld.global.v4.u32 {_r232,_r233,_r234,_r235},[_d217];
-add.s64 _d218,_d217,16;ld.global.v4.u32 {_r362,_r236,_r237,_r238},[_d218];cvt.u64.u32 _d221,_r233;shl.b64 _d222,_d221,32;cvt.u64.u32 _d223,_r232;or.b64 _d34,_d222,_d223;cvt.u64.u32 _d224,_r235;
-shl.b64 _d225,_d224,32;cvt.u64.u32 _d226,_r234;or.b64 _d33,_d225,_d226;_L111: setp.ne.b32 _p172,_r361,_r319;setp.le.u32 _p173,_r28,_r319;or.pred _p174,_p172,_p173;@_p174 bra _L112;
-{ .reg .b32 tmp; mov.b64 {tmp,_r244},_d182; }{ .reg .b32 tmp; mov.b64 {tmp,_r38},_d184; }sub.s32 _r245,_r244,_r38;and.b32 _r246,_r245,65535;setp.le.u32 _p175,_r246,_r319;@_p175 bra _L112;
-ld.b32 _r255,[_d314+4];shl.b32 _r256,_r255,1;and.b32 _r257,_r38,65535;add.s32 _r258,_r257,_r319;add.s32 _r259,_r255,-1;and.b32 _r260,_r259,_r258;add.s32 _r261,_r260,_r256;ld.b64 _d229,[_d314+32];
-mul.wide.u32 _d230,_r261,32;add.s64 _d227,_d229,_d230;ld.global.v4.u32 {_r247,_r248,_r249,_r250},[_d227];add.s64 _d228,_d227,16;ld.global.v4.u32 {_r251,_r252,_r253,_r254},[_d228];
-cvt.u64.u32 _d231,_r248;shl.b64 _d232,_d231,32;cvt.u64.u32 _d233,_r247;or.b64 _d331,_d232,_d233;cvt.u64.u32 _d234,_r250;shl.b64 _d235,_d234,32;cvt.u64.u32 _d236,_r249;or.b64 _d332,_d235,_d236;
-cvt.u64.u32 _d237,_r252;shl.b64 _d238,_d237,32;cvt.u64.u32 _d239,_r251;or.b64 _d333,_d238,_d239;cvt.u64.u32 _d240,_r254;shl.b64 _d241,_d240,32;cvt.u64.u32 _d242,_r253;or.b64 _d334,_d241,_d242;_L112:
-setp.eq.b32 _p176,_r362,4;@_p176 bra _L113;setp.ne.b32 _p177,_r362,8;@_p177 bra _L114;and.b64 _d244,_d34,7;setp.ne.b64 _p179,_d244,0;@_p179 bra _L114;bra.uni _L108;_L113: and.b64 _d243,_d34,3;
-setp.eq.b64 _p178,_d243,0;@_p178 bra _L115;_L114: setp.eq.b32 _p180,_r362,0;@_p180 bra _L109;cvt.u64.u32 _d329,_r362;_L116: .pragma "nounroll";cvt.u32.u64 _r263,_d33;st.global.u8 [_d34],_r263;
-add.s64 _d34,_d34,1;shr.u64 _d33,_d33,8;add.s64 _d329,_d329,-1;setp.ne.b64 _p181,_d329,0;@_p181 bra _L116;bra.uni _L109;_L115: cvt.u32.u64 _r262,_d33;st.global.u32 [_d34],_r262;bra.uni _L109;_L110:
-{ .reg .b32 tmp; mov.b64 {tmp,_r264},_d182; }{ .reg .b32 tmp; mov.b64 {tmp,_r265},_d184; }sub.s32 _r266,_r264,_r265;and.b32 _r39,_r266,65535;setp.eq.b32 _p183,_r39,0;@_p183 bra _L117;mov.b32 _r268,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r268,0; setp.ne.u32 part,_r321,0;@part barrier.red.popc.u32 _r267,_r322,_r321,vote; @!part barrier.red.popc.u32 _r267,0,vote; }@_p217 bra _L118;
-and.b64 _d246,_d334,4;setp.eq.b64 _p186,_d246,0;@_p186 bra _L119;bra.uni _L120;_L119: fence.acq_rel.gpu;bra.uni _L121;_L120: fence.acq_rel.sys;_L121: and.b64 _d245,_d334,3;setp.eq.b64 _p184,_d245,1;
-selp.b16 _s12,1,2,_p184;setp.eq.b64 _p185,_d245,0;selp.b16 _s3,0,_s12,_p185;and.b64 _d36,_d331,-2;and.b64 _d247,_d331,1;setp.ne.b64 _p187,_d247,0;not.pred _p188,_p187;setp.eq.b16 _p219,_s3,0;
-@_p188 bra _L122;bra.uni _L123;_L122: @_p219 bra _L124;setp.eq.b16 _p190,_s3,1;@_p190 bra _L125;bra.uni _L126;_L125: atom.relaxed.sys.global.add.u64 _d330,[_d36],_d332;bra.uni _L127;_L123:
-@_p219 bra _L128;setp.eq.b16 _p189,_s3,1;@_p189 bra _L129;bra.uni _L130;_L129: atom.relaxed.gpu.global.add.u64 _d330,[_d36],_d332;bra.uni _L127;_L124: st.relaxed.sys.global.u64 [_d36],_d332;
+st.relaxed.sys.global.u64 [_d23],_d22;_L73: and.b64 _d173,_d108,9223372036854775807;mov.u64 _d167,%%globaltimer;shr.u64 _d170,_d167,18;cvt.u32.u64 _r176,_d170;add.s64 _d168,_d307,40;
+st.relaxed.gpu.global.u32 [_d168],_r176;st.relaxed.gpu.global.u64 [_d169],_d173;and.b64 _d171,_d108,281474976710656;setp.ne.b64 _p135,_d171,0;mov.b64 _d313,1;mov.b64 _d312,0;@_p135 bra _L61;
+fence.acq_rel.sys;ld.b64 _d174,[_d307+24];add.s64 _d172,_d174,256;st.relaxed.sys.global.u64 [_d172],_d173;mov.b64 _d312,0;_L61: or.b64 _d303,_d312,4611686018427387904;_L58: setp.eq.b64 _p136,_d313,0;
+@_p136 bra _L50;bra.uni _L24;_L50: setp.gt.u64 _p138,_d19,32000;@_p138 bra _L77;bra.uni _L23;_L77: shr.u64 _d175,_d19,7;min.u64 _d176,_d175,4000;cvt.u32.u64 _r177,_d176;nanosleep.u32 _r177;
+bra.uni _L23;_L47: cvt.u64.u32 _d303,_r23;_L49: setp.eq.b64 _p139,_d307,0;@_p139 bra _L22;mov.u64 _d177,%%globaltimer;shr.u64 _d180,_d177,18;cvt.u32.u64 _r178,_d180;add.s64 _d178,_d307,44;
+st.relaxed.gpu.global.u32 [_d178],_r178;ld.relaxed.gpu.global.u32 _r179,[_d307];add.s32 _r180,_r179,1;ld.b64 _d181,[_d307+24];add.s64 _d179,_d181,384;st.relaxed.sys.global.u32 [_d179],_r180;
+st.release.gpu.global.u32 [_d307],_r180;_L22: setp.ne.b64 _p140,_d303,0;selp.b32 _r182,1,0,_p140;{ .reg .pred vote,part; setp.ne.u32 vote,_r182,0; setp.ne.u32 part,_r324,0;
+@part barrier.red.popc.u32 _r181,_r325,_r324,vote; @!part barrier.red.popc.u32 _r181,0,vote; }setp.eq.b32 _p141,_r181,0;mov.b32 _r366,0;@_p141 bra _L78;@_p218 bra _L79;st.shared.u64 [_r323],_d303;
+_L79: selp.b32 _r184,1,0,_p27;{ .reg .pred vote,part; setp.ne.u32 vote,_r184,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r183,_r325,_r324,vote; @!part barrier.red.popc.u32 _r183,0,vote; }
+ld.shared.u64 _d182,[_r323];mov.b32 _r186,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r186,0; setp.ne.u32 part,_r324,0;
+@part barrier.red.popc.u32 _r185,_r325,_r324,vote; @!part barrier.red.popc.u32 _r185,0,vote; }setp.gt.u64 _p142,_d182,4611686018427387903;cvt.u32.u64 _r319,_d182;@_p142 bra _L80;bra.uni _L81;_L80:
+and.b64 _d183,_d182,4611686018427387904;setp.eq.b64 _p143,_d183,0;mov.b64 _d314,0;@_p143 bra _L82;ld.b64 _d314,[_d5+16];_L82: add.s64 _d185,_d314,8;ld.relaxed.gpu.global.u64 _d184,[_d185];
+shr.u32 _r187,_r5,5;max.u32 _r24,_r187,1;shr.u32 _r335,_r322,5;shr.u32 _r188,_r319,16;shr.u64 _d186,_d184,16;cvt.u32.u64 _r26,_d186;sub.s32 _r189,_r188,_r26;and.b32 _r27,_r189,65535;
+min.u32 _r190,_r24,_r27;setp.le.u32 _p144,_r190,_r335;@_p144 bra _L83;and.b32 _r25,_r322,31;bra.uni _L84;_L85: add.s32 _r335,_r335,_r24;setp.lt.u32 _p170,_r335,_r27;@_p170 bra _L84;bra.uni _L83;_L84:
+.pragma "nounroll";ld.b32 _r199,[_d314+4];and.b32 _r200,_r26,65535;add.s32 _r201,_r335,_r200;add.s32 _r202,_r199,2147483647;and.b32 _r203,_r202,_r201;add.s32 _r204,_r203,_r199;ld.b64 _d189,[_d314+32];
+mul.wide.u32 _d190,_r204,32;add.s64 _d187,_d189,_d190;ld.global.v4.u32 {_r191,_r192,_r193,_r194},[_d187];add.s64 _d188,_d187,16;ld.global.v4.u32 {_r195,_r196,_r197,_r198},[_d188];
+cvt.u64.u32 _d191,_r192;shl.b64 _d25,_d191,32;cvt.u64.u32 _d26,_r191;or.b64 _d27,_d25,_d26;cvt.u64.u32 _d192,_r194;shl.b64 _d28,_d192,32;cvt.u64.u32 _d29,_r193;or.b64 _d30,_d28,_d29;
+neg.s32 _r205,_r191;and.b32 _r206,_r205,15;min.u32 _r29,_r195,_r206;sub.s32 _r30,_r195,_r29;and.b32 _r31,_r30,-16;or.b32 _r207,_r191,_r193;or.b32 _r32,_r207,_r195;and.b32 _r208,_r32,7;
+setp.eq.b32 _p145,_r208,0;@_p145 bra _L86;and.b32 _r209,_r32,3;setp.eq.b32 _p146,_r209,0;sub.s32 _r318,_r195,_r31;@_p146 bra _L87;setp.ge.u32 _p147,_r25,_r318;mov.b32 _r337,_r25;@_p147 bra _L88;_L89:
+.pragma "nounroll";setp.lt.u32 _p148,_r337,_r29;selp.b32 _r211,0,_r31,_p148;add.s32 _r212,_r211,_r337;cvt.u64.u32 _d195,_r212;add.s64 _d194,_d27,_d195;add.s64 _d193,_d30,_d195;
+ld.global.u8 _r210,[_d193];st.global.u8 [_d194],_r210;add.s32 _r337,_r337,_r6;setp.lt.u32 _p149,_r337,_r318;@_p149 bra _L89;bra.uni _L88;_L86: shl.b32 _r217,_r25,3;sub.s32 _r33,_r195,_r31;
+setp.ge.u32 _p153,_r217,_r33;@_p153 bra _L88;mov.b32 _r336,_r9;_L90: .pragma "nounroll";setp.lt.u32 _p154,_r336,_r29;selp.b32 _r218,0,_r31,_p154;add.s32 _r219,_r218,_r336;cvt.u64.u32 _d202,_r219;
+add.s64 _d201,_d27,_d202;add.s64 _d200,_d30,_d202;ld.global.u64 _d199,[_d200];st.global.u64 [_d201],_d199;add.s32 _r336,_r336,_r10;setp.lt.u32 _p155,_r336,_r33;@_p155 bra _L90;bra.uni _L88;_L87:
+shl.b32 _r213,_r25,2;setp.ge.u32 _p150,_r213,_r318;@_p150 bra _L88;mov.b32 _r338,_r7;_L91: .pragma "nounroll";setp.lt.u32 _p151,_r338,_r29;selp.b32 _r215,0,_r31,_p151;add.s32 _r216,_r215,_r338;
+cvt.u64.u32 _d198,_r216;add.s64 _d197,_d27,_d198;add.s64 _d196,_d30,_d198;ld.global.u32 _r214,[_d196];st.global.u32 [_d197],_r214;add.s32 _r338,_r338,_r8;setp.lt.u32 _p152,_r338,_r318;@_p152 bra _L91;
+_L88: shl.b32 _r220,_r25,4;sub.s32 _r34,_r30,_r220;setp.lt.s32 _p156,_r34,16;@_p156 bra _L85;and.b32 _r339,_r34,2147483632;add.s32 _r221,_r11,_r29;cvt.u64.u32 _d31,_r221;add.s64 _d328,_d25,_d26;
+add.s64 _d327,_d328,_d7;add.s64 _d326,_d328,_d8;add.s64 _d325,_d328,_d9;add.s64 _d324,_d328,_d10;add.s64 _d323,_d328,_d11;add.s64 _d322,_d328,_d12;add.s64 _d321,_d28,_d29;add.s64 _d320,_d321,_d7;
+add.s64 _d319,_d321,_d8;add.s64 _d318,_d321,_d9;add.s64 _d317,_d321,_d10;add.s64 _d316,_d321,_d11;add.s64 _d315,_d321,_d12;bra.uni _L92;_L93: add.s64 _d328,_d328,_d6;add.s64 _d327,_d327,_d6;
+add.s64 _d326,_d326,_d6;add.s64 _d325,_d325,_d6;add.s64 _d324,_d324,_d6;add.s64 _d323,_d323,_d6;add.s64 _d322,_d322,_d6;add.s64 _d321,_d321,_d6;add.s64 _d320,_d320,_d6;add.s64 _d319,_d319,_d6;
+add.s64 _d318,_d318,_d6;add.s64 _d317,_d317,_d6;add.s64 _d316,_d316,_d6;add.s64 _d315,_d315,_d6;sub.s32 _r339,_r339,_r13;setp.gt.s32 _p169,_r339,0;@_p169 bra _L92;bra.uni _L85;_L92: .pragma "nounroll";
+add.s64 _d203,_d31,_d321;ld.global.v4.u32 {_r222,_r223,_r224,_r225},[_d203];setp.gt.s32 _p157,_r339,_r108;mov.b32 _r344,0;mov.b32 _r340,_r344;mov.b32 _r341,_r344;mov.b32 _r342,_r344;
+mov.b32 _r343,_r344;@_p157 bra _L94;bra.uni _L95;_L94: add.s64 _d204,_d31,_d315;ld.global.v4.u32 {_r343,_r342,_r341,_r340},[_d204];_L95: setp.le.s32 _p158,_r339,_r107;mov.b32 _r345,_r344;
+mov.b32 _r346,_r344;mov.b32 _r347,_r344;@_p158 bra _L96;add.s64 _d205,_d31,_d316;ld.global.v4.u32 {_r347,_r346,_r345,_r344},[_d205];_L96: mul.lo.s32 _r226,_r6,48;setp.le.s32 _p159,_r339,_r226;
+mov.b32 _r352,0;mov.b32 _r348,_r352;mov.b32 _r349,_r352;mov.b32 _r350,_r352;mov.b32 _r351,_r352;@_p159 bra _L97;add.s64 _d206,_d31,_d317;ld.global.v4.u32 {_r351,_r350,_r349,_r348},[_d206];_L97:
+setp.le.s32 _p160,_r339,_r106;mov.b32 _r353,_r352;mov.b32 _r354,_r352;mov.b32 _r355,_r352;@_p160 bra _L98;add.s64 _d207,_d31,_d318;ld.global.v4.u32 {_r355,_r354,_r353,_r352},[_d207];_L98:
+mul.lo.s32 _r227,_r6,80;setp.le.s32 _p161,_r339,_r227;mov.b32 _r360,0;mov.b32 _r356,_r360;mov.b32 _r357,_r360;mov.b32 _r358,_r360;mov.b32 _r359,_r360;@_p161 bra _L99;add.s64 _d208,_d31,_d319;
+ld.global.v4.u32 {_r359,_r358,_r357,_r356},[_d208];_L99: mul.lo.s32 _r228,_r6,96;setp.le.s32 _p162,_r339,_r228;mov.b32 _r361,_r360;mov.b32 _r362,_r360;mov.b32 _r363,_r360;@_p162 bra _L100;
+add.s64 _d209,_d31,_d320;ld.global.v4.u32 {_r363,_r362,_r361,_r360},[_d209];_L100: add.s64 _d32,_d31,_d328;st.global.v4.u32 [_d32],{_r222,_r223,_r224,_r225};add.s32 _r229,_r17,_r339;
+setp.gt.s32 _p163,_r229,0;@_p163 bra _L101;bra.uni _L102;_L101: add.s64 _d210,_d31,_d322;st.global.v4.u32 [_d210],{_r343,_r342,_r341,_r340};_L102: add.s32 _r230,_r16,_r339;setp.lt.s32 _p164,_r230,1;
+@_p164 bra _L103;add.s64 _d211,_d31,_d323;st.global.v4.u32 [_d211],{_r347,_r346,_r345,_r344};_L103: add.s32 _r231,_r15,_r339;setp.lt.s32 _p165,_r231,1;@_p165 bra _L104;add.s64 _d212,_d31,_d324;
+st.global.v4.u32 [_d212],{_r351,_r350,_r349,_r348};_L104: add.s32 _r232,_r14,_r339;setp.lt.s32 _p166,_r232,1;@_p166 bra _L105;add.s64 _d213,_d31,_d325;
+st.global.v4.u32 [_d213],{_r355,_r354,_r353,_r352};_L105: add.s32 _r35,_r12,_r339;setp.lt.s32 _p167,_r35,1;@_p167 bra _L106;add.s64 _d214,_d31,_d326;st.global.v4.u32 [_d214],{_r359,_r358,_r357,_r356};
+_L106: setp.le.s32 _p168,_r35,_r108;@_p168 bra _L93;add.s64 _d215,_d31,_d327;st.global.v4.u32 [_d215],{_r363,_r362,_r361,_r360};bra.uni _L93;_L83: and.b64 _d24,_d182,4611686018427387903;
+setp.lt.u32 _p171,_r5,32;selp.b32 _r28,1,32,_p171;mov.b64 _d216,0;mov.b64 _d331,_d216;mov.b64 _d332,_d216;mov.b64 _d333,_d216;mov.b64 _d334,_d216;mov.b32 _r364,_r322;bra.uni _L107;_L108:
+st.global.u64 [_d34],_d33;_L109: add.s32 _r364,_r364,_r5;setp.lt.u32 _p183,_r364,_r37;@_p183 bra _L107;bra.uni _L110;_L107: .pragma "nounroll";cvt.u32.u64 _r36,_d184;sub.s32 _r233,_r319,_r36;
+and.b32 _r37,_r233,65535;setp.ge.u32 _p172,_r364,_r37;mov.b32 _r365,0;mov.b64 _d33,_d216;mov.b64 _d34,_d216;@_p172 bra _L111;and.b32 _r241,_r36,65535;add.s32 _r242,_r364,_r241;ld.b32 _r243,[_d314+4];
+add.s32 _r244,_r243,-1;and.b32 _r245,_r244,_r242;ld.b64 _d219,[_d314+32];mul.wide.u32 _d220,_r245,32;add.s64 _d217,_d219,_d220;ld.global.v4.u32 {_r234,_r235,_r236,_r237},[_d217];
+add.s64 _d218,_d217,16;ld.global.v4.u32 {_r365,_r238,_r239,_r240},[_d218];cvt.u64.u32 _d221,_r235;shl.b64 _d222,_d221,32;cvt.u64.u32 _d223,_r234;or.b64 _d34,_d222,_d223;cvt.u64.u32 _d224,_r237;
+shl.b64 _d225,_d224,32;cvt.u64.u32 _d226,_r236;or.b64 _d33,_d225,_d226;_L111: setp.ne.b32 _p173,_r364,_r322;setp.le.u32 _p174,_r28,_r322;or.pred _p175,_p173,_p174;@_p175 bra _L112;
+{ .reg .b32 tmp; mov.b64 {tmp,_r246},_d182; }{ .reg .b32 tmp; mov.b64 {tmp,_r38},_d184; }sub.s32 _r247,_r246,_r38;and.b32 _r248,_r247,65535;setp.le.u32 _p176,_r248,_r322;@_p176 bra _L112;
+ld.b32 _r257,[_d314+4];shl.b32 _r258,_r257,1;and.b32 _r259,_r38,65535;add.s32 _r260,_r259,_r322;add.s32 _r261,_r257,-1;and.b32 _r262,_r261,_r260;add.s32 _r263,_r262,_r258;ld.b64 _d229,[_d314+32];
+mul.wide.u32 _d230,_r263,32;add.s64 _d227,_d229,_d230;ld.global.v4.u32 {_r249,_r250,_r251,_r252},[_d227];add.s64 _d228,_d227,16;ld.global.v4.u32 {_r253,_r254,_r255,_r256},[_d228];
+cvt.u64.u32 _d231,_r250;shl.b64 _d232,_d231,32;cvt.u64.u32 _d233,_r249;or.b64 _d331,_d232,_d233;cvt.u64.u32 _d234,_r252;shl.b64 _d235,_d234,32;cvt.u64.u32 _d236,_r251;or.b64 _d332,_d235,_d236;
+cvt.u64.u32 _d237,_r254;shl.b64 _d238,_d237,32;cvt.u64.u32 _d239,_r253;or.b64 _d333,_d238,_d239;cvt.u64.u32 _d240,_r256;shl.b64 _d241,_d240,32;cvt.u64.u32 _d242,_r255;or.b64 _d334,_d241,_d242;_L112:
+setp.eq.b32 _p177,_r365,4;@_p177 bra _L113;setp.ne.b32 _p178,_r365,8;@_p178 bra _L114;and.b64 _d244,_d34,7;setp.ne.b64 _p180,_d244,0;@_p180 bra _L114;bra.uni _L108;_L113: and.b64 _d243,_d34,3;
+setp.eq.b64 _p179,_d243,0;@_p179 bra _L115;_L114: setp.eq.b32 _p181,_r365,0;@_p181 bra _L109;cvt.u64.u32 _d329,_r365;_L116: .pragma "nounroll";cvt.u32.u64 _r265,_d33;st.global.u8 [_d34],_r265;
+add.s64 _d34,_d34,1;shr.u64 _d33,_d33,8;add.s64 _d329,_d329,-1;setp.ne.b64 _p182,_d329,0;@_p182 bra _L116;bra.uni _L109;_L115: cvt.u32.u64 _r264,_d33;st.global.u32 [_d34],_r264;bra.uni _L109;_L110:
+{ .reg .b32 tmp; mov.b64 {tmp,_r266},_d182; }{ .reg .b32 tmp; mov.b64 {tmp,_r267},_d184; }sub.s32 _r268,_r266,_r267;and.b32 _r39,_r268,65535;setp.eq.b32 _p184,_r39,0;@_p184 bra _L117;mov.b32 _r270,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r270,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r269,_r325,_r324,vote; @!part barrier.red.popc.u32 _r269,0,vote; }@_p218 bra _L118;
+and.b64 _d246,_d334,4;setp.eq.b64 _p187,_d246,0;@_p187 bra _L119;bra.uni _L120;_L119: fence.acq_rel.gpu;bra.uni _L121;_L120: fence.acq_rel.sys;_L121: and.b64 _d245,_d334,3;setp.eq.b64 _p185,_d245,1;
+selp.b16 _s12,1,2,_p185;setp.eq.b64 _p186,_d245,0;selp.b16 _s3,0,_s12,_p186;and.b64 _d36,_d331,-2;and.b64 _d247,_d331,1;setp.ne.b64 _p188,_d247,0;not.pred _p189,_p188;setp.eq.b16 _p220,_s3,0;
+@_p189 bra _L122;bra.uni _L123;_L122: @_p220 bra _L124;setp.eq.b16 _p191,_s3,1;@_p191 bra _L125;bra.uni _L126;_L125: atom.relaxed.sys.global.add.u64 _d330,[_d36],_d332;bra.uni _L127;_L123:
+@_p220 bra _L128;setp.eq.b16 _p190,_s3,1;@_p190 bra _L129;bra.uni _L130;_L129: atom.relaxed.gpu.global.add.u64 _d330,[_d36],_d332;bra.uni _L127;_L124: st.relaxed.sys.global.u64 [_d36],_d332;
 mov.b64 _d330,0;bra.uni _L127;_L128: st.relaxed.sys.global.u64 [_d36],_d332;mov.b64 _d330,0;bra.uni _L127;_L126: atom.relaxed.sys.global.cas.b64 _d330,[_d36],_d333,_d332;bra.uni _L127;_L130:
-atom.relaxed.gpu.global.cas.b64 _d330,[_d36],_d333,_d332;_L127: and.b64 _d248,_d334,-8;setp.eq.b64 _p191,_d248,0;@_p191 bra _L118;st.relaxed.sys.global.u64 [_d248],_d330;_L118:
-setp.eq.b32 _p192,_r39,1;@_p192 bra _L117;bra.uni _L131;_L117: mov.b32 _r289,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r289,0; setp.ne.u32 part,_r321,0;
-@part barrier.red.popc.u32 _r288,_r322,_r321,vote; @!part barrier.red.popc.u32 _r288,0,vote; }@_p26 bra _L132;bra.uni _L20;_L132: mov.u64 _d269,%%globaltimer;shr.u64 _d271,_d269,18;
-cvt.u32.u64 _r290,_d271;add.s64 _d270,_d314,40;st.relaxed.gpu.global.u32 [_d270],_r290;st.relaxed.gpu.global.u64 [_d185],_d24;and.b64 _d272,_d182,281474976710656;setp.ne.b64 _p206,_d272,0;
-@_p206 bra _L21;fence.acq_rel.sys;ld.b64 _d274,[_d314+24];add.s64 _d273,_d274,256;st.relaxed.sys.global.u64 [_d273],_d24;bra.uni _L21;_L131: shr.u64 _d35,_d184,32;add.s32 _r40,_r28,-1;
-cvt.u32.u64 _r269,_d35;and.b32 _r270,_r269,65535;add.s32 _r41,_r319,_r270;mov.b32 _r42,1;bra.uni _L133;_L134: add.s32 _r42,_r42,1;setp.eq.b32 _p205,_r39,_r42;@_p205 bra _L117;_L133: .pragma "nounroll";
-setp.gt.u32 _p193,_r28,_r319;and.b32 _r43,_r42,_r40;setp.eq.b32 _p194,_r43,0;and.pred _p195,_p194,_p193;@_p195 bra _L135;bra.uni _L136;_L135: add.s32 _r271,_r319,_r42;setp.ge.u32 _p196,_r271,_r39;
-@_p196 bra _L136;ld.b32 _r280,[_d314+4];shl.b32 _r281,_r280,1;add.s32 _r282,_r41,_r42;add.s32 _r283,_r280,-1;and.b32 _r284,_r283,_r282;add.s32 _r285,_r284,_r281;ld.b64 _d251,[_d314+32];
-mul.wide.u32 _d252,_r285,32;add.s64 _d249,_d251,_d252;ld.global.v4.u32 {_r272,_r273,_r274,_r275},[_d249];add.s64 _d250,_d249,16;ld.global.v4.u32 {_r276,_r277,_r278,_r279},[_d250];
-cvt.u64.u32 _d253,_r273;shl.b64 _d254,_d253,32;cvt.u64.u32 _d255,_r272;or.b64 _d331,_d254,_d255;cvt.u64.u32 _d256,_r275;shl.b64 _d257,_d256,32;cvt.u64.u32 _d258,_r274;or.b64 _d332,_d257,_d258;
-cvt.u64.u32 _d259,_r277;shl.b64 _d260,_d259,32;cvt.u64.u32 _d261,_r276;or.b64 _d333,_d260,_d261;cvt.u64.u32 _d262,_r279;shl.b64 _d263,_d262,32;cvt.u64.u32 _d264,_r278;or.b64 _d334,_d263,_d264;_L136:
-mov.b32 _r287,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r287,0; setp.ne.u32 part,_r321,0;@part barrier.red.popc.u32 _r286,_r322,_r321,vote; @!part barrier.red.popc.u32 _r286,0,vote; }
-setp.eq.b32 _p197,_r43,_r319;@_p197 bra _L137;bra.uni _L134;_L137: and.b64 _d266,_d334,4;setp.ne.b64 _p200,_d266,0;@_p200 bra _L138;fence.acq_rel.gpu;bra.uni _L139;_L138: fence.acq_rel.sys;_L139:
-and.b64 _d265,_d334,3;setp.eq.b64 _p198,_d265,1;selp.b16 _s13,1,2,_p198;setp.eq.b64 _p199,_d265,0;selp.b16 _s4,0,_s13,_p199;and.b64 _d37,_d331,-2;and.b64 _d267,_d331,1;setp.ne.b64 _p201,_d267,0;
-setp.eq.b16 _p218,_s4,2;@_p201 bra _L140;@_p218 bra _L141;setp.eq.b16 _p203,_s4,1;@_p203 bra _L142;bra.uni _L143;_L142: atom.relaxed.sys.global.add.u64 _d335,[_d37],_d332;bra.uni _L144;_L140:
-@_p218 bra _L145;setp.eq.b16 _p202,_s4,1;@_p202 bra _L146;bra.uni _L147;_L146: atom.relaxed.gpu.global.add.u64 _d335,[_d37],_d332;bra.uni _L144;_L141:
+atom.relaxed.gpu.global.cas.b64 _d330,[_d36],_d333,_d332;_L127: and.b64 _d248,_d334,-8;setp.eq.b64 _p192,_d248,0;@_p192 bra _L118;st.relaxed.sys.global.u64 [_d248],_d330;_L118:
+setp.eq.b32 _p193,_r39,1;@_p193 bra _L117;bra.uni _L131;_L117: mov.b32 _r291,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r291,0; setp.ne.u32 part,_r324,0;
+@part barrier.red.popc.u32 _r290,_r325,_r324,vote; @!part barrier.red.popc.u32 _r290,0,vote; }@_p27 bra _L132;bra.uni _L20;_L132: mov.u64 _d269,%%globaltimer;shr.u64 _d271,_d269,18;
+cvt.u32.u64 _r292,_d271;add.s64 _d270,_d314,40;st.relaxed.gpu.global.u32 [_d270],_r292;st.relaxed.gpu.global.u64 [_d185],_d24;and.b64 _d272,_d182,281474976710656;setp.ne.b64 _p207,_d272,0;
+@_p207 bra _L21;fence.acq_rel.sys;ld.b64 _d274,[_d314+24];add.s64 _d273,_d274,256;st.relaxed.sys.global.u64 [_d273],_d24;bra.uni _L21;_L131: shr.u64 _d35,_d184,32;add.s32 _r40,_r28,-1;
+cvt.u32.u64 _r271,_d35;and.b32 _r272,_r271,65535;add.s32 _r41,_r322,_r272;mov.b32 _r42,1;bra.uni _L133;_L134: add.s32 _r42,_r42,1;setp.eq.b32 _p206,_r39,_r42;@_p206 bra _L117;_L133: .pragma "nounroll";
+setp.gt.u32 _p194,_r28,_r322;and.b32 _r43,_r42,_r40;setp.eq.b32 _p195,_r43,0;and.pred _p196,_p195,_p194;@_p196 bra _L135;bra.uni _L136;_L135: add.s32 _r273,_r322,_r42;setp.ge.u32 _p197,_r273,_r39;
+@_p197 bra _L136;ld.b32 _r282,[_d314+4];shl.b32 _r283,_r282,1;add.s32 _r284,_r41,_r42;add.s32 _r285,_r282,-1;and.b32 _r286,_r285,_r284;add.s32 _r287,_r286,_r283;ld.b64 _d251,[_d314+32];
+mul.wide.u32 _d252,_r287,32;add.s64 _d249,_d251,_d252;ld.global.v4.u32 {_r274,_r275,_r276,_r277},[_d249];add.s64 _d250,_d249,16;ld.global.v4.u32 {_r278,_r279,_r280,_r281},[_d250];
+cvt.u64.u32 _d253,_r275;shl.b64 _d254,_d253,32;cvt.u64.u32 _d255,_r274;or.b64 _d331,_d254,_d255;cvt.u64.u32 _d256,_r277;shl.b64 _d257,_d256,32;cvt.u64.u32 _d258,_r276;or.b64 _d332,_d257,_d258;
+cvt.u64.u32 _d259,_r279;shl.b64 _d260,_d259,32;cvt.u64.u32 _d261,_r278;or.b64 _d333,_d260,_d261;cvt.u64.u32 _d262,_r281;shl.b64 _d263,_d262,32;cvt.u64.u32 _d264,_r280;or.b64 _d334,_d263,_d264;_L136:
+mov.b32 _r289,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r289,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r288,_r325,_r324,vote; @!part barrier.red.popc.u32 _r288,0,vote; }
+setp.eq.b32 _p198,_r43,_r322;@_p198 bra _L137;bra.uni _L134;_L137: and.b64 _d266,_d334,4;setp.ne.b64 _p201,_d266,0;@_p201 bra _L138;fence.acq_rel.gpu;bra.uni _L139;_L138: fence.acq_rel.sys;_L139:
+and.b64 _d265,_d334,3;setp.eq.b64 _p199,_d265,1;selp.b16 _s13,1,2,_p199;setp.eq.b64 _p200,_d265,0;selp.b16 _s4,0,_s13,_p200;and.b64 _d37,_d331,-2;and.b64 _d267,_d331,1;setp.ne.b64 _p202,_d267,0;
+setp.eq.b16 _p219,_s4,2;@_p202 bra _L140;@_p219 bra _L141;setp.eq.b16 _p204,_s4,1;@_p204 bra _L142;bra.uni _L143;_L142: atom.relaxed.sys.global.add.u64 _d335,[_d37],_d332;bra.uni _L144;_L140:
+@_p219 bra _L145;setp.eq.b16 _p203,_s4,1;@_p203 bra _L146;bra.uni _L147;_L146: atom.relaxed.gpu.global.add.u64 _d335,[_d37],_d332;bra.uni _L144;_L141:
 atom.relaxed.sys.global.cas.b64 _d335,[_d37],_d333,_d332;bra.uni _L144;_L145: atom.relaxed.gpu.global.cas.b64 _d335,[_d37],_d333,_d332;bra.uni _L144;_L143: st.relaxed.sys.global.u64 [_d37],_d332;
-mov.b64 _d335,0;bra.uni _L144;_L147: st.relaxed.sys.global.u64 [_d37],_d332;mov.b64 _d335,0;_L144: and.b64 _d268,_d334,-8;setp.eq.b64 _p204,_d268,0;@_p204 bra _L134;
-st.relaxed.sys.global.u64 [_d268],_d335;bra.uni _L134;_L12: cvt.u32.u64 _r365,_d301;mov.pred _p224,-1;mov.b64 _d339,0;bra.uni _L148;_L81: setp.gt.u32 _p207,_r316,25;selp.b32 _r363,24,_r316,_p207;_L78:
-setp.ne.b32 _p208,_r363,0;setp.ne.b64 _p209,_d338,0;and.pred _p210,_p209,_p208;and.pred _p211,_p210,_p26;@_p211 bra _L149;bra.uni _L150;_L149: ld.b64 _d280,[_d5+96];setp.eq.b64 _p212,_d280,0;
-@_p212 bra _L150;add.s64 _d281,_d5,104;mov.b32 _r295,1;atom.relaxed.gpu.global.add.u32 _r294,[_d281],_r295;add.s32 _r47,_r294,1;and.b32 _r48,_r47,15;shl.b32 _r297,_r295,_r48;add.s64 _d293,_d5,108;
-atom.acquire.gpu.global.or.b32 _r296,[_d293],_r297;and.b32 _r298,_r297,_r296;setp.ne.b32 _p213,_r298,0;@_p213 bra _L150;ld.b64 _d294,[_d5+96];mul.wide.u32 _d295,_r48,64;add.s64 _d282,_d294,_d295;
-mov.b64 _d283,0;st.relaxed.sys.global.u64 [_d282],_d283;fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d285,[_d300];add.s64 _d284,_d282,40;st.relaxed.sys.global.u64 [_d284],_d285;add.s64 _d286,_d282,32;
-st.relaxed.sys.global.u64 [_d286],_d287;add.s64 _d288,_d282,24;st.relaxed.sys.global.u64 [_d288],_d300;add.s64 _d289,_d282,16;st.relaxed.sys.global.u64 [_d289],_d283;shl.b32 _r306,_r1,8;
-shl.b32 _r307,_r363,16;or.b32 _r308,_r307,_r306;or.b32 _r309,_r308,1;mov.u32 _r299,%%ctaid.x;mov.u32 _r300,%%ctaid.y;mov.u32 _r301,%%ctaid.z;mov.u32 _r302,%%nctaid.y;
-mad.lo.s32 _r310,_r302,_r301,_r300;mov.u32 _r303,%%nctaid.x;mad.lo.s32 _r311,_r310,_r303,_r299;cvt.u64.u32 _d296,_r311;shl.b64 _d297,_d296,32;cvt.u64.u32 _d298,_r309;or.b64 _d291,_d297,_d298;
-add.s64 _d290,_d282,8;st.relaxed.sys.global.u64 [_d290],_d291;cvt.u64.u32 _d292,_r47;st.release.sys.global.u64 [_d282],_d292;not.b32 _r305,_r297;atom.release.gpu.global.and.b32 _r304,[_d293],_r305;
-_L150: selp.b32 _r365,_r363,26,_p208;_L19: setp.ne.b32 _p214,_r365,26;mov.pred _p224,-1;mov.b64 _d339,0;@_p214 bra _L148;@_p217 bra _L151;st.shared.u64 [_r320],_d337;_L151: mov.b32 _r313,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r313,0; setp.ne.u32 part,_r321,0;@part barrier.red.popc.u32 _r312,_r322,_r321,vote; @!part barrier.red.popc.u32 _r312,0,vote; }ld.shared.u64 _d339,[_r320];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r313,0; setp.ne.u32 part,_r321,0;@part barrier.red.popc.u32 _r314,_r322,_r321,vote; @!part barrier.red.popc.u32 _r314,0,vote; }mov.pred _p224,0;
-mov.b32 _r365,0;_L148: @_p224 bra _L152;mov.b64 _d299,%13;setp.eq.b64 _p215,_d299,0;mov.b32 _r365,26;@_p215 bra _L152;mov.b64 _out,_d339;mov.b32 _wrote,1;_L152: setp.eq.b32 _p216,_r365,26;
-selp.b32 _r366,0,_r365,_p216;_L0: mov.b32 _v0,_r366;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+mov.b64 _d335,0;bra.uni _L144;_L147: st.relaxed.sys.global.u64 [_d37],_d332;mov.b64 _d335,0;_L144: and.b64 _d268,_d334,-8;setp.eq.b64 _p205,_d268,0;@_p205 bra _L134;
+st.relaxed.sys.global.u64 [_d268],_d335;bra.uni _L134;_L12: cvt.u32.u64 _r368,_d300;mov.pred _p225,-1;mov.b64 _d339,0;bra.uni _L148;_L81: setp.gt.u32 _p208,_r319,25;selp.b32 _r366,24,_r319,_p208;_L78:
+setp.ne.b32 _p209,_r366,0;setp.ne.b64 _p210,_d338,0;and.pred _p211,_p210,_p209;and.pred _p212,_p211,_p27;@_p212 bra _L149;bra.uni _L150;_L149: ld.b64 _d280,[_d5+96];setp.eq.b64 _p213,_d280,0;
+@_p213 bra _L150;add.s64 _d281,_d5,104;mov.b32 _r297,1;atom.relaxed.gpu.global.add.u32 _r296,[_d281],_r297;add.s32 _r47,_r296,1;and.b32 _r48,_r47,15;shl.b32 _r299,_r297,_r48;add.s64 _d293,_d5,108;
+atom.acquire.gpu.global.or.b32 _r298,[_d293],_r299;and.b32 _r300,_r299,_r298;setp.ne.b32 _p214,_r300,0;@_p214 bra _L150;ld.b64 _d294,[_d5+96];mul.wide.u32 _d295,_r48,64;add.s64 _d282,_d294,_d295;
+mov.b64 _d283,0;st.relaxed.sys.global.u64 [_d282],_d283;fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d285,[_d301];add.s64 _d284,_d282,40;st.relaxed.sys.global.u64 [_d284],_d285;add.s64 _d286,_d282,32;
+st.relaxed.sys.global.u64 [_d286],_d287;add.s64 _d288,_d282,24;st.relaxed.sys.global.u64 [_d288],_d301;add.s64 _d289,_d282,16;st.relaxed.sys.global.u64 [_d289],_d283;shl.b32 _r308,_r1,8;
+shl.b32 _r309,_r366,16;or.b32 _r310,_r309,_r308;or.b32 _r311,_r310,1;mov.u32 _r301,%%ctaid.x;mov.u32 _r302,%%ctaid.y;mov.u32 _r303,%%ctaid.z;mov.u32 _r304,%%nctaid.y;
+mad.lo.s32 _r312,_r304,_r303,_r302;mov.u32 _r305,%%nctaid.x;mad.lo.s32 _r313,_r312,_r305,_r301;cvt.u64.u32 _d296,_r313;shl.b64 _d297,_d296,32;cvt.u64.u32 _d298,_r311;or.b64 _d291,_d297,_d298;
+add.s64 _d290,_d282,8;st.relaxed.sys.global.u64 [_d290],_d291;cvt.u64.u32 _d292,_r47;st.release.sys.global.u64 [_d282],_d292;not.b32 _r307,_r299;atom.release.gpu.global.and.b32 _r306,[_d293],_r307;
+_L150: selp.b32 _r368,_r366,26,_p209;_L19: setp.ne.b32 _p215,_r368,26;mov.pred _p225,-1;mov.b64 _d339,0;@_p215 bra _L148;@_p218 bra _L151;st.shared.u64 [_r323],_d337;_L151: selp.b32 _r315,1,0,_p27;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r315,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r314,_r325,_r324,vote; @!part barrier.red.popc.u32 _r314,0,vote; }ld.shared.u64 _d339,[_r323];
+mov.b32 _r317,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r317,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r316,_r325,_r324,vote; @!part barrier.red.popc.u32 _r316,0,vote; }
+mov.pred _p225,0;mov.b32 _r368,0;_L148: @_p225 bra _L152;mov.b64 _d299,%13;setp.eq.b64 _p216,_d299,0;mov.b32 _r368,26;@_p216 bra _L152;mov.b64 _out,_d339;mov.b32 _wrote,1;_L152:
+setp.eq.b32 _p217,_r368,26;selp.b32 _r369,0,_r368,_p217;_L0: mov.b32 _v0,_r369;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(window, 0)), "l"(peal_detail::word(window, 1)), "l"(peal_detail::word(window, 2)), "l"(peal_detail::word(window, 3)), "l"(peal_detail::word(window, 4)), "l"(peal_detail::word(window, 5)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -3154,185 +3159,186 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_wait_any_block(peal_loc
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<209>;.reg .b16 _s<9>;.reg .b32 _r<364>;.reg .b64 _d<315>;mov.b32 _r49,%7;setp.gt.u32 _p1,_r49,5;
-mov.b32 _r363,1;@_p1 bra _L0;mov.u32 _r50,%12;setp.ne.b32 _p2,_r50,0;mov.u32 _r51,%%ntid.x;mov.u32 _r52,%%ntid.y;mov.u32 _r53,%%tid.z;mov.u32 _r54,%%tid.y;mad.lo.s32 _r57,_r53,_r52,_r54;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<209>;.reg .b16 _s<9>;.reg .b32 _r<367>;.reg .b64 _d<315>;mov.b32 _r49,%7;setp.gt.u32 _p1,_r49,5;
+mov.b32 _r366,1;@_p1 bra _L0;mov.u32 _r50,%12;setp.ne.b32 _p2,_r50,0;mov.u32 _r51,%%ntid.x;mov.u32 _r52,%%ntid.y;mov.u32 _r53,%%tid.z;mov.u32 _r54,%%tid.y;mad.lo.s32 _r57,_r53,_r52,_r54;
 mov.u32 _r55,%%tid.x;mad.lo.s32 _r2,_r57,_r51,_r55;mul.lo.s32 _r58,_r52,_r51;mov.u32 _r56,%%ntid.z;mul.lo.s32 _r3,_r58,_r56;@_p2 bra _L1;bra.uni _L2;_L1: and.b32 _r60,_r2,-128;sub.s32 _r61,_r3,_r60;
-min.u32 _r5,_r61,128;and.b32 _r62,_r5,31;setp.eq.b32 _p3,_r62,0;and.b32 _r63,_r5,224;add.s32 _r64,_r63,32;selp.b32 _r325,_r5,_r64,_p3;shr.u32 _r65,_r2,7;sub.s32 _r326,15,_r65;and.b32 _r323,_r2,127;
-mov.u32 _r59,%11;shl.b32 _r66,_r65,3;add.s32 _r324,_r66,_r59;bra.uni _L3;_L2: mov.b32 _r67,1;mov.b32 _r325,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r67,0; setp.ne.u32 part,_r325,0;
-@part barrier.red.popc.u32 _r5,_r325,_r325,vote; @!part barrier.red.popc.u32 _r5,0,vote; }setp.eq.b32 _p4,_r5,_r3;mov.b32 _r323,_r2;@_p4 bra _L4;mov.b32 _r69,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r67,0; vote.sync.ballot.b32 _r68,vote,_r69; }mov.u32 _r70,%%lanemask_lt;and.b32 _r71,_r70,_r68;popc.b32 _r323,_r71;setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;
-shr.u32 _r4,_r2,5;mov.b32 _r74,0;mov.b32 _r321,_r74;mov.b32 _r322,_r74;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r4,_r322;selp.b32 _r73,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r73,0; setp.ne.u32 part,_r74,0;@part barrier.red.popc.u32 _r72,_r74,_r74,vote; @!part barrier.red.popc.u32 _r72,0,vote; }setp.lt.u32 _p7,_r322,_r4;
-selp.b32 _r75,_r72,0,_p7;add.s32 _r323,_r75,_r323;add.s32 _r322,_r322,1;add.s32 _r321,_r321,32;setp.lt.u32 _p8,_r321,_r3;@_p8 bra _L5;_L4: mov.u32 _r324,%11;mov.b32 _r326,_r325;_L3: mov.b64 _d33,%6;
-setp.eq.b32 _p9,_r50,0;@_p9 bra _L6;mov.b32 _r77,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r77,0; setp.ne.u32 part,_r325,0;
-@part barrier.red.popc.u32 _r76,_r326,_r325,vote; @!part barrier.red.popc.u32 _r76,0,vote; }_L6: mov.b64 _d34,%10;setp.eq.b64 _p10,_d33,0;mov.pred _p208,-1;mov.b32 _r362,1;@_p10 bra _L7;
+min.u32 _r5,_r61,128;and.b32 _r62,_r5,31;setp.eq.b32 _p3,_r62,0;and.b32 _r63,_r5,224;add.s32 _r64,_r63,32;selp.b32 _r328,_r5,_r64,_p3;shr.u32 _r65,_r2,7;sub.s32 _r329,15,_r65;and.b32 _r326,_r2,127;
+mov.u32 _r59,%11;shl.b32 _r66,_r65,3;add.s32 _r327,_r66,_r59;bra.uni _L3;_L2: mov.b32 _r67,1;mov.b32 _r328,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r67,0; setp.ne.u32 part,_r328,0;
+@part barrier.red.popc.u32 _r5,_r328,_r328,vote; @!part barrier.red.popc.u32 _r5,0,vote; }setp.eq.b32 _p4,_r5,_r3;mov.b32 _r326,_r2;@_p4 bra _L4;mov.b32 _r69,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r67,0; vote.sync.ballot.b32 _r68,vote,_r69; }mov.u32 _r70,%%lanemask_lt;and.b32 _r71,_r70,_r68;popc.b32 _r326,_r71;setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;
+shr.u32 _r4,_r2,5;mov.b32 _r74,0;mov.b32 _r324,_r74;mov.b32 _r325,_r74;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r4,_r325;selp.b32 _r73,1,0,_p6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r73,0; setp.ne.u32 part,_r74,0;@part barrier.red.popc.u32 _r72,_r74,_r74,vote; @!part barrier.red.popc.u32 _r72,0,vote; }setp.lt.u32 _p7,_r325,_r4;
+selp.b32 _r75,_r72,0,_p7;add.s32 _r326,_r75,_r326;add.s32 _r325,_r325,1;add.s32 _r324,_r324,32;setp.lt.u32 _p8,_r324,_r3;@_p8 bra _L5;_L4: mov.u32 _r327,%11;mov.b32 _r329,_r328;_L3: mov.b64 _d33,%6;
+setp.eq.b32 _p9,_r50,0;@_p9 bra _L6;mov.b32 _r77,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r77,0; setp.ne.u32 part,_r328,0;
+@part barrier.red.popc.u32 _r76,_r329,_r328,vote; @!part barrier.red.popc.u32 _r76,0,vote; }_L6: mov.b64 _d34,%10;setp.eq.b64 _p10,_d33,0;mov.pred _p208,-1;mov.b32 _r365,1;@_p10 bra _L7;
 mov.b64 _d1,%3;mov.b64 _d2,%4;shr.u64 _d35,_d33,32;setp.eq.b64 _p11,_d35,0;{ .reg .b32 tmp; mov.b64 {tmp,_r78},_d33; }clz.b32 _r79,_r78;xor.b32 _r80,_r79,63;cvt.u32.u64 _r81,_d33;clz.b32 _r82,_r81;
 sub.s32 _r83,31,_r82;selp.b32 _r6,_r83,_r80,_p11;and.b64 _d36,_d2,-72057594037927936;setp.eq.b64 _p12,_d36,3242591731706757120;setp.ne.b64 _p13,_d1,0;and.pred _p14,_p12,_p13;@_p14 bra _L8;bra.uni _L9;
 _L8: mov.b64 _d32,%5;mul.wide.u32 _d43,_r6,8;not.b64 _d44,_d43;min.u64 _d45,_d32,_d44;add.s64 _d46,_d45,_d43;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d1];add.s64 _d42,_d1,16;
-ld.relaxed.gpu.global.v2.u64 {_d279,_d41},[_d42];add.s64 _d278,_d39,_d46;and.b64 _d47,_d278,7;setp.eq.b64 _p17,_d47,0;shr.u64 _d48,_d41,40;cvt.u32.u64 _r86,_d48;cvt.u32.u64 _r87,_d2;
+ld.relaxed.gpu.global.v2.u64 {_d278,_d41},[_d42];add.s64 _d279,_d39,_d46;and.b64 _d47,_d279,7;setp.eq.b64 _p17,_d47,0;shr.u64 _d48,_d41,40;cvt.u32.u64 _r86,_d48;cvt.u32.u64 _r87,_d2;
 setp.eq.b32 _p18,_r86,_r87;setp.ge.u64 _p19,_d40,_d46;sub.s64 _d49,_d40,_d46;setp.gt.u64 _p20,_d49,7;selp.b32 _r88,26,4,_p17;selp.b32 _r89,_r88,3,_p20;selp.b32 _r90,_r89,3,_p19;
-selp.b32 _r327,_r90,2,_p18;setp.ne.b32 _p21,_r327,26;selp.b32 _r85,1,0,_p21;{ .reg .pred vote,part; setp.ne.u32 vote,_r85,0; setp.ne.u32 part,_r325,0;
-@part barrier.red.popc.u32 _r84,_r326,_r325,vote; @!part barrier.red.popc.u32 _r84,0,vote; }setp.eq.b32 _p22,_r84,0;@_p22 bra _L10;setp.ne.b32 _p23,_r323,0;@_p23 bra _L11;setp.eq.b32 _p24,_r327,26;
-selp.b32 _r91,2,_r327,_p24;st.shared.u32 [_r324],_r91;_L11: mov.b32 _r93,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r93,0; setp.ne.u32 part,_r325,0;
-@part barrier.red.popc.u32 _r92,_r326,_r325,vote; @!part barrier.red.popc.u32 _r92,0,vote; }ld.shared.u32 _r94,[_r324];{ .reg .pred vote,part; setp.ne.u32 vote,_r93,0; setp.ne.u32 part,_r325,0;
-@part barrier.red.popc.u32 _r95,_r326,_r325,vote; @!part barrier.red.popc.u32 _r95,0,vote; }setp.gt.u32 _p25,_r94,25;selp.b32 _r327,24,_r94,_p25;_L10: setp.eq.b32 _p26,_r327,26;@_p26 bra _L12;
-cvt.u64.u32 _d279,_r327;mov.b64 _d278,0;bra.uni _L12;_L9: shr.u64 _d37,_d2,59;setp.ne.b64 _p15,_d37,5;setp.ne.b64 _p16,_d37,0;selp.b64 _d38,11,1,_p16;selp.b64 _d279,_d38,1,_p15;mov.b64 _d278,0;_L12:
-setp.ne.b64 _p27,_d278,0;@_p27 bra _L13;bra.uni _L14;_L13: mov.b64 _d314,%9;mov.b64 _d266,%8;selp.b32 _r1,1,_r49,_p1;setp.eq.b64 _p28,_d278,0;and.b64 _d50,_d279,4294967295;
-selp.b64 _d3,_d50,_d279,_p28;setp.ne.b32 _p29,_r323,0;mov.b32 _r96,0;mul.lo.s32 _r320,_r1,3;mov.b64 _d311,_d33;mov.b32 _r360,_r96;mov.b32 _r361,_r96;@_p29 bra _L15;bra.uni _L16;_L17:
-add.s64 _d54,_d311,-1;and.b64 _d311,_d54,_d311;setp.ne.b64 _p42,_d311,0;@_p42 bra _L16;bra.uni _L18;_L16: .pragma "nounroll";cvt.u32.u64 _r42,_d311;setp.ne.b32 _p30,_r42,0;@_p30 bra _L19;bra.uni _L20;
-_L19: add.s32 _r97,_r42,-1;not.b32 _r98,_r42;and.b32 _r99,_r98,_r97;popc.b32 _r360,_r99;bra.uni _L21;_L20: { .reg .b32 tmp; mov.b64 {tmp,_r100},_d311; }add.s32 _r101,_r100,-1;not.b32 _r102,_r100;
-and.b32 _r103,_r102,_r101;popc.b32 _r104,_r103;or.b32 _r360,_r104,32;_L21: sub.s32 _r106,_r6,_r360;mul.wide.u32 _d53,_r106,8;sub.s64 _d52,_d278,_d53;ld.acquire.sys.global.u64 _d51,[_d52];
-mov.b32 _r107,105770;shr.u32 _r108,_r107,_r320;and.b32 _r43,_r108,1;setp.ne.b32 _p31,_r43,0;setp.lt.u64 _p32,_d51,_d266;and.pred _p33,_p31,_p32;shr.u32 _r109,_r108,1;and.b32 _r110,_r109,1;
-setp.ne.b32 _p34,_r110,0;setp.eq.b64 _p35,_d51,_d266;and.pred _p36,_p34,_p35;or.pred _p37,_p33,_p36;shr.u32 _r111,_r108,2;and.b32 _r112,_r111,1;setp.ne.b32 _p38,_r112,0;setp.gt.u64 _p39,_d51,_d266;
-and.pred _p40,_p38,_p39;or.pred _p41,_p40,_p37;mov.b32 _r105,1;mov.b32 _r361,_r105;@_p41 bra _L15;bra.uni _L17;_L14: cvt.u32.u64 _r362,_d279;bra.uni _L7;_L18: mov.u64 _d55,%%globaltimer;
-ld.b64 _d30,[_d3+16];setp.eq.b64 _p43,_d30,0;mov.b64 _d312,0;@_p43 bra _L22;shr.u64 _d58,_d55,18;cvt.u32.u64 _r115,_d58;add.s64 _d56,_d30,40;ld.relaxed.gpu.global.u32 _r113,[_d56];
-sub.s32 _r116,_r115,_r113;setp.gt.u32 _p44,_r116,255;add.s64 _d57,_d30,44;ld.relaxed.gpu.global.u32 _r114,[_d57];sub.s32 _r117,_r115,_r114;setp.lt.u32 _p45,_r117,4;max.u64 _d59,_d314,1;
-add.s64 _d60,_d59,-1;min.u64 _d61,_d60,30000;selp.b64 _d62,_d61,0,_p45;selp.b64 _d312,_d62,0,_p44;_L22: sub.s64 _d314,_d314,_d312;mov.u64 _d63,%%globaltimer;sub.s64 _d64,_d63,_d55;
-setp.ge.u64 _p46,_d64,_d312;mov.b32 _r361,_r96;@_p46 bra _L15;and.b32 _r44,_r108,2;and.b32 _r45,_r108,4;mov.b64 _d313,_d33;_L23: .pragma "nounroll";cvt.u32.u64 _r46,_d313;setp.ne.b32 _p47,_r46,0;
-@_p47 bra _L24;bra.uni _L25;_L24: add.s32 _r118,_r46,-1;not.b32 _r119,_r46;and.b32 _r120,_r119,_r118;popc.b32 _r360,_r120;bra.uni _L26;_L25: { .reg .b32 tmp; mov.b64 {tmp,_r121},_d313; }
-add.s32 _r122,_r121,-1;not.b32 _r123,_r121;and.b32 _r124,_r123,_r122;popc.b32 _r125,_r124;or.b32 _r360,_r125,32;_L26: setp.ne.b32 _p48,_r45,0;setp.ne.b32 _p49,_r44,0;sub.s32 _r126,_r6,_r360;
-mul.wide.u32 _d67,_r126,8;sub.s64 _d66,_d278,_d67;ld.acquire.sys.global.u64 _d65,[_d66];setp.lt.u64 _p50,_d65,_d266;and.pred _p51,_p31,_p50;setp.eq.b64 _p52,_d65,_d266;and.pred _p53,_p49,_p52;
-or.pred _p54,_p51,_p53;setp.gt.u64 _p55,_d65,_d266;and.pred _p56,_p48,_p55;or.pred _p57,_p56,_p54;mov.b32 _r361,_r105;@_p57 bra _L15;add.s64 _d68,_d313,-1;and.b64 _d313,_d68,_d313;
-setp.eq.b64 _p58,_d313,0;@_p58 bra _L27;bra.uni _L23;_L27: mov.u64 _d69,%%globaltimer;sub.s64 _d70,_d69,_d55;setp.ge.u64 _p59,_d70,_d312;mov.b64 _d313,_d33;mov.b32 _r361,_r96;@_p59 bra _L15;
-bra.uni _L23;_L15: { .reg .pred vote,part; setp.ne.u32 vote,_r361,0; setp.ne.u32 part,_r325,0;@part barrier.red.popc.u32 _r127,_r326,_r325,vote; @!part barrier.red.popc.u32 _r127,0,vote; }
-setp.eq.b32 _p60,_r127,0;mov.b32 _r362,26;@_p60 bra _L28;bra.uni _L29;_L28: mov.u64 _d71,%%globaltimer;min.u32 _r7,_r5,32;cvt.u16.u32 _s4,_r323;and.b16 _s5,_s4,31;mul.wide.u16 _r8,_s5,4;
-shl.b32 _r9,_r7,2;mul.wide.u16 _r10,_s5,8;shl.b32 _r11,_r7,3;mul.wide.u16 _r12,_s5,16;cvt.u64.u32 _d72,_r5;min.u64 _d73,_d72,32;mul.lo.s64 _d4,_d73,112;mul.lo.s64 _d5,_d73,96;mul.lo.s64 _d6,_d73,80;
-shl.b64 _d7,_d73,6;mul.lo.s64 _d8,_d73,48;shl.b64 _d9,_d73,5;shl.b64 _d10,_d73,4;mul.lo.s32 _r13,_r7,-80;mul.lo.s32 _r14,_r7,112;shl.b32 _r128,_r7,6;neg.s32 _r15,_r128;mul.lo.s32 _r16,_r7,-48;
-shl.b32 _r129,_r7,5;neg.s32 _r17,_r129;shl.b32 _r130,_r7,4;neg.s32 _r18,_r130;mov.pred _p203,0;bra.uni _L30;_L31: mov.u64 _d254,%%globaltimer;shr.u64 _d257,_d254,18;cvt.u32.u64 _r293,_d257;
-add.s64 _d255,_d289,44;st.relaxed.gpu.global.u32 [_d255],_r293;ld.relaxed.gpu.global.u32 _r294,[_d289];add.s32 _r295,_r294,1;ld.b64 _d258,[_d289+24];add.s64 _d256,_d258,384;
-st.relaxed.sys.global.u32 [_d256],_r295;st.release.gpu.global.u32 [_d289],_r295;_L30: .pragma "nounroll";mov.b64 _d280,0;@_p29 bra _L32;mov.b64 _d282,0;mov.pred _p204,_p203;bra.uni _L33;_L34:
-setp.eq.b64 _p115,_d288,1;mov.pred _p204,_p203;@_p115 bra _L33;bra.uni _L32;_L33: .pragma "nounroll";mov.b64 _d281,_d33;_L35: .pragma "nounroll";cvt.u32.u64 _r19,_d281;setp.ne.b32 _p61,_r19,0;
-@_p61 bra _L36;bra.uni _L37;_L36: add.s32 _r131,_r19,-1;not.b32 _r132,_r19;and.b32 _r133,_r132,_r131;popc.b32 _r360,_r133;bra.uni _L38;_L37: { .reg .b32 tmp; mov.b64 {tmp,_r134},_d281; }
-add.s32 _r135,_r134,-1;not.b32 _r136,_r134;and.b32 _r137,_r136,_r135;popc.b32 _r138,_r137;or.b32 _r360,_r138,32;_L38: sub.s32 _r139,_r6,_r360;mul.wide.u32 _d76,_r139,8;sub.s64 _d75,_d278,_d76;
-ld.acquire.sys.global.u64 _d74,[_d75];mov.b32 _r140,105770;shr.u32 _r141,_r140,_r320;and.b32 _r142,_r141,1;setp.ne.b32 _p62,_r142,0;not.pred _p63,_p62;setp.ge.u64 _p64,_d74,_d266;
-or.pred _p65,_p63,_p64;and.b32 _r143,_r141,2;setp.eq.b32 _p66,_r143,0;setp.ne.b64 _p67,_d74,_d266;or.pred _p68,_p66,_p67;and.pred _p69,_p65,_p68;and.b32 _r144,_r141,4;setp.eq.b32 _p70,_r144,0;
-setp.le.u64 _p71,_d74,_d266;or.pred _p72,_p70,_p71;and.pred _p73,_p72,_p69;mov.pred _p205,-1;mov.b64 _d280,0;not.pred _p74,_p73;mov.pred _p203,_p204;@_p74 bra _L39;add.s64 _d77,_d281,-1;
-and.b64 _d281,_d77,_d281;setp.ne.b64 _p75,_d281,0;mov.pred _p203,-1;mov.b64 _d280,6;mov.pred _p205,_p204;@_p75 bra _L35;_L39: not.pred _p76,_p205;@_p76 bra _L40;bra.uni _L41;_L40:
-mov.u64 _d78,%%globaltimer;sub.s64 _d11,_d78,_d71;setp.ge.u64 _p203,_d11,_d314;min.u64 _d79,_d314,3000;setp.gt.u64 _p77,_d79,_d11;@_p77 bra _L42;shr.u64 _d80,_d78,17;cvt.u32.u64 _r145,_d80;
-or.b32 _r149,_r145,1;add.s64 _d81,_d3,32;ld.relaxed.gpu.global.u32 _r148,[_d81];sub.s32 _r146,_r148,_r149;setp.lt.u32 _p78,_r146,3;@_p78 bra _L43;setp.ne.b32 _p79,_r148,0;@_p79 bra _L44;bra.uni _L45;
-_L44: atom.relaxed.gpu.global.cas.b32 _r147,[_d81],_r148,_r149;setp.eq.b32 _p80,_r147,_r148;@_p80 bra _L45;bra.uni _L43;_L45: ld.b64 _d12,[_d3+24];setp.eq.b64 _p81,_d12,0;mov.pred _p206,0;
-@_p81 bra _L46;ld.relaxed.sys.global.u32 _r150,[_d12];setp.ne.b32 _p206,_r150,0;_L46: setp.eq.b32 _p82,_r148,0;xor.pred _p83,_p82,_p206;not.pred _p84,_p83;@_p84 bra _L47;selp.b32 _r151,0,_r149,_p206;
-st.relaxed.gpu.global.u32 [_d81],_r151;_L47: mov.b64 _d280,10;@_p206 bra _L41;_L43: setp.eq.b64 _p85,_d282,0;@_p85 bra _L48;_L49: setp.eq.b64 _p89,_d282,0;mov.b64 _d288,0;mov.b64 _d280,-1;
-@_p89 bra _L50;add.s64 _d148,_d282,8;ld.relaxed.gpu.global.u64 _d85,[_d148];ld.b64 _d96,[_d282+24];add.s64 _d88,_d96,128;ld.relaxed.sys.global.v2.u64 {_d86,_d87},[_d88];add.s64 _d91,_d96,160;
-ld.relaxed.sys.global.v2.u64 {_d89,_d90},[_d91];add.s64 _d94,_d96,192;ld.relaxed.sys.global.v2.u64 {_d92,_d93},[_d94];add.s64 _d98,_d282,16;ld.relaxed.gpu.global.u64 _d283,[_d98];
-ld.b64 _d95,[_d282+24];ld.acquire.sys.global.u64 _d99,[_d95];and.b64 _d97,_d85,281474976710656;setp.ne.b64 _p90,_d97,0;@_p90 bra _L51;setp.eq.b64 _p91,_d99,_d85;mov.pred _p207,0;mov.b64 _d287,0;
-@_p91 bra _L52;st.relaxed.gpu.global.u64 [_d98],_d99;mov.b64 _d283,_d99;_L51: cvt.u32.u64 _r156,_d283;cvt.u32.u64 _r157,_d85;sub.s32 _r158,_r156,_r157;and.b32 _r159,_r158,65535;shl.b32 _r160,_r5,9;
-min.u32 _r161,_r160,_r159;shr.u32 _r162,_r156,16;shr.u64 _d100,_d85,16;cvt.u32.u64 _r163,_d100;sub.s32 _r164,_r162,_r163;and.b32 _r165,_r164,65535;shl.b32 _r166,_r5,3;min.u32 _r167,_r166,_r165;
-setp.ge.u32 _p92,_r160,_r159;setp.ge.u32 _p93,_r166,_r165;{ .reg .b32 tmp; mov.b64 {tmp,_r168},_d283; }{ .reg .b32 tmp; mov.b64 {tmp,_r169},_d85; }sub.s32 _r170,_r168,_r169;and.b32 _r171,_r170,65535;
-min.u32 _r172,_r171,512;cvt.u64.u32 _d101,_r172;shl.b64 _d102,_d101,32;selp.b64 _d103,_d102,0,_p93;selp.b64 _d104,_d103,0,_p92;cvt.u64.u32 _d105,_r161;add.s64 _d106,_d85,_d105;
-and.b64 _d107,_d106,65535;cvt.u64.u32 _d108,_r167;add.s64 _d109,_d100,_d108;shl.b64 _d110,_d109,16;and.b64 _d111,_d110,4294901760;or.b64 _d112,_d111,_d107;add.s64 _d113,_d104,_d85;
-and.b64 _d114,_d113,281470681743360;or.b64 _d115,_d112,_d114;setp.eq.b64 _p94,_d115,_d283;or.b64 _d116,_d115,281474976710656;selp.b64 _d287,_d115,_d116,_p94;mov.pred _p207,-1;_L52: mov.b64 _d288,0;
-not.pred _p95,_p207;@_p95 bra _L53;xor.b64 _d117,_d86,_d87;xor.b64 _d118,_d89,_d86;or.b64 _d119,_d118,_d117;xor.b64 _d120,_d90,_d86;or.b64 _d121,_d119,_d120;xor.b64 _d122,_d92,_d86;
-or.b64 _d123,_d121,_d122;xor.b64 _d124,_d93,_d86;or.b64 _d125,_d123,_d124;setp.lt.s64 _p96,_d125,0;and.b64 _d126,_d86,144396663052566527;or.b64 _d127,_d85,144115188075855872;
-setp.ne.b64 _p97,_d126,_d127;mov.b64 _d288,2;or.pred _p98,_p97,_p96;@_p98 bra _L53;and.b64 _d285,_d89,9223372036854775807;and.b64 _d128,_d90,9223372036854775807;shl.b64 _d129,_d86,8;
-and.b64 _d130,_d129,-9223372036854775808;or.b64 _d286,_d128,_d130;shr.u64 _d13,_d86,48;cvt.u32.u64 _r174,_d13;and.b32 _r173,_r174,15;setp.eq.b32 _p99,_r173,4;@_p99 bra _L54;setp.ne.b32 _p100,_r173,8;
-@_p100 bra _L55;and.b64 _d132,_d89,7;setp.ne.b64 _p102,_d132,0;@_p102 bra _L55;st.global.u64 [_d285],_d286;bra.uni _L56;_L48: ld.b64 _d82,[_d3+16];setp.eq.b64 _p86,_d82,0;mov.b64 _d282,0;
-@_p86 bra _L49;ld.relaxed.gpu.global.u32 _r154,[_d82];and.b32 _r152,_r154,1;setp.ne.b32 _p87,_r152,0;@_p87 bra _L49;or.b32 _r155,_r154,1;atom.acquire.gpu.global.cas.b32 _r153,[_d82],_r154,_r155;
-setp.ne.b32 _p88,_r153,_r154;@_p88 bra _L49;ld.b64 _d84,[_d82+24];add.s64 _d83,_d84,384;st.relaxed.sys.global.u32 [_d83],_r155;mov.b64 _d282,_d82;bra.uni _L49;_L54: and.b64 _d131,_d89,3;
-setp.eq.b64 _p101,_d131,0;@_p101 bra _L57;_L55: and.b64 _d284,_d13,15;setp.eq.b64 _p103,_d284,0;@_p103 bra _L56;_L58: .pragma "nounroll";cvt.u32.u64 _r176,_d286;st.global.u8 [_d285],_r176;
-add.s64 _d285,_d285,1;shr.u64 _d286,_d286,8;add.s64 _d284,_d284,-1;setp.ne.b64 _p104,_d284,0;@_p104 bra _L58;bra.uni _L56;_L57: cvt.u32.u64 _r175,_d90;st.global.u32 [_d285],_r175;_L56:
-and.b64 _d138,_d86,18014398509481984;setp.ne.b64 _p107,_d138,0;@_p107 bra _L59;fence.acq_rel.gpu;bra.uni _L60;_L59: fence.acq_rel.sys;_L60: and.b64 _d133,_d93,9223372036854775807;shl.b64 _d134,_d86,7;
-and.b64 _d135,_d134,-9223372036854775808;or.b64 _d14,_d133,_d135;shr.u64 _d136,_d86,52;and.b64 _d137,_d136,3;setp.eq.b64 _p105,_d137,1;selp.b16 _s6,1,2,_p105;setp.eq.b64 _p106,_d137,0;
-selp.b16 _s1,0,_s6,_p106;and.b64 _d15,_d92,9223372036854775806;and.b64 _d139,_d92,1;setp.ne.b64 _p108,_d139,0;@_p108 bra _L61;setp.eq.b16 _p111,_s1,0;@_p111 bra _L62;setp.eq.b16 _p112,_s1,1;
-@_p112 bra _L63;bra.uni _L64;_L63: atom.relaxed.sys.global.add.u64 _d145,[_d15],_d14;bra.uni _L65;_L61: setp.eq.b16 _p109,_s1,2;@_p109 bra _L66;setp.eq.b16 _p110,_s1,1;@_p110 bra _L67;bra.uni _L68;
-_L67: atom.relaxed.gpu.global.add.u64 _d142,[_d15],_d14;bra.uni _L65;_L62: st.relaxed.sys.global.u64 [_d15],_d14;bra.uni _L65;_L66: mov.b64 _d141,0;
+selp.b32 _r330,_r90,2,_p18;setp.ne.b32 _p21,_r330,26;selp.b32 _r85,1,0,_p21;{ .reg .pred vote,part; setp.ne.u32 vote,_r85,0; setp.ne.u32 part,_r328,0;
+@part barrier.red.popc.u32 _r84,_r329,_r328,vote; @!part barrier.red.popc.u32 _r84,0,vote; }setp.eq.b32 _p22,_r84,0;@_p22 bra _L10;setp.ne.b32 _p23,_r326,0;@_p23 bra _L11;setp.eq.b32 _p24,_r330,26;
+selp.b32 _r91,2,_r330,_p24;st.shared.u32 [_r327],_r91;_L11: setp.eq.b32 _p25,_r326,0;selp.b32 _r93,1,0,_p25;{ .reg .pred vote,part; setp.ne.u32 vote,_r93,0; setp.ne.u32 part,_r328,0;
+@part barrier.red.popc.u32 _r92,_r329,_r328,vote; @!part barrier.red.popc.u32 _r92,0,vote; }ld.shared.u32 _r94,[_r327];mov.b32 _r96,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r96,0; setp.ne.u32 part,_r328,0;@part barrier.red.popc.u32 _r95,_r329,_r328,vote; @!part barrier.red.popc.u32 _r95,0,vote; }setp.gt.u32 _p26,_r94,25;
+selp.b32 _r330,24,_r94,_p26;_L10: setp.eq.b32 _p27,_r330,26;@_p27 bra _L12;cvt.u64.u32 _d278,_r330;mov.b64 _d279,0;bra.uni _L12;_L9: shr.u64 _d37,_d2,59;setp.ne.b64 _p15,_d37,5;
+setp.ne.b64 _p16,_d37,0;selp.b64 _d38,11,1,_p16;selp.b64 _d278,_d38,1,_p15;mov.b64 _d279,0;_L12: setp.ne.b64 _p28,_d279,0;@_p28 bra _L13;bra.uni _L14;_L13: mov.b64 _d314,%9;mov.b64 _d266,%8;
+selp.b32 _r1,1,_r49,_p1;setp.eq.b64 _p29,_d279,0;and.b64 _d50,_d278,4294967295;selp.b64 _d3,_d50,_d278,_p29;setp.ne.b32 _p30,_r326,0;mov.b32 _r97,0;mul.lo.s32 _r323,_r1,3;mov.b64 _d311,_d33;
+mov.b32 _r363,_r97;mov.b32 _r364,_r97;@_p30 bra _L15;bra.uni _L16;_L17: add.s64 _d54,_d311,-1;and.b64 _d311,_d54,_d311;setp.ne.b64 _p43,_d311,0;@_p43 bra _L16;bra.uni _L18;_L16: .pragma "nounroll";
+cvt.u32.u64 _r42,_d311;setp.ne.b32 _p31,_r42,0;@_p31 bra _L19;bra.uni _L20;_L19: add.s32 _r98,_r42,-1;not.b32 _r99,_r42;and.b32 _r100,_r99,_r98;popc.b32 _r363,_r100;bra.uni _L21;_L20:
+{ .reg .b32 tmp; mov.b64 {tmp,_r101},_d311; }add.s32 _r102,_r101,-1;not.b32 _r103,_r101;and.b32 _r104,_r103,_r102;popc.b32 _r105,_r104;or.b32 _r363,_r105,32;_L21: sub.s32 _r107,_r6,_r363;
+mul.wide.u32 _d53,_r107,8;sub.s64 _d52,_d279,_d53;ld.acquire.sys.global.u64 _d51,[_d52];mov.b32 _r108,105770;shr.u32 _r109,_r108,_r323;and.b32 _r43,_r109,1;setp.ne.b32 _p32,_r43,0;
+setp.lt.u64 _p33,_d51,_d266;and.pred _p34,_p32,_p33;shr.u32 _r110,_r109,1;and.b32 _r111,_r110,1;setp.ne.b32 _p35,_r111,0;setp.eq.b64 _p36,_d51,_d266;and.pred _p37,_p35,_p36;or.pred _p38,_p34,_p37;
+shr.u32 _r112,_r109,2;and.b32 _r113,_r112,1;setp.ne.b32 _p39,_r113,0;setp.gt.u64 _p40,_d51,_d266;and.pred _p41,_p39,_p40;or.pred _p42,_p41,_p38;mov.b32 _r106,1;mov.b32 _r364,_r106;@_p42 bra _L15;
+bra.uni _L17;_L14: cvt.u32.u64 _r365,_d278;bra.uni _L7;_L18: mov.u64 _d55,%%globaltimer;ld.b64 _d30,[_d3+16];setp.eq.b64 _p44,_d30,0;mov.b64 _d312,0;@_p44 bra _L22;shr.u64 _d58,_d55,18;
+cvt.u32.u64 _r116,_d58;add.s64 _d56,_d30,40;ld.relaxed.gpu.global.u32 _r114,[_d56];sub.s32 _r117,_r116,_r114;setp.gt.u32 _p45,_r117,255;add.s64 _d57,_d30,44;ld.relaxed.gpu.global.u32 _r115,[_d57];
+sub.s32 _r118,_r116,_r115;setp.lt.u32 _p46,_r118,4;max.u64 _d59,_d314,1;add.s64 _d60,_d59,-1;min.u64 _d61,_d60,30000;selp.b64 _d62,_d61,0,_p46;selp.b64 _d312,_d62,0,_p45;_L22:
+sub.s64 _d314,_d314,_d312;mov.u64 _d63,%%globaltimer;sub.s64 _d64,_d63,_d55;setp.ge.u64 _p47,_d64,_d312;mov.b32 _r364,_r97;@_p47 bra _L15;and.b32 _r44,_r109,2;and.b32 _r45,_r109,4;mov.b64 _d313,_d33;
+_L23: .pragma "nounroll";cvt.u32.u64 _r46,_d313;setp.ne.b32 _p48,_r46,0;@_p48 bra _L24;bra.uni _L25;_L24: add.s32 _r119,_r46,-1;not.b32 _r120,_r46;and.b32 _r121,_r120,_r119;popc.b32 _r363,_r121;
+bra.uni _L26;_L25: { .reg .b32 tmp; mov.b64 {tmp,_r122},_d313; }add.s32 _r123,_r122,-1;not.b32 _r124,_r122;and.b32 _r125,_r124,_r123;popc.b32 _r126,_r125;or.b32 _r363,_r126,32;_L26:
+setp.ne.b32 _p49,_r45,0;setp.ne.b32 _p50,_r44,0;sub.s32 _r127,_r6,_r363;mul.wide.u32 _d67,_r127,8;sub.s64 _d66,_d279,_d67;ld.acquire.sys.global.u64 _d65,[_d66];setp.lt.u64 _p51,_d65,_d266;
+and.pred _p52,_p32,_p51;setp.eq.b64 _p53,_d65,_d266;and.pred _p54,_p50,_p53;or.pred _p55,_p52,_p54;setp.gt.u64 _p56,_d65,_d266;and.pred _p57,_p49,_p56;or.pred _p58,_p57,_p55;mov.b32 _r364,_r106;
+@_p58 bra _L15;add.s64 _d68,_d313,-1;and.b64 _d313,_d68,_d313;setp.eq.b64 _p59,_d313,0;@_p59 bra _L27;bra.uni _L23;_L27: mov.u64 _d69,%%globaltimer;sub.s64 _d70,_d69,_d55;setp.ge.u64 _p60,_d70,_d312;
+mov.b64 _d313,_d33;mov.b32 _r364,_r97;@_p60 bra _L15;bra.uni _L23;_L15: { .reg .pred vote,part; setp.ne.u32 vote,_r364,0; setp.ne.u32 part,_r328,0;
+@part barrier.red.popc.u32 _r128,_r329,_r328,vote; @!part barrier.red.popc.u32 _r128,0,vote; }setp.eq.b32 _p61,_r128,0;mov.b32 _r365,26;setp.eq.b32 _p201,_r326,0;@_p61 bra _L28;bra.uni _L29;_L28:
+mov.u64 _d71,%%globaltimer;min.u32 _r7,_r5,32;cvt.u16.u32 _s4,_r326;and.b16 _s5,_s4,31;mul.wide.u16 _r8,_s5,4;shl.b32 _r9,_r7,2;mul.wide.u16 _r10,_s5,8;shl.b32 _r11,_r7,3;mul.wide.u16 _r12,_s5,16;
+cvt.u64.u32 _d72,_r5;min.u64 _d73,_d72,32;mul.lo.s64 _d4,_d73,112;mul.lo.s64 _d5,_d73,96;mul.lo.s64 _d6,_d73,80;shl.b64 _d7,_d73,6;mul.lo.s64 _d8,_d73,48;shl.b64 _d9,_d73,5;shl.b64 _d10,_d73,4;
+mul.lo.s32 _r13,_r7,-80;mul.lo.s32 _r14,_r7,112;shl.b32 _r129,_r7,6;neg.s32 _r15,_r129;mul.lo.s32 _r16,_r7,-48;shl.b32 _r130,_r7,5;neg.s32 _r17,_r130;shl.b32 _r131,_r7,4;neg.s32 _r18,_r131;
+mov.pred _p203,0;bra.uni _L30;_L31: mov.u64 _d254,%%globaltimer;shr.u64 _d257,_d254,18;cvt.u32.u64 _r295,_d257;add.s64 _d255,_d289,44;st.relaxed.gpu.global.u32 [_d255],_r295;
+ld.relaxed.gpu.global.u32 _r296,[_d289];add.s32 _r297,_r296,1;ld.b64 _d258,[_d289+24];add.s64 _d256,_d258,384;st.relaxed.sys.global.u32 [_d256],_r297;st.release.gpu.global.u32 [_d289],_r297;_L30:
+.pragma "nounroll";mov.b64 _d280,0;@_p30 bra _L32;mov.b64 _d282,0;mov.pred _p204,_p203;bra.uni _L33;_L34: setp.eq.b64 _p116,_d288,1;mov.pred _p204,_p203;@_p116 bra _L33;bra.uni _L32;_L33:
+.pragma "nounroll";mov.b64 _d281,_d33;_L35: .pragma "nounroll";cvt.u32.u64 _r19,_d281;setp.ne.b32 _p62,_r19,0;@_p62 bra _L36;bra.uni _L37;_L36: add.s32 _r132,_r19,-1;not.b32 _r133,_r19;
+and.b32 _r134,_r133,_r132;popc.b32 _r363,_r134;bra.uni _L38;_L37: { .reg .b32 tmp; mov.b64 {tmp,_r135},_d281; }add.s32 _r136,_r135,-1;not.b32 _r137,_r135;and.b32 _r138,_r137,_r136;
+popc.b32 _r139,_r138;or.b32 _r363,_r139,32;_L38: sub.s32 _r140,_r6,_r363;mul.wide.u32 _d76,_r140,8;sub.s64 _d75,_d279,_d76;ld.acquire.sys.global.u64 _d74,[_d75];mov.b32 _r141,105770;
+shr.u32 _r142,_r141,_r323;and.b32 _r143,_r142,1;setp.ne.b32 _p63,_r143,0;not.pred _p64,_p63;setp.ge.u64 _p65,_d74,_d266;or.pred _p66,_p64,_p65;and.b32 _r144,_r142,2;setp.eq.b32 _p67,_r144,0;
+setp.ne.b64 _p68,_d74,_d266;or.pred _p69,_p67,_p68;and.pred _p70,_p66,_p69;and.b32 _r145,_r142,4;setp.eq.b32 _p71,_r145,0;setp.le.u64 _p72,_d74,_d266;or.pred _p73,_p71,_p72;and.pred _p74,_p73,_p70;
+mov.pred _p205,-1;mov.b64 _d280,0;not.pred _p75,_p74;mov.pred _p203,_p204;@_p75 bra _L39;add.s64 _d77,_d281,-1;and.b64 _d281,_d77,_d281;setp.ne.b64 _p76,_d281,0;mov.pred _p203,-1;mov.b64 _d280,6;
+mov.pred _p205,_p204;@_p76 bra _L35;_L39: not.pred _p77,_p205;@_p77 bra _L40;bra.uni _L41;_L40: mov.u64 _d78,%%globaltimer;sub.s64 _d11,_d78,_d71;setp.ge.u64 _p203,_d11,_d314;min.u64 _d79,_d314,3000;
+setp.gt.u64 _p78,_d79,_d11;@_p78 bra _L42;shr.u64 _d80,_d78,17;cvt.u32.u64 _r146,_d80;or.b32 _r150,_r146,1;add.s64 _d81,_d3,32;ld.relaxed.gpu.global.u32 _r149,[_d81];sub.s32 _r147,_r149,_r150;
+setp.lt.u32 _p79,_r147,3;@_p79 bra _L43;setp.ne.b32 _p80,_r149,0;@_p80 bra _L44;bra.uni _L45;_L44: atom.relaxed.gpu.global.cas.b32 _r148,[_d81],_r149,_r150;setp.eq.b32 _p81,_r148,_r149;@_p81 bra _L45;
+bra.uni _L43;_L45: ld.b64 _d12,[_d3+24];setp.eq.b64 _p82,_d12,0;mov.pred _p206,0;@_p82 bra _L46;ld.relaxed.sys.global.u32 _r151,[_d12];setp.ne.b32 _p206,_r151,0;_L46: setp.eq.b32 _p83,_r149,0;
+xor.pred _p84,_p83,_p206;not.pred _p85,_p84;@_p85 bra _L47;selp.b32 _r152,0,_r150,_p206;st.relaxed.gpu.global.u32 [_d81],_r152;_L47: mov.b64 _d280,10;@_p206 bra _L41;_L43: setp.eq.b64 _p86,_d282,0;
+@_p86 bra _L48;_L49: setp.eq.b64 _p90,_d282,0;mov.b64 _d288,0;mov.b64 _d280,-1;@_p90 bra _L50;add.s64 _d148,_d282,8;ld.relaxed.gpu.global.u64 _d85,[_d148];ld.b64 _d96,[_d282+24];add.s64 _d88,_d96,128;
+ld.relaxed.sys.global.v2.u64 {_d86,_d87},[_d88];add.s64 _d91,_d96,160;ld.relaxed.sys.global.v2.u64 {_d89,_d90},[_d91];add.s64 _d94,_d96,192;ld.relaxed.sys.global.v2.u64 {_d92,_d93},[_d94];
+add.s64 _d98,_d282,16;ld.relaxed.gpu.global.u64 _d283,[_d98];ld.b64 _d95,[_d282+24];ld.acquire.sys.global.u64 _d99,[_d95];and.b64 _d97,_d85,281474976710656;setp.ne.b64 _p91,_d97,0;@_p91 bra _L51;
+setp.eq.b64 _p92,_d99,_d85;mov.pred _p207,0;mov.b64 _d287,0;@_p92 bra _L52;st.relaxed.gpu.global.u64 [_d98],_d99;mov.b64 _d283,_d99;_L51: cvt.u32.u64 _r157,_d283;cvt.u32.u64 _r158,_d85;
+sub.s32 _r159,_r157,_r158;and.b32 _r160,_r159,65535;shl.b32 _r161,_r5,9;min.u32 _r162,_r161,_r160;shr.u32 _r163,_r157,16;shr.u64 _d100,_d85,16;cvt.u32.u64 _r164,_d100;sub.s32 _r165,_r163,_r164;
+and.b32 _r166,_r165,65535;shl.b32 _r167,_r5,3;min.u32 _r168,_r167,_r166;setp.ge.u32 _p93,_r161,_r160;setp.ge.u32 _p94,_r167,_r166;{ .reg .b32 tmp; mov.b64 {tmp,_r169},_d283; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r170},_d85; }sub.s32 _r171,_r169,_r170;and.b32 _r172,_r171,65535;min.u32 _r173,_r172,512;cvt.u64.u32 _d101,_r173;shl.b64 _d102,_d101,32;selp.b64 _d103,_d102,0,_p94;
+selp.b64 _d104,_d103,0,_p93;cvt.u64.u32 _d105,_r162;add.s64 _d106,_d85,_d105;and.b64 _d107,_d106,65535;cvt.u64.u32 _d108,_r168;add.s64 _d109,_d100,_d108;shl.b64 _d110,_d109,16;
+and.b64 _d111,_d110,4294901760;or.b64 _d112,_d111,_d107;add.s64 _d113,_d104,_d85;and.b64 _d114,_d113,281470681743360;or.b64 _d115,_d112,_d114;setp.eq.b64 _p95,_d115,_d283;
+or.b64 _d116,_d115,281474976710656;selp.b64 _d287,_d115,_d116,_p95;mov.pred _p207,-1;_L52: mov.b64 _d288,0;not.pred _p96,_p207;@_p96 bra _L53;xor.b64 _d117,_d86,_d87;xor.b64 _d118,_d89,_d86;
+or.b64 _d119,_d118,_d117;xor.b64 _d120,_d90,_d86;or.b64 _d121,_d119,_d120;xor.b64 _d122,_d92,_d86;or.b64 _d123,_d121,_d122;xor.b64 _d124,_d93,_d86;or.b64 _d125,_d123,_d124;setp.lt.s64 _p97,_d125,0;
+and.b64 _d126,_d86,144396663052566527;or.b64 _d127,_d85,144115188075855872;setp.ne.b64 _p98,_d126,_d127;mov.b64 _d288,2;or.pred _p99,_p98,_p97;@_p99 bra _L53;and.b64 _d285,_d89,9223372036854775807;
+and.b64 _d128,_d90,9223372036854775807;shl.b64 _d129,_d86,8;and.b64 _d130,_d129,-9223372036854775808;or.b64 _d286,_d128,_d130;shr.u64 _d13,_d86,48;cvt.u32.u64 _r175,_d13;and.b32 _r174,_r175,15;
+setp.eq.b32 _p100,_r174,4;@_p100 bra _L54;setp.ne.b32 _p101,_r174,8;@_p101 bra _L55;and.b64 _d132,_d89,7;setp.ne.b64 _p103,_d132,0;@_p103 bra _L55;st.global.u64 [_d285],_d286;bra.uni _L56;_L48:
+ld.b64 _d82,[_d3+16];setp.eq.b64 _p87,_d82,0;mov.b64 _d282,0;@_p87 bra _L49;ld.relaxed.gpu.global.u32 _r155,[_d82];and.b32 _r153,_r155,1;setp.ne.b32 _p88,_r153,0;@_p88 bra _L49;or.b32 _r156,_r155,1;
+atom.acquire.gpu.global.cas.b32 _r154,[_d82],_r155,_r156;setp.ne.b32 _p89,_r154,_r155;@_p89 bra _L49;ld.b64 _d84,[_d82+24];add.s64 _d83,_d84,384;st.relaxed.sys.global.u32 [_d83],_r156;
+mov.b64 _d282,_d82;bra.uni _L49;_L54: and.b64 _d131,_d89,3;setp.eq.b64 _p102,_d131,0;@_p102 bra _L57;_L55: and.b64 _d284,_d13,15;setp.eq.b64 _p104,_d284,0;@_p104 bra _L56;_L58: .pragma "nounroll";
+cvt.u32.u64 _r177,_d286;st.global.u8 [_d285],_r177;add.s64 _d285,_d285,1;shr.u64 _d286,_d286,8;add.s64 _d284,_d284,-1;setp.ne.b64 _p105,_d284,0;@_p105 bra _L58;bra.uni _L56;_L57:
+cvt.u32.u64 _r176,_d90;st.global.u32 [_d285],_r176;_L56: and.b64 _d138,_d86,18014398509481984;setp.ne.b64 _p108,_d138,0;@_p108 bra _L59;fence.acq_rel.gpu;bra.uni _L60;_L59: fence.acq_rel.sys;_L60:
+and.b64 _d133,_d93,9223372036854775807;shl.b64 _d134,_d86,7;and.b64 _d135,_d134,-9223372036854775808;or.b64 _d14,_d133,_d135;shr.u64 _d136,_d86,52;and.b64 _d137,_d136,3;setp.eq.b64 _p106,_d137,1;
+selp.b16 _s6,1,2,_p106;setp.eq.b64 _p107,_d137,0;selp.b16 _s1,0,_s6,_p107;and.b64 _d15,_d92,9223372036854775806;and.b64 _d139,_d92,1;setp.ne.b64 _p109,_d139,0;@_p109 bra _L61;setp.eq.b16 _p112,_s1,0;
+@_p112 bra _L62;setp.eq.b16 _p113,_s1,1;@_p113 bra _L63;bra.uni _L64;_L63: atom.relaxed.sys.global.add.u64 _d145,[_d15],_d14;bra.uni _L65;_L61: setp.eq.b16 _p110,_s1,2;@_p110 bra _L66;
+setp.eq.b16 _p111,_s1,1;@_p111 bra _L67;bra.uni _L68;_L67: atom.relaxed.gpu.global.add.u64 _d142,[_d15],_d14;bra.uni _L65;_L62: st.relaxed.sys.global.u64 [_d15],_d14;bra.uni _L65;_L66: mov.b64 _d141,0;
 atom.relaxed.gpu.global.cas.b64 _d140,[_d15],_d141,_d14;bra.uni _L65;_L64: mov.b64 _d144,0;atom.relaxed.sys.global.cas.b64 _d143,[_d15],_d144,_d14;bra.uni _L65;_L68:
-st.relaxed.sys.global.u64 [_d15],_d14;_L65: and.b64 _d152,_d87,9223372036854775807;mov.u64 _d146,%%globaltimer;shr.u64 _d149,_d146,18;cvt.u32.u64 _r177,_d149;add.s64 _d147,_d282,40;
-st.relaxed.gpu.global.u32 [_d147],_r177;st.relaxed.gpu.global.u64 [_d148],_d152;and.b64 _d150,_d87,281474976710656;setp.ne.b64 _p113,_d150,0;mov.b64 _d288,1;mov.b64 _d287,0;@_p113 bra _L53;
-fence.acq_rel.sys;ld.b64 _d153,[_d282+24];add.s64 _d151,_d153,256;st.relaxed.sys.global.u64 [_d151],_d152;mov.b64 _d287,0;_L53: or.b64 _d280,_d287,4611686018427387904;_L50: setp.eq.b64 _p114,_d288,0;
-@_p114 bra _L42;bra.uni _L34;_L42: setp.gt.u64 _p116,_d11,32000;mov.pred _p204,_p203;@_p116 bra _L69;bra.uni _L33;_L69: shr.u64 _d154,_d11,7;min.u64 _d155,_d154,4000;cvt.u32.u64 _r178,_d155;
-nanosleep.u32 _r178;mov.pred _p204,_p203;bra.uni _L33;_L41: setp.eq.b64 _p117,_d282,0;@_p117 bra _L32;mov.u64 _d156,%%globaltimer;shr.u64 _d159,_d156,18;cvt.u32.u64 _r179,_d159;add.s64 _d157,_d282,44;
-st.relaxed.gpu.global.u32 [_d157],_r179;ld.relaxed.gpu.global.u32 _r180,[_d282];add.s32 _r181,_r180,1;ld.b64 _d160,[_d282+24];add.s64 _d158,_d160,384;st.relaxed.sys.global.u32 [_d158],_r181;
-st.release.gpu.global.u32 [_d282],_r181;_L32: setp.ne.b64 _p118,_d280,0;selp.b32 _r183,1,0,_p118;{ .reg .pred vote,part; setp.ne.u32 vote,_r183,0; setp.ne.u32 part,_r325,0;
-@part barrier.red.popc.u32 _r182,_r326,_r325,vote; @!part barrier.red.popc.u32 _r182,0,vote; }setp.eq.b32 _p119,_r182,0;mov.b32 _r359,0;@_p119 bra _L70;@_p29 bra _L71;st.shared.u64 [_r324],_d280;_L71:
-mov.b32 _r185,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r185,0; setp.ne.u32 part,_r325,0;@part barrier.red.popc.u32 _r184,_r326,_r325,vote; @!part barrier.red.popc.u32 _r184,0,vote; }
-ld.shared.u64 _d161,[_r324];{ .reg .pred vote,part; setp.ne.u32 vote,_r185,0; setp.ne.u32 part,_r325,0;@part barrier.red.popc.u32 _r186,_r326,_r325,vote; @!part barrier.red.popc.u32 _r186,0,vote; }
-setp.gt.u64 _p120,_d161,4611686018427387903;cvt.u32.u64 _r319,_d161;@_p120 bra _L72;bra.uni _L73;_L72: and.b64 _d162,_d161,4611686018427387904;setp.eq.b64 _p121,_d162,0;mov.b64 _d289,0;
-@_p121 bra _L74;ld.b64 _d289,[_d3+16];_L74: add.s64 _d164,_d289,8;ld.relaxed.gpu.global.u64 _d163,[_d164];shr.u32 _r187,_r5,5;max.u32 _r20,_r187,1;shr.u32 _r328,_r323,5;shr.u32 _r188,_r319,16;
-shr.u64 _d165,_d163,16;cvt.u32.u64 _r22,_d165;sub.s32 _r189,_r188,_r22;and.b32 _r23,_r189,65535;min.u32 _r190,_r20,_r23;setp.le.u32 _p122,_r190,_r328;@_p122 bra _L75;and.b32 _r21,_r323,31;
-bra.uni _L76;_L77: add.s32 _r328,_r328,_r20;setp.lt.u32 _p148,_r328,_r23;@_p148 bra _L76;bra.uni _L75;_L76: .pragma "nounroll";ld.b32 _r199,[_d289+4];and.b32 _r200,_r22,65535;
-add.s32 _r201,_r328,_r200;add.s32 _r202,_r199,2147483647;and.b32 _r203,_r202,_r201;add.s32 _r204,_r203,_r199;ld.b64 _d168,[_d289+32];mul.wide.u32 _d169,_r204,32;add.s64 _d166,_d168,_d169;
-ld.global.v4.u32 {_r191,_r192,_r193,_r194},[_d166];add.s64 _d167,_d166,16;ld.global.v4.u32 {_r195,_r196,_r197,_r198},[_d167];cvt.u64.u32 _d170,_r192;shl.b64 _d17,_d170,32;cvt.u64.u32 _d18,_r191;
-or.b64 _d19,_d17,_d18;cvt.u64.u32 _d171,_r194;shl.b64 _d20,_d171,32;cvt.u64.u32 _d21,_r193;or.b64 _d22,_d20,_d21;neg.s32 _r205,_r191;and.b32 _r206,_r205,15;min.u32 _r25,_r195,_r206;
-sub.s32 _r26,_r195,_r25;and.b32 _r27,_r26,-16;or.b32 _r207,_r191,_r193;or.b32 _r28,_r207,_r195;and.b32 _r208,_r28,7;setp.eq.b32 _p123,_r208,0;@_p123 bra _L78;and.b32 _r209,_r28,3;
-setp.eq.b32 _p124,_r209,0;@_p124 bra _L79;sub.s32 _r29,_r195,_r27;setp.ge.u32 _p125,_r21,_r29;mov.b32 _r330,_r21;@_p125 bra _L80;_L81: .pragma "nounroll";setp.lt.u32 _p126,_r330,_r25;
-selp.b32 _r211,0,_r27,_p126;add.s32 _r212,_r211,_r330;cvt.u64.u32 _d174,_r212;add.s64 _d173,_d19,_d174;add.s64 _d172,_d22,_d174;ld.global.u8 _r210,[_d172];st.global.u8 [_d173],_r210;
-add.s32 _r330,_r330,_r7;setp.lt.u32 _p127,_r330,_r29;@_p127 bra _L81;bra.uni _L80;_L78: shl.b32 _r217,_r21,3;sub.s32 _r30,_r195,_r27;setp.ge.u32 _p131,_r217,_r30;@_p131 bra _L80;mov.b32 _r329,_r10;
-_L82: .pragma "nounroll";setp.lt.u32 _p132,_r329,_r25;selp.b32 _r218,0,_r27,_p132;add.s32 _r219,_r218,_r329;cvt.u64.u32 _d181,_r219;add.s64 _d180,_d19,_d181;add.s64 _d179,_d22,_d181;
-ld.global.u64 _d178,[_d179];st.global.u64 [_d180],_d178;add.s32 _r329,_r329,_r11;setp.lt.u32 _p133,_r329,_r30;@_p133 bra _L82;bra.uni _L80;_L79: shl.b32 _r213,_r21,2;sub.s32 _r31,_r195,_r27;
-setp.ge.u32 _p128,_r213,_r31;@_p128 bra _L80;mov.b32 _r331,_r8;_L83: .pragma "nounroll";setp.lt.u32 _p129,_r331,_r25;selp.b32 _r215,0,_r27,_p129;add.s32 _r216,_r215,_r331;cvt.u64.u32 _d177,_r216;
-add.s64 _d176,_d19,_d177;add.s64 _d175,_d22,_d177;ld.global.u32 _r214,[_d175];st.global.u32 [_d176],_r214;add.s32 _r331,_r331,_r9;setp.lt.u32 _p130,_r331,_r31;@_p130 bra _L83;_L80:
-shl.b32 _r220,_r21,4;sub.s32 _r32,_r26,_r220;setp.lt.s32 _p134,_r32,16;@_p134 bra _L77;and.b32 _r332,_r32,2147483632;add.s32 _r221,_r12,_r25;cvt.u64.u32 _d23,_r221;add.s64 _d303,_d17,_d18;
-add.s64 _d302,_d303,_d5;add.s64 _d301,_d303,_d6;add.s64 _d300,_d303,_d7;add.s64 _d299,_d303,_d8;add.s64 _d298,_d303,_d9;add.s64 _d297,_d303,_d10;add.s64 _d296,_d20,_d21;add.s64 _d295,_d296,_d5;
-add.s64 _d294,_d296,_d6;add.s64 _d293,_d296,_d7;add.s64 _d292,_d296,_d8;add.s64 _d291,_d296,_d9;add.s64 _d290,_d296,_d10;bra.uni _L84;_L85: add.s64 _d303,_d303,_d4;add.s64 _d302,_d302,_d4;
-add.s64 _d301,_d301,_d4;add.s64 _d300,_d300,_d4;add.s64 _d299,_d299,_d4;add.s64 _d298,_d298,_d4;add.s64 _d297,_d297,_d4;add.s64 _d296,_d296,_d4;add.s64 _d295,_d295,_d4;add.s64 _d294,_d294,_d4;
-add.s64 _d293,_d293,_d4;add.s64 _d292,_d292,_d4;add.s64 _d291,_d291,_d4;add.s64 _d290,_d290,_d4;sub.s32 _r332,_r332,_r14;setp.gt.s32 _p147,_r332,0;@_p147 bra _L84;bra.uni _L77;_L84: .pragma "nounroll";
-add.s64 _d182,_d23,_d296;ld.global.v4.u32 {_r222,_r223,_r224,_r225},[_d182];setp.gt.s32 _p135,_r332,_r130;mov.b32 _r337,0;mov.b32 _r333,_r337;mov.b32 _r334,_r337;mov.b32 _r335,_r337;
-mov.b32 _r336,_r337;@_p135 bra _L86;bra.uni _L87;_L86: add.s64 _d183,_d23,_d290;ld.global.v4.u32 {_r336,_r335,_r334,_r333},[_d183];_L87: setp.le.s32 _p136,_r332,_r129;mov.b32 _r338,_r337;
-mov.b32 _r339,_r337;mov.b32 _r340,_r337;@_p136 bra _L88;add.s64 _d184,_d23,_d291;ld.global.v4.u32 {_r340,_r339,_r338,_r337},[_d184];_L88: mul.lo.s32 _r226,_r7,48;setp.le.s32 _p137,_r332,_r226;
-mov.b32 _r345,0;mov.b32 _r341,_r345;mov.b32 _r342,_r345;mov.b32 _r343,_r345;mov.b32 _r344,_r345;@_p137 bra _L89;add.s64 _d185,_d23,_d292;ld.global.v4.u32 {_r344,_r343,_r342,_r341},[_d185];_L89:
-setp.le.s32 _p138,_r332,_r128;mov.b32 _r346,_r345;mov.b32 _r347,_r345;mov.b32 _r348,_r345;@_p138 bra _L90;add.s64 _d186,_d23,_d293;ld.global.v4.u32 {_r348,_r347,_r346,_r345},[_d186];_L90:
-mul.lo.s32 _r227,_r7,80;setp.le.s32 _p139,_r332,_r227;mov.b32 _r353,0;mov.b32 _r349,_r353;mov.b32 _r350,_r353;mov.b32 _r351,_r353;mov.b32 _r352,_r353;@_p139 bra _L91;add.s64 _d187,_d23,_d294;
-ld.global.v4.u32 {_r352,_r351,_r350,_r349},[_d187];_L91: mul.lo.s32 _r228,_r7,96;setp.le.s32 _p140,_r332,_r228;mov.b32 _r354,_r353;mov.b32 _r355,_r353;mov.b32 _r356,_r353;@_p140 bra _L92;
-add.s64 _d188,_d23,_d295;ld.global.v4.u32 {_r356,_r355,_r354,_r353},[_d188];_L92: add.s64 _d24,_d23,_d303;st.global.v4.u32 [_d24],{_r222,_r223,_r224,_r225};add.s32 _r229,_r18,_r332;
-setp.gt.s32 _p141,_r229,0;@_p141 bra _L93;bra.uni _L94;_L93: add.s64 _d189,_d23,_d297;st.global.v4.u32 [_d189],{_r336,_r335,_r334,_r333};_L94: add.s32 _r230,_r17,_r332;setp.lt.s32 _p142,_r230,1;
-@_p142 bra _L95;add.s64 _d190,_d23,_d298;st.global.v4.u32 [_d190],{_r340,_r339,_r338,_r337};_L95: add.s32 _r231,_r16,_r332;setp.lt.s32 _p143,_r231,1;@_p143 bra _L96;add.s64 _d191,_d23,_d299;
-st.global.v4.u32 [_d191],{_r344,_r343,_r342,_r341};_L96: add.s32 _r232,_r15,_r332;setp.lt.s32 _p144,_r232,1;@_p144 bra _L97;add.s64 _d192,_d23,_d300;st.global.v4.u32 [_d192],{_r348,_r347,_r346,_r345};
-_L97: add.s32 _r33,_r13,_r332;setp.lt.s32 _p145,_r33,1;@_p145 bra _L98;add.s64 _d193,_d23,_d301;st.global.v4.u32 [_d193],{_r352,_r351,_r350,_r349};_L98: setp.le.s32 _p146,_r33,_r130;@_p146 bra _L85;
-add.s64 _d194,_d23,_d302;st.global.v4.u32 [_d194],{_r356,_r355,_r354,_r353};bra.uni _L85;_L75: and.b64 _d16,_d161,4611686018427387903;setp.lt.u32 _p149,_r5,32;selp.b32 _r24,1,32,_p149;mov.b64 _d195,0;
-mov.b64 _d306,_d195;mov.b64 _d307,_d195;mov.b64 _d308,_d195;mov.b64 _d309,_d195;mov.b32 _r357,_r323;bra.uni _L99;_L100: st.global.u64 [_d26],_d25;_L101: add.s32 _r357,_r357,_r5;
-setp.lt.u32 _p161,_r357,_r35;@_p161 bra _L99;bra.uni _L102;_L99: .pragma "nounroll";cvt.u32.u64 _r34,_d163;sub.s32 _r233,_r319,_r34;and.b32 _r35,_r233,65535;setp.ge.u32 _p150,_r357,_r35;
-mov.b32 _r358,0;mov.b64 _d25,_d195;mov.b64 _d26,_d195;@_p150 bra _L103;and.b32 _r241,_r34,65535;add.s32 _r242,_r357,_r241;ld.b32 _r243,[_d289+4];add.s32 _r244,_r243,-1;and.b32 _r245,_r244,_r242;
-ld.b64 _d198,[_d289+32];mul.wide.u32 _d199,_r245,32;add.s64 _d196,_d198,_d199;ld.global.v4.u32 {_r234,_r235,_r236,_r237},[_d196];add.s64 _d197,_d196,16;
-ld.global.v4.u32 {_r358,_r238,_r239,_r240},[_d197];cvt.u64.u32 _d200,_r235;shl.b64 _d201,_d200,32;cvt.u64.u32 _d202,_r234;or.b64 _d26,_d201,_d202;cvt.u64.u32 _d203,_r237;shl.b64 _d204,_d203,32;
-cvt.u64.u32 _d205,_r236;or.b64 _d25,_d204,_d205;_L103: setp.ne.b32 _p151,_r357,_r323;setp.ge.u32 _p152,_r323,_r24;or.pred _p153,_p151,_p152;@_p153 bra _L104;
-{ .reg .b32 tmp; mov.b64 {tmp,_r246},_d161; }{ .reg .b32 tmp; mov.b64 {tmp,_r36},_d163; }sub.s32 _r247,_r246,_r36;and.b32 _r248,_r247,65535;setp.ge.u32 _p154,_r323,_r248;@_p154 bra _L104;
-ld.b32 _r257,[_d289+4];shl.b32 _r258,_r257,1;and.b32 _r259,_r36,65535;add.s32 _r260,_r259,_r323;add.s32 _r261,_r257,-1;and.b32 _r262,_r261,_r260;add.s32 _r263,_r262,_r258;ld.b64 _d208,[_d289+32];
-mul.wide.u32 _d209,_r263,32;add.s64 _d206,_d208,_d209;ld.global.v4.u32 {_r249,_r250,_r251,_r252},[_d206];add.s64 _d207,_d206,16;ld.global.v4.u32 {_r253,_r254,_r255,_r256},[_d207];
-cvt.u64.u32 _d210,_r250;shl.b64 _d211,_d210,32;cvt.u64.u32 _d212,_r249;or.b64 _d306,_d211,_d212;cvt.u64.u32 _d213,_r252;shl.b64 _d214,_d213,32;cvt.u64.u32 _d215,_r251;or.b64 _d307,_d214,_d215;
-cvt.u64.u32 _d216,_r254;shl.b64 _d217,_d216,32;cvt.u64.u32 _d218,_r253;or.b64 _d308,_d217,_d218;cvt.u64.u32 _d219,_r256;shl.b64 _d220,_d219,32;cvt.u64.u32 _d221,_r255;or.b64 _d309,_d220,_d221;_L104:
-setp.eq.b32 _p155,_r358,4;@_p155 bra _L105;setp.ne.b32 _p156,_r358,8;@_p156 bra _L106;and.b64 _d223,_d26,7;setp.ne.b64 _p158,_d223,0;@_p158 bra _L106;bra.uni _L100;_L105: and.b64 _d222,_d26,3;
-setp.eq.b64 _p157,_d222,0;@_p157 bra _L107;_L106: setp.eq.b32 _p159,_r358,0;@_p159 bra _L101;cvt.u64.u32 _d304,_r358;_L108: .pragma "nounroll";cvt.u32.u64 _r265,_d25;st.global.u8 [_d26],_r265;
-add.s64 _d26,_d26,1;shr.u64 _d25,_d25,8;add.s64 _d304,_d304,-1;setp.ne.b64 _p160,_d304,0;@_p160 bra _L108;bra.uni _L101;_L107: cvt.u32.u64 _r264,_d25;st.global.u32 [_d26],_r264;bra.uni _L101;_L102:
-{ .reg .b32 tmp; mov.b64 {tmp,_r266},_d161; }{ .reg .b32 tmp; mov.b64 {tmp,_r267},_d163; }sub.s32 _r268,_r266,_r267;and.b32 _r37,_r268,65535;setp.eq.b32 _p162,_r37,0;@_p162 bra _L109;mov.b32 _r270,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r270,0; setp.ne.u32 part,_r325,0;@part barrier.red.popc.u32 _r269,_r326,_r325,vote; @!part barrier.red.popc.u32 _r269,0,vote; }@_p29 bra _L110;
-and.b64 _d225,_d309,4;setp.eq.b64 _p165,_d225,0;@_p165 bra _L111;bra.uni _L112;_L111: fence.acq_rel.gpu;bra.uni _L113;_L112: fence.acq_rel.sys;_L113: and.b64 _d224,_d309,3;setp.eq.b64 _p163,_d224,1;
-selp.b16 _s7,1,2,_p163;setp.eq.b64 _p164,_d224,0;selp.b16 _s2,0,_s7,_p164;and.b64 _d28,_d306,-2;and.b64 _d226,_d306,1;setp.ne.b64 _p166,_d226,0;not.pred _p167,_p166;setp.eq.b16 _p202,_s2,0;
-@_p167 bra _L114;bra.uni _L115;_L114: @_p202 bra _L116;setp.eq.b16 _p169,_s2,1;@_p169 bra _L117;bra.uni _L118;_L117: atom.relaxed.sys.global.add.u64 _d305,[_d28],_d307;bra.uni _L119;_L115:
-@_p202 bra _L120;setp.eq.b16 _p168,_s2,1;@_p168 bra _L121;bra.uni _L122;_L121: atom.relaxed.gpu.global.add.u64 _d305,[_d28],_d307;bra.uni _L119;_L116: st.relaxed.sys.global.u64 [_d28],_d307;
+st.relaxed.sys.global.u64 [_d15],_d14;_L65: and.b64 _d152,_d87,9223372036854775807;mov.u64 _d146,%%globaltimer;shr.u64 _d149,_d146,18;cvt.u32.u64 _r178,_d149;add.s64 _d147,_d282,40;
+st.relaxed.gpu.global.u32 [_d147],_r178;st.relaxed.gpu.global.u64 [_d148],_d152;and.b64 _d150,_d87,281474976710656;setp.ne.b64 _p114,_d150,0;mov.b64 _d288,1;mov.b64 _d287,0;@_p114 bra _L53;
+fence.acq_rel.sys;ld.b64 _d153,[_d282+24];add.s64 _d151,_d153,256;st.relaxed.sys.global.u64 [_d151],_d152;mov.b64 _d287,0;_L53: or.b64 _d280,_d287,4611686018427387904;_L50: setp.eq.b64 _p115,_d288,0;
+@_p115 bra _L42;bra.uni _L34;_L42: setp.gt.u64 _p117,_d11,32000;mov.pred _p204,_p203;@_p117 bra _L69;bra.uni _L33;_L69: shr.u64 _d154,_d11,7;min.u64 _d155,_d154,4000;cvt.u32.u64 _r179,_d155;
+nanosleep.u32 _r179;mov.pred _p204,_p203;bra.uni _L33;_L41: setp.eq.b64 _p118,_d282,0;@_p118 bra _L32;mov.u64 _d156,%%globaltimer;shr.u64 _d159,_d156,18;cvt.u32.u64 _r180,_d159;add.s64 _d157,_d282,44;
+st.relaxed.gpu.global.u32 [_d157],_r180;ld.relaxed.gpu.global.u32 _r181,[_d282];add.s32 _r182,_r181,1;ld.b64 _d160,[_d282+24];add.s64 _d158,_d160,384;st.relaxed.sys.global.u32 [_d158],_r182;
+st.release.gpu.global.u32 [_d282],_r182;_L32: setp.ne.b64 _p119,_d280,0;selp.b32 _r184,1,0,_p119;{ .reg .pred vote,part; setp.ne.u32 vote,_r184,0; setp.ne.u32 part,_r328,0;
+@part barrier.red.popc.u32 _r183,_r329,_r328,vote; @!part barrier.red.popc.u32 _r183,0,vote; }setp.eq.b32 _p120,_r183,0;mov.b32 _r362,0;@_p120 bra _L70;@_p30 bra _L71;st.shared.u64 [_r327],_d280;_L71:
+selp.b32 _r186,1,0,_p201;{ .reg .pred vote,part; setp.ne.u32 vote,_r186,0; setp.ne.u32 part,_r328,0;@part barrier.red.popc.u32 _r185,_r329,_r328,vote; @!part barrier.red.popc.u32 _r185,0,vote; }
+ld.shared.u64 _d161,[_r327];mov.b32 _r188,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r188,0; setp.ne.u32 part,_r328,0;
+@part barrier.red.popc.u32 _r187,_r329,_r328,vote; @!part barrier.red.popc.u32 _r187,0,vote; }setp.gt.u64 _p121,_d161,4611686018427387903;cvt.u32.u64 _r322,_d161;@_p121 bra _L72;bra.uni _L73;_L72:
+and.b64 _d162,_d161,4611686018427387904;setp.eq.b64 _p122,_d162,0;mov.b64 _d289,0;@_p122 bra _L74;ld.b64 _d289,[_d3+16];_L74: add.s64 _d164,_d289,8;ld.relaxed.gpu.global.u64 _d163,[_d164];
+shr.u32 _r189,_r5,5;max.u32 _r20,_r189,1;shr.u32 _r331,_r326,5;shr.u32 _r190,_r322,16;shr.u64 _d165,_d163,16;cvt.u32.u64 _r22,_d165;sub.s32 _r191,_r190,_r22;and.b32 _r23,_r191,65535;
+min.u32 _r192,_r20,_r23;setp.le.u32 _p123,_r192,_r331;@_p123 bra _L75;and.b32 _r21,_r326,31;bra.uni _L76;_L77: add.s32 _r331,_r331,_r20;setp.lt.u32 _p149,_r331,_r23;@_p149 bra _L76;bra.uni _L75;_L76:
+.pragma "nounroll";ld.b32 _r201,[_d289+4];and.b32 _r202,_r22,65535;add.s32 _r203,_r331,_r202;add.s32 _r204,_r201,2147483647;and.b32 _r205,_r204,_r203;add.s32 _r206,_r205,_r201;ld.b64 _d168,[_d289+32];
+mul.wide.u32 _d169,_r206,32;add.s64 _d166,_d168,_d169;ld.global.v4.u32 {_r193,_r194,_r195,_r196},[_d166];add.s64 _d167,_d166,16;ld.global.v4.u32 {_r197,_r198,_r199,_r200},[_d167];
+cvt.u64.u32 _d170,_r194;shl.b64 _d17,_d170,32;cvt.u64.u32 _d18,_r193;or.b64 _d19,_d17,_d18;cvt.u64.u32 _d171,_r196;shl.b64 _d20,_d171,32;cvt.u64.u32 _d21,_r195;or.b64 _d22,_d20,_d21;
+neg.s32 _r207,_r193;and.b32 _r208,_r207,15;min.u32 _r25,_r197,_r208;sub.s32 _r26,_r197,_r25;and.b32 _r27,_r26,-16;or.b32 _r209,_r193,_r195;or.b32 _r28,_r209,_r197;and.b32 _r210,_r28,7;
+setp.eq.b32 _p124,_r210,0;@_p124 bra _L78;and.b32 _r211,_r28,3;setp.eq.b32 _p125,_r211,0;@_p125 bra _L79;sub.s32 _r29,_r197,_r27;setp.ge.u32 _p126,_r21,_r29;mov.b32 _r333,_r21;@_p126 bra _L80;_L81:
+.pragma "nounroll";setp.lt.u32 _p127,_r333,_r25;selp.b32 _r213,0,_r27,_p127;add.s32 _r214,_r213,_r333;cvt.u64.u32 _d174,_r214;add.s64 _d173,_d19,_d174;add.s64 _d172,_d22,_d174;
+ld.global.u8 _r212,[_d172];st.global.u8 [_d173],_r212;add.s32 _r333,_r333,_r7;setp.lt.u32 _p128,_r333,_r29;@_p128 bra _L81;bra.uni _L80;_L78: shl.b32 _r219,_r21,3;sub.s32 _r30,_r197,_r27;
+setp.ge.u32 _p132,_r219,_r30;@_p132 bra _L80;mov.b32 _r332,_r10;_L82: .pragma "nounroll";setp.lt.u32 _p133,_r332,_r25;selp.b32 _r220,0,_r27,_p133;add.s32 _r221,_r220,_r332;cvt.u64.u32 _d181,_r221;
+add.s64 _d180,_d19,_d181;add.s64 _d179,_d22,_d181;ld.global.u64 _d178,[_d179];st.global.u64 [_d180],_d178;add.s32 _r332,_r332,_r11;setp.lt.u32 _p134,_r332,_r30;@_p134 bra _L82;bra.uni _L80;_L79:
+shl.b32 _r215,_r21,2;sub.s32 _r31,_r197,_r27;setp.ge.u32 _p129,_r215,_r31;@_p129 bra _L80;mov.b32 _r334,_r8;_L83: .pragma "nounroll";setp.lt.u32 _p130,_r334,_r25;selp.b32 _r217,0,_r27,_p130;
+add.s32 _r218,_r217,_r334;cvt.u64.u32 _d177,_r218;add.s64 _d176,_d19,_d177;add.s64 _d175,_d22,_d177;ld.global.u32 _r216,[_d175];st.global.u32 [_d176],_r216;add.s32 _r334,_r334,_r9;
+setp.lt.u32 _p131,_r334,_r31;@_p131 bra _L83;_L80: shl.b32 _r222,_r21,4;sub.s32 _r32,_r26,_r222;setp.lt.s32 _p135,_r32,16;@_p135 bra _L77;and.b32 _r335,_r32,2147483632;add.s32 _r223,_r12,_r25;
+cvt.u64.u32 _d23,_r223;add.s64 _d303,_d17,_d18;add.s64 _d302,_d303,_d5;add.s64 _d301,_d303,_d6;add.s64 _d300,_d303,_d7;add.s64 _d299,_d303,_d8;add.s64 _d298,_d303,_d9;add.s64 _d297,_d303,_d10;
+add.s64 _d296,_d20,_d21;add.s64 _d295,_d296,_d5;add.s64 _d294,_d296,_d6;add.s64 _d293,_d296,_d7;add.s64 _d292,_d296,_d8;add.s64 _d291,_d296,_d9;add.s64 _d290,_d296,_d10;bra.uni _L84;_L85:
+add.s64 _d303,_d303,_d4;add.s64 _d302,_d302,_d4;add.s64 _d301,_d301,_d4;add.s64 _d300,_d300,_d4;add.s64 _d299,_d299,_d4;add.s64 _d298,_d298,_d4;add.s64 _d297,_d297,_d4;add.s64 _d296,_d296,_d4;
+add.s64 _d295,_d295,_d4;add.s64 _d294,_d294,_d4;add.s64 _d293,_d293,_d4;add.s64 _d292,_d292,_d4;add.s64 _d291,_d291,_d4;add.s64 _d290,_d290,_d4;sub.s32 _r335,_r335,_r14;setp.gt.s32 _p148,_r335,0;
+@_p148 bra _L84;bra.uni _L77;_L84: .pragma "nounroll";add.s64 _d182,_d23,_d296;ld.global.v4.u32 {_r224,_r225,_r226,_r227},[_d182];setp.gt.s32 _p136,_r335,_r131;mov.b32 _r340,0;mov.b32 _r336,_r340;
+mov.b32 _r337,_r340;mov.b32 _r338,_r340;mov.b32 _r339,_r340;@_p136 bra _L86;bra.uni _L87;_L86: add.s64 _d183,_d23,_d290;ld.global.v4.u32 {_r339,_r338,_r337,_r336},[_d183];_L87:
+setp.le.s32 _p137,_r335,_r130;mov.b32 _r341,_r340;mov.b32 _r342,_r340;mov.b32 _r343,_r340;@_p137 bra _L88;add.s64 _d184,_d23,_d291;ld.global.v4.u32 {_r343,_r342,_r341,_r340},[_d184];_L88:
+mul.lo.s32 _r228,_r7,48;setp.le.s32 _p138,_r335,_r228;mov.b32 _r348,0;mov.b32 _r344,_r348;mov.b32 _r345,_r348;mov.b32 _r346,_r348;mov.b32 _r347,_r348;@_p138 bra _L89;add.s64 _d185,_d23,_d292;
+ld.global.v4.u32 {_r347,_r346,_r345,_r344},[_d185];_L89: setp.le.s32 _p139,_r335,_r129;mov.b32 _r349,_r348;mov.b32 _r350,_r348;mov.b32 _r351,_r348;@_p139 bra _L90;add.s64 _d186,_d23,_d293;
+ld.global.v4.u32 {_r351,_r350,_r349,_r348},[_d186];_L90: mul.lo.s32 _r229,_r7,80;setp.le.s32 _p140,_r335,_r229;mov.b32 _r356,0;mov.b32 _r352,_r356;mov.b32 _r353,_r356;mov.b32 _r354,_r356;
+mov.b32 _r355,_r356;@_p140 bra _L91;add.s64 _d187,_d23,_d294;ld.global.v4.u32 {_r355,_r354,_r353,_r352},[_d187];_L91: mul.lo.s32 _r230,_r7,96;setp.le.s32 _p141,_r335,_r230;mov.b32 _r357,_r356;
+mov.b32 _r358,_r356;mov.b32 _r359,_r356;@_p141 bra _L92;add.s64 _d188,_d23,_d295;ld.global.v4.u32 {_r359,_r358,_r357,_r356},[_d188];_L92: add.s64 _d24,_d23,_d303;
+st.global.v4.u32 [_d24],{_r224,_r225,_r226,_r227};add.s32 _r231,_r18,_r335;setp.gt.s32 _p142,_r231,0;@_p142 bra _L93;bra.uni _L94;_L93: add.s64 _d189,_d23,_d297;
+st.global.v4.u32 [_d189],{_r339,_r338,_r337,_r336};_L94: add.s32 _r232,_r17,_r335;setp.lt.s32 _p143,_r232,1;@_p143 bra _L95;add.s64 _d190,_d23,_d298;st.global.v4.u32 [_d190],{_r343,_r342,_r341,_r340};
+_L95: add.s32 _r233,_r16,_r335;setp.lt.s32 _p144,_r233,1;@_p144 bra _L96;add.s64 _d191,_d23,_d299;st.global.v4.u32 [_d191],{_r347,_r346,_r345,_r344};_L96: add.s32 _r234,_r15,_r335;
+setp.lt.s32 _p145,_r234,1;@_p145 bra _L97;add.s64 _d192,_d23,_d300;st.global.v4.u32 [_d192],{_r351,_r350,_r349,_r348};_L97: add.s32 _r33,_r13,_r335;setp.lt.s32 _p146,_r33,1;@_p146 bra _L98;
+add.s64 _d193,_d23,_d301;st.global.v4.u32 [_d193],{_r355,_r354,_r353,_r352};_L98: setp.le.s32 _p147,_r33,_r131;@_p147 bra _L85;add.s64 _d194,_d23,_d302;
+st.global.v4.u32 [_d194],{_r359,_r358,_r357,_r356};bra.uni _L85;_L75: and.b64 _d16,_d161,4611686018427387903;setp.lt.u32 _p150,_r5,32;selp.b32 _r24,1,32,_p150;mov.b64 _d195,0;mov.b64 _d306,_d195;
+mov.b64 _d307,_d195;mov.b64 _d308,_d195;mov.b64 _d309,_d195;mov.b32 _r360,_r326;bra.uni _L99;_L100: st.global.u64 [_d26],_d25;_L101: add.s32 _r360,_r360,_r5;setp.lt.u32 _p162,_r360,_r35;
+@_p162 bra _L99;bra.uni _L102;_L99: .pragma "nounroll";cvt.u32.u64 _r34,_d163;sub.s32 _r235,_r322,_r34;and.b32 _r35,_r235,65535;setp.ge.u32 _p151,_r360,_r35;mov.b32 _r361,0;mov.b64 _d25,_d195;
+mov.b64 _d26,_d195;@_p151 bra _L103;and.b32 _r243,_r34,65535;add.s32 _r244,_r360,_r243;ld.b32 _r245,[_d289+4];add.s32 _r246,_r245,-1;and.b32 _r247,_r246,_r244;ld.b64 _d198,[_d289+32];
+mul.wide.u32 _d199,_r247,32;add.s64 _d196,_d198,_d199;ld.global.v4.u32 {_r236,_r237,_r238,_r239},[_d196];add.s64 _d197,_d196,16;ld.global.v4.u32 {_r361,_r240,_r241,_r242},[_d197];
+cvt.u64.u32 _d200,_r237;shl.b64 _d201,_d200,32;cvt.u64.u32 _d202,_r236;or.b64 _d26,_d201,_d202;cvt.u64.u32 _d203,_r239;shl.b64 _d204,_d203,32;cvt.u64.u32 _d205,_r238;or.b64 _d25,_d204,_d205;_L103:
+setp.ne.b32 _p152,_r360,_r326;setp.ge.u32 _p153,_r326,_r24;or.pred _p154,_p152,_p153;@_p154 bra _L104;{ .reg .b32 tmp; mov.b64 {tmp,_r248},_d161; }{ .reg .b32 tmp; mov.b64 {tmp,_r36},_d163; }
+sub.s32 _r249,_r248,_r36;and.b32 _r250,_r249,65535;setp.ge.u32 _p155,_r326,_r250;@_p155 bra _L104;ld.b32 _r259,[_d289+4];shl.b32 _r260,_r259,1;and.b32 _r261,_r36,65535;add.s32 _r262,_r261,_r326;
+add.s32 _r263,_r259,-1;and.b32 _r264,_r263,_r262;add.s32 _r265,_r264,_r260;ld.b64 _d208,[_d289+32];mul.wide.u32 _d209,_r265,32;add.s64 _d206,_d208,_d209;
+ld.global.v4.u32 {_r251,_r252,_r253,_r254},[_d206];add.s64 _d207,_d206,16;ld.global.v4.u32 {_r255,_r256,_r257,_r258},[_d207];cvt.u64.u32 _d210,_r252;shl.b64 _d211,_d210,32;cvt.u64.u32 _d212,_r251;
+or.b64 _d306,_d211,_d212;cvt.u64.u32 _d213,_r254;shl.b64 _d214,_d213,32;cvt.u64.u32 _d215,_r253;or.b64 _d307,_d214,_d215;cvt.u64.u32 _d216,_r256;shl.b64 _d217,_d216,32;cvt.u64.u32 _d218,_r255;
+or.b64 _d308,_d217,_d218;cvt.u64.u32 _d219,_r258;shl.b64 _d220,_d219,32;cvt.u64.u32 _d221,_r257;or.b64 _d309,_d220,_d221;_L104: setp.eq.b32 _p156,_r361,4;@_p156 bra _L105;setp.ne.b32 _p157,_r361,8;
+@_p157 bra _L106;and.b64 _d223,_d26,7;setp.ne.b64 _p159,_d223,0;@_p159 bra _L106;bra.uni _L100;_L105: and.b64 _d222,_d26,3;setp.eq.b64 _p158,_d222,0;@_p158 bra _L107;_L106: setp.eq.b32 _p160,_r361,0;
+@_p160 bra _L101;cvt.u64.u32 _d304,_r361;_L108: .pragma "nounroll";cvt.u32.u64 _r267,_d25;st.global.u8 [_d26],_r267;add.s64 _d26,_d26,1;shr.u64 _d25,_d25,8;add.s64 _d304,_d304,-1;
+setp.ne.b64 _p161,_d304,0;@_p161 bra _L108;bra.uni _L101;_L107: cvt.u32.u64 _r266,_d25;st.global.u32 [_d26],_r266;bra.uni _L101;_L102: { .reg .b32 tmp; mov.b64 {tmp,_r268},_d161; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r269},_d163; }sub.s32 _r270,_r268,_r269;and.b32 _r37,_r270,65535;setp.eq.b32 _p163,_r37,0;@_p163 bra _L109;mov.b32 _r272,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r272,0; setp.ne.u32 part,_r328,0;@part barrier.red.popc.u32 _r271,_r329,_r328,vote; @!part barrier.red.popc.u32 _r271,0,vote; }@_p30 bra _L110;
+and.b64 _d225,_d309,4;setp.eq.b64 _p166,_d225,0;@_p166 bra _L111;bra.uni _L112;_L111: fence.acq_rel.gpu;bra.uni _L113;_L112: fence.acq_rel.sys;_L113: and.b64 _d224,_d309,3;setp.eq.b64 _p164,_d224,1;
+selp.b16 _s7,1,2,_p164;setp.eq.b64 _p165,_d224,0;selp.b16 _s2,0,_s7,_p165;and.b64 _d28,_d306,-2;and.b64 _d226,_d306,1;setp.ne.b64 _p167,_d226,0;not.pred _p168,_p167;setp.eq.b16 _p202,_s2,0;
+@_p168 bra _L114;bra.uni _L115;_L114: @_p202 bra _L116;setp.eq.b16 _p170,_s2,1;@_p170 bra _L117;bra.uni _L118;_L117: atom.relaxed.sys.global.add.u64 _d305,[_d28],_d307;bra.uni _L119;_L115:
+@_p202 bra _L120;setp.eq.b16 _p169,_s2,1;@_p169 bra _L121;bra.uni _L122;_L121: atom.relaxed.gpu.global.add.u64 _d305,[_d28],_d307;bra.uni _L119;_L116: st.relaxed.sys.global.u64 [_d28],_d307;
 mov.b64 _d305,0;bra.uni _L119;_L120: st.relaxed.sys.global.u64 [_d28],_d307;mov.b64 _d305,0;bra.uni _L119;_L118: atom.relaxed.sys.global.cas.b64 _d305,[_d28],_d308,_d307;bra.uni _L119;_L122:
-atom.relaxed.gpu.global.cas.b64 _d305,[_d28],_d308,_d307;_L119: and.b64 _d227,_d309,-8;setp.eq.b64 _p170,_d227,0;@_p170 bra _L110;st.relaxed.sys.global.u64 [_d227],_d305;_L110:
-setp.eq.b32 _p171,_r37,1;@_p171 bra _L109;bra.uni _L123;_L109: setp.eq.b32 _p187,_r323,0;mov.b32 _r291,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r291,0; setp.ne.u32 part,_r325,0;
-@part barrier.red.popc.u32 _r290,_r326,_r325,vote; @!part barrier.red.popc.u32 _r290,0,vote; }@_p187 bra _L124;bra.uni _L30;_L124: mov.u64 _d248,%%globaltimer;shr.u64 _d250,_d248,18;
-cvt.u32.u64 _r292,_d250;add.s64 _d249,_d289,40;st.relaxed.gpu.global.u32 [_d249],_r292;st.relaxed.gpu.global.u64 [_d164],_d16;and.b64 _d251,_d161,281474976710656;setp.ne.b64 _p188,_d251,0;
+atom.relaxed.gpu.global.cas.b64 _d305,[_d28],_d308,_d307;_L119: and.b64 _d227,_d309,-8;setp.eq.b64 _p171,_d227,0;@_p171 bra _L110;st.relaxed.sys.global.u64 [_d227],_d305;_L110:
+setp.eq.b32 _p172,_r37,1;@_p172 bra _L109;bra.uni _L123;_L109: mov.b32 _r293,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r293,0; setp.ne.u32 part,_r328,0;
+@part barrier.red.popc.u32 _r292,_r329,_r328,vote; @!part barrier.red.popc.u32 _r292,0,vote; }@_p201 bra _L124;bra.uni _L30;_L124: mov.u64 _d248,%%globaltimer;shr.u64 _d250,_d248,18;
+cvt.u32.u64 _r294,_d250;add.s64 _d249,_d289,40;st.relaxed.gpu.global.u32 [_d249],_r294;st.relaxed.gpu.global.u64 [_d164],_d16;and.b64 _d251,_d161,281474976710656;setp.ne.b64 _p188,_d251,0;
 @_p188 bra _L31;fence.acq_rel.sys;ld.b64 _d253,[_d289+24];add.s64 _d252,_d253,256;st.relaxed.sys.global.u64 [_d252],_d16;bra.uni _L31;_L123: shr.u64 _d27,_d163,32;add.s32 _r38,_r24,-1;
-cvt.u32.u64 _r271,_d27;and.b32 _r272,_r271,65535;add.s32 _r39,_r323,_r272;mov.b32 _r40,1;bra.uni _L125;_L126: add.s32 _r40,_r40,1;setp.eq.b32 _p186,_r37,_r40;@_p186 bra _L109;_L125: .pragma "nounroll";
-setp.lt.u32 _p172,_r323,_r24;and.b32 _r41,_r40,_r38;setp.eq.b32 _p173,_r41,0;and.pred _p174,_p173,_p172;@_p174 bra _L127;bra.uni _L128;_L127: add.s32 _r273,_r323,_r40;setp.ge.u32 _p175,_r273,_r37;
-@_p175 bra _L128;ld.b32 _r282,[_d289+4];shl.b32 _r283,_r282,1;add.s32 _r284,_r39,_r40;add.s32 _r285,_r282,-1;and.b32 _r286,_r285,_r284;add.s32 _r287,_r286,_r283;ld.b64 _d230,[_d289+32];
-mul.wide.u32 _d231,_r287,32;add.s64 _d228,_d230,_d231;ld.global.v4.u32 {_r274,_r275,_r276,_r277},[_d228];add.s64 _d229,_d228,16;ld.global.v4.u32 {_r278,_r279,_r280,_r281},[_d229];
-cvt.u64.u32 _d232,_r275;shl.b64 _d233,_d232,32;cvt.u64.u32 _d234,_r274;or.b64 _d306,_d233,_d234;cvt.u64.u32 _d235,_r277;shl.b64 _d236,_d235,32;cvt.u64.u32 _d237,_r276;or.b64 _d307,_d236,_d237;
-cvt.u64.u32 _d238,_r279;shl.b64 _d239,_d238,32;cvt.u64.u32 _d240,_r278;or.b64 _d308,_d239,_d240;cvt.u64.u32 _d241,_r281;shl.b64 _d242,_d241,32;cvt.u64.u32 _d243,_r280;or.b64 _d309,_d242,_d243;_L128:
-mov.b32 _r289,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r289,0; setp.ne.u32 part,_r325,0;@part barrier.red.popc.u32 _r288,_r326,_r325,vote; @!part barrier.red.popc.u32 _r288,0,vote; }
-setp.eq.b32 _p176,_r323,_r41;@_p176 bra _L129;bra.uni _L126;_L129: and.b64 _d245,_d309,4;setp.ne.b64 _p179,_d245,0;@_p179 bra _L130;fence.acq_rel.gpu;bra.uni _L131;_L130: fence.acq_rel.sys;_L131:
-and.b64 _d244,_d309,3;setp.eq.b64 _p177,_d244,1;selp.b16 _s8,1,2,_p177;setp.eq.b64 _p178,_d244,0;selp.b16 _s3,0,_s8,_p178;and.b64 _d29,_d306,-2;and.b64 _d246,_d306,1;setp.ne.b64 _p180,_d246,0;
-@_p180 bra _L132;setp.eq.b16 _p183,_s3,2;@_p183 bra _L133;setp.eq.b16 _p184,_s3,1;@_p184 bra _L134;bra.uni _L135;_L134: atom.relaxed.sys.global.add.u64 _d310,[_d29],_d307;bra.uni _L136;_L132:
-setp.eq.b16 _p181,_s3,2;@_p181 bra _L137;setp.eq.b16 _p182,_s3,1;@_p182 bra _L138;bra.uni _L139;_L138: atom.relaxed.gpu.global.add.u64 _d310,[_d29],_d307;bra.uni _L136;_L133:
+cvt.u32.u64 _r273,_d27;and.b32 _r274,_r273,65535;add.s32 _r39,_r326,_r274;mov.b32 _r40,1;bra.uni _L125;_L126: add.s32 _r40,_r40,1;setp.eq.b32 _p187,_r37,_r40;@_p187 bra _L109;_L125: .pragma "nounroll";
+setp.lt.u32 _p173,_r326,_r24;and.b32 _r41,_r40,_r38;setp.eq.b32 _p174,_r41,0;and.pred _p175,_p174,_p173;@_p175 bra _L127;bra.uni _L128;_L127: add.s32 _r275,_r326,_r40;setp.ge.u32 _p176,_r275,_r37;
+@_p176 bra _L128;ld.b32 _r284,[_d289+4];shl.b32 _r285,_r284,1;add.s32 _r286,_r39,_r40;add.s32 _r287,_r284,-1;and.b32 _r288,_r287,_r286;add.s32 _r289,_r288,_r285;ld.b64 _d230,[_d289+32];
+mul.wide.u32 _d231,_r289,32;add.s64 _d228,_d230,_d231;ld.global.v4.u32 {_r276,_r277,_r278,_r279},[_d228];add.s64 _d229,_d228,16;ld.global.v4.u32 {_r280,_r281,_r282,_r283},[_d229];
+cvt.u64.u32 _d232,_r277;shl.b64 _d233,_d232,32;cvt.u64.u32 _d234,_r276;or.b64 _d306,_d233,_d234;cvt.u64.u32 _d235,_r279;shl.b64 _d236,_d235,32;cvt.u64.u32 _d237,_r278;or.b64 _d307,_d236,_d237;
+cvt.u64.u32 _d238,_r281;shl.b64 _d239,_d238,32;cvt.u64.u32 _d240,_r280;or.b64 _d308,_d239,_d240;cvt.u64.u32 _d241,_r283;shl.b64 _d242,_d241,32;cvt.u64.u32 _d243,_r282;or.b64 _d309,_d242,_d243;_L128:
+mov.b32 _r291,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r291,0; setp.ne.u32 part,_r328,0;@part barrier.red.popc.u32 _r290,_r329,_r328,vote; @!part barrier.red.popc.u32 _r290,0,vote; }
+setp.eq.b32 _p177,_r326,_r41;@_p177 bra _L129;bra.uni _L126;_L129: and.b64 _d245,_d309,4;setp.ne.b64 _p180,_d245,0;@_p180 bra _L130;fence.acq_rel.gpu;bra.uni _L131;_L130: fence.acq_rel.sys;_L131:
+and.b64 _d244,_d309,3;setp.eq.b64 _p178,_d244,1;selp.b16 _s8,1,2,_p178;setp.eq.b64 _p179,_d244,0;selp.b16 _s3,0,_s8,_p179;and.b64 _d29,_d306,-2;and.b64 _d246,_d306,1;setp.ne.b64 _p181,_d246,0;
+@_p181 bra _L132;setp.eq.b16 _p184,_s3,2;@_p184 bra _L133;setp.eq.b16 _p185,_s3,1;@_p185 bra _L134;bra.uni _L135;_L134: atom.relaxed.sys.global.add.u64 _d310,[_d29],_d307;bra.uni _L136;_L132:
+setp.eq.b16 _p182,_s3,2;@_p182 bra _L137;setp.eq.b16 _p183,_s3,1;@_p183 bra _L138;bra.uni _L139;_L138: atom.relaxed.gpu.global.add.u64 _d310,[_d29],_d307;bra.uni _L136;_L133:
 atom.relaxed.sys.global.cas.b64 _d310,[_d29],_d308,_d307;bra.uni _L136;_L137: atom.relaxed.gpu.global.cas.b64 _d310,[_d29],_d308,_d307;bra.uni _L136;_L135: st.relaxed.sys.global.u64 [_d29],_d307;
-mov.b64 _d310,0;bra.uni _L136;_L139: st.relaxed.sys.global.u64 [_d29],_d307;mov.b64 _d310,0;_L136: and.b64 _d247,_d309,-8;setp.eq.b64 _p185,_d247,0;@_p185 bra _L126;
-st.relaxed.sys.global.u64 [_d247],_d310;bra.uni _L126;_L73: setp.gt.u32 _p189,_r319,25;selp.b32 _r359,24,_r319,_p189;_L70: setp.eq.b32 _p190,_r323,0;setp.ne.b32 _p191,_r359,0;
-setp.ne.b64 _p192,_d314,0;and.pred _p193,_p192,_p191;and.pred _p194,_p193,_p190;@_p194 bra _L140;bra.uni _L141;_L140: ld.b64 _d259,[_d3+96];setp.eq.b64 _p195,_d259,0;@_p195 bra _L141;
-add.s64 _d260,_d3,104;mov.b32 _r297,1;atom.relaxed.gpu.global.add.u32 _r296,[_d260],_r297;add.s32 _r47,_r296,1;and.b32 _r48,_r47,15;shl.b32 _r299,_r297,_r48;add.s64 _d272,_d3,108;
-atom.acquire.gpu.global.or.b32 _r298,[_d272],_r299;and.b32 _r300,_r299,_r298;setp.ne.b32 _p196,_r300,0;@_p196 bra _L141;ld.b64 _d273,[_d3+96];mul.wide.u32 _d274,_r48,64;add.s64 _d261,_d273,_d274;
-mov.b64 _d262,0;st.relaxed.sys.global.u64 [_d261],_d262;fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d264,[_d278];add.s64 _d263,_d261,40;st.relaxed.sys.global.u64 [_d263],_d264;add.s64 _d265,_d261,32;
-st.relaxed.sys.global.u64 [_d265],_d266;add.s64 _d267,_d261,24;st.relaxed.sys.global.u64 [_d267],_d278;add.s64 _d268,_d261,16;st.relaxed.sys.global.u64 [_d268],_d262;shl.b32 _r308,_r1,8;
-shl.b32 _r309,_r359,16;or.b32 _r310,_r309,_r308;or.b32 _r311,_r310,2;mov.u32 _r301,%%ctaid.x;mov.u32 _r302,%%ctaid.y;mov.u32 _r303,%%ctaid.z;mov.u32 _r304,%%nctaid.y;
-mad.lo.s32 _r312,_r304,_r303,_r302;mov.u32 _r305,%%nctaid.x;mad.lo.s32 _r313,_r312,_r305,_r301;cvt.u64.u32 _d275,_r313;shl.b64 _d276,_d275,32;cvt.u64.u32 _d277,_r311;or.b64 _d270,_d276,_d277;
-add.s64 _d269,_d261,8;st.relaxed.sys.global.u64 [_d269],_d270;cvt.u64.u32 _d271,_r47;st.release.sys.global.u64 [_d261],_d271;not.b32 _r307,_r299;atom.release.gpu.global.and.b32 _r306,[_d272],_r307;
-_L141: selp.b32 _r362,_r359,26,_p191;_L29: setp.ne.b32 _p197,_r362,26;@_p197 bra _L7;@_p29 bra _L142;st.shared.u32 [_r324],_r360;_L142: mov.b32 _r315,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r315,0; setp.ne.u32 part,_r325,0;@part barrier.red.popc.u32 _r314,_r326,_r325,vote; @!part barrier.red.popc.u32 _r314,0,vote; }ld.shared.u32 _r362,[_r324];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r315,0; setp.ne.u32 part,_r325,0;@part barrier.red.popc.u32 _r316,_r326,_r325,vote; @!part barrier.red.popc.u32 _r316,0,vote; }mov.pred _p208,0;_L7:
-setp.ne.b64 _p198,_d34,0;not.pred _p199,_p208;cvt.u64.u32 _d31,_r362;and.pred _p200,_p198,_p199;@_p200 bra _L143;bra.uni _L144;_L143: mov.b64 _out,_d31;mov.b32 _wrote,1;_L144: cvt.u32.u64 _r317,_d31;
-selp.b32 _r318,_r317,26,_p208;setp.eq.b32 _p201,_r318,26;selp.b32 _r363,0,_r318,_p201;_L0: mov.b32 _v0,_r363;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+mov.b64 _d310,0;bra.uni _L136;_L139: st.relaxed.sys.global.u64 [_d29],_d307;mov.b64 _d310,0;_L136: and.b64 _d247,_d309,-8;setp.eq.b64 _p186,_d247,0;@_p186 bra _L126;
+st.relaxed.sys.global.u64 [_d247],_d310;bra.uni _L126;_L73: setp.gt.u32 _p189,_r322,25;selp.b32 _r362,24,_r322,_p189;_L70: setp.ne.b32 _p190,_r362,0;setp.ne.b64 _p191,_d314,0;
+and.pred _p192,_p191,_p190;and.pred _p193,_p192,_p201;@_p193 bra _L140;bra.uni _L141;_L140: ld.b64 _d259,[_d3+96];setp.eq.b64 _p194,_d259,0;@_p194 bra _L141;add.s64 _d260,_d3,104;mov.b32 _r299,1;
+atom.relaxed.gpu.global.add.u32 _r298,[_d260],_r299;add.s32 _r47,_r298,1;and.b32 _r48,_r47,15;shl.b32 _r301,_r299,_r48;add.s64 _d272,_d3,108;atom.acquire.gpu.global.or.b32 _r300,[_d272],_r301;
+and.b32 _r302,_r301,_r300;setp.ne.b32 _p195,_r302,0;@_p195 bra _L141;ld.b64 _d273,[_d3+96];mul.wide.u32 _d274,_r48,64;add.s64 _d261,_d273,_d274;mov.b64 _d262,0;st.relaxed.sys.global.u64 [_d261],_d262;
+fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d264,[_d279];add.s64 _d263,_d261,40;st.relaxed.sys.global.u64 [_d263],_d264;add.s64 _d265,_d261,32;st.relaxed.sys.global.u64 [_d265],_d266;
+add.s64 _d267,_d261,24;st.relaxed.sys.global.u64 [_d267],_d279;add.s64 _d268,_d261,16;st.relaxed.sys.global.u64 [_d268],_d262;shl.b32 _r310,_r1,8;shl.b32 _r311,_r362,16;or.b32 _r312,_r311,_r310;
+or.b32 _r313,_r312,2;mov.u32 _r303,%%ctaid.x;mov.u32 _r304,%%ctaid.y;mov.u32 _r305,%%ctaid.z;mov.u32 _r306,%%nctaid.y;mad.lo.s32 _r314,_r306,_r305,_r304;mov.u32 _r307,%%nctaid.x;
+mad.lo.s32 _r315,_r314,_r307,_r303;cvt.u64.u32 _d275,_r315;shl.b64 _d276,_d275,32;cvt.u64.u32 _d277,_r313;or.b64 _d270,_d276,_d277;add.s64 _d269,_d261,8;st.relaxed.sys.global.u64 [_d269],_d270;
+cvt.u64.u32 _d271,_r47;st.release.sys.global.u64 [_d261],_d271;not.b32 _r309,_r301;atom.release.gpu.global.and.b32 _r308,[_d272],_r309;_L141: selp.b32 _r365,_r362,26,_p190;_L29:
+setp.ne.b32 _p196,_r365,26;@_p196 bra _L7;@_p30 bra _L142;st.shared.u32 [_r327],_r363;_L142: selp.b32 _r317,1,0,_p201;{ .reg .pred vote,part; setp.ne.u32 vote,_r317,0; setp.ne.u32 part,_r328,0;
+@part barrier.red.popc.u32 _r316,_r329,_r328,vote; @!part barrier.red.popc.u32 _r316,0,vote; }ld.shared.u32 _r365,[_r327];mov.b32 _r319,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r319,0; setp.ne.u32 part,_r328,0;@part barrier.red.popc.u32 _r318,_r329,_r328,vote; @!part barrier.red.popc.u32 _r318,0,vote; }mov.pred _p208,0;_L7:
+setp.ne.b64 _p197,_d34,0;not.pred _p198,_p208;cvt.u64.u32 _d31,_r365;and.pred _p199,_p197,_p198;@_p199 bra _L143;bra.uni _L144;_L143: mov.b64 _out,_d31;mov.b32 _wrote,1;_L144: cvt.u32.u64 _r320,_d31;
+selp.b32 _r321,_r320,26,_p208;setp.eq.b32 _p200,_r321,26;selp.b32 _r366,0,_r321,_p200;_L0: mov.b32 _v0,_r366;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signals, 0)), "l"(peal_detail::word(signals, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)mask), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(index != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -3479,131 +3485,131 @@ PEAL_DEVICE peal_status_t peal_wait_packet(peal_local_view_t packets, uint64_t o
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<155>;.reg .b16 _s<8>;.reg .b32 _r<203>;.reg .b64 _d<293>;mov.b64 _d275,%9;mov.b32 _r15,%8;mov.b64 _d31,%7;
-mov.b64 _d32,%4;mov.b64 _d33,%3;add.s64 _d38,_d33,_d31;setp.le.u64 _p2,_d32,_d31;sub.s64 _d34,_d32,_d31;setp.lt.u64 _p3,_d34,17;or.pred _p4,_p2,_p3;and.b64 _d35,_d38,15;setp.ne.b64 _p5,_d35,0;
-or.pred _p6,_p4,_p5;@_p6 bra _L0;setp.lt.u64 _p7,_d275,4096;selp.b32 _r179,1,16,_p7;_L1: .pragma "nounroll";ld.relaxed.sys.global.v2.u64 {_d36,_d37},[_d38];{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d36; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r17},_d37; }setp.eq.b32 _p8,_r15,_r16;setp.eq.b32 _p9,_r15,_r17;and.pred _p10,_p8,_p9;@_p10 bra _L2;add.s32 _r179,_r179,-1;mov.b32 _r179,_r179;setp.ne.b32 _p11,_r179,0;
-@_p11 bra _L1;_L0: mov.b64 _d43,%5;mov.b64 _d1,%6;shr.u64 _d39,_d1,59;setp.ne.b64 _p12,_d39,5;setp.ne.b64 _p13,_d39,0;selp.b32 _r18,11,1,_p13;selp.b32 _r202,_r18,1,_p12;
-and.b64 _d40,_d1,-72057594037927936;setp.ne.b64 _p14,_d40,3242591731706757120;setp.eq.b64 _p15,_d43,0;mov.pred _p154,-1;or.pred _p16,_p14,_p15;mov.b64 _d277,0;@_p16 bra _L3;
-ld.relaxed.gpu.global.v2.u64 {_d41,_d42},[_d43];add.s64 _d45,_d43,16;ld.relaxed.gpu.global.v2.u64 {_d2,_d44},[_d45];add.s64 _d255,_d41,_d31;shr.u64 _d46,_d44,40;cvt.u32.u64 _r19,_d46;
-cvt.u32.u64 _r20,_d1;setp.eq.b32 _p17,_r19,_r20;setp.ge.u64 _p18,_d42,_d31;sub.s64 _d47,_d42,_d31;setp.gt.u64 _p19,_d47,15;and.b64 _d48,_d255,15;setp.eq.b64 _p20,_d48,0;selp.b32 _r21,26,4,_p20;
-selp.b32 _r22,_r21,3,_p19;selp.b32 _r23,_r22,3,_p18;selp.b32 _r202,_r23,2,_p17;setp.ne.b32 _p21,_r202,26;mov.b64 _d277,0;@_p21 bra _L3;ld.relaxed.sys.global.v2.u64 {_d49,_d50},[_d255];
-{ .reg .b32 tmp; mov.b64 {tmp,_r24},_d49; }{ .reg .b32 tmp; mov.b64 {tmp,_r25},_d50; }shl.b64 _d51,_d50,32;and.b64 _d52,_d49,4294967295;or.b64 _d277,_d51,_d52;setp.eq.b32 _p23,_r15,_r24;
-setp.eq.b32 _p24,_r15,_r25;and.pred _p25,_p23,_p24;mov.pred _p22,-1;mov.pred _p150,_p22;@_p25 bra _L4;mov.u64 _d53,%%globaltimer;ld.b64 _d3,[_d2+16];setp.eq.b64 _p26,_d3,0;mov.b64 _d274,0;
-@_p26 bra _L5;shr.u64 _d56,_d53,18;cvt.u32.u64 _r28,_d56;add.s64 _d54,_d3,40;ld.relaxed.gpu.global.u32 _r26,[_d54];sub.s32 _r29,_r28,_r26;setp.gt.u32 _p27,_r29,255;add.s64 _d55,_d3,44;
-ld.relaxed.gpu.global.u32 _r27,[_d55];sub.s32 _r30,_r28,_r27;setp.lt.u32 _p28,_r30,4;max.u64 _d57,_d275,1;add.s64 _d58,_d57,-1;min.u64 _d59,_d58,30000;selp.b64 _d60,_d59,0,_p28;
-selp.b64 _d274,_d60,0,_p27;_L5: sub.s64 _d275,_d275,_d274;mov.u64 _d61,%%globaltimer;sub.s64 _d62,_d61,_d53;setp.ge.u64 _p30,_d62,_d274;mov.pred _p29,0;mov.pred _p150,_p29;@_p30 bra _L4;_L6:
-.pragma "nounroll";ld.relaxed.sys.global.v2.u64 {_d63,_d64},[_d255];{ .reg .b32 tmp; mov.b64 {tmp,_r31},_d63; }{ .reg .b32 tmp; mov.b64 {tmp,_r32},_d64; }shl.b64 _d65,_d64,32;
-and.b64 _d66,_d63,4294967295;or.b64 _d277,_d65,_d66;setp.ne.b32 _p31,_r15,_r31;setp.ne.b32 _p32,_r15,_r32;or.pred _p33,_p31,_p32;mov.pred _p150,_p22;@_p33 bra _L7;bra.uni _L4;_L7:
-mov.u64 _d67,%%globaltimer;sub.s64 _d68,_d67,_d53;setp.ge.u64 _p34,_d68,_d274;mov.pred _p150,_p29;@_p34 bra _L4;bra.uni _L6;_L4: mov.b32 _r202,26;@_p150 bra _L8;mov.pred _p151,0;
-mov.u64 _d69,%%globaltimer;bra.uni _L9;_L10: mov.u64 _d245,%%globaltimer;shr.u64 _d248,_d245,18;cvt.u32.u64 _r159,_d248;add.s64 _d246,_d285,44;st.relaxed.gpu.global.u32 [_d246],_r159;
-ld.relaxed.gpu.global.u32 _r160,[_d285];add.s32 _r161,_r160,1;ld.b64 _d249,[_d285+24];add.s64 _d247,_d249,384;st.relaxed.sys.global.u32 [_d247],_r161;st.release.gpu.global.u32 [_d285],_r161;_L9:
-.pragma "nounroll";ld.relaxed.sys.global.v2.u64 {_d70,_d71},[_d255];{ .reg .b32 tmp; mov.b64 {tmp,_r33},_d70; }{ .reg .b32 tmp; mov.b64 {tmp,_r34},_d71; }shl.b64 _d72,_d71,32;
-and.b64 _d73,_d70,4294967295;or.b64 _d277,_d72,_d73;setp.eq.b32 _p35,_r15,_r33;setp.eq.b32 _p36,_r15,_r34;and.pred _p37,_p35,_p36;or.pred _p38,_p37,_p151;not.pred _p39,_p37;or.pred _p151,_p39,_p151;
-selp.b64 _d276,0,6,_p37;mov.b64 _d278,0;@_p38 bra _L11;mov.b64 _d278,0;bra.uni _L12;_L13: setp.eq.b64 _p78,_d284,1;@_p78 bra _L14;bra.uni _L15;_L14: setp.ge.u64 _p80,_d4,_d275;
-ld.relaxed.sys.global.v2.u64 {_d152,_d153},[_d255];{ .reg .b32 tmp; mov.b64 {tmp,_r67},_d152; }{ .reg .b32 tmp; mov.b64 {tmp,_r68},_d153; }shl.b64 _d154,_d153,32;and.b64 _d155,_d152,4294967295;
-or.b64 _d277,_d154,_d155;setp.eq.b32 _p81,_r15,_r67;setp.eq.b32 _p82,_r15,_r68;and.pred _p1,_p81,_p82;or.pred _p83,_p1,_p80;@_p83 bra _L16;_L12: .pragma "nounroll";mov.u64 _d74,%%globaltimer;
-sub.s64 _d4,_d74,_d69;min.u64 _d75,_d275,3000;setp.gt.u64 _p40,_d75,_d4;@_p40 bra _L17;setp.ge.u64 _p151,_d4,_d275;shr.u64 _d76,_d74,17;cvt.u32.u64 _r35,_d76;or.b32 _r39,_r35,1;add.s64 _d77,_d2,32;
-ld.relaxed.gpu.global.u32 _r38,[_d77];sub.s32 _r36,_r38,_r39;setp.lt.u32 _p41,_r36,3;@_p41 bra _L18;setp.ne.b32 _p42,_r38,0;@_p42 bra _L19;bra.uni _L20;_L19:
-atom.relaxed.gpu.global.cas.b32 _r37,[_d77],_r38,_r39;setp.eq.b32 _p43,_r37,_r38;@_p43 bra _L20;bra.uni _L18;_L20: ld.b64 _d5,[_d2+24];setp.eq.b64 _p44,_d5,0;mov.pred _p152,0;@_p44 bra _L21;
-ld.relaxed.sys.global.u32 _r40,[_d5];setp.ne.b32 _p152,_r40,0;_L21: setp.eq.b32 _p45,_r38,0;xor.pred _p46,_p45,_p152;not.pred _p47,_p46;@_p47 bra _L22;selp.b32 _r41,0,_r39,_p152;
-st.relaxed.gpu.global.u32 [_d77],_r41;_L22: mov.b64 _d276,10;@_p152 bra _L11;_L18: setp.eq.b64 _p48,_d278,0;@_p48 bra _L23;_L24: setp.eq.b64 _p52,_d278,0;mov.b64 _d284,0;mov.b64 _d276,-1;
-@_p52 bra _L25;add.s64 _d144,_d278,8;ld.relaxed.gpu.global.u64 _d81,[_d144];ld.b64 _d92,[_d278+24];add.s64 _d84,_d92,128;ld.relaxed.sys.global.v2.u64 {_d82,_d83},[_d84];add.s64 _d87,_d92,160;
-ld.relaxed.sys.global.v2.u64 {_d85,_d86},[_d87];add.s64 _d90,_d92,192;ld.relaxed.sys.global.v2.u64 {_d88,_d89},[_d90];add.s64 _d94,_d278,16;ld.relaxed.gpu.global.u64 _d279,[_d94];
-ld.b64 _d91,[_d278+24];ld.acquire.sys.global.u64 _d95,[_d91];and.b64 _d93,_d81,281474976710656;setp.ne.b64 _p53,_d93,0;@_p53 bra _L26;setp.eq.b64 _p54,_d95,_d81;mov.pred _p153,0;mov.b64 _d283,0;
-@_p54 bra _L27;st.relaxed.gpu.global.u64 [_d94],_d95;mov.b64 _d279,_d95;_L26: cvt.u32.u64 _r46,_d279;cvt.u32.u64 _r47,_d81;sub.s32 _r48,_r46,_r47;and.b32 _r49,_r48,65535;min.u32 _r50,_r49,512;
-shr.u32 _r51,_r46,16;shr.u64 _d96,_d81,16;cvt.u32.u64 _r52,_d96;sub.s32 _r53,_r51,_r52;and.b32 _r54,_r53,65535;min.u32 _r55,_r54,8;setp.lt.u32 _p55,_r49,513;setp.lt.u32 _p56,_r54,9;
-{ .reg .b32 tmp; mov.b64 {tmp,_r56},_d279; }{ .reg .b32 tmp; mov.b64 {tmp,_r57},_d81; }sub.s32 _r58,_r56,_r57;and.b32 _r59,_r58,65535;min.u32 _r60,_r59,512;cvt.u64.u32 _d97,_r60;shl.b64 _d98,_d97,32;
-selp.b64 _d99,_d98,0,_p56;selp.b64 _d100,_d99,0,_p55;cvt.u64.u32 _d101,_r50;add.s64 _d102,_d81,_d101;and.b64 _d103,_d102,65535;cvt.u64.u32 _d104,_r55;add.s64 _d105,_d96,_d104;shl.b64 _d106,_d105,16;
-and.b64 _d107,_d106,4294901760;or.b64 _d108,_d107,_d103;add.s64 _d109,_d100,_d81;and.b64 _d110,_d109,281470681743360;or.b64 _d111,_d108,_d110;setp.eq.b64 _p57,_d111,_d279;
-or.b64 _d112,_d111,281474976710656;selp.b64 _d283,_d111,_d112,_p57;mov.pred _p153,-1;_L27: mov.b64 _d284,0;not.pred _p58,_p153;@_p58 bra _L28;xor.b64 _d113,_d82,_d83;xor.b64 _d114,_d85,_d82;
-or.b64 _d115,_d114,_d113;xor.b64 _d116,_d86,_d82;or.b64 _d117,_d115,_d116;xor.b64 _d118,_d88,_d82;or.b64 _d119,_d117,_d118;xor.b64 _d120,_d89,_d82;or.b64 _d121,_d119,_d120;setp.lt.s64 _p59,_d121,0;
-and.b64 _d122,_d82,144396663052566527;or.b64 _d123,_d81,144115188075855872;setp.ne.b64 _p60,_d122,_d123;mov.b64 _d284,2;or.pred _p61,_p60,_p59;@_p61 bra _L28;and.b64 _d281,_d85,9223372036854775807;
-and.b64 _d124,_d86,9223372036854775807;shl.b64 _d125,_d82,8;and.b64 _d126,_d125,-9223372036854775808;or.b64 _d282,_d124,_d126;shr.u64 _d6,_d82,48;cvt.u32.u64 _r62,_d6;and.b32 _r61,_r62,15;
-setp.eq.b32 _p62,_r61,4;@_p62 bra _L29;setp.ne.b32 _p63,_r61,8;@_p63 bra _L30;and.b64 _d128,_d85,7;setp.ne.b64 _p65,_d128,0;@_p65 bra _L30;st.global.u64 [_d281],_d282;bra.uni _L31;_L23:
-ld.b64 _d78,[_d2+16];setp.eq.b64 _p49,_d78,0;mov.b64 _d278,0;@_p49 bra _L24;ld.relaxed.gpu.global.u32 _r44,[_d78];and.b32 _r42,_r44,1;setp.ne.b32 _p50,_r42,0;@_p50 bra _L24;or.b32 _r45,_r44,1;
-atom.acquire.gpu.global.cas.b32 _r43,[_d78],_r44,_r45;setp.ne.b32 _p51,_r43,_r44;@_p51 bra _L24;ld.b64 _d80,[_d78+24];add.s64 _d79,_d80,384;st.relaxed.sys.global.u32 [_d79],_r45;mov.b64 _d278,_d78;
-bra.uni _L24;_L29: and.b64 _d127,_d85,3;setp.eq.b64 _p64,_d127,0;@_p64 bra _L32;_L30: and.b64 _d280,_d6,15;setp.eq.b64 _p66,_d280,0;@_p66 bra _L31;_L33: .pragma "nounroll";cvt.u32.u64 _r64,_d282;
-st.global.u8 [_d281],_r64;add.s64 _d281,_d281,1;shr.u64 _d282,_d282,8;add.s64 _d280,_d280,-1;setp.ne.b64 _p67,_d280,0;@_p67 bra _L33;bra.uni _L31;_L32: cvt.u32.u64 _r63,_d86;
-st.global.u32 [_d281],_r63;_L31: and.b64 _d134,_d82,18014398509481984;setp.ne.b64 _p70,_d134,0;@_p70 bra _L34;fence.acq_rel.gpu;bra.uni _L35;_L34: fence.acq_rel.sys;_L35:
-and.b64 _d129,_d89,9223372036854775807;shl.b64 _d130,_d82,7;and.b64 _d131,_d130,-9223372036854775808;or.b64 _d7,_d129,_d131;shr.u64 _d132,_d82,52;and.b64 _d133,_d132,3;setp.eq.b64 _p68,_d133,1;
-selp.b16 _s4,1,2,_p68;setp.eq.b64 _p69,_d133,0;selp.b16 _s1,0,_s4,_p69;and.b64 _d8,_d88,9223372036854775806;and.b64 _d135,_d88,1;setp.ne.b64 _p71,_d135,0;@_p71 bra _L36;setp.eq.b16 _p74,_s1,0;
-@_p74 bra _L37;setp.eq.b16 _p75,_s1,1;@_p75 bra _L38;bra.uni _L39;_L38: atom.relaxed.sys.global.add.u64 _d141,[_d8],_d7;bra.uni _L40;_L36: setp.eq.b16 _p72,_s1,2;@_p72 bra _L41;setp.eq.b16 _p73,_s1,1;
-@_p73 bra _L42;bra.uni _L43;_L42: atom.relaxed.gpu.global.add.u64 _d138,[_d8],_d7;bra.uni _L40;_L37: st.relaxed.sys.global.u64 [_d8],_d7;bra.uni _L40;_L41: mov.b64 _d137,0;
-atom.relaxed.gpu.global.cas.b64 _d136,[_d8],_d137,_d7;bra.uni _L40;_L39: mov.b64 _d140,0;atom.relaxed.sys.global.cas.b64 _d139,[_d8],_d140,_d7;bra.uni _L40;_L43: st.relaxed.sys.global.u64 [_d8],_d7;
-_L40: and.b64 _d148,_d83,9223372036854775807;mov.u64 _d142,%%globaltimer;shr.u64 _d145,_d142,18;cvt.u32.u64 _r65,_d145;add.s64 _d143,_d278,40;st.relaxed.gpu.global.u32 [_d143],_r65;
-st.relaxed.gpu.global.u64 [_d144],_d148;and.b64 _d146,_d83,281474976710656;setp.ne.b64 _p76,_d146,0;mov.b64 _d284,1;mov.b64 _d283,0;@_p76 bra _L28;fence.acq_rel.sys;ld.b64 _d149,[_d278+24];
-add.s64 _d147,_d149,256;st.relaxed.sys.global.u64 [_d147],_d148;mov.b64 _d283,0;_L28: or.b64 _d276,_d283,4611686018427387904;_L25: setp.eq.b64 _p77,_d284,0;@_p77 bra _L17;bra.uni _L13;_L17:
-setp.gt.u64 _p79,_d4,32000;@_p79 bra _L44;bra.uni _L14;_L44: shr.u64 _d150,_d4,7;min.u64 _d151,_d150,4000;cvt.u32.u64 _r66,_d151;nanosleep.u32 _r66;bra.uni _L14;_L16: selp.b64 _d276,0,6,_p1;
-not.pred _p84,_p1;or.pred _p151,_p80,_p84;_L11: setp.eq.b64 _p85,_d278,0;@_p85 bra _L15;mov.u64 _d156,%%globaltimer;shr.u64 _d159,_d156,18;cvt.u32.u64 _r69,_d159;add.s64 _d157,_d278,44;
-st.relaxed.gpu.global.u32 [_d157],_r69;ld.relaxed.gpu.global.u32 _r70,[_d278];add.s32 _r71,_r70,1;ld.b64 _d160,[_d278+24];add.s64 _d158,_d160,384;st.relaxed.sys.global.u32 [_d158],_r71;
-st.release.gpu.global.u32 [_d278],_r71;_L15: setp.eq.b64 _p86,_d276,0;mov.b32 _r201,0;@_p86 bra _L45;setp.gt.u64 _p87,_d276,4611686018427387903;cvt.u32.u64 _r201,_d276;@_p87 bra _L46;bra.uni _L45;
-_L46: and.b64 _d161,_d276,4611686018427387904;setp.eq.b64 _p88,_d161,0;mov.b64 _d285,0;@_p88 bra _L47;ld.b64 _d285,[_d2+16];_L47: add.s64 _d163,_d285,8;ld.relaxed.gpu.global.u64 _d162,[_d163];
-shr.u32 _r72,_r201,16;shr.u64 _d164,_d162,16;cvt.u32.u64 _r1,_d164;sub.s32 _r73,_r72,_r1;and.b32 _r2,_r73,65535;setp.eq.b32 _p89,_r2,0;@_p89 bra _L48;mov.b32 _r180,0;bra.uni _L49;_L50:
-add.s32 _r180,_r180,1;setp.ne.b32 _p107,_r180,_r2;@_p107 bra _L49;bra.uni _L48;_L49: .pragma "nounroll";ld.b32 _r82,[_d285+4];and.b32 _r83,_r1,65535;add.s32 _r84,_r180,_r83;
-add.s32 _r85,_r82,2147483647;and.b32 _r86,_r85,_r84;add.s32 _r87,_r86,_r82;ld.b64 _d167,[_d285+32];mul.wide.u32 _d168,_r87,32;add.s64 _d165,_d167,_d168;ld.global.v4.u32 {_r74,_r75,_r76,_r77},[_d165];
-add.s64 _d166,_d165,16;ld.global.v4.u32 {_r78,_r79,_r80,_r81},[_d166];cvt.u64.u32 _d169,_r75;shl.b64 _d10,_d169,32;cvt.u64.u32 _d11,_r74;or.b64 _d12,_d10,_d11;cvt.u64.u32 _d170,_r77;
-shl.b64 _d13,_d170,32;cvt.u64.u32 _d14,_r76;or.b64 _d15,_d13,_d14;neg.s32 _r88,_r74;and.b32 _r89,_r88,15;min.u32 _r3,_r78,_r89;sub.s32 _r4,_r78,_r3;and.b32 _r184,_r4,-16;or.b32 _r90,_r74,_r76;
-or.b32 _r5,_r90,_r78;and.b32 _r91,_r5,7;setp.ne.b32 _p90,_r91,0;@_p90 bra _L51;bra.uni _L52;_L51: and.b32 _r92,_r5,3;setp.eq.b32 _p91,_r92,0;setp.eq.b32 _p148,_r78,_r184;@_p91 bra _L53;
-@_p148 bra _L54;sub.s32 _r7,_r78,_r184;mov.b32 _r182,0;_L55: .pragma "nounroll";setp.lt.u32 _p92,_r182,_r3;selp.b32 _r94,0,_r184,_p92;add.s32 _r95,_r94,_r182;cvt.u64.u32 _d173,_r95;
-add.s64 _d172,_d12,_d173;add.s64 _d171,_d15,_d173;ld.global.u8 _r93,[_d171];st.global.u8 [_d172],_r93;add.s32 _r182,_r182,1;setp.eq.b32 _p93,_r7,_r182;@_p93 bra _L54;bra.uni _L55;_L52:
-setp.eq.b32 _p96,_r78,_r184;@_p96 bra _L54;sub.s32 _r6,_r78,_r184;mov.b32 _r181,0;_L56: .pragma "nounroll";setp.lt.u32 _p97,_r181,_r3;selp.b32 _r99,0,_r184,_p97;add.s32 _r100,_r99,_r181;
-cvt.u64.u32 _d180,_r100;add.s64 _d179,_d12,_d180;add.s64 _d178,_d15,_d180;ld.global.u64 _d177,[_d178];st.global.u64 [_d179],_d177;add.s32 _r181,_r181,8;setp.lt.u32 _p98,_r181,_r6;@_p98 bra _L56;
-bra.uni _L54;_L53: @_p148 bra _L54;sub.s32 _r8,_r78,_r184;mov.b32 _r183,0;_L57: .pragma "nounroll";setp.lt.u32 _p94,_r183,_r3;selp.b32 _r97,0,_r184,_p94;add.s32 _r98,_r97,_r183;cvt.u64.u32 _d176,_r98;
-add.s64 _d175,_d12,_d176;add.s64 _d174,_d15,_d176;ld.global.u32 _r96,[_d174];st.global.u32 [_d175],_r96;add.s32 _r183,_r183,4;setp.lt.u32 _p95,_r183,_r8;@_p95 bra _L57;_L54: setp.lt.s32 _p99,_r4,16;
-@_p99 bra _L50;cvt.u64.u32 _d286,_r3;add.s64 _d16,_d10,_d11;add.s64 _d17,_d13,_d14;bra.uni _L58;_L59: add.s32 _r184,_r184,-64;add.s64 _d286,_d286,64;setp.gt.s32 _p106,_r184,0;@_p106 bra _L58;
-bra.uni _L50;_L58: .pragma "nounroll";add.s64 _d181,_d17,_d286;ld.global.v4.u32 {_r101,_r102,_r103,_r104},[_d181];setp.gt.s32 _p100,_r184,16;mov.b32 _r189,0;mov.b32 _r185,_r189;mov.b32 _r186,_r189;
-mov.b32 _r187,_r189;mov.b32 _r188,_r189;@_p100 bra _L60;bra.uni _L61;_L60: add.s64 _d182,_d181,16;ld.global.v4.u32 {_r188,_r187,_r186,_r185},[_d182];_L61: setp.lt.s32 _p101,_r184,33;
-mov.b32 _r190,_r189;mov.b32 _r191,_r189;mov.b32 _r192,_r189;@_p101 bra _L62;add.s64 _d183,_d181,32;ld.global.v4.u32 {_r192,_r191,_r190,_r189},[_d183];_L62: setp.lt.s32 _p102,_r184,49;mov.b32 _r193,0;
-mov.b32 _r194,_r193;mov.b32 _r195,_r193;mov.b32 _r196,_r193;@_p102 bra _L63;add.s64 _d184,_d181,48;ld.global.v4.u32 {_r196,_r195,_r194,_r193},[_d184];_L63: add.s64 _d18,_d16,_d286;
-st.global.v4.u32 [_d18],{_r101,_r102,_r103,_r104};add.s32 _r105,_r184,-16;setp.gt.s32 _p103,_r105,0;@_p103 bra _L64;bra.uni _L65;_L64: add.s64 _d185,_d18,16;
-st.global.v4.u32 [_d185],{_r188,_r187,_r186,_r185};_L65: add.s32 _r106,_r184,-32;setp.lt.s32 _p104,_r106,1;@_p104 bra _L66;add.s64 _d186,_d18,32;st.global.v4.u32 [_d186],{_r192,_r191,_r190,_r189};
-_L66: add.s32 _r107,_r184,-48;setp.lt.s32 _p105,_r107,1;@_p105 bra _L59;add.s64 _d187,_d18,48;st.global.v4.u32 [_d187],{_r196,_r195,_r194,_r193};bra.uni _L59;_L48:
-and.b64 _d9,_d276,4611686018427387903;mov.b32 _r108,0;mov.b64 _d188,0;mov.b64 _d288,_d188;mov.b64 _d21,_d188;mov.b64 _d287,_d188;mov.b64 _d289,_d188;mov.b32 _r197,_r108;bra.uni _L67;_L68:
-st.global.u64 [_d20],_d19;_L69: add.s32 _r197,_r197,1;setp.lt.u32 _p117,_r197,_r10;@_p117 bra _L67;bra.uni _L70;_L67: .pragma "nounroll";cvt.u32.u64 _r9,_d162;sub.s32 _r109,_r201,_r9;
-and.b32 _r10,_r109,65535;setp.ge.u32 _p108,_r197,_r10;mov.b64 _d19,_d188;mov.b64 _d20,_d188;mov.b32 _r198,_r108;@_p108 bra _L71;and.b32 _r117,_r9,65535;add.s32 _r118,_r197,_r117;
-ld.b32 _r119,[_d285+4];add.s32 _r120,_r119,2147483647;and.b32 _r121,_r120,_r118;ld.b64 _d191,[_d285+32];mul.wide.u32 _d192,_r121,32;add.s64 _d189,_d191,_d192;
-ld.global.v4.u32 {_r110,_r111,_r112,_r113},[_d189];add.s64 _d190,_d189,16;ld.global.v4.u32 {_r198,_r114,_r115,_r116},[_d190];cvt.u64.u32 _d193,_r111;shl.b64 _d194,_d193,32;cvt.u64.u32 _d195,_r110;
-or.b64 _d20,_d194,_d195;cvt.u64.u32 _d196,_r113;shl.b64 _d197,_d196,32;cvt.u64.u32 _d198,_r112;or.b64 _d19,_d197,_d198;_L71: setp.ne.b32 _p109,_r197,0;@_p109 bra _L72;
-{ .reg .b32 tmp; mov.b64 {tmp,_r122},_d276; }{ .reg .b32 tmp; mov.b64 {tmp,_r11},_d162; }sub.s32 _r123,_r122,_r11;cvt.u16.u32 _s5,_r123;setp.eq.b16 _p110,_s5,0;@_p110 bra _L72;ld.b32 _r132,[_d285+4];
-shl.b32 _r133,_r132,1;add.s32 _r134,_r132,-1;and.b32 _r135,_r11,_r134;and.b32 _r136,_r135,65535;add.s32 _r137,_r136,_r133;ld.b64 _d201,[_d285+32];mul.wide.u32 _d202,_r137,32;add.s64 _d199,_d201,_d202;
-ld.global.v4.u32 {_r124,_r125,_r126,_r127},[_d199];add.s64 _d200,_d199,16;ld.global.v4.u32 {_r128,_r129,_r130,_r131},[_d200];cvt.u64.u32 _d203,_r125;shl.b64 _d204,_d203,32;cvt.u64.u32 _d205,_r124;
-or.b64 _d288,_d204,_d205;cvt.u64.u32 _d206,_r127;shl.b64 _d207,_d206,32;cvt.u64.u32 _d208,_r126;or.b64 _d21,_d207,_d208;cvt.u64.u32 _d209,_r129;shl.b64 _d210,_d209,32;cvt.u64.u32 _d211,_r128;
-or.b64 _d287,_d210,_d211;cvt.u64.u32 _d212,_r131;shl.b64 _d213,_d212,32;cvt.u64.u32 _d214,_r130;or.b64 _d289,_d213,_d214;_L72: setp.eq.b32 _p111,_r198,4;@_p111 bra _L73;setp.ne.b32 _p112,_r198,8;
-@_p112 bra _L74;and.b64 _d216,_d20,7;setp.ne.b64 _p114,_d216,0;@_p114 bra _L74;bra.uni _L68;_L73: and.b64 _d215,_d20,3;setp.eq.b64 _p113,_d215,0;@_p113 bra _L75;_L74: setp.eq.b32 _p115,_r198,0;
-@_p115 bra _L69;cvt.u64.u32 _d290,_r198;_L76: .pragma "nounroll";cvt.u32.u64 _r139,_d19;st.global.u8 [_d20],_r139;add.s64 _d20,_d20,1;shr.u64 _d19,_d19,8;add.s64 _d290,_d290,-1;
-setp.ne.b64 _p116,_d290,0;@_p116 bra _L76;bra.uni _L69;_L75: cvt.u32.u64 _r138,_d19;st.global.u32 [_d20],_r138;bra.uni _L69;_L70: { .reg .b32 tmp; mov.b64 {tmp,_r140},_d276; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r141},_d162; }sub.s32 _r142,_r140,_r141;and.b32 _r12,_r142,65535;setp.eq.b32 _p118,_r12,0;@_p118 bra _L77;and.b64 _d218,_d289,4;setp.eq.b64 _p121,_d218,0;
-@_p121 bra _L78;bra.uni _L79;_L78: fence.acq_rel.gpu;bra.uni _L80;_L79: fence.acq_rel.sys;_L80: and.b64 _d217,_d289,3;setp.eq.b64 _p119,_d217,1;selp.b16 _s6,1,2,_p119;setp.eq.b64 _p120,_d217,0;
-selp.b16 _s2,0,_s6,_p120;and.b64 _d23,_d288,-2;and.b64 _d219,_d288,1;setp.ne.b64 _p122,_d219,0;not.pred _p123,_p122;setp.eq.b16 _p149,_s2,0;@_p123 bra _L81;bra.uni _L82;_L81: @_p149 bra _L83;
-setp.eq.b16 _p125,_s2,1;@_p125 bra _L84;bra.uni _L85;_L84: atom.relaxed.sys.global.add.u64 _d291,[_d23],_d21;bra.uni _L86;_L82: @_p149 bra _L87;setp.eq.b16 _p124,_s2,1;@_p124 bra _L88;bra.uni _L89;
-_L88: atom.relaxed.gpu.global.add.u64 _d291,[_d23],_d21;bra.uni _L86;_L83: st.relaxed.sys.global.u64 [_d23],_d21;mov.b64 _d291,0;bra.uni _L86;_L87: st.relaxed.sys.global.u64 [_d23],_d21;
-mov.b64 _d291,0;bra.uni _L86;_L85: atom.relaxed.sys.global.cas.b64 _d291,[_d23],_d287,_d21;bra.uni _L86;_L89: atom.relaxed.gpu.global.cas.b64 _d291,[_d23],_d287,_d21;_L86: and.b64 _d220,_d289,-8;
-setp.eq.b64 _p126,_d220,0;@_p126 bra _L90;st.relaxed.sys.global.u64 [_d220],_d291;_L90: setp.eq.b32 _p127,_r12,1;@_p127 bra _L77;bra.uni _L91;_L77: mov.u64 _d239,%%globaltimer;shr.u64 _d241,_d239,18;
-cvt.u32.u64 _r158,_d241;add.s64 _d240,_d285,40;st.relaxed.gpu.global.u32 [_d240],_r158;st.relaxed.gpu.global.u64 [_d163],_d9;and.b64 _d242,_d276,281474976710656;setp.eq.b64 _p138,_d242,0;
-@_p138 bra _L92;bra.uni _L10;_L92: fence.acq_rel.sys;ld.b64 _d244,[_d285+24];add.s64 _d243,_d244,256;st.relaxed.sys.global.u64 [_d243],_d9;bra.uni _L10;_L91: shr.u64 _d22,_d162,32;
-sub.s32 _r200,1,_r12;cvt.u32.u64 _r143,_d22;and.b32 _r144,_r143,65535;add.s32 _r199,_r144,1;bra.uni _L93;_L94: add.s32 _r200,_r200,1;setp.eq.b32 _p137,_r200,0;add.s32 _r199,_r199,1;@_p137 bra _L77;
-_L93: .pragma "nounroll";ld.b32 _r153,[_d285+4];shl.b32 _r154,_r153,1;add.s32 _r155,_r153,2147483647;and.b32 _r156,_r155,_r199;add.s32 _r157,_r156,_r154;ld.b64 _d223,[_d285+32];
-mul.wide.u32 _d224,_r157,32;add.s64 _d221,_d223,_d224;ld.global.v4.u32 {_r145,_r146,_r147,_r148},[_d221];add.s64 _d222,_d221,16;ld.global.v4.u32 {_r149,_r150,_r151,_r152},[_d222];
-cvt.u64.u32 _d29,_r151;and.b64 _d234,_d29,4;setp.eq.b64 _p130,_d234,0;@_p130 bra _L95;bra.uni _L96;_L95: fence.acq_rel.gpu;bra.uni _L97;_L96: fence.acq_rel.sys;_L97: cvt.u64.u32 _d225,_r146;
-shl.b64 _d24,_d225,32;cvt.u64.u32 _d25,_r145;cvt.u64.u32 _d226,_r148;shl.b64 _d227,_d226,32;cvt.u64.u32 _d228,_r147;or.b64 _d26,_d227,_d228;cvt.u64.u32 _d229,_r150;shl.b64 _d230,_d229,32;
-cvt.u64.u32 _d231,_r149;or.b64 _d27,_d230,_d231;cvt.u64.u32 _d232,_r152;shl.b64 _d28,_d232,32;and.b64 _d233,_d29,3;setp.eq.b64 _p128,_d233,1;selp.b16 _s7,1,2,_p128;setp.eq.b64 _p129,_d233,0;
-selp.b16 _s3,0,_s7,_p129;and.b64 _d235,_d25,4294967294;or.b64 _d30,_d24,_d235;and.b64 _d236,_d25,1;setp.ne.b64 _p131,_d236,0;@_p131 bra _L98;setp.eq.b16 _p134,_s3,2;@_p134 bra _L99;
-setp.eq.b16 _p135,_s3,1;@_p135 bra _L100;bra.uni _L101;_L100: atom.relaxed.sys.global.add.u64 _d292,[_d30],_d26;bra.uni _L102;_L98: setp.eq.b16 _p132,_s3,2;@_p132 bra _L103;setp.eq.b16 _p133,_s3,1;
-@_p133 bra _L104;bra.uni _L105;_L104: atom.relaxed.gpu.global.add.u64 _d292,[_d30],_d26;bra.uni _L102;_L99: atom.relaxed.sys.global.cas.b64 _d292,[_d30],_d27,_d26;bra.uni _L102;_L103:
-atom.relaxed.gpu.global.cas.b64 _d292,[_d30],_d27,_d26;bra.uni _L102;_L101: st.relaxed.sys.global.u64 [_d30],_d26;mov.b64 _d292,0;bra.uni _L102;_L105: st.relaxed.sys.global.u64 [_d30],_d26;
-mov.b64 _d292,0;_L102: and.b64 _d237,_d29,4294967288;or.b64 _d238,_d28,_d237;setp.eq.b64 _p136,_d238,0;@_p136 bra _L94;st.relaxed.sys.global.u64 [_d238],_d292;bra.uni _L94;_L2: shl.b64 _d271,_d37,32;
-and.b64 _d272,_d36,4294967295;or.b64 _d277,_d271,_d272;mov.pred _p154,0;mov.b32 _r202,0;bra.uni _L3;_L45: setp.eq.b32 _p139,_r201,0;setp.eq.b64 _p140,_d275,0;or.pred _p141,_p140,_p139;
-@_p141 bra _L106;ld.b64 _d250,[_d2+96];setp.eq.b64 _p142,_d250,0;@_p142 bra _L106;add.s64 _d251,_d2,104;mov.b32 _r163,1;atom.relaxed.gpu.global.add.u32 _r162,[_d251],_r163;add.s32 _r13,_r162,1;
-and.b32 _r14,_r13,15;shl.b32 _r165,_r163,_r14;add.s64 _d265,_d2,108;atom.acquire.gpu.global.or.b32 _r164,[_d265],_r165;and.b32 _r166,_r165,_r164;setp.ne.b32 _p143,_r166,0;@_p143 bra _L106;
-ld.b64 _d266,[_d2+96];mul.wide.u32 _d267,_r14,64;add.s64 _d252,_d266,_d267;mov.b64 _d253,0;st.relaxed.sys.global.u64 [_d252],_d253;fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d254,[_d255];
-shr.u64 _d257,_d254,32;cvt.u64.u32 _d259,_r15;add.s64 _d256,_d252,40;st.relaxed.sys.global.u64 [_d256],_d257;add.s64 _d258,_d252,32;st.relaxed.sys.global.u64 [_d258],_d259;add.s64 _d260,_d252,24;
-st.relaxed.sys.global.u64 [_d260],_d255;add.s64 _d261,_d252,16;st.relaxed.sys.global.u64 [_d261],_d253;shl.b32 _r174,_r201,16;or.b32 _r175,_r174,3;mov.u32 _r167,%%ctaid.x;mov.u32 _r168,%%ctaid.y;
-mov.u32 _r169,%%ctaid.z;mov.u32 _r170,%%nctaid.y;mad.lo.s32 _r176,_r170,_r169,_r168;mov.u32 _r171,%%nctaid.x;mad.lo.s32 _r177,_r176,_r171,_r167;cvt.u64.u32 _d268,_r177;shl.b64 _d269,_d268,32;
-cvt.u64.u32 _d270,_r175;or.b64 _d263,_d269,_d270;add.s64 _d262,_d252,8;st.relaxed.sys.global.u64 [_d262],_d263;cvt.u64.u32 _d264,_r13;st.release.sys.global.u64 [_d252],_d264;not.b32 _r173,_r165;
-atom.release.gpu.global.and.b32 _r172,[_d265],_r173;_L106: setp.ne.b32 _p144,_r201,0;selp.b32 _r202,_r201,26,_p144;_L8: setp.eq.b32 _p145,_r202,26;mov.pred _p154,0;@_p145 bra _L3;mov.pred _p154,-1;
-mov.b64 _d277,0;_L3: @_p154 bra _L107;mov.b64 _d273,%10;setp.eq.b64 _p146,_d273,0;mov.b32 _r202,26;@_p146 bra _L107;mov.b64 _out,_d277;mov.b32 _wrote,1;_L107: setp.eq.b32 _p147,_r202,26;
-selp.b32 _r178,0,_r202,_p147;mov.b32 _v0,_r178;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<153>;.reg .b16 _s<8>;.reg .b32 _r<203>;.reg .b64 _d<294>;mov.b64 _d276,%9;mov.b32 _r15,%8;mov.b64 _d31,%7;
+mov.b64 _d32,%4;mov.b64 _d33,%3;add.s64 _d39,_d33,_d31;max.u64 _d34,_d32,16;add.s64 _d35,_d34,-16;setp.ge.u64 _p2,_d31,_d35;and.b64 _d36,_d39,15;setp.ne.b64 _p3,_d36,0;or.pred _p4,_p2,_p3;
+@_p4 bra _L0;setp.lt.u64 _p5,_d276,4096;selp.b32 _r179,1,16,_p5;_L1: .pragma "nounroll";ld.relaxed.sys.global.v2.u64 {_d37,_d38},[_d39];{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d37; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r17},_d38; }setp.eq.b32 _p6,_r15,_r16;setp.eq.b32 _p7,_r15,_r17;and.pred _p8,_p6,_p7;@_p8 bra _L2;add.s32 _r179,_r179,-1;mov.b32 _r179,_r179;setp.ne.b32 _p9,_r179,0;
+@_p9 bra _L1;_L0: mov.b64 _d44,%5;mov.b64 _d1,%6;shr.u64 _d40,_d1,59;setp.ne.b64 _p10,_d40,5;setp.ne.b64 _p11,_d40,0;selp.b32 _r18,11,1,_p11;selp.b32 _r202,_r18,1,_p10;
+and.b64 _d41,_d1,-72057594037927936;setp.ne.b64 _p12,_d41,3242591731706757120;setp.eq.b64 _p13,_d44,0;mov.pred _p152,-1;or.pred _p14,_p12,_p13;mov.b64 _d278,0;@_p14 bra _L3;
+ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d44];add.s64 _d46,_d44,16;ld.relaxed.gpu.global.v2.u64 {_d2,_d45},[_d46];add.s64 _d256,_d42,_d31;shr.u64 _d47,_d45,40;cvt.u32.u64 _r19,_d47;
+cvt.u32.u64 _r20,_d1;setp.eq.b32 _p15,_r19,_r20;setp.ge.u64 _p16,_d43,_d31;sub.s64 _d48,_d43,_d31;setp.gt.u64 _p17,_d48,15;and.b64 _d49,_d256,15;setp.eq.b64 _p18,_d49,0;selp.b32 _r21,26,4,_p18;
+selp.b32 _r22,_r21,3,_p17;selp.b32 _r23,_r22,3,_p16;selp.b32 _r202,_r23,2,_p15;setp.ne.b32 _p19,_r202,26;mov.b64 _d278,0;@_p19 bra _L3;ld.relaxed.sys.global.v2.u64 {_d50,_d51},[_d256];
+{ .reg .b32 tmp; mov.b64 {tmp,_r24},_d50; }{ .reg .b32 tmp; mov.b64 {tmp,_r25},_d51; }shl.b64 _d52,_d51,32;and.b64 _d53,_d50,4294967295;or.b64 _d278,_d52,_d53;setp.eq.b32 _p21,_r15,_r24;
+setp.eq.b32 _p22,_r15,_r25;and.pred _p23,_p21,_p22;mov.pred _p20,-1;mov.pred _p148,_p20;@_p23 bra _L4;mov.u64 _d54,%%globaltimer;ld.b64 _d3,[_d2+16];setp.eq.b64 _p24,_d3,0;mov.b64 _d275,0;
+@_p24 bra _L5;shr.u64 _d57,_d54,18;cvt.u32.u64 _r28,_d57;add.s64 _d55,_d3,40;ld.relaxed.gpu.global.u32 _r26,[_d55];sub.s32 _r29,_r28,_r26;setp.gt.u32 _p25,_r29,255;add.s64 _d56,_d3,44;
+ld.relaxed.gpu.global.u32 _r27,[_d56];sub.s32 _r30,_r28,_r27;setp.lt.u32 _p26,_r30,4;max.u64 _d58,_d276,1;add.s64 _d59,_d58,-1;min.u64 _d60,_d59,30000;selp.b64 _d61,_d60,0,_p26;
+selp.b64 _d275,_d61,0,_p25;_L5: sub.s64 _d276,_d276,_d275;mov.u64 _d62,%%globaltimer;sub.s64 _d63,_d62,_d54;setp.ge.u64 _p28,_d63,_d275;mov.pred _p27,0;mov.pred _p148,_p27;@_p28 bra _L4;_L6:
+.pragma "nounroll";ld.relaxed.sys.global.v2.u64 {_d64,_d65},[_d256];{ .reg .b32 tmp; mov.b64 {tmp,_r31},_d64; }{ .reg .b32 tmp; mov.b64 {tmp,_r32},_d65; }shl.b64 _d66,_d65,32;
+and.b64 _d67,_d64,4294967295;or.b64 _d278,_d66,_d67;setp.ne.b32 _p29,_r15,_r31;setp.ne.b32 _p30,_r15,_r32;or.pred _p31,_p29,_p30;mov.pred _p148,_p20;@_p31 bra _L7;bra.uni _L4;_L7:
+mov.u64 _d68,%%globaltimer;sub.s64 _d69,_d68,_d54;setp.ge.u64 _p32,_d69,_d275;mov.pred _p148,_p27;@_p32 bra _L4;bra.uni _L6;_L4: mov.b32 _r202,26;@_p148 bra _L8;mov.pred _p149,0;
+mov.u64 _d70,%%globaltimer;bra.uni _L9;_L10: mov.u64 _d246,%%globaltimer;shr.u64 _d249,_d246,18;cvt.u32.u64 _r159,_d249;add.s64 _d247,_d286,44;st.relaxed.gpu.global.u32 [_d247],_r159;
+ld.relaxed.gpu.global.u32 _r160,[_d286];add.s32 _r161,_r160,1;ld.b64 _d250,[_d286+24];add.s64 _d248,_d250,384;st.relaxed.sys.global.u32 [_d248],_r161;st.release.gpu.global.u32 [_d286],_r161;_L9:
+.pragma "nounroll";ld.relaxed.sys.global.v2.u64 {_d71,_d72},[_d256];{ .reg .b32 tmp; mov.b64 {tmp,_r33},_d71; }{ .reg .b32 tmp; mov.b64 {tmp,_r34},_d72; }shl.b64 _d73,_d72,32;
+and.b64 _d74,_d71,4294967295;or.b64 _d278,_d73,_d74;setp.eq.b32 _p33,_r15,_r33;setp.eq.b32 _p34,_r15,_r34;and.pred _p35,_p33,_p34;or.pred _p36,_p35,_p149;not.pred _p37,_p35;or.pred _p149,_p37,_p149;
+selp.b64 _d277,0,6,_p35;mov.b64 _d279,0;@_p36 bra _L11;mov.b64 _d279,0;bra.uni _L12;_L13: setp.eq.b64 _p76,_d285,1;@_p76 bra _L14;bra.uni _L15;_L14: setp.ge.u64 _p78,_d4,_d276;
+ld.relaxed.sys.global.v2.u64 {_d153,_d154},[_d256];{ .reg .b32 tmp; mov.b64 {tmp,_r67},_d153; }{ .reg .b32 tmp; mov.b64 {tmp,_r68},_d154; }shl.b64 _d155,_d154,32;and.b64 _d156,_d153,4294967295;
+or.b64 _d278,_d155,_d156;setp.eq.b32 _p79,_r15,_r67;setp.eq.b32 _p80,_r15,_r68;and.pred _p1,_p79,_p80;or.pred _p81,_p1,_p78;@_p81 bra _L16;_L12: .pragma "nounroll";mov.u64 _d75,%%globaltimer;
+sub.s64 _d4,_d75,_d70;min.u64 _d76,_d276,3000;setp.gt.u64 _p38,_d76,_d4;@_p38 bra _L17;setp.ge.u64 _p149,_d4,_d276;shr.u64 _d77,_d75,17;cvt.u32.u64 _r35,_d77;or.b32 _r39,_r35,1;add.s64 _d78,_d2,32;
+ld.relaxed.gpu.global.u32 _r38,[_d78];sub.s32 _r36,_r38,_r39;setp.lt.u32 _p39,_r36,3;@_p39 bra _L18;setp.ne.b32 _p40,_r38,0;@_p40 bra _L19;bra.uni _L20;_L19:
+atom.relaxed.gpu.global.cas.b32 _r37,[_d78],_r38,_r39;setp.eq.b32 _p41,_r37,_r38;@_p41 bra _L20;bra.uni _L18;_L20: ld.b64 _d5,[_d2+24];setp.eq.b64 _p42,_d5,0;mov.pred _p150,0;@_p42 bra _L21;
+ld.relaxed.sys.global.u32 _r40,[_d5];setp.ne.b32 _p150,_r40,0;_L21: setp.eq.b32 _p43,_r38,0;xor.pred _p44,_p43,_p150;not.pred _p45,_p44;@_p45 bra _L22;selp.b32 _r41,0,_r39,_p150;
+st.relaxed.gpu.global.u32 [_d78],_r41;_L22: mov.b64 _d277,10;@_p150 bra _L11;_L18: setp.eq.b64 _p46,_d279,0;@_p46 bra _L23;_L24: setp.eq.b64 _p50,_d279,0;mov.b64 _d285,0;mov.b64 _d277,-1;
+@_p50 bra _L25;add.s64 _d145,_d279,8;ld.relaxed.gpu.global.u64 _d82,[_d145];ld.b64 _d93,[_d279+24];add.s64 _d85,_d93,128;ld.relaxed.sys.global.v2.u64 {_d83,_d84},[_d85];add.s64 _d88,_d93,160;
+ld.relaxed.sys.global.v2.u64 {_d86,_d87},[_d88];add.s64 _d91,_d93,192;ld.relaxed.sys.global.v2.u64 {_d89,_d90},[_d91];add.s64 _d95,_d279,16;ld.relaxed.gpu.global.u64 _d280,[_d95];
+ld.b64 _d92,[_d279+24];ld.acquire.sys.global.u64 _d96,[_d92];and.b64 _d94,_d82,281474976710656;setp.ne.b64 _p51,_d94,0;@_p51 bra _L26;setp.eq.b64 _p52,_d96,_d82;mov.pred _p151,0;mov.b64 _d284,0;
+@_p52 bra _L27;st.relaxed.gpu.global.u64 [_d95],_d96;mov.b64 _d280,_d96;_L26: cvt.u32.u64 _r46,_d280;cvt.u32.u64 _r47,_d82;sub.s32 _r48,_r46,_r47;and.b32 _r49,_r48,65535;min.u32 _r50,_r49,512;
+shr.u32 _r51,_r46,16;shr.u64 _d97,_d82,16;cvt.u32.u64 _r52,_d97;sub.s32 _r53,_r51,_r52;and.b32 _r54,_r53,65535;min.u32 _r55,_r54,8;setp.lt.u32 _p53,_r49,513;setp.lt.u32 _p54,_r54,9;
+{ .reg .b32 tmp; mov.b64 {tmp,_r56},_d280; }{ .reg .b32 tmp; mov.b64 {tmp,_r57},_d82; }sub.s32 _r58,_r56,_r57;and.b32 _r59,_r58,65535;min.u32 _r60,_r59,512;cvt.u64.u32 _d98,_r60;shl.b64 _d99,_d98,32;
+selp.b64 _d100,_d99,0,_p54;selp.b64 _d101,_d100,0,_p53;cvt.u64.u32 _d102,_r50;add.s64 _d103,_d82,_d102;and.b64 _d104,_d103,65535;cvt.u64.u32 _d105,_r55;add.s64 _d106,_d97,_d105;shl.b64 _d107,_d106,16;
+and.b64 _d108,_d107,4294901760;or.b64 _d109,_d108,_d104;add.s64 _d110,_d101,_d82;and.b64 _d111,_d110,281470681743360;or.b64 _d112,_d109,_d111;setp.eq.b64 _p55,_d112,_d280;
+or.b64 _d113,_d112,281474976710656;selp.b64 _d284,_d112,_d113,_p55;mov.pred _p151,-1;_L27: mov.b64 _d285,0;not.pred _p56,_p151;@_p56 bra _L28;xor.b64 _d114,_d83,_d84;xor.b64 _d115,_d86,_d83;
+or.b64 _d116,_d115,_d114;xor.b64 _d117,_d87,_d83;or.b64 _d118,_d116,_d117;xor.b64 _d119,_d89,_d83;or.b64 _d120,_d118,_d119;xor.b64 _d121,_d90,_d83;or.b64 _d122,_d120,_d121;setp.lt.s64 _p57,_d122,0;
+and.b64 _d123,_d83,144396663052566527;or.b64 _d124,_d82,144115188075855872;setp.ne.b64 _p58,_d123,_d124;mov.b64 _d285,2;or.pred _p59,_p58,_p57;@_p59 bra _L28;and.b64 _d282,_d86,9223372036854775807;
+and.b64 _d125,_d87,9223372036854775807;shl.b64 _d126,_d83,8;and.b64 _d127,_d126,-9223372036854775808;or.b64 _d283,_d125,_d127;shr.u64 _d6,_d83,48;cvt.u32.u64 _r62,_d6;and.b32 _r61,_r62,15;
+setp.eq.b32 _p60,_r61,4;@_p60 bra _L29;setp.ne.b32 _p61,_r61,8;@_p61 bra _L30;and.b64 _d129,_d86,7;setp.ne.b64 _p63,_d129,0;@_p63 bra _L30;st.global.u64 [_d282],_d283;bra.uni _L31;_L23:
+ld.b64 _d79,[_d2+16];setp.eq.b64 _p47,_d79,0;mov.b64 _d279,0;@_p47 bra _L24;ld.relaxed.gpu.global.u32 _r44,[_d79];and.b32 _r42,_r44,1;setp.ne.b32 _p48,_r42,0;@_p48 bra _L24;or.b32 _r45,_r44,1;
+atom.acquire.gpu.global.cas.b32 _r43,[_d79],_r44,_r45;setp.ne.b32 _p49,_r43,_r44;@_p49 bra _L24;ld.b64 _d81,[_d79+24];add.s64 _d80,_d81,384;st.relaxed.sys.global.u32 [_d80],_r45;mov.b64 _d279,_d79;
+bra.uni _L24;_L29: and.b64 _d128,_d86,3;setp.eq.b64 _p62,_d128,0;@_p62 bra _L32;_L30: and.b64 _d281,_d6,15;setp.eq.b64 _p64,_d281,0;@_p64 bra _L31;_L33: .pragma "nounroll";cvt.u32.u64 _r64,_d283;
+st.global.u8 [_d282],_r64;add.s64 _d282,_d282,1;shr.u64 _d283,_d283,8;add.s64 _d281,_d281,-1;setp.ne.b64 _p65,_d281,0;@_p65 bra _L33;bra.uni _L31;_L32: cvt.u32.u64 _r63,_d87;
+st.global.u32 [_d282],_r63;_L31: and.b64 _d135,_d83,18014398509481984;setp.ne.b64 _p68,_d135,0;@_p68 bra _L34;fence.acq_rel.gpu;bra.uni _L35;_L34: fence.acq_rel.sys;_L35:
+and.b64 _d130,_d90,9223372036854775807;shl.b64 _d131,_d83,7;and.b64 _d132,_d131,-9223372036854775808;or.b64 _d7,_d130,_d132;shr.u64 _d133,_d83,52;and.b64 _d134,_d133,3;setp.eq.b64 _p66,_d134,1;
+selp.b16 _s4,1,2,_p66;setp.eq.b64 _p67,_d134,0;selp.b16 _s1,0,_s4,_p67;and.b64 _d8,_d89,9223372036854775806;and.b64 _d136,_d89,1;setp.ne.b64 _p69,_d136,0;@_p69 bra _L36;setp.eq.b16 _p72,_s1,0;
+@_p72 bra _L37;setp.eq.b16 _p73,_s1,1;@_p73 bra _L38;bra.uni _L39;_L38: atom.relaxed.sys.global.add.u64 _d142,[_d8],_d7;bra.uni _L40;_L36: setp.eq.b16 _p70,_s1,2;@_p70 bra _L41;setp.eq.b16 _p71,_s1,1;
+@_p71 bra _L42;bra.uni _L43;_L42: atom.relaxed.gpu.global.add.u64 _d139,[_d8],_d7;bra.uni _L40;_L37: st.relaxed.sys.global.u64 [_d8],_d7;bra.uni _L40;_L41: mov.b64 _d138,0;
+atom.relaxed.gpu.global.cas.b64 _d137,[_d8],_d138,_d7;bra.uni _L40;_L39: mov.b64 _d141,0;atom.relaxed.sys.global.cas.b64 _d140,[_d8],_d141,_d7;bra.uni _L40;_L43: st.relaxed.sys.global.u64 [_d8],_d7;
+_L40: and.b64 _d149,_d84,9223372036854775807;mov.u64 _d143,%%globaltimer;shr.u64 _d146,_d143,18;cvt.u32.u64 _r65,_d146;add.s64 _d144,_d279,40;st.relaxed.gpu.global.u32 [_d144],_r65;
+st.relaxed.gpu.global.u64 [_d145],_d149;and.b64 _d147,_d84,281474976710656;setp.ne.b64 _p74,_d147,0;mov.b64 _d285,1;mov.b64 _d284,0;@_p74 bra _L28;fence.acq_rel.sys;ld.b64 _d150,[_d279+24];
+add.s64 _d148,_d150,256;st.relaxed.sys.global.u64 [_d148],_d149;mov.b64 _d284,0;_L28: or.b64 _d277,_d284,4611686018427387904;_L25: setp.eq.b64 _p75,_d285,0;@_p75 bra _L17;bra.uni _L13;_L17:
+setp.gt.u64 _p77,_d4,32000;@_p77 bra _L44;bra.uni _L14;_L44: shr.u64 _d151,_d4,7;min.u64 _d152,_d151,4000;cvt.u32.u64 _r66,_d152;nanosleep.u32 _r66;bra.uni _L14;_L16: selp.b64 _d277,0,6,_p1;
+not.pred _p82,_p1;or.pred _p149,_p78,_p82;_L11: setp.eq.b64 _p83,_d279,0;@_p83 bra _L15;mov.u64 _d157,%%globaltimer;shr.u64 _d160,_d157,18;cvt.u32.u64 _r69,_d160;add.s64 _d158,_d279,44;
+st.relaxed.gpu.global.u32 [_d158],_r69;ld.relaxed.gpu.global.u32 _r70,[_d279];add.s32 _r71,_r70,1;ld.b64 _d161,[_d279+24];add.s64 _d159,_d161,384;st.relaxed.sys.global.u32 [_d159],_r71;
+st.release.gpu.global.u32 [_d279],_r71;_L15: setp.eq.b64 _p84,_d277,0;mov.b32 _r201,0;@_p84 bra _L45;setp.gt.u64 _p85,_d277,4611686018427387903;cvt.u32.u64 _r201,_d277;@_p85 bra _L46;bra.uni _L45;
+_L46: and.b64 _d162,_d277,4611686018427387904;setp.eq.b64 _p86,_d162,0;mov.b64 _d286,0;@_p86 bra _L47;ld.b64 _d286,[_d2+16];_L47: add.s64 _d164,_d286,8;ld.relaxed.gpu.global.u64 _d163,[_d164];
+shr.u32 _r72,_r201,16;shr.u64 _d165,_d163,16;cvt.u32.u64 _r1,_d165;sub.s32 _r73,_r72,_r1;and.b32 _r2,_r73,65535;setp.eq.b32 _p87,_r2,0;@_p87 bra _L48;mov.b32 _r180,0;bra.uni _L49;_L50:
+add.s32 _r180,_r180,1;setp.ne.b32 _p105,_r180,_r2;@_p105 bra _L49;bra.uni _L48;_L49: .pragma "nounroll";ld.b32 _r82,[_d286+4];and.b32 _r83,_r1,65535;add.s32 _r84,_r180,_r83;
+add.s32 _r85,_r82,2147483647;and.b32 _r86,_r85,_r84;add.s32 _r87,_r86,_r82;ld.b64 _d168,[_d286+32];mul.wide.u32 _d169,_r87,32;add.s64 _d166,_d168,_d169;ld.global.v4.u32 {_r74,_r75,_r76,_r77},[_d166];
+add.s64 _d167,_d166,16;ld.global.v4.u32 {_r78,_r79,_r80,_r81},[_d167];cvt.u64.u32 _d170,_r75;shl.b64 _d10,_d170,32;cvt.u64.u32 _d11,_r74;or.b64 _d12,_d10,_d11;cvt.u64.u32 _d171,_r77;
+shl.b64 _d13,_d171,32;cvt.u64.u32 _d14,_r76;or.b64 _d15,_d13,_d14;neg.s32 _r88,_r74;and.b32 _r89,_r88,15;min.u32 _r3,_r78,_r89;sub.s32 _r4,_r78,_r3;and.b32 _r184,_r4,-16;or.b32 _r90,_r74,_r76;
+or.b32 _r5,_r90,_r78;and.b32 _r91,_r5,7;setp.ne.b32 _p88,_r91,0;@_p88 bra _L51;bra.uni _L52;_L51: and.b32 _r92,_r5,3;setp.eq.b32 _p89,_r92,0;setp.eq.b32 _p146,_r78,_r184;@_p89 bra _L53;
+@_p146 bra _L54;sub.s32 _r7,_r78,_r184;mov.b32 _r182,0;_L55: .pragma "nounroll";setp.lt.u32 _p90,_r182,_r3;selp.b32 _r94,0,_r184,_p90;add.s32 _r95,_r94,_r182;cvt.u64.u32 _d174,_r95;
+add.s64 _d173,_d12,_d174;add.s64 _d172,_d15,_d174;ld.global.u8 _r93,[_d172];st.global.u8 [_d173],_r93;add.s32 _r182,_r182,1;setp.eq.b32 _p91,_r7,_r182;@_p91 bra _L54;bra.uni _L55;_L52:
+setp.eq.b32 _p94,_r78,_r184;@_p94 bra _L54;sub.s32 _r6,_r78,_r184;mov.b32 _r181,0;_L56: .pragma "nounroll";setp.lt.u32 _p95,_r181,_r3;selp.b32 _r99,0,_r184,_p95;add.s32 _r100,_r99,_r181;
+cvt.u64.u32 _d181,_r100;add.s64 _d180,_d12,_d181;add.s64 _d179,_d15,_d181;ld.global.u64 _d178,[_d179];st.global.u64 [_d180],_d178;add.s32 _r181,_r181,8;setp.lt.u32 _p96,_r181,_r6;@_p96 bra _L56;
+bra.uni _L54;_L53: @_p146 bra _L54;sub.s32 _r8,_r78,_r184;mov.b32 _r183,0;_L57: .pragma "nounroll";setp.lt.u32 _p92,_r183,_r3;selp.b32 _r97,0,_r184,_p92;add.s32 _r98,_r97,_r183;cvt.u64.u32 _d177,_r98;
+add.s64 _d176,_d12,_d177;add.s64 _d175,_d15,_d177;ld.global.u32 _r96,[_d175];st.global.u32 [_d176],_r96;add.s32 _r183,_r183,4;setp.lt.u32 _p93,_r183,_r8;@_p93 bra _L57;_L54: setp.lt.s32 _p97,_r4,16;
+@_p97 bra _L50;cvt.u64.u32 _d287,_r3;add.s64 _d16,_d10,_d11;add.s64 _d17,_d13,_d14;bra.uni _L58;_L59: add.s32 _r184,_r184,-64;add.s64 _d287,_d287,64;setp.gt.s32 _p104,_r184,0;@_p104 bra _L58;
+bra.uni _L50;_L58: .pragma "nounroll";add.s64 _d182,_d17,_d287;ld.global.v4.u32 {_r101,_r102,_r103,_r104},[_d182];setp.gt.s32 _p98,_r184,16;mov.b32 _r189,0;mov.b32 _r185,_r189;mov.b32 _r186,_r189;
+mov.b32 _r187,_r189;mov.b32 _r188,_r189;@_p98 bra _L60;bra.uni _L61;_L60: add.s64 _d183,_d182,16;ld.global.v4.u32 {_r188,_r187,_r186,_r185},[_d183];_L61: setp.lt.s32 _p99,_r184,33;mov.b32 _r190,_r189;
+mov.b32 _r191,_r189;mov.b32 _r192,_r189;@_p99 bra _L62;add.s64 _d184,_d182,32;ld.global.v4.u32 {_r192,_r191,_r190,_r189},[_d184];_L62: setp.lt.s32 _p100,_r184,49;mov.b32 _r193,0;mov.b32 _r194,_r193;
+mov.b32 _r195,_r193;mov.b32 _r196,_r193;@_p100 bra _L63;add.s64 _d185,_d182,48;ld.global.v4.u32 {_r196,_r195,_r194,_r193},[_d185];_L63: add.s64 _d18,_d16,_d287;
+st.global.v4.u32 [_d18],{_r101,_r102,_r103,_r104};add.s32 _r105,_r184,-16;setp.gt.s32 _p101,_r105,0;@_p101 bra _L64;bra.uni _L65;_L64: add.s64 _d186,_d18,16;
+st.global.v4.u32 [_d186],{_r188,_r187,_r186,_r185};_L65: add.s32 _r106,_r184,-32;setp.lt.s32 _p102,_r106,1;@_p102 bra _L66;add.s64 _d187,_d18,32;st.global.v4.u32 [_d187],{_r192,_r191,_r190,_r189};
+_L66: add.s32 _r107,_r184,-48;setp.lt.s32 _p103,_r107,1;@_p103 bra _L59;add.s64 _d188,_d18,48;st.global.v4.u32 [_d188],{_r196,_r195,_r194,_r193};bra.uni _L59;_L48:
+and.b64 _d9,_d277,4611686018427387903;mov.b32 _r108,0;mov.b64 _d189,0;mov.b64 _d289,_d189;mov.b64 _d21,_d189;mov.b64 _d288,_d189;mov.b64 _d290,_d189;mov.b32 _r197,_r108;bra.uni _L67;_L68:
+st.global.u64 [_d20],_d19;_L69: add.s32 _r197,_r197,1;setp.lt.u32 _p115,_r197,_r10;@_p115 bra _L67;bra.uni _L70;_L67: .pragma "nounroll";cvt.u32.u64 _r9,_d163;sub.s32 _r109,_r201,_r9;
+and.b32 _r10,_r109,65535;setp.ge.u32 _p106,_r197,_r10;mov.b64 _d19,_d189;mov.b64 _d20,_d189;mov.b32 _r198,_r108;@_p106 bra _L71;and.b32 _r117,_r9,65535;add.s32 _r118,_r197,_r117;
+ld.b32 _r119,[_d286+4];add.s32 _r120,_r119,2147483647;and.b32 _r121,_r120,_r118;ld.b64 _d192,[_d286+32];mul.wide.u32 _d193,_r121,32;add.s64 _d190,_d192,_d193;
+ld.global.v4.u32 {_r110,_r111,_r112,_r113},[_d190];add.s64 _d191,_d190,16;ld.global.v4.u32 {_r198,_r114,_r115,_r116},[_d191];cvt.u64.u32 _d194,_r111;shl.b64 _d195,_d194,32;cvt.u64.u32 _d196,_r110;
+or.b64 _d20,_d195,_d196;cvt.u64.u32 _d197,_r113;shl.b64 _d198,_d197,32;cvt.u64.u32 _d199,_r112;or.b64 _d19,_d198,_d199;_L71: setp.ne.b32 _p107,_r197,0;@_p107 bra _L72;
+{ .reg .b32 tmp; mov.b64 {tmp,_r122},_d277; }{ .reg .b32 tmp; mov.b64 {tmp,_r11},_d163; }sub.s32 _r123,_r122,_r11;cvt.u16.u32 _s5,_r123;setp.eq.b16 _p108,_s5,0;@_p108 bra _L72;ld.b32 _r132,[_d286+4];
+shl.b32 _r133,_r132,1;add.s32 _r134,_r132,-1;and.b32 _r135,_r11,_r134;and.b32 _r136,_r135,65535;add.s32 _r137,_r136,_r133;ld.b64 _d202,[_d286+32];mul.wide.u32 _d203,_r137,32;add.s64 _d200,_d202,_d203;
+ld.global.v4.u32 {_r124,_r125,_r126,_r127},[_d200];add.s64 _d201,_d200,16;ld.global.v4.u32 {_r128,_r129,_r130,_r131},[_d201];cvt.u64.u32 _d204,_r125;shl.b64 _d205,_d204,32;cvt.u64.u32 _d206,_r124;
+or.b64 _d289,_d205,_d206;cvt.u64.u32 _d207,_r127;shl.b64 _d208,_d207,32;cvt.u64.u32 _d209,_r126;or.b64 _d21,_d208,_d209;cvt.u64.u32 _d210,_r129;shl.b64 _d211,_d210,32;cvt.u64.u32 _d212,_r128;
+or.b64 _d288,_d211,_d212;cvt.u64.u32 _d213,_r131;shl.b64 _d214,_d213,32;cvt.u64.u32 _d215,_r130;or.b64 _d290,_d214,_d215;_L72: setp.eq.b32 _p109,_r198,4;@_p109 bra _L73;setp.ne.b32 _p110,_r198,8;
+@_p110 bra _L74;and.b64 _d217,_d20,7;setp.ne.b64 _p112,_d217,0;@_p112 bra _L74;bra.uni _L68;_L73: and.b64 _d216,_d20,3;setp.eq.b64 _p111,_d216,0;@_p111 bra _L75;_L74: setp.eq.b32 _p113,_r198,0;
+@_p113 bra _L69;cvt.u64.u32 _d291,_r198;_L76: .pragma "nounroll";cvt.u32.u64 _r139,_d19;st.global.u8 [_d20],_r139;add.s64 _d20,_d20,1;shr.u64 _d19,_d19,8;add.s64 _d291,_d291,-1;
+setp.ne.b64 _p114,_d291,0;@_p114 bra _L76;bra.uni _L69;_L75: cvt.u32.u64 _r138,_d19;st.global.u32 [_d20],_r138;bra.uni _L69;_L70: { .reg .b32 tmp; mov.b64 {tmp,_r140},_d277; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r141},_d163; }sub.s32 _r142,_r140,_r141;and.b32 _r12,_r142,65535;setp.eq.b32 _p116,_r12,0;@_p116 bra _L77;and.b64 _d219,_d290,4;setp.eq.b64 _p119,_d219,0;
+@_p119 bra _L78;bra.uni _L79;_L78: fence.acq_rel.gpu;bra.uni _L80;_L79: fence.acq_rel.sys;_L80: and.b64 _d218,_d290,3;setp.eq.b64 _p117,_d218,1;selp.b16 _s6,1,2,_p117;setp.eq.b64 _p118,_d218,0;
+selp.b16 _s2,0,_s6,_p118;and.b64 _d23,_d289,-2;and.b64 _d220,_d289,1;setp.ne.b64 _p120,_d220,0;not.pred _p121,_p120;setp.eq.b16 _p147,_s2,0;@_p121 bra _L81;bra.uni _L82;_L81: @_p147 bra _L83;
+setp.eq.b16 _p123,_s2,1;@_p123 bra _L84;bra.uni _L85;_L84: atom.relaxed.sys.global.add.u64 _d292,[_d23],_d21;bra.uni _L86;_L82: @_p147 bra _L87;setp.eq.b16 _p122,_s2,1;@_p122 bra _L88;bra.uni _L89;
+_L88: atom.relaxed.gpu.global.add.u64 _d292,[_d23],_d21;bra.uni _L86;_L83: st.relaxed.sys.global.u64 [_d23],_d21;mov.b64 _d292,0;bra.uni _L86;_L87: st.relaxed.sys.global.u64 [_d23],_d21;
+mov.b64 _d292,0;bra.uni _L86;_L85: atom.relaxed.sys.global.cas.b64 _d292,[_d23],_d288,_d21;bra.uni _L86;_L89: atom.relaxed.gpu.global.cas.b64 _d292,[_d23],_d288,_d21;_L86: and.b64 _d221,_d290,-8;
+setp.eq.b64 _p124,_d221,0;@_p124 bra _L90;st.relaxed.sys.global.u64 [_d221],_d292;_L90: setp.eq.b32 _p125,_r12,1;@_p125 bra _L77;bra.uni _L91;_L77: mov.u64 _d240,%%globaltimer;shr.u64 _d242,_d240,18;
+cvt.u32.u64 _r158,_d242;add.s64 _d241,_d286,40;st.relaxed.gpu.global.u32 [_d241],_r158;st.relaxed.gpu.global.u64 [_d164],_d9;and.b64 _d243,_d277,281474976710656;setp.eq.b64 _p136,_d243,0;
+@_p136 bra _L92;bra.uni _L10;_L92: fence.acq_rel.sys;ld.b64 _d245,[_d286+24];add.s64 _d244,_d245,256;st.relaxed.sys.global.u64 [_d244],_d9;bra.uni _L10;_L91: shr.u64 _d22,_d163,32;
+sub.s32 _r200,1,_r12;cvt.u32.u64 _r143,_d22;and.b32 _r144,_r143,65535;add.s32 _r199,_r144,1;bra.uni _L93;_L94: add.s32 _r200,_r200,1;setp.eq.b32 _p135,_r200,0;add.s32 _r199,_r199,1;@_p135 bra _L77;
+_L93: .pragma "nounroll";ld.b32 _r153,[_d286+4];shl.b32 _r154,_r153,1;add.s32 _r155,_r153,2147483647;and.b32 _r156,_r155,_r199;add.s32 _r157,_r156,_r154;ld.b64 _d224,[_d286+32];
+mul.wide.u32 _d225,_r157,32;add.s64 _d222,_d224,_d225;ld.global.v4.u32 {_r145,_r146,_r147,_r148},[_d222];add.s64 _d223,_d222,16;ld.global.v4.u32 {_r149,_r150,_r151,_r152},[_d223];
+cvt.u64.u32 _d29,_r151;and.b64 _d235,_d29,4;setp.eq.b64 _p128,_d235,0;@_p128 bra _L95;bra.uni _L96;_L95: fence.acq_rel.gpu;bra.uni _L97;_L96: fence.acq_rel.sys;_L97: cvt.u64.u32 _d226,_r146;
+shl.b64 _d24,_d226,32;cvt.u64.u32 _d25,_r145;cvt.u64.u32 _d227,_r148;shl.b64 _d228,_d227,32;cvt.u64.u32 _d229,_r147;or.b64 _d26,_d228,_d229;cvt.u64.u32 _d230,_r150;shl.b64 _d231,_d230,32;
+cvt.u64.u32 _d232,_r149;or.b64 _d27,_d231,_d232;cvt.u64.u32 _d233,_r152;shl.b64 _d28,_d233,32;and.b64 _d234,_d29,3;setp.eq.b64 _p126,_d234,1;selp.b16 _s7,1,2,_p126;setp.eq.b64 _p127,_d234,0;
+selp.b16 _s3,0,_s7,_p127;and.b64 _d236,_d25,4294967294;or.b64 _d30,_d24,_d236;and.b64 _d237,_d25,1;setp.ne.b64 _p129,_d237,0;@_p129 bra _L98;setp.eq.b16 _p132,_s3,2;@_p132 bra _L99;
+setp.eq.b16 _p133,_s3,1;@_p133 bra _L100;bra.uni _L101;_L100: atom.relaxed.sys.global.add.u64 _d293,[_d30],_d26;bra.uni _L102;_L98: setp.eq.b16 _p130,_s3,2;@_p130 bra _L103;setp.eq.b16 _p131,_s3,1;
+@_p131 bra _L104;bra.uni _L105;_L104: atom.relaxed.gpu.global.add.u64 _d293,[_d30],_d26;bra.uni _L102;_L99: atom.relaxed.sys.global.cas.b64 _d293,[_d30],_d27,_d26;bra.uni _L102;_L103:
+atom.relaxed.gpu.global.cas.b64 _d293,[_d30],_d27,_d26;bra.uni _L102;_L101: st.relaxed.sys.global.u64 [_d30],_d26;mov.b64 _d293,0;bra.uni _L102;_L105: st.relaxed.sys.global.u64 [_d30],_d26;
+mov.b64 _d293,0;_L102: and.b64 _d238,_d29,4294967288;or.b64 _d239,_d28,_d238;setp.eq.b64 _p134,_d239,0;@_p134 bra _L94;st.relaxed.sys.global.u64 [_d239],_d293;bra.uni _L94;_L2: shl.b64 _d272,_d38,32;
+and.b64 _d273,_d37,4294967295;or.b64 _d278,_d272,_d273;mov.pred _p152,0;mov.b32 _r202,0;bra.uni _L3;_L45: setp.eq.b32 _p137,_r201,0;setp.eq.b64 _p138,_d276,0;or.pred _p139,_p138,_p137;
+@_p139 bra _L106;ld.b64 _d251,[_d2+96];setp.eq.b64 _p140,_d251,0;@_p140 bra _L106;add.s64 _d252,_d2,104;mov.b32 _r163,1;atom.relaxed.gpu.global.add.u32 _r162,[_d252],_r163;add.s32 _r13,_r162,1;
+and.b32 _r14,_r13,15;shl.b32 _r165,_r163,_r14;add.s64 _d266,_d2,108;atom.acquire.gpu.global.or.b32 _r164,[_d266],_r165;and.b32 _r166,_r165,_r164;setp.ne.b32 _p141,_r166,0;@_p141 bra _L106;
+ld.b64 _d267,[_d2+96];mul.wide.u32 _d268,_r14,64;add.s64 _d253,_d267,_d268;mov.b64 _d254,0;st.relaxed.sys.global.u64 [_d253],_d254;fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d255,[_d256];
+shr.u64 _d258,_d255,32;cvt.u64.u32 _d260,_r15;add.s64 _d257,_d253,40;st.relaxed.sys.global.u64 [_d257],_d258;add.s64 _d259,_d253,32;st.relaxed.sys.global.u64 [_d259],_d260;add.s64 _d261,_d253,24;
+st.relaxed.sys.global.u64 [_d261],_d256;add.s64 _d262,_d253,16;st.relaxed.sys.global.u64 [_d262],_d254;shl.b32 _r174,_r201,16;or.b32 _r175,_r174,3;mov.u32 _r167,%%ctaid.x;mov.u32 _r168,%%ctaid.y;
+mov.u32 _r169,%%ctaid.z;mov.u32 _r170,%%nctaid.y;mad.lo.s32 _r176,_r170,_r169,_r168;mov.u32 _r171,%%nctaid.x;mad.lo.s32 _r177,_r176,_r171,_r167;cvt.u64.u32 _d269,_r177;shl.b64 _d270,_d269,32;
+cvt.u64.u32 _d271,_r175;or.b64 _d264,_d270,_d271;add.s64 _d263,_d253,8;st.relaxed.sys.global.u64 [_d263],_d264;cvt.u64.u32 _d265,_r13;st.release.sys.global.u64 [_d253],_d265;not.b32 _r173,_r165;
+atom.release.gpu.global.and.b32 _r172,[_d266],_r173;_L106: setp.ne.b32 _p142,_r201,0;selp.b32 _r202,_r201,26,_p142;_L8: setp.eq.b32 _p143,_r202,26;mov.pred _p152,0;@_p143 bra _L3;mov.pred _p152,-1;
+mov.b64 _d278,0;_L3: @_p152 bra _L107;mov.b64 _d274,%10;setp.eq.b64 _p144,_d274,0;mov.b32 _r202,26;@_p144 bra _L107;mov.b64 _out,_d278;mov.b32 _wrote,1;_L107: setp.eq.b32 _p145,_r202,26;
+selp.b32 _r178,0,_r202,_p145;mov.b32 _v0,_r178;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(packets, 0)), "l"(peal_detail::word(packets, 1)), "l"(peal_detail::word(packets, 2)), "l"(peal_detail::word(packets, 3)), "l"((unsigned long long)offset), "r"((unsigned)flag), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(value != nullptr))
         : "memory");
@@ -3681,18 +3687,20 @@ PEAL_DEVICE peal_status_t peal_wait_signal(peal_local_view_t signal, uint64_t of
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<21>;.reg .b32 _r<12>;.reg .b64 _d<11>;mov.b32 _r1,%8;setp.gt.u32 _p1,_r1,5;mov.b32 _r11,1;@_p1 bra _L0;
-mov.b64 _d2,%4;mov.b64 _d1,%3;mov.b64 _d3,%7;add.s64 _d10,_d1,_d3;setp.le.u64 _p2,_d2,_d3;sub.s64 _d7,_d2,_d3;setp.lt.u64 _p3,_d7,9;or.pred _p4,_p2,_p3;and.b64 _d8,_d10,7;setp.ne.b64 _p5,_d8,0;
-or.pred _p6,_p4,_p5;@_p6 bra _L1;mov.b64 _d6,%11;mov.b64 _d5,%10;mov.b64 _d4,%9;setp.lt.u64 _p7,_d5,4096;selp.b32 _r10,1,16,_p7;_L2: .pragma "nounroll";ld.acquire.sys.global.u64 _d9,[_d10];
-mul.lo.s32 _r2,_r1,3;mov.b32 _r3,105770;shr.u32 _r4,_r3,_r2;and.b32 _r5,_r4,1;setp.ne.b32 _p8,_r5,0;setp.lt.u64 _p9,_d9,_d4;and.pred _p10,_p8,_p9;shr.u32 _r6,_r4,1;and.b32 _r7,_r6,1;
-setp.ne.b32 _p11,_r7,0;setp.eq.b64 _p12,_d9,_d4;and.pred _p13,_p11,_p12;or.pred _p14,_p10,_p13;shr.u32 _r8,_r4,2;and.b32 _r9,_r8,1;setp.ne.b32 _p15,_r9,0;setp.gt.u64 _p16,_d9,_d4;
-and.pred _p17,_p15,_p16;or.pred _p18,_p17,_p14;@_p18 bra _L3;add.s32 _r10,_r10,-1;mov.b32 _r10,_r10;setp.eq.b32 _p19,_r10,0;@_p19 bra _L1;bra.uni _L2;_L1: mov.b32 _v0,0xffffffff;bra _end;
-mov.b32 _r11,0;_L0: mov.b32 _v0,_r11;bra _end;_L3: setp.eq.b64 _p20,_d6,0;mov.b32 _r11,0;@_p20 bra _L0;mov.b64 _out,_d9;mov.b32 _wrote,1;bra.uni _L0;_end: mov.b32 %0,_v0;mov.b64 %1,_out;
-mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<23>;.reg .b32 _r<15>;.reg .b64 _d<14>;mov.b32 _r1,%8;setp.gt.u32 _p3,_r1,5;mov.b32 _r14,1;@_p3 bra _L0;
+mov.b64 _d3,%4;mov.b64 _d2,%3;mov.b64 _d7,%11;mov.b64 _d6,%10;mov.b64 _d5,%9;mov.b64 _d4,%7;add.s64 _d8,_d2,_d4;max.u64 _d9,_d3,8;add.s64 _d10,_d9,-8;setp.lt.u64 _p4,_d4,_d10;and.b64 _d11,_d8,7;
+setp.eq.b64 _p5,_d11,0;and.pred _p1,_p4,_p5;mov.u32 _r2,%%lanemask_lt; shr.u32 _r2,_r2,31;cvt.u64.u32 _d12,_r2;or.b64 _d1,_d8,_d12;setp.lt.u64 _p6,_d6,4096;selp.b32 _r3,1,16,_p6;
+selp.b32 _r13,_r3,1,_p1;_L1: .pragma "nounroll";selp.b32 _r4,1,0,_p1;mov.b64 _d13,0;{ .reg .pred wanted; setp.ne.u32 wanted,_r4,0; @wanted ld.acquire.sys.global.u64 _d13,[_d1]; }add.s32 _r13,_r13,-1;
+mov.b32 _r13,_r13;mul.lo.s32 _r5,_r1,3;mov.b32 _r6,105770;shr.u32 _r7,_r6,_r5;and.b32 _r8,_r7,1;setp.ne.b32 _p7,_r8,0;setp.lt.u64 _p8,_d13,_d5;and.pred _p9,_p7,_p8;shr.u32 _r9,_r7,1;
+and.b32 _r10,_r9,1;setp.ne.b32 _p10,_r10,0;setp.eq.b64 _p11,_d13,_d5;and.pred _p12,_p10,_p11;or.pred _p13,_p9,_p12;shr.u32 _r11,_r7,2;and.b32 _r12,_r11,1;setp.ne.b32 _p14,_r12,0;
+setp.gt.u64 _p15,_d13,_d5;and.pred _p16,_p14,_p15;or.pred _p2,_p16,_p13;not.pred _p17,_p2;setp.ne.b32 _p18,_r13,0;and.pred _p19,_p18,_p17;@_p19 bra _L1;and.pred _p20,_p1,_p2;not.pred _p21,_p20;
+@_p21 bra _L2;setp.eq.b64 _p22,_d7,0;mov.b32 _r14,0;@_p22 bra _L0;mov.b64 _out,_d13;mov.b32 _wrote,1;bra.uni _L0;_L2: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r14,0;_L0: mov.b32 _v0,_r14;_end:
+mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr))
         : "memory");
     if (wrote_) *seen = (uint64_t)out_;
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_wait_signal(signal.handle, offset, compare, value, timeout_ns, seen);
     return (peal_status_t)result_;
 }
@@ -3701,22 +3709,26 @@ PEAL_DEVICE peal_status_t peal_wait_signal_warp(peal_local_view_t signal, uint64
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<25>;.reg .b32 _r<28>;.reg .b64 _d<15>;mov.b32 _r4,%8;setp.gt.u32 _p1,_r4,5;mov.b32 _r27,1;@_p1 bra _L0;
-mov.b64 _d2,%4;mov.b64 _d1,%3;mov.b64 _d3,%7;mov.b32 _r5,1;mov.b32 _r6,-1;{ .reg .pred vote; setp.ne.u32 vote,_r5,0; vote.sync.ballot.b32 _r1,vote,_r6; }add.s64 _d9,_d1,_d3;bar.warp.sync _r1;
-mov.u32 _r7,%%lanemask_lt;and.b32 _r9,_r7,_r1;setp.ne.b32 _p2,_r9,0;setp.le.u64 _p3,_d2,_d3;sub.s64 _d7,_d2,_d3;setp.lt.u64 _p4,_d7,9;or.pred _p5,_p3,_p4;or.pred _p6,_p5,_p2;and.b64 _d8,_d9,7;
-setp.ne.b64 _p7,_d8,0;mov.b32 _r8,0;mov.b64 _d14,0;or.pred _p8,_p7,_p6;mov.b32 _r25,_r8;@_p8 bra _L1;mov.b64 _d5,%10;mov.b64 _d4,%9;setp.lt.u64 _p9,_d5,4096;selp.b32 _r24,1,16,_p9;_L2:
-.pragma "nounroll";ld.acquire.sys.global.u64 _d14,[_d9];mul.lo.s32 _r10,_r4,3;mov.b32 _r11,105770;shr.u32 _r12,_r11,_r10;and.b32 _r13,_r12,1;setp.ne.b32 _p10,_r13,0;setp.lt.u64 _p11,_d14,_d4;
-and.pred _p12,_p10,_p11;shr.u32 _r14,_r12,1;and.b32 _r15,_r14,1;setp.ne.b32 _p13,_r15,0;setp.eq.b64 _p14,_d14,_d4;and.pred _p15,_p13,_p14;or.pred _p16,_p12,_p15;shr.u32 _r16,_r12,2;
-and.b32 _r17,_r16,1;setp.ne.b32 _p17,_r17,0;setp.gt.u64 _p18,_d14,_d4;and.pred _p19,_p17,_p18;or.pred _p20,_p19,_p16;mov.b32 _r25,1;@_p20 bra _L1;add.s32 _r24,_r24,-1;mov.b32 _r24,_r24;
-setp.ne.b32 _p21,_r24,0;mov.b32 _r25,_r8;@_p21 bra _L2;_L1: bar.warp.sync _r1;{ .reg .pred vote; setp.ne.u32 vote,_r25,0; vote.sync.ballot.b32 _r18,vote,_r1; }setp.eq.b32 _p22,_r18,0;@_p22 bra _L3;
-mov.b64 _d6,%11;cvt.u32.u64 _r2,_d14;{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d14; }setp.eq.b32 _p23,_r1,0;mov.b32 _r26,32;@_p23 bra _L4;add.s32 _r19,_r1,-1;not.b32 _r20,_r1;and.b32 _r21,_r20,_r19;
-popc.b32 _r26,_r21;_L4: shfl.sync.idx.b32 _r22,_r2,_r26,31,_r1;shfl.sync.idx.b32 _r23,_r3,_r26,31,_r1;setp.eq.b64 _p24,_d6,0;mov.b32 _r27,0;@_p24 bra _L0;cvt.u64.u32 _d10,_r23;shl.b64 _d11,_d10,32;
-cvt.u64.u32 _d12,_r22;or.b64 _d13,_d11,_d12;mov.b64 _out,_d13;mov.b32 _wrote,1;bra.uni _L0;_L3: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r27,0;_L0: mov.b32 _v0,_r27;_end: mov.b32 %0,_v0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<28>;.reg .b32 _r<37>;.reg .b64 _d<18>;mov.b32 _r2,%8;setp.gt.u32 _p3,_r2,5;mov.b32 _r36,1;@_p3 bra _L0;
+mov.b64 _d3,%4;mov.b64 _d2,%3;mov.b64 _d7,%11;mov.b64 _d6,%10;mov.b64 _d5,%9;mov.b64 _d4,%7;mov.b32 _r3,1;mov.b32 _r4,-1;{ .reg .pred vote; setp.ne.u32 vote,_r3,0; vote.sync.ballot.b32 _r1,vote,_r4; }
+bar.warp.sync _r1;mov.u32 _r5,%%lanemask_lt;and.b32 _r7,_r5,_r1;setp.eq.b32 _p4,_r7,0;add.s64 _d8,_d2,_d4;max.u64 _d9,_d3,8;add.s64 _d10,_d9,-8;setp.lt.u64 _p5,_d4,_d10;and.b64 _d11,_d8,7;
+setp.eq.b64 _p6,_d11,0;and.pred _p7,_p4,_p6;and.pred _p1,_p7,_p5;mov.u32 _r6,%%lanemask_lt; shr.u32 _r6,_r6,31;cvt.u64.u32 _d12,_r6;or.b64 _d1,_d8,_d12;setp.lt.u64 _p8,_d6,4096;selp.b32 _r8,1,16,_p8;
+selp.b32 _r31,_r8,1,_p1;_L1: .pragma "nounroll";selp.b32 _r9,1,0,_p1;mov.b64 _d13,0;{ .reg .pred wanted; setp.ne.u32 wanted,_r9,0; @wanted ld.acquire.sys.global.u64 _d13,[_d1]; }add.s32 _r31,_r31,-1;
+mov.b32 _r31,_r31;mul.lo.s32 _r10,_r2,3;mov.b32 _r11,105770;shr.u32 _r12,_r11,_r10;and.b32 _r13,_r12,1;setp.ne.b32 _p9,_r13,0;setp.lt.u64 _p10,_d13,_d5;and.pred _p11,_p9,_p10;shr.u32 _r14,_r12,1;
+and.b32 _r15,_r14,1;setp.ne.b32 _p12,_r15,0;setp.eq.b64 _p13,_d13,_d5;and.pred _p14,_p12,_p13;or.pred _p15,_p11,_p14;shr.u32 _r16,_r12,2;and.b32 _r17,_r16,1;setp.ne.b32 _p16,_r17,0;
+setp.gt.u64 _p17,_d13,_d5;and.pred _p18,_p16,_p17;or.pred _p2,_p18,_p15;not.pred _p19,_p2;setp.ne.b32 _p20,_r31,0;and.pred _p21,_p20,_p19;@_p21 bra _L1;and.pred _p22,_p1,_p2;bar.warp.sync _r1;
+@_p22 bra _L2;bra.uni _L3;_L2: mov.b32 _r25,1;{ .reg .pred vote; setp.ne.u32 vote,_r25,0; vote.sync.ballot.b32 _r24,vote,_r1; }setp.eq.b32 _p25,_r24,0;@_p25 bra _L4;cvt.u32.u64 _r29,_d13;
+{ .reg .b32 tmp; mov.b64 {tmp,_r30},_d13; }setp.eq.b32 _p26,_r1,0;mov.b32 _r33,32;@_p26 bra _L5;add.s32 _r26,_r1,-1;not.b32 _r27,_r1;and.b32 _r28,_r27,_r26;popc.b32 _r33,_r28;_L5:
+shfl.sync.idx.b32 _r35,_r29,_r33,31,_r1;shfl.sync.idx.b32 _r34,_r30,_r33,31,_r1;bra.uni _L6;_L3: mov.b32 _r19,0;{ .reg .pred vote; setp.ne.u32 vote,_r19,0; vote.sync.ballot.b32 _r18,vote,_r1; }
+setp.eq.b32 _p23,_r18,0;@_p23 bra _L4;setp.eq.b32 _p24,_r1,0;mov.b32 _r32,32;@_p24 bra _L7;add.s32 _r20,_r1,-1;not.b32 _r21,_r1;and.b32 _r22,_r21,_r20;popc.b32 _r32,_r22;_L7: mov.b32 _r23,0;
+shfl.sync.idx.b32 _r35,_r23,_r32,31,_r1;shfl.sync.idx.b32 _r34,_r23,_r32,31,_r1;_L6: setp.eq.b64 _p27,_d7,0;mov.b32 _r36,0;@_p27 bra _L0;cvt.u64.u32 _d14,_r34;shl.b64 _d15,_d14,32;
+cvt.u64.u32 _d16,_r35;or.b64 _d17,_d15,_d16;mov.b64 _out,_d17;mov.b32 _wrote,1;bra.uni _L0;_L4: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r36,0;_L0: mov.b32 _v0,_r36;_end: mov.b32 %0,_v0;
 mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr))
         : "memory");
     if (wrote_) *seen = (uint64_t)out_;
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_wait_signal_warp(signal.handle, offset, compare, value, timeout_ns, seen);
     return (peal_status_t)result_;
 }
@@ -3726,32 +3738,30 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_wait_signal_block_view(
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<32>;.reg .b32 _r<56>;.reg .b64 _d<12>;mov.b32 _r4,%8;setp.gt.u32 _p1,_r4,5;mov.b32 _r55,1;@_p1 bra _L0;
-mov.b64 _d3,%7;mov.b64 _d1,%3;mov.u32 _r5,%13;setp.ne.b32 _p2,_r5,0;mov.u32 _r6,%%ntid.x;mov.u32 _r7,%%ntid.y;mov.u32 _r8,%%tid.z;mov.u32 _r9,%%tid.y;mad.lo.s32 _r12,_r8,_r7,_r9;mov.u32 _r10,%%tid.x;
-mad.lo.s32 _r1,_r12,_r6,_r10;mul.lo.s32 _r13,_r7,_r6;mov.u32 _r11,%%ntid.z;mul.lo.s32 _r2,_r13,_r11;@_p2 bra _L1;bra.uni _L2;_L1: and.b32 _r15,_r1,-128;sub.s32 _r16,_r2,_r15;min.u32 _r17,_r16,128;
-and.b32 _r18,_r17,31;setp.eq.b32 _p3,_r18,0;and.b32 _r19,_r17,224;add.s32 _r20,_r19,32;selp.b32 _r51,_r17,_r20,_p3;shr.u32 _r21,_r1,7;sub.s32 _r50,15,_r21;and.b32 _r49,_r1,127;mov.u32 _r14,%12;
-shl.b32 _r22,_r21,3;add.s32 _r52,_r22,_r14;bra.uni _L3;_L2: mov.b32 _r24,1;mov.b32 _r50,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r24,0; setp.ne.u32 part,_r50,0;
-@part barrier.red.popc.u32 _r23,_r50,_r50,vote; @!part barrier.red.popc.u32 _r23,0,vote; }setp.eq.b32 _p4,_r23,_r2;mov.b32 _r49,_r1;@_p4 bra _L4;mov.b32 _r26,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r24,0; vote.sync.ballot.b32 _r25,vote,_r26; }mov.u32 _r27,%%lanemask_lt;and.b32 _r28,_r27,_r25;popc.b32 _r49,_r28;setp.eq.b32 _p5,_r2,0;@_p5 bra _L4;
-shr.u32 _r3,_r1,5;mov.b32 _r31,0;mov.b32 _r47,_r31;mov.b32 _r48,_r31;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r48;selp.b32 _r30,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r30,0; setp.ne.u32 part,_r31,0;@part barrier.red.popc.u32 _r29,_r31,_r31,vote; @!part barrier.red.popc.u32 _r29,0,vote; }setp.lt.u32 _p7,_r48,_r3;
-selp.b32 _r32,_r29,0,_p7;add.s32 _r49,_r32,_r49;add.s32 _r48,_r48,1;add.s32 _r47,_r47,32;setp.lt.u32 _p8,_r47,_r2;@_p8 bra _L5;_L4: mov.u32 _r52,%12;mov.b32 _r51,_r50;_L3: mov.b64 _d2,%4;
-setp.eq.b32 _p9,_r5,0;add.s64 _d9,_d1,_d3;@_p9 bra _L6;mov.b32 _r34,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r34,0; setp.ne.u32 part,_r51,0;
-@part barrier.red.popc.u32 _r33,_r50,_r51,vote; @!part barrier.red.popc.u32 _r33,0,vote; }_L6: setp.ne.b32 _p10,_r49,0;setp.le.u64 _p11,_d2,_d3;sub.s64 _d7,_d2,_d3;setp.lt.u64 _p12,_d7,9;
-or.pred _p13,_p11,_p12;and.b64 _d8,_d9,7;setp.ne.b64 _p14,_d8,0;or.pred _p15,_p13,_p14;mov.b32 _r35,0;mov.b64 _d11,0;or.pred _p16,_p15,_p10;mov.b32 _r54,_r35;@_p16 bra _L7;mov.b64 _d5,%10;
-mov.b64 _d4,%9;setp.lt.u64 _p17,_d5,4096;selp.b32 _r53,1,16,_p17;_L8: .pragma "nounroll";ld.acquire.sys.global.u64 _d11,[_d9];mul.lo.s32 _r36,_r4,3;mov.b32 _r37,105770;shr.u32 _r38,_r37,_r36;
-and.b32 _r39,_r38,1;setp.ne.b32 _p18,_r39,0;setp.lt.u64 _p19,_d11,_d4;and.pred _p20,_p18,_p19;shr.u32 _r40,_r38,1;and.b32 _r41,_r40,1;setp.ne.b32 _p21,_r41,0;setp.eq.b64 _p22,_d11,_d4;
-and.pred _p23,_p21,_p22;or.pred _p24,_p20,_p23;shr.u32 _r42,_r38,2;and.b32 _r43,_r42,1;setp.ne.b32 _p25,_r43,0;setp.gt.u64 _p26,_d11,_d4;and.pred _p27,_p25,_p26;or.pred _p28,_p27,_p24;mov.b32 _r54,1;
-@_p28 bra _L7;add.s32 _r53,_r53,-1;mov.b32 _r53,_r53;setp.ne.b32 _p29,_r53,0;mov.b32 _r54,_r35;@_p29 bra _L8;_L7: { .reg .pred vote,part; setp.ne.u32 vote,_r54,0; setp.ne.u32 part,_r51,0;
-@part barrier.red.popc.u32 _r44,_r50,_r51,vote; @!part barrier.red.popc.u32 _r44,0,vote; }setp.eq.b32 _p30,_r44,0;@_p30 bra _L9;mov.b64 _d6,%11;@_p10 bra _L10;st.shared.u64 [_r52],_d11;_L10:
-mov.b32 _r55,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r55,0; setp.ne.u32 part,_r51,0;@part barrier.red.popc.u32 _r45,_r50,_r51,vote; @!part barrier.red.popc.u32 _r45,0,vote; }
-ld.shared.u64 _d10,[_r52];{ .reg .pred vote,part; setp.ne.u32 vote,_r55,0; setp.ne.u32 part,_r51,0;@part barrier.red.popc.u32 _r46,_r50,_r51,vote; @!part barrier.red.popc.u32 _r46,0,vote; }
-setp.eq.b64 _p31,_d6,0;@_p31 bra _L0;mov.b64 _out,_d10;mov.b32 _wrote,1;bra.uni _L0;_L9: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r55,0;_L0: mov.b32 _v0,_r55;_end: mov.b32 %0,_v0;mov.b64 %1,_out;
-mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<27>;.reg .b32 _r<46>;.reg .b64 _d<15>;mov.b32 _r1,%8;setp.gt.u32 _p3,_r1,5;mov.b32 _r45,1;@_p3 bra _L0;
+mov.u32 _r2,%13;setp.ne.b32 _p4,_r2,0;mov.u32 _r3,%%ntid.x;mov.u32 _r4,%%ntid.y;mov.u32 _r5,%%tid.z;mov.u32 _r6,%%tid.y;mad.lo.s32 _r8,_r5,_r4,_r6;mov.u32 _r7,%%tid.x;mad.lo.s32 _r43,_r8,_r3,_r7;
+@_p4 bra _L1;bra.uni _L2;_L1: mul.lo.s32 _r11,_r4,_r3;mov.u32 _r9,%%ntid.z;mul.lo.s32 _r12,_r11,_r9;and.b32 _r13,_r43,-128;sub.s32 _r14,_r12,_r13;min.u32 _r15,_r14,128;and.b32 _r16,_r15,31;
+setp.eq.b32 _p5,_r16,0;and.b32 _r17,_r15,224;add.s32 _r18,_r17,32;selp.b32 _r41,_r15,_r18,_p5;shr.u32 _r19,_r43,7;sub.s32 _r42,15,_r19;and.b32 _r43,_r43,127;mov.u32 _r10,%12;shl.b32 _r20,_r19,3;
+add.s32 _r40,_r20,_r10;bra.uni _L3;_L2: mov.b32 _r41,0;mov.u32 _r40,%12;mov.b32 _r42,_r41;_L3: mov.b32 _r34,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r34,0; setp.ne.u32 part,_r41,0;
+@part barrier.red.popc.u32 _r21,_r42,_r41,vote; @!part barrier.red.popc.u32 _r21,0,vote; }setp.ne.b32 _p6,_r43,0;@_p6 bra _L4;mov.b64 _d5,%10;mov.b64 _d4,%9;mov.b64 _d7,%7;mov.b64 _d1,%3;
+mov.b64 _d2,%4;mov.b64 _d7,_d7;add.s64 _d8,_d7,_d1;max.u64 _d9,_d2,8;add.s64 _d10,_d9,-8;setp.lt.u64 _p7,_d7,_d10;and.b64 _d11,_d8,7;setp.eq.b64 _p8,_d11,0;and.pred _p1,_p7,_p8;
+mov.u32 _r22,%%lanemask_lt; shr.u32 _r22,_r22,31;cvt.u64.u32 _d12,_r22;or.b64 _d3,_d8,_d12;setp.lt.u64 _p9,_d5,4096;selp.b32 _r23,1,16,_p9;selp.b32 _r44,_r23,1,_p1;_L5: .pragma "nounroll";
+selp.b32 _r24,1,0,_p1;mov.b64 _d13,0;{ .reg .pred wanted; setp.ne.u32 wanted,_r24,0; @wanted ld.acquire.sys.global.u64 _d13,[_d3]; }add.s32 _r44,_r44,-1;mov.b32 _r44,_r44;mul.lo.s32 _r25,_r1,3;
+mov.b32 _r26,105770;shr.u32 _r27,_r26,_r25;and.b32 _r28,_r27,1;setp.ne.b32 _p10,_r28,0;setp.lt.u64 _p11,_d13,_d4;and.pred _p12,_p10,_p11;shr.u32 _r29,_r27,1;and.b32 _r30,_r29,1;
+setp.ne.b32 _p13,_r30,0;setp.eq.b64 _p14,_d13,_d4;and.pred _p15,_p13,_p14;or.pred _p16,_p12,_p15;shr.u32 _r31,_r27,2;and.b32 _r32,_r31,1;setp.ne.b32 _p17,_r32,0;setp.gt.u64 _p18,_d13,_d4;
+and.pred _p19,_p17,_p18;or.pred _p2,_p19,_p16;not.pred _p20,_p2;setp.ne.b32 _p21,_r44,0;and.pred _p22,_p21,_p20;@_p22 bra _L5;and.pred _p23,_p1,_p2;@_p23 bra _L6;bra.uni _L4;_L6:
+st.shared.u64 [_r40],_d13;mov.b32 _r37,1;{ .reg .pred vote,part; setp.ne.u32 vote,_r37,0; setp.ne.u32 part,_r41,0;
+@part barrier.red.popc.u32 _r36,_r42,_r41,vote; @!part barrier.red.popc.u32 _r36,0,vote; }setp.ne.b32 _p26,_r36,0;ld.shared.u64 _d14,[_r40];mov.b32 _r39,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r39,0; setp.ne.u32 part,_r41,0;@part barrier.red.popc.u32 _r38,_r42,_r41,vote; @!part barrier.red.popc.u32 _r38,0,vote; }bra.uni _L7;_L4:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r34,0; setp.ne.u32 part,_r41,0;@part barrier.red.popc.u32 _r33,_r42,_r41,vote; @!part barrier.red.popc.u32 _r33,0,vote; }setp.ne.b32 _p26,_r33,0;
+ld.shared.u64 _d14,[_r40];{ .reg .pred vote,part; setp.ne.u32 vote,_r34,0; setp.ne.u32 part,_r41,0;@part barrier.red.popc.u32 _r35,_r42,_r41,vote; @!part barrier.red.popc.u32 _r35,0,vote; }_L7:
+not.pred _p24,_p26;@_p24 bra _L8;mov.b64 _d6,%11;setp.eq.b64 _p25,_d6,0;mov.b32 _r45,0;@_p25 bra _L0;mov.b64 _out,_d14;mov.b32 _wrote,1;bra.uni _L0;_L8: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r45,0;
+_L0: mov.b32 _v0,_r45;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
     if (wrote_) *seen = (uint64_t)out_;
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_detail::peal_wait_signal_block<WARPGROUP>(signal.handle, offset, compare, value, timeout_ns, seen);
     return (peal_status_t)result_;
 }

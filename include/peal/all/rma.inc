@@ -1657,21 +1657,21 @@ mov.b64 _d1188,4;atom.relaxed.gpu.global.or.b64 _d1187,[_d6],_d1188;bra.uni _L58
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_block(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<809>;.reg .b16 _s<19>;.reg .b32 _r<1843>;.reg .b64 _d<1270>;mov.b64 _d160,%1;mov.b64 _d1,%2;mov.b64 _d169,%4;mov.b64 _d2,%5;mov.u32 _r243,%11;setp.ne.b32 _p8,_r243,0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<808>;.reg .b16 _s<19>;.reg .b32 _r<1850>;.reg .b64 _d<1270>;mov.b64 _d160,%1;mov.b64 _d1,%2;mov.b64 _d169,%4;mov.b64 _d2,%5;mov.u32 _r243,%11;setp.ne.b32 _p8,_r243,0;
 mov.u32 _r244,%%ntid.x;mov.u32 _r245,%%ntid.y;mov.u32 _r246,%%tid.z;mov.u32 _r247,%%tid.y;mad.lo.s32 _r250,_r246,_r245,_r247;mov.u32 _r248,%%tid.x;mad.lo.s32 _r1,_r250,_r244,_r248;
 mul.lo.s32 _r251,_r245,_r244;mov.u32 _r249,%%ntid.z;mul.lo.s32 _r2,_r251,_r249;@_p8 bra _L0;bra.uni _L1;_L0: and.b32 _r253,_r1,-128;sub.s32 _r254,_r2,_r253;min.u32 _r7,_r254,128;and.b32 _r255,_r7,31;
-setp.eq.b32 _p9,_r255,0;and.b32 _r256,_r7,224;add.s32 _r257,_r256,32;selp.b32 _r5,_r7,_r257,_p9;shr.u32 _r258,_r1,7;sub.s32 _r6,15,_r258;and.b32 _r1647,_r1,127;mov.u32 _r252,%10;shl.b32 _r259,_r258,3;
+setp.eq.b32 _p9,_r255,0;and.b32 _r256,_r7,224;add.s32 _r257,_r256,32;selp.b32 _r5,_r7,_r257,_p9;shr.u32 _r258,_r1,7;sub.s32 _r6,15,_r258;and.b32 _r1654,_r1,127;mov.u32 _r252,%10;shl.b32 _r259,_r258,3;
 add.s32 _r4,_r259,_r252;bra.uni _L2;_L1: mov.b32 _r260,1;mov.b32 _r5,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r260,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r7,_r5,_r5,vote; @!part barrier.red.popc.u32 _r7,0,vote; }setp.eq.b32 _p10,_r7,_r2;mov.b32 _r1647,_r1;@_p10 bra _L3;mov.b32 _r262,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r260,0; vote.sync.ballot.b32 _r261,vote,_r262; }mov.u32 _r263,%%lanemask_lt;and.b32 _r264,_r263,_r261;popc.b32 _r1647,_r264;setp.eq.b32 _p11,_r2,0;@_p11 bra _L3;
-shr.u32 _r3,_r1,5;mov.b32 _r267,0;mov.b32 _r1645,_r267;mov.b32 _r1646,_r267;_L4: .pragma "nounroll";setp.eq.b32 _p12,_r3,_r1646;selp.b32 _r266,1,0,_p12;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r266,0; setp.ne.u32 part,_r267,0;@part barrier.red.popc.u32 _r265,_r267,_r267,vote; @!part barrier.red.popc.u32 _r265,0,vote; }setp.lt.u32 _p13,_r1646,_r3;
-selp.b32 _r268,_r265,0,_p13;add.s32 _r1647,_r268,_r1647;add.s32 _r1646,_r1646,1;add.s32 _r1645,_r1645,32;setp.lt.u32 _p14,_r1645,_r2;@_p14 bra _L4;_L3: mov.u32 _r4,%10;mov.b32 _r6,_r5;_L2:
+@part barrier.red.popc.u32 _r7,_r5,_r5,vote; @!part barrier.red.popc.u32 _r7,0,vote; }setp.eq.b32 _p10,_r7,_r2;mov.b32 _r1654,_r1;@_p10 bra _L3;mov.b32 _r262,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r260,0; vote.sync.ballot.b32 _r261,vote,_r262; }mov.u32 _r263,%%lanemask_lt;and.b32 _r264,_r263,_r261;popc.b32 _r1654,_r264;setp.eq.b32 _p11,_r2,0;@_p11 bra _L3;
+shr.u32 _r3,_r1,5;mov.b32 _r267,0;mov.b32 _r1652,_r267;mov.b32 _r1653,_r267;_L4: .pragma "nounroll";setp.eq.b32 _p12,_r3,_r1653;selp.b32 _r266,1,0,_p12;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r266,0; setp.ne.u32 part,_r267,0;@part barrier.red.popc.u32 _r265,_r267,_r267,vote; @!part barrier.red.popc.u32 _r265,0,vote; }setp.lt.u32 _p13,_r1653,_r3;
+selp.b32 _r268,_r265,0,_p13;add.s32 _r1654,_r268,_r1654;add.s32 _r1653,_r1653,1;add.s32 _r1652,_r1652,32;setp.lt.u32 _p14,_r1652,_r2;@_p14 bra _L4;_L3: mov.u32 _r4,%10;mov.b32 _r6,_r5;_L2:
 mov.b32 _r270,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r270,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r269,_r6,_r5,vote; @!part barrier.red.popc.u32 _r269,0,vote; }
 and.b64 _d154,_d1,-72057594037927936;setp.eq.b64 _p15,_d154,3314649325744685056;setp.ne.b64 _p16,_d160,0;and.pred _p1,_p15,_p16;and.b64 _d155,_d2,-72057594037927936;
 setp.eq.b64 _p17,_d155,3242591731706757120;setp.ne.b64 _p18,_d169,0;and.pred _p2,_p17,_p18;and.pred _p19,_p1,_p2;not.pred _p20,_p19;@_p20 bra _L5;mov.b32 _r242,%9;mov.b32 _r241,%8;mov.b64 _d1189,%7;
 mov.b64 _d153,%6;mov.b64 _d152,%3;ld.relaxed.gpu.global.v2.u64 {_d158,_d159},[_d160];add.s64 _d163,_d160,16;ld.relaxed.gpu.global.v2.u64 {_d161,_d162},[_d163];add.s64 _d166,_d160,32;
-ld.relaxed.gpu.global.v2.u64 {_d164,_d165},[_d166];{ .reg .b32 tmp; mov.b64 {tmp,_r1650},_d162; }ld.relaxed.gpu.global.v2.u64 {_d167,_d168},[_d169];add.s64 _d171,_d169,16;
+ld.relaxed.gpu.global.v2.u64 {_d164,_d165},[_d166];{ .reg .b32 tmp; mov.b64 {tmp,_r1657},_d162; }ld.relaxed.gpu.global.v2.u64 {_d167,_d168},[_d169];add.s64 _d171,_d169,16;
 ld.relaxed.gpu.global.v2.u64 {_d170,_d1187},[_d171];add.s64 _d1188,_d158,_d152;setp.eq.b64 _p25,_d164,0;add.s64 _d3,_d164,_d152;selp.b64 _d4,0,_d3,_p25;add.s64 _d1233,_d167,_d153;
 xor.b64 _d172,_d2,_d1;and.b64 _d5,_d172,281470681743360;setp.ne.b64 _p26,_d5,0;cvt.u32.u64 _r8,_d1;shr.u64 _d173,_d162,39;cvt.u32.u64 _r9,_d173;shl.b32 _r10,_r8,1;setp.eq.b32 _p27,_r9,_r10;
 setp.ge.u64 _p28,_d159,_d152;sub.s64 _d174,_d159,_d152;setp.le.u64 _p29,_d1189,_d174;and.pred _p30,_p28,_p29;and.pred _p3,_p30,_p27;shr.u64 _d175,_d1187,40;cvt.u32.u64 _r11,_d175;cvt.u32.u64 _r12,_d2;
@@ -1679,765 +1679,767 @@ setp.eq.b32 _p31,_r11,_r12;setp.ge.u64 _p32,_d168,_d153;sub.s64 _d176,_d168,_d15
 and.b32 _r13,_r278,255;setp.gt.u32 _p34,_r241,_r13;or.b64 _d178,_d1188,_d1189;or.b64 _d179,_d178,_d4;or.b64 _d180,_d179,_d1233;and.b32 _r14,_r242,2;setp.eq.b32 _p35,_r14,0;and.b64 _d181,_d180,15;
 setp.eq.b64 _p36,_d181,0;or.pred _p5,_p35,_p36;setp.lt.u32 _p37,_r242,8;and.pred _p38,_p37,_p5;and.pred _p39,_p4,_p38;and.pred _p40,_p31,_p39;and.pred _p41,_p3,_p40;not.pred _p42,_p41;
 or.pred _p43,_p26,_p42;or.pred _p44,_p34,_p43;selp.b32 _r277,1,0,_p44;{ .reg .pred vote,part; setp.ne.u32 vote,_r277,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r276,_r6,_r5,vote; @!part barrier.red.popc.u32 _r276,0,vote; }setp.eq.b32 _p45,_r276,0;setp.ne.b32 _p790,_r1647,0;@_p45 bra _L6;setp.le.u32 _p46,_r241,_r13;
-setp.eq.b64 _p47,_d5,0;selp.b32 _r281,26,4,_p5;selp.b32 _r282,_r281,1,_p37;selp.b32 _r283,26,3,_p4;selp.b32 _r284,_r283,2,_p31;shr.u32 _r285,_r1650,8;setp.eq.b32 _p48,_r285,_r8;
-selp.b32 _r286,3,1,_p27;selp.b32 _r287,_r286,2,_p48;selp.b32 _r288,_r284,_r287,_p3;selp.b32 _r289,_r288,1,_p47;setp.eq.b32 _p49,_r289,26;selp.b32 _r290,_r282,5,_p46;selp.b32 _r1648,_r290,_r289,_p49;
-setp.ne.b32 _p50,_r1648,26;selp.b32 _r280,1,0,_p50;{ .reg .pred vote,part; setp.ne.u32 vote,_r280,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r279,_r6,_r5,vote; @!part barrier.red.popc.u32 _r279,0,vote; }setp.eq.b32 _p51,_r279,0;@_p51 bra _L7;@_p790 bra _L8;setp.eq.b32 _p52,_r1648,26;selp.b32 _r291,2,_r1648,_p52;
-st.shared.u32 [_r4],_r291;_L8: mov.b32 _r293,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r293,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r292,_r6,_r5,vote; @!part barrier.red.popc.u32 _r292,0,vote; }ld.shared.u32 _r294,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r293,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r295,_r6,_r5,vote; @!part barrier.red.popc.u32 _r295,0,vote; }setp.gt.u32 _p53,_r294,25;selp.b32 _r1648,24,_r294,_p53;_L7: setp.eq.b32 _p54,_r1648,26;
-selp.b32 _r1842,0,_r1648,_p54;bra.uni _L9;_L5: shr.u64 _d156,_d2,59;setp.ne.b64 _p21,_d156,0;setp.ne.b64 _p22,_d156,5;shr.u64 _d157,_d1,59;setp.ne.b64 _p23,_d157,0;setp.ne.b64 _p24,_d157,5;
-selp.b32 _r271,11,1,_p23;selp.b32 _r272,_r271,1,_p24;selp.b32 _r273,11,1,_p21;selp.b32 _r274,_r273,1,_p22;selp.b32 _r275,0,_r274,_p2;selp.b32 _r1842,_r275,_r272,_p1;_L9: setp.eq.b32 _p788,_r1842,26;
-selp.b32 _r1626,0,_r1842,_p788;mov.b32 _v0,_r1626;bra _end;_L6: cvt.u32.u64 _r1651,_d162;{ .reg .b32 tmp; mov.b64 {tmp,_r1649},_d1187; }mul.wide.u32 _d182,_r241,640;add.s64 _d6,_d161,_d182;
-setp.ne.b64 _p55,_d4,0;shr.u32 _r296,_r1650,4;and.b32 _r297,_r296,1;setp.ne.b32 _p56,_r297,0;or.pred _p57,_p55,_p56;@_p57 bra _L10;bra.uni _L11;_L10: and.b32 _r15,_r1650,16;setp.eq.b32 _p58,_r15,0;
-mov.b32 _r1842,26;mov.pred _p808,-1;@_p58 bra _L12;add.s64 _d183,_d165,_d152;sub.s64 _d184,_d183,_d1233;setp.eq.b64 _p59,_d183,_d1233;abs.s64 _d185,_d184;setp.ge.u64 _p60,_d185,_d1189;
-or.pred _p808,_p59,_p60;selp.b32 _r1842,26,1,_p808;_L12: not.pred _p61,_p808;@_p61 bra _L9;setp.eq.b64 _p62,_d4,0;@_p62 bra _L11;mov.b32 _r1785,0;@_p790 bra _L13;add.s64 _d187,_d6,384;
-ld.relaxed.gpu.global.u64 _d186,[_d187];{ .reg .b32 tmp; mov.b64 {tmp,_r298},_d186; }setp.gt.u64 _p63,_d186,111669149695;selp.b32 _r299,24,_r298,_p63;setp.eq.b32 _p64,_r299,0;
-ld.relaxed.gpu.global.u64 _d188,[_d6];and.b64 _d189,_d188,4294967288;setp.eq.b64 _p65,_d189,0;and.b32 _r300,_r242,1;setp.ne.b32 _p66,_r300,0;or.pred _p67,_p66,_p65;and.pred _p68,_p64,_p67;
-selp.b32 _r1785,1,0,_p68;_L13: { .reg .pred vote,part; setp.ne.u32 vote,_r1785,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r301,_r6,_r5,vote; @!part barrier.red.popc.u32 _r301,0,vote; }
-setp.ne.b32 _p69,_r301,0;@_p69 bra _L14;bra.uni _L15;_L14: and.b32 _r214,_r242,4;setp.ne.b32 _p77,_r214,0;@_p77 bra _L16;setp.ne.b32 _p78,_r14,0;mul.lo.s32 _r1644,_r7,48;@_p78 bra _L17;
-shl.b32 _r217,_r1647,2;shl.b32 _r218,_r7,2;shl.b32 _r219,_r1647,3;shl.b32 _r220,_r7,3;shl.b32 _r318,_r1647,4;cvt.u64.u32 _d139,_r318;shl.b32 _r319,_r7,4;cvt.u64.u32 _d140,_r319;
-mul.wide.u32 _d141,_r319,2;shl.b32 _r221,_r7,5;neg.s32 _r222,_r319;mul.wide.u32 _d142,_r319,4;mul.wide.u32 _d143,_r319,3;shl.b32 _r223,_r7,6;mul.lo.s32 _r224,_r7,-48;neg.s32 _r225,_r221;_L18:
-.pragma "nounroll";min.u64 _d144,_d1189,1073741824;sub.s64 _d201,_d1233,_d3;cvt.u32.u64 _r320,_d201;and.b32 _r226,_r320,15;cvt.u32.u64 _r227,_d144;cvt.u32.u64 _r321,_d3;neg.s32 _r322,_r321;
-and.b32 _r228,_r322,15;setp.lt.u32 _p84,_r228,_r226;selp.b32 _r229,16,0,_p84;or.b32 _r323,_r229,_r228;min.u32 _r230,_r323,_r227;sub.s32 _r324,_r227,_r230;neg.s32 _r325,_r320;and.b32 _r326,_r325,15;
-max.u32 _r327,_r324,_r326;sub.s32 _r328,_r327,_r326;and.b32 _r232,_r328,-16;or.b64 _d203,_d144,_d1233;or.b64 _d204,_d203,_d3;cvt.u32.u64 _r233,_d204;and.b32 _r329,_r233,7;setp.eq.b32 _p85,_r329,0;
-@_p85 bra _L19;and.b32 _r330,_r233,3;setp.eq.b32 _p86,_r330,0;sub.s32 _r1642,_r227,_r232;@_p86 bra _L20;setp.ge.u32 _p87,_r1647,_r1642;mov.b32 _r1788,_r1647;@_p87 bra _L21;_L22: .pragma "nounroll";
-setp.lt.u32 _p88,_r1788,_r230;selp.b32 _r332,0,_r232,_p88;add.s32 _r333,_r332,_r1788;cvt.u64.u32 _d207,_r333;add.s64 _d206,_d3,_d207;add.s64 _d205,_d1233,_d207;ld.global.u8 _r331,[_d205];
-st.global.u8 [_d206],_r331;add.s32 _r1788,_r1788,_r7;setp.lt.u32 _p89,_r1788,_r1642;@_p89 bra _L22;bra.uni _L21;_L19: sub.s32 _r234,_r227,_r232;setp.ge.u32 _p93,_r219,_r234;@_p93 bra _L21;
-mov.b32 _r1787,_r219;_L23: .pragma "nounroll";setp.lt.u32 _p94,_r1787,_r230;selp.b32 _r337,0,_r232,_p94;add.s32 _r338,_r337,_r1787;cvt.u64.u32 _d214,_r338;add.s64 _d213,_d3,_d214;
-add.s64 _d212,_d1233,_d214;ld.global.u64 _d211,[_d212];st.global.u64 [_d213],_d211;add.s32 _r1787,_r1787,_r220;setp.lt.u32 _p95,_r1787,_r234;@_p95 bra _L23;bra.uni _L21;_L20:
-setp.ge.u32 _p90,_r217,_r1642;@_p90 bra _L21;mov.b32 _r1789,_r217;_L24: .pragma "nounroll";setp.lt.u32 _p91,_r1789,_r230;selp.b32 _r335,0,_r232,_p91;add.s32 _r336,_r335,_r1789;cvt.u64.u32 _d210,_r336;
-add.s64 _d209,_d3,_d210;add.s64 _d208,_d1233,_d210;ld.global.u32 _r334,[_d208];st.global.u32 [_d209],_r334;add.s32 _r1789,_r1789,_r218;setp.lt.u32 _p92,_r1789,_r1642;@_p92 bra _L24;_L21:
-shr.u32 _r231,_r328,4;setp.ne.b32 _p96,_r226,0;cvt.u32.u64 _r1643,_d140;@_p96 bra _L25;bra.uni _L26;_L25: sub.s32 _r339,_r231,_r1647;shl.b32 _r1803,_r339,4;setp.gt.s32 _p97,_r1803,0;@_p97 bra _L27;
-bra.uni _L28;_L27: cvt.u64.u32 _d202,_r230;add.s64 _d145,_d1233,_d202;cvt.u32.u64 _r235,_d145;add.s32 _r340,_r229,_r228;cvt.u64.u32 _d215,_r340;min.u64 _d216,_d1189,_d215;add.s64 _d1265,_d3,_d216;
-add.s64 _d1264,_d1265,_d140;add.s64 _d217,_d1233,_d216;and.b64 _d1263,_d217,-16;add.s64 _d1262,_d140,_d1263;bra.uni _L29;_L30: add.s64 _d222,_d139,_d1264;shf.r.wrap.b32 _r354,_r1822,_r1821,_r353;
-shf.r.wrap.b32 _r355,_r1821,_r1820,_r353;shf.r.wrap.b32 _r356,_r1820,_r1819,_r353;shf.r.wrap.b32 _r357,_r1819,_r1818,_r353;st.global.v4.u32 [_d222],{_r354,_r355,_r356,_r357};_L31:
-add.s64 _d1265,_d1265,_d141;add.s64 _d1264,_d1264,_d141;add.s64 _d1263,_d1263,_d141;add.s64 _d1262,_d1262,_d141;sub.s32 _r1803,_r1803,_r221;setp.gt.s32 _p102,_r1803,0;@_p102 bra _L29;bra.uni _L28;
-_L29: .pragma "nounroll";add.s64 _d218,_d139,_d1263;ld.global.v4.u32 {_r1813,_r1808,_r341,_r342},[_d218];add.s64 _d219,_d218,16;ld.global.v4.u32 {_r343,_r344,_r345,_r346},[_d219];
-setp.gt.s32 _p98,_r1803,_r1643;mov.b32 _r1822,0;mov.b32 _r1823,_r1822;mov.b32 _r1824,_r1822;mov.b32 _r1825,_r1822;mov.b32 _r1826,_r1822;mov.b32 _r1827,_r1822;mov.b32 _r1828,_r1822;
-mov.b32 _r1829,_r1822;@_p98 bra _L32;bra.uni _L33;_L32: add.s64 _d220,_d139,_d1262;ld.global.v4.u32 {_r1822,_r1823,_r1824,_r1825},[_d220];add.s64 _d221,_d220,16;
-ld.global.v4.u32 {_r1826,_r1827,_r1828,_r1829},[_d221];_L33: and.b32 _r237,_r235,8;setp.eq.b32 _p99,_r237,0;mov.b32 _r1804,_r344;mov.b32 _r1805,_r343;mov.b32 _r1806,_r342;mov.b32 _r1807,_r341;
-@_p99 bra _L34;mov.b32 _r1804,_r346;mov.b32 _r1805,_r345;mov.b32 _r1806,_r344;mov.b32 _r1807,_r343;mov.b32 _r1808,_r342;mov.b32 _r1813,_r341;_L34: and.b32 _r236,_r235,4;setp.eq.b32 _p100,_r236,0;
-mov.b32 _r1809,_r1805;mov.b32 _r1810,_r1806;mov.b32 _r1811,_r1807;mov.b32 _r1812,_r1808;@_p100 bra _L35;mov.b32 _r1809,_r1804;mov.b32 _r1810,_r1805;mov.b32 _r1811,_r1806;mov.b32 _r1812,_r1807;
-mov.b32 _r1813,_r1808;_L35: add.s64 _d147,_d139,_d1265;shl.b32 _r351,_r235,3;and.b32 _r353,_r351,24;shf.r.wrap.b32 _r347,_r1813,_r1812,_r353;shf.r.wrap.b32 _r348,_r1812,_r1811,_r353;
-shf.r.wrap.b32 _r349,_r1811,_r1810,_r353;shf.r.wrap.b32 _r350,_r1810,_r1809,_r353;st.global.v4.u32 [_d147],{_r347,_r348,_r349,_r350};add.s32 _r352,_r222,_r1803;setp.lt.s32 _p101,_r352,1;
-@_p101 bra _L31;mov.b32 _r1814,_r1827;mov.b32 _r1815,_r1826;mov.b32 _r1816,_r1825;mov.b32 _r1817,_r1824;@_p99 bra _L36;mov.b32 _r1814,_r1829;mov.b32 _r1815,_r1828;mov.b32 _r1816,_r1827;
-mov.b32 _r1817,_r1826;mov.b32 _r1823,_r1825;mov.b32 _r1822,_r1824;_L36: mov.b32 _r1818,_r1815;mov.b32 _r1819,_r1816;mov.b32 _r1820,_r1817;mov.b32 _r1821,_r1823;@_p100 bra _L30;mov.b32 _r1818,_r1814;
-mov.b32 _r1819,_r1815;mov.b32 _r1820,_r1816;mov.b32 _r1821,_r1817;mov.b32 _r1822,_r1823;bra.uni _L30;_L26: sub.s32 _r358,_r231,_r1647;shl.b32 _r1790,_r358,4;setp.lt.s32 _p103,_r1790,1;@_p103 bra _L28;
-add.s32 _r359,_r229,_r228;cvt.u64.u32 _d223,_r359;min.u64 _d224,_d1189,_d223;add.s64 _d1261,_d3,_d224;add.s64 _d1260,_d1261,_d143;add.s64 _d1259,_d1261,_d141;add.s64 _d1258,_d1261,_d140;
-add.s64 _d1257,_d1233,_d224;add.s64 _d1256,_d1257,_d143;add.s64 _d1255,_d1257,_d141;add.s64 _d1254,_d1257,_d140;bra.uni _L37;_L38: add.s64 _d1261,_d1261,_d142;add.s64 _d1260,_d1260,_d142;
-add.s64 _d1259,_d1259,_d142;add.s64 _d1258,_d1258,_d142;add.s64 _d1257,_d1257,_d142;add.s64 _d1256,_d1256,_d142;add.s64 _d1255,_d1255,_d142;add.s64 _d1254,_d1254,_d142;sub.s32 _r1790,_r1790,_r223;
-setp.gt.s32 _p110,_r1790,0;@_p110 bra _L37;bra.uni _L28;_L37: .pragma "nounroll";add.s64 _d225,_d139,_d1257;ld.global.v4.u32 {_r360,_r361,_r362,_r363},[_d225];setp.gt.s32 _p104,_r1790,_r1643;
-mov.b32 _r1795,0;mov.b32 _r1791,_r1795;mov.b32 _r1792,_r1795;mov.b32 _r1793,_r1795;mov.b32 _r1794,_r1795;@_p104 bra _L39;bra.uni _L40;_L39: add.s64 _d226,_d139,_d1254;
-ld.global.v4.u32 {_r1791,_r1792,_r1793,_r1794},[_d226];_L40: setp.le.s32 _p105,_r1790,_r221;mov.b32 _r1796,_r1795;mov.b32 _r1797,_r1795;mov.b32 _r1798,_r1795;@_p105 bra _L41;
-add.s64 _d227,_d139,_d1255;ld.global.v4.u32 {_r1795,_r1796,_r1797,_r1798},[_d227];_L41: setp.le.s32 _p106,_r1790,_r1644;mov.b32 _r1799,0;mov.b32 _r1800,_r1799;mov.b32 _r1801,_r1799;
-mov.b32 _r1802,_r1799;@_p106 bra _L42;add.s64 _d228,_d139,_d1256;ld.global.v4.u32 {_r1799,_r1800,_r1801,_r1802},[_d228];_L42: add.s64 _d146,_d139,_d1261;
-st.global.v4.u32 [_d146],{_r360,_r361,_r362,_r363};add.s32 _r364,_r222,_r1790;setp.gt.s32 _p107,_r364,0;@_p107 bra _L43;bra.uni _L44;_L43: add.s64 _d229,_d139,_d1258;
-st.global.v4.u32 [_d229],{_r1791,_r1792,_r1793,_r1794};_L44: add.s32 _r365,_r225,_r1790;setp.lt.s32 _p108,_r365,1;@_p108 bra _L45;add.s64 _d230,_d139,_d1259;
-st.global.v4.u32 [_d230],{_r1795,_r1796,_r1797,_r1798};_L45: add.s32 _r366,_r224,_r1790;setp.lt.s32 _p109,_r366,1;@_p109 bra _L38;add.s64 _d231,_d139,_d1260;
-st.global.v4.u32 [_d231],{_r1799,_r1800,_r1801,_r1802};bra.uni _L38;_L28: sub.s64 _d1189,_d1189,_d144;setp.eq.b64 _p111,_d1189,0;@_p111 bra _L16;add.s64 _d3,_d3,_d144;add.s64 _d1233,_d1233,_d144;
-bra.uni _L18;_L15: @_p790 bra _L46;bra.uni _L47;_L46: mov.b32 _r303,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r303,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r302,_r6,_r5,vote; @!part barrier.red.popc.u32 _r302,0,vote; }bra.uni _L48;_L17: shl.b32 _r313,_r1647,4;cvt.u64.u32 _d149,_r313;sub.s64 _d1268,_d1189,_d149;
-setp.lt.s64 _p79,_d1268,1;@_p79 bra _L16;shl.b32 _r312,_r7,4;cvt.u64.u32 _d148,_r312;add.s64 _d1267,_d1233,_d149;add.s64 _d1266,_d4,_d149;shl.b64 _d150,_d148,2;bra.uni _L49;_L50:
+@part barrier.red.popc.u32 _r276,_r6,_r5,vote; @!part barrier.red.popc.u32 _r276,0,vote; }setp.eq.b32 _p45,_r276,0;setp.ne.b32 _p788,_r1654,0;setp.eq.b32 _p789,_r1654,0;@_p45 bra _L6;
+setp.le.u32 _p46,_r241,_r13;setp.eq.b64 _p47,_d5,0;selp.b32 _r281,26,4,_p5;selp.b32 _r282,_r281,1,_p37;selp.b32 _r283,26,3,_p4;selp.b32 _r284,_r283,2,_p31;shr.u32 _r285,_r1657,8;
+setp.eq.b32 _p48,_r285,_r8;selp.b32 _r286,3,1,_p27;selp.b32 _r287,_r286,2,_p48;selp.b32 _r288,_r284,_r287,_p3;selp.b32 _r289,_r288,1,_p47;setp.eq.b32 _p49,_r289,26;selp.b32 _r290,_r282,5,_p46;
+selp.b32 _r1655,_r290,_r289,_p49;setp.ne.b32 _p50,_r1655,26;selp.b32 _r280,1,0,_p50;{ .reg .pred vote,part; setp.ne.u32 vote,_r280,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r279,_r6,_r5,vote; @!part barrier.red.popc.u32 _r279,0,vote; }setp.eq.b32 _p51,_r279,0;@_p51 bra _L7;@_p788 bra _L8;setp.eq.b32 _p52,_r1655,26;selp.b32 _r291,2,_r1655,_p52;
+st.shared.u32 [_r4],_r291;_L8: selp.b32 _r293,1,0,_p789;{ .reg .pred vote,part; setp.ne.u32 vote,_r293,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r292,_r6,_r5,vote; @!part barrier.red.popc.u32 _r292,0,vote; }ld.shared.u32 _r294,[_r4];mov.b32 _r296,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r296,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r295,_r6,_r5,vote; @!part barrier.red.popc.u32 _r295,0,vote; }setp.gt.u32 _p53,_r294,25;
+selp.b32 _r1655,24,_r294,_p53;_L7: setp.eq.b32 _p54,_r1655,26;selp.b32 _r1849,0,_r1655,_p54;bra.uni _L9;_L5: shr.u64 _d156,_d2,59;setp.ne.b64 _p21,_d156,0;setp.ne.b64 _p22,_d156,5;
+shr.u64 _d157,_d1,59;setp.ne.b64 _p23,_d157,0;setp.ne.b64 _p24,_d157,5;selp.b32 _r271,11,1,_p23;selp.b32 _r272,_r271,1,_p24;selp.b32 _r273,11,1,_p21;selp.b32 _r274,_r273,1,_p22;
+selp.b32 _r275,0,_r274,_p2;selp.b32 _r1849,_r275,_r272,_p1;_L9: setp.eq.b32 _p786,_r1849,26;selp.b32 _r1633,0,_r1849,_p786;mov.b32 _v0,_r1633;bra _end;_L6: cvt.u32.u64 _r1658,_d162;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1656},_d1187; }mul.wide.u32 _d182,_r241,640;add.s64 _d6,_d161,_d182;setp.ne.b64 _p55,_d4,0;shr.u32 _r297,_r1657,4;and.b32 _r298,_r297,1;setp.ne.b32 _p56,_r298,0;
+or.pred _p57,_p55,_p56;@_p57 bra _L10;bra.uni _L11;_L10: and.b32 _r15,_r1657,16;setp.eq.b32 _p58,_r15,0;mov.b32 _r1849,26;mov.pred _p807,-1;@_p58 bra _L12;add.s64 _d183,_d165,_d152;
+sub.s64 _d184,_d183,_d1233;setp.eq.b64 _p59,_d183,_d1233;abs.s64 _d185,_d184;setp.ge.u64 _p60,_d185,_d1189;or.pred _p807,_p59,_p60;selp.b32 _r1849,26,1,_p807;_L12: not.pred _p61,_p807;@_p61 bra _L9;
+setp.eq.b64 _p62,_d4,0;@_p62 bra _L11;mov.b32 _r1792,0;@_p788 bra _L13;add.s64 _d187,_d6,384;ld.relaxed.gpu.global.u64 _d186,[_d187];{ .reg .b32 tmp; mov.b64 {tmp,_r299},_d186; }
+setp.gt.u64 _p63,_d186,111669149695;selp.b32 _r300,24,_r299,_p63;setp.eq.b32 _p64,_r300,0;ld.relaxed.gpu.global.u64 _d188,[_d6];and.b64 _d189,_d188,4294967288;setp.eq.b64 _p65,_d189,0;
+and.b32 _r301,_r242,1;setp.ne.b32 _p66,_r301,0;or.pred _p67,_p66,_p65;and.pred _p68,_p64,_p67;selp.b32 _r1792,1,0,_p68;_L13: { .reg .pred vote,part; setp.ne.u32 vote,_r1792,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r302,_r6,_r5,vote; @!part barrier.red.popc.u32 _r302,0,vote; }setp.ne.b32 _p69,_r302,0;@_p69 bra _L14;bra.uni _L15;_L14: and.b32 _r214,_r242,4;setp.ne.b32 _p77,_r214,0;
+@_p77 bra _L16;setp.ne.b32 _p78,_r14,0;mul.lo.s32 _r1651,_r7,48;@_p78 bra _L17;shl.b32 _r217,_r1654,2;shl.b32 _r218,_r7,2;shl.b32 _r219,_r1654,3;shl.b32 _r220,_r7,3;shl.b32 _r320,_r1654,4;
+cvt.u64.u32 _d139,_r320;shl.b32 _r321,_r7,4;cvt.u64.u32 _d140,_r321;mul.wide.u32 _d141,_r321,2;shl.b32 _r221,_r7,5;neg.s32 _r222,_r321;mul.wide.u32 _d142,_r321,4;mul.wide.u32 _d143,_r321,3;
+shl.b32 _r223,_r7,6;mul.lo.s32 _r224,_r7,-48;neg.s32 _r225,_r221;_L18: .pragma "nounroll";min.u64 _d144,_d1189,1073741824;sub.s64 _d201,_d1233,_d3;cvt.u32.u64 _r322,_d201;and.b32 _r226,_r322,15;
+cvt.u32.u64 _r227,_d144;cvt.u32.u64 _r323,_d3;neg.s32 _r324,_r323;and.b32 _r228,_r324,15;setp.lt.u32 _p84,_r228,_r226;selp.b32 _r229,16,0,_p84;or.b32 _r325,_r229,_r228;min.u32 _r230,_r325,_r227;
+sub.s32 _r326,_r227,_r230;neg.s32 _r327,_r322;and.b32 _r328,_r327,15;max.u32 _r329,_r326,_r328;sub.s32 _r330,_r329,_r328;and.b32 _r232,_r330,-16;or.b64 _d203,_d144,_d1233;or.b64 _d204,_d203,_d3;
+cvt.u32.u64 _r233,_d204;and.b32 _r331,_r233,7;setp.eq.b32 _p85,_r331,0;@_p85 bra _L19;and.b32 _r332,_r233,3;setp.eq.b32 _p86,_r332,0;sub.s32 _r1649,_r227,_r232;@_p86 bra _L20;
+setp.ge.u32 _p87,_r1654,_r1649;mov.b32 _r1795,_r1654;@_p87 bra _L21;_L22: .pragma "nounroll";setp.lt.u32 _p88,_r1795,_r230;selp.b32 _r334,0,_r232,_p88;add.s32 _r335,_r334,_r1795;
+cvt.u64.u32 _d207,_r335;add.s64 _d206,_d3,_d207;add.s64 _d205,_d1233,_d207;ld.global.u8 _r333,[_d205];st.global.u8 [_d206],_r333;add.s32 _r1795,_r1795,_r7;setp.lt.u32 _p89,_r1795,_r1649;
+@_p89 bra _L22;bra.uni _L21;_L19: sub.s32 _r234,_r227,_r232;setp.ge.u32 _p93,_r219,_r234;@_p93 bra _L21;mov.b32 _r1794,_r219;_L23: .pragma "nounroll";setp.lt.u32 _p94,_r1794,_r230;
+selp.b32 _r339,0,_r232,_p94;add.s32 _r340,_r339,_r1794;cvt.u64.u32 _d214,_r340;add.s64 _d213,_d3,_d214;add.s64 _d212,_d1233,_d214;ld.global.u64 _d211,[_d212];st.global.u64 [_d213],_d211;
+add.s32 _r1794,_r1794,_r220;setp.lt.u32 _p95,_r1794,_r234;@_p95 bra _L23;bra.uni _L21;_L20: setp.ge.u32 _p90,_r217,_r1649;@_p90 bra _L21;mov.b32 _r1796,_r217;_L24: .pragma "nounroll";
+setp.lt.u32 _p91,_r1796,_r230;selp.b32 _r337,0,_r232,_p91;add.s32 _r338,_r337,_r1796;cvt.u64.u32 _d210,_r338;add.s64 _d209,_d3,_d210;add.s64 _d208,_d1233,_d210;ld.global.u32 _r336,[_d208];
+st.global.u32 [_d209],_r336;add.s32 _r1796,_r1796,_r218;setp.lt.u32 _p92,_r1796,_r1649;@_p92 bra _L24;_L21: shr.u32 _r231,_r330,4;setp.ne.b32 _p96,_r226,0;cvt.u32.u64 _r1650,_d140;@_p96 bra _L25;
+bra.uni _L26;_L25: sub.s32 _r341,_r231,_r1654;shl.b32 _r1810,_r341,4;setp.gt.s32 _p97,_r1810,0;@_p97 bra _L27;bra.uni _L28;_L27: cvt.u64.u32 _d202,_r230;add.s64 _d145,_d1233,_d202;
+cvt.u32.u64 _r235,_d145;add.s32 _r342,_r229,_r228;cvt.u64.u32 _d215,_r342;min.u64 _d216,_d1189,_d215;add.s64 _d1265,_d3,_d216;add.s64 _d1264,_d1265,_d140;add.s64 _d217,_d1233,_d216;
+and.b64 _d1263,_d217,-16;add.s64 _d1262,_d140,_d1263;bra.uni _L29;_L30: add.s64 _d222,_d139,_d1264;shf.r.wrap.b32 _r356,_r1829,_r1828,_r355;shf.r.wrap.b32 _r357,_r1828,_r1827,_r355;
+shf.r.wrap.b32 _r358,_r1827,_r1826,_r355;shf.r.wrap.b32 _r359,_r1826,_r1825,_r355;st.global.v4.u32 [_d222],{_r356,_r357,_r358,_r359};_L31: add.s64 _d1265,_d1265,_d141;add.s64 _d1264,_d1264,_d141;
+add.s64 _d1263,_d1263,_d141;add.s64 _d1262,_d1262,_d141;sub.s32 _r1810,_r1810,_r221;setp.gt.s32 _p102,_r1810,0;@_p102 bra _L29;bra.uni _L28;_L29: .pragma "nounroll";add.s64 _d218,_d139,_d1263;
+ld.global.v4.u32 {_r1820,_r1815,_r343,_r344},[_d218];add.s64 _d219,_d218,16;ld.global.v4.u32 {_r345,_r346,_r347,_r348},[_d219];setp.gt.s32 _p98,_r1810,_r1650;mov.b32 _r1829,0;mov.b32 _r1830,_r1829;
+mov.b32 _r1831,_r1829;mov.b32 _r1832,_r1829;mov.b32 _r1833,_r1829;mov.b32 _r1834,_r1829;mov.b32 _r1835,_r1829;mov.b32 _r1836,_r1829;@_p98 bra _L32;bra.uni _L33;_L32: add.s64 _d220,_d139,_d1262;
+ld.global.v4.u32 {_r1829,_r1830,_r1831,_r1832},[_d220];add.s64 _d221,_d220,16;ld.global.v4.u32 {_r1833,_r1834,_r1835,_r1836},[_d221];_L33: and.b32 _r237,_r235,8;setp.eq.b32 _p99,_r237,0;
+mov.b32 _r1811,_r346;mov.b32 _r1812,_r345;mov.b32 _r1813,_r344;mov.b32 _r1814,_r343;@_p99 bra _L34;mov.b32 _r1811,_r348;mov.b32 _r1812,_r347;mov.b32 _r1813,_r346;mov.b32 _r1814,_r345;
+mov.b32 _r1815,_r344;mov.b32 _r1820,_r343;_L34: and.b32 _r236,_r235,4;setp.eq.b32 _p100,_r236,0;mov.b32 _r1816,_r1812;mov.b32 _r1817,_r1813;mov.b32 _r1818,_r1814;mov.b32 _r1819,_r1815;@_p100 bra _L35;
+mov.b32 _r1816,_r1811;mov.b32 _r1817,_r1812;mov.b32 _r1818,_r1813;mov.b32 _r1819,_r1814;mov.b32 _r1820,_r1815;_L35: add.s64 _d147,_d139,_d1265;shl.b32 _r353,_r235,3;and.b32 _r355,_r353,24;
+shf.r.wrap.b32 _r349,_r1820,_r1819,_r355;shf.r.wrap.b32 _r350,_r1819,_r1818,_r355;shf.r.wrap.b32 _r351,_r1818,_r1817,_r355;shf.r.wrap.b32 _r352,_r1817,_r1816,_r355;
+st.global.v4.u32 [_d147],{_r349,_r350,_r351,_r352};add.s32 _r354,_r222,_r1810;setp.lt.s32 _p101,_r354,1;@_p101 bra _L31;mov.b32 _r1821,_r1834;mov.b32 _r1822,_r1833;mov.b32 _r1823,_r1832;
+mov.b32 _r1824,_r1831;@_p99 bra _L36;mov.b32 _r1821,_r1836;mov.b32 _r1822,_r1835;mov.b32 _r1823,_r1834;mov.b32 _r1824,_r1833;mov.b32 _r1830,_r1832;mov.b32 _r1829,_r1831;_L36: mov.b32 _r1825,_r1822;
+mov.b32 _r1826,_r1823;mov.b32 _r1827,_r1824;mov.b32 _r1828,_r1830;@_p100 bra _L30;mov.b32 _r1825,_r1821;mov.b32 _r1826,_r1822;mov.b32 _r1827,_r1823;mov.b32 _r1828,_r1824;mov.b32 _r1829,_r1830;
+bra.uni _L30;_L26: sub.s32 _r360,_r231,_r1654;shl.b32 _r1797,_r360,4;setp.lt.s32 _p103,_r1797,1;@_p103 bra _L28;add.s32 _r361,_r229,_r228;cvt.u64.u32 _d223,_r361;min.u64 _d224,_d1189,_d223;
+add.s64 _d1261,_d3,_d224;add.s64 _d1260,_d1261,_d143;add.s64 _d1259,_d1261,_d141;add.s64 _d1258,_d1261,_d140;add.s64 _d1257,_d1233,_d224;add.s64 _d1256,_d1257,_d143;add.s64 _d1255,_d1257,_d141;
+add.s64 _d1254,_d1257,_d140;bra.uni _L37;_L38: add.s64 _d1261,_d1261,_d142;add.s64 _d1260,_d1260,_d142;add.s64 _d1259,_d1259,_d142;add.s64 _d1258,_d1258,_d142;add.s64 _d1257,_d1257,_d142;
+add.s64 _d1256,_d1256,_d142;add.s64 _d1255,_d1255,_d142;add.s64 _d1254,_d1254,_d142;sub.s32 _r1797,_r1797,_r223;setp.gt.s32 _p110,_r1797,0;@_p110 bra _L37;bra.uni _L28;_L37: .pragma "nounroll";
+add.s64 _d225,_d139,_d1257;ld.global.v4.u32 {_r362,_r363,_r364,_r365},[_d225];setp.gt.s32 _p104,_r1797,_r1650;mov.b32 _r1802,0;mov.b32 _r1798,_r1802;mov.b32 _r1799,_r1802;mov.b32 _r1800,_r1802;
+mov.b32 _r1801,_r1802;@_p104 bra _L39;bra.uni _L40;_L39: add.s64 _d226,_d139,_d1254;ld.global.v4.u32 {_r1798,_r1799,_r1800,_r1801},[_d226];_L40: setp.le.s32 _p105,_r1797,_r221;mov.b32 _r1803,_r1802;
+mov.b32 _r1804,_r1802;mov.b32 _r1805,_r1802;@_p105 bra _L41;add.s64 _d227,_d139,_d1255;ld.global.v4.u32 {_r1802,_r1803,_r1804,_r1805},[_d227];_L41: setp.le.s32 _p106,_r1797,_r1651;mov.b32 _r1806,0;
+mov.b32 _r1807,_r1806;mov.b32 _r1808,_r1806;mov.b32 _r1809,_r1806;@_p106 bra _L42;add.s64 _d228,_d139,_d1256;ld.global.v4.u32 {_r1806,_r1807,_r1808,_r1809},[_d228];_L42: add.s64 _d146,_d139,_d1261;
+st.global.v4.u32 [_d146],{_r362,_r363,_r364,_r365};add.s32 _r366,_r222,_r1797;setp.gt.s32 _p107,_r366,0;@_p107 bra _L43;bra.uni _L44;_L43: add.s64 _d229,_d139,_d1258;
+st.global.v4.u32 [_d229],{_r1798,_r1799,_r1800,_r1801};_L44: add.s32 _r367,_r225,_r1797;setp.lt.s32 _p108,_r367,1;@_p108 bra _L45;add.s64 _d230,_d139,_d1259;
+st.global.v4.u32 [_d230],{_r1802,_r1803,_r1804,_r1805};_L45: add.s32 _r368,_r224,_r1797;setp.lt.s32 _p109,_r368,1;@_p109 bra _L38;add.s64 _d231,_d139,_d1260;
+st.global.v4.u32 [_d231],{_r1806,_r1807,_r1808,_r1809};bra.uni _L38;_L28: sub.s64 _d1189,_d1189,_d144;setp.eq.b64 _p111,_d1189,0;@_p111 bra _L16;add.s64 _d3,_d3,_d144;add.s64 _d1233,_d1233,_d144;
+bra.uni _L18;_L15: @_p788 bra _L46;bra.uni _L47;_L46: mov.b32 _r304,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r304,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r303,_r6,_r5,vote; @!part barrier.red.popc.u32 _r303,0,vote; }bra.uni _L48;_L17: shl.b32 _r315,_r1654,4;cvt.u64.u32 _d149,_r315;sub.s64 _d1268,_d1189,_d149;
+setp.lt.s64 _p79,_d1268,1;@_p79 bra _L16;shl.b32 _r314,_r7,4;cvt.u64.u32 _d148,_r314;add.s64 _d1267,_d1233,_d149;add.s64 _d1266,_d4,_d149;shl.b64 _d150,_d148,2;bra.uni _L49;_L50:
 add.s64 _d1266,_d200,_d148;mov.b64 _d1266,_d1266;add.s64 _d1267,_d1267,_d150;mov.b64 _d1267,_d1267;sub.s64 _d1268,_d1268,_d150;setp.gt.s64 _p83,_d1268,0;@_p83 bra _L49;bra.uni _L16;_L49:
-.pragma "nounroll";cvt.u32.u64 _r238,_d148;min.u64 _d194,_d1268,1073741824;cvt.u32.u64 _r239,_d194;ld.global.v4.u32 {_r314,_r315,_r316,_r317},[_d1267];setp.lt.u32 _p80,_r238,_r239;mov.b32 _r1834,0;
-mov.b32 _r1830,_r1834;mov.b32 _r1831,_r1834;mov.b32 _r1832,_r1834;mov.b32 _r1833,_r1834;@_p80 bra _L51;bra.uni _L52;_L51: add.s64 _d195,_d1267,_d148;
-ld.global.v4.u32 {_r1830,_r1831,_r1832,_r1833},[_d195];_L52: shl.b32 _r240,_r7,5;setp.ge.u32 _p81,_r240,_r239;mov.b32 _r1835,_r1834;mov.b32 _r1836,_r1834;mov.b32 _r1837,_r1834;@_p81 bra _L53;
-shl.b64 _d197,_d148,1;add.s64 _d196,_d197,_d1267;ld.global.v4.u32 {_r1834,_r1835,_r1836,_r1837},[_d196];_L53: setp.ge.u32 _p82,_r1644,_r239;mov.b32 _r1838,0;mov.b32 _r1839,_r1838;
-mov.b32 _r1840,_r1838;mov.b32 _r1841,_r1838;@_p82 bra _L54;mad.lo.s64 _d198,_d148,3,_d1267;ld.global.v4.u32 {_r1838,_r1839,_r1840,_r1841},[_d198];_L54:
-st.global.v4.u32 [_d1266],{_r314,_r315,_r316,_r317};add.s64 _d151,_d1266,_d148;@_p80 bra _L55;bra.uni _L56;_L55: st.global.v4.u32 [_d151],{_r1830,_r1831,_r1832,_r1833};_L56: add.s64 _d199,_d151,_d148;
-@_p81 bra _L57;st.global.v4.u32 [_d199],{_r1834,_r1835,_r1836,_r1837};_L57: add.s64 _d200,_d199,_d148;@_p82 bra _L50;st.global.v4.u32 [_d200],{_r1838,_r1839,_r1840,_r1841};bra.uni _L50;_L16:
-setp.eq.b32 _p112,_r301,0;mov.b32 _r368,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r368,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r367,_r6,_r5,vote; @!part barrier.red.popc.u32 _r367,0,vote; }selp.b64 _d1269,0,256,_p112;bra.uni _L58;_L47: add.s64 _d191,_d6,384;ld.relaxed.gpu.global.u64 _d190,[_d191];
-{ .reg .b32 tmp; mov.b64 {tmp,_r304},_d190; }setp.gt.u64 _p70,_d190,111669149695;selp.b32 _r215,24,_r304,_p70;mov.b32 _r1786,7;setp.eq.b32 _p71,_r215,10;@_p71 bra _L59;setp.eq.b32 _p72,_r215,6;
-@_p72 bra _L59;setp.ne.b32 _p73,_r215,0;@_p73 bra _L60;mov.b32 _r1786,26;bra.uni _L59;_L60: mov.b32 _r1786,_r215;_L59: setp.eq.b32 _p74,_r1786,26;selp.b32 _r307,0,_r1786,_p74;mov.b32 _r306,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r306,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r305,_r6,_r5,vote; @!part barrier.red.popc.u32 _r305,0,vote; }st.shared.u32 [_r4],_r307;_L48:
-mov.b32 _r309,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r309,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r308,_r6,_r5,vote; @!part barrier.red.popc.u32 _r308,0,vote; }
-ld.shared.u32 _r310,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r309,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r311,_r6,_r5,vote; @!part barrier.red.popc.u32 _r311,0,vote; }
-setp.gt.u32 _p75,_r310,25;selp.b32 _r216,24,_r310,_p75;setp.eq.b32 _p76,_r216,0;@_p76 bra _L14;cvt.u64.u32 _d192,_r216;shl.b64 _d193,_d192,32;or.b64 _d1269,_d193,1;_L58:
-{ .reg .b32 tmp; mov.b64 {tmp,_r369},_d1269; }and.b64 _d232,_d1269,1;setp.ne.b64 _p113,_d232,0;and.b64 _d233,_d1269,257;setp.eq.b64 _p114,_d233,0;selp.b32 _r1842,_r369,26,_p113;mov.b64 _d1187,0;
-mov.b32 _r1649,0;mov.b64 _d1233,_d1187;mov.b32 _r1650,_r1649;mov.b32 _r1651,_r1649;mov.b64 _d1188,_d1187;mov.b64 _d1189,_d1187;@_p114 bra _L11;bra.uni _L9;_L11: and.b32 _r16,_r242,1;
-setp.ne.b32 _p115,_r16,0;not.pred _p792,_p115;and.b64 _d7,_d1187,4294967295;shl.b64 _d234,_d1189,32;or.b64 _d1232,_d234,_d7;setp.lt.u64 _p116,_d1189,1073741825;and.b32 _r370,_r1650,40;
-and.b32 _r371,_r1649,65;or.b32 _r372,_r371,_r370;setp.eq.b32 _p117,_r372,0;mov.b32 _r1652,0;and.pred _p118,_p117,_p116;add.s64 _d1180,_d6,128;add.s64 _d1181,_d6,144;add.s64 _d1182,_d6,160;
-add.s64 _d1183,_d6,384;add.s64 _d1184,_d6,208;add.s64 _d1185,_d6,520;add.s64 _d1186,_d6,528;@_p118 bra _L61;shr.u32 _r373,_r1649,6;and.b32 _r374,_r373,1;setp.ne.b32 _p119,_r374,0;
-and.b32 _r18,_r1650,8;setp.eq.b32 _p120,_r18,0;setp.ne.b64 _p121,_d1189,0;and.pred _p122,_p119,_p121;and.pred _p123,_p120,_p122;mov.b32 _r1842,16;@_p123 bra _L9;and.b32 _r17,_r1649,1;
-or.b32 _r375,_r18,_r1647;setp.ne.b32 _p124,_r17,0;setp.eq.b32 _p125,_r375,0;and.pred _p126,_p125,_p124;@_p126 bra _L62;bra.uni _L63;_L62: ld.b32 _r376,[_d6+168];and.b32 _r377,_r376,1;
-setp.ne.b32 _p127,_r377,0;@_p127 bra _L63;fence.acq_rel.sys;_L63: setp.eq.b64 _p128,_d1189,0;or.pred _p129,_p120,_p128;mov.b32 _r1652,0;@_p129 bra _L64;or.b64 _d235,_d1189,_d1233;
-and.b64 _d236,_d235,3;setp.ne.b64 _p130,_d236,0;setp.gt.u64 _p131,_d1189,28;shl.b32 _r378,_r17,1;xor.b32 _r379,_r378,2;selp.b32 _r380,_r379,1,_p130;selp.b32 _r1652,_r379,_r380,_p131;_L64:
-setp.eq.b32 _p132,_r16,0;setp.eq.b32 _p133,_r1652,2;shr.u32 _r381,_r1650,5;and.b32 _r382,_r381,1;setp.ne.b32 _p134,_r382,0;or.pred _p135,_p132,_p133;or.pred _p792,_p135,_p134;min.u32 _r93,_r7,32;
-cvt.u16.u32 _s6,_r1647;and.b16 _s7,_s6,31;mul.wide.u16 _r94,_s7,4;shl.b32 _r95,_r93,2;mul.wide.u16 _r96,_s7,8;shl.b32 _r97,_r93,3;mul.wide.u16 _r98,_s7,16;cvt.u64.u32 _d237,_r7;min.u64 _d238,_d237,32;
-shl.b64 _d56,_d238,5;shl.b64 _d57,_d238,4;shl.b32 _r99,_r93,5;shl.b32 _r100,_r1647,2;shl.b32 _r101,_r7,2;shl.b32 _r102,_r1647,3;shl.b32 _r103,_r7,3;shl.b32 _r383,_r1647,4;cvt.u64.u32 _d58,_r383;
-shl.b32 _r384,_r7,4;cvt.u64.u32 _d59,_r384;mul.wide.u32 _d60,_r384,2;shl.b32 _r104,_r7,5;neg.s32 _r105,_r384;mov.b64 _d1210,_d1233;_L65: .pragma "nounroll";setp.ne.b32 _p136,_r1652,2;
-min.u64 _d61,_d1189,1073741824;shl.b64 _d239,_d61,32;or.b64 _d1232,_d239,_d7;@_p136 bra _L66;cvt.u32.u64 _r385,_d61;cvt.u32.u64 _r386,_d1210;and.b32 _r387,_r386,15;sub.s32 _r388,8192,_r387;
-min.u32 _r106,_r388,_r385;cvt.u64.u32 _d240,_r106;shl.b64 _d62,_d240,32;or.b64 _d1232,_d62,_d7;mov.b64 _d1211,100000;mov.b32 _r1709,0;mov.b32 _r1708,_r1709;_L67: .pragma "nounroll";
-mov.u64 _d241,%%globaltimer;ld.b64 _d63,[_d6+192];mov.b32 _r389,1;mov.pred _p798,0;mov.b32 _r108,_r389;bra.uni _L68;_L69: mov.u64 _d402,%%globaltimer;shr.u64 _d406,_d402,18;cvt.u32.u64 _r567,_d406;
-add.s64 _d403,_d404,44;st.relaxed.gpu.global.u32 [_d403],_r567;ld.relaxed.gpu.global.u32 _r568,[_d404];add.s32 _r569,_r568,1;ld.b64 _d407,[_d404+24];add.s64 _d405,_d407,384;
-st.relaxed.sys.global.u32 [_d405],_r569;st.release.gpu.global.u32 [_d404],_r569;and.b64 _d408,_d336,-9223090561878065152;setp.eq.b64 _p240,_d408,-9223090561878065152;selp.b32 _r108,_r569,1,_p240;_L68:
-.pragma "nounroll";mov.b64 _d1212,0;@_p790 bra _L70;mov.b64 _d64,0;mov.b32 _r107,0;_L71: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d242,[_d1183];{ .reg .b32 tmp; mov.b64 {tmp,_r390},_d242; }
-setp.gt.u64 _p137,_d242,111669149695;selp.b32 _r109,24,_r390,_p137;setp.eq.b32 _p138,_r109,0;@_p138 bra _L72;mov.b32 _r1714,7;setp.eq.b32 _p139,_r109,10;@_p139 bra _L73;setp.ne.b32 _p140,_r109,6;
-@_p140 bra _L74;bra.uni _L73;_L74: mov.b32 _r1714,_r109;bra.uni _L73;_L72: mov.b32 _r1714,26;_L73: setp.eq.b32 _p141,_r1714,26;@_p141 bra _L75;bra.uni _L76;_L75: ld.v2.b64 {_d65,_d66},[_d6+192];
-add.s64 _d243,_d65,84;ld.relaxed.gpu.global.u32 _r391,[_d243];add.s64 _d244,_d66,4;ld.relaxed.gpu.global.u32 _r392,[_d244];ld.relaxed.gpu.global.u32 _r393,[_d66];sub.s32 _r394,_r393,_r392;
-setp.ge.s32 _p142,_r394,_r391;@_p142 bra _L77;mov.b32 _r396,1;atom.relaxed.gpu.global.add.u32 _r395,[_d66],_r396;sub.s32 _r397,_r395,_r392;setp.lt.s32 _p143,_r397,_r391;@_p143 bra _L78;bra.uni _L79;
-_L78: ld.b32 _r1711,[_d65+80];setp.eq.b32 _p147,_r1711,0;@_p147 bra _L80;shr.u32 _r406,_r395,6;rem.u32 _r1710,_r406,_r1711;_L81: .pragma "nounroll";ld.b64 _d248,[_d65+64];mul.wide.u32 _d249,_r1710,16;
-add.s64 _d247,_d248,_d249;ld.relaxed.gpu.global.u64 _d1213,[_d247];bra.uni _L82;_L83: add.s32 _r408,_r110,-1;not.b32 _r409,_r110;and.b32 _r410,_r409,_r408;popc.b32 _r1712,_r410;_L84: mov.b64 _d254,-2;
-shl.b64 _d255,_d254,_r1712;neg.s32 _r416,_r1712;and.b32 _r417,_r416,63;shr.u64 _d256,_d254,_r417;or.b64 _d253,_d255,_d256;atom.acquire.gpu.global.and.b64 _d1213,[_d247],_d253;
-shr.u64 _d257,_d1213,_r1712;and.b64 _d258,_d257,1;setp.eq.b64 _p151,_d258,0;@_p151 bra _L82;bra.uni _L85;_L82: .pragma "nounroll";setp.ne.b64 _p148,_d1213,0;@_p148 bra _L86;bra.uni _L87;_L86:
-and.b32 _r407,_r395,63;mov.b64 _d250,-1;shl.b64 _d251,_d250,_r407;and.b64 _d252,_d1213,_d251;setp.eq.b64 _p149,_d252,0;selp.b64 _d67,_d1213,_d252,_p149;cvt.u32.u64 _r110,_d67;
-setp.ne.b32 _p150,_r110,0;@_p150 bra _L83;{ .reg .b32 tmp; mov.b64 {tmp,_r411},_d67; }add.s32 _r412,_r411,-1;not.b32 _r413,_r411;and.b32 _r414,_r413,_r412;popc.b32 _r415,_r414;or.b32 _r1712,_r415,32;
-bra.uni _L84;_L87: add.s32 _r419,_r1710,1;ld.b32 _r420,[_d65+80];setp.eq.b32 _p152,_r419,_r420;selp.b32 _r1710,0,_r419,_p152;add.s32 _r1711,_r1711,-1;setp.eq.b32 _p153,_r1711,0;@_p153 bra _L80;
-bra.uni _L81;_L80: mov.b32 _r422,-1;atom.relaxed.gpu.global.add.u32 _r421,[_d66],_r422;bra.uni _L88;_L79: mov.b32 _r399,-1;atom.relaxed.gpu.global.add.u32 _r398,[_d66],_r399;_L77: add.s64 _d245,_d66,8;
-ld.relaxed.gpu.global.u32 _r400,[_d245];setp.eq.b32 _p144,_r400,0;mov.b32 _r1714,26;@_p144 bra _L89;bra.uni _L76;_L89: mov.b32 _r402,1;atom.acquire.gpu.global.or.b32 _r401,[_d245],_r402;
-setp.ne.b32 _p145,_r401,0;@_p145 bra _L76;ld.b64 _d246,[_d66+16];ld.relaxed.sys.global.u32 _r404,[_d246];ld.relaxed.gpu.global.u32 _r403,[_d244];setp.eq.b32 _p146,_r404,_r403;
-st.relaxed.gpu.global.u32 [_d244],_r404;mov.b32 _r405,0;st.release.gpu.global.u32 [_d245],_r405;@_p146 bra _L76;_L88: add.s64 _d259,_d65,88;ld.relaxed.gpu.global.u32 _r423,[_d259];
-setp.eq.b32 _p154,_r423,0;mov.b32 _r1714,26;@_p154 bra _L90;bra.uni _L76;_L90: mov.b32 _r425,1;atom.acquire.gpu.global.or.b32 _r424,[_d259],_r425;setp.ne.b32 _p155,_r424,0;@_p155 bra _L76;
-ld.b32 _r426,[_d65+80];setp.eq.b32 _p156,_r426,0;@_p156 bra _L91;mov.b32 _r1713,0;mov.b64 _d1214,0;mov.b64 _d1215,_d1214;bra.uni _L92;_L85: shl.b32 _r418,_r1710,6;or.b32 _r1709,_r1712,_r418;
-mov.b32 _r1714,0;_L76: setp.eq.b32 _p159,_r1714,26;@_p159 bra _L93;bra.uni _L94;_L93: mov.b64 _d1212,6;mov.pred _p160,-1;not.pred _p161,_p798;mov.pred _p798,_p160;@_p161 bra _L95;bra.uni _L96;_L95:
-mov.u64 _d268,%%globaltimer;sub.s64 _d69,_d268,_d241;setp.ge.u64 _p798,_d69,_d1211;min.u64 _d269,_d1211,3000;setp.gt.u64 _p162,_d269,_d69;@_p162 bra _L97;shr.u64 _d270,_d268,17;
-cvt.u32.u64 _r429,_d270;or.b32 _r433,_r429,1;add.s64 _d271,_d63,32;ld.relaxed.gpu.global.u32 _r432,[_d271];sub.s32 _r430,_r432,_r433;setp.lt.u32 _p163,_r430,3;@_p163 bra _L98;
-setp.ne.b32 _p164,_r432,0;@_p164 bra _L99;bra.uni _L100;_L99: atom.relaxed.gpu.global.cas.b32 _r431,[_d271],_r432,_r433;setp.eq.b32 _p165,_r431,_r432;@_p165 bra _L100;bra.uni _L98;_L100:
-ld.b64 _d70,[_d63+24];setp.eq.b64 _p166,_d70,0;mov.pred _p799,0;@_p166 bra _L101;ld.relaxed.sys.global.u32 _r434,[_d70];setp.ne.b32 _p799,_r434,0;_L101: setp.eq.b32 _p167,_r432,0;
-xor.pred _p168,_p167,_p799;not.pred _p169,_p168;@_p169 bra _L102;selp.b32 _r435,0,_r433,_p799;st.relaxed.gpu.global.u32 [_d271],_r435;_L102: mov.b64 _d1212,10;@_p799 bra _L96;_L98:
-setp.eq.b64 _p170,_d64,0;@_p170 bra _L103;_L104: setp.eq.b64 _p174,_d64,0;mov.pred _p800,0;mov.b64 _d1212,-1;@_p174 bra _L105;add.s64 _d276,_d64,8;ld.relaxed.gpu.global.u64 _d275,[_d276];
+.pragma "nounroll";cvt.u32.u64 _r238,_d148;min.u64 _d194,_d1268,1073741824;cvt.u32.u64 _r239,_d194;ld.global.v4.u32 {_r316,_r317,_r318,_r319},[_d1267];setp.lt.u32 _p80,_r238,_r239;mov.b32 _r1841,0;
+mov.b32 _r1837,_r1841;mov.b32 _r1838,_r1841;mov.b32 _r1839,_r1841;mov.b32 _r1840,_r1841;@_p80 bra _L51;bra.uni _L52;_L51: add.s64 _d195,_d1267,_d148;
+ld.global.v4.u32 {_r1837,_r1838,_r1839,_r1840},[_d195];_L52: shl.b32 _r240,_r7,5;setp.ge.u32 _p81,_r240,_r239;mov.b32 _r1842,_r1841;mov.b32 _r1843,_r1841;mov.b32 _r1844,_r1841;@_p81 bra _L53;
+shl.b64 _d197,_d148,1;add.s64 _d196,_d197,_d1267;ld.global.v4.u32 {_r1841,_r1842,_r1843,_r1844},[_d196];_L53: setp.ge.u32 _p82,_r1651,_r239;mov.b32 _r1845,0;mov.b32 _r1846,_r1845;
+mov.b32 _r1847,_r1845;mov.b32 _r1848,_r1845;@_p82 bra _L54;mad.lo.s64 _d198,_d148,3,_d1267;ld.global.v4.u32 {_r1845,_r1846,_r1847,_r1848},[_d198];_L54:
+st.global.v4.u32 [_d1266],{_r316,_r317,_r318,_r319};add.s64 _d151,_d1266,_d148;@_p80 bra _L55;bra.uni _L56;_L55: st.global.v4.u32 [_d151],{_r1837,_r1838,_r1839,_r1840};_L56: add.s64 _d199,_d151,_d148;
+@_p81 bra _L57;st.global.v4.u32 [_d199],{_r1841,_r1842,_r1843,_r1844};_L57: add.s64 _d200,_d199,_d148;@_p82 bra _L50;st.global.v4.u32 [_d200],{_r1845,_r1846,_r1847,_r1848};bra.uni _L50;_L16:
+setp.eq.b32 _p112,_r302,0;mov.b32 _r370,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r370,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r369,_r6,_r5,vote; @!part barrier.red.popc.u32 _r369,0,vote; }selp.b64 _d1269,0,256,_p112;bra.uni _L58;_L47: add.s64 _d191,_d6,384;ld.relaxed.gpu.global.u64 _d190,[_d191];
+{ .reg .b32 tmp; mov.b64 {tmp,_r305},_d190; }setp.gt.u64 _p70,_d190,111669149695;selp.b32 _r215,24,_r305,_p70;mov.b32 _r1793,7;setp.eq.b32 _p71,_r215,10;@_p71 bra _L59;setp.eq.b32 _p72,_r215,6;
+@_p72 bra _L59;setp.ne.b32 _p73,_r215,0;@_p73 bra _L60;mov.b32 _r1793,26;bra.uni _L59;_L60: mov.b32 _r1793,_r215;_L59: setp.eq.b32 _p74,_r1793,26;selp.b32 _r308,0,_r1793,_p74;mov.b32 _r307,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r307,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r306,_r6,_r5,vote; @!part barrier.red.popc.u32 _r306,0,vote; }st.shared.u32 [_r4],_r308;_L48:
+selp.b32 _r310,1,0,_p789;{ .reg .pred vote,part; setp.ne.u32 vote,_r310,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r309,_r6,_r5,vote; @!part barrier.red.popc.u32 _r309,0,vote; }
+ld.shared.u32 _r311,[_r4];mov.b32 _r313,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r313,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r312,_r6,_r5,vote; @!part barrier.red.popc.u32 _r312,0,vote; }setp.gt.u32 _p75,_r311,25;selp.b32 _r216,24,_r311,_p75;setp.eq.b32 _p76,_r216,0;@_p76 bra _L14;
+cvt.u64.u32 _d192,_r216;shl.b64 _d193,_d192,32;or.b64 _d1269,_d193,1;_L58: { .reg .b32 tmp; mov.b64 {tmp,_r371},_d1269; }and.b64 _d232,_d1269,1;setp.ne.b64 _p113,_d232,0;and.b64 _d233,_d1269,257;
+setp.eq.b64 _p114,_d233,0;selp.b32 _r1849,_r371,26,_p113;mov.b64 _d1187,0;mov.b32 _r1656,0;mov.b64 _d1233,_d1187;mov.b32 _r1657,_r1656;mov.b32 _r1658,_r1656;mov.b64 _d1188,_d1187;
+mov.b64 _d1189,_d1187;@_p114 bra _L11;bra.uni _L9;_L11: and.b32 _r16,_r242,1;setp.ne.b32 _p115,_r16,0;not.pred _p791,_p115;and.b64 _d7,_d1187,4294967295;shl.b64 _d234,_d1189,32;
+or.b64 _d1232,_d234,_d7;setp.lt.u64 _p116,_d1189,1073741825;and.b32 _r372,_r1657,40;and.b32 _r373,_r1656,65;or.b32 _r374,_r373,_r372;setp.eq.b32 _p117,_r374,0;mov.b32 _r1659,0;
+and.pred _p118,_p117,_p116;add.s64 _d1180,_d6,128;add.s64 _d1181,_d6,144;add.s64 _d1182,_d6,160;add.s64 _d1183,_d6,384;add.s64 _d1184,_d6,208;add.s64 _d1185,_d6,520;add.s64 _d1186,_d6,528;
+@_p118 bra _L61;shr.u32 _r375,_r1656,6;and.b32 _r376,_r375,1;setp.ne.b32 _p119,_r376,0;and.b32 _r18,_r1657,8;setp.eq.b32 _p120,_r18,0;setp.ne.b64 _p121,_d1189,0;and.pred _p122,_p119,_p121;
+and.pred _p123,_p120,_p122;mov.b32 _r1849,16;@_p123 bra _L9;and.b32 _r17,_r1656,1;or.b32 _r377,_r18,_r1654;setp.ne.b32 _p124,_r17,0;setp.eq.b32 _p125,_r377,0;and.pred _p126,_p125,_p124;
+@_p126 bra _L62;bra.uni _L63;_L62: ld.b32 _r378,[_d6+168];and.b32 _r379,_r378,1;setp.ne.b32 _p127,_r379,0;@_p127 bra _L63;fence.acq_rel.sys;_L63: setp.eq.b64 _p128,_d1189,0;or.pred _p129,_p120,_p128;
+mov.b32 _r1659,0;@_p129 bra _L64;or.b64 _d235,_d1189,_d1233;and.b64 _d236,_d235,3;setp.ne.b64 _p130,_d236,0;setp.gt.u64 _p131,_d1189,28;shl.b32 _r380,_r17,1;xor.b32 _r381,_r380,2;
+selp.b32 _r382,_r381,1,_p130;selp.b32 _r1659,_r381,_r382,_p131;_L64: setp.eq.b32 _p132,_r16,0;setp.eq.b32 _p133,_r1659,2;shr.u32 _r383,_r1657,5;and.b32 _r384,_r383,1;setp.ne.b32 _p134,_r384,0;
+or.pred _p135,_p132,_p133;or.pred _p791,_p135,_p134;min.u32 _r93,_r7,32;cvt.u16.u32 _s6,_r1654;and.b16 _s7,_s6,31;mul.wide.u16 _r94,_s7,4;shl.b32 _r95,_r93,2;mul.wide.u16 _r96,_s7,8;
+shl.b32 _r97,_r93,3;mul.wide.u16 _r98,_s7,16;cvt.u64.u32 _d237,_r7;min.u64 _d238,_d237,32;shl.b64 _d56,_d238,5;shl.b64 _d57,_d238,4;shl.b32 _r99,_r93,5;shl.b32 _r100,_r1654,2;shl.b32 _r101,_r7,2;
+shl.b32 _r102,_r1654,3;shl.b32 _r103,_r7,3;shl.b32 _r385,_r1654,4;cvt.u64.u32 _d58,_r385;shl.b32 _r386,_r7,4;cvt.u64.u32 _d59,_r386;mul.wide.u32 _d60,_r386,2;shl.b32 _r104,_r7,5;neg.s32 _r105,_r386;
+mov.b64 _d1210,_d1233;_L65: .pragma "nounroll";setp.ne.b32 _p136,_r1659,2;min.u64 _d61,_d1189,1073741824;shl.b64 _d239,_d61,32;or.b64 _d1232,_d239,_d7;@_p136 bra _L66;cvt.u32.u64 _r387,_d61;
+cvt.u32.u64 _r388,_d1210;and.b32 _r389,_r388,15;sub.s32 _r390,8192,_r389;min.u32 _r106,_r390,_r387;cvt.u64.u32 _d240,_r106;shl.b64 _d62,_d240,32;or.b64 _d1232,_d62,_d7;mov.b64 _d1211,100000;
+mov.b32 _r1716,0;mov.b32 _r1715,_r1716;_L67: .pragma "nounroll";mov.u64 _d241,%%globaltimer;ld.b64 _d63,[_d6+192];mov.b32 _r391,1;mov.pred _p797,0;mov.b32 _r108,_r391;bra.uni _L68;_L69:
+mov.u64 _d402,%%globaltimer;shr.u64 _d406,_d402,18;cvt.u32.u64 _r570,_d406;add.s64 _d403,_d404,44;st.relaxed.gpu.global.u32 [_d403],_r570;ld.relaxed.gpu.global.u32 _r571,[_d404];add.s32 _r572,_r571,1;
+ld.b64 _d407,[_d404+24];add.s64 _d405,_d407,384;st.relaxed.sys.global.u32 [_d405],_r572;st.release.gpu.global.u32 [_d404],_r572;and.b64 _d408,_d336,-9223090561878065152;
+setp.eq.b64 _p239,_d408,-9223090561878065152;selp.b32 _r108,_r572,1,_p239;_L68: .pragma "nounroll";mov.b64 _d1212,0;@_p788 bra _L70;mov.b64 _d64,0;mov.b32 _r107,0;_L71: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d242,[_d1183];{ .reg .b32 tmp; mov.b64 {tmp,_r392},_d242; }setp.gt.u64 _p137,_d242,111669149695;selp.b32 _r109,24,_r392,_p137;setp.eq.b32 _p138,_r109,0;@_p138 bra _L72;
+mov.b32 _r1721,7;setp.eq.b32 _p139,_r109,10;@_p139 bra _L73;setp.ne.b32 _p140,_r109,6;@_p140 bra _L74;bra.uni _L73;_L74: mov.b32 _r1721,_r109;bra.uni _L73;_L72: mov.b32 _r1721,26;_L73:
+setp.eq.b32 _p141,_r1721,26;@_p141 bra _L75;bra.uni _L76;_L75: ld.v2.b64 {_d65,_d66},[_d6+192];add.s64 _d243,_d65,84;ld.relaxed.gpu.global.u32 _r393,[_d243];add.s64 _d244,_d66,4;
+ld.relaxed.gpu.global.u32 _r394,[_d244];ld.relaxed.gpu.global.u32 _r395,[_d66];sub.s32 _r396,_r395,_r394;setp.ge.s32 _p142,_r396,_r393;@_p142 bra _L77;mov.b32 _r398,1;
+atom.relaxed.gpu.global.add.u32 _r397,[_d66],_r398;sub.s32 _r399,_r397,_r394;setp.lt.s32 _p143,_r399,_r393;@_p143 bra _L78;bra.uni _L79;_L78: ld.b32 _r1718,[_d65+80];setp.eq.b32 _p147,_r1718,0;
+@_p147 bra _L80;shr.u32 _r408,_r397,6;rem.u32 _r1717,_r408,_r1718;_L81: .pragma "nounroll";ld.b64 _d248,[_d65+64];mul.wide.u32 _d249,_r1717,16;add.s64 _d247,_d248,_d249;
+ld.relaxed.gpu.global.u64 _d1213,[_d247];bra.uni _L82;_L83: add.s32 _r410,_r110,-1;not.b32 _r411,_r110;and.b32 _r412,_r411,_r410;popc.b32 _r1719,_r412;_L84: mov.b64 _d254,-2;
+shl.b64 _d255,_d254,_r1719;neg.s32 _r418,_r1719;and.b32 _r419,_r418,63;shr.u64 _d256,_d254,_r419;or.b64 _d253,_d255,_d256;atom.acquire.gpu.global.and.b64 _d1213,[_d247],_d253;
+shr.u64 _d257,_d1213,_r1719;and.b64 _d258,_d257,1;setp.eq.b64 _p151,_d258,0;@_p151 bra _L82;bra.uni _L85;_L82: .pragma "nounroll";setp.ne.b64 _p148,_d1213,0;@_p148 bra _L86;bra.uni _L87;_L86:
+and.b32 _r409,_r397,63;mov.b64 _d250,-1;shl.b64 _d251,_d250,_r409;and.b64 _d252,_d1213,_d251;setp.eq.b64 _p149,_d252,0;selp.b64 _d67,_d1213,_d252,_p149;cvt.u32.u64 _r110,_d67;
+setp.ne.b32 _p150,_r110,0;@_p150 bra _L83;{ .reg .b32 tmp; mov.b64 {tmp,_r413},_d67; }add.s32 _r414,_r413,-1;not.b32 _r415,_r413;and.b32 _r416,_r415,_r414;popc.b32 _r417,_r416;or.b32 _r1719,_r417,32;
+bra.uni _L84;_L87: add.s32 _r421,_r1717,1;ld.b32 _r422,[_d65+80];setp.eq.b32 _p152,_r421,_r422;selp.b32 _r1717,0,_r421,_p152;add.s32 _r1718,_r1718,-1;setp.eq.b32 _p153,_r1718,0;@_p153 bra _L80;
+bra.uni _L81;_L80: mov.b32 _r424,-1;atom.relaxed.gpu.global.add.u32 _r423,[_d66],_r424;bra.uni _L88;_L79: mov.b32 _r401,-1;atom.relaxed.gpu.global.add.u32 _r400,[_d66],_r401;_L77: add.s64 _d245,_d66,8;
+ld.relaxed.gpu.global.u32 _r402,[_d245];setp.eq.b32 _p144,_r402,0;mov.b32 _r1721,26;@_p144 bra _L89;bra.uni _L76;_L89: mov.b32 _r404,1;atom.acquire.gpu.global.or.b32 _r403,[_d245],_r404;
+setp.ne.b32 _p145,_r403,0;@_p145 bra _L76;ld.b64 _d246,[_d66+16];ld.relaxed.sys.global.u32 _r406,[_d246];ld.relaxed.gpu.global.u32 _r405,[_d244];setp.eq.b32 _p146,_r406,_r405;
+st.relaxed.gpu.global.u32 [_d244],_r406;mov.b32 _r407,0;st.release.gpu.global.u32 [_d245],_r407;@_p146 bra _L76;_L88: add.s64 _d259,_d65,88;ld.relaxed.gpu.global.u32 _r425,[_d259];
+setp.eq.b32 _p154,_r425,0;mov.b32 _r1721,26;@_p154 bra _L90;bra.uni _L76;_L90: mov.b32 _r427,1;atom.acquire.gpu.global.or.b32 _r426,[_d259],_r427;setp.ne.b32 _p155,_r426,0;@_p155 bra _L76;
+ld.b32 _r428,[_d65+80];setp.eq.b32 _p156,_r428,0;@_p156 bra _L91;mov.b32 _r1720,0;mov.b64 _d1214,0;mov.b64 _d1215,_d1214;bra.uni _L92;_L85: shl.b32 _r420,_r1717,6;or.b32 _r1716,_r1719,_r420;
+mov.b32 _r1721,0;_L76: setp.eq.b32 _p159,_r1721,26;@_p159 bra _L93;bra.uni _L94;_L93: mov.b64 _d1212,6;mov.pred _p160,-1;not.pred _p161,_p797;mov.pred _p797,_p160;@_p161 bra _L95;bra.uni _L96;_L95:
+mov.u64 _d268,%%globaltimer;sub.s64 _d69,_d268,_d241;setp.ge.u64 _p797,_d69,_d1211;min.u64 _d269,_d1211,3000;setp.gt.u64 _p162,_d269,_d69;@_p162 bra _L97;shr.u64 _d270,_d268,17;
+cvt.u32.u64 _r431,_d270;or.b32 _r435,_r431,1;add.s64 _d271,_d63,32;ld.relaxed.gpu.global.u32 _r434,[_d271];sub.s32 _r432,_r434,_r435;setp.lt.u32 _p163,_r432,3;@_p163 bra _L98;
+setp.ne.b32 _p164,_r434,0;@_p164 bra _L99;bra.uni _L100;_L99: atom.relaxed.gpu.global.cas.b32 _r433,[_d271],_r434,_r435;setp.eq.b32 _p165,_r433,_r434;@_p165 bra _L100;bra.uni _L98;_L100:
+ld.b64 _d70,[_d63+24];setp.eq.b64 _p166,_d70,0;mov.pred _p798,0;@_p166 bra _L101;ld.relaxed.sys.global.u32 _r436,[_d70];setp.ne.b32 _p798,_r436,0;_L101: setp.eq.b32 _p167,_r434,0;
+xor.pred _p168,_p167,_p798;not.pred _p169,_p168;@_p169 bra _L102;selp.b32 _r437,0,_r435,_p798;st.relaxed.gpu.global.u32 [_d271],_r437;_L102: mov.b64 _d1212,10;@_p798 bra _L96;_L98:
+setp.eq.b64 _p170,_d64,0;@_p170 bra _L103;_L104: setp.eq.b64 _p174,_d64,0;mov.pred _p799,0;mov.b64 _d1212,-1;@_p174 bra _L105;add.s64 _d276,_d64,8;ld.relaxed.gpu.global.u64 _d275,[_d276];
 add.s64 _d279,_d64,16;ld.relaxed.gpu.global.u64 _d1216,[_d279];ld.b64 _d277,[_d64+24];ld.acquire.sys.global.u64 _d280,[_d277];and.b64 _d278,_d275,281474976710656;setp.ne.b64 _p175,_d278,0;
-@_p175 bra _L106;setp.eq.b64 _p176,_d280,_d275;@_p176 bra _L105;st.relaxed.gpu.global.u64 [_d279],_d280;mov.b64 _d1216,_d280;_L106: cvt.u32.u64 _r440,_d1216;cvt.u32.u64 _r441,_d275;
-sub.s32 _r442,_r440,_r441;and.b32 _r443,_r442,65535;shl.b32 _r444,_r7,9;min.u32 _r445,_r444,_r443;shr.u32 _r446,_r440,16;shr.u64 _d281,_d275,16;cvt.u32.u64 _r447,_d281;sub.s32 _r448,_r446,_r447;
-and.b32 _r449,_r448,65535;min.u32 _r450,_r103,_r449;setp.ge.u32 _p177,_r444,_r443;setp.ge.u32 _p178,_r103,_r449;{ .reg .b32 tmp; mov.b64 {tmp,_r451},_d1216; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r452},_d275; }sub.s32 _r453,_r451,_r452;and.b32 _r454,_r453,65535;min.u32 _r455,_r454,512;cvt.u64.u32 _d282,_r455;shl.b64 _d283,_d282,32;selp.b64 _d284,_d283,0,_p178;
-selp.b64 _d285,_d284,0,_p177;cvt.u64.u32 _d286,_r445;add.s64 _d287,_d275,_d286;and.b64 _d288,_d287,65535;cvt.u64.u32 _d289,_r450;add.s64 _d290,_d281,_d289;shl.b64 _d291,_d290,16;
+@_p175 bra _L106;setp.eq.b64 _p176,_d280,_d275;@_p176 bra _L105;st.relaxed.gpu.global.u64 [_d279],_d280;mov.b64 _d1216,_d280;_L106: cvt.u32.u64 _r442,_d1216;cvt.u32.u64 _r443,_d275;
+sub.s32 _r444,_r442,_r443;and.b32 _r445,_r444,65535;shl.b32 _r446,_r7,9;min.u32 _r447,_r446,_r445;shr.u32 _r448,_r442,16;shr.u64 _d281,_d275,16;cvt.u32.u64 _r449,_d281;sub.s32 _r450,_r448,_r449;
+and.b32 _r451,_r450,65535;min.u32 _r452,_r103,_r451;setp.ge.u32 _p177,_r446,_r445;setp.ge.u32 _p178,_r103,_r451;{ .reg .b32 tmp; mov.b64 {tmp,_r453},_d1216; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r454},_d275; }sub.s32 _r455,_r453,_r454;and.b32 _r456,_r455,65535;min.u32 _r457,_r456,512;cvt.u64.u32 _d282,_r457;shl.b64 _d283,_d282,32;selp.b64 _d284,_d283,0,_p178;
+selp.b64 _d285,_d284,0,_p177;cvt.u64.u32 _d286,_r447;add.s64 _d287,_d275,_d286;and.b64 _d288,_d287,65535;cvt.u64.u32 _d289,_r452;add.s64 _d290,_d281,_d289;shl.b64 _d291,_d290,16;
 and.b64 _d292,_d291,4294901760;or.b64 _d293,_d292,_d288;add.s64 _d294,_d285,_d275;and.b64 _d295,_d294,281470681743360;or.b64 _d296,_d293,_d295;setp.eq.b64 _p179,_d296,_d1216;
-selp.b64 _d297,4611686018427387904,4611967493404098560,_p179;or.b64 _d1212,_d297,_d296;mov.pred _p800,-1;_L105: @_p800 bra _L70;ld.b64 _d71,[_d1184];setp.eq.b64 _p180,_d71,0;@_p180 bra _L97;
-shr.u64 _d298,_d69,18;cvt.u32.u64 _r111,_d298;setp.eq.b32 _p182,_r107,_r111;mov.pred _p181,0;mov.b64 _d1218,0;mov.pred _p802,_p181;@_p182 bra _L107;and.b32 _r456,_r108,1;setp.ne.b32 _p183,_r456,0;
-@_p183 bra _L108;or.b32 _r458,_r108,1;atom.acquire.gpu.global.cas.b32 _r457,[_d71],_r108,_r458;setp.ne.b32 _p184,_r457,_r108;@_p184 bra _L108;ld.b64 _d303,[_d71+24];add.s64 _d299,_d303,384;
-st.relaxed.sys.global.u32 [_d299],_r458;add.s64 _d301,_d71,8;ld.relaxed.gpu.global.u64 _d300,[_d301];add.s64 _d305,_d71,16;ld.relaxed.gpu.global.u64 _d1217,[_d305];ld.b64 _d302,[_d71+24];
-ld.acquire.sys.global.u64 _d306,[_d302];and.b64 _d304,_d300,281474976710656;setp.ne.b64 _p185,_d304,0;@_p185 bra _L109;setp.eq.b64 _p186,_d306,_d300;mov.pred _p801,0;mov.b64 _d1218,0;@_p186 bra _L110;
-st.relaxed.gpu.global.u64 [_d305],_d306;mov.b64 _d1217,_d306;_L109: cvt.u32.u64 _r459,_d1217;cvt.u32.u64 _r460,_d300;sub.s32 _r461,_r459,_r460;and.b32 _r462,_r461,65535;shl.b32 _r463,_r7,9;
-min.u32 _r464,_r463,_r462;shr.u32 _r465,_r459,16;shr.u64 _d307,_d300,16;cvt.u32.u64 _r466,_d307;sub.s32 _r467,_r465,_r466;and.b32 _r468,_r467,65535;min.u32 _r469,_r103,_r468;
-setp.ge.u32 _p187,_r463,_r462;setp.ge.u32 _p188,_r103,_r468;{ .reg .b32 tmp; mov.b64 {tmp,_r470},_d1217; }{ .reg .b32 tmp; mov.b64 {tmp,_r471},_d300; }sub.s32 _r472,_r470,_r471;
-and.b32 _r473,_r472,65535;min.u32 _r474,_r473,512;cvt.u64.u32 _d308,_r474;shl.b64 _d309,_d308,32;selp.b64 _d310,_d309,0,_p188;selp.b64 _d311,_d310,0,_p187;cvt.u64.u32 _d312,_r464;
-add.s64 _d313,_d300,_d312;and.b64 _d314,_d313,65535;cvt.u64.u32 _d315,_r469;add.s64 _d316,_d307,_d315;shl.b64 _d317,_d316,16;and.b64 _d318,_d317,4294901760;or.b64 _d319,_d318,_d314;
+selp.b64 _d297,4611686018427387904,4611967493404098560,_p179;or.b64 _d1212,_d297,_d296;mov.pred _p799,-1;_L105: @_p799 bra _L70;ld.b64 _d71,[_d1184];setp.eq.b64 _p180,_d71,0;@_p180 bra _L97;
+shr.u64 _d298,_d69,18;cvt.u32.u64 _r111,_d298;setp.eq.b32 _p182,_r107,_r111;mov.pred _p181,0;mov.b64 _d1218,0;mov.pred _p801,_p181;@_p182 bra _L107;and.b32 _r458,_r108,1;setp.ne.b32 _p183,_r458,0;
+@_p183 bra _L108;or.b32 _r460,_r108,1;atom.acquire.gpu.global.cas.b32 _r459,[_d71],_r108,_r460;setp.ne.b32 _p184,_r459,_r108;@_p184 bra _L108;ld.b64 _d303,[_d71+24];add.s64 _d299,_d303,384;
+st.relaxed.sys.global.u32 [_d299],_r460;add.s64 _d301,_d71,8;ld.relaxed.gpu.global.u64 _d300,[_d301];add.s64 _d305,_d71,16;ld.relaxed.gpu.global.u64 _d1217,[_d305];ld.b64 _d302,[_d71+24];
+ld.acquire.sys.global.u64 _d306,[_d302];and.b64 _d304,_d300,281474976710656;setp.ne.b64 _p185,_d304,0;@_p185 bra _L109;setp.eq.b64 _p186,_d306,_d300;mov.pred _p800,0;mov.b64 _d1218,0;@_p186 bra _L110;
+st.relaxed.gpu.global.u64 [_d305],_d306;mov.b64 _d1217,_d306;_L109: cvt.u32.u64 _r461,_d1217;cvt.u32.u64 _r462,_d300;sub.s32 _r463,_r461,_r462;and.b32 _r464,_r463,65535;shl.b32 _r465,_r7,9;
+min.u32 _r466,_r465,_r464;shr.u32 _r467,_r461,16;shr.u64 _d307,_d300,16;cvt.u32.u64 _r468,_d307;sub.s32 _r469,_r467,_r468;and.b32 _r470,_r469,65535;min.u32 _r471,_r103,_r470;
+setp.ge.u32 _p187,_r465,_r464;setp.ge.u32 _p188,_r103,_r470;{ .reg .b32 tmp; mov.b64 {tmp,_r472},_d1217; }{ .reg .b32 tmp; mov.b64 {tmp,_r473},_d300; }sub.s32 _r474,_r472,_r473;
+and.b32 _r475,_r474,65535;min.u32 _r476,_r475,512;cvt.u64.u32 _d308,_r476;shl.b64 _d309,_d308,32;selp.b64 _d310,_d309,0,_p188;selp.b64 _d311,_d310,0,_p187;cvt.u64.u32 _d312,_r466;
+add.s64 _d313,_d300,_d312;and.b64 _d314,_d313,65535;cvt.u64.u32 _d315,_r471;add.s64 _d316,_d307,_d315;shl.b64 _d317,_d316,16;and.b64 _d318,_d317,4294901760;or.b64 _d319,_d318,_d314;
 add.s64 _d320,_d311,_d300;and.b64 _d321,_d320,281470681743360;or.b64 _d322,_d319,_d321;setp.eq.b64 _p189,_d322,_d1217;or.b64 _d323,_d322,281474976710656;selp.b64 _d1218,_d322,_d323,_p189;
-mov.pred _p801,-1;_L110: mov.pred _p802,-1;mov.b32 _r107,_r111;@_p801 bra _L107;mov.u64 _d324,%%globaltimer;shr.u64 _d327,_d324,18;cvt.u32.u64 _r475,_d327;add.s64 _d325,_d71,44;
-st.relaxed.gpu.global.u32 [_d325],_r475;ld.relaxed.gpu.global.u32 _r476,[_d71];add.s32 _r477,_r476,1;ld.b64 _d328,[_d71+24];add.s64 _d326,_d328,384;st.relaxed.sys.global.u32 [_d326],_r477;
-st.release.gpu.global.u32 [_d71],_r477;_L108: ld.relaxed.gpu.global.u32 _r108,[_d71];mov.b32 _r107,_r111;mov.b64 _d1218,0;mov.pred _p802,_p181;_L107: not.pred _p190,_p802;@_p190 bra _L97;
-bra.uni _L111;_L97: setp.gt.u64 _p191,_d69,32000;@_p191 bra _L112;bra.uni _L71;_L112: shr.u64 _d329,_d69,7;min.u64 _d330,_d329,4000;cvt.u32.u64 _r478,_d330;nanosleep.u32 _r478;bra.uni _L71;_L103:
-ld.b64 _d272,[_d63+16];setp.eq.b64 _p171,_d272,0;mov.b64 _d64,0;@_p171 bra _L104;ld.relaxed.gpu.global.u32 _r438,[_d272];and.b32 _r436,_r438,1;setp.ne.b32 _p172,_r436,0;@_p172 bra _L104;
-or.b32 _r439,_r438,1;atom.acquire.gpu.global.cas.b32 _r437,[_d272],_r438,_r439;setp.ne.b32 _p173,_r437,_r438;@_p173 bra _L104;ld.b64 _d274,[_d272+24];add.s64 _d273,_d274,384;
-st.relaxed.sys.global.u32 [_d273],_r439;mov.b64 _d64,_d272;bra.uni _L104;_L113: add.s32 _r1713,_r1713,1;ld.b32 _r427,[_d65+80];add.s64 _d1215,_d1215,8;add.s64 _d1214,_d1214,16;
-setp.lt.u32 _p158,_r1713,_r427;@_p158 bra _L92;bra.uni _L91;_L92: .pragma "nounroll";ld.b64 _d264,[_d65+64];add.s64 _d68,_d264,_d1214;ld.b64 _d265,[_d65+72];add.s64 _d261,_d265,_d1215;
+mov.pred _p800,-1;_L110: mov.pred _p801,-1;mov.b32 _r107,_r111;@_p800 bra _L107;mov.u64 _d324,%%globaltimer;shr.u64 _d327,_d324,18;cvt.u32.u64 _r477,_d327;add.s64 _d325,_d71,44;
+st.relaxed.gpu.global.u32 [_d325],_r477;ld.relaxed.gpu.global.u32 _r478,[_d71];add.s32 _r479,_r478,1;ld.b64 _d328,[_d71+24];add.s64 _d326,_d328,384;st.relaxed.sys.global.u32 [_d326],_r479;
+st.release.gpu.global.u32 [_d71],_r479;_L108: ld.relaxed.gpu.global.u32 _r108,[_d71];mov.b32 _r107,_r111;mov.b64 _d1218,0;mov.pred _p801,_p181;_L107: not.pred _p190,_p801;@_p190 bra _L97;
+bra.uni _L111;_L97: setp.gt.u64 _p191,_d69,32000;@_p191 bra _L112;bra.uni _L71;_L112: shr.u64 _d329,_d69,7;min.u64 _d330,_d329,4000;cvt.u32.u64 _r480,_d330;nanosleep.u32 _r480;bra.uni _L71;_L103:
+ld.b64 _d272,[_d63+16];setp.eq.b64 _p171,_d272,0;mov.b64 _d64,0;@_p171 bra _L104;ld.relaxed.gpu.global.u32 _r440,[_d272];and.b32 _r438,_r440,1;setp.ne.b32 _p172,_r438,0;@_p172 bra _L104;
+or.b32 _r441,_r440,1;atom.acquire.gpu.global.cas.b32 _r439,[_d272],_r440,_r441;setp.ne.b32 _p173,_r439,_r440;@_p173 bra _L104;ld.b64 _d274,[_d272+24];add.s64 _d273,_d274,384;
+st.relaxed.sys.global.u32 [_d273],_r441;mov.b64 _d64,_d272;bra.uni _L104;_L113: add.s32 _r1720,_r1720,1;ld.b32 _r429,[_d65+80];add.s64 _d1215,_d1215,8;add.s64 _d1214,_d1214,16;
+setp.lt.u32 _p158,_r1720,_r429;@_p158 bra _L92;bra.uni _L91;_L92: .pragma "nounroll";ld.b64 _d264,[_d65+64];add.s64 _d68,_d264,_d1214;ld.b64 _d265,[_d65+72];add.s64 _d261,_d265,_d1215;
 ld.acquire.sys.global.u64 _d260,[_d261];add.s64 _d263,_d68,8;ld.relaxed.gpu.global.u64 _d262,[_d263];setp.ne.b64 _p157,_d260,_d262;@_p157 bra _L114;bra.uni _L113;_L114: xor.b64 _d267,_d262,_d260;
-st.relaxed.gpu.global.u64 [_d263],_d260;atom.release.gpu.global.or.b64 _d266,[_d68],_d267;bra.uni _L113;_L91: mov.b32 _r428,0;st.release.gpu.global.u32 [_d259],_r428;bra.uni _L76;_L94:
-cvt.u64.u32 _d1212,_r1714;bra.uni _L96;_L111: or.b64 _d1212,_d1218,-9223372036854775808;_L96: setp.eq.b64 _p192,_d64,0;@_p192 bra _L70;mov.u64 _d331,%%globaltimer;shr.u64 _d334,_d331,18;
-cvt.u32.u64 _r479,_d334;add.s64 _d332,_d64,44;st.relaxed.gpu.global.u32 [_d332],_r479;ld.relaxed.gpu.global.u32 _r480,[_d64];add.s32 _r481,_r480,1;ld.b64 _d335,[_d64+24];add.s64 _d333,_d335,384;
-st.relaxed.sys.global.u32 [_d333],_r481;st.release.gpu.global.u32 [_d64],_r481;_L70: setp.ne.b64 _p193,_d1212,0;selp.b32 _r483,1,0,_p193;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r483,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r482,_r6,_r5,vote; @!part barrier.red.popc.u32 _r482,0,vote; }setp.eq.b32 _p194,_r482,0;
-mov.b32 _r1737,0;@_p194 bra _L115;@_p790 bra _L116;st.shared.u64 [_r4],_d1212;_L116: mov.b32 _r485,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r485,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r484,_r6,_r5,vote; @!part barrier.red.popc.u32 _r484,0,vote; }ld.shared.u64 _d336,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r485,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r486,_r6,_r5,vote; @!part barrier.red.popc.u32 _r486,0,vote; }setp.gt.u64 _p195,_d336,4611686018427387903;cvt.u32.u64 _r1640,_d336;@_p195 bra _L117;bra.uni _L118;_L117:
-and.b64 _d339,_d336,4611686018427387904;setp.eq.b64 _p196,_d339,0;add.s64 _d340,_d63,16;selp.b64 _d341,_d1184,_d340,_p196;ld.b64 _d404,[_d341];add.s64 _d338,_d404,8;
-ld.relaxed.gpu.global.u64 _d337,[_d338];shr.u32 _r487,_r7,5;max.u32 _r112,_r487,1;shr.u32 _r1715,_r1647,5;shr.u32 _r488,_r1640,16;shr.u64 _d342,_d337,16;cvt.u32.u64 _r114,_d342;
-sub.s32 _r489,_r488,_r114;and.b32 _r115,_r489,65535;min.u32 _r490,_r112,_r115;setp.le.u32 _p197,_r490,_r1715;@_p197 bra _L119;and.b32 _r113,_r1647,31;bra.uni _L120;_L121: add.s32 _r1715,_r1715,_r112;
-setp.lt.u32 _p212,_r1715,_r115;@_p212 bra _L120;bra.uni _L119;_L120: .pragma "nounroll";ld.b32 _r499,[_d404+4];and.b32 _r500,_r114,65535;add.s32 _r501,_r1715,_r500;add.s32 _r502,_r499,2147483647;
-and.b32 _r503,_r502,_r501;add.s32 _r504,_r503,_r499;ld.b64 _d345,[_d404+32];mul.wide.u32 _d346,_r504,32;add.s64 _d343,_d345,_d346;ld.global.v4.u32 {_r491,_r492,_r493,_r494},[_d343];
-add.s64 _d344,_d343,16;ld.global.v4.u32 {_r495,_r496,_r497,_r498},[_d344];cvt.u64.u32 _d347,_r492;shl.b64 _d73,_d347,32;cvt.u64.u32 _d74,_r491;or.b64 _d75,_d73,_d74;cvt.u64.u32 _d348,_r494;
-shl.b64 _d76,_d348,32;cvt.u64.u32 _d77,_r493;or.b64 _d78,_d76,_d77;neg.s32 _r505,_r491;and.b32 _r506,_r505,15;min.u32 _r116,_r495,_r506;sub.s32 _r117,_r495,_r116;and.b32 _r118,_r117,-16;
-or.b32 _r507,_r491,_r493;or.b32 _r119,_r507,_r495;and.b32 _r508,_r119,7;setp.eq.b32 _p198,_r508,0;@_p198 bra _L122;and.b32 _r509,_r119,3;setp.eq.b32 _p199,_r509,0;@_p199 bra _L123;
-sub.s32 _r120,_r495,_r118;setp.ge.u32 _p200,_r113,_r120;mov.b32 _r1717,_r113;@_p200 bra _L124;_L125: .pragma "nounroll";setp.lt.u32 _p201,_r1717,_r116;selp.b32 _r511,0,_r118,_p201;
-add.s32 _r512,_r511,_r1717;cvt.u64.u32 _d351,_r512;add.s64 _d350,_d75,_d351;add.s64 _d349,_d78,_d351;ld.global.u8 _r510,[_d349];st.global.u8 [_d350],_r510;add.s32 _r1717,_r1717,_r93;
-setp.lt.u32 _p202,_r1717,_r120;@_p202 bra _L125;bra.uni _L124;_L122: shl.b32 _r517,_r113,3;sub.s32 _r121,_r495,_r118;setp.ge.u32 _p206,_r517,_r121;@_p206 bra _L124;mov.b32 _r1716,_r96;_L126:
-.pragma "nounroll";setp.lt.u32 _p207,_r1716,_r116;selp.b32 _r518,0,_r118,_p207;add.s32 _r519,_r518,_r1716;cvt.u64.u32 _d358,_r519;add.s64 _d357,_d75,_d358;add.s64 _d356,_d78,_d358;
-ld.global.u64 _d355,[_d356];st.global.u64 [_d357],_d355;add.s32 _r1716,_r1716,_r97;setp.lt.u32 _p208,_r1716,_r121;@_p208 bra _L126;bra.uni _L124;_L123: shl.b32 _r513,_r113,2;sub.s32 _r122,_r495,_r118;
-setp.ge.u32 _p203,_r513,_r122;@_p203 bra _L124;mov.b32 _r1718,_r94;_L127: .pragma "nounroll";setp.lt.u32 _p204,_r1718,_r116;selp.b32 _r515,0,_r118,_p204;add.s32 _r516,_r515,_r1718;
-cvt.u64.u32 _d354,_r516;add.s64 _d353,_d75,_d354;add.s64 _d352,_d78,_d354;ld.global.u32 _r514,[_d352];st.global.u32 [_d353],_r514;add.s32 _r1718,_r1718,_r95;setp.lt.u32 _p205,_r1718,_r122;
-@_p205 bra _L127;_L124: shl.b32 _r520,_r113,4;sub.s32 _r124,_r117,_r520;setp.lt.s32 _p209,_r124,16;@_p209 bra _L121;shl.b32 _r123,_r93,4;and.b32 _r1719,_r124,2147483632;add.s64 _d359,_d73,_d74;
-add.s32 _r521,_r98,_r116;cvt.u64.u32 _d360,_r521;add.s64 _d1220,_d359,_d360;add.s64 _d361,_d76,_d77;add.s64 _d1219,_d361,_d360;bra.uni _L128;_L129: add.s64 _d1220,_d1220,_d56;
-add.s64 _d1219,_d1219,_d56;sub.s32 _r1719,_r1719,_r99;setp.gt.s32 _p211,_r1719,0;@_p211 bra _L128;bra.uni _L121;_L128: .pragma "nounroll";ld.global.v4.u32 {_r522,_r523,_r524,_r525},[_d1219];
-setp.gt.s32 _p210,_r1719,_r123;mov.b32 _r1720,0;mov.b32 _r1721,_r1720;mov.b32 _r1722,_r1720;mov.b32 _r1723,_r1720;@_p210 bra _L130;bra.uni _L131;_L130: add.s64 _d362,_d57,_d1219;
-ld.global.v4.u32 {_r1720,_r1721,_r1722,_r1723},[_d362];_L131: st.global.v4.u32 [_d1220],{_r522,_r523,_r524,_r525};@_p210 bra _L132;bra.uni _L129;_L132: add.s64 _d363,_d57,_d1220;
-st.global.v4.u32 [_d363],{_r1720,_r1721,_r1722,_r1723};bra.uni _L129;_L119: and.b64 _d72,_d336,4611686018427387903;mov.b32 _r1724,_r1647;bra.uni _L133;_L134: st.global.u64 [_d80],_d79;_L135:
-add.s32 _r1724,_r1724,_r7;setp.lt.u32 _p220,_r1724,_r126;@_p220 bra _L133;bra.uni _L136;_L133: .pragma "nounroll";cvt.u32.u64 _r125,_d337;sub.s32 _r526,_r1640,_r125;and.b32 _r126,_r526,65535;
-setp.ge.u32 _p213,_r1724,_r126;mov.b32 _r1725,0;mov.b64 _d79,0;mov.b64 _d80,_d79;@_p213 bra _L137;and.b32 _r534,_r125,65535;add.s32 _r535,_r1724,_r534;ld.b32 _r536,[_d404+4];add.s32 _r537,_r536,-1;
-and.b32 _r538,_r537,_r535;ld.b64 _d366,[_d404+32];mul.wide.u32 _d367,_r538,32;add.s64 _d364,_d366,_d367;ld.global.v4.u32 {_r527,_r528,_r529,_r530},[_d364];add.s64 _d365,_d364,16;
-ld.global.v4.u32 {_r1725,_r531,_r532,_r533},[_d365];cvt.u64.u32 _d368,_r528;shl.b64 _d369,_d368,32;cvt.u64.u32 _d370,_r527;or.b64 _d80,_d369,_d370;cvt.u64.u32 _d371,_r530;shl.b64 _d372,_d371,32;
-cvt.u64.u32 _d373,_r529;or.b64 _d79,_d372,_d373;_L137: setp.eq.b32 _p214,_r1725,4;@_p214 bra _L138;setp.ne.b32 _p215,_r1725,8;@_p215 bra _L139;and.b64 _d375,_d80,7;setp.ne.b64 _p217,_d375,0;
-@_p217 bra _L139;bra.uni _L134;_L138: and.b64 _d374,_d80,3;setp.eq.b64 _p216,_d374,0;@_p216 bra _L140;_L139: setp.eq.b32 _p218,_r1725,0;@_p218 bra _L135;cvt.u64.u32 _d1221,_r1725;_L141:
-.pragma "nounroll";cvt.u32.u64 _r540,_d79;st.global.u8 [_d80],_r540;add.s64 _d80,_d80,1;shr.u64 _d79,_d79,8;add.s64 _d1221,_d1221,-1;setp.ne.b64 _p219,_d1221,0;@_p219 bra _L141;bra.uni _L135;_L140:
-cvt.u32.u64 _r539,_d79;st.global.u32 [_d80],_r539;bra.uni _L135;_L136: { .reg .b32 tmp; mov.b64 {tmp,_r541},_d336; }{ .reg .b32 tmp; mov.b64 {tmp,_r542},_d337; }sub.s32 _r543,_r541,_r542;
-and.b32 _r128,_r543,65535;setp.eq.b32 _p222,_r128,0;@_p222 bra _L142;setp.lt.u32 _p221,_r7,32;selp.b32 _r127,1,32,_p221;shr.u64 _d81,_d337,32;cvt.u32.u64 _r544,_d81;and.b32 _r545,_r544,65535;
-add.s32 _r129,_r1647,_r545;mov.b64 _d1225,0;mov.b32 _r130,0;mov.b64 _d1224,_d1225;mov.b64 _d1223,_d1225;mov.b64 _d1222,_d1225;bra.uni _L143;_L144: add.s32 _r130,_r130,1;setp.eq.b32 _p237,_r128,_r130;
-@_p237 bra _L142;_L143: .pragma "nounroll";add.s32 _r546,_r127,-1;and.b32 _r131,_r130,_r546;setp.eq.b32 _p223,_r131,0;setp.lt.u32 _p224,_r1647,_r127;and.pred _p225,_p223,_p224;@_p225 bra _L145;
-bra.uni _L146;_L145: add.s32 _r547,_r1647,_r130;setp.ge.u32 _p226,_r547,_r128;@_p226 bra _L146;ld.b32 _r556,[_d404+4];shl.b32 _r557,_r556,1;add.s32 _r558,_r129,_r130;add.s32 _r559,_r556,-1;
-and.b32 _r560,_r559,_r558;add.s32 _r561,_r560,_r557;ld.b64 _d378,[_d404+32];mul.wide.u32 _d379,_r561,32;add.s64 _d376,_d378,_d379;ld.global.v4.u32 {_r548,_r549,_r550,_r551},[_d376];
-add.s64 _d377,_d376,16;ld.global.v4.u32 {_r552,_r553,_r554,_r555},[_d377];cvt.u64.u32 _d380,_r549;shl.b64 _d381,_d380,32;cvt.u64.u32 _d382,_r548;or.b64 _d1222,_d381,_d382;cvt.u64.u32 _d383,_r551;
-shl.b64 _d384,_d383,32;cvt.u64.u32 _d385,_r550;or.b64 _d1223,_d384,_d385;cvt.u64.u32 _d386,_r553;shl.b64 _d387,_d386,32;cvt.u64.u32 _d388,_r552;or.b64 _d1224,_d387,_d388;cvt.u64.u32 _d389,_r555;
-shl.b64 _d390,_d389,32;cvt.u64.u32 _d391,_r554;or.b64 _d1225,_d390,_d391;_L146: mov.b32 _r563,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r563,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r562,_r6,_r5,vote; @!part barrier.red.popc.u32 _r562,0,vote; }setp.eq.b32 _p227,_r1647,_r131;@_p227 bra _L147;bra.uni _L144;_L147: and.b64 _d393,_d1225,4;
-setp.ne.b64 _p230,_d393,0;@_p230 bra _L148;fence.acq_rel.gpu;bra.uni _L149;_L148: fence.acq_rel.sys;_L149: and.b64 _d392,_d1225,3;setp.eq.b64 _p228,_d392,1;selp.b16 _s8,1,2,_p228;
-setp.eq.b64 _p229,_d392,0;selp.b16 _s3,0,_s8,_p229;and.b64 _d82,_d1222,-2;and.b64 _d394,_d1222,1;setp.ne.b64 _p231,_d394,0;@_p231 bra _L150;setp.eq.b16 _p234,_s3,2;@_p234 bra _L151;
-setp.eq.b16 _p235,_s3,1;@_p235 bra _L152;bra.uni _L153;_L152: atom.relaxed.sys.global.add.u64 _d1226,[_d82],_d1223;bra.uni _L154;_L150: setp.eq.b16 _p232,_s3,2;@_p232 bra _L155;
-setp.eq.b16 _p233,_s3,1;@_p233 bra _L156;bra.uni _L157;_L156: atom.relaxed.gpu.global.add.u64 _d1226,[_d82],_d1223;bra.uni _L154;_L151: atom.relaxed.sys.global.cas.b64 _d1226,[_d82],_d1224,_d1223;
-bra.uni _L154;_L155: atom.relaxed.gpu.global.cas.b64 _d1226,[_d82],_d1224,_d1223;bra.uni _L154;_L153: st.relaxed.sys.global.u64 [_d82],_d1223;mov.b64 _d1226,0;bra.uni _L154;_L157:
-st.relaxed.sys.global.u64 [_d82],_d1223;mov.b64 _d1226,0;_L154: and.b64 _d395,_d1225,-8;setp.eq.b64 _p236,_d395,0;@_p236 bra _L144;st.relaxed.sys.global.u64 [_d395],_d1226;bra.uni _L144;_L142:
-setp.eq.b32 _p238,_r1647,0;mov.b32 _r565,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r565,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r564,_r6,_r5,vote; @!part barrier.red.popc.u32 _r564,0,vote; }mov.b32 _r108,_r389;@_p238 bra _L158;bra.uni _L68;_L158: mov.u64 _d396,%%globaltimer;shr.u64 _d398,_d396,18;
-cvt.u32.u64 _r566,_d398;add.s64 _d397,_d404,40;st.relaxed.gpu.global.u32 [_d397],_r566;st.relaxed.gpu.global.u64 [_d338],_d72;and.b64 _d399,_d336,281474976710656;setp.ne.b64 _p239,_d399,0;
-@_p239 bra _L69;fence.acq_rel.sys;ld.b64 _d401,[_d404+24];add.s64 _d400,_d401,256;st.relaxed.sys.global.u64 [_d400],_d72;bra.uni _L69;_L118: setp.gt.u32 _p241,_r1640,25;
-selp.b32 _r1737,24,_r1640,_p241;_L115: mov.u64 _d409,%%globaltimer;sub.s64 _d411,_d409,_d241;setp.lt.u64 _p242,_d411,50000;or.pred _p243,_p790,_p242;@_p243 bra _L159;
-atom.relaxed.gpu.global.add.u64 _d410,[_d1185],_d411;_L159: setp.eq.b32 _p244,_r1737,0;@_p244 bra _L160;setp.eq.b32 _p245,_r1647,0;mov.b32 _r1726,_r1708;@_p245 bra _L161;bra.uni _L162;_L161:
-ld.b64 _d412,[_d6+184];setp.eq.b64 _p246,_d412,0;mov.b32 _r1728,0;mov.b32 _r1727,_r1728;@_p246 bra _L163;ld.relaxed.sys.global.u32 _r1727,[_d412];_L163: ld.b64 _d413,[_d6+192];ld.b64 _d414,[_d413+8];
-setp.eq.b64 _p247,_d414,0;@_p247 bra _L164;ld.relaxed.sys.global.u32 _r570,[_d414];shl.b32 _r571,_r570,4;and.b32 _r1728,_r571,65520;_L164: ld.acquire.gpu.global.u64 _d415,[_d1183];
-cvt.u32.u64 _r572,_d415;add.s32 _r573,_r1727,_r572;shl.b32 _r574,_r573,17;or.b32 _r575,_r574,_r1728;or.b32 _r1726,_r575,65536;xor.b32 _r576,_r1726,_r1708;setp.gt.u32 _p248,_r576,65535;
-@_p248 bra _L162;setp.gt.u32 _p249,_r576,15;or.pred _p250,_p247,_p249;and.b32 _r577,_r1708,15;selp.b32 _r578,1,0,_p250;add.s32 _r579,_r577,_r578;or.b32 _r1726,_r579,_r1726;_L162:
-bfe.u32 _r581,_r1726,3,1;{ .reg .pred vote,part; setp.ne.u32 vote,_r581,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r580,_r6,_r5,vote; @!part barrier.red.popc.u32 _r580,0,vote; }
-setp.ne.b32 _p251,_r580,0;setp.ne.b32 _p252,_r1737,6;or.pred _p253,_p252,_p251;@_p253 bra _L165;ld.b64 _d416,[_d6+192];ld.b64 _d417,[_d416];shr.u64 _d1211,_d417,3;mov.b32 _r1708,_r1726;bra.uni _L67;
-_L165: @_p790 bra _L166;bra.uni _L167;_L166: mov.b32 _r583,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r583,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r582,_r6,_r5,vote; @!part barrier.red.popc.u32 _r582,0,vote; }bra.uni _L168;_L167: ld.b64 _d83,[_d6+192];ld.b64 _d418,[_d83+96];setp.eq.b64 _p254,_d418,0;@_p254 bra _L169;
-add.s64 _d419,_d83,104;mov.b32 _r585,1;atom.relaxed.gpu.global.add.u32 _r584,[_d419],_r585;add.s32 _r132,_r584,1;and.b32 _r133,_r132,15;shl.b32 _r587,_r585,_r133;add.s64 _d433,_d83,108;
-atom.acquire.gpu.global.or.b32 _r586,[_d433],_r587;and.b32 _r588,_r587,_r586;setp.ne.b32 _p255,_r588,0;@_p255 bra _L169;ld.b64 _d434,[_d83+96];mul.wide.u32 _d435,_r133,64;add.s64 _d420,_d434,_d435;
+st.relaxed.gpu.global.u64 [_d263],_d260;atom.release.gpu.global.or.b64 _d266,[_d68],_d267;bra.uni _L113;_L91: mov.b32 _r430,0;st.release.gpu.global.u32 [_d259],_r430;bra.uni _L76;_L94:
+cvt.u64.u32 _d1212,_r1721;bra.uni _L96;_L111: or.b64 _d1212,_d1218,-9223372036854775808;_L96: setp.eq.b64 _p192,_d64,0;@_p192 bra _L70;mov.u64 _d331,%%globaltimer;shr.u64 _d334,_d331,18;
+cvt.u32.u64 _r481,_d334;add.s64 _d332,_d64,44;st.relaxed.gpu.global.u32 [_d332],_r481;ld.relaxed.gpu.global.u32 _r482,[_d64];add.s32 _r483,_r482,1;ld.b64 _d335,[_d64+24];add.s64 _d333,_d335,384;
+st.relaxed.sys.global.u32 [_d333],_r483;st.release.gpu.global.u32 [_d64],_r483;_L70: setp.ne.b64 _p193,_d1212,0;selp.b32 _r485,1,0,_p193;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r485,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r484,_r6,_r5,vote; @!part barrier.red.popc.u32 _r484,0,vote; }setp.eq.b32 _p194,_r484,0;
+mov.b32 _r1744,0;@_p194 bra _L115;@_p788 bra _L116;st.shared.u64 [_r4],_d1212;_L116: selp.b32 _r487,1,0,_p789;{ .reg .pred vote,part; setp.ne.u32 vote,_r487,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r486,_r6,_r5,vote; @!part barrier.red.popc.u32 _r486,0,vote; }ld.shared.u64 _d336,[_r4];mov.b32 _r489,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r489,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r488,_r6,_r5,vote; @!part barrier.red.popc.u32 _r488,0,vote; }
+setp.gt.u64 _p195,_d336,4611686018427387903;cvt.u32.u64 _r1647,_d336;@_p195 bra _L117;bra.uni _L118;_L117: and.b64 _d339,_d336,4611686018427387904;setp.eq.b64 _p196,_d339,0;add.s64 _d340,_d63,16;
+selp.b64 _d341,_d1184,_d340,_p196;ld.b64 _d404,[_d341];add.s64 _d338,_d404,8;ld.relaxed.gpu.global.u64 _d337,[_d338];shr.u32 _r490,_r7,5;max.u32 _r112,_r490,1;shr.u32 _r1722,_r1654,5;
+shr.u32 _r491,_r1647,16;shr.u64 _d342,_d337,16;cvt.u32.u64 _r114,_d342;sub.s32 _r492,_r491,_r114;and.b32 _r115,_r492,65535;min.u32 _r493,_r112,_r115;setp.le.u32 _p197,_r493,_r1722;@_p197 bra _L119;
+and.b32 _r113,_r1654,31;bra.uni _L120;_L121: add.s32 _r1722,_r1722,_r112;setp.lt.u32 _p212,_r1722,_r115;@_p212 bra _L120;bra.uni _L119;_L120: .pragma "nounroll";ld.b32 _r502,[_d404+4];
+and.b32 _r503,_r114,65535;add.s32 _r504,_r1722,_r503;add.s32 _r505,_r502,2147483647;and.b32 _r506,_r505,_r504;add.s32 _r507,_r506,_r502;ld.b64 _d345,[_d404+32];mul.wide.u32 _d346,_r507,32;
+add.s64 _d343,_d345,_d346;ld.global.v4.u32 {_r494,_r495,_r496,_r497},[_d343];add.s64 _d344,_d343,16;ld.global.v4.u32 {_r498,_r499,_r500,_r501},[_d344];cvt.u64.u32 _d347,_r495;shl.b64 _d73,_d347,32;
+cvt.u64.u32 _d74,_r494;or.b64 _d75,_d73,_d74;cvt.u64.u32 _d348,_r497;shl.b64 _d76,_d348,32;cvt.u64.u32 _d77,_r496;or.b64 _d78,_d76,_d77;neg.s32 _r508,_r494;and.b32 _r509,_r508,15;
+min.u32 _r116,_r498,_r509;sub.s32 _r117,_r498,_r116;and.b32 _r118,_r117,-16;or.b32 _r510,_r494,_r496;or.b32 _r119,_r510,_r498;and.b32 _r511,_r119,7;setp.eq.b32 _p198,_r511,0;@_p198 bra _L122;
+and.b32 _r512,_r119,3;setp.eq.b32 _p199,_r512,0;@_p199 bra _L123;sub.s32 _r120,_r498,_r118;setp.ge.u32 _p200,_r113,_r120;mov.b32 _r1724,_r113;@_p200 bra _L124;_L125: .pragma "nounroll";
+setp.lt.u32 _p201,_r1724,_r116;selp.b32 _r514,0,_r118,_p201;add.s32 _r515,_r514,_r1724;cvt.u64.u32 _d351,_r515;add.s64 _d350,_d75,_d351;add.s64 _d349,_d78,_d351;ld.global.u8 _r513,[_d349];
+st.global.u8 [_d350],_r513;add.s32 _r1724,_r1724,_r93;setp.lt.u32 _p202,_r1724,_r120;@_p202 bra _L125;bra.uni _L124;_L122: shl.b32 _r520,_r113,3;sub.s32 _r121,_r498,_r118;
+setp.ge.u32 _p206,_r520,_r121;@_p206 bra _L124;mov.b32 _r1723,_r96;_L126: .pragma "nounroll";setp.lt.u32 _p207,_r1723,_r116;selp.b32 _r521,0,_r118,_p207;add.s32 _r522,_r521,_r1723;
+cvt.u64.u32 _d358,_r522;add.s64 _d357,_d75,_d358;add.s64 _d356,_d78,_d358;ld.global.u64 _d355,[_d356];st.global.u64 [_d357],_d355;add.s32 _r1723,_r1723,_r97;setp.lt.u32 _p208,_r1723,_r121;
+@_p208 bra _L126;bra.uni _L124;_L123: shl.b32 _r516,_r113,2;sub.s32 _r122,_r498,_r118;setp.ge.u32 _p203,_r516,_r122;@_p203 bra _L124;mov.b32 _r1725,_r94;_L127: .pragma "nounroll";
+setp.lt.u32 _p204,_r1725,_r116;selp.b32 _r518,0,_r118,_p204;add.s32 _r519,_r518,_r1725;cvt.u64.u32 _d354,_r519;add.s64 _d353,_d75,_d354;add.s64 _d352,_d78,_d354;ld.global.u32 _r517,[_d352];
+st.global.u32 [_d353],_r517;add.s32 _r1725,_r1725,_r95;setp.lt.u32 _p205,_r1725,_r122;@_p205 bra _L127;_L124: shl.b32 _r523,_r113,4;sub.s32 _r124,_r117,_r523;setp.lt.s32 _p209,_r124,16;
+@_p209 bra _L121;shl.b32 _r123,_r93,4;and.b32 _r1726,_r124,2147483632;add.s64 _d359,_d73,_d74;add.s32 _r524,_r98,_r116;cvt.u64.u32 _d360,_r524;add.s64 _d1220,_d359,_d360;add.s64 _d361,_d76,_d77;
+add.s64 _d1219,_d361,_d360;bra.uni _L128;_L129: add.s64 _d1220,_d1220,_d56;add.s64 _d1219,_d1219,_d56;sub.s32 _r1726,_r1726,_r99;setp.gt.s32 _p211,_r1726,0;@_p211 bra _L128;bra.uni _L121;_L128:
+.pragma "nounroll";ld.global.v4.u32 {_r525,_r526,_r527,_r528},[_d1219];setp.gt.s32 _p210,_r1726,_r123;mov.b32 _r1727,0;mov.b32 _r1728,_r1727;mov.b32 _r1729,_r1727;mov.b32 _r1730,_r1727;
+@_p210 bra _L130;bra.uni _L131;_L130: add.s64 _d362,_d57,_d1219;ld.global.v4.u32 {_r1727,_r1728,_r1729,_r1730},[_d362];_L131: st.global.v4.u32 [_d1220],{_r525,_r526,_r527,_r528};@_p210 bra _L132;
+bra.uni _L129;_L132: add.s64 _d363,_d57,_d1220;st.global.v4.u32 [_d363],{_r1727,_r1728,_r1729,_r1730};bra.uni _L129;_L119: and.b64 _d72,_d336,4611686018427387903;mov.b32 _r1731,_r1654;bra.uni _L133;
+_L134: st.global.u64 [_d80],_d79;_L135: add.s32 _r1731,_r1731,_r7;setp.lt.u32 _p220,_r1731,_r126;@_p220 bra _L133;bra.uni _L136;_L133: .pragma "nounroll";cvt.u32.u64 _r125,_d337;
+sub.s32 _r529,_r1647,_r125;and.b32 _r126,_r529,65535;setp.ge.u32 _p213,_r1731,_r126;mov.b32 _r1732,0;mov.b64 _d79,0;mov.b64 _d80,_d79;@_p213 bra _L137;and.b32 _r537,_r125,65535;
+add.s32 _r538,_r1731,_r537;ld.b32 _r539,[_d404+4];add.s32 _r540,_r539,-1;and.b32 _r541,_r540,_r538;ld.b64 _d366,[_d404+32];mul.wide.u32 _d367,_r541,32;add.s64 _d364,_d366,_d367;
+ld.global.v4.u32 {_r530,_r531,_r532,_r533},[_d364];add.s64 _d365,_d364,16;ld.global.v4.u32 {_r1732,_r534,_r535,_r536},[_d365];cvt.u64.u32 _d368,_r531;shl.b64 _d369,_d368,32;cvt.u64.u32 _d370,_r530;
+or.b64 _d80,_d369,_d370;cvt.u64.u32 _d371,_r533;shl.b64 _d372,_d371,32;cvt.u64.u32 _d373,_r532;or.b64 _d79,_d372,_d373;_L137: setp.eq.b32 _p214,_r1732,4;@_p214 bra _L138;setp.ne.b32 _p215,_r1732,8;
+@_p215 bra _L139;and.b64 _d375,_d80,7;setp.ne.b64 _p217,_d375,0;@_p217 bra _L139;bra.uni _L134;_L138: and.b64 _d374,_d80,3;setp.eq.b64 _p216,_d374,0;@_p216 bra _L140;_L139: setp.eq.b32 _p218,_r1732,0;
+@_p218 bra _L135;cvt.u64.u32 _d1221,_r1732;_L141: .pragma "nounroll";cvt.u32.u64 _r543,_d79;st.global.u8 [_d80],_r543;add.s64 _d80,_d80,1;shr.u64 _d79,_d79,8;add.s64 _d1221,_d1221,-1;
+setp.ne.b64 _p219,_d1221,0;@_p219 bra _L141;bra.uni _L135;_L140: cvt.u32.u64 _r542,_d79;st.global.u32 [_d80],_r542;bra.uni _L135;_L136: { .reg .b32 tmp; mov.b64 {tmp,_r544},_d336; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r545},_d337; }sub.s32 _r546,_r544,_r545;and.b32 _r128,_r546,65535;setp.eq.b32 _p222,_r128,0;@_p222 bra _L142;setp.lt.u32 _p221,_r7,32;selp.b32 _r127,1,32,_p221;
+shr.u64 _d81,_d337,32;cvt.u32.u64 _r547,_d81;and.b32 _r548,_r547,65535;add.s32 _r129,_r1654,_r548;mov.b64 _d1225,0;mov.b32 _r130,0;mov.b64 _d1224,_d1225;mov.b64 _d1223,_d1225;mov.b64 _d1222,_d1225;
+bra.uni _L143;_L144: add.s32 _r130,_r130,1;setp.eq.b32 _p237,_r128,_r130;@_p237 bra _L142;_L143: .pragma "nounroll";add.s32 _r549,_r127,-1;and.b32 _r131,_r130,_r549;setp.eq.b32 _p223,_r131,0;
+setp.lt.u32 _p224,_r1654,_r127;and.pred _p225,_p223,_p224;@_p225 bra _L145;bra.uni _L146;_L145: add.s32 _r550,_r1654,_r130;setp.ge.u32 _p226,_r550,_r128;@_p226 bra _L146;ld.b32 _r559,[_d404+4];
+shl.b32 _r560,_r559,1;add.s32 _r561,_r129,_r130;add.s32 _r562,_r559,-1;and.b32 _r563,_r562,_r561;add.s32 _r564,_r563,_r560;ld.b64 _d378,[_d404+32];mul.wide.u32 _d379,_r564,32;
+add.s64 _d376,_d378,_d379;ld.global.v4.u32 {_r551,_r552,_r553,_r554},[_d376];add.s64 _d377,_d376,16;ld.global.v4.u32 {_r555,_r556,_r557,_r558},[_d377];cvt.u64.u32 _d380,_r552;shl.b64 _d381,_d380,32;
+cvt.u64.u32 _d382,_r551;or.b64 _d1222,_d381,_d382;cvt.u64.u32 _d383,_r554;shl.b64 _d384,_d383,32;cvt.u64.u32 _d385,_r553;or.b64 _d1223,_d384,_d385;cvt.u64.u32 _d386,_r556;shl.b64 _d387,_d386,32;
+cvt.u64.u32 _d388,_r555;or.b64 _d1224,_d387,_d388;cvt.u64.u32 _d389,_r558;shl.b64 _d390,_d389,32;cvt.u64.u32 _d391,_r557;or.b64 _d1225,_d390,_d391;_L146: mov.b32 _r566,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r566,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r565,_r6,_r5,vote; @!part barrier.red.popc.u32 _r565,0,vote; }setp.eq.b32 _p227,_r1654,_r131;
+@_p227 bra _L147;bra.uni _L144;_L147: and.b64 _d393,_d1225,4;setp.ne.b64 _p230,_d393,0;@_p230 bra _L148;fence.acq_rel.gpu;bra.uni _L149;_L148: fence.acq_rel.sys;_L149: and.b64 _d392,_d1225,3;
+setp.eq.b64 _p228,_d392,1;selp.b16 _s8,1,2,_p228;setp.eq.b64 _p229,_d392,0;selp.b16 _s3,0,_s8,_p229;and.b64 _d82,_d1222,-2;and.b64 _d394,_d1222,1;setp.ne.b64 _p231,_d394,0;@_p231 bra _L150;
+setp.eq.b16 _p234,_s3,2;@_p234 bra _L151;setp.eq.b16 _p235,_s3,1;@_p235 bra _L152;bra.uni _L153;_L152: atom.relaxed.sys.global.add.u64 _d1226,[_d82],_d1223;bra.uni _L154;_L150: setp.eq.b16 _p232,_s3,2;
+@_p232 bra _L155;setp.eq.b16 _p233,_s3,1;@_p233 bra _L156;bra.uni _L157;_L156: atom.relaxed.gpu.global.add.u64 _d1226,[_d82],_d1223;bra.uni _L154;_L151:
+atom.relaxed.sys.global.cas.b64 _d1226,[_d82],_d1224,_d1223;bra.uni _L154;_L155: atom.relaxed.gpu.global.cas.b64 _d1226,[_d82],_d1224,_d1223;bra.uni _L154;_L153:
+st.relaxed.sys.global.u64 [_d82],_d1223;mov.b64 _d1226,0;bra.uni _L154;_L157: st.relaxed.sys.global.u64 [_d82],_d1223;mov.b64 _d1226,0;_L154: and.b64 _d395,_d1225,-8;setp.eq.b64 _p236,_d395,0;
+@_p236 bra _L144;st.relaxed.sys.global.u64 [_d395],_d1226;bra.uni _L144;_L142: mov.b32 _r568,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r568,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r567,_r6,_r5,vote; @!part barrier.red.popc.u32 _r567,0,vote; }mov.b32 _r108,_r391;@_p789 bra _L158;bra.uni _L68;_L158: mov.u64 _d396,%%globaltimer;shr.u64 _d398,_d396,18;
+cvt.u32.u64 _r569,_d398;add.s64 _d397,_d404,40;st.relaxed.gpu.global.u32 [_d397],_r569;st.relaxed.gpu.global.u64 [_d338],_d72;and.b64 _d399,_d336,281474976710656;setp.ne.b64 _p238,_d399,0;
+@_p238 bra _L69;fence.acq_rel.sys;ld.b64 _d401,[_d404+24];add.s64 _d400,_d401,256;st.relaxed.sys.global.u64 [_d400],_d72;bra.uni _L69;_L118: setp.gt.u32 _p240,_r1647,25;
+selp.b32 _r1744,24,_r1647,_p240;_L115: mov.u64 _d409,%%globaltimer;sub.s64 _d411,_d409,_d241;setp.lt.u64 _p241,_d411,50000;or.pred _p242,_p788,_p241;@_p242 bra _L159;
+atom.relaxed.gpu.global.add.u64 _d410,[_d1185],_d411;_L159: setp.eq.b32 _p243,_r1744,0;@_p243 bra _L160;mov.b32 _r1733,_r1715;@_p789 bra _L161;bra.uni _L162;_L161: ld.b64 _d412,[_d6+184];
+setp.eq.b64 _p244,_d412,0;mov.b32 _r1735,0;mov.b32 _r1734,_r1735;@_p244 bra _L163;ld.relaxed.sys.global.u32 _r1734,[_d412];_L163: ld.b64 _d413,[_d6+192];ld.b64 _d414,[_d413+8];
+setp.eq.b64 _p245,_d414,0;@_p245 bra _L164;ld.relaxed.sys.global.u32 _r573,[_d414];shl.b32 _r574,_r573,4;and.b32 _r1735,_r574,65520;_L164: ld.acquire.gpu.global.u64 _d415,[_d1183];
+cvt.u32.u64 _r575,_d415;add.s32 _r576,_r1734,_r575;shl.b32 _r577,_r576,17;or.b32 _r578,_r577,_r1735;or.b32 _r1733,_r578,65536;xor.b32 _r579,_r1733,_r1715;setp.gt.u32 _p246,_r579,65535;
+@_p246 bra _L162;setp.gt.u32 _p247,_r579,15;or.pred _p248,_p245,_p247;and.b32 _r580,_r1715,15;selp.b32 _r581,1,0,_p248;add.s32 _r582,_r580,_r581;or.b32 _r1733,_r582,_r1733;_L162:
+bfe.u32 _r584,_r1733,3,1;{ .reg .pred vote,part; setp.ne.u32 vote,_r584,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r583,_r6,_r5,vote; @!part barrier.red.popc.u32 _r583,0,vote; }
+setp.ne.b32 _p249,_r583,0;setp.ne.b32 _p250,_r1744,6;or.pred _p251,_p250,_p249;@_p251 bra _L165;ld.b64 _d416,[_d6+192];ld.b64 _d417,[_d416];shr.u64 _d1211,_d417,3;mov.b32 _r1715,_r1733;bra.uni _L67;
+_L165: @_p788 bra _L166;bra.uni _L167;_L166: mov.b32 _r586,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r586,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r585,_r6,_r5,vote; @!part barrier.red.popc.u32 _r585,0,vote; }bra.uni _L168;_L167: ld.b64 _d83,[_d6+192];ld.b64 _d418,[_d83+96];setp.eq.b64 _p252,_d418,0;@_p252 bra _L169;
+add.s64 _d419,_d83,104;mov.b32 _r588,1;atom.relaxed.gpu.global.add.u32 _r587,[_d419],_r588;add.s32 _r132,_r587,1;and.b32 _r133,_r132,15;shl.b32 _r590,_r588,_r133;add.s64 _d433,_d83,108;
+atom.acquire.gpu.global.or.b32 _r589,[_d433],_r590;and.b32 _r591,_r590,_r589;setp.ne.b32 _p253,_r591,0;@_p253 bra _L169;ld.b64 _d434,[_d83+96];mul.wide.u32 _d435,_r133,64;add.s64 _d420,_d434,_d435;
 mov.b64 _d421,0;st.relaxed.sys.global.u64 [_d420],_d421;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d422,[_d6];shr.u64 _d427,_d422,32;ld.acquire.gpu.global.u64 _d423,[_d1183];
 and.b64 _d425,_d423,4294967295;add.s64 _d424,_d420,40;st.relaxed.sys.global.u64 [_d424],_d425;add.s64 _d426,_d420,32;st.relaxed.sys.global.u64 [_d426],_d427;add.s64 _d428,_d420,24;
-st.relaxed.sys.global.u64 [_d428],_d421;add.s64 _d429,_d420,16;st.relaxed.sys.global.u64 [_d429],_d6;shl.b32 _r596,_r1737,16;or.b32 _r597,_r596,774;mov.u32 _r589,%%ctaid.x;mov.u32 _r590,%%ctaid.y;
-mov.u32 _r591,%%ctaid.z;mov.u32 _r592,%%nctaid.y;mad.lo.s32 _r598,_r592,_r591,_r590;mov.u32 _r593,%%nctaid.x;mad.lo.s32 _r599,_r598,_r593,_r589;cvt.u64.u32 _d436,_r599;shl.b64 _d437,_d436,32;
-cvt.u64.u32 _d438,_r597;or.b64 _d431,_d437,_d438;add.s64 _d430,_d420,8;st.relaxed.sys.global.u64 [_d430],_d431;cvt.u64.u32 _d432,_r132;st.release.sys.global.u64 [_d420],_d432;not.b32 _r595,_r587;
-atom.release.gpu.global.and.b32 _r594,[_d433],_r595;_L169: add.s64 _d439,_d6,548;mov.b32 _r600,1;st.relaxed.gpu.global.u32 [_d439],_r600;ld.relaxed.gpu.global.u64 _d1231,[_d1183];_L170:
-.pragma "nounroll";shr.u64 _d89,_d1231,32;setp.ne.b64 _p256,_d89,0;@_p256 bra _L171;cvt.u64.u32 _d441,_r1737;shl.b64 _d442,_d441,32;or.b64 _d440,_d1231,_d442;
-atom.release.gpu.global.cas.b64 _d90,[_d1183],_d1231,_d440;setp.eq.b64 _p260,_d90,_d1231;mov.b64 _d1231,_d90;@_p260 bra _L172;bra.uni _L170;_L171: cvt.u32.u64 _r601,_d89;
-setp.gt.u64 _p257,_d1231,111669149695;selp.b32 _r139,24,_r601,_p257;mov.b32 _r1737,7;setp.eq.b32 _p258,_r139,6;@_p258 bra _L172;setp.eq.b32 _p259,_r139,10;@_p259 bra _L172;mov.b32 _r1737,_r139;_L172:
-mov.b32 _r603,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r603,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r602,_r6,_r5,vote; @!part barrier.red.popc.u32 _r602,0,vote; }
-setp.eq.b32 _p261,_r1737,26;selp.b32 _r604,0,_r1737,_p261;st.shared.u32 [_r4],_r604;_L168: mov.b32 _r606,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r606,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r605,_r6,_r5,vote; @!part barrier.red.popc.u32 _r605,0,vote; }ld.shared.u32 _r607,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r606,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r608,_r6,_r5,vote; @!part barrier.red.popc.u32 _r608,0,vote; }setp.gt.u32 _p262,_r607,25;selp.b32 _r1842,24,_r607,_p262;setp.eq.b32 _p263,_r1842,0;mov.b64 _d1233,_d1210;
-@_p263 bra _L160;bra.uni _L173;_L160: ld.b64 _d84,[_d6+192];@_p790 bra _L174;st.shared.u32 [_r4],_r1709;_L174: mov.b32 _r610,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r610,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r609,_r6,_r5,vote; @!part barrier.red.popc.u32 _r609,0,vote; }ld.shared.u32 _r611,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r610,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r612,_r6,_r5,vote; @!part barrier.red.popc.u32 _r612,0,vote; }ld.b64 _d85,[_d84+56];mul.wide.u32 _d86,_r611,8192;and.b64 _d87,_d1210,15;or.b64 _d443,_d86,_d87;
-add.s64 _d1233,_d443,_d85;cvt.u32.u64 _r613,_d1233;neg.s32 _r614,_r613;and.b32 _r615,_r614,15;min.u32 _r134,_r106,_r615;sub.s32 _r135,_r106,_r134;and.b32 _r136,_r135,-16;or.b64 _d444,_d1233,_d1210;
-cvt.u32.u64 _r616,_d444;or.b32 _r137,_r106,_r616;and.b32 _r617,_r137,7;setp.eq.b32 _p264,_r617,0;sub.s32 _r1641,_r106,_r136;@_p264 bra _L175;and.b32 _r618,_r137,3;setp.eq.b32 _p265,_r618,0;
-@_p265 bra _L176;setp.ge.u32 _p266,_r1647,_r1641;mov.b32 _r1730,_r1647;@_p266 bra _L177;_L178: .pragma "nounroll";setp.lt.u32 _p267,_r1730,_r134;selp.b32 _r620,0,_r136,_p267;
-add.s32 _r621,_r620,_r1730;cvt.u64.u32 _d447,_r621;add.s64 _d446,_d1233,_d447;add.s64 _d445,_d1210,_d447;ld.global.u8 _r619,[_d445];st.global.u8 [_d446],_r619;add.s32 _r1730,_r1730,_r7;
-setp.lt.u32 _p268,_r1730,_r1641;@_p268 bra _L178;bra.uni _L177;_L175: setp.ge.u32 _p272,_r102,_r1641;@_p272 bra _L177;mov.b32 _r1729,_r102;_L179: .pragma "nounroll";setp.lt.u32 _p273,_r1729,_r134;
-selp.b32 _r625,0,_r136,_p273;add.s32 _r626,_r625,_r1729;cvt.u64.u32 _d454,_r626;add.s64 _d453,_d1233,_d454;add.s64 _d452,_d1210,_d454;ld.global.u64 _d451,[_d452];st.global.u64 [_d453],_d451;
-add.s32 _r1729,_r1729,_r103;setp.lt.u32 _p274,_r1729,_r1641;@_p274 bra _L179;bra.uni _L177;_L176: setp.ge.u32 _p269,_r100,_r1641;@_p269 bra _L177;mov.b32 _r1731,_r100;_L180: .pragma "nounroll";
-setp.lt.u32 _p270,_r1731,_r134;selp.b32 _r623,0,_r136,_p270;add.s32 _r624,_r623,_r1731;cvt.u64.u32 _d450,_r624;add.s64 _d449,_d1233,_d450;add.s64 _d448,_d1210,_d450;ld.global.u32 _r622,[_d448];
-st.global.u32 [_d449],_r622;add.s32 _r1731,_r1731,_r101;setp.lt.u32 _p271,_r1731,_r1641;@_p271 bra _L180;_L177: cvt.u32.u64 _r627,_d58;sub.s32 _r138,_r135,_r627;setp.lt.s32 _p275,_r138,16;
-@_p275 bra _L181;and.b32 _r1732,_r138,2147483632;cvt.u64.u32 _d455,_r134;add.s64 _d456,_d85,_d455;add.s64 _d457,_d456,_d86;add.s64 _d1230,_d457,_d87;add.s64 _d1229,_d1230,_d59;
+st.relaxed.sys.global.u64 [_d428],_d421;add.s64 _d429,_d420,16;st.relaxed.sys.global.u64 [_d429],_d6;shl.b32 _r599,_r1744,16;or.b32 _r600,_r599,774;mov.u32 _r592,%%ctaid.x;mov.u32 _r593,%%ctaid.y;
+mov.u32 _r594,%%ctaid.z;mov.u32 _r595,%%nctaid.y;mad.lo.s32 _r601,_r595,_r594,_r593;mov.u32 _r596,%%nctaid.x;mad.lo.s32 _r602,_r601,_r596,_r592;cvt.u64.u32 _d436,_r602;shl.b64 _d437,_d436,32;
+cvt.u64.u32 _d438,_r600;or.b64 _d431,_d437,_d438;add.s64 _d430,_d420,8;st.relaxed.sys.global.u64 [_d430],_d431;cvt.u64.u32 _d432,_r132;st.release.sys.global.u64 [_d420],_d432;not.b32 _r598,_r590;
+atom.release.gpu.global.and.b32 _r597,[_d433],_r598;_L169: add.s64 _d439,_d6,548;mov.b32 _r603,1;st.relaxed.gpu.global.u32 [_d439],_r603;ld.relaxed.gpu.global.u64 _d1231,[_d1183];_L170:
+.pragma "nounroll";shr.u64 _d89,_d1231,32;setp.ne.b64 _p254,_d89,0;@_p254 bra _L171;cvt.u64.u32 _d441,_r1744;shl.b64 _d442,_d441,32;or.b64 _d440,_d1231,_d442;
+atom.release.gpu.global.cas.b64 _d90,[_d1183],_d1231,_d440;setp.eq.b64 _p258,_d90,_d1231;mov.b64 _d1231,_d90;@_p258 bra _L172;bra.uni _L170;_L171: cvt.u32.u64 _r604,_d89;
+setp.gt.u64 _p255,_d1231,111669149695;selp.b32 _r139,24,_r604,_p255;mov.b32 _r1744,7;setp.eq.b32 _p256,_r139,6;@_p256 bra _L172;setp.eq.b32 _p257,_r139,10;@_p257 bra _L172;mov.b32 _r1744,_r139;_L172:
+mov.b32 _r606,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r606,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r605,_r6,_r5,vote; @!part barrier.red.popc.u32 _r605,0,vote; }
+setp.eq.b32 _p259,_r1744,26;selp.b32 _r607,0,_r1744,_p259;st.shared.u32 [_r4],_r607;_L168: selp.b32 _r609,1,0,_p789;{ .reg .pred vote,part; setp.ne.u32 vote,_r609,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r608,_r6,_r5,vote; @!part barrier.red.popc.u32 _r608,0,vote; }ld.shared.u32 _r610,[_r4];mov.b32 _r612,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r612,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r611,_r6,_r5,vote; @!part barrier.red.popc.u32 _r611,0,vote; }setp.gt.u32 _p260,_r610,25;
+selp.b32 _r1849,24,_r610,_p260;setp.eq.b32 _p261,_r1849,0;mov.b64 _d1233,_d1210;@_p261 bra _L160;bra.uni _L173;_L160: ld.b64 _d84,[_d6+192];@_p788 bra _L174;st.shared.u32 [_r4],_r1716;_L174:
+selp.b32 _r614,1,0,_p789;{ .reg .pred vote,part; setp.ne.u32 vote,_r614,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r613,_r6,_r5,vote; @!part barrier.red.popc.u32 _r613,0,vote; }
+ld.shared.u32 _r615,[_r4];mov.b32 _r617,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r617,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r616,_r6,_r5,vote; @!part barrier.red.popc.u32 _r616,0,vote; }ld.b64 _d85,[_d84+56];mul.wide.u32 _d86,_r615,8192;and.b64 _d87,_d1210,15;or.b64 _d443,_d86,_d87;
+add.s64 _d1233,_d443,_d85;cvt.u32.u64 _r618,_d1233;neg.s32 _r619,_r618;and.b32 _r620,_r619,15;min.u32 _r134,_r106,_r620;sub.s32 _r135,_r106,_r134;and.b32 _r136,_r135,-16;or.b64 _d444,_d1233,_d1210;
+cvt.u32.u64 _r621,_d444;or.b32 _r137,_r106,_r621;and.b32 _r622,_r137,7;setp.eq.b32 _p262,_r622,0;sub.s32 _r1648,_r106,_r136;@_p262 bra _L175;and.b32 _r623,_r137,3;setp.eq.b32 _p263,_r623,0;
+@_p263 bra _L176;setp.ge.u32 _p264,_r1654,_r1648;mov.b32 _r1737,_r1654;@_p264 bra _L177;_L178: .pragma "nounroll";setp.lt.u32 _p265,_r1737,_r134;selp.b32 _r625,0,_r136,_p265;
+add.s32 _r626,_r625,_r1737;cvt.u64.u32 _d447,_r626;add.s64 _d446,_d1233,_d447;add.s64 _d445,_d1210,_d447;ld.global.u8 _r624,[_d445];st.global.u8 [_d446],_r624;add.s32 _r1737,_r1737,_r7;
+setp.lt.u32 _p266,_r1737,_r1648;@_p266 bra _L178;bra.uni _L177;_L175: setp.ge.u32 _p270,_r102,_r1648;@_p270 bra _L177;mov.b32 _r1736,_r102;_L179: .pragma "nounroll";setp.lt.u32 _p271,_r1736,_r134;
+selp.b32 _r630,0,_r136,_p271;add.s32 _r631,_r630,_r1736;cvt.u64.u32 _d454,_r631;add.s64 _d453,_d1233,_d454;add.s64 _d452,_d1210,_d454;ld.global.u64 _d451,[_d452];st.global.u64 [_d453],_d451;
+add.s32 _r1736,_r1736,_r103;setp.lt.u32 _p272,_r1736,_r1648;@_p272 bra _L179;bra.uni _L177;_L176: setp.ge.u32 _p267,_r100,_r1648;@_p267 bra _L177;mov.b32 _r1738,_r100;_L180: .pragma "nounroll";
+setp.lt.u32 _p268,_r1738,_r134;selp.b32 _r628,0,_r136,_p268;add.s32 _r629,_r628,_r1738;cvt.u64.u32 _d450,_r629;add.s64 _d449,_d1233,_d450;add.s64 _d448,_d1210,_d450;ld.global.u32 _r627,[_d448];
+st.global.u32 [_d449],_r627;add.s32 _r1738,_r1738,_r101;setp.lt.u32 _p269,_r1738,_r1648;@_p269 bra _L180;_L177: cvt.u32.u64 _r632,_d58;sub.s32 _r138,_r135,_r632;setp.lt.s32 _p273,_r138,16;
+@_p273 bra _L181;and.b32 _r1739,_r138,2147483632;cvt.u64.u32 _d455,_r134;add.s64 _d456,_d85,_d455;add.s64 _d457,_d456,_d86;add.s64 _d1230,_d457,_d87;add.s64 _d1229,_d1230,_d59;
 add.s64 _d1228,_d1210,_d455;add.s64 _d1227,_d1228,_d59;bra.uni _L182;_L183: add.s64 _d1230,_d1230,_d60;add.s64 _d1229,_d1229,_d60;add.s64 _d1228,_d1228,_d60;add.s64 _d1227,_d1227,_d60;
-sub.s32 _r1732,_r1732,_r104;setp.gt.s32 _p278,_r1732,0;@_p278 bra _L182;bra.uni _L181;_L182: .pragma "nounroll";cvt.u32.u64 _r632,_d59;add.s64 _d458,_d58,_d1228;
-ld.global.v4.u32 {_r628,_r629,_r630,_r631},[_d458];setp.gt.s32 _p276,_r1732,_r632;mov.b32 _r1733,0;mov.b32 _r1734,_r1733;mov.b32 _r1735,_r1733;mov.b32 _r1736,_r1733;@_p276 bra _L184;bra.uni _L185;
-_L184: add.s64 _d459,_d58,_d1227;ld.global.v4.u32 {_r1733,_r1734,_r1735,_r1736},[_d459];_L185: add.s64 _d88,_d58,_d1230;st.global.v4.u32 [_d88],{_r628,_r629,_r630,_r631};add.s32 _r633,_r105,_r1732;
-setp.gt.s32 _p277,_r633,0;@_p277 bra _L186;bra.uni _L183;_L186: add.s64 _d460,_d58,_d1229;st.global.v4.u32 [_d460],{_r1733,_r1734,_r1735,_r1736};bra.uni _L183;_L181: mov.b32 _r635,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r635,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r634,_r6,_r5,vote; @!part barrier.red.popc.u32 _r634,0,vote; }or.b64 _d1232,_d62,4294967295;
-mov.b32 _r1842,26;_L173: setp.ne.b32 _p279,_r1842,26;@_p279 bra _L9;_L66: shr.u64 _d91,_d1232,32;setp.eq.b64 _p280,_d1189,_d91;@_p280 bra _L61;@_p790 bra _L187;bra.uni _L188;_L187: mov.b32 _r637,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r637,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r636,_r6,_r5,vote; @!part barrier.red.popc.u32 _r636,0,vote; }bra.uni _L189;_L188:
-ld.global.v4.u32 {_r638,_r639,_r640,_r641},[_d1180];ld.global.v4.u32 {_r642,_r643,_r644,_r645},[_d1181];ld.global.v4.u32 {_r1738,_r143,_r1739,_r646},[_d1182];cvt.u64.u32 _d464,_r638;
-cvt.u64.u32 _d465,_r639;shl.b64 _d466,_d465,32;or.b64 _d1234,_d466,_d464;cvt.u64.u32 _d467,_r640;cvt.u64.u32 _d468,_r641;shl.b64 _d469,_d468,32;or.b64 _d95,_d469,_d467;cvt.u64.u32 _d470,_r642;
-cvt.u64.u32 _d471,_r643;shl.b64 _d472,_d471,32;or.b64 _d96,_d472,_d470;cvt.u64.u32 _d473,_r644;cvt.u64.u32 _d474,_r645;shl.b64 _d475,_d474,32;or.b64 _d97,_d475,_d473;
-mov.u32 _r647,%%lanemask_lt; shr.u32 _r647,_r647,31;cvt.u64.u32 _d92,_r647;or.b64 _d462,_d92,4294967304;atom.relaxed.gpu.global.add.u64 _d461,[_d6],_d462;ld.acquire.gpu.global.u64 _d463,[_d1183];
-{ .reg .b32 tmp; mov.b64 {tmp,_r140},_d461; }setp.gt.u64 _p281,_d463,4294967295;cvt.u32.u64 _r648,_d463;sub.s32 _r141,_r140,_r1738;add.s32 _r142,_r141,1;sub.s32 _r649,_r648,_r142;
-setp.lt.s32 _p282,_r649,0;or.pred _p7,_p281,_p282;mov.b32 _r1740,0;not.pred _p283,_p7;@_p283 bra _L190;mov.b32 _r1741,0;mov.b64 _d1235,100000;_L191: .pragma "nounroll";
-ld.relaxed.gpu.global.u64 _d476,[_d6];cvt.u32.u64 _r650,_d476;shr.u32 _r651,_r650,3;setp.ne.b32 _p284,_r651,0;{ .reg .b32 tmp; mov.b64 {tmp,_r652},_d476; }sub.s32 _r653,_r652,_r651;
-and.b32 _r654,_r653,31;setp.eq.b32 _p285,_r654,0;selp.b32 _r655,-31,0,_p285;selp.b32 _r656,_r655,0,_p284;not.b32 _r657,_r141;add.s32 _r658,_r652,_r657;sub.s32 _r659,_r658,_r651;
-add.s32 _r660,_r659,_r656;setp.gt.s32 _p286,_r660,-1;mov.b32 _r1754,26;@_p286 bra _L192;ld.b64 _d98,[_d6+136];ld.v2.b64 {_d99,_d100},[_d6+144];ld.v4.b32 {_r144,_r145,_r146,_r661},[_d6+160];
-mov.b64 _d478,2;atom.release.gpu.global.or.b64 _d477,[_d6],_d478;and.b64 _d479,_d477,2;setp.ne.b64 _p287,_d479,0;@_p287 bra _L192;and.b64 _d480,_d477,1;setp.ne.b64 _p288,_d480,0;not.pred _p289,_p288;
-@_p289 bra _L193;mov.u64 _d1236,%%globaltimer;ld.relaxed.gpu.global.u64 _d481,[_d6];and.b64 _d482,_d481,1;setp.ne.b64 _p290,_d482,0;not.pred _p291,_p290;@_p291 bra _L193;bra.uni _L194;_L193:
-mov.b64 _d494,3;atom.acquire.gpu.global.xor.b64 _d493,[_d6],_d494;{ .reg .b32 tmp; mov.b64 {tmp,_r147},_d493; }cvt.u32.u64 _r664,_d493;shr.u32 _r665,_r664,3;sub.s32 _r148,_r147,_r665;
-shr.u64 _d495,_d493,2;and.b64 _d496,_d495,1;setp.ne.b64 _p302,_d496,0;setp.eq.b32 _p303,_r665,0;or.pred _p304,_p302,_p303;mov.b32 _r1747,_r148;@_p304 bra _L195;bra.uni _L196;_L195:
-setp.eq.b32 _p335,_r1747,_r148;@_p335 bra _L197;and.b32 _r168,_r146,1;setp.eq.b32 _p336,_r168,0;@_p336 bra _L198;bra.uni _L199;_L198: fence.acq_rel.gpu;bra.uni _L200;_L201: setp.lt.s32 _p334,_r1745,0;
-@_p334 bra _L196;bra.uni _L195;_L196: .pragma "nounroll";add.s32 _r150,_r144,-1;and.b32 _r666,_r1747,_r150;shr.u32 _r667,_r666,5;mul.wide.u32 _d513,_r667,8;add.s64 _d498,_d98,_d513;
-ld.relaxed.gpu.global.u64 _d497,[_d498];add.s32 _r668,_r1747,32;and.b32 _r669,_r668,_r150;shr.u32 _r670,_r669,5;mul.wide.u32 _d514,_r670,8;add.s64 _d500,_d98,_d514;
-ld.relaxed.gpu.global.u64 _d499,[_d500];add.s32 _r671,_r1747,64;and.b32 _r672,_r671,_r150;shr.u32 _r673,_r672,5;mul.wide.u32 _d515,_r673,8;add.s64 _d502,_d98,_d515;
-ld.relaxed.gpu.global.u64 _d501,[_d502];add.s32 _r674,_r1747,96;and.b32 _r675,_r674,_r150;shr.u32 _r676,_r675,5;mul.wide.u32 _d516,_r676,8;add.s64 _d504,_d98,_d516;
-ld.relaxed.gpu.global.u64 _d503,[_d504];add.s32 _r677,_r1747,128;and.b32 _r678,_r677,_r150;shr.u32 _r679,_r678,5;mul.wide.u32 _d517,_r679,8;add.s64 _d506,_d98,_d517;
-ld.relaxed.gpu.global.u64 _d505,[_d506];add.s32 _r680,_r1747,160;and.b32 _r681,_r680,_r150;shr.u32 _r682,_r681,5;mul.wide.u32 _d518,_r682,8;add.s64 _d508,_d98,_d518;
-ld.relaxed.gpu.global.u64 _d507,[_d508];add.s32 _r683,_r1747,192;and.b32 _r684,_r683,_r150;shr.u32 _r685,_r684,5;mul.wide.u32 _d519,_r685,8;add.s64 _d510,_d98,_d519;
-ld.relaxed.gpu.global.u64 _d509,[_d510];add.s32 _r686,_r1747,224;and.b32 _r687,_r686,_r150;shr.u32 _r688,_r687,5;mul.wide.u32 _d520,_r688,8;add.s64 _d512,_d98,_d520;
-ld.relaxed.gpu.global.u64 _d511,[_d512];cvt.u32.u64 _r689,_d497;max.u32 _r158,_r144,32;and.b32 _r690,_r1747,_r158;setp.ne.b32 _p305,_r690,0;selp.b32 _r691,-1,0,_p305;xor.b32 _r692,_r689,_r691;
-and.b32 _r693,_r1747,31;shr.u32 _r694,_r692,_r693;not.b32 _r159,_r694;setp.eq.b32 _p306,_r159,0;mov.b32 _r1743,32;@_p306 bra _L202;add.s32 _r695,_r159,-1;not.b32 _r696,_r159;and.b32 _r697,_r696,_r695;
-popc.b32 _r1743,_r697;_L202: and.b32 _r157,_r1747,-32;add.s32 _r1747,_r1743,_r1747;sub.s32 _r698,_r1747,_r157;add.s32 _r699,_r698,-32;setp.lt.s32 _p307,_r699,0;@_p307 bra _L203;
-cvt.u32.u64 _r700,_d499;and.b32 _r701,_r1747,_r158;setp.ne.b32 _p308,_r701,0;selp.b32 _r702,-1,0,_p308;xor.b32 _r703,_r700,_r702;and.b32 _r704,_r1747,31;shr.u32 _r705,_r703,_r704;not.b32 _r161,_r705;
-setp.eq.b32 _p309,_r161,0;mov.b32 _r1746,32;@_p309 bra _L204;add.s32 _r706,_r161,-1;not.b32 _r707,_r161;and.b32 _r708,_r707,_r706;popc.b32 _r1746,_r708;_L204: add.s32 _r1747,_r1746,_r1747;_L203:
-sub.s32 _r709,_r1747,_r157;add.s32 _r710,_r709,-64;setp.lt.s32 _p310,_r710,0;@_p310 bra _L205;cvt.u32.u64 _r151,_d501;and.b32 _r711,_r1747,_r158;setp.ne.b32 _p311,_r711,0;selp.b32 _r712,-1,0,_p311;
-xor.b32 _r713,_r151,_r712;and.b32 _r714,_r1747,31;shr.u32 _r715,_r713,_r714;not.b32 _r162,_r715;setp.eq.b32 _p312,_r162,0;mov.b32 _r1748,32;@_p312 bra _L206;add.s32 _r716,_r162,-1;not.b32 _r717,_r162;
-and.b32 _r718,_r717,_r716;popc.b32 _r1748,_r718;_L206: add.s32 _r1747,_r1748,_r1747;_L205: sub.s32 _r719,_r1747,_r157;add.s32 _r720,_r719,-96;setp.lt.s32 _p313,_r720,0;@_p313 bra _L207;
-cvt.u32.u64 _r152,_d503;and.b32 _r721,_r1747,_r158;setp.ne.b32 _p314,_r721,0;selp.b32 _r722,-1,0,_p314;xor.b32 _r723,_r152,_r722;and.b32 _r724,_r1747,31;shr.u32 _r725,_r723,_r724;not.b32 _r163,_r725;
-setp.eq.b32 _p315,_r163,0;mov.b32 _r1749,32;@_p315 bra _L208;add.s32 _r726,_r163,-1;not.b32 _r727,_r163;and.b32 _r728,_r727,_r726;popc.b32 _r1749,_r728;_L208: add.s32 _r1747,_r1749,_r1747;_L207:
-sub.s32 _r729,_r1747,_r157;add.s32 _r730,_r729,-128;setp.lt.s32 _p316,_r730,0;@_p316 bra _L209;cvt.u32.u64 _r153,_d505;and.b32 _r731,_r1747,_r158;setp.ne.b32 _p317,_r731,0;selp.b32 _r732,-1,0,_p317;
-xor.b32 _r733,_r153,_r732;and.b32 _r734,_r1747,31;shr.u32 _r735,_r733,_r734;not.b32 _r164,_r735;setp.eq.b32 _p318,_r164,0;mov.b32 _r1750,32;@_p318 bra _L210;add.s32 _r736,_r164,-1;not.b32 _r737,_r164;
-and.b32 _r738,_r737,_r736;popc.b32 _r1750,_r738;_L210: add.s32 _r1747,_r1750,_r1747;_L209: sub.s32 _r739,_r1747,_r157;add.s32 _r740,_r739,-160;setp.lt.s32 _p319,_r740,0;@_p319 bra _L211;
-cvt.u32.u64 _r154,_d507;and.b32 _r741,_r1747,_r158;setp.ne.b32 _p320,_r741,0;selp.b32 _r742,-1,0,_p320;xor.b32 _r743,_r154,_r742;and.b32 _r744,_r1747,31;shr.u32 _r745,_r743,_r744;not.b32 _r165,_r745;
-setp.eq.b32 _p321,_r165,0;mov.b32 _r1751,32;@_p321 bra _L212;add.s32 _r746,_r165,-1;not.b32 _r747,_r165;and.b32 _r748,_r747,_r746;popc.b32 _r1751,_r748;_L212: add.s32 _r1747,_r1751,_r1747;_L211:
-sub.s32 _r749,_r1747,_r157;add.s32 _r750,_r749,-192;setp.lt.s32 _p322,_r750,0;@_p322 bra _L213;cvt.u32.u64 _r155,_d509;and.b32 _r751,_r1747,_r158;setp.ne.b32 _p323,_r751,0;selp.b32 _r752,-1,0,_p323;
-xor.b32 _r753,_r155,_r752;and.b32 _r754,_r1747,31;shr.u32 _r755,_r753,_r754;not.b32 _r166,_r755;setp.eq.b32 _p324,_r166,0;mov.b32 _r1752,32;@_p324 bra _L214;add.s32 _r756,_r166,-1;not.b32 _r757,_r166;
-and.b32 _r758,_r757,_r756;popc.b32 _r1752,_r758;_L214: add.s32 _r1747,_r1752,_r1747;_L213: sub.s32 _r759,_r1747,_r157;add.s32 _r760,_r759,-224;setp.lt.s32 _p325,_r760,0;@_p325 bra _L215;
-cvt.u32.u64 _r156,_d511;and.b32 _r761,_r1747,_r158;setp.ne.b32 _p326,_r761,0;selp.b32 _r762,-1,0,_p326;xor.b32 _r763,_r156,_r762;and.b32 _r764,_r1747,31;shr.u32 _r765,_r763,_r764;not.b32 _r167,_r765;
-setp.eq.b32 _p327,_r167,0;mov.b32 _r1753,32;@_p327 bra _L216;add.s32 _r766,_r167,-1;not.b32 _r767,_r167;and.b32 _r768,_r767,_r766;popc.b32 _r1753,_r768;_L216: add.s32 _r1747,_r1753,_r1747;_L215:
-add.s32 _r769,_r157,256;setp.ne.b32 _p328,_r1747,_r769;sub.s32 _r1745,_r1747,_r147;setp.lt.s32 _p329,_r1745,0;and.pred _p330,_p328,_p329;@_p330 bra _L217;bra.uni _L201;_L217: and.b32 _r770,_r1747,31;
-or.b32 _r771,_r770,32;mov.b64 _d524,1;shl.b64 _d523,_d524,_r771;and.b32 _r772,_r1747,_r150;shr.u32 _r773,_r772,5;mul.wide.u32 _d525,_r773,8;add.s64 _d522,_d98,_d525;
-atom.relaxed.gpu.global.or.b64 _d521,[_d522],_d523;and.b32 _r774,_r1747,_r158;setp.ne.b32 _p331,_r774,0;cvt.u32.u64 _r775,_d521;selp.b32 _r776,-1,0,_p331;xor.b32 _r777,_r775,_r776;
-shr.u32 _r778,_r777,_r770;not.b32 _r160,_r778;setp.eq.b32 _p332,_r160,0;mov.b32 _r1744,32;@_p332 bra _L218;add.s32 _r779,_r160,-1;not.b32 _r780,_r160;and.b32 _r781,_r780,_r779;popc.b32 _r1744,_r781;
-_L218: setp.eq.b32 _p333,_r1744,0;@_p333 bra _L195;add.s32 _r1747,_r1744,_r1747;sub.s32 _r1745,_r1747,_r147;bra.uni _L201;_L194: mov.b32 _r1742,0;bra.uni _L219;_L220:
-ld.relaxed.gpu.global.u64 _d488,[_d6];and.b64 _d489,_d488,1;setp.ne.b64 _p295,_d489,0;not.pred _p296,_p295;@_p296 bra _L193;_L219: .pragma "nounroll";mov.u64 _d101,%%globaltimer;
-sub.s64 _d102,_d101,_d1236;ld.b64 _d483,[_d6+192];ld.b64 _d484,[_d483];shr.u64 _d485,_d484,3;setp.le.u64 _p292,_d102,_d485;@_p292 bra _L221;add.s32 _r1742,_r1742,1;setp.eq.b32 _p293,_r1742,8;
-mov.b64 _d1236,_d101;@_p293 bra _L222;_L221: setp.gt.u64 _p294,_d102,32000;@_p294 bra _L223;bra.uni _L220;_L223: shr.u64 _d486,_d102,7;min.u64 _d487,_d486,4000;cvt.u32.u64 _r662,_d487;
-nanosleep.u32 _r662;bra.uni _L220;_L199: fence.acq_rel.sys;_L200: and.b32 _r783,_r1747,65535;prmt.b32 _r782,_r783,0,0x123U;st.relaxed.sys.global.u32 [_d99],_r782;setp.eq.b64 _p337,_d100,0;
-@_p337 bra _L197;@_p336 bra _L224;bra.uni _L225;_L224: fence.acq_rel.gpu;bra.uni _L226;_L225: fence.acq_rel.sys;_L226: shr.u32 _r784,_r782,8;prmt.b32 _r785,_r145,0,0x123U;shr.u32 _r786,_r785,8;
-cvt.u64.u32 _d527,_r786;shl.b64 _d528,_d527,32;cvt.u64.u32 _d529,_r784;or.b64 _d526,_d528,_d529;st.mmio.relaxed.sys.global.u64 [_d100],_d526;_L197: sub.s32 _r787,_r1747,_r148;
-mul.wide.u32 _d532,_r787,8;not.b64 _d533,_d532;or.b64 _d531,_d533,_d92;atom.release.gpu.global.add.u64 _d530,[_d6],_d531;_L192: mov.u64 _d534,%%globaltimer;ld.b64 _d105,[_d6+192];mov.b64 _d1238,0;
-mov.b32 _r170,1;mov.b32 _r169,0;mov.pred _p803,0;bra.uni _L227;_L228: mov.u64 _d673,%%globaltimer;shr.u64 _d677,_d673,18;cvt.u32.u64 _r920,_d677;add.s64 _d674,_d675,44;
-st.relaxed.gpu.global.u32 [_d674],_r920;ld.relaxed.gpu.global.u32 _r921,[_d675];add.s32 _r922,_r921,1;ld.b64 _d678,[_d675+24];add.s64 _d676,_d678,384;st.relaxed.sys.global.u32 [_d676],_r922;
-st.release.gpu.global.u32 [_d675],_r922;and.b64 _d679,_d1242,-9223090561878065152;setp.eq.b64 _p432,_d679,-9223090561878065152;selp.b32 _r170,_r922,1,_p432;mov.b64 _d1238,0;mov.b32 _r169,0;_L227:
-.pragma "nounroll";setp.ne.b32 _p338,_r1754,26;mov.b32 _r1757,_r1754;@_p338 bra _L229;ld.acquire.gpu.global.u64 _d1241,[_d1183];setp.gt.u64 _p339,_d1241,4294967295;cvt.u32.u64 _r788,_d1241;
-sub.s32 _r1755,_r788,_r142;setp.gt.s32 _p340,_r1755,-1;or.pred _p341,_p339,_p340;@_p341 bra _L230;ld.b32 _r789,[_d6+168];and.b32 _r171,_r789,1;setp.eq.b32 _p342,_r171,0;@_p342 bra _L231;bra.uni _L232;
-_L231: ld.b64 _d106,[_d6+176];add.s64 _d535,_d106,60;ld.acquire.sys.global.u32 _r793,[_d535];prmt.b32 _r172,_r793,0,0x123U;and.b32 _r794,_r172,240;setp.ne.b32 _p345,_r794,208;@_p345 bra _L233;
-add.s64 _d540,_d106,52;ld.relaxed.sys.global.u32 _r796,[_d540];ld.b64 _d107,[_d6+248];setp.eq.b64 _p347,_d107,0;@_p347 bra _L234;ld.acquire.sys.global.u32 _r798,[_d107];setp.ne.b32 _p348,_r798,0;
-mov.b64 _d1239,34359738368;@_p348 bra _L235;_L234: shr.u32 _r797,_r796,24;cvt.u16.u32 _s4,_r797;add.s16 _s12,_s4,-18;setp.lt.u16 _p349,_s12,2;@_p349 bra _L236;mov.b64 _d1239,34359738368;
-setp.eq.b16 _p350,_s4,240;@_p350 bra _L235;setp.ne.b16 _p351,_s4,21;@_p351 bra _L237;bra.uni _L235;_L237: mov.b64 _d1239,30064771072;bra.uni _L235;_L232: ld.relaxed.gpu.global.u32 _r790,[_d1186];
-setp.eq.b32 _p343,_r790,0;@_p343 bra _L238;bra.uni _L239;_L238: mov.b32 _r792,1;atom.relaxed.gpu.global.or.b32 _r791,[_d1186],_r792;setp.eq.b32 _p344,_r791,0;@_p344 bra _L231;bra.uni _L239;_L233:
-add.s32 _r795,_r172,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s9},_r795; }cvt.u16.u64 _s10,_d1241;setp.eq.b16 _p346,_s9,_s10;@_p346 bra _L240;sub.s16 _s11,_s9,_s10;cvt.u64.u16 _d536,_s11;
+sub.s32 _r1739,_r1739,_r104;setp.gt.s32 _p276,_r1739,0;@_p276 bra _L182;bra.uni _L181;_L182: .pragma "nounroll";cvt.u32.u64 _r637,_d59;add.s64 _d458,_d58,_d1228;
+ld.global.v4.u32 {_r633,_r634,_r635,_r636},[_d458];setp.gt.s32 _p274,_r1739,_r637;mov.b32 _r1740,0;mov.b32 _r1741,_r1740;mov.b32 _r1742,_r1740;mov.b32 _r1743,_r1740;@_p274 bra _L184;bra.uni _L185;
+_L184: add.s64 _d459,_d58,_d1227;ld.global.v4.u32 {_r1740,_r1741,_r1742,_r1743},[_d459];_L185: add.s64 _d88,_d58,_d1230;st.global.v4.u32 [_d88],{_r633,_r634,_r635,_r636};add.s32 _r638,_r105,_r1739;
+setp.gt.s32 _p275,_r638,0;@_p275 bra _L186;bra.uni _L183;_L186: add.s64 _d460,_d58,_d1229;st.global.v4.u32 [_d460],{_r1740,_r1741,_r1742,_r1743};bra.uni _L183;_L181: mov.b32 _r640,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r640,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r639,_r6,_r5,vote; @!part barrier.red.popc.u32 _r639,0,vote; }or.b64 _d1232,_d62,4294967295;
+mov.b32 _r1849,26;_L173: setp.ne.b32 _p277,_r1849,26;@_p277 bra _L9;_L66: shr.u64 _d91,_d1232,32;setp.eq.b64 _p278,_d1189,_d91;@_p278 bra _L61;@_p788 bra _L187;bra.uni _L188;_L187: mov.b32 _r642,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r642,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r641,_r6,_r5,vote; @!part barrier.red.popc.u32 _r641,0,vote; }bra.uni _L189;_L188:
+ld.global.v4.u32 {_r643,_r644,_r645,_r646},[_d1180];ld.global.v4.u32 {_r647,_r648,_r649,_r650},[_d1181];ld.global.v4.u32 {_r1745,_r143,_r1746,_r651},[_d1182];cvt.u64.u32 _d464,_r643;
+cvt.u64.u32 _d465,_r644;shl.b64 _d466,_d465,32;or.b64 _d1234,_d466,_d464;cvt.u64.u32 _d467,_r645;cvt.u64.u32 _d468,_r646;shl.b64 _d469,_d468,32;or.b64 _d95,_d469,_d467;cvt.u64.u32 _d470,_r647;
+cvt.u64.u32 _d471,_r648;shl.b64 _d472,_d471,32;or.b64 _d96,_d472,_d470;cvt.u64.u32 _d473,_r649;cvt.u64.u32 _d474,_r650;shl.b64 _d475,_d474,32;or.b64 _d97,_d475,_d473;
+mov.u32 _r652,%%lanemask_lt; shr.u32 _r652,_r652,31;cvt.u64.u32 _d92,_r652;or.b64 _d462,_d92,4294967304;atom.relaxed.gpu.global.add.u64 _d461,[_d6],_d462;ld.acquire.gpu.global.u64 _d463,[_d1183];
+{ .reg .b32 tmp; mov.b64 {tmp,_r140},_d461; }setp.gt.u64 _p279,_d463,4294967295;cvt.u32.u64 _r653,_d463;sub.s32 _r141,_r140,_r1745;add.s32 _r142,_r141,1;sub.s32 _r654,_r653,_r142;
+setp.lt.s32 _p280,_r654,0;or.pred _p7,_p279,_p280;mov.b32 _r1747,0;not.pred _p281,_p7;@_p281 bra _L190;mov.b32 _r1748,0;mov.b64 _d1235,100000;_L191: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d476,[_d6];cvt.u32.u64 _r655,_d476;shr.u32 _r656,_r655,3;setp.ne.b32 _p282,_r656,0;{ .reg .b32 tmp; mov.b64 {tmp,_r657},_d476; }sub.s32 _r658,_r657,_r656;
+and.b32 _r659,_r658,31;setp.eq.b32 _p283,_r659,0;selp.b32 _r660,-31,0,_p283;selp.b32 _r661,_r660,0,_p282;not.b32 _r662,_r141;add.s32 _r663,_r657,_r662;sub.s32 _r664,_r663,_r656;
+add.s32 _r665,_r664,_r661;setp.gt.s32 _p284,_r665,-1;mov.b32 _r1761,26;@_p284 bra _L192;ld.b64 _d98,[_d6+136];ld.v2.b64 {_d99,_d100},[_d6+144];ld.v4.b32 {_r144,_r145,_r146,_r666},[_d6+160];
+mov.b64 _d478,2;atom.release.gpu.global.or.b64 _d477,[_d6],_d478;and.b64 _d479,_d477,2;setp.ne.b64 _p285,_d479,0;@_p285 bra _L192;and.b64 _d480,_d477,1;setp.ne.b64 _p286,_d480,0;not.pred _p287,_p286;
+@_p287 bra _L193;mov.u64 _d1236,%%globaltimer;ld.relaxed.gpu.global.u64 _d481,[_d6];and.b64 _d482,_d481,1;setp.ne.b64 _p288,_d482,0;not.pred _p289,_p288;@_p289 bra _L193;bra.uni _L194;_L193:
+mov.b64 _d494,3;atom.acquire.gpu.global.xor.b64 _d493,[_d6],_d494;{ .reg .b32 tmp; mov.b64 {tmp,_r147},_d493; }cvt.u32.u64 _r669,_d493;shr.u32 _r670,_r669,3;sub.s32 _r148,_r147,_r670;
+shr.u64 _d495,_d493,2;and.b64 _d496,_d495,1;setp.ne.b64 _p300,_d496,0;setp.eq.b32 _p301,_r670,0;or.pred _p302,_p300,_p301;mov.b32 _r1754,_r148;@_p302 bra _L195;bra.uni _L196;_L195:
+setp.eq.b32 _p333,_r1754,_r148;@_p333 bra _L197;and.b32 _r168,_r146,1;setp.eq.b32 _p334,_r168,0;@_p334 bra _L198;bra.uni _L199;_L198: fence.acq_rel.gpu;bra.uni _L200;_L201: setp.lt.s32 _p332,_r1752,0;
+@_p332 bra _L196;bra.uni _L195;_L196: .pragma "nounroll";add.s32 _r150,_r144,-1;and.b32 _r671,_r1754,_r150;shr.u32 _r672,_r671,5;mul.wide.u32 _d513,_r672,8;add.s64 _d498,_d98,_d513;
+ld.relaxed.gpu.global.u64 _d497,[_d498];add.s32 _r673,_r1754,32;and.b32 _r674,_r673,_r150;shr.u32 _r675,_r674,5;mul.wide.u32 _d514,_r675,8;add.s64 _d500,_d98,_d514;
+ld.relaxed.gpu.global.u64 _d499,[_d500];add.s32 _r676,_r1754,64;and.b32 _r677,_r676,_r150;shr.u32 _r678,_r677,5;mul.wide.u32 _d515,_r678,8;add.s64 _d502,_d98,_d515;
+ld.relaxed.gpu.global.u64 _d501,[_d502];add.s32 _r679,_r1754,96;and.b32 _r680,_r679,_r150;shr.u32 _r681,_r680,5;mul.wide.u32 _d516,_r681,8;add.s64 _d504,_d98,_d516;
+ld.relaxed.gpu.global.u64 _d503,[_d504];add.s32 _r682,_r1754,128;and.b32 _r683,_r682,_r150;shr.u32 _r684,_r683,5;mul.wide.u32 _d517,_r684,8;add.s64 _d506,_d98,_d517;
+ld.relaxed.gpu.global.u64 _d505,[_d506];add.s32 _r685,_r1754,160;and.b32 _r686,_r685,_r150;shr.u32 _r687,_r686,5;mul.wide.u32 _d518,_r687,8;add.s64 _d508,_d98,_d518;
+ld.relaxed.gpu.global.u64 _d507,[_d508];add.s32 _r688,_r1754,192;and.b32 _r689,_r688,_r150;shr.u32 _r690,_r689,5;mul.wide.u32 _d519,_r690,8;add.s64 _d510,_d98,_d519;
+ld.relaxed.gpu.global.u64 _d509,[_d510];add.s32 _r691,_r1754,224;and.b32 _r692,_r691,_r150;shr.u32 _r693,_r692,5;mul.wide.u32 _d520,_r693,8;add.s64 _d512,_d98,_d520;
+ld.relaxed.gpu.global.u64 _d511,[_d512];cvt.u32.u64 _r694,_d497;max.u32 _r158,_r144,32;and.b32 _r695,_r1754,_r158;setp.ne.b32 _p303,_r695,0;selp.b32 _r696,-1,0,_p303;xor.b32 _r697,_r694,_r696;
+and.b32 _r698,_r1754,31;shr.u32 _r699,_r697,_r698;not.b32 _r159,_r699;setp.eq.b32 _p304,_r159,0;mov.b32 _r1750,32;@_p304 bra _L202;add.s32 _r700,_r159,-1;not.b32 _r701,_r159;and.b32 _r702,_r701,_r700;
+popc.b32 _r1750,_r702;_L202: and.b32 _r157,_r1754,-32;add.s32 _r1754,_r1750,_r1754;sub.s32 _r703,_r1754,_r157;add.s32 _r704,_r703,-32;setp.lt.s32 _p305,_r704,0;@_p305 bra _L203;
+cvt.u32.u64 _r705,_d499;and.b32 _r706,_r1754,_r158;setp.ne.b32 _p306,_r706,0;selp.b32 _r707,-1,0,_p306;xor.b32 _r708,_r705,_r707;and.b32 _r709,_r1754,31;shr.u32 _r710,_r708,_r709;not.b32 _r161,_r710;
+setp.eq.b32 _p307,_r161,0;mov.b32 _r1753,32;@_p307 bra _L204;add.s32 _r711,_r161,-1;not.b32 _r712,_r161;and.b32 _r713,_r712,_r711;popc.b32 _r1753,_r713;_L204: add.s32 _r1754,_r1753,_r1754;_L203:
+sub.s32 _r714,_r1754,_r157;add.s32 _r715,_r714,-64;setp.lt.s32 _p308,_r715,0;@_p308 bra _L205;cvt.u32.u64 _r151,_d501;and.b32 _r716,_r1754,_r158;setp.ne.b32 _p309,_r716,0;selp.b32 _r717,-1,0,_p309;
+xor.b32 _r718,_r151,_r717;and.b32 _r719,_r1754,31;shr.u32 _r720,_r718,_r719;not.b32 _r162,_r720;setp.eq.b32 _p310,_r162,0;mov.b32 _r1755,32;@_p310 bra _L206;add.s32 _r721,_r162,-1;not.b32 _r722,_r162;
+and.b32 _r723,_r722,_r721;popc.b32 _r1755,_r723;_L206: add.s32 _r1754,_r1755,_r1754;_L205: sub.s32 _r724,_r1754,_r157;add.s32 _r725,_r724,-96;setp.lt.s32 _p311,_r725,0;@_p311 bra _L207;
+cvt.u32.u64 _r152,_d503;and.b32 _r726,_r1754,_r158;setp.ne.b32 _p312,_r726,0;selp.b32 _r727,-1,0,_p312;xor.b32 _r728,_r152,_r727;and.b32 _r729,_r1754,31;shr.u32 _r730,_r728,_r729;not.b32 _r163,_r730;
+setp.eq.b32 _p313,_r163,0;mov.b32 _r1756,32;@_p313 bra _L208;add.s32 _r731,_r163,-1;not.b32 _r732,_r163;and.b32 _r733,_r732,_r731;popc.b32 _r1756,_r733;_L208: add.s32 _r1754,_r1756,_r1754;_L207:
+sub.s32 _r734,_r1754,_r157;add.s32 _r735,_r734,-128;setp.lt.s32 _p314,_r735,0;@_p314 bra _L209;cvt.u32.u64 _r153,_d505;and.b32 _r736,_r1754,_r158;setp.ne.b32 _p315,_r736,0;selp.b32 _r737,-1,0,_p315;
+xor.b32 _r738,_r153,_r737;and.b32 _r739,_r1754,31;shr.u32 _r740,_r738,_r739;not.b32 _r164,_r740;setp.eq.b32 _p316,_r164,0;mov.b32 _r1757,32;@_p316 bra _L210;add.s32 _r741,_r164,-1;not.b32 _r742,_r164;
+and.b32 _r743,_r742,_r741;popc.b32 _r1757,_r743;_L210: add.s32 _r1754,_r1757,_r1754;_L209: sub.s32 _r744,_r1754,_r157;add.s32 _r745,_r744,-160;setp.lt.s32 _p317,_r745,0;@_p317 bra _L211;
+cvt.u32.u64 _r154,_d507;and.b32 _r746,_r1754,_r158;setp.ne.b32 _p318,_r746,0;selp.b32 _r747,-1,0,_p318;xor.b32 _r748,_r154,_r747;and.b32 _r749,_r1754,31;shr.u32 _r750,_r748,_r749;not.b32 _r165,_r750;
+setp.eq.b32 _p319,_r165,0;mov.b32 _r1758,32;@_p319 bra _L212;add.s32 _r751,_r165,-1;not.b32 _r752,_r165;and.b32 _r753,_r752,_r751;popc.b32 _r1758,_r753;_L212: add.s32 _r1754,_r1758,_r1754;_L211:
+sub.s32 _r754,_r1754,_r157;add.s32 _r755,_r754,-192;setp.lt.s32 _p320,_r755,0;@_p320 bra _L213;cvt.u32.u64 _r155,_d509;and.b32 _r756,_r1754,_r158;setp.ne.b32 _p321,_r756,0;selp.b32 _r757,-1,0,_p321;
+xor.b32 _r758,_r155,_r757;and.b32 _r759,_r1754,31;shr.u32 _r760,_r758,_r759;not.b32 _r166,_r760;setp.eq.b32 _p322,_r166,0;mov.b32 _r1759,32;@_p322 bra _L214;add.s32 _r761,_r166,-1;not.b32 _r762,_r166;
+and.b32 _r763,_r762,_r761;popc.b32 _r1759,_r763;_L214: add.s32 _r1754,_r1759,_r1754;_L213: sub.s32 _r764,_r1754,_r157;add.s32 _r765,_r764,-224;setp.lt.s32 _p323,_r765,0;@_p323 bra _L215;
+cvt.u32.u64 _r156,_d511;and.b32 _r766,_r1754,_r158;setp.ne.b32 _p324,_r766,0;selp.b32 _r767,-1,0,_p324;xor.b32 _r768,_r156,_r767;and.b32 _r769,_r1754,31;shr.u32 _r770,_r768,_r769;not.b32 _r167,_r770;
+setp.eq.b32 _p325,_r167,0;mov.b32 _r1760,32;@_p325 bra _L216;add.s32 _r771,_r167,-1;not.b32 _r772,_r167;and.b32 _r773,_r772,_r771;popc.b32 _r1760,_r773;_L216: add.s32 _r1754,_r1760,_r1754;_L215:
+add.s32 _r774,_r157,256;setp.ne.b32 _p326,_r1754,_r774;sub.s32 _r1752,_r1754,_r147;setp.lt.s32 _p327,_r1752,0;and.pred _p328,_p326,_p327;@_p328 bra _L217;bra.uni _L201;_L217: and.b32 _r775,_r1754,31;
+or.b32 _r776,_r775,32;mov.b64 _d524,1;shl.b64 _d523,_d524,_r776;and.b32 _r777,_r1754,_r150;shr.u32 _r778,_r777,5;mul.wide.u32 _d525,_r778,8;add.s64 _d522,_d98,_d525;
+atom.relaxed.gpu.global.or.b64 _d521,[_d522],_d523;and.b32 _r779,_r1754,_r158;setp.ne.b32 _p329,_r779,0;cvt.u32.u64 _r780,_d521;selp.b32 _r781,-1,0,_p329;xor.b32 _r782,_r780,_r781;
+shr.u32 _r783,_r782,_r775;not.b32 _r160,_r783;setp.eq.b32 _p330,_r160,0;mov.b32 _r1751,32;@_p330 bra _L218;add.s32 _r784,_r160,-1;not.b32 _r785,_r160;and.b32 _r786,_r785,_r784;popc.b32 _r1751,_r786;
+_L218: setp.eq.b32 _p331,_r1751,0;@_p331 bra _L195;add.s32 _r1754,_r1751,_r1754;sub.s32 _r1752,_r1754,_r147;bra.uni _L201;_L194: mov.b32 _r1749,0;bra.uni _L219;_L220:
+ld.relaxed.gpu.global.u64 _d488,[_d6];and.b64 _d489,_d488,1;setp.ne.b64 _p293,_d489,0;not.pred _p294,_p293;@_p294 bra _L193;_L219: .pragma "nounroll";mov.u64 _d101,%%globaltimer;
+sub.s64 _d102,_d101,_d1236;ld.b64 _d483,[_d6+192];ld.b64 _d484,[_d483];shr.u64 _d485,_d484,3;setp.le.u64 _p290,_d102,_d485;@_p290 bra _L221;add.s32 _r1749,_r1749,1;setp.eq.b32 _p291,_r1749,8;
+mov.b64 _d1236,_d101;@_p291 bra _L222;_L221: setp.gt.u64 _p292,_d102,32000;@_p292 bra _L223;bra.uni _L220;_L223: shr.u64 _d486,_d102,7;min.u64 _d487,_d486,4000;cvt.u32.u64 _r667,_d487;
+nanosleep.u32 _r667;bra.uni _L220;_L199: fence.acq_rel.sys;_L200: and.b32 _r788,_r1754,65535;prmt.b32 _r787,_r788,0,0x123U;st.relaxed.sys.global.u32 [_d99],_r787;setp.eq.b64 _p335,_d100,0;
+@_p335 bra _L197;@_p334 bra _L224;bra.uni _L225;_L224: fence.acq_rel.gpu;bra.uni _L226;_L225: fence.acq_rel.sys;_L226: shr.u32 _r789,_r787,8;prmt.b32 _r790,_r145,0,0x123U;shr.u32 _r791,_r790,8;
+cvt.u64.u32 _d527,_r791;shl.b64 _d528,_d527,32;cvt.u64.u32 _d529,_r789;or.b64 _d526,_d528,_d529;st.mmio.relaxed.sys.global.u64 [_d100],_d526;_L197: sub.s32 _r792,_r1754,_r148;
+mul.wide.u32 _d532,_r792,8;not.b64 _d533,_d532;or.b64 _d531,_d533,_d92;atom.release.gpu.global.add.u64 _d530,[_d6],_d531;_L192: mov.u64 _d534,%%globaltimer;ld.b64 _d105,[_d6+192];mov.b64 _d1238,0;
+mov.b32 _r170,1;mov.b32 _r169,0;mov.pred _p802,0;bra.uni _L227;_L228: mov.u64 _d673,%%globaltimer;shr.u64 _d677,_d673,18;cvt.u32.u64 _r925,_d677;add.s64 _d674,_d675,44;
+st.relaxed.gpu.global.u32 [_d674],_r925;ld.relaxed.gpu.global.u32 _r926,[_d675];add.s32 _r927,_r926,1;ld.b64 _d678,[_d675+24];add.s64 _d676,_d678,384;st.relaxed.sys.global.u32 [_d676],_r927;
+st.release.gpu.global.u32 [_d675],_r927;and.b64 _d679,_d1242,-9223090561878065152;setp.eq.b64 _p430,_d679,-9223090561878065152;selp.b32 _r170,_r927,1,_p430;mov.b64 _d1238,0;mov.b32 _r169,0;_L227:
+.pragma "nounroll";setp.ne.b32 _p336,_r1761,26;mov.b32 _r1764,_r1761;@_p336 bra _L229;ld.acquire.gpu.global.u64 _d1241,[_d1183];setp.gt.u64 _p337,_d1241,4294967295;cvt.u32.u64 _r793,_d1241;
+sub.s32 _r1762,_r793,_r142;setp.gt.s32 _p338,_r1762,-1;or.pred _p339,_p337,_p338;@_p339 bra _L230;ld.b32 _r794,[_d6+168];and.b32 _r171,_r794,1;setp.eq.b32 _p340,_r171,0;@_p340 bra _L231;bra.uni _L232;
+_L231: ld.b64 _d106,[_d6+176];add.s64 _d535,_d106,60;ld.acquire.sys.global.u32 _r798,[_d535];prmt.b32 _r172,_r798,0,0x123U;and.b32 _r799,_r172,240;setp.ne.b32 _p343,_r799,208;@_p343 bra _L233;
+add.s64 _d540,_d106,52;ld.relaxed.sys.global.u32 _r801,[_d540];ld.b64 _d107,[_d6+248];setp.eq.b64 _p345,_d107,0;@_p345 bra _L234;ld.acquire.sys.global.u32 _r803,[_d107];setp.ne.b32 _p346,_r803,0;
+mov.b64 _d1239,34359738368;@_p346 bra _L235;_L234: shr.u32 _r802,_r801,24;cvt.u16.u32 _s4,_r802;add.s16 _s12,_s4,-18;setp.lt.u16 _p347,_s12,2;@_p347 bra _L236;mov.b64 _d1239,34359738368;
+setp.eq.b16 _p348,_s4,240;@_p348 bra _L235;setp.ne.b16 _p349,_s4,21;@_p349 bra _L237;bra.uni _L235;_L237: mov.b64 _d1239,30064771072;bra.uni _L235;_L232: ld.relaxed.gpu.global.u32 _r795,[_d1186];
+setp.eq.b32 _p341,_r795,0;@_p341 bra _L238;bra.uni _L239;_L238: mov.b32 _r797,1;atom.relaxed.gpu.global.or.b32 _r796,[_d1186],_r797;setp.eq.b32 _p342,_r796,0;@_p342 bra _L231;bra.uni _L239;_L233:
+add.s32 _r800,_r172,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s9},_r800; }cvt.u16.u64 _s10,_d1241;setp.eq.b16 _p344,_s9,_s10;@_p344 bra _L240;sub.s16 _s11,_s9,_s10;cvt.u64.u16 _d536,_s11;
 add.s64 _d537,_d1241,_d536;and.b64 _d539,_d537,4294967295;atom.release.gpu.global.cas.b64 _d538,[_d1183],_d1241,_d539;bra.uni _L240;_L236: mov.b64 _d1239,38654705664;_L235:
-ld.relaxed.gpu.global.u64 _d1240,[_d1183];_L241: .pragma "nounroll";setp.gt.u64 _p352,_d1240,4294967295;@_p352 bra _L240;or.b64 _d541,_d1240,_d1239;
-atom.release.gpu.global.cas.b64 _d108,[_d1183],_d1240,_d541;setp.eq.b64 _p353,_d108,_d1240;mov.b64 _d1240,_d108;@_p353 bra _L240;bra.uni _L241;_L240: @_p342 bra _L239;mov.b32 _r799,0;
-st.relaxed.gpu.global.u32 [_d1186],_r799;_L239: ld.acquire.gpu.global.u64 _d1241,[_d1183];cvt.u32.u64 _r800,_d1241;sub.s32 _r1755,_r800,_r142;_L230: setp.lt.u64 _p354,_d1241,4294967296;
-setp.lt.s32 _p355,_r1755,0;mov.b32 _r1757,26;and.pred _p356,_p354,_p355;@_p356 bra _L229;{ .reg .b32 tmp; mov.b64 {tmp,_r801},_d1241; }setp.gt.u64 _p357,_d1241,111669149695;
-selp.b32 _r173,24,_r801,_p357;mov.b32 _r1756,7;setp.eq.b32 _p358,_r173,10;@_p358 bra _L242;setp.eq.b32 _p359,_r173,6;@_p359 bra _L242;setp.ne.b32 _p360,_r173,0;@_p360 bra _L243;mov.b32 _r1756,26;
-bra.uni _L242;_L243: mov.b32 _r1756,_r173;_L242: setp.eq.b32 _p361,_r1756,26;selp.b32 _r1757,0,_r1756,_p361;_L229: setp.eq.b32 _p362,_r1757,26;@_p362 bra _L244;bra.uni _L245;_L244: mov.b64 _d1242,6;
-mov.pred _p363,-1;not.pred _p364,_p803;mov.pred _p803,_p363;@_p364 bra _L246;bra.uni _L247;_L246: mov.u64 _d542,%%globaltimer;sub.s64 _d109,_d542,_d534;setp.ge.u64 _p803,_d109,_d1235;
-min.u64 _d543,_d1235,3000;setp.gt.u64 _p365,_d543,_d109;@_p365 bra _L248;shr.u64 _d544,_d542,17;cvt.u32.u64 _r802,_d544;or.b32 _r806,_r802,1;add.s64 _d545,_d105,32;
-ld.relaxed.gpu.global.u32 _r805,[_d545];sub.s32 _r803,_r805,_r806;setp.lt.u32 _p366,_r803,3;@_p366 bra _L249;setp.ne.b32 _p367,_r805,0;@_p367 bra _L250;bra.uni _L251;_L250:
-atom.relaxed.gpu.global.cas.b32 _r804,[_d545],_r805,_r806;setp.eq.b32 _p368,_r804,_r805;@_p368 bra _L251;bra.uni _L249;_L251: ld.b64 _d110,[_d105+24];setp.eq.b64 _p369,_d110,0;mov.pred _p804,0;
-@_p369 bra _L252;ld.relaxed.sys.global.u32 _r807,[_d110];setp.ne.b32 _p804,_r807,0;_L252: setp.eq.b32 _p370,_r805,0;xor.pred _p371,_p370,_p804;not.pred _p372,_p371;@_p372 bra _L253;
-selp.b32 _r808,0,_r806,_p804;st.relaxed.gpu.global.u32 [_d545],_r808;_L253: mov.b64 _d1242,10;@_p804 bra _L247;_L249: setp.eq.b64 _p373,_d1238,0;@_p373 bra _L254;_L255: setp.eq.b64 _p377,_d1238,0;
-@_p377 bra _L256;add.s64 _d550,_d1238,8;ld.relaxed.gpu.global.u64 _d549,[_d550];add.s64 _d553,_d1238,16;ld.relaxed.gpu.global.u64 _d1243,[_d553];ld.b64 _d551,[_d1238+24];
-ld.acquire.sys.global.u64 _d554,[_d551];and.b64 _d552,_d549,281474976710656;setp.ne.b64 _p378,_d552,0;@_p378 bra _L257;setp.eq.b64 _p379,_d554,_d549;@_p379 bra _L256;bra.uni _L258;_L256:
-ld.b64 _d111,[_d1184];setp.eq.b64 _p383,_d111,0;@_p383 bra _L248;shr.u64 _d572,_d109,18;cvt.u32.u64 _r174,_d572;setp.eq.b32 _p385,_r169,_r174;mov.pred _p384,0;mov.b64 _d1245,0;mov.pred _p806,_p384;
-@_p385 bra _L259;and.b32 _r828,_r170,1;setp.ne.b32 _p386,_r828,0;@_p386 bra _L260;or.b32 _r830,_r170,1;atom.acquire.gpu.global.cas.b32 _r829,[_d111],_r170,_r830;setp.ne.b32 _p387,_r829,_r170;
-@_p387 bra _L260;ld.b64 _d577,[_d111+24];add.s64 _d573,_d577,384;st.relaxed.sys.global.u32 [_d573],_r830;add.s64 _d575,_d111,8;ld.relaxed.gpu.global.u64 _d574,[_d575];add.s64 _d579,_d111,16;
-ld.relaxed.gpu.global.u64 _d1244,[_d579];ld.b64 _d576,[_d111+24];ld.acquire.sys.global.u64 _d580,[_d576];and.b64 _d578,_d574,281474976710656;setp.ne.b64 _p388,_d578,0;@_p388 bra _L261;
-setp.eq.b64 _p389,_d580,_d574;mov.pred _p805,0;mov.b64 _d1245,0;@_p389 bra _L262;st.relaxed.gpu.global.u64 [_d579],_d580;mov.b64 _d1244,_d580;_L261: cvt.u32.u64 _r831,_d1244;cvt.u32.u64 _r832,_d574;
-sub.s32 _r833,_r831,_r832;and.b32 _r834,_r833,65535;min.u32 _r835,_r834,512;shr.u32 _r836,_r831,16;shr.u64 _d581,_d574,16;cvt.u32.u64 _r837,_d581;sub.s32 _r838,_r836,_r837;and.b32 _r839,_r838,65535;
-min.u32 _r840,_r839,8;setp.lt.u32 _p390,_r834,513;setp.lt.u32 _p391,_r839,9;{ .reg .b32 tmp; mov.b64 {tmp,_r841},_d1244; }{ .reg .b32 tmp; mov.b64 {tmp,_r842},_d574; }sub.s32 _r843,_r841,_r842;
-and.b32 _r844,_r843,65535;min.u32 _r845,_r844,512;cvt.u64.u32 _d582,_r845;shl.b64 _d583,_d582,32;selp.b64 _d584,_d583,0,_p391;selp.b64 _d585,_d584,0,_p390;cvt.u64.u32 _d586,_r835;
-add.s64 _d587,_d574,_d586;and.b64 _d588,_d587,65535;cvt.u64.u32 _d589,_r840;add.s64 _d590,_d581,_d589;shl.b64 _d591,_d590,16;and.b64 _d592,_d591,4294901760;or.b64 _d593,_d592,_d588;
-add.s64 _d594,_d585,_d574;and.b64 _d595,_d594,281470681743360;or.b64 _d596,_d593,_d595;setp.eq.b64 _p392,_d596,_d1244;or.b64 _d597,_d596,281474976710656;selp.b64 _d1245,_d596,_d597,_p392;
-mov.pred _p805,-1;_L262: mov.pred _p806,-1;mov.b32 _r169,_r174;@_p805 bra _L259;mov.u64 _d598,%%globaltimer;shr.u64 _d601,_d598,18;cvt.u32.u64 _r846,_d601;add.s64 _d599,_d111,44;
-st.relaxed.gpu.global.u32 [_d599],_r846;ld.relaxed.gpu.global.u32 _r847,[_d111];add.s32 _r848,_r847,1;ld.b64 _d602,[_d111+24];add.s64 _d600,_d602,384;st.relaxed.sys.global.u32 [_d600],_r848;
-st.release.gpu.global.u32 [_d111],_r848;_L260: ld.relaxed.gpu.global.u32 _r170,[_d111];mov.b32 _r169,_r174;mov.b64 _d1245,0;mov.pred _p806,_p384;_L259: not.pred _p393,_p806;@_p393 bra _L248;
-or.b64 _d1242,_d1245,-9223372036854775808;bra.uni _L247;_L245: cvt.u64.u32 _d1242,_r1757;_L247: setp.eq.b64 _p395,_d1238,0;@_p395 bra _L263;mov.u64 _d605,%%globaltimer;shr.u64 _d608,_d605,18;
-cvt.u32.u64 _r850,_d608;add.s64 _d606,_d1238,44;st.relaxed.gpu.global.u32 [_d606],_r850;ld.relaxed.gpu.global.u32 _r851,[_d1238];add.s32 _r852,_r851,1;ld.b64 _d609,[_d1238+24];add.s64 _d607,_d609,384;
-st.relaxed.sys.global.u32 [_d607],_r852;st.release.gpu.global.u32 [_d1238],_r852;_L263: setp.eq.b64 _p396,_d1242,0;mov.b32 _r1770,0;@_p396 bra _L264;setp.gt.u64 _p397,_d1242,4611686018427387903;
-cvt.u32.u64 _r1639,_d1242;@_p397 bra _L265;bra.uni _L266;_L265: and.b64 _d612,_d1242,4611686018427387904;setp.eq.b64 _p398,_d612,0;add.s64 _d613,_d105,16;selp.b64 _d614,_d1184,_d613,_p398;
-ld.b64 _d675,[_d614];add.s64 _d611,_d675,8;ld.relaxed.gpu.global.u64 _d610,[_d611];shr.u32 _r853,_r1639,16;shr.u64 _d615,_d610,16;cvt.u32.u64 _r175,_d615;sub.s32 _r854,_r853,_r175;
-and.b32 _r176,_r854,65535;setp.eq.b32 _p399,_r176,0;@_p399 bra _L267;mov.b32 _r1758,0;bra.uni _L268;_L269: add.s32 _r1758,_r1758,1;setp.ne.b32 _p413,_r1758,_r176;@_p413 bra _L268;bra.uni _L267;_L268:
-.pragma "nounroll";ld.b32 _r863,[_d675+4];and.b32 _r864,_r175,65535;add.s32 _r865,_r1758,_r864;add.s32 _r866,_r863,2147483647;and.b32 _r867,_r866,_r865;add.s32 _r868,_r867,_r863;
-ld.b64 _d618,[_d675+32];mul.wide.u32 _d619,_r868,32;add.s64 _d616,_d618,_d619;ld.global.v4.u32 {_r855,_r856,_r857,_r858},[_d616];add.s64 _d617,_d616,16;
-ld.global.v4.u32 {_r859,_r860,_r861,_r862},[_d617];cvt.u64.u32 _d620,_r856;shl.b64 _d621,_d620,32;cvt.u64.u32 _d622,_r855;or.b64 _d113,_d621,_d622;cvt.u64.u32 _d623,_r858;shl.b64 _d624,_d623,32;
-cvt.u64.u32 _d625,_r857;or.b64 _d114,_d624,_d625;neg.s32 _r869,_r855;and.b32 _r870,_r869,15;min.u32 _r177,_r859,_r870;sub.s32 _r178,_r859,_r177;and.b32 _r1762,_r178,-16;or.b32 _r871,_r855,_r857;
-or.b32 _r179,_r871,_r859;and.b32 _r872,_r179,7;setp.ne.b32 _p400,_r872,0;@_p400 bra _L270;bra.uni _L271;_L270: and.b32 _r873,_r179,3;setp.eq.b32 _p401,_r873,0;@_p401 bra _L272;
-setp.eq.b32 _p402,_r859,_r1762;@_p402 bra _L273;sub.s32 _r181,_r859,_r1762;mov.b32 _r1760,0;_L274: .pragma "nounroll";setp.lt.u32 _p403,_r1760,_r177;selp.b32 _r875,0,_r1762,_p403;
-add.s32 _r876,_r875,_r1760;cvt.u64.u32 _d628,_r876;add.s64 _d627,_d113,_d628;add.s64 _d626,_d114,_d628;ld.global.u8 _r874,[_d626];st.global.u8 [_d627],_r874;add.s32 _r1760,_r1760,1;
-setp.eq.b32 _p404,_r181,_r1760;@_p404 bra _L273;bra.uni _L274;_L271: setp.eq.b32 _p408,_r859,_r1762;@_p408 bra _L273;sub.s32 _r180,_r859,_r1762;mov.b32 _r1759,0;_L275: .pragma "nounroll";
-setp.lt.u32 _p409,_r1759,_r177;selp.b32 _r880,0,_r1762,_p409;add.s32 _r881,_r880,_r1759;cvt.u64.u32 _d635,_r881;add.s64 _d634,_d113,_d635;add.s64 _d633,_d114,_d635;ld.global.u64 _d632,[_d633];
-st.global.u64 [_d634],_d632;add.s32 _r1759,_r1759,8;setp.lt.u32 _p410,_r1759,_r180;@_p410 bra _L275;bra.uni _L273;_L272: setp.eq.b32 _p405,_r859,_r1762;@_p405 bra _L273;sub.s32 _r182,_r859,_r1762;
-mov.b32 _r1761,0;_L276: .pragma "nounroll";setp.lt.u32 _p406,_r1761,_r177;selp.b32 _r878,0,_r1762,_p406;add.s32 _r879,_r878,_r1761;cvt.u64.u32 _d631,_r879;add.s64 _d630,_d113,_d631;
-add.s64 _d629,_d114,_d631;ld.global.u32 _r877,[_d629];st.global.u32 [_d630],_r877;add.s32 _r1761,_r1761,4;setp.lt.u32 _p407,_r1761,_r182;@_p407 bra _L276;_L273: setp.lt.s32 _p411,_r178,16;
-@_p411 bra _L269;cvt.u64.u32 _d636,_r177;add.s64 _d1247,_d114,_d636;add.s64 _d1246,_d113,_d636;_L277: .pragma "nounroll";ld.global.v4.u32 {_r882,_r883,_r884,_r885},[_d1247];add.s64 _d1247,_d1247,16;
-st.global.v4.u32 [_d1246],{_r882,_r883,_r884,_r885};add.s64 _d1246,_d1246,16;add.s32 _r1762,_r1762,-16;setp.gt.s32 _p412,_r1762,0;@_p412 bra _L277;bra.uni _L269;_L267:
-and.b64 _d112,_d1242,4611686018427387903;mov.b32 _r886,0;mov.b32 _r1763,_r886;bra.uni _L278;_L279: st.global.u64 [_d116],_d115;_L280: add.s32 _r1763,_r1763,1;setp.lt.u32 _p421,_r1763,_r184;
-@_p421 bra _L278;bra.uni _L281;_L278: .pragma "nounroll";cvt.u32.u64 _r183,_d610;sub.s32 _r887,_r1639,_r183;and.b32 _r184,_r887,65535;setp.ge.u32 _p414,_r1763,_r184;mov.b64 _d115,0;
-mov.b64 _d116,_d115;mov.b32 _r1764,_r886;@_p414 bra _L282;and.b32 _r895,_r183,65535;add.s32 _r896,_r1763,_r895;ld.b32 _r897,[_d675+4];add.s32 _r898,_r897,2147483647;and.b32 _r899,_r898,_r896;
-ld.b64 _d639,[_d675+32];mul.wide.u32 _d640,_r899,32;add.s64 _d637,_d639,_d640;ld.global.v4.u32 {_r888,_r889,_r890,_r891},[_d637];add.s64 _d638,_d637,16;
-ld.global.v4.u32 {_r1764,_r892,_r893,_r894},[_d638];cvt.u64.u32 _d641,_r889;shl.b64 _d642,_d641,32;cvt.u64.u32 _d643,_r888;or.b64 _d116,_d642,_d643;cvt.u64.u32 _d644,_r891;shl.b64 _d645,_d644,32;
-cvt.u64.u32 _d646,_r890;or.b64 _d115,_d645,_d646;_L282: setp.eq.b32 _p415,_r1764,4;@_p415 bra _L283;setp.ne.b32 _p416,_r1764,8;@_p416 bra _L284;and.b64 _d648,_d116,7;setp.ne.b64 _p418,_d648,0;
-@_p418 bra _L284;bra.uni _L279;_L283: and.b64 _d647,_d116,3;setp.eq.b64 _p417,_d647,0;@_p417 bra _L285;_L284: setp.eq.b32 _p419,_r1764,0;@_p419 bra _L280;cvt.u64.u32 _d1248,_r1764;_L286:
-.pragma "nounroll";cvt.u32.u64 _r901,_d115;st.global.u8 [_d116],_r901;add.s64 _d116,_d116,1;shr.u64 _d115,_d115,8;add.s64 _d1248,_d1248,-1;setp.ne.b64 _p420,_d1248,0;@_p420 bra _L286;bra.uni _L280;
-_L285: cvt.u32.u64 _r900,_d115;st.global.u32 [_d116],_r900;bra.uni _L280;_L281: { .reg .b32 tmp; mov.b64 {tmp,_r902},_d1242; }{ .reg .b32 tmp; mov.b64 {tmp,_r903},_d610; }sub.s32 _r904,_r902,_r903;
-and.b32 _r1766,_r904,65535;setp.eq.b32 _p422,_r1766,0;@_p422 bra _L287;shr.u64 _d117,_d610,32;cvt.u32.u64 _r905,_d117;and.b32 _r1765,_r905,65535;bra.uni _L288;_L289: add.s32 _r1766,_r1766,-1;
-add.s32 _r1765,_r1765,1;setp.eq.b32 _p430,_r1766,0;@_p430 bra _L287;_L288: .pragma "nounroll";ld.b32 _r914,[_d675+4];shl.b32 _r915,_r914,1;add.s32 _r916,_r914,2147483647;and.b32 _r917,_r916,_r1765;
-add.s32 _r918,_r917,_r915;ld.b64 _d651,[_d675+32];mul.wide.u32 _d652,_r918,32;add.s64 _d649,_d651,_d652;ld.global.v4.u32 {_r906,_r907,_r908,_r909},[_d649];add.s64 _d650,_d649,16;
-ld.global.v4.u32 {_r910,_r911,_r912,_r913},[_d650];cvt.u64.u32 _d123,_r912;and.b64 _d662,_d123,4;setp.ne.b64 _p425,_d662,0;@_p425 bra _L290;fence.acq_rel.gpu;bra.uni _L291;_L290: fence.acq_rel.sys;
-_L291: cvt.u64.u32 _d653,_r907;shl.b64 _d118,_d653,32;cvt.u64.u32 _d119,_r906;cvt.u64.u32 _d654,_r909;shl.b64 _d655,_d654,32;cvt.u64.u32 _d656,_r908;or.b64 _d120,_d655,_d656;cvt.u64.u32 _d657,_r911;
-shl.b64 _d658,_d657,32;cvt.u64.u32 _d659,_r910;or.b64 _d121,_d658,_d659;cvt.u64.u32 _d660,_r913;shl.b64 _d122,_d660,32;and.b64 _d661,_d123,3;setp.eq.b64 _p423,_d661,1;selp.b16 _s13,1,2,_p423;
-setp.eq.b64 _p424,_d661,0;selp.b16 _s5,0,_s13,_p424;and.b64 _d663,_d119,4294967294;or.b64 _d124,_d118,_d663;and.b64 _d664,_d119,1;setp.ne.b64 _p426,_d664,0;setp.eq.b16 _p791,_s5,2;@_p426 bra _L292;
-@_p791 bra _L293;setp.eq.b16 _p428,_s5,1;@_p428 bra _L294;bra.uni _L295;_L294: atom.relaxed.sys.global.add.u64 _d1249,[_d124],_d120;bra.uni _L296;_L292: @_p791 bra _L297;setp.eq.b16 _p427,_s5,1;
-@_p427 bra _L298;bra.uni _L299;_L298: atom.relaxed.gpu.global.add.u64 _d1249,[_d124],_d120;bra.uni _L296;_L293: atom.relaxed.sys.global.cas.b64 _d1249,[_d124],_d121,_d120;bra.uni _L296;_L297:
+ld.relaxed.gpu.global.u64 _d1240,[_d1183];_L241: .pragma "nounroll";setp.gt.u64 _p350,_d1240,4294967295;@_p350 bra _L240;or.b64 _d541,_d1240,_d1239;
+atom.release.gpu.global.cas.b64 _d108,[_d1183],_d1240,_d541;setp.eq.b64 _p351,_d108,_d1240;mov.b64 _d1240,_d108;@_p351 bra _L240;bra.uni _L241;_L240: @_p340 bra _L239;mov.b32 _r804,0;
+st.relaxed.gpu.global.u32 [_d1186],_r804;_L239: ld.acquire.gpu.global.u64 _d1241,[_d1183];cvt.u32.u64 _r805,_d1241;sub.s32 _r1762,_r805,_r142;_L230: setp.lt.u64 _p352,_d1241,4294967296;
+setp.lt.s32 _p353,_r1762,0;mov.b32 _r1764,26;and.pred _p354,_p352,_p353;@_p354 bra _L229;{ .reg .b32 tmp; mov.b64 {tmp,_r806},_d1241; }setp.gt.u64 _p355,_d1241,111669149695;
+selp.b32 _r173,24,_r806,_p355;mov.b32 _r1763,7;setp.eq.b32 _p356,_r173,10;@_p356 bra _L242;setp.eq.b32 _p357,_r173,6;@_p357 bra _L242;setp.ne.b32 _p358,_r173,0;@_p358 bra _L243;mov.b32 _r1763,26;
+bra.uni _L242;_L243: mov.b32 _r1763,_r173;_L242: setp.eq.b32 _p359,_r1763,26;selp.b32 _r1764,0,_r1763,_p359;_L229: setp.eq.b32 _p360,_r1764,26;@_p360 bra _L244;bra.uni _L245;_L244: mov.b64 _d1242,6;
+mov.pred _p361,-1;not.pred _p362,_p802;mov.pred _p802,_p361;@_p362 bra _L246;bra.uni _L247;_L246: mov.u64 _d542,%%globaltimer;sub.s64 _d109,_d542,_d534;setp.ge.u64 _p802,_d109,_d1235;
+min.u64 _d543,_d1235,3000;setp.gt.u64 _p363,_d543,_d109;@_p363 bra _L248;shr.u64 _d544,_d542,17;cvt.u32.u64 _r807,_d544;or.b32 _r811,_r807,1;add.s64 _d545,_d105,32;
+ld.relaxed.gpu.global.u32 _r810,[_d545];sub.s32 _r808,_r810,_r811;setp.lt.u32 _p364,_r808,3;@_p364 bra _L249;setp.ne.b32 _p365,_r810,0;@_p365 bra _L250;bra.uni _L251;_L250:
+atom.relaxed.gpu.global.cas.b32 _r809,[_d545],_r810,_r811;setp.eq.b32 _p366,_r809,_r810;@_p366 bra _L251;bra.uni _L249;_L251: ld.b64 _d110,[_d105+24];setp.eq.b64 _p367,_d110,0;mov.pred _p803,0;
+@_p367 bra _L252;ld.relaxed.sys.global.u32 _r812,[_d110];setp.ne.b32 _p803,_r812,0;_L252: setp.eq.b32 _p368,_r810,0;xor.pred _p369,_p368,_p803;not.pred _p370,_p369;@_p370 bra _L253;
+selp.b32 _r813,0,_r811,_p803;st.relaxed.gpu.global.u32 [_d545],_r813;_L253: mov.b64 _d1242,10;@_p803 bra _L247;_L249: setp.eq.b64 _p371,_d1238,0;@_p371 bra _L254;_L255: setp.eq.b64 _p375,_d1238,0;
+@_p375 bra _L256;add.s64 _d550,_d1238,8;ld.relaxed.gpu.global.u64 _d549,[_d550];add.s64 _d553,_d1238,16;ld.relaxed.gpu.global.u64 _d1243,[_d553];ld.b64 _d551,[_d1238+24];
+ld.acquire.sys.global.u64 _d554,[_d551];and.b64 _d552,_d549,281474976710656;setp.ne.b64 _p376,_d552,0;@_p376 bra _L257;setp.eq.b64 _p377,_d554,_d549;@_p377 bra _L256;bra.uni _L258;_L256:
+ld.b64 _d111,[_d1184];setp.eq.b64 _p381,_d111,0;@_p381 bra _L248;shr.u64 _d572,_d109,18;cvt.u32.u64 _r174,_d572;setp.eq.b32 _p383,_r169,_r174;mov.pred _p382,0;mov.b64 _d1245,0;mov.pred _p805,_p382;
+@_p383 bra _L259;and.b32 _r833,_r170,1;setp.ne.b32 _p384,_r833,0;@_p384 bra _L260;or.b32 _r835,_r170,1;atom.acquire.gpu.global.cas.b32 _r834,[_d111],_r170,_r835;setp.ne.b32 _p385,_r834,_r170;
+@_p385 bra _L260;ld.b64 _d577,[_d111+24];add.s64 _d573,_d577,384;st.relaxed.sys.global.u32 [_d573],_r835;add.s64 _d575,_d111,8;ld.relaxed.gpu.global.u64 _d574,[_d575];add.s64 _d579,_d111,16;
+ld.relaxed.gpu.global.u64 _d1244,[_d579];ld.b64 _d576,[_d111+24];ld.acquire.sys.global.u64 _d580,[_d576];and.b64 _d578,_d574,281474976710656;setp.ne.b64 _p386,_d578,0;@_p386 bra _L261;
+setp.eq.b64 _p387,_d580,_d574;mov.pred _p804,0;mov.b64 _d1245,0;@_p387 bra _L262;st.relaxed.gpu.global.u64 [_d579],_d580;mov.b64 _d1244,_d580;_L261: cvt.u32.u64 _r836,_d1244;cvt.u32.u64 _r837,_d574;
+sub.s32 _r838,_r836,_r837;and.b32 _r839,_r838,65535;min.u32 _r840,_r839,512;shr.u32 _r841,_r836,16;shr.u64 _d581,_d574,16;cvt.u32.u64 _r842,_d581;sub.s32 _r843,_r841,_r842;and.b32 _r844,_r843,65535;
+min.u32 _r845,_r844,8;setp.lt.u32 _p388,_r839,513;setp.lt.u32 _p389,_r844,9;{ .reg .b32 tmp; mov.b64 {tmp,_r846},_d1244; }{ .reg .b32 tmp; mov.b64 {tmp,_r847},_d574; }sub.s32 _r848,_r846,_r847;
+and.b32 _r849,_r848,65535;min.u32 _r850,_r849,512;cvt.u64.u32 _d582,_r850;shl.b64 _d583,_d582,32;selp.b64 _d584,_d583,0,_p389;selp.b64 _d585,_d584,0,_p388;cvt.u64.u32 _d586,_r840;
+add.s64 _d587,_d574,_d586;and.b64 _d588,_d587,65535;cvt.u64.u32 _d589,_r845;add.s64 _d590,_d581,_d589;shl.b64 _d591,_d590,16;and.b64 _d592,_d591,4294901760;or.b64 _d593,_d592,_d588;
+add.s64 _d594,_d585,_d574;and.b64 _d595,_d594,281470681743360;or.b64 _d596,_d593,_d595;setp.eq.b64 _p390,_d596,_d1244;or.b64 _d597,_d596,281474976710656;selp.b64 _d1245,_d596,_d597,_p390;
+mov.pred _p804,-1;_L262: mov.pred _p805,-1;mov.b32 _r169,_r174;@_p804 bra _L259;mov.u64 _d598,%%globaltimer;shr.u64 _d601,_d598,18;cvt.u32.u64 _r851,_d601;add.s64 _d599,_d111,44;
+st.relaxed.gpu.global.u32 [_d599],_r851;ld.relaxed.gpu.global.u32 _r852,[_d111];add.s32 _r853,_r852,1;ld.b64 _d602,[_d111+24];add.s64 _d600,_d602,384;st.relaxed.sys.global.u32 [_d600],_r853;
+st.release.gpu.global.u32 [_d111],_r853;_L260: ld.relaxed.gpu.global.u32 _r170,[_d111];mov.b32 _r169,_r174;mov.b64 _d1245,0;mov.pred _p805,_p382;_L259: not.pred _p391,_p805;@_p391 bra _L248;
+or.b64 _d1242,_d1245,-9223372036854775808;bra.uni _L247;_L245: cvt.u64.u32 _d1242,_r1764;_L247: setp.eq.b64 _p393,_d1238,0;@_p393 bra _L263;mov.u64 _d605,%%globaltimer;shr.u64 _d608,_d605,18;
+cvt.u32.u64 _r855,_d608;add.s64 _d606,_d1238,44;st.relaxed.gpu.global.u32 [_d606],_r855;ld.relaxed.gpu.global.u32 _r856,[_d1238];add.s32 _r857,_r856,1;ld.b64 _d609,[_d1238+24];add.s64 _d607,_d609,384;
+st.relaxed.sys.global.u32 [_d607],_r857;st.release.gpu.global.u32 [_d1238],_r857;_L263: setp.eq.b64 _p394,_d1242,0;mov.b32 _r1777,0;@_p394 bra _L264;setp.gt.u64 _p395,_d1242,4611686018427387903;
+cvt.u32.u64 _r1646,_d1242;@_p395 bra _L265;bra.uni _L266;_L265: and.b64 _d612,_d1242,4611686018427387904;setp.eq.b64 _p396,_d612,0;add.s64 _d613,_d105,16;selp.b64 _d614,_d1184,_d613,_p396;
+ld.b64 _d675,[_d614];add.s64 _d611,_d675,8;ld.relaxed.gpu.global.u64 _d610,[_d611];shr.u32 _r858,_r1646,16;shr.u64 _d615,_d610,16;cvt.u32.u64 _r175,_d615;sub.s32 _r859,_r858,_r175;
+and.b32 _r176,_r859,65535;setp.eq.b32 _p397,_r176,0;@_p397 bra _L267;mov.b32 _r1765,0;bra.uni _L268;_L269: add.s32 _r1765,_r1765,1;setp.ne.b32 _p411,_r1765,_r176;@_p411 bra _L268;bra.uni _L267;_L268:
+.pragma "nounroll";ld.b32 _r868,[_d675+4];and.b32 _r869,_r175,65535;add.s32 _r870,_r1765,_r869;add.s32 _r871,_r868,2147483647;and.b32 _r872,_r871,_r870;add.s32 _r873,_r872,_r868;
+ld.b64 _d618,[_d675+32];mul.wide.u32 _d619,_r873,32;add.s64 _d616,_d618,_d619;ld.global.v4.u32 {_r860,_r861,_r862,_r863},[_d616];add.s64 _d617,_d616,16;
+ld.global.v4.u32 {_r864,_r865,_r866,_r867},[_d617];cvt.u64.u32 _d620,_r861;shl.b64 _d621,_d620,32;cvt.u64.u32 _d622,_r860;or.b64 _d113,_d621,_d622;cvt.u64.u32 _d623,_r863;shl.b64 _d624,_d623,32;
+cvt.u64.u32 _d625,_r862;or.b64 _d114,_d624,_d625;neg.s32 _r874,_r860;and.b32 _r875,_r874,15;min.u32 _r177,_r864,_r875;sub.s32 _r178,_r864,_r177;and.b32 _r1769,_r178,-16;or.b32 _r876,_r860,_r862;
+or.b32 _r179,_r876,_r864;and.b32 _r877,_r179,7;setp.ne.b32 _p398,_r877,0;@_p398 bra _L270;bra.uni _L271;_L270: and.b32 _r878,_r179,3;setp.eq.b32 _p399,_r878,0;@_p399 bra _L272;
+setp.eq.b32 _p400,_r864,_r1769;@_p400 bra _L273;sub.s32 _r181,_r864,_r1769;mov.b32 _r1767,0;_L274: .pragma "nounroll";setp.lt.u32 _p401,_r1767,_r177;selp.b32 _r880,0,_r1769,_p401;
+add.s32 _r881,_r880,_r1767;cvt.u64.u32 _d628,_r881;add.s64 _d627,_d113,_d628;add.s64 _d626,_d114,_d628;ld.global.u8 _r879,[_d626];st.global.u8 [_d627],_r879;add.s32 _r1767,_r1767,1;
+setp.eq.b32 _p402,_r181,_r1767;@_p402 bra _L273;bra.uni _L274;_L271: setp.eq.b32 _p406,_r864,_r1769;@_p406 bra _L273;sub.s32 _r180,_r864,_r1769;mov.b32 _r1766,0;_L275: .pragma "nounroll";
+setp.lt.u32 _p407,_r1766,_r177;selp.b32 _r885,0,_r1769,_p407;add.s32 _r886,_r885,_r1766;cvt.u64.u32 _d635,_r886;add.s64 _d634,_d113,_d635;add.s64 _d633,_d114,_d635;ld.global.u64 _d632,[_d633];
+st.global.u64 [_d634],_d632;add.s32 _r1766,_r1766,8;setp.lt.u32 _p408,_r1766,_r180;@_p408 bra _L275;bra.uni _L273;_L272: setp.eq.b32 _p403,_r864,_r1769;@_p403 bra _L273;sub.s32 _r182,_r864,_r1769;
+mov.b32 _r1768,0;_L276: .pragma "nounroll";setp.lt.u32 _p404,_r1768,_r177;selp.b32 _r883,0,_r1769,_p404;add.s32 _r884,_r883,_r1768;cvt.u64.u32 _d631,_r884;add.s64 _d630,_d113,_d631;
+add.s64 _d629,_d114,_d631;ld.global.u32 _r882,[_d629];st.global.u32 [_d630],_r882;add.s32 _r1768,_r1768,4;setp.lt.u32 _p405,_r1768,_r182;@_p405 bra _L276;_L273: setp.lt.s32 _p409,_r178,16;
+@_p409 bra _L269;cvt.u64.u32 _d636,_r177;add.s64 _d1247,_d114,_d636;add.s64 _d1246,_d113,_d636;_L277: .pragma "nounroll";ld.global.v4.u32 {_r887,_r888,_r889,_r890},[_d1247];add.s64 _d1247,_d1247,16;
+st.global.v4.u32 [_d1246],{_r887,_r888,_r889,_r890};add.s64 _d1246,_d1246,16;add.s32 _r1769,_r1769,-16;setp.gt.s32 _p410,_r1769,0;@_p410 bra _L277;bra.uni _L269;_L267:
+and.b64 _d112,_d1242,4611686018427387903;mov.b32 _r891,0;mov.b32 _r1770,_r891;bra.uni _L278;_L279: st.global.u64 [_d116],_d115;_L280: add.s32 _r1770,_r1770,1;setp.lt.u32 _p419,_r1770,_r184;
+@_p419 bra _L278;bra.uni _L281;_L278: .pragma "nounroll";cvt.u32.u64 _r183,_d610;sub.s32 _r892,_r1646,_r183;and.b32 _r184,_r892,65535;setp.ge.u32 _p412,_r1770,_r184;mov.b64 _d115,0;
+mov.b64 _d116,_d115;mov.b32 _r1771,_r891;@_p412 bra _L282;and.b32 _r900,_r183,65535;add.s32 _r901,_r1770,_r900;ld.b32 _r902,[_d675+4];add.s32 _r903,_r902,2147483647;and.b32 _r904,_r903,_r901;
+ld.b64 _d639,[_d675+32];mul.wide.u32 _d640,_r904,32;add.s64 _d637,_d639,_d640;ld.global.v4.u32 {_r893,_r894,_r895,_r896},[_d637];add.s64 _d638,_d637,16;
+ld.global.v4.u32 {_r1771,_r897,_r898,_r899},[_d638];cvt.u64.u32 _d641,_r894;shl.b64 _d642,_d641,32;cvt.u64.u32 _d643,_r893;or.b64 _d116,_d642,_d643;cvt.u64.u32 _d644,_r896;shl.b64 _d645,_d644,32;
+cvt.u64.u32 _d646,_r895;or.b64 _d115,_d645,_d646;_L282: setp.eq.b32 _p413,_r1771,4;@_p413 bra _L283;setp.ne.b32 _p414,_r1771,8;@_p414 bra _L284;and.b64 _d648,_d116,7;setp.ne.b64 _p416,_d648,0;
+@_p416 bra _L284;bra.uni _L279;_L283: and.b64 _d647,_d116,3;setp.eq.b64 _p415,_d647,0;@_p415 bra _L285;_L284: setp.eq.b32 _p417,_r1771,0;@_p417 bra _L280;cvt.u64.u32 _d1248,_r1771;_L286:
+.pragma "nounroll";cvt.u32.u64 _r906,_d115;st.global.u8 [_d116],_r906;add.s64 _d116,_d116,1;shr.u64 _d115,_d115,8;add.s64 _d1248,_d1248,-1;setp.ne.b64 _p418,_d1248,0;@_p418 bra _L286;bra.uni _L280;
+_L285: cvt.u32.u64 _r905,_d115;st.global.u32 [_d116],_r905;bra.uni _L280;_L281: { .reg .b32 tmp; mov.b64 {tmp,_r907},_d1242; }{ .reg .b32 tmp; mov.b64 {tmp,_r908},_d610; }sub.s32 _r909,_r907,_r908;
+and.b32 _r1773,_r909,65535;setp.eq.b32 _p420,_r1773,0;@_p420 bra _L287;shr.u64 _d117,_d610,32;cvt.u32.u64 _r910,_d117;and.b32 _r1772,_r910,65535;bra.uni _L288;_L289: add.s32 _r1773,_r1773,-1;
+add.s32 _r1772,_r1772,1;setp.eq.b32 _p428,_r1773,0;@_p428 bra _L287;_L288: .pragma "nounroll";ld.b32 _r919,[_d675+4];shl.b32 _r920,_r919,1;add.s32 _r921,_r919,2147483647;and.b32 _r922,_r921,_r1772;
+add.s32 _r923,_r922,_r920;ld.b64 _d651,[_d675+32];mul.wide.u32 _d652,_r923,32;add.s64 _d649,_d651,_d652;ld.global.v4.u32 {_r911,_r912,_r913,_r914},[_d649];add.s64 _d650,_d649,16;
+ld.global.v4.u32 {_r915,_r916,_r917,_r918},[_d650];cvt.u64.u32 _d123,_r917;and.b64 _d662,_d123,4;setp.ne.b64 _p423,_d662,0;@_p423 bra _L290;fence.acq_rel.gpu;bra.uni _L291;_L290: fence.acq_rel.sys;
+_L291: cvt.u64.u32 _d653,_r912;shl.b64 _d118,_d653,32;cvt.u64.u32 _d119,_r911;cvt.u64.u32 _d654,_r914;shl.b64 _d655,_d654,32;cvt.u64.u32 _d656,_r913;or.b64 _d120,_d655,_d656;cvt.u64.u32 _d657,_r916;
+shl.b64 _d658,_d657,32;cvt.u64.u32 _d659,_r915;or.b64 _d121,_d658,_d659;cvt.u64.u32 _d660,_r918;shl.b64 _d122,_d660,32;and.b64 _d661,_d123,3;setp.eq.b64 _p421,_d661,1;selp.b16 _s13,1,2,_p421;
+setp.eq.b64 _p422,_d661,0;selp.b16 _s5,0,_s13,_p422;and.b64 _d663,_d119,4294967294;or.b64 _d124,_d118,_d663;and.b64 _d664,_d119,1;setp.ne.b64 _p424,_d664,0;setp.eq.b16 _p790,_s5,2;@_p424 bra _L292;
+@_p790 bra _L293;setp.eq.b16 _p426,_s5,1;@_p426 bra _L294;bra.uni _L295;_L294: atom.relaxed.sys.global.add.u64 _d1249,[_d124],_d120;bra.uni _L296;_L292: @_p790 bra _L297;setp.eq.b16 _p425,_s5,1;
+@_p425 bra _L298;bra.uni _L299;_L298: atom.relaxed.gpu.global.add.u64 _d1249,[_d124],_d120;bra.uni _L296;_L293: atom.relaxed.sys.global.cas.b64 _d1249,[_d124],_d121,_d120;bra.uni _L296;_L297:
 atom.relaxed.gpu.global.cas.b64 _d1249,[_d124],_d121,_d120;bra.uni _L296;_L295: st.relaxed.sys.global.u64 [_d124],_d120;mov.b64 _d1249,0;bra.uni _L296;_L299: st.relaxed.sys.global.u64 [_d124],_d120;
-mov.b64 _d1249,0;_L296: and.b64 _d665,_d123,4294967288;or.b64 _d666,_d122,_d665;setp.eq.b64 _p429,_d666,0;@_p429 bra _L289;st.relaxed.sys.global.u64 [_d666],_d1249;bra.uni _L289;_L287:
-mov.u64 _d667,%%globaltimer;shr.u64 _d669,_d667,18;cvt.u32.u64 _r919,_d669;add.s64 _d668,_d675,40;st.relaxed.gpu.global.u32 [_d668],_r919;st.relaxed.gpu.global.u64 [_d611],_d112;
-and.b64 _d670,_d1242,281474976710656;setp.ne.b64 _p431,_d670,0;@_p431 bra _L228;fence.acq_rel.sys;ld.b64 _d672,[_d675+24];add.s64 _d671,_d672,256;st.relaxed.sys.global.u64 [_d671],_d112;bra.uni _L228;
-_L248: setp.gt.u64 _p394,_d109,32000;@_p394 bra _L300;bra.uni _L227;_L300: shr.u64 _d603,_d109,7;min.u64 _d604,_d603,4000;cvt.u32.u64 _r849,_d604;nanosleep.u32 _r849;bra.uni _L227;_L254:
-ld.b64 _d546,[_d105+16];setp.eq.b64 _p374,_d546,0;mov.b64 _d1238,0;@_p374 bra _L255;ld.relaxed.gpu.global.u32 _r811,[_d546];and.b32 _r809,_r811,1;setp.ne.b32 _p375,_r809,0;@_p375 bra _L255;
-or.b32 _r812,_r811,1;atom.acquire.gpu.global.cas.b32 _r810,[_d546],_r811,_r812;setp.ne.b32 _p376,_r810,_r811;@_p376 bra _L255;ld.b64 _d548,[_d546+24];add.s64 _d547,_d548,384;
-st.relaxed.sys.global.u32 [_d547],_r812;mov.b64 _d1238,_d546;bra.uni _L255;_L258: st.relaxed.gpu.global.u64 [_d553],_d554;mov.b64 _d1243,_d554;_L257: cvt.u32.u64 _r813,_d1243;cvt.u32.u64 _r814,_d549;
-sub.s32 _r815,_r813,_r814;and.b32 _r816,_r815,65535;min.u32 _r817,_r816,512;shr.u32 _r818,_r813,16;shr.u64 _d555,_d549,16;cvt.u32.u64 _r819,_d555;sub.s32 _r820,_r818,_r819;and.b32 _r821,_r820,65535;
-min.u32 _r822,_r821,8;setp.lt.u32 _p380,_r816,513;setp.lt.u32 _p381,_r821,9;{ .reg .b32 tmp; mov.b64 {tmp,_r823},_d1243; }{ .reg .b32 tmp; mov.b64 {tmp,_r824},_d549; }sub.s32 _r825,_r823,_r824;
-and.b32 _r826,_r825,65535;min.u32 _r827,_r826,512;cvt.u64.u32 _d556,_r827;shl.b64 _d557,_d556,32;selp.b64 _d558,_d557,0,_p381;selp.b64 _d559,_d558,0,_p380;cvt.u64.u32 _d560,_r817;
-add.s64 _d561,_d549,_d560;and.b64 _d562,_d561,65535;cvt.u64.u32 _d563,_r822;add.s64 _d564,_d555,_d563;shl.b64 _d565,_d564,16;and.b64 _d566,_d565,4294901760;or.b64 _d567,_d566,_d562;
-add.s64 _d568,_d559,_d549;and.b64 _d569,_d568,281470681743360;or.b64 _d570,_d567,_d569;setp.eq.b64 _p382,_d570,_d1243;selp.b64 _d571,4611686018427387904,4611967493404098560,_p382;
-or.b64 _d1242,_d571,_d570;bra.uni _L263;_L266: setp.gt.u64 _p433,_d1242,25;selp.b32 _r1770,24,_r1639,_p433;_L264: mov.u64 _d680,%%globaltimer;sub.s64 _d682,_d680,_d534;setp.lt.u64 _p434,_d682,50000;
-@_p434 bra _L301;atom.relaxed.gpu.global.add.u64 _d681,[_d1185],_d682;_L301: setp.eq.b32 _p435,_r1770,0;mov.b32 _r1740,0;@_p435 bra _L302;ld.b64 _d683,[_d6+184];setp.eq.b64 _p436,_d683,0;
-mov.b32 _r1768,0;mov.b32 _r1767,_r1768;@_p436 bra _L303;ld.relaxed.sys.global.u32 _r1767,[_d683];_L303: ld.b64 _d684,[_d6+192];ld.b64 _d685,[_d684+8];setp.eq.b64 _p437,_d685,0;@_p437 bra _L304;
-ld.relaxed.sys.global.u32 _r923,[_d685];shl.b32 _r924,_r923,4;and.b32 _r1768,_r924,65520;_L304: ld.acquire.gpu.global.u64 _d686,[_d1183];cvt.u32.u64 _r925,_d686;add.s32 _r926,_r1767,_r925;
-shl.b32 _r927,_r926,17;or.b32 _r928,_r927,_r1768;or.b32 _r1769,_r928,65536;xor.b32 _r929,_r1769,_r1741;setp.gt.u32 _p438,_r929,65535;@_p438 bra _L305;setp.gt.u32 _p439,_r929,15;
-or.pred _p440,_p437,_p439;and.b32 _r930,_r1741,15;selp.b32 _r931,1,0,_p440;add.s32 _r932,_r930,_r931;or.b32 _r1769,_r932,_r1769;_L305: shr.u32 _r933,_r1769,3;and.b32 _r934,_r933,1;
-setp.ne.b32 _p441,_r934,0;setp.ne.b32 _p442,_r1770,6;or.pred _p443,_p442,_p441;ld.b64 _d125,[_d6+192];@_p443 bra _L306;ld.b64 _d687,[_d125];shr.u64 _d1235,_d687,3;mov.b32 _r1741,_r1769;bra.uni _L191;
-_L222: ld.relaxed.gpu.global.u64 _d1237,[_d1183];_L307: .pragma "nounroll";shr.u64 _d103,_d1237,32;setp.ne.b64 _p297,_d103,0;@_p297 bra _L308;or.b64 _d490,_d1237,25769803776;
-atom.release.gpu.global.cas.b64 _d104,[_d1183],_d1237,_d490;setp.eq.b64 _p301,_d104,_d1237;mov.b32 _r1754,6;mov.b64 _d1237,_d104;@_p301 bra _L309;bra.uni _L307;_L308: cvt.u32.u64 _r663,_d103;
-setp.gt.u64 _p298,_d1237,111669149695;selp.b32 _r149,24,_r663,_p298;mov.b32 _r1754,7;setp.eq.b32 _p299,_r149,6;@_p299 bra _L309;setp.eq.b32 _p300,_r149,10;@_p300 bra _L309;mov.b32 _r1754,_r149;_L309:
-mov.b64 _d492,4;atom.relaxed.gpu.global.or.b64 _d491,[_d6],_d492;bra.uni _L192;_L306: ld.b64 _d688,[_d125+96];setp.eq.b64 _p444,_d688,0;@_p444 bra _L310;add.s64 _d689,_d125,104;mov.b32 _r936,1;
-atom.relaxed.gpu.global.add.u32 _r935,[_d689],_r936;add.s32 _r185,_r935,1;and.b32 _r186,_r185,15;shl.b32 _r938,_r936,_r186;add.s64 _d703,_d125,108;atom.acquire.gpu.global.or.b32 _r937,[_d703],_r938;
-and.b32 _r939,_r938,_r937;setp.ne.b32 _p445,_r939,0;@_p445 bra _L310;ld.b64 _d704,[_d125+96];mul.wide.u32 _d705,_r186,64;add.s64 _d690,_d704,_d705;mov.b64 _d691,0;
+mov.b64 _d1249,0;_L296: and.b64 _d665,_d123,4294967288;or.b64 _d666,_d122,_d665;setp.eq.b64 _p427,_d666,0;@_p427 bra _L289;st.relaxed.sys.global.u64 [_d666],_d1249;bra.uni _L289;_L287:
+mov.u64 _d667,%%globaltimer;shr.u64 _d669,_d667,18;cvt.u32.u64 _r924,_d669;add.s64 _d668,_d675,40;st.relaxed.gpu.global.u32 [_d668],_r924;st.relaxed.gpu.global.u64 [_d611],_d112;
+and.b64 _d670,_d1242,281474976710656;setp.ne.b64 _p429,_d670,0;@_p429 bra _L228;fence.acq_rel.sys;ld.b64 _d672,[_d675+24];add.s64 _d671,_d672,256;st.relaxed.sys.global.u64 [_d671],_d112;bra.uni _L228;
+_L248: setp.gt.u64 _p392,_d109,32000;@_p392 bra _L300;bra.uni _L227;_L300: shr.u64 _d603,_d109,7;min.u64 _d604,_d603,4000;cvt.u32.u64 _r854,_d604;nanosleep.u32 _r854;bra.uni _L227;_L254:
+ld.b64 _d546,[_d105+16];setp.eq.b64 _p372,_d546,0;mov.b64 _d1238,0;@_p372 bra _L255;ld.relaxed.gpu.global.u32 _r816,[_d546];and.b32 _r814,_r816,1;setp.ne.b32 _p373,_r814,0;@_p373 bra _L255;
+or.b32 _r817,_r816,1;atom.acquire.gpu.global.cas.b32 _r815,[_d546],_r816,_r817;setp.ne.b32 _p374,_r815,_r816;@_p374 bra _L255;ld.b64 _d548,[_d546+24];add.s64 _d547,_d548,384;
+st.relaxed.sys.global.u32 [_d547],_r817;mov.b64 _d1238,_d546;bra.uni _L255;_L258: st.relaxed.gpu.global.u64 [_d553],_d554;mov.b64 _d1243,_d554;_L257: cvt.u32.u64 _r818,_d1243;cvt.u32.u64 _r819,_d549;
+sub.s32 _r820,_r818,_r819;and.b32 _r821,_r820,65535;min.u32 _r822,_r821,512;shr.u32 _r823,_r818,16;shr.u64 _d555,_d549,16;cvt.u32.u64 _r824,_d555;sub.s32 _r825,_r823,_r824;and.b32 _r826,_r825,65535;
+min.u32 _r827,_r826,8;setp.lt.u32 _p378,_r821,513;setp.lt.u32 _p379,_r826,9;{ .reg .b32 tmp; mov.b64 {tmp,_r828},_d1243; }{ .reg .b32 tmp; mov.b64 {tmp,_r829},_d549; }sub.s32 _r830,_r828,_r829;
+and.b32 _r831,_r830,65535;min.u32 _r832,_r831,512;cvt.u64.u32 _d556,_r832;shl.b64 _d557,_d556,32;selp.b64 _d558,_d557,0,_p379;selp.b64 _d559,_d558,0,_p378;cvt.u64.u32 _d560,_r822;
+add.s64 _d561,_d549,_d560;and.b64 _d562,_d561,65535;cvt.u64.u32 _d563,_r827;add.s64 _d564,_d555,_d563;shl.b64 _d565,_d564,16;and.b64 _d566,_d565,4294901760;or.b64 _d567,_d566,_d562;
+add.s64 _d568,_d559,_d549;and.b64 _d569,_d568,281470681743360;or.b64 _d570,_d567,_d569;setp.eq.b64 _p380,_d570,_d1243;selp.b64 _d571,4611686018427387904,4611967493404098560,_p380;
+or.b64 _d1242,_d571,_d570;bra.uni _L263;_L266: setp.gt.u64 _p431,_d1242,25;selp.b32 _r1777,24,_r1646,_p431;_L264: mov.u64 _d680,%%globaltimer;sub.s64 _d682,_d680,_d534;setp.lt.u64 _p432,_d682,50000;
+@_p432 bra _L301;atom.relaxed.gpu.global.add.u64 _d681,[_d1185],_d682;_L301: setp.eq.b32 _p433,_r1777,0;mov.b32 _r1747,0;@_p433 bra _L302;ld.b64 _d683,[_d6+184];setp.eq.b64 _p434,_d683,0;
+mov.b32 _r1775,0;mov.b32 _r1774,_r1775;@_p434 bra _L303;ld.relaxed.sys.global.u32 _r1774,[_d683];_L303: ld.b64 _d684,[_d6+192];ld.b64 _d685,[_d684+8];setp.eq.b64 _p435,_d685,0;@_p435 bra _L304;
+ld.relaxed.sys.global.u32 _r928,[_d685];shl.b32 _r929,_r928,4;and.b32 _r1775,_r929,65520;_L304: ld.acquire.gpu.global.u64 _d686,[_d1183];cvt.u32.u64 _r930,_d686;add.s32 _r931,_r1774,_r930;
+shl.b32 _r932,_r931,17;or.b32 _r933,_r932,_r1775;or.b32 _r1776,_r933,65536;xor.b32 _r934,_r1776,_r1748;setp.gt.u32 _p436,_r934,65535;@_p436 bra _L305;setp.gt.u32 _p437,_r934,15;
+or.pred _p438,_p435,_p437;and.b32 _r935,_r1748,15;selp.b32 _r936,1,0,_p438;add.s32 _r937,_r935,_r936;or.b32 _r1776,_r937,_r1776;_L305: shr.u32 _r938,_r1776,3;and.b32 _r939,_r938,1;
+setp.ne.b32 _p439,_r939,0;setp.ne.b32 _p440,_r1777,6;or.pred _p441,_p440,_p439;ld.b64 _d125,[_d6+192];@_p441 bra _L306;ld.b64 _d687,[_d125];shr.u64 _d1235,_d687,3;mov.b32 _r1748,_r1776;bra.uni _L191;
+_L222: ld.relaxed.gpu.global.u64 _d1237,[_d1183];_L307: .pragma "nounroll";shr.u64 _d103,_d1237,32;setp.ne.b64 _p295,_d103,0;@_p295 bra _L308;or.b64 _d490,_d1237,25769803776;
+atom.release.gpu.global.cas.b64 _d104,[_d1183],_d1237,_d490;setp.eq.b64 _p299,_d104,_d1237;mov.b32 _r1761,6;mov.b64 _d1237,_d104;@_p299 bra _L309;bra.uni _L307;_L308: cvt.u32.u64 _r668,_d103;
+setp.gt.u64 _p296,_d1237,111669149695;selp.b32 _r149,24,_r668,_p296;mov.b32 _r1761,7;setp.eq.b32 _p297,_r149,6;@_p297 bra _L309;setp.eq.b32 _p298,_r149,10;@_p298 bra _L309;mov.b32 _r1761,_r149;_L309:
+mov.b64 _d492,4;atom.relaxed.gpu.global.or.b64 _d491,[_d6],_d492;bra.uni _L192;_L306: ld.b64 _d688,[_d125+96];setp.eq.b64 _p442,_d688,0;@_p442 bra _L310;add.s64 _d689,_d125,104;mov.b32 _r941,1;
+atom.relaxed.gpu.global.add.u32 _r940,[_d689],_r941;add.s32 _r185,_r940,1;and.b32 _r186,_r185,15;shl.b32 _r943,_r941,_r186;add.s64 _d703,_d125,108;atom.acquire.gpu.global.or.b32 _r942,[_d703],_r943;
+and.b32 _r944,_r943,_r942;setp.ne.b32 _p443,_r944,0;@_p443 bra _L310;ld.b64 _d704,[_d125+96];mul.wide.u32 _d705,_r186,64;add.s64 _d690,_d704,_d705;mov.b64 _d691,0;
 st.relaxed.sys.global.u64 [_d690],_d691;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d692,[_d6];shr.u64 _d697,_d692,32;ld.acquire.gpu.global.u64 _d693,[_d1183];and.b64 _d695,_d693,4294967295;
 add.s64 _d694,_d690,40;st.relaxed.sys.global.u64 [_d694],_d695;add.s64 _d696,_d690,32;st.relaxed.sys.global.u64 [_d696],_d697;add.s64 _d698,_d690,24;st.relaxed.sys.global.u64 [_d698],_d691;
-add.s64 _d699,_d690,16;st.relaxed.sys.global.u64 [_d699],_d6;shl.b32 _r947,_r1770,16;or.b32 _r948,_r947,774;mov.u32 _r940,%%ctaid.x;mov.u32 _r941,%%ctaid.y;mov.u32 _r942,%%ctaid.z;
-mov.u32 _r943,%%nctaid.y;mad.lo.s32 _r949,_r943,_r942,_r941;mov.u32 _r944,%%nctaid.x;mad.lo.s32 _r950,_r949,_r944,_r940;cvt.u64.u32 _d706,_r950;shl.b64 _d707,_d706,32;cvt.u64.u32 _d708,_r948;
-or.b64 _d701,_d707,_d708;add.s64 _d700,_d690,8;st.relaxed.sys.global.u64 [_d700],_d701;cvt.u64.u32 _d702,_r185;st.release.sys.global.u64 [_d690],_d702;not.b32 _r946,_r938;
-atom.release.gpu.global.and.b32 _r945,[_d703],_r946;_L310: ld.relaxed.gpu.global.u64 _d1250,[_d1183];_L311: .pragma "nounroll";shr.u64 _d126,_d1250,32;setp.ne.b64 _p446,_d126,0;@_p446 bra _L312;
-cvt.u64.u32 _d710,_r1770;shl.b64 _d711,_d710,32;or.b64 _d709,_d1250,_d711;atom.release.gpu.global.cas.b64 _d127,[_d1183],_d1250,_d709;setp.eq.b64 _p450,_d127,_d1250;mov.b64 _d1250,_d127;
-@_p450 bra _L313;bra.uni _L311;_L312: cvt.u32.u64 _r951,_d126;setp.gt.u64 _p447,_d1250,111669149695;selp.b32 _r187,24,_r951,_p447;mov.b32 _r1770,7;setp.eq.b32 _p448,_r187,6;@_p448 bra _L313;
-setp.eq.b32 _p449,_r187,10;@_p449 bra _L313;mov.b32 _r1770,_r187;_L313: mov.b64 _d713,4;atom.relaxed.gpu.global.or.b64 _d712,[_d6],_d713;mov.b32 _r1740,_r1770;_L302: ld.v2.b64 {_d1234,_d95},[_d6+128];
-ld.v2.b64 {_d96,_d97},[_d6+144];ld.v4.b32 {_r1738,_r143,_r1739,_r952},[_d6+160];_L190: setp.gt.u32 _p451,_r1740,25;selp.b32 _r1784,24,_r1740,_p451;setp.eq.b32 _p452,_r1784,0;mov.pred _p807,0;
-@_p452 bra _L314;bra.uni _L315;_L314: shr.u64 _d93,_d461,32;and.b64 _d94,_d461,4294967295;setp.eq.b64 _p453,_d94,0;add.s32 _r964,_r1738,-1;and.b32 _r188,_r964,_r140;mul.wide.u32 _d717,_r188,64;
-add.s64 _d714,_d1234,_d717;cvt.u32.u64 _r965,_d1232;cvt.u32.u64 _r966,_d91;cvt.u32.u64 _r967,_d1233;{ .reg .b32 tmp; mov.b64 {tmp,_r968},_d1233; }prmt.b32 _r960,_r966,0,0x123U;
-prmt.b32 _r961,_r965,0,0x123U;prmt.b32 _r962,_r968,0,0x123U;prmt.b32 _r963,_r967,0,0x123U;shl.b32 _r969,_r140,8;and.b32 _r970,_r969,16776960;or.b32 _r971,_r970,8;cvt.u32.u64 _r972,_d1188;
-{ .reg .b32 tmp; mov.b64 {tmp,_r973},_d1188; }shl.b32 _r974,_r143,8;or.b32 _r975,_r974,3;prmt.b32 _r953,_r971,0,0x123U;prmt.b32 _r954,_r975,0,0x123U;mov.b32 _r955,134217728;mov.b32 _r956,0;
-st.global.v4.u32 [_d714],{_r953,_r954,_r955,_r956};add.s64 _d715,_d714,16;prmt.b32 _r957,_r973,0,0x123U;prmt.b32 _r958,_r972,0,0x123U;prmt.b32 _r959,_r1651,0,0x123U;
-st.global.v4.u32 [_d715],{_r957,_r958,_r959,_r956};add.s64 _d716,_d714,32;st.global.v4.u32 [_d716],{_r960,_r961,_r962,_r963};and.pred _p454,_p792,_p453;and.b32 _r1636,_r1739,1;cvt.u32.u64 _r1637,_d93;
-shr.u32 _r1638,_r188,5;@_p454 bra _L316;bra.uni _L317;_L316: and.b64 _d718,_d461,-4294967296;add.s64 _d128,_d718,4294967304;or.b64 _d720,_d128,1;
-atom.relaxed.gpu.global.cas.b64 _d719,[_d6],_d128,_d720;setp.eq.b32 _p457,_r1636,0;@_p457 bra _L318;bra.uni _L319;_L318: fence.acq_rel.gpu;bra.uni _L320;_L317: setp.ne.b32 _p455,_r1636,0;
-not.pred _p456,_p455;@_p456 bra _L321;bra.uni _L322;_L321: fence.acq_rel.gpu;bra.uni _L323;_L319: fence.acq_rel.sys;_L320: setp.ne.b64 _p458,_d719,_d128;@_p458 bra _L323;and.b32 _r978,_r1637,31;
-mov.b64 _d733,1;shl.b64 _d732,_d733,_r978;mul.wide.u32 _d734,_r1638,8;add.s64 _d731,_d95,_d734;atom.relaxed.gpu.global.xor.b64 _d730,[_d731],_d732;{ .reg .b32 tmp; mov.b64 {tmp,_r979},_d128; }
-and.b32 _r980,_r979,65535;prmt.b32 _r977,_r980,0,0x123U;st.relaxed.sys.global.u32 [_d96],_r977;setp.eq.b64 _p460,_d97,0;@_p460 bra _L324;@_p457 bra _L325;bra.uni _L326;_L325: fence.acq_rel.gpu;
-bra.uni _L327;_L322: fence.acq_rel.sys;_L323: and.b32 _r976,_r1637,31;mov.b64 _d724,1;shl.b64 _d723,_d724,_r976;mul.wide.u32 _d725,_r1638,8;add.s64 _d722,_d95,_d725;
-atom.relaxed.gpu.global.xor.b64 _d721,[_d722],_d723;shr.u64 _d726,_d721,32;and.b64 _d129,_d726,_d723;setp.ne.b64 _p459,_d129,0;@_p459 bra _L328;bra.uni _L329;_L328: shl.b64 _d727,_d129,32;
-not.b64 _d729,_d727;atom.relaxed.gpu.global.and.b64 _d728,[_d722],_d729;_L329: or.pred _p807,_p792,_p459;bra.uni _L330;_L326: fence.acq_rel.sys;_L327: shr.u32 _r981,_r977,8;
-prmt.b32 _r982,_r143,0,0x123U;shr.u32 _r983,_r982,8;cvt.u64.u32 _d736,_r983;shl.b64 _d737,_d736,32;cvt.u64.u32 _d738,_r981;or.b64 _d735,_d737,_d738;st.mmio.relaxed.sys.global.u64 [_d97],_d735;_L324:
-or.b64 _d740,_d92,-9;atom.release.gpu.global.add.u64 _d739,[_d6],_d740;mov.pred _p807,0;_L330: mov.b32 _r1784,0;@_p283 bra _L315;ld.b32 _r984,[_d6+240];setp.eq.b32 _p461,_r984,0;@_p461 bra _L315;
-mov.u64 _d1251,%%globaltimer;add.s64 _d746,_d6,540;ld.relaxed.gpu.global.u32 _r985,[_d746];setp.eq.b32 _p462,_r985,0;@_p462 bra _L315;mov.b32 _r1771,0;bra.uni _L331;_L332:
-ld.relaxed.gpu.global.u32 _r987,[_d746];setp.eq.b32 _p466,_r987,0;mov.b32 _r1784,0;@_p466 bra _L315;_L331: .pragma "nounroll";mov.u64 _d130,%%globaltimer;sub.s64 _d131,_d130,_d1251;
-ld.b64 _d741,[_d6+192];ld.b64 _d742,[_d741];shr.u64 _d743,_d742,3;setp.le.u64 _p463,_d131,_d743;@_p463 bra _L333;add.s32 _r1771,_r1771,1;setp.eq.b32 _p464,_r1771,8;mov.b32 _r1784,0;
-mov.b64 _d1251,_d130;@_p464 bra _L315;_L333: setp.gt.u64 _p465,_d131,32000;@_p465 bra _L334;bra.uni _L332;_L334: shr.u64 _d744,_d131,7;min.u64 _d745,_d744,4000;cvt.u32.u64 _r986,_d745;
-nanosleep.u32 _r986;bra.uni _L332;_L315: setp.ne.b32 _p467,_r1784,0;and.pred _p468,_p133,_p467;@_p468 bra _L335;bra.uni _L336;_L335: ld.v2.b64 {_d751,_d750},[_d6+192];ld.b64 _d752,[_d751+56];
-sub.s64 _d753,_d1233,_d752;ld.b64 _d754,[_d751+64];shr.u64 _d755,_d753,15;and.b64 _d756,_d755,1073741808;add.s64 _d748,_d754,_d756;cvt.u32.u64 _r990,_d753;bfe.u32 _r991,_r990,13,6;mov.b64 _d757,1;
-shl.b64 _d749,_d757,_r991;atom.release.gpu.global.or.b64 _d747,[_d748],_d749;mov.b32 _r989,-1;atom.relaxed.gpu.global.add.u32 _r988,[_d750],_r989;_L336: setp.eq.b32 _p469,_r1784,0;@_p469 bra _L337;
-setp.eq.b32 _p470,_r1784,26;@_p470 bra _L337;bra.uni _L338;_L337: mov.b32 _r1784,26;not.pred _p471,_p807;@_p471 bra _L338;ld.b64 _d132,[_d6+136];ld.v2.b64 {_d133,_d134},[_d6+144];
-ld.v4.b32 {_r189,_r190,_r191,_r992},[_d6+160];mov.b64 _d759,2;atom.release.gpu.global.or.b64 _d758,[_d6],_d759;and.b64 _d760,_d758,2;setp.ne.b64 _p472,_d760,0;@_p472 bra _L338;and.b64 _d761,_d758,1;
-setp.ne.b64 _p473,_d761,0;not.pred _p474,_p473;@_p474 bra _L339;mov.u64 _d1252,%%globaltimer;ld.relaxed.gpu.global.u64 _d762,[_d6];and.b64 _d763,_d762,1;setp.ne.b64 _p475,_d763,0;not.pred _p476,_p475;
-@_p476 bra _L339;bra.uni _L340;_L339: mov.b64 _d775,3;atom.acquire.gpu.global.xor.b64 _d774,[_d6],_d775;{ .reg .b32 tmp; mov.b64 {tmp,_r192},_d774; }cvt.u32.u64 _r995,_d774;shr.u32 _r996,_r995,3;
-sub.s32 _r193,_r192,_r996;shr.u64 _d776,_d774,2;and.b64 _d777,_d776,1;setp.ne.b64 _p487,_d777,0;setp.eq.b32 _p488,_r996,0;or.pred _p489,_p487,_p488;mov.b32 _r1777,_r193;@_p489 bra _L341;bra.uni _L342;
-_L341: setp.eq.b32 _p520,_r1777,_r193;@_p520 bra _L343;and.b32 _r213,_r191,1;setp.eq.b32 _p521,_r213,0;@_p521 bra _L344;bra.uni _L345;_L344: fence.acq_rel.gpu;bra.uni _L346;_L347:
-setp.lt.s32 _p519,_r1775,0;@_p519 bra _L342;bra.uni _L341;_L342: .pragma "nounroll";add.s32 _r195,_r189,-1;and.b32 _r997,_r1777,_r195;shr.u32 _r998,_r997,5;mul.wide.u32 _d794,_r998,8;
-add.s64 _d779,_d132,_d794;ld.relaxed.gpu.global.u64 _d778,[_d779];add.s32 _r999,_r1777,32;and.b32 _r1000,_r999,_r195;shr.u32 _r1001,_r1000,5;mul.wide.u32 _d795,_r1001,8;add.s64 _d781,_d132,_d795;
-ld.relaxed.gpu.global.u64 _d780,[_d781];add.s32 _r1002,_r1777,64;and.b32 _r1003,_r1002,_r195;shr.u32 _r1004,_r1003,5;mul.wide.u32 _d796,_r1004,8;add.s64 _d783,_d132,_d796;
-ld.relaxed.gpu.global.u64 _d782,[_d783];add.s32 _r1005,_r1777,96;and.b32 _r1006,_r1005,_r195;shr.u32 _r1007,_r1006,5;mul.wide.u32 _d797,_r1007,8;add.s64 _d785,_d132,_d797;
-ld.relaxed.gpu.global.u64 _d784,[_d785];add.s32 _r1008,_r1777,128;and.b32 _r1009,_r1008,_r195;shr.u32 _r1010,_r1009,5;mul.wide.u32 _d798,_r1010,8;add.s64 _d787,_d132,_d798;
-ld.relaxed.gpu.global.u64 _d786,[_d787];add.s32 _r1011,_r1777,160;and.b32 _r1012,_r1011,_r195;shr.u32 _r1013,_r1012,5;mul.wide.u32 _d799,_r1013,8;add.s64 _d789,_d132,_d799;
-ld.relaxed.gpu.global.u64 _d788,[_d789];add.s32 _r1014,_r1777,192;and.b32 _r1015,_r1014,_r195;shr.u32 _r1016,_r1015,5;mul.wide.u32 _d800,_r1016,8;add.s64 _d791,_d132,_d800;
-ld.relaxed.gpu.global.u64 _d790,[_d791];add.s32 _r1017,_r1777,224;and.b32 _r1018,_r1017,_r195;shr.u32 _r1019,_r1018,5;mul.wide.u32 _d801,_r1019,8;add.s64 _d793,_d132,_d801;
-ld.relaxed.gpu.global.u64 _d792,[_d793];cvt.u32.u64 _r1020,_d778;max.u32 _r203,_r189,32;and.b32 _r1021,_r1777,_r203;setp.ne.b32 _p490,_r1021,0;selp.b32 _r1022,-1,0,_p490;xor.b32 _r1023,_r1020,_r1022;
-and.b32 _r1024,_r1777,31;shr.u32 _r1025,_r1023,_r1024;not.b32 _r204,_r1025;setp.eq.b32 _p491,_r204,0;mov.b32 _r1773,32;@_p491 bra _L348;add.s32 _r1026,_r204,-1;not.b32 _r1027,_r204;
-and.b32 _r1028,_r1027,_r1026;popc.b32 _r1773,_r1028;_L348: and.b32 _r202,_r1777,-32;add.s32 _r1777,_r1773,_r1777;sub.s32 _r1029,_r1777,_r202;add.s32 _r1030,_r1029,-32;setp.lt.s32 _p492,_r1030,0;
-@_p492 bra _L349;cvt.u32.u64 _r1031,_d780;and.b32 _r1032,_r1777,_r203;setp.ne.b32 _p493,_r1032,0;selp.b32 _r1033,-1,0,_p493;xor.b32 _r1034,_r1031,_r1033;and.b32 _r1035,_r1777,31;
-shr.u32 _r1036,_r1034,_r1035;not.b32 _r206,_r1036;setp.eq.b32 _p494,_r206,0;mov.b32 _r1776,32;@_p494 bra _L350;add.s32 _r1037,_r206,-1;not.b32 _r1038,_r206;and.b32 _r1039,_r1038,_r1037;
-popc.b32 _r1776,_r1039;_L350: add.s32 _r1777,_r1776,_r1777;_L349: sub.s32 _r1040,_r1777,_r202;add.s32 _r1041,_r1040,-64;setp.lt.s32 _p495,_r1041,0;@_p495 bra _L351;cvt.u32.u64 _r196,_d782;
-and.b32 _r1042,_r1777,_r203;setp.ne.b32 _p496,_r1042,0;selp.b32 _r1043,-1,0,_p496;xor.b32 _r1044,_r196,_r1043;and.b32 _r1045,_r1777,31;shr.u32 _r1046,_r1044,_r1045;not.b32 _r207,_r1046;
-setp.eq.b32 _p497,_r207,0;mov.b32 _r1778,32;@_p497 bra _L352;add.s32 _r1047,_r207,-1;not.b32 _r1048,_r207;and.b32 _r1049,_r1048,_r1047;popc.b32 _r1778,_r1049;_L352: add.s32 _r1777,_r1778,_r1777;_L351:
-sub.s32 _r1050,_r1777,_r202;add.s32 _r1051,_r1050,-96;setp.lt.s32 _p498,_r1051,0;@_p498 bra _L353;cvt.u32.u64 _r197,_d784;and.b32 _r1052,_r1777,_r203;setp.ne.b32 _p499,_r1052,0;
-selp.b32 _r1053,-1,0,_p499;xor.b32 _r1054,_r197,_r1053;and.b32 _r1055,_r1777,31;shr.u32 _r1056,_r1054,_r1055;not.b32 _r208,_r1056;setp.eq.b32 _p500,_r208,0;mov.b32 _r1779,32;@_p500 bra _L354;
-add.s32 _r1057,_r208,-1;not.b32 _r1058,_r208;and.b32 _r1059,_r1058,_r1057;popc.b32 _r1779,_r1059;_L354: add.s32 _r1777,_r1779,_r1777;_L353: sub.s32 _r1060,_r1777,_r202;add.s32 _r1061,_r1060,-128;
-setp.lt.s32 _p501,_r1061,0;@_p501 bra _L355;cvt.u32.u64 _r198,_d786;and.b32 _r1062,_r1777,_r203;setp.ne.b32 _p502,_r1062,0;selp.b32 _r1063,-1,0,_p502;xor.b32 _r1064,_r198,_r1063;
-and.b32 _r1065,_r1777,31;shr.u32 _r1066,_r1064,_r1065;not.b32 _r209,_r1066;setp.eq.b32 _p503,_r209,0;mov.b32 _r1780,32;@_p503 bra _L356;add.s32 _r1067,_r209,-1;not.b32 _r1068,_r209;
-and.b32 _r1069,_r1068,_r1067;popc.b32 _r1780,_r1069;_L356: add.s32 _r1777,_r1780,_r1777;_L355: sub.s32 _r1070,_r1777,_r202;add.s32 _r1071,_r1070,-160;setp.lt.s32 _p504,_r1071,0;@_p504 bra _L357;
-cvt.u32.u64 _r199,_d788;and.b32 _r1072,_r1777,_r203;setp.ne.b32 _p505,_r1072,0;selp.b32 _r1073,-1,0,_p505;xor.b32 _r1074,_r199,_r1073;and.b32 _r1075,_r1777,31;shr.u32 _r1076,_r1074,_r1075;
-not.b32 _r210,_r1076;setp.eq.b32 _p506,_r210,0;mov.b32 _r1781,32;@_p506 bra _L358;add.s32 _r1077,_r210,-1;not.b32 _r1078,_r210;and.b32 _r1079,_r1078,_r1077;popc.b32 _r1781,_r1079;_L358:
-add.s32 _r1777,_r1781,_r1777;_L357: sub.s32 _r1080,_r1777,_r202;add.s32 _r1081,_r1080,-192;setp.lt.s32 _p507,_r1081,0;@_p507 bra _L359;cvt.u32.u64 _r200,_d790;and.b32 _r1082,_r1777,_r203;
-setp.ne.b32 _p508,_r1082,0;selp.b32 _r1083,-1,0,_p508;xor.b32 _r1084,_r200,_r1083;and.b32 _r1085,_r1777,31;shr.u32 _r1086,_r1084,_r1085;not.b32 _r211,_r1086;setp.eq.b32 _p509,_r211,0;
-mov.b32 _r1782,32;@_p509 bra _L360;add.s32 _r1087,_r211,-1;not.b32 _r1088,_r211;and.b32 _r1089,_r1088,_r1087;popc.b32 _r1782,_r1089;_L360: add.s32 _r1777,_r1782,_r1777;_L359:
-sub.s32 _r1090,_r1777,_r202;add.s32 _r1091,_r1090,-224;setp.lt.s32 _p510,_r1091,0;@_p510 bra _L361;cvt.u32.u64 _r201,_d792;and.b32 _r1092,_r1777,_r203;setp.ne.b32 _p511,_r1092,0;
-selp.b32 _r1093,-1,0,_p511;xor.b32 _r1094,_r201,_r1093;and.b32 _r1095,_r1777,31;shr.u32 _r1096,_r1094,_r1095;not.b32 _r212,_r1096;setp.eq.b32 _p512,_r212,0;mov.b32 _r1783,32;@_p512 bra _L362;
-add.s32 _r1097,_r212,-1;not.b32 _r1098,_r212;and.b32 _r1099,_r1098,_r1097;popc.b32 _r1783,_r1099;_L362: add.s32 _r1777,_r1783,_r1777;_L361: add.s32 _r1100,_r202,256;setp.ne.b32 _p513,_r1777,_r1100;
-sub.s32 _r1775,_r1777,_r192;setp.lt.s32 _p514,_r1775,0;and.pred _p515,_p513,_p514;@_p515 bra _L363;bra.uni _L347;_L363: and.b32 _r1101,_r1777,31;or.b32 _r1102,_r1101,32;mov.b64 _d805,1;
-shl.b64 _d804,_d805,_r1102;and.b32 _r1103,_r1777,_r195;shr.u32 _r1104,_r1103,5;mul.wide.u32 _d806,_r1104,8;add.s64 _d803,_d132,_d806;atom.relaxed.gpu.global.or.b64 _d802,[_d803],_d804;
-and.b32 _r1105,_r1777,_r203;setp.ne.b32 _p516,_r1105,0;cvt.u32.u64 _r1106,_d802;selp.b32 _r1107,-1,0,_p516;xor.b32 _r1108,_r1106,_r1107;shr.u32 _r1109,_r1108,_r1101;not.b32 _r205,_r1109;
-setp.eq.b32 _p517,_r205,0;mov.b32 _r1774,32;@_p517 bra _L364;add.s32 _r1110,_r205,-1;not.b32 _r1111,_r205;and.b32 _r1112,_r1111,_r1110;popc.b32 _r1774,_r1112;_L364: setp.eq.b32 _p518,_r1774,0;
-@_p518 bra _L341;add.s32 _r1777,_r1774,_r1777;sub.s32 _r1775,_r1777,_r192;bra.uni _L347;_L340: mov.b32 _r1772,0;bra.uni _L365;_L366: ld.relaxed.gpu.global.u64 _d769,[_d6];and.b64 _d770,_d769,1;
-setp.ne.b64 _p480,_d770,0;not.pred _p481,_p480;@_p481 bra _L339;_L365: .pragma "nounroll";mov.u64 _d135,%%globaltimer;sub.s64 _d136,_d135,_d1252;ld.b64 _d764,[_d6+192];ld.b64 _d765,[_d764];
-shr.u64 _d766,_d765,3;setp.le.u64 _p477,_d136,_d766;@_p477 bra _L367;add.s32 _r1772,_r1772,1;setp.eq.b32 _p478,_r1772,8;mov.b64 _d1252,_d135;@_p478 bra _L368;_L367: setp.gt.u64 _p479,_d136,32000;
-@_p479 bra _L369;bra.uni _L366;_L369: shr.u64 _d767,_d136,7;min.u64 _d768,_d767,4000;cvt.u32.u64 _r993,_d768;nanosleep.u32 _r993;bra.uni _L366;_L345: fence.acq_rel.sys;_L346:
-and.b32 _r1114,_r1777,65535;prmt.b32 _r1113,_r1114,0,0x123U;st.relaxed.sys.global.u32 [_d133],_r1113;setp.eq.b64 _p522,_d134,0;@_p522 bra _L343;@_p521 bra _L370;bra.uni _L371;_L370: fence.acq_rel.gpu;
-bra.uni _L372;_L371: fence.acq_rel.sys;_L372: shr.u32 _r1115,_r1113,8;prmt.b32 _r1116,_r190,0,0x123U;shr.u32 _r1117,_r1116,8;cvt.u64.u32 _d808,_r1117;shl.b64 _d809,_d808,32;cvt.u64.u32 _d810,_r1115;
-or.b64 _d807,_d809,_d810;st.mmio.relaxed.sys.global.u64 [_d134],_d807;_L343: sub.s32 _r1118,_r1777,_r193;mul.wide.u32 _d813,_r1118,8;not.b64 _d814,_d813;or.b64 _d812,_d814,_d92;
-atom.release.gpu.global.add.u64 _d811,[_d6],_d812;_L338: mov.b32 _r1120,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1120,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r1119,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1119,0,vote; }setp.eq.b32 _p523,_r1784,26;selp.b32 _r1121,0,_r1784,_p523;st.shared.u32 [_r4],_r1121;_L189:
-mov.b32 _r1123,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1123,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1122,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1122,0,vote; }
-ld.shared.u32 _r1124,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r1123,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1125,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1125,0,vote; }
-setp.gt.u32 _p524,_r1124,25;selp.b32 _r1842,24,_r1124,_p524;setp.ne.b32 _p525,_r1842,0;@_p525 bra _L9;sub.s64 _d1189,_d1189,_d91;add.s64 _d1210,_d91,_d1210;add.s64 _d1188,_d91,_d1188;
-mov.b64 _d1233,_d1210;bra.uni _L65;_L368: ld.relaxed.gpu.global.u64 _d1253,[_d1183];_L373: .pragma "nounroll";shr.u64 _d137,_d1253,32;setp.ne.b64 _p482,_d137,0;@_p482 bra _L374;
-or.b64 _d771,_d1253,25769803776;atom.release.gpu.global.cas.b64 _d138,[_d1183],_d1253,_d771;setp.eq.b64 _p486,_d138,_d1253;mov.b32 _r1784,6;mov.b64 _d1253,_d138;@_p486 bra _L375;bra.uni _L373;_L374:
-cvt.u32.u64 _r994,_d137;setp.gt.u64 _p483,_d1253,111669149695;selp.b32 _r194,24,_r994,_p483;mov.b32 _r1784,7;setp.eq.b32 _p484,_r194,6;@_p484 bra _L375;setp.eq.b32 _p485,_r194,10;@_p485 bra _L375;
-mov.b32 _r1784,_r194;_L375: mov.b64 _d773,4;atom.relaxed.gpu.global.or.b64 _d772,[_d6],_d773;bra.uni _L338;_L61: @_p790 bra _L376;bra.uni _L377;_L376: mov.b32 _r1127,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1127,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1126,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1126,0,vote; }bra.uni _L378;_L377:
-shr.u64 _d815,_d1232,32;setp.ne.b64 _p526,_d815,0;@_p526 bra _L379;bra.uni _L380;_L379: ld.global.v4.u32 {_r1128,_r1129,_r1130,_r1131},[_d1180];ld.global.v4.u32 {_r1132,_r1133,_r1134,_r1135},[_d1181];
-ld.global.v4.u32 {_r1654,_r22,_r1655,_r1136},[_d1182];cvt.u64.u32 _d819,_r1128;cvt.u64.u32 _d820,_r1129;shl.b64 _d821,_d820,32;or.b64 _d1190,_d821,_d819;cvt.u64.u32 _d822,_r1130;
-cvt.u64.u32 _d823,_r1131;shl.b64 _d824,_d823,32;or.b64 _d11,_d824,_d822;cvt.u64.u32 _d825,_r1132;cvt.u64.u32 _d826,_r1133;shl.b64 _d827,_d826,32;or.b64 _d12,_d827,_d825;cvt.u64.u32 _d828,_r1134;
-cvt.u64.u32 _d829,_r1135;shl.b64 _d830,_d829,32;or.b64 _d13,_d830,_d828;mov.u32 _r1137,%%lanemask_lt; shr.u32 _r1137,_r1137,31;cvt.u64.u32 _d8,_r1137;or.b64 _d817,_d8,4294967304;
-atom.relaxed.gpu.global.add.u64 _d816,[_d6],_d817;ld.acquire.gpu.global.u64 _d818,[_d1183];{ .reg .b32 tmp; mov.b64 {tmp,_r20},_d816; }setp.gt.u64 _p527,_d818,4294967295;cvt.u32.u64 _r1138,_d818;
-sub.s32 _r1139,_r20,_r1654;add.s32 _r21,_r1139,1;sub.s32 _r1140,_r1138,_r21;setp.lt.s32 _p528,_r1140,0;or.pred _p6,_p527,_p528;mov.b32 _r1656,0;not.pred _p529,_p6;@_p529 bra _L381;mov.b32 _r1657,0;
-mov.b64 _d1191,100000;_L382: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d831,[_d6];cvt.u32.u64 _r1141,_d831;shr.u32 _r1142,_r1141,3;setp.ne.b32 _p530,_r1142,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1143},_d831; }sub.s32 _r1144,_r1143,_r1142;and.b32 _r1145,_r1144,31;setp.eq.b32 _p531,_r1145,0;selp.b32 _r1146,-31,0,_p531;selp.b32 _r1147,_r1146,0,_p530;
-add.s32 _r1148,_r21,_r1142;sub.s32 _r1149,_r1143,_r1148;add.s32 _r1150,_r1149,_r1147;setp.gt.s32 _p532,_r1150,-1;mov.b32 _r1670,26;@_p532 bra _L383;ld.b64 _d14,[_d6+136];
-ld.v2.b64 {_d15,_d16},[_d6+144];ld.v4.b32 {_r23,_r24,_r25,_r1151},[_d6+160];mov.b64 _d833,2;atom.release.gpu.global.or.b64 _d832,[_d6],_d833;and.b64 _d834,_d832,2;setp.ne.b64 _p533,_d834,0;
-@_p533 bra _L383;and.b64 _d835,_d832,1;setp.ne.b64 _p534,_d835,0;not.pred _p535,_p534;@_p535 bra _L384;mov.u64 _d1192,%%globaltimer;ld.relaxed.gpu.global.u64 _d836,[_d6];and.b64 _d837,_d836,1;
-setp.ne.b64 _p536,_d837,0;not.pred _p537,_p536;@_p537 bra _L384;bra.uni _L385;_L384: mov.b64 _d849,3;atom.acquire.gpu.global.xor.b64 _d848,[_d6],_d849;{ .reg .b32 tmp; mov.b64 {tmp,_r26},_d848; }
-cvt.u32.u64 _r1154,_d848;shr.u32 _r1155,_r1154,3;sub.s32 _r27,_r26,_r1155;shr.u64 _d850,_d848,2;and.b64 _d851,_d850,1;setp.ne.b64 _p548,_d851,0;setp.eq.b32 _p549,_r1155,0;or.pred _p550,_p548,_p549;
-mov.b32 _r1663,_r27;@_p550 bra _L386;bra.uni _L387;_L386: setp.eq.b32 _p581,_r1663,_r27;@_p581 bra _L388;and.b32 _r47,_r25,1;setp.eq.b32 _p582,_r47,0;@_p582 bra _L389;bra.uni _L390;_L389:
-fence.acq_rel.gpu;bra.uni _L391;_L392: setp.lt.s32 _p580,_r1661,0;@_p580 bra _L387;bra.uni _L386;_L387: .pragma "nounroll";add.s32 _r29,_r23,-1;and.b32 _r1156,_r1663,_r29;shr.u32 _r1157,_r1156,5;
-mul.wide.u32 _d868,_r1157,8;add.s64 _d853,_d14,_d868;ld.relaxed.gpu.global.u64 _d852,[_d853];add.s32 _r1158,_r1663,32;and.b32 _r1159,_r1158,_r29;shr.u32 _r1160,_r1159,5;mul.wide.u32 _d869,_r1160,8;
-add.s64 _d855,_d14,_d869;ld.relaxed.gpu.global.u64 _d854,[_d855];add.s32 _r1161,_r1663,64;and.b32 _r1162,_r1161,_r29;shr.u32 _r1163,_r1162,5;mul.wide.u32 _d870,_r1163,8;add.s64 _d857,_d14,_d870;
-ld.relaxed.gpu.global.u64 _d856,[_d857];add.s32 _r1164,_r1663,96;and.b32 _r1165,_r1164,_r29;shr.u32 _r1166,_r1165,5;mul.wide.u32 _d871,_r1166,8;add.s64 _d859,_d14,_d871;
-ld.relaxed.gpu.global.u64 _d858,[_d859];add.s32 _r1167,_r1663,128;and.b32 _r1168,_r1167,_r29;shr.u32 _r1169,_r1168,5;mul.wide.u32 _d872,_r1169,8;add.s64 _d861,_d14,_d872;
-ld.relaxed.gpu.global.u64 _d860,[_d861];add.s32 _r1170,_r1663,160;and.b32 _r1171,_r1170,_r29;shr.u32 _r1172,_r1171,5;mul.wide.u32 _d873,_r1172,8;add.s64 _d863,_d14,_d873;
-ld.relaxed.gpu.global.u64 _d862,[_d863];add.s32 _r1173,_r1663,192;and.b32 _r1174,_r1173,_r29;shr.u32 _r1175,_r1174,5;mul.wide.u32 _d874,_r1175,8;add.s64 _d865,_d14,_d874;
-ld.relaxed.gpu.global.u64 _d864,[_d865];add.s32 _r1176,_r1663,224;and.b32 _r1177,_r1176,_r29;shr.u32 _r1178,_r1177,5;mul.wide.u32 _d875,_r1178,8;add.s64 _d867,_d14,_d875;
-ld.relaxed.gpu.global.u64 _d866,[_d867];cvt.u32.u64 _r1179,_d852;max.u32 _r37,_r23,32;and.b32 _r1180,_r1663,_r37;setp.ne.b32 _p551,_r1180,0;selp.b32 _r1181,-1,0,_p551;xor.b32 _r1182,_r1179,_r1181;
-and.b32 _r1183,_r1663,31;shr.u32 _r1184,_r1182,_r1183;not.b32 _r38,_r1184;setp.eq.b32 _p552,_r38,0;mov.b32 _r1659,32;@_p552 bra _L393;add.s32 _r1185,_r38,-1;not.b32 _r1186,_r38;
-and.b32 _r1187,_r1186,_r1185;popc.b32 _r1659,_r1187;_L393: and.b32 _r36,_r1663,-32;add.s32 _r1663,_r1659,_r1663;sub.s32 _r1188,_r1663,_r36;add.s32 _r1189,_r1188,-32;setp.lt.s32 _p553,_r1189,0;
-@_p553 bra _L394;cvt.u32.u64 _r1190,_d854;and.b32 _r1191,_r1663,_r37;setp.ne.b32 _p554,_r1191,0;selp.b32 _r1192,-1,0,_p554;xor.b32 _r1193,_r1190,_r1192;and.b32 _r1194,_r1663,31;
-shr.u32 _r1195,_r1193,_r1194;not.b32 _r40,_r1195;setp.eq.b32 _p555,_r40,0;mov.b32 _r1662,32;@_p555 bra _L395;add.s32 _r1196,_r40,-1;not.b32 _r1197,_r40;and.b32 _r1198,_r1197,_r1196;
-popc.b32 _r1662,_r1198;_L395: add.s32 _r1663,_r1662,_r1663;_L394: sub.s32 _r1199,_r1663,_r36;add.s32 _r1200,_r1199,-64;setp.lt.s32 _p556,_r1200,0;@_p556 bra _L396;cvt.u32.u64 _r30,_d856;
-and.b32 _r1201,_r1663,_r37;setp.ne.b32 _p557,_r1201,0;selp.b32 _r1202,-1,0,_p557;xor.b32 _r1203,_r30,_r1202;and.b32 _r1204,_r1663,31;shr.u32 _r1205,_r1203,_r1204;not.b32 _r41,_r1205;
-setp.eq.b32 _p558,_r41,0;mov.b32 _r1664,32;@_p558 bra _L397;add.s32 _r1206,_r41,-1;not.b32 _r1207,_r41;and.b32 _r1208,_r1207,_r1206;popc.b32 _r1664,_r1208;_L397: add.s32 _r1663,_r1664,_r1663;_L396:
-sub.s32 _r1209,_r1663,_r36;add.s32 _r1210,_r1209,-96;setp.lt.s32 _p559,_r1210,0;@_p559 bra _L398;cvt.u32.u64 _r31,_d858;and.b32 _r1211,_r1663,_r37;setp.ne.b32 _p560,_r1211,0;
-selp.b32 _r1212,-1,0,_p560;xor.b32 _r1213,_r31,_r1212;and.b32 _r1214,_r1663,31;shr.u32 _r1215,_r1213,_r1214;not.b32 _r42,_r1215;setp.eq.b32 _p561,_r42,0;mov.b32 _r1665,32;@_p561 bra _L399;
-add.s32 _r1216,_r42,-1;not.b32 _r1217,_r42;and.b32 _r1218,_r1217,_r1216;popc.b32 _r1665,_r1218;_L399: add.s32 _r1663,_r1665,_r1663;_L398: sub.s32 _r1219,_r1663,_r36;add.s32 _r1220,_r1219,-128;
-setp.lt.s32 _p562,_r1220,0;@_p562 bra _L400;cvt.u32.u64 _r32,_d860;and.b32 _r1221,_r1663,_r37;setp.ne.b32 _p563,_r1221,0;selp.b32 _r1222,-1,0,_p563;xor.b32 _r1223,_r32,_r1222;and.b32 _r1224,_r1663,31;
-shr.u32 _r1225,_r1223,_r1224;not.b32 _r43,_r1225;setp.eq.b32 _p564,_r43,0;mov.b32 _r1666,32;@_p564 bra _L401;add.s32 _r1226,_r43,-1;not.b32 _r1227,_r43;and.b32 _r1228,_r1227,_r1226;
-popc.b32 _r1666,_r1228;_L401: add.s32 _r1663,_r1666,_r1663;_L400: sub.s32 _r1229,_r1663,_r36;add.s32 _r1230,_r1229,-160;setp.lt.s32 _p565,_r1230,0;@_p565 bra _L402;cvt.u32.u64 _r33,_d862;
-and.b32 _r1231,_r1663,_r37;setp.ne.b32 _p566,_r1231,0;selp.b32 _r1232,-1,0,_p566;xor.b32 _r1233,_r33,_r1232;and.b32 _r1234,_r1663,31;shr.u32 _r1235,_r1233,_r1234;not.b32 _r44,_r1235;
-setp.eq.b32 _p567,_r44,0;mov.b32 _r1667,32;@_p567 bra _L403;add.s32 _r1236,_r44,-1;not.b32 _r1237,_r44;and.b32 _r1238,_r1237,_r1236;popc.b32 _r1667,_r1238;_L403: add.s32 _r1663,_r1667,_r1663;_L402:
-sub.s32 _r1239,_r1663,_r36;add.s32 _r1240,_r1239,-192;setp.lt.s32 _p568,_r1240,0;@_p568 bra _L404;cvt.u32.u64 _r34,_d864;and.b32 _r1241,_r1663,_r37;setp.ne.b32 _p569,_r1241,0;
-selp.b32 _r1242,-1,0,_p569;xor.b32 _r1243,_r34,_r1242;and.b32 _r1244,_r1663,31;shr.u32 _r1245,_r1243,_r1244;not.b32 _r45,_r1245;setp.eq.b32 _p570,_r45,0;mov.b32 _r1668,32;@_p570 bra _L405;
-add.s32 _r1246,_r45,-1;not.b32 _r1247,_r45;and.b32 _r1248,_r1247,_r1246;popc.b32 _r1668,_r1248;_L405: add.s32 _r1663,_r1668,_r1663;_L404: sub.s32 _r1249,_r1663,_r36;add.s32 _r1250,_r1249,-224;
-setp.lt.s32 _p571,_r1250,0;@_p571 bra _L406;cvt.u32.u64 _r35,_d866;and.b32 _r1251,_r1663,_r37;setp.ne.b32 _p572,_r1251,0;selp.b32 _r1252,-1,0,_p572;xor.b32 _r1253,_r35,_r1252;and.b32 _r1254,_r1663,31;
-shr.u32 _r1255,_r1253,_r1254;not.b32 _r46,_r1255;setp.eq.b32 _p573,_r46,0;mov.b32 _r1669,32;@_p573 bra _L407;add.s32 _r1256,_r46,-1;not.b32 _r1257,_r46;and.b32 _r1258,_r1257,_r1256;
-popc.b32 _r1669,_r1258;_L407: add.s32 _r1663,_r1669,_r1663;_L406: add.s32 _r1259,_r36,256;setp.ne.b32 _p574,_r1663,_r1259;sub.s32 _r1661,_r1663,_r26;setp.lt.s32 _p575,_r1661,0;
-and.pred _p576,_p574,_p575;@_p576 bra _L408;bra.uni _L392;_L408: and.b32 _r1260,_r1663,31;or.b32 _r1261,_r1260,32;mov.b64 _d879,1;shl.b64 _d878,_d879,_r1261;and.b32 _r1262,_r1663,_r29;
-shr.u32 _r1263,_r1262,5;mul.wide.u32 _d880,_r1263,8;add.s64 _d877,_d14,_d880;atom.relaxed.gpu.global.or.b64 _d876,[_d877],_d878;and.b32 _r1264,_r1663,_r37;setp.ne.b32 _p577,_r1264,0;
-cvt.u32.u64 _r1265,_d876;selp.b32 _r1266,-1,0,_p577;xor.b32 _r1267,_r1265,_r1266;shr.u32 _r1268,_r1267,_r1260;not.b32 _r39,_r1268;setp.eq.b32 _p578,_r39,0;mov.b32 _r1660,32;@_p578 bra _L409;
-add.s32 _r1269,_r39,-1;not.b32 _r1270,_r39;and.b32 _r1271,_r1270,_r1269;popc.b32 _r1660,_r1271;_L409: setp.eq.b32 _p579,_r1660,0;@_p579 bra _L386;add.s32 _r1663,_r1660,_r1663;
-sub.s32 _r1661,_r1663,_r26;bra.uni _L392;_L385: mov.b32 _r1658,0;bra.uni _L410;_L411: ld.relaxed.gpu.global.u64 _d843,[_d6];and.b64 _d844,_d843,1;setp.ne.b64 _p541,_d844,0;not.pred _p542,_p541;
-@_p542 bra _L384;_L410: .pragma "nounroll";mov.u64 _d17,%%globaltimer;sub.s64 _d18,_d17,_d1192;ld.b64 _d838,[_d6+192];ld.b64 _d839,[_d838];shr.u64 _d840,_d839,3;setp.le.u64 _p538,_d18,_d840;
-@_p538 bra _L412;add.s32 _r1658,_r1658,1;setp.eq.b32 _p539,_r1658,8;mov.b64 _d1192,_d17;@_p539 bra _L413;_L412: setp.gt.u64 _p540,_d18,32000;@_p540 bra _L414;bra.uni _L411;_L414: shr.u64 _d841,_d18,7;
-min.u64 _d842,_d841,4000;cvt.u32.u64 _r1152,_d842;nanosleep.u32 _r1152;bra.uni _L411;_L390: fence.acq_rel.sys;_L391: and.b32 _r1273,_r1663,65535;prmt.b32 _r1272,_r1273,0,0x123U;
-st.relaxed.sys.global.u32 [_d15],_r1272;setp.eq.b64 _p583,_d16,0;@_p583 bra _L388;@_p582 bra _L415;bra.uni _L416;_L415: fence.acq_rel.gpu;bra.uni _L417;_L416: fence.acq_rel.sys;_L417:
-shr.u32 _r1274,_r1272,8;prmt.b32 _r1275,_r24,0,0x123U;shr.u32 _r1276,_r1275,8;cvt.u64.u32 _d882,_r1276;shl.b64 _d883,_d882,32;cvt.u64.u32 _d884,_r1274;or.b64 _d881,_d883,_d884;
-st.mmio.relaxed.sys.global.u64 [_d16],_d881;_L388: sub.s32 _r1277,_r1663,_r27;mul.wide.u32 _d887,_r1277,8;not.b64 _d888,_d887;or.b64 _d886,_d888,_d8;atom.release.gpu.global.add.u64 _d885,[_d6],_d886;
-_L383: mov.u64 _d889,%%globaltimer;ld.b64 _d21,[_d6+192];mov.b64 _d1194,0;mov.b32 _r49,1;mov.b32 _r48,0;mov.pred _p793,0;bra.uni _L418;_L419: mov.u64 _d1028,%%globaltimer;shr.u64 _d1032,_d1028,18;
-cvt.u32.u64 _r1410,_d1032;add.s64 _d1029,_d1030,44;st.relaxed.gpu.global.u32 [_d1029],_r1410;ld.relaxed.gpu.global.u32 _r1411,[_d1030];add.s32 _r1412,_r1411,1;ld.b64 _d1033,[_d1030+24];
-add.s64 _d1031,_d1033,384;st.relaxed.sys.global.u32 [_d1031],_r1412;st.release.gpu.global.u32 [_d1030],_r1412;and.b64 _d1034,_d1198,-9223090561878065152;setp.eq.b64 _p677,_d1034,-9223090561878065152;
-selp.b32 _r49,_r1412,1,_p677;mov.b64 _d1194,0;mov.b32 _r48,0;_L418: .pragma "nounroll";setp.ne.b32 _p584,_r1670,26;mov.b32 _r1673,_r1670;@_p584 bra _L420;ld.acquire.gpu.global.u64 _d1197,[_d1183];
-setp.gt.u64 _p585,_d1197,4294967295;cvt.u32.u64 _r1278,_d1197;sub.s32 _r1671,_r1278,_r21;setp.gt.s32 _p586,_r1671,-1;or.pred _p587,_p585,_p586;@_p587 bra _L421;ld.b32 _r1279,[_d6+168];
-and.b32 _r50,_r1279,1;setp.eq.b32 _p588,_r50,0;@_p588 bra _L422;bra.uni _L423;_L422: ld.b64 _d22,[_d6+176];add.s64 _d890,_d22,60;ld.acquire.sys.global.u32 _r1283,[_d890];prmt.b32 _r51,_r1283,0,0x123U;
-and.b32 _r1284,_r51,240;setp.ne.b32 _p591,_r1284,208;@_p591 bra _L424;add.s64 _d895,_d22,52;ld.relaxed.sys.global.u32 _r1286,[_d895];ld.b64 _d23,[_d6+248];setp.eq.b64 _p593,_d23,0;@_p593 bra _L425;
-ld.acquire.sys.global.u32 _r1288,[_d23];setp.ne.b32 _p594,_r1288,0;mov.b64 _d1195,34359738368;@_p594 bra _L426;_L425: shr.u32 _r1287,_r1286,24;cvt.u16.u32 _s1,_r1287;add.s16 _s17,_s1,-18;
-setp.lt.u16 _p595,_s17,2;@_p595 bra _L427;mov.b64 _d1195,34359738368;setp.eq.b16 _p596,_s1,240;@_p596 bra _L426;setp.ne.b16 _p597,_s1,21;@_p597 bra _L428;bra.uni _L426;_L428:
-mov.b64 _d1195,30064771072;bra.uni _L426;_L423: ld.relaxed.gpu.global.u32 _r1280,[_d1186];setp.eq.b32 _p589,_r1280,0;@_p589 bra _L429;bra.uni _L430;_L429: mov.b32 _r1282,1;
-atom.relaxed.gpu.global.or.b32 _r1281,[_d1186],_r1282;setp.eq.b32 _p590,_r1281,0;@_p590 bra _L422;bra.uni _L430;_L424: add.s32 _r1285,_r51,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s14},_r1285; }
-cvt.u16.u64 _s15,_d1197;setp.eq.b16 _p592,_s14,_s15;@_p592 bra _L431;sub.s16 _s16,_s14,_s15;cvt.u64.u16 _d891,_s16;add.s64 _d892,_d1197,_d891;and.b64 _d894,_d892,4294967295;
+add.s64 _d699,_d690,16;st.relaxed.sys.global.u64 [_d699],_d6;shl.b32 _r952,_r1777,16;or.b32 _r953,_r952,774;mov.u32 _r945,%%ctaid.x;mov.u32 _r946,%%ctaid.y;mov.u32 _r947,%%ctaid.z;
+mov.u32 _r948,%%nctaid.y;mad.lo.s32 _r954,_r948,_r947,_r946;mov.u32 _r949,%%nctaid.x;mad.lo.s32 _r955,_r954,_r949,_r945;cvt.u64.u32 _d706,_r955;shl.b64 _d707,_d706,32;cvt.u64.u32 _d708,_r953;
+or.b64 _d701,_d707,_d708;add.s64 _d700,_d690,8;st.relaxed.sys.global.u64 [_d700],_d701;cvt.u64.u32 _d702,_r185;st.release.sys.global.u64 [_d690],_d702;not.b32 _r951,_r943;
+atom.release.gpu.global.and.b32 _r950,[_d703],_r951;_L310: ld.relaxed.gpu.global.u64 _d1250,[_d1183];_L311: .pragma "nounroll";shr.u64 _d126,_d1250,32;setp.ne.b64 _p444,_d126,0;@_p444 bra _L312;
+cvt.u64.u32 _d710,_r1777;shl.b64 _d711,_d710,32;or.b64 _d709,_d1250,_d711;atom.release.gpu.global.cas.b64 _d127,[_d1183],_d1250,_d709;setp.eq.b64 _p448,_d127,_d1250;mov.b64 _d1250,_d127;
+@_p448 bra _L313;bra.uni _L311;_L312: cvt.u32.u64 _r956,_d126;setp.gt.u64 _p445,_d1250,111669149695;selp.b32 _r187,24,_r956,_p445;mov.b32 _r1777,7;setp.eq.b32 _p446,_r187,6;@_p446 bra _L313;
+setp.eq.b32 _p447,_r187,10;@_p447 bra _L313;mov.b32 _r1777,_r187;_L313: mov.b64 _d713,4;atom.relaxed.gpu.global.or.b64 _d712,[_d6],_d713;mov.b32 _r1747,_r1777;_L302: ld.v2.b64 {_d1234,_d95},[_d6+128];
+ld.v2.b64 {_d96,_d97},[_d6+144];ld.v4.b32 {_r1745,_r143,_r1746,_r957},[_d6+160];_L190: setp.gt.u32 _p449,_r1747,25;selp.b32 _r1791,24,_r1747,_p449;setp.eq.b32 _p450,_r1791,0;mov.pred _p806,0;
+@_p450 bra _L314;bra.uni _L315;_L314: shr.u64 _d93,_d461,32;and.b64 _d94,_d461,4294967295;setp.eq.b64 _p451,_d94,0;add.s32 _r969,_r1745,-1;and.b32 _r188,_r969,_r140;mul.wide.u32 _d717,_r188,64;
+add.s64 _d714,_d1234,_d717;cvt.u32.u64 _r970,_d1232;cvt.u32.u64 _r971,_d91;cvt.u32.u64 _r972,_d1233;{ .reg .b32 tmp; mov.b64 {tmp,_r973},_d1233; }prmt.b32 _r965,_r971,0,0x123U;
+prmt.b32 _r966,_r970,0,0x123U;prmt.b32 _r967,_r973,0,0x123U;prmt.b32 _r968,_r972,0,0x123U;shl.b32 _r974,_r140,8;and.b32 _r975,_r974,16776960;or.b32 _r976,_r975,8;cvt.u32.u64 _r977,_d1188;
+{ .reg .b32 tmp; mov.b64 {tmp,_r978},_d1188; }shl.b32 _r979,_r143,8;or.b32 _r980,_r979,3;prmt.b32 _r958,_r976,0,0x123U;prmt.b32 _r959,_r980,0,0x123U;mov.b32 _r960,134217728;mov.b32 _r961,0;
+st.global.v4.u32 [_d714],{_r958,_r959,_r960,_r961};add.s64 _d715,_d714,16;prmt.b32 _r962,_r978,0,0x123U;prmt.b32 _r963,_r977,0,0x123U;prmt.b32 _r964,_r1658,0,0x123U;
+st.global.v4.u32 [_d715],{_r962,_r963,_r964,_r961};add.s64 _d716,_d714,32;st.global.v4.u32 [_d716],{_r965,_r966,_r967,_r968};and.pred _p452,_p791,_p451;and.b32 _r1643,_r1746,1;cvt.u32.u64 _r1644,_d93;
+shr.u32 _r1645,_r188,5;@_p452 bra _L316;bra.uni _L317;_L316: and.b64 _d718,_d461,-4294967296;add.s64 _d128,_d718,4294967304;or.b64 _d720,_d128,1;
+atom.relaxed.gpu.global.cas.b64 _d719,[_d6],_d128,_d720;setp.eq.b32 _p455,_r1643,0;@_p455 bra _L318;bra.uni _L319;_L318: fence.acq_rel.gpu;bra.uni _L320;_L317: setp.ne.b32 _p453,_r1643,0;
+not.pred _p454,_p453;@_p454 bra _L321;bra.uni _L322;_L321: fence.acq_rel.gpu;bra.uni _L323;_L319: fence.acq_rel.sys;_L320: setp.ne.b64 _p456,_d719,_d128;@_p456 bra _L323;and.b32 _r983,_r1644,31;
+mov.b64 _d733,1;shl.b64 _d732,_d733,_r983;mul.wide.u32 _d734,_r1645,8;add.s64 _d731,_d95,_d734;atom.relaxed.gpu.global.xor.b64 _d730,[_d731],_d732;{ .reg .b32 tmp; mov.b64 {tmp,_r984},_d128; }
+and.b32 _r985,_r984,65535;prmt.b32 _r982,_r985,0,0x123U;st.relaxed.sys.global.u32 [_d96],_r982;setp.eq.b64 _p458,_d97,0;@_p458 bra _L324;@_p455 bra _L325;bra.uni _L326;_L325: fence.acq_rel.gpu;
+bra.uni _L327;_L322: fence.acq_rel.sys;_L323: and.b32 _r981,_r1644,31;mov.b64 _d724,1;shl.b64 _d723,_d724,_r981;mul.wide.u32 _d725,_r1645,8;add.s64 _d722,_d95,_d725;
+atom.relaxed.gpu.global.xor.b64 _d721,[_d722],_d723;shr.u64 _d726,_d721,32;and.b64 _d129,_d726,_d723;setp.ne.b64 _p457,_d129,0;@_p457 bra _L328;bra.uni _L329;_L328: shl.b64 _d727,_d129,32;
+not.b64 _d729,_d727;atom.relaxed.gpu.global.and.b64 _d728,[_d722],_d729;_L329: or.pred _p806,_p791,_p457;bra.uni _L330;_L326: fence.acq_rel.sys;_L327: shr.u32 _r986,_r982,8;
+prmt.b32 _r987,_r143,0,0x123U;shr.u32 _r988,_r987,8;cvt.u64.u32 _d736,_r988;shl.b64 _d737,_d736,32;cvt.u64.u32 _d738,_r986;or.b64 _d735,_d737,_d738;st.mmio.relaxed.sys.global.u64 [_d97],_d735;_L324:
+or.b64 _d740,_d92,-9;atom.release.gpu.global.add.u64 _d739,[_d6],_d740;mov.pred _p806,0;_L330: mov.b32 _r1791,0;@_p281 bra _L315;ld.b32 _r989,[_d6+240];setp.eq.b32 _p459,_r989,0;@_p459 bra _L315;
+mov.u64 _d1251,%%globaltimer;add.s64 _d746,_d6,540;ld.relaxed.gpu.global.u32 _r990,[_d746];setp.eq.b32 _p460,_r990,0;@_p460 bra _L315;mov.b32 _r1778,0;bra.uni _L331;_L332:
+ld.relaxed.gpu.global.u32 _r992,[_d746];setp.eq.b32 _p464,_r992,0;mov.b32 _r1791,0;@_p464 bra _L315;_L331: .pragma "nounroll";mov.u64 _d130,%%globaltimer;sub.s64 _d131,_d130,_d1251;
+ld.b64 _d741,[_d6+192];ld.b64 _d742,[_d741];shr.u64 _d743,_d742,3;setp.le.u64 _p461,_d131,_d743;@_p461 bra _L333;add.s32 _r1778,_r1778,1;setp.eq.b32 _p462,_r1778,8;mov.b32 _r1791,0;
+mov.b64 _d1251,_d130;@_p462 bra _L315;_L333: setp.gt.u64 _p463,_d131,32000;@_p463 bra _L334;bra.uni _L332;_L334: shr.u64 _d744,_d131,7;min.u64 _d745,_d744,4000;cvt.u32.u64 _r991,_d745;
+nanosleep.u32 _r991;bra.uni _L332;_L315: setp.ne.b32 _p465,_r1791,0;and.pred _p466,_p133,_p465;@_p466 bra _L335;bra.uni _L336;_L335: ld.v2.b64 {_d751,_d750},[_d6+192];ld.b64 _d752,[_d751+56];
+sub.s64 _d753,_d1233,_d752;ld.b64 _d754,[_d751+64];shr.u64 _d755,_d753,15;and.b64 _d756,_d755,1073741808;add.s64 _d748,_d754,_d756;cvt.u32.u64 _r995,_d753;bfe.u32 _r996,_r995,13,6;mov.b64 _d757,1;
+shl.b64 _d749,_d757,_r996;atom.release.gpu.global.or.b64 _d747,[_d748],_d749;mov.b32 _r994,-1;atom.relaxed.gpu.global.add.u32 _r993,[_d750],_r994;_L336: setp.eq.b32 _p467,_r1791,0;@_p467 bra _L337;
+setp.eq.b32 _p468,_r1791,26;@_p468 bra _L337;bra.uni _L338;_L337: mov.b32 _r1791,26;not.pred _p469,_p806;@_p469 bra _L338;ld.b64 _d132,[_d6+136];ld.v2.b64 {_d133,_d134},[_d6+144];
+ld.v4.b32 {_r189,_r190,_r191,_r997},[_d6+160];mov.b64 _d759,2;atom.release.gpu.global.or.b64 _d758,[_d6],_d759;and.b64 _d760,_d758,2;setp.ne.b64 _p470,_d760,0;@_p470 bra _L338;and.b64 _d761,_d758,1;
+setp.ne.b64 _p471,_d761,0;not.pred _p472,_p471;@_p472 bra _L339;mov.u64 _d1252,%%globaltimer;ld.relaxed.gpu.global.u64 _d762,[_d6];and.b64 _d763,_d762,1;setp.ne.b64 _p473,_d763,0;not.pred _p474,_p473;
+@_p474 bra _L339;bra.uni _L340;_L339: mov.b64 _d775,3;atom.acquire.gpu.global.xor.b64 _d774,[_d6],_d775;{ .reg .b32 tmp; mov.b64 {tmp,_r192},_d774; }cvt.u32.u64 _r1000,_d774;shr.u32 _r1001,_r1000,3;
+sub.s32 _r193,_r192,_r1001;shr.u64 _d776,_d774,2;and.b64 _d777,_d776,1;setp.ne.b64 _p485,_d777,0;setp.eq.b32 _p486,_r1001,0;or.pred _p487,_p485,_p486;mov.b32 _r1784,_r193;@_p487 bra _L341;
+bra.uni _L342;_L341: setp.eq.b32 _p518,_r1784,_r193;@_p518 bra _L343;and.b32 _r213,_r191,1;setp.eq.b32 _p519,_r213,0;@_p519 bra _L344;bra.uni _L345;_L344: fence.acq_rel.gpu;bra.uni _L346;_L347:
+setp.lt.s32 _p517,_r1782,0;@_p517 bra _L342;bra.uni _L341;_L342: .pragma "nounroll";add.s32 _r195,_r189,-1;and.b32 _r1002,_r1784,_r195;shr.u32 _r1003,_r1002,5;mul.wide.u32 _d794,_r1003,8;
+add.s64 _d779,_d132,_d794;ld.relaxed.gpu.global.u64 _d778,[_d779];add.s32 _r1004,_r1784,32;and.b32 _r1005,_r1004,_r195;shr.u32 _r1006,_r1005,5;mul.wide.u32 _d795,_r1006,8;add.s64 _d781,_d132,_d795;
+ld.relaxed.gpu.global.u64 _d780,[_d781];add.s32 _r1007,_r1784,64;and.b32 _r1008,_r1007,_r195;shr.u32 _r1009,_r1008,5;mul.wide.u32 _d796,_r1009,8;add.s64 _d783,_d132,_d796;
+ld.relaxed.gpu.global.u64 _d782,[_d783];add.s32 _r1010,_r1784,96;and.b32 _r1011,_r1010,_r195;shr.u32 _r1012,_r1011,5;mul.wide.u32 _d797,_r1012,8;add.s64 _d785,_d132,_d797;
+ld.relaxed.gpu.global.u64 _d784,[_d785];add.s32 _r1013,_r1784,128;and.b32 _r1014,_r1013,_r195;shr.u32 _r1015,_r1014,5;mul.wide.u32 _d798,_r1015,8;add.s64 _d787,_d132,_d798;
+ld.relaxed.gpu.global.u64 _d786,[_d787];add.s32 _r1016,_r1784,160;and.b32 _r1017,_r1016,_r195;shr.u32 _r1018,_r1017,5;mul.wide.u32 _d799,_r1018,8;add.s64 _d789,_d132,_d799;
+ld.relaxed.gpu.global.u64 _d788,[_d789];add.s32 _r1019,_r1784,192;and.b32 _r1020,_r1019,_r195;shr.u32 _r1021,_r1020,5;mul.wide.u32 _d800,_r1021,8;add.s64 _d791,_d132,_d800;
+ld.relaxed.gpu.global.u64 _d790,[_d791];add.s32 _r1022,_r1784,224;and.b32 _r1023,_r1022,_r195;shr.u32 _r1024,_r1023,5;mul.wide.u32 _d801,_r1024,8;add.s64 _d793,_d132,_d801;
+ld.relaxed.gpu.global.u64 _d792,[_d793];cvt.u32.u64 _r1025,_d778;max.u32 _r203,_r189,32;and.b32 _r1026,_r1784,_r203;setp.ne.b32 _p488,_r1026,0;selp.b32 _r1027,-1,0,_p488;xor.b32 _r1028,_r1025,_r1027;
+and.b32 _r1029,_r1784,31;shr.u32 _r1030,_r1028,_r1029;not.b32 _r204,_r1030;setp.eq.b32 _p489,_r204,0;mov.b32 _r1780,32;@_p489 bra _L348;add.s32 _r1031,_r204,-1;not.b32 _r1032,_r204;
+and.b32 _r1033,_r1032,_r1031;popc.b32 _r1780,_r1033;_L348: and.b32 _r202,_r1784,-32;add.s32 _r1784,_r1780,_r1784;sub.s32 _r1034,_r1784,_r202;add.s32 _r1035,_r1034,-32;setp.lt.s32 _p490,_r1035,0;
+@_p490 bra _L349;cvt.u32.u64 _r1036,_d780;and.b32 _r1037,_r1784,_r203;setp.ne.b32 _p491,_r1037,0;selp.b32 _r1038,-1,0,_p491;xor.b32 _r1039,_r1036,_r1038;and.b32 _r1040,_r1784,31;
+shr.u32 _r1041,_r1039,_r1040;not.b32 _r206,_r1041;setp.eq.b32 _p492,_r206,0;mov.b32 _r1783,32;@_p492 bra _L350;add.s32 _r1042,_r206,-1;not.b32 _r1043,_r206;and.b32 _r1044,_r1043,_r1042;
+popc.b32 _r1783,_r1044;_L350: add.s32 _r1784,_r1783,_r1784;_L349: sub.s32 _r1045,_r1784,_r202;add.s32 _r1046,_r1045,-64;setp.lt.s32 _p493,_r1046,0;@_p493 bra _L351;cvt.u32.u64 _r196,_d782;
+and.b32 _r1047,_r1784,_r203;setp.ne.b32 _p494,_r1047,0;selp.b32 _r1048,-1,0,_p494;xor.b32 _r1049,_r196,_r1048;and.b32 _r1050,_r1784,31;shr.u32 _r1051,_r1049,_r1050;not.b32 _r207,_r1051;
+setp.eq.b32 _p495,_r207,0;mov.b32 _r1785,32;@_p495 bra _L352;add.s32 _r1052,_r207,-1;not.b32 _r1053,_r207;and.b32 _r1054,_r1053,_r1052;popc.b32 _r1785,_r1054;_L352: add.s32 _r1784,_r1785,_r1784;_L351:
+sub.s32 _r1055,_r1784,_r202;add.s32 _r1056,_r1055,-96;setp.lt.s32 _p496,_r1056,0;@_p496 bra _L353;cvt.u32.u64 _r197,_d784;and.b32 _r1057,_r1784,_r203;setp.ne.b32 _p497,_r1057,0;
+selp.b32 _r1058,-1,0,_p497;xor.b32 _r1059,_r197,_r1058;and.b32 _r1060,_r1784,31;shr.u32 _r1061,_r1059,_r1060;not.b32 _r208,_r1061;setp.eq.b32 _p498,_r208,0;mov.b32 _r1786,32;@_p498 bra _L354;
+add.s32 _r1062,_r208,-1;not.b32 _r1063,_r208;and.b32 _r1064,_r1063,_r1062;popc.b32 _r1786,_r1064;_L354: add.s32 _r1784,_r1786,_r1784;_L353: sub.s32 _r1065,_r1784,_r202;add.s32 _r1066,_r1065,-128;
+setp.lt.s32 _p499,_r1066,0;@_p499 bra _L355;cvt.u32.u64 _r198,_d786;and.b32 _r1067,_r1784,_r203;setp.ne.b32 _p500,_r1067,0;selp.b32 _r1068,-1,0,_p500;xor.b32 _r1069,_r198,_r1068;
+and.b32 _r1070,_r1784,31;shr.u32 _r1071,_r1069,_r1070;not.b32 _r209,_r1071;setp.eq.b32 _p501,_r209,0;mov.b32 _r1787,32;@_p501 bra _L356;add.s32 _r1072,_r209,-1;not.b32 _r1073,_r209;
+and.b32 _r1074,_r1073,_r1072;popc.b32 _r1787,_r1074;_L356: add.s32 _r1784,_r1787,_r1784;_L355: sub.s32 _r1075,_r1784,_r202;add.s32 _r1076,_r1075,-160;setp.lt.s32 _p502,_r1076,0;@_p502 bra _L357;
+cvt.u32.u64 _r199,_d788;and.b32 _r1077,_r1784,_r203;setp.ne.b32 _p503,_r1077,0;selp.b32 _r1078,-1,0,_p503;xor.b32 _r1079,_r199,_r1078;and.b32 _r1080,_r1784,31;shr.u32 _r1081,_r1079,_r1080;
+not.b32 _r210,_r1081;setp.eq.b32 _p504,_r210,0;mov.b32 _r1788,32;@_p504 bra _L358;add.s32 _r1082,_r210,-1;not.b32 _r1083,_r210;and.b32 _r1084,_r1083,_r1082;popc.b32 _r1788,_r1084;_L358:
+add.s32 _r1784,_r1788,_r1784;_L357: sub.s32 _r1085,_r1784,_r202;add.s32 _r1086,_r1085,-192;setp.lt.s32 _p505,_r1086,0;@_p505 bra _L359;cvt.u32.u64 _r200,_d790;and.b32 _r1087,_r1784,_r203;
+setp.ne.b32 _p506,_r1087,0;selp.b32 _r1088,-1,0,_p506;xor.b32 _r1089,_r200,_r1088;and.b32 _r1090,_r1784,31;shr.u32 _r1091,_r1089,_r1090;not.b32 _r211,_r1091;setp.eq.b32 _p507,_r211,0;
+mov.b32 _r1789,32;@_p507 bra _L360;add.s32 _r1092,_r211,-1;not.b32 _r1093,_r211;and.b32 _r1094,_r1093,_r1092;popc.b32 _r1789,_r1094;_L360: add.s32 _r1784,_r1789,_r1784;_L359:
+sub.s32 _r1095,_r1784,_r202;add.s32 _r1096,_r1095,-224;setp.lt.s32 _p508,_r1096,0;@_p508 bra _L361;cvt.u32.u64 _r201,_d792;and.b32 _r1097,_r1784,_r203;setp.ne.b32 _p509,_r1097,0;
+selp.b32 _r1098,-1,0,_p509;xor.b32 _r1099,_r201,_r1098;and.b32 _r1100,_r1784,31;shr.u32 _r1101,_r1099,_r1100;not.b32 _r212,_r1101;setp.eq.b32 _p510,_r212,0;mov.b32 _r1790,32;@_p510 bra _L362;
+add.s32 _r1102,_r212,-1;not.b32 _r1103,_r212;and.b32 _r1104,_r1103,_r1102;popc.b32 _r1790,_r1104;_L362: add.s32 _r1784,_r1790,_r1784;_L361: add.s32 _r1105,_r202,256;setp.ne.b32 _p511,_r1784,_r1105;
+sub.s32 _r1782,_r1784,_r192;setp.lt.s32 _p512,_r1782,0;and.pred _p513,_p511,_p512;@_p513 bra _L363;bra.uni _L347;_L363: and.b32 _r1106,_r1784,31;or.b32 _r1107,_r1106,32;mov.b64 _d805,1;
+shl.b64 _d804,_d805,_r1107;and.b32 _r1108,_r1784,_r195;shr.u32 _r1109,_r1108,5;mul.wide.u32 _d806,_r1109,8;add.s64 _d803,_d132,_d806;atom.relaxed.gpu.global.or.b64 _d802,[_d803],_d804;
+and.b32 _r1110,_r1784,_r203;setp.ne.b32 _p514,_r1110,0;cvt.u32.u64 _r1111,_d802;selp.b32 _r1112,-1,0,_p514;xor.b32 _r1113,_r1111,_r1112;shr.u32 _r1114,_r1113,_r1106;not.b32 _r205,_r1114;
+setp.eq.b32 _p515,_r205,0;mov.b32 _r1781,32;@_p515 bra _L364;add.s32 _r1115,_r205,-1;not.b32 _r1116,_r205;and.b32 _r1117,_r1116,_r1115;popc.b32 _r1781,_r1117;_L364: setp.eq.b32 _p516,_r1781,0;
+@_p516 bra _L341;add.s32 _r1784,_r1781,_r1784;sub.s32 _r1782,_r1784,_r192;bra.uni _L347;_L340: mov.b32 _r1779,0;bra.uni _L365;_L366: ld.relaxed.gpu.global.u64 _d769,[_d6];and.b64 _d770,_d769,1;
+setp.ne.b64 _p478,_d770,0;not.pred _p479,_p478;@_p479 bra _L339;_L365: .pragma "nounroll";mov.u64 _d135,%%globaltimer;sub.s64 _d136,_d135,_d1252;ld.b64 _d764,[_d6+192];ld.b64 _d765,[_d764];
+shr.u64 _d766,_d765,3;setp.le.u64 _p475,_d136,_d766;@_p475 bra _L367;add.s32 _r1779,_r1779,1;setp.eq.b32 _p476,_r1779,8;mov.b64 _d1252,_d135;@_p476 bra _L368;_L367: setp.gt.u64 _p477,_d136,32000;
+@_p477 bra _L369;bra.uni _L366;_L369: shr.u64 _d767,_d136,7;min.u64 _d768,_d767,4000;cvt.u32.u64 _r998,_d768;nanosleep.u32 _r998;bra.uni _L366;_L345: fence.acq_rel.sys;_L346:
+and.b32 _r1119,_r1784,65535;prmt.b32 _r1118,_r1119,0,0x123U;st.relaxed.sys.global.u32 [_d133],_r1118;setp.eq.b64 _p520,_d134,0;@_p520 bra _L343;@_p519 bra _L370;bra.uni _L371;_L370: fence.acq_rel.gpu;
+bra.uni _L372;_L371: fence.acq_rel.sys;_L372: shr.u32 _r1120,_r1118,8;prmt.b32 _r1121,_r190,0,0x123U;shr.u32 _r1122,_r1121,8;cvt.u64.u32 _d808,_r1122;shl.b64 _d809,_d808,32;cvt.u64.u32 _d810,_r1120;
+or.b64 _d807,_d809,_d810;st.mmio.relaxed.sys.global.u64 [_d134],_d807;_L343: sub.s32 _r1123,_r1784,_r193;mul.wide.u32 _d813,_r1123,8;not.b64 _d814,_d813;or.b64 _d812,_d814,_d92;
+atom.release.gpu.global.add.u64 _d811,[_d6],_d812;_L338: mov.b32 _r1125,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1125,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r1124,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1124,0,vote; }setp.eq.b32 _p521,_r1791,26;selp.b32 _r1126,0,_r1791,_p521;st.shared.u32 [_r4],_r1126;_L189:
+selp.b32 _r1128,1,0,_p789;{ .reg .pred vote,part; setp.ne.u32 vote,_r1128,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1127,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1127,0,vote; }
+ld.shared.u32 _r1129,[_r4];mov.b32 _r1131,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1131,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r1130,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1130,0,vote; }setp.gt.u32 _p522,_r1129,25;selp.b32 _r1849,24,_r1129,_p522;setp.ne.b32 _p523,_r1849,0;@_p523 bra _L9;
+sub.s64 _d1189,_d1189,_d91;add.s64 _d1210,_d91,_d1210;add.s64 _d1188,_d91,_d1188;mov.b64 _d1233,_d1210;bra.uni _L65;_L368: ld.relaxed.gpu.global.u64 _d1253,[_d1183];_L373: .pragma "nounroll";
+shr.u64 _d137,_d1253,32;setp.ne.b64 _p480,_d137,0;@_p480 bra _L374;or.b64 _d771,_d1253,25769803776;atom.release.gpu.global.cas.b64 _d138,[_d1183],_d1253,_d771;setp.eq.b64 _p484,_d138,_d1253;
+mov.b32 _r1791,6;mov.b64 _d1253,_d138;@_p484 bra _L375;bra.uni _L373;_L374: cvt.u32.u64 _r999,_d137;setp.gt.u64 _p481,_d1253,111669149695;selp.b32 _r194,24,_r999,_p481;mov.b32 _r1791,7;
+setp.eq.b32 _p482,_r194,6;@_p482 bra _L375;setp.eq.b32 _p483,_r194,10;@_p483 bra _L375;mov.b32 _r1791,_r194;_L375: mov.b64 _d773,4;atom.relaxed.gpu.global.or.b64 _d772,[_d6],_d773;bra.uni _L338;_L61:
+@_p788 bra _L376;bra.uni _L377;_L376: mov.b32 _r1133,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1133,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r1132,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1132,0,vote; }bra.uni _L378;_L377: shr.u64 _d815,_d1232,32;setp.ne.b64 _p524,_d815,0;@_p524 bra _L379;bra.uni _L380;_L379:
+ld.global.v4.u32 {_r1134,_r1135,_r1136,_r1137},[_d1180];ld.global.v4.u32 {_r1138,_r1139,_r1140,_r1141},[_d1181];ld.global.v4.u32 {_r1661,_r22,_r1662,_r1142},[_d1182];cvt.u64.u32 _d819,_r1134;
+cvt.u64.u32 _d820,_r1135;shl.b64 _d821,_d820,32;or.b64 _d1190,_d821,_d819;cvt.u64.u32 _d822,_r1136;cvt.u64.u32 _d823,_r1137;shl.b64 _d824,_d823,32;or.b64 _d11,_d824,_d822;cvt.u64.u32 _d825,_r1138;
+cvt.u64.u32 _d826,_r1139;shl.b64 _d827,_d826,32;or.b64 _d12,_d827,_d825;cvt.u64.u32 _d828,_r1140;cvt.u64.u32 _d829,_r1141;shl.b64 _d830,_d829,32;or.b64 _d13,_d830,_d828;
+mov.u32 _r1143,%%lanemask_lt; shr.u32 _r1143,_r1143,31;cvt.u64.u32 _d8,_r1143;or.b64 _d817,_d8,4294967304;atom.relaxed.gpu.global.add.u64 _d816,[_d6],_d817;ld.acquire.gpu.global.u64 _d818,[_d1183];
+{ .reg .b32 tmp; mov.b64 {tmp,_r20},_d816; }setp.gt.u64 _p525,_d818,4294967295;cvt.u32.u64 _r1144,_d818;sub.s32 _r1145,_r20,_r1661;add.s32 _r21,_r1145,1;sub.s32 _r1146,_r1144,_r21;
+setp.lt.s32 _p526,_r1146,0;or.pred _p6,_p525,_p526;mov.b32 _r1663,0;not.pred _p527,_p6;@_p527 bra _L381;mov.b32 _r1664,0;mov.b64 _d1191,100000;_L382: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d831,[_d6];cvt.u32.u64 _r1147,_d831;shr.u32 _r1148,_r1147,3;setp.ne.b32 _p528,_r1148,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1149},_d831; }sub.s32 _r1150,_r1149,_r1148;
+and.b32 _r1151,_r1150,31;setp.eq.b32 _p529,_r1151,0;selp.b32 _r1152,-31,0,_p529;selp.b32 _r1153,_r1152,0,_p528;add.s32 _r1154,_r21,_r1148;sub.s32 _r1155,_r1149,_r1154;add.s32 _r1156,_r1155,_r1153;
+setp.gt.s32 _p530,_r1156,-1;mov.b32 _r1677,26;@_p530 bra _L383;ld.b64 _d14,[_d6+136];ld.v2.b64 {_d15,_d16},[_d6+144];ld.v4.b32 {_r23,_r24,_r25,_r1157},[_d6+160];mov.b64 _d833,2;
+atom.release.gpu.global.or.b64 _d832,[_d6],_d833;and.b64 _d834,_d832,2;setp.ne.b64 _p531,_d834,0;@_p531 bra _L383;and.b64 _d835,_d832,1;setp.ne.b64 _p532,_d835,0;not.pred _p533,_p532;@_p533 bra _L384;
+mov.u64 _d1192,%%globaltimer;ld.relaxed.gpu.global.u64 _d836,[_d6];and.b64 _d837,_d836,1;setp.ne.b64 _p534,_d837,0;not.pred _p535,_p534;@_p535 bra _L384;bra.uni _L385;_L384: mov.b64 _d849,3;
+atom.acquire.gpu.global.xor.b64 _d848,[_d6],_d849;{ .reg .b32 tmp; mov.b64 {tmp,_r26},_d848; }cvt.u32.u64 _r1160,_d848;shr.u32 _r1161,_r1160,3;sub.s32 _r27,_r26,_r1161;shr.u64 _d850,_d848,2;
+and.b64 _d851,_d850,1;setp.ne.b64 _p546,_d851,0;setp.eq.b32 _p547,_r1161,0;or.pred _p548,_p546,_p547;mov.b32 _r1670,_r27;@_p548 bra _L386;bra.uni _L387;_L386: setp.eq.b32 _p579,_r1670,_r27;
+@_p579 bra _L388;and.b32 _r47,_r25,1;setp.eq.b32 _p580,_r47,0;@_p580 bra _L389;bra.uni _L390;_L389: fence.acq_rel.gpu;bra.uni _L391;_L392: setp.lt.s32 _p578,_r1668,0;@_p578 bra _L387;bra.uni _L386;
+_L387: .pragma "nounroll";add.s32 _r29,_r23,-1;and.b32 _r1162,_r1670,_r29;shr.u32 _r1163,_r1162,5;mul.wide.u32 _d868,_r1163,8;add.s64 _d853,_d14,_d868;ld.relaxed.gpu.global.u64 _d852,[_d853];
+add.s32 _r1164,_r1670,32;and.b32 _r1165,_r1164,_r29;shr.u32 _r1166,_r1165,5;mul.wide.u32 _d869,_r1166,8;add.s64 _d855,_d14,_d869;ld.relaxed.gpu.global.u64 _d854,[_d855];add.s32 _r1167,_r1670,64;
+and.b32 _r1168,_r1167,_r29;shr.u32 _r1169,_r1168,5;mul.wide.u32 _d870,_r1169,8;add.s64 _d857,_d14,_d870;ld.relaxed.gpu.global.u64 _d856,[_d857];add.s32 _r1170,_r1670,96;and.b32 _r1171,_r1170,_r29;
+shr.u32 _r1172,_r1171,5;mul.wide.u32 _d871,_r1172,8;add.s64 _d859,_d14,_d871;ld.relaxed.gpu.global.u64 _d858,[_d859];add.s32 _r1173,_r1670,128;and.b32 _r1174,_r1173,_r29;shr.u32 _r1175,_r1174,5;
+mul.wide.u32 _d872,_r1175,8;add.s64 _d861,_d14,_d872;ld.relaxed.gpu.global.u64 _d860,[_d861];add.s32 _r1176,_r1670,160;and.b32 _r1177,_r1176,_r29;shr.u32 _r1178,_r1177,5;mul.wide.u32 _d873,_r1178,8;
+add.s64 _d863,_d14,_d873;ld.relaxed.gpu.global.u64 _d862,[_d863];add.s32 _r1179,_r1670,192;and.b32 _r1180,_r1179,_r29;shr.u32 _r1181,_r1180,5;mul.wide.u32 _d874,_r1181,8;add.s64 _d865,_d14,_d874;
+ld.relaxed.gpu.global.u64 _d864,[_d865];add.s32 _r1182,_r1670,224;and.b32 _r1183,_r1182,_r29;shr.u32 _r1184,_r1183,5;mul.wide.u32 _d875,_r1184,8;add.s64 _d867,_d14,_d875;
+ld.relaxed.gpu.global.u64 _d866,[_d867];cvt.u32.u64 _r1185,_d852;max.u32 _r37,_r23,32;and.b32 _r1186,_r1670,_r37;setp.ne.b32 _p549,_r1186,0;selp.b32 _r1187,-1,0,_p549;xor.b32 _r1188,_r1185,_r1187;
+and.b32 _r1189,_r1670,31;shr.u32 _r1190,_r1188,_r1189;not.b32 _r38,_r1190;setp.eq.b32 _p550,_r38,0;mov.b32 _r1666,32;@_p550 bra _L393;add.s32 _r1191,_r38,-1;not.b32 _r1192,_r38;
+and.b32 _r1193,_r1192,_r1191;popc.b32 _r1666,_r1193;_L393: and.b32 _r36,_r1670,-32;add.s32 _r1670,_r1666,_r1670;sub.s32 _r1194,_r1670,_r36;add.s32 _r1195,_r1194,-32;setp.lt.s32 _p551,_r1195,0;
+@_p551 bra _L394;cvt.u32.u64 _r1196,_d854;and.b32 _r1197,_r1670,_r37;setp.ne.b32 _p552,_r1197,0;selp.b32 _r1198,-1,0,_p552;xor.b32 _r1199,_r1196,_r1198;and.b32 _r1200,_r1670,31;
+shr.u32 _r1201,_r1199,_r1200;not.b32 _r40,_r1201;setp.eq.b32 _p553,_r40,0;mov.b32 _r1669,32;@_p553 bra _L395;add.s32 _r1202,_r40,-1;not.b32 _r1203,_r40;and.b32 _r1204,_r1203,_r1202;
+popc.b32 _r1669,_r1204;_L395: add.s32 _r1670,_r1669,_r1670;_L394: sub.s32 _r1205,_r1670,_r36;add.s32 _r1206,_r1205,-64;setp.lt.s32 _p554,_r1206,0;@_p554 bra _L396;cvt.u32.u64 _r30,_d856;
+and.b32 _r1207,_r1670,_r37;setp.ne.b32 _p555,_r1207,0;selp.b32 _r1208,-1,0,_p555;xor.b32 _r1209,_r30,_r1208;and.b32 _r1210,_r1670,31;shr.u32 _r1211,_r1209,_r1210;not.b32 _r41,_r1211;
+setp.eq.b32 _p556,_r41,0;mov.b32 _r1671,32;@_p556 bra _L397;add.s32 _r1212,_r41,-1;not.b32 _r1213,_r41;and.b32 _r1214,_r1213,_r1212;popc.b32 _r1671,_r1214;_L397: add.s32 _r1670,_r1671,_r1670;_L396:
+sub.s32 _r1215,_r1670,_r36;add.s32 _r1216,_r1215,-96;setp.lt.s32 _p557,_r1216,0;@_p557 bra _L398;cvt.u32.u64 _r31,_d858;and.b32 _r1217,_r1670,_r37;setp.ne.b32 _p558,_r1217,0;
+selp.b32 _r1218,-1,0,_p558;xor.b32 _r1219,_r31,_r1218;and.b32 _r1220,_r1670,31;shr.u32 _r1221,_r1219,_r1220;not.b32 _r42,_r1221;setp.eq.b32 _p559,_r42,0;mov.b32 _r1672,32;@_p559 bra _L399;
+add.s32 _r1222,_r42,-1;not.b32 _r1223,_r42;and.b32 _r1224,_r1223,_r1222;popc.b32 _r1672,_r1224;_L399: add.s32 _r1670,_r1672,_r1670;_L398: sub.s32 _r1225,_r1670,_r36;add.s32 _r1226,_r1225,-128;
+setp.lt.s32 _p560,_r1226,0;@_p560 bra _L400;cvt.u32.u64 _r32,_d860;and.b32 _r1227,_r1670,_r37;setp.ne.b32 _p561,_r1227,0;selp.b32 _r1228,-1,0,_p561;xor.b32 _r1229,_r32,_r1228;and.b32 _r1230,_r1670,31;
+shr.u32 _r1231,_r1229,_r1230;not.b32 _r43,_r1231;setp.eq.b32 _p562,_r43,0;mov.b32 _r1673,32;@_p562 bra _L401;add.s32 _r1232,_r43,-1;not.b32 _r1233,_r43;and.b32 _r1234,_r1233,_r1232;
+popc.b32 _r1673,_r1234;_L401: add.s32 _r1670,_r1673,_r1670;_L400: sub.s32 _r1235,_r1670,_r36;add.s32 _r1236,_r1235,-160;setp.lt.s32 _p563,_r1236,0;@_p563 bra _L402;cvt.u32.u64 _r33,_d862;
+and.b32 _r1237,_r1670,_r37;setp.ne.b32 _p564,_r1237,0;selp.b32 _r1238,-1,0,_p564;xor.b32 _r1239,_r33,_r1238;and.b32 _r1240,_r1670,31;shr.u32 _r1241,_r1239,_r1240;not.b32 _r44,_r1241;
+setp.eq.b32 _p565,_r44,0;mov.b32 _r1674,32;@_p565 bra _L403;add.s32 _r1242,_r44,-1;not.b32 _r1243,_r44;and.b32 _r1244,_r1243,_r1242;popc.b32 _r1674,_r1244;_L403: add.s32 _r1670,_r1674,_r1670;_L402:
+sub.s32 _r1245,_r1670,_r36;add.s32 _r1246,_r1245,-192;setp.lt.s32 _p566,_r1246,0;@_p566 bra _L404;cvt.u32.u64 _r34,_d864;and.b32 _r1247,_r1670,_r37;setp.ne.b32 _p567,_r1247,0;
+selp.b32 _r1248,-1,0,_p567;xor.b32 _r1249,_r34,_r1248;and.b32 _r1250,_r1670,31;shr.u32 _r1251,_r1249,_r1250;not.b32 _r45,_r1251;setp.eq.b32 _p568,_r45,0;mov.b32 _r1675,32;@_p568 bra _L405;
+add.s32 _r1252,_r45,-1;not.b32 _r1253,_r45;and.b32 _r1254,_r1253,_r1252;popc.b32 _r1675,_r1254;_L405: add.s32 _r1670,_r1675,_r1670;_L404: sub.s32 _r1255,_r1670,_r36;add.s32 _r1256,_r1255,-224;
+setp.lt.s32 _p569,_r1256,0;@_p569 bra _L406;cvt.u32.u64 _r35,_d866;and.b32 _r1257,_r1670,_r37;setp.ne.b32 _p570,_r1257,0;selp.b32 _r1258,-1,0,_p570;xor.b32 _r1259,_r35,_r1258;and.b32 _r1260,_r1670,31;
+shr.u32 _r1261,_r1259,_r1260;not.b32 _r46,_r1261;setp.eq.b32 _p571,_r46,0;mov.b32 _r1676,32;@_p571 bra _L407;add.s32 _r1262,_r46,-1;not.b32 _r1263,_r46;and.b32 _r1264,_r1263,_r1262;
+popc.b32 _r1676,_r1264;_L407: add.s32 _r1670,_r1676,_r1670;_L406: add.s32 _r1265,_r36,256;setp.ne.b32 _p572,_r1670,_r1265;sub.s32 _r1668,_r1670,_r26;setp.lt.s32 _p573,_r1668,0;
+and.pred _p574,_p572,_p573;@_p574 bra _L408;bra.uni _L392;_L408: and.b32 _r1266,_r1670,31;or.b32 _r1267,_r1266,32;mov.b64 _d879,1;shl.b64 _d878,_d879,_r1267;and.b32 _r1268,_r1670,_r29;
+shr.u32 _r1269,_r1268,5;mul.wide.u32 _d880,_r1269,8;add.s64 _d877,_d14,_d880;atom.relaxed.gpu.global.or.b64 _d876,[_d877],_d878;and.b32 _r1270,_r1670,_r37;setp.ne.b32 _p575,_r1270,0;
+cvt.u32.u64 _r1271,_d876;selp.b32 _r1272,-1,0,_p575;xor.b32 _r1273,_r1271,_r1272;shr.u32 _r1274,_r1273,_r1266;not.b32 _r39,_r1274;setp.eq.b32 _p576,_r39,0;mov.b32 _r1667,32;@_p576 bra _L409;
+add.s32 _r1275,_r39,-1;not.b32 _r1276,_r39;and.b32 _r1277,_r1276,_r1275;popc.b32 _r1667,_r1277;_L409: setp.eq.b32 _p577,_r1667,0;@_p577 bra _L386;add.s32 _r1670,_r1667,_r1670;
+sub.s32 _r1668,_r1670,_r26;bra.uni _L392;_L385: mov.b32 _r1665,0;bra.uni _L410;_L411: ld.relaxed.gpu.global.u64 _d843,[_d6];and.b64 _d844,_d843,1;setp.ne.b64 _p539,_d844,0;not.pred _p540,_p539;
+@_p540 bra _L384;_L410: .pragma "nounroll";mov.u64 _d17,%%globaltimer;sub.s64 _d18,_d17,_d1192;ld.b64 _d838,[_d6+192];ld.b64 _d839,[_d838];shr.u64 _d840,_d839,3;setp.le.u64 _p536,_d18,_d840;
+@_p536 bra _L412;add.s32 _r1665,_r1665,1;setp.eq.b32 _p537,_r1665,8;mov.b64 _d1192,_d17;@_p537 bra _L413;_L412: setp.gt.u64 _p538,_d18,32000;@_p538 bra _L414;bra.uni _L411;_L414: shr.u64 _d841,_d18,7;
+min.u64 _d842,_d841,4000;cvt.u32.u64 _r1158,_d842;nanosleep.u32 _r1158;bra.uni _L411;_L390: fence.acq_rel.sys;_L391: and.b32 _r1279,_r1670,65535;prmt.b32 _r1278,_r1279,0,0x123U;
+st.relaxed.sys.global.u32 [_d15],_r1278;setp.eq.b64 _p581,_d16,0;@_p581 bra _L388;@_p580 bra _L415;bra.uni _L416;_L415: fence.acq_rel.gpu;bra.uni _L417;_L416: fence.acq_rel.sys;_L417:
+shr.u32 _r1280,_r1278,8;prmt.b32 _r1281,_r24,0,0x123U;shr.u32 _r1282,_r1281,8;cvt.u64.u32 _d882,_r1282;shl.b64 _d883,_d882,32;cvt.u64.u32 _d884,_r1280;or.b64 _d881,_d883,_d884;
+st.mmio.relaxed.sys.global.u64 [_d16],_d881;_L388: sub.s32 _r1283,_r1670,_r27;mul.wide.u32 _d887,_r1283,8;not.b64 _d888,_d887;or.b64 _d886,_d888,_d8;atom.release.gpu.global.add.u64 _d885,[_d6],_d886;
+_L383: mov.u64 _d889,%%globaltimer;ld.b64 _d21,[_d6+192];mov.b64 _d1194,0;mov.b32 _r49,1;mov.b32 _r48,0;mov.pred _p792,0;bra.uni _L418;_L419: mov.u64 _d1028,%%globaltimer;shr.u64 _d1032,_d1028,18;
+cvt.u32.u64 _r1416,_d1032;add.s64 _d1029,_d1030,44;st.relaxed.gpu.global.u32 [_d1029],_r1416;ld.relaxed.gpu.global.u32 _r1417,[_d1030];add.s32 _r1418,_r1417,1;ld.b64 _d1033,[_d1030+24];
+add.s64 _d1031,_d1033,384;st.relaxed.sys.global.u32 [_d1031],_r1418;st.release.gpu.global.u32 [_d1030],_r1418;and.b64 _d1034,_d1198,-9223090561878065152;setp.eq.b64 _p675,_d1034,-9223090561878065152;
+selp.b32 _r49,_r1418,1,_p675;mov.b64 _d1194,0;mov.b32 _r48,0;_L418: .pragma "nounroll";setp.ne.b32 _p582,_r1677,26;mov.b32 _r1680,_r1677;@_p582 bra _L420;ld.acquire.gpu.global.u64 _d1197,[_d1183];
+setp.gt.u64 _p583,_d1197,4294967295;cvt.u32.u64 _r1284,_d1197;sub.s32 _r1678,_r1284,_r21;setp.gt.s32 _p584,_r1678,-1;or.pred _p585,_p583,_p584;@_p585 bra _L421;ld.b32 _r1285,[_d6+168];
+and.b32 _r50,_r1285,1;setp.eq.b32 _p586,_r50,0;@_p586 bra _L422;bra.uni _L423;_L422: ld.b64 _d22,[_d6+176];add.s64 _d890,_d22,60;ld.acquire.sys.global.u32 _r1289,[_d890];prmt.b32 _r51,_r1289,0,0x123U;
+and.b32 _r1290,_r51,240;setp.ne.b32 _p589,_r1290,208;@_p589 bra _L424;add.s64 _d895,_d22,52;ld.relaxed.sys.global.u32 _r1292,[_d895];ld.b64 _d23,[_d6+248];setp.eq.b64 _p591,_d23,0;@_p591 bra _L425;
+ld.acquire.sys.global.u32 _r1294,[_d23];setp.ne.b32 _p592,_r1294,0;mov.b64 _d1195,34359738368;@_p592 bra _L426;_L425: shr.u32 _r1293,_r1292,24;cvt.u16.u32 _s1,_r1293;add.s16 _s17,_s1,-18;
+setp.lt.u16 _p593,_s17,2;@_p593 bra _L427;mov.b64 _d1195,34359738368;setp.eq.b16 _p594,_s1,240;@_p594 bra _L426;setp.ne.b16 _p595,_s1,21;@_p595 bra _L428;bra.uni _L426;_L428:
+mov.b64 _d1195,30064771072;bra.uni _L426;_L423: ld.relaxed.gpu.global.u32 _r1286,[_d1186];setp.eq.b32 _p587,_r1286,0;@_p587 bra _L429;bra.uni _L430;_L429: mov.b32 _r1288,1;
+atom.relaxed.gpu.global.or.b32 _r1287,[_d1186],_r1288;setp.eq.b32 _p588,_r1287,0;@_p588 bra _L422;bra.uni _L430;_L424: add.s32 _r1291,_r51,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s14},_r1291; }
+cvt.u16.u64 _s15,_d1197;setp.eq.b16 _p590,_s14,_s15;@_p590 bra _L431;sub.s16 _s16,_s14,_s15;cvt.u64.u16 _d891,_s16;add.s64 _d892,_d1197,_d891;and.b64 _d894,_d892,4294967295;
 atom.release.gpu.global.cas.b64 _d893,[_d1183],_d1197,_d894;bra.uni _L431;_L427: mov.b64 _d1195,38654705664;_L426: ld.relaxed.gpu.global.u64 _d1196,[_d1183];_L432: .pragma "nounroll";
-setp.gt.u64 _p598,_d1196,4294967295;@_p598 bra _L431;or.b64 _d896,_d1196,_d1195;atom.release.gpu.global.cas.b64 _d24,[_d1183],_d1196,_d896;setp.eq.b64 _p599,_d24,_d1196;mov.b64 _d1196,_d24;
-@_p599 bra _L431;bra.uni _L432;_L431: @_p588 bra _L430;mov.b32 _r1289,0;st.relaxed.gpu.global.u32 [_d1186],_r1289;_L430: ld.acquire.gpu.global.u64 _d1197,[_d1183];cvt.u32.u64 _r1290,_d1197;
-sub.s32 _r1671,_r1290,_r21;_L421: setp.lt.u64 _p600,_d1197,4294967296;setp.lt.s32 _p601,_r1671,0;mov.b32 _r1673,26;and.pred _p602,_p600,_p601;@_p602 bra _L420;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1291},_d1197; }setp.gt.u64 _p603,_d1197,111669149695;selp.b32 _r52,24,_r1291,_p603;mov.b32 _r1672,7;setp.eq.b32 _p604,_r52,10;@_p604 bra _L433;setp.eq.b32 _p605,_r52,6;
-@_p605 bra _L433;setp.ne.b32 _p606,_r52,0;@_p606 bra _L434;mov.b32 _r1672,26;bra.uni _L433;_L434: mov.b32 _r1672,_r52;_L433: setp.eq.b32 _p607,_r1672,26;selp.b32 _r1673,0,_r1672,_p607;_L420:
-setp.eq.b32 _p608,_r1673,26;@_p608 bra _L435;bra.uni _L436;_L435: mov.b64 _d1198,6;mov.pred _p609,-1;not.pred _p610,_p793;mov.pred _p793,_p609;@_p610 bra _L437;bra.uni _L438;_L437:
-mov.u64 _d897,%%globaltimer;sub.s64 _d25,_d897,_d889;setp.ge.u64 _p793,_d25,_d1191;min.u64 _d898,_d1191,3000;setp.gt.u64 _p611,_d898,_d25;@_p611 bra _L439;shr.u64 _d899,_d897,17;
-cvt.u32.u64 _r1292,_d899;or.b32 _r1296,_r1292,1;add.s64 _d900,_d21,32;ld.relaxed.gpu.global.u32 _r1295,[_d900];sub.s32 _r1293,_r1295,_r1296;setp.lt.u32 _p612,_r1293,3;@_p612 bra _L440;
-setp.ne.b32 _p613,_r1295,0;@_p613 bra _L441;bra.uni _L442;_L441: atom.relaxed.gpu.global.cas.b32 _r1294,[_d900],_r1295,_r1296;setp.eq.b32 _p614,_r1294,_r1295;@_p614 bra _L442;bra.uni _L440;_L442:
-ld.b64 _d26,[_d21+24];setp.eq.b64 _p615,_d26,0;mov.pred _p794,0;@_p615 bra _L443;ld.relaxed.sys.global.u32 _r1297,[_d26];setp.ne.b32 _p794,_r1297,0;_L443: setp.eq.b32 _p616,_r1295,0;
-xor.pred _p617,_p616,_p794;not.pred _p618,_p617;@_p618 bra _L444;selp.b32 _r1298,0,_r1296,_p794;st.relaxed.gpu.global.u32 [_d900],_r1298;_L444: mov.b64 _d1198,10;@_p794 bra _L438;_L440:
-setp.eq.b64 _p619,_d1194,0;@_p619 bra _L445;_L446: setp.eq.b64 _p623,_d1194,0;@_p623 bra _L447;add.s64 _d905,_d1194,8;ld.relaxed.gpu.global.u64 _d904,[_d905];add.s64 _d908,_d1194,16;
-ld.relaxed.gpu.global.u64 _d1199,[_d908];ld.b64 _d906,[_d1194+24];ld.acquire.sys.global.u64 _d909,[_d906];and.b64 _d907,_d904,281474976710656;setp.ne.b64 _p624,_d907,0;@_p624 bra _L448;
-setp.eq.b64 _p625,_d909,_d904;@_p625 bra _L447;bra.uni _L449;_L447: ld.b64 _d27,[_d1184];setp.eq.b64 _p629,_d27,0;@_p629 bra _L439;shr.u64 _d927,_d25,18;cvt.u32.u64 _r53,_d927;
-setp.eq.b32 _p631,_r48,_r53;mov.pred _p630,0;mov.b64 _d1201,0;mov.pred _p796,_p630;@_p631 bra _L450;and.b32 _r1318,_r49,1;setp.ne.b32 _p632,_r1318,0;@_p632 bra _L451;or.b32 _r1320,_r49,1;
-atom.acquire.gpu.global.cas.b32 _r1319,[_d27],_r49,_r1320;setp.ne.b32 _p633,_r1319,_r49;@_p633 bra _L451;ld.b64 _d932,[_d27+24];add.s64 _d928,_d932,384;st.relaxed.sys.global.u32 [_d928],_r1320;
+setp.gt.u64 _p596,_d1196,4294967295;@_p596 bra _L431;or.b64 _d896,_d1196,_d1195;atom.release.gpu.global.cas.b64 _d24,[_d1183],_d1196,_d896;setp.eq.b64 _p597,_d24,_d1196;mov.b64 _d1196,_d24;
+@_p597 bra _L431;bra.uni _L432;_L431: @_p586 bra _L430;mov.b32 _r1295,0;st.relaxed.gpu.global.u32 [_d1186],_r1295;_L430: ld.acquire.gpu.global.u64 _d1197,[_d1183];cvt.u32.u64 _r1296,_d1197;
+sub.s32 _r1678,_r1296,_r21;_L421: setp.lt.u64 _p598,_d1197,4294967296;setp.lt.s32 _p599,_r1678,0;mov.b32 _r1680,26;and.pred _p600,_p598,_p599;@_p600 bra _L420;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1297},_d1197; }setp.gt.u64 _p601,_d1197,111669149695;selp.b32 _r52,24,_r1297,_p601;mov.b32 _r1679,7;setp.eq.b32 _p602,_r52,10;@_p602 bra _L433;setp.eq.b32 _p603,_r52,6;
+@_p603 bra _L433;setp.ne.b32 _p604,_r52,0;@_p604 bra _L434;mov.b32 _r1679,26;bra.uni _L433;_L434: mov.b32 _r1679,_r52;_L433: setp.eq.b32 _p605,_r1679,26;selp.b32 _r1680,0,_r1679,_p605;_L420:
+setp.eq.b32 _p606,_r1680,26;@_p606 bra _L435;bra.uni _L436;_L435: mov.b64 _d1198,6;mov.pred _p607,-1;not.pred _p608,_p792;mov.pred _p792,_p607;@_p608 bra _L437;bra.uni _L438;_L437:
+mov.u64 _d897,%%globaltimer;sub.s64 _d25,_d897,_d889;setp.ge.u64 _p792,_d25,_d1191;min.u64 _d898,_d1191,3000;setp.gt.u64 _p609,_d898,_d25;@_p609 bra _L439;shr.u64 _d899,_d897,17;
+cvt.u32.u64 _r1298,_d899;or.b32 _r1302,_r1298,1;add.s64 _d900,_d21,32;ld.relaxed.gpu.global.u32 _r1301,[_d900];sub.s32 _r1299,_r1301,_r1302;setp.lt.u32 _p610,_r1299,3;@_p610 bra _L440;
+setp.ne.b32 _p611,_r1301,0;@_p611 bra _L441;bra.uni _L442;_L441: atom.relaxed.gpu.global.cas.b32 _r1300,[_d900],_r1301,_r1302;setp.eq.b32 _p612,_r1300,_r1301;@_p612 bra _L442;bra.uni _L440;_L442:
+ld.b64 _d26,[_d21+24];setp.eq.b64 _p613,_d26,0;mov.pred _p793,0;@_p613 bra _L443;ld.relaxed.sys.global.u32 _r1303,[_d26];setp.ne.b32 _p793,_r1303,0;_L443: setp.eq.b32 _p614,_r1301,0;
+xor.pred _p615,_p614,_p793;not.pred _p616,_p615;@_p616 bra _L444;selp.b32 _r1304,0,_r1302,_p793;st.relaxed.gpu.global.u32 [_d900],_r1304;_L444: mov.b64 _d1198,10;@_p793 bra _L438;_L440:
+setp.eq.b64 _p617,_d1194,0;@_p617 bra _L445;_L446: setp.eq.b64 _p621,_d1194,0;@_p621 bra _L447;add.s64 _d905,_d1194,8;ld.relaxed.gpu.global.u64 _d904,[_d905];add.s64 _d908,_d1194,16;
+ld.relaxed.gpu.global.u64 _d1199,[_d908];ld.b64 _d906,[_d1194+24];ld.acquire.sys.global.u64 _d909,[_d906];and.b64 _d907,_d904,281474976710656;setp.ne.b64 _p622,_d907,0;@_p622 bra _L448;
+setp.eq.b64 _p623,_d909,_d904;@_p623 bra _L447;bra.uni _L449;_L447: ld.b64 _d27,[_d1184];setp.eq.b64 _p627,_d27,0;@_p627 bra _L439;shr.u64 _d927,_d25,18;cvt.u32.u64 _r53,_d927;
+setp.eq.b32 _p629,_r48,_r53;mov.pred _p628,0;mov.b64 _d1201,0;mov.pred _p795,_p628;@_p629 bra _L450;and.b32 _r1324,_r49,1;setp.ne.b32 _p630,_r1324,0;@_p630 bra _L451;or.b32 _r1326,_r49,1;
+atom.acquire.gpu.global.cas.b32 _r1325,[_d27],_r49,_r1326;setp.ne.b32 _p631,_r1325,_r49;@_p631 bra _L451;ld.b64 _d932,[_d27+24];add.s64 _d928,_d932,384;st.relaxed.sys.global.u32 [_d928],_r1326;
 add.s64 _d930,_d27,8;ld.relaxed.gpu.global.u64 _d929,[_d930];add.s64 _d934,_d27,16;ld.relaxed.gpu.global.u64 _d1200,[_d934];ld.b64 _d931,[_d27+24];ld.acquire.sys.global.u64 _d935,[_d931];
-and.b64 _d933,_d929,281474976710656;setp.ne.b64 _p634,_d933,0;@_p634 bra _L452;setp.eq.b64 _p635,_d935,_d929;mov.pred _p795,0;mov.b64 _d1201,0;@_p635 bra _L453;st.relaxed.gpu.global.u64 [_d934],_d935;
-mov.b64 _d1200,_d935;_L452: cvt.u32.u64 _r1321,_d1200;cvt.u32.u64 _r1322,_d929;sub.s32 _r1323,_r1321,_r1322;and.b32 _r1324,_r1323,65535;min.u32 _r1325,_r1324,512;shr.u32 _r1326,_r1321,16;
-shr.u64 _d936,_d929,16;cvt.u32.u64 _r1327,_d936;sub.s32 _r1328,_r1326,_r1327;and.b32 _r1329,_r1328,65535;min.u32 _r1330,_r1329,8;setp.lt.u32 _p636,_r1324,513;setp.lt.u32 _p637,_r1329,9;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1331},_d1200; }{ .reg .b32 tmp; mov.b64 {tmp,_r1332},_d929; }sub.s32 _r1333,_r1331,_r1332;and.b32 _r1334,_r1333,65535;min.u32 _r1335,_r1334,512;
-cvt.u64.u32 _d937,_r1335;shl.b64 _d938,_d937,32;selp.b64 _d939,_d938,0,_p637;selp.b64 _d940,_d939,0,_p636;cvt.u64.u32 _d941,_r1325;add.s64 _d942,_d929,_d941;and.b64 _d943,_d942,65535;
-cvt.u64.u32 _d944,_r1330;add.s64 _d945,_d936,_d944;shl.b64 _d946,_d945,16;and.b64 _d947,_d946,4294901760;or.b64 _d948,_d947,_d943;add.s64 _d949,_d940,_d929;and.b64 _d950,_d949,281470681743360;
-or.b64 _d951,_d948,_d950;setp.eq.b64 _p638,_d951,_d1200;or.b64 _d952,_d951,281474976710656;selp.b64 _d1201,_d951,_d952,_p638;mov.pred _p795,-1;_L453: mov.pred _p796,-1;mov.b32 _r48,_r53;
-@_p795 bra _L450;mov.u64 _d953,%%globaltimer;shr.u64 _d956,_d953,18;cvt.u32.u64 _r1336,_d956;add.s64 _d954,_d27,44;st.relaxed.gpu.global.u32 [_d954],_r1336;ld.relaxed.gpu.global.u32 _r1337,[_d27];
-add.s32 _r1338,_r1337,1;ld.b64 _d957,[_d27+24];add.s64 _d955,_d957,384;st.relaxed.sys.global.u32 [_d955],_r1338;st.release.gpu.global.u32 [_d27],_r1338;_L451: ld.relaxed.gpu.global.u32 _r49,[_d27];
-mov.b32 _r48,_r53;mov.b64 _d1201,0;mov.pred _p796,_p630;_L450: not.pred _p639,_p796;@_p639 bra _L439;or.b64 _d1198,_d1201,-9223372036854775808;bra.uni _L438;_L436: cvt.u64.u32 _d1198,_r1673;_L438:
-setp.eq.b64 _p641,_d1194,0;@_p641 bra _L454;mov.u64 _d960,%%globaltimer;shr.u64 _d963,_d960,18;cvt.u32.u64 _r1340,_d963;add.s64 _d961,_d1194,44;st.relaxed.gpu.global.u32 [_d961],_r1340;
-ld.relaxed.gpu.global.u32 _r1341,[_d1194];add.s32 _r1342,_r1341,1;ld.b64 _d964,[_d1194+24];add.s64 _d962,_d964,384;st.relaxed.sys.global.u32 [_d962],_r1342;st.release.gpu.global.u32 [_d1194],_r1342;
-_L454: setp.eq.b64 _p642,_d1198,0;mov.b32 _r1686,0;@_p642 bra _L455;setp.gt.u64 _p643,_d1198,4611686018427387903;cvt.u32.u64 _r1635,_d1198;@_p643 bra _L456;bra.uni _L457;_L456:
-and.b64 _d967,_d1198,4611686018427387904;setp.eq.b64 _p644,_d967,0;add.s64 _d968,_d21,16;selp.b64 _d969,_d1184,_d968,_p644;ld.b64 _d1030,[_d969];add.s64 _d966,_d1030,8;
-ld.relaxed.gpu.global.u64 _d965,[_d966];shr.u32 _r1343,_r1635,16;shr.u64 _d970,_d965,16;cvt.u32.u64 _r54,_d970;sub.s32 _r1344,_r1343,_r54;and.b32 _r55,_r1344,65535;setp.eq.b32 _p645,_r55,0;
-@_p645 bra _L458;mov.b32 _r1674,0;bra.uni _L459;_L460: add.s32 _r1674,_r1674,1;setp.ne.b32 _p656,_r1674,_r55;@_p656 bra _L459;bra.uni _L458;_L459: .pragma "nounroll";ld.b32 _r1353,[_d1030+4];
-and.b32 _r1354,_r54,65535;add.s32 _r1355,_r1674,_r1354;add.s32 _r1356,_r1353,2147483647;and.b32 _r1357,_r1356,_r1355;add.s32 _r1358,_r1357,_r1353;ld.b64 _d973,[_d1030+32];mul.wide.u32 _d974,_r1358,32;
-add.s64 _d971,_d973,_d974;ld.global.v4.u32 {_r1345,_r1346,_r1347,_r1348},[_d971];add.s64 _d972,_d971,16;ld.global.v4.u32 {_r1349,_r1350,_r1351,_r1352},[_d972];cvt.u64.u32 _d975,_r1346;
-shl.b64 _d976,_d975,32;cvt.u64.u32 _d977,_r1345;or.b64 _d29,_d976,_d977;cvt.u64.u32 _d978,_r1348;shl.b64 _d979,_d978,32;cvt.u64.u32 _d980,_r1347;or.b64 _d30,_d979,_d980;neg.s32 _r1359,_r1345;
-and.b32 _r1360,_r1359,15;min.u32 _r56,_r1349,_r1360;sub.s32 _r57,_r1349,_r56;and.b32 _r1678,_r57,-16;or.b32 _r1361,_r1345,_r1347;or.b32 _r58,_r1361,_r1349;and.b32 _r1362,_r58,7;
-setp.ne.b32 _p646,_r1362,0;setp.eq.b32 _p789,_r1349,_r1678;@_p646 bra _L461;bra.uni _L462;_L461: and.b32 _r1363,_r58,3;setp.eq.b32 _p647,_r1363,0;@_p647 bra _L463;@_p789 bra _L464;
-sub.s32 _r60,_r1349,_r1678;mov.b32 _r1676,0;_L465: .pragma "nounroll";setp.lt.u32 _p648,_r1676,_r56;selp.b32 _r1365,0,_r1678,_p648;add.s32 _r1366,_r1365,_r1676;cvt.u64.u32 _d983,_r1366;
-add.s64 _d982,_d29,_d983;add.s64 _d981,_d30,_d983;ld.global.u8 _r1364,[_d981];st.global.u8 [_d982],_r1364;add.s32 _r1676,_r1676,1;setp.eq.b32 _p649,_r60,_r1676;@_p649 bra _L464;bra.uni _L465;_L462:
-@_p789 bra _L464;sub.s32 _r59,_r1349,_r1678;mov.b32 _r1675,0;_L466: .pragma "nounroll";setp.lt.u32 _p652,_r1675,_r56;selp.b32 _r1370,0,_r1678,_p652;add.s32 _r1371,_r1370,_r1675;
-cvt.u64.u32 _d990,_r1371;add.s64 _d989,_d29,_d990;add.s64 _d988,_d30,_d990;ld.global.u64 _d987,[_d988];st.global.u64 [_d989],_d987;add.s32 _r1675,_r1675,8;setp.lt.u32 _p653,_r1675,_r59;
-@_p653 bra _L466;bra.uni _L464;_L463: @_p789 bra _L464;sub.s32 _r61,_r1349,_r1678;mov.b32 _r1677,0;_L467: .pragma "nounroll";setp.lt.u32 _p650,_r1677,_r56;selp.b32 _r1368,0,_r1678,_p650;
-add.s32 _r1369,_r1368,_r1677;cvt.u64.u32 _d986,_r1369;add.s64 _d985,_d29,_d986;add.s64 _d984,_d30,_d986;ld.global.u32 _r1367,[_d984];st.global.u32 [_d985],_r1367;add.s32 _r1677,_r1677,4;
-setp.lt.u32 _p651,_r1677,_r61;@_p651 bra _L467;_L464: setp.lt.s32 _p654,_r57,16;@_p654 bra _L460;cvt.u64.u32 _d991,_r56;add.s64 _d1203,_d30,_d991;add.s64 _d1202,_d29,_d991;_L468: .pragma "nounroll";
-ld.global.v4.u32 {_r1372,_r1373,_r1374,_r1375},[_d1203];add.s64 _d1203,_d1203,16;st.global.v4.u32 [_d1202],{_r1372,_r1373,_r1374,_r1375};add.s64 _d1202,_d1202,16;add.s32 _r1678,_r1678,-16;
-setp.gt.s32 _p655,_r1678,0;@_p655 bra _L468;bra.uni _L460;_L458: and.b64 _d28,_d1198,4611686018427387903;mov.b32 _r1376,0;mov.b32 _r1679,_r1376;bra.uni _L469;_L470: st.global.u64 [_d32],_d31;_L471:
-add.s32 _r1679,_r1679,1;setp.lt.u32 _p664,_r1679,_r63;@_p664 bra _L469;bra.uni _L472;_L469: .pragma "nounroll";cvt.u32.u64 _r62,_d965;sub.s32 _r1377,_r1635,_r62;and.b32 _r63,_r1377,65535;
-setp.ge.u32 _p657,_r1679,_r63;mov.b64 _d31,0;mov.b64 _d32,_d31;mov.b32 _r1680,_r1376;@_p657 bra _L473;and.b32 _r1385,_r62,65535;add.s32 _r1386,_r1679,_r1385;ld.b32 _r1387,[_d1030+4];
-add.s32 _r1388,_r1387,2147483647;and.b32 _r1389,_r1388,_r1386;ld.b64 _d994,[_d1030+32];mul.wide.u32 _d995,_r1389,32;add.s64 _d992,_d994,_d995;ld.global.v4.u32 {_r1378,_r1379,_r1380,_r1381},[_d992];
-add.s64 _d993,_d992,16;ld.global.v4.u32 {_r1680,_r1382,_r1383,_r1384},[_d993];cvt.u64.u32 _d996,_r1379;shl.b64 _d997,_d996,32;cvt.u64.u32 _d998,_r1378;or.b64 _d32,_d997,_d998;cvt.u64.u32 _d999,_r1381;
-shl.b64 _d1000,_d999,32;cvt.u64.u32 _d1001,_r1380;or.b64 _d31,_d1000,_d1001;_L473: setp.eq.b32 _p658,_r1680,4;@_p658 bra _L474;setp.ne.b32 _p659,_r1680,8;@_p659 bra _L475;and.b64 _d1003,_d32,7;
-setp.ne.b64 _p661,_d1003,0;@_p661 bra _L475;bra.uni _L470;_L474: and.b64 _d1002,_d32,3;setp.eq.b64 _p660,_d1002,0;@_p660 bra _L476;_L475: setp.eq.b32 _p662,_r1680,0;@_p662 bra _L471;
-cvt.u64.u32 _d1204,_r1680;_L477: .pragma "nounroll";cvt.u32.u64 _r1391,_d31;st.global.u8 [_d32],_r1391;add.s64 _d32,_d32,1;shr.u64 _d31,_d31,8;add.s64 _d1204,_d1204,-1;setp.ne.b64 _p663,_d1204,0;
-@_p663 bra _L477;bra.uni _L471;_L476: cvt.u32.u64 _r1390,_d31;st.global.u32 [_d32],_r1390;bra.uni _L471;_L472: { .reg .b32 tmp; mov.b64 {tmp,_r1392},_d1198; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r1393},_d965; }sub.s32 _r1394,_r1392,_r1393;and.b32 _r1682,_r1394,65535;setp.eq.b32 _p665,_r1682,0;@_p665 bra _L478;shr.u64 _d33,_d965,32;cvt.u32.u64 _r1395,_d33;
-and.b32 _r1681,_r1395,65535;bra.uni _L479;_L480: add.s32 _r1682,_r1682,-1;add.s32 _r1681,_r1681,1;setp.eq.b32 _p675,_r1682,0;@_p675 bra _L478;_L479: .pragma "nounroll";ld.b32 _r1404,[_d1030+4];
-shl.b32 _r1405,_r1404,1;add.s32 _r1406,_r1404,2147483647;and.b32 _r1407,_r1406,_r1681;add.s32 _r1408,_r1407,_r1405;ld.b64 _d1006,[_d1030+32];mul.wide.u32 _d1007,_r1408,32;add.s64 _d1004,_d1006,_d1007;
-ld.global.v4.u32 {_r1396,_r1397,_r1398,_r1399},[_d1004];add.s64 _d1005,_d1004,16;ld.global.v4.u32 {_r1400,_r1401,_r1402,_r1403},[_d1005];cvt.u64.u32 _d39,_r1402;and.b64 _d1017,_d39,4;
-setp.ne.b64 _p668,_d1017,0;@_p668 bra _L481;fence.acq_rel.gpu;bra.uni _L482;_L481: fence.acq_rel.sys;_L482: cvt.u64.u32 _d1008,_r1397;shl.b64 _d34,_d1008,32;cvt.u64.u32 _d35,_r1396;
-cvt.u64.u32 _d1009,_r1399;shl.b64 _d1010,_d1009,32;cvt.u64.u32 _d1011,_r1398;or.b64 _d36,_d1010,_d1011;cvt.u64.u32 _d1012,_r1401;shl.b64 _d1013,_d1012,32;cvt.u64.u32 _d1014,_r1400;
-or.b64 _d37,_d1013,_d1014;cvt.u64.u32 _d1015,_r1403;shl.b64 _d38,_d1015,32;and.b64 _d1016,_d39,3;setp.eq.b64 _p666,_d1016,1;selp.b16 _s18,1,2,_p666;setp.eq.b64 _p667,_d1016,0;
-selp.b16 _s2,0,_s18,_p667;and.b64 _d1018,_d35,4294967294;or.b64 _d40,_d34,_d1018;and.b64 _d1019,_d35,1;setp.ne.b64 _p669,_d1019,0;@_p669 bra _L483;setp.eq.b16 _p672,_s2,0;@_p672 bra _L484;
-setp.eq.b16 _p673,_s2,1;@_p673 bra _L485;bra.uni _L486;_L485: atom.relaxed.sys.global.add.u64 _d1205,[_d40],_d36;bra.uni _L487;_L483: setp.eq.b16 _p670,_s2,2;@_p670 bra _L488;setp.eq.b16 _p671,_s2,1;
-@_p671 bra _L489;bra.uni _L490;_L489: atom.relaxed.gpu.global.add.u64 _d1205,[_d40],_d36;bra.uni _L487;_L484: st.relaxed.sys.global.u64 [_d40],_d36;mov.b64 _d1205,0;bra.uni _L487;_L488:
+and.b64 _d933,_d929,281474976710656;setp.ne.b64 _p632,_d933,0;@_p632 bra _L452;setp.eq.b64 _p633,_d935,_d929;mov.pred _p794,0;mov.b64 _d1201,0;@_p633 bra _L453;st.relaxed.gpu.global.u64 [_d934],_d935;
+mov.b64 _d1200,_d935;_L452: cvt.u32.u64 _r1327,_d1200;cvt.u32.u64 _r1328,_d929;sub.s32 _r1329,_r1327,_r1328;and.b32 _r1330,_r1329,65535;min.u32 _r1331,_r1330,512;shr.u32 _r1332,_r1327,16;
+shr.u64 _d936,_d929,16;cvt.u32.u64 _r1333,_d936;sub.s32 _r1334,_r1332,_r1333;and.b32 _r1335,_r1334,65535;min.u32 _r1336,_r1335,8;setp.lt.u32 _p634,_r1330,513;setp.lt.u32 _p635,_r1335,9;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1337},_d1200; }{ .reg .b32 tmp; mov.b64 {tmp,_r1338},_d929; }sub.s32 _r1339,_r1337,_r1338;and.b32 _r1340,_r1339,65535;min.u32 _r1341,_r1340,512;
+cvt.u64.u32 _d937,_r1341;shl.b64 _d938,_d937,32;selp.b64 _d939,_d938,0,_p635;selp.b64 _d940,_d939,0,_p634;cvt.u64.u32 _d941,_r1331;add.s64 _d942,_d929,_d941;and.b64 _d943,_d942,65535;
+cvt.u64.u32 _d944,_r1336;add.s64 _d945,_d936,_d944;shl.b64 _d946,_d945,16;and.b64 _d947,_d946,4294901760;or.b64 _d948,_d947,_d943;add.s64 _d949,_d940,_d929;and.b64 _d950,_d949,281470681743360;
+or.b64 _d951,_d948,_d950;setp.eq.b64 _p636,_d951,_d1200;or.b64 _d952,_d951,281474976710656;selp.b64 _d1201,_d951,_d952,_p636;mov.pred _p794,-1;_L453: mov.pred _p795,-1;mov.b32 _r48,_r53;
+@_p794 bra _L450;mov.u64 _d953,%%globaltimer;shr.u64 _d956,_d953,18;cvt.u32.u64 _r1342,_d956;add.s64 _d954,_d27,44;st.relaxed.gpu.global.u32 [_d954],_r1342;ld.relaxed.gpu.global.u32 _r1343,[_d27];
+add.s32 _r1344,_r1343,1;ld.b64 _d957,[_d27+24];add.s64 _d955,_d957,384;st.relaxed.sys.global.u32 [_d955],_r1344;st.release.gpu.global.u32 [_d27],_r1344;_L451: ld.relaxed.gpu.global.u32 _r49,[_d27];
+mov.b32 _r48,_r53;mov.b64 _d1201,0;mov.pred _p795,_p628;_L450: not.pred _p637,_p795;@_p637 bra _L439;or.b64 _d1198,_d1201,-9223372036854775808;bra.uni _L438;_L436: cvt.u64.u32 _d1198,_r1680;_L438:
+setp.eq.b64 _p639,_d1194,0;@_p639 bra _L454;mov.u64 _d960,%%globaltimer;shr.u64 _d963,_d960,18;cvt.u32.u64 _r1346,_d963;add.s64 _d961,_d1194,44;st.relaxed.gpu.global.u32 [_d961],_r1346;
+ld.relaxed.gpu.global.u32 _r1347,[_d1194];add.s32 _r1348,_r1347,1;ld.b64 _d964,[_d1194+24];add.s64 _d962,_d964,384;st.relaxed.sys.global.u32 [_d962],_r1348;st.release.gpu.global.u32 [_d1194],_r1348;
+_L454: setp.eq.b64 _p640,_d1198,0;mov.b32 _r1693,0;@_p640 bra _L455;setp.gt.u64 _p641,_d1198,4611686018427387903;cvt.u32.u64 _r1642,_d1198;@_p641 bra _L456;bra.uni _L457;_L456:
+and.b64 _d967,_d1198,4611686018427387904;setp.eq.b64 _p642,_d967,0;add.s64 _d968,_d21,16;selp.b64 _d969,_d1184,_d968,_p642;ld.b64 _d1030,[_d969];add.s64 _d966,_d1030,8;
+ld.relaxed.gpu.global.u64 _d965,[_d966];shr.u32 _r1349,_r1642,16;shr.u64 _d970,_d965,16;cvt.u32.u64 _r54,_d970;sub.s32 _r1350,_r1349,_r54;and.b32 _r55,_r1350,65535;setp.eq.b32 _p643,_r55,0;
+@_p643 bra _L458;mov.b32 _r1681,0;bra.uni _L459;_L460: add.s32 _r1681,_r1681,1;setp.ne.b32 _p654,_r1681,_r55;@_p654 bra _L459;bra.uni _L458;_L459: .pragma "nounroll";ld.b32 _r1359,[_d1030+4];
+and.b32 _r1360,_r54,65535;add.s32 _r1361,_r1681,_r1360;add.s32 _r1362,_r1359,2147483647;and.b32 _r1363,_r1362,_r1361;add.s32 _r1364,_r1363,_r1359;ld.b64 _d973,[_d1030+32];mul.wide.u32 _d974,_r1364,32;
+add.s64 _d971,_d973,_d974;ld.global.v4.u32 {_r1351,_r1352,_r1353,_r1354},[_d971];add.s64 _d972,_d971,16;ld.global.v4.u32 {_r1355,_r1356,_r1357,_r1358},[_d972];cvt.u64.u32 _d975,_r1352;
+shl.b64 _d976,_d975,32;cvt.u64.u32 _d977,_r1351;or.b64 _d29,_d976,_d977;cvt.u64.u32 _d978,_r1354;shl.b64 _d979,_d978,32;cvt.u64.u32 _d980,_r1353;or.b64 _d30,_d979,_d980;neg.s32 _r1365,_r1351;
+and.b32 _r1366,_r1365,15;min.u32 _r56,_r1355,_r1366;sub.s32 _r57,_r1355,_r56;and.b32 _r1685,_r57,-16;or.b32 _r1367,_r1351,_r1353;or.b32 _r58,_r1367,_r1355;and.b32 _r1368,_r58,7;
+setp.ne.b32 _p644,_r1368,0;setp.eq.b32 _p787,_r1355,_r1685;@_p644 bra _L461;bra.uni _L462;_L461: and.b32 _r1369,_r58,3;setp.eq.b32 _p645,_r1369,0;@_p645 bra _L463;@_p787 bra _L464;
+sub.s32 _r60,_r1355,_r1685;mov.b32 _r1683,0;_L465: .pragma "nounroll";setp.lt.u32 _p646,_r1683,_r56;selp.b32 _r1371,0,_r1685,_p646;add.s32 _r1372,_r1371,_r1683;cvt.u64.u32 _d983,_r1372;
+add.s64 _d982,_d29,_d983;add.s64 _d981,_d30,_d983;ld.global.u8 _r1370,[_d981];st.global.u8 [_d982],_r1370;add.s32 _r1683,_r1683,1;setp.eq.b32 _p647,_r60,_r1683;@_p647 bra _L464;bra.uni _L465;_L462:
+@_p787 bra _L464;sub.s32 _r59,_r1355,_r1685;mov.b32 _r1682,0;_L466: .pragma "nounroll";setp.lt.u32 _p650,_r1682,_r56;selp.b32 _r1376,0,_r1685,_p650;add.s32 _r1377,_r1376,_r1682;
+cvt.u64.u32 _d990,_r1377;add.s64 _d989,_d29,_d990;add.s64 _d988,_d30,_d990;ld.global.u64 _d987,[_d988];st.global.u64 [_d989],_d987;add.s32 _r1682,_r1682,8;setp.lt.u32 _p651,_r1682,_r59;
+@_p651 bra _L466;bra.uni _L464;_L463: @_p787 bra _L464;sub.s32 _r61,_r1355,_r1685;mov.b32 _r1684,0;_L467: .pragma "nounroll";setp.lt.u32 _p648,_r1684,_r56;selp.b32 _r1374,0,_r1685,_p648;
+add.s32 _r1375,_r1374,_r1684;cvt.u64.u32 _d986,_r1375;add.s64 _d985,_d29,_d986;add.s64 _d984,_d30,_d986;ld.global.u32 _r1373,[_d984];st.global.u32 [_d985],_r1373;add.s32 _r1684,_r1684,4;
+setp.lt.u32 _p649,_r1684,_r61;@_p649 bra _L467;_L464: setp.lt.s32 _p652,_r57,16;@_p652 bra _L460;cvt.u64.u32 _d991,_r56;add.s64 _d1203,_d30,_d991;add.s64 _d1202,_d29,_d991;_L468: .pragma "nounroll";
+ld.global.v4.u32 {_r1378,_r1379,_r1380,_r1381},[_d1203];add.s64 _d1203,_d1203,16;st.global.v4.u32 [_d1202],{_r1378,_r1379,_r1380,_r1381};add.s64 _d1202,_d1202,16;add.s32 _r1685,_r1685,-16;
+setp.gt.s32 _p653,_r1685,0;@_p653 bra _L468;bra.uni _L460;_L458: and.b64 _d28,_d1198,4611686018427387903;mov.b32 _r1382,0;mov.b32 _r1686,_r1382;bra.uni _L469;_L470: st.global.u64 [_d32],_d31;_L471:
+add.s32 _r1686,_r1686,1;setp.lt.u32 _p662,_r1686,_r63;@_p662 bra _L469;bra.uni _L472;_L469: .pragma "nounroll";cvt.u32.u64 _r62,_d965;sub.s32 _r1383,_r1642,_r62;and.b32 _r63,_r1383,65535;
+setp.ge.u32 _p655,_r1686,_r63;mov.b64 _d31,0;mov.b64 _d32,_d31;mov.b32 _r1687,_r1382;@_p655 bra _L473;and.b32 _r1391,_r62,65535;add.s32 _r1392,_r1686,_r1391;ld.b32 _r1393,[_d1030+4];
+add.s32 _r1394,_r1393,2147483647;and.b32 _r1395,_r1394,_r1392;ld.b64 _d994,[_d1030+32];mul.wide.u32 _d995,_r1395,32;add.s64 _d992,_d994,_d995;ld.global.v4.u32 {_r1384,_r1385,_r1386,_r1387},[_d992];
+add.s64 _d993,_d992,16;ld.global.v4.u32 {_r1687,_r1388,_r1389,_r1390},[_d993];cvt.u64.u32 _d996,_r1385;shl.b64 _d997,_d996,32;cvt.u64.u32 _d998,_r1384;or.b64 _d32,_d997,_d998;cvt.u64.u32 _d999,_r1387;
+shl.b64 _d1000,_d999,32;cvt.u64.u32 _d1001,_r1386;or.b64 _d31,_d1000,_d1001;_L473: setp.eq.b32 _p656,_r1687,4;@_p656 bra _L474;setp.ne.b32 _p657,_r1687,8;@_p657 bra _L475;and.b64 _d1003,_d32,7;
+setp.ne.b64 _p659,_d1003,0;@_p659 bra _L475;bra.uni _L470;_L474: and.b64 _d1002,_d32,3;setp.eq.b64 _p658,_d1002,0;@_p658 bra _L476;_L475: setp.eq.b32 _p660,_r1687,0;@_p660 bra _L471;
+cvt.u64.u32 _d1204,_r1687;_L477: .pragma "nounroll";cvt.u32.u64 _r1397,_d31;st.global.u8 [_d32],_r1397;add.s64 _d32,_d32,1;shr.u64 _d31,_d31,8;add.s64 _d1204,_d1204,-1;setp.ne.b64 _p661,_d1204,0;
+@_p661 bra _L477;bra.uni _L471;_L476: cvt.u32.u64 _r1396,_d31;st.global.u32 [_d32],_r1396;bra.uni _L471;_L472: { .reg .b32 tmp; mov.b64 {tmp,_r1398},_d1198; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r1399},_d965; }sub.s32 _r1400,_r1398,_r1399;and.b32 _r1689,_r1400,65535;setp.eq.b32 _p663,_r1689,0;@_p663 bra _L478;shr.u64 _d33,_d965,32;cvt.u32.u64 _r1401,_d33;
+and.b32 _r1688,_r1401,65535;bra.uni _L479;_L480: add.s32 _r1689,_r1689,-1;add.s32 _r1688,_r1688,1;setp.eq.b32 _p673,_r1689,0;@_p673 bra _L478;_L479: .pragma "nounroll";ld.b32 _r1410,[_d1030+4];
+shl.b32 _r1411,_r1410,1;add.s32 _r1412,_r1410,2147483647;and.b32 _r1413,_r1412,_r1688;add.s32 _r1414,_r1413,_r1411;ld.b64 _d1006,[_d1030+32];mul.wide.u32 _d1007,_r1414,32;add.s64 _d1004,_d1006,_d1007;
+ld.global.v4.u32 {_r1402,_r1403,_r1404,_r1405},[_d1004];add.s64 _d1005,_d1004,16;ld.global.v4.u32 {_r1406,_r1407,_r1408,_r1409},[_d1005];cvt.u64.u32 _d39,_r1408;and.b64 _d1017,_d39,4;
+setp.ne.b64 _p666,_d1017,0;@_p666 bra _L481;fence.acq_rel.gpu;bra.uni _L482;_L481: fence.acq_rel.sys;_L482: cvt.u64.u32 _d1008,_r1403;shl.b64 _d34,_d1008,32;cvt.u64.u32 _d35,_r1402;
+cvt.u64.u32 _d1009,_r1405;shl.b64 _d1010,_d1009,32;cvt.u64.u32 _d1011,_r1404;or.b64 _d36,_d1010,_d1011;cvt.u64.u32 _d1012,_r1407;shl.b64 _d1013,_d1012,32;cvt.u64.u32 _d1014,_r1406;
+or.b64 _d37,_d1013,_d1014;cvt.u64.u32 _d1015,_r1409;shl.b64 _d38,_d1015,32;and.b64 _d1016,_d39,3;setp.eq.b64 _p664,_d1016,1;selp.b16 _s18,1,2,_p664;setp.eq.b64 _p665,_d1016,0;
+selp.b16 _s2,0,_s18,_p665;and.b64 _d1018,_d35,4294967294;or.b64 _d40,_d34,_d1018;and.b64 _d1019,_d35,1;setp.ne.b64 _p667,_d1019,0;@_p667 bra _L483;setp.eq.b16 _p670,_s2,0;@_p670 bra _L484;
+setp.eq.b16 _p671,_s2,1;@_p671 bra _L485;bra.uni _L486;_L485: atom.relaxed.sys.global.add.u64 _d1205,[_d40],_d36;bra.uni _L487;_L483: setp.eq.b16 _p668,_s2,2;@_p668 bra _L488;setp.eq.b16 _p669,_s2,1;
+@_p669 bra _L489;bra.uni _L490;_L489: atom.relaxed.gpu.global.add.u64 _d1205,[_d40],_d36;bra.uni _L487;_L484: st.relaxed.sys.global.u64 [_d40],_d36;mov.b64 _d1205,0;bra.uni _L487;_L488:
 atom.relaxed.gpu.global.cas.b64 _d1205,[_d40],_d37,_d36;bra.uni _L487;_L486: atom.relaxed.sys.global.cas.b64 _d1205,[_d40],_d37,_d36;bra.uni _L487;_L490: st.relaxed.sys.global.u64 [_d40],_d36;
-mov.b64 _d1205,0;_L487: and.b64 _d1020,_d39,4294967288;or.b64 _d1021,_d38,_d1020;setp.eq.b64 _p674,_d1021,0;@_p674 bra _L480;st.relaxed.sys.global.u64 [_d1021],_d1205;bra.uni _L480;_L478:
-mov.u64 _d1022,%%globaltimer;shr.u64 _d1024,_d1022,18;cvt.u32.u64 _r1409,_d1024;add.s64 _d1023,_d1030,40;st.relaxed.gpu.global.u32 [_d1023],_r1409;st.relaxed.gpu.global.u64 [_d966],_d28;
-and.b64 _d1025,_d1198,281474976710656;setp.ne.b64 _p676,_d1025,0;@_p676 bra _L419;fence.acq_rel.sys;ld.b64 _d1027,[_d1030+24];add.s64 _d1026,_d1027,256;st.relaxed.sys.global.u64 [_d1026],_d28;
-bra.uni _L419;_L439: setp.gt.u64 _p640,_d25,32000;@_p640 bra _L491;bra.uni _L418;_L491: shr.u64 _d958,_d25,7;min.u64 _d959,_d958,4000;cvt.u32.u64 _r1339,_d959;nanosleep.u32 _r1339;bra.uni _L418;_L445:
-ld.b64 _d901,[_d21+16];setp.eq.b64 _p620,_d901,0;mov.b64 _d1194,0;@_p620 bra _L446;ld.relaxed.gpu.global.u32 _r1301,[_d901];and.b32 _r1299,_r1301,1;setp.ne.b32 _p621,_r1299,0;@_p621 bra _L446;
-or.b32 _r1302,_r1301,1;atom.acquire.gpu.global.cas.b32 _r1300,[_d901],_r1301,_r1302;setp.ne.b32 _p622,_r1300,_r1301;@_p622 bra _L446;ld.b64 _d903,[_d901+24];add.s64 _d902,_d903,384;
-st.relaxed.sys.global.u32 [_d902],_r1302;mov.b64 _d1194,_d901;bra.uni _L446;_L449: st.relaxed.gpu.global.u64 [_d908],_d909;mov.b64 _d1199,_d909;_L448: cvt.u32.u64 _r1303,_d1199;
-cvt.u32.u64 _r1304,_d904;sub.s32 _r1305,_r1303,_r1304;and.b32 _r1306,_r1305,65535;min.u32 _r1307,_r1306,512;shr.u32 _r1308,_r1303,16;shr.u64 _d910,_d904,16;cvt.u32.u64 _r1309,_d910;
-sub.s32 _r1310,_r1308,_r1309;and.b32 _r1311,_r1310,65535;min.u32 _r1312,_r1311,8;setp.lt.u32 _p626,_r1306,513;setp.lt.u32 _p627,_r1311,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1313},_d1199; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r1314},_d904; }sub.s32 _r1315,_r1313,_r1314;and.b32 _r1316,_r1315,65535;min.u32 _r1317,_r1316,512;cvt.u64.u32 _d911,_r1317;shl.b64 _d912,_d911,32;
-selp.b64 _d913,_d912,0,_p627;selp.b64 _d914,_d913,0,_p626;cvt.u64.u32 _d915,_r1307;add.s64 _d916,_d904,_d915;and.b64 _d917,_d916,65535;cvt.u64.u32 _d918,_r1312;add.s64 _d919,_d910,_d918;
-shl.b64 _d920,_d919,16;and.b64 _d921,_d920,4294901760;or.b64 _d922,_d921,_d917;add.s64 _d923,_d914,_d904;and.b64 _d924,_d923,281470681743360;or.b64 _d925,_d922,_d924;setp.eq.b64 _p628,_d925,_d1199;
-selp.b64 _d926,4611686018427387904,4611967493404098560,_p628;or.b64 _d1198,_d926,_d925;bra.uni _L454;_L457: setp.gt.u64 _p678,_d1198,25;selp.b32 _r1686,24,_r1635,_p678;_L455:
-mov.u64 _d1035,%%globaltimer;sub.s64 _d1037,_d1035,_d889;setp.lt.u64 _p679,_d1037,50000;@_p679 bra _L492;atom.relaxed.gpu.global.add.u64 _d1036,[_d1185],_d1037;_L492: setp.eq.b32 _p680,_r1686,0;
-mov.b32 _r1656,0;@_p680 bra _L493;ld.b64 _d1038,[_d6+184];setp.eq.b64 _p681,_d1038,0;mov.b32 _r1684,0;mov.b32 _r1683,_r1684;@_p681 bra _L494;ld.relaxed.sys.global.u32 _r1683,[_d1038];_L494:
-ld.b64 _d1039,[_d6+192];ld.b64 _d1040,[_d1039+8];setp.eq.b64 _p682,_d1040,0;@_p682 bra _L495;ld.relaxed.sys.global.u32 _r1413,[_d1040];shl.b32 _r1414,_r1413,4;and.b32 _r1684,_r1414,65520;_L495:
-ld.acquire.gpu.global.u64 _d1041,[_d1183];cvt.u32.u64 _r1415,_d1041;add.s32 _r1416,_r1683,_r1415;shl.b32 _r1417,_r1416,17;or.b32 _r1418,_r1417,_r1684;or.b32 _r1685,_r1418,65536;
-xor.b32 _r1419,_r1685,_r1657;setp.gt.u32 _p683,_r1419,65535;@_p683 bra _L496;setp.gt.u32 _p684,_r1419,15;or.pred _p685,_p682,_p684;and.b32 _r1420,_r1657,15;selp.b32 _r1421,1,0,_p685;
-add.s32 _r1422,_r1420,_r1421;or.b32 _r1685,_r1422,_r1685;_L496: shr.u32 _r1423,_r1685,3;and.b32 _r1424,_r1423,1;setp.ne.b32 _p686,_r1424,0;setp.ne.b32 _p687,_r1686,6;or.pred _p688,_p687,_p686;
-ld.b64 _d41,[_d6+192];@_p688 bra _L497;ld.b64 _d1042,[_d41];shr.u64 _d1191,_d1042,3;mov.b32 _r1657,_r1685;bra.uni _L382;_L413: ld.relaxed.gpu.global.u64 _d1193,[_d1183];_L498: .pragma "nounroll";
-shr.u64 _d19,_d1193,32;setp.ne.b64 _p543,_d19,0;@_p543 bra _L499;or.b64 _d845,_d1193,25769803776;atom.release.gpu.global.cas.b64 _d20,[_d1183],_d1193,_d845;setp.eq.b64 _p547,_d20,_d1193;
-mov.b32 _r1670,6;mov.b64 _d1193,_d20;@_p547 bra _L500;bra.uni _L498;_L499: cvt.u32.u64 _r1153,_d19;setp.gt.u64 _p544,_d1193,111669149695;selp.b32 _r28,24,_r1153,_p544;mov.b32 _r1670,7;
-setp.eq.b32 _p545,_r28,6;@_p545 bra _L500;setp.eq.b32 _p546,_r28,10;@_p546 bra _L500;mov.b32 _r1670,_r28;_L500: mov.b64 _d847,4;atom.relaxed.gpu.global.or.b64 _d846,[_d6],_d847;bra.uni _L383;_L380:
-ld.relaxed.gpu.global.u64 _d1106,[_d6];and.b64 _d1108,_d1106,4294967288;setp.ne.b64 _p722,_d1108,0;ld.relaxed.gpu.global.u64 _d1107,[_d1183];{ .reg .b32 tmp; mov.b64 {tmp,_r1485},_d1107; }
-setp.gt.u64 _p723,_d1107,111669149695;selp.b32 _r19,24,_r1485,_p723;setp.eq.b32 _p724,_r19,0;@_p724 bra _L501;mov.b32 _r1653,7;setp.eq.b32 _p725,_r19,10;@_p725 bra _L502;setp.ne.b32 _p726,_r19,6;
-@_p726 bra _L503;bra.uni _L502;_L503: mov.b32 _r1653,_r19;bra.uni _L502;_L497: ld.b64 _d1043,[_d41+96];setp.eq.b64 _p689,_d1043,0;@_p689 bra _L504;add.s64 _d1044,_d41,104;mov.b32 _r1426,1;
-atom.relaxed.gpu.global.add.u32 _r1425,[_d1044],_r1426;add.s32 _r64,_r1425,1;and.b32 _r65,_r64,15;shl.b32 _r1428,_r1426,_r65;add.s64 _d1058,_d41,108;
-atom.acquire.gpu.global.or.b32 _r1427,[_d1058],_r1428;and.b32 _r1429,_r1428,_r1427;setp.ne.b32 _p690,_r1429,0;@_p690 bra _L504;ld.b64 _d1059,[_d41+96];mul.wide.u32 _d1060,_r65,64;
+mov.b64 _d1205,0;_L487: and.b64 _d1020,_d39,4294967288;or.b64 _d1021,_d38,_d1020;setp.eq.b64 _p672,_d1021,0;@_p672 bra _L480;st.relaxed.sys.global.u64 [_d1021],_d1205;bra.uni _L480;_L478:
+mov.u64 _d1022,%%globaltimer;shr.u64 _d1024,_d1022,18;cvt.u32.u64 _r1415,_d1024;add.s64 _d1023,_d1030,40;st.relaxed.gpu.global.u32 [_d1023],_r1415;st.relaxed.gpu.global.u64 [_d966],_d28;
+and.b64 _d1025,_d1198,281474976710656;setp.ne.b64 _p674,_d1025,0;@_p674 bra _L419;fence.acq_rel.sys;ld.b64 _d1027,[_d1030+24];add.s64 _d1026,_d1027,256;st.relaxed.sys.global.u64 [_d1026],_d28;
+bra.uni _L419;_L439: setp.gt.u64 _p638,_d25,32000;@_p638 bra _L491;bra.uni _L418;_L491: shr.u64 _d958,_d25,7;min.u64 _d959,_d958,4000;cvt.u32.u64 _r1345,_d959;nanosleep.u32 _r1345;bra.uni _L418;_L445:
+ld.b64 _d901,[_d21+16];setp.eq.b64 _p618,_d901,0;mov.b64 _d1194,0;@_p618 bra _L446;ld.relaxed.gpu.global.u32 _r1307,[_d901];and.b32 _r1305,_r1307,1;setp.ne.b32 _p619,_r1305,0;@_p619 bra _L446;
+or.b32 _r1308,_r1307,1;atom.acquire.gpu.global.cas.b32 _r1306,[_d901],_r1307,_r1308;setp.ne.b32 _p620,_r1306,_r1307;@_p620 bra _L446;ld.b64 _d903,[_d901+24];add.s64 _d902,_d903,384;
+st.relaxed.sys.global.u32 [_d902],_r1308;mov.b64 _d1194,_d901;bra.uni _L446;_L449: st.relaxed.gpu.global.u64 [_d908],_d909;mov.b64 _d1199,_d909;_L448: cvt.u32.u64 _r1309,_d1199;
+cvt.u32.u64 _r1310,_d904;sub.s32 _r1311,_r1309,_r1310;and.b32 _r1312,_r1311,65535;min.u32 _r1313,_r1312,512;shr.u32 _r1314,_r1309,16;shr.u64 _d910,_d904,16;cvt.u32.u64 _r1315,_d910;
+sub.s32 _r1316,_r1314,_r1315;and.b32 _r1317,_r1316,65535;min.u32 _r1318,_r1317,8;setp.lt.u32 _p624,_r1312,513;setp.lt.u32 _p625,_r1317,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1319},_d1199; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r1320},_d904; }sub.s32 _r1321,_r1319,_r1320;and.b32 _r1322,_r1321,65535;min.u32 _r1323,_r1322,512;cvt.u64.u32 _d911,_r1323;shl.b64 _d912,_d911,32;
+selp.b64 _d913,_d912,0,_p625;selp.b64 _d914,_d913,0,_p624;cvt.u64.u32 _d915,_r1313;add.s64 _d916,_d904,_d915;and.b64 _d917,_d916,65535;cvt.u64.u32 _d918,_r1318;add.s64 _d919,_d910,_d918;
+shl.b64 _d920,_d919,16;and.b64 _d921,_d920,4294901760;or.b64 _d922,_d921,_d917;add.s64 _d923,_d914,_d904;and.b64 _d924,_d923,281470681743360;or.b64 _d925,_d922,_d924;setp.eq.b64 _p626,_d925,_d1199;
+selp.b64 _d926,4611686018427387904,4611967493404098560,_p626;or.b64 _d1198,_d926,_d925;bra.uni _L454;_L457: setp.gt.u64 _p676,_d1198,25;selp.b32 _r1693,24,_r1642,_p676;_L455:
+mov.u64 _d1035,%%globaltimer;sub.s64 _d1037,_d1035,_d889;setp.lt.u64 _p677,_d1037,50000;@_p677 bra _L492;atom.relaxed.gpu.global.add.u64 _d1036,[_d1185],_d1037;_L492: setp.eq.b32 _p678,_r1693,0;
+mov.b32 _r1663,0;@_p678 bra _L493;ld.b64 _d1038,[_d6+184];setp.eq.b64 _p679,_d1038,0;mov.b32 _r1691,0;mov.b32 _r1690,_r1691;@_p679 bra _L494;ld.relaxed.sys.global.u32 _r1690,[_d1038];_L494:
+ld.b64 _d1039,[_d6+192];ld.b64 _d1040,[_d1039+8];setp.eq.b64 _p680,_d1040,0;@_p680 bra _L495;ld.relaxed.sys.global.u32 _r1419,[_d1040];shl.b32 _r1420,_r1419,4;and.b32 _r1691,_r1420,65520;_L495:
+ld.acquire.gpu.global.u64 _d1041,[_d1183];cvt.u32.u64 _r1421,_d1041;add.s32 _r1422,_r1690,_r1421;shl.b32 _r1423,_r1422,17;or.b32 _r1424,_r1423,_r1691;or.b32 _r1692,_r1424,65536;
+xor.b32 _r1425,_r1692,_r1664;setp.gt.u32 _p681,_r1425,65535;@_p681 bra _L496;setp.gt.u32 _p682,_r1425,15;or.pred _p683,_p680,_p682;and.b32 _r1426,_r1664,15;selp.b32 _r1427,1,0,_p683;
+add.s32 _r1428,_r1426,_r1427;or.b32 _r1692,_r1428,_r1692;_L496: shr.u32 _r1429,_r1692,3;and.b32 _r1430,_r1429,1;setp.ne.b32 _p684,_r1430,0;setp.ne.b32 _p685,_r1693,6;or.pred _p686,_p685,_p684;
+ld.b64 _d41,[_d6+192];@_p686 bra _L497;ld.b64 _d1042,[_d41];shr.u64 _d1191,_d1042,3;mov.b32 _r1664,_r1692;bra.uni _L382;_L413: ld.relaxed.gpu.global.u64 _d1193,[_d1183];_L498: .pragma "nounroll";
+shr.u64 _d19,_d1193,32;setp.ne.b64 _p541,_d19,0;@_p541 bra _L499;or.b64 _d845,_d1193,25769803776;atom.release.gpu.global.cas.b64 _d20,[_d1183],_d1193,_d845;setp.eq.b64 _p545,_d20,_d1193;
+mov.b32 _r1677,6;mov.b64 _d1193,_d20;@_p545 bra _L500;bra.uni _L498;_L499: cvt.u32.u64 _r1159,_d19;setp.gt.u64 _p542,_d1193,111669149695;selp.b32 _r28,24,_r1159,_p542;mov.b32 _r1677,7;
+setp.eq.b32 _p543,_r28,6;@_p543 bra _L500;setp.eq.b32 _p544,_r28,10;@_p544 bra _L500;mov.b32 _r1677,_r28;_L500: mov.b64 _d847,4;atom.relaxed.gpu.global.or.b64 _d846,[_d6],_d847;bra.uni _L383;_L380:
+ld.relaxed.gpu.global.u64 _d1106,[_d6];and.b64 _d1108,_d1106,4294967288;setp.ne.b64 _p720,_d1108,0;ld.relaxed.gpu.global.u64 _d1107,[_d1183];{ .reg .b32 tmp; mov.b64 {tmp,_r1491},_d1107; }
+setp.gt.u64 _p721,_d1107,111669149695;selp.b32 _r19,24,_r1491,_p721;setp.eq.b32 _p722,_r19,0;@_p722 bra _L501;mov.b32 _r1660,7;setp.eq.b32 _p723,_r19,10;@_p723 bra _L502;setp.ne.b32 _p724,_r19,6;
+@_p724 bra _L503;bra.uni _L502;_L503: mov.b32 _r1660,_r19;bra.uni _L502;_L497: ld.b64 _d1043,[_d41+96];setp.eq.b64 _p687,_d1043,0;@_p687 bra _L504;add.s64 _d1044,_d41,104;mov.b32 _r1432,1;
+atom.relaxed.gpu.global.add.u32 _r1431,[_d1044],_r1432;add.s32 _r64,_r1431,1;and.b32 _r65,_r64,15;shl.b32 _r1434,_r1432,_r65;add.s64 _d1058,_d41,108;
+atom.acquire.gpu.global.or.b32 _r1433,[_d1058],_r1434;and.b32 _r1435,_r1434,_r1433;setp.ne.b32 _p688,_r1435,0;@_p688 bra _L504;ld.b64 _d1059,[_d41+96];mul.wide.u32 _d1060,_r65,64;
 add.s64 _d1045,_d1059,_d1060;mov.b64 _d1046,0;st.relaxed.sys.global.u64 [_d1045],_d1046;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d1047,[_d6];shr.u64 _d1052,_d1047,32;
 ld.acquire.gpu.global.u64 _d1048,[_d1183];and.b64 _d1050,_d1048,4294967295;add.s64 _d1049,_d1045,40;st.relaxed.sys.global.u64 [_d1049],_d1050;add.s64 _d1051,_d1045,32;
-st.relaxed.sys.global.u64 [_d1051],_d1052;add.s64 _d1053,_d1045,24;st.relaxed.sys.global.u64 [_d1053],_d1046;add.s64 _d1054,_d1045,16;st.relaxed.sys.global.u64 [_d1054],_d6;shl.b32 _r1437,_r1686,16;
-or.b32 _r1438,_r1437,774;mov.u32 _r1430,%%ctaid.x;mov.u32 _r1431,%%ctaid.y;mov.u32 _r1432,%%ctaid.z;mov.u32 _r1433,%%nctaid.y;mad.lo.s32 _r1439,_r1433,_r1432,_r1431;mov.u32 _r1434,%%nctaid.x;
-mad.lo.s32 _r1440,_r1439,_r1434,_r1430;cvt.u64.u32 _d1061,_r1440;shl.b64 _d1062,_d1061,32;cvt.u64.u32 _d1063,_r1438;or.b64 _d1056,_d1062,_d1063;add.s64 _d1055,_d1045,8;
-st.relaxed.sys.global.u64 [_d1055],_d1056;cvt.u64.u32 _d1057,_r64;st.release.sys.global.u64 [_d1045],_d1057;not.b32 _r1436,_r1428;atom.release.gpu.global.and.b32 _r1435,[_d1058],_r1436;_L504:
-ld.relaxed.gpu.global.u64 _d1206,[_d1183];_L505: .pragma "nounroll";shr.u64 _d42,_d1206,32;setp.ne.b64 _p691,_d42,0;@_p691 bra _L506;cvt.u64.u32 _d1065,_r1686;shl.b64 _d1066,_d1065,32;
-or.b64 _d1064,_d1206,_d1066;atom.release.gpu.global.cas.b64 _d43,[_d1183],_d1206,_d1064;setp.eq.b64 _p695,_d43,_d1206;mov.b64 _d1206,_d43;@_p695 bra _L507;bra.uni _L505;_L501: mov.b32 _r1653,26;_L502:
-and.pred _p797,_p792,_p722;setp.eq.b32 _p727,_r1653,26;selp.b32 _r1707,0,_r1653,_p727;bra.uni _L508;_L506: cvt.u32.u64 _r1441,_d42;setp.gt.u64 _p692,_d1206,111669149695;selp.b32 _r66,24,_r1441,_p692;
-mov.b32 _r1686,7;setp.eq.b32 _p693,_r66,6;@_p693 bra _L507;setp.eq.b32 _p694,_r66,10;@_p694 bra _L507;mov.b32 _r1686,_r66;_L507: mov.b64 _d1068,4;atom.relaxed.gpu.global.or.b64 _d1067,[_d6],_d1068;
-mov.b32 _r1656,_r1686;_L493: ld.v2.b64 {_d1190,_d11},[_d6+128];ld.v2.b64 {_d12,_d13},[_d6+144];ld.v4.b32 {_r1654,_r22,_r1655,_r1442},[_d6+160];_L381: setp.gt.u32 _p696,_r1656,25;
-selp.b32 _r1707,24,_r1656,_p696;setp.eq.b32 _p697,_r1707,0;mov.pred _p797,0;@_p697 bra _L509;bra.uni _L508;_L509: { .reg .b32 tmp; mov.b64 {tmp,_r1460},_d1232; }shr.u64 _d9,_d816,32;
-and.b64 _d10,_d816,4294967295;add.s32 _r1443,_r1654,-1;and.b32 _r67,_r1443,_r20;mul.wide.u32 _d1069,_r67,64;add.s64 _d44,_d1190,_d1069;setp.ne.b32 _p698,_r1652,1;shl.b32 _r1630,_r20,8;
-cvt.u32.u64 _r1631,_d1188;{ .reg .b32 tmp; mov.b64 {tmp,_r1632},_d1188; }shl.b32 _r1633,_r22,8;add.s64 _d1178,_d44,16;prmt.b32 _r1634,_r1651,0,0x123U;add.s64 _d1179,_d44,32;@_p698 bra _L510;
-mov.b32 _r1460,_r1460;setp.eq.b32 _p699,_r1460,0;mov.b32 _r1688,0;mov.b32 _r1687,_r1688;@_p699 bra _L511;ld.global.u32 _r1687,[_d1233];_L511: setp.lt.u32 _p700,_r1460,5;@_p700 bra _L512;
-add.s64 _d1070,_d1233,4;ld.global.u32 _r1688,[_d1070];_L512: setp.lt.u32 _p701,_r1460,9;mov.b32 _r1690,0;mov.b32 _r1689,_r1690;@_p701 bra _L513;add.s64 _d1071,_d1233,8;ld.global.u32 _r1689,[_d1071];
-_L513: setp.lt.u32 _p702,_r1460,13;@_p702 bra _L514;add.s64 _d1072,_d1233,12;ld.global.u32 _r1690,[_d1072];_L514: setp.lt.u32 _p703,_r1460,17;mov.b32 _r1692,0;mov.b32 _r1691,_r1692;@_p703 bra _L515;
-add.s64 _d1073,_d1233,16;ld.global.u32 _r1691,[_d1073];_L515: setp.lt.u32 _p704,_r1460,21;@_p704 bra _L516;add.s64 _d1074,_d1233,20;ld.global.u32 _r1692,[_d1074];_L516: setp.lt.u32 _p705,_r1460,25;
-mov.b32 _r1464,0;mov.b32 _r1693,_r1464;@_p705 bra _L517;add.s64 _d1075,_d1233,24;ld.global.u32 _r1693,[_d1075];_L517: setp.gt.u32 _p706,_r1460,12;selp.b32 _r1468,4,3,_p706;
-or.b32 _r1469,_r1460,-2147483648;prmt.b32 _r1467,_r1469,0,0x123U;and.b32 _r1470,_r1630,16776960;or.b32 _r1471,_r1470,8;or.b32 _r1472,_r1468,_r1633;prmt.b32 _r1461,_r1471,0,0x123U;
-prmt.b32 _r1462,_r1472,0,0x123U;mov.b32 _r1463,134217728;st.global.v4.u32 [_d44],{_r1461,_r1462,_r1463,_r1464};prmt.b32 _r1465,_r1632,0,0x123U;prmt.b32 _r1466,_r1631,0,0x123U;
-st.global.v4.u32 [_d1178],{_r1465,_r1466,_r1634,_r1464};st.global.v4.u32 [_d1179],{_r1467,_r1687,_r1688,_r1689};@_p702 bra _L518;add.s64 _d1076,_d44,48;
-st.global.v4.u32 [_d1076],{_r1690,_r1691,_r1692,_r1693};bra.uni _L518;_L510: cvt.u32.u64 _r1454,_d1232;cvt.u32.u64 _r1455,_d1233;{ .reg .b32 tmp; mov.b64 {tmp,_r1456},_d1233; }
-prmt.b32 _r1450,_r1460,0,0x123U;prmt.b32 _r1451,_r1454,0,0x123U;prmt.b32 _r1452,_r1456,0,0x123U;prmt.b32 _r1453,_r1455,0,0x123U;and.b32 _r1457,_r1630,16776960;or.b32 _r1458,_r1457,8;
-or.b32 _r1459,_r1633,3;prmt.b32 _r1444,_r1458,0,0x123U;prmt.b32 _r1445,_r1459,0,0x123U;mov.b32 _r1446,134217728;mov.b32 _r1447,0;st.global.v4.u32 [_d44],{_r1444,_r1445,_r1446,_r1447};
-prmt.b32 _r1448,_r1632,0,0x123U;prmt.b32 _r1449,_r1631,0,0x123U;st.global.v4.u32 [_d1178],{_r1448,_r1449,_r1634,_r1447};st.global.v4.u32 [_d1179],{_r1450,_r1451,_r1452,_r1453};_L518:
-setp.eq.b64 _p707,_d10,0;and.pred _p708,_p792,_p707;and.b32 _r1627,_r1655,1;cvt.u32.u64 _r1628,_d9;shr.u32 _r1629,_r67,5;@_p708 bra _L519;bra.uni _L520;_L519: and.b64 _d1077,_d816,-4294967296;
-add.s64 _d45,_d1077,4294967304;or.b64 _d1079,_d45,1;atom.relaxed.gpu.global.cas.b64 _d1078,[_d6],_d45,_d1079;setp.eq.b32 _p711,_r1627,0;@_p711 bra _L521;bra.uni _L522;_L521: fence.acq_rel.gpu;
-bra.uni _L523;_L520: setp.ne.b32 _p709,_r1627,0;not.pred _p710,_p709;@_p710 bra _L524;bra.uni _L525;_L524: fence.acq_rel.gpu;bra.uni _L526;_L522: fence.acq_rel.sys;_L523: setp.ne.b64 _p712,_d1078,_d45;
-@_p712 bra _L526;and.b32 _r1475,_r1628,31;mov.b64 _d1092,1;shl.b64 _d1091,_d1092,_r1475;mul.wide.u32 _d1093,_r1629,8;add.s64 _d1090,_d11,_d1093;atom.relaxed.gpu.global.xor.b64 _d1089,[_d1090],_d1091;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1476},_d45; }and.b32 _r1477,_r1476,65535;prmt.b32 _r1474,_r1477,0,0x123U;st.relaxed.sys.global.u32 [_d12],_r1474;setp.eq.b64 _p715,_d13,0;@_p715 bra _L527;
-@_p711 bra _L528;bra.uni _L529;_L528: fence.acq_rel.gpu;bra.uni _L530;_L525: fence.acq_rel.sys;_L526: and.b32 _r1473,_r1628,31;mov.b64 _d1082,1;shl.b64 _d1081,_d1082,_r1473;
-mul.wide.u32 _d1083,_r1629,8;add.s64 _d1087,_d11,_d1083;atom.relaxed.gpu.global.xor.b64 _d1080,[_d1087],_d1081;shr.u64 _d1084,_d1080,32;and.b64 _d46,_d1084,_d1081;setp.eq.b64 _p713,_d46,0;
-@_p713 bra _L531;shl.b64 _d1085,_d46,32;not.b64 _d1088,_d1085;atom.relaxed.gpu.global.and.b64 _d1086,[_d1087],_d1088;_L531: setp.ne.b64 _p714,_d46,0;or.pred _p797,_p792,_p714;bra.uni _L532;_L529:
-fence.acq_rel.sys;_L530: shr.u32 _r1478,_r1474,8;prmt.b32 _r1479,_r22,0,0x123U;shr.u32 _r1480,_r1479,8;cvt.u64.u32 _d1095,_r1480;shl.b64 _d1096,_d1095,32;cvt.u64.u32 _d1097,_r1478;
-or.b64 _d1094,_d1096,_d1097;st.mmio.relaxed.sys.global.u64 [_d13],_d1094;_L527: or.b64 _d1099,_d8,-9;atom.release.gpu.global.add.u64 _d1098,[_d6],_d1099;mov.pred _p797,0;_L532: mov.b32 _r1707,0;
-@_p529 bra _L508;ld.b32 _r1481,[_d6+240];setp.eq.b32 _p716,_r1481,0;@_p716 bra _L508;mov.u64 _d1207,%%globaltimer;add.s64 _d1105,_d6,540;ld.relaxed.gpu.global.u32 _r1482,[_d1105];
-setp.eq.b32 _p717,_r1482,0;@_p717 bra _L508;mov.b32 _r1694,0;bra.uni _L533;_L534: ld.relaxed.gpu.global.u32 _r1484,[_d1105];setp.eq.b32 _p721,_r1484,0;mov.b32 _r1707,0;@_p721 bra _L508;_L533:
-.pragma "nounroll";mov.u64 _d47,%%globaltimer;sub.s64 _d48,_d47,_d1207;ld.b64 _d1100,[_d6+192];ld.b64 _d1101,[_d1100];shr.u64 _d1102,_d1101,3;setp.le.u64 _p718,_d48,_d1102;@_p718 bra _L535;
-add.s32 _r1694,_r1694,1;setp.eq.b32 _p719,_r1694,8;mov.b32 _r1707,0;mov.b64 _d1207,_d47;@_p719 bra _L508;_L535: setp.gt.u64 _p720,_d48,32000;@_p720 bra _L536;bra.uni _L534;_L536: shr.u64 _d1103,_d48,7;
-min.u64 _d1104,_d1103,4000;cvt.u32.u64 _r1483,_d1104;nanosleep.u32 _r1483;bra.uni _L534;_L508: setp.ne.b32 _p728,_r1707,0;setp.eq.b32 _p729,_r1652,2;and.pred _p730,_p729,_p728;@_p730 bra _L537;
+st.relaxed.sys.global.u64 [_d1051],_d1052;add.s64 _d1053,_d1045,24;st.relaxed.sys.global.u64 [_d1053],_d1046;add.s64 _d1054,_d1045,16;st.relaxed.sys.global.u64 [_d1054],_d6;shl.b32 _r1443,_r1693,16;
+or.b32 _r1444,_r1443,774;mov.u32 _r1436,%%ctaid.x;mov.u32 _r1437,%%ctaid.y;mov.u32 _r1438,%%ctaid.z;mov.u32 _r1439,%%nctaid.y;mad.lo.s32 _r1445,_r1439,_r1438,_r1437;mov.u32 _r1440,%%nctaid.x;
+mad.lo.s32 _r1446,_r1445,_r1440,_r1436;cvt.u64.u32 _d1061,_r1446;shl.b64 _d1062,_d1061,32;cvt.u64.u32 _d1063,_r1444;or.b64 _d1056,_d1062,_d1063;add.s64 _d1055,_d1045,8;
+st.relaxed.sys.global.u64 [_d1055],_d1056;cvt.u64.u32 _d1057,_r64;st.release.sys.global.u64 [_d1045],_d1057;not.b32 _r1442,_r1434;atom.release.gpu.global.and.b32 _r1441,[_d1058],_r1442;_L504:
+ld.relaxed.gpu.global.u64 _d1206,[_d1183];_L505: .pragma "nounroll";shr.u64 _d42,_d1206,32;setp.ne.b64 _p689,_d42,0;@_p689 bra _L506;cvt.u64.u32 _d1065,_r1693;shl.b64 _d1066,_d1065,32;
+or.b64 _d1064,_d1206,_d1066;atom.release.gpu.global.cas.b64 _d43,[_d1183],_d1206,_d1064;setp.eq.b64 _p693,_d43,_d1206;mov.b64 _d1206,_d43;@_p693 bra _L507;bra.uni _L505;_L501: mov.b32 _r1660,26;_L502:
+and.pred _p796,_p791,_p720;setp.eq.b32 _p725,_r1660,26;selp.b32 _r1714,0,_r1660,_p725;bra.uni _L508;_L506: cvt.u32.u64 _r1447,_d42;setp.gt.u64 _p690,_d1206,111669149695;selp.b32 _r66,24,_r1447,_p690;
+mov.b32 _r1693,7;setp.eq.b32 _p691,_r66,6;@_p691 bra _L507;setp.eq.b32 _p692,_r66,10;@_p692 bra _L507;mov.b32 _r1693,_r66;_L507: mov.b64 _d1068,4;atom.relaxed.gpu.global.or.b64 _d1067,[_d6],_d1068;
+mov.b32 _r1663,_r1693;_L493: ld.v2.b64 {_d1190,_d11},[_d6+128];ld.v2.b64 {_d12,_d13},[_d6+144];ld.v4.b32 {_r1661,_r22,_r1662,_r1448},[_d6+160];_L381: setp.gt.u32 _p694,_r1663,25;
+selp.b32 _r1714,24,_r1663,_p694;setp.eq.b32 _p695,_r1714,0;mov.pred _p796,0;@_p695 bra _L509;bra.uni _L508;_L509: { .reg .b32 tmp; mov.b64 {tmp,_r1466},_d1232; }shr.u64 _d9,_d816,32;
+and.b64 _d10,_d816,4294967295;add.s32 _r1449,_r1661,-1;and.b32 _r67,_r1449,_r20;mul.wide.u32 _d1069,_r67,64;add.s64 _d44,_d1190,_d1069;setp.ne.b32 _p696,_r1659,1;shl.b32 _r1637,_r20,8;
+cvt.u32.u64 _r1638,_d1188;{ .reg .b32 tmp; mov.b64 {tmp,_r1639},_d1188; }shl.b32 _r1640,_r22,8;add.s64 _d1178,_d44,16;prmt.b32 _r1641,_r1658,0,0x123U;add.s64 _d1179,_d44,32;@_p696 bra _L510;
+mov.b32 _r1466,_r1466;setp.eq.b32 _p697,_r1466,0;mov.b32 _r1695,0;mov.b32 _r1694,_r1695;@_p697 bra _L511;ld.global.u32 _r1694,[_d1233];_L511: setp.lt.u32 _p698,_r1466,5;@_p698 bra _L512;
+add.s64 _d1070,_d1233,4;ld.global.u32 _r1695,[_d1070];_L512: setp.lt.u32 _p699,_r1466,9;mov.b32 _r1697,0;mov.b32 _r1696,_r1697;@_p699 bra _L513;add.s64 _d1071,_d1233,8;ld.global.u32 _r1696,[_d1071];
+_L513: setp.lt.u32 _p700,_r1466,13;@_p700 bra _L514;add.s64 _d1072,_d1233,12;ld.global.u32 _r1697,[_d1072];_L514: setp.lt.u32 _p701,_r1466,17;mov.b32 _r1699,0;mov.b32 _r1698,_r1699;@_p701 bra _L515;
+add.s64 _d1073,_d1233,16;ld.global.u32 _r1698,[_d1073];_L515: setp.lt.u32 _p702,_r1466,21;@_p702 bra _L516;add.s64 _d1074,_d1233,20;ld.global.u32 _r1699,[_d1074];_L516: setp.lt.u32 _p703,_r1466,25;
+mov.b32 _r1470,0;mov.b32 _r1700,_r1470;@_p703 bra _L517;add.s64 _d1075,_d1233,24;ld.global.u32 _r1700,[_d1075];_L517: setp.gt.u32 _p704,_r1466,12;selp.b32 _r1474,4,3,_p704;
+or.b32 _r1475,_r1466,-2147483648;prmt.b32 _r1473,_r1475,0,0x123U;and.b32 _r1476,_r1637,16776960;or.b32 _r1477,_r1476,8;or.b32 _r1478,_r1474,_r1640;prmt.b32 _r1467,_r1477,0,0x123U;
+prmt.b32 _r1468,_r1478,0,0x123U;mov.b32 _r1469,134217728;st.global.v4.u32 [_d44],{_r1467,_r1468,_r1469,_r1470};prmt.b32 _r1471,_r1639,0,0x123U;prmt.b32 _r1472,_r1638,0,0x123U;
+st.global.v4.u32 [_d1178],{_r1471,_r1472,_r1641,_r1470};st.global.v4.u32 [_d1179],{_r1473,_r1694,_r1695,_r1696};@_p700 bra _L518;add.s64 _d1076,_d44,48;
+st.global.v4.u32 [_d1076],{_r1697,_r1698,_r1699,_r1700};bra.uni _L518;_L510: cvt.u32.u64 _r1460,_d1232;cvt.u32.u64 _r1461,_d1233;{ .reg .b32 tmp; mov.b64 {tmp,_r1462},_d1233; }
+prmt.b32 _r1456,_r1466,0,0x123U;prmt.b32 _r1457,_r1460,0,0x123U;prmt.b32 _r1458,_r1462,0,0x123U;prmt.b32 _r1459,_r1461,0,0x123U;and.b32 _r1463,_r1637,16776960;or.b32 _r1464,_r1463,8;
+or.b32 _r1465,_r1640,3;prmt.b32 _r1450,_r1464,0,0x123U;prmt.b32 _r1451,_r1465,0,0x123U;mov.b32 _r1452,134217728;mov.b32 _r1453,0;st.global.v4.u32 [_d44],{_r1450,_r1451,_r1452,_r1453};
+prmt.b32 _r1454,_r1639,0,0x123U;prmt.b32 _r1455,_r1638,0,0x123U;st.global.v4.u32 [_d1178],{_r1454,_r1455,_r1641,_r1453};st.global.v4.u32 [_d1179],{_r1456,_r1457,_r1458,_r1459};_L518:
+setp.eq.b64 _p705,_d10,0;and.pred _p706,_p791,_p705;and.b32 _r1634,_r1662,1;cvt.u32.u64 _r1635,_d9;shr.u32 _r1636,_r67,5;@_p706 bra _L519;bra.uni _L520;_L519: and.b64 _d1077,_d816,-4294967296;
+add.s64 _d45,_d1077,4294967304;or.b64 _d1079,_d45,1;atom.relaxed.gpu.global.cas.b64 _d1078,[_d6],_d45,_d1079;setp.eq.b32 _p709,_r1634,0;@_p709 bra _L521;bra.uni _L522;_L521: fence.acq_rel.gpu;
+bra.uni _L523;_L520: setp.ne.b32 _p707,_r1634,0;not.pred _p708,_p707;@_p708 bra _L524;bra.uni _L525;_L524: fence.acq_rel.gpu;bra.uni _L526;_L522: fence.acq_rel.sys;_L523: setp.ne.b64 _p710,_d1078,_d45;
+@_p710 bra _L526;and.b32 _r1481,_r1635,31;mov.b64 _d1092,1;shl.b64 _d1091,_d1092,_r1481;mul.wide.u32 _d1093,_r1636,8;add.s64 _d1090,_d11,_d1093;atom.relaxed.gpu.global.xor.b64 _d1089,[_d1090],_d1091;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1482},_d45; }and.b32 _r1483,_r1482,65535;prmt.b32 _r1480,_r1483,0,0x123U;st.relaxed.sys.global.u32 [_d12],_r1480;setp.eq.b64 _p713,_d13,0;@_p713 bra _L527;
+@_p709 bra _L528;bra.uni _L529;_L528: fence.acq_rel.gpu;bra.uni _L530;_L525: fence.acq_rel.sys;_L526: and.b32 _r1479,_r1635,31;mov.b64 _d1082,1;shl.b64 _d1081,_d1082,_r1479;
+mul.wide.u32 _d1083,_r1636,8;add.s64 _d1087,_d11,_d1083;atom.relaxed.gpu.global.xor.b64 _d1080,[_d1087],_d1081;shr.u64 _d1084,_d1080,32;and.b64 _d46,_d1084,_d1081;setp.eq.b64 _p711,_d46,0;
+@_p711 bra _L531;shl.b64 _d1085,_d46,32;not.b64 _d1088,_d1085;atom.relaxed.gpu.global.and.b64 _d1086,[_d1087],_d1088;_L531: setp.ne.b64 _p712,_d46,0;or.pred _p796,_p791,_p712;bra.uni _L532;_L529:
+fence.acq_rel.sys;_L530: shr.u32 _r1484,_r1480,8;prmt.b32 _r1485,_r22,0,0x123U;shr.u32 _r1486,_r1485,8;cvt.u64.u32 _d1095,_r1486;shl.b64 _d1096,_d1095,32;cvt.u64.u32 _d1097,_r1484;
+or.b64 _d1094,_d1096,_d1097;st.mmio.relaxed.sys.global.u64 [_d13],_d1094;_L527: or.b64 _d1099,_d8,-9;atom.release.gpu.global.add.u64 _d1098,[_d6],_d1099;mov.pred _p796,0;_L532: mov.b32 _r1714,0;
+@_p527 bra _L508;ld.b32 _r1487,[_d6+240];setp.eq.b32 _p714,_r1487,0;@_p714 bra _L508;mov.u64 _d1207,%%globaltimer;add.s64 _d1105,_d6,540;ld.relaxed.gpu.global.u32 _r1488,[_d1105];
+setp.eq.b32 _p715,_r1488,0;@_p715 bra _L508;mov.b32 _r1701,0;bra.uni _L533;_L534: ld.relaxed.gpu.global.u32 _r1490,[_d1105];setp.eq.b32 _p719,_r1490,0;mov.b32 _r1714,0;@_p719 bra _L508;_L533:
+.pragma "nounroll";mov.u64 _d47,%%globaltimer;sub.s64 _d48,_d47,_d1207;ld.b64 _d1100,[_d6+192];ld.b64 _d1101,[_d1100];shr.u64 _d1102,_d1101,3;setp.le.u64 _p716,_d48,_d1102;@_p716 bra _L535;
+add.s32 _r1701,_r1701,1;setp.eq.b32 _p717,_r1701,8;mov.b32 _r1714,0;mov.b64 _d1207,_d47;@_p717 bra _L508;_L535: setp.gt.u64 _p718,_d48,32000;@_p718 bra _L536;bra.uni _L534;_L536: shr.u64 _d1103,_d48,7;
+min.u64 _d1104,_d1103,4000;cvt.u32.u64 _r1489,_d1104;nanosleep.u32 _r1489;bra.uni _L534;_L508: setp.ne.b32 _p726,_r1714,0;setp.eq.b32 _p727,_r1659,2;and.pred _p728,_p727,_p726;@_p728 bra _L537;
 bra.uni _L538;_L537: ld.v2.b64 {_d1113,_d1112},[_d6+192];ld.b64 _d1114,[_d1113+56];sub.s64 _d1115,_d1233,_d1114;ld.b64 _d1116,[_d1113+64];shr.u64 _d1117,_d1115,15;and.b64 _d1118,_d1117,1073741808;
-add.s64 _d1110,_d1116,_d1118;cvt.u32.u64 _r1488,_d1115;bfe.u32 _r1489,_r1488,13,6;mov.b64 _d1119,1;shl.b64 _d1111,_d1119,_r1489;atom.release.gpu.global.or.b64 _d1109,[_d1110],_d1111;mov.b32 _r1487,-1;
-atom.relaxed.gpu.global.add.u32 _r1486,[_d1112],_r1487;_L538: setp.eq.b32 _p731,_r1707,0;@_p731 bra _L539;setp.eq.b32 _p732,_r1707,26;@_p732 bra _L539;bra.uni _L540;_L539: mov.b32 _r1707,26;
-not.pred _p733,_p797;@_p733 bra _L540;ld.b64 _d49,[_d6+136];ld.v2.b64 {_d50,_d51},[_d6+144];ld.v4.b32 {_r68,_r69,_r70,_r1490},[_d6+160];mov.b64 _d1121,2;
-atom.release.gpu.global.or.b64 _d1120,[_d6],_d1121;and.b64 _d1122,_d1120,2;setp.ne.b64 _p734,_d1122,0;@_p734 bra _L540;and.b64 _d1123,_d1120,1;setp.ne.b64 _p735,_d1123,0;not.pred _p736,_p735;
-@_p736 bra _L541;mov.u64 _d1208,%%globaltimer;ld.relaxed.gpu.global.u64 _d1124,[_d6];and.b64 _d1125,_d1124,1;setp.ne.b64 _p737,_d1125,0;not.pred _p738,_p737;@_p738 bra _L541;bra.uni _L542;_L541:
-mov.b64 _d1137,3;atom.acquire.gpu.global.xor.b64 _d1136,[_d6],_d1137;{ .reg .b32 tmp; mov.b64 {tmp,_r71},_d1136; }cvt.u32.u64 _r1493,_d1136;shr.u32 _r1494,_r1493,3;sub.s32 _r72,_r71,_r1494;
-shr.u64 _d1138,_d1136,2;and.b64 _d1139,_d1138,1;setp.ne.b64 _p749,_d1139,0;setp.eq.b32 _p750,_r1494,0;or.pred _p751,_p749,_p750;mov.b32 _r1700,_r72;@_p751 bra _L543;bra.uni _L544;_L543:
-setp.eq.b32 _p782,_r1700,_r72;@_p782 bra _L545;and.b32 _r92,_r70,1;setp.eq.b32 _p783,_r92,0;@_p783 bra _L546;bra.uni _L547;_L546: fence.acq_rel.gpu;bra.uni _L548;_L549: setp.lt.s32 _p781,_r1698,0;
-@_p781 bra _L544;bra.uni _L543;_L544: .pragma "nounroll";add.s32 _r74,_r68,-1;and.b32 _r1495,_r1700,_r74;shr.u32 _r1496,_r1495,5;mul.wide.u32 _d1156,_r1496,8;add.s64 _d1141,_d49,_d1156;
-ld.relaxed.gpu.global.u64 _d1140,[_d1141];add.s32 _r1497,_r1700,32;and.b32 _r1498,_r1497,_r74;shr.u32 _r1499,_r1498,5;mul.wide.u32 _d1157,_r1499,8;add.s64 _d1143,_d49,_d1157;
-ld.relaxed.gpu.global.u64 _d1142,[_d1143];add.s32 _r1500,_r1700,64;and.b32 _r1501,_r1500,_r74;shr.u32 _r1502,_r1501,5;mul.wide.u32 _d1158,_r1502,8;add.s64 _d1145,_d49,_d1158;
-ld.relaxed.gpu.global.u64 _d1144,[_d1145];add.s32 _r1503,_r1700,96;and.b32 _r1504,_r1503,_r74;shr.u32 _r1505,_r1504,5;mul.wide.u32 _d1159,_r1505,8;add.s64 _d1147,_d49,_d1159;
-ld.relaxed.gpu.global.u64 _d1146,[_d1147];add.s32 _r1506,_r1700,128;and.b32 _r1507,_r1506,_r74;shr.u32 _r1508,_r1507,5;mul.wide.u32 _d1160,_r1508,8;add.s64 _d1149,_d49,_d1160;
-ld.relaxed.gpu.global.u64 _d1148,[_d1149];add.s32 _r1509,_r1700,160;and.b32 _r1510,_r1509,_r74;shr.u32 _r1511,_r1510,5;mul.wide.u32 _d1161,_r1511,8;add.s64 _d1151,_d49,_d1161;
-ld.relaxed.gpu.global.u64 _d1150,[_d1151];add.s32 _r1512,_r1700,192;and.b32 _r1513,_r1512,_r74;shr.u32 _r1514,_r1513,5;mul.wide.u32 _d1162,_r1514,8;add.s64 _d1153,_d49,_d1162;
-ld.relaxed.gpu.global.u64 _d1152,[_d1153];add.s32 _r1515,_r1700,224;and.b32 _r1516,_r1515,_r74;shr.u32 _r1517,_r1516,5;mul.wide.u32 _d1163,_r1517,8;add.s64 _d1155,_d49,_d1163;
-ld.relaxed.gpu.global.u64 _d1154,[_d1155];cvt.u32.u64 _r1518,_d1140;max.u32 _r82,_r68,32;and.b32 _r1519,_r1700,_r82;setp.ne.b32 _p752,_r1519,0;selp.b32 _r1520,-1,0,_p752;xor.b32 _r1521,_r1518,_r1520;
-and.b32 _r1522,_r1700,31;shr.u32 _r1523,_r1521,_r1522;not.b32 _r83,_r1523;setp.eq.b32 _p753,_r83,0;mov.b32 _r1696,32;@_p753 bra _L550;add.s32 _r1524,_r83,-1;not.b32 _r1525,_r83;
-and.b32 _r1526,_r1525,_r1524;popc.b32 _r1696,_r1526;_L550: and.b32 _r81,_r1700,-32;add.s32 _r1700,_r1696,_r1700;sub.s32 _r1527,_r1700,_r81;add.s32 _r1528,_r1527,-32;setp.lt.s32 _p754,_r1528,0;
-@_p754 bra _L551;cvt.u32.u64 _r1529,_d1142;and.b32 _r1530,_r1700,_r82;setp.ne.b32 _p755,_r1530,0;selp.b32 _r1531,-1,0,_p755;xor.b32 _r1532,_r1529,_r1531;and.b32 _r1533,_r1700,31;
-shr.u32 _r1534,_r1532,_r1533;not.b32 _r85,_r1534;setp.eq.b32 _p756,_r85,0;mov.b32 _r1699,32;@_p756 bra _L552;add.s32 _r1535,_r85,-1;not.b32 _r1536,_r85;and.b32 _r1537,_r1536,_r1535;
-popc.b32 _r1699,_r1537;_L552: add.s32 _r1700,_r1699,_r1700;_L551: sub.s32 _r1538,_r1700,_r81;add.s32 _r1539,_r1538,-64;setp.lt.s32 _p757,_r1539,0;@_p757 bra _L553;cvt.u32.u64 _r75,_d1144;
-and.b32 _r1540,_r1700,_r82;setp.ne.b32 _p758,_r1540,0;selp.b32 _r1541,-1,0,_p758;xor.b32 _r1542,_r75,_r1541;and.b32 _r1543,_r1700,31;shr.u32 _r1544,_r1542,_r1543;not.b32 _r86,_r1544;
-setp.eq.b32 _p759,_r86,0;mov.b32 _r1701,32;@_p759 bra _L554;add.s32 _r1545,_r86,-1;not.b32 _r1546,_r86;and.b32 _r1547,_r1546,_r1545;popc.b32 _r1701,_r1547;_L554: add.s32 _r1700,_r1701,_r1700;_L553:
-sub.s32 _r1548,_r1700,_r81;add.s32 _r1549,_r1548,-96;setp.lt.s32 _p760,_r1549,0;@_p760 bra _L555;cvt.u32.u64 _r76,_d1146;and.b32 _r1550,_r1700,_r82;setp.ne.b32 _p761,_r1550,0;
-selp.b32 _r1551,-1,0,_p761;xor.b32 _r1552,_r76,_r1551;and.b32 _r1553,_r1700,31;shr.u32 _r1554,_r1552,_r1553;not.b32 _r87,_r1554;setp.eq.b32 _p762,_r87,0;mov.b32 _r1702,32;@_p762 bra _L556;
-add.s32 _r1555,_r87,-1;not.b32 _r1556,_r87;and.b32 _r1557,_r1556,_r1555;popc.b32 _r1702,_r1557;_L556: add.s32 _r1700,_r1702,_r1700;_L555: sub.s32 _r1558,_r1700,_r81;add.s32 _r1559,_r1558,-128;
-setp.lt.s32 _p763,_r1559,0;@_p763 bra _L557;cvt.u32.u64 _r77,_d1148;and.b32 _r1560,_r1700,_r82;setp.ne.b32 _p764,_r1560,0;selp.b32 _r1561,-1,0,_p764;xor.b32 _r1562,_r77,_r1561;
-and.b32 _r1563,_r1700,31;shr.u32 _r1564,_r1562,_r1563;not.b32 _r88,_r1564;setp.eq.b32 _p765,_r88,0;mov.b32 _r1703,32;@_p765 bra _L558;add.s32 _r1565,_r88,-1;not.b32 _r1566,_r88;
-and.b32 _r1567,_r1566,_r1565;popc.b32 _r1703,_r1567;_L558: add.s32 _r1700,_r1703,_r1700;_L557: sub.s32 _r1568,_r1700,_r81;add.s32 _r1569,_r1568,-160;setp.lt.s32 _p766,_r1569,0;@_p766 bra _L559;
-cvt.u32.u64 _r78,_d1150;and.b32 _r1570,_r1700,_r82;setp.ne.b32 _p767,_r1570,0;selp.b32 _r1571,-1,0,_p767;xor.b32 _r1572,_r78,_r1571;and.b32 _r1573,_r1700,31;shr.u32 _r1574,_r1572,_r1573;
-not.b32 _r89,_r1574;setp.eq.b32 _p768,_r89,0;mov.b32 _r1704,32;@_p768 bra _L560;add.s32 _r1575,_r89,-1;not.b32 _r1576,_r89;and.b32 _r1577,_r1576,_r1575;popc.b32 _r1704,_r1577;_L560:
-add.s32 _r1700,_r1704,_r1700;_L559: sub.s32 _r1578,_r1700,_r81;add.s32 _r1579,_r1578,-192;setp.lt.s32 _p769,_r1579,0;@_p769 bra _L561;cvt.u32.u64 _r79,_d1152;and.b32 _r1580,_r1700,_r82;
-setp.ne.b32 _p770,_r1580,0;selp.b32 _r1581,-1,0,_p770;xor.b32 _r1582,_r79,_r1581;and.b32 _r1583,_r1700,31;shr.u32 _r1584,_r1582,_r1583;not.b32 _r90,_r1584;setp.eq.b32 _p771,_r90,0;mov.b32 _r1705,32;
-@_p771 bra _L562;add.s32 _r1585,_r90,-1;not.b32 _r1586,_r90;and.b32 _r1587,_r1586,_r1585;popc.b32 _r1705,_r1587;_L562: add.s32 _r1700,_r1705,_r1700;_L561: sub.s32 _r1588,_r1700,_r81;
-add.s32 _r1589,_r1588,-224;setp.lt.s32 _p772,_r1589,0;@_p772 bra _L563;cvt.u32.u64 _r80,_d1154;and.b32 _r1590,_r1700,_r82;setp.ne.b32 _p773,_r1590,0;selp.b32 _r1591,-1,0,_p773;
-xor.b32 _r1592,_r80,_r1591;and.b32 _r1593,_r1700,31;shr.u32 _r1594,_r1592,_r1593;not.b32 _r91,_r1594;setp.eq.b32 _p774,_r91,0;mov.b32 _r1706,32;@_p774 bra _L564;add.s32 _r1595,_r91,-1;
-not.b32 _r1596,_r91;and.b32 _r1597,_r1596,_r1595;popc.b32 _r1706,_r1597;_L564: add.s32 _r1700,_r1706,_r1700;_L563: add.s32 _r1598,_r81,256;setp.ne.b32 _p775,_r1700,_r1598;sub.s32 _r1698,_r1700,_r71;
-setp.lt.s32 _p776,_r1698,0;and.pred _p777,_p775,_p776;@_p777 bra _L565;bra.uni _L549;_L565: and.b32 _r1599,_r1700,31;or.b32 _r1600,_r1599,32;mov.b64 _d1167,1;shl.b64 _d1166,_d1167,_r1600;
-and.b32 _r1601,_r1700,_r74;shr.u32 _r1602,_r1601,5;mul.wide.u32 _d1168,_r1602,8;add.s64 _d1165,_d49,_d1168;atom.relaxed.gpu.global.or.b64 _d1164,[_d1165],_d1166;and.b32 _r1603,_r1700,_r82;
-setp.ne.b32 _p778,_r1603,0;cvt.u32.u64 _r1604,_d1164;selp.b32 _r1605,-1,0,_p778;xor.b32 _r1606,_r1604,_r1605;shr.u32 _r1607,_r1606,_r1599;not.b32 _r84,_r1607;setp.eq.b32 _p779,_r84,0;
-mov.b32 _r1697,32;@_p779 bra _L566;add.s32 _r1608,_r84,-1;not.b32 _r1609,_r84;and.b32 _r1610,_r1609,_r1608;popc.b32 _r1697,_r1610;_L566: setp.eq.b32 _p780,_r1697,0;@_p780 bra _L543;
-add.s32 _r1700,_r1697,_r1700;sub.s32 _r1698,_r1700,_r71;bra.uni _L549;_L542: mov.b32 _r1695,0;bra.uni _L567;_L568: ld.relaxed.gpu.global.u64 _d1131,[_d6];and.b64 _d1132,_d1131,1;
-setp.ne.b64 _p742,_d1132,0;not.pred _p743,_p742;@_p743 bra _L541;_L567: .pragma "nounroll";mov.u64 _d52,%%globaltimer;sub.s64 _d53,_d52,_d1208;ld.b64 _d1126,[_d6+192];ld.b64 _d1127,[_d1126];
-shr.u64 _d1128,_d1127,3;setp.le.u64 _p739,_d53,_d1128;@_p739 bra _L569;add.s32 _r1695,_r1695,1;setp.eq.b32 _p740,_r1695,8;mov.b64 _d1208,_d52;@_p740 bra _L570;_L569: setp.gt.u64 _p741,_d53,32000;
-@_p741 bra _L571;bra.uni _L568;_L571: shr.u64 _d1129,_d53,7;min.u64 _d1130,_d1129,4000;cvt.u32.u64 _r1491,_d1130;nanosleep.u32 _r1491;bra.uni _L568;_L547: fence.acq_rel.sys;_L548:
-and.b32 _r1612,_r1700,65535;prmt.b32 _r1611,_r1612,0,0x123U;st.relaxed.sys.global.u32 [_d50],_r1611;setp.eq.b64 _p784,_d51,0;@_p784 bra _L545;@_p783 bra _L572;bra.uni _L573;_L572: fence.acq_rel.gpu;
-bra.uni _L574;_L573: fence.acq_rel.sys;_L574: shr.u32 _r1613,_r1611,8;prmt.b32 _r1614,_r69,0,0x123U;shr.u32 _r1615,_r1614,8;cvt.u64.u32 _d1170,_r1615;shl.b64 _d1171,_d1170,32;
-cvt.u64.u32 _d1172,_r1613;or.b64 _d1169,_d1171,_d1172;st.mmio.relaxed.sys.global.u64 [_d51],_d1169;_L545: sub.s32 _r1617,_r1700,_r72;mul.wide.u32 _d1175,_r1617,8;not.b64 _d1176,_d1175;
-mov.u32 _r1616,%%lanemask_lt; shr.u32 _r1616,_r1616,31;cvt.u64.u32 _d1177,_r1616;or.b64 _d1174,_d1177,_d1176;atom.release.gpu.global.add.u64 _d1173,[_d6],_d1174;_L540: setp.eq.b32 _p785,_r1707,26;
-selp.b32 _r1620,0,_r1707,_p785;mov.b32 _r1619,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1619,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r1618,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1618,0,vote; }st.shared.u32 [_r4],_r1620;_L378: mov.b32 _r1622,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1622,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1621,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1621,0,vote; }ld.shared.u32 _r1623,[_r4];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1622,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1624,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1624,0,vote; }setp.gt.u32 _p786,_r1623,25;
-selp.b32 _r1625,24,_r1623,_p786;setp.eq.b32 _p787,_r1625,0;selp.b32 _r1842,26,_r1625,_p787;bra.uni _L9;_L570: ld.relaxed.gpu.global.u64 _d1209,[_d1183];_L575: .pragma "nounroll";
-shr.u64 _d54,_d1209,32;setp.ne.b64 _p744,_d54,0;@_p744 bra _L576;or.b64 _d1133,_d1209,25769803776;atom.release.gpu.global.cas.b64 _d55,[_d1183],_d1209,_d1133;setp.eq.b64 _p748,_d55,_d1209;
-mov.b32 _r1707,6;mov.b64 _d1209,_d55;@_p748 bra _L577;bra.uni _L575;_L576: cvt.u32.u64 _r1492,_d54;setp.gt.u64 _p745,_d1209,111669149695;selp.b32 _r73,24,_r1492,_p745;mov.b32 _r1707,7;
-setp.eq.b32 _p746,_r73,6;@_p746 bra _L577;setp.eq.b32 _p747,_r73,10;@_p747 bra _L577;mov.b32 _r1707,_r73;_L577: mov.b64 _d1135,4;atom.relaxed.gpu.global.or.b64 _d1134,[_d6],_d1135;bra.uni _L540;_end:
-mov.b32 %0,_v0;})ptx"
+add.s64 _d1110,_d1116,_d1118;cvt.u32.u64 _r1494,_d1115;bfe.u32 _r1495,_r1494,13,6;mov.b64 _d1119,1;shl.b64 _d1111,_d1119,_r1495;atom.release.gpu.global.or.b64 _d1109,[_d1110],_d1111;mov.b32 _r1493,-1;
+atom.relaxed.gpu.global.add.u32 _r1492,[_d1112],_r1493;_L538: setp.eq.b32 _p729,_r1714,0;@_p729 bra _L539;setp.eq.b32 _p730,_r1714,26;@_p730 bra _L539;bra.uni _L540;_L539: mov.b32 _r1714,26;
+not.pred _p731,_p796;@_p731 bra _L540;ld.b64 _d49,[_d6+136];ld.v2.b64 {_d50,_d51},[_d6+144];ld.v4.b32 {_r68,_r69,_r70,_r1496},[_d6+160];mov.b64 _d1121,2;
+atom.release.gpu.global.or.b64 _d1120,[_d6],_d1121;and.b64 _d1122,_d1120,2;setp.ne.b64 _p732,_d1122,0;@_p732 bra _L540;and.b64 _d1123,_d1120,1;setp.ne.b64 _p733,_d1123,0;not.pred _p734,_p733;
+@_p734 bra _L541;mov.u64 _d1208,%%globaltimer;ld.relaxed.gpu.global.u64 _d1124,[_d6];and.b64 _d1125,_d1124,1;setp.ne.b64 _p735,_d1125,0;not.pred _p736,_p735;@_p736 bra _L541;bra.uni _L542;_L541:
+mov.b64 _d1137,3;atom.acquire.gpu.global.xor.b64 _d1136,[_d6],_d1137;{ .reg .b32 tmp; mov.b64 {tmp,_r71},_d1136; }cvt.u32.u64 _r1499,_d1136;shr.u32 _r1500,_r1499,3;sub.s32 _r72,_r71,_r1500;
+shr.u64 _d1138,_d1136,2;and.b64 _d1139,_d1138,1;setp.ne.b64 _p747,_d1139,0;setp.eq.b32 _p748,_r1500,0;or.pred _p749,_p747,_p748;mov.b32 _r1707,_r72;@_p749 bra _L543;bra.uni _L544;_L543:
+setp.eq.b32 _p780,_r1707,_r72;@_p780 bra _L545;and.b32 _r92,_r70,1;setp.eq.b32 _p781,_r92,0;@_p781 bra _L546;bra.uni _L547;_L546: fence.acq_rel.gpu;bra.uni _L548;_L549: setp.lt.s32 _p779,_r1705,0;
+@_p779 bra _L544;bra.uni _L543;_L544: .pragma "nounroll";add.s32 _r74,_r68,-1;and.b32 _r1501,_r1707,_r74;shr.u32 _r1502,_r1501,5;mul.wide.u32 _d1156,_r1502,8;add.s64 _d1141,_d49,_d1156;
+ld.relaxed.gpu.global.u64 _d1140,[_d1141];add.s32 _r1503,_r1707,32;and.b32 _r1504,_r1503,_r74;shr.u32 _r1505,_r1504,5;mul.wide.u32 _d1157,_r1505,8;add.s64 _d1143,_d49,_d1157;
+ld.relaxed.gpu.global.u64 _d1142,[_d1143];add.s32 _r1506,_r1707,64;and.b32 _r1507,_r1506,_r74;shr.u32 _r1508,_r1507,5;mul.wide.u32 _d1158,_r1508,8;add.s64 _d1145,_d49,_d1158;
+ld.relaxed.gpu.global.u64 _d1144,[_d1145];add.s32 _r1509,_r1707,96;and.b32 _r1510,_r1509,_r74;shr.u32 _r1511,_r1510,5;mul.wide.u32 _d1159,_r1511,8;add.s64 _d1147,_d49,_d1159;
+ld.relaxed.gpu.global.u64 _d1146,[_d1147];add.s32 _r1512,_r1707,128;and.b32 _r1513,_r1512,_r74;shr.u32 _r1514,_r1513,5;mul.wide.u32 _d1160,_r1514,8;add.s64 _d1149,_d49,_d1160;
+ld.relaxed.gpu.global.u64 _d1148,[_d1149];add.s32 _r1515,_r1707,160;and.b32 _r1516,_r1515,_r74;shr.u32 _r1517,_r1516,5;mul.wide.u32 _d1161,_r1517,8;add.s64 _d1151,_d49,_d1161;
+ld.relaxed.gpu.global.u64 _d1150,[_d1151];add.s32 _r1518,_r1707,192;and.b32 _r1519,_r1518,_r74;shr.u32 _r1520,_r1519,5;mul.wide.u32 _d1162,_r1520,8;add.s64 _d1153,_d49,_d1162;
+ld.relaxed.gpu.global.u64 _d1152,[_d1153];add.s32 _r1521,_r1707,224;and.b32 _r1522,_r1521,_r74;shr.u32 _r1523,_r1522,5;mul.wide.u32 _d1163,_r1523,8;add.s64 _d1155,_d49,_d1163;
+ld.relaxed.gpu.global.u64 _d1154,[_d1155];cvt.u32.u64 _r1524,_d1140;max.u32 _r82,_r68,32;and.b32 _r1525,_r1707,_r82;setp.ne.b32 _p750,_r1525,0;selp.b32 _r1526,-1,0,_p750;xor.b32 _r1527,_r1524,_r1526;
+and.b32 _r1528,_r1707,31;shr.u32 _r1529,_r1527,_r1528;not.b32 _r83,_r1529;setp.eq.b32 _p751,_r83,0;mov.b32 _r1703,32;@_p751 bra _L550;add.s32 _r1530,_r83,-1;not.b32 _r1531,_r83;
+and.b32 _r1532,_r1531,_r1530;popc.b32 _r1703,_r1532;_L550: and.b32 _r81,_r1707,-32;add.s32 _r1707,_r1703,_r1707;sub.s32 _r1533,_r1707,_r81;add.s32 _r1534,_r1533,-32;setp.lt.s32 _p752,_r1534,0;
+@_p752 bra _L551;cvt.u32.u64 _r1535,_d1142;and.b32 _r1536,_r1707,_r82;setp.ne.b32 _p753,_r1536,0;selp.b32 _r1537,-1,0,_p753;xor.b32 _r1538,_r1535,_r1537;and.b32 _r1539,_r1707,31;
+shr.u32 _r1540,_r1538,_r1539;not.b32 _r85,_r1540;setp.eq.b32 _p754,_r85,0;mov.b32 _r1706,32;@_p754 bra _L552;add.s32 _r1541,_r85,-1;not.b32 _r1542,_r85;and.b32 _r1543,_r1542,_r1541;
+popc.b32 _r1706,_r1543;_L552: add.s32 _r1707,_r1706,_r1707;_L551: sub.s32 _r1544,_r1707,_r81;add.s32 _r1545,_r1544,-64;setp.lt.s32 _p755,_r1545,0;@_p755 bra _L553;cvt.u32.u64 _r75,_d1144;
+and.b32 _r1546,_r1707,_r82;setp.ne.b32 _p756,_r1546,0;selp.b32 _r1547,-1,0,_p756;xor.b32 _r1548,_r75,_r1547;and.b32 _r1549,_r1707,31;shr.u32 _r1550,_r1548,_r1549;not.b32 _r86,_r1550;
+setp.eq.b32 _p757,_r86,0;mov.b32 _r1708,32;@_p757 bra _L554;add.s32 _r1551,_r86,-1;not.b32 _r1552,_r86;and.b32 _r1553,_r1552,_r1551;popc.b32 _r1708,_r1553;_L554: add.s32 _r1707,_r1708,_r1707;_L553:
+sub.s32 _r1554,_r1707,_r81;add.s32 _r1555,_r1554,-96;setp.lt.s32 _p758,_r1555,0;@_p758 bra _L555;cvt.u32.u64 _r76,_d1146;and.b32 _r1556,_r1707,_r82;setp.ne.b32 _p759,_r1556,0;
+selp.b32 _r1557,-1,0,_p759;xor.b32 _r1558,_r76,_r1557;and.b32 _r1559,_r1707,31;shr.u32 _r1560,_r1558,_r1559;not.b32 _r87,_r1560;setp.eq.b32 _p760,_r87,0;mov.b32 _r1709,32;@_p760 bra _L556;
+add.s32 _r1561,_r87,-1;not.b32 _r1562,_r87;and.b32 _r1563,_r1562,_r1561;popc.b32 _r1709,_r1563;_L556: add.s32 _r1707,_r1709,_r1707;_L555: sub.s32 _r1564,_r1707,_r81;add.s32 _r1565,_r1564,-128;
+setp.lt.s32 _p761,_r1565,0;@_p761 bra _L557;cvt.u32.u64 _r77,_d1148;and.b32 _r1566,_r1707,_r82;setp.ne.b32 _p762,_r1566,0;selp.b32 _r1567,-1,0,_p762;xor.b32 _r1568,_r77,_r1567;
+and.b32 _r1569,_r1707,31;shr.u32 _r1570,_r1568,_r1569;not.b32 _r88,_r1570;setp.eq.b32 _p763,_r88,0;mov.b32 _r1710,32;@_p763 bra _L558;add.s32 _r1571,_r88,-1;not.b32 _r1572,_r88;
+and.b32 _r1573,_r1572,_r1571;popc.b32 _r1710,_r1573;_L558: add.s32 _r1707,_r1710,_r1707;_L557: sub.s32 _r1574,_r1707,_r81;add.s32 _r1575,_r1574,-160;setp.lt.s32 _p764,_r1575,0;@_p764 bra _L559;
+cvt.u32.u64 _r78,_d1150;and.b32 _r1576,_r1707,_r82;setp.ne.b32 _p765,_r1576,0;selp.b32 _r1577,-1,0,_p765;xor.b32 _r1578,_r78,_r1577;and.b32 _r1579,_r1707,31;shr.u32 _r1580,_r1578,_r1579;
+not.b32 _r89,_r1580;setp.eq.b32 _p766,_r89,0;mov.b32 _r1711,32;@_p766 bra _L560;add.s32 _r1581,_r89,-1;not.b32 _r1582,_r89;and.b32 _r1583,_r1582,_r1581;popc.b32 _r1711,_r1583;_L560:
+add.s32 _r1707,_r1711,_r1707;_L559: sub.s32 _r1584,_r1707,_r81;add.s32 _r1585,_r1584,-192;setp.lt.s32 _p767,_r1585,0;@_p767 bra _L561;cvt.u32.u64 _r79,_d1152;and.b32 _r1586,_r1707,_r82;
+setp.ne.b32 _p768,_r1586,0;selp.b32 _r1587,-1,0,_p768;xor.b32 _r1588,_r79,_r1587;and.b32 _r1589,_r1707,31;shr.u32 _r1590,_r1588,_r1589;not.b32 _r90,_r1590;setp.eq.b32 _p769,_r90,0;mov.b32 _r1712,32;
+@_p769 bra _L562;add.s32 _r1591,_r90,-1;not.b32 _r1592,_r90;and.b32 _r1593,_r1592,_r1591;popc.b32 _r1712,_r1593;_L562: add.s32 _r1707,_r1712,_r1707;_L561: sub.s32 _r1594,_r1707,_r81;
+add.s32 _r1595,_r1594,-224;setp.lt.s32 _p770,_r1595,0;@_p770 bra _L563;cvt.u32.u64 _r80,_d1154;and.b32 _r1596,_r1707,_r82;setp.ne.b32 _p771,_r1596,0;selp.b32 _r1597,-1,0,_p771;
+xor.b32 _r1598,_r80,_r1597;and.b32 _r1599,_r1707,31;shr.u32 _r1600,_r1598,_r1599;not.b32 _r91,_r1600;setp.eq.b32 _p772,_r91,0;mov.b32 _r1713,32;@_p772 bra _L564;add.s32 _r1601,_r91,-1;
+not.b32 _r1602,_r91;and.b32 _r1603,_r1602,_r1601;popc.b32 _r1713,_r1603;_L564: add.s32 _r1707,_r1713,_r1707;_L563: add.s32 _r1604,_r81,256;setp.ne.b32 _p773,_r1707,_r1604;sub.s32 _r1705,_r1707,_r71;
+setp.lt.s32 _p774,_r1705,0;and.pred _p775,_p773,_p774;@_p775 bra _L565;bra.uni _L549;_L565: and.b32 _r1605,_r1707,31;or.b32 _r1606,_r1605,32;mov.b64 _d1167,1;shl.b64 _d1166,_d1167,_r1606;
+and.b32 _r1607,_r1707,_r74;shr.u32 _r1608,_r1607,5;mul.wide.u32 _d1168,_r1608,8;add.s64 _d1165,_d49,_d1168;atom.relaxed.gpu.global.or.b64 _d1164,[_d1165],_d1166;and.b32 _r1609,_r1707,_r82;
+setp.ne.b32 _p776,_r1609,0;cvt.u32.u64 _r1610,_d1164;selp.b32 _r1611,-1,0,_p776;xor.b32 _r1612,_r1610,_r1611;shr.u32 _r1613,_r1612,_r1605;not.b32 _r84,_r1613;setp.eq.b32 _p777,_r84,0;
+mov.b32 _r1704,32;@_p777 bra _L566;add.s32 _r1614,_r84,-1;not.b32 _r1615,_r84;and.b32 _r1616,_r1615,_r1614;popc.b32 _r1704,_r1616;_L566: setp.eq.b32 _p778,_r1704,0;@_p778 bra _L543;
+add.s32 _r1707,_r1704,_r1707;sub.s32 _r1705,_r1707,_r71;bra.uni _L549;_L542: mov.b32 _r1702,0;bra.uni _L567;_L568: ld.relaxed.gpu.global.u64 _d1131,[_d6];and.b64 _d1132,_d1131,1;
+setp.ne.b64 _p740,_d1132,0;not.pred _p741,_p740;@_p741 bra _L541;_L567: .pragma "nounroll";mov.u64 _d52,%%globaltimer;sub.s64 _d53,_d52,_d1208;ld.b64 _d1126,[_d6+192];ld.b64 _d1127,[_d1126];
+shr.u64 _d1128,_d1127,3;setp.le.u64 _p737,_d53,_d1128;@_p737 bra _L569;add.s32 _r1702,_r1702,1;setp.eq.b32 _p738,_r1702,8;mov.b64 _d1208,_d52;@_p738 bra _L570;_L569: setp.gt.u64 _p739,_d53,32000;
+@_p739 bra _L571;bra.uni _L568;_L571: shr.u64 _d1129,_d53,7;min.u64 _d1130,_d1129,4000;cvt.u32.u64 _r1497,_d1130;nanosleep.u32 _r1497;bra.uni _L568;_L547: fence.acq_rel.sys;_L548:
+and.b32 _r1618,_r1707,65535;prmt.b32 _r1617,_r1618,0,0x123U;st.relaxed.sys.global.u32 [_d50],_r1617;setp.eq.b64 _p782,_d51,0;@_p782 bra _L545;@_p781 bra _L572;bra.uni _L573;_L572: fence.acq_rel.gpu;
+bra.uni _L574;_L573: fence.acq_rel.sys;_L574: shr.u32 _r1619,_r1617,8;prmt.b32 _r1620,_r69,0,0x123U;shr.u32 _r1621,_r1620,8;cvt.u64.u32 _d1170,_r1621;shl.b64 _d1171,_d1170,32;
+cvt.u64.u32 _d1172,_r1619;or.b64 _d1169,_d1171,_d1172;st.mmio.relaxed.sys.global.u64 [_d51],_d1169;_L545: sub.s32 _r1623,_r1707,_r72;mul.wide.u32 _d1175,_r1623,8;not.b64 _d1176,_d1175;
+mov.u32 _r1622,%%lanemask_lt; shr.u32 _r1622,_r1622,31;cvt.u64.u32 _d1177,_r1622;or.b64 _d1174,_d1177,_d1176;atom.release.gpu.global.add.u64 _d1173,[_d6],_d1174;_L540: setp.eq.b32 _p783,_r1714,26;
+selp.b32 _r1626,0,_r1714,_p783;mov.b32 _r1625,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1625,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r1624,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1624,0,vote; }st.shared.u32 [_r4],_r1626;_L378: selp.b32 _r1628,1,0,_p789;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1628,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1627,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1627,0,vote; }ld.shared.u32 _r1629,[_r4];
+mov.b32 _r1631,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1631,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1630,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1630,0,vote; }
+setp.gt.u32 _p784,_r1629,25;selp.b32 _r1632,24,_r1629,_p784;setp.eq.b32 _p785,_r1632,0;selp.b32 _r1849,26,_r1632,_p785;bra.uni _L9;_L570: ld.relaxed.gpu.global.u64 _d1209,[_d1183];_L575:
+.pragma "nounroll";shr.u64 _d54,_d1209,32;setp.ne.b64 _p742,_d54,0;@_p742 bra _L576;or.b64 _d1133,_d1209,25769803776;atom.release.gpu.global.cas.b64 _d55,[_d1183],_d1209,_d1133;
+setp.eq.b64 _p746,_d55,_d1209;mov.b32 _r1714,6;mov.b64 _d1209,_d55;@_p746 bra _L577;bra.uni _L575;_L576: cvt.u32.u64 _r1498,_d54;setp.gt.u64 _p743,_d1209,111669149695;selp.b32 _r73,24,_r1498,_p743;
+mov.b32 _r1714,7;setp.eq.b32 _p744,_r73,6;@_p744 bra _L577;setp.eq.b32 _p745,_r73,10;@_p745 bra _L577;mov.b32 _r1714,_r73;_L577: mov.b64 _d1135,4;atom.relaxed.gpu.global.or.b64 _d1134,[_d6],_d1135;
+bra.uni _L540;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -3739,22 +3741,22 @@ mov.b32 _r1396,_r68;_L480: mov.b64 _d902,4;atom.relaxed.gpu.global.or.b64 _d901,
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_get_block(peal_local_t dst, uint64_t dst_offset, peal_remote_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<648>;.reg .b16 _s<15>;.reg .b32 _r<1480>;.reg .b64 _d<961>;mov.b64 _d132,%1;mov.b64 _d1,%2;mov.b64 _d123,%4;mov.b64 _d2,%5;mov.u32 _r197,%11;setp.ne.b32 _p9,_r197,0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<650>;.reg .b16 _s<15>;.reg .b32 _r<1484>;.reg .b64 _d<961>;mov.b64 _d132,%1;mov.b64 _d1,%2;mov.b64 _d123,%4;mov.b64 _d2,%5;mov.u32 _r197,%11;setp.ne.b32 _p9,_r197,0;
 mov.u32 _r198,%%ntid.x;mov.u32 _r199,%%ntid.y;mov.u32 _r200,%%tid.z;mov.u32 _r201,%%tid.y;mad.lo.s32 _r204,_r200,_r199,_r201;mov.u32 _r202,%%tid.x;mad.lo.s32 _r1,_r204,_r198,_r202;
 mul.lo.s32 _r205,_r199,_r198;mov.u32 _r203,%%ntid.z;mul.lo.s32 _r2,_r205,_r203;@_p9 bra _L0;bra.uni _L1;_L0: and.b32 _r207,_r1,-128;sub.s32 _r208,_r2,_r207;min.u32 _r7,_r208,128;and.b32 _r209,_r7,31;
-setp.eq.b32 _p10,_r209,0;and.b32 _r210,_r7,224;add.s32 _r211,_r210,32;selp.b32 _r5,_r7,_r211,_p10;shr.u32 _r212,_r1,7;sub.s32 _r6,15,_r212;and.b32 _r1321,_r1,127;mov.u32 _r206,%10;
+setp.eq.b32 _p10,_r209,0;and.b32 _r210,_r7,224;add.s32 _r211,_r210,32;selp.b32 _r5,_r7,_r211,_p10;shr.u32 _r212,_r1,7;sub.s32 _r6,15,_r212;and.b32 _r1325,_r1,127;mov.u32 _r206,%10;
 shl.b32 _r213,_r212,3;add.s32 _r4,_r213,_r206;bra.uni _L2;_L1: mov.b32 _r214,1;mov.b32 _r5,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r214,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r7,_r5,_r5,vote; @!part barrier.red.popc.u32 _r7,0,vote; }setp.eq.b32 _p11,_r7,_r2;mov.b32 _r1321,_r1;@_p11 bra _L3;mov.b32 _r216,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r214,0; vote.sync.ballot.b32 _r215,vote,_r216; }mov.u32 _r217,%%lanemask_lt;and.b32 _r218,_r217,_r215;popc.b32 _r1321,_r218;setp.eq.b32 _p12,_r2,0;@_p12 bra _L3;
-shr.u32 _r3,_r1,5;mov.b32 _r221,0;mov.b32 _r1319,_r221;mov.b32 _r1320,_r221;_L4: .pragma "nounroll";setp.eq.b32 _p13,_r3,_r1320;selp.b32 _r220,1,0,_p13;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r220,0; setp.ne.u32 part,_r221,0;@part barrier.red.popc.u32 _r219,_r221,_r221,vote; @!part barrier.red.popc.u32 _r219,0,vote; }setp.lt.u32 _p14,_r1320,_r3;
-selp.b32 _r222,_r219,0,_p14;add.s32 _r1321,_r222,_r1321;add.s32 _r1320,_r1320,1;add.s32 _r1319,_r1319,32;setp.lt.u32 _p15,_r1319,_r2;@_p15 bra _L4;_L3: mov.u32 _r4,%10;mov.b32 _r6,_r5;_L2:
+@part barrier.red.popc.u32 _r7,_r5,_r5,vote; @!part barrier.red.popc.u32 _r7,0,vote; }setp.eq.b32 _p11,_r7,_r2;mov.b32 _r1325,_r1;@_p11 bra _L3;mov.b32 _r216,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r214,0; vote.sync.ballot.b32 _r215,vote,_r216; }mov.u32 _r217,%%lanemask_lt;and.b32 _r218,_r217,_r215;popc.b32 _r1325,_r218;setp.eq.b32 _p12,_r2,0;@_p12 bra _L3;
+shr.u32 _r3,_r1,5;mov.b32 _r221,0;mov.b32 _r1323,_r221;mov.b32 _r1324,_r221;_L4: .pragma "nounroll";setp.eq.b32 _p13,_r3,_r1324;selp.b32 _r220,1,0,_p13;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r220,0; setp.ne.u32 part,_r221,0;@part barrier.red.popc.u32 _r219,_r221,_r221,vote; @!part barrier.red.popc.u32 _r219,0,vote; }setp.lt.u32 _p14,_r1324,_r3;
+selp.b32 _r222,_r219,0,_p14;add.s32 _r1325,_r222,_r1325;add.s32 _r1324,_r1324,1;add.s32 _r1323,_r1323,32;setp.lt.u32 _p15,_r1323,_r2;@_p15 bra _L4;_L3: mov.u32 _r4,%10;mov.b32 _r6,_r5;_L2:
 mov.b32 _r224,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r224,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r223,_r6,_r5,vote; @!part barrier.red.popc.u32 _r223,0,vote; }
 and.b64 _d117,_d2,-72057594037927936;setp.eq.b64 _p16,_d117,3314649325744685056;setp.ne.b64 _p17,_d123,0;and.pred _p1,_p16,_p17;and.b64 _d118,_d1,-72057594037927936;
 setp.eq.b64 _p18,_d118,3242591731706757120;setp.ne.b64 _p19,_d132,0;and.pred _p2,_p18,_p19;and.pred _p20,_p2,_p1;not.pred _p21,_p20;@_p21 bra _L5;mov.b32 _r196,%9;mov.b32 _r195,%8;mov.b64 _d116,%7;
 mov.b64 _d115,%6;mov.b64 _d114,%3;ld.relaxed.gpu.global.v2.u64 {_d121,_d122},[_d123];add.s64 _d126,_d123,16;ld.relaxed.gpu.global.v2.u64 {_d124,_d125},[_d126];add.s64 _d129,_d123,32;
 ld.relaxed.gpu.global.v2.u64 {_d127,_d128},[_d129];ld.relaxed.gpu.global.v2.u64 {_d130,_d131},[_d132];add.s64 _d134,_d132,16;ld.relaxed.gpu.global.v2.u64 {_d133,_d901},[_d134];
-{ .reg .b32 tmp; mov.b64 {tmp,_r1323},_d901; }add.s64 _d902,_d121,_d115;setp.eq.b64 _p26,_d127,0;add.s64 _d3,_d127,_d115;selp.b64 _d4,0,_d3,_p26;add.s64 _d903,_d130,_d114;xor.b64 _d135,_d2,_d1;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1327},_d901; }add.s64 _d902,_d121,_d115;setp.eq.b64 _p26,_d127,0;add.s64 _d3,_d127,_d115;selp.b64 _d4,0,_d3,_p26;add.s64 _d903,_d130,_d114;xor.b64 _d135,_d2,_d1;
 and.b64 _d5,_d135,281470681743360;setp.ne.b64 _p27,_d5,0;shr.u64 _d136,_d125,40;cvt.u32.u64 _r8,_d136;cvt.u32.u64 _r9,_d2;setp.eq.b32 _p28,_r8,_r9;setp.ge.u64 _p29,_d122,_d115;
 sub.s64 _d137,_d122,_d115;setp.le.u64 _p30,_d116,_d137;and.pred _p3,_p29,_p30;cvt.u32.u64 _r10,_d1;shr.u64 _d138,_d901,39;cvt.u32.u64 _r11,_d138;shl.b32 _r12,_r10,1;setp.eq.b32 _p31,_r11,_r12;
 setp.ge.u64 _p32,_d131,_d114;sub.s64 _d139,_d131,_d114;setp.le.u64 _p33,_d116,_d139;and.pred _p34,_p32,_p33;and.pred _p4,_p34,_p31;shr.u64 _d140,_d2,48;cvt.u32.u64 _r232,_d140;and.b32 _r13,_r232,255;
@@ -3762,575 +3764,579 @@ setp.gt.u32 _p35,_r195,_r13;or.b64 _d141,_d902,_d116;or.b64 _d142,_d141,_d4;or.b
 or.pred _p5,_p36,_p37;setp.lt.u32 _p38,_r196,4;and.pred _p39,_p38,_p5;and.pred _p40,_p3,_p39;and.pred _p41,_p28,_p40;and.pred _p42,_p4,_p41;not.pred _p43,_p42;or.pred _p44,_p27,_p43;
 or.pred _p45,_p35,_p44;selp.b32 _r231,1,0,_p45;{ .reg .pred vote,part; setp.ne.u32 vote,_r231,0; setp.ne.u32 part,_r5,0;
 @part barrier.red.popc.u32 _r230,_r6,_r5,vote; @!part barrier.red.popc.u32 _r230,0,vote; }setp.eq.b32 _p46,_r230,0;@_p46 bra _L6;setp.le.u32 _p47,_r195,_r13;setp.eq.b64 _p48,_d5,0;
-selp.b32 _r235,26,4,_p5;selp.b32 _r236,_r235,1,_p38;shr.u32 _r237,_r1323,8;setp.eq.b32 _p49,_r237,_r10;selp.b32 _r238,3,1,_p31;selp.b32 _r239,_r238,2,_p49;selp.b32 _r240,26,3,_p3;
+selp.b32 _r235,26,4,_p5;selp.b32 _r236,_r235,1,_p38;shr.u32 _r237,_r1327,8;setp.eq.b32 _p49,_r237,_r10;selp.b32 _r238,3,1,_p31;selp.b32 _r239,_r238,2,_p49;selp.b32 _r240,26,3,_p3;
 selp.b32 _r241,_r240,2,_p28;selp.b32 _r242,_r241,1,_p48;setp.eq.b32 _p50,_r242,26;selp.b32 _r243,26,5,_p47;selp.b32 _r244,_r243,_r239,_p4;selp.b32 _r245,_r244,_r242,_p50;setp.eq.b32 _p51,_r245,26;
-selp.b32 _r1322,_r236,_r245,_p51;setp.ne.b32 _p52,_r1322,26;selp.b32 _r234,1,0,_p52;{ .reg .pred vote,part; setp.ne.u32 vote,_r234,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r233,_r6,_r5,vote; @!part barrier.red.popc.u32 _r233,0,vote; }setp.eq.b32 _p53,_r233,0;@_p53 bra _L7;setp.ne.b32 _p54,_r1321,0;@_p54 bra _L8;setp.eq.b32 _p55,_r1322,26;
-selp.b32 _r246,2,_r1322,_p55;st.shared.u32 [_r4],_r246;_L8: mov.b32 _r248,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r248,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r247,_r6,_r5,vote; @!part barrier.red.popc.u32 _r247,0,vote; }ld.shared.u32 _r249,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r248,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r250,_r6,_r5,vote; @!part barrier.red.popc.u32 _r250,0,vote; }setp.gt.u32 _p56,_r249,25;selp.b32 _r1322,24,_r249,_p56;_L7: setp.eq.b32 _p57,_r1322,26;
-selp.b32 _r1479,0,_r1322,_p57;bra.uni _L9;_L5: shr.u64 _d119,_d1,59;setp.ne.b64 _p22,_d119,0;setp.ne.b64 _p23,_d119,5;shr.u64 _d120,_d2,59;setp.ne.b64 _p24,_d120,0;setp.ne.b64 _p25,_d120,5;
-selp.b32 _r225,11,1,_p24;selp.b32 _r226,_r225,1,_p25;selp.b32 _r227,11,1,_p22;selp.b32 _r228,_r227,1,_p23;selp.b32 _r229,0,_r228,_p2;selp.b32 _r1479,_r229,_r226,_p1;_L9: setp.eq.b32 _p634,_r1479,26;
-selp.b32 _r1309,0,_r1479,_p634;mov.b32 _v0,_r1309;bra _end;_L6: cvt.u32.u64 _r1325,_d125;{ .reg .b32 tmp; mov.b64 {tmp,_r1324},_d125; }mul.wide.u32 _d145,_r195,640;add.s64 _d6,_d124,_d145;
-setp.ne.b64 _p58,_d4,0;shr.u32 _r251,_r1324,4;and.b32 _r252,_r251,1;setp.ne.b32 _p59,_r252,0;or.pred _p60,_p58,_p59;@_p60 bra _L10;bra.uni _L11;_L10: and.b32 _r15,_r1324,16;setp.eq.b32 _p61,_r15,0;
-mov.b32 _r1479,26;mov.pred _p647,-1;@_p61 bra _L12;add.s64 _d146,_d128,_d115;sub.s64 _d147,_d146,_d903;setp.eq.b64 _p62,_d146,_d903;abs.s64 _d148,_d147;setp.ge.u64 _p63,_d148,_d116;
-or.pred _p647,_p62,_p63;selp.b32 _r1479,26,1,_p647;_L12: not.pred _p64,_p647;@_p64 bra _L9;setp.eq.b64 _p65,_d4,0;@_p65 bra _L11;setp.ne.b32 _p66,_r1321,0;mov.b32 _r1422,0;@_p66 bra _L13;
-add.s64 _d150,_d6,384;ld.relaxed.gpu.global.u64 _d149,[_d150];{ .reg .b32 tmp; mov.b64 {tmp,_r253},_d149; }setp.gt.u64 _p67,_d149,111669149695;selp.b32 _r254,24,_r253,_p67;setp.eq.b32 _p68,_r254,0;
-ld.relaxed.gpu.global.u64 _d151,[_d6];and.b64 _d152,_d151,4294967288;setp.eq.b64 _p69,_d152,0;and.b32 _r255,_r196,1;setp.ne.b32 _p70,_r255,0;or.pred _p71,_p70,_p69;and.pred _p72,_p68,_p71;
-selp.b32 _r1422,1,0,_p72;_L13: { .reg .pred vote,part; setp.ne.u32 vote,_r1422,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r256,_r6,_r5,vote; @!part barrier.red.popc.u32 _r256,0,vote; }
-setp.ne.b32 _p73,_r256,0;@_p73 bra _L14;bra.uni _L15;_L14: and.b32 _r168,_r196,4;setp.ne.b32 _p81,_r168,0;@_p81 bra _L16;setp.ne.b32 _p82,_r14,0;shl.b32 _r1313,_r1321,4;shl.b32 _r1314,_r7,4;
-shl.b32 _r1315,_r7,5;mul.lo.s32 _r1318,_r7,48;@_p82 bra _L17;shl.b32 _r171,_r1321,2;shl.b32 _r172,_r7,2;shl.b32 _r173,_r1321,3;shl.b32 _r174,_r7,3;cvt.u64.u32 _d101,_r1313;cvt.u64.u32 _d102,_r1314;
-mul.wide.u32 _d103,_r1314,2;neg.s32 _r175,_r1314;mul.wide.u32 _d104,_r1314,4;mul.wide.u32 _d105,_r1314,3;shl.b32 _r176,_r7,6;mul.lo.s32 _r177,_r7,-48;neg.s32 _r178,_r1315;_L18: .pragma "nounroll";
-min.u64 _d106,_d116,1073741824;sub.s64 _d164,_d3,_d903;cvt.u32.u64 _r271,_d164;and.b32 _r179,_r271,15;cvt.u32.u64 _r180,_d106;cvt.u32.u64 _r272,_d903;neg.s32 _r273,_r272;and.b32 _r181,_r273,15;
-setp.lt.u32 _p88,_r181,_r179;selp.b32 _r182,16,0,_p88;or.b32 _r274,_r182,_r181;min.u32 _r183,_r274,_r180;sub.s32 _r275,_r180,_r183;neg.s32 _r276,_r271;and.b32 _r277,_r276,15;max.u32 _r278,_r275,_r277;
-sub.s32 _r279,_r278,_r277;and.b32 _r185,_r279,-16;or.b64 _d166,_d106,_d3;or.b64 _d167,_d166,_d903;cvt.u32.u64 _r186,_d167;and.b32 _r280,_r186,7;setp.eq.b32 _p89,_r280,0;@_p89 bra _L19;
-and.b32 _r281,_r186,3;setp.eq.b32 _p90,_r281,0;@_p90 bra _L20;sub.s32 _r187,_r180,_r185;setp.ge.u32 _p91,_r1321,_r187;mov.b32 _r1425,_r1321;@_p91 bra _L21;_L22: .pragma "nounroll";
-setp.lt.u32 _p92,_r1425,_r183;selp.b32 _r283,0,_r185,_p92;add.s32 _r284,_r283,_r1425;cvt.u64.u32 _d170,_r284;add.s64 _d169,_d903,_d170;add.s64 _d168,_d3,_d170;ld.global.u8 _r282,[_d168];
-st.global.u8 [_d169],_r282;add.s32 _r1425,_r1425,_r7;setp.lt.u32 _p93,_r1425,_r187;@_p93 bra _L22;bra.uni _L21;_L19: sub.s32 _r188,_r180,_r185;setp.ge.u32 _p97,_r173,_r188;@_p97 bra _L21;
-mov.b32 _r1424,_r173;_L23: .pragma "nounroll";setp.lt.u32 _p98,_r1424,_r183;selp.b32 _r288,0,_r185,_p98;add.s32 _r289,_r288,_r1424;cvt.u64.u32 _d177,_r289;add.s64 _d176,_d903,_d177;
-add.s64 _d175,_d3,_d177;ld.global.u64 _d174,[_d175];st.global.u64 [_d176],_d174;add.s32 _r1424,_r1424,_r174;setp.lt.u32 _p99,_r1424,_r188;@_p99 bra _L23;bra.uni _L21;_L20: sub.s32 _r189,_r180,_r185;
-setp.ge.u32 _p94,_r171,_r189;@_p94 bra _L21;mov.b32 _r1426,_r171;_L24: .pragma "nounroll";setp.lt.u32 _p95,_r1426,_r183;selp.b32 _r286,0,_r185,_p95;add.s32 _r287,_r286,_r1426;cvt.u64.u32 _d173,_r287;
-add.s64 _d172,_d903,_d173;add.s64 _d171,_d3,_d173;ld.global.u32 _r285,[_d171];st.global.u32 [_d172],_r285;add.s32 _r1426,_r1426,_r172;setp.lt.u32 _p96,_r1426,_r189;@_p96 bra _L24;_L21:
-shr.u32 _r184,_r279,4;setp.ne.b32 _p100,_r179,0;sub.s32 _r1316,_r184,_r1321;cvt.u32.u64 _r1317,_d102;@_p100 bra _L25;bra.uni _L26;_L25: shl.b32 _r1440,_r1316,4;setp.gt.s32 _p101,_r1440,0;
-@_p101 bra _L27;bra.uni _L28;_L27: cvt.u64.u32 _d165,_r183;add.s64 _d107,_d3,_d165;cvt.u32.u64 _r190,_d107;add.s32 _r290,_r182,_r181;cvt.u64.u32 _d178,_r290;min.u64 _d179,_d116,_d178;
+selp.b32 _r1326,_r236,_r245,_p51;setp.ne.b32 _p52,_r1326,26;selp.b32 _r234,1,0,_p52;{ .reg .pred vote,part; setp.ne.u32 vote,_r234,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r233,_r6,_r5,vote; @!part barrier.red.popc.u32 _r233,0,vote; }setp.eq.b32 _p53,_r233,0;@_p53 bra _L7;setp.ne.b32 _p54,_r1325,0;@_p54 bra _L8;setp.eq.b32 _p55,_r1326,26;
+selp.b32 _r246,2,_r1326,_p55;st.shared.u32 [_r4],_r246;_L8: setp.eq.b32 _p56,_r1325,0;selp.b32 _r248,1,0,_p56;{ .reg .pred vote,part; setp.ne.u32 vote,_r248,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r247,_r6,_r5,vote; @!part barrier.red.popc.u32 _r247,0,vote; }ld.shared.u32 _r249,[_r4];mov.b32 _r251,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r251,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r250,_r6,_r5,vote; @!part barrier.red.popc.u32 _r250,0,vote; }setp.gt.u32 _p57,_r249,25;
+selp.b32 _r1326,24,_r249,_p57;_L7: setp.eq.b32 _p58,_r1326,26;selp.b32 _r1483,0,_r1326,_p58;bra.uni _L9;_L5: shr.u64 _d119,_d1,59;setp.ne.b64 _p22,_d119,0;setp.ne.b64 _p23,_d119,5;
+shr.u64 _d120,_d2,59;setp.ne.b64 _p24,_d120,0;setp.ne.b64 _p25,_d120,5;selp.b32 _r225,11,1,_p24;selp.b32 _r226,_r225,1,_p25;selp.b32 _r227,11,1,_p22;selp.b32 _r228,_r227,1,_p23;
+selp.b32 _r229,0,_r228,_p2;selp.b32 _r1483,_r229,_r226,_p1;_L9: setp.eq.b32 _p636,_r1483,26;selp.b32 _r1313,0,_r1483,_p636;mov.b32 _v0,_r1313;bra _end;_L6: cvt.u32.u64 _r1329,_d125;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1328},_d125; }mul.wide.u32 _d145,_r195,640;add.s64 _d6,_d124,_d145;setp.ne.b64 _p59,_d4,0;shr.u32 _r252,_r1328,4;and.b32 _r253,_r252,1;setp.ne.b32 _p60,_r253,0;
+or.pred _p61,_p59,_p60;@_p61 bra _L10;bra.uni _L11;_L10: and.b32 _r15,_r1328,16;setp.eq.b32 _p62,_r15,0;mov.b32 _r1483,26;mov.pred _p649,-1;@_p62 bra _L12;add.s64 _d146,_d128,_d115;
+sub.s64 _d147,_d146,_d903;setp.eq.b64 _p63,_d146,_d903;abs.s64 _d148,_d147;setp.ge.u64 _p64,_d148,_d116;or.pred _p649,_p63,_p64;selp.b32 _r1483,26,1,_p649;_L12: not.pred _p65,_p649;@_p65 bra _L9;
+setp.eq.b64 _p66,_d4,0;@_p66 bra _L11;setp.ne.b32 _p67,_r1325,0;mov.b32 _r1426,0;@_p67 bra _L13;add.s64 _d150,_d6,384;ld.relaxed.gpu.global.u64 _d149,[_d150];
+{ .reg .b32 tmp; mov.b64 {tmp,_r254},_d149; }setp.gt.u64 _p68,_d149,111669149695;selp.b32 _r255,24,_r254,_p68;setp.eq.b32 _p69,_r255,0;ld.relaxed.gpu.global.u64 _d151,[_d6];
+and.b64 _d152,_d151,4294967288;setp.eq.b64 _p70,_d152,0;and.b32 _r256,_r196,1;setp.ne.b32 _p71,_r256,0;or.pred _p72,_p71,_p70;and.pred _p73,_p69,_p72;selp.b32 _r1426,1,0,_p73;_L13:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1426,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r257,_r6,_r5,vote; @!part barrier.red.popc.u32 _r257,0,vote; }setp.ne.b32 _p74,_r257,0;
+@_p74 bra _L14;bra.uni _L15;_L14: and.b32 _r168,_r196,4;setp.ne.b32 _p83,_r168,0;@_p83 bra _L16;setp.ne.b32 _p84,_r14,0;shl.b32 _r1317,_r1325,4;shl.b32 _r1318,_r7,4;shl.b32 _r1319,_r7,5;
+mul.lo.s32 _r1322,_r7,48;@_p84 bra _L17;shl.b32 _r171,_r1325,2;shl.b32 _r172,_r7,2;shl.b32 _r173,_r1325,3;shl.b32 _r174,_r7,3;cvt.u64.u32 _d101,_r1317;cvt.u64.u32 _d102,_r1318;
+mul.wide.u32 _d103,_r1318,2;neg.s32 _r175,_r1318;mul.wide.u32 _d104,_r1318,4;mul.wide.u32 _d105,_r1318,3;shl.b32 _r176,_r7,6;mul.lo.s32 _r177,_r7,-48;neg.s32 _r178,_r1319;_L18: .pragma "nounroll";
+min.u64 _d106,_d116,1073741824;sub.s64 _d164,_d3,_d903;cvt.u32.u64 _r273,_d164;and.b32 _r179,_r273,15;cvt.u32.u64 _r180,_d106;cvt.u32.u64 _r274,_d903;neg.s32 _r275,_r274;and.b32 _r181,_r275,15;
+setp.lt.u32 _p90,_r181,_r179;selp.b32 _r182,16,0,_p90;or.b32 _r276,_r182,_r181;min.u32 _r183,_r276,_r180;sub.s32 _r277,_r180,_r183;neg.s32 _r278,_r273;and.b32 _r279,_r278,15;max.u32 _r280,_r277,_r279;
+sub.s32 _r281,_r280,_r279;and.b32 _r185,_r281,-16;or.b64 _d166,_d106,_d3;or.b64 _d167,_d166,_d903;cvt.u32.u64 _r186,_d167;and.b32 _r282,_r186,7;setp.eq.b32 _p91,_r282,0;@_p91 bra _L19;
+and.b32 _r283,_r186,3;setp.eq.b32 _p92,_r283,0;@_p92 bra _L20;sub.s32 _r187,_r180,_r185;setp.ge.u32 _p93,_r1325,_r187;mov.b32 _r1429,_r1325;@_p93 bra _L21;_L22: .pragma "nounroll";
+setp.lt.u32 _p94,_r1429,_r183;selp.b32 _r285,0,_r185,_p94;add.s32 _r286,_r285,_r1429;cvt.u64.u32 _d170,_r286;add.s64 _d169,_d903,_d170;add.s64 _d168,_d3,_d170;ld.global.u8 _r284,[_d168];
+st.global.u8 [_d169],_r284;add.s32 _r1429,_r1429,_r7;setp.lt.u32 _p95,_r1429,_r187;@_p95 bra _L22;bra.uni _L21;_L19: sub.s32 _r188,_r180,_r185;setp.ge.u32 _p99,_r173,_r188;@_p99 bra _L21;
+mov.b32 _r1428,_r173;_L23: .pragma "nounroll";setp.lt.u32 _p100,_r1428,_r183;selp.b32 _r290,0,_r185,_p100;add.s32 _r291,_r290,_r1428;cvt.u64.u32 _d177,_r291;add.s64 _d176,_d903,_d177;
+add.s64 _d175,_d3,_d177;ld.global.u64 _d174,[_d175];st.global.u64 [_d176],_d174;add.s32 _r1428,_r1428,_r174;setp.lt.u32 _p101,_r1428,_r188;@_p101 bra _L23;bra.uni _L21;_L20: sub.s32 _r189,_r180,_r185;
+setp.ge.u32 _p96,_r171,_r189;@_p96 bra _L21;mov.b32 _r1430,_r171;_L24: .pragma "nounroll";setp.lt.u32 _p97,_r1430,_r183;selp.b32 _r288,0,_r185,_p97;add.s32 _r289,_r288,_r1430;cvt.u64.u32 _d173,_r289;
+add.s64 _d172,_d903,_d173;add.s64 _d171,_d3,_d173;ld.global.u32 _r287,[_d171];st.global.u32 [_d172],_r287;add.s32 _r1430,_r1430,_r172;setp.lt.u32 _p98,_r1430,_r189;@_p98 bra _L24;_L21:
+shr.u32 _r184,_r281,4;setp.ne.b32 _p102,_r179,0;sub.s32 _r1320,_r184,_r1325;cvt.u32.u64 _r1321,_d102;@_p102 bra _L25;bra.uni _L26;_L25: shl.b32 _r1444,_r1320,4;setp.gt.s32 _p103,_r1444,0;
+@_p103 bra _L27;bra.uni _L28;_L27: cvt.u64.u32 _d165,_r183;add.s64 _d107,_d3,_d165;cvt.u32.u64 _r190,_d107;add.s32 _r292,_r182,_r181;cvt.u64.u32 _d178,_r292;min.u64 _d179,_d116,_d178;
 add.s64 _d956,_d903,_d179;add.s64 _d955,_d956,_d102;add.s64 _d180,_d3,_d179;and.b64 _d954,_d180,-16;add.s64 _d953,_d102,_d954;bra.uni _L29;_L30: add.s64 _d185,_d101,_d955;
-shf.r.wrap.b32 _r304,_r1459,_r1458,_r303;shf.r.wrap.b32 _r305,_r1458,_r1457,_r303;shf.r.wrap.b32 _r306,_r1457,_r1456,_r303;shf.r.wrap.b32 _r307,_r1456,_r1455,_r303;
-st.global.v4.u32 [_d185],{_r304,_r305,_r306,_r307};_L31: add.s64 _d956,_d956,_d103;add.s64 _d955,_d955,_d103;add.s64 _d954,_d954,_d103;add.s64 _d953,_d953,_d103;sub.s32 _r1440,_r1440,_r1315;
-setp.gt.s32 _p106,_r1440,0;@_p106 bra _L29;bra.uni _L28;_L29: .pragma "nounroll";add.s64 _d181,_d101,_d954;ld.global.v4.u32 {_r1450,_r1445,_r291,_r292},[_d181];add.s64 _d182,_d181,16;
-ld.global.v4.u32 {_r293,_r294,_r295,_r296},[_d182];setp.gt.s32 _p102,_r1440,_r1317;mov.b32 _r1459,0;mov.b32 _r1460,_r1459;mov.b32 _r1461,_r1459;mov.b32 _r1462,_r1459;mov.b32 _r1463,_r1459;
-mov.b32 _r1464,_r1459;mov.b32 _r1465,_r1459;mov.b32 _r1466,_r1459;@_p102 bra _L32;bra.uni _L33;_L32: add.s64 _d183,_d101,_d953;ld.global.v4.u32 {_r1459,_r1460,_r1461,_r1462},[_d183];
-add.s64 _d184,_d183,16;ld.global.v4.u32 {_r1463,_r1464,_r1465,_r1466},[_d184];_L33: and.b32 _r192,_r190,8;setp.eq.b32 _p103,_r192,0;mov.b32 _r1441,_r294;mov.b32 _r1442,_r293;mov.b32 _r1443,_r292;
-mov.b32 _r1444,_r291;@_p103 bra _L34;mov.b32 _r1441,_r296;mov.b32 _r1442,_r295;mov.b32 _r1443,_r294;mov.b32 _r1444,_r293;mov.b32 _r1445,_r292;mov.b32 _r1450,_r291;_L34: and.b32 _r191,_r190,4;
-setp.eq.b32 _p104,_r191,0;mov.b32 _r1446,_r1442;mov.b32 _r1447,_r1443;mov.b32 _r1448,_r1444;mov.b32 _r1449,_r1445;@_p104 bra _L35;mov.b32 _r1446,_r1441;mov.b32 _r1447,_r1442;mov.b32 _r1448,_r1443;
-mov.b32 _r1449,_r1444;mov.b32 _r1450,_r1445;_L35: add.s64 _d109,_d101,_d956;shl.b32 _r301,_r190,3;and.b32 _r303,_r301,24;shf.r.wrap.b32 _r297,_r1450,_r1449,_r303;
-shf.r.wrap.b32 _r298,_r1449,_r1448,_r303;shf.r.wrap.b32 _r299,_r1448,_r1447,_r303;shf.r.wrap.b32 _r300,_r1447,_r1446,_r303;st.global.v4.u32 [_d109],{_r297,_r298,_r299,_r300};
-add.s32 _r302,_r175,_r1440;setp.lt.s32 _p105,_r302,1;@_p105 bra _L31;mov.b32 _r1451,_r1464;mov.b32 _r1452,_r1463;mov.b32 _r1453,_r1462;mov.b32 _r1454,_r1461;@_p103 bra _L36;mov.b32 _r1451,_r1466;
-mov.b32 _r1452,_r1465;mov.b32 _r1453,_r1464;mov.b32 _r1454,_r1463;mov.b32 _r1460,_r1462;mov.b32 _r1459,_r1461;_L36: mov.b32 _r1455,_r1452;mov.b32 _r1456,_r1453;mov.b32 _r1457,_r1454;
-mov.b32 _r1458,_r1460;@_p104 bra _L30;mov.b32 _r1455,_r1451;mov.b32 _r1456,_r1452;mov.b32 _r1457,_r1453;mov.b32 _r1458,_r1454;mov.b32 _r1459,_r1460;bra.uni _L30;_L26: shl.b32 _r1427,_r1316,4;
-setp.lt.s32 _p107,_r1427,1;@_p107 bra _L28;add.s32 _r308,_r182,_r181;cvt.u64.u32 _d186,_r308;min.u64 _d187,_d116,_d186;add.s64 _d952,_d903,_d187;add.s64 _d951,_d952,_d105;add.s64 _d950,_d952,_d103;
+shf.r.wrap.b32 _r306,_r1463,_r1462,_r305;shf.r.wrap.b32 _r307,_r1462,_r1461,_r305;shf.r.wrap.b32 _r308,_r1461,_r1460,_r305;shf.r.wrap.b32 _r309,_r1460,_r1459,_r305;
+st.global.v4.u32 [_d185],{_r306,_r307,_r308,_r309};_L31: add.s64 _d956,_d956,_d103;add.s64 _d955,_d955,_d103;add.s64 _d954,_d954,_d103;add.s64 _d953,_d953,_d103;sub.s32 _r1444,_r1444,_r1319;
+setp.gt.s32 _p108,_r1444,0;@_p108 bra _L29;bra.uni _L28;_L29: .pragma "nounroll";add.s64 _d181,_d101,_d954;ld.global.v4.u32 {_r1454,_r1449,_r293,_r294},[_d181];add.s64 _d182,_d181,16;
+ld.global.v4.u32 {_r295,_r296,_r297,_r298},[_d182];setp.gt.s32 _p104,_r1444,_r1321;mov.b32 _r1463,0;mov.b32 _r1464,_r1463;mov.b32 _r1465,_r1463;mov.b32 _r1466,_r1463;mov.b32 _r1467,_r1463;
+mov.b32 _r1468,_r1463;mov.b32 _r1469,_r1463;mov.b32 _r1470,_r1463;@_p104 bra _L32;bra.uni _L33;_L32: add.s64 _d183,_d101,_d953;ld.global.v4.u32 {_r1463,_r1464,_r1465,_r1466},[_d183];
+add.s64 _d184,_d183,16;ld.global.v4.u32 {_r1467,_r1468,_r1469,_r1470},[_d184];_L33: and.b32 _r192,_r190,8;setp.eq.b32 _p105,_r192,0;mov.b32 _r1445,_r296;mov.b32 _r1446,_r295;mov.b32 _r1447,_r294;
+mov.b32 _r1448,_r293;@_p105 bra _L34;mov.b32 _r1445,_r298;mov.b32 _r1446,_r297;mov.b32 _r1447,_r296;mov.b32 _r1448,_r295;mov.b32 _r1449,_r294;mov.b32 _r1454,_r293;_L34: and.b32 _r191,_r190,4;
+setp.eq.b32 _p106,_r191,0;mov.b32 _r1450,_r1446;mov.b32 _r1451,_r1447;mov.b32 _r1452,_r1448;mov.b32 _r1453,_r1449;@_p106 bra _L35;mov.b32 _r1450,_r1445;mov.b32 _r1451,_r1446;mov.b32 _r1452,_r1447;
+mov.b32 _r1453,_r1448;mov.b32 _r1454,_r1449;_L35: add.s64 _d109,_d101,_d956;shl.b32 _r303,_r190,3;and.b32 _r305,_r303,24;shf.r.wrap.b32 _r299,_r1454,_r1453,_r305;
+shf.r.wrap.b32 _r300,_r1453,_r1452,_r305;shf.r.wrap.b32 _r301,_r1452,_r1451,_r305;shf.r.wrap.b32 _r302,_r1451,_r1450,_r305;st.global.v4.u32 [_d109],{_r299,_r300,_r301,_r302};
+add.s32 _r304,_r175,_r1444;setp.lt.s32 _p107,_r304,1;@_p107 bra _L31;mov.b32 _r1455,_r1468;mov.b32 _r1456,_r1467;mov.b32 _r1457,_r1466;mov.b32 _r1458,_r1465;@_p105 bra _L36;mov.b32 _r1455,_r1470;
+mov.b32 _r1456,_r1469;mov.b32 _r1457,_r1468;mov.b32 _r1458,_r1467;mov.b32 _r1464,_r1466;mov.b32 _r1463,_r1465;_L36: mov.b32 _r1459,_r1456;mov.b32 _r1460,_r1457;mov.b32 _r1461,_r1458;
+mov.b32 _r1462,_r1464;@_p106 bra _L30;mov.b32 _r1459,_r1455;mov.b32 _r1460,_r1456;mov.b32 _r1461,_r1457;mov.b32 _r1462,_r1458;mov.b32 _r1463,_r1464;bra.uni _L30;_L26: shl.b32 _r1431,_r1320,4;
+setp.lt.s32 _p109,_r1431,1;@_p109 bra _L28;add.s32 _r310,_r182,_r181;cvt.u64.u32 _d186,_r310;min.u64 _d187,_d116,_d186;add.s64 _d952,_d903,_d187;add.s64 _d951,_d952,_d105;add.s64 _d950,_d952,_d103;
 add.s64 _d949,_d952,_d102;add.s64 _d948,_d3,_d187;add.s64 _d947,_d948,_d105;add.s64 _d946,_d948,_d103;add.s64 _d945,_d948,_d102;bra.uni _L37;_L38: add.s64 _d952,_d952,_d104;add.s64 _d951,_d951,_d104;
-add.s64 _d950,_d950,_d104;add.s64 _d949,_d949,_d104;add.s64 _d948,_d948,_d104;add.s64 _d947,_d947,_d104;add.s64 _d946,_d946,_d104;add.s64 _d945,_d945,_d104;sub.s32 _r1427,_r1427,_r176;
-setp.gt.s32 _p114,_r1427,0;@_p114 bra _L37;bra.uni _L28;_L37: .pragma "nounroll";add.s64 _d188,_d101,_d948;ld.global.v4.u32 {_r309,_r310,_r311,_r312},[_d188];setp.gt.s32 _p108,_r1427,_r1317;
-mov.b32 _r1432,0;mov.b32 _r1428,_r1432;mov.b32 _r1429,_r1432;mov.b32 _r1430,_r1432;mov.b32 _r1431,_r1432;@_p108 bra _L39;bra.uni _L40;_L39: add.s64 _d189,_d101,_d945;
-ld.global.v4.u32 {_r1428,_r1429,_r1430,_r1431},[_d189];_L40: setp.le.s32 _p109,_r1427,_r1315;mov.b32 _r1433,_r1432;mov.b32 _r1434,_r1432;mov.b32 _r1435,_r1432;@_p109 bra _L41;
-add.s64 _d190,_d101,_d946;ld.global.v4.u32 {_r1432,_r1433,_r1434,_r1435},[_d190];_L41: setp.le.s32 _p110,_r1427,_r1318;mov.b32 _r1436,0;mov.b32 _r1437,_r1436;mov.b32 _r1438,_r1436;
-mov.b32 _r1439,_r1436;@_p110 bra _L42;add.s64 _d191,_d101,_d947;ld.global.v4.u32 {_r1436,_r1437,_r1438,_r1439},[_d191];_L42: add.s64 _d108,_d101,_d952;
-st.global.v4.u32 [_d108],{_r309,_r310,_r311,_r312};add.s32 _r313,_r175,_r1427;setp.gt.s32 _p111,_r313,0;@_p111 bra _L43;bra.uni _L44;_L43: add.s64 _d192,_d101,_d949;
-st.global.v4.u32 [_d192],{_r1428,_r1429,_r1430,_r1431};_L44: add.s32 _r314,_r178,_r1427;setp.lt.s32 _p112,_r314,1;@_p112 bra _L45;add.s64 _d193,_d101,_d950;
-st.global.v4.u32 [_d193],{_r1432,_r1433,_r1434,_r1435};_L45: add.s32 _r315,_r177,_r1427;setp.lt.s32 _p113,_r315,1;@_p113 bra _L38;add.s64 _d194,_d101,_d951;
-st.global.v4.u32 [_d194],{_r1436,_r1437,_r1438,_r1439};bra.uni _L38;_L28: sub.s64 _d116,_d116,_d106;setp.eq.b64 _p115,_d116,0;@_p115 bra _L16;add.s64 _d903,_d903,_d106;add.s64 _d3,_d3,_d106;
-bra.uni _L18;_L15: @_p66 bra _L46;bra.uni _L47;_L46: mov.b32 _r258,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r258,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r257,_r6,_r5,vote; @!part barrier.red.popc.u32 _r257,0,vote; }bra.uni _L48;_L17: cvt.u64.u32 _d111,_r1313;sub.s64 _d959,_d116,_d111;setp.lt.s64 _p83,_d959,1;@_p83 bra _L16;
-cvt.u64.u32 _d110,_r1314;add.s64 _d958,_d4,_d111;add.s64 _d957,_d903,_d111;shl.b64 _d112,_d110,2;bra.uni _L49;_L50: add.s64 _d957,_d163,_d110;mov.b64 _d957,_d957;add.s64 _d958,_d958,_d112;
-mov.b64 _d958,_d958;sub.s64 _d959,_d959,_d112;setp.gt.s64 _p87,_d959,0;@_p87 bra _L49;bra.uni _L16;_L49: .pragma "nounroll";cvt.u32.u64 _r193,_d110;min.u64 _d157,_d959,1073741824;
-cvt.u32.u64 _r194,_d157;ld.global.v4.u32 {_r267,_r268,_r269,_r270},[_d958];setp.lt.u32 _p84,_r193,_r194;mov.b32 _r1471,0;mov.b32 _r1467,_r1471;mov.b32 _r1468,_r1471;mov.b32 _r1469,_r1471;
-mov.b32 _r1470,_r1471;@_p84 bra _L51;bra.uni _L52;_L51: add.s64 _d158,_d958,_d110;ld.global.v4.u32 {_r1467,_r1468,_r1469,_r1470},[_d158];_L52: setp.ge.u32 _p85,_r1315,_r194;mov.b32 _r1472,_r1471;
-mov.b32 _r1473,_r1471;mov.b32 _r1474,_r1471;@_p85 bra _L53;shl.b64 _d160,_d110,1;add.s64 _d159,_d160,_d958;ld.global.v4.u32 {_r1471,_r1472,_r1473,_r1474},[_d159];_L53: setp.ge.u32 _p86,_r1318,_r194;
-mov.b32 _r1475,0;mov.b32 _r1476,_r1475;mov.b32 _r1477,_r1475;mov.b32 _r1478,_r1475;@_p86 bra _L54;mad.lo.s64 _d161,_d110,3,_d958;ld.global.v4.u32 {_r1475,_r1476,_r1477,_r1478},[_d161];_L54:
-st.global.v4.u32 [_d957],{_r267,_r268,_r269,_r270};add.s64 _d113,_d957,_d110;@_p84 bra _L55;bra.uni _L56;_L55: st.global.v4.u32 [_d113],{_r1467,_r1468,_r1469,_r1470};_L56: add.s64 _d162,_d113,_d110;
-@_p85 bra _L57;st.global.v4.u32 [_d162],{_r1471,_r1472,_r1473,_r1474};_L57: add.s64 _d163,_d162,_d110;@_p86 bra _L50;st.global.v4.u32 [_d163],{_r1475,_r1476,_r1477,_r1478};bra.uni _L50;_L16:
-setp.eq.b32 _p116,_r256,0;mov.b32 _r317,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r317,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r316,_r6,_r5,vote; @!part barrier.red.popc.u32 _r316,0,vote; }selp.b64 _d960,0,256,_p116;bra.uni _L58;_L47: add.s64 _d154,_d6,384;ld.relaxed.gpu.global.u64 _d153,[_d154];
-{ .reg .b32 tmp; mov.b64 {tmp,_r259},_d153; }setp.gt.u64 _p74,_d153,111669149695;selp.b32 _r169,24,_r259,_p74;mov.b32 _r1423,7;setp.eq.b32 _p75,_r169,10;@_p75 bra _L59;setp.eq.b32 _p76,_r169,6;
-@_p76 bra _L59;setp.ne.b32 _p77,_r169,0;@_p77 bra _L60;mov.b32 _r1423,26;bra.uni _L59;_L60: mov.b32 _r1423,_r169;_L59: setp.eq.b32 _p78,_r1423,26;selp.b32 _r262,0,_r1423,_p78;mov.b32 _r261,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r261,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r260,_r6,_r5,vote; @!part barrier.red.popc.u32 _r260,0,vote; }st.shared.u32 [_r4],_r262;_L48:
-mov.b32 _r264,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r264,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r263,_r6,_r5,vote; @!part barrier.red.popc.u32 _r263,0,vote; }
-ld.shared.u32 _r265,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r264,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r266,_r6,_r5,vote; @!part barrier.red.popc.u32 _r266,0,vote; }
-setp.gt.u32 _p79,_r265,25;selp.b32 _r170,24,_r265,_p79;setp.eq.b32 _p80,_r170,0;@_p80 bra _L14;cvt.u64.u32 _d155,_r170;shl.b64 _d156,_d155,32;or.b64 _d960,_d156,1;_L58:
-{ .reg .b32 tmp; mov.b64 {tmp,_r318},_d960; }and.b64 _d195,_d960,1;setp.ne.b64 _p117,_d195,0;and.b64 _d196,_d960,257;setp.eq.b64 _p118,_d196,0;selp.b32 _r1479,_r318,26,_p117;mov.b64 _d901,0;
-mov.b32 _r1323,0;mov.b64 _d903,_d901;mov.b32 _r1324,_r1323;mov.b32 _r1325,_r1323;mov.b64 _d902,_d901;mov.b64 _d116,_d901;@_p118 bra _L11;bra.uni _L9;_L11: and.b32 _r16,_r196,1;
-setp.ne.b32 _p119,_r16,0;setp.ne.b64 _p120,_d116,0;setp.eq.b32 _p121,_r1321,0;and.pred _p122,_p120,_p121;@_p122 bra _L61;bra.uni _L62;_L61: add.s64 _d197,_d6,544;mov.b32 _r319,1;
-st.relaxed.gpu.global.u32 [_d197],_r319;_L62: not.pred _p6,_p119;and.b32 _r17,_r1323,64;setp.gt.u64 _p123,_d116,1073741824;and.b32 _r320,_r1324,40;or.b32 _r321,_r320,_r17;setp.ne.b32 _p124,_r321,0;
-or.pred _p125,_p124,_p123;add.s64 _d898,_d6,208;add.s64 _d899,_d6,520;add.s64 _d900,_d6,528;mov.b64 _d904,_d116;@_p125 bra _L63;bra.uni _L64;_L63: setp.ne.b32 _p126,_r17,0;and.b32 _r322,_r1324,8;
-setp.eq.b32 _p127,_r322,0;and.pred _p128,_p126,_p120;and.pred _p129,_p128,_p127;mov.b32 _r1479,16;@_p129 bra _L9;setp.eq.b32 _p130,_r16,0;shr.u32 _r323,_r1324,5;and.b32 _r324,_r323,1;
-setp.ne.b32 _p131,_r324,0;or.pred _p6,_p130,_p131;min.u64 _d904,_d116,1073741824;setp.lt.u64 _p132,_d116,1073741825;@_p132 bra _L64;bra.uni _L65;_L64: setp.ne.b32 _p378,_r1321,0;@_p378 bra _L66;
-bra.uni _L67;_L66: mov.b32 _r816,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r816,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r815,_r6,_r5,vote; @!part barrier.red.popc.u32 _r815,0,vote; }
-bra.uni _L68;_L65: .pragma "nounroll";setp.ne.b32 _p133,_r1321,0;@_p133 bra _L69;bra.uni _L70;_L69: mov.b32 _r326,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r326,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r325,_r6,_r5,vote; @!part barrier.red.popc.u32 _r325,0,vote; }bra.uni _L71;_L70: add.s64 _d198,_d6,128;ld.global.v4.u32 {_r327,_r328,_r329,_r330},[_d198];
-add.s64 _d199,_d6,144;ld.global.v4.u32 {_r331,_r332,_r333,_r334},[_d199];add.s64 _d200,_d6,160;ld.global.v4.u32 {_r1374,_r97,_r1375,_r335},[_d200];cvt.u64.u32 _d205,_r327;cvt.u64.u32 _d206,_r328;
-shl.b64 _d207,_d206,32;or.b64 _d925,_d207,_d205;cvt.u64.u32 _d208,_r329;cvt.u64.u32 _d209,_r330;shl.b64 _d210,_d209,32;or.b64 _d57,_d210,_d208;cvt.u64.u32 _d211,_r331;cvt.u64.u32 _d212,_r332;
-shl.b64 _d213,_d212,32;or.b64 _d58,_d213,_d211;cvt.u64.u32 _d214,_r333;cvt.u64.u32 _d215,_r334;shl.b64 _d216,_d215,32;or.b64 _d59,_d216,_d214;mov.u32 _r336,%%lanemask_lt; shr.u32 _r336,_r336,31;
-cvt.u64.u32 _d54,_r336;or.b64 _d202,_d54,4294967304;atom.relaxed.gpu.global.add.u64 _d201,[_d6],_d202;add.s64 _d204,_d6,384;ld.acquire.gpu.global.u64 _d203,[_d204];
-{ .reg .b32 tmp; mov.b64 {tmp,_r94},_d201; }setp.gt.u64 _p134,_d203,4294967295;cvt.u32.u64 _r337,_d203;sub.s32 _r95,_r94,_r1374;add.s32 _r96,_r95,1;sub.s32 _r338,_r337,_r96;setp.lt.s32 _p135,_r338,0;
-or.pred _p8,_p134,_p135;mov.b32 _r1376,0;not.pred _p136,_p8;@_p136 bra _L72;mov.b32 _r1377,0;mov.b64 _d926,100000;_L73: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d217,[_d6];
-cvt.u32.u64 _r339,_d217;shr.u32 _r340,_r339,3;setp.ne.b32 _p137,_r340,0;{ .reg .b32 tmp; mov.b64 {tmp,_r341},_d217; }sub.s32 _r342,_r341,_r340;and.b32 _r343,_r342,31;setp.eq.b32 _p138,_r343,0;
-selp.b32 _r344,-31,0,_p138;selp.b32 _r345,_r344,0,_p137;not.b32 _r346,_r95;add.s32 _r347,_r341,_r346;sub.s32 _r348,_r347,_r340;add.s32 _r349,_r348,_r345;setp.gt.s32 _p139,_r349,-1;mov.b32 _r1390,26;
-@_p139 bra _L74;ld.b64 _d60,[_d6+136];ld.v2.b64 {_d61,_d62},[_d6+144];ld.v4.b32 {_r98,_r99,_r100,_r350},[_d6+160];mov.b64 _d219,2;atom.release.gpu.global.or.b64 _d218,[_d6],_d219;
-and.b64 _d220,_d218,2;setp.ne.b64 _p140,_d220,0;@_p140 bra _L74;and.b64 _d221,_d218,1;setp.ne.b64 _p141,_d221,0;not.pred _p142,_p141;@_p142 bra _L75;mov.u64 _d927,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d222,[_d6];and.b64 _d223,_d222,1;setp.ne.b64 _p143,_d223,0;not.pred _p144,_p143;@_p144 bra _L75;bra.uni _L76;_L75: mov.b64 _d235,3;
-atom.acquire.gpu.global.xor.b64 _d234,[_d6],_d235;{ .reg .b32 tmp; mov.b64 {tmp,_r101},_d234; }cvt.u32.u64 _r353,_d234;shr.u32 _r354,_r353,3;sub.s32 _r102,_r101,_r354;shr.u64 _d236,_d234,2;
-and.b64 _d237,_d236,1;setp.ne.b64 _p155,_d237,0;setp.eq.b32 _p156,_r354,0;or.pred _p157,_p155,_p156;mov.b32 _r1383,_r102;@_p157 bra _L77;bra.uni _L78;_L77: setp.eq.b32 _p188,_r1383,_r102;
-@_p188 bra _L79;and.b32 _r122,_r100,1;setp.eq.b32 _p189,_r122,0;@_p189 bra _L80;bra.uni _L81;_L80: fence.acq_rel.gpu;bra.uni _L82;_L83: setp.eq.b32 _p186,_r1380,0;@_p186 bra _L77;
-add.s32 _r1383,_r1380,_r1383;sub.s32 _r1381,_r1383,_r101;_L84: setp.lt.s32 _p187,_r1381,0;@_p187 bra _L78;bra.uni _L77;_L78: .pragma "nounroll";add.s32 _r104,_r98,-1;and.b32 _r355,_r1383,_r104;
-shr.u32 _r356,_r355,5;mul.wide.u32 _d254,_r356,8;add.s64 _d239,_d60,_d254;ld.relaxed.gpu.global.u64 _d238,[_d239];add.s32 _r357,_r1383,32;and.b32 _r358,_r357,_r104;shr.u32 _r359,_r358,5;
-mul.wide.u32 _d255,_r359,8;add.s64 _d241,_d60,_d255;ld.relaxed.gpu.global.u64 _d240,[_d241];add.s32 _r360,_r1383,64;and.b32 _r361,_r360,_r104;shr.u32 _r362,_r361,5;mul.wide.u32 _d256,_r362,8;
-add.s64 _d243,_d60,_d256;ld.relaxed.gpu.global.u64 _d242,[_d243];add.s32 _r363,_r1383,96;and.b32 _r364,_r363,_r104;shr.u32 _r365,_r364,5;mul.wide.u32 _d257,_r365,8;add.s64 _d245,_d60,_d257;
-ld.relaxed.gpu.global.u64 _d244,[_d245];add.s32 _r366,_r1383,128;and.b32 _r367,_r366,_r104;shr.u32 _r368,_r367,5;mul.wide.u32 _d258,_r368,8;add.s64 _d247,_d60,_d258;
-ld.relaxed.gpu.global.u64 _d246,[_d247];add.s32 _r369,_r1383,160;and.b32 _r370,_r369,_r104;shr.u32 _r371,_r370,5;mul.wide.u32 _d259,_r371,8;add.s64 _d249,_d60,_d259;
-ld.relaxed.gpu.global.u64 _d248,[_d249];add.s32 _r372,_r1383,192;and.b32 _r373,_r372,_r104;shr.u32 _r374,_r373,5;mul.wide.u32 _d260,_r374,8;add.s64 _d251,_d60,_d260;
-ld.relaxed.gpu.global.u64 _d250,[_d251];add.s32 _r375,_r1383,224;and.b32 _r376,_r375,_r104;shr.u32 _r377,_r376,5;mul.wide.u32 _d261,_r377,8;add.s64 _d253,_d60,_d261;
-ld.relaxed.gpu.global.u64 _d252,[_d253];cvt.u32.u64 _r378,_d238;max.u32 _r112,_r98,32;and.b32 _r379,_r1383,_r112;setp.ne.b32 _p158,_r379,0;selp.b32 _r380,-1,0,_p158;xor.b32 _r381,_r378,_r380;
-and.b32 _r382,_r1383,31;shr.u32 _r383,_r381,_r382;not.b32 _r113,_r383;setp.eq.b32 _p159,_r113,0;mov.b32 _r1379,32;@_p159 bra _L85;add.s32 _r384,_r113,-1;not.b32 _r385,_r113;and.b32 _r386,_r385,_r384;
-popc.b32 _r1379,_r386;_L85: and.b32 _r111,_r1383,-32;add.s32 _r1383,_r1379,_r1383;sub.s32 _r387,_r1383,_r111;add.s32 _r388,_r387,-32;setp.lt.s32 _p160,_r388,0;@_p160 bra _L86;cvt.u32.u64 _r389,_d240;
-and.b32 _r390,_r1383,_r112;setp.ne.b32 _p161,_r390,0;selp.b32 _r391,-1,0,_p161;xor.b32 _r392,_r389,_r391;and.b32 _r393,_r1383,31;shr.u32 _r394,_r392,_r393;not.b32 _r115,_r394;
-setp.eq.b32 _p162,_r115,0;mov.b32 _r1382,32;@_p162 bra _L87;add.s32 _r395,_r115,-1;not.b32 _r396,_r115;and.b32 _r397,_r396,_r395;popc.b32 _r1382,_r397;_L87: add.s32 _r1383,_r1382,_r1383;_L86:
-sub.s32 _r398,_r1383,_r111;add.s32 _r399,_r398,-64;setp.lt.s32 _p163,_r399,0;@_p163 bra _L88;cvt.u32.u64 _r105,_d242;and.b32 _r400,_r1383,_r112;setp.ne.b32 _p164,_r400,0;selp.b32 _r401,-1,0,_p164;
-xor.b32 _r402,_r105,_r401;and.b32 _r403,_r1383,31;shr.u32 _r404,_r402,_r403;not.b32 _r116,_r404;setp.eq.b32 _p165,_r116,0;mov.b32 _r1384,32;@_p165 bra _L89;add.s32 _r405,_r116,-1;not.b32 _r406,_r116;
-and.b32 _r407,_r406,_r405;popc.b32 _r1384,_r407;_L89: add.s32 _r1383,_r1384,_r1383;_L88: sub.s32 _r408,_r1383,_r111;add.s32 _r409,_r408,-96;setp.lt.s32 _p166,_r409,0;@_p166 bra _L90;
-cvt.u32.u64 _r106,_d244;and.b32 _r410,_r1383,_r112;setp.ne.b32 _p167,_r410,0;selp.b32 _r411,-1,0,_p167;xor.b32 _r412,_r106,_r411;and.b32 _r413,_r1383,31;shr.u32 _r414,_r412,_r413;not.b32 _r117,_r414;
-setp.eq.b32 _p168,_r117,0;mov.b32 _r1385,32;@_p168 bra _L91;add.s32 _r415,_r117,-1;not.b32 _r416,_r117;and.b32 _r417,_r416,_r415;popc.b32 _r1385,_r417;_L91: add.s32 _r1383,_r1385,_r1383;_L90:
-sub.s32 _r418,_r1383,_r111;add.s32 _r419,_r418,-128;setp.lt.s32 _p169,_r419,0;@_p169 bra _L92;cvt.u32.u64 _r107,_d246;and.b32 _r420,_r1383,_r112;setp.ne.b32 _p170,_r420,0;selp.b32 _r421,-1,0,_p170;
-xor.b32 _r422,_r107,_r421;and.b32 _r423,_r1383,31;shr.u32 _r424,_r422,_r423;not.b32 _r118,_r424;setp.eq.b32 _p171,_r118,0;mov.b32 _r1386,32;@_p171 bra _L93;add.s32 _r425,_r118,-1;not.b32 _r426,_r118;
-and.b32 _r427,_r426,_r425;popc.b32 _r1386,_r427;_L93: add.s32 _r1383,_r1386,_r1383;_L92: sub.s32 _r428,_r1383,_r111;add.s32 _r429,_r428,-160;setp.lt.s32 _p172,_r429,0;@_p172 bra _L94;
-cvt.u32.u64 _r108,_d248;and.b32 _r430,_r1383,_r112;setp.ne.b32 _p173,_r430,0;selp.b32 _r431,-1,0,_p173;xor.b32 _r432,_r108,_r431;and.b32 _r433,_r1383,31;shr.u32 _r434,_r432,_r433;not.b32 _r119,_r434;
-setp.eq.b32 _p174,_r119,0;mov.b32 _r1387,32;@_p174 bra _L95;add.s32 _r435,_r119,-1;not.b32 _r436,_r119;and.b32 _r437,_r436,_r435;popc.b32 _r1387,_r437;_L95: add.s32 _r1383,_r1387,_r1383;_L94:
-sub.s32 _r438,_r1383,_r111;add.s32 _r439,_r438,-192;setp.lt.s32 _p175,_r439,0;@_p175 bra _L96;cvt.u32.u64 _r109,_d250;and.b32 _r440,_r1383,_r112;setp.ne.b32 _p176,_r440,0;selp.b32 _r441,-1,0,_p176;
-xor.b32 _r442,_r109,_r441;and.b32 _r443,_r1383,31;shr.u32 _r444,_r442,_r443;not.b32 _r120,_r444;setp.eq.b32 _p177,_r120,0;mov.b32 _r1388,32;@_p177 bra _L97;add.s32 _r445,_r120,-1;not.b32 _r446,_r120;
-and.b32 _r447,_r446,_r445;popc.b32 _r1388,_r447;_L97: add.s32 _r1383,_r1388,_r1383;_L96: sub.s32 _r448,_r1383,_r111;add.s32 _r449,_r448,-224;setp.lt.s32 _p178,_r449,0;@_p178 bra _L98;
-cvt.u32.u64 _r110,_d252;and.b32 _r450,_r1383,_r112;setp.ne.b32 _p179,_r450,0;selp.b32 _r451,-1,0,_p179;xor.b32 _r452,_r110,_r451;and.b32 _r453,_r1383,31;shr.u32 _r454,_r452,_r453;not.b32 _r121,_r454;
-setp.eq.b32 _p180,_r121,0;mov.b32 _r1389,32;@_p180 bra _L99;add.s32 _r455,_r121,-1;not.b32 _r456,_r121;and.b32 _r457,_r456,_r455;popc.b32 _r1389,_r457;_L99: add.s32 _r1383,_r1389,_r1383;_L98:
-add.s32 _r458,_r111,256;setp.ne.b32 _p181,_r1383,_r458;sub.s32 _r1381,_r1383,_r101;setp.lt.s32 _p182,_r1381,0;and.pred _p183,_p181,_p182;@_p183 bra _L100;bra.uni _L84;_L100: and.b32 _r459,_r1383,31;
-or.b32 _r460,_r459,32;mov.b64 _d265,1;shl.b64 _d264,_d265,_r460;and.b32 _r461,_r1383,_r104;shr.u32 _r462,_r461,5;mul.wide.u32 _d266,_r462,8;add.s64 _d263,_d60,_d266;
-atom.relaxed.gpu.global.or.b64 _d262,[_d263],_d264;and.b32 _r463,_r1383,_r112;setp.ne.b32 _p184,_r463,0;cvt.u32.u64 _r464,_d262;selp.b32 _r465,-1,0,_p184;xor.b32 _r466,_r464,_r465;
-shr.u32 _r467,_r466,_r459;not.b32 _r114,_r467;setp.eq.b32 _p185,_r114,0;mov.b32 _r1380,32;@_p185 bra _L83;add.s32 _r468,_r114,-1;not.b32 _r469,_r114;and.b32 _r470,_r469,_r468;popc.b32 _r1380,_r470;
-bra.uni _L83;_L76: mov.b32 _r1378,0;bra.uni _L101;_L102: ld.relaxed.gpu.global.u64 _d229,[_d6];and.b64 _d230,_d229,1;setp.ne.b64 _p148,_d230,0;not.pred _p149,_p148;@_p149 bra _L75;_L101:
-.pragma "nounroll";mov.u64 _d63,%%globaltimer;sub.s64 _d64,_d63,_d927;ld.b64 _d224,[_d6+192];ld.b64 _d225,[_d224];shr.u64 _d226,_d225,3;setp.le.u64 _p145,_d64,_d226;@_p145 bra _L103;
-add.s32 _r1378,_r1378,1;setp.eq.b32 _p146,_r1378,8;mov.b64 _d927,_d63;@_p146 bra _L104;_L103: setp.gt.u64 _p147,_d64,32000;@_p147 bra _L105;bra.uni _L102;_L105: shr.u64 _d227,_d64,7;
-min.u64 _d228,_d227,4000;cvt.u32.u64 _r351,_d228;nanosleep.u32 _r351;bra.uni _L102;_L81: fence.acq_rel.sys;_L82: and.b32 _r472,_r1383,65535;prmt.b32 _r471,_r472,0,0x123U;
-st.relaxed.sys.global.u32 [_d61],_r471;setp.eq.b64 _p190,_d62,0;@_p190 bra _L79;@_p189 bra _L106;bra.uni _L107;_L106: fence.acq_rel.gpu;bra.uni _L108;_L107: fence.acq_rel.sys;_L108:
-shr.u32 _r473,_r471,8;prmt.b32 _r474,_r99,0,0x123U;shr.u32 _r475,_r474,8;cvt.u64.u32 _d268,_r475;shl.b64 _d269,_d268,32;cvt.u64.u32 _d270,_r473;or.b64 _d267,_d269,_d270;
-st.mmio.relaxed.sys.global.u64 [_d62],_d267;_L79: sub.s32 _r476,_r1383,_r102;mul.wide.u32 _d273,_r476,8;not.b64 _d274,_d273;or.b64 _d272,_d274,_d54;atom.release.gpu.global.add.u64 _d271,[_d6],_d272;
-_L74: mov.u64 _d275,%%globaltimer;ld.b64 _d67,[_d6+192];mov.b64 _d929,0;mov.b32 _r124,1;mov.b32 _r123,0;mov.pred _p642,0;bra.uni _L109;_L110: mov.u64 _d414,%%globaltimer;shr.u64 _d418,_d414,18;
-cvt.u32.u64 _r609,_d418;add.s64 _d415,_d416,44;st.relaxed.gpu.global.u32 [_d415],_r609;ld.relaxed.gpu.global.u32 _r610,[_d416];add.s32 _r611,_r610,1;ld.b64 _d419,[_d416+24];add.s64 _d417,_d419,384;
-st.relaxed.sys.global.u32 [_d417],_r611;st.release.gpu.global.u32 [_d416],_r611;and.b64 _d420,_d933,-9223090561878065152;setp.eq.b64 _p283,_d420,-9223090561878065152;selp.b32 _r124,_r611,1,_p283;
-mov.b64 _d929,0;mov.b32 _r123,0;_L109: .pragma "nounroll";setp.ne.b32 _p191,_r1390,26;mov.b32 _r1393,_r1390;@_p191 bra _L111;ld.acquire.gpu.global.u64 _d932,[_d204];setp.gt.u64 _p192,_d932,4294967295;
-cvt.u32.u64 _r477,_d932;sub.s32 _r1391,_r477,_r96;setp.gt.s32 _p193,_r1391,-1;or.pred _p194,_p192,_p193;@_p194 bra _L112;ld.b32 _r478,[_d6+168];and.b32 _r125,_r478,1;setp.eq.b32 _p195,_r125,0;
-@_p195 bra _L113;bra.uni _L114;_L113: ld.b64 _d68,[_d6+176];add.s64 _d276,_d68,60;ld.acquire.sys.global.u32 _r482,[_d276];prmt.b32 _r126,_r482,0,0x123U;and.b32 _r483,_r126,240;
-setp.ne.b32 _p198,_r483,208;@_p198 bra _L115;add.s64 _d281,_d68,52;ld.relaxed.sys.global.u32 _r485,[_d281];ld.b64 _d69,[_d6+248];setp.eq.b64 _p200,_d69,0;@_p200 bra _L116;
-ld.acquire.sys.global.u32 _r487,[_d69];setp.ne.b32 _p201,_r487,0;mov.b64 _d930,34359738368;@_p201 bra _L117;_L116: shr.u32 _r486,_r485,24;cvt.u16.u32 _s3,_r486;add.s16 _s8,_s3,-18;
-setp.lt.u16 _p202,_s8,2;@_p202 bra _L118;mov.b64 _d930,34359738368;setp.eq.b16 _p203,_s3,240;@_p203 bra _L117;setp.ne.b16 _p204,_s3,21;@_p204 bra _L119;bra.uni _L117;_L119: mov.b64 _d930,30064771072;
-bra.uni _L117;_L114: ld.relaxed.gpu.global.u32 _r479,[_d900];setp.eq.b32 _p196,_r479,0;@_p196 bra _L120;bra.uni _L121;_L120: mov.b32 _r481,1;atom.relaxed.gpu.global.or.b32 _r480,[_d900],_r481;
-setp.eq.b32 _p197,_r480,0;@_p197 bra _L113;bra.uni _L121;_L115: add.s32 _r484,_r126,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r484; }cvt.u16.u64 _s6,_d932;setp.eq.b16 _p199,_s5,_s6;@_p199 bra _L122;
+add.s64 _d950,_d950,_d104;add.s64 _d949,_d949,_d104;add.s64 _d948,_d948,_d104;add.s64 _d947,_d947,_d104;add.s64 _d946,_d946,_d104;add.s64 _d945,_d945,_d104;sub.s32 _r1431,_r1431,_r176;
+setp.gt.s32 _p116,_r1431,0;@_p116 bra _L37;bra.uni _L28;_L37: .pragma "nounroll";add.s64 _d188,_d101,_d948;ld.global.v4.u32 {_r311,_r312,_r313,_r314},[_d188];setp.gt.s32 _p110,_r1431,_r1321;
+mov.b32 _r1436,0;mov.b32 _r1432,_r1436;mov.b32 _r1433,_r1436;mov.b32 _r1434,_r1436;mov.b32 _r1435,_r1436;@_p110 bra _L39;bra.uni _L40;_L39: add.s64 _d189,_d101,_d945;
+ld.global.v4.u32 {_r1432,_r1433,_r1434,_r1435},[_d189];_L40: setp.le.s32 _p111,_r1431,_r1319;mov.b32 _r1437,_r1436;mov.b32 _r1438,_r1436;mov.b32 _r1439,_r1436;@_p111 bra _L41;
+add.s64 _d190,_d101,_d946;ld.global.v4.u32 {_r1436,_r1437,_r1438,_r1439},[_d190];_L41: setp.le.s32 _p112,_r1431,_r1322;mov.b32 _r1440,0;mov.b32 _r1441,_r1440;mov.b32 _r1442,_r1440;
+mov.b32 _r1443,_r1440;@_p112 bra _L42;add.s64 _d191,_d101,_d947;ld.global.v4.u32 {_r1440,_r1441,_r1442,_r1443},[_d191];_L42: add.s64 _d108,_d101,_d952;
+st.global.v4.u32 [_d108],{_r311,_r312,_r313,_r314};add.s32 _r315,_r175,_r1431;setp.gt.s32 _p113,_r315,0;@_p113 bra _L43;bra.uni _L44;_L43: add.s64 _d192,_d101,_d949;
+st.global.v4.u32 [_d192],{_r1432,_r1433,_r1434,_r1435};_L44: add.s32 _r316,_r178,_r1431;setp.lt.s32 _p114,_r316,1;@_p114 bra _L45;add.s64 _d193,_d101,_d950;
+st.global.v4.u32 [_d193],{_r1436,_r1437,_r1438,_r1439};_L45: add.s32 _r317,_r177,_r1431;setp.lt.s32 _p115,_r317,1;@_p115 bra _L38;add.s64 _d194,_d101,_d951;
+st.global.v4.u32 [_d194],{_r1440,_r1441,_r1442,_r1443};bra.uni _L38;_L28: sub.s64 _d116,_d116,_d106;setp.eq.b64 _p117,_d116,0;@_p117 bra _L16;add.s64 _d903,_d903,_d106;add.s64 _d3,_d3,_d106;
+bra.uni _L18;_L15: @_p67 bra _L46;bra.uni _L47;_L46: mov.b32 _r259,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r259,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r258,_r6,_r5,vote; @!part barrier.red.popc.u32 _r258,0,vote; }bra.uni _L48;_L17: cvt.u64.u32 _d111,_r1317;sub.s64 _d959,_d116,_d111;setp.lt.s64 _p85,_d959,1;@_p85 bra _L16;
+cvt.u64.u32 _d110,_r1318;add.s64 _d958,_d4,_d111;add.s64 _d957,_d903,_d111;shl.b64 _d112,_d110,2;bra.uni _L49;_L50: add.s64 _d957,_d163,_d110;mov.b64 _d957,_d957;add.s64 _d958,_d958,_d112;
+mov.b64 _d958,_d958;sub.s64 _d959,_d959,_d112;setp.gt.s64 _p89,_d959,0;@_p89 bra _L49;bra.uni _L16;_L49: .pragma "nounroll";cvt.u32.u64 _r193,_d110;min.u64 _d157,_d959,1073741824;
+cvt.u32.u64 _r194,_d157;ld.global.v4.u32 {_r269,_r270,_r271,_r272},[_d958];setp.lt.u32 _p86,_r193,_r194;mov.b32 _r1475,0;mov.b32 _r1471,_r1475;mov.b32 _r1472,_r1475;mov.b32 _r1473,_r1475;
+mov.b32 _r1474,_r1475;@_p86 bra _L51;bra.uni _L52;_L51: add.s64 _d158,_d958,_d110;ld.global.v4.u32 {_r1471,_r1472,_r1473,_r1474},[_d158];_L52: setp.ge.u32 _p87,_r1319,_r194;mov.b32 _r1476,_r1475;
+mov.b32 _r1477,_r1475;mov.b32 _r1478,_r1475;@_p87 bra _L53;shl.b64 _d160,_d110,1;add.s64 _d159,_d160,_d958;ld.global.v4.u32 {_r1475,_r1476,_r1477,_r1478},[_d159];_L53: setp.ge.u32 _p88,_r1322,_r194;
+mov.b32 _r1479,0;mov.b32 _r1480,_r1479;mov.b32 _r1481,_r1479;mov.b32 _r1482,_r1479;@_p88 bra _L54;mad.lo.s64 _d161,_d110,3,_d958;ld.global.v4.u32 {_r1479,_r1480,_r1481,_r1482},[_d161];_L54:
+st.global.v4.u32 [_d957],{_r269,_r270,_r271,_r272};add.s64 _d113,_d957,_d110;@_p86 bra _L55;bra.uni _L56;_L55: st.global.v4.u32 [_d113],{_r1471,_r1472,_r1473,_r1474};_L56: add.s64 _d162,_d113,_d110;
+@_p87 bra _L57;st.global.v4.u32 [_d162],{_r1475,_r1476,_r1477,_r1478};_L57: add.s64 _d163,_d162,_d110;@_p88 bra _L50;st.global.v4.u32 [_d163],{_r1479,_r1480,_r1481,_r1482};bra.uni _L50;_L16:
+setp.eq.b32 _p118,_r257,0;mov.b32 _r319,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r319,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r318,_r6,_r5,vote; @!part barrier.red.popc.u32 _r318,0,vote; }selp.b64 _d960,0,256,_p118;bra.uni _L58;_L47: add.s64 _d154,_d6,384;ld.relaxed.gpu.global.u64 _d153,[_d154];
+{ .reg .b32 tmp; mov.b64 {tmp,_r260},_d153; }setp.gt.u64 _p75,_d153,111669149695;selp.b32 _r169,24,_r260,_p75;mov.b32 _r1427,7;setp.eq.b32 _p76,_r169,10;@_p76 bra _L59;setp.eq.b32 _p77,_r169,6;
+@_p77 bra _L59;setp.ne.b32 _p78,_r169,0;@_p78 bra _L60;mov.b32 _r1427,26;bra.uni _L59;_L60: mov.b32 _r1427,_r169;_L59: setp.eq.b32 _p79,_r1427,26;selp.b32 _r263,0,_r1427,_p79;mov.b32 _r262,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r262,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r261,_r6,_r5,vote; @!part barrier.red.popc.u32 _r261,0,vote; }st.shared.u32 [_r4],_r263;_L48:
+setp.eq.b32 _p80,_r1325,0;selp.b32 _r265,1,0,_p80;{ .reg .pred vote,part; setp.ne.u32 vote,_r265,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r264,_r6,_r5,vote; @!part barrier.red.popc.u32 _r264,0,vote; }ld.shared.u32 _r266,[_r4];mov.b32 _r268,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r268,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r267,_r6,_r5,vote; @!part barrier.red.popc.u32 _r267,0,vote; }setp.gt.u32 _p81,_r266,25;
+selp.b32 _r170,24,_r266,_p81;setp.eq.b32 _p82,_r170,0;@_p82 bra _L14;cvt.u64.u32 _d155,_r170;shl.b64 _d156,_d155,32;or.b64 _d960,_d156,1;_L58: { .reg .b32 tmp; mov.b64 {tmp,_r320},_d960; }
+and.b64 _d195,_d960,1;setp.ne.b64 _p119,_d195,0;and.b64 _d196,_d960,257;setp.eq.b64 _p120,_d196,0;selp.b32 _r1483,_r320,26,_p119;mov.b64 _d901,0;mov.b32 _r1327,0;mov.b64 _d903,_d901;
+mov.b32 _r1328,_r1327;mov.b32 _r1329,_r1327;mov.b64 _d902,_d901;mov.b64 _d116,_d901;@_p120 bra _L11;bra.uni _L9;_L11: and.b32 _r16,_r196,1;setp.ne.b32 _p121,_r16,0;setp.ne.b64 _p122,_d116,0;
+setp.eq.b32 _p123,_r1325,0;and.pred _p124,_p122,_p123;@_p124 bra _L61;bra.uni _L62;_L61: add.s64 _d197,_d6,544;mov.b32 _r321,1;st.relaxed.gpu.global.u32 [_d197],_r321;_L62: not.pred _p6,_p121;
+and.b32 _r17,_r1327,64;setp.gt.u64 _p125,_d116,1073741824;and.b32 _r322,_r1328,40;or.b32 _r323,_r322,_r17;setp.ne.b32 _p126,_r323,0;or.pred _p127,_p126,_p125;add.s64 _d898,_d6,208;
+add.s64 _d899,_d6,520;add.s64 _d900,_d6,528;mov.b64 _d904,_d116;@_p127 bra _L63;bra.uni _L64;_L63: setp.ne.b32 _p128,_r17,0;and.b32 _r324,_r1328,8;setp.eq.b32 _p129,_r324,0;and.pred _p130,_p128,_p122;
+and.pred _p131,_p130,_p129;mov.b32 _r1483,16;@_p131 bra _L9;setp.eq.b32 _p132,_r16,0;shr.u32 _r325,_r1328,5;and.b32 _r326,_r325,1;setp.ne.b32 _p133,_r326,0;or.pred _p6,_p132,_p133;
+min.u64 _d904,_d116,1073741824;setp.lt.u64 _p134,_d116,1073741825;@_p134 bra _L64;bra.uni _L65;_L64: setp.ne.b32 _p380,_r1325,0;@_p380 bra _L66;bra.uni _L67;_L66: mov.b32 _r819,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r819,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r818,_r6,_r5,vote; @!part barrier.red.popc.u32 _r818,0,vote; }bra.uni _L68;_L65: .pragma "nounroll";
+setp.ne.b32 _p135,_r1325,0;@_p135 bra _L69;bra.uni _L70;_L69: mov.b32 _r328,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r328,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r327,_r6,_r5,vote; @!part barrier.red.popc.u32 _r327,0,vote; }bra.uni _L71;_L70: add.s64 _d198,_d6,128;ld.global.v4.u32 {_r329,_r330,_r331,_r332},[_d198];
+add.s64 _d199,_d6,144;ld.global.v4.u32 {_r333,_r334,_r335,_r336},[_d199];add.s64 _d200,_d6,160;ld.global.v4.u32 {_r1378,_r97,_r1379,_r337},[_d200];cvt.u64.u32 _d205,_r329;cvt.u64.u32 _d206,_r330;
+shl.b64 _d207,_d206,32;or.b64 _d925,_d207,_d205;cvt.u64.u32 _d208,_r331;cvt.u64.u32 _d209,_r332;shl.b64 _d210,_d209,32;or.b64 _d57,_d210,_d208;cvt.u64.u32 _d211,_r333;cvt.u64.u32 _d212,_r334;
+shl.b64 _d213,_d212,32;or.b64 _d58,_d213,_d211;cvt.u64.u32 _d214,_r335;cvt.u64.u32 _d215,_r336;shl.b64 _d216,_d215,32;or.b64 _d59,_d216,_d214;mov.u32 _r338,%%lanemask_lt; shr.u32 _r338,_r338,31;
+cvt.u64.u32 _d54,_r338;or.b64 _d202,_d54,4294967304;atom.relaxed.gpu.global.add.u64 _d201,[_d6],_d202;add.s64 _d204,_d6,384;ld.acquire.gpu.global.u64 _d203,[_d204];
+{ .reg .b32 tmp; mov.b64 {tmp,_r94},_d201; }setp.gt.u64 _p136,_d203,4294967295;cvt.u32.u64 _r339,_d203;sub.s32 _r95,_r94,_r1378;add.s32 _r96,_r95,1;sub.s32 _r340,_r339,_r96;setp.lt.s32 _p137,_r340,0;
+or.pred _p8,_p136,_p137;mov.b32 _r1380,0;not.pred _p138,_p8;@_p138 bra _L72;mov.b32 _r1381,0;mov.b64 _d926,100000;_L73: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d217,[_d6];
+cvt.u32.u64 _r341,_d217;shr.u32 _r342,_r341,3;setp.ne.b32 _p139,_r342,0;{ .reg .b32 tmp; mov.b64 {tmp,_r343},_d217; }sub.s32 _r344,_r343,_r342;and.b32 _r345,_r344,31;setp.eq.b32 _p140,_r345,0;
+selp.b32 _r346,-31,0,_p140;selp.b32 _r347,_r346,0,_p139;not.b32 _r348,_r95;add.s32 _r349,_r343,_r348;sub.s32 _r350,_r349,_r342;add.s32 _r351,_r350,_r347;setp.gt.s32 _p141,_r351,-1;mov.b32 _r1394,26;
+@_p141 bra _L74;ld.b64 _d60,[_d6+136];ld.v2.b64 {_d61,_d62},[_d6+144];ld.v4.b32 {_r98,_r99,_r100,_r352},[_d6+160];mov.b64 _d219,2;atom.release.gpu.global.or.b64 _d218,[_d6],_d219;
+and.b64 _d220,_d218,2;setp.ne.b64 _p142,_d220,0;@_p142 bra _L74;and.b64 _d221,_d218,1;setp.ne.b64 _p143,_d221,0;not.pred _p144,_p143;@_p144 bra _L75;mov.u64 _d927,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d222,[_d6];and.b64 _d223,_d222,1;setp.ne.b64 _p145,_d223,0;not.pred _p146,_p145;@_p146 bra _L75;bra.uni _L76;_L75: mov.b64 _d235,3;
+atom.acquire.gpu.global.xor.b64 _d234,[_d6],_d235;{ .reg .b32 tmp; mov.b64 {tmp,_r101},_d234; }cvt.u32.u64 _r355,_d234;shr.u32 _r356,_r355,3;sub.s32 _r102,_r101,_r356;shr.u64 _d236,_d234,2;
+and.b64 _d237,_d236,1;setp.ne.b64 _p157,_d237,0;setp.eq.b32 _p158,_r356,0;or.pred _p159,_p157,_p158;mov.b32 _r1387,_r102;@_p159 bra _L77;bra.uni _L78;_L77: setp.eq.b32 _p190,_r1387,_r102;
+@_p190 bra _L79;and.b32 _r122,_r100,1;setp.eq.b32 _p191,_r122,0;@_p191 bra _L80;bra.uni _L81;_L80: fence.acq_rel.gpu;bra.uni _L82;_L83: setp.eq.b32 _p188,_r1384,0;@_p188 bra _L77;
+add.s32 _r1387,_r1384,_r1387;sub.s32 _r1385,_r1387,_r101;_L84: setp.lt.s32 _p189,_r1385,0;@_p189 bra _L78;bra.uni _L77;_L78: .pragma "nounroll";add.s32 _r104,_r98,-1;and.b32 _r357,_r1387,_r104;
+shr.u32 _r358,_r357,5;mul.wide.u32 _d254,_r358,8;add.s64 _d239,_d60,_d254;ld.relaxed.gpu.global.u64 _d238,[_d239];add.s32 _r359,_r1387,32;and.b32 _r360,_r359,_r104;shr.u32 _r361,_r360,5;
+mul.wide.u32 _d255,_r361,8;add.s64 _d241,_d60,_d255;ld.relaxed.gpu.global.u64 _d240,[_d241];add.s32 _r362,_r1387,64;and.b32 _r363,_r362,_r104;shr.u32 _r364,_r363,5;mul.wide.u32 _d256,_r364,8;
+add.s64 _d243,_d60,_d256;ld.relaxed.gpu.global.u64 _d242,[_d243];add.s32 _r365,_r1387,96;and.b32 _r366,_r365,_r104;shr.u32 _r367,_r366,5;mul.wide.u32 _d257,_r367,8;add.s64 _d245,_d60,_d257;
+ld.relaxed.gpu.global.u64 _d244,[_d245];add.s32 _r368,_r1387,128;and.b32 _r369,_r368,_r104;shr.u32 _r370,_r369,5;mul.wide.u32 _d258,_r370,8;add.s64 _d247,_d60,_d258;
+ld.relaxed.gpu.global.u64 _d246,[_d247];add.s32 _r371,_r1387,160;and.b32 _r372,_r371,_r104;shr.u32 _r373,_r372,5;mul.wide.u32 _d259,_r373,8;add.s64 _d249,_d60,_d259;
+ld.relaxed.gpu.global.u64 _d248,[_d249];add.s32 _r374,_r1387,192;and.b32 _r375,_r374,_r104;shr.u32 _r376,_r375,5;mul.wide.u32 _d260,_r376,8;add.s64 _d251,_d60,_d260;
+ld.relaxed.gpu.global.u64 _d250,[_d251];add.s32 _r377,_r1387,224;and.b32 _r378,_r377,_r104;shr.u32 _r379,_r378,5;mul.wide.u32 _d261,_r379,8;add.s64 _d253,_d60,_d261;
+ld.relaxed.gpu.global.u64 _d252,[_d253];cvt.u32.u64 _r380,_d238;max.u32 _r112,_r98,32;and.b32 _r381,_r1387,_r112;setp.ne.b32 _p160,_r381,0;selp.b32 _r382,-1,0,_p160;xor.b32 _r383,_r380,_r382;
+and.b32 _r384,_r1387,31;shr.u32 _r385,_r383,_r384;not.b32 _r113,_r385;setp.eq.b32 _p161,_r113,0;mov.b32 _r1383,32;@_p161 bra _L85;add.s32 _r386,_r113,-1;not.b32 _r387,_r113;and.b32 _r388,_r387,_r386;
+popc.b32 _r1383,_r388;_L85: and.b32 _r111,_r1387,-32;add.s32 _r1387,_r1383,_r1387;sub.s32 _r389,_r1387,_r111;add.s32 _r390,_r389,-32;setp.lt.s32 _p162,_r390,0;@_p162 bra _L86;cvt.u32.u64 _r391,_d240;
+and.b32 _r392,_r1387,_r112;setp.ne.b32 _p163,_r392,0;selp.b32 _r393,-1,0,_p163;xor.b32 _r394,_r391,_r393;and.b32 _r395,_r1387,31;shr.u32 _r396,_r394,_r395;not.b32 _r115,_r396;
+setp.eq.b32 _p164,_r115,0;mov.b32 _r1386,32;@_p164 bra _L87;add.s32 _r397,_r115,-1;not.b32 _r398,_r115;and.b32 _r399,_r398,_r397;popc.b32 _r1386,_r399;_L87: add.s32 _r1387,_r1386,_r1387;_L86:
+sub.s32 _r400,_r1387,_r111;add.s32 _r401,_r400,-64;setp.lt.s32 _p165,_r401,0;@_p165 bra _L88;cvt.u32.u64 _r105,_d242;and.b32 _r402,_r1387,_r112;setp.ne.b32 _p166,_r402,0;selp.b32 _r403,-1,0,_p166;
+xor.b32 _r404,_r105,_r403;and.b32 _r405,_r1387,31;shr.u32 _r406,_r404,_r405;not.b32 _r116,_r406;setp.eq.b32 _p167,_r116,0;mov.b32 _r1388,32;@_p167 bra _L89;add.s32 _r407,_r116,-1;not.b32 _r408,_r116;
+and.b32 _r409,_r408,_r407;popc.b32 _r1388,_r409;_L89: add.s32 _r1387,_r1388,_r1387;_L88: sub.s32 _r410,_r1387,_r111;add.s32 _r411,_r410,-96;setp.lt.s32 _p168,_r411,0;@_p168 bra _L90;
+cvt.u32.u64 _r106,_d244;and.b32 _r412,_r1387,_r112;setp.ne.b32 _p169,_r412,0;selp.b32 _r413,-1,0,_p169;xor.b32 _r414,_r106,_r413;and.b32 _r415,_r1387,31;shr.u32 _r416,_r414,_r415;not.b32 _r117,_r416;
+setp.eq.b32 _p170,_r117,0;mov.b32 _r1389,32;@_p170 bra _L91;add.s32 _r417,_r117,-1;not.b32 _r418,_r117;and.b32 _r419,_r418,_r417;popc.b32 _r1389,_r419;_L91: add.s32 _r1387,_r1389,_r1387;_L90:
+sub.s32 _r420,_r1387,_r111;add.s32 _r421,_r420,-128;setp.lt.s32 _p171,_r421,0;@_p171 bra _L92;cvt.u32.u64 _r107,_d246;and.b32 _r422,_r1387,_r112;setp.ne.b32 _p172,_r422,0;selp.b32 _r423,-1,0,_p172;
+xor.b32 _r424,_r107,_r423;and.b32 _r425,_r1387,31;shr.u32 _r426,_r424,_r425;not.b32 _r118,_r426;setp.eq.b32 _p173,_r118,0;mov.b32 _r1390,32;@_p173 bra _L93;add.s32 _r427,_r118,-1;not.b32 _r428,_r118;
+and.b32 _r429,_r428,_r427;popc.b32 _r1390,_r429;_L93: add.s32 _r1387,_r1390,_r1387;_L92: sub.s32 _r430,_r1387,_r111;add.s32 _r431,_r430,-160;setp.lt.s32 _p174,_r431,0;@_p174 bra _L94;
+cvt.u32.u64 _r108,_d248;and.b32 _r432,_r1387,_r112;setp.ne.b32 _p175,_r432,0;selp.b32 _r433,-1,0,_p175;xor.b32 _r434,_r108,_r433;and.b32 _r435,_r1387,31;shr.u32 _r436,_r434,_r435;not.b32 _r119,_r436;
+setp.eq.b32 _p176,_r119,0;mov.b32 _r1391,32;@_p176 bra _L95;add.s32 _r437,_r119,-1;not.b32 _r438,_r119;and.b32 _r439,_r438,_r437;popc.b32 _r1391,_r439;_L95: add.s32 _r1387,_r1391,_r1387;_L94:
+sub.s32 _r440,_r1387,_r111;add.s32 _r441,_r440,-192;setp.lt.s32 _p177,_r441,0;@_p177 bra _L96;cvt.u32.u64 _r109,_d250;and.b32 _r442,_r1387,_r112;setp.ne.b32 _p178,_r442,0;selp.b32 _r443,-1,0,_p178;
+xor.b32 _r444,_r109,_r443;and.b32 _r445,_r1387,31;shr.u32 _r446,_r444,_r445;not.b32 _r120,_r446;setp.eq.b32 _p179,_r120,0;mov.b32 _r1392,32;@_p179 bra _L97;add.s32 _r447,_r120,-1;not.b32 _r448,_r120;
+and.b32 _r449,_r448,_r447;popc.b32 _r1392,_r449;_L97: add.s32 _r1387,_r1392,_r1387;_L96: sub.s32 _r450,_r1387,_r111;add.s32 _r451,_r450,-224;setp.lt.s32 _p180,_r451,0;@_p180 bra _L98;
+cvt.u32.u64 _r110,_d252;and.b32 _r452,_r1387,_r112;setp.ne.b32 _p181,_r452,0;selp.b32 _r453,-1,0,_p181;xor.b32 _r454,_r110,_r453;and.b32 _r455,_r1387,31;shr.u32 _r456,_r454,_r455;not.b32 _r121,_r456;
+setp.eq.b32 _p182,_r121,0;mov.b32 _r1393,32;@_p182 bra _L99;add.s32 _r457,_r121,-1;not.b32 _r458,_r121;and.b32 _r459,_r458,_r457;popc.b32 _r1393,_r459;_L99: add.s32 _r1387,_r1393,_r1387;_L98:
+add.s32 _r460,_r111,256;setp.ne.b32 _p183,_r1387,_r460;sub.s32 _r1385,_r1387,_r101;setp.lt.s32 _p184,_r1385,0;and.pred _p185,_p183,_p184;@_p185 bra _L100;bra.uni _L84;_L100: and.b32 _r461,_r1387,31;
+or.b32 _r462,_r461,32;mov.b64 _d265,1;shl.b64 _d264,_d265,_r462;and.b32 _r463,_r1387,_r104;shr.u32 _r464,_r463,5;mul.wide.u32 _d266,_r464,8;add.s64 _d263,_d60,_d266;
+atom.relaxed.gpu.global.or.b64 _d262,[_d263],_d264;and.b32 _r465,_r1387,_r112;setp.ne.b32 _p186,_r465,0;cvt.u32.u64 _r466,_d262;selp.b32 _r467,-1,0,_p186;xor.b32 _r468,_r466,_r467;
+shr.u32 _r469,_r468,_r461;not.b32 _r114,_r469;setp.eq.b32 _p187,_r114,0;mov.b32 _r1384,32;@_p187 bra _L83;add.s32 _r470,_r114,-1;not.b32 _r471,_r114;and.b32 _r472,_r471,_r470;popc.b32 _r1384,_r472;
+bra.uni _L83;_L76: mov.b32 _r1382,0;bra.uni _L101;_L102: ld.relaxed.gpu.global.u64 _d229,[_d6];and.b64 _d230,_d229,1;setp.ne.b64 _p150,_d230,0;not.pred _p151,_p150;@_p151 bra _L75;_L101:
+.pragma "nounroll";mov.u64 _d63,%%globaltimer;sub.s64 _d64,_d63,_d927;ld.b64 _d224,[_d6+192];ld.b64 _d225,[_d224];shr.u64 _d226,_d225,3;setp.le.u64 _p147,_d64,_d226;@_p147 bra _L103;
+add.s32 _r1382,_r1382,1;setp.eq.b32 _p148,_r1382,8;mov.b64 _d927,_d63;@_p148 bra _L104;_L103: setp.gt.u64 _p149,_d64,32000;@_p149 bra _L105;bra.uni _L102;_L105: shr.u64 _d227,_d64,7;
+min.u64 _d228,_d227,4000;cvt.u32.u64 _r353,_d228;nanosleep.u32 _r353;bra.uni _L102;_L81: fence.acq_rel.sys;_L82: and.b32 _r474,_r1387,65535;prmt.b32 _r473,_r474,0,0x123U;
+st.relaxed.sys.global.u32 [_d61],_r473;setp.eq.b64 _p192,_d62,0;@_p192 bra _L79;@_p191 bra _L106;bra.uni _L107;_L106: fence.acq_rel.gpu;bra.uni _L108;_L107: fence.acq_rel.sys;_L108:
+shr.u32 _r475,_r473,8;prmt.b32 _r476,_r99,0,0x123U;shr.u32 _r477,_r476,8;cvt.u64.u32 _d268,_r477;shl.b64 _d269,_d268,32;cvt.u64.u32 _d270,_r475;or.b64 _d267,_d269,_d270;
+st.mmio.relaxed.sys.global.u64 [_d62],_d267;_L79: sub.s32 _r478,_r1387,_r102;mul.wide.u32 _d273,_r478,8;not.b64 _d274,_d273;or.b64 _d272,_d274,_d54;atom.release.gpu.global.add.u64 _d271,[_d6],_d272;
+_L74: mov.u64 _d275,%%globaltimer;ld.b64 _d67,[_d6+192];mov.b64 _d929,0;mov.b32 _r124,1;mov.b32 _r123,0;mov.pred _p644,0;bra.uni _L109;_L110: mov.u64 _d414,%%globaltimer;shr.u64 _d418,_d414,18;
+cvt.u32.u64 _r611,_d418;add.s64 _d415,_d416,44;st.relaxed.gpu.global.u32 [_d415],_r611;ld.relaxed.gpu.global.u32 _r612,[_d416];add.s32 _r613,_r612,1;ld.b64 _d419,[_d416+24];add.s64 _d417,_d419,384;
+st.relaxed.sys.global.u32 [_d417],_r613;st.release.gpu.global.u32 [_d416],_r613;and.b64 _d420,_d933,-9223090561878065152;setp.eq.b64 _p285,_d420,-9223090561878065152;selp.b32 _r124,_r613,1,_p285;
+mov.b64 _d929,0;mov.b32 _r123,0;_L109: .pragma "nounroll";setp.ne.b32 _p193,_r1394,26;mov.b32 _r1397,_r1394;@_p193 bra _L111;ld.acquire.gpu.global.u64 _d932,[_d204];setp.gt.u64 _p194,_d932,4294967295;
+cvt.u32.u64 _r479,_d932;sub.s32 _r1395,_r479,_r96;setp.gt.s32 _p195,_r1395,-1;or.pred _p196,_p194,_p195;@_p196 bra _L112;ld.b32 _r480,[_d6+168];and.b32 _r125,_r480,1;setp.eq.b32 _p197,_r125,0;
+@_p197 bra _L113;bra.uni _L114;_L113: ld.b64 _d68,[_d6+176];add.s64 _d276,_d68,60;ld.acquire.sys.global.u32 _r484,[_d276];prmt.b32 _r126,_r484,0,0x123U;and.b32 _r485,_r126,240;
+setp.ne.b32 _p200,_r485,208;@_p200 bra _L115;add.s64 _d281,_d68,52;ld.relaxed.sys.global.u32 _r487,[_d281];ld.b64 _d69,[_d6+248];setp.eq.b64 _p202,_d69,0;@_p202 bra _L116;
+ld.acquire.sys.global.u32 _r489,[_d69];setp.ne.b32 _p203,_r489,0;mov.b64 _d930,34359738368;@_p203 bra _L117;_L116: shr.u32 _r488,_r487,24;cvt.u16.u32 _s3,_r488;add.s16 _s8,_s3,-18;
+setp.lt.u16 _p204,_s8,2;@_p204 bra _L118;mov.b64 _d930,34359738368;setp.eq.b16 _p205,_s3,240;@_p205 bra _L117;setp.ne.b16 _p206,_s3,21;@_p206 bra _L119;bra.uni _L117;_L119: mov.b64 _d930,30064771072;
+bra.uni _L117;_L114: ld.relaxed.gpu.global.u32 _r481,[_d900];setp.eq.b32 _p198,_r481,0;@_p198 bra _L120;bra.uni _L121;_L120: mov.b32 _r483,1;atom.relaxed.gpu.global.or.b32 _r482,[_d900],_r483;
+setp.eq.b32 _p199,_r482,0;@_p199 bra _L113;bra.uni _L121;_L115: add.s32 _r486,_r126,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r486; }cvt.u16.u64 _s6,_d932;setp.eq.b16 _p201,_s5,_s6;@_p201 bra _L122;
 sub.s16 _s7,_s5,_s6;cvt.u64.u16 _d277,_s7;add.s64 _d278,_d932,_d277;and.b64 _d280,_d278,4294967295;atom.release.gpu.global.cas.b64 _d279,[_d204],_d932,_d280;bra.uni _L122;_L118:
-mov.b64 _d930,38654705664;_L117: ld.relaxed.gpu.global.u64 _d931,[_d204];_L123: .pragma "nounroll";setp.gt.u64 _p205,_d931,4294967295;@_p205 bra _L122;or.b64 _d282,_d931,_d930;
-atom.release.gpu.global.cas.b64 _d70,[_d204],_d931,_d282;setp.eq.b64 _p206,_d70,_d931;mov.b64 _d931,_d70;@_p206 bra _L122;bra.uni _L123;_L122: @_p195 bra _L121;mov.b32 _r488,0;
-st.relaxed.gpu.global.u32 [_d900],_r488;_L121: ld.acquire.gpu.global.u64 _d932,[_d204];cvt.u32.u64 _r489,_d932;sub.s32 _r1391,_r489,_r96;_L112: setp.lt.u64 _p207,_d932,4294967296;
-setp.lt.s32 _p208,_r1391,0;mov.b32 _r1393,26;and.pred _p209,_p207,_p208;@_p209 bra _L111;{ .reg .b32 tmp; mov.b64 {tmp,_r490},_d932; }setp.gt.u64 _p210,_d932,111669149695;
-selp.b32 _r127,24,_r490,_p210;mov.b32 _r1392,7;setp.eq.b32 _p211,_r127,10;@_p211 bra _L124;setp.eq.b32 _p212,_r127,6;@_p212 bra _L124;setp.ne.b32 _p213,_r127,0;@_p213 bra _L125;mov.b32 _r1392,26;
-bra.uni _L124;_L125: mov.b32 _r1392,_r127;_L124: setp.eq.b32 _p214,_r1392,26;selp.b32 _r1393,0,_r1392,_p214;_L111: setp.eq.b32 _p215,_r1393,26;@_p215 bra _L126;bra.uni _L127;_L126: mov.b64 _d933,6;
-mov.pred _p216,-1;not.pred _p217,_p642;mov.pred _p642,_p216;@_p217 bra _L128;bra.uni _L129;_L128: mov.u64 _d283,%%globaltimer;sub.s64 _d71,_d283,_d275;setp.ge.u64 _p642,_d71,_d926;
-min.u64 _d284,_d926,3000;setp.gt.u64 _p218,_d284,_d71;@_p218 bra _L130;shr.u64 _d285,_d283,17;cvt.u32.u64 _r491,_d285;or.b32 _r495,_r491,1;add.s64 _d286,_d67,32;
-ld.relaxed.gpu.global.u32 _r494,[_d286];sub.s32 _r492,_r494,_r495;setp.lt.u32 _p219,_r492,3;@_p219 bra _L131;setp.ne.b32 _p220,_r494,0;@_p220 bra _L132;bra.uni _L133;_L132:
-atom.relaxed.gpu.global.cas.b32 _r493,[_d286],_r494,_r495;setp.eq.b32 _p221,_r493,_r494;@_p221 bra _L133;bra.uni _L131;_L133: ld.b64 _d72,[_d67+24];setp.eq.b64 _p222,_d72,0;mov.pred _p643,0;
-@_p222 bra _L134;ld.relaxed.sys.global.u32 _r496,[_d72];setp.ne.b32 _p643,_r496,0;_L134: setp.eq.b32 _p223,_r494,0;xor.pred _p224,_p223,_p643;not.pred _p225,_p224;@_p225 bra _L135;
-selp.b32 _r497,0,_r495,_p643;st.relaxed.gpu.global.u32 [_d286],_r497;_L135: mov.b64 _d933,10;@_p643 bra _L129;_L131: setp.eq.b64 _p226,_d929,0;@_p226 bra _L136;_L137: setp.eq.b64 _p230,_d929,0;
-@_p230 bra _L138;add.s64 _d291,_d929,8;ld.relaxed.gpu.global.u64 _d290,[_d291];add.s64 _d294,_d929,16;ld.relaxed.gpu.global.u64 _d934,[_d294];ld.b64 _d292,[_d929+24];
-ld.acquire.sys.global.u64 _d295,[_d292];and.b64 _d293,_d290,281474976710656;setp.ne.b64 _p231,_d293,0;@_p231 bra _L139;setp.eq.b64 _p232,_d295,_d290;@_p232 bra _L138;bra.uni _L140;_L138:
-ld.b64 _d73,[_d898];setp.eq.b64 _p236,_d73,0;@_p236 bra _L130;shr.u64 _d313,_d71,18;cvt.u32.u64 _r128,_d313;setp.eq.b32 _p238,_r123,_r128;mov.pred _p237,0;mov.b64 _d936,0;mov.pred _p645,_p237;
-@_p238 bra _L141;and.b32 _r517,_r124,1;setp.ne.b32 _p239,_r517,0;@_p239 bra _L142;or.b32 _r519,_r124,1;atom.acquire.gpu.global.cas.b32 _r518,[_d73],_r124,_r519;setp.ne.b32 _p240,_r518,_r124;
-@_p240 bra _L142;ld.b64 _d318,[_d73+24];add.s64 _d314,_d318,384;st.relaxed.sys.global.u32 [_d314],_r519;add.s64 _d316,_d73,8;ld.relaxed.gpu.global.u64 _d315,[_d316];add.s64 _d320,_d73,16;
-ld.relaxed.gpu.global.u64 _d935,[_d320];ld.b64 _d317,[_d73+24];ld.acquire.sys.global.u64 _d321,[_d317];and.b64 _d319,_d315,281474976710656;setp.ne.b64 _p241,_d319,0;@_p241 bra _L143;
-setp.eq.b64 _p242,_d321,_d315;mov.pred _p644,0;mov.b64 _d936,0;@_p242 bra _L144;st.relaxed.gpu.global.u64 [_d320],_d321;mov.b64 _d935,_d321;_L143: cvt.u32.u64 _r520,_d935;cvt.u32.u64 _r521,_d315;
-sub.s32 _r522,_r520,_r521;and.b32 _r523,_r522,65535;min.u32 _r524,_r523,512;shr.u32 _r525,_r520,16;shr.u64 _d322,_d315,16;cvt.u32.u64 _r526,_d322;sub.s32 _r527,_r525,_r526;and.b32 _r528,_r527,65535;
-min.u32 _r529,_r528,8;setp.lt.u32 _p243,_r523,513;setp.lt.u32 _p244,_r528,9;{ .reg .b32 tmp; mov.b64 {tmp,_r530},_d935; }{ .reg .b32 tmp; mov.b64 {tmp,_r531},_d315; }sub.s32 _r532,_r530,_r531;
-and.b32 _r533,_r532,65535;min.u32 _r534,_r533,512;cvt.u64.u32 _d323,_r534;shl.b64 _d324,_d323,32;selp.b64 _d325,_d324,0,_p244;selp.b64 _d326,_d325,0,_p243;cvt.u64.u32 _d327,_r524;
-add.s64 _d328,_d315,_d327;and.b64 _d329,_d328,65535;cvt.u64.u32 _d330,_r529;add.s64 _d331,_d322,_d330;shl.b64 _d332,_d331,16;and.b64 _d333,_d332,4294901760;or.b64 _d334,_d333,_d329;
-add.s64 _d335,_d326,_d315;and.b64 _d336,_d335,281470681743360;or.b64 _d337,_d334,_d336;setp.eq.b64 _p245,_d337,_d935;or.b64 _d338,_d337,281474976710656;selp.b64 _d936,_d337,_d338,_p245;
-mov.pred _p644,-1;_L144: mov.pred _p645,-1;mov.b32 _r123,_r128;@_p644 bra _L141;mov.u64 _d339,%%globaltimer;shr.u64 _d342,_d339,18;cvt.u32.u64 _r535,_d342;add.s64 _d340,_d73,44;
-st.relaxed.gpu.global.u32 [_d340],_r535;ld.relaxed.gpu.global.u32 _r536,[_d73];add.s32 _r537,_r536,1;ld.b64 _d343,[_d73+24];add.s64 _d341,_d343,384;st.relaxed.sys.global.u32 [_d341],_r537;
-st.release.gpu.global.u32 [_d73],_r537;_L142: ld.relaxed.gpu.global.u32 _r124,[_d73];mov.b32 _r123,_r128;mov.b64 _d936,0;mov.pred _p645,_p237;_L141: not.pred _p246,_p645;@_p246 bra _L130;
-or.b64 _d933,_d936,-9223372036854775808;bra.uni _L129;_L127: cvt.u64.u32 _d933,_r1393;_L129: setp.eq.b64 _p248,_d929,0;@_p248 bra _L145;mov.u64 _d346,%%globaltimer;shr.u64 _d349,_d346,18;
-cvt.u32.u64 _r539,_d349;add.s64 _d347,_d929,44;st.relaxed.gpu.global.u32 [_d347],_r539;ld.relaxed.gpu.global.u32 _r540,[_d929];add.s32 _r541,_r540,1;ld.b64 _d350,[_d929+24];add.s64 _d348,_d350,384;
-st.relaxed.sys.global.u32 [_d348],_r541;st.release.gpu.global.u32 [_d929],_r541;_L145: setp.eq.b64 _p249,_d933,0;mov.b32 _r1406,0;@_p249 bra _L146;setp.gt.u64 _p250,_d933,4611686018427387903;
-cvt.u32.u64 _r1312,_d933;@_p250 bra _L147;bra.uni _L148;_L147: and.b64 _d353,_d933,4611686018427387904;setp.eq.b64 _p251,_d353,0;add.s64 _d354,_d67,16;selp.b64 _d355,_d898,_d354,_p251;
-ld.b64 _d416,[_d355];add.s64 _d352,_d416,8;ld.relaxed.gpu.global.u64 _d351,[_d352];shr.u32 _r542,_r1312,16;shr.u64 _d356,_d351,16;cvt.u32.u64 _r129,_d356;sub.s32 _r543,_r542,_r129;
-and.b32 _r130,_r543,65535;setp.eq.b32 _p252,_r130,0;@_p252 bra _L149;mov.b32 _r1394,0;bra.uni _L150;_L151: add.s32 _r1394,_r1394,1;setp.ne.b32 _p264,_r1394,_r130;@_p264 bra _L150;bra.uni _L149;_L150:
-.pragma "nounroll";ld.b32 _r552,[_d416+4];and.b32 _r553,_r129,65535;add.s32 _r554,_r1394,_r553;add.s32 _r555,_r552,2147483647;and.b32 _r556,_r555,_r554;add.s32 _r557,_r556,_r552;
-ld.b64 _d359,[_d416+32];mul.wide.u32 _d360,_r557,32;add.s64 _d357,_d359,_d360;ld.global.v4.u32 {_r544,_r545,_r546,_r547},[_d357];add.s64 _d358,_d357,16;
-ld.global.v4.u32 {_r548,_r549,_r550,_r551},[_d358];cvt.u64.u32 _d361,_r545;shl.b64 _d362,_d361,32;cvt.u64.u32 _d363,_r544;or.b64 _d75,_d362,_d363;cvt.u64.u32 _d364,_r547;shl.b64 _d365,_d364,32;
-cvt.u64.u32 _d366,_r546;or.b64 _d76,_d365,_d366;neg.s32 _r558,_r544;and.b32 _r559,_r558,15;min.u32 _r131,_r548,_r559;sub.s32 _r132,_r548,_r131;and.b32 _r1398,_r132,-16;or.b32 _r560,_r544,_r546;
-or.b32 _r133,_r560,_r548;and.b32 _r561,_r133,7;setp.ne.b32 _p253,_r561,0;@_p253 bra _L152;bra.uni _L153;_L152: and.b32 _r562,_r133,3;setp.eq.b32 _p254,_r562,0;setp.eq.b32 _p635,_r548,_r1398;
-@_p254 bra _L154;@_p635 bra _L155;sub.s32 _r135,_r548,_r1398;mov.b32 _r1396,0;_L156: .pragma "nounroll";setp.lt.u32 _p255,_r1396,_r131;selp.b32 _r564,0,_r1398,_p255;add.s32 _r565,_r564,_r1396;
-cvt.u64.u32 _d369,_r565;add.s64 _d368,_d75,_d369;add.s64 _d367,_d76,_d369;ld.global.u8 _r563,[_d367];st.global.u8 [_d368],_r563;add.s32 _r1396,_r1396,1;setp.eq.b32 _p256,_r135,_r1396;@_p256 bra _L155;
-bra.uni _L156;_L153: setp.eq.b32 _p259,_r548,_r1398;@_p259 bra _L155;sub.s32 _r134,_r548,_r1398;mov.b32 _r1395,0;_L157: .pragma "nounroll";setp.lt.u32 _p260,_r1395,_r131;selp.b32 _r569,0,_r1398,_p260;
-add.s32 _r570,_r569,_r1395;cvt.u64.u32 _d376,_r570;add.s64 _d375,_d75,_d376;add.s64 _d374,_d76,_d376;ld.global.u64 _d373,[_d374];st.global.u64 [_d375],_d373;add.s32 _r1395,_r1395,8;
-setp.lt.u32 _p261,_r1395,_r134;@_p261 bra _L157;bra.uni _L155;_L154: @_p635 bra _L155;sub.s32 _r136,_r548,_r1398;mov.b32 _r1397,0;_L158: .pragma "nounroll";setp.lt.u32 _p257,_r1397,_r131;
-selp.b32 _r567,0,_r1398,_p257;add.s32 _r568,_r567,_r1397;cvt.u64.u32 _d372,_r568;add.s64 _d371,_d75,_d372;add.s64 _d370,_d76,_d372;ld.global.u32 _r566,[_d370];st.global.u32 [_d371],_r566;
-add.s32 _r1397,_r1397,4;setp.lt.u32 _p258,_r1397,_r136;@_p258 bra _L158;_L155: setp.lt.s32 _p262,_r132,16;@_p262 bra _L151;cvt.u64.u32 _d377,_r131;add.s64 _d938,_d76,_d377;add.s64 _d937,_d75,_d377;
-_L159: .pragma "nounroll";ld.global.v4.u32 {_r571,_r572,_r573,_r574},[_d938];add.s64 _d938,_d938,16;st.global.v4.u32 [_d937],{_r571,_r572,_r573,_r574};add.s64 _d937,_d937,16;add.s32 _r1398,_r1398,-16;
-setp.gt.s32 _p263,_r1398,0;@_p263 bra _L159;bra.uni _L151;_L149: and.b64 _d74,_d933,4611686018427387903;mov.b32 _r575,0;mov.b32 _r1399,_r575;bra.uni _L160;_L161: st.global.u64 [_d78],_d77;_L162:
-add.s32 _r1399,_r1399,1;setp.lt.u32 _p272,_r1399,_r138;@_p272 bra _L160;bra.uni _L163;_L160: .pragma "nounroll";cvt.u32.u64 _r137,_d351;sub.s32 _r576,_r1312,_r137;and.b32 _r138,_r576,65535;
-setp.ge.u32 _p265,_r1399,_r138;mov.b64 _d77,0;mov.b64 _d78,_d77;mov.b32 _r1400,_r575;@_p265 bra _L164;and.b32 _r584,_r137,65535;add.s32 _r585,_r1399,_r584;ld.b32 _r586,[_d416+4];
-add.s32 _r587,_r586,2147483647;and.b32 _r588,_r587,_r585;ld.b64 _d380,[_d416+32];mul.wide.u32 _d381,_r588,32;add.s64 _d378,_d380,_d381;ld.global.v4.u32 {_r577,_r578,_r579,_r580},[_d378];
-add.s64 _d379,_d378,16;ld.global.v4.u32 {_r1400,_r581,_r582,_r583},[_d379];cvt.u64.u32 _d382,_r578;shl.b64 _d383,_d382,32;cvt.u64.u32 _d384,_r577;or.b64 _d78,_d383,_d384;cvt.u64.u32 _d385,_r580;
-shl.b64 _d386,_d385,32;cvt.u64.u32 _d387,_r579;or.b64 _d77,_d386,_d387;_L164: setp.eq.b32 _p266,_r1400,4;@_p266 bra _L165;setp.ne.b32 _p267,_r1400,8;@_p267 bra _L166;and.b64 _d389,_d78,7;
-setp.ne.b64 _p269,_d389,0;@_p269 bra _L166;bra.uni _L161;_L165: and.b64 _d388,_d78,3;setp.eq.b64 _p268,_d388,0;@_p268 bra _L167;_L166: setp.eq.b32 _p270,_r1400,0;@_p270 bra _L162;
-cvt.u64.u32 _d939,_r1400;_L168: .pragma "nounroll";cvt.u32.u64 _r590,_d77;st.global.u8 [_d78],_r590;add.s64 _d78,_d78,1;shr.u64 _d77,_d77,8;add.s64 _d939,_d939,-1;setp.ne.b64 _p271,_d939,0;
-@_p271 bra _L168;bra.uni _L162;_L167: cvt.u32.u64 _r589,_d77;st.global.u32 [_d78],_r589;bra.uni _L162;_L163: { .reg .b32 tmp; mov.b64 {tmp,_r591},_d933; }{ .reg .b32 tmp; mov.b64 {tmp,_r592},_d351; }
-sub.s32 _r593,_r591,_r592;and.b32 _r1402,_r593,65535;setp.eq.b32 _p273,_r1402,0;@_p273 bra _L169;shr.u64 _d79,_d351,32;cvt.u32.u64 _r594,_d79;and.b32 _r1401,_r594,65535;bra.uni _L170;_L171:
-add.s32 _r1402,_r1402,-1;add.s32 _r1401,_r1401,1;setp.eq.b32 _p281,_r1402,0;@_p281 bra _L169;_L170: .pragma "nounroll";ld.b32 _r603,[_d416+4];shl.b32 _r604,_r603,1;add.s32 _r605,_r603,2147483647;
-and.b32 _r606,_r605,_r1401;add.s32 _r607,_r606,_r604;ld.b64 _d392,[_d416+32];mul.wide.u32 _d393,_r607,32;add.s64 _d390,_d392,_d393;ld.global.v4.u32 {_r595,_r596,_r597,_r598},[_d390];
-add.s64 _d391,_d390,16;ld.global.v4.u32 {_r599,_r600,_r601,_r602},[_d391];cvt.u64.u32 _d85,_r601;and.b64 _d403,_d85,4;setp.ne.b64 _p276,_d403,0;@_p276 bra _L172;fence.acq_rel.gpu;bra.uni _L173;_L172:
-fence.acq_rel.sys;_L173: cvt.u64.u32 _d394,_r596;shl.b64 _d80,_d394,32;cvt.u64.u32 _d81,_r595;cvt.u64.u32 _d395,_r598;shl.b64 _d396,_d395,32;cvt.u64.u32 _d397,_r597;or.b64 _d82,_d396,_d397;
-cvt.u64.u32 _d398,_r600;shl.b64 _d399,_d398,32;cvt.u64.u32 _d400,_r599;or.b64 _d83,_d399,_d400;cvt.u64.u32 _d401,_r602;shl.b64 _d84,_d401,32;and.b64 _d402,_d85,3;setp.eq.b64 _p274,_d402,1;
-selp.b16 _s9,1,2,_p274;setp.eq.b64 _p275,_d402,0;selp.b16 _s4,0,_s9,_p275;and.b64 _d404,_d81,4294967294;or.b64 _d86,_d80,_d404;and.b64 _d405,_d81,1;setp.ne.b64 _p277,_d405,0;setp.eq.b16 _p636,_s4,2;
-@_p277 bra _L174;@_p636 bra _L175;setp.eq.b16 _p279,_s4,1;@_p279 bra _L176;bra.uni _L177;_L176: atom.relaxed.sys.global.add.u64 _d940,[_d86],_d82;bra.uni _L178;_L174: @_p636 bra _L179;
-setp.eq.b16 _p278,_s4,1;@_p278 bra _L180;bra.uni _L181;_L180: atom.relaxed.gpu.global.add.u64 _d940,[_d86],_d82;bra.uni _L178;_L175: atom.relaxed.sys.global.cas.b64 _d940,[_d86],_d83,_d82;
+mov.b64 _d930,38654705664;_L117: ld.relaxed.gpu.global.u64 _d931,[_d204];_L123: .pragma "nounroll";setp.gt.u64 _p207,_d931,4294967295;@_p207 bra _L122;or.b64 _d282,_d931,_d930;
+atom.release.gpu.global.cas.b64 _d70,[_d204],_d931,_d282;setp.eq.b64 _p208,_d70,_d931;mov.b64 _d931,_d70;@_p208 bra _L122;bra.uni _L123;_L122: @_p197 bra _L121;mov.b32 _r490,0;
+st.relaxed.gpu.global.u32 [_d900],_r490;_L121: ld.acquire.gpu.global.u64 _d932,[_d204];cvt.u32.u64 _r491,_d932;sub.s32 _r1395,_r491,_r96;_L112: setp.lt.u64 _p209,_d932,4294967296;
+setp.lt.s32 _p210,_r1395,0;mov.b32 _r1397,26;and.pred _p211,_p209,_p210;@_p211 bra _L111;{ .reg .b32 tmp; mov.b64 {tmp,_r492},_d932; }setp.gt.u64 _p212,_d932,111669149695;
+selp.b32 _r127,24,_r492,_p212;mov.b32 _r1396,7;setp.eq.b32 _p213,_r127,10;@_p213 bra _L124;setp.eq.b32 _p214,_r127,6;@_p214 bra _L124;setp.ne.b32 _p215,_r127,0;@_p215 bra _L125;mov.b32 _r1396,26;
+bra.uni _L124;_L125: mov.b32 _r1396,_r127;_L124: setp.eq.b32 _p216,_r1396,26;selp.b32 _r1397,0,_r1396,_p216;_L111: setp.eq.b32 _p217,_r1397,26;@_p217 bra _L126;bra.uni _L127;_L126: mov.b64 _d933,6;
+mov.pred _p218,-1;not.pred _p219,_p644;mov.pred _p644,_p218;@_p219 bra _L128;bra.uni _L129;_L128: mov.u64 _d283,%%globaltimer;sub.s64 _d71,_d283,_d275;setp.ge.u64 _p644,_d71,_d926;
+min.u64 _d284,_d926,3000;setp.gt.u64 _p220,_d284,_d71;@_p220 bra _L130;shr.u64 _d285,_d283,17;cvt.u32.u64 _r493,_d285;or.b32 _r497,_r493,1;add.s64 _d286,_d67,32;
+ld.relaxed.gpu.global.u32 _r496,[_d286];sub.s32 _r494,_r496,_r497;setp.lt.u32 _p221,_r494,3;@_p221 bra _L131;setp.ne.b32 _p222,_r496,0;@_p222 bra _L132;bra.uni _L133;_L132:
+atom.relaxed.gpu.global.cas.b32 _r495,[_d286],_r496,_r497;setp.eq.b32 _p223,_r495,_r496;@_p223 bra _L133;bra.uni _L131;_L133: ld.b64 _d72,[_d67+24];setp.eq.b64 _p224,_d72,0;mov.pred _p645,0;
+@_p224 bra _L134;ld.relaxed.sys.global.u32 _r498,[_d72];setp.ne.b32 _p645,_r498,0;_L134: setp.eq.b32 _p225,_r496,0;xor.pred _p226,_p225,_p645;not.pred _p227,_p226;@_p227 bra _L135;
+selp.b32 _r499,0,_r497,_p645;st.relaxed.gpu.global.u32 [_d286],_r499;_L135: mov.b64 _d933,10;@_p645 bra _L129;_L131: setp.eq.b64 _p228,_d929,0;@_p228 bra _L136;_L137: setp.eq.b64 _p232,_d929,0;
+@_p232 bra _L138;add.s64 _d291,_d929,8;ld.relaxed.gpu.global.u64 _d290,[_d291];add.s64 _d294,_d929,16;ld.relaxed.gpu.global.u64 _d934,[_d294];ld.b64 _d292,[_d929+24];
+ld.acquire.sys.global.u64 _d295,[_d292];and.b64 _d293,_d290,281474976710656;setp.ne.b64 _p233,_d293,0;@_p233 bra _L139;setp.eq.b64 _p234,_d295,_d290;@_p234 bra _L138;bra.uni _L140;_L138:
+ld.b64 _d73,[_d898];setp.eq.b64 _p238,_d73,0;@_p238 bra _L130;shr.u64 _d313,_d71,18;cvt.u32.u64 _r128,_d313;setp.eq.b32 _p240,_r123,_r128;mov.pred _p239,0;mov.b64 _d936,0;mov.pred _p647,_p239;
+@_p240 bra _L141;and.b32 _r519,_r124,1;setp.ne.b32 _p241,_r519,0;@_p241 bra _L142;or.b32 _r521,_r124,1;atom.acquire.gpu.global.cas.b32 _r520,[_d73],_r124,_r521;setp.ne.b32 _p242,_r520,_r124;
+@_p242 bra _L142;ld.b64 _d318,[_d73+24];add.s64 _d314,_d318,384;st.relaxed.sys.global.u32 [_d314],_r521;add.s64 _d316,_d73,8;ld.relaxed.gpu.global.u64 _d315,[_d316];add.s64 _d320,_d73,16;
+ld.relaxed.gpu.global.u64 _d935,[_d320];ld.b64 _d317,[_d73+24];ld.acquire.sys.global.u64 _d321,[_d317];and.b64 _d319,_d315,281474976710656;setp.ne.b64 _p243,_d319,0;@_p243 bra _L143;
+setp.eq.b64 _p244,_d321,_d315;mov.pred _p646,0;mov.b64 _d936,0;@_p244 bra _L144;st.relaxed.gpu.global.u64 [_d320],_d321;mov.b64 _d935,_d321;_L143: cvt.u32.u64 _r522,_d935;cvt.u32.u64 _r523,_d315;
+sub.s32 _r524,_r522,_r523;and.b32 _r525,_r524,65535;min.u32 _r526,_r525,512;shr.u32 _r527,_r522,16;shr.u64 _d322,_d315,16;cvt.u32.u64 _r528,_d322;sub.s32 _r529,_r527,_r528;and.b32 _r530,_r529,65535;
+min.u32 _r531,_r530,8;setp.lt.u32 _p245,_r525,513;setp.lt.u32 _p246,_r530,9;{ .reg .b32 tmp; mov.b64 {tmp,_r532},_d935; }{ .reg .b32 tmp; mov.b64 {tmp,_r533},_d315; }sub.s32 _r534,_r532,_r533;
+and.b32 _r535,_r534,65535;min.u32 _r536,_r535,512;cvt.u64.u32 _d323,_r536;shl.b64 _d324,_d323,32;selp.b64 _d325,_d324,0,_p246;selp.b64 _d326,_d325,0,_p245;cvt.u64.u32 _d327,_r526;
+add.s64 _d328,_d315,_d327;and.b64 _d329,_d328,65535;cvt.u64.u32 _d330,_r531;add.s64 _d331,_d322,_d330;shl.b64 _d332,_d331,16;and.b64 _d333,_d332,4294901760;or.b64 _d334,_d333,_d329;
+add.s64 _d335,_d326,_d315;and.b64 _d336,_d335,281470681743360;or.b64 _d337,_d334,_d336;setp.eq.b64 _p247,_d337,_d935;or.b64 _d338,_d337,281474976710656;selp.b64 _d936,_d337,_d338,_p247;
+mov.pred _p646,-1;_L144: mov.pred _p647,-1;mov.b32 _r123,_r128;@_p646 bra _L141;mov.u64 _d339,%%globaltimer;shr.u64 _d342,_d339,18;cvt.u32.u64 _r537,_d342;add.s64 _d340,_d73,44;
+st.relaxed.gpu.global.u32 [_d340],_r537;ld.relaxed.gpu.global.u32 _r538,[_d73];add.s32 _r539,_r538,1;ld.b64 _d343,[_d73+24];add.s64 _d341,_d343,384;st.relaxed.sys.global.u32 [_d341],_r539;
+st.release.gpu.global.u32 [_d73],_r539;_L142: ld.relaxed.gpu.global.u32 _r124,[_d73];mov.b32 _r123,_r128;mov.b64 _d936,0;mov.pred _p647,_p239;_L141: not.pred _p248,_p647;@_p248 bra _L130;
+or.b64 _d933,_d936,-9223372036854775808;bra.uni _L129;_L127: cvt.u64.u32 _d933,_r1397;_L129: setp.eq.b64 _p250,_d929,0;@_p250 bra _L145;mov.u64 _d346,%%globaltimer;shr.u64 _d349,_d346,18;
+cvt.u32.u64 _r541,_d349;add.s64 _d347,_d929,44;st.relaxed.gpu.global.u32 [_d347],_r541;ld.relaxed.gpu.global.u32 _r542,[_d929];add.s32 _r543,_r542,1;ld.b64 _d350,[_d929+24];add.s64 _d348,_d350,384;
+st.relaxed.sys.global.u32 [_d348],_r543;st.release.gpu.global.u32 [_d929],_r543;_L145: setp.eq.b64 _p251,_d933,0;mov.b32 _r1410,0;@_p251 bra _L146;setp.gt.u64 _p252,_d933,4611686018427387903;
+cvt.u32.u64 _r1316,_d933;@_p252 bra _L147;bra.uni _L148;_L147: and.b64 _d353,_d933,4611686018427387904;setp.eq.b64 _p253,_d353,0;add.s64 _d354,_d67,16;selp.b64 _d355,_d898,_d354,_p253;
+ld.b64 _d416,[_d355];add.s64 _d352,_d416,8;ld.relaxed.gpu.global.u64 _d351,[_d352];shr.u32 _r544,_r1316,16;shr.u64 _d356,_d351,16;cvt.u32.u64 _r129,_d356;sub.s32 _r545,_r544,_r129;
+and.b32 _r130,_r545,65535;setp.eq.b32 _p254,_r130,0;@_p254 bra _L149;mov.b32 _r1398,0;bra.uni _L150;_L151: add.s32 _r1398,_r1398,1;setp.ne.b32 _p266,_r1398,_r130;@_p266 bra _L150;bra.uni _L149;_L150:
+.pragma "nounroll";ld.b32 _r554,[_d416+4];and.b32 _r555,_r129,65535;add.s32 _r556,_r1398,_r555;add.s32 _r557,_r554,2147483647;and.b32 _r558,_r557,_r556;add.s32 _r559,_r558,_r554;
+ld.b64 _d359,[_d416+32];mul.wide.u32 _d360,_r559,32;add.s64 _d357,_d359,_d360;ld.global.v4.u32 {_r546,_r547,_r548,_r549},[_d357];add.s64 _d358,_d357,16;
+ld.global.v4.u32 {_r550,_r551,_r552,_r553},[_d358];cvt.u64.u32 _d361,_r547;shl.b64 _d362,_d361,32;cvt.u64.u32 _d363,_r546;or.b64 _d75,_d362,_d363;cvt.u64.u32 _d364,_r549;shl.b64 _d365,_d364,32;
+cvt.u64.u32 _d366,_r548;or.b64 _d76,_d365,_d366;neg.s32 _r560,_r546;and.b32 _r561,_r560,15;min.u32 _r131,_r550,_r561;sub.s32 _r132,_r550,_r131;and.b32 _r1402,_r132,-16;or.b32 _r562,_r546,_r548;
+or.b32 _r133,_r562,_r550;and.b32 _r563,_r133,7;setp.ne.b32 _p255,_r563,0;@_p255 bra _L152;bra.uni _L153;_L152: and.b32 _r564,_r133,3;setp.eq.b32 _p256,_r564,0;setp.eq.b32 _p637,_r550,_r1402;
+@_p256 bra _L154;@_p637 bra _L155;sub.s32 _r135,_r550,_r1402;mov.b32 _r1400,0;_L156: .pragma "nounroll";setp.lt.u32 _p257,_r1400,_r131;selp.b32 _r566,0,_r1402,_p257;add.s32 _r567,_r566,_r1400;
+cvt.u64.u32 _d369,_r567;add.s64 _d368,_d75,_d369;add.s64 _d367,_d76,_d369;ld.global.u8 _r565,[_d367];st.global.u8 [_d368],_r565;add.s32 _r1400,_r1400,1;setp.eq.b32 _p258,_r135,_r1400;@_p258 bra _L155;
+bra.uni _L156;_L153: setp.eq.b32 _p261,_r550,_r1402;@_p261 bra _L155;sub.s32 _r134,_r550,_r1402;mov.b32 _r1399,0;_L157: .pragma "nounroll";setp.lt.u32 _p262,_r1399,_r131;selp.b32 _r571,0,_r1402,_p262;
+add.s32 _r572,_r571,_r1399;cvt.u64.u32 _d376,_r572;add.s64 _d375,_d75,_d376;add.s64 _d374,_d76,_d376;ld.global.u64 _d373,[_d374];st.global.u64 [_d375],_d373;add.s32 _r1399,_r1399,8;
+setp.lt.u32 _p263,_r1399,_r134;@_p263 bra _L157;bra.uni _L155;_L154: @_p637 bra _L155;sub.s32 _r136,_r550,_r1402;mov.b32 _r1401,0;_L158: .pragma "nounroll";setp.lt.u32 _p259,_r1401,_r131;
+selp.b32 _r569,0,_r1402,_p259;add.s32 _r570,_r569,_r1401;cvt.u64.u32 _d372,_r570;add.s64 _d371,_d75,_d372;add.s64 _d370,_d76,_d372;ld.global.u32 _r568,[_d370];st.global.u32 [_d371],_r568;
+add.s32 _r1401,_r1401,4;setp.lt.u32 _p260,_r1401,_r136;@_p260 bra _L158;_L155: setp.lt.s32 _p264,_r132,16;@_p264 bra _L151;cvt.u64.u32 _d377,_r131;add.s64 _d938,_d76,_d377;add.s64 _d937,_d75,_d377;
+_L159: .pragma "nounroll";ld.global.v4.u32 {_r573,_r574,_r575,_r576},[_d938];add.s64 _d938,_d938,16;st.global.v4.u32 [_d937],{_r573,_r574,_r575,_r576};add.s64 _d937,_d937,16;add.s32 _r1402,_r1402,-16;
+setp.gt.s32 _p265,_r1402,0;@_p265 bra _L159;bra.uni _L151;_L149: and.b64 _d74,_d933,4611686018427387903;mov.b32 _r577,0;mov.b32 _r1403,_r577;bra.uni _L160;_L161: st.global.u64 [_d78],_d77;_L162:
+add.s32 _r1403,_r1403,1;setp.lt.u32 _p274,_r1403,_r138;@_p274 bra _L160;bra.uni _L163;_L160: .pragma "nounroll";cvt.u32.u64 _r137,_d351;sub.s32 _r578,_r1316,_r137;and.b32 _r138,_r578,65535;
+setp.ge.u32 _p267,_r1403,_r138;mov.b64 _d77,0;mov.b64 _d78,_d77;mov.b32 _r1404,_r577;@_p267 bra _L164;and.b32 _r586,_r137,65535;add.s32 _r587,_r1403,_r586;ld.b32 _r588,[_d416+4];
+add.s32 _r589,_r588,2147483647;and.b32 _r590,_r589,_r587;ld.b64 _d380,[_d416+32];mul.wide.u32 _d381,_r590,32;add.s64 _d378,_d380,_d381;ld.global.v4.u32 {_r579,_r580,_r581,_r582},[_d378];
+add.s64 _d379,_d378,16;ld.global.v4.u32 {_r1404,_r583,_r584,_r585},[_d379];cvt.u64.u32 _d382,_r580;shl.b64 _d383,_d382,32;cvt.u64.u32 _d384,_r579;or.b64 _d78,_d383,_d384;cvt.u64.u32 _d385,_r582;
+shl.b64 _d386,_d385,32;cvt.u64.u32 _d387,_r581;or.b64 _d77,_d386,_d387;_L164: setp.eq.b32 _p268,_r1404,4;@_p268 bra _L165;setp.ne.b32 _p269,_r1404,8;@_p269 bra _L166;and.b64 _d389,_d78,7;
+setp.ne.b64 _p271,_d389,0;@_p271 bra _L166;bra.uni _L161;_L165: and.b64 _d388,_d78,3;setp.eq.b64 _p270,_d388,0;@_p270 bra _L167;_L166: setp.eq.b32 _p272,_r1404,0;@_p272 bra _L162;
+cvt.u64.u32 _d939,_r1404;_L168: .pragma "nounroll";cvt.u32.u64 _r592,_d77;st.global.u8 [_d78],_r592;add.s64 _d78,_d78,1;shr.u64 _d77,_d77,8;add.s64 _d939,_d939,-1;setp.ne.b64 _p273,_d939,0;
+@_p273 bra _L168;bra.uni _L162;_L167: cvt.u32.u64 _r591,_d77;st.global.u32 [_d78],_r591;bra.uni _L162;_L163: { .reg .b32 tmp; mov.b64 {tmp,_r593},_d933; }{ .reg .b32 tmp; mov.b64 {tmp,_r594},_d351; }
+sub.s32 _r595,_r593,_r594;and.b32 _r1406,_r595,65535;setp.eq.b32 _p275,_r1406,0;@_p275 bra _L169;shr.u64 _d79,_d351,32;cvt.u32.u64 _r596,_d79;and.b32 _r1405,_r596,65535;bra.uni _L170;_L171:
+add.s32 _r1406,_r1406,-1;add.s32 _r1405,_r1405,1;setp.eq.b32 _p283,_r1406,0;@_p283 bra _L169;_L170: .pragma "nounroll";ld.b32 _r605,[_d416+4];shl.b32 _r606,_r605,1;add.s32 _r607,_r605,2147483647;
+and.b32 _r608,_r607,_r1405;add.s32 _r609,_r608,_r606;ld.b64 _d392,[_d416+32];mul.wide.u32 _d393,_r609,32;add.s64 _d390,_d392,_d393;ld.global.v4.u32 {_r597,_r598,_r599,_r600},[_d390];
+add.s64 _d391,_d390,16;ld.global.v4.u32 {_r601,_r602,_r603,_r604},[_d391];cvt.u64.u32 _d85,_r603;and.b64 _d403,_d85,4;setp.ne.b64 _p278,_d403,0;@_p278 bra _L172;fence.acq_rel.gpu;bra.uni _L173;_L172:
+fence.acq_rel.sys;_L173: cvt.u64.u32 _d394,_r598;shl.b64 _d80,_d394,32;cvt.u64.u32 _d81,_r597;cvt.u64.u32 _d395,_r600;shl.b64 _d396,_d395,32;cvt.u64.u32 _d397,_r599;or.b64 _d82,_d396,_d397;
+cvt.u64.u32 _d398,_r602;shl.b64 _d399,_d398,32;cvt.u64.u32 _d400,_r601;or.b64 _d83,_d399,_d400;cvt.u64.u32 _d401,_r604;shl.b64 _d84,_d401,32;and.b64 _d402,_d85,3;setp.eq.b64 _p276,_d402,1;
+selp.b16 _s9,1,2,_p276;setp.eq.b64 _p277,_d402,0;selp.b16 _s4,0,_s9,_p277;and.b64 _d404,_d81,4294967294;or.b64 _d86,_d80,_d404;and.b64 _d405,_d81,1;setp.ne.b64 _p279,_d405,0;setp.eq.b16 _p638,_s4,2;
+@_p279 bra _L174;@_p638 bra _L175;setp.eq.b16 _p281,_s4,1;@_p281 bra _L176;bra.uni _L177;_L176: atom.relaxed.sys.global.add.u64 _d940,[_d86],_d82;bra.uni _L178;_L174: @_p638 bra _L179;
+setp.eq.b16 _p280,_s4,1;@_p280 bra _L180;bra.uni _L181;_L180: atom.relaxed.gpu.global.add.u64 _d940,[_d86],_d82;bra.uni _L178;_L175: atom.relaxed.sys.global.cas.b64 _d940,[_d86],_d83,_d82;
 bra.uni _L178;_L179: atom.relaxed.gpu.global.cas.b64 _d940,[_d86],_d83,_d82;bra.uni _L178;_L177: st.relaxed.sys.global.u64 [_d86],_d82;mov.b64 _d940,0;bra.uni _L178;_L181:
-st.relaxed.sys.global.u64 [_d86],_d82;mov.b64 _d940,0;_L178: and.b64 _d406,_d85,4294967288;or.b64 _d407,_d84,_d406;setp.eq.b64 _p280,_d407,0;@_p280 bra _L171;st.relaxed.sys.global.u64 [_d407],_d940;
-bra.uni _L171;_L169: mov.u64 _d408,%%globaltimer;shr.u64 _d410,_d408,18;cvt.u32.u64 _r608,_d410;add.s64 _d409,_d416,40;st.relaxed.gpu.global.u32 [_d409],_r608;st.relaxed.gpu.global.u64 [_d352],_d74;
-and.b64 _d411,_d933,281474976710656;setp.ne.b64 _p282,_d411,0;@_p282 bra _L110;fence.acq_rel.sys;ld.b64 _d413,[_d416+24];add.s64 _d412,_d413,256;st.relaxed.sys.global.u64 [_d412],_d74;bra.uni _L110;
-_L130: setp.gt.u64 _p247,_d71,32000;@_p247 bra _L182;bra.uni _L109;_L182: shr.u64 _d344,_d71,7;min.u64 _d345,_d344,4000;cvt.u32.u64 _r538,_d345;nanosleep.u32 _r538;bra.uni _L109;_L136:
-ld.b64 _d287,[_d67+16];setp.eq.b64 _p227,_d287,0;mov.b64 _d929,0;@_p227 bra _L137;ld.relaxed.gpu.global.u32 _r500,[_d287];and.b32 _r498,_r500,1;setp.ne.b32 _p228,_r498,0;@_p228 bra _L137;
-or.b32 _r501,_r500,1;atom.acquire.gpu.global.cas.b32 _r499,[_d287],_r500,_r501;setp.ne.b32 _p229,_r499,_r500;@_p229 bra _L137;ld.b64 _d289,[_d287+24];add.s64 _d288,_d289,384;
-st.relaxed.sys.global.u32 [_d288],_r501;mov.b64 _d929,_d287;bra.uni _L137;_L140: st.relaxed.gpu.global.u64 [_d294],_d295;mov.b64 _d934,_d295;_L139: cvt.u32.u64 _r502,_d934;cvt.u32.u64 _r503,_d290;
-sub.s32 _r504,_r502,_r503;and.b32 _r505,_r504,65535;min.u32 _r506,_r505,512;shr.u32 _r507,_r502,16;shr.u64 _d296,_d290,16;cvt.u32.u64 _r508,_d296;sub.s32 _r509,_r507,_r508;and.b32 _r510,_r509,65535;
-min.u32 _r511,_r510,8;setp.lt.u32 _p233,_r505,513;setp.lt.u32 _p234,_r510,9;{ .reg .b32 tmp; mov.b64 {tmp,_r512},_d934; }{ .reg .b32 tmp; mov.b64 {tmp,_r513},_d290; }sub.s32 _r514,_r512,_r513;
-and.b32 _r515,_r514,65535;min.u32 _r516,_r515,512;cvt.u64.u32 _d297,_r516;shl.b64 _d298,_d297,32;selp.b64 _d299,_d298,0,_p234;selp.b64 _d300,_d299,0,_p233;cvt.u64.u32 _d301,_r506;
-add.s64 _d302,_d290,_d301;and.b64 _d303,_d302,65535;cvt.u64.u32 _d304,_r511;add.s64 _d305,_d296,_d304;shl.b64 _d306,_d305,16;and.b64 _d307,_d306,4294901760;or.b64 _d308,_d307,_d303;
-add.s64 _d309,_d300,_d290;and.b64 _d310,_d309,281470681743360;or.b64 _d311,_d308,_d310;setp.eq.b64 _p235,_d311,_d934;selp.b64 _d312,4611686018427387904,4611967493404098560,_p235;
-or.b64 _d933,_d312,_d311;bra.uni _L145;_L148: setp.gt.u64 _p284,_d933,25;selp.b32 _r1406,24,_r1312,_p284;_L146: mov.u64 _d421,%%globaltimer;sub.s64 _d423,_d421,_d275;setp.lt.u64 _p285,_d423,50000;
-@_p285 bra _L183;atom.relaxed.gpu.global.add.u64 _d422,[_d899],_d423;_L183: setp.eq.b32 _p286,_r1406,0;mov.b32 _r1376,0;@_p286 bra _L184;ld.b64 _d424,[_d6+184];setp.eq.b64 _p287,_d424,0;
-mov.b32 _r1404,0;mov.b32 _r1403,_r1404;@_p287 bra _L185;ld.relaxed.sys.global.u32 _r1403,[_d424];_L185: ld.b64 _d425,[_d6+192];ld.b64 _d426,[_d425+8];setp.eq.b64 _p288,_d426,0;@_p288 bra _L186;
-ld.relaxed.sys.global.u32 _r612,[_d426];shl.b32 _r613,_r612,4;and.b32 _r1404,_r613,65520;_L186: ld.acquire.gpu.global.u64 _d427,[_d204];cvt.u32.u64 _r614,_d427;add.s32 _r615,_r1403,_r614;
-shl.b32 _r616,_r615,17;or.b32 _r617,_r616,_r1404;or.b32 _r1405,_r617,65536;xor.b32 _r618,_r1405,_r1377;setp.gt.u32 _p289,_r618,65535;@_p289 bra _L187;setp.gt.u32 _p290,_r618,15;
-or.pred _p291,_p288,_p290;and.b32 _r619,_r1377,15;selp.b32 _r620,1,0,_p291;add.s32 _r621,_r619,_r620;or.b32 _r1405,_r621,_r1405;_L187: shr.u32 _r622,_r1405,3;and.b32 _r623,_r622,1;
-setp.ne.b32 _p292,_r623,0;setp.ne.b32 _p293,_r1406,6;or.pred _p294,_p293,_p292;ld.b64 _d87,[_d6+192];@_p294 bra _L188;ld.b64 _d428,[_d87];shr.u64 _d926,_d428,3;mov.b32 _r1377,_r1405;bra.uni _L73;
-_L104: ld.relaxed.gpu.global.u64 _d928,[_d204];_L189: .pragma "nounroll";shr.u64 _d65,_d928,32;setp.ne.b64 _p150,_d65,0;@_p150 bra _L190;or.b64 _d231,_d928,25769803776;
-atom.release.gpu.global.cas.b64 _d66,[_d204],_d928,_d231;setp.eq.b64 _p154,_d66,_d928;mov.b32 _r1390,6;mov.b64 _d928,_d66;@_p154 bra _L191;bra.uni _L189;_L190: cvt.u32.u64 _r352,_d65;
-setp.gt.u64 _p151,_d928,111669149695;selp.b32 _r103,24,_r352,_p151;mov.b32 _r1390,7;setp.eq.b32 _p152,_r103,6;@_p152 bra _L191;setp.eq.b32 _p153,_r103,10;@_p153 bra _L191;mov.b32 _r1390,_r103;_L191:
-mov.b64 _d233,4;atom.relaxed.gpu.global.or.b64 _d232,[_d6],_d233;bra.uni _L74;_L188: ld.b64 _d429,[_d87+96];setp.eq.b64 _p295,_d429,0;@_p295 bra _L192;add.s64 _d430,_d87,104;mov.b32 _r625,1;
-atom.relaxed.gpu.global.add.u32 _r624,[_d430],_r625;add.s32 _r139,_r624,1;and.b32 _r140,_r139,15;shl.b32 _r627,_r625,_r140;add.s64 _d444,_d87,108;atom.acquire.gpu.global.or.b32 _r626,[_d444],_r627;
-and.b32 _r628,_r627,_r626;setp.ne.b32 _p296,_r628,0;@_p296 bra _L192;ld.b64 _d445,[_d87+96];mul.wide.u32 _d446,_r140,64;add.s64 _d431,_d445,_d446;mov.b64 _d432,0;
+st.relaxed.sys.global.u64 [_d86],_d82;mov.b64 _d940,0;_L178: and.b64 _d406,_d85,4294967288;or.b64 _d407,_d84,_d406;setp.eq.b64 _p282,_d407,0;@_p282 bra _L171;st.relaxed.sys.global.u64 [_d407],_d940;
+bra.uni _L171;_L169: mov.u64 _d408,%%globaltimer;shr.u64 _d410,_d408,18;cvt.u32.u64 _r610,_d410;add.s64 _d409,_d416,40;st.relaxed.gpu.global.u32 [_d409],_r610;st.relaxed.gpu.global.u64 [_d352],_d74;
+and.b64 _d411,_d933,281474976710656;setp.ne.b64 _p284,_d411,0;@_p284 bra _L110;fence.acq_rel.sys;ld.b64 _d413,[_d416+24];add.s64 _d412,_d413,256;st.relaxed.sys.global.u64 [_d412],_d74;bra.uni _L110;
+_L130: setp.gt.u64 _p249,_d71,32000;@_p249 bra _L182;bra.uni _L109;_L182: shr.u64 _d344,_d71,7;min.u64 _d345,_d344,4000;cvt.u32.u64 _r540,_d345;nanosleep.u32 _r540;bra.uni _L109;_L136:
+ld.b64 _d287,[_d67+16];setp.eq.b64 _p229,_d287,0;mov.b64 _d929,0;@_p229 bra _L137;ld.relaxed.gpu.global.u32 _r502,[_d287];and.b32 _r500,_r502,1;setp.ne.b32 _p230,_r500,0;@_p230 bra _L137;
+or.b32 _r503,_r502,1;atom.acquire.gpu.global.cas.b32 _r501,[_d287],_r502,_r503;setp.ne.b32 _p231,_r501,_r502;@_p231 bra _L137;ld.b64 _d289,[_d287+24];add.s64 _d288,_d289,384;
+st.relaxed.sys.global.u32 [_d288],_r503;mov.b64 _d929,_d287;bra.uni _L137;_L140: st.relaxed.gpu.global.u64 [_d294],_d295;mov.b64 _d934,_d295;_L139: cvt.u32.u64 _r504,_d934;cvt.u32.u64 _r505,_d290;
+sub.s32 _r506,_r504,_r505;and.b32 _r507,_r506,65535;min.u32 _r508,_r507,512;shr.u32 _r509,_r504,16;shr.u64 _d296,_d290,16;cvt.u32.u64 _r510,_d296;sub.s32 _r511,_r509,_r510;and.b32 _r512,_r511,65535;
+min.u32 _r513,_r512,8;setp.lt.u32 _p235,_r507,513;setp.lt.u32 _p236,_r512,9;{ .reg .b32 tmp; mov.b64 {tmp,_r514},_d934; }{ .reg .b32 tmp; mov.b64 {tmp,_r515},_d290; }sub.s32 _r516,_r514,_r515;
+and.b32 _r517,_r516,65535;min.u32 _r518,_r517,512;cvt.u64.u32 _d297,_r518;shl.b64 _d298,_d297,32;selp.b64 _d299,_d298,0,_p236;selp.b64 _d300,_d299,0,_p235;cvt.u64.u32 _d301,_r508;
+add.s64 _d302,_d290,_d301;and.b64 _d303,_d302,65535;cvt.u64.u32 _d304,_r513;add.s64 _d305,_d296,_d304;shl.b64 _d306,_d305,16;and.b64 _d307,_d306,4294901760;or.b64 _d308,_d307,_d303;
+add.s64 _d309,_d300,_d290;and.b64 _d310,_d309,281470681743360;or.b64 _d311,_d308,_d310;setp.eq.b64 _p237,_d311,_d934;selp.b64 _d312,4611686018427387904,4611967493404098560,_p237;
+or.b64 _d933,_d312,_d311;bra.uni _L145;_L148: setp.gt.u64 _p286,_d933,25;selp.b32 _r1410,24,_r1316,_p286;_L146: mov.u64 _d421,%%globaltimer;sub.s64 _d423,_d421,_d275;setp.lt.u64 _p287,_d423,50000;
+@_p287 bra _L183;atom.relaxed.gpu.global.add.u64 _d422,[_d899],_d423;_L183: setp.eq.b32 _p288,_r1410,0;mov.b32 _r1380,0;@_p288 bra _L184;ld.b64 _d424,[_d6+184];setp.eq.b64 _p289,_d424,0;
+mov.b32 _r1408,0;mov.b32 _r1407,_r1408;@_p289 bra _L185;ld.relaxed.sys.global.u32 _r1407,[_d424];_L185: ld.b64 _d425,[_d6+192];ld.b64 _d426,[_d425+8];setp.eq.b64 _p290,_d426,0;@_p290 bra _L186;
+ld.relaxed.sys.global.u32 _r614,[_d426];shl.b32 _r615,_r614,4;and.b32 _r1408,_r615,65520;_L186: ld.acquire.gpu.global.u64 _d427,[_d204];cvt.u32.u64 _r616,_d427;add.s32 _r617,_r1407,_r616;
+shl.b32 _r618,_r617,17;or.b32 _r619,_r618,_r1408;or.b32 _r1409,_r619,65536;xor.b32 _r620,_r1409,_r1381;setp.gt.u32 _p291,_r620,65535;@_p291 bra _L187;setp.gt.u32 _p292,_r620,15;
+or.pred _p293,_p290,_p292;and.b32 _r621,_r1381,15;selp.b32 _r622,1,0,_p293;add.s32 _r623,_r621,_r622;or.b32 _r1409,_r623,_r1409;_L187: shr.u32 _r624,_r1409,3;and.b32 _r625,_r624,1;
+setp.ne.b32 _p294,_r625,0;setp.ne.b32 _p295,_r1410,6;or.pred _p296,_p295,_p294;ld.b64 _d87,[_d6+192];@_p296 bra _L188;ld.b64 _d428,[_d87];shr.u64 _d926,_d428,3;mov.b32 _r1381,_r1409;bra.uni _L73;
+_L104: ld.relaxed.gpu.global.u64 _d928,[_d204];_L189: .pragma "nounroll";shr.u64 _d65,_d928,32;setp.ne.b64 _p152,_d65,0;@_p152 bra _L190;or.b64 _d231,_d928,25769803776;
+atom.release.gpu.global.cas.b64 _d66,[_d204],_d928,_d231;setp.eq.b64 _p156,_d66,_d928;mov.b32 _r1394,6;mov.b64 _d928,_d66;@_p156 bra _L191;bra.uni _L189;_L190: cvt.u32.u64 _r354,_d65;
+setp.gt.u64 _p153,_d928,111669149695;selp.b32 _r103,24,_r354,_p153;mov.b32 _r1394,7;setp.eq.b32 _p154,_r103,6;@_p154 bra _L191;setp.eq.b32 _p155,_r103,10;@_p155 bra _L191;mov.b32 _r1394,_r103;_L191:
+mov.b64 _d233,4;atom.relaxed.gpu.global.or.b64 _d232,[_d6],_d233;bra.uni _L74;_L188: ld.b64 _d429,[_d87+96];setp.eq.b64 _p297,_d429,0;@_p297 bra _L192;add.s64 _d430,_d87,104;mov.b32 _r627,1;
+atom.relaxed.gpu.global.add.u32 _r626,[_d430],_r627;add.s32 _r139,_r626,1;and.b32 _r140,_r139,15;shl.b32 _r629,_r627,_r140;add.s64 _d444,_d87,108;atom.acquire.gpu.global.or.b32 _r628,[_d444],_r629;
+and.b32 _r630,_r629,_r628;setp.ne.b32 _p298,_r630,0;@_p298 bra _L192;ld.b64 _d445,[_d87+96];mul.wide.u32 _d446,_r140,64;add.s64 _d431,_d445,_d446;mov.b64 _d432,0;
 st.relaxed.sys.global.u64 [_d431],_d432;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d433,[_d6];shr.u64 _d438,_d433,32;ld.acquire.gpu.global.u64 _d434,[_d204];and.b64 _d436,_d434,4294967295;
 add.s64 _d435,_d431,40;st.relaxed.sys.global.u64 [_d435],_d436;add.s64 _d437,_d431,32;st.relaxed.sys.global.u64 [_d437],_d438;add.s64 _d439,_d431,24;st.relaxed.sys.global.u64 [_d439],_d432;
-add.s64 _d440,_d431,16;st.relaxed.sys.global.u64 [_d440],_d6;shl.b32 _r636,_r1406,16;or.b32 _r637,_r636,774;mov.u32 _r629,%%ctaid.x;mov.u32 _r630,%%ctaid.y;mov.u32 _r631,%%ctaid.z;
-mov.u32 _r632,%%nctaid.y;mad.lo.s32 _r638,_r632,_r631,_r630;mov.u32 _r633,%%nctaid.x;mad.lo.s32 _r639,_r638,_r633,_r629;cvt.u64.u32 _d447,_r639;shl.b64 _d448,_d447,32;cvt.u64.u32 _d449,_r637;
-or.b64 _d442,_d448,_d449;add.s64 _d441,_d431,8;st.relaxed.sys.global.u64 [_d441],_d442;cvt.u64.u32 _d443,_r139;st.release.sys.global.u64 [_d431],_d443;not.b32 _r635,_r627;
-atom.release.gpu.global.and.b32 _r634,[_d444],_r635;_L192: ld.relaxed.gpu.global.u64 _d941,[_d204];_L193: .pragma "nounroll";shr.u64 _d88,_d941,32;setp.ne.b64 _p297,_d88,0;@_p297 bra _L194;
-cvt.u64.u32 _d451,_r1406;shl.b64 _d452,_d451,32;or.b64 _d450,_d941,_d452;atom.release.gpu.global.cas.b64 _d89,[_d204],_d941,_d450;setp.eq.b64 _p301,_d89,_d941;mov.b64 _d941,_d89;@_p301 bra _L195;
-bra.uni _L193;_L194: cvt.u32.u64 _r640,_d88;setp.gt.u64 _p298,_d941,111669149695;selp.b32 _r141,24,_r640,_p298;mov.b32 _r1406,7;setp.eq.b32 _p299,_r141,6;@_p299 bra _L195;setp.eq.b32 _p300,_r141,10;
-@_p300 bra _L195;mov.b32 _r1406,_r141;_L195: mov.b64 _d454,4;atom.relaxed.gpu.global.or.b64 _d453,[_d6],_d454;mov.b32 _r1376,_r1406;_L184: ld.v2.b64 {_d925,_d57},[_d6+128];
-ld.v2.b64 {_d58,_d59},[_d6+144];ld.v4.b32 {_r1374,_r97,_r1375,_r641},[_d6+160];_L72: setp.gt.u32 _p302,_r1376,25;selp.b32 _r1408,24,_r1376,_p302;setp.eq.b32 _p303,_r1408,0;mov.pred _p646,0;
-@_p303 bra _L196;bra.uni _L197;_L196: shr.u64 _d55,_d201,32;and.b64 _d56,_d201,4294967295;setp.eq.b64 _p304,_d56,0;add.s32 _r653,_r1374,-1;and.b32 _r142,_r653,_r94;mul.wide.u32 _d458,_r142,64;
-add.s64 _d455,_d925,_d458;cvt.u32.u64 _r654,_d901;cvt.u32.u64 _r655,_d904;cvt.u32.u64 _r656,_d903;{ .reg .b32 tmp; mov.b64 {tmp,_r657},_d903; }prmt.b32 _r649,_r655,0,0x123U;
-prmt.b32 _r650,_r654,0,0x123U;prmt.b32 _r651,_r657,0,0x123U;prmt.b32 _r652,_r656,0,0x123U;shl.b32 _r658,_r94,8;and.b32 _r659,_r658,16776960;or.b32 _r660,_r659,16;cvt.u32.u64 _r661,_d902;
-{ .reg .b32 tmp; mov.b64 {tmp,_r662},_d902; }shl.b32 _r663,_r97,8;or.b32 _r664,_r663,3;prmt.b32 _r642,_r660,0,0x123U;prmt.b32 _r643,_r664,0,0x123U;mov.b32 _r644,134217728;mov.b32 _r645,0;
-st.global.v4.u32 [_d455],{_r642,_r643,_r644,_r645};add.s64 _d456,_d455,16;prmt.b32 _r646,_r662,0,0x123U;prmt.b32 _r647,_r661,0,0x123U;prmt.b32 _r648,_r1325,0,0x123U;
-st.global.v4.u32 [_d456],{_r646,_r647,_r648,_r645};add.s64 _d457,_d455,32;st.global.v4.u32 [_d457],{_r649,_r650,_r651,_r652};and.pred _p305,_p6,_p304;and.b32 _r1311,_r1375,1;@_p305 bra _L198;
-bra.uni _L199;_L198: and.b64 _d459,_d201,-4294967296;add.s64 _d90,_d459,4294967304;or.b64 _d461,_d90,1;atom.relaxed.gpu.global.cas.b64 _d460,[_d6],_d90,_d461;setp.eq.b32 _p308,_r1311,0;
-@_p308 bra _L200;bra.uni _L201;_L200: fence.acq_rel.gpu;bra.uni _L202;_L199: setp.ne.b32 _p306,_r1311,0;not.pred _p307,_p306;@_p307 bra _L203;bra.uni _L204;_L203: fence.acq_rel.gpu;bra.uni _L205;
-_L201: fence.acq_rel.sys;_L202: setp.ne.b64 _p309,_d460,_d90;@_p309 bra _L205;cvt.u32.u64 _r669,_d55;and.b32 _r670,_r669,31;mov.b64 _d474,1;shl.b64 _d473,_d474,_r670;shr.u32 _r671,_r142,5;
-mul.wide.u32 _d475,_r671,8;add.s64 _d472,_d57,_d475;atom.relaxed.gpu.global.xor.b64 _d471,[_d472],_d473;{ .reg .b32 tmp; mov.b64 {tmp,_r672},_d90; }and.b32 _r673,_r672,65535;
-prmt.b32 _r668,_r673,0,0x123U;st.relaxed.sys.global.u32 [_d58],_r668;setp.eq.b64 _p311,_d59,0;@_p311 bra _L206;@_p308 bra _L207;bra.uni _L208;_L207: fence.acq_rel.gpu;bra.uni _L209;_L204:
-fence.acq_rel.sys;_L205: cvt.u32.u64 _r665,_d55;and.b32 _r666,_r665,31;mov.b64 _d465,1;shl.b64 _d464,_d465,_r666;shr.u32 _r667,_r142,5;mul.wide.u32 _d466,_r667,8;add.s64 _d463,_d57,_d466;
-atom.relaxed.gpu.global.xor.b64 _d462,[_d463],_d464;shr.u64 _d467,_d462,32;and.b64 _d91,_d467,_d464;setp.ne.b64 _p310,_d91,0;@_p310 bra _L210;bra.uni _L211;_L210: shl.b64 _d468,_d91,32;
-not.b64 _d470,_d468;atom.relaxed.gpu.global.and.b64 _d469,[_d463],_d470;_L211: or.pred _p646,_p310,_p6;bra.uni _L212;_L208: fence.acq_rel.sys;_L209: shr.u32 _r674,_r668,8;prmt.b32 _r675,_r97,0,0x123U;
-shr.u32 _r676,_r675,8;cvt.u64.u32 _d477,_r676;shl.b64 _d478,_d477,32;cvt.u64.u32 _d479,_r674;or.b64 _d476,_d478,_d479;st.mmio.relaxed.sys.global.u64 [_d59],_d476;_L206: or.b64 _d481,_d54,-9;
-atom.release.gpu.global.add.u64 _d480,[_d6],_d481;mov.pred _p646,0;_L212: mov.b32 _r1408,0;@_p136 bra _L197;ld.b32 _r677,[_d6+240];setp.eq.b32 _p312,_r677,0;@_p312 bra _L197;
-mov.u64 _d942,%%globaltimer;add.s64 _d487,_d6,540;ld.relaxed.gpu.global.u32 _r678,[_d487];setp.eq.b32 _p313,_r678,0;@_p313 bra _L197;mov.b32 _r1407,0;bra.uni _L213;_L214:
-ld.relaxed.gpu.global.u32 _r680,[_d487];setp.eq.b32 _p317,_r680,0;mov.b32 _r1408,0;@_p317 bra _L197;_L213: .pragma "nounroll";mov.u64 _d92,%%globaltimer;sub.s64 _d93,_d92,_d942;ld.b64 _d482,[_d6+192];
-ld.b64 _d483,[_d482];shr.u64 _d484,_d483,3;setp.le.u64 _p314,_d93,_d484;@_p314 bra _L215;add.s32 _r1407,_r1407,1;setp.eq.b32 _p315,_r1407,8;mov.b32 _r1408,0;mov.b64 _d942,_d92;@_p315 bra _L197;_L215:
-setp.gt.u64 _p316,_d93,32000;@_p316 bra _L216;bra.uni _L214;_L216: shr.u64 _d485,_d93,7;min.u64 _d486,_d485,4000;cvt.u32.u64 _r679,_d486;nanosleep.u32 _r679;bra.uni _L214;_L197:
-setp.eq.b32 _p318,_r1408,0;setp.eq.b32 _p319,_r1408,26;or.pred _p320,_p318,_p319;and.pred _p321,_p320,_p646;selp.b32 _r1421,26,_r1408,_p318;not.pred _p322,_p321;@_p322 bra _L217;ld.b64 _d94,[_d6+136];
-ld.v2.b64 {_d95,_d96},[_d6+144];ld.v4.b32 {_r143,_r144,_r145,_r681},[_d6+160];mov.b64 _d489,2;atom.release.gpu.global.or.b64 _d488,[_d6],_d489;and.b64 _d490,_d488,2;setp.ne.b64 _p323,_d490,0;
-mov.b32 _r1421,26;@_p323 bra _L217;and.b64 _d491,_d488,1;setp.ne.b64 _p324,_d491,0;not.pred _p325,_p324;@_p325 bra _L218;mov.u64 _d943,%%globaltimer;ld.relaxed.gpu.global.u64 _d492,[_d6];
-and.b64 _d493,_d492,1;setp.ne.b64 _p326,_d493,0;not.pred _p327,_p326;@_p327 bra _L218;bra.uni _L219;_L218: mov.b64 _d505,3;atom.acquire.gpu.global.xor.b64 _d504,[_d6],_d505;
-{ .reg .b32 tmp; mov.b64 {tmp,_r146},_d504; }cvt.u32.u64 _r684,_d504;shr.u32 _r685,_r684,3;sub.s32 _r147,_r146,_r685;shr.u64 _d506,_d504,2;and.b64 _d507,_d506,1;setp.ne.b64 _p338,_d507,0;
-setp.eq.b32 _p339,_r685,0;or.pred _p340,_p338,_p339;mov.b32 _r1414,_r147;@_p340 bra _L220;bra.uni _L221;_L220: setp.eq.b32 _p371,_r1414,_r147;@_p371 bra _L222;and.b32 _r167,_r145,1;
-setp.eq.b32 _p372,_r167,0;@_p372 bra _L223;bra.uni _L224;_L223: fence.acq_rel.gpu;bra.uni _L225;_L226: setp.lt.s32 _p370,_r1412,0;@_p370 bra _L221;bra.uni _L220;_L221: .pragma "nounroll";
-add.s32 _r149,_r143,-1;and.b32 _r686,_r1414,_r149;shr.u32 _r687,_r686,5;mul.wide.u32 _d524,_r687,8;add.s64 _d509,_d94,_d524;ld.relaxed.gpu.global.u64 _d508,[_d509];add.s32 _r688,_r1414,32;
-and.b32 _r689,_r688,_r149;shr.u32 _r690,_r689,5;mul.wide.u32 _d525,_r690,8;add.s64 _d511,_d94,_d525;ld.relaxed.gpu.global.u64 _d510,[_d511];add.s32 _r691,_r1414,64;and.b32 _r692,_r691,_r149;
-shr.u32 _r693,_r692,5;mul.wide.u32 _d526,_r693,8;add.s64 _d513,_d94,_d526;ld.relaxed.gpu.global.u64 _d512,[_d513];add.s32 _r694,_r1414,96;and.b32 _r695,_r694,_r149;shr.u32 _r696,_r695,5;
-mul.wide.u32 _d527,_r696,8;add.s64 _d515,_d94,_d527;ld.relaxed.gpu.global.u64 _d514,[_d515];add.s32 _r697,_r1414,128;and.b32 _r698,_r697,_r149;shr.u32 _r699,_r698,5;mul.wide.u32 _d528,_r699,8;
-add.s64 _d517,_d94,_d528;ld.relaxed.gpu.global.u64 _d516,[_d517];add.s32 _r700,_r1414,160;and.b32 _r701,_r700,_r149;shr.u32 _r702,_r701,5;mul.wide.u32 _d529,_r702,8;add.s64 _d519,_d94,_d529;
-ld.relaxed.gpu.global.u64 _d518,[_d519];add.s32 _r703,_r1414,192;and.b32 _r704,_r703,_r149;shr.u32 _r705,_r704,5;mul.wide.u32 _d530,_r705,8;add.s64 _d521,_d94,_d530;
-ld.relaxed.gpu.global.u64 _d520,[_d521];add.s32 _r706,_r1414,224;and.b32 _r707,_r706,_r149;shr.u32 _r708,_r707,5;mul.wide.u32 _d531,_r708,8;add.s64 _d523,_d94,_d531;
-ld.relaxed.gpu.global.u64 _d522,[_d523];cvt.u32.u64 _r709,_d508;max.u32 _r157,_r143,32;and.b32 _r710,_r1414,_r157;setp.ne.b32 _p341,_r710,0;selp.b32 _r711,-1,0,_p341;xor.b32 _r712,_r709,_r711;
-and.b32 _r713,_r1414,31;shr.u32 _r714,_r712,_r713;not.b32 _r158,_r714;setp.eq.b32 _p342,_r158,0;mov.b32 _r1410,32;@_p342 bra _L227;add.s32 _r715,_r158,-1;not.b32 _r716,_r158;and.b32 _r717,_r716,_r715;
-popc.b32 _r1410,_r717;_L227: and.b32 _r156,_r1414,-32;add.s32 _r1414,_r1410,_r1414;sub.s32 _r718,_r1414,_r156;add.s32 _r719,_r718,-32;setp.lt.s32 _p343,_r719,0;@_p343 bra _L228;
-cvt.u32.u64 _r720,_d510;and.b32 _r721,_r1414,_r157;setp.ne.b32 _p344,_r721,0;selp.b32 _r722,-1,0,_p344;xor.b32 _r723,_r720,_r722;and.b32 _r724,_r1414,31;shr.u32 _r725,_r723,_r724;not.b32 _r160,_r725;
-setp.eq.b32 _p345,_r160,0;mov.b32 _r1413,32;@_p345 bra _L229;add.s32 _r726,_r160,-1;not.b32 _r727,_r160;and.b32 _r728,_r727,_r726;popc.b32 _r1413,_r728;_L229: add.s32 _r1414,_r1413,_r1414;_L228:
-sub.s32 _r729,_r1414,_r156;add.s32 _r730,_r729,-64;setp.lt.s32 _p346,_r730,0;@_p346 bra _L230;cvt.u32.u64 _r150,_d512;and.b32 _r731,_r1414,_r157;setp.ne.b32 _p347,_r731,0;selp.b32 _r732,-1,0,_p347;
-xor.b32 _r733,_r150,_r732;and.b32 _r734,_r1414,31;shr.u32 _r735,_r733,_r734;not.b32 _r161,_r735;setp.eq.b32 _p348,_r161,0;mov.b32 _r1415,32;@_p348 bra _L231;add.s32 _r736,_r161,-1;not.b32 _r737,_r161;
-and.b32 _r738,_r737,_r736;popc.b32 _r1415,_r738;_L231: add.s32 _r1414,_r1415,_r1414;_L230: sub.s32 _r739,_r1414,_r156;add.s32 _r740,_r739,-96;setp.lt.s32 _p349,_r740,0;@_p349 bra _L232;
-cvt.u32.u64 _r151,_d514;and.b32 _r741,_r1414,_r157;setp.ne.b32 _p350,_r741,0;selp.b32 _r742,-1,0,_p350;xor.b32 _r743,_r151,_r742;and.b32 _r744,_r1414,31;shr.u32 _r745,_r743,_r744;not.b32 _r162,_r745;
-setp.eq.b32 _p351,_r162,0;mov.b32 _r1416,32;@_p351 bra _L233;add.s32 _r746,_r162,-1;not.b32 _r747,_r162;and.b32 _r748,_r747,_r746;popc.b32 _r1416,_r748;_L233: add.s32 _r1414,_r1416,_r1414;_L232:
-sub.s32 _r749,_r1414,_r156;add.s32 _r750,_r749,-128;setp.lt.s32 _p352,_r750,0;@_p352 bra _L234;cvt.u32.u64 _r152,_d516;and.b32 _r751,_r1414,_r157;setp.ne.b32 _p353,_r751,0;selp.b32 _r752,-1,0,_p353;
-xor.b32 _r753,_r152,_r752;and.b32 _r754,_r1414,31;shr.u32 _r755,_r753,_r754;not.b32 _r163,_r755;setp.eq.b32 _p354,_r163,0;mov.b32 _r1417,32;@_p354 bra _L235;add.s32 _r756,_r163,-1;not.b32 _r757,_r163;
-and.b32 _r758,_r757,_r756;popc.b32 _r1417,_r758;_L235: add.s32 _r1414,_r1417,_r1414;_L234: sub.s32 _r759,_r1414,_r156;add.s32 _r760,_r759,-160;setp.lt.s32 _p355,_r760,0;@_p355 bra _L236;
-cvt.u32.u64 _r153,_d518;and.b32 _r761,_r1414,_r157;setp.ne.b32 _p356,_r761,0;selp.b32 _r762,-1,0,_p356;xor.b32 _r763,_r153,_r762;and.b32 _r764,_r1414,31;shr.u32 _r765,_r763,_r764;not.b32 _r164,_r765;
-setp.eq.b32 _p357,_r164,0;mov.b32 _r1418,32;@_p357 bra _L237;add.s32 _r766,_r164,-1;not.b32 _r767,_r164;and.b32 _r768,_r767,_r766;popc.b32 _r1418,_r768;_L237: add.s32 _r1414,_r1418,_r1414;_L236:
-sub.s32 _r769,_r1414,_r156;add.s32 _r770,_r769,-192;setp.lt.s32 _p358,_r770,0;@_p358 bra _L238;cvt.u32.u64 _r154,_d520;and.b32 _r771,_r1414,_r157;setp.ne.b32 _p359,_r771,0;selp.b32 _r772,-1,0,_p359;
-xor.b32 _r773,_r154,_r772;and.b32 _r774,_r1414,31;shr.u32 _r775,_r773,_r774;not.b32 _r165,_r775;setp.eq.b32 _p360,_r165,0;mov.b32 _r1419,32;@_p360 bra _L239;add.s32 _r776,_r165,-1;not.b32 _r777,_r165;
-and.b32 _r778,_r777,_r776;popc.b32 _r1419,_r778;_L239: add.s32 _r1414,_r1419,_r1414;_L238: sub.s32 _r779,_r1414,_r156;add.s32 _r780,_r779,-224;setp.lt.s32 _p361,_r780,0;@_p361 bra _L240;
-cvt.u32.u64 _r155,_d522;and.b32 _r781,_r1414,_r157;setp.ne.b32 _p362,_r781,0;selp.b32 _r782,-1,0,_p362;xor.b32 _r783,_r155,_r782;and.b32 _r784,_r1414,31;shr.u32 _r785,_r783,_r784;not.b32 _r166,_r785;
-setp.eq.b32 _p363,_r166,0;mov.b32 _r1420,32;@_p363 bra _L241;add.s32 _r786,_r166,-1;not.b32 _r787,_r166;and.b32 _r788,_r787,_r786;popc.b32 _r1420,_r788;_L241: add.s32 _r1414,_r1420,_r1414;_L240:
-add.s32 _r789,_r156,256;setp.ne.b32 _p364,_r1414,_r789;sub.s32 _r1412,_r1414,_r146;setp.lt.s32 _p365,_r1412,0;and.pred _p366,_p364,_p365;@_p366 bra _L242;bra.uni _L226;_L242: and.b32 _r790,_r1414,31;
-or.b32 _r791,_r790,32;mov.b64 _d535,1;shl.b64 _d534,_d535,_r791;and.b32 _r792,_r1414,_r149;shr.u32 _r793,_r792,5;mul.wide.u32 _d536,_r793,8;add.s64 _d533,_d94,_d536;
-atom.relaxed.gpu.global.or.b64 _d532,[_d533],_d534;and.b32 _r794,_r1414,_r157;setp.ne.b32 _p367,_r794,0;cvt.u32.u64 _r795,_d532;selp.b32 _r796,-1,0,_p367;xor.b32 _r797,_r795,_r796;
-shr.u32 _r798,_r797,_r790;not.b32 _r159,_r798;setp.eq.b32 _p368,_r159,0;mov.b32 _r1411,32;@_p368 bra _L243;add.s32 _r799,_r159,-1;not.b32 _r800,_r159;and.b32 _r801,_r800,_r799;popc.b32 _r1411,_r801;
-_L243: setp.eq.b32 _p369,_r1411,0;@_p369 bra _L220;add.s32 _r1414,_r1411,_r1414;sub.s32 _r1412,_r1414,_r146;bra.uni _L226;_L219: mov.b32 _r1409,0;bra.uni _L244;_L245:
-ld.relaxed.gpu.global.u64 _d499,[_d6];and.b64 _d500,_d499,1;setp.ne.b64 _p331,_d500,0;not.pred _p332,_p331;@_p332 bra _L218;_L244: .pragma "nounroll";mov.u64 _d97,%%globaltimer;
-sub.s64 _d98,_d97,_d943;ld.b64 _d494,[_d6+192];ld.b64 _d495,[_d494];shr.u64 _d496,_d495,3;setp.le.u64 _p328,_d98,_d496;@_p328 bra _L246;add.s32 _r1409,_r1409,1;setp.eq.b32 _p329,_r1409,8;
-mov.b64 _d943,_d97;@_p329 bra _L247;_L246: setp.gt.u64 _p330,_d98,32000;@_p330 bra _L248;bra.uni _L245;_L248: shr.u64 _d497,_d98,7;min.u64 _d498,_d497,4000;cvt.u32.u64 _r682,_d498;nanosleep.u32 _r682;
-bra.uni _L245;_L224: fence.acq_rel.sys;_L225: and.b32 _r803,_r1414,65535;prmt.b32 _r802,_r803,0,0x123U;st.relaxed.sys.global.u32 [_d95],_r802;setp.eq.b64 _p373,_d96,0;@_p373 bra _L222;
-@_p372 bra _L249;bra.uni _L250;_L249: fence.acq_rel.gpu;bra.uni _L251;_L250: fence.acq_rel.sys;_L251: shr.u32 _r804,_r802,8;prmt.b32 _r805,_r144,0,0x123U;shr.u32 _r806,_r805,8;cvt.u64.u32 _d538,_r806;
-shl.b64 _d539,_d538,32;cvt.u64.u32 _d540,_r804;or.b64 _d537,_d539,_d540;st.mmio.relaxed.sys.global.u64 [_d96],_d537;_L222: sub.s32 _r807,_r1414,_r147;mul.wide.u32 _d543,_r807,8;not.b64 _d544,_d543;
-or.b64 _d542,_d544,_d54;atom.release.gpu.global.add.u64 _d541,[_d6],_d542;_L217: mov.b32 _r809,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r809,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r808,_r6,_r5,vote; @!part barrier.red.popc.u32 _r808,0,vote; }setp.eq.b32 _p374,_r1421,26;selp.b32 _r810,0,_r1421,_p374;st.shared.u32 [_r4],_r810;_L71: mov.b32 _r812,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r812,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r811,_r6,_r5,vote; @!part barrier.red.popc.u32 _r811,0,vote; }ld.shared.u32 _r813,[_r4];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r812,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r814,_r6,_r5,vote; @!part barrier.red.popc.u32 _r814,0,vote; }setp.gt.u32 _p375,_r813,25;
-selp.b32 _r1479,24,_r813,_p375;setp.ne.b32 _p376,_r1479,0;@_p376 bra _L9;sub.s64 _d116,_d116,_d904;add.s64 _d903,_d903,_d904;add.s64 _d902,_d902,_d904;min.u64 _d904,_d116,1073741824;
-setp.lt.u64 _p377,_d116,1073741825;@_p377 bra _L64;bra.uni _L65;_L247: ld.relaxed.gpu.global.u64 _d944,[_d204];_L252: .pragma "nounroll";shr.u64 _d99,_d944,32;setp.ne.b64 _p333,_d99,0;
-@_p333 bra _L253;or.b64 _d501,_d944,25769803776;atom.release.gpu.global.cas.b64 _d100,[_d204],_d944,_d501;setp.eq.b64 _p337,_d100,_d944;mov.b32 _r1421,6;mov.b64 _d944,_d100;@_p337 bra _L254;
-bra.uni _L252;_L253: cvt.u32.u64 _r683,_d99;setp.gt.u64 _p334,_d944,111669149695;selp.b32 _r148,24,_r683,_p334;mov.b32 _r1421,7;setp.eq.b32 _p335,_r148,6;@_p335 bra _L254;setp.eq.b32 _p336,_r148,10;
-@_p336 bra _L254;mov.b32 _r1421,_r148;_L254: mov.b64 _d503,4;atom.relaxed.gpu.global.or.b64 _d502,[_d6],_d503;bra.uni _L217;_L67: setp.ne.b64 _p379,_d904,0;@_p379 bra _L255;bra.uni _L256;_L255:
-add.s64 _d545,_d6,128;ld.global.v4.u32 {_r817,_r818,_r819,_r820},[_d545];add.s64 _d546,_d6,144;ld.global.v4.u32 {_r821,_r822,_r823,_r824},[_d546];add.s64 _d547,_d6,160;
-ld.global.v4.u32 {_r1327,_r21,_r22,_r825},[_d547];cvt.u64.u32 _d552,_r817;cvt.u64.u32 _d553,_r818;shl.b64 _d554,_d553,32;or.b64 _d905,_d554,_d552;cvt.u64.u32 _d555,_r819;cvt.u64.u32 _d556,_r820;
-shl.b64 _d557,_d556,32;or.b64 _d10,_d557,_d555;cvt.u64.u32 _d558,_r821;cvt.u64.u32 _d559,_r822;shl.b64 _d560,_d559,32;or.b64 _d11,_d560,_d558;cvt.u64.u32 _d561,_r823;cvt.u64.u32 _d562,_r824;
-shl.b64 _d563,_d562,32;or.b64 _d12,_d563,_d561;mov.u32 _r826,%%lanemask_lt; shr.u32 _r826,_r826,31;cvt.u64.u32 _d7,_r826;or.b64 _d549,_d7,4294967304;atom.relaxed.gpu.global.add.u64 _d548,[_d6],_d549;
-add.s64 _d551,_d6,384;ld.acquire.gpu.global.u64 _d550,[_d551];{ .reg .b32 tmp; mov.b64 {tmp,_r19},_d548; }setp.gt.u64 _p380,_d550,4294967295;cvt.u32.u64 _r827,_d550;sub.s32 _r828,_r19,_r1327;
-add.s32 _r20,_r828,1;sub.s32 _r829,_r827,_r20;setp.lt.s32 _p381,_r829,0;or.pred _p7,_p380,_p381;mov.b32 _r1328,0;not.pred _p382,_p7;@_p382 bra _L257;mov.b32 _r1329,0;mov.b64 _d906,100000;_L258:
-.pragma "nounroll";ld.relaxed.gpu.global.u64 _d564,[_d6];cvt.u32.u64 _r830,_d564;shr.u32 _r831,_r830,3;setp.ne.b32 _p383,_r831,0;{ .reg .b32 tmp; mov.b64 {tmp,_r832},_d564; }sub.s32 _r833,_r832,_r831;
-and.b32 _r834,_r833,31;setp.eq.b32 _p384,_r834,0;selp.b32 _r835,-31,0,_p384;selp.b32 _r836,_r835,0,_p383;add.s32 _r837,_r20,_r831;sub.s32 _r838,_r832,_r837;add.s32 _r839,_r838,_r836;
-setp.gt.s32 _p385,_r839,-1;mov.b32 _r1342,26;@_p385 bra _L259;ld.b64 _d13,[_d6+136];ld.v2.b64 {_d14,_d15},[_d6+144];ld.v4.b32 {_r23,_r24,_r25,_r840},[_d6+160];mov.b64 _d566,2;
-atom.release.gpu.global.or.b64 _d565,[_d6],_d566;and.b64 _d567,_d565,2;setp.ne.b64 _p386,_d567,0;@_p386 bra _L259;and.b64 _d568,_d565,1;setp.ne.b64 _p387,_d568,0;not.pred _p388,_p387;@_p388 bra _L260;
-mov.u64 _d907,%%globaltimer;ld.relaxed.gpu.global.u64 _d569,[_d6];and.b64 _d570,_d569,1;setp.ne.b64 _p389,_d570,0;not.pred _p390,_p389;@_p390 bra _L260;bra.uni _L261;_L260: mov.b64 _d582,3;
-atom.acquire.gpu.global.xor.b64 _d581,[_d6],_d582;{ .reg .b32 tmp; mov.b64 {tmp,_r26},_d581; }cvt.u32.u64 _r843,_d581;shr.u32 _r844,_r843,3;sub.s32 _r27,_r26,_r844;shr.u64 _d583,_d581,2;
-and.b64 _d584,_d583,1;setp.ne.b64 _p401,_d584,0;setp.eq.b32 _p402,_r844,0;or.pred _p403,_p401,_p402;mov.b32 _r1335,_r27;@_p403 bra _L262;bra.uni _L263;_L262: setp.eq.b32 _p434,_r1335,_r27;
-@_p434 bra _L264;and.b32 _r47,_r25,1;setp.eq.b32 _p435,_r47,0;@_p435 bra _L265;bra.uni _L266;_L265: fence.acq_rel.gpu;bra.uni _L267;_L268: setp.eq.b32 _p432,_r1332,0;@_p432 bra _L262;
-add.s32 _r1335,_r1332,_r1335;sub.s32 _r1333,_r1335,_r26;_L269: setp.lt.s32 _p433,_r1333,0;@_p433 bra _L263;bra.uni _L262;_L263: .pragma "nounroll";add.s32 _r29,_r23,-1;and.b32 _r845,_r1335,_r29;
-shr.u32 _r846,_r845,5;mul.wide.u32 _d601,_r846,8;add.s64 _d586,_d13,_d601;ld.relaxed.gpu.global.u64 _d585,[_d586];add.s32 _r847,_r1335,32;and.b32 _r848,_r847,_r29;shr.u32 _r849,_r848,5;
-mul.wide.u32 _d602,_r849,8;add.s64 _d588,_d13,_d602;ld.relaxed.gpu.global.u64 _d587,[_d588];add.s32 _r850,_r1335,64;and.b32 _r851,_r850,_r29;shr.u32 _r852,_r851,5;mul.wide.u32 _d603,_r852,8;
-add.s64 _d590,_d13,_d603;ld.relaxed.gpu.global.u64 _d589,[_d590];add.s32 _r853,_r1335,96;and.b32 _r854,_r853,_r29;shr.u32 _r855,_r854,5;mul.wide.u32 _d604,_r855,8;add.s64 _d592,_d13,_d604;
-ld.relaxed.gpu.global.u64 _d591,[_d592];add.s32 _r856,_r1335,128;and.b32 _r857,_r856,_r29;shr.u32 _r858,_r857,5;mul.wide.u32 _d605,_r858,8;add.s64 _d594,_d13,_d605;
-ld.relaxed.gpu.global.u64 _d593,[_d594];add.s32 _r859,_r1335,160;and.b32 _r860,_r859,_r29;shr.u32 _r861,_r860,5;mul.wide.u32 _d606,_r861,8;add.s64 _d596,_d13,_d606;
-ld.relaxed.gpu.global.u64 _d595,[_d596];add.s32 _r862,_r1335,192;and.b32 _r863,_r862,_r29;shr.u32 _r864,_r863,5;mul.wide.u32 _d607,_r864,8;add.s64 _d598,_d13,_d607;
-ld.relaxed.gpu.global.u64 _d597,[_d598];add.s32 _r865,_r1335,224;and.b32 _r866,_r865,_r29;shr.u32 _r867,_r866,5;mul.wide.u32 _d608,_r867,8;add.s64 _d600,_d13,_d608;
-ld.relaxed.gpu.global.u64 _d599,[_d600];cvt.u32.u64 _r868,_d585;max.u32 _r37,_r23,32;and.b32 _r869,_r1335,_r37;setp.ne.b32 _p404,_r869,0;selp.b32 _r870,-1,0,_p404;xor.b32 _r871,_r868,_r870;
-and.b32 _r872,_r1335,31;shr.u32 _r873,_r871,_r872;not.b32 _r38,_r873;setp.eq.b32 _p405,_r38,0;mov.b32 _r1331,32;@_p405 bra _L270;add.s32 _r874,_r38,-1;not.b32 _r875,_r38;and.b32 _r876,_r875,_r874;
-popc.b32 _r1331,_r876;_L270: and.b32 _r36,_r1335,-32;add.s32 _r1335,_r1331,_r1335;sub.s32 _r877,_r1335,_r36;add.s32 _r878,_r877,-32;setp.lt.s32 _p406,_r878,0;@_p406 bra _L271;cvt.u32.u64 _r879,_d587;
-and.b32 _r880,_r1335,_r37;setp.ne.b32 _p407,_r880,0;selp.b32 _r881,-1,0,_p407;xor.b32 _r882,_r879,_r881;and.b32 _r883,_r1335,31;shr.u32 _r884,_r882,_r883;not.b32 _r40,_r884;setp.eq.b32 _p408,_r40,0;
-mov.b32 _r1334,32;@_p408 bra _L272;add.s32 _r885,_r40,-1;not.b32 _r886,_r40;and.b32 _r887,_r886,_r885;popc.b32 _r1334,_r887;_L272: add.s32 _r1335,_r1334,_r1335;_L271: sub.s32 _r888,_r1335,_r36;
-add.s32 _r889,_r888,-64;setp.lt.s32 _p409,_r889,0;@_p409 bra _L273;cvt.u32.u64 _r30,_d589;and.b32 _r890,_r1335,_r37;setp.ne.b32 _p410,_r890,0;selp.b32 _r891,-1,0,_p410;xor.b32 _r892,_r30,_r891;
-and.b32 _r893,_r1335,31;shr.u32 _r894,_r892,_r893;not.b32 _r41,_r894;setp.eq.b32 _p411,_r41,0;mov.b32 _r1336,32;@_p411 bra _L274;add.s32 _r895,_r41,-1;not.b32 _r896,_r41;and.b32 _r897,_r896,_r895;
-popc.b32 _r1336,_r897;_L274: add.s32 _r1335,_r1336,_r1335;_L273: sub.s32 _r898,_r1335,_r36;add.s32 _r899,_r898,-96;setp.lt.s32 _p412,_r899,0;@_p412 bra _L275;cvt.u32.u64 _r31,_d591;
-and.b32 _r900,_r1335,_r37;setp.ne.b32 _p413,_r900,0;selp.b32 _r901,-1,0,_p413;xor.b32 _r902,_r31,_r901;and.b32 _r903,_r1335,31;shr.u32 _r904,_r902,_r903;not.b32 _r42,_r904;setp.eq.b32 _p414,_r42,0;
-mov.b32 _r1337,32;@_p414 bra _L276;add.s32 _r905,_r42,-1;not.b32 _r906,_r42;and.b32 _r907,_r906,_r905;popc.b32 _r1337,_r907;_L276: add.s32 _r1335,_r1337,_r1335;_L275: sub.s32 _r908,_r1335,_r36;
-add.s32 _r909,_r908,-128;setp.lt.s32 _p415,_r909,0;@_p415 bra _L277;cvt.u32.u64 _r32,_d593;and.b32 _r910,_r1335,_r37;setp.ne.b32 _p416,_r910,0;selp.b32 _r911,-1,0,_p416;xor.b32 _r912,_r32,_r911;
-and.b32 _r913,_r1335,31;shr.u32 _r914,_r912,_r913;not.b32 _r43,_r914;setp.eq.b32 _p417,_r43,0;mov.b32 _r1338,32;@_p417 bra _L278;add.s32 _r915,_r43,-1;not.b32 _r916,_r43;and.b32 _r917,_r916,_r915;
-popc.b32 _r1338,_r917;_L278: add.s32 _r1335,_r1338,_r1335;_L277: sub.s32 _r918,_r1335,_r36;add.s32 _r919,_r918,-160;setp.lt.s32 _p418,_r919,0;@_p418 bra _L279;cvt.u32.u64 _r33,_d595;
-and.b32 _r920,_r1335,_r37;setp.ne.b32 _p419,_r920,0;selp.b32 _r921,-1,0,_p419;xor.b32 _r922,_r33,_r921;and.b32 _r923,_r1335,31;shr.u32 _r924,_r922,_r923;not.b32 _r44,_r924;setp.eq.b32 _p420,_r44,0;
-mov.b32 _r1339,32;@_p420 bra _L280;add.s32 _r925,_r44,-1;not.b32 _r926,_r44;and.b32 _r927,_r926,_r925;popc.b32 _r1339,_r927;_L280: add.s32 _r1335,_r1339,_r1335;_L279: sub.s32 _r928,_r1335,_r36;
-add.s32 _r929,_r928,-192;setp.lt.s32 _p421,_r929,0;@_p421 bra _L281;cvt.u32.u64 _r34,_d597;and.b32 _r930,_r1335,_r37;setp.ne.b32 _p422,_r930,0;selp.b32 _r931,-1,0,_p422;xor.b32 _r932,_r34,_r931;
-and.b32 _r933,_r1335,31;shr.u32 _r934,_r932,_r933;not.b32 _r45,_r934;setp.eq.b32 _p423,_r45,0;mov.b32 _r1340,32;@_p423 bra _L282;add.s32 _r935,_r45,-1;not.b32 _r936,_r45;and.b32 _r937,_r936,_r935;
-popc.b32 _r1340,_r937;_L282: add.s32 _r1335,_r1340,_r1335;_L281: sub.s32 _r938,_r1335,_r36;add.s32 _r939,_r938,-224;setp.lt.s32 _p424,_r939,0;@_p424 bra _L283;cvt.u32.u64 _r35,_d599;
-and.b32 _r940,_r1335,_r37;setp.ne.b32 _p425,_r940,0;selp.b32 _r941,-1,0,_p425;xor.b32 _r942,_r35,_r941;and.b32 _r943,_r1335,31;shr.u32 _r944,_r942,_r943;not.b32 _r46,_r944;setp.eq.b32 _p426,_r46,0;
-mov.b32 _r1341,32;@_p426 bra _L284;add.s32 _r945,_r46,-1;not.b32 _r946,_r46;and.b32 _r947,_r946,_r945;popc.b32 _r1341,_r947;_L284: add.s32 _r1335,_r1341,_r1335;_L283: add.s32 _r948,_r36,256;
-setp.ne.b32 _p427,_r1335,_r948;sub.s32 _r1333,_r1335,_r26;setp.lt.s32 _p428,_r1333,0;and.pred _p429,_p427,_p428;@_p429 bra _L285;bra.uni _L269;_L285: and.b32 _r949,_r1335,31;or.b32 _r950,_r949,32;
-mov.b64 _d612,1;shl.b64 _d611,_d612,_r950;and.b32 _r951,_r1335,_r29;shr.u32 _r952,_r951,5;mul.wide.u32 _d613,_r952,8;add.s64 _d610,_d13,_d613;atom.relaxed.gpu.global.or.b64 _d609,[_d610],_d611;
-and.b32 _r953,_r1335,_r37;setp.ne.b32 _p430,_r953,0;cvt.u32.u64 _r954,_d609;selp.b32 _r955,-1,0,_p430;xor.b32 _r956,_r954,_r955;shr.u32 _r957,_r956,_r949;not.b32 _r39,_r957;setp.eq.b32 _p431,_r39,0;
-mov.b32 _r1332,32;@_p431 bra _L268;add.s32 _r958,_r39,-1;not.b32 _r959,_r39;and.b32 _r960,_r959,_r958;popc.b32 _r1332,_r960;bra.uni _L268;_L261: mov.b32 _r1330,0;bra.uni _L286;_L287:
-ld.relaxed.gpu.global.u64 _d576,[_d6];and.b64 _d577,_d576,1;setp.ne.b64 _p394,_d577,0;not.pred _p395,_p394;@_p395 bra _L260;_L286: .pragma "nounroll";mov.u64 _d16,%%globaltimer;
-sub.s64 _d17,_d16,_d907;ld.b64 _d571,[_d6+192];ld.b64 _d572,[_d571];shr.u64 _d573,_d572,3;setp.le.u64 _p391,_d17,_d573;@_p391 bra _L288;add.s32 _r1330,_r1330,1;setp.eq.b32 _p392,_r1330,8;
-mov.b64 _d907,_d16;@_p392 bra _L289;_L288: setp.gt.u64 _p393,_d17,32000;@_p393 bra _L290;bra.uni _L287;_L290: shr.u64 _d574,_d17,7;min.u64 _d575,_d574,4000;cvt.u32.u64 _r841,_d575;nanosleep.u32 _r841;
-bra.uni _L287;_L266: fence.acq_rel.sys;_L267: and.b32 _r962,_r1335,65535;prmt.b32 _r961,_r962,0,0x123U;st.relaxed.sys.global.u32 [_d14],_r961;setp.eq.b64 _p436,_d15,0;@_p436 bra _L264;
-@_p435 bra _L291;bra.uni _L292;_L291: fence.acq_rel.gpu;bra.uni _L293;_L292: fence.acq_rel.sys;_L293: shr.u32 _r963,_r961,8;prmt.b32 _r964,_r24,0,0x123U;shr.u32 _r965,_r964,8;cvt.u64.u32 _d615,_r965;
-shl.b64 _d616,_d615,32;cvt.u64.u32 _d617,_r963;or.b64 _d614,_d616,_d617;st.mmio.relaxed.sys.global.u64 [_d15],_d614;_L264: sub.s32 _r966,_r1335,_r27;mul.wide.u32 _d620,_r966,8;not.b64 _d621,_d620;
-or.b64 _d619,_d621,_d7;atom.release.gpu.global.add.u64 _d618,[_d6],_d619;_L259: mov.u64 _d622,%%globaltimer;ld.b64 _d20,[_d6+192];mov.b64 _d909,0;mov.b32 _r49,1;mov.b32 _r48,0;mov.pred _p637,0;
-bra.uni _L294;_L295: mov.u64 _d761,%%globaltimer;shr.u64 _d765,_d761,18;cvt.u32.u64 _r1099,_d765;add.s64 _d762,_d763,44;st.relaxed.gpu.global.u32 [_d762],_r1099;
-ld.relaxed.gpu.global.u32 _r1100,[_d763];add.s32 _r1101,_r1100,1;ld.b64 _d766,[_d763+24];add.s64 _d764,_d766,384;st.relaxed.sys.global.u32 [_d764],_r1101;st.release.gpu.global.u32 [_d763],_r1101;
-and.b64 _d767,_d913,-9223090561878065152;setp.eq.b64 _p533,_d767,-9223090561878065152;selp.b32 _r49,_r1101,1,_p533;mov.b64 _d909,0;mov.b32 _r48,0;_L294: .pragma "nounroll";setp.ne.b32 _p437,_r1342,26;
-mov.b32 _r1345,_r1342;@_p437 bra _L296;ld.acquire.gpu.global.u64 _d912,[_d551];setp.gt.u64 _p438,_d912,4294967295;cvt.u32.u64 _r967,_d912;sub.s32 _r1343,_r967,_r20;setp.gt.s32 _p439,_r1343,-1;
-or.pred _p440,_p438,_p439;@_p440 bra _L297;ld.b32 _r968,[_d6+168];and.b32 _r50,_r968,1;setp.eq.b32 _p441,_r50,0;@_p441 bra _L298;bra.uni _L299;_L298: ld.b64 _d21,[_d6+176];add.s64 _d623,_d21,60;
-ld.acquire.sys.global.u32 _r972,[_d623];prmt.b32 _r51,_r972,0,0x123U;and.b32 _r973,_r51,240;setp.ne.b32 _p444,_r973,208;@_p444 bra _L300;add.s64 _d628,_d21,52;ld.relaxed.sys.global.u32 _r975,[_d628];
-ld.b64 _d22,[_d6+248];setp.eq.b64 _p446,_d22,0;@_p446 bra _L301;ld.acquire.sys.global.u32 _r977,[_d22];setp.ne.b32 _p447,_r977,0;mov.b64 _d910,34359738368;@_p447 bra _L302;_L301:
-shr.u32 _r976,_r975,24;cvt.u16.u32 _s1,_r976;add.s16 _s13,_s1,-18;setp.lt.u16 _p448,_s13,2;@_p448 bra _L303;mov.b64 _d910,34359738368;setp.eq.b16 _p449,_s1,240;@_p449 bra _L302;
-setp.ne.b16 _p450,_s1,21;@_p450 bra _L304;bra.uni _L302;_L304: mov.b64 _d910,30064771072;bra.uni _L302;_L299: ld.relaxed.gpu.global.u32 _r969,[_d900];setp.eq.b32 _p442,_r969,0;@_p442 bra _L305;
-bra.uni _L306;_L305: mov.b32 _r971,1;atom.relaxed.gpu.global.or.b32 _r970,[_d900],_r971;setp.eq.b32 _p443,_r970,0;@_p443 bra _L298;bra.uni _L306;_L300: add.s32 _r974,_r51,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s10},_r974; }cvt.u16.u64 _s11,_d912;setp.eq.b16 _p445,_s10,_s11;@_p445 bra _L307;sub.s16 _s12,_s10,_s11;cvt.u64.u16 _d624,_s12;add.s64 _d625,_d912,_d624;
+add.s64 _d440,_d431,16;st.relaxed.sys.global.u64 [_d440],_d6;shl.b32 _r638,_r1410,16;or.b32 _r639,_r638,774;mov.u32 _r631,%%ctaid.x;mov.u32 _r632,%%ctaid.y;mov.u32 _r633,%%ctaid.z;
+mov.u32 _r634,%%nctaid.y;mad.lo.s32 _r640,_r634,_r633,_r632;mov.u32 _r635,%%nctaid.x;mad.lo.s32 _r641,_r640,_r635,_r631;cvt.u64.u32 _d447,_r641;shl.b64 _d448,_d447,32;cvt.u64.u32 _d449,_r639;
+or.b64 _d442,_d448,_d449;add.s64 _d441,_d431,8;st.relaxed.sys.global.u64 [_d441],_d442;cvt.u64.u32 _d443,_r139;st.release.sys.global.u64 [_d431],_d443;not.b32 _r637,_r629;
+atom.release.gpu.global.and.b32 _r636,[_d444],_r637;_L192: ld.relaxed.gpu.global.u64 _d941,[_d204];_L193: .pragma "nounroll";shr.u64 _d88,_d941,32;setp.ne.b64 _p299,_d88,0;@_p299 bra _L194;
+cvt.u64.u32 _d451,_r1410;shl.b64 _d452,_d451,32;or.b64 _d450,_d941,_d452;atom.release.gpu.global.cas.b64 _d89,[_d204],_d941,_d450;setp.eq.b64 _p303,_d89,_d941;mov.b64 _d941,_d89;@_p303 bra _L195;
+bra.uni _L193;_L194: cvt.u32.u64 _r642,_d88;setp.gt.u64 _p300,_d941,111669149695;selp.b32 _r141,24,_r642,_p300;mov.b32 _r1410,7;setp.eq.b32 _p301,_r141,6;@_p301 bra _L195;setp.eq.b32 _p302,_r141,10;
+@_p302 bra _L195;mov.b32 _r1410,_r141;_L195: mov.b64 _d454,4;atom.relaxed.gpu.global.or.b64 _d453,[_d6],_d454;mov.b32 _r1380,_r1410;_L184: ld.v2.b64 {_d925,_d57},[_d6+128];
+ld.v2.b64 {_d58,_d59},[_d6+144];ld.v4.b32 {_r1378,_r97,_r1379,_r643},[_d6+160];_L72: setp.gt.u32 _p304,_r1380,25;selp.b32 _r1412,24,_r1380,_p304;setp.eq.b32 _p305,_r1412,0;mov.pred _p648,0;
+@_p305 bra _L196;bra.uni _L197;_L196: shr.u64 _d55,_d201,32;and.b64 _d56,_d201,4294967295;setp.eq.b64 _p306,_d56,0;add.s32 _r655,_r1378,-1;and.b32 _r142,_r655,_r94;mul.wide.u32 _d458,_r142,64;
+add.s64 _d455,_d925,_d458;cvt.u32.u64 _r656,_d901;cvt.u32.u64 _r657,_d904;cvt.u32.u64 _r658,_d903;{ .reg .b32 tmp; mov.b64 {tmp,_r659},_d903; }prmt.b32 _r651,_r657,0,0x123U;
+prmt.b32 _r652,_r656,0,0x123U;prmt.b32 _r653,_r659,0,0x123U;prmt.b32 _r654,_r658,0,0x123U;shl.b32 _r660,_r94,8;and.b32 _r661,_r660,16776960;or.b32 _r662,_r661,16;cvt.u32.u64 _r663,_d902;
+{ .reg .b32 tmp; mov.b64 {tmp,_r664},_d902; }shl.b32 _r665,_r97,8;or.b32 _r666,_r665,3;prmt.b32 _r644,_r662,0,0x123U;prmt.b32 _r645,_r666,0,0x123U;mov.b32 _r646,134217728;mov.b32 _r647,0;
+st.global.v4.u32 [_d455],{_r644,_r645,_r646,_r647};add.s64 _d456,_d455,16;prmt.b32 _r648,_r664,0,0x123U;prmt.b32 _r649,_r663,0,0x123U;prmt.b32 _r650,_r1329,0,0x123U;
+st.global.v4.u32 [_d456],{_r648,_r649,_r650,_r647};add.s64 _d457,_d455,32;st.global.v4.u32 [_d457],{_r651,_r652,_r653,_r654};and.pred _p307,_p6,_p306;and.b32 _r1315,_r1379,1;@_p307 bra _L198;
+bra.uni _L199;_L198: and.b64 _d459,_d201,-4294967296;add.s64 _d90,_d459,4294967304;or.b64 _d461,_d90,1;atom.relaxed.gpu.global.cas.b64 _d460,[_d6],_d90,_d461;setp.eq.b32 _p310,_r1315,0;
+@_p310 bra _L200;bra.uni _L201;_L200: fence.acq_rel.gpu;bra.uni _L202;_L199: setp.ne.b32 _p308,_r1315,0;not.pred _p309,_p308;@_p309 bra _L203;bra.uni _L204;_L203: fence.acq_rel.gpu;bra.uni _L205;
+_L201: fence.acq_rel.sys;_L202: setp.ne.b64 _p311,_d460,_d90;@_p311 bra _L205;cvt.u32.u64 _r671,_d55;and.b32 _r672,_r671,31;mov.b64 _d474,1;shl.b64 _d473,_d474,_r672;shr.u32 _r673,_r142,5;
+mul.wide.u32 _d475,_r673,8;add.s64 _d472,_d57,_d475;atom.relaxed.gpu.global.xor.b64 _d471,[_d472],_d473;{ .reg .b32 tmp; mov.b64 {tmp,_r674},_d90; }and.b32 _r675,_r674,65535;
+prmt.b32 _r670,_r675,0,0x123U;st.relaxed.sys.global.u32 [_d58],_r670;setp.eq.b64 _p313,_d59,0;@_p313 bra _L206;@_p310 bra _L207;bra.uni _L208;_L207: fence.acq_rel.gpu;bra.uni _L209;_L204:
+fence.acq_rel.sys;_L205: cvt.u32.u64 _r667,_d55;and.b32 _r668,_r667,31;mov.b64 _d465,1;shl.b64 _d464,_d465,_r668;shr.u32 _r669,_r142,5;mul.wide.u32 _d466,_r669,8;add.s64 _d463,_d57,_d466;
+atom.relaxed.gpu.global.xor.b64 _d462,[_d463],_d464;shr.u64 _d467,_d462,32;and.b64 _d91,_d467,_d464;setp.ne.b64 _p312,_d91,0;@_p312 bra _L210;bra.uni _L211;_L210: shl.b64 _d468,_d91,32;
+not.b64 _d470,_d468;atom.relaxed.gpu.global.and.b64 _d469,[_d463],_d470;_L211: or.pred _p648,_p312,_p6;bra.uni _L212;_L208: fence.acq_rel.sys;_L209: shr.u32 _r676,_r670,8;prmt.b32 _r677,_r97,0,0x123U;
+shr.u32 _r678,_r677,8;cvt.u64.u32 _d477,_r678;shl.b64 _d478,_d477,32;cvt.u64.u32 _d479,_r676;or.b64 _d476,_d478,_d479;st.mmio.relaxed.sys.global.u64 [_d59],_d476;_L206: or.b64 _d481,_d54,-9;
+atom.release.gpu.global.add.u64 _d480,[_d6],_d481;mov.pred _p648,0;_L212: mov.b32 _r1412,0;@_p138 bra _L197;ld.b32 _r679,[_d6+240];setp.eq.b32 _p314,_r679,0;@_p314 bra _L197;
+mov.u64 _d942,%%globaltimer;add.s64 _d487,_d6,540;ld.relaxed.gpu.global.u32 _r680,[_d487];setp.eq.b32 _p315,_r680,0;@_p315 bra _L197;mov.b32 _r1411,0;bra.uni _L213;_L214:
+ld.relaxed.gpu.global.u32 _r682,[_d487];setp.eq.b32 _p319,_r682,0;mov.b32 _r1412,0;@_p319 bra _L197;_L213: .pragma "nounroll";mov.u64 _d92,%%globaltimer;sub.s64 _d93,_d92,_d942;ld.b64 _d482,[_d6+192];
+ld.b64 _d483,[_d482];shr.u64 _d484,_d483,3;setp.le.u64 _p316,_d93,_d484;@_p316 bra _L215;add.s32 _r1411,_r1411,1;setp.eq.b32 _p317,_r1411,8;mov.b32 _r1412,0;mov.b64 _d942,_d92;@_p317 bra _L197;_L215:
+setp.gt.u64 _p318,_d93,32000;@_p318 bra _L216;bra.uni _L214;_L216: shr.u64 _d485,_d93,7;min.u64 _d486,_d485,4000;cvt.u32.u64 _r681,_d486;nanosleep.u32 _r681;bra.uni _L214;_L197:
+setp.eq.b32 _p320,_r1412,0;setp.eq.b32 _p321,_r1412,26;or.pred _p322,_p320,_p321;and.pred _p323,_p322,_p648;selp.b32 _r1425,26,_r1412,_p320;not.pred _p324,_p323;@_p324 bra _L217;ld.b64 _d94,[_d6+136];
+ld.v2.b64 {_d95,_d96},[_d6+144];ld.v4.b32 {_r143,_r144,_r145,_r683},[_d6+160];mov.b64 _d489,2;atom.release.gpu.global.or.b64 _d488,[_d6],_d489;and.b64 _d490,_d488,2;setp.ne.b64 _p325,_d490,0;
+mov.b32 _r1425,26;@_p325 bra _L217;and.b64 _d491,_d488,1;setp.ne.b64 _p326,_d491,0;not.pred _p327,_p326;@_p327 bra _L218;mov.u64 _d943,%%globaltimer;ld.relaxed.gpu.global.u64 _d492,[_d6];
+and.b64 _d493,_d492,1;setp.ne.b64 _p328,_d493,0;not.pred _p329,_p328;@_p329 bra _L218;bra.uni _L219;_L218: mov.b64 _d505,3;atom.acquire.gpu.global.xor.b64 _d504,[_d6],_d505;
+{ .reg .b32 tmp; mov.b64 {tmp,_r146},_d504; }cvt.u32.u64 _r686,_d504;shr.u32 _r687,_r686,3;sub.s32 _r147,_r146,_r687;shr.u64 _d506,_d504,2;and.b64 _d507,_d506,1;setp.ne.b64 _p340,_d507,0;
+setp.eq.b32 _p341,_r687,0;or.pred _p342,_p340,_p341;mov.b32 _r1418,_r147;@_p342 bra _L220;bra.uni _L221;_L220: setp.eq.b32 _p373,_r1418,_r147;@_p373 bra _L222;and.b32 _r167,_r145,1;
+setp.eq.b32 _p374,_r167,0;@_p374 bra _L223;bra.uni _L224;_L223: fence.acq_rel.gpu;bra.uni _L225;_L226: setp.lt.s32 _p372,_r1416,0;@_p372 bra _L221;bra.uni _L220;_L221: .pragma "nounroll";
+add.s32 _r149,_r143,-1;and.b32 _r688,_r1418,_r149;shr.u32 _r689,_r688,5;mul.wide.u32 _d524,_r689,8;add.s64 _d509,_d94,_d524;ld.relaxed.gpu.global.u64 _d508,[_d509];add.s32 _r690,_r1418,32;
+and.b32 _r691,_r690,_r149;shr.u32 _r692,_r691,5;mul.wide.u32 _d525,_r692,8;add.s64 _d511,_d94,_d525;ld.relaxed.gpu.global.u64 _d510,[_d511];add.s32 _r693,_r1418,64;and.b32 _r694,_r693,_r149;
+shr.u32 _r695,_r694,5;mul.wide.u32 _d526,_r695,8;add.s64 _d513,_d94,_d526;ld.relaxed.gpu.global.u64 _d512,[_d513];add.s32 _r696,_r1418,96;and.b32 _r697,_r696,_r149;shr.u32 _r698,_r697,5;
+mul.wide.u32 _d527,_r698,8;add.s64 _d515,_d94,_d527;ld.relaxed.gpu.global.u64 _d514,[_d515];add.s32 _r699,_r1418,128;and.b32 _r700,_r699,_r149;shr.u32 _r701,_r700,5;mul.wide.u32 _d528,_r701,8;
+add.s64 _d517,_d94,_d528;ld.relaxed.gpu.global.u64 _d516,[_d517];add.s32 _r702,_r1418,160;and.b32 _r703,_r702,_r149;shr.u32 _r704,_r703,5;mul.wide.u32 _d529,_r704,8;add.s64 _d519,_d94,_d529;
+ld.relaxed.gpu.global.u64 _d518,[_d519];add.s32 _r705,_r1418,192;and.b32 _r706,_r705,_r149;shr.u32 _r707,_r706,5;mul.wide.u32 _d530,_r707,8;add.s64 _d521,_d94,_d530;
+ld.relaxed.gpu.global.u64 _d520,[_d521];add.s32 _r708,_r1418,224;and.b32 _r709,_r708,_r149;shr.u32 _r710,_r709,5;mul.wide.u32 _d531,_r710,8;add.s64 _d523,_d94,_d531;
+ld.relaxed.gpu.global.u64 _d522,[_d523];cvt.u32.u64 _r711,_d508;max.u32 _r157,_r143,32;and.b32 _r712,_r1418,_r157;setp.ne.b32 _p343,_r712,0;selp.b32 _r713,-1,0,_p343;xor.b32 _r714,_r711,_r713;
+and.b32 _r715,_r1418,31;shr.u32 _r716,_r714,_r715;not.b32 _r158,_r716;setp.eq.b32 _p344,_r158,0;mov.b32 _r1414,32;@_p344 bra _L227;add.s32 _r717,_r158,-1;not.b32 _r718,_r158;and.b32 _r719,_r718,_r717;
+popc.b32 _r1414,_r719;_L227: and.b32 _r156,_r1418,-32;add.s32 _r1418,_r1414,_r1418;sub.s32 _r720,_r1418,_r156;add.s32 _r721,_r720,-32;setp.lt.s32 _p345,_r721,0;@_p345 bra _L228;
+cvt.u32.u64 _r722,_d510;and.b32 _r723,_r1418,_r157;setp.ne.b32 _p346,_r723,0;selp.b32 _r724,-1,0,_p346;xor.b32 _r725,_r722,_r724;and.b32 _r726,_r1418,31;shr.u32 _r727,_r725,_r726;not.b32 _r160,_r727;
+setp.eq.b32 _p347,_r160,0;mov.b32 _r1417,32;@_p347 bra _L229;add.s32 _r728,_r160,-1;not.b32 _r729,_r160;and.b32 _r730,_r729,_r728;popc.b32 _r1417,_r730;_L229: add.s32 _r1418,_r1417,_r1418;_L228:
+sub.s32 _r731,_r1418,_r156;add.s32 _r732,_r731,-64;setp.lt.s32 _p348,_r732,0;@_p348 bra _L230;cvt.u32.u64 _r150,_d512;and.b32 _r733,_r1418,_r157;setp.ne.b32 _p349,_r733,0;selp.b32 _r734,-1,0,_p349;
+xor.b32 _r735,_r150,_r734;and.b32 _r736,_r1418,31;shr.u32 _r737,_r735,_r736;not.b32 _r161,_r737;setp.eq.b32 _p350,_r161,0;mov.b32 _r1419,32;@_p350 bra _L231;add.s32 _r738,_r161,-1;not.b32 _r739,_r161;
+and.b32 _r740,_r739,_r738;popc.b32 _r1419,_r740;_L231: add.s32 _r1418,_r1419,_r1418;_L230: sub.s32 _r741,_r1418,_r156;add.s32 _r742,_r741,-96;setp.lt.s32 _p351,_r742,0;@_p351 bra _L232;
+cvt.u32.u64 _r151,_d514;and.b32 _r743,_r1418,_r157;setp.ne.b32 _p352,_r743,0;selp.b32 _r744,-1,0,_p352;xor.b32 _r745,_r151,_r744;and.b32 _r746,_r1418,31;shr.u32 _r747,_r745,_r746;not.b32 _r162,_r747;
+setp.eq.b32 _p353,_r162,0;mov.b32 _r1420,32;@_p353 bra _L233;add.s32 _r748,_r162,-1;not.b32 _r749,_r162;and.b32 _r750,_r749,_r748;popc.b32 _r1420,_r750;_L233: add.s32 _r1418,_r1420,_r1418;_L232:
+sub.s32 _r751,_r1418,_r156;add.s32 _r752,_r751,-128;setp.lt.s32 _p354,_r752,0;@_p354 bra _L234;cvt.u32.u64 _r152,_d516;and.b32 _r753,_r1418,_r157;setp.ne.b32 _p355,_r753,0;selp.b32 _r754,-1,0,_p355;
+xor.b32 _r755,_r152,_r754;and.b32 _r756,_r1418,31;shr.u32 _r757,_r755,_r756;not.b32 _r163,_r757;setp.eq.b32 _p356,_r163,0;mov.b32 _r1421,32;@_p356 bra _L235;add.s32 _r758,_r163,-1;not.b32 _r759,_r163;
+and.b32 _r760,_r759,_r758;popc.b32 _r1421,_r760;_L235: add.s32 _r1418,_r1421,_r1418;_L234: sub.s32 _r761,_r1418,_r156;add.s32 _r762,_r761,-160;setp.lt.s32 _p357,_r762,0;@_p357 bra _L236;
+cvt.u32.u64 _r153,_d518;and.b32 _r763,_r1418,_r157;setp.ne.b32 _p358,_r763,0;selp.b32 _r764,-1,0,_p358;xor.b32 _r765,_r153,_r764;and.b32 _r766,_r1418,31;shr.u32 _r767,_r765,_r766;not.b32 _r164,_r767;
+setp.eq.b32 _p359,_r164,0;mov.b32 _r1422,32;@_p359 bra _L237;add.s32 _r768,_r164,-1;not.b32 _r769,_r164;and.b32 _r770,_r769,_r768;popc.b32 _r1422,_r770;_L237: add.s32 _r1418,_r1422,_r1418;_L236:
+sub.s32 _r771,_r1418,_r156;add.s32 _r772,_r771,-192;setp.lt.s32 _p360,_r772,0;@_p360 bra _L238;cvt.u32.u64 _r154,_d520;and.b32 _r773,_r1418,_r157;setp.ne.b32 _p361,_r773,0;selp.b32 _r774,-1,0,_p361;
+xor.b32 _r775,_r154,_r774;and.b32 _r776,_r1418,31;shr.u32 _r777,_r775,_r776;not.b32 _r165,_r777;setp.eq.b32 _p362,_r165,0;mov.b32 _r1423,32;@_p362 bra _L239;add.s32 _r778,_r165,-1;not.b32 _r779,_r165;
+and.b32 _r780,_r779,_r778;popc.b32 _r1423,_r780;_L239: add.s32 _r1418,_r1423,_r1418;_L238: sub.s32 _r781,_r1418,_r156;add.s32 _r782,_r781,-224;setp.lt.s32 _p363,_r782,0;@_p363 bra _L240;
+cvt.u32.u64 _r155,_d522;and.b32 _r783,_r1418,_r157;setp.ne.b32 _p364,_r783,0;selp.b32 _r784,-1,0,_p364;xor.b32 _r785,_r155,_r784;and.b32 _r786,_r1418,31;shr.u32 _r787,_r785,_r786;not.b32 _r166,_r787;
+setp.eq.b32 _p365,_r166,0;mov.b32 _r1424,32;@_p365 bra _L241;add.s32 _r788,_r166,-1;not.b32 _r789,_r166;and.b32 _r790,_r789,_r788;popc.b32 _r1424,_r790;_L241: add.s32 _r1418,_r1424,_r1418;_L240:
+add.s32 _r791,_r156,256;setp.ne.b32 _p366,_r1418,_r791;sub.s32 _r1416,_r1418,_r146;setp.lt.s32 _p367,_r1416,0;and.pred _p368,_p366,_p367;@_p368 bra _L242;bra.uni _L226;_L242: and.b32 _r792,_r1418,31;
+or.b32 _r793,_r792,32;mov.b64 _d535,1;shl.b64 _d534,_d535,_r793;and.b32 _r794,_r1418,_r149;shr.u32 _r795,_r794,5;mul.wide.u32 _d536,_r795,8;add.s64 _d533,_d94,_d536;
+atom.relaxed.gpu.global.or.b64 _d532,[_d533],_d534;and.b32 _r796,_r1418,_r157;setp.ne.b32 _p369,_r796,0;cvt.u32.u64 _r797,_d532;selp.b32 _r798,-1,0,_p369;xor.b32 _r799,_r797,_r798;
+shr.u32 _r800,_r799,_r792;not.b32 _r159,_r800;setp.eq.b32 _p370,_r159,0;mov.b32 _r1415,32;@_p370 bra _L243;add.s32 _r801,_r159,-1;not.b32 _r802,_r159;and.b32 _r803,_r802,_r801;popc.b32 _r1415,_r803;
+_L243: setp.eq.b32 _p371,_r1415,0;@_p371 bra _L220;add.s32 _r1418,_r1415,_r1418;sub.s32 _r1416,_r1418,_r146;bra.uni _L226;_L219: mov.b32 _r1413,0;bra.uni _L244;_L245:
+ld.relaxed.gpu.global.u64 _d499,[_d6];and.b64 _d500,_d499,1;setp.ne.b64 _p333,_d500,0;not.pred _p334,_p333;@_p334 bra _L218;_L244: .pragma "nounroll";mov.u64 _d97,%%globaltimer;
+sub.s64 _d98,_d97,_d943;ld.b64 _d494,[_d6+192];ld.b64 _d495,[_d494];shr.u64 _d496,_d495,3;setp.le.u64 _p330,_d98,_d496;@_p330 bra _L246;add.s32 _r1413,_r1413,1;setp.eq.b32 _p331,_r1413,8;
+mov.b64 _d943,_d97;@_p331 bra _L247;_L246: setp.gt.u64 _p332,_d98,32000;@_p332 bra _L248;bra.uni _L245;_L248: shr.u64 _d497,_d98,7;min.u64 _d498,_d497,4000;cvt.u32.u64 _r684,_d498;nanosleep.u32 _r684;
+bra.uni _L245;_L224: fence.acq_rel.sys;_L225: and.b32 _r805,_r1418,65535;prmt.b32 _r804,_r805,0,0x123U;st.relaxed.sys.global.u32 [_d95],_r804;setp.eq.b64 _p375,_d96,0;@_p375 bra _L222;
+@_p374 bra _L249;bra.uni _L250;_L249: fence.acq_rel.gpu;bra.uni _L251;_L250: fence.acq_rel.sys;_L251: shr.u32 _r806,_r804,8;prmt.b32 _r807,_r144,0,0x123U;shr.u32 _r808,_r807,8;cvt.u64.u32 _d538,_r808;
+shl.b64 _d539,_d538,32;cvt.u64.u32 _d540,_r806;or.b64 _d537,_d539,_d540;st.mmio.relaxed.sys.global.u64 [_d96],_d537;_L222: sub.s32 _r809,_r1418,_r147;mul.wide.u32 _d543,_r809,8;not.b64 _d544,_d543;
+or.b64 _d542,_d544,_d54;atom.release.gpu.global.add.u64 _d541,[_d6],_d542;_L217: mov.b32 _r811,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r811,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r810,_r6,_r5,vote; @!part barrier.red.popc.u32 _r810,0,vote; }setp.eq.b32 _p376,_r1425,26;selp.b32 _r812,0,_r1425,_p376;st.shared.u32 [_r4],_r812;_L71:
+selp.b32 _r814,1,0,_p123;{ .reg .pred vote,part; setp.ne.u32 vote,_r814,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r813,_r6,_r5,vote; @!part barrier.red.popc.u32 _r813,0,vote; }
+ld.shared.u32 _r815,[_r4];mov.b32 _r817,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r817,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r816,_r6,_r5,vote; @!part barrier.red.popc.u32 _r816,0,vote; }setp.gt.u32 _p377,_r815,25;selp.b32 _r1483,24,_r815,_p377;setp.ne.b32 _p378,_r1483,0;@_p378 bra _L9;
+sub.s64 _d116,_d116,_d904;add.s64 _d903,_d903,_d904;add.s64 _d902,_d902,_d904;min.u64 _d904,_d116,1073741824;setp.lt.u64 _p379,_d116,1073741825;@_p379 bra _L64;bra.uni _L65;_L247:
+ld.relaxed.gpu.global.u64 _d944,[_d204];_L252: .pragma "nounroll";shr.u64 _d99,_d944,32;setp.ne.b64 _p335,_d99,0;@_p335 bra _L253;or.b64 _d501,_d944,25769803776;
+atom.release.gpu.global.cas.b64 _d100,[_d204],_d944,_d501;setp.eq.b64 _p339,_d100,_d944;mov.b32 _r1425,6;mov.b64 _d944,_d100;@_p339 bra _L254;bra.uni _L252;_L253: cvt.u32.u64 _r685,_d99;
+setp.gt.u64 _p336,_d944,111669149695;selp.b32 _r148,24,_r685,_p336;mov.b32 _r1425,7;setp.eq.b32 _p337,_r148,6;@_p337 bra _L254;setp.eq.b32 _p338,_r148,10;@_p338 bra _L254;mov.b32 _r1425,_r148;_L254:
+mov.b64 _d503,4;atom.relaxed.gpu.global.or.b64 _d502,[_d6],_d503;bra.uni _L217;_L67: setp.ne.b64 _p381,_d904,0;@_p381 bra _L255;bra.uni _L256;_L255: add.s64 _d545,_d6,128;
+ld.global.v4.u32 {_r820,_r821,_r822,_r823},[_d545];add.s64 _d546,_d6,144;ld.global.v4.u32 {_r824,_r825,_r826,_r827},[_d546];add.s64 _d547,_d6,160;ld.global.v4.u32 {_r1331,_r21,_r22,_r828},[_d547];
+cvt.u64.u32 _d552,_r820;cvt.u64.u32 _d553,_r821;shl.b64 _d554,_d553,32;or.b64 _d905,_d554,_d552;cvt.u64.u32 _d555,_r822;cvt.u64.u32 _d556,_r823;shl.b64 _d557,_d556,32;or.b64 _d10,_d557,_d555;
+cvt.u64.u32 _d558,_r824;cvt.u64.u32 _d559,_r825;shl.b64 _d560,_d559,32;or.b64 _d11,_d560,_d558;cvt.u64.u32 _d561,_r826;cvt.u64.u32 _d562,_r827;shl.b64 _d563,_d562,32;or.b64 _d12,_d563,_d561;
+mov.u32 _r829,%%lanemask_lt; shr.u32 _r829,_r829,31;cvt.u64.u32 _d7,_r829;or.b64 _d549,_d7,4294967304;atom.relaxed.gpu.global.add.u64 _d548,[_d6],_d549;add.s64 _d551,_d6,384;
+ld.acquire.gpu.global.u64 _d550,[_d551];{ .reg .b32 tmp; mov.b64 {tmp,_r19},_d548; }setp.gt.u64 _p382,_d550,4294967295;cvt.u32.u64 _r830,_d550;sub.s32 _r831,_r19,_r1331;add.s32 _r20,_r831,1;
+sub.s32 _r832,_r830,_r20;setp.lt.s32 _p383,_r832,0;or.pred _p7,_p382,_p383;mov.b32 _r1332,0;not.pred _p384,_p7;@_p384 bra _L257;mov.b32 _r1333,0;mov.b64 _d906,100000;_L258: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d564,[_d6];cvt.u32.u64 _r833,_d564;shr.u32 _r834,_r833,3;setp.ne.b32 _p385,_r834,0;{ .reg .b32 tmp; mov.b64 {tmp,_r835},_d564; }sub.s32 _r836,_r835,_r834;
+and.b32 _r837,_r836,31;setp.eq.b32 _p386,_r837,0;selp.b32 _r838,-31,0,_p386;selp.b32 _r839,_r838,0,_p385;add.s32 _r840,_r20,_r834;sub.s32 _r841,_r835,_r840;add.s32 _r842,_r841,_r839;
+setp.gt.s32 _p387,_r842,-1;mov.b32 _r1346,26;@_p387 bra _L259;ld.b64 _d13,[_d6+136];ld.v2.b64 {_d14,_d15},[_d6+144];ld.v4.b32 {_r23,_r24,_r25,_r843},[_d6+160];mov.b64 _d566,2;
+atom.release.gpu.global.or.b64 _d565,[_d6],_d566;and.b64 _d567,_d565,2;setp.ne.b64 _p388,_d567,0;@_p388 bra _L259;and.b64 _d568,_d565,1;setp.ne.b64 _p389,_d568,0;not.pred _p390,_p389;@_p390 bra _L260;
+mov.u64 _d907,%%globaltimer;ld.relaxed.gpu.global.u64 _d569,[_d6];and.b64 _d570,_d569,1;setp.ne.b64 _p391,_d570,0;not.pred _p392,_p391;@_p392 bra _L260;bra.uni _L261;_L260: mov.b64 _d582,3;
+atom.acquire.gpu.global.xor.b64 _d581,[_d6],_d582;{ .reg .b32 tmp; mov.b64 {tmp,_r26},_d581; }cvt.u32.u64 _r846,_d581;shr.u32 _r847,_r846,3;sub.s32 _r27,_r26,_r847;shr.u64 _d583,_d581,2;
+and.b64 _d584,_d583,1;setp.ne.b64 _p403,_d584,0;setp.eq.b32 _p404,_r847,0;or.pred _p405,_p403,_p404;mov.b32 _r1339,_r27;@_p405 bra _L262;bra.uni _L263;_L262: setp.eq.b32 _p436,_r1339,_r27;
+@_p436 bra _L264;and.b32 _r47,_r25,1;setp.eq.b32 _p437,_r47,0;@_p437 bra _L265;bra.uni _L266;_L265: fence.acq_rel.gpu;bra.uni _L267;_L268: setp.eq.b32 _p434,_r1336,0;@_p434 bra _L262;
+add.s32 _r1339,_r1336,_r1339;sub.s32 _r1337,_r1339,_r26;_L269: setp.lt.s32 _p435,_r1337,0;@_p435 bra _L263;bra.uni _L262;_L263: .pragma "nounroll";add.s32 _r29,_r23,-1;and.b32 _r848,_r1339,_r29;
+shr.u32 _r849,_r848,5;mul.wide.u32 _d601,_r849,8;add.s64 _d586,_d13,_d601;ld.relaxed.gpu.global.u64 _d585,[_d586];add.s32 _r850,_r1339,32;and.b32 _r851,_r850,_r29;shr.u32 _r852,_r851,5;
+mul.wide.u32 _d602,_r852,8;add.s64 _d588,_d13,_d602;ld.relaxed.gpu.global.u64 _d587,[_d588];add.s32 _r853,_r1339,64;and.b32 _r854,_r853,_r29;shr.u32 _r855,_r854,5;mul.wide.u32 _d603,_r855,8;
+add.s64 _d590,_d13,_d603;ld.relaxed.gpu.global.u64 _d589,[_d590];add.s32 _r856,_r1339,96;and.b32 _r857,_r856,_r29;shr.u32 _r858,_r857,5;mul.wide.u32 _d604,_r858,8;add.s64 _d592,_d13,_d604;
+ld.relaxed.gpu.global.u64 _d591,[_d592];add.s32 _r859,_r1339,128;and.b32 _r860,_r859,_r29;shr.u32 _r861,_r860,5;mul.wide.u32 _d605,_r861,8;add.s64 _d594,_d13,_d605;
+ld.relaxed.gpu.global.u64 _d593,[_d594];add.s32 _r862,_r1339,160;and.b32 _r863,_r862,_r29;shr.u32 _r864,_r863,5;mul.wide.u32 _d606,_r864,8;add.s64 _d596,_d13,_d606;
+ld.relaxed.gpu.global.u64 _d595,[_d596];add.s32 _r865,_r1339,192;and.b32 _r866,_r865,_r29;shr.u32 _r867,_r866,5;mul.wide.u32 _d607,_r867,8;add.s64 _d598,_d13,_d607;
+ld.relaxed.gpu.global.u64 _d597,[_d598];add.s32 _r868,_r1339,224;and.b32 _r869,_r868,_r29;shr.u32 _r870,_r869,5;mul.wide.u32 _d608,_r870,8;add.s64 _d600,_d13,_d608;
+ld.relaxed.gpu.global.u64 _d599,[_d600];cvt.u32.u64 _r871,_d585;max.u32 _r37,_r23,32;and.b32 _r872,_r1339,_r37;setp.ne.b32 _p406,_r872,0;selp.b32 _r873,-1,0,_p406;xor.b32 _r874,_r871,_r873;
+and.b32 _r875,_r1339,31;shr.u32 _r876,_r874,_r875;not.b32 _r38,_r876;setp.eq.b32 _p407,_r38,0;mov.b32 _r1335,32;@_p407 bra _L270;add.s32 _r877,_r38,-1;not.b32 _r878,_r38;and.b32 _r879,_r878,_r877;
+popc.b32 _r1335,_r879;_L270: and.b32 _r36,_r1339,-32;add.s32 _r1339,_r1335,_r1339;sub.s32 _r880,_r1339,_r36;add.s32 _r881,_r880,-32;setp.lt.s32 _p408,_r881,0;@_p408 bra _L271;cvt.u32.u64 _r882,_d587;
+and.b32 _r883,_r1339,_r37;setp.ne.b32 _p409,_r883,0;selp.b32 _r884,-1,0,_p409;xor.b32 _r885,_r882,_r884;and.b32 _r886,_r1339,31;shr.u32 _r887,_r885,_r886;not.b32 _r40,_r887;setp.eq.b32 _p410,_r40,0;
+mov.b32 _r1338,32;@_p410 bra _L272;add.s32 _r888,_r40,-1;not.b32 _r889,_r40;and.b32 _r890,_r889,_r888;popc.b32 _r1338,_r890;_L272: add.s32 _r1339,_r1338,_r1339;_L271: sub.s32 _r891,_r1339,_r36;
+add.s32 _r892,_r891,-64;setp.lt.s32 _p411,_r892,0;@_p411 bra _L273;cvt.u32.u64 _r30,_d589;and.b32 _r893,_r1339,_r37;setp.ne.b32 _p412,_r893,0;selp.b32 _r894,-1,0,_p412;xor.b32 _r895,_r30,_r894;
+and.b32 _r896,_r1339,31;shr.u32 _r897,_r895,_r896;not.b32 _r41,_r897;setp.eq.b32 _p413,_r41,0;mov.b32 _r1340,32;@_p413 bra _L274;add.s32 _r898,_r41,-1;not.b32 _r899,_r41;and.b32 _r900,_r899,_r898;
+popc.b32 _r1340,_r900;_L274: add.s32 _r1339,_r1340,_r1339;_L273: sub.s32 _r901,_r1339,_r36;add.s32 _r902,_r901,-96;setp.lt.s32 _p414,_r902,0;@_p414 bra _L275;cvt.u32.u64 _r31,_d591;
+and.b32 _r903,_r1339,_r37;setp.ne.b32 _p415,_r903,0;selp.b32 _r904,-1,0,_p415;xor.b32 _r905,_r31,_r904;and.b32 _r906,_r1339,31;shr.u32 _r907,_r905,_r906;not.b32 _r42,_r907;setp.eq.b32 _p416,_r42,0;
+mov.b32 _r1341,32;@_p416 bra _L276;add.s32 _r908,_r42,-1;not.b32 _r909,_r42;and.b32 _r910,_r909,_r908;popc.b32 _r1341,_r910;_L276: add.s32 _r1339,_r1341,_r1339;_L275: sub.s32 _r911,_r1339,_r36;
+add.s32 _r912,_r911,-128;setp.lt.s32 _p417,_r912,0;@_p417 bra _L277;cvt.u32.u64 _r32,_d593;and.b32 _r913,_r1339,_r37;setp.ne.b32 _p418,_r913,0;selp.b32 _r914,-1,0,_p418;xor.b32 _r915,_r32,_r914;
+and.b32 _r916,_r1339,31;shr.u32 _r917,_r915,_r916;not.b32 _r43,_r917;setp.eq.b32 _p419,_r43,0;mov.b32 _r1342,32;@_p419 bra _L278;add.s32 _r918,_r43,-1;not.b32 _r919,_r43;and.b32 _r920,_r919,_r918;
+popc.b32 _r1342,_r920;_L278: add.s32 _r1339,_r1342,_r1339;_L277: sub.s32 _r921,_r1339,_r36;add.s32 _r922,_r921,-160;setp.lt.s32 _p420,_r922,0;@_p420 bra _L279;cvt.u32.u64 _r33,_d595;
+and.b32 _r923,_r1339,_r37;setp.ne.b32 _p421,_r923,0;selp.b32 _r924,-1,0,_p421;xor.b32 _r925,_r33,_r924;and.b32 _r926,_r1339,31;shr.u32 _r927,_r925,_r926;not.b32 _r44,_r927;setp.eq.b32 _p422,_r44,0;
+mov.b32 _r1343,32;@_p422 bra _L280;add.s32 _r928,_r44,-1;not.b32 _r929,_r44;and.b32 _r930,_r929,_r928;popc.b32 _r1343,_r930;_L280: add.s32 _r1339,_r1343,_r1339;_L279: sub.s32 _r931,_r1339,_r36;
+add.s32 _r932,_r931,-192;setp.lt.s32 _p423,_r932,0;@_p423 bra _L281;cvt.u32.u64 _r34,_d597;and.b32 _r933,_r1339,_r37;setp.ne.b32 _p424,_r933,0;selp.b32 _r934,-1,0,_p424;xor.b32 _r935,_r34,_r934;
+and.b32 _r936,_r1339,31;shr.u32 _r937,_r935,_r936;not.b32 _r45,_r937;setp.eq.b32 _p425,_r45,0;mov.b32 _r1344,32;@_p425 bra _L282;add.s32 _r938,_r45,-1;not.b32 _r939,_r45;and.b32 _r940,_r939,_r938;
+popc.b32 _r1344,_r940;_L282: add.s32 _r1339,_r1344,_r1339;_L281: sub.s32 _r941,_r1339,_r36;add.s32 _r942,_r941,-224;setp.lt.s32 _p426,_r942,0;@_p426 bra _L283;cvt.u32.u64 _r35,_d599;
+and.b32 _r943,_r1339,_r37;setp.ne.b32 _p427,_r943,0;selp.b32 _r944,-1,0,_p427;xor.b32 _r945,_r35,_r944;and.b32 _r946,_r1339,31;shr.u32 _r947,_r945,_r946;not.b32 _r46,_r947;setp.eq.b32 _p428,_r46,0;
+mov.b32 _r1345,32;@_p428 bra _L284;add.s32 _r948,_r46,-1;not.b32 _r949,_r46;and.b32 _r950,_r949,_r948;popc.b32 _r1345,_r950;_L284: add.s32 _r1339,_r1345,_r1339;_L283: add.s32 _r951,_r36,256;
+setp.ne.b32 _p429,_r1339,_r951;sub.s32 _r1337,_r1339,_r26;setp.lt.s32 _p430,_r1337,0;and.pred _p431,_p429,_p430;@_p431 bra _L285;bra.uni _L269;_L285: and.b32 _r952,_r1339,31;or.b32 _r953,_r952,32;
+mov.b64 _d612,1;shl.b64 _d611,_d612,_r953;and.b32 _r954,_r1339,_r29;shr.u32 _r955,_r954,5;mul.wide.u32 _d613,_r955,8;add.s64 _d610,_d13,_d613;atom.relaxed.gpu.global.or.b64 _d609,[_d610],_d611;
+and.b32 _r956,_r1339,_r37;setp.ne.b32 _p432,_r956,0;cvt.u32.u64 _r957,_d609;selp.b32 _r958,-1,0,_p432;xor.b32 _r959,_r957,_r958;shr.u32 _r960,_r959,_r952;not.b32 _r39,_r960;setp.eq.b32 _p433,_r39,0;
+mov.b32 _r1336,32;@_p433 bra _L268;add.s32 _r961,_r39,-1;not.b32 _r962,_r39;and.b32 _r963,_r962,_r961;popc.b32 _r1336,_r963;bra.uni _L268;_L261: mov.b32 _r1334,0;bra.uni _L286;_L287:
+ld.relaxed.gpu.global.u64 _d576,[_d6];and.b64 _d577,_d576,1;setp.ne.b64 _p396,_d577,0;not.pred _p397,_p396;@_p397 bra _L260;_L286: .pragma "nounroll";mov.u64 _d16,%%globaltimer;
+sub.s64 _d17,_d16,_d907;ld.b64 _d571,[_d6+192];ld.b64 _d572,[_d571];shr.u64 _d573,_d572,3;setp.le.u64 _p393,_d17,_d573;@_p393 bra _L288;add.s32 _r1334,_r1334,1;setp.eq.b32 _p394,_r1334,8;
+mov.b64 _d907,_d16;@_p394 bra _L289;_L288: setp.gt.u64 _p395,_d17,32000;@_p395 bra _L290;bra.uni _L287;_L290: shr.u64 _d574,_d17,7;min.u64 _d575,_d574,4000;cvt.u32.u64 _r844,_d575;nanosleep.u32 _r844;
+bra.uni _L287;_L266: fence.acq_rel.sys;_L267: and.b32 _r965,_r1339,65535;prmt.b32 _r964,_r965,0,0x123U;st.relaxed.sys.global.u32 [_d14],_r964;setp.eq.b64 _p438,_d15,0;@_p438 bra _L264;
+@_p437 bra _L291;bra.uni _L292;_L291: fence.acq_rel.gpu;bra.uni _L293;_L292: fence.acq_rel.sys;_L293: shr.u32 _r966,_r964,8;prmt.b32 _r967,_r24,0,0x123U;shr.u32 _r968,_r967,8;cvt.u64.u32 _d615,_r968;
+shl.b64 _d616,_d615,32;cvt.u64.u32 _d617,_r966;or.b64 _d614,_d616,_d617;st.mmio.relaxed.sys.global.u64 [_d15],_d614;_L264: sub.s32 _r969,_r1339,_r27;mul.wide.u32 _d620,_r969,8;not.b64 _d621,_d620;
+or.b64 _d619,_d621,_d7;atom.release.gpu.global.add.u64 _d618,[_d6],_d619;_L259: mov.u64 _d622,%%globaltimer;ld.b64 _d20,[_d6+192];mov.b64 _d909,0;mov.b32 _r49,1;mov.b32 _r48,0;mov.pred _p639,0;
+bra.uni _L294;_L295: mov.u64 _d761,%%globaltimer;shr.u64 _d765,_d761,18;cvt.u32.u64 _r1102,_d765;add.s64 _d762,_d763,44;st.relaxed.gpu.global.u32 [_d762],_r1102;
+ld.relaxed.gpu.global.u32 _r1103,[_d763];add.s32 _r1104,_r1103,1;ld.b64 _d766,[_d763+24];add.s64 _d764,_d766,384;st.relaxed.sys.global.u32 [_d764],_r1104;st.release.gpu.global.u32 [_d763],_r1104;
+and.b64 _d767,_d913,-9223090561878065152;setp.eq.b64 _p535,_d767,-9223090561878065152;selp.b32 _r49,_r1104,1,_p535;mov.b64 _d909,0;mov.b32 _r48,0;_L294: .pragma "nounroll";setp.ne.b32 _p439,_r1346,26;
+mov.b32 _r1349,_r1346;@_p439 bra _L296;ld.acquire.gpu.global.u64 _d912,[_d551];setp.gt.u64 _p440,_d912,4294967295;cvt.u32.u64 _r970,_d912;sub.s32 _r1347,_r970,_r20;setp.gt.s32 _p441,_r1347,-1;
+or.pred _p442,_p440,_p441;@_p442 bra _L297;ld.b32 _r971,[_d6+168];and.b32 _r50,_r971,1;setp.eq.b32 _p443,_r50,0;@_p443 bra _L298;bra.uni _L299;_L298: ld.b64 _d21,[_d6+176];add.s64 _d623,_d21,60;
+ld.acquire.sys.global.u32 _r975,[_d623];prmt.b32 _r51,_r975,0,0x123U;and.b32 _r976,_r51,240;setp.ne.b32 _p446,_r976,208;@_p446 bra _L300;add.s64 _d628,_d21,52;ld.relaxed.sys.global.u32 _r978,[_d628];
+ld.b64 _d22,[_d6+248];setp.eq.b64 _p448,_d22,0;@_p448 bra _L301;ld.acquire.sys.global.u32 _r980,[_d22];setp.ne.b32 _p449,_r980,0;mov.b64 _d910,34359738368;@_p449 bra _L302;_L301:
+shr.u32 _r979,_r978,24;cvt.u16.u32 _s1,_r979;add.s16 _s13,_s1,-18;setp.lt.u16 _p450,_s13,2;@_p450 bra _L303;mov.b64 _d910,34359738368;setp.eq.b16 _p451,_s1,240;@_p451 bra _L302;
+setp.ne.b16 _p452,_s1,21;@_p452 bra _L304;bra.uni _L302;_L304: mov.b64 _d910,30064771072;bra.uni _L302;_L299: ld.relaxed.gpu.global.u32 _r972,[_d900];setp.eq.b32 _p444,_r972,0;@_p444 bra _L305;
+bra.uni _L306;_L305: mov.b32 _r974,1;atom.relaxed.gpu.global.or.b32 _r973,[_d900],_r974;setp.eq.b32 _p445,_r973,0;@_p445 bra _L298;bra.uni _L306;_L300: add.s32 _r977,_r51,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s10},_r977; }cvt.u16.u64 _s11,_d912;setp.eq.b16 _p447,_s10,_s11;@_p447 bra _L307;sub.s16 _s12,_s10,_s11;cvt.u64.u16 _d624,_s12;add.s64 _d625,_d912,_d624;
 and.b64 _d627,_d625,4294967295;atom.release.gpu.global.cas.b64 _d626,[_d551],_d912,_d627;bra.uni _L307;_L303: mov.b64 _d910,38654705664;_L302: ld.relaxed.gpu.global.u64 _d911,[_d551];_L308:
-.pragma "nounroll";setp.gt.u64 _p451,_d911,4294967295;@_p451 bra _L307;or.b64 _d629,_d911,_d910;atom.release.gpu.global.cas.b64 _d23,[_d551],_d911,_d629;setp.eq.b64 _p452,_d23,_d911;
-mov.b64 _d911,_d23;@_p452 bra _L307;bra.uni _L308;_L307: @_p441 bra _L306;mov.b32 _r978,0;st.relaxed.gpu.global.u32 [_d900],_r978;_L306: ld.acquire.gpu.global.u64 _d912,[_d551];
-cvt.u32.u64 _r979,_d912;sub.s32 _r1343,_r979,_r20;_L297: setp.lt.u64 _p453,_d912,4294967296;setp.lt.s32 _p454,_r1343,0;mov.b32 _r1345,26;and.pred _p455,_p453,_p454;@_p455 bra _L296;
-{ .reg .b32 tmp; mov.b64 {tmp,_r980},_d912; }setp.gt.u64 _p456,_d912,111669149695;selp.b32 _r52,24,_r980,_p456;mov.b32 _r1344,7;setp.eq.b32 _p457,_r52,10;@_p457 bra _L309;setp.eq.b32 _p458,_r52,6;
-@_p458 bra _L309;setp.ne.b32 _p459,_r52,0;@_p459 bra _L310;mov.b32 _r1344,26;bra.uni _L309;_L310: mov.b32 _r1344,_r52;_L309: setp.eq.b32 _p460,_r1344,26;selp.b32 _r1345,0,_r1344,_p460;_L296:
-setp.eq.b32 _p461,_r1345,26;@_p461 bra _L311;bra.uni _L312;_L311: mov.b64 _d913,6;mov.pred _p462,-1;not.pred _p463,_p637;mov.pred _p637,_p462;@_p463 bra _L313;bra.uni _L314;_L313:
-mov.u64 _d630,%%globaltimer;sub.s64 _d24,_d630,_d622;setp.ge.u64 _p637,_d24,_d906;min.u64 _d631,_d906,3000;setp.gt.u64 _p464,_d631,_d24;@_p464 bra _L315;shr.u64 _d632,_d630,17;cvt.u32.u64 _r981,_d632;
-or.b32 _r985,_r981,1;add.s64 _d633,_d20,32;ld.relaxed.gpu.global.u32 _r984,[_d633];sub.s32 _r982,_r984,_r985;setp.lt.u32 _p465,_r982,3;@_p465 bra _L316;setp.ne.b32 _p466,_r984,0;@_p466 bra _L317;
-bra.uni _L318;_L317: atom.relaxed.gpu.global.cas.b32 _r983,[_d633],_r984,_r985;setp.eq.b32 _p467,_r983,_r984;@_p467 bra _L318;bra.uni _L316;_L318: ld.b64 _d25,[_d20+24];setp.eq.b64 _p468,_d25,0;
-mov.pred _p638,0;@_p468 bra _L319;ld.relaxed.sys.global.u32 _r986,[_d25];setp.ne.b32 _p638,_r986,0;_L319: setp.eq.b32 _p469,_r984,0;xor.pred _p470,_p469,_p638;not.pred _p471,_p470;@_p471 bra _L320;
-selp.b32 _r987,0,_r985,_p638;st.relaxed.gpu.global.u32 [_d633],_r987;_L320: mov.b64 _d913,10;@_p638 bra _L314;_L316: setp.eq.b64 _p472,_d909,0;@_p472 bra _L321;_L322: setp.eq.b64 _p476,_d909,0;
-@_p476 bra _L323;add.s64 _d638,_d909,8;ld.relaxed.gpu.global.u64 _d637,[_d638];add.s64 _d641,_d909,16;ld.relaxed.gpu.global.u64 _d914,[_d641];ld.b64 _d639,[_d909+24];
-ld.acquire.sys.global.u64 _d642,[_d639];and.b64 _d640,_d637,281474976710656;setp.ne.b64 _p477,_d640,0;@_p477 bra _L324;setp.eq.b64 _p478,_d642,_d637;@_p478 bra _L323;bra.uni _L325;_L323:
-ld.b64 _d26,[_d898];setp.eq.b64 _p482,_d26,0;@_p482 bra _L315;shr.u64 _d660,_d24,18;cvt.u32.u64 _r53,_d660;setp.eq.b32 _p484,_r48,_r53;mov.pred _p483,0;mov.b64 _d916,0;mov.pred _p640,_p483;
-@_p484 bra _L326;and.b32 _r1007,_r49,1;setp.ne.b32 _p485,_r1007,0;@_p485 bra _L327;or.b32 _r1009,_r49,1;atom.acquire.gpu.global.cas.b32 _r1008,[_d26],_r49,_r1009;setp.ne.b32 _p486,_r1008,_r49;
-@_p486 bra _L327;ld.b64 _d665,[_d26+24];add.s64 _d661,_d665,384;st.relaxed.sys.global.u32 [_d661],_r1009;add.s64 _d663,_d26,8;ld.relaxed.gpu.global.u64 _d662,[_d663];add.s64 _d667,_d26,16;
-ld.relaxed.gpu.global.u64 _d915,[_d667];ld.b64 _d664,[_d26+24];ld.acquire.sys.global.u64 _d668,[_d664];and.b64 _d666,_d662,281474976710656;setp.ne.b64 _p487,_d666,0;@_p487 bra _L328;
-setp.eq.b64 _p488,_d668,_d662;mov.pred _p639,0;mov.b64 _d916,0;@_p488 bra _L329;st.relaxed.gpu.global.u64 [_d667],_d668;mov.b64 _d915,_d668;_L328: cvt.u32.u64 _r1010,_d915;cvt.u32.u64 _r1011,_d662;
-sub.s32 _r1012,_r1010,_r1011;and.b32 _r1013,_r1012,65535;min.u32 _r1014,_r1013,512;shr.u32 _r1015,_r1010,16;shr.u64 _d669,_d662,16;cvt.u32.u64 _r1016,_d669;sub.s32 _r1017,_r1015,_r1016;
-and.b32 _r1018,_r1017,65535;min.u32 _r1019,_r1018,8;setp.lt.u32 _p489,_r1013,513;setp.lt.u32 _p490,_r1018,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1020},_d915; }{ .reg .b32 tmp; mov.b64 {tmp,_r1021},_d662; }
-sub.s32 _r1022,_r1020,_r1021;and.b32 _r1023,_r1022,65535;min.u32 _r1024,_r1023,512;cvt.u64.u32 _d670,_r1024;shl.b64 _d671,_d670,32;selp.b64 _d672,_d671,0,_p490;selp.b64 _d673,_d672,0,_p489;
-cvt.u64.u32 _d674,_r1014;add.s64 _d675,_d662,_d674;and.b64 _d676,_d675,65535;cvt.u64.u32 _d677,_r1019;add.s64 _d678,_d669,_d677;shl.b64 _d679,_d678,16;and.b64 _d680,_d679,4294901760;
-or.b64 _d681,_d680,_d676;add.s64 _d682,_d673,_d662;and.b64 _d683,_d682,281470681743360;or.b64 _d684,_d681,_d683;setp.eq.b64 _p491,_d684,_d915;or.b64 _d685,_d684,281474976710656;
-selp.b64 _d916,_d684,_d685,_p491;mov.pred _p639,-1;_L329: mov.pred _p640,-1;mov.b32 _r48,_r53;@_p639 bra _L326;mov.u64 _d686,%%globaltimer;shr.u64 _d689,_d686,18;cvt.u32.u64 _r1025,_d689;
-add.s64 _d687,_d26,44;st.relaxed.gpu.global.u32 [_d687],_r1025;ld.relaxed.gpu.global.u32 _r1026,[_d26];add.s32 _r1027,_r1026,1;ld.b64 _d690,[_d26+24];add.s64 _d688,_d690,384;
-st.relaxed.sys.global.u32 [_d688],_r1027;st.release.gpu.global.u32 [_d26],_r1027;_L327: ld.relaxed.gpu.global.u32 _r49,[_d26];mov.b32 _r48,_r53;mov.b64 _d916,0;mov.pred _p640,_p483;_L326:
-not.pred _p492,_p640;@_p492 bra _L315;or.b64 _d913,_d916,-9223372036854775808;bra.uni _L314;_L312: cvt.u64.u32 _d913,_r1345;_L314: setp.eq.b64 _p494,_d909,0;@_p494 bra _L330;
-mov.u64 _d693,%%globaltimer;shr.u64 _d696,_d693,18;cvt.u32.u64 _r1029,_d696;add.s64 _d694,_d909,44;st.relaxed.gpu.global.u32 [_d694],_r1029;ld.relaxed.gpu.global.u32 _r1030,[_d909];
-add.s32 _r1031,_r1030,1;ld.b64 _d697,[_d909+24];add.s64 _d695,_d697,384;st.relaxed.sys.global.u32 [_d695],_r1031;st.release.gpu.global.u32 [_d909],_r1031;_L330: setp.eq.b64 _p495,_d913,0;
-mov.b32 _r1358,0;@_p495 bra _L331;setp.gt.u64 _p496,_d913,4611686018427387903;cvt.u32.u64 _r1310,_d913;@_p496 bra _L332;bra.uni _L333;_L332: and.b64 _d700,_d913,4611686018427387904;
-setp.eq.b64 _p497,_d700,0;add.s64 _d701,_d20,16;selp.b64 _d702,_d898,_d701,_p497;ld.b64 _d763,[_d702];add.s64 _d699,_d763,8;ld.relaxed.gpu.global.u64 _d698,[_d699];shr.u32 _r1032,_r1310,16;
-shr.u64 _d703,_d698,16;cvt.u32.u64 _r54,_d703;sub.s32 _r1033,_r1032,_r54;and.b32 _r55,_r1033,65535;setp.eq.b32 _p498,_r55,0;@_p498 bra _L334;mov.b32 _r1346,0;bra.uni _L335;_L336:
-add.s32 _r1346,_r1346,1;setp.ne.b32 _p512,_r1346,_r55;@_p512 bra _L335;bra.uni _L334;_L335: .pragma "nounroll";ld.b32 _r1042,[_d763+4];and.b32 _r1043,_r54,65535;add.s32 _r1044,_r1346,_r1043;
-add.s32 _r1045,_r1042,2147483647;and.b32 _r1046,_r1045,_r1044;add.s32 _r1047,_r1046,_r1042;ld.b64 _d706,[_d763+32];mul.wide.u32 _d707,_r1047,32;add.s64 _d704,_d706,_d707;
-ld.global.v4.u32 {_r1034,_r1035,_r1036,_r1037},[_d704];add.s64 _d705,_d704,16;ld.global.v4.u32 {_r1038,_r1039,_r1040,_r1041},[_d705];cvt.u64.u32 _d708,_r1035;shl.b64 _d709,_d708,32;
-cvt.u64.u32 _d710,_r1034;or.b64 _d28,_d709,_d710;cvt.u64.u32 _d711,_r1037;shl.b64 _d712,_d711,32;cvt.u64.u32 _d713,_r1036;or.b64 _d29,_d712,_d713;neg.s32 _r1048,_r1034;and.b32 _r1049,_r1048,15;
-min.u32 _r56,_r1038,_r1049;sub.s32 _r57,_r1038,_r56;and.b32 _r1350,_r57,-16;or.b32 _r1050,_r1034,_r1036;or.b32 _r58,_r1050,_r1038;and.b32 _r1051,_r58,7;setp.ne.b32 _p499,_r1051,0;@_p499 bra _L337;
-bra.uni _L338;_L337: and.b32 _r1052,_r58,3;setp.eq.b32 _p500,_r1052,0;@_p500 bra _L339;setp.eq.b32 _p501,_r1038,_r1350;@_p501 bra _L340;sub.s32 _r60,_r1038,_r1350;mov.b32 _r1348,0;_L341:
-.pragma "nounroll";setp.lt.u32 _p502,_r1348,_r56;selp.b32 _r1054,0,_r1350,_p502;add.s32 _r1055,_r1054,_r1348;cvt.u64.u32 _d716,_r1055;add.s64 _d715,_d28,_d716;add.s64 _d714,_d29,_d716;
-ld.global.u8 _r1053,[_d714];st.global.u8 [_d715],_r1053;add.s32 _r1348,_r1348,1;setp.eq.b32 _p503,_r60,_r1348;@_p503 bra _L340;bra.uni _L341;_L338: setp.eq.b32 _p507,_r1038,_r1350;@_p507 bra _L340;
-sub.s32 _r59,_r1038,_r1350;mov.b32 _r1347,0;_L342: .pragma "nounroll";setp.lt.u32 _p508,_r1347,_r56;selp.b32 _r1059,0,_r1350,_p508;add.s32 _r1060,_r1059,_r1347;cvt.u64.u32 _d723,_r1060;
-add.s64 _d722,_d28,_d723;add.s64 _d721,_d29,_d723;ld.global.u64 _d720,[_d721];st.global.u64 [_d722],_d720;add.s32 _r1347,_r1347,8;setp.lt.u32 _p509,_r1347,_r59;@_p509 bra _L342;bra.uni _L340;_L339:
-setp.eq.b32 _p504,_r1038,_r1350;@_p504 bra _L340;sub.s32 _r61,_r1038,_r1350;mov.b32 _r1349,0;_L343: .pragma "nounroll";setp.lt.u32 _p505,_r1349,_r56;selp.b32 _r1057,0,_r1350,_p505;
-add.s32 _r1058,_r1057,_r1349;cvt.u64.u32 _d719,_r1058;add.s64 _d718,_d28,_d719;add.s64 _d717,_d29,_d719;ld.global.u32 _r1056,[_d717];st.global.u32 [_d718],_r1056;add.s32 _r1349,_r1349,4;
-setp.lt.u32 _p506,_r1349,_r61;@_p506 bra _L343;_L340: setp.lt.s32 _p510,_r57,16;@_p510 bra _L336;cvt.u64.u32 _d724,_r56;add.s64 _d918,_d29,_d724;add.s64 _d917,_d28,_d724;_L344: .pragma "nounroll";
-ld.global.v4.u32 {_r1061,_r1062,_r1063,_r1064},[_d918];add.s64 _d918,_d918,16;st.global.v4.u32 [_d917],{_r1061,_r1062,_r1063,_r1064};add.s64 _d917,_d917,16;add.s32 _r1350,_r1350,-16;
-setp.gt.s32 _p511,_r1350,0;@_p511 bra _L344;bra.uni _L336;_L334: and.b64 _d27,_d913,4611686018427387903;mov.b32 _r1065,0;mov.b32 _r1351,_r1065;bra.uni _L345;_L346: st.global.u64 [_d31],_d30;_L347:
-add.s32 _r1351,_r1351,1;setp.lt.u32 _p520,_r1351,_r63;@_p520 bra _L345;bra.uni _L348;_L345: .pragma "nounroll";cvt.u32.u64 _r62,_d698;sub.s32 _r1066,_r1310,_r62;and.b32 _r63,_r1066,65535;
-setp.ge.u32 _p513,_r1351,_r63;mov.b64 _d30,0;mov.b64 _d31,_d30;mov.b32 _r1352,_r1065;@_p513 bra _L349;and.b32 _r1074,_r62,65535;add.s32 _r1075,_r1351,_r1074;ld.b32 _r1076,[_d763+4];
-add.s32 _r1077,_r1076,2147483647;and.b32 _r1078,_r1077,_r1075;ld.b64 _d727,[_d763+32];mul.wide.u32 _d728,_r1078,32;add.s64 _d725,_d727,_d728;ld.global.v4.u32 {_r1067,_r1068,_r1069,_r1070},[_d725];
-add.s64 _d726,_d725,16;ld.global.v4.u32 {_r1352,_r1071,_r1072,_r1073},[_d726];cvt.u64.u32 _d729,_r1068;shl.b64 _d730,_d729,32;cvt.u64.u32 _d731,_r1067;or.b64 _d31,_d730,_d731;cvt.u64.u32 _d732,_r1070;
-shl.b64 _d733,_d732,32;cvt.u64.u32 _d734,_r1069;or.b64 _d30,_d733,_d734;_L349: setp.eq.b32 _p514,_r1352,4;@_p514 bra _L350;setp.ne.b32 _p515,_r1352,8;@_p515 bra _L351;and.b64 _d736,_d31,7;
-setp.ne.b64 _p517,_d736,0;@_p517 bra _L351;bra.uni _L346;_L350: and.b64 _d735,_d31,3;setp.eq.b64 _p516,_d735,0;@_p516 bra _L352;_L351: setp.eq.b32 _p518,_r1352,0;@_p518 bra _L347;
-cvt.u64.u32 _d919,_r1352;_L353: .pragma "nounroll";cvt.u32.u64 _r1080,_d30;st.global.u8 [_d31],_r1080;add.s64 _d31,_d31,1;shr.u64 _d30,_d30,8;add.s64 _d919,_d919,-1;setp.ne.b64 _p519,_d919,0;
-@_p519 bra _L353;bra.uni _L347;_L352: cvt.u32.u64 _r1079,_d30;st.global.u32 [_d31],_r1079;bra.uni _L347;_L348: { .reg .b32 tmp; mov.b64 {tmp,_r1081},_d913; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r1082},_d698; }sub.s32 _r1083,_r1081,_r1082;and.b32 _r1354,_r1083,65535;setp.eq.b32 _p521,_r1354,0;@_p521 bra _L354;shr.u64 _d32,_d698,32;cvt.u32.u64 _r1084,_d32;
-and.b32 _r1353,_r1084,65535;bra.uni _L355;_L356: add.s32 _r1354,_r1354,-1;add.s32 _r1353,_r1353,1;setp.eq.b32 _p531,_r1354,0;@_p531 bra _L354;_L355: .pragma "nounroll";ld.b32 _r1093,[_d763+4];
-shl.b32 _r1094,_r1093,1;add.s32 _r1095,_r1093,2147483647;and.b32 _r1096,_r1095,_r1353;add.s32 _r1097,_r1096,_r1094;ld.b64 _d739,[_d763+32];mul.wide.u32 _d740,_r1097,32;add.s64 _d737,_d739,_d740;
-ld.global.v4.u32 {_r1085,_r1086,_r1087,_r1088},[_d737];add.s64 _d738,_d737,16;ld.global.v4.u32 {_r1089,_r1090,_r1091,_r1092},[_d738];cvt.u64.u32 _d38,_r1091;and.b64 _d750,_d38,4;
-setp.ne.b64 _p524,_d750,0;@_p524 bra _L357;fence.acq_rel.gpu;bra.uni _L358;_L357: fence.acq_rel.sys;_L358: cvt.u64.u32 _d741,_r1086;shl.b64 _d33,_d741,32;cvt.u64.u32 _d34,_r1085;
-cvt.u64.u32 _d742,_r1088;shl.b64 _d743,_d742,32;cvt.u64.u32 _d744,_r1087;or.b64 _d35,_d743,_d744;cvt.u64.u32 _d745,_r1090;shl.b64 _d746,_d745,32;cvt.u64.u32 _d747,_r1089;or.b64 _d36,_d746,_d747;
-cvt.u64.u32 _d748,_r1092;shl.b64 _d37,_d748,32;and.b64 _d749,_d38,3;setp.eq.b64 _p522,_d749,1;selp.b16 _s14,1,2,_p522;setp.eq.b64 _p523,_d749,0;selp.b16 _s2,0,_s14,_p523;and.b64 _d751,_d34,4294967294;
-or.b64 _d39,_d33,_d751;and.b64 _d752,_d34,1;setp.ne.b64 _p525,_d752,0;@_p525 bra _L359;setp.eq.b16 _p528,_s2,0;@_p528 bra _L360;setp.eq.b16 _p529,_s2,1;@_p529 bra _L361;bra.uni _L362;_L361:
-atom.relaxed.sys.global.add.u64 _d920,[_d39],_d35;bra.uni _L363;_L359: setp.eq.b16 _p526,_s2,2;@_p526 bra _L364;setp.eq.b16 _p527,_s2,1;@_p527 bra _L365;bra.uni _L366;_L365:
+.pragma "nounroll";setp.gt.u64 _p453,_d911,4294967295;@_p453 bra _L307;or.b64 _d629,_d911,_d910;atom.release.gpu.global.cas.b64 _d23,[_d551],_d911,_d629;setp.eq.b64 _p454,_d23,_d911;
+mov.b64 _d911,_d23;@_p454 bra _L307;bra.uni _L308;_L307: @_p443 bra _L306;mov.b32 _r981,0;st.relaxed.gpu.global.u32 [_d900],_r981;_L306: ld.acquire.gpu.global.u64 _d912,[_d551];
+cvt.u32.u64 _r982,_d912;sub.s32 _r1347,_r982,_r20;_L297: setp.lt.u64 _p455,_d912,4294967296;setp.lt.s32 _p456,_r1347,0;mov.b32 _r1349,26;and.pred _p457,_p455,_p456;@_p457 bra _L296;
+{ .reg .b32 tmp; mov.b64 {tmp,_r983},_d912; }setp.gt.u64 _p458,_d912,111669149695;selp.b32 _r52,24,_r983,_p458;mov.b32 _r1348,7;setp.eq.b32 _p459,_r52,10;@_p459 bra _L309;setp.eq.b32 _p460,_r52,6;
+@_p460 bra _L309;setp.ne.b32 _p461,_r52,0;@_p461 bra _L310;mov.b32 _r1348,26;bra.uni _L309;_L310: mov.b32 _r1348,_r52;_L309: setp.eq.b32 _p462,_r1348,26;selp.b32 _r1349,0,_r1348,_p462;_L296:
+setp.eq.b32 _p463,_r1349,26;@_p463 bra _L311;bra.uni _L312;_L311: mov.b64 _d913,6;mov.pred _p464,-1;not.pred _p465,_p639;mov.pred _p639,_p464;@_p465 bra _L313;bra.uni _L314;_L313:
+mov.u64 _d630,%%globaltimer;sub.s64 _d24,_d630,_d622;setp.ge.u64 _p639,_d24,_d906;min.u64 _d631,_d906,3000;setp.gt.u64 _p466,_d631,_d24;@_p466 bra _L315;shr.u64 _d632,_d630,17;cvt.u32.u64 _r984,_d632;
+or.b32 _r988,_r984,1;add.s64 _d633,_d20,32;ld.relaxed.gpu.global.u32 _r987,[_d633];sub.s32 _r985,_r987,_r988;setp.lt.u32 _p467,_r985,3;@_p467 bra _L316;setp.ne.b32 _p468,_r987,0;@_p468 bra _L317;
+bra.uni _L318;_L317: atom.relaxed.gpu.global.cas.b32 _r986,[_d633],_r987,_r988;setp.eq.b32 _p469,_r986,_r987;@_p469 bra _L318;bra.uni _L316;_L318: ld.b64 _d25,[_d20+24];setp.eq.b64 _p470,_d25,0;
+mov.pred _p640,0;@_p470 bra _L319;ld.relaxed.sys.global.u32 _r989,[_d25];setp.ne.b32 _p640,_r989,0;_L319: setp.eq.b32 _p471,_r987,0;xor.pred _p472,_p471,_p640;not.pred _p473,_p472;@_p473 bra _L320;
+selp.b32 _r990,0,_r988,_p640;st.relaxed.gpu.global.u32 [_d633],_r990;_L320: mov.b64 _d913,10;@_p640 bra _L314;_L316: setp.eq.b64 _p474,_d909,0;@_p474 bra _L321;_L322: setp.eq.b64 _p478,_d909,0;
+@_p478 bra _L323;add.s64 _d638,_d909,8;ld.relaxed.gpu.global.u64 _d637,[_d638];add.s64 _d641,_d909,16;ld.relaxed.gpu.global.u64 _d914,[_d641];ld.b64 _d639,[_d909+24];
+ld.acquire.sys.global.u64 _d642,[_d639];and.b64 _d640,_d637,281474976710656;setp.ne.b64 _p479,_d640,0;@_p479 bra _L324;setp.eq.b64 _p480,_d642,_d637;@_p480 bra _L323;bra.uni _L325;_L323:
+ld.b64 _d26,[_d898];setp.eq.b64 _p484,_d26,0;@_p484 bra _L315;shr.u64 _d660,_d24,18;cvt.u32.u64 _r53,_d660;setp.eq.b32 _p486,_r48,_r53;mov.pred _p485,0;mov.b64 _d916,0;mov.pred _p642,_p485;
+@_p486 bra _L326;and.b32 _r1010,_r49,1;setp.ne.b32 _p487,_r1010,0;@_p487 bra _L327;or.b32 _r1012,_r49,1;atom.acquire.gpu.global.cas.b32 _r1011,[_d26],_r49,_r1012;setp.ne.b32 _p488,_r1011,_r49;
+@_p488 bra _L327;ld.b64 _d665,[_d26+24];add.s64 _d661,_d665,384;st.relaxed.sys.global.u32 [_d661],_r1012;add.s64 _d663,_d26,8;ld.relaxed.gpu.global.u64 _d662,[_d663];add.s64 _d667,_d26,16;
+ld.relaxed.gpu.global.u64 _d915,[_d667];ld.b64 _d664,[_d26+24];ld.acquire.sys.global.u64 _d668,[_d664];and.b64 _d666,_d662,281474976710656;setp.ne.b64 _p489,_d666,0;@_p489 bra _L328;
+setp.eq.b64 _p490,_d668,_d662;mov.pred _p641,0;mov.b64 _d916,0;@_p490 bra _L329;st.relaxed.gpu.global.u64 [_d667],_d668;mov.b64 _d915,_d668;_L328: cvt.u32.u64 _r1013,_d915;cvt.u32.u64 _r1014,_d662;
+sub.s32 _r1015,_r1013,_r1014;and.b32 _r1016,_r1015,65535;min.u32 _r1017,_r1016,512;shr.u32 _r1018,_r1013,16;shr.u64 _d669,_d662,16;cvt.u32.u64 _r1019,_d669;sub.s32 _r1020,_r1018,_r1019;
+and.b32 _r1021,_r1020,65535;min.u32 _r1022,_r1021,8;setp.lt.u32 _p491,_r1016,513;setp.lt.u32 _p492,_r1021,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1023},_d915; }{ .reg .b32 tmp; mov.b64 {tmp,_r1024},_d662; }
+sub.s32 _r1025,_r1023,_r1024;and.b32 _r1026,_r1025,65535;min.u32 _r1027,_r1026,512;cvt.u64.u32 _d670,_r1027;shl.b64 _d671,_d670,32;selp.b64 _d672,_d671,0,_p492;selp.b64 _d673,_d672,0,_p491;
+cvt.u64.u32 _d674,_r1017;add.s64 _d675,_d662,_d674;and.b64 _d676,_d675,65535;cvt.u64.u32 _d677,_r1022;add.s64 _d678,_d669,_d677;shl.b64 _d679,_d678,16;and.b64 _d680,_d679,4294901760;
+or.b64 _d681,_d680,_d676;add.s64 _d682,_d673,_d662;and.b64 _d683,_d682,281470681743360;or.b64 _d684,_d681,_d683;setp.eq.b64 _p493,_d684,_d915;or.b64 _d685,_d684,281474976710656;
+selp.b64 _d916,_d684,_d685,_p493;mov.pred _p641,-1;_L329: mov.pred _p642,-1;mov.b32 _r48,_r53;@_p641 bra _L326;mov.u64 _d686,%%globaltimer;shr.u64 _d689,_d686,18;cvt.u32.u64 _r1028,_d689;
+add.s64 _d687,_d26,44;st.relaxed.gpu.global.u32 [_d687],_r1028;ld.relaxed.gpu.global.u32 _r1029,[_d26];add.s32 _r1030,_r1029,1;ld.b64 _d690,[_d26+24];add.s64 _d688,_d690,384;
+st.relaxed.sys.global.u32 [_d688],_r1030;st.release.gpu.global.u32 [_d26],_r1030;_L327: ld.relaxed.gpu.global.u32 _r49,[_d26];mov.b32 _r48,_r53;mov.b64 _d916,0;mov.pred _p642,_p485;_L326:
+not.pred _p494,_p642;@_p494 bra _L315;or.b64 _d913,_d916,-9223372036854775808;bra.uni _L314;_L312: cvt.u64.u32 _d913,_r1349;_L314: setp.eq.b64 _p496,_d909,0;@_p496 bra _L330;
+mov.u64 _d693,%%globaltimer;shr.u64 _d696,_d693,18;cvt.u32.u64 _r1032,_d696;add.s64 _d694,_d909,44;st.relaxed.gpu.global.u32 [_d694],_r1032;ld.relaxed.gpu.global.u32 _r1033,[_d909];
+add.s32 _r1034,_r1033,1;ld.b64 _d697,[_d909+24];add.s64 _d695,_d697,384;st.relaxed.sys.global.u32 [_d695],_r1034;st.release.gpu.global.u32 [_d909],_r1034;_L330: setp.eq.b64 _p497,_d913,0;
+mov.b32 _r1362,0;@_p497 bra _L331;setp.gt.u64 _p498,_d913,4611686018427387903;cvt.u32.u64 _r1314,_d913;@_p498 bra _L332;bra.uni _L333;_L332: and.b64 _d700,_d913,4611686018427387904;
+setp.eq.b64 _p499,_d700,0;add.s64 _d701,_d20,16;selp.b64 _d702,_d898,_d701,_p499;ld.b64 _d763,[_d702];add.s64 _d699,_d763,8;ld.relaxed.gpu.global.u64 _d698,[_d699];shr.u32 _r1035,_r1314,16;
+shr.u64 _d703,_d698,16;cvt.u32.u64 _r54,_d703;sub.s32 _r1036,_r1035,_r54;and.b32 _r55,_r1036,65535;setp.eq.b32 _p500,_r55,0;@_p500 bra _L334;mov.b32 _r1350,0;bra.uni _L335;_L336:
+add.s32 _r1350,_r1350,1;setp.ne.b32 _p514,_r1350,_r55;@_p514 bra _L335;bra.uni _L334;_L335: .pragma "nounroll";ld.b32 _r1045,[_d763+4];and.b32 _r1046,_r54,65535;add.s32 _r1047,_r1350,_r1046;
+add.s32 _r1048,_r1045,2147483647;and.b32 _r1049,_r1048,_r1047;add.s32 _r1050,_r1049,_r1045;ld.b64 _d706,[_d763+32];mul.wide.u32 _d707,_r1050,32;add.s64 _d704,_d706,_d707;
+ld.global.v4.u32 {_r1037,_r1038,_r1039,_r1040},[_d704];add.s64 _d705,_d704,16;ld.global.v4.u32 {_r1041,_r1042,_r1043,_r1044},[_d705];cvt.u64.u32 _d708,_r1038;shl.b64 _d709,_d708,32;
+cvt.u64.u32 _d710,_r1037;or.b64 _d28,_d709,_d710;cvt.u64.u32 _d711,_r1040;shl.b64 _d712,_d711,32;cvt.u64.u32 _d713,_r1039;or.b64 _d29,_d712,_d713;neg.s32 _r1051,_r1037;and.b32 _r1052,_r1051,15;
+min.u32 _r56,_r1041,_r1052;sub.s32 _r57,_r1041,_r56;and.b32 _r1354,_r57,-16;or.b32 _r1053,_r1037,_r1039;or.b32 _r58,_r1053,_r1041;and.b32 _r1054,_r58,7;setp.ne.b32 _p501,_r1054,0;@_p501 bra _L337;
+bra.uni _L338;_L337: and.b32 _r1055,_r58,3;setp.eq.b32 _p502,_r1055,0;@_p502 bra _L339;setp.eq.b32 _p503,_r1041,_r1354;@_p503 bra _L340;sub.s32 _r60,_r1041,_r1354;mov.b32 _r1352,0;_L341:
+.pragma "nounroll";setp.lt.u32 _p504,_r1352,_r56;selp.b32 _r1057,0,_r1354,_p504;add.s32 _r1058,_r1057,_r1352;cvt.u64.u32 _d716,_r1058;add.s64 _d715,_d28,_d716;add.s64 _d714,_d29,_d716;
+ld.global.u8 _r1056,[_d714];st.global.u8 [_d715],_r1056;add.s32 _r1352,_r1352,1;setp.eq.b32 _p505,_r60,_r1352;@_p505 bra _L340;bra.uni _L341;_L338: setp.eq.b32 _p509,_r1041,_r1354;@_p509 bra _L340;
+sub.s32 _r59,_r1041,_r1354;mov.b32 _r1351,0;_L342: .pragma "nounroll";setp.lt.u32 _p510,_r1351,_r56;selp.b32 _r1062,0,_r1354,_p510;add.s32 _r1063,_r1062,_r1351;cvt.u64.u32 _d723,_r1063;
+add.s64 _d722,_d28,_d723;add.s64 _d721,_d29,_d723;ld.global.u64 _d720,[_d721];st.global.u64 [_d722],_d720;add.s32 _r1351,_r1351,8;setp.lt.u32 _p511,_r1351,_r59;@_p511 bra _L342;bra.uni _L340;_L339:
+setp.eq.b32 _p506,_r1041,_r1354;@_p506 bra _L340;sub.s32 _r61,_r1041,_r1354;mov.b32 _r1353,0;_L343: .pragma "nounroll";setp.lt.u32 _p507,_r1353,_r56;selp.b32 _r1060,0,_r1354,_p507;
+add.s32 _r1061,_r1060,_r1353;cvt.u64.u32 _d719,_r1061;add.s64 _d718,_d28,_d719;add.s64 _d717,_d29,_d719;ld.global.u32 _r1059,[_d717];st.global.u32 [_d718],_r1059;add.s32 _r1353,_r1353,4;
+setp.lt.u32 _p508,_r1353,_r61;@_p508 bra _L343;_L340: setp.lt.s32 _p512,_r57,16;@_p512 bra _L336;cvt.u64.u32 _d724,_r56;add.s64 _d918,_d29,_d724;add.s64 _d917,_d28,_d724;_L344: .pragma "nounroll";
+ld.global.v4.u32 {_r1064,_r1065,_r1066,_r1067},[_d918];add.s64 _d918,_d918,16;st.global.v4.u32 [_d917],{_r1064,_r1065,_r1066,_r1067};add.s64 _d917,_d917,16;add.s32 _r1354,_r1354,-16;
+setp.gt.s32 _p513,_r1354,0;@_p513 bra _L344;bra.uni _L336;_L334: and.b64 _d27,_d913,4611686018427387903;mov.b32 _r1068,0;mov.b32 _r1355,_r1068;bra.uni _L345;_L346: st.global.u64 [_d31],_d30;_L347:
+add.s32 _r1355,_r1355,1;setp.lt.u32 _p522,_r1355,_r63;@_p522 bra _L345;bra.uni _L348;_L345: .pragma "nounroll";cvt.u32.u64 _r62,_d698;sub.s32 _r1069,_r1314,_r62;and.b32 _r63,_r1069,65535;
+setp.ge.u32 _p515,_r1355,_r63;mov.b64 _d30,0;mov.b64 _d31,_d30;mov.b32 _r1356,_r1068;@_p515 bra _L349;and.b32 _r1077,_r62,65535;add.s32 _r1078,_r1355,_r1077;ld.b32 _r1079,[_d763+4];
+add.s32 _r1080,_r1079,2147483647;and.b32 _r1081,_r1080,_r1078;ld.b64 _d727,[_d763+32];mul.wide.u32 _d728,_r1081,32;add.s64 _d725,_d727,_d728;ld.global.v4.u32 {_r1070,_r1071,_r1072,_r1073},[_d725];
+add.s64 _d726,_d725,16;ld.global.v4.u32 {_r1356,_r1074,_r1075,_r1076},[_d726];cvt.u64.u32 _d729,_r1071;shl.b64 _d730,_d729,32;cvt.u64.u32 _d731,_r1070;or.b64 _d31,_d730,_d731;cvt.u64.u32 _d732,_r1073;
+shl.b64 _d733,_d732,32;cvt.u64.u32 _d734,_r1072;or.b64 _d30,_d733,_d734;_L349: setp.eq.b32 _p516,_r1356,4;@_p516 bra _L350;setp.ne.b32 _p517,_r1356,8;@_p517 bra _L351;and.b64 _d736,_d31,7;
+setp.ne.b64 _p519,_d736,0;@_p519 bra _L351;bra.uni _L346;_L350: and.b64 _d735,_d31,3;setp.eq.b64 _p518,_d735,0;@_p518 bra _L352;_L351: setp.eq.b32 _p520,_r1356,0;@_p520 bra _L347;
+cvt.u64.u32 _d919,_r1356;_L353: .pragma "nounroll";cvt.u32.u64 _r1083,_d30;st.global.u8 [_d31],_r1083;add.s64 _d31,_d31,1;shr.u64 _d30,_d30,8;add.s64 _d919,_d919,-1;setp.ne.b64 _p521,_d919,0;
+@_p521 bra _L353;bra.uni _L347;_L352: cvt.u32.u64 _r1082,_d30;st.global.u32 [_d31],_r1082;bra.uni _L347;_L348: { .reg .b32 tmp; mov.b64 {tmp,_r1084},_d913; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r1085},_d698; }sub.s32 _r1086,_r1084,_r1085;and.b32 _r1358,_r1086,65535;setp.eq.b32 _p523,_r1358,0;@_p523 bra _L354;shr.u64 _d32,_d698,32;cvt.u32.u64 _r1087,_d32;
+and.b32 _r1357,_r1087,65535;bra.uni _L355;_L356: add.s32 _r1358,_r1358,-1;add.s32 _r1357,_r1357,1;setp.eq.b32 _p533,_r1358,0;@_p533 bra _L354;_L355: .pragma "nounroll";ld.b32 _r1096,[_d763+4];
+shl.b32 _r1097,_r1096,1;add.s32 _r1098,_r1096,2147483647;and.b32 _r1099,_r1098,_r1357;add.s32 _r1100,_r1099,_r1097;ld.b64 _d739,[_d763+32];mul.wide.u32 _d740,_r1100,32;add.s64 _d737,_d739,_d740;
+ld.global.v4.u32 {_r1088,_r1089,_r1090,_r1091},[_d737];add.s64 _d738,_d737,16;ld.global.v4.u32 {_r1092,_r1093,_r1094,_r1095},[_d738];cvt.u64.u32 _d38,_r1094;and.b64 _d750,_d38,4;
+setp.ne.b64 _p526,_d750,0;@_p526 bra _L357;fence.acq_rel.gpu;bra.uni _L358;_L357: fence.acq_rel.sys;_L358: cvt.u64.u32 _d741,_r1089;shl.b64 _d33,_d741,32;cvt.u64.u32 _d34,_r1088;
+cvt.u64.u32 _d742,_r1091;shl.b64 _d743,_d742,32;cvt.u64.u32 _d744,_r1090;or.b64 _d35,_d743,_d744;cvt.u64.u32 _d745,_r1093;shl.b64 _d746,_d745,32;cvt.u64.u32 _d747,_r1092;or.b64 _d36,_d746,_d747;
+cvt.u64.u32 _d748,_r1095;shl.b64 _d37,_d748,32;and.b64 _d749,_d38,3;setp.eq.b64 _p524,_d749,1;selp.b16 _s14,1,2,_p524;setp.eq.b64 _p525,_d749,0;selp.b16 _s2,0,_s14,_p525;and.b64 _d751,_d34,4294967294;
+or.b64 _d39,_d33,_d751;and.b64 _d752,_d34,1;setp.ne.b64 _p527,_d752,0;@_p527 bra _L359;setp.eq.b16 _p530,_s2,0;@_p530 bra _L360;setp.eq.b16 _p531,_s2,1;@_p531 bra _L361;bra.uni _L362;_L361:
+atom.relaxed.sys.global.add.u64 _d920,[_d39],_d35;bra.uni _L363;_L359: setp.eq.b16 _p528,_s2,2;@_p528 bra _L364;setp.eq.b16 _p529,_s2,1;@_p529 bra _L365;bra.uni _L366;_L365:
 atom.relaxed.gpu.global.add.u64 _d920,[_d39],_d35;bra.uni _L363;_L360: st.relaxed.sys.global.u64 [_d39],_d35;mov.b64 _d920,0;bra.uni _L363;_L364: atom.relaxed.gpu.global.cas.b64 _d920,[_d39],_d36,_d35;
 bra.uni _L363;_L362: atom.relaxed.sys.global.cas.b64 _d920,[_d39],_d36,_d35;bra.uni _L363;_L366: st.relaxed.sys.global.u64 [_d39],_d35;mov.b64 _d920,0;_L363: and.b64 _d753,_d38,4294967288;
-or.b64 _d754,_d37,_d753;setp.eq.b64 _p530,_d754,0;@_p530 bra _L356;st.relaxed.sys.global.u64 [_d754],_d920;bra.uni _L356;_L354: mov.u64 _d755,%%globaltimer;shr.u64 _d757,_d755,18;
-cvt.u32.u64 _r1098,_d757;add.s64 _d756,_d763,40;st.relaxed.gpu.global.u32 [_d756],_r1098;st.relaxed.gpu.global.u64 [_d699],_d27;and.b64 _d758,_d913,281474976710656;setp.ne.b64 _p532,_d758,0;
-@_p532 bra _L295;fence.acq_rel.sys;ld.b64 _d760,[_d763+24];add.s64 _d759,_d760,256;st.relaxed.sys.global.u64 [_d759],_d27;bra.uni _L295;_L315: setp.gt.u64 _p493,_d24,32000;@_p493 bra _L367;
-bra.uni _L294;_L367: shr.u64 _d691,_d24,7;min.u64 _d692,_d691,4000;cvt.u32.u64 _r1028,_d692;nanosleep.u32 _r1028;bra.uni _L294;_L321: ld.b64 _d634,[_d20+16];setp.eq.b64 _p473,_d634,0;mov.b64 _d909,0;
-@_p473 bra _L322;ld.relaxed.gpu.global.u32 _r990,[_d634];and.b32 _r988,_r990,1;setp.ne.b32 _p474,_r988,0;@_p474 bra _L322;or.b32 _r991,_r990,1;
-atom.acquire.gpu.global.cas.b32 _r989,[_d634],_r990,_r991;setp.ne.b32 _p475,_r989,_r990;@_p475 bra _L322;ld.b64 _d636,[_d634+24];add.s64 _d635,_d636,384;st.relaxed.sys.global.u32 [_d635],_r991;
-mov.b64 _d909,_d634;bra.uni _L322;_L325: st.relaxed.gpu.global.u64 [_d641],_d642;mov.b64 _d914,_d642;_L324: cvt.u32.u64 _r992,_d914;cvt.u32.u64 _r993,_d637;sub.s32 _r994,_r992,_r993;
-and.b32 _r995,_r994,65535;min.u32 _r996,_r995,512;shr.u32 _r997,_r992,16;shr.u64 _d643,_d637,16;cvt.u32.u64 _r998,_d643;sub.s32 _r999,_r997,_r998;and.b32 _r1000,_r999,65535;min.u32 _r1001,_r1000,8;
-setp.lt.u32 _p479,_r995,513;setp.lt.u32 _p480,_r1000,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1002},_d914; }{ .reg .b32 tmp; mov.b64 {tmp,_r1003},_d637; }sub.s32 _r1004,_r1002,_r1003;
-and.b32 _r1005,_r1004,65535;min.u32 _r1006,_r1005,512;cvt.u64.u32 _d644,_r1006;shl.b64 _d645,_d644,32;selp.b64 _d646,_d645,0,_p480;selp.b64 _d647,_d646,0,_p479;cvt.u64.u32 _d648,_r996;
-add.s64 _d649,_d637,_d648;and.b64 _d650,_d649,65535;cvt.u64.u32 _d651,_r1001;add.s64 _d652,_d643,_d651;shl.b64 _d653,_d652,16;and.b64 _d654,_d653,4294901760;or.b64 _d655,_d654,_d650;
-add.s64 _d656,_d647,_d637;and.b64 _d657,_d656,281470681743360;or.b64 _d658,_d655,_d657;setp.eq.b64 _p481,_d658,_d914;selp.b64 _d659,4611686018427387904,4611967493404098560,_p481;
-or.b64 _d913,_d659,_d658;bra.uni _L330;_L333: setp.gt.u64 _p534,_d913,25;selp.b32 _r1358,24,_r1310,_p534;_L331: mov.u64 _d768,%%globaltimer;sub.s64 _d770,_d768,_d622;setp.lt.u64 _p535,_d770,50000;
-@_p535 bra _L368;atom.relaxed.gpu.global.add.u64 _d769,[_d899],_d770;_L368: setp.eq.b32 _p536,_r1358,0;mov.b32 _r1328,0;@_p536 bra _L369;ld.b64 _d771,[_d6+184];setp.eq.b64 _p537,_d771,0;
-mov.b32 _r1356,0;mov.b32 _r1355,_r1356;@_p537 bra _L370;ld.relaxed.sys.global.u32 _r1355,[_d771];_L370: ld.b64 _d772,[_d6+192];ld.b64 _d773,[_d772+8];setp.eq.b64 _p538,_d773,0;@_p538 bra _L371;
-ld.relaxed.sys.global.u32 _r1102,[_d773];shl.b32 _r1103,_r1102,4;and.b32 _r1356,_r1103,65520;_L371: ld.acquire.gpu.global.u64 _d774,[_d551];cvt.u32.u64 _r1104,_d774;add.s32 _r1105,_r1355,_r1104;
-shl.b32 _r1106,_r1105,17;or.b32 _r1107,_r1106,_r1356;or.b32 _r1357,_r1107,65536;xor.b32 _r1108,_r1357,_r1329;setp.gt.u32 _p539,_r1108,65535;@_p539 bra _L372;setp.gt.u32 _p540,_r1108,15;
-or.pred _p541,_p538,_p540;and.b32 _r1109,_r1329,15;selp.b32 _r1110,1,0,_p541;add.s32 _r1111,_r1109,_r1110;or.b32 _r1357,_r1111,_r1357;_L372: shr.u32 _r1112,_r1357,3;and.b32 _r1113,_r1112,1;
-setp.ne.b32 _p542,_r1113,0;setp.ne.b32 _p543,_r1358,6;or.pred _p544,_p543,_p542;ld.b64 _d40,[_d6+192];@_p544 bra _L373;ld.b64 _d775,[_d40];shr.u64 _d906,_d775,3;mov.b32 _r1329,_r1357;bra.uni _L258;
-_L289: ld.relaxed.gpu.global.u64 _d908,[_d551];_L374: .pragma "nounroll";shr.u64 _d18,_d908,32;setp.ne.b64 _p396,_d18,0;@_p396 bra _L375;or.b64 _d578,_d908,25769803776;
-atom.release.gpu.global.cas.b64 _d19,[_d551],_d908,_d578;setp.eq.b64 _p400,_d19,_d908;mov.b32 _r1342,6;mov.b64 _d908,_d19;@_p400 bra _L376;bra.uni _L374;_L375: cvt.u32.u64 _r842,_d18;
-setp.gt.u64 _p397,_d908,111669149695;selp.b32 _r28,24,_r842,_p397;mov.b32 _r1342,7;setp.eq.b32 _p398,_r28,6;@_p398 bra _L376;setp.eq.b32 _p399,_r28,10;@_p399 bra _L376;mov.b32 _r1342,_r28;_L376:
-mov.b64 _d580,4;atom.relaxed.gpu.global.or.b64 _d579,[_d6],_d580;bra.uni _L259;_L256: ld.relaxed.gpu.global.u64 _d835,[_d6];and.b64 _d838,_d835,4294967288;setp.ne.b64 _p569,_d838,0;
-add.s64 _d837,_d6,384;ld.relaxed.gpu.global.u64 _d836,[_d837];{ .reg .b32 tmp; mov.b64 {tmp,_r1172},_d836; }setp.gt.u64 _p570,_d836,111669149695;selp.b32 _r18,24,_r1172,_p570;setp.eq.b32 _p571,_r18,0;
-@_p571 bra _L377;mov.b32 _r1326,7;setp.eq.b32 _p572,_r18,10;@_p572 bra _L378;setp.ne.b32 _p573,_r18,6;@_p573 bra _L379;bra.uni _L378;_L379: mov.b32 _r1326,_r18;bra.uni _L378;_L373:
-ld.b64 _d776,[_d40+96];setp.eq.b64 _p545,_d776,0;@_p545 bra _L380;add.s64 _d777,_d40,104;mov.b32 _r1115,1;atom.relaxed.gpu.global.add.u32 _r1114,[_d777],_r1115;add.s32 _r64,_r1114,1;
-and.b32 _r65,_r64,15;shl.b32 _r1117,_r1115,_r65;add.s64 _d791,_d40,108;atom.acquire.gpu.global.or.b32 _r1116,[_d791],_r1117;and.b32 _r1118,_r1117,_r1116;setp.ne.b32 _p546,_r1118,0;@_p546 bra _L380;
+or.b64 _d754,_d37,_d753;setp.eq.b64 _p532,_d754,0;@_p532 bra _L356;st.relaxed.sys.global.u64 [_d754],_d920;bra.uni _L356;_L354: mov.u64 _d755,%%globaltimer;shr.u64 _d757,_d755,18;
+cvt.u32.u64 _r1101,_d757;add.s64 _d756,_d763,40;st.relaxed.gpu.global.u32 [_d756],_r1101;st.relaxed.gpu.global.u64 [_d699],_d27;and.b64 _d758,_d913,281474976710656;setp.ne.b64 _p534,_d758,0;
+@_p534 bra _L295;fence.acq_rel.sys;ld.b64 _d760,[_d763+24];add.s64 _d759,_d760,256;st.relaxed.sys.global.u64 [_d759],_d27;bra.uni _L295;_L315: setp.gt.u64 _p495,_d24,32000;@_p495 bra _L367;
+bra.uni _L294;_L367: shr.u64 _d691,_d24,7;min.u64 _d692,_d691,4000;cvt.u32.u64 _r1031,_d692;nanosleep.u32 _r1031;bra.uni _L294;_L321: ld.b64 _d634,[_d20+16];setp.eq.b64 _p475,_d634,0;mov.b64 _d909,0;
+@_p475 bra _L322;ld.relaxed.gpu.global.u32 _r993,[_d634];and.b32 _r991,_r993,1;setp.ne.b32 _p476,_r991,0;@_p476 bra _L322;or.b32 _r994,_r993,1;
+atom.acquire.gpu.global.cas.b32 _r992,[_d634],_r993,_r994;setp.ne.b32 _p477,_r992,_r993;@_p477 bra _L322;ld.b64 _d636,[_d634+24];add.s64 _d635,_d636,384;st.relaxed.sys.global.u32 [_d635],_r994;
+mov.b64 _d909,_d634;bra.uni _L322;_L325: st.relaxed.gpu.global.u64 [_d641],_d642;mov.b64 _d914,_d642;_L324: cvt.u32.u64 _r995,_d914;cvt.u32.u64 _r996,_d637;sub.s32 _r997,_r995,_r996;
+and.b32 _r998,_r997,65535;min.u32 _r999,_r998,512;shr.u32 _r1000,_r995,16;shr.u64 _d643,_d637,16;cvt.u32.u64 _r1001,_d643;sub.s32 _r1002,_r1000,_r1001;and.b32 _r1003,_r1002,65535;
+min.u32 _r1004,_r1003,8;setp.lt.u32 _p481,_r998,513;setp.lt.u32 _p482,_r1003,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1005},_d914; }{ .reg .b32 tmp; mov.b64 {tmp,_r1006},_d637; }sub.s32 _r1007,_r1005,_r1006;
+and.b32 _r1008,_r1007,65535;min.u32 _r1009,_r1008,512;cvt.u64.u32 _d644,_r1009;shl.b64 _d645,_d644,32;selp.b64 _d646,_d645,0,_p482;selp.b64 _d647,_d646,0,_p481;cvt.u64.u32 _d648,_r999;
+add.s64 _d649,_d637,_d648;and.b64 _d650,_d649,65535;cvt.u64.u32 _d651,_r1004;add.s64 _d652,_d643,_d651;shl.b64 _d653,_d652,16;and.b64 _d654,_d653,4294901760;or.b64 _d655,_d654,_d650;
+add.s64 _d656,_d647,_d637;and.b64 _d657,_d656,281470681743360;or.b64 _d658,_d655,_d657;setp.eq.b64 _p483,_d658,_d914;selp.b64 _d659,4611686018427387904,4611967493404098560,_p483;
+or.b64 _d913,_d659,_d658;bra.uni _L330;_L333: setp.gt.u64 _p536,_d913,25;selp.b32 _r1362,24,_r1314,_p536;_L331: mov.u64 _d768,%%globaltimer;sub.s64 _d770,_d768,_d622;setp.lt.u64 _p537,_d770,50000;
+@_p537 bra _L368;atom.relaxed.gpu.global.add.u64 _d769,[_d899],_d770;_L368: setp.eq.b32 _p538,_r1362,0;mov.b32 _r1332,0;@_p538 bra _L369;ld.b64 _d771,[_d6+184];setp.eq.b64 _p539,_d771,0;
+mov.b32 _r1360,0;mov.b32 _r1359,_r1360;@_p539 bra _L370;ld.relaxed.sys.global.u32 _r1359,[_d771];_L370: ld.b64 _d772,[_d6+192];ld.b64 _d773,[_d772+8];setp.eq.b64 _p540,_d773,0;@_p540 bra _L371;
+ld.relaxed.sys.global.u32 _r1105,[_d773];shl.b32 _r1106,_r1105,4;and.b32 _r1360,_r1106,65520;_L371: ld.acquire.gpu.global.u64 _d774,[_d551];cvt.u32.u64 _r1107,_d774;add.s32 _r1108,_r1359,_r1107;
+shl.b32 _r1109,_r1108,17;or.b32 _r1110,_r1109,_r1360;or.b32 _r1361,_r1110,65536;xor.b32 _r1111,_r1361,_r1333;setp.gt.u32 _p541,_r1111,65535;@_p541 bra _L372;setp.gt.u32 _p542,_r1111,15;
+or.pred _p543,_p540,_p542;and.b32 _r1112,_r1333,15;selp.b32 _r1113,1,0,_p543;add.s32 _r1114,_r1112,_r1113;or.b32 _r1361,_r1114,_r1361;_L372: shr.u32 _r1115,_r1361,3;and.b32 _r1116,_r1115,1;
+setp.ne.b32 _p544,_r1116,0;setp.ne.b32 _p545,_r1362,6;or.pred _p546,_p545,_p544;ld.b64 _d40,[_d6+192];@_p546 bra _L373;ld.b64 _d775,[_d40];shr.u64 _d906,_d775,3;mov.b32 _r1333,_r1361;bra.uni _L258;
+_L289: ld.relaxed.gpu.global.u64 _d908,[_d551];_L374: .pragma "nounroll";shr.u64 _d18,_d908,32;setp.ne.b64 _p398,_d18,0;@_p398 bra _L375;or.b64 _d578,_d908,25769803776;
+atom.release.gpu.global.cas.b64 _d19,[_d551],_d908,_d578;setp.eq.b64 _p402,_d19,_d908;mov.b32 _r1346,6;mov.b64 _d908,_d19;@_p402 bra _L376;bra.uni _L374;_L375: cvt.u32.u64 _r845,_d18;
+setp.gt.u64 _p399,_d908,111669149695;selp.b32 _r28,24,_r845,_p399;mov.b32 _r1346,7;setp.eq.b32 _p400,_r28,6;@_p400 bra _L376;setp.eq.b32 _p401,_r28,10;@_p401 bra _L376;mov.b32 _r1346,_r28;_L376:
+mov.b64 _d580,4;atom.relaxed.gpu.global.or.b64 _d579,[_d6],_d580;bra.uni _L259;_L256: ld.relaxed.gpu.global.u64 _d835,[_d6];and.b64 _d838,_d835,4294967288;setp.ne.b64 _p571,_d838,0;
+add.s64 _d837,_d6,384;ld.relaxed.gpu.global.u64 _d836,[_d837];{ .reg .b32 tmp; mov.b64 {tmp,_r1175},_d836; }setp.gt.u64 _p572,_d836,111669149695;selp.b32 _r18,24,_r1175,_p572;setp.eq.b32 _p573,_r18,0;
+@_p573 bra _L377;mov.b32 _r1330,7;setp.eq.b32 _p574,_r18,10;@_p574 bra _L378;setp.ne.b32 _p575,_r18,6;@_p575 bra _L379;bra.uni _L378;_L379: mov.b32 _r1330,_r18;bra.uni _L378;_L373:
+ld.b64 _d776,[_d40+96];setp.eq.b64 _p547,_d776,0;@_p547 bra _L380;add.s64 _d777,_d40,104;mov.b32 _r1118,1;atom.relaxed.gpu.global.add.u32 _r1117,[_d777],_r1118;add.s32 _r64,_r1117,1;
+and.b32 _r65,_r64,15;shl.b32 _r1120,_r1118,_r65;add.s64 _d791,_d40,108;atom.acquire.gpu.global.or.b32 _r1119,[_d791],_r1120;and.b32 _r1121,_r1120,_r1119;setp.ne.b32 _p548,_r1121,0;@_p548 bra _L380;
 ld.b64 _d792,[_d40+96];mul.wide.u32 _d793,_r65,64;add.s64 _d778,_d792,_d793;mov.b64 _d779,0;st.relaxed.sys.global.u64 [_d778],_d779;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d780,[_d6];
 shr.u64 _d785,_d780,32;ld.acquire.gpu.global.u64 _d781,[_d551];and.b64 _d783,_d781,4294967295;add.s64 _d782,_d778,40;st.relaxed.sys.global.u64 [_d782],_d783;add.s64 _d784,_d778,32;
-st.relaxed.sys.global.u64 [_d784],_d785;add.s64 _d786,_d778,24;st.relaxed.sys.global.u64 [_d786],_d779;add.s64 _d787,_d778,16;st.relaxed.sys.global.u64 [_d787],_d6;shl.b32 _r1126,_r1358,16;
-or.b32 _r1127,_r1126,774;mov.u32 _r1119,%%ctaid.x;mov.u32 _r1120,%%ctaid.y;mov.u32 _r1121,%%ctaid.z;mov.u32 _r1122,%%nctaid.y;mad.lo.s32 _r1128,_r1122,_r1121,_r1120;mov.u32 _r1123,%%nctaid.x;
-mad.lo.s32 _r1129,_r1128,_r1123,_r1119;cvt.u64.u32 _d794,_r1129;shl.b64 _d795,_d794,32;cvt.u64.u32 _d796,_r1127;or.b64 _d789,_d795,_d796;add.s64 _d788,_d778,8;st.relaxed.sys.global.u64 [_d788],_d789;
-cvt.u64.u32 _d790,_r64;st.release.sys.global.u64 [_d778],_d790;not.b32 _r1125,_r1117;atom.release.gpu.global.and.b32 _r1124,[_d791],_r1125;_L380: ld.relaxed.gpu.global.u64 _d921,[_d551];_L381:
-.pragma "nounroll";shr.u64 _d41,_d921,32;setp.ne.b64 _p547,_d41,0;@_p547 bra _L382;cvt.u64.u32 _d798,_r1358;shl.b64 _d799,_d798,32;or.b64 _d797,_d921,_d799;
-atom.release.gpu.global.cas.b64 _d42,[_d551],_d921,_d797;setp.eq.b64 _p551,_d42,_d921;mov.b64 _d921,_d42;@_p551 bra _L383;bra.uni _L381;_L377: mov.b32 _r1326,26;_L378: and.pred _p641,_p569,_p6;
-setp.eq.b32 _p574,_r1326,26;selp.b32 _r1360,0,_r1326,_p574;bra.uni _L384;_L382: cvt.u32.u64 _r1130,_d41;setp.gt.u64 _p548,_d921,111669149695;selp.b32 _r66,24,_r1130,_p548;mov.b32 _r1358,7;
-setp.eq.b32 _p549,_r66,6;@_p549 bra _L383;setp.eq.b32 _p550,_r66,10;@_p550 bra _L383;mov.b32 _r1358,_r66;_L383: mov.b64 _d801,4;atom.relaxed.gpu.global.or.b64 _d800,[_d6],_d801;mov.b32 _r1328,_r1358;
-_L369: ld.v2.b64 {_d905,_d10},[_d6+128];ld.v2.b64 {_d11,_d12},[_d6+144];ld.v4.b32 {_r1327,_r21,_r22,_r1131},[_d6+160];_L257: setp.gt.u32 _p552,_r1328,25;selp.b32 _r1360,24,_r1328,_p552;
-setp.eq.b32 _p553,_r1360,0;mov.pred _p641,0;@_p553 bra _L385;bra.uni _L384;_L385: shr.u64 _d8,_d548,32;and.b64 _d9,_d548,4294967295;setp.eq.b64 _p554,_d9,0;add.s32 _r1143,_r1327,-1;
-and.b32 _r67,_r1143,_r19;mul.wide.u32 _d805,_r67,64;add.s64 _d802,_d905,_d805;cvt.u32.u64 _r1144,_d901;cvt.u32.u64 _r1145,_d904;cvt.u32.u64 _r1146,_d903;{ .reg .b32 tmp; mov.b64 {tmp,_r1147},_d903; }
-prmt.b32 _r1139,_r1145,0,0x123U;prmt.b32 _r1140,_r1144,0,0x123U;prmt.b32 _r1141,_r1147,0,0x123U;prmt.b32 _r1142,_r1146,0,0x123U;shl.b32 _r1148,_r19,8;and.b32 _r1149,_r1148,16776960;
-or.b32 _r1150,_r1149,16;cvt.u32.u64 _r1151,_d902;{ .reg .b32 tmp; mov.b64 {tmp,_r1152},_d902; }shl.b32 _r1153,_r21,8;or.b32 _r1154,_r1153,3;prmt.b32 _r1132,_r1150,0,0x123U;
-prmt.b32 _r1133,_r1154,0,0x123U;mov.b32 _r1134,134217728;mov.b32 _r1135,0;st.global.v4.u32 [_d802],{_r1132,_r1133,_r1134,_r1135};add.s64 _d803,_d802,16;prmt.b32 _r1136,_r1152,0,0x123U;
-prmt.b32 _r1137,_r1151,0,0x123U;prmt.b32 _r1138,_r1325,0,0x123U;st.global.v4.u32 [_d803],{_r1136,_r1137,_r1138,_r1135};add.s64 _d804,_d802,32;st.global.v4.u32 [_d804],{_r1139,_r1140,_r1141,_r1142};
-and.pred _p555,_p6,_p554;@_p555 bra _L386;bra.uni _L387;_L386: and.b64 _d806,_d548,-4294967296;add.s64 _d43,_d806,4294967304;or.b64 _d808,_d43,1;atom.relaxed.gpu.global.cas.b64 _d807,[_d6],_d43,_d808;
-and.b32 _r68,_r22,1;setp.eq.b32 _p558,_r68,0;@_p558 bra _L388;bra.uni _L389;_L388: fence.acq_rel.gpu;bra.uni _L390;_L387: and.b32 _r1155,_r22,1;setp.ne.b32 _p556,_r1155,0;not.pred _p557,_p556;
-@_p557 bra _L391;bra.uni _L392;_L391: fence.acq_rel.gpu;bra.uni _L393;_L389: fence.acq_rel.sys;_L390: setp.ne.b64 _p559,_d807,_d43;@_p559 bra _L393;cvt.u32.u64 _r1160,_d8;and.b32 _r1161,_r1160,31;
-mov.b64 _d821,1;shl.b64 _d820,_d821,_r1161;shr.u32 _r1162,_r67,5;mul.wide.u32 _d822,_r1162,8;add.s64 _d819,_d10,_d822;atom.relaxed.gpu.global.xor.b64 _d818,[_d819],_d820;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1163},_d43; }and.b32 _r1164,_r1163,65535;prmt.b32 _r1159,_r1164,0,0x123U;st.relaxed.sys.global.u32 [_d11],_r1159;setp.eq.b64 _p562,_d12,0;@_p562 bra _L394;
-@_p558 bra _L395;bra.uni _L396;_L395: fence.acq_rel.gpu;bra.uni _L397;_L392: fence.acq_rel.sys;_L393: cvt.u32.u64 _r1156,_d8;and.b32 _r1157,_r1156,31;mov.b64 _d811,1;shl.b64 _d810,_d811,_r1157;
-shr.u32 _r1158,_r67,5;mul.wide.u32 _d812,_r1158,8;add.s64 _d816,_d10,_d812;atom.relaxed.gpu.global.xor.b64 _d809,[_d816],_d810;shr.u64 _d813,_d809,32;and.b64 _d44,_d813,_d810;setp.eq.b64 _p560,_d44,0;
-@_p560 bra _L398;shl.b64 _d814,_d44,32;not.b64 _d817,_d814;atom.relaxed.gpu.global.and.b64 _d815,[_d816],_d817;_L398: setp.ne.b64 _p561,_d44,0;or.pred _p641,_p561,_p6;bra.uni _L399;_L396:
-fence.acq_rel.sys;_L397: shr.u32 _r1165,_r1159,8;prmt.b32 _r1166,_r21,0,0x123U;shr.u32 _r1167,_r1166,8;cvt.u64.u32 _d824,_r1167;shl.b64 _d825,_d824,32;cvt.u64.u32 _d826,_r1165;
-or.b64 _d823,_d825,_d826;st.mmio.relaxed.sys.global.u64 [_d12],_d823;_L394: or.b64 _d828,_d7,-9;atom.release.gpu.global.add.u64 _d827,[_d6],_d828;mov.pred _p641,0;_L399: mov.b32 _r1360,0;
-@_p382 bra _L384;ld.b32 _r1168,[_d6+240];setp.eq.b32 _p563,_r1168,0;@_p563 bra _L384;mov.u64 _d922,%%globaltimer;add.s64 _d834,_d6,540;ld.relaxed.gpu.global.u32 _r1169,[_d834];
-setp.eq.b32 _p564,_r1169,0;@_p564 bra _L384;mov.b32 _r1359,0;bra.uni _L400;_L401: ld.relaxed.gpu.global.u32 _r1171,[_d834];setp.eq.b32 _p568,_r1171,0;mov.b32 _r1360,0;@_p568 bra _L384;_L400:
-.pragma "nounroll";mov.u64 _d45,%%globaltimer;sub.s64 _d46,_d45,_d922;ld.b64 _d829,[_d6+192];ld.b64 _d830,[_d829];shr.u64 _d831,_d830,3;setp.le.u64 _p565,_d46,_d831;@_p565 bra _L402;
-add.s32 _r1359,_r1359,1;setp.eq.b32 _p566,_r1359,8;mov.b32 _r1360,0;mov.b64 _d922,_d45;@_p566 bra _L384;_L402: setp.gt.u64 _p567,_d46,32000;@_p567 bra _L403;bra.uni _L401;_L403: shr.u64 _d832,_d46,7;
-min.u64 _d833,_d832,4000;cvt.u32.u64 _r1170,_d833;nanosleep.u32 _r1170;bra.uni _L401;_L384: setp.eq.b32 _p575,_r1360,0;setp.eq.b32 _p576,_r1360,26;or.pred _p577,_p575,_p576;and.pred _p578,_p577,_p641;
-selp.b32 _r1373,26,_r1360,_p575;not.pred _p579,_p578;@_p579 bra _L404;ld.b64 _d47,[_d6+136];ld.v2.b64 {_d48,_d49},[_d6+144];ld.v4.b32 {_r69,_r70,_r71,_r1173},[_d6+160];mov.b64 _d840,2;
-atom.release.gpu.global.or.b64 _d839,[_d6],_d840;and.b64 _d841,_d839,2;setp.ne.b64 _p580,_d841,0;mov.b32 _r1373,26;@_p580 bra _L404;and.b64 _d842,_d839,1;setp.ne.b64 _p581,_d842,0;
-not.pred _p582,_p581;@_p582 bra _L405;mov.u64 _d923,%%globaltimer;ld.relaxed.gpu.global.u64 _d843,[_d6];and.b64 _d844,_d843,1;setp.ne.b64 _p583,_d844,0;not.pred _p584,_p583;@_p584 bra _L405;
-bra.uni _L406;_L405: mov.b64 _d857,3;atom.acquire.gpu.global.xor.b64 _d856,[_d6],_d857;{ .reg .b32 tmp; mov.b64 {tmp,_r72},_d856; }cvt.u32.u64 _r1176,_d856;shr.u32 _r1177,_r1176,3;
-sub.s32 _r73,_r72,_r1177;shr.u64 _d858,_d856,2;and.b64 _d859,_d858,1;setp.ne.b64 _p595,_d859,0;setp.eq.b32 _p596,_r1177,0;or.pred _p597,_p595,_p596;mov.b32 _r1366,_r73;@_p597 bra _L407;bra.uni _L408;
-_L407: setp.eq.b32 _p628,_r1366,_r73;@_p628 bra _L409;and.b32 _r93,_r71,1;setp.eq.b32 _p629,_r93,0;@_p629 bra _L410;bra.uni _L411;_L410: fence.acq_rel.gpu;bra.uni _L412;_L413:
-setp.eq.b32 _p626,_r1363,0;@_p626 bra _L407;add.s32 _r1366,_r1363,_r1366;sub.s32 _r1364,_r1366,_r72;_L414: setp.lt.s32 _p627,_r1364,0;@_p627 bra _L408;bra.uni _L407;_L408: .pragma "nounroll";
-add.s32 _r75,_r69,-1;and.b32 _r1178,_r1366,_r75;shr.u32 _r1179,_r1178,5;mul.wide.u32 _d876,_r1179,8;add.s64 _d861,_d47,_d876;ld.relaxed.gpu.global.u64 _d860,[_d861];add.s32 _r1180,_r1366,32;
-and.b32 _r1181,_r1180,_r75;shr.u32 _r1182,_r1181,5;mul.wide.u32 _d877,_r1182,8;add.s64 _d863,_d47,_d877;ld.relaxed.gpu.global.u64 _d862,[_d863];add.s32 _r1183,_r1366,64;and.b32 _r1184,_r1183,_r75;
-shr.u32 _r1185,_r1184,5;mul.wide.u32 _d878,_r1185,8;add.s64 _d865,_d47,_d878;ld.relaxed.gpu.global.u64 _d864,[_d865];add.s32 _r1186,_r1366,96;and.b32 _r1187,_r1186,_r75;shr.u32 _r1188,_r1187,5;
-mul.wide.u32 _d879,_r1188,8;add.s64 _d867,_d47,_d879;ld.relaxed.gpu.global.u64 _d866,[_d867];add.s32 _r1189,_r1366,128;and.b32 _r1190,_r1189,_r75;shr.u32 _r1191,_r1190,5;mul.wide.u32 _d880,_r1191,8;
-add.s64 _d869,_d47,_d880;ld.relaxed.gpu.global.u64 _d868,[_d869];add.s32 _r1192,_r1366,160;and.b32 _r1193,_r1192,_r75;shr.u32 _r1194,_r1193,5;mul.wide.u32 _d881,_r1194,8;add.s64 _d871,_d47,_d881;
-ld.relaxed.gpu.global.u64 _d870,[_d871];add.s32 _r1195,_r1366,192;and.b32 _r1196,_r1195,_r75;shr.u32 _r1197,_r1196,5;mul.wide.u32 _d882,_r1197,8;add.s64 _d873,_d47,_d882;
-ld.relaxed.gpu.global.u64 _d872,[_d873];add.s32 _r1198,_r1366,224;and.b32 _r1199,_r1198,_r75;shr.u32 _r1200,_r1199,5;mul.wide.u32 _d883,_r1200,8;add.s64 _d875,_d47,_d883;
-ld.relaxed.gpu.global.u64 _d874,[_d875];cvt.u32.u64 _r1201,_d860;max.u32 _r83,_r69,32;and.b32 _r1202,_r1366,_r83;setp.ne.b32 _p598,_r1202,0;selp.b32 _r1203,-1,0,_p598;xor.b32 _r1204,_r1201,_r1203;
-and.b32 _r1205,_r1366,31;shr.u32 _r1206,_r1204,_r1205;not.b32 _r84,_r1206;setp.eq.b32 _p599,_r84,0;mov.b32 _r1362,32;@_p599 bra _L415;add.s32 _r1207,_r84,-1;not.b32 _r1208,_r84;
-and.b32 _r1209,_r1208,_r1207;popc.b32 _r1362,_r1209;_L415: and.b32 _r82,_r1366,-32;add.s32 _r1366,_r1362,_r1366;sub.s32 _r1210,_r1366,_r82;add.s32 _r1211,_r1210,-32;setp.lt.s32 _p600,_r1211,0;
-@_p600 bra _L416;cvt.u32.u64 _r1212,_d862;and.b32 _r1213,_r1366,_r83;setp.ne.b32 _p601,_r1213,0;selp.b32 _r1214,-1,0,_p601;xor.b32 _r1215,_r1212,_r1214;and.b32 _r1216,_r1366,31;
-shr.u32 _r1217,_r1215,_r1216;not.b32 _r86,_r1217;setp.eq.b32 _p602,_r86,0;mov.b32 _r1365,32;@_p602 bra _L417;add.s32 _r1218,_r86,-1;not.b32 _r1219,_r86;and.b32 _r1220,_r1219,_r1218;
-popc.b32 _r1365,_r1220;_L417: add.s32 _r1366,_r1365,_r1366;_L416: sub.s32 _r1221,_r1366,_r82;add.s32 _r1222,_r1221,-64;setp.lt.s32 _p603,_r1222,0;@_p603 bra _L418;cvt.u32.u64 _r76,_d864;
-and.b32 _r1223,_r1366,_r83;setp.ne.b32 _p604,_r1223,0;selp.b32 _r1224,-1,0,_p604;xor.b32 _r1225,_r76,_r1224;and.b32 _r1226,_r1366,31;shr.u32 _r1227,_r1225,_r1226;not.b32 _r87,_r1227;
-setp.eq.b32 _p605,_r87,0;mov.b32 _r1367,32;@_p605 bra _L419;add.s32 _r1228,_r87,-1;not.b32 _r1229,_r87;and.b32 _r1230,_r1229,_r1228;popc.b32 _r1367,_r1230;_L419: add.s32 _r1366,_r1367,_r1366;_L418:
-sub.s32 _r1231,_r1366,_r82;add.s32 _r1232,_r1231,-96;setp.lt.s32 _p606,_r1232,0;@_p606 bra _L420;cvt.u32.u64 _r77,_d866;and.b32 _r1233,_r1366,_r83;setp.ne.b32 _p607,_r1233,0;
-selp.b32 _r1234,-1,0,_p607;xor.b32 _r1235,_r77,_r1234;and.b32 _r1236,_r1366,31;shr.u32 _r1237,_r1235,_r1236;not.b32 _r88,_r1237;setp.eq.b32 _p608,_r88,0;mov.b32 _r1368,32;@_p608 bra _L421;
-add.s32 _r1238,_r88,-1;not.b32 _r1239,_r88;and.b32 _r1240,_r1239,_r1238;popc.b32 _r1368,_r1240;_L421: add.s32 _r1366,_r1368,_r1366;_L420: sub.s32 _r1241,_r1366,_r82;add.s32 _r1242,_r1241,-128;
-setp.lt.s32 _p609,_r1242,0;@_p609 bra _L422;cvt.u32.u64 _r78,_d868;and.b32 _r1243,_r1366,_r83;setp.ne.b32 _p610,_r1243,0;selp.b32 _r1244,-1,0,_p610;xor.b32 _r1245,_r78,_r1244;and.b32 _r1246,_r1366,31;
-shr.u32 _r1247,_r1245,_r1246;not.b32 _r89,_r1247;setp.eq.b32 _p611,_r89,0;mov.b32 _r1369,32;@_p611 bra _L423;add.s32 _r1248,_r89,-1;not.b32 _r1249,_r89;and.b32 _r1250,_r1249,_r1248;
-popc.b32 _r1369,_r1250;_L423: add.s32 _r1366,_r1369,_r1366;_L422: sub.s32 _r1251,_r1366,_r82;add.s32 _r1252,_r1251,-160;setp.lt.s32 _p612,_r1252,0;@_p612 bra _L424;cvt.u32.u64 _r79,_d870;
-and.b32 _r1253,_r1366,_r83;setp.ne.b32 _p613,_r1253,0;selp.b32 _r1254,-1,0,_p613;xor.b32 _r1255,_r79,_r1254;and.b32 _r1256,_r1366,31;shr.u32 _r1257,_r1255,_r1256;not.b32 _r90,_r1257;
-setp.eq.b32 _p614,_r90,0;mov.b32 _r1370,32;@_p614 bra _L425;add.s32 _r1258,_r90,-1;not.b32 _r1259,_r90;and.b32 _r1260,_r1259,_r1258;popc.b32 _r1370,_r1260;_L425: add.s32 _r1366,_r1370,_r1366;_L424:
-sub.s32 _r1261,_r1366,_r82;add.s32 _r1262,_r1261,-192;setp.lt.s32 _p615,_r1262,0;@_p615 bra _L426;cvt.u32.u64 _r80,_d872;and.b32 _r1263,_r1366,_r83;setp.ne.b32 _p616,_r1263,0;
-selp.b32 _r1264,-1,0,_p616;xor.b32 _r1265,_r80,_r1264;and.b32 _r1266,_r1366,31;shr.u32 _r1267,_r1265,_r1266;not.b32 _r91,_r1267;setp.eq.b32 _p617,_r91,0;mov.b32 _r1371,32;@_p617 bra _L427;
-add.s32 _r1268,_r91,-1;not.b32 _r1269,_r91;and.b32 _r1270,_r1269,_r1268;popc.b32 _r1371,_r1270;_L427: add.s32 _r1366,_r1371,_r1366;_L426: sub.s32 _r1271,_r1366,_r82;add.s32 _r1272,_r1271,-224;
-setp.lt.s32 _p618,_r1272,0;@_p618 bra _L428;cvt.u32.u64 _r81,_d874;and.b32 _r1273,_r1366,_r83;setp.ne.b32 _p619,_r1273,0;selp.b32 _r1274,-1,0,_p619;xor.b32 _r1275,_r81,_r1274;and.b32 _r1276,_r1366,31;
-shr.u32 _r1277,_r1275,_r1276;not.b32 _r92,_r1277;setp.eq.b32 _p620,_r92,0;mov.b32 _r1372,32;@_p620 bra _L429;add.s32 _r1278,_r92,-1;not.b32 _r1279,_r92;and.b32 _r1280,_r1279,_r1278;
-popc.b32 _r1372,_r1280;_L429: add.s32 _r1366,_r1372,_r1366;_L428: add.s32 _r1281,_r82,256;setp.ne.b32 _p621,_r1366,_r1281;sub.s32 _r1364,_r1366,_r72;setp.lt.s32 _p622,_r1364,0;
-and.pred _p623,_p621,_p622;@_p623 bra _L430;bra.uni _L414;_L430: and.b32 _r1282,_r1366,31;or.b32 _r1283,_r1282,32;mov.b64 _d887,1;shl.b64 _d886,_d887,_r1283;and.b32 _r1284,_r1366,_r75;
-shr.u32 _r1285,_r1284,5;mul.wide.u32 _d888,_r1285,8;add.s64 _d885,_d47,_d888;atom.relaxed.gpu.global.or.b64 _d884,[_d885],_d886;and.b32 _r1286,_r1366,_r83;setp.ne.b32 _p624,_r1286,0;
-cvt.u32.u64 _r1287,_d884;selp.b32 _r1288,-1,0,_p624;xor.b32 _r1289,_r1287,_r1288;shr.u32 _r1290,_r1289,_r1282;not.b32 _r85,_r1290;setp.eq.b32 _p625,_r85,0;mov.b32 _r1363,32;@_p625 bra _L413;
-add.s32 _r1291,_r85,-1;not.b32 _r1292,_r85;and.b32 _r1293,_r1292,_r1291;popc.b32 _r1363,_r1293;bra.uni _L413;_L406: mov.b32 _r1361,0;bra.uni _L431;_L432: ld.relaxed.gpu.global.u64 _d850,[_d6];
-and.b64 _d851,_d850,1;setp.ne.b64 _p588,_d851,0;not.pred _p589,_p588;@_p589 bra _L405;_L431: .pragma "nounroll";mov.u64 _d50,%%globaltimer;sub.s64 _d51,_d50,_d923;ld.b64 _d845,[_d6+192];
-ld.b64 _d846,[_d845];shr.u64 _d847,_d846,3;setp.le.u64 _p585,_d51,_d847;@_p585 bra _L433;add.s32 _r1361,_r1361,1;setp.eq.b32 _p586,_r1361,8;mov.b64 _d923,_d50;@_p586 bra _L434;_L433:
-setp.gt.u64 _p587,_d51,32000;@_p587 bra _L435;bra.uni _L432;_L435: shr.u64 _d848,_d51,7;min.u64 _d849,_d848,4000;cvt.u32.u64 _r1174,_d849;nanosleep.u32 _r1174;bra.uni _L432;_L411: fence.acq_rel.sys;
-_L412: and.b32 _r1295,_r1366,65535;prmt.b32 _r1294,_r1295,0,0x123U;st.relaxed.sys.global.u32 [_d48],_r1294;setp.eq.b64 _p630,_d49,0;@_p630 bra _L409;@_p629 bra _L436;bra.uni _L437;_L436:
-fence.acq_rel.gpu;bra.uni _L438;_L437: fence.acq_rel.sys;_L438: shr.u32 _r1296,_r1294,8;prmt.b32 _r1297,_r70,0,0x123U;shr.u32 _r1298,_r1297,8;cvt.u64.u32 _d890,_r1298;shl.b64 _d891,_d890,32;
-cvt.u64.u32 _d892,_r1296;or.b64 _d889,_d891,_d892;st.mmio.relaxed.sys.global.u64 [_d49],_d889;_L409: sub.s32 _r1300,_r1366,_r73;mul.wide.u32 _d895,_r1300,8;not.b64 _d896,_d895;
-mov.u32 _r1299,%%lanemask_lt; shr.u32 _r1299,_r1299,31;cvt.u64.u32 _d897,_r1299;or.b64 _d894,_d897,_d896;atom.release.gpu.global.add.u64 _d893,[_d6],_d894;_L404: setp.eq.b32 _p631,_r1373,26;
-selp.b32 _r1303,0,_r1373,_p631;mov.b32 _r1302,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1302,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r1301,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1301,0,vote; }st.shared.u32 [_r4],_r1303;_L68: mov.b32 _r1305,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1305,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1304,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1304,0,vote; }ld.shared.u32 _r1306,[_r4];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1305,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1307,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1307,0,vote; }setp.gt.u32 _p632,_r1306,25;
-selp.b32 _r1308,24,_r1306,_p632;setp.eq.b32 _p633,_r1308,0;selp.b32 _r1479,26,_r1308,_p633;bra.uni _L9;_L434: add.s64 _d852,_d6,384;ld.relaxed.gpu.global.u64 _d924,[_d852];_L439: .pragma "nounroll";
-shr.u64 _d52,_d924,32;setp.ne.b64 _p590,_d52,0;@_p590 bra _L440;or.b64 _d853,_d924,25769803776;atom.release.gpu.global.cas.b64 _d53,[_d852],_d924,_d853;setp.eq.b64 _p594,_d53,_d924;mov.b32 _r1373,6;
-mov.b64 _d924,_d53;@_p594 bra _L441;bra.uni _L439;_L440: cvt.u32.u64 _r1175,_d52;setp.gt.u64 _p591,_d924,111669149695;selp.b32 _r74,24,_r1175,_p591;mov.b32 _r1373,7;setp.eq.b32 _p592,_r74,6;
-@_p592 bra _L441;setp.eq.b32 _p593,_r74,10;@_p593 bra _L441;mov.b32 _r1373,_r74;_L441: mov.b64 _d855,4;atom.relaxed.gpu.global.or.b64 _d854,[_d6],_d855;bra.uni _L404;_end: mov.b32 %0,_v0;})ptx"
+st.relaxed.sys.global.u64 [_d784],_d785;add.s64 _d786,_d778,24;st.relaxed.sys.global.u64 [_d786],_d779;add.s64 _d787,_d778,16;st.relaxed.sys.global.u64 [_d787],_d6;shl.b32 _r1129,_r1362,16;
+or.b32 _r1130,_r1129,774;mov.u32 _r1122,%%ctaid.x;mov.u32 _r1123,%%ctaid.y;mov.u32 _r1124,%%ctaid.z;mov.u32 _r1125,%%nctaid.y;mad.lo.s32 _r1131,_r1125,_r1124,_r1123;mov.u32 _r1126,%%nctaid.x;
+mad.lo.s32 _r1132,_r1131,_r1126,_r1122;cvt.u64.u32 _d794,_r1132;shl.b64 _d795,_d794,32;cvt.u64.u32 _d796,_r1130;or.b64 _d789,_d795,_d796;add.s64 _d788,_d778,8;st.relaxed.sys.global.u64 [_d788],_d789;
+cvt.u64.u32 _d790,_r64;st.release.sys.global.u64 [_d778],_d790;not.b32 _r1128,_r1120;atom.release.gpu.global.and.b32 _r1127,[_d791],_r1128;_L380: ld.relaxed.gpu.global.u64 _d921,[_d551];_L381:
+.pragma "nounroll";shr.u64 _d41,_d921,32;setp.ne.b64 _p549,_d41,0;@_p549 bra _L382;cvt.u64.u32 _d798,_r1362;shl.b64 _d799,_d798,32;or.b64 _d797,_d921,_d799;
+atom.release.gpu.global.cas.b64 _d42,[_d551],_d921,_d797;setp.eq.b64 _p553,_d42,_d921;mov.b64 _d921,_d42;@_p553 bra _L383;bra.uni _L381;_L377: mov.b32 _r1330,26;_L378: and.pred _p643,_p571,_p6;
+setp.eq.b32 _p576,_r1330,26;selp.b32 _r1364,0,_r1330,_p576;bra.uni _L384;_L382: cvt.u32.u64 _r1133,_d41;setp.gt.u64 _p550,_d921,111669149695;selp.b32 _r66,24,_r1133,_p550;mov.b32 _r1362,7;
+setp.eq.b32 _p551,_r66,6;@_p551 bra _L383;setp.eq.b32 _p552,_r66,10;@_p552 bra _L383;mov.b32 _r1362,_r66;_L383: mov.b64 _d801,4;atom.relaxed.gpu.global.or.b64 _d800,[_d6],_d801;mov.b32 _r1332,_r1362;
+_L369: ld.v2.b64 {_d905,_d10},[_d6+128];ld.v2.b64 {_d11,_d12},[_d6+144];ld.v4.b32 {_r1331,_r21,_r22,_r1134},[_d6+160];_L257: setp.gt.u32 _p554,_r1332,25;selp.b32 _r1364,24,_r1332,_p554;
+setp.eq.b32 _p555,_r1364,0;mov.pred _p643,0;@_p555 bra _L385;bra.uni _L384;_L385: shr.u64 _d8,_d548,32;and.b64 _d9,_d548,4294967295;setp.eq.b64 _p556,_d9,0;add.s32 _r1146,_r1331,-1;
+and.b32 _r67,_r1146,_r19;mul.wide.u32 _d805,_r67,64;add.s64 _d802,_d905,_d805;cvt.u32.u64 _r1147,_d901;cvt.u32.u64 _r1148,_d904;cvt.u32.u64 _r1149,_d903;{ .reg .b32 tmp; mov.b64 {tmp,_r1150},_d903; }
+prmt.b32 _r1142,_r1148,0,0x123U;prmt.b32 _r1143,_r1147,0,0x123U;prmt.b32 _r1144,_r1150,0,0x123U;prmt.b32 _r1145,_r1149,0,0x123U;shl.b32 _r1151,_r19,8;and.b32 _r1152,_r1151,16776960;
+or.b32 _r1153,_r1152,16;cvt.u32.u64 _r1154,_d902;{ .reg .b32 tmp; mov.b64 {tmp,_r1155},_d902; }shl.b32 _r1156,_r21,8;or.b32 _r1157,_r1156,3;prmt.b32 _r1135,_r1153,0,0x123U;
+prmt.b32 _r1136,_r1157,0,0x123U;mov.b32 _r1137,134217728;mov.b32 _r1138,0;st.global.v4.u32 [_d802],{_r1135,_r1136,_r1137,_r1138};add.s64 _d803,_d802,16;prmt.b32 _r1139,_r1155,0,0x123U;
+prmt.b32 _r1140,_r1154,0,0x123U;prmt.b32 _r1141,_r1329,0,0x123U;st.global.v4.u32 [_d803],{_r1139,_r1140,_r1141,_r1138};add.s64 _d804,_d802,32;st.global.v4.u32 [_d804],{_r1142,_r1143,_r1144,_r1145};
+and.pred _p557,_p6,_p556;@_p557 bra _L386;bra.uni _L387;_L386: and.b64 _d806,_d548,-4294967296;add.s64 _d43,_d806,4294967304;or.b64 _d808,_d43,1;atom.relaxed.gpu.global.cas.b64 _d807,[_d6],_d43,_d808;
+and.b32 _r68,_r22,1;setp.eq.b32 _p560,_r68,0;@_p560 bra _L388;bra.uni _L389;_L388: fence.acq_rel.gpu;bra.uni _L390;_L387: and.b32 _r1158,_r22,1;setp.ne.b32 _p558,_r1158,0;not.pred _p559,_p558;
+@_p559 bra _L391;bra.uni _L392;_L391: fence.acq_rel.gpu;bra.uni _L393;_L389: fence.acq_rel.sys;_L390: setp.ne.b64 _p561,_d807,_d43;@_p561 bra _L393;cvt.u32.u64 _r1163,_d8;and.b32 _r1164,_r1163,31;
+mov.b64 _d821,1;shl.b64 _d820,_d821,_r1164;shr.u32 _r1165,_r67,5;mul.wide.u32 _d822,_r1165,8;add.s64 _d819,_d10,_d822;atom.relaxed.gpu.global.xor.b64 _d818,[_d819],_d820;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1166},_d43; }and.b32 _r1167,_r1166,65535;prmt.b32 _r1162,_r1167,0,0x123U;st.relaxed.sys.global.u32 [_d11],_r1162;setp.eq.b64 _p564,_d12,0;@_p564 bra _L394;
+@_p560 bra _L395;bra.uni _L396;_L395: fence.acq_rel.gpu;bra.uni _L397;_L392: fence.acq_rel.sys;_L393: cvt.u32.u64 _r1159,_d8;and.b32 _r1160,_r1159,31;mov.b64 _d811,1;shl.b64 _d810,_d811,_r1160;
+shr.u32 _r1161,_r67,5;mul.wide.u32 _d812,_r1161,8;add.s64 _d816,_d10,_d812;atom.relaxed.gpu.global.xor.b64 _d809,[_d816],_d810;shr.u64 _d813,_d809,32;and.b64 _d44,_d813,_d810;setp.eq.b64 _p562,_d44,0;
+@_p562 bra _L398;shl.b64 _d814,_d44,32;not.b64 _d817,_d814;atom.relaxed.gpu.global.and.b64 _d815,[_d816],_d817;_L398: setp.ne.b64 _p563,_d44,0;or.pred _p643,_p563,_p6;bra.uni _L399;_L396:
+fence.acq_rel.sys;_L397: shr.u32 _r1168,_r1162,8;prmt.b32 _r1169,_r21,0,0x123U;shr.u32 _r1170,_r1169,8;cvt.u64.u32 _d824,_r1170;shl.b64 _d825,_d824,32;cvt.u64.u32 _d826,_r1168;
+or.b64 _d823,_d825,_d826;st.mmio.relaxed.sys.global.u64 [_d12],_d823;_L394: or.b64 _d828,_d7,-9;atom.release.gpu.global.add.u64 _d827,[_d6],_d828;mov.pred _p643,0;_L399: mov.b32 _r1364,0;
+@_p384 bra _L384;ld.b32 _r1171,[_d6+240];setp.eq.b32 _p565,_r1171,0;@_p565 bra _L384;mov.u64 _d922,%%globaltimer;add.s64 _d834,_d6,540;ld.relaxed.gpu.global.u32 _r1172,[_d834];
+setp.eq.b32 _p566,_r1172,0;@_p566 bra _L384;mov.b32 _r1363,0;bra.uni _L400;_L401: ld.relaxed.gpu.global.u32 _r1174,[_d834];setp.eq.b32 _p570,_r1174,0;mov.b32 _r1364,0;@_p570 bra _L384;_L400:
+.pragma "nounroll";mov.u64 _d45,%%globaltimer;sub.s64 _d46,_d45,_d922;ld.b64 _d829,[_d6+192];ld.b64 _d830,[_d829];shr.u64 _d831,_d830,3;setp.le.u64 _p567,_d46,_d831;@_p567 bra _L402;
+add.s32 _r1363,_r1363,1;setp.eq.b32 _p568,_r1363,8;mov.b32 _r1364,0;mov.b64 _d922,_d45;@_p568 bra _L384;_L402: setp.gt.u64 _p569,_d46,32000;@_p569 bra _L403;bra.uni _L401;_L403: shr.u64 _d832,_d46,7;
+min.u64 _d833,_d832,4000;cvt.u32.u64 _r1173,_d833;nanosleep.u32 _r1173;bra.uni _L401;_L384: setp.eq.b32 _p577,_r1364,0;setp.eq.b32 _p578,_r1364,26;or.pred _p579,_p577,_p578;and.pred _p580,_p579,_p643;
+selp.b32 _r1377,26,_r1364,_p577;not.pred _p581,_p580;@_p581 bra _L404;ld.b64 _d47,[_d6+136];ld.v2.b64 {_d48,_d49},[_d6+144];ld.v4.b32 {_r69,_r70,_r71,_r1176},[_d6+160];mov.b64 _d840,2;
+atom.release.gpu.global.or.b64 _d839,[_d6],_d840;and.b64 _d841,_d839,2;setp.ne.b64 _p582,_d841,0;mov.b32 _r1377,26;@_p582 bra _L404;and.b64 _d842,_d839,1;setp.ne.b64 _p583,_d842,0;
+not.pred _p584,_p583;@_p584 bra _L405;mov.u64 _d923,%%globaltimer;ld.relaxed.gpu.global.u64 _d843,[_d6];and.b64 _d844,_d843,1;setp.ne.b64 _p585,_d844,0;not.pred _p586,_p585;@_p586 bra _L405;
+bra.uni _L406;_L405: mov.b64 _d857,3;atom.acquire.gpu.global.xor.b64 _d856,[_d6],_d857;{ .reg .b32 tmp; mov.b64 {tmp,_r72},_d856; }cvt.u32.u64 _r1179,_d856;shr.u32 _r1180,_r1179,3;
+sub.s32 _r73,_r72,_r1180;shr.u64 _d858,_d856,2;and.b64 _d859,_d858,1;setp.ne.b64 _p597,_d859,0;setp.eq.b32 _p598,_r1180,0;or.pred _p599,_p597,_p598;mov.b32 _r1370,_r73;@_p599 bra _L407;bra.uni _L408;
+_L407: setp.eq.b32 _p630,_r1370,_r73;@_p630 bra _L409;and.b32 _r93,_r71,1;setp.eq.b32 _p631,_r93,0;@_p631 bra _L410;bra.uni _L411;_L410: fence.acq_rel.gpu;bra.uni _L412;_L413:
+setp.eq.b32 _p628,_r1367,0;@_p628 bra _L407;add.s32 _r1370,_r1367,_r1370;sub.s32 _r1368,_r1370,_r72;_L414: setp.lt.s32 _p629,_r1368,0;@_p629 bra _L408;bra.uni _L407;_L408: .pragma "nounroll";
+add.s32 _r75,_r69,-1;and.b32 _r1181,_r1370,_r75;shr.u32 _r1182,_r1181,5;mul.wide.u32 _d876,_r1182,8;add.s64 _d861,_d47,_d876;ld.relaxed.gpu.global.u64 _d860,[_d861];add.s32 _r1183,_r1370,32;
+and.b32 _r1184,_r1183,_r75;shr.u32 _r1185,_r1184,5;mul.wide.u32 _d877,_r1185,8;add.s64 _d863,_d47,_d877;ld.relaxed.gpu.global.u64 _d862,[_d863];add.s32 _r1186,_r1370,64;and.b32 _r1187,_r1186,_r75;
+shr.u32 _r1188,_r1187,5;mul.wide.u32 _d878,_r1188,8;add.s64 _d865,_d47,_d878;ld.relaxed.gpu.global.u64 _d864,[_d865];add.s32 _r1189,_r1370,96;and.b32 _r1190,_r1189,_r75;shr.u32 _r1191,_r1190,5;
+mul.wide.u32 _d879,_r1191,8;add.s64 _d867,_d47,_d879;ld.relaxed.gpu.global.u64 _d866,[_d867];add.s32 _r1192,_r1370,128;and.b32 _r1193,_r1192,_r75;shr.u32 _r1194,_r1193,5;mul.wide.u32 _d880,_r1194,8;
+add.s64 _d869,_d47,_d880;ld.relaxed.gpu.global.u64 _d868,[_d869];add.s32 _r1195,_r1370,160;and.b32 _r1196,_r1195,_r75;shr.u32 _r1197,_r1196,5;mul.wide.u32 _d881,_r1197,8;add.s64 _d871,_d47,_d881;
+ld.relaxed.gpu.global.u64 _d870,[_d871];add.s32 _r1198,_r1370,192;and.b32 _r1199,_r1198,_r75;shr.u32 _r1200,_r1199,5;mul.wide.u32 _d882,_r1200,8;add.s64 _d873,_d47,_d882;
+ld.relaxed.gpu.global.u64 _d872,[_d873];add.s32 _r1201,_r1370,224;and.b32 _r1202,_r1201,_r75;shr.u32 _r1203,_r1202,5;mul.wide.u32 _d883,_r1203,8;add.s64 _d875,_d47,_d883;
+ld.relaxed.gpu.global.u64 _d874,[_d875];cvt.u32.u64 _r1204,_d860;max.u32 _r83,_r69,32;and.b32 _r1205,_r1370,_r83;setp.ne.b32 _p600,_r1205,0;selp.b32 _r1206,-1,0,_p600;xor.b32 _r1207,_r1204,_r1206;
+and.b32 _r1208,_r1370,31;shr.u32 _r1209,_r1207,_r1208;not.b32 _r84,_r1209;setp.eq.b32 _p601,_r84,0;mov.b32 _r1366,32;@_p601 bra _L415;add.s32 _r1210,_r84,-1;not.b32 _r1211,_r84;
+and.b32 _r1212,_r1211,_r1210;popc.b32 _r1366,_r1212;_L415: and.b32 _r82,_r1370,-32;add.s32 _r1370,_r1366,_r1370;sub.s32 _r1213,_r1370,_r82;add.s32 _r1214,_r1213,-32;setp.lt.s32 _p602,_r1214,0;
+@_p602 bra _L416;cvt.u32.u64 _r1215,_d862;and.b32 _r1216,_r1370,_r83;setp.ne.b32 _p603,_r1216,0;selp.b32 _r1217,-1,0,_p603;xor.b32 _r1218,_r1215,_r1217;and.b32 _r1219,_r1370,31;
+shr.u32 _r1220,_r1218,_r1219;not.b32 _r86,_r1220;setp.eq.b32 _p604,_r86,0;mov.b32 _r1369,32;@_p604 bra _L417;add.s32 _r1221,_r86,-1;not.b32 _r1222,_r86;and.b32 _r1223,_r1222,_r1221;
+popc.b32 _r1369,_r1223;_L417: add.s32 _r1370,_r1369,_r1370;_L416: sub.s32 _r1224,_r1370,_r82;add.s32 _r1225,_r1224,-64;setp.lt.s32 _p605,_r1225,0;@_p605 bra _L418;cvt.u32.u64 _r76,_d864;
+and.b32 _r1226,_r1370,_r83;setp.ne.b32 _p606,_r1226,0;selp.b32 _r1227,-1,0,_p606;xor.b32 _r1228,_r76,_r1227;and.b32 _r1229,_r1370,31;shr.u32 _r1230,_r1228,_r1229;not.b32 _r87,_r1230;
+setp.eq.b32 _p607,_r87,0;mov.b32 _r1371,32;@_p607 bra _L419;add.s32 _r1231,_r87,-1;not.b32 _r1232,_r87;and.b32 _r1233,_r1232,_r1231;popc.b32 _r1371,_r1233;_L419: add.s32 _r1370,_r1371,_r1370;_L418:
+sub.s32 _r1234,_r1370,_r82;add.s32 _r1235,_r1234,-96;setp.lt.s32 _p608,_r1235,0;@_p608 bra _L420;cvt.u32.u64 _r77,_d866;and.b32 _r1236,_r1370,_r83;setp.ne.b32 _p609,_r1236,0;
+selp.b32 _r1237,-1,0,_p609;xor.b32 _r1238,_r77,_r1237;and.b32 _r1239,_r1370,31;shr.u32 _r1240,_r1238,_r1239;not.b32 _r88,_r1240;setp.eq.b32 _p610,_r88,0;mov.b32 _r1372,32;@_p610 bra _L421;
+add.s32 _r1241,_r88,-1;not.b32 _r1242,_r88;and.b32 _r1243,_r1242,_r1241;popc.b32 _r1372,_r1243;_L421: add.s32 _r1370,_r1372,_r1370;_L420: sub.s32 _r1244,_r1370,_r82;add.s32 _r1245,_r1244,-128;
+setp.lt.s32 _p611,_r1245,0;@_p611 bra _L422;cvt.u32.u64 _r78,_d868;and.b32 _r1246,_r1370,_r83;setp.ne.b32 _p612,_r1246,0;selp.b32 _r1247,-1,0,_p612;xor.b32 _r1248,_r78,_r1247;and.b32 _r1249,_r1370,31;
+shr.u32 _r1250,_r1248,_r1249;not.b32 _r89,_r1250;setp.eq.b32 _p613,_r89,0;mov.b32 _r1373,32;@_p613 bra _L423;add.s32 _r1251,_r89,-1;not.b32 _r1252,_r89;and.b32 _r1253,_r1252,_r1251;
+popc.b32 _r1373,_r1253;_L423: add.s32 _r1370,_r1373,_r1370;_L422: sub.s32 _r1254,_r1370,_r82;add.s32 _r1255,_r1254,-160;setp.lt.s32 _p614,_r1255,0;@_p614 bra _L424;cvt.u32.u64 _r79,_d870;
+and.b32 _r1256,_r1370,_r83;setp.ne.b32 _p615,_r1256,0;selp.b32 _r1257,-1,0,_p615;xor.b32 _r1258,_r79,_r1257;and.b32 _r1259,_r1370,31;shr.u32 _r1260,_r1258,_r1259;not.b32 _r90,_r1260;
+setp.eq.b32 _p616,_r90,0;mov.b32 _r1374,32;@_p616 bra _L425;add.s32 _r1261,_r90,-1;not.b32 _r1262,_r90;and.b32 _r1263,_r1262,_r1261;popc.b32 _r1374,_r1263;_L425: add.s32 _r1370,_r1374,_r1370;_L424:
+sub.s32 _r1264,_r1370,_r82;add.s32 _r1265,_r1264,-192;setp.lt.s32 _p617,_r1265,0;@_p617 bra _L426;cvt.u32.u64 _r80,_d872;and.b32 _r1266,_r1370,_r83;setp.ne.b32 _p618,_r1266,0;
+selp.b32 _r1267,-1,0,_p618;xor.b32 _r1268,_r80,_r1267;and.b32 _r1269,_r1370,31;shr.u32 _r1270,_r1268,_r1269;not.b32 _r91,_r1270;setp.eq.b32 _p619,_r91,0;mov.b32 _r1375,32;@_p619 bra _L427;
+add.s32 _r1271,_r91,-1;not.b32 _r1272,_r91;and.b32 _r1273,_r1272,_r1271;popc.b32 _r1375,_r1273;_L427: add.s32 _r1370,_r1375,_r1370;_L426: sub.s32 _r1274,_r1370,_r82;add.s32 _r1275,_r1274,-224;
+setp.lt.s32 _p620,_r1275,0;@_p620 bra _L428;cvt.u32.u64 _r81,_d874;and.b32 _r1276,_r1370,_r83;setp.ne.b32 _p621,_r1276,0;selp.b32 _r1277,-1,0,_p621;xor.b32 _r1278,_r81,_r1277;and.b32 _r1279,_r1370,31;
+shr.u32 _r1280,_r1278,_r1279;not.b32 _r92,_r1280;setp.eq.b32 _p622,_r92,0;mov.b32 _r1376,32;@_p622 bra _L429;add.s32 _r1281,_r92,-1;not.b32 _r1282,_r92;and.b32 _r1283,_r1282,_r1281;
+popc.b32 _r1376,_r1283;_L429: add.s32 _r1370,_r1376,_r1370;_L428: add.s32 _r1284,_r82,256;setp.ne.b32 _p623,_r1370,_r1284;sub.s32 _r1368,_r1370,_r72;setp.lt.s32 _p624,_r1368,0;
+and.pred _p625,_p623,_p624;@_p625 bra _L430;bra.uni _L414;_L430: and.b32 _r1285,_r1370,31;or.b32 _r1286,_r1285,32;mov.b64 _d887,1;shl.b64 _d886,_d887,_r1286;and.b32 _r1287,_r1370,_r75;
+shr.u32 _r1288,_r1287,5;mul.wide.u32 _d888,_r1288,8;add.s64 _d885,_d47,_d888;atom.relaxed.gpu.global.or.b64 _d884,[_d885],_d886;and.b32 _r1289,_r1370,_r83;setp.ne.b32 _p626,_r1289,0;
+cvt.u32.u64 _r1290,_d884;selp.b32 _r1291,-1,0,_p626;xor.b32 _r1292,_r1290,_r1291;shr.u32 _r1293,_r1292,_r1285;not.b32 _r85,_r1293;setp.eq.b32 _p627,_r85,0;mov.b32 _r1367,32;@_p627 bra _L413;
+add.s32 _r1294,_r85,-1;not.b32 _r1295,_r85;and.b32 _r1296,_r1295,_r1294;popc.b32 _r1367,_r1296;bra.uni _L413;_L406: mov.b32 _r1365,0;bra.uni _L431;_L432: ld.relaxed.gpu.global.u64 _d850,[_d6];
+and.b64 _d851,_d850,1;setp.ne.b64 _p590,_d851,0;not.pred _p591,_p590;@_p591 bra _L405;_L431: .pragma "nounroll";mov.u64 _d50,%%globaltimer;sub.s64 _d51,_d50,_d923;ld.b64 _d845,[_d6+192];
+ld.b64 _d846,[_d845];shr.u64 _d847,_d846,3;setp.le.u64 _p587,_d51,_d847;@_p587 bra _L433;add.s32 _r1365,_r1365,1;setp.eq.b32 _p588,_r1365,8;mov.b64 _d923,_d50;@_p588 bra _L434;_L433:
+setp.gt.u64 _p589,_d51,32000;@_p589 bra _L435;bra.uni _L432;_L435: shr.u64 _d848,_d51,7;min.u64 _d849,_d848,4000;cvt.u32.u64 _r1177,_d849;nanosleep.u32 _r1177;bra.uni _L432;_L411: fence.acq_rel.sys;
+_L412: and.b32 _r1298,_r1370,65535;prmt.b32 _r1297,_r1298,0,0x123U;st.relaxed.sys.global.u32 [_d48],_r1297;setp.eq.b64 _p632,_d49,0;@_p632 bra _L409;@_p631 bra _L436;bra.uni _L437;_L436:
+fence.acq_rel.gpu;bra.uni _L438;_L437: fence.acq_rel.sys;_L438: shr.u32 _r1299,_r1297,8;prmt.b32 _r1300,_r70,0,0x123U;shr.u32 _r1301,_r1300,8;cvt.u64.u32 _d890,_r1301;shl.b64 _d891,_d890,32;
+cvt.u64.u32 _d892,_r1299;or.b64 _d889,_d891,_d892;st.mmio.relaxed.sys.global.u64 [_d49],_d889;_L409: sub.s32 _r1303,_r1370,_r73;mul.wide.u32 _d895,_r1303,8;not.b64 _d896,_d895;
+mov.u32 _r1302,%%lanemask_lt; shr.u32 _r1302,_r1302,31;cvt.u64.u32 _d897,_r1302;or.b64 _d894,_d897,_d896;atom.release.gpu.global.add.u64 _d893,[_d6],_d894;_L404: setp.eq.b32 _p633,_r1377,26;
+selp.b32 _r1306,0,_r1377,_p633;mov.b32 _r1305,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1305,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r1304,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1304,0,vote; }st.shared.u32 [_r4],_r1306;_L68: selp.b32 _r1308,1,0,_p123;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1308,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1307,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1307,0,vote; }ld.shared.u32 _r1309,[_r4];
+mov.b32 _r1311,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1311,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1310,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1310,0,vote; }
+setp.gt.u32 _p634,_r1309,25;selp.b32 _r1312,24,_r1309,_p634;setp.eq.b32 _p635,_r1312,0;selp.b32 _r1483,26,_r1312,_p635;bra.uni _L9;_L434: add.s64 _d852,_d6,384;ld.relaxed.gpu.global.u64 _d924,[_d852];
+_L439: .pragma "nounroll";shr.u64 _d52,_d924,32;setp.ne.b64 _p592,_d52,0;@_p592 bra _L440;or.b64 _d853,_d924,25769803776;atom.release.gpu.global.cas.b64 _d53,[_d852],_d924,_d853;
+setp.eq.b64 _p596,_d53,_d924;mov.b32 _r1377,6;mov.b64 _d924,_d53;@_p596 bra _L441;bra.uni _L439;_L440: cvt.u32.u64 _r1178,_d52;setp.gt.u64 _p593,_d924,111669149695;selp.b32 _r74,24,_r1178,_p593;
+mov.b32 _r1377,7;setp.eq.b32 _p594,_r74,6;@_p594 bra _L441;setp.eq.b32 _p595,_r74,10;@_p595 bra _L441;mov.b32 _r1377,_r74;_L441: mov.b64 _d855,4;atom.relaxed.gpu.global.or.b64 _d854,[_d6],_d855;
+bra.uni _L404;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -4944,84 +4950,84 @@ mov.b64 _d384,4;atom.relaxed.gpu.global.or.b64 _d383,[_d2],_d384;bra.uni _L1;_en
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_value_block(peal_remote_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<292>;.reg .b16 _s<8>;.reg .b32 _r<680>;.reg .b64 _d<449>;mov.u32 _r85,%9;setp.ne.b32 _p3,_r85,0;mov.u32 _r86,%%ntid.x;mov.u32 _r87,%%ntid.y;mov.u32 _r88,%%tid.z;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<293>;.reg .b16 _s<8>;.reg .b32 _r<681>;.reg .b64 _d<449>;mov.u32 _r85,%9;setp.ne.b32 _p3,_r85,0;mov.u32 _r86,%%ntid.x;mov.u32 _r87,%%ntid.y;mov.u32 _r88,%%tid.z;
 mov.u32 _r89,%%tid.y;mad.lo.s32 _r92,_r88,_r87,_r89;mov.u32 _r90,%%tid.x;mad.lo.s32 _r1,_r92,_r86,_r90;mul.lo.s32 _r93,_r87,_r86;mov.u32 _r91,%%ntid.z;mul.lo.s32 _r2,_r93,_r91;@_p3 bra _L0;
 bra.uni _L1;_L0: and.b32 _r95,_r1,-128;sub.s32 _r96,_r2,_r95;min.u32 _r97,_r96,128;and.b32 _r98,_r97,31;setp.eq.b32 _p4,_r98,0;and.b32 _r99,_r97,224;add.s32 _r100,_r99,32;
-selp.b32 _r631,_r97,_r100,_p4;shr.u32 _r101,_r1,7;sub.s32 _r632,15,_r101;and.b32 _r629,_r1,127;mov.u32 _r94,%8;shl.b32 _r102,_r101,3;add.s32 _r630,_r102,_r94;bra.uni _L2;_L1: mov.b32 _r104,1;
-mov.b32 _r631,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r104,0; setp.ne.u32 part,_r631,0;@part barrier.red.popc.u32 _r103,_r631,_r631,vote; @!part barrier.red.popc.u32 _r103,0,vote; }
-setp.eq.b32 _p5,_r103,_r2;mov.b32 _r629,_r1;@_p5 bra _L3;mov.b32 _r106,-1;{ .reg .pred vote; setp.ne.u32 vote,_r104,0; vote.sync.ballot.b32 _r105,vote,_r106; }mov.u32 _r107,%%lanemask_lt;
-and.b32 _r108,_r107,_r105;popc.b32 _r629,_r108;setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r111,0;mov.b32 _r627,_r111;mov.b32 _r628,_r111;_L4: .pragma "nounroll";
-setp.eq.b32 _p7,_r3,_r628;selp.b32 _r110,1,0,_p7;{ .reg .pred vote,part; setp.ne.u32 vote,_r110,0; setp.ne.u32 part,_r111,0;
-@part barrier.red.popc.u32 _r109,_r111,_r111,vote; @!part barrier.red.popc.u32 _r109,0,vote; }setp.lt.u32 _p8,_r628,_r3;selp.b32 _r112,_r109,0,_p8;add.s32 _r629,_r112,_r629;add.s32 _r628,_r628,1;
-add.s32 _r627,_r627,32;setp.lt.u32 _p9,_r627,_r2;@_p9 bra _L4;_L3: mov.u32 _r630,%8;mov.b32 _r632,_r631;_L2: mov.b32 _r114,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r114,0; setp.ne.u32 part,_r631,0;
-@part barrier.red.popc.u32 _r113,_r632,_r631,vote; @!part barrier.red.popc.u32 _r113,0,vote; }setp.ne.b32 _p10,_r629,0;@_p10 bra _L5;bra.uni _L6;_L5:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r114,0; setp.ne.u32 part,_r631,0;@part barrier.red.popc.u32 _r115,_r632,_r631,vote; @!part barrier.red.popc.u32 _r115,0,vote; }bra.uni _L7;_L6:
-mov.b32 _r82,%5;add.s32 _r116,_r82,-1;setp.gt.u32 _p11,_r116,7;mov.b32 _r679,1;@_p11 bra _L8;mov.b64 _d60,%1;mov.b64 _d1,%2;shr.u64 _d56,_d1,59;setp.ne.b64 _p12,_d56,5;setp.ne.b64 _p13,_d56,0;
-selp.b32 _r117,11,1,_p13;selp.b32 _r679,_r117,1,_p12;and.b64 _d57,_d1,-72057594037927936;setp.ne.b64 _p14,_d57,3314649325744685056;setp.eq.b64 _p15,_d60,0;or.pred _p16,_p14,_p15;@_p16 bra _L8;
+selp.b32 _r632,_r97,_r100,_p4;shr.u32 _r101,_r1,7;sub.s32 _r633,15,_r101;and.b32 _r630,_r1,127;mov.u32 _r94,%8;shl.b32 _r102,_r101,3;add.s32 _r631,_r102,_r94;bra.uni _L2;_L1: mov.b32 _r104,1;
+mov.b32 _r632,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r104,0; setp.ne.u32 part,_r632,0;@part barrier.red.popc.u32 _r103,_r632,_r632,vote; @!part barrier.red.popc.u32 _r103,0,vote; }
+setp.eq.b32 _p5,_r103,_r2;mov.b32 _r630,_r1;@_p5 bra _L3;mov.b32 _r106,-1;{ .reg .pred vote; setp.ne.u32 vote,_r104,0; vote.sync.ballot.b32 _r105,vote,_r106; }mov.u32 _r107,%%lanemask_lt;
+and.b32 _r108,_r107,_r105;popc.b32 _r630,_r108;setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r111,0;mov.b32 _r628,_r111;mov.b32 _r629,_r111;_L4: .pragma "nounroll";
+setp.eq.b32 _p7,_r3,_r629;selp.b32 _r110,1,0,_p7;{ .reg .pred vote,part; setp.ne.u32 vote,_r110,0; setp.ne.u32 part,_r111,0;
+@part barrier.red.popc.u32 _r109,_r111,_r111,vote; @!part barrier.red.popc.u32 _r109,0,vote; }setp.lt.u32 _p8,_r629,_r3;selp.b32 _r112,_r109,0,_p8;add.s32 _r630,_r112,_r630;add.s32 _r629,_r629,1;
+add.s32 _r628,_r628,32;setp.lt.u32 _p9,_r628,_r2;@_p9 bra _L4;_L3: mov.u32 _r631,%8;mov.b32 _r633,_r632;_L2: mov.b32 _r114,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r114,0; setp.ne.u32 part,_r632,0;
+@part barrier.red.popc.u32 _r113,_r633,_r632,vote; @!part barrier.red.popc.u32 _r113,0,vote; }setp.ne.b32 _p10,_r630,0;@_p10 bra _L5;bra.uni _L6;_L5:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r114,0; setp.ne.u32 part,_r632,0;@part barrier.red.popc.u32 _r115,_r633,_r632,vote; @!part barrier.red.popc.u32 _r115,0,vote; }bra.uni _L7;_L6:
+mov.b32 _r82,%5;add.s32 _r116,_r82,-1;setp.gt.u32 _p11,_r116,7;mov.b32 _r680,1;@_p11 bra _L8;mov.b64 _d60,%1;mov.b64 _d1,%2;shr.u64 _d56,_d1,59;setp.ne.b64 _p12,_d56,5;setp.ne.b64 _p13,_d56,0;
+selp.b32 _r117,11,1,_p13;selp.b32 _r680,_r117,1,_p12;and.b64 _d57,_d1,-72057594037927936;setp.ne.b64 _p14,_d57,3314649325744685056;setp.eq.b64 _p15,_d60,0;or.pred _p16,_p14,_p15;@_p16 bra _L8;
 mov.b32 _r84,%7;mov.b32 _r83,%6;mov.b64 _d54,%3;ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d60];add.s64 _d63,_d60,16;ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d63];add.s64 _d66,_d60,32;
 ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d66];cvt.u64.u32 _d446,_r82;shr.u64 _d67,_d62,40;cvt.u32.u64 _r118,_d67;cvt.u32.u64 _r119,_d1;setp.eq.b32 _p17,_r118,_r119;shr.u64 _d68,_d62,39;
 cvt.u32.u64 _r120,_d68;shl.b32 _r121,_r119,1;setp.eq.b32 _p18,_r120,_r121;selp.b32 _r122,3,1,_p18;setp.ge.u64 _p19,_d59,_d54;sub.s64 _d69,_d59,_d54;setp.ge.u64 _p20,_d69,_d446;
 selp.b32 _r123,_r122,2,_p17;setp.gt.u32 _p21,_r84,1;selp.b32 _r124,1,26,_p21;selp.b32 _r125,_r124,_r123,_p18;selp.b32 _r126,_r125,_r123,_p20;selp.b32 _r127,_r126,_r123,_p19;shr.u64 _d70,_d1,48;
-cvt.u32.u64 _r128,_d70;and.b32 _r129,_r128,255;setp.gt.u32 _p22,_r83,_r129;selp.b32 _r130,5,26,_p22;setp.eq.b32 _p23,_r127,26;selp.b32 _r679,_r130,_r127,_p23;setp.ne.b32 _p24,_r679,26;@_p24 bra _L8;
+cvt.u32.u64 _r128,_d70;and.b32 _r129,_r128,255;setp.gt.u32 _p22,_r83,_r129;selp.b32 _r130,5,26,_p22;setp.eq.b32 _p23,_r127,26;selp.b32 _r680,_r130,_r127,_p23;setp.ne.b32 _p24,_r680,26;@_p24 bra _L8;
 mov.b64 _d55,%4;{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d62; }setp.ne.b64 _p25,_d64,0;mul.wide.u32 _d71,_r83,640;add.s64 _d2,_d61,_d71;add.s64 _d4,_d64,_d54;and.b32 _r131,_r84,1;setp.ne.b32 _p26,_r131,0;
 not.pred _p27,_p26;shr.u32 _r132,_r5,5;and.b32 _r133,_r132,1;setp.ne.b32 _p28,_r133,0;or.pred _p1,_p27,_p28;setp.ne.b64 _p29,_d4,0;and.pred _p30,_p25,_p29;add.s64 _d427,_d2,384;@_p30 bra _L9;
 add.s64 _d77,_d2,128;ld.global.v4.u32 {_r137,_r138,_r139,_r140},[_d77];add.s64 _d78,_d2,144;ld.global.v4.u32 {_r141,_r142,_r143,_r144},[_d78];add.s64 _d79,_d2,160;
-ld.global.v4.u32 {_r633,_r10,_r634,_r145},[_d79];cvt.u64.u32 _d83,_r137;cvt.u64.u32 _d84,_r138;shl.b64 _d85,_d84,32;or.b64 _d428,_d85,_d83;cvt.u64.u32 _d86,_r139;cvt.u64.u32 _d87,_r140;
+ld.global.v4.u32 {_r634,_r10,_r635,_r145},[_d79];cvt.u64.u32 _d83,_r137;cvt.u64.u32 _d84,_r138;shl.b64 _d85,_d84,32;or.b64 _d428,_d85,_d83;cvt.u64.u32 _d86,_r139;cvt.u64.u32 _d87,_r140;
 shl.b64 _d88,_d87,32;or.b64 _d9,_d88,_d86;cvt.u64.u32 _d89,_r141;cvt.u64.u32 _d90,_r142;shl.b64 _d91,_d90,32;or.b64 _d10,_d91,_d89;cvt.u64.u32 _d92,_r143;cvt.u64.u32 _d93,_r144;shl.b64 _d94,_d93,32;
 or.b64 _d11,_d94,_d92;mov.u32 _r146,%%lanemask_lt; shr.u32 _r146,_r146,31;cvt.u64.u32 _d6,_r146;or.b64 _d81,_d6,4294967304;atom.relaxed.gpu.global.add.u64 _d80,[_d2],_d81;
-ld.acquire.gpu.global.u64 _d82,[_d427];{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d80; }setp.gt.u64 _p42,_d82,4294967295;cvt.u32.u64 _r147,_d82;sub.s32 _r8,_r7,_r633;add.s32 _r9,_r8,1;
-sub.s32 _r148,_r147,_r9;setp.lt.s32 _p43,_r148,0;or.pred _p2,_p42,_p43;mov.b32 _r635,0;not.pred _p44,_p2;@_p44 bra _L10;mov.b32 _r636,0;mov.b64 _d429,100000;_L11: .pragma "nounroll";
+ld.acquire.gpu.global.u64 _d82,[_d427];{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d80; }setp.gt.u64 _p42,_d82,4294967295;cvt.u32.u64 _r147,_d82;sub.s32 _r8,_r7,_r634;add.s32 _r9,_r8,1;
+sub.s32 _r148,_r147,_r9;setp.lt.s32 _p43,_r148,0;or.pred _p2,_p42,_p43;mov.b32 _r636,0;not.pred _p44,_p2;@_p44 bra _L10;mov.b32 _r637,0;mov.b64 _d429,100000;_L11: .pragma "nounroll";
 ld.relaxed.gpu.global.u64 _d95,[_d2];cvt.u32.u64 _r149,_d95;shr.u32 _r150,_r149,3;setp.ne.b32 _p45,_r150,0;{ .reg .b32 tmp; mov.b64 {tmp,_r151},_d95; }sub.s32 _r152,_r151,_r150;and.b32 _r153,_r152,31;
 setp.eq.b32 _p46,_r153,0;selp.b32 _r154,-31,0,_p46;selp.b32 _r155,_r154,0,_p45;not.b32 _r156,_r8;add.s32 _r157,_r151,_r156;sub.s32 _r158,_r157,_r150;add.s32 _r159,_r158,_r155;
-setp.gt.s32 _p47,_r159,-1;mov.b32 _r649,26;@_p47 bra _L12;ld.b64 _d12,[_d2+136];ld.v2.b64 {_d13,_d14},[_d2+144];ld.v4.b32 {_r11,_r12,_r13,_r160},[_d2+160];mov.b64 _d97,2;
+setp.gt.s32 _p47,_r159,-1;mov.b32 _r650,26;@_p47 bra _L12;ld.b64 _d12,[_d2+136];ld.v2.b64 {_d13,_d14},[_d2+144];ld.v4.b32 {_r11,_r12,_r13,_r160},[_d2+160];mov.b64 _d97,2;
 atom.release.gpu.global.or.b64 _d96,[_d2],_d97;and.b64 _d98,_d96,2;setp.ne.b64 _p48,_d98,0;@_p48 bra _L12;and.b64 _d99,_d96,1;setp.ne.b64 _p49,_d99,0;not.pred _p50,_p49;@_p50 bra _L13;
 mov.u64 _d430,%%globaltimer;ld.relaxed.gpu.global.u64 _d100,[_d2];and.b64 _d101,_d100,1;setp.ne.b64 _p51,_d101,0;not.pred _p52,_p51;@_p52 bra _L13;bra.uni _L14;_L13: mov.b64 _d113,3;
 atom.acquire.gpu.global.xor.b64 _d112,[_d2],_d113;{ .reg .b32 tmp; mov.b64 {tmp,_r14},_d112; }cvt.u32.u64 _r163,_d112;shr.u32 _r164,_r163,3;sub.s32 _r15,_r14,_r164;shr.u64 _d114,_d112,2;
-and.b64 _d115,_d114,1;setp.ne.b64 _p63,_d115,0;setp.eq.b32 _p64,_r164,0;or.pred _p65,_p63,_p64;mov.b32 _r642,_r15;@_p65 bra _L15;bra.uni _L16;_L15: setp.eq.b32 _p96,_r642,_r15;@_p96 bra _L17;
-and.b32 _r35,_r13,1;setp.eq.b32 _p97,_r35,0;@_p97 bra _L18;bra.uni _L19;_L18: fence.acq_rel.gpu;bra.uni _L20;_L21: setp.eq.b32 _p94,_r639,0;@_p94 bra _L15;add.s32 _r642,_r639,_r642;
-sub.s32 _r640,_r642,_r14;_L22: setp.lt.s32 _p95,_r640,0;@_p95 bra _L16;bra.uni _L15;_L16: .pragma "nounroll";add.s32 _r17,_r11,-1;and.b32 _r165,_r642,_r17;shr.u32 _r166,_r165,5;
-mul.wide.u32 _d132,_r166,8;add.s64 _d117,_d12,_d132;ld.relaxed.gpu.global.u64 _d116,[_d117];add.s32 _r167,_r642,32;and.b32 _r168,_r167,_r17;shr.u32 _r169,_r168,5;mul.wide.u32 _d133,_r169,8;
-add.s64 _d119,_d12,_d133;ld.relaxed.gpu.global.u64 _d118,[_d119];add.s32 _r170,_r642,64;and.b32 _r171,_r170,_r17;shr.u32 _r172,_r171,5;mul.wide.u32 _d134,_r172,8;add.s64 _d121,_d12,_d134;
-ld.relaxed.gpu.global.u64 _d120,[_d121];add.s32 _r173,_r642,96;and.b32 _r174,_r173,_r17;shr.u32 _r175,_r174,5;mul.wide.u32 _d135,_r175,8;add.s64 _d123,_d12,_d135;
-ld.relaxed.gpu.global.u64 _d122,[_d123];add.s32 _r176,_r642,128;and.b32 _r177,_r176,_r17;shr.u32 _r178,_r177,5;mul.wide.u32 _d136,_r178,8;add.s64 _d125,_d12,_d136;
-ld.relaxed.gpu.global.u64 _d124,[_d125];add.s32 _r179,_r642,160;and.b32 _r180,_r179,_r17;shr.u32 _r181,_r180,5;mul.wide.u32 _d137,_r181,8;add.s64 _d127,_d12,_d137;
-ld.relaxed.gpu.global.u64 _d126,[_d127];add.s32 _r182,_r642,192;and.b32 _r183,_r182,_r17;shr.u32 _r184,_r183,5;mul.wide.u32 _d138,_r184,8;add.s64 _d129,_d12,_d138;
-ld.relaxed.gpu.global.u64 _d128,[_d129];add.s32 _r185,_r642,224;and.b32 _r186,_r185,_r17;shr.u32 _r187,_r186,5;mul.wide.u32 _d139,_r187,8;add.s64 _d131,_d12,_d139;
-ld.relaxed.gpu.global.u64 _d130,[_d131];cvt.u32.u64 _r188,_d116;max.u32 _r25,_r11,32;and.b32 _r189,_r642,_r25;setp.ne.b32 _p66,_r189,0;selp.b32 _r190,-1,0,_p66;xor.b32 _r191,_r188,_r190;
-and.b32 _r192,_r642,31;shr.u32 _r193,_r191,_r192;not.b32 _r26,_r193;setp.eq.b32 _p67,_r26,0;mov.b32 _r638,32;@_p67 bra _L23;add.s32 _r194,_r26,-1;not.b32 _r195,_r26;and.b32 _r196,_r195,_r194;
-popc.b32 _r638,_r196;_L23: and.b32 _r24,_r642,-32;add.s32 _r642,_r638,_r642;sub.s32 _r197,_r642,_r24;add.s32 _r198,_r197,-32;setp.lt.s32 _p68,_r198,0;@_p68 bra _L24;cvt.u32.u64 _r199,_d118;
-and.b32 _r200,_r642,_r25;setp.ne.b32 _p69,_r200,0;selp.b32 _r201,-1,0,_p69;xor.b32 _r202,_r199,_r201;and.b32 _r203,_r642,31;shr.u32 _r204,_r202,_r203;not.b32 _r28,_r204;setp.eq.b32 _p70,_r28,0;
-mov.b32 _r641,32;@_p70 bra _L25;add.s32 _r205,_r28,-1;not.b32 _r206,_r28;and.b32 _r207,_r206,_r205;popc.b32 _r641,_r207;_L25: add.s32 _r642,_r641,_r642;_L24: sub.s32 _r208,_r642,_r24;
-add.s32 _r209,_r208,-64;setp.lt.s32 _p71,_r209,0;@_p71 bra _L26;cvt.u32.u64 _r18,_d120;and.b32 _r210,_r642,_r25;setp.ne.b32 _p72,_r210,0;selp.b32 _r211,-1,0,_p72;xor.b32 _r212,_r18,_r211;
-and.b32 _r213,_r642,31;shr.u32 _r214,_r212,_r213;not.b32 _r29,_r214;setp.eq.b32 _p73,_r29,0;mov.b32 _r643,32;@_p73 bra _L27;add.s32 _r215,_r29,-1;not.b32 _r216,_r29;and.b32 _r217,_r216,_r215;
-popc.b32 _r643,_r217;_L27: add.s32 _r642,_r643,_r642;_L26: sub.s32 _r218,_r642,_r24;add.s32 _r219,_r218,-96;setp.lt.s32 _p74,_r219,0;@_p74 bra _L28;cvt.u32.u64 _r19,_d122;and.b32 _r220,_r642,_r25;
-setp.ne.b32 _p75,_r220,0;selp.b32 _r221,-1,0,_p75;xor.b32 _r222,_r19,_r221;and.b32 _r223,_r642,31;shr.u32 _r224,_r222,_r223;not.b32 _r30,_r224;setp.eq.b32 _p76,_r30,0;mov.b32 _r644,32;@_p76 bra _L29;
-add.s32 _r225,_r30,-1;not.b32 _r226,_r30;and.b32 _r227,_r226,_r225;popc.b32 _r644,_r227;_L29: add.s32 _r642,_r644,_r642;_L28: sub.s32 _r228,_r642,_r24;add.s32 _r229,_r228,-128;
-setp.lt.s32 _p77,_r229,0;@_p77 bra _L30;cvt.u32.u64 _r20,_d124;and.b32 _r230,_r642,_r25;setp.ne.b32 _p78,_r230,0;selp.b32 _r231,-1,0,_p78;xor.b32 _r232,_r20,_r231;and.b32 _r233,_r642,31;
-shr.u32 _r234,_r232,_r233;not.b32 _r31,_r234;setp.eq.b32 _p79,_r31,0;mov.b32 _r645,32;@_p79 bra _L31;add.s32 _r235,_r31,-1;not.b32 _r236,_r31;and.b32 _r237,_r236,_r235;popc.b32 _r645,_r237;_L31:
-add.s32 _r642,_r645,_r642;_L30: sub.s32 _r238,_r642,_r24;add.s32 _r239,_r238,-160;setp.lt.s32 _p80,_r239,0;@_p80 bra _L32;cvt.u32.u64 _r21,_d126;and.b32 _r240,_r642,_r25;setp.ne.b32 _p81,_r240,0;
-selp.b32 _r241,-1,0,_p81;xor.b32 _r242,_r21,_r241;and.b32 _r243,_r642,31;shr.u32 _r244,_r242,_r243;not.b32 _r32,_r244;setp.eq.b32 _p82,_r32,0;mov.b32 _r646,32;@_p82 bra _L33;add.s32 _r245,_r32,-1;
-not.b32 _r246,_r32;and.b32 _r247,_r246,_r245;popc.b32 _r646,_r247;_L33: add.s32 _r642,_r646,_r642;_L32: sub.s32 _r248,_r642,_r24;add.s32 _r249,_r248,-192;setp.lt.s32 _p83,_r249,0;@_p83 bra _L34;
-cvt.u32.u64 _r22,_d128;and.b32 _r250,_r642,_r25;setp.ne.b32 _p84,_r250,0;selp.b32 _r251,-1,0,_p84;xor.b32 _r252,_r22,_r251;and.b32 _r253,_r642,31;shr.u32 _r254,_r252,_r253;not.b32 _r33,_r254;
-setp.eq.b32 _p85,_r33,0;mov.b32 _r647,32;@_p85 bra _L35;add.s32 _r255,_r33,-1;not.b32 _r256,_r33;and.b32 _r257,_r256,_r255;popc.b32 _r647,_r257;_L35: add.s32 _r642,_r647,_r642;_L34:
-sub.s32 _r258,_r642,_r24;add.s32 _r259,_r258,-224;setp.lt.s32 _p86,_r259,0;@_p86 bra _L36;cvt.u32.u64 _r23,_d130;and.b32 _r260,_r642,_r25;setp.ne.b32 _p87,_r260,0;selp.b32 _r261,-1,0,_p87;
-xor.b32 _r262,_r23,_r261;and.b32 _r263,_r642,31;shr.u32 _r264,_r262,_r263;not.b32 _r34,_r264;setp.eq.b32 _p88,_r34,0;mov.b32 _r648,32;@_p88 bra _L37;add.s32 _r265,_r34,-1;not.b32 _r266,_r34;
-and.b32 _r267,_r266,_r265;popc.b32 _r648,_r267;_L37: add.s32 _r642,_r648,_r642;_L36: add.s32 _r268,_r24,256;setp.ne.b32 _p89,_r642,_r268;sub.s32 _r640,_r642,_r14;setp.lt.s32 _p90,_r640,0;
-and.pred _p91,_p89,_p90;@_p91 bra _L38;bra.uni _L22;_L38: and.b32 _r269,_r642,31;or.b32 _r270,_r269,32;mov.b64 _d143,1;shl.b64 _d142,_d143,_r270;and.b32 _r271,_r642,_r17;shr.u32 _r272,_r271,5;
-mul.wide.u32 _d144,_r272,8;add.s64 _d141,_d12,_d144;atom.relaxed.gpu.global.or.b64 _d140,[_d141],_d142;and.b32 _r273,_r642,_r25;setp.ne.b32 _p92,_r273,0;cvt.u32.u64 _r274,_d140;
-selp.b32 _r275,-1,0,_p92;xor.b32 _r276,_r274,_r275;shr.u32 _r277,_r276,_r269;not.b32 _r27,_r277;setp.eq.b32 _p93,_r27,0;mov.b32 _r639,32;@_p93 bra _L21;add.s32 _r278,_r27,-1;not.b32 _r279,_r27;
-and.b32 _r280,_r279,_r278;popc.b32 _r639,_r280;bra.uni _L21;_L14: mov.b32 _r637,0;bra.uni _L39;_L40: ld.relaxed.gpu.global.u64 _d107,[_d2];and.b64 _d108,_d107,1;setp.ne.b64 _p56,_d108,0;
+and.b64 _d115,_d114,1;setp.ne.b64 _p63,_d115,0;setp.eq.b32 _p64,_r164,0;or.pred _p65,_p63,_p64;mov.b32 _r643,_r15;@_p65 bra _L15;bra.uni _L16;_L15: setp.eq.b32 _p96,_r643,_r15;@_p96 bra _L17;
+and.b32 _r35,_r13,1;setp.eq.b32 _p97,_r35,0;@_p97 bra _L18;bra.uni _L19;_L18: fence.acq_rel.gpu;bra.uni _L20;_L21: setp.eq.b32 _p94,_r640,0;@_p94 bra _L15;add.s32 _r643,_r640,_r643;
+sub.s32 _r641,_r643,_r14;_L22: setp.lt.s32 _p95,_r641,0;@_p95 bra _L16;bra.uni _L15;_L16: .pragma "nounroll";add.s32 _r17,_r11,-1;and.b32 _r165,_r643,_r17;shr.u32 _r166,_r165,5;
+mul.wide.u32 _d132,_r166,8;add.s64 _d117,_d12,_d132;ld.relaxed.gpu.global.u64 _d116,[_d117];add.s32 _r167,_r643,32;and.b32 _r168,_r167,_r17;shr.u32 _r169,_r168,5;mul.wide.u32 _d133,_r169,8;
+add.s64 _d119,_d12,_d133;ld.relaxed.gpu.global.u64 _d118,[_d119];add.s32 _r170,_r643,64;and.b32 _r171,_r170,_r17;shr.u32 _r172,_r171,5;mul.wide.u32 _d134,_r172,8;add.s64 _d121,_d12,_d134;
+ld.relaxed.gpu.global.u64 _d120,[_d121];add.s32 _r173,_r643,96;and.b32 _r174,_r173,_r17;shr.u32 _r175,_r174,5;mul.wide.u32 _d135,_r175,8;add.s64 _d123,_d12,_d135;
+ld.relaxed.gpu.global.u64 _d122,[_d123];add.s32 _r176,_r643,128;and.b32 _r177,_r176,_r17;shr.u32 _r178,_r177,5;mul.wide.u32 _d136,_r178,8;add.s64 _d125,_d12,_d136;
+ld.relaxed.gpu.global.u64 _d124,[_d125];add.s32 _r179,_r643,160;and.b32 _r180,_r179,_r17;shr.u32 _r181,_r180,5;mul.wide.u32 _d137,_r181,8;add.s64 _d127,_d12,_d137;
+ld.relaxed.gpu.global.u64 _d126,[_d127];add.s32 _r182,_r643,192;and.b32 _r183,_r182,_r17;shr.u32 _r184,_r183,5;mul.wide.u32 _d138,_r184,8;add.s64 _d129,_d12,_d138;
+ld.relaxed.gpu.global.u64 _d128,[_d129];add.s32 _r185,_r643,224;and.b32 _r186,_r185,_r17;shr.u32 _r187,_r186,5;mul.wide.u32 _d139,_r187,8;add.s64 _d131,_d12,_d139;
+ld.relaxed.gpu.global.u64 _d130,[_d131];cvt.u32.u64 _r188,_d116;max.u32 _r25,_r11,32;and.b32 _r189,_r643,_r25;setp.ne.b32 _p66,_r189,0;selp.b32 _r190,-1,0,_p66;xor.b32 _r191,_r188,_r190;
+and.b32 _r192,_r643,31;shr.u32 _r193,_r191,_r192;not.b32 _r26,_r193;setp.eq.b32 _p67,_r26,0;mov.b32 _r639,32;@_p67 bra _L23;add.s32 _r194,_r26,-1;not.b32 _r195,_r26;and.b32 _r196,_r195,_r194;
+popc.b32 _r639,_r196;_L23: and.b32 _r24,_r643,-32;add.s32 _r643,_r639,_r643;sub.s32 _r197,_r643,_r24;add.s32 _r198,_r197,-32;setp.lt.s32 _p68,_r198,0;@_p68 bra _L24;cvt.u32.u64 _r199,_d118;
+and.b32 _r200,_r643,_r25;setp.ne.b32 _p69,_r200,0;selp.b32 _r201,-1,0,_p69;xor.b32 _r202,_r199,_r201;and.b32 _r203,_r643,31;shr.u32 _r204,_r202,_r203;not.b32 _r28,_r204;setp.eq.b32 _p70,_r28,0;
+mov.b32 _r642,32;@_p70 bra _L25;add.s32 _r205,_r28,-1;not.b32 _r206,_r28;and.b32 _r207,_r206,_r205;popc.b32 _r642,_r207;_L25: add.s32 _r643,_r642,_r643;_L24: sub.s32 _r208,_r643,_r24;
+add.s32 _r209,_r208,-64;setp.lt.s32 _p71,_r209,0;@_p71 bra _L26;cvt.u32.u64 _r18,_d120;and.b32 _r210,_r643,_r25;setp.ne.b32 _p72,_r210,0;selp.b32 _r211,-1,0,_p72;xor.b32 _r212,_r18,_r211;
+and.b32 _r213,_r643,31;shr.u32 _r214,_r212,_r213;not.b32 _r29,_r214;setp.eq.b32 _p73,_r29,0;mov.b32 _r644,32;@_p73 bra _L27;add.s32 _r215,_r29,-1;not.b32 _r216,_r29;and.b32 _r217,_r216,_r215;
+popc.b32 _r644,_r217;_L27: add.s32 _r643,_r644,_r643;_L26: sub.s32 _r218,_r643,_r24;add.s32 _r219,_r218,-96;setp.lt.s32 _p74,_r219,0;@_p74 bra _L28;cvt.u32.u64 _r19,_d122;and.b32 _r220,_r643,_r25;
+setp.ne.b32 _p75,_r220,0;selp.b32 _r221,-1,0,_p75;xor.b32 _r222,_r19,_r221;and.b32 _r223,_r643,31;shr.u32 _r224,_r222,_r223;not.b32 _r30,_r224;setp.eq.b32 _p76,_r30,0;mov.b32 _r645,32;@_p76 bra _L29;
+add.s32 _r225,_r30,-1;not.b32 _r226,_r30;and.b32 _r227,_r226,_r225;popc.b32 _r645,_r227;_L29: add.s32 _r643,_r645,_r643;_L28: sub.s32 _r228,_r643,_r24;add.s32 _r229,_r228,-128;
+setp.lt.s32 _p77,_r229,0;@_p77 bra _L30;cvt.u32.u64 _r20,_d124;and.b32 _r230,_r643,_r25;setp.ne.b32 _p78,_r230,0;selp.b32 _r231,-1,0,_p78;xor.b32 _r232,_r20,_r231;and.b32 _r233,_r643,31;
+shr.u32 _r234,_r232,_r233;not.b32 _r31,_r234;setp.eq.b32 _p79,_r31,0;mov.b32 _r646,32;@_p79 bra _L31;add.s32 _r235,_r31,-1;not.b32 _r236,_r31;and.b32 _r237,_r236,_r235;popc.b32 _r646,_r237;_L31:
+add.s32 _r643,_r646,_r643;_L30: sub.s32 _r238,_r643,_r24;add.s32 _r239,_r238,-160;setp.lt.s32 _p80,_r239,0;@_p80 bra _L32;cvt.u32.u64 _r21,_d126;and.b32 _r240,_r643,_r25;setp.ne.b32 _p81,_r240,0;
+selp.b32 _r241,-1,0,_p81;xor.b32 _r242,_r21,_r241;and.b32 _r243,_r643,31;shr.u32 _r244,_r242,_r243;not.b32 _r32,_r244;setp.eq.b32 _p82,_r32,0;mov.b32 _r647,32;@_p82 bra _L33;add.s32 _r245,_r32,-1;
+not.b32 _r246,_r32;and.b32 _r247,_r246,_r245;popc.b32 _r647,_r247;_L33: add.s32 _r643,_r647,_r643;_L32: sub.s32 _r248,_r643,_r24;add.s32 _r249,_r248,-192;setp.lt.s32 _p83,_r249,0;@_p83 bra _L34;
+cvt.u32.u64 _r22,_d128;and.b32 _r250,_r643,_r25;setp.ne.b32 _p84,_r250,0;selp.b32 _r251,-1,0,_p84;xor.b32 _r252,_r22,_r251;and.b32 _r253,_r643,31;shr.u32 _r254,_r252,_r253;not.b32 _r33,_r254;
+setp.eq.b32 _p85,_r33,0;mov.b32 _r648,32;@_p85 bra _L35;add.s32 _r255,_r33,-1;not.b32 _r256,_r33;and.b32 _r257,_r256,_r255;popc.b32 _r648,_r257;_L35: add.s32 _r643,_r648,_r643;_L34:
+sub.s32 _r258,_r643,_r24;add.s32 _r259,_r258,-224;setp.lt.s32 _p86,_r259,0;@_p86 bra _L36;cvt.u32.u64 _r23,_d130;and.b32 _r260,_r643,_r25;setp.ne.b32 _p87,_r260,0;selp.b32 _r261,-1,0,_p87;
+xor.b32 _r262,_r23,_r261;and.b32 _r263,_r643,31;shr.u32 _r264,_r262,_r263;not.b32 _r34,_r264;setp.eq.b32 _p88,_r34,0;mov.b32 _r649,32;@_p88 bra _L37;add.s32 _r265,_r34,-1;not.b32 _r266,_r34;
+and.b32 _r267,_r266,_r265;popc.b32 _r649,_r267;_L37: add.s32 _r643,_r649,_r643;_L36: add.s32 _r268,_r24,256;setp.ne.b32 _p89,_r643,_r268;sub.s32 _r641,_r643,_r14;setp.lt.s32 _p90,_r641,0;
+and.pred _p91,_p89,_p90;@_p91 bra _L38;bra.uni _L22;_L38: and.b32 _r269,_r643,31;or.b32 _r270,_r269,32;mov.b64 _d143,1;shl.b64 _d142,_d143,_r270;and.b32 _r271,_r643,_r17;shr.u32 _r272,_r271,5;
+mul.wide.u32 _d144,_r272,8;add.s64 _d141,_d12,_d144;atom.relaxed.gpu.global.or.b64 _d140,[_d141],_d142;and.b32 _r273,_r643,_r25;setp.ne.b32 _p92,_r273,0;cvt.u32.u64 _r274,_d140;
+selp.b32 _r275,-1,0,_p92;xor.b32 _r276,_r274,_r275;shr.u32 _r277,_r276,_r269;not.b32 _r27,_r277;setp.eq.b32 _p93,_r27,0;mov.b32 _r640,32;@_p93 bra _L21;add.s32 _r278,_r27,-1;not.b32 _r279,_r27;
+and.b32 _r280,_r279,_r278;popc.b32 _r640,_r280;bra.uni _L21;_L14: mov.b32 _r638,0;bra.uni _L39;_L40: ld.relaxed.gpu.global.u64 _d107,[_d2];and.b64 _d108,_d107,1;setp.ne.b64 _p56,_d108,0;
 not.pred _p57,_p56;@_p57 bra _L13;_L39: .pragma "nounroll";mov.u64 _d15,%%globaltimer;sub.s64 _d16,_d15,_d430;ld.b64 _d102,[_d2+192];ld.b64 _d103,[_d102];shr.u64 _d104,_d103,3;
-setp.le.u64 _p53,_d16,_d104;@_p53 bra _L41;add.s32 _r637,_r637,1;setp.eq.b32 _p54,_r637,8;mov.b64 _d430,_d15;@_p54 bra _L42;_L41: setp.gt.u64 _p55,_d16,32000;@_p55 bra _L43;bra.uni _L40;_L43:
-shr.u64 _d105,_d16,7;min.u64 _d106,_d105,4000;cvt.u32.u64 _r161,_d106;nanosleep.u32 _r161;bra.uni _L40;_L19: fence.acq_rel.sys;_L20: and.b32 _r282,_r642,65535;prmt.b32 _r281,_r282,0,0x123U;
+setp.le.u64 _p53,_d16,_d104;@_p53 bra _L41;add.s32 _r638,_r638,1;setp.eq.b32 _p54,_r638,8;mov.b64 _d430,_d15;@_p54 bra _L42;_L41: setp.gt.u64 _p55,_d16,32000;@_p55 bra _L43;bra.uni _L40;_L43:
+shr.u64 _d105,_d16,7;min.u64 _d106,_d105,4000;cvt.u32.u64 _r161,_d106;nanosleep.u32 _r161;bra.uni _L40;_L19: fence.acq_rel.sys;_L20: and.b32 _r282,_r643,65535;prmt.b32 _r281,_r282,0,0x123U;
 st.relaxed.sys.global.u32 [_d13],_r281;setp.eq.b64 _p98,_d14,0;@_p98 bra _L17;@_p97 bra _L44;bra.uni _L45;_L44: fence.acq_rel.gpu;bra.uni _L46;_L45: fence.acq_rel.sys;_L46: shr.u32 _r283,_r281,8;
 prmt.b32 _r284,_r12,0,0x123U;shr.u32 _r285,_r284,8;cvt.u64.u32 _d146,_r285;shl.b64 _d147,_d146,32;cvt.u64.u32 _d148,_r283;or.b64 _d145,_d147,_d148;st.mmio.relaxed.sys.global.u64 [_d14],_d145;_L17:
-sub.s32 _r286,_r642,_r15;mul.wide.u32 _d151,_r286,8;not.b64 _d152,_d151;or.b64 _d150,_d152,_d6;atom.release.gpu.global.add.u64 _d149,[_d2],_d150;_L12: mov.u64 _d153,%%globaltimer;
-ld.b64 _d19,[_d2+192];add.s64 _d20,_d2,208;mov.b64 _d432,0;mov.b32 _r37,1;mov.b32 _r36,0;mov.pred _p287,0;bra.uni _L47;_L48: mov.u64 _d293,%%globaltimer;shr.u64 _d297,_d293,18;cvt.u32.u64 _r419,_d297;
+sub.s32 _r286,_r643,_r15;mul.wide.u32 _d151,_r286,8;not.b64 _d152,_d151;or.b64 _d150,_d152,_d6;atom.release.gpu.global.add.u64 _d149,[_d2],_d150;_L12: mov.u64 _d153,%%globaltimer;
+ld.b64 _d19,[_d2+192];add.s64 _d20,_d2,208;mov.b64 _d432,0;mov.b32 _r37,1;mov.b32 _r36,0;mov.pred _p288,0;bra.uni _L47;_L48: mov.u64 _d293,%%globaltimer;shr.u64 _d297,_d293,18;cvt.u32.u64 _r419,_d297;
 add.s64 _d294,_d295,44;st.relaxed.gpu.global.u32 [_d294],_r419;ld.relaxed.gpu.global.u32 _r420,[_d295];add.s32 _r421,_r420,1;ld.b64 _d298,[_d295+24];add.s64 _d296,_d298,384;
 st.relaxed.sys.global.u32 [_d296],_r421;st.release.gpu.global.u32 [_d295],_r421;and.b64 _d299,_d436,-9223090561878065152;setp.eq.b64 _p193,_d299,-9223090561878065152;selp.b32 _r37,_r421,1,_p193;
-mov.b64 _d432,0;mov.b32 _r36,0;_L47: .pragma "nounroll";setp.ne.b32 _p99,_r649,26;mov.b32 _r652,_r649;@_p99 bra _L49;ld.acquire.gpu.global.u64 _d435,[_d427];setp.gt.u64 _p100,_d435,4294967295;
-cvt.u32.u64 _r287,_d435;sub.s32 _r650,_r287,_r9;setp.gt.s32 _p101,_r650,-1;or.pred _p102,_p100,_p101;@_p102 bra _L50;ld.b32 _r288,[_d2+168];and.b32 _r38,_r288,1;setp.eq.b32 _p103,_r38,0;
+mov.b64 _d432,0;mov.b32 _r36,0;_L47: .pragma "nounroll";setp.ne.b32 _p99,_r650,26;mov.b32 _r653,_r650;@_p99 bra _L49;ld.acquire.gpu.global.u64 _d435,[_d427];setp.gt.u64 _p100,_d435,4294967295;
+cvt.u32.u64 _r287,_d435;sub.s32 _r651,_r287,_r9;setp.gt.s32 _p101,_r651,-1;or.pred _p102,_p100,_p101;@_p102 bra _L50;ld.b32 _r288,[_d2+168];and.b32 _r38,_r288,1;setp.eq.b32 _p103,_r38,0;
 add.s64 _d161,_d2,528;@_p103 bra _L51;bra.uni _L52;_L51: ld.b64 _d21,[_d2+176];add.s64 _d154,_d21,60;ld.acquire.sys.global.u32 _r292,[_d154];prmt.b32 _r39,_r292,0,0x123U;and.b32 _r293,_r39,240;
 setp.ne.b32 _p106,_r293,208;@_p106 bra _L53;add.s64 _d159,_d21,52;ld.relaxed.sys.global.u32 _r295,[_d159];ld.b64 _d22,[_d2+248];setp.eq.b64 _p108,_d22,0;@_p108 bra _L54;
 ld.acquire.sys.global.u32 _r297,[_d22];setp.ne.b32 _p109,_r297,0;mov.b64 _d433,34359738368;@_p109 bra _L55;_L54: shr.u32 _r296,_r295,24;cvt.u16.u32 _s1,_r296;add.s16 _s6,_s1,-18;
@@ -5031,60 +5037,60 @@ setp.eq.b32 _p105,_r290,0;@_p105 bra _L51;bra.uni _L59;_L53: add.s32 _r294,_r39,
 sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d155,_s5;add.s64 _d156,_d435,_d155;and.b64 _d158,_d156,4294967295;atom.release.gpu.global.cas.b64 _d157,[_d427],_d435,_d158;bra.uni _L60;_L56:
 mov.b64 _d433,38654705664;_L55: ld.relaxed.gpu.global.u64 _d434,[_d427];_L61: .pragma "nounroll";setp.gt.u64 _p113,_d434,4294967295;@_p113 bra _L60;or.b64 _d160,_d434,_d433;
 atom.release.gpu.global.cas.b64 _d23,[_d427],_d434,_d160;setp.eq.b64 _p114,_d23,_d434;mov.b64 _d434,_d23;@_p114 bra _L60;bra.uni _L61;_L60: @_p103 bra _L59;mov.b32 _r298,0;
-st.relaxed.gpu.global.u32 [_d161],_r298;_L59: ld.acquire.gpu.global.u64 _d435,[_d427];cvt.u32.u64 _r299,_d435;sub.s32 _r650,_r299,_r9;_L50: setp.lt.u64 _p115,_d435,4294967296;
-setp.lt.s32 _p116,_r650,0;mov.b32 _r652,26;and.pred _p117,_p115,_p116;@_p117 bra _L49;{ .reg .b32 tmp; mov.b64 {tmp,_r300},_d435; }setp.gt.u64 _p118,_d435,111669149695;selp.b32 _r40,24,_r300,_p118;
-mov.b32 _r651,7;setp.eq.b32 _p119,_r40,10;@_p119 bra _L62;setp.eq.b32 _p120,_r40,6;@_p120 bra _L62;setp.ne.b32 _p121,_r40,0;@_p121 bra _L63;mov.b32 _r651,26;bra.uni _L62;_L63: mov.b32 _r651,_r40;_L62:
-setp.eq.b32 _p122,_r651,26;selp.b32 _r652,0,_r651,_p122;_L49: setp.eq.b32 _p123,_r652,26;@_p123 bra _L64;bra.uni _L65;_L64: mov.b64 _d436,6;mov.pred _p124,-1;not.pred _p125,_p287;mov.pred _p287,_p124;
-@_p125 bra _L66;bra.uni _L67;_L66: mov.u64 _d162,%%globaltimer;sub.s64 _d24,_d162,_d153;setp.ge.u64 _p287,_d24,_d429;min.u64 _d163,_d429,3000;setp.gt.u64 _p126,_d163,_d24;@_p126 bra _L68;
+st.relaxed.gpu.global.u32 [_d161],_r298;_L59: ld.acquire.gpu.global.u64 _d435,[_d427];cvt.u32.u64 _r299,_d435;sub.s32 _r651,_r299,_r9;_L50: setp.lt.u64 _p115,_d435,4294967296;
+setp.lt.s32 _p116,_r651,0;mov.b32 _r653,26;and.pred _p117,_p115,_p116;@_p117 bra _L49;{ .reg .b32 tmp; mov.b64 {tmp,_r300},_d435; }setp.gt.u64 _p118,_d435,111669149695;selp.b32 _r40,24,_r300,_p118;
+mov.b32 _r652,7;setp.eq.b32 _p119,_r40,10;@_p119 bra _L62;setp.eq.b32 _p120,_r40,6;@_p120 bra _L62;setp.ne.b32 _p121,_r40,0;@_p121 bra _L63;mov.b32 _r652,26;bra.uni _L62;_L63: mov.b32 _r652,_r40;_L62:
+setp.eq.b32 _p122,_r652,26;selp.b32 _r653,0,_r652,_p122;_L49: setp.eq.b32 _p123,_r653,26;@_p123 bra _L64;bra.uni _L65;_L64: mov.b64 _d436,6;mov.pred _p124,-1;not.pred _p125,_p288;mov.pred _p288,_p124;
+@_p125 bra _L66;bra.uni _L67;_L66: mov.u64 _d162,%%globaltimer;sub.s64 _d24,_d162,_d153;setp.ge.u64 _p288,_d24,_d429;min.u64 _d163,_d429,3000;setp.gt.u64 _p126,_d163,_d24;@_p126 bra _L68;
 shr.u64 _d164,_d162,17;cvt.u32.u64 _r301,_d164;or.b32 _r305,_r301,1;add.s64 _d165,_d19,32;ld.relaxed.gpu.global.u32 _r304,[_d165];sub.s32 _r302,_r304,_r305;setp.lt.u32 _p127,_r302,3;@_p127 bra _L69;
 setp.ne.b32 _p128,_r304,0;@_p128 bra _L70;bra.uni _L71;_L70: atom.relaxed.gpu.global.cas.b32 _r303,[_d165],_r304,_r305;setp.eq.b32 _p129,_r303,_r304;@_p129 bra _L71;bra.uni _L69;_L71:
-ld.b64 _d25,[_d19+24];setp.eq.b64 _p130,_d25,0;mov.pred _p288,0;@_p130 bra _L72;ld.relaxed.sys.global.u32 _r306,[_d25];setp.ne.b32 _p288,_r306,0;_L72: setp.eq.b32 _p131,_r304,0;
-xor.pred _p132,_p131,_p288;not.pred _p133,_p132;@_p133 bra _L73;selp.b32 _r307,0,_r305,_p288;st.relaxed.gpu.global.u32 [_d165],_r307;_L73: mov.b64 _d436,10;@_p288 bra _L67;_L69:
+ld.b64 _d25,[_d19+24];setp.eq.b64 _p130,_d25,0;mov.pred _p289,0;@_p130 bra _L72;ld.relaxed.sys.global.u32 _r306,[_d25];setp.ne.b32 _p289,_r306,0;_L72: setp.eq.b32 _p131,_r304,0;
+xor.pred _p132,_p131,_p289;not.pred _p133,_p132;@_p133 bra _L73;selp.b32 _r307,0,_r305,_p289;st.relaxed.gpu.global.u32 [_d165],_r307;_L73: mov.b64 _d436,10;@_p289 bra _L67;_L69:
 setp.eq.b64 _p134,_d432,0;@_p134 bra _L74;_L75: setp.eq.b64 _p138,_d432,0;@_p138 bra _L76;add.s64 _d170,_d432,8;ld.relaxed.gpu.global.u64 _d169,[_d170];add.s64 _d173,_d432,16;
 ld.relaxed.gpu.global.u64 _d437,[_d173];ld.b64 _d171,[_d432+24];ld.acquire.sys.global.u64 _d174,[_d171];and.b64 _d172,_d169,281474976710656;setp.ne.b64 _p139,_d172,0;@_p139 bra _L77;
 setp.eq.b64 _p140,_d174,_d169;@_p140 bra _L76;bra.uni _L78;_L76: ld.b64 _d26,[_d20];setp.eq.b64 _p144,_d26,0;@_p144 bra _L68;shr.u64 _d192,_d24,18;cvt.u32.u64 _r41,_d192;setp.eq.b32 _p146,_r36,_r41;
-mov.pred _p145,0;mov.b64 _d439,0;mov.pred _p290,_p145;@_p146 bra _L79;and.b32 _r327,_r37,1;setp.ne.b32 _p147,_r327,0;@_p147 bra _L80;or.b32 _r329,_r37,1;
+mov.pred _p145,0;mov.b64 _d439,0;mov.pred _p291,_p145;@_p146 bra _L79;and.b32 _r327,_r37,1;setp.ne.b32 _p147,_r327,0;@_p147 bra _L80;or.b32 _r329,_r37,1;
 atom.acquire.gpu.global.cas.b32 _r328,[_d26],_r37,_r329;setp.ne.b32 _p148,_r328,_r37;@_p148 bra _L80;ld.b64 _d197,[_d26+24];add.s64 _d193,_d197,384;st.relaxed.sys.global.u32 [_d193],_r329;
 add.s64 _d195,_d26,8;ld.relaxed.gpu.global.u64 _d194,[_d195];add.s64 _d199,_d26,16;ld.relaxed.gpu.global.u64 _d438,[_d199];ld.b64 _d196,[_d26+24];ld.acquire.sys.global.u64 _d200,[_d196];
-and.b64 _d198,_d194,281474976710656;setp.ne.b64 _p149,_d198,0;@_p149 bra _L81;setp.eq.b64 _p150,_d200,_d194;mov.pred _p289,0;mov.b64 _d439,0;@_p150 bra _L82;st.relaxed.gpu.global.u64 [_d199],_d200;
+and.b64 _d198,_d194,281474976710656;setp.ne.b64 _p149,_d198,0;@_p149 bra _L81;setp.eq.b64 _p150,_d200,_d194;mov.pred _p290,0;mov.b64 _d439,0;@_p150 bra _L82;st.relaxed.gpu.global.u64 [_d199],_d200;
 mov.b64 _d438,_d200;_L81: cvt.u32.u64 _r330,_d438;cvt.u32.u64 _r331,_d194;sub.s32 _r332,_r330,_r331;and.b32 _r333,_r332,65535;min.u32 _r334,_r333,512;shr.u32 _r335,_r330,16;shr.u64 _d201,_d194,16;
 cvt.u32.u64 _r336,_d201;sub.s32 _r337,_r335,_r336;and.b32 _r338,_r337,65535;min.u32 _r339,_r338,8;setp.lt.u32 _p151,_r333,513;setp.lt.u32 _p152,_r338,9;{ .reg .b32 tmp; mov.b64 {tmp,_r340},_d438; }
 { .reg .b32 tmp; mov.b64 {tmp,_r341},_d194; }sub.s32 _r342,_r340,_r341;and.b32 _r343,_r342,65535;min.u32 _r344,_r343,512;cvt.u64.u32 _d202,_r344;shl.b64 _d203,_d202,32;selp.b64 _d204,_d203,0,_p152;
 selp.b64 _d205,_d204,0,_p151;cvt.u64.u32 _d206,_r334;add.s64 _d207,_d194,_d206;and.b64 _d208,_d207,65535;cvt.u64.u32 _d209,_r339;add.s64 _d210,_d201,_d209;shl.b64 _d211,_d210,16;
 and.b64 _d212,_d211,4294901760;or.b64 _d213,_d212,_d208;add.s64 _d214,_d205,_d194;and.b64 _d215,_d214,281470681743360;or.b64 _d216,_d213,_d215;setp.eq.b64 _p153,_d216,_d438;
-or.b64 _d217,_d216,281474976710656;selp.b64 _d439,_d216,_d217,_p153;mov.pred _p289,-1;_L82: mov.pred _p290,-1;mov.b32 _r36,_r41;@_p289 bra _L79;mov.u64 _d218,%%globaltimer;shr.u64 _d221,_d218,18;
+or.b64 _d217,_d216,281474976710656;selp.b64 _d439,_d216,_d217,_p153;mov.pred _p290,-1;_L82: mov.pred _p291,-1;mov.b32 _r36,_r41;@_p290 bra _L79;mov.u64 _d218,%%globaltimer;shr.u64 _d221,_d218,18;
 cvt.u32.u64 _r345,_d221;add.s64 _d219,_d26,44;st.relaxed.gpu.global.u32 [_d219],_r345;ld.relaxed.gpu.global.u32 _r346,[_d26];add.s32 _r347,_r346,1;ld.b64 _d222,[_d26+24];add.s64 _d220,_d222,384;
-st.relaxed.sys.global.u32 [_d220],_r347;st.release.gpu.global.u32 [_d26],_r347;_L80: ld.relaxed.gpu.global.u32 _r37,[_d26];mov.b32 _r36,_r41;mov.b64 _d439,0;mov.pred _p290,_p145;_L79:
-not.pred _p154,_p290;@_p154 bra _L68;or.b64 _d436,_d439,-9223372036854775808;bra.uni _L67;_L65: cvt.u64.u32 _d436,_r652;_L67: setp.eq.b64 _p156,_d432,0;@_p156 bra _L83;mov.u64 _d225,%%globaltimer;
+st.relaxed.sys.global.u32 [_d220],_r347;st.release.gpu.global.u32 [_d26],_r347;_L80: ld.relaxed.gpu.global.u32 _r37,[_d26];mov.b32 _r36,_r41;mov.b64 _d439,0;mov.pred _p291,_p145;_L79:
+not.pred _p154,_p291;@_p154 bra _L68;or.b64 _d436,_d439,-9223372036854775808;bra.uni _L67;_L65: cvt.u64.u32 _d436,_r653;_L67: setp.eq.b64 _p156,_d432,0;@_p156 bra _L83;mov.u64 _d225,%%globaltimer;
 shr.u64 _d228,_d225,18;cvt.u32.u64 _r349,_d228;add.s64 _d226,_d432,44;st.relaxed.gpu.global.u32 [_d226],_r349;ld.relaxed.gpu.global.u32 _r350,[_d432];add.s32 _r351,_r350,1;ld.b64 _d229,[_d432+24];
-add.s64 _d227,_d229,384;st.relaxed.sys.global.u32 [_d227],_r351;st.release.gpu.global.u32 [_d432],_r351;_L83: setp.eq.b64 _p157,_d436,0;mov.b32 _r665,0;@_p157 bra _L84;
-setp.gt.u64 _p158,_d436,4611686018427387903;cvt.u32.u64 _r626,_d436;@_p158 bra _L85;bra.uni _L86;_L85: and.b64 _d232,_d436,4611686018427387904;setp.eq.b64 _p159,_d232,0;add.s64 _d233,_d19,16;
-selp.b64 _d234,_d20,_d233,_p159;ld.b64 _d295,[_d234];add.s64 _d231,_d295,8;ld.relaxed.gpu.global.u64 _d230,[_d231];shr.u32 _r352,_r626,16;shr.u64 _d235,_d230,16;cvt.u32.u64 _r42,_d235;
-sub.s32 _r353,_r352,_r42;and.b32 _r43,_r353,65535;setp.eq.b32 _p160,_r43,0;@_p160 bra _L87;mov.b32 _r653,0;bra.uni _L88;_L89: add.s32 _r653,_r653,1;setp.ne.b32 _p172,_r653,_r43;@_p172 bra _L88;
-bra.uni _L87;_L88: .pragma "nounroll";ld.b32 _r362,[_d295+4];and.b32 _r363,_r42,65535;add.s32 _r364,_r653,_r363;add.s32 _r365,_r362,2147483647;and.b32 _r366,_r365,_r364;add.s32 _r367,_r366,_r362;
+add.s64 _d227,_d229,384;st.relaxed.sys.global.u32 [_d227],_r351;st.release.gpu.global.u32 [_d432],_r351;_L83: setp.eq.b64 _p157,_d436,0;mov.b32 _r666,0;@_p157 bra _L84;
+setp.gt.u64 _p158,_d436,4611686018427387903;cvt.u32.u64 _r627,_d436;@_p158 bra _L85;bra.uni _L86;_L85: and.b64 _d232,_d436,4611686018427387904;setp.eq.b64 _p159,_d232,0;add.s64 _d233,_d19,16;
+selp.b64 _d234,_d20,_d233,_p159;ld.b64 _d295,[_d234];add.s64 _d231,_d295,8;ld.relaxed.gpu.global.u64 _d230,[_d231];shr.u32 _r352,_r627,16;shr.u64 _d235,_d230,16;cvt.u32.u64 _r42,_d235;
+sub.s32 _r353,_r352,_r42;and.b32 _r43,_r353,65535;setp.eq.b32 _p160,_r43,0;@_p160 bra _L87;mov.b32 _r654,0;bra.uni _L88;_L89: add.s32 _r654,_r654,1;setp.ne.b32 _p172,_r654,_r43;@_p172 bra _L88;
+bra.uni _L87;_L88: .pragma "nounroll";ld.b32 _r362,[_d295+4];and.b32 _r363,_r42,65535;add.s32 _r364,_r654,_r363;add.s32 _r365,_r362,2147483647;and.b32 _r366,_r365,_r364;add.s32 _r367,_r366,_r362;
 ld.b64 _d238,[_d295+32];mul.wide.u32 _d239,_r367,32;add.s64 _d236,_d238,_d239;ld.global.v4.u32 {_r354,_r355,_r356,_r357},[_d236];add.s64 _d237,_d236,16;
 ld.global.v4.u32 {_r358,_r359,_r360,_r361},[_d237];cvt.u64.u32 _d240,_r355;shl.b64 _d241,_d240,32;cvt.u64.u32 _d242,_r354;or.b64 _d28,_d241,_d242;cvt.u64.u32 _d243,_r357;shl.b64 _d244,_d243,32;
-cvt.u64.u32 _d245,_r356;or.b64 _d29,_d244,_d245;neg.s32 _r368,_r354;and.b32 _r369,_r368,15;min.u32 _r44,_r358,_r369;sub.s32 _r45,_r358,_r44;and.b32 _r657,_r45,-16;or.b32 _r370,_r354,_r356;
-or.b32 _r46,_r370,_r358;and.b32 _r371,_r46,7;setp.ne.b32 _p161,_r371,0;@_p161 bra _L90;bra.uni _L91;_L90: and.b32 _r372,_r46,3;setp.eq.b32 _p162,_r372,0;setp.eq.b32 _p286,_r358,_r657;@_p162 bra _L92;
-@_p286 bra _L93;sub.s32 _r48,_r358,_r657;mov.b32 _r655,0;_L94: .pragma "nounroll";setp.lt.u32 _p163,_r655,_r44;selp.b32 _r374,0,_r657,_p163;add.s32 _r375,_r374,_r655;cvt.u64.u32 _d248,_r375;
-add.s64 _d247,_d28,_d248;add.s64 _d246,_d29,_d248;ld.global.u8 _r373,[_d246];st.global.u8 [_d247],_r373;add.s32 _r655,_r655,1;setp.eq.b32 _p164,_r48,_r655;@_p164 bra _L93;bra.uni _L94;_L91:
-setp.eq.b32 _p167,_r358,_r657;@_p167 bra _L93;sub.s32 _r47,_r358,_r657;mov.b32 _r654,0;_L95: .pragma "nounroll";setp.lt.u32 _p168,_r654,_r44;selp.b32 _r379,0,_r657,_p168;add.s32 _r380,_r379,_r654;
-cvt.u64.u32 _d255,_r380;add.s64 _d254,_d28,_d255;add.s64 _d253,_d29,_d255;ld.global.u64 _d252,[_d253];st.global.u64 [_d254],_d252;add.s32 _r654,_r654,8;setp.lt.u32 _p169,_r654,_r47;@_p169 bra _L95;
-bra.uni _L93;_L92: @_p286 bra _L93;sub.s32 _r49,_r358,_r657;mov.b32 _r656,0;_L96: .pragma "nounroll";setp.lt.u32 _p165,_r656,_r44;selp.b32 _r377,0,_r657,_p165;add.s32 _r378,_r377,_r656;
-cvt.u64.u32 _d251,_r378;add.s64 _d250,_d28,_d251;add.s64 _d249,_d29,_d251;ld.global.u32 _r376,[_d249];st.global.u32 [_d250],_r376;add.s32 _r656,_r656,4;setp.lt.u32 _p166,_r656,_r49;@_p166 bra _L96;
+cvt.u64.u32 _d245,_r356;or.b64 _d29,_d244,_d245;neg.s32 _r368,_r354;and.b32 _r369,_r368,15;min.u32 _r44,_r358,_r369;sub.s32 _r45,_r358,_r44;and.b32 _r658,_r45,-16;or.b32 _r370,_r354,_r356;
+or.b32 _r46,_r370,_r358;and.b32 _r371,_r46,7;setp.ne.b32 _p161,_r371,0;@_p161 bra _L90;bra.uni _L91;_L90: and.b32 _r372,_r46,3;setp.eq.b32 _p162,_r372,0;setp.eq.b32 _p287,_r358,_r658;@_p162 bra _L92;
+@_p287 bra _L93;sub.s32 _r48,_r358,_r658;mov.b32 _r656,0;_L94: .pragma "nounroll";setp.lt.u32 _p163,_r656,_r44;selp.b32 _r374,0,_r658,_p163;add.s32 _r375,_r374,_r656;cvt.u64.u32 _d248,_r375;
+add.s64 _d247,_d28,_d248;add.s64 _d246,_d29,_d248;ld.global.u8 _r373,[_d246];st.global.u8 [_d247],_r373;add.s32 _r656,_r656,1;setp.eq.b32 _p164,_r48,_r656;@_p164 bra _L93;bra.uni _L94;_L91:
+setp.eq.b32 _p167,_r358,_r658;@_p167 bra _L93;sub.s32 _r47,_r358,_r658;mov.b32 _r655,0;_L95: .pragma "nounroll";setp.lt.u32 _p168,_r655,_r44;selp.b32 _r379,0,_r658,_p168;add.s32 _r380,_r379,_r655;
+cvt.u64.u32 _d255,_r380;add.s64 _d254,_d28,_d255;add.s64 _d253,_d29,_d255;ld.global.u64 _d252,[_d253];st.global.u64 [_d254],_d252;add.s32 _r655,_r655,8;setp.lt.u32 _p169,_r655,_r47;@_p169 bra _L95;
+bra.uni _L93;_L92: @_p287 bra _L93;sub.s32 _r49,_r358,_r658;mov.b32 _r657,0;_L96: .pragma "nounroll";setp.lt.u32 _p165,_r657,_r44;selp.b32 _r377,0,_r658,_p165;add.s32 _r378,_r377,_r657;
+cvt.u64.u32 _d251,_r378;add.s64 _d250,_d28,_d251;add.s64 _d249,_d29,_d251;ld.global.u32 _r376,[_d249];st.global.u32 [_d250],_r376;add.s32 _r657,_r657,4;setp.lt.u32 _p166,_r657,_r49;@_p166 bra _L96;
 _L93: setp.lt.s32 _p170,_r45,16;@_p170 bra _L89;cvt.u64.u32 _d256,_r44;add.s64 _d441,_d29,_d256;add.s64 _d440,_d28,_d256;_L97: .pragma "nounroll";ld.global.v4.u32 {_r381,_r382,_r383,_r384},[_d441];
-add.s64 _d441,_d441,16;st.global.v4.u32 [_d440],{_r381,_r382,_r383,_r384};add.s64 _d440,_d440,16;add.s32 _r657,_r657,-16;setp.gt.s32 _p171,_r657,0;@_p171 bra _L97;bra.uni _L89;_L87:
-and.b64 _d27,_d436,4611686018427387903;mov.b32 _r385,0;mov.b32 _r658,_r385;bra.uni _L98;_L99: st.global.u64 [_d31],_d30;_L100: add.s32 _r658,_r658,1;setp.lt.u32 _p180,_r658,_r51;@_p180 bra _L98;
-bra.uni _L101;_L98: .pragma "nounroll";cvt.u32.u64 _r50,_d230;sub.s32 _r386,_r626,_r50;and.b32 _r51,_r386,65535;setp.ge.u32 _p173,_r658,_r51;mov.b64 _d30,0;mov.b64 _d31,_d30;mov.b32 _r659,_r385;
-@_p173 bra _L102;and.b32 _r394,_r50,65535;add.s32 _r395,_r658,_r394;ld.b32 _r396,[_d295+4];add.s32 _r397,_r396,2147483647;and.b32 _r398,_r397,_r395;ld.b64 _d259,[_d295+32];mul.wide.u32 _d260,_r398,32;
-add.s64 _d257,_d259,_d260;ld.global.v4.u32 {_r387,_r388,_r389,_r390},[_d257];add.s64 _d258,_d257,16;ld.global.v4.u32 {_r659,_r391,_r392,_r393},[_d258];cvt.u64.u32 _d261,_r388;shl.b64 _d262,_d261,32;
-cvt.u64.u32 _d263,_r387;or.b64 _d31,_d262,_d263;cvt.u64.u32 _d264,_r390;shl.b64 _d265,_d264,32;cvt.u64.u32 _d266,_r389;or.b64 _d30,_d265,_d266;_L102: setp.eq.b32 _p174,_r659,4;@_p174 bra _L103;
-setp.ne.b32 _p175,_r659,8;@_p175 bra _L104;and.b64 _d268,_d31,7;setp.ne.b64 _p177,_d268,0;@_p177 bra _L104;bra.uni _L99;_L103: and.b64 _d267,_d31,3;setp.eq.b64 _p176,_d267,0;@_p176 bra _L105;_L104:
-setp.eq.b32 _p178,_r659,0;@_p178 bra _L100;cvt.u64.u32 _d442,_r659;_L106: .pragma "nounroll";cvt.u32.u64 _r400,_d30;st.global.u8 [_d31],_r400;add.s64 _d31,_d31,1;shr.u64 _d30,_d30,8;
+add.s64 _d441,_d441,16;st.global.v4.u32 [_d440],{_r381,_r382,_r383,_r384};add.s64 _d440,_d440,16;add.s32 _r658,_r658,-16;setp.gt.s32 _p171,_r658,0;@_p171 bra _L97;bra.uni _L89;_L87:
+and.b64 _d27,_d436,4611686018427387903;mov.b32 _r385,0;mov.b32 _r659,_r385;bra.uni _L98;_L99: st.global.u64 [_d31],_d30;_L100: add.s32 _r659,_r659,1;setp.lt.u32 _p180,_r659,_r51;@_p180 bra _L98;
+bra.uni _L101;_L98: .pragma "nounroll";cvt.u32.u64 _r50,_d230;sub.s32 _r386,_r627,_r50;and.b32 _r51,_r386,65535;setp.ge.u32 _p173,_r659,_r51;mov.b64 _d30,0;mov.b64 _d31,_d30;mov.b32 _r660,_r385;
+@_p173 bra _L102;and.b32 _r394,_r50,65535;add.s32 _r395,_r659,_r394;ld.b32 _r396,[_d295+4];add.s32 _r397,_r396,2147483647;and.b32 _r398,_r397,_r395;ld.b64 _d259,[_d295+32];mul.wide.u32 _d260,_r398,32;
+add.s64 _d257,_d259,_d260;ld.global.v4.u32 {_r387,_r388,_r389,_r390},[_d257];add.s64 _d258,_d257,16;ld.global.v4.u32 {_r660,_r391,_r392,_r393},[_d258];cvt.u64.u32 _d261,_r388;shl.b64 _d262,_d261,32;
+cvt.u64.u32 _d263,_r387;or.b64 _d31,_d262,_d263;cvt.u64.u32 _d264,_r390;shl.b64 _d265,_d264,32;cvt.u64.u32 _d266,_r389;or.b64 _d30,_d265,_d266;_L102: setp.eq.b32 _p174,_r660,4;@_p174 bra _L103;
+setp.ne.b32 _p175,_r660,8;@_p175 bra _L104;and.b64 _d268,_d31,7;setp.ne.b64 _p177,_d268,0;@_p177 bra _L104;bra.uni _L99;_L103: and.b64 _d267,_d31,3;setp.eq.b64 _p176,_d267,0;@_p176 bra _L105;_L104:
+setp.eq.b32 _p178,_r660,0;@_p178 bra _L100;cvt.u64.u32 _d442,_r660;_L106: .pragma "nounroll";cvt.u32.u64 _r400,_d30;st.global.u8 [_d31],_r400;add.s64 _d31,_d31,1;shr.u64 _d30,_d30,8;
 add.s64 _d442,_d442,-1;setp.ne.b64 _p179,_d442,0;@_p179 bra _L106;bra.uni _L100;_L105: cvt.u32.u64 _r399,_d30;st.global.u32 [_d31],_r399;bra.uni _L100;_L101:
-{ .reg .b32 tmp; mov.b64 {tmp,_r401},_d436; }{ .reg .b32 tmp; mov.b64 {tmp,_r402},_d230; }sub.s32 _r403,_r401,_r402;and.b32 _r661,_r403,65535;setp.eq.b32 _p181,_r661,0;@_p181 bra _L107;
-shr.u64 _d32,_d230,32;cvt.u32.u64 _r404,_d32;and.b32 _r660,_r404,65535;bra.uni _L108;_L109: add.s32 _r661,_r661,-1;add.s32 _r660,_r660,1;setp.eq.b32 _p191,_r661,0;@_p191 bra _L107;_L108:
-.pragma "nounroll";ld.b32 _r413,[_d295+4];shl.b32 _r414,_r413,1;add.s32 _r415,_r413,2147483647;and.b32 _r416,_r415,_r660;add.s32 _r417,_r416,_r414;ld.b64 _d271,[_d295+32];mul.wide.u32 _d272,_r417,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r401},_d436; }{ .reg .b32 tmp; mov.b64 {tmp,_r402},_d230; }sub.s32 _r403,_r401,_r402;and.b32 _r662,_r403,65535;setp.eq.b32 _p181,_r662,0;@_p181 bra _L107;
+shr.u64 _d32,_d230,32;cvt.u32.u64 _r404,_d32;and.b32 _r661,_r404,65535;bra.uni _L108;_L109: add.s32 _r662,_r662,-1;add.s32 _r661,_r661,1;setp.eq.b32 _p191,_r662,0;@_p191 bra _L107;_L108:
+.pragma "nounroll";ld.b32 _r413,[_d295+4];shl.b32 _r414,_r413,1;add.s32 _r415,_r413,2147483647;and.b32 _r416,_r415,_r661;add.s32 _r417,_r416,_r414;ld.b64 _d271,[_d295+32];mul.wide.u32 _d272,_r417,32;
 add.s64 _d269,_d271,_d272;ld.global.v4.u32 {_r405,_r406,_r407,_r408},[_d269];add.s64 _d270,_d269,16;ld.global.v4.u32 {_r409,_r410,_r411,_r412},[_d270];cvt.u64.u32 _d38,_r411;and.b64 _d282,_d38,4;
 setp.ne.b64 _p184,_d282,0;@_p184 bra _L110;fence.acq_rel.gpu;bra.uni _L111;_L110: fence.acq_rel.sys;_L111: cvt.u64.u32 _d273,_r406;shl.b64 _d33,_d273,32;cvt.u64.u32 _d34,_r405;cvt.u64.u32 _d274,_r408;
 shl.b64 _d275,_d274,32;cvt.u64.u32 _d276,_r407;or.b64 _d35,_d275,_d276;cvt.u64.u32 _d277,_r410;shl.b64 _d278,_d277,32;cvt.u64.u32 _d279,_r409;or.b64 _d36,_d278,_d279;cvt.u64.u32 _d280,_r412;
@@ -5104,107 +5110,108 @@ shr.u32 _r317,_r312,16;shr.u64 _d175,_d169,16;cvt.u32.u64 _r318,_d175;sub.s32 _r
 { .reg .b32 tmp; mov.b64 {tmp,_r322},_d437; }{ .reg .b32 tmp; mov.b64 {tmp,_r323},_d169; }sub.s32 _r324,_r322,_r323;and.b32 _r325,_r324,65535;min.u32 _r326,_r325,512;cvt.u64.u32 _d176,_r326;
 shl.b64 _d177,_d176,32;selp.b64 _d178,_d177,0,_p142;selp.b64 _d179,_d178,0,_p141;cvt.u64.u32 _d180,_r316;add.s64 _d181,_d169,_d180;and.b64 _d182,_d181,65535;cvt.u64.u32 _d183,_r321;
 add.s64 _d184,_d175,_d183;shl.b64 _d185,_d184,16;and.b64 _d186,_d185,4294901760;or.b64 _d187,_d186,_d182;add.s64 _d188,_d179,_d169;and.b64 _d189,_d188,281470681743360;or.b64 _d190,_d187,_d189;
-setp.eq.b64 _p143,_d190,_d437;selp.b64 _d191,4611686018427387904,4611967493404098560,_p143;or.b64 _d436,_d191,_d190;bra.uni _L83;_L86: setp.gt.u64 _p194,_d436,25;selp.b32 _r665,24,_r626,_p194;_L84:
+setp.eq.b64 _p143,_d190,_d437;selp.b64 _d191,4611686018427387904,4611967493404098560,_p143;or.b64 _d436,_d191,_d190;bra.uni _L83;_L86: setp.gt.u64 _p194,_d436,25;selp.b32 _r666,24,_r627,_p194;_L84:
 mov.u64 _d300,%%globaltimer;sub.s64 _d303,_d300,_d153;setp.lt.u64 _p195,_d303,50000;@_p195 bra _L121;add.s64 _d302,_d2,520;atom.relaxed.gpu.global.add.u64 _d301,[_d302],_d303;_L121:
-setp.eq.b32 _p196,_r665,0;mov.b32 _r635,0;@_p196 bra _L122;ld.b64 _d304,[_d2+184];setp.eq.b64 _p197,_d304,0;mov.b32 _r663,0;mov.b32 _r662,_r663;@_p197 bra _L123;
-ld.relaxed.sys.global.u32 _r662,[_d304];_L123: ld.b64 _d305,[_d2+192];ld.b64 _d306,[_d305+8];setp.eq.b64 _p198,_d306,0;@_p198 bra _L124;ld.relaxed.sys.global.u32 _r422,[_d306];shl.b32 _r423,_r422,4;
-and.b32 _r663,_r423,65520;_L124: ld.acquire.gpu.global.u64 _d307,[_d427];cvt.u32.u64 _r424,_d307;add.s32 _r425,_r662,_r424;shl.b32 _r426,_r425,17;or.b32 _r427,_r426,_r663;or.b32 _r664,_r427,65536;
-xor.b32 _r428,_r664,_r636;setp.gt.u32 _p199,_r428,65535;@_p199 bra _L125;setp.gt.u32 _p200,_r428,15;or.pred _p201,_p198,_p200;and.b32 _r429,_r636,15;selp.b32 _r430,1,0,_p201;add.s32 _r431,_r429,_r430;
-or.b32 _r664,_r431,_r664;_L125: shr.u32 _r432,_r664,3;and.b32 _r433,_r432,1;setp.ne.b32 _p202,_r433,0;setp.ne.b32 _p203,_r665,6;or.pred _p204,_p203,_p202;ld.b64 _d40,[_d2+192];@_p204 bra _L126;
-ld.b64 _d308,[_d40];shr.u64 _d429,_d308,3;mov.b32 _r636,_r664;bra.uni _L11;_L42: ld.relaxed.gpu.global.u64 _d431,[_d427];_L127: .pragma "nounroll";shr.u64 _d17,_d431,32;setp.ne.b64 _p58,_d17,0;
-@_p58 bra _L128;or.b64 _d109,_d431,25769803776;atom.release.gpu.global.cas.b64 _d18,[_d427],_d431,_d109;setp.eq.b64 _p62,_d18,_d431;mov.b32 _r649,6;mov.b64 _d431,_d18;@_p62 bra _L129;bra.uni _L127;
-_L128: cvt.u32.u64 _r162,_d17;setp.gt.u64 _p59,_d431,111669149695;selp.b32 _r16,24,_r162,_p59;mov.b32 _r649,7;setp.eq.b32 _p60,_r16,6;@_p60 bra _L129;setp.eq.b32 _p61,_r16,10;@_p61 bra _L129;
-mov.b32 _r649,_r16;_L129: mov.b64 _d111,4;atom.relaxed.gpu.global.or.b64 _d110,[_d2],_d111;bra.uni _L12;_L9: ld.relaxed.gpu.global.u64 _d72,[_d427];{ .reg .b32 tmp; mov.b64 {tmp,_r134},_d72; }
-setp.gt.u64 _p31,_d72,111669149695;selp.b32 _r56,24,_r134,_p31;setp.eq.b32 _p32,_r56,0;@_p32 bra _L130;mov.b32 _r679,7;setp.eq.b32 _p33,_r56,6;@_p33 bra _L131;setp.eq.b32 _p34,_r56,10;@_p34 bra _L131;
-mov.b32 _r679,_r56;bra.uni _L131;_L130: mov.b32 _r679,26;_L131: setp.eq.b32 _p35,_r679,26;@_p35 bra _L132;bra.uni _L8;_L132: setp.eq.b32 _p36,_r82,4;@_p36 bra _L133;setp.ne.b32 _p37,_r82,8;
+setp.eq.b32 _p196,_r666,0;mov.b32 _r636,0;@_p196 bra _L122;ld.b64 _d304,[_d2+184];setp.eq.b64 _p197,_d304,0;mov.b32 _r664,0;mov.b32 _r663,_r664;@_p197 bra _L123;
+ld.relaxed.sys.global.u32 _r663,[_d304];_L123: ld.b64 _d305,[_d2+192];ld.b64 _d306,[_d305+8];setp.eq.b64 _p198,_d306,0;@_p198 bra _L124;ld.relaxed.sys.global.u32 _r422,[_d306];shl.b32 _r423,_r422,4;
+and.b32 _r664,_r423,65520;_L124: ld.acquire.gpu.global.u64 _d307,[_d427];cvt.u32.u64 _r424,_d307;add.s32 _r425,_r663,_r424;shl.b32 _r426,_r425,17;or.b32 _r427,_r426,_r664;or.b32 _r665,_r427,65536;
+xor.b32 _r428,_r665,_r637;setp.gt.u32 _p199,_r428,65535;@_p199 bra _L125;setp.gt.u32 _p200,_r428,15;or.pred _p201,_p198,_p200;and.b32 _r429,_r637,15;selp.b32 _r430,1,0,_p201;add.s32 _r431,_r429,_r430;
+or.b32 _r665,_r431,_r665;_L125: shr.u32 _r432,_r665,3;and.b32 _r433,_r432,1;setp.ne.b32 _p202,_r433,0;setp.ne.b32 _p203,_r666,6;or.pred _p204,_p203,_p202;ld.b64 _d40,[_d2+192];@_p204 bra _L126;
+ld.b64 _d308,[_d40];shr.u64 _d429,_d308,3;mov.b32 _r637,_r665;bra.uni _L11;_L42: ld.relaxed.gpu.global.u64 _d431,[_d427];_L127: .pragma "nounroll";shr.u64 _d17,_d431,32;setp.ne.b64 _p58,_d17,0;
+@_p58 bra _L128;or.b64 _d109,_d431,25769803776;atom.release.gpu.global.cas.b64 _d18,[_d427],_d431,_d109;setp.eq.b64 _p62,_d18,_d431;mov.b32 _r650,6;mov.b64 _d431,_d18;@_p62 bra _L129;bra.uni _L127;
+_L128: cvt.u32.u64 _r162,_d17;setp.gt.u64 _p59,_d431,111669149695;selp.b32 _r16,24,_r162,_p59;mov.b32 _r650,7;setp.eq.b32 _p60,_r16,6;@_p60 bra _L129;setp.eq.b32 _p61,_r16,10;@_p61 bra _L129;
+mov.b32 _r650,_r16;_L129: mov.b64 _d111,4;atom.relaxed.gpu.global.or.b64 _d110,[_d2],_d111;bra.uni _L12;_L9: ld.relaxed.gpu.global.u64 _d72,[_d427];{ .reg .b32 tmp; mov.b64 {tmp,_r134},_d72; }
+setp.gt.u64 _p31,_d72,111669149695;selp.b32 _r56,24,_r134,_p31;setp.eq.b32 _p32,_r56,0;@_p32 bra _L130;mov.b32 _r680,7;setp.eq.b32 _p33,_r56,6;@_p33 bra _L131;setp.eq.b32 _p34,_r56,10;@_p34 bra _L131;
+mov.b32 _r680,_r56;bra.uni _L131;_L130: mov.b32 _r680,26;_L131: setp.eq.b32 _p35,_r680,26;@_p35 bra _L132;bra.uni _L8;_L132: setp.eq.b32 _p36,_r82,4;@_p36 bra _L133;setp.ne.b32 _p37,_r82,8;
 @_p37 bra _L134;and.b64 _d74,_d4,7;setp.ne.b64 _p39,_d74,0;@_p39 bra _L134;st.global.u64 [_d4],_d55;bra.uni _L135;_L126: ld.b64 _d309,[_d40+96];setp.eq.b64 _p205,_d309,0;@_p205 bra _L136;
 add.s64 _d310,_d40,104;mov.b32 _r435,1;atom.relaxed.gpu.global.add.u32 _r434,[_d310],_r435;add.s32 _r52,_r434,1;and.b32 _r53,_r52,15;shl.b32 _r437,_r435,_r53;add.s64 _d324,_d40,108;
 atom.acquire.gpu.global.or.b32 _r436,[_d324],_r437;and.b32 _r438,_r437,_r436;setp.ne.b32 _p206,_r438,0;@_p206 bra _L136;ld.b64 _d325,[_d40+96];mul.wide.u32 _d326,_r53,64;add.s64 _d311,_d325,_d326;
 mov.b64 _d312,0;st.relaxed.sys.global.u64 [_d311],_d312;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d313,[_d2];shr.u64 _d318,_d313,32;ld.acquire.gpu.global.u64 _d314,[_d427];
 and.b64 _d316,_d314,4294967295;add.s64 _d315,_d311,40;st.relaxed.sys.global.u64 [_d315],_d316;add.s64 _d317,_d311,32;st.relaxed.sys.global.u64 [_d317],_d318;add.s64 _d319,_d311,24;
-st.relaxed.sys.global.u64 [_d319],_d312;add.s64 _d320,_d311,16;st.relaxed.sys.global.u64 [_d320],_d2;shl.b32 _r446,_r665,16;or.b32 _r447,_r446,774;mov.u32 _r439,%%ctaid.x;mov.u32 _r440,%%ctaid.y;
+st.relaxed.sys.global.u64 [_d319],_d312;add.s64 _d320,_d311,16;st.relaxed.sys.global.u64 [_d320],_d2;shl.b32 _r446,_r666,16;or.b32 _r447,_r446,774;mov.u32 _r439,%%ctaid.x;mov.u32 _r440,%%ctaid.y;
 mov.u32 _r441,%%ctaid.z;mov.u32 _r442,%%nctaid.y;mad.lo.s32 _r448,_r442,_r441,_r440;mov.u32 _r443,%%nctaid.x;mad.lo.s32 _r449,_r448,_r443,_r439;cvt.u64.u32 _d327,_r449;shl.b64 _d328,_d327,32;
 cvt.u64.u32 _d329,_r447;or.b64 _d322,_d328,_d329;add.s64 _d321,_d311,8;st.relaxed.sys.global.u64 [_d321],_d322;cvt.u64.u32 _d323,_r52;st.release.sys.global.u64 [_d311],_d323;not.b32 _r445,_r437;
 atom.release.gpu.global.and.b32 _r444,[_d324],_r445;_L136: ld.relaxed.gpu.global.u64 _d444,[_d427];_L137: .pragma "nounroll";shr.u64 _d41,_d444,32;setp.ne.b64 _p207,_d41,0;@_p207 bra _L138;
-cvt.u64.u32 _d331,_r665;shl.b64 _d332,_d331,32;or.b64 _d330,_d444,_d332;atom.release.gpu.global.cas.b64 _d42,[_d427],_d444,_d330;setp.eq.b64 _p211,_d42,_d444;mov.b64 _d444,_d42;@_p211 bra _L139;
+cvt.u64.u32 _d331,_r666;shl.b64 _d332,_d331,32;or.b64 _d330,_d444,_d332;atom.release.gpu.global.cas.b64 _d42,[_d427],_d444,_d330;setp.eq.b64 _p211,_d42,_d444;mov.b64 _d444,_d42;@_p211 bra _L139;
 bra.uni _L137;_L133: and.b64 _d73,_d4,3;setp.eq.b64 _p38,_d73,0;@_p38 bra _L140;_L134: .pragma "nounroll";cvt.u32.u64 _r136,_d55;st.global.u8 [_d4],_r136;add.s64 _d4,_d4,1;shr.u64 _d55,_d55,8;
-add.s64 _d446,_d446,-1;setp.ne.b64 _p40,_d446,0;@_p40 bra _L134;_L135: mov.b32 _r679,26;not.pred _p41,_p1;@_p41 bra _L8;ld.relaxed.gpu.global.u64 _d75,[_d2];and.b64 _d76,_d75,4294967288;
-setp.ne.b64 _p291,_d76,0;bra.uni _L141;_L138: cvt.u32.u64 _r450,_d41;setp.gt.u64 _p208,_d444,111669149695;selp.b32 _r54,24,_r450,_p208;mov.b32 _r665,7;setp.eq.b32 _p209,_r54,6;@_p209 bra _L139;
-setp.eq.b32 _p210,_r54,10;@_p210 bra _L139;mov.b32 _r665,_r54;_L139: mov.b64 _d334,4;atom.relaxed.gpu.global.or.b64 _d333,[_d2],_d334;mov.b32 _r635,_r665;_L122: ld.v2.b64 {_d428,_d9},[_d2+128];
-ld.v2.b64 {_d10,_d11},[_d2+144];ld.v4.b32 {_r633,_r10,_r634,_r451},[_d2+160];_L10: setp.gt.u32 _p212,_r635,25;selp.b32 _r679,24,_r635,_p212;setp.eq.b32 _p213,_r679,0;mov.pred _p291,0;@_p213 bra _L142;
-bra.uni _L143;_L142: cvt.u32.u64 _r4,_d62;add.s64 _d3,_d58,_d54;cvt.u32.u64 _r6,_d55;shr.u64 _d5,_d55,32;and.b64 _d8,_d80,4294967295;add.s32 _r460,_r633,-1;and.b32 _r55,_r460,_r7;
+add.s64 _d446,_d446,-1;setp.ne.b64 _p40,_d446,0;@_p40 bra _L134;_L135: mov.b32 _r680,26;not.pred _p41,_p1;@_p41 bra _L8;ld.relaxed.gpu.global.u64 _d75,[_d2];and.b64 _d76,_d75,4294967288;
+setp.ne.b64 _p292,_d76,0;bra.uni _L141;_L138: cvt.u32.u64 _r450,_d41;setp.gt.u64 _p208,_d444,111669149695;selp.b32 _r54,24,_r450,_p208;mov.b32 _r666,7;setp.eq.b32 _p209,_r54,6;@_p209 bra _L139;
+setp.eq.b32 _p210,_r54,10;@_p210 bra _L139;mov.b32 _r666,_r54;_L139: mov.b64 _d334,4;atom.relaxed.gpu.global.or.b64 _d333,[_d2],_d334;mov.b32 _r636,_r666;_L122: ld.v2.b64 {_d428,_d9},[_d2+128];
+ld.v2.b64 {_d10,_d11},[_d2+144];ld.v4.b32 {_r634,_r10,_r635,_r451},[_d2+160];_L10: setp.gt.u32 _p212,_r636,25;selp.b32 _r680,24,_r636,_p212;setp.eq.b32 _p213,_r680,0;mov.pred _p292,0;@_p213 bra _L142;
+bra.uni _L143;_L142: cvt.u32.u64 _r4,_d62;add.s64 _d3,_d58,_d54;cvt.u32.u64 _r6,_d55;shr.u64 _d5,_d55,32;and.b64 _d8,_d80,4294967295;add.s32 _r460,_r634,-1;and.b32 _r55,_r460,_r7;
 mul.wide.u32 _d338,_r55,64;add.s64 _d335,_d428,_d338;cvt.u32.u64 _r459,_d5;setp.lt.u32 _p214,_r82,13;setp.gt.u32 _p215,_r82,12;selp.b32 _r461,4,3,_p215;or.b32 _r462,_r82,-2147483648;
 prmt.b32 _r458,_r462,0,0x123U;shl.b32 _r463,_r7,8;and.b32 _r464,_r463,16776960;or.b32 _r465,_r464,8;cvt.u32.u64 _r466,_d3;{ .reg .b32 tmp; mov.b64 {tmp,_r467},_d3; }shl.b32 _r468,_r10,8;
 or.b32 _r469,_r468,_r461;prmt.b32 _r452,_r465,0,0x123U;prmt.b32 _r453,_r469,0,0x123U;mov.b32 _r454,134217728;mov.b32 _r470,0;st.global.v4.u32 [_d335],{_r452,_r453,_r454,_r470};add.s64 _d336,_d335,16;
 prmt.b32 _r455,_r467,0,0x123U;prmt.b32 _r456,_r466,0,0x123U;prmt.b32 _r457,_r4,0,0x123U;st.global.v4.u32 [_d336],{_r455,_r456,_r457,_r470};add.s64 _d337,_d335,32;
 st.global.v4.u32 [_d337],{_r458,_r6,_r459,_r470};@_p214 bra _L144;add.s64 _d339,_d335,48;st.global.v4.u32 [_d339],{_r470,_r470,_r470,_r470};_L144: shr.u64 _d7,_d80,32;setp.eq.b64 _p216,_d8,0;
-and.pred _p217,_p1,_p216;and.b32 _r625,_r634,1;@_p217 bra _L145;bra.uni _L146;_L145: and.b64 _d340,_d80,-4294967296;add.s64 _d43,_d340,4294967304;or.b64 _d342,_d43,1;
-atom.relaxed.gpu.global.cas.b64 _d341,[_d2],_d43,_d342;setp.eq.b32 _p220,_r625,0;@_p220 bra _L147;bra.uni _L148;_L147: fence.acq_rel.gpu;bra.uni _L149;_L146: setp.ne.b32 _p218,_r625,0;
+and.pred _p217,_p1,_p216;and.b32 _r626,_r635,1;@_p217 bra _L145;bra.uni _L146;_L145: and.b64 _d340,_d80,-4294967296;add.s64 _d43,_d340,4294967304;or.b64 _d342,_d43,1;
+atom.relaxed.gpu.global.cas.b64 _d341,[_d2],_d43,_d342;setp.eq.b32 _p220,_r626,0;@_p220 bra _L147;bra.uni _L148;_L147: fence.acq_rel.gpu;bra.uni _L149;_L146: setp.ne.b32 _p218,_r626,0;
 not.pred _p219,_p218;@_p219 bra _L150;bra.uni _L151;_L150: fence.acq_rel.gpu;bra.uni _L152;_L148: fence.acq_rel.sys;_L149: setp.ne.b64 _p221,_d341,_d43;@_p221 bra _L152;cvt.u32.u64 _r475,_d7;
 and.b32 _r476,_r475,31;mov.b64 _d355,1;shl.b64 _d354,_d355,_r476;shr.u32 _r477,_r55,5;mul.wide.u32 _d356,_r477,8;add.s64 _d353,_d9,_d356;atom.relaxed.gpu.global.xor.b64 _d352,[_d353],_d354;
 { .reg .b32 tmp; mov.b64 {tmp,_r478},_d43; }and.b32 _r479,_r478,65535;prmt.b32 _r474,_r479,0,0x123U;st.relaxed.sys.global.u32 [_d10],_r474;setp.eq.b64 _p223,_d11,0;@_p223 bra _L153;@_p220 bra _L154;
 bra.uni _L155;_L154: fence.acq_rel.gpu;bra.uni _L156;_L151: fence.acq_rel.sys;_L152: cvt.u32.u64 _r471,_d7;and.b32 _r472,_r471,31;mov.b64 _d346,1;shl.b64 _d345,_d346,_r472;shr.u32 _r473,_r55,5;
 mul.wide.u32 _d347,_r473,8;add.s64 _d344,_d9,_d347;atom.relaxed.gpu.global.xor.b64 _d343,[_d344],_d345;shr.u64 _d348,_d343,32;and.b64 _d44,_d348,_d345;setp.ne.b64 _p222,_d44,0;@_p222 bra _L157;
-bra.uni _L158;_L157: shl.b64 _d349,_d44,32;not.b64 _d351,_d349;atom.relaxed.gpu.global.and.b64 _d350,[_d344],_d351;_L158: or.pred _p291,_p1,_p222;bra.uni _L159;_L140: cvt.u32.u64 _r135,_d55;
+bra.uni _L158;_L157: shl.b64 _d349,_d44,32;not.b64 _d351,_d349;atom.relaxed.gpu.global.and.b64 _d350,[_d344],_d351;_L158: or.pred _p292,_p1,_p222;bra.uni _L159;_L140: cvt.u32.u64 _r135,_d55;
 st.global.u32 [_d4],_r135;bra.uni _L135;_L155: fence.acq_rel.sys;_L156: shr.u32 _r480,_r474,8;prmt.b32 _r481,_r10,0,0x123U;shr.u32 _r482,_r481,8;cvt.u64.u32 _d358,_r482;shl.b64 _d359,_d358,32;
-cvt.u64.u32 _d360,_r480;or.b64 _d357,_d359,_d360;st.mmio.relaxed.sys.global.u64 [_d11],_d357;_L153: or.b64 _d362,_d6,-9;atom.release.gpu.global.add.u64 _d361,[_d2],_d362;mov.pred _p291,0;_L159:
-mov.b32 _r679,0;@_p44 bra _L143;ld.b32 _r483,[_d2+240];setp.eq.b32 _p224,_r483,0;@_p224 bra _L143;mov.u64 _d445,%%globaltimer;add.s64 _d368,_d2,540;ld.relaxed.gpu.global.u32 _r484,[_d368];
-setp.eq.b32 _p225,_r484,0;@_p225 bra _L143;mov.b32 _r666,0;bra.uni _L160;_L161: ld.relaxed.gpu.global.u32 _r486,[_d368];setp.eq.b32 _p229,_r486,0;mov.b32 _r679,0;@_p229 bra _L143;_L160:
+cvt.u64.u32 _d360,_r480;or.b64 _d357,_d359,_d360;st.mmio.relaxed.sys.global.u64 [_d11],_d357;_L153: or.b64 _d362,_d6,-9;atom.release.gpu.global.add.u64 _d361,[_d2],_d362;mov.pred _p292,0;_L159:
+mov.b32 _r680,0;@_p44 bra _L143;ld.b32 _r483,[_d2+240];setp.eq.b32 _p224,_r483,0;@_p224 bra _L143;mov.u64 _d445,%%globaltimer;add.s64 _d368,_d2,540;ld.relaxed.gpu.global.u32 _r484,[_d368];
+setp.eq.b32 _p225,_r484,0;@_p225 bra _L143;mov.b32 _r667,0;bra.uni _L160;_L161: ld.relaxed.gpu.global.u32 _r486,[_d368];setp.eq.b32 _p229,_r486,0;mov.b32 _r680,0;@_p229 bra _L143;_L160:
 .pragma "nounroll";mov.u64 _d45,%%globaltimer;sub.s64 _d46,_d45,_d445;ld.b64 _d363,[_d2+192];ld.b64 _d364,[_d363];shr.u64 _d365,_d364,3;setp.le.u64 _p226,_d46,_d365;@_p226 bra _L162;
-add.s32 _r666,_r666,1;setp.eq.b32 _p227,_r666,8;mov.b32 _r679,0;mov.b64 _d445,_d45;@_p227 bra _L143;_L162: setp.gt.u64 _p228,_d46,32000;@_p228 bra _L163;bra.uni _L161;_L163: shr.u64 _d366,_d46,7;
-min.u64 _d367,_d366,4000;cvt.u32.u64 _r485,_d367;nanosleep.u32 _r485;bra.uni _L161;_L143: setp.eq.b32 _p230,_r679,0;@_p230 bra _L141;bra.uni _L8;_L141: mov.b32 _r679,26;@_p291 bra _L164;bra.uni _L8;
+add.s32 _r667,_r667,1;setp.eq.b32 _p227,_r667,8;mov.b32 _r680,0;mov.b64 _d445,_d45;@_p227 bra _L143;_L162: setp.gt.u64 _p228,_d46,32000;@_p228 bra _L163;bra.uni _L161;_L163: shr.u64 _d366,_d46,7;
+min.u64 _d367,_d366,4000;cvt.u32.u64 _r485,_d367;nanosleep.u32 _r485;bra.uni _L161;_L143: setp.eq.b32 _p230,_r680,0;@_p230 bra _L141;bra.uni _L8;_L141: mov.b32 _r680,26;@_p292 bra _L164;bra.uni _L8;
 _L164: ld.b64 _d47,[_d2+136];ld.v2.b64 {_d48,_d49},[_d2+144];ld.v4.b32 {_r57,_r58,_r59,_r487},[_d2+160];mov.b64 _d370,2;atom.release.gpu.global.or.b64 _d369,[_d2],_d370;and.b64 _d371,_d369,2;
 setp.ne.b64 _p231,_d371,0;@_p231 bra _L8;and.b64 _d372,_d369,1;setp.ne.b64 _p232,_d372,0;not.pred _p233,_p232;@_p233 bra _L165;mov.u64 _d447,%%globaltimer;ld.relaxed.gpu.global.u64 _d373,[_d2];
 and.b64 _d374,_d373,1;setp.ne.b64 _p234,_d374,0;not.pred _p235,_p234;@_p235 bra _L165;bra.uni _L166;_L165: mov.b64 _d386,3;atom.acquire.gpu.global.xor.b64 _d385,[_d2],_d386;
 { .reg .b32 tmp; mov.b64 {tmp,_r60},_d385; }cvt.u32.u64 _r490,_d385;shr.u32 _r491,_r490,3;sub.s32 _r61,_r60,_r491;shr.u64 _d387,_d385,2;and.b64 _d388,_d387,1;setp.ne.b64 _p246,_d388,0;
-setp.eq.b32 _p247,_r491,0;or.pred _p248,_p246,_p247;mov.b32 _r672,_r61;@_p248 bra _L167;bra.uni _L168;_L167: setp.eq.b32 _p279,_r672,_r61;@_p279 bra _L169;and.b32 _r81,_r59,1;setp.eq.b32 _p280,_r81,0;
-@_p280 bra _L170;bra.uni _L171;_L170: fence.acq_rel.gpu;bra.uni _L172;_L173: setp.lt.s32 _p278,_r670,0;@_p278 bra _L168;bra.uni _L167;_L168: .pragma "nounroll";add.s32 _r63,_r57,-1;
-and.b32 _r492,_r672,_r63;shr.u32 _r493,_r492,5;mul.wide.u32 _d405,_r493,8;add.s64 _d390,_d47,_d405;ld.relaxed.gpu.global.u64 _d389,[_d390];add.s32 _r494,_r672,32;and.b32 _r495,_r494,_r63;
-shr.u32 _r496,_r495,5;mul.wide.u32 _d406,_r496,8;add.s64 _d392,_d47,_d406;ld.relaxed.gpu.global.u64 _d391,[_d392];add.s32 _r497,_r672,64;and.b32 _r498,_r497,_r63;shr.u32 _r499,_r498,5;
-mul.wide.u32 _d407,_r499,8;add.s64 _d394,_d47,_d407;ld.relaxed.gpu.global.u64 _d393,[_d394];add.s32 _r500,_r672,96;and.b32 _r501,_r500,_r63;shr.u32 _r502,_r501,5;mul.wide.u32 _d408,_r502,8;
-add.s64 _d396,_d47,_d408;ld.relaxed.gpu.global.u64 _d395,[_d396];add.s32 _r503,_r672,128;and.b32 _r504,_r503,_r63;shr.u32 _r505,_r504,5;mul.wide.u32 _d409,_r505,8;add.s64 _d398,_d47,_d409;
-ld.relaxed.gpu.global.u64 _d397,[_d398];add.s32 _r506,_r672,160;and.b32 _r507,_r506,_r63;shr.u32 _r508,_r507,5;mul.wide.u32 _d410,_r508,8;add.s64 _d400,_d47,_d410;
-ld.relaxed.gpu.global.u64 _d399,[_d400];add.s32 _r509,_r672,192;and.b32 _r510,_r509,_r63;shr.u32 _r511,_r510,5;mul.wide.u32 _d411,_r511,8;add.s64 _d402,_d47,_d411;
-ld.relaxed.gpu.global.u64 _d401,[_d402];add.s32 _r512,_r672,224;and.b32 _r513,_r512,_r63;shr.u32 _r514,_r513,5;mul.wide.u32 _d412,_r514,8;add.s64 _d404,_d47,_d412;
-ld.relaxed.gpu.global.u64 _d403,[_d404];cvt.u32.u64 _r515,_d389;max.u32 _r71,_r57,32;and.b32 _r516,_r672,_r71;setp.ne.b32 _p249,_r516,0;selp.b32 _r517,-1,0,_p249;xor.b32 _r518,_r515,_r517;
-and.b32 _r519,_r672,31;shr.u32 _r520,_r518,_r519;not.b32 _r72,_r520;setp.eq.b32 _p250,_r72,0;mov.b32 _r668,32;@_p250 bra _L174;add.s32 _r521,_r72,-1;not.b32 _r522,_r72;and.b32 _r523,_r522,_r521;
-popc.b32 _r668,_r523;_L174: and.b32 _r70,_r672,-32;add.s32 _r672,_r668,_r672;sub.s32 _r524,_r672,_r70;add.s32 _r525,_r524,-32;setp.lt.s32 _p251,_r525,0;@_p251 bra _L175;cvt.u32.u64 _r526,_d391;
-and.b32 _r527,_r672,_r71;setp.ne.b32 _p252,_r527,0;selp.b32 _r528,-1,0,_p252;xor.b32 _r529,_r526,_r528;and.b32 _r530,_r672,31;shr.u32 _r531,_r529,_r530;not.b32 _r74,_r531;setp.eq.b32 _p253,_r74,0;
-mov.b32 _r671,32;@_p253 bra _L176;add.s32 _r532,_r74,-1;not.b32 _r533,_r74;and.b32 _r534,_r533,_r532;popc.b32 _r671,_r534;_L176: add.s32 _r672,_r671,_r672;_L175: sub.s32 _r535,_r672,_r70;
-add.s32 _r536,_r535,-64;setp.lt.s32 _p254,_r536,0;@_p254 bra _L177;cvt.u32.u64 _r64,_d393;and.b32 _r537,_r672,_r71;setp.ne.b32 _p255,_r537,0;selp.b32 _r538,-1,0,_p255;xor.b32 _r539,_r64,_r538;
-and.b32 _r540,_r672,31;shr.u32 _r541,_r539,_r540;not.b32 _r75,_r541;setp.eq.b32 _p256,_r75,0;mov.b32 _r673,32;@_p256 bra _L178;add.s32 _r542,_r75,-1;not.b32 _r543,_r75;and.b32 _r544,_r543,_r542;
-popc.b32 _r673,_r544;_L178: add.s32 _r672,_r673,_r672;_L177: sub.s32 _r545,_r672,_r70;add.s32 _r546,_r545,-96;setp.lt.s32 _p257,_r546,0;@_p257 bra _L179;cvt.u32.u64 _r65,_d395;
-and.b32 _r547,_r672,_r71;setp.ne.b32 _p258,_r547,0;selp.b32 _r548,-1,0,_p258;xor.b32 _r549,_r65,_r548;and.b32 _r550,_r672,31;shr.u32 _r551,_r549,_r550;not.b32 _r76,_r551;setp.eq.b32 _p259,_r76,0;
-mov.b32 _r674,32;@_p259 bra _L180;add.s32 _r552,_r76,-1;not.b32 _r553,_r76;and.b32 _r554,_r553,_r552;popc.b32 _r674,_r554;_L180: add.s32 _r672,_r674,_r672;_L179: sub.s32 _r555,_r672,_r70;
-add.s32 _r556,_r555,-128;setp.lt.s32 _p260,_r556,0;@_p260 bra _L181;cvt.u32.u64 _r66,_d397;and.b32 _r557,_r672,_r71;setp.ne.b32 _p261,_r557,0;selp.b32 _r558,-1,0,_p261;xor.b32 _r559,_r66,_r558;
-and.b32 _r560,_r672,31;shr.u32 _r561,_r559,_r560;not.b32 _r77,_r561;setp.eq.b32 _p262,_r77,0;mov.b32 _r675,32;@_p262 bra _L182;add.s32 _r562,_r77,-1;not.b32 _r563,_r77;and.b32 _r564,_r563,_r562;
-popc.b32 _r675,_r564;_L182: add.s32 _r672,_r675,_r672;_L181: sub.s32 _r565,_r672,_r70;add.s32 _r566,_r565,-160;setp.lt.s32 _p263,_r566,0;@_p263 bra _L183;cvt.u32.u64 _r67,_d399;
-and.b32 _r567,_r672,_r71;setp.ne.b32 _p264,_r567,0;selp.b32 _r568,-1,0,_p264;xor.b32 _r569,_r67,_r568;and.b32 _r570,_r672,31;shr.u32 _r571,_r569,_r570;not.b32 _r78,_r571;setp.eq.b32 _p265,_r78,0;
-mov.b32 _r676,32;@_p265 bra _L184;add.s32 _r572,_r78,-1;not.b32 _r573,_r78;and.b32 _r574,_r573,_r572;popc.b32 _r676,_r574;_L184: add.s32 _r672,_r676,_r672;_L183: sub.s32 _r575,_r672,_r70;
-add.s32 _r576,_r575,-192;setp.lt.s32 _p266,_r576,0;@_p266 bra _L185;cvt.u32.u64 _r68,_d401;and.b32 _r577,_r672,_r71;setp.ne.b32 _p267,_r577,0;selp.b32 _r578,-1,0,_p267;xor.b32 _r579,_r68,_r578;
-and.b32 _r580,_r672,31;shr.u32 _r581,_r579,_r580;not.b32 _r79,_r581;setp.eq.b32 _p268,_r79,0;mov.b32 _r677,32;@_p268 bra _L186;add.s32 _r582,_r79,-1;not.b32 _r583,_r79;and.b32 _r584,_r583,_r582;
-popc.b32 _r677,_r584;_L186: add.s32 _r672,_r677,_r672;_L185: sub.s32 _r585,_r672,_r70;add.s32 _r586,_r585,-224;setp.lt.s32 _p269,_r586,0;@_p269 bra _L187;cvt.u32.u64 _r69,_d403;
-and.b32 _r587,_r672,_r71;setp.ne.b32 _p270,_r587,0;selp.b32 _r588,-1,0,_p270;xor.b32 _r589,_r69,_r588;and.b32 _r590,_r672,31;shr.u32 _r591,_r589,_r590;not.b32 _r80,_r591;setp.eq.b32 _p271,_r80,0;
-mov.b32 _r678,32;@_p271 bra _L188;add.s32 _r592,_r80,-1;not.b32 _r593,_r80;and.b32 _r594,_r593,_r592;popc.b32 _r678,_r594;_L188: add.s32 _r672,_r678,_r672;_L187: add.s32 _r595,_r70,256;
-setp.ne.b32 _p272,_r672,_r595;sub.s32 _r670,_r672,_r60;setp.lt.s32 _p273,_r670,0;and.pred _p274,_p272,_p273;@_p274 bra _L189;bra.uni _L173;_L189: and.b32 _r596,_r672,31;or.b32 _r597,_r596,32;
-mov.b64 _d416,1;shl.b64 _d415,_d416,_r597;and.b32 _r598,_r672,_r63;shr.u32 _r599,_r598,5;mul.wide.u32 _d417,_r599,8;add.s64 _d414,_d47,_d417;atom.relaxed.gpu.global.or.b64 _d413,[_d414],_d415;
-and.b32 _r600,_r672,_r71;setp.ne.b32 _p275,_r600,0;cvt.u32.u64 _r601,_d413;selp.b32 _r602,-1,0,_p275;xor.b32 _r603,_r601,_r602;shr.u32 _r604,_r603,_r596;not.b32 _r73,_r604;setp.eq.b32 _p276,_r73,0;
-mov.b32 _r669,32;@_p276 bra _L190;add.s32 _r605,_r73,-1;not.b32 _r606,_r73;and.b32 _r607,_r606,_r605;popc.b32 _r669,_r607;_L190: setp.eq.b32 _p277,_r669,0;@_p277 bra _L167;add.s32 _r672,_r669,_r672;
-sub.s32 _r670,_r672,_r60;bra.uni _L173;_L166: mov.b32 _r667,0;bra.uni _L191;_L192: ld.relaxed.gpu.global.u64 _d380,[_d2];and.b64 _d381,_d380,1;setp.ne.b64 _p239,_d381,0;not.pred _p240,_p239;
+setp.eq.b32 _p247,_r491,0;or.pred _p248,_p246,_p247;mov.b32 _r673,_r61;@_p248 bra _L167;bra.uni _L168;_L167: setp.eq.b32 _p279,_r673,_r61;@_p279 bra _L169;and.b32 _r81,_r59,1;setp.eq.b32 _p280,_r81,0;
+@_p280 bra _L170;bra.uni _L171;_L170: fence.acq_rel.gpu;bra.uni _L172;_L173: setp.lt.s32 _p278,_r671,0;@_p278 bra _L168;bra.uni _L167;_L168: .pragma "nounroll";add.s32 _r63,_r57,-1;
+and.b32 _r492,_r673,_r63;shr.u32 _r493,_r492,5;mul.wide.u32 _d405,_r493,8;add.s64 _d390,_d47,_d405;ld.relaxed.gpu.global.u64 _d389,[_d390];add.s32 _r494,_r673,32;and.b32 _r495,_r494,_r63;
+shr.u32 _r496,_r495,5;mul.wide.u32 _d406,_r496,8;add.s64 _d392,_d47,_d406;ld.relaxed.gpu.global.u64 _d391,[_d392];add.s32 _r497,_r673,64;and.b32 _r498,_r497,_r63;shr.u32 _r499,_r498,5;
+mul.wide.u32 _d407,_r499,8;add.s64 _d394,_d47,_d407;ld.relaxed.gpu.global.u64 _d393,[_d394];add.s32 _r500,_r673,96;and.b32 _r501,_r500,_r63;shr.u32 _r502,_r501,5;mul.wide.u32 _d408,_r502,8;
+add.s64 _d396,_d47,_d408;ld.relaxed.gpu.global.u64 _d395,[_d396];add.s32 _r503,_r673,128;and.b32 _r504,_r503,_r63;shr.u32 _r505,_r504,5;mul.wide.u32 _d409,_r505,8;add.s64 _d398,_d47,_d409;
+ld.relaxed.gpu.global.u64 _d397,[_d398];add.s32 _r506,_r673,160;and.b32 _r507,_r506,_r63;shr.u32 _r508,_r507,5;mul.wide.u32 _d410,_r508,8;add.s64 _d400,_d47,_d410;
+ld.relaxed.gpu.global.u64 _d399,[_d400];add.s32 _r509,_r673,192;and.b32 _r510,_r509,_r63;shr.u32 _r511,_r510,5;mul.wide.u32 _d411,_r511,8;add.s64 _d402,_d47,_d411;
+ld.relaxed.gpu.global.u64 _d401,[_d402];add.s32 _r512,_r673,224;and.b32 _r513,_r512,_r63;shr.u32 _r514,_r513,5;mul.wide.u32 _d412,_r514,8;add.s64 _d404,_d47,_d412;
+ld.relaxed.gpu.global.u64 _d403,[_d404];cvt.u32.u64 _r515,_d389;max.u32 _r71,_r57,32;and.b32 _r516,_r673,_r71;setp.ne.b32 _p249,_r516,0;selp.b32 _r517,-1,0,_p249;xor.b32 _r518,_r515,_r517;
+and.b32 _r519,_r673,31;shr.u32 _r520,_r518,_r519;not.b32 _r72,_r520;setp.eq.b32 _p250,_r72,0;mov.b32 _r669,32;@_p250 bra _L174;add.s32 _r521,_r72,-1;not.b32 _r522,_r72;and.b32 _r523,_r522,_r521;
+popc.b32 _r669,_r523;_L174: and.b32 _r70,_r673,-32;add.s32 _r673,_r669,_r673;sub.s32 _r524,_r673,_r70;add.s32 _r525,_r524,-32;setp.lt.s32 _p251,_r525,0;@_p251 bra _L175;cvt.u32.u64 _r526,_d391;
+and.b32 _r527,_r673,_r71;setp.ne.b32 _p252,_r527,0;selp.b32 _r528,-1,0,_p252;xor.b32 _r529,_r526,_r528;and.b32 _r530,_r673,31;shr.u32 _r531,_r529,_r530;not.b32 _r74,_r531;setp.eq.b32 _p253,_r74,0;
+mov.b32 _r672,32;@_p253 bra _L176;add.s32 _r532,_r74,-1;not.b32 _r533,_r74;and.b32 _r534,_r533,_r532;popc.b32 _r672,_r534;_L176: add.s32 _r673,_r672,_r673;_L175: sub.s32 _r535,_r673,_r70;
+add.s32 _r536,_r535,-64;setp.lt.s32 _p254,_r536,0;@_p254 bra _L177;cvt.u32.u64 _r64,_d393;and.b32 _r537,_r673,_r71;setp.ne.b32 _p255,_r537,0;selp.b32 _r538,-1,0,_p255;xor.b32 _r539,_r64,_r538;
+and.b32 _r540,_r673,31;shr.u32 _r541,_r539,_r540;not.b32 _r75,_r541;setp.eq.b32 _p256,_r75,0;mov.b32 _r674,32;@_p256 bra _L178;add.s32 _r542,_r75,-1;not.b32 _r543,_r75;and.b32 _r544,_r543,_r542;
+popc.b32 _r674,_r544;_L178: add.s32 _r673,_r674,_r673;_L177: sub.s32 _r545,_r673,_r70;add.s32 _r546,_r545,-96;setp.lt.s32 _p257,_r546,0;@_p257 bra _L179;cvt.u32.u64 _r65,_d395;
+and.b32 _r547,_r673,_r71;setp.ne.b32 _p258,_r547,0;selp.b32 _r548,-1,0,_p258;xor.b32 _r549,_r65,_r548;and.b32 _r550,_r673,31;shr.u32 _r551,_r549,_r550;not.b32 _r76,_r551;setp.eq.b32 _p259,_r76,0;
+mov.b32 _r675,32;@_p259 bra _L180;add.s32 _r552,_r76,-1;not.b32 _r553,_r76;and.b32 _r554,_r553,_r552;popc.b32 _r675,_r554;_L180: add.s32 _r673,_r675,_r673;_L179: sub.s32 _r555,_r673,_r70;
+add.s32 _r556,_r555,-128;setp.lt.s32 _p260,_r556,0;@_p260 bra _L181;cvt.u32.u64 _r66,_d397;and.b32 _r557,_r673,_r71;setp.ne.b32 _p261,_r557,0;selp.b32 _r558,-1,0,_p261;xor.b32 _r559,_r66,_r558;
+and.b32 _r560,_r673,31;shr.u32 _r561,_r559,_r560;not.b32 _r77,_r561;setp.eq.b32 _p262,_r77,0;mov.b32 _r676,32;@_p262 bra _L182;add.s32 _r562,_r77,-1;not.b32 _r563,_r77;and.b32 _r564,_r563,_r562;
+popc.b32 _r676,_r564;_L182: add.s32 _r673,_r676,_r673;_L181: sub.s32 _r565,_r673,_r70;add.s32 _r566,_r565,-160;setp.lt.s32 _p263,_r566,0;@_p263 bra _L183;cvt.u32.u64 _r67,_d399;
+and.b32 _r567,_r673,_r71;setp.ne.b32 _p264,_r567,0;selp.b32 _r568,-1,0,_p264;xor.b32 _r569,_r67,_r568;and.b32 _r570,_r673,31;shr.u32 _r571,_r569,_r570;not.b32 _r78,_r571;setp.eq.b32 _p265,_r78,0;
+mov.b32 _r677,32;@_p265 bra _L184;add.s32 _r572,_r78,-1;not.b32 _r573,_r78;and.b32 _r574,_r573,_r572;popc.b32 _r677,_r574;_L184: add.s32 _r673,_r677,_r673;_L183: sub.s32 _r575,_r673,_r70;
+add.s32 _r576,_r575,-192;setp.lt.s32 _p266,_r576,0;@_p266 bra _L185;cvt.u32.u64 _r68,_d401;and.b32 _r577,_r673,_r71;setp.ne.b32 _p267,_r577,0;selp.b32 _r578,-1,0,_p267;xor.b32 _r579,_r68,_r578;
+and.b32 _r580,_r673,31;shr.u32 _r581,_r579,_r580;not.b32 _r79,_r581;setp.eq.b32 _p268,_r79,0;mov.b32 _r678,32;@_p268 bra _L186;add.s32 _r582,_r79,-1;not.b32 _r583,_r79;and.b32 _r584,_r583,_r582;
+popc.b32 _r678,_r584;_L186: add.s32 _r673,_r678,_r673;_L185: sub.s32 _r585,_r673,_r70;add.s32 _r586,_r585,-224;setp.lt.s32 _p269,_r586,0;@_p269 bra _L187;cvt.u32.u64 _r69,_d403;
+and.b32 _r587,_r673,_r71;setp.ne.b32 _p270,_r587,0;selp.b32 _r588,-1,0,_p270;xor.b32 _r589,_r69,_r588;and.b32 _r590,_r673,31;shr.u32 _r591,_r589,_r590;not.b32 _r80,_r591;setp.eq.b32 _p271,_r80,0;
+mov.b32 _r679,32;@_p271 bra _L188;add.s32 _r592,_r80,-1;not.b32 _r593,_r80;and.b32 _r594,_r593,_r592;popc.b32 _r679,_r594;_L188: add.s32 _r673,_r679,_r673;_L187: add.s32 _r595,_r70,256;
+setp.ne.b32 _p272,_r673,_r595;sub.s32 _r671,_r673,_r60;setp.lt.s32 _p273,_r671,0;and.pred _p274,_p272,_p273;@_p274 bra _L189;bra.uni _L173;_L189: and.b32 _r596,_r673,31;or.b32 _r597,_r596,32;
+mov.b64 _d416,1;shl.b64 _d415,_d416,_r597;and.b32 _r598,_r673,_r63;shr.u32 _r599,_r598,5;mul.wide.u32 _d417,_r599,8;add.s64 _d414,_d47,_d417;atom.relaxed.gpu.global.or.b64 _d413,[_d414],_d415;
+and.b32 _r600,_r673,_r71;setp.ne.b32 _p275,_r600,0;cvt.u32.u64 _r601,_d413;selp.b32 _r602,-1,0,_p275;xor.b32 _r603,_r601,_r602;shr.u32 _r604,_r603,_r596;not.b32 _r73,_r604;setp.eq.b32 _p276,_r73,0;
+mov.b32 _r670,32;@_p276 bra _L190;add.s32 _r605,_r73,-1;not.b32 _r606,_r73;and.b32 _r607,_r606,_r605;popc.b32 _r670,_r607;_L190: setp.eq.b32 _p277,_r670,0;@_p277 bra _L167;add.s32 _r673,_r670,_r673;
+sub.s32 _r671,_r673,_r60;bra.uni _L173;_L166: mov.b32 _r668,0;bra.uni _L191;_L192: ld.relaxed.gpu.global.u64 _d380,[_d2];and.b64 _d381,_d380,1;setp.ne.b64 _p239,_d381,0;not.pred _p240,_p239;
 @_p240 bra _L165;_L191: .pragma "nounroll";mov.u64 _d50,%%globaltimer;sub.s64 _d51,_d50,_d447;ld.b64 _d375,[_d2+192];ld.b64 _d376,[_d375];shr.u64 _d377,_d376,3;setp.le.u64 _p236,_d51,_d377;
-@_p236 bra _L193;add.s32 _r667,_r667,1;setp.eq.b32 _p237,_r667,8;mov.b64 _d447,_d50;@_p237 bra _L194;_L193: setp.gt.u64 _p238,_d51,32000;@_p238 bra _L195;bra.uni _L192;_L195: shr.u64 _d378,_d51,7;
-min.u64 _d379,_d378,4000;cvt.u32.u64 _r488,_d379;nanosleep.u32 _r488;bra.uni _L192;_L171: fence.acq_rel.sys;_L172: and.b32 _r609,_r672,65535;prmt.b32 _r608,_r609,0,0x123U;
+@_p236 bra _L193;add.s32 _r668,_r668,1;setp.eq.b32 _p237,_r668,8;mov.b64 _d447,_d50;@_p237 bra _L194;_L193: setp.gt.u64 _p238,_d51,32000;@_p238 bra _L195;bra.uni _L192;_L195: shr.u64 _d378,_d51,7;
+min.u64 _d379,_d378,4000;cvt.u32.u64 _r488,_d379;nanosleep.u32 _r488;bra.uni _L192;_L171: fence.acq_rel.sys;_L172: and.b32 _r609,_r673,65535;prmt.b32 _r608,_r609,0,0x123U;
 st.relaxed.sys.global.u32 [_d48],_r608;setp.eq.b64 _p281,_d49,0;@_p281 bra _L169;@_p280 bra _L196;bra.uni _L197;_L196: fence.acq_rel.gpu;bra.uni _L198;_L197: fence.acq_rel.sys;_L198:
 shr.u32 _r610,_r608,8;prmt.b32 _r611,_r58,0,0x123U;shr.u32 _r612,_r611,8;cvt.u64.u32 _d419,_r612;shl.b64 _d420,_d419,32;cvt.u64.u32 _d421,_r610;or.b64 _d418,_d420,_d421;
-st.mmio.relaxed.sys.global.u64 [_d49],_d418;_L169: sub.s32 _r614,_r672,_r61;mul.wide.u32 _d424,_r614,8;not.b64 _d425,_d424;mov.u32 _r613,%%lanemask_lt; shr.u32 _r613,_r613,31;cvt.u64.u32 _d426,_r613;
-or.b64 _d423,_d426,_d425;atom.release.gpu.global.add.u64 _d422,[_d2],_d423;_L8: setp.eq.b32 _p282,_r679,26;selp.b32 _r617,0,_r679,_p282;mov.b32 _r616,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r616,0; setp.ne.u32 part,_r631,0;@part barrier.red.popc.u32 _r615,_r632,_r631,vote; @!part barrier.red.popc.u32 _r615,0,vote; }st.shared.u32 [_r630],_r617;
-_L7: mov.b32 _r619,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r619,0; setp.ne.u32 part,_r631,0;@part barrier.red.popc.u32 _r618,_r632,_r631,vote; @!part barrier.red.popc.u32 _r618,0,vote; }
-ld.shared.u32 _r620,[_r630];{ .reg .pred vote,part; setp.ne.u32 vote,_r619,0; setp.ne.u32 part,_r631,0;@part barrier.red.popc.u32 _r621,_r632,_r631,vote; @!part barrier.red.popc.u32 _r621,0,vote; }
-setp.gt.u32 _p283,_r620,25;selp.b32 _r622,24,_r620,_p283;setp.eq.b32 _p284,_r622,0;selp.b32 _r623,26,_r622,_p284;setp.eq.b32 _p285,_r623,26;selp.b32 _r624,0,_r623,_p285;mov.b32 _v0,_r624;bra _end;
-_L194: ld.relaxed.gpu.global.u64 _d448,[_d427];_L199: .pragma "nounroll";shr.u64 _d52,_d448,32;setp.ne.b64 _p241,_d52,0;@_p241 bra _L200;or.b64 _d382,_d448,25769803776;
-atom.release.gpu.global.cas.b64 _d53,[_d427],_d448,_d382;setp.eq.b64 _p245,_d53,_d448;mov.b32 _r679,6;mov.b64 _d448,_d53;@_p245 bra _L201;bra.uni _L199;_L200: cvt.u32.u64 _r489,_d52;
-setp.gt.u64 _p242,_d448,111669149695;selp.b32 _r62,24,_r489,_p242;mov.b32 _r679,7;setp.eq.b32 _p243,_r62,6;@_p243 bra _L201;setp.eq.b32 _p244,_r62,10;@_p244 bra _L201;mov.b32 _r679,_r62;_L201:
+st.mmio.relaxed.sys.global.u64 [_d49],_d418;_L169: sub.s32 _r614,_r673,_r61;mul.wide.u32 _d424,_r614,8;not.b64 _d425,_d424;mov.u32 _r613,%%lanemask_lt; shr.u32 _r613,_r613,31;cvt.u64.u32 _d426,_r613;
+or.b64 _d423,_d426,_d425;atom.release.gpu.global.add.u64 _d422,[_d2],_d423;_L8: setp.eq.b32 _p282,_r680,26;selp.b32 _r617,0,_r680,_p282;mov.b32 _r616,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r616,0; setp.ne.u32 part,_r632,0;@part barrier.red.popc.u32 _r615,_r633,_r632,vote; @!part barrier.red.popc.u32 _r615,0,vote; }st.shared.u32 [_r631],_r617;
+_L7: setp.eq.b32 _p283,_r630,0;selp.b32 _r619,1,0,_p283;{ .reg .pred vote,part; setp.ne.u32 vote,_r619,0; setp.ne.u32 part,_r632,0;
+@part barrier.red.popc.u32 _r618,_r633,_r632,vote; @!part barrier.red.popc.u32 _r618,0,vote; }ld.shared.u32 _r620,[_r631];mov.b32 _r622,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r622,0; setp.ne.u32 part,_r632,0;@part barrier.red.popc.u32 _r621,_r633,_r632,vote; @!part barrier.red.popc.u32 _r621,0,vote; }setp.gt.u32 _p284,_r620,25;
+selp.b32 _r623,24,_r620,_p284;setp.eq.b32 _p285,_r623,0;selp.b32 _r624,26,_r623,_p285;setp.eq.b32 _p286,_r624,26;selp.b32 _r625,0,_r624,_p286;mov.b32 _v0,_r625;bra _end;_L194:
+ld.relaxed.gpu.global.u64 _d448,[_d427];_L199: .pragma "nounroll";shr.u64 _d52,_d448,32;setp.ne.b64 _p241,_d52,0;@_p241 bra _L200;or.b64 _d382,_d448,25769803776;
+atom.release.gpu.global.cas.b64 _d53,[_d427],_d448,_d382;setp.eq.b64 _p245,_d53,_d448;mov.b32 _r680,6;mov.b64 _d448,_d53;@_p245 bra _L201;bra.uni _L199;_L200: cvt.u32.u64 _r489,_d52;
+setp.gt.u64 _p242,_d448,111669149695;selp.b32 _r62,24,_r489,_p242;mov.b32 _r680,7;setp.eq.b32 _p243,_r62,6;@_p243 bra _L201;setp.eq.b32 _p244,_r62,10;@_p244 bra _L201;mov.b32 _r680,_r62;_L201:
 mov.b64 _d384,4;atom.relaxed.gpu.global.or.b64 _d383,[_d2],_d384;bra.uni _L8;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)value), "r"((unsigned)bytes), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
@@ -5223,26 +5230,25 @@ PEAL_DEVICE peal_status_t peal_put_pointer(peal_remote_view_t dst, uint64_t dst_
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<49>;.reg .b32 _r<31>;.reg .b64 _d<50>;mov.b64 _d12,%15;setp.eq.b64 _p1,_d12,0;mov.b32 _r30,1;@_p1 bra _L0;
-mov.b64 _d2,%12;mov.b64 _d9,%10;mov.b64 _d8,%9;mov.b64 _d1,%7;mov.b64 _d6,%4;mov.b64 _d5,%3;mov.b64 _d11,%14;mov.b64 _d10,%13;mov.b64 _d7,%8;add.s64 _d49,_d5,_d7;add.s64 _d13,_d10,_d8;
-sub.s64 _d14,_d49,_d13;setp.gt.u64 _p3,_d6,_d7;sub.s64 _d15,_d6,_d7;setp.lt.u64 _p4,_d11,_d15;and.pred _p5,_p3,_p4;setp.gt.u64 _p6,_d9,_d10;sub.s64 _d16,_d9,_d10;setp.lt.u64 _p7,_d11,_d16;
-and.pred _p8,_p6,_p7;and.pred _p9,_p5,_p8;xor.b64 _d17,_d2,_d1;and.b64 _d3,_d17,281470681743360;setp.eq.b64 _p10,_d3,0;setp.ge.u64 _p11,_d14,_d11;and.pred _p12,_p11,_p9;neg.s64 _d18,_d14;
-setp.le.u64 _p13,_d11,_d18;and.pred _p14,_p13,_p12;and.pred _p15,_p10,_p14;mov.pred _p2,0;mov.pred _p48,_p2;mov.b32 _r29,0;@_p15 bra _L1;mov.b64 _d34,%11;mov.b64 _d25,%6;shr.u64 _d19,_d1,59;
-setp.ne.b64 _p16,_d19,5;setp.ne.b64 _p17,_d19,0;selp.b32 _r2,11,1,_p17;selp.b32 _r3,_r2,1,_p16;and.b64 _d20,_d1,-72057594037927936;setp.eq.b64 _p18,_d20,3314649325744685056;setp.ne.b64 _p19,_d25,0;
-and.pred _p20,_p18,_p19;shr.u64 _d21,_d2,59;setp.ne.b64 _p21,_d21,5;setp.ne.b64 _p22,_d21,0;selp.b32 _r4,11,1,_p22;selp.b32 _r5,_r4,1,_p21;and.b64 _d22,_d2,-72057594037927936;
-setp.eq.b64 _p23,_d22,3242591731706757120;setp.ne.b64 _p24,_d34,0;and.pred _p25,_p23,_p24;selp.b32 _r6,26,_r5,_p25;selp.b32 _r29,_r6,_r3,_p20;and.pred _p26,_p20,_p25;mov.pred _p48,-1;
-not.pred _p27,_p26;mov.b64 _d49,0;@_p27 bra _L1;ld.relaxed.gpu.global.v2.u64 {_d23,_d24},[_d25];add.s64 _d28,_d25,16;ld.relaxed.gpu.global.v2.u64 {_d26,_d27},[_d28];add.s64 _d31,_d25,32;
-ld.relaxed.gpu.global.v2.u64 {_d29,_d30},[_d31];{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d27; }ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d34];add.s64 _d37,_d34,16;
-ld.relaxed.gpu.global.v2.u64 {_d35,_d36},[_d37];setp.eq.b64 _p28,_d29,0;add.s64 _d38,_d29,_d7;selp.b64 _d4,0,_d38,_p28;shr.u64 _d39,_d27,40;cvt.u32.u64 _r8,_d39;cvt.u32.u64 _r9,_d1;
-setp.eq.b32 _p29,_r8,_r9;shr.u64 _d40,_d27,39;cvt.u32.u64 _r10,_d40;shl.b32 _r11,_r9,1;setp.eq.b32 _p30,_r10,_r11;selp.b32 _r12,3,1,_p30;setp.ge.u64 _p31,_d24,_d7;sub.s64 _d41,_d24,_d7;
-setp.le.u64 _p32,_d11,_d41;selp.b32 _r13,_r12,2,_p29;setp.eq.b64 _p33,_d4,0;setp.ne.b64 _p34,_d4,0;shr.u64 _d42,_d36,40;cvt.u32.u64 _r14,_d42;cvt.u32.u64 _r15,_d2;setp.eq.b32 _p35,_r14,_r15;
-shr.u64 _d43,_d36,39;cvt.u32.u64 _r16,_d43;shl.b32 _r17,_r15,1;setp.eq.b32 _p36,_r16,_r17;and.pred _p37,_p34,_p35;and.pred _p38,_p33,_p36;or.pred _p39,_p38,_p37;selp.b32 _r18,3,1,_p39;
-setp.ge.u64 _p40,_d33,_d10;sub.s64 _d44,_d33,_d10;setp.le.u64 _p41,_d11,_d44;selp.b32 _r19,_r18,2,_p35;selp.b32 _r20,26,_r19,_p39;selp.b32 _r21,_r20,_r19,_p41;selp.b32 _r22,_r21,_r19,_p40;
-selp.b32 _r23,_r22,_r13,_p30;selp.b32 _r24,_r23,_r13,_p32;selp.b32 _r25,_r24,_r13,_p31;selp.b32 _r1,_r25,1,_p10;and.b32 _r26,_r7,16;setp.ne.b32 _p42,_r26,0;@_p42 bra _L2;add.s64 _d48,_d32,_d10;
-mov.b32 _r28,26;bra.uni _L3;_L2: add.s64 _d45,_d30,_d7;add.s64 _d48,_d32,_d10;sub.s64 _d46,_d45,_d48;setp.eq.b64 _p43,_d45,_d48;abs.s64 _d47,_d46;setp.ge.u64 _p44,_d47,_d11;selp.b32 _r27,26,1,_p44;
-selp.b32 _r28,26,_r27,_p43;_L3: setp.eq.b32 _p45,_r1,26;selp.b32 _r29,_r28,_r1,_p45;setp.ne.b32 _p46,_r29,26;mov.b64 _d49,0;@_p46 bra _L1;selp.b64 _d49,_d48,_d4,_p33;mov.pred _p48,_p2;mov.b32 _r29,0;
-_L1: @_p48 bra _L4;mov.b64 _out,_d49;mov.b32 _wrote,1;mov.b32 _r29,26;_L4: setp.eq.b32 _p47,_r29,26;selp.b32 _r30,0,_r29,_p47;_L0: mov.b32 _v0,_r30;_end: mov.b32 %0,_v0;mov.b64 %1,_out;
-mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<45>;.reg .b32 _r<31>;.reg .b64 _d<52>;mov.b64 _d12,%15;setp.eq.b64 _p1,_d12,0;mov.b32 _r30,1;@_p1 bra _L0;
+mov.b64 _d2,%12;mov.b64 _d9,%10;mov.b64 _d8,%9;mov.b64 _d1,%7;mov.b64 _d6,%4;mov.b64 _d5,%3;mov.b64 _d11,%14;mov.b64 _d10,%13;mov.b64 _d7,%8;add.s64 _d51,_d5,_d7;add.s64 _d13,_d10,_d8;
+sub.s64 _d14,_d51,_d13;max.u64 _d15,_d6,_d11;sub.s64 _d16,_d15,_d11;setp.lt.u64 _p3,_d7,_d16;max.u64 _d17,_d9,_d11;sub.s64 _d18,_d17,_d11;setp.lt.u64 _p4,_d10,_d18;and.pred _p5,_p3,_p4;
+xor.b64 _d19,_d2,_d1;and.b64 _d3,_d19,281470681743360;setp.eq.b64 _p6,_d3,0;setp.ge.u64 _p7,_d14,_d11;and.pred _p8,_p7,_p5;neg.s64 _d20,_d14;setp.le.u64 _p9,_d11,_d20;and.pred _p10,_p9,_p8;
+and.pred _p11,_p6,_p10;mov.pred _p2,0;mov.pred _p44,_p2;mov.b32 _r29,0;@_p11 bra _L1;mov.b64 _d36,%11;mov.b64 _d27,%6;shr.u64 _d21,_d1,59;setp.ne.b64 _p12,_d21,5;setp.ne.b64 _p13,_d21,0;
+selp.b32 _r2,11,1,_p13;selp.b32 _r3,_r2,1,_p12;and.b64 _d22,_d1,-72057594037927936;setp.eq.b64 _p14,_d22,3314649325744685056;setp.ne.b64 _p15,_d27,0;and.pred _p16,_p14,_p15;shr.u64 _d23,_d2,59;
+setp.ne.b64 _p17,_d23,5;setp.ne.b64 _p18,_d23,0;selp.b32 _r4,11,1,_p18;selp.b32 _r5,_r4,1,_p17;and.b64 _d24,_d2,-72057594037927936;setp.eq.b64 _p19,_d24,3242591731706757120;setp.ne.b64 _p20,_d36,0;
+and.pred _p21,_p19,_p20;selp.b32 _r6,26,_r5,_p21;selp.b32 _r29,_r6,_r3,_p16;and.pred _p22,_p16,_p21;mov.pred _p44,-1;not.pred _p23,_p22;mov.b64 _d51,0;@_p23 bra _L1;
+ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d27,16;ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d33,_d27,32;ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d33];
+{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d29; }ld.relaxed.gpu.global.v2.u64 {_d34,_d35},[_d36];add.s64 _d39,_d36,16;ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];setp.eq.b64 _p24,_d31,0;
+add.s64 _d40,_d31,_d7;selp.b64 _d4,0,_d40,_p24;shr.u64 _d41,_d29,40;cvt.u32.u64 _r8,_d41;cvt.u32.u64 _r9,_d1;setp.eq.b32 _p25,_r8,_r9;shr.u64 _d42,_d29,39;cvt.u32.u64 _r10,_d42;shl.b32 _r11,_r9,1;
+setp.eq.b32 _p26,_r10,_r11;selp.b32 _r12,3,1,_p26;setp.ge.u64 _p27,_d26,_d7;sub.s64 _d43,_d26,_d7;setp.le.u64 _p28,_d11,_d43;selp.b32 _r13,_r12,2,_p25;setp.eq.b64 _p29,_d4,0;setp.ne.b64 _p30,_d4,0;
+shr.u64 _d44,_d38,40;cvt.u32.u64 _r14,_d44;cvt.u32.u64 _r15,_d2;setp.eq.b32 _p31,_r14,_r15;shr.u64 _d45,_d38,39;cvt.u32.u64 _r16,_d45;shl.b32 _r17,_r15,1;setp.eq.b32 _p32,_r16,_r17;
+and.pred _p33,_p30,_p31;and.pred _p34,_p29,_p32;or.pred _p35,_p34,_p33;selp.b32 _r18,3,1,_p35;setp.ge.u64 _p36,_d35,_d10;sub.s64 _d46,_d35,_d10;setp.le.u64 _p37,_d11,_d46;selp.b32 _r19,_r18,2,_p31;
+selp.b32 _r20,26,_r19,_p35;selp.b32 _r21,_r20,_r19,_p37;selp.b32 _r22,_r21,_r19,_p36;selp.b32 _r23,_r22,_r13,_p26;selp.b32 _r24,_r23,_r13,_p28;selp.b32 _r25,_r24,_r13,_p27;selp.b32 _r1,_r25,1,_p6;
+and.b32 _r26,_r7,16;setp.ne.b32 _p38,_r26,0;@_p38 bra _L2;add.s64 _d50,_d34,_d10;mov.b32 _r28,26;bra.uni _L3;_L2: add.s64 _d47,_d32,_d7;add.s64 _d50,_d34,_d10;sub.s64 _d48,_d47,_d50;
+setp.eq.b64 _p39,_d47,_d50;abs.s64 _d49,_d48;setp.ge.u64 _p40,_d49,_d11;selp.b32 _r27,26,1,_p40;selp.b32 _r28,26,_r27,_p39;_L3: setp.eq.b32 _p41,_r1,26;selp.b32 _r29,_r28,_r1,_p41;
+setp.ne.b32 _p42,_r29,26;mov.b64 _d51,0;@_p42 bra _L1;selp.b64 _d51,_d50,_d4,_p29;mov.pred _p44,_p2;mov.b32 _r29,0;_L1: @_p44 bra _L4;mov.b64 _out,_d51;mov.b32 _wrote,1;mov.b32 _r29,26;_L4:
+setp.eq.b32 _p43,_r29,26;selp.b32 _r30,0,_r29,_p43;_L0: mov.b32 _v0,_r30;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "l"((unsigned long long)(pointer != nullptr))
         : "memory");
@@ -5252,398 +5258,398 @@ mov.b32 %2,_wrote;})ptx"
 
 PEAL_DEVICE peal_status_t peal_put_packet(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t flag, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<427>;.reg .b16 _s<15>;.reg .b32 _r<1008>;.reg .b64 _d<721>;mov.b64 _d2,%5;mov.b64 _d77,%2;mov.b64 _d76,%1;mov.b32 _r138,%10;mov.b32 _r137,%9;mov.b32 _r136,%8;
-mov.b64 _d80,%7;mov.b64 _d79,%6;shr.u64 _d3,_d80,32;add.s64 _d4,_d76,_d79;setp.gt.u64 _p2,_d77,_d79;sub.s64 _d81,_d77,_d79;setp.gt.u64 _p3,_d81,16;and.pred _p4,_p2,_p3;shr.u64 _d82,_d2,48;
-cvt.u32.u64 _r139,_d82;and.b32 _r1,_r139,255;setp.le.u32 _p5,_r137,_r1;and.pred _p6,_p4,_p5;and.b64 _d83,_d4,15;setp.eq.b64 _p7,_d83,0;and.pred _p8,_p7,_p6;setp.lt.u32 _p9,_r138,2;
-and.pred _p10,_p9,_p8;cvt.u64.u32 _d695,_r136;mul.wide.u32 _d696,_r137,640;@_p10 bra _L0;bra.uni _L1;_L0: mov.b64 _d78,%3;shl.b64 _d631,_d695,32;and.b64 _d632,_d80,4294967295;or.b64 _d625,_d631,_d632;
-or.b64 _d626,_d631,_d3;st.relaxed.sys.global.v2.u64 [_d4],{_d625,_d626};and.b64 _d633,_d78,-4;add.s64 _d628,_d633,_d696;ld.relaxed.gpu.global.u64 _d627,[_d628];add.s64 _d630,_d628,384;
-ld.relaxed.gpu.global.u64 _d629,[_d630];setp.ne.b32 _p357,_r138,0;setp.lt.u64 _p358,_d629,4294967296;and.b64 _d634,_d627,4294967288;setp.eq.b64 _p359,_d634,0;or.pred _p360,_p357,_p359;
-and.pred _p361,_p358,_p360;mov.b32 _r800,26;mov.b32 _r1007,_r800;@_p361 bra _L2;ld.relaxed.gpu.global.u64 _d635,[_d630];{ .reg .b32 tmp; mov.b64 {tmp,_r801},_d635; }
-setp.gt.u64 _p362,_d635,111669149695;selp.b32 _r2,24,_r801,_p362;setp.eq.b32 _p363,_r2,0;@_p363 bra _L3;mov.b32 _r1007,7;setp.eq.b32 _p364,_r2,10;@_p364 bra _L4;setp.ne.b32 _p365,_r2,6;@_p365 bra _L5;
-bra.uni _L4;_L5: mov.b32 _r1007,_r2;bra.uni _L4;_L1: mov.b64 _d1,%4;shr.u64 _d84,_d2,59;setp.ne.b64 _p11,_d84,5;setp.ne.b64 _p12,_d84,0;selp.b32 _r140,11,1,_p12;selp.b32 _r141,_r140,1,_p11;
-and.b64 _d85,_d2,-72057594037927936;setp.eq.b64 _p13,_d85,3314649325744685056;setp.ne.b64 _p14,_d1,0;and.pred _p15,_p13,_p14;selp.b32 _r142,26,1,_p9;selp.b32 _r1007,_r142,_r141,_p15;
-and.pred _p16,_p15,_p9;@_p16 bra _L6;bra.uni _L2;_L6: ld.relaxed.gpu.global.v2.u64 {_d86,_d87},[_d1];add.s64 _d101,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d88,_d89},[_d101];add.s64 _d104,_d1,32;
-ld.relaxed.gpu.global.v2.u64 {_d90,_d91},[_d104];add.s64 _d92,_d86,_d79;and.b64 _d93,_d92,15;setp.eq.b64 _p17,_d93,0;shr.u64 _d94,_d89,40;cvt.u32.u64 _r143,_d94;cvt.u32.u64 _r28,_d2;
-setp.eq.b32 _p18,_r143,_r28;shr.u64 _d95,_d89,39;cvt.u32.u64 _r29,_d95;shl.b32 _r144,_r28,1;setp.eq.b32 _p19,_r29,_r144;selp.b32 _r145,3,1,_p19;setp.ge.u64 _p20,_d87,_d79;sub.s64 _d96,_d87,_d79;
-setp.gt.u64 _p21,_d96,15;and.pred _p22,_p20,_p21;and.pred _p23,_p22,_p19;selp.b32 _r146,_r145,2,_p18;selp.b32 _r147,26,4,_p17;selp.b32 _r1007,_r147,_r146,_p23;and.pred _p24,_p23,_p17;
-not.pred _p25,_p24;@_p25 bra _L2;and.b64 _d12,_d80,4294967295;mov.b32 _r955,1;mov.b64 _d699,_d79;_L7: .pragma "nounroll";ld.relaxed.gpu.global.v2.u64 {_d97,_d98},[_d1];
-ld.relaxed.gpu.global.v2.u64 {_d99,_d100},[_d101];ld.relaxed.gpu.global.v2.u64 {_d102,_d103},[_d104];shr.u64 _d106,_d100,40;cvt.u32.u64 _r148,_d106;setp.eq.b32 _p26,_r148,_r28;shr.u64 _d107,_d100,39;
-cvt.u32.u64 _r149,_d107;setp.eq.b32 _p27,_r149,_r29;selp.b32 _r150,3,1,_p27;setp.ge.u64 _p28,_d98,_d699;sub.s64 _d108,_d98,_d699;setp.gt.u64 _p29,_d108,7;selp.b32 _r151,_r150,2,_p26;
-setp.gt.u32 _p30,_r137,_r1;selp.b32 _r152,5,26,_p30;selp.b32 _r153,_r152,_r151,_p27;selp.b32 _r154,_r153,_r151,_p29;selp.b32 _r994,_r154,_r151,_p28;setp.ne.b32 _p31,_r994,26;@_p31 bra _L8;
-{ .reg .b32 tmp; mov.b64 {tmp,_r31},_d100; }setp.ne.b64 _p32,_d102,0;add.s64 _d14,_d99,_d696;add.s64 _d16,_d102,_d699;setp.eq.b32 _p33,_r955,0;shr.u32 _r155,_r31,5;and.b32 _r156,_r155,1;
-setp.ne.b32 _p34,_r156,0;or.pred _p1,_p33,_p34;setp.ne.b64 _p35,_d16,0;and.pred _p36,_p32,_p35;add.s64 _d694,_d14,384;@_p36 bra _L9;activemask.b32 _r35;popc.b32 _r34,_r35;setp.lt.u32 _p44,_r34,2;
-@_p44 bra _L10;or.b64 _d123,_d14,1;match.any.sync.b64 _r33,_d123,_r35;popc.b32 _r34,_r33;mov.b32 _r35,_r33;_L10: cvt.u32.u64 _r30,_d100;add.s64 _d15,_d97,_d699;cvt.u32.u64 _r32,_d12;
-setp.gt.u32 _p45,_r34,1;setp.eq.b32 _p419,_r35,0;cvt.u32.u64 _r939,_d15;{ .reg .b32 tmp; mov.b64 {tmp,_r940},_d15; }prmt.b32 _r941,_r30,0,0x123U;@_p45 bra _L11;add.s64 _d231,_d14,128;
-ld.global.v4.u32 {_r262,_r263,_r264,_r265},[_d231];add.s64 _d232,_d14,144;ld.global.v4.u32 {_r266,_r267,_r268,_r269},[_d232];add.s64 _d233,_d14,160;ld.global.v4.u32 {_r45,_r46,_r47,_r270},[_d233];
-cvt.u64.u32 _d236,_r262;cvt.u64.u32 _d237,_r263;shl.b64 _d238,_d237,32;or.b64 _d21,_d238,_d236;cvt.u64.u32 _d239,_r264;cvt.u64.u32 _d240,_r265;shl.b64 _d241,_d240,32;or.b64 _d22,_d241,_d239;
-cvt.u64.u32 _d242,_r266;cvt.u64.u32 _d243,_r267;shl.b64 _d244,_d243,32;or.b64 _d23,_d244,_d242;cvt.u64.u32 _d245,_r268;cvt.u64.u32 _d246,_r269;shl.b64 _d247,_d246,32;or.b64 _d24,_d247,_d245;
-mov.u32 _r271,%%lanemask_lt; shr.u32 _r271,_r271,31;cvt.u64.u32 _d17,_r271;or.b64 _d235,_d17,4294967304;atom.relaxed.gpu.global.add.u64 _d234,[_d14],_d235;ld.acquire.gpu.global.u64 _d25,[_d694];
-{ .reg .b32 tmp; mov.b64 {tmp,_r956},_d234; }cvt.u32.u64 _r272,_d234;setp.eq.b32 _p87,_r272,0;selp.b16 _s13,1,0,_p1;selp.b16 _s14,1,0,_p87;setp.lt.u64 _p88,_d25,4294967296;cvt.u32.u64 _r273,_d25;
-add.s32 _r274,_r45,_r273;sub.s32 _r275,_r956,_r274;setp.lt.s32 _p89,_r275,0;and.pred _p90,_p88,_p89;@_p90 bra _L12;bra.uni _L13;_L12: shr.u64 _d18,_d234,32;add.s32 _r652,_r45,-1;
-and.b32 _r37,_r652,_r956;mul.wide.u32 _d543,_r37,64;add.s64 _d540,_d21,_d543;shl.b32 _r653,_r956,8;and.b32 _r654,_r653,16776960;or.b32 _r655,_r654,8;shl.b32 _r656,_r46,8;or.b32 _r657,_r656,3;
-prmt.b32 _r645,_r655,0,0x123U;prmt.b32 _r646,_r657,0,0x123U;mov.b32 _r647,134217728;mov.b32 _r648,0;st.global.v4.u32 [_d540],{_r645,_r646,_r647,_r648};add.s64 _d541,_d540,16;
-prmt.b32 _r649,_r940,0,0x123U;prmt.b32 _r650,_r939,0,0x123U;st.global.v4.u32 [_d541],{_r649,_r650,_r941,_r648};add.s64 _d542,_d540,32;mov.b32 _r651,134217856;
-st.global.v4.u32 [_d542],{_r651,_r32,_r136,_r648};and.b16 _s12,_s14,_s13;setp.ne.b16 _p294,_s12,0;@_p294 bra _L14;bra.uni _L15;_L14: and.b64 _d544,_d234,-4294967296;add.s64 _d19,_d544,4294967304;
-or.b64 _d546,_d19,1;atom.relaxed.gpu.global.cas.b64 _d545,[_d14],_d19,_d546;and.b32 _r38,_r47,1;setp.eq.b32 _p295,_r38,0;@_p295 bra _L16;bra.uni _L17;_L16: fence.acq_rel.gpu;bra.uni _L18;_L9:
-ld.relaxed.gpu.global.u64 _d109,[_d694];{ .reg .b32 tmp; mov.b64 {tmp,_r157},_d109; }setp.gt.u64 _p37,_d109,111669149695;selp.b32 _r110,24,_r157,_p37;setp.eq.b32 _p38,_r110,0;@_p38 bra _L19;
-mov.b32 _r994,7;setp.eq.b32 _p39,_r110,6;@_p39 bra _L20;setp.eq.b32 _p40,_r110,10;@_p40 bra _L20;mov.b32 _r994,_r110;bra.uni _L20;_L11: setp.eq.b32 _p46,_r35,-1;add.s64 _d124,_d14,128;
-ld.global.v4.u32 {_r165,_r166,_r167,_r168},[_d124];add.s64 _d125,_d14,144;ld.global.v4.u32 {_r169,_r170,_r171,_r172},[_d125];add.s64 _d126,_d14,160;ld.global.v4.u32 {_r45,_r46,_r47,_r173},[_d126];
-cvt.u64.u32 _d127,_r165;cvt.u64.u32 _d128,_r166;shl.b64 _d129,_d128,32;or.b64 _d21,_d129,_d127;cvt.u64.u32 _d130,_r167;cvt.u64.u32 _d131,_r168;shl.b64 _d132,_d131,32;or.b64 _d22,_d132,_d130;
-cvt.u64.u32 _d133,_r169;cvt.u64.u32 _d134,_r170;shl.b64 _d135,_d134,32;or.b64 _d23,_d135,_d133;cvt.u64.u32 _d136,_r171;cvt.u64.u32 _d137,_r172;shl.b64 _d138,_d137,32;or.b64 _d24,_d138,_d136;
-mov.u32 _r174,%%lanemask_lt;@_p46 bra _L21;and.b32 _r100,_r174,_r35;setp.ne.b32 _p47,_r100,0;mov.b64 _d25,0;mov.b64 _d718,_d25;@_p47 bra _L22;cvt.u64.u32 _d140,_r34;mul.lo.s64 _d141,_d140,4294967304;
-mov.u32 _r175,%%lanemask_lt; shr.u32 _r175,_r175,31;cvt.u64.u32 _d142,_r175;or.b64 _d139,_d141,_d142;atom.relaxed.gpu.global.add.u64 _d718,[_d14],_d139;ld.acquire.gpu.global.u64 _d25,[_d694];_L22:
-selp.b32 _r177,1,0,_p1;{ .reg .pred vote; setp.ne.u32 vote,_r177,0; vote.sync.ballot.b32 _r176,vote,_r35; }{ .reg .b32 tmp; mov.b64 {tmp,_r102},_d718; }mov.b32 _r991,32;@_p419 bra _L23;
-add.s32 _r178,_r35,-1;not.b32 _r179,_r35;and.b32 _r180,_r179,_r178;popc.b32 _r991,_r180;_L23: setp.ne.b32 _p48,_r176,0;setp.eq.b32 _p49,_r100,0;shfl.sync.idx.b32 _r956,_r102,_r991,31,_r35;
-cvt.u32.u64 _r183,_d718;setp.eq.b32 _p50,_r183,0;selp.b16 _s13,1,0,_p48;selp.b16 _s14,1,0,_p50;bar.warp.sync _r35;setp.gt.u64 _p51,_d25,4294967295;cvt.u32.u64 _r184,_d25;add.s32 _r185,_r45,_r184;
-add.s32 _r186,_r34,_r956;sub.s32 _r187,_r185,_r186;setp.lt.s32 _p52,_r187,0;or.pred _p53,_p51,_p52;and.pred _p54,_p49,_p53;selp.b32 _r182,1,0,_p54;
-{ .reg .pred vote; setp.ne.u32 vote,_r182,0; vote.sync.ballot.b32 _r181,vote,_r35; }setp.eq.b32 _p55,_r181,0;@_p55 bra _L24;bra.uni _L13;_L24: popc.b32 _r101,_r100;add.s32 _r194,_r956,_r101;
-add.s32 _r195,_r101,1;setp.eq.b32 _p56,_r195,_r34;selp.b32 _r190,134217728,0,_p56;add.s32 _r107,_r45,-1;and.b32 _r196,_r194,_r107;mul.wide.u32 _d146,_r196,64;add.s64 _d143,_d21,_d146;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<425>;.reg .b16 _s<15>;.reg .b32 _r<1008>;.reg .b64 _d<722>;mov.b64 _d2,%5;mov.b64 _d77,%2;mov.b64 _d76,%1;mov.b32 _r138,%10;mov.b32 _r137,%9;mov.b32 _r136,%8;
+mov.b64 _d80,%7;mov.b64 _d79,%6;shr.u64 _d3,_d80,32;add.s64 _d4,_d76,_d79;max.u64 _d81,_d77,16;add.s64 _d82,_d81,-16;setp.lt.u64 _p2,_d79,_d82;shr.u64 _d83,_d2,48;cvt.u32.u64 _r139,_d83;
+and.b32 _r1,_r139,255;setp.le.u32 _p3,_r137,_r1;and.pred _p4,_p2,_p3;and.b64 _d84,_d4,15;setp.eq.b64 _p5,_d84,0;and.pred _p6,_p5,_p4;setp.lt.u32 _p7,_r138,2;and.pred _p8,_p7,_p6;
+cvt.u64.u32 _d696,_r136;mul.wide.u32 _d697,_r137,640;@_p8 bra _L0;bra.uni _L1;_L0: mov.b64 _d78,%3;shl.b64 _d632,_d696,32;and.b64 _d633,_d80,4294967295;or.b64 _d626,_d632,_d633;or.b64 _d627,_d632,_d3;
+st.relaxed.sys.global.v2.u64 [_d4],{_d626,_d627};and.b64 _d634,_d78,-4;add.s64 _d629,_d634,_d697;ld.relaxed.gpu.global.u64 _d628,[_d629];add.s64 _d631,_d629,384;
+ld.relaxed.gpu.global.u64 _d630,[_d631];setp.ne.b32 _p355,_r138,0;setp.lt.u64 _p356,_d630,4294967296;and.b64 _d635,_d628,4294967288;setp.eq.b64 _p357,_d635,0;or.pred _p358,_p355,_p357;
+and.pred _p359,_p356,_p358;mov.b32 _r800,26;mov.b32 _r1007,_r800;@_p359 bra _L2;ld.relaxed.gpu.global.u64 _d636,[_d631];{ .reg .b32 tmp; mov.b64 {tmp,_r801},_d636; }
+setp.gt.u64 _p360,_d636,111669149695;selp.b32 _r2,24,_r801,_p360;setp.eq.b32 _p361,_r2,0;@_p361 bra _L3;mov.b32 _r1007,7;setp.eq.b32 _p362,_r2,10;@_p362 bra _L4;setp.ne.b32 _p363,_r2,6;@_p363 bra _L5;
+bra.uni _L4;_L5: mov.b32 _r1007,_r2;bra.uni _L4;_L1: mov.b64 _d1,%4;shr.u64 _d85,_d2,59;setp.ne.b64 _p9,_d85,5;setp.ne.b64 _p10,_d85,0;selp.b32 _r140,11,1,_p10;selp.b32 _r141,_r140,1,_p9;
+and.b64 _d86,_d2,-72057594037927936;setp.eq.b64 _p11,_d86,3314649325744685056;setp.ne.b64 _p12,_d1,0;and.pred _p13,_p11,_p12;selp.b32 _r142,26,1,_p7;selp.b32 _r1007,_r142,_r141,_p13;
+and.pred _p14,_p13,_p7;@_p14 bra _L6;bra.uni _L2;_L6: ld.relaxed.gpu.global.v2.u64 {_d87,_d88},[_d1];add.s64 _d102,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d89,_d90},[_d102];add.s64 _d105,_d1,32;
+ld.relaxed.gpu.global.v2.u64 {_d91,_d92},[_d105];add.s64 _d93,_d87,_d79;and.b64 _d94,_d93,15;setp.eq.b64 _p15,_d94,0;shr.u64 _d95,_d90,40;cvt.u32.u64 _r143,_d95;cvt.u32.u64 _r28,_d2;
+setp.eq.b32 _p16,_r143,_r28;shr.u64 _d96,_d90,39;cvt.u32.u64 _r29,_d96;shl.b32 _r144,_r28,1;setp.eq.b32 _p17,_r29,_r144;selp.b32 _r145,3,1,_p17;setp.ge.u64 _p18,_d88,_d79;sub.s64 _d97,_d88,_d79;
+setp.gt.u64 _p19,_d97,15;and.pred _p20,_p18,_p19;and.pred _p21,_p20,_p17;selp.b32 _r146,_r145,2,_p16;selp.b32 _r147,26,4,_p15;selp.b32 _r1007,_r147,_r146,_p21;and.pred _p22,_p21,_p15;
+not.pred _p23,_p22;@_p23 bra _L2;and.b64 _d12,_d80,4294967295;mov.b32 _r955,1;mov.b64 _d700,_d79;_L7: .pragma "nounroll";ld.relaxed.gpu.global.v2.u64 {_d98,_d99},[_d1];
+ld.relaxed.gpu.global.v2.u64 {_d100,_d101},[_d102];ld.relaxed.gpu.global.v2.u64 {_d103,_d104},[_d105];shr.u64 _d107,_d101,40;cvt.u32.u64 _r148,_d107;setp.eq.b32 _p24,_r148,_r28;shr.u64 _d108,_d101,39;
+cvt.u32.u64 _r149,_d108;setp.eq.b32 _p25,_r149,_r29;selp.b32 _r150,3,1,_p25;setp.ge.u64 _p26,_d99,_d700;sub.s64 _d109,_d99,_d700;setp.gt.u64 _p27,_d109,7;selp.b32 _r151,_r150,2,_p24;
+setp.gt.u32 _p28,_r137,_r1;selp.b32 _r152,5,26,_p28;selp.b32 _r153,_r152,_r151,_p25;selp.b32 _r154,_r153,_r151,_p27;selp.b32 _r994,_r154,_r151,_p26;setp.ne.b32 _p29,_r994,26;@_p29 bra _L8;
+{ .reg .b32 tmp; mov.b64 {tmp,_r31},_d101; }setp.ne.b64 _p30,_d103,0;add.s64 _d14,_d100,_d697;add.s64 _d16,_d103,_d700;setp.eq.b32 _p31,_r955,0;shr.u32 _r155,_r31,5;and.b32 _r156,_r155,1;
+setp.ne.b32 _p32,_r156,0;or.pred _p1,_p31,_p32;setp.ne.b64 _p33,_d16,0;and.pred _p34,_p30,_p33;add.s64 _d695,_d14,384;@_p34 bra _L9;activemask.b32 _r35;popc.b32 _r34,_r35;setp.lt.u32 _p42,_r34,2;
+@_p42 bra _L10;or.b64 _d124,_d14,1;match.any.sync.b64 _r33,_d124,_r35;popc.b32 _r34,_r33;mov.b32 _r35,_r33;_L10: cvt.u32.u64 _r30,_d101;add.s64 _d15,_d98,_d700;cvt.u32.u64 _r32,_d12;
+setp.gt.u32 _p43,_r34,1;setp.eq.b32 _p417,_r35,0;cvt.u32.u64 _r939,_d15;{ .reg .b32 tmp; mov.b64 {tmp,_r940},_d15; }prmt.b32 _r941,_r30,0,0x123U;@_p43 bra _L11;add.s64 _d232,_d14,128;
+ld.global.v4.u32 {_r262,_r263,_r264,_r265},[_d232];add.s64 _d233,_d14,144;ld.global.v4.u32 {_r266,_r267,_r268,_r269},[_d233];add.s64 _d234,_d14,160;ld.global.v4.u32 {_r45,_r46,_r47,_r270},[_d234];
+cvt.u64.u32 _d237,_r262;cvt.u64.u32 _d238,_r263;shl.b64 _d239,_d238,32;or.b64 _d21,_d239,_d237;cvt.u64.u32 _d240,_r264;cvt.u64.u32 _d241,_r265;shl.b64 _d242,_d241,32;or.b64 _d22,_d242,_d240;
+cvt.u64.u32 _d243,_r266;cvt.u64.u32 _d244,_r267;shl.b64 _d245,_d244,32;or.b64 _d23,_d245,_d243;cvt.u64.u32 _d246,_r268;cvt.u64.u32 _d247,_r269;shl.b64 _d248,_d247,32;or.b64 _d24,_d248,_d246;
+mov.u32 _r271,%%lanemask_lt; shr.u32 _r271,_r271,31;cvt.u64.u32 _d17,_r271;or.b64 _d236,_d17,4294967304;atom.relaxed.gpu.global.add.u64 _d235,[_d14],_d236;ld.acquire.gpu.global.u64 _d25,[_d695];
+{ .reg .b32 tmp; mov.b64 {tmp,_r956},_d235; }cvt.u32.u64 _r272,_d235;setp.eq.b32 _p85,_r272,0;selp.b16 _s13,1,0,_p1;selp.b16 _s14,1,0,_p85;setp.lt.u64 _p86,_d25,4294967296;cvt.u32.u64 _r273,_d25;
+add.s32 _r274,_r45,_r273;sub.s32 _r275,_r956,_r274;setp.lt.s32 _p87,_r275,0;and.pred _p88,_p86,_p87;@_p88 bra _L12;bra.uni _L13;_L12: shr.u64 _d18,_d235,32;add.s32 _r652,_r45,-1;
+and.b32 _r37,_r652,_r956;mul.wide.u32 _d544,_r37,64;add.s64 _d541,_d21,_d544;shl.b32 _r653,_r956,8;and.b32 _r654,_r653,16776960;or.b32 _r655,_r654,8;shl.b32 _r656,_r46,8;or.b32 _r657,_r656,3;
+prmt.b32 _r645,_r655,0,0x123U;prmt.b32 _r646,_r657,0,0x123U;mov.b32 _r647,134217728;mov.b32 _r648,0;st.global.v4.u32 [_d541],{_r645,_r646,_r647,_r648};add.s64 _d542,_d541,16;
+prmt.b32 _r649,_r940,0,0x123U;prmt.b32 _r650,_r939,0,0x123U;st.global.v4.u32 [_d542],{_r649,_r650,_r941,_r648};add.s64 _d543,_d541,32;mov.b32 _r651,134217856;
+st.global.v4.u32 [_d543],{_r651,_r32,_r136,_r648};and.b16 _s12,_s14,_s13;setp.ne.b16 _p292,_s12,0;@_p292 bra _L14;bra.uni _L15;_L14: and.b64 _d545,_d235,-4294967296;add.s64 _d19,_d545,4294967304;
+or.b64 _d547,_d19,1;atom.relaxed.gpu.global.cas.b64 _d546,[_d14],_d19,_d547;and.b32 _r38,_r47,1;setp.eq.b32 _p293,_r38,0;@_p293 bra _L16;bra.uni _L17;_L16: fence.acq_rel.gpu;bra.uni _L18;_L9:
+ld.relaxed.gpu.global.u64 _d110,[_d695];{ .reg .b32 tmp; mov.b64 {tmp,_r157},_d110; }setp.gt.u64 _p35,_d110,111669149695;selp.b32 _r110,24,_r157,_p35;setp.eq.b32 _p36,_r110,0;@_p36 bra _L19;
+mov.b32 _r994,7;setp.eq.b32 _p37,_r110,6;@_p37 bra _L20;setp.eq.b32 _p38,_r110,10;@_p38 bra _L20;mov.b32 _r994,_r110;bra.uni _L20;_L11: setp.eq.b32 _p44,_r35,-1;add.s64 _d125,_d14,128;
+ld.global.v4.u32 {_r165,_r166,_r167,_r168},[_d125];add.s64 _d126,_d14,144;ld.global.v4.u32 {_r169,_r170,_r171,_r172},[_d126];add.s64 _d127,_d14,160;ld.global.v4.u32 {_r45,_r46,_r47,_r173},[_d127];
+cvt.u64.u32 _d128,_r165;cvt.u64.u32 _d129,_r166;shl.b64 _d130,_d129,32;or.b64 _d21,_d130,_d128;cvt.u64.u32 _d131,_r167;cvt.u64.u32 _d132,_r168;shl.b64 _d133,_d132,32;or.b64 _d22,_d133,_d131;
+cvt.u64.u32 _d134,_r169;cvt.u64.u32 _d135,_r170;shl.b64 _d136,_d135,32;or.b64 _d23,_d136,_d134;cvt.u64.u32 _d137,_r171;cvt.u64.u32 _d138,_r172;shl.b64 _d139,_d138,32;or.b64 _d24,_d139,_d137;
+mov.u32 _r174,%%lanemask_lt;@_p44 bra _L21;and.b32 _r100,_r174,_r35;setp.ne.b32 _p45,_r100,0;mov.b64 _d25,0;mov.b64 _d719,_d25;@_p45 bra _L22;cvt.u64.u32 _d141,_r34;mul.lo.s64 _d142,_d141,4294967304;
+mov.u32 _r175,%%lanemask_lt; shr.u32 _r175,_r175,31;cvt.u64.u32 _d143,_r175;or.b64 _d140,_d142,_d143;atom.relaxed.gpu.global.add.u64 _d719,[_d14],_d140;ld.acquire.gpu.global.u64 _d25,[_d695];_L22:
+selp.b32 _r177,1,0,_p1;{ .reg .pred vote; setp.ne.u32 vote,_r177,0; vote.sync.ballot.b32 _r176,vote,_r35; }{ .reg .b32 tmp; mov.b64 {tmp,_r102},_d719; }mov.b32 _r991,32;@_p417 bra _L23;
+add.s32 _r178,_r35,-1;not.b32 _r179,_r35;and.b32 _r180,_r179,_r178;popc.b32 _r991,_r180;_L23: setp.ne.b32 _p46,_r176,0;setp.eq.b32 _p47,_r100,0;shfl.sync.idx.b32 _r956,_r102,_r991,31,_r35;
+cvt.u32.u64 _r183,_d719;setp.eq.b32 _p48,_r183,0;selp.b16 _s13,1,0,_p46;selp.b16 _s14,1,0,_p48;bar.warp.sync _r35;setp.gt.u64 _p49,_d25,4294967295;cvt.u32.u64 _r184,_d25;add.s32 _r185,_r45,_r184;
+add.s32 _r186,_r34,_r956;sub.s32 _r187,_r185,_r186;setp.lt.s32 _p50,_r187,0;or.pred _p51,_p49,_p50;and.pred _p52,_p47,_p51;selp.b32 _r182,1,0,_p52;
+{ .reg .pred vote; setp.ne.u32 vote,_r182,0; vote.sync.ballot.b32 _r181,vote,_r35; }setp.eq.b32 _p53,_r181,0;@_p53 bra _L24;bra.uni _L13;_L24: popc.b32 _r101,_r100;add.s32 _r194,_r956,_r101;
+add.s32 _r195,_r101,1;setp.eq.b32 _p54,_r195,_r34;selp.b32 _r190,134217728,0,_p54;add.s32 _r107,_r45,-1;and.b32 _r196,_r194,_r107;mul.wide.u32 _d147,_r196,64;add.s64 _d144,_d21,_d147;
 shl.b32 _r197,_r194,8;and.b32 _r198,_r197,16776960;or.b32 _r199,_r198,8;shl.b32 _r200,_r46,8;or.b32 _r201,_r200,3;prmt.b32 _r188,_r199,0,0x123U;prmt.b32 _r189,_r201,0,0x123U;mov.b32 _r994,0;
-st.global.v4.u32 [_d143],{_r188,_r189,_r190,_r994};add.s64 _d144,_d143,16;prmt.b32 _r191,_r940,0,0x123U;prmt.b32 _r192,_r939,0,0x123U;st.global.v4.u32 [_d144],{_r191,_r192,_r941,_r994};
-add.s64 _d145,_d143,32;mov.b32 _r193,134217856;st.global.v4.u32 [_d145],{_r193,_r32,_r136,_r994};bar.warp.sync _r35;mov.pred _p426,0;@_p47 bra _L25;neg.s32 _r36,_r34;and.b16 _s3,_s13,_s14;
-setp.ne.b16 _p57,_s3,0;and.b32 _r931,_r36,31;and.b32 _r932,_r956,31;and.b32 _r933,_r956,_r107;add.s32 _r934,_r956,32;and.b32 _r935,_r47,1;@_p57 bra _L26;bra.uni _L27;_L26: cvt.u64.u32 _d147,_r956;
-shl.b64 _d148,_d147,32;cvt.u64.u32 _d65,_r34;mad.lo.s64 _d66,_d65,4294967304,_d148;or.b64 _d150,_d66,1;atom.relaxed.gpu.global.cas.b64 _d149,[_d14],_d66,_d150;setp.eq.b32 _p58,_r935,0;@_p58 bra _L28;
-bra.uni _L29;_L28: fence.acq_rel.gpu;bra.uni _L30;_L19: mov.b32 _r994,26;_L20: setp.eq.b32 _p41,_r994,26;@_p41 bra _L31;bra.uni _L8;_L31: shl.b64 _d105,_d695,32;or.b64 _d13,_d12,_d105;
-and.b64 _d110,_d16,7;setp.ne.b64 _p42,_d110,0;@_p42 bra _L32;bra.uni _L33;_L32: cvt.u32.u64 _r158,_d12;st.global.u8 [_d16],_r158;add.s64 _d111,_d16,1;shr.u64 _d118,_d13,8;cvt.u32.u64 _r159,_d118;
-st.global.u8 [_d111],_r159;add.s64 _d112,_d16,2;shr.u64 _d119,_d13,16;cvt.u32.u64 _r160,_d119;st.global.u8 [_d112],_r160;add.s64 _d113,_d16,3;shr.u64 _d120,_d13,24;cvt.u32.u64 _r161,_d120;
-st.global.u8 [_d113],_r161;add.s64 _d114,_d16,4;st.global.u8 [_d114],_r136;add.s64 _d115,_d16,5;shr.u32 _r162,_r136,8;st.global.u8 [_d115],_r162;add.s64 _d116,_d16,6;shr.u32 _r163,_r136,16;
-st.global.u8 [_d116],_r163;add.s64 _d117,_d16,7;shr.u32 _r164,_r136,24;st.global.u8 [_d117],_r164;bra.uni _L34;_L21: setp.ne.b32 _p67,_r174,0;mov.b64 _d25,0;mov.b64 _d717,_d25;@_p67 bra _L35;
-mov.u32 _r222,%%lanemask_lt; shr.u32 _r222,_r222,31;cvt.u64.u32 _d188,_r222;or.b64 _d187,_d188,137438953728;atom.relaxed.gpu.global.add.u64 _d717,[_d14],_d187;ld.acquire.gpu.global.u64 _d25,[_d694];
-_L35: setp.eq.b32 _p68,_r174,0;selp.b32 _r224,1,0,_p1;mov.b32 _r228,-1;{ .reg .pred vote; setp.ne.u32 vote,_r224,0; vote.sync.ballot.b32 _r223,vote,_r228; }setp.ne.b32 _p69,_r223,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r225},_d717; }mov.b32 _r994,0;shfl.sync.idx.b32 _r956,_r225,_r994,31,_r228;cvt.u32.u64 _r229,_d717;setp.eq.b32 _p70,_r229,0;selp.b16 _s13,1,0,_p69;
-selp.b16 _s14,1,0,_p70;bar.warp.sync _r228;setp.gt.u64 _p71,_d25,4294967295;cvt.u32.u64 _r230,_d25;add.s32 _r231,_r45,_r230;sub.s32 _r232,_r231,_r956;add.s32 _r233,_r232,-32;setp.lt.s32 _p72,_r233,0;
-or.pred _p73,_p71,_p72;and.pred _p74,_p68,_p73;selp.b32 _r227,1,0,_p74;{ .reg .pred vote; setp.ne.u32 vote,_r227,0; vote.sync.ballot.b32 _r226,vote,_r228; }setp.eq.b32 _p75,_r226,0;@_p75 bra _L36;
-_L13: mov.u32 _r276,%%lanemask_lt;and.b32 _r39,_r276,_r35;popc.b32 _r40,_r39;add.s32 _r41,_r40,1;mov.b32 _r277,0;mov.pred _p426,0;mov.pred _p421,_p426;mov.b32 _r42,_r277;bra.uni _L37;_L38:
-bar.warp.sync _r35;@_p91 bra _L39;_L40: add.s32 _r42,_r44,_r42;setp.eq.b32 _p286,_r42,_r34;@_p286 bra _L41;_L37: .pragma "nounroll";sub.s32 _r278,_r34,_r42;min.u32 _r43,_r45,_r278;
-min.u32 _r44,_r43,32;setp.eq.b32 _p91,_r39,0;mov.b32 _r957,_r277;@_p91 bra _L42;bra.uni _L43;_L42: setp.lt.u64 _p92,_d25,4294967296;cvt.u32.u64 _r279,_d25;sub.s32 _r280,_r956,_r45;
-add.s32 _r281,_r280,_r42;add.s32 _r49,_r281,_r44;sub.s32 _r282,_r279,_r49;setp.gt.s32 _p93,_r282,-1;and.pred _p94,_p92,_p93;mov.b32 _r957,_r277;@_p94 bra _L43;mov.b32 _r959,0;mov.b64 _d700,100000;
-_L44: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d248,[_d14];cvt.u32.u64 _r283,_d248;shr.u32 _r284,_r283,3;setp.ne.b32 _p95,_r284,0;{ .reg .b32 tmp; mov.b64 {tmp,_r285},_d248; }
-sub.s32 _r286,_r285,_r284;and.b32 _r287,_r286,31;setp.eq.b32 _p96,_r287,0;selp.b32 _r288,-31,0,_p96;selp.b32 _r289,_r288,0,_p95;add.s32 _r290,_r49,_r284;sub.s32 _r291,_r285,_r290;
-add.s32 _r292,_r291,_r289;setp.gt.s32 _p97,_r292,-1;mov.b32 _r972,26;@_p97 bra _L45;ld.b64 _d26,[_d14+136];ld.v2.b64 {_d27,_d28},[_d14+144];ld.v4.b32 {_r50,_r51,_r52,_r293},[_d14+160];mov.b64 _d250,2;
-atom.release.gpu.global.or.b64 _d249,[_d14],_d250;and.b64 _d251,_d249,2;setp.ne.b64 _p98,_d251,0;@_p98 bra _L45;and.b64 _d252,_d249,1;setp.ne.b64 _p99,_d252,0;not.pred _p100,_p99;@_p100 bra _L46;
-mov.u64 _d701,%%globaltimer;ld.relaxed.gpu.global.u64 _d253,[_d14];and.b64 _d254,_d253,1;setp.ne.b64 _p101,_d254,0;not.pred _p102,_p101;@_p102 bra _L46;bra.uni _L47;_L46: mov.b64 _d266,3;
-atom.acquire.gpu.global.xor.b64 _d265,[_d14],_d266;{ .reg .b32 tmp; mov.b64 {tmp,_r53},_d265; }cvt.u32.u64 _r296,_d265;shr.u32 _r297,_r296,3;sub.s32 _r54,_r53,_r297;shr.u64 _d267,_d265,2;
-and.b64 _d268,_d267,1;setp.ne.b64 _p113,_d268,0;setp.eq.b32 _p114,_r297,0;or.pred _p115,_p113,_p114;mov.b32 _r965,_r54;@_p115 bra _L48;bra.uni _L49;_L48: setp.eq.b32 _p146,_r965,_r54;@_p146 bra _L50;
-and.b32 _r74,_r52,1;setp.eq.b32 _p147,_r74,0;@_p147 bra _L51;bra.uni _L52;_L51: fence.acq_rel.gpu;bra.uni _L53;_L54: setp.eq.b32 _p144,_r962,0;@_p144 bra _L48;add.s32 _r965,_r962,_r965;
-sub.s32 _r963,_r965,_r53;_L55: setp.lt.s32 _p145,_r963,0;@_p145 bra _L49;bra.uni _L48;_L49: .pragma "nounroll";add.s32 _r56,_r50,-1;and.b32 _r298,_r965,_r56;shr.u32 _r299,_r298,5;
-mul.wide.u32 _d285,_r299,8;add.s64 _d270,_d26,_d285;ld.relaxed.gpu.global.u64 _d269,[_d270];add.s32 _r300,_r965,32;and.b32 _r301,_r300,_r56;shr.u32 _r302,_r301,5;mul.wide.u32 _d286,_r302,8;
-add.s64 _d272,_d26,_d286;ld.relaxed.gpu.global.u64 _d271,[_d272];add.s32 _r303,_r965,64;and.b32 _r304,_r303,_r56;shr.u32 _r305,_r304,5;mul.wide.u32 _d287,_r305,8;add.s64 _d274,_d26,_d287;
-ld.relaxed.gpu.global.u64 _d273,[_d274];add.s32 _r306,_r965,96;and.b32 _r307,_r306,_r56;shr.u32 _r308,_r307,5;mul.wide.u32 _d288,_r308,8;add.s64 _d276,_d26,_d288;
-ld.relaxed.gpu.global.u64 _d275,[_d276];add.s32 _r309,_r965,128;and.b32 _r310,_r309,_r56;shr.u32 _r311,_r310,5;mul.wide.u32 _d289,_r311,8;add.s64 _d278,_d26,_d289;
-ld.relaxed.gpu.global.u64 _d277,[_d278];add.s32 _r312,_r965,160;and.b32 _r313,_r312,_r56;shr.u32 _r314,_r313,5;mul.wide.u32 _d290,_r314,8;add.s64 _d280,_d26,_d290;
-ld.relaxed.gpu.global.u64 _d279,[_d280];add.s32 _r315,_r965,192;and.b32 _r316,_r315,_r56;shr.u32 _r317,_r316,5;mul.wide.u32 _d291,_r317,8;add.s64 _d282,_d26,_d291;
-ld.relaxed.gpu.global.u64 _d281,[_d282];add.s32 _r318,_r965,224;and.b32 _r319,_r318,_r56;shr.u32 _r320,_r319,5;mul.wide.u32 _d292,_r320,8;add.s64 _d284,_d26,_d292;
-ld.relaxed.gpu.global.u64 _d283,[_d284];cvt.u32.u64 _r321,_d269;max.u32 _r64,_r50,32;and.b32 _r322,_r965,_r64;setp.ne.b32 _p116,_r322,0;selp.b32 _r323,-1,0,_p116;xor.b32 _r324,_r321,_r323;
-and.b32 _r325,_r965,31;shr.u32 _r326,_r324,_r325;not.b32 _r65,_r326;setp.eq.b32 _p117,_r65,0;mov.b32 _r961,32;@_p117 bra _L56;add.s32 _r327,_r65,-1;not.b32 _r328,_r65;and.b32 _r329,_r328,_r327;
-popc.b32 _r961,_r329;_L56: and.b32 _r63,_r965,-32;add.s32 _r965,_r961,_r965;sub.s32 _r330,_r965,_r63;add.s32 _r331,_r330,-32;setp.lt.s32 _p118,_r331,0;@_p118 bra _L57;cvt.u32.u64 _r332,_d271;
-and.b32 _r333,_r965,_r64;setp.ne.b32 _p119,_r333,0;selp.b32 _r334,-1,0,_p119;xor.b32 _r335,_r332,_r334;and.b32 _r336,_r965,31;shr.u32 _r337,_r335,_r336;not.b32 _r67,_r337;setp.eq.b32 _p120,_r67,0;
-mov.b32 _r964,32;@_p120 bra _L58;add.s32 _r338,_r67,-1;not.b32 _r339,_r67;and.b32 _r340,_r339,_r338;popc.b32 _r964,_r340;_L58: add.s32 _r965,_r964,_r965;_L57: sub.s32 _r341,_r965,_r63;
-add.s32 _r342,_r341,-64;setp.lt.s32 _p121,_r342,0;@_p121 bra _L59;cvt.u32.u64 _r57,_d273;and.b32 _r343,_r965,_r64;setp.ne.b32 _p122,_r343,0;selp.b32 _r344,-1,0,_p122;xor.b32 _r345,_r57,_r344;
-and.b32 _r346,_r965,31;shr.u32 _r347,_r345,_r346;not.b32 _r68,_r347;setp.eq.b32 _p123,_r68,0;mov.b32 _r966,32;@_p123 bra _L60;add.s32 _r348,_r68,-1;not.b32 _r349,_r68;and.b32 _r350,_r349,_r348;
-popc.b32 _r966,_r350;_L60: add.s32 _r965,_r966,_r965;_L59: sub.s32 _r351,_r965,_r63;add.s32 _r352,_r351,-96;setp.lt.s32 _p124,_r352,0;@_p124 bra _L61;cvt.u32.u64 _r58,_d275;and.b32 _r353,_r965,_r64;
-setp.ne.b32 _p125,_r353,0;selp.b32 _r354,-1,0,_p125;xor.b32 _r355,_r58,_r354;and.b32 _r356,_r965,31;shr.u32 _r357,_r355,_r356;not.b32 _r69,_r357;setp.eq.b32 _p126,_r69,0;mov.b32 _r967,32;
-@_p126 bra _L62;add.s32 _r358,_r69,-1;not.b32 _r359,_r69;and.b32 _r360,_r359,_r358;popc.b32 _r967,_r360;_L62: add.s32 _r965,_r967,_r965;_L61: sub.s32 _r361,_r965,_r63;add.s32 _r362,_r361,-128;
-setp.lt.s32 _p127,_r362,0;@_p127 bra _L63;cvt.u32.u64 _r59,_d277;and.b32 _r363,_r965,_r64;setp.ne.b32 _p128,_r363,0;selp.b32 _r364,-1,0,_p128;xor.b32 _r365,_r59,_r364;and.b32 _r366,_r965,31;
-shr.u32 _r367,_r365,_r366;not.b32 _r70,_r367;setp.eq.b32 _p129,_r70,0;mov.b32 _r968,32;@_p129 bra _L64;add.s32 _r368,_r70,-1;not.b32 _r369,_r70;and.b32 _r370,_r369,_r368;popc.b32 _r968,_r370;_L64:
-add.s32 _r965,_r968,_r965;_L63: sub.s32 _r371,_r965,_r63;add.s32 _r372,_r371,-160;setp.lt.s32 _p130,_r372,0;@_p130 bra _L65;cvt.u32.u64 _r60,_d279;and.b32 _r373,_r965,_r64;setp.ne.b32 _p131,_r373,0;
-selp.b32 _r374,-1,0,_p131;xor.b32 _r375,_r60,_r374;and.b32 _r376,_r965,31;shr.u32 _r377,_r375,_r376;not.b32 _r71,_r377;setp.eq.b32 _p132,_r71,0;mov.b32 _r969,32;@_p132 bra _L66;add.s32 _r378,_r71,-1;
-not.b32 _r379,_r71;and.b32 _r380,_r379,_r378;popc.b32 _r969,_r380;_L66: add.s32 _r965,_r969,_r965;_L65: sub.s32 _r381,_r965,_r63;add.s32 _r382,_r381,-192;setp.lt.s32 _p133,_r382,0;@_p133 bra _L67;
-cvt.u32.u64 _r61,_d281;and.b32 _r383,_r965,_r64;setp.ne.b32 _p134,_r383,0;selp.b32 _r384,-1,0,_p134;xor.b32 _r385,_r61,_r384;and.b32 _r386,_r965,31;shr.u32 _r387,_r385,_r386;not.b32 _r72,_r387;
-setp.eq.b32 _p135,_r72,0;mov.b32 _r970,32;@_p135 bra _L68;add.s32 _r388,_r72,-1;not.b32 _r389,_r72;and.b32 _r390,_r389,_r388;popc.b32 _r970,_r390;_L68: add.s32 _r965,_r970,_r965;_L67:
-sub.s32 _r391,_r965,_r63;add.s32 _r392,_r391,-224;setp.lt.s32 _p136,_r392,0;@_p136 bra _L69;cvt.u32.u64 _r62,_d283;and.b32 _r393,_r965,_r64;setp.ne.b32 _p137,_r393,0;selp.b32 _r394,-1,0,_p137;
-xor.b32 _r395,_r62,_r394;and.b32 _r396,_r965,31;shr.u32 _r397,_r395,_r396;not.b32 _r73,_r397;setp.eq.b32 _p138,_r73,0;mov.b32 _r971,32;@_p138 bra _L70;add.s32 _r398,_r73,-1;not.b32 _r399,_r73;
-and.b32 _r400,_r399,_r398;popc.b32 _r971,_r400;_L70: add.s32 _r965,_r971,_r965;_L69: add.s32 _r401,_r63,256;setp.ne.b32 _p139,_r965,_r401;sub.s32 _r963,_r965,_r53;setp.lt.s32 _p140,_r963,0;
-and.pred _p141,_p139,_p140;@_p141 bra _L71;bra.uni _L55;_L71: and.b32 _r402,_r965,31;or.b32 _r403,_r402,32;mov.b64 _d296,1;shl.b64 _d295,_d296,_r403;and.b32 _r404,_r965,_r56;shr.u32 _r405,_r404,5;
-mul.wide.u32 _d297,_r405,8;add.s64 _d294,_d26,_d297;atom.relaxed.gpu.global.or.b64 _d293,[_d294],_d295;and.b32 _r406,_r965,_r64;setp.ne.b32 _p142,_r406,0;cvt.u32.u64 _r407,_d293;
-selp.b32 _r408,-1,0,_p142;xor.b32 _r409,_r407,_r408;shr.u32 _r410,_r409,_r402;not.b32 _r66,_r410;setp.eq.b32 _p143,_r66,0;mov.b32 _r962,32;@_p143 bra _L54;add.s32 _r411,_r66,-1;not.b32 _r412,_r66;
-and.b32 _r413,_r412,_r411;popc.b32 _r962,_r413;bra.uni _L54;_L47: mov.b32 _r960,0;bra.uni _L72;_L73: ld.relaxed.gpu.global.u64 _d260,[_d14];and.b64 _d261,_d260,1;setp.ne.b64 _p106,_d261,0;
-not.pred _p107,_p106;@_p107 bra _L46;_L72: .pragma "nounroll";mov.u64 _d29,%%globaltimer;sub.s64 _d30,_d29,_d701;ld.b64 _d255,[_d14+192];ld.b64 _d256,[_d255];shr.u64 _d257,_d256,3;
-setp.le.u64 _p103,_d30,_d257;@_p103 bra _L74;add.s32 _r960,_r960,1;setp.eq.b32 _p104,_r960,8;mov.b64 _d701,_d29;@_p104 bra _L75;_L74: setp.gt.u64 _p105,_d30,32000;@_p105 bra _L76;bra.uni _L73;_L76:
-shr.u64 _d258,_d30,7;min.u64 _d259,_d258,4000;cvt.u32.u64 _r294,_d259;nanosleep.u32 _r294;bra.uni _L73;_L52: fence.acq_rel.sys;_L53: and.b32 _r415,_r965,65535;prmt.b32 _r414,_r415,0,0x123U;
-st.relaxed.sys.global.u32 [_d27],_r414;setp.eq.b64 _p148,_d28,0;@_p148 bra _L50;@_p147 bra _L77;bra.uni _L78;_L77: fence.acq_rel.gpu;bra.uni _L79;_L78: fence.acq_rel.sys;_L79: shr.u32 _r416,_r414,8;
-prmt.b32 _r417,_r51,0,0x123U;shr.u32 _r418,_r417,8;cvt.u64.u32 _d299,_r418;shl.b64 _d300,_d299,32;cvt.u64.u32 _d301,_r416;or.b64 _d298,_d300,_d301;st.mmio.relaxed.sys.global.u64 [_d28],_d298;_L50:
-sub.s32 _r420,_r965,_r54;mul.wide.u32 _d304,_r420,8;not.b64 _d305,_d304;mov.u32 _r419,%%lanemask_lt; shr.u32 _r419,_r419,31;cvt.u64.u32 _d306,_r419;or.b64 _d303,_d306,_d305;
-atom.release.gpu.global.add.u64 _d302,[_d14],_d303;_L45: mov.u64 _d307,%%globaltimer;ld.b64 _d33,[_d14+192];add.s64 _d34,_d14,208;mov.b64 _d703,0;mov.b32 _r76,1;mov.b32 _r75,0;mov.pred _p422,0;
-bra.uni _L80;_L81: mov.u64 _d447,%%globaltimer;shr.u64 _d451,_d447,18;cvt.u32.u64 _r553,_d451;add.s64 _d448,_d449,44;st.relaxed.gpu.global.u32 [_d448],_r553;ld.relaxed.gpu.global.u32 _r554,[_d449];
-add.s32 _r555,_r554,1;ld.b64 _d452,[_d449+24];add.s64 _d450,_d452,384;st.relaxed.sys.global.u32 [_d450],_r555;st.release.gpu.global.u32 [_d449],_r555;and.b64 _d453,_d707,-9223090561878065152;
-setp.eq.b64 _p243,_d453,-9223090561878065152;selp.b32 _r76,_r555,1,_p243;mov.b64 _d703,0;mov.b32 _r75,0;_L80: .pragma "nounroll";setp.ne.b32 _p149,_r972,26;mov.b32 _r975,_r972;@_p149 bra _L82;
-ld.acquire.gpu.global.u64 _d706,[_d694];setp.gt.u64 _p150,_d706,4294967295;cvt.u32.u64 _r421,_d706;sub.s32 _r973,_r421,_r49;setp.gt.s32 _p151,_r973,-1;or.pred _p152,_p150,_p151;@_p152 bra _L83;
-ld.b32 _r422,[_d14+168];and.b32 _r77,_r422,1;setp.eq.b32 _p153,_r77,0;add.s64 _d315,_d14,528;@_p153 bra _L84;bra.uni _L85;_L84: ld.b64 _d35,[_d14+176];add.s64 _d308,_d35,60;
-ld.acquire.sys.global.u32 _r426,[_d308];prmt.b32 _r78,_r426,0,0x123U;and.b32 _r427,_r78,240;setp.ne.b32 _p156,_r427,208;@_p156 bra _L86;add.s64 _d313,_d35,52;ld.relaxed.sys.global.u32 _r429,[_d313];
-ld.b64 _d36,[_d14+248];setp.eq.b64 _p158,_d36,0;@_p158 bra _L87;ld.acquire.sys.global.u32 _r431,[_d36];setp.ne.b32 _p159,_r431,0;mov.b64 _d704,34359738368;@_p159 bra _L88;_L87: shr.u32 _r430,_r429,24;
-cvt.u16.u32 _s1,_r430;add.s16 _s8,_s1,-18;setp.lt.u16 _p160,_s8,2;@_p160 bra _L89;mov.b64 _d704,34359738368;setp.eq.b16 _p161,_s1,240;@_p161 bra _L88;setp.ne.b16 _p162,_s1,21;@_p162 bra _L90;
-bra.uni _L88;_L90: mov.b64 _d704,30064771072;bra.uni _L88;_L85: ld.relaxed.gpu.global.u32 _r423,[_d315];setp.eq.b32 _p154,_r423,0;@_p154 bra _L91;bra.uni _L92;_L91: mov.b32 _r425,1;
-atom.relaxed.gpu.global.or.b32 _r424,[_d315],_r425;setp.eq.b32 _p155,_r424,0;@_p155 bra _L84;bra.uni _L92;_L86: add.s32 _r428,_r78,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r428; }
-cvt.u16.u64 _s6,_d706;setp.eq.b16 _p157,_s5,_s6;@_p157 bra _L93;sub.s16 _s7,_s5,_s6;cvt.u64.u16 _d309,_s7;add.s64 _d310,_d706,_d309;and.b64 _d312,_d310,4294967295;
-atom.release.gpu.global.cas.b64 _d311,[_d694],_d706,_d312;bra.uni _L93;_L89: mov.b64 _d704,38654705664;_L88: ld.relaxed.gpu.global.u64 _d705,[_d694];_L94: .pragma "nounroll";
-setp.gt.u64 _p163,_d705,4294967295;@_p163 bra _L93;or.b64 _d314,_d705,_d704;atom.release.gpu.global.cas.b64 _d37,[_d694],_d705,_d314;setp.eq.b64 _p164,_d37,_d705;mov.b64 _d705,_d37;@_p164 bra _L93;
-bra.uni _L94;_L93: @_p153 bra _L92;mov.b32 _r432,0;st.relaxed.gpu.global.u32 [_d315],_r432;_L92: ld.acquire.gpu.global.u64 _d706,[_d694];cvt.u32.u64 _r433,_d706;sub.s32 _r973,_r433,_r49;_L83:
-setp.lt.u64 _p165,_d706,4294967296;setp.lt.s32 _p166,_r973,0;mov.b32 _r975,26;and.pred _p167,_p165,_p166;@_p167 bra _L82;{ .reg .b32 tmp; mov.b64 {tmp,_r434},_d706; }
-setp.gt.u64 _p168,_d706,111669149695;selp.b32 _r79,24,_r434,_p168;mov.b32 _r974,7;setp.eq.b32 _p169,_r79,10;@_p169 bra _L95;setp.eq.b32 _p170,_r79,6;@_p170 bra _L95;setp.ne.b32 _p171,_r79,0;
-@_p171 bra _L96;mov.b32 _r974,26;bra.uni _L95;_L96: mov.b32 _r974,_r79;_L95: setp.eq.b32 _p172,_r974,26;selp.b32 _r975,0,_r974,_p172;_L82: setp.eq.b32 _p173,_r975,26;@_p173 bra _L97;bra.uni _L98;_L97:
-mov.b64 _d707,6;mov.pred _p174,-1;not.pred _p175,_p422;mov.pred _p422,_p174;@_p175 bra _L99;bra.uni _L100;_L99: mov.u64 _d316,%%globaltimer;sub.s64 _d38,_d316,_d307;setp.ge.u64 _p422,_d38,_d700;
-min.u64 _d317,_d700,3000;setp.gt.u64 _p176,_d317,_d38;@_p176 bra _L101;shr.u64 _d318,_d316,17;cvt.u32.u64 _r435,_d318;or.b32 _r439,_r435,1;add.s64 _d319,_d33,32;
-ld.relaxed.gpu.global.u32 _r438,[_d319];sub.s32 _r436,_r438,_r439;setp.lt.u32 _p177,_r436,3;@_p177 bra _L102;setp.ne.b32 _p178,_r438,0;@_p178 bra _L103;bra.uni _L104;_L103:
-atom.relaxed.gpu.global.cas.b32 _r437,[_d319],_r438,_r439;setp.eq.b32 _p179,_r437,_r438;@_p179 bra _L104;bra.uni _L102;_L104: ld.b64 _d39,[_d33+24];setp.eq.b64 _p180,_d39,0;mov.pred _p423,0;
-@_p180 bra _L105;ld.relaxed.sys.global.u32 _r440,[_d39];setp.ne.b32 _p423,_r440,0;_L105: setp.eq.b32 _p181,_r438,0;xor.pred _p182,_p181,_p423;not.pred _p183,_p182;@_p183 bra _L106;
-selp.b32 _r441,0,_r439,_p423;st.relaxed.gpu.global.u32 [_d319],_r441;_L106: mov.b64 _d707,10;@_p423 bra _L100;_L102: setp.eq.b64 _p184,_d703,0;@_p184 bra _L107;_L108: setp.eq.b64 _p188,_d703,0;
-@_p188 bra _L109;add.s64 _d324,_d703,8;ld.relaxed.gpu.global.u64 _d323,[_d324];add.s64 _d327,_d703,16;ld.relaxed.gpu.global.u64 _d708,[_d327];ld.b64 _d325,[_d703+24];
-ld.acquire.sys.global.u64 _d328,[_d325];and.b64 _d326,_d323,281474976710656;setp.ne.b64 _p189,_d326,0;@_p189 bra _L110;setp.eq.b64 _p190,_d328,_d323;@_p190 bra _L109;bra.uni _L111;_L109:
-ld.b64 _d40,[_d34];setp.eq.b64 _p194,_d40,0;@_p194 bra _L101;shr.u64 _d346,_d38,18;cvt.u32.u64 _r80,_d346;setp.eq.b32 _p196,_r75,_r80;mov.pred _p195,0;mov.b64 _d710,0;mov.pred _p425,_p195;
-@_p196 bra _L112;and.b32 _r461,_r76,1;setp.ne.b32 _p197,_r461,0;@_p197 bra _L113;or.b32 _r463,_r76,1;atom.acquire.gpu.global.cas.b32 _r462,[_d40],_r76,_r463;setp.ne.b32 _p198,_r462,_r76;
-@_p198 bra _L113;ld.b64 _d351,[_d40+24];add.s64 _d347,_d351,384;st.relaxed.sys.global.u32 [_d347],_r463;add.s64 _d349,_d40,8;ld.relaxed.gpu.global.u64 _d348,[_d349];add.s64 _d353,_d40,16;
-ld.relaxed.gpu.global.u64 _d709,[_d353];ld.b64 _d350,[_d40+24];ld.acquire.sys.global.u64 _d354,[_d350];and.b64 _d352,_d348,281474976710656;setp.ne.b64 _p199,_d352,0;@_p199 bra _L114;
-setp.eq.b64 _p200,_d354,_d348;mov.pred _p424,0;mov.b64 _d710,0;@_p200 bra _L115;st.relaxed.gpu.global.u64 [_d353],_d354;mov.b64 _d709,_d354;_L114: cvt.u32.u64 _r464,_d709;cvt.u32.u64 _r465,_d348;
-sub.s32 _r466,_r464,_r465;and.b32 _r467,_r466,65535;min.u32 _r468,_r467,512;shr.u32 _r469,_r464,16;shr.u64 _d355,_d348,16;cvt.u32.u64 _r470,_d355;sub.s32 _r471,_r469,_r470;and.b32 _r472,_r471,65535;
-min.u32 _r473,_r472,8;setp.lt.u32 _p201,_r467,513;setp.lt.u32 _p202,_r472,9;{ .reg .b32 tmp; mov.b64 {tmp,_r474},_d709; }{ .reg .b32 tmp; mov.b64 {tmp,_r475},_d348; }sub.s32 _r476,_r474,_r475;
-and.b32 _r477,_r476,65535;min.u32 _r478,_r477,512;cvt.u64.u32 _d356,_r478;shl.b64 _d357,_d356,32;selp.b64 _d358,_d357,0,_p202;selp.b64 _d359,_d358,0,_p201;cvt.u64.u32 _d360,_r468;
-add.s64 _d361,_d348,_d360;and.b64 _d362,_d361,65535;cvt.u64.u32 _d363,_r473;add.s64 _d364,_d355,_d363;shl.b64 _d365,_d364,16;and.b64 _d366,_d365,4294901760;or.b64 _d367,_d366,_d362;
-add.s64 _d368,_d359,_d348;and.b64 _d369,_d368,281470681743360;or.b64 _d370,_d367,_d369;setp.eq.b64 _p203,_d370,_d709;or.b64 _d371,_d370,281474976710656;selp.b64 _d710,_d370,_d371,_p203;
-mov.pred _p424,-1;_L115: mov.pred _p425,-1;mov.b32 _r75,_r80;@_p424 bra _L112;mov.u64 _d372,%%globaltimer;shr.u64 _d375,_d372,18;cvt.u32.u64 _r479,_d375;add.s64 _d373,_d40,44;
-st.relaxed.gpu.global.u32 [_d373],_r479;ld.relaxed.gpu.global.u32 _r480,[_d40];add.s32 _r481,_r480,1;ld.b64 _d376,[_d40+24];add.s64 _d374,_d376,384;st.relaxed.sys.global.u32 [_d374],_r481;
-st.release.gpu.global.u32 [_d40],_r481;_L113: ld.relaxed.gpu.global.u32 _r76,[_d40];mov.b32 _r75,_r80;mov.b64 _d710,0;mov.pred _p425,_p195;_L112: not.pred _p204,_p425;@_p204 bra _L101;
-or.b64 _d707,_d710,-9223372036854775808;bra.uni _L100;_L98: cvt.u64.u32 _d707,_r975;_L100: setp.eq.b64 _p206,_d703,0;@_p206 bra _L116;mov.u64 _d379,%%globaltimer;shr.u64 _d382,_d379,18;
-cvt.u32.u64 _r483,_d382;add.s64 _d380,_d703,44;st.relaxed.gpu.global.u32 [_d380],_r483;ld.relaxed.gpu.global.u32 _r484,[_d703];add.s32 _r485,_r484,1;ld.b64 _d383,[_d703+24];add.s64 _d381,_d383,384;
-st.relaxed.sys.global.u32 [_d381],_r485;st.release.gpu.global.u32 [_d703],_r485;_L116: setp.eq.b64 _p207,_d707,0;mov.b32 _r988,0;@_p207 bra _L117;setp.gt.u64 _p208,_d707,4611686018427387903;
-cvt.u32.u64 _r942,_d707;@_p208 bra _L118;bra.uni _L119;_L118: and.b64 _d386,_d707,4611686018427387904;setp.eq.b64 _p209,_d386,0;add.s64 _d387,_d33,16;selp.b64 _d388,_d34,_d387,_p209;
-ld.b64 _d449,[_d388];add.s64 _d385,_d449,8;ld.relaxed.gpu.global.u64 _d384,[_d385];shr.u32 _r486,_r942,16;shr.u64 _d389,_d384,16;cvt.u32.u64 _r81,_d389;sub.s32 _r487,_r486,_r81;
-and.b32 _r82,_r487,65535;setp.eq.b32 _p210,_r82,0;@_p210 bra _L120;mov.b32 _r976,0;bra.uni _L121;_L122: add.s32 _r976,_r976,1;setp.ne.b32 _p222,_r976,_r82;@_p222 bra _L121;bra.uni _L120;_L121:
-.pragma "nounroll";ld.b32 _r496,[_d449+4];and.b32 _r497,_r81,65535;add.s32 _r498,_r976,_r497;add.s32 _r499,_r496,2147483647;and.b32 _r500,_r499,_r498;add.s32 _r501,_r500,_r496;ld.b64 _d392,[_d449+32];
-mul.wide.u32 _d393,_r501,32;add.s64 _d390,_d392,_d393;ld.global.v4.u32 {_r488,_r489,_r490,_r491},[_d390];add.s64 _d391,_d390,16;ld.global.v4.u32 {_r492,_r493,_r494,_r495},[_d391];
-cvt.u64.u32 _d394,_r489;shl.b64 _d395,_d394,32;cvt.u64.u32 _d396,_r488;or.b64 _d42,_d395,_d396;cvt.u64.u32 _d397,_r491;shl.b64 _d398,_d397,32;cvt.u64.u32 _d399,_r490;or.b64 _d43,_d398,_d399;
+st.global.v4.u32 [_d144],{_r188,_r189,_r190,_r994};add.s64 _d145,_d144,16;prmt.b32 _r191,_r940,0,0x123U;prmt.b32 _r192,_r939,0,0x123U;st.global.v4.u32 [_d145],{_r191,_r192,_r941,_r994};
+add.s64 _d146,_d144,32;mov.b32 _r193,134217856;st.global.v4.u32 [_d146],{_r193,_r32,_r136,_r994};bar.warp.sync _r35;mov.pred _p424,0;@_p45 bra _L25;neg.s32 _r36,_r34;and.b16 _s3,_s13,_s14;
+setp.ne.b16 _p55,_s3,0;and.b32 _r931,_r36,31;and.b32 _r932,_r956,31;and.b32 _r933,_r956,_r107;add.s32 _r934,_r956,32;and.b32 _r935,_r47,1;@_p55 bra _L26;bra.uni _L27;_L26: cvt.u64.u32 _d148,_r956;
+shl.b64 _d149,_d148,32;cvt.u64.u32 _d65,_r34;mad.lo.s64 _d66,_d65,4294967304,_d149;or.b64 _d151,_d66,1;atom.relaxed.gpu.global.cas.b64 _d150,[_d14],_d66,_d151;setp.eq.b32 _p56,_r935,0;@_p56 bra _L28;
+bra.uni _L29;_L28: fence.acq_rel.gpu;bra.uni _L30;_L19: mov.b32 _r994,26;_L20: setp.eq.b32 _p39,_r994,26;@_p39 bra _L31;bra.uni _L8;_L31: shl.b64 _d106,_d696,32;or.b64 _d13,_d12,_d106;
+and.b64 _d111,_d16,7;setp.ne.b64 _p40,_d111,0;@_p40 bra _L32;bra.uni _L33;_L32: cvt.u32.u64 _r158,_d12;st.global.u8 [_d16],_r158;add.s64 _d112,_d16,1;shr.u64 _d119,_d13,8;cvt.u32.u64 _r159,_d119;
+st.global.u8 [_d112],_r159;add.s64 _d113,_d16,2;shr.u64 _d120,_d13,16;cvt.u32.u64 _r160,_d120;st.global.u8 [_d113],_r160;add.s64 _d114,_d16,3;shr.u64 _d121,_d13,24;cvt.u32.u64 _r161,_d121;
+st.global.u8 [_d114],_r161;add.s64 _d115,_d16,4;st.global.u8 [_d115],_r136;add.s64 _d116,_d16,5;shr.u32 _r162,_r136,8;st.global.u8 [_d116],_r162;add.s64 _d117,_d16,6;shr.u32 _r163,_r136,16;
+st.global.u8 [_d117],_r163;add.s64 _d118,_d16,7;shr.u32 _r164,_r136,24;st.global.u8 [_d118],_r164;bra.uni _L34;_L21: setp.ne.b32 _p65,_r174,0;mov.b64 _d25,0;mov.b64 _d718,_d25;@_p65 bra _L35;
+mov.u32 _r222,%%lanemask_lt; shr.u32 _r222,_r222,31;cvt.u64.u32 _d189,_r222;or.b64 _d188,_d189,137438953728;atom.relaxed.gpu.global.add.u64 _d718,[_d14],_d188;ld.acquire.gpu.global.u64 _d25,[_d695];
+_L35: setp.eq.b32 _p66,_r174,0;selp.b32 _r224,1,0,_p1;mov.b32 _r228,-1;{ .reg .pred vote; setp.ne.u32 vote,_r224,0; vote.sync.ballot.b32 _r223,vote,_r228; }setp.ne.b32 _p67,_r223,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r225},_d718; }mov.b32 _r994,0;shfl.sync.idx.b32 _r956,_r225,_r994,31,_r228;cvt.u32.u64 _r229,_d718;setp.eq.b32 _p68,_r229,0;selp.b16 _s13,1,0,_p67;
+selp.b16 _s14,1,0,_p68;bar.warp.sync _r228;setp.gt.u64 _p69,_d25,4294967295;cvt.u32.u64 _r230,_d25;add.s32 _r231,_r45,_r230;sub.s32 _r232,_r231,_r956;add.s32 _r233,_r232,-32;setp.lt.s32 _p70,_r233,0;
+or.pred _p71,_p69,_p70;and.pred _p72,_p66,_p71;selp.b32 _r227,1,0,_p72;{ .reg .pred vote; setp.ne.u32 vote,_r227,0; vote.sync.ballot.b32 _r226,vote,_r228; }setp.eq.b32 _p73,_r226,0;@_p73 bra _L36;
+_L13: mov.u32 _r276,%%lanemask_lt;and.b32 _r39,_r276,_r35;popc.b32 _r40,_r39;add.s32 _r41,_r40,1;mov.b32 _r277,0;mov.pred _p424,0;mov.pred _p419,_p424;mov.b32 _r42,_r277;bra.uni _L37;_L38:
+bar.warp.sync _r35;@_p89 bra _L39;_L40: add.s32 _r42,_r44,_r42;setp.eq.b32 _p284,_r42,_r34;@_p284 bra _L41;_L37: .pragma "nounroll";sub.s32 _r278,_r34,_r42;min.u32 _r43,_r45,_r278;
+min.u32 _r44,_r43,32;setp.eq.b32 _p89,_r39,0;mov.b32 _r957,_r277;@_p89 bra _L42;bra.uni _L43;_L42: setp.lt.u64 _p90,_d25,4294967296;cvt.u32.u64 _r279,_d25;sub.s32 _r280,_r956,_r45;
+add.s32 _r281,_r280,_r42;add.s32 _r49,_r281,_r44;sub.s32 _r282,_r279,_r49;setp.gt.s32 _p91,_r282,-1;and.pred _p92,_p90,_p91;mov.b32 _r957,_r277;@_p92 bra _L43;mov.b32 _r959,0;mov.b64 _d701,100000;
+_L44: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d249,[_d14];cvt.u32.u64 _r283,_d249;shr.u32 _r284,_r283,3;setp.ne.b32 _p93,_r284,0;{ .reg .b32 tmp; mov.b64 {tmp,_r285},_d249; }
+sub.s32 _r286,_r285,_r284;and.b32 _r287,_r286,31;setp.eq.b32 _p94,_r287,0;selp.b32 _r288,-31,0,_p94;selp.b32 _r289,_r288,0,_p93;add.s32 _r290,_r49,_r284;sub.s32 _r291,_r285,_r290;
+add.s32 _r292,_r291,_r289;setp.gt.s32 _p95,_r292,-1;mov.b32 _r972,26;@_p95 bra _L45;ld.b64 _d26,[_d14+136];ld.v2.b64 {_d27,_d28},[_d14+144];ld.v4.b32 {_r50,_r51,_r52,_r293},[_d14+160];mov.b64 _d251,2;
+atom.release.gpu.global.or.b64 _d250,[_d14],_d251;and.b64 _d252,_d250,2;setp.ne.b64 _p96,_d252,0;@_p96 bra _L45;and.b64 _d253,_d250,1;setp.ne.b64 _p97,_d253,0;not.pred _p98,_p97;@_p98 bra _L46;
+mov.u64 _d702,%%globaltimer;ld.relaxed.gpu.global.u64 _d254,[_d14];and.b64 _d255,_d254,1;setp.ne.b64 _p99,_d255,0;not.pred _p100,_p99;@_p100 bra _L46;bra.uni _L47;_L46: mov.b64 _d267,3;
+atom.acquire.gpu.global.xor.b64 _d266,[_d14],_d267;{ .reg .b32 tmp; mov.b64 {tmp,_r53},_d266; }cvt.u32.u64 _r296,_d266;shr.u32 _r297,_r296,3;sub.s32 _r54,_r53,_r297;shr.u64 _d268,_d266,2;
+and.b64 _d269,_d268,1;setp.ne.b64 _p111,_d269,0;setp.eq.b32 _p112,_r297,0;or.pred _p113,_p111,_p112;mov.b32 _r965,_r54;@_p113 bra _L48;bra.uni _L49;_L48: setp.eq.b32 _p144,_r965,_r54;@_p144 bra _L50;
+and.b32 _r74,_r52,1;setp.eq.b32 _p145,_r74,0;@_p145 bra _L51;bra.uni _L52;_L51: fence.acq_rel.gpu;bra.uni _L53;_L54: setp.eq.b32 _p142,_r962,0;@_p142 bra _L48;add.s32 _r965,_r962,_r965;
+sub.s32 _r963,_r965,_r53;_L55: setp.lt.s32 _p143,_r963,0;@_p143 bra _L49;bra.uni _L48;_L49: .pragma "nounroll";add.s32 _r56,_r50,-1;and.b32 _r298,_r965,_r56;shr.u32 _r299,_r298,5;
+mul.wide.u32 _d286,_r299,8;add.s64 _d271,_d26,_d286;ld.relaxed.gpu.global.u64 _d270,[_d271];add.s32 _r300,_r965,32;and.b32 _r301,_r300,_r56;shr.u32 _r302,_r301,5;mul.wide.u32 _d287,_r302,8;
+add.s64 _d273,_d26,_d287;ld.relaxed.gpu.global.u64 _d272,[_d273];add.s32 _r303,_r965,64;and.b32 _r304,_r303,_r56;shr.u32 _r305,_r304,5;mul.wide.u32 _d288,_r305,8;add.s64 _d275,_d26,_d288;
+ld.relaxed.gpu.global.u64 _d274,[_d275];add.s32 _r306,_r965,96;and.b32 _r307,_r306,_r56;shr.u32 _r308,_r307,5;mul.wide.u32 _d289,_r308,8;add.s64 _d277,_d26,_d289;
+ld.relaxed.gpu.global.u64 _d276,[_d277];add.s32 _r309,_r965,128;and.b32 _r310,_r309,_r56;shr.u32 _r311,_r310,5;mul.wide.u32 _d290,_r311,8;add.s64 _d279,_d26,_d290;
+ld.relaxed.gpu.global.u64 _d278,[_d279];add.s32 _r312,_r965,160;and.b32 _r313,_r312,_r56;shr.u32 _r314,_r313,5;mul.wide.u32 _d291,_r314,8;add.s64 _d281,_d26,_d291;
+ld.relaxed.gpu.global.u64 _d280,[_d281];add.s32 _r315,_r965,192;and.b32 _r316,_r315,_r56;shr.u32 _r317,_r316,5;mul.wide.u32 _d292,_r317,8;add.s64 _d283,_d26,_d292;
+ld.relaxed.gpu.global.u64 _d282,[_d283];add.s32 _r318,_r965,224;and.b32 _r319,_r318,_r56;shr.u32 _r320,_r319,5;mul.wide.u32 _d293,_r320,8;add.s64 _d285,_d26,_d293;
+ld.relaxed.gpu.global.u64 _d284,[_d285];cvt.u32.u64 _r321,_d270;max.u32 _r64,_r50,32;and.b32 _r322,_r965,_r64;setp.ne.b32 _p114,_r322,0;selp.b32 _r323,-1,0,_p114;xor.b32 _r324,_r321,_r323;
+and.b32 _r325,_r965,31;shr.u32 _r326,_r324,_r325;not.b32 _r65,_r326;setp.eq.b32 _p115,_r65,0;mov.b32 _r961,32;@_p115 bra _L56;add.s32 _r327,_r65,-1;not.b32 _r328,_r65;and.b32 _r329,_r328,_r327;
+popc.b32 _r961,_r329;_L56: and.b32 _r63,_r965,-32;add.s32 _r965,_r961,_r965;sub.s32 _r330,_r965,_r63;add.s32 _r331,_r330,-32;setp.lt.s32 _p116,_r331,0;@_p116 bra _L57;cvt.u32.u64 _r332,_d272;
+and.b32 _r333,_r965,_r64;setp.ne.b32 _p117,_r333,0;selp.b32 _r334,-1,0,_p117;xor.b32 _r335,_r332,_r334;and.b32 _r336,_r965,31;shr.u32 _r337,_r335,_r336;not.b32 _r67,_r337;setp.eq.b32 _p118,_r67,0;
+mov.b32 _r964,32;@_p118 bra _L58;add.s32 _r338,_r67,-1;not.b32 _r339,_r67;and.b32 _r340,_r339,_r338;popc.b32 _r964,_r340;_L58: add.s32 _r965,_r964,_r965;_L57: sub.s32 _r341,_r965,_r63;
+add.s32 _r342,_r341,-64;setp.lt.s32 _p119,_r342,0;@_p119 bra _L59;cvt.u32.u64 _r57,_d274;and.b32 _r343,_r965,_r64;setp.ne.b32 _p120,_r343,0;selp.b32 _r344,-1,0,_p120;xor.b32 _r345,_r57,_r344;
+and.b32 _r346,_r965,31;shr.u32 _r347,_r345,_r346;not.b32 _r68,_r347;setp.eq.b32 _p121,_r68,0;mov.b32 _r966,32;@_p121 bra _L60;add.s32 _r348,_r68,-1;not.b32 _r349,_r68;and.b32 _r350,_r349,_r348;
+popc.b32 _r966,_r350;_L60: add.s32 _r965,_r966,_r965;_L59: sub.s32 _r351,_r965,_r63;add.s32 _r352,_r351,-96;setp.lt.s32 _p122,_r352,0;@_p122 bra _L61;cvt.u32.u64 _r58,_d276;and.b32 _r353,_r965,_r64;
+setp.ne.b32 _p123,_r353,0;selp.b32 _r354,-1,0,_p123;xor.b32 _r355,_r58,_r354;and.b32 _r356,_r965,31;shr.u32 _r357,_r355,_r356;not.b32 _r69,_r357;setp.eq.b32 _p124,_r69,0;mov.b32 _r967,32;
+@_p124 bra _L62;add.s32 _r358,_r69,-1;not.b32 _r359,_r69;and.b32 _r360,_r359,_r358;popc.b32 _r967,_r360;_L62: add.s32 _r965,_r967,_r965;_L61: sub.s32 _r361,_r965,_r63;add.s32 _r362,_r361,-128;
+setp.lt.s32 _p125,_r362,0;@_p125 bra _L63;cvt.u32.u64 _r59,_d278;and.b32 _r363,_r965,_r64;setp.ne.b32 _p126,_r363,0;selp.b32 _r364,-1,0,_p126;xor.b32 _r365,_r59,_r364;and.b32 _r366,_r965,31;
+shr.u32 _r367,_r365,_r366;not.b32 _r70,_r367;setp.eq.b32 _p127,_r70,0;mov.b32 _r968,32;@_p127 bra _L64;add.s32 _r368,_r70,-1;not.b32 _r369,_r70;and.b32 _r370,_r369,_r368;popc.b32 _r968,_r370;_L64:
+add.s32 _r965,_r968,_r965;_L63: sub.s32 _r371,_r965,_r63;add.s32 _r372,_r371,-160;setp.lt.s32 _p128,_r372,0;@_p128 bra _L65;cvt.u32.u64 _r60,_d280;and.b32 _r373,_r965,_r64;setp.ne.b32 _p129,_r373,0;
+selp.b32 _r374,-1,0,_p129;xor.b32 _r375,_r60,_r374;and.b32 _r376,_r965,31;shr.u32 _r377,_r375,_r376;not.b32 _r71,_r377;setp.eq.b32 _p130,_r71,0;mov.b32 _r969,32;@_p130 bra _L66;add.s32 _r378,_r71,-1;
+not.b32 _r379,_r71;and.b32 _r380,_r379,_r378;popc.b32 _r969,_r380;_L66: add.s32 _r965,_r969,_r965;_L65: sub.s32 _r381,_r965,_r63;add.s32 _r382,_r381,-192;setp.lt.s32 _p131,_r382,0;@_p131 bra _L67;
+cvt.u32.u64 _r61,_d282;and.b32 _r383,_r965,_r64;setp.ne.b32 _p132,_r383,0;selp.b32 _r384,-1,0,_p132;xor.b32 _r385,_r61,_r384;and.b32 _r386,_r965,31;shr.u32 _r387,_r385,_r386;not.b32 _r72,_r387;
+setp.eq.b32 _p133,_r72,0;mov.b32 _r970,32;@_p133 bra _L68;add.s32 _r388,_r72,-1;not.b32 _r389,_r72;and.b32 _r390,_r389,_r388;popc.b32 _r970,_r390;_L68: add.s32 _r965,_r970,_r965;_L67:
+sub.s32 _r391,_r965,_r63;add.s32 _r392,_r391,-224;setp.lt.s32 _p134,_r392,0;@_p134 bra _L69;cvt.u32.u64 _r62,_d284;and.b32 _r393,_r965,_r64;setp.ne.b32 _p135,_r393,0;selp.b32 _r394,-1,0,_p135;
+xor.b32 _r395,_r62,_r394;and.b32 _r396,_r965,31;shr.u32 _r397,_r395,_r396;not.b32 _r73,_r397;setp.eq.b32 _p136,_r73,0;mov.b32 _r971,32;@_p136 bra _L70;add.s32 _r398,_r73,-1;not.b32 _r399,_r73;
+and.b32 _r400,_r399,_r398;popc.b32 _r971,_r400;_L70: add.s32 _r965,_r971,_r965;_L69: add.s32 _r401,_r63,256;setp.ne.b32 _p137,_r965,_r401;sub.s32 _r963,_r965,_r53;setp.lt.s32 _p138,_r963,0;
+and.pred _p139,_p137,_p138;@_p139 bra _L71;bra.uni _L55;_L71: and.b32 _r402,_r965,31;or.b32 _r403,_r402,32;mov.b64 _d297,1;shl.b64 _d296,_d297,_r403;and.b32 _r404,_r965,_r56;shr.u32 _r405,_r404,5;
+mul.wide.u32 _d298,_r405,8;add.s64 _d295,_d26,_d298;atom.relaxed.gpu.global.or.b64 _d294,[_d295],_d296;and.b32 _r406,_r965,_r64;setp.ne.b32 _p140,_r406,0;cvt.u32.u64 _r407,_d294;
+selp.b32 _r408,-1,0,_p140;xor.b32 _r409,_r407,_r408;shr.u32 _r410,_r409,_r402;not.b32 _r66,_r410;setp.eq.b32 _p141,_r66,0;mov.b32 _r962,32;@_p141 bra _L54;add.s32 _r411,_r66,-1;not.b32 _r412,_r66;
+and.b32 _r413,_r412,_r411;popc.b32 _r962,_r413;bra.uni _L54;_L47: mov.b32 _r960,0;bra.uni _L72;_L73: ld.relaxed.gpu.global.u64 _d261,[_d14];and.b64 _d262,_d261,1;setp.ne.b64 _p104,_d262,0;
+not.pred _p105,_p104;@_p105 bra _L46;_L72: .pragma "nounroll";mov.u64 _d29,%%globaltimer;sub.s64 _d30,_d29,_d702;ld.b64 _d256,[_d14+192];ld.b64 _d257,[_d256];shr.u64 _d258,_d257,3;
+setp.le.u64 _p101,_d30,_d258;@_p101 bra _L74;add.s32 _r960,_r960,1;setp.eq.b32 _p102,_r960,8;mov.b64 _d702,_d29;@_p102 bra _L75;_L74: setp.gt.u64 _p103,_d30,32000;@_p103 bra _L76;bra.uni _L73;_L76:
+shr.u64 _d259,_d30,7;min.u64 _d260,_d259,4000;cvt.u32.u64 _r294,_d260;nanosleep.u32 _r294;bra.uni _L73;_L52: fence.acq_rel.sys;_L53: and.b32 _r415,_r965,65535;prmt.b32 _r414,_r415,0,0x123U;
+st.relaxed.sys.global.u32 [_d27],_r414;setp.eq.b64 _p146,_d28,0;@_p146 bra _L50;@_p145 bra _L77;bra.uni _L78;_L77: fence.acq_rel.gpu;bra.uni _L79;_L78: fence.acq_rel.sys;_L79: shr.u32 _r416,_r414,8;
+prmt.b32 _r417,_r51,0,0x123U;shr.u32 _r418,_r417,8;cvt.u64.u32 _d300,_r418;shl.b64 _d301,_d300,32;cvt.u64.u32 _d302,_r416;or.b64 _d299,_d301,_d302;st.mmio.relaxed.sys.global.u64 [_d28],_d299;_L50:
+sub.s32 _r420,_r965,_r54;mul.wide.u32 _d305,_r420,8;not.b64 _d306,_d305;mov.u32 _r419,%%lanemask_lt; shr.u32 _r419,_r419,31;cvt.u64.u32 _d307,_r419;or.b64 _d304,_d307,_d306;
+atom.release.gpu.global.add.u64 _d303,[_d14],_d304;_L45: mov.u64 _d308,%%globaltimer;ld.b64 _d33,[_d14+192];add.s64 _d34,_d14,208;mov.b64 _d704,0;mov.b32 _r76,1;mov.b32 _r75,0;mov.pred _p420,0;
+bra.uni _L80;_L81: mov.u64 _d448,%%globaltimer;shr.u64 _d452,_d448,18;cvt.u32.u64 _r553,_d452;add.s64 _d449,_d450,44;st.relaxed.gpu.global.u32 [_d449],_r553;ld.relaxed.gpu.global.u32 _r554,[_d450];
+add.s32 _r555,_r554,1;ld.b64 _d453,[_d450+24];add.s64 _d451,_d453,384;st.relaxed.sys.global.u32 [_d451],_r555;st.release.gpu.global.u32 [_d450],_r555;and.b64 _d454,_d708,-9223090561878065152;
+setp.eq.b64 _p241,_d454,-9223090561878065152;selp.b32 _r76,_r555,1,_p241;mov.b64 _d704,0;mov.b32 _r75,0;_L80: .pragma "nounroll";setp.ne.b32 _p147,_r972,26;mov.b32 _r975,_r972;@_p147 bra _L82;
+ld.acquire.gpu.global.u64 _d707,[_d695];setp.gt.u64 _p148,_d707,4294967295;cvt.u32.u64 _r421,_d707;sub.s32 _r973,_r421,_r49;setp.gt.s32 _p149,_r973,-1;or.pred _p150,_p148,_p149;@_p150 bra _L83;
+ld.b32 _r422,[_d14+168];and.b32 _r77,_r422,1;setp.eq.b32 _p151,_r77,0;add.s64 _d316,_d14,528;@_p151 bra _L84;bra.uni _L85;_L84: ld.b64 _d35,[_d14+176];add.s64 _d309,_d35,60;
+ld.acquire.sys.global.u32 _r426,[_d309];prmt.b32 _r78,_r426,0,0x123U;and.b32 _r427,_r78,240;setp.ne.b32 _p154,_r427,208;@_p154 bra _L86;add.s64 _d314,_d35,52;ld.relaxed.sys.global.u32 _r429,[_d314];
+ld.b64 _d36,[_d14+248];setp.eq.b64 _p156,_d36,0;@_p156 bra _L87;ld.acquire.sys.global.u32 _r431,[_d36];setp.ne.b32 _p157,_r431,0;mov.b64 _d705,34359738368;@_p157 bra _L88;_L87: shr.u32 _r430,_r429,24;
+cvt.u16.u32 _s1,_r430;add.s16 _s8,_s1,-18;setp.lt.u16 _p158,_s8,2;@_p158 bra _L89;mov.b64 _d705,34359738368;setp.eq.b16 _p159,_s1,240;@_p159 bra _L88;setp.ne.b16 _p160,_s1,21;@_p160 bra _L90;
+bra.uni _L88;_L90: mov.b64 _d705,30064771072;bra.uni _L88;_L85: ld.relaxed.gpu.global.u32 _r423,[_d316];setp.eq.b32 _p152,_r423,0;@_p152 bra _L91;bra.uni _L92;_L91: mov.b32 _r425,1;
+atom.relaxed.gpu.global.or.b32 _r424,[_d316],_r425;setp.eq.b32 _p153,_r424,0;@_p153 bra _L84;bra.uni _L92;_L86: add.s32 _r428,_r78,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r428; }
+cvt.u16.u64 _s6,_d707;setp.eq.b16 _p155,_s5,_s6;@_p155 bra _L93;sub.s16 _s7,_s5,_s6;cvt.u64.u16 _d310,_s7;add.s64 _d311,_d707,_d310;and.b64 _d313,_d311,4294967295;
+atom.release.gpu.global.cas.b64 _d312,[_d695],_d707,_d313;bra.uni _L93;_L89: mov.b64 _d705,38654705664;_L88: ld.relaxed.gpu.global.u64 _d706,[_d695];_L94: .pragma "nounroll";
+setp.gt.u64 _p161,_d706,4294967295;@_p161 bra _L93;or.b64 _d315,_d706,_d705;atom.release.gpu.global.cas.b64 _d37,[_d695],_d706,_d315;setp.eq.b64 _p162,_d37,_d706;mov.b64 _d706,_d37;@_p162 bra _L93;
+bra.uni _L94;_L93: @_p151 bra _L92;mov.b32 _r432,0;st.relaxed.gpu.global.u32 [_d316],_r432;_L92: ld.acquire.gpu.global.u64 _d707,[_d695];cvt.u32.u64 _r433,_d707;sub.s32 _r973,_r433,_r49;_L83:
+setp.lt.u64 _p163,_d707,4294967296;setp.lt.s32 _p164,_r973,0;mov.b32 _r975,26;and.pred _p165,_p163,_p164;@_p165 bra _L82;{ .reg .b32 tmp; mov.b64 {tmp,_r434},_d707; }
+setp.gt.u64 _p166,_d707,111669149695;selp.b32 _r79,24,_r434,_p166;mov.b32 _r974,7;setp.eq.b32 _p167,_r79,10;@_p167 bra _L95;setp.eq.b32 _p168,_r79,6;@_p168 bra _L95;setp.ne.b32 _p169,_r79,0;
+@_p169 bra _L96;mov.b32 _r974,26;bra.uni _L95;_L96: mov.b32 _r974,_r79;_L95: setp.eq.b32 _p170,_r974,26;selp.b32 _r975,0,_r974,_p170;_L82: setp.eq.b32 _p171,_r975,26;@_p171 bra _L97;bra.uni _L98;_L97:
+mov.b64 _d708,6;mov.pred _p172,-1;not.pred _p173,_p420;mov.pred _p420,_p172;@_p173 bra _L99;bra.uni _L100;_L99: mov.u64 _d317,%%globaltimer;sub.s64 _d38,_d317,_d308;setp.ge.u64 _p420,_d38,_d701;
+min.u64 _d318,_d701,3000;setp.gt.u64 _p174,_d318,_d38;@_p174 bra _L101;shr.u64 _d319,_d317,17;cvt.u32.u64 _r435,_d319;or.b32 _r439,_r435,1;add.s64 _d320,_d33,32;
+ld.relaxed.gpu.global.u32 _r438,[_d320];sub.s32 _r436,_r438,_r439;setp.lt.u32 _p175,_r436,3;@_p175 bra _L102;setp.ne.b32 _p176,_r438,0;@_p176 bra _L103;bra.uni _L104;_L103:
+atom.relaxed.gpu.global.cas.b32 _r437,[_d320],_r438,_r439;setp.eq.b32 _p177,_r437,_r438;@_p177 bra _L104;bra.uni _L102;_L104: ld.b64 _d39,[_d33+24];setp.eq.b64 _p178,_d39,0;mov.pred _p421,0;
+@_p178 bra _L105;ld.relaxed.sys.global.u32 _r440,[_d39];setp.ne.b32 _p421,_r440,0;_L105: setp.eq.b32 _p179,_r438,0;xor.pred _p180,_p179,_p421;not.pred _p181,_p180;@_p181 bra _L106;
+selp.b32 _r441,0,_r439,_p421;st.relaxed.gpu.global.u32 [_d320],_r441;_L106: mov.b64 _d708,10;@_p421 bra _L100;_L102: setp.eq.b64 _p182,_d704,0;@_p182 bra _L107;_L108: setp.eq.b64 _p186,_d704,0;
+@_p186 bra _L109;add.s64 _d325,_d704,8;ld.relaxed.gpu.global.u64 _d324,[_d325];add.s64 _d328,_d704,16;ld.relaxed.gpu.global.u64 _d709,[_d328];ld.b64 _d326,[_d704+24];
+ld.acquire.sys.global.u64 _d329,[_d326];and.b64 _d327,_d324,281474976710656;setp.ne.b64 _p187,_d327,0;@_p187 bra _L110;setp.eq.b64 _p188,_d329,_d324;@_p188 bra _L109;bra.uni _L111;_L109:
+ld.b64 _d40,[_d34];setp.eq.b64 _p192,_d40,0;@_p192 bra _L101;shr.u64 _d347,_d38,18;cvt.u32.u64 _r80,_d347;setp.eq.b32 _p194,_r75,_r80;mov.pred _p193,0;mov.b64 _d711,0;mov.pred _p423,_p193;
+@_p194 bra _L112;and.b32 _r461,_r76,1;setp.ne.b32 _p195,_r461,0;@_p195 bra _L113;or.b32 _r463,_r76,1;atom.acquire.gpu.global.cas.b32 _r462,[_d40],_r76,_r463;setp.ne.b32 _p196,_r462,_r76;
+@_p196 bra _L113;ld.b64 _d352,[_d40+24];add.s64 _d348,_d352,384;st.relaxed.sys.global.u32 [_d348],_r463;add.s64 _d350,_d40,8;ld.relaxed.gpu.global.u64 _d349,[_d350];add.s64 _d354,_d40,16;
+ld.relaxed.gpu.global.u64 _d710,[_d354];ld.b64 _d351,[_d40+24];ld.acquire.sys.global.u64 _d355,[_d351];and.b64 _d353,_d349,281474976710656;setp.ne.b64 _p197,_d353,0;@_p197 bra _L114;
+setp.eq.b64 _p198,_d355,_d349;mov.pred _p422,0;mov.b64 _d711,0;@_p198 bra _L115;st.relaxed.gpu.global.u64 [_d354],_d355;mov.b64 _d710,_d355;_L114: cvt.u32.u64 _r464,_d710;cvt.u32.u64 _r465,_d349;
+sub.s32 _r466,_r464,_r465;and.b32 _r467,_r466,65535;min.u32 _r468,_r467,512;shr.u32 _r469,_r464,16;shr.u64 _d356,_d349,16;cvt.u32.u64 _r470,_d356;sub.s32 _r471,_r469,_r470;and.b32 _r472,_r471,65535;
+min.u32 _r473,_r472,8;setp.lt.u32 _p199,_r467,513;setp.lt.u32 _p200,_r472,9;{ .reg .b32 tmp; mov.b64 {tmp,_r474},_d710; }{ .reg .b32 tmp; mov.b64 {tmp,_r475},_d349; }sub.s32 _r476,_r474,_r475;
+and.b32 _r477,_r476,65535;min.u32 _r478,_r477,512;cvt.u64.u32 _d357,_r478;shl.b64 _d358,_d357,32;selp.b64 _d359,_d358,0,_p200;selp.b64 _d360,_d359,0,_p199;cvt.u64.u32 _d361,_r468;
+add.s64 _d362,_d349,_d361;and.b64 _d363,_d362,65535;cvt.u64.u32 _d364,_r473;add.s64 _d365,_d356,_d364;shl.b64 _d366,_d365,16;and.b64 _d367,_d366,4294901760;or.b64 _d368,_d367,_d363;
+add.s64 _d369,_d360,_d349;and.b64 _d370,_d369,281470681743360;or.b64 _d371,_d368,_d370;setp.eq.b64 _p201,_d371,_d710;or.b64 _d372,_d371,281474976710656;selp.b64 _d711,_d371,_d372,_p201;
+mov.pred _p422,-1;_L115: mov.pred _p423,-1;mov.b32 _r75,_r80;@_p422 bra _L112;mov.u64 _d373,%%globaltimer;shr.u64 _d376,_d373,18;cvt.u32.u64 _r479,_d376;add.s64 _d374,_d40,44;
+st.relaxed.gpu.global.u32 [_d374],_r479;ld.relaxed.gpu.global.u32 _r480,[_d40];add.s32 _r481,_r480,1;ld.b64 _d377,[_d40+24];add.s64 _d375,_d377,384;st.relaxed.sys.global.u32 [_d375],_r481;
+st.release.gpu.global.u32 [_d40],_r481;_L113: ld.relaxed.gpu.global.u32 _r76,[_d40];mov.b32 _r75,_r80;mov.b64 _d711,0;mov.pred _p423,_p193;_L112: not.pred _p202,_p423;@_p202 bra _L101;
+or.b64 _d708,_d711,-9223372036854775808;bra.uni _L100;_L98: cvt.u64.u32 _d708,_r975;_L100: setp.eq.b64 _p204,_d704,0;@_p204 bra _L116;mov.u64 _d380,%%globaltimer;shr.u64 _d383,_d380,18;
+cvt.u32.u64 _r483,_d383;add.s64 _d381,_d704,44;st.relaxed.gpu.global.u32 [_d381],_r483;ld.relaxed.gpu.global.u32 _r484,[_d704];add.s32 _r485,_r484,1;ld.b64 _d384,[_d704+24];add.s64 _d382,_d384,384;
+st.relaxed.sys.global.u32 [_d382],_r485;st.release.gpu.global.u32 [_d704],_r485;_L116: setp.eq.b64 _p205,_d708,0;mov.b32 _r988,0;@_p205 bra _L117;setp.gt.u64 _p206,_d708,4611686018427387903;
+cvt.u32.u64 _r942,_d708;@_p206 bra _L118;bra.uni _L119;_L118: and.b64 _d387,_d708,4611686018427387904;setp.eq.b64 _p207,_d387,0;add.s64 _d388,_d33,16;selp.b64 _d389,_d34,_d388,_p207;
+ld.b64 _d450,[_d389];add.s64 _d386,_d450,8;ld.relaxed.gpu.global.u64 _d385,[_d386];shr.u32 _r486,_r942,16;shr.u64 _d390,_d385,16;cvt.u32.u64 _r81,_d390;sub.s32 _r487,_r486,_r81;
+and.b32 _r82,_r487,65535;setp.eq.b32 _p208,_r82,0;@_p208 bra _L120;mov.b32 _r976,0;bra.uni _L121;_L122: add.s32 _r976,_r976,1;setp.ne.b32 _p220,_r976,_r82;@_p220 bra _L121;bra.uni _L120;_L121:
+.pragma "nounroll";ld.b32 _r496,[_d450+4];and.b32 _r497,_r81,65535;add.s32 _r498,_r976,_r497;add.s32 _r499,_r496,2147483647;and.b32 _r500,_r499,_r498;add.s32 _r501,_r500,_r496;ld.b64 _d393,[_d450+32];
+mul.wide.u32 _d394,_r501,32;add.s64 _d391,_d393,_d394;ld.global.v4.u32 {_r488,_r489,_r490,_r491},[_d391];add.s64 _d392,_d391,16;ld.global.v4.u32 {_r492,_r493,_r494,_r495},[_d392];
+cvt.u64.u32 _d395,_r489;shl.b64 _d396,_d395,32;cvt.u64.u32 _d397,_r488;or.b64 _d42,_d396,_d397;cvt.u64.u32 _d398,_r491;shl.b64 _d399,_d398,32;cvt.u64.u32 _d400,_r490;or.b64 _d43,_d399,_d400;
 neg.s32 _r502,_r488;and.b32 _r503,_r502,15;min.u32 _r83,_r492,_r503;sub.s32 _r84,_r492,_r83;and.b32 _r980,_r84,-16;or.b32 _r504,_r488,_r490;or.b32 _r85,_r504,_r492;and.b32 _r505,_r85,7;
-setp.ne.b32 _p211,_r505,0;@_p211 bra _L123;bra.uni _L124;_L123: and.b32 _r506,_r85,3;setp.eq.b32 _p212,_r506,0;setp.eq.b32 _p420,_r492,_r980;@_p212 bra _L125;@_p420 bra _L126;sub.s32 _r87,_r492,_r980;
-mov.b32 _r978,0;_L127: .pragma "nounroll";setp.lt.u32 _p213,_r978,_r83;selp.b32 _r508,0,_r980,_p213;add.s32 _r509,_r508,_r978;cvt.u64.u32 _d402,_r509;add.s64 _d401,_d42,_d402;add.s64 _d400,_d43,_d402;
-ld.global.u8 _r507,[_d400];st.global.u8 [_d401],_r507;add.s32 _r978,_r978,1;setp.eq.b32 _p214,_r87,_r978;@_p214 bra _L126;bra.uni _L127;_L124: setp.eq.b32 _p217,_r492,_r980;@_p217 bra _L126;
-sub.s32 _r86,_r492,_r980;mov.b32 _r977,0;_L128: .pragma "nounroll";setp.lt.u32 _p218,_r977,_r83;selp.b32 _r513,0,_r980,_p218;add.s32 _r514,_r513,_r977;cvt.u64.u32 _d409,_r514;add.s64 _d408,_d42,_d409;
-add.s64 _d407,_d43,_d409;ld.global.u64 _d406,[_d407];st.global.u64 [_d408],_d406;add.s32 _r977,_r977,8;setp.lt.u32 _p219,_r977,_r86;@_p219 bra _L128;bra.uni _L126;_L125: @_p420 bra _L126;
-sub.s32 _r88,_r492,_r980;mov.b32 _r979,0;_L129: .pragma "nounroll";setp.lt.u32 _p215,_r979,_r83;selp.b32 _r511,0,_r980,_p215;add.s32 _r512,_r511,_r979;cvt.u64.u32 _d405,_r512;add.s64 _d404,_d42,_d405;
-add.s64 _d403,_d43,_d405;ld.global.u32 _r510,[_d403];st.global.u32 [_d404],_r510;add.s32 _r979,_r979,4;setp.lt.u32 _p216,_r979,_r88;@_p216 bra _L129;_L126: setp.lt.s32 _p220,_r84,16;@_p220 bra _L122;
-cvt.u64.u32 _d410,_r83;add.s64 _d712,_d43,_d410;add.s64 _d711,_d42,_d410;_L130: .pragma "nounroll";ld.global.v4.u32 {_r515,_r516,_r517,_r518},[_d712];add.s64 _d712,_d712,16;
-st.global.v4.u32 [_d711],{_r515,_r516,_r517,_r518};add.s64 _d711,_d711,16;add.s32 _r980,_r980,-16;setp.gt.s32 _p221,_r980,0;@_p221 bra _L130;bra.uni _L122;_L120: and.b64 _d41,_d707,4611686018427387903;
-mov.b32 _r519,0;mov.b32 _r981,_r519;bra.uni _L131;_L132: st.global.u64 [_d45],_d44;_L133: add.s32 _r981,_r981,1;setp.lt.u32 _p230,_r981,_r90;@_p230 bra _L131;bra.uni _L134;_L131: .pragma "nounroll";
-cvt.u32.u64 _r89,_d384;sub.s32 _r520,_r942,_r89;and.b32 _r90,_r520,65535;setp.ge.u32 _p223,_r981,_r90;mov.b64 _d44,0;mov.b64 _d45,_d44;mov.b32 _r982,_r519;@_p223 bra _L135;and.b32 _r528,_r89,65535;
-add.s32 _r529,_r981,_r528;ld.b32 _r530,[_d449+4];add.s32 _r531,_r530,2147483647;and.b32 _r532,_r531,_r529;ld.b64 _d413,[_d449+32];mul.wide.u32 _d414,_r532,32;add.s64 _d411,_d413,_d414;
-ld.global.v4.u32 {_r521,_r522,_r523,_r524},[_d411];add.s64 _d412,_d411,16;ld.global.v4.u32 {_r982,_r525,_r526,_r527},[_d412];cvt.u64.u32 _d415,_r522;shl.b64 _d416,_d415,32;cvt.u64.u32 _d417,_r521;
-or.b64 _d45,_d416,_d417;cvt.u64.u32 _d418,_r524;shl.b64 _d419,_d418,32;cvt.u64.u32 _d420,_r523;or.b64 _d44,_d419,_d420;_L135: setp.eq.b32 _p224,_r982,4;@_p224 bra _L136;setp.ne.b32 _p225,_r982,8;
-@_p225 bra _L137;and.b64 _d422,_d45,7;setp.ne.b64 _p227,_d422,0;@_p227 bra _L137;bra.uni _L132;_L136: and.b64 _d421,_d45,3;setp.eq.b64 _p226,_d421,0;@_p226 bra _L138;_L137: setp.eq.b32 _p228,_r982,0;
-@_p228 bra _L133;cvt.u64.u32 _d713,_r982;_L139: .pragma "nounroll";cvt.u32.u64 _r534,_d44;st.global.u8 [_d45],_r534;add.s64 _d45,_d45,1;shr.u64 _d44,_d44,8;add.s64 _d713,_d713,-1;
-setp.ne.b64 _p229,_d713,0;@_p229 bra _L139;bra.uni _L133;_L138: cvt.u32.u64 _r533,_d44;st.global.u32 [_d45],_r533;bra.uni _L133;_L134: { .reg .b32 tmp; mov.b64 {tmp,_r535},_d707; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r536},_d384; }sub.s32 _r537,_r535,_r536;and.b32 _r984,_r537,65535;setp.eq.b32 _p231,_r984,0;@_p231 bra _L140;shr.u64 _d46,_d384,32;cvt.u32.u64 _r538,_d46;
-and.b32 _r983,_r538,65535;bra.uni _L141;_L142: add.s32 _r984,_r984,-1;add.s32 _r983,_r983,1;setp.eq.b32 _p241,_r984,0;@_p241 bra _L140;_L141: .pragma "nounroll";ld.b32 _r547,[_d449+4];
-shl.b32 _r548,_r547,1;add.s32 _r549,_r547,2147483647;and.b32 _r550,_r549,_r983;add.s32 _r551,_r550,_r548;ld.b64 _d425,[_d449+32];mul.wide.u32 _d426,_r551,32;add.s64 _d423,_d425,_d426;
-ld.global.v4.u32 {_r539,_r540,_r541,_r542},[_d423];add.s64 _d424,_d423,16;ld.global.v4.u32 {_r543,_r544,_r545,_r546},[_d424];cvt.u64.u32 _d52,_r545;and.b64 _d436,_d52,4;setp.ne.b64 _p234,_d436,0;
-@_p234 bra _L143;fence.acq_rel.gpu;bra.uni _L144;_L143: fence.acq_rel.sys;_L144: cvt.u64.u32 _d427,_r540;shl.b64 _d47,_d427,32;cvt.u64.u32 _d48,_r539;cvt.u64.u32 _d428,_r542;shl.b64 _d429,_d428,32;
-cvt.u64.u32 _d430,_r541;or.b64 _d49,_d429,_d430;cvt.u64.u32 _d431,_r544;shl.b64 _d432,_d431,32;cvt.u64.u32 _d433,_r543;or.b64 _d50,_d432,_d433;cvt.u64.u32 _d434,_r546;shl.b64 _d51,_d434,32;
-and.b64 _d435,_d52,3;setp.eq.b64 _p232,_d435,1;selp.b16 _s9,1,2,_p232;setp.eq.b64 _p233,_d435,0;selp.b16 _s2,0,_s9,_p233;and.b64 _d437,_d48,4294967294;or.b64 _d53,_d47,_d437;and.b64 _d438,_d48,1;
-setp.ne.b64 _p235,_d438,0;@_p235 bra _L145;setp.eq.b16 _p238,_s2,0;@_p238 bra _L146;setp.eq.b16 _p239,_s2,1;@_p239 bra _L147;bra.uni _L148;_L147: atom.relaxed.sys.global.add.u64 _d714,[_d53],_d49;
-bra.uni _L149;_L145: setp.eq.b16 _p236,_s2,2;@_p236 bra _L150;setp.eq.b16 _p237,_s2,1;@_p237 bra _L151;bra.uni _L152;_L151: atom.relaxed.gpu.global.add.u64 _d714,[_d53],_d49;bra.uni _L149;_L146:
-st.relaxed.sys.global.u64 [_d53],_d49;mov.b64 _d714,0;bra.uni _L149;_L150: atom.relaxed.gpu.global.cas.b64 _d714,[_d53],_d50,_d49;bra.uni _L149;_L148:
-atom.relaxed.sys.global.cas.b64 _d714,[_d53],_d50,_d49;bra.uni _L149;_L152: st.relaxed.sys.global.u64 [_d53],_d49;mov.b64 _d714,0;_L149: and.b64 _d439,_d52,4294967288;or.b64 _d440,_d51,_d439;
-setp.eq.b64 _p240,_d440,0;@_p240 bra _L142;st.relaxed.sys.global.u64 [_d440],_d714;bra.uni _L142;_L140: mov.u64 _d441,%%globaltimer;shr.u64 _d443,_d441,18;cvt.u32.u64 _r552,_d443;
-add.s64 _d442,_d449,40;st.relaxed.gpu.global.u32 [_d442],_r552;st.relaxed.gpu.global.u64 [_d385],_d41;and.b64 _d444,_d707,281474976710656;setp.ne.b64 _p242,_d444,0;@_p242 bra _L81;fence.acq_rel.sys;
-ld.b64 _d446,[_d449+24];add.s64 _d445,_d446,256;st.relaxed.sys.global.u64 [_d445],_d41;bra.uni _L81;_L101: setp.gt.u64 _p205,_d38,32000;@_p205 bra _L153;bra.uni _L80;_L153: shr.u64 _d377,_d38,7;
-min.u64 _d378,_d377,4000;cvt.u32.u64 _r482,_d378;nanosleep.u32 _r482;bra.uni _L80;_L107: ld.b64 _d320,[_d33+16];setp.eq.b64 _p185,_d320,0;mov.b64 _d703,0;@_p185 bra _L108;
-ld.relaxed.gpu.global.u32 _r444,[_d320];and.b32 _r442,_r444,1;setp.ne.b32 _p186,_r442,0;@_p186 bra _L108;or.b32 _r445,_r444,1;atom.acquire.gpu.global.cas.b32 _r443,[_d320],_r444,_r445;
-setp.ne.b32 _p187,_r443,_r444;@_p187 bra _L108;ld.b64 _d322,[_d320+24];add.s64 _d321,_d322,384;st.relaxed.sys.global.u32 [_d321],_r445;mov.b64 _d703,_d320;bra.uni _L108;_L111:
-st.relaxed.gpu.global.u64 [_d327],_d328;mov.b64 _d708,_d328;_L110: cvt.u32.u64 _r446,_d708;cvt.u32.u64 _r447,_d323;sub.s32 _r448,_r446,_r447;and.b32 _r449,_r448,65535;min.u32 _r450,_r449,512;
-shr.u32 _r451,_r446,16;shr.u64 _d329,_d323,16;cvt.u32.u64 _r452,_d329;sub.s32 _r453,_r451,_r452;and.b32 _r454,_r453,65535;min.u32 _r455,_r454,8;setp.lt.u32 _p191,_r449,513;setp.lt.u32 _p192,_r454,9;
-{ .reg .b32 tmp; mov.b64 {tmp,_r456},_d708; }{ .reg .b32 tmp; mov.b64 {tmp,_r457},_d323; }sub.s32 _r458,_r456,_r457;and.b32 _r459,_r458,65535;min.u32 _r460,_r459,512;cvt.u64.u32 _d330,_r460;
-shl.b64 _d331,_d330,32;selp.b64 _d332,_d331,0,_p192;selp.b64 _d333,_d332,0,_p191;cvt.u64.u32 _d334,_r450;add.s64 _d335,_d323,_d334;and.b64 _d336,_d335,65535;cvt.u64.u32 _d337,_r455;
-add.s64 _d338,_d329,_d337;shl.b64 _d339,_d338,16;and.b64 _d340,_d339,4294901760;or.b64 _d341,_d340,_d336;add.s64 _d342,_d333,_d323;and.b64 _d343,_d342,281470681743360;or.b64 _d344,_d341,_d343;
-setp.eq.b64 _p193,_d344,_d708;selp.b64 _d345,4611686018427387904,4611967493404098560,_p193;or.b64 _d707,_d345,_d344;bra.uni _L116;_L119: setp.gt.u64 _p244,_d707,25;selp.b32 _r988,24,_r942,_p244;_L117:
-mov.u64 _d454,%%globaltimer;sub.s64 _d457,_d454,_d307;setp.lt.u64 _p245,_d457,50000;@_p245 bra _L154;add.s64 _d456,_d14,520;atom.relaxed.gpu.global.add.u64 _d455,[_d456],_d457;_L154:
-setp.eq.b32 _p246,_r988,0;mov.b32 _r957,0;@_p246 bra _L155;ld.b64 _d458,[_d14+184];setp.eq.b64 _p247,_d458,0;mov.b32 _r986,0;mov.b32 _r985,_r986;@_p247 bra _L156;
-ld.relaxed.sys.global.u32 _r985,[_d458];_L156: ld.b64 _d459,[_d14+192];ld.b64 _d460,[_d459+8];setp.eq.b64 _p248,_d460,0;@_p248 bra _L157;ld.relaxed.sys.global.u32 _r556,[_d460];shl.b32 _r557,_r556,4;
-and.b32 _r986,_r557,65520;_L157: ld.acquire.gpu.global.u64 _d461,[_d694];cvt.u32.u64 _r558,_d461;add.s32 _r559,_r985,_r558;shl.b32 _r560,_r559,17;or.b32 _r561,_r560,_r986;or.b32 _r987,_r561,65536;
-xor.b32 _r562,_r987,_r959;setp.gt.u32 _p249,_r562,65535;@_p249 bra _L158;setp.gt.u32 _p250,_r562,15;or.pred _p251,_p248,_p250;and.b32 _r563,_r959,15;selp.b32 _r564,1,0,_p251;add.s32 _r565,_r563,_r564;
-or.b32 _r987,_r565,_r987;_L158: shr.u32 _r566,_r987,3;and.b32 _r567,_r566,1;setp.ne.b32 _p252,_r567,0;setp.ne.b32 _p253,_r988,6;or.pred _p254,_p253,_p252;ld.b64 _d54,[_d14+192];@_p254 bra _L159;
-ld.b64 _d462,[_d54];shr.u64 _d700,_d462,3;mov.b32 _r959,_r987;bra.uni _L44;_L75: ld.relaxed.gpu.global.u64 _d702,[_d694];_L160: .pragma "nounroll";shr.u64 _d31,_d702,32;setp.ne.b64 _p108,_d31,0;
-@_p108 bra _L161;or.b64 _d262,_d702,25769803776;atom.release.gpu.global.cas.b64 _d32,[_d694],_d702,_d262;setp.eq.b64 _p112,_d32,_d702;mov.b32 _r972,6;mov.b64 _d702,_d32;@_p112 bra _L162;bra.uni _L160;
-_L161: cvt.u32.u64 _r295,_d31;setp.gt.u64 _p109,_d702,111669149695;selp.b32 _r55,24,_r295,_p109;mov.b32 _r972,7;setp.eq.b32 _p110,_r55,6;@_p110 bra _L162;setp.eq.b32 _p111,_r55,10;@_p111 bra _L162;
-mov.b32 _r972,_r55;_L162: mov.b64 _d264,4;atom.relaxed.gpu.global.or.b64 _d263,[_d14],_d264;bra.uni _L45;_L39: add.s32 _r94,_r42,_r956;and.b16 _s10,_s14,_s13;setp.ne.b16 _p267,_s10,0;
-setp.eq.b32 _p268,_r42,0;and.pred _p269,_p267,_p268;@_p269 bra _L163;bra.uni _L164;_L163: cvt.u64.u32 _d493,_r94;shl.b64 _d494,_d493,32;cvt.u64.u32 _d57,_r44;mad.lo.s64 _d58,_d57,4294967304,_d494;
-or.b64 _d496,_d58,1;atom.relaxed.gpu.global.cas.b64 _d495,[_d14],_d58,_d496;and.b32 _r95,_r47,1;setp.eq.b32 _p272,_r95,0;@_p272 bra _L165;bra.uni _L166;_L165: fence.acq_rel.gpu;bra.uni _L167;_L164:
-and.b32 _r607,_r47,1;setp.ne.b32 _p270,_r607,0;not.pred _p271,_p270;@_p271 bra _L168;bra.uni _L169;_L168: fence.acq_rel.gpu;bra.uni _L170;_L159: ld.b64 _d463,[_d54+96];setp.eq.b64 _p255,_d463,0;
-@_p255 bra _L171;add.s64 _d464,_d54,104;mov.b32 _r569,1;atom.relaxed.gpu.global.add.u32 _r568,[_d464],_r569;add.s32 _r91,_r568,1;and.b32 _r92,_r91,15;shl.b32 _r571,_r569,_r92;add.s64 _d478,_d54,108;
-atom.acquire.gpu.global.or.b32 _r570,[_d478],_r571;and.b32 _r572,_r571,_r570;setp.ne.b32 _p256,_r572,0;@_p256 bra _L171;ld.b64 _d479,[_d54+96];mul.wide.u32 _d480,_r92,64;add.s64 _d465,_d479,_d480;
-mov.b64 _d466,0;st.relaxed.sys.global.u64 [_d465],_d466;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d467,[_d14];shr.u64 _d472,_d467,32;ld.acquire.gpu.global.u64 _d468,[_d694];
-and.b64 _d470,_d468,4294967295;add.s64 _d469,_d465,40;st.relaxed.sys.global.u64 [_d469],_d470;add.s64 _d471,_d465,32;st.relaxed.sys.global.u64 [_d471],_d472;add.s64 _d473,_d465,24;
-st.relaxed.sys.global.u64 [_d473],_d466;add.s64 _d474,_d465,16;st.relaxed.sys.global.u64 [_d474],_d14;shl.b32 _r580,_r988,16;or.b32 _r581,_r580,774;mov.u32 _r573,%%ctaid.x;mov.u32 _r574,%%ctaid.y;
-mov.u32 _r575,%%ctaid.z;mov.u32 _r576,%%nctaid.y;mad.lo.s32 _r582,_r576,_r575,_r574;mov.u32 _r577,%%nctaid.x;mad.lo.s32 _r583,_r582,_r577,_r573;cvt.u64.u32 _d481,_r583;shl.b64 _d482,_d481,32;
-cvt.u64.u32 _d483,_r581;or.b64 _d476,_d482,_d483;add.s64 _d475,_d465,8;st.relaxed.sys.global.u64 [_d475],_d476;cvt.u64.u32 _d477,_r91;st.release.sys.global.u64 [_d465],_d477;not.b32 _r579,_r571;
-atom.release.gpu.global.and.b32 _r578,[_d478],_r579;_L171: ld.relaxed.gpu.global.u64 _d715,[_d694];_L172: .pragma "nounroll";shr.u64 _d55,_d715,32;setp.ne.b64 _p257,_d55,0;@_p257 bra _L173;
-cvt.u64.u32 _d485,_r988;shl.b64 _d486,_d485,32;or.b64 _d484,_d715,_d486;atom.release.gpu.global.cas.b64 _d56,[_d694],_d715,_d484;setp.eq.b64 _p261,_d56,_d715;mov.b64 _d715,_d56;@_p261 bra _L174;
-bra.uni _L172;_L166: fence.acq_rel.sys;_L167: setp.ne.b64 _p273,_d495,_d58;@_p273 bra _L170;neg.s32 _r621,_r44;and.b32 _r622,_r621,31;mov.b32 _r623,-1;shr.u32 _r624,_r623,_r622;
-cvt.u64.u32 _d518,_r624;and.b32 _r625,_r956,31;shl.b64 _d519,_d518,_r625;shr.u64 _d524,_d519,32;add.s32 _r626,_r45,-1;and.b32 _r627,_r626,_r956;shr.u32 _r628,_r627,5;mul.wide.u32 _d520,_r628,8;
-add.s64 _d516,_d22,_d520;and.b64 _d517,_d519,4294967295;atom.relaxed.gpu.global.xor.b64 _d515,[_d516],_d517;setp.lt.u32 _p282,_r43,2;setp.eq.b64 _p283,_d524,0;or.pred _p284,_p282,_p283;
-@_p284 bra _L175;add.s32 _r629,_r956,32;and.b32 _r630,_r626,_r629;shr.u32 _r631,_r630,5;mul.wide.u32 _d521,_r631,8;add.s64 _d523,_d22,_d521;atom.relaxed.gpu.global.xor.b64 _d522,[_d523],_d524;_L175:
-{ .reg .b32 tmp; mov.b64 {tmp,_r633},_d58; }and.b32 _r634,_r633,65535;prmt.b32 _r632,_r634,0,0x123U;st.relaxed.sys.global.u32 [_d23],_r632;setp.eq.b64 _p285,_d24,0;@_p285 bra _L176;@_p272 bra _L177;
-bra.uni _L178;_L177: fence.acq_rel.gpu;bra.uni _L179;_L169: fence.acq_rel.sys;_L170: neg.s32 _r608,_r44;and.b32 _r609,_r608,31;mov.b32 _r610,-1;shr.u32 _r611,_r610,_r609;cvt.u64.u32 _d500,_r611;
-and.b32 _r612,_r94,31;shl.b64 _d59,_d500,_r612;shr.u64 _d501,_d59,32;add.s32 _r613,_r45,-1;and.b32 _r614,_r613,_r94;shr.u32 _r615,_r614,5;mul.wide.u32 _d502,_r615,8;add.s64 _d498,_d22,_d502;
-and.b64 _d499,_d59,4294967295;atom.relaxed.gpu.global.xor.b64 _d497,[_d498],_d499;setp.lt.u32 _p274,_r43,2;setp.eq.b64 _p275,_d501,0;or.pred _p276,_p274,_p275;add.s32 _r616,_r94,32;
-and.b32 _r617,_r613,_r616;shr.u32 _r618,_r617,5;mul.wide.u32 _d503,_r618,8;add.s64 _d511,_d22,_d503;mov.b32 _r989,0;@_p276 bra _L180;atom.relaxed.gpu.global.xor.b64 _d504,[_d511],_d501;
-{ .reg .b32 tmp; mov.b64 {tmp,_r989},_d504; }_L180: shr.u64 _d505,_d497,32;and.b64 _d506,_d505,_d59;setp.ne.b64 _p277,_d506,0;@_p277 bra _L181;bra.uni _L182;_L181: shl.b64 _d507,_d506,32;
-not.b64 _d509,_d507;atom.relaxed.gpu.global.and.b64 _d508,[_d498],_d509;_L182: cvt.u32.u64 _r619,_d501;and.b32 _r97,_r989,_r619;setp.eq.b32 _p278,_r97,0;@_p278 bra _L183;cvt.u64.u32 _d513,_r97;
-shl.b64 _d514,_d513,32;not.b64 _d512,_d514;atom.relaxed.gpu.global.and.b64 _d510,[_d511],_d512;_L183: cvt.u32.u64 _r96,_d506;or.b32 _r620,_r97,_r96;setp.ne.b32 _p279,_r620,0;and.b16 _s11,_s13,1;
-setp.ne.b16 _p280,_s11,0;or.pred _p281,_p279,_p280;or.pred _p426,_p426,_p281;bra.uni _L40;_L173: cvt.u32.u64 _r584,_d55;setp.gt.u64 _p258,_d715,111669149695;selp.b32 _r93,24,_r584,_p258;
-mov.b32 _r988,7;setp.eq.b32 _p259,_r93,6;@_p259 bra _L174;setp.eq.b32 _p260,_r93,10;@_p260 bra _L174;mov.b32 _r988,_r93;_L174: mov.b64 _d488,4;atom.relaxed.gpu.global.or.b64 _d487,[_d14],_d488;
-mov.b32 _r957,_r988;_L155: ld.v2.b64 {_d21,_d22},[_d14+128];ld.v2.b64 {_d23,_d24},[_d14+144];ld.v4.b32 {_r45,_r46,_r47,_r585},[_d14+160];cvt.u64.u32 _d25,_r49;mov.pred _p421,-1;_L43:
-bar.warp.sync _r35;mov.b32 _r958,32;@_p419 bra _L184;add.s32 _r586,_r35,-1;not.b32 _r587,_r35;and.b32 _r588,_r587,_r586;popc.b32 _r958,_r588;_L184: shfl.sync.idx.b32 _r589,_r957,_r958,31,_r35;
-setp.gt.u32 _p262,_r589,25;selp.b32 _r48,24,_r589,_p262;setp.eq.b32 _p263,_r48,0;@_p263 bra _L185;bra.uni _L186;_L185: sub.s32 _r590,_r40,_r42;setp.lt.u32 _p265,_r590,_r44;@_p265 bra _L187;
-bra.uni _L38;_L187: add.s32 _r598,_r44,_r42;add.s32 _r599,_r40,_r956;setp.eq.b32 _p266,_r41,_r598;selp.b32 _r593,134217728,0,_p266;add.s32 _r600,_r45,-1;and.b32 _r601,_r600,_r599;
-mul.wide.u32 _d492,_r601,64;add.s64 _d489,_d21,_d492;shl.b32 _r602,_r599,8;and.b32 _r603,_r602,16776960;or.b32 _r604,_r603,8;shl.b32 _r605,_r46,8;or.b32 _r606,_r605,3;prmt.b32 _r591,_r604,0,0x123U;
-prmt.b32 _r592,_r606,0,0x123U;mov.b32 _r594,0;st.global.v4.u32 [_d489],{_r591,_r592,_r593,_r594};add.s64 _d490,_d489,16;prmt.b32 _r595,_r940,0,0x123U;prmt.b32 _r596,_r939,0,0x123U;
-st.global.v4.u32 [_d490],{_r595,_r596,_r941,_r594};add.s64 _d491,_d489,32;mov.b32 _r597,134217856;st.global.v4.u32 [_d491],{_r597,_r32,_r136,_r594};bra.uni _L38;_L178: fence.acq_rel.sys;_L179:
-shr.u32 _r635,_r632,8;prmt.b32 _r636,_r46,0,0x123U;shr.u32 _r637,_r636,8;cvt.u64.u32 _d526,_r637;shl.b64 _d527,_d526,32;cvt.u64.u32 _d528,_r635;or.b64 _d525,_d527,_d528;
-st.mmio.relaxed.sys.global.u64 [_d24],_d525;_L176: shl.b64 _d531,_d57,3;not.b64 _d532,_d531;mov.u32 _r638,%%lanemask_lt; shr.u32 _r638,_r638,31;cvt.u64.u32 _d533,_r638;or.b64 _d530,_d533,_d532;
-atom.release.gpu.global.add.u64 _d529,[_d14],_d530;bra.uni _L40;_L186: setp.lt.u32 _p264,_r40,_r42;selp.b32 _r994,0,_r48,_p264;bra.uni _L25;_L41: selp.b32 _r640,1,0,_p421;
-{ .reg .pred vote; setp.ne.u32 vote,_r640,0; vote.sync.ballot.b32 _r639,vote,_r35; }setp.eq.b32 _p287,_r639,0;mov.b32 _r994,0;@_p287 bra _L25;ld.b32 _r641,[_d14+240];setp.eq.b32 _p288,_r641,0;
-@_p288 bra _L25;mov.u64 _d716,%%globaltimer;add.s64 _d539,_d14,540;ld.relaxed.gpu.global.u32 _r642,[_d539];setp.eq.b32 _p289,_r642,0;@_p289 bra _L25;mov.b32 _r990,0;bra.uni _L188;_L189:
-ld.relaxed.gpu.global.u32 _r644,[_d539];setp.eq.b32 _p293,_r644,0;mov.b32 _r994,0;@_p293 bra _L25;_L188: .pragma "nounroll";mov.u64 _d60,%%globaltimer;sub.s64 _d61,_d60,_d716;ld.b64 _d534,[_d14+192];
-ld.b64 _d535,[_d534];shr.u64 _d536,_d535,3;setp.le.u64 _p290,_d61,_d536;@_p290 bra _L190;add.s32 _r990,_r990,1;setp.eq.b32 _p291,_r990,8;mov.b32 _r994,0;mov.b64 _d716,_d60;@_p291 bra _L25;_L190:
-setp.gt.u64 _p292,_d61,32000;@_p292 bra _L191;bra.uni _L189;_L191: shr.u64 _d537,_d61,7;min.u64 _d538,_d537,4000;cvt.u32.u64 _r643,_d538;nanosleep.u32 _r643;bra.uni _L189;_L33:
-st.global.u64 [_d16],_d13;_L34: mov.b32 _r994,26;not.pred _p43,_p1;@_p43 bra _L8;ld.relaxed.gpu.global.u64 _d121,[_d14];and.b64 _d122,_d121,4294967288;setp.ne.b64 _p426,_d122,0;bra.uni _L192;_L15:
-and.b32 _r667,_r47,1;setp.ne.b32 _p298,_r667,0;not.pred _p299,_p298;@_p299 bra _L193;bra.uni _L194;_L193: fence.acq_rel.gpu;bra.uni _L195;_L17: fence.acq_rel.sys;_L18: setp.ne.b64 _p296,_d545,_d19;
-@_p296 bra _L195;cvt.u32.u64 _r659,_d18;and.b32 _r660,_r659,31;mov.b64 _d550,1;shl.b64 _d549,_d550,_r660;shr.u32 _r661,_r37,5;mul.wide.u32 _d551,_r661,8;add.s64 _d548,_d22,_d551;
-atom.relaxed.gpu.global.xor.b64 _d547,[_d548],_d549;{ .reg .b32 tmp; mov.b64 {tmp,_r662},_d19; }and.b32 _r663,_r662,65535;prmt.b32 _r658,_r663,0,0x123U;st.relaxed.sys.global.u32 [_d23],_r658;
-setp.eq.b64 _p297,_d24,0;@_p297 bra _L196;@_p295 bra _L197;bra.uni _L198;_L197: fence.acq_rel.gpu;bra.uni _L199;_L36: popc.b32 _r98,_r174;add.s32 _r240,_r956,_r98;setp.eq.b32 _p76,_r98,31;
-selp.b32 _r236,134217728,0,_p76;add.s32 _r103,_r45,-1;and.b32 _r241,_r240,_r103;mul.wide.u32 _d192,_r241,64;add.s64 _d189,_d21,_d192;shl.b32 _r242,_r240,8;and.b32 _r243,_r242,16776960;
-or.b32 _r244,_r243,8;shl.b32 _r245,_r46,8;or.b32 _r246,_r245,3;prmt.b32 _r234,_r244,0,0x123U;prmt.b32 _r235,_r246,0,0x123U;st.global.v4.u32 [_d189],{_r234,_r235,_r236,_r994};add.s64 _d190,_d189,16;
-prmt.b32 _r237,_r940,0,0x123U;prmt.b32 _r238,_r939,0,0x123U;st.global.v4.u32 [_d190],{_r237,_r238,_r941,_r994};add.s64 _d191,_d189,32;mov.b32 _r239,134217856;
-st.global.v4.u32 [_d191],{_r239,_r32,_r136,_r994};bar.warp.sync _r228;mov.pred _p426,0;@_p67 bra _L25;add.s32 _r99,_r956,32;and.b16 _s4,_s13,_s14;setp.ne.b16 _p77,_s4,0;and.b32 _r936,_r956,31;
-and.b32 _r937,_r956,_r103;and.b32 _r938,_r99,_r103;@_p77 bra _L200;bra.uni _L201;_L200: cvt.u64.u32 _d193,_r956;shl.b64 _d194,_d193,32;add.s64 _d62,_d194,137438953728;or.b64 _d196,_d62,1;
-atom.relaxed.gpu.global.cas.b64 _d195,[_d14],_d62,_d196;and.b32 _r104,_r47,1;setp.eq.b32 _p78,_r104,0;@_p78 bra _L202;bra.uni _L203;_L202: fence.acq_rel.gpu;bra.uni _L204;_L194: fence.acq_rel.sys;
-_L195: cvt.u32.u64 _r668,_d18;and.b32 _r669,_r668,31;mov.b64 _d561,1;shl.b64 _d560,_d561,_r669;shr.u32 _r670,_r37,5;mul.wide.u32 _d562,_r670,8;add.s64 _d559,_d22,_d562;
-atom.relaxed.gpu.global.xor.b64 _d558,[_d559],_d560;shr.u64 _d563,_d558,32;and.b64 _d20,_d563,_d560;setp.ne.b64 _p300,_d20,0;@_p300 bra _L205;bra.uni _L206;_L205: shl.b64 _d564,_d20,32;
-not.b64 _d566,_d564;atom.relaxed.gpu.global.and.b64 _d565,[_d559],_d566;_L206: or.pred _p426,_p1,_p300;mov.b32 _r994,0;bra.uni _L25;_L198: fence.acq_rel.sys;_L199: shr.u32 _r664,_r658,8;
-prmt.b32 _r665,_r46,0,0x123U;shr.u32 _r666,_r665,8;cvt.u64.u32 _d553,_r666;shl.b64 _d554,_d553,32;cvt.u64.u32 _d555,_r664;or.b64 _d552,_d554,_d555;st.mmio.relaxed.sys.global.u64 [_d24],_d552;_L196:
-or.b64 _d557,_d17,-9;atom.release.gpu.global.add.u64 _d556,[_d14],_d557;mov.pred _p426,0;mov.b32 _r994,0;bra.uni _L25;_L27: setp.ne.b32 _p62,_r935,0;not.pred _p63,_p62;@_p63 bra _L207;bra.uni _L208;
-_L207: fence.acq_rel.gpu;bra.uni _L209;_L29: fence.acq_rel.sys;_L30: setp.ne.b64 _p59,_d149,_d66;@_p59 bra _L209;mov.b32 _r202,-1;shr.u32 _r203,_r202,_r931;cvt.u64.u32 _d154,_r203;
-shl.b64 _d155,_d154,_r932;shr.u64 _d160,_d155,32;shr.u32 _r204,_r933,5;mul.wide.u32 _d156,_r204,8;add.s64 _d152,_d22,_d156;and.b64 _d153,_d155,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d151,[_d152],_d153;setp.eq.b64 _p60,_d160,0;@_p60 bra _L210;and.b32 _r205,_r934,_r107;shr.u32 _r206,_r205,5;mul.wide.u32 _d157,_r206,8;add.s64 _d159,_d22,_d157;
-atom.relaxed.gpu.global.xor.b64 _d158,[_d159],_d160;_L210: { .reg .b32 tmp; mov.b64 {tmp,_r208},_d66; }and.b32 _r209,_r208,65535;prmt.b32 _r207,_r209,0,0x123U;st.relaxed.sys.global.u32 [_d23],_r207;
-setp.eq.b64 _p61,_d24,0;@_p61 bra _L211;@_p58 bra _L212;bra.uni _L213;_L212: fence.acq_rel.gpu;bra.uni _L214;_L201: and.b32 _r256,_r47,1;setp.ne.b32 _p82,_r256,0;not.pred _p83,_p82;@_p83 bra _L215;
-bra.uni _L216;_L215: fence.acq_rel.gpu;bra.uni _L217;_L203: fence.acq_rel.sys;_L204: setp.ne.b64 _p79,_d195,_d62;@_p79 bra _L217;mov.b64 _d200,4294967295;shl.b64 _d201,_d200,_r936;
-shr.u64 _d206,_d201,32;shr.u32 _r247,_r937,5;mul.wide.u32 _d202,_r247,8;add.s64 _d198,_d22,_d202;and.b64 _d199,_d201,4294967295;atom.relaxed.gpu.global.xor.b64 _d197,[_d198],_d199;
-setp.eq.b64 _p80,_d206,0;@_p80 bra _L218;shr.u32 _r248,_r938,5;mul.wide.u32 _d203,_r248,8;add.s64 _d205,_d22,_d203;atom.relaxed.gpu.global.xor.b64 _d204,[_d205],_d206;_L218:
-{ .reg .b32 tmp; mov.b64 {tmp,_r250},_d62; }and.b32 _r251,_r250,65535;prmt.b32 _r249,_r251,0,0x123U;st.relaxed.sys.global.u32 [_d23],_r249;setp.eq.b64 _p81,_d24,0;@_p81 bra _L219;@_p78 bra _L220;
-bra.uni _L221;_L220: fence.acq_rel.gpu;bra.uni _L222;_L208: fence.acq_rel.sys;_L209: mov.b32 _r214,-1;shr.u32 _r215,_r214,_r931;cvt.u64.u32 _d173,_r215;shl.b64 _d67,_d173,_r932;shr.u64 _d68,_d67,32;
-shr.u32 _r216,_r933,5;mul.wide.u32 _d174,_r216,8;add.s64 _d171,_d22,_d174;and.b64 _d172,_d67,4294967295;atom.relaxed.gpu.global.xor.b64 _d170,[_d171],_d172;setp.eq.b64 _p64,_d68,0;
-and.b32 _r217,_r934,_r107;shr.u32 _r218,_r217,5;mul.wide.u32 _d175,_r218,8;add.s64 _d183,_d22,_d175;mov.b32 _r993,0;@_p64 bra _L223;atom.relaxed.gpu.global.xor.b64 _d176,[_d183],_d68;
-{ .reg .b32 tmp; mov.b64 {tmp,_r993},_d176; }_L223: shr.u64 _d177,_d170,32;and.b64 _d178,_d177,_d67;setp.ne.b64 _p65,_d178,0;@_p65 bra _L224;bra.uni _L225;_L224: shl.b64 _d179,_d178,32;
-not.b64 _d181,_d179;atom.relaxed.gpu.global.and.b64 _d180,[_d171],_d181;_L225: cvt.u32.u64 _r219,_d68;and.b32 _r109,_r993,_r219;setp.eq.b32 _p66,_r109,0;@_p66 bra _L226;cvt.u64.u32 _d185,_r109;
-shl.b64 _d186,_d185,32;not.b64 _d184,_d186;atom.relaxed.gpu.global.and.b64 _d182,[_d183],_d184;_L226: cvt.u32.u64 _r108,_d178;or.b32 _r220,_r109,_r108;or.b32 _r221,_r220,_r176;
-setp.ne.b32 _p426,_r221,0;mov.b32 _r994,0;bra.uni _L25;_L216: fence.acq_rel.sys;_L217: mov.b64 _d217,4294967295;shl.b64 _d63,_d217,_r936;shr.u64 _d64,_d63,32;shr.u32 _r257,_r937,5;
-mul.wide.u32 _d218,_r257,8;add.s64 _d215,_d22,_d218;and.b64 _d216,_d63,4294967295;atom.relaxed.gpu.global.xor.b64 _d214,[_d215],_d216;setp.eq.b64 _p84,_d64,0;shr.u32 _r258,_r938,5;
-mul.wide.u32 _d219,_r258,8;add.s64 _d227,_d22,_d219;mov.b32 _r992,0;@_p84 bra _L227;atom.relaxed.gpu.global.xor.b64 _d220,[_d227],_d64;{ .reg .b32 tmp; mov.b64 {tmp,_r992},_d220; }_L227:
-shr.u64 _d221,_d214,32;and.b64 _d222,_d221,_d63;setp.ne.b64 _p85,_d222,0;@_p85 bra _L228;bra.uni _L229;_L228: shl.b64 _d223,_d222,32;not.b64 _d225,_d223;
-atom.relaxed.gpu.global.and.b64 _d224,[_d215],_d225;_L229: cvt.u32.u64 _r259,_d64;and.b32 _r106,_r992,_r259;setp.eq.b32 _p86,_r106,0;@_p86 bra _L230;cvt.u64.u32 _d229,_r106;shl.b64 _d230,_d229,32;
-not.b64 _d228,_d230;atom.relaxed.gpu.global.and.b64 _d226,[_d227],_d228;_L230: cvt.u32.u64 _r105,_d222;or.b32 _r260,_r106,_r105;or.b32 _r261,_r260,_r223;setp.ne.b32 _p426,_r261,0;mov.b32 _r994,0;
-bra.uni _L25;_L213: fence.acq_rel.sys;_L214: shr.u32 _r210,_r207,8;prmt.b32 _r211,_r46,0,0x123U;shr.u32 _r212,_r211,8;cvt.u64.u32 _d162,_r212;shl.b64 _d163,_d162,32;cvt.u64.u32 _d164,_r210;
-or.b64 _d161,_d163,_d164;st.mmio.relaxed.sys.global.u64 [_d24],_d161;_L211: shl.b64 _d167,_d65,3;not.b64 _d168,_d167;mov.u32 _r213,%%lanemask_lt; shr.u32 _r213,_r213,31;cvt.u64.u32 _d169,_r213;
-or.b64 _d166,_d169,_d168;atom.release.gpu.global.add.u64 _d165,[_d14],_d166;bra.uni _L25;_L221: fence.acq_rel.sys;_L222: shr.u32 _r252,_r249,8;prmt.b32 _r253,_r46,0,0x123U;shr.u32 _r254,_r253,8;
-cvt.u64.u32 _d208,_r254;shl.b64 _d209,_d208,32;cvt.u64.u32 _d210,_r252;or.b64 _d207,_d209,_d210;st.mmio.relaxed.sys.global.u64 [_d24],_d207;_L219: mov.u32 _r255,%%lanemask_lt; shr.u32 _r255,_r255,31;
-cvt.u64.u32 _d213,_r255;or.b64 _d212,_d213,-257;atom.release.gpu.global.add.u64 _d211,[_d14],_d212;_L25: setp.eq.b32 _p301,_r994,0;@_p301 bra _L192;bra.uni _L8;_L192: mov.b32 _r994,26;
-@_p426 bra _L231;bra.uni _L8;_L231: ld.b64 _d69,[_d14+136];ld.v2.b64 {_d70,_d71},[_d14+144];ld.v4.b32 {_r111,_r112,_r113,_r671},[_d14+160];mov.b64 _d568,2;
-atom.release.gpu.global.or.b64 _d567,[_d14],_d568;and.b64 _d569,_d567,2;setp.ne.b64 _p302,_d569,0;@_p302 bra _L8;and.b64 _d570,_d567,1;setp.ne.b64 _p303,_d570,0;not.pred _p304,_p303;@_p304 bra _L232;
-mov.u64 _d719,%%globaltimer;ld.relaxed.gpu.global.u64 _d571,[_d14];and.b64 _d572,_d571,1;setp.ne.b64 _p305,_d572,0;not.pred _p306,_p305;@_p306 bra _L232;bra.uni _L233;_L232: mov.b64 _d584,3;
-atom.acquire.gpu.global.xor.b64 _d583,[_d14],_d584;{ .reg .b32 tmp; mov.b64 {tmp,_r114},_d583; }cvt.u32.u64 _r674,_d583;shr.u32 _r675,_r674,3;sub.s32 _r115,_r114,_r675;shr.u64 _d585,_d583,2;
-and.b64 _d586,_d585,1;setp.ne.b64 _p317,_d586,0;setp.eq.b32 _p318,_r675,0;or.pred _p319,_p317,_p318;mov.b32 _r1000,_r115;@_p319 bra _L234;bra.uni _L235;_L234: setp.eq.b32 _p350,_r1000,_r115;
-@_p350 bra _L236;and.b32 _r135,_r113,1;setp.eq.b32 _p351,_r135,0;@_p351 bra _L237;bra.uni _L238;_L237: fence.acq_rel.gpu;bra.uni _L239;_L240: setp.eq.b32 _p348,_r997,0;@_p348 bra _L234;
-add.s32 _r1000,_r997,_r1000;sub.s32 _r998,_r1000,_r114;_L241: setp.lt.s32 _p349,_r998,0;@_p349 bra _L235;bra.uni _L234;_L235: .pragma "nounroll";add.s32 _r117,_r111,-1;and.b32 _r676,_r1000,_r117;
-shr.u32 _r677,_r676,5;mul.wide.u32 _d603,_r677,8;add.s64 _d588,_d69,_d603;ld.relaxed.gpu.global.u64 _d587,[_d588];add.s32 _r678,_r1000,32;and.b32 _r679,_r678,_r117;shr.u32 _r680,_r679,5;
-mul.wide.u32 _d604,_r680,8;add.s64 _d590,_d69,_d604;ld.relaxed.gpu.global.u64 _d589,[_d590];add.s32 _r681,_r1000,64;and.b32 _r682,_r681,_r117;shr.u32 _r683,_r682,5;mul.wide.u32 _d605,_r683,8;
-add.s64 _d592,_d69,_d605;ld.relaxed.gpu.global.u64 _d591,[_d592];add.s32 _r684,_r1000,96;and.b32 _r685,_r684,_r117;shr.u32 _r686,_r685,5;mul.wide.u32 _d606,_r686,8;add.s64 _d594,_d69,_d606;
-ld.relaxed.gpu.global.u64 _d593,[_d594];add.s32 _r687,_r1000,128;and.b32 _r688,_r687,_r117;shr.u32 _r689,_r688,5;mul.wide.u32 _d607,_r689,8;add.s64 _d596,_d69,_d607;
-ld.relaxed.gpu.global.u64 _d595,[_d596];add.s32 _r690,_r1000,160;and.b32 _r691,_r690,_r117;shr.u32 _r692,_r691,5;mul.wide.u32 _d608,_r692,8;add.s64 _d598,_d69,_d608;
-ld.relaxed.gpu.global.u64 _d597,[_d598];add.s32 _r693,_r1000,192;and.b32 _r694,_r693,_r117;shr.u32 _r695,_r694,5;mul.wide.u32 _d609,_r695,8;add.s64 _d600,_d69,_d609;
-ld.relaxed.gpu.global.u64 _d599,[_d600];add.s32 _r696,_r1000,224;and.b32 _r697,_r696,_r117;shr.u32 _r698,_r697,5;mul.wide.u32 _d610,_r698,8;add.s64 _d602,_d69,_d610;
-ld.relaxed.gpu.global.u64 _d601,[_d602];cvt.u32.u64 _r699,_d587;max.u32 _r125,_r111,32;and.b32 _r700,_r1000,_r125;setp.ne.b32 _p320,_r700,0;selp.b32 _r701,-1,0,_p320;xor.b32 _r702,_r699,_r701;
-and.b32 _r703,_r1000,31;shr.u32 _r704,_r702,_r703;not.b32 _r126,_r704;setp.eq.b32 _p321,_r126,0;mov.b32 _r996,32;@_p321 bra _L242;add.s32 _r705,_r126,-1;not.b32 _r706,_r126;and.b32 _r707,_r706,_r705;
-popc.b32 _r996,_r707;_L242: and.b32 _r124,_r1000,-32;add.s32 _r1000,_r996,_r1000;sub.s32 _r708,_r1000,_r124;add.s32 _r709,_r708,-32;setp.lt.s32 _p322,_r709,0;@_p322 bra _L243;cvt.u32.u64 _r710,_d589;
-and.b32 _r711,_r1000,_r125;setp.ne.b32 _p323,_r711,0;selp.b32 _r712,-1,0,_p323;xor.b32 _r713,_r710,_r712;and.b32 _r714,_r1000,31;shr.u32 _r715,_r713,_r714;not.b32 _r128,_r715;
-setp.eq.b32 _p324,_r128,0;mov.b32 _r999,32;@_p324 bra _L244;add.s32 _r716,_r128,-1;not.b32 _r717,_r128;and.b32 _r718,_r717,_r716;popc.b32 _r999,_r718;_L244: add.s32 _r1000,_r999,_r1000;_L243:
-sub.s32 _r719,_r1000,_r124;add.s32 _r720,_r719,-64;setp.lt.s32 _p325,_r720,0;@_p325 bra _L245;cvt.u32.u64 _r118,_d591;and.b32 _r721,_r1000,_r125;setp.ne.b32 _p326,_r721,0;selp.b32 _r722,-1,0,_p326;
-xor.b32 _r723,_r118,_r722;and.b32 _r724,_r1000,31;shr.u32 _r725,_r723,_r724;not.b32 _r129,_r725;setp.eq.b32 _p327,_r129,0;mov.b32 _r1001,32;@_p327 bra _L246;add.s32 _r726,_r129,-1;not.b32 _r727,_r129;
-and.b32 _r728,_r727,_r726;popc.b32 _r1001,_r728;_L246: add.s32 _r1000,_r1001,_r1000;_L245: sub.s32 _r729,_r1000,_r124;add.s32 _r730,_r729,-96;setp.lt.s32 _p328,_r730,0;@_p328 bra _L247;
-cvt.u32.u64 _r119,_d593;and.b32 _r731,_r1000,_r125;setp.ne.b32 _p329,_r731,0;selp.b32 _r732,-1,0,_p329;xor.b32 _r733,_r119,_r732;and.b32 _r734,_r1000,31;shr.u32 _r735,_r733,_r734;not.b32 _r130,_r735;
-setp.eq.b32 _p330,_r130,0;mov.b32 _r1002,32;@_p330 bra _L248;add.s32 _r736,_r130,-1;not.b32 _r737,_r130;and.b32 _r738,_r737,_r736;popc.b32 _r1002,_r738;_L248: add.s32 _r1000,_r1002,_r1000;_L247:
-sub.s32 _r739,_r1000,_r124;add.s32 _r740,_r739,-128;setp.lt.s32 _p331,_r740,0;@_p331 bra _L249;cvt.u32.u64 _r120,_d595;and.b32 _r741,_r1000,_r125;setp.ne.b32 _p332,_r741,0;selp.b32 _r742,-1,0,_p332;
-xor.b32 _r743,_r120,_r742;and.b32 _r744,_r1000,31;shr.u32 _r745,_r743,_r744;not.b32 _r131,_r745;setp.eq.b32 _p333,_r131,0;mov.b32 _r1003,32;@_p333 bra _L250;add.s32 _r746,_r131,-1;not.b32 _r747,_r131;
-and.b32 _r748,_r747,_r746;popc.b32 _r1003,_r748;_L250: add.s32 _r1000,_r1003,_r1000;_L249: sub.s32 _r749,_r1000,_r124;add.s32 _r750,_r749,-160;setp.lt.s32 _p334,_r750,0;@_p334 bra _L251;
-cvt.u32.u64 _r121,_d597;and.b32 _r751,_r1000,_r125;setp.ne.b32 _p335,_r751,0;selp.b32 _r752,-1,0,_p335;xor.b32 _r753,_r121,_r752;and.b32 _r754,_r1000,31;shr.u32 _r755,_r753,_r754;not.b32 _r132,_r755;
-setp.eq.b32 _p336,_r132,0;mov.b32 _r1004,32;@_p336 bra _L252;add.s32 _r756,_r132,-1;not.b32 _r757,_r132;and.b32 _r758,_r757,_r756;popc.b32 _r1004,_r758;_L252: add.s32 _r1000,_r1004,_r1000;_L251:
-sub.s32 _r759,_r1000,_r124;add.s32 _r760,_r759,-192;setp.lt.s32 _p337,_r760,0;@_p337 bra _L253;cvt.u32.u64 _r122,_d599;and.b32 _r761,_r1000,_r125;setp.ne.b32 _p338,_r761,0;selp.b32 _r762,-1,0,_p338;
-xor.b32 _r763,_r122,_r762;and.b32 _r764,_r1000,31;shr.u32 _r765,_r763,_r764;not.b32 _r133,_r765;setp.eq.b32 _p339,_r133,0;mov.b32 _r1005,32;@_p339 bra _L254;add.s32 _r766,_r133,-1;not.b32 _r767,_r133;
-and.b32 _r768,_r767,_r766;popc.b32 _r1005,_r768;_L254: add.s32 _r1000,_r1005,_r1000;_L253: sub.s32 _r769,_r1000,_r124;add.s32 _r770,_r769,-224;setp.lt.s32 _p340,_r770,0;@_p340 bra _L255;
-cvt.u32.u64 _r123,_d601;and.b32 _r771,_r1000,_r125;setp.ne.b32 _p341,_r771,0;selp.b32 _r772,-1,0,_p341;xor.b32 _r773,_r123,_r772;and.b32 _r774,_r1000,31;shr.u32 _r775,_r773,_r774;not.b32 _r134,_r775;
-setp.eq.b32 _p342,_r134,0;mov.b32 _r1006,32;@_p342 bra _L256;add.s32 _r776,_r134,-1;not.b32 _r777,_r134;and.b32 _r778,_r777,_r776;popc.b32 _r1006,_r778;_L256: add.s32 _r1000,_r1006,_r1000;_L255:
-add.s32 _r779,_r124,256;setp.ne.b32 _p343,_r1000,_r779;sub.s32 _r998,_r1000,_r114;setp.lt.s32 _p344,_r998,0;and.pred _p345,_p343,_p344;@_p345 bra _L257;bra.uni _L241;_L257: and.b32 _r780,_r1000,31;
-or.b32 _r781,_r780,32;mov.b64 _d614,1;shl.b64 _d613,_d614,_r781;and.b32 _r782,_r1000,_r117;shr.u32 _r783,_r782,5;mul.wide.u32 _d615,_r783,8;add.s64 _d612,_d69,_d615;
-atom.relaxed.gpu.global.or.b64 _d611,[_d612],_d613;and.b32 _r784,_r1000,_r125;setp.ne.b32 _p346,_r784,0;cvt.u32.u64 _r785,_d611;selp.b32 _r786,-1,0,_p346;xor.b32 _r787,_r785,_r786;
-shr.u32 _r788,_r787,_r780;not.b32 _r127,_r788;setp.eq.b32 _p347,_r127,0;mov.b32 _r997,32;@_p347 bra _L240;add.s32 _r789,_r127,-1;not.b32 _r790,_r127;and.b32 _r791,_r790,_r789;popc.b32 _r997,_r791;
-bra.uni _L240;_L233: mov.b32 _r995,0;bra.uni _L258;_L259: ld.relaxed.gpu.global.u64 _d578,[_d14];and.b64 _d579,_d578,1;setp.ne.b64 _p310,_d579,0;not.pred _p311,_p310;@_p311 bra _L232;_L258:
-.pragma "nounroll";mov.u64 _d72,%%globaltimer;sub.s64 _d73,_d72,_d719;ld.b64 _d573,[_d14+192];ld.b64 _d574,[_d573];shr.u64 _d575,_d574,3;setp.le.u64 _p307,_d73,_d575;@_p307 bra _L260;
-add.s32 _r995,_r995,1;setp.eq.b32 _p308,_r995,8;mov.b64 _d719,_d72;@_p308 bra _L261;_L260: setp.gt.u64 _p309,_d73,32000;@_p309 bra _L262;bra.uni _L259;_L262: shr.u64 _d576,_d73,7;
-min.u64 _d577,_d576,4000;cvt.u32.u64 _r672,_d577;nanosleep.u32 _r672;bra.uni _L259;_L238: fence.acq_rel.sys;_L239: and.b32 _r793,_r1000,65535;prmt.b32 _r792,_r793,0,0x123U;
-st.relaxed.sys.global.u32 [_d70],_r792;setp.eq.b64 _p352,_d71,0;@_p352 bra _L236;@_p351 bra _L263;bra.uni _L264;_L263: fence.acq_rel.gpu;bra.uni _L265;_L264: fence.acq_rel.sys;_L265:
-shr.u32 _r794,_r792,8;prmt.b32 _r795,_r112,0,0x123U;shr.u32 _r796,_r795,8;cvt.u64.u32 _d617,_r796;shl.b64 _d618,_d617,32;cvt.u64.u32 _d619,_r794;or.b64 _d616,_d618,_d619;
-st.mmio.relaxed.sys.global.u64 [_d71],_d616;_L236: sub.s32 _r798,_r1000,_r115;mul.wide.u32 _d622,_r798,8;not.b64 _d623,_d622;mov.u32 _r797,%%lanemask_lt; shr.u32 _r797,_r797,31;
-cvt.u64.u32 _d624,_r797;or.b64 _d621,_d624,_d623;atom.release.gpu.global.add.u64 _d620,[_d14],_d621;_L8: setp.eq.b32 _p353,_r994,26;selp.b32 _r799,0,_r994,_p353;setp.gt.u32 _p354,_r799,25;
-selp.b32 _r1007,24,_r799,_p354;setp.ne.b32 _p355,_r1007,0;@_p355 bra _L2;setp.ne.b64 _p356,_d699,_d79;mov.b32 _r1007,26;@_p356 bra _L2;add.s64 _d699,_d79,8;mov.b64 _d12,_d3;mov.b32 _r955,_r138;
-bra.uni _L7;_L261: ld.relaxed.gpu.global.u64 _d720,[_d694];_L266: .pragma "nounroll";shr.u64 _d74,_d720,32;setp.ne.b64 _p312,_d74,0;@_p312 bra _L267;or.b64 _d580,_d720,25769803776;
-atom.release.gpu.global.cas.b64 _d75,[_d694],_d720,_d580;setp.eq.b64 _p316,_d75,_d720;mov.b32 _r994,6;mov.b64 _d720,_d75;@_p316 bra _L268;bra.uni _L266;_L267: cvt.u32.u64 _r673,_d74;
-setp.gt.u64 _p313,_d720,111669149695;selp.b32 _r116,24,_r673,_p313;mov.b32 _r994,7;setp.eq.b32 _p314,_r116,6;@_p314 bra _L268;setp.eq.b32 _p315,_r116,10;@_p315 bra _L268;mov.b32 _r994,_r116;_L268:
-mov.b64 _d582,4;atom.relaxed.gpu.global.or.b64 _d581,[_d14],_d582;bra.uni _L8;_L3: mov.b32 _r1007,26;_L4: setp.eq.b32 _p366,_r1007,26;@_p366 bra _L269;bra.uni _L2;_L269: ld.b64 _d5,[_d628+136];
-ld.v2.b64 {_d6,_d7},[_d628+144];ld.v4.b32 {_r3,_r4,_r5,_r802},[_d628+160];mov.b64 _d637,2;atom.release.gpu.global.or.b64 _d636,[_d628],_d637;and.b64 _d638,_d636,2;setp.ne.b64 _p367,_d638,0;
-mov.b32 _r1007,_r800;@_p367 bra _L2;and.b64 _d639,_d636,1;setp.ne.b64 _p368,_d639,0;not.pred _p369,_p368;@_p369 bra _L270;mov.u64 _d697,%%globaltimer;ld.relaxed.gpu.global.u64 _d640,[_d628];
-and.b64 _d641,_d640,1;setp.ne.b64 _p370,_d641,0;not.pred _p371,_p370;@_p371 bra _L270;bra.uni _L271;_L270: mov.b64 _d653,3;atom.acquire.gpu.global.xor.b64 _d652,[_d628],_d653;
-{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d652; }cvt.u32.u64 _r805,_d652;shr.u32 _r806,_r805,3;sub.s32 _r7,_r6,_r806;shr.u64 _d654,_d652,2;and.b64 _d655,_d654,1;setp.ne.b64 _p382,_d655,0;
-setp.eq.b32 _p383,_r806,0;or.pred _p384,_p382,_p383;mov.b32 _r948,_r7;@_p384 bra _L272;bra.uni _L273;_L272: setp.eq.b32 _p415,_r948,_r7;@_p415 bra _L274;and.b32 _r27,_r5,1;setp.eq.b32 _p416,_r27,0;
-@_p416 bra _L275;bra.uni _L276;_L275: fence.acq_rel.gpu;bra.uni _L277;_L278: setp.eq.b32 _p413,_r945,0;@_p413 bra _L272;add.s32 _r948,_r945,_r948;sub.s32 _r946,_r948,_r6;_L279:
-setp.lt.s32 _p414,_r946,0;@_p414 bra _L273;bra.uni _L272;_L273: .pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r807,_r948,_r9;shr.u32 _r808,_r807,5;mul.wide.u32 _d672,_r808,8;add.s64 _d657,_d5,_d672;
-ld.relaxed.gpu.global.u64 _d656,[_d657];add.s32 _r809,_r948,32;and.b32 _r810,_r809,_r9;shr.u32 _r811,_r810,5;mul.wide.u32 _d673,_r811,8;add.s64 _d659,_d5,_d673;ld.relaxed.gpu.global.u64 _d658,[_d659];
-add.s32 _r812,_r948,64;and.b32 _r813,_r812,_r9;shr.u32 _r814,_r813,5;mul.wide.u32 _d674,_r814,8;add.s64 _d661,_d5,_d674;ld.relaxed.gpu.global.u64 _d660,[_d661];add.s32 _r815,_r948,96;
-and.b32 _r816,_r815,_r9;shr.u32 _r817,_r816,5;mul.wide.u32 _d675,_r817,8;add.s64 _d663,_d5,_d675;ld.relaxed.gpu.global.u64 _d662,[_d663];add.s32 _r818,_r948,128;and.b32 _r819,_r818,_r9;
-shr.u32 _r820,_r819,5;mul.wide.u32 _d676,_r820,8;add.s64 _d665,_d5,_d676;ld.relaxed.gpu.global.u64 _d664,[_d665];add.s32 _r821,_r948,160;and.b32 _r822,_r821,_r9;shr.u32 _r823,_r822,5;
-mul.wide.u32 _d677,_r823,8;add.s64 _d667,_d5,_d677;ld.relaxed.gpu.global.u64 _d666,[_d667];add.s32 _r824,_r948,192;and.b32 _r825,_r824,_r9;shr.u32 _r826,_r825,5;mul.wide.u32 _d678,_r826,8;
-add.s64 _d669,_d5,_d678;ld.relaxed.gpu.global.u64 _d668,[_d669];add.s32 _r827,_r948,224;and.b32 _r828,_r827,_r9;shr.u32 _r829,_r828,5;mul.wide.u32 _d679,_r829,8;add.s64 _d671,_d5,_d679;
-ld.relaxed.gpu.global.u64 _d670,[_d671];cvt.u32.u64 _r830,_d656;max.u32 _r17,_r3,32;and.b32 _r831,_r948,_r17;setp.ne.b32 _p385,_r831,0;selp.b32 _r832,-1,0,_p385;xor.b32 _r833,_r830,_r832;
-and.b32 _r834,_r948,31;shr.u32 _r835,_r833,_r834;not.b32 _r18,_r835;setp.eq.b32 _p386,_r18,0;mov.b32 _r944,32;@_p386 bra _L280;add.s32 _r836,_r18,-1;not.b32 _r837,_r18;and.b32 _r838,_r837,_r836;
-popc.b32 _r944,_r838;_L280: and.b32 _r16,_r948,-32;add.s32 _r948,_r944,_r948;sub.s32 _r839,_r948,_r16;add.s32 _r840,_r839,-32;setp.lt.s32 _p387,_r840,0;@_p387 bra _L281;cvt.u32.u64 _r841,_d658;
-and.b32 _r842,_r948,_r17;setp.ne.b32 _p388,_r842,0;selp.b32 _r843,-1,0,_p388;xor.b32 _r844,_r841,_r843;and.b32 _r845,_r948,31;shr.u32 _r846,_r844,_r845;not.b32 _r20,_r846;setp.eq.b32 _p389,_r20,0;
-mov.b32 _r947,32;@_p389 bra _L282;add.s32 _r847,_r20,-1;not.b32 _r848,_r20;and.b32 _r849,_r848,_r847;popc.b32 _r947,_r849;_L282: add.s32 _r948,_r947,_r948;_L281: sub.s32 _r850,_r948,_r16;
-add.s32 _r851,_r850,-64;setp.lt.s32 _p390,_r851,0;@_p390 bra _L283;cvt.u32.u64 _r10,_d660;and.b32 _r852,_r948,_r17;setp.ne.b32 _p391,_r852,0;selp.b32 _r853,-1,0,_p391;xor.b32 _r854,_r10,_r853;
-and.b32 _r855,_r948,31;shr.u32 _r856,_r854,_r855;not.b32 _r21,_r856;setp.eq.b32 _p392,_r21,0;mov.b32 _r949,32;@_p392 bra _L284;add.s32 _r857,_r21,-1;not.b32 _r858,_r21;and.b32 _r859,_r858,_r857;
-popc.b32 _r949,_r859;_L284: add.s32 _r948,_r949,_r948;_L283: sub.s32 _r860,_r948,_r16;add.s32 _r861,_r860,-96;setp.lt.s32 _p393,_r861,0;@_p393 bra _L285;cvt.u32.u64 _r11,_d662;
-and.b32 _r862,_r948,_r17;setp.ne.b32 _p394,_r862,0;selp.b32 _r863,-1,0,_p394;xor.b32 _r864,_r11,_r863;and.b32 _r865,_r948,31;shr.u32 _r866,_r864,_r865;not.b32 _r22,_r866;setp.eq.b32 _p395,_r22,0;
-mov.b32 _r950,32;@_p395 bra _L286;add.s32 _r867,_r22,-1;not.b32 _r868,_r22;and.b32 _r869,_r868,_r867;popc.b32 _r950,_r869;_L286: add.s32 _r948,_r950,_r948;_L285: sub.s32 _r870,_r948,_r16;
-add.s32 _r871,_r870,-128;setp.lt.s32 _p396,_r871,0;@_p396 bra _L287;cvt.u32.u64 _r12,_d664;and.b32 _r872,_r948,_r17;setp.ne.b32 _p397,_r872,0;selp.b32 _r873,-1,0,_p397;xor.b32 _r874,_r12,_r873;
-and.b32 _r875,_r948,31;shr.u32 _r876,_r874,_r875;not.b32 _r23,_r876;setp.eq.b32 _p398,_r23,0;mov.b32 _r951,32;@_p398 bra _L288;add.s32 _r877,_r23,-1;not.b32 _r878,_r23;and.b32 _r879,_r878,_r877;
-popc.b32 _r951,_r879;_L288: add.s32 _r948,_r951,_r948;_L287: sub.s32 _r880,_r948,_r16;add.s32 _r881,_r880,-160;setp.lt.s32 _p399,_r881,0;@_p399 bra _L289;cvt.u32.u64 _r13,_d666;
-and.b32 _r882,_r948,_r17;setp.ne.b32 _p400,_r882,0;selp.b32 _r883,-1,0,_p400;xor.b32 _r884,_r13,_r883;and.b32 _r885,_r948,31;shr.u32 _r886,_r884,_r885;not.b32 _r24,_r886;setp.eq.b32 _p401,_r24,0;
-mov.b32 _r952,32;@_p401 bra _L290;add.s32 _r887,_r24,-1;not.b32 _r888,_r24;and.b32 _r889,_r888,_r887;popc.b32 _r952,_r889;_L290: add.s32 _r948,_r952,_r948;_L289: sub.s32 _r890,_r948,_r16;
-add.s32 _r891,_r890,-192;setp.lt.s32 _p402,_r891,0;@_p402 bra _L291;cvt.u32.u64 _r14,_d668;and.b32 _r892,_r948,_r17;setp.ne.b32 _p403,_r892,0;selp.b32 _r893,-1,0,_p403;xor.b32 _r894,_r14,_r893;
-and.b32 _r895,_r948,31;shr.u32 _r896,_r894,_r895;not.b32 _r25,_r896;setp.eq.b32 _p404,_r25,0;mov.b32 _r953,32;@_p404 bra _L292;add.s32 _r897,_r25,-1;not.b32 _r898,_r25;and.b32 _r899,_r898,_r897;
-popc.b32 _r953,_r899;_L292: add.s32 _r948,_r953,_r948;_L291: sub.s32 _r900,_r948,_r16;add.s32 _r901,_r900,-224;setp.lt.s32 _p405,_r901,0;@_p405 bra _L293;cvt.u32.u64 _r15,_d670;
-and.b32 _r902,_r948,_r17;setp.ne.b32 _p406,_r902,0;selp.b32 _r903,-1,0,_p406;xor.b32 _r904,_r15,_r903;and.b32 _r905,_r948,31;shr.u32 _r906,_r904,_r905;not.b32 _r26,_r906;setp.eq.b32 _p407,_r26,0;
-mov.b32 _r954,32;@_p407 bra _L294;add.s32 _r907,_r26,-1;not.b32 _r908,_r26;and.b32 _r909,_r908,_r907;popc.b32 _r954,_r909;_L294: add.s32 _r948,_r954,_r948;_L293: add.s32 _r910,_r16,256;
-setp.ne.b32 _p408,_r948,_r910;sub.s32 _r946,_r948,_r6;setp.lt.s32 _p409,_r946,0;and.pred _p410,_p408,_p409;@_p410 bra _L295;bra.uni _L279;_L295: and.b32 _r911,_r948,31;or.b32 _r912,_r911,32;
-mov.b64 _d683,1;shl.b64 _d682,_d683,_r912;and.b32 _r913,_r948,_r9;shr.u32 _r914,_r913,5;mul.wide.u32 _d684,_r914,8;add.s64 _d681,_d5,_d684;atom.relaxed.gpu.global.or.b64 _d680,[_d681],_d682;
-and.b32 _r915,_r948,_r17;setp.ne.b32 _p411,_r915,0;cvt.u32.u64 _r916,_d680;selp.b32 _r917,-1,0,_p411;xor.b32 _r918,_r916,_r917;shr.u32 _r919,_r918,_r911;not.b32 _r19,_r919;setp.eq.b32 _p412,_r19,0;
-mov.b32 _r945,32;@_p412 bra _L278;add.s32 _r920,_r19,-1;not.b32 _r921,_r19;and.b32 _r922,_r921,_r920;popc.b32 _r945,_r922;bra.uni _L278;_L271: mov.b32 _r943,0;bra.uni _L296;_L297:
-ld.relaxed.gpu.global.u64 _d647,[_d628];and.b64 _d648,_d647,1;setp.ne.b64 _p375,_d648,0;not.pred _p376,_p375;@_p376 bra _L270;_L296: .pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d697;
-ld.b64 _d642,[_d628+192];ld.b64 _d643,[_d642];shr.u64 _d644,_d643,3;setp.le.u64 _p372,_d9,_d644;@_p372 bra _L298;add.s32 _r943,_r943,1;setp.eq.b32 _p373,_r943,8;mov.b64 _d697,_d8;@_p373 bra _L299;
-_L298: setp.gt.u64 _p374,_d9,32000;@_p374 bra _L300;bra.uni _L297;_L300: shr.u64 _d645,_d9,7;min.u64 _d646,_d645,4000;cvt.u32.u64 _r803,_d646;nanosleep.u32 _r803;bra.uni _L297;_L276: fence.acq_rel.sys;
-_L277: and.b32 _r924,_r948,65535;prmt.b32 _r923,_r924,0,0x123U;st.relaxed.sys.global.u32 [_d6],_r923;setp.eq.b64 _p417,_d7,0;@_p417 bra _L274;@_p416 bra _L301;bra.uni _L302;_L301: fence.acq_rel.gpu;
-bra.uni _L303;_L302: fence.acq_rel.sys;_L303: shr.u32 _r925,_r923,8;prmt.b32 _r926,_r4,0,0x123U;shr.u32 _r927,_r926,8;cvt.u64.u32 _d686,_r927;shl.b64 _d687,_d686,32;cvt.u64.u32 _d688,_r925;
-or.b64 _d685,_d687,_d688;st.mmio.relaxed.sys.global.u64 [_d7],_d685;_L274: sub.s32 _r929,_r948,_r7;mul.wide.u32 _d691,_r929,8;not.b64 _d692,_d691;mov.u32 _r928,%%lanemask_lt; shr.u32 _r928,_r928,31;
-cvt.u64.u32 _d693,_r928;or.b64 _d690,_d693,_d692;atom.release.gpu.global.add.u64 _d689,[_d628],_d690;mov.b32 _r1007,_r800;_L2: setp.eq.b32 _p418,_r1007,26;selp.b32 _r930,0,_r1007,_p418;
-mov.b32 _v0,_r930;bra _end;_L299: ld.relaxed.gpu.global.u64 _d698,[_d630];_L304: .pragma "nounroll";shr.u64 _d10,_d698,32;setp.ne.b64 _p377,_d10,0;@_p377 bra _L305;or.b64 _d649,_d698,25769803776;
-atom.release.gpu.global.cas.b64 _d11,[_d630],_d698,_d649;setp.eq.b64 _p381,_d11,_d698;mov.b32 _r1007,6;mov.b64 _d698,_d11;@_p381 bra _L306;bra.uni _L304;_L305: cvt.u32.u64 _r804,_d10;
-setp.gt.u64 _p378,_d698,111669149695;selp.b32 _r8,24,_r804,_p378;mov.b32 _r1007,7;setp.eq.b32 _p379,_r8,6;@_p379 bra _L306;setp.eq.b32 _p380,_r8,10;@_p380 bra _L306;mov.b32 _r1007,_r8;_L306:
-mov.b64 _d651,4;atom.relaxed.gpu.global.or.b64 _d650,[_d628],_d651;bra.uni _L2;_end: mov.b32 %0,_v0;})ptx"
+setp.ne.b32 _p209,_r505,0;@_p209 bra _L123;bra.uni _L124;_L123: and.b32 _r506,_r85,3;setp.eq.b32 _p210,_r506,0;setp.eq.b32 _p418,_r492,_r980;@_p210 bra _L125;@_p418 bra _L126;sub.s32 _r87,_r492,_r980;
+mov.b32 _r978,0;_L127: .pragma "nounroll";setp.lt.u32 _p211,_r978,_r83;selp.b32 _r508,0,_r980,_p211;add.s32 _r509,_r508,_r978;cvt.u64.u32 _d403,_r509;add.s64 _d402,_d42,_d403;add.s64 _d401,_d43,_d403;
+ld.global.u8 _r507,[_d401];st.global.u8 [_d402],_r507;add.s32 _r978,_r978,1;setp.eq.b32 _p212,_r87,_r978;@_p212 bra _L126;bra.uni _L127;_L124: setp.eq.b32 _p215,_r492,_r980;@_p215 bra _L126;
+sub.s32 _r86,_r492,_r980;mov.b32 _r977,0;_L128: .pragma "nounroll";setp.lt.u32 _p216,_r977,_r83;selp.b32 _r513,0,_r980,_p216;add.s32 _r514,_r513,_r977;cvt.u64.u32 _d410,_r514;add.s64 _d409,_d42,_d410;
+add.s64 _d408,_d43,_d410;ld.global.u64 _d407,[_d408];st.global.u64 [_d409],_d407;add.s32 _r977,_r977,8;setp.lt.u32 _p217,_r977,_r86;@_p217 bra _L128;bra.uni _L126;_L125: @_p418 bra _L126;
+sub.s32 _r88,_r492,_r980;mov.b32 _r979,0;_L129: .pragma "nounroll";setp.lt.u32 _p213,_r979,_r83;selp.b32 _r511,0,_r980,_p213;add.s32 _r512,_r511,_r979;cvt.u64.u32 _d406,_r512;add.s64 _d405,_d42,_d406;
+add.s64 _d404,_d43,_d406;ld.global.u32 _r510,[_d404];st.global.u32 [_d405],_r510;add.s32 _r979,_r979,4;setp.lt.u32 _p214,_r979,_r88;@_p214 bra _L129;_L126: setp.lt.s32 _p218,_r84,16;@_p218 bra _L122;
+cvt.u64.u32 _d411,_r83;add.s64 _d713,_d43,_d411;add.s64 _d712,_d42,_d411;_L130: .pragma "nounroll";ld.global.v4.u32 {_r515,_r516,_r517,_r518},[_d713];add.s64 _d713,_d713,16;
+st.global.v4.u32 [_d712],{_r515,_r516,_r517,_r518};add.s64 _d712,_d712,16;add.s32 _r980,_r980,-16;setp.gt.s32 _p219,_r980,0;@_p219 bra _L130;bra.uni _L122;_L120: and.b64 _d41,_d708,4611686018427387903;
+mov.b32 _r519,0;mov.b32 _r981,_r519;bra.uni _L131;_L132: st.global.u64 [_d45],_d44;_L133: add.s32 _r981,_r981,1;setp.lt.u32 _p228,_r981,_r90;@_p228 bra _L131;bra.uni _L134;_L131: .pragma "nounroll";
+cvt.u32.u64 _r89,_d385;sub.s32 _r520,_r942,_r89;and.b32 _r90,_r520,65535;setp.ge.u32 _p221,_r981,_r90;mov.b64 _d44,0;mov.b64 _d45,_d44;mov.b32 _r982,_r519;@_p221 bra _L135;and.b32 _r528,_r89,65535;
+add.s32 _r529,_r981,_r528;ld.b32 _r530,[_d450+4];add.s32 _r531,_r530,2147483647;and.b32 _r532,_r531,_r529;ld.b64 _d414,[_d450+32];mul.wide.u32 _d415,_r532,32;add.s64 _d412,_d414,_d415;
+ld.global.v4.u32 {_r521,_r522,_r523,_r524},[_d412];add.s64 _d413,_d412,16;ld.global.v4.u32 {_r982,_r525,_r526,_r527},[_d413];cvt.u64.u32 _d416,_r522;shl.b64 _d417,_d416,32;cvt.u64.u32 _d418,_r521;
+or.b64 _d45,_d417,_d418;cvt.u64.u32 _d419,_r524;shl.b64 _d420,_d419,32;cvt.u64.u32 _d421,_r523;or.b64 _d44,_d420,_d421;_L135: setp.eq.b32 _p222,_r982,4;@_p222 bra _L136;setp.ne.b32 _p223,_r982,8;
+@_p223 bra _L137;and.b64 _d423,_d45,7;setp.ne.b64 _p225,_d423,0;@_p225 bra _L137;bra.uni _L132;_L136: and.b64 _d422,_d45,3;setp.eq.b64 _p224,_d422,0;@_p224 bra _L138;_L137: setp.eq.b32 _p226,_r982,0;
+@_p226 bra _L133;cvt.u64.u32 _d714,_r982;_L139: .pragma "nounroll";cvt.u32.u64 _r534,_d44;st.global.u8 [_d45],_r534;add.s64 _d45,_d45,1;shr.u64 _d44,_d44,8;add.s64 _d714,_d714,-1;
+setp.ne.b64 _p227,_d714,0;@_p227 bra _L139;bra.uni _L133;_L138: cvt.u32.u64 _r533,_d44;st.global.u32 [_d45],_r533;bra.uni _L133;_L134: { .reg .b32 tmp; mov.b64 {tmp,_r535},_d708; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r536},_d385; }sub.s32 _r537,_r535,_r536;and.b32 _r984,_r537,65535;setp.eq.b32 _p229,_r984,0;@_p229 bra _L140;shr.u64 _d46,_d385,32;cvt.u32.u64 _r538,_d46;
+and.b32 _r983,_r538,65535;bra.uni _L141;_L142: add.s32 _r984,_r984,-1;add.s32 _r983,_r983,1;setp.eq.b32 _p239,_r984,0;@_p239 bra _L140;_L141: .pragma "nounroll";ld.b32 _r547,[_d450+4];
+shl.b32 _r548,_r547,1;add.s32 _r549,_r547,2147483647;and.b32 _r550,_r549,_r983;add.s32 _r551,_r550,_r548;ld.b64 _d426,[_d450+32];mul.wide.u32 _d427,_r551,32;add.s64 _d424,_d426,_d427;
+ld.global.v4.u32 {_r539,_r540,_r541,_r542},[_d424];add.s64 _d425,_d424,16;ld.global.v4.u32 {_r543,_r544,_r545,_r546},[_d425];cvt.u64.u32 _d52,_r545;and.b64 _d437,_d52,4;setp.ne.b64 _p232,_d437,0;
+@_p232 bra _L143;fence.acq_rel.gpu;bra.uni _L144;_L143: fence.acq_rel.sys;_L144: cvt.u64.u32 _d428,_r540;shl.b64 _d47,_d428,32;cvt.u64.u32 _d48,_r539;cvt.u64.u32 _d429,_r542;shl.b64 _d430,_d429,32;
+cvt.u64.u32 _d431,_r541;or.b64 _d49,_d430,_d431;cvt.u64.u32 _d432,_r544;shl.b64 _d433,_d432,32;cvt.u64.u32 _d434,_r543;or.b64 _d50,_d433,_d434;cvt.u64.u32 _d435,_r546;shl.b64 _d51,_d435,32;
+and.b64 _d436,_d52,3;setp.eq.b64 _p230,_d436,1;selp.b16 _s9,1,2,_p230;setp.eq.b64 _p231,_d436,0;selp.b16 _s2,0,_s9,_p231;and.b64 _d438,_d48,4294967294;or.b64 _d53,_d47,_d438;and.b64 _d439,_d48,1;
+setp.ne.b64 _p233,_d439,0;@_p233 bra _L145;setp.eq.b16 _p236,_s2,0;@_p236 bra _L146;setp.eq.b16 _p237,_s2,1;@_p237 bra _L147;bra.uni _L148;_L147: atom.relaxed.sys.global.add.u64 _d715,[_d53],_d49;
+bra.uni _L149;_L145: setp.eq.b16 _p234,_s2,2;@_p234 bra _L150;setp.eq.b16 _p235,_s2,1;@_p235 bra _L151;bra.uni _L152;_L151: atom.relaxed.gpu.global.add.u64 _d715,[_d53],_d49;bra.uni _L149;_L146:
+st.relaxed.sys.global.u64 [_d53],_d49;mov.b64 _d715,0;bra.uni _L149;_L150: atom.relaxed.gpu.global.cas.b64 _d715,[_d53],_d50,_d49;bra.uni _L149;_L148:
+atom.relaxed.sys.global.cas.b64 _d715,[_d53],_d50,_d49;bra.uni _L149;_L152: st.relaxed.sys.global.u64 [_d53],_d49;mov.b64 _d715,0;_L149: and.b64 _d440,_d52,4294967288;or.b64 _d441,_d51,_d440;
+setp.eq.b64 _p238,_d441,0;@_p238 bra _L142;st.relaxed.sys.global.u64 [_d441],_d715;bra.uni _L142;_L140: mov.u64 _d442,%%globaltimer;shr.u64 _d444,_d442,18;cvt.u32.u64 _r552,_d444;
+add.s64 _d443,_d450,40;st.relaxed.gpu.global.u32 [_d443],_r552;st.relaxed.gpu.global.u64 [_d386],_d41;and.b64 _d445,_d708,281474976710656;setp.ne.b64 _p240,_d445,0;@_p240 bra _L81;fence.acq_rel.sys;
+ld.b64 _d447,[_d450+24];add.s64 _d446,_d447,256;st.relaxed.sys.global.u64 [_d446],_d41;bra.uni _L81;_L101: setp.gt.u64 _p203,_d38,32000;@_p203 bra _L153;bra.uni _L80;_L153: shr.u64 _d378,_d38,7;
+min.u64 _d379,_d378,4000;cvt.u32.u64 _r482,_d379;nanosleep.u32 _r482;bra.uni _L80;_L107: ld.b64 _d321,[_d33+16];setp.eq.b64 _p183,_d321,0;mov.b64 _d704,0;@_p183 bra _L108;
+ld.relaxed.gpu.global.u32 _r444,[_d321];and.b32 _r442,_r444,1;setp.ne.b32 _p184,_r442,0;@_p184 bra _L108;or.b32 _r445,_r444,1;atom.acquire.gpu.global.cas.b32 _r443,[_d321],_r444,_r445;
+setp.ne.b32 _p185,_r443,_r444;@_p185 bra _L108;ld.b64 _d323,[_d321+24];add.s64 _d322,_d323,384;st.relaxed.sys.global.u32 [_d322],_r445;mov.b64 _d704,_d321;bra.uni _L108;_L111:
+st.relaxed.gpu.global.u64 [_d328],_d329;mov.b64 _d709,_d329;_L110: cvt.u32.u64 _r446,_d709;cvt.u32.u64 _r447,_d324;sub.s32 _r448,_r446,_r447;and.b32 _r449,_r448,65535;min.u32 _r450,_r449,512;
+shr.u32 _r451,_r446,16;shr.u64 _d330,_d324,16;cvt.u32.u64 _r452,_d330;sub.s32 _r453,_r451,_r452;and.b32 _r454,_r453,65535;min.u32 _r455,_r454,8;setp.lt.u32 _p189,_r449,513;setp.lt.u32 _p190,_r454,9;
+{ .reg .b32 tmp; mov.b64 {tmp,_r456},_d709; }{ .reg .b32 tmp; mov.b64 {tmp,_r457},_d324; }sub.s32 _r458,_r456,_r457;and.b32 _r459,_r458,65535;min.u32 _r460,_r459,512;cvt.u64.u32 _d331,_r460;
+shl.b64 _d332,_d331,32;selp.b64 _d333,_d332,0,_p190;selp.b64 _d334,_d333,0,_p189;cvt.u64.u32 _d335,_r450;add.s64 _d336,_d324,_d335;and.b64 _d337,_d336,65535;cvt.u64.u32 _d338,_r455;
+add.s64 _d339,_d330,_d338;shl.b64 _d340,_d339,16;and.b64 _d341,_d340,4294901760;or.b64 _d342,_d341,_d337;add.s64 _d343,_d334,_d324;and.b64 _d344,_d343,281470681743360;or.b64 _d345,_d342,_d344;
+setp.eq.b64 _p191,_d345,_d709;selp.b64 _d346,4611686018427387904,4611967493404098560,_p191;or.b64 _d708,_d346,_d345;bra.uni _L116;_L119: setp.gt.u64 _p242,_d708,25;selp.b32 _r988,24,_r942,_p242;_L117:
+mov.u64 _d455,%%globaltimer;sub.s64 _d458,_d455,_d308;setp.lt.u64 _p243,_d458,50000;@_p243 bra _L154;add.s64 _d457,_d14,520;atom.relaxed.gpu.global.add.u64 _d456,[_d457],_d458;_L154:
+setp.eq.b32 _p244,_r988,0;mov.b32 _r957,0;@_p244 bra _L155;ld.b64 _d459,[_d14+184];setp.eq.b64 _p245,_d459,0;mov.b32 _r986,0;mov.b32 _r985,_r986;@_p245 bra _L156;
+ld.relaxed.sys.global.u32 _r985,[_d459];_L156: ld.b64 _d460,[_d14+192];ld.b64 _d461,[_d460+8];setp.eq.b64 _p246,_d461,0;@_p246 bra _L157;ld.relaxed.sys.global.u32 _r556,[_d461];shl.b32 _r557,_r556,4;
+and.b32 _r986,_r557,65520;_L157: ld.acquire.gpu.global.u64 _d462,[_d695];cvt.u32.u64 _r558,_d462;add.s32 _r559,_r985,_r558;shl.b32 _r560,_r559,17;or.b32 _r561,_r560,_r986;or.b32 _r987,_r561,65536;
+xor.b32 _r562,_r987,_r959;setp.gt.u32 _p247,_r562,65535;@_p247 bra _L158;setp.gt.u32 _p248,_r562,15;or.pred _p249,_p246,_p248;and.b32 _r563,_r959,15;selp.b32 _r564,1,0,_p249;add.s32 _r565,_r563,_r564;
+or.b32 _r987,_r565,_r987;_L158: shr.u32 _r566,_r987,3;and.b32 _r567,_r566,1;setp.ne.b32 _p250,_r567,0;setp.ne.b32 _p251,_r988,6;or.pred _p252,_p251,_p250;ld.b64 _d54,[_d14+192];@_p252 bra _L159;
+ld.b64 _d463,[_d54];shr.u64 _d701,_d463,3;mov.b32 _r959,_r987;bra.uni _L44;_L75: ld.relaxed.gpu.global.u64 _d703,[_d695];_L160: .pragma "nounroll";shr.u64 _d31,_d703,32;setp.ne.b64 _p106,_d31,0;
+@_p106 bra _L161;or.b64 _d263,_d703,25769803776;atom.release.gpu.global.cas.b64 _d32,[_d695],_d703,_d263;setp.eq.b64 _p110,_d32,_d703;mov.b32 _r972,6;mov.b64 _d703,_d32;@_p110 bra _L162;bra.uni _L160;
+_L161: cvt.u32.u64 _r295,_d31;setp.gt.u64 _p107,_d703,111669149695;selp.b32 _r55,24,_r295,_p107;mov.b32 _r972,7;setp.eq.b32 _p108,_r55,6;@_p108 bra _L162;setp.eq.b32 _p109,_r55,10;@_p109 bra _L162;
+mov.b32 _r972,_r55;_L162: mov.b64 _d265,4;atom.relaxed.gpu.global.or.b64 _d264,[_d14],_d265;bra.uni _L45;_L39: add.s32 _r94,_r42,_r956;and.b16 _s10,_s14,_s13;setp.ne.b16 _p265,_s10,0;
+setp.eq.b32 _p266,_r42,0;and.pred _p267,_p265,_p266;@_p267 bra _L163;bra.uni _L164;_L163: cvt.u64.u32 _d494,_r94;shl.b64 _d495,_d494,32;cvt.u64.u32 _d57,_r44;mad.lo.s64 _d58,_d57,4294967304,_d495;
+or.b64 _d497,_d58,1;atom.relaxed.gpu.global.cas.b64 _d496,[_d14],_d58,_d497;and.b32 _r95,_r47,1;setp.eq.b32 _p270,_r95,0;@_p270 bra _L165;bra.uni _L166;_L165: fence.acq_rel.gpu;bra.uni _L167;_L164:
+and.b32 _r607,_r47,1;setp.ne.b32 _p268,_r607,0;not.pred _p269,_p268;@_p269 bra _L168;bra.uni _L169;_L168: fence.acq_rel.gpu;bra.uni _L170;_L159: ld.b64 _d464,[_d54+96];setp.eq.b64 _p253,_d464,0;
+@_p253 bra _L171;add.s64 _d465,_d54,104;mov.b32 _r569,1;atom.relaxed.gpu.global.add.u32 _r568,[_d465],_r569;add.s32 _r91,_r568,1;and.b32 _r92,_r91,15;shl.b32 _r571,_r569,_r92;add.s64 _d479,_d54,108;
+atom.acquire.gpu.global.or.b32 _r570,[_d479],_r571;and.b32 _r572,_r571,_r570;setp.ne.b32 _p254,_r572,0;@_p254 bra _L171;ld.b64 _d480,[_d54+96];mul.wide.u32 _d481,_r92,64;add.s64 _d466,_d480,_d481;
+mov.b64 _d467,0;st.relaxed.sys.global.u64 [_d466],_d467;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d468,[_d14];shr.u64 _d473,_d468,32;ld.acquire.gpu.global.u64 _d469,[_d695];
+and.b64 _d471,_d469,4294967295;add.s64 _d470,_d466,40;st.relaxed.sys.global.u64 [_d470],_d471;add.s64 _d472,_d466,32;st.relaxed.sys.global.u64 [_d472],_d473;add.s64 _d474,_d466,24;
+st.relaxed.sys.global.u64 [_d474],_d467;add.s64 _d475,_d466,16;st.relaxed.sys.global.u64 [_d475],_d14;shl.b32 _r580,_r988,16;or.b32 _r581,_r580,774;mov.u32 _r573,%%ctaid.x;mov.u32 _r574,%%ctaid.y;
+mov.u32 _r575,%%ctaid.z;mov.u32 _r576,%%nctaid.y;mad.lo.s32 _r582,_r576,_r575,_r574;mov.u32 _r577,%%nctaid.x;mad.lo.s32 _r583,_r582,_r577,_r573;cvt.u64.u32 _d482,_r583;shl.b64 _d483,_d482,32;
+cvt.u64.u32 _d484,_r581;or.b64 _d477,_d483,_d484;add.s64 _d476,_d466,8;st.relaxed.sys.global.u64 [_d476],_d477;cvt.u64.u32 _d478,_r91;st.release.sys.global.u64 [_d466],_d478;not.b32 _r579,_r571;
+atom.release.gpu.global.and.b32 _r578,[_d479],_r579;_L171: ld.relaxed.gpu.global.u64 _d716,[_d695];_L172: .pragma "nounroll";shr.u64 _d55,_d716,32;setp.ne.b64 _p255,_d55,0;@_p255 bra _L173;
+cvt.u64.u32 _d486,_r988;shl.b64 _d487,_d486,32;or.b64 _d485,_d716,_d487;atom.release.gpu.global.cas.b64 _d56,[_d695],_d716,_d485;setp.eq.b64 _p259,_d56,_d716;mov.b64 _d716,_d56;@_p259 bra _L174;
+bra.uni _L172;_L166: fence.acq_rel.sys;_L167: setp.ne.b64 _p271,_d496,_d58;@_p271 bra _L170;neg.s32 _r621,_r44;and.b32 _r622,_r621,31;mov.b32 _r623,-1;shr.u32 _r624,_r623,_r622;
+cvt.u64.u32 _d519,_r624;and.b32 _r625,_r956,31;shl.b64 _d520,_d519,_r625;shr.u64 _d525,_d520,32;add.s32 _r626,_r45,-1;and.b32 _r627,_r626,_r956;shr.u32 _r628,_r627,5;mul.wide.u32 _d521,_r628,8;
+add.s64 _d517,_d22,_d521;and.b64 _d518,_d520,4294967295;atom.relaxed.gpu.global.xor.b64 _d516,[_d517],_d518;setp.lt.u32 _p280,_r43,2;setp.eq.b64 _p281,_d525,0;or.pred _p282,_p280,_p281;
+@_p282 bra _L175;add.s32 _r629,_r956,32;and.b32 _r630,_r626,_r629;shr.u32 _r631,_r630,5;mul.wide.u32 _d522,_r631,8;add.s64 _d524,_d22,_d522;atom.relaxed.gpu.global.xor.b64 _d523,[_d524],_d525;_L175:
+{ .reg .b32 tmp; mov.b64 {tmp,_r633},_d58; }and.b32 _r634,_r633,65535;prmt.b32 _r632,_r634,0,0x123U;st.relaxed.sys.global.u32 [_d23],_r632;setp.eq.b64 _p283,_d24,0;@_p283 bra _L176;@_p270 bra _L177;
+bra.uni _L178;_L177: fence.acq_rel.gpu;bra.uni _L179;_L169: fence.acq_rel.sys;_L170: neg.s32 _r608,_r44;and.b32 _r609,_r608,31;mov.b32 _r610,-1;shr.u32 _r611,_r610,_r609;cvt.u64.u32 _d501,_r611;
+and.b32 _r612,_r94,31;shl.b64 _d59,_d501,_r612;shr.u64 _d502,_d59,32;add.s32 _r613,_r45,-1;and.b32 _r614,_r613,_r94;shr.u32 _r615,_r614,5;mul.wide.u32 _d503,_r615,8;add.s64 _d499,_d22,_d503;
+and.b64 _d500,_d59,4294967295;atom.relaxed.gpu.global.xor.b64 _d498,[_d499],_d500;setp.lt.u32 _p272,_r43,2;setp.eq.b64 _p273,_d502,0;or.pred _p274,_p272,_p273;add.s32 _r616,_r94,32;
+and.b32 _r617,_r613,_r616;shr.u32 _r618,_r617,5;mul.wide.u32 _d504,_r618,8;add.s64 _d512,_d22,_d504;mov.b32 _r989,0;@_p274 bra _L180;atom.relaxed.gpu.global.xor.b64 _d505,[_d512],_d502;
+{ .reg .b32 tmp; mov.b64 {tmp,_r989},_d505; }_L180: shr.u64 _d506,_d498,32;and.b64 _d507,_d506,_d59;setp.ne.b64 _p275,_d507,0;@_p275 bra _L181;bra.uni _L182;_L181: shl.b64 _d508,_d507,32;
+not.b64 _d510,_d508;atom.relaxed.gpu.global.and.b64 _d509,[_d499],_d510;_L182: cvt.u32.u64 _r619,_d502;and.b32 _r97,_r989,_r619;setp.eq.b32 _p276,_r97,0;@_p276 bra _L183;cvt.u64.u32 _d514,_r97;
+shl.b64 _d515,_d514,32;not.b64 _d513,_d515;atom.relaxed.gpu.global.and.b64 _d511,[_d512],_d513;_L183: cvt.u32.u64 _r96,_d507;or.b32 _r620,_r97,_r96;setp.ne.b32 _p277,_r620,0;and.b16 _s11,_s13,1;
+setp.ne.b16 _p278,_s11,0;or.pred _p279,_p277,_p278;or.pred _p424,_p424,_p279;bra.uni _L40;_L173: cvt.u32.u64 _r584,_d55;setp.gt.u64 _p256,_d716,111669149695;selp.b32 _r93,24,_r584,_p256;
+mov.b32 _r988,7;setp.eq.b32 _p257,_r93,6;@_p257 bra _L174;setp.eq.b32 _p258,_r93,10;@_p258 bra _L174;mov.b32 _r988,_r93;_L174: mov.b64 _d489,4;atom.relaxed.gpu.global.or.b64 _d488,[_d14],_d489;
+mov.b32 _r957,_r988;_L155: ld.v2.b64 {_d21,_d22},[_d14+128];ld.v2.b64 {_d23,_d24},[_d14+144];ld.v4.b32 {_r45,_r46,_r47,_r585},[_d14+160];cvt.u64.u32 _d25,_r49;mov.pred _p419,-1;_L43:
+bar.warp.sync _r35;mov.b32 _r958,32;@_p417 bra _L184;add.s32 _r586,_r35,-1;not.b32 _r587,_r35;and.b32 _r588,_r587,_r586;popc.b32 _r958,_r588;_L184: shfl.sync.idx.b32 _r589,_r957,_r958,31,_r35;
+setp.gt.u32 _p260,_r589,25;selp.b32 _r48,24,_r589,_p260;setp.eq.b32 _p261,_r48,0;@_p261 bra _L185;bra.uni _L186;_L185: sub.s32 _r590,_r40,_r42;setp.lt.u32 _p263,_r590,_r44;@_p263 bra _L187;
+bra.uni _L38;_L187: add.s32 _r598,_r44,_r42;add.s32 _r599,_r40,_r956;setp.eq.b32 _p264,_r41,_r598;selp.b32 _r593,134217728,0,_p264;add.s32 _r600,_r45,-1;and.b32 _r601,_r600,_r599;
+mul.wide.u32 _d493,_r601,64;add.s64 _d490,_d21,_d493;shl.b32 _r602,_r599,8;and.b32 _r603,_r602,16776960;or.b32 _r604,_r603,8;shl.b32 _r605,_r46,8;or.b32 _r606,_r605,3;prmt.b32 _r591,_r604,0,0x123U;
+prmt.b32 _r592,_r606,0,0x123U;mov.b32 _r594,0;st.global.v4.u32 [_d490],{_r591,_r592,_r593,_r594};add.s64 _d491,_d490,16;prmt.b32 _r595,_r940,0,0x123U;prmt.b32 _r596,_r939,0,0x123U;
+st.global.v4.u32 [_d491],{_r595,_r596,_r941,_r594};add.s64 _d492,_d490,32;mov.b32 _r597,134217856;st.global.v4.u32 [_d492],{_r597,_r32,_r136,_r594};bra.uni _L38;_L178: fence.acq_rel.sys;_L179:
+shr.u32 _r635,_r632,8;prmt.b32 _r636,_r46,0,0x123U;shr.u32 _r637,_r636,8;cvt.u64.u32 _d527,_r637;shl.b64 _d528,_d527,32;cvt.u64.u32 _d529,_r635;or.b64 _d526,_d528,_d529;
+st.mmio.relaxed.sys.global.u64 [_d24],_d526;_L176: shl.b64 _d532,_d57,3;not.b64 _d533,_d532;mov.u32 _r638,%%lanemask_lt; shr.u32 _r638,_r638,31;cvt.u64.u32 _d534,_r638;or.b64 _d531,_d534,_d533;
+atom.release.gpu.global.add.u64 _d530,[_d14],_d531;bra.uni _L40;_L186: setp.lt.u32 _p262,_r40,_r42;selp.b32 _r994,0,_r48,_p262;bra.uni _L25;_L41: selp.b32 _r640,1,0,_p419;
+{ .reg .pred vote; setp.ne.u32 vote,_r640,0; vote.sync.ballot.b32 _r639,vote,_r35; }setp.eq.b32 _p285,_r639,0;mov.b32 _r994,0;@_p285 bra _L25;ld.b32 _r641,[_d14+240];setp.eq.b32 _p286,_r641,0;
+@_p286 bra _L25;mov.u64 _d717,%%globaltimer;add.s64 _d540,_d14,540;ld.relaxed.gpu.global.u32 _r642,[_d540];setp.eq.b32 _p287,_r642,0;@_p287 bra _L25;mov.b32 _r990,0;bra.uni _L188;_L189:
+ld.relaxed.gpu.global.u32 _r644,[_d540];setp.eq.b32 _p291,_r644,0;mov.b32 _r994,0;@_p291 bra _L25;_L188: .pragma "nounroll";mov.u64 _d60,%%globaltimer;sub.s64 _d61,_d60,_d717;ld.b64 _d535,[_d14+192];
+ld.b64 _d536,[_d535];shr.u64 _d537,_d536,3;setp.le.u64 _p288,_d61,_d537;@_p288 bra _L190;add.s32 _r990,_r990,1;setp.eq.b32 _p289,_r990,8;mov.b32 _r994,0;mov.b64 _d717,_d60;@_p289 bra _L25;_L190:
+setp.gt.u64 _p290,_d61,32000;@_p290 bra _L191;bra.uni _L189;_L191: shr.u64 _d538,_d61,7;min.u64 _d539,_d538,4000;cvt.u32.u64 _r643,_d539;nanosleep.u32 _r643;bra.uni _L189;_L33:
+st.global.u64 [_d16],_d13;_L34: mov.b32 _r994,26;not.pred _p41,_p1;@_p41 bra _L8;ld.relaxed.gpu.global.u64 _d122,[_d14];and.b64 _d123,_d122,4294967288;setp.ne.b64 _p424,_d123,0;bra.uni _L192;_L15:
+and.b32 _r667,_r47,1;setp.ne.b32 _p296,_r667,0;not.pred _p297,_p296;@_p297 bra _L193;bra.uni _L194;_L193: fence.acq_rel.gpu;bra.uni _L195;_L17: fence.acq_rel.sys;_L18: setp.ne.b64 _p294,_d546,_d19;
+@_p294 bra _L195;cvt.u32.u64 _r659,_d18;and.b32 _r660,_r659,31;mov.b64 _d551,1;shl.b64 _d550,_d551,_r660;shr.u32 _r661,_r37,5;mul.wide.u32 _d552,_r661,8;add.s64 _d549,_d22,_d552;
+atom.relaxed.gpu.global.xor.b64 _d548,[_d549],_d550;{ .reg .b32 tmp; mov.b64 {tmp,_r662},_d19; }and.b32 _r663,_r662,65535;prmt.b32 _r658,_r663,0,0x123U;st.relaxed.sys.global.u32 [_d23],_r658;
+setp.eq.b64 _p295,_d24,0;@_p295 bra _L196;@_p293 bra _L197;bra.uni _L198;_L197: fence.acq_rel.gpu;bra.uni _L199;_L36: popc.b32 _r98,_r174;add.s32 _r240,_r956,_r98;setp.eq.b32 _p74,_r98,31;
+selp.b32 _r236,134217728,0,_p74;add.s32 _r103,_r45,-1;and.b32 _r241,_r240,_r103;mul.wide.u32 _d193,_r241,64;add.s64 _d190,_d21,_d193;shl.b32 _r242,_r240,8;and.b32 _r243,_r242,16776960;
+or.b32 _r244,_r243,8;shl.b32 _r245,_r46,8;or.b32 _r246,_r245,3;prmt.b32 _r234,_r244,0,0x123U;prmt.b32 _r235,_r246,0,0x123U;st.global.v4.u32 [_d190],{_r234,_r235,_r236,_r994};add.s64 _d191,_d190,16;
+prmt.b32 _r237,_r940,0,0x123U;prmt.b32 _r238,_r939,0,0x123U;st.global.v4.u32 [_d191],{_r237,_r238,_r941,_r994};add.s64 _d192,_d190,32;mov.b32 _r239,134217856;
+st.global.v4.u32 [_d192],{_r239,_r32,_r136,_r994};bar.warp.sync _r228;mov.pred _p424,0;@_p65 bra _L25;add.s32 _r99,_r956,32;and.b16 _s4,_s13,_s14;setp.ne.b16 _p75,_s4,0;and.b32 _r936,_r956,31;
+and.b32 _r937,_r956,_r103;and.b32 _r938,_r99,_r103;@_p75 bra _L200;bra.uni _L201;_L200: cvt.u64.u32 _d194,_r956;shl.b64 _d195,_d194,32;add.s64 _d62,_d195,137438953728;or.b64 _d197,_d62,1;
+atom.relaxed.gpu.global.cas.b64 _d196,[_d14],_d62,_d197;and.b32 _r104,_r47,1;setp.eq.b32 _p76,_r104,0;@_p76 bra _L202;bra.uni _L203;_L202: fence.acq_rel.gpu;bra.uni _L204;_L194: fence.acq_rel.sys;
+_L195: cvt.u32.u64 _r668,_d18;and.b32 _r669,_r668,31;mov.b64 _d562,1;shl.b64 _d561,_d562,_r669;shr.u32 _r670,_r37,5;mul.wide.u32 _d563,_r670,8;add.s64 _d560,_d22,_d563;
+atom.relaxed.gpu.global.xor.b64 _d559,[_d560],_d561;shr.u64 _d564,_d559,32;and.b64 _d20,_d564,_d561;setp.ne.b64 _p298,_d20,0;@_p298 bra _L205;bra.uni _L206;_L205: shl.b64 _d565,_d20,32;
+not.b64 _d567,_d565;atom.relaxed.gpu.global.and.b64 _d566,[_d560],_d567;_L206: or.pred _p424,_p1,_p298;mov.b32 _r994,0;bra.uni _L25;_L198: fence.acq_rel.sys;_L199: shr.u32 _r664,_r658,8;
+prmt.b32 _r665,_r46,0,0x123U;shr.u32 _r666,_r665,8;cvt.u64.u32 _d554,_r666;shl.b64 _d555,_d554,32;cvt.u64.u32 _d556,_r664;or.b64 _d553,_d555,_d556;st.mmio.relaxed.sys.global.u64 [_d24],_d553;_L196:
+or.b64 _d558,_d17,-9;atom.release.gpu.global.add.u64 _d557,[_d14],_d558;mov.pred _p424,0;mov.b32 _r994,0;bra.uni _L25;_L27: setp.ne.b32 _p60,_r935,0;not.pred _p61,_p60;@_p61 bra _L207;bra.uni _L208;
+_L207: fence.acq_rel.gpu;bra.uni _L209;_L29: fence.acq_rel.sys;_L30: setp.ne.b64 _p57,_d150,_d66;@_p57 bra _L209;mov.b32 _r202,-1;shr.u32 _r203,_r202,_r931;cvt.u64.u32 _d155,_r203;
+shl.b64 _d156,_d155,_r932;shr.u64 _d161,_d156,32;shr.u32 _r204,_r933,5;mul.wide.u32 _d157,_r204,8;add.s64 _d153,_d22,_d157;and.b64 _d154,_d156,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d152,[_d153],_d154;setp.eq.b64 _p58,_d161,0;@_p58 bra _L210;and.b32 _r205,_r934,_r107;shr.u32 _r206,_r205,5;mul.wide.u32 _d158,_r206,8;add.s64 _d160,_d22,_d158;
+atom.relaxed.gpu.global.xor.b64 _d159,[_d160],_d161;_L210: { .reg .b32 tmp; mov.b64 {tmp,_r208},_d66; }and.b32 _r209,_r208,65535;prmt.b32 _r207,_r209,0,0x123U;st.relaxed.sys.global.u32 [_d23],_r207;
+setp.eq.b64 _p59,_d24,0;@_p59 bra _L211;@_p56 bra _L212;bra.uni _L213;_L212: fence.acq_rel.gpu;bra.uni _L214;_L201: and.b32 _r256,_r47,1;setp.ne.b32 _p80,_r256,0;not.pred _p81,_p80;@_p81 bra _L215;
+bra.uni _L216;_L215: fence.acq_rel.gpu;bra.uni _L217;_L203: fence.acq_rel.sys;_L204: setp.ne.b64 _p77,_d196,_d62;@_p77 bra _L217;mov.b64 _d201,4294967295;shl.b64 _d202,_d201,_r936;
+shr.u64 _d207,_d202,32;shr.u32 _r247,_r937,5;mul.wide.u32 _d203,_r247,8;add.s64 _d199,_d22,_d203;and.b64 _d200,_d202,4294967295;atom.relaxed.gpu.global.xor.b64 _d198,[_d199],_d200;
+setp.eq.b64 _p78,_d207,0;@_p78 bra _L218;shr.u32 _r248,_r938,5;mul.wide.u32 _d204,_r248,8;add.s64 _d206,_d22,_d204;atom.relaxed.gpu.global.xor.b64 _d205,[_d206],_d207;_L218:
+{ .reg .b32 tmp; mov.b64 {tmp,_r250},_d62; }and.b32 _r251,_r250,65535;prmt.b32 _r249,_r251,0,0x123U;st.relaxed.sys.global.u32 [_d23],_r249;setp.eq.b64 _p79,_d24,0;@_p79 bra _L219;@_p76 bra _L220;
+bra.uni _L221;_L220: fence.acq_rel.gpu;bra.uni _L222;_L208: fence.acq_rel.sys;_L209: mov.b32 _r214,-1;shr.u32 _r215,_r214,_r931;cvt.u64.u32 _d174,_r215;shl.b64 _d67,_d174,_r932;shr.u64 _d68,_d67,32;
+shr.u32 _r216,_r933,5;mul.wide.u32 _d175,_r216,8;add.s64 _d172,_d22,_d175;and.b64 _d173,_d67,4294967295;atom.relaxed.gpu.global.xor.b64 _d171,[_d172],_d173;setp.eq.b64 _p62,_d68,0;
+and.b32 _r217,_r934,_r107;shr.u32 _r218,_r217,5;mul.wide.u32 _d176,_r218,8;add.s64 _d184,_d22,_d176;mov.b32 _r993,0;@_p62 bra _L223;atom.relaxed.gpu.global.xor.b64 _d177,[_d184],_d68;
+{ .reg .b32 tmp; mov.b64 {tmp,_r993},_d177; }_L223: shr.u64 _d178,_d171,32;and.b64 _d179,_d178,_d67;setp.ne.b64 _p63,_d179,0;@_p63 bra _L224;bra.uni _L225;_L224: shl.b64 _d180,_d179,32;
+not.b64 _d182,_d180;atom.relaxed.gpu.global.and.b64 _d181,[_d172],_d182;_L225: cvt.u32.u64 _r219,_d68;and.b32 _r109,_r993,_r219;setp.eq.b32 _p64,_r109,0;@_p64 bra _L226;cvt.u64.u32 _d186,_r109;
+shl.b64 _d187,_d186,32;not.b64 _d185,_d187;atom.relaxed.gpu.global.and.b64 _d183,[_d184],_d185;_L226: cvt.u32.u64 _r108,_d179;or.b32 _r220,_r109,_r108;or.b32 _r221,_r220,_r176;
+setp.ne.b32 _p424,_r221,0;mov.b32 _r994,0;bra.uni _L25;_L216: fence.acq_rel.sys;_L217: mov.b64 _d218,4294967295;shl.b64 _d63,_d218,_r936;shr.u64 _d64,_d63,32;shr.u32 _r257,_r937,5;
+mul.wide.u32 _d219,_r257,8;add.s64 _d216,_d22,_d219;and.b64 _d217,_d63,4294967295;atom.relaxed.gpu.global.xor.b64 _d215,[_d216],_d217;setp.eq.b64 _p82,_d64,0;shr.u32 _r258,_r938,5;
+mul.wide.u32 _d220,_r258,8;add.s64 _d228,_d22,_d220;mov.b32 _r992,0;@_p82 bra _L227;atom.relaxed.gpu.global.xor.b64 _d221,[_d228],_d64;{ .reg .b32 tmp; mov.b64 {tmp,_r992},_d221; }_L227:
+shr.u64 _d222,_d215,32;and.b64 _d223,_d222,_d63;setp.ne.b64 _p83,_d223,0;@_p83 bra _L228;bra.uni _L229;_L228: shl.b64 _d224,_d223,32;not.b64 _d226,_d224;
+atom.relaxed.gpu.global.and.b64 _d225,[_d216],_d226;_L229: cvt.u32.u64 _r259,_d64;and.b32 _r106,_r992,_r259;setp.eq.b32 _p84,_r106,0;@_p84 bra _L230;cvt.u64.u32 _d230,_r106;shl.b64 _d231,_d230,32;
+not.b64 _d229,_d231;atom.relaxed.gpu.global.and.b64 _d227,[_d228],_d229;_L230: cvt.u32.u64 _r105,_d223;or.b32 _r260,_r106,_r105;or.b32 _r261,_r260,_r223;setp.ne.b32 _p424,_r261,0;mov.b32 _r994,0;
+bra.uni _L25;_L213: fence.acq_rel.sys;_L214: shr.u32 _r210,_r207,8;prmt.b32 _r211,_r46,0,0x123U;shr.u32 _r212,_r211,8;cvt.u64.u32 _d163,_r212;shl.b64 _d164,_d163,32;cvt.u64.u32 _d165,_r210;
+or.b64 _d162,_d164,_d165;st.mmio.relaxed.sys.global.u64 [_d24],_d162;_L211: shl.b64 _d168,_d65,3;not.b64 _d169,_d168;mov.u32 _r213,%%lanemask_lt; shr.u32 _r213,_r213,31;cvt.u64.u32 _d170,_r213;
+or.b64 _d167,_d170,_d169;atom.release.gpu.global.add.u64 _d166,[_d14],_d167;bra.uni _L25;_L221: fence.acq_rel.sys;_L222: shr.u32 _r252,_r249,8;prmt.b32 _r253,_r46,0,0x123U;shr.u32 _r254,_r253,8;
+cvt.u64.u32 _d209,_r254;shl.b64 _d210,_d209,32;cvt.u64.u32 _d211,_r252;or.b64 _d208,_d210,_d211;st.mmio.relaxed.sys.global.u64 [_d24],_d208;_L219: mov.u32 _r255,%%lanemask_lt; shr.u32 _r255,_r255,31;
+cvt.u64.u32 _d214,_r255;or.b64 _d213,_d214,-257;atom.release.gpu.global.add.u64 _d212,[_d14],_d213;_L25: setp.eq.b32 _p299,_r994,0;@_p299 bra _L192;bra.uni _L8;_L192: mov.b32 _r994,26;
+@_p424 bra _L231;bra.uni _L8;_L231: ld.b64 _d69,[_d14+136];ld.v2.b64 {_d70,_d71},[_d14+144];ld.v4.b32 {_r111,_r112,_r113,_r671},[_d14+160];mov.b64 _d569,2;
+atom.release.gpu.global.or.b64 _d568,[_d14],_d569;and.b64 _d570,_d568,2;setp.ne.b64 _p300,_d570,0;@_p300 bra _L8;and.b64 _d571,_d568,1;setp.ne.b64 _p301,_d571,0;not.pred _p302,_p301;@_p302 bra _L232;
+mov.u64 _d720,%%globaltimer;ld.relaxed.gpu.global.u64 _d572,[_d14];and.b64 _d573,_d572,1;setp.ne.b64 _p303,_d573,0;not.pred _p304,_p303;@_p304 bra _L232;bra.uni _L233;_L232: mov.b64 _d585,3;
+atom.acquire.gpu.global.xor.b64 _d584,[_d14],_d585;{ .reg .b32 tmp; mov.b64 {tmp,_r114},_d584; }cvt.u32.u64 _r674,_d584;shr.u32 _r675,_r674,3;sub.s32 _r115,_r114,_r675;shr.u64 _d586,_d584,2;
+and.b64 _d587,_d586,1;setp.ne.b64 _p315,_d587,0;setp.eq.b32 _p316,_r675,0;or.pred _p317,_p315,_p316;mov.b32 _r1000,_r115;@_p317 bra _L234;bra.uni _L235;_L234: setp.eq.b32 _p348,_r1000,_r115;
+@_p348 bra _L236;and.b32 _r135,_r113,1;setp.eq.b32 _p349,_r135,0;@_p349 bra _L237;bra.uni _L238;_L237: fence.acq_rel.gpu;bra.uni _L239;_L240: setp.eq.b32 _p346,_r997,0;@_p346 bra _L234;
+add.s32 _r1000,_r997,_r1000;sub.s32 _r998,_r1000,_r114;_L241: setp.lt.s32 _p347,_r998,0;@_p347 bra _L235;bra.uni _L234;_L235: .pragma "nounroll";add.s32 _r117,_r111,-1;and.b32 _r676,_r1000,_r117;
+shr.u32 _r677,_r676,5;mul.wide.u32 _d604,_r677,8;add.s64 _d589,_d69,_d604;ld.relaxed.gpu.global.u64 _d588,[_d589];add.s32 _r678,_r1000,32;and.b32 _r679,_r678,_r117;shr.u32 _r680,_r679,5;
+mul.wide.u32 _d605,_r680,8;add.s64 _d591,_d69,_d605;ld.relaxed.gpu.global.u64 _d590,[_d591];add.s32 _r681,_r1000,64;and.b32 _r682,_r681,_r117;shr.u32 _r683,_r682,5;mul.wide.u32 _d606,_r683,8;
+add.s64 _d593,_d69,_d606;ld.relaxed.gpu.global.u64 _d592,[_d593];add.s32 _r684,_r1000,96;and.b32 _r685,_r684,_r117;shr.u32 _r686,_r685,5;mul.wide.u32 _d607,_r686,8;add.s64 _d595,_d69,_d607;
+ld.relaxed.gpu.global.u64 _d594,[_d595];add.s32 _r687,_r1000,128;and.b32 _r688,_r687,_r117;shr.u32 _r689,_r688,5;mul.wide.u32 _d608,_r689,8;add.s64 _d597,_d69,_d608;
+ld.relaxed.gpu.global.u64 _d596,[_d597];add.s32 _r690,_r1000,160;and.b32 _r691,_r690,_r117;shr.u32 _r692,_r691,5;mul.wide.u32 _d609,_r692,8;add.s64 _d599,_d69,_d609;
+ld.relaxed.gpu.global.u64 _d598,[_d599];add.s32 _r693,_r1000,192;and.b32 _r694,_r693,_r117;shr.u32 _r695,_r694,5;mul.wide.u32 _d610,_r695,8;add.s64 _d601,_d69,_d610;
+ld.relaxed.gpu.global.u64 _d600,[_d601];add.s32 _r696,_r1000,224;and.b32 _r697,_r696,_r117;shr.u32 _r698,_r697,5;mul.wide.u32 _d611,_r698,8;add.s64 _d603,_d69,_d611;
+ld.relaxed.gpu.global.u64 _d602,[_d603];cvt.u32.u64 _r699,_d588;max.u32 _r125,_r111,32;and.b32 _r700,_r1000,_r125;setp.ne.b32 _p318,_r700,0;selp.b32 _r701,-1,0,_p318;xor.b32 _r702,_r699,_r701;
+and.b32 _r703,_r1000,31;shr.u32 _r704,_r702,_r703;not.b32 _r126,_r704;setp.eq.b32 _p319,_r126,0;mov.b32 _r996,32;@_p319 bra _L242;add.s32 _r705,_r126,-1;not.b32 _r706,_r126;and.b32 _r707,_r706,_r705;
+popc.b32 _r996,_r707;_L242: and.b32 _r124,_r1000,-32;add.s32 _r1000,_r996,_r1000;sub.s32 _r708,_r1000,_r124;add.s32 _r709,_r708,-32;setp.lt.s32 _p320,_r709,0;@_p320 bra _L243;cvt.u32.u64 _r710,_d590;
+and.b32 _r711,_r1000,_r125;setp.ne.b32 _p321,_r711,0;selp.b32 _r712,-1,0,_p321;xor.b32 _r713,_r710,_r712;and.b32 _r714,_r1000,31;shr.u32 _r715,_r713,_r714;not.b32 _r128,_r715;
+setp.eq.b32 _p322,_r128,0;mov.b32 _r999,32;@_p322 bra _L244;add.s32 _r716,_r128,-1;not.b32 _r717,_r128;and.b32 _r718,_r717,_r716;popc.b32 _r999,_r718;_L244: add.s32 _r1000,_r999,_r1000;_L243:
+sub.s32 _r719,_r1000,_r124;add.s32 _r720,_r719,-64;setp.lt.s32 _p323,_r720,0;@_p323 bra _L245;cvt.u32.u64 _r118,_d592;and.b32 _r721,_r1000,_r125;setp.ne.b32 _p324,_r721,0;selp.b32 _r722,-1,0,_p324;
+xor.b32 _r723,_r118,_r722;and.b32 _r724,_r1000,31;shr.u32 _r725,_r723,_r724;not.b32 _r129,_r725;setp.eq.b32 _p325,_r129,0;mov.b32 _r1001,32;@_p325 bra _L246;add.s32 _r726,_r129,-1;not.b32 _r727,_r129;
+and.b32 _r728,_r727,_r726;popc.b32 _r1001,_r728;_L246: add.s32 _r1000,_r1001,_r1000;_L245: sub.s32 _r729,_r1000,_r124;add.s32 _r730,_r729,-96;setp.lt.s32 _p326,_r730,0;@_p326 bra _L247;
+cvt.u32.u64 _r119,_d594;and.b32 _r731,_r1000,_r125;setp.ne.b32 _p327,_r731,0;selp.b32 _r732,-1,0,_p327;xor.b32 _r733,_r119,_r732;and.b32 _r734,_r1000,31;shr.u32 _r735,_r733,_r734;not.b32 _r130,_r735;
+setp.eq.b32 _p328,_r130,0;mov.b32 _r1002,32;@_p328 bra _L248;add.s32 _r736,_r130,-1;not.b32 _r737,_r130;and.b32 _r738,_r737,_r736;popc.b32 _r1002,_r738;_L248: add.s32 _r1000,_r1002,_r1000;_L247:
+sub.s32 _r739,_r1000,_r124;add.s32 _r740,_r739,-128;setp.lt.s32 _p329,_r740,0;@_p329 bra _L249;cvt.u32.u64 _r120,_d596;and.b32 _r741,_r1000,_r125;setp.ne.b32 _p330,_r741,0;selp.b32 _r742,-1,0,_p330;
+xor.b32 _r743,_r120,_r742;and.b32 _r744,_r1000,31;shr.u32 _r745,_r743,_r744;not.b32 _r131,_r745;setp.eq.b32 _p331,_r131,0;mov.b32 _r1003,32;@_p331 bra _L250;add.s32 _r746,_r131,-1;not.b32 _r747,_r131;
+and.b32 _r748,_r747,_r746;popc.b32 _r1003,_r748;_L250: add.s32 _r1000,_r1003,_r1000;_L249: sub.s32 _r749,_r1000,_r124;add.s32 _r750,_r749,-160;setp.lt.s32 _p332,_r750,0;@_p332 bra _L251;
+cvt.u32.u64 _r121,_d598;and.b32 _r751,_r1000,_r125;setp.ne.b32 _p333,_r751,0;selp.b32 _r752,-1,0,_p333;xor.b32 _r753,_r121,_r752;and.b32 _r754,_r1000,31;shr.u32 _r755,_r753,_r754;not.b32 _r132,_r755;
+setp.eq.b32 _p334,_r132,0;mov.b32 _r1004,32;@_p334 bra _L252;add.s32 _r756,_r132,-1;not.b32 _r757,_r132;and.b32 _r758,_r757,_r756;popc.b32 _r1004,_r758;_L252: add.s32 _r1000,_r1004,_r1000;_L251:
+sub.s32 _r759,_r1000,_r124;add.s32 _r760,_r759,-192;setp.lt.s32 _p335,_r760,0;@_p335 bra _L253;cvt.u32.u64 _r122,_d600;and.b32 _r761,_r1000,_r125;setp.ne.b32 _p336,_r761,0;selp.b32 _r762,-1,0,_p336;
+xor.b32 _r763,_r122,_r762;and.b32 _r764,_r1000,31;shr.u32 _r765,_r763,_r764;not.b32 _r133,_r765;setp.eq.b32 _p337,_r133,0;mov.b32 _r1005,32;@_p337 bra _L254;add.s32 _r766,_r133,-1;not.b32 _r767,_r133;
+and.b32 _r768,_r767,_r766;popc.b32 _r1005,_r768;_L254: add.s32 _r1000,_r1005,_r1000;_L253: sub.s32 _r769,_r1000,_r124;add.s32 _r770,_r769,-224;setp.lt.s32 _p338,_r770,0;@_p338 bra _L255;
+cvt.u32.u64 _r123,_d602;and.b32 _r771,_r1000,_r125;setp.ne.b32 _p339,_r771,0;selp.b32 _r772,-1,0,_p339;xor.b32 _r773,_r123,_r772;and.b32 _r774,_r1000,31;shr.u32 _r775,_r773,_r774;not.b32 _r134,_r775;
+setp.eq.b32 _p340,_r134,0;mov.b32 _r1006,32;@_p340 bra _L256;add.s32 _r776,_r134,-1;not.b32 _r777,_r134;and.b32 _r778,_r777,_r776;popc.b32 _r1006,_r778;_L256: add.s32 _r1000,_r1006,_r1000;_L255:
+add.s32 _r779,_r124,256;setp.ne.b32 _p341,_r1000,_r779;sub.s32 _r998,_r1000,_r114;setp.lt.s32 _p342,_r998,0;and.pred _p343,_p341,_p342;@_p343 bra _L257;bra.uni _L241;_L257: and.b32 _r780,_r1000,31;
+or.b32 _r781,_r780,32;mov.b64 _d615,1;shl.b64 _d614,_d615,_r781;and.b32 _r782,_r1000,_r117;shr.u32 _r783,_r782,5;mul.wide.u32 _d616,_r783,8;add.s64 _d613,_d69,_d616;
+atom.relaxed.gpu.global.or.b64 _d612,[_d613],_d614;and.b32 _r784,_r1000,_r125;setp.ne.b32 _p344,_r784,0;cvt.u32.u64 _r785,_d612;selp.b32 _r786,-1,0,_p344;xor.b32 _r787,_r785,_r786;
+shr.u32 _r788,_r787,_r780;not.b32 _r127,_r788;setp.eq.b32 _p345,_r127,0;mov.b32 _r997,32;@_p345 bra _L240;add.s32 _r789,_r127,-1;not.b32 _r790,_r127;and.b32 _r791,_r790,_r789;popc.b32 _r997,_r791;
+bra.uni _L240;_L233: mov.b32 _r995,0;bra.uni _L258;_L259: ld.relaxed.gpu.global.u64 _d579,[_d14];and.b64 _d580,_d579,1;setp.ne.b64 _p308,_d580,0;not.pred _p309,_p308;@_p309 bra _L232;_L258:
+.pragma "nounroll";mov.u64 _d72,%%globaltimer;sub.s64 _d73,_d72,_d720;ld.b64 _d574,[_d14+192];ld.b64 _d575,[_d574];shr.u64 _d576,_d575,3;setp.le.u64 _p305,_d73,_d576;@_p305 bra _L260;
+add.s32 _r995,_r995,1;setp.eq.b32 _p306,_r995,8;mov.b64 _d720,_d72;@_p306 bra _L261;_L260: setp.gt.u64 _p307,_d73,32000;@_p307 bra _L262;bra.uni _L259;_L262: shr.u64 _d577,_d73,7;
+min.u64 _d578,_d577,4000;cvt.u32.u64 _r672,_d578;nanosleep.u32 _r672;bra.uni _L259;_L238: fence.acq_rel.sys;_L239: and.b32 _r793,_r1000,65535;prmt.b32 _r792,_r793,0,0x123U;
+st.relaxed.sys.global.u32 [_d70],_r792;setp.eq.b64 _p350,_d71,0;@_p350 bra _L236;@_p349 bra _L263;bra.uni _L264;_L263: fence.acq_rel.gpu;bra.uni _L265;_L264: fence.acq_rel.sys;_L265:
+shr.u32 _r794,_r792,8;prmt.b32 _r795,_r112,0,0x123U;shr.u32 _r796,_r795,8;cvt.u64.u32 _d618,_r796;shl.b64 _d619,_d618,32;cvt.u64.u32 _d620,_r794;or.b64 _d617,_d619,_d620;
+st.mmio.relaxed.sys.global.u64 [_d71],_d617;_L236: sub.s32 _r798,_r1000,_r115;mul.wide.u32 _d623,_r798,8;not.b64 _d624,_d623;mov.u32 _r797,%%lanemask_lt; shr.u32 _r797,_r797,31;
+cvt.u64.u32 _d625,_r797;or.b64 _d622,_d625,_d624;atom.release.gpu.global.add.u64 _d621,[_d14],_d622;_L8: setp.eq.b32 _p351,_r994,26;selp.b32 _r799,0,_r994,_p351;setp.gt.u32 _p352,_r799,25;
+selp.b32 _r1007,24,_r799,_p352;setp.ne.b32 _p353,_r1007,0;@_p353 bra _L2;setp.ne.b64 _p354,_d700,_d79;mov.b32 _r1007,26;@_p354 bra _L2;add.s64 _d700,_d79,8;mov.b64 _d12,_d3;mov.b32 _r955,_r138;
+bra.uni _L7;_L261: ld.relaxed.gpu.global.u64 _d721,[_d695];_L266: .pragma "nounroll";shr.u64 _d74,_d721,32;setp.ne.b64 _p310,_d74,0;@_p310 bra _L267;or.b64 _d581,_d721,25769803776;
+atom.release.gpu.global.cas.b64 _d75,[_d695],_d721,_d581;setp.eq.b64 _p314,_d75,_d721;mov.b32 _r994,6;mov.b64 _d721,_d75;@_p314 bra _L268;bra.uni _L266;_L267: cvt.u32.u64 _r673,_d74;
+setp.gt.u64 _p311,_d721,111669149695;selp.b32 _r116,24,_r673,_p311;mov.b32 _r994,7;setp.eq.b32 _p312,_r116,6;@_p312 bra _L268;setp.eq.b32 _p313,_r116,10;@_p313 bra _L268;mov.b32 _r994,_r116;_L268:
+mov.b64 _d583,4;atom.relaxed.gpu.global.or.b64 _d582,[_d14],_d583;bra.uni _L8;_L3: mov.b32 _r1007,26;_L4: setp.eq.b32 _p364,_r1007,26;@_p364 bra _L269;bra.uni _L2;_L269: ld.b64 _d5,[_d629+136];
+ld.v2.b64 {_d6,_d7},[_d629+144];ld.v4.b32 {_r3,_r4,_r5,_r802},[_d629+160];mov.b64 _d638,2;atom.release.gpu.global.or.b64 _d637,[_d629],_d638;and.b64 _d639,_d637,2;setp.ne.b64 _p365,_d639,0;
+mov.b32 _r1007,_r800;@_p365 bra _L2;and.b64 _d640,_d637,1;setp.ne.b64 _p366,_d640,0;not.pred _p367,_p366;@_p367 bra _L270;mov.u64 _d698,%%globaltimer;ld.relaxed.gpu.global.u64 _d641,[_d629];
+and.b64 _d642,_d641,1;setp.ne.b64 _p368,_d642,0;not.pred _p369,_p368;@_p369 bra _L270;bra.uni _L271;_L270: mov.b64 _d654,3;atom.acquire.gpu.global.xor.b64 _d653,[_d629],_d654;
+{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d653; }cvt.u32.u64 _r805,_d653;shr.u32 _r806,_r805,3;sub.s32 _r7,_r6,_r806;shr.u64 _d655,_d653,2;and.b64 _d656,_d655,1;setp.ne.b64 _p380,_d656,0;
+setp.eq.b32 _p381,_r806,0;or.pred _p382,_p380,_p381;mov.b32 _r948,_r7;@_p382 bra _L272;bra.uni _L273;_L272: setp.eq.b32 _p413,_r948,_r7;@_p413 bra _L274;and.b32 _r27,_r5,1;setp.eq.b32 _p414,_r27,0;
+@_p414 bra _L275;bra.uni _L276;_L275: fence.acq_rel.gpu;bra.uni _L277;_L278: setp.eq.b32 _p411,_r945,0;@_p411 bra _L272;add.s32 _r948,_r945,_r948;sub.s32 _r946,_r948,_r6;_L279:
+setp.lt.s32 _p412,_r946,0;@_p412 bra _L273;bra.uni _L272;_L273: .pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r807,_r948,_r9;shr.u32 _r808,_r807,5;mul.wide.u32 _d673,_r808,8;add.s64 _d658,_d5,_d673;
+ld.relaxed.gpu.global.u64 _d657,[_d658];add.s32 _r809,_r948,32;and.b32 _r810,_r809,_r9;shr.u32 _r811,_r810,5;mul.wide.u32 _d674,_r811,8;add.s64 _d660,_d5,_d674;ld.relaxed.gpu.global.u64 _d659,[_d660];
+add.s32 _r812,_r948,64;and.b32 _r813,_r812,_r9;shr.u32 _r814,_r813,5;mul.wide.u32 _d675,_r814,8;add.s64 _d662,_d5,_d675;ld.relaxed.gpu.global.u64 _d661,[_d662];add.s32 _r815,_r948,96;
+and.b32 _r816,_r815,_r9;shr.u32 _r817,_r816,5;mul.wide.u32 _d676,_r817,8;add.s64 _d664,_d5,_d676;ld.relaxed.gpu.global.u64 _d663,[_d664];add.s32 _r818,_r948,128;and.b32 _r819,_r818,_r9;
+shr.u32 _r820,_r819,5;mul.wide.u32 _d677,_r820,8;add.s64 _d666,_d5,_d677;ld.relaxed.gpu.global.u64 _d665,[_d666];add.s32 _r821,_r948,160;and.b32 _r822,_r821,_r9;shr.u32 _r823,_r822,5;
+mul.wide.u32 _d678,_r823,8;add.s64 _d668,_d5,_d678;ld.relaxed.gpu.global.u64 _d667,[_d668];add.s32 _r824,_r948,192;and.b32 _r825,_r824,_r9;shr.u32 _r826,_r825,5;mul.wide.u32 _d679,_r826,8;
+add.s64 _d670,_d5,_d679;ld.relaxed.gpu.global.u64 _d669,[_d670];add.s32 _r827,_r948,224;and.b32 _r828,_r827,_r9;shr.u32 _r829,_r828,5;mul.wide.u32 _d680,_r829,8;add.s64 _d672,_d5,_d680;
+ld.relaxed.gpu.global.u64 _d671,[_d672];cvt.u32.u64 _r830,_d657;max.u32 _r17,_r3,32;and.b32 _r831,_r948,_r17;setp.ne.b32 _p383,_r831,0;selp.b32 _r832,-1,0,_p383;xor.b32 _r833,_r830,_r832;
+and.b32 _r834,_r948,31;shr.u32 _r835,_r833,_r834;not.b32 _r18,_r835;setp.eq.b32 _p384,_r18,0;mov.b32 _r944,32;@_p384 bra _L280;add.s32 _r836,_r18,-1;not.b32 _r837,_r18;and.b32 _r838,_r837,_r836;
+popc.b32 _r944,_r838;_L280: and.b32 _r16,_r948,-32;add.s32 _r948,_r944,_r948;sub.s32 _r839,_r948,_r16;add.s32 _r840,_r839,-32;setp.lt.s32 _p385,_r840,0;@_p385 bra _L281;cvt.u32.u64 _r841,_d659;
+and.b32 _r842,_r948,_r17;setp.ne.b32 _p386,_r842,0;selp.b32 _r843,-1,0,_p386;xor.b32 _r844,_r841,_r843;and.b32 _r845,_r948,31;shr.u32 _r846,_r844,_r845;not.b32 _r20,_r846;setp.eq.b32 _p387,_r20,0;
+mov.b32 _r947,32;@_p387 bra _L282;add.s32 _r847,_r20,-1;not.b32 _r848,_r20;and.b32 _r849,_r848,_r847;popc.b32 _r947,_r849;_L282: add.s32 _r948,_r947,_r948;_L281: sub.s32 _r850,_r948,_r16;
+add.s32 _r851,_r850,-64;setp.lt.s32 _p388,_r851,0;@_p388 bra _L283;cvt.u32.u64 _r10,_d661;and.b32 _r852,_r948,_r17;setp.ne.b32 _p389,_r852,0;selp.b32 _r853,-1,0,_p389;xor.b32 _r854,_r10,_r853;
+and.b32 _r855,_r948,31;shr.u32 _r856,_r854,_r855;not.b32 _r21,_r856;setp.eq.b32 _p390,_r21,0;mov.b32 _r949,32;@_p390 bra _L284;add.s32 _r857,_r21,-1;not.b32 _r858,_r21;and.b32 _r859,_r858,_r857;
+popc.b32 _r949,_r859;_L284: add.s32 _r948,_r949,_r948;_L283: sub.s32 _r860,_r948,_r16;add.s32 _r861,_r860,-96;setp.lt.s32 _p391,_r861,0;@_p391 bra _L285;cvt.u32.u64 _r11,_d663;
+and.b32 _r862,_r948,_r17;setp.ne.b32 _p392,_r862,0;selp.b32 _r863,-1,0,_p392;xor.b32 _r864,_r11,_r863;and.b32 _r865,_r948,31;shr.u32 _r866,_r864,_r865;not.b32 _r22,_r866;setp.eq.b32 _p393,_r22,0;
+mov.b32 _r950,32;@_p393 bra _L286;add.s32 _r867,_r22,-1;not.b32 _r868,_r22;and.b32 _r869,_r868,_r867;popc.b32 _r950,_r869;_L286: add.s32 _r948,_r950,_r948;_L285: sub.s32 _r870,_r948,_r16;
+add.s32 _r871,_r870,-128;setp.lt.s32 _p394,_r871,0;@_p394 bra _L287;cvt.u32.u64 _r12,_d665;and.b32 _r872,_r948,_r17;setp.ne.b32 _p395,_r872,0;selp.b32 _r873,-1,0,_p395;xor.b32 _r874,_r12,_r873;
+and.b32 _r875,_r948,31;shr.u32 _r876,_r874,_r875;not.b32 _r23,_r876;setp.eq.b32 _p396,_r23,0;mov.b32 _r951,32;@_p396 bra _L288;add.s32 _r877,_r23,-1;not.b32 _r878,_r23;and.b32 _r879,_r878,_r877;
+popc.b32 _r951,_r879;_L288: add.s32 _r948,_r951,_r948;_L287: sub.s32 _r880,_r948,_r16;add.s32 _r881,_r880,-160;setp.lt.s32 _p397,_r881,0;@_p397 bra _L289;cvt.u32.u64 _r13,_d667;
+and.b32 _r882,_r948,_r17;setp.ne.b32 _p398,_r882,0;selp.b32 _r883,-1,0,_p398;xor.b32 _r884,_r13,_r883;and.b32 _r885,_r948,31;shr.u32 _r886,_r884,_r885;not.b32 _r24,_r886;setp.eq.b32 _p399,_r24,0;
+mov.b32 _r952,32;@_p399 bra _L290;add.s32 _r887,_r24,-1;not.b32 _r888,_r24;and.b32 _r889,_r888,_r887;popc.b32 _r952,_r889;_L290: add.s32 _r948,_r952,_r948;_L289: sub.s32 _r890,_r948,_r16;
+add.s32 _r891,_r890,-192;setp.lt.s32 _p400,_r891,0;@_p400 bra _L291;cvt.u32.u64 _r14,_d669;and.b32 _r892,_r948,_r17;setp.ne.b32 _p401,_r892,0;selp.b32 _r893,-1,0,_p401;xor.b32 _r894,_r14,_r893;
+and.b32 _r895,_r948,31;shr.u32 _r896,_r894,_r895;not.b32 _r25,_r896;setp.eq.b32 _p402,_r25,0;mov.b32 _r953,32;@_p402 bra _L292;add.s32 _r897,_r25,-1;not.b32 _r898,_r25;and.b32 _r899,_r898,_r897;
+popc.b32 _r953,_r899;_L292: add.s32 _r948,_r953,_r948;_L291: sub.s32 _r900,_r948,_r16;add.s32 _r901,_r900,-224;setp.lt.s32 _p403,_r901,0;@_p403 bra _L293;cvt.u32.u64 _r15,_d671;
+and.b32 _r902,_r948,_r17;setp.ne.b32 _p404,_r902,0;selp.b32 _r903,-1,0,_p404;xor.b32 _r904,_r15,_r903;and.b32 _r905,_r948,31;shr.u32 _r906,_r904,_r905;not.b32 _r26,_r906;setp.eq.b32 _p405,_r26,0;
+mov.b32 _r954,32;@_p405 bra _L294;add.s32 _r907,_r26,-1;not.b32 _r908,_r26;and.b32 _r909,_r908,_r907;popc.b32 _r954,_r909;_L294: add.s32 _r948,_r954,_r948;_L293: add.s32 _r910,_r16,256;
+setp.ne.b32 _p406,_r948,_r910;sub.s32 _r946,_r948,_r6;setp.lt.s32 _p407,_r946,0;and.pred _p408,_p406,_p407;@_p408 bra _L295;bra.uni _L279;_L295: and.b32 _r911,_r948,31;or.b32 _r912,_r911,32;
+mov.b64 _d684,1;shl.b64 _d683,_d684,_r912;and.b32 _r913,_r948,_r9;shr.u32 _r914,_r913,5;mul.wide.u32 _d685,_r914,8;add.s64 _d682,_d5,_d685;atom.relaxed.gpu.global.or.b64 _d681,[_d682],_d683;
+and.b32 _r915,_r948,_r17;setp.ne.b32 _p409,_r915,0;cvt.u32.u64 _r916,_d681;selp.b32 _r917,-1,0,_p409;xor.b32 _r918,_r916,_r917;shr.u32 _r919,_r918,_r911;not.b32 _r19,_r919;setp.eq.b32 _p410,_r19,0;
+mov.b32 _r945,32;@_p410 bra _L278;add.s32 _r920,_r19,-1;not.b32 _r921,_r19;and.b32 _r922,_r921,_r920;popc.b32 _r945,_r922;bra.uni _L278;_L271: mov.b32 _r943,0;bra.uni _L296;_L297:
+ld.relaxed.gpu.global.u64 _d648,[_d629];and.b64 _d649,_d648,1;setp.ne.b64 _p373,_d649,0;not.pred _p374,_p373;@_p374 bra _L270;_L296: .pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d698;
+ld.b64 _d643,[_d629+192];ld.b64 _d644,[_d643];shr.u64 _d645,_d644,3;setp.le.u64 _p370,_d9,_d645;@_p370 bra _L298;add.s32 _r943,_r943,1;setp.eq.b32 _p371,_r943,8;mov.b64 _d698,_d8;@_p371 bra _L299;
+_L298: setp.gt.u64 _p372,_d9,32000;@_p372 bra _L300;bra.uni _L297;_L300: shr.u64 _d646,_d9,7;min.u64 _d647,_d646,4000;cvt.u32.u64 _r803,_d647;nanosleep.u32 _r803;bra.uni _L297;_L276: fence.acq_rel.sys;
+_L277: and.b32 _r924,_r948,65535;prmt.b32 _r923,_r924,0,0x123U;st.relaxed.sys.global.u32 [_d6],_r923;setp.eq.b64 _p415,_d7,0;@_p415 bra _L274;@_p414 bra _L301;bra.uni _L302;_L301: fence.acq_rel.gpu;
+bra.uni _L303;_L302: fence.acq_rel.sys;_L303: shr.u32 _r925,_r923,8;prmt.b32 _r926,_r4,0,0x123U;shr.u32 _r927,_r926,8;cvt.u64.u32 _d687,_r927;shl.b64 _d688,_d687,32;cvt.u64.u32 _d689,_r925;
+or.b64 _d686,_d688,_d689;st.mmio.relaxed.sys.global.u64 [_d7],_d686;_L274: sub.s32 _r929,_r948,_r7;mul.wide.u32 _d692,_r929,8;not.b64 _d693,_d692;mov.u32 _r928,%%lanemask_lt; shr.u32 _r928,_r928,31;
+cvt.u64.u32 _d694,_r928;or.b64 _d691,_d694,_d693;atom.release.gpu.global.add.u64 _d690,[_d629],_d691;mov.b32 _r1007,_r800;_L2: setp.eq.b32 _p416,_r1007,26;selp.b32 _r930,0,_r1007,_p416;
+mov.b32 _v0,_r930;bra _end;_L299: ld.relaxed.gpu.global.u64 _d699,[_d631];_L304: .pragma "nounroll";shr.u64 _d10,_d699,32;setp.ne.b64 _p375,_d10,0;@_p375 bra _L305;or.b64 _d650,_d699,25769803776;
+atom.release.gpu.global.cas.b64 _d11,[_d631],_d699,_d650;setp.eq.b64 _p379,_d11,_d699;mov.b32 _r1007,6;mov.b64 _d699,_d11;@_p379 bra _L306;bra.uni _L304;_L305: cvt.u32.u64 _r804,_d10;
+setp.gt.u64 _p376,_d699,111669149695;selp.b32 _r8,24,_r804,_p376;mov.b32 _r1007,7;setp.eq.b32 _p377,_r8,6;@_p377 bra _L306;setp.eq.b32 _p378,_r8,10;@_p378 bra _L306;mov.b32 _r1007,_r8;_L306:
+mov.b64 _d652,4;atom.relaxed.gpu.global.or.b64 _d651,[_d629],_d652;bra.uni _L2;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)flag), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -5652,175 +5658,177 @@ mov.b64 _d651,4;atom.relaxed.gpu.global.or.b64 _d650,[_d628],_d651;bra.uni _L2;_
 
 PEAL_DEVICE peal_status_t peal_put(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<65>;.reg .b32 _r<148>;.reg .b64 _d<76>;mov.b64 _d10,%5;mov.b64 _d8,%2;mov.b64 _d7,%1;mov.b32 _r21,%14;mov.b32 _r20,%13;mov.b64 _d75,%12;mov.b64 _d11,%6;mov.b64 _d12,%10;
-mov.b64 _d13,%8;mov.b64 _d14,%7;mov.b64 _d15,%11;add.s64 _d73,_d7,_d11;add.s64 _d74,_d14,_d15;sub.s64 _d16,_d73,_d74;setp.gt.u64 _p1,_d8,_d11;sub.s64 _d17,_d8,_d11;setp.lt.u64 _p2,_d75,_d17;
-and.pred _p3,_p1,_p2;shr.u64 _d18,_d10,48;cvt.u32.u64 _r22,_d18;and.b32 _r23,_r22,255;setp.le.u32 _p4,_r20,_r23;and.pred _p5,_p3,_p4;setp.gt.u64 _p6,_d13,_d15;sub.s64 _d19,_d13,_d15;
-setp.lt.u64 _p7,_d75,_d19;and.pred _p8,_p6,_p7;and.pred _p9,_p8,_p5;xor.b64 _d20,_d12,_d10;and.b64 _d21,_d20,281470681743360;setp.eq.b64 _p10,_d21,0;and.pred _p11,_p10,_p9;setp.ge.u64 _p12,_d16,_d75;
-and.pred _p13,_p12,_p11;neg.s64 _d22,_d16;setp.le.u64 _p14,_d75,_d22;and.pred _p15,_p14,_p13;or.b64 _d1,_d74,_d73;or.b64 _d23,_d1,_d75;and.b32 _r1,_r21,2;setp.eq.b32 _p16,_r1,0;and.b64 _d24,_d23,15;
-setp.eq.b64 _p17,_d24,0;or.pred _p18,_p16,_p17;setp.lt.u32 _p19,_r21,8;and.pred _p20,_p19,_p18;and.pred _p21,_p20,_p15;not.pred _p22,_p21;@_p22 bra _L0;mov.b64 _d9,%3;and.b64 _d29,_d9,-4;
-mul.wide.u32 _d30,_r20,640;add.s64 _d26,_d29,_d30;ld.relaxed.gpu.global.u64 _d25,[_d26];add.s64 _d28,_d26,384;ld.relaxed.gpu.global.u64 _d27,[_d28];setp.eq.b64 _p23,_d75,8;and.b64 _d31,_d1,7;
-setp.eq.b64 _p24,_d31,0;and.pred _p25,_p23,_p24;setp.lt.u32 _p26,_r21,4;and.pred _p27,_p26,_p25;@_p27 bra _L1;bra.uni _L2;_L1: ld.global.u64 _d67,[_d74];st.global.u64 [_d73],_d67;bra.uni _L3;_L2:
-@_p26 bra _L4;bra.uni _L3;_L4: setp.ne.b32 _p28,_r1,0;@_p28 bra _L5;_L6: .pragma "nounroll";min.u64 _d2,_d75,1073741824;sub.s64 _d38,_d74,_d73;cvt.u32.u64 _r28,_d38;and.b32 _r2,_r28,15;
-cvt.u32.u64 _r3,_d2;cvt.u32.u64 _r29,_d73;neg.s32 _r30,_r29;and.b32 _r4,_r30,15;setp.lt.u32 _p34,_r4,_r2;selp.b32 _r5,16,0,_p34;or.b32 _r31,_r5,_r4;min.u32 _r6,_r31,_r3;sub.s32 _r32,_r3,_r6;
-neg.s32 _r33,_r28;and.b32 _r7,_r33,15;max.u32 _r34,_r32,_r7;sub.s32 _r8,_r34,_r7;and.b32 _r9,_r8,-16;or.b64 _d40,_d2,_d74;or.b64 _d41,_d40,_d73;cvt.u32.u64 _r10,_d41;and.b32 _r35,_r10,7;
-setp.ne.b32 _p35,_r35,0;setp.eq.b32 _p64,_r3,_r9;@_p35 bra _L7;bra.uni _L8;_L7: and.b32 _r36,_r10,3;setp.eq.b32 _p36,_r36,0;@_p36 bra _L9;@_p64 bra _L10;add.s32 _r37,_r5,_r4;min.u32 _r38,_r37,_r3;
-sub.s32 _r39,_r3,_r38;min.u32 _r40,_r39,_r7;add.s32 _r41,_r40,_r38;sub.s32 _r42,_r3,_r41;and.b32 _r43,_r42,-16;sub.s32 _r44,_r3,_r43;max.u32 _r12,_r44,1;mov.b32 _r94,0;_L11: .pragma "nounroll";
-setp.lt.u32 _p37,_r94,_r6;selp.b32 _r46,0,_r9,_p37;add.s32 _r47,_r46,_r94;cvt.u64.u32 _d44,_r47;add.s64 _d43,_d73,_d44;add.s64 _d42,_d74,_d44;ld.global.u8 _r45,[_d42];st.global.u8 [_d43],_r45;
-add.s32 _r94,_r94,1;setp.eq.b32 _p38,_r12,_r94;@_p38 bra _L10;bra.uni _L11;_L8: @_p64 bra _L10;sub.s32 _r11,_r3,_r9;mov.b32 _r93,0;_L12: .pragma "nounroll";setp.lt.u32 _p41,_r93,_r6;
-selp.b32 _r51,0,_r9,_p41;add.s32 _r52,_r51,_r93;cvt.u64.u32 _d51,_r52;add.s64 _d50,_d73,_d51;add.s64 _d49,_d74,_d51;ld.global.u64 _d48,[_d49];st.global.u64 [_d50],_d48;add.s32 _r93,_r93,8;
-setp.lt.u32 _p42,_r93,_r11;@_p42 bra _L12;bra.uni _L10;_L9: @_p64 bra _L10;sub.s32 _r13,_r3,_r9;mov.b32 _r95,0;_L13: .pragma "nounroll";setp.lt.u32 _p39,_r95,_r6;selp.b32 _r49,0,_r9,_p39;
-add.s32 _r50,_r49,_r95;cvt.u64.u32 _d47,_r50;add.s64 _d46,_d73,_d47;add.s64 _d45,_d74,_d47;ld.global.u32 _r48,[_d45];st.global.u32 [_d46],_r48;add.s32 _r95,_r95,4;setp.lt.u32 _p40,_r95,_r13;
-@_p40 bra _L13;_L10: setp.ne.b32 _p43,_r2,0;@_p43 bra _L14;bra.uni _L15;_L14: setp.gt.s32 _p44,_r8,15;@_p44 bra _L16;bra.uni _L17;_L16: cvt.u64.u32 _d39,_r6;add.s64 _d72,_d73,_d39;
-add.s64 _d3,_d74,_d39;cvt.u32.u64 _r16,_d3;add.s32 _r53,_r5,_r4;cvt.u64.u32 _d52,_r53;min.u64 _d53,_d75,_d52;add.s64 _d54,_d74,_d53;and.b64 _d55,_d54,-16;add.s64 _d71,_d55,32;min.u32 _r54,_r53,_r3;
-sub.s32 _r55,_r3,_r54;min.u32 _r56,_r55,_r7;sub.s32 _r57,_r3,_r56;sub.s32 _r58,_r57,_r54;and.b32 _r59,_r58,-16;add.s32 _r109,_r59,-16;bra.uni _L18;_L19: add.s64 _d58,_d72,16;
-shf.r.wrap.b32 _r73,_r128,_r127,_r72;shf.r.wrap.b32 _r74,_r127,_r126,_r72;shf.r.wrap.b32 _r75,_r126,_r125,_r72;shf.r.wrap.b32 _r76,_r125,_r124,_r72;st.global.v4.u32 [_d58],{_r73,_r74,_r75,_r76};_L20:
-add.s64 _d72,_d72,32;add.s64 _d71,_d71,32;add.s32 _r18,_r109,-32;add.s32 _r77,_r109,-16;setp.gt.s32 _p49,_r77,0;mov.b32 _r109,_r18;@_p49 bra _L18;bra.uni _L17;_L18: .pragma "nounroll";
-add.s64 _d56,_d71,-32;add.s32 _r66,_r109,16;ld.global.v4.u32 {_r119,_r114,_r60,_r61},[_d56];add.s64 _d57,_d71,-16;ld.global.v4.u32 {_r62,_r63,_r64,_r65},[_d57];setp.gt.s32 _p45,_r66,16;
-mov.b32 _r129,0;mov.b32 _r130,_r129;mov.b32 _r131,_r129;mov.b32 _r132,_r129;mov.b32 _r133,_r129;mov.b32 _r134,_r129;mov.b32 _r135,_r129;mov.b32 _r128,_r129;@_p45 bra _L21;bra.uni _L22;_L21:
-ld.global.v4.u32 {_r128,_r135,_r134,_r133},[_d57];ld.global.v4.u32 {_r132,_r131,_r130,_r129},[_d71];_L22: and.b32 _r19,_r16,8;setp.eq.b32 _p46,_r19,0;mov.b32 _r110,_r63;mov.b32 _r111,_r62;
-mov.b32 _r112,_r61;mov.b32 _r113,_r60;@_p46 bra _L23;mov.b32 _r110,_r65;mov.b32 _r111,_r64;mov.b32 _r112,_r63;mov.b32 _r113,_r62;mov.b32 _r114,_r61;mov.b32 _r119,_r60;_L23: and.b32 _r17,_r16,4;
-setp.eq.b32 _p47,_r17,0;mov.b32 _r115,_r111;mov.b32 _r116,_r112;mov.b32 _r117,_r113;mov.b32 _r118,_r114;@_p47 bra _L24;mov.b32 _r115,_r110;mov.b32 _r116,_r111;mov.b32 _r117,_r112;mov.b32 _r118,_r113;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<61>;.reg .b32 _r<148>;.reg .b64 _d<78>;mov.b64 _d10,%5;mov.b64 _d8,%2;mov.b64 _d7,%1;mov.b32 _r21,%14;mov.b32 _r20,%13;mov.b64 _d77,%12;mov.b64 _d11,%6;mov.b64 _d12,%10;
+mov.b64 _d13,%8;mov.b64 _d14,%7;mov.b64 _d15,%11;add.s64 _d75,_d7,_d11;add.s64 _d76,_d14,_d15;sub.s64 _d16,_d75,_d76;max.u64 _d17,_d8,_d77;sub.s64 _d18,_d17,_d77;setp.lt.u64 _p1,_d11,_d18;
+shr.u64 _d19,_d10,48;cvt.u32.u64 _r22,_d19;and.b32 _r23,_r22,255;setp.le.u32 _p2,_r20,_r23;max.u64 _d20,_d13,_d77;sub.s64 _d21,_d20,_d77;setp.lt.u64 _p3,_d15,_d21;and.pred _p4,_p1,_p3;
+and.pred _p5,_p4,_p2;xor.b64 _d22,_d12,_d10;and.b64 _d23,_d22,281470681743360;setp.eq.b64 _p6,_d23,0;and.pred _p7,_p6,_p5;setp.ge.u64 _p8,_d16,_d77;and.pred _p9,_p8,_p7;neg.s64 _d24,_d16;
+setp.le.u64 _p10,_d77,_d24;and.pred _p11,_p10,_p9;or.b64 _d1,_d76,_d75;or.b64 _d25,_d1,_d77;and.b32 _r1,_r21,2;setp.eq.b32 _p12,_r1,0;and.b64 _d26,_d25,15;setp.eq.b64 _p13,_d26,0;
+or.pred _p14,_p12,_p13;setp.lt.u32 _p15,_r21,8;and.pred _p16,_p15,_p14;and.pred _p17,_p16,_p11;not.pred _p18,_p17;@_p18 bra _L0;mov.b64 _d9,%3;and.b64 _d31,_d9,-4;mul.wide.u32 _d32,_r20,640;
+add.s64 _d28,_d31,_d32;ld.relaxed.gpu.global.u64 _d27,[_d28];add.s64 _d30,_d28,384;ld.relaxed.gpu.global.u64 _d29,[_d30];setp.eq.b64 _p19,_d77,8;and.b64 _d33,_d1,7;setp.eq.b64 _p20,_d33,0;
+and.pred _p21,_p19,_p20;setp.lt.u32 _p22,_r21,4;and.pred _p23,_p22,_p21;@_p23 bra _L1;bra.uni _L2;_L1: ld.global.u64 _d69,[_d76];st.global.u64 [_d75],_d69;bra.uni _L3;_L2: @_p22 bra _L4;bra.uni _L3;
+_L4: setp.ne.b32 _p24,_r1,0;@_p24 bra _L5;_L6: .pragma "nounroll";min.u64 _d2,_d77,1073741824;sub.s64 _d40,_d76,_d75;cvt.u32.u64 _r28,_d40;and.b32 _r2,_r28,15;cvt.u32.u64 _r3,_d2;
+cvt.u32.u64 _r29,_d75;neg.s32 _r30,_r29;and.b32 _r4,_r30,15;setp.lt.u32 _p30,_r4,_r2;selp.b32 _r5,16,0,_p30;or.b32 _r31,_r5,_r4;min.u32 _r6,_r31,_r3;sub.s32 _r32,_r3,_r6;neg.s32 _r33,_r28;
+and.b32 _r7,_r33,15;max.u32 _r34,_r32,_r7;sub.s32 _r8,_r34,_r7;and.b32 _r9,_r8,-16;or.b64 _d42,_d2,_d76;or.b64 _d43,_d42,_d75;cvt.u32.u64 _r10,_d43;and.b32 _r35,_r10,7;setp.ne.b32 _p31,_r35,0;
+setp.eq.b32 _p60,_r3,_r9;@_p31 bra _L7;bra.uni _L8;_L7: and.b32 _r36,_r10,3;setp.eq.b32 _p32,_r36,0;@_p32 bra _L9;@_p60 bra _L10;add.s32 _r37,_r5,_r4;min.u32 _r38,_r37,_r3;sub.s32 _r39,_r3,_r38;
+min.u32 _r40,_r39,_r7;add.s32 _r41,_r40,_r38;sub.s32 _r42,_r3,_r41;and.b32 _r43,_r42,-16;sub.s32 _r44,_r3,_r43;max.u32 _r12,_r44,1;mov.b32 _r94,0;_L11: .pragma "nounroll";setp.lt.u32 _p33,_r94,_r6;
+selp.b32 _r46,0,_r9,_p33;add.s32 _r47,_r46,_r94;cvt.u64.u32 _d46,_r47;add.s64 _d45,_d75,_d46;add.s64 _d44,_d76,_d46;ld.global.u8 _r45,[_d44];st.global.u8 [_d45],_r45;add.s32 _r94,_r94,1;
+setp.eq.b32 _p34,_r12,_r94;@_p34 bra _L10;bra.uni _L11;_L8: @_p60 bra _L10;sub.s32 _r11,_r3,_r9;mov.b32 _r93,0;_L12: .pragma "nounroll";setp.lt.u32 _p37,_r93,_r6;selp.b32 _r51,0,_r9,_p37;
+add.s32 _r52,_r51,_r93;cvt.u64.u32 _d53,_r52;add.s64 _d52,_d75,_d53;add.s64 _d51,_d76,_d53;ld.global.u64 _d50,[_d51];st.global.u64 [_d52],_d50;add.s32 _r93,_r93,8;setp.lt.u32 _p38,_r93,_r11;
+@_p38 bra _L12;bra.uni _L10;_L9: @_p60 bra _L10;sub.s32 _r13,_r3,_r9;mov.b32 _r95,0;_L13: .pragma "nounroll";setp.lt.u32 _p35,_r95,_r6;selp.b32 _r49,0,_r9,_p35;add.s32 _r50,_r49,_r95;
+cvt.u64.u32 _d49,_r50;add.s64 _d48,_d75,_d49;add.s64 _d47,_d76,_d49;ld.global.u32 _r48,[_d47];st.global.u32 [_d48],_r48;add.s32 _r95,_r95,4;setp.lt.u32 _p36,_r95,_r13;@_p36 bra _L13;_L10:
+setp.ne.b32 _p39,_r2,0;@_p39 bra _L14;bra.uni _L15;_L14: setp.gt.s32 _p40,_r8,15;@_p40 bra _L16;bra.uni _L17;_L16: cvt.u64.u32 _d41,_r6;add.s64 _d74,_d75,_d41;add.s64 _d3,_d76,_d41;
+cvt.u32.u64 _r16,_d3;add.s32 _r53,_r5,_r4;cvt.u64.u32 _d54,_r53;min.u64 _d55,_d77,_d54;add.s64 _d56,_d76,_d55;and.b64 _d57,_d56,-16;add.s64 _d73,_d57,32;min.u32 _r54,_r53,_r3;sub.s32 _r55,_r3,_r54;
+min.u32 _r56,_r55,_r7;sub.s32 _r57,_r3,_r56;sub.s32 _r58,_r57,_r54;and.b32 _r59,_r58,-16;add.s32 _r109,_r59,-16;bra.uni _L18;_L19: add.s64 _d60,_d74,16;shf.r.wrap.b32 _r73,_r128,_r127,_r72;
+shf.r.wrap.b32 _r74,_r127,_r126,_r72;shf.r.wrap.b32 _r75,_r126,_r125,_r72;shf.r.wrap.b32 _r76,_r125,_r124,_r72;st.global.v4.u32 [_d60],{_r73,_r74,_r75,_r76};_L20: add.s64 _d74,_d74,32;
+add.s64 _d73,_d73,32;add.s32 _r18,_r109,-32;add.s32 _r77,_r109,-16;setp.gt.s32 _p45,_r77,0;mov.b32 _r109,_r18;@_p45 bra _L18;bra.uni _L17;_L18: .pragma "nounroll";add.s64 _d58,_d73,-32;
+add.s32 _r66,_r109,16;ld.global.v4.u32 {_r119,_r114,_r60,_r61},[_d58];add.s64 _d59,_d73,-16;ld.global.v4.u32 {_r62,_r63,_r64,_r65},[_d59];setp.gt.s32 _p41,_r66,16;mov.b32 _r129,0;mov.b32 _r130,_r129;
+mov.b32 _r131,_r129;mov.b32 _r132,_r129;mov.b32 _r133,_r129;mov.b32 _r134,_r129;mov.b32 _r135,_r129;mov.b32 _r128,_r129;@_p41 bra _L21;bra.uni _L22;_L21:
+ld.global.v4.u32 {_r128,_r135,_r134,_r133},[_d59];ld.global.v4.u32 {_r132,_r131,_r130,_r129},[_d73];_L22: and.b32 _r19,_r16,8;setp.eq.b32 _p42,_r19,0;mov.b32 _r110,_r63;mov.b32 _r111,_r62;
+mov.b32 _r112,_r61;mov.b32 _r113,_r60;@_p42 bra _L23;mov.b32 _r110,_r65;mov.b32 _r111,_r64;mov.b32 _r112,_r63;mov.b32 _r113,_r62;mov.b32 _r114,_r61;mov.b32 _r119,_r60;_L23: and.b32 _r17,_r16,4;
+setp.eq.b32 _p43,_r17,0;mov.b32 _r115,_r111;mov.b32 _r116,_r112;mov.b32 _r117,_r113;mov.b32 _r118,_r114;@_p43 bra _L24;mov.b32 _r115,_r110;mov.b32 _r116,_r111;mov.b32 _r117,_r112;mov.b32 _r118,_r113;
 mov.b32 _r119,_r114;_L24: shl.b32 _r71,_r16,3;and.b32 _r72,_r71,24;shf.r.wrap.b32 _r67,_r119,_r118,_r72;shf.r.wrap.b32 _r68,_r118,_r117,_r72;shf.r.wrap.b32 _r69,_r117,_r116,_r72;
-shf.r.wrap.b32 _r70,_r116,_r115,_r72;st.global.v4.u32 [_d72],{_r67,_r68,_r69,_r70};setp.lt.s32 _p48,_r109,1;@_p48 bra _L20;mov.b32 _r120,_r131;mov.b32 _r121,_r132;mov.b32 _r122,_r133;
-mov.b32 _r123,_r134;@_p46 bra _L25;mov.b32 _r120,_r129;mov.b32 _r121,_r130;mov.b32 _r122,_r131;mov.b32 _r123,_r132;mov.b32 _r135,_r133;mov.b32 _r128,_r134;_L25: mov.b32 _r124,_r121;
-mov.b32 _r125,_r122;mov.b32 _r126,_r123;mov.b32 _r127,_r135;@_p47 bra _L19;mov.b32 _r124,_r120;mov.b32 _r125,_r121;mov.b32 _r126,_r122;mov.b32 _r127,_r123;mov.b32 _r128,_r135;bra.uni _L19;_L15:
-setp.lt.s32 _p50,_r8,16;@_p50 bra _L17;add.s32 _r78,_r5,_r4;cvt.u64.u32 _d59,_r78;min.u64 _d4,_d75,_d59;min.u32 _r79,_r78,_r3;sub.s32 _r80,_r3,_r79;min.u32 _r81,_r80,_r7;sub.s32 _r82,_r3,_r81;
-sub.s32 _r83,_r82,_r79;and.b32 _r84,_r83,-16;add.s32 _r96,_r84,-48;mov.b64 _d69,_d74;mov.b64 _d70,_d73;bra.uni _L26;_L27: add.s64 _d70,_d70,64;add.s64 _d69,_d69,64;add.s32 _r15,_r96,-64;
-add.s32 _r91,_r96,-16;setp.gt.s32 _p57,_r91,0;mov.b32 _r96,_r15;@_p57 bra _L26;bra.uni _L17;_L26: .pragma "nounroll";add.s64 _d60,_d4,_d69;add.s32 _r14,_r96,48;
-ld.global.v4.u32 {_r85,_r86,_r87,_r88},[_d60];setp.gt.s32 _p51,_r14,16;mov.b32 _r101,0;mov.b32 _r97,_r101;mov.b32 _r98,_r101;mov.b32 _r99,_r101;mov.b32 _r100,_r101;@_p51 bra _L28;bra.uni _L29;_L28:
-add.s64 _d61,_d60,16;ld.global.v4.u32 {_r97,_r98,_r99,_r100},[_d61];_L29: setp.lt.s32 _p52,_r14,33;mov.b32 _r102,_r101;mov.b32 _r103,_r101;mov.b32 _r104,_r101;@_p52 bra _L30;add.s64 _d62,_d60,32;
-ld.global.v4.u32 {_r101,_r102,_r103,_r104},[_d62];_L30: setp.lt.s32 _p53,_r14,49;mov.b32 _r105,0;mov.b32 _r106,_r105;mov.b32 _r107,_r105;mov.b32 _r108,_r105;@_p53 bra _L31;add.s64 _d63,_d60,48;
-ld.global.v4.u32 {_r105,_r106,_r107,_r108},[_d63];_L31: add.s64 _d5,_d4,_d70;st.global.v4.u32 [_d5],{_r85,_r86,_r87,_r88};add.s32 _r89,_r96,32;setp.gt.s32 _p54,_r89,0;@_p54 bra _L32;bra.uni _L33;_L32:
-add.s64 _d64,_d5,16;st.global.v4.u32 [_d64],{_r97,_r98,_r99,_r100};_L33: add.s32 _r90,_r96,16;setp.lt.s32 _p55,_r90,1;@_p55 bra _L34;add.s64 _d65,_d5,32;
-st.global.v4.u32 [_d65],{_r101,_r102,_r103,_r104};_L34: setp.lt.s32 _p56,_r96,1;@_p56 bra _L27;add.s64 _d66,_d5,48;st.global.v4.u32 [_d66],{_r105,_r106,_r107,_r108};bra.uni _L27;_L17:
-sub.s64 _d75,_d75,_d2;setp.eq.b64 _p58,_d75,0;@_p58 bra _L3;add.s64 _d73,_d73,_d2;add.s64 _d74,_d74,_d2;bra.uni _L6;_L5: setp.lt.s64 _p29,_d75,1;@_p29 bra _L3;bra.uni _L35;_L3: and.b32 _r92,_r21,1;
-setp.ne.b32 _p59,_r92,0;setp.lt.u64 _p60,_d27,4294967296;and.b64 _d68,_d25,4294967288;setp.eq.b64 _p61,_d68,0;or.pred _p62,_p59,_p61;and.pred _p63,_p60,_p62;@_p63 bra _L36;_L0:
-mov.b32 _v0,0xffffffff;bra _end;_L36: mov.b32 _v0,0;bra _end;_L37: add.s64 _d73,_d73,64;mov.b64 _d73,_d73;add.s64 _d74,_d74,64;mov.b64 _d74,_d74;add.s64 _d6,_d75,-64;setp.gt.u64 _p33,_d75,64;
-mov.b64 _d75,_d6;@_p33 bra _L35;bra.uni _L3;_L35: .pragma "nounroll";ld.global.v4.u32 {_r24,_r25,_r26,_r27},[_d74];setp.gt.u64 _p30,_d75,16;mov.b32 _r140,0;mov.b32 _r136,_r140;mov.b32 _r137,_r140;
-mov.b32 _r138,_r140;mov.b32 _r139,_r140;@_p30 bra _L38;bra.uni _L39;_L38: add.s64 _d32,_d74,16;ld.global.v4.u32 {_r139,_r138,_r137,_r136},[_d32];_L39: setp.lt.u64 _p31,_d75,33;mov.b32 _r141,_r140;
-mov.b32 _r142,_r140;mov.b32 _r143,_r140;@_p31 bra _L40;add.s64 _d33,_d74,32;ld.global.v4.u32 {_r143,_r142,_r141,_r140},[_d33];_L40: setp.lt.u64 _p32,_d75,49;mov.b32 _r144,0;mov.b32 _r145,_r144;
-mov.b32 _r146,_r144;mov.b32 _r147,_r144;@_p32 bra _L41;add.s64 _d34,_d74,48;ld.global.v4.u32 {_r147,_r146,_r145,_r144},[_d34];_L41: st.global.v4.u32 [_d73],{_r24,_r25,_r26,_r27};@_p30 bra _L42;
-bra.uni _L43;_L42: add.s64 _d35,_d73,16;st.global.v4.u32 [_d35],{_r139,_r138,_r137,_r136};_L43: @_p31 bra _L44;add.s64 _d36,_d73,32;st.global.v4.u32 [_d36],{_r143,_r142,_r141,_r140};_L44:
-@_p32 bra _L37;add.s64 _d37,_d73,48;st.global.v4.u32 [_d37],{_r147,_r146,_r145,_r144};bra.uni _L37;_end: mov.b32 %0,_v0;})ptx"
+shf.r.wrap.b32 _r70,_r116,_r115,_r72;st.global.v4.u32 [_d74],{_r67,_r68,_r69,_r70};setp.lt.s32 _p44,_r109,1;@_p44 bra _L20;mov.b32 _r120,_r131;mov.b32 _r121,_r132;mov.b32 _r122,_r133;
+mov.b32 _r123,_r134;@_p42 bra _L25;mov.b32 _r120,_r129;mov.b32 _r121,_r130;mov.b32 _r122,_r131;mov.b32 _r123,_r132;mov.b32 _r135,_r133;mov.b32 _r128,_r134;_L25: mov.b32 _r124,_r121;
+mov.b32 _r125,_r122;mov.b32 _r126,_r123;mov.b32 _r127,_r135;@_p43 bra _L19;mov.b32 _r124,_r120;mov.b32 _r125,_r121;mov.b32 _r126,_r122;mov.b32 _r127,_r123;mov.b32 _r128,_r135;bra.uni _L19;_L15:
+setp.lt.s32 _p46,_r8,16;@_p46 bra _L17;add.s32 _r78,_r5,_r4;cvt.u64.u32 _d61,_r78;min.u64 _d4,_d77,_d61;min.u32 _r79,_r78,_r3;sub.s32 _r80,_r3,_r79;min.u32 _r81,_r80,_r7;sub.s32 _r82,_r3,_r81;
+sub.s32 _r83,_r82,_r79;and.b32 _r84,_r83,-16;add.s32 _r96,_r84,-48;mov.b64 _d71,_d76;mov.b64 _d72,_d75;bra.uni _L26;_L27: add.s64 _d72,_d72,64;add.s64 _d71,_d71,64;add.s32 _r15,_r96,-64;
+add.s32 _r91,_r96,-16;setp.gt.s32 _p53,_r91,0;mov.b32 _r96,_r15;@_p53 bra _L26;bra.uni _L17;_L26: .pragma "nounroll";add.s64 _d62,_d4,_d71;add.s32 _r14,_r96,48;
+ld.global.v4.u32 {_r85,_r86,_r87,_r88},[_d62];setp.gt.s32 _p47,_r14,16;mov.b32 _r101,0;mov.b32 _r97,_r101;mov.b32 _r98,_r101;mov.b32 _r99,_r101;mov.b32 _r100,_r101;@_p47 bra _L28;bra.uni _L29;_L28:
+add.s64 _d63,_d62,16;ld.global.v4.u32 {_r97,_r98,_r99,_r100},[_d63];_L29: setp.lt.s32 _p48,_r14,33;mov.b32 _r102,_r101;mov.b32 _r103,_r101;mov.b32 _r104,_r101;@_p48 bra _L30;add.s64 _d64,_d62,32;
+ld.global.v4.u32 {_r101,_r102,_r103,_r104},[_d64];_L30: setp.lt.s32 _p49,_r14,49;mov.b32 _r105,0;mov.b32 _r106,_r105;mov.b32 _r107,_r105;mov.b32 _r108,_r105;@_p49 bra _L31;add.s64 _d65,_d62,48;
+ld.global.v4.u32 {_r105,_r106,_r107,_r108},[_d65];_L31: add.s64 _d5,_d4,_d72;st.global.v4.u32 [_d5],{_r85,_r86,_r87,_r88};add.s32 _r89,_r96,32;setp.gt.s32 _p50,_r89,0;@_p50 bra _L32;bra.uni _L33;_L32:
+add.s64 _d66,_d5,16;st.global.v4.u32 [_d66],{_r97,_r98,_r99,_r100};_L33: add.s32 _r90,_r96,16;setp.lt.s32 _p51,_r90,1;@_p51 bra _L34;add.s64 _d67,_d5,32;
+st.global.v4.u32 [_d67],{_r101,_r102,_r103,_r104};_L34: setp.lt.s32 _p52,_r96,1;@_p52 bra _L27;add.s64 _d68,_d5,48;st.global.v4.u32 [_d68],{_r105,_r106,_r107,_r108};bra.uni _L27;_L17:
+sub.s64 _d77,_d77,_d2;setp.eq.b64 _p54,_d77,0;@_p54 bra _L3;add.s64 _d75,_d75,_d2;add.s64 _d76,_d76,_d2;bra.uni _L6;_L5: setp.lt.s64 _p25,_d77,1;@_p25 bra _L3;bra.uni _L35;_L3: and.b32 _r92,_r21,1;
+setp.ne.b32 _p55,_r92,0;setp.lt.u64 _p56,_d29,4294967296;and.b64 _d70,_d27,4294967288;setp.eq.b64 _p57,_d70,0;or.pred _p58,_p55,_p57;and.pred _p59,_p56,_p58;@_p59 bra _L36;_L0:
+mov.b32 _v0,0xffffffff;bra _end;_L36: mov.b32 _v0,0;bra _end;_L37: add.s64 _d75,_d75,64;mov.b64 _d75,_d75;add.s64 _d76,_d76,64;mov.b64 _d76,_d76;add.s64 _d6,_d77,-64;setp.gt.u64 _p29,_d77,64;
+mov.b64 _d77,_d6;@_p29 bra _L35;bra.uni _L3;_L35: .pragma "nounroll";ld.global.v4.u32 {_r24,_r25,_r26,_r27},[_d76];setp.gt.u64 _p26,_d77,16;mov.b32 _r140,0;mov.b32 _r136,_r140;mov.b32 _r137,_r140;
+mov.b32 _r138,_r140;mov.b32 _r139,_r140;@_p26 bra _L38;bra.uni _L39;_L38: add.s64 _d34,_d76,16;ld.global.v4.u32 {_r139,_r138,_r137,_r136},[_d34];_L39: setp.lt.u64 _p27,_d77,33;mov.b32 _r141,_r140;
+mov.b32 _r142,_r140;mov.b32 _r143,_r140;@_p27 bra _L40;add.s64 _d35,_d76,32;ld.global.v4.u32 {_r143,_r142,_r141,_r140},[_d35];_L40: setp.lt.u64 _p28,_d77,49;mov.b32 _r144,0;mov.b32 _r145,_r144;
+mov.b32 _r146,_r144;mov.b32 _r147,_r144;@_p28 bra _L41;add.s64 _d36,_d76,48;ld.global.v4.u32 {_r147,_r146,_r145,_r144},[_d36];_L41: st.global.v4.u32 [_d75],{_r24,_r25,_r26,_r27};@_p26 bra _L42;
+bra.uni _L43;_L42: add.s64 _d37,_d75,16;st.global.v4.u32 [_d37],{_r139,_r138,_r137,_r136};_L43: @_p27 bra _L44;add.s64 _d38,_d75,32;st.global.v4.u32 [_d38],{_r143,_r142,_r141,_r140};_L44:
+@_p28 bra _L37;add.s64 _d39,_d75,48;st.global.v4.u32 [_d39],{_r147,_r146,_r145,_r144};bra.uni _L37;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_put(dst.handle, dst_offset, src.handle, src_offset, bytes, channel, flags);
     return (peal_status_t)result_;
 }
 
 PEAL_DEVICE peal_status_t peal_put_warp(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<101>;.reg .b32 _r<302>;.reg .b64 _d<150>;mov.b32 _r37,%14;mov.b32 _r36,%13;mov.b64 _d127,%12;mov.b64 _d21,%5;mov.b64 _d22,%2;mov.b64 _d23,%1;mov.b64 _d24,%6;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<97>;.reg .b32 _r<302>;.reg .b64 _d<152>;mov.b32 _r37,%14;mov.b32 _r36,%13;mov.b64 _d129,%12;mov.b64 _d21,%5;mov.b64 _d22,%2;mov.b64 _d23,%1;mov.b64 _d24,%6;
 mov.b64 _d25,%10;mov.b64 _d26,%8;mov.b64 _d27,%7;mov.b64 _d28,%11;mov.b32 _r38,1;mov.b32 _r39,-1;{ .reg .pred vote; setp.ne.u32 vote,_r38,0; vote.sync.ballot.b32 _r40,vote,_r39; }
-add.s64 _d2,_d23,_d24;add.s64 _d3,_d27,_d28;sub.s64 _d29,_d2,_d3;setp.gt.u64 _p1,_d22,_d24;sub.s64 _d30,_d22,_d24;setp.lt.u64 _p2,_d127,_d30;and.pred _p3,_p1,_p2;shr.u64 _d31,_d21,48;
-cvt.u32.u64 _r43,_d31;and.b32 _r44,_r43,255;setp.le.u32 _p4,_r36,_r44;and.pred _p5,_p3,_p4;setp.gt.u64 _p6,_d26,_d28;sub.s64 _d32,_d26,_d28;setp.lt.u64 _p7,_d127,_d32;and.pred _p8,_p6,_p7;
-and.pred _p9,_p8,_p5;xor.b64 _d33,_d25,_d21;and.b64 _d34,_d33,281470681743360;setp.eq.b64 _p10,_d34,0;and.pred _p11,_p10,_p9;setp.ge.u64 _p12,_d29,_d127;and.pred _p13,_p12,_p11;neg.s64 _d35,_d29;
-setp.le.u64 _p14,_d127,_d35;and.pred _p15,_p14,_p13;or.b64 _d36,_d3,_d2;or.b64 _d37,_d36,_d127;and.b32 _r1,_r37,2;setp.eq.b32 _p16,_r1,0;and.b64 _d38,_d37,15;setp.eq.b64 _p17,_d38,0;
-or.pred _p18,_p16,_p17;setp.lt.u32 _p19,_r37,8;and.pred _p20,_p19,_p18;and.pred _p21,_p20,_p15;not.pred _p22,_p21;bar.warp.sync _r40;selp.b32 _r42,1,0,_p22;
-{ .reg .pred vote; setp.ne.u32 vote,_r42,0; vote.sync.ballot.b32 _r41,vote,_r40; }setp.ne.b32 _p23,_r41,0;@_p23 bra _L0;mov.u32 _r45,%%lanemask_lt;and.b32 _r46,_r45,_r40;setp.ne.b32 _p24,_r46,0;
-mov.pred _p99,0;mov.pred _p100,_p99;@_p24 bra _L1;mov.b64 _d1,%3;and.b64 _d43,_d1,-4;mul.wide.u32 _d44,_r36,640;add.s64 _d40,_d43,_d44;ld.relaxed.gpu.global.u64 _d39,[_d40];add.s64 _d42,_d40,384;
-ld.relaxed.gpu.global.u64 _d41,[_d42];setp.gt.u64 _p100,_d41,4294967295;and.b64 _d45,_d39,4294967288;setp.ne.b64 _p99,_d45,0;_L1: and.b32 _r47,_r37,4;setp.ne.b32 _p25,_r47,0;@_p25 bra _L2;
-popc.b32 _r2,_r46;setp.ne.b32 _p26,_r1,0;@_p26 bra _L3;setp.ne.b32 _p35,_r40,-1;@_p35 bra _L4;bra.uni _L5;_L4: shl.b32 _r157,_r2,2;shl.b32 _r159,_r2,3;popc.b32 _r17,_r40;shl.b32 _r18,_r17,2;
-shl.b32 _r19,_r17,3;mul.wide.u32 _d8,_r2,16;mul.wide.u32 _d9,_r17,32;mul.wide.u32 _d10,_r17,16;shl.b32 _r20,_r17,5;mul.wide.u32 _d11,_r17,64;mul.wide.u32 _d12,_r17,48;shl.b32 _r21,_r17,6;
-neg.s32 _r22,_r20;shl.b32 _r57,_r17,4;neg.s32 _r23,_r57;_L6: .pragma "nounroll";min.u64 _d13,_d127,1073741824;sub.s64 _d52,_d3,_d2;cvt.u32.u64 _r58,_d52;and.b32 _r24,_r58,15;cvt.u32.u64 _r25,_d13;
-cvt.u32.u64 _r59,_d2;neg.s32 _r60,_r59;and.b32 _r26,_r60,15;setp.lt.u32 _p36,_r26,_r24;selp.b32 _r27,16,0,_p36;or.b32 _r61,_r27,_r26;min.u32 _r28,_r61,_r25;sub.s32 _r62,_r25,_r28;neg.s32 _r63,_r58;
-and.b32 _r64,_r63,15;max.u32 _r65,_r62,_r64;sub.s32 _r66,_r65,_r64;and.b32 _r30,_r66,-16;or.b64 _d54,_d13,_d3;or.b64 _d55,_d54,_d2;cvt.u32.u64 _r31,_d55;and.b32 _r67,_r31,7;setp.eq.b32 _p37,_r67,0;
-sub.s32 _r156,_r25,_r30;@_p37 bra _L7;and.b32 _r68,_r31,3;setp.eq.b32 _p38,_r68,0;@_p38 bra _L8;setp.ge.u32 _p39,_r2,_r156;mov.b32 _r248,_r2;@_p39 bra _L9;_L10: .pragma "nounroll";
-setp.lt.u32 _p40,_r248,_r28;selp.b32 _r70,0,_r30,_p40;add.s32 _r71,_r70,_r248;cvt.u64.u32 _d58,_r71;add.s64 _d57,_d2,_d58;add.s64 _d56,_d3,_d58;ld.global.u8 _r69,[_d56];st.global.u8 [_d57],_r69;
-add.s32 _r248,_r248,_r17;setp.lt.u32 _p41,_r248,_r156;@_p41 bra _L10;bra.uni _L9;_L7: setp.ge.u32 _p45,_r159,_r156;@_p45 bra _L9;mov.b32 _r247,_r159;_L11: .pragma "nounroll";
-setp.lt.u32 _p46,_r247,_r28;selp.b32 _r75,0,_r30,_p46;add.s32 _r76,_r75,_r247;cvt.u64.u32 _d65,_r76;add.s64 _d64,_d2,_d65;add.s64 _d63,_d3,_d65;ld.global.u64 _d62,[_d63];st.global.u64 [_d64],_d62;
-add.s32 _r247,_r247,_r19;setp.lt.u32 _p47,_r247,_r156;@_p47 bra _L11;bra.uni _L9;_L8: setp.ge.u32 _p42,_r157,_r156;@_p42 bra _L9;mov.b32 _r249,_r157;_L12: .pragma "nounroll";
-setp.lt.u32 _p43,_r249,_r28;selp.b32 _r73,0,_r30,_p43;add.s32 _r74,_r73,_r249;cvt.u64.u32 _d61,_r74;add.s64 _d60,_d2,_d61;add.s64 _d59,_d3,_d61;ld.global.u32 _r72,[_d59];st.global.u32 [_d60],_r72;
-add.s32 _r249,_r249,_r18;setp.lt.u32 _p44,_r249,_r156;@_p44 bra _L12;_L9: shr.u32 _r29,_r66,4;setp.ne.b32 _p48,_r24,0;sub.s32 _r155,_r29,_r2;@_p48 bra _L13;bra.uni _L14;_L13: shl.b32 _r263,_r155,4;
-setp.gt.s32 _p49,_r263,0;@_p49 bra _L15;bra.uni _L16;_L15: cvt.u64.u32 _d53,_r28;add.s64 _d14,_d3,_d53;cvt.u32.u64 _r33,_d14;add.s32 _r77,_r27,_r26;cvt.u64.u32 _d66,_r77;min.u64 _d67,_d127,_d66;
-add.s64 _d143,_d2,_d67;add.s64 _d142,_d143,_d10;add.s64 _d68,_d3,_d67;and.b64 _d141,_d68,-16;add.s64 _d140,_d10,_d141;bra.uni _L17;_L18: add.s64 _d73,_d8,_d142;shf.r.wrap.b32 _r90,_r282,_r281,_r89;
-shf.r.wrap.b32 _r91,_r281,_r280,_r89;shf.r.wrap.b32 _r92,_r280,_r279,_r89;shf.r.wrap.b32 _r93,_r279,_r278,_r89;st.global.v4.u32 [_d73],{_r90,_r91,_r92,_r93};_L19: add.s64 _d143,_d143,_d9;
-add.s64 _d142,_d142,_d9;add.s64 _d141,_d141,_d9;add.s64 _d140,_d140,_d9;sub.s32 _r263,_r263,_r20;setp.gt.s32 _p54,_r263,0;@_p54 bra _L17;bra.uni _L16;_L17: .pragma "nounroll";add.s64 _d69,_d8,_d141;
-ld.global.v4.u32 {_r273,_r268,_r78,_r79},[_d69];add.s64 _d70,_d69,16;ld.global.v4.u32 {_r80,_r81,_r82,_r83},[_d70];setp.gt.u32 _p50,_r263,_r57;mov.b32 _r283,0;mov.b32 _r284,_r283;mov.b32 _r285,_r283;
-mov.b32 _r286,_r283;mov.b32 _r287,_r283;mov.b32 _r288,_r283;mov.b32 _r289,_r283;mov.b32 _r282,_r283;@_p50 bra _L20;bra.uni _L21;_L20: add.s64 _d71,_d8,_d140;
-ld.global.v4.u32 {_r282,_r289,_r288,_r287},[_d71];add.s64 _d72,_d71,16;ld.global.v4.u32 {_r286,_r285,_r284,_r283},[_d72];_L21: and.b32 _r35,_r33,8;setp.eq.b32 _p51,_r35,0;mov.b32 _r264,_r81;
-mov.b32 _r265,_r80;mov.b32 _r266,_r79;mov.b32 _r267,_r78;@_p51 bra _L22;mov.b32 _r264,_r83;mov.b32 _r265,_r82;mov.b32 _r266,_r81;mov.b32 _r267,_r80;mov.b32 _r268,_r79;mov.b32 _r273,_r78;_L22:
-and.b32 _r34,_r33,4;setp.eq.b32 _p52,_r34,0;mov.b32 _r269,_r265;mov.b32 _r270,_r266;mov.b32 _r271,_r267;mov.b32 _r272,_r268;@_p52 bra _L23;mov.b32 _r269,_r264;mov.b32 _r270,_r265;mov.b32 _r271,_r266;
-mov.b32 _r272,_r267;mov.b32 _r273,_r268;_L23: add.s64 _d16,_d8,_d143;shl.b32 _r88,_r33,3;and.b32 _r89,_r88,24;shf.r.wrap.b32 _r84,_r273,_r272,_r89;shf.r.wrap.b32 _r85,_r272,_r271,_r89;
-shf.r.wrap.b32 _r86,_r271,_r270,_r89;shf.r.wrap.b32 _r87,_r270,_r269,_r89;st.global.v4.u32 [_d16],{_r84,_r85,_r86,_r87};setp.le.s32 _p53,_r263,_r57;@_p53 bra _L19;mov.b32 _r274,_r285;
-mov.b32 _r275,_r286;mov.b32 _r276,_r287;mov.b32 _r277,_r288;@_p51 bra _L24;mov.b32 _r274,_r283;mov.b32 _r275,_r284;mov.b32 _r276,_r285;mov.b32 _r277,_r286;mov.b32 _r289,_r287;mov.b32 _r282,_r288;_L24:
-mov.b32 _r278,_r275;mov.b32 _r279,_r276;mov.b32 _r280,_r277;mov.b32 _r281,_r289;@_p52 bra _L18;mov.b32 _r278,_r274;mov.b32 _r279,_r275;mov.b32 _r280,_r276;mov.b32 _r281,_r277;mov.b32 _r282,_r289;
-bra.uni _L18;_L14: shl.b32 _r250,_r155,4;setp.lt.s32 _p55,_r250,1;@_p55 bra _L16;add.s32 _r94,_r27,_r26;cvt.u64.u32 _d74,_r94;min.u64 _d75,_d127,_d74;add.s64 _d139,_d2,_d75;add.s64 _d138,_d139,_d12;
-add.s64 _d137,_d139,_d9;add.s64 _d136,_d139,_d10;add.s64 _d135,_d3,_d75;add.s64 _d134,_d135,_d12;add.s64 _d133,_d135,_d9;add.s64 _d132,_d135,_d10;bra.uni _L25;_L26: add.s64 _d139,_d139,_d11;
-add.s64 _d138,_d138,_d11;add.s64 _d137,_d137,_d11;add.s64 _d136,_d136,_d11;add.s64 _d135,_d135,_d11;add.s64 _d134,_d134,_d11;add.s64 _d133,_d133,_d11;add.s64 _d132,_d132,_d11;sub.s32 _r250,_r250,_r21;
-setp.gt.s32 _p62,_r250,0;@_p62 bra _L25;bra.uni _L16;_L25: .pragma "nounroll";add.s64 _d76,_d8,_d135;ld.global.v4.u32 {_r95,_r96,_r97,_r98},[_d76];setp.gt.u32 _p56,_r250,_r57;mov.b32 _r255,0;
-mov.b32 _r251,_r255;mov.b32 _r252,_r255;mov.b32 _r253,_r255;mov.b32 _r254,_r255;@_p56 bra _L27;bra.uni _L28;_L27: add.s64 _d77,_d8,_d132;ld.global.v4.u32 {_r251,_r252,_r253,_r254},[_d77];_L28:
-setp.le.u32 _p57,_r250,_r20;mov.b32 _r256,_r255;mov.b32 _r257,_r255;mov.b32 _r258,_r255;@_p57 bra _L29;add.s64 _d78,_d8,_d133;ld.global.v4.u32 {_r255,_r256,_r257,_r258},[_d78];_L29:
-mul.lo.s32 _r99,_r17,48;setp.le.u32 _p58,_r250,_r99;mov.b32 _r259,0;mov.b32 _r260,_r259;mov.b32 _r261,_r259;mov.b32 _r262,_r259;@_p58 bra _L30;add.s64 _d79,_d8,_d134;
-ld.global.v4.u32 {_r259,_r260,_r261,_r262},[_d79];_L30: add.s64 _d15,_d8,_d139;st.global.v4.u32 [_d15],{_r95,_r96,_r97,_r98};add.s32 _r100,_r23,_r250;setp.gt.s32 _p59,_r100,0;@_p59 bra _L31;
-bra.uni _L32;_L31: add.s64 _d80,_d8,_d136;st.global.v4.u32 [_d80],{_r251,_r252,_r253,_r254};_L32: add.s32 _r32,_r22,_r250;setp.lt.s32 _p60,_r32,1;@_p60 bra _L33;add.s64 _d81,_d8,_d137;
-st.global.v4.u32 [_d81],{_r255,_r256,_r257,_r258};_L33: setp.le.s32 _p61,_r32,_r57;@_p61 bra _L26;add.s64 _d82,_d8,_d138;st.global.v4.u32 [_d82],{_r259,_r260,_r261,_r262};bra.uni _L26;_L16:
-sub.s64 _d127,_d127,_d13;setp.eq.b64 _p63,_d127,0;@_p63 bra _L2;add.s64 _d2,_d2,_d13;add.s64 _d3,_d3,_d13;bra.uni _L6;_L3: setp.ne.b32 _p27,_r40,-1;@_p27 bra _L34;bra.uni _L35;_L34:
-mul.wide.u32 _d20,_r2,16;sub.s64 _d149,_d127,_d20;setp.lt.s64 _p28,_d149,1;@_p28 bra _L2;popc.b32 _r48,_r40;mul.wide.u32 _d19,_r48,16;add.s64 _d148,_d3,_d20;add.s64 _d147,_d2,_d20;_L36:
-.pragma "nounroll";ld.global.v4.u32 {_r49,_r50,_r51,_r52},[_d148];st.global.v4.u32 [_d147],{_r49,_r50,_r51,_r52};add.s64 _d147,_d147,_d19;mov.b64 _d147,_d147;add.s64 _d148,_d148,_d19;
-mov.b64 _d148,_d148;sub.s64 _d149,_d149,_d19;setp.gt.s64 _p29,_d149,0;@_p29 bra _L36;bra.uni _L2;_L5: mul.wide.u32 _d4,_r2,16;_L37: .pragma "nounroll";min.u64 _d5,_d127,1073741824;
-sub.s64 _d83,_d3,_d2;cvt.u32.u64 _r101,_d83;and.b32 _r3,_r101,15;cvt.u32.u64 _r4,_d5;cvt.u32.u64 _r102,_d2;neg.s32 _r103,_r102;and.b32 _r5,_r103,15;setp.lt.u32 _p64,_r5,_r3;selp.b32 _r6,16,0,_p64;
+add.s64 _d2,_d23,_d24;add.s64 _d3,_d27,_d28;sub.s64 _d29,_d2,_d3;max.u64 _d30,_d22,_d129;sub.s64 _d31,_d30,_d129;setp.lt.u64 _p1,_d24,_d31;shr.u64 _d32,_d21,48;cvt.u32.u64 _r43,_d32;
+and.b32 _r44,_r43,255;setp.le.u32 _p2,_r36,_r44;max.u64 _d33,_d26,_d129;sub.s64 _d34,_d33,_d129;setp.lt.u64 _p3,_d28,_d34;and.pred _p4,_p1,_p3;and.pred _p5,_p4,_p2;xor.b64 _d35,_d25,_d21;
+and.b64 _d36,_d35,281470681743360;setp.eq.b64 _p6,_d36,0;and.pred _p7,_p6,_p5;setp.ge.u64 _p8,_d29,_d129;and.pred _p9,_p8,_p7;neg.s64 _d37,_d29;setp.le.u64 _p10,_d129,_d37;and.pred _p11,_p10,_p9;
+or.b64 _d38,_d3,_d2;or.b64 _d39,_d38,_d129;and.b32 _r1,_r37,2;setp.eq.b32 _p12,_r1,0;and.b64 _d40,_d39,15;setp.eq.b64 _p13,_d40,0;or.pred _p14,_p12,_p13;setp.lt.u32 _p15,_r37,8;
+and.pred _p16,_p15,_p14;and.pred _p17,_p16,_p11;not.pred _p18,_p17;bar.warp.sync _r40;selp.b32 _r42,1,0,_p18;{ .reg .pred vote; setp.ne.u32 vote,_r42,0; vote.sync.ballot.b32 _r41,vote,_r40; }
+setp.ne.b32 _p19,_r41,0;@_p19 bra _L0;mov.u32 _r45,%%lanemask_lt;and.b32 _r46,_r45,_r40;setp.ne.b32 _p20,_r46,0;mov.pred _p95,0;mov.pred _p96,_p95;@_p20 bra _L1;mov.b64 _d1,%3;and.b64 _d45,_d1,-4;
+mul.wide.u32 _d46,_r36,640;add.s64 _d42,_d45,_d46;ld.relaxed.gpu.global.u64 _d41,[_d42];add.s64 _d44,_d42,384;ld.relaxed.gpu.global.u64 _d43,[_d44];setp.gt.u64 _p95,_d43,4294967295;
+and.b64 _d47,_d41,4294967288;setp.ne.b64 _p96,_d47,0;_L1: and.b32 _r47,_r37,4;setp.ne.b32 _p21,_r47,0;@_p21 bra _L2;popc.b32 _r2,_r46;setp.ne.b32 _p22,_r1,0;@_p22 bra _L3;setp.ne.b32 _p31,_r40,-1;
+@_p31 bra _L4;bra.uni _L5;_L4: shl.b32 _r157,_r2,2;shl.b32 _r159,_r2,3;popc.b32 _r17,_r40;shl.b32 _r18,_r17,2;shl.b32 _r19,_r17,3;mul.wide.u32 _d8,_r2,16;mul.wide.u32 _d9,_r17,32;
+mul.wide.u32 _d10,_r17,16;shl.b32 _r20,_r17,5;mul.wide.u32 _d11,_r17,64;mul.wide.u32 _d12,_r17,48;shl.b32 _r21,_r17,6;neg.s32 _r22,_r20;shl.b32 _r57,_r17,4;neg.s32 _r23,_r57;_L6: .pragma "nounroll";
+min.u64 _d13,_d129,1073741824;sub.s64 _d54,_d3,_d2;cvt.u32.u64 _r58,_d54;and.b32 _r24,_r58,15;cvt.u32.u64 _r25,_d13;cvt.u32.u64 _r59,_d2;neg.s32 _r60,_r59;and.b32 _r26,_r60,15;
+setp.lt.u32 _p32,_r26,_r24;selp.b32 _r27,16,0,_p32;or.b32 _r61,_r27,_r26;min.u32 _r28,_r61,_r25;sub.s32 _r62,_r25,_r28;neg.s32 _r63,_r58;and.b32 _r64,_r63,15;max.u32 _r65,_r62,_r64;
+sub.s32 _r66,_r65,_r64;and.b32 _r30,_r66,-16;or.b64 _d56,_d13,_d3;or.b64 _d57,_d56,_d2;cvt.u32.u64 _r31,_d57;and.b32 _r67,_r31,7;setp.eq.b32 _p33,_r67,0;sub.s32 _r156,_r25,_r30;@_p33 bra _L7;
+and.b32 _r68,_r31,3;setp.eq.b32 _p34,_r68,0;@_p34 bra _L8;setp.ge.u32 _p35,_r2,_r156;mov.b32 _r248,_r2;@_p35 bra _L9;_L10: .pragma "nounroll";setp.lt.u32 _p36,_r248,_r28;selp.b32 _r70,0,_r30,_p36;
+add.s32 _r71,_r70,_r248;cvt.u64.u32 _d60,_r71;add.s64 _d59,_d2,_d60;add.s64 _d58,_d3,_d60;ld.global.u8 _r69,[_d58];st.global.u8 [_d59],_r69;add.s32 _r248,_r248,_r17;setp.lt.u32 _p37,_r248,_r156;
+@_p37 bra _L10;bra.uni _L9;_L7: setp.ge.u32 _p41,_r159,_r156;@_p41 bra _L9;mov.b32 _r247,_r159;_L11: .pragma "nounroll";setp.lt.u32 _p42,_r247,_r28;selp.b32 _r75,0,_r30,_p42;add.s32 _r76,_r75,_r247;
+cvt.u64.u32 _d67,_r76;add.s64 _d66,_d2,_d67;add.s64 _d65,_d3,_d67;ld.global.u64 _d64,[_d65];st.global.u64 [_d66],_d64;add.s32 _r247,_r247,_r19;setp.lt.u32 _p43,_r247,_r156;@_p43 bra _L11;bra.uni _L9;
+_L8: setp.ge.u32 _p38,_r157,_r156;@_p38 bra _L9;mov.b32 _r249,_r157;_L12: .pragma "nounroll";setp.lt.u32 _p39,_r249,_r28;selp.b32 _r73,0,_r30,_p39;add.s32 _r74,_r73,_r249;cvt.u64.u32 _d63,_r74;
+add.s64 _d62,_d2,_d63;add.s64 _d61,_d3,_d63;ld.global.u32 _r72,[_d61];st.global.u32 [_d62],_r72;add.s32 _r249,_r249,_r18;setp.lt.u32 _p40,_r249,_r156;@_p40 bra _L12;_L9: shr.u32 _r29,_r66,4;
+setp.ne.b32 _p44,_r24,0;sub.s32 _r155,_r29,_r2;@_p44 bra _L13;bra.uni _L14;_L13: shl.b32 _r263,_r155,4;setp.gt.s32 _p45,_r263,0;@_p45 bra _L15;bra.uni _L16;_L15: cvt.u64.u32 _d55,_r28;
+add.s64 _d14,_d3,_d55;cvt.u32.u64 _r33,_d14;add.s32 _r77,_r27,_r26;cvt.u64.u32 _d68,_r77;min.u64 _d69,_d129,_d68;add.s64 _d145,_d2,_d69;add.s64 _d144,_d145,_d10;add.s64 _d70,_d3,_d69;
+and.b64 _d143,_d70,-16;add.s64 _d142,_d10,_d143;bra.uni _L17;_L18: add.s64 _d75,_d8,_d144;shf.r.wrap.b32 _r90,_r282,_r281,_r89;shf.r.wrap.b32 _r91,_r281,_r280,_r89;
+shf.r.wrap.b32 _r92,_r280,_r279,_r89;shf.r.wrap.b32 _r93,_r279,_r278,_r89;st.global.v4.u32 [_d75],{_r90,_r91,_r92,_r93};_L19: add.s64 _d145,_d145,_d9;add.s64 _d144,_d144,_d9;add.s64 _d143,_d143,_d9;
+add.s64 _d142,_d142,_d9;sub.s32 _r263,_r263,_r20;setp.gt.s32 _p50,_r263,0;@_p50 bra _L17;bra.uni _L16;_L17: .pragma "nounroll";add.s64 _d71,_d8,_d143;ld.global.v4.u32 {_r273,_r268,_r78,_r79},[_d71];
+add.s64 _d72,_d71,16;ld.global.v4.u32 {_r80,_r81,_r82,_r83},[_d72];setp.gt.u32 _p46,_r263,_r57;mov.b32 _r283,0;mov.b32 _r284,_r283;mov.b32 _r285,_r283;mov.b32 _r286,_r283;mov.b32 _r287,_r283;
+mov.b32 _r288,_r283;mov.b32 _r289,_r283;mov.b32 _r282,_r283;@_p46 bra _L20;bra.uni _L21;_L20: add.s64 _d73,_d8,_d142;ld.global.v4.u32 {_r282,_r289,_r288,_r287},[_d73];add.s64 _d74,_d73,16;
+ld.global.v4.u32 {_r286,_r285,_r284,_r283},[_d74];_L21: and.b32 _r35,_r33,8;setp.eq.b32 _p47,_r35,0;mov.b32 _r264,_r81;mov.b32 _r265,_r80;mov.b32 _r266,_r79;mov.b32 _r267,_r78;@_p47 bra _L22;
+mov.b32 _r264,_r83;mov.b32 _r265,_r82;mov.b32 _r266,_r81;mov.b32 _r267,_r80;mov.b32 _r268,_r79;mov.b32 _r273,_r78;_L22: and.b32 _r34,_r33,4;setp.eq.b32 _p48,_r34,0;mov.b32 _r269,_r265;
+mov.b32 _r270,_r266;mov.b32 _r271,_r267;mov.b32 _r272,_r268;@_p48 bra _L23;mov.b32 _r269,_r264;mov.b32 _r270,_r265;mov.b32 _r271,_r266;mov.b32 _r272,_r267;mov.b32 _r273,_r268;_L23:
+add.s64 _d16,_d8,_d145;shl.b32 _r88,_r33,3;and.b32 _r89,_r88,24;shf.r.wrap.b32 _r84,_r273,_r272,_r89;shf.r.wrap.b32 _r85,_r272,_r271,_r89;shf.r.wrap.b32 _r86,_r271,_r270,_r89;
+shf.r.wrap.b32 _r87,_r270,_r269,_r89;st.global.v4.u32 [_d16],{_r84,_r85,_r86,_r87};setp.le.s32 _p49,_r263,_r57;@_p49 bra _L19;mov.b32 _r274,_r285;mov.b32 _r275,_r286;mov.b32 _r276,_r287;
+mov.b32 _r277,_r288;@_p47 bra _L24;mov.b32 _r274,_r283;mov.b32 _r275,_r284;mov.b32 _r276,_r285;mov.b32 _r277,_r286;mov.b32 _r289,_r287;mov.b32 _r282,_r288;_L24: mov.b32 _r278,_r275;
+mov.b32 _r279,_r276;mov.b32 _r280,_r277;mov.b32 _r281,_r289;@_p48 bra _L18;mov.b32 _r278,_r274;mov.b32 _r279,_r275;mov.b32 _r280,_r276;mov.b32 _r281,_r277;mov.b32 _r282,_r289;bra.uni _L18;_L14:
+shl.b32 _r250,_r155,4;setp.lt.s32 _p51,_r250,1;@_p51 bra _L16;add.s32 _r94,_r27,_r26;cvt.u64.u32 _d76,_r94;min.u64 _d77,_d129,_d76;add.s64 _d141,_d2,_d77;add.s64 _d140,_d141,_d12;
+add.s64 _d139,_d141,_d9;add.s64 _d138,_d141,_d10;add.s64 _d137,_d3,_d77;add.s64 _d136,_d137,_d12;add.s64 _d135,_d137,_d9;add.s64 _d134,_d137,_d10;bra.uni _L25;_L26: add.s64 _d141,_d141,_d11;
+add.s64 _d140,_d140,_d11;add.s64 _d139,_d139,_d11;add.s64 _d138,_d138,_d11;add.s64 _d137,_d137,_d11;add.s64 _d136,_d136,_d11;add.s64 _d135,_d135,_d11;add.s64 _d134,_d134,_d11;sub.s32 _r250,_r250,_r21;
+setp.gt.s32 _p58,_r250,0;@_p58 bra _L25;bra.uni _L16;_L25: .pragma "nounroll";add.s64 _d78,_d8,_d137;ld.global.v4.u32 {_r95,_r96,_r97,_r98},[_d78];setp.gt.u32 _p52,_r250,_r57;mov.b32 _r255,0;
+mov.b32 _r251,_r255;mov.b32 _r252,_r255;mov.b32 _r253,_r255;mov.b32 _r254,_r255;@_p52 bra _L27;bra.uni _L28;_L27: add.s64 _d79,_d8,_d134;ld.global.v4.u32 {_r251,_r252,_r253,_r254},[_d79];_L28:
+setp.le.u32 _p53,_r250,_r20;mov.b32 _r256,_r255;mov.b32 _r257,_r255;mov.b32 _r258,_r255;@_p53 bra _L29;add.s64 _d80,_d8,_d135;ld.global.v4.u32 {_r255,_r256,_r257,_r258},[_d80];_L29:
+mul.lo.s32 _r99,_r17,48;setp.le.u32 _p54,_r250,_r99;mov.b32 _r259,0;mov.b32 _r260,_r259;mov.b32 _r261,_r259;mov.b32 _r262,_r259;@_p54 bra _L30;add.s64 _d81,_d8,_d136;
+ld.global.v4.u32 {_r259,_r260,_r261,_r262},[_d81];_L30: add.s64 _d15,_d8,_d141;st.global.v4.u32 [_d15],{_r95,_r96,_r97,_r98};add.s32 _r100,_r23,_r250;setp.gt.s32 _p55,_r100,0;@_p55 bra _L31;
+bra.uni _L32;_L31: add.s64 _d82,_d8,_d138;st.global.v4.u32 [_d82],{_r251,_r252,_r253,_r254};_L32: add.s32 _r32,_r22,_r250;setp.lt.s32 _p56,_r32,1;@_p56 bra _L33;add.s64 _d83,_d8,_d139;
+st.global.v4.u32 [_d83],{_r255,_r256,_r257,_r258};_L33: setp.le.s32 _p57,_r32,_r57;@_p57 bra _L26;add.s64 _d84,_d8,_d140;st.global.v4.u32 [_d84],{_r259,_r260,_r261,_r262};bra.uni _L26;_L16:
+sub.s64 _d129,_d129,_d13;setp.eq.b64 _p59,_d129,0;@_p59 bra _L2;add.s64 _d2,_d2,_d13;add.s64 _d3,_d3,_d13;bra.uni _L6;_L3: setp.ne.b32 _p23,_r40,-1;@_p23 bra _L34;bra.uni _L35;_L34:
+mul.wide.u32 _d20,_r2,16;sub.s64 _d151,_d129,_d20;setp.lt.s64 _p24,_d151,1;@_p24 bra _L2;popc.b32 _r48,_r40;mul.wide.u32 _d19,_r48,16;add.s64 _d150,_d3,_d20;add.s64 _d149,_d2,_d20;_L36:
+.pragma "nounroll";ld.global.v4.u32 {_r49,_r50,_r51,_r52},[_d150];st.global.v4.u32 [_d149],{_r49,_r50,_r51,_r52};add.s64 _d149,_d149,_d19;mov.b64 _d149,_d149;add.s64 _d150,_d150,_d19;
+mov.b64 _d150,_d150;sub.s64 _d151,_d151,_d19;setp.gt.s64 _p25,_d151,0;@_p25 bra _L36;bra.uni _L2;_L5: mul.wide.u32 _d4,_r2,16;_L37: .pragma "nounroll";min.u64 _d5,_d129,1073741824;
+sub.s64 _d85,_d3,_d2;cvt.u32.u64 _r101,_d85;and.b32 _r3,_r101,15;cvt.u32.u64 _r4,_d5;cvt.u32.u64 _r102,_d2;neg.s32 _r103,_r102;and.b32 _r5,_r103,15;setp.lt.u32 _p60,_r5,_r3;selp.b32 _r6,16,0,_p60;
 or.b32 _r104,_r6,_r5;min.u32 _r7,_r104,_r4;sub.s32 _r105,_r4,_r7;neg.s32 _r106,_r101;and.b32 _r107,_r106,15;max.u32 _r108,_r105,_r107;sub.s32 _r109,_r108,_r107;and.b32 _r9,_r109,-16;
-or.b64 _d85,_d5,_d3;or.b64 _d86,_d85,_d2;cvt.u32.u64 _r10,_d86;and.b32 _r110,_r10,7;setp.eq.b32 _p65,_r110,0;@_p65 bra _L38;and.b32 _r111,_r10,3;setp.eq.b32 _p66,_r111,0;sub.s32 _r158,_r4,_r9;
-@_p66 bra _L39;setp.ge.u32 _p67,_r2,_r158;mov.b32 _r161,_r2;@_p67 bra _L40;_L41: .pragma "nounroll";setp.lt.u32 _p68,_r161,_r7;selp.b32 _r113,0,_r9,_p68;add.s32 _r114,_r113,_r161;
-cvt.u64.u32 _d89,_r114;add.s64 _d88,_d2,_d89;add.s64 _d87,_d3,_d89;ld.global.u8 _r112,[_d87];st.global.u8 [_d88],_r112;add.s32 _r161,_r161,32;setp.lt.u32 _p69,_r161,_r158;@_p69 bra _L41;bra.uni _L40;
-_L38: shl.b32 _r160,_r2,3;sub.s32 _r11,_r4,_r9;setp.ge.u32 _p73,_r160,_r11;@_p73 bra _L40;_L42: .pragma "nounroll";setp.lt.u32 _p74,_r160,_r7;selp.b32 _r118,0,_r9,_p74;add.s32 _r119,_r118,_r160;
-cvt.u64.u32 _d96,_r119;add.s64 _d95,_d2,_d96;add.s64 _d94,_d3,_d96;ld.global.u64 _d93,[_d94];st.global.u64 [_d95],_d93;add.s32 _r160,_r160,256;setp.lt.u32 _p75,_r160,_r11;@_p75 bra _L42;bra.uni _L40;
-_L39: shl.b32 _r162,_r2,2;setp.ge.u32 _p70,_r162,_r158;@_p70 bra _L40;_L43: .pragma "nounroll";setp.lt.u32 _p71,_r162,_r7;selp.b32 _r116,0,_r9,_p71;add.s32 _r117,_r116,_r162;cvt.u64.u32 _d92,_r117;
-add.s64 _d91,_d2,_d92;add.s64 _d90,_d3,_d92;ld.global.u32 _r115,[_d90];st.global.u32 [_d91],_r115;add.s32 _r162,_r162,128;setp.lt.u32 _p72,_r162,_r158;@_p72 bra _L43;_L40: shr.u32 _r8,_r109,4;
-setp.ne.b32 _p76,_r3,0;@_p76 bra _L44;bra.uni _L45;_L44: sub.s32 _r120,_r8,_r2;shl.b32 _r188,_r120,4;setp.gt.s32 _p77,_r188,0;@_p77 bra _L46;bra.uni _L47;_L46: cvt.u64.u32 _d84,_r7;
-add.s64 _d6,_d3,_d84;cvt.u32.u64 _r13,_d6;add.s32 _r121,_r6,_r5;cvt.u64.u32 _d97,_r121;min.u64 _d98,_d127,_d97;add.s64 _d131,_d2,_d98;add.s64 _d99,_d3,_d98;and.b64 _d130,_d99,-16;bra.uni _L48;_L49:
-add.s64 _d111,_d108,1536;shf.r.wrap.b32 _r142,_r225,_r224,_r141;shf.r.wrap.b32 _r143,_r224,_r223,_r141;shf.r.wrap.b32 _r144,_r223,_r222,_r141;shf.r.wrap.b32 _r145,_r222,_r221,_r141;
-st.global.v4.u32 [_d111],{_r142,_r143,_r144,_r145};_L50: add.s32 _r15,_r188,-2048;add.s64 _d131,_d131,2048;add.s64 _d130,_d130,2048;setp.gt.u32 _p84,_r188,2048;mov.b32 _r188,_r15;@_p84 bra _L48;
-bra.uni _L47;_L48: .pragma "nounroll";add.s64 _d100,_d4,_d130;ld.global.v4.u32 {_r198,_r193,_r122,_r123},[_d100];add.s64 _d101,_d100,16;ld.global.v4.u32 {_r124,_r125,_r126,_r127},[_d101];
-setp.gt.u32 _p78,_r188,512;mov.b32 _r216,0;mov.b32 _r207,_r216;mov.b32 _r226,_r216;mov.b32 _r227,_r216;mov.b32 _r228,_r216;mov.b32 _r229,_r216;mov.b32 _r230,_r216;mov.b32 _r231,_r216;
-mov.b32 _r232,_r216;@_p78 bra _L51;bra.uni _L52;_L51: add.s64 _d102,_d100,512;ld.global.v4.u32 {_r207,_r226,_r227,_r228},[_d102];add.s64 _d103,_d100,528;
-ld.global.v4.u32 {_r229,_r230,_r231,_r232},[_d103];_L52: setp.lt.u32 _p79,_r188,1025;mov.b32 _r233,_r216;mov.b32 _r234,_r216;mov.b32 _r235,_r216;mov.b32 _r236,_r216;mov.b32 _r237,_r216;
-mov.b32 _r238,_r216;mov.b32 _r239,_r216;@_p79 bra _L53;add.s64 _d104,_d100,1024;ld.global.v4.u32 {_r216,_r233,_r234,_r235},[_d104];add.s64 _d105,_d100,1040;
-ld.global.v4.u32 {_r236,_r237,_r238,_r239},[_d105];_L53: setp.lt.u32 _p80,_r188,1537;mov.b32 _r225,0;mov.b32 _r240,_r225;mov.b32 _r241,_r225;mov.b32 _r242,_r225;mov.b32 _r243,_r225;
-mov.b32 _r244,_r225;mov.b32 _r245,_r225;mov.b32 _r246,_r225;@_p80 bra _L54;add.s64 _d106,_d100,1536;ld.global.v4.u32 {_r225,_r240,_r241,_r242},[_d106];add.s64 _d107,_d100,1552;
-ld.global.v4.u32 {_r243,_r244,_r245,_r246},[_d107];_L54: and.b32 _r16,_r13,8;setp.eq.b32 _p81,_r16,0;mov.b32 _r189,_r125;mov.b32 _r190,_r124;mov.b32 _r191,_r123;mov.b32 _r192,_r122;@_p81 bra _L55;
-mov.b32 _r189,_r127;mov.b32 _r190,_r126;mov.b32 _r191,_r125;mov.b32 _r192,_r124;mov.b32 _r193,_r123;mov.b32 _r198,_r122;_L55: and.b32 _r14,_r13,4;setp.eq.b32 _p82,_r14,0;mov.b32 _r194,_r190;
-mov.b32 _r195,_r191;mov.b32 _r196,_r192;mov.b32 _r197,_r193;@_p82 bra _L56;mov.b32 _r194,_r189;mov.b32 _r195,_r190;mov.b32 _r196,_r191;mov.b32 _r197,_r192;mov.b32 _r198,_r193;_L56:
-add.s64 _d108,_d4,_d131;setp.lt.u32 _p83,_r188,513;shl.b32 _r132,_r13,3;and.b32 _r141,_r132,24;shf.r.wrap.b32 _r128,_r198,_r197,_r141;shf.r.wrap.b32 _r129,_r197,_r196,_r141;
-shf.r.wrap.b32 _r130,_r196,_r195,_r141;shf.r.wrap.b32 _r131,_r195,_r194,_r141;st.global.v4.u32 [_d108],{_r128,_r129,_r130,_r131};@_p83 bra _L57;mov.b32 _r199,_r230;mov.b32 _r200,_r229;
-mov.b32 _r201,_r228;mov.b32 _r202,_r227;@_p81 bra _L58;mov.b32 _r199,_r232;mov.b32 _r200,_r231;mov.b32 _r201,_r230;mov.b32 _r202,_r229;mov.b32 _r226,_r228;mov.b32 _r207,_r227;_L58: mov.b32 _r203,_r200;
-mov.b32 _r204,_r201;mov.b32 _r205,_r202;mov.b32 _r206,_r226;@_p82 bra _L59;mov.b32 _r203,_r199;mov.b32 _r204,_r200;mov.b32 _r205,_r201;mov.b32 _r206,_r202;mov.b32 _r207,_r226;_L59:
-add.s64 _d109,_d108,512;shf.r.wrap.b32 _r133,_r207,_r206,_r141;shf.r.wrap.b32 _r134,_r206,_r205,_r141;shf.r.wrap.b32 _r135,_r205,_r204,_r141;shf.r.wrap.b32 _r136,_r204,_r203,_r141;
-st.global.v4.u32 [_d109],{_r133,_r134,_r135,_r136};_L57: @_p79 bra _L60;mov.b32 _r208,_r237;mov.b32 _r209,_r236;mov.b32 _r210,_r235;mov.b32 _r211,_r234;@_p81 bra _L61;mov.b32 _r208,_r239;
+or.b64 _d87,_d5,_d3;or.b64 _d88,_d87,_d2;cvt.u32.u64 _r10,_d88;and.b32 _r110,_r10,7;setp.eq.b32 _p61,_r110,0;@_p61 bra _L38;and.b32 _r111,_r10,3;setp.eq.b32 _p62,_r111,0;sub.s32 _r158,_r4,_r9;
+@_p62 bra _L39;setp.ge.u32 _p63,_r2,_r158;mov.b32 _r161,_r2;@_p63 bra _L40;_L41: .pragma "nounroll";setp.lt.u32 _p64,_r161,_r7;selp.b32 _r113,0,_r9,_p64;add.s32 _r114,_r113,_r161;
+cvt.u64.u32 _d91,_r114;add.s64 _d90,_d2,_d91;add.s64 _d89,_d3,_d91;ld.global.u8 _r112,[_d89];st.global.u8 [_d90],_r112;add.s32 _r161,_r161,32;setp.lt.u32 _p65,_r161,_r158;@_p65 bra _L41;bra.uni _L40;
+_L38: shl.b32 _r160,_r2,3;sub.s32 _r11,_r4,_r9;setp.ge.u32 _p69,_r160,_r11;@_p69 bra _L40;_L42: .pragma "nounroll";setp.lt.u32 _p70,_r160,_r7;selp.b32 _r118,0,_r9,_p70;add.s32 _r119,_r118,_r160;
+cvt.u64.u32 _d98,_r119;add.s64 _d97,_d2,_d98;add.s64 _d96,_d3,_d98;ld.global.u64 _d95,[_d96];st.global.u64 [_d97],_d95;add.s32 _r160,_r160,256;setp.lt.u32 _p71,_r160,_r11;@_p71 bra _L42;bra.uni _L40;
+_L39: shl.b32 _r162,_r2,2;setp.ge.u32 _p66,_r162,_r158;@_p66 bra _L40;_L43: .pragma "nounroll";setp.lt.u32 _p67,_r162,_r7;selp.b32 _r116,0,_r9,_p67;add.s32 _r117,_r116,_r162;cvt.u64.u32 _d94,_r117;
+add.s64 _d93,_d2,_d94;add.s64 _d92,_d3,_d94;ld.global.u32 _r115,[_d92];st.global.u32 [_d93],_r115;add.s32 _r162,_r162,128;setp.lt.u32 _p68,_r162,_r158;@_p68 bra _L43;_L40: shr.u32 _r8,_r109,4;
+setp.ne.b32 _p72,_r3,0;@_p72 bra _L44;bra.uni _L45;_L44: sub.s32 _r120,_r8,_r2;shl.b32 _r188,_r120,4;setp.gt.s32 _p73,_r188,0;@_p73 bra _L46;bra.uni _L47;_L46: cvt.u64.u32 _d86,_r7;
+add.s64 _d6,_d3,_d86;cvt.u32.u64 _r13,_d6;add.s32 _r121,_r6,_r5;cvt.u64.u32 _d99,_r121;min.u64 _d100,_d129,_d99;add.s64 _d133,_d2,_d100;add.s64 _d101,_d3,_d100;and.b64 _d132,_d101,-16;bra.uni _L48;
+_L49: add.s64 _d113,_d110,1536;shf.r.wrap.b32 _r142,_r225,_r224,_r141;shf.r.wrap.b32 _r143,_r224,_r223,_r141;shf.r.wrap.b32 _r144,_r223,_r222,_r141;shf.r.wrap.b32 _r145,_r222,_r221,_r141;
+st.global.v4.u32 [_d113],{_r142,_r143,_r144,_r145};_L50: add.s32 _r15,_r188,-2048;add.s64 _d133,_d133,2048;add.s64 _d132,_d132,2048;setp.gt.u32 _p80,_r188,2048;mov.b32 _r188,_r15;@_p80 bra _L48;
+bra.uni _L47;_L48: .pragma "nounroll";add.s64 _d102,_d4,_d132;ld.global.v4.u32 {_r198,_r193,_r122,_r123},[_d102];add.s64 _d103,_d102,16;ld.global.v4.u32 {_r124,_r125,_r126,_r127},[_d103];
+setp.gt.u32 _p74,_r188,512;mov.b32 _r216,0;mov.b32 _r207,_r216;mov.b32 _r226,_r216;mov.b32 _r227,_r216;mov.b32 _r228,_r216;mov.b32 _r229,_r216;mov.b32 _r230,_r216;mov.b32 _r231,_r216;
+mov.b32 _r232,_r216;@_p74 bra _L51;bra.uni _L52;_L51: add.s64 _d104,_d102,512;ld.global.v4.u32 {_r207,_r226,_r227,_r228},[_d104];add.s64 _d105,_d102,528;
+ld.global.v4.u32 {_r229,_r230,_r231,_r232},[_d105];_L52: setp.lt.u32 _p75,_r188,1025;mov.b32 _r233,_r216;mov.b32 _r234,_r216;mov.b32 _r235,_r216;mov.b32 _r236,_r216;mov.b32 _r237,_r216;
+mov.b32 _r238,_r216;mov.b32 _r239,_r216;@_p75 bra _L53;add.s64 _d106,_d102,1024;ld.global.v4.u32 {_r216,_r233,_r234,_r235},[_d106];add.s64 _d107,_d102,1040;
+ld.global.v4.u32 {_r236,_r237,_r238,_r239},[_d107];_L53: setp.lt.u32 _p76,_r188,1537;mov.b32 _r225,0;mov.b32 _r240,_r225;mov.b32 _r241,_r225;mov.b32 _r242,_r225;mov.b32 _r243,_r225;
+mov.b32 _r244,_r225;mov.b32 _r245,_r225;mov.b32 _r246,_r225;@_p76 bra _L54;add.s64 _d108,_d102,1536;ld.global.v4.u32 {_r225,_r240,_r241,_r242},[_d108];add.s64 _d109,_d102,1552;
+ld.global.v4.u32 {_r243,_r244,_r245,_r246},[_d109];_L54: and.b32 _r16,_r13,8;setp.eq.b32 _p77,_r16,0;mov.b32 _r189,_r125;mov.b32 _r190,_r124;mov.b32 _r191,_r123;mov.b32 _r192,_r122;@_p77 bra _L55;
+mov.b32 _r189,_r127;mov.b32 _r190,_r126;mov.b32 _r191,_r125;mov.b32 _r192,_r124;mov.b32 _r193,_r123;mov.b32 _r198,_r122;_L55: and.b32 _r14,_r13,4;setp.eq.b32 _p78,_r14,0;mov.b32 _r194,_r190;
+mov.b32 _r195,_r191;mov.b32 _r196,_r192;mov.b32 _r197,_r193;@_p78 bra _L56;mov.b32 _r194,_r189;mov.b32 _r195,_r190;mov.b32 _r196,_r191;mov.b32 _r197,_r192;mov.b32 _r198,_r193;_L56:
+add.s64 _d110,_d4,_d133;setp.lt.u32 _p79,_r188,513;shl.b32 _r132,_r13,3;and.b32 _r141,_r132,24;shf.r.wrap.b32 _r128,_r198,_r197,_r141;shf.r.wrap.b32 _r129,_r197,_r196,_r141;
+shf.r.wrap.b32 _r130,_r196,_r195,_r141;shf.r.wrap.b32 _r131,_r195,_r194,_r141;st.global.v4.u32 [_d110],{_r128,_r129,_r130,_r131};@_p79 bra _L57;mov.b32 _r199,_r230;mov.b32 _r200,_r229;
+mov.b32 _r201,_r228;mov.b32 _r202,_r227;@_p77 bra _L58;mov.b32 _r199,_r232;mov.b32 _r200,_r231;mov.b32 _r201,_r230;mov.b32 _r202,_r229;mov.b32 _r226,_r228;mov.b32 _r207,_r227;_L58: mov.b32 _r203,_r200;
+mov.b32 _r204,_r201;mov.b32 _r205,_r202;mov.b32 _r206,_r226;@_p78 bra _L59;mov.b32 _r203,_r199;mov.b32 _r204,_r200;mov.b32 _r205,_r201;mov.b32 _r206,_r202;mov.b32 _r207,_r226;_L59:
+add.s64 _d111,_d110,512;shf.r.wrap.b32 _r133,_r207,_r206,_r141;shf.r.wrap.b32 _r134,_r206,_r205,_r141;shf.r.wrap.b32 _r135,_r205,_r204,_r141;shf.r.wrap.b32 _r136,_r204,_r203,_r141;
+st.global.v4.u32 [_d111],{_r133,_r134,_r135,_r136};_L57: @_p75 bra _L60;mov.b32 _r208,_r237;mov.b32 _r209,_r236;mov.b32 _r210,_r235;mov.b32 _r211,_r234;@_p77 bra _L61;mov.b32 _r208,_r239;
 mov.b32 _r209,_r238;mov.b32 _r210,_r237;mov.b32 _r211,_r236;mov.b32 _r233,_r235;mov.b32 _r216,_r234;_L61: mov.b32 _r212,_r209;mov.b32 _r213,_r210;mov.b32 _r214,_r211;mov.b32 _r215,_r233;
-@_p82 bra _L62;mov.b32 _r212,_r208;mov.b32 _r213,_r209;mov.b32 _r214,_r210;mov.b32 _r215,_r211;mov.b32 _r216,_r233;_L62: add.s64 _d110,_d108,1024;shf.r.wrap.b32 _r137,_r216,_r215,_r141;
-shf.r.wrap.b32 _r138,_r215,_r214,_r141;shf.r.wrap.b32 _r139,_r214,_r213,_r141;shf.r.wrap.b32 _r140,_r213,_r212,_r141;st.global.v4.u32 [_d110],{_r137,_r138,_r139,_r140};_L60: @_p80 bra _L50;
-mov.b32 _r217,_r244;mov.b32 _r218,_r243;mov.b32 _r219,_r242;mov.b32 _r220,_r241;@_p81 bra _L63;mov.b32 _r217,_r246;mov.b32 _r218,_r245;mov.b32 _r219,_r244;mov.b32 _r220,_r243;mov.b32 _r240,_r242;
-mov.b32 _r225,_r241;_L63: mov.b32 _r221,_r218;mov.b32 _r222,_r219;mov.b32 _r223,_r220;mov.b32 _r224,_r240;@_p82 bra _L49;mov.b32 _r221,_r217;mov.b32 _r222,_r218;mov.b32 _r223,_r219;
-mov.b32 _r224,_r220;mov.b32 _r225,_r240;bra.uni _L49;_L45: sub.s32 _r146,_r8,_r2;shl.b32 _r163,_r146,4;setp.lt.s32 _p85,_r163,1;@_p85 bra _L47;add.s32 _r147,_r6,_r5;cvt.u64.u32 _d112,_r147;
-min.u64 _d113,_d127,_d112;add.s64 _d129,_d2,_d113;add.s64 _d128,_d3,_d113;bra.uni _L64;_L65: add.s32 _r12,_r163,-3584;add.s64 _d129,_d129,3584;add.s64 _d128,_d128,3584;setp.gt.u32 _p92,_r163,3584;
-mov.b32 _r163,_r12;@_p92 bra _L64;bra.uni _L47;_L64: .pragma "nounroll";add.s64 _d114,_d4,_d128;ld.global.v4.u32 {_r148,_r149,_r150,_r151},[_d114];setp.gt.u32 _p86,_r163,512;mov.b32 _r168,0;
-mov.b32 _r164,_r168;mov.b32 _r165,_r168;mov.b32 _r166,_r168;mov.b32 _r167,_r168;@_p86 bra _L66;bra.uni _L67;_L66: add.s64 _d115,_d114,512;ld.global.v4.u32 {_r164,_r165,_r166,_r167},[_d115];_L67:
-setp.lt.u32 _p87,_r163,1025;mov.b32 _r169,_r168;mov.b32 _r170,_r168;mov.b32 _r171,_r168;@_p87 bra _L68;add.s64 _d116,_d114,1024;ld.global.v4.u32 {_r168,_r169,_r170,_r171},[_d116];_L68:
-setp.lt.u32 _p88,_r163,1537;mov.b32 _r176,0;mov.b32 _r172,_r176;mov.b32 _r173,_r176;mov.b32 _r174,_r176;mov.b32 _r175,_r176;@_p88 bra _L69;add.s64 _d117,_d114,1536;
-ld.global.v4.u32 {_r172,_r173,_r174,_r175},[_d117];_L69: setp.lt.u32 _p89,_r163,2049;mov.b32 _r177,_r176;mov.b32 _r178,_r176;mov.b32 _r179,_r176;@_p89 bra _L70;add.s64 _d118,_d114,2048;
-ld.global.v4.u32 {_r176,_r177,_r178,_r179},[_d118];_L70: setp.lt.u32 _p90,_r163,2561;mov.b32 _r184,0;mov.b32 _r180,_r184;mov.b32 _r181,_r184;mov.b32 _r182,_r184;mov.b32 _r183,_r184;@_p90 bra _L71;
-add.s64 _d119,_d114,2560;ld.global.v4.u32 {_r180,_r181,_r182,_r183},[_d119];_L71: setp.lt.u32 _p91,_r163,3073;mov.b32 _r185,_r184;mov.b32 _r186,_r184;mov.b32 _r187,_r184;@_p91 bra _L72;
-add.s64 _d120,_d114,3072;ld.global.v4.u32 {_r184,_r185,_r186,_r187},[_d120];_L72: add.s64 _d7,_d4,_d129;st.global.v4.u32 [_d7],{_r148,_r149,_r150,_r151};@_p86 bra _L73;bra.uni _L74;_L73:
-add.s64 _d121,_d7,512;st.global.v4.u32 [_d121],{_r164,_r165,_r166,_r167};_L74: @_p87 bra _L75;add.s64 _d122,_d7,1024;st.global.v4.u32 [_d122],{_r168,_r169,_r170,_r171};_L75: @_p88 bra _L76;
-add.s64 _d123,_d7,1536;st.global.v4.u32 [_d123],{_r172,_r173,_r174,_r175};_L76: @_p89 bra _L77;add.s64 _d124,_d7,2048;st.global.v4.u32 [_d124],{_r176,_r177,_r178,_r179};_L77: @_p90 bra _L78;
-add.s64 _d125,_d7,2560;st.global.v4.u32 [_d125],{_r180,_r181,_r182,_r183};_L78: @_p91 bra _L65;add.s64 _d126,_d7,3072;st.global.v4.u32 [_d126],{_r184,_r185,_r186,_r187};bra.uni _L65;_L47:
-sub.s64 _d127,_d127,_d5;setp.eq.b64 _p93,_d127,0;@_p93 bra _L2;add.s64 _d2,_d2,_d5;add.s64 _d3,_d3,_d5;bra.uni _L37;_L35: mul.wide.u32 _d17,_r2,16;sub.s64 _d146,_d127,_d17;setp.lt.s64 _p30,_d146,1;
-@_p30 bra _L2;add.s64 _d145,_d3,_d17;add.s64 _d144,_d2,_d17;bra.uni _L79;_L80: add.s64 _d144,_d144,2048;mov.b64 _d144,_d144;add.s64 _d145,_d145,2048;mov.b64 _d145,_d145;add.s64 _d18,_d146,-2048;
-setp.gt.u64 _p34,_d146,2048;mov.b64 _d146,_d18;@_p34 bra _L79;bra.uni _L2;_L79: .pragma "nounroll";ld.global.v4.u32 {_r53,_r54,_r55,_r56},[_d145];setp.gt.u64 _p31,_d146,512;mov.b32 _r294,0;
-mov.b32 _r290,_r294;mov.b32 _r291,_r294;mov.b32 _r292,_r294;mov.b32 _r293,_r294;@_p31 bra _L81;bra.uni _L82;_L81: add.s64 _d46,_d145,512;ld.global.v4.u32 {_r293,_r292,_r291,_r290},[_d46];_L82:
-setp.lt.u64 _p32,_d146,1025;mov.b32 _r295,_r294;mov.b32 _r296,_r294;mov.b32 _r297,_r294;@_p32 bra _L83;add.s64 _d47,_d145,1024;ld.global.v4.u32 {_r297,_r296,_r295,_r294},[_d47];_L83:
-setp.lt.u64 _p33,_d146,1537;mov.b32 _r298,0;mov.b32 _r299,_r298;mov.b32 _r300,_r298;mov.b32 _r301,_r298;@_p33 bra _L84;add.s64 _d48,_d145,1536;ld.global.v4.u32 {_r301,_r300,_r299,_r298},[_d48];_L84:
-st.global.v4.u32 [_d144],{_r53,_r54,_r55,_r56};@_p31 bra _L85;bra.uni _L86;_L85: add.s64 _d49,_d144,512;st.global.v4.u32 [_d49],{_r293,_r292,_r291,_r290};_L86: @_p32 bra _L87;add.s64 _d50,_d144,1024;
-st.global.v4.u32 [_d50],{_r297,_r296,_r295,_r294};_L87: @_p33 bra _L80;add.s64 _d51,_d144,1536;st.global.v4.u32 [_d51],{_r301,_r300,_r299,_r298};bra.uni _L80;_L2: and.b32 _r154,_r37,1;
-setp.ne.b32 _p94,_r154,0;not.pred _p95,_p94;and.pred _p96,_p95,_p99;or.pred _p97,_p96,_p100;bar.warp.sync _r40;selp.b32 _r153,1,0,_p97;
-{ .reg .pred vote; setp.ne.u32 vote,_r153,0; vote.sync.ballot.b32 _r152,vote,_r40; }setp.eq.b32 _p98,_r152,0;@_p98 bra _L88;_L0: mov.b32 _v0,0xffffffff;bra _end;_L88: mov.b32 _v0,0;_end:
+@_p78 bra _L62;mov.b32 _r212,_r208;mov.b32 _r213,_r209;mov.b32 _r214,_r210;mov.b32 _r215,_r211;mov.b32 _r216,_r233;_L62: add.s64 _d112,_d110,1024;shf.r.wrap.b32 _r137,_r216,_r215,_r141;
+shf.r.wrap.b32 _r138,_r215,_r214,_r141;shf.r.wrap.b32 _r139,_r214,_r213,_r141;shf.r.wrap.b32 _r140,_r213,_r212,_r141;st.global.v4.u32 [_d112],{_r137,_r138,_r139,_r140};_L60: @_p76 bra _L50;
+mov.b32 _r217,_r244;mov.b32 _r218,_r243;mov.b32 _r219,_r242;mov.b32 _r220,_r241;@_p77 bra _L63;mov.b32 _r217,_r246;mov.b32 _r218,_r245;mov.b32 _r219,_r244;mov.b32 _r220,_r243;mov.b32 _r240,_r242;
+mov.b32 _r225,_r241;_L63: mov.b32 _r221,_r218;mov.b32 _r222,_r219;mov.b32 _r223,_r220;mov.b32 _r224,_r240;@_p78 bra _L49;mov.b32 _r221,_r217;mov.b32 _r222,_r218;mov.b32 _r223,_r219;
+mov.b32 _r224,_r220;mov.b32 _r225,_r240;bra.uni _L49;_L45: sub.s32 _r146,_r8,_r2;shl.b32 _r163,_r146,4;setp.lt.s32 _p81,_r163,1;@_p81 bra _L47;add.s32 _r147,_r6,_r5;cvt.u64.u32 _d114,_r147;
+min.u64 _d115,_d129,_d114;add.s64 _d131,_d2,_d115;add.s64 _d130,_d3,_d115;bra.uni _L64;_L65: add.s32 _r12,_r163,-3584;add.s64 _d131,_d131,3584;add.s64 _d130,_d130,3584;setp.gt.u32 _p88,_r163,3584;
+mov.b32 _r163,_r12;@_p88 bra _L64;bra.uni _L47;_L64: .pragma "nounroll";add.s64 _d116,_d4,_d130;ld.global.v4.u32 {_r148,_r149,_r150,_r151},[_d116];setp.gt.u32 _p82,_r163,512;mov.b32 _r168,0;
+mov.b32 _r164,_r168;mov.b32 _r165,_r168;mov.b32 _r166,_r168;mov.b32 _r167,_r168;@_p82 bra _L66;bra.uni _L67;_L66: add.s64 _d117,_d116,512;ld.global.v4.u32 {_r164,_r165,_r166,_r167},[_d117];_L67:
+setp.lt.u32 _p83,_r163,1025;mov.b32 _r169,_r168;mov.b32 _r170,_r168;mov.b32 _r171,_r168;@_p83 bra _L68;add.s64 _d118,_d116,1024;ld.global.v4.u32 {_r168,_r169,_r170,_r171},[_d118];_L68:
+setp.lt.u32 _p84,_r163,1537;mov.b32 _r176,0;mov.b32 _r172,_r176;mov.b32 _r173,_r176;mov.b32 _r174,_r176;mov.b32 _r175,_r176;@_p84 bra _L69;add.s64 _d119,_d116,1536;
+ld.global.v4.u32 {_r172,_r173,_r174,_r175},[_d119];_L69: setp.lt.u32 _p85,_r163,2049;mov.b32 _r177,_r176;mov.b32 _r178,_r176;mov.b32 _r179,_r176;@_p85 bra _L70;add.s64 _d120,_d116,2048;
+ld.global.v4.u32 {_r176,_r177,_r178,_r179},[_d120];_L70: setp.lt.u32 _p86,_r163,2561;mov.b32 _r184,0;mov.b32 _r180,_r184;mov.b32 _r181,_r184;mov.b32 _r182,_r184;mov.b32 _r183,_r184;@_p86 bra _L71;
+add.s64 _d121,_d116,2560;ld.global.v4.u32 {_r180,_r181,_r182,_r183},[_d121];_L71: setp.lt.u32 _p87,_r163,3073;mov.b32 _r185,_r184;mov.b32 _r186,_r184;mov.b32 _r187,_r184;@_p87 bra _L72;
+add.s64 _d122,_d116,3072;ld.global.v4.u32 {_r184,_r185,_r186,_r187},[_d122];_L72: add.s64 _d7,_d4,_d131;st.global.v4.u32 [_d7],{_r148,_r149,_r150,_r151};@_p82 bra _L73;bra.uni _L74;_L73:
+add.s64 _d123,_d7,512;st.global.v4.u32 [_d123],{_r164,_r165,_r166,_r167};_L74: @_p83 bra _L75;add.s64 _d124,_d7,1024;st.global.v4.u32 [_d124],{_r168,_r169,_r170,_r171};_L75: @_p84 bra _L76;
+add.s64 _d125,_d7,1536;st.global.v4.u32 [_d125],{_r172,_r173,_r174,_r175};_L76: @_p85 bra _L77;add.s64 _d126,_d7,2048;st.global.v4.u32 [_d126],{_r176,_r177,_r178,_r179};_L77: @_p86 bra _L78;
+add.s64 _d127,_d7,2560;st.global.v4.u32 [_d127],{_r180,_r181,_r182,_r183};_L78: @_p87 bra _L65;add.s64 _d128,_d7,3072;st.global.v4.u32 [_d128],{_r184,_r185,_r186,_r187};bra.uni _L65;_L47:
+sub.s64 _d129,_d129,_d5;setp.eq.b64 _p89,_d129,0;@_p89 bra _L2;add.s64 _d2,_d2,_d5;add.s64 _d3,_d3,_d5;bra.uni _L37;_L35: mul.wide.u32 _d17,_r2,16;sub.s64 _d148,_d129,_d17;setp.lt.s64 _p26,_d148,1;
+@_p26 bra _L2;add.s64 _d147,_d3,_d17;add.s64 _d146,_d2,_d17;bra.uni _L79;_L80: add.s64 _d146,_d146,2048;mov.b64 _d146,_d146;add.s64 _d147,_d147,2048;mov.b64 _d147,_d147;add.s64 _d18,_d148,-2048;
+setp.gt.u64 _p30,_d148,2048;mov.b64 _d148,_d18;@_p30 bra _L79;bra.uni _L2;_L79: .pragma "nounroll";ld.global.v4.u32 {_r53,_r54,_r55,_r56},[_d147];setp.gt.u64 _p27,_d148,512;mov.b32 _r294,0;
+mov.b32 _r290,_r294;mov.b32 _r291,_r294;mov.b32 _r292,_r294;mov.b32 _r293,_r294;@_p27 bra _L81;bra.uni _L82;_L81: add.s64 _d48,_d147,512;ld.global.v4.u32 {_r293,_r292,_r291,_r290},[_d48];_L82:
+setp.lt.u64 _p28,_d148,1025;mov.b32 _r295,_r294;mov.b32 _r296,_r294;mov.b32 _r297,_r294;@_p28 bra _L83;add.s64 _d49,_d147,1024;ld.global.v4.u32 {_r297,_r296,_r295,_r294},[_d49];_L83:
+setp.lt.u64 _p29,_d148,1537;mov.b32 _r298,0;mov.b32 _r299,_r298;mov.b32 _r300,_r298;mov.b32 _r301,_r298;@_p29 bra _L84;add.s64 _d50,_d147,1536;ld.global.v4.u32 {_r301,_r300,_r299,_r298},[_d50];_L84:
+st.global.v4.u32 [_d146],{_r53,_r54,_r55,_r56};@_p27 bra _L85;bra.uni _L86;_L85: add.s64 _d51,_d146,512;st.global.v4.u32 [_d51],{_r293,_r292,_r291,_r290};_L86: @_p28 bra _L87;add.s64 _d52,_d146,1024;
+st.global.v4.u32 [_d52],{_r297,_r296,_r295,_r294};_L87: @_p29 bra _L80;add.s64 _d53,_d146,1536;st.global.v4.u32 [_d53],{_r301,_r300,_r299,_r298};bra.uni _L80;_L2: and.b32 _r154,_r37,1;
+setp.ne.b32 _p90,_r154,0;not.pred _p91,_p90;and.pred _p92,_p91,_p96;or.pred _p93,_p95,_p92;bar.warp.sync _r40;selp.b32 _r153,1,0,_p93;
+{ .reg .pred vote; setp.ne.u32 vote,_r153,0; vote.sync.ballot.b32 _r152,vote,_r40; }setp.eq.b32 _p94,_r152,0;@_p94 bra _L88;_L0: mov.b32 _v0,0xffffffff;bra _end;_L88: mov.b32 _v0,0;_end:
 mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_put_warp(dst.handle, dst_offset, src.handle, src_offset, bytes, channel, flags);
     return (peal_status_t)result_;
 }
@@ -5828,95 +5836,91 @@ mov.b32 %0,_v0;})ptx"
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_block_view(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<116>;.reg .b32 _r<215>;.reg .b64 _d<125>;mov.b32 _r33,%14;mov.b64 _d109,%12;mov.b64 _d25,%11;mov.b64 _d24,%6;mov.b64 _d1,%1;mov.b64 _d5,%7;mov.u32 _r34,%15;
-setp.ne.b32 _p1,_r34,0;mov.u32 _r35,%%ntid.x;mov.u32 _r36,%%ntid.y;mov.u32 _r37,%%tid.z;mov.u32 _r38,%%tid.y;mad.lo.s32 _r41,_r37,_r36,_r38;mov.u32 _r39,%%tid.x;mad.lo.s32 _r1,_r41,_r35,_r39;
-mul.lo.s32 _r42,_r36,_r35;mov.u32 _r40,%%ntid.z;mul.lo.s32 _r2,_r42,_r40;@_p1 bra _L0;bra.uni _L1;_L0: and.b32 _r43,_r1,-128;sub.s32 _r44,_r2,_r43;min.u32 _r142,_r44,128;and.b32 _r45,_r142,31;
-setp.eq.b32 _p2,_r45,0;and.b32 _r46,_r142,224;add.s32 _r47,_r46,32;selp.b32 _r140,_r142,_r47,_p2;shr.u32 _r48,_r1,7;sub.s32 _r141,15,_r48;and.b32 _r143,_r1,127;bra.uni _L2;_L1: mov.b32 _r50,1;
-mov.b32 _r140,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r50,0; setp.ne.u32 part,_r140,0;@part barrier.red.popc.u32 _r49,_r140,_r140,vote; @!part barrier.red.popc.u32 _r49,0,vote; }
-setp.eq.b32 _p3,_r49,_r2;mov.b32 _r141,_r140;mov.b32 _r142,_r2;mov.b32 _r143,_r1;@_p3 bra _L2;mov.b32 _r142,_r49;mov.b32 _r52,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r50,0; vote.sync.ballot.b32 _r51,vote,_r52; }mov.u32 _r53,%%lanemask_lt;and.b32 _r54,_r53,_r51;popc.b32 _r143,_r54;setp.eq.b32 _p4,_r2,0;mov.b32 _r141,_r140;
-@_p4 bra _L2;shr.u32 _r3,_r1,5;mov.b32 _r140,0;mov.b32 _r138,_r140;mov.b32 _r139,_r140;_L3: .pragma "nounroll";setp.eq.b32 _p5,_r3,_r139;selp.b32 _r56,1,0,_p5;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r56,0; setp.ne.u32 part,_r140,0;@part barrier.red.popc.u32 _r55,_r140,_r140,vote; @!part barrier.red.popc.u32 _r55,0,vote; }setp.lt.u32 _p6,_r139,_r3;
-selp.b32 _r57,_r55,0,_p6;add.s32 _r143,_r57,_r143;add.s32 _r139,_r139,1;add.s32 _r138,_r138,32;setp.lt.u32 _p7,_r138,_r2;mov.b32 _r141,_r140;@_p7 bra _L3;_L2: mov.b32 _r32,%13;mov.b64 _d2,%2;
-mov.b64 _d3,%3;mov.b64 _d4,%5;mov.b64 _d6,%8;mov.b64 _d7,%10;add.s64 _d8,_d1,_d24;add.s64 _d9,_d5,_d25;and.b32 _r58,_r33,-2;setp.eq.b32 _p8,_r58,2;and.b32 _r59,_r142,31;setp.eq.b32 _p9,_r59,0;
-and.pred _p10,_p8,_p9;setp.lt.u64 _p11,_d109,1073741825;and.pred _p12,_p11,_p10;@_p12 bra _L4;bra.uni _L5;_L4: shl.b32 _r5,_r143,6;cvt.u32.u64 _r7,_d109;setp.lt.u32 _p76,_r5,_r7;@_p76 bra _L6;
-bra.uni _L7;_L6: setp.le.u64 _p77,_d6,_d25;sub.s64 _d81,_d6,_d25;setp.ge.u64 _p78,_d109,_d81;or.pred _p79,_p77,_p78;@_p79 bra _L7;cvt.u64.u32 _d82,_r5;add.s64 _d83,_d9,_d82;prefetch.global.L2 [_d83];
-_L7: add.s32 _r6,_r143,1;setp.eq.b32 _p80,_r34,0;@_p80 bra _L8;mov.b32 _r121,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r121,0; setp.ne.u32 part,_r140,0;
-@part barrier.red.popc.u32 _r120,_r141,_r140,vote; @!part barrier.red.popc.u32 _r120,0,vote; }_L8: setp.eq.b32 _p81,_r6,_r142;and.b32 _r29,_r5,-2048;setp.lt.u32 _p82,_r29,_r7;or.pred _p83,_p81,_p82;
-mov.b32 _r122,0;mov.b32 _r199,_r122;@_p83 bra _L9;bra.uni _L10;_L9: sub.s64 _d84,_d8,_d9;setp.gt.u64 _p84,_d2,_d24;sub.s64 _d85,_d2,_d24;setp.lt.u64 _p85,_d109,_d85;and.pred _p86,_p84,_p85;
-shr.u64 _d86,_d4,48;cvt.u32.u64 _r123,_d86;and.b32 _r124,_r123,255;setp.le.u32 _p87,_r32,_r124;and.pred _p88,_p86,_p87;setp.gt.u64 _p89,_d6,_d25;sub.s64 _d87,_d6,_d25;setp.lt.u64 _p90,_d109,_d87;
-and.pred _p91,_p89,_p90;and.pred _p92,_p91,_p88;xor.b64 _d88,_d7,_d4;and.b64 _d89,_d88,281470681743360;setp.eq.b64 _p93,_d89,0;and.pred _p94,_p93,_p92;setp.ge.u64 _p95,_d84,_d109;
-and.pred _p96,_p95,_p94;neg.s64 _d90,_d84;setp.le.u64 _p97,_d109,_d90;and.pred _p98,_p97,_p96;or.b64 _d91,_d9,_d8;or.b64 _d92,_d91,_d109;and.b64 _d93,_d92,15;setp.eq.b64 _p99,_d93,0;
-and.pred _p100,_p99,_p98;mov.b32 _r199,1;@_p100 bra _L11;bra.uni _L10;_L11: shl.b32 _r125,_r143,4;and.b32 _r30,_r125,496;or.b32 _r201,_r29,_r30;setp.ge.u32 _p101,_r201,_r7;@_p101 bra _L12;
-shl.b32 _r31,_r142,6;sub.s32 _r126,_r7,_r30;sub.s32 _r200,_r126,_r29;bra.uni _L13;_L14: cvt.u32.u64 _r131,_d23;add.s32 _r201,_r131,_r31;sub.s32 _r200,_r200,_r31;setp.lt.u32 _p105,_r201,_r7;
-@_p105 bra _L13;bra.uni _L12;_L13: .pragma "nounroll";cvt.u64.u32 _d23,_r201;add.s64 _d94,_d9,_d23;ld.global.v4.u32 {_r127,_r128,_r129,_r130},[_d94];setp.gt.u32 _p102,_r200,512;mov.b32 _r206,0;
-mov.b32 _r202,_r206;mov.b32 _r203,_r206;mov.b32 _r204,_r206;mov.b32 _r205,_r206;@_p102 bra _L15;bra.uni _L16;_L15: add.s64 _d95,_d94,512;ld.global.v4.u32 {_r205,_r204,_r203,_r202},[_d95];_L16:
-setp.lt.u32 _p103,_r200,1025;mov.b32 _r207,_r206;mov.b32 _r208,_r206;mov.b32 _r209,_r206;@_p103 bra _L17;add.s64 _d96,_d94,1024;ld.global.v4.u32 {_r209,_r208,_r207,_r206},[_d96];_L17:
-setp.lt.u32 _p104,_r200,1537;mov.b32 _r210,0;mov.b32 _r211,_r210;mov.b32 _r212,_r210;mov.b32 _r213,_r210;@_p104 bra _L18;add.s64 _d97,_d94,1536;ld.global.v4.u32 {_r213,_r212,_r211,_r210},[_d97];_L18:
-add.s64 _d98,_d8,_d23;st.global.v4.u32 [_d98],{_r127,_r128,_r129,_r130};@_p102 bra _L19;bra.uni _L20;_L19: add.s64 _d99,_d98,512;st.global.v4.u32 [_d99],{_r205,_r204,_r203,_r202};_L20: @_p103 bra _L21;
-add.s64 _d100,_d98,1024;st.global.v4.u32 [_d100],{_r209,_r208,_r207,_r206};_L21: @_p104 bra _L14;add.s64 _d101,_d98,1536;st.global.v4.u32 [_d101],{_r213,_r212,_r211,_r210};bra.uni _L14;_L5:
-sub.s64 _d26,_d8,_d9;setp.gt.u64 _p13,_d2,_d24;sub.s64 _d27,_d2,_d24;setp.lt.u64 _p14,_d109,_d27;and.pred _p15,_p13,_p14;shr.u64 _d28,_d4,48;cvt.u32.u64 _r62,_d28;and.b32 _r63,_r62,255;
-setp.le.u32 _p16,_r32,_r63;and.pred _p17,_p15,_p16;setp.gt.u64 _p18,_d6,_d25;sub.s64 _d29,_d6,_d25;setp.lt.u64 _p19,_d109,_d29;and.pred _p20,_p18,_p19;and.pred _p21,_p20,_p17;xor.b64 _d30,_d7,_d4;
-and.b64 _d31,_d30,281470681743360;setp.eq.b64 _p22,_d31,0;and.pred _p23,_p22,_p21;setp.ge.u64 _p24,_d26,_d109;and.pred _p25,_p24,_p23;neg.s64 _d32,_d26;setp.le.u64 _p26,_d109,_d32;
-and.pred _p27,_p26,_p25;or.b64 _d33,_d9,_d8;or.b64 _d34,_d33,_d109;and.b32 _r4,_r33,2;setp.eq.b32 _p28,_r4,0;and.b64 _d35,_d34,15;setp.eq.b64 _p29,_d35,0;or.pred _p30,_p28,_p29;
-setp.lt.u32 _p31,_r33,8;and.pred _p32,_p31,_p30;and.pred _p33,_p32,_p27;not.pred _p34,_p33;selp.b32 _r61,1,0,_p34;{ .reg .pred vote,part; setp.ne.u32 vote,_r61,0; setp.ne.u32 part,_r140,0;
-@part barrier.red.popc.u32 _r60,_r141,_r140,vote; @!part barrier.red.popc.u32 _r60,0,vote; }setp.eq.b32 _p35,_r60,0;@_p35 bra _L22;bra.uni _L23;_L22: setp.ne.b32 _p36,_r143,0;mov.pred _p114,0;
-mov.pred _p115,_p114;@_p36 bra _L24;and.b64 _d40,_d3,-4;mul.wide.u32 _d41,_r32,640;add.s64 _d37,_d40,_d41;ld.relaxed.gpu.global.u64 _d36,[_d37];add.s64 _d39,_d37,384;
-ld.relaxed.gpu.global.u64 _d38,[_d39];setp.gt.u64 _p115,_d38,4294967295;and.b64 _d42,_d36,4294967288;setp.ne.b64 _p114,_d42,0;_L24: and.b32 _r64,_r33,4;setp.ne.b32 _p37,_r64,0;@_p37 bra _L25;
-setp.ne.b32 _p38,_r4,0;shl.b32 _r133,_r142,5;mul.lo.s32 _r136,_r142,48;@_p38 bra _L26;shl.b32 _r8,_r143,2;shl.b32 _r9,_r142,2;shl.b32 _r10,_r143,3;shl.b32 _r11,_r142,3;shl.b32 _r71,_r143,4;
-cvt.u64.u32 _d10,_r71;shl.b32 _r72,_r142,4;cvt.u64.u32 _d11,_r72;mul.wide.u32 _d12,_r72,2;neg.s32 _r12,_r72;mul.wide.u32 _d13,_r72,4;mul.wide.u32 _d14,_r72,3;shl.b32 _r13,_r142,6;
-mul.lo.s32 _r14,_r142,-48;neg.s32 _r15,_r133;_L27: .pragma "nounroll";min.u64 _d15,_d109,1073741824;sub.s64 _d50,_d9,_d8;cvt.u32.u64 _r73,_d50;and.b32 _r16,_r73,15;cvt.u32.u64 _r17,_d15;
-cvt.u32.u64 _r74,_d8;neg.s32 _r75,_r74;and.b32 _r18,_r75,15;setp.lt.u32 _p44,_r18,_r16;selp.b32 _r19,16,0,_p44;or.b32 _r76,_r19,_r18;min.u32 _r20,_r76,_r17;sub.s32 _r77,_r17,_r20;neg.s32 _r78,_r73;
-and.b32 _r79,_r78,15;max.u32 _r80,_r77,_r79;sub.s32 _r81,_r80,_r79;and.b32 _r22,_r81,-16;or.b64 _d52,_d15,_d9;or.b64 _d53,_d52,_d8;cvt.u32.u64 _r23,_d53;and.b32 _r82,_r23,7;setp.eq.b32 _p45,_r82,0;
-sub.s32 _r137,_r17,_r22;@_p45 bra _L28;and.b32 _r83,_r23,3;setp.eq.b32 _p46,_r83,0;@_p46 bra _L29;setp.ge.u32 _p47,_r143,_r137;mov.b32 _r145,_r143;@_p47 bra _L30;_L31: .pragma "nounroll";
-setp.lt.u32 _p48,_r145,_r20;selp.b32 _r85,0,_r22,_p48;add.s32 _r86,_r85,_r145;cvt.u64.u32 _d56,_r86;add.s64 _d55,_d8,_d56;add.s64 _d54,_d9,_d56;ld.global.u8 _r84,[_d54];st.global.u8 [_d55],_r84;
-add.s32 _r145,_r145,_r142;setp.lt.u32 _p49,_r145,_r137;@_p49 bra _L31;bra.uni _L30;_L28: setp.ge.u32 _p53,_r10,_r137;@_p53 bra _L30;mov.b32 _r144,_r10;_L32: .pragma "nounroll";
-setp.lt.u32 _p54,_r144,_r20;selp.b32 _r90,0,_r22,_p54;add.s32 _r91,_r90,_r144;cvt.u64.u32 _d63,_r91;add.s64 _d62,_d8,_d63;add.s64 _d61,_d9,_d63;ld.global.u64 _d60,[_d61];st.global.u64 [_d62],_d60;
-add.s32 _r144,_r144,_r11;setp.lt.u32 _p55,_r144,_r137;@_p55 bra _L32;bra.uni _L30;_L29: setp.ge.u32 _p50,_r8,_r137;@_p50 bra _L30;mov.b32 _r146,_r8;_L33: .pragma "nounroll";
-setp.lt.u32 _p51,_r146,_r20;selp.b32 _r88,0,_r22,_p51;add.s32 _r89,_r88,_r146;cvt.u64.u32 _d59,_r89;add.s64 _d58,_d8,_d59;add.s64 _d57,_d9,_d59;ld.global.u32 _r87,[_d57];st.global.u32 [_d58],_r87;
-add.s32 _r146,_r146,_r9;setp.lt.u32 _p52,_r146,_r137;@_p52 bra _L33;_L30: shr.u32 _r21,_r81,4;setp.ne.b32 _p56,_r16,0;sub.s32 _r134,_r21,_r143;cvt.u32.u64 _r135,_d11;@_p56 bra _L34;bra.uni _L35;_L34:
-shl.b32 _r160,_r134,4;setp.gt.s32 _p57,_r160,0;@_p57 bra _L36;bra.uni _L37;_L36: cvt.u64.u32 _d51,_r20;add.s64 _d16,_d9,_d51;cvt.u32.u64 _r24,_d16;add.s32 _r92,_r19,_r18;cvt.u64.u32 _d64,_r92;
-min.u64 _d65,_d109,_d64;add.s64 _d121,_d8,_d65;add.s64 _d120,_d121,_d11;add.s64 _d66,_d9,_d65;and.b64 _d119,_d66,-16;add.s64 _d118,_d11,_d119;bra.uni _L38;_L39: add.s64 _d71,_d10,_d120;
-shf.r.wrap.b32 _r106,_r179,_r178,_r105;shf.r.wrap.b32 _r107,_r178,_r177,_r105;shf.r.wrap.b32 _r108,_r177,_r176,_r105;shf.r.wrap.b32 _r109,_r176,_r175,_r105;
-st.global.v4.u32 [_d71],{_r106,_r107,_r108,_r109};_L40: add.s64 _d121,_d121,_d12;add.s64 _d120,_d120,_d12;add.s64 _d119,_d119,_d12;add.s64 _d118,_d118,_d12;sub.s32 _r160,_r160,_r133;
-setp.gt.s32 _p62,_r160,0;@_p62 bra _L38;bra.uni _L37;_L38: .pragma "nounroll";add.s64 _d67,_d10,_d119;ld.global.v4.u32 {_r170,_r165,_r93,_r94},[_d67];add.s64 _d68,_d67,16;
-ld.global.v4.u32 {_r95,_r96,_r97,_r98},[_d68];setp.gt.s32 _p58,_r160,_r135;mov.b32 _r180,0;mov.b32 _r181,_r180;mov.b32 _r182,_r180;mov.b32 _r179,_r180;mov.b32 _r183,_r180;mov.b32 _r184,_r180;
-mov.b32 _r185,_r180;mov.b32 _r186,_r180;@_p58 bra _L41;bra.uni _L42;_L41: add.s64 _d69,_d10,_d118;ld.global.v4.u32 {_r179,_r182,_r181,_r180},[_d69];add.s64 _d70,_d69,16;
-ld.global.v4.u32 {_r183,_r184,_r185,_r186},[_d70];_L42: and.b32 _r26,_r24,8;setp.eq.b32 _p59,_r26,0;mov.b32 _r161,_r96;mov.b32 _r162,_r95;mov.b32 _r163,_r94;mov.b32 _r164,_r93;@_p59 bra _L43;
-mov.b32 _r161,_r98;mov.b32 _r162,_r97;mov.b32 _r163,_r96;mov.b32 _r164,_r95;mov.b32 _r165,_r94;mov.b32 _r170,_r93;_L43: and.b32 _r25,_r24,4;setp.eq.b32 _p60,_r25,0;mov.b32 _r166,_r162;
-mov.b32 _r167,_r163;mov.b32 _r168,_r164;mov.b32 _r169,_r165;@_p60 bra _L44;mov.b32 _r166,_r161;mov.b32 _r167,_r162;mov.b32 _r168,_r163;mov.b32 _r169,_r164;mov.b32 _r170,_r165;_L44:
-add.s64 _d18,_d10,_d121;shl.b32 _r103,_r24,3;and.b32 _r105,_r103,24;shf.r.wrap.b32 _r99,_r170,_r169,_r105;shf.r.wrap.b32 _r100,_r169,_r168,_r105;shf.r.wrap.b32 _r101,_r168,_r167,_r105;
-shf.r.wrap.b32 _r102,_r167,_r166,_r105;st.global.v4.u32 [_d18],{_r99,_r100,_r101,_r102};add.s32 _r104,_r12,_r160;setp.lt.s32 _p61,_r104,1;@_p61 bra _L40;mov.b32 _r171,_r184;mov.b32 _r172,_r183;
-mov.b32 _r173,_r180;mov.b32 _r174,_r181;@_p59 bra _L45;mov.b32 _r171,_r186;mov.b32 _r172,_r185;mov.b32 _r173,_r184;mov.b32 _r174,_r183;mov.b32 _r182,_r180;mov.b32 _r179,_r181;_L45: mov.b32 _r175,_r172;
-mov.b32 _r176,_r173;mov.b32 _r177,_r174;mov.b32 _r178,_r182;@_p60 bra _L39;mov.b32 _r175,_r171;mov.b32 _r176,_r172;mov.b32 _r177,_r173;mov.b32 _r178,_r174;mov.b32 _r179,_r182;bra.uni _L39;_L35:
-shl.b32 _r147,_r134,4;setp.lt.s32 _p63,_r147,1;@_p63 bra _L37;add.s32 _r110,_r19,_r18;cvt.u64.u32 _d72,_r110;min.u64 _d73,_d109,_d72;add.s64 _d117,_d8,_d73;add.s64 _d116,_d117,_d14;
-add.s64 _d115,_d117,_d12;add.s64 _d114,_d117,_d11;add.s64 _d113,_d9,_d73;add.s64 _d112,_d113,_d14;add.s64 _d111,_d113,_d12;add.s64 _d110,_d113,_d11;bra.uni _L46;_L47: add.s64 _d117,_d117,_d13;
-add.s64 _d116,_d116,_d13;add.s64 _d115,_d115,_d13;add.s64 _d114,_d114,_d13;add.s64 _d113,_d113,_d13;add.s64 _d112,_d112,_d13;add.s64 _d111,_d111,_d13;add.s64 _d110,_d110,_d13;sub.s32 _r147,_r147,_r13;
-setp.gt.s32 _p70,_r147,0;@_p70 bra _L46;bra.uni _L37;_L46: .pragma "nounroll";add.s64 _d74,_d10,_d113;ld.global.v4.u32 {_r111,_r112,_r113,_r114},[_d74];setp.gt.s32 _p64,_r147,_r135;mov.b32 _r152,0;
-mov.b32 _r148,_r152;mov.b32 _r149,_r152;mov.b32 _r150,_r152;mov.b32 _r151,_r152;@_p64 bra _L48;bra.uni _L49;_L48: add.s64 _d75,_d10,_d110;ld.global.v4.u32 {_r148,_r149,_r150,_r151},[_d75];_L49:
-setp.le.s32 _p65,_r147,_r133;mov.b32 _r153,_r152;mov.b32 _r154,_r152;mov.b32 _r155,_r152;@_p65 bra _L50;add.s64 _d76,_d10,_d111;ld.global.v4.u32 {_r152,_r153,_r154,_r155},[_d76];_L50:
-setp.le.s32 _p66,_r147,_r136;mov.b32 _r156,0;mov.b32 _r157,_r156;mov.b32 _r158,_r156;mov.b32 _r159,_r156;@_p66 bra _L51;add.s64 _d77,_d10,_d112;ld.global.v4.u32 {_r156,_r157,_r158,_r159},[_d77];_L51:
-add.s64 _d17,_d10,_d117;st.global.v4.u32 [_d17],{_r111,_r112,_r113,_r114};add.s32 _r115,_r12,_r147;setp.gt.s32 _p67,_r115,0;@_p67 bra _L52;bra.uni _L53;_L52: add.s64 _d78,_d10,_d114;
-st.global.v4.u32 [_d78],{_r148,_r149,_r150,_r151};_L53: add.s32 _r116,_r15,_r147;setp.lt.s32 _p68,_r116,1;@_p68 bra _L54;add.s64 _d79,_d10,_d115;st.global.v4.u32 [_d79],{_r152,_r153,_r154,_r155};_L54:
-add.s32 _r117,_r14,_r147;setp.lt.s32 _p69,_r117,1;@_p69 bra _L47;add.s64 _d80,_d10,_d116;st.global.v4.u32 [_d80],{_r156,_r157,_r158,_r159};bra.uni _L47;_L37: sub.s64 _d109,_d109,_d15;
-setp.eq.b64 _p71,_d109,0;@_p71 bra _L25;add.s64 _d8,_d8,_d15;add.s64 _d9,_d9,_d15;bra.uni _L27;_L12: setp.ne.b32 _p106,_r6,_r142;mov.b32 _r199,_r122;@_p106 bra _L10;and.b64 _d106,_d3,-4;
-mul.wide.u32 _d107,_r32,640;add.s64 _d103,_d106,_d107;ld.relaxed.gpu.global.u64 _d102,[_d103];add.s64 _d105,_d103,384;ld.relaxed.gpu.global.u64 _d104,[_d105];and.b32 _r132,_r33,1;
-setp.ne.b32 _p107,_r132,0;not.pred _p108,_p107;setp.gt.u64 _p109,_d104,4294967295;and.b64 _d108,_d102,4294967288;setp.ne.b64 _p110,_d108,0;and.pred _p111,_p108,_p110;or.pred _p112,_p109,_p111;
-selp.b32 _r199,1,0,_p112;_L10: { .reg .pred vote,part; setp.ne.u32 vote,_r199,0; setp.ne.u32 part,_r140,0;@part barrier.red.popc.u32 _r214,_r141,_r140,vote; @!part barrier.red.popc.u32 _r214,0,vote; }
-bra.uni _L55;_L26: shl.b32 _r66,_r143,4;cvt.u64.u32 _d20,_r66;sub.s64 _d124,_d109,_d20;setp.lt.s64 _p39,_d124,1;@_p39 bra _L25;shl.b32 _r65,_r142,4;cvt.u64.u32 _d19,_r65;add.s64 _d123,_d9,_d20;
-add.s64 _d122,_d8,_d20;shl.b64 _d21,_d19,2;bra.uni _L56;_L57: add.s64 _d122,_d49,_d19;mov.b64 _d122,_d122;add.s64 _d123,_d123,_d21;mov.b64 _d123,_d123;sub.s64 _d124,_d124,_d21;
-setp.gt.s64 _p43,_d124,0;@_p43 bra _L56;bra.uni _L25;_L56: .pragma "nounroll";cvt.u32.u64 _r27,_d19;min.u64 _d43,_d124,1073741824;cvt.u32.u64 _r28,_d43;ld.global.v4.u32 {_r67,_r68,_r69,_r70},[_d123];
-setp.lt.u32 _p40,_r27,_r28;mov.b32 _r191,0;mov.b32 _r187,_r191;mov.b32 _r188,_r191;mov.b32 _r189,_r191;mov.b32 _r190,_r191;@_p40 bra _L58;bra.uni _L59;_L58: add.s64 _d44,_d123,_d19;
-ld.global.v4.u32 {_r190,_r189,_r188,_r187},[_d44];_L59: setp.ge.u32 _p41,_r133,_r28;mov.b32 _r192,_r191;mov.b32 _r193,_r191;mov.b32 _r194,_r191;@_p41 bra _L60;shl.b64 _d46,_d19,1;
-add.s64 _d45,_d46,_d123;ld.global.v4.u32 {_r194,_r193,_r192,_r191},[_d45];_L60: setp.ge.u32 _p42,_r136,_r28;mov.b32 _r195,0;mov.b32 _r196,_r195;mov.b32 _r197,_r195;mov.b32 _r198,_r195;@_p42 bra _L61;
-mad.lo.s64 _d47,_d19,3,_d123;ld.global.v4.u32 {_r198,_r197,_r196,_r195},[_d47];_L61: st.global.v4.u32 [_d122],{_r67,_r68,_r69,_r70};add.s64 _d22,_d122,_d19;@_p40 bra _L62;bra.uni _L63;_L62:
-st.global.v4.u32 [_d22],{_r190,_r189,_r188,_r187};_L63: add.s64 _d48,_d22,_d19;@_p41 bra _L64;st.global.v4.u32 [_d48],{_r194,_r193,_r192,_r191};_L64: add.s64 _d49,_d48,_d19;@_p42 bra _L57;
-st.global.v4.u32 [_d49],{_r198,_r197,_r196,_r195};bra.uni _L57;_L25: and.b32 _r119,_r33,1;setp.ne.b32 _p72,_r119,0;not.pred _p73,_p72;and.pred _p74,_p73,_p114;or.pred _p75,_p74,_p115;
-selp.b32 _r118,1,0,_p75;{ .reg .pred vote,part; setp.ne.u32 vote,_r118,0; setp.ne.u32 part,_r140,0;@part barrier.red.popc.u32 _r214,_r141,_r140,vote; @!part barrier.red.popc.u32 _r214,0,vote; }_L55:
-setp.eq.b32 _p113,_r214,0;@_p113 bra _L65;_L23: mov.b32 _v0,0xffffffff;bra _end;_L65: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<99>;.reg .b32 _r<204>;.reg .b64 _d<131>;mov.b32 _r28,%14;mov.b64 _d111,%12;mov.b64 _d24,%11;mov.b64 _d23,%6;mov.b64 _d1,%1;mov.b64 _d5,%7;mov.u32 _r29,%15;
+setp.eq.b32 _p1,_r29,0;mov.u32 _r30,%%ntid.x;mov.u32 _r31,%%ntid.y;mov.u32 _r32,%%tid.z;mov.u32 _r33,%%tid.y;mad.lo.s32 _r36,_r32,_r31,_r33;mov.u32 _r34,%%tid.x;mad.lo.s32 _r134,_r36,_r30,_r34;
+mul.lo.s32 _r37,_r31,_r30;mov.u32 _r35,%%ntid.z;mul.lo.s32 _r133,_r37,_r35;mov.b32 _r131,0;mov.b32 _r132,_r131;@_p1 bra _L0;and.b32 _r38,_r134,-128;sub.s32 _r39,_r133,_r38;min.u32 _r133,_r39,128;
+and.b32 _r40,_r133,31;setp.eq.b32 _p2,_r40,0;and.b32 _r41,_r133,224;add.s32 _r42,_r41,32;selp.b32 _r131,_r133,_r42,_p2;shr.u32 _r43,_r134,7;sub.s32 _r132,15,_r43;and.b32 _r134,_r134,127;_L0:
+mov.b32 _r27,%13;mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;mov.b64 _d6,%8;mov.b64 _d7,%10;add.s64 _d113,_d1,_d23;add.s64 _d112,_d5,_d24;and.b32 _r44,_r28,-2;setp.eq.b32 _p3,_r44,2;
+and.b32 _r45,_r133,31;setp.eq.b32 _p4,_r45,0;and.pred _p5,_p3,_p4;setp.lt.u64 _p6,_d111,1073741825;and.pred _p7,_p6,_p5;@_p7 bra _L1;bra.uni _L2;_L1: setp.lt.u32 _p66,_r134,32;@_p66 bra _L3;
+bra.uni _L4;_L3: mov.b64 _d23,_d23;sub.s64 _d85,_d1,_d112;add.s64 _d86,_d85,_d23;max.u64 _d87,_d2,_d111;sub.s64 _d88,_d87,_d111;setp.lt.u64 _p71,_d23,_d88;shr.u64 _d89,_d4,48;cvt.u32.u64 _r110,_d89;
+and.b32 _r111,_r110,255;setp.le.u32 _p72,_r27,_r111;max.u64 _d90,_d6,_d111;sub.s64 _d91,_d90,_d111;setp.lt.u64 _p73,_d24,_d91;and.pred _p74,_p71,_p73;and.pred _p75,_p74,_p72;xor.b64 _d92,_d7,_d4;
+and.b64 _d93,_d92,281470681743360;setp.eq.b64 _p76,_d93,0;and.pred _p77,_p76,_p75;setp.ge.u64 _p78,_d86,_d111;and.pred _p79,_p78,_p77;neg.s64 _d94,_d86;setp.le.u64 _p80,_d111,_d94;
+and.pred _p81,_p80,_p79;or.b64 _d95,_d112,_d113;or.b64 _d96,_d95,_d111;and.b64 _d97,_d96,15;setp.eq.b64 _p82,_d97,0;and.pred _p97,_p82,_p81;bra.uni _L5;_L2: sub.s64 _d25,_d113,_d112;
+max.u64 _d26,_d2,_d111;sub.s64 _d27,_d26,_d111;setp.lt.u64 _p8,_d23,_d27;shr.u64 _d28,_d4,48;cvt.u32.u64 _r48,_d28;and.b32 _r49,_r48,255;setp.le.u32 _p9,_r27,_r49;max.u64 _d29,_d6,_d111;
+sub.s64 _d30,_d29,_d111;setp.lt.u64 _p10,_d24,_d30;and.pred _p11,_p8,_p10;and.pred _p12,_p11,_p9;xor.b64 _d31,_d7,_d4;and.b64 _d32,_d31,281470681743360;setp.eq.b64 _p13,_d32,0;and.pred _p14,_p13,_p12;
+setp.ge.u64 _p15,_d25,_d111;and.pred _p16,_p15,_p14;neg.s64 _d33,_d25;setp.le.u64 _p17,_d111,_d33;and.pred _p18,_p17,_p16;or.b64 _d34,_d112,_d113;or.b64 _d35,_d34,_d111;and.b32 _r1,_r28,2;
+setp.eq.b32 _p19,_r1,0;and.b64 _d36,_d35,15;setp.eq.b64 _p20,_d36,0;or.pred _p21,_p19,_p20;setp.lt.u32 _p22,_r28,8;and.pred _p23,_p22,_p21;and.pred _p24,_p23,_p18;selp.b32 _r47,1,0,_p24;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r47,0; setp.ne.u32 part,_r131,0;@part barrier.red.popc.u32 _r46,_r132,_r131,vote; @!part barrier.red.popc.u32 _r46,0,vote; }setp.eq.b32 _p25,_r46,_r133;
+@_p25 bra _L6;bra.uni _L7;_L6: setp.ne.b32 _p26,_r134,0;mov.pred _p95,0;mov.pred _p96,_p95;@_p26 bra _L8;and.b64 _d41,_d3,-4;mul.wide.u32 _d42,_r27,640;add.s64 _d38,_d41,_d42;
+ld.relaxed.gpu.global.u64 _d37,[_d38];add.s64 _d40,_d38,384;ld.relaxed.gpu.global.u64 _d39,[_d40];setp.gt.u64 _p95,_d39,4294967295;and.b64 _d43,_d37,4294967288;setp.ne.b64 _p96,_d43,0;_L8:
+and.b32 _r50,_r28,4;setp.ne.b32 _p27,_r50,0;@_p27 bra _L9;setp.ne.b32 _p28,_r1,0;shl.b32 _r126,_r133,5;mul.lo.s32 _r129,_r133,48;@_p28 bra _L10;shl.b32 _r2,_r134,2;shl.b32 _r3,_r133,2;
+shl.b32 _r4,_r134,3;shl.b32 _r5,_r133,3;shl.b32 _r57,_r134,4;cvt.u64.u32 _d8,_r57;shl.b32 _r58,_r133,4;cvt.u64.u32 _d9,_r58;mul.wide.u32 _d10,_r58,2;neg.s32 _r6,_r58;mul.wide.u32 _d11,_r58,4;
+mul.wide.u32 _d12,_r58,3;shl.b32 _r7,_r133,6;mul.lo.s32 _r8,_r133,-48;neg.s32 _r9,_r126;_L11: .pragma "nounroll";min.u64 _d13,_d111,1073741824;sub.s64 _d51,_d112,_d113;cvt.u32.u64 _r59,_d51;
+and.b32 _r10,_r59,15;cvt.u32.u64 _r11,_d13;cvt.u32.u64 _r60,_d113;neg.s32 _r61,_r60;and.b32 _r12,_r61,15;setp.lt.u32 _p34,_r12,_r10;selp.b32 _r13,16,0,_p34;or.b32 _r62,_r13,_r12;
+min.u32 _r14,_r62,_r11;sub.s32 _r63,_r11,_r14;neg.s32 _r64,_r59;and.b32 _r65,_r64,15;max.u32 _r66,_r63,_r65;sub.s32 _r67,_r66,_r65;and.b32 _r16,_r67,-16;or.b64 _d53,_d13,_d112;or.b64 _d54,_d53,_d113;
+cvt.u32.u64 _r17,_d54;and.b32 _r68,_r17,7;setp.eq.b32 _p35,_r68,0;sub.s32 _r130,_r11,_r16;@_p35 bra _L12;and.b32 _r69,_r17,3;setp.eq.b32 _p36,_r69,0;@_p36 bra _L13;setp.ge.u32 _p37,_r134,_r130;
+mov.b32 _r136,_r134;@_p37 bra _L14;_L15: .pragma "nounroll";setp.lt.u32 _p38,_r136,_r14;selp.b32 _r71,0,_r16,_p38;add.s32 _r72,_r71,_r136;cvt.u64.u32 _d57,_r72;add.s64 _d56,_d113,_d57;
+add.s64 _d55,_d112,_d57;ld.global.u8 _r70,[_d55];st.global.u8 [_d56],_r70;add.s32 _r136,_r136,_r133;setp.lt.u32 _p39,_r136,_r130;@_p39 bra _L15;bra.uni _L14;_L12: setp.ge.u32 _p43,_r4,_r130;
+@_p43 bra _L14;mov.b32 _r135,_r4;_L16: .pragma "nounroll";setp.lt.u32 _p44,_r135,_r14;selp.b32 _r76,0,_r16,_p44;add.s32 _r77,_r76,_r135;cvt.u64.u32 _d64,_r77;add.s64 _d63,_d113,_d64;
+add.s64 _d62,_d112,_d64;ld.global.u64 _d61,[_d62];st.global.u64 [_d63],_d61;add.s32 _r135,_r135,_r5;setp.lt.u32 _p45,_r135,_r130;@_p45 bra _L16;bra.uni _L14;_L13: setp.ge.u32 _p40,_r2,_r130;
+@_p40 bra _L14;mov.b32 _r137,_r2;_L17: .pragma "nounroll";setp.lt.u32 _p41,_r137,_r14;selp.b32 _r74,0,_r16,_p41;add.s32 _r75,_r74,_r137;cvt.u64.u32 _d60,_r75;add.s64 _d59,_d113,_d60;
+add.s64 _d58,_d112,_d60;ld.global.u32 _r73,[_d58];st.global.u32 [_d59],_r73;add.s32 _r137,_r137,_r3;setp.lt.u32 _p42,_r137,_r130;@_p42 bra _L17;_L14: shr.u32 _r15,_r67,4;setp.ne.b32 _p46,_r10,0;
+sub.s32 _r127,_r15,_r134;cvt.u32.u64 _r128,_d9;@_p46 bra _L18;bra.uni _L19;_L18: shl.b32 _r151,_r127,4;setp.gt.s32 _p47,_r151,0;@_p47 bra _L20;bra.uni _L21;_L20: cvt.u64.u32 _d52,_r14;
+add.s64 _d14,_d112,_d52;cvt.u32.u64 _r18,_d14;add.s32 _r78,_r13,_r12;cvt.u64.u32 _d65,_r78;min.u64 _d66,_d111,_d65;add.s64 _d125,_d113,_d66;add.s64 _d124,_d125,_d9;add.s64 _d67,_d112,_d66;
+and.b64 _d123,_d67,-16;add.s64 _d122,_d9,_d123;bra.uni _L22;_L23: add.s64 _d72,_d8,_d124;shf.r.wrap.b32 _r92,_r170,_r169,_r91;shf.r.wrap.b32 _r93,_r169,_r168,_r91;shf.r.wrap.b32 _r94,_r168,_r167,_r91;
+shf.r.wrap.b32 _r95,_r167,_r166,_r91;st.global.v4.u32 [_d72],{_r92,_r93,_r94,_r95};_L24: add.s64 _d125,_d125,_d10;add.s64 _d124,_d124,_d10;add.s64 _d123,_d123,_d10;add.s64 _d122,_d122,_d10;
+sub.s32 _r151,_r151,_r126;setp.gt.s32 _p52,_r151,0;@_p52 bra _L22;bra.uni _L21;_L22: .pragma "nounroll";add.s64 _d68,_d8,_d123;ld.global.v4.u32 {_r161,_r156,_r79,_r80},[_d68];add.s64 _d69,_d68,16;
+ld.global.v4.u32 {_r81,_r82,_r83,_r84},[_d69];setp.gt.s32 _p48,_r151,_r128;mov.b32 _r171,0;mov.b32 _r172,_r171;mov.b32 _r173,_r171;mov.b32 _r170,_r171;mov.b32 _r174,_r171;mov.b32 _r175,_r171;
+mov.b32 _r176,_r171;mov.b32 _r177,_r171;@_p48 bra _L25;bra.uni _L26;_L25: add.s64 _d70,_d8,_d122;ld.global.v4.u32 {_r170,_r173,_r172,_r171},[_d70];add.s64 _d71,_d70,16;
+ld.global.v4.u32 {_r174,_r175,_r176,_r177},[_d71];_L26: and.b32 _r20,_r18,8;setp.eq.b32 _p49,_r20,0;mov.b32 _r152,_r82;mov.b32 _r153,_r81;mov.b32 _r154,_r80;mov.b32 _r155,_r79;@_p49 bra _L27;
+mov.b32 _r152,_r84;mov.b32 _r153,_r83;mov.b32 _r154,_r82;mov.b32 _r155,_r81;mov.b32 _r156,_r80;mov.b32 _r161,_r79;_L27: and.b32 _r19,_r18,4;setp.eq.b32 _p50,_r19,0;mov.b32 _r157,_r153;
+mov.b32 _r158,_r154;mov.b32 _r159,_r155;mov.b32 _r160,_r156;@_p50 bra _L28;mov.b32 _r157,_r152;mov.b32 _r158,_r153;mov.b32 _r159,_r154;mov.b32 _r160,_r155;mov.b32 _r161,_r156;_L28:
+add.s64 _d16,_d8,_d125;shl.b32 _r89,_r18,3;and.b32 _r91,_r89,24;shf.r.wrap.b32 _r85,_r161,_r160,_r91;shf.r.wrap.b32 _r86,_r160,_r159,_r91;shf.r.wrap.b32 _r87,_r159,_r158,_r91;
+shf.r.wrap.b32 _r88,_r158,_r157,_r91;st.global.v4.u32 [_d16],{_r85,_r86,_r87,_r88};add.s32 _r90,_r6,_r151;setp.lt.s32 _p51,_r90,1;@_p51 bra _L24;mov.b32 _r162,_r175;mov.b32 _r163,_r174;
+mov.b32 _r164,_r171;mov.b32 _r165,_r172;@_p49 bra _L29;mov.b32 _r162,_r177;mov.b32 _r163,_r176;mov.b32 _r164,_r175;mov.b32 _r165,_r174;mov.b32 _r173,_r171;mov.b32 _r170,_r172;_L29: mov.b32 _r166,_r163;
+mov.b32 _r167,_r164;mov.b32 _r168,_r165;mov.b32 _r169,_r173;@_p50 bra _L23;mov.b32 _r166,_r162;mov.b32 _r167,_r163;mov.b32 _r168,_r164;mov.b32 _r169,_r165;mov.b32 _r170,_r173;bra.uni _L23;_L19:
+shl.b32 _r138,_r127,4;setp.lt.s32 _p53,_r138,1;@_p53 bra _L21;add.s32 _r96,_r13,_r12;cvt.u64.u32 _d73,_r96;min.u64 _d74,_d111,_d73;add.s64 _d121,_d113,_d74;add.s64 _d120,_d121,_d12;
+add.s64 _d119,_d121,_d10;add.s64 _d118,_d121,_d9;add.s64 _d117,_d112,_d74;add.s64 _d116,_d117,_d12;add.s64 _d115,_d117,_d10;add.s64 _d114,_d117,_d9;bra.uni _L30;_L31: add.s64 _d121,_d121,_d11;
+add.s64 _d120,_d120,_d11;add.s64 _d119,_d119,_d11;add.s64 _d118,_d118,_d11;add.s64 _d117,_d117,_d11;add.s64 _d116,_d116,_d11;add.s64 _d115,_d115,_d11;add.s64 _d114,_d114,_d11;sub.s32 _r138,_r138,_r7;
+setp.gt.s32 _p60,_r138,0;@_p60 bra _L30;bra.uni _L21;_L30: .pragma "nounroll";add.s64 _d75,_d8,_d117;ld.global.v4.u32 {_r97,_r98,_r99,_r100},[_d75];setp.gt.s32 _p54,_r138,_r128;mov.b32 _r143,0;
+mov.b32 _r139,_r143;mov.b32 _r140,_r143;mov.b32 _r141,_r143;mov.b32 _r142,_r143;@_p54 bra _L32;bra.uni _L33;_L32: add.s64 _d76,_d8,_d114;ld.global.v4.u32 {_r139,_r140,_r141,_r142},[_d76];_L33:
+setp.le.s32 _p55,_r138,_r126;mov.b32 _r144,_r143;mov.b32 _r145,_r143;mov.b32 _r146,_r143;@_p55 bra _L34;add.s64 _d77,_d8,_d115;ld.global.v4.u32 {_r143,_r144,_r145,_r146},[_d77];_L34:
+setp.le.s32 _p56,_r138,_r129;mov.b32 _r147,0;mov.b32 _r148,_r147;mov.b32 _r149,_r147;mov.b32 _r150,_r147;@_p56 bra _L35;add.s64 _d78,_d8,_d116;ld.global.v4.u32 {_r147,_r148,_r149,_r150},[_d78];_L35:
+add.s64 _d15,_d8,_d121;st.global.v4.u32 [_d15],{_r97,_r98,_r99,_r100};add.s32 _r101,_r6,_r138;setp.gt.s32 _p57,_r101,0;@_p57 bra _L36;bra.uni _L37;_L36: add.s64 _d79,_d8,_d118;
+st.global.v4.u32 [_d79],{_r139,_r140,_r141,_r142};_L37: add.s32 _r102,_r9,_r138;setp.lt.s32 _p58,_r102,1;@_p58 bra _L38;add.s64 _d80,_d8,_d119;st.global.v4.u32 [_d80],{_r143,_r144,_r145,_r146};_L38:
+add.s32 _r103,_r8,_r138;setp.lt.s32 _p59,_r103,1;@_p59 bra _L31;add.s64 _d81,_d8,_d120;st.global.v4.u32 [_d81],{_r147,_r148,_r149,_r150};bra.uni _L31;_L21: sub.s64 _d111,_d111,_d13;
+setp.eq.b64 _p61,_d111,0;@_p61 bra _L9;add.s64 _d113,_d113,_d13;add.s64 _d112,_d112,_d13;bra.uni _L11;_L4: max.u64 _d82,_d6,_d111;sub.s64 _d21,_d82,_d111;setp.lt.u64 _p67,_d24,_d21;
+shl.b32 _r107,_r134,6;add.s32 _r108,_r107,-2048;cvt.u32.u64 _r109,_d111;setp.lt.u32 _p68,_r108,_r109;and.pred _p69,_p67,_p68;@_p69 bra _L39;bra.uni _L40;_L39: cvt.u64.u32 _d83,_r108;
+add.s64 _d84,_d112,_d83;prefetch.global.L2 [_d84];_L40: setp.ne.b64 _p70,_d2,0;and.pred _p97,_p70,_p67;_L5: selp.b32 _r113,1,0,_p97;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r113,0; setp.ne.u32 part,_r131,0;@part barrier.red.popc.u32 _r112,_r132,_r131,vote; @!part barrier.red.popc.u32 _r112,0,vote; }setp.ne.b32 _p83,_r112,_r133;
+@_p83 bra _L7;add.s32 _r114,_r134,1;setp.ne.b32 _p84,_r114,_r133;mov.b64 _d129,0;mov.b64 _d130,_d129;@_p84 bra _L41;and.b64 _d98,_d3,-4;mul.wide.u32 _d99,_r27,640;add.s64 _d100,_d98,_d99;
+add.s64 _d101,_d100,384;ld.relaxed.gpu.global.u64 _d130,[_d100];ld.relaxed.gpu.global.u64 _d129,[_d101];_L41: cvt.u32.u64 _r23,_d111;shl.b32 _r115,_r134,6;and.b32 _r24,_r115,-2048;
+shl.b32 _r116,_r134,4;and.b32 _r25,_r116,496;or.b32 _r191,_r24,_r25;setp.ge.u32 _p85,_r191,_r23;@_p85 bra _L42;shl.b32 _r26,_r133,6;sub.s32 _r117,_r23,_r25;sub.s32 _r190,_r117,_r24;bra.uni _L43;_L44:
+cvt.u32.u64 _r122,_d22;add.s32 _r191,_r122,_r26;sub.s32 _r190,_r190,_r26;setp.lt.u32 _p89,_r191,_r23;@_p89 bra _L43;bra.uni _L42;_L43: .pragma "nounroll";cvt.u64.u32 _d22,_r191;
+add.s64 _d102,_d112,_d22;ld.global.v4.u32 {_r118,_r119,_r120,_r121},[_d102];setp.gt.u32 _p86,_r190,512;mov.b32 _r196,0;mov.b32 _r192,_r196;mov.b32 _r193,_r196;mov.b32 _r194,_r196;mov.b32 _r195,_r196;
+@_p86 bra _L45;bra.uni _L46;_L45: add.s64 _d103,_d102,512;ld.global.v4.u32 {_r195,_r194,_r193,_r192},[_d103];_L46: setp.lt.u32 _p87,_r190,1025;mov.b32 _r197,_r196;mov.b32 _r198,_r196;
+mov.b32 _r199,_r196;@_p87 bra _L47;add.s64 _d104,_d102,1024;ld.global.v4.u32 {_r199,_r198,_r197,_r196},[_d104];_L47: setp.lt.u32 _p88,_r190,1537;mov.b32 _r200,0;mov.b32 _r201,_r200;
+mov.b32 _r202,_r200;mov.b32 _r203,_r200;@_p88 bra _L48;add.s64 _d105,_d102,1536;ld.global.v4.u32 {_r203,_r202,_r201,_r200},[_d105];_L48: add.s64 _d106,_d113,_d22;
+st.global.v4.u32 [_d106],{_r118,_r119,_r120,_r121};@_p86 bra _L49;bra.uni _L50;_L49: add.s64 _d107,_d106,512;st.global.v4.u32 [_d107],{_r195,_r194,_r193,_r192};_L50: @_p87 bra _L51;
+add.s64 _d108,_d106,1024;st.global.v4.u32 [_d108],{_r199,_r198,_r197,_r196};_L51: @_p88 bra _L44;add.s64 _d109,_d106,1536;st.global.v4.u32 [_d109],{_r203,_r202,_r201,_r200};bra.uni _L44;_L42:
+mov.b64 _d130,_d130;mov.b64 _d129,_d129;and.b32 _r125,_r28,1;setp.ne.b32 _p90,_r125,0;setp.lt.u64 _p91,_d129,4294967296;and.b64 _d110,_d130,4294967288;setp.eq.b64 _p92,_d110,0;or.pred _p93,_p90,_p92;
+and.pred _p94,_p91,_p93;selp.b32 _r124,1,0,_p94;{ .reg .pred vote,part; setp.ne.u32 vote,_r124,0; setp.ne.u32 part,_r131,0;
+@part barrier.red.popc.u32 _r123,_r132,_r131,vote; @!part barrier.red.popc.u32 _r123,0,vote; }setp.eq.b32 _p98,_r123,_r133;bra.uni _L52;_L10: shl.b32 _r52,_r134,4;cvt.u64.u32 _d18,_r52;
+sub.s64 _d128,_d111,_d18;setp.lt.s64 _p29,_d128,1;@_p29 bra _L9;shl.b32 _r51,_r133,4;cvt.u64.u32 _d17,_r51;add.s64 _d127,_d112,_d18;add.s64 _d126,_d113,_d18;shl.b64 _d19,_d17,2;bra.uni _L53;_L54:
+add.s64 _d126,_d50,_d17;mov.b64 _d126,_d126;add.s64 _d127,_d127,_d19;mov.b64 _d127,_d127;sub.s64 _d128,_d128,_d19;setp.gt.s64 _p33,_d128,0;@_p33 bra _L53;bra.uni _L9;_L53: .pragma "nounroll";
+cvt.u32.u64 _r21,_d17;min.u64 _d44,_d128,1073741824;cvt.u32.u64 _r22,_d44;ld.global.v4.u32 {_r53,_r54,_r55,_r56},[_d127];setp.lt.u32 _p30,_r21,_r22;mov.b32 _r182,0;mov.b32 _r178,_r182;
+mov.b32 _r179,_r182;mov.b32 _r180,_r182;mov.b32 _r181,_r182;@_p30 bra _L55;bra.uni _L56;_L55: add.s64 _d45,_d127,_d17;ld.global.v4.u32 {_r181,_r180,_r179,_r178},[_d45];_L56:
+setp.ge.u32 _p31,_r126,_r22;mov.b32 _r183,_r182;mov.b32 _r184,_r182;mov.b32 _r185,_r182;@_p31 bra _L57;shl.b64 _d47,_d17,1;add.s64 _d46,_d47,_d127;ld.global.v4.u32 {_r185,_r184,_r183,_r182},[_d46];
+_L57: setp.ge.u32 _p32,_r129,_r22;mov.b32 _r186,0;mov.b32 _r187,_r186;mov.b32 _r188,_r186;mov.b32 _r189,_r186;@_p32 bra _L58;mad.lo.s64 _d48,_d17,3,_d127;
+ld.global.v4.u32 {_r189,_r188,_r187,_r186},[_d48];_L58: st.global.v4.u32 [_d126],{_r53,_r54,_r55,_r56};add.s64 _d20,_d126,_d17;@_p30 bra _L59;bra.uni _L60;_L59:
+st.global.v4.u32 [_d20],{_r181,_r180,_r179,_r178};_L60: add.s64 _d49,_d20,_d17;@_p31 bra _L61;st.global.v4.u32 [_d49],{_r185,_r184,_r183,_r182};_L61: add.s64 _d50,_d49,_d17;@_p32 bra _L54;
+st.global.v4.u32 [_d50],{_r189,_r188,_r187,_r186};bra.uni _L54;_L9: and.b32 _r106,_r28,1;setp.ne.b32 _p62,_r106,0;not.pred _p63,_p62;and.pred _p64,_p63,_p96;or.pred _p65,_p95,_p64;
+selp.b32 _r105,1,0,_p65;{ .reg .pred vote,part; setp.ne.u32 vote,_r105,0; setp.ne.u32 part,_r131,0;@part barrier.red.popc.u32 _r104,_r132,_r131,vote; @!part barrier.red.popc.u32 _r104,0,vote; }
+setp.eq.b32 _p98,_r104,0;_L52: @_p98 bra _L62;_L7: mov.b32 _v0,0xffffffff;bra _end;_L62: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags), "r"((unsigned)WARPGROUP)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_detail::peal_put_block<WARPGROUP>(dst.handle, dst_offset, src.handle, src_offset, bytes, channel, flags);
     return (peal_status_t)result_;
 }
@@ -5930,189 +5934,191 @@ PEAL_DEVICE peal_status_t peal_put_warpgroup(peal_remote_view_t dst, uint64_t ds
 
 PEAL_DEVICE peal_status_t peal_put_shared(peal_remote_view_t dst, uint64_t dst_offset, const void *shared, peal_local_view_t src, uint64_t src_offset, uint32_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<131>;.reg .b32 _r<216>;.reg .b64 _d<137>;mov.b32 _r29,%13;mov.b64 _d15,%12;mov.b64 _d14,%6;mov.b64 _d16,%1;mov.b64 _d2,%5;mov.b64 _d17,%2;mov.b64 _d3,%11;mov.b64 _d18,%9;
-mov.b64 _d19,%8;cvt.u64.u32 _d131,_r29;setp.gt.u64 _p2,_d17,_d14;sub.s64 _d20,_d17,_d14;setp.gt.u64 _p3,_d20,_d131;and.pred _p4,_p2,_p3;shr.u64 _d21,_d2,48;cvt.u32.u64 _r32,_d21;
-add.s64 _d130,_d16,_d14;add.s64 _d22,_d15,_d19;sub.s64 _d23,_d130,_d22;setp.gt.u64 _p6,_d18,_d15;sub.s64 _d24,_d18,_d15;setp.gt.u64 _p7,_d24,_d131;and.pred _p8,_p6,_p7;xor.b64 _d25,_d3,_d2;
-and.b64 _d4,_d25,281470681743360;setp.eq.b64 _p9,_d4,0;setp.ge.u64 _p10,_d23,_d131;and.pred _p11,_p10,_p8;neg.s64 _d26,_d23;setp.le.u64 _p12,_d131,_d26;and.pred _p13,_p12,_p11;and.pred _p14,_p4,_p13;
-and.pred _p15,_p9,_p14;mov.pred _p130,0;mov.pred _p129,_p130;mov.b32 _r201,0;@_p15 bra _L0;mov.b64 _d33,%4;mov.b64 _d42,%10;shr.u64 _d27,_d2,59;setp.ne.b64 _p16,_d27,5;setp.ne.b64 _p17,_d27,0;
-selp.b32 _r33,11,1,_p17;selp.b32 _r34,_r33,1,_p16;and.b64 _d28,_d2,-72057594037927936;setp.eq.b64 _p18,_d28,3314649325744685056;setp.ne.b64 _p19,_d33,0;and.pred _p20,_p18,_p19;shr.u64 _d29,_d3,59;
-setp.ne.b64 _p21,_d29,5;setp.ne.b64 _p22,_d29,0;selp.b32 _r35,11,1,_p22;selp.b32 _r36,_r35,1,_p21;and.b64 _d30,_d3,-72057594037927936;setp.eq.b64 _p23,_d30,3242591731706757120;setp.ne.b64 _p24,_d42,0;
-and.pred _p25,_p23,_p24;selp.b32 _r37,26,_r36,_p25;selp.b32 _r201,_r37,_r34,_p20;and.pred _p26,_p20,_p25;mov.pred _p129,-1;not.pred _p27,_p26;mov.b64 _d130,0;@_p27 bra _L0;
-ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d33];add.s64 _d36,_d33,16;ld.relaxed.gpu.global.v2.u64 {_d34,_d35},[_d36];add.s64 _d39,_d33,32;ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];
-{ .reg .b32 tmp; mov.b64 {tmp,_r38},_d35; }ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];add.s64 _d45,_d42,16;ld.relaxed.gpu.global.v2.u64 {_d43,_d44},[_d45];setp.eq.b64 _p28,_d37,0;
-add.s64 _d46,_d37,_d14;selp.b64 _d5,0,_d46,_p28;shr.u64 _d47,_d35,40;cvt.u32.u64 _r39,_d47;cvt.u32.u64 _r40,_d2;setp.eq.b32 _p29,_r39,_r40;shr.u64 _d48,_d35,39;cvt.u32.u64 _r41,_d48;
-shl.b32 _r42,_r40,1;setp.eq.b32 _p30,_r41,_r42;selp.b32 _r43,3,1,_p30;setp.ge.u64 _p31,_d32,_d14;sub.s64 _d49,_d32,_d14;setp.ge.u64 _p32,_d49,_d131;selp.b32 _r44,_r43,2,_p29;setp.eq.b64 _p33,_d5,0;
-setp.ne.b64 _p34,_d5,0;shr.u64 _d50,_d44,40;cvt.u32.u64 _r45,_d50;cvt.u32.u64 _r46,_d3;setp.eq.b32 _p35,_r45,_r46;shr.u64 _d51,_d44,39;cvt.u32.u64 _r47,_d51;shl.b32 _r48,_r46,1;
-setp.eq.b32 _p36,_r47,_r48;and.pred _p37,_p34,_p35;and.pred _p38,_p33,_p36;or.pred _p39,_p38,_p37;selp.b32 _r49,3,1,_p39;setp.ge.u64 _p40,_d41,_d15;sub.s64 _d52,_d41,_d15;setp.ge.u64 _p41,_d52,_d131;
-selp.b32 _r50,_r49,2,_p35;selp.b32 _r51,26,_r50,_p39;selp.b32 _r52,_r51,_r50,_p41;selp.b32 _r53,_r52,_r50,_p40;selp.b32 _r54,_r53,_r44,_p30;selp.b32 _r55,_r54,_r44,_p32;selp.b32 _r56,_r55,_r44,_p31;
-selp.b32 _r2,_r56,1,_p9;and.b32 _r57,_r38,16;setp.ne.b32 _p42,_r57,0;@_p42 bra _L1;add.s64 _d129,_d40,_d15;mov.b32 _r200,26;bra.uni _L2;_L1: add.s64 _d53,_d38,_d14;add.s64 _d129,_d40,_d15;
-sub.s64 _d54,_d53,_d129;setp.eq.b64 _p43,_d53,_d129;abs.s64 _d55,_d54;setp.ge.u64 _p44,_d55,_d131;selp.b32 _r58,26,1,_p44;selp.b32 _r200,26,_r58,_p43;_L2: setp.eq.b32 _p45,_r2,26;
-selp.b32 _r201,_r200,_r2,_p45;setp.ne.b32 _p46,_r201,26;mov.b64 _d130,0;@_p46 bra _L0;selp.b64 _d130,_d129,_d5,_p33;mov.pred _p129,_p130;mov.b32 _r201,0;_L0: mov.b32 _r30,%14;and.b32 _r1,_r32,255;
-mov.b32 _r31,%15;mov.b64 _d132,%7;@_p129 bra _L3;setp.gt.u32 _p47,_r30,_r1;setp.gt.u32 _p48,_r31,1;or.pred _p49,_p47,_p48;setp.eq.b64 _p50,_d132,0;or.pred _p51,_p50,_p49;selp.b32 _r59,1,26,_p48;
-selp.b32 _r60,1,_r59,_p50;selp.b32 _r201,5,_r60,_p47;not.pred _p130,_p51;_L3: )ptx" PEAL_ON_SM_90_("fence.proxy.async.shared::cta;") R"ptx( not.pred _p52,_p130;@_p52 bra _L4;setp.le.u32 _p5,_r30,_r1;
-and.pred _p1,_p5,_p4;or.b64 _d56,_d131,_d132;or.b64 _d6,_d56,_d130;and.b64 _d57,_d6,3;setp.eq.b64 _p53,_d57,0;@_p53 bra _L5;setp.eq.b32 _p54,_r29,0;@_p54 bra _L6;_L7: .pragma "nounroll";
-ld.b8 _r61,[_d132];st.global.u8 [_d130],_r61;add.s64 _d130,_d130,1;add.s64 _d132,_d132,1;add.s64 _d131,_d131,-1;setp.eq.b64 _p55,_d131,0;@_p55 bra _L6;bra.uni _L7;_L5: and.b64 _d58,_d6,12;
-setp.eq.b64 _p56,_d58,0;@_p56 bra _L8;setp.eq.b32 _p57,_r29,0;@_p57 bra _L6;mov.b64 _d133,0;_L9: .pragma "nounroll";add.s64 _d59,_d130,_d133;add.s64 _d60,_d132,_d133;ld.b32 _r62,[_d60];
-st.global.u32 [_d59],_r62;add.s64 _d133,_d133,4;setp.lt.u64 _p58,_d133,_d131;@_p58 bra _L9;bra.uni _L6;_L8: mov.u32 _r63,0;
-)ptx" PEAL_ON_SM_90_("{ .reg .pred is; isspacep.shared is,_d132; selp.u32 _r63,1,0,is; }") R"ptx( setp.ne.b32 _p59,_r63,0;@_p59 bra _L10;bra.uni _L11;_L10: setp.eq.b32 _p60,_r29,0;@_p60 bra _L6;
-)ptx" PEAL_ON_SM_90_("fence.proxy.async.global;") R"ptx( )ptx" PEAL_ON_SM_90_("{ .reg .b64 from; cvta.to.shared.u64 from,_d132;") R"ptx(
-)ptx" PEAL_ON_SM_90_("cp.async.bulk.global.shared::cta.bulk_group [_d130],[from],_r29; }") R"ptx( )ptx" PEAL_ON_SM_90_("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;") R"ptx( bra.uni _L6;
-_L11: setp.eq.b32 _p61,_r29,0;@_p61 bra _L6;mov.b64 _d134,0;_L12: .pragma "nounroll";add.s64 _d61,_d130,_d134;add.s64 _d62,_d132,_d134;ld.v4.b32 {_r64,_r65,_r66,_r67},[_d62];
-st.global.v4.u32 [_d61],{_r64,_r65,_r66,_r67};add.s64 _d134,_d134,16;setp.lt.u64 _p62,_d134,_d131;@_p62 bra _L12;_L6: mov.b32 _r201,27;not.pred _p63,_p1;@_p63 bra _L4;mov.b64 _d1,%3;
-and.b64 _d67,_d1,-4;mul.wide.u32 _d68,_r30,640;add.s64 _d64,_d67,_d68;ld.relaxed.gpu.global.u64 _d63,[_d64];add.s64 _d66,_d64,384;ld.relaxed.gpu.global.u64 _d65,[_d66];and.b32 _r69,_r31,1;
-setp.ne.b32 _p64,_r69,0;setp.lt.u64 _p65,_d65,4294967296;and.b64 _d69,_d63,4294967288;setp.eq.b64 _p66,_d69,0;or.pred _p67,_p64,_p66;and.pred _p68,_p65,_p67;mov.b32 _r68,26;mov.b32 _r214,_r68;
-@_p68 bra _L13;ld.relaxed.gpu.global.u64 _d70,[_d66];{ .reg .b32 tmp; mov.b64 {tmp,_r70},_d70; }setp.gt.u64 _p69,_d70,111669149695;selp.b32 _r3,24,_r70,_p69;setp.eq.b32 _p70,_r3,0;@_p70 bra _L14;
-mov.b32 _r214,7;setp.eq.b32 _p71,_r3,10;@_p71 bra _L15;setp.ne.b32 _p72,_r3,6;@_p72 bra _L16;bra.uni _L15;_L16: mov.b32 _r214,_r3;bra.uni _L15;_L14: mov.b32 _r214,26;_L15: setp.eq.b32 _p73,_r214,26;
-@_p73 bra _L17;bra.uni _L13;_L17: ld.b64 _d7,[_d64+136];ld.v2.b64 {_d8,_d9},[_d64+144];ld.v4.b32 {_r4,_r5,_r6,_r71},[_d64+160];mov.b64 _d72,2;atom.release.gpu.global.or.b64 _d71,[_d64],_d72;
-and.b64 _d73,_d71,2;setp.ne.b64 _p74,_d73,0;mov.b32 _r214,_r68;@_p74 bra _L13;and.b64 _d74,_d71,1;setp.ne.b64 _p75,_d74,0;not.pred _p76,_p75;@_p76 bra _L18;mov.u64 _d135,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d75,[_d64];and.b64 _d76,_d75,1;setp.ne.b64 _p77,_d76,0;not.pred _p78,_p77;@_p78 bra _L18;bra.uni _L19;_L18: mov.b64 _d88,3;atom.acquire.gpu.global.xor.b64 _d87,[_d64],_d88;
-{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d87; }cvt.u32.u64 _r74,_d87;shr.u32 _r75,_r74,3;sub.s32 _r8,_r7,_r75;shr.u64 _d89,_d87,2;and.b64 _d90,_d89,1;setp.ne.b64 _p89,_d90,0;setp.eq.b32 _p90,_r75,0;
-or.pred _p91,_p89,_p90;mov.b32 _r207,_r8;@_p91 bra _L20;bra.uni _L21;_L20: setp.eq.b32 _p122,_r207,_r8;@_p122 bra _L22;and.b32 _r28,_r6,1;setp.eq.b32 _p123,_r28,0;@_p123 bra _L23;bra.uni _L24;_L23:
-fence.acq_rel.gpu;bra.uni _L25;_L26: setp.eq.b32 _p120,_r204,0;@_p120 bra _L20;add.s32 _r207,_r204,_r207;sub.s32 _r205,_r207,_r7;_L27: setp.lt.s32 _p121,_r205,0;@_p121 bra _L21;bra.uni _L20;_L21:
-.pragma "nounroll";add.s32 _r10,_r4,-1;and.b32 _r76,_r207,_r10;shr.u32 _r77,_r76,5;mul.wide.u32 _d107,_r77,8;add.s64 _d92,_d7,_d107;ld.relaxed.gpu.global.u64 _d91,[_d92];add.s32 _r78,_r207,32;
-and.b32 _r79,_r78,_r10;shr.u32 _r80,_r79,5;mul.wide.u32 _d108,_r80,8;add.s64 _d94,_d7,_d108;ld.relaxed.gpu.global.u64 _d93,[_d94];add.s32 _r81,_r207,64;and.b32 _r82,_r81,_r10;shr.u32 _r83,_r82,5;
-mul.wide.u32 _d109,_r83,8;add.s64 _d96,_d7,_d109;ld.relaxed.gpu.global.u64 _d95,[_d96];add.s32 _r84,_r207,96;and.b32 _r85,_r84,_r10;shr.u32 _r86,_r85,5;mul.wide.u32 _d110,_r86,8;
-add.s64 _d98,_d7,_d110;ld.relaxed.gpu.global.u64 _d97,[_d98];add.s32 _r87,_r207,128;and.b32 _r88,_r87,_r10;shr.u32 _r89,_r88,5;mul.wide.u32 _d111,_r89,8;add.s64 _d100,_d7,_d111;
-ld.relaxed.gpu.global.u64 _d99,[_d100];add.s32 _r90,_r207,160;and.b32 _r91,_r90,_r10;shr.u32 _r92,_r91,5;mul.wide.u32 _d112,_r92,8;add.s64 _d102,_d7,_d112;ld.relaxed.gpu.global.u64 _d101,[_d102];
-add.s32 _r93,_r207,192;and.b32 _r94,_r93,_r10;shr.u32 _r95,_r94,5;mul.wide.u32 _d113,_r95,8;add.s64 _d104,_d7,_d113;ld.relaxed.gpu.global.u64 _d103,[_d104];add.s32 _r96,_r207,224;
-and.b32 _r97,_r96,_r10;shr.u32 _r98,_r97,5;mul.wide.u32 _d114,_r98,8;add.s64 _d106,_d7,_d114;ld.relaxed.gpu.global.u64 _d105,[_d106];cvt.u32.u64 _r99,_d91;max.u32 _r18,_r4,32;and.b32 _r100,_r207,_r18;
-setp.ne.b32 _p92,_r100,0;selp.b32 _r101,-1,0,_p92;xor.b32 _r102,_r99,_r101;and.b32 _r103,_r207,31;shr.u32 _r104,_r102,_r103;not.b32 _r19,_r104;setp.eq.b32 _p93,_r19,0;mov.b32 _r203,32;@_p93 bra _L28;
-add.s32 _r105,_r19,-1;not.b32 _r106,_r19;and.b32 _r107,_r106,_r105;popc.b32 _r203,_r107;_L28: and.b32 _r17,_r207,-32;add.s32 _r207,_r203,_r207;sub.s32 _r108,_r207,_r17;add.s32 _r109,_r108,-32;
-setp.lt.s32 _p94,_r109,0;@_p94 bra _L29;cvt.u32.u64 _r110,_d93;and.b32 _r111,_r207,_r18;setp.ne.b32 _p95,_r111,0;selp.b32 _r112,-1,0,_p95;xor.b32 _r113,_r110,_r112;and.b32 _r114,_r207,31;
-shr.u32 _r115,_r113,_r114;not.b32 _r21,_r115;setp.eq.b32 _p96,_r21,0;mov.b32 _r206,32;@_p96 bra _L30;add.s32 _r116,_r21,-1;not.b32 _r117,_r21;and.b32 _r118,_r117,_r116;popc.b32 _r206,_r118;_L30:
-add.s32 _r207,_r206,_r207;_L29: sub.s32 _r119,_r207,_r17;add.s32 _r120,_r119,-64;setp.lt.s32 _p97,_r120,0;@_p97 bra _L31;cvt.u32.u64 _r11,_d95;and.b32 _r121,_r207,_r18;setp.ne.b32 _p98,_r121,0;
-selp.b32 _r122,-1,0,_p98;xor.b32 _r123,_r11,_r122;and.b32 _r124,_r207,31;shr.u32 _r125,_r123,_r124;not.b32 _r22,_r125;setp.eq.b32 _p99,_r22,0;mov.b32 _r208,32;@_p99 bra _L32;add.s32 _r126,_r22,-1;
-not.b32 _r127,_r22;and.b32 _r128,_r127,_r126;popc.b32 _r208,_r128;_L32: add.s32 _r207,_r208,_r207;_L31: sub.s32 _r129,_r207,_r17;add.s32 _r130,_r129,-96;setp.lt.s32 _p100,_r130,0;@_p100 bra _L33;
-cvt.u32.u64 _r12,_d97;and.b32 _r131,_r207,_r18;setp.ne.b32 _p101,_r131,0;selp.b32 _r132,-1,0,_p101;xor.b32 _r133,_r12,_r132;and.b32 _r134,_r207,31;shr.u32 _r135,_r133,_r134;not.b32 _r23,_r135;
-setp.eq.b32 _p102,_r23,0;mov.b32 _r209,32;@_p102 bra _L34;add.s32 _r136,_r23,-1;not.b32 _r137,_r23;and.b32 _r138,_r137,_r136;popc.b32 _r209,_r138;_L34: add.s32 _r207,_r209,_r207;_L33:
-sub.s32 _r139,_r207,_r17;add.s32 _r140,_r139,-128;setp.lt.s32 _p103,_r140,0;@_p103 bra _L35;cvt.u32.u64 _r13,_d99;and.b32 _r141,_r207,_r18;setp.ne.b32 _p104,_r141,0;selp.b32 _r142,-1,0,_p104;
-xor.b32 _r143,_r13,_r142;and.b32 _r144,_r207,31;shr.u32 _r145,_r143,_r144;not.b32 _r24,_r145;setp.eq.b32 _p105,_r24,0;mov.b32 _r210,32;@_p105 bra _L36;add.s32 _r146,_r24,-1;not.b32 _r147,_r24;
-and.b32 _r148,_r147,_r146;popc.b32 _r210,_r148;_L36: add.s32 _r207,_r210,_r207;_L35: sub.s32 _r149,_r207,_r17;add.s32 _r150,_r149,-160;setp.lt.s32 _p106,_r150,0;@_p106 bra _L37;cvt.u32.u64 _r14,_d101;
-and.b32 _r151,_r207,_r18;setp.ne.b32 _p107,_r151,0;selp.b32 _r152,-1,0,_p107;xor.b32 _r153,_r14,_r152;and.b32 _r154,_r207,31;shr.u32 _r155,_r153,_r154;not.b32 _r25,_r155;setp.eq.b32 _p108,_r25,0;
-mov.b32 _r211,32;@_p108 bra _L38;add.s32 _r156,_r25,-1;not.b32 _r157,_r25;and.b32 _r158,_r157,_r156;popc.b32 _r211,_r158;_L38: add.s32 _r207,_r211,_r207;_L37: sub.s32 _r159,_r207,_r17;
-add.s32 _r160,_r159,-192;setp.lt.s32 _p109,_r160,0;@_p109 bra _L39;cvt.u32.u64 _r15,_d103;and.b32 _r161,_r207,_r18;setp.ne.b32 _p110,_r161,0;selp.b32 _r162,-1,0,_p110;xor.b32 _r163,_r15,_r162;
-and.b32 _r164,_r207,31;shr.u32 _r165,_r163,_r164;not.b32 _r26,_r165;setp.eq.b32 _p111,_r26,0;mov.b32 _r212,32;@_p111 bra _L40;add.s32 _r166,_r26,-1;not.b32 _r167,_r26;and.b32 _r168,_r167,_r166;
-popc.b32 _r212,_r168;_L40: add.s32 _r207,_r212,_r207;_L39: sub.s32 _r169,_r207,_r17;add.s32 _r170,_r169,-224;setp.lt.s32 _p112,_r170,0;@_p112 bra _L41;cvt.u32.u64 _r16,_d105;and.b32 _r171,_r207,_r18;
-setp.ne.b32 _p113,_r171,0;selp.b32 _r172,-1,0,_p113;xor.b32 _r173,_r16,_r172;and.b32 _r174,_r207,31;shr.u32 _r175,_r173,_r174;not.b32 _r27,_r175;setp.eq.b32 _p114,_r27,0;mov.b32 _r213,32;
-@_p114 bra _L42;add.s32 _r176,_r27,-1;not.b32 _r177,_r27;and.b32 _r178,_r177,_r176;popc.b32 _r213,_r178;_L42: add.s32 _r207,_r213,_r207;_L41: add.s32 _r179,_r17,256;setp.ne.b32 _p115,_r207,_r179;
-sub.s32 _r205,_r207,_r7;setp.lt.s32 _p116,_r205,0;and.pred _p117,_p115,_p116;@_p117 bra _L43;bra.uni _L27;_L43: and.b32 _r180,_r207,31;or.b32 _r181,_r180,32;mov.b64 _d118,1;shl.b64 _d117,_d118,_r181;
-and.b32 _r182,_r207,_r10;shr.u32 _r183,_r182,5;mul.wide.u32 _d119,_r183,8;add.s64 _d116,_d7,_d119;atom.relaxed.gpu.global.or.b64 _d115,[_d116],_d117;and.b32 _r184,_r207,_r18;setp.ne.b32 _p118,_r184,0;
-cvt.u32.u64 _r185,_d115;selp.b32 _r186,-1,0,_p118;xor.b32 _r187,_r185,_r186;shr.u32 _r188,_r187,_r180;not.b32 _r20,_r188;setp.eq.b32 _p119,_r20,0;mov.b32 _r204,32;@_p119 bra _L26;
-add.s32 _r189,_r20,-1;not.b32 _r190,_r20;and.b32 _r191,_r190,_r189;popc.b32 _r204,_r191;bra.uni _L26;_L19: mov.b32 _r202,0;bra.uni _L44;_L45: ld.relaxed.gpu.global.u64 _d82,[_d64];and.b64 _d83,_d82,1;
-setp.ne.b64 _p82,_d83,0;not.pred _p83,_p82;@_p83 bra _L18;_L44: .pragma "nounroll";mov.u64 _d10,%%globaltimer;sub.s64 _d11,_d10,_d135;ld.b64 _d77,[_d64+192];ld.b64 _d78,[_d77];shr.u64 _d79,_d78,3;
-setp.le.u64 _p79,_d11,_d79;@_p79 bra _L46;add.s32 _r202,_r202,1;setp.eq.b32 _p80,_r202,8;mov.b64 _d135,_d10;@_p80 bra _L47;_L46: setp.gt.u64 _p81,_d11,32000;@_p81 bra _L48;bra.uni _L45;_L48:
-shr.u64 _d80,_d11,7;min.u64 _d81,_d80,4000;cvt.u32.u64 _r72,_d81;nanosleep.u32 _r72;bra.uni _L45;_L24: fence.acq_rel.sys;_L25: and.b32 _r193,_r207,65535;prmt.b32 _r192,_r193,0,0x123U;
-st.relaxed.sys.global.u32 [_d8],_r192;setp.eq.b64 _p124,_d9,0;@_p124 bra _L22;@_p123 bra _L49;bra.uni _L50;_L49: fence.acq_rel.gpu;bra.uni _L51;_L50: fence.acq_rel.sys;_L51: shr.u32 _r194,_r192,8;
-prmt.b32 _r195,_r5,0,0x123U;shr.u32 _r196,_r195,8;cvt.u64.u32 _d121,_r196;shl.b64 _d122,_d121,32;cvt.u64.u32 _d123,_r194;or.b64 _d120,_d122,_d123;st.mmio.relaxed.sys.global.u64 [_d9],_d120;_L22:
-sub.s32 _r198,_r207,_r8;mul.wide.u32 _d126,_r198,8;not.b64 _d127,_d126;mov.u32 _r197,%%lanemask_lt; shr.u32 _r197,_r197,31;cvt.u64.u32 _d128,_r197;or.b64 _d125,_d128,_d127;
-atom.release.gpu.global.add.u64 _d124,[_d64],_d125;mov.b32 _r214,_r68;_L13: setp.eq.b32 _p125,_r214,26;selp.b32 _r199,0,_r214,_p125;setp.eq.b32 _p126,_r199,0;selp.b32 _r201,26,_r199,_p126;_L4:
-setp.ne.b32 _p127,_r201,27;@_p127 bra _L52;mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r215,0;bra.uni _L53;_L52: setp.eq.b32 _p128,_r201,26;selp.b32 _r215,0,_r201,_p128;_L53: mov.b32 _v0,_r215;bra _end;
-_L47: ld.relaxed.gpu.global.u64 _d136,[_d66];_L54: .pragma "nounroll";shr.u64 _d12,_d136,32;setp.ne.b64 _p84,_d12,0;@_p84 bra _L55;or.b64 _d84,_d136,25769803776;
-atom.release.gpu.global.cas.b64 _d13,[_d66],_d136,_d84;setp.eq.b64 _p88,_d13,_d136;mov.b32 _r214,6;mov.b64 _d136,_d13;@_p88 bra _L56;bra.uni _L54;_L55: cvt.u32.u64 _r73,_d12;
-setp.gt.u64 _p85,_d136,111669149695;selp.b32 _r9,24,_r73,_p85;mov.b32 _r214,7;setp.eq.b32 _p86,_r9,6;@_p86 bra _L56;setp.eq.b32 _p87,_r9,10;@_p87 bra _L56;mov.b32 _r214,_r9;_L56: mov.b64 _d86,4;
-atom.relaxed.gpu.global.or.b64 _d85,[_d64],_d86;bra.uni _L13;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<127>;.reg .b32 _r<216>;.reg .b64 _d<139>;mov.b32 _r29,%13;mov.b64 _d15,%12;mov.b64 _d14,%6;mov.b64 _d16,%1;mov.b64 _d2,%5;mov.b64 _d17,%2;mov.b64 _d3,%11;mov.b64 _d18,%9;
+mov.b64 _d19,%8;cvt.u64.u32 _d133,_r29;max.u64 _d20,_d17,_d133;sub.s64 _d21,_d20,_d133;setp.lt.u64 _p2,_d14,_d21;shr.u64 _d22,_d2,48;cvt.u32.u64 _r32,_d22;add.s64 _d132,_d16,_d14;
+add.s64 _d23,_d15,_d19;sub.s64 _d24,_d132,_d23;max.u64 _d25,_d18,_d133;sub.s64 _d26,_d25,_d133;setp.lt.u64 _p4,_d15,_d26;xor.b64 _d27,_d3,_d2;and.b64 _d4,_d27,281470681743360;setp.eq.b64 _p5,_d4,0;
+setp.ge.u64 _p6,_d24,_d133;and.pred _p7,_p6,_p4;neg.s64 _d28,_d24;setp.le.u64 _p8,_d133,_d28;and.pred _p9,_p8,_p7;and.pred _p10,_p2,_p9;and.pred _p11,_p5,_p10;mov.pred _p126,0;mov.pred _p125,_p126;
+mov.b32 _r201,0;@_p11 bra _L0;mov.b64 _d35,%4;mov.b64 _d44,%10;shr.u64 _d29,_d2,59;setp.ne.b64 _p12,_d29,5;setp.ne.b64 _p13,_d29,0;selp.b32 _r33,11,1,_p13;selp.b32 _r34,_r33,1,_p12;
+and.b64 _d30,_d2,-72057594037927936;setp.eq.b64 _p14,_d30,3314649325744685056;setp.ne.b64 _p15,_d35,0;and.pred _p16,_p14,_p15;shr.u64 _d31,_d3,59;setp.ne.b64 _p17,_d31,5;setp.ne.b64 _p18,_d31,0;
+selp.b32 _r35,11,1,_p18;selp.b32 _r36,_r35,1,_p17;and.b64 _d32,_d3,-72057594037927936;setp.eq.b64 _p19,_d32,3242591731706757120;setp.ne.b64 _p20,_d44,0;and.pred _p21,_p19,_p20;
+selp.b32 _r37,26,_r36,_p21;selp.b32 _r201,_r37,_r34,_p16;and.pred _p22,_p16,_p21;mov.pred _p125,-1;not.pred _p23,_p22;mov.b64 _d132,0;@_p23 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d33,_d34},[_d35];
+add.s64 _d38,_d35,16;ld.relaxed.gpu.global.v2.u64 {_d36,_d37},[_d38];add.s64 _d41,_d35,32;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d41];{ .reg .b32 tmp; mov.b64 {tmp,_r38},_d37; }
+ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d44];add.s64 _d47,_d44,16;ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d47];setp.eq.b64 _p24,_d39,0;add.s64 _d48,_d39,_d14;selp.b64 _d5,0,_d48,_p24;
+shr.u64 _d49,_d37,40;cvt.u32.u64 _r39,_d49;cvt.u32.u64 _r40,_d2;setp.eq.b32 _p25,_r39,_r40;shr.u64 _d50,_d37,39;cvt.u32.u64 _r41,_d50;shl.b32 _r42,_r40,1;setp.eq.b32 _p26,_r41,_r42;
+selp.b32 _r43,3,1,_p26;setp.ge.u64 _p27,_d34,_d14;sub.s64 _d51,_d34,_d14;setp.ge.u64 _p28,_d51,_d133;selp.b32 _r44,_r43,2,_p25;setp.eq.b64 _p29,_d5,0;setp.ne.b64 _p30,_d5,0;shr.u64 _d52,_d46,40;
+cvt.u32.u64 _r45,_d52;cvt.u32.u64 _r46,_d3;setp.eq.b32 _p31,_r45,_r46;shr.u64 _d53,_d46,39;cvt.u32.u64 _r47,_d53;shl.b32 _r48,_r46,1;setp.eq.b32 _p32,_r47,_r48;and.pred _p33,_p30,_p31;
+and.pred _p34,_p29,_p32;or.pred _p35,_p34,_p33;selp.b32 _r49,3,1,_p35;setp.ge.u64 _p36,_d43,_d15;sub.s64 _d54,_d43,_d15;setp.ge.u64 _p37,_d54,_d133;selp.b32 _r50,_r49,2,_p31;
+selp.b32 _r51,26,_r50,_p35;selp.b32 _r52,_r51,_r50,_p37;selp.b32 _r53,_r52,_r50,_p36;selp.b32 _r54,_r53,_r44,_p26;selp.b32 _r55,_r54,_r44,_p28;selp.b32 _r56,_r55,_r44,_p27;selp.b32 _r2,_r56,1,_p5;
+and.b32 _r57,_r38,16;setp.ne.b32 _p38,_r57,0;@_p38 bra _L1;add.s64 _d131,_d42,_d15;mov.b32 _r200,26;bra.uni _L2;_L1: add.s64 _d55,_d40,_d14;add.s64 _d131,_d42,_d15;sub.s64 _d56,_d55,_d131;
+setp.eq.b64 _p39,_d55,_d131;abs.s64 _d57,_d56;setp.ge.u64 _p40,_d57,_d133;selp.b32 _r58,26,1,_p40;selp.b32 _r200,26,_r58,_p39;_L2: setp.eq.b32 _p41,_r2,26;selp.b32 _r201,_r200,_r2,_p41;
+setp.ne.b32 _p42,_r201,26;mov.b64 _d132,0;@_p42 bra _L0;selp.b64 _d132,_d131,_d5,_p29;mov.pred _p125,_p126;mov.b32 _r201,0;_L0: mov.b32 _r30,%14;and.b32 _r1,_r32,255;mov.b32 _r31,%15;mov.b64 _d134,%7;
+@_p125 bra _L3;setp.gt.u32 _p43,_r30,_r1;setp.gt.u32 _p44,_r31,1;or.pred _p45,_p43,_p44;setp.eq.b64 _p46,_d134,0;or.pred _p47,_p46,_p45;selp.b32 _r59,1,26,_p44;selp.b32 _r60,1,_r59,_p46;
+selp.b32 _r201,5,_r60,_p43;not.pred _p126,_p47;_L3: )ptx" PEAL_ON_SM_90_("fence.proxy.async.shared::cta;") R"ptx( not.pred _p48,_p126;@_p48 bra _L4;setp.le.u32 _p3,_r30,_r1;and.pred _p1,_p3,_p2;
+or.b64 _d58,_d133,_d134;or.b64 _d6,_d58,_d132;and.b64 _d59,_d6,3;setp.eq.b64 _p49,_d59,0;@_p49 bra _L5;setp.eq.b32 _p50,_r29,0;@_p50 bra _L6;_L7: .pragma "nounroll";ld.b8 _r61,[_d134];
+st.global.u8 [_d132],_r61;add.s64 _d132,_d132,1;add.s64 _d134,_d134,1;add.s64 _d133,_d133,-1;setp.eq.b64 _p51,_d133,0;@_p51 bra _L6;bra.uni _L7;_L5: and.b64 _d60,_d6,12;setp.eq.b64 _p52,_d60,0;
+@_p52 bra _L8;setp.eq.b32 _p53,_r29,0;@_p53 bra _L6;mov.b64 _d135,0;_L9: .pragma "nounroll";add.s64 _d61,_d132,_d135;add.s64 _d62,_d134,_d135;ld.b32 _r62,[_d62];st.global.u32 [_d61],_r62;
+add.s64 _d135,_d135,4;setp.lt.u64 _p54,_d135,_d133;@_p54 bra _L9;bra.uni _L6;_L8: mov.u32 _r63,0;)ptx" PEAL_ON_SM_90_("{ .reg .pred is; isspacep.shared is,_d134; selp.u32 _r63,1,0,is; }") R"ptx(
+setp.ne.b32 _p55,_r63,0;@_p55 bra _L10;bra.uni _L11;_L10: setp.eq.b32 _p56,_r29,0;@_p56 bra _L6;)ptx" PEAL_ON_SM_90_("fence.proxy.async.global;") R"ptx(
+)ptx" PEAL_ON_SM_90_("{ .reg .b64 from; cvta.to.shared.u64 from,_d134;") R"ptx( )ptx" PEAL_ON_SM_90_("cp.async.bulk.global.shared::cta.bulk_group [_d132],[from],_r29; }") R"ptx(
+)ptx" PEAL_ON_SM_90_("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;") R"ptx( bra.uni _L6;_L11: setp.eq.b32 _p57,_r29,0;@_p57 bra _L6;mov.b64 _d136,0;_L12: .pragma "nounroll";
+add.s64 _d63,_d132,_d136;add.s64 _d64,_d134,_d136;ld.v4.b32 {_r64,_r65,_r66,_r67},[_d64];st.global.v4.u32 [_d63],{_r64,_r65,_r66,_r67};add.s64 _d136,_d136,16;setp.lt.u64 _p58,_d136,_d133;
+@_p58 bra _L12;_L6: mov.b32 _r201,27;not.pred _p59,_p1;@_p59 bra _L4;mov.b64 _d1,%3;and.b64 _d69,_d1,-4;mul.wide.u32 _d70,_r30,640;add.s64 _d66,_d69,_d70;ld.relaxed.gpu.global.u64 _d65,[_d66];
+add.s64 _d68,_d66,384;ld.relaxed.gpu.global.u64 _d67,[_d68];and.b32 _r69,_r31,1;setp.ne.b32 _p60,_r69,0;setp.lt.u64 _p61,_d67,4294967296;and.b64 _d71,_d65,4294967288;setp.eq.b64 _p62,_d71,0;
+or.pred _p63,_p60,_p62;and.pred _p64,_p61,_p63;mov.b32 _r68,26;mov.b32 _r214,_r68;@_p64 bra _L13;ld.relaxed.gpu.global.u64 _d72,[_d68];{ .reg .b32 tmp; mov.b64 {tmp,_r70},_d72; }
+setp.gt.u64 _p65,_d72,111669149695;selp.b32 _r3,24,_r70,_p65;setp.eq.b32 _p66,_r3,0;@_p66 bra _L14;mov.b32 _r214,7;setp.eq.b32 _p67,_r3,10;@_p67 bra _L15;setp.ne.b32 _p68,_r3,6;@_p68 bra _L16;
+bra.uni _L15;_L16: mov.b32 _r214,_r3;bra.uni _L15;_L14: mov.b32 _r214,26;_L15: setp.eq.b32 _p69,_r214,26;@_p69 bra _L17;bra.uni _L13;_L17: ld.b64 _d7,[_d66+136];ld.v2.b64 {_d8,_d9},[_d66+144];
+ld.v4.b32 {_r4,_r5,_r6,_r71},[_d66+160];mov.b64 _d74,2;atom.release.gpu.global.or.b64 _d73,[_d66],_d74;and.b64 _d75,_d73,2;setp.ne.b64 _p70,_d75,0;mov.b32 _r214,_r68;@_p70 bra _L13;
+and.b64 _d76,_d73,1;setp.ne.b64 _p71,_d76,0;not.pred _p72,_p71;@_p72 bra _L18;mov.u64 _d137,%%globaltimer;ld.relaxed.gpu.global.u64 _d77,[_d66];and.b64 _d78,_d77,1;setp.ne.b64 _p73,_d78,0;
+not.pred _p74,_p73;@_p74 bra _L18;bra.uni _L19;_L18: mov.b64 _d90,3;atom.acquire.gpu.global.xor.b64 _d89,[_d66],_d90;{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d89; }cvt.u32.u64 _r74,_d89;
+shr.u32 _r75,_r74,3;sub.s32 _r8,_r7,_r75;shr.u64 _d91,_d89,2;and.b64 _d92,_d91,1;setp.ne.b64 _p85,_d92,0;setp.eq.b32 _p86,_r75,0;or.pred _p87,_p85,_p86;mov.b32 _r207,_r8;@_p87 bra _L20;bra.uni _L21;
+_L20: setp.eq.b32 _p118,_r207,_r8;@_p118 bra _L22;and.b32 _r28,_r6,1;setp.eq.b32 _p119,_r28,0;@_p119 bra _L23;bra.uni _L24;_L23: fence.acq_rel.gpu;bra.uni _L25;_L26: setp.eq.b32 _p116,_r204,0;
+@_p116 bra _L20;add.s32 _r207,_r204,_r207;sub.s32 _r205,_r207,_r7;_L27: setp.lt.s32 _p117,_r205,0;@_p117 bra _L21;bra.uni _L20;_L21: .pragma "nounroll";add.s32 _r10,_r4,-1;and.b32 _r76,_r207,_r10;
+shr.u32 _r77,_r76,5;mul.wide.u32 _d109,_r77,8;add.s64 _d94,_d7,_d109;ld.relaxed.gpu.global.u64 _d93,[_d94];add.s32 _r78,_r207,32;and.b32 _r79,_r78,_r10;shr.u32 _r80,_r79,5;mul.wide.u32 _d110,_r80,8;
+add.s64 _d96,_d7,_d110;ld.relaxed.gpu.global.u64 _d95,[_d96];add.s32 _r81,_r207,64;and.b32 _r82,_r81,_r10;shr.u32 _r83,_r82,5;mul.wide.u32 _d111,_r83,8;add.s64 _d98,_d7,_d111;
+ld.relaxed.gpu.global.u64 _d97,[_d98];add.s32 _r84,_r207,96;and.b32 _r85,_r84,_r10;shr.u32 _r86,_r85,5;mul.wide.u32 _d112,_r86,8;add.s64 _d100,_d7,_d112;ld.relaxed.gpu.global.u64 _d99,[_d100];
+add.s32 _r87,_r207,128;and.b32 _r88,_r87,_r10;shr.u32 _r89,_r88,5;mul.wide.u32 _d113,_r89,8;add.s64 _d102,_d7,_d113;ld.relaxed.gpu.global.u64 _d101,[_d102];add.s32 _r90,_r207,160;
+and.b32 _r91,_r90,_r10;shr.u32 _r92,_r91,5;mul.wide.u32 _d114,_r92,8;add.s64 _d104,_d7,_d114;ld.relaxed.gpu.global.u64 _d103,[_d104];add.s32 _r93,_r207,192;and.b32 _r94,_r93,_r10;shr.u32 _r95,_r94,5;
+mul.wide.u32 _d115,_r95,8;add.s64 _d106,_d7,_d115;ld.relaxed.gpu.global.u64 _d105,[_d106];add.s32 _r96,_r207,224;and.b32 _r97,_r96,_r10;shr.u32 _r98,_r97,5;mul.wide.u32 _d116,_r98,8;
+add.s64 _d108,_d7,_d116;ld.relaxed.gpu.global.u64 _d107,[_d108];cvt.u32.u64 _r99,_d93;max.u32 _r18,_r4,32;and.b32 _r100,_r207,_r18;setp.ne.b32 _p88,_r100,0;selp.b32 _r101,-1,0,_p88;
+xor.b32 _r102,_r99,_r101;and.b32 _r103,_r207,31;shr.u32 _r104,_r102,_r103;not.b32 _r19,_r104;setp.eq.b32 _p89,_r19,0;mov.b32 _r203,32;@_p89 bra _L28;add.s32 _r105,_r19,-1;not.b32 _r106,_r19;
+and.b32 _r107,_r106,_r105;popc.b32 _r203,_r107;_L28: and.b32 _r17,_r207,-32;add.s32 _r207,_r203,_r207;sub.s32 _r108,_r207,_r17;add.s32 _r109,_r108,-32;setp.lt.s32 _p90,_r109,0;@_p90 bra _L29;
+cvt.u32.u64 _r110,_d95;and.b32 _r111,_r207,_r18;setp.ne.b32 _p91,_r111,0;selp.b32 _r112,-1,0,_p91;xor.b32 _r113,_r110,_r112;and.b32 _r114,_r207,31;shr.u32 _r115,_r113,_r114;not.b32 _r21,_r115;
+setp.eq.b32 _p92,_r21,0;mov.b32 _r206,32;@_p92 bra _L30;add.s32 _r116,_r21,-1;not.b32 _r117,_r21;and.b32 _r118,_r117,_r116;popc.b32 _r206,_r118;_L30: add.s32 _r207,_r206,_r207;_L29:
+sub.s32 _r119,_r207,_r17;add.s32 _r120,_r119,-64;setp.lt.s32 _p93,_r120,0;@_p93 bra _L31;cvt.u32.u64 _r11,_d97;and.b32 _r121,_r207,_r18;setp.ne.b32 _p94,_r121,0;selp.b32 _r122,-1,0,_p94;
+xor.b32 _r123,_r11,_r122;and.b32 _r124,_r207,31;shr.u32 _r125,_r123,_r124;not.b32 _r22,_r125;setp.eq.b32 _p95,_r22,0;mov.b32 _r208,32;@_p95 bra _L32;add.s32 _r126,_r22,-1;not.b32 _r127,_r22;
+and.b32 _r128,_r127,_r126;popc.b32 _r208,_r128;_L32: add.s32 _r207,_r208,_r207;_L31: sub.s32 _r129,_r207,_r17;add.s32 _r130,_r129,-96;setp.lt.s32 _p96,_r130,0;@_p96 bra _L33;cvt.u32.u64 _r12,_d99;
+and.b32 _r131,_r207,_r18;setp.ne.b32 _p97,_r131,0;selp.b32 _r132,-1,0,_p97;xor.b32 _r133,_r12,_r132;and.b32 _r134,_r207,31;shr.u32 _r135,_r133,_r134;not.b32 _r23,_r135;setp.eq.b32 _p98,_r23,0;
+mov.b32 _r209,32;@_p98 bra _L34;add.s32 _r136,_r23,-1;not.b32 _r137,_r23;and.b32 _r138,_r137,_r136;popc.b32 _r209,_r138;_L34: add.s32 _r207,_r209,_r207;_L33: sub.s32 _r139,_r207,_r17;
+add.s32 _r140,_r139,-128;setp.lt.s32 _p99,_r140,0;@_p99 bra _L35;cvt.u32.u64 _r13,_d101;and.b32 _r141,_r207,_r18;setp.ne.b32 _p100,_r141,0;selp.b32 _r142,-1,0,_p100;xor.b32 _r143,_r13,_r142;
+and.b32 _r144,_r207,31;shr.u32 _r145,_r143,_r144;not.b32 _r24,_r145;setp.eq.b32 _p101,_r24,0;mov.b32 _r210,32;@_p101 bra _L36;add.s32 _r146,_r24,-1;not.b32 _r147,_r24;and.b32 _r148,_r147,_r146;
+popc.b32 _r210,_r148;_L36: add.s32 _r207,_r210,_r207;_L35: sub.s32 _r149,_r207,_r17;add.s32 _r150,_r149,-160;setp.lt.s32 _p102,_r150,0;@_p102 bra _L37;cvt.u32.u64 _r14,_d103;and.b32 _r151,_r207,_r18;
+setp.ne.b32 _p103,_r151,0;selp.b32 _r152,-1,0,_p103;xor.b32 _r153,_r14,_r152;and.b32 _r154,_r207,31;shr.u32 _r155,_r153,_r154;not.b32 _r25,_r155;setp.eq.b32 _p104,_r25,0;mov.b32 _r211,32;
+@_p104 bra _L38;add.s32 _r156,_r25,-1;not.b32 _r157,_r25;and.b32 _r158,_r157,_r156;popc.b32 _r211,_r158;_L38: add.s32 _r207,_r211,_r207;_L37: sub.s32 _r159,_r207,_r17;add.s32 _r160,_r159,-192;
+setp.lt.s32 _p105,_r160,0;@_p105 bra _L39;cvt.u32.u64 _r15,_d105;and.b32 _r161,_r207,_r18;setp.ne.b32 _p106,_r161,0;selp.b32 _r162,-1,0,_p106;xor.b32 _r163,_r15,_r162;and.b32 _r164,_r207,31;
+shr.u32 _r165,_r163,_r164;not.b32 _r26,_r165;setp.eq.b32 _p107,_r26,0;mov.b32 _r212,32;@_p107 bra _L40;add.s32 _r166,_r26,-1;not.b32 _r167,_r26;and.b32 _r168,_r167,_r166;popc.b32 _r212,_r168;_L40:
+add.s32 _r207,_r212,_r207;_L39: sub.s32 _r169,_r207,_r17;add.s32 _r170,_r169,-224;setp.lt.s32 _p108,_r170,0;@_p108 bra _L41;cvt.u32.u64 _r16,_d107;and.b32 _r171,_r207,_r18;setp.ne.b32 _p109,_r171,0;
+selp.b32 _r172,-1,0,_p109;xor.b32 _r173,_r16,_r172;and.b32 _r174,_r207,31;shr.u32 _r175,_r173,_r174;not.b32 _r27,_r175;setp.eq.b32 _p110,_r27,0;mov.b32 _r213,32;@_p110 bra _L42;add.s32 _r176,_r27,-1;
+not.b32 _r177,_r27;and.b32 _r178,_r177,_r176;popc.b32 _r213,_r178;_L42: add.s32 _r207,_r213,_r207;_L41: add.s32 _r179,_r17,256;setp.ne.b32 _p111,_r207,_r179;sub.s32 _r205,_r207,_r7;
+setp.lt.s32 _p112,_r205,0;and.pred _p113,_p111,_p112;@_p113 bra _L43;bra.uni _L27;_L43: and.b32 _r180,_r207,31;or.b32 _r181,_r180,32;mov.b64 _d120,1;shl.b64 _d119,_d120,_r181;and.b32 _r182,_r207,_r10;
+shr.u32 _r183,_r182,5;mul.wide.u32 _d121,_r183,8;add.s64 _d118,_d7,_d121;atom.relaxed.gpu.global.or.b64 _d117,[_d118],_d119;and.b32 _r184,_r207,_r18;setp.ne.b32 _p114,_r184,0;cvt.u32.u64 _r185,_d117;
+selp.b32 _r186,-1,0,_p114;xor.b32 _r187,_r185,_r186;shr.u32 _r188,_r187,_r180;not.b32 _r20,_r188;setp.eq.b32 _p115,_r20,0;mov.b32 _r204,32;@_p115 bra _L26;add.s32 _r189,_r20,-1;not.b32 _r190,_r20;
+and.b32 _r191,_r190,_r189;popc.b32 _r204,_r191;bra.uni _L26;_L19: mov.b32 _r202,0;bra.uni _L44;_L45: ld.relaxed.gpu.global.u64 _d84,[_d66];and.b64 _d85,_d84,1;setp.ne.b64 _p78,_d85,0;
+not.pred _p79,_p78;@_p79 bra _L18;_L44: .pragma "nounroll";mov.u64 _d10,%%globaltimer;sub.s64 _d11,_d10,_d137;ld.b64 _d79,[_d66+192];ld.b64 _d80,[_d79];shr.u64 _d81,_d80,3;setp.le.u64 _p75,_d11,_d81;
+@_p75 bra _L46;add.s32 _r202,_r202,1;setp.eq.b32 _p76,_r202,8;mov.b64 _d137,_d10;@_p76 bra _L47;_L46: setp.gt.u64 _p77,_d11,32000;@_p77 bra _L48;bra.uni _L45;_L48: shr.u64 _d82,_d11,7;
+min.u64 _d83,_d82,4000;cvt.u32.u64 _r72,_d83;nanosleep.u32 _r72;bra.uni _L45;_L24: fence.acq_rel.sys;_L25: and.b32 _r193,_r207,65535;prmt.b32 _r192,_r193,0,0x123U;
+st.relaxed.sys.global.u32 [_d8],_r192;setp.eq.b64 _p120,_d9,0;@_p120 bra _L22;@_p119 bra _L49;bra.uni _L50;_L49: fence.acq_rel.gpu;bra.uni _L51;_L50: fence.acq_rel.sys;_L51: shr.u32 _r194,_r192,8;
+prmt.b32 _r195,_r5,0,0x123U;shr.u32 _r196,_r195,8;cvt.u64.u32 _d123,_r196;shl.b64 _d124,_d123,32;cvt.u64.u32 _d125,_r194;or.b64 _d122,_d124,_d125;st.mmio.relaxed.sys.global.u64 [_d9],_d122;_L22:
+sub.s32 _r198,_r207,_r8;mul.wide.u32 _d128,_r198,8;not.b64 _d129,_d128;mov.u32 _r197,%%lanemask_lt; shr.u32 _r197,_r197,31;cvt.u64.u32 _d130,_r197;or.b64 _d127,_d130,_d129;
+atom.release.gpu.global.add.u64 _d126,[_d66],_d127;mov.b32 _r214,_r68;_L13: setp.eq.b32 _p121,_r214,26;selp.b32 _r199,0,_r214,_p121;setp.eq.b32 _p122,_r199,0;selp.b32 _r201,26,_r199,_p122;_L4:
+setp.ne.b32 _p123,_r201,27;@_p123 bra _L52;mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r215,0;bra.uni _L53;_L52: setp.eq.b32 _p124,_r201,26;selp.b32 _r215,0,_r201,_p124;_L53: mov.b32 _v0,_r215;bra _end;
+_L47: ld.relaxed.gpu.global.u64 _d138,[_d68];_L54: .pragma "nounroll";shr.u64 _d12,_d138,32;setp.ne.b64 _p80,_d12,0;@_p80 bra _L55;or.b64 _d86,_d138,25769803776;
+atom.release.gpu.global.cas.b64 _d13,[_d68],_d138,_d86;setp.eq.b64 _p84,_d13,_d138;mov.b32 _r214,6;mov.b64 _d138,_d13;@_p84 bra _L56;bra.uni _L54;_L55: cvt.u32.u64 _r73,_d12;
+setp.gt.u64 _p81,_d138,111669149695;selp.b32 _r9,24,_r73,_p81;mov.b32 _r214,7;setp.eq.b32 _p82,_r9,6;@_p82 bra _L56;setp.eq.b32 _p83,_r9,10;@_p83 bra _L56;mov.b32 _r214,_r9;_L56: mov.b64 _d88,4;
+atom.relaxed.gpu.global.or.b64 _d87,[_d66],_d88;bra.uni _L13;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)shared), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "r"((unsigned)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_put(dst.handle, dst_offset, src.handle, src_offset, bytes, channel, flags);
     return (peal_status_t)result_;
 }
 
 PEAL_DEVICE peal_status_t peal_put_shared_warp(peal_remote_view_t dst, uint64_t dst_offset, const void *shared, peal_local_view_t src, uint64_t src_offset, uint32_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<142>;.reg .b32 _r<243>;.reg .b64 _d<145>;mov.b32 _r35,%13;mov.b64 _d21,%12;mov.b64 _d19,%6;mov.b64 _d22,%1;mov.b64 _d2,%5;mov.b64 _d23,%2;mov.b64 _d3,%11;mov.b64 _d24,%9;
-mov.b64 _d25,%8;mov.b32 _r224,1;mov.b32 _r38,-1;{ .reg .pred vote; setp.ne.u32 vote,_r224,0; vote.sync.ballot.b32 _r1,vote,_r38; }cvt.u64.u32 _d4,_r35;setp.gt.u64 _p4,_d23,_d19;sub.s64 _d26,_d23,_d19;
-setp.gt.u64 _p5,_d26,_d4;and.pred _p6,_p4,_p5;shr.u64 _d27,_d2,48;cvt.u32.u64 _r39,_d27;add.s64 _d139,_d22,_d19;add.s64 _d28,_d21,_d25;sub.s64 _d29,_d139,_d28;setp.gt.u64 _p8,_d24,_d21;
-sub.s64 _d30,_d24,_d21;setp.gt.u64 _p9,_d30,_d4;and.pred _p10,_p8,_p9;xor.b64 _d31,_d3,_d2;and.b64 _d5,_d31,281470681743360;setp.eq.b64 _p11,_d5,0;setp.ge.u64 _p12,_d29,_d4;and.pred _p13,_p12,_p10;
-neg.s64 _d32,_d29;setp.le.u64 _p14,_d4,_d32;and.pred _p15,_p14,_p13;and.pred _p16,_p6,_p15;and.pred _p17,_p11,_p16;mov.pred _p3,0;mov.pred _p141,_p3;mov.b32 _r223,0;@_p17 bra _L0;mov.b64 _d39,%4;
-mov.b64 _d48,%10;shr.u64 _d33,_d2,59;setp.ne.b64 _p18,_d33,5;setp.ne.b64 _p19,_d33,0;selp.b32 _r40,11,1,_p19;selp.b32 _r41,_r40,1,_p18;and.b64 _d34,_d2,-72057594037927936;
-setp.eq.b64 _p20,_d34,3314649325744685056;setp.ne.b64 _p21,_d39,0;and.pred _p22,_p20,_p21;shr.u64 _d35,_d3,59;setp.ne.b64 _p23,_d35,5;setp.ne.b64 _p24,_d35,0;selp.b32 _r42,11,1,_p24;
-selp.b32 _r43,_r42,1,_p23;and.b64 _d36,_d3,-72057594037927936;setp.eq.b64 _p25,_d36,3242591731706757120;setp.ne.b64 _p26,_d48,0;and.pred _p27,_p25,_p26;selp.b32 _r44,26,_r43,_p27;
-selp.b32 _r223,_r44,_r41,_p22;and.pred _p28,_p22,_p27;mov.pred _p141,-1;not.pred _p29,_p28;mov.b64 _d139,0;@_p29 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];add.s64 _d42,_d39,16;
-ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];add.s64 _d45,_d39,32;ld.relaxed.gpu.global.v2.u64 {_d43,_d44},[_d45];{ .reg .b32 tmp; mov.b64 {tmp,_r45},_d41; }
-ld.relaxed.gpu.global.v2.u64 {_d46,_d47},[_d48];add.s64 _d51,_d48,16;ld.relaxed.gpu.global.v2.u64 {_d49,_d50},[_d51];setp.eq.b64 _p30,_d43,0;add.s64 _d52,_d43,_d19;selp.b64 _d6,0,_d52,_p30;
-shr.u64 _d53,_d41,40;cvt.u32.u64 _r46,_d53;cvt.u32.u64 _r47,_d2;setp.eq.b32 _p31,_r46,_r47;shr.u64 _d54,_d41,39;cvt.u32.u64 _r48,_d54;shl.b32 _r49,_r47,1;setp.eq.b32 _p32,_r48,_r49;
-selp.b32 _r50,3,1,_p32;setp.ge.u64 _p33,_d38,_d19;sub.s64 _d55,_d38,_d19;setp.ge.u64 _p34,_d55,_d4;selp.b32 _r51,_r50,2,_p31;setp.eq.b64 _p35,_d6,0;setp.ne.b64 _p36,_d6,0;shr.u64 _d56,_d50,40;
-cvt.u32.u64 _r52,_d56;cvt.u32.u64 _r53,_d3;setp.eq.b32 _p37,_r52,_r53;shr.u64 _d57,_d50,39;cvt.u32.u64 _r54,_d57;shl.b32 _r55,_r53,1;setp.eq.b32 _p38,_r54,_r55;and.pred _p39,_p36,_p37;
-and.pred _p40,_p35,_p38;or.pred _p41,_p40,_p39;selp.b32 _r56,3,1,_p41;setp.ge.u64 _p42,_d47,_d21;sub.s64 _d58,_d47,_d21;setp.ge.u64 _p43,_d58,_d4;selp.b32 _r57,_r56,2,_p37;selp.b32 _r58,26,_r57,_p41;
-selp.b32 _r59,_r58,_r57,_p43;selp.b32 _r60,_r59,_r57,_p42;selp.b32 _r61,_r60,_r51,_p32;selp.b32 _r62,_r61,_r51,_p34;selp.b32 _r63,_r62,_r51,_p33;selp.b32 _r3,_r63,1,_p11;and.b32 _r64,_r45,16;
-setp.ne.b32 _p44,_r64,0;add.s64 _d138,_d46,_d21;@_p44 bra _L1;mov.b32 _r222,26;bra.uni _L2;_L1: add.s64 _d59,_d44,_d19;sub.s64 _d60,_d59,_d138;setp.eq.b64 _p45,_d59,_d138;abs.s64 _d61,_d60;
-setp.ge.u64 _p46,_d61,_d4;selp.b32 _r65,26,1,_p46;selp.b32 _r222,26,_r65,_p45;_L2: setp.eq.b32 _p47,_r3,26;selp.b32 _r223,_r222,_r3,_p47;setp.ne.b32 _p48,_r223,26;mov.b64 _d139,0;@_p48 bra _L0;
-selp.b64 _d139,_d138,_d6,_p35;mov.pred _p141,_p3;mov.b32 _r223,0;_L0: mov.b32 _r36,%14;and.b32 _r2,_r39,255;mov.b32 _r37,%15;mov.b64 _d20,%7;@_p141 bra _L3;setp.gt.u32 _p49,_r36,_r2;
-setp.gt.u32 _p50,_r37,1;or.pred _p51,_p49,_p50;setp.eq.b64 _p52,_d20,0;or.pred _p53,_p52,_p51;selp.b32 _r224,1,0,_p53;selp.b32 _r66,1,26,_p50;selp.b32 _r67,1,_r66,_p52;selp.b32 _r223,5,_r67,_p49;_L3:
-)ptx" PEAL_ON_SM_90_("fence.proxy.async.shared::cta;") R"ptx( bar.warp.sync _r1;{ .reg .pred vote; setp.ne.u32 vote,_r224,0; vote.sync.ballot.b32 _r68,vote,_r1; }setp.ne.b32 _p54,_r68,0;
-and.b32 _r69,_r224,1;setp.ne.b32 _p2,_r69,0;@_p54 bra _L4;bra.uni _L5;_L4: selp.b32 _r241,_r223,26,_p2;{ .reg .pred vote; setp.ne.u32 vote,_r224,0; vote.sync.ballot.b32 _r70,vote,_r1; }
-setp.eq.b32 _p55,_r70,0;@_p55 bra _L6;setp.eq.b32 _p56,_r241,26;selp.b32 _r75,2,_r241,_p56;setp.eq.b32 _p57,_r1,0;mov.b32 _r225,32;@_p57 bra _L7;add.s32 _r71,_r1,-1;not.b32 _r72,_r1;
-and.b32 _r73,_r72,_r71;popc.b32 _r225,_r73;_L7: shfl.sync.idx.b32 _r74,_r75,_r225,31,_r1;setp.gt.u32 _p58,_r74,25;selp.b32 _r241,24,_r74,_p58;bra.uni _L6;_L5: setp.le.u32 _p7,_r36,_r2;
-and.pred _p1,_p7,_p6;selp.b64 _d69,0,_d139,_p2;mov.u32 _r76,%%lanemask_lt;and.b32 _r4,_r76,_r1;popc.b32 _r5,_r4;popc.b32 _r6,_r1;or.b64 _d62,_d4,_d20;or.b64 _d7,_d62,_d69;and.b64 _d63,_d7,3;
-setp.eq.b64 _p59,_d63,0;@_p59 bra _L8;setp.ge.u32 _p60,_r5,_r35;@_p60 bra _L9;cvt.u64.u32 _d140,_r5;cvt.u64.u32 _d8,_r6;_L10: .pragma "nounroll";add.s64 _d64,_d69,_d140;add.s64 _d65,_d20,_d140;
-ld.b8 _r77,[_d65];st.global.u8 [_d64],_r77;add.s64 _d140,_d140,_d8;setp.lt.u64 _p61,_d140,_d4;@_p61 bra _L10;bra.uni _L9;_L8: and.b64 _d66,_d7,12;setp.eq.b64 _p62,_d66,0;@_p62 bra _L11;
-shl.b32 _r7,_r5,2;setp.ge.u32 _p63,_r7,_r35;@_p63 bra _L9;cvt.u64.u32 _d141,_r7;mul.wide.u32 _d9,_r6,4;_L12: .pragma "nounroll";add.s64 _d67,_d69,_d141;add.s64 _d68,_d20,_d141;ld.b32 _r78,[_d68];
-st.global.u32 [_d67],_r78;add.s64 _d141,_d141,_d9;setp.lt.u64 _p64,_d141,_d4;@_p64 bra _L12;bra.uni _L9;_L11: mov.u32 _r79,0;
-)ptx" PEAL_ON_SM_90_("{ .reg .pred is; isspacep.shared is,_d20; selp.u32 _r79,1,0,is; }") R"ptx( setp.ne.b32 _p65,_r79,0;@_p65 bra _L13;bra.uni _L14;_L13: setp.ne.b32 _p66,_r4,0;
-setp.eq.b32 _p67,_r35,0;or.pred _p68,_p67,_p66;@_p68 bra _L9;)ptx" PEAL_ON_SM_90_("fence.proxy.async.global;") R"ptx( )ptx" PEAL_ON_SM_90_("{ .reg .b64 from; cvta.to.shared.u64 from,_d20;") R"ptx(
-)ptx" PEAL_ON_SM_90_("cp.async.bulk.global.shared::cta.bulk_group [_d69],[from],_r35; }") R"ptx( )ptx" PEAL_ON_SM_90_("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;") R"ptx( bra.uni _L9;
-_L14: shl.b32 _r8,_r5,4;setp.ge.u32 _p69,_r8,_r35;@_p69 bra _L9;cvt.u64.u32 _d142,_r8;mul.wide.u32 _d10,_r6,16;add.s64 _d11,_d20,8;_L15: .pragma "nounroll";add.s64 _d70,_d69,_d142;
-add.s64 _d71,_d11,_d142;ld.v4.b32 {_r80,_r81,_r82,_r83},[_d71+-8];st.global.v4.u32 [_d70],{_r80,_r81,_r82,_r83};add.s64 _d142,_d142,_d10;setp.lt.u64 _p70,_d142,_d4;@_p70 bra _L15;_L9:
-not.pred _p71,_p1;bar.warp.sync _r1;selp.b32 _r85,1,0,_p71;{ .reg .pred vote; setp.ne.u32 vote,_r85,0; vote.sync.ballot.b32 _r84,vote,_r1; }setp.eq.b32 _p72,_r84,0;mov.b32 _r241,27;@_p72 bra _L16;
-bra.uni _L6;_L16: setp.ne.b32 _p73,_r4,0;mov.b32 _r239,0;@_p73 bra _L17;mov.b64 _d1,%3;and.b64 _d76,_d1,-4;mul.wide.u32 _d77,_r36,640;add.s64 _d73,_d76,_d77;ld.relaxed.gpu.global.u64 _d72,[_d73];
-add.s64 _d75,_d73,384;ld.relaxed.gpu.global.u64 _d74,[_d75];and.b32 _r87,_r37,1;setp.ne.b32 _p74,_r87,0;setp.lt.u64 _p75,_d74,4294967296;and.b64 _d78,_d72,4294967288;setp.eq.b64 _p76,_d78,0;
-or.pred _p77,_p74,_p76;and.pred _p78,_p75,_p77;mov.b32 _r86,26;mov.b32 _r238,_r86;@_p78 bra _L18;ld.relaxed.gpu.global.u64 _d79,[_d75];{ .reg .b32 tmp; mov.b64 {tmp,_r88},_d79; }
-setp.gt.u64 _p79,_d79,111669149695;selp.b32 _r9,24,_r88,_p79;setp.eq.b32 _p80,_r9,0;@_p80 bra _L19;mov.b32 _r238,7;setp.eq.b32 _p81,_r9,10;@_p81 bra _L20;setp.ne.b32 _p82,_r9,6;@_p82 bra _L21;
-bra.uni _L20;_L21: mov.b32 _r238,_r9;bra.uni _L20;_L19: mov.b32 _r238,26;_L20: setp.eq.b32 _p83,_r238,26;@_p83 bra _L22;bra.uni _L18;_L22: ld.b64 _d12,[_d73+136];ld.v2.b64 {_d13,_d14},[_d73+144];
-ld.v4.b32 {_r10,_r11,_r12,_r89},[_d73+160];mov.b64 _d81,2;atom.release.gpu.global.or.b64 _d80,[_d73],_d81;and.b64 _d82,_d80,2;setp.ne.b64 _p84,_d82,0;mov.b32 _r238,_r86;@_p84 bra _L18;
-and.b64 _d83,_d80,1;setp.ne.b64 _p85,_d83,0;not.pred _p86,_p85;@_p86 bra _L23;mov.u64 _d143,%%globaltimer;ld.relaxed.gpu.global.u64 _d84,[_d73];and.b64 _d85,_d84,1;setp.ne.b64 _p87,_d85,0;
-not.pred _p88,_p87;@_p88 bra _L23;bra.uni _L24;_L23: mov.b64 _d97,3;atom.acquire.gpu.global.xor.b64 _d96,[_d73],_d97;{ .reg .b32 tmp; mov.b64 {tmp,_r13},_d96; }cvt.u32.u64 _r92,_d96;
-shr.u32 _r93,_r92,3;sub.s32 _r14,_r13,_r93;shr.u64 _d98,_d96,2;and.b64 _d99,_d98,1;setp.ne.b64 _p99,_d99,0;setp.eq.b32 _p100,_r93,0;or.pred _p101,_p99,_p100;mov.b32 _r231,_r14;@_p101 bra _L25;
-bra.uni _L26;_L25: setp.eq.b32 _p132,_r231,_r14;@_p132 bra _L27;and.b32 _r34,_r12,1;setp.eq.b32 _p133,_r34,0;@_p133 bra _L28;bra.uni _L29;_L28: fence.acq_rel.gpu;bra.uni _L30;_L31:
-setp.eq.b32 _p130,_r228,0;@_p130 bra _L25;add.s32 _r231,_r228,_r231;sub.s32 _r229,_r231,_r13;_L32: setp.lt.s32 _p131,_r229,0;@_p131 bra _L26;bra.uni _L25;_L26: .pragma "nounroll";add.s32 _r16,_r10,-1;
-and.b32 _r94,_r231,_r16;shr.u32 _r95,_r94,5;mul.wide.u32 _d116,_r95,8;add.s64 _d101,_d12,_d116;ld.relaxed.gpu.global.u64 _d100,[_d101];add.s32 _r96,_r231,32;and.b32 _r97,_r96,_r16;shr.u32 _r98,_r97,5;
-mul.wide.u32 _d117,_r98,8;add.s64 _d103,_d12,_d117;ld.relaxed.gpu.global.u64 _d102,[_d103];add.s32 _r99,_r231,64;and.b32 _r100,_r99,_r16;shr.u32 _r101,_r100,5;mul.wide.u32 _d118,_r101,8;
-add.s64 _d105,_d12,_d118;ld.relaxed.gpu.global.u64 _d104,[_d105];add.s32 _r102,_r231,96;and.b32 _r103,_r102,_r16;shr.u32 _r104,_r103,5;mul.wide.u32 _d119,_r104,8;add.s64 _d107,_d12,_d119;
-ld.relaxed.gpu.global.u64 _d106,[_d107];add.s32 _r105,_r231,128;and.b32 _r106,_r105,_r16;shr.u32 _r107,_r106,5;mul.wide.u32 _d120,_r107,8;add.s64 _d109,_d12,_d120;
-ld.relaxed.gpu.global.u64 _d108,[_d109];add.s32 _r108,_r231,160;and.b32 _r109,_r108,_r16;shr.u32 _r110,_r109,5;mul.wide.u32 _d121,_r110,8;add.s64 _d111,_d12,_d121;
-ld.relaxed.gpu.global.u64 _d110,[_d111];add.s32 _r111,_r231,192;and.b32 _r112,_r111,_r16;shr.u32 _r113,_r112,5;mul.wide.u32 _d122,_r113,8;add.s64 _d113,_d12,_d122;
-ld.relaxed.gpu.global.u64 _d112,[_d113];add.s32 _r114,_r231,224;and.b32 _r115,_r114,_r16;shr.u32 _r116,_r115,5;mul.wide.u32 _d123,_r116,8;add.s64 _d115,_d12,_d123;
-ld.relaxed.gpu.global.u64 _d114,[_d115];cvt.u32.u64 _r117,_d100;max.u32 _r24,_r10,32;and.b32 _r118,_r231,_r24;setp.ne.b32 _p102,_r118,0;selp.b32 _r119,-1,0,_p102;xor.b32 _r120,_r117,_r119;
-and.b32 _r121,_r231,31;shr.u32 _r122,_r120,_r121;not.b32 _r25,_r122;setp.eq.b32 _p103,_r25,0;mov.b32 _r227,32;@_p103 bra _L33;add.s32 _r123,_r25,-1;not.b32 _r124,_r25;and.b32 _r125,_r124,_r123;
-popc.b32 _r227,_r125;_L33: and.b32 _r23,_r231,-32;add.s32 _r231,_r227,_r231;sub.s32 _r126,_r231,_r23;add.s32 _r127,_r126,-32;setp.lt.s32 _p104,_r127,0;@_p104 bra _L34;cvt.u32.u64 _r128,_d102;
-and.b32 _r129,_r231,_r24;setp.ne.b32 _p105,_r129,0;selp.b32 _r130,-1,0,_p105;xor.b32 _r131,_r128,_r130;and.b32 _r132,_r231,31;shr.u32 _r133,_r131,_r132;not.b32 _r27,_r133;setp.eq.b32 _p106,_r27,0;
-mov.b32 _r230,32;@_p106 bra _L35;add.s32 _r134,_r27,-1;not.b32 _r135,_r27;and.b32 _r136,_r135,_r134;popc.b32 _r230,_r136;_L35: add.s32 _r231,_r230,_r231;_L34: sub.s32 _r137,_r231,_r23;
-add.s32 _r138,_r137,-64;setp.lt.s32 _p107,_r138,0;@_p107 bra _L36;cvt.u32.u64 _r17,_d104;and.b32 _r139,_r231,_r24;setp.ne.b32 _p108,_r139,0;selp.b32 _r140,-1,0,_p108;xor.b32 _r141,_r17,_r140;
-and.b32 _r142,_r231,31;shr.u32 _r143,_r141,_r142;not.b32 _r28,_r143;setp.eq.b32 _p109,_r28,0;mov.b32 _r232,32;@_p109 bra _L37;add.s32 _r144,_r28,-1;not.b32 _r145,_r28;and.b32 _r146,_r145,_r144;
-popc.b32 _r232,_r146;_L37: add.s32 _r231,_r232,_r231;_L36: sub.s32 _r147,_r231,_r23;add.s32 _r148,_r147,-96;setp.lt.s32 _p110,_r148,0;@_p110 bra _L38;cvt.u32.u64 _r18,_d106;and.b32 _r149,_r231,_r24;
-setp.ne.b32 _p111,_r149,0;selp.b32 _r150,-1,0,_p111;xor.b32 _r151,_r18,_r150;and.b32 _r152,_r231,31;shr.u32 _r153,_r151,_r152;not.b32 _r29,_r153;setp.eq.b32 _p112,_r29,0;mov.b32 _r233,32;
-@_p112 bra _L39;add.s32 _r154,_r29,-1;not.b32 _r155,_r29;and.b32 _r156,_r155,_r154;popc.b32 _r233,_r156;_L39: add.s32 _r231,_r233,_r231;_L38: sub.s32 _r157,_r231,_r23;add.s32 _r158,_r157,-128;
-setp.lt.s32 _p113,_r158,0;@_p113 bra _L40;cvt.u32.u64 _r19,_d108;and.b32 _r159,_r231,_r24;setp.ne.b32 _p114,_r159,0;selp.b32 _r160,-1,0,_p114;xor.b32 _r161,_r19,_r160;and.b32 _r162,_r231,31;
-shr.u32 _r163,_r161,_r162;not.b32 _r30,_r163;setp.eq.b32 _p115,_r30,0;mov.b32 _r234,32;@_p115 bra _L41;add.s32 _r164,_r30,-1;not.b32 _r165,_r30;and.b32 _r166,_r165,_r164;popc.b32 _r234,_r166;_L41:
-add.s32 _r231,_r234,_r231;_L40: sub.s32 _r167,_r231,_r23;add.s32 _r168,_r167,-160;setp.lt.s32 _p116,_r168,0;@_p116 bra _L42;cvt.u32.u64 _r20,_d110;and.b32 _r169,_r231,_r24;setp.ne.b32 _p117,_r169,0;
-selp.b32 _r170,-1,0,_p117;xor.b32 _r171,_r20,_r170;and.b32 _r172,_r231,31;shr.u32 _r173,_r171,_r172;not.b32 _r31,_r173;setp.eq.b32 _p118,_r31,0;mov.b32 _r235,32;@_p118 bra _L43;add.s32 _r174,_r31,-1;
-not.b32 _r175,_r31;and.b32 _r176,_r175,_r174;popc.b32 _r235,_r176;_L43: add.s32 _r231,_r235,_r231;_L42: sub.s32 _r177,_r231,_r23;add.s32 _r178,_r177,-192;setp.lt.s32 _p119,_r178,0;@_p119 bra _L44;
-cvt.u32.u64 _r21,_d112;and.b32 _r179,_r231,_r24;setp.ne.b32 _p120,_r179,0;selp.b32 _r180,-1,0,_p120;xor.b32 _r181,_r21,_r180;and.b32 _r182,_r231,31;shr.u32 _r183,_r181,_r182;not.b32 _r32,_r183;
-setp.eq.b32 _p121,_r32,0;mov.b32 _r236,32;@_p121 bra _L45;add.s32 _r184,_r32,-1;not.b32 _r185,_r32;and.b32 _r186,_r185,_r184;popc.b32 _r236,_r186;_L45: add.s32 _r231,_r236,_r231;_L44:
-sub.s32 _r187,_r231,_r23;add.s32 _r188,_r187,-224;setp.lt.s32 _p122,_r188,0;@_p122 bra _L46;cvt.u32.u64 _r22,_d114;and.b32 _r189,_r231,_r24;setp.ne.b32 _p123,_r189,0;selp.b32 _r190,-1,0,_p123;
-xor.b32 _r191,_r22,_r190;and.b32 _r192,_r231,31;shr.u32 _r193,_r191,_r192;not.b32 _r33,_r193;setp.eq.b32 _p124,_r33,0;mov.b32 _r237,32;@_p124 bra _L47;add.s32 _r194,_r33,-1;not.b32 _r195,_r33;
-and.b32 _r196,_r195,_r194;popc.b32 _r237,_r196;_L47: add.s32 _r231,_r237,_r231;_L46: add.s32 _r197,_r23,256;setp.ne.b32 _p125,_r231,_r197;sub.s32 _r229,_r231,_r13;setp.lt.s32 _p126,_r229,0;
-and.pred _p127,_p125,_p126;@_p127 bra _L48;bra.uni _L32;_L48: and.b32 _r198,_r231,31;or.b32 _r199,_r198,32;mov.b64 _d127,1;shl.b64 _d126,_d127,_r199;and.b32 _r200,_r231,_r16;shr.u32 _r201,_r200,5;
-mul.wide.u32 _d128,_r201,8;add.s64 _d125,_d12,_d128;atom.relaxed.gpu.global.or.b64 _d124,[_d125],_d126;and.b32 _r202,_r231,_r24;setp.ne.b32 _p128,_r202,0;cvt.u32.u64 _r203,_d124;
-selp.b32 _r204,-1,0,_p128;xor.b32 _r205,_r203,_r204;shr.u32 _r206,_r205,_r198;not.b32 _r26,_r206;setp.eq.b32 _p129,_r26,0;mov.b32 _r228,32;@_p129 bra _L31;add.s32 _r207,_r26,-1;not.b32 _r208,_r26;
-and.b32 _r209,_r208,_r207;popc.b32 _r228,_r209;bra.uni _L31;_L24: mov.b32 _r226,0;bra.uni _L49;_L50: ld.relaxed.gpu.global.u64 _d91,[_d73];and.b64 _d92,_d91,1;setp.ne.b64 _p92,_d92,0;
-not.pred _p93,_p92;@_p93 bra _L23;_L49: .pragma "nounroll";mov.u64 _d15,%%globaltimer;sub.s64 _d16,_d15,_d143;ld.b64 _d86,[_d73+192];ld.b64 _d87,[_d86];shr.u64 _d88,_d87,3;setp.le.u64 _p89,_d16,_d88;
-@_p89 bra _L51;add.s32 _r226,_r226,1;setp.eq.b32 _p90,_r226,8;mov.b64 _d143,_d15;@_p90 bra _L52;_L51: setp.gt.u64 _p91,_d16,32000;@_p91 bra _L53;bra.uni _L50;_L53: shr.u64 _d89,_d16,7;
-min.u64 _d90,_d89,4000;cvt.u32.u64 _r90,_d90;nanosleep.u32 _r90;bra.uni _L50;_L29: fence.acq_rel.sys;_L30: and.b32 _r211,_r231,65535;prmt.b32 _r210,_r211,0,0x123U;
-st.relaxed.sys.global.u32 [_d13],_r210;setp.eq.b64 _p134,_d14,0;@_p134 bra _L27;@_p133 bra _L54;bra.uni _L55;_L54: fence.acq_rel.gpu;bra.uni _L56;_L55: fence.acq_rel.sys;_L56: shr.u32 _r212,_r210,8;
-prmt.b32 _r213,_r11,0,0x123U;shr.u32 _r214,_r213,8;cvt.u64.u32 _d130,_r214;shl.b64 _d131,_d130,32;cvt.u64.u32 _d132,_r212;or.b64 _d129,_d131,_d132;st.mmio.relaxed.sys.global.u64 [_d14],_d129;_L27:
-sub.s32 _r216,_r231,_r14;mul.wide.u32 _d135,_r216,8;not.b64 _d136,_d135;mov.u32 _r215,%%lanemask_lt; shr.u32 _r215,_r215,31;cvt.u64.u32 _d137,_r215;or.b64 _d134,_d137,_d136;
-atom.release.gpu.global.add.u64 _d133,[_d73],_d134;mov.b32 _r238,_r86;_L18: setp.eq.b32 _p135,_r238,26;selp.b32 _r239,0,_r238,_p135;_L17: bar.warp.sync _r1;setp.eq.b32 _p136,_r1,0;mov.b32 _r240,32;
-@_p136 bra _L57;add.s32 _r217,_r1,-1;not.b32 _r218,_r1;and.b32 _r219,_r218,_r217;popc.b32 _r240,_r219;_L57: shfl.sync.idx.b32 _r220,_r239,_r240,31,_r1;setp.gt.u32 _p137,_r220,25;
-selp.b32 _r221,24,_r220,_p137;setp.eq.b32 _p138,_r221,0;selp.b32 _r241,26,_r221,_p138;_L6: setp.ne.b32 _p139,_r241,27;@_p139 bra _L58;mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r242,0;bra.uni _L59;_L58:
-setp.eq.b32 _p140,_r241,26;selp.b32 _r242,0,_r241,_p140;_L59: mov.b32 _v0,_r242;bra _end;_L52: ld.relaxed.gpu.global.u64 _d144,[_d75];_L60: .pragma "nounroll";shr.u64 _d17,_d144,32;
-setp.ne.b64 _p94,_d17,0;@_p94 bra _L61;or.b64 _d93,_d144,25769803776;atom.release.gpu.global.cas.b64 _d18,[_d75],_d144,_d93;setp.eq.b64 _p98,_d18,_d144;mov.b32 _r238,6;mov.b64 _d144,_d18;
-@_p98 bra _L62;bra.uni _L60;_L61: cvt.u32.u64 _r91,_d17;setp.gt.u64 _p95,_d144,111669149695;selp.b32 _r15,24,_r91,_p95;mov.b32 _r238,7;setp.eq.b32 _p96,_r15,6;@_p96 bra _L62;setp.eq.b32 _p97,_r15,10;
-@_p97 bra _L62;mov.b32 _r238,_r15;_L62: mov.b64 _d95,4;atom.relaxed.gpu.global.or.b64 _d94,[_d73],_d95;bra.uni _L18;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<138>;.reg .b32 _r<243>;.reg .b64 _d<147>;mov.b32 _r35,%13;mov.b64 _d21,%12;mov.b64 _d19,%6;mov.b64 _d22,%1;mov.b64 _d2,%5;mov.b64 _d23,%2;mov.b64 _d3,%11;mov.b64 _d24,%9;
+mov.b64 _d25,%8;mov.b32 _r224,1;mov.b32 _r38,-1;{ .reg .pred vote; setp.ne.u32 vote,_r224,0; vote.sync.ballot.b32 _r1,vote,_r38; }cvt.u64.u32 _d4,_r35;max.u64 _d26,_d23,_d4;sub.s64 _d27,_d26,_d4;
+setp.lt.u64 _p4,_d19,_d27;shr.u64 _d28,_d2,48;cvt.u32.u64 _r39,_d28;add.s64 _d141,_d22,_d19;add.s64 _d29,_d21,_d25;sub.s64 _d30,_d141,_d29;max.u64 _d31,_d24,_d4;sub.s64 _d32,_d31,_d4;
+setp.lt.u64 _p6,_d21,_d32;xor.b64 _d33,_d3,_d2;and.b64 _d5,_d33,281470681743360;setp.eq.b64 _p7,_d5,0;setp.ge.u64 _p8,_d30,_d4;and.pred _p9,_p8,_p6;neg.s64 _d34,_d30;setp.le.u64 _p10,_d4,_d34;
+and.pred _p11,_p10,_p9;and.pred _p12,_p4,_p11;and.pred _p13,_p7,_p12;mov.pred _p3,0;mov.pred _p137,_p3;mov.b32 _r223,0;@_p13 bra _L0;mov.b64 _d41,%4;mov.b64 _d50,%10;shr.u64 _d35,_d2,59;
+setp.ne.b64 _p14,_d35,5;setp.ne.b64 _p15,_d35,0;selp.b32 _r40,11,1,_p15;selp.b32 _r41,_r40,1,_p14;and.b64 _d36,_d2,-72057594037927936;setp.eq.b64 _p16,_d36,3314649325744685056;setp.ne.b64 _p17,_d41,0;
+and.pred _p18,_p16,_p17;shr.u64 _d37,_d3,59;setp.ne.b64 _p19,_d37,5;setp.ne.b64 _p20,_d37,0;selp.b32 _r42,11,1,_p20;selp.b32 _r43,_r42,1,_p19;and.b64 _d38,_d3,-72057594037927936;
+setp.eq.b64 _p21,_d38,3242591731706757120;setp.ne.b64 _p22,_d50,0;and.pred _p23,_p21,_p22;selp.b32 _r44,26,_r43,_p23;selp.b32 _r223,_r44,_r41,_p18;and.pred _p24,_p18,_p23;mov.pred _p137,-1;
+not.pred _p25,_p24;mov.b64 _d141,0;@_p25 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d41];add.s64 _d44,_d41,16;ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d44];add.s64 _d47,_d41,32;
+ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d47];{ .reg .b32 tmp; mov.b64 {tmp,_r45},_d43; }ld.relaxed.gpu.global.v2.u64 {_d48,_d49},[_d50];add.s64 _d53,_d50,16;
+ld.relaxed.gpu.global.v2.u64 {_d51,_d52},[_d53];setp.eq.b64 _p26,_d45,0;add.s64 _d54,_d45,_d19;selp.b64 _d6,0,_d54,_p26;shr.u64 _d55,_d43,40;cvt.u32.u64 _r46,_d55;cvt.u32.u64 _r47,_d2;
+setp.eq.b32 _p27,_r46,_r47;shr.u64 _d56,_d43,39;cvt.u32.u64 _r48,_d56;shl.b32 _r49,_r47,1;setp.eq.b32 _p28,_r48,_r49;selp.b32 _r50,3,1,_p28;setp.ge.u64 _p29,_d40,_d19;sub.s64 _d57,_d40,_d19;
+setp.ge.u64 _p30,_d57,_d4;selp.b32 _r51,_r50,2,_p27;setp.eq.b64 _p31,_d6,0;setp.ne.b64 _p32,_d6,0;shr.u64 _d58,_d52,40;cvt.u32.u64 _r52,_d58;cvt.u32.u64 _r53,_d3;setp.eq.b32 _p33,_r52,_r53;
+shr.u64 _d59,_d52,39;cvt.u32.u64 _r54,_d59;shl.b32 _r55,_r53,1;setp.eq.b32 _p34,_r54,_r55;and.pred _p35,_p32,_p33;and.pred _p36,_p31,_p34;or.pred _p37,_p36,_p35;selp.b32 _r56,3,1,_p37;
+setp.ge.u64 _p38,_d49,_d21;sub.s64 _d60,_d49,_d21;setp.ge.u64 _p39,_d60,_d4;selp.b32 _r57,_r56,2,_p33;selp.b32 _r58,26,_r57,_p37;selp.b32 _r59,_r58,_r57,_p39;selp.b32 _r60,_r59,_r57,_p38;
+selp.b32 _r61,_r60,_r51,_p28;selp.b32 _r62,_r61,_r51,_p30;selp.b32 _r63,_r62,_r51,_p29;selp.b32 _r3,_r63,1,_p7;and.b32 _r64,_r45,16;setp.ne.b32 _p40,_r64,0;add.s64 _d140,_d48,_d21;@_p40 bra _L1;
+mov.b32 _r222,26;bra.uni _L2;_L1: add.s64 _d61,_d46,_d19;sub.s64 _d62,_d61,_d140;setp.eq.b64 _p41,_d61,_d140;abs.s64 _d63,_d62;setp.ge.u64 _p42,_d63,_d4;selp.b32 _r65,26,1,_p42;
+selp.b32 _r222,26,_r65,_p41;_L2: setp.eq.b32 _p43,_r3,26;selp.b32 _r223,_r222,_r3,_p43;setp.ne.b32 _p44,_r223,26;mov.b64 _d141,0;@_p44 bra _L0;selp.b64 _d141,_d140,_d6,_p31;mov.pred _p137,_p3;
+mov.b32 _r223,0;_L0: mov.b32 _r36,%14;and.b32 _r2,_r39,255;mov.b32 _r37,%15;mov.b64 _d20,%7;@_p137 bra _L3;setp.gt.u32 _p45,_r36,_r2;setp.gt.u32 _p46,_r37,1;or.pred _p47,_p45,_p46;
+setp.eq.b64 _p48,_d20,0;or.pred _p49,_p48,_p47;selp.b32 _r224,1,0,_p49;selp.b32 _r66,1,26,_p46;selp.b32 _r67,1,_r66,_p48;selp.b32 _r223,5,_r67,_p45;_L3:
+)ptx" PEAL_ON_SM_90_("fence.proxy.async.shared::cta;") R"ptx( bar.warp.sync _r1;{ .reg .pred vote; setp.ne.u32 vote,_r224,0; vote.sync.ballot.b32 _r68,vote,_r1; }setp.ne.b32 _p50,_r68,0;
+and.b32 _r69,_r224,1;setp.ne.b32 _p2,_r69,0;@_p50 bra _L4;bra.uni _L5;_L4: selp.b32 _r241,_r223,26,_p2;{ .reg .pred vote; setp.ne.u32 vote,_r224,0; vote.sync.ballot.b32 _r70,vote,_r1; }
+setp.eq.b32 _p51,_r70,0;@_p51 bra _L6;setp.eq.b32 _p52,_r241,26;selp.b32 _r75,2,_r241,_p52;setp.eq.b32 _p53,_r1,0;mov.b32 _r225,32;@_p53 bra _L7;add.s32 _r71,_r1,-1;not.b32 _r72,_r1;
+and.b32 _r73,_r72,_r71;popc.b32 _r225,_r73;_L7: shfl.sync.idx.b32 _r74,_r75,_r225,31,_r1;setp.gt.u32 _p54,_r74,25;selp.b32 _r241,24,_r74,_p54;bra.uni _L6;_L5: setp.le.u32 _p5,_r36,_r2;
+and.pred _p1,_p5,_p4;selp.b64 _d71,0,_d141,_p2;mov.u32 _r76,%%lanemask_lt;and.b32 _r4,_r76,_r1;popc.b32 _r5,_r4;popc.b32 _r6,_r1;or.b64 _d64,_d4,_d20;or.b64 _d7,_d64,_d71;and.b64 _d65,_d7,3;
+setp.eq.b64 _p55,_d65,0;@_p55 bra _L8;setp.ge.u32 _p56,_r5,_r35;@_p56 bra _L9;cvt.u64.u32 _d142,_r5;cvt.u64.u32 _d8,_r6;_L10: .pragma "nounroll";add.s64 _d66,_d71,_d142;add.s64 _d67,_d20,_d142;
+ld.b8 _r77,[_d67];st.global.u8 [_d66],_r77;add.s64 _d142,_d142,_d8;setp.lt.u64 _p57,_d142,_d4;@_p57 bra _L10;bra.uni _L9;_L8: and.b64 _d68,_d7,12;setp.eq.b64 _p58,_d68,0;@_p58 bra _L11;
+shl.b32 _r7,_r5,2;setp.ge.u32 _p59,_r7,_r35;@_p59 bra _L9;cvt.u64.u32 _d143,_r7;mul.wide.u32 _d9,_r6,4;_L12: .pragma "nounroll";add.s64 _d69,_d71,_d143;add.s64 _d70,_d20,_d143;ld.b32 _r78,[_d70];
+st.global.u32 [_d69],_r78;add.s64 _d143,_d143,_d9;setp.lt.u64 _p60,_d143,_d4;@_p60 bra _L12;bra.uni _L9;_L11: mov.u32 _r79,0;
+)ptx" PEAL_ON_SM_90_("{ .reg .pred is; isspacep.shared is,_d20; selp.u32 _r79,1,0,is; }") R"ptx( setp.ne.b32 _p61,_r79,0;@_p61 bra _L13;bra.uni _L14;_L13: setp.ne.b32 _p62,_r4,0;
+setp.eq.b32 _p63,_r35,0;or.pred _p64,_p63,_p62;@_p64 bra _L9;)ptx" PEAL_ON_SM_90_("fence.proxy.async.global;") R"ptx( )ptx" PEAL_ON_SM_90_("{ .reg .b64 from; cvta.to.shared.u64 from,_d20;") R"ptx(
+)ptx" PEAL_ON_SM_90_("cp.async.bulk.global.shared::cta.bulk_group [_d71],[from],_r35; }") R"ptx( )ptx" PEAL_ON_SM_90_("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;") R"ptx( bra.uni _L9;
+_L14: shl.b32 _r8,_r5,4;setp.ge.u32 _p65,_r8,_r35;@_p65 bra _L9;cvt.u64.u32 _d144,_r8;mul.wide.u32 _d10,_r6,16;add.s64 _d11,_d20,8;_L15: .pragma "nounroll";add.s64 _d72,_d71,_d144;
+add.s64 _d73,_d11,_d144;ld.v4.b32 {_r80,_r81,_r82,_r83},[_d73+-8];st.global.v4.u32 [_d72],{_r80,_r81,_r82,_r83};add.s64 _d144,_d144,_d10;setp.lt.u64 _p66,_d144,_d4;@_p66 bra _L15;_L9:
+not.pred _p67,_p1;bar.warp.sync _r1;selp.b32 _r85,1,0,_p67;{ .reg .pred vote; setp.ne.u32 vote,_r85,0; vote.sync.ballot.b32 _r84,vote,_r1; }setp.eq.b32 _p68,_r84,0;mov.b32 _r241,27;@_p68 bra _L16;
+bra.uni _L6;_L16: setp.ne.b32 _p69,_r4,0;mov.b32 _r239,0;@_p69 bra _L17;mov.b64 _d1,%3;and.b64 _d78,_d1,-4;mul.wide.u32 _d79,_r36,640;add.s64 _d75,_d78,_d79;ld.relaxed.gpu.global.u64 _d74,[_d75];
+add.s64 _d77,_d75,384;ld.relaxed.gpu.global.u64 _d76,[_d77];and.b32 _r87,_r37,1;setp.ne.b32 _p70,_r87,0;setp.lt.u64 _p71,_d76,4294967296;and.b64 _d80,_d74,4294967288;setp.eq.b64 _p72,_d80,0;
+or.pred _p73,_p70,_p72;and.pred _p74,_p71,_p73;mov.b32 _r86,26;mov.b32 _r238,_r86;@_p74 bra _L18;ld.relaxed.gpu.global.u64 _d81,[_d77];{ .reg .b32 tmp; mov.b64 {tmp,_r88},_d81; }
+setp.gt.u64 _p75,_d81,111669149695;selp.b32 _r9,24,_r88,_p75;setp.eq.b32 _p76,_r9,0;@_p76 bra _L19;mov.b32 _r238,7;setp.eq.b32 _p77,_r9,10;@_p77 bra _L20;setp.ne.b32 _p78,_r9,6;@_p78 bra _L21;
+bra.uni _L20;_L21: mov.b32 _r238,_r9;bra.uni _L20;_L19: mov.b32 _r238,26;_L20: setp.eq.b32 _p79,_r238,26;@_p79 bra _L22;bra.uni _L18;_L22: ld.b64 _d12,[_d75+136];ld.v2.b64 {_d13,_d14},[_d75+144];
+ld.v4.b32 {_r10,_r11,_r12,_r89},[_d75+160];mov.b64 _d83,2;atom.release.gpu.global.or.b64 _d82,[_d75],_d83;and.b64 _d84,_d82,2;setp.ne.b64 _p80,_d84,0;mov.b32 _r238,_r86;@_p80 bra _L18;
+and.b64 _d85,_d82,1;setp.ne.b64 _p81,_d85,0;not.pred _p82,_p81;@_p82 bra _L23;mov.u64 _d145,%%globaltimer;ld.relaxed.gpu.global.u64 _d86,[_d75];and.b64 _d87,_d86,1;setp.ne.b64 _p83,_d87,0;
+not.pred _p84,_p83;@_p84 bra _L23;bra.uni _L24;_L23: mov.b64 _d99,3;atom.acquire.gpu.global.xor.b64 _d98,[_d75],_d99;{ .reg .b32 tmp; mov.b64 {tmp,_r13},_d98; }cvt.u32.u64 _r92,_d98;
+shr.u32 _r93,_r92,3;sub.s32 _r14,_r13,_r93;shr.u64 _d100,_d98,2;and.b64 _d101,_d100,1;setp.ne.b64 _p95,_d101,0;setp.eq.b32 _p96,_r93,0;or.pred _p97,_p95,_p96;mov.b32 _r231,_r14;@_p97 bra _L25;
+bra.uni _L26;_L25: setp.eq.b32 _p128,_r231,_r14;@_p128 bra _L27;and.b32 _r34,_r12,1;setp.eq.b32 _p129,_r34,0;@_p129 bra _L28;bra.uni _L29;_L28: fence.acq_rel.gpu;bra.uni _L30;_L31:
+setp.eq.b32 _p126,_r228,0;@_p126 bra _L25;add.s32 _r231,_r228,_r231;sub.s32 _r229,_r231,_r13;_L32: setp.lt.s32 _p127,_r229,0;@_p127 bra _L26;bra.uni _L25;_L26: .pragma "nounroll";add.s32 _r16,_r10,-1;
+and.b32 _r94,_r231,_r16;shr.u32 _r95,_r94,5;mul.wide.u32 _d118,_r95,8;add.s64 _d103,_d12,_d118;ld.relaxed.gpu.global.u64 _d102,[_d103];add.s32 _r96,_r231,32;and.b32 _r97,_r96,_r16;shr.u32 _r98,_r97,5;
+mul.wide.u32 _d119,_r98,8;add.s64 _d105,_d12,_d119;ld.relaxed.gpu.global.u64 _d104,[_d105];add.s32 _r99,_r231,64;and.b32 _r100,_r99,_r16;shr.u32 _r101,_r100,5;mul.wide.u32 _d120,_r101,8;
+add.s64 _d107,_d12,_d120;ld.relaxed.gpu.global.u64 _d106,[_d107];add.s32 _r102,_r231,96;and.b32 _r103,_r102,_r16;shr.u32 _r104,_r103,5;mul.wide.u32 _d121,_r104,8;add.s64 _d109,_d12,_d121;
+ld.relaxed.gpu.global.u64 _d108,[_d109];add.s32 _r105,_r231,128;and.b32 _r106,_r105,_r16;shr.u32 _r107,_r106,5;mul.wide.u32 _d122,_r107,8;add.s64 _d111,_d12,_d122;
+ld.relaxed.gpu.global.u64 _d110,[_d111];add.s32 _r108,_r231,160;and.b32 _r109,_r108,_r16;shr.u32 _r110,_r109,5;mul.wide.u32 _d123,_r110,8;add.s64 _d113,_d12,_d123;
+ld.relaxed.gpu.global.u64 _d112,[_d113];add.s32 _r111,_r231,192;and.b32 _r112,_r111,_r16;shr.u32 _r113,_r112,5;mul.wide.u32 _d124,_r113,8;add.s64 _d115,_d12,_d124;
+ld.relaxed.gpu.global.u64 _d114,[_d115];add.s32 _r114,_r231,224;and.b32 _r115,_r114,_r16;shr.u32 _r116,_r115,5;mul.wide.u32 _d125,_r116,8;add.s64 _d117,_d12,_d125;
+ld.relaxed.gpu.global.u64 _d116,[_d117];cvt.u32.u64 _r117,_d102;max.u32 _r24,_r10,32;and.b32 _r118,_r231,_r24;setp.ne.b32 _p98,_r118,0;selp.b32 _r119,-1,0,_p98;xor.b32 _r120,_r117,_r119;
+and.b32 _r121,_r231,31;shr.u32 _r122,_r120,_r121;not.b32 _r25,_r122;setp.eq.b32 _p99,_r25,0;mov.b32 _r227,32;@_p99 bra _L33;add.s32 _r123,_r25,-1;not.b32 _r124,_r25;and.b32 _r125,_r124,_r123;
+popc.b32 _r227,_r125;_L33: and.b32 _r23,_r231,-32;add.s32 _r231,_r227,_r231;sub.s32 _r126,_r231,_r23;add.s32 _r127,_r126,-32;setp.lt.s32 _p100,_r127,0;@_p100 bra _L34;cvt.u32.u64 _r128,_d104;
+and.b32 _r129,_r231,_r24;setp.ne.b32 _p101,_r129,0;selp.b32 _r130,-1,0,_p101;xor.b32 _r131,_r128,_r130;and.b32 _r132,_r231,31;shr.u32 _r133,_r131,_r132;not.b32 _r27,_r133;setp.eq.b32 _p102,_r27,0;
+mov.b32 _r230,32;@_p102 bra _L35;add.s32 _r134,_r27,-1;not.b32 _r135,_r27;and.b32 _r136,_r135,_r134;popc.b32 _r230,_r136;_L35: add.s32 _r231,_r230,_r231;_L34: sub.s32 _r137,_r231,_r23;
+add.s32 _r138,_r137,-64;setp.lt.s32 _p103,_r138,0;@_p103 bra _L36;cvt.u32.u64 _r17,_d106;and.b32 _r139,_r231,_r24;setp.ne.b32 _p104,_r139,0;selp.b32 _r140,-1,0,_p104;xor.b32 _r141,_r17,_r140;
+and.b32 _r142,_r231,31;shr.u32 _r143,_r141,_r142;not.b32 _r28,_r143;setp.eq.b32 _p105,_r28,0;mov.b32 _r232,32;@_p105 bra _L37;add.s32 _r144,_r28,-1;not.b32 _r145,_r28;and.b32 _r146,_r145,_r144;
+popc.b32 _r232,_r146;_L37: add.s32 _r231,_r232,_r231;_L36: sub.s32 _r147,_r231,_r23;add.s32 _r148,_r147,-96;setp.lt.s32 _p106,_r148,0;@_p106 bra _L38;cvt.u32.u64 _r18,_d108;and.b32 _r149,_r231,_r24;
+setp.ne.b32 _p107,_r149,0;selp.b32 _r150,-1,0,_p107;xor.b32 _r151,_r18,_r150;and.b32 _r152,_r231,31;shr.u32 _r153,_r151,_r152;not.b32 _r29,_r153;setp.eq.b32 _p108,_r29,0;mov.b32 _r233,32;
+@_p108 bra _L39;add.s32 _r154,_r29,-1;not.b32 _r155,_r29;and.b32 _r156,_r155,_r154;popc.b32 _r233,_r156;_L39: add.s32 _r231,_r233,_r231;_L38: sub.s32 _r157,_r231,_r23;add.s32 _r158,_r157,-128;
+setp.lt.s32 _p109,_r158,0;@_p109 bra _L40;cvt.u32.u64 _r19,_d110;and.b32 _r159,_r231,_r24;setp.ne.b32 _p110,_r159,0;selp.b32 _r160,-1,0,_p110;xor.b32 _r161,_r19,_r160;and.b32 _r162,_r231,31;
+shr.u32 _r163,_r161,_r162;not.b32 _r30,_r163;setp.eq.b32 _p111,_r30,0;mov.b32 _r234,32;@_p111 bra _L41;add.s32 _r164,_r30,-1;not.b32 _r165,_r30;and.b32 _r166,_r165,_r164;popc.b32 _r234,_r166;_L41:
+add.s32 _r231,_r234,_r231;_L40: sub.s32 _r167,_r231,_r23;add.s32 _r168,_r167,-160;setp.lt.s32 _p112,_r168,0;@_p112 bra _L42;cvt.u32.u64 _r20,_d112;and.b32 _r169,_r231,_r24;setp.ne.b32 _p113,_r169,0;
+selp.b32 _r170,-1,0,_p113;xor.b32 _r171,_r20,_r170;and.b32 _r172,_r231,31;shr.u32 _r173,_r171,_r172;not.b32 _r31,_r173;setp.eq.b32 _p114,_r31,0;mov.b32 _r235,32;@_p114 bra _L43;add.s32 _r174,_r31,-1;
+not.b32 _r175,_r31;and.b32 _r176,_r175,_r174;popc.b32 _r235,_r176;_L43: add.s32 _r231,_r235,_r231;_L42: sub.s32 _r177,_r231,_r23;add.s32 _r178,_r177,-192;setp.lt.s32 _p115,_r178,0;@_p115 bra _L44;
+cvt.u32.u64 _r21,_d114;and.b32 _r179,_r231,_r24;setp.ne.b32 _p116,_r179,0;selp.b32 _r180,-1,0,_p116;xor.b32 _r181,_r21,_r180;and.b32 _r182,_r231,31;shr.u32 _r183,_r181,_r182;not.b32 _r32,_r183;
+setp.eq.b32 _p117,_r32,0;mov.b32 _r236,32;@_p117 bra _L45;add.s32 _r184,_r32,-1;not.b32 _r185,_r32;and.b32 _r186,_r185,_r184;popc.b32 _r236,_r186;_L45: add.s32 _r231,_r236,_r231;_L44:
+sub.s32 _r187,_r231,_r23;add.s32 _r188,_r187,-224;setp.lt.s32 _p118,_r188,0;@_p118 bra _L46;cvt.u32.u64 _r22,_d116;and.b32 _r189,_r231,_r24;setp.ne.b32 _p119,_r189,0;selp.b32 _r190,-1,0,_p119;
+xor.b32 _r191,_r22,_r190;and.b32 _r192,_r231,31;shr.u32 _r193,_r191,_r192;not.b32 _r33,_r193;setp.eq.b32 _p120,_r33,0;mov.b32 _r237,32;@_p120 bra _L47;add.s32 _r194,_r33,-1;not.b32 _r195,_r33;
+and.b32 _r196,_r195,_r194;popc.b32 _r237,_r196;_L47: add.s32 _r231,_r237,_r231;_L46: add.s32 _r197,_r23,256;setp.ne.b32 _p121,_r231,_r197;sub.s32 _r229,_r231,_r13;setp.lt.s32 _p122,_r229,0;
+and.pred _p123,_p121,_p122;@_p123 bra _L48;bra.uni _L32;_L48: and.b32 _r198,_r231,31;or.b32 _r199,_r198,32;mov.b64 _d129,1;shl.b64 _d128,_d129,_r199;and.b32 _r200,_r231,_r16;shr.u32 _r201,_r200,5;
+mul.wide.u32 _d130,_r201,8;add.s64 _d127,_d12,_d130;atom.relaxed.gpu.global.or.b64 _d126,[_d127],_d128;and.b32 _r202,_r231,_r24;setp.ne.b32 _p124,_r202,0;cvt.u32.u64 _r203,_d126;
+selp.b32 _r204,-1,0,_p124;xor.b32 _r205,_r203,_r204;shr.u32 _r206,_r205,_r198;not.b32 _r26,_r206;setp.eq.b32 _p125,_r26,0;mov.b32 _r228,32;@_p125 bra _L31;add.s32 _r207,_r26,-1;not.b32 _r208,_r26;
+and.b32 _r209,_r208,_r207;popc.b32 _r228,_r209;bra.uni _L31;_L24: mov.b32 _r226,0;bra.uni _L49;_L50: ld.relaxed.gpu.global.u64 _d93,[_d75];and.b64 _d94,_d93,1;setp.ne.b64 _p88,_d94,0;
+not.pred _p89,_p88;@_p89 bra _L23;_L49: .pragma "nounroll";mov.u64 _d15,%%globaltimer;sub.s64 _d16,_d15,_d145;ld.b64 _d88,[_d75+192];ld.b64 _d89,[_d88];shr.u64 _d90,_d89,3;setp.le.u64 _p85,_d16,_d90;
+@_p85 bra _L51;add.s32 _r226,_r226,1;setp.eq.b32 _p86,_r226,8;mov.b64 _d145,_d15;@_p86 bra _L52;_L51: setp.gt.u64 _p87,_d16,32000;@_p87 bra _L53;bra.uni _L50;_L53: shr.u64 _d91,_d16,7;
+min.u64 _d92,_d91,4000;cvt.u32.u64 _r90,_d92;nanosleep.u32 _r90;bra.uni _L50;_L29: fence.acq_rel.sys;_L30: and.b32 _r211,_r231,65535;prmt.b32 _r210,_r211,0,0x123U;
+st.relaxed.sys.global.u32 [_d13],_r210;setp.eq.b64 _p130,_d14,0;@_p130 bra _L27;@_p129 bra _L54;bra.uni _L55;_L54: fence.acq_rel.gpu;bra.uni _L56;_L55: fence.acq_rel.sys;_L56: shr.u32 _r212,_r210,8;
+prmt.b32 _r213,_r11,0,0x123U;shr.u32 _r214,_r213,8;cvt.u64.u32 _d132,_r214;shl.b64 _d133,_d132,32;cvt.u64.u32 _d134,_r212;or.b64 _d131,_d133,_d134;st.mmio.relaxed.sys.global.u64 [_d14],_d131;_L27:
+sub.s32 _r216,_r231,_r14;mul.wide.u32 _d137,_r216,8;not.b64 _d138,_d137;mov.u32 _r215,%%lanemask_lt; shr.u32 _r215,_r215,31;cvt.u64.u32 _d139,_r215;or.b64 _d136,_d139,_d138;
+atom.release.gpu.global.add.u64 _d135,[_d75],_d136;mov.b32 _r238,_r86;_L18: setp.eq.b32 _p131,_r238,26;selp.b32 _r239,0,_r238,_p131;_L17: bar.warp.sync _r1;setp.eq.b32 _p132,_r1,0;mov.b32 _r240,32;
+@_p132 bra _L57;add.s32 _r217,_r1,-1;not.b32 _r218,_r1;and.b32 _r219,_r218,_r217;popc.b32 _r240,_r219;_L57: shfl.sync.idx.b32 _r220,_r239,_r240,31,_r1;setp.gt.u32 _p133,_r220,25;
+selp.b32 _r221,24,_r220,_p133;setp.eq.b32 _p134,_r221,0;selp.b32 _r241,26,_r221,_p134;_L6: setp.ne.b32 _p135,_r241,27;@_p135 bra _L58;mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r242,0;bra.uni _L59;_L58:
+setp.eq.b32 _p136,_r241,26;selp.b32 _r242,0,_r241,_p136;_L59: mov.b32 _v0,_r242;bra _end;_L52: ld.relaxed.gpu.global.u64 _d146,[_d77];_L60: .pragma "nounroll";shr.u64 _d17,_d146,32;
+setp.ne.b64 _p90,_d17,0;@_p90 bra _L61;or.b64 _d95,_d146,25769803776;atom.release.gpu.global.cas.b64 _d18,[_d77],_d146,_d95;setp.eq.b64 _p94,_d18,_d146;mov.b32 _r238,6;mov.b64 _d146,_d18;
+@_p94 bra _L62;bra.uni _L60;_L61: cvt.u32.u64 _r91,_d17;setp.gt.u64 _p91,_d146,111669149695;selp.b32 _r15,24,_r91,_p91;mov.b32 _r238,7;setp.eq.b32 _p92,_r15,6;@_p92 bra _L62;setp.eq.b32 _p93,_r15,10;
+@_p93 bra _L62;mov.b32 _r238,_r15;_L62: mov.b64 _d97,4;atom.relaxed.gpu.global.or.b64 _d96,[_d75],_d97;bra.uni _L18;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)shared), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "r"((unsigned)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_put_warp(dst.handle, dst_offset, src.handle, src_offset, bytes, channel, flags);
     return (peal_status_t)result_;
 }
@@ -6120,113 +6126,115 @@ setp.ne.b64 _p94,_d17,0;@_p94 bra _L61;or.b64 _d93,_d144,25769803776;atom.releas
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_shared_block(peal_remote_view_t dst, uint64_t dst_offset, const void *shared, peal_local_view_t src, uint64_t src_offset, uint32_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<148>;.reg .b32 _r<273>;.reg .b64 _d<145>;mov.b32 _r32,%13;mov.b64 _d25,%12;mov.b64 _d23,%6;mov.b64 _d1,%1;mov.b64 _d2,%2;mov.b64 _d4,%5;mov.b64 _d5,%8;mov.b64 _d6,%9;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<146>;.reg .b32 _r<275>;.reg .b64 _d<147>;mov.b32 _r32,%13;mov.b64 _d25,%12;mov.b64 _d23,%6;mov.b64 _d1,%1;mov.b64 _d2,%2;mov.b64 _d4,%5;mov.b64 _d5,%8;mov.b64 _d6,%9;
 mov.b64 _d7,%11;mov.u32 _r35,%17;setp.ne.b32 _p3,_r35,0;mov.u32 _r36,%%ntid.x;mov.u32 _r37,%%ntid.y;mov.u32 _r38,%%tid.z;mov.u32 _r39,%%tid.y;mad.lo.s32 _r42,_r38,_r37,_r39;mov.u32 _r40,%%tid.x;
-mad.lo.s32 _r1,_r42,_r36,_r40;mul.lo.s32 _r43,_r37,_r36;mov.u32 _r41,%%ntid.z;mul.lo.s32 _r2,_r43,_r41;@_p3 bra _L0;bra.uni _L1;_L0: and.b32 _r45,_r1,-128;sub.s32 _r46,_r2,_r45;min.u32 _r254,_r46,128;
-and.b32 _r47,_r254,31;setp.eq.b32 _p4,_r47,0;and.b32 _r48,_r254,224;add.s32 _r49,_r48,32;selp.b32 _r252,_r254,_r49,_p4;shr.u32 _r50,_r1,7;sub.s32 _r253,15,_r50;and.b32 _r250,_r1,127;mov.u32 _r44,%16;
-shl.b32 _r51,_r50,3;add.s32 _r251,_r51,_r44;bra.uni _L2;_L1: mov.b32 _r52,1;mov.b32 _r252,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r52,0; setp.ne.u32 part,_r252,0;
-@part barrier.red.popc.u32 _r254,_r252,_r252,vote; @!part barrier.red.popc.u32 _r254,0,vote; }setp.eq.b32 _p5,_r254,_r2;mov.b32 _r250,_r1;@_p5 bra _L3;mov.b32 _r54,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r52,0; vote.sync.ballot.b32 _r53,vote,_r54; }mov.u32 _r55,%%lanemask_lt;and.b32 _r56,_r55,_r53;popc.b32 _r250,_r56;setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;
-shr.u32 _r3,_r1,5;mov.b32 _r59,0;mov.b32 _r248,_r59;mov.b32 _r249,_r59;_L4: .pragma "nounroll";setp.eq.b32 _p7,_r3,_r249;selp.b32 _r58,1,0,_p7;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r58,0; setp.ne.u32 part,_r59,0;@part barrier.red.popc.u32 _r57,_r59,_r59,vote; @!part barrier.red.popc.u32 _r57,0,vote; }setp.lt.u32 _p8,_r249,_r3;
-selp.b32 _r60,_r57,0,_p8;add.s32 _r250,_r60,_r250;add.s32 _r249,_r249,1;add.s32 _r248,_r248,32;setp.lt.u32 _p9,_r248,_r2;@_p9 bra _L4;_L3: mov.u32 _r251,%16;mov.b32 _r253,_r252;_L2:
-cvt.u64.u32 _d8,_r32;setp.gt.u64 _p11,_d2,_d23;sub.s64 _d26,_d2,_d23;setp.gt.u64 _p12,_d26,_d8;and.pred _p13,_p11,_p12;shr.u64 _d27,_d4,48;cvt.u32.u64 _r61,_d27;add.s64 _d139,_d1,_d23;
-add.s64 _d28,_d25,_d5;sub.s64 _d29,_d139,_d28;setp.gt.u64 _p15,_d6,_d25;sub.s64 _d30,_d6,_d25;setp.gt.u64 _p16,_d30,_d8;and.pred _p17,_p15,_p16;xor.b64 _d31,_d7,_d4;and.b64 _d9,_d31,281470681743360;
-setp.eq.b64 _p18,_d9,0;setp.ge.u64 _p19,_d29,_d8;and.pred _p20,_p19,_p17;neg.s64 _d32,_d29;setp.le.u64 _p21,_d8,_d32;and.pred _p22,_p21,_p20;and.pred _p23,_p13,_p22;and.pred _p24,_p18,_p23;
-mov.pred _p10,0;mov.pred _p147,_p10;mov.b32 _r256,0;@_p24 bra _L5;mov.b64 _d39,%4;mov.b64 _d48,%10;shr.u64 _d33,_d4,59;setp.ne.b64 _p25,_d33,5;setp.ne.b64 _p26,_d33,0;selp.b32 _r62,11,1,_p26;
-selp.b32 _r63,_r62,1,_p25;and.b64 _d34,_d4,-72057594037927936;setp.eq.b64 _p27,_d34,3314649325744685056;setp.ne.b64 _p28,_d39,0;and.pred _p29,_p27,_p28;shr.u64 _d35,_d7,59;setp.ne.b64 _p30,_d35,5;
-setp.ne.b64 _p31,_d35,0;selp.b32 _r64,11,1,_p31;selp.b32 _r65,_r64,1,_p30;and.b64 _d36,_d7,-72057594037927936;setp.eq.b64 _p32,_d36,3242591731706757120;setp.ne.b64 _p33,_d48,0;and.pred _p34,_p32,_p33;
-selp.b32 _r66,26,_r65,_p34;selp.b32 _r256,_r66,_r63,_p29;and.pred _p35,_p29,_p34;mov.pred _p147,-1;not.pred _p36,_p35;mov.b64 _d139,0;@_p36 bra _L5;ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];
-add.s64 _d42,_d39,16;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];add.s64 _d45,_d39,32;ld.relaxed.gpu.global.v2.u64 {_d43,_d44},[_d45];{ .reg .b32 tmp; mov.b64 {tmp,_r67},_d41; }
-ld.relaxed.gpu.global.v2.u64 {_d46,_d47},[_d48];add.s64 _d51,_d48,16;ld.relaxed.gpu.global.v2.u64 {_d49,_d50},[_d51];setp.eq.b64 _p37,_d43,0;add.s64 _d52,_d43,_d23;selp.b64 _d10,0,_d52,_p37;
-shr.u64 _d53,_d41,40;cvt.u32.u64 _r68,_d53;cvt.u32.u64 _r69,_d4;setp.eq.b32 _p38,_r68,_r69;shr.u64 _d54,_d41,39;cvt.u32.u64 _r70,_d54;shl.b32 _r71,_r69,1;setp.eq.b32 _p39,_r70,_r71;
-selp.b32 _r72,3,1,_p39;setp.ge.u64 _p40,_d38,_d23;sub.s64 _d55,_d38,_d23;setp.ge.u64 _p41,_d55,_d8;selp.b32 _r73,_r72,2,_p38;setp.eq.b64 _p42,_d10,0;setp.ne.b64 _p43,_d10,0;shr.u64 _d56,_d50,40;
-cvt.u32.u64 _r74,_d56;cvt.u32.u64 _r75,_d7;setp.eq.b32 _p44,_r74,_r75;shr.u64 _d57,_d50,39;cvt.u32.u64 _r76,_d57;shl.b32 _r77,_r75,1;setp.eq.b32 _p45,_r76,_r77;and.pred _p46,_p43,_p44;
-and.pred _p47,_p42,_p45;or.pred _p48,_p47,_p46;selp.b32 _r78,3,1,_p48;setp.ge.u64 _p49,_d47,_d25;sub.s64 _d58,_d47,_d25;setp.ge.u64 _p50,_d58,_d8;selp.b32 _r79,_r78,2,_p44;selp.b32 _r80,26,_r79,_p48;
-selp.b32 _r81,_r80,_r79,_p50;selp.b32 _r82,_r81,_r79,_p49;selp.b32 _r83,_r82,_r73,_p39;selp.b32 _r84,_r83,_r73,_p41;selp.b32 _r85,_r84,_r73,_p40;selp.b32 _r5,_r85,1,_p18;and.b32 _r86,_r67,16;
-setp.ne.b32 _p51,_r86,0;add.s64 _d138,_d46,_d25;@_p51 bra _L6;mov.b32 _r255,26;bra.uni _L7;_L6: add.s64 _d59,_d44,_d23;sub.s64 _d60,_d59,_d138;setp.eq.b64 _p52,_d59,_d138;abs.s64 _d61,_d60;
-setp.ge.u64 _p53,_d61,_d8;selp.b32 _r87,26,1,_p53;selp.b32 _r255,26,_r87,_p52;_L7: setp.eq.b32 _p54,_r5,26;selp.b32 _r256,_r255,_r5,_p54;setp.ne.b32 _p55,_r256,26;mov.b64 _d139,0;@_p55 bra _L5;
-selp.b64 _d139,_d138,_d10,_p42;mov.pred _p147,_p10;mov.b32 _r256,0;_L5: mov.b32 _r33,%14;and.b32 _r4,_r61,255;mov.b32 _r34,%15;mov.b64 _d24,%7;mov.b32 _r257,1;@_p147 bra _L8;setp.gt.u32 _p56,_r33,_r4;
-setp.gt.u32 _p57,_r34,1;or.pred _p58,_p56,_p57;setp.eq.b64 _p59,_d24,0;or.pred _p60,_p59,_p58;selp.b32 _r257,1,0,_p60;selp.b32 _r88,1,26,_p57;selp.b32 _r89,1,_r88,_p59;selp.b32 _r256,5,_r89,_p56;_L8:
-)ptx" PEAL_ON_SM_90_("fence.proxy.async.shared::cta;") R"ptx( { .reg .pred vote,part; setp.ne.u32 vote,_r257,0; setp.ne.u32 part,_r252,0;
-@part barrier.red.popc.u32 _r90,_r253,_r252,vote; @!part barrier.red.popc.u32 _r90,0,vote; }setp.ne.b32 _p61,_r90,0;and.b32 _r91,_r257,1;setp.ne.b32 _p2,_r91,0;@_p61 bra _L9;bra.uni _L10;_L9:
-selp.b32 _r271,_r256,26,_p2;{ .reg .pred vote,part; setp.ne.u32 vote,_r257,0; setp.ne.u32 part,_r252,0;@part barrier.red.popc.u32 _r92,_r253,_r252,vote; @!part barrier.red.popc.u32 _r92,0,vote; }
-setp.eq.b32 _p62,_r92,0;@_p62 bra _L11;setp.ne.b32 _p63,_r250,0;@_p63 bra _L12;setp.eq.b32 _p64,_r271,26;selp.b32 _r93,2,_r271,_p64;st.shared.u32 [_r251],_r93;_L12: mov.b32 _r95,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r95,0; setp.ne.u32 part,_r252,0;@part barrier.red.popc.u32 _r94,_r253,_r252,vote; @!part barrier.red.popc.u32 _r94,0,vote; }ld.shared.u32 _r96,[_r251];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r95,0; setp.ne.u32 part,_r252,0;@part barrier.red.popc.u32 _r97,_r253,_r252,vote; @!part barrier.red.popc.u32 _r97,0,vote; }setp.gt.u32 _p65,_r96,25;
-selp.b32 _r271,24,_r96,_p65;bra.uni _L11;_L10: setp.le.u32 _p14,_r33,_r4;and.pred _p1,_p14,_p13;cvt.u64.u32 _d11,_r254;cvt.u64.u32 _d140,_r250;selp.b64 _d69,0,_d139,_p2;or.b64 _d62,_d8,_d24;
-or.b64 _d12,_d62,_d69;and.b64 _d63,_d12,3;setp.eq.b64 _p66,_d63,0;@_p66 bra _L13;setp.ge.u32 _p67,_r250,_r32;@_p67 bra _L14;_L15: .pragma "nounroll";add.s64 _d64,_d69,_d140;add.s64 _d65,_d24,_d140;
-ld.b8 _r98,[_d65];st.global.u8 [_d64],_r98;add.s64 _d140,_d140,_d11;setp.lt.u64 _p68,_d140,_d8;@_p68 bra _L15;bra.uni _L14;_L13: and.b64 _d66,_d12,12;setp.eq.b64 _p69,_d66,0;@_p69 bra _L16;
-shl.b64 _d141,_d140,2;setp.ge.u64 _p70,_d141,_d8;@_p70 bra _L14;shl.b64 _d13,_d11,2;_L17: .pragma "nounroll";add.s64 _d67,_d69,_d141;add.s64 _d68,_d24,_d141;ld.b32 _r99,[_d68];
-st.global.u32 [_d67],_r99;add.s64 _d141,_d141,_d13;setp.lt.u64 _p71,_d141,_d8;@_p71 bra _L17;bra.uni _L14;_L16: mov.u32 _r100,0;
-)ptx" PEAL_ON_SM_90_("{ .reg .pred is; isspacep.shared is,_d24; selp.u32 _r100,1,0,is; }") R"ptx( setp.ne.b32 _p72,_r100,0;@_p72 bra _L18;bra.uni _L19;_L18: setp.ne.b32 _p73,_r250,0;
-setp.eq.b32 _p74,_r32,0;or.pred _p75,_p74,_p73;@_p75 bra _L14;)ptx" PEAL_ON_SM_90_("fence.proxy.async.global;") R"ptx( )ptx" PEAL_ON_SM_90_("{ .reg .b64 from; cvta.to.shared.u64 from,_d24;") R"ptx(
-)ptx" PEAL_ON_SM_90_("cp.async.bulk.global.shared::cta.bulk_group [_d69],[from],_r32; }") R"ptx( )ptx" PEAL_ON_SM_90_("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;") R"ptx( bra.uni _L14;
-_L19: shl.b64 _d142,_d140,4;setp.ge.u64 _p76,_d142,_d8;@_p76 bra _L14;shl.b64 _d14,_d11,4;add.s64 _d15,_d24,8;_L20: .pragma "nounroll";add.s64 _d70,_d69,_d142;add.s64 _d71,_d15,_d142;
-ld.v4.b32 {_r101,_r102,_r103,_r104},[_d71+-8];st.global.v4.u32 [_d70],{_r101,_r102,_r103,_r104};add.s64 _d142,_d142,_d14;setp.lt.u64 _p77,_d142,_d8;@_p77 bra _L20;_L14: not.pred _p78,_p1;
-selp.b32 _r106,1,0,_p78;{ .reg .pred vote,part; setp.ne.u32 vote,_r106,0; setp.ne.u32 part,_r252,0;@part barrier.red.popc.u32 _r105,_r253,_r252,vote; @!part barrier.red.popc.u32 _r105,0,vote; }
-setp.eq.b32 _p79,_r105,0;mov.b32 _r271,27;@_p79 bra _L21;bra.uni _L11;_L21: setp.ne.b32 _p80,_r250,0;@_p80 bra _L22;bra.uni _L23;_L22: mov.b32 _r108,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r108,0; setp.ne.u32 part,_r252,0;@part barrier.red.popc.u32 _r107,_r253,_r252,vote; @!part barrier.red.popc.u32 _r107,0,vote; }bra.uni _L24;_L23:
-mov.b64 _d3,%3;and.b64 _d76,_d3,-4;mul.wide.u32 _d77,_r33,640;add.s64 _d73,_d76,_d77;ld.relaxed.gpu.global.u64 _d72,[_d73];add.s64 _d75,_d73,384;ld.relaxed.gpu.global.u64 _d74,[_d75];
-and.b32 _r110,_r34,1;setp.ne.b32 _p81,_r110,0;setp.lt.u64 _p82,_d74,4294967296;and.b64 _d78,_d72,4294967288;setp.eq.b64 _p83,_d78,0;or.pred _p84,_p81,_p83;and.pred _p85,_p82,_p84;mov.b32 _r109,26;
-mov.b32 _r270,_r109;@_p85 bra _L25;ld.relaxed.gpu.global.u64 _d79,[_d75];{ .reg .b32 tmp; mov.b64 {tmp,_r111},_d79; }setp.gt.u64 _p86,_d79,111669149695;selp.b32 _r6,24,_r111,_p86;
-setp.eq.b32 _p87,_r6,0;@_p87 bra _L26;mov.b32 _r270,7;setp.eq.b32 _p88,_r6,10;@_p88 bra _L27;setp.ne.b32 _p89,_r6,6;@_p89 bra _L28;bra.uni _L27;_L28: mov.b32 _r270,_r6;bra.uni _L27;_L26:
-mov.b32 _r270,26;_L27: setp.eq.b32 _p90,_r270,26;@_p90 bra _L29;bra.uni _L25;_L29: ld.b64 _d16,[_d73+136];ld.v2.b64 {_d17,_d18},[_d73+144];ld.v4.b32 {_r7,_r8,_r9,_r112},[_d73+160];mov.b64 _d81,2;
-atom.release.gpu.global.or.b64 _d80,[_d73],_d81;and.b64 _d82,_d80,2;setp.ne.b64 _p91,_d82,0;mov.b32 _r270,_r109;@_p91 bra _L25;and.b64 _d83,_d80,1;setp.ne.b64 _p92,_d83,0;not.pred _p93,_p92;
-@_p93 bra _L30;mov.u64 _d143,%%globaltimer;ld.relaxed.gpu.global.u64 _d84,[_d73];and.b64 _d85,_d84,1;setp.ne.b64 _p94,_d85,0;not.pred _p95,_p94;@_p95 bra _L30;bra.uni _L31;_L30: mov.b64 _d97,3;
-atom.acquire.gpu.global.xor.b64 _d96,[_d73],_d97;{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d96; }cvt.u32.u64 _r115,_d96;shr.u32 _r116,_r115,3;sub.s32 _r11,_r10,_r116;shr.u64 _d98,_d96,2;
-and.b64 _d99,_d98,1;setp.ne.b64 _p106,_d99,0;setp.eq.b32 _p107,_r116,0;or.pred _p108,_p106,_p107;mov.b32 _r263,_r11;@_p108 bra _L32;bra.uni _L33;_L32: setp.eq.b32 _p139,_r263,_r11;@_p139 bra _L34;
-and.b32 _r31,_r9,1;setp.eq.b32 _p140,_r31,0;@_p140 bra _L35;bra.uni _L36;_L35: fence.acq_rel.gpu;bra.uni _L37;_L38: setp.eq.b32 _p137,_r260,0;@_p137 bra _L32;add.s32 _r263,_r260,_r263;
-sub.s32 _r261,_r263,_r10;_L39: setp.lt.s32 _p138,_r261,0;@_p138 bra _L33;bra.uni _L32;_L33: .pragma "nounroll";add.s32 _r13,_r7,-1;and.b32 _r117,_r263,_r13;shr.u32 _r118,_r117,5;
-mul.wide.u32 _d116,_r118,8;add.s64 _d101,_d16,_d116;ld.relaxed.gpu.global.u64 _d100,[_d101];add.s32 _r119,_r263,32;and.b32 _r120,_r119,_r13;shr.u32 _r121,_r120,5;mul.wide.u32 _d117,_r121,8;
-add.s64 _d103,_d16,_d117;ld.relaxed.gpu.global.u64 _d102,[_d103];add.s32 _r122,_r263,64;and.b32 _r123,_r122,_r13;shr.u32 _r124,_r123,5;mul.wide.u32 _d118,_r124,8;add.s64 _d105,_d16,_d118;
-ld.relaxed.gpu.global.u64 _d104,[_d105];add.s32 _r125,_r263,96;and.b32 _r126,_r125,_r13;shr.u32 _r127,_r126,5;mul.wide.u32 _d119,_r127,8;add.s64 _d107,_d16,_d119;
-ld.relaxed.gpu.global.u64 _d106,[_d107];add.s32 _r128,_r263,128;and.b32 _r129,_r128,_r13;shr.u32 _r130,_r129,5;mul.wide.u32 _d120,_r130,8;add.s64 _d109,_d16,_d120;
-ld.relaxed.gpu.global.u64 _d108,[_d109];add.s32 _r131,_r263,160;and.b32 _r132,_r131,_r13;shr.u32 _r133,_r132,5;mul.wide.u32 _d121,_r133,8;add.s64 _d111,_d16,_d121;
-ld.relaxed.gpu.global.u64 _d110,[_d111];add.s32 _r134,_r263,192;and.b32 _r135,_r134,_r13;shr.u32 _r136,_r135,5;mul.wide.u32 _d122,_r136,8;add.s64 _d113,_d16,_d122;
-ld.relaxed.gpu.global.u64 _d112,[_d113];add.s32 _r137,_r263,224;and.b32 _r138,_r137,_r13;shr.u32 _r139,_r138,5;mul.wide.u32 _d123,_r139,8;add.s64 _d115,_d16,_d123;
-ld.relaxed.gpu.global.u64 _d114,[_d115];cvt.u32.u64 _r140,_d100;max.u32 _r21,_r7,32;and.b32 _r141,_r263,_r21;setp.ne.b32 _p109,_r141,0;selp.b32 _r142,-1,0,_p109;xor.b32 _r143,_r140,_r142;
-and.b32 _r144,_r263,31;shr.u32 _r145,_r143,_r144;not.b32 _r22,_r145;setp.eq.b32 _p110,_r22,0;mov.b32 _r259,32;@_p110 bra _L40;add.s32 _r146,_r22,-1;not.b32 _r147,_r22;and.b32 _r148,_r147,_r146;
-popc.b32 _r259,_r148;_L40: and.b32 _r20,_r263,-32;add.s32 _r263,_r259,_r263;sub.s32 _r149,_r263,_r20;add.s32 _r150,_r149,-32;setp.lt.s32 _p111,_r150,0;@_p111 bra _L41;cvt.u32.u64 _r151,_d102;
-and.b32 _r152,_r263,_r21;setp.ne.b32 _p112,_r152,0;selp.b32 _r153,-1,0,_p112;xor.b32 _r154,_r151,_r153;and.b32 _r155,_r263,31;shr.u32 _r156,_r154,_r155;not.b32 _r24,_r156;setp.eq.b32 _p113,_r24,0;
-mov.b32 _r262,32;@_p113 bra _L42;add.s32 _r157,_r24,-1;not.b32 _r158,_r24;and.b32 _r159,_r158,_r157;popc.b32 _r262,_r159;_L42: add.s32 _r263,_r262,_r263;_L41: sub.s32 _r160,_r263,_r20;
-add.s32 _r161,_r160,-64;setp.lt.s32 _p114,_r161,0;@_p114 bra _L43;cvt.u32.u64 _r14,_d104;and.b32 _r162,_r263,_r21;setp.ne.b32 _p115,_r162,0;selp.b32 _r163,-1,0,_p115;xor.b32 _r164,_r14,_r163;
-and.b32 _r165,_r263,31;shr.u32 _r166,_r164,_r165;not.b32 _r25,_r166;setp.eq.b32 _p116,_r25,0;mov.b32 _r264,32;@_p116 bra _L44;add.s32 _r167,_r25,-1;not.b32 _r168,_r25;and.b32 _r169,_r168,_r167;
-popc.b32 _r264,_r169;_L44: add.s32 _r263,_r264,_r263;_L43: sub.s32 _r170,_r263,_r20;add.s32 _r171,_r170,-96;setp.lt.s32 _p117,_r171,0;@_p117 bra _L45;cvt.u32.u64 _r15,_d106;and.b32 _r172,_r263,_r21;
-setp.ne.b32 _p118,_r172,0;selp.b32 _r173,-1,0,_p118;xor.b32 _r174,_r15,_r173;and.b32 _r175,_r263,31;shr.u32 _r176,_r174,_r175;not.b32 _r26,_r176;setp.eq.b32 _p119,_r26,0;mov.b32 _r265,32;
-@_p119 bra _L46;add.s32 _r177,_r26,-1;not.b32 _r178,_r26;and.b32 _r179,_r178,_r177;popc.b32 _r265,_r179;_L46: add.s32 _r263,_r265,_r263;_L45: sub.s32 _r180,_r263,_r20;add.s32 _r181,_r180,-128;
-setp.lt.s32 _p120,_r181,0;@_p120 bra _L47;cvt.u32.u64 _r16,_d108;and.b32 _r182,_r263,_r21;setp.ne.b32 _p121,_r182,0;selp.b32 _r183,-1,0,_p121;xor.b32 _r184,_r16,_r183;and.b32 _r185,_r263,31;
-shr.u32 _r186,_r184,_r185;not.b32 _r27,_r186;setp.eq.b32 _p122,_r27,0;mov.b32 _r266,32;@_p122 bra _L48;add.s32 _r187,_r27,-1;not.b32 _r188,_r27;and.b32 _r189,_r188,_r187;popc.b32 _r266,_r189;_L48:
-add.s32 _r263,_r266,_r263;_L47: sub.s32 _r190,_r263,_r20;add.s32 _r191,_r190,-160;setp.lt.s32 _p123,_r191,0;@_p123 bra _L49;cvt.u32.u64 _r17,_d110;and.b32 _r192,_r263,_r21;setp.ne.b32 _p124,_r192,0;
-selp.b32 _r193,-1,0,_p124;xor.b32 _r194,_r17,_r193;and.b32 _r195,_r263,31;shr.u32 _r196,_r194,_r195;not.b32 _r28,_r196;setp.eq.b32 _p125,_r28,0;mov.b32 _r267,32;@_p125 bra _L50;add.s32 _r197,_r28,-1;
-not.b32 _r198,_r28;and.b32 _r199,_r198,_r197;popc.b32 _r267,_r199;_L50: add.s32 _r263,_r267,_r263;_L49: sub.s32 _r200,_r263,_r20;add.s32 _r201,_r200,-192;setp.lt.s32 _p126,_r201,0;@_p126 bra _L51;
-cvt.u32.u64 _r18,_d112;and.b32 _r202,_r263,_r21;setp.ne.b32 _p127,_r202,0;selp.b32 _r203,-1,0,_p127;xor.b32 _r204,_r18,_r203;and.b32 _r205,_r263,31;shr.u32 _r206,_r204,_r205;not.b32 _r29,_r206;
-setp.eq.b32 _p128,_r29,0;mov.b32 _r268,32;@_p128 bra _L52;add.s32 _r207,_r29,-1;not.b32 _r208,_r29;and.b32 _r209,_r208,_r207;popc.b32 _r268,_r209;_L52: add.s32 _r263,_r268,_r263;_L51:
-sub.s32 _r210,_r263,_r20;add.s32 _r211,_r210,-224;setp.lt.s32 _p129,_r211,0;@_p129 bra _L53;cvt.u32.u64 _r19,_d114;and.b32 _r212,_r263,_r21;setp.ne.b32 _p130,_r212,0;selp.b32 _r213,-1,0,_p130;
-xor.b32 _r214,_r19,_r213;and.b32 _r215,_r263,31;shr.u32 _r216,_r214,_r215;not.b32 _r30,_r216;setp.eq.b32 _p131,_r30,0;mov.b32 _r269,32;@_p131 bra _L54;add.s32 _r217,_r30,-1;not.b32 _r218,_r30;
-and.b32 _r219,_r218,_r217;popc.b32 _r269,_r219;_L54: add.s32 _r263,_r269,_r263;_L53: add.s32 _r220,_r20,256;setp.ne.b32 _p132,_r263,_r220;sub.s32 _r261,_r263,_r10;setp.lt.s32 _p133,_r261,0;
-and.pred _p134,_p132,_p133;@_p134 bra _L55;bra.uni _L39;_L55: and.b32 _r221,_r263,31;or.b32 _r222,_r221,32;mov.b64 _d127,1;shl.b64 _d126,_d127,_r222;and.b32 _r223,_r263,_r13;shr.u32 _r224,_r223,5;
-mul.wide.u32 _d128,_r224,8;add.s64 _d125,_d16,_d128;atom.relaxed.gpu.global.or.b64 _d124,[_d125],_d126;and.b32 _r225,_r263,_r21;setp.ne.b32 _p135,_r225,0;cvt.u32.u64 _r226,_d124;
-selp.b32 _r227,-1,0,_p135;xor.b32 _r228,_r226,_r227;shr.u32 _r229,_r228,_r221;not.b32 _r23,_r229;setp.eq.b32 _p136,_r23,0;mov.b32 _r260,32;@_p136 bra _L38;add.s32 _r230,_r23,-1;not.b32 _r231,_r23;
-and.b32 _r232,_r231,_r230;popc.b32 _r260,_r232;bra.uni _L38;_L31: mov.b32 _r258,0;bra.uni _L56;_L57: ld.relaxed.gpu.global.u64 _d91,[_d73];and.b64 _d92,_d91,1;setp.ne.b64 _p99,_d92,0;
-not.pred _p100,_p99;@_p100 bra _L30;_L56: .pragma "nounroll";mov.u64 _d19,%%globaltimer;sub.s64 _d20,_d19,_d143;ld.b64 _d86,[_d73+192];ld.b64 _d87,[_d86];shr.u64 _d88,_d87,3;
-setp.le.u64 _p96,_d20,_d88;@_p96 bra _L58;add.s32 _r258,_r258,1;setp.eq.b32 _p97,_r258,8;mov.b64 _d143,_d19;@_p97 bra _L59;_L58: setp.gt.u64 _p98,_d20,32000;@_p98 bra _L60;bra.uni _L57;_L60:
-shr.u64 _d89,_d20,7;min.u64 _d90,_d89,4000;cvt.u32.u64 _r113,_d90;nanosleep.u32 _r113;bra.uni _L57;_L36: fence.acq_rel.sys;_L37: and.b32 _r234,_r263,65535;prmt.b32 _r233,_r234,0,0x123U;
-st.relaxed.sys.global.u32 [_d17],_r233;setp.eq.b64 _p141,_d18,0;@_p141 bra _L34;@_p140 bra _L61;bra.uni _L62;_L61: fence.acq_rel.gpu;bra.uni _L63;_L62: fence.acq_rel.sys;_L63: shr.u32 _r235,_r233,8;
-prmt.b32 _r236,_r8,0,0x123U;shr.u32 _r237,_r236,8;cvt.u64.u32 _d130,_r237;shl.b64 _d131,_d130,32;cvt.u64.u32 _d132,_r235;or.b64 _d129,_d131,_d132;st.mmio.relaxed.sys.global.u64 [_d18],_d129;_L34:
-sub.s32 _r239,_r263,_r11;mul.wide.u32 _d135,_r239,8;not.b64 _d136,_d135;mov.u32 _r238,%%lanemask_lt; shr.u32 _r238,_r238,31;cvt.u64.u32 _d137,_r238;or.b64 _d134,_d137,_d136;
-atom.release.gpu.global.add.u64 _d133,[_d73],_d134;mov.b32 _r270,_r109;_L25: setp.eq.b32 _p142,_r270,26;selp.b32 _r242,0,_r270,_p142;mov.b32 _r241,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r241,0; setp.ne.u32 part,_r252,0;@part barrier.red.popc.u32 _r240,_r253,_r252,vote; @!part barrier.red.popc.u32 _r240,0,vote; }st.shared.u32 [_r251],_r242;
-_L24: mov.b32 _r244,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r244,0; setp.ne.u32 part,_r252,0;@part barrier.red.popc.u32 _r243,_r253,_r252,vote; @!part barrier.red.popc.u32 _r243,0,vote; }
-ld.shared.u32 _r245,[_r251];{ .reg .pred vote,part; setp.ne.u32 vote,_r244,0; setp.ne.u32 part,_r252,0;@part barrier.red.popc.u32 _r246,_r253,_r252,vote; @!part barrier.red.popc.u32 _r246,0,vote; }
-setp.gt.u32 _p143,_r245,25;selp.b32 _r247,24,_r245,_p143;setp.eq.b32 _p144,_r247,0;selp.b32 _r271,26,_r247,_p144;_L11: setp.ne.b32 _p145,_r271,27;@_p145 bra _L64;mov.b32 _v0,0xffffffff;bra _end;
-mov.b32 _r272,0;bra.uni _L65;_L64: setp.eq.b32 _p146,_r271,26;selp.b32 _r272,0,_r271,_p146;_L65: mov.b32 _v0,_r272;bra _end;_L59: ld.relaxed.gpu.global.u64 _d144,[_d75];_L66: .pragma "nounroll";
-shr.u64 _d21,_d144,32;setp.ne.b64 _p101,_d21,0;@_p101 bra _L67;or.b64 _d93,_d144,25769803776;atom.release.gpu.global.cas.b64 _d22,[_d75],_d144,_d93;setp.eq.b64 _p105,_d22,_d144;mov.b32 _r270,6;
-mov.b64 _d144,_d22;@_p105 bra _L68;bra.uni _L66;_L67: cvt.u32.u64 _r114,_d21;setp.gt.u64 _p102,_d144,111669149695;selp.b32 _r12,24,_r114,_p102;mov.b32 _r270,7;setp.eq.b32 _p103,_r12,6;@_p103 bra _L68;
-setp.eq.b32 _p104,_r12,10;@_p104 bra _L68;mov.b32 _r270,_r12;_L68: mov.b64 _d95,4;atom.relaxed.gpu.global.or.b64 _d94,[_d73],_d95;bra.uni _L25;_end: mov.b32 %0,_v0;})ptx"
+mad.lo.s32 _r1,_r42,_r36,_r40;mul.lo.s32 _r43,_r37,_r36;mov.u32 _r41,%%ntid.z;mul.lo.s32 _r2,_r43,_r41;@_p3 bra _L0;bra.uni _L1;_L0: and.b32 _r45,_r1,-128;sub.s32 _r46,_r2,_r45;min.u32 _r256,_r46,128;
+and.b32 _r47,_r256,31;setp.eq.b32 _p4,_r47,0;and.b32 _r48,_r256,224;add.s32 _r49,_r48,32;selp.b32 _r254,_r256,_r49,_p4;shr.u32 _r50,_r1,7;sub.s32 _r255,15,_r50;and.b32 _r252,_r1,127;mov.u32 _r44,%16;
+shl.b32 _r51,_r50,3;add.s32 _r253,_r51,_r44;bra.uni _L2;_L1: mov.b32 _r52,1;mov.b32 _r254,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r52,0; setp.ne.u32 part,_r254,0;
+@part barrier.red.popc.u32 _r256,_r254,_r254,vote; @!part barrier.red.popc.u32 _r256,0,vote; }setp.eq.b32 _p5,_r256,_r2;mov.b32 _r252,_r1;@_p5 bra _L3;mov.b32 _r54,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r52,0; vote.sync.ballot.b32 _r53,vote,_r54; }mov.u32 _r55,%%lanemask_lt;and.b32 _r56,_r55,_r53;popc.b32 _r252,_r56;setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;
+shr.u32 _r3,_r1,5;mov.b32 _r59,0;mov.b32 _r250,_r59;mov.b32 _r251,_r59;_L4: .pragma "nounroll";setp.eq.b32 _p7,_r3,_r251;selp.b32 _r58,1,0,_p7;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r58,0; setp.ne.u32 part,_r59,0;@part barrier.red.popc.u32 _r57,_r59,_r59,vote; @!part barrier.red.popc.u32 _r57,0,vote; }setp.lt.u32 _p8,_r251,_r3;
+selp.b32 _r60,_r57,0,_p8;add.s32 _r252,_r60,_r252;add.s32 _r251,_r251,1;add.s32 _r250,_r250,32;setp.lt.u32 _p9,_r250,_r2;@_p9 bra _L4;_L3: mov.u32 _r253,%16;mov.b32 _r255,_r254;_L2:
+cvt.u64.u32 _d8,_r32;max.u64 _d26,_d2,_d8;sub.s64 _d27,_d26,_d8;setp.lt.u64 _p11,_d23,_d27;shr.u64 _d28,_d4,48;cvt.u32.u64 _r61,_d28;add.s64 _d141,_d1,_d23;add.s64 _d29,_d25,_d5;
+sub.s64 _d30,_d141,_d29;max.u64 _d31,_d6,_d8;sub.s64 _d32,_d31,_d8;setp.lt.u64 _p13,_d25,_d32;xor.b64 _d33,_d7,_d4;and.b64 _d9,_d33,281470681743360;setp.eq.b64 _p14,_d9,0;setp.ge.u64 _p15,_d30,_d8;
+and.pred _p16,_p15,_p13;neg.s64 _d34,_d30;setp.le.u64 _p17,_d8,_d34;and.pred _p18,_p17,_p16;and.pred _p19,_p11,_p18;and.pred _p20,_p14,_p19;mov.pred _p10,0;mov.pred _p145,_p10;mov.b32 _r258,0;
+@_p20 bra _L5;mov.b64 _d41,%4;mov.b64 _d50,%10;shr.u64 _d35,_d4,59;setp.ne.b64 _p21,_d35,5;setp.ne.b64 _p22,_d35,0;selp.b32 _r62,11,1,_p22;selp.b32 _r63,_r62,1,_p21;
+and.b64 _d36,_d4,-72057594037927936;setp.eq.b64 _p23,_d36,3314649325744685056;setp.ne.b64 _p24,_d41,0;and.pred _p25,_p23,_p24;shr.u64 _d37,_d7,59;setp.ne.b64 _p26,_d37,5;setp.ne.b64 _p27,_d37,0;
+selp.b32 _r64,11,1,_p27;selp.b32 _r65,_r64,1,_p26;and.b64 _d38,_d7,-72057594037927936;setp.eq.b64 _p28,_d38,3242591731706757120;setp.ne.b64 _p29,_d50,0;and.pred _p30,_p28,_p29;
+selp.b32 _r66,26,_r65,_p30;selp.b32 _r258,_r66,_r63,_p25;and.pred _p31,_p25,_p30;mov.pred _p145,-1;not.pred _p32,_p31;mov.b64 _d141,0;@_p32 bra _L5;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d41];
+add.s64 _d44,_d41,16;ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d44];add.s64 _d47,_d41,32;ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d47];{ .reg .b32 tmp; mov.b64 {tmp,_r67},_d43; }
+ld.relaxed.gpu.global.v2.u64 {_d48,_d49},[_d50];add.s64 _d53,_d50,16;ld.relaxed.gpu.global.v2.u64 {_d51,_d52},[_d53];setp.eq.b64 _p33,_d45,0;add.s64 _d54,_d45,_d23;selp.b64 _d10,0,_d54,_p33;
+shr.u64 _d55,_d43,40;cvt.u32.u64 _r68,_d55;cvt.u32.u64 _r69,_d4;setp.eq.b32 _p34,_r68,_r69;shr.u64 _d56,_d43,39;cvt.u32.u64 _r70,_d56;shl.b32 _r71,_r69,1;setp.eq.b32 _p35,_r70,_r71;
+selp.b32 _r72,3,1,_p35;setp.ge.u64 _p36,_d40,_d23;sub.s64 _d57,_d40,_d23;setp.ge.u64 _p37,_d57,_d8;selp.b32 _r73,_r72,2,_p34;setp.eq.b64 _p38,_d10,0;setp.ne.b64 _p39,_d10,0;shr.u64 _d58,_d52,40;
+cvt.u32.u64 _r74,_d58;cvt.u32.u64 _r75,_d7;setp.eq.b32 _p40,_r74,_r75;shr.u64 _d59,_d52,39;cvt.u32.u64 _r76,_d59;shl.b32 _r77,_r75,1;setp.eq.b32 _p41,_r76,_r77;and.pred _p42,_p39,_p40;
+and.pred _p43,_p38,_p41;or.pred _p44,_p43,_p42;selp.b32 _r78,3,1,_p44;setp.ge.u64 _p45,_d49,_d25;sub.s64 _d60,_d49,_d25;setp.ge.u64 _p46,_d60,_d8;selp.b32 _r79,_r78,2,_p40;selp.b32 _r80,26,_r79,_p44;
+selp.b32 _r81,_r80,_r79,_p46;selp.b32 _r82,_r81,_r79,_p45;selp.b32 _r83,_r82,_r73,_p35;selp.b32 _r84,_r83,_r73,_p37;selp.b32 _r85,_r84,_r73,_p36;selp.b32 _r5,_r85,1,_p14;and.b32 _r86,_r67,16;
+setp.ne.b32 _p47,_r86,0;add.s64 _d140,_d48,_d25;@_p47 bra _L6;mov.b32 _r257,26;bra.uni _L7;_L6: add.s64 _d61,_d46,_d23;sub.s64 _d62,_d61,_d140;setp.eq.b64 _p48,_d61,_d140;abs.s64 _d63,_d62;
+setp.ge.u64 _p49,_d63,_d8;selp.b32 _r87,26,1,_p49;selp.b32 _r257,26,_r87,_p48;_L7: setp.eq.b32 _p50,_r5,26;selp.b32 _r258,_r257,_r5,_p50;setp.ne.b32 _p51,_r258,26;mov.b64 _d141,0;@_p51 bra _L5;
+selp.b64 _d141,_d140,_d10,_p38;mov.pred _p145,_p10;mov.b32 _r258,0;_L5: mov.b32 _r33,%14;and.b32 _r4,_r61,255;mov.b32 _r34,%15;mov.b64 _d24,%7;mov.b32 _r259,1;@_p145 bra _L8;setp.gt.u32 _p52,_r33,_r4;
+setp.gt.u32 _p53,_r34,1;or.pred _p54,_p52,_p53;setp.eq.b64 _p55,_d24,0;or.pred _p56,_p55,_p54;selp.b32 _r259,1,0,_p56;selp.b32 _r88,1,26,_p53;selp.b32 _r89,1,_r88,_p55;selp.b32 _r258,5,_r89,_p52;_L8:
+)ptx" PEAL_ON_SM_90_("fence.proxy.async.shared::cta;") R"ptx( { .reg .pred vote,part; setp.ne.u32 vote,_r259,0; setp.ne.u32 part,_r254,0;
+@part barrier.red.popc.u32 _r90,_r255,_r254,vote; @!part barrier.red.popc.u32 _r90,0,vote; }setp.ne.b32 _p57,_r90,0;and.b32 _r91,_r259,1;setp.ne.b32 _p2,_r91,0;@_p57 bra _L9;bra.uni _L10;_L9:
+selp.b32 _r273,_r258,26,_p2;{ .reg .pred vote,part; setp.ne.u32 vote,_r259,0; setp.ne.u32 part,_r254,0;@part barrier.red.popc.u32 _r92,_r255,_r254,vote; @!part barrier.red.popc.u32 _r92,0,vote; }
+setp.eq.b32 _p58,_r92,0;@_p58 bra _L11;setp.ne.b32 _p59,_r252,0;@_p59 bra _L12;setp.eq.b32 _p60,_r273,26;selp.b32 _r93,2,_r273,_p60;st.shared.u32 [_r253],_r93;_L12: setp.eq.b32 _p61,_r252,0;
+selp.b32 _r95,1,0,_p61;{ .reg .pred vote,part; setp.ne.u32 vote,_r95,0; setp.ne.u32 part,_r254,0;@part barrier.red.popc.u32 _r94,_r255,_r254,vote; @!part barrier.red.popc.u32 _r94,0,vote; }
+ld.shared.u32 _r96,[_r253];mov.b32 _r98,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r98,0; setp.ne.u32 part,_r254,0;
+@part barrier.red.popc.u32 _r97,_r255,_r254,vote; @!part barrier.red.popc.u32 _r97,0,vote; }setp.gt.u32 _p62,_r96,25;selp.b32 _r273,24,_r96,_p62;bra.uni _L11;_L10: setp.le.u32 _p12,_r33,_r4;
+and.pred _p1,_p12,_p11;cvt.u64.u32 _d11,_r256;cvt.u64.u32 _d142,_r252;selp.b64 _d71,0,_d141,_p2;or.b64 _d64,_d8,_d24;or.b64 _d12,_d64,_d71;and.b64 _d65,_d12,3;setp.eq.b64 _p63,_d65,0;@_p63 bra _L13;
+setp.ge.u32 _p64,_r252,_r32;@_p64 bra _L14;_L15: .pragma "nounroll";add.s64 _d66,_d71,_d142;add.s64 _d67,_d24,_d142;ld.b8 _r99,[_d67];st.global.u8 [_d66],_r99;add.s64 _d142,_d142,_d11;
+setp.lt.u64 _p65,_d142,_d8;@_p65 bra _L15;bra.uni _L14;_L13: and.b64 _d68,_d12,12;setp.eq.b64 _p66,_d68,0;@_p66 bra _L16;shl.b64 _d143,_d142,2;setp.ge.u64 _p67,_d143,_d8;@_p67 bra _L14;
+shl.b64 _d13,_d11,2;_L17: .pragma "nounroll";add.s64 _d69,_d71,_d143;add.s64 _d70,_d24,_d143;ld.b32 _r100,[_d70];st.global.u32 [_d69],_r100;add.s64 _d143,_d143,_d13;setp.lt.u64 _p68,_d143,_d8;
+@_p68 bra _L17;bra.uni _L14;_L16: mov.u32 _r101,0;)ptx" PEAL_ON_SM_90_("{ .reg .pred is; isspacep.shared is,_d24; selp.u32 _r101,1,0,is; }") R"ptx( setp.ne.b32 _p69,_r101,0;@_p69 bra _L18;
+bra.uni _L19;_L18: setp.ne.b32 _p70,_r252,0;setp.eq.b32 _p71,_r32,0;or.pred _p72,_p71,_p70;@_p72 bra _L14;)ptx" PEAL_ON_SM_90_("fence.proxy.async.global;") R"ptx(
+)ptx" PEAL_ON_SM_90_("{ .reg .b64 from; cvta.to.shared.u64 from,_d24;") R"ptx( )ptx" PEAL_ON_SM_90_("cp.async.bulk.global.shared::cta.bulk_group [_d71],[from],_r32; }") R"ptx(
+)ptx" PEAL_ON_SM_90_("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;") R"ptx( bra.uni _L14;_L19: shl.b64 _d144,_d142,4;setp.ge.u64 _p73,_d144,_d8;@_p73 bra _L14;shl.b64 _d14,_d11,4;
+add.s64 _d15,_d24,8;_L20: .pragma "nounroll";add.s64 _d72,_d71,_d144;add.s64 _d73,_d15,_d144;ld.v4.b32 {_r102,_r103,_r104,_r105},[_d73+-8];st.global.v4.u32 [_d72],{_r102,_r103,_r104,_r105};
+add.s64 _d144,_d144,_d14;setp.lt.u64 _p74,_d144,_d8;@_p74 bra _L20;_L14: not.pred _p75,_p1;selp.b32 _r107,1,0,_p75;{ .reg .pred vote,part; setp.ne.u32 vote,_r107,0; setp.ne.u32 part,_r254,0;
+@part barrier.red.popc.u32 _r106,_r255,_r254,vote; @!part barrier.red.popc.u32 _r106,0,vote; }setp.eq.b32 _p76,_r106,0;mov.b32 _r273,27;@_p76 bra _L21;bra.uni _L11;_L21: setp.ne.b32 _p77,_r252,0;
+@_p77 bra _L22;bra.uni _L23;_L22: mov.b32 _r109,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r109,0; setp.ne.u32 part,_r254,0;
+@part barrier.red.popc.u32 _r108,_r255,_r254,vote; @!part barrier.red.popc.u32 _r108,0,vote; }bra.uni _L24;_L23: mov.b64 _d3,%3;and.b64 _d78,_d3,-4;mul.wide.u32 _d79,_r33,640;add.s64 _d75,_d78,_d79;
+ld.relaxed.gpu.global.u64 _d74,[_d75];add.s64 _d77,_d75,384;ld.relaxed.gpu.global.u64 _d76,[_d77];and.b32 _r111,_r34,1;setp.ne.b32 _p78,_r111,0;setp.lt.u64 _p79,_d76,4294967296;
+and.b64 _d80,_d74,4294967288;setp.eq.b64 _p80,_d80,0;or.pred _p81,_p78,_p80;and.pred _p82,_p79,_p81;mov.b32 _r110,26;mov.b32 _r272,_r110;@_p82 bra _L25;ld.relaxed.gpu.global.u64 _d81,[_d77];
+{ .reg .b32 tmp; mov.b64 {tmp,_r112},_d81; }setp.gt.u64 _p83,_d81,111669149695;selp.b32 _r6,24,_r112,_p83;setp.eq.b32 _p84,_r6,0;@_p84 bra _L26;mov.b32 _r272,7;setp.eq.b32 _p85,_r6,10;@_p85 bra _L27;
+setp.ne.b32 _p86,_r6,6;@_p86 bra _L28;bra.uni _L27;_L28: mov.b32 _r272,_r6;bra.uni _L27;_L26: mov.b32 _r272,26;_L27: setp.eq.b32 _p87,_r272,26;@_p87 bra _L29;bra.uni _L25;_L29: ld.b64 _d16,[_d75+136];
+ld.v2.b64 {_d17,_d18},[_d75+144];ld.v4.b32 {_r7,_r8,_r9,_r113},[_d75+160];mov.b64 _d83,2;atom.release.gpu.global.or.b64 _d82,[_d75],_d83;and.b64 _d84,_d82,2;setp.ne.b64 _p88,_d84,0;
+mov.b32 _r272,_r110;@_p88 bra _L25;and.b64 _d85,_d82,1;setp.ne.b64 _p89,_d85,0;not.pred _p90,_p89;@_p90 bra _L30;mov.u64 _d145,%%globaltimer;ld.relaxed.gpu.global.u64 _d86,[_d75];and.b64 _d87,_d86,1;
+setp.ne.b64 _p91,_d87,0;not.pred _p92,_p91;@_p92 bra _L30;bra.uni _L31;_L30: mov.b64 _d99,3;atom.acquire.gpu.global.xor.b64 _d98,[_d75],_d99;{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d98; }
+cvt.u32.u64 _r116,_d98;shr.u32 _r117,_r116,3;sub.s32 _r11,_r10,_r117;shr.u64 _d100,_d98,2;and.b64 _d101,_d100,1;setp.ne.b64 _p103,_d101,0;setp.eq.b32 _p104,_r117,0;or.pred _p105,_p103,_p104;
+mov.b32 _r265,_r11;@_p105 bra _L32;bra.uni _L33;_L32: setp.eq.b32 _p136,_r265,_r11;@_p136 bra _L34;and.b32 _r31,_r9,1;setp.eq.b32 _p137,_r31,0;@_p137 bra _L35;bra.uni _L36;_L35: fence.acq_rel.gpu;
+bra.uni _L37;_L38: setp.eq.b32 _p134,_r262,0;@_p134 bra _L32;add.s32 _r265,_r262,_r265;sub.s32 _r263,_r265,_r10;_L39: setp.lt.s32 _p135,_r263,0;@_p135 bra _L33;bra.uni _L32;_L33: .pragma "nounroll";
+add.s32 _r13,_r7,-1;and.b32 _r118,_r265,_r13;shr.u32 _r119,_r118,5;mul.wide.u32 _d118,_r119,8;add.s64 _d103,_d16,_d118;ld.relaxed.gpu.global.u64 _d102,[_d103];add.s32 _r120,_r265,32;
+and.b32 _r121,_r120,_r13;shr.u32 _r122,_r121,5;mul.wide.u32 _d119,_r122,8;add.s64 _d105,_d16,_d119;ld.relaxed.gpu.global.u64 _d104,[_d105];add.s32 _r123,_r265,64;and.b32 _r124,_r123,_r13;
+shr.u32 _r125,_r124,5;mul.wide.u32 _d120,_r125,8;add.s64 _d107,_d16,_d120;ld.relaxed.gpu.global.u64 _d106,[_d107];add.s32 _r126,_r265,96;and.b32 _r127,_r126,_r13;shr.u32 _r128,_r127,5;
+mul.wide.u32 _d121,_r128,8;add.s64 _d109,_d16,_d121;ld.relaxed.gpu.global.u64 _d108,[_d109];add.s32 _r129,_r265,128;and.b32 _r130,_r129,_r13;shr.u32 _r131,_r130,5;mul.wide.u32 _d122,_r131,8;
+add.s64 _d111,_d16,_d122;ld.relaxed.gpu.global.u64 _d110,[_d111];add.s32 _r132,_r265,160;and.b32 _r133,_r132,_r13;shr.u32 _r134,_r133,5;mul.wide.u32 _d123,_r134,8;add.s64 _d113,_d16,_d123;
+ld.relaxed.gpu.global.u64 _d112,[_d113];add.s32 _r135,_r265,192;and.b32 _r136,_r135,_r13;shr.u32 _r137,_r136,5;mul.wide.u32 _d124,_r137,8;add.s64 _d115,_d16,_d124;
+ld.relaxed.gpu.global.u64 _d114,[_d115];add.s32 _r138,_r265,224;and.b32 _r139,_r138,_r13;shr.u32 _r140,_r139,5;mul.wide.u32 _d125,_r140,8;add.s64 _d117,_d16,_d125;
+ld.relaxed.gpu.global.u64 _d116,[_d117];cvt.u32.u64 _r141,_d102;max.u32 _r21,_r7,32;and.b32 _r142,_r265,_r21;setp.ne.b32 _p106,_r142,0;selp.b32 _r143,-1,0,_p106;xor.b32 _r144,_r141,_r143;
+and.b32 _r145,_r265,31;shr.u32 _r146,_r144,_r145;not.b32 _r22,_r146;setp.eq.b32 _p107,_r22,0;mov.b32 _r261,32;@_p107 bra _L40;add.s32 _r147,_r22,-1;not.b32 _r148,_r22;and.b32 _r149,_r148,_r147;
+popc.b32 _r261,_r149;_L40: and.b32 _r20,_r265,-32;add.s32 _r265,_r261,_r265;sub.s32 _r150,_r265,_r20;add.s32 _r151,_r150,-32;setp.lt.s32 _p108,_r151,0;@_p108 bra _L41;cvt.u32.u64 _r152,_d104;
+and.b32 _r153,_r265,_r21;setp.ne.b32 _p109,_r153,0;selp.b32 _r154,-1,0,_p109;xor.b32 _r155,_r152,_r154;and.b32 _r156,_r265,31;shr.u32 _r157,_r155,_r156;not.b32 _r24,_r157;setp.eq.b32 _p110,_r24,0;
+mov.b32 _r264,32;@_p110 bra _L42;add.s32 _r158,_r24,-1;not.b32 _r159,_r24;and.b32 _r160,_r159,_r158;popc.b32 _r264,_r160;_L42: add.s32 _r265,_r264,_r265;_L41: sub.s32 _r161,_r265,_r20;
+add.s32 _r162,_r161,-64;setp.lt.s32 _p111,_r162,0;@_p111 bra _L43;cvt.u32.u64 _r14,_d106;and.b32 _r163,_r265,_r21;setp.ne.b32 _p112,_r163,0;selp.b32 _r164,-1,0,_p112;xor.b32 _r165,_r14,_r164;
+and.b32 _r166,_r265,31;shr.u32 _r167,_r165,_r166;not.b32 _r25,_r167;setp.eq.b32 _p113,_r25,0;mov.b32 _r266,32;@_p113 bra _L44;add.s32 _r168,_r25,-1;not.b32 _r169,_r25;and.b32 _r170,_r169,_r168;
+popc.b32 _r266,_r170;_L44: add.s32 _r265,_r266,_r265;_L43: sub.s32 _r171,_r265,_r20;add.s32 _r172,_r171,-96;setp.lt.s32 _p114,_r172,0;@_p114 bra _L45;cvt.u32.u64 _r15,_d108;and.b32 _r173,_r265,_r21;
+setp.ne.b32 _p115,_r173,0;selp.b32 _r174,-1,0,_p115;xor.b32 _r175,_r15,_r174;and.b32 _r176,_r265,31;shr.u32 _r177,_r175,_r176;not.b32 _r26,_r177;setp.eq.b32 _p116,_r26,0;mov.b32 _r267,32;
+@_p116 bra _L46;add.s32 _r178,_r26,-1;not.b32 _r179,_r26;and.b32 _r180,_r179,_r178;popc.b32 _r267,_r180;_L46: add.s32 _r265,_r267,_r265;_L45: sub.s32 _r181,_r265,_r20;add.s32 _r182,_r181,-128;
+setp.lt.s32 _p117,_r182,0;@_p117 bra _L47;cvt.u32.u64 _r16,_d110;and.b32 _r183,_r265,_r21;setp.ne.b32 _p118,_r183,0;selp.b32 _r184,-1,0,_p118;xor.b32 _r185,_r16,_r184;and.b32 _r186,_r265,31;
+shr.u32 _r187,_r185,_r186;not.b32 _r27,_r187;setp.eq.b32 _p119,_r27,0;mov.b32 _r268,32;@_p119 bra _L48;add.s32 _r188,_r27,-1;not.b32 _r189,_r27;and.b32 _r190,_r189,_r188;popc.b32 _r268,_r190;_L48:
+add.s32 _r265,_r268,_r265;_L47: sub.s32 _r191,_r265,_r20;add.s32 _r192,_r191,-160;setp.lt.s32 _p120,_r192,0;@_p120 bra _L49;cvt.u32.u64 _r17,_d112;and.b32 _r193,_r265,_r21;setp.ne.b32 _p121,_r193,0;
+selp.b32 _r194,-1,0,_p121;xor.b32 _r195,_r17,_r194;and.b32 _r196,_r265,31;shr.u32 _r197,_r195,_r196;not.b32 _r28,_r197;setp.eq.b32 _p122,_r28,0;mov.b32 _r269,32;@_p122 bra _L50;add.s32 _r198,_r28,-1;
+not.b32 _r199,_r28;and.b32 _r200,_r199,_r198;popc.b32 _r269,_r200;_L50: add.s32 _r265,_r269,_r265;_L49: sub.s32 _r201,_r265,_r20;add.s32 _r202,_r201,-192;setp.lt.s32 _p123,_r202,0;@_p123 bra _L51;
+cvt.u32.u64 _r18,_d114;and.b32 _r203,_r265,_r21;setp.ne.b32 _p124,_r203,0;selp.b32 _r204,-1,0,_p124;xor.b32 _r205,_r18,_r204;and.b32 _r206,_r265,31;shr.u32 _r207,_r205,_r206;not.b32 _r29,_r207;
+setp.eq.b32 _p125,_r29,0;mov.b32 _r270,32;@_p125 bra _L52;add.s32 _r208,_r29,-1;not.b32 _r209,_r29;and.b32 _r210,_r209,_r208;popc.b32 _r270,_r210;_L52: add.s32 _r265,_r270,_r265;_L51:
+sub.s32 _r211,_r265,_r20;add.s32 _r212,_r211,-224;setp.lt.s32 _p126,_r212,0;@_p126 bra _L53;cvt.u32.u64 _r19,_d116;and.b32 _r213,_r265,_r21;setp.ne.b32 _p127,_r213,0;selp.b32 _r214,-1,0,_p127;
+xor.b32 _r215,_r19,_r214;and.b32 _r216,_r265,31;shr.u32 _r217,_r215,_r216;not.b32 _r30,_r217;setp.eq.b32 _p128,_r30,0;mov.b32 _r271,32;@_p128 bra _L54;add.s32 _r218,_r30,-1;not.b32 _r219,_r30;
+and.b32 _r220,_r219,_r218;popc.b32 _r271,_r220;_L54: add.s32 _r265,_r271,_r265;_L53: add.s32 _r221,_r20,256;setp.ne.b32 _p129,_r265,_r221;sub.s32 _r263,_r265,_r10;setp.lt.s32 _p130,_r263,0;
+and.pred _p131,_p129,_p130;@_p131 bra _L55;bra.uni _L39;_L55: and.b32 _r222,_r265,31;or.b32 _r223,_r222,32;mov.b64 _d129,1;shl.b64 _d128,_d129,_r223;and.b32 _r224,_r265,_r13;shr.u32 _r225,_r224,5;
+mul.wide.u32 _d130,_r225,8;add.s64 _d127,_d16,_d130;atom.relaxed.gpu.global.or.b64 _d126,[_d127],_d128;and.b32 _r226,_r265,_r21;setp.ne.b32 _p132,_r226,0;cvt.u32.u64 _r227,_d126;
+selp.b32 _r228,-1,0,_p132;xor.b32 _r229,_r227,_r228;shr.u32 _r230,_r229,_r222;not.b32 _r23,_r230;setp.eq.b32 _p133,_r23,0;mov.b32 _r262,32;@_p133 bra _L38;add.s32 _r231,_r23,-1;not.b32 _r232,_r23;
+and.b32 _r233,_r232,_r231;popc.b32 _r262,_r233;bra.uni _L38;_L31: mov.b32 _r260,0;bra.uni _L56;_L57: ld.relaxed.gpu.global.u64 _d93,[_d75];and.b64 _d94,_d93,1;setp.ne.b64 _p96,_d94,0;
+not.pred _p97,_p96;@_p97 bra _L30;_L56: .pragma "nounroll";mov.u64 _d19,%%globaltimer;sub.s64 _d20,_d19,_d145;ld.b64 _d88,[_d75+192];ld.b64 _d89,[_d88];shr.u64 _d90,_d89,3;setp.le.u64 _p93,_d20,_d90;
+@_p93 bra _L58;add.s32 _r260,_r260,1;setp.eq.b32 _p94,_r260,8;mov.b64 _d145,_d19;@_p94 bra _L59;_L58: setp.gt.u64 _p95,_d20,32000;@_p95 bra _L60;bra.uni _L57;_L60: shr.u64 _d91,_d20,7;
+min.u64 _d92,_d91,4000;cvt.u32.u64 _r114,_d92;nanosleep.u32 _r114;bra.uni _L57;_L36: fence.acq_rel.sys;_L37: and.b32 _r235,_r265,65535;prmt.b32 _r234,_r235,0,0x123U;
+st.relaxed.sys.global.u32 [_d17],_r234;setp.eq.b64 _p138,_d18,0;@_p138 bra _L34;@_p137 bra _L61;bra.uni _L62;_L61: fence.acq_rel.gpu;bra.uni _L63;_L62: fence.acq_rel.sys;_L63: shr.u32 _r236,_r234,8;
+prmt.b32 _r237,_r8,0,0x123U;shr.u32 _r238,_r237,8;cvt.u64.u32 _d132,_r238;shl.b64 _d133,_d132,32;cvt.u64.u32 _d134,_r236;or.b64 _d131,_d133,_d134;st.mmio.relaxed.sys.global.u64 [_d18],_d131;_L34:
+sub.s32 _r240,_r265,_r11;mul.wide.u32 _d137,_r240,8;not.b64 _d138,_d137;mov.u32 _r239,%%lanemask_lt; shr.u32 _r239,_r239,31;cvt.u64.u32 _d139,_r239;or.b64 _d136,_d139,_d138;
+atom.release.gpu.global.add.u64 _d135,[_d75],_d136;mov.b32 _r272,_r110;_L25: setp.eq.b32 _p139,_r272,26;selp.b32 _r243,0,_r272,_p139;mov.b32 _r242,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r242,0; setp.ne.u32 part,_r254,0;@part barrier.red.popc.u32 _r241,_r255,_r254,vote; @!part barrier.red.popc.u32 _r241,0,vote; }st.shared.u32 [_r253],_r243;
+_L24: setp.eq.b32 _p140,_r252,0;selp.b32 _r245,1,0,_p140;{ .reg .pred vote,part; setp.ne.u32 vote,_r245,0; setp.ne.u32 part,_r254,0;
+@part barrier.red.popc.u32 _r244,_r255,_r254,vote; @!part barrier.red.popc.u32 _r244,0,vote; }ld.shared.u32 _r246,[_r253];mov.b32 _r248,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r248,0; setp.ne.u32 part,_r254,0;@part barrier.red.popc.u32 _r247,_r255,_r254,vote; @!part barrier.red.popc.u32 _r247,0,vote; }setp.gt.u32 _p141,_r246,25;
+selp.b32 _r249,24,_r246,_p141;setp.eq.b32 _p142,_r249,0;selp.b32 _r273,26,_r249,_p142;_L11: setp.ne.b32 _p143,_r273,27;@_p143 bra _L64;mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r274,0;bra.uni _L65;
+_L64: setp.eq.b32 _p144,_r273,26;selp.b32 _r274,0,_r273,_p144;_L65: mov.b32 _v0,_r274;bra _end;_L59: ld.relaxed.gpu.global.u64 _d146,[_d77];_L66: .pragma "nounroll";shr.u64 _d21,_d146,32;
+setp.ne.b64 _p98,_d21,0;@_p98 bra _L67;or.b64 _d95,_d146,25769803776;atom.release.gpu.global.cas.b64 _d22,[_d77],_d146,_d95;setp.eq.b64 _p102,_d22,_d146;mov.b32 _r272,6;mov.b64 _d146,_d22;
+@_p102 bra _L68;bra.uni _L66;_L67: cvt.u32.u64 _r115,_d21;setp.gt.u64 _p99,_d146,111669149695;selp.b32 _r12,24,_r115,_p99;mov.b32 _r272,7;setp.eq.b32 _p100,_r12,6;@_p100 bra _L68;
+setp.eq.b32 _p101,_r12,10;@_p101 bra _L68;mov.b32 _r272,_r12;_L68: mov.b64 _d97,4;atom.relaxed.gpu.global.or.b64 _d96,[_d75],_d97;bra.uni _L25;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)shared), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "r"((unsigned)bytes), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_detail::peal_put_block<WARPGROUP>(dst.handle, dst_offset, src.handle, src_offset, bytes, channel, flags);
     return (peal_status_t)result_;
 }

@@ -646,353 +646,354 @@ _L259: bar.warp.sync _r120;mov.b32 _r860,26;_L0: setp.eq.b32 _p371,_r860,26;selp
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_flush_block_group(peal_group_t group, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<391>;.reg .b16 _s<11>;.reg .b32 _r<902>;.reg .b64 _d<502>;mov.b64 _d59,%1;mov.b64 _d1,%2;mov.u32 _r121,%5;setp.ne.b32 _p3,_r121,0;mov.u32 _r122,%%ntid.x;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<391>;.reg .b16 _s<11>;.reg .b32 _r<905>;.reg .b64 _d<502>;mov.b64 _d59,%1;mov.b64 _d1,%2;mov.u32 _r121,%5;setp.ne.b32 _p3,_r121,0;mov.u32 _r122,%%ntid.x;
 mov.u32 _r123,%%ntid.y;mov.u32 _r124,%%tid.z;mov.u32 _r125,%%tid.y;mad.lo.s32 _r128,_r124,_r123,_r125;mov.u32 _r126,%%tid.x;mad.lo.s32 _r1,_r128,_r122,_r126;mul.lo.s32 _r129,_r123,_r122;
-mov.u32 _r127,%%ntid.z;mul.lo.s32 _r2,_r129,_r127;@_p3 bra _L0;bra.uni _L1;_L0: and.b32 _r131,_r1,-128;sub.s32 _r132,_r2,_r131;min.u32 _r840,_r132,128;and.b32 _r133,_r840,31;setp.eq.b32 _p4,_r133,0;
-and.b32 _r134,_r840,224;add.s32 _r135,_r134,32;selp.b32 _r838,_r840,_r135,_p4;shr.u32 _r136,_r1,7;sub.s32 _r839,15,_r136;and.b32 _r836,_r1,127;mov.u32 _r130,%4;shl.b32 _r137,_r136,3;
-add.s32 _r837,_r137,_r130;bra.uni _L2;_L1: mov.b32 _r138,1;mov.b32 _r838,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r138,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r840,_r838,_r838,vote; @!part barrier.red.popc.u32 _r840,0,vote; }setp.eq.b32 _p5,_r840,_r2;mov.b32 _r836,_r1;@_p5 bra _L3;mov.b32 _r140,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r138,0; vote.sync.ballot.b32 _r139,vote,_r140; }mov.u32 _r141,%%lanemask_lt;and.b32 _r142,_r141,_r139;popc.b32 _r836,_r142;setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;
-shr.u32 _r3,_r1,5;mov.b32 _r145,0;mov.b32 _r834,_r145;mov.b32 _r835,_r145;_L4: .pragma "nounroll";setp.eq.b32 _p7,_r3,_r835;selp.b32 _r144,1,0,_p7;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r144,0; setp.ne.u32 part,_r145,0;@part barrier.red.popc.u32 _r143,_r145,_r145,vote; @!part barrier.red.popc.u32 _r143,0,vote; }setp.lt.u32 _p8,_r835,_r3;
-selp.b32 _r146,_r143,0,_p8;add.s32 _r836,_r146,_r836;add.s32 _r835,_r835,1;add.s32 _r834,_r834,32;setp.lt.u32 _p9,_r834,_r2;@_p9 bra _L4;_L3: mov.u32 _r837,%4;mov.b32 _r839,_r838;_L2: mov.b32 _r148,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r148,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r147,_r839,_r838,vote; @!part barrier.red.popc.u32 _r147,0,vote; }shr.u64 _d55,_d1,59;
-setp.ne.b64 _p10,_d55,5;setp.ne.b64 _p11,_d55,0;selp.b32 _r149,11,1,_p11;selp.b32 _r878,_r149,1,_p10;and.b64 _d56,_d1,-72057594037927936;setp.ne.b64 _p12,_d56,3170534137668829184;
+mov.u32 _r127,%%ntid.z;mul.lo.s32 _r2,_r129,_r127;@_p3 bra _L0;bra.uni _L1;_L0: and.b32 _r131,_r1,-128;sub.s32 _r132,_r2,_r131;min.u32 _r843,_r132,128;and.b32 _r133,_r843,31;setp.eq.b32 _p4,_r133,0;
+and.b32 _r134,_r843,224;add.s32 _r135,_r134,32;selp.b32 _r841,_r843,_r135,_p4;shr.u32 _r136,_r1,7;sub.s32 _r842,15,_r136;and.b32 _r839,_r1,127;mov.u32 _r130,%4;shl.b32 _r137,_r136,3;
+add.s32 _r840,_r137,_r130;bra.uni _L2;_L1: mov.b32 _r138,1;mov.b32 _r841,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r138,0; setp.ne.u32 part,_r841,0;
+@part barrier.red.popc.u32 _r843,_r841,_r841,vote; @!part barrier.red.popc.u32 _r843,0,vote; }setp.eq.b32 _p5,_r843,_r2;mov.b32 _r839,_r1;@_p5 bra _L3;mov.b32 _r140,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r138,0; vote.sync.ballot.b32 _r139,vote,_r140; }mov.u32 _r141,%%lanemask_lt;and.b32 _r142,_r141,_r139;popc.b32 _r839,_r142;setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;
+shr.u32 _r3,_r1,5;mov.b32 _r145,0;mov.b32 _r837,_r145;mov.b32 _r838,_r145;_L4: .pragma "nounroll";setp.eq.b32 _p7,_r3,_r838;selp.b32 _r144,1,0,_p7;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r144,0; setp.ne.u32 part,_r145,0;@part barrier.red.popc.u32 _r143,_r145,_r145,vote; @!part barrier.red.popc.u32 _r143,0,vote; }setp.lt.u32 _p8,_r838,_r3;
+selp.b32 _r146,_r143,0,_p8;add.s32 _r839,_r146,_r839;add.s32 _r838,_r838,1;add.s32 _r837,_r837,32;setp.lt.u32 _p9,_r837,_r2;@_p9 bra _L4;_L3: mov.u32 _r840,%4;mov.b32 _r842,_r841;_L2: mov.b32 _r148,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r148,0; setp.ne.u32 part,_r841,0;@part barrier.red.popc.u32 _r147,_r842,_r841,vote; @!part barrier.red.popc.u32 _r147,0,vote; }shr.u64 _d55,_d1,59;
+setp.ne.b64 _p10,_d55,5;setp.ne.b64 _p11,_d55,0;selp.b32 _r149,11,1,_p11;selp.b32 _r881,_r149,1,_p10;and.b64 _d56,_d1,-72057594037927936;setp.ne.b64 _p12,_d56,3170534137668829184;
 setp.eq.b64 _p13,_d59,0;or.pred _p14,_p12,_p13;@_p14 bra _L5;ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];add.s64 _d62,_d59,16;ld.relaxed.gpu.global.v2.u64 {_d60,_d61},[_d62];shr.u64 _d63,_d61,40;
-cvt.u32.u64 _r152,_d63;cvt.u32.u64 _r153,_d1;setp.ne.b32 _p15,_r152,_r153;selp.b32 _r878,2,26,_p15;selp.b32 _r151,1,0,_p15;{ .reg .pred vote,part; setp.ne.u32 vote,_r151,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r150,_r839,_r838,vote; @!part barrier.red.popc.u32 _r150,0,vote; }setp.eq.b32 _p16,_r150,0;setp.ne.b32 _p372,_r836,0;@_p16 bra _L6;@_p372 bra _L7;mov.b32 _r154,2;
-st.shared.u32 [_r837],_r154;_L7: mov.b32 _r156,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r156,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r155,_r839,_r838,vote; @!part barrier.red.popc.u32 _r155,0,vote; }ld.shared.u32 _r157,[_r837];{ .reg .pred vote,part; setp.ne.u32 vote,_r156,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r158,_r839,_r838,vote; @!part barrier.red.popc.u32 _r158,0,vote; }setp.gt.u32 _p17,_r157,25;selp.b32 _r878,24,_r157,_p17;_L6: setp.ne.b32 _p18,_r878,26;@_p18 bra _L5;
-add.s64 _d65,_d58,137438945264;shr.u64 _d66,_d65,5;cvt.u32.u64 _r4,_d66;mov.u64 _d64,%%globaltimer;setp.eq.b32 _p19,_r4,0;mov.b32 _r159,26;setp.eq.b32 _p374,_r836,0;mov.b32 _r878,_r159;@_p19 bra _L8;
-mov.b64 _d54,%3;add.s64 _d2,_d57,8208;not.b64 _d67,_d54;min.u64 _d68,_d64,_d67;add.s64 _d3,_d68,_d54;mov.b32 _r841,0;bra.uni _L9;_L10: add.s32 _r841,_r841,_r840;setp.lt.u32 _p369,_r841,_r4;
-mov.b32 _r878,_r159;@_p369 bra _L9;bra.uni _L8;_L9: .pragma "nounroll";add.s32 _r5,_r841,_r836;setp.ge.u32 _p21,_r5,_r4;mov.pred _p20,0;mov.pred _p379,_p20;@_p21 bra _L11;mul.wide.u32 _d74,_r5,32;
-add.s64 _d75,_d2,_d74;ld.v2.b64 {_d71,_d4},[_d75];ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];add.s64 _d73,_d71,16;ld.relaxed.gpu.global.v2.u64 {_d5,_d72},[_d73];shr.u64 _d76,_d72,40;
-cvt.u32.u64 _r160,_d76;cvt.u32.u64 _r161,_d4;setp.ne.b32 _p23,_r160,_r161;mov.pred _p22,-1;mov.pred _p379,_p22;@_p23 bra _L11;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d72; }and.b32 _r162,_r6,32;
-setp.ne.b32 _p24,_r162,0;shr.u64 _d77,_d4,48;cvt.u32.u64 _r163,_d77;and.b32 _r7,_r163,255;mov.b32 _r843,-1;@_p24 bra _L12;ld.b32 _r8,[_d5+240];mov.b32 _r843,0;mov.b32 _r842,_r843;bra.uni _L13;_L14:
-selp.b32 _r188,1,0,_p45;and.b32 _r189,_r12,31;shl.b32 _r190,_r188,_r189;or.b32 _r843,_r190,_r15;add.s32 _r842,_r842,4;setp.le.u32 _p46,_r842,_r7;@_p46 bra _L13;bra.uni _L12;_L13: .pragma "nounroll";
-setp.ne.b32 _p25,_r8,0;min.u32 _r9,_r7,_r842;mul.wide.u32 _d94,_r9,640;add.s64 _d79,_d5,_d94;ld.relaxed.gpu.global.u64 _d78,[_d79];add.s64 _d81,_d79,384;ld.relaxed.gpu.global.u64 _d80,[_d81];
-add.s32 _r164,_r842,1;min.u32 _r10,_r7,_r164;mul.wide.u32 _d95,_r10,640;add.s64 _d83,_d5,_d95;ld.relaxed.gpu.global.u64 _d82,[_d83];add.s64 _d85,_d83,384;ld.relaxed.gpu.global.u64 _d84,[_d85];
-add.s32 _r165,_r842,2;min.u32 _r11,_r7,_r165;mul.wide.u32 _d96,_r11,640;add.s64 _d87,_d5,_d96;ld.relaxed.gpu.global.u64 _d86,[_d87];add.s64 _d89,_d87,384;ld.relaxed.gpu.global.u64 _d88,[_d89];
-add.s32 _r166,_r842,3;min.u32 _r12,_r7,_r166;mul.wide.u32 _d97,_r12,640;add.s64 _d91,_d5,_d97;ld.relaxed.gpu.global.u64 _d90,[_d91];add.s64 _d93,_d91,384;ld.relaxed.gpu.global.u64 _d92,[_d93];
-shr.u64 _d98,_d78,32;{ .reg .b32 tmp; mov.b64 {tmp,_r167},_d78; }setp.lt.u64 _p26,_d80,4294967296;cvt.u32.u64 _r168,_d80;sub.s32 _r169,_r168,_r167;setp.gt.s32 _p27,_r169,-1;and.pred _p375,_p26,_p27;
-or.b64 _d101,_d98,4294967296;add.s64 _d100,_d79,512;and.pred _p28,_p25,_p375;@_p28 bra _L15;bra.uni _L16;_L15: ld.relaxed.gpu.global.u64 _d99,[_d100];setp.eq.b64 _p375,_d99,_d101;_L16: @_p375 bra _L17;
-bra.uni _L18;_L17: st.relaxed.gpu.global.u64 [_d100],_d101;_L18: setp.eq.b32 _p29,_r8,0;shr.u64 _d102,_d82,32;{ .reg .b32 tmp; mov.b64 {tmp,_r173},_d82; }setp.gt.u64 _p31,_d84,4294967295;
-cvt.u32.u64 _r174,_d84;sub.s32 _r175,_r174,_r173;setp.lt.s32 _p32,_r175,0;or.pred _p33,_p31,_p32;or.pred _p34,_p29,_p33;not.pred _p376,_p33;or.b64 _d105,_d102,4294967296;add.s64 _d104,_d83,512;
-@_p34 bra _L19;ld.relaxed.gpu.global.u64 _d103,[_d104];setp.eq.b64 _p376,_d103,_d105;_L19: not.pred _p35,_p376;@_p35 bra _L20;st.relaxed.gpu.global.u64 [_d104],_d105;_L20: shr.u64 _d106,_d86,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r179},_d86; }setp.gt.u64 _p36,_d88,4294967295;cvt.u32.u64 _r180,_d88;sub.s32 _r181,_r180,_r179;setp.lt.s32 _p37,_r181,0;or.pred _p38,_p36,_p37;or.pred _p39,_p29,_p38;
-not.pred _p377,_p38;or.b64 _d109,_d106,4294967296;add.s64 _d108,_d87,512;@_p39 bra _L21;ld.relaxed.gpu.global.u64 _d107,[_d108];setp.eq.b64 _p377,_d107,_d109;_L21: not.pred _p40,_p377;@_p40 bra _L22;
-st.relaxed.gpu.global.u64 [_d108],_d109;_L22: shr.u64 _d110,_d90,32;{ .reg .b32 tmp; mov.b64 {tmp,_r185},_d90; }setp.gt.u64 _p41,_d92,4294967295;cvt.u32.u64 _r186,_d92;sub.s32 _r187,_r186,_r185;
-setp.lt.s32 _p42,_r187,0;or.pred _p43,_p41,_p42;or.pred _p44,_p29,_p43;not.pred _p378,_p43;or.b64 _d113,_d110,4294967296;add.s64 _d112,_d91,512;@_p44 bra _L23;ld.relaxed.gpu.global.u64 _d111,[_d112];
-setp.eq.b64 _p378,_d111,_d113;_L23: not.pred _p30,_p375;selp.b32 _r170,1,0,_p30;and.b32 _r171,_r9,31;shl.b32 _r172,_r170,_r171;or.b32 _r13,_r172,_r843;selp.b32 _r176,1,0,_p35;and.b32 _r177,_r10,31;
-shl.b32 _r178,_r176,_r177;or.b32 _r14,_r178,_r13;selp.b32 _r182,1,0,_p40;and.b32 _r183,_r11,31;shl.b32 _r184,_r182,_r183;or.b32 _r15,_r184,_r14;not.pred _p45,_p378;@_p45 bra _L14;
-st.relaxed.gpu.global.u64 [_d112],_d113;bra.uni _L14;_L12: setp.eq.b32 _p47,_r843,0;mov.pred _p379,_p20;@_p47 bra _L11;mov.b32 _r844,0;bra.uni _L24;_L25: fence.acq_rel.gpu;_L26: shr.u32 _r316,_r314,8;
-prmt.b32 _r317,_r18,0,0x123U;shr.u32 _r318,_r317,8;cvt.u64.u32 _d169,_r318;shl.b64 _d170,_d169,32;cvt.u64.u32 _d171,_r316;or.b64 _d168,_d170,_d171;st.mmio.relaxed.sys.global.u64 [_d8],_d168;_L27:
-sub.s32 _r320,_r850,_r21;mul.wide.u32 _d174,_r320,8;not.b64 _d175,_d174;mov.u32 _r319,%%lanemask_lt; shr.u32 _r319,_r319,31;cvt.u64.u32 _d176,_r319;or.b64 _d173,_d176,_d175;
-atom.release.gpu.global.add.u64 _d172,[_d115],_d173;_L28: add.s32 _r844,_r16,1;setp.eq.b32 _p99,_r16,_r7;mov.pred _p379,_p22;@_p99 bra _L11;_L24: .pragma "nounroll";mov.b32 _r16,_r844;
-and.b32 _r191,_r16,31;shr.u32 _r192,_r843,_r191;and.b32 _r193,_r192,1;setp.ne.b32 _p48,_r193,0;not.pred _p49,_p48;@_p49 bra _L28;mul.wide.u32 _d116,_r16,640;add.s64 _d115,_d5,_d116;
-ld.relaxed.gpu.global.u64 _d114,[_d115];and.b64 _d117,_d114,4294967288;setp.ne.b64 _p50,_d117,0;@_p50 bra _L29;bra.uni _L28;_L29: ld.b64 _d6,[_d115+136];ld.v2.b64 {_d7,_d8},[_d115+144];
-ld.v4.b32 {_r17,_r18,_r19,_r194},[_d115+160];mov.b64 _d119,2;atom.release.gpu.global.or.b64 _d118,[_d115],_d119;and.b64 _d120,_d118,2;setp.ne.b64 _p51,_d120,0;@_p51 bra _L28;and.b64 _d121,_d118,1;
-setp.ne.b64 _p52,_d121,0;not.pred _p53,_p52;@_p53 bra _L30;mov.u64 _d487,%%globaltimer;ld.relaxed.gpu.global.u64 _d122,[_d115];and.b64 _d123,_d122,1;setp.ne.b64 _p54,_d123,0;not.pred _p55,_p54;
-@_p55 bra _L30;bra.uni _L31;_L30: mov.b64 _d136,3;atom.acquire.gpu.global.xor.b64 _d135,[_d115],_d136;{ .reg .b32 tmp; mov.b64 {tmp,_r20},_d135; }cvt.u32.u64 _r196,_d135;shr.u32 _r197,_r196,3;
-sub.s32 _r21,_r20,_r197;shr.u64 _d137,_d135,2;and.b64 _d138,_d137,1;setp.ne.b64 _p63,_d138,0;setp.eq.b32 _p64,_r197,0;or.pred _p65,_p63,_p64;mov.b32 _r850,_r21;@_p65 bra _L32;bra.uni _L33;_L32:
-setp.eq.b32 _p96,_r850,_r21;@_p96 bra _L27;and.b32 _r40,_r19,1;setp.eq.b32 _p97,_r40,0;@_p97 bra _L34;bra.uni _L35;_L34: fence.acq_rel.gpu;bra.uni _L36;_L37: setp.eq.b32 _p94,_r847,0;@_p94 bra _L32;
-add.s32 _r850,_r847,_r850;sub.s32 _r848,_r850,_r20;_L38: setp.lt.s32 _p95,_r848,0;@_p95 bra _L33;bra.uni _L32;_L33: .pragma "nounroll";add.s32 _r22,_r17,-1;and.b32 _r198,_r850,_r22;
-shr.u32 _r199,_r198,5;mul.wide.u32 _d155,_r199,8;add.s64 _d140,_d6,_d155;ld.relaxed.gpu.global.u64 _d139,[_d140];add.s32 _r200,_r850,32;and.b32 _r201,_r200,_r22;shr.u32 _r202,_r201,5;
-mul.wide.u32 _d156,_r202,8;add.s64 _d142,_d6,_d156;ld.relaxed.gpu.global.u64 _d141,[_d142];add.s32 _r203,_r850,64;and.b32 _r204,_r203,_r22;shr.u32 _r205,_r204,5;mul.wide.u32 _d157,_r205,8;
-add.s64 _d144,_d6,_d157;ld.relaxed.gpu.global.u64 _d143,[_d144];add.s32 _r206,_r850,96;and.b32 _r207,_r206,_r22;shr.u32 _r208,_r207,5;mul.wide.u32 _d158,_r208,8;add.s64 _d146,_d6,_d158;
-ld.relaxed.gpu.global.u64 _d145,[_d146];add.s32 _r209,_r850,128;and.b32 _r210,_r209,_r22;shr.u32 _r211,_r210,5;mul.wide.u32 _d159,_r211,8;add.s64 _d148,_d6,_d159;
-ld.relaxed.gpu.global.u64 _d147,[_d148];add.s32 _r212,_r850,160;and.b32 _r213,_r212,_r22;shr.u32 _r214,_r213,5;mul.wide.u32 _d160,_r214,8;add.s64 _d150,_d6,_d160;
-ld.relaxed.gpu.global.u64 _d149,[_d150];add.s32 _r215,_r850,192;and.b32 _r216,_r215,_r22;shr.u32 _r217,_r216,5;mul.wide.u32 _d161,_r217,8;add.s64 _d152,_d6,_d161;
-ld.relaxed.gpu.global.u64 _d151,[_d152];add.s32 _r218,_r850,224;and.b32 _r219,_r218,_r22;shr.u32 _r220,_r219,5;mul.wide.u32 _d162,_r220,8;add.s64 _d154,_d6,_d162;
-ld.relaxed.gpu.global.u64 _d153,[_d154];cvt.u32.u64 _r221,_d139;max.u32 _r30,_r17,32;and.b32 _r222,_r850,_r30;setp.ne.b32 _p66,_r222,0;selp.b32 _r223,-1,0,_p66;xor.b32 _r224,_r221,_r223;
-and.b32 _r225,_r850,31;shr.u32 _r226,_r224,_r225;not.b32 _r31,_r226;setp.eq.b32 _p67,_r31,0;mov.b32 _r846,32;@_p67 bra _L39;add.s32 _r227,_r31,-1;not.b32 _r228,_r31;and.b32 _r229,_r228,_r227;
-popc.b32 _r846,_r229;_L39: and.b32 _r29,_r850,-32;add.s32 _r850,_r846,_r850;sub.s32 _r230,_r850,_r29;add.s32 _r231,_r230,-32;setp.lt.s32 _p68,_r231,0;@_p68 bra _L40;cvt.u32.u64 _r232,_d141;
-and.b32 _r233,_r850,_r30;setp.ne.b32 _p69,_r233,0;selp.b32 _r234,-1,0,_p69;xor.b32 _r235,_r232,_r234;and.b32 _r236,_r850,31;shr.u32 _r237,_r235,_r236;not.b32 _r33,_r237;setp.eq.b32 _p70,_r33,0;
-mov.b32 _r849,32;@_p70 bra _L41;add.s32 _r238,_r33,-1;not.b32 _r239,_r33;and.b32 _r240,_r239,_r238;popc.b32 _r849,_r240;_L41: add.s32 _r850,_r849,_r850;_L40: sub.s32 _r241,_r850,_r29;
-add.s32 _r242,_r241,-64;setp.lt.s32 _p71,_r242,0;@_p71 bra _L42;cvt.u32.u64 _r23,_d143;and.b32 _r243,_r850,_r30;setp.ne.b32 _p72,_r243,0;selp.b32 _r244,-1,0,_p72;xor.b32 _r245,_r23,_r244;
-and.b32 _r246,_r850,31;shr.u32 _r247,_r245,_r246;not.b32 _r34,_r247;setp.eq.b32 _p73,_r34,0;mov.b32 _r851,32;@_p73 bra _L43;add.s32 _r248,_r34,-1;not.b32 _r249,_r34;and.b32 _r250,_r249,_r248;
-popc.b32 _r851,_r250;_L43: add.s32 _r850,_r851,_r850;_L42: sub.s32 _r251,_r850,_r29;add.s32 _r252,_r251,-96;setp.lt.s32 _p74,_r252,0;@_p74 bra _L44;cvt.u32.u64 _r24,_d145;and.b32 _r253,_r850,_r30;
-setp.ne.b32 _p75,_r253,0;selp.b32 _r254,-1,0,_p75;xor.b32 _r255,_r24,_r254;and.b32 _r256,_r850,31;shr.u32 _r257,_r255,_r256;not.b32 _r35,_r257;setp.eq.b32 _p76,_r35,0;mov.b32 _r852,32;@_p76 bra _L45;
-add.s32 _r258,_r35,-1;not.b32 _r259,_r35;and.b32 _r260,_r259,_r258;popc.b32 _r852,_r260;_L45: add.s32 _r850,_r852,_r850;_L44: sub.s32 _r261,_r850,_r29;add.s32 _r262,_r261,-128;
-setp.lt.s32 _p77,_r262,0;@_p77 bra _L46;cvt.u32.u64 _r25,_d147;and.b32 _r263,_r850,_r30;setp.ne.b32 _p78,_r263,0;selp.b32 _r264,-1,0,_p78;xor.b32 _r265,_r25,_r264;and.b32 _r266,_r850,31;
-shr.u32 _r267,_r265,_r266;not.b32 _r36,_r267;setp.eq.b32 _p79,_r36,0;mov.b32 _r853,32;@_p79 bra _L47;add.s32 _r268,_r36,-1;not.b32 _r269,_r36;and.b32 _r270,_r269,_r268;popc.b32 _r853,_r270;_L47:
-add.s32 _r850,_r853,_r850;_L46: sub.s32 _r271,_r850,_r29;add.s32 _r272,_r271,-160;setp.lt.s32 _p80,_r272,0;@_p80 bra _L48;cvt.u32.u64 _r26,_d149;and.b32 _r273,_r850,_r30;setp.ne.b32 _p81,_r273,0;
-selp.b32 _r274,-1,0,_p81;xor.b32 _r275,_r26,_r274;and.b32 _r276,_r850,31;shr.u32 _r277,_r275,_r276;not.b32 _r37,_r277;setp.eq.b32 _p82,_r37,0;mov.b32 _r854,32;@_p82 bra _L49;add.s32 _r278,_r37,-1;
-not.b32 _r279,_r37;and.b32 _r280,_r279,_r278;popc.b32 _r854,_r280;_L49: add.s32 _r850,_r854,_r850;_L48: sub.s32 _r281,_r850,_r29;add.s32 _r282,_r281,-192;setp.lt.s32 _p83,_r282,0;@_p83 bra _L50;
-cvt.u32.u64 _r27,_d151;and.b32 _r283,_r850,_r30;setp.ne.b32 _p84,_r283,0;selp.b32 _r284,-1,0,_p84;xor.b32 _r285,_r27,_r284;and.b32 _r286,_r850,31;shr.u32 _r287,_r285,_r286;not.b32 _r38,_r287;
-setp.eq.b32 _p85,_r38,0;mov.b32 _r855,32;@_p85 bra _L51;add.s32 _r288,_r38,-1;not.b32 _r289,_r38;and.b32 _r290,_r289,_r288;popc.b32 _r855,_r290;_L51: add.s32 _r850,_r855,_r850;_L50:
-sub.s32 _r291,_r850,_r29;add.s32 _r292,_r291,-224;setp.lt.s32 _p86,_r292,0;@_p86 bra _L52;cvt.u32.u64 _r28,_d153;and.b32 _r293,_r850,_r30;setp.ne.b32 _p87,_r293,0;selp.b32 _r294,-1,0,_p87;
-xor.b32 _r295,_r28,_r294;and.b32 _r296,_r850,31;shr.u32 _r297,_r295,_r296;not.b32 _r39,_r297;setp.eq.b32 _p88,_r39,0;mov.b32 _r856,32;@_p88 bra _L53;add.s32 _r298,_r39,-1;not.b32 _r299,_r39;
-and.b32 _r300,_r299,_r298;popc.b32 _r856,_r300;_L53: add.s32 _r850,_r856,_r850;_L52: add.s32 _r301,_r29,256;setp.ne.b32 _p89,_r850,_r301;sub.s32 _r848,_r850,_r20;setp.lt.s32 _p90,_r848,0;
-and.pred _p91,_p89,_p90;@_p91 bra _L54;bra.uni _L38;_L54: and.b32 _r302,_r850,31;or.b32 _r303,_r302,32;mov.b64 _d166,1;shl.b64 _d165,_d166,_r303;and.b32 _r304,_r850,_r22;shr.u32 _r305,_r304,5;
-mul.wide.u32 _d167,_r305,8;add.s64 _d164,_d6,_d167;atom.relaxed.gpu.global.or.b64 _d163,[_d164],_d165;and.b32 _r306,_r850,_r30;setp.ne.b32 _p92,_r306,0;cvt.u32.u64 _r307,_d163;
-selp.b32 _r308,-1,0,_p92;xor.b32 _r309,_r307,_r308;shr.u32 _r310,_r309,_r302;not.b32 _r32,_r310;setp.eq.b32 _p93,_r32,0;mov.b32 _r847,32;@_p93 bra _L37;add.s32 _r311,_r32,-1;not.b32 _r312,_r32;
-and.b32 _r313,_r312,_r311;popc.b32 _r847,_r313;bra.uni _L37;_L31: mov.b32 _r845,0;bra.uni _L55;_L56: ld.relaxed.gpu.global.u64 _d129,[_d115];and.b64 _d130,_d129,1;setp.ne.b64 _p59,_d130,0;
+cvt.u32.u64 _r152,_d63;cvt.u32.u64 _r153,_d1;setp.ne.b32 _p15,_r152,_r153;selp.b32 _r881,2,26,_p15;selp.b32 _r151,1,0,_p15;{ .reg .pred vote,part; setp.ne.u32 vote,_r151,0; setp.ne.u32 part,_r841,0;
+@part barrier.red.popc.u32 _r150,_r842,_r841,vote; @!part barrier.red.popc.u32 _r150,0,vote; }setp.eq.b32 _p16,_r150,0;setp.ne.b32 _p372,_r839,0;setp.eq.b32 _p373,_r839,0;@_p16 bra _L6;@_p372 bra _L7;
+mov.b32 _r154,2;st.shared.u32 [_r840],_r154;_L7: selp.b32 _r156,1,0,_p373;{ .reg .pred vote,part; setp.ne.u32 vote,_r156,0; setp.ne.u32 part,_r841,0;
+@part barrier.red.popc.u32 _r155,_r842,_r841,vote; @!part barrier.red.popc.u32 _r155,0,vote; }ld.shared.u32 _r157,[_r840];mov.b32 _r159,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r159,0; setp.ne.u32 part,_r841,0;@part barrier.red.popc.u32 _r158,_r842,_r841,vote; @!part barrier.red.popc.u32 _r158,0,vote; }setp.gt.u32 _p17,_r157,25;
+selp.b32 _r881,24,_r157,_p17;_L6: setp.ne.b32 _p18,_r881,26;@_p18 bra _L5;add.s64 _d65,_d58,137438945264;shr.u64 _d66,_d65,5;cvt.u32.u64 _r4,_d66;mov.u64 _d64,%%globaltimer;setp.eq.b32 _p19,_r4,0;
+mov.b32 _r160,26;mov.b32 _r881,_r160;@_p19 bra _L8;mov.b64 _d54,%3;add.s64 _d2,_d57,8208;not.b64 _d67,_d54;min.u64 _d68,_d64,_d67;add.s64 _d3,_d68,_d54;mov.b32 _r844,0;bra.uni _L9;_L10:
+add.s32 _r844,_r844,_r843;setp.lt.u32 _p369,_r844,_r4;mov.b32 _r881,_r160;@_p369 bra _L9;bra.uni _L8;_L9: .pragma "nounroll";add.s32 _r5,_r844,_r839;setp.ge.u32 _p21,_r5,_r4;mov.pred _p20,0;
+mov.pred _p379,_p20;@_p21 bra _L11;mul.wide.u32 _d74,_r5,32;add.s64 _d75,_d2,_d74;ld.v2.b64 {_d71,_d4},[_d75];ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];add.s64 _d73,_d71,16;
+ld.relaxed.gpu.global.v2.u64 {_d5,_d72},[_d73];shr.u64 _d76,_d72,40;cvt.u32.u64 _r161,_d76;cvt.u32.u64 _r162,_d4;setp.ne.b32 _p23,_r161,_r162;mov.pred _p22,-1;mov.pred _p379,_p22;@_p23 bra _L11;
+{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d72; }and.b32 _r163,_r6,32;setp.ne.b32 _p24,_r163,0;shr.u64 _d77,_d4,48;cvt.u32.u64 _r164,_d77;and.b32 _r7,_r164,255;mov.b32 _r846,-1;@_p24 bra _L12;
+ld.b32 _r8,[_d5+240];mov.b32 _r846,0;mov.b32 _r845,_r846;bra.uni _L13;_L14: selp.b32 _r189,1,0,_p45;and.b32 _r190,_r12,31;shl.b32 _r191,_r189,_r190;or.b32 _r846,_r191,_r15;add.s32 _r845,_r845,4;
+setp.le.u32 _p46,_r845,_r7;@_p46 bra _L13;bra.uni _L12;_L13: .pragma "nounroll";setp.ne.b32 _p25,_r8,0;min.u32 _r9,_r7,_r845;mul.wide.u32 _d94,_r9,640;add.s64 _d79,_d5,_d94;
+ld.relaxed.gpu.global.u64 _d78,[_d79];add.s64 _d81,_d79,384;ld.relaxed.gpu.global.u64 _d80,[_d81];add.s32 _r165,_r845,1;min.u32 _r10,_r7,_r165;mul.wide.u32 _d95,_r10,640;add.s64 _d83,_d5,_d95;
+ld.relaxed.gpu.global.u64 _d82,[_d83];add.s64 _d85,_d83,384;ld.relaxed.gpu.global.u64 _d84,[_d85];add.s32 _r166,_r845,2;min.u32 _r11,_r7,_r166;mul.wide.u32 _d96,_r11,640;add.s64 _d87,_d5,_d96;
+ld.relaxed.gpu.global.u64 _d86,[_d87];add.s64 _d89,_d87,384;ld.relaxed.gpu.global.u64 _d88,[_d89];add.s32 _r167,_r845,3;min.u32 _r12,_r7,_r167;mul.wide.u32 _d97,_r12,640;add.s64 _d91,_d5,_d97;
+ld.relaxed.gpu.global.u64 _d90,[_d91];add.s64 _d93,_d91,384;ld.relaxed.gpu.global.u64 _d92,[_d93];shr.u64 _d98,_d78,32;{ .reg .b32 tmp; mov.b64 {tmp,_r168},_d78; }setp.lt.u64 _p26,_d80,4294967296;
+cvt.u32.u64 _r169,_d80;sub.s32 _r170,_r169,_r168;setp.gt.s32 _p27,_r170,-1;and.pred _p375,_p26,_p27;or.b64 _d101,_d98,4294967296;add.s64 _d100,_d79,512;and.pred _p28,_p25,_p375;@_p28 bra _L15;
+bra.uni _L16;_L15: ld.relaxed.gpu.global.u64 _d99,[_d100];setp.eq.b64 _p375,_d99,_d101;_L16: @_p375 bra _L17;bra.uni _L18;_L17: st.relaxed.gpu.global.u64 [_d100],_d101;_L18: setp.eq.b32 _p29,_r8,0;
+shr.u64 _d102,_d82,32;{ .reg .b32 tmp; mov.b64 {tmp,_r174},_d82; }setp.gt.u64 _p31,_d84,4294967295;cvt.u32.u64 _r175,_d84;sub.s32 _r176,_r175,_r174;setp.lt.s32 _p32,_r176,0;or.pred _p33,_p31,_p32;
+or.pred _p34,_p29,_p33;not.pred _p376,_p33;or.b64 _d105,_d102,4294967296;add.s64 _d104,_d83,512;@_p34 bra _L19;ld.relaxed.gpu.global.u64 _d103,[_d104];setp.eq.b64 _p376,_d103,_d105;_L19:
+not.pred _p35,_p376;@_p35 bra _L20;st.relaxed.gpu.global.u64 [_d104],_d105;_L20: shr.u64 _d106,_d86,32;{ .reg .b32 tmp; mov.b64 {tmp,_r180},_d86; }setp.gt.u64 _p36,_d88,4294967295;
+cvt.u32.u64 _r181,_d88;sub.s32 _r182,_r181,_r180;setp.lt.s32 _p37,_r182,0;or.pred _p38,_p36,_p37;or.pred _p39,_p29,_p38;not.pred _p377,_p38;or.b64 _d109,_d106,4294967296;add.s64 _d108,_d87,512;
+@_p39 bra _L21;ld.relaxed.gpu.global.u64 _d107,[_d108];setp.eq.b64 _p377,_d107,_d109;_L21: not.pred _p40,_p377;@_p40 bra _L22;st.relaxed.gpu.global.u64 [_d108],_d109;_L22: shr.u64 _d110,_d90,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r186},_d90; }setp.gt.u64 _p41,_d92,4294967295;cvt.u32.u64 _r187,_d92;sub.s32 _r188,_r187,_r186;setp.lt.s32 _p42,_r188,0;or.pred _p43,_p41,_p42;or.pred _p44,_p29,_p43;
+not.pred _p378,_p43;or.b64 _d113,_d110,4294967296;add.s64 _d112,_d91,512;@_p44 bra _L23;ld.relaxed.gpu.global.u64 _d111,[_d112];setp.eq.b64 _p378,_d111,_d113;_L23: not.pred _p30,_p375;
+selp.b32 _r171,1,0,_p30;and.b32 _r172,_r9,31;shl.b32 _r173,_r171,_r172;or.b32 _r13,_r173,_r846;selp.b32 _r177,1,0,_p35;and.b32 _r178,_r10,31;shl.b32 _r179,_r177,_r178;or.b32 _r14,_r179,_r13;
+selp.b32 _r183,1,0,_p40;and.b32 _r184,_r11,31;shl.b32 _r185,_r183,_r184;or.b32 _r15,_r185,_r14;not.pred _p45,_p378;@_p45 bra _L14;st.relaxed.gpu.global.u64 [_d112],_d113;bra.uni _L14;_L12:
+setp.eq.b32 _p47,_r846,0;mov.pred _p379,_p20;@_p47 bra _L11;mov.b32 _r847,0;bra.uni _L24;_L25: fence.acq_rel.gpu;_L26: shr.u32 _r317,_r315,8;prmt.b32 _r318,_r18,0,0x123U;shr.u32 _r319,_r318,8;
+cvt.u64.u32 _d169,_r319;shl.b64 _d170,_d169,32;cvt.u64.u32 _d171,_r317;or.b64 _d168,_d170,_d171;st.mmio.relaxed.sys.global.u64 [_d8],_d168;_L27: sub.s32 _r321,_r853,_r21;mul.wide.u32 _d174,_r321,8;
+not.b64 _d175,_d174;mov.u32 _r320,%%lanemask_lt; shr.u32 _r320,_r320,31;cvt.u64.u32 _d176,_r320;or.b64 _d173,_d176,_d175;atom.release.gpu.global.add.u64 _d172,[_d115],_d173;_L28: add.s32 _r847,_r16,1;
+setp.eq.b32 _p99,_r16,_r7;mov.pred _p379,_p22;@_p99 bra _L11;_L24: .pragma "nounroll";mov.b32 _r16,_r847;and.b32 _r192,_r16,31;shr.u32 _r193,_r846,_r192;and.b32 _r194,_r193,1;setp.ne.b32 _p48,_r194,0;
+not.pred _p49,_p48;@_p49 bra _L28;mul.wide.u32 _d116,_r16,640;add.s64 _d115,_d5,_d116;ld.relaxed.gpu.global.u64 _d114,[_d115];and.b64 _d117,_d114,4294967288;setp.ne.b64 _p50,_d117,0;@_p50 bra _L29;
+bra.uni _L28;_L29: ld.b64 _d6,[_d115+136];ld.v2.b64 {_d7,_d8},[_d115+144];ld.v4.b32 {_r17,_r18,_r19,_r195},[_d115+160];mov.b64 _d119,2;atom.release.gpu.global.or.b64 _d118,[_d115],_d119;
+and.b64 _d120,_d118,2;setp.ne.b64 _p51,_d120,0;@_p51 bra _L28;and.b64 _d121,_d118,1;setp.ne.b64 _p52,_d121,0;not.pred _p53,_p52;@_p53 bra _L30;mov.u64 _d487,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d122,[_d115];and.b64 _d123,_d122,1;setp.ne.b64 _p54,_d123,0;not.pred _p55,_p54;@_p55 bra _L30;bra.uni _L31;_L30: mov.b64 _d136,3;
+atom.acquire.gpu.global.xor.b64 _d135,[_d115],_d136;{ .reg .b32 tmp; mov.b64 {tmp,_r20},_d135; }cvt.u32.u64 _r197,_d135;shr.u32 _r198,_r197,3;sub.s32 _r21,_r20,_r198;shr.u64 _d137,_d135,2;
+and.b64 _d138,_d137,1;setp.ne.b64 _p63,_d138,0;setp.eq.b32 _p64,_r198,0;or.pred _p65,_p63,_p64;mov.b32 _r853,_r21;@_p65 bra _L32;bra.uni _L33;_L32: setp.eq.b32 _p96,_r853,_r21;@_p96 bra _L27;
+and.b32 _r40,_r19,1;setp.eq.b32 _p97,_r40,0;@_p97 bra _L34;bra.uni _L35;_L34: fence.acq_rel.gpu;bra.uni _L36;_L37: setp.eq.b32 _p94,_r850,0;@_p94 bra _L32;add.s32 _r853,_r850,_r853;
+sub.s32 _r851,_r853,_r20;_L38: setp.lt.s32 _p95,_r851,0;@_p95 bra _L33;bra.uni _L32;_L33: .pragma "nounroll";add.s32 _r22,_r17,-1;and.b32 _r199,_r853,_r22;shr.u32 _r200,_r199,5;
+mul.wide.u32 _d155,_r200,8;add.s64 _d140,_d6,_d155;ld.relaxed.gpu.global.u64 _d139,[_d140];add.s32 _r201,_r853,32;and.b32 _r202,_r201,_r22;shr.u32 _r203,_r202,5;mul.wide.u32 _d156,_r203,8;
+add.s64 _d142,_d6,_d156;ld.relaxed.gpu.global.u64 _d141,[_d142];add.s32 _r204,_r853,64;and.b32 _r205,_r204,_r22;shr.u32 _r206,_r205,5;mul.wide.u32 _d157,_r206,8;add.s64 _d144,_d6,_d157;
+ld.relaxed.gpu.global.u64 _d143,[_d144];add.s32 _r207,_r853,96;and.b32 _r208,_r207,_r22;shr.u32 _r209,_r208,5;mul.wide.u32 _d158,_r209,8;add.s64 _d146,_d6,_d158;
+ld.relaxed.gpu.global.u64 _d145,[_d146];add.s32 _r210,_r853,128;and.b32 _r211,_r210,_r22;shr.u32 _r212,_r211,5;mul.wide.u32 _d159,_r212,8;add.s64 _d148,_d6,_d159;
+ld.relaxed.gpu.global.u64 _d147,[_d148];add.s32 _r213,_r853,160;and.b32 _r214,_r213,_r22;shr.u32 _r215,_r214,5;mul.wide.u32 _d160,_r215,8;add.s64 _d150,_d6,_d160;
+ld.relaxed.gpu.global.u64 _d149,[_d150];add.s32 _r216,_r853,192;and.b32 _r217,_r216,_r22;shr.u32 _r218,_r217,5;mul.wide.u32 _d161,_r218,8;add.s64 _d152,_d6,_d161;
+ld.relaxed.gpu.global.u64 _d151,[_d152];add.s32 _r219,_r853,224;and.b32 _r220,_r219,_r22;shr.u32 _r221,_r220,5;mul.wide.u32 _d162,_r221,8;add.s64 _d154,_d6,_d162;
+ld.relaxed.gpu.global.u64 _d153,[_d154];cvt.u32.u64 _r222,_d139;max.u32 _r30,_r17,32;and.b32 _r223,_r853,_r30;setp.ne.b32 _p66,_r223,0;selp.b32 _r224,-1,0,_p66;xor.b32 _r225,_r222,_r224;
+and.b32 _r226,_r853,31;shr.u32 _r227,_r225,_r226;not.b32 _r31,_r227;setp.eq.b32 _p67,_r31,0;mov.b32 _r849,32;@_p67 bra _L39;add.s32 _r228,_r31,-1;not.b32 _r229,_r31;and.b32 _r230,_r229,_r228;
+popc.b32 _r849,_r230;_L39: and.b32 _r29,_r853,-32;add.s32 _r853,_r849,_r853;sub.s32 _r231,_r853,_r29;add.s32 _r232,_r231,-32;setp.lt.s32 _p68,_r232,0;@_p68 bra _L40;cvt.u32.u64 _r233,_d141;
+and.b32 _r234,_r853,_r30;setp.ne.b32 _p69,_r234,0;selp.b32 _r235,-1,0,_p69;xor.b32 _r236,_r233,_r235;and.b32 _r237,_r853,31;shr.u32 _r238,_r236,_r237;not.b32 _r33,_r238;setp.eq.b32 _p70,_r33,0;
+mov.b32 _r852,32;@_p70 bra _L41;add.s32 _r239,_r33,-1;not.b32 _r240,_r33;and.b32 _r241,_r240,_r239;popc.b32 _r852,_r241;_L41: add.s32 _r853,_r852,_r853;_L40: sub.s32 _r242,_r853,_r29;
+add.s32 _r243,_r242,-64;setp.lt.s32 _p71,_r243,0;@_p71 bra _L42;cvt.u32.u64 _r23,_d143;and.b32 _r244,_r853,_r30;setp.ne.b32 _p72,_r244,0;selp.b32 _r245,-1,0,_p72;xor.b32 _r246,_r23,_r245;
+and.b32 _r247,_r853,31;shr.u32 _r248,_r246,_r247;not.b32 _r34,_r248;setp.eq.b32 _p73,_r34,0;mov.b32 _r854,32;@_p73 bra _L43;add.s32 _r249,_r34,-1;not.b32 _r250,_r34;and.b32 _r251,_r250,_r249;
+popc.b32 _r854,_r251;_L43: add.s32 _r853,_r854,_r853;_L42: sub.s32 _r252,_r853,_r29;add.s32 _r253,_r252,-96;setp.lt.s32 _p74,_r253,0;@_p74 bra _L44;cvt.u32.u64 _r24,_d145;and.b32 _r254,_r853,_r30;
+setp.ne.b32 _p75,_r254,0;selp.b32 _r255,-1,0,_p75;xor.b32 _r256,_r24,_r255;and.b32 _r257,_r853,31;shr.u32 _r258,_r256,_r257;not.b32 _r35,_r258;setp.eq.b32 _p76,_r35,0;mov.b32 _r855,32;@_p76 bra _L45;
+add.s32 _r259,_r35,-1;not.b32 _r260,_r35;and.b32 _r261,_r260,_r259;popc.b32 _r855,_r261;_L45: add.s32 _r853,_r855,_r853;_L44: sub.s32 _r262,_r853,_r29;add.s32 _r263,_r262,-128;
+setp.lt.s32 _p77,_r263,0;@_p77 bra _L46;cvt.u32.u64 _r25,_d147;and.b32 _r264,_r853,_r30;setp.ne.b32 _p78,_r264,0;selp.b32 _r265,-1,0,_p78;xor.b32 _r266,_r25,_r265;and.b32 _r267,_r853,31;
+shr.u32 _r268,_r266,_r267;not.b32 _r36,_r268;setp.eq.b32 _p79,_r36,0;mov.b32 _r856,32;@_p79 bra _L47;add.s32 _r269,_r36,-1;not.b32 _r270,_r36;and.b32 _r271,_r270,_r269;popc.b32 _r856,_r271;_L47:
+add.s32 _r853,_r856,_r853;_L46: sub.s32 _r272,_r853,_r29;add.s32 _r273,_r272,-160;setp.lt.s32 _p80,_r273,0;@_p80 bra _L48;cvt.u32.u64 _r26,_d149;and.b32 _r274,_r853,_r30;setp.ne.b32 _p81,_r274,0;
+selp.b32 _r275,-1,0,_p81;xor.b32 _r276,_r26,_r275;and.b32 _r277,_r853,31;shr.u32 _r278,_r276,_r277;not.b32 _r37,_r278;setp.eq.b32 _p82,_r37,0;mov.b32 _r857,32;@_p82 bra _L49;add.s32 _r279,_r37,-1;
+not.b32 _r280,_r37;and.b32 _r281,_r280,_r279;popc.b32 _r857,_r281;_L49: add.s32 _r853,_r857,_r853;_L48: sub.s32 _r282,_r853,_r29;add.s32 _r283,_r282,-192;setp.lt.s32 _p83,_r283,0;@_p83 bra _L50;
+cvt.u32.u64 _r27,_d151;and.b32 _r284,_r853,_r30;setp.ne.b32 _p84,_r284,0;selp.b32 _r285,-1,0,_p84;xor.b32 _r286,_r27,_r285;and.b32 _r287,_r853,31;shr.u32 _r288,_r286,_r287;not.b32 _r38,_r288;
+setp.eq.b32 _p85,_r38,0;mov.b32 _r858,32;@_p85 bra _L51;add.s32 _r289,_r38,-1;not.b32 _r290,_r38;and.b32 _r291,_r290,_r289;popc.b32 _r858,_r291;_L51: add.s32 _r853,_r858,_r853;_L50:
+sub.s32 _r292,_r853,_r29;add.s32 _r293,_r292,-224;setp.lt.s32 _p86,_r293,0;@_p86 bra _L52;cvt.u32.u64 _r28,_d153;and.b32 _r294,_r853,_r30;setp.ne.b32 _p87,_r294,0;selp.b32 _r295,-1,0,_p87;
+xor.b32 _r296,_r28,_r295;and.b32 _r297,_r853,31;shr.u32 _r298,_r296,_r297;not.b32 _r39,_r298;setp.eq.b32 _p88,_r39,0;mov.b32 _r859,32;@_p88 bra _L53;add.s32 _r299,_r39,-1;not.b32 _r300,_r39;
+and.b32 _r301,_r300,_r299;popc.b32 _r859,_r301;_L53: add.s32 _r853,_r859,_r853;_L52: add.s32 _r302,_r29,256;setp.ne.b32 _p89,_r853,_r302;sub.s32 _r851,_r853,_r20;setp.lt.s32 _p90,_r851,0;
+and.pred _p91,_p89,_p90;@_p91 bra _L54;bra.uni _L38;_L54: and.b32 _r303,_r853,31;or.b32 _r304,_r303,32;mov.b64 _d166,1;shl.b64 _d165,_d166,_r304;and.b32 _r305,_r853,_r22;shr.u32 _r306,_r305,5;
+mul.wide.u32 _d167,_r306,8;add.s64 _d164,_d6,_d167;atom.relaxed.gpu.global.or.b64 _d163,[_d164],_d165;and.b32 _r307,_r853,_r30;setp.ne.b32 _p92,_r307,0;cvt.u32.u64 _r308,_d163;
+selp.b32 _r309,-1,0,_p92;xor.b32 _r310,_r308,_r309;shr.u32 _r311,_r310,_r303;not.b32 _r32,_r311;setp.eq.b32 _p93,_r32,0;mov.b32 _r850,32;@_p93 bra _L37;add.s32 _r312,_r32,-1;not.b32 _r313,_r32;
+and.b32 _r314,_r313,_r312;popc.b32 _r850,_r314;bra.uni _L37;_L31: mov.b32 _r848,0;bra.uni _L55;_L56: ld.relaxed.gpu.global.u64 _d129,[_d115];and.b64 _d130,_d129,1;setp.ne.b64 _p59,_d130,0;
 not.pred _p60,_p59;@_p60 bra _L30;_L55: .pragma "nounroll";mov.u64 _d9,%%globaltimer;sub.s64 _d10,_d9,_d487;ld.b64 _d124,[_d115+192];ld.b64 _d125,[_d124];shr.u64 _d126,_d125,3;
-setp.le.u64 _p56,_d10,_d126;@_p56 bra _L57;add.s32 _r845,_r845,1;setp.eq.b32 _p57,_r845,8;mov.b64 _d487,_d9;@_p57 bra _L58;_L57: setp.gt.u64 _p58,_d10,32000;@_p58 bra _L59;bra.uni _L56;_L59:
-shr.u64 _d127,_d10,7;min.u64 _d128,_d127,4000;cvt.u32.u64 _r195,_d128;nanosleep.u32 _r195;bra.uni _L56;_L35: fence.acq_rel.sys;_L36: and.b32 _r315,_r850,65535;prmt.b32 _r314,_r315,0,0x123U;
-st.relaxed.sys.global.u32 [_d7],_r314;setp.eq.b64 _p98,_d8,0;@_p98 bra _L27;@_p97 bra _L25;fence.acq_rel.sys;bra.uni _L26;_L58: add.s64 _d131,_d115,384;ld.relaxed.gpu.global.u64 _d488,[_d131];_L60:
+setp.le.u64 _p56,_d10,_d126;@_p56 bra _L57;add.s32 _r848,_r848,1;setp.eq.b32 _p57,_r848,8;mov.b64 _d487,_d9;@_p57 bra _L58;_L57: setp.gt.u64 _p58,_d10,32000;@_p58 bra _L59;bra.uni _L56;_L59:
+shr.u64 _d127,_d10,7;min.u64 _d128,_d127,4000;cvt.u32.u64 _r196,_d128;nanosleep.u32 _r196;bra.uni _L56;_L35: fence.acq_rel.sys;_L36: and.b32 _r316,_r853,65535;prmt.b32 _r315,_r316,0,0x123U;
+st.relaxed.sys.global.u32 [_d7],_r315;setp.eq.b64 _p98,_d8,0;@_p98 bra _L27;@_p97 bra _L25;fence.acq_rel.sys;bra.uni _L26;_L58: add.s64 _d131,_d115,384;ld.relaxed.gpu.global.u64 _d488,[_d131];_L60:
 .pragma "nounroll";setp.gt.u64 _p61,_d488,4294967295;@_p61 bra _L61;or.b64 _d132,_d488,25769803776;atom.release.gpu.global.cas.b64 _d11,[_d131],_d488,_d132;setp.ne.b64 _p62,_d11,_d488;
-mov.b64 _d488,_d11;@_p62 bra _L60;_L61: mov.b64 _d134,4;atom.relaxed.gpu.global.or.b64 _d133,[_d115],_d134;bra.uni _L28;_L11: selp.b32 _r322,1,0,_p379;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r322,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r321,_r839,_r838,vote; @!part barrier.red.popc.u32 _r321,0,vote; }setp.eq.b32 _p100,_r321,0;
-@_p100 bra _L10;mov.b32 _r857,0;bra.uni _L62;_L63: setp.eq.b32 _p363,_r51,1;selp.b32 _r823,1,0,_p363;{ .reg .pred vote,part; setp.ne.u32 vote,_r823,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r822,_r839,_r838,vote; @!part barrier.red.popc.u32 _r822,0,vote; }setp.eq.b32 _p364,_r822,0;selp.b32 _r878,26,8,_p364;_L64: setp.eq.b32 _p365,_r878,26;@_p365 bra _L65;
-bra.uni _L8;_L65: add.s32 _r857,_r857,1;setp.ge.u32 _p366,_r836,_r857;and.pred _p367,_p379,_p366;selp.b32 _r825,1,0,_p367;{ .reg .pred vote,part; setp.ne.u32 vote,_r825,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r824,_r839,_r838,vote; @!part barrier.red.popc.u32 _r824,0,vote; }setp.eq.b32 _p368,_r824,0;@_p368 bra _L10;_L62: .pragma "nounroll";setp.eq.b32 _p101,_r836,_r857;
-and.pred _p102,_p379,_p101;selp.b32 _r324,1,0,_p102;{ .reg .pred vote,part; setp.ne.u32 vote,_r324,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r323,_r839,_r838,vote; @!part barrier.red.popc.u32 _r323,0,vote; }setp.eq.b32 _p103,_r323,0;@_p103 bra _L65;add.s32 _r327,_r857,_r841;mul.wide.u32 _d183,_r327,32;
+mov.b64 _d488,_d11;@_p62 bra _L60;_L61: mov.b64 _d134,4;atom.relaxed.gpu.global.or.b64 _d133,[_d115],_d134;bra.uni _L28;_L11: selp.b32 _r323,1,0,_p379;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r323,0; setp.ne.u32 part,_r841,0;@part barrier.red.popc.u32 _r322,_r842,_r841,vote; @!part barrier.red.popc.u32 _r322,0,vote; }setp.eq.b32 _p100,_r322,0;
+@_p100 bra _L10;mov.b32 _r860,0;bra.uni _L62;_L63: setp.eq.b32 _p363,_r51,1;selp.b32 _r826,1,0,_p363;{ .reg .pred vote,part; setp.ne.u32 vote,_r826,0; setp.ne.u32 part,_r841,0;
+@part barrier.red.popc.u32 _r825,_r842,_r841,vote; @!part barrier.red.popc.u32 _r825,0,vote; }setp.eq.b32 _p364,_r825,0;selp.b32 _r881,26,8,_p364;_L64: setp.eq.b32 _p365,_r881,26;@_p365 bra _L65;
+bra.uni _L8;_L65: add.s32 _r860,_r860,1;setp.ge.u32 _p366,_r839,_r860;and.pred _p367,_p379,_p366;selp.b32 _r828,1,0,_p367;{ .reg .pred vote,part; setp.ne.u32 vote,_r828,0; setp.ne.u32 part,_r841,0;
+@part barrier.red.popc.u32 _r827,_r842,_r841,vote; @!part barrier.red.popc.u32 _r827,0,vote; }setp.eq.b32 _p368,_r827,0;@_p368 bra _L10;_L62: .pragma "nounroll";setp.eq.b32 _p101,_r839,_r860;
+and.pred _p102,_p379,_p101;selp.b32 _r325,1,0,_p102;{ .reg .pred vote,part; setp.ne.u32 vote,_r325,0; setp.ne.u32 part,_r841,0;
+@part barrier.red.popc.u32 _r324,_r842,_r841,vote; @!part barrier.red.popc.u32 _r324,0,vote; }setp.eq.b32 _p103,_r324,0;@_p103 bra _L65;add.s32 _r328,_r860,_r844;mul.wide.u32 _d183,_r328,32;
 add.s64 _d184,_d2,_d183;ld.v2.b64 {_d179,_d12},[_d184];ld.relaxed.gpu.global.v2.u64 {_d177,_d178},[_d179];add.s64 _d182,_d179,16;ld.relaxed.gpu.global.v2.u64 {_d180,_d181},[_d182];
-shr.u64 _d185,_d181,40;cvt.u32.u64 _r328,_d185;cvt.u32.u64 _r329,_d12;setp.ne.b32 _p104,_r328,_r329;selp.b32 _r878,2,26,_p104;selp.b32 _r326,1,0,_p104;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r326,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r325,_r839,_r838,vote; @!part barrier.red.popc.u32 _r325,0,vote; }setp.eq.b32 _p105,_r325,0;
-@_p105 bra _L66;@_p372 bra _L67;mov.b32 _r330,2;st.shared.u32 [_r837],_r330;_L67: mov.b32 _r332,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r332,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r331,_r839,_r838,vote; @!part barrier.red.popc.u32 _r331,0,vote; }ld.shared.u32 _r333,[_r837];{ .reg .pred vote,part; setp.ne.u32 vote,_r332,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r334,_r839,_r838,vote; @!part barrier.red.popc.u32 _r334,0,vote; }setp.gt.u32 _p106,_r333,25;selp.b32 _r878,24,_r333,_p106;_L66: setp.eq.b32 _p107,_r878,26;@_p107 bra _L68;
-bra.uni _L8;_L68: { .reg .b32 tmp; mov.b64 {tmp,_r41},_d181; }shr.u64 _d186,_d12,48;cvt.u32.u64 _r335,_d186;and.b32 _r42,_r335,255;@_p372 bra _L69;and.b32 _r336,_r41,32;setp.ne.b32 _p108,_r336,0;
-mov.b32 _r859,-1;@_p108 bra _L70;ld.b32 _r43,[_d180+240];mov.b32 _r859,0;mov.b32 _r858,_r859;bra.uni _L71;_L72: selp.b32 _r361,1,0,_p129;and.b32 _r362,_r47,31;shl.b32 _r363,_r361,_r362;
-or.b32 _r859,_r363,_r50;add.s32 _r858,_r858,4;setp.le.u32 _p130,_r858,_r42;@_p130 bra _L71;bra.uni _L70;_L71: .pragma "nounroll";setp.ne.b32 _p109,_r43,0;min.u32 _r44,_r42,_r858;
-mul.wide.u32 _d203,_r44,640;add.s64 _d188,_d180,_d203;ld.relaxed.gpu.global.u64 _d187,[_d188];add.s64 _d190,_d188,384;ld.relaxed.gpu.global.u64 _d189,[_d190];add.s32 _r337,_r858,1;
-min.u32 _r45,_r42,_r337;mul.wide.u32 _d204,_r45,640;add.s64 _d192,_d180,_d204;ld.relaxed.gpu.global.u64 _d191,[_d192];add.s64 _d194,_d192,384;ld.relaxed.gpu.global.u64 _d193,[_d194];
-add.s32 _r338,_r858,2;min.u32 _r46,_r42,_r338;mul.wide.u32 _d205,_r46,640;add.s64 _d196,_d180,_d205;ld.relaxed.gpu.global.u64 _d195,[_d196];add.s64 _d198,_d196,384;
-ld.relaxed.gpu.global.u64 _d197,[_d198];add.s32 _r339,_r858,3;min.u32 _r47,_r42,_r339;mul.wide.u32 _d206,_r47,640;add.s64 _d200,_d180,_d206;ld.relaxed.gpu.global.u64 _d199,[_d200];
-add.s64 _d202,_d200,384;ld.relaxed.gpu.global.u64 _d201,[_d202];shr.u64 _d207,_d187,32;{ .reg .b32 tmp; mov.b64 {tmp,_r340},_d187; }setp.lt.u64 _p110,_d189,4294967296;cvt.u32.u64 _r341,_d189;
-sub.s32 _r342,_r341,_r340;setp.gt.s32 _p111,_r342,-1;and.pred _p380,_p110,_p111;or.b64 _d210,_d207,4294967296;add.s64 _d209,_d188,512;and.pred _p112,_p109,_p380;@_p112 bra _L73;bra.uni _L74;_L73:
-ld.relaxed.gpu.global.u64 _d208,[_d209];setp.eq.b64 _p380,_d208,_d210;_L74: @_p380 bra _L75;bra.uni _L76;_L75: st.relaxed.gpu.global.u64 [_d209],_d210;_L76: setp.eq.b32 _p113,_r43,0;
-shr.u64 _d211,_d191,32;{ .reg .b32 tmp; mov.b64 {tmp,_r346},_d191; }setp.gt.u64 _p115,_d193,4294967295;cvt.u32.u64 _r347,_d193;sub.s32 _r348,_r347,_r346;setp.lt.s32 _p116,_r348,0;
-or.pred _p117,_p115,_p116;or.pred _p118,_p113,_p117;not.pred _p381,_p117;or.b64 _d214,_d211,4294967296;add.s64 _d213,_d192,512;@_p118 bra _L77;ld.relaxed.gpu.global.u64 _d212,[_d213];
-setp.eq.b64 _p381,_d212,_d214;_L77: not.pred _p119,_p381;@_p119 bra _L78;st.relaxed.gpu.global.u64 [_d213],_d214;_L78: shr.u64 _d215,_d195,32;{ .reg .b32 tmp; mov.b64 {tmp,_r352},_d195; }
-setp.gt.u64 _p120,_d197,4294967295;cvt.u32.u64 _r353,_d197;sub.s32 _r354,_r353,_r352;setp.lt.s32 _p121,_r354,0;or.pred _p122,_p120,_p121;or.pred _p123,_p113,_p122;not.pred _p382,_p122;
-or.b64 _d218,_d215,4294967296;add.s64 _d217,_d196,512;@_p123 bra _L79;ld.relaxed.gpu.global.u64 _d216,[_d217];setp.eq.b64 _p382,_d216,_d218;_L79: not.pred _p124,_p382;@_p124 bra _L80;
-st.relaxed.gpu.global.u64 [_d217],_d218;_L80: shr.u64 _d219,_d199,32;{ .reg .b32 tmp; mov.b64 {tmp,_r358},_d199; }setp.gt.u64 _p125,_d201,4294967295;cvt.u32.u64 _r359,_d201;sub.s32 _r360,_r359,_r358;
-setp.lt.s32 _p126,_r360,0;or.pred _p127,_p125,_p126;or.pred _p128,_p113,_p127;not.pred _p383,_p127;or.b64 _d222,_d219,4294967296;add.s64 _d221,_d200,512;@_p128 bra _L81;
-ld.relaxed.gpu.global.u64 _d220,[_d221];setp.eq.b64 _p383,_d220,_d222;_L81: not.pred _p114,_p380;selp.b32 _r343,1,0,_p114;and.b32 _r344,_r44,31;shl.b32 _r345,_r343,_r344;or.b32 _r48,_r345,_r859;
-selp.b32 _r349,1,0,_p119;and.b32 _r350,_r45,31;shl.b32 _r351,_r349,_r350;or.b32 _r49,_r351,_r48;selp.b32 _r355,1,0,_p124;and.b32 _r356,_r46,31;shl.b32 _r357,_r355,_r356;or.b32 _r50,_r357,_r49;
-not.pred _p129,_p383;@_p129 bra _L72;st.relaxed.gpu.global.u64 [_d221],_d222;bra.uni _L72;_L70: st.shared.u32 [_r837],_r859;_L69: mov.b32 _r51,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r51,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r364,_r839,_r838,vote; @!part barrier.red.popc.u32 _r364,0,vote; }ld.shared.u32 _r365,[_r837];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r51,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r366,_r839,_r838,vote; @!part barrier.red.popc.u32 _r366,0,vote; }bfe.u32 _r368,_r41,5,1;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r368,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r367,_r839,_r838,vote; @!part barrier.red.popc.u32 _r367,0,vote; }mov.b32 _r860,_r51;_L82:
-.pragma "nounroll";mov.pred _p1,0;bra.uni _L83;_L84: setp.ne.b32 _p360,_r367,0;max.u32 _r51,_r901,_r51;not.pred _p361,_p1;and.pred _p1,_p360,_p361;_L85: mov.pred _p2,_p1;mov.pred _p1,-1;@_p2 bra _L83;
-bra.uni _L86;_L83: .pragma "nounroll";and.b32 _r369,_r860,31;shr.u32 _r370,_r365,_r369;and.b32 _r371,_r370,1;setp.ne.b32 _p131,_r371,0;not.pred _p132,_p131;@_p132 bra _L85;
-mul.wide.u32 _d223,_r860,640;add.s64 _d489,_d180,_d223;@_p1 bra _L87;bra.uni _L88;_L87: add.s64 _d225,_d489,264;ld.relaxed.gpu.global.u64 _d224,[_d225];and.b64 _d489,_d224,-2;_L88: mov.pred _p384,0;
-mov.b32 _r372,0;mov.b32 _r878,_r372;_L89: .pragma "nounroll";mov.b32 _r52,_r372;@_p372 bra _L90;ld.relaxed.gpu.global.u64 _d226,[_d489];{ .reg .b32 tmp; mov.b64 {tmp,_r52},_d226; }_L90:
-setp.ne.b32 _p133,_r878,0;add.s64 _d485,_d489,520;add.s64 _d486,_d489,384;@_p133 bra _L91;bra.uni _L92;_L91: setp.eq.b32 _p231,_r878,0;not.pred _p232,_p384;and.pred _p233,_p232,_p231;@_p233 bra _L93;
-bra.uni _L94;_L93: ld.b32 _r543,[_d489+240];setp.eq.b32 _p234,_r543,0;mov.pred _p384,0;mov.b32 _r878,0;@_p234 bra _L94;mov.u64 _d307,%%globaltimer;ld.relaxed.gpu.global.u64 _d308,[_d489];
-mov.u64 _d309,%%globaltimer;mov.b64 _d496,0;mov.pred _p387,0;add.s64 _d449,_d489,540;@_p372 bra _L95;max.u64 _d310,_d3,_d307;sub.s64 _d27,_d310,_d307;{ .reg .b32 tmp; mov.b64 {tmp,_r81},_d308; }
-ld.b64 _d28,[_d489+192];mov.pred _p387,0;mov.pred _p388,_p387;_L96: .pragma "nounroll";add.s64 _d311,_d489,536;ld.relaxed.gpu.global.u32 _r544,[_d311];ld.b32 _d29,[_d489+240];
-ld.relaxed.gpu.global.u64 _d312,[_d489];ld.acquire.gpu.global.u64 _d313,[_d486];shr.u64 _d314,_d313,32;setp.ne.b64 _p235,_d314,0;@_p235 bra _L97;sub.s32 _r545,_r544,_r81;
-{ .reg .b32 tmp; mov.b64 {tmp,_r83},_d312; }sub.s32 _r546,_r83,_r81;setp.gt.u32 _p236,_r545,_r546;@_p236 bra _L98;bra.uni _L97;_L98: cvt.u32.u64 _r547,_d29;add.s32 _r85,_r547,_r83;
-cvt.u32.u64 _r548,_d313;add.s64 _d31,_d489,160;ld.b32 _r549,[_d489+160];sub.s32 _r550,_r548,_r85;add.s32 _r86,_r550,_r549;setp.gt.s32 _p242,_r86,-1;@_p242 bra _L99;bra.uni _L100;_L99:
-mul.lo.s64 _d35,_d29,4294967304;add.s64 _d325,_d35,_d312;atom.relaxed.gpu.global.cas.b64 _d324,[_d489],_d312,_d325;setp.ne.b64 _p256,_d324,_d312;mov.b32 _r899,26;@_p256 bra _L101;
-st.relaxed.gpu.global.u32 [_d311],_r85;ld.v2.b64 {_d36,_d37},[_d489+128];ld.v2.b64 {_d38,_d39},[_d489+144];ld.v4.b32 {_r89,_r90,_r91,_r562},[_d31];setp.eq.b32 _p257,_r547,0;@_p257 bra _L102;
-add.s32 _r882,_r89,-1;setp.eq.b32 _p258,_r547,1;shl.b32 _r830,_r90,8;@_p258 bra _L103;bra.uni _L104;_L103: or.b32 _r563,_r830,3;prmt.b32 _r881,_r563,0,0x123U;mov.b32 _r883,0;bra.uni _L105;_L97:
-{ .reg .b32 tmp; mov.b64 {tmp,_r82},_d313; }setp.gt.u64 _p237,_d313,111669149695;selp.b32 _r84,24,_r82,_p237;setp.eq.b32 _p238,_r84,0;@_p238 bra _L106;mov.b32 _r898,7;setp.eq.b32 _p239,_r84,6;
-@_p239 bra _L107;setp.eq.b32 _p240,_r84,10;@_p240 bra _L107;mov.b32 _r898,_r84;bra.uni _L107;_L106: mov.b32 _r898,26;_L107: setp.eq.b32 _p241,_r898,26;selp.b32 _r899,0,_r898,_p241;_L101:
-setp.eq.b32 _p329,_r899,26;setp.ne.b32 _p330,_r899,26;or.pred _p331,_p330,_p387;or.pred _p387,_p329,_p387;@_p331 bra _L108;mov.b32 _r771,1;atom.relaxed.gpu.global.add.u32 _r770,[_d449],_r771;
-mov.pred _p387,-1;_L108: @_p329 bra _L109;bra.uni _L110;_L109: mov.b64 _d496,6;@_p388 bra _L95;mov.u64 _d440,%%globaltimer;sub.s64 _d51,_d440,_d309;min.u64 _d441,_d27,3000;
-setp.gt.u64 _p332,_d441,_d51;@_p332 bra _L111;shr.u64 _d442,_d440,17;cvt.u32.u64 _r772,_d442;or.b32 _r776,_r772,1;add.s64 _d443,_d28,32;ld.relaxed.gpu.global.u32 _r775,[_d443];
-sub.s32 _r773,_r775,_r776;setp.lt.u32 _p333,_r773,3;@_p333 bra _L111;setp.ne.b32 _p334,_r775,0;@_p334 bra _L112;bra.uni _L113;_L112: atom.relaxed.gpu.global.cas.b32 _r774,[_d443],_r775,_r776;
-setp.eq.b32 _p335,_r774,_r775;@_p335 bra _L113;bra.uni _L111;_L113: ld.b64 _d52,[_d28+24];setp.eq.b64 _p336,_d52,0;mov.pred _p389,0;@_p336 bra _L114;ld.relaxed.sys.global.u32 _r777,[_d52];
-setp.ne.b32 _p389,_r777,0;_L114: setp.eq.b32 _p337,_r775,0;xor.pred _p338,_p337,_p389;not.pred _p339,_p338;@_p339 bra _L115;selp.b32 _r778,0,_r776,_p389;st.relaxed.gpu.global.u32 [_d443],_r778;_L115:
-mov.b64 _d496,10;@_p389 bra _L95;_L111: setp.ge.u64 _p388,_d51,_d27;setp.lt.u64 _p340,_d51,32001;@_p340 bra _L96;shr.u64 _d444,_d51,7;min.u64 _d445,_d444,4000;cvt.u32.u64 _r779,_d445;
-nanosleep.u32 _r779;bra.uni _L96;_L100: ld.b32 _r551,[_d489+168];and.b32 _r87,_r551,1;setp.eq.b32 _p243,_r87,0;add.s64 _d322,_d489,528;@_p243 bra _L116;bra.uni _L117;_L116: ld.b64 _d32,[_d489+176];
-add.s64 _d315,_d32,60;ld.acquire.sys.global.u32 _r555,[_d315];prmt.b32 _r88,_r555,0,0x123U;and.b32 _r556,_r88,240;setp.ne.b32 _p246,_r556,208;@_p246 bra _L118;add.s64 _d320,_d32,52;
-ld.relaxed.sys.global.u32 _r558,[_d320];ld.b64 _d33,[_d489+248];setp.eq.b64 _p248,_d33,0;@_p248 bra _L119;ld.acquire.sys.global.u32 _r560,[_d33];setp.ne.b32 _p249,_r560,0;mov.b64 _d497,34359738368;
-@_p249 bra _L120;_L119: shr.u32 _r559,_r558,24;cvt.u16.u32 _s2,_r559;add.s16 _s10,_s2,-18;setp.lt.u16 _p250,_s10,2;@_p250 bra _L121;mov.b64 _d497,34359738368;setp.eq.b16 _p251,_s2,240;
-@_p251 bra _L120;setp.ne.b16 _p252,_s2,21;@_p252 bra _L122;bra.uni _L120;_L122: mov.b64 _d497,30064771072;bra.uni _L120;_L117: ld.relaxed.gpu.global.u32 _r552,[_d322];setp.eq.b32 _p244,_r552,0;
-@_p244 bra _L123;bra.uni _L124;_L123: mov.b32 _r554,1;atom.relaxed.gpu.global.or.b32 _r553,[_d322],_r554;setp.eq.b32 _p245,_r553,0;@_p245 bra _L116;bra.uni _L124;_L118: add.s32 _r557,_r88,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r557; }cvt.u16.u64 _s8,_d313;setp.eq.b16 _p247,_s7,_s8;@_p247 bra _L125;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d316,_s9;add.s64 _d317,_d313,_d316;
-and.b64 _d319,_d317,4294967295;atom.release.gpu.global.cas.b64 _d318,[_d486],_d313,_d319;bra.uni _L125;_L104: add.s32 _r883,_r547,-1;shl.b32 _r879,_r83,8;mov.b32 _r564,0;mov.b64 _d499,0;
-mov.b32 _r880,_r564;_L126: .pragma "nounroll";add.s32 _r574,_r83,_r880;add.s32 _r880,_r880,1;and.b32 _r575,_r574,_r882;mul.wide.u32 _d329,_r575,64;add.s64 _d326,_d36,_d329;ld.b64 _d330,[_d489+232];
-add.s64 _d331,_d330,_d499;ld.b64 _d332,[_d331];ld.b64 _d333,[_d331+8];ld.v2.b32 {_r576,_r577},[_d331+16];ld.b32 _r578,[_d331+24];setp.eq.b32 _p259,_r578,0;cvt.u32.u64 _r579,_d333;
-{ .reg .b32 tmp; mov.b64 {tmp,_r580},_d333; }prmt.b32 _r571,_r577,0,0x123U;prmt.b32 _r572,_r580,0,0x123U;prmt.b32 _r573,_r579,0,0x123U;and.b32 _r581,_r879,16776960;selp.b32 _r582,16,8,_p259;
-or.b32 _r583,_r582,_r581;cvt.u32.u64 _r584,_d332;{ .reg .b32 tmp; mov.b64 {tmp,_r585},_d332; }or.b32 _r586,_r830,3;prmt.b32 _r565,_r583,0,0x123U;prmt.b32 _r881,_r586,0,0x123U;
-selp.b32 _r566,0,-2147483648,_p259;st.global.v4.u32 [_d326],{_r565,_r881,_r566,_r564};add.s64 _d327,_d326,16;prmt.b32 _r567,_r585,0,0x123U;prmt.b32 _r568,_r584,0,0x123U;prmt.b32 _r569,_r576,0,0x123U;
-st.global.v4.u32 [_d327],{_r567,_r568,_r569,_r564};add.s64 _d328,_d326,32;mov.b32 _r570,134217728;st.global.v4.u32 [_d328],{_r570,_r571,_r572,_r573};add.s32 _r879,_r879,256;add.s64 _d499,_d499,32;
-setp.ne.b32 _p260,_r883,_r880;@_p260 bra _L126;_L105: add.s32 _r597,_r883,_r83;add.s32 _r598,_r883,1;setp.eq.b32 _p261,_r598,_r547;selp.b32 _r599,134217728,0,_p261;and.b32 _r600,_r597,_r882;
-mul.wide.u32 _d337,_r600,64;add.s64 _d334,_d36,_d337;ld.b64 _d338,[_d489+232];mul.wide.u32 _d339,_r883,32;add.s64 _d340,_d338,_d339;ld.b64 _d341,[_d340];ld.b64 _d342,[_d340+8];
-ld.v2.b32 {_r601,_r602},[_d340+16];ld.b32 _r603,[_d340+24];setp.eq.b32 _p262,_r603,0;cvt.u32.u64 _r604,_d342;{ .reg .b32 tmp; mov.b64 {tmp,_r605},_d342; }prmt.b32 _r594,_r602,0,0x123U;
-prmt.b32 _r595,_r605,0,0x123U;prmt.b32 _r596,_r604,0,0x123U;shl.b32 _r606,_r597,8;and.b32 _r607,_r606,16776960;selp.b32 _r608,16,8,_p262;or.b32 _r609,_r608,_r607;cvt.u32.u64 _r610,_d341;
-{ .reg .b32 tmp; mov.b64 {tmp,_r611},_d341; }prmt.b32 _r587,_r609,0,0x123U;or.b32 _r612,_r599,-2147483648;selp.b32 _r588,_r599,_r612,_p262;mov.b32 _r589,0;
-st.global.v4.u32 [_d334],{_r587,_r881,_r588,_r589};add.s64 _d335,_d334,16;prmt.b32 _r590,_r611,0,0x123U;prmt.b32 _r591,_r610,0,0x123U;prmt.b32 _r592,_r601,0,0x123U;
-st.global.v4.u32 [_d335],{_r590,_r591,_r592,_r589};add.s64 _d336,_d334,32;mov.b32 _r593,134217728;st.global.v4.u32 [_d336],{_r593,_r594,_r595,_r596};_L102: shr.u64 _d30,_d312,32;
-and.b64 _d40,_d312,4294967295;setp.eq.b64 _p263,_d40,0;and.b32 _r831,_r91,1;cvt.u32.u64 _r832,_d30;add.s32 _r833,_r83,32;@_p263 bra _L127;setp.ne.b32 _p264,_r831,0;not.pred _p265,_p264;
+shr.u64 _d185,_d181,40;cvt.u32.u64 _r329,_d185;cvt.u32.u64 _r330,_d12;setp.ne.b32 _p104,_r329,_r330;selp.b32 _r881,2,26,_p104;selp.b32 _r327,1,0,_p104;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r327,0; setp.ne.u32 part,_r841,0;@part barrier.red.popc.u32 _r326,_r842,_r841,vote; @!part barrier.red.popc.u32 _r326,0,vote; }setp.eq.b32 _p105,_r326,0;
+@_p105 bra _L66;@_p372 bra _L67;mov.b32 _r331,2;st.shared.u32 [_r840],_r331;_L67: selp.b32 _r333,1,0,_p373;{ .reg .pred vote,part; setp.ne.u32 vote,_r333,0; setp.ne.u32 part,_r841,0;
+@part barrier.red.popc.u32 _r332,_r842,_r841,vote; @!part barrier.red.popc.u32 _r332,0,vote; }ld.shared.u32 _r334,[_r840];mov.b32 _r336,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r336,0; setp.ne.u32 part,_r841,0;@part barrier.red.popc.u32 _r335,_r842,_r841,vote; @!part barrier.red.popc.u32 _r335,0,vote; }setp.gt.u32 _p106,_r334,25;
+selp.b32 _r881,24,_r334,_p106;_L66: setp.eq.b32 _p107,_r881,26;@_p107 bra _L68;bra.uni _L8;_L68: { .reg .b32 tmp; mov.b64 {tmp,_r41},_d181; }shr.u64 _d186,_d12,48;cvt.u32.u64 _r337,_d186;
+and.b32 _r42,_r337,255;@_p372 bra _L69;and.b32 _r338,_r41,32;setp.ne.b32 _p108,_r338,0;mov.b32 _r862,-1;@_p108 bra _L70;ld.b32 _r43,[_d180+240];mov.b32 _r862,0;mov.b32 _r861,_r862;bra.uni _L71;_L72:
+selp.b32 _r363,1,0,_p129;and.b32 _r364,_r47,31;shl.b32 _r365,_r363,_r364;or.b32 _r862,_r365,_r50;add.s32 _r861,_r861,4;setp.le.u32 _p130,_r861,_r42;@_p130 bra _L71;bra.uni _L70;_L71:
+.pragma "nounroll";setp.ne.b32 _p109,_r43,0;min.u32 _r44,_r42,_r861;mul.wide.u32 _d203,_r44,640;add.s64 _d188,_d180,_d203;ld.relaxed.gpu.global.u64 _d187,[_d188];add.s64 _d190,_d188,384;
+ld.relaxed.gpu.global.u64 _d189,[_d190];add.s32 _r339,_r861,1;min.u32 _r45,_r42,_r339;mul.wide.u32 _d204,_r45,640;add.s64 _d192,_d180,_d204;ld.relaxed.gpu.global.u64 _d191,[_d192];
+add.s64 _d194,_d192,384;ld.relaxed.gpu.global.u64 _d193,[_d194];add.s32 _r340,_r861,2;min.u32 _r46,_r42,_r340;mul.wide.u32 _d205,_r46,640;add.s64 _d196,_d180,_d205;
+ld.relaxed.gpu.global.u64 _d195,[_d196];add.s64 _d198,_d196,384;ld.relaxed.gpu.global.u64 _d197,[_d198];add.s32 _r341,_r861,3;min.u32 _r47,_r42,_r341;mul.wide.u32 _d206,_r47,640;
+add.s64 _d200,_d180,_d206;ld.relaxed.gpu.global.u64 _d199,[_d200];add.s64 _d202,_d200,384;ld.relaxed.gpu.global.u64 _d201,[_d202];shr.u64 _d207,_d187,32;{ .reg .b32 tmp; mov.b64 {tmp,_r342},_d187; }
+setp.lt.u64 _p110,_d189,4294967296;cvt.u32.u64 _r343,_d189;sub.s32 _r344,_r343,_r342;setp.gt.s32 _p111,_r344,-1;and.pred _p380,_p110,_p111;or.b64 _d210,_d207,4294967296;add.s64 _d209,_d188,512;
+and.pred _p112,_p109,_p380;@_p112 bra _L73;bra.uni _L74;_L73: ld.relaxed.gpu.global.u64 _d208,[_d209];setp.eq.b64 _p380,_d208,_d210;_L74: @_p380 bra _L75;bra.uni _L76;_L75:
+st.relaxed.gpu.global.u64 [_d209],_d210;_L76: setp.eq.b32 _p113,_r43,0;shr.u64 _d211,_d191,32;{ .reg .b32 tmp; mov.b64 {tmp,_r348},_d191; }setp.gt.u64 _p115,_d193,4294967295;cvt.u32.u64 _r349,_d193;
+sub.s32 _r350,_r349,_r348;setp.lt.s32 _p116,_r350,0;or.pred _p117,_p115,_p116;or.pred _p118,_p113,_p117;not.pred _p381,_p117;or.b64 _d214,_d211,4294967296;add.s64 _d213,_d192,512;@_p118 bra _L77;
+ld.relaxed.gpu.global.u64 _d212,[_d213];setp.eq.b64 _p381,_d212,_d214;_L77: not.pred _p119,_p381;@_p119 bra _L78;st.relaxed.gpu.global.u64 [_d213],_d214;_L78: shr.u64 _d215,_d195,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r354},_d195; }setp.gt.u64 _p120,_d197,4294967295;cvt.u32.u64 _r355,_d197;sub.s32 _r356,_r355,_r354;setp.lt.s32 _p121,_r356,0;or.pred _p122,_p120,_p121;
+or.pred _p123,_p113,_p122;not.pred _p382,_p122;or.b64 _d218,_d215,4294967296;add.s64 _d217,_d196,512;@_p123 bra _L79;ld.relaxed.gpu.global.u64 _d216,[_d217];setp.eq.b64 _p382,_d216,_d218;_L79:
+not.pred _p124,_p382;@_p124 bra _L80;st.relaxed.gpu.global.u64 [_d217],_d218;_L80: shr.u64 _d219,_d199,32;{ .reg .b32 tmp; mov.b64 {tmp,_r360},_d199; }setp.gt.u64 _p125,_d201,4294967295;
+cvt.u32.u64 _r361,_d201;sub.s32 _r362,_r361,_r360;setp.lt.s32 _p126,_r362,0;or.pred _p127,_p125,_p126;or.pred _p128,_p113,_p127;not.pred _p383,_p127;or.b64 _d222,_d219,4294967296;
+add.s64 _d221,_d200,512;@_p128 bra _L81;ld.relaxed.gpu.global.u64 _d220,[_d221];setp.eq.b64 _p383,_d220,_d222;_L81: not.pred _p114,_p380;selp.b32 _r345,1,0,_p114;and.b32 _r346,_r44,31;
+shl.b32 _r347,_r345,_r346;or.b32 _r48,_r347,_r862;selp.b32 _r351,1,0,_p119;and.b32 _r352,_r45,31;shl.b32 _r353,_r351,_r352;or.b32 _r49,_r353,_r48;selp.b32 _r357,1,0,_p124;and.b32 _r358,_r46,31;
+shl.b32 _r359,_r357,_r358;or.b32 _r50,_r359,_r49;not.pred _p129,_p383;@_p129 bra _L72;st.relaxed.gpu.global.u64 [_d221],_d222;bra.uni _L72;_L70: st.shared.u32 [_r840],_r862;_L69:
+selp.b32 _r367,1,0,_p373;{ .reg .pred vote,part; setp.ne.u32 vote,_r367,0; setp.ne.u32 part,_r841,0;@part barrier.red.popc.u32 _r366,_r842,_r841,vote; @!part barrier.red.popc.u32 _r366,0,vote; }
+ld.shared.u32 _r368,[_r840];mov.b32 _r51,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r51,0; setp.ne.u32 part,_r841,0;
+@part barrier.red.popc.u32 _r369,_r842,_r841,vote; @!part barrier.red.popc.u32 _r369,0,vote; }bfe.u32 _r371,_r41,5,1;{ .reg .pred vote,part; setp.ne.u32 vote,_r371,0; setp.ne.u32 part,_r841,0;
+@part barrier.red.popc.u32 _r370,_r842,_r841,vote; @!part barrier.red.popc.u32 _r370,0,vote; }mov.b32 _r863,_r51;_L82: .pragma "nounroll";mov.pred _p1,0;bra.uni _L83;_L84: setp.ne.b32 _p360,_r370,0;
+max.u32 _r51,_r904,_r51;not.pred _p361,_p1;and.pred _p1,_p360,_p361;_L85: mov.pred _p2,_p1;mov.pred _p1,-1;@_p2 bra _L83;bra.uni _L86;_L83: .pragma "nounroll";and.b32 _r372,_r863,31;
+shr.u32 _r373,_r368,_r372;and.b32 _r374,_r373,1;setp.ne.b32 _p131,_r374,0;not.pred _p132,_p131;@_p132 bra _L85;mul.wide.u32 _d223,_r863,640;add.s64 _d489,_d180,_d223;@_p1 bra _L87;bra.uni _L88;_L87:
+add.s64 _d225,_d489,264;ld.relaxed.gpu.global.u64 _d224,[_d225];and.b64 _d489,_d224,-2;_L88: mov.pred _p384,0;mov.b32 _r375,0;mov.b32 _r881,_r375;_L89: .pragma "nounroll";mov.b32 _r52,_r375;
+@_p372 bra _L90;ld.relaxed.gpu.global.u64 _d226,[_d489];{ .reg .b32 tmp; mov.b64 {tmp,_r52},_d226; }_L90: setp.ne.b32 _p133,_r881,0;add.s64 _d485,_d489,520;add.s64 _d486,_d489,384;@_p133 bra _L91;
+bra.uni _L92;_L91: setp.eq.b32 _p231,_r881,0;not.pred _p232,_p384;and.pred _p233,_p232,_p231;@_p233 bra _L93;bra.uni _L94;_L93: ld.b32 _r546,[_d489+240];setp.eq.b32 _p234,_r546,0;mov.pred _p384,0;
+mov.b32 _r881,0;@_p234 bra _L94;mov.u64 _d307,%%globaltimer;ld.relaxed.gpu.global.u64 _d308,[_d489];mov.u64 _d309,%%globaltimer;mov.b64 _d496,0;mov.pred _p387,0;add.s64 _d449,_d489,540;
+@_p372 bra _L95;max.u64 _d310,_d3,_d307;sub.s64 _d27,_d310,_d307;{ .reg .b32 tmp; mov.b64 {tmp,_r81},_d308; }ld.b64 _d28,[_d489+192];mov.pred _p387,0;mov.pred _p388,_p387;_L96: .pragma "nounroll";
+add.s64 _d311,_d489,536;ld.relaxed.gpu.global.u32 _r547,[_d311];ld.b32 _d29,[_d489+240];ld.relaxed.gpu.global.u64 _d312,[_d489];ld.acquire.gpu.global.u64 _d313,[_d486];shr.u64 _d314,_d313,32;
+setp.ne.b64 _p235,_d314,0;@_p235 bra _L97;sub.s32 _r548,_r547,_r81;{ .reg .b32 tmp; mov.b64 {tmp,_r83},_d312; }sub.s32 _r549,_r83,_r81;setp.gt.u32 _p236,_r548,_r549;@_p236 bra _L98;bra.uni _L97;_L98:
+cvt.u32.u64 _r550,_d29;add.s32 _r85,_r550,_r83;cvt.u32.u64 _r551,_d313;add.s64 _d31,_d489,160;ld.b32 _r552,[_d489+160];sub.s32 _r553,_r551,_r85;add.s32 _r86,_r553,_r552;setp.gt.s32 _p242,_r86,-1;
+@_p242 bra _L99;bra.uni _L100;_L99: mul.lo.s64 _d35,_d29,4294967304;add.s64 _d325,_d35,_d312;atom.relaxed.gpu.global.cas.b64 _d324,[_d489],_d312,_d325;setp.ne.b64 _p256,_d324,_d312;mov.b32 _r902,26;
+@_p256 bra _L101;st.relaxed.gpu.global.u32 [_d311],_r85;ld.v2.b64 {_d36,_d37},[_d489+128];ld.v2.b64 {_d38,_d39},[_d489+144];ld.v4.b32 {_r89,_r90,_r91,_r565},[_d31];setp.eq.b32 _p257,_r550,0;
+@_p257 bra _L102;add.s32 _r885,_r89,-1;setp.eq.b32 _p258,_r550,1;shl.b32 _r833,_r90,8;@_p258 bra _L103;bra.uni _L104;_L103: or.b32 _r566,_r833,3;prmt.b32 _r884,_r566,0,0x123U;mov.b32 _r886,0;
+bra.uni _L105;_L97: { .reg .b32 tmp; mov.b64 {tmp,_r82},_d313; }setp.gt.u64 _p237,_d313,111669149695;selp.b32 _r84,24,_r82,_p237;setp.eq.b32 _p238,_r84,0;@_p238 bra _L106;mov.b32 _r901,7;
+setp.eq.b32 _p239,_r84,6;@_p239 bra _L107;setp.eq.b32 _p240,_r84,10;@_p240 bra _L107;mov.b32 _r901,_r84;bra.uni _L107;_L106: mov.b32 _r901,26;_L107: setp.eq.b32 _p241,_r901,26;
+selp.b32 _r902,0,_r901,_p241;_L101: setp.eq.b32 _p329,_r902,26;setp.ne.b32 _p330,_r902,26;or.pred _p331,_p330,_p387;or.pred _p387,_p329,_p387;@_p331 bra _L108;mov.b32 _r774,1;
+atom.relaxed.gpu.global.add.u32 _r773,[_d449],_r774;mov.pred _p387,-1;_L108: @_p329 bra _L109;bra.uni _L110;_L109: mov.b64 _d496,6;@_p388 bra _L95;mov.u64 _d440,%%globaltimer;sub.s64 _d51,_d440,_d309;
+min.u64 _d441,_d27,3000;setp.gt.u64 _p332,_d441,_d51;@_p332 bra _L111;shr.u64 _d442,_d440,17;cvt.u32.u64 _r775,_d442;or.b32 _r779,_r775,1;add.s64 _d443,_d28,32;ld.relaxed.gpu.global.u32 _r778,[_d443];
+sub.s32 _r776,_r778,_r779;setp.lt.u32 _p333,_r776,3;@_p333 bra _L111;setp.ne.b32 _p334,_r778,0;@_p334 bra _L112;bra.uni _L113;_L112: atom.relaxed.gpu.global.cas.b32 _r777,[_d443],_r778,_r779;
+setp.eq.b32 _p335,_r777,_r778;@_p335 bra _L113;bra.uni _L111;_L113: ld.b64 _d52,[_d28+24];setp.eq.b64 _p336,_d52,0;mov.pred _p389,0;@_p336 bra _L114;ld.relaxed.sys.global.u32 _r780,[_d52];
+setp.ne.b32 _p389,_r780,0;_L114: setp.eq.b32 _p337,_r778,0;xor.pred _p338,_p337,_p389;not.pred _p339,_p338;@_p339 bra _L115;selp.b32 _r781,0,_r779,_p389;st.relaxed.gpu.global.u32 [_d443],_r781;_L115:
+mov.b64 _d496,10;@_p389 bra _L95;_L111: setp.ge.u64 _p388,_d51,_d27;setp.lt.u64 _p340,_d51,32001;@_p340 bra _L96;shr.u64 _d444,_d51,7;min.u64 _d445,_d444,4000;cvt.u32.u64 _r782,_d445;
+nanosleep.u32 _r782;bra.uni _L96;_L100: ld.b32 _r554,[_d489+168];and.b32 _r87,_r554,1;setp.eq.b32 _p243,_r87,0;add.s64 _d322,_d489,528;@_p243 bra _L116;bra.uni _L117;_L116: ld.b64 _d32,[_d489+176];
+add.s64 _d315,_d32,60;ld.acquire.sys.global.u32 _r558,[_d315];prmt.b32 _r88,_r558,0,0x123U;and.b32 _r559,_r88,240;setp.ne.b32 _p246,_r559,208;@_p246 bra _L118;add.s64 _d320,_d32,52;
+ld.relaxed.sys.global.u32 _r561,[_d320];ld.b64 _d33,[_d489+248];setp.eq.b64 _p248,_d33,0;@_p248 bra _L119;ld.acquire.sys.global.u32 _r563,[_d33];setp.ne.b32 _p249,_r563,0;mov.b64 _d497,34359738368;
+@_p249 bra _L120;_L119: shr.u32 _r562,_r561,24;cvt.u16.u32 _s2,_r562;add.s16 _s10,_s2,-18;setp.lt.u16 _p250,_s10,2;@_p250 bra _L121;mov.b64 _d497,34359738368;setp.eq.b16 _p251,_s2,240;
+@_p251 bra _L120;setp.ne.b16 _p252,_s2,21;@_p252 bra _L122;bra.uni _L120;_L122: mov.b64 _d497,30064771072;bra.uni _L120;_L117: ld.relaxed.gpu.global.u32 _r555,[_d322];setp.eq.b32 _p244,_r555,0;
+@_p244 bra _L123;bra.uni _L124;_L123: mov.b32 _r557,1;atom.relaxed.gpu.global.or.b32 _r556,[_d322],_r557;setp.eq.b32 _p245,_r556,0;@_p245 bra _L116;bra.uni _L124;_L118: add.s32 _r560,_r88,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r560; }cvt.u16.u64 _s8,_d313;setp.eq.b16 _p247,_s7,_s8;@_p247 bra _L125;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d316,_s9;add.s64 _d317,_d313,_d316;
+and.b64 _d319,_d317,4294967295;atom.release.gpu.global.cas.b64 _d318,[_d486],_d313,_d319;bra.uni _L125;_L104: add.s32 _r886,_r550,-1;shl.b32 _r882,_r83,8;mov.b32 _r567,0;mov.b64 _d499,0;
+mov.b32 _r883,_r567;_L126: .pragma "nounroll";add.s32 _r577,_r83,_r883;add.s32 _r883,_r883,1;and.b32 _r578,_r577,_r885;mul.wide.u32 _d329,_r578,64;add.s64 _d326,_d36,_d329;ld.b64 _d330,[_d489+232];
+add.s64 _d331,_d330,_d499;ld.b64 _d332,[_d331];ld.b64 _d333,[_d331+8];ld.v2.b32 {_r579,_r580},[_d331+16];ld.b32 _r581,[_d331+24];setp.eq.b32 _p259,_r581,0;cvt.u32.u64 _r582,_d333;
+{ .reg .b32 tmp; mov.b64 {tmp,_r583},_d333; }prmt.b32 _r574,_r580,0,0x123U;prmt.b32 _r575,_r583,0,0x123U;prmt.b32 _r576,_r582,0,0x123U;and.b32 _r584,_r882,16776960;selp.b32 _r585,16,8,_p259;
+or.b32 _r586,_r585,_r584;cvt.u32.u64 _r587,_d332;{ .reg .b32 tmp; mov.b64 {tmp,_r588},_d332; }or.b32 _r589,_r833,3;prmt.b32 _r568,_r586,0,0x123U;prmt.b32 _r884,_r589,0,0x123U;
+selp.b32 _r569,0,-2147483648,_p259;st.global.v4.u32 [_d326],{_r568,_r884,_r569,_r567};add.s64 _d327,_d326,16;prmt.b32 _r570,_r588,0,0x123U;prmt.b32 _r571,_r587,0,0x123U;prmt.b32 _r572,_r579,0,0x123U;
+st.global.v4.u32 [_d327],{_r570,_r571,_r572,_r567};add.s64 _d328,_d326,32;mov.b32 _r573,134217728;st.global.v4.u32 [_d328],{_r573,_r574,_r575,_r576};add.s32 _r882,_r882,256;add.s64 _d499,_d499,32;
+setp.ne.b32 _p260,_r886,_r883;@_p260 bra _L126;_L105: add.s32 _r600,_r886,_r83;add.s32 _r601,_r886,1;setp.eq.b32 _p261,_r601,_r550;selp.b32 _r602,134217728,0,_p261;and.b32 _r603,_r600,_r885;
+mul.wide.u32 _d337,_r603,64;add.s64 _d334,_d36,_d337;ld.b64 _d338,[_d489+232];mul.wide.u32 _d339,_r886,32;add.s64 _d340,_d338,_d339;ld.b64 _d341,[_d340];ld.b64 _d342,[_d340+8];
+ld.v2.b32 {_r604,_r605},[_d340+16];ld.b32 _r606,[_d340+24];setp.eq.b32 _p262,_r606,0;cvt.u32.u64 _r607,_d342;{ .reg .b32 tmp; mov.b64 {tmp,_r608},_d342; }prmt.b32 _r597,_r605,0,0x123U;
+prmt.b32 _r598,_r608,0,0x123U;prmt.b32 _r599,_r607,0,0x123U;shl.b32 _r609,_r600,8;and.b32 _r610,_r609,16776960;selp.b32 _r611,16,8,_p262;or.b32 _r612,_r611,_r610;cvt.u32.u64 _r613,_d341;
+{ .reg .b32 tmp; mov.b64 {tmp,_r614},_d341; }prmt.b32 _r590,_r612,0,0x123U;or.b32 _r615,_r602,-2147483648;selp.b32 _r591,_r602,_r615,_p262;mov.b32 _r592,0;
+st.global.v4.u32 [_d334],{_r590,_r884,_r591,_r592};add.s64 _d335,_d334,16;prmt.b32 _r593,_r614,0,0x123U;prmt.b32 _r594,_r613,0,0x123U;prmt.b32 _r595,_r604,0,0x123U;
+st.global.v4.u32 [_d335],{_r593,_r594,_r595,_r592};add.s64 _d336,_d334,32;mov.b32 _r596,134217728;st.global.v4.u32 [_d336],{_r596,_r597,_r598,_r599};_L102: shr.u64 _d30,_d312,32;
+and.b64 _d40,_d312,4294967295;setp.eq.b64 _p263,_d40,0;and.b32 _r834,_r91,1;cvt.u32.u64 _r835,_d30;add.s32 _r836,_r83,32;@_p263 bra _L127;setp.ne.b32 _p264,_r834,0;not.pred _p265,_p264;
 @_p265 bra _L128;bra.uni _L129;_L128: fence.acq_rel.gpu;bra.uni _L130;_L127: and.b64 _d343,_d312,-4294967296;add.s64 _d41,_d343,_d35;or.b64 _d345,_d41,1;
-atom.relaxed.gpu.global.cas.b64 _d344,[_d489],_d41,_d345;setp.eq.b32 _p266,_r831,0;@_p266 bra _L131;bra.uni _L132;_L131: fence.acq_rel.gpu;bra.uni _L133;_L129: fence.acq_rel.sys;bra.uni _L130;_L132:
-fence.acq_rel.sys;_L133: setp.ne.b64 _p267,_d344,_d41;@_p267 bra _L130;neg.s32 _r752,_r547;and.b32 _r753,_r752,31;mov.b32 _r754,-1;shr.u32 _r755,_r754,_r753;cvt.u64.u32 _d424,_r755;
-and.b32 _r756,_r832,31;shl.b64 _d425,_d424,_r756;shr.u64 _d430,_d425,32;add.s32 _r757,_r89,-1;and.b32 _r758,_r757,_r83;shr.u32 _r759,_r758,5;mul.wide.u32 _d426,_r759,8;add.s64 _d422,_d37,_d426;
-and.b64 _d423,_d425,4294967295;atom.relaxed.gpu.global.xor.b64 _d421,[_d422],_d423;setp.lt.u32 _p324,_r547,2;setp.eq.b64 _p325,_d430,0;or.pred _p326,_p324,_p325;@_p326 bra _L134;
-and.b32 _r760,_r757,_r833;shr.u32 _r761,_r760,5;mul.wide.u32 _d427,_r761,8;add.s64 _d429,_d37,_d427;atom.relaxed.gpu.global.xor.b64 _d428,[_d429],_d430;_L134:
-{ .reg .b32 tmp; mov.b64 {tmp,_r763},_d41; }and.b32 _r764,_r763,65535;prmt.b32 _r762,_r764,0,0x123U;st.relaxed.sys.global.u32 [_d38],_r762;setp.eq.b64 _p327,_d39,0;@_p327 bra _L135;@_p266 bra _L136;
-bra.uni _L137;_L136: fence.acq_rel.gpu;bra.uni _L138;_L130: neg.s32 _r613,_r547;and.b32 _r614,_r613,31;mov.b32 _r615,-1;shr.u32 _r616,_r615,_r614;cvt.u64.u32 _d349,_r616;and.b32 _r617,_r832,31;
-shl.b64 _d42,_d349,_r617;shr.u64 _d43,_d42,32;add.s32 _r618,_r89,-1;and.b32 _r619,_r618,_r83;shr.u32 _r620,_r619,5;mul.wide.u32 _d350,_r620,8;add.s64 _d347,_d37,_d350;and.b64 _d348,_d42,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d346,[_d347],_d348;setp.lt.u32 _p268,_r547,2;setp.eq.b64 _p269,_d43,0;or.pred _p270,_p268,_p269;and.b32 _r621,_r618,_r833;shr.u32 _r622,_r621,5;
-mul.wide.u32 _d351,_r622,8;add.s64 _d359,_d37,_d351;mov.b32 _r884,0;@_p270 bra _L139;atom.relaxed.gpu.global.xor.b64 _d352,[_d359],_d43;{ .reg .b32 tmp; mov.b64 {tmp,_r884},_d352; }_L139:
+atom.relaxed.gpu.global.cas.b64 _d344,[_d489],_d41,_d345;setp.eq.b32 _p266,_r834,0;@_p266 bra _L131;bra.uni _L132;_L131: fence.acq_rel.gpu;bra.uni _L133;_L129: fence.acq_rel.sys;bra.uni _L130;_L132:
+fence.acq_rel.sys;_L133: setp.ne.b64 _p267,_d344,_d41;@_p267 bra _L130;neg.s32 _r755,_r550;and.b32 _r756,_r755,31;mov.b32 _r757,-1;shr.u32 _r758,_r757,_r756;cvt.u64.u32 _d424,_r758;
+and.b32 _r759,_r835,31;shl.b64 _d425,_d424,_r759;shr.u64 _d430,_d425,32;add.s32 _r760,_r89,-1;and.b32 _r761,_r760,_r83;shr.u32 _r762,_r761,5;mul.wide.u32 _d426,_r762,8;add.s64 _d422,_d37,_d426;
+and.b64 _d423,_d425,4294967295;atom.relaxed.gpu.global.xor.b64 _d421,[_d422],_d423;setp.lt.u32 _p324,_r550,2;setp.eq.b64 _p325,_d430,0;or.pred _p326,_p324,_p325;@_p326 bra _L134;
+and.b32 _r763,_r760,_r836;shr.u32 _r764,_r763,5;mul.wide.u32 _d427,_r764,8;add.s64 _d429,_d37,_d427;atom.relaxed.gpu.global.xor.b64 _d428,[_d429],_d430;_L134:
+{ .reg .b32 tmp; mov.b64 {tmp,_r766},_d41; }and.b32 _r767,_r766,65535;prmt.b32 _r765,_r767,0,0x123U;st.relaxed.sys.global.u32 [_d38],_r765;setp.eq.b64 _p327,_d39,0;@_p327 bra _L135;@_p266 bra _L136;
+bra.uni _L137;_L136: fence.acq_rel.gpu;bra.uni _L138;_L130: neg.s32 _r616,_r550;and.b32 _r617,_r616,31;mov.b32 _r618,-1;shr.u32 _r619,_r618,_r617;cvt.u64.u32 _d349,_r619;and.b32 _r620,_r835,31;
+shl.b64 _d42,_d349,_r620;shr.u64 _d43,_d42,32;add.s32 _r621,_r89,-1;and.b32 _r622,_r621,_r83;shr.u32 _r623,_r622,5;mul.wide.u32 _d350,_r623,8;add.s64 _d347,_d37,_d350;and.b64 _d348,_d42,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d346,[_d347],_d348;setp.lt.u32 _p268,_r550,2;setp.eq.b64 _p269,_d43,0;or.pred _p270,_p268,_p269;and.b32 _r624,_r621,_r836;shr.u32 _r625,_r624,5;
+mul.wide.u32 _d351,_r625,8;add.s64 _d359,_d37,_d351;mov.b32 _r887,0;@_p270 bra _L139;atom.relaxed.gpu.global.xor.b64 _d352,[_d359],_d43;{ .reg .b32 tmp; mov.b64 {tmp,_r887},_d352; }_L139:
 shr.u64 _d353,_d346,32;and.b64 _d354,_d353,_d42;setp.ne.b64 _p271,_d354,0;@_p271 bra _L140;bra.uni _L141;_L140: shl.b64 _d355,_d354,32;not.b64 _d357,_d355;
-atom.relaxed.gpu.global.and.b64 _d356,[_d347],_d357;_L141: cvt.u32.u64 _r623,_d43;and.b32 _r92,_r884,_r623;setp.eq.b32 _p272,_r92,0;@_p272 bra _L142;cvt.u64.u32 _d361,_r92;shl.b64 _d362,_d361,32;
+atom.relaxed.gpu.global.and.b64 _d356,[_d347],_d357;_L141: cvt.u32.u64 _r626,_d43;and.b32 _r92,_r887,_r626;setp.eq.b32 _p272,_r92,0;@_p272 bra _L142;cvt.u64.u32 _d361,_r92;shl.b64 _d362,_d361,32;
 not.b64 _d360,_d362;atom.relaxed.gpu.global.and.b64 _d358,[_d359],_d360;bra.uni _L142;_L121: mov.b64 _d497,38654705664;_L120: ld.relaxed.gpu.global.u64 _d498,[_d486];_L143: .pragma "nounroll";
 setp.gt.u64 _p253,_d498,4294967295;@_p253 bra _L125;or.b64 _d321,_d498,_d497;atom.release.gpu.global.cas.b64 _d34,[_d486],_d498,_d321;setp.eq.b64 _p254,_d34,_d498;mov.b64 _d498,_d34;@_p254 bra _L125;
-bra.uni _L143;_L125: @_p243 bra _L124;mov.b32 _r561,0;st.relaxed.gpu.global.u32 [_d322],_r561;_L124: and.b64 _d323,_d312,4294967288;setp.eq.b64 _p255,_d323,0;mov.b32 _r897,26;@_p255 bra _L144;_L142:
-ld.b64 _d44,[_d489+136];ld.v2.b64 {_d45,_d46},[_d489+144];ld.v4.b32 {_r93,_r94,_r95,_r624},[_d31];mov.b64 _d364,2;atom.release.gpu.global.or.b64 _d363,[_d489],_d364;and.b64 _d365,_d363,2;
-setp.ne.b64 _p273,_d365,0;mov.b32 _r897,26;@_p273 bra _L144;and.b64 _d366,_d363,1;setp.ne.b64 _p274,_d366,0;not.pred _p275,_p274;@_p275 bra _L145;mov.u64 _d500,%%globaltimer;
+bra.uni _L143;_L125: @_p243 bra _L124;mov.b32 _r564,0;st.relaxed.gpu.global.u32 [_d322],_r564;_L124: and.b64 _d323,_d312,4294967288;setp.eq.b64 _p255,_d323,0;mov.b32 _r900,26;@_p255 bra _L144;_L142:
+ld.b64 _d44,[_d489+136];ld.v2.b64 {_d45,_d46},[_d489+144];ld.v4.b32 {_r93,_r94,_r95,_r627},[_d31];mov.b64 _d364,2;atom.release.gpu.global.or.b64 _d363,[_d489],_d364;and.b64 _d365,_d363,2;
+setp.ne.b64 _p273,_d365,0;mov.b32 _r900,26;@_p273 bra _L144;and.b64 _d366,_d363,1;setp.ne.b64 _p274,_d366,0;not.pred _p275,_p274;@_p275 bra _L145;mov.u64 _d500,%%globaltimer;
 ld.relaxed.gpu.global.u64 _d367,[_d489];and.b64 _d368,_d367,1;setp.ne.b64 _p276,_d368,0;not.pred _p277,_p276;@_p277 bra _L145;bra.uni _L146;_L145: mov.b64 _d380,3;
-atom.acquire.gpu.global.xor.b64 _d379,[_d489],_d380;{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d379; }cvt.u32.u64 _r627,_d379;shr.u32 _r628,_r627,3;sub.s32 _r97,_r96,_r628;shr.u64 _d381,_d379,2;
-and.b64 _d382,_d381,1;setp.ne.b64 _p288,_d382,0;setp.eq.b32 _p289,_r628,0;or.pred _p290,_p288,_p289;mov.b32 _r890,_r97;@_p290 bra _L147;bra.uni _L148;_L147: setp.eq.b32 _p321,_r890,_r97;
-@_p321 bra _L149;and.b32 _r117,_r95,1;setp.eq.b32 _p322,_r117,0;@_p322 bra _L150;bra.uni _L151;_L150: fence.acq_rel.gpu;bra.uni _L152;_L153: setp.lt.s32 _p320,_r888,0;@_p320 bra _L148;bra.uni _L147;
-_L148: .pragma "nounroll";add.s32 _r99,_r93,-1;and.b32 _r629,_r890,_r99;shr.u32 _r630,_r629,5;mul.wide.u32 _d399,_r630,8;add.s64 _d384,_d44,_d399;ld.relaxed.gpu.global.u64 _d383,[_d384];
-add.s32 _r631,_r890,32;and.b32 _r632,_r631,_r99;shr.u32 _r633,_r632,5;mul.wide.u32 _d400,_r633,8;add.s64 _d386,_d44,_d400;ld.relaxed.gpu.global.u64 _d385,[_d386];add.s32 _r634,_r890,64;
-and.b32 _r635,_r634,_r99;shr.u32 _r636,_r635,5;mul.wide.u32 _d401,_r636,8;add.s64 _d388,_d44,_d401;ld.relaxed.gpu.global.u64 _d387,[_d388];add.s32 _r637,_r890,96;and.b32 _r638,_r637,_r99;
-shr.u32 _r639,_r638,5;mul.wide.u32 _d402,_r639,8;add.s64 _d390,_d44,_d402;ld.relaxed.gpu.global.u64 _d389,[_d390];add.s32 _r640,_r890,128;and.b32 _r641,_r640,_r99;shr.u32 _r642,_r641,5;
-mul.wide.u32 _d403,_r642,8;add.s64 _d392,_d44,_d403;ld.relaxed.gpu.global.u64 _d391,[_d392];add.s32 _r643,_r890,160;and.b32 _r644,_r643,_r99;shr.u32 _r645,_r644,5;mul.wide.u32 _d404,_r645,8;
-add.s64 _d394,_d44,_d404;ld.relaxed.gpu.global.u64 _d393,[_d394];add.s32 _r646,_r890,192;and.b32 _r647,_r646,_r99;shr.u32 _r648,_r647,5;mul.wide.u32 _d405,_r648,8;add.s64 _d396,_d44,_d405;
-ld.relaxed.gpu.global.u64 _d395,[_d396];add.s32 _r649,_r890,224;and.b32 _r650,_r649,_r99;shr.u32 _r651,_r650,5;mul.wide.u32 _d406,_r651,8;add.s64 _d398,_d44,_d406;
-ld.relaxed.gpu.global.u64 _d397,[_d398];cvt.u32.u64 _r652,_d383;max.u32 _r107,_r93,32;and.b32 _r653,_r890,_r107;setp.ne.b32 _p291,_r653,0;selp.b32 _r654,-1,0,_p291;xor.b32 _r655,_r652,_r654;
-and.b32 _r656,_r890,31;shr.u32 _r657,_r655,_r656;not.b32 _r108,_r657;setp.eq.b32 _p292,_r108,0;mov.b32 _r886,32;@_p292 bra _L154;add.s32 _r658,_r108,-1;not.b32 _r659,_r108;and.b32 _r660,_r659,_r658;
-popc.b32 _r886,_r660;_L154: and.b32 _r106,_r890,-32;add.s32 _r890,_r886,_r890;sub.s32 _r661,_r890,_r106;add.s32 _r662,_r661,-32;setp.lt.s32 _p293,_r662,0;@_p293 bra _L155;cvt.u32.u64 _r663,_d385;
-and.b32 _r664,_r890,_r107;setp.ne.b32 _p294,_r664,0;selp.b32 _r665,-1,0,_p294;xor.b32 _r666,_r663,_r665;and.b32 _r667,_r890,31;shr.u32 _r668,_r666,_r667;not.b32 _r110,_r668;setp.eq.b32 _p295,_r110,0;
-mov.b32 _r889,32;@_p295 bra _L156;add.s32 _r669,_r110,-1;not.b32 _r670,_r110;and.b32 _r671,_r670,_r669;popc.b32 _r889,_r671;_L156: add.s32 _r890,_r889,_r890;_L155: sub.s32 _r672,_r890,_r106;
-add.s32 _r673,_r672,-64;setp.lt.s32 _p296,_r673,0;@_p296 bra _L157;cvt.u32.u64 _r100,_d387;and.b32 _r674,_r890,_r107;setp.ne.b32 _p297,_r674,0;selp.b32 _r675,-1,0,_p297;xor.b32 _r676,_r100,_r675;
-and.b32 _r677,_r890,31;shr.u32 _r678,_r676,_r677;not.b32 _r111,_r678;setp.eq.b32 _p298,_r111,0;mov.b32 _r891,32;@_p298 bra _L158;add.s32 _r679,_r111,-1;not.b32 _r680,_r111;and.b32 _r681,_r680,_r679;
-popc.b32 _r891,_r681;_L158: add.s32 _r890,_r891,_r890;_L157: sub.s32 _r682,_r890,_r106;add.s32 _r683,_r682,-96;setp.lt.s32 _p299,_r683,0;@_p299 bra _L159;cvt.u32.u64 _r101,_d389;
-and.b32 _r684,_r890,_r107;setp.ne.b32 _p300,_r684,0;selp.b32 _r685,-1,0,_p300;xor.b32 _r686,_r101,_r685;and.b32 _r687,_r890,31;shr.u32 _r688,_r686,_r687;not.b32 _r112,_r688;setp.eq.b32 _p301,_r112,0;
-mov.b32 _r892,32;@_p301 bra _L160;add.s32 _r689,_r112,-1;not.b32 _r690,_r112;and.b32 _r691,_r690,_r689;popc.b32 _r892,_r691;_L160: add.s32 _r890,_r892,_r890;_L159: sub.s32 _r692,_r890,_r106;
-add.s32 _r693,_r692,-128;setp.lt.s32 _p302,_r693,0;@_p302 bra _L161;cvt.u32.u64 _r102,_d391;and.b32 _r694,_r890,_r107;setp.ne.b32 _p303,_r694,0;selp.b32 _r695,-1,0,_p303;xor.b32 _r696,_r102,_r695;
-and.b32 _r697,_r890,31;shr.u32 _r698,_r696,_r697;not.b32 _r113,_r698;setp.eq.b32 _p304,_r113,0;mov.b32 _r893,32;@_p304 bra _L162;add.s32 _r699,_r113,-1;not.b32 _r700,_r113;and.b32 _r701,_r700,_r699;
-popc.b32 _r893,_r701;_L162: add.s32 _r890,_r893,_r890;_L161: sub.s32 _r702,_r890,_r106;add.s32 _r703,_r702,-160;setp.lt.s32 _p305,_r703,0;@_p305 bra _L163;cvt.u32.u64 _r103,_d393;
-and.b32 _r704,_r890,_r107;setp.ne.b32 _p306,_r704,0;selp.b32 _r705,-1,0,_p306;xor.b32 _r706,_r103,_r705;and.b32 _r707,_r890,31;shr.u32 _r708,_r706,_r707;not.b32 _r114,_r708;setp.eq.b32 _p307,_r114,0;
-mov.b32 _r894,32;@_p307 bra _L164;add.s32 _r709,_r114,-1;not.b32 _r710,_r114;and.b32 _r711,_r710,_r709;popc.b32 _r894,_r711;_L164: add.s32 _r890,_r894,_r890;_L163: sub.s32 _r712,_r890,_r106;
-add.s32 _r713,_r712,-192;setp.lt.s32 _p308,_r713,0;@_p308 bra _L165;cvt.u32.u64 _r104,_d395;and.b32 _r714,_r890,_r107;setp.ne.b32 _p309,_r714,0;selp.b32 _r715,-1,0,_p309;xor.b32 _r716,_r104,_r715;
-and.b32 _r717,_r890,31;shr.u32 _r718,_r716,_r717;not.b32 _r115,_r718;setp.eq.b32 _p310,_r115,0;mov.b32 _r895,32;@_p310 bra _L166;add.s32 _r719,_r115,-1;not.b32 _r720,_r115;and.b32 _r721,_r720,_r719;
-popc.b32 _r895,_r721;_L166: add.s32 _r890,_r895,_r890;_L165: sub.s32 _r722,_r890,_r106;add.s32 _r723,_r722,-224;setp.lt.s32 _p311,_r723,0;@_p311 bra _L167;cvt.u32.u64 _r105,_d397;
-and.b32 _r724,_r890,_r107;setp.ne.b32 _p312,_r724,0;selp.b32 _r725,-1,0,_p312;xor.b32 _r726,_r105,_r725;and.b32 _r727,_r890,31;shr.u32 _r728,_r726,_r727;not.b32 _r116,_r728;setp.eq.b32 _p313,_r116,0;
-mov.b32 _r896,32;@_p313 bra _L168;add.s32 _r729,_r116,-1;not.b32 _r730,_r116;and.b32 _r731,_r730,_r729;popc.b32 _r896,_r731;_L168: add.s32 _r890,_r896,_r890;_L167: add.s32 _r732,_r106,256;
-setp.ne.b32 _p314,_r890,_r732;sub.s32 _r888,_r890,_r96;setp.lt.s32 _p315,_r888,0;and.pred _p316,_p314,_p315;@_p316 bra _L169;bra.uni _L153;_L169: and.b32 _r733,_r890,31;or.b32 _r734,_r733,32;
-mov.b64 _d410,1;shl.b64 _d409,_d410,_r734;and.b32 _r735,_r890,_r99;shr.u32 _r736,_r735,5;mul.wide.u32 _d411,_r736,8;add.s64 _d408,_d44,_d411;atom.relaxed.gpu.global.or.b64 _d407,[_d408],_d409;
-and.b32 _r737,_r890,_r107;setp.ne.b32 _p317,_r737,0;cvt.u32.u64 _r738,_d407;selp.b32 _r739,-1,0,_p317;xor.b32 _r740,_r738,_r739;shr.u32 _r741,_r740,_r733;not.b32 _r109,_r741;setp.eq.b32 _p318,_r109,0;
-mov.b32 _r887,32;@_p318 bra _L170;add.s32 _r742,_r109,-1;not.b32 _r743,_r109;and.b32 _r744,_r743,_r742;popc.b32 _r887,_r744;_L170: setp.eq.b32 _p319,_r887,0;@_p319 bra _L147;add.s32 _r890,_r887,_r890;
-sub.s32 _r888,_r890,_r96;bra.uni _L153;_L146: mov.b32 _r885,0;bra.uni _L171;_L172: ld.relaxed.gpu.global.u64 _d374,[_d489];and.b64 _d375,_d374,1;setp.ne.b64 _p281,_d375,0;not.pred _p282,_p281;
+atom.acquire.gpu.global.xor.b64 _d379,[_d489],_d380;{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d379; }cvt.u32.u64 _r630,_d379;shr.u32 _r631,_r630,3;sub.s32 _r97,_r96,_r631;shr.u64 _d381,_d379,2;
+and.b64 _d382,_d381,1;setp.ne.b64 _p288,_d382,0;setp.eq.b32 _p289,_r631,0;or.pred _p290,_p288,_p289;mov.b32 _r893,_r97;@_p290 bra _L147;bra.uni _L148;_L147: setp.eq.b32 _p321,_r893,_r97;
+@_p321 bra _L149;and.b32 _r117,_r95,1;setp.eq.b32 _p322,_r117,0;@_p322 bra _L150;bra.uni _L151;_L150: fence.acq_rel.gpu;bra.uni _L152;_L153: setp.lt.s32 _p320,_r891,0;@_p320 bra _L148;bra.uni _L147;
+_L148: .pragma "nounroll";add.s32 _r99,_r93,-1;and.b32 _r632,_r893,_r99;shr.u32 _r633,_r632,5;mul.wide.u32 _d399,_r633,8;add.s64 _d384,_d44,_d399;ld.relaxed.gpu.global.u64 _d383,[_d384];
+add.s32 _r634,_r893,32;and.b32 _r635,_r634,_r99;shr.u32 _r636,_r635,5;mul.wide.u32 _d400,_r636,8;add.s64 _d386,_d44,_d400;ld.relaxed.gpu.global.u64 _d385,[_d386];add.s32 _r637,_r893,64;
+and.b32 _r638,_r637,_r99;shr.u32 _r639,_r638,5;mul.wide.u32 _d401,_r639,8;add.s64 _d388,_d44,_d401;ld.relaxed.gpu.global.u64 _d387,[_d388];add.s32 _r640,_r893,96;and.b32 _r641,_r640,_r99;
+shr.u32 _r642,_r641,5;mul.wide.u32 _d402,_r642,8;add.s64 _d390,_d44,_d402;ld.relaxed.gpu.global.u64 _d389,[_d390];add.s32 _r643,_r893,128;and.b32 _r644,_r643,_r99;shr.u32 _r645,_r644,5;
+mul.wide.u32 _d403,_r645,8;add.s64 _d392,_d44,_d403;ld.relaxed.gpu.global.u64 _d391,[_d392];add.s32 _r646,_r893,160;and.b32 _r647,_r646,_r99;shr.u32 _r648,_r647,5;mul.wide.u32 _d404,_r648,8;
+add.s64 _d394,_d44,_d404;ld.relaxed.gpu.global.u64 _d393,[_d394];add.s32 _r649,_r893,192;and.b32 _r650,_r649,_r99;shr.u32 _r651,_r650,5;mul.wide.u32 _d405,_r651,8;add.s64 _d396,_d44,_d405;
+ld.relaxed.gpu.global.u64 _d395,[_d396];add.s32 _r652,_r893,224;and.b32 _r653,_r652,_r99;shr.u32 _r654,_r653,5;mul.wide.u32 _d406,_r654,8;add.s64 _d398,_d44,_d406;
+ld.relaxed.gpu.global.u64 _d397,[_d398];cvt.u32.u64 _r655,_d383;max.u32 _r107,_r93,32;and.b32 _r656,_r893,_r107;setp.ne.b32 _p291,_r656,0;selp.b32 _r657,-1,0,_p291;xor.b32 _r658,_r655,_r657;
+and.b32 _r659,_r893,31;shr.u32 _r660,_r658,_r659;not.b32 _r108,_r660;setp.eq.b32 _p292,_r108,0;mov.b32 _r889,32;@_p292 bra _L154;add.s32 _r661,_r108,-1;not.b32 _r662,_r108;and.b32 _r663,_r662,_r661;
+popc.b32 _r889,_r663;_L154: and.b32 _r106,_r893,-32;add.s32 _r893,_r889,_r893;sub.s32 _r664,_r893,_r106;add.s32 _r665,_r664,-32;setp.lt.s32 _p293,_r665,0;@_p293 bra _L155;cvt.u32.u64 _r666,_d385;
+and.b32 _r667,_r893,_r107;setp.ne.b32 _p294,_r667,0;selp.b32 _r668,-1,0,_p294;xor.b32 _r669,_r666,_r668;and.b32 _r670,_r893,31;shr.u32 _r671,_r669,_r670;not.b32 _r110,_r671;setp.eq.b32 _p295,_r110,0;
+mov.b32 _r892,32;@_p295 bra _L156;add.s32 _r672,_r110,-1;not.b32 _r673,_r110;and.b32 _r674,_r673,_r672;popc.b32 _r892,_r674;_L156: add.s32 _r893,_r892,_r893;_L155: sub.s32 _r675,_r893,_r106;
+add.s32 _r676,_r675,-64;setp.lt.s32 _p296,_r676,0;@_p296 bra _L157;cvt.u32.u64 _r100,_d387;and.b32 _r677,_r893,_r107;setp.ne.b32 _p297,_r677,0;selp.b32 _r678,-1,0,_p297;xor.b32 _r679,_r100,_r678;
+and.b32 _r680,_r893,31;shr.u32 _r681,_r679,_r680;not.b32 _r111,_r681;setp.eq.b32 _p298,_r111,0;mov.b32 _r894,32;@_p298 bra _L158;add.s32 _r682,_r111,-1;not.b32 _r683,_r111;and.b32 _r684,_r683,_r682;
+popc.b32 _r894,_r684;_L158: add.s32 _r893,_r894,_r893;_L157: sub.s32 _r685,_r893,_r106;add.s32 _r686,_r685,-96;setp.lt.s32 _p299,_r686,0;@_p299 bra _L159;cvt.u32.u64 _r101,_d389;
+and.b32 _r687,_r893,_r107;setp.ne.b32 _p300,_r687,0;selp.b32 _r688,-1,0,_p300;xor.b32 _r689,_r101,_r688;and.b32 _r690,_r893,31;shr.u32 _r691,_r689,_r690;not.b32 _r112,_r691;setp.eq.b32 _p301,_r112,0;
+mov.b32 _r895,32;@_p301 bra _L160;add.s32 _r692,_r112,-1;not.b32 _r693,_r112;and.b32 _r694,_r693,_r692;popc.b32 _r895,_r694;_L160: add.s32 _r893,_r895,_r893;_L159: sub.s32 _r695,_r893,_r106;
+add.s32 _r696,_r695,-128;setp.lt.s32 _p302,_r696,0;@_p302 bra _L161;cvt.u32.u64 _r102,_d391;and.b32 _r697,_r893,_r107;setp.ne.b32 _p303,_r697,0;selp.b32 _r698,-1,0,_p303;xor.b32 _r699,_r102,_r698;
+and.b32 _r700,_r893,31;shr.u32 _r701,_r699,_r700;not.b32 _r113,_r701;setp.eq.b32 _p304,_r113,0;mov.b32 _r896,32;@_p304 bra _L162;add.s32 _r702,_r113,-1;not.b32 _r703,_r113;and.b32 _r704,_r703,_r702;
+popc.b32 _r896,_r704;_L162: add.s32 _r893,_r896,_r893;_L161: sub.s32 _r705,_r893,_r106;add.s32 _r706,_r705,-160;setp.lt.s32 _p305,_r706,0;@_p305 bra _L163;cvt.u32.u64 _r103,_d393;
+and.b32 _r707,_r893,_r107;setp.ne.b32 _p306,_r707,0;selp.b32 _r708,-1,0,_p306;xor.b32 _r709,_r103,_r708;and.b32 _r710,_r893,31;shr.u32 _r711,_r709,_r710;not.b32 _r114,_r711;setp.eq.b32 _p307,_r114,0;
+mov.b32 _r897,32;@_p307 bra _L164;add.s32 _r712,_r114,-1;not.b32 _r713,_r114;and.b32 _r714,_r713,_r712;popc.b32 _r897,_r714;_L164: add.s32 _r893,_r897,_r893;_L163: sub.s32 _r715,_r893,_r106;
+add.s32 _r716,_r715,-192;setp.lt.s32 _p308,_r716,0;@_p308 bra _L165;cvt.u32.u64 _r104,_d395;and.b32 _r717,_r893,_r107;setp.ne.b32 _p309,_r717,0;selp.b32 _r718,-1,0,_p309;xor.b32 _r719,_r104,_r718;
+and.b32 _r720,_r893,31;shr.u32 _r721,_r719,_r720;not.b32 _r115,_r721;setp.eq.b32 _p310,_r115,0;mov.b32 _r898,32;@_p310 bra _L166;add.s32 _r722,_r115,-1;not.b32 _r723,_r115;and.b32 _r724,_r723,_r722;
+popc.b32 _r898,_r724;_L166: add.s32 _r893,_r898,_r893;_L165: sub.s32 _r725,_r893,_r106;add.s32 _r726,_r725,-224;setp.lt.s32 _p311,_r726,0;@_p311 bra _L167;cvt.u32.u64 _r105,_d397;
+and.b32 _r727,_r893,_r107;setp.ne.b32 _p312,_r727,0;selp.b32 _r728,-1,0,_p312;xor.b32 _r729,_r105,_r728;and.b32 _r730,_r893,31;shr.u32 _r731,_r729,_r730;not.b32 _r116,_r731;setp.eq.b32 _p313,_r116,0;
+mov.b32 _r899,32;@_p313 bra _L168;add.s32 _r732,_r116,-1;not.b32 _r733,_r116;and.b32 _r734,_r733,_r732;popc.b32 _r899,_r734;_L168: add.s32 _r893,_r899,_r893;_L167: add.s32 _r735,_r106,256;
+setp.ne.b32 _p314,_r893,_r735;sub.s32 _r891,_r893,_r96;setp.lt.s32 _p315,_r891,0;and.pred _p316,_p314,_p315;@_p316 bra _L169;bra.uni _L153;_L169: and.b32 _r736,_r893,31;or.b32 _r737,_r736,32;
+mov.b64 _d410,1;shl.b64 _d409,_d410,_r737;and.b32 _r738,_r893,_r99;shr.u32 _r739,_r738,5;mul.wide.u32 _d411,_r739,8;add.s64 _d408,_d44,_d411;atom.relaxed.gpu.global.or.b64 _d407,[_d408],_d409;
+and.b32 _r740,_r893,_r107;setp.ne.b32 _p317,_r740,0;cvt.u32.u64 _r741,_d407;selp.b32 _r742,-1,0,_p317;xor.b32 _r743,_r741,_r742;shr.u32 _r744,_r743,_r736;not.b32 _r109,_r744;setp.eq.b32 _p318,_r109,0;
+mov.b32 _r890,32;@_p318 bra _L170;add.s32 _r745,_r109,-1;not.b32 _r746,_r109;and.b32 _r747,_r746,_r745;popc.b32 _r890,_r747;_L170: setp.eq.b32 _p319,_r890,0;@_p319 bra _L147;add.s32 _r893,_r890,_r893;
+sub.s32 _r891,_r893,_r96;bra.uni _L153;_L146: mov.b32 _r888,0;bra.uni _L171;_L172: ld.relaxed.gpu.global.u64 _d374,[_d489];and.b64 _d375,_d374,1;setp.ne.b64 _p281,_d375,0;not.pred _p282,_p281;
 @_p282 bra _L145;_L171: .pragma "nounroll";mov.u64 _d47,%%globaltimer;sub.s64 _d48,_d47,_d500;ld.b64 _d369,[_d489+192];ld.b64 _d370,[_d369];shr.u64 _d371,_d370,3;setp.le.u64 _p278,_d48,_d371;
-@_p278 bra _L173;add.s32 _r885,_r885,1;setp.eq.b32 _p279,_r885,8;mov.b64 _d500,_d47;@_p279 bra _L174;_L173: setp.gt.u64 _p280,_d48,32000;@_p280 bra _L175;bra.uni _L172;_L175: shr.u64 _d372,_d48,7;
-min.u64 _d373,_d372,4000;cvt.u32.u64 _r625,_d373;nanosleep.u32 _r625;bra.uni _L172;_L151: fence.acq_rel.sys;_L152: and.b32 _r746,_r890,65535;prmt.b32 _r745,_r746,0,0x123U;
-st.relaxed.sys.global.u32 [_d45],_r745;setp.eq.b64 _p323,_d46,0;@_p323 bra _L149;@_p322 bra _L176;bra.uni _L177;_L176: fence.acq_rel.gpu;bra.uni _L178;_L177: fence.acq_rel.sys;_L178:
-shr.u32 _r747,_r745,8;prmt.b32 _r748,_r94,0,0x123U;shr.u32 _r749,_r748,8;cvt.u64.u32 _d413,_r749;shl.b64 _d414,_d413,32;cvt.u64.u32 _d415,_r747;or.b64 _d412,_d414,_d415;
-st.mmio.relaxed.sys.global.u64 [_d46],_d412;_L149: sub.s32 _r751,_r890,_r97;mul.wide.u32 _d418,_r751,8;not.b64 _d419,_d418;mov.u32 _r750,%%lanemask_lt; shr.u32 _r750,_r750,31;cvt.u64.u32 _d420,_r750;
+@_p278 bra _L173;add.s32 _r888,_r888,1;setp.eq.b32 _p279,_r888,8;mov.b64 _d500,_d47;@_p279 bra _L174;_L173: setp.gt.u64 _p280,_d48,32000;@_p280 bra _L175;bra.uni _L172;_L175: shr.u64 _d372,_d48,7;
+min.u64 _d373,_d372,4000;cvt.u32.u64 _r628,_d373;nanosleep.u32 _r628;bra.uni _L172;_L151: fence.acq_rel.sys;_L152: and.b32 _r749,_r893,65535;prmt.b32 _r748,_r749,0,0x123U;
+st.relaxed.sys.global.u32 [_d45],_r748;setp.eq.b64 _p323,_d46,0;@_p323 bra _L149;@_p322 bra _L176;bra.uni _L177;_L176: fence.acq_rel.gpu;bra.uni _L178;_L177: fence.acq_rel.sys;_L178:
+shr.u32 _r750,_r748,8;prmt.b32 _r751,_r94,0,0x123U;shr.u32 _r752,_r751,8;cvt.u64.u32 _d413,_r752;shl.b64 _d414,_d413,32;cvt.u64.u32 _d415,_r750;or.b64 _d412,_d414,_d415;
+st.mmio.relaxed.sys.global.u64 [_d46],_d412;_L149: sub.s32 _r754,_r893,_r97;mul.wide.u32 _d418,_r754,8;not.b64 _d419,_d418;mov.u32 _r753,%%lanemask_lt; shr.u32 _r753,_r753,31;cvt.u64.u32 _d420,_r753;
 or.b64 _d417,_d420,_d419;atom.release.gpu.global.add.u64 _d416,[_d489],_d417;bra.uni _L144;_L174: ld.relaxed.gpu.global.u64 _d501,[_d486];_L179: .pragma "nounroll";shr.u64 _d49,_d501,32;
-setp.ne.b64 _p283,_d49,0;@_p283 bra _L180;or.b64 _d376,_d501,25769803776;atom.release.gpu.global.cas.b64 _d50,[_d486],_d501,_d376;setp.eq.b64 _p287,_d50,_d501;mov.b32 _r897,6;mov.b64 _d501,_d50;
-@_p287 bra _L181;bra.uni _L179;_L137: fence.acq_rel.sys;_L138: shr.u32 _r765,_r762,8;prmt.b32 _r766,_r90,0,0x123U;shr.u32 _r767,_r766,8;cvt.u64.u32 _d432,_r767;shl.b64 _d433,_d432,32;
-cvt.u64.u32 _d434,_r765;or.b64 _d431,_d433,_d434;st.mmio.relaxed.sys.global.u64 [_d39],_d431;_L135: shl.b64 _d437,_d29,3;not.b64 _d438,_d437;mov.u32 _r768,%%lanemask_lt; shr.u32 _r768,_r768,31;
-cvt.u64.u32 _d439,_r768;or.b64 _d436,_d439,_d438;atom.release.gpu.global.add.u64 _d435,[_d489],_d436;mov.b32 _r897,26;bra.uni _L144;_L180: cvt.u32.u64 _r626,_d49;setp.gt.u64 _p284,_d501,111669149695;
-selp.b32 _r98,24,_r626,_p284;mov.b32 _r897,7;setp.eq.b32 _p285,_r98,6;@_p285 bra _L181;setp.eq.b32 _p286,_r98,10;@_p286 bra _L181;mov.b32 _r897,_r98;_L181: mov.b64 _d378,4;
-atom.relaxed.gpu.global.or.b64 _d377,[_d489],_d378;_L144: selp.b32 _r769,0,26,_p242;setp.eq.b32 _p328,_r897,26;selp.b32 _r899,_r769,_r897,_p328;bra.uni _L101;_L92: mov.b32 _r878,0;mov.b32 _r861,_r878;
-@_p372 bra _L182;ld.acquire.gpu.global.u64 _d227,[_d486];setp.gt.u64 _p134,_d227,4294967295;cvt.u32.u64 _r373,_d227;sub.s32 _r374,_r373,_r52;setp.lt.s32 _p135,_r374,0;or.pred _p136,_p134,_p135;
-selp.b32 _r861,1,0,_p136;_L182: { .reg .pred vote,part; setp.ne.u32 vote,_r861,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r375,_r839,_r838,vote; @!part barrier.red.popc.u32 _r375,0,vote; }setp.eq.b32 _p137,_r375,0;@_p137 bra _L91;mov.u64 _d228,%%globaltimer;mov.b32 _r874,26;@_p372 bra _L183;
-ld.relaxed.gpu.global.u64 _d230,[_d489];cvt.u32.u64 _r376,_d230;shr.u32 _r377,_r376,3;setp.ne.b32 _p138,_r377,0;{ .reg .b32 tmp; mov.b64 {tmp,_r378},_d230; }sub.s32 _r379,_r378,_r377;
-and.b32 _r380,_r379,31;setp.eq.b32 _p139,_r380,0;selp.b32 _r381,-31,0,_p139;selp.b32 _r382,_r381,0,_p138;add.s32 _r383,_r52,_r377;sub.s32 _r384,_r378,_r383;add.s32 _r385,_r384,_r382;
-setp.gt.s32 _p140,_r385,-1;@_p140 bra _L183;ld.b64 _d14,[_d489+136];ld.v2.b64 {_d15,_d16},[_d489+144];ld.v4.b32 {_r53,_r54,_r55,_r386},[_d489+160];mov.b64 _d232,2;
+setp.ne.b64 _p283,_d49,0;@_p283 bra _L180;or.b64 _d376,_d501,25769803776;atom.release.gpu.global.cas.b64 _d50,[_d486],_d501,_d376;setp.eq.b64 _p287,_d50,_d501;mov.b32 _r900,6;mov.b64 _d501,_d50;
+@_p287 bra _L181;bra.uni _L179;_L137: fence.acq_rel.sys;_L138: shr.u32 _r768,_r765,8;prmt.b32 _r769,_r90,0,0x123U;shr.u32 _r770,_r769,8;cvt.u64.u32 _d432,_r770;shl.b64 _d433,_d432,32;
+cvt.u64.u32 _d434,_r768;or.b64 _d431,_d433,_d434;st.mmio.relaxed.sys.global.u64 [_d39],_d431;_L135: shl.b64 _d437,_d29,3;not.b64 _d438,_d437;mov.u32 _r771,%%lanemask_lt; shr.u32 _r771,_r771,31;
+cvt.u64.u32 _d439,_r771;or.b64 _d436,_d439,_d438;atom.release.gpu.global.add.u64 _d435,[_d489],_d436;mov.b32 _r900,26;bra.uni _L144;_L180: cvt.u32.u64 _r629,_d49;setp.gt.u64 _p284,_d501,111669149695;
+selp.b32 _r98,24,_r629,_p284;mov.b32 _r900,7;setp.eq.b32 _p285,_r98,6;@_p285 bra _L181;setp.eq.b32 _p286,_r98,10;@_p286 bra _L181;mov.b32 _r900,_r98;_L181: mov.b64 _d378,4;
+atom.relaxed.gpu.global.or.b64 _d377,[_d489],_d378;_L144: selp.b32 _r772,0,26,_p242;setp.eq.b32 _p328,_r900,26;selp.b32 _r902,_r772,_r900,_p328;bra.uni _L101;_L92: mov.b32 _r881,0;mov.b32 _r864,_r881;
+@_p372 bra _L182;ld.acquire.gpu.global.u64 _d227,[_d486];setp.gt.u64 _p134,_d227,4294967295;cvt.u32.u64 _r376,_d227;sub.s32 _r377,_r376,_r52;setp.lt.s32 _p135,_r377,0;or.pred _p136,_p134,_p135;
+selp.b32 _r864,1,0,_p136;_L182: { .reg .pred vote,part; setp.ne.u32 vote,_r864,0; setp.ne.u32 part,_r841,0;
+@part barrier.red.popc.u32 _r378,_r842,_r841,vote; @!part barrier.red.popc.u32 _r378,0,vote; }setp.eq.b32 _p137,_r378,0;@_p137 bra _L91;mov.u64 _d228,%%globaltimer;mov.b32 _r877,26;@_p372 bra _L183;
+ld.relaxed.gpu.global.u64 _d230,[_d489];cvt.u32.u64 _r379,_d230;shr.u32 _r380,_r379,3;setp.ne.b32 _p138,_r380,0;{ .reg .b32 tmp; mov.b64 {tmp,_r381},_d230; }sub.s32 _r382,_r381,_r380;
+and.b32 _r383,_r382,31;setp.eq.b32 _p139,_r383,0;selp.b32 _r384,-31,0,_p139;selp.b32 _r385,_r384,0,_p138;add.s32 _r386,_r52,_r380;sub.s32 _r387,_r381,_r386;add.s32 _r388,_r387,_r385;
+setp.gt.s32 _p140,_r388,-1;@_p140 bra _L183;ld.b64 _d14,[_d489+136];ld.v2.b64 {_d15,_d16},[_d489+144];ld.v4.b32 {_r53,_r54,_r55,_r389},[_d489+160];mov.b64 _d232,2;
 atom.release.gpu.global.or.b64 _d231,[_d489],_d232;and.b64 _d233,_d231,2;setp.ne.b64 _p141,_d233,0;@_p141 bra _L183;and.b64 _d234,_d231,1;setp.ne.b64 _p142,_d234,0;not.pred _p143,_p142;
 @_p143 bra _L184;mov.u64 _d490,%%globaltimer;ld.relaxed.gpu.global.u64 _d235,[_d489];and.b64 _d236,_d235,1;setp.ne.b64 _p144,_d236,0;not.pred _p145,_p144;@_p145 bra _L184;bra.uni _L185;_L184:
-mov.b64 _d248,3;atom.acquire.gpu.global.xor.b64 _d247,[_d489],_d248;{ .reg .b32 tmp; mov.b64 {tmp,_r56},_d247; }cvt.u32.u64 _r389,_d247;shr.u32 _r390,_r389,3;sub.s32 _r57,_r56,_r390;
-shr.u64 _d249,_d247,2;and.b64 _d250,_d249,1;setp.ne.b64 _p156,_d250,0;setp.eq.b32 _p157,_r390,0;or.pred _p158,_p156,_p157;mov.b32 _r867,_r57;@_p158 bra _L186;bra.uni _L187;_L186:
-setp.eq.b32 _p189,_r867,_r57;@_p189 bra _L188;and.b32 _r77,_r55,1;setp.eq.b32 _p190,_r77,0;@_p190 bra _L189;bra.uni _L190;_L189: fence.acq_rel.gpu;bra.uni _L191;_L110: cvt.u64.u32 _d496,_r899;_L95:
-setp.ne.b64 _p341,_d496,0;selp.b32 _r781,1,0,_p341;{ .reg .pred vote,part; setp.ne.u32 vote,_r781,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r780,_r839,_r838,vote; @!part barrier.red.popc.u32 _r780,0,vote; }setp.eq.b32 _p342,_r780,0;mov.b32 _r878,0;@_p342 bra _L192;@_p372 bra _L193;cvt.u32.u64 _r782,_d496;
-st.shared.u32 [_r837],_r782;_L193: mov.b32 _r784,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r784,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r783,_r839,_r838,vote; @!part barrier.red.popc.u32 _r783,0,vote; }ld.shared.u32 _r785,[_r837];{ .reg .pred vote,part; setp.ne.u32 vote,_r784,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r786,_r839,_r838,vote; @!part barrier.red.popc.u32 _r786,0,vote; }setp.gt.u32 _p343,_r785,25;selp.b32 _r878,24,_r785,_p343;_L192: mov.u64 _d446,%%globaltimer;
-sub.s64 _d448,_d446,_d309;setp.lt.u64 _p344,_d448,50000;or.pred _p345,_p372,_p344;@_p345 bra _L194;atom.relaxed.gpu.global.add.u64 _d447,[_d485],_d448;_L194: mov.pred _p384,-1;not.pred _p346,_p387;
-@_p346 bra _L89;mov.b32 _r788,-1;atom.relaxed.gpu.global.add.u32 _r787,[_d449],_r788;bra.uni _L89;_L195: setp.eq.b32 _p187,_r864,0;@_p187 bra _L186;add.s32 _r867,_r864,_r867;sub.s32 _r865,_r867,_r56;
-_L196: setp.lt.s32 _p188,_r865,0;@_p188 bra _L187;bra.uni _L186;_L187: .pragma "nounroll";add.s32 _r59,_r53,-1;and.b32 _r391,_r867,_r59;shr.u32 _r392,_r391,5;mul.wide.u32 _d267,_r392,8;
-add.s64 _d252,_d14,_d267;ld.relaxed.gpu.global.u64 _d251,[_d252];add.s32 _r393,_r867,32;and.b32 _r394,_r393,_r59;shr.u32 _r395,_r394,5;mul.wide.u32 _d268,_r395,8;add.s64 _d254,_d14,_d268;
-ld.relaxed.gpu.global.u64 _d253,[_d254];add.s32 _r396,_r867,64;and.b32 _r397,_r396,_r59;shr.u32 _r398,_r397,5;mul.wide.u32 _d269,_r398,8;add.s64 _d256,_d14,_d269;
-ld.relaxed.gpu.global.u64 _d255,[_d256];add.s32 _r399,_r867,96;and.b32 _r400,_r399,_r59;shr.u32 _r401,_r400,5;mul.wide.u32 _d270,_r401,8;add.s64 _d258,_d14,_d270;
-ld.relaxed.gpu.global.u64 _d257,[_d258];add.s32 _r402,_r867,128;and.b32 _r403,_r402,_r59;shr.u32 _r404,_r403,5;mul.wide.u32 _d271,_r404,8;add.s64 _d260,_d14,_d271;
-ld.relaxed.gpu.global.u64 _d259,[_d260];add.s32 _r405,_r867,160;and.b32 _r406,_r405,_r59;shr.u32 _r407,_r406,5;mul.wide.u32 _d272,_r407,8;add.s64 _d262,_d14,_d272;
-ld.relaxed.gpu.global.u64 _d261,[_d262];add.s32 _r408,_r867,192;and.b32 _r409,_r408,_r59;shr.u32 _r410,_r409,5;mul.wide.u32 _d273,_r410,8;add.s64 _d264,_d14,_d273;
-ld.relaxed.gpu.global.u64 _d263,[_d264];add.s32 _r411,_r867,224;and.b32 _r412,_r411,_r59;shr.u32 _r413,_r412,5;mul.wide.u32 _d274,_r413,8;add.s64 _d266,_d14,_d274;
-ld.relaxed.gpu.global.u64 _d265,[_d266];cvt.u32.u64 _r414,_d251;max.u32 _r67,_r53,32;and.b32 _r415,_r867,_r67;setp.ne.b32 _p159,_r415,0;selp.b32 _r416,-1,0,_p159;xor.b32 _r417,_r414,_r416;
-and.b32 _r418,_r867,31;shr.u32 _r419,_r417,_r418;not.b32 _r68,_r419;setp.eq.b32 _p160,_r68,0;mov.b32 _r863,32;@_p160 bra _L197;add.s32 _r420,_r68,-1;not.b32 _r421,_r68;and.b32 _r422,_r421,_r420;
-popc.b32 _r863,_r422;_L197: and.b32 _r66,_r867,-32;add.s32 _r867,_r863,_r867;sub.s32 _r423,_r867,_r66;add.s32 _r424,_r423,-32;setp.lt.s32 _p161,_r424,0;@_p161 bra _L198;cvt.u32.u64 _r425,_d253;
-and.b32 _r426,_r867,_r67;setp.ne.b32 _p162,_r426,0;selp.b32 _r427,-1,0,_p162;xor.b32 _r428,_r425,_r427;and.b32 _r429,_r867,31;shr.u32 _r430,_r428,_r429;not.b32 _r70,_r430;setp.eq.b32 _p163,_r70,0;
-mov.b32 _r866,32;@_p163 bra _L199;add.s32 _r431,_r70,-1;not.b32 _r432,_r70;and.b32 _r433,_r432,_r431;popc.b32 _r866,_r433;_L199: add.s32 _r867,_r866,_r867;_L198: sub.s32 _r434,_r867,_r66;
-add.s32 _r435,_r434,-64;setp.lt.s32 _p164,_r435,0;@_p164 bra _L200;cvt.u32.u64 _r60,_d255;and.b32 _r436,_r867,_r67;setp.ne.b32 _p165,_r436,0;selp.b32 _r437,-1,0,_p165;xor.b32 _r438,_r60,_r437;
-and.b32 _r439,_r867,31;shr.u32 _r440,_r438,_r439;not.b32 _r71,_r440;setp.eq.b32 _p166,_r71,0;mov.b32 _r868,32;@_p166 bra _L201;add.s32 _r441,_r71,-1;not.b32 _r442,_r71;and.b32 _r443,_r442,_r441;
-popc.b32 _r868,_r443;_L201: add.s32 _r867,_r868,_r867;_L200: sub.s32 _r444,_r867,_r66;add.s32 _r445,_r444,-96;setp.lt.s32 _p167,_r445,0;@_p167 bra _L202;cvt.u32.u64 _r61,_d257;
-and.b32 _r446,_r867,_r67;setp.ne.b32 _p168,_r446,0;selp.b32 _r447,-1,0,_p168;xor.b32 _r448,_r61,_r447;and.b32 _r449,_r867,31;shr.u32 _r450,_r448,_r449;not.b32 _r72,_r450;setp.eq.b32 _p169,_r72,0;
-mov.b32 _r869,32;@_p169 bra _L203;add.s32 _r451,_r72,-1;not.b32 _r452,_r72;and.b32 _r453,_r452,_r451;popc.b32 _r869,_r453;_L203: add.s32 _r867,_r869,_r867;_L202: sub.s32 _r454,_r867,_r66;
-add.s32 _r455,_r454,-128;setp.lt.s32 _p170,_r455,0;@_p170 bra _L204;cvt.u32.u64 _r62,_d259;and.b32 _r456,_r867,_r67;setp.ne.b32 _p171,_r456,0;selp.b32 _r457,-1,0,_p171;xor.b32 _r458,_r62,_r457;
-and.b32 _r459,_r867,31;shr.u32 _r460,_r458,_r459;not.b32 _r73,_r460;setp.eq.b32 _p172,_r73,0;mov.b32 _r870,32;@_p172 bra _L205;add.s32 _r461,_r73,-1;not.b32 _r462,_r73;and.b32 _r463,_r462,_r461;
-popc.b32 _r870,_r463;_L205: add.s32 _r867,_r870,_r867;_L204: sub.s32 _r464,_r867,_r66;add.s32 _r465,_r464,-160;setp.lt.s32 _p173,_r465,0;@_p173 bra _L206;cvt.u32.u64 _r63,_d261;
-and.b32 _r466,_r867,_r67;setp.ne.b32 _p174,_r466,0;selp.b32 _r467,-1,0,_p174;xor.b32 _r468,_r63,_r467;and.b32 _r469,_r867,31;shr.u32 _r470,_r468,_r469;not.b32 _r74,_r470;setp.eq.b32 _p175,_r74,0;
-mov.b32 _r871,32;@_p175 bra _L207;add.s32 _r471,_r74,-1;not.b32 _r472,_r74;and.b32 _r473,_r472,_r471;popc.b32 _r871,_r473;_L207: add.s32 _r867,_r871,_r867;_L206: sub.s32 _r474,_r867,_r66;
-add.s32 _r475,_r474,-192;setp.lt.s32 _p176,_r475,0;@_p176 bra _L208;cvt.u32.u64 _r64,_d263;and.b32 _r476,_r867,_r67;setp.ne.b32 _p177,_r476,0;selp.b32 _r477,-1,0,_p177;xor.b32 _r478,_r64,_r477;
-and.b32 _r479,_r867,31;shr.u32 _r480,_r478,_r479;not.b32 _r75,_r480;setp.eq.b32 _p178,_r75,0;mov.b32 _r872,32;@_p178 bra _L209;add.s32 _r481,_r75,-1;not.b32 _r482,_r75;and.b32 _r483,_r482,_r481;
-popc.b32 _r872,_r483;_L209: add.s32 _r867,_r872,_r867;_L208: sub.s32 _r484,_r867,_r66;add.s32 _r485,_r484,-224;setp.lt.s32 _p179,_r485,0;@_p179 bra _L210;cvt.u32.u64 _r65,_d265;
-and.b32 _r486,_r867,_r67;setp.ne.b32 _p180,_r486,0;selp.b32 _r487,-1,0,_p180;xor.b32 _r488,_r65,_r487;and.b32 _r489,_r867,31;shr.u32 _r490,_r488,_r489;not.b32 _r76,_r490;setp.eq.b32 _p181,_r76,0;
-mov.b32 _r873,32;@_p181 bra _L211;add.s32 _r491,_r76,-1;not.b32 _r492,_r76;and.b32 _r493,_r492,_r491;popc.b32 _r873,_r493;_L211: add.s32 _r867,_r873,_r867;_L210: add.s32 _r494,_r66,256;
-setp.ne.b32 _p182,_r867,_r494;sub.s32 _r865,_r867,_r56;setp.lt.s32 _p183,_r865,0;and.pred _p184,_p182,_p183;@_p184 bra _L212;bra.uni _L196;_L212: and.b32 _r495,_r867,31;or.b32 _r496,_r495,32;
-mov.b64 _d278,1;shl.b64 _d277,_d278,_r496;and.b32 _r497,_r867,_r59;shr.u32 _r498,_r497,5;mul.wide.u32 _d279,_r498,8;add.s64 _d276,_d14,_d279;atom.relaxed.gpu.global.or.b64 _d275,[_d276],_d277;
-and.b32 _r499,_r867,_r67;setp.ne.b32 _p185,_r499,0;cvt.u32.u64 _r500,_d275;selp.b32 _r501,-1,0,_p185;xor.b32 _r502,_r500,_r501;shr.u32 _r503,_r502,_r495;not.b32 _r69,_r503;setp.eq.b32 _p186,_r69,0;
-mov.b32 _r864,32;@_p186 bra _L195;add.s32 _r504,_r69,-1;not.b32 _r505,_r69;and.b32 _r506,_r505,_r504;popc.b32 _r864,_r506;bra.uni _L195;_L185: mov.b32 _r862,0;bra.uni _L213;_L214:
+mov.b64 _d248,3;atom.acquire.gpu.global.xor.b64 _d247,[_d489],_d248;{ .reg .b32 tmp; mov.b64 {tmp,_r56},_d247; }cvt.u32.u64 _r392,_d247;shr.u32 _r393,_r392,3;sub.s32 _r57,_r56,_r393;
+shr.u64 _d249,_d247,2;and.b64 _d250,_d249,1;setp.ne.b64 _p156,_d250,0;setp.eq.b32 _p157,_r393,0;or.pred _p158,_p156,_p157;mov.b32 _r870,_r57;@_p158 bra _L186;bra.uni _L187;_L186:
+setp.eq.b32 _p189,_r870,_r57;@_p189 bra _L188;and.b32 _r77,_r55,1;setp.eq.b32 _p190,_r77,0;@_p190 bra _L189;bra.uni _L190;_L189: fence.acq_rel.gpu;bra.uni _L191;_L110: cvt.u64.u32 _d496,_r902;_L95:
+setp.ne.b64 _p341,_d496,0;selp.b32 _r784,1,0,_p341;{ .reg .pred vote,part; setp.ne.u32 vote,_r784,0; setp.ne.u32 part,_r841,0;
+@part barrier.red.popc.u32 _r783,_r842,_r841,vote; @!part barrier.red.popc.u32 _r783,0,vote; }setp.eq.b32 _p342,_r783,0;mov.b32 _r881,0;@_p342 bra _L192;@_p372 bra _L193;cvt.u32.u64 _r785,_d496;
+st.shared.u32 [_r840],_r785;_L193: { .reg .pred vote,part; setp.ne.u32 vote,_r367,0; setp.ne.u32 part,_r841,0;
+@part barrier.red.popc.u32 _r786,_r842,_r841,vote; @!part barrier.red.popc.u32 _r786,0,vote; }ld.shared.u32 _r787,[_r840];mov.b32 _r789,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r789,0; setp.ne.u32 part,_r841,0;@part barrier.red.popc.u32 _r788,_r842,_r841,vote; @!part barrier.red.popc.u32 _r788,0,vote; }setp.gt.u32 _p343,_r787,25;
+selp.b32 _r881,24,_r787,_p343;_L192: mov.u64 _d446,%%globaltimer;sub.s64 _d448,_d446,_d309;setp.lt.u64 _p344,_d448,50000;or.pred _p345,_p372,_p344;@_p345 bra _L194;
+atom.relaxed.gpu.global.add.u64 _d447,[_d485],_d448;_L194: mov.pred _p384,-1;not.pred _p346,_p387;@_p346 bra _L89;mov.b32 _r791,-1;atom.relaxed.gpu.global.add.u32 _r790,[_d449],_r791;bra.uni _L89;
+_L195: setp.eq.b32 _p187,_r867,0;@_p187 bra _L186;add.s32 _r870,_r867,_r870;sub.s32 _r868,_r870,_r56;_L196: setp.lt.s32 _p188,_r868,0;@_p188 bra _L187;bra.uni _L186;_L187: .pragma "nounroll";
+add.s32 _r59,_r53,-1;and.b32 _r394,_r870,_r59;shr.u32 _r395,_r394,5;mul.wide.u32 _d267,_r395,8;add.s64 _d252,_d14,_d267;ld.relaxed.gpu.global.u64 _d251,[_d252];add.s32 _r396,_r870,32;
+and.b32 _r397,_r396,_r59;shr.u32 _r398,_r397,5;mul.wide.u32 _d268,_r398,8;add.s64 _d254,_d14,_d268;ld.relaxed.gpu.global.u64 _d253,[_d254];add.s32 _r399,_r870,64;and.b32 _r400,_r399,_r59;
+shr.u32 _r401,_r400,5;mul.wide.u32 _d269,_r401,8;add.s64 _d256,_d14,_d269;ld.relaxed.gpu.global.u64 _d255,[_d256];add.s32 _r402,_r870,96;and.b32 _r403,_r402,_r59;shr.u32 _r404,_r403,5;
+mul.wide.u32 _d270,_r404,8;add.s64 _d258,_d14,_d270;ld.relaxed.gpu.global.u64 _d257,[_d258];add.s32 _r405,_r870,128;and.b32 _r406,_r405,_r59;shr.u32 _r407,_r406,5;mul.wide.u32 _d271,_r407,8;
+add.s64 _d260,_d14,_d271;ld.relaxed.gpu.global.u64 _d259,[_d260];add.s32 _r408,_r870,160;and.b32 _r409,_r408,_r59;shr.u32 _r410,_r409,5;mul.wide.u32 _d272,_r410,8;add.s64 _d262,_d14,_d272;
+ld.relaxed.gpu.global.u64 _d261,[_d262];add.s32 _r411,_r870,192;and.b32 _r412,_r411,_r59;shr.u32 _r413,_r412,5;mul.wide.u32 _d273,_r413,8;add.s64 _d264,_d14,_d273;
+ld.relaxed.gpu.global.u64 _d263,[_d264];add.s32 _r414,_r870,224;and.b32 _r415,_r414,_r59;shr.u32 _r416,_r415,5;mul.wide.u32 _d274,_r416,8;add.s64 _d266,_d14,_d274;
+ld.relaxed.gpu.global.u64 _d265,[_d266];cvt.u32.u64 _r417,_d251;max.u32 _r67,_r53,32;and.b32 _r418,_r870,_r67;setp.ne.b32 _p159,_r418,0;selp.b32 _r419,-1,0,_p159;xor.b32 _r420,_r417,_r419;
+and.b32 _r421,_r870,31;shr.u32 _r422,_r420,_r421;not.b32 _r68,_r422;setp.eq.b32 _p160,_r68,0;mov.b32 _r866,32;@_p160 bra _L197;add.s32 _r423,_r68,-1;not.b32 _r424,_r68;and.b32 _r425,_r424,_r423;
+popc.b32 _r866,_r425;_L197: and.b32 _r66,_r870,-32;add.s32 _r870,_r866,_r870;sub.s32 _r426,_r870,_r66;add.s32 _r427,_r426,-32;setp.lt.s32 _p161,_r427,0;@_p161 bra _L198;cvt.u32.u64 _r428,_d253;
+and.b32 _r429,_r870,_r67;setp.ne.b32 _p162,_r429,0;selp.b32 _r430,-1,0,_p162;xor.b32 _r431,_r428,_r430;and.b32 _r432,_r870,31;shr.u32 _r433,_r431,_r432;not.b32 _r70,_r433;setp.eq.b32 _p163,_r70,0;
+mov.b32 _r869,32;@_p163 bra _L199;add.s32 _r434,_r70,-1;not.b32 _r435,_r70;and.b32 _r436,_r435,_r434;popc.b32 _r869,_r436;_L199: add.s32 _r870,_r869,_r870;_L198: sub.s32 _r437,_r870,_r66;
+add.s32 _r438,_r437,-64;setp.lt.s32 _p164,_r438,0;@_p164 bra _L200;cvt.u32.u64 _r60,_d255;and.b32 _r439,_r870,_r67;setp.ne.b32 _p165,_r439,0;selp.b32 _r440,-1,0,_p165;xor.b32 _r441,_r60,_r440;
+and.b32 _r442,_r870,31;shr.u32 _r443,_r441,_r442;not.b32 _r71,_r443;setp.eq.b32 _p166,_r71,0;mov.b32 _r871,32;@_p166 bra _L201;add.s32 _r444,_r71,-1;not.b32 _r445,_r71;and.b32 _r446,_r445,_r444;
+popc.b32 _r871,_r446;_L201: add.s32 _r870,_r871,_r870;_L200: sub.s32 _r447,_r870,_r66;add.s32 _r448,_r447,-96;setp.lt.s32 _p167,_r448,0;@_p167 bra _L202;cvt.u32.u64 _r61,_d257;
+and.b32 _r449,_r870,_r67;setp.ne.b32 _p168,_r449,0;selp.b32 _r450,-1,0,_p168;xor.b32 _r451,_r61,_r450;and.b32 _r452,_r870,31;shr.u32 _r453,_r451,_r452;not.b32 _r72,_r453;setp.eq.b32 _p169,_r72,0;
+mov.b32 _r872,32;@_p169 bra _L203;add.s32 _r454,_r72,-1;not.b32 _r455,_r72;and.b32 _r456,_r455,_r454;popc.b32 _r872,_r456;_L203: add.s32 _r870,_r872,_r870;_L202: sub.s32 _r457,_r870,_r66;
+add.s32 _r458,_r457,-128;setp.lt.s32 _p170,_r458,0;@_p170 bra _L204;cvt.u32.u64 _r62,_d259;and.b32 _r459,_r870,_r67;setp.ne.b32 _p171,_r459,0;selp.b32 _r460,-1,0,_p171;xor.b32 _r461,_r62,_r460;
+and.b32 _r462,_r870,31;shr.u32 _r463,_r461,_r462;not.b32 _r73,_r463;setp.eq.b32 _p172,_r73,0;mov.b32 _r873,32;@_p172 bra _L205;add.s32 _r464,_r73,-1;not.b32 _r465,_r73;and.b32 _r466,_r465,_r464;
+popc.b32 _r873,_r466;_L205: add.s32 _r870,_r873,_r870;_L204: sub.s32 _r467,_r870,_r66;add.s32 _r468,_r467,-160;setp.lt.s32 _p173,_r468,0;@_p173 bra _L206;cvt.u32.u64 _r63,_d261;
+and.b32 _r469,_r870,_r67;setp.ne.b32 _p174,_r469,0;selp.b32 _r470,-1,0,_p174;xor.b32 _r471,_r63,_r470;and.b32 _r472,_r870,31;shr.u32 _r473,_r471,_r472;not.b32 _r74,_r473;setp.eq.b32 _p175,_r74,0;
+mov.b32 _r874,32;@_p175 bra _L207;add.s32 _r474,_r74,-1;not.b32 _r475,_r74;and.b32 _r476,_r475,_r474;popc.b32 _r874,_r476;_L207: add.s32 _r870,_r874,_r870;_L206: sub.s32 _r477,_r870,_r66;
+add.s32 _r478,_r477,-192;setp.lt.s32 _p176,_r478,0;@_p176 bra _L208;cvt.u32.u64 _r64,_d263;and.b32 _r479,_r870,_r67;setp.ne.b32 _p177,_r479,0;selp.b32 _r480,-1,0,_p177;xor.b32 _r481,_r64,_r480;
+and.b32 _r482,_r870,31;shr.u32 _r483,_r481,_r482;not.b32 _r75,_r483;setp.eq.b32 _p178,_r75,0;mov.b32 _r875,32;@_p178 bra _L209;add.s32 _r484,_r75,-1;not.b32 _r485,_r75;and.b32 _r486,_r485,_r484;
+popc.b32 _r875,_r486;_L209: add.s32 _r870,_r875,_r870;_L208: sub.s32 _r487,_r870,_r66;add.s32 _r488,_r487,-224;setp.lt.s32 _p179,_r488,0;@_p179 bra _L210;cvt.u32.u64 _r65,_d265;
+and.b32 _r489,_r870,_r67;setp.ne.b32 _p180,_r489,0;selp.b32 _r490,-1,0,_p180;xor.b32 _r491,_r65,_r490;and.b32 _r492,_r870,31;shr.u32 _r493,_r491,_r492;not.b32 _r76,_r493;setp.eq.b32 _p181,_r76,0;
+mov.b32 _r876,32;@_p181 bra _L211;add.s32 _r494,_r76,-1;not.b32 _r495,_r76;and.b32 _r496,_r495,_r494;popc.b32 _r876,_r496;_L211: add.s32 _r870,_r876,_r870;_L210: add.s32 _r497,_r66,256;
+setp.ne.b32 _p182,_r870,_r497;sub.s32 _r868,_r870,_r56;setp.lt.s32 _p183,_r868,0;and.pred _p184,_p182,_p183;@_p184 bra _L212;bra.uni _L196;_L212: and.b32 _r498,_r870,31;or.b32 _r499,_r498,32;
+mov.b64 _d278,1;shl.b64 _d277,_d278,_r499;and.b32 _r500,_r870,_r59;shr.u32 _r501,_r500,5;mul.wide.u32 _d279,_r501,8;add.s64 _d276,_d14,_d279;atom.relaxed.gpu.global.or.b64 _d275,[_d276],_d277;
+and.b32 _r502,_r870,_r67;setp.ne.b32 _p185,_r502,0;cvt.u32.u64 _r503,_d275;selp.b32 _r504,-1,0,_p185;xor.b32 _r505,_r503,_r504;shr.u32 _r506,_r505,_r498;not.b32 _r69,_r506;setp.eq.b32 _p186,_r69,0;
+mov.b32 _r867,32;@_p186 bra _L195;add.s32 _r507,_r69,-1;not.b32 _r508,_r69;and.b32 _r509,_r508,_r507;popc.b32 _r867,_r509;bra.uni _L195;_L185: mov.b32 _r865,0;bra.uni _L213;_L214:
 ld.relaxed.gpu.global.u64 _d242,[_d489];and.b64 _d243,_d242,1;setp.ne.b64 _p149,_d243,0;not.pred _p150,_p149;@_p150 bra _L184;_L213: .pragma "nounroll";mov.u64 _d17,%%globaltimer;
-sub.s64 _d18,_d17,_d490;ld.b64 _d237,[_d489+192];ld.b64 _d238,[_d237];shr.u64 _d239,_d238,3;setp.le.u64 _p146,_d18,_d239;@_p146 bra _L215;add.s32 _r862,_r862,1;setp.eq.b32 _p147,_r862,8;
-mov.b64 _d490,_d17;@_p147 bra _L216;_L215: setp.gt.u64 _p148,_d18,32000;@_p148 bra _L217;bra.uni _L214;_L217: shr.u64 _d240,_d18,7;min.u64 _d241,_d240,4000;cvt.u32.u64 _r387,_d241;nanosleep.u32 _r387;
-bra.uni _L214;_L190: fence.acq_rel.sys;_L191: and.b32 _r508,_r867,65535;prmt.b32 _r507,_r508,0,0x123U;st.relaxed.sys.global.u32 [_d15],_r507;setp.eq.b64 _p191,_d16,0;@_p191 bra _L188;@_p190 bra _L218;
-bra.uni _L219;_L218: fence.acq_rel.gpu;bra.uni _L220;_L219: fence.acq_rel.sys;_L220: shr.u32 _r509,_r507,8;prmt.b32 _r510,_r54,0,0x123U;shr.u32 _r511,_r510,8;cvt.u64.u32 _d281,_r511;
-shl.b64 _d282,_d281,32;cvt.u64.u32 _d283,_r509;or.b64 _d280,_d282,_d283;st.mmio.relaxed.sys.global.u64 [_d16],_d280;_L188: sub.s32 _r513,_r867,_r57;mul.wide.u32 _d286,_r513,8;not.b64 _d287,_d286;
-mov.u32 _r512,%%lanemask_lt; shr.u32 _r512,_r512,31;cvt.u64.u32 _d288,_r512;or.b64 _d285,_d288,_d287;atom.release.gpu.global.add.u64 _d284,[_d489],_d285;_L183: mov.u64 _d289,%%globaltimer;
-mov.b64 _d492,0;@_p372 bra _L221;max.u64 _d229,_d3,_d228;sub.s64 _d13,_d229,_d228;ld.b64 _d21,[_d489+192];mov.pred _p385,0;_L222: .pragma "nounroll";setp.ne.b32 _p192,_r874,26;mov.b32 _r877,_r874;
-@_p192 bra _L223;ld.acquire.gpu.global.u64 _d495,[_d486];setp.gt.u64 _p193,_d495,4294967295;cvt.u32.u64 _r514,_d495;sub.s32 _r875,_r514,_r52;setp.gt.s32 _p194,_r875,-1;or.pred _p195,_p193,_p194;
-@_p195 bra _L224;ld.b32 _r515,[_d489+168];and.b32 _r78,_r515,1;setp.eq.b32 _p196,_r78,0;add.s64 _d297,_d489,528;@_p196 bra _L225;bra.uni _L226;_L225: ld.b64 _d22,[_d489+176];add.s64 _d290,_d22,60;
-ld.acquire.sys.global.u32 _r519,[_d290];prmt.b32 _r79,_r519,0,0x123U;and.b32 _r520,_r79,240;setp.ne.b32 _p199,_r520,208;@_p199 bra _L227;add.s64 _d295,_d22,52;ld.relaxed.sys.global.u32 _r522,[_d295];
-ld.b64 _d23,[_d489+248];setp.eq.b64 _p201,_d23,0;@_p201 bra _L228;ld.acquire.sys.global.u32 _r524,[_d23];setp.ne.b32 _p202,_r524,0;mov.b64 _d493,34359738368;@_p202 bra _L229;_L228:
-shr.u32 _r523,_r522,24;cvt.u16.u32 _s1,_r523;add.s16 _s6,_s1,-18;setp.lt.u16 _p203,_s6,2;@_p203 bra _L230;mov.b64 _d493,34359738368;setp.eq.b16 _p204,_s1,240;@_p204 bra _L229;setp.ne.b16 _p205,_s1,21;
-@_p205 bra _L231;bra.uni _L229;_L231: mov.b64 _d493,30064771072;bra.uni _L229;_L226: ld.relaxed.gpu.global.u32 _r516,[_d297];setp.eq.b32 _p197,_r516,0;@_p197 bra _L232;bra.uni _L233;_L232:
-mov.b32 _r518,1;atom.relaxed.gpu.global.or.b32 _r517,[_d297],_r518;setp.eq.b32 _p198,_r517,0;@_p198 bra _L225;bra.uni _L233;_L227: add.s32 _r521,_r79,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r521; }
+sub.s64 _d18,_d17,_d490;ld.b64 _d237,[_d489+192];ld.b64 _d238,[_d237];shr.u64 _d239,_d238,3;setp.le.u64 _p146,_d18,_d239;@_p146 bra _L215;add.s32 _r865,_r865,1;setp.eq.b32 _p147,_r865,8;
+mov.b64 _d490,_d17;@_p147 bra _L216;_L215: setp.gt.u64 _p148,_d18,32000;@_p148 bra _L217;bra.uni _L214;_L217: shr.u64 _d240,_d18,7;min.u64 _d241,_d240,4000;cvt.u32.u64 _r390,_d241;nanosleep.u32 _r390;
+bra.uni _L214;_L190: fence.acq_rel.sys;_L191: and.b32 _r511,_r870,65535;prmt.b32 _r510,_r511,0,0x123U;st.relaxed.sys.global.u32 [_d15],_r510;setp.eq.b64 _p191,_d16,0;@_p191 bra _L188;@_p190 bra _L218;
+bra.uni _L219;_L218: fence.acq_rel.gpu;bra.uni _L220;_L219: fence.acq_rel.sys;_L220: shr.u32 _r512,_r510,8;prmt.b32 _r513,_r54,0,0x123U;shr.u32 _r514,_r513,8;cvt.u64.u32 _d281,_r514;
+shl.b64 _d282,_d281,32;cvt.u64.u32 _d283,_r512;or.b64 _d280,_d282,_d283;st.mmio.relaxed.sys.global.u64 [_d16],_d280;_L188: sub.s32 _r516,_r870,_r57;mul.wide.u32 _d286,_r516,8;not.b64 _d287,_d286;
+mov.u32 _r515,%%lanemask_lt; shr.u32 _r515,_r515,31;cvt.u64.u32 _d288,_r515;or.b64 _d285,_d288,_d287;atom.release.gpu.global.add.u64 _d284,[_d489],_d285;_L183: mov.u64 _d289,%%globaltimer;
+mov.b64 _d492,0;@_p372 bra _L221;max.u64 _d229,_d3,_d228;sub.s64 _d13,_d229,_d228;ld.b64 _d21,[_d489+192];mov.pred _p385,0;_L222: .pragma "nounroll";setp.ne.b32 _p192,_r877,26;mov.b32 _r880,_r877;
+@_p192 bra _L223;ld.acquire.gpu.global.u64 _d495,[_d486];setp.gt.u64 _p193,_d495,4294967295;cvt.u32.u64 _r517,_d495;sub.s32 _r878,_r517,_r52;setp.gt.s32 _p194,_r878,-1;or.pred _p195,_p193,_p194;
+@_p195 bra _L224;ld.b32 _r518,[_d489+168];and.b32 _r78,_r518,1;setp.eq.b32 _p196,_r78,0;add.s64 _d297,_d489,528;@_p196 bra _L225;bra.uni _L226;_L225: ld.b64 _d22,[_d489+176];add.s64 _d290,_d22,60;
+ld.acquire.sys.global.u32 _r522,[_d290];prmt.b32 _r79,_r522,0,0x123U;and.b32 _r523,_r79,240;setp.ne.b32 _p199,_r523,208;@_p199 bra _L227;add.s64 _d295,_d22,52;ld.relaxed.sys.global.u32 _r525,[_d295];
+ld.b64 _d23,[_d489+248];setp.eq.b64 _p201,_d23,0;@_p201 bra _L228;ld.acquire.sys.global.u32 _r527,[_d23];setp.ne.b32 _p202,_r527,0;mov.b64 _d493,34359738368;@_p202 bra _L229;_L228:
+shr.u32 _r526,_r525,24;cvt.u16.u32 _s1,_r526;add.s16 _s6,_s1,-18;setp.lt.u16 _p203,_s6,2;@_p203 bra _L230;mov.b64 _d493,34359738368;setp.eq.b16 _p204,_s1,240;@_p204 bra _L229;setp.ne.b16 _p205,_s1,21;
+@_p205 bra _L231;bra.uni _L229;_L231: mov.b64 _d493,30064771072;bra.uni _L229;_L226: ld.relaxed.gpu.global.u32 _r519,[_d297];setp.eq.b32 _p197,_r519,0;@_p197 bra _L232;bra.uni _L233;_L232:
+mov.b32 _r521,1;atom.relaxed.gpu.global.or.b32 _r520,[_d297],_r521;setp.eq.b32 _p198,_r520,0;@_p198 bra _L225;bra.uni _L233;_L227: add.s32 _r524,_r79,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r524; }
 cvt.u16.u64 _s4,_d495;setp.eq.b16 _p200,_s3,_s4;@_p200 bra _L234;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d291,_s5;add.s64 _d292,_d495,_d291;and.b64 _d294,_d292,4294967295;
 atom.release.gpu.global.cas.b64 _d293,[_d486],_d495,_d294;bra.uni _L234;_L230: mov.b64 _d493,38654705664;_L229: ld.relaxed.gpu.global.u64 _d494,[_d486];_L235: .pragma "nounroll";
 setp.gt.u64 _p206,_d494,4294967295;@_p206 bra _L234;or.b64 _d296,_d494,_d493;atom.release.gpu.global.cas.b64 _d24,[_d486],_d494,_d296;setp.eq.b64 _p207,_d24,_d494;mov.b64 _d494,_d24;@_p207 bra _L234;
-bra.uni _L235;_L234: @_p196 bra _L233;mov.b32 _r525,0;st.relaxed.gpu.global.u32 [_d297],_r525;_L233: ld.acquire.gpu.global.u64 _d495,[_d486];cvt.u32.u64 _r526,_d495;sub.s32 _r875,_r526,_r52;_L224:
-setp.lt.u64 _p208,_d495,4294967296;setp.lt.s32 _p209,_r875,0;mov.b32 _r877,26;and.pred _p210,_p208,_p209;@_p210 bra _L223;{ .reg .b32 tmp; mov.b64 {tmp,_r527},_d495; }
-setp.gt.u64 _p211,_d495,111669149695;selp.b32 _r80,24,_r527,_p211;mov.b32 _r876,7;setp.eq.b32 _p212,_r80,10;@_p212 bra _L236;setp.eq.b32 _p213,_r80,6;@_p213 bra _L236;setp.ne.b32 _p214,_r80,0;
-@_p214 bra _L237;mov.b32 _r876,26;bra.uni _L236;_L237: mov.b32 _r876,_r80;_L236: setp.eq.b32 _p215,_r876,26;selp.b32 _r877,0,_r876,_p215;_L223: setp.eq.b32 _p216,_r877,26;@_p216 bra _L238;
+bra.uni _L235;_L234: @_p196 bra _L233;mov.b32 _r528,0;st.relaxed.gpu.global.u32 [_d297],_r528;_L233: ld.acquire.gpu.global.u64 _d495,[_d486];cvt.u32.u64 _r529,_d495;sub.s32 _r878,_r529,_r52;_L224:
+setp.lt.u64 _p208,_d495,4294967296;setp.lt.s32 _p209,_r878,0;mov.b32 _r880,26;and.pred _p210,_p208,_p209;@_p210 bra _L223;{ .reg .b32 tmp; mov.b64 {tmp,_r530},_d495; }
+setp.gt.u64 _p211,_d495,111669149695;selp.b32 _r80,24,_r530,_p211;mov.b32 _r879,7;setp.eq.b32 _p212,_r80,10;@_p212 bra _L236;setp.eq.b32 _p213,_r80,6;@_p213 bra _L236;setp.ne.b32 _p214,_r80,0;
+@_p214 bra _L237;mov.b32 _r879,26;bra.uni _L236;_L237: mov.b32 _r879,_r80;_L236: setp.eq.b32 _p215,_r879,26;selp.b32 _r880,0,_r879,_p215;_L223: setp.eq.b32 _p216,_r880,26;@_p216 bra _L238;
 bra.uni _L239;_L238: mov.b64 _d492,6;@_p385 bra _L221;mov.u64 _d298,%%globaltimer;sub.s64 _d25,_d298,_d289;min.u64 _d299,_d13,3000;setp.gt.u64 _p217,_d299,_d25;@_p217 bra _L240;shr.u64 _d300,_d298,17;
-cvt.u32.u64 _r528,_d300;or.b32 _r532,_r528,1;add.s64 _d301,_d21,32;ld.relaxed.gpu.global.u32 _r531,[_d301];sub.s32 _r529,_r531,_r532;setp.lt.u32 _p218,_r529,3;@_p218 bra _L240;
-setp.ne.b32 _p219,_r531,0;@_p219 bra _L241;bra.uni _L242;_L241: atom.relaxed.gpu.global.cas.b32 _r530,[_d301],_r531,_r532;setp.eq.b32 _p220,_r530,_r531;@_p220 bra _L242;bra.uni _L240;_L242:
-ld.b64 _d26,[_d21+24];setp.eq.b64 _p221,_d26,0;mov.pred _p386,0;@_p221 bra _L243;ld.relaxed.sys.global.u32 _r533,[_d26];setp.ne.b32 _p386,_r533,0;_L243: setp.eq.b32 _p222,_r531,0;
-xor.pred _p223,_p222,_p386;not.pred _p224,_p223;@_p224 bra _L244;selp.b32 _r534,0,_r532,_p386;st.relaxed.gpu.global.u32 [_d301],_r534;_L244: mov.b64 _d492,10;@_p386 bra _L221;_L240:
-setp.ge.u64 _p385,_d25,_d13;setp.lt.u64 _p225,_d25,32001;@_p225 bra _L222;shr.u64 _d302,_d25,7;min.u64 _d303,_d302,4000;cvt.u32.u64 _r535,_d303;nanosleep.u32 _r535;bra.uni _L222;_L239:
-cvt.u64.u32 _d492,_r877;_L221: setp.ne.b64 _p226,_d492,0;selp.b32 _r537,1,0,_p226;{ .reg .pred vote,part; setp.ne.u32 vote,_r537,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r536,_r839,_r838,vote; @!part barrier.red.popc.u32 _r536,0,vote; }setp.eq.b32 _p227,_r536,0;mov.b32 _r878,0;@_p227 bra _L245;@_p372 bra _L246;cvt.u32.u64 _r538,_d492;
-st.shared.u32 [_r837],_r538;_L246: mov.b32 _r540,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r540,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r539,_r839,_r838,vote; @!part barrier.red.popc.u32 _r539,0,vote; }ld.shared.u32 _r541,[_r837];{ .reg .pred vote,part; setp.ne.u32 vote,_r540,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r542,_r839,_r838,vote; @!part barrier.red.popc.u32 _r542,0,vote; }setp.gt.u32 _p228,_r541,25;selp.b32 _r878,24,_r541,_p228;_L245: mov.u64 _d304,%%globaltimer;
-sub.s64 _d306,_d304,_d289;setp.lt.u64 _p229,_d306,50000;or.pred _p230,_p372,_p229;@_p230 bra _L91;atom.relaxed.gpu.global.add.u64 _d305,[_d485],_d306;bra.uni _L91;_L216:
-ld.relaxed.gpu.global.u64 _d491,[_d486];_L247: .pragma "nounroll";shr.u64 _d19,_d491,32;setp.ne.b64 _p151,_d19,0;@_p151 bra _L248;or.b64 _d244,_d491,25769803776;
-atom.release.gpu.global.cas.b64 _d20,[_d486],_d491,_d244;setp.eq.b64 _p155,_d20,_d491;mov.b32 _r874,6;mov.b64 _d491,_d20;@_p155 bra _L249;bra.uni _L247;_L248: cvt.u32.u64 _r388,_d19;
-setp.gt.u64 _p152,_d491,111669149695;selp.b32 _r58,24,_r388,_p152;mov.b32 _r874,7;setp.eq.b32 _p153,_r58,6;@_p153 bra _L249;setp.eq.b32 _p154,_r58,10;@_p154 bra _L249;mov.b32 _r874,_r58;_L249:
-mov.b64 _d246,4;atom.relaxed.gpu.global.or.b64 _d245,[_d489],_d246;bra.uni _L183;_L94: mov.b32 _r901,0;setp.ne.b32 _p373,_r878,0;@_p374 bra _L250;_L251: @_p373 bra _L252;bra.uni _L84;_L252:
-setp.eq.b32 _p354,_r901,3;selp.b32 _r805,1,0,_p354;{ .reg .pred vote,part; setp.ne.u32 vote,_r805,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r804,_r839,_r838,vote; @!part barrier.red.popc.u32 _r804,0,vote; }setp.eq.b32 _p355,_r804,0;@_p355 bra _L84;bra.uni _L253;_L250: mov.b32 _r900,3;setp.eq.b32 _p347,_r878,8;
-@_p347 bra _L254;@_p373 bra _L255;cvt.u64.u32 _d462,_r52;or.b64 _d461,_d462,4294967296;add.s64 _d460,_d489,512;st.relaxed.gpu.global.u64 [_d460],_d461;bra.uni _L251;_L254:
+cvt.u32.u64 _r531,_d300;or.b32 _r535,_r531,1;add.s64 _d301,_d21,32;ld.relaxed.gpu.global.u32 _r534,[_d301];sub.s32 _r532,_r534,_r535;setp.lt.u32 _p218,_r532,3;@_p218 bra _L240;
+setp.ne.b32 _p219,_r534,0;@_p219 bra _L241;bra.uni _L242;_L241: atom.relaxed.gpu.global.cas.b32 _r533,[_d301],_r534,_r535;setp.eq.b32 _p220,_r533,_r534;@_p220 bra _L242;bra.uni _L240;_L242:
+ld.b64 _d26,[_d21+24];setp.eq.b64 _p221,_d26,0;mov.pred _p386,0;@_p221 bra _L243;ld.relaxed.sys.global.u32 _r536,[_d26];setp.ne.b32 _p386,_r536,0;_L243: setp.eq.b32 _p222,_r534,0;
+xor.pred _p223,_p222,_p386;not.pred _p224,_p223;@_p224 bra _L244;selp.b32 _r537,0,_r535,_p386;st.relaxed.gpu.global.u32 [_d301],_r537;_L244: mov.b64 _d492,10;@_p386 bra _L221;_L240:
+setp.ge.u64 _p385,_d25,_d13;setp.lt.u64 _p225,_d25,32001;@_p225 bra _L222;shr.u64 _d302,_d25,7;min.u64 _d303,_d302,4000;cvt.u32.u64 _r538,_d303;nanosleep.u32 _r538;bra.uni _L222;_L239:
+cvt.u64.u32 _d492,_r880;_L221: setp.ne.b64 _p226,_d492,0;selp.b32 _r540,1,0,_p226;{ .reg .pred vote,part; setp.ne.u32 vote,_r540,0; setp.ne.u32 part,_r841,0;
+@part barrier.red.popc.u32 _r539,_r842,_r841,vote; @!part barrier.red.popc.u32 _r539,0,vote; }setp.eq.b32 _p227,_r539,0;mov.b32 _r881,0;@_p227 bra _L245;@_p372 bra _L246;cvt.u32.u64 _r541,_d492;
+st.shared.u32 [_r840],_r541;_L246: { .reg .pred vote,part; setp.ne.u32 vote,_r367,0; setp.ne.u32 part,_r841,0;
+@part barrier.red.popc.u32 _r542,_r842,_r841,vote; @!part barrier.red.popc.u32 _r542,0,vote; }ld.shared.u32 _r543,[_r840];mov.b32 _r545,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r545,0; setp.ne.u32 part,_r841,0;@part barrier.red.popc.u32 _r544,_r842,_r841,vote; @!part barrier.red.popc.u32 _r544,0,vote; }setp.gt.u32 _p228,_r543,25;
+selp.b32 _r881,24,_r543,_p228;_L245: mov.u64 _d304,%%globaltimer;sub.s64 _d306,_d304,_d289;setp.lt.u64 _p229,_d306,50000;or.pred _p230,_p372,_p229;@_p230 bra _L91;
+atom.relaxed.gpu.global.add.u64 _d305,[_d485],_d306;bra.uni _L91;_L216: ld.relaxed.gpu.global.u64 _d491,[_d486];_L247: .pragma "nounroll";shr.u64 _d19,_d491,32;setp.ne.b64 _p151,_d19,0;
+@_p151 bra _L248;or.b64 _d244,_d491,25769803776;atom.release.gpu.global.cas.b64 _d20,[_d486],_d491,_d244;setp.eq.b64 _p155,_d20,_d491;mov.b32 _r877,6;mov.b64 _d491,_d20;@_p155 bra _L249;bra.uni _L247;
+_L248: cvt.u32.u64 _r391,_d19;setp.gt.u64 _p152,_d491,111669149695;selp.b32 _r58,24,_r391,_p152;mov.b32 _r877,7;setp.eq.b32 _p153,_r58,6;@_p153 bra _L249;setp.eq.b32 _p154,_r58,10;@_p154 bra _L249;
+mov.b32 _r877,_r58;_L249: mov.b64 _d246,4;atom.relaxed.gpu.global.or.b64 _d245,[_d489],_d246;bra.uni _L183;_L94: mov.b32 _r904,0;setp.ne.b32 _p374,_r881,0;@_p373 bra _L250;_L251: @_p374 bra _L252;
+bra.uni _L84;_L252: setp.eq.b32 _p354,_r904,3;selp.b32 _r808,1,0,_p354;{ .reg .pred vote,part; setp.ne.u32 vote,_r808,0; setp.ne.u32 part,_r841,0;
+@part barrier.red.popc.u32 _r807,_r842,_r841,vote; @!part barrier.red.popc.u32 _r807,0,vote; }setp.eq.b32 _p355,_r807,0;@_p355 bra _L84;bra.uni _L253;_L250: mov.b32 _r903,3;setp.eq.b32 _p347,_r881,8;
+@_p347 bra _L254;@_p374 bra _L255;cvt.u64.u32 _d462,_r52;or.b64 _d461,_d462,4294967296;add.s64 _d460,_d489,512;st.relaxed.gpu.global.u64 [_d460],_d461;bra.uni _L251;_L254:
 ld.relaxed.gpu.global.u64 _d450,[_d489];and.b64 _d451,_d450,4;setp.eq.b64 _p348,_d451,0;@_p348 bra _L256;bra.uni _L255;_L256: @_p384 bra _L257;ld.acquire.gpu.global.u64 _d452,[_d486];
-ld.b64 _d454,[_d489+176];add.s64 _d453,_d454,60;ld.acquire.sys.global.u32 _r789,[_d453];prmt.b32 _r118,_r789,0,0x123U;and.b32 _r790,_r118,240;setp.ne.b32 _p349,_r790,208;mov.pred _p390,-1;
-@_p349 bra _L258;add.s64 _d455,_d454,52;ld.relaxed.sys.global.u32 _r791,[_d455];and.b32 _r792,_r791,-16777216;setp.eq.b32 _p390,_r792,-268435456;_L258: add.s32 _r793,_r118,65536;
-shr.u32 _r794,_r793,16;cvt.u32.u64 _r795,_d452;sub.s32 _r796,_r794,_r795;and.b32 _r797,_r796,65535;selp.b32 _r798,_r797,0,_p390;sub.s32 _r799,_r795,_r52;add.s32 _r800,_r799,_r798;
-setp.lt.s32 _p350,_r800,0;@_p350 bra _L255;_L257: add.s64 _d457,_d489,512;ld.relaxed.gpu.global.u64 _d456,[_d457];cvt.u64.u32 _d459,_r52;or.b64 _d458,_d459,4294967296;setp.eq.b64 _p351,_d456,_d458;
-selp.b32 _r900,1,2,_p351;st.relaxed.gpu.global.u64 [_d457],_d458;_L255: setp.eq.b32 _p352,_r900,2;mov.b32 _r901,2;@_p352 bra _L251;add.s32 _r801,_r878,-6;and.b32 _r802,_r801,-5;
-setp.eq.b32 _p353,_r802,0;mov.b32 _r901,_r900;@_p353 bra _L251;add.s64 _d463,_d489,548;mov.b32 _r803,1;st.relaxed.gpu.global.u32 [_d463],_r803;mov.b32 _r901,_r900;bra.uni _L251;_L86:
-setp.eq.b32 _p362,_r860,_r42;@_p362 bra _L63;add.s32 _r860,_r860,1;bra.uni _L82;_L253: setp.ne.b64 _p356,_d54,0;and.pred _p357,_p356,_p374;@_p357 bra _L259;bra.uni _L64;_L259: ld.b64 _d53,[_d489+192];
-ld.b64 _d464,[_d53+96];setp.eq.b64 _p358,_d464,0;@_p358 bra _L64;add.s64 _d465,_d53,104;mov.b32 _r807,1;atom.relaxed.gpu.global.add.u32 _r806,[_d465],_r807;add.s32 _r119,_r806,1;
-and.b32 _r120,_r119,15;shl.b32 _r809,_r807,_r120;add.s64 _d479,_d53,108;atom.acquire.gpu.global.or.b32 _r808,[_d479],_r809;and.b32 _r810,_r809,_r808;setp.ne.b32 _p359,_r810,0;@_p359 bra _L64;
+ld.b64 _d454,[_d489+176];add.s64 _d453,_d454,60;ld.acquire.sys.global.u32 _r792,[_d453];prmt.b32 _r118,_r792,0,0x123U;and.b32 _r793,_r118,240;setp.ne.b32 _p349,_r793,208;mov.pred _p390,-1;
+@_p349 bra _L258;add.s64 _d455,_d454,52;ld.relaxed.sys.global.u32 _r794,[_d455];and.b32 _r795,_r794,-16777216;setp.eq.b32 _p390,_r795,-268435456;_L258: add.s32 _r796,_r118,65536;
+shr.u32 _r797,_r796,16;cvt.u32.u64 _r798,_d452;sub.s32 _r799,_r797,_r798;and.b32 _r800,_r799,65535;selp.b32 _r801,_r800,0,_p390;sub.s32 _r802,_r798,_r52;add.s32 _r803,_r802,_r801;
+setp.lt.s32 _p350,_r803,0;@_p350 bra _L255;_L257: add.s64 _d457,_d489,512;ld.relaxed.gpu.global.u64 _d456,[_d457];cvt.u64.u32 _d459,_r52;or.b64 _d458,_d459,4294967296;setp.eq.b64 _p351,_d456,_d458;
+selp.b32 _r903,1,2,_p351;st.relaxed.gpu.global.u64 [_d457],_d458;_L255: setp.eq.b32 _p352,_r903,2;mov.b32 _r904,2;@_p352 bra _L251;add.s32 _r804,_r881,-6;and.b32 _r805,_r804,-5;
+setp.eq.b32 _p353,_r805,0;mov.b32 _r904,_r903;@_p353 bra _L251;add.s64 _d463,_d489,548;mov.b32 _r806,1;st.relaxed.gpu.global.u32 [_d463],_r806;mov.b32 _r904,_r903;bra.uni _L251;_L86:
+setp.eq.b32 _p362,_r863,_r42;@_p362 bra _L63;add.s32 _r863,_r863,1;bra.uni _L82;_L253: setp.ne.b64 _p356,_d54,0;and.pred _p357,_p356,_p373;@_p357 bra _L259;bra.uni _L64;_L259: ld.b64 _d53,[_d489+192];
+ld.b64 _d464,[_d53+96];setp.eq.b64 _p358,_d464,0;@_p358 bra _L64;add.s64 _d465,_d53,104;mov.b32 _r810,1;atom.relaxed.gpu.global.add.u32 _r809,[_d465],_r810;add.s32 _r119,_r809,1;
+and.b32 _r120,_r119,15;shl.b32 _r812,_r810,_r120;add.s64 _d479,_d53,108;atom.acquire.gpu.global.or.b32 _r811,[_d479],_r812;and.b32 _r813,_r812,_r811;setp.ne.b32 _p359,_r813,0;@_p359 bra _L64;
 ld.b64 _d480,[_d53+96];mul.wide.u32 _d481,_r120,64;add.s64 _d466,_d480,_d481;mov.b64 _d467,0;st.relaxed.sys.global.u64 [_d466],_d467;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d468,[_d489];
 shr.u64 _d473,_d468,32;ld.acquire.gpu.global.u64 _d469,[_d486];and.b64 _d471,_d469,4294967295;add.s64 _d470,_d466,40;st.relaxed.sys.global.u64 [_d470],_d471;add.s64 _d472,_d466,32;
-st.relaxed.sys.global.u64 [_d472],_d473;add.s64 _d474,_d466,24;st.relaxed.sys.global.u64 [_d474],_d467;add.s64 _d475,_d466,16;st.relaxed.sys.global.u64 [_d475],_d489;shl.b32 _r818,_r878,16;
-or.b32 _r819,_r818,773;mov.u32 _r811,%%ctaid.x;mov.u32 _r812,%%ctaid.y;mov.u32 _r813,%%ctaid.z;mov.u32 _r814,%%nctaid.y;mad.lo.s32 _r820,_r814,_r813,_r812;mov.u32 _r815,%%nctaid.x;
-mad.lo.s32 _r821,_r820,_r815,_r811;cvt.u64.u32 _d482,_r821;shl.b64 _d483,_d482,32;cvt.u64.u32 _d484,_r819;or.b64 _d477,_d483,_d484;add.s64 _d476,_d466,8;st.relaxed.sys.global.u64 [_d476],_d477;
-cvt.u64.u32 _d478,_r119;st.release.sys.global.u64 [_d466],_d478;not.b32 _r817,_r809;atom.release.gpu.global.and.b32 _r816,[_d479],_r817;bra.uni _L64;_L8: setp.ne.b32 _p370,_r878,26;@_p370 bra _L5;
-mov.b32 _r827,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r827,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r826,_r839,_r838,vote; @!part barrier.red.popc.u32 _r826,0,vote; }
-@_p374 bra _L260;bra.uni _L261;_L260: fence.acq_rel.sys;_L261: { .reg .pred vote,part; setp.ne.u32 vote,_r827,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r828,_r839,_r838,vote; @!part barrier.red.popc.u32 _r828,0,vote; }mov.b32 _r878,26;_L5: setp.eq.b32 _p371,_r878,26;selp.b32 _r829,0,_r878,_p371;mov.b32 _v0,_r829;_end:
+st.relaxed.sys.global.u64 [_d472],_d473;add.s64 _d474,_d466,24;st.relaxed.sys.global.u64 [_d474],_d467;add.s64 _d475,_d466,16;st.relaxed.sys.global.u64 [_d475],_d489;shl.b32 _r821,_r881,16;
+or.b32 _r822,_r821,773;mov.u32 _r814,%%ctaid.x;mov.u32 _r815,%%ctaid.y;mov.u32 _r816,%%ctaid.z;mov.u32 _r817,%%nctaid.y;mad.lo.s32 _r823,_r817,_r816,_r815;mov.u32 _r818,%%nctaid.x;
+mad.lo.s32 _r824,_r823,_r818,_r814;cvt.u64.u32 _d482,_r824;shl.b64 _d483,_d482,32;cvt.u64.u32 _d484,_r822;or.b64 _d477,_d483,_d484;add.s64 _d476,_d466,8;st.relaxed.sys.global.u64 [_d476],_d477;
+cvt.u64.u32 _d478,_r119;st.release.sys.global.u64 [_d466],_d478;not.b32 _r820,_r812;atom.release.gpu.global.and.b32 _r819,[_d479],_r820;bra.uni _L64;_L8: setp.ne.b32 _p370,_r881,26;@_p370 bra _L5;
+mov.b32 _r830,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r830,0; setp.ne.u32 part,_r841,0;@part barrier.red.popc.u32 _r829,_r842,_r841,vote; @!part barrier.red.popc.u32 _r829,0,vote; }
+@_p373 bra _L260;bra.uni _L261;_L260: fence.acq_rel.sys;_L261: { .reg .pred vote,part; setp.ne.u32 vote,_r830,0; setp.ne.u32 part,_r841,0;
+@part barrier.red.popc.u32 _r831,_r842,_r841,vote; @!part barrier.red.popc.u32 _r831,0,vote; }mov.b32 _r881,26;_L5: setp.eq.b32 _p371,_r881,26;selp.b32 _r832,0,_r881,_p371;mov.b32 _v0,_r832;_end:
 mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "l"((unsigned long long)timeout_ns), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
@@ -1874,478 +1875,480 @@ _L0: setp.eq.b32 _p522,_r1016,26;selp.b32 _r961,0,_r1016,_p522;mov.b32 _v0,_r961
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_barrier_block_numbered(peal_group_t group, uint32_t number, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<558>;.reg .b16 _s<16>;.reg .b32 _r<1079>;.reg .b64 _d<716>;mov.u32 _r142,%6;setp.ne.b32 _p4,_r142,0;mov.u32 _r143,%%ntid.x;mov.u32 _r144,%%ntid.y;mov.u32 _r145,%%tid.z;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<558>;.reg .b16 _s<16>;.reg .b32 _r<1081>;.reg .b64 _d<716>;mov.u32 _r142,%6;setp.ne.b32 _p4,_r142,0;mov.u32 _r143,%%ntid.x;mov.u32 _r144,%%ntid.y;mov.u32 _r145,%%tid.z;
 mov.u32 _r146,%%tid.y;mad.lo.s32 _r149,_r145,_r144,_r146;mov.u32 _r147,%%tid.x;mad.lo.s32 _r1,_r149,_r143,_r147;mul.lo.s32 _r150,_r144,_r143;mov.u32 _r148,%%ntid.z;mul.lo.s32 _r2,_r150,_r148;
-@_p4 bra _L0;bra.uni _L1;_L0: and.b32 _r152,_r1,-128;sub.s32 _r153,_r2,_r152;min.u32 _r999,_r153,128;and.b32 _r154,_r999,31;setp.eq.b32 _p5,_r154,0;and.b32 _r155,_r999,224;add.s32 _r156,_r155,32;
-selp.b32 _r997,_r999,_r156,_p5;shr.u32 _r157,_r1,7;sub.s32 _r998,15,_r157;and.b32 _r995,_r1,127;mov.u32 _r151,%5;shl.b32 _r158,_r157,3;add.s32 _r996,_r158,_r151;bra.uni _L2;_L1: mov.b32 _r159,1;
-mov.b32 _r997,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r159,0; setp.ne.u32 part,_r997,0;@part barrier.red.popc.u32 _r999,_r997,_r997,vote; @!part barrier.red.popc.u32 _r999,0,vote; }
-setp.eq.b32 _p6,_r999,_r2;mov.b32 _r995,_r1;@_p6 bra _L3;mov.b32 _r161,-1;{ .reg .pred vote; setp.ne.u32 vote,_r159,0; vote.sync.ballot.b32 _r160,vote,_r161; }mov.u32 _r162,%%lanemask_lt;
-and.b32 _r163,_r162,_r160;popc.b32 _r995,_r163;setp.eq.b32 _p7,_r2,0;@_p7 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r166,0;mov.b32 _r993,_r166;mov.b32 _r994,_r166;_L4: .pragma "nounroll";
-setp.eq.b32 _p8,_r3,_r994;selp.b32 _r165,1,0,_p8;{ .reg .pred vote,part; setp.ne.u32 vote,_r165,0; setp.ne.u32 part,_r166,0;
-@part barrier.red.popc.u32 _r164,_r166,_r166,vote; @!part barrier.red.popc.u32 _r164,0,vote; }setp.lt.u32 _p9,_r994,_r3;selp.b32 _r167,_r164,0,_p9;add.s32 _r995,_r167,_r995;add.s32 _r994,_r994,1;
-add.s32 _r993,_r993,32;setp.lt.u32 _p10,_r993,_r2;@_p10 bra _L4;_L3: mov.u32 _r996,%5;mov.b32 _r998,_r997;_L2: mov.b32 _r141,%3;mov.b64 _d86,%1;mov.b64 _d1,%2;setp.eq.b32 _p11,_r142,0;@_p11 bra _L5;
-mov.b32 _r169,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r169,0; setp.ne.u32 part,_r997,0;@part barrier.red.popc.u32 _r168,_r998,_r997,vote; @!part barrier.red.popc.u32 _r168,0,vote; }_L5:
+@_p4 bra _L0;bra.uni _L1;_L0: and.b32 _r152,_r1,-128;sub.s32 _r153,_r2,_r152;min.u32 _r1001,_r153,128;and.b32 _r154,_r1001,31;setp.eq.b32 _p5,_r154,0;and.b32 _r155,_r1001,224;add.s32 _r156,_r155,32;
+selp.b32 _r999,_r1001,_r156,_p5;shr.u32 _r157,_r1,7;sub.s32 _r1000,15,_r157;and.b32 _r997,_r1,127;mov.u32 _r151,%5;shl.b32 _r158,_r157,3;add.s32 _r998,_r158,_r151;bra.uni _L2;_L1: mov.b32 _r159,1;
+mov.b32 _r999,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r159,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r1001,_r999,_r999,vote; @!part barrier.red.popc.u32 _r1001,0,vote; }
+setp.eq.b32 _p6,_r1001,_r2;mov.b32 _r997,_r1;@_p6 bra _L3;mov.b32 _r161,-1;{ .reg .pred vote; setp.ne.u32 vote,_r159,0; vote.sync.ballot.b32 _r160,vote,_r161; }mov.u32 _r162,%%lanemask_lt;
+and.b32 _r163,_r162,_r160;popc.b32 _r997,_r163;setp.eq.b32 _p7,_r2,0;@_p7 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r166,0;mov.b32 _r995,_r166;mov.b32 _r996,_r166;_L4: .pragma "nounroll";
+setp.eq.b32 _p8,_r3,_r996;selp.b32 _r165,1,0,_p8;{ .reg .pred vote,part; setp.ne.u32 vote,_r165,0; setp.ne.u32 part,_r166,0;
+@part barrier.red.popc.u32 _r164,_r166,_r166,vote; @!part barrier.red.popc.u32 _r164,0,vote; }setp.lt.u32 _p9,_r996,_r3;selp.b32 _r167,_r164,0,_p9;add.s32 _r997,_r167,_r997;add.s32 _r996,_r996,1;
+add.s32 _r995,_r995,32;setp.lt.u32 _p10,_r995,_r2;@_p10 bra _L4;_L3: mov.u32 _r998,%5;mov.b32 _r1000,_r999;_L2: mov.b32 _r141,%3;mov.b64 _d86,%1;mov.b64 _d1,%2;setp.eq.b32 _p11,_r142,0;@_p11 bra _L5;
+mov.b32 _r169,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r169,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r168,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r168,0,vote; }_L5:
 shr.u64 _d83,_d1,59;setp.ne.b64 _p12,_d83,5;setp.ne.b64 _p13,_d83,0;selp.b32 _r170,11,1,_p13;selp.b32 _r171,_r170,1,_p12;and.b64 _d84,_d1,-72057594037927936;setp.eq.b64 _p14,_d84,3170534137668829184;
-setp.ne.b64 _p15,_d86,0;and.pred _p16,_p14,_p15;setp.lt.u32 _p17,_r141,1024;selp.b32 _r172,26,1,_p17;selp.b32 _r1047,_r172,_r171,_p16;and.pred _p18,_p17,_p16;not.pred _p19,_p18;@_p19 bra _L6;
+setp.ne.b64 _p15,_d86,0;and.pred _p16,_p14,_p15;setp.lt.u32 _p17,_r141,1024;selp.b32 _r172,26,1,_p17;selp.b32 _r1049,_r172,_r171,_p16;and.pred _p18,_p17,_p16;not.pred _p19,_p18;@_p19 bra _L6;
 ld.relaxed.gpu.global.v2.u64 {_d2,_d85},[_d86];add.s64 _d89,_d86,16;ld.relaxed.gpu.global.v2.u64 {_d87,_d88},[_d89];shr.u64 _d90,_d88,40;cvt.u32.u64 _r175,_d90;cvt.u32.u64 _r176,_d1;
-setp.ne.b32 _p20,_r175,_r176;selp.b32 _r1047,2,26,_p20;selp.b32 _r174,1,0,_p20;{ .reg .pred vote,part; setp.ne.u32 vote,_r174,0; setp.ne.u32 part,_r997,0;
-@part barrier.red.popc.u32 _r173,_r998,_r997,vote; @!part barrier.red.popc.u32 _r173,0,vote; }setp.eq.b32 _p21,_r173,0;setp.ne.b32 _p523,_r995,0;@_p21 bra _L7;@_p523 bra _L8;mov.b32 _r177,2;
-st.shared.u32 [_r996],_r177;_L8: mov.b32 _r179,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r179,0; setp.ne.u32 part,_r997,0;
-@part barrier.red.popc.u32 _r178,_r998,_r997,vote; @!part barrier.red.popc.u32 _r178,0,vote; }ld.shared.u32 _r180,[_r996];{ .reg .pred vote,part; setp.ne.u32 vote,_r179,0; setp.ne.u32 part,_r997,0;
-@part barrier.red.popc.u32 _r181,_r998,_r997,vote; @!part barrier.red.popc.u32 _r181,0,vote; }setp.gt.u32 _p22,_r180,25;selp.b32 _r1047,24,_r180,_p22;_L7: setp.ne.b32 _p23,_r1047,26;@_p23 bra _L6;
-add.s64 _d91,_d85,137438945264;shr.u64 _d92,_d91,5;cvt.u32.u64 _r4,_d92;ld.b64 _d5,[_d2+8192];ld.b64 _d96,[_d2+8200];mul.wide.u32 _d98,_r141,8;add.s64 _d8,_d2,_d98;mov.b64 _d690,0;@_p523 bra _L9;
-mov.b64 _d99,1;atom.relaxed.gpu.global.or.b64 _d690,[_d8],_d99;_L9: add.s64 _d3,_d2,8208;shr.u64 _d100,_d1,48;cvt.u32.u64 _r182,_d100;and.b32 _r183,_r182,255;clz.b32 _r184,_r183;
-sub.s32 _r185,32,_r184;shr.u32 _r5,_r999,_r185;setp.ge.u32 _p24,_r5,_r4;selp.b32 _r190,_r185,0,_p24;shr.u32 _r1001,_r995,_r190;setp.ge.u32 _p25,_r1001,_r4;mov.b32 _r1004,0;mov.pred _p528,0;
-mov.pred _p531,_p528;mov.pred _p530,_p528;mov.b32 _r1000,_r1004;@_p25 bra _L10;mov.b32 _r186,-1;shl.b32 _r187,_r186,_r185;not.b32 _r188,_r187;and.b32 _r189,_r995,_r188;min.u32 _r6,_r183,_r189;
-mov.pred _p530,0;mov.pred _p529,_p530;mov.pred _p531,_p530;mov.pred _p532,_p530;bra.uni _L11;_L12: not.pred _p538,_p537;_L13: and.b32 _r194,_r7,34;setp.ne.b32 _p28,_r194,2;or.pred _p531,_p531,_p28;
-or.pred _p529,_p529,_p28;setp.ne.b32 _p57,_r193,0;or.pred _p528,_p532,_p538;and.b32 _r227,_r7,4;setp.eq.b32 _p58,_r227,0;or.pred _p59,_p58,_p57;or.pred _p530,_p530,_p59;_L14:
-add.s32 _r1001,_r1001,_r999;setp.lt.u32 _p60,_r1001,_r4;mov.pred _p532,_p528;@_p60 bra _L11;bra.uni _L15;_L11: .pragma "nounroll";mul.wide.u32 _d109,_r1001,32;add.s64 _d110,_d3,_d109;
-ld.v2.b64 {_d103,_d9},[_d110+16];ld.relaxed.gpu.global.v2.u64 {_d101,_d102},[_d103];add.s64 _d105,_d103,16;ld.relaxed.gpu.global.v2.u64 {_d10,_d104},[_d105];add.s64 _d108,_d103,32;
-ld.relaxed.gpu.global.v2.u64 {_d106,_d107},[_d108];shr.u64 _d111,_d104,40;cvt.u32.u64 _r191,_d111;cvt.u32.u64 _r192,_d9;setp.eq.b32 _p26,_r191,_r192;mov.pred _p528,-1;@_p26 bra _L16;bra.uni _L14;_L16:
-{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d104; }and.b32 _r8,_r7,32;setp.eq.b32 _p27,_r8,0;add.s64 _d112,_d10,260;ld.relaxed.gpu.global.u32 _r193,[_d112];and.pred _p29,_p24,_p27;@_p29 bra _L17;bra.uni _L18;
-_L17: mul.wide.u32 _d154,_r6,640;add.s64 _d151,_d10,_d154;ld.b32 _r223,[_d151+240];setp.ne.b32 _p53,_r223,0;ld.relaxed.gpu.global.u64 _d150,[_d151];add.s64 _d153,_d151,384;
-ld.acquire.gpu.global.u64 _d152,[_d153];shr.u64 _d155,_d150,32;{ .reg .b32 tmp; mov.b64 {tmp,_r224},_d150; }setp.lt.u64 _p54,_d152,4294967296;cvt.u32.u64 _r225,_d152;sub.s32 _r226,_r225,_r224;
-setp.gt.s32 _p55,_r226,-1;and.pred _p537,_p54,_p55;or.b64 _d158,_d155,4294967296;add.s64 _d157,_d151,512;and.pred _p56,_p53,_p537;@_p56 bra _L19;bra.uni _L20;_L19:
-ld.relaxed.gpu.global.u64 _d156,[_d157];setp.eq.b64 _p537,_d156,_d158;_L20: @_p537 bra _L21;bra.uni _L12;_L21: st.relaxed.gpu.global.u64 [_d157],_d158;bra.uni _L12;_L18: setp.ne.b32 _p30,_r8,0;
-mov.pred _p538,-1;@_p30 bra _L13;shr.u64 _d113,_d9,48;cvt.u32.u64 _r195,_d113;and.b32 _r9,_r195,255;ld.b32 _r10,[_d10+240];mov.b32 _r1002,0;mov.b32 _r1003,_r1002;bra.uni _L22;_L23:
-selp.b32 _r220,1,0,_p51;and.b32 _r221,_r14,31;shl.b32 _r222,_r220,_r221;or.b32 _r1002,_r222,_r17;add.s32 _r1003,_r1003,4;setp.le.u32 _p52,_r1003,_r9;@_p52 bra _L22;bra.uni _L24;_L22:
-.pragma "nounroll";setp.ne.b32 _p31,_r10,0;min.u32 _r11,_r9,_r1003;mul.wide.u32 _d130,_r11,640;add.s64 _d115,_d10,_d130;ld.relaxed.gpu.global.u64 _d114,[_d115];add.s64 _d117,_d115,384;
-ld.relaxed.gpu.global.u64 _d116,[_d117];add.s32 _r196,_r1003,1;min.u32 _r12,_r9,_r196;mul.wide.u32 _d131,_r12,640;add.s64 _d119,_d10,_d131;ld.relaxed.gpu.global.u64 _d118,[_d119];
-add.s64 _d121,_d119,384;ld.relaxed.gpu.global.u64 _d120,[_d121];add.s32 _r197,_r1003,2;min.u32 _r13,_r9,_r197;mul.wide.u32 _d132,_r13,640;add.s64 _d123,_d10,_d132;
-ld.relaxed.gpu.global.u64 _d122,[_d123];add.s64 _d125,_d123,384;ld.relaxed.gpu.global.u64 _d124,[_d125];add.s32 _r198,_r1003,3;min.u32 _r14,_r9,_r198;mul.wide.u32 _d133,_r14,640;
-add.s64 _d127,_d10,_d133;ld.relaxed.gpu.global.u64 _d126,[_d127];add.s64 _d129,_d127,384;ld.relaxed.gpu.global.u64 _d128,[_d129];shr.u64 _d134,_d114,32;{ .reg .b32 tmp; mov.b64 {tmp,_r199},_d114; }
-setp.lt.u64 _p32,_d116,4294967296;cvt.u32.u64 _r200,_d116;sub.s32 _r201,_r200,_r199;setp.gt.s32 _p33,_r201,-1;and.pred _p533,_p32,_p33;or.b64 _d137,_d134,4294967296;add.s64 _d136,_d115,512;
-and.pred _p34,_p31,_p533;@_p34 bra _L25;bra.uni _L26;_L25: ld.relaxed.gpu.global.u64 _d135,[_d136];setp.eq.b64 _p533,_d135,_d137;_L26: @_p533 bra _L27;bra.uni _L28;_L27:
-st.relaxed.gpu.global.u64 [_d136],_d137;_L28: setp.eq.b32 _p35,_r10,0;shr.u64 _d138,_d118,32;{ .reg .b32 tmp; mov.b64 {tmp,_r205},_d118; }setp.gt.u64 _p37,_d120,4294967295;cvt.u32.u64 _r206,_d120;
-sub.s32 _r207,_r206,_r205;setp.lt.s32 _p38,_r207,0;or.pred _p39,_p37,_p38;or.pred _p40,_p35,_p39;not.pred _p534,_p39;or.b64 _d141,_d138,4294967296;add.s64 _d140,_d119,512;@_p40 bra _L29;
-ld.relaxed.gpu.global.u64 _d139,[_d140];setp.eq.b64 _p534,_d139,_d141;_L29: not.pred _p41,_p534;@_p41 bra _L30;st.relaxed.gpu.global.u64 [_d140],_d141;_L30: shr.u64 _d142,_d122,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r211},_d122; }setp.gt.u64 _p42,_d124,4294967295;cvt.u32.u64 _r212,_d124;sub.s32 _r213,_r212,_r211;setp.lt.s32 _p43,_r213,0;or.pred _p44,_p42,_p43;or.pred _p45,_p35,_p44;
-not.pred _p535,_p44;or.b64 _d145,_d142,4294967296;add.s64 _d144,_d123,512;@_p45 bra _L31;ld.relaxed.gpu.global.u64 _d143,[_d144];setp.eq.b64 _p535,_d143,_d145;_L31: not.pred _p46,_p535;@_p46 bra _L32;
-st.relaxed.gpu.global.u64 [_d144],_d145;_L32: shr.u64 _d146,_d126,32;{ .reg .b32 tmp; mov.b64 {tmp,_r217},_d126; }setp.gt.u64 _p47,_d128,4294967295;cvt.u32.u64 _r218,_d128;sub.s32 _r219,_r218,_r217;
-setp.lt.s32 _p48,_r219,0;or.pred _p49,_p47,_p48;or.pred _p50,_p35,_p49;not.pred _p536,_p49;or.b64 _d149,_d146,4294967296;add.s64 _d148,_d127,512;@_p50 bra _L33;ld.relaxed.gpu.global.u64 _d147,[_d148];
-setp.eq.b64 _p536,_d147,_d149;_L33: not.pred _p36,_p533;selp.b32 _r202,1,0,_p36;and.b32 _r203,_r11,31;shl.b32 _r204,_r202,_r203;or.b32 _r15,_r204,_r1002;selp.b32 _r208,1,0,_p41;and.b32 _r209,_r12,31;
-shl.b32 _r210,_r208,_r209;or.b32 _r16,_r210,_r15;selp.b32 _r214,1,0,_p46;and.b32 _r215,_r13,31;shl.b32 _r216,_r214,_r215;or.b32 _r17,_r216,_r16;not.pred _p51,_p536;@_p51 bra _L23;
-st.relaxed.gpu.global.u64 [_d148],_d149;bra.uni _L23;_L24: setp.ne.b32 _p538,_r1002,0;bra.uni _L13;_L15: selp.b32 _r1000,1,0,_p529;_L10: or.pred _p61,_p528,_p531;or.pred _p62,_p61,_p530;
-selp.b32 _r229,1,0,_p62;{ .reg .pred vote,part; setp.ne.u32 vote,_r229,0; setp.ne.u32 part,_r997,0;@part barrier.red.popc.u32 _r228,_r998,_r997,vote; @!part barrier.red.popc.u32 _r228,0,vote; }
-selp.b32 _r231,1,0,_p61;{ .reg .pred vote,part; setp.ne.u32 vote,_r231,0; setp.ne.u32 part,_r997,0;@part barrier.red.popc.u32 _r230,_r998,_r997,vote; @!part barrier.red.popc.u32 _r230,0,vote; }
-setp.eq.b32 _p63,_r230,0;mov.pred _p539,-1;mov.b32 _r1005,_r1004;@_p63 bra _L34;selp.b32 _r233,1,0,_p528;{ .reg .pred vote,part; setp.ne.u32 vote,_r233,0; setp.ne.u32 part,_r997,0;
-@part barrier.red.popc.u32 _r232,_r998,_r997,vote; @!part barrier.red.popc.u32 _r232,0,vote; }setp.ne.b32 _p64,_r232,0;selp.b32 _r235,1,0,_p531;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r235,0; setp.ne.u32 part,_r997,0;@part barrier.red.popc.u32 _r234,_r998,_r997,vote; @!part barrier.red.popc.u32 _r234,0,vote; }setp.eq.b32 _p65,_r234,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1000,0; setp.ne.u32 part,_r997,0;@part barrier.red.popc.u32 _r236,_r998,_r997,vote; @!part barrier.red.popc.u32 _r236,0,vote; }setp.eq.b32 _p539,_r236,0;
-selp.b32 _r1004,0,256,_p65;selp.b32 _r1005,1,0,_p64;_L34: @_p523 bra _L35;st.shared.u64 [_r996],_d690;_L35: mov.b32 _r238,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r238,0; setp.ne.u32 part,_r997,0;
-@part barrier.red.popc.u32 _r237,_r998,_r997,vote; @!part barrier.red.popc.u32 _r237,0,vote; }ld.shared.u64 _d715,[_r996];{ .reg .pred vote,part; setp.ne.u32 vote,_r238,0; setp.ne.u32 part,_r997,0;
-@part barrier.red.popc.u32 _r239,_r998,_r997,vote; @!part barrier.red.popc.u32 _r239,0,vote; }and.b64 _d159,_d715,1;setp.ne.b64 _p66,_d159,0;mov.b32 _r1047,13;@_p66 bra _L6;cvt.u64.u32 _d93,_r141;
-and.b64 _d94,_d92,4294967295;mul.lo.s64 _d4,_d94,_d93;shl.b64 _d95,_d4,3;add.s64 _d97,_d96,_d4;add.s64 _d6,_d5,_d95;shl.b64 _d7,_d97,3;shr.u32 _r240,_r1004,8;mov.u64 _d160,%%globaltimer;
-shr.u64 _d12,_d715,2;add.s64 _d13,_d12,1;or.b32 _r242,_r1005,_r240;setp.ne.b32 _p67,_r242,0;setp.eq.b32 _p526,_r995,0;setp.eq.b32 _p527,_r228,0;@_p67 bra _L36;setp.ge.u32 _p68,_r995,_r4;
-@_p68 bra _L37;mov.b32 _r1006,0;_L38: .pragma "nounroll";add.s32 _r243,_r995,_r1006;mul.wide.u32 _d172,_r243,32;add.s64 _d173,_d3,_d172;ld.v2.b64 {_d165,_d14},[_d173+16];
-ld.relaxed.gpu.global.v2.u64 {_d163,_d164},[_d165];add.s64 _d168,_d165,16;ld.relaxed.gpu.global.v2.u64 {_d166,_d167},[_d168];add.s64 _d171,_d165,32;ld.relaxed.gpu.global.v2.u64 {_d169,_d170},[_d171];
-setp.ne.b32 _p69,_r1006,0;@_p69 bra _L39;@_p527 bra _L40;fence.acq_rel.sys;bra.uni _L39;_L40: fence.acq_rel.gpu;_L39: and.b64 _d174,_d163,7;setp.eq.b64 _p70,_d174,0;cvt.u32.u64 _r244,_d14;
-shr.u64 _d175,_d167,39;cvt.u32.u64 _r245,_d175;shl.b32 _r246,_r244,1;setp.eq.b32 _p71,_r246,_r245;setp.ge.u64 _p72,_d164,_d7;sub.s64 _d176,_d164,_d7;setp.gt.u64 _p73,_d176,7;and.pred _p74,_p72,_p73;
-and.pred _p75,_p74,_p71;and.pred _p76,_p75,_p70;@_p76 bra _L41;bra.uni _L37;_L41: setp.eq.b64 _p77,_d169,0;add.s64 _d181,_d169,_d7;selp.b64 _d178,0,_d181,_p77;
-atom.relaxed.sys.global.max.u64 _d177,[_d178],_d13;add.s64 _d179,_d166,512;mov.b64 _d180,0;st.relaxed.gpu.global.u64 [_d179],_d180;add.s32 _r1006,_r1006,_r999;add.s32 _r247,_r995,_r1006;
-setp.lt.u32 _p78,_r247,_r4;@_p78 bra _L38;_L37: mov.b32 _r1009,0;@_p68 bra _L42;mov.b32 _r1007,0;mov.b32 _r1008,_r995;_L43: .pragma "nounroll";mul.wide.u32 _d184,_r1008,8;add.s64 _d183,_d6,_d184;
-ld.acquire.sys.global.u64 _d182,[_d183];setp.le.u64 _p79,_d182,_d12;selp.b32 _r248,0,_r999,_p79;add.s32 _r1008,_r1008,_r248;selp.b32 _r249,1,0,_p79;add.s32 _r1007,_r1007,_r249;
-setp.lt.u32 _p80,_r1008,_r4;setp.lt.u32 _p81,_r1007,64;and.pred _p82,_p80,_p81;@_p82 bra _L43;selp.b32 _r1009,1,0,_p80;_L42: or.b64 _d715,_d715,2;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1009,0; setp.ne.u32 part,_r997,0;@part barrier.red.popc.u32 _r250,_r998,_r997,vote; @!part barrier.red.popc.u32 _r250,0,vote; }setp.eq.b32 _p83,_r250,0;
-@_p83 bra _L44;_L36: mov.b32 _r1047,25;@_p539 bra _L45;bra.uni _L46;_L45: mov.b64 _d82,%4;not.b64 _d161,_d82;min.u64 _d162,_d160,_d161;add.s64 _d11,_d162,_d82;and.b32 _r241,_r1005,1;
-setp.ne.b32 _p1,_r241,0;and.b64 _d15,_d715,2;setp.ne.b64 _p525,_d15,0;@_p1 bra _L47;bra.uni _L48;_L47: setp.eq.b32 _p84,_r4,0;mov.b32 _r251,26;mov.b32 _r1047,_r251;@_p84 bra _L49;mov.b32 _r1010,0;
-bra.uni _L50;_L51: add.s32 _r1010,_r1010,_r999;setp.lt.u32 _p437,_r1010,_r4;mov.b32 _r1047,_r251;@_p437 bra _L50;bra.uni _L49;_L50: .pragma "nounroll";add.s32 _r18,_r1010,_r995;
+setp.ne.b32 _p20,_r175,_r176;selp.b32 _r1049,2,26,_p20;selp.b32 _r174,1,0,_p20;{ .reg .pred vote,part; setp.ne.u32 vote,_r174,0; setp.ne.u32 part,_r999,0;
+@part barrier.red.popc.u32 _r173,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r173,0,vote; }setp.eq.b32 _p21,_r173,0;setp.ne.b32 _p523,_r997,0;setp.eq.b32 _p524,_r997,0;@_p21 bra _L7;
+@_p523 bra _L8;mov.b32 _r177,2;st.shared.u32 [_r998],_r177;_L8: selp.b32 _r179,1,0,_p524;{ .reg .pred vote,part; setp.ne.u32 vote,_r179,0; setp.ne.u32 part,_r999,0;
+@part barrier.red.popc.u32 _r178,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r178,0,vote; }ld.shared.u32 _r180,[_r998];mov.b32 _r182,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r182,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r181,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r181,0,vote; }setp.gt.u32 _p22,_r180,25;
+selp.b32 _r1049,24,_r180,_p22;_L7: setp.ne.b32 _p23,_r1049,26;@_p23 bra _L6;add.s64 _d91,_d85,137438945264;shr.u64 _d92,_d91,5;cvt.u32.u64 _r4,_d92;ld.b64 _d5,[_d2+8192];ld.b64 _d96,[_d2+8200];
+mul.wide.u32 _d98,_r141,8;add.s64 _d8,_d2,_d98;mov.b64 _d690,0;@_p523 bra _L9;mov.b64 _d99,1;atom.relaxed.gpu.global.or.b64 _d690,[_d8],_d99;_L9: add.s64 _d3,_d2,8208;shr.u64 _d100,_d1,48;
+cvt.u32.u64 _r183,_d100;and.b32 _r184,_r183,255;clz.b32 _r185,_r184;sub.s32 _r186,32,_r185;shr.u32 _r5,_r1001,_r186;setp.ge.u32 _p24,_r5,_r4;selp.b32 _r191,_r186,0,_p24;shr.u32 _r1003,_r997,_r191;
+setp.ge.u32 _p25,_r1003,_r4;mov.b32 _r1006,0;mov.pred _p528,0;mov.pred _p531,_p528;mov.pred _p530,_p528;mov.b32 _r1002,_r1006;@_p25 bra _L10;mov.b32 _r187,-1;shl.b32 _r188,_r187,_r186;
+not.b32 _r189,_r188;and.b32 _r190,_r997,_r189;min.u32 _r6,_r184,_r190;mov.pred _p530,0;mov.pred _p529,_p530;mov.pred _p531,_p530;mov.pred _p532,_p530;bra.uni _L11;_L12: not.pred _p538,_p537;_L13:
+and.b32 _r195,_r7,34;setp.ne.b32 _p28,_r195,2;or.pred _p531,_p531,_p28;or.pred _p529,_p529,_p28;setp.ne.b32 _p57,_r194,0;or.pred _p528,_p532,_p538;and.b32 _r228,_r7,4;setp.eq.b32 _p58,_r228,0;
+or.pred _p59,_p58,_p57;or.pred _p530,_p530,_p59;_L14: add.s32 _r1003,_r1003,_r1001;setp.lt.u32 _p60,_r1003,_r4;mov.pred _p532,_p528;@_p60 bra _L11;bra.uni _L15;_L11: .pragma "nounroll";
+mul.wide.u32 _d109,_r1003,32;add.s64 _d110,_d3,_d109;ld.v2.b64 {_d103,_d9},[_d110+16];ld.relaxed.gpu.global.v2.u64 {_d101,_d102},[_d103];add.s64 _d105,_d103,16;
+ld.relaxed.gpu.global.v2.u64 {_d10,_d104},[_d105];add.s64 _d108,_d103,32;ld.relaxed.gpu.global.v2.u64 {_d106,_d107},[_d108];shr.u64 _d111,_d104,40;cvt.u32.u64 _r192,_d111;cvt.u32.u64 _r193,_d9;
+setp.eq.b32 _p26,_r192,_r193;mov.pred _p528,-1;@_p26 bra _L16;bra.uni _L14;_L16: { .reg .b32 tmp; mov.b64 {tmp,_r7},_d104; }and.b32 _r8,_r7,32;setp.eq.b32 _p27,_r8,0;add.s64 _d112,_d10,260;
+ld.relaxed.gpu.global.u32 _r194,[_d112];and.pred _p29,_p24,_p27;@_p29 bra _L17;bra.uni _L18;_L17: mul.wide.u32 _d154,_r6,640;add.s64 _d151,_d10,_d154;ld.b32 _r224,[_d151+240];setp.ne.b32 _p53,_r224,0;
+ld.relaxed.gpu.global.u64 _d150,[_d151];add.s64 _d153,_d151,384;ld.acquire.gpu.global.u64 _d152,[_d153];shr.u64 _d155,_d150,32;{ .reg .b32 tmp; mov.b64 {tmp,_r225},_d150; }
+setp.lt.u64 _p54,_d152,4294967296;cvt.u32.u64 _r226,_d152;sub.s32 _r227,_r226,_r225;setp.gt.s32 _p55,_r227,-1;and.pred _p537,_p54,_p55;or.b64 _d158,_d155,4294967296;add.s64 _d157,_d151,512;
+and.pred _p56,_p53,_p537;@_p56 bra _L19;bra.uni _L20;_L19: ld.relaxed.gpu.global.u64 _d156,[_d157];setp.eq.b64 _p537,_d156,_d158;_L20: @_p537 bra _L21;bra.uni _L12;_L21:
+st.relaxed.gpu.global.u64 [_d157],_d158;bra.uni _L12;_L18: setp.ne.b32 _p30,_r8,0;mov.pred _p538,-1;@_p30 bra _L13;shr.u64 _d113,_d9,48;cvt.u32.u64 _r196,_d113;and.b32 _r9,_r196,255;
+ld.b32 _r10,[_d10+240];mov.b32 _r1004,0;mov.b32 _r1005,_r1004;bra.uni _L22;_L23: selp.b32 _r221,1,0,_p51;and.b32 _r222,_r14,31;shl.b32 _r223,_r221,_r222;or.b32 _r1004,_r223,_r17;
+add.s32 _r1005,_r1005,4;setp.le.u32 _p52,_r1005,_r9;@_p52 bra _L22;bra.uni _L24;_L22: .pragma "nounroll";setp.ne.b32 _p31,_r10,0;min.u32 _r11,_r9,_r1005;mul.wide.u32 _d130,_r11,640;
+add.s64 _d115,_d10,_d130;ld.relaxed.gpu.global.u64 _d114,[_d115];add.s64 _d117,_d115,384;ld.relaxed.gpu.global.u64 _d116,[_d117];add.s32 _r197,_r1005,1;min.u32 _r12,_r9,_r197;
+mul.wide.u32 _d131,_r12,640;add.s64 _d119,_d10,_d131;ld.relaxed.gpu.global.u64 _d118,[_d119];add.s64 _d121,_d119,384;ld.relaxed.gpu.global.u64 _d120,[_d121];add.s32 _r198,_r1005,2;
+min.u32 _r13,_r9,_r198;mul.wide.u32 _d132,_r13,640;add.s64 _d123,_d10,_d132;ld.relaxed.gpu.global.u64 _d122,[_d123];add.s64 _d125,_d123,384;ld.relaxed.gpu.global.u64 _d124,[_d125];
+add.s32 _r199,_r1005,3;min.u32 _r14,_r9,_r199;mul.wide.u32 _d133,_r14,640;add.s64 _d127,_d10,_d133;ld.relaxed.gpu.global.u64 _d126,[_d127];add.s64 _d129,_d127,384;
+ld.relaxed.gpu.global.u64 _d128,[_d129];shr.u64 _d134,_d114,32;{ .reg .b32 tmp; mov.b64 {tmp,_r200},_d114; }setp.lt.u64 _p32,_d116,4294967296;cvt.u32.u64 _r201,_d116;sub.s32 _r202,_r201,_r200;
+setp.gt.s32 _p33,_r202,-1;and.pred _p533,_p32,_p33;or.b64 _d137,_d134,4294967296;add.s64 _d136,_d115,512;and.pred _p34,_p31,_p533;@_p34 bra _L25;bra.uni _L26;_L25:
+ld.relaxed.gpu.global.u64 _d135,[_d136];setp.eq.b64 _p533,_d135,_d137;_L26: @_p533 bra _L27;bra.uni _L28;_L27: st.relaxed.gpu.global.u64 [_d136],_d137;_L28: setp.eq.b32 _p35,_r10,0;
+shr.u64 _d138,_d118,32;{ .reg .b32 tmp; mov.b64 {tmp,_r206},_d118; }setp.gt.u64 _p37,_d120,4294967295;cvt.u32.u64 _r207,_d120;sub.s32 _r208,_r207,_r206;setp.lt.s32 _p38,_r208,0;or.pred _p39,_p37,_p38;
+or.pred _p40,_p35,_p39;not.pred _p534,_p39;or.b64 _d141,_d138,4294967296;add.s64 _d140,_d119,512;@_p40 bra _L29;ld.relaxed.gpu.global.u64 _d139,[_d140];setp.eq.b64 _p534,_d139,_d141;_L29:
+not.pred _p41,_p534;@_p41 bra _L30;st.relaxed.gpu.global.u64 [_d140],_d141;_L30: shr.u64 _d142,_d122,32;{ .reg .b32 tmp; mov.b64 {tmp,_r212},_d122; }setp.gt.u64 _p42,_d124,4294967295;
+cvt.u32.u64 _r213,_d124;sub.s32 _r214,_r213,_r212;setp.lt.s32 _p43,_r214,0;or.pred _p44,_p42,_p43;or.pred _p45,_p35,_p44;not.pred _p535,_p44;or.b64 _d145,_d142,4294967296;add.s64 _d144,_d123,512;
+@_p45 bra _L31;ld.relaxed.gpu.global.u64 _d143,[_d144];setp.eq.b64 _p535,_d143,_d145;_L31: not.pred _p46,_p535;@_p46 bra _L32;st.relaxed.gpu.global.u64 [_d144],_d145;_L32: shr.u64 _d146,_d126,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r218},_d126; }setp.gt.u64 _p47,_d128,4294967295;cvt.u32.u64 _r219,_d128;sub.s32 _r220,_r219,_r218;setp.lt.s32 _p48,_r220,0;or.pred _p49,_p47,_p48;or.pred _p50,_p35,_p49;
+not.pred _p536,_p49;or.b64 _d149,_d146,4294967296;add.s64 _d148,_d127,512;@_p50 bra _L33;ld.relaxed.gpu.global.u64 _d147,[_d148];setp.eq.b64 _p536,_d147,_d149;_L33: not.pred _p36,_p533;
+selp.b32 _r203,1,0,_p36;and.b32 _r204,_r11,31;shl.b32 _r205,_r203,_r204;or.b32 _r15,_r205,_r1004;selp.b32 _r209,1,0,_p41;and.b32 _r210,_r12,31;shl.b32 _r211,_r209,_r210;or.b32 _r16,_r211,_r15;
+selp.b32 _r215,1,0,_p46;and.b32 _r216,_r13,31;shl.b32 _r217,_r215,_r216;or.b32 _r17,_r217,_r16;not.pred _p51,_p536;@_p51 bra _L23;st.relaxed.gpu.global.u64 [_d148],_d149;bra.uni _L23;_L24:
+setp.ne.b32 _p538,_r1004,0;bra.uni _L13;_L15: selp.b32 _r1002,1,0,_p529;_L10: or.pred _p61,_p528,_p531;or.pred _p62,_p61,_p530;selp.b32 _r230,1,0,_p62;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r230,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r229,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r229,0,vote; }selp.b32 _r232,1,0,_p61;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r232,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r231,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r231,0,vote; }setp.eq.b32 _p63,_r231,0;
+mov.pred _p539,-1;mov.b32 _r1007,_r1006;@_p63 bra _L34;selp.b32 _r234,1,0,_p528;{ .reg .pred vote,part; setp.ne.u32 vote,_r234,0; setp.ne.u32 part,_r999,0;
+@part barrier.red.popc.u32 _r233,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r233,0,vote; }setp.ne.b32 _p64,_r233,0;selp.b32 _r236,1,0,_p531;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r236,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r235,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r235,0,vote; }setp.eq.b32 _p65,_r235,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1002,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r237,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r237,0,vote; }setp.eq.b32 _p539,_r237,0;
+selp.b32 _r1006,0,256,_p65;selp.b32 _r1007,1,0,_p64;_L34: @_p523 bra _L35;st.shared.u64 [_r998],_d690;_L35: selp.b32 _r239,1,0,_p524;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r239,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r238,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r238,0,vote; }ld.shared.u64 _d715,[_r998];
+mov.b32 _r241,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r241,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r240,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r240,0,vote; }
+and.b64 _d159,_d715,1;setp.ne.b64 _p66,_d159,0;mov.b32 _r1049,13;@_p66 bra _L6;cvt.u64.u32 _d93,_r141;and.b64 _d94,_d92,4294967295;mul.lo.s64 _d4,_d94,_d93;shl.b64 _d95,_d4,3;add.s64 _d97,_d96,_d4;
+add.s64 _d6,_d5,_d95;shl.b64 _d7,_d97,3;shr.u32 _r242,_r1006,8;mov.u64 _d160,%%globaltimer;shr.u64 _d12,_d715,2;add.s64 _d13,_d12,1;or.b32 _r244,_r1007,_r242;setp.ne.b32 _p67,_r244,0;
+setp.eq.b32 _p527,_r229,0;@_p67 bra _L36;setp.ge.u32 _p68,_r997,_r4;@_p68 bra _L37;mov.b32 _r1008,0;_L38: .pragma "nounroll";add.s32 _r245,_r997,_r1008;mul.wide.u32 _d172,_r245,32;
+add.s64 _d173,_d3,_d172;ld.v2.b64 {_d165,_d14},[_d173+16];ld.relaxed.gpu.global.v2.u64 {_d163,_d164},[_d165];add.s64 _d168,_d165,16;ld.relaxed.gpu.global.v2.u64 {_d166,_d167},[_d168];
+add.s64 _d171,_d165,32;ld.relaxed.gpu.global.v2.u64 {_d169,_d170},[_d171];setp.ne.b32 _p69,_r1008,0;@_p69 bra _L39;@_p527 bra _L40;fence.acq_rel.sys;bra.uni _L39;_L40: fence.acq_rel.gpu;_L39:
+and.b64 _d174,_d163,7;setp.eq.b64 _p70,_d174,0;cvt.u32.u64 _r246,_d14;shr.u64 _d175,_d167,39;cvt.u32.u64 _r247,_d175;shl.b32 _r248,_r246,1;setp.eq.b32 _p71,_r248,_r247;setp.ge.u64 _p72,_d164,_d7;
+sub.s64 _d176,_d164,_d7;setp.gt.u64 _p73,_d176,7;and.pred _p74,_p72,_p73;and.pred _p75,_p74,_p71;and.pred _p76,_p75,_p70;@_p76 bra _L41;bra.uni _L37;_L41: setp.eq.b64 _p77,_d169,0;
+add.s64 _d181,_d169,_d7;selp.b64 _d178,0,_d181,_p77;atom.relaxed.sys.global.max.u64 _d177,[_d178],_d13;add.s64 _d179,_d166,512;mov.b64 _d180,0;st.relaxed.gpu.global.u64 [_d179],_d180;
+add.s32 _r1008,_r1008,_r1001;add.s32 _r249,_r997,_r1008;setp.lt.u32 _p78,_r249,_r4;@_p78 bra _L38;_L37: mov.b32 _r1011,0;@_p68 bra _L42;mov.b32 _r1009,0;mov.b32 _r1010,_r997;_L43: .pragma "nounroll";
+mul.wide.u32 _d184,_r1010,8;add.s64 _d183,_d6,_d184;ld.acquire.sys.global.u64 _d182,[_d183];setp.le.u64 _p79,_d182,_d12;selp.b32 _r250,0,_r1001,_p79;add.s32 _r1010,_r1010,_r250;
+selp.b32 _r251,1,0,_p79;add.s32 _r1009,_r1009,_r251;setp.lt.u32 _p80,_r1010,_r4;setp.lt.u32 _p81,_r1009,64;and.pred _p82,_p80,_p81;@_p82 bra _L43;selp.b32 _r1011,1,0,_p80;_L42: or.b64 _d715,_d715,2;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1011,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r252,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r252,0,vote; }setp.eq.b32 _p83,_r252,0;
+@_p83 bra _L44;_L36: mov.b32 _r1049,25;@_p539 bra _L45;bra.uni _L46;_L45: mov.b64 _d82,%4;not.b64 _d161,_d82;min.u64 _d162,_d160,_d161;add.s64 _d11,_d162,_d82;and.b32 _r243,_r1007,1;
+setp.ne.b32 _p1,_r243,0;and.b64 _d15,_d715,2;setp.ne.b64 _p526,_d15,0;@_p1 bra _L47;bra.uni _L48;_L47: setp.eq.b32 _p84,_r4,0;mov.b32 _r253,26;mov.b32 _r1049,_r253;@_p84 bra _L49;mov.b32 _r1012,0;
+bra.uni _L50;_L51: add.s32 _r1012,_r1012,_r1001;setp.lt.u32 _p437,_r1012,_r4;mov.b32 _r1049,_r253;@_p437 bra _L50;bra.uni _L49;_L50: .pragma "nounroll";add.s32 _r18,_r1012,_r997;
 setp.ge.u32 _p86,_r18,_r4;mov.pred _p85,0;mov.pred _p544,_p85;@_p86 bra _L52;mul.wide.u32 _d190,_r18,32;add.s64 _d191,_d3,_d190;ld.v2.b64 {_d187,_d16},[_d191];
-ld.relaxed.gpu.global.v2.u64 {_d185,_d186},[_d187];add.s64 _d189,_d187,16;ld.relaxed.gpu.global.v2.u64 {_d17,_d188},[_d189];shr.u64 _d192,_d188,40;cvt.u32.u64 _r252,_d192;cvt.u32.u64 _r253,_d16;
-setp.ne.b32 _p88,_r252,_r253;mov.pred _p87,-1;mov.pred _p544,_p87;@_p88 bra _L52;{ .reg .b32 tmp; mov.b64 {tmp,_r19},_d188; }and.b32 _r254,_r19,32;setp.ne.b32 _p89,_r254,0;shr.u64 _d193,_d16,48;
-cvt.u32.u64 _r255,_d193;and.b32 _r20,_r255,255;mov.b32 _r1012,-1;@_p89 bra _L53;ld.b32 _r21,[_d17+240];mov.b32 _r1012,0;mov.b32 _r1011,_r1012;bra.uni _L54;_L55: selp.b32 _r280,1,0,_p110;
-and.b32 _r281,_r25,31;shl.b32 _r282,_r280,_r281;or.b32 _r1012,_r282,_r28;add.s32 _r1011,_r1011,4;setp.le.u32 _p111,_r1011,_r20;@_p111 bra _L54;bra.uni _L53;_L54: .pragma "nounroll";
-setp.ne.b32 _p90,_r21,0;min.u32 _r22,_r20,_r1011;mul.wide.u32 _d210,_r22,640;add.s64 _d195,_d17,_d210;ld.relaxed.gpu.global.u64 _d194,[_d195];add.s64 _d197,_d195,384;
-ld.relaxed.gpu.global.u64 _d196,[_d197];add.s32 _r256,_r1011,1;min.u32 _r23,_r20,_r256;mul.wide.u32 _d211,_r23,640;add.s64 _d199,_d17,_d211;ld.relaxed.gpu.global.u64 _d198,[_d199];
-add.s64 _d201,_d199,384;ld.relaxed.gpu.global.u64 _d200,[_d201];add.s32 _r257,_r1011,2;min.u32 _r24,_r20,_r257;mul.wide.u32 _d212,_r24,640;add.s64 _d203,_d17,_d212;
-ld.relaxed.gpu.global.u64 _d202,[_d203];add.s64 _d205,_d203,384;ld.relaxed.gpu.global.u64 _d204,[_d205];add.s32 _r258,_r1011,3;min.u32 _r25,_r20,_r258;mul.wide.u32 _d213,_r25,640;
-add.s64 _d207,_d17,_d213;ld.relaxed.gpu.global.u64 _d206,[_d207];add.s64 _d209,_d207,384;ld.relaxed.gpu.global.u64 _d208,[_d209];shr.u64 _d214,_d194,32;{ .reg .b32 tmp; mov.b64 {tmp,_r259},_d194; }
-setp.lt.u64 _p91,_d196,4294967296;cvt.u32.u64 _r260,_d196;sub.s32 _r261,_r260,_r259;setp.gt.s32 _p92,_r261,-1;and.pred _p540,_p91,_p92;or.b64 _d217,_d214,4294967296;add.s64 _d216,_d195,512;
+ld.relaxed.gpu.global.v2.u64 {_d185,_d186},[_d187];add.s64 _d189,_d187,16;ld.relaxed.gpu.global.v2.u64 {_d17,_d188},[_d189];shr.u64 _d192,_d188,40;cvt.u32.u64 _r254,_d192;cvt.u32.u64 _r255,_d16;
+setp.ne.b32 _p88,_r254,_r255;mov.pred _p87,-1;mov.pred _p544,_p87;@_p88 bra _L52;{ .reg .b32 tmp; mov.b64 {tmp,_r19},_d188; }and.b32 _r256,_r19,32;setp.ne.b32 _p89,_r256,0;shr.u64 _d193,_d16,48;
+cvt.u32.u64 _r257,_d193;and.b32 _r20,_r257,255;mov.b32 _r1014,-1;@_p89 bra _L53;ld.b32 _r21,[_d17+240];mov.b32 _r1014,0;mov.b32 _r1013,_r1014;bra.uni _L54;_L55: selp.b32 _r282,1,0,_p110;
+and.b32 _r283,_r25,31;shl.b32 _r284,_r282,_r283;or.b32 _r1014,_r284,_r28;add.s32 _r1013,_r1013,4;setp.le.u32 _p111,_r1013,_r20;@_p111 bra _L54;bra.uni _L53;_L54: .pragma "nounroll";
+setp.ne.b32 _p90,_r21,0;min.u32 _r22,_r20,_r1013;mul.wide.u32 _d210,_r22,640;add.s64 _d195,_d17,_d210;ld.relaxed.gpu.global.u64 _d194,[_d195];add.s64 _d197,_d195,384;
+ld.relaxed.gpu.global.u64 _d196,[_d197];add.s32 _r258,_r1013,1;min.u32 _r23,_r20,_r258;mul.wide.u32 _d211,_r23,640;add.s64 _d199,_d17,_d211;ld.relaxed.gpu.global.u64 _d198,[_d199];
+add.s64 _d201,_d199,384;ld.relaxed.gpu.global.u64 _d200,[_d201];add.s32 _r259,_r1013,2;min.u32 _r24,_r20,_r259;mul.wide.u32 _d212,_r24,640;add.s64 _d203,_d17,_d212;
+ld.relaxed.gpu.global.u64 _d202,[_d203];add.s64 _d205,_d203,384;ld.relaxed.gpu.global.u64 _d204,[_d205];add.s32 _r260,_r1013,3;min.u32 _r25,_r20,_r260;mul.wide.u32 _d213,_r25,640;
+add.s64 _d207,_d17,_d213;ld.relaxed.gpu.global.u64 _d206,[_d207];add.s64 _d209,_d207,384;ld.relaxed.gpu.global.u64 _d208,[_d209];shr.u64 _d214,_d194,32;{ .reg .b32 tmp; mov.b64 {tmp,_r261},_d194; }
+setp.lt.u64 _p91,_d196,4294967296;cvt.u32.u64 _r262,_d196;sub.s32 _r263,_r262,_r261;setp.gt.s32 _p92,_r263,-1;and.pred _p540,_p91,_p92;or.b64 _d217,_d214,4294967296;add.s64 _d216,_d195,512;
 and.pred _p93,_p90,_p540;@_p93 bra _L56;bra.uni _L57;_L56: ld.relaxed.gpu.global.u64 _d215,[_d216];setp.eq.b64 _p540,_d215,_d217;_L57: @_p540 bra _L58;bra.uni _L59;_L58:
-st.relaxed.gpu.global.u64 [_d216],_d217;_L59: setp.eq.b32 _p94,_r21,0;shr.u64 _d218,_d198,32;{ .reg .b32 tmp; mov.b64 {tmp,_r265},_d198; }setp.gt.u64 _p96,_d200,4294967295;cvt.u32.u64 _r266,_d200;
-sub.s32 _r267,_r266,_r265;setp.lt.s32 _p97,_r267,0;or.pred _p98,_p96,_p97;or.pred _p99,_p94,_p98;not.pred _p541,_p98;or.b64 _d221,_d218,4294967296;add.s64 _d220,_d199,512;@_p99 bra _L60;
+st.relaxed.gpu.global.u64 [_d216],_d217;_L59: setp.eq.b32 _p94,_r21,0;shr.u64 _d218,_d198,32;{ .reg .b32 tmp; mov.b64 {tmp,_r267},_d198; }setp.gt.u64 _p96,_d200,4294967295;cvt.u32.u64 _r268,_d200;
+sub.s32 _r269,_r268,_r267;setp.lt.s32 _p97,_r269,0;or.pred _p98,_p96,_p97;or.pred _p99,_p94,_p98;not.pred _p541,_p98;or.b64 _d221,_d218,4294967296;add.s64 _d220,_d199,512;@_p99 bra _L60;
 ld.relaxed.gpu.global.u64 _d219,[_d220];setp.eq.b64 _p541,_d219,_d221;_L60: not.pred _p100,_p541;@_p100 bra _L61;st.relaxed.gpu.global.u64 [_d220],_d221;_L61: shr.u64 _d222,_d202,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r271},_d202; }setp.gt.u64 _p101,_d204,4294967295;cvt.u32.u64 _r272,_d204;sub.s32 _r273,_r272,_r271;setp.lt.s32 _p102,_r273,0;or.pred _p103,_p101,_p102;
+{ .reg .b32 tmp; mov.b64 {tmp,_r273},_d202; }setp.gt.u64 _p101,_d204,4294967295;cvt.u32.u64 _r274,_d204;sub.s32 _r275,_r274,_r273;setp.lt.s32 _p102,_r275,0;or.pred _p103,_p101,_p102;
 or.pred _p104,_p94,_p103;not.pred _p542,_p103;or.b64 _d225,_d222,4294967296;add.s64 _d224,_d203,512;@_p104 bra _L62;ld.relaxed.gpu.global.u64 _d223,[_d224];setp.eq.b64 _p542,_d223,_d225;_L62:
-not.pred _p105,_p542;@_p105 bra _L63;st.relaxed.gpu.global.u64 [_d224],_d225;_L63: shr.u64 _d226,_d206,32;{ .reg .b32 tmp; mov.b64 {tmp,_r277},_d206; }setp.gt.u64 _p106,_d208,4294967295;
-cvt.u32.u64 _r278,_d208;sub.s32 _r279,_r278,_r277;setp.lt.s32 _p107,_r279,0;or.pred _p108,_p106,_p107;or.pred _p109,_p94,_p108;not.pred _p543,_p108;or.b64 _d229,_d226,4294967296;
-add.s64 _d228,_d207,512;@_p109 bra _L64;ld.relaxed.gpu.global.u64 _d227,[_d228];setp.eq.b64 _p543,_d227,_d229;_L64: not.pred _p95,_p540;selp.b32 _r262,1,0,_p95;and.b32 _r263,_r22,31;
-shl.b32 _r264,_r262,_r263;or.b32 _r26,_r264,_r1012;selp.b32 _r268,1,0,_p100;and.b32 _r269,_r23,31;shl.b32 _r270,_r268,_r269;or.b32 _r27,_r270,_r26;selp.b32 _r274,1,0,_p105;and.b32 _r275,_r24,31;
-shl.b32 _r276,_r274,_r275;or.b32 _r28,_r276,_r27;not.pred _p110,_p543;@_p110 bra _L55;st.relaxed.gpu.global.u64 [_d228],_d229;bra.uni _L55;_L53: setp.eq.b32 _p112,_r1012,0;mov.pred _p544,_p85;
-@_p112 bra _L52;mov.b32 _r1013,0;bra.uni _L65;_L66: fence.acq_rel.gpu;_L67: shr.u32 _r408,_r406,8;prmt.b32 _r409,_r31,0,0x123U;shr.u32 _r410,_r409,8;cvt.u64.u32 _d285,_r410;shl.b64 _d286,_d285,32;
-cvt.u64.u32 _d287,_r408;or.b64 _d284,_d286,_d287;st.mmio.relaxed.sys.global.u64 [_d20],_d284;_L68: sub.s32 _r412,_r1019,_r34;mul.wide.u32 _d290,_r412,8;not.b64 _d291,_d290;
-mov.u32 _r411,%%lanemask_lt; shr.u32 _r411,_r411,31;cvt.u64.u32 _d292,_r411;or.b64 _d289,_d292,_d291;atom.release.gpu.global.add.u64 _d288,[_d231],_d289;_L69: add.s32 _r1013,_r29,1;
-setp.eq.b32 _p164,_r29,_r20;mov.pred _p544,_p87;@_p164 bra _L52;_L65: .pragma "nounroll";mov.b32 _r29,_r1013;and.b32 _r283,_r29,31;shr.u32 _r284,_r1012,_r283;and.b32 _r285,_r284,1;
-setp.ne.b32 _p113,_r285,0;not.pred _p114,_p113;@_p114 bra _L69;mul.wide.u32 _d232,_r29,640;add.s64 _d231,_d17,_d232;ld.relaxed.gpu.global.u64 _d230,[_d231];and.b64 _d233,_d230,4294967288;
-setp.ne.b64 _p115,_d233,0;@_p115 bra _L70;bra.uni _L69;_L70: ld.b64 _d18,[_d231+136];ld.v2.b64 {_d19,_d20},[_d231+144];ld.v4.b32 {_r30,_r31,_r32,_r286},[_d231+160];mov.b64 _d235,2;
+not.pred _p105,_p542;@_p105 bra _L63;st.relaxed.gpu.global.u64 [_d224],_d225;_L63: shr.u64 _d226,_d206,32;{ .reg .b32 tmp; mov.b64 {tmp,_r279},_d206; }setp.gt.u64 _p106,_d208,4294967295;
+cvt.u32.u64 _r280,_d208;sub.s32 _r281,_r280,_r279;setp.lt.s32 _p107,_r281,0;or.pred _p108,_p106,_p107;or.pred _p109,_p94,_p108;not.pred _p543,_p108;or.b64 _d229,_d226,4294967296;
+add.s64 _d228,_d207,512;@_p109 bra _L64;ld.relaxed.gpu.global.u64 _d227,[_d228];setp.eq.b64 _p543,_d227,_d229;_L64: not.pred _p95,_p540;selp.b32 _r264,1,0,_p95;and.b32 _r265,_r22,31;
+shl.b32 _r266,_r264,_r265;or.b32 _r26,_r266,_r1014;selp.b32 _r270,1,0,_p100;and.b32 _r271,_r23,31;shl.b32 _r272,_r270,_r271;or.b32 _r27,_r272,_r26;selp.b32 _r276,1,0,_p105;and.b32 _r277,_r24,31;
+shl.b32 _r278,_r276,_r277;or.b32 _r28,_r278,_r27;not.pred _p110,_p543;@_p110 bra _L55;st.relaxed.gpu.global.u64 [_d228],_d229;bra.uni _L55;_L53: setp.eq.b32 _p112,_r1014,0;mov.pred _p544,_p85;
+@_p112 bra _L52;mov.b32 _r1015,0;bra.uni _L65;_L66: fence.acq_rel.gpu;_L67: shr.u32 _r410,_r408,8;prmt.b32 _r411,_r31,0,0x123U;shr.u32 _r412,_r411,8;cvt.u64.u32 _d285,_r412;shl.b64 _d286,_d285,32;
+cvt.u64.u32 _d287,_r410;or.b64 _d284,_d286,_d287;st.mmio.relaxed.sys.global.u64 [_d20],_d284;_L68: sub.s32 _r414,_r1021,_r34;mul.wide.u32 _d290,_r414,8;not.b64 _d291,_d290;
+mov.u32 _r413,%%lanemask_lt; shr.u32 _r413,_r413,31;cvt.u64.u32 _d292,_r413;or.b64 _d289,_d292,_d291;atom.release.gpu.global.add.u64 _d288,[_d231],_d289;_L69: add.s32 _r1015,_r29,1;
+setp.eq.b32 _p164,_r29,_r20;mov.pred _p544,_p87;@_p164 bra _L52;_L65: .pragma "nounroll";mov.b32 _r29,_r1015;and.b32 _r285,_r29,31;shr.u32 _r286,_r1014,_r285;and.b32 _r287,_r286,1;
+setp.ne.b32 _p113,_r287,0;not.pred _p114,_p113;@_p114 bra _L69;mul.wide.u32 _d232,_r29,640;add.s64 _d231,_d17,_d232;ld.relaxed.gpu.global.u64 _d230,[_d231];and.b64 _d233,_d230,4294967288;
+setp.ne.b64 _p115,_d233,0;@_p115 bra _L70;bra.uni _L69;_L70: ld.b64 _d18,[_d231+136];ld.v2.b64 {_d19,_d20},[_d231+144];ld.v4.b32 {_r30,_r31,_r32,_r288},[_d231+160];mov.b64 _d235,2;
 atom.release.gpu.global.or.b64 _d234,[_d231],_d235;and.b64 _d236,_d234,2;setp.ne.b64 _p116,_d236,0;@_p116 bra _L69;and.b64 _d237,_d234,1;setp.ne.b64 _p117,_d237,0;not.pred _p118,_p117;@_p118 bra _L71;
 mov.u64 _d691,%%globaltimer;ld.relaxed.gpu.global.u64 _d238,[_d231];and.b64 _d239,_d238,1;setp.ne.b64 _p119,_d239,0;not.pred _p120,_p119;@_p120 bra _L71;bra.uni _L72;_L71: mov.b64 _d252,3;
-atom.acquire.gpu.global.xor.b64 _d251,[_d231],_d252;{ .reg .b32 tmp; mov.b64 {tmp,_r33},_d251; }cvt.u32.u64 _r288,_d251;shr.u32 _r289,_r288,3;sub.s32 _r34,_r33,_r289;shr.u64 _d253,_d251,2;
-and.b64 _d254,_d253,1;setp.ne.b64 _p128,_d254,0;setp.eq.b32 _p129,_r289,0;or.pred _p130,_p128,_p129;mov.b32 _r1019,_r34;@_p130 bra _L73;bra.uni _L74;_L73: setp.eq.b32 _p161,_r1019,_r34;
-@_p161 bra _L68;and.b32 _r53,_r32,1;setp.eq.b32 _p162,_r53,0;@_p162 bra _L75;bra.uni _L76;_L75: fence.acq_rel.gpu;bra.uni _L77;_L78: setp.eq.b32 _p159,_r1016,0;@_p159 bra _L73;
-add.s32 _r1019,_r1016,_r1019;sub.s32 _r1017,_r1019,_r33;_L79: setp.lt.s32 _p160,_r1017,0;@_p160 bra _L74;bra.uni _L73;_L74: .pragma "nounroll";add.s32 _r35,_r30,-1;and.b32 _r290,_r1019,_r35;
-shr.u32 _r291,_r290,5;mul.wide.u32 _d271,_r291,8;add.s64 _d256,_d18,_d271;ld.relaxed.gpu.global.u64 _d255,[_d256];add.s32 _r292,_r1019,32;and.b32 _r293,_r292,_r35;shr.u32 _r294,_r293,5;
-mul.wide.u32 _d272,_r294,8;add.s64 _d258,_d18,_d272;ld.relaxed.gpu.global.u64 _d257,[_d258];add.s32 _r295,_r1019,64;and.b32 _r296,_r295,_r35;shr.u32 _r297,_r296,5;mul.wide.u32 _d273,_r297,8;
-add.s64 _d260,_d18,_d273;ld.relaxed.gpu.global.u64 _d259,[_d260];add.s32 _r298,_r1019,96;and.b32 _r299,_r298,_r35;shr.u32 _r300,_r299,5;mul.wide.u32 _d274,_r300,8;add.s64 _d262,_d18,_d274;
-ld.relaxed.gpu.global.u64 _d261,[_d262];add.s32 _r301,_r1019,128;and.b32 _r302,_r301,_r35;shr.u32 _r303,_r302,5;mul.wide.u32 _d275,_r303,8;add.s64 _d264,_d18,_d275;
-ld.relaxed.gpu.global.u64 _d263,[_d264];add.s32 _r304,_r1019,160;and.b32 _r305,_r304,_r35;shr.u32 _r306,_r305,5;mul.wide.u32 _d276,_r306,8;add.s64 _d266,_d18,_d276;
-ld.relaxed.gpu.global.u64 _d265,[_d266];add.s32 _r307,_r1019,192;and.b32 _r308,_r307,_r35;shr.u32 _r309,_r308,5;mul.wide.u32 _d277,_r309,8;add.s64 _d268,_d18,_d277;
-ld.relaxed.gpu.global.u64 _d267,[_d268];add.s32 _r310,_r1019,224;and.b32 _r311,_r310,_r35;shr.u32 _r312,_r311,5;mul.wide.u32 _d278,_r312,8;add.s64 _d270,_d18,_d278;
-ld.relaxed.gpu.global.u64 _d269,[_d270];cvt.u32.u64 _r313,_d255;max.u32 _r43,_r30,32;and.b32 _r314,_r1019,_r43;setp.ne.b32 _p131,_r314,0;selp.b32 _r315,-1,0,_p131;xor.b32 _r316,_r313,_r315;
-and.b32 _r317,_r1019,31;shr.u32 _r318,_r316,_r317;not.b32 _r44,_r318;setp.eq.b32 _p132,_r44,0;mov.b32 _r1015,32;@_p132 bra _L80;add.s32 _r319,_r44,-1;not.b32 _r320,_r44;and.b32 _r321,_r320,_r319;
-popc.b32 _r1015,_r321;_L80: and.b32 _r42,_r1019,-32;add.s32 _r1019,_r1015,_r1019;sub.s32 _r322,_r1019,_r42;add.s32 _r323,_r322,-32;setp.lt.s32 _p133,_r323,0;@_p133 bra _L81;cvt.u32.u64 _r324,_d257;
-and.b32 _r325,_r1019,_r43;setp.ne.b32 _p134,_r325,0;selp.b32 _r326,-1,0,_p134;xor.b32 _r327,_r324,_r326;and.b32 _r328,_r1019,31;shr.u32 _r329,_r327,_r328;not.b32 _r46,_r329;setp.eq.b32 _p135,_r46,0;
-mov.b32 _r1018,32;@_p135 bra _L82;add.s32 _r330,_r46,-1;not.b32 _r331,_r46;and.b32 _r332,_r331,_r330;popc.b32 _r1018,_r332;_L82: add.s32 _r1019,_r1018,_r1019;_L81: sub.s32 _r333,_r1019,_r42;
-add.s32 _r334,_r333,-64;setp.lt.s32 _p136,_r334,0;@_p136 bra _L83;cvt.u32.u64 _r36,_d259;and.b32 _r335,_r1019,_r43;setp.ne.b32 _p137,_r335,0;selp.b32 _r336,-1,0,_p137;xor.b32 _r337,_r36,_r336;
-and.b32 _r338,_r1019,31;shr.u32 _r339,_r337,_r338;not.b32 _r47,_r339;setp.eq.b32 _p138,_r47,0;mov.b32 _r1020,32;@_p138 bra _L84;add.s32 _r340,_r47,-1;not.b32 _r341,_r47;and.b32 _r342,_r341,_r340;
-popc.b32 _r1020,_r342;_L84: add.s32 _r1019,_r1020,_r1019;_L83: sub.s32 _r343,_r1019,_r42;add.s32 _r344,_r343,-96;setp.lt.s32 _p139,_r344,0;@_p139 bra _L85;cvt.u32.u64 _r37,_d261;
-and.b32 _r345,_r1019,_r43;setp.ne.b32 _p140,_r345,0;selp.b32 _r346,-1,0,_p140;xor.b32 _r347,_r37,_r346;and.b32 _r348,_r1019,31;shr.u32 _r349,_r347,_r348;not.b32 _r48,_r349;setp.eq.b32 _p141,_r48,0;
-mov.b32 _r1021,32;@_p141 bra _L86;add.s32 _r350,_r48,-1;not.b32 _r351,_r48;and.b32 _r352,_r351,_r350;popc.b32 _r1021,_r352;_L86: add.s32 _r1019,_r1021,_r1019;_L85: sub.s32 _r353,_r1019,_r42;
-add.s32 _r354,_r353,-128;setp.lt.s32 _p142,_r354,0;@_p142 bra _L87;cvt.u32.u64 _r38,_d263;and.b32 _r355,_r1019,_r43;setp.ne.b32 _p143,_r355,0;selp.b32 _r356,-1,0,_p143;xor.b32 _r357,_r38,_r356;
-and.b32 _r358,_r1019,31;shr.u32 _r359,_r357,_r358;not.b32 _r49,_r359;setp.eq.b32 _p144,_r49,0;mov.b32 _r1022,32;@_p144 bra _L88;add.s32 _r360,_r49,-1;not.b32 _r361,_r49;and.b32 _r362,_r361,_r360;
-popc.b32 _r1022,_r362;_L88: add.s32 _r1019,_r1022,_r1019;_L87: sub.s32 _r363,_r1019,_r42;add.s32 _r364,_r363,-160;setp.lt.s32 _p145,_r364,0;@_p145 bra _L89;cvt.u32.u64 _r39,_d265;
-and.b32 _r365,_r1019,_r43;setp.ne.b32 _p146,_r365,0;selp.b32 _r366,-1,0,_p146;xor.b32 _r367,_r39,_r366;and.b32 _r368,_r1019,31;shr.u32 _r369,_r367,_r368;not.b32 _r50,_r369;setp.eq.b32 _p147,_r50,0;
-mov.b32 _r1023,32;@_p147 bra _L90;add.s32 _r370,_r50,-1;not.b32 _r371,_r50;and.b32 _r372,_r371,_r370;popc.b32 _r1023,_r372;_L90: add.s32 _r1019,_r1023,_r1019;_L89: sub.s32 _r373,_r1019,_r42;
-add.s32 _r374,_r373,-192;setp.lt.s32 _p148,_r374,0;@_p148 bra _L91;cvt.u32.u64 _r40,_d267;and.b32 _r375,_r1019,_r43;setp.ne.b32 _p149,_r375,0;selp.b32 _r376,-1,0,_p149;xor.b32 _r377,_r40,_r376;
-and.b32 _r378,_r1019,31;shr.u32 _r379,_r377,_r378;not.b32 _r51,_r379;setp.eq.b32 _p150,_r51,0;mov.b32 _r1024,32;@_p150 bra _L92;add.s32 _r380,_r51,-1;not.b32 _r381,_r51;and.b32 _r382,_r381,_r380;
-popc.b32 _r1024,_r382;_L92: add.s32 _r1019,_r1024,_r1019;_L91: sub.s32 _r383,_r1019,_r42;add.s32 _r384,_r383,-224;setp.lt.s32 _p151,_r384,0;@_p151 bra _L93;cvt.u32.u64 _r41,_d269;
-and.b32 _r385,_r1019,_r43;setp.ne.b32 _p152,_r385,0;selp.b32 _r386,-1,0,_p152;xor.b32 _r387,_r41,_r386;and.b32 _r388,_r1019,31;shr.u32 _r389,_r387,_r388;not.b32 _r52,_r389;setp.eq.b32 _p153,_r52,0;
-mov.b32 _r1025,32;@_p153 bra _L94;add.s32 _r390,_r52,-1;not.b32 _r391,_r52;and.b32 _r392,_r391,_r390;popc.b32 _r1025,_r392;_L94: add.s32 _r1019,_r1025,_r1019;_L93: add.s32 _r393,_r42,256;
-setp.ne.b32 _p154,_r1019,_r393;sub.s32 _r1017,_r1019,_r33;setp.lt.s32 _p155,_r1017,0;and.pred _p156,_p154,_p155;@_p156 bra _L95;bra.uni _L79;_L95: and.b32 _r394,_r1019,31;or.b32 _r395,_r394,32;
-mov.b64 _d282,1;shl.b64 _d281,_d282,_r395;and.b32 _r396,_r1019,_r35;shr.u32 _r397,_r396,5;mul.wide.u32 _d283,_r397,8;add.s64 _d280,_d18,_d283;atom.relaxed.gpu.global.or.b64 _d279,[_d280],_d281;
-and.b32 _r398,_r1019,_r43;setp.ne.b32 _p157,_r398,0;cvt.u32.u64 _r399,_d279;selp.b32 _r400,-1,0,_p157;xor.b32 _r401,_r399,_r400;shr.u32 _r402,_r401,_r394;not.b32 _r45,_r402;setp.eq.b32 _p158,_r45,0;
-mov.b32 _r1016,32;@_p158 bra _L78;add.s32 _r403,_r45,-1;not.b32 _r404,_r45;and.b32 _r405,_r404,_r403;popc.b32 _r1016,_r405;bra.uni _L78;_L72: mov.b32 _r1014,0;bra.uni _L96;_L97:
+atom.acquire.gpu.global.xor.b64 _d251,[_d231],_d252;{ .reg .b32 tmp; mov.b64 {tmp,_r33},_d251; }cvt.u32.u64 _r290,_d251;shr.u32 _r291,_r290,3;sub.s32 _r34,_r33,_r291;shr.u64 _d253,_d251,2;
+and.b64 _d254,_d253,1;setp.ne.b64 _p128,_d254,0;setp.eq.b32 _p129,_r291,0;or.pred _p130,_p128,_p129;mov.b32 _r1021,_r34;@_p130 bra _L73;bra.uni _L74;_L73: setp.eq.b32 _p161,_r1021,_r34;
+@_p161 bra _L68;and.b32 _r53,_r32,1;setp.eq.b32 _p162,_r53,0;@_p162 bra _L75;bra.uni _L76;_L75: fence.acq_rel.gpu;bra.uni _L77;_L78: setp.eq.b32 _p159,_r1018,0;@_p159 bra _L73;
+add.s32 _r1021,_r1018,_r1021;sub.s32 _r1019,_r1021,_r33;_L79: setp.lt.s32 _p160,_r1019,0;@_p160 bra _L74;bra.uni _L73;_L74: .pragma "nounroll";add.s32 _r35,_r30,-1;and.b32 _r292,_r1021,_r35;
+shr.u32 _r293,_r292,5;mul.wide.u32 _d271,_r293,8;add.s64 _d256,_d18,_d271;ld.relaxed.gpu.global.u64 _d255,[_d256];add.s32 _r294,_r1021,32;and.b32 _r295,_r294,_r35;shr.u32 _r296,_r295,5;
+mul.wide.u32 _d272,_r296,8;add.s64 _d258,_d18,_d272;ld.relaxed.gpu.global.u64 _d257,[_d258];add.s32 _r297,_r1021,64;and.b32 _r298,_r297,_r35;shr.u32 _r299,_r298,5;mul.wide.u32 _d273,_r299,8;
+add.s64 _d260,_d18,_d273;ld.relaxed.gpu.global.u64 _d259,[_d260];add.s32 _r300,_r1021,96;and.b32 _r301,_r300,_r35;shr.u32 _r302,_r301,5;mul.wide.u32 _d274,_r302,8;add.s64 _d262,_d18,_d274;
+ld.relaxed.gpu.global.u64 _d261,[_d262];add.s32 _r303,_r1021,128;and.b32 _r304,_r303,_r35;shr.u32 _r305,_r304,5;mul.wide.u32 _d275,_r305,8;add.s64 _d264,_d18,_d275;
+ld.relaxed.gpu.global.u64 _d263,[_d264];add.s32 _r306,_r1021,160;and.b32 _r307,_r306,_r35;shr.u32 _r308,_r307,5;mul.wide.u32 _d276,_r308,8;add.s64 _d266,_d18,_d276;
+ld.relaxed.gpu.global.u64 _d265,[_d266];add.s32 _r309,_r1021,192;and.b32 _r310,_r309,_r35;shr.u32 _r311,_r310,5;mul.wide.u32 _d277,_r311,8;add.s64 _d268,_d18,_d277;
+ld.relaxed.gpu.global.u64 _d267,[_d268];add.s32 _r312,_r1021,224;and.b32 _r313,_r312,_r35;shr.u32 _r314,_r313,5;mul.wide.u32 _d278,_r314,8;add.s64 _d270,_d18,_d278;
+ld.relaxed.gpu.global.u64 _d269,[_d270];cvt.u32.u64 _r315,_d255;max.u32 _r43,_r30,32;and.b32 _r316,_r1021,_r43;setp.ne.b32 _p131,_r316,0;selp.b32 _r317,-1,0,_p131;xor.b32 _r318,_r315,_r317;
+and.b32 _r319,_r1021,31;shr.u32 _r320,_r318,_r319;not.b32 _r44,_r320;setp.eq.b32 _p132,_r44,0;mov.b32 _r1017,32;@_p132 bra _L80;add.s32 _r321,_r44,-1;not.b32 _r322,_r44;and.b32 _r323,_r322,_r321;
+popc.b32 _r1017,_r323;_L80: and.b32 _r42,_r1021,-32;add.s32 _r1021,_r1017,_r1021;sub.s32 _r324,_r1021,_r42;add.s32 _r325,_r324,-32;setp.lt.s32 _p133,_r325,0;@_p133 bra _L81;cvt.u32.u64 _r326,_d257;
+and.b32 _r327,_r1021,_r43;setp.ne.b32 _p134,_r327,0;selp.b32 _r328,-1,0,_p134;xor.b32 _r329,_r326,_r328;and.b32 _r330,_r1021,31;shr.u32 _r331,_r329,_r330;not.b32 _r46,_r331;setp.eq.b32 _p135,_r46,0;
+mov.b32 _r1020,32;@_p135 bra _L82;add.s32 _r332,_r46,-1;not.b32 _r333,_r46;and.b32 _r334,_r333,_r332;popc.b32 _r1020,_r334;_L82: add.s32 _r1021,_r1020,_r1021;_L81: sub.s32 _r335,_r1021,_r42;
+add.s32 _r336,_r335,-64;setp.lt.s32 _p136,_r336,0;@_p136 bra _L83;cvt.u32.u64 _r36,_d259;and.b32 _r337,_r1021,_r43;setp.ne.b32 _p137,_r337,0;selp.b32 _r338,-1,0,_p137;xor.b32 _r339,_r36,_r338;
+and.b32 _r340,_r1021,31;shr.u32 _r341,_r339,_r340;not.b32 _r47,_r341;setp.eq.b32 _p138,_r47,0;mov.b32 _r1022,32;@_p138 bra _L84;add.s32 _r342,_r47,-1;not.b32 _r343,_r47;and.b32 _r344,_r343,_r342;
+popc.b32 _r1022,_r344;_L84: add.s32 _r1021,_r1022,_r1021;_L83: sub.s32 _r345,_r1021,_r42;add.s32 _r346,_r345,-96;setp.lt.s32 _p139,_r346,0;@_p139 bra _L85;cvt.u32.u64 _r37,_d261;
+and.b32 _r347,_r1021,_r43;setp.ne.b32 _p140,_r347,0;selp.b32 _r348,-1,0,_p140;xor.b32 _r349,_r37,_r348;and.b32 _r350,_r1021,31;shr.u32 _r351,_r349,_r350;not.b32 _r48,_r351;setp.eq.b32 _p141,_r48,0;
+mov.b32 _r1023,32;@_p141 bra _L86;add.s32 _r352,_r48,-1;not.b32 _r353,_r48;and.b32 _r354,_r353,_r352;popc.b32 _r1023,_r354;_L86: add.s32 _r1021,_r1023,_r1021;_L85: sub.s32 _r355,_r1021,_r42;
+add.s32 _r356,_r355,-128;setp.lt.s32 _p142,_r356,0;@_p142 bra _L87;cvt.u32.u64 _r38,_d263;and.b32 _r357,_r1021,_r43;setp.ne.b32 _p143,_r357,0;selp.b32 _r358,-1,0,_p143;xor.b32 _r359,_r38,_r358;
+and.b32 _r360,_r1021,31;shr.u32 _r361,_r359,_r360;not.b32 _r49,_r361;setp.eq.b32 _p144,_r49,0;mov.b32 _r1024,32;@_p144 bra _L88;add.s32 _r362,_r49,-1;not.b32 _r363,_r49;and.b32 _r364,_r363,_r362;
+popc.b32 _r1024,_r364;_L88: add.s32 _r1021,_r1024,_r1021;_L87: sub.s32 _r365,_r1021,_r42;add.s32 _r366,_r365,-160;setp.lt.s32 _p145,_r366,0;@_p145 bra _L89;cvt.u32.u64 _r39,_d265;
+and.b32 _r367,_r1021,_r43;setp.ne.b32 _p146,_r367,0;selp.b32 _r368,-1,0,_p146;xor.b32 _r369,_r39,_r368;and.b32 _r370,_r1021,31;shr.u32 _r371,_r369,_r370;not.b32 _r50,_r371;setp.eq.b32 _p147,_r50,0;
+mov.b32 _r1025,32;@_p147 bra _L90;add.s32 _r372,_r50,-1;not.b32 _r373,_r50;and.b32 _r374,_r373,_r372;popc.b32 _r1025,_r374;_L90: add.s32 _r1021,_r1025,_r1021;_L89: sub.s32 _r375,_r1021,_r42;
+add.s32 _r376,_r375,-192;setp.lt.s32 _p148,_r376,0;@_p148 bra _L91;cvt.u32.u64 _r40,_d267;and.b32 _r377,_r1021,_r43;setp.ne.b32 _p149,_r377,0;selp.b32 _r378,-1,0,_p149;xor.b32 _r379,_r40,_r378;
+and.b32 _r380,_r1021,31;shr.u32 _r381,_r379,_r380;not.b32 _r51,_r381;setp.eq.b32 _p150,_r51,0;mov.b32 _r1026,32;@_p150 bra _L92;add.s32 _r382,_r51,-1;not.b32 _r383,_r51;and.b32 _r384,_r383,_r382;
+popc.b32 _r1026,_r384;_L92: add.s32 _r1021,_r1026,_r1021;_L91: sub.s32 _r385,_r1021,_r42;add.s32 _r386,_r385,-224;setp.lt.s32 _p151,_r386,0;@_p151 bra _L93;cvt.u32.u64 _r41,_d269;
+and.b32 _r387,_r1021,_r43;setp.ne.b32 _p152,_r387,0;selp.b32 _r388,-1,0,_p152;xor.b32 _r389,_r41,_r388;and.b32 _r390,_r1021,31;shr.u32 _r391,_r389,_r390;not.b32 _r52,_r391;setp.eq.b32 _p153,_r52,0;
+mov.b32 _r1027,32;@_p153 bra _L94;add.s32 _r392,_r52,-1;not.b32 _r393,_r52;and.b32 _r394,_r393,_r392;popc.b32 _r1027,_r394;_L94: add.s32 _r1021,_r1027,_r1021;_L93: add.s32 _r395,_r42,256;
+setp.ne.b32 _p154,_r1021,_r395;sub.s32 _r1019,_r1021,_r33;setp.lt.s32 _p155,_r1019,0;and.pred _p156,_p154,_p155;@_p156 bra _L95;bra.uni _L79;_L95: and.b32 _r396,_r1021,31;or.b32 _r397,_r396,32;
+mov.b64 _d282,1;shl.b64 _d281,_d282,_r397;and.b32 _r398,_r1021,_r35;shr.u32 _r399,_r398,5;mul.wide.u32 _d283,_r399,8;add.s64 _d280,_d18,_d283;atom.relaxed.gpu.global.or.b64 _d279,[_d280],_d281;
+and.b32 _r400,_r1021,_r43;setp.ne.b32 _p157,_r400,0;cvt.u32.u64 _r401,_d279;selp.b32 _r402,-1,0,_p157;xor.b32 _r403,_r401,_r402;shr.u32 _r404,_r403,_r396;not.b32 _r45,_r404;setp.eq.b32 _p158,_r45,0;
+mov.b32 _r1018,32;@_p158 bra _L78;add.s32 _r405,_r45,-1;not.b32 _r406,_r45;and.b32 _r407,_r406,_r405;popc.b32 _r1018,_r407;bra.uni _L78;_L72: mov.b32 _r1016,0;bra.uni _L96;_L97:
 ld.relaxed.gpu.global.u64 _d245,[_d231];and.b64 _d246,_d245,1;setp.ne.b64 _p124,_d246,0;not.pred _p125,_p124;@_p125 bra _L71;_L96: .pragma "nounroll";mov.u64 _d21,%%globaltimer;
-sub.s64 _d22,_d21,_d691;ld.b64 _d240,[_d231+192];ld.b64 _d241,[_d240];shr.u64 _d242,_d241,3;setp.le.u64 _p121,_d22,_d242;@_p121 bra _L98;add.s32 _r1014,_r1014,1;setp.eq.b32 _p122,_r1014,8;
-mov.b64 _d691,_d21;@_p122 bra _L99;_L98: setp.gt.u64 _p123,_d22,32000;@_p123 bra _L100;bra.uni _L97;_L100: shr.u64 _d243,_d22,7;min.u64 _d244,_d243,4000;cvt.u32.u64 _r287,_d244;nanosleep.u32 _r287;
-bra.uni _L97;_L76: fence.acq_rel.sys;_L77: and.b32 _r407,_r1019,65535;prmt.b32 _r406,_r407,0,0x123U;st.relaxed.sys.global.u32 [_d19],_r406;setp.eq.b64 _p163,_d20,0;@_p163 bra _L68;@_p162 bra _L66;
+sub.s64 _d22,_d21,_d691;ld.b64 _d240,[_d231+192];ld.b64 _d241,[_d240];shr.u64 _d242,_d241,3;setp.le.u64 _p121,_d22,_d242;@_p121 bra _L98;add.s32 _r1016,_r1016,1;setp.eq.b32 _p122,_r1016,8;
+mov.b64 _d691,_d21;@_p122 bra _L99;_L98: setp.gt.u64 _p123,_d22,32000;@_p123 bra _L100;bra.uni _L97;_L100: shr.u64 _d243,_d22,7;min.u64 _d244,_d243,4000;cvt.u32.u64 _r289,_d244;nanosleep.u32 _r289;
+bra.uni _L97;_L76: fence.acq_rel.sys;_L77: and.b32 _r409,_r1021,65535;prmt.b32 _r408,_r409,0,0x123U;st.relaxed.sys.global.u32 [_d19],_r408;setp.eq.b64 _p163,_d20,0;@_p163 bra _L68;@_p162 bra _L66;
 fence.acq_rel.sys;bra.uni _L67;_L99: add.s64 _d247,_d231,384;ld.relaxed.gpu.global.u64 _d692,[_d247];_L101: .pragma "nounroll";setp.gt.u64 _p126,_d692,4294967295;@_p126 bra _L102;
 or.b64 _d248,_d692,25769803776;atom.release.gpu.global.cas.b64 _d23,[_d247],_d692,_d248;setp.ne.b64 _p127,_d23,_d692;mov.b64 _d692,_d23;@_p127 bra _L101;_L102: mov.b64 _d250,4;
-atom.relaxed.gpu.global.or.b64 _d249,[_d231],_d250;bra.uni _L69;_L52: selp.b32 _r414,1,0,_p544;{ .reg .pred vote,part; setp.ne.u32 vote,_r414,0; setp.ne.u32 part,_r997,0;
-@part barrier.red.popc.u32 _r413,_r998,_r997,vote; @!part barrier.red.popc.u32 _r413,0,vote; }setp.eq.b32 _p165,_r413,0;@_p165 bra _L51;mov.b32 _r1026,0;bra.uni _L103;_L104: setp.eq.b32 _p428,_r64,1;
-selp.b32 _r915,1,0,_p428;{ .reg .pred vote,part; setp.ne.u32 vote,_r915,0; setp.ne.u32 part,_r997,0;@part barrier.red.popc.u32 _r914,_r998,_r997,vote; @!part barrier.red.popc.u32 _r914,0,vote; }
-setp.eq.b32 _p429,_r914,0;selp.b32 _r1047,26,8,_p429;_L105: setp.eq.b32 _p430,_r1047,8;and.pred _p431,_p525,_p430;setp.eq.b32 _p432,_r1047,26;or.pred _p433,_p432,_p431;@_p433 bra _L106;bra.uni _L49;
-_L106: add.s32 _r1026,_r1026,1;setp.ge.u32 _p434,_r995,_r1026;and.pred _p435,_p544,_p434;selp.b32 _r917,1,0,_p435;{ .reg .pred vote,part; setp.ne.u32 vote,_r917,0; setp.ne.u32 part,_r997,0;
-@part barrier.red.popc.u32 _r916,_r998,_r997,vote; @!part barrier.red.popc.u32 _r916,0,vote; }setp.eq.b32 _p436,_r916,0;@_p436 bra _L51;_L103: .pragma "nounroll";setp.eq.b32 _p166,_r995,_r1026;
-and.pred _p167,_p544,_p166;selp.b32 _r416,1,0,_p167;{ .reg .pred vote,part; setp.ne.u32 vote,_r416,0; setp.ne.u32 part,_r997,0;
-@part barrier.red.popc.u32 _r415,_r998,_r997,vote; @!part barrier.red.popc.u32 _r415,0,vote; }setp.eq.b32 _p168,_r415,0;@_p168 bra _L106;add.s32 _r419,_r1026,_r1010;mul.wide.u32 _d299,_r419,32;
+atom.relaxed.gpu.global.or.b64 _d249,[_d231],_d250;bra.uni _L69;_L52: selp.b32 _r416,1,0,_p544;{ .reg .pred vote,part; setp.ne.u32 vote,_r416,0; setp.ne.u32 part,_r999,0;
+@part barrier.red.popc.u32 _r415,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r415,0,vote; }setp.eq.b32 _p165,_r415,0;@_p165 bra _L51;mov.b32 _r1028,0;bra.uni _L103;_L104: setp.eq.b32 _p428,_r64,1;
+selp.b32 _r917,1,0,_p428;{ .reg .pred vote,part; setp.ne.u32 vote,_r917,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r916,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r916,0,vote; }
+setp.eq.b32 _p429,_r916,0;selp.b32 _r1049,26,8,_p429;_L105: setp.eq.b32 _p430,_r1049,8;and.pred _p431,_p526,_p430;setp.eq.b32 _p432,_r1049,26;or.pred _p433,_p432,_p431;@_p433 bra _L106;bra.uni _L49;
+_L106: add.s32 _r1028,_r1028,1;setp.ge.u32 _p434,_r997,_r1028;and.pred _p435,_p544,_p434;selp.b32 _r919,1,0,_p435;{ .reg .pred vote,part; setp.ne.u32 vote,_r919,0; setp.ne.u32 part,_r999,0;
+@part barrier.red.popc.u32 _r918,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r918,0,vote; }setp.eq.b32 _p436,_r918,0;@_p436 bra _L51;_L103: .pragma "nounroll";setp.eq.b32 _p166,_r997,_r1028;
+and.pred _p167,_p544,_p166;selp.b32 _r418,1,0,_p167;{ .reg .pred vote,part; setp.ne.u32 vote,_r418,0; setp.ne.u32 part,_r999,0;
+@part barrier.red.popc.u32 _r417,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r417,0,vote; }setp.eq.b32 _p168,_r417,0;@_p168 bra _L106;add.s32 _r421,_r1028,_r1012;mul.wide.u32 _d299,_r421,32;
 add.s64 _d300,_d3,_d299;ld.v2.b64 {_d295,_d24},[_d300];ld.relaxed.gpu.global.v2.u64 {_d293,_d294},[_d295];add.s64 _d298,_d295,16;ld.relaxed.gpu.global.v2.u64 {_d296,_d297},[_d298];
-shr.u64 _d301,_d297,40;cvt.u32.u64 _r420,_d301;cvt.u32.u64 _r421,_d24;setp.ne.b32 _p169,_r420,_r421;selp.b32 _r1047,2,26,_p169;selp.b32 _r418,1,0,_p169;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r418,0; setp.ne.u32 part,_r997,0;@part barrier.red.popc.u32 _r417,_r998,_r997,vote; @!part barrier.red.popc.u32 _r417,0,vote; }setp.eq.b32 _p170,_r417,0;
-@_p170 bra _L107;@_p523 bra _L108;mov.b32 _r422,2;st.shared.u32 [_r996],_r422;_L108: mov.b32 _r424,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r424,0; setp.ne.u32 part,_r997,0;
-@part barrier.red.popc.u32 _r423,_r998,_r997,vote; @!part barrier.red.popc.u32 _r423,0,vote; }ld.shared.u32 _r425,[_r996];{ .reg .pred vote,part; setp.ne.u32 vote,_r424,0; setp.ne.u32 part,_r997,0;
-@part barrier.red.popc.u32 _r426,_r998,_r997,vote; @!part barrier.red.popc.u32 _r426,0,vote; }setp.gt.u32 _p171,_r425,25;selp.b32 _r1047,24,_r425,_p171;_L107: setp.eq.b32 _p172,_r1047,26;
-@_p172 bra _L109;bra.uni _L49;_L109: { .reg .b32 tmp; mov.b64 {tmp,_r54},_d297; }shr.u64 _d302,_d24,48;cvt.u32.u64 _r427,_d302;and.b32 _r55,_r427,255;@_p523 bra _L110;and.b32 _r428,_r54,32;
-setp.ne.b32 _p173,_r428,0;mov.b32 _r1028,-1;@_p173 bra _L111;ld.b32 _r56,[_d296+240];mov.b32 _r1028,0;mov.b32 _r1027,_r1028;bra.uni _L112;_L113: selp.b32 _r453,1,0,_p194;and.b32 _r454,_r60,31;
-shl.b32 _r455,_r453,_r454;or.b32 _r1028,_r455,_r63;add.s32 _r1027,_r1027,4;setp.le.u32 _p195,_r1027,_r55;@_p195 bra _L112;bra.uni _L111;_L112: .pragma "nounroll";setp.ne.b32 _p174,_r56,0;
-min.u32 _r57,_r55,_r1027;mul.wide.u32 _d319,_r57,640;add.s64 _d304,_d296,_d319;ld.relaxed.gpu.global.u64 _d303,[_d304];add.s64 _d306,_d304,384;ld.relaxed.gpu.global.u64 _d305,[_d306];
-add.s32 _r429,_r1027,1;min.u32 _r58,_r55,_r429;mul.wide.u32 _d320,_r58,640;add.s64 _d308,_d296,_d320;ld.relaxed.gpu.global.u64 _d307,[_d308];add.s64 _d310,_d308,384;
-ld.relaxed.gpu.global.u64 _d309,[_d310];add.s32 _r430,_r1027,2;min.u32 _r59,_r55,_r430;mul.wide.u32 _d321,_r59,640;add.s64 _d312,_d296,_d321;ld.relaxed.gpu.global.u64 _d311,[_d312];
-add.s64 _d314,_d312,384;ld.relaxed.gpu.global.u64 _d313,[_d314];add.s32 _r431,_r1027,3;min.u32 _r60,_r55,_r431;mul.wide.u32 _d322,_r60,640;add.s64 _d316,_d296,_d322;
-ld.relaxed.gpu.global.u64 _d315,[_d316];add.s64 _d318,_d316,384;ld.relaxed.gpu.global.u64 _d317,[_d318];shr.u64 _d323,_d303,32;{ .reg .b32 tmp; mov.b64 {tmp,_r432},_d303; }
-setp.lt.u64 _p175,_d305,4294967296;cvt.u32.u64 _r433,_d305;sub.s32 _r434,_r433,_r432;setp.gt.s32 _p176,_r434,-1;and.pred _p545,_p175,_p176;or.b64 _d326,_d323,4294967296;add.s64 _d325,_d304,512;
+shr.u64 _d301,_d297,40;cvt.u32.u64 _r422,_d301;cvt.u32.u64 _r423,_d24;setp.ne.b32 _p169,_r422,_r423;selp.b32 _r1049,2,26,_p169;selp.b32 _r420,1,0,_p169;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r420,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r419,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r419,0,vote; }setp.eq.b32 _p170,_r419,0;
+@_p170 bra _L107;@_p523 bra _L108;mov.b32 _r424,2;st.shared.u32 [_r998],_r424;_L108: { .reg .pred vote,part; setp.ne.u32 vote,_r239,0; setp.ne.u32 part,_r999,0;
+@part barrier.red.popc.u32 _r425,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r425,0,vote; }ld.shared.u32 _r426,[_r998];mov.b32 _r428,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r428,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r427,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r427,0,vote; }setp.gt.u32 _p171,_r426,25;
+selp.b32 _r1049,24,_r426,_p171;_L107: setp.eq.b32 _p172,_r1049,26;@_p172 bra _L109;bra.uni _L49;_L109: { .reg .b32 tmp; mov.b64 {tmp,_r54},_d297; }shr.u64 _d302,_d24,48;cvt.u32.u64 _r429,_d302;
+and.b32 _r55,_r429,255;@_p523 bra _L110;and.b32 _r430,_r54,32;setp.ne.b32 _p173,_r430,0;mov.b32 _r1030,-1;@_p173 bra _L111;ld.b32 _r56,[_d296+240];mov.b32 _r1030,0;mov.b32 _r1029,_r1030;bra.uni _L112;
+_L113: selp.b32 _r455,1,0,_p194;and.b32 _r456,_r60,31;shl.b32 _r457,_r455,_r456;or.b32 _r1030,_r457,_r63;add.s32 _r1029,_r1029,4;setp.le.u32 _p195,_r1029,_r55;@_p195 bra _L112;bra.uni _L111;_L112:
+.pragma "nounroll";setp.ne.b32 _p174,_r56,0;min.u32 _r57,_r55,_r1029;mul.wide.u32 _d319,_r57,640;add.s64 _d304,_d296,_d319;ld.relaxed.gpu.global.u64 _d303,[_d304];add.s64 _d306,_d304,384;
+ld.relaxed.gpu.global.u64 _d305,[_d306];add.s32 _r431,_r1029,1;min.u32 _r58,_r55,_r431;mul.wide.u32 _d320,_r58,640;add.s64 _d308,_d296,_d320;ld.relaxed.gpu.global.u64 _d307,[_d308];
+add.s64 _d310,_d308,384;ld.relaxed.gpu.global.u64 _d309,[_d310];add.s32 _r432,_r1029,2;min.u32 _r59,_r55,_r432;mul.wide.u32 _d321,_r59,640;add.s64 _d312,_d296,_d321;
+ld.relaxed.gpu.global.u64 _d311,[_d312];add.s64 _d314,_d312,384;ld.relaxed.gpu.global.u64 _d313,[_d314];add.s32 _r433,_r1029,3;min.u32 _r60,_r55,_r433;mul.wide.u32 _d322,_r60,640;
+add.s64 _d316,_d296,_d322;ld.relaxed.gpu.global.u64 _d315,[_d316];add.s64 _d318,_d316,384;ld.relaxed.gpu.global.u64 _d317,[_d318];shr.u64 _d323,_d303,32;{ .reg .b32 tmp; mov.b64 {tmp,_r434},_d303; }
+setp.lt.u64 _p175,_d305,4294967296;cvt.u32.u64 _r435,_d305;sub.s32 _r436,_r435,_r434;setp.gt.s32 _p176,_r436,-1;and.pred _p545,_p175,_p176;or.b64 _d326,_d323,4294967296;add.s64 _d325,_d304,512;
 and.pred _p177,_p174,_p545;@_p177 bra _L114;bra.uni _L115;_L114: ld.relaxed.gpu.global.u64 _d324,[_d325];setp.eq.b64 _p545,_d324,_d326;_L115: @_p545 bra _L116;bra.uni _L117;_L116:
-st.relaxed.gpu.global.u64 [_d325],_d326;_L117: setp.eq.b32 _p178,_r56,0;shr.u64 _d327,_d307,32;{ .reg .b32 tmp; mov.b64 {tmp,_r438},_d307; }setp.gt.u64 _p180,_d309,4294967295;cvt.u32.u64 _r439,_d309;
-sub.s32 _r440,_r439,_r438;setp.lt.s32 _p181,_r440,0;or.pred _p182,_p180,_p181;or.pred _p183,_p178,_p182;not.pred _p546,_p182;or.b64 _d330,_d327,4294967296;add.s64 _d329,_d308,512;@_p183 bra _L118;
+st.relaxed.gpu.global.u64 [_d325],_d326;_L117: setp.eq.b32 _p178,_r56,0;shr.u64 _d327,_d307,32;{ .reg .b32 tmp; mov.b64 {tmp,_r440},_d307; }setp.gt.u64 _p180,_d309,4294967295;cvt.u32.u64 _r441,_d309;
+sub.s32 _r442,_r441,_r440;setp.lt.s32 _p181,_r442,0;or.pred _p182,_p180,_p181;or.pred _p183,_p178,_p182;not.pred _p546,_p182;or.b64 _d330,_d327,4294967296;add.s64 _d329,_d308,512;@_p183 bra _L118;
 ld.relaxed.gpu.global.u64 _d328,[_d329];setp.eq.b64 _p546,_d328,_d330;_L118: not.pred _p184,_p546;@_p184 bra _L119;st.relaxed.gpu.global.u64 [_d329],_d330;_L119: shr.u64 _d331,_d311,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r444},_d311; }setp.gt.u64 _p185,_d313,4294967295;cvt.u32.u64 _r445,_d313;sub.s32 _r446,_r445,_r444;setp.lt.s32 _p186,_r446,0;or.pred _p187,_p185,_p186;
+{ .reg .b32 tmp; mov.b64 {tmp,_r446},_d311; }setp.gt.u64 _p185,_d313,4294967295;cvt.u32.u64 _r447,_d313;sub.s32 _r448,_r447,_r446;setp.lt.s32 _p186,_r448,0;or.pred _p187,_p185,_p186;
 or.pred _p188,_p178,_p187;not.pred _p547,_p187;or.b64 _d334,_d331,4294967296;add.s64 _d333,_d312,512;@_p188 bra _L120;ld.relaxed.gpu.global.u64 _d332,[_d333];setp.eq.b64 _p547,_d332,_d334;_L120:
-not.pred _p189,_p547;@_p189 bra _L121;st.relaxed.gpu.global.u64 [_d333],_d334;_L121: shr.u64 _d335,_d315,32;{ .reg .b32 tmp; mov.b64 {tmp,_r450},_d315; }setp.gt.u64 _p190,_d317,4294967295;
-cvt.u32.u64 _r451,_d317;sub.s32 _r452,_r451,_r450;setp.lt.s32 _p191,_r452,0;or.pred _p192,_p190,_p191;or.pred _p193,_p178,_p192;not.pred _p548,_p192;or.b64 _d338,_d335,4294967296;
-add.s64 _d337,_d316,512;@_p193 bra _L122;ld.relaxed.gpu.global.u64 _d336,[_d337];setp.eq.b64 _p548,_d336,_d338;_L122: not.pred _p179,_p545;selp.b32 _r435,1,0,_p179;and.b32 _r436,_r57,31;
-shl.b32 _r437,_r435,_r436;or.b32 _r61,_r437,_r1028;selp.b32 _r441,1,0,_p184;and.b32 _r442,_r58,31;shl.b32 _r443,_r441,_r442;or.b32 _r62,_r443,_r61;selp.b32 _r447,1,0,_p189;and.b32 _r448,_r59,31;
-shl.b32 _r449,_r447,_r448;or.b32 _r63,_r449,_r62;not.pred _p194,_p548;@_p194 bra _L113;st.relaxed.gpu.global.u64 [_d337],_d338;bra.uni _L113;_L111: st.shared.u32 [_r996],_r1028;_L110: mov.b32 _r64,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r64,0; setp.ne.u32 part,_r997,0;@part barrier.red.popc.u32 _r456,_r998,_r997,vote; @!part barrier.red.popc.u32 _r456,0,vote; }ld.shared.u32 _r457,[_r996];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r64,0; setp.ne.u32 part,_r997,0;@part barrier.red.popc.u32 _r458,_r998,_r997,vote; @!part barrier.red.popc.u32 _r458,0,vote; }bfe.u32 _r460,_r54,5,1;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r460,0; setp.ne.u32 part,_r997,0;@part barrier.red.popc.u32 _r459,_r998,_r997,vote; @!part barrier.red.popc.u32 _r459,0,vote; }mov.b32 _r1029,_r64;_L123:
-.pragma "nounroll";mov.pred _p2,0;bra.uni _L124;_L125: setp.ne.b32 _p425,_r459,0;max.u32 _r64,_r1070,_r64;not.pred _p426,_p2;and.pred _p2,_p425,_p426;_L126: mov.pred _p3,_p2;mov.pred _p2,-1;
-@_p3 bra _L124;bra.uni _L127;_L124: .pragma "nounroll";and.b32 _r461,_r1029,31;shr.u32 _r462,_r457,_r461;and.b32 _r463,_r462,1;setp.ne.b32 _p196,_r463,0;not.pred _p197,_p196;@_p197 bra _L126;
-mul.wide.u32 _d339,_r1029,640;add.s64 _d693,_d296,_d339;@_p2 bra _L128;bra.uni _L129;_L128: add.s64 _d341,_d693,264;ld.relaxed.gpu.global.u64 _d340,[_d341];and.b64 _d693,_d340,-2;_L129:
-mov.pred _p549,0;mov.b32 _r464,0;mov.b32 _r1047,_r464;_L130: .pragma "nounroll";mov.b32 _r65,_r464;@_p523 bra _L131;ld.relaxed.gpu.global.u64 _d342,[_d693];{ .reg .b32 tmp; mov.b64 {tmp,_r65},_d342; }
-_L131: setp.ne.b32 _p198,_r1047,0;add.s64 _d688,_d693,520;add.s64 _d689,_d693,384;@_p198 bra _L132;bra.uni _L133;_L132: setp.eq.b32 _p296,_r1047,0;not.pred _p297,_p549;and.pred _p298,_p297,_p296;
-@_p298 bra _L134;bra.uni _L135;_L134: ld.b32 _r635,[_d693+240];setp.eq.b32 _p299,_r635,0;mov.pred _p549,0;mov.b32 _r1047,0;@_p299 bra _L135;mov.u64 _d423,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d424,[_d693];mov.u64 _d425,%%globaltimer;mov.b64 _d700,0;mov.pred _p552,0;add.s64 _d565,_d693,540;@_p523 bra _L136;max.u64 _d426,_d11,_d423;sub.s64 _d39,_d426,_d423;
-{ .reg .b32 tmp; mov.b64 {tmp,_r94},_d424; }ld.b64 _d40,[_d693+192];mov.pred _p552,0;mov.pred _p553,_p552;_L137: .pragma "nounroll";add.s64 _d427,_d693,536;ld.relaxed.gpu.global.u32 _r636,[_d427];
-ld.b32 _d41,[_d693+240];ld.relaxed.gpu.global.u64 _d428,[_d693];ld.acquire.gpu.global.u64 _d429,[_d689];shr.u64 _d430,_d429,32;setp.ne.b64 _p300,_d430,0;@_p300 bra _L138;sub.s32 _r637,_r636,_r94;
-{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d428; }sub.s32 _r638,_r96,_r94;setp.gt.u32 _p301,_r637,_r638;@_p301 bra _L139;bra.uni _L138;_L139: cvt.u32.u64 _r639,_d41;add.s32 _r98,_r639,_r96;
-cvt.u32.u64 _r640,_d429;add.s64 _d43,_d693,160;ld.b32 _r641,[_d693+160];sub.s32 _r642,_r640,_r98;add.s32 _r99,_r642,_r641;setp.gt.s32 _p307,_r99,-1;@_p307 bra _L140;bra.uni _L141;_L140:
-mul.lo.s64 _d47,_d41,4294967304;add.s64 _d441,_d47,_d428;atom.relaxed.gpu.global.cas.b64 _d440,[_d693],_d428,_d441;setp.ne.b64 _p321,_d440,_d428;mov.b32 _r1068,26;@_p321 bra _L142;
-st.relaxed.gpu.global.u32 [_d427],_r98;ld.v2.b64 {_d48,_d49},[_d693+128];ld.v2.b64 {_d50,_d51},[_d693+144];ld.v4.b32 {_r102,_r103,_r104,_r654},[_d43];setp.eq.b32 _p322,_r639,0;@_p322 bra _L143;
-add.s32 _r1051,_r102,-1;setp.eq.b32 _p323,_r639,1;shl.b32 _r989,_r103,8;@_p323 bra _L144;bra.uni _L145;_L144: or.b32 _r655,_r989,3;prmt.b32 _r1050,_r655,0,0x123U;mov.b32 _r1052,0;bra.uni _L146;_L138:
-{ .reg .b32 tmp; mov.b64 {tmp,_r95},_d429; }setp.gt.u64 _p302,_d429,111669149695;selp.b32 _r97,24,_r95,_p302;setp.eq.b32 _p303,_r97,0;@_p303 bra _L147;mov.b32 _r1067,7;setp.eq.b32 _p304,_r97,6;
-@_p304 bra _L148;setp.eq.b32 _p305,_r97,10;@_p305 bra _L148;mov.b32 _r1067,_r97;bra.uni _L148;_L147: mov.b32 _r1067,26;_L148: setp.eq.b32 _p306,_r1067,26;selp.b32 _r1068,0,_r1067,_p306;_L142:
-setp.eq.b32 _p394,_r1068,26;setp.ne.b32 _p395,_r1068,26;or.pred _p396,_p395,_p552;or.pred _p552,_p394,_p552;@_p396 bra _L149;mov.b32 _r863,1;atom.relaxed.gpu.global.add.u32 _r862,[_d565],_r863;
-mov.pred _p552,-1;_L149: @_p394 bra _L150;bra.uni _L151;_L150: mov.b64 _d700,6;@_p553 bra _L136;mov.u64 _d556,%%globaltimer;sub.s64 _d63,_d556,_d425;min.u64 _d557,_d39,3000;
-setp.gt.u64 _p397,_d557,_d63;@_p397 bra _L152;shr.u64 _d558,_d556,17;cvt.u32.u64 _r864,_d558;or.b32 _r868,_r864,1;add.s64 _d559,_d40,32;ld.relaxed.gpu.global.u32 _r867,[_d559];
-sub.s32 _r865,_r867,_r868;setp.lt.u32 _p398,_r865,3;@_p398 bra _L152;setp.ne.b32 _p399,_r867,0;@_p399 bra _L153;bra.uni _L154;_L153: atom.relaxed.gpu.global.cas.b32 _r866,[_d559],_r867,_r868;
-setp.eq.b32 _p400,_r866,_r867;@_p400 bra _L154;bra.uni _L152;_L154: ld.b64 _d64,[_d40+24];setp.eq.b64 _p401,_d64,0;mov.pred _p554,0;@_p401 bra _L155;ld.relaxed.sys.global.u32 _r869,[_d64];
-setp.ne.b32 _p554,_r869,0;_L155: setp.eq.b32 _p402,_r867,0;xor.pred _p403,_p402,_p554;not.pred _p404,_p403;@_p404 bra _L156;selp.b32 _r870,0,_r868,_p554;st.relaxed.gpu.global.u32 [_d559],_r870;_L156:
-mov.b64 _d700,10;@_p554 bra _L136;_L152: setp.ge.u64 _p553,_d63,_d39;setp.lt.u64 _p405,_d63,32001;@_p405 bra _L137;shr.u64 _d560,_d63,7;min.u64 _d561,_d560,4000;cvt.u32.u64 _r871,_d561;
-nanosleep.u32 _r871;bra.uni _L137;_L141: ld.b32 _r643,[_d693+168];and.b32 _r100,_r643,1;setp.eq.b32 _p308,_r100,0;add.s64 _d438,_d693,528;@_p308 bra _L157;bra.uni _L158;_L157: ld.b64 _d44,[_d693+176];
-add.s64 _d431,_d44,60;ld.acquire.sys.global.u32 _r647,[_d431];prmt.b32 _r101,_r647,0,0x123U;and.b32 _r648,_r101,240;setp.ne.b32 _p311,_r648,208;@_p311 bra _L159;add.s64 _d436,_d44,52;
-ld.relaxed.sys.global.u32 _r650,[_d436];ld.b64 _d45,[_d693+248];setp.eq.b64 _p313,_d45,0;@_p313 bra _L160;ld.acquire.sys.global.u32 _r652,[_d45];setp.ne.b32 _p314,_r652,0;mov.b64 _d701,34359738368;
-@_p314 bra _L161;_L160: shr.u32 _r651,_r650,24;cvt.u16.u32 _s2,_r651;add.s16 _s11,_s2,-18;setp.lt.u16 _p315,_s11,2;@_p315 bra _L162;mov.b64 _d701,34359738368;setp.eq.b16 _p316,_s2,240;
-@_p316 bra _L161;setp.ne.b16 _p317,_s2,21;@_p317 bra _L163;bra.uni _L161;_L163: mov.b64 _d701,30064771072;bra.uni _L161;_L158: ld.relaxed.gpu.global.u32 _r644,[_d438];setp.eq.b32 _p309,_r644,0;
-@_p309 bra _L164;bra.uni _L165;_L164: mov.b32 _r646,1;atom.relaxed.gpu.global.or.b32 _r645,[_d438],_r646;setp.eq.b32 _p310,_r645,0;@_p310 bra _L157;bra.uni _L165;_L159: add.s32 _r649,_r101,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s8},_r649; }cvt.u16.u64 _s9,_d429;setp.eq.b16 _p312,_s8,_s9;@_p312 bra _L166;sub.s16 _s10,_s8,_s9;cvt.u64.u16 _d432,_s10;add.s64 _d433,_d429,_d432;
-and.b64 _d435,_d433,4294967295;atom.release.gpu.global.cas.b64 _d434,[_d689],_d429,_d435;bra.uni _L166;_L145: add.s32 _r1052,_r639,-1;shl.b32 _r1048,_r96,8;mov.b32 _r656,0;mov.b64 _d703,0;
-mov.b32 _r1049,_r656;_L167: .pragma "nounroll";add.s32 _r666,_r96,_r1049;add.s32 _r1049,_r1049,1;and.b32 _r667,_r666,_r1051;mul.wide.u32 _d445,_r667,64;add.s64 _d442,_d48,_d445;
-ld.b64 _d446,[_d693+232];add.s64 _d447,_d446,_d703;ld.b64 _d448,[_d447];ld.b64 _d449,[_d447+8];ld.v2.b32 {_r668,_r669},[_d447+16];ld.b32 _r670,[_d447+24];setp.eq.b32 _p324,_r670,0;
-cvt.u32.u64 _r671,_d449;{ .reg .b32 tmp; mov.b64 {tmp,_r672},_d449; }prmt.b32 _r663,_r669,0,0x123U;prmt.b32 _r664,_r672,0,0x123U;prmt.b32 _r665,_r671,0,0x123U;and.b32 _r673,_r1048,16776960;
-selp.b32 _r674,16,8,_p324;or.b32 _r675,_r674,_r673;cvt.u32.u64 _r676,_d448;{ .reg .b32 tmp; mov.b64 {tmp,_r677},_d448; }or.b32 _r678,_r989,3;prmt.b32 _r657,_r675,0,0x123U;
-prmt.b32 _r1050,_r678,0,0x123U;selp.b32 _r658,0,-2147483648,_p324;st.global.v4.u32 [_d442],{_r657,_r1050,_r658,_r656};add.s64 _d443,_d442,16;prmt.b32 _r659,_r677,0,0x123U;
-prmt.b32 _r660,_r676,0,0x123U;prmt.b32 _r661,_r668,0,0x123U;st.global.v4.u32 [_d443],{_r659,_r660,_r661,_r656};add.s64 _d444,_d442,32;mov.b32 _r662,134217728;
-st.global.v4.u32 [_d444],{_r662,_r663,_r664,_r665};add.s32 _r1048,_r1048,256;add.s64 _d703,_d703,32;setp.ne.b32 _p325,_r1052,_r1049;@_p325 bra _L167;_L146: add.s32 _r689,_r1052,_r96;
-add.s32 _r690,_r1052,1;setp.eq.b32 _p326,_r690,_r639;selp.b32 _r691,134217728,0,_p326;and.b32 _r692,_r689,_r1051;mul.wide.u32 _d453,_r692,64;add.s64 _d450,_d48,_d453;ld.b64 _d454,[_d693+232];
-mul.wide.u32 _d455,_r1052,32;add.s64 _d456,_d454,_d455;ld.b64 _d457,[_d456];ld.b64 _d458,[_d456+8];ld.v2.b32 {_r693,_r694},[_d456+16];ld.b32 _r695,[_d456+24];setp.eq.b32 _p327,_r695,0;
-cvt.u32.u64 _r696,_d458;{ .reg .b32 tmp; mov.b64 {tmp,_r697},_d458; }prmt.b32 _r686,_r694,0,0x123U;prmt.b32 _r687,_r697,0,0x123U;prmt.b32 _r688,_r696,0,0x123U;shl.b32 _r698,_r689,8;
-and.b32 _r699,_r698,16776960;selp.b32 _r700,16,8,_p327;or.b32 _r701,_r700,_r699;cvt.u32.u64 _r702,_d457;{ .reg .b32 tmp; mov.b64 {tmp,_r703},_d457; }prmt.b32 _r679,_r701,0,0x123U;
-or.b32 _r704,_r691,-2147483648;selp.b32 _r680,_r691,_r704,_p327;mov.b32 _r681,0;st.global.v4.u32 [_d450],{_r679,_r1050,_r680,_r681};add.s64 _d451,_d450,16;prmt.b32 _r682,_r703,0,0x123U;
-prmt.b32 _r683,_r702,0,0x123U;prmt.b32 _r684,_r693,0,0x123U;st.global.v4.u32 [_d451],{_r682,_r683,_r684,_r681};add.s64 _d452,_d450,32;mov.b32 _r685,134217728;
-st.global.v4.u32 [_d452],{_r685,_r686,_r687,_r688};_L143: shr.u64 _d42,_d428,32;and.b64 _d52,_d428,4294967295;setp.eq.b64 _p328,_d52,0;and.b32 _r990,_r104,1;cvt.u32.u64 _r991,_d42;
-add.s32 _r992,_r96,32;@_p328 bra _L168;setp.ne.b32 _p329,_r990,0;not.pred _p330,_p329;@_p330 bra _L169;bra.uni _L170;_L169: fence.acq_rel.gpu;bra.uni _L171;_L168: and.b64 _d459,_d428,-4294967296;
-add.s64 _d53,_d459,_d47;or.b64 _d461,_d53,1;atom.relaxed.gpu.global.cas.b64 _d460,[_d693],_d53,_d461;setp.eq.b32 _p331,_r990,0;@_p331 bra _L172;bra.uni _L173;_L172: fence.acq_rel.gpu;bra.uni _L174;
-_L170: fence.acq_rel.sys;bra.uni _L171;_L173: fence.acq_rel.sys;_L174: setp.ne.b64 _p332,_d460,_d53;@_p332 bra _L171;neg.s32 _r844,_r639;and.b32 _r845,_r844,31;mov.b32 _r846,-1;
-shr.u32 _r847,_r846,_r845;cvt.u64.u32 _d540,_r847;and.b32 _r848,_r991,31;shl.b64 _d541,_d540,_r848;shr.u64 _d546,_d541,32;add.s32 _r849,_r102,-1;and.b32 _r850,_r849,_r96;shr.u32 _r851,_r850,5;
-mul.wide.u32 _d542,_r851,8;add.s64 _d538,_d49,_d542;and.b64 _d539,_d541,4294967295;atom.relaxed.gpu.global.xor.b64 _d537,[_d538],_d539;setp.lt.u32 _p389,_r639,2;setp.eq.b64 _p390,_d546,0;
-or.pred _p391,_p389,_p390;@_p391 bra _L175;and.b32 _r852,_r849,_r992;shr.u32 _r853,_r852,5;mul.wide.u32 _d543,_r853,8;add.s64 _d545,_d49,_d543;atom.relaxed.gpu.global.xor.b64 _d544,[_d545],_d546;
-_L175: { .reg .b32 tmp; mov.b64 {tmp,_r855},_d53; }and.b32 _r856,_r855,65535;prmt.b32 _r854,_r856,0,0x123U;st.relaxed.sys.global.u32 [_d50],_r854;setp.eq.b64 _p392,_d51,0;@_p392 bra _L176;
-@_p331 bra _L177;bra.uni _L178;_L177: fence.acq_rel.gpu;bra.uni _L179;_L171: neg.s32 _r705,_r639;and.b32 _r706,_r705,31;mov.b32 _r707,-1;shr.u32 _r708,_r707,_r706;cvt.u64.u32 _d465,_r708;
-and.b32 _r709,_r991,31;shl.b64 _d54,_d465,_r709;shr.u64 _d55,_d54,32;add.s32 _r710,_r102,-1;and.b32 _r711,_r710,_r96;shr.u32 _r712,_r711,5;mul.wide.u32 _d466,_r712,8;add.s64 _d463,_d49,_d466;
-and.b64 _d464,_d54,4294967295;atom.relaxed.gpu.global.xor.b64 _d462,[_d463],_d464;setp.lt.u32 _p333,_r639,2;setp.eq.b64 _p334,_d55,0;or.pred _p335,_p333,_p334;and.b32 _r713,_r710,_r992;
-shr.u32 _r714,_r713,5;mul.wide.u32 _d467,_r714,8;add.s64 _d475,_d49,_d467;mov.b32 _r1053,0;@_p335 bra _L180;atom.relaxed.gpu.global.xor.b64 _d468,[_d475],_d55;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1053},_d468; }_L180: shr.u64 _d469,_d462,32;and.b64 _d470,_d469,_d54;setp.ne.b64 _p336,_d470,0;@_p336 bra _L181;bra.uni _L182;_L181: shl.b64 _d471,_d470,32;
-not.b64 _d473,_d471;atom.relaxed.gpu.global.and.b64 _d472,[_d463],_d473;_L182: cvt.u32.u64 _r715,_d55;and.b32 _r105,_r1053,_r715;setp.eq.b32 _p337,_r105,0;@_p337 bra _L183;cvt.u64.u32 _d477,_r105;
-shl.b64 _d478,_d477,32;not.b64 _d476,_d478;atom.relaxed.gpu.global.and.b64 _d474,[_d475],_d476;bra.uni _L183;_L162: mov.b64 _d701,38654705664;_L161: ld.relaxed.gpu.global.u64 _d702,[_d689];_L184:
-.pragma "nounroll";setp.gt.u64 _p318,_d702,4294967295;@_p318 bra _L166;or.b64 _d437,_d702,_d701;atom.release.gpu.global.cas.b64 _d46,[_d689],_d702,_d437;setp.eq.b64 _p319,_d46,_d702;
-mov.b64 _d702,_d46;@_p319 bra _L166;bra.uni _L184;_L166: @_p308 bra _L165;mov.b32 _r653,0;st.relaxed.gpu.global.u32 [_d438],_r653;_L165: and.b64 _d439,_d428,4294967288;setp.eq.b64 _p320,_d439,0;
-mov.b32 _r1066,26;@_p320 bra _L185;_L183: ld.b64 _d56,[_d693+136];ld.v2.b64 {_d57,_d58},[_d693+144];ld.v4.b32 {_r106,_r107,_r108,_r716},[_d43];mov.b64 _d480,2;
-atom.release.gpu.global.or.b64 _d479,[_d693],_d480;and.b64 _d481,_d479,2;setp.ne.b64 _p338,_d481,0;mov.b32 _r1066,26;@_p338 bra _L185;and.b64 _d482,_d479,1;setp.ne.b64 _p339,_d482,0;
-not.pred _p340,_p339;@_p340 bra _L186;mov.u64 _d704,%%globaltimer;ld.relaxed.gpu.global.u64 _d483,[_d693];and.b64 _d484,_d483,1;setp.ne.b64 _p341,_d484,0;not.pred _p342,_p341;@_p342 bra _L186;
-bra.uni _L187;_L186: mov.b64 _d496,3;atom.acquire.gpu.global.xor.b64 _d495,[_d693],_d496;{ .reg .b32 tmp; mov.b64 {tmp,_r109},_d495; }cvt.u32.u64 _r719,_d495;shr.u32 _r720,_r719,3;
-sub.s32 _r110,_r109,_r720;shr.u64 _d497,_d495,2;and.b64 _d498,_d497,1;setp.ne.b64 _p353,_d498,0;setp.eq.b32 _p354,_r720,0;or.pred _p355,_p353,_p354;mov.b32 _r1059,_r110;@_p355 bra _L188;bra.uni _L189;
-_L188: setp.eq.b32 _p386,_r1059,_r110;@_p386 bra _L190;and.b32 _r130,_r108,1;setp.eq.b32 _p387,_r130,0;@_p387 bra _L191;bra.uni _L192;_L191: fence.acq_rel.gpu;bra.uni _L193;_L194:
-setp.lt.s32 _p385,_r1057,0;@_p385 bra _L189;bra.uni _L188;_L189: .pragma "nounroll";add.s32 _r112,_r106,-1;and.b32 _r721,_r1059,_r112;shr.u32 _r722,_r721,5;mul.wide.u32 _d515,_r722,8;
-add.s64 _d500,_d56,_d515;ld.relaxed.gpu.global.u64 _d499,[_d500];add.s32 _r723,_r1059,32;and.b32 _r724,_r723,_r112;shr.u32 _r725,_r724,5;mul.wide.u32 _d516,_r725,8;add.s64 _d502,_d56,_d516;
-ld.relaxed.gpu.global.u64 _d501,[_d502];add.s32 _r726,_r1059,64;and.b32 _r727,_r726,_r112;shr.u32 _r728,_r727,5;mul.wide.u32 _d517,_r728,8;add.s64 _d504,_d56,_d517;
-ld.relaxed.gpu.global.u64 _d503,[_d504];add.s32 _r729,_r1059,96;and.b32 _r730,_r729,_r112;shr.u32 _r731,_r730,5;mul.wide.u32 _d518,_r731,8;add.s64 _d506,_d56,_d518;
-ld.relaxed.gpu.global.u64 _d505,[_d506];add.s32 _r732,_r1059,128;and.b32 _r733,_r732,_r112;shr.u32 _r734,_r733,5;mul.wide.u32 _d519,_r734,8;add.s64 _d508,_d56,_d519;
-ld.relaxed.gpu.global.u64 _d507,[_d508];add.s32 _r735,_r1059,160;and.b32 _r736,_r735,_r112;shr.u32 _r737,_r736,5;mul.wide.u32 _d520,_r737,8;add.s64 _d510,_d56,_d520;
-ld.relaxed.gpu.global.u64 _d509,[_d510];add.s32 _r738,_r1059,192;and.b32 _r739,_r738,_r112;shr.u32 _r740,_r739,5;mul.wide.u32 _d521,_r740,8;add.s64 _d512,_d56,_d521;
-ld.relaxed.gpu.global.u64 _d511,[_d512];add.s32 _r741,_r1059,224;and.b32 _r742,_r741,_r112;shr.u32 _r743,_r742,5;mul.wide.u32 _d522,_r743,8;add.s64 _d514,_d56,_d522;
-ld.relaxed.gpu.global.u64 _d513,[_d514];cvt.u32.u64 _r744,_d499;max.u32 _r120,_r106,32;and.b32 _r745,_r1059,_r120;setp.ne.b32 _p356,_r745,0;selp.b32 _r746,-1,0,_p356;xor.b32 _r747,_r744,_r746;
-and.b32 _r748,_r1059,31;shr.u32 _r749,_r747,_r748;not.b32 _r121,_r749;setp.eq.b32 _p357,_r121,0;mov.b32 _r1055,32;@_p357 bra _L195;add.s32 _r750,_r121,-1;not.b32 _r751,_r121;and.b32 _r752,_r751,_r750;
-popc.b32 _r1055,_r752;_L195: and.b32 _r119,_r1059,-32;add.s32 _r1059,_r1055,_r1059;sub.s32 _r753,_r1059,_r119;add.s32 _r754,_r753,-32;setp.lt.s32 _p358,_r754,0;@_p358 bra _L196;
-cvt.u32.u64 _r755,_d501;and.b32 _r756,_r1059,_r120;setp.ne.b32 _p359,_r756,0;selp.b32 _r757,-1,0,_p359;xor.b32 _r758,_r755,_r757;and.b32 _r759,_r1059,31;shr.u32 _r760,_r758,_r759;not.b32 _r123,_r760;
-setp.eq.b32 _p360,_r123,0;mov.b32 _r1058,32;@_p360 bra _L197;add.s32 _r761,_r123,-1;not.b32 _r762,_r123;and.b32 _r763,_r762,_r761;popc.b32 _r1058,_r763;_L197: add.s32 _r1059,_r1058,_r1059;_L196:
-sub.s32 _r764,_r1059,_r119;add.s32 _r765,_r764,-64;setp.lt.s32 _p361,_r765,0;@_p361 bra _L198;cvt.u32.u64 _r113,_d503;and.b32 _r766,_r1059,_r120;setp.ne.b32 _p362,_r766,0;selp.b32 _r767,-1,0,_p362;
-xor.b32 _r768,_r113,_r767;and.b32 _r769,_r1059,31;shr.u32 _r770,_r768,_r769;not.b32 _r124,_r770;setp.eq.b32 _p363,_r124,0;mov.b32 _r1060,32;@_p363 bra _L199;add.s32 _r771,_r124,-1;not.b32 _r772,_r124;
-and.b32 _r773,_r772,_r771;popc.b32 _r1060,_r773;_L199: add.s32 _r1059,_r1060,_r1059;_L198: sub.s32 _r774,_r1059,_r119;add.s32 _r775,_r774,-96;setp.lt.s32 _p364,_r775,0;@_p364 bra _L200;
-cvt.u32.u64 _r114,_d505;and.b32 _r776,_r1059,_r120;setp.ne.b32 _p365,_r776,0;selp.b32 _r777,-1,0,_p365;xor.b32 _r778,_r114,_r777;and.b32 _r779,_r1059,31;shr.u32 _r780,_r778,_r779;not.b32 _r125,_r780;
-setp.eq.b32 _p366,_r125,0;mov.b32 _r1061,32;@_p366 bra _L201;add.s32 _r781,_r125,-1;not.b32 _r782,_r125;and.b32 _r783,_r782,_r781;popc.b32 _r1061,_r783;_L201: add.s32 _r1059,_r1061,_r1059;_L200:
-sub.s32 _r784,_r1059,_r119;add.s32 _r785,_r784,-128;setp.lt.s32 _p367,_r785,0;@_p367 bra _L202;cvt.u32.u64 _r115,_d507;and.b32 _r786,_r1059,_r120;setp.ne.b32 _p368,_r786,0;selp.b32 _r787,-1,0,_p368;
-xor.b32 _r788,_r115,_r787;and.b32 _r789,_r1059,31;shr.u32 _r790,_r788,_r789;not.b32 _r126,_r790;setp.eq.b32 _p369,_r126,0;mov.b32 _r1062,32;@_p369 bra _L203;add.s32 _r791,_r126,-1;not.b32 _r792,_r126;
-and.b32 _r793,_r792,_r791;popc.b32 _r1062,_r793;_L203: add.s32 _r1059,_r1062,_r1059;_L202: sub.s32 _r794,_r1059,_r119;add.s32 _r795,_r794,-160;setp.lt.s32 _p370,_r795,0;@_p370 bra _L204;
-cvt.u32.u64 _r116,_d509;and.b32 _r796,_r1059,_r120;setp.ne.b32 _p371,_r796,0;selp.b32 _r797,-1,0,_p371;xor.b32 _r798,_r116,_r797;and.b32 _r799,_r1059,31;shr.u32 _r800,_r798,_r799;not.b32 _r127,_r800;
-setp.eq.b32 _p372,_r127,0;mov.b32 _r1063,32;@_p372 bra _L205;add.s32 _r801,_r127,-1;not.b32 _r802,_r127;and.b32 _r803,_r802,_r801;popc.b32 _r1063,_r803;_L205: add.s32 _r1059,_r1063,_r1059;_L204:
-sub.s32 _r804,_r1059,_r119;add.s32 _r805,_r804,-192;setp.lt.s32 _p373,_r805,0;@_p373 bra _L206;cvt.u32.u64 _r117,_d511;and.b32 _r806,_r1059,_r120;setp.ne.b32 _p374,_r806,0;selp.b32 _r807,-1,0,_p374;
-xor.b32 _r808,_r117,_r807;and.b32 _r809,_r1059,31;shr.u32 _r810,_r808,_r809;not.b32 _r128,_r810;setp.eq.b32 _p375,_r128,0;mov.b32 _r1064,32;@_p375 bra _L207;add.s32 _r811,_r128,-1;not.b32 _r812,_r128;
-and.b32 _r813,_r812,_r811;popc.b32 _r1064,_r813;_L207: add.s32 _r1059,_r1064,_r1059;_L206: sub.s32 _r814,_r1059,_r119;add.s32 _r815,_r814,-224;setp.lt.s32 _p376,_r815,0;@_p376 bra _L208;
-cvt.u32.u64 _r118,_d513;and.b32 _r816,_r1059,_r120;setp.ne.b32 _p377,_r816,0;selp.b32 _r817,-1,0,_p377;xor.b32 _r818,_r118,_r817;and.b32 _r819,_r1059,31;shr.u32 _r820,_r818,_r819;not.b32 _r129,_r820;
-setp.eq.b32 _p378,_r129,0;mov.b32 _r1065,32;@_p378 bra _L209;add.s32 _r821,_r129,-1;not.b32 _r822,_r129;and.b32 _r823,_r822,_r821;popc.b32 _r1065,_r823;_L209: add.s32 _r1059,_r1065,_r1059;_L208:
-add.s32 _r824,_r119,256;setp.ne.b32 _p379,_r1059,_r824;sub.s32 _r1057,_r1059,_r109;setp.lt.s32 _p380,_r1057,0;and.pred _p381,_p379,_p380;@_p381 bra _L210;bra.uni _L194;_L210: and.b32 _r825,_r1059,31;
-or.b32 _r826,_r825,32;mov.b64 _d526,1;shl.b64 _d525,_d526,_r826;and.b32 _r827,_r1059,_r112;shr.u32 _r828,_r827,5;mul.wide.u32 _d527,_r828,8;add.s64 _d524,_d56,_d527;
-atom.relaxed.gpu.global.or.b64 _d523,[_d524],_d525;and.b32 _r829,_r1059,_r120;setp.ne.b32 _p382,_r829,0;cvt.u32.u64 _r830,_d523;selp.b32 _r831,-1,0,_p382;xor.b32 _r832,_r830,_r831;
-shr.u32 _r833,_r832,_r825;not.b32 _r122,_r833;setp.eq.b32 _p383,_r122,0;mov.b32 _r1056,32;@_p383 bra _L211;add.s32 _r834,_r122,-1;not.b32 _r835,_r122;and.b32 _r836,_r835,_r834;popc.b32 _r1056,_r836;
-_L211: setp.eq.b32 _p384,_r1056,0;@_p384 bra _L188;add.s32 _r1059,_r1056,_r1059;sub.s32 _r1057,_r1059,_r109;bra.uni _L194;_L187: mov.b32 _r1054,0;bra.uni _L212;_L213:
+not.pred _p189,_p547;@_p189 bra _L121;st.relaxed.gpu.global.u64 [_d333],_d334;_L121: shr.u64 _d335,_d315,32;{ .reg .b32 tmp; mov.b64 {tmp,_r452},_d315; }setp.gt.u64 _p190,_d317,4294967295;
+cvt.u32.u64 _r453,_d317;sub.s32 _r454,_r453,_r452;setp.lt.s32 _p191,_r454,0;or.pred _p192,_p190,_p191;or.pred _p193,_p178,_p192;not.pred _p548,_p192;or.b64 _d338,_d335,4294967296;
+add.s64 _d337,_d316,512;@_p193 bra _L122;ld.relaxed.gpu.global.u64 _d336,[_d337];setp.eq.b64 _p548,_d336,_d338;_L122: not.pred _p179,_p545;selp.b32 _r437,1,0,_p179;and.b32 _r438,_r57,31;
+shl.b32 _r439,_r437,_r438;or.b32 _r61,_r439,_r1030;selp.b32 _r443,1,0,_p184;and.b32 _r444,_r58,31;shl.b32 _r445,_r443,_r444;or.b32 _r62,_r445,_r61;selp.b32 _r449,1,0,_p189;and.b32 _r450,_r59,31;
+shl.b32 _r451,_r449,_r450;or.b32 _r63,_r451,_r62;not.pred _p194,_p548;@_p194 bra _L113;st.relaxed.gpu.global.u64 [_d337],_d338;bra.uni _L113;_L111: st.shared.u32 [_r998],_r1030;_L110:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r239,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r458,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r458,0,vote; }ld.shared.u32 _r459,[_r998];
+mov.b32 _r64,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r64,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r460,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r460,0,vote; }
+bfe.u32 _r462,_r54,5,1;{ .reg .pred vote,part; setp.ne.u32 vote,_r462,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r461,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r461,0,vote; }
+mov.b32 _r1031,_r64;_L123: .pragma "nounroll";mov.pred _p2,0;bra.uni _L124;_L125: setp.ne.b32 _p425,_r461,0;max.u32 _r64,_r1072,_r64;not.pred _p426,_p2;and.pred _p2,_p425,_p426;_L126: mov.pred _p3,_p2;
+mov.pred _p2,-1;@_p3 bra _L124;bra.uni _L127;_L124: .pragma "nounroll";and.b32 _r463,_r1031,31;shr.u32 _r464,_r459,_r463;and.b32 _r465,_r464,1;setp.ne.b32 _p196,_r465,0;not.pred _p197,_p196;
+@_p197 bra _L126;mul.wide.u32 _d339,_r1031,640;add.s64 _d693,_d296,_d339;@_p2 bra _L128;bra.uni _L129;_L128: add.s64 _d341,_d693,264;ld.relaxed.gpu.global.u64 _d340,[_d341];and.b64 _d693,_d340,-2;
+_L129: mov.pred _p549,0;mov.b32 _r466,0;mov.b32 _r1049,_r466;_L130: .pragma "nounroll";mov.b32 _r65,_r466;@_p523 bra _L131;ld.relaxed.gpu.global.u64 _d342,[_d693];
+{ .reg .b32 tmp; mov.b64 {tmp,_r65},_d342; }_L131: setp.ne.b32 _p198,_r1049,0;add.s64 _d688,_d693,520;add.s64 _d689,_d693,384;@_p198 bra _L132;bra.uni _L133;_L132: setp.eq.b32 _p296,_r1049,0;
+not.pred _p297,_p549;and.pred _p298,_p297,_p296;@_p298 bra _L134;bra.uni _L135;_L134: ld.b32 _r637,[_d693+240];setp.eq.b32 _p299,_r637,0;mov.pred _p549,0;mov.b32 _r1049,0;@_p299 bra _L135;
+mov.u64 _d423,%%globaltimer;ld.relaxed.gpu.global.u64 _d424,[_d693];mov.u64 _d425,%%globaltimer;mov.b64 _d700,0;mov.pred _p552,0;add.s64 _d565,_d693,540;@_p523 bra _L136;max.u64 _d426,_d11,_d423;
+sub.s64 _d39,_d426,_d423;{ .reg .b32 tmp; mov.b64 {tmp,_r94},_d424; }ld.b64 _d40,[_d693+192];mov.pred _p552,0;mov.pred _p553,_p552;_L137: .pragma "nounroll";add.s64 _d427,_d693,536;
+ld.relaxed.gpu.global.u32 _r638,[_d427];ld.b32 _d41,[_d693+240];ld.relaxed.gpu.global.u64 _d428,[_d693];ld.acquire.gpu.global.u64 _d429,[_d689];shr.u64 _d430,_d429,32;setp.ne.b64 _p300,_d430,0;
+@_p300 bra _L138;sub.s32 _r639,_r638,_r94;{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d428; }sub.s32 _r640,_r96,_r94;setp.gt.u32 _p301,_r639,_r640;@_p301 bra _L139;bra.uni _L138;_L139: cvt.u32.u64 _r641,_d41;
+add.s32 _r98,_r641,_r96;cvt.u32.u64 _r642,_d429;add.s64 _d43,_d693,160;ld.b32 _r643,[_d693+160];sub.s32 _r644,_r642,_r98;add.s32 _r99,_r644,_r643;setp.gt.s32 _p307,_r99,-1;@_p307 bra _L140;
+bra.uni _L141;_L140: mul.lo.s64 _d47,_d41,4294967304;add.s64 _d441,_d47,_d428;atom.relaxed.gpu.global.cas.b64 _d440,[_d693],_d428,_d441;setp.ne.b64 _p321,_d440,_d428;mov.b32 _r1070,26;
+@_p321 bra _L142;st.relaxed.gpu.global.u32 [_d427],_r98;ld.v2.b64 {_d48,_d49},[_d693+128];ld.v2.b64 {_d50,_d51},[_d693+144];ld.v4.b32 {_r102,_r103,_r104,_r656},[_d43];setp.eq.b32 _p322,_r641,0;
+@_p322 bra _L143;add.s32 _r1053,_r102,-1;setp.eq.b32 _p323,_r641,1;shl.b32 _r991,_r103,8;@_p323 bra _L144;bra.uni _L145;_L144: or.b32 _r657,_r991,3;prmt.b32 _r1052,_r657,0,0x123U;mov.b32 _r1054,0;
+bra.uni _L146;_L138: { .reg .b32 tmp; mov.b64 {tmp,_r95},_d429; }setp.gt.u64 _p302,_d429,111669149695;selp.b32 _r97,24,_r95,_p302;setp.eq.b32 _p303,_r97,0;@_p303 bra _L147;mov.b32 _r1069,7;
+setp.eq.b32 _p304,_r97,6;@_p304 bra _L148;setp.eq.b32 _p305,_r97,10;@_p305 bra _L148;mov.b32 _r1069,_r97;bra.uni _L148;_L147: mov.b32 _r1069,26;_L148: setp.eq.b32 _p306,_r1069,26;
+selp.b32 _r1070,0,_r1069,_p306;_L142: setp.eq.b32 _p394,_r1070,26;setp.ne.b32 _p395,_r1070,26;or.pred _p396,_p395,_p552;or.pred _p552,_p394,_p552;@_p396 bra _L149;mov.b32 _r865,1;
+atom.relaxed.gpu.global.add.u32 _r864,[_d565],_r865;mov.pred _p552,-1;_L149: @_p394 bra _L150;bra.uni _L151;_L150: mov.b64 _d700,6;@_p553 bra _L136;mov.u64 _d556,%%globaltimer;
+sub.s64 _d63,_d556,_d425;min.u64 _d557,_d39,3000;setp.gt.u64 _p397,_d557,_d63;@_p397 bra _L152;shr.u64 _d558,_d556,17;cvt.u32.u64 _r866,_d558;or.b32 _r870,_r866,1;add.s64 _d559,_d40,32;
+ld.relaxed.gpu.global.u32 _r869,[_d559];sub.s32 _r867,_r869,_r870;setp.lt.u32 _p398,_r867,3;@_p398 bra _L152;setp.ne.b32 _p399,_r869,0;@_p399 bra _L153;bra.uni _L154;_L153:
+atom.relaxed.gpu.global.cas.b32 _r868,[_d559],_r869,_r870;setp.eq.b32 _p400,_r868,_r869;@_p400 bra _L154;bra.uni _L152;_L154: ld.b64 _d64,[_d40+24];setp.eq.b64 _p401,_d64,0;mov.pred _p554,0;
+@_p401 bra _L155;ld.relaxed.sys.global.u32 _r871,[_d64];setp.ne.b32 _p554,_r871,0;_L155: setp.eq.b32 _p402,_r869,0;xor.pred _p403,_p402,_p554;not.pred _p404,_p403;@_p404 bra _L156;
+selp.b32 _r872,0,_r870,_p554;st.relaxed.gpu.global.u32 [_d559],_r872;_L156: mov.b64 _d700,10;@_p554 bra _L136;_L152: setp.ge.u64 _p553,_d63,_d39;setp.lt.u64 _p405,_d63,32001;@_p405 bra _L137;
+shr.u64 _d560,_d63,7;min.u64 _d561,_d560,4000;cvt.u32.u64 _r873,_d561;nanosleep.u32 _r873;bra.uni _L137;_L141: ld.b32 _r645,[_d693+168];and.b32 _r100,_r645,1;setp.eq.b32 _p308,_r100,0;
+add.s64 _d438,_d693,528;@_p308 bra _L157;bra.uni _L158;_L157: ld.b64 _d44,[_d693+176];add.s64 _d431,_d44,60;ld.acquire.sys.global.u32 _r649,[_d431];prmt.b32 _r101,_r649,0,0x123U;
+and.b32 _r650,_r101,240;setp.ne.b32 _p311,_r650,208;@_p311 bra _L159;add.s64 _d436,_d44,52;ld.relaxed.sys.global.u32 _r652,[_d436];ld.b64 _d45,[_d693+248];setp.eq.b64 _p313,_d45,0;@_p313 bra _L160;
+ld.acquire.sys.global.u32 _r654,[_d45];setp.ne.b32 _p314,_r654,0;mov.b64 _d701,34359738368;@_p314 bra _L161;_L160: shr.u32 _r653,_r652,24;cvt.u16.u32 _s2,_r653;add.s16 _s11,_s2,-18;
+setp.lt.u16 _p315,_s11,2;@_p315 bra _L162;mov.b64 _d701,34359738368;setp.eq.b16 _p316,_s2,240;@_p316 bra _L161;setp.ne.b16 _p317,_s2,21;@_p317 bra _L163;bra.uni _L161;_L163: mov.b64 _d701,30064771072;
+bra.uni _L161;_L158: ld.relaxed.gpu.global.u32 _r646,[_d438];setp.eq.b32 _p309,_r646,0;@_p309 bra _L164;bra.uni _L165;_L164: mov.b32 _r648,1;atom.relaxed.gpu.global.or.b32 _r647,[_d438],_r648;
+setp.eq.b32 _p310,_r647,0;@_p310 bra _L157;bra.uni _L165;_L159: add.s32 _r651,_r101,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s8},_r651; }cvt.u16.u64 _s9,_d429;setp.eq.b16 _p312,_s8,_s9;@_p312 bra _L166;
+sub.s16 _s10,_s8,_s9;cvt.u64.u16 _d432,_s10;add.s64 _d433,_d429,_d432;and.b64 _d435,_d433,4294967295;atom.release.gpu.global.cas.b64 _d434,[_d689],_d429,_d435;bra.uni _L166;_L145:
+add.s32 _r1054,_r641,-1;shl.b32 _r1050,_r96,8;mov.b32 _r658,0;mov.b64 _d703,0;mov.b32 _r1051,_r658;_L167: .pragma "nounroll";add.s32 _r668,_r96,_r1051;add.s32 _r1051,_r1051,1;
+and.b32 _r669,_r668,_r1053;mul.wide.u32 _d445,_r669,64;add.s64 _d442,_d48,_d445;ld.b64 _d446,[_d693+232];add.s64 _d447,_d446,_d703;ld.b64 _d448,[_d447];ld.b64 _d449,[_d447+8];
+ld.v2.b32 {_r670,_r671},[_d447+16];ld.b32 _r672,[_d447+24];setp.eq.b32 _p324,_r672,0;cvt.u32.u64 _r673,_d449;{ .reg .b32 tmp; mov.b64 {tmp,_r674},_d449; }prmt.b32 _r665,_r671,0,0x123U;
+prmt.b32 _r666,_r674,0,0x123U;prmt.b32 _r667,_r673,0,0x123U;and.b32 _r675,_r1050,16776960;selp.b32 _r676,16,8,_p324;or.b32 _r677,_r676,_r675;cvt.u32.u64 _r678,_d448;
+{ .reg .b32 tmp; mov.b64 {tmp,_r679},_d448; }or.b32 _r680,_r991,3;prmt.b32 _r659,_r677,0,0x123U;prmt.b32 _r1052,_r680,0,0x123U;selp.b32 _r660,0,-2147483648,_p324;
+st.global.v4.u32 [_d442],{_r659,_r1052,_r660,_r658};add.s64 _d443,_d442,16;prmt.b32 _r661,_r679,0,0x123U;prmt.b32 _r662,_r678,0,0x123U;prmt.b32 _r663,_r670,0,0x123U;
+st.global.v4.u32 [_d443],{_r661,_r662,_r663,_r658};add.s64 _d444,_d442,32;mov.b32 _r664,134217728;st.global.v4.u32 [_d444],{_r664,_r665,_r666,_r667};add.s32 _r1050,_r1050,256;add.s64 _d703,_d703,32;
+setp.ne.b32 _p325,_r1054,_r1051;@_p325 bra _L167;_L146: add.s32 _r691,_r1054,_r96;add.s32 _r692,_r1054,1;setp.eq.b32 _p326,_r692,_r641;selp.b32 _r693,134217728,0,_p326;and.b32 _r694,_r691,_r1053;
+mul.wide.u32 _d453,_r694,64;add.s64 _d450,_d48,_d453;ld.b64 _d454,[_d693+232];mul.wide.u32 _d455,_r1054,32;add.s64 _d456,_d454,_d455;ld.b64 _d457,[_d456];ld.b64 _d458,[_d456+8];
+ld.v2.b32 {_r695,_r696},[_d456+16];ld.b32 _r697,[_d456+24];setp.eq.b32 _p327,_r697,0;cvt.u32.u64 _r698,_d458;{ .reg .b32 tmp; mov.b64 {tmp,_r699},_d458; }prmt.b32 _r688,_r696,0,0x123U;
+prmt.b32 _r689,_r699,0,0x123U;prmt.b32 _r690,_r698,0,0x123U;shl.b32 _r700,_r691,8;and.b32 _r701,_r700,16776960;selp.b32 _r702,16,8,_p327;or.b32 _r703,_r702,_r701;cvt.u32.u64 _r704,_d457;
+{ .reg .b32 tmp; mov.b64 {tmp,_r705},_d457; }prmt.b32 _r681,_r703,0,0x123U;or.b32 _r706,_r693,-2147483648;selp.b32 _r682,_r693,_r706,_p327;mov.b32 _r683,0;
+st.global.v4.u32 [_d450],{_r681,_r1052,_r682,_r683};add.s64 _d451,_d450,16;prmt.b32 _r684,_r705,0,0x123U;prmt.b32 _r685,_r704,0,0x123U;prmt.b32 _r686,_r695,0,0x123U;
+st.global.v4.u32 [_d451],{_r684,_r685,_r686,_r683};add.s64 _d452,_d450,32;mov.b32 _r687,134217728;st.global.v4.u32 [_d452],{_r687,_r688,_r689,_r690};_L143: shr.u64 _d42,_d428,32;
+and.b64 _d52,_d428,4294967295;setp.eq.b64 _p328,_d52,0;and.b32 _r992,_r104,1;cvt.u32.u64 _r993,_d42;add.s32 _r994,_r96,32;@_p328 bra _L168;setp.ne.b32 _p329,_r992,0;not.pred _p330,_p329;
+@_p330 bra _L169;bra.uni _L170;_L169: fence.acq_rel.gpu;bra.uni _L171;_L168: and.b64 _d459,_d428,-4294967296;add.s64 _d53,_d459,_d47;or.b64 _d461,_d53,1;
+atom.relaxed.gpu.global.cas.b64 _d460,[_d693],_d53,_d461;setp.eq.b32 _p331,_r992,0;@_p331 bra _L172;bra.uni _L173;_L172: fence.acq_rel.gpu;bra.uni _L174;_L170: fence.acq_rel.sys;bra.uni _L171;_L173:
+fence.acq_rel.sys;_L174: setp.ne.b64 _p332,_d460,_d53;@_p332 bra _L171;neg.s32 _r846,_r641;and.b32 _r847,_r846,31;mov.b32 _r848,-1;shr.u32 _r849,_r848,_r847;cvt.u64.u32 _d540,_r849;
+and.b32 _r850,_r993,31;shl.b64 _d541,_d540,_r850;shr.u64 _d546,_d541,32;add.s32 _r851,_r102,-1;and.b32 _r852,_r851,_r96;shr.u32 _r853,_r852,5;mul.wide.u32 _d542,_r853,8;add.s64 _d538,_d49,_d542;
+and.b64 _d539,_d541,4294967295;atom.relaxed.gpu.global.xor.b64 _d537,[_d538],_d539;setp.lt.u32 _p389,_r641,2;setp.eq.b64 _p390,_d546,0;or.pred _p391,_p389,_p390;@_p391 bra _L175;
+and.b32 _r854,_r851,_r994;shr.u32 _r855,_r854,5;mul.wide.u32 _d543,_r855,8;add.s64 _d545,_d49,_d543;atom.relaxed.gpu.global.xor.b64 _d544,[_d545],_d546;_L175:
+{ .reg .b32 tmp; mov.b64 {tmp,_r857},_d53; }and.b32 _r858,_r857,65535;prmt.b32 _r856,_r858,0,0x123U;st.relaxed.sys.global.u32 [_d50],_r856;setp.eq.b64 _p392,_d51,0;@_p392 bra _L176;@_p331 bra _L177;
+bra.uni _L178;_L177: fence.acq_rel.gpu;bra.uni _L179;_L171: neg.s32 _r707,_r641;and.b32 _r708,_r707,31;mov.b32 _r709,-1;shr.u32 _r710,_r709,_r708;cvt.u64.u32 _d465,_r710;and.b32 _r711,_r993,31;
+shl.b64 _d54,_d465,_r711;shr.u64 _d55,_d54,32;add.s32 _r712,_r102,-1;and.b32 _r713,_r712,_r96;shr.u32 _r714,_r713,5;mul.wide.u32 _d466,_r714,8;add.s64 _d463,_d49,_d466;and.b64 _d464,_d54,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d462,[_d463],_d464;setp.lt.u32 _p333,_r641,2;setp.eq.b64 _p334,_d55,0;or.pred _p335,_p333,_p334;and.b32 _r715,_r712,_r994;shr.u32 _r716,_r715,5;
+mul.wide.u32 _d467,_r716,8;add.s64 _d475,_d49,_d467;mov.b32 _r1055,0;@_p335 bra _L180;atom.relaxed.gpu.global.xor.b64 _d468,[_d475],_d55;{ .reg .b32 tmp; mov.b64 {tmp,_r1055},_d468; }_L180:
+shr.u64 _d469,_d462,32;and.b64 _d470,_d469,_d54;setp.ne.b64 _p336,_d470,0;@_p336 bra _L181;bra.uni _L182;_L181: shl.b64 _d471,_d470,32;not.b64 _d473,_d471;
+atom.relaxed.gpu.global.and.b64 _d472,[_d463],_d473;_L182: cvt.u32.u64 _r717,_d55;and.b32 _r105,_r1055,_r717;setp.eq.b32 _p337,_r105,0;@_p337 bra _L183;cvt.u64.u32 _d477,_r105;shl.b64 _d478,_d477,32;
+not.b64 _d476,_d478;atom.relaxed.gpu.global.and.b64 _d474,[_d475],_d476;bra.uni _L183;_L162: mov.b64 _d701,38654705664;_L161: ld.relaxed.gpu.global.u64 _d702,[_d689];_L184: .pragma "nounroll";
+setp.gt.u64 _p318,_d702,4294967295;@_p318 bra _L166;or.b64 _d437,_d702,_d701;atom.release.gpu.global.cas.b64 _d46,[_d689],_d702,_d437;setp.eq.b64 _p319,_d46,_d702;mov.b64 _d702,_d46;@_p319 bra _L166;
+bra.uni _L184;_L166: @_p308 bra _L165;mov.b32 _r655,0;st.relaxed.gpu.global.u32 [_d438],_r655;_L165: and.b64 _d439,_d428,4294967288;setp.eq.b64 _p320,_d439,0;mov.b32 _r1068,26;@_p320 bra _L185;_L183:
+ld.b64 _d56,[_d693+136];ld.v2.b64 {_d57,_d58},[_d693+144];ld.v4.b32 {_r106,_r107,_r108,_r718},[_d43];mov.b64 _d480,2;atom.release.gpu.global.or.b64 _d479,[_d693],_d480;and.b64 _d481,_d479,2;
+setp.ne.b64 _p338,_d481,0;mov.b32 _r1068,26;@_p338 bra _L185;and.b64 _d482,_d479,1;setp.ne.b64 _p339,_d482,0;not.pred _p340,_p339;@_p340 bra _L186;mov.u64 _d704,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d483,[_d693];and.b64 _d484,_d483,1;setp.ne.b64 _p341,_d484,0;not.pred _p342,_p341;@_p342 bra _L186;bra.uni _L187;_L186: mov.b64 _d496,3;
+atom.acquire.gpu.global.xor.b64 _d495,[_d693],_d496;{ .reg .b32 tmp; mov.b64 {tmp,_r109},_d495; }cvt.u32.u64 _r721,_d495;shr.u32 _r722,_r721,3;sub.s32 _r110,_r109,_r722;shr.u64 _d497,_d495,2;
+and.b64 _d498,_d497,1;setp.ne.b64 _p353,_d498,0;setp.eq.b32 _p354,_r722,0;or.pred _p355,_p353,_p354;mov.b32 _r1061,_r110;@_p355 bra _L188;bra.uni _L189;_L188: setp.eq.b32 _p386,_r1061,_r110;
+@_p386 bra _L190;and.b32 _r130,_r108,1;setp.eq.b32 _p387,_r130,0;@_p387 bra _L191;bra.uni _L192;_L191: fence.acq_rel.gpu;bra.uni _L193;_L194: setp.lt.s32 _p385,_r1059,0;@_p385 bra _L189;bra.uni _L188;
+_L189: .pragma "nounroll";add.s32 _r112,_r106,-1;and.b32 _r723,_r1061,_r112;shr.u32 _r724,_r723,5;mul.wide.u32 _d515,_r724,8;add.s64 _d500,_d56,_d515;ld.relaxed.gpu.global.u64 _d499,[_d500];
+add.s32 _r725,_r1061,32;and.b32 _r726,_r725,_r112;shr.u32 _r727,_r726,5;mul.wide.u32 _d516,_r727,8;add.s64 _d502,_d56,_d516;ld.relaxed.gpu.global.u64 _d501,[_d502];add.s32 _r728,_r1061,64;
+and.b32 _r729,_r728,_r112;shr.u32 _r730,_r729,5;mul.wide.u32 _d517,_r730,8;add.s64 _d504,_d56,_d517;ld.relaxed.gpu.global.u64 _d503,[_d504];add.s32 _r731,_r1061,96;and.b32 _r732,_r731,_r112;
+shr.u32 _r733,_r732,5;mul.wide.u32 _d518,_r733,8;add.s64 _d506,_d56,_d518;ld.relaxed.gpu.global.u64 _d505,[_d506];add.s32 _r734,_r1061,128;and.b32 _r735,_r734,_r112;shr.u32 _r736,_r735,5;
+mul.wide.u32 _d519,_r736,8;add.s64 _d508,_d56,_d519;ld.relaxed.gpu.global.u64 _d507,[_d508];add.s32 _r737,_r1061,160;and.b32 _r738,_r737,_r112;shr.u32 _r739,_r738,5;mul.wide.u32 _d520,_r739,8;
+add.s64 _d510,_d56,_d520;ld.relaxed.gpu.global.u64 _d509,[_d510];add.s32 _r740,_r1061,192;and.b32 _r741,_r740,_r112;shr.u32 _r742,_r741,5;mul.wide.u32 _d521,_r742,8;add.s64 _d512,_d56,_d521;
+ld.relaxed.gpu.global.u64 _d511,[_d512];add.s32 _r743,_r1061,224;and.b32 _r744,_r743,_r112;shr.u32 _r745,_r744,5;mul.wide.u32 _d522,_r745,8;add.s64 _d514,_d56,_d522;
+ld.relaxed.gpu.global.u64 _d513,[_d514];cvt.u32.u64 _r746,_d499;max.u32 _r120,_r106,32;and.b32 _r747,_r1061,_r120;setp.ne.b32 _p356,_r747,0;selp.b32 _r748,-1,0,_p356;xor.b32 _r749,_r746,_r748;
+and.b32 _r750,_r1061,31;shr.u32 _r751,_r749,_r750;not.b32 _r121,_r751;setp.eq.b32 _p357,_r121,0;mov.b32 _r1057,32;@_p357 bra _L195;add.s32 _r752,_r121,-1;not.b32 _r753,_r121;and.b32 _r754,_r753,_r752;
+popc.b32 _r1057,_r754;_L195: and.b32 _r119,_r1061,-32;add.s32 _r1061,_r1057,_r1061;sub.s32 _r755,_r1061,_r119;add.s32 _r756,_r755,-32;setp.lt.s32 _p358,_r756,0;@_p358 bra _L196;
+cvt.u32.u64 _r757,_d501;and.b32 _r758,_r1061,_r120;setp.ne.b32 _p359,_r758,0;selp.b32 _r759,-1,0,_p359;xor.b32 _r760,_r757,_r759;and.b32 _r761,_r1061,31;shr.u32 _r762,_r760,_r761;not.b32 _r123,_r762;
+setp.eq.b32 _p360,_r123,0;mov.b32 _r1060,32;@_p360 bra _L197;add.s32 _r763,_r123,-1;not.b32 _r764,_r123;and.b32 _r765,_r764,_r763;popc.b32 _r1060,_r765;_L197: add.s32 _r1061,_r1060,_r1061;_L196:
+sub.s32 _r766,_r1061,_r119;add.s32 _r767,_r766,-64;setp.lt.s32 _p361,_r767,0;@_p361 bra _L198;cvt.u32.u64 _r113,_d503;and.b32 _r768,_r1061,_r120;setp.ne.b32 _p362,_r768,0;selp.b32 _r769,-1,0,_p362;
+xor.b32 _r770,_r113,_r769;and.b32 _r771,_r1061,31;shr.u32 _r772,_r770,_r771;not.b32 _r124,_r772;setp.eq.b32 _p363,_r124,0;mov.b32 _r1062,32;@_p363 bra _L199;add.s32 _r773,_r124,-1;not.b32 _r774,_r124;
+and.b32 _r775,_r774,_r773;popc.b32 _r1062,_r775;_L199: add.s32 _r1061,_r1062,_r1061;_L198: sub.s32 _r776,_r1061,_r119;add.s32 _r777,_r776,-96;setp.lt.s32 _p364,_r777,0;@_p364 bra _L200;
+cvt.u32.u64 _r114,_d505;and.b32 _r778,_r1061,_r120;setp.ne.b32 _p365,_r778,0;selp.b32 _r779,-1,0,_p365;xor.b32 _r780,_r114,_r779;and.b32 _r781,_r1061,31;shr.u32 _r782,_r780,_r781;not.b32 _r125,_r782;
+setp.eq.b32 _p366,_r125,0;mov.b32 _r1063,32;@_p366 bra _L201;add.s32 _r783,_r125,-1;not.b32 _r784,_r125;and.b32 _r785,_r784,_r783;popc.b32 _r1063,_r785;_L201: add.s32 _r1061,_r1063,_r1061;_L200:
+sub.s32 _r786,_r1061,_r119;add.s32 _r787,_r786,-128;setp.lt.s32 _p367,_r787,0;@_p367 bra _L202;cvt.u32.u64 _r115,_d507;and.b32 _r788,_r1061,_r120;setp.ne.b32 _p368,_r788,0;selp.b32 _r789,-1,0,_p368;
+xor.b32 _r790,_r115,_r789;and.b32 _r791,_r1061,31;shr.u32 _r792,_r790,_r791;not.b32 _r126,_r792;setp.eq.b32 _p369,_r126,0;mov.b32 _r1064,32;@_p369 bra _L203;add.s32 _r793,_r126,-1;not.b32 _r794,_r126;
+and.b32 _r795,_r794,_r793;popc.b32 _r1064,_r795;_L203: add.s32 _r1061,_r1064,_r1061;_L202: sub.s32 _r796,_r1061,_r119;add.s32 _r797,_r796,-160;setp.lt.s32 _p370,_r797,0;@_p370 bra _L204;
+cvt.u32.u64 _r116,_d509;and.b32 _r798,_r1061,_r120;setp.ne.b32 _p371,_r798,0;selp.b32 _r799,-1,0,_p371;xor.b32 _r800,_r116,_r799;and.b32 _r801,_r1061,31;shr.u32 _r802,_r800,_r801;not.b32 _r127,_r802;
+setp.eq.b32 _p372,_r127,0;mov.b32 _r1065,32;@_p372 bra _L205;add.s32 _r803,_r127,-1;not.b32 _r804,_r127;and.b32 _r805,_r804,_r803;popc.b32 _r1065,_r805;_L205: add.s32 _r1061,_r1065,_r1061;_L204:
+sub.s32 _r806,_r1061,_r119;add.s32 _r807,_r806,-192;setp.lt.s32 _p373,_r807,0;@_p373 bra _L206;cvt.u32.u64 _r117,_d511;and.b32 _r808,_r1061,_r120;setp.ne.b32 _p374,_r808,0;selp.b32 _r809,-1,0,_p374;
+xor.b32 _r810,_r117,_r809;and.b32 _r811,_r1061,31;shr.u32 _r812,_r810,_r811;not.b32 _r128,_r812;setp.eq.b32 _p375,_r128,0;mov.b32 _r1066,32;@_p375 bra _L207;add.s32 _r813,_r128,-1;not.b32 _r814,_r128;
+and.b32 _r815,_r814,_r813;popc.b32 _r1066,_r815;_L207: add.s32 _r1061,_r1066,_r1061;_L206: sub.s32 _r816,_r1061,_r119;add.s32 _r817,_r816,-224;setp.lt.s32 _p376,_r817,0;@_p376 bra _L208;
+cvt.u32.u64 _r118,_d513;and.b32 _r818,_r1061,_r120;setp.ne.b32 _p377,_r818,0;selp.b32 _r819,-1,0,_p377;xor.b32 _r820,_r118,_r819;and.b32 _r821,_r1061,31;shr.u32 _r822,_r820,_r821;not.b32 _r129,_r822;
+setp.eq.b32 _p378,_r129,0;mov.b32 _r1067,32;@_p378 bra _L209;add.s32 _r823,_r129,-1;not.b32 _r824,_r129;and.b32 _r825,_r824,_r823;popc.b32 _r1067,_r825;_L209: add.s32 _r1061,_r1067,_r1061;_L208:
+add.s32 _r826,_r119,256;setp.ne.b32 _p379,_r1061,_r826;sub.s32 _r1059,_r1061,_r109;setp.lt.s32 _p380,_r1059,0;and.pred _p381,_p379,_p380;@_p381 bra _L210;bra.uni _L194;_L210: and.b32 _r827,_r1061,31;
+or.b32 _r828,_r827,32;mov.b64 _d526,1;shl.b64 _d525,_d526,_r828;and.b32 _r829,_r1061,_r112;shr.u32 _r830,_r829,5;mul.wide.u32 _d527,_r830,8;add.s64 _d524,_d56,_d527;
+atom.relaxed.gpu.global.or.b64 _d523,[_d524],_d525;and.b32 _r831,_r1061,_r120;setp.ne.b32 _p382,_r831,0;cvt.u32.u64 _r832,_d523;selp.b32 _r833,-1,0,_p382;xor.b32 _r834,_r832,_r833;
+shr.u32 _r835,_r834,_r827;not.b32 _r122,_r835;setp.eq.b32 _p383,_r122,0;mov.b32 _r1058,32;@_p383 bra _L211;add.s32 _r836,_r122,-1;not.b32 _r837,_r122;and.b32 _r838,_r837,_r836;popc.b32 _r1058,_r838;
+_L211: setp.eq.b32 _p384,_r1058,0;@_p384 bra _L188;add.s32 _r1061,_r1058,_r1061;sub.s32 _r1059,_r1061,_r109;bra.uni _L194;_L187: mov.b32 _r1056,0;bra.uni _L212;_L213:
 ld.relaxed.gpu.global.u64 _d490,[_d693];and.b64 _d491,_d490,1;setp.ne.b64 _p346,_d491,0;not.pred _p347,_p346;@_p347 bra _L186;_L212: .pragma "nounroll";mov.u64 _d59,%%globaltimer;
-sub.s64 _d60,_d59,_d704;ld.b64 _d485,[_d693+192];ld.b64 _d486,[_d485];shr.u64 _d487,_d486,3;setp.le.u64 _p343,_d60,_d487;@_p343 bra _L214;add.s32 _r1054,_r1054,1;setp.eq.b32 _p344,_r1054,8;
-mov.b64 _d704,_d59;@_p344 bra _L215;_L214: setp.gt.u64 _p345,_d60,32000;@_p345 bra _L216;bra.uni _L213;_L216: shr.u64 _d488,_d60,7;min.u64 _d489,_d488,4000;cvt.u32.u64 _r717,_d489;nanosleep.u32 _r717;
-bra.uni _L213;_L192: fence.acq_rel.sys;_L193: and.b32 _r838,_r1059,65535;prmt.b32 _r837,_r838,0,0x123U;st.relaxed.sys.global.u32 [_d57],_r837;setp.eq.b64 _p388,_d58,0;@_p388 bra _L190;
-@_p387 bra _L217;bra.uni _L218;_L217: fence.acq_rel.gpu;bra.uni _L219;_L218: fence.acq_rel.sys;_L219: shr.u32 _r839,_r837,8;prmt.b32 _r840,_r107,0,0x123U;shr.u32 _r841,_r840,8;cvt.u64.u32 _d529,_r841;
-shl.b64 _d530,_d529,32;cvt.u64.u32 _d531,_r839;or.b64 _d528,_d530,_d531;st.mmio.relaxed.sys.global.u64 [_d58],_d528;_L190: sub.s32 _r843,_r1059,_r110;mul.wide.u32 _d534,_r843,8;not.b64 _d535,_d534;
-mov.u32 _r842,%%lanemask_lt; shr.u32 _r842,_r842,31;cvt.u64.u32 _d536,_r842;or.b64 _d533,_d536,_d535;atom.release.gpu.global.add.u64 _d532,[_d693],_d533;bra.uni _L185;_L215:
+sub.s64 _d60,_d59,_d704;ld.b64 _d485,[_d693+192];ld.b64 _d486,[_d485];shr.u64 _d487,_d486,3;setp.le.u64 _p343,_d60,_d487;@_p343 bra _L214;add.s32 _r1056,_r1056,1;setp.eq.b32 _p344,_r1056,8;
+mov.b64 _d704,_d59;@_p344 bra _L215;_L214: setp.gt.u64 _p345,_d60,32000;@_p345 bra _L216;bra.uni _L213;_L216: shr.u64 _d488,_d60,7;min.u64 _d489,_d488,4000;cvt.u32.u64 _r719,_d489;nanosleep.u32 _r719;
+bra.uni _L213;_L192: fence.acq_rel.sys;_L193: and.b32 _r840,_r1061,65535;prmt.b32 _r839,_r840,0,0x123U;st.relaxed.sys.global.u32 [_d57],_r839;setp.eq.b64 _p388,_d58,0;@_p388 bra _L190;
+@_p387 bra _L217;bra.uni _L218;_L217: fence.acq_rel.gpu;bra.uni _L219;_L218: fence.acq_rel.sys;_L219: shr.u32 _r841,_r839,8;prmt.b32 _r842,_r107,0,0x123U;shr.u32 _r843,_r842,8;cvt.u64.u32 _d529,_r843;
+shl.b64 _d530,_d529,32;cvt.u64.u32 _d531,_r841;or.b64 _d528,_d530,_d531;st.mmio.relaxed.sys.global.u64 [_d58],_d528;_L190: sub.s32 _r845,_r1061,_r110;mul.wide.u32 _d534,_r845,8;not.b64 _d535,_d534;
+mov.u32 _r844,%%lanemask_lt; shr.u32 _r844,_r844,31;cvt.u64.u32 _d536,_r844;or.b64 _d533,_d536,_d535;atom.release.gpu.global.add.u64 _d532,[_d693],_d533;bra.uni _L185;_L215:
 ld.relaxed.gpu.global.u64 _d705,[_d689];_L220: .pragma "nounroll";shr.u64 _d61,_d705,32;setp.ne.b64 _p348,_d61,0;@_p348 bra _L221;or.b64 _d492,_d705,25769803776;
-atom.release.gpu.global.cas.b64 _d62,[_d689],_d705,_d492;setp.eq.b64 _p352,_d62,_d705;mov.b32 _r1066,6;mov.b64 _d705,_d62;@_p352 bra _L222;bra.uni _L220;_L178: fence.acq_rel.sys;_L179:
-shr.u32 _r857,_r854,8;prmt.b32 _r858,_r103,0,0x123U;shr.u32 _r859,_r858,8;cvt.u64.u32 _d548,_r859;shl.b64 _d549,_d548,32;cvt.u64.u32 _d550,_r857;or.b64 _d547,_d549,_d550;
-st.mmio.relaxed.sys.global.u64 [_d51],_d547;_L176: shl.b64 _d553,_d41,3;not.b64 _d554,_d553;mov.u32 _r860,%%lanemask_lt; shr.u32 _r860,_r860,31;cvt.u64.u32 _d555,_r860;or.b64 _d552,_d555,_d554;
-atom.release.gpu.global.add.u64 _d551,[_d693],_d552;mov.b32 _r1066,26;bra.uni _L185;_L221: cvt.u32.u64 _r718,_d61;setp.gt.u64 _p349,_d705,111669149695;selp.b32 _r111,24,_r718,_p349;mov.b32 _r1066,7;
-setp.eq.b32 _p350,_r111,6;@_p350 bra _L222;setp.eq.b32 _p351,_r111,10;@_p351 bra _L222;mov.b32 _r1066,_r111;_L222: mov.b64 _d494,4;atom.relaxed.gpu.global.or.b64 _d493,[_d693],_d494;_L185:
-selp.b32 _r861,0,26,_p307;setp.eq.b32 _p393,_r1066,26;selp.b32 _r1068,_r861,_r1066,_p393;bra.uni _L142;_L133: mov.b32 _r1047,0;mov.b32 _r1030,_r1047;@_p523 bra _L223;
-ld.acquire.gpu.global.u64 _d343,[_d689];setp.gt.u64 _p199,_d343,4294967295;cvt.u32.u64 _r465,_d343;sub.s32 _r466,_r465,_r65;setp.lt.s32 _p200,_r466,0;or.pred _p201,_p199,_p200;
-selp.b32 _r1030,1,0,_p201;_L223: { .reg .pred vote,part; setp.ne.u32 vote,_r1030,0; setp.ne.u32 part,_r997,0;
-@part barrier.red.popc.u32 _r467,_r998,_r997,vote; @!part barrier.red.popc.u32 _r467,0,vote; }setp.eq.b32 _p202,_r467,0;@_p202 bra _L132;mov.u64 _d344,%%globaltimer;mov.b32 _r1043,26;@_p523 bra _L224;
-ld.relaxed.gpu.global.u64 _d346,[_d693];cvt.u32.u64 _r468,_d346;shr.u32 _r469,_r468,3;setp.ne.b32 _p203,_r469,0;{ .reg .b32 tmp; mov.b64 {tmp,_r470},_d346; }sub.s32 _r471,_r470,_r469;
-and.b32 _r472,_r471,31;setp.eq.b32 _p204,_r472,0;selp.b32 _r473,-31,0,_p204;selp.b32 _r474,_r473,0,_p203;add.s32 _r475,_r65,_r469;sub.s32 _r476,_r470,_r475;add.s32 _r477,_r476,_r474;
-setp.gt.s32 _p205,_r477,-1;@_p205 bra _L224;ld.b64 _d26,[_d693+136];ld.v2.b64 {_d27,_d28},[_d693+144];ld.v4.b32 {_r66,_r67,_r68,_r478},[_d693+160];mov.b64 _d348,2;
+atom.release.gpu.global.cas.b64 _d62,[_d689],_d705,_d492;setp.eq.b64 _p352,_d62,_d705;mov.b32 _r1068,6;mov.b64 _d705,_d62;@_p352 bra _L222;bra.uni _L220;_L178: fence.acq_rel.sys;_L179:
+shr.u32 _r859,_r856,8;prmt.b32 _r860,_r103,0,0x123U;shr.u32 _r861,_r860,8;cvt.u64.u32 _d548,_r861;shl.b64 _d549,_d548,32;cvt.u64.u32 _d550,_r859;or.b64 _d547,_d549,_d550;
+st.mmio.relaxed.sys.global.u64 [_d51],_d547;_L176: shl.b64 _d553,_d41,3;not.b64 _d554,_d553;mov.u32 _r862,%%lanemask_lt; shr.u32 _r862,_r862,31;cvt.u64.u32 _d555,_r862;or.b64 _d552,_d555,_d554;
+atom.release.gpu.global.add.u64 _d551,[_d693],_d552;mov.b32 _r1068,26;bra.uni _L185;_L221: cvt.u32.u64 _r720,_d61;setp.gt.u64 _p349,_d705,111669149695;selp.b32 _r111,24,_r720,_p349;mov.b32 _r1068,7;
+setp.eq.b32 _p350,_r111,6;@_p350 bra _L222;setp.eq.b32 _p351,_r111,10;@_p351 bra _L222;mov.b32 _r1068,_r111;_L222: mov.b64 _d494,4;atom.relaxed.gpu.global.or.b64 _d493,[_d693],_d494;_L185:
+selp.b32 _r863,0,26,_p307;setp.eq.b32 _p393,_r1068,26;selp.b32 _r1070,_r863,_r1068,_p393;bra.uni _L142;_L133: mov.b32 _r1049,0;mov.b32 _r1032,_r1049;@_p523 bra _L223;
+ld.acquire.gpu.global.u64 _d343,[_d689];setp.gt.u64 _p199,_d343,4294967295;cvt.u32.u64 _r467,_d343;sub.s32 _r468,_r467,_r65;setp.lt.s32 _p200,_r468,0;or.pred _p201,_p199,_p200;
+selp.b32 _r1032,1,0,_p201;_L223: { .reg .pred vote,part; setp.ne.u32 vote,_r1032,0; setp.ne.u32 part,_r999,0;
+@part barrier.red.popc.u32 _r469,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r469,0,vote; }setp.eq.b32 _p202,_r469,0;@_p202 bra _L132;mov.u64 _d344,%%globaltimer;mov.b32 _r1045,26;
+@_p523 bra _L224;ld.relaxed.gpu.global.u64 _d346,[_d693];cvt.u32.u64 _r470,_d346;shr.u32 _r471,_r470,3;setp.ne.b32 _p203,_r471,0;{ .reg .b32 tmp; mov.b64 {tmp,_r472},_d346; }sub.s32 _r473,_r472,_r471;
+and.b32 _r474,_r473,31;setp.eq.b32 _p204,_r474,0;selp.b32 _r475,-31,0,_p204;selp.b32 _r476,_r475,0,_p203;add.s32 _r477,_r65,_r471;sub.s32 _r478,_r472,_r477;add.s32 _r479,_r478,_r476;
+setp.gt.s32 _p205,_r479,-1;@_p205 bra _L224;ld.b64 _d26,[_d693+136];ld.v2.b64 {_d27,_d28},[_d693+144];ld.v4.b32 {_r66,_r67,_r68,_r480},[_d693+160];mov.b64 _d348,2;
 atom.release.gpu.global.or.b64 _d347,[_d693],_d348;and.b64 _d349,_d347,2;setp.ne.b64 _p206,_d349,0;@_p206 bra _L224;and.b64 _d350,_d347,1;setp.ne.b64 _p207,_d350,0;not.pred _p208,_p207;
 @_p208 bra _L225;mov.u64 _d694,%%globaltimer;ld.relaxed.gpu.global.u64 _d351,[_d693];and.b64 _d352,_d351,1;setp.ne.b64 _p209,_d352,0;not.pred _p210,_p209;@_p210 bra _L225;bra.uni _L226;_L225:
-mov.b64 _d364,3;atom.acquire.gpu.global.xor.b64 _d363,[_d693],_d364;{ .reg .b32 tmp; mov.b64 {tmp,_r69},_d363; }cvt.u32.u64 _r481,_d363;shr.u32 _r482,_r481,3;sub.s32 _r70,_r69,_r482;
-shr.u64 _d365,_d363,2;and.b64 _d366,_d365,1;setp.ne.b64 _p221,_d366,0;setp.eq.b32 _p222,_r482,0;or.pred _p223,_p221,_p222;mov.b32 _r1036,_r70;@_p223 bra _L227;bra.uni _L228;_L227:
-setp.eq.b32 _p254,_r1036,_r70;@_p254 bra _L229;and.b32 _r90,_r68,1;setp.eq.b32 _p255,_r90,0;@_p255 bra _L230;bra.uni _L231;_L230: fence.acq_rel.gpu;bra.uni _L232;_L151: cvt.u64.u32 _d700,_r1068;_L136:
-setp.ne.b64 _p406,_d700,0;selp.b32 _r873,1,0,_p406;{ .reg .pred vote,part; setp.ne.u32 vote,_r873,0; setp.ne.u32 part,_r997,0;
-@part barrier.red.popc.u32 _r872,_r998,_r997,vote; @!part barrier.red.popc.u32 _r872,0,vote; }setp.eq.b32 _p407,_r872,0;mov.b32 _r1047,0;@_p407 bra _L233;@_p523 bra _L234;cvt.u32.u64 _r874,_d700;
-st.shared.u32 [_r996],_r874;_L234: mov.b32 _r876,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r876,0; setp.ne.u32 part,_r997,0;
-@part barrier.red.popc.u32 _r875,_r998,_r997,vote; @!part barrier.red.popc.u32 _r875,0,vote; }ld.shared.u32 _r877,[_r996];{ .reg .pred vote,part; setp.ne.u32 vote,_r876,0; setp.ne.u32 part,_r997,0;
-@part barrier.red.popc.u32 _r878,_r998,_r997,vote; @!part barrier.red.popc.u32 _r878,0,vote; }setp.gt.u32 _p408,_r877,25;selp.b32 _r1047,24,_r877,_p408;_L233: mov.u64 _d562,%%globaltimer;
-sub.s64 _d564,_d562,_d425;setp.lt.u64 _p409,_d564,50000;or.pred _p410,_p523,_p409;@_p410 bra _L235;atom.relaxed.gpu.global.add.u64 _d563,[_d688],_d564;_L235: mov.pred _p549,-1;not.pred _p411,_p552;
-@_p411 bra _L130;mov.b32 _r880,-1;atom.relaxed.gpu.global.add.u32 _r879,[_d565],_r880;bra.uni _L130;_L236: setp.eq.b32 _p252,_r1033,0;@_p252 bra _L227;add.s32 _r1036,_r1033,_r1036;
-sub.s32 _r1034,_r1036,_r69;_L237: setp.lt.s32 _p253,_r1034,0;@_p253 bra _L228;bra.uni _L227;_L228: .pragma "nounroll";add.s32 _r72,_r66,-1;and.b32 _r483,_r1036,_r72;shr.u32 _r484,_r483,5;
-mul.wide.u32 _d383,_r484,8;add.s64 _d368,_d26,_d383;ld.relaxed.gpu.global.u64 _d367,[_d368];add.s32 _r485,_r1036,32;and.b32 _r486,_r485,_r72;shr.u32 _r487,_r486,5;mul.wide.u32 _d384,_r487,8;
-add.s64 _d370,_d26,_d384;ld.relaxed.gpu.global.u64 _d369,[_d370];add.s32 _r488,_r1036,64;and.b32 _r489,_r488,_r72;shr.u32 _r490,_r489,5;mul.wide.u32 _d385,_r490,8;add.s64 _d372,_d26,_d385;
-ld.relaxed.gpu.global.u64 _d371,[_d372];add.s32 _r491,_r1036,96;and.b32 _r492,_r491,_r72;shr.u32 _r493,_r492,5;mul.wide.u32 _d386,_r493,8;add.s64 _d374,_d26,_d386;
-ld.relaxed.gpu.global.u64 _d373,[_d374];add.s32 _r494,_r1036,128;and.b32 _r495,_r494,_r72;shr.u32 _r496,_r495,5;mul.wide.u32 _d387,_r496,8;add.s64 _d376,_d26,_d387;
-ld.relaxed.gpu.global.u64 _d375,[_d376];add.s32 _r497,_r1036,160;and.b32 _r498,_r497,_r72;shr.u32 _r499,_r498,5;mul.wide.u32 _d388,_r499,8;add.s64 _d378,_d26,_d388;
-ld.relaxed.gpu.global.u64 _d377,[_d378];add.s32 _r500,_r1036,192;and.b32 _r501,_r500,_r72;shr.u32 _r502,_r501,5;mul.wide.u32 _d389,_r502,8;add.s64 _d380,_d26,_d389;
-ld.relaxed.gpu.global.u64 _d379,[_d380];add.s32 _r503,_r1036,224;and.b32 _r504,_r503,_r72;shr.u32 _r505,_r504,5;mul.wide.u32 _d390,_r505,8;add.s64 _d382,_d26,_d390;
-ld.relaxed.gpu.global.u64 _d381,[_d382];cvt.u32.u64 _r506,_d367;max.u32 _r80,_r66,32;and.b32 _r507,_r1036,_r80;setp.ne.b32 _p224,_r507,0;selp.b32 _r508,-1,0,_p224;xor.b32 _r509,_r506,_r508;
-and.b32 _r510,_r1036,31;shr.u32 _r511,_r509,_r510;not.b32 _r81,_r511;setp.eq.b32 _p225,_r81,0;mov.b32 _r1032,32;@_p225 bra _L238;add.s32 _r512,_r81,-1;not.b32 _r513,_r81;and.b32 _r514,_r513,_r512;
-popc.b32 _r1032,_r514;_L238: and.b32 _r79,_r1036,-32;add.s32 _r1036,_r1032,_r1036;sub.s32 _r515,_r1036,_r79;add.s32 _r516,_r515,-32;setp.lt.s32 _p226,_r516,0;@_p226 bra _L239;cvt.u32.u64 _r517,_d369;
-and.b32 _r518,_r1036,_r80;setp.ne.b32 _p227,_r518,0;selp.b32 _r519,-1,0,_p227;xor.b32 _r520,_r517,_r519;and.b32 _r521,_r1036,31;shr.u32 _r522,_r520,_r521;not.b32 _r83,_r522;setp.eq.b32 _p228,_r83,0;
-mov.b32 _r1035,32;@_p228 bra _L240;add.s32 _r523,_r83,-1;not.b32 _r524,_r83;and.b32 _r525,_r524,_r523;popc.b32 _r1035,_r525;_L240: add.s32 _r1036,_r1035,_r1036;_L239: sub.s32 _r526,_r1036,_r79;
-add.s32 _r527,_r526,-64;setp.lt.s32 _p229,_r527,0;@_p229 bra _L241;cvt.u32.u64 _r73,_d371;and.b32 _r528,_r1036,_r80;setp.ne.b32 _p230,_r528,0;selp.b32 _r529,-1,0,_p230;xor.b32 _r530,_r73,_r529;
-and.b32 _r531,_r1036,31;shr.u32 _r532,_r530,_r531;not.b32 _r84,_r532;setp.eq.b32 _p231,_r84,0;mov.b32 _r1037,32;@_p231 bra _L242;add.s32 _r533,_r84,-1;not.b32 _r534,_r84;and.b32 _r535,_r534,_r533;
-popc.b32 _r1037,_r535;_L242: add.s32 _r1036,_r1037,_r1036;_L241: sub.s32 _r536,_r1036,_r79;add.s32 _r537,_r536,-96;setp.lt.s32 _p232,_r537,0;@_p232 bra _L243;cvt.u32.u64 _r74,_d373;
-and.b32 _r538,_r1036,_r80;setp.ne.b32 _p233,_r538,0;selp.b32 _r539,-1,0,_p233;xor.b32 _r540,_r74,_r539;and.b32 _r541,_r1036,31;shr.u32 _r542,_r540,_r541;not.b32 _r85,_r542;setp.eq.b32 _p234,_r85,0;
-mov.b32 _r1038,32;@_p234 bra _L244;add.s32 _r543,_r85,-1;not.b32 _r544,_r85;and.b32 _r545,_r544,_r543;popc.b32 _r1038,_r545;_L244: add.s32 _r1036,_r1038,_r1036;_L243: sub.s32 _r546,_r1036,_r79;
-add.s32 _r547,_r546,-128;setp.lt.s32 _p235,_r547,0;@_p235 bra _L245;cvt.u32.u64 _r75,_d375;and.b32 _r548,_r1036,_r80;setp.ne.b32 _p236,_r548,0;selp.b32 _r549,-1,0,_p236;xor.b32 _r550,_r75,_r549;
-and.b32 _r551,_r1036,31;shr.u32 _r552,_r550,_r551;not.b32 _r86,_r552;setp.eq.b32 _p237,_r86,0;mov.b32 _r1039,32;@_p237 bra _L246;add.s32 _r553,_r86,-1;not.b32 _r554,_r86;and.b32 _r555,_r554,_r553;
-popc.b32 _r1039,_r555;_L246: add.s32 _r1036,_r1039,_r1036;_L245: sub.s32 _r556,_r1036,_r79;add.s32 _r557,_r556,-160;setp.lt.s32 _p238,_r557,0;@_p238 bra _L247;cvt.u32.u64 _r76,_d377;
-and.b32 _r558,_r1036,_r80;setp.ne.b32 _p239,_r558,0;selp.b32 _r559,-1,0,_p239;xor.b32 _r560,_r76,_r559;and.b32 _r561,_r1036,31;shr.u32 _r562,_r560,_r561;not.b32 _r87,_r562;setp.eq.b32 _p240,_r87,0;
-mov.b32 _r1040,32;@_p240 bra _L248;add.s32 _r563,_r87,-1;not.b32 _r564,_r87;and.b32 _r565,_r564,_r563;popc.b32 _r1040,_r565;_L248: add.s32 _r1036,_r1040,_r1036;_L247: sub.s32 _r566,_r1036,_r79;
-add.s32 _r567,_r566,-192;setp.lt.s32 _p241,_r567,0;@_p241 bra _L249;cvt.u32.u64 _r77,_d379;and.b32 _r568,_r1036,_r80;setp.ne.b32 _p242,_r568,0;selp.b32 _r569,-1,0,_p242;xor.b32 _r570,_r77,_r569;
-and.b32 _r571,_r1036,31;shr.u32 _r572,_r570,_r571;not.b32 _r88,_r572;setp.eq.b32 _p243,_r88,0;mov.b32 _r1041,32;@_p243 bra _L250;add.s32 _r573,_r88,-1;not.b32 _r574,_r88;and.b32 _r575,_r574,_r573;
-popc.b32 _r1041,_r575;_L250: add.s32 _r1036,_r1041,_r1036;_L249: sub.s32 _r576,_r1036,_r79;add.s32 _r577,_r576,-224;setp.lt.s32 _p244,_r577,0;@_p244 bra _L251;cvt.u32.u64 _r78,_d381;
-and.b32 _r578,_r1036,_r80;setp.ne.b32 _p245,_r578,0;selp.b32 _r579,-1,0,_p245;xor.b32 _r580,_r78,_r579;and.b32 _r581,_r1036,31;shr.u32 _r582,_r580,_r581;not.b32 _r89,_r582;setp.eq.b32 _p246,_r89,0;
-mov.b32 _r1042,32;@_p246 bra _L252;add.s32 _r583,_r89,-1;not.b32 _r584,_r89;and.b32 _r585,_r584,_r583;popc.b32 _r1042,_r585;_L252: add.s32 _r1036,_r1042,_r1036;_L251: add.s32 _r586,_r79,256;
-setp.ne.b32 _p247,_r1036,_r586;sub.s32 _r1034,_r1036,_r69;setp.lt.s32 _p248,_r1034,0;and.pred _p249,_p247,_p248;@_p249 bra _L253;bra.uni _L237;_L253: and.b32 _r587,_r1036,31;or.b32 _r588,_r587,32;
-mov.b64 _d394,1;shl.b64 _d393,_d394,_r588;and.b32 _r589,_r1036,_r72;shr.u32 _r590,_r589,5;mul.wide.u32 _d395,_r590,8;add.s64 _d392,_d26,_d395;atom.relaxed.gpu.global.or.b64 _d391,[_d392],_d393;
-and.b32 _r591,_r1036,_r80;setp.ne.b32 _p250,_r591,0;cvt.u32.u64 _r592,_d391;selp.b32 _r593,-1,0,_p250;xor.b32 _r594,_r592,_r593;shr.u32 _r595,_r594,_r587;not.b32 _r82,_r595;setp.eq.b32 _p251,_r82,0;
-mov.b32 _r1033,32;@_p251 bra _L236;add.s32 _r596,_r82,-1;not.b32 _r597,_r82;and.b32 _r598,_r597,_r596;popc.b32 _r1033,_r598;bra.uni _L236;_L226: mov.b32 _r1031,0;bra.uni _L254;_L255:
+mov.b64 _d364,3;atom.acquire.gpu.global.xor.b64 _d363,[_d693],_d364;{ .reg .b32 tmp; mov.b64 {tmp,_r69},_d363; }cvt.u32.u64 _r483,_d363;shr.u32 _r484,_r483,3;sub.s32 _r70,_r69,_r484;
+shr.u64 _d365,_d363,2;and.b64 _d366,_d365,1;setp.ne.b64 _p221,_d366,0;setp.eq.b32 _p222,_r484,0;or.pred _p223,_p221,_p222;mov.b32 _r1038,_r70;@_p223 bra _L227;bra.uni _L228;_L227:
+setp.eq.b32 _p254,_r1038,_r70;@_p254 bra _L229;and.b32 _r90,_r68,1;setp.eq.b32 _p255,_r90,0;@_p255 bra _L230;bra.uni _L231;_L230: fence.acq_rel.gpu;bra.uni _L232;_L151: cvt.u64.u32 _d700,_r1070;_L136:
+setp.ne.b64 _p406,_d700,0;selp.b32 _r875,1,0,_p406;{ .reg .pred vote,part; setp.ne.u32 vote,_r875,0; setp.ne.u32 part,_r999,0;
+@part barrier.red.popc.u32 _r874,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r874,0,vote; }setp.eq.b32 _p407,_r874,0;mov.b32 _r1049,0;@_p407 bra _L233;@_p523 bra _L234;cvt.u32.u64 _r876,_d700;
+st.shared.u32 [_r998],_r876;_L234: { .reg .pred vote,part; setp.ne.u32 vote,_r239,0; setp.ne.u32 part,_r999,0;
+@part barrier.red.popc.u32 _r877,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r877,0,vote; }ld.shared.u32 _r878,[_r998];mov.b32 _r880,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r880,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r879,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r879,0,vote; }setp.gt.u32 _p408,_r878,25;
+selp.b32 _r1049,24,_r878,_p408;_L233: mov.u64 _d562,%%globaltimer;sub.s64 _d564,_d562,_d425;setp.lt.u64 _p409,_d564,50000;or.pred _p410,_p523,_p409;@_p410 bra _L235;
+atom.relaxed.gpu.global.add.u64 _d563,[_d688],_d564;_L235: mov.pred _p549,-1;not.pred _p411,_p552;@_p411 bra _L130;mov.b32 _r882,-1;atom.relaxed.gpu.global.add.u32 _r881,[_d565],_r882;bra.uni _L130;
+_L236: setp.eq.b32 _p252,_r1035,0;@_p252 bra _L227;add.s32 _r1038,_r1035,_r1038;sub.s32 _r1036,_r1038,_r69;_L237: setp.lt.s32 _p253,_r1036,0;@_p253 bra _L228;bra.uni _L227;_L228: .pragma "nounroll";
+add.s32 _r72,_r66,-1;and.b32 _r485,_r1038,_r72;shr.u32 _r486,_r485,5;mul.wide.u32 _d383,_r486,8;add.s64 _d368,_d26,_d383;ld.relaxed.gpu.global.u64 _d367,[_d368];add.s32 _r487,_r1038,32;
+and.b32 _r488,_r487,_r72;shr.u32 _r489,_r488,5;mul.wide.u32 _d384,_r489,8;add.s64 _d370,_d26,_d384;ld.relaxed.gpu.global.u64 _d369,[_d370];add.s32 _r490,_r1038,64;and.b32 _r491,_r490,_r72;
+shr.u32 _r492,_r491,5;mul.wide.u32 _d385,_r492,8;add.s64 _d372,_d26,_d385;ld.relaxed.gpu.global.u64 _d371,[_d372];add.s32 _r493,_r1038,96;and.b32 _r494,_r493,_r72;shr.u32 _r495,_r494,5;
+mul.wide.u32 _d386,_r495,8;add.s64 _d374,_d26,_d386;ld.relaxed.gpu.global.u64 _d373,[_d374];add.s32 _r496,_r1038,128;and.b32 _r497,_r496,_r72;shr.u32 _r498,_r497,5;mul.wide.u32 _d387,_r498,8;
+add.s64 _d376,_d26,_d387;ld.relaxed.gpu.global.u64 _d375,[_d376];add.s32 _r499,_r1038,160;and.b32 _r500,_r499,_r72;shr.u32 _r501,_r500,5;mul.wide.u32 _d388,_r501,8;add.s64 _d378,_d26,_d388;
+ld.relaxed.gpu.global.u64 _d377,[_d378];add.s32 _r502,_r1038,192;and.b32 _r503,_r502,_r72;shr.u32 _r504,_r503,5;mul.wide.u32 _d389,_r504,8;add.s64 _d380,_d26,_d389;
+ld.relaxed.gpu.global.u64 _d379,[_d380];add.s32 _r505,_r1038,224;and.b32 _r506,_r505,_r72;shr.u32 _r507,_r506,5;mul.wide.u32 _d390,_r507,8;add.s64 _d382,_d26,_d390;
+ld.relaxed.gpu.global.u64 _d381,[_d382];cvt.u32.u64 _r508,_d367;max.u32 _r80,_r66,32;and.b32 _r509,_r1038,_r80;setp.ne.b32 _p224,_r509,0;selp.b32 _r510,-1,0,_p224;xor.b32 _r511,_r508,_r510;
+and.b32 _r512,_r1038,31;shr.u32 _r513,_r511,_r512;not.b32 _r81,_r513;setp.eq.b32 _p225,_r81,0;mov.b32 _r1034,32;@_p225 bra _L238;add.s32 _r514,_r81,-1;not.b32 _r515,_r81;and.b32 _r516,_r515,_r514;
+popc.b32 _r1034,_r516;_L238: and.b32 _r79,_r1038,-32;add.s32 _r1038,_r1034,_r1038;sub.s32 _r517,_r1038,_r79;add.s32 _r518,_r517,-32;setp.lt.s32 _p226,_r518,0;@_p226 bra _L239;cvt.u32.u64 _r519,_d369;
+and.b32 _r520,_r1038,_r80;setp.ne.b32 _p227,_r520,0;selp.b32 _r521,-1,0,_p227;xor.b32 _r522,_r519,_r521;and.b32 _r523,_r1038,31;shr.u32 _r524,_r522,_r523;not.b32 _r83,_r524;setp.eq.b32 _p228,_r83,0;
+mov.b32 _r1037,32;@_p228 bra _L240;add.s32 _r525,_r83,-1;not.b32 _r526,_r83;and.b32 _r527,_r526,_r525;popc.b32 _r1037,_r527;_L240: add.s32 _r1038,_r1037,_r1038;_L239: sub.s32 _r528,_r1038,_r79;
+add.s32 _r529,_r528,-64;setp.lt.s32 _p229,_r529,0;@_p229 bra _L241;cvt.u32.u64 _r73,_d371;and.b32 _r530,_r1038,_r80;setp.ne.b32 _p230,_r530,0;selp.b32 _r531,-1,0,_p230;xor.b32 _r532,_r73,_r531;
+and.b32 _r533,_r1038,31;shr.u32 _r534,_r532,_r533;not.b32 _r84,_r534;setp.eq.b32 _p231,_r84,0;mov.b32 _r1039,32;@_p231 bra _L242;add.s32 _r535,_r84,-1;not.b32 _r536,_r84;and.b32 _r537,_r536,_r535;
+popc.b32 _r1039,_r537;_L242: add.s32 _r1038,_r1039,_r1038;_L241: sub.s32 _r538,_r1038,_r79;add.s32 _r539,_r538,-96;setp.lt.s32 _p232,_r539,0;@_p232 bra _L243;cvt.u32.u64 _r74,_d373;
+and.b32 _r540,_r1038,_r80;setp.ne.b32 _p233,_r540,0;selp.b32 _r541,-1,0,_p233;xor.b32 _r542,_r74,_r541;and.b32 _r543,_r1038,31;shr.u32 _r544,_r542,_r543;not.b32 _r85,_r544;setp.eq.b32 _p234,_r85,0;
+mov.b32 _r1040,32;@_p234 bra _L244;add.s32 _r545,_r85,-1;not.b32 _r546,_r85;and.b32 _r547,_r546,_r545;popc.b32 _r1040,_r547;_L244: add.s32 _r1038,_r1040,_r1038;_L243: sub.s32 _r548,_r1038,_r79;
+add.s32 _r549,_r548,-128;setp.lt.s32 _p235,_r549,0;@_p235 bra _L245;cvt.u32.u64 _r75,_d375;and.b32 _r550,_r1038,_r80;setp.ne.b32 _p236,_r550,0;selp.b32 _r551,-1,0,_p236;xor.b32 _r552,_r75,_r551;
+and.b32 _r553,_r1038,31;shr.u32 _r554,_r552,_r553;not.b32 _r86,_r554;setp.eq.b32 _p237,_r86,0;mov.b32 _r1041,32;@_p237 bra _L246;add.s32 _r555,_r86,-1;not.b32 _r556,_r86;and.b32 _r557,_r556,_r555;
+popc.b32 _r1041,_r557;_L246: add.s32 _r1038,_r1041,_r1038;_L245: sub.s32 _r558,_r1038,_r79;add.s32 _r559,_r558,-160;setp.lt.s32 _p238,_r559,0;@_p238 bra _L247;cvt.u32.u64 _r76,_d377;
+and.b32 _r560,_r1038,_r80;setp.ne.b32 _p239,_r560,0;selp.b32 _r561,-1,0,_p239;xor.b32 _r562,_r76,_r561;and.b32 _r563,_r1038,31;shr.u32 _r564,_r562,_r563;not.b32 _r87,_r564;setp.eq.b32 _p240,_r87,0;
+mov.b32 _r1042,32;@_p240 bra _L248;add.s32 _r565,_r87,-1;not.b32 _r566,_r87;and.b32 _r567,_r566,_r565;popc.b32 _r1042,_r567;_L248: add.s32 _r1038,_r1042,_r1038;_L247: sub.s32 _r568,_r1038,_r79;
+add.s32 _r569,_r568,-192;setp.lt.s32 _p241,_r569,0;@_p241 bra _L249;cvt.u32.u64 _r77,_d379;and.b32 _r570,_r1038,_r80;setp.ne.b32 _p242,_r570,0;selp.b32 _r571,-1,0,_p242;xor.b32 _r572,_r77,_r571;
+and.b32 _r573,_r1038,31;shr.u32 _r574,_r572,_r573;not.b32 _r88,_r574;setp.eq.b32 _p243,_r88,0;mov.b32 _r1043,32;@_p243 bra _L250;add.s32 _r575,_r88,-1;not.b32 _r576,_r88;and.b32 _r577,_r576,_r575;
+popc.b32 _r1043,_r577;_L250: add.s32 _r1038,_r1043,_r1038;_L249: sub.s32 _r578,_r1038,_r79;add.s32 _r579,_r578,-224;setp.lt.s32 _p244,_r579,0;@_p244 bra _L251;cvt.u32.u64 _r78,_d381;
+and.b32 _r580,_r1038,_r80;setp.ne.b32 _p245,_r580,0;selp.b32 _r581,-1,0,_p245;xor.b32 _r582,_r78,_r581;and.b32 _r583,_r1038,31;shr.u32 _r584,_r582,_r583;not.b32 _r89,_r584;setp.eq.b32 _p246,_r89,0;
+mov.b32 _r1044,32;@_p246 bra _L252;add.s32 _r585,_r89,-1;not.b32 _r586,_r89;and.b32 _r587,_r586,_r585;popc.b32 _r1044,_r587;_L252: add.s32 _r1038,_r1044,_r1038;_L251: add.s32 _r588,_r79,256;
+setp.ne.b32 _p247,_r1038,_r588;sub.s32 _r1036,_r1038,_r69;setp.lt.s32 _p248,_r1036,0;and.pred _p249,_p247,_p248;@_p249 bra _L253;bra.uni _L237;_L253: and.b32 _r589,_r1038,31;or.b32 _r590,_r589,32;
+mov.b64 _d394,1;shl.b64 _d393,_d394,_r590;and.b32 _r591,_r1038,_r72;shr.u32 _r592,_r591,5;mul.wide.u32 _d395,_r592,8;add.s64 _d392,_d26,_d395;atom.relaxed.gpu.global.or.b64 _d391,[_d392],_d393;
+and.b32 _r593,_r1038,_r80;setp.ne.b32 _p250,_r593,0;cvt.u32.u64 _r594,_d391;selp.b32 _r595,-1,0,_p250;xor.b32 _r596,_r594,_r595;shr.u32 _r597,_r596,_r589;not.b32 _r82,_r597;setp.eq.b32 _p251,_r82,0;
+mov.b32 _r1035,32;@_p251 bra _L236;add.s32 _r598,_r82,-1;not.b32 _r599,_r82;and.b32 _r600,_r599,_r598;popc.b32 _r1035,_r600;bra.uni _L236;_L226: mov.b32 _r1033,0;bra.uni _L254;_L255:
 ld.relaxed.gpu.global.u64 _d358,[_d693];and.b64 _d359,_d358,1;setp.ne.b64 _p214,_d359,0;not.pred _p215,_p214;@_p215 bra _L225;_L254: .pragma "nounroll";mov.u64 _d29,%%globaltimer;
-sub.s64 _d30,_d29,_d694;ld.b64 _d353,[_d693+192];ld.b64 _d354,[_d353];shr.u64 _d355,_d354,3;setp.le.u64 _p211,_d30,_d355;@_p211 bra _L256;add.s32 _r1031,_r1031,1;setp.eq.b32 _p212,_r1031,8;
-mov.b64 _d694,_d29;@_p212 bra _L257;_L256: setp.gt.u64 _p213,_d30,32000;@_p213 bra _L258;bra.uni _L255;_L258: shr.u64 _d356,_d30,7;min.u64 _d357,_d356,4000;cvt.u32.u64 _r479,_d357;nanosleep.u32 _r479;
-bra.uni _L255;_L231: fence.acq_rel.sys;_L232: and.b32 _r600,_r1036,65535;prmt.b32 _r599,_r600,0,0x123U;st.relaxed.sys.global.u32 [_d27],_r599;setp.eq.b64 _p256,_d28,0;@_p256 bra _L229;
-@_p255 bra _L259;bra.uni _L260;_L259: fence.acq_rel.gpu;bra.uni _L261;_L260: fence.acq_rel.sys;_L261: shr.u32 _r601,_r599,8;prmt.b32 _r602,_r67,0,0x123U;shr.u32 _r603,_r602,8;cvt.u64.u32 _d397,_r603;
-shl.b64 _d398,_d397,32;cvt.u64.u32 _d399,_r601;or.b64 _d396,_d398,_d399;st.mmio.relaxed.sys.global.u64 [_d28],_d396;_L229: sub.s32 _r605,_r1036,_r70;mul.wide.u32 _d402,_r605,8;not.b64 _d403,_d402;
-mov.u32 _r604,%%lanemask_lt; shr.u32 _r604,_r604,31;cvt.u64.u32 _d404,_r604;or.b64 _d401,_d404,_d403;atom.release.gpu.global.add.u64 _d400,[_d693],_d401;_L224: mov.u64 _d405,%%globaltimer;
-mov.b64 _d696,0;@_p523 bra _L262;max.u64 _d345,_d11,_d344;sub.s64 _d25,_d345,_d344;ld.b64 _d33,[_d693+192];mov.pred _p550,0;_L263: .pragma "nounroll";setp.ne.b32 _p257,_r1043,26;mov.b32 _r1046,_r1043;
-@_p257 bra _L264;ld.acquire.gpu.global.u64 _d699,[_d689];setp.gt.u64 _p258,_d699,4294967295;cvt.u32.u64 _r606,_d699;sub.s32 _r1044,_r606,_r65;setp.gt.s32 _p259,_r1044,-1;or.pred _p260,_p258,_p259;
-@_p260 bra _L265;ld.b32 _r607,[_d693+168];and.b32 _r91,_r607,1;setp.eq.b32 _p261,_r91,0;add.s64 _d413,_d693,528;@_p261 bra _L266;bra.uni _L267;_L266: ld.b64 _d34,[_d693+176];add.s64 _d406,_d34,60;
-ld.acquire.sys.global.u32 _r611,[_d406];prmt.b32 _r92,_r611,0,0x123U;and.b32 _r612,_r92,240;setp.ne.b32 _p264,_r612,208;@_p264 bra _L268;add.s64 _d411,_d34,52;ld.relaxed.sys.global.u32 _r614,[_d411];
-ld.b64 _d35,[_d693+248];setp.eq.b64 _p266,_d35,0;@_p266 bra _L269;ld.acquire.sys.global.u32 _r616,[_d35];setp.ne.b32 _p267,_r616,0;mov.b64 _d697,34359738368;@_p267 bra _L270;_L269:
-shr.u32 _r615,_r614,24;cvt.u16.u32 _s1,_r615;add.s16 _s7,_s1,-18;setp.lt.u16 _p268,_s7,2;@_p268 bra _L271;mov.b64 _d697,34359738368;setp.eq.b16 _p269,_s1,240;@_p269 bra _L270;setp.ne.b16 _p270,_s1,21;
-@_p270 bra _L272;bra.uni _L270;_L272: mov.b64 _d697,30064771072;bra.uni _L270;_L267: ld.relaxed.gpu.global.u32 _r608,[_d413];setp.eq.b32 _p262,_r608,0;@_p262 bra _L273;bra.uni _L274;_L273:
-mov.b32 _r610,1;atom.relaxed.gpu.global.or.b32 _r609,[_d413],_r610;setp.eq.b32 _p263,_r609,0;@_p263 bra _L266;bra.uni _L274;_L268: add.s32 _r613,_r92,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s4},_r613; }
+sub.s64 _d30,_d29,_d694;ld.b64 _d353,[_d693+192];ld.b64 _d354,[_d353];shr.u64 _d355,_d354,3;setp.le.u64 _p211,_d30,_d355;@_p211 bra _L256;add.s32 _r1033,_r1033,1;setp.eq.b32 _p212,_r1033,8;
+mov.b64 _d694,_d29;@_p212 bra _L257;_L256: setp.gt.u64 _p213,_d30,32000;@_p213 bra _L258;bra.uni _L255;_L258: shr.u64 _d356,_d30,7;min.u64 _d357,_d356,4000;cvt.u32.u64 _r481,_d357;nanosleep.u32 _r481;
+bra.uni _L255;_L231: fence.acq_rel.sys;_L232: and.b32 _r602,_r1038,65535;prmt.b32 _r601,_r602,0,0x123U;st.relaxed.sys.global.u32 [_d27],_r601;setp.eq.b64 _p256,_d28,0;@_p256 bra _L229;
+@_p255 bra _L259;bra.uni _L260;_L259: fence.acq_rel.gpu;bra.uni _L261;_L260: fence.acq_rel.sys;_L261: shr.u32 _r603,_r601,8;prmt.b32 _r604,_r67,0,0x123U;shr.u32 _r605,_r604,8;cvt.u64.u32 _d397,_r605;
+shl.b64 _d398,_d397,32;cvt.u64.u32 _d399,_r603;or.b64 _d396,_d398,_d399;st.mmio.relaxed.sys.global.u64 [_d28],_d396;_L229: sub.s32 _r607,_r1038,_r70;mul.wide.u32 _d402,_r607,8;not.b64 _d403,_d402;
+mov.u32 _r606,%%lanemask_lt; shr.u32 _r606,_r606,31;cvt.u64.u32 _d404,_r606;or.b64 _d401,_d404,_d403;atom.release.gpu.global.add.u64 _d400,[_d693],_d401;_L224: mov.u64 _d405,%%globaltimer;
+mov.b64 _d696,0;@_p523 bra _L262;max.u64 _d345,_d11,_d344;sub.s64 _d25,_d345,_d344;ld.b64 _d33,[_d693+192];mov.pred _p550,0;_L263: .pragma "nounroll";setp.ne.b32 _p257,_r1045,26;mov.b32 _r1048,_r1045;
+@_p257 bra _L264;ld.acquire.gpu.global.u64 _d699,[_d689];setp.gt.u64 _p258,_d699,4294967295;cvt.u32.u64 _r608,_d699;sub.s32 _r1046,_r608,_r65;setp.gt.s32 _p259,_r1046,-1;or.pred _p260,_p258,_p259;
+@_p260 bra _L265;ld.b32 _r609,[_d693+168];and.b32 _r91,_r609,1;setp.eq.b32 _p261,_r91,0;add.s64 _d413,_d693,528;@_p261 bra _L266;bra.uni _L267;_L266: ld.b64 _d34,[_d693+176];add.s64 _d406,_d34,60;
+ld.acquire.sys.global.u32 _r613,[_d406];prmt.b32 _r92,_r613,0,0x123U;and.b32 _r614,_r92,240;setp.ne.b32 _p264,_r614,208;@_p264 bra _L268;add.s64 _d411,_d34,52;ld.relaxed.sys.global.u32 _r616,[_d411];
+ld.b64 _d35,[_d693+248];setp.eq.b64 _p266,_d35,0;@_p266 bra _L269;ld.acquire.sys.global.u32 _r618,[_d35];setp.ne.b32 _p267,_r618,0;mov.b64 _d697,34359738368;@_p267 bra _L270;_L269:
+shr.u32 _r617,_r616,24;cvt.u16.u32 _s1,_r617;add.s16 _s7,_s1,-18;setp.lt.u16 _p268,_s7,2;@_p268 bra _L271;mov.b64 _d697,34359738368;setp.eq.b16 _p269,_s1,240;@_p269 bra _L270;setp.ne.b16 _p270,_s1,21;
+@_p270 bra _L272;bra.uni _L270;_L272: mov.b64 _d697,30064771072;bra.uni _L270;_L267: ld.relaxed.gpu.global.u32 _r610,[_d413];setp.eq.b32 _p262,_r610,0;@_p262 bra _L273;bra.uni _L274;_L273:
+mov.b32 _r612,1;atom.relaxed.gpu.global.or.b32 _r611,[_d413],_r612;setp.eq.b32 _p263,_r611,0;@_p263 bra _L266;bra.uni _L274;_L268: add.s32 _r615,_r92,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s4},_r615; }
 cvt.u16.u64 _s5,_d699;setp.eq.b16 _p265,_s4,_s5;@_p265 bra _L275;sub.s16 _s6,_s4,_s5;cvt.u64.u16 _d407,_s6;add.s64 _d408,_d699,_d407;and.b64 _d410,_d408,4294967295;
 atom.release.gpu.global.cas.b64 _d409,[_d689],_d699,_d410;bra.uni _L275;_L271: mov.b64 _d697,38654705664;_L270: ld.relaxed.gpu.global.u64 _d698,[_d689];_L276: .pragma "nounroll";
 setp.gt.u64 _p271,_d698,4294967295;@_p271 bra _L275;or.b64 _d412,_d698,_d697;atom.release.gpu.global.cas.b64 _d36,[_d689],_d698,_d412;setp.eq.b64 _p272,_d36,_d698;mov.b64 _d698,_d36;@_p272 bra _L275;
-bra.uni _L276;_L275: @_p261 bra _L274;mov.b32 _r617,0;st.relaxed.gpu.global.u32 [_d413],_r617;_L274: ld.acquire.gpu.global.u64 _d699,[_d689];cvt.u32.u64 _r618,_d699;sub.s32 _r1044,_r618,_r65;_L265:
-setp.lt.u64 _p273,_d699,4294967296;setp.lt.s32 _p274,_r1044,0;mov.b32 _r1046,26;and.pred _p275,_p273,_p274;@_p275 bra _L264;{ .reg .b32 tmp; mov.b64 {tmp,_r619},_d699; }
-setp.gt.u64 _p276,_d699,111669149695;selp.b32 _r93,24,_r619,_p276;mov.b32 _r1045,7;setp.eq.b32 _p277,_r93,10;@_p277 bra _L277;setp.eq.b32 _p278,_r93,6;@_p278 bra _L277;setp.ne.b32 _p279,_r93,0;
-@_p279 bra _L278;mov.b32 _r1045,26;bra.uni _L277;_L278: mov.b32 _r1045,_r93;_L277: setp.eq.b32 _p280,_r1045,26;selp.b32 _r1046,0,_r1045,_p280;_L264: setp.eq.b32 _p281,_r1046,26;@_p281 bra _L279;
+bra.uni _L276;_L275: @_p261 bra _L274;mov.b32 _r619,0;st.relaxed.gpu.global.u32 [_d413],_r619;_L274: ld.acquire.gpu.global.u64 _d699,[_d689];cvt.u32.u64 _r620,_d699;sub.s32 _r1046,_r620,_r65;_L265:
+setp.lt.u64 _p273,_d699,4294967296;setp.lt.s32 _p274,_r1046,0;mov.b32 _r1048,26;and.pred _p275,_p273,_p274;@_p275 bra _L264;{ .reg .b32 tmp; mov.b64 {tmp,_r621},_d699; }
+setp.gt.u64 _p276,_d699,111669149695;selp.b32 _r93,24,_r621,_p276;mov.b32 _r1047,7;setp.eq.b32 _p277,_r93,10;@_p277 bra _L277;setp.eq.b32 _p278,_r93,6;@_p278 bra _L277;setp.ne.b32 _p279,_r93,0;
+@_p279 bra _L278;mov.b32 _r1047,26;bra.uni _L277;_L278: mov.b32 _r1047,_r93;_L277: setp.eq.b32 _p280,_r1047,26;selp.b32 _r1048,0,_r1047,_p280;_L264: setp.eq.b32 _p281,_r1048,26;@_p281 bra _L279;
 bra.uni _L280;_L279: mov.b64 _d696,6;@_p550 bra _L262;mov.u64 _d414,%%globaltimer;sub.s64 _d37,_d414,_d405;min.u64 _d415,_d25,3000;setp.gt.u64 _p282,_d415,_d37;@_p282 bra _L281;shr.u64 _d416,_d414,17;
-cvt.u32.u64 _r620,_d416;or.b32 _r624,_r620,1;add.s64 _d417,_d33,32;ld.relaxed.gpu.global.u32 _r623,[_d417];sub.s32 _r621,_r623,_r624;setp.lt.u32 _p283,_r621,3;@_p283 bra _L281;
-setp.ne.b32 _p284,_r623,0;@_p284 bra _L282;bra.uni _L283;_L282: atom.relaxed.gpu.global.cas.b32 _r622,[_d417],_r623,_r624;setp.eq.b32 _p285,_r622,_r623;@_p285 bra _L283;bra.uni _L281;_L283:
-ld.b64 _d38,[_d33+24];setp.eq.b64 _p286,_d38,0;mov.pred _p551,0;@_p286 bra _L284;ld.relaxed.sys.global.u32 _r625,[_d38];setp.ne.b32 _p551,_r625,0;_L284: setp.eq.b32 _p287,_r623,0;
-xor.pred _p288,_p287,_p551;not.pred _p289,_p288;@_p289 bra _L285;selp.b32 _r626,0,_r624,_p551;st.relaxed.gpu.global.u32 [_d417],_r626;_L285: mov.b64 _d696,10;@_p551 bra _L262;_L281:
-setp.ge.u64 _p550,_d37,_d25;setp.lt.u64 _p290,_d37,32001;@_p290 bra _L263;shr.u64 _d418,_d37,7;min.u64 _d419,_d418,4000;cvt.u32.u64 _r627,_d419;nanosleep.u32 _r627;bra.uni _L263;_L280:
-cvt.u64.u32 _d696,_r1046;_L262: setp.ne.b64 _p291,_d696,0;selp.b32 _r629,1,0,_p291;{ .reg .pred vote,part; setp.ne.u32 vote,_r629,0; setp.ne.u32 part,_r997,0;
-@part barrier.red.popc.u32 _r628,_r998,_r997,vote; @!part barrier.red.popc.u32 _r628,0,vote; }setp.eq.b32 _p292,_r628,0;mov.b32 _r1047,0;@_p292 bra _L286;@_p523 bra _L287;cvt.u32.u64 _r630,_d696;
-st.shared.u32 [_r996],_r630;_L287: mov.b32 _r632,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r632,0; setp.ne.u32 part,_r997,0;
-@part barrier.red.popc.u32 _r631,_r998,_r997,vote; @!part barrier.red.popc.u32 _r631,0,vote; }ld.shared.u32 _r633,[_r996];{ .reg .pred vote,part; setp.ne.u32 vote,_r632,0; setp.ne.u32 part,_r997,0;
-@part barrier.red.popc.u32 _r634,_r998,_r997,vote; @!part barrier.red.popc.u32 _r634,0,vote; }setp.gt.u32 _p293,_r633,25;selp.b32 _r1047,24,_r633,_p293;_L286: mov.u64 _d420,%%globaltimer;
-sub.s64 _d422,_d420,_d405;setp.lt.u64 _p294,_d422,50000;or.pred _p295,_p523,_p294;@_p295 bra _L132;atom.relaxed.gpu.global.add.u64 _d421,[_d688],_d422;bra.uni _L132;_L257:
-ld.relaxed.gpu.global.u64 _d695,[_d689];_L288: .pragma "nounroll";shr.u64 _d31,_d695,32;setp.ne.b64 _p216,_d31,0;@_p216 bra _L289;or.b64 _d360,_d695,25769803776;
-atom.release.gpu.global.cas.b64 _d32,[_d689],_d695,_d360;setp.eq.b64 _p220,_d32,_d695;mov.b32 _r1043,6;mov.b64 _d695,_d32;@_p220 bra _L290;bra.uni _L288;_L289: cvt.u32.u64 _r480,_d31;
-setp.gt.u64 _p217,_d695,111669149695;selp.b32 _r71,24,_r480,_p217;mov.b32 _r1043,7;setp.eq.b32 _p218,_r71,6;@_p218 bra _L290;setp.eq.b32 _p219,_r71,10;@_p219 bra _L290;mov.b32 _r1043,_r71;_L290:
-mov.b64 _d362,4;atom.relaxed.gpu.global.or.b64 _d361,[_d693],_d362;bra.uni _L224;_L135: mov.b32 _r1070,0;setp.ne.b32 _p524,_r1047,0;@_p526 bra _L291;_L292: @_p524 bra _L293;bra.uni _L125;_L293:
-setp.eq.b32 _p419,_r1070,3;selp.b32 _r897,1,0,_p419;{ .reg .pred vote,part; setp.ne.u32 vote,_r897,0; setp.ne.u32 part,_r997,0;
-@part barrier.red.popc.u32 _r896,_r998,_r997,vote; @!part barrier.red.popc.u32 _r896,0,vote; }setp.eq.b32 _p420,_r896,0;@_p420 bra _L125;bra.uni _L294;_L291: mov.b32 _r1069,3;
-setp.eq.b32 _p412,_r1047,8;@_p412 bra _L295;@_p524 bra _L296;cvt.u64.u32 _d578,_r65;or.b64 _d577,_d578,4294967296;add.s64 _d576,_d693,512;st.relaxed.gpu.global.u64 [_d576],_d577;bra.uni _L292;_L295:
+cvt.u32.u64 _r622,_d416;or.b32 _r626,_r622,1;add.s64 _d417,_d33,32;ld.relaxed.gpu.global.u32 _r625,[_d417];sub.s32 _r623,_r625,_r626;setp.lt.u32 _p283,_r623,3;@_p283 bra _L281;
+setp.ne.b32 _p284,_r625,0;@_p284 bra _L282;bra.uni _L283;_L282: atom.relaxed.gpu.global.cas.b32 _r624,[_d417],_r625,_r626;setp.eq.b32 _p285,_r624,_r625;@_p285 bra _L283;bra.uni _L281;_L283:
+ld.b64 _d38,[_d33+24];setp.eq.b64 _p286,_d38,0;mov.pred _p551,0;@_p286 bra _L284;ld.relaxed.sys.global.u32 _r627,[_d38];setp.ne.b32 _p551,_r627,0;_L284: setp.eq.b32 _p287,_r625,0;
+xor.pred _p288,_p287,_p551;not.pred _p289,_p288;@_p289 bra _L285;selp.b32 _r628,0,_r626,_p551;st.relaxed.gpu.global.u32 [_d417],_r628;_L285: mov.b64 _d696,10;@_p551 bra _L262;_L281:
+setp.ge.u64 _p550,_d37,_d25;setp.lt.u64 _p290,_d37,32001;@_p290 bra _L263;shr.u64 _d418,_d37,7;min.u64 _d419,_d418,4000;cvt.u32.u64 _r629,_d419;nanosleep.u32 _r629;bra.uni _L263;_L280:
+cvt.u64.u32 _d696,_r1048;_L262: setp.ne.b64 _p291,_d696,0;selp.b32 _r631,1,0,_p291;{ .reg .pred vote,part; setp.ne.u32 vote,_r631,0; setp.ne.u32 part,_r999,0;
+@part barrier.red.popc.u32 _r630,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r630,0,vote; }setp.eq.b32 _p292,_r630,0;mov.b32 _r1049,0;@_p292 bra _L286;@_p523 bra _L287;cvt.u32.u64 _r632,_d696;
+st.shared.u32 [_r998],_r632;_L287: { .reg .pred vote,part; setp.ne.u32 vote,_r239,0; setp.ne.u32 part,_r999,0;
+@part barrier.red.popc.u32 _r633,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r633,0,vote; }ld.shared.u32 _r634,[_r998];mov.b32 _r636,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r636,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r635,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r635,0,vote; }setp.gt.u32 _p293,_r634,25;
+selp.b32 _r1049,24,_r634,_p293;_L286: mov.u64 _d420,%%globaltimer;sub.s64 _d422,_d420,_d405;setp.lt.u64 _p294,_d422,50000;or.pred _p295,_p523,_p294;@_p295 bra _L132;
+atom.relaxed.gpu.global.add.u64 _d421,[_d688],_d422;bra.uni _L132;_L257: ld.relaxed.gpu.global.u64 _d695,[_d689];_L288: .pragma "nounroll";shr.u64 _d31,_d695,32;setp.ne.b64 _p216,_d31,0;
+@_p216 bra _L289;or.b64 _d360,_d695,25769803776;atom.release.gpu.global.cas.b64 _d32,[_d689],_d695,_d360;setp.eq.b64 _p220,_d32,_d695;mov.b32 _r1045,6;mov.b64 _d695,_d32;@_p220 bra _L290;
+bra.uni _L288;_L289: cvt.u32.u64 _r482,_d31;setp.gt.u64 _p217,_d695,111669149695;selp.b32 _r71,24,_r482,_p217;mov.b32 _r1045,7;setp.eq.b32 _p218,_r71,6;@_p218 bra _L290;setp.eq.b32 _p219,_r71,10;
+@_p219 bra _L290;mov.b32 _r1045,_r71;_L290: mov.b64 _d362,4;atom.relaxed.gpu.global.or.b64 _d361,[_d693],_d362;bra.uni _L224;_L135: mov.b32 _r1072,0;setp.ne.b32 _p525,_r1049,0;@_p524 bra _L291;_L292:
+@_p525 bra _L293;bra.uni _L125;_L293: setp.eq.b32 _p419,_r1072,3;selp.b32 _r899,1,0,_p419;{ .reg .pred vote,part; setp.ne.u32 vote,_r899,0; setp.ne.u32 part,_r999,0;
+@part barrier.red.popc.u32 _r898,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r898,0,vote; }setp.eq.b32 _p420,_r898,0;@_p420 bra _L125;bra.uni _L294;_L291: mov.b32 _r1071,3;
+setp.eq.b32 _p412,_r1049,8;@_p412 bra _L295;@_p525 bra _L296;cvt.u64.u32 _d578,_r65;or.b64 _d577,_d578,4294967296;add.s64 _d576,_d693,512;st.relaxed.gpu.global.u64 [_d576],_d577;bra.uni _L292;_L295:
 ld.relaxed.gpu.global.u64 _d566,[_d693];and.b64 _d567,_d566,4;setp.eq.b64 _p413,_d567,0;@_p413 bra _L297;bra.uni _L296;_L297: @_p549 bra _L298;ld.acquire.gpu.global.u64 _d568,[_d689];
-ld.b64 _d570,[_d693+176];add.s64 _d569,_d570,60;ld.acquire.sys.global.u32 _r881,[_d569];prmt.b32 _r131,_r881,0,0x123U;and.b32 _r882,_r131,240;setp.ne.b32 _p414,_r882,208;mov.pred _p555,-1;
-@_p414 bra _L299;add.s64 _d571,_d570,52;ld.relaxed.sys.global.u32 _r883,[_d571];and.b32 _r884,_r883,-16777216;setp.eq.b32 _p555,_r884,-268435456;_L299: add.s32 _r885,_r131,65536;
-shr.u32 _r886,_r885,16;cvt.u32.u64 _r887,_d568;sub.s32 _r888,_r886,_r887;and.b32 _r889,_r888,65535;selp.b32 _r890,_r889,0,_p555;sub.s32 _r891,_r887,_r65;add.s32 _r892,_r891,_r890;
-setp.lt.s32 _p415,_r892,0;@_p415 bra _L296;_L298: add.s64 _d573,_d693,512;ld.relaxed.gpu.global.u64 _d572,[_d573];cvt.u64.u32 _d575,_r65;or.b64 _d574,_d575,4294967296;setp.eq.b64 _p416,_d572,_d574;
-selp.b32 _r1069,1,2,_p416;st.relaxed.gpu.global.u64 [_d573],_d574;_L296: setp.eq.b32 _p417,_r1069,2;mov.b32 _r1070,2;@_p417 bra _L292;add.s32 _r893,_r1047,-6;and.b32 _r894,_r893,-5;
-setp.eq.b32 _p418,_r894,0;mov.b32 _r1070,_r1069;@_p418 bra _L292;add.s64 _d579,_d693,548;mov.b32 _r895,1;st.relaxed.gpu.global.u32 [_d579],_r895;mov.b32 _r1070,_r1069;bra.uni _L292;_L127:
-setp.eq.b32 _p427,_r1029,_r55;@_p427 bra _L104;add.s32 _r1029,_r1029,1;bra.uni _L123;_L294: setp.ne.b64 _p421,_d82,0;and.pred _p422,_p421,_p526;@_p422 bra _L300;bra.uni _L105;_L300:
-ld.b64 _d65,[_d693+192];ld.b64 _d580,[_d65+96];setp.eq.b64 _p423,_d580,0;@_p423 bra _L105;add.s64 _d581,_d65,104;mov.b32 _r899,1;atom.relaxed.gpu.global.add.u32 _r898,[_d581],_r899;
-add.s32 _r132,_r898,1;and.b32 _r133,_r132,15;shl.b32 _r901,_r899,_r133;add.s64 _d595,_d65,108;atom.acquire.gpu.global.or.b32 _r900,[_d595],_r901;and.b32 _r902,_r901,_r900;setp.ne.b32 _p424,_r902,0;
+ld.b64 _d570,[_d693+176];add.s64 _d569,_d570,60;ld.acquire.sys.global.u32 _r883,[_d569];prmt.b32 _r131,_r883,0,0x123U;and.b32 _r884,_r131,240;setp.ne.b32 _p414,_r884,208;mov.pred _p555,-1;
+@_p414 bra _L299;add.s64 _d571,_d570,52;ld.relaxed.sys.global.u32 _r885,[_d571];and.b32 _r886,_r885,-16777216;setp.eq.b32 _p555,_r886,-268435456;_L299: add.s32 _r887,_r131,65536;
+shr.u32 _r888,_r887,16;cvt.u32.u64 _r889,_d568;sub.s32 _r890,_r888,_r889;and.b32 _r891,_r890,65535;selp.b32 _r892,_r891,0,_p555;sub.s32 _r893,_r889,_r65;add.s32 _r894,_r893,_r892;
+setp.lt.s32 _p415,_r894,0;@_p415 bra _L296;_L298: add.s64 _d573,_d693,512;ld.relaxed.gpu.global.u64 _d572,[_d573];cvt.u64.u32 _d575,_r65;or.b64 _d574,_d575,4294967296;setp.eq.b64 _p416,_d572,_d574;
+selp.b32 _r1071,1,2,_p416;st.relaxed.gpu.global.u64 [_d573],_d574;_L296: setp.eq.b32 _p417,_r1071,2;mov.b32 _r1072,2;@_p417 bra _L292;add.s32 _r895,_r1049,-6;and.b32 _r896,_r895,-5;
+setp.eq.b32 _p418,_r896,0;mov.b32 _r1072,_r1071;@_p418 bra _L292;add.s64 _d579,_d693,548;mov.b32 _r897,1;st.relaxed.gpu.global.u32 [_d579],_r897;mov.b32 _r1072,_r1071;bra.uni _L292;_L127:
+setp.eq.b32 _p427,_r1031,_r55;@_p427 bra _L104;add.s32 _r1031,_r1031,1;bra.uni _L123;_L294: setp.ne.b64 _p421,_d82,0;and.pred _p422,_p421,_p524;@_p422 bra _L300;bra.uni _L105;_L300:
+ld.b64 _d65,[_d693+192];ld.b64 _d580,[_d65+96];setp.eq.b64 _p423,_d580,0;@_p423 bra _L105;add.s64 _d581,_d65,104;mov.b32 _r901,1;atom.relaxed.gpu.global.add.u32 _r900,[_d581],_r901;
+add.s32 _r132,_r900,1;and.b32 _r133,_r132,15;shl.b32 _r903,_r901,_r133;add.s64 _d595,_d65,108;atom.acquire.gpu.global.or.b32 _r902,[_d595],_r903;and.b32 _r904,_r903,_r902;setp.ne.b32 _p424,_r904,0;
 @_p424 bra _L105;ld.b64 _d596,[_d65+96];mul.wide.u32 _d597,_r133,64;add.s64 _d582,_d596,_d597;mov.b64 _d583,0;st.relaxed.sys.global.u64 [_d582],_d583;fence.acq_rel.sys;
 ld.relaxed.gpu.global.u64 _d584,[_d693];shr.u64 _d589,_d584,32;ld.acquire.gpu.global.u64 _d585,[_d689];and.b64 _d587,_d585,4294967295;add.s64 _d586,_d582,40;st.relaxed.sys.global.u64 [_d586],_d587;
 add.s64 _d588,_d582,32;st.relaxed.sys.global.u64 [_d588],_d589;add.s64 _d590,_d582,24;st.relaxed.sys.global.u64 [_d590],_d583;add.s64 _d591,_d582,16;st.relaxed.sys.global.u64 [_d591],_d693;
-shl.b32 _r910,_r1047,16;or.b32 _r911,_r910,773;mov.u32 _r903,%%ctaid.x;mov.u32 _r904,%%ctaid.y;mov.u32 _r905,%%ctaid.z;mov.u32 _r906,%%nctaid.y;mad.lo.s32 _r912,_r906,_r905,_r904;
-mov.u32 _r907,%%nctaid.x;mad.lo.s32 _r913,_r912,_r907,_r903;cvt.u64.u32 _d598,_r913;shl.b64 _d599,_d598,32;cvt.u64.u32 _d600,_r911;or.b64 _d593,_d599,_d600;add.s64 _d592,_d582,8;
-st.relaxed.sys.global.u64 [_d592],_d593;cvt.u64.u32 _d594,_r132;st.release.sys.global.u64 [_d582],_d594;not.b32 _r909,_r901;atom.release.gpu.global.and.b32 _r908,[_d595],_r909;bra.uni _L105;_L49:
-setp.ne.b32 _p438,_r1047,26;@_p438 bra _L46;mov.b32 _r919,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r919,0; setp.ne.u32 part,_r997,0;
-@part barrier.red.popc.u32 _r918,_r998,_r997,vote; @!part barrier.red.popc.u32 _r918,0,vote; }_L48: setp.ge.u32 _p439,_r995,_r4;or.pred _p440,_p525,_p439;mov.b32 _r920,26;mov.b32 _r1047,_r920;
-@_p440 bra _L301;bra.uni _L302;_L301: mov.b32 _r1072,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1072,0; setp.ne.u32 part,_r997,0;
-@part barrier.red.popc.u32 _r927,_r998,_r997,vote; @!part barrier.red.popc.u32 _r927,0,vote; }setp.ne.b32 _p456,_r1047,26;selp.b32 _r929,1,0,_p456;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r929,0; setp.ne.u32 part,_r997,0;@part barrier.red.popc.u32 _r928,_r998,_r997,vote; @!part barrier.red.popc.u32 _r928,0,vote; }setp.eq.b32 _p457,_r928,0;
-@_p457 bra _L303;_L304: .pragma "nounroll";add.s32 _r1072,_r1072,1;setp.eq.b32 _p458,_r1047,26;selp.b32 _r932,0,_r1047,_p458;setp.eq.b32 _p459,_r1072,_r932;selp.b32 _r931,1,0,_p459;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r931,0; setp.ne.u32 part,_r997,0;@part barrier.red.popc.u32 _r930,_r998,_r997,vote; @!part barrier.red.popc.u32 _r930,0,vote; }setp.eq.b32 _p460,_r930,0;
-@_p460 bra _L304;setp.gt.u32 _p461,_r1072,25;selp.b32 _r1047,24,_r1072,_p461;_L303: setp.ne.b32 _p462,_r1047,26;@_p462 bra _L46;mov.u64 _d621,%%globaltimer;mov.b64 _d706,0;mov.u64 _d622,%%globaltimer;
-@_p523 bra _L305;max.u64 _d623,_d11,_d621;sub.s64 _d69,_d623,_d621;add.s64 _d70,_d5,_d95;mov.pred _p556,0;mov.b32 _r1073,0;mov.b32 _r1074,_r1073;_L306: .pragma "nounroll";add.s32 _r1074,_r1074,1;
-and.b32 _r135,_r1074,31;setp.ge.u32 _p463,_r1073,_r4;@_p463 bra _L307;mul.wide.u32 _d624,_r1073,8;add.s64 _d707,_d70,_d624;mov.b32 _r1075,_r1073;_L308: .pragma "nounroll";
-ld.acquire.sys.global.u64 _d625,[_d707];setp.gt.u64 _p464,_d625,_d12;mov.b32 _r1073,_r1075;@_p464 bra _L309;bra.uni _L307;_L309: add.s32 _r1075,_r1075,1;add.s64 _d707,_d707,8;
-setp.eq.b32 _p465,_r4,_r1075;mov.b32 _r1073,_r4;@_p465 bra _L307;bra.uni _L308;_L307: setp.ne.b32 _p466,_r135,0;setp.ge.u32 _p467,_r1073,_r4;or.pred _p468,_p466,_p467;mov.b32 _r1076,_r1073;
-@_p468 bra _L310;bra.uni _L311;_L310: setp.eq.b32 _p493,_r1073,_r4;selp.b32 _r1077,0,26,_p493;_L312: setp.eq.b32 _p494,_r1077,26;@_p494 bra _L313;bra.uni _L314;_L313: mov.b64 _d706,6;@_p556 bra _L305;
-mov.u64 _d651,%%globaltimer;sub.s64 _d77,_d651,_d622;min.u64 _d652,_d69,3000;setp.gt.u64 _p495,_d652,_d77;@_p495 bra _L315;shr.u64 _d653,_d651,17;cvt.u32.u64 _r949,_d653;or.b32 _r953,_r949,1;
-add.s64 _d654,_d87,32;ld.relaxed.gpu.global.u32 _r952,[_d654];sub.s32 _r950,_r952,_r953;setp.lt.u32 _p496,_r950,3;@_p496 bra _L315;setp.ne.b32 _p497,_r952,0;@_p497 bra _L316;bra.uni _L317;_L316:
-atom.relaxed.gpu.global.cas.b32 _r951,[_d654],_r952,_r953;setp.eq.b32 _p498,_r951,_r952;@_p498 bra _L317;bra.uni _L315;_L317: ld.b64 _d78,[_d87+24];setp.eq.b64 _p499,_d78,0;mov.pred _p557,0;
-@_p499 bra _L318;ld.relaxed.sys.global.u32 _r954,[_d78];setp.ne.b32 _p557,_r954,0;_L318: setp.eq.b32 _p500,_r952,0;xor.pred _p501,_p500,_p557;not.pred _p502,_p501;@_p502 bra _L319;
-selp.b32 _r955,0,_r953,_p557;st.relaxed.gpu.global.u32 [_d654],_r955;_L319: mov.b64 _d706,10;@_p557 bra _L305;_L315: setp.ge.u64 _p556,_d77,_d69;setp.lt.u64 _p503,_d77,32001;@_p503 bra _L306;
-shr.u64 _d655,_d77,7;min.u64 _d656,_d655,4000;cvt.u32.u64 _r956,_d656;nanosleep.u32 _r956;bra.uni _L306;_L320: cvt.u32.u64 _r948,_d71;add.s32 _r1076,_r948,1;setp.eq.b32 _p492,_r1076,_r4;
-@_p492 bra _L310;_L311: .pragma "nounroll";mul.wide.u32 _d631,_r1076,32;add.s64 _d632,_d3,_d631;ld.v2.b64 {_d628,_d633},[_d632];ld.relaxed.gpu.global.v2.u64 {_d626,_d627},[_d628];
-add.s64 _d630,_d628,16;ld.relaxed.gpu.global.v2.u64 {_d72,_d629},[_d630];shr.u64 _d634,_d629,40;cvt.u32.u64 _r933,_d634;cvt.u32.u64 _r934,_d633;setp.ne.b32 _p469,_r933,_r934;mov.b32 _r1077,2;
-@_p469 bra _L321;add.s64 _d636,_d72,384;ld.acquire.gpu.global.u64 _d635,[_d636];ld.b32 _r935,[_d72+168];and.b32 _r136,_r935,1;setp.eq.b32 _p470,_r136,0;add.s64 _d644,_d72,528;@_p470 bra _L322;
-bra.uni _L323;_L322: ld.b64 _d73,[_d72+176];add.s64 _d637,_d73,60;ld.acquire.sys.global.u32 _r939,[_d637];prmt.b32 _r137,_r939,0,0x123U;and.b32 _r940,_r137,240;setp.ne.b32 _p473,_r940,208;
-@_p473 bra _L324;add.s64 _d642,_d73,52;ld.relaxed.sys.global.u32 _r942,[_d642];ld.b64 _d74,[_d72+248];setp.eq.b64 _p475,_d74,0;@_p475 bra _L325;ld.acquire.sys.global.u32 _r944,[_d74];
-setp.ne.b32 _p476,_r944,0;mov.b64 _d708,34359738368;@_p476 bra _L326;_L325: shr.u32 _r943,_r942,24;cvt.u16.u32 _s3,_r943;add.s16 _s15,_s3,-18;setp.lt.u16 _p477,_s15,2;@_p477 bra _L327;
+shl.b32 _r912,_r1049,16;or.b32 _r913,_r912,773;mov.u32 _r905,%%ctaid.x;mov.u32 _r906,%%ctaid.y;mov.u32 _r907,%%ctaid.z;mov.u32 _r908,%%nctaid.y;mad.lo.s32 _r914,_r908,_r907,_r906;
+mov.u32 _r909,%%nctaid.x;mad.lo.s32 _r915,_r914,_r909,_r905;cvt.u64.u32 _d598,_r915;shl.b64 _d599,_d598,32;cvt.u64.u32 _d600,_r913;or.b64 _d593,_d599,_d600;add.s64 _d592,_d582,8;
+st.relaxed.sys.global.u64 [_d592],_d593;cvt.u64.u32 _d594,_r132;st.release.sys.global.u64 [_d582],_d594;not.b32 _r911,_r903;atom.release.gpu.global.and.b32 _r910,[_d595],_r911;bra.uni _L105;_L49:
+setp.ne.b32 _p438,_r1049,26;@_p438 bra _L46;mov.b32 _r921,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r921,0; setp.ne.u32 part,_r999,0;
+@part barrier.red.popc.u32 _r920,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r920,0,vote; }_L48: setp.ge.u32 _p439,_r997,_r4;or.pred _p440,_p526,_p439;mov.b32 _r922,26;mov.b32 _r1049,_r922;
+@_p440 bra _L301;bra.uni _L302;_L301: mov.b32 _r1074,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1074,0; setp.ne.u32 part,_r999,0;
+@part barrier.red.popc.u32 _r929,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r929,0,vote; }setp.ne.b32 _p456,_r1049,26;selp.b32 _r931,1,0,_p456;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r931,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r930,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r930,0,vote; }setp.eq.b32 _p457,_r930,0;
+@_p457 bra _L303;_L304: .pragma "nounroll";add.s32 _r1074,_r1074,1;setp.eq.b32 _p458,_r1049,26;selp.b32 _r934,0,_r1049,_p458;setp.eq.b32 _p459,_r1074,_r934;selp.b32 _r933,1,0,_p459;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r933,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r932,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r932,0,vote; }setp.eq.b32 _p460,_r932,0;
+@_p460 bra _L304;setp.gt.u32 _p461,_r1074,25;selp.b32 _r1049,24,_r1074,_p461;_L303: setp.ne.b32 _p462,_r1049,26;@_p462 bra _L46;mov.u64 _d621,%%globaltimer;mov.b64 _d706,0;mov.u64 _d622,%%globaltimer;
+@_p523 bra _L305;max.u64 _d623,_d11,_d621;sub.s64 _d69,_d623,_d621;add.s64 _d70,_d5,_d95;mov.pred _p556,0;mov.b32 _r1075,0;mov.b32 _r1076,_r1075;_L306: .pragma "nounroll";add.s32 _r1076,_r1076,1;
+and.b32 _r135,_r1076,31;setp.ge.u32 _p463,_r1075,_r4;@_p463 bra _L307;mul.wide.u32 _d624,_r1075,8;add.s64 _d707,_d70,_d624;mov.b32 _r1077,_r1075;_L308: .pragma "nounroll";
+ld.acquire.sys.global.u64 _d625,[_d707];setp.gt.u64 _p464,_d625,_d12;mov.b32 _r1075,_r1077;@_p464 bra _L309;bra.uni _L307;_L309: add.s32 _r1077,_r1077,1;add.s64 _d707,_d707,8;
+setp.eq.b32 _p465,_r4,_r1077;mov.b32 _r1075,_r4;@_p465 bra _L307;bra.uni _L308;_L307: setp.ne.b32 _p466,_r135,0;setp.ge.u32 _p467,_r1075,_r4;or.pred _p468,_p466,_p467;mov.b32 _r1078,_r1075;
+@_p468 bra _L310;bra.uni _L311;_L310: setp.eq.b32 _p493,_r1075,_r4;selp.b32 _r1079,0,26,_p493;_L312: setp.eq.b32 _p494,_r1079,26;@_p494 bra _L313;bra.uni _L314;_L313: mov.b64 _d706,6;@_p556 bra _L305;
+mov.u64 _d651,%%globaltimer;sub.s64 _d77,_d651,_d622;min.u64 _d652,_d69,3000;setp.gt.u64 _p495,_d652,_d77;@_p495 bra _L315;shr.u64 _d653,_d651,17;cvt.u32.u64 _r951,_d653;or.b32 _r955,_r951,1;
+add.s64 _d654,_d87,32;ld.relaxed.gpu.global.u32 _r954,[_d654];sub.s32 _r952,_r954,_r955;setp.lt.u32 _p496,_r952,3;@_p496 bra _L315;setp.ne.b32 _p497,_r954,0;@_p497 bra _L316;bra.uni _L317;_L316:
+atom.relaxed.gpu.global.cas.b32 _r953,[_d654],_r954,_r955;setp.eq.b32 _p498,_r953,_r954;@_p498 bra _L317;bra.uni _L315;_L317: ld.b64 _d78,[_d87+24];setp.eq.b64 _p499,_d78,0;mov.pred _p557,0;
+@_p499 bra _L318;ld.relaxed.sys.global.u32 _r956,[_d78];setp.ne.b32 _p557,_r956,0;_L318: setp.eq.b32 _p500,_r954,0;xor.pred _p501,_p500,_p557;not.pred _p502,_p501;@_p502 bra _L319;
+selp.b32 _r957,0,_r955,_p557;st.relaxed.gpu.global.u32 [_d654],_r957;_L319: mov.b64 _d706,10;@_p557 bra _L305;_L315: setp.ge.u64 _p556,_d77,_d69;setp.lt.u64 _p503,_d77,32001;@_p503 bra _L306;
+shr.u64 _d655,_d77,7;min.u64 _d656,_d655,4000;cvt.u32.u64 _r958,_d656;nanosleep.u32 _r958;bra.uni _L306;_L320: cvt.u32.u64 _r950,_d71;add.s32 _r1078,_r950,1;setp.eq.b32 _p492,_r1078,_r4;
+@_p492 bra _L310;_L311: .pragma "nounroll";mul.wide.u32 _d631,_r1078,32;add.s64 _d632,_d3,_d631;ld.v2.b64 {_d628,_d633},[_d632];ld.relaxed.gpu.global.v2.u64 {_d626,_d627},[_d628];
+add.s64 _d630,_d628,16;ld.relaxed.gpu.global.v2.u64 {_d72,_d629},[_d630];shr.u64 _d634,_d629,40;cvt.u32.u64 _r935,_d634;cvt.u32.u64 _r936,_d633;setp.ne.b32 _p469,_r935,_r936;mov.b32 _r1079,2;
+@_p469 bra _L321;add.s64 _d636,_d72,384;ld.acquire.gpu.global.u64 _d635,[_d636];ld.b32 _r937,[_d72+168];and.b32 _r136,_r937,1;setp.eq.b32 _p470,_r136,0;add.s64 _d644,_d72,528;@_p470 bra _L322;
+bra.uni _L323;_L322: ld.b64 _d73,[_d72+176];add.s64 _d637,_d73,60;ld.acquire.sys.global.u32 _r941,[_d637];prmt.b32 _r137,_r941,0,0x123U;and.b32 _r942,_r137,240;setp.ne.b32 _p473,_r942,208;
+@_p473 bra _L324;add.s64 _d642,_d73,52;ld.relaxed.sys.global.u32 _r944,[_d642];ld.b64 _d74,[_d72+248];setp.eq.b64 _p475,_d74,0;@_p475 bra _L325;ld.acquire.sys.global.u32 _r946,[_d74];
+setp.ne.b32 _p476,_r946,0;mov.b64 _d708,34359738368;@_p476 bra _L326;_L325: shr.u32 _r945,_r944,24;cvt.u16.u32 _s3,_r945;add.s16 _s15,_s3,-18;setp.lt.u16 _p477,_s15,2;@_p477 bra _L327;
 mov.b64 _d708,34359738368;setp.eq.b16 _p478,_s3,240;@_p478 bra _L326;setp.ne.b16 _p479,_s3,21;@_p479 bra _L328;bra.uni _L326;_L328: mov.b64 _d708,30064771072;bra.uni _L326;_L323:
-ld.relaxed.gpu.global.u32 _r936,[_d644];setp.eq.b32 _p471,_r936,0;@_p471 bra _L329;bra.uni _L330;_L329: mov.b32 _r938,1;atom.relaxed.gpu.global.or.b32 _r937,[_d644],_r938;setp.eq.b32 _p472,_r937,0;
-@_p472 bra _L322;bra.uni _L330;_L324: add.s32 _r941,_r137,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s12},_r941; }cvt.u16.u64 _s13,_d635;setp.eq.b16 _p474,_s12,_s13;@_p474 bra _L331;sub.s16 _s14,_s12,_s13;
+ld.relaxed.gpu.global.u32 _r938,[_d644];setp.eq.b32 _p471,_r938,0;@_p471 bra _L329;bra.uni _L330;_L329: mov.b32 _r940,1;atom.relaxed.gpu.global.or.b32 _r939,[_d644],_r940;setp.eq.b32 _p472,_r939,0;
+@_p472 bra _L322;bra.uni _L330;_L324: add.s32 _r943,_r137,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s12},_r943; }cvt.u16.u64 _s13,_d635;setp.eq.b16 _p474,_s12,_s13;@_p474 bra _L331;sub.s16 _s14,_s12,_s13;
 cvt.u64.u16 _d638,_s14;add.s64 _d639,_d635,_d638;and.b64 _d641,_d639,4294967295;atom.release.gpu.global.cas.b64 _d640,[_d636],_d635,_d641;bra.uni _L331;_L327: mov.b64 _d708,38654705664;_L326:
 ld.relaxed.gpu.global.u64 _d709,[_d636];_L332: .pragma "nounroll";setp.gt.u64 _p480,_d709,4294967295;@_p480 bra _L331;or.b64 _d643,_d709,_d708;atom.release.gpu.global.cas.b64 _d75,[_d636],_d709,_d643;
-setp.eq.b64 _p481,_d75,_d709;mov.b64 _d709,_d75;@_p481 bra _L331;bra.uni _L332;_L331: @_p470 bra _L330;mov.b32 _r945,0;st.relaxed.gpu.global.u32 [_d644],_r945;_L330: ld.b64 _d645,[_d72+248];
-setp.eq.b64 _p482,_d645,0;@_p482 bra _L333;ld.acquire.sys.global.u32 _r946,[_d645];setp.ne.b32 _p483,_r946,0;@_p483 bra _L334;bra.uni _L333;_L334: ld.relaxed.gpu.global.u64 _d710,[_d636];_L335:
+setp.eq.b64 _p481,_d75,_d709;mov.b64 _d709,_d75;@_p481 bra _L331;bra.uni _L332;_L331: @_p470 bra _L330;mov.b32 _r947,0;st.relaxed.gpu.global.u32 [_d644],_r947;_L330: ld.b64 _d645,[_d72+248];
+setp.eq.b64 _p482,_d645,0;@_p482 bra _L333;ld.acquire.sys.global.u32 _r948,[_d645];setp.ne.b32 _p483,_r948,0;@_p483 bra _L334;bra.uni _L333;_L334: ld.relaxed.gpu.global.u64 _d710,[_d636];_L335:
 .pragma "nounroll";setp.gt.u64 _p484,_d710,4294967295;@_p484 bra _L333;or.b64 _d646,_d710,34359738368;atom.release.gpu.global.cas.b64 _d76,[_d636],_d710,_d646;setp.eq.b64 _p485,_d76,_d710;
-mov.b64 _d710,_d76;@_p485 bra _L333;bra.uni _L335;_L333: ld.acquire.gpu.global.u64 _d647,[_d636];{ .reg .b32 tmp; mov.b64 {tmp,_r947},_d647; }setp.gt.u64 _p486,_d647,111669149695;
-selp.b32 _r138,24,_r947,_p486;setp.eq.b32 _p487,_r138,0;@_p487 bra _L336;mov.b32 _r1077,7;setp.eq.b32 _p488,_r138,6;@_p488 bra _L321;setp.eq.b32 _p489,_r138,10;@_p489 bra _L321;mov.b32 _r1077,_r138;
-bra.uni _L321;_L336: mov.b32 _r1077,26;_L321: cvt.u64.u32 _d71,_r1076;setp.eq.b32 _p490,_r1077,26;@_p490 bra _L320;shl.b64 _d650,_d71,3;add.s64 _d649,_d6,_d650;ld.acquire.sys.global.u64 _d648,[_d649];
-setp.le.u64 _p491,_d648,_d12;@_p491 bra _L312;bra.uni _L320;_L302: mov.b32 _r1071,0;bra.uni _L337;_L338: mov.b32 _r1047,26;_L339: setp.eq.b32 _p454,_r1047,26;@_p454 bra _L340;bra.uni _L301;_L340:
+mov.b64 _d710,_d76;@_p485 bra _L333;bra.uni _L335;_L333: ld.acquire.gpu.global.u64 _d647,[_d636];{ .reg .b32 tmp; mov.b64 {tmp,_r949},_d647; }setp.gt.u64 _p486,_d647,111669149695;
+selp.b32 _r138,24,_r949,_p486;setp.eq.b32 _p487,_r138,0;@_p487 bra _L336;mov.b32 _r1079,7;setp.eq.b32 _p488,_r138,6;@_p488 bra _L321;setp.eq.b32 _p489,_r138,10;@_p489 bra _L321;mov.b32 _r1079,_r138;
+bra.uni _L321;_L336: mov.b32 _r1079,26;_L321: cvt.u64.u32 _d71,_r1078;setp.eq.b32 _p490,_r1079,26;@_p490 bra _L320;shl.b64 _d650,_d71,3;add.s64 _d649,_d6,_d650;ld.acquire.sys.global.u64 _d648,[_d649];
+setp.le.u64 _p491,_d648,_d12;@_p491 bra _L312;bra.uni _L320;_L302: mov.b32 _r1073,0;bra.uni _L337;_L338: mov.b32 _r1049,26;_L339: setp.eq.b32 _p454,_r1049,26;@_p454 bra _L340;bra.uni _L301;_L340:
 setp.eq.b64 _p449,_d607,0;add.s64 _d615,_d607,_d7;selp.b64 _d67,0,_d615,_p449;atom.relaxed.sys.global.max.u64 _d618,[_d67],_d13;add.s64 _d619,_d604,512;mov.b64 _d620,0;
-st.relaxed.gpu.global.u64 [_d619],_d620;add.s32 _r1071,_r1071,_r999;add.s32 _r926,_r995,_r1071;setp.lt.u32 _p455,_r926,_r4;mov.b32 _r1047,_r920;@_p455 bra _L337;bra.uni _L301;_L337: .pragma "nounroll";
-add.s32 _r921,_r995,_r1071;mul.wide.u32 _d610,_r921,32;add.s64 _d611,_d3,_d610;ld.v2.b64 {_d603,_d66},[_d611+16];ld.relaxed.gpu.global.v2.u64 {_d601,_d602},[_d603];add.s64 _d606,_d603,16;
-ld.relaxed.gpu.global.v2.u64 {_d604,_d605},[_d606];add.s64 _d609,_d603,32;ld.relaxed.gpu.global.v2.u64 {_d607,_d608},[_d609];setp.ne.b32 _p441,_r1071,0;@_p441 bra _L341;@_p527 bra _L342;
-fence.acq_rel.sys;bra.uni _L341;_L342: fence.acq_rel.gpu;_L341: and.b64 _d612,_d601,7;setp.eq.b64 _p442,_d612,0;cvt.u32.u64 _r922,_d66;shr.u64 _d613,_d605,39;cvt.u32.u64 _r923,_d613;
-shl.b32 _r924,_r922,1;setp.eq.b32 _p443,_r924,_r923;setp.ge.u64 _p444,_d602,_d7;sub.s64 _d614,_d602,_d7;setp.gt.u64 _p445,_d614,7;and.pred _p446,_p444,_p445;and.pred _p447,_p446,_p443;
-and.pred _p448,_p447,_p442;mov.b32 _r1047,8;@_p448 bra _L343;bra.uni _L301;_L343: @_p1 bra _L344;bra.uni _L340;_L344: add.s64 _d617,_d604,384;ld.relaxed.gpu.global.u64 _d616,[_d617];
-{ .reg .b32 tmp; mov.b64 {tmp,_r925},_d616; }setp.gt.u64 _p450,_d616,111669149695;selp.b32 _r134,24,_r925,_p450;setp.eq.b32 _p451,_r134,0;@_p451 bra _L338;mov.b32 _r1047,7;setp.eq.b32 _p452,_r134,10;
-@_p452 bra _L339;setp.ne.b32 _p453,_r134,6;@_p453 bra _L345;bra.uni _L339;_L345: mov.b32 _r1047,_r134;bra.uni _L339;_L44: shl.b64 _d715,_d13,2;mov.b32 _r1047,26;bra.uni _L46;_L314:
-cvt.u64.u32 _d706,_r1077;_L305: setp.ne.b64 _p504,_d706,0;selp.b32 _r958,1,0,_p504;{ .reg .pred vote,part; setp.ne.u32 vote,_r958,0; setp.ne.u32 part,_r997,0;
-@part barrier.red.popc.u32 _r957,_r998,_r997,vote; @!part barrier.red.popc.u32 _r957,0,vote; }setp.eq.b32 _p505,_r957,0;mov.b32 _r1078,0;@_p505 bra _L346;@_p523 bra _L347;cvt.u32.u64 _r959,_d706;
-st.shared.u32 [_r996],_r959;_L347: mov.b32 _r961,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r961,0; setp.ne.u32 part,_r997,0;
-@part barrier.red.popc.u32 _r960,_r998,_r997,vote; @!part barrier.red.popc.u32 _r960,0,vote; }ld.shared.u32 _r962,[_r996];{ .reg .pred vote,part; setp.ne.u32 vote,_r961,0; setp.ne.u32 part,_r997,0;
-@part barrier.red.popc.u32 _r963,_r998,_r997,vote; @!part barrier.red.popc.u32 _r963,0,vote; }setp.gt.u32 _p506,_r962,25;selp.b32 _r1078,24,_r962,_p506;_L346: or.b64 _d68,_d715,2;
-setp.eq.b32 _p507,_r1078,0;setp.le.u64 _p508,_d11,_d621;or.pred _p509,_p523,_p508;or.pred _p510,_p509,_p507;@_p510 bra _L348;ld.b64 _d657,[_d87+96];setp.eq.b64 _p511,_d657,0;@_p511 bra _L348;
-add.s64 _d658,_d87,104;mov.b32 _r965,1;atom.relaxed.gpu.global.add.u32 _r964,[_d658],_r965;add.s32 _r139,_r964,1;and.b32 _r140,_r139,15;shl.b32 _r967,_r965,_r140;add.s64 _d683,_d87,108;
-atom.acquire.gpu.global.or.b32 _r966,[_d683],_r967;and.b32 _r968,_r967,_r966;setp.ne.b32 _p512,_r968,0;@_p512 bra _L348;ld.b64 _d659,[_d87+96];mul.wide.u32 _d660,_r140,64;add.s64 _d681,_d659,_d660;
-mov.b64 _d712,0;st.relaxed.sys.global.u64 [_d681],_d712;fence.acq_rel.sys;max.u32 _r969,_r4,1;add.s32 _r970,_r969,-1;cvt.u64.u32 _d79,_r970;mov.b64 _d711,_d6;_L349: .pragma "nounroll";
-mov.b64 _d80,_d712;cvt.u32.u64 _r971,_d79;cvt.u32.u64 _r972,_d80;setp.eq.b32 _p513,_r971,_r972;mov.b64 _d713,_d79;@_p513 bra _L350;ld.acquire.sys.global.u64 _d661,[_d711];setp.gt.u64 _p514,_d661,_d12;
-add.s64 _d712,_d80,1;add.s64 _d711,_d711,8;mov.b64 _d713,_d80;@_p514 bra _L349;_L350: shl.b64 _d662,_d713,3;add.s64 _d677,_d6,_d662;ld.relaxed.sys.global.u64 _d674,[_d677];shl.b64 _d663,_d713,5;
-add.s64 _d664,_d3,_d663;ld.v2.b64 {_d668,_d81},[_d664];and.b64 _d665,_d81,-72057594037927936;setp.ne.b64 _p515,_d665,3386706919782612992;setp.eq.b64 _p516,_d668,0;mov.b64 _d714,0;
-or.pred _p517,_p516,_p515;@_p517 bra _L351;ld.relaxed.gpu.global.v2.u64 {_d666,_d667},[_d668];add.s64 _d671,_d668,16;ld.relaxed.gpu.global.v2.u64 {_d669,_d670},[_d671];shr.u64 _d672,_d670,40;
-cvt.u32.u64 _r973,_d672;cvt.u32.u64 _r974,_d81;setp.eq.b32 _p518,_r973,_r974;selp.b64 _d714,_d669,0,_p518;_L351: add.s64 _d673,_d681,40;st.relaxed.sys.global.u64 [_d673],_d674;add.s64 _d675,_d681,32;
-st.relaxed.sys.global.u64 [_d675],_d13;add.s64 _d676,_d681,24;st.relaxed.sys.global.u64 [_d676],_d677;add.s64 _d678,_d681,16;st.relaxed.sys.global.u64 [_d678],_d714;shl.b32 _r982,_r1078,16;
-or.b32 _r983,_r982,772;mov.u32 _r975,%%ctaid.x;mov.u32 _r976,%%ctaid.y;mov.u32 _r977,%%ctaid.z;mov.u32 _r978,%%nctaid.y;mad.lo.s32 _r984,_r978,_r977,_r976;mov.u32 _r979,%%nctaid.x;
-mad.lo.s32 _r985,_r984,_r979,_r975;cvt.u64.u32 _d684,_r985;shl.b64 _d685,_d684,32;cvt.u64.u32 _d686,_r983;or.b64 _d680,_d685,_d686;add.s64 _d679,_d681,8;st.relaxed.sys.global.u64 [_d679],_d680;
-cvt.u64.u32 _d682,_r139;st.release.sys.global.u64 [_d681],_d682;not.b32 _r981,_r967;atom.release.gpu.global.and.b32 _r980,[_d683],_r981;_L348: setp.ne.b32 _p519,_r1078,0;
-selp.b32 _r1047,_r1078,26,_p519;setp.eq.b32 _p520,_r1047,26;shl.b64 _d687,_d13,2;selp.b64 _d715,_d687,_d68,_p520;_L46: @_p526 bra _L352;bra.uni _L353;_L352: setp.ne.b32 _p521,_r1004,0;
-@_p521 bra _L354;bra.uni _L355;_L354: fence.acq_rel.gpu;_L355: st.relaxed.gpu.global.u64 [_d8],_d715;_L353: mov.b32 _r987,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r987,0; setp.ne.u32 part,_r997,0;
-@part barrier.red.popc.u32 _r986,_r998,_r997,vote; @!part barrier.red.popc.u32 _r986,0,vote; }_L6: setp.eq.b32 _p522,_r1047,26;selp.b32 _r988,0,_r1047,_p522;mov.b32 _v0,_r988;_end: mov.b32 %0,_v0;})ptx"
+st.relaxed.gpu.global.u64 [_d619],_d620;add.s32 _r1073,_r1073,_r1001;add.s32 _r928,_r997,_r1073;setp.lt.u32 _p455,_r928,_r4;mov.b32 _r1049,_r922;@_p455 bra _L337;bra.uni _L301;_L337:
+.pragma "nounroll";add.s32 _r923,_r997,_r1073;mul.wide.u32 _d610,_r923,32;add.s64 _d611,_d3,_d610;ld.v2.b64 {_d603,_d66},[_d611+16];ld.relaxed.gpu.global.v2.u64 {_d601,_d602},[_d603];
+add.s64 _d606,_d603,16;ld.relaxed.gpu.global.v2.u64 {_d604,_d605},[_d606];add.s64 _d609,_d603,32;ld.relaxed.gpu.global.v2.u64 {_d607,_d608},[_d609];setp.ne.b32 _p441,_r1073,0;@_p441 bra _L341;
+@_p527 bra _L342;fence.acq_rel.sys;bra.uni _L341;_L342: fence.acq_rel.gpu;_L341: and.b64 _d612,_d601,7;setp.eq.b64 _p442,_d612,0;cvt.u32.u64 _r924,_d66;shr.u64 _d613,_d605,39;cvt.u32.u64 _r925,_d613;
+shl.b32 _r926,_r924,1;setp.eq.b32 _p443,_r926,_r925;setp.ge.u64 _p444,_d602,_d7;sub.s64 _d614,_d602,_d7;setp.gt.u64 _p445,_d614,7;and.pred _p446,_p444,_p445;and.pred _p447,_p446,_p443;
+and.pred _p448,_p447,_p442;mov.b32 _r1049,8;@_p448 bra _L343;bra.uni _L301;_L343: @_p1 bra _L344;bra.uni _L340;_L344: add.s64 _d617,_d604,384;ld.relaxed.gpu.global.u64 _d616,[_d617];
+{ .reg .b32 tmp; mov.b64 {tmp,_r927},_d616; }setp.gt.u64 _p450,_d616,111669149695;selp.b32 _r134,24,_r927,_p450;setp.eq.b32 _p451,_r134,0;@_p451 bra _L338;mov.b32 _r1049,7;setp.eq.b32 _p452,_r134,10;
+@_p452 bra _L339;setp.ne.b32 _p453,_r134,6;@_p453 bra _L345;bra.uni _L339;_L345: mov.b32 _r1049,_r134;bra.uni _L339;_L44: shl.b64 _d715,_d13,2;mov.b32 _r1049,26;bra.uni _L46;_L314:
+cvt.u64.u32 _d706,_r1079;_L305: setp.ne.b64 _p504,_d706,0;selp.b32 _r960,1,0,_p504;{ .reg .pred vote,part; setp.ne.u32 vote,_r960,0; setp.ne.u32 part,_r999,0;
+@part barrier.red.popc.u32 _r959,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r959,0,vote; }setp.eq.b32 _p505,_r959,0;mov.b32 _r1080,0;@_p505 bra _L346;@_p523 bra _L347;cvt.u32.u64 _r961,_d706;
+st.shared.u32 [_r998],_r961;_L347: { .reg .pred vote,part; setp.ne.u32 vote,_r239,0; setp.ne.u32 part,_r999,0;
+@part barrier.red.popc.u32 _r962,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r962,0,vote; }ld.shared.u32 _r963,[_r998];mov.b32 _r965,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r965,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r964,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r964,0,vote; }setp.gt.u32 _p506,_r963,25;
+selp.b32 _r1080,24,_r963,_p506;_L346: or.b64 _d68,_d715,2;setp.eq.b32 _p507,_r1080,0;setp.le.u64 _p508,_d11,_d621;or.pred _p509,_p523,_p508;or.pred _p510,_p509,_p507;@_p510 bra _L348;
+ld.b64 _d657,[_d87+96];setp.eq.b64 _p511,_d657,0;@_p511 bra _L348;add.s64 _d658,_d87,104;mov.b32 _r967,1;atom.relaxed.gpu.global.add.u32 _r966,[_d658],_r967;add.s32 _r139,_r966,1;
+and.b32 _r140,_r139,15;shl.b32 _r969,_r967,_r140;add.s64 _d683,_d87,108;atom.acquire.gpu.global.or.b32 _r968,[_d683],_r969;and.b32 _r970,_r969,_r968;setp.ne.b32 _p512,_r970,0;@_p512 bra _L348;
+ld.b64 _d659,[_d87+96];mul.wide.u32 _d660,_r140,64;add.s64 _d681,_d659,_d660;mov.b64 _d712,0;st.relaxed.sys.global.u64 [_d681],_d712;fence.acq_rel.sys;max.u32 _r971,_r4,1;add.s32 _r972,_r971,-1;
+cvt.u64.u32 _d79,_r972;mov.b64 _d711,_d6;_L349: .pragma "nounroll";mov.b64 _d80,_d712;cvt.u32.u64 _r973,_d79;cvt.u32.u64 _r974,_d80;setp.eq.b32 _p513,_r973,_r974;mov.b64 _d713,_d79;@_p513 bra _L350;
+ld.acquire.sys.global.u64 _d661,[_d711];setp.gt.u64 _p514,_d661,_d12;add.s64 _d712,_d80,1;add.s64 _d711,_d711,8;mov.b64 _d713,_d80;@_p514 bra _L349;_L350: shl.b64 _d662,_d713,3;
+add.s64 _d677,_d6,_d662;ld.relaxed.sys.global.u64 _d674,[_d677];shl.b64 _d663,_d713,5;add.s64 _d664,_d3,_d663;ld.v2.b64 {_d668,_d81},[_d664];and.b64 _d665,_d81,-72057594037927936;
+setp.ne.b64 _p515,_d665,3386706919782612992;setp.eq.b64 _p516,_d668,0;mov.b64 _d714,0;or.pred _p517,_p516,_p515;@_p517 bra _L351;ld.relaxed.gpu.global.v2.u64 {_d666,_d667},[_d668];
+add.s64 _d671,_d668,16;ld.relaxed.gpu.global.v2.u64 {_d669,_d670},[_d671];shr.u64 _d672,_d670,40;cvt.u32.u64 _r975,_d672;cvt.u32.u64 _r976,_d81;setp.eq.b32 _p518,_r975,_r976;
+selp.b64 _d714,_d669,0,_p518;_L351: add.s64 _d673,_d681,40;st.relaxed.sys.global.u64 [_d673],_d674;add.s64 _d675,_d681,32;st.relaxed.sys.global.u64 [_d675],_d13;add.s64 _d676,_d681,24;
+st.relaxed.sys.global.u64 [_d676],_d677;add.s64 _d678,_d681,16;st.relaxed.sys.global.u64 [_d678],_d714;shl.b32 _r984,_r1080,16;or.b32 _r985,_r984,772;mov.u32 _r977,%%ctaid.x;mov.u32 _r978,%%ctaid.y;
+mov.u32 _r979,%%ctaid.z;mov.u32 _r980,%%nctaid.y;mad.lo.s32 _r986,_r980,_r979,_r978;mov.u32 _r981,%%nctaid.x;mad.lo.s32 _r987,_r986,_r981,_r977;cvt.u64.u32 _d684,_r987;shl.b64 _d685,_d684,32;
+cvt.u64.u32 _d686,_r985;or.b64 _d680,_d685,_d686;add.s64 _d679,_d681,8;st.relaxed.sys.global.u64 [_d679],_d680;cvt.u64.u32 _d682,_r139;st.release.sys.global.u64 [_d681],_d682;not.b32 _r983,_r969;
+atom.release.gpu.global.and.b32 _r982,[_d683],_r983;_L348: setp.ne.b32 _p519,_r1080,0;selp.b32 _r1049,_r1080,26,_p519;setp.eq.b32 _p520,_r1049,26;shl.b64 _d687,_d13,2;selp.b64 _d715,_d687,_d68,_p520;
+_L46: @_p524 bra _L352;bra.uni _L353;_L352: setp.ne.b32 _p521,_r1006,0;@_p521 bra _L354;bra.uni _L355;_L354: fence.acq_rel.gpu;_L355: st.relaxed.gpu.global.u64 [_d8],_d715;_L353: mov.b32 _r989,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r989,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r988,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r988,0,vote; }_L6:
+setp.eq.b32 _p522,_r1049,26;selp.b32 _r990,0,_r1049,_p522;mov.b32 _v0,_r990;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "r"((unsigned)number), "l"((unsigned long long)timeout_ns), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -2365,6 +2368,7 @@ PEAL_DEVICE peal_status_t peal_barrier(peal_group_t group, uint64_t timeout_ns) 
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "l"((unsigned long long)timeout_ns)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_barrier(group, 0, timeout_ns);
     return (peal_status_t)result_;
 }
@@ -2375,6 +2379,7 @@ PEAL_DEVICE peal_status_t peal_barrier_warp(peal_group_t group, uint64_t timeout
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "l"((unsigned long long)timeout_ns)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_barrier_warp(group, 0, timeout_ns);
     return (peal_status_t)result_;
 }
@@ -2386,6 +2391,7 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_barrier_block(peal_grou
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "l"((unsigned long long)timeout_ns)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_detail::peal_barrier_block_numbered<WARPGROUP>(group, 0, timeout_ns);
     return (peal_status_t)result_;
 }

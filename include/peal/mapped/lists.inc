@@ -344,58 +344,58 @@ setp.eq.b32 _p206,_r8,10;@_p206 bra _L141;mov.b32 _r431,_r8;_L141: mov.b64 _d224
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_list_block(const peal_list_element_t *elements, uint32_t count, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<258>;.reg .b32 _r<548>;.reg .b64 _d<278>;mov.b32 _r82,%4;mov.u32 _r83,%6;setp.ne.b32 _p5,_r83,0;mov.u32 _r84,%%ntid.x;mov.u32 _r85,%%ntid.y;mov.u32 _r86,%%tid.z;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<258>;.reg .b32 _r<549>;.reg .b64 _d<278>;mov.b32 _r82,%4;mov.u32 _r83,%6;setp.ne.b32 _p5,_r83,0;mov.u32 _r84,%%ntid.x;mov.u32 _r85,%%ntid.y;mov.u32 _r86,%%tid.z;
 mov.u32 _r87,%%tid.y;mad.lo.s32 _r90,_r86,_r85,_r87;mov.u32 _r88,%%tid.x;mad.lo.s32 _r1,_r90,_r84,_r88;mul.lo.s32 _r91,_r85,_r84;mov.u32 _r89,%%ntid.z;mul.lo.s32 _r2,_r91,_r89;@_p5 bra _L0;
-bra.uni _L1;_L0: and.b32 _r93,_r1,-128;sub.s32 _r94,_r2,_r93;min.u32 _r4,_r94,128;and.b32 _r95,_r4,31;setp.eq.b32 _p6,_r95,0;and.b32 _r96,_r4,224;add.s32 _r97,_r96,32;selp.b32 _r464,_r4,_r97,_p6;
-shr.u32 _r98,_r1,7;sub.s32 _r465,15,_r98;and.b32 _r462,_r1,127;mov.u32 _r92,%5;shl.b32 _r99,_r98,3;add.s32 _r463,_r99,_r92;bra.uni _L2;_L1: mov.b32 _r100,1;mov.b32 _r464,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r100,0; setp.ne.u32 part,_r464,0;@part barrier.red.popc.u32 _r4,_r464,_r464,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p7,_r4,_r2;
-mov.b32 _r462,_r1;@_p7 bra _L3;mov.b32 _r102,-1;{ .reg .pred vote; setp.ne.u32 vote,_r100,0; vote.sync.ballot.b32 _r101,vote,_r102; }mov.u32 _r103,%%lanemask_lt;and.b32 _r104,_r103,_r101;
-popc.b32 _r462,_r104;setp.eq.b32 _p8,_r2,0;@_p8 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r107,0;mov.b32 _r460,_r107;mov.b32 _r461,_r107;_L4: .pragma "nounroll";setp.eq.b32 _p9,_r3,_r461;
+bra.uni _L1;_L0: and.b32 _r93,_r1,-128;sub.s32 _r94,_r2,_r93;min.u32 _r4,_r94,128;and.b32 _r95,_r4,31;setp.eq.b32 _p6,_r95,0;and.b32 _r96,_r4,224;add.s32 _r97,_r96,32;selp.b32 _r465,_r4,_r97,_p6;
+shr.u32 _r98,_r1,7;sub.s32 _r466,15,_r98;and.b32 _r463,_r1,127;mov.u32 _r92,%5;shl.b32 _r99,_r98,3;add.s32 _r464,_r99,_r92;bra.uni _L2;_L1: mov.b32 _r100,1;mov.b32 _r465,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r100,0; setp.ne.u32 part,_r465,0;@part barrier.red.popc.u32 _r4,_r465,_r465,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p7,_r4,_r2;
+mov.b32 _r463,_r1;@_p7 bra _L3;mov.b32 _r102,-1;{ .reg .pred vote; setp.ne.u32 vote,_r100,0; vote.sync.ballot.b32 _r101,vote,_r102; }mov.u32 _r103,%%lanemask_lt;and.b32 _r104,_r103,_r101;
+popc.b32 _r463,_r104;setp.eq.b32 _p8,_r2,0;@_p8 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r107,0;mov.b32 _r461,_r107;mov.b32 _r462,_r107;_L4: .pragma "nounroll";setp.eq.b32 _p9,_r3,_r462;
 selp.b32 _r106,1,0,_p9;{ .reg .pred vote,part; setp.ne.u32 vote,_r106,0; setp.ne.u32 part,_r107,0;@part barrier.red.popc.u32 _r105,_r107,_r107,vote; @!part barrier.red.popc.u32 _r105,0,vote; }
-setp.lt.u32 _p10,_r461,_r3;selp.b32 _r108,_r105,0,_p10;add.s32 _r462,_r108,_r462;add.s32 _r461,_r461,1;add.s32 _r460,_r460,32;setp.lt.u32 _p11,_r460,_r2;@_p11 bra _L4;_L3: mov.u32 _r463,%5;
-mov.b32 _r465,_r464;_L2: mov.b32 _r110,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r110,0; setp.ne.u32 part,_r464,0;
-@part barrier.red.popc.u32 _r109,_r465,_r464,vote; @!part barrier.red.popc.u32 _r109,0,vote; }setp.gt.u32 _p12,_r82,1;mov.b32 _r111,1;mov.b32 _r547,_r111;@_p12 bra _L5;mov.b32 _r80,%2;
-setp.eq.b32 _p13,_r80,0;mov.b32 _r547,26;@_p13 bra _L5;mov.b64 _d36,%1;setp.ne.b64 _p14,_d36,0;and.b64 _d37,_d36,7;setp.eq.b64 _p15,_d37,0;and.pred _p16,_p14,_p15;mov.b32 _r547,_r111;@_p16 bra _L6;
-bra.uni _L5;_L6: mov.b32 _r81,%3;ld.b64 _d42,[_d36];ld.b64 _d9,[_d36+8];shr.u64 _d38,_d9,59;setp.ne.b64 _p17,_d38,5;setp.ne.b64 _p18,_d38,0;selp.b32 _r113,11,1,_p18;selp.b32 _r547,_r113,1,_p17;
-and.b64 _d39,_d9,-72057594037927936;setp.ne.b64 _p19,_d39,3314649325744685056;setp.eq.b64 _p20,_d42,0;mov.b32 _r112,0;or.pred _p21,_p19,_p20;mov.b32 _r482,_r112;@_p21 bra _L7;
+setp.lt.u32 _p10,_r462,_r3;selp.b32 _r108,_r105,0,_p10;add.s32 _r463,_r108,_r463;add.s32 _r462,_r462,1;add.s32 _r461,_r461,32;setp.lt.u32 _p11,_r461,_r2;@_p11 bra _L4;_L3: mov.u32 _r464,%5;
+mov.b32 _r466,_r465;_L2: mov.b32 _r110,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r110,0; setp.ne.u32 part,_r465,0;
+@part barrier.red.popc.u32 _r109,_r466,_r465,vote; @!part barrier.red.popc.u32 _r109,0,vote; }setp.gt.u32 _p12,_r82,1;mov.b32 _r111,1;mov.b32 _r548,_r111;@_p12 bra _L5;mov.b32 _r80,%2;
+setp.eq.b32 _p13,_r80,0;mov.b32 _r548,26;@_p13 bra _L5;mov.b64 _d36,%1;setp.ne.b64 _p14,_d36,0;and.b64 _d37,_d36,7;setp.eq.b64 _p15,_d37,0;and.pred _p16,_p14,_p15;mov.b32 _r548,_r111;@_p16 bra _L6;
+bra.uni _L5;_L6: mov.b32 _r81,%3;ld.b64 _d42,[_d36];ld.b64 _d9,[_d36+8];shr.u64 _d38,_d9,59;setp.ne.b64 _p17,_d38,5;setp.ne.b64 _p18,_d38,0;selp.b32 _r113,11,1,_p18;selp.b32 _r548,_r113,1,_p17;
+and.b64 _d39,_d9,-72057594037927936;setp.ne.b64 _p19,_d39,3314649325744685056;setp.eq.b64 _p20,_d42,0;mov.b32 _r112,0;or.pred _p21,_p19,_p20;mov.b32 _r483,_r112;@_p21 bra _L7;
 ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];add.s64 _d45,_d42,16;ld.relaxed.gpu.global.v2.u64 {_d43,_d44},[_d45];add.s64 _d48,_d42,32;ld.relaxed.gpu.global.v2.u64 {_d46,_d47},[_d48];
 shr.u64 _d49,_d44,40;cvt.u32.u64 _r114,_d49;cvt.u32.u64 _r115,_d9;setp.eq.b32 _p22,_r114,_r115;shr.u64 _d50,_d9,48;cvt.u32.u64 _r116,_d50;and.b32 _r117,_r116,255;setp.gt.u32 _p23,_r81,_r117;
-selp.b32 _r118,5,26,_p23;selp.b32 _r547,_r118,2,_p22;setp.ne.b32 _p24,_r547,26;mov.b32 _r482,_r112;@_p24 bra _L7;setp.ge.u32 _p25,_r462,_r80;mov.b32 _r547,26;mov.b32 _r482,_r112;@_p25 bra _L7;
-mov.pred _p253,0;mov.b32 _r479,_r462;_L8: .pragma "nounroll";mul.wide.u32 _d51,_r479,56;add.s64 _d52,_d36,_d51;ld.b64 _d60,[_d52];ld.b64 _d10,[_d52+8];ld.b64 _d69,[_d52+24];ld.b64 _d53,[_d52+32];
+selp.b32 _r118,5,26,_p23;selp.b32 _r548,_r118,2,_p22;setp.ne.b32 _p24,_r548,26;mov.b32 _r483,_r112;@_p24 bra _L7;setp.ge.u32 _p25,_r463,_r80;mov.b32 _r548,26;mov.b32 _r483,_r112;@_p25 bra _L7;
+mov.pred _p253,0;mov.b32 _r480,_r463;_L8: .pragma "nounroll";mul.wide.u32 _d51,_r480,56;add.s64 _d52,_d36,_d51;ld.b64 _d60,[_d52];ld.b64 _d10,[_d52+8];ld.b64 _d69,[_d52+24];ld.b64 _d53,[_d52+32];
 ld.b64 _d13,[_d52+48];shr.u64 _d54,_d10,59;setp.ne.b64 _p26,_d54,5;setp.ne.b64 _p27,_d54,0;selp.b32 _r119,11,1,_p27;selp.b32 _r120,_r119,1,_p26;and.b64 _d55,_d10,-72057594037927936;
 setp.eq.b64 _p28,_d55,3314649325744685056;setp.ne.b64 _p29,_d60,0;and.pred _p30,_p28,_p29;shr.u64 _d56,_d53,59;setp.ne.b64 _p31,_d56,5;setp.ne.b64 _p32,_d56,0;selp.b32 _r121,11,1,_p32;
 selp.b32 _r122,_r121,1,_p31;and.b64 _d57,_d53,-72057594037927936;setp.eq.b64 _p33,_d57,3242591731706757120;setp.ne.b64 _p34,_d69,0;and.pred _p35,_p33,_p34;selp.b32 _r123,26,_r122,_p35;
-selp.b32 _r547,_r123,_r120,_p30;and.pred _p36,_p30,_p35;not.pred _p37,_p36;@_p37 bra _L9;ld.b64 _d11,[_d52+16];ld.b64 _d12,[_d52+40];ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d60];
+selp.b32 _r548,_r123,_r120,_p30;and.pred _p36,_p30,_p35;not.pred _p37,_p36;@_p37 bra _L9;ld.b64 _d11,[_d52+16];ld.b64 _d12,[_d52+40];ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d60];
 add.s64 _d63,_d60,16;ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d63];add.s64 _d66,_d60,32;ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d66];{ .reg .b32 tmp; mov.b64 {tmp,_r31},_d62; }
-ld.relaxed.gpu.global.v2.u64 {_d67,_d68},[_d69];add.s64 _d72,_d69,16;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];and.b32 _r138,_r31,16;setp.eq.b32 _p46,_r138,0;mov.b32 _r481,26;
-mov.b32 _r480,_r481;@_p46 bra _L10;add.s64 _d80,_d65,_d11;add.s64 _d81,_d67,_d12;sub.s64 _d82,_d80,_d81;setp.eq.b64 _p47,_d80,_d81;abs.s64 _d83,_d82;setp.ge.u64 _p48,_d83,_d13;
-selp.b32 _r139,26,1,_p48;selp.b32 _r480,26,_r139,_p47;_L10: xor.b64 _d73,_d53,_d10;and.b64 _d74,_d73,281470681743360;setp.eq.b64 _p38,_d74,0;shr.u64 _d75,_d62,40;cvt.u32.u64 _r124,_d75;
+ld.relaxed.gpu.global.v2.u64 {_d67,_d68},[_d69];add.s64 _d72,_d69,16;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];and.b32 _r138,_r31,16;setp.eq.b32 _p46,_r138,0;mov.b32 _r482,26;
+mov.b32 _r481,_r482;@_p46 bra _L10;add.s64 _d80,_d65,_d11;add.s64 _d81,_d67,_d12;sub.s64 _d82,_d80,_d81;setp.eq.b64 _p47,_d80,_d81;abs.s64 _d83,_d82;setp.ge.u64 _p48,_d83,_d13;
+selp.b32 _r139,26,1,_p48;selp.b32 _r481,26,_r139,_p47;_L10: xor.b64 _d73,_d53,_d10;and.b64 _d74,_d73,281470681743360;setp.eq.b64 _p38,_d74,0;shr.u64 _d75,_d62,40;cvt.u32.u64 _r124,_d75;
 cvt.u32.u64 _r125,_d10;setp.eq.b32 _p39,_r124,_r125;shr.u64 _d76,_d62,39;cvt.u32.u64 _r126,_d76;shl.b32 _r127,_r125,1;setp.eq.b32 _p40,_r126,_r127;selp.b32 _r128,3,1,_p40;setp.ge.u64 _p41,_d59,_d11;
 sub.s64 _d77,_d59,_d11;setp.le.u64 _p42,_d13,_d77;selp.b32 _r129,_r128,2,_p39;shr.u64 _d78,_d71,40;cvt.u32.u64 _r130,_d78;cvt.u32.u64 _r131,_d53;setp.eq.b32 _p43,_r130,_r131;
 setp.ge.u64 _p44,_d68,_d12;sub.s64 _d79,_d68,_d12;setp.le.u64 _p45,_d13,_d79;selp.b32 _r132,26,3,_p45;selp.b32 _r133,_r132,3,_p44;selp.b32 _r134,_r133,2,_p43;selp.b32 _r135,_r134,_r129,_p40;
-selp.b32 _r136,_r135,_r129,_p42;selp.b32 _r137,_r136,_r129,_p41;selp.b32 _r32,_r137,1,_p38;setp.eq.b32 _p49,_r32,26;selp.b32 _r33,_r480,_r32,_p49;setp.eq.b64 _p50,_d61,_d43;@_p50 bra _L11;
-and.b32 _r140,_r31,32;setp.eq.b32 _p51,_r140,0;mov.b32 _r481,1;@_p51 bra _L11;add.s64 _d85,_d61,264;ld.relaxed.gpu.global.u64 _d84,[_d85];and.b64 _d86,_d84,-2;setp.eq.b64 _p52,_d86,_d43;
-selp.b32 _r481,26,1,_p52;_L11: setp.eq.b32 _p53,_r33,26;selp.b32 _r141,_r481,_r33,_p53;setp.eq.b64 _p54,_d64,0;selp.b32 _r142,25,26,_p54;setp.eq.b32 _p55,_r141,26;selp.b32 _r547,_r142,_r141,_p55;_L9:
-setp.ne.b32 _p56,_r547,26;@_p56 bra _L12;setp.gt.u64 _p57,_d13,64;or.pred _p253,_p253,_p57;not.b32 _r143,_r4;min.u32 _r144,_r479,_r143;add.s32 _r479,_r144,_r4;setp.lt.u32 _p58,_r479,_r80;
-mov.b32 _r547,26;@_p58 bra _L8;_L12: selp.b32 _r482,1,0,_p253;_L7: { .reg .pred vote,part; setp.ne.u32 vote,_r112,0; setp.ne.u32 part,_r464,0;
-@part barrier.red.popc.u32 _r145,_r465,_r464,vote; @!part barrier.red.popc.u32 _r145,0,vote; }setp.ne.b32 _p59,_r547,26;selp.b32 _r147,1,0,_p59;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r147,0; setp.ne.u32 part,_r464,0;@part barrier.red.popc.u32 _r146,_r465,_r464,vote; @!part barrier.red.popc.u32 _r146,0,vote; }setp.eq.b32 _p60,_r146,0;
-@_p60 bra _L13;mov.b32 _r483,0;_L14: .pragma "nounroll";add.s32 _r483,_r483,1;setp.eq.b32 _p61,_r547,26;selp.b32 _r150,0,_r547,_p61;setp.eq.b32 _p62,_r483,_r150;selp.b32 _r149,1,0,_p62;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r149,0; setp.ne.u32 part,_r464,0;@part barrier.red.popc.u32 _r148,_r465,_r464,vote; @!part barrier.red.popc.u32 _r148,0,vote; }setp.eq.b32 _p63,_r148,0;
-@_p63 bra _L14;setp.gt.u32 _p64,_r483,25;selp.b32 _r547,24,_r483,_p64;_L13: setp.ne.b32 _p65,_r547,26;@_p65 bra _L5;{ .reg .pred vote,part; setp.ne.u32 vote,_r482,0; setp.ne.u32 part,_r464,0;
-@part barrier.red.popc.u32 _r151,_r465,_r464,vote; @!part barrier.red.popc.u32 _r151,0,vote; }setp.eq.b32 _p66,_r151,0;@_p66 bra _L15;mov.b32 _r152,1;mov.b32 _r153,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r152,0; vote.sync.ballot.b32 _r484,vote,_r153; }bra.uni _L16;_L15: mov.u32 _r154,%%lanemask_lt;add.s32 _r484,_r154,1;_L16: mov.u32 _r155,%%lanemask_lt;
-and.b32 _r34,_r155,_r484;popc.b32 _r35,_r34;sub.s32 _r486,_r462,_r35;popc.b32 _r455,_r484;@_p66 bra _L17;add.s32 _r156,_r486,31;shr.u32 _r486,_r156,5;add.s32 _r157,_r4,31;shr.u32 _r4,_r157,5;
-add.s32 _r158,_r80,-1;clz.b32 _r159,_r158;sub.s32 _r160,32,_r159;or.b32 _r161,_r4,1;clz.b32 _r162,_r161;xor.b32 _r163,_r162,31;max.u32 _r164,_r163,_r160;sub.s32 _r485,_r164,_r160;
-add.s32 _r165,_r156,_r455;shr.u32 _r166,_r165,5;setp.eq.b32 _p254,_r486,_r166;bra.uni _L18;_L17: add.s32 _r167,_r80,-1;clz.b32 _r168,_r167;sub.s32 _r169,32,_r168;or.b32 _r170,_r4,1;
-clz.b32 _r171,_r170;xor.b32 _r172,_r171,31;max.u32 _r173,_r172,_r169;sub.s32 _r485,_r173,_r169;setp.eq.b32 _p254,_r484,0;_L18: shl.b32 _r175,_r80,_r485;selp.b32 _r36,0,_r175,_p254;
-setp.ge.u32 _p67,_r486,_r36;mov.b32 _r174,26;mul.wide.u32 _d267,_r81,640;mov.b32 _r547,_r174;@_p67 bra _L19;shl.b32 _r37,_r35,2;shl.b32 _r38,_r35,3;mul.wide.u32 _d14,_r35,16;bra.uni _L20;_L21:
+selp.b32 _r136,_r135,_r129,_p42;selp.b32 _r137,_r136,_r129,_p41;selp.b32 _r32,_r137,1,_p38;setp.eq.b32 _p49,_r32,26;selp.b32 _r33,_r481,_r32,_p49;setp.eq.b64 _p50,_d61,_d43;@_p50 bra _L11;
+and.b32 _r140,_r31,32;setp.eq.b32 _p51,_r140,0;mov.b32 _r482,1;@_p51 bra _L11;add.s64 _d85,_d61,264;ld.relaxed.gpu.global.u64 _d84,[_d85];and.b64 _d86,_d84,-2;setp.eq.b64 _p52,_d86,_d43;
+selp.b32 _r482,26,1,_p52;_L11: setp.eq.b32 _p53,_r33,26;selp.b32 _r141,_r482,_r33,_p53;setp.eq.b64 _p54,_d64,0;selp.b32 _r142,25,26,_p54;setp.eq.b32 _p55,_r141,26;selp.b32 _r548,_r142,_r141,_p55;_L9:
+setp.ne.b32 _p56,_r548,26;@_p56 bra _L12;setp.gt.u64 _p57,_d13,64;or.pred _p253,_p253,_p57;not.b32 _r143,_r4;min.u32 _r144,_r480,_r143;add.s32 _r480,_r144,_r4;setp.lt.u32 _p58,_r480,_r80;
+mov.b32 _r548,26;@_p58 bra _L8;_L12: selp.b32 _r483,1,0,_p253;_L7: { .reg .pred vote,part; setp.ne.u32 vote,_r112,0; setp.ne.u32 part,_r465,0;
+@part barrier.red.popc.u32 _r145,_r466,_r465,vote; @!part barrier.red.popc.u32 _r145,0,vote; }setp.ne.b32 _p59,_r548,26;selp.b32 _r147,1,0,_p59;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r147,0; setp.ne.u32 part,_r465,0;@part barrier.red.popc.u32 _r146,_r466,_r465,vote; @!part barrier.red.popc.u32 _r146,0,vote; }setp.eq.b32 _p60,_r146,0;
+@_p60 bra _L13;mov.b32 _r484,0;_L14: .pragma "nounroll";add.s32 _r484,_r484,1;setp.eq.b32 _p61,_r548,26;selp.b32 _r150,0,_r548,_p61;setp.eq.b32 _p62,_r484,_r150;selp.b32 _r149,1,0,_p62;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r149,0; setp.ne.u32 part,_r465,0;@part barrier.red.popc.u32 _r148,_r466,_r465,vote; @!part barrier.red.popc.u32 _r148,0,vote; }setp.eq.b32 _p63,_r148,0;
+@_p63 bra _L14;setp.gt.u32 _p64,_r484,25;selp.b32 _r548,24,_r484,_p64;_L13: setp.ne.b32 _p65,_r548,26;@_p65 bra _L5;{ .reg .pred vote,part; setp.ne.u32 vote,_r483,0; setp.ne.u32 part,_r465,0;
+@part barrier.red.popc.u32 _r151,_r466,_r465,vote; @!part barrier.red.popc.u32 _r151,0,vote; }setp.eq.b32 _p66,_r151,0;@_p66 bra _L15;mov.b32 _r152,1;mov.b32 _r153,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r152,0; vote.sync.ballot.b32 _r485,vote,_r153; }bra.uni _L16;_L15: mov.u32 _r154,%%lanemask_lt;add.s32 _r485,_r154,1;_L16: mov.u32 _r155,%%lanemask_lt;
+and.b32 _r34,_r155,_r485;popc.b32 _r35,_r34;sub.s32 _r487,_r463,_r35;popc.b32 _r456,_r485;@_p66 bra _L17;add.s32 _r156,_r487,31;shr.u32 _r487,_r156,5;add.s32 _r157,_r4,31;shr.u32 _r4,_r157,5;
+add.s32 _r158,_r80,-1;clz.b32 _r159,_r158;sub.s32 _r160,32,_r159;or.b32 _r161,_r4,1;clz.b32 _r162,_r161;xor.b32 _r163,_r162,31;max.u32 _r164,_r163,_r160;sub.s32 _r486,_r164,_r160;
+add.s32 _r165,_r156,_r456;shr.u32 _r166,_r165,5;setp.eq.b32 _p254,_r487,_r166;bra.uni _L18;_L17: add.s32 _r167,_r80,-1;clz.b32 _r168,_r167;sub.s32 _r169,32,_r168;or.b32 _r170,_r4,1;
+clz.b32 _r171,_r170;xor.b32 _r172,_r171,31;max.u32 _r173,_r172,_r169;sub.s32 _r486,_r173,_r169;setp.eq.b32 _p254,_r485,0;_L18: shl.b32 _r175,_r80,_r486;selp.b32 _r36,0,_r175,_p254;
+setp.ge.u32 _p67,_r487,_r36;mov.b32 _r174,26;mul.wide.u32 _d267,_r81,640;mov.b32 _r548,_r174;@_p67 bra _L19;shl.b32 _r37,_r35,2;shl.b32 _r38,_r35,3;mul.wide.u32 _d14,_r35,16;bra.uni _L20;_L21:
 shr.u64 _d99,_d17,59;setp.ne.b64 _p75,_d99,0;setp.ne.b64 _p76,_d99,5;shr.u64 _d100,_d16,59;setp.ne.b64 _p77,_d100,0;setp.ne.b64 _p78,_d100,5;selp.b32 _r181,11,1,_p77;selp.b32 _r182,_r181,1,_p78;
-selp.b32 _r183,11,1,_p75;selp.b32 _r184,_r183,1,_p76;selp.b32 _r185,0,_r184,_p2;selp.b32 _r547,_r185,_r182,_p1;_L22: setp.eq.b32 _p180,_r547,26;@_p180 bra _L23;bra.uni _L19;_L23: not.b32 _r305,_r4;
-min.u32 _r306,_r486,_r305;add.s32 _r486,_r306,_r4;setp.lt.u32 _p181,_r486,_r36;mov.b32 _r547,_r174;@_p181 bra _L20;bra.uni _L19;_L20: .pragma "nounroll";shr.u32 _r176,_r486,_r485;
-mul.wide.u32 _d87,_r176,56;add.s64 _d15,_d36,_d87;ld.b64 _d88,[_d15+48];shr.u64 _d89,_d88,_r485;or.b64 _d90,_d89,4095;add.s64 _d91,_d90,1;mov.b32 _r177,-1;shl.b32 _r178,_r177,_r485;
-not.b32 _r179,_r178;and.b32 _r180,_r486,_r179;cvt.u64.u32 _d92,_r180;mad.lo.s64 _d93,_d92,_d90,_d92;min.u64 _d18,_d88,_d93;sub.s64 _d94,_d88,_d18;min.u64 _d19,_d94,_d91;setp.ne.b64 _p68,_d19,0;
-@_p68 bra _L24;bra.uni _L23;_L24: ld.b64 _d103,[_d15];ld.b64 _d16,[_d15+8];ld.b64 _d112,[_d15+24];ld.b64 _d17,[_d15+32];ld.b64 _d95,[_d15+40];ld.b64 _d96,[_d15+16];@_p66 bra _L25;bar.warp.sync _r484;
+selp.b32 _r183,11,1,_p75;selp.b32 _r184,_r183,1,_p76;selp.b32 _r185,0,_r184,_p2;selp.b32 _r548,_r185,_r182,_p1;_L22: setp.eq.b32 _p180,_r548,26;@_p180 bra _L23;bra.uni _L19;_L23: not.b32 _r305,_r4;
+min.u32 _r306,_r487,_r305;add.s32 _r487,_r306,_r4;setp.lt.u32 _p181,_r487,_r36;mov.b32 _r548,_r174;@_p181 bra _L20;bra.uni _L19;_L20: .pragma "nounroll";shr.u32 _r176,_r487,_r486;
+mul.wide.u32 _d87,_r176,56;add.s64 _d15,_d36,_d87;ld.b64 _d88,[_d15+48];shr.u64 _d89,_d88,_r486;or.b64 _d90,_d89,4095;add.s64 _d91,_d90,1;mov.b32 _r177,-1;shl.b32 _r178,_r177,_r486;
+not.b32 _r179,_r178;and.b32 _r180,_r487,_r179;cvt.u64.u32 _d92,_r180;mad.lo.s64 _d93,_d92,_d90,_d92;min.u64 _d18,_d88,_d93;sub.s64 _d94,_d88,_d18;min.u64 _d19,_d94,_d91;setp.ne.b64 _p68,_d19,0;
+@_p68 bra _L24;bra.uni _L23;_L24: ld.b64 _d103,[_d15];ld.b64 _d16,[_d15+8];ld.b64 _d112,[_d15+24];ld.b64 _d17,[_d15+32];ld.b64 _d95,[_d15+40];ld.b64 _d96,[_d15+16];@_p66 bra _L25;bar.warp.sync _r485;
 _L25: and.b64 _d97,_d16,-72057594037927936;setp.eq.b64 _p69,_d97,3314649325744685056;setp.ne.b64 _p70,_d103,0;and.pred _p1,_p69,_p70;and.b64 _d98,_d17,-72057594037927936;
 setp.eq.b64 _p71,_d98,3242591731706757120;setp.ne.b64 _p72,_d112,0;and.pred _p2,_p71,_p72;and.pred _p73,_p1,_p2;not.pred _p74,_p73;@_p74 bra _L21;add.s64 _d20,_d96,_d18;add.s64 _d21,_d95,_d18;
 ld.relaxed.gpu.global.v2.u64 {_d101,_d102},[_d103];add.s64 _d106,_d103,16;ld.relaxed.gpu.global.v2.u64 {_d104,_d105},[_d106];add.s64 _d109,_d103,32;ld.relaxed.gpu.global.v2.u64 {_d107,_d108},[_d109];
@@ -404,149 +404,149 @@ and.b64 _d24,_d117,281470681743360;setp.ne.b64 _p80,_d24,0;cvt.u32.u64 _r187,_d1
 setp.ge.u64 _p83,_d102,_d20;sub.s64 _d120,_d102,_d20;setp.le.u64 _p84,_d19,_d120;and.pred _p85,_p83,_p84;and.pred _p3,_p85,_p82;shr.u64 _d121,_d114,40;cvt.u32.u64 _r191,_d121;cvt.u32.u64 _r192,_d17;
 setp.eq.b32 _p86,_r191,_r192;setp.ge.u64 _p87,_d111,_d21;sub.s64 _d122,_d111,_d21;setp.le.u64 _p88,_d19,_d122;and.pred _p89,_p87,_p88;and.pred _p90,_p89,_p86;and.pred _p91,_p3,_p90;not.pred _p92,_p91;
 shr.u64 _d123,_d16,48;cvt.u32.u64 _r194,_d123;and.b32 _r42,_r194,255;setp.gt.u32 _p93,_r81,_r42;or.pred _p94,_p80,_p92;or.pred _p95,_p93,_p94;or.pred _p255,_p79,_p95;@_p66 bra _L26;
-selp.b32 _r196,1,0,_p255;{ .reg .pred vote; setp.ne.u32 vote,_r196,0; vote.sync.ballot.b32 _r195,vote,_r484; }setp.ne.b32 _p255,_r195,0;_L26: @_p255 bra _L27;bra.uni _L28;_L27: shr.u64 _d118,_d105,40;
+selp.b32 _r196,1,0,_p255;{ .reg .pred vote; setp.ne.u32 vote,_r196,0; vote.sync.ballot.b32 _r195,vote,_r485; }setp.ne.b32 _p255,_r195,0;_L26: @_p255 bra _L27;bra.uni _L28;_L27: shr.u64 _d118,_d105,40;
 cvt.u32.u64 _r186,_d118;setp.eq.b32 _p81,_r186,_r187;selp.b32 _r190,3,1,_p82;selp.b32 _r40,_r190,2,_p81;selp.b32 _r193,26,3,_p89;selp.b32 _r41,_r193,2,_p86;setp.ne.b64 _p170,_d107,0;
 setp.le.u32 _p171,_r81,_r42;setp.eq.b64 _p172,_d24,0;selp.b32 _r294,_r41,_r40,_p3;selp.b32 _r295,_r294,1,_p172;setp.eq.b32 _p173,_r295,26;selp.b32 _r296,26,25,_p170;selp.b32 _r297,_r296,5,_p171;
-selp.b32 _r488,_r297,_r295,_p173;@_p66 bra _L29;setp.ne.b32 _p174,_r488,26;selp.b32 _r299,1,0,_p174;{ .reg .pred vote; setp.ne.u32 vote,_r299,0; vote.sync.ballot.b32 _r298,vote,_r484; }
-setp.eq.b32 _p175,_r298,0;@_p175 bra _L29;setp.eq.b32 _p176,_r488,26;selp.b32 _r304,2,_r488,_p176;setp.eq.b32 _p177,_r484,0;mov.b32 _r487,32;@_p177 bra _L30;add.s32 _r300,_r484,-1;not.b32 _r301,_r484;
-and.b32 _r302,_r301,_r300;popc.b32 _r487,_r302;_L30: shfl.sync.idx.b32 _r303,_r304,_r487,31,_r484;setp.gt.u32 _p178,_r303,25;selp.b32 _r488,24,_r303,_p178;_L29: setp.eq.b32 _p179,_r488,26;
-selp.b32 _r547,0,_r488,_p179;bra.uni _L22;_L28: { .reg .b32 tmp; mov.b64 {tmp,_r39},_d105; }add.s64 _d23,_d110,_d21;and.b32 _r197,_r39,16;setp.eq.b32 _p96,_r197,0;mov.b32 _r547,26;mov.pred _p256,-1;
-@_p96 bra _L31;add.s64 _d124,_d108,_d20;sub.s64 _d125,_d124,_d23;setp.eq.b64 _p97,_d124,_d23;abs.s64 _d126,_d125;setp.ge.u64 _p98,_d126,_d19;or.pred _p256,_p97,_p98;selp.b32 _r547,26,1,_p256;_L31:
-not.pred _p99,_p256;@_p99 bra _L22;add.s64 _d116,_d107,_d20;selp.b64 _d22,0,_d116,_p79;setp.eq.b32 _p100,_r455,1;setp.eq.b64 _p101,_d19,8;and.pred _p102,_p100,_p101;or.b64 _d127,_d22,_d23;
+selp.b32 _r489,_r297,_r295,_p173;@_p66 bra _L29;setp.ne.b32 _p174,_r489,26;selp.b32 _r299,1,0,_p174;{ .reg .pred vote; setp.ne.u32 vote,_r299,0; vote.sync.ballot.b32 _r298,vote,_r485; }
+setp.eq.b32 _p175,_r298,0;@_p175 bra _L29;setp.eq.b32 _p176,_r489,26;selp.b32 _r304,2,_r489,_p176;setp.eq.b32 _p177,_r485,0;mov.b32 _r488,32;@_p177 bra _L30;add.s32 _r300,_r485,-1;not.b32 _r301,_r485;
+and.b32 _r302,_r301,_r300;popc.b32 _r488,_r302;_L30: shfl.sync.idx.b32 _r303,_r304,_r488,31,_r485;setp.gt.u32 _p178,_r303,25;selp.b32 _r489,24,_r303,_p178;_L29: setp.eq.b32 _p179,_r489,26;
+selp.b32 _r548,0,_r489,_p179;bra.uni _L22;_L28: { .reg .b32 tmp; mov.b64 {tmp,_r39},_d105; }add.s64 _d23,_d110,_d21;and.b32 _r197,_r39,16;setp.eq.b32 _p96,_r197,0;mov.b32 _r548,26;mov.pred _p256,-1;
+@_p96 bra _L31;add.s64 _d124,_d108,_d20;sub.s64 _d125,_d124,_d23;setp.eq.b64 _p97,_d124,_d23;abs.s64 _d126,_d125;setp.ge.u64 _p98,_d126,_d19;or.pred _p256,_p97,_p98;selp.b32 _r548,26,1,_p256;_L31:
+not.pred _p99,_p256;@_p99 bra _L22;add.s64 _d116,_d107,_d20;selp.b64 _d22,0,_d116,_p79;setp.eq.b32 _p100,_r456,1;setp.eq.b64 _p101,_d19,8;and.pred _p102,_p100,_p101;or.b64 _d127,_d22,_d23;
 and.b64 _d128,_d127,7;setp.eq.b64 _p103,_d128,0;and.pred _p4,_p102,_p103;mov.b64 _d270,0;not.pred _p104,_p4;@_p104 bra _L32;ld.global.u64 _d270,[_d23];_L32: add.s64 _d25,_d104,_d267;
 setp.ne.b32 _p105,_r34,0;mov.pred _p257,0;@_p105 bra _L33;add.s64 _d130,_d25,384;ld.relaxed.gpu.global.u64 _d129,[_d130];{ .reg .b32 tmp; mov.b64 {tmp,_r198},_d129; }
 setp.gt.u64 _p106,_d129,111669149695;selp.b32 _r199,24,_r198,_p106;setp.eq.b32 _p257,_r199,0;ld.relaxed.gpu.global.u64 _d131,[_d25];_L33: @_p66 bra _L34;selp.b32 _r201,1,0,_p257;
-{ .reg .pred vote; setp.ne.u32 vote,_r201,0; vote.sync.ballot.b32 _r200,vote,_r484; }setp.ne.b32 _p257,_r200,0;_L34: @_p257 bra _L35;mov.b32 _r494,0;@_p105 bra _L36;add.s64 _d133,_d25,384;
-ld.relaxed.gpu.global.u64 _d132,[_d133];{ .reg .b32 tmp; mov.b64 {tmp,_r202},_d132; }setp.gt.u64 _p107,_d132,111669149695;selp.b32 _r45,24,_r202,_p107;mov.b32 _r492,7;setp.eq.b32 _p108,_r45,10;
-@_p108 bra _L37;setp.eq.b32 _p109,_r45,6;@_p109 bra _L37;setp.ne.b32 _p110,_r45,0;@_p110 bra _L38;mov.b32 _r492,26;bra.uni _L37;_L38: mov.b32 _r492,_r45;_L37: setp.eq.b32 _p111,_r492,26;
-selp.b32 _r494,0,_r492,_p111;_L36: @_p66 bra _L39;bar.warp.sync _r484;setp.eq.b32 _p112,_r484,0;mov.b32 _r493,32;@_p112 bra _L40;add.s32 _r203,_r484,-1;not.b32 _r204,_r484;and.b32 _r205,_r204,_r203;
-popc.b32 _r493,_r205;_L40: shfl.sync.idx.b32 _r46,_r494,_r493,31,_r484;mov.b32 _r494,_r46;_L39: setp.gt.u32 _p113,_r494,25;selp.b32 _r47,24,_r494,_p113;setp.ne.b32 _p114,_r47,0;@_p114 bra _L41;
+{ .reg .pred vote; setp.ne.u32 vote,_r201,0; vote.sync.ballot.b32 _r200,vote,_r485; }setp.ne.b32 _p257,_r200,0;_L34: @_p257 bra _L35;mov.b32 _r495,0;@_p105 bra _L36;add.s64 _d133,_d25,384;
+ld.relaxed.gpu.global.u64 _d132,[_d133];{ .reg .b32 tmp; mov.b64 {tmp,_r202},_d132; }setp.gt.u64 _p107,_d132,111669149695;selp.b32 _r45,24,_r202,_p107;mov.b32 _r493,7;setp.eq.b32 _p108,_r45,10;
+@_p108 bra _L37;setp.eq.b32 _p109,_r45,6;@_p109 bra _L37;setp.ne.b32 _p110,_r45,0;@_p110 bra _L38;mov.b32 _r493,26;bra.uni _L37;_L38: mov.b32 _r493,_r45;_L37: setp.eq.b32 _p111,_r493,26;
+selp.b32 _r495,0,_r493,_p111;_L36: @_p66 bra _L39;bar.warp.sync _r485;setp.eq.b32 _p112,_r485,0;mov.b32 _r494,32;@_p112 bra _L40;add.s32 _r203,_r485,-1;not.b32 _r204,_r485;and.b32 _r205,_r204,_r203;
+popc.b32 _r494,_r205;_L40: shfl.sync.idx.b32 _r46,_r495,_r494,31,_r485;mov.b32 _r495,_r46;_L39: setp.gt.u32 _p113,_r495,25;selp.b32 _r47,24,_r495,_p113;setp.ne.b32 _p114,_r47,0;@_p114 bra _L41;
 bra.uni _L35;_L41: cvt.u64.u32 _d134,_r47;shl.b64 _d135,_d134,32;or.b64 _d277,_d135,1;bra.uni _L42;_L35: @_p4 bra _L43;bra.uni _L44;_L43: st.global.u64 [_d22],_d270;bra.uni _L45;_L44:
-setp.eq.b32 _p115,_r484,-1;@_p115 bra _L46;shl.b32 _r48,_r455,2;shl.b32 _r49,_r455,3;mul.wide.u32 _d26,_r455,16;_L47: .pragma "nounroll";min.u64 _d31,_d19,1073741824;sub.s64 _d136,_d23,_d22;
+setp.eq.b32 _p115,_r485,-1;@_p115 bra _L46;shl.b32 _r48,_r456,2;shl.b32 _r49,_r456,3;mul.wide.u32 _d26,_r456,16;_L47: .pragma "nounroll";min.u64 _d31,_d19,1073741824;sub.s64 _d136,_d23,_d22;
 cvt.u32.u64 _r206,_d136;and.b32 _r71,_r206,15;cvt.u32.u64 _r72,_d31;cvt.u32.u64 _r207,_d22;neg.s32 _r208,_r207;and.b32 _r73,_r208,15;setp.lt.u32 _p116,_r73,_r71;selp.b32 _r74,16,0,_p116;
 or.b32 _r209,_r74,_r73;min.u32 _r75,_r209,_r72;sub.s32 _r210,_r72,_r75;neg.s32 _r211,_r206;and.b32 _r212,_r211,15;max.u32 _r213,_r210,_r212;sub.s32 _r214,_r213,_r212;shr.u32 _r76,_r214,4;
-and.b32 _r77,_r214,-16;or.b64 _d138,_d31,_d23;or.b64 _d139,_d138,_d22;cvt.u32.u64 _r78,_d139;and.b32 _r215,_r78,7;setp.eq.b32 _p117,_r215,0;sub.s32 _r458,_r72,_r77;@_p117 bra _L48;
-and.b32 _r216,_r78,3;setp.eq.b32 _p118,_r216,0;@_p118 bra _L49;setp.ge.u32 _p119,_r35,_r458;mov.b32 _r532,_r35;@_p119 bra _L50;_L51: .pragma "nounroll";setp.lt.u32 _p120,_r532,_r75;
-selp.b32 _r218,0,_r77,_p120;add.s32 _r219,_r218,_r532;cvt.u64.u32 _d142,_r219;add.s64 _d141,_d22,_d142;add.s64 _d140,_d23,_d142;ld.global.u8 _r217,[_d140];st.global.u8 [_d141],_r217;
-add.s32 _r532,_r532,_r455;setp.lt.u32 _p121,_r532,_r458;@_p121 bra _L51;bra.uni _L50;_L48: setp.ge.u32 _p125,_r38,_r458;@_p125 bra _L50;mov.b32 _r531,_r38;_L52: .pragma "nounroll";
-setp.lt.u32 _p126,_r531,_r75;selp.b32 _r223,0,_r77,_p126;add.s32 _r224,_r223,_r531;cvt.u64.u32 _d149,_r224;add.s64 _d148,_d22,_d149;add.s64 _d147,_d23,_d149;ld.global.u64 _d146,[_d147];
-st.global.u64 [_d148],_d146;add.s32 _r531,_r531,_r49;setp.lt.u32 _p127,_r531,_r458;@_p127 bra _L52;bra.uni _L50;_L49: setp.ge.u32 _p122,_r37,_r458;@_p122 bra _L50;mov.b32 _r533,_r37;_L53:
-.pragma "nounroll";setp.lt.u32 _p123,_r533,_r75;selp.b32 _r221,0,_r77,_p123;add.s32 _r222,_r221,_r533;cvt.u64.u32 _d145,_r222;add.s64 _d144,_d22,_d145;add.s64 _d143,_d23,_d145;
-ld.global.u32 _r220,[_d143];st.global.u32 [_d144],_r220;add.s32 _r533,_r533,_r48;setp.lt.u32 _p124,_r533,_r458;@_p124 bra _L53;_L50: setp.ne.b32 _p128,_r71,0;shl.b32 _r456,_r455,4;
-sub.s32 _r457,_r76,_r35;@_p128 bra _L54;bra.uni _L55;_L54: shl.b32 _r535,_r457,4;setp.gt.s32 _p129,_r535,0;@_p129 bra _L56;bra.uni _L57;_L56: cvt.u64.u32 _d137,_r75;add.s64 _d32,_d23,_d137;
+and.b32 _r77,_r214,-16;or.b64 _d138,_d31,_d23;or.b64 _d139,_d138,_d22;cvt.u32.u64 _r78,_d139;and.b32 _r215,_r78,7;setp.eq.b32 _p117,_r215,0;sub.s32 _r459,_r72,_r77;@_p117 bra _L48;
+and.b32 _r216,_r78,3;setp.eq.b32 _p118,_r216,0;@_p118 bra _L49;setp.ge.u32 _p119,_r35,_r459;mov.b32 _r533,_r35;@_p119 bra _L50;_L51: .pragma "nounroll";setp.lt.u32 _p120,_r533,_r75;
+selp.b32 _r218,0,_r77,_p120;add.s32 _r219,_r218,_r533;cvt.u64.u32 _d142,_r219;add.s64 _d141,_d22,_d142;add.s64 _d140,_d23,_d142;ld.global.u8 _r217,[_d140];st.global.u8 [_d141],_r217;
+add.s32 _r533,_r533,_r456;setp.lt.u32 _p121,_r533,_r459;@_p121 bra _L51;bra.uni _L50;_L48: setp.ge.u32 _p125,_r38,_r459;@_p125 bra _L50;mov.b32 _r532,_r38;_L52: .pragma "nounroll";
+setp.lt.u32 _p126,_r532,_r75;selp.b32 _r223,0,_r77,_p126;add.s32 _r224,_r223,_r532;cvt.u64.u32 _d149,_r224;add.s64 _d148,_d22,_d149;add.s64 _d147,_d23,_d149;ld.global.u64 _d146,[_d147];
+st.global.u64 [_d148],_d146;add.s32 _r532,_r532,_r49;setp.lt.u32 _p127,_r532,_r459;@_p127 bra _L52;bra.uni _L50;_L49: setp.ge.u32 _p122,_r37,_r459;@_p122 bra _L50;mov.b32 _r534,_r37;_L53:
+.pragma "nounroll";setp.lt.u32 _p123,_r534,_r75;selp.b32 _r221,0,_r77,_p123;add.s32 _r222,_r221,_r534;cvt.u64.u32 _d145,_r222;add.s64 _d144,_d22,_d145;add.s64 _d143,_d23,_d145;
+ld.global.u32 _r220,[_d143];st.global.u32 [_d144],_r220;add.s32 _r534,_r534,_r48;setp.lt.u32 _p124,_r534,_r459;@_p124 bra _L53;_L50: setp.ne.b32 _p128,_r71,0;shl.b32 _r457,_r456,4;
+sub.s32 _r458,_r76,_r35;@_p128 bra _L54;bra.uni _L55;_L54: shl.b32 _r536,_r458,4;setp.gt.s32 _p129,_r536,0;@_p129 bra _L56;bra.uni _L57;_L56: cvt.u64.u32 _d137,_r75;add.s64 _d32,_d23,_d137;
 cvt.u32.u64 _r79,_d32;add.s32 _r225,_r74,_r73;cvt.u64.u32 _d150,_r225;min.u64 _d151,_d19,_d150;add.s64 _d33,_d22,_d151;add.s64 _d152,_d23,_d151;and.b64 _d34,_d152,-16;mov.b64 _d276,_d14;bra.uni _L58;
-_L59: add.s64 _d35,_d33,_d276;shl.b32 _r239,_r79,3;and.b32 _r235,_r239,24;shf.r.wrap.b32 _r234,_r545,_r544,_r235;shf.r.wrap.b32 _r236,_r544,_r543,_r235;shf.r.wrap.b32 _r237,_r543,_r542,_r235;
-shf.r.wrap.b32 _r238,_r542,_r541,_r235;st.global.v4.u32 [_d35],{_r234,_r236,_r237,_r238};sub.s32 _r535,_r535,_r456;add.s64 _d276,_d276,_d26;setp.gt.s32 _p132,_r535,0;@_p132 bra _L58;bra.uni _L57;_L58:
-.pragma "nounroll";add.s64 _d153,_d34,_d276;ld.global.v4.u32 {_r545,_r540,_r226,_r227},[_d153];add.s64 _d154,_d153,16;ld.global.v4.u32 {_r228,_r229,_r230,_r231},[_d154];and.b32 _r232,_r79,8;
-setp.eq.b32 _p130,_r232,0;mov.b32 _r536,_r229;mov.b32 _r537,_r228;mov.b32 _r538,_r227;mov.b32 _r539,_r226;@_p130 bra _L60;mov.b32 _r536,_r231;mov.b32 _r537,_r230;mov.b32 _r538,_r229;
-mov.b32 _r539,_r228;mov.b32 _r540,_r227;mov.b32 _r545,_r226;_L60: and.b32 _r233,_r79,4;setp.eq.b32 _p131,_r233,0;mov.b32 _r541,_r537;mov.b32 _r542,_r538;mov.b32 _r543,_r539;mov.b32 _r544,_r540;
-@_p131 bra _L59;mov.b32 _r541,_r536;mov.b32 _r542,_r537;mov.b32 _r543,_r538;mov.b32 _r544,_r539;mov.b32 _r545,_r540;bra.uni _L59;_L55: shl.b32 _r534,_r457,4;setp.lt.s32 _p133,_r534,1;@_p133 bra _L57;
+_L59: add.s64 _d35,_d33,_d276;shl.b32 _r239,_r79,3;and.b32 _r235,_r239,24;shf.r.wrap.b32 _r234,_r546,_r545,_r235;shf.r.wrap.b32 _r236,_r545,_r544,_r235;shf.r.wrap.b32 _r237,_r544,_r543,_r235;
+shf.r.wrap.b32 _r238,_r543,_r542,_r235;st.global.v4.u32 [_d35],{_r234,_r236,_r237,_r238};sub.s32 _r536,_r536,_r457;add.s64 _d276,_d276,_d26;setp.gt.s32 _p132,_r536,0;@_p132 bra _L58;bra.uni _L57;_L58:
+.pragma "nounroll";add.s64 _d153,_d34,_d276;ld.global.v4.u32 {_r546,_r541,_r226,_r227},[_d153];add.s64 _d154,_d153,16;ld.global.v4.u32 {_r228,_r229,_r230,_r231},[_d154];and.b32 _r232,_r79,8;
+setp.eq.b32 _p130,_r232,0;mov.b32 _r537,_r229;mov.b32 _r538,_r228;mov.b32 _r539,_r227;mov.b32 _r540,_r226;@_p130 bra _L60;mov.b32 _r537,_r231;mov.b32 _r538,_r230;mov.b32 _r539,_r229;
+mov.b32 _r540,_r228;mov.b32 _r541,_r227;mov.b32 _r546,_r226;_L60: and.b32 _r233,_r79,4;setp.eq.b32 _p131,_r233,0;mov.b32 _r542,_r538;mov.b32 _r543,_r539;mov.b32 _r544,_r540;mov.b32 _r545,_r541;
+@_p131 bra _L59;mov.b32 _r542,_r537;mov.b32 _r543,_r538;mov.b32 _r544,_r539;mov.b32 _r545,_r540;mov.b32 _r546,_r541;bra.uni _L59;_L55: shl.b32 _r535,_r458,4;setp.lt.s32 _p133,_r535,1;@_p133 bra _L57;
 add.s32 _r240,_r74,_r73;cvt.u64.u32 _d155,_r240;min.u64 _d156,_d19,_d155;add.s64 _d275,_d14,_d156;_L61: .pragma "nounroll";add.s64 _d158,_d22,_d275;add.s64 _d157,_d23,_d275;
-ld.global.v4.u32 {_r241,_r242,_r243,_r244},[_d157];st.global.v4.u32 [_d158],{_r241,_r242,_r243,_r244};sub.s32 _r534,_r534,_r456;add.s64 _d275,_d275,_d26;setp.gt.s32 _p134,_r534,0;@_p134 bra _L61;_L57:
+ld.global.v4.u32 {_r241,_r242,_r243,_r244},[_d157];st.global.v4.u32 [_d158],{_r241,_r242,_r243,_r244};sub.s32 _r535,_r535,_r457;add.s64 _d275,_d275,_d26;setp.gt.s32 _p134,_r535,0;@_p134 bra _L61;_L57:
 sub.s64 _d19,_d19,_d31;setp.eq.b64 _p135,_d19,0;@_p135 bra _L45;add.s64 _d22,_d22,_d31;add.s64 _d23,_d23,_d31;bra.uni _L47;_L62: add.s64 _d22,_d22,_d27;add.s64 _d23,_d23,_d27;_L46: .pragma "nounroll";
 min.u64 _d27,_d19,1073741824;sub.s64 _d159,_d23,_d22;cvt.u32.u64 _r245,_d159;and.b32 _r50,_r245,15;cvt.u32.u64 _r51,_d27;cvt.u32.u64 _r246,_d22;neg.s32 _r247,_r246;and.b32 _r52,_r247,15;
 setp.lt.u32 _p136,_r52,_r50;selp.b32 _r53,16,0,_p136;or.b32 _r248,_r53,_r52;min.u32 _r54,_r248,_r51;sub.s32 _r249,_r51,_r54;neg.s32 _r250,_r245;and.b32 _r251,_r250,15;max.u32 _r252,_r249,_r251;
 sub.s32 _r253,_r252,_r251;and.b32 _r56,_r253,-16;or.b64 _d161,_d27,_d23;or.b64 _d162,_d161,_d22;cvt.u32.u64 _r57,_d162;and.b32 _r254,_r57,7;setp.eq.b32 _p137,_r254,0;@_p137 bra _L63;
-and.b32 _r255,_r57,3;setp.eq.b32 _p138,_r255,0;sub.s32 _r459,_r51,_r56;@_p138 bra _L64;setp.ge.u32 _p139,_r35,_r459;mov.b32 _r496,_r35;@_p139 bra _L65;_L66: .pragma "nounroll";
-setp.lt.u32 _p140,_r496,_r54;selp.b32 _r257,0,_r56,_p140;add.s32 _r258,_r257,_r496;cvt.u64.u32 _d165,_r258;add.s64 _d164,_d22,_d165;add.s64 _d163,_d23,_d165;ld.global.u8 _r256,[_d163];
-st.global.u8 [_d164],_r256;add.s32 _r496,_r496,32;setp.lt.u32 _p141,_r496,_r459;@_p141 bra _L66;bra.uni _L65;_L63: sub.s32 _r58,_r51,_r56;setp.ge.u32 _p145,_r38,_r58;@_p145 bra _L65;
-mov.b32 _r495,_r38;_L67: .pragma "nounroll";setp.lt.u32 _p146,_r495,_r54;selp.b32 _r262,0,_r56,_p146;add.s32 _r263,_r262,_r495;cvt.u64.u32 _d172,_r263;add.s64 _d171,_d22,_d172;
-add.s64 _d170,_d23,_d172;ld.global.u64 _d169,[_d170];st.global.u64 [_d171],_d169;add.s32 _r495,_r495,256;setp.lt.u32 _p147,_r495,_r58;@_p147 bra _L67;bra.uni _L65;_L64: setp.ge.u32 _p142,_r37,_r459;
-@_p142 bra _L65;mov.b32 _r497,_r37;_L68: .pragma "nounroll";setp.lt.u32 _p143,_r497,_r54;selp.b32 _r260,0,_r56,_p143;add.s32 _r261,_r260,_r497;cvt.u64.u32 _d168,_r261;add.s64 _d167,_d22,_d168;
-add.s64 _d166,_d23,_d168;ld.global.u32 _r259,[_d166];st.global.u32 [_d167],_r259;add.s32 _r497,_r497,128;setp.lt.u32 _p144,_r497,_r459;@_p144 bra _L68;_L65: shr.u32 _r55,_r253,4;
-setp.ne.b32 _p148,_r50,0;@_p148 bra _L69;bra.uni _L70;_L69: sub.s32 _r264,_r55,_r35;shl.b32 _r511,_r264,4;setp.gt.s32 _p149,_r511,0;@_p149 bra _L71;bra.uni _L72;_L71: cvt.u64.u32 _d160,_r54;
+and.b32 _r255,_r57,3;setp.eq.b32 _p138,_r255,0;sub.s32 _r460,_r51,_r56;@_p138 bra _L64;setp.ge.u32 _p139,_r35,_r460;mov.b32 _r497,_r35;@_p139 bra _L65;_L66: .pragma "nounroll";
+setp.lt.u32 _p140,_r497,_r54;selp.b32 _r257,0,_r56,_p140;add.s32 _r258,_r257,_r497;cvt.u64.u32 _d165,_r258;add.s64 _d164,_d22,_d165;add.s64 _d163,_d23,_d165;ld.global.u8 _r256,[_d163];
+st.global.u8 [_d164],_r256;add.s32 _r497,_r497,32;setp.lt.u32 _p141,_r497,_r460;@_p141 bra _L66;bra.uni _L65;_L63: sub.s32 _r58,_r51,_r56;setp.ge.u32 _p145,_r38,_r58;@_p145 bra _L65;
+mov.b32 _r496,_r38;_L67: .pragma "nounroll";setp.lt.u32 _p146,_r496,_r54;selp.b32 _r262,0,_r56,_p146;add.s32 _r263,_r262,_r496;cvt.u64.u32 _d172,_r263;add.s64 _d171,_d22,_d172;
+add.s64 _d170,_d23,_d172;ld.global.u64 _d169,[_d170];st.global.u64 [_d171],_d169;add.s32 _r496,_r496,256;setp.lt.u32 _p147,_r496,_r58;@_p147 bra _L67;bra.uni _L65;_L64: setp.ge.u32 _p142,_r37,_r460;
+@_p142 bra _L65;mov.b32 _r498,_r37;_L68: .pragma "nounroll";setp.lt.u32 _p143,_r498,_r54;selp.b32 _r260,0,_r56,_p143;add.s32 _r261,_r260,_r498;cvt.u64.u32 _d168,_r261;add.s64 _d167,_d22,_d168;
+add.s64 _d166,_d23,_d168;ld.global.u32 _r259,[_d166];st.global.u32 [_d167],_r259;add.s32 _r498,_r498,128;setp.lt.u32 _p144,_r498,_r460;@_p144 bra _L68;_L65: shr.u32 _r55,_r253,4;
+setp.ne.b32 _p148,_r50,0;@_p148 bra _L69;bra.uni _L70;_L69: sub.s32 _r264,_r55,_r35;shl.b32 _r512,_r264,4;setp.gt.s32 _p149,_r512,0;@_p149 bra _L71;bra.uni _L72;_L71: cvt.u64.u32 _d160,_r54;
 add.s64 _d28,_d23,_d160;cvt.u32.u64 _r60,_d28;add.s32 _r265,_r53,_r52;cvt.u64.u32 _d173,_r265;min.u64 _d174,_d19,_d173;add.s64 _d274,_d22,_d174;add.s64 _d175,_d23,_d174;and.b64 _d273,_d175,-16;
-bra.uni _L73;_L74: add.s64 _d180,_d30,512;shf.r.wrap.b32 _r278,_r520,_r519,_r276;shf.r.wrap.b32 _r279,_r519,_r518,_r276;shf.r.wrap.b32 _r280,_r518,_r517,_r276;shf.r.wrap.b32 _r281,_r517,_r516,_r276;
-st.global.v4.u32 [_d180],{_r278,_r279,_r280,_r281};_L75: add.s32 _r61,_r511,-1024;add.s64 _d274,_d274,1024;add.s64 _d273,_d273,1024;setp.gt.u32 _p153,_r511,1024;mov.b32 _r511,_r61;@_p153 bra _L73;
-bra.uni _L72;_L73: .pragma "nounroll";add.s64 _d176,_d14,_d273;ld.global.v4.u32 {_r530,_r525,_r266,_r267},[_d176];add.s64 _d177,_d176,16;ld.global.v4.u32 {_r268,_r269,_r270,_r271},[_d177];
-setp.gt.u32 _p150,_r511,512;mov.b32 _r520,0;mov.b32 _r63,_r520;mov.b32 _r64,_r520;mov.b32 _r65,_r520;mov.b32 _r66,_r520;mov.b32 _r67,_r520;mov.b32 _r68,_r520;mov.b32 _r69,_r520;@_p150 bra _L76;
-bra.uni _L77;_L76: add.s64 _d178,_d176,512;ld.global.v4.u32 {_r520,_r63,_r64,_r65},[_d178];add.s64 _d179,_d176,528;ld.global.v4.u32 {_r66,_r67,_r68,_r69},[_d179];_L77: and.b32 _r70,_r60,8;
-setp.eq.b32 _p151,_r70,0;mov.b32 _r521,_r269;mov.b32 _r522,_r268;mov.b32 _r523,_r267;mov.b32 _r524,_r266;@_p151 bra _L78;mov.b32 _r521,_r271;mov.b32 _r522,_r270;mov.b32 _r523,_r269;
-mov.b32 _r524,_r268;mov.b32 _r525,_r267;mov.b32 _r530,_r266;_L78: and.b32 _r62,_r60,4;setp.eq.b32 _p152,_r62,0;mov.b32 _r526,_r522;mov.b32 _r527,_r523;mov.b32 _r528,_r524;mov.b32 _r529,_r525;
-@_p152 bra _L79;mov.b32 _r526,_r521;mov.b32 _r527,_r522;mov.b32 _r528,_r523;mov.b32 _r529,_r524;mov.b32 _r530,_r525;_L79: add.s64 _d30,_d14,_d274;shl.b32 _r277,_r60,3;and.b32 _r276,_r277,24;
-shf.r.wrap.b32 _r272,_r530,_r529,_r276;shf.r.wrap.b32 _r273,_r529,_r528,_r276;shf.r.wrap.b32 _r274,_r528,_r527,_r276;shf.r.wrap.b32 _r275,_r527,_r526,_r276;
-st.global.v4.u32 [_d30],{_r272,_r273,_r274,_r275};@_p150 bra _L80;bra.uni _L75;_L80: mov.b32 _r512,_r67;mov.b32 _r513,_r66;mov.b32 _r514,_r65;mov.b32 _r515,_r64;@_p151 bra _L81;mov.b32 _r512,_r69;
-mov.b32 _r513,_r68;mov.b32 _r514,_r67;mov.b32 _r515,_r66;mov.b32 _r63,_r65;mov.b32 _r520,_r64;_L81: mov.b32 _r516,_r513;mov.b32 _r517,_r514;mov.b32 _r518,_r515;mov.b32 _r519,_r63;@_p152 bra _L74;
-mov.b32 _r516,_r512;mov.b32 _r517,_r513;mov.b32 _r518,_r514;mov.b32 _r519,_r515;mov.b32 _r520,_r63;bra.uni _L74;_L70: sub.s32 _r282,_r55,_r35;shl.b32 _r498,_r282,4;setp.lt.s32 _p154,_r498,1;
-@_p154 bra _L72;add.s32 _r283,_r53,_r52;cvt.u64.u32 _d181,_r283;min.u64 _d182,_d19,_d181;add.s64 _d272,_d22,_d182;add.s64 _d271,_d23,_d182;bra.uni _L82;_L83: add.s32 _r59,_r498,-2048;
-add.s64 _d272,_d272,2048;add.s64 _d271,_d271,2048;setp.gt.u32 _p158,_r498,2048;mov.b32 _r498,_r59;@_p158 bra _L82;bra.uni _L72;_L82: .pragma "nounroll";add.s64 _d183,_d14,_d271;
-ld.global.v4.u32 {_r284,_r285,_r286,_r287},[_d183];setp.gt.u32 _p155,_r498,512;mov.b32 _r503,0;mov.b32 _r499,_r503;mov.b32 _r500,_r503;mov.b32 _r501,_r503;mov.b32 _r502,_r503;@_p155 bra _L84;
-bra.uni _L85;_L84: add.s64 _d184,_d183,512;ld.global.v4.u32 {_r499,_r500,_r501,_r502},[_d184];_L85: setp.lt.u32 _p156,_r498,1025;mov.b32 _r504,_r503;mov.b32 _r505,_r503;mov.b32 _r506,_r503;
-@_p156 bra _L86;add.s64 _d185,_d183,1024;ld.global.v4.u32 {_r503,_r504,_r505,_r506},[_d185];_L86: setp.lt.u32 _p157,_r498,1537;mov.b32 _r507,0;mov.b32 _r508,_r507;mov.b32 _r509,_r507;
-mov.b32 _r510,_r507;@_p157 bra _L87;add.s64 _d186,_d183,1536;ld.global.v4.u32 {_r507,_r508,_r509,_r510},[_d186];_L87: add.s64 _d29,_d14,_d272;st.global.v4.u32 [_d29],{_r284,_r285,_r286,_r287};
-@_p155 bra _L88;bra.uni _L89;_L88: add.s64 _d187,_d29,512;st.global.v4.u32 [_d187],{_r499,_r500,_r501,_r502};_L89: @_p156 bra _L90;add.s64 _d188,_d29,1024;
-st.global.v4.u32 [_d188],{_r503,_r504,_r505,_r506};_L90: @_p157 bra _L83;add.s64 _d189,_d29,1536;st.global.v4.u32 [_d189],{_r507,_r508,_r509,_r510};bra.uni _L83;_L72: sub.s64 _d19,_d19,_d27;
-setp.eq.b64 _p159,_d19,0;@_p159 bra _L45;bra.uni _L62;_L45: @_p66 bra _L91;bar.warp.sync _r484;_L91: selp.b64 _d277,256,0,_p257;_L42: { .reg .b32 tmp; mov.b64 {tmp,_r288},_d277; }
-and.b64 _d190,_d277,1;setp.ne.b64 _p160,_d190,0;and.b64 _d191,_d277,257;setp.eq.b64 _p161,_d191,0;selp.b32 _r547,_r288,26,_p160;@_p161 bra _L92;bra.uni _L22;_L92: mov.b32 _r491,0;@_p105 bra _L93;
+bra.uni _L73;_L74: add.s64 _d180,_d30,512;shf.r.wrap.b32 _r278,_r521,_r520,_r276;shf.r.wrap.b32 _r279,_r520,_r519,_r276;shf.r.wrap.b32 _r280,_r519,_r518,_r276;shf.r.wrap.b32 _r281,_r518,_r517,_r276;
+st.global.v4.u32 [_d180],{_r278,_r279,_r280,_r281};_L75: add.s32 _r61,_r512,-1024;add.s64 _d274,_d274,1024;add.s64 _d273,_d273,1024;setp.gt.u32 _p153,_r512,1024;mov.b32 _r512,_r61;@_p153 bra _L73;
+bra.uni _L72;_L73: .pragma "nounroll";add.s64 _d176,_d14,_d273;ld.global.v4.u32 {_r531,_r526,_r266,_r267},[_d176];add.s64 _d177,_d176,16;ld.global.v4.u32 {_r268,_r269,_r270,_r271},[_d177];
+setp.gt.u32 _p150,_r512,512;mov.b32 _r521,0;mov.b32 _r63,_r521;mov.b32 _r64,_r521;mov.b32 _r65,_r521;mov.b32 _r66,_r521;mov.b32 _r67,_r521;mov.b32 _r68,_r521;mov.b32 _r69,_r521;@_p150 bra _L76;
+bra.uni _L77;_L76: add.s64 _d178,_d176,512;ld.global.v4.u32 {_r521,_r63,_r64,_r65},[_d178];add.s64 _d179,_d176,528;ld.global.v4.u32 {_r66,_r67,_r68,_r69},[_d179];_L77: and.b32 _r70,_r60,8;
+setp.eq.b32 _p151,_r70,0;mov.b32 _r522,_r269;mov.b32 _r523,_r268;mov.b32 _r524,_r267;mov.b32 _r525,_r266;@_p151 bra _L78;mov.b32 _r522,_r271;mov.b32 _r523,_r270;mov.b32 _r524,_r269;
+mov.b32 _r525,_r268;mov.b32 _r526,_r267;mov.b32 _r531,_r266;_L78: and.b32 _r62,_r60,4;setp.eq.b32 _p152,_r62,0;mov.b32 _r527,_r523;mov.b32 _r528,_r524;mov.b32 _r529,_r525;mov.b32 _r530,_r526;
+@_p152 bra _L79;mov.b32 _r527,_r522;mov.b32 _r528,_r523;mov.b32 _r529,_r524;mov.b32 _r530,_r525;mov.b32 _r531,_r526;_L79: add.s64 _d30,_d14,_d274;shl.b32 _r277,_r60,3;and.b32 _r276,_r277,24;
+shf.r.wrap.b32 _r272,_r531,_r530,_r276;shf.r.wrap.b32 _r273,_r530,_r529,_r276;shf.r.wrap.b32 _r274,_r529,_r528,_r276;shf.r.wrap.b32 _r275,_r528,_r527,_r276;
+st.global.v4.u32 [_d30],{_r272,_r273,_r274,_r275};@_p150 bra _L80;bra.uni _L75;_L80: mov.b32 _r513,_r67;mov.b32 _r514,_r66;mov.b32 _r515,_r65;mov.b32 _r516,_r64;@_p151 bra _L81;mov.b32 _r513,_r69;
+mov.b32 _r514,_r68;mov.b32 _r515,_r67;mov.b32 _r516,_r66;mov.b32 _r63,_r65;mov.b32 _r521,_r64;_L81: mov.b32 _r517,_r514;mov.b32 _r518,_r515;mov.b32 _r519,_r516;mov.b32 _r520,_r63;@_p152 bra _L74;
+mov.b32 _r517,_r513;mov.b32 _r518,_r514;mov.b32 _r519,_r515;mov.b32 _r520,_r516;mov.b32 _r521,_r63;bra.uni _L74;_L70: sub.s32 _r282,_r55,_r35;shl.b32 _r499,_r282,4;setp.lt.s32 _p154,_r499,1;
+@_p154 bra _L72;add.s32 _r283,_r53,_r52;cvt.u64.u32 _d181,_r283;min.u64 _d182,_d19,_d181;add.s64 _d272,_d22,_d182;add.s64 _d271,_d23,_d182;bra.uni _L82;_L83: add.s32 _r59,_r499,-2048;
+add.s64 _d272,_d272,2048;add.s64 _d271,_d271,2048;setp.gt.u32 _p158,_r499,2048;mov.b32 _r499,_r59;@_p158 bra _L82;bra.uni _L72;_L82: .pragma "nounroll";add.s64 _d183,_d14,_d271;
+ld.global.v4.u32 {_r284,_r285,_r286,_r287},[_d183];setp.gt.u32 _p155,_r499,512;mov.b32 _r504,0;mov.b32 _r500,_r504;mov.b32 _r501,_r504;mov.b32 _r502,_r504;mov.b32 _r503,_r504;@_p155 bra _L84;
+bra.uni _L85;_L84: add.s64 _d184,_d183,512;ld.global.v4.u32 {_r500,_r501,_r502,_r503},[_d184];_L85: setp.lt.u32 _p156,_r499,1025;mov.b32 _r505,_r504;mov.b32 _r506,_r504;mov.b32 _r507,_r504;
+@_p156 bra _L86;add.s64 _d185,_d183,1024;ld.global.v4.u32 {_r504,_r505,_r506,_r507},[_d185];_L86: setp.lt.u32 _p157,_r499,1537;mov.b32 _r508,0;mov.b32 _r509,_r508;mov.b32 _r510,_r508;
+mov.b32 _r511,_r508;@_p157 bra _L87;add.s64 _d186,_d183,1536;ld.global.v4.u32 {_r508,_r509,_r510,_r511},[_d186];_L87: add.s64 _d29,_d14,_d272;st.global.v4.u32 [_d29],{_r284,_r285,_r286,_r287};
+@_p155 bra _L88;bra.uni _L89;_L88: add.s64 _d187,_d29,512;st.global.v4.u32 [_d187],{_r500,_r501,_r502,_r503};_L89: @_p156 bra _L90;add.s64 _d188,_d29,1024;
+st.global.v4.u32 [_d188],{_r504,_r505,_r506,_r507};_L90: @_p157 bra _L83;add.s64 _d189,_d29,1536;st.global.v4.u32 [_d189],{_r508,_r509,_r510,_r511};bra.uni _L83;_L72: sub.s64 _d19,_d19,_d27;
+setp.eq.b64 _p159,_d19,0;@_p159 bra _L45;bra.uni _L62;_L45: @_p66 bra _L91;bar.warp.sync _r485;_L91: selp.b64 _d277,256,0,_p257;_L42: { .reg .b32 tmp; mov.b64 {tmp,_r288},_d277; }
+and.b64 _d190,_d277,1;setp.ne.b64 _p160,_d190,0;and.b64 _d191,_d277,257;setp.eq.b64 _p161,_d191,0;selp.b32 _r548,_r288,26,_p160;@_p161 bra _L92;bra.uni _L22;_L92: mov.b32 _r492,0;@_p105 bra _L93;
 ld.relaxed.gpu.global.u64 _d192,[_d25];add.s64 _d194,_d25,384;ld.relaxed.gpu.global.u64 _d193,[_d194];{ .reg .b32 tmp; mov.b64 {tmp,_r289},_d193; }setp.gt.u64 _p162,_d193,111669149695;
-selp.b32 _r43,24,_r289,_p162;setp.eq.b32 _p163,_r43,0;@_p163 bra _L94;mov.b32 _r489,7;setp.eq.b32 _p164,_r43,10;@_p164 bra _L95;setp.ne.b32 _p165,_r43,6;@_p165 bra _L96;bra.uni _L95;_L96:
-mov.b32 _r489,_r43;bra.uni _L95;_L94: mov.b32 _r489,26;_L95: setp.eq.b32 _p166,_r489,26;selp.b32 _r491,0,_r489,_p166;_L93: @_p66 bra _L97;bar.warp.sync _r484;setp.eq.b32 _p167,_r484,0;
-mov.b32 _r490,32;@_p167 bra _L98;add.s32 _r290,_r484,-1;not.b32 _r291,_r484;and.b32 _r292,_r291,_r290;popc.b32 _r490,_r292;_L98: shfl.sync.idx.b32 _r44,_r491,_r490,31,_r484;mov.b32 _r491,_r44;_L97:
-setp.gt.u32 _p168,_r491,25;selp.b32 _r293,24,_r491,_p168;setp.eq.b32 _p169,_r293,0;selp.b32 _r547,26,_r293,_p169;bra.uni _L22;_L19: mov.b32 _r546,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r546,0; setp.ne.u32 part,_r464,0;@part barrier.red.popc.u32 _r307,_r465,_r464,vote; @!part barrier.red.popc.u32 _r307,0,vote; }setp.ne.b32 _p182,_r547,26;
-selp.b32 _r309,1,0,_p182;{ .reg .pred vote,part; setp.ne.u32 vote,_r309,0; setp.ne.u32 part,_r464,0;@part barrier.red.popc.u32 _r308,_r465,_r464,vote; @!part barrier.red.popc.u32 _r308,0,vote; }
-setp.eq.b32 _p183,_r308,0;@_p183 bra _L99;_L100: .pragma "nounroll";add.s32 _r546,_r546,1;setp.eq.b32 _p184,_r547,26;selp.b32 _r312,0,_r547,_p184;setp.eq.b32 _p185,_r546,_r312;
-selp.b32 _r311,1,0,_p185;{ .reg .pred vote,part; setp.ne.u32 vote,_r311,0; setp.ne.u32 part,_r464,0;@part barrier.red.popc.u32 _r310,_r465,_r464,vote; @!part barrier.red.popc.u32 _r310,0,vote; }
-setp.eq.b32 _p186,_r310,0;@_p186 bra _L100;setp.gt.u32 _p187,_r546,25;selp.b32 _r547,24,_r546,_p187;_L99: setp.ne.b32 _p188,_r547,26;@_p188 bra _L5;setp.eq.b32 _p189,_r462,0;@_p189 bra _L101;
-mov.b32 _r314,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r314,0; setp.ne.u32 part,_r464,0;@part barrier.red.popc.u32 _r313,_r465,_r464,vote; @!part barrier.red.popc.u32 _r313,0,vote; }bra.uni _L102;
+selp.b32 _r43,24,_r289,_p162;setp.eq.b32 _p163,_r43,0;@_p163 bra _L94;mov.b32 _r490,7;setp.eq.b32 _p164,_r43,10;@_p164 bra _L95;setp.ne.b32 _p165,_r43,6;@_p165 bra _L96;bra.uni _L95;_L96:
+mov.b32 _r490,_r43;bra.uni _L95;_L94: mov.b32 _r490,26;_L95: setp.eq.b32 _p166,_r490,26;selp.b32 _r492,0,_r490,_p166;_L93: @_p66 bra _L97;bar.warp.sync _r485;setp.eq.b32 _p167,_r485,0;
+mov.b32 _r491,32;@_p167 bra _L98;add.s32 _r290,_r485,-1;not.b32 _r291,_r485;and.b32 _r292,_r291,_r290;popc.b32 _r491,_r292;_L98: shfl.sync.idx.b32 _r44,_r492,_r491,31,_r485;mov.b32 _r492,_r44;_L97:
+setp.gt.u32 _p168,_r492,25;selp.b32 _r293,24,_r492,_p168;setp.eq.b32 _p169,_r293,0;selp.b32 _r548,26,_r293,_p169;bra.uni _L22;_L19: mov.b32 _r547,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r547,0; setp.ne.u32 part,_r465,0;@part barrier.red.popc.u32 _r307,_r466,_r465,vote; @!part barrier.red.popc.u32 _r307,0,vote; }setp.ne.b32 _p182,_r548,26;
+selp.b32 _r309,1,0,_p182;{ .reg .pred vote,part; setp.ne.u32 vote,_r309,0; setp.ne.u32 part,_r465,0;@part barrier.red.popc.u32 _r308,_r466,_r465,vote; @!part barrier.red.popc.u32 _r308,0,vote; }
+setp.eq.b32 _p183,_r308,0;@_p183 bra _L99;_L100: .pragma "nounroll";add.s32 _r547,_r547,1;setp.eq.b32 _p184,_r548,26;selp.b32 _r312,0,_r548,_p184;setp.eq.b32 _p185,_r547,_r312;
+selp.b32 _r311,1,0,_p185;{ .reg .pred vote,part; setp.ne.u32 vote,_r311,0; setp.ne.u32 part,_r465,0;@part barrier.red.popc.u32 _r310,_r466,_r465,vote; @!part barrier.red.popc.u32 _r310,0,vote; }
+setp.eq.b32 _p186,_r310,0;@_p186 bra _L100;setp.gt.u32 _p187,_r547,25;selp.b32 _r548,24,_r547,_p187;_L99: setp.ne.b32 _p188,_r548,26;@_p188 bra _L5;setp.eq.b32 _p189,_r463,0;@_p189 bra _L101;
+mov.b32 _r314,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r314,0; setp.ne.u32 part,_r465,0;@part barrier.red.popc.u32 _r313,_r466,_r465,vote; @!part barrier.red.popc.u32 _r313,0,vote; }bra.uni _L102;
 _L101: ld.b32 _r315,[_d36+8];ld.b64 _d197,[_d36];ld.relaxed.gpu.global.v2.u64 {_d195,_d196},[_d197];add.s64 _d200,_d197,16;ld.relaxed.gpu.global.v2.u64 {_d198,_d199},[_d200];add.s64 _d203,_d197,32;
-ld.relaxed.gpu.global.v2.u64 {_d201,_d202},[_d203];shr.u64 _d204,_d199,40;cvt.u32.u64 _r316,_d204;setp.ne.b32 _p190,_r316,_r315;mov.b32 _r478,2;@_p190 bra _L103;add.s64 _d1,_d198,_d267;
+ld.relaxed.gpu.global.v2.u64 {_d201,_d202},[_d203];shr.u64 _d204,_d199,40;cvt.u32.u64 _r316,_d204;setp.ne.b32 _p190,_r316,_r315;mov.b32 _r479,2;@_p190 bra _L103;add.s64 _d1,_d198,_d267;
 add.s64 _d206,_d1,384;ld.relaxed.gpu.global.u64 _d205,[_d206];{ .reg .b32 tmp; mov.b64 {tmp,_r317},_d205; }setp.gt.u64 _p191,_d205,111669149695;selp.b32 _r5,24,_r317,_p191;setp.eq.b32 _p192,_r5,0;
-@_p192 bra _L104;mov.b32 _r478,7;setp.eq.b32 _p193,_r5,10;@_p193 bra _L105;setp.ne.b32 _p194,_r5,6;@_p194 bra _L106;bra.uni _L105;_L106: mov.b32 _r478,_r5;bra.uni _L105;_L104: mov.b32 _r478,26;_L105:
-setp.eq.b32 _p195,_r478,26;@_p195 bra _L107;bra.uni _L103;_L107: setp.ne.b32 _p196,_r82,0;mov.b32 _r478,26;@_p196 bra _L103;bra.uni _L108;_L103: mov.b32 _r447,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r447,0; setp.ne.u32 part,_r464,0;@part barrier.red.popc.u32 _r446,_r465,_r464,vote; @!part barrier.red.popc.u32 _r446,0,vote; }setp.eq.b32 _p249,_r478,26;
-selp.b32 _r448,0,_r478,_p249;st.shared.u32 [_r463],_r448;_L102: mov.b32 _r450,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r450,0; setp.ne.u32 part,_r464,0;
-@part barrier.red.popc.u32 _r449,_r465,_r464,vote; @!part barrier.red.popc.u32 _r449,0,vote; }ld.shared.u32 _r451,[_r463];{ .reg .pred vote,part; setp.ne.u32 vote,_r450,0; setp.ne.u32 part,_r464,0;
-@part barrier.red.popc.u32 _r452,_r465,_r464,vote; @!part barrier.red.popc.u32 _r452,0,vote; }setp.gt.u32 _p250,_r451,25;selp.b32 _r453,24,_r451,_p250;setp.eq.b32 _p251,_r453,0;
-selp.b32 _r547,26,_r453,_p251;_L5: setp.eq.b32 _p252,_r547,26;selp.b32 _r454,0,_r547,_p252;mov.b32 _v0,_r454;bra _end;_L108: ld.relaxed.gpu.global.u64 _d207,[_d1];and.b64 _d208,_d207,4294967288;
-setp.eq.b64 _p197,_d208,0;@_p197 bra _L103;ld.b64 _d2,[_d1+136];ld.v2.b64 {_d3,_d4},[_d1+144];ld.v4.b32 {_r6,_r7,_r8,_r318},[_d1+160];mov.b64 _d210,2;atom.release.gpu.global.or.b64 _d209,[_d1],_d210;
-and.b64 _d211,_d209,2;setp.ne.b64 _p198,_d211,0;@_p198 bra _L103;and.b64 _d212,_d209,1;setp.ne.b64 _p199,_d212,0;not.pred _p200,_p199;@_p200 bra _L109;mov.u64 _d268,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d213,[_d1];and.b64 _d214,_d213,1;setp.ne.b64 _p201,_d214,0;not.pred _p202,_p201;@_p202 bra _L109;bra.uni _L110;_L109: mov.b64 _d226,3;
-atom.acquire.gpu.global.xor.b64 _d225,[_d1],_d226;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d225; }cvt.u32.u64 _r321,_d225;shr.u32 _r322,_r321,3;sub.s32 _r10,_r9,_r322;shr.u64 _d227,_d225,2;
-and.b64 _d228,_d227,1;setp.ne.b64 _p213,_d228,0;setp.eq.b32 _p214,_r322,0;or.pred _p215,_p213,_p214;mov.b32 _r471,_r10;@_p215 bra _L111;bra.uni _L112;_L111: setp.eq.b32 _p246,_r471,_r10;
-@_p246 bra _L113;and.b32 _r30,_r8,1;setp.eq.b32 _p247,_r30,0;@_p247 bra _L114;bra.uni _L115;_L114: fence.acq_rel.gpu;bra.uni _L116;_L117: setp.eq.b32 _p244,_r468,0;@_p244 bra _L111;
-add.s32 _r471,_r468,_r471;sub.s32 _r469,_r471,_r9;_L118: setp.lt.s32 _p245,_r469,0;@_p245 bra _L112;bra.uni _L111;_L112: .pragma "nounroll";add.s32 _r12,_r6,-1;and.b32 _r323,_r471,_r12;
-shr.u32 _r324,_r323,5;mul.wide.u32 _d245,_r324,8;add.s64 _d230,_d2,_d245;ld.relaxed.gpu.global.u64 _d229,[_d230];add.s32 _r325,_r471,32;and.b32 _r326,_r325,_r12;shr.u32 _r327,_r326,5;
-mul.wide.u32 _d246,_r327,8;add.s64 _d232,_d2,_d246;ld.relaxed.gpu.global.u64 _d231,[_d232];add.s32 _r328,_r471,64;and.b32 _r329,_r328,_r12;shr.u32 _r330,_r329,5;mul.wide.u32 _d247,_r330,8;
-add.s64 _d234,_d2,_d247;ld.relaxed.gpu.global.u64 _d233,[_d234];add.s32 _r331,_r471,96;and.b32 _r332,_r331,_r12;shr.u32 _r333,_r332,5;mul.wide.u32 _d248,_r333,8;add.s64 _d236,_d2,_d248;
-ld.relaxed.gpu.global.u64 _d235,[_d236];add.s32 _r334,_r471,128;and.b32 _r335,_r334,_r12;shr.u32 _r336,_r335,5;mul.wide.u32 _d249,_r336,8;add.s64 _d238,_d2,_d249;
-ld.relaxed.gpu.global.u64 _d237,[_d238];add.s32 _r337,_r471,160;and.b32 _r338,_r337,_r12;shr.u32 _r339,_r338,5;mul.wide.u32 _d250,_r339,8;add.s64 _d240,_d2,_d250;
-ld.relaxed.gpu.global.u64 _d239,[_d240];add.s32 _r340,_r471,192;and.b32 _r341,_r340,_r12;shr.u32 _r342,_r341,5;mul.wide.u32 _d251,_r342,8;add.s64 _d242,_d2,_d251;
-ld.relaxed.gpu.global.u64 _d241,[_d242];add.s32 _r343,_r471,224;and.b32 _r344,_r343,_r12;shr.u32 _r345,_r344,5;mul.wide.u32 _d252,_r345,8;add.s64 _d244,_d2,_d252;
-ld.relaxed.gpu.global.u64 _d243,[_d244];cvt.u32.u64 _r346,_d229;max.u32 _r20,_r6,32;and.b32 _r347,_r471,_r20;setp.ne.b32 _p216,_r347,0;selp.b32 _r348,-1,0,_p216;xor.b32 _r349,_r346,_r348;
-and.b32 _r350,_r471,31;shr.u32 _r351,_r349,_r350;not.b32 _r21,_r351;setp.eq.b32 _p217,_r21,0;mov.b32 _r467,32;@_p217 bra _L119;add.s32 _r352,_r21,-1;not.b32 _r353,_r21;and.b32 _r354,_r353,_r352;
-popc.b32 _r467,_r354;_L119: and.b32 _r19,_r471,-32;add.s32 _r471,_r467,_r471;sub.s32 _r355,_r471,_r19;add.s32 _r356,_r355,-32;setp.lt.s32 _p218,_r356,0;@_p218 bra _L120;cvt.u32.u64 _r357,_d231;
-and.b32 _r358,_r471,_r20;setp.ne.b32 _p219,_r358,0;selp.b32 _r359,-1,0,_p219;xor.b32 _r360,_r357,_r359;and.b32 _r361,_r471,31;shr.u32 _r362,_r360,_r361;not.b32 _r23,_r362;setp.eq.b32 _p220,_r23,0;
-mov.b32 _r470,32;@_p220 bra _L121;add.s32 _r363,_r23,-1;not.b32 _r364,_r23;and.b32 _r365,_r364,_r363;popc.b32 _r470,_r365;_L121: add.s32 _r471,_r470,_r471;_L120: sub.s32 _r366,_r471,_r19;
-add.s32 _r367,_r366,-64;setp.lt.s32 _p221,_r367,0;@_p221 bra _L122;cvt.u32.u64 _r13,_d233;and.b32 _r368,_r471,_r20;setp.ne.b32 _p222,_r368,0;selp.b32 _r369,-1,0,_p222;xor.b32 _r370,_r13,_r369;
-and.b32 _r371,_r471,31;shr.u32 _r372,_r370,_r371;not.b32 _r24,_r372;setp.eq.b32 _p223,_r24,0;mov.b32 _r472,32;@_p223 bra _L123;add.s32 _r373,_r24,-1;not.b32 _r374,_r24;and.b32 _r375,_r374,_r373;
-popc.b32 _r472,_r375;_L123: add.s32 _r471,_r472,_r471;_L122: sub.s32 _r376,_r471,_r19;add.s32 _r377,_r376,-96;setp.lt.s32 _p224,_r377,0;@_p224 bra _L124;cvt.u32.u64 _r14,_d235;
-and.b32 _r378,_r471,_r20;setp.ne.b32 _p225,_r378,0;selp.b32 _r379,-1,0,_p225;xor.b32 _r380,_r14,_r379;and.b32 _r381,_r471,31;shr.u32 _r382,_r380,_r381;not.b32 _r25,_r382;setp.eq.b32 _p226,_r25,0;
-mov.b32 _r473,32;@_p226 bra _L125;add.s32 _r383,_r25,-1;not.b32 _r384,_r25;and.b32 _r385,_r384,_r383;popc.b32 _r473,_r385;_L125: add.s32 _r471,_r473,_r471;_L124: sub.s32 _r386,_r471,_r19;
-add.s32 _r387,_r386,-128;setp.lt.s32 _p227,_r387,0;@_p227 bra _L126;cvt.u32.u64 _r15,_d237;and.b32 _r388,_r471,_r20;setp.ne.b32 _p228,_r388,0;selp.b32 _r389,-1,0,_p228;xor.b32 _r390,_r15,_r389;
-and.b32 _r391,_r471,31;shr.u32 _r392,_r390,_r391;not.b32 _r26,_r392;setp.eq.b32 _p229,_r26,0;mov.b32 _r474,32;@_p229 bra _L127;add.s32 _r393,_r26,-1;not.b32 _r394,_r26;and.b32 _r395,_r394,_r393;
-popc.b32 _r474,_r395;_L127: add.s32 _r471,_r474,_r471;_L126: sub.s32 _r396,_r471,_r19;add.s32 _r397,_r396,-160;setp.lt.s32 _p230,_r397,0;@_p230 bra _L128;cvt.u32.u64 _r16,_d239;
-and.b32 _r398,_r471,_r20;setp.ne.b32 _p231,_r398,0;selp.b32 _r399,-1,0,_p231;xor.b32 _r400,_r16,_r399;and.b32 _r401,_r471,31;shr.u32 _r402,_r400,_r401;not.b32 _r27,_r402;setp.eq.b32 _p232,_r27,0;
-mov.b32 _r475,32;@_p232 bra _L129;add.s32 _r403,_r27,-1;not.b32 _r404,_r27;and.b32 _r405,_r404,_r403;popc.b32 _r475,_r405;_L129: add.s32 _r471,_r475,_r471;_L128: sub.s32 _r406,_r471,_r19;
-add.s32 _r407,_r406,-192;setp.lt.s32 _p233,_r407,0;@_p233 bra _L130;cvt.u32.u64 _r17,_d241;and.b32 _r408,_r471,_r20;setp.ne.b32 _p234,_r408,0;selp.b32 _r409,-1,0,_p234;xor.b32 _r410,_r17,_r409;
-and.b32 _r411,_r471,31;shr.u32 _r412,_r410,_r411;not.b32 _r28,_r412;setp.eq.b32 _p235,_r28,0;mov.b32 _r476,32;@_p235 bra _L131;add.s32 _r413,_r28,-1;not.b32 _r414,_r28;and.b32 _r415,_r414,_r413;
-popc.b32 _r476,_r415;_L131: add.s32 _r471,_r476,_r471;_L130: sub.s32 _r416,_r471,_r19;add.s32 _r417,_r416,-224;setp.lt.s32 _p236,_r417,0;@_p236 bra _L132;cvt.u32.u64 _r18,_d243;
-and.b32 _r418,_r471,_r20;setp.ne.b32 _p237,_r418,0;selp.b32 _r419,-1,0,_p237;xor.b32 _r420,_r18,_r419;and.b32 _r421,_r471,31;shr.u32 _r422,_r420,_r421;not.b32 _r29,_r422;setp.eq.b32 _p238,_r29,0;
-mov.b32 _r477,32;@_p238 bra _L133;add.s32 _r423,_r29,-1;not.b32 _r424,_r29;and.b32 _r425,_r424,_r423;popc.b32 _r477,_r425;_L133: add.s32 _r471,_r477,_r471;_L132: add.s32 _r426,_r19,256;
-setp.ne.b32 _p239,_r471,_r426;sub.s32 _r469,_r471,_r9;setp.lt.s32 _p240,_r469,0;and.pred _p241,_p239,_p240;@_p241 bra _L134;bra.uni _L118;_L134: and.b32 _r427,_r471,31;or.b32 _r428,_r427,32;
-mov.b64 _d256,1;shl.b64 _d255,_d256,_r428;and.b32 _r429,_r471,_r12;shr.u32 _r430,_r429,5;mul.wide.u32 _d257,_r430,8;add.s64 _d254,_d2,_d257;atom.relaxed.gpu.global.or.b64 _d253,[_d254],_d255;
-and.b32 _r431,_r471,_r20;setp.ne.b32 _p242,_r431,0;cvt.u32.u64 _r432,_d253;selp.b32 _r433,-1,0,_p242;xor.b32 _r434,_r432,_r433;shr.u32 _r435,_r434,_r427;not.b32 _r22,_r435;setp.eq.b32 _p243,_r22,0;
-mov.b32 _r468,32;@_p243 bra _L117;add.s32 _r436,_r22,-1;not.b32 _r437,_r22;and.b32 _r438,_r437,_r436;popc.b32 _r468,_r438;bra.uni _L117;_L110: mov.b32 _r466,0;bra.uni _L135;_L136:
+@_p192 bra _L104;mov.b32 _r479,7;setp.eq.b32 _p193,_r5,10;@_p193 bra _L105;setp.ne.b32 _p194,_r5,6;@_p194 bra _L106;bra.uni _L105;_L106: mov.b32 _r479,_r5;bra.uni _L105;_L104: mov.b32 _r479,26;_L105:
+setp.eq.b32 _p195,_r479,26;@_p195 bra _L107;bra.uni _L103;_L107: setp.ne.b32 _p196,_r82,0;mov.b32 _r479,26;@_p196 bra _L103;bra.uni _L108;_L103: mov.b32 _r447,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r447,0; setp.ne.u32 part,_r465,0;@part barrier.red.popc.u32 _r446,_r466,_r465,vote; @!part barrier.red.popc.u32 _r446,0,vote; }setp.eq.b32 _p249,_r479,26;
+selp.b32 _r448,0,_r479,_p249;st.shared.u32 [_r464],_r448;_L102: selp.b32 _r450,1,0,_p189;{ .reg .pred vote,part; setp.ne.u32 vote,_r450,0; setp.ne.u32 part,_r465,0;
+@part barrier.red.popc.u32 _r449,_r466,_r465,vote; @!part barrier.red.popc.u32 _r449,0,vote; }ld.shared.u32 _r451,[_r464];mov.b32 _r453,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r453,0; setp.ne.u32 part,_r465,0;@part barrier.red.popc.u32 _r452,_r466,_r465,vote; @!part barrier.red.popc.u32 _r452,0,vote; }setp.gt.u32 _p250,_r451,25;
+selp.b32 _r454,24,_r451,_p250;setp.eq.b32 _p251,_r454,0;selp.b32 _r548,26,_r454,_p251;_L5: setp.eq.b32 _p252,_r548,26;selp.b32 _r455,0,_r548,_p252;mov.b32 _v0,_r455;bra _end;_L108:
+ld.relaxed.gpu.global.u64 _d207,[_d1];and.b64 _d208,_d207,4294967288;setp.eq.b64 _p197,_d208,0;@_p197 bra _L103;ld.b64 _d2,[_d1+136];ld.v2.b64 {_d3,_d4},[_d1+144];
+ld.v4.b32 {_r6,_r7,_r8,_r318},[_d1+160];mov.b64 _d210,2;atom.release.gpu.global.or.b64 _d209,[_d1],_d210;and.b64 _d211,_d209,2;setp.ne.b64 _p198,_d211,0;@_p198 bra _L103;and.b64 _d212,_d209,1;
+setp.ne.b64 _p199,_d212,0;not.pred _p200,_p199;@_p200 bra _L109;mov.u64 _d268,%%globaltimer;ld.relaxed.gpu.global.u64 _d213,[_d1];and.b64 _d214,_d213,1;setp.ne.b64 _p201,_d214,0;not.pred _p202,_p201;
+@_p202 bra _L109;bra.uni _L110;_L109: mov.b64 _d226,3;atom.acquire.gpu.global.xor.b64 _d225,[_d1],_d226;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d225; }cvt.u32.u64 _r321,_d225;shr.u32 _r322,_r321,3;
+sub.s32 _r10,_r9,_r322;shr.u64 _d227,_d225,2;and.b64 _d228,_d227,1;setp.ne.b64 _p213,_d228,0;setp.eq.b32 _p214,_r322,0;or.pred _p215,_p213,_p214;mov.b32 _r472,_r10;@_p215 bra _L111;bra.uni _L112;
+_L111: setp.eq.b32 _p246,_r472,_r10;@_p246 bra _L113;and.b32 _r30,_r8,1;setp.eq.b32 _p247,_r30,0;@_p247 bra _L114;bra.uni _L115;_L114: fence.acq_rel.gpu;bra.uni _L116;_L117: setp.eq.b32 _p244,_r469,0;
+@_p244 bra _L111;add.s32 _r472,_r469,_r472;sub.s32 _r470,_r472,_r9;_L118: setp.lt.s32 _p245,_r470,0;@_p245 bra _L112;bra.uni _L111;_L112: .pragma "nounroll";add.s32 _r12,_r6,-1;
+and.b32 _r323,_r472,_r12;shr.u32 _r324,_r323,5;mul.wide.u32 _d245,_r324,8;add.s64 _d230,_d2,_d245;ld.relaxed.gpu.global.u64 _d229,[_d230];add.s32 _r325,_r472,32;and.b32 _r326,_r325,_r12;
+shr.u32 _r327,_r326,5;mul.wide.u32 _d246,_r327,8;add.s64 _d232,_d2,_d246;ld.relaxed.gpu.global.u64 _d231,[_d232];add.s32 _r328,_r472,64;and.b32 _r329,_r328,_r12;shr.u32 _r330,_r329,5;
+mul.wide.u32 _d247,_r330,8;add.s64 _d234,_d2,_d247;ld.relaxed.gpu.global.u64 _d233,[_d234];add.s32 _r331,_r472,96;and.b32 _r332,_r331,_r12;shr.u32 _r333,_r332,5;mul.wide.u32 _d248,_r333,8;
+add.s64 _d236,_d2,_d248;ld.relaxed.gpu.global.u64 _d235,[_d236];add.s32 _r334,_r472,128;and.b32 _r335,_r334,_r12;shr.u32 _r336,_r335,5;mul.wide.u32 _d249,_r336,8;add.s64 _d238,_d2,_d249;
+ld.relaxed.gpu.global.u64 _d237,[_d238];add.s32 _r337,_r472,160;and.b32 _r338,_r337,_r12;shr.u32 _r339,_r338,5;mul.wide.u32 _d250,_r339,8;add.s64 _d240,_d2,_d250;
+ld.relaxed.gpu.global.u64 _d239,[_d240];add.s32 _r340,_r472,192;and.b32 _r341,_r340,_r12;shr.u32 _r342,_r341,5;mul.wide.u32 _d251,_r342,8;add.s64 _d242,_d2,_d251;
+ld.relaxed.gpu.global.u64 _d241,[_d242];add.s32 _r343,_r472,224;and.b32 _r344,_r343,_r12;shr.u32 _r345,_r344,5;mul.wide.u32 _d252,_r345,8;add.s64 _d244,_d2,_d252;
+ld.relaxed.gpu.global.u64 _d243,[_d244];cvt.u32.u64 _r346,_d229;max.u32 _r20,_r6,32;and.b32 _r347,_r472,_r20;setp.ne.b32 _p216,_r347,0;selp.b32 _r348,-1,0,_p216;xor.b32 _r349,_r346,_r348;
+and.b32 _r350,_r472,31;shr.u32 _r351,_r349,_r350;not.b32 _r21,_r351;setp.eq.b32 _p217,_r21,0;mov.b32 _r468,32;@_p217 bra _L119;add.s32 _r352,_r21,-1;not.b32 _r353,_r21;and.b32 _r354,_r353,_r352;
+popc.b32 _r468,_r354;_L119: and.b32 _r19,_r472,-32;add.s32 _r472,_r468,_r472;sub.s32 _r355,_r472,_r19;add.s32 _r356,_r355,-32;setp.lt.s32 _p218,_r356,0;@_p218 bra _L120;cvt.u32.u64 _r357,_d231;
+and.b32 _r358,_r472,_r20;setp.ne.b32 _p219,_r358,0;selp.b32 _r359,-1,0,_p219;xor.b32 _r360,_r357,_r359;and.b32 _r361,_r472,31;shr.u32 _r362,_r360,_r361;not.b32 _r23,_r362;setp.eq.b32 _p220,_r23,0;
+mov.b32 _r471,32;@_p220 bra _L121;add.s32 _r363,_r23,-1;not.b32 _r364,_r23;and.b32 _r365,_r364,_r363;popc.b32 _r471,_r365;_L121: add.s32 _r472,_r471,_r472;_L120: sub.s32 _r366,_r472,_r19;
+add.s32 _r367,_r366,-64;setp.lt.s32 _p221,_r367,0;@_p221 bra _L122;cvt.u32.u64 _r13,_d233;and.b32 _r368,_r472,_r20;setp.ne.b32 _p222,_r368,0;selp.b32 _r369,-1,0,_p222;xor.b32 _r370,_r13,_r369;
+and.b32 _r371,_r472,31;shr.u32 _r372,_r370,_r371;not.b32 _r24,_r372;setp.eq.b32 _p223,_r24,0;mov.b32 _r473,32;@_p223 bra _L123;add.s32 _r373,_r24,-1;not.b32 _r374,_r24;and.b32 _r375,_r374,_r373;
+popc.b32 _r473,_r375;_L123: add.s32 _r472,_r473,_r472;_L122: sub.s32 _r376,_r472,_r19;add.s32 _r377,_r376,-96;setp.lt.s32 _p224,_r377,0;@_p224 bra _L124;cvt.u32.u64 _r14,_d235;
+and.b32 _r378,_r472,_r20;setp.ne.b32 _p225,_r378,0;selp.b32 _r379,-1,0,_p225;xor.b32 _r380,_r14,_r379;and.b32 _r381,_r472,31;shr.u32 _r382,_r380,_r381;not.b32 _r25,_r382;setp.eq.b32 _p226,_r25,0;
+mov.b32 _r474,32;@_p226 bra _L125;add.s32 _r383,_r25,-1;not.b32 _r384,_r25;and.b32 _r385,_r384,_r383;popc.b32 _r474,_r385;_L125: add.s32 _r472,_r474,_r472;_L124: sub.s32 _r386,_r472,_r19;
+add.s32 _r387,_r386,-128;setp.lt.s32 _p227,_r387,0;@_p227 bra _L126;cvt.u32.u64 _r15,_d237;and.b32 _r388,_r472,_r20;setp.ne.b32 _p228,_r388,0;selp.b32 _r389,-1,0,_p228;xor.b32 _r390,_r15,_r389;
+and.b32 _r391,_r472,31;shr.u32 _r392,_r390,_r391;not.b32 _r26,_r392;setp.eq.b32 _p229,_r26,0;mov.b32 _r475,32;@_p229 bra _L127;add.s32 _r393,_r26,-1;not.b32 _r394,_r26;and.b32 _r395,_r394,_r393;
+popc.b32 _r475,_r395;_L127: add.s32 _r472,_r475,_r472;_L126: sub.s32 _r396,_r472,_r19;add.s32 _r397,_r396,-160;setp.lt.s32 _p230,_r397,0;@_p230 bra _L128;cvt.u32.u64 _r16,_d239;
+and.b32 _r398,_r472,_r20;setp.ne.b32 _p231,_r398,0;selp.b32 _r399,-1,0,_p231;xor.b32 _r400,_r16,_r399;and.b32 _r401,_r472,31;shr.u32 _r402,_r400,_r401;not.b32 _r27,_r402;setp.eq.b32 _p232,_r27,0;
+mov.b32 _r476,32;@_p232 bra _L129;add.s32 _r403,_r27,-1;not.b32 _r404,_r27;and.b32 _r405,_r404,_r403;popc.b32 _r476,_r405;_L129: add.s32 _r472,_r476,_r472;_L128: sub.s32 _r406,_r472,_r19;
+add.s32 _r407,_r406,-192;setp.lt.s32 _p233,_r407,0;@_p233 bra _L130;cvt.u32.u64 _r17,_d241;and.b32 _r408,_r472,_r20;setp.ne.b32 _p234,_r408,0;selp.b32 _r409,-1,0,_p234;xor.b32 _r410,_r17,_r409;
+and.b32 _r411,_r472,31;shr.u32 _r412,_r410,_r411;not.b32 _r28,_r412;setp.eq.b32 _p235,_r28,0;mov.b32 _r477,32;@_p235 bra _L131;add.s32 _r413,_r28,-1;not.b32 _r414,_r28;and.b32 _r415,_r414,_r413;
+popc.b32 _r477,_r415;_L131: add.s32 _r472,_r477,_r472;_L130: sub.s32 _r416,_r472,_r19;add.s32 _r417,_r416,-224;setp.lt.s32 _p236,_r417,0;@_p236 bra _L132;cvt.u32.u64 _r18,_d243;
+and.b32 _r418,_r472,_r20;setp.ne.b32 _p237,_r418,0;selp.b32 _r419,-1,0,_p237;xor.b32 _r420,_r18,_r419;and.b32 _r421,_r472,31;shr.u32 _r422,_r420,_r421;not.b32 _r29,_r422;setp.eq.b32 _p238,_r29,0;
+mov.b32 _r478,32;@_p238 bra _L133;add.s32 _r423,_r29,-1;not.b32 _r424,_r29;and.b32 _r425,_r424,_r423;popc.b32 _r478,_r425;_L133: add.s32 _r472,_r478,_r472;_L132: add.s32 _r426,_r19,256;
+setp.ne.b32 _p239,_r472,_r426;sub.s32 _r470,_r472,_r9;setp.lt.s32 _p240,_r470,0;and.pred _p241,_p239,_p240;@_p241 bra _L134;bra.uni _L118;_L134: and.b32 _r427,_r472,31;or.b32 _r428,_r427,32;
+mov.b64 _d256,1;shl.b64 _d255,_d256,_r428;and.b32 _r429,_r472,_r12;shr.u32 _r430,_r429,5;mul.wide.u32 _d257,_r430,8;add.s64 _d254,_d2,_d257;atom.relaxed.gpu.global.or.b64 _d253,[_d254],_d255;
+and.b32 _r431,_r472,_r20;setp.ne.b32 _p242,_r431,0;cvt.u32.u64 _r432,_d253;selp.b32 _r433,-1,0,_p242;xor.b32 _r434,_r432,_r433;shr.u32 _r435,_r434,_r427;not.b32 _r22,_r435;setp.eq.b32 _p243,_r22,0;
+mov.b32 _r469,32;@_p243 bra _L117;add.s32 _r436,_r22,-1;not.b32 _r437,_r22;and.b32 _r438,_r437,_r436;popc.b32 _r469,_r438;bra.uni _L117;_L110: mov.b32 _r467,0;bra.uni _L135;_L136:
 ld.relaxed.gpu.global.u64 _d220,[_d1];and.b64 _d221,_d220,1;setp.ne.b64 _p206,_d221,0;not.pred _p207,_p206;@_p207 bra _L109;_L135: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d268;
-ld.b64 _d215,[_d1+192];ld.b64 _d216,[_d215];shr.u64 _d217,_d216,3;setp.le.u64 _p203,_d6,_d217;@_p203 bra _L137;add.s32 _r466,_r466,1;setp.eq.b32 _p204,_r466,8;mov.b64 _d268,_d5;@_p204 bra _L138;_L137:
+ld.b64 _d215,[_d1+192];ld.b64 _d216,[_d215];shr.u64 _d217,_d216,3;setp.le.u64 _p203,_d6,_d217;@_p203 bra _L137;add.s32 _r467,_r467,1;setp.eq.b32 _p204,_r467,8;mov.b64 _d268,_d5;@_p204 bra _L138;_L137:
 setp.gt.u64 _p205,_d6,32000;@_p205 bra _L139;bra.uni _L136;_L139: shr.u64 _d218,_d6,7;min.u64 _d219,_d218,4000;cvt.u32.u64 _r319,_d219;nanosleep.u32 _r319;bra.uni _L136;_L115: fence.acq_rel.sys;_L116:
-and.b32 _r440,_r471,65535;prmt.b32 _r439,_r440,0,0x123U;st.relaxed.sys.global.u32 [_d3],_r439;setp.eq.b64 _p248,_d4,0;@_p248 bra _L113;@_p247 bra _L140;bra.uni _L141;_L140: fence.acq_rel.gpu;
+and.b32 _r440,_r472,65535;prmt.b32 _r439,_r440,0,0x123U;st.relaxed.sys.global.u32 [_d3],_r439;setp.eq.b64 _p248,_d4,0;@_p248 bra _L113;@_p247 bra _L140;bra.uni _L141;_L140: fence.acq_rel.gpu;
 bra.uni _L142;_L141: fence.acq_rel.sys;_L142: shr.u32 _r441,_r439,8;prmt.b32 _r442,_r7,0,0x123U;shr.u32 _r443,_r442,8;cvt.u64.u32 _d259,_r443;shl.b64 _d260,_d259,32;cvt.u64.u32 _d261,_r441;
-or.b64 _d258,_d260,_d261;st.mmio.relaxed.sys.global.u64 [_d4],_d258;_L113: sub.s32 _r445,_r471,_r10;mul.wide.u32 _d264,_r445,8;not.b64 _d265,_d264;mov.u32 _r444,%%lanemask_lt; shr.u32 _r444,_r444,31;
+or.b64 _d258,_d260,_d261;st.mmio.relaxed.sys.global.u64 [_d4],_d258;_L113: sub.s32 _r445,_r472,_r10;mul.wide.u32 _d264,_r445,8;not.b64 _d265,_d264;mov.u32 _r444,%%lanemask_lt; shr.u32 _r444,_r444,31;
 cvt.u64.u32 _d266,_r444;or.b64 _d263,_d266,_d265;atom.release.gpu.global.add.u64 _d262,[_d1],_d263;bra.uni _L103;_L138: ld.relaxed.gpu.global.u64 _d269,[_d206];_L143: .pragma "nounroll";
-shr.u64 _d7,_d269,32;setp.ne.b64 _p208,_d7,0;@_p208 bra _L144;or.b64 _d222,_d269,25769803776;atom.release.gpu.global.cas.b64 _d8,[_d206],_d269,_d222;setp.eq.b64 _p212,_d8,_d269;mov.b32 _r478,6;
-mov.b64 _d269,_d8;@_p212 bra _L145;bra.uni _L143;_L144: cvt.u32.u64 _r320,_d7;setp.gt.u64 _p209,_d269,111669149695;selp.b32 _r11,24,_r320,_p209;mov.b32 _r478,7;setp.eq.b32 _p210,_r11,6;
-@_p210 bra _L145;setp.eq.b32 _p211,_r11,10;@_p211 bra _L145;mov.b32 _r478,_r11;_L145: mov.b64 _d224,4;atom.relaxed.gpu.global.or.b64 _d223,[_d1],_d224;bra.uni _L103;_end: mov.b32 %0,_v0;})ptx"
+shr.u64 _d7,_d269,32;setp.ne.b64 _p208,_d7,0;@_p208 bra _L144;or.b64 _d222,_d269,25769803776;atom.release.gpu.global.cas.b64 _d8,[_d206],_d269,_d222;setp.eq.b64 _p212,_d8,_d269;mov.b32 _r479,6;
+mov.b64 _d269,_d8;@_p212 bra _L145;bra.uni _L143;_L144: cvt.u32.u64 _r320,_d7;setp.gt.u64 _p209,_d269,111669149695;selp.b32 _r11,24,_r320,_p209;mov.b32 _r479,7;setp.eq.b32 _p210,_r11,6;
+@_p210 bra _L145;setp.eq.b32 _p211,_r11,10;@_p211 bra _L145;mov.b32 _r479,_r11;_L145: mov.b64 _d224,4;atom.relaxed.gpu.global.or.b64 _d223,[_d1],_d224;bra.uni _L103;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"((unsigned long long)elements), "r"((unsigned)count), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1024,67 +1024,67 @@ selp.b32 _r616,0,_r549,_p338;_L0: mov.b32 _v0,_r616;_end: mov.b32 %0,_v0;})ptx"
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_list_signal_block(const peal_list_element_t *elements, uint32_t count, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<350>;.reg .b16 _s<6>;.reg .b32 _r<659>;.reg .b64 _d<379>;mov.b32 _r90,%6;setp.gt.u32 _p8,_r90,1;mov.b32 _r658,1;@_p8 bra _L0;mov.b32 _r92,%9;mov.u32 _r93,%11;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<351>;.reg .b16 _s<6>;.reg .b32 _r<660>;.reg .b64 _d<379>;mov.b32 _r90,%6;setp.gt.u32 _p8,_r90,1;mov.b32 _r659,1;@_p8 bra _L0;mov.b32 _r92,%9;mov.u32 _r93,%11;
 setp.ne.b32 _p9,_r93,0;mov.u32 _r94,%%ntid.x;mov.u32 _r95,%%ntid.y;mov.u32 _r96,%%tid.z;mov.u32 _r97,%%tid.y;mad.lo.s32 _r100,_r96,_r95,_r97;mov.u32 _r98,%%tid.x;mad.lo.s32 _r1,_r100,_r94,_r98;
 mul.lo.s32 _r101,_r95,_r94;mov.u32 _r99,%%ntid.z;mul.lo.s32 _r2,_r101,_r99;@_p9 bra _L1;bra.uni _L2;_L1: and.b32 _r103,_r1,-128;sub.s32 _r104,_r2,_r103;min.u32 _r4,_r104,128;and.b32 _r105,_r4,31;
-setp.eq.b32 _p10,_r105,0;and.b32 _r106,_r4,224;add.s32 _r107,_r106,32;selp.b32 _r562,_r4,_r107,_p10;shr.u32 _r108,_r1,7;sub.s32 _r563,15,_r108;and.b32 _r560,_r1,127;mov.u32 _r102,%10;
-shl.b32 _r109,_r108,3;add.s32 _r561,_r109,_r102;bra.uni _L3;_L2: mov.b32 _r110,1;mov.b32 _r562,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r110,0; setp.ne.u32 part,_r562,0;
-@part barrier.red.popc.u32 _r4,_r562,_r562,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p11,_r4,_r2;mov.b32 _r560,_r1;@_p11 bra _L4;mov.b32 _r112,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r110,0; vote.sync.ballot.b32 _r111,vote,_r112; }mov.u32 _r113,%%lanemask_lt;and.b32 _r114,_r113,_r111;popc.b32 _r560,_r114;setp.eq.b32 _p12,_r2,0;@_p12 bra _L4;
-shr.u32 _r3,_r1,5;mov.b32 _r117,0;mov.b32 _r558,_r117;mov.b32 _r559,_r117;_L5: .pragma "nounroll";setp.eq.b32 _p13,_r3,_r559;selp.b32 _r116,1,0,_p13;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r116,0; setp.ne.u32 part,_r117,0;@part barrier.red.popc.u32 _r115,_r117,_r117,vote; @!part barrier.red.popc.u32 _r115,0,vote; }setp.lt.u32 _p14,_r559,_r3;
-selp.b32 _r118,_r115,0,_p14;add.s32 _r560,_r118,_r560;add.s32 _r559,_r559,1;add.s32 _r558,_r558,32;setp.lt.u32 _p15,_r558,_r2;@_p15 bra _L5;_L4: mov.u32 _r561,%10;mov.b32 _r563,_r562;_L3:
-mov.b32 _r120,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r120,0; setp.ne.u32 part,_r562,0;@part barrier.red.popc.u32 _r119,_r563,_r562,vote; @!part barrier.red.popc.u32 _r119,0,vote; }
-setp.gt.u32 _p16,_r92,1;mov.b32 _r593,1;@_p16 bra _L6;mov.b32 _r91,%8;mov.b64 _d50,%5;mov.b32 _r89,%2;mov.b64 _d1,%3;mov.b64 _d2,%4;setp.eq.b32 _p17,_r89,0;@_p17 bra _L7;mov.b64 _d49,%1;
+setp.eq.b32 _p10,_r105,0;and.b32 _r106,_r4,224;add.s32 _r107,_r106,32;selp.b32 _r563,_r4,_r107,_p10;shr.u32 _r108,_r1,7;sub.s32 _r564,15,_r108;and.b32 _r561,_r1,127;mov.u32 _r102,%10;
+shl.b32 _r109,_r108,3;add.s32 _r562,_r109,_r102;bra.uni _L3;_L2: mov.b32 _r110,1;mov.b32 _r563,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r110,0; setp.ne.u32 part,_r563,0;
+@part barrier.red.popc.u32 _r4,_r563,_r563,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p11,_r4,_r2;mov.b32 _r561,_r1;@_p11 bra _L4;mov.b32 _r112,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r110,0; vote.sync.ballot.b32 _r111,vote,_r112; }mov.u32 _r113,%%lanemask_lt;and.b32 _r114,_r113,_r111;popc.b32 _r561,_r114;setp.eq.b32 _p12,_r2,0;@_p12 bra _L4;
+shr.u32 _r3,_r1,5;mov.b32 _r117,0;mov.b32 _r559,_r117;mov.b32 _r560,_r117;_L5: .pragma "nounroll";setp.eq.b32 _p13,_r3,_r560;selp.b32 _r116,1,0,_p13;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r116,0; setp.ne.u32 part,_r117,0;@part barrier.red.popc.u32 _r115,_r117,_r117,vote; @!part barrier.red.popc.u32 _r115,0,vote; }setp.lt.u32 _p14,_r560,_r3;
+selp.b32 _r118,_r115,0,_p14;add.s32 _r561,_r118,_r561;add.s32 _r560,_r560,1;add.s32 _r559,_r559,32;setp.lt.u32 _p15,_r559,_r2;@_p15 bra _L5;_L4: mov.u32 _r562,%10;mov.b32 _r564,_r563;_L3:
+mov.b32 _r120,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r120,0; setp.ne.u32 part,_r563,0;@part barrier.red.popc.u32 _r119,_r564,_r563,vote; @!part barrier.red.popc.u32 _r119,0,vote; }
+setp.gt.u32 _p16,_r92,1;mov.b32 _r594,1;@_p16 bra _L6;mov.b32 _r91,%8;mov.b64 _d50,%5;mov.b32 _r89,%2;mov.b64 _d1,%3;mov.b64 _d2,%4;setp.eq.b32 _p17,_r89,0;@_p17 bra _L7;mov.b64 _d49,%1;
 setp.ne.b64 _p18,_d49,0;and.b64 _d52,_d49,7;setp.eq.b64 _p19,_d52,0;and.pred _p20,_p18,_p19;@_p20 bra _L8;bra.uni _L6;_L8: ld.b64 _d57,[_d49];ld.b64 _d21,[_d49+8];shr.u64 _d53,_d21,59;
-setp.ne.b64 _p21,_d53,5;setp.ne.b64 _p22,_d53,0;selp.b32 _r122,11,1,_p22;selp.b32 _r593,_r122,1,_p21;and.b64 _d54,_d21,-72057594037927936;setp.ne.b64 _p23,_d54,3314649325744685056;
-setp.eq.b64 _p24,_d57,0;mov.b32 _r121,0;or.pred _p25,_p23,_p24;mov.b32 _r592,_r121;@_p25 bra _L9;ld.relaxed.gpu.global.v2.u64 {_d55,_d56},[_d57];add.s64 _d60,_d57,16;
+setp.ne.b64 _p21,_d53,5;setp.ne.b64 _p22,_d53,0;selp.b32 _r122,11,1,_p22;selp.b32 _r594,_r122,1,_p21;and.b64 _d54,_d21,-72057594037927936;setp.ne.b64 _p23,_d54,3314649325744685056;
+setp.eq.b64 _p24,_d57,0;mov.b32 _r121,0;or.pred _p25,_p23,_p24;mov.b32 _r593,_r121;@_p25 bra _L9;ld.relaxed.gpu.global.v2.u64 {_d55,_d56},[_d57];add.s64 _d60,_d57,16;
 ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d60];add.s64 _d63,_d57,32;ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d63];shr.u64 _d64,_d59,40;cvt.u32.u64 _r123,_d64;cvt.u32.u64 _r124,_d21;
-setp.eq.b32 _p26,_r123,_r124;shr.u64 _d65,_d21,48;cvt.u32.u64 _r125,_d65;and.b32 _r126,_r125,255;setp.gt.u32 _p27,_r91,_r126;selp.b32 _r127,5,26,_p27;selp.b32 _r593,_r127,2,_p26;
-setp.ne.b32 _p28,_r593,26;mov.b32 _r592,_r121;@_p28 bra _L9;shr.u64 _d66,_d2,59;setp.ne.b64 _p29,_d66,5;setp.ne.b64 _p30,_d66,0;selp.b32 _r128,11,1,_p30;selp.b32 _r593,_r128,1,_p29;
+setp.eq.b32 _p26,_r123,_r124;shr.u64 _d65,_d21,48;cvt.u32.u64 _r125,_d65;and.b32 _r126,_r125,255;setp.gt.u32 _p27,_r91,_r126;selp.b32 _r127,5,26,_p27;selp.b32 _r594,_r127,2,_p26;
+setp.ne.b32 _p28,_r594,26;mov.b32 _r593,_r121;@_p28 bra _L9;shr.u64 _d66,_d2,59;setp.ne.b64 _p29,_d66,5;setp.ne.b64 _p30,_d66,0;selp.b32 _r128,11,1,_p30;selp.b32 _r594,_r128,1,_p29;
 and.b64 _d67,_d2,-72057594037927936;setp.ne.b64 _p31,_d67,3314649325744685056;setp.eq.b64 _p32,_d1,0;or.pred _p33,_p31,_p32;@_p33 bra _L10;ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d1];
 add.s64 _d72,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];add.s64 _d75,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d73,_d74},[_d75];{ .reg .b32 tmp; mov.b64 {tmp,_r38},_d71; }
 add.s64 _d76,_d68,_d50;and.b64 _d22,_d76,7;shr.u64 _d77,_d71,40;cvt.u32.u64 _r129,_d77;cvt.u32.u64 _r130,_d2;setp.eq.b32 _p34,_r129,_r130;shr.u64 _d78,_d71,39;cvt.u32.u64 _r131,_d78;
 shl.b32 _r132,_r130,1;setp.eq.b32 _p35,_r131,_r132;selp.b32 _r133,3,1,_p35;setp.ge.u64 _p36,_d69,_d50;sub.s64 _d79,_d69,_d50;setp.gt.u64 _p37,_d79,7;and.pred _p38,_p36,_p37;and.pred _p3,_p38,_p35;
-selp.b32 _r39,_r133,2,_p34;setp.eq.b64 _p39,_d70,_d58;mov.b32 _r588,26;@_p39 bra _L11;and.b32 _r134,_r38,32;setp.eq.b32 _p40,_r134,0;mov.b32 _r588,1;@_p40 bra _L11;add.s64 _d81,_d70,264;
-ld.relaxed.gpu.global.u64 _d80,[_d81];and.b64 _d82,_d80,-2;setp.eq.b64 _p41,_d82,_d58;selp.b32 _r588,26,1,_p41;_L11: setp.eq.b64 _p42,_d22,0;selp.b32 _r135,_r588,4,_p42;selp.b32 _r136,_r135,_r39,_p3;
-and.b32 _r137,_r38,34;setp.eq.b32 _p43,_r137,2;selp.b32 _r138,26,25,_p43;setp.eq.b32 _p44,_r136,26;selp.b32 _r593,_r138,_r136,_p44;_L10: setp.ne.b32 _p45,_r593,26;mov.b32 _r592,_r121;@_p45 bra _L9;
-setp.ge.u32 _p46,_r560,_r89;mov.b32 _r593,26;mov.b32 _r592,_r121;@_p46 bra _L9;mov.pred _p345,0;mov.b32 _r589,_r560;_L12: .pragma "nounroll";mul.wide.u32 _d83,_r589,56;add.s64 _d84,_d49,_d83;
+selp.b32 _r39,_r133,2,_p34;setp.eq.b64 _p39,_d70,_d58;mov.b32 _r589,26;@_p39 bra _L11;and.b32 _r134,_r38,32;setp.eq.b32 _p40,_r134,0;mov.b32 _r589,1;@_p40 bra _L11;add.s64 _d81,_d70,264;
+ld.relaxed.gpu.global.u64 _d80,[_d81];and.b64 _d82,_d80,-2;setp.eq.b64 _p41,_d82,_d58;selp.b32 _r589,26,1,_p41;_L11: setp.eq.b64 _p42,_d22,0;selp.b32 _r135,_r589,4,_p42;selp.b32 _r136,_r135,_r39,_p3;
+and.b32 _r137,_r38,34;setp.eq.b32 _p43,_r137,2;selp.b32 _r138,26,25,_p43;setp.eq.b32 _p44,_r136,26;selp.b32 _r594,_r138,_r136,_p44;_L10: setp.ne.b32 _p45,_r594,26;mov.b32 _r593,_r121;@_p45 bra _L9;
+setp.ge.u32 _p46,_r561,_r89;mov.b32 _r594,26;mov.b32 _r593,_r121;@_p46 bra _L9;mov.pred _p346,0;mov.b32 _r590,_r561;_L12: .pragma "nounroll";mul.wide.u32 _d83,_r590,56;add.s64 _d84,_d49,_d83;
 ld.b64 _d92,[_d84];ld.b64 _d23,[_d84+8];ld.b64 _d101,[_d84+24];ld.b64 _d85,[_d84+32];ld.b64 _d26,[_d84+48];shr.u64 _d86,_d23,59;setp.ne.b64 _p47,_d86,5;setp.ne.b64 _p48,_d86,0;
 selp.b32 _r139,11,1,_p48;selp.b32 _r140,_r139,1,_p47;and.b64 _d87,_d23,-72057594037927936;setp.eq.b64 _p49,_d87,3314649325744685056;setp.ne.b64 _p50,_d92,0;and.pred _p51,_p49,_p50;
 shr.u64 _d88,_d85,59;setp.ne.b64 _p52,_d88,5;setp.ne.b64 _p53,_d88,0;selp.b32 _r141,11,1,_p53;selp.b32 _r142,_r141,1,_p52;and.b64 _d89,_d85,-72057594037927936;
-setp.eq.b64 _p54,_d89,3242591731706757120;setp.ne.b64 _p55,_d101,0;and.pred _p56,_p54,_p55;selp.b32 _r143,26,_r142,_p56;selp.b32 _r593,_r143,_r140,_p51;and.pred _p57,_p51,_p56;not.pred _p58,_p57;
+setp.eq.b64 _p54,_d89,3242591731706757120;setp.ne.b64 _p55,_d101,0;and.pred _p56,_p54,_p55;selp.b32 _r143,26,_r142,_p56;selp.b32 _r594,_r143,_r140,_p51;and.pred _p57,_p51,_p56;not.pred _p58,_p57;
 @_p58 bra _L13;ld.b64 _d24,[_d84+16];ld.b64 _d25,[_d84+40];ld.relaxed.gpu.global.v2.u64 {_d90,_d91},[_d92];add.s64 _d95,_d92,16;ld.relaxed.gpu.global.v2.u64 {_d93,_d94},[_d95];add.s64 _d98,_d92,32;
 ld.relaxed.gpu.global.v2.u64 {_d96,_d97},[_d98];{ .reg .b32 tmp; mov.b64 {tmp,_r40},_d94; }ld.relaxed.gpu.global.v2.u64 {_d99,_d100},[_d101];add.s64 _d104,_d101,16;
-ld.relaxed.gpu.global.v2.u64 {_d102,_d103},[_d104];and.b32 _r158,_r40,16;setp.eq.b32 _p67,_r158,0;mov.b32 _r591,26;mov.b32 _r590,_r591;@_p67 bra _L14;add.s64 _d112,_d97,_d24;add.s64 _d113,_d99,_d25;
-sub.s64 _d114,_d112,_d113;setp.eq.b64 _p68,_d112,_d113;abs.s64 _d115,_d114;setp.ge.u64 _p69,_d115,_d26;selp.b32 _r159,26,1,_p69;selp.b32 _r590,26,_r159,_p68;_L14: xor.b64 _d105,_d85,_d23;
+ld.relaxed.gpu.global.v2.u64 {_d102,_d103},[_d104];and.b32 _r158,_r40,16;setp.eq.b32 _p67,_r158,0;mov.b32 _r592,26;mov.b32 _r591,_r592;@_p67 bra _L14;add.s64 _d112,_d97,_d24;add.s64 _d113,_d99,_d25;
+sub.s64 _d114,_d112,_d113;setp.eq.b64 _p68,_d112,_d113;abs.s64 _d115,_d114;setp.ge.u64 _p69,_d115,_d26;selp.b32 _r159,26,1,_p69;selp.b32 _r591,26,_r159,_p68;_L14: xor.b64 _d105,_d85,_d23;
 and.b64 _d106,_d105,281470681743360;setp.eq.b64 _p59,_d106,0;shr.u64 _d107,_d94,40;cvt.u32.u64 _r144,_d107;cvt.u32.u64 _r145,_d23;setp.eq.b32 _p60,_r144,_r145;shr.u64 _d108,_d94,39;
 cvt.u32.u64 _r146,_d108;shl.b32 _r147,_r145,1;setp.eq.b32 _p61,_r146,_r147;selp.b32 _r148,3,1,_p61;setp.ge.u64 _p62,_d91,_d24;sub.s64 _d109,_d91,_d24;setp.le.u64 _p63,_d26,_d109;
 selp.b32 _r149,_r148,2,_p60;shr.u64 _d110,_d103,40;cvt.u32.u64 _r150,_d110;cvt.u32.u64 _r151,_d85;setp.eq.b32 _p64,_r150,_r151;setp.ge.u64 _p65,_d100,_d25;sub.s64 _d111,_d100,_d25;
 setp.le.u64 _p66,_d26,_d111;selp.b32 _r152,26,3,_p66;selp.b32 _r153,_r152,3,_p65;selp.b32 _r154,_r153,2,_p64;selp.b32 _r155,_r154,_r149,_p61;selp.b32 _r156,_r155,_r149,_p63;
-selp.b32 _r157,_r156,_r149,_p62;selp.b32 _r41,_r157,1,_p59;setp.eq.b32 _p70,_r41,26;selp.b32 _r42,_r590,_r41,_p70;setp.eq.b64 _p71,_d93,_d58;@_p71 bra _L15;and.b32 _r160,_r40,32;
-setp.eq.b32 _p72,_r160,0;mov.b32 _r591,1;@_p72 bra _L15;add.s64 _d117,_d93,264;ld.relaxed.gpu.global.u64 _d116,[_d117];and.b64 _d118,_d116,-2;setp.eq.b64 _p73,_d118,_d58;selp.b32 _r591,26,1,_p73;_L15:
-setp.eq.b32 _p74,_r42,26;selp.b32 _r161,_r591,_r42,_p74;setp.eq.b64 _p75,_d96,0;selp.b32 _r162,25,26,_p75;setp.eq.b32 _p76,_r161,26;selp.b32 _r593,_r162,_r161,_p76;_L13: setp.ne.b32 _p77,_r593,26;
-@_p77 bra _L16;setp.gt.u64 _p78,_d26,64;or.pred _p345,_p345,_p78;not.b32 _r163,_r4;min.u32 _r164,_r589,_r163;add.s32 _r589,_r164,_r4;setp.lt.u32 _p79,_r589,_r89;mov.b32 _r593,26;@_p79 bra _L12;_L16:
-selp.b32 _r592,1,0,_p345;_L9: { .reg .pred vote,part; setp.ne.u32 vote,_r121,0; setp.ne.u32 part,_r562,0;@part barrier.red.popc.u32 _r165,_r563,_r562,vote; @!part barrier.red.popc.u32 _r165,0,vote; }
-setp.ne.b32 _p80,_r593,26;selp.b32 _r167,1,0,_p80;{ .reg .pred vote,part; setp.ne.u32 vote,_r167,0; setp.ne.u32 part,_r562,0;
-@part barrier.red.popc.u32 _r166,_r563,_r562,vote; @!part barrier.red.popc.u32 _r166,0,vote; }setp.eq.b32 _p81,_r166,0;@_p81 bra _L17;mov.b32 _r594,0;_L18: .pragma "nounroll";add.s32 _r594,_r594,1;
-setp.eq.b32 _p82,_r593,26;selp.b32 _r170,0,_r593,_p82;setp.eq.b32 _p83,_r594,_r170;selp.b32 _r169,1,0,_p83;{ .reg .pred vote,part; setp.ne.u32 vote,_r169,0; setp.ne.u32 part,_r562,0;
-@part barrier.red.popc.u32 _r168,_r563,_r562,vote; @!part barrier.red.popc.u32 _r168,0,vote; }setp.eq.b32 _p84,_r168,0;@_p84 bra _L18;setp.gt.u32 _p85,_r594,25;selp.b32 _r593,24,_r594,_p85;_L17:
-setp.ne.b32 _p86,_r593,26;@_p86 bra _L6;{ .reg .pred vote,part; setp.ne.u32 vote,_r592,0; setp.ne.u32 part,_r562,0;
-@part barrier.red.popc.u32 _r171,_r563,_r562,vote; @!part barrier.red.popc.u32 _r171,0,vote; }setp.eq.b32 _p87,_r171,0;@_p87 bra _L19;mov.b32 _r172,1;mov.b32 _r173,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r172,0; vote.sync.ballot.b32 _r595,vote,_r173; }bra.uni _L20;_L19: mov.u32 _r174,%%lanemask_lt;add.s32 _r595,_r174,1;_L20: mov.u32 _r175,%%lanemask_lt;
-and.b32 _r43,_r175,_r595;popc.b32 _r44,_r43;sub.s32 _r597,_r560,_r44;popc.b32 _r553,_r595;@_p87 bra _L21;add.s32 _r176,_r597,31;shr.u32 _r597,_r176,5;add.s32 _r177,_r4,31;shr.u32 _r4,_r177,5;
-add.s32 _r178,_r89,-1;clz.b32 _r179,_r178;sub.s32 _r180,32,_r179;or.b32 _r181,_r4,1;clz.b32 _r182,_r181;xor.b32 _r183,_r182,31;max.u32 _r184,_r183,_r180;sub.s32 _r596,_r184,_r180;
-add.s32 _r185,_r176,_r553;shr.u32 _r186,_r185,5;setp.eq.b32 _p346,_r597,_r186;bra.uni _L22;_L21: add.s32 _r187,_r89,-1;clz.b32 _r188,_r187;sub.s32 _r189,32,_r188;or.b32 _r190,_r4,1;
-clz.b32 _r191,_r190;xor.b32 _r192,_r191,31;max.u32 _r193,_r192,_r189;sub.s32 _r596,_r193,_r189;setp.eq.b32 _p346,_r595,0;_L22: shl.b32 _r195,_r89,_r596;selp.b32 _r45,0,_r195,_p346;
-setp.ge.u32 _p88,_r597,_r45;mov.b32 _r194,26;mov.b32 _r593,_r194;@_p88 bra _L23;shl.b32 _r46,_r44,2;shl.b32 _r47,_r44,3;mul.wide.u32 _d27,_r44,16;bra.uni _L24;_L25: shr.u64 _d131,_d30,59;
+selp.b32 _r157,_r156,_r149,_p62;selp.b32 _r41,_r157,1,_p59;setp.eq.b32 _p70,_r41,26;selp.b32 _r42,_r591,_r41,_p70;setp.eq.b64 _p71,_d93,_d58;@_p71 bra _L15;and.b32 _r160,_r40,32;
+setp.eq.b32 _p72,_r160,0;mov.b32 _r592,1;@_p72 bra _L15;add.s64 _d117,_d93,264;ld.relaxed.gpu.global.u64 _d116,[_d117];and.b64 _d118,_d116,-2;setp.eq.b64 _p73,_d118,_d58;selp.b32 _r592,26,1,_p73;_L15:
+setp.eq.b32 _p74,_r42,26;selp.b32 _r161,_r592,_r42,_p74;setp.eq.b64 _p75,_d96,0;selp.b32 _r162,25,26,_p75;setp.eq.b32 _p76,_r161,26;selp.b32 _r594,_r162,_r161,_p76;_L13: setp.ne.b32 _p77,_r594,26;
+@_p77 bra _L16;setp.gt.u64 _p78,_d26,64;or.pred _p346,_p346,_p78;not.b32 _r163,_r4;min.u32 _r164,_r590,_r163;add.s32 _r590,_r164,_r4;setp.lt.u32 _p79,_r590,_r89;mov.b32 _r594,26;@_p79 bra _L12;_L16:
+selp.b32 _r593,1,0,_p346;_L9: { .reg .pred vote,part; setp.ne.u32 vote,_r121,0; setp.ne.u32 part,_r563,0;@part barrier.red.popc.u32 _r165,_r564,_r563,vote; @!part barrier.red.popc.u32 _r165,0,vote; }
+setp.ne.b32 _p80,_r594,26;selp.b32 _r167,1,0,_p80;{ .reg .pred vote,part; setp.ne.u32 vote,_r167,0; setp.ne.u32 part,_r563,0;
+@part barrier.red.popc.u32 _r166,_r564,_r563,vote; @!part barrier.red.popc.u32 _r166,0,vote; }setp.eq.b32 _p81,_r166,0;@_p81 bra _L17;mov.b32 _r595,0;_L18: .pragma "nounroll";add.s32 _r595,_r595,1;
+setp.eq.b32 _p82,_r594,26;selp.b32 _r170,0,_r594,_p82;setp.eq.b32 _p83,_r595,_r170;selp.b32 _r169,1,0,_p83;{ .reg .pred vote,part; setp.ne.u32 vote,_r169,0; setp.ne.u32 part,_r563,0;
+@part barrier.red.popc.u32 _r168,_r564,_r563,vote; @!part barrier.red.popc.u32 _r168,0,vote; }setp.eq.b32 _p84,_r168,0;@_p84 bra _L18;setp.gt.u32 _p85,_r595,25;selp.b32 _r594,24,_r595,_p85;_L17:
+setp.ne.b32 _p86,_r594,26;@_p86 bra _L6;{ .reg .pred vote,part; setp.ne.u32 vote,_r593,0; setp.ne.u32 part,_r563,0;
+@part barrier.red.popc.u32 _r171,_r564,_r563,vote; @!part barrier.red.popc.u32 _r171,0,vote; }setp.eq.b32 _p87,_r171,0;@_p87 bra _L19;mov.b32 _r172,1;mov.b32 _r173,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r172,0; vote.sync.ballot.b32 _r596,vote,_r173; }bra.uni _L20;_L19: mov.u32 _r174,%%lanemask_lt;add.s32 _r596,_r174,1;_L20: mov.u32 _r175,%%lanemask_lt;
+and.b32 _r43,_r175,_r596;popc.b32 _r44,_r43;sub.s32 _r598,_r561,_r44;popc.b32 _r554,_r596;@_p87 bra _L21;add.s32 _r176,_r598,31;shr.u32 _r598,_r176,5;add.s32 _r177,_r4,31;shr.u32 _r4,_r177,5;
+add.s32 _r178,_r89,-1;clz.b32 _r179,_r178;sub.s32 _r180,32,_r179;or.b32 _r181,_r4,1;clz.b32 _r182,_r181;xor.b32 _r183,_r182,31;max.u32 _r184,_r183,_r180;sub.s32 _r597,_r184,_r180;
+add.s32 _r185,_r176,_r554;shr.u32 _r186,_r185,5;setp.eq.b32 _p347,_r598,_r186;bra.uni _L22;_L21: add.s32 _r187,_r89,-1;clz.b32 _r188,_r187;sub.s32 _r189,32,_r188;or.b32 _r190,_r4,1;
+clz.b32 _r191,_r190;xor.b32 _r192,_r191,31;max.u32 _r193,_r192,_r189;sub.s32 _r597,_r193,_r189;setp.eq.b32 _p347,_r596,0;_L22: shl.b32 _r195,_r89,_r597;selp.b32 _r45,0,_r195,_p347;
+setp.ge.u32 _p88,_r598,_r45;mov.b32 _r194,26;mov.b32 _r594,_r194;@_p88 bra _L23;shl.b32 _r46,_r44,2;shl.b32 _r47,_r44,3;mul.wide.u32 _d27,_r44,16;bra.uni _L24;_L25: shr.u64 _d131,_d30,59;
 setp.ne.b64 _p96,_d131,0;setp.ne.b64 _p97,_d131,5;shr.u64 _d132,_d29,59;setp.ne.b64 _p98,_d132,0;setp.ne.b64 _p99,_d132,5;selp.b32 _r201,11,1,_p98;selp.b32 _r202,_r201,1,_p99;selp.b32 _r203,11,1,_p96;
-selp.b32 _r204,_r203,1,_p97;selp.b32 _r205,0,_r204,_p5;selp.b32 _r593,_r205,_r202,_p4;_L26: setp.eq.b32 _p201,_r593,26;@_p201 bra _L27;bra.uni _L23;_L27: not.b32 _r325,_r4;min.u32 _r326,_r597,_r325;
-add.s32 _r597,_r326,_r4;setp.lt.u32 _p202,_r597,_r45;mov.b32 _r593,_r194;@_p202 bra _L24;bra.uni _L23;_L24: .pragma "nounroll";shr.u32 _r196,_r597,_r596;mul.wide.u32 _d119,_r196,56;
-add.s64 _d28,_d49,_d119;ld.b64 _d120,[_d28+48];shr.u64 _d121,_d120,_r596;or.b64 _d122,_d121,4095;add.s64 _d123,_d122,1;mov.b32 _r197,-1;shl.b32 _r198,_r197,_r596;not.b32 _r199,_r198;
-and.b32 _r200,_r597,_r199;cvt.u64.u32 _d124,_r200;mad.lo.s64 _d125,_d124,_d122,_d124;min.u64 _d31,_d120,_d125;sub.s64 _d126,_d120,_d31;min.u64 _d32,_d126,_d123;setp.ne.b64 _p89,_d32,0;@_p89 bra _L28;
-bra.uni _L27;_L28: ld.b64 _d135,[_d28];ld.b64 _d29,[_d28+8];ld.b64 _d144,[_d28+24];ld.b64 _d30,[_d28+32];ld.b64 _d127,[_d28+40];ld.b64 _d128,[_d28+16];@_p87 bra _L29;bar.warp.sync _r595;_L29:
+selp.b32 _r204,_r203,1,_p97;selp.b32 _r205,0,_r204,_p5;selp.b32 _r594,_r205,_r202,_p4;_L26: setp.eq.b32 _p201,_r594,26;@_p201 bra _L27;bra.uni _L23;_L27: not.b32 _r325,_r4;min.u32 _r326,_r598,_r325;
+add.s32 _r598,_r326,_r4;setp.lt.u32 _p202,_r598,_r45;mov.b32 _r594,_r194;@_p202 bra _L24;bra.uni _L23;_L24: .pragma "nounroll";shr.u32 _r196,_r598,_r597;mul.wide.u32 _d119,_r196,56;
+add.s64 _d28,_d49,_d119;ld.b64 _d120,[_d28+48];shr.u64 _d121,_d120,_r597;or.b64 _d122,_d121,4095;add.s64 _d123,_d122,1;mov.b32 _r197,-1;shl.b32 _r198,_r197,_r597;not.b32 _r199,_r198;
+and.b32 _r200,_r598,_r199;cvt.u64.u32 _d124,_r200;mad.lo.s64 _d125,_d124,_d122,_d124;min.u64 _d31,_d120,_d125;sub.s64 _d126,_d120,_d31;min.u64 _d32,_d126,_d123;setp.ne.b64 _p89,_d32,0;@_p89 bra _L28;
+bra.uni _L27;_L28: ld.b64 _d135,[_d28];ld.b64 _d29,[_d28+8];ld.b64 _d144,[_d28+24];ld.b64 _d30,[_d28+32];ld.b64 _d127,[_d28+40];ld.b64 _d128,[_d28+16];@_p87 bra _L29;bar.warp.sync _r596;_L29:
 and.b64 _d129,_d29,-72057594037927936;setp.eq.b64 _p90,_d129,3314649325744685056;setp.ne.b64 _p91,_d135,0;and.pred _p4,_p90,_p91;and.b64 _d130,_d30,-72057594037927936;
 setp.eq.b64 _p92,_d130,3242591731706757120;setp.ne.b64 _p93,_d144,0;and.pred _p5,_p92,_p93;and.pred _p94,_p4,_p5;not.pred _p95,_p94;@_p95 bra _L25;add.s64 _d33,_d128,_d31;add.s64 _d34,_d127,_d31;
 ld.relaxed.gpu.global.v2.u64 {_d133,_d134},[_d135];add.s64 _d138,_d135,16;ld.relaxed.gpu.global.v2.u64 {_d136,_d137},[_d138];add.s64 _d141,_d135,32;ld.relaxed.gpu.global.v2.u64 {_d139,_d140},[_d141];
@@ -1093,153 +1093,153 @@ and.b64 _d37,_d149,281470681743360;setp.ne.b64 _p101,_d37,0;cvt.u32.u64 _r207,_d
 setp.ge.u64 _p104,_d134,_d33;sub.s64 _d152,_d134,_d33;setp.le.u64 _p105,_d32,_d152;and.pred _p106,_p104,_p105;and.pred _p6,_p106,_p103;shr.u64 _d153,_d146,40;cvt.u32.u64 _r211,_d153;
 cvt.u32.u64 _r212,_d30;setp.eq.b32 _p107,_r211,_r212;setp.ge.u64 _p108,_d143,_d34;sub.s64 _d154,_d143,_d34;setp.le.u64 _p109,_d32,_d154;and.pred _p110,_p108,_p109;and.pred _p111,_p110,_p107;
 and.pred _p112,_p6,_p111;not.pred _p113,_p112;shr.u64 _d155,_d29,48;cvt.u32.u64 _r214,_d155;and.b32 _r51,_r214,255;setp.gt.u32 _p114,_r91,_r51;or.pred _p115,_p101,_p113;or.pred _p116,_p114,_p115;
-or.pred _p347,_p100,_p116;@_p87 bra _L30;selp.b32 _r216,1,0,_p347;{ .reg .pred vote; setp.ne.u32 vote,_r216,0; vote.sync.ballot.b32 _r215,vote,_r595; }setp.ne.b32 _p347,_r215,0;_L30: @_p347 bra _L31;
+or.pred _p348,_p100,_p116;@_p87 bra _L30;selp.b32 _r216,1,0,_p348;{ .reg .pred vote; setp.ne.u32 vote,_r216,0; vote.sync.ballot.b32 _r215,vote,_r596; }setp.ne.b32 _p348,_r215,0;_L30: @_p348 bra _L31;
 bra.uni _L32;_L31: shr.u64 _d150,_d137,40;cvt.u32.u64 _r206,_d150;setp.eq.b32 _p102,_r206,_r207;selp.b32 _r210,3,1,_p103;selp.b32 _r49,_r210,2,_p102;selp.b32 _r213,26,3,_p110;
 selp.b32 _r50,_r213,2,_p107;setp.ne.b64 _p191,_d139,0;setp.le.u32 _p192,_r91,_r51;setp.eq.b64 _p193,_d37,0;selp.b32 _r314,_r50,_r49,_p6;selp.b32 _r315,_r314,1,_p193;setp.eq.b32 _p194,_r315,26;
-selp.b32 _r316,26,25,_p191;selp.b32 _r317,_r316,5,_p192;selp.b32 _r599,_r317,_r315,_p194;@_p87 bra _L33;setp.ne.b32 _p195,_r599,26;selp.b32 _r319,1,0,_p195;
-{ .reg .pred vote; setp.ne.u32 vote,_r319,0; vote.sync.ballot.b32 _r318,vote,_r595; }setp.eq.b32 _p196,_r318,0;@_p196 bra _L33;setp.eq.b32 _p197,_r599,26;selp.b32 _r324,2,_r599,_p197;
-setp.eq.b32 _p198,_r595,0;mov.b32 _r598,32;@_p198 bra _L34;add.s32 _r320,_r595,-1;not.b32 _r321,_r595;and.b32 _r322,_r321,_r320;popc.b32 _r598,_r322;_L34: shfl.sync.idx.b32 _r323,_r324,_r598,31,_r595;
-setp.gt.u32 _p199,_r323,25;selp.b32 _r599,24,_r323,_p199;_L33: setp.eq.b32 _p200,_r599,26;selp.b32 _r593,0,_r599,_p200;bra.uni _L26;_L32: { .reg .b32 tmp; mov.b64 {tmp,_r48},_d137; }
-add.s64 _d36,_d142,_d34;and.b32 _r217,_r48,16;setp.eq.b32 _p117,_r217,0;mov.b32 _r593,26;mov.pred _p348,-1;@_p117 bra _L35;add.s64 _d157,_d140,_d33;sub.s64 _d158,_d157,_d36;
-setp.eq.b64 _p118,_d157,_d36;abs.s64 _d159,_d158;setp.ge.u64 _p119,_d159,_d32;or.pred _p348,_p118,_p119;selp.b32 _r593,26,1,_p348;_L35: not.pred _p120,_p348;@_p120 bra _L26;add.s64 _d148,_d139,_d33;
-selp.b64 _d35,0,_d148,_p100;setp.eq.b32 _p121,_r553,1;setp.eq.b64 _p122,_d32,8;and.pred _p123,_p121,_p122;or.b64 _d160,_d35,_d36;and.b64 _d161,_d160,7;setp.eq.b64 _p124,_d161,0;
+selp.b32 _r316,26,25,_p191;selp.b32 _r317,_r316,5,_p192;selp.b32 _r600,_r317,_r315,_p194;@_p87 bra _L33;setp.ne.b32 _p195,_r600,26;selp.b32 _r319,1,0,_p195;
+{ .reg .pred vote; setp.ne.u32 vote,_r319,0; vote.sync.ballot.b32 _r318,vote,_r596; }setp.eq.b32 _p196,_r318,0;@_p196 bra _L33;setp.eq.b32 _p197,_r600,26;selp.b32 _r324,2,_r600,_p197;
+setp.eq.b32 _p198,_r596,0;mov.b32 _r599,32;@_p198 bra _L34;add.s32 _r320,_r596,-1;not.b32 _r321,_r596;and.b32 _r322,_r321,_r320;popc.b32 _r599,_r322;_L34: shfl.sync.idx.b32 _r323,_r324,_r599,31,_r596;
+setp.gt.u32 _p199,_r323,25;selp.b32 _r600,24,_r323,_p199;_L33: setp.eq.b32 _p200,_r600,26;selp.b32 _r594,0,_r600,_p200;bra.uni _L26;_L32: { .reg .b32 tmp; mov.b64 {tmp,_r48},_d137; }
+add.s64 _d36,_d142,_d34;and.b32 _r217,_r48,16;setp.eq.b32 _p117,_r217,0;mov.b32 _r594,26;mov.pred _p349,-1;@_p117 bra _L35;add.s64 _d157,_d140,_d33;sub.s64 _d158,_d157,_d36;
+setp.eq.b64 _p118,_d157,_d36;abs.s64 _d159,_d158;setp.ge.u64 _p119,_d159,_d32;or.pred _p349,_p118,_p119;selp.b32 _r594,26,1,_p349;_L35: not.pred _p120,_p349;@_p120 bra _L26;add.s64 _d148,_d139,_d33;
+selp.b64 _d35,0,_d148,_p100;setp.eq.b32 _p121,_r554,1;setp.eq.b64 _p122,_d32,8;and.pred _p123,_p121,_p122;or.b64 _d160,_d35,_d36;and.b64 _d161,_d160,7;setp.eq.b64 _p124,_d161,0;
 and.pred _p7,_p123,_p124;mov.b64 _d371,0;not.pred _p125,_p7;@_p125 bra _L36;ld.global.u64 _d371,[_d36];_L36: mul.wide.u32 _d156,_r91,640;add.s64 _d38,_d136,_d156;setp.ne.b32 _p126,_r43,0;
-mov.pred _p349,0;@_p126 bra _L37;add.s64 _d163,_d38,384;ld.relaxed.gpu.global.u64 _d162,[_d163];{ .reg .b32 tmp; mov.b64 {tmp,_r218},_d162; }setp.gt.u64 _p127,_d162,111669149695;
-selp.b32 _r219,24,_r218,_p127;setp.eq.b32 _p349,_r219,0;ld.relaxed.gpu.global.u64 _d164,[_d38];_L37: @_p87 bra _L38;selp.b32 _r221,1,0,_p349;
-{ .reg .pred vote; setp.ne.u32 vote,_r221,0; vote.sync.ballot.b32 _r220,vote,_r595; }setp.ne.b32 _p349,_r220,0;_L38: @_p349 bra _L39;mov.b32 _r605,0;@_p126 bra _L40;add.s64 _d166,_d38,384;
-ld.relaxed.gpu.global.u64 _d165,[_d166];{ .reg .b32 tmp; mov.b64 {tmp,_r222},_d165; }setp.gt.u64 _p128,_d165,111669149695;selp.b32 _r54,24,_r222,_p128;mov.b32 _r603,7;setp.eq.b32 _p129,_r54,10;
-@_p129 bra _L41;setp.eq.b32 _p130,_r54,6;@_p130 bra _L41;setp.ne.b32 _p131,_r54,0;@_p131 bra _L42;mov.b32 _r603,26;bra.uni _L41;_L42: mov.b32 _r603,_r54;_L41: setp.eq.b32 _p132,_r603,26;
-selp.b32 _r605,0,_r603,_p132;_L40: @_p87 bra _L43;bar.warp.sync _r595;setp.eq.b32 _p133,_r595,0;mov.b32 _r604,32;@_p133 bra _L44;add.s32 _r223,_r595,-1;not.b32 _r224,_r595;and.b32 _r225,_r224,_r223;
-popc.b32 _r604,_r225;_L44: shfl.sync.idx.b32 _r55,_r605,_r604,31,_r595;mov.b32 _r605,_r55;_L43: setp.gt.u32 _p134,_r605,25;selp.b32 _r56,24,_r605,_p134;setp.ne.b32 _p135,_r56,0;@_p135 bra _L45;
+mov.pred _p350,0;@_p126 bra _L37;add.s64 _d163,_d38,384;ld.relaxed.gpu.global.u64 _d162,[_d163];{ .reg .b32 tmp; mov.b64 {tmp,_r218},_d162; }setp.gt.u64 _p127,_d162,111669149695;
+selp.b32 _r219,24,_r218,_p127;setp.eq.b32 _p350,_r219,0;ld.relaxed.gpu.global.u64 _d164,[_d38];_L37: @_p87 bra _L38;selp.b32 _r221,1,0,_p350;
+{ .reg .pred vote; setp.ne.u32 vote,_r221,0; vote.sync.ballot.b32 _r220,vote,_r596; }setp.ne.b32 _p350,_r220,0;_L38: @_p350 bra _L39;mov.b32 _r606,0;@_p126 bra _L40;add.s64 _d166,_d38,384;
+ld.relaxed.gpu.global.u64 _d165,[_d166];{ .reg .b32 tmp; mov.b64 {tmp,_r222},_d165; }setp.gt.u64 _p128,_d165,111669149695;selp.b32 _r54,24,_r222,_p128;mov.b32 _r604,7;setp.eq.b32 _p129,_r54,10;
+@_p129 bra _L41;setp.eq.b32 _p130,_r54,6;@_p130 bra _L41;setp.ne.b32 _p131,_r54,0;@_p131 bra _L42;mov.b32 _r604,26;bra.uni _L41;_L42: mov.b32 _r604,_r54;_L41: setp.eq.b32 _p132,_r604,26;
+selp.b32 _r606,0,_r604,_p132;_L40: @_p87 bra _L43;bar.warp.sync _r596;setp.eq.b32 _p133,_r596,0;mov.b32 _r605,32;@_p133 bra _L44;add.s32 _r223,_r596,-1;not.b32 _r224,_r596;and.b32 _r225,_r224,_r223;
+popc.b32 _r605,_r225;_L44: shfl.sync.idx.b32 _r55,_r606,_r605,31,_r596;mov.b32 _r606,_r55;_L43: setp.gt.u32 _p134,_r606,25;selp.b32 _r56,24,_r606,_p134;setp.ne.b32 _p135,_r56,0;@_p135 bra _L45;
 bra.uni _L39;_L45: cvt.u64.u32 _d167,_r56;shl.b64 _d168,_d167,32;or.b64 _d378,_d168,1;bra.uni _L46;_L39: @_p7 bra _L47;bra.uni _L48;_L47: st.global.u64 [_d35],_d371;bra.uni _L49;_L48:
-setp.eq.b32 _p136,_r595,-1;@_p136 bra _L50;shl.b32 _r57,_r553,2;shl.b32 _r58,_r553,3;mul.wide.u32 _d39,_r553,16;_L51: .pragma "nounroll";min.u64 _d44,_d32,1073741824;sub.s64 _d169,_d36,_d35;
+setp.eq.b32 _p136,_r596,-1;@_p136 bra _L50;shl.b32 _r57,_r554,2;shl.b32 _r58,_r554,3;mul.wide.u32 _d39,_r554,16;_L51: .pragma "nounroll";min.u64 _d44,_d32,1073741824;sub.s64 _d169,_d36,_d35;
 cvt.u32.u64 _r226,_d169;and.b32 _r80,_r226,15;cvt.u32.u64 _r81,_d44;cvt.u32.u64 _r227,_d35;neg.s32 _r228,_r227;and.b32 _r82,_r228,15;setp.lt.u32 _p137,_r82,_r80;selp.b32 _r83,16,0,_p137;
 or.b32 _r229,_r83,_r82;min.u32 _r84,_r229,_r81;sub.s32 _r230,_r81,_r84;neg.s32 _r231,_r226;and.b32 _r232,_r231,15;max.u32 _r233,_r230,_r232;sub.s32 _r234,_r233,_r232;shr.u32 _r85,_r234,4;
-and.b32 _r86,_r234,-16;or.b64 _d171,_d44,_d36;or.b64 _d172,_d171,_d35;cvt.u32.u64 _r87,_d172;and.b32 _r235,_r87,7;setp.eq.b32 _p138,_r235,0;sub.s32 _r556,_r81,_r86;@_p138 bra _L52;
-and.b32 _r236,_r87,3;setp.eq.b32 _p139,_r236,0;@_p139 bra _L53;setp.ge.u32 _p140,_r44,_r556;mov.b32 _r643,_r44;@_p140 bra _L54;_L55: .pragma "nounroll";setp.lt.u32 _p141,_r643,_r84;
-selp.b32 _r238,0,_r86,_p141;add.s32 _r239,_r238,_r643;cvt.u64.u32 _d175,_r239;add.s64 _d174,_d35,_d175;add.s64 _d173,_d36,_d175;ld.global.u8 _r237,[_d173];st.global.u8 [_d174],_r237;
-add.s32 _r643,_r643,_r553;setp.lt.u32 _p142,_r643,_r556;@_p142 bra _L55;bra.uni _L54;_L52: setp.ge.u32 _p146,_r47,_r556;@_p146 bra _L54;mov.b32 _r642,_r47;_L56: .pragma "nounroll";
-setp.lt.u32 _p147,_r642,_r84;selp.b32 _r243,0,_r86,_p147;add.s32 _r244,_r243,_r642;cvt.u64.u32 _d182,_r244;add.s64 _d181,_d35,_d182;add.s64 _d180,_d36,_d182;ld.global.u64 _d179,[_d180];
-st.global.u64 [_d181],_d179;add.s32 _r642,_r642,_r58;setp.lt.u32 _p148,_r642,_r556;@_p148 bra _L56;bra.uni _L54;_L53: setp.ge.u32 _p143,_r46,_r556;@_p143 bra _L54;mov.b32 _r644,_r46;_L57:
-.pragma "nounroll";setp.lt.u32 _p144,_r644,_r84;selp.b32 _r241,0,_r86,_p144;add.s32 _r242,_r241,_r644;cvt.u64.u32 _d178,_r242;add.s64 _d177,_d35,_d178;add.s64 _d176,_d36,_d178;
-ld.global.u32 _r240,[_d176];st.global.u32 [_d177],_r240;add.s32 _r644,_r644,_r57;setp.lt.u32 _p145,_r644,_r556;@_p145 bra _L57;_L54: setp.ne.b32 _p149,_r80,0;shl.b32 _r554,_r553,4;
-sub.s32 _r555,_r85,_r44;@_p149 bra _L58;bra.uni _L59;_L58: shl.b32 _r646,_r555,4;setp.gt.s32 _p150,_r646,0;@_p150 bra _L60;bra.uni _L61;_L60: cvt.u64.u32 _d170,_r84;add.s64 _d45,_d36,_d170;
+and.b32 _r86,_r234,-16;or.b64 _d171,_d44,_d36;or.b64 _d172,_d171,_d35;cvt.u32.u64 _r87,_d172;and.b32 _r235,_r87,7;setp.eq.b32 _p138,_r235,0;sub.s32 _r557,_r81,_r86;@_p138 bra _L52;
+and.b32 _r236,_r87,3;setp.eq.b32 _p139,_r236,0;@_p139 bra _L53;setp.ge.u32 _p140,_r44,_r557;mov.b32 _r644,_r44;@_p140 bra _L54;_L55: .pragma "nounroll";setp.lt.u32 _p141,_r644,_r84;
+selp.b32 _r238,0,_r86,_p141;add.s32 _r239,_r238,_r644;cvt.u64.u32 _d175,_r239;add.s64 _d174,_d35,_d175;add.s64 _d173,_d36,_d175;ld.global.u8 _r237,[_d173];st.global.u8 [_d174],_r237;
+add.s32 _r644,_r644,_r554;setp.lt.u32 _p142,_r644,_r557;@_p142 bra _L55;bra.uni _L54;_L52: setp.ge.u32 _p146,_r47,_r557;@_p146 bra _L54;mov.b32 _r643,_r47;_L56: .pragma "nounroll";
+setp.lt.u32 _p147,_r643,_r84;selp.b32 _r243,0,_r86,_p147;add.s32 _r244,_r243,_r643;cvt.u64.u32 _d182,_r244;add.s64 _d181,_d35,_d182;add.s64 _d180,_d36,_d182;ld.global.u64 _d179,[_d180];
+st.global.u64 [_d181],_d179;add.s32 _r643,_r643,_r58;setp.lt.u32 _p148,_r643,_r557;@_p148 bra _L56;bra.uni _L54;_L53: setp.ge.u32 _p143,_r46,_r557;@_p143 bra _L54;mov.b32 _r645,_r46;_L57:
+.pragma "nounroll";setp.lt.u32 _p144,_r645,_r84;selp.b32 _r241,0,_r86,_p144;add.s32 _r242,_r241,_r645;cvt.u64.u32 _d178,_r242;add.s64 _d177,_d35,_d178;add.s64 _d176,_d36,_d178;
+ld.global.u32 _r240,[_d176];st.global.u32 [_d177],_r240;add.s32 _r645,_r645,_r57;setp.lt.u32 _p145,_r645,_r557;@_p145 bra _L57;_L54: setp.ne.b32 _p149,_r80,0;shl.b32 _r555,_r554,4;
+sub.s32 _r556,_r85,_r44;@_p149 bra _L58;bra.uni _L59;_L58: shl.b32 _r647,_r556,4;setp.gt.s32 _p150,_r647,0;@_p150 bra _L60;bra.uni _L61;_L60: cvt.u64.u32 _d170,_r84;add.s64 _d45,_d36,_d170;
 cvt.u32.u64 _r88,_d45;add.s32 _r245,_r83,_r82;cvt.u64.u32 _d183,_r245;min.u64 _d184,_d32,_d183;add.s64 _d46,_d35,_d184;add.s64 _d185,_d36,_d184;and.b64 _d47,_d185,-16;mov.b64 _d377,_d27;bra.uni _L62;
-_L63: add.s64 _d48,_d46,_d377;shl.b32 _r259,_r88,3;and.b32 _r255,_r259,24;shf.r.wrap.b32 _r254,_r656,_r655,_r255;shf.r.wrap.b32 _r256,_r655,_r654,_r255;shf.r.wrap.b32 _r257,_r654,_r653,_r255;
-shf.r.wrap.b32 _r258,_r653,_r652,_r255;st.global.v4.u32 [_d48],{_r254,_r256,_r257,_r258};sub.s32 _r646,_r646,_r554;add.s64 _d377,_d377,_d39;setp.gt.s32 _p153,_r646,0;@_p153 bra _L62;bra.uni _L61;_L62:
-.pragma "nounroll";add.s64 _d186,_d47,_d377;ld.global.v4.u32 {_r656,_r651,_r246,_r247},[_d186];add.s64 _d187,_d186,16;ld.global.v4.u32 {_r248,_r249,_r250,_r251},[_d187];and.b32 _r252,_r88,8;
-setp.eq.b32 _p151,_r252,0;mov.b32 _r647,_r249;mov.b32 _r648,_r248;mov.b32 _r649,_r247;mov.b32 _r650,_r246;@_p151 bra _L64;mov.b32 _r647,_r251;mov.b32 _r648,_r250;mov.b32 _r649,_r249;
-mov.b32 _r650,_r248;mov.b32 _r651,_r247;mov.b32 _r656,_r246;_L64: and.b32 _r253,_r88,4;setp.eq.b32 _p152,_r253,0;mov.b32 _r652,_r648;mov.b32 _r653,_r649;mov.b32 _r654,_r650;mov.b32 _r655,_r651;
-@_p152 bra _L63;mov.b32 _r652,_r647;mov.b32 _r653,_r648;mov.b32 _r654,_r649;mov.b32 _r655,_r650;mov.b32 _r656,_r651;bra.uni _L63;_L59: shl.b32 _r645,_r555,4;setp.lt.s32 _p154,_r645,1;@_p154 bra _L61;
+_L63: add.s64 _d48,_d46,_d377;shl.b32 _r259,_r88,3;and.b32 _r255,_r259,24;shf.r.wrap.b32 _r254,_r657,_r656,_r255;shf.r.wrap.b32 _r256,_r656,_r655,_r255;shf.r.wrap.b32 _r257,_r655,_r654,_r255;
+shf.r.wrap.b32 _r258,_r654,_r653,_r255;st.global.v4.u32 [_d48],{_r254,_r256,_r257,_r258};sub.s32 _r647,_r647,_r555;add.s64 _d377,_d377,_d39;setp.gt.s32 _p153,_r647,0;@_p153 bra _L62;bra.uni _L61;_L62:
+.pragma "nounroll";add.s64 _d186,_d47,_d377;ld.global.v4.u32 {_r657,_r652,_r246,_r247},[_d186];add.s64 _d187,_d186,16;ld.global.v4.u32 {_r248,_r249,_r250,_r251},[_d187];and.b32 _r252,_r88,8;
+setp.eq.b32 _p151,_r252,0;mov.b32 _r648,_r249;mov.b32 _r649,_r248;mov.b32 _r650,_r247;mov.b32 _r651,_r246;@_p151 bra _L64;mov.b32 _r648,_r251;mov.b32 _r649,_r250;mov.b32 _r650,_r249;
+mov.b32 _r651,_r248;mov.b32 _r652,_r247;mov.b32 _r657,_r246;_L64: and.b32 _r253,_r88,4;setp.eq.b32 _p152,_r253,0;mov.b32 _r653,_r649;mov.b32 _r654,_r650;mov.b32 _r655,_r651;mov.b32 _r656,_r652;
+@_p152 bra _L63;mov.b32 _r653,_r648;mov.b32 _r654,_r649;mov.b32 _r655,_r650;mov.b32 _r656,_r651;mov.b32 _r657,_r652;bra.uni _L63;_L59: shl.b32 _r646,_r556,4;setp.lt.s32 _p154,_r646,1;@_p154 bra _L61;
 add.s32 _r260,_r83,_r82;cvt.u64.u32 _d188,_r260;min.u64 _d189,_d32,_d188;add.s64 _d376,_d27,_d189;_L65: .pragma "nounroll";add.s64 _d191,_d35,_d376;add.s64 _d190,_d36,_d376;
-ld.global.v4.u32 {_r261,_r262,_r263,_r264},[_d190];st.global.v4.u32 [_d191],{_r261,_r262,_r263,_r264};sub.s32 _r645,_r645,_r554;add.s64 _d376,_d376,_d39;setp.gt.s32 _p155,_r645,0;@_p155 bra _L65;_L61:
+ld.global.v4.u32 {_r261,_r262,_r263,_r264},[_d190];st.global.v4.u32 [_d191],{_r261,_r262,_r263,_r264};sub.s32 _r646,_r646,_r555;add.s64 _d376,_d376,_d39;setp.gt.s32 _p155,_r646,0;@_p155 bra _L65;_L61:
 sub.s64 _d32,_d32,_d44;setp.eq.b64 _p156,_d32,0;@_p156 bra _L49;add.s64 _d35,_d35,_d44;add.s64 _d36,_d36,_d44;bra.uni _L51;_L66: add.s64 _d35,_d35,_d40;add.s64 _d36,_d36,_d40;_L50: .pragma "nounroll";
 min.u64 _d40,_d32,1073741824;sub.s64 _d192,_d36,_d35;cvt.u32.u64 _r265,_d192;and.b32 _r59,_r265,15;cvt.u32.u64 _r60,_d40;cvt.u32.u64 _r266,_d35;neg.s32 _r267,_r266;and.b32 _r61,_r267,15;
 setp.lt.u32 _p157,_r61,_r59;selp.b32 _r62,16,0,_p157;or.b32 _r268,_r62,_r61;min.u32 _r63,_r268,_r60;sub.s32 _r269,_r60,_r63;neg.s32 _r270,_r265;and.b32 _r271,_r270,15;max.u32 _r272,_r269,_r271;
 sub.s32 _r273,_r272,_r271;and.b32 _r65,_r273,-16;or.b64 _d194,_d40,_d36;or.b64 _d195,_d194,_d35;cvt.u32.u64 _r66,_d195;and.b32 _r274,_r66,7;setp.eq.b32 _p158,_r274,0;@_p158 bra _L67;
-and.b32 _r275,_r66,3;setp.eq.b32 _p159,_r275,0;sub.s32 _r557,_r60,_r65;@_p159 bra _L68;setp.ge.u32 _p160,_r44,_r557;mov.b32 _r607,_r44;@_p160 bra _L69;_L70: .pragma "nounroll";
-setp.lt.u32 _p161,_r607,_r63;selp.b32 _r277,0,_r65,_p161;add.s32 _r278,_r277,_r607;cvt.u64.u32 _d198,_r278;add.s64 _d197,_d35,_d198;add.s64 _d196,_d36,_d198;ld.global.u8 _r276,[_d196];
-st.global.u8 [_d197],_r276;add.s32 _r607,_r607,32;setp.lt.u32 _p162,_r607,_r557;@_p162 bra _L70;bra.uni _L69;_L67: sub.s32 _r67,_r60,_r65;setp.ge.u32 _p166,_r47,_r67;@_p166 bra _L69;
-mov.b32 _r606,_r47;_L71: .pragma "nounroll";setp.lt.u32 _p167,_r606,_r63;selp.b32 _r282,0,_r65,_p167;add.s32 _r283,_r282,_r606;cvt.u64.u32 _d205,_r283;add.s64 _d204,_d35,_d205;
-add.s64 _d203,_d36,_d205;ld.global.u64 _d202,[_d203];st.global.u64 [_d204],_d202;add.s32 _r606,_r606,256;setp.lt.u32 _p168,_r606,_r67;@_p168 bra _L71;bra.uni _L69;_L68: setp.ge.u32 _p163,_r46,_r557;
-@_p163 bra _L69;mov.b32 _r608,_r46;_L72: .pragma "nounroll";setp.lt.u32 _p164,_r608,_r63;selp.b32 _r280,0,_r65,_p164;add.s32 _r281,_r280,_r608;cvt.u64.u32 _d201,_r281;add.s64 _d200,_d35,_d201;
-add.s64 _d199,_d36,_d201;ld.global.u32 _r279,[_d199];st.global.u32 [_d200],_r279;add.s32 _r608,_r608,128;setp.lt.u32 _p165,_r608,_r557;@_p165 bra _L72;_L69: shr.u32 _r64,_r273,4;
-setp.ne.b32 _p169,_r59,0;@_p169 bra _L73;bra.uni _L74;_L73: sub.s32 _r284,_r64,_r44;shl.b32 _r622,_r284,4;setp.gt.s32 _p170,_r622,0;@_p170 bra _L75;bra.uni _L76;_L75: cvt.u64.u32 _d193,_r63;
+and.b32 _r275,_r66,3;setp.eq.b32 _p159,_r275,0;sub.s32 _r558,_r60,_r65;@_p159 bra _L68;setp.ge.u32 _p160,_r44,_r558;mov.b32 _r608,_r44;@_p160 bra _L69;_L70: .pragma "nounroll";
+setp.lt.u32 _p161,_r608,_r63;selp.b32 _r277,0,_r65,_p161;add.s32 _r278,_r277,_r608;cvt.u64.u32 _d198,_r278;add.s64 _d197,_d35,_d198;add.s64 _d196,_d36,_d198;ld.global.u8 _r276,[_d196];
+st.global.u8 [_d197],_r276;add.s32 _r608,_r608,32;setp.lt.u32 _p162,_r608,_r558;@_p162 bra _L70;bra.uni _L69;_L67: sub.s32 _r67,_r60,_r65;setp.ge.u32 _p166,_r47,_r67;@_p166 bra _L69;
+mov.b32 _r607,_r47;_L71: .pragma "nounroll";setp.lt.u32 _p167,_r607,_r63;selp.b32 _r282,0,_r65,_p167;add.s32 _r283,_r282,_r607;cvt.u64.u32 _d205,_r283;add.s64 _d204,_d35,_d205;
+add.s64 _d203,_d36,_d205;ld.global.u64 _d202,[_d203];st.global.u64 [_d204],_d202;add.s32 _r607,_r607,256;setp.lt.u32 _p168,_r607,_r67;@_p168 bra _L71;bra.uni _L69;_L68: setp.ge.u32 _p163,_r46,_r558;
+@_p163 bra _L69;mov.b32 _r609,_r46;_L72: .pragma "nounroll";setp.lt.u32 _p164,_r609,_r63;selp.b32 _r280,0,_r65,_p164;add.s32 _r281,_r280,_r609;cvt.u64.u32 _d201,_r281;add.s64 _d200,_d35,_d201;
+add.s64 _d199,_d36,_d201;ld.global.u32 _r279,[_d199];st.global.u32 [_d200],_r279;add.s32 _r609,_r609,128;setp.lt.u32 _p165,_r609,_r558;@_p165 bra _L72;_L69: shr.u32 _r64,_r273,4;
+setp.ne.b32 _p169,_r59,0;@_p169 bra _L73;bra.uni _L74;_L73: sub.s32 _r284,_r64,_r44;shl.b32 _r623,_r284,4;setp.gt.s32 _p170,_r623,0;@_p170 bra _L75;bra.uni _L76;_L75: cvt.u64.u32 _d193,_r63;
 add.s64 _d41,_d36,_d193;cvt.u32.u64 _r69,_d41;add.s32 _r285,_r62,_r61;cvt.u64.u32 _d206,_r285;min.u64 _d207,_d32,_d206;add.s64 _d375,_d35,_d207;add.s64 _d208,_d36,_d207;and.b64 _d374,_d208,-16;
-bra.uni _L77;_L78: add.s64 _d213,_d43,512;shf.r.wrap.b32 _r298,_r631,_r630,_r296;shf.r.wrap.b32 _r299,_r630,_r629,_r296;shf.r.wrap.b32 _r300,_r629,_r628,_r296;shf.r.wrap.b32 _r301,_r628,_r627,_r296;
-st.global.v4.u32 [_d213],{_r298,_r299,_r300,_r301};_L79: add.s32 _r70,_r622,-1024;add.s64 _d375,_d375,1024;add.s64 _d374,_d374,1024;setp.gt.u32 _p174,_r622,1024;mov.b32 _r622,_r70;@_p174 bra _L77;
-bra.uni _L76;_L77: .pragma "nounroll";add.s64 _d209,_d27,_d374;ld.global.v4.u32 {_r641,_r636,_r286,_r287},[_d209];add.s64 _d210,_d209,16;ld.global.v4.u32 {_r288,_r289,_r290,_r291},[_d210];
-setp.gt.u32 _p171,_r622,512;mov.b32 _r631,0;mov.b32 _r72,_r631;mov.b32 _r73,_r631;mov.b32 _r74,_r631;mov.b32 _r75,_r631;mov.b32 _r76,_r631;mov.b32 _r77,_r631;mov.b32 _r78,_r631;@_p171 bra _L80;
-bra.uni _L81;_L80: add.s64 _d211,_d209,512;ld.global.v4.u32 {_r631,_r72,_r73,_r74},[_d211];add.s64 _d212,_d209,528;ld.global.v4.u32 {_r75,_r76,_r77,_r78},[_d212];_L81: and.b32 _r79,_r69,8;
-setp.eq.b32 _p172,_r79,0;mov.b32 _r632,_r289;mov.b32 _r633,_r288;mov.b32 _r634,_r287;mov.b32 _r635,_r286;@_p172 bra _L82;mov.b32 _r632,_r291;mov.b32 _r633,_r290;mov.b32 _r634,_r289;
-mov.b32 _r635,_r288;mov.b32 _r636,_r287;mov.b32 _r641,_r286;_L82: and.b32 _r71,_r69,4;setp.eq.b32 _p173,_r71,0;mov.b32 _r637,_r633;mov.b32 _r638,_r634;mov.b32 _r639,_r635;mov.b32 _r640,_r636;
-@_p173 bra _L83;mov.b32 _r637,_r632;mov.b32 _r638,_r633;mov.b32 _r639,_r634;mov.b32 _r640,_r635;mov.b32 _r641,_r636;_L83: add.s64 _d43,_d27,_d375;shl.b32 _r297,_r69,3;and.b32 _r296,_r297,24;
-shf.r.wrap.b32 _r292,_r641,_r640,_r296;shf.r.wrap.b32 _r293,_r640,_r639,_r296;shf.r.wrap.b32 _r294,_r639,_r638,_r296;shf.r.wrap.b32 _r295,_r638,_r637,_r296;
-st.global.v4.u32 [_d43],{_r292,_r293,_r294,_r295};@_p171 bra _L84;bra.uni _L79;_L84: mov.b32 _r623,_r76;mov.b32 _r624,_r75;mov.b32 _r625,_r74;mov.b32 _r626,_r73;@_p172 bra _L85;mov.b32 _r623,_r78;
-mov.b32 _r624,_r77;mov.b32 _r625,_r76;mov.b32 _r626,_r75;mov.b32 _r72,_r74;mov.b32 _r631,_r73;_L85: mov.b32 _r627,_r624;mov.b32 _r628,_r625;mov.b32 _r629,_r626;mov.b32 _r630,_r72;@_p173 bra _L78;
-mov.b32 _r627,_r623;mov.b32 _r628,_r624;mov.b32 _r629,_r625;mov.b32 _r630,_r626;mov.b32 _r631,_r72;bra.uni _L78;_L74: sub.s32 _r302,_r64,_r44;shl.b32 _r609,_r302,4;setp.lt.s32 _p175,_r609,1;
-@_p175 bra _L76;add.s32 _r303,_r62,_r61;cvt.u64.u32 _d214,_r303;min.u64 _d215,_d32,_d214;add.s64 _d373,_d35,_d215;add.s64 _d372,_d36,_d215;bra.uni _L86;_L87: add.s32 _r68,_r609,-2048;
-add.s64 _d373,_d373,2048;add.s64 _d372,_d372,2048;setp.gt.u32 _p179,_r609,2048;mov.b32 _r609,_r68;@_p179 bra _L86;bra.uni _L76;_L86: .pragma "nounroll";add.s64 _d216,_d27,_d372;
-ld.global.v4.u32 {_r304,_r305,_r306,_r307},[_d216];setp.gt.u32 _p176,_r609,512;mov.b32 _r614,0;mov.b32 _r610,_r614;mov.b32 _r611,_r614;mov.b32 _r612,_r614;mov.b32 _r613,_r614;@_p176 bra _L88;
-bra.uni _L89;_L88: add.s64 _d217,_d216,512;ld.global.v4.u32 {_r610,_r611,_r612,_r613},[_d217];_L89: setp.lt.u32 _p177,_r609,1025;mov.b32 _r615,_r614;mov.b32 _r616,_r614;mov.b32 _r617,_r614;
-@_p177 bra _L90;add.s64 _d218,_d216,1024;ld.global.v4.u32 {_r614,_r615,_r616,_r617},[_d218];_L90: setp.lt.u32 _p178,_r609,1537;mov.b32 _r618,0;mov.b32 _r619,_r618;mov.b32 _r620,_r618;
-mov.b32 _r621,_r618;@_p178 bra _L91;add.s64 _d219,_d216,1536;ld.global.v4.u32 {_r618,_r619,_r620,_r621},[_d219];_L91: add.s64 _d42,_d27,_d373;st.global.v4.u32 [_d42],{_r304,_r305,_r306,_r307};
-@_p176 bra _L92;bra.uni _L93;_L92: add.s64 _d220,_d42,512;st.global.v4.u32 [_d220],{_r610,_r611,_r612,_r613};_L93: @_p177 bra _L94;add.s64 _d221,_d42,1024;
-st.global.v4.u32 [_d221],{_r614,_r615,_r616,_r617};_L94: @_p178 bra _L87;add.s64 _d222,_d42,1536;st.global.v4.u32 [_d222],{_r618,_r619,_r620,_r621};bra.uni _L87;_L76: sub.s64 _d32,_d32,_d40;
-setp.eq.b64 _p180,_d32,0;@_p180 bra _L49;bra.uni _L66;_L49: @_p87 bra _L95;bar.warp.sync _r595;_L95: selp.b64 _d378,256,0,_p349;_L46: { .reg .b32 tmp; mov.b64 {tmp,_r308},_d378; }
-and.b64 _d223,_d378,1;setp.ne.b64 _p181,_d223,0;and.b64 _d224,_d378,257;setp.eq.b64 _p182,_d224,0;selp.b32 _r593,_r308,26,_p181;@_p182 bra _L96;bra.uni _L26;_L96: mov.b32 _r602,0;@_p126 bra _L97;
+bra.uni _L77;_L78: add.s64 _d213,_d43,512;shf.r.wrap.b32 _r298,_r632,_r631,_r296;shf.r.wrap.b32 _r299,_r631,_r630,_r296;shf.r.wrap.b32 _r300,_r630,_r629,_r296;shf.r.wrap.b32 _r301,_r629,_r628,_r296;
+st.global.v4.u32 [_d213],{_r298,_r299,_r300,_r301};_L79: add.s32 _r70,_r623,-1024;add.s64 _d375,_d375,1024;add.s64 _d374,_d374,1024;setp.gt.u32 _p174,_r623,1024;mov.b32 _r623,_r70;@_p174 bra _L77;
+bra.uni _L76;_L77: .pragma "nounroll";add.s64 _d209,_d27,_d374;ld.global.v4.u32 {_r642,_r637,_r286,_r287},[_d209];add.s64 _d210,_d209,16;ld.global.v4.u32 {_r288,_r289,_r290,_r291},[_d210];
+setp.gt.u32 _p171,_r623,512;mov.b32 _r632,0;mov.b32 _r72,_r632;mov.b32 _r73,_r632;mov.b32 _r74,_r632;mov.b32 _r75,_r632;mov.b32 _r76,_r632;mov.b32 _r77,_r632;mov.b32 _r78,_r632;@_p171 bra _L80;
+bra.uni _L81;_L80: add.s64 _d211,_d209,512;ld.global.v4.u32 {_r632,_r72,_r73,_r74},[_d211];add.s64 _d212,_d209,528;ld.global.v4.u32 {_r75,_r76,_r77,_r78},[_d212];_L81: and.b32 _r79,_r69,8;
+setp.eq.b32 _p172,_r79,0;mov.b32 _r633,_r289;mov.b32 _r634,_r288;mov.b32 _r635,_r287;mov.b32 _r636,_r286;@_p172 bra _L82;mov.b32 _r633,_r291;mov.b32 _r634,_r290;mov.b32 _r635,_r289;
+mov.b32 _r636,_r288;mov.b32 _r637,_r287;mov.b32 _r642,_r286;_L82: and.b32 _r71,_r69,4;setp.eq.b32 _p173,_r71,0;mov.b32 _r638,_r634;mov.b32 _r639,_r635;mov.b32 _r640,_r636;mov.b32 _r641,_r637;
+@_p173 bra _L83;mov.b32 _r638,_r633;mov.b32 _r639,_r634;mov.b32 _r640,_r635;mov.b32 _r641,_r636;mov.b32 _r642,_r637;_L83: add.s64 _d43,_d27,_d375;shl.b32 _r297,_r69,3;and.b32 _r296,_r297,24;
+shf.r.wrap.b32 _r292,_r642,_r641,_r296;shf.r.wrap.b32 _r293,_r641,_r640,_r296;shf.r.wrap.b32 _r294,_r640,_r639,_r296;shf.r.wrap.b32 _r295,_r639,_r638,_r296;
+st.global.v4.u32 [_d43],{_r292,_r293,_r294,_r295};@_p171 bra _L84;bra.uni _L79;_L84: mov.b32 _r624,_r76;mov.b32 _r625,_r75;mov.b32 _r626,_r74;mov.b32 _r627,_r73;@_p172 bra _L85;mov.b32 _r624,_r78;
+mov.b32 _r625,_r77;mov.b32 _r626,_r76;mov.b32 _r627,_r75;mov.b32 _r72,_r74;mov.b32 _r632,_r73;_L85: mov.b32 _r628,_r625;mov.b32 _r629,_r626;mov.b32 _r630,_r627;mov.b32 _r631,_r72;@_p173 bra _L78;
+mov.b32 _r628,_r624;mov.b32 _r629,_r625;mov.b32 _r630,_r626;mov.b32 _r631,_r627;mov.b32 _r632,_r72;bra.uni _L78;_L74: sub.s32 _r302,_r64,_r44;shl.b32 _r610,_r302,4;setp.lt.s32 _p175,_r610,1;
+@_p175 bra _L76;add.s32 _r303,_r62,_r61;cvt.u64.u32 _d214,_r303;min.u64 _d215,_d32,_d214;add.s64 _d373,_d35,_d215;add.s64 _d372,_d36,_d215;bra.uni _L86;_L87: add.s32 _r68,_r610,-2048;
+add.s64 _d373,_d373,2048;add.s64 _d372,_d372,2048;setp.gt.u32 _p179,_r610,2048;mov.b32 _r610,_r68;@_p179 bra _L86;bra.uni _L76;_L86: .pragma "nounroll";add.s64 _d216,_d27,_d372;
+ld.global.v4.u32 {_r304,_r305,_r306,_r307},[_d216];setp.gt.u32 _p176,_r610,512;mov.b32 _r615,0;mov.b32 _r611,_r615;mov.b32 _r612,_r615;mov.b32 _r613,_r615;mov.b32 _r614,_r615;@_p176 bra _L88;
+bra.uni _L89;_L88: add.s64 _d217,_d216,512;ld.global.v4.u32 {_r611,_r612,_r613,_r614},[_d217];_L89: setp.lt.u32 _p177,_r610,1025;mov.b32 _r616,_r615;mov.b32 _r617,_r615;mov.b32 _r618,_r615;
+@_p177 bra _L90;add.s64 _d218,_d216,1024;ld.global.v4.u32 {_r615,_r616,_r617,_r618},[_d218];_L90: setp.lt.u32 _p178,_r610,1537;mov.b32 _r619,0;mov.b32 _r620,_r619;mov.b32 _r621,_r619;
+mov.b32 _r622,_r619;@_p178 bra _L91;add.s64 _d219,_d216,1536;ld.global.v4.u32 {_r619,_r620,_r621,_r622},[_d219];_L91: add.s64 _d42,_d27,_d373;st.global.v4.u32 [_d42],{_r304,_r305,_r306,_r307};
+@_p176 bra _L92;bra.uni _L93;_L92: add.s64 _d220,_d42,512;st.global.v4.u32 [_d220],{_r611,_r612,_r613,_r614};_L93: @_p177 bra _L94;add.s64 _d221,_d42,1024;
+st.global.v4.u32 [_d221],{_r615,_r616,_r617,_r618};_L94: @_p178 bra _L87;add.s64 _d222,_d42,1536;st.global.v4.u32 [_d222],{_r619,_r620,_r621,_r622};bra.uni _L87;_L76: sub.s64 _d32,_d32,_d40;
+setp.eq.b64 _p180,_d32,0;@_p180 bra _L49;bra.uni _L66;_L49: @_p87 bra _L95;bar.warp.sync _r596;_L95: selp.b64 _d378,256,0,_p350;_L46: { .reg .b32 tmp; mov.b64 {tmp,_r308},_d378; }
+and.b64 _d223,_d378,1;setp.ne.b64 _p181,_d223,0;and.b64 _d224,_d378,257;setp.eq.b64 _p182,_d224,0;selp.b32 _r594,_r308,26,_p181;@_p182 bra _L96;bra.uni _L26;_L96: mov.b32 _r603,0;@_p126 bra _L97;
 ld.relaxed.gpu.global.u64 _d225,[_d38];add.s64 _d227,_d38,384;ld.relaxed.gpu.global.u64 _d226,[_d227];{ .reg .b32 tmp; mov.b64 {tmp,_r309},_d226; }setp.gt.u64 _p183,_d226,111669149695;
-selp.b32 _r52,24,_r309,_p183;setp.eq.b32 _p184,_r52,0;@_p184 bra _L98;mov.b32 _r600,7;setp.eq.b32 _p185,_r52,10;@_p185 bra _L99;setp.ne.b32 _p186,_r52,6;@_p186 bra _L100;bra.uni _L99;_L100:
-mov.b32 _r600,_r52;bra.uni _L99;_L98: mov.b32 _r600,26;_L99: setp.eq.b32 _p187,_r600,26;selp.b32 _r602,0,_r600,_p187;_L97: @_p87 bra _L101;bar.warp.sync _r595;setp.eq.b32 _p188,_r595,0;
-mov.b32 _r601,32;@_p188 bra _L102;add.s32 _r310,_r595,-1;not.b32 _r311,_r595;and.b32 _r312,_r311,_r310;popc.b32 _r601,_r312;_L102: shfl.sync.idx.b32 _r53,_r602,_r601,31,_r595;mov.b32 _r602,_r53;_L101:
-setp.gt.u32 _p189,_r602,25;selp.b32 _r313,24,_r602,_p189;setp.eq.b32 _p190,_r313,0;selp.b32 _r593,26,_r313,_p190;bra.uni _L26;_L23: mov.b32 _r657,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r657,0; setp.ne.u32 part,_r562,0;@part barrier.red.popc.u32 _r327,_r563,_r562,vote; @!part barrier.red.popc.u32 _r327,0,vote; }setp.ne.b32 _p203,_r593,26;
-selp.b32 _r329,1,0,_p203;{ .reg .pred vote,part; setp.ne.u32 vote,_r329,0; setp.ne.u32 part,_r562,0;@part barrier.red.popc.u32 _r328,_r563,_r562,vote; @!part barrier.red.popc.u32 _r328,0,vote; }
-setp.eq.b32 _p204,_r328,0;@_p204 bra _L103;_L104: .pragma "nounroll";add.s32 _r657,_r657,1;setp.eq.b32 _p205,_r593,26;selp.b32 _r332,0,_r593,_p205;setp.eq.b32 _p206,_r657,_r332;
-selp.b32 _r331,1,0,_p206;{ .reg .pred vote,part; setp.ne.u32 vote,_r331,0; setp.ne.u32 part,_r562,0;@part barrier.red.popc.u32 _r330,_r563,_r562,vote; @!part barrier.red.popc.u32 _r330,0,vote; }
-setp.eq.b32 _p207,_r330,0;@_p207 bra _L104;setp.gt.u32 _p208,_r657,25;selp.b32 _r593,24,_r657,_p208;_L103: setp.eq.b32 _p209,_r593,26;@_p209 bra _L7;bra.uni _L6;_L7: mov.b32 _r334,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r334,0; setp.ne.u32 part,_r562,0;@part barrier.red.popc.u32 _r333,_r563,_r562,vote; @!part barrier.red.popc.u32 _r333,0,vote; }setp.ne.b32 _p210,_r560,0;
-@_p210 bra _L105;bra.uni _L106;_L105: { .reg .pred vote,part; setp.ne.u32 vote,_r334,0; setp.ne.u32 part,_r562,0;
-@part barrier.red.popc.u32 _r336,_r563,_r562,vote; @!part barrier.red.popc.u32 _r336,0,vote; }bra.uni _L107;_L106: shr.u64 _d228,_d2,59;setp.ne.b64 _p211,_d228,5;setp.ne.b64 _p212,_d228,0;
-selp.b32 _r337,11,1,_p212;selp.b32 _r587,_r337,1,_p211;and.b64 _d229,_d2,-72057594037927936;setp.ne.b64 _p213,_d229,3314649325744685056;setp.eq.b64 _p214,_d1,0;or.pred _p215,_p213,_p214;
+selp.b32 _r52,24,_r309,_p183;setp.eq.b32 _p184,_r52,0;@_p184 bra _L98;mov.b32 _r601,7;setp.eq.b32 _p185,_r52,10;@_p185 bra _L99;setp.ne.b32 _p186,_r52,6;@_p186 bra _L100;bra.uni _L99;_L100:
+mov.b32 _r601,_r52;bra.uni _L99;_L98: mov.b32 _r601,26;_L99: setp.eq.b32 _p187,_r601,26;selp.b32 _r603,0,_r601,_p187;_L97: @_p87 bra _L101;bar.warp.sync _r596;setp.eq.b32 _p188,_r596,0;
+mov.b32 _r602,32;@_p188 bra _L102;add.s32 _r310,_r596,-1;not.b32 _r311,_r596;and.b32 _r312,_r311,_r310;popc.b32 _r602,_r312;_L102: shfl.sync.idx.b32 _r53,_r603,_r602,31,_r596;mov.b32 _r603,_r53;_L101:
+setp.gt.u32 _p189,_r603,25;selp.b32 _r313,24,_r603,_p189;setp.eq.b32 _p190,_r313,0;selp.b32 _r594,26,_r313,_p190;bra.uni _L26;_L23: mov.b32 _r658,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r658,0; setp.ne.u32 part,_r563,0;@part barrier.red.popc.u32 _r327,_r564,_r563,vote; @!part barrier.red.popc.u32 _r327,0,vote; }setp.ne.b32 _p203,_r594,26;
+selp.b32 _r329,1,0,_p203;{ .reg .pred vote,part; setp.ne.u32 vote,_r329,0; setp.ne.u32 part,_r563,0;@part barrier.red.popc.u32 _r328,_r564,_r563,vote; @!part barrier.red.popc.u32 _r328,0,vote; }
+setp.eq.b32 _p204,_r328,0;@_p204 bra _L103;_L104: .pragma "nounroll";add.s32 _r658,_r658,1;setp.eq.b32 _p205,_r594,26;selp.b32 _r332,0,_r594,_p205;setp.eq.b32 _p206,_r658,_r332;
+selp.b32 _r331,1,0,_p206;{ .reg .pred vote,part; setp.ne.u32 vote,_r331,0; setp.ne.u32 part,_r563,0;@part barrier.red.popc.u32 _r330,_r564,_r563,vote; @!part barrier.red.popc.u32 _r330,0,vote; }
+setp.eq.b32 _p207,_r330,0;@_p207 bra _L104;setp.gt.u32 _p208,_r658,25;selp.b32 _r594,24,_r658,_p208;_L103: setp.eq.b32 _p209,_r594,26;@_p209 bra _L7;bra.uni _L6;_L7: mov.b32 _r334,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r334,0; setp.ne.u32 part,_r563,0;@part barrier.red.popc.u32 _r333,_r564,_r563,vote; @!part barrier.red.popc.u32 _r333,0,vote; }setp.ne.b32 _p210,_r561,0;
+@_p210 bra _L105;bra.uni _L106;_L105: { .reg .pred vote,part; setp.ne.u32 vote,_r334,0; setp.ne.u32 part,_r563,0;
+@part barrier.red.popc.u32 _r336,_r564,_r563,vote; @!part barrier.red.popc.u32 _r336,0,vote; }bra.uni _L107;_L106: shr.u64 _d228,_d2,59;setp.ne.b64 _p211,_d228,5;setp.ne.b64 _p212,_d228,0;
+selp.b32 _r337,11,1,_p212;selp.b32 _r588,_r337,1,_p211;and.b64 _d229,_d2,-72057594037927936;setp.ne.b64 _p213,_d229,3314649325744685056;setp.eq.b64 _p214,_d1,0;or.pred _p215,_p213,_p214;
 @_p215 bra _L108;ld.relaxed.gpu.global.v2.u64 {_d230,_d231},[_d1];add.s64 _d234,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d232,_d233},[_d234];add.s64 _d237,_d1,32;
 ld.relaxed.gpu.global.v2.u64 {_d235,_d236},[_d237];add.s64 _d238,_d230,_d50;and.b64 _d239,_d238,7;setp.eq.b64 _p216,_d239,0;shr.u64 _d240,_d233,40;cvt.u32.u64 _r338,_d240;cvt.u32.u64 _r339,_d2;
 setp.eq.b32 _p217,_r338,_r339;shr.u64 _d241,_d233,39;cvt.u32.u64 _r340,_d241;shl.b32 _r341,_r339,1;setp.eq.b32 _p218,_r340,_r341;selp.b32 _r342,3,1,_p218;setp.ge.u64 _p219,_d231,_d50;
 sub.s64 _d242,_d231,_d50;setp.gt.u64 _p220,_d242,7;selp.b32 _r343,_r342,2,_p217;shr.u64 _d243,_d2,48;cvt.u32.u64 _r344,_d243;and.b32 _r345,_r344,255;setp.gt.u32 _p221,_r91,_r345;
-selp.b32 _r346,5,26,_p221;selp.b32 _r347,_r346,4,_p216;selp.b32 _r348,_r347,_r343,_p218;selp.b32 _r349,_r348,_r343,_p220;selp.b32 _r587,_r349,_r343,_p219;setp.ne.b32 _p222,_r587,26;@_p222 bra _L108;
-{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d233; }and.b32 _r350,_r5,34;setp.ne.b32 _p223,_r350,2;mov.b32 _r587,25;@_p223 bra _L108;mul.wide.u32 _d247,_r91,640;add.s64 _d345,_d232,_d247;
+selp.b32 _r346,5,26,_p221;selp.b32 _r347,_r346,4,_p216;selp.b32 _r348,_r347,_r343,_p218;selp.b32 _r349,_r348,_r343,_p220;selp.b32 _r588,_r349,_r343,_p219;setp.ne.b32 _p222,_r588,26;@_p222 bra _L108;
+{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d233; }and.b32 _r350,_r5,34;setp.ne.b32 _p223,_r350,2;mov.b32 _r588,25;@_p223 bra _L108;mul.wide.u32 _d247,_r91,640;add.s64 _d345,_d232,_d247;
 add.s64 _d244,_d345,260;ld.relaxed.gpu.global.u32 _r351,[_d244];ld.relaxed.gpu.global.u64 _d245,[_d345];{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d245; }add.s64 _d338,_d345,384;
-ld.acquire.gpu.global.u64 _d246,[_d338];setp.lt.u64 _p227,_d246,4294967296;cvt.u32.u64 _r353,_d246;sub.s32 _r354,_r353,_r6;setp.gt.s32 _p228,_r354,-1;mov.b32 _r587,26;and.pred _p229,_p227,_p228;
-@_p229 bra _L109;mov.b32 _r564,0;mov.b64 _d364,100000;_L110: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d249,[_d345];cvt.u32.u64 _r355,_d249;shr.u32 _r356,_r355,3;setp.ne.b32 _p230,_r356,0;
+ld.acquire.gpu.global.u64 _d246,[_d338];setp.lt.u64 _p227,_d246,4294967296;cvt.u32.u64 _r353,_d246;sub.s32 _r354,_r353,_r6;setp.gt.s32 _p228,_r354,-1;mov.b32 _r588,26;and.pred _p229,_p227,_p228;
+@_p229 bra _L109;mov.b32 _r565,0;mov.b64 _d364,100000;_L110: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d249,[_d345];cvt.u32.u64 _r355,_d249;shr.u32 _r356,_r355,3;setp.ne.b32 _p230,_r356,0;
 { .reg .b32 tmp; mov.b64 {tmp,_r357},_d249; }sub.s32 _r358,_r357,_r356;and.b32 _r359,_r358,31;setp.eq.b32 _p231,_r359,0;selp.b32 _r360,-31,0,_p231;selp.b32 _r361,_r360,0,_p230;add.s32 _r362,_r356,_r6;
-sub.s32 _r363,_r357,_r362;add.s32 _r364,_r363,_r361;setp.gt.s32 _p232,_r364,-1;mov.b32 _r577,26;@_p232 bra _L111;ld.b64 _d4,[_d345+136];ld.v2.b64 {_d5,_d6},[_d345+144];
+sub.s32 _r363,_r357,_r362;add.s32 _r364,_r363,_r361;setp.gt.s32 _p232,_r364,-1;mov.b32 _r578,26;@_p232 bra _L111;ld.b64 _d4,[_d345+136];ld.v2.b64 {_d5,_d6},[_d345+144];
 ld.v4.b32 {_r7,_r8,_r9,_r365},[_d345+160];mov.b64 _d251,2;atom.release.gpu.global.or.b64 _d250,[_d345],_d251;and.b64 _d252,_d250,2;setp.ne.b64 _p233,_d252,0;@_p233 bra _L111;and.b64 _d253,_d250,1;
 setp.ne.b64 _p234,_d253,0;not.pred _p235,_p234;@_p235 bra _L112;mov.u64 _d365,%%globaltimer;ld.relaxed.gpu.global.u64 _d254,[_d345];and.b64 _d255,_d254,1;setp.ne.b64 _p236,_d255,0;
 not.pred _p237,_p236;@_p237 bra _L112;bra.uni _L113;_L112: mov.b64 _d267,3;atom.acquire.gpu.global.xor.b64 _d266,[_d345],_d267;{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d266; }cvt.u32.u64 _r368,_d266;
-shr.u32 _r369,_r368,3;sub.s32 _r11,_r10,_r369;shr.u64 _d268,_d266,2;and.b64 _d269,_d268,1;setp.ne.b64 _p248,_d269,0;setp.eq.b32 _p249,_r369,0;or.pred _p250,_p248,_p249;mov.b32 _r570,_r11;
-@_p250 bra _L114;bra.uni _L115;_L114: setp.eq.b32 _p281,_r570,_r11;@_p281 bra _L116;and.b32 _r31,_r9,1;setp.eq.b32 _p282,_r31,0;@_p282 bra _L117;bra.uni _L118;_L117: fence.acq_rel.gpu;bra.uni _L119;
-_L120: setp.lt.s32 _p280,_r568,0;@_p280 bra _L115;bra.uni _L114;_L115: .pragma "nounroll";add.s32 _r13,_r7,-1;and.b32 _r370,_r570,_r13;shr.u32 _r371,_r370,5;mul.wide.u32 _d286,_r371,8;
-add.s64 _d271,_d4,_d286;ld.relaxed.gpu.global.u64 _d270,[_d271];add.s32 _r372,_r570,32;and.b32 _r373,_r372,_r13;shr.u32 _r374,_r373,5;mul.wide.u32 _d287,_r374,8;add.s64 _d273,_d4,_d287;
-ld.relaxed.gpu.global.u64 _d272,[_d273];add.s32 _r375,_r570,64;and.b32 _r376,_r375,_r13;shr.u32 _r377,_r376,5;mul.wide.u32 _d288,_r377,8;add.s64 _d275,_d4,_d288;
-ld.relaxed.gpu.global.u64 _d274,[_d275];add.s32 _r378,_r570,96;and.b32 _r379,_r378,_r13;shr.u32 _r380,_r379,5;mul.wide.u32 _d289,_r380,8;add.s64 _d277,_d4,_d289;
-ld.relaxed.gpu.global.u64 _d276,[_d277];add.s32 _r381,_r570,128;and.b32 _r382,_r381,_r13;shr.u32 _r383,_r382,5;mul.wide.u32 _d290,_r383,8;add.s64 _d279,_d4,_d290;
-ld.relaxed.gpu.global.u64 _d278,[_d279];add.s32 _r384,_r570,160;and.b32 _r385,_r384,_r13;shr.u32 _r386,_r385,5;mul.wide.u32 _d291,_r386,8;add.s64 _d281,_d4,_d291;
-ld.relaxed.gpu.global.u64 _d280,[_d281];add.s32 _r387,_r570,192;and.b32 _r388,_r387,_r13;shr.u32 _r389,_r388,5;mul.wide.u32 _d292,_r389,8;add.s64 _d283,_d4,_d292;
-ld.relaxed.gpu.global.u64 _d282,[_d283];add.s32 _r390,_r570,224;and.b32 _r391,_r390,_r13;shr.u32 _r392,_r391,5;mul.wide.u32 _d293,_r392,8;add.s64 _d285,_d4,_d293;
-ld.relaxed.gpu.global.u64 _d284,[_d285];cvt.u32.u64 _r393,_d270;max.u32 _r21,_r7,32;and.b32 _r394,_r570,_r21;setp.ne.b32 _p251,_r394,0;selp.b32 _r395,-1,0,_p251;xor.b32 _r396,_r393,_r395;
-and.b32 _r397,_r570,31;shr.u32 _r398,_r396,_r397;not.b32 _r22,_r398;setp.eq.b32 _p252,_r22,0;mov.b32 _r566,32;@_p252 bra _L121;add.s32 _r399,_r22,-1;not.b32 _r400,_r22;and.b32 _r401,_r400,_r399;
-popc.b32 _r566,_r401;_L121: and.b32 _r20,_r570,-32;add.s32 _r570,_r566,_r570;sub.s32 _r402,_r570,_r20;add.s32 _r403,_r402,-32;setp.lt.s32 _p253,_r403,0;@_p253 bra _L122;cvt.u32.u64 _r404,_d272;
-and.b32 _r405,_r570,_r21;setp.ne.b32 _p254,_r405,0;selp.b32 _r406,-1,0,_p254;xor.b32 _r407,_r404,_r406;and.b32 _r408,_r570,31;shr.u32 _r409,_r407,_r408;not.b32 _r24,_r409;setp.eq.b32 _p255,_r24,0;
-mov.b32 _r569,32;@_p255 bra _L123;add.s32 _r410,_r24,-1;not.b32 _r411,_r24;and.b32 _r412,_r411,_r410;popc.b32 _r569,_r412;_L123: add.s32 _r570,_r569,_r570;_L122: sub.s32 _r413,_r570,_r20;
-add.s32 _r414,_r413,-64;setp.lt.s32 _p256,_r414,0;@_p256 bra _L124;cvt.u32.u64 _r14,_d274;and.b32 _r415,_r570,_r21;setp.ne.b32 _p257,_r415,0;selp.b32 _r416,-1,0,_p257;xor.b32 _r417,_r14,_r416;
-and.b32 _r418,_r570,31;shr.u32 _r419,_r417,_r418;not.b32 _r25,_r419;setp.eq.b32 _p258,_r25,0;mov.b32 _r571,32;@_p258 bra _L125;add.s32 _r420,_r25,-1;not.b32 _r421,_r25;and.b32 _r422,_r421,_r420;
-popc.b32 _r571,_r422;_L125: add.s32 _r570,_r571,_r570;_L124: sub.s32 _r423,_r570,_r20;add.s32 _r424,_r423,-96;setp.lt.s32 _p259,_r424,0;@_p259 bra _L126;cvt.u32.u64 _r15,_d276;
-and.b32 _r425,_r570,_r21;setp.ne.b32 _p260,_r425,0;selp.b32 _r426,-1,0,_p260;xor.b32 _r427,_r15,_r426;and.b32 _r428,_r570,31;shr.u32 _r429,_r427,_r428;not.b32 _r26,_r429;setp.eq.b32 _p261,_r26,0;
-mov.b32 _r572,32;@_p261 bra _L127;add.s32 _r430,_r26,-1;not.b32 _r431,_r26;and.b32 _r432,_r431,_r430;popc.b32 _r572,_r432;_L127: add.s32 _r570,_r572,_r570;_L126: sub.s32 _r433,_r570,_r20;
-add.s32 _r434,_r433,-128;setp.lt.s32 _p262,_r434,0;@_p262 bra _L128;cvt.u32.u64 _r16,_d278;and.b32 _r435,_r570,_r21;setp.ne.b32 _p263,_r435,0;selp.b32 _r436,-1,0,_p263;xor.b32 _r437,_r16,_r436;
-and.b32 _r438,_r570,31;shr.u32 _r439,_r437,_r438;not.b32 _r27,_r439;setp.eq.b32 _p264,_r27,0;mov.b32 _r573,32;@_p264 bra _L129;add.s32 _r440,_r27,-1;not.b32 _r441,_r27;and.b32 _r442,_r441,_r440;
-popc.b32 _r573,_r442;_L129: add.s32 _r570,_r573,_r570;_L128: sub.s32 _r443,_r570,_r20;add.s32 _r444,_r443,-160;setp.lt.s32 _p265,_r444,0;@_p265 bra _L130;cvt.u32.u64 _r17,_d280;
-and.b32 _r445,_r570,_r21;setp.ne.b32 _p266,_r445,0;selp.b32 _r446,-1,0,_p266;xor.b32 _r447,_r17,_r446;and.b32 _r448,_r570,31;shr.u32 _r449,_r447,_r448;not.b32 _r28,_r449;setp.eq.b32 _p267,_r28,0;
-mov.b32 _r574,32;@_p267 bra _L131;add.s32 _r450,_r28,-1;not.b32 _r451,_r28;and.b32 _r452,_r451,_r450;popc.b32 _r574,_r452;_L131: add.s32 _r570,_r574,_r570;_L130: sub.s32 _r453,_r570,_r20;
-add.s32 _r454,_r453,-192;setp.lt.s32 _p268,_r454,0;@_p268 bra _L132;cvt.u32.u64 _r18,_d282;and.b32 _r455,_r570,_r21;setp.ne.b32 _p269,_r455,0;selp.b32 _r456,-1,0,_p269;xor.b32 _r457,_r18,_r456;
-and.b32 _r458,_r570,31;shr.u32 _r459,_r457,_r458;not.b32 _r29,_r459;setp.eq.b32 _p270,_r29,0;mov.b32 _r575,32;@_p270 bra _L133;add.s32 _r460,_r29,-1;not.b32 _r461,_r29;and.b32 _r462,_r461,_r460;
-popc.b32 _r575,_r462;_L133: add.s32 _r570,_r575,_r570;_L132: sub.s32 _r463,_r570,_r20;add.s32 _r464,_r463,-224;setp.lt.s32 _p271,_r464,0;@_p271 bra _L134;cvt.u32.u64 _r19,_d284;
-and.b32 _r465,_r570,_r21;setp.ne.b32 _p272,_r465,0;selp.b32 _r466,-1,0,_p272;xor.b32 _r467,_r19,_r466;and.b32 _r468,_r570,31;shr.u32 _r469,_r467,_r468;not.b32 _r30,_r469;setp.eq.b32 _p273,_r30,0;
-mov.b32 _r576,32;@_p273 bra _L135;add.s32 _r470,_r30,-1;not.b32 _r471,_r30;and.b32 _r472,_r471,_r470;popc.b32 _r576,_r472;_L135: add.s32 _r570,_r576,_r570;_L134: add.s32 _r473,_r20,256;
-setp.ne.b32 _p274,_r570,_r473;sub.s32 _r568,_r570,_r10;setp.lt.s32 _p275,_r568,0;and.pred _p276,_p274,_p275;@_p276 bra _L136;bra.uni _L120;_L136: and.b32 _r474,_r570,31;or.b32 _r475,_r474,32;
-mov.b64 _d297,1;shl.b64 _d296,_d297,_r475;and.b32 _r476,_r570,_r13;shr.u32 _r477,_r476,5;mul.wide.u32 _d298,_r477,8;add.s64 _d295,_d4,_d298;atom.relaxed.gpu.global.or.b64 _d294,[_d295],_d296;
-and.b32 _r478,_r570,_r21;setp.ne.b32 _p277,_r478,0;cvt.u32.u64 _r479,_d294;selp.b32 _r480,-1,0,_p277;xor.b32 _r481,_r479,_r480;shr.u32 _r482,_r481,_r474;not.b32 _r23,_r482;setp.eq.b32 _p278,_r23,0;
-mov.b32 _r567,32;@_p278 bra _L137;add.s32 _r483,_r23,-1;not.b32 _r484,_r23;and.b32 _r485,_r484,_r483;popc.b32 _r567,_r485;_L137: setp.eq.b32 _p279,_r567,0;@_p279 bra _L114;add.s32 _r570,_r567,_r570;
-sub.s32 _r568,_r570,_r10;bra.uni _L120;_L113: mov.b32 _r565,0;bra.uni _L138;_L139: ld.relaxed.gpu.global.u64 _d261,[_d345];and.b64 _d262,_d261,1;setp.ne.b64 _p241,_d262,0;not.pred _p242,_p241;
+shr.u32 _r369,_r368,3;sub.s32 _r11,_r10,_r369;shr.u64 _d268,_d266,2;and.b64 _d269,_d268,1;setp.ne.b64 _p248,_d269,0;setp.eq.b32 _p249,_r369,0;or.pred _p250,_p248,_p249;mov.b32 _r571,_r11;
+@_p250 bra _L114;bra.uni _L115;_L114: setp.eq.b32 _p281,_r571,_r11;@_p281 bra _L116;and.b32 _r31,_r9,1;setp.eq.b32 _p282,_r31,0;@_p282 bra _L117;bra.uni _L118;_L117: fence.acq_rel.gpu;bra.uni _L119;
+_L120: setp.lt.s32 _p280,_r569,0;@_p280 bra _L115;bra.uni _L114;_L115: .pragma "nounroll";add.s32 _r13,_r7,-1;and.b32 _r370,_r571,_r13;shr.u32 _r371,_r370,5;mul.wide.u32 _d286,_r371,8;
+add.s64 _d271,_d4,_d286;ld.relaxed.gpu.global.u64 _d270,[_d271];add.s32 _r372,_r571,32;and.b32 _r373,_r372,_r13;shr.u32 _r374,_r373,5;mul.wide.u32 _d287,_r374,8;add.s64 _d273,_d4,_d287;
+ld.relaxed.gpu.global.u64 _d272,[_d273];add.s32 _r375,_r571,64;and.b32 _r376,_r375,_r13;shr.u32 _r377,_r376,5;mul.wide.u32 _d288,_r377,8;add.s64 _d275,_d4,_d288;
+ld.relaxed.gpu.global.u64 _d274,[_d275];add.s32 _r378,_r571,96;and.b32 _r379,_r378,_r13;shr.u32 _r380,_r379,5;mul.wide.u32 _d289,_r380,8;add.s64 _d277,_d4,_d289;
+ld.relaxed.gpu.global.u64 _d276,[_d277];add.s32 _r381,_r571,128;and.b32 _r382,_r381,_r13;shr.u32 _r383,_r382,5;mul.wide.u32 _d290,_r383,8;add.s64 _d279,_d4,_d290;
+ld.relaxed.gpu.global.u64 _d278,[_d279];add.s32 _r384,_r571,160;and.b32 _r385,_r384,_r13;shr.u32 _r386,_r385,5;mul.wide.u32 _d291,_r386,8;add.s64 _d281,_d4,_d291;
+ld.relaxed.gpu.global.u64 _d280,[_d281];add.s32 _r387,_r571,192;and.b32 _r388,_r387,_r13;shr.u32 _r389,_r388,5;mul.wide.u32 _d292,_r389,8;add.s64 _d283,_d4,_d292;
+ld.relaxed.gpu.global.u64 _d282,[_d283];add.s32 _r390,_r571,224;and.b32 _r391,_r390,_r13;shr.u32 _r392,_r391,5;mul.wide.u32 _d293,_r392,8;add.s64 _d285,_d4,_d293;
+ld.relaxed.gpu.global.u64 _d284,[_d285];cvt.u32.u64 _r393,_d270;max.u32 _r21,_r7,32;and.b32 _r394,_r571,_r21;setp.ne.b32 _p251,_r394,0;selp.b32 _r395,-1,0,_p251;xor.b32 _r396,_r393,_r395;
+and.b32 _r397,_r571,31;shr.u32 _r398,_r396,_r397;not.b32 _r22,_r398;setp.eq.b32 _p252,_r22,0;mov.b32 _r567,32;@_p252 bra _L121;add.s32 _r399,_r22,-1;not.b32 _r400,_r22;and.b32 _r401,_r400,_r399;
+popc.b32 _r567,_r401;_L121: and.b32 _r20,_r571,-32;add.s32 _r571,_r567,_r571;sub.s32 _r402,_r571,_r20;add.s32 _r403,_r402,-32;setp.lt.s32 _p253,_r403,0;@_p253 bra _L122;cvt.u32.u64 _r404,_d272;
+and.b32 _r405,_r571,_r21;setp.ne.b32 _p254,_r405,0;selp.b32 _r406,-1,0,_p254;xor.b32 _r407,_r404,_r406;and.b32 _r408,_r571,31;shr.u32 _r409,_r407,_r408;not.b32 _r24,_r409;setp.eq.b32 _p255,_r24,0;
+mov.b32 _r570,32;@_p255 bra _L123;add.s32 _r410,_r24,-1;not.b32 _r411,_r24;and.b32 _r412,_r411,_r410;popc.b32 _r570,_r412;_L123: add.s32 _r571,_r570,_r571;_L122: sub.s32 _r413,_r571,_r20;
+add.s32 _r414,_r413,-64;setp.lt.s32 _p256,_r414,0;@_p256 bra _L124;cvt.u32.u64 _r14,_d274;and.b32 _r415,_r571,_r21;setp.ne.b32 _p257,_r415,0;selp.b32 _r416,-1,0,_p257;xor.b32 _r417,_r14,_r416;
+and.b32 _r418,_r571,31;shr.u32 _r419,_r417,_r418;not.b32 _r25,_r419;setp.eq.b32 _p258,_r25,0;mov.b32 _r572,32;@_p258 bra _L125;add.s32 _r420,_r25,-1;not.b32 _r421,_r25;and.b32 _r422,_r421,_r420;
+popc.b32 _r572,_r422;_L125: add.s32 _r571,_r572,_r571;_L124: sub.s32 _r423,_r571,_r20;add.s32 _r424,_r423,-96;setp.lt.s32 _p259,_r424,0;@_p259 bra _L126;cvt.u32.u64 _r15,_d276;
+and.b32 _r425,_r571,_r21;setp.ne.b32 _p260,_r425,0;selp.b32 _r426,-1,0,_p260;xor.b32 _r427,_r15,_r426;and.b32 _r428,_r571,31;shr.u32 _r429,_r427,_r428;not.b32 _r26,_r429;setp.eq.b32 _p261,_r26,0;
+mov.b32 _r573,32;@_p261 bra _L127;add.s32 _r430,_r26,-1;not.b32 _r431,_r26;and.b32 _r432,_r431,_r430;popc.b32 _r573,_r432;_L127: add.s32 _r571,_r573,_r571;_L126: sub.s32 _r433,_r571,_r20;
+add.s32 _r434,_r433,-128;setp.lt.s32 _p262,_r434,0;@_p262 bra _L128;cvt.u32.u64 _r16,_d278;and.b32 _r435,_r571,_r21;setp.ne.b32 _p263,_r435,0;selp.b32 _r436,-1,0,_p263;xor.b32 _r437,_r16,_r436;
+and.b32 _r438,_r571,31;shr.u32 _r439,_r437,_r438;not.b32 _r27,_r439;setp.eq.b32 _p264,_r27,0;mov.b32 _r574,32;@_p264 bra _L129;add.s32 _r440,_r27,-1;not.b32 _r441,_r27;and.b32 _r442,_r441,_r440;
+popc.b32 _r574,_r442;_L129: add.s32 _r571,_r574,_r571;_L128: sub.s32 _r443,_r571,_r20;add.s32 _r444,_r443,-160;setp.lt.s32 _p265,_r444,0;@_p265 bra _L130;cvt.u32.u64 _r17,_d280;
+and.b32 _r445,_r571,_r21;setp.ne.b32 _p266,_r445,0;selp.b32 _r446,-1,0,_p266;xor.b32 _r447,_r17,_r446;and.b32 _r448,_r571,31;shr.u32 _r449,_r447,_r448;not.b32 _r28,_r449;setp.eq.b32 _p267,_r28,0;
+mov.b32 _r575,32;@_p267 bra _L131;add.s32 _r450,_r28,-1;not.b32 _r451,_r28;and.b32 _r452,_r451,_r450;popc.b32 _r575,_r452;_L131: add.s32 _r571,_r575,_r571;_L130: sub.s32 _r453,_r571,_r20;
+add.s32 _r454,_r453,-192;setp.lt.s32 _p268,_r454,0;@_p268 bra _L132;cvt.u32.u64 _r18,_d282;and.b32 _r455,_r571,_r21;setp.ne.b32 _p269,_r455,0;selp.b32 _r456,-1,0,_p269;xor.b32 _r457,_r18,_r456;
+and.b32 _r458,_r571,31;shr.u32 _r459,_r457,_r458;not.b32 _r29,_r459;setp.eq.b32 _p270,_r29,0;mov.b32 _r576,32;@_p270 bra _L133;add.s32 _r460,_r29,-1;not.b32 _r461,_r29;and.b32 _r462,_r461,_r460;
+popc.b32 _r576,_r462;_L133: add.s32 _r571,_r576,_r571;_L132: sub.s32 _r463,_r571,_r20;add.s32 _r464,_r463,-224;setp.lt.s32 _p271,_r464,0;@_p271 bra _L134;cvt.u32.u64 _r19,_d284;
+and.b32 _r465,_r571,_r21;setp.ne.b32 _p272,_r465,0;selp.b32 _r466,-1,0,_p272;xor.b32 _r467,_r19,_r466;and.b32 _r468,_r571,31;shr.u32 _r469,_r467,_r468;not.b32 _r30,_r469;setp.eq.b32 _p273,_r30,0;
+mov.b32 _r577,32;@_p273 bra _L135;add.s32 _r470,_r30,-1;not.b32 _r471,_r30;and.b32 _r472,_r471,_r470;popc.b32 _r577,_r472;_L135: add.s32 _r571,_r577,_r571;_L134: add.s32 _r473,_r20,256;
+setp.ne.b32 _p274,_r571,_r473;sub.s32 _r569,_r571,_r10;setp.lt.s32 _p275,_r569,0;and.pred _p276,_p274,_p275;@_p276 bra _L136;bra.uni _L120;_L136: and.b32 _r474,_r571,31;or.b32 _r475,_r474,32;
+mov.b64 _d297,1;shl.b64 _d296,_d297,_r475;and.b32 _r476,_r571,_r13;shr.u32 _r477,_r476,5;mul.wide.u32 _d298,_r477,8;add.s64 _d295,_d4,_d298;atom.relaxed.gpu.global.or.b64 _d294,[_d295],_d296;
+and.b32 _r478,_r571,_r21;setp.ne.b32 _p277,_r478,0;cvt.u32.u64 _r479,_d294;selp.b32 _r480,-1,0,_p277;xor.b32 _r481,_r479,_r480;shr.u32 _r482,_r481,_r474;not.b32 _r23,_r482;setp.eq.b32 _p278,_r23,0;
+mov.b32 _r568,32;@_p278 bra _L137;add.s32 _r483,_r23,-1;not.b32 _r484,_r23;and.b32 _r485,_r484,_r483;popc.b32 _r568,_r485;_L137: setp.eq.b32 _p279,_r568,0;@_p279 bra _L114;add.s32 _r571,_r568,_r571;
+sub.s32 _r569,_r571,_r10;bra.uni _L120;_L113: mov.b32 _r566,0;bra.uni _L138;_L139: ld.relaxed.gpu.global.u64 _d261,[_d345];and.b64 _d262,_d261,1;setp.ne.b64 _p241,_d262,0;not.pred _p242,_p241;
 @_p242 bra _L112;_L138: .pragma "nounroll";mov.u64 _d7,%%globaltimer;sub.s64 _d8,_d7,_d365;ld.b64 _d256,[_d345+192];ld.b64 _d257,[_d256];shr.u64 _d258,_d257,3;setp.le.u64 _p238,_d8,_d258;
-@_p238 bra _L140;add.s32 _r565,_r565,1;setp.eq.b32 _p239,_r565,8;mov.b64 _d365,_d7;@_p239 bra _L141;_L140: setp.gt.u64 _p240,_d8,32000;@_p240 bra _L142;bra.uni _L139;_L142: shr.u64 _d259,_d8,7;
-min.u64 _d260,_d259,4000;cvt.u32.u64 _r366,_d260;nanosleep.u32 _r366;bra.uni _L139;_L118: fence.acq_rel.sys;_L119: and.b32 _r487,_r570,65535;prmt.b32 _r486,_r487,0,0x123U;
+@_p238 bra _L140;add.s32 _r566,_r566,1;setp.eq.b32 _p239,_r566,8;mov.b64 _d365,_d7;@_p239 bra _L141;_L140: setp.gt.u64 _p240,_d8,32000;@_p240 bra _L142;bra.uni _L139;_L142: shr.u64 _d259,_d8,7;
+min.u64 _d260,_d259,4000;cvt.u32.u64 _r366,_d260;nanosleep.u32 _r366;bra.uni _L139;_L118: fence.acq_rel.sys;_L119: and.b32 _r487,_r571,65535;prmt.b32 _r486,_r487,0,0x123U;
 st.relaxed.sys.global.u32 [_d5],_r486;setp.eq.b64 _p283,_d6,0;@_p283 bra _L116;@_p282 bra _L143;bra.uni _L144;_L143: fence.acq_rel.gpu;bra.uni _L145;_L144: fence.acq_rel.sys;_L145:
 shr.u32 _r488,_r486,8;prmt.b32 _r489,_r8,0,0x123U;shr.u32 _r490,_r489,8;cvt.u64.u32 _d300,_r490;shl.b64 _d301,_d300,32;cvt.u64.u32 _d302,_r488;or.b64 _d299,_d301,_d302;
-st.mmio.relaxed.sys.global.u64 [_d6],_d299;_L116: sub.s32 _r492,_r570,_r11;mul.wide.u32 _d305,_r492,8;not.b64 _d306,_d305;mov.u32 _r491,%%lanemask_lt; shr.u32 _r491,_r491,31;cvt.u64.u32 _d307,_r491;
-or.b64 _d304,_d307,_d306;atom.release.gpu.global.add.u64 _d303,[_d345],_d304;_L111: mov.u64 _d308,%%globaltimer;ld.b64 _d11,[_d345+192];mov.pred _p343,0;_L146: .pragma "nounroll";
-setp.ne.b32 _p284,_r577,26;mov.b32 _r580,_r577;@_p284 bra _L147;ld.acquire.gpu.global.u64 _d369,[_d338];setp.gt.u64 _p285,_d369,4294967295;cvt.u32.u64 _r493,_d369;sub.s32 _r578,_r493,_r6;
-setp.gt.s32 _p286,_r578,-1;or.pred _p287,_p285,_p286;@_p287 bra _L148;ld.b32 _r494,[_d345+168];and.b32 _r32,_r494,1;setp.eq.b32 _p288,_r32,0;add.s64 _d316,_d345,528;@_p288 bra _L149;bra.uni _L150;
+st.mmio.relaxed.sys.global.u64 [_d6],_d299;_L116: sub.s32 _r492,_r571,_r11;mul.wide.u32 _d305,_r492,8;not.b64 _d306,_d305;mov.u32 _r491,%%lanemask_lt; shr.u32 _r491,_r491,31;cvt.u64.u32 _d307,_r491;
+or.b64 _d304,_d307,_d306;atom.release.gpu.global.add.u64 _d303,[_d345],_d304;_L111: mov.u64 _d308,%%globaltimer;ld.b64 _d11,[_d345+192];mov.pred _p344,0;_L146: .pragma "nounroll";
+setp.ne.b32 _p284,_r578,26;mov.b32 _r581,_r578;@_p284 bra _L147;ld.acquire.gpu.global.u64 _d369,[_d338];setp.gt.u64 _p285,_d369,4294967295;cvt.u32.u64 _r493,_d369;sub.s32 _r579,_r493,_r6;
+setp.gt.s32 _p286,_r579,-1;or.pred _p287,_p285,_p286;@_p287 bra _L148;ld.b32 _r494,[_d345+168];and.b32 _r32,_r494,1;setp.eq.b32 _p288,_r32,0;add.s64 _d316,_d345,528;@_p288 bra _L149;bra.uni _L150;
 _L149: ld.b64 _d12,[_d345+176];add.s64 _d309,_d12,60;ld.acquire.sys.global.u32 _r498,[_d309];prmt.b32 _r33,_r498,0,0x123U;and.b32 _r499,_r33,240;setp.ne.b32 _p291,_r499,208;@_p291 bra _L151;
 add.s64 _d314,_d12,52;ld.relaxed.sys.global.u32 _r501,[_d314];ld.b64 _d13,[_d345+248];setp.eq.b64 _p293,_d13,0;@_p293 bra _L152;ld.acquire.sys.global.u32 _r503,[_d13];setp.ne.b32 _p294,_r503,0;
 mov.b64 _d367,34359738368;@_p294 bra _L153;_L152: shr.u32 _r502,_r501,24;cvt.u16.u32 _s1,_r502;add.s16 _s5,_s1,-18;setp.lt.u16 _p295,_s5,2;@_p295 bra _L154;mov.b64 _d367,34359738368;
@@ -1249,46 +1249,47 @@ add.s32 _r500,_r33,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r500; }cvt.u16.u64 
 add.s64 _d311,_d369,_d310;and.b64 _d313,_d311,4294967295;atom.release.gpu.global.cas.b64 _d312,[_d338],_d369,_d313;bra.uni _L158;_L154: mov.b64 _d367,38654705664;_L153:
 ld.relaxed.gpu.global.u64 _d368,[_d338];_L159: .pragma "nounroll";setp.gt.u64 _p298,_d368,4294967295;@_p298 bra _L158;or.b64 _d315,_d368,_d367;atom.release.gpu.global.cas.b64 _d14,[_d338],_d368,_d315;
 setp.eq.b64 _p299,_d14,_d368;mov.b64 _d368,_d14;@_p299 bra _L158;bra.uni _L159;_L158: @_p288 bra _L157;mov.b32 _r504,0;st.relaxed.gpu.global.u32 [_d316],_r504;_L157:
-ld.acquire.gpu.global.u64 _d369,[_d338];cvt.u32.u64 _r505,_d369;sub.s32 _r578,_r505,_r6;_L148: setp.lt.u64 _p300,_d369,4294967296;setp.lt.s32 _p301,_r578,0;mov.b32 _r580,26;and.pred _p302,_p300,_p301;
-@_p302 bra _L147;{ .reg .b32 tmp; mov.b64 {tmp,_r506},_d369; }setp.gt.u64 _p303,_d369,111669149695;selp.b32 _r34,24,_r506,_p303;mov.b32 _r579,7;setp.eq.b32 _p304,_r34,10;@_p304 bra _L160;
-setp.eq.b32 _p305,_r34,6;@_p305 bra _L160;setp.ne.b32 _p306,_r34,0;@_p306 bra _L161;mov.b32 _r579,26;bra.uni _L160;_L161: mov.b32 _r579,_r34;_L160: setp.eq.b32 _p307,_r579,26;
-selp.b32 _r580,0,_r579,_p307;_L147: setp.ne.b32 _p308,_r580,26;or.pred _p309,_p343,_p308;selp.b32 _r581,_r580,6,_p308;@_p309 bra _L162;mov.u64 _d317,%%globaltimer;sub.s64 _d15,_d317,_d308;
+ld.acquire.gpu.global.u64 _d369,[_d338];cvt.u32.u64 _r505,_d369;sub.s32 _r579,_r505,_r6;_L148: setp.lt.u64 _p300,_d369,4294967296;setp.lt.s32 _p301,_r579,0;mov.b32 _r581,26;and.pred _p302,_p300,_p301;
+@_p302 bra _L147;{ .reg .b32 tmp; mov.b64 {tmp,_r506},_d369; }setp.gt.u64 _p303,_d369,111669149695;selp.b32 _r34,24,_r506,_p303;mov.b32 _r580,7;setp.eq.b32 _p304,_r34,10;@_p304 bra _L160;
+setp.eq.b32 _p305,_r34,6;@_p305 bra _L160;setp.ne.b32 _p306,_r34,0;@_p306 bra _L161;mov.b32 _r580,26;bra.uni _L160;_L161: mov.b32 _r580,_r34;_L160: setp.eq.b32 _p307,_r580,26;
+selp.b32 _r581,0,_r580,_p307;_L147: setp.ne.b32 _p308,_r581,26;or.pred _p309,_p344,_p308;selp.b32 _r582,_r581,6,_p308;@_p309 bra _L162;mov.u64 _d317,%%globaltimer;sub.s64 _d15,_d317,_d308;
 min.u64 _d318,_d364,3000;setp.gt.u64 _p310,_d318,_d15;@_p310 bra _L163;shr.u64 _d319,_d317,17;cvt.u32.u64 _r507,_d319;or.b32 _r511,_r507,1;add.s64 _d320,_d11,32;
 ld.relaxed.gpu.global.u32 _r510,[_d320];sub.s32 _r508,_r510,_r511;setp.lt.u32 _p311,_r508,3;@_p311 bra _L163;setp.ne.b32 _p312,_r510,0;@_p312 bra _L164;bra.uni _L165;_L164:
-atom.relaxed.gpu.global.cas.b32 _r509,[_d320],_r510,_r511;setp.eq.b32 _p313,_r509,_r510;@_p313 bra _L165;bra.uni _L163;_L165: ld.b64 _d16,[_d11+24];setp.eq.b64 _p314,_d16,0;mov.pred _p344,0;
-@_p314 bra _L166;ld.relaxed.sys.global.u32 _r512,[_d16];setp.ne.b32 _p344,_r512,0;_L166: setp.eq.b32 _p315,_r510,0;xor.pred _p316,_p315,_p344;not.pred _p317,_p316;@_p317 bra _L167;
-selp.b32 _r513,0,_r511,_p344;st.relaxed.gpu.global.u32 [_d320],_r513;_L167: mov.b32 _r581,10;@_p344 bra _L162;_L163: setp.ge.u64 _p343,_d15,_d364;setp.lt.u64 _p318,_d15,32001;@_p318 bra _L146;
+atom.relaxed.gpu.global.cas.b32 _r509,[_d320],_r510,_r511;setp.eq.b32 _p313,_r509,_r510;@_p313 bra _L165;bra.uni _L163;_L165: ld.b64 _d16,[_d11+24];setp.eq.b64 _p314,_d16,0;mov.pred _p345,0;
+@_p314 bra _L166;ld.relaxed.sys.global.u32 _r512,[_d16];setp.ne.b32 _p345,_r512,0;_L166: setp.eq.b32 _p315,_r510,0;xor.pred _p316,_p315,_p345;not.pred _p317,_p316;@_p317 bra _L167;
+selp.b32 _r513,0,_r511,_p345;st.relaxed.gpu.global.u32 [_d320],_r513;_L167: mov.b32 _r582,10;@_p345 bra _L162;_L163: setp.ge.u64 _p344,_d15,_d364;setp.lt.u64 _p318,_d15,32001;@_p318 bra _L146;
 shr.u64 _d321,_d15,7;min.u64 _d322,_d321,4000;cvt.u32.u64 _r514,_d322;nanosleep.u32 _r514;bra.uni _L146;_L162: mov.u64 _d323,%%globaltimer;sub.s64 _d326,_d323,_d308;setp.lt.u64 _p320,_d326,50000;
-@_p320 bra _L168;add.s64 _d325,_d345,520;atom.relaxed.gpu.global.add.u64 _d324,[_d325],_d326;_L168: setp.gt.u32 _p319,_r581,25;selp.b32 _r585,24,_r581,_p319;setp.eq.b32 _p321,_r585,0;mov.b32 _r586,0;
-@_p321 bra _L169;ld.b64 _d327,[_d345+184];setp.eq.b64 _p322,_d327,0;mov.b32 _r583,0;mov.b32 _r582,_r583;@_p322 bra _L170;ld.relaxed.sys.global.u32 _r582,[_d327];_L170: ld.b64 _d328,[_d345+192];
-ld.b64 _d329,[_d328+8];setp.eq.b64 _p323,_d329,0;@_p323 bra _L171;ld.relaxed.sys.global.u32 _r515,[_d329];shl.b32 _r516,_r515,4;and.b32 _r583,_r516,65520;_L171: ld.acquire.gpu.global.u64 _d330,[_d338];
-cvt.u32.u64 _r517,_d330;add.s32 _r518,_r582,_r517;shl.b32 _r519,_r518,17;or.b32 _r520,_r519,_r583;or.b32 _r584,_r520,65536;xor.b32 _r521,_r584,_r564;setp.gt.u32 _p324,_r521,65535;@_p324 bra _L172;
-setp.gt.u32 _p325,_r521,15;or.pred _p326,_p323,_p325;and.b32 _r522,_r564,15;selp.b32 _r523,1,0,_p326;add.s32 _r524,_r522,_r523;or.b32 _r584,_r524,_r584;_L172: shr.u32 _r525,_r584,3;
-and.b32 _r526,_r525,1;setp.ne.b32 _p327,_r526,0;setp.ne.b32 _p328,_r585,6;or.pred _p329,_p328,_p327;ld.b64 _d17,[_d345+192];@_p329 bra _L173;ld.b64 _d331,[_d17];shr.u64 _d364,_d331,3;
-mov.b32 _r564,_r584;bra.uni _L110;_L141: ld.relaxed.gpu.global.u64 _d366,[_d338];_L174: .pragma "nounroll";shr.u64 _d9,_d366,32;setp.ne.b64 _p243,_d9,0;@_p243 bra _L175;or.b64 _d263,_d366,25769803776;
-atom.release.gpu.global.cas.b64 _d10,[_d338],_d366,_d263;setp.eq.b64 _p247,_d10,_d366;mov.b32 _r577,6;mov.b64 _d366,_d10;@_p247 bra _L176;bra.uni _L174;_L175: cvt.u32.u64 _r367,_d9;
-setp.gt.u64 _p244,_d366,111669149695;selp.b32 _r12,24,_r367,_p244;mov.b32 _r577,7;setp.eq.b32 _p245,_r12,6;@_p245 bra _L176;setp.eq.b32 _p246,_r12,10;@_p246 bra _L176;mov.b32 _r577,_r12;_L176:
+@_p320 bra _L168;add.s64 _d325,_d345,520;atom.relaxed.gpu.global.add.u64 _d324,[_d325],_d326;_L168: setp.gt.u32 _p319,_r582,25;selp.b32 _r586,24,_r582,_p319;setp.eq.b32 _p321,_r586,0;mov.b32 _r587,0;
+@_p321 bra _L169;ld.b64 _d327,[_d345+184];setp.eq.b64 _p322,_d327,0;mov.b32 _r584,0;mov.b32 _r583,_r584;@_p322 bra _L170;ld.relaxed.sys.global.u32 _r583,[_d327];_L170: ld.b64 _d328,[_d345+192];
+ld.b64 _d329,[_d328+8];setp.eq.b64 _p323,_d329,0;@_p323 bra _L171;ld.relaxed.sys.global.u32 _r515,[_d329];shl.b32 _r516,_r515,4;and.b32 _r584,_r516,65520;_L171: ld.acquire.gpu.global.u64 _d330,[_d338];
+cvt.u32.u64 _r517,_d330;add.s32 _r518,_r583,_r517;shl.b32 _r519,_r518,17;or.b32 _r520,_r519,_r584;or.b32 _r585,_r520,65536;xor.b32 _r521,_r585,_r565;setp.gt.u32 _p324,_r521,65535;@_p324 bra _L172;
+setp.gt.u32 _p325,_r521,15;or.pred _p326,_p323,_p325;and.b32 _r522,_r565,15;selp.b32 _r523,1,0,_p326;add.s32 _r524,_r522,_r523;or.b32 _r585,_r524,_r585;_L172: shr.u32 _r525,_r585,3;
+and.b32 _r526,_r525,1;setp.ne.b32 _p327,_r526,0;setp.ne.b32 _p328,_r586,6;or.pred _p329,_p328,_p327;ld.b64 _d17,[_d345+192];@_p329 bra _L173;ld.b64 _d331,[_d17];shr.u64 _d364,_d331,3;
+mov.b32 _r565,_r585;bra.uni _L110;_L141: ld.relaxed.gpu.global.u64 _d366,[_d338];_L174: .pragma "nounroll";shr.u64 _d9,_d366,32;setp.ne.b64 _p243,_d9,0;@_p243 bra _L175;or.b64 _d263,_d366,25769803776;
+atom.release.gpu.global.cas.b64 _d10,[_d338],_d366,_d263;setp.eq.b64 _p247,_d10,_d366;mov.b32 _r578,6;mov.b64 _d366,_d10;@_p247 bra _L176;bra.uni _L174;_L175: cvt.u32.u64 _r367,_d9;
+setp.gt.u64 _p244,_d366,111669149695;selp.b32 _r12,24,_r367,_p244;mov.b32 _r578,7;setp.eq.b32 _p245,_r12,6;@_p245 bra _L176;setp.eq.b32 _p246,_r12,10;@_p246 bra _L176;mov.b32 _r578,_r12;_L176:
 mov.b64 _d265,4;atom.relaxed.gpu.global.or.b64 _d264,[_d345],_d265;bra.uni _L111;_L173: ld.b64 _d332,[_d17+96];setp.eq.b64 _p330,_d332,0;@_p330 bra _L177;add.s64 _d333,_d17,104;mov.b32 _r528,1;
 atom.relaxed.gpu.global.add.u32 _r527,[_d333],_r528;add.s32 _r35,_r527,1;and.b32 _r36,_r35,15;shl.b32 _r530,_r528,_r36;add.s64 _d349,_d17,108;atom.acquire.gpu.global.or.b32 _r529,[_d349],_r530;
 and.b32 _r531,_r530,_r529;setp.ne.b32 _p331,_r531,0;@_p331 bra _L177;ld.b64 _d350,[_d17+96];mul.wide.u32 _d351,_r36,64;add.s64 _d334,_d350,_d351;mov.b64 _d335,0;
 st.relaxed.sys.global.u64 [_d334],_d335;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d336,[_d345];shr.u64 _d342,_d336,32;ld.acquire.gpu.global.u64 _d337,[_d338];and.b64 _d340,_d337,4294967295;
 add.s64 _d339,_d334,40;st.relaxed.sys.global.u64 [_d339],_d340;add.s64 _d341,_d334,32;st.relaxed.sys.global.u64 [_d341],_d342;add.s64 _d343,_d334,24;st.relaxed.sys.global.u64 [_d343],_d335;
-add.s64 _d344,_d334,16;st.relaxed.sys.global.u64 [_d344],_d345;shl.b32 _r539,_r585,16;or.b32 _r540,_r539,774;mov.u32 _r532,%%ctaid.x;mov.u32 _r533,%%ctaid.y;mov.u32 _r534,%%ctaid.z;
+add.s64 _d344,_d334,16;st.relaxed.sys.global.u64 [_d344],_d345;shl.b32 _r539,_r586,16;or.b32 _r540,_r539,774;mov.u32 _r532,%%ctaid.x;mov.u32 _r533,%%ctaid.y;mov.u32 _r534,%%ctaid.z;
 mov.u32 _r535,%%nctaid.y;mad.lo.s32 _r541,_r535,_r534,_r533;mov.u32 _r536,%%nctaid.x;mad.lo.s32 _r542,_r541,_r536,_r532;cvt.u64.u32 _d352,_r542;shl.b64 _d353,_d352,32;cvt.u64.u32 _d354,_r540;
 or.b64 _d347,_d353,_d354;add.s64 _d346,_d334,8;st.relaxed.sys.global.u64 [_d346],_d347;cvt.u64.u32 _d348,_r35;st.release.sys.global.u64 [_d334],_d348;not.b32 _r538,_r530;
 atom.release.gpu.global.and.b32 _r537,[_d349],_r538;_L177: ld.relaxed.gpu.global.u64 _d370,[_d338];_L178: .pragma "nounroll";shr.u64 _d18,_d370,32;setp.ne.b64 _p332,_d18,0;@_p332 bra _L179;
-cvt.u64.u32 _d356,_r585;shl.b64 _d357,_d356,32;or.b64 _d355,_d370,_d357;atom.release.gpu.global.cas.b64 _d19,[_d338],_d370,_d355;setp.eq.b64 _p336,_d19,_d370;mov.b64 _d370,_d19;@_p336 bra _L180;
-bra.uni _L178;_L179: cvt.u32.u64 _r543,_d18;setp.gt.u64 _p333,_d370,111669149695;selp.b32 _r37,24,_r543,_p333;mov.b32 _r585,7;setp.eq.b32 _p334,_r37,6;@_p334 bra _L180;setp.eq.b32 _p335,_r37,10;
-@_p335 bra _L180;mov.b32 _r585,_r37;_L180: mov.b64 _d359,4;atom.relaxed.gpu.global.or.b64 _d358,[_d345],_d359;mov.b32 _r586,_r585;_L169: setp.eq.b32 _p337,_r586,0;selp.b32 _r587,26,_r586,_p337;_L109:
-setp.ne.b32 _p338,_r587,26;@_p338 bra _L108;and.b32 _r352,_r5,4;and.b32 _r335,_r90,1;setp.eq.b64 _p224,_d235,0;add.s64 _d248,_d235,_d50;setp.eq.b32 _p225,_r352,0;setp.ne.b32 _p226,_r351,0;
+cvt.u64.u32 _d356,_r586;shl.b64 _d357,_d356,32;or.b64 _d355,_d370,_d357;atom.release.gpu.global.cas.b64 _d19,[_d338],_d370,_d355;setp.eq.b64 _p336,_d19,_d370;mov.b64 _d370,_d19;@_p336 bra _L180;
+bra.uni _L178;_L179: cvt.u32.u64 _r543,_d18;setp.gt.u64 _p333,_d370,111669149695;selp.b32 _r37,24,_r543,_p333;mov.b32 _r586,7;setp.eq.b32 _p334,_r37,6;@_p334 bra _L180;setp.eq.b32 _p335,_r37,10;
+@_p335 bra _L180;mov.b32 _r586,_r37;_L180: mov.b64 _d359,4;atom.relaxed.gpu.global.or.b64 _d358,[_d345],_d359;mov.b32 _r587,_r586;_L169: setp.eq.b32 _p337,_r587,0;selp.b32 _r588,26,_r587,_p337;_L109:
+setp.ne.b32 _p338,_r588,26;@_p338 bra _L108;and.b32 _r352,_r5,4;and.b32 _r335,_r90,1;setp.eq.b64 _p224,_d235,0;add.s64 _d248,_d235,_d50;setp.eq.b32 _p225,_r352,0;setp.ne.b32 _p226,_r351,0;
 mov.b64 _d51,%7;setp.ne.b32 _p1,_r335,0;or.pred _p2,_p225,_p226;mov.u32 _r544,%%lanemask_lt; shr.u32 _r544,_r544,31;cvt.u64.u32 _d360,_r544;@_p2 bra _L181;bra.uni _L182;_L181: fence.acq_rel.sys;
 bra.uni _L183;_L182: fence.acq_rel.gpu;_L183: selp.b64 _d3,0,_d248,_p224;or.b64 _d20,_d51,_d360;@_p1 bra _L184;bra.uni _L185;_L184: atom.relaxed.sys.global.add.u64 _d361,[_d3],_d20;bra.uni _L186;
-_L185: st.relaxed.sys.global.u64 [_d3],_d20;_L186: add.s64 _d362,_d345,512;mov.b64 _d363,0;st.relaxed.gpu.global.u64 [_d362],_d363;mov.b32 _r587,26;_L108: setp.eq.b32 _p339,_r587,26;
-selp.b32 _r547,0,_r587,_p339;mov.b32 _r546,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r546,0; setp.ne.u32 part,_r562,0;
-@part barrier.red.popc.u32 _r545,_r563,_r562,vote; @!part barrier.red.popc.u32 _r545,0,vote; }st.shared.u32 [_r561],_r547;_L107: mov.b32 _r549,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r549,0; setp.ne.u32 part,_r562,0;@part barrier.red.popc.u32 _r548,_r563,_r562,vote; @!part barrier.red.popc.u32 _r548,0,vote; }ld.shared.u32 _r550,[_r561];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r549,0; setp.ne.u32 part,_r562,0;@part barrier.red.popc.u32 _r551,_r563,_r562,vote; @!part barrier.red.popc.u32 _r551,0,vote; }setp.gt.u32 _p340,_r550,25;
-selp.b32 _r552,24,_r550,_p340;setp.eq.b32 _p341,_r552,0;selp.b32 _r593,26,_r552,_p341;_L6: setp.eq.b32 _p342,_r593,26;selp.b32 _r658,0,_r593,_p342;_L0: mov.b32 _v0,_r658;_end: mov.b32 %0,_v0;})ptx"
+_L185: st.relaxed.sys.global.u64 [_d3],_d20;_L186: add.s64 _d362,_d345,512;mov.b64 _d363,0;st.relaxed.gpu.global.u64 [_d362],_d363;mov.b32 _r588,26;_L108: setp.eq.b32 _p339,_r588,26;
+selp.b32 _r547,0,_r588,_p339;mov.b32 _r546,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r546,0; setp.ne.u32 part,_r563,0;
+@part barrier.red.popc.u32 _r545,_r564,_r563,vote; @!part barrier.red.popc.u32 _r545,0,vote; }st.shared.u32 [_r562],_r547;_L107: setp.eq.b32 _p340,_r561,0;selp.b32 _r549,1,0,_p340;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r549,0; setp.ne.u32 part,_r563,0;@part barrier.red.popc.u32 _r548,_r564,_r563,vote; @!part barrier.red.popc.u32 _r548,0,vote; }ld.shared.u32 _r550,[_r562];
+mov.b32 _r552,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r552,0; setp.ne.u32 part,_r563,0;@part barrier.red.popc.u32 _r551,_r564,_r563,vote; @!part barrier.red.popc.u32 _r551,0,vote; }
+setp.gt.u32 _p341,_r550,25;selp.b32 _r553,24,_r550,_p341;setp.eq.b32 _p342,_r553,0;selp.b32 _r594,26,_r553,_p342;_L6: setp.eq.b32 _p343,_r594,26;selp.b32 _r659,0,_r594,_p343;_L0: mov.b32 _v0,_r659;
+_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"((unsigned long long)elements), "r"((unsigned)count), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1643,58 +1644,58 @@ setp.eq.b32 _p202,_r8,10;@_p202 bra _L137;mov.b32 _r431,_r8;_L137: mov.b64 _d221
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_get_list_block(const peal_get_element_t *elements, uint32_t count, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<254>;.reg .b32 _r<548>;.reg .b64 _d<275>;mov.b32 _r84,%4;mov.u32 _r85,%6;setp.ne.b32 _p5,_r85,0;mov.u32 _r86,%%ntid.x;mov.u32 _r87,%%ntid.y;mov.u32 _r88,%%tid.z;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<254>;.reg .b32 _r<549>;.reg .b64 _d<275>;mov.b32 _r84,%4;mov.u32 _r85,%6;setp.ne.b32 _p5,_r85,0;mov.u32 _r86,%%ntid.x;mov.u32 _r87,%%ntid.y;mov.u32 _r88,%%tid.z;
 mov.u32 _r89,%%tid.y;mad.lo.s32 _r92,_r88,_r87,_r89;mov.u32 _r90,%%tid.x;mad.lo.s32 _r1,_r92,_r86,_r90;mul.lo.s32 _r93,_r87,_r86;mov.u32 _r91,%%ntid.z;mul.lo.s32 _r2,_r93,_r91;@_p5 bra _L0;
-bra.uni _L1;_L0: and.b32 _r95,_r1,-128;sub.s32 _r96,_r2,_r95;min.u32 _r4,_r96,128;and.b32 _r97,_r4,31;setp.eq.b32 _p6,_r97,0;and.b32 _r98,_r4,224;add.s32 _r99,_r98,32;selp.b32 _r464,_r4,_r99,_p6;
-shr.u32 _r100,_r1,7;sub.s32 _r465,15,_r100;and.b32 _r462,_r1,127;mov.u32 _r94,%5;shl.b32 _r101,_r100,3;add.s32 _r463,_r101,_r94;bra.uni _L2;_L1: mov.b32 _r102,1;mov.b32 _r464,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r102,0; setp.ne.u32 part,_r464,0;@part barrier.red.popc.u32 _r4,_r464,_r464,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p7,_r4,_r2;
-mov.b32 _r462,_r1;@_p7 bra _L3;mov.b32 _r104,-1;{ .reg .pred vote; setp.ne.u32 vote,_r102,0; vote.sync.ballot.b32 _r103,vote,_r104; }mov.u32 _r105,%%lanemask_lt;and.b32 _r106,_r105,_r103;
-popc.b32 _r462,_r106;setp.eq.b32 _p8,_r2,0;@_p8 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r109,0;mov.b32 _r460,_r109;mov.b32 _r461,_r109;_L4: .pragma "nounroll";setp.eq.b32 _p9,_r3,_r461;
+bra.uni _L1;_L0: and.b32 _r95,_r1,-128;sub.s32 _r96,_r2,_r95;min.u32 _r4,_r96,128;and.b32 _r97,_r4,31;setp.eq.b32 _p6,_r97,0;and.b32 _r98,_r4,224;add.s32 _r99,_r98,32;selp.b32 _r465,_r4,_r99,_p6;
+shr.u32 _r100,_r1,7;sub.s32 _r466,15,_r100;and.b32 _r463,_r1,127;mov.u32 _r94,%5;shl.b32 _r101,_r100,3;add.s32 _r464,_r101,_r94;bra.uni _L2;_L1: mov.b32 _r102,1;mov.b32 _r465,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r102,0; setp.ne.u32 part,_r465,0;@part barrier.red.popc.u32 _r4,_r465,_r465,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p7,_r4,_r2;
+mov.b32 _r463,_r1;@_p7 bra _L3;mov.b32 _r104,-1;{ .reg .pred vote; setp.ne.u32 vote,_r102,0; vote.sync.ballot.b32 _r103,vote,_r104; }mov.u32 _r105,%%lanemask_lt;and.b32 _r106,_r105,_r103;
+popc.b32 _r463,_r106;setp.eq.b32 _p8,_r2,0;@_p8 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r109,0;mov.b32 _r461,_r109;mov.b32 _r462,_r109;_L4: .pragma "nounroll";setp.eq.b32 _p9,_r3,_r462;
 selp.b32 _r108,1,0,_p9;{ .reg .pred vote,part; setp.ne.u32 vote,_r108,0; setp.ne.u32 part,_r109,0;@part barrier.red.popc.u32 _r107,_r109,_r109,vote; @!part barrier.red.popc.u32 _r107,0,vote; }
-setp.lt.u32 _p10,_r461,_r3;selp.b32 _r110,_r107,0,_p10;add.s32 _r462,_r110,_r462;add.s32 _r461,_r461,1;add.s32 _r460,_r460,32;setp.lt.u32 _p11,_r460,_r2;@_p11 bra _L4;_L3: mov.u32 _r463,%5;
-mov.b32 _r465,_r464;_L2: mov.b32 _r112,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r112,0; setp.ne.u32 part,_r464,0;
-@part barrier.red.popc.u32 _r111,_r465,_r464,vote; @!part barrier.red.popc.u32 _r111,0,vote; }setp.gt.u32 _p12,_r84,1;mov.b32 _r113,1;mov.b32 _r547,_r113;@_p12 bra _L5;mov.b32 _r82,%2;
-setp.eq.b32 _p13,_r82,0;mov.b32 _r547,26;@_p13 bra _L5;mov.b64 _d35,%1;setp.ne.b64 _p14,_d35,0;and.b64 _d36,_d35,7;setp.eq.b64 _p15,_d36,0;and.pred _p16,_p14,_p15;mov.b32 _r547,_r113;@_p16 bra _L6;
-bra.uni _L5;_L6: mov.b32 _r83,%3;ld.b64 _d41,[_d35+24];ld.b64 _d9,[_d35+32];shr.u64 _d37,_d9,59;setp.ne.b64 _p17,_d37,5;setp.ne.b64 _p18,_d37,0;selp.b32 _r115,11,1,_p18;selp.b32 _r547,_r115,1,_p17;
-and.b64 _d38,_d9,-72057594037927936;setp.ne.b64 _p19,_d38,3314649325744685056;setp.eq.b64 _p20,_d41,0;mov.b32 _r114,0;or.pred _p21,_p19,_p20;mov.b32 _r482,_r114;@_p21 bra _L7;
+setp.lt.u32 _p10,_r462,_r3;selp.b32 _r110,_r107,0,_p10;add.s32 _r463,_r110,_r463;add.s32 _r462,_r462,1;add.s32 _r461,_r461,32;setp.lt.u32 _p11,_r461,_r2;@_p11 bra _L4;_L3: mov.u32 _r464,%5;
+mov.b32 _r466,_r465;_L2: mov.b32 _r112,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r112,0; setp.ne.u32 part,_r465,0;
+@part barrier.red.popc.u32 _r111,_r466,_r465,vote; @!part barrier.red.popc.u32 _r111,0,vote; }setp.gt.u32 _p12,_r84,1;mov.b32 _r113,1;mov.b32 _r548,_r113;@_p12 bra _L5;mov.b32 _r82,%2;
+setp.eq.b32 _p13,_r82,0;mov.b32 _r548,26;@_p13 bra _L5;mov.b64 _d35,%1;setp.ne.b64 _p14,_d35,0;and.b64 _d36,_d35,7;setp.eq.b64 _p15,_d36,0;and.pred _p16,_p14,_p15;mov.b32 _r548,_r113;@_p16 bra _L6;
+bra.uni _L5;_L6: mov.b32 _r83,%3;ld.b64 _d41,[_d35+24];ld.b64 _d9,[_d35+32];shr.u64 _d37,_d9,59;setp.ne.b64 _p17,_d37,5;setp.ne.b64 _p18,_d37,0;selp.b32 _r115,11,1,_p18;selp.b32 _r548,_r115,1,_p17;
+and.b64 _d38,_d9,-72057594037927936;setp.ne.b64 _p19,_d38,3314649325744685056;setp.eq.b64 _p20,_d41,0;mov.b32 _r114,0;or.pred _p21,_p19,_p20;mov.b32 _r483,_r114;@_p21 bra _L7;
 ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d41];add.s64 _d44,_d41,16;ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d44];add.s64 _d47,_d41,32;ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d47];
 shr.u64 _d48,_d43,40;cvt.u32.u64 _r116,_d48;cvt.u32.u64 _r117,_d9;setp.eq.b32 _p22,_r116,_r117;shr.u64 _d49,_d9,48;cvt.u32.u64 _r118,_d49;and.b32 _r119,_r118,255;setp.gt.u32 _p23,_r83,_r119;
-selp.b32 _r120,5,26,_p23;selp.b32 _r547,_r120,2,_p22;setp.ne.b32 _p24,_r547,26;mov.b32 _r482,_r114;@_p24 bra _L7;setp.ge.u32 _p25,_r462,_r82;mov.b32 _r547,26;mov.b32 _r482,_r114;@_p25 bra _L7;
-mov.pred _p249,0;mov.b32 _r479,_r462;_L8: .pragma "nounroll";mul.wide.u32 _d50,_r479,56;add.s64 _d51,_d35,_d50;ld.b64 _d68,[_d51];ld.b64 _d52,[_d51+8];ld.b64 _d59,[_d51+24];ld.b64 _d11,[_d51+32];
+selp.b32 _r120,5,26,_p23;selp.b32 _r548,_r120,2,_p22;setp.ne.b32 _p24,_r548,26;mov.b32 _r483,_r114;@_p24 bra _L7;setp.ge.u32 _p25,_r463,_r82;mov.b32 _r548,26;mov.b32 _r483,_r114;@_p25 bra _L7;
+mov.pred _p249,0;mov.b32 _r480,_r463;_L8: .pragma "nounroll";mul.wide.u32 _d50,_r480,56;add.s64 _d51,_d35,_d50;ld.b64 _d68,[_d51];ld.b64 _d52,[_d51+8];ld.b64 _d59,[_d51+24];ld.b64 _d11,[_d51+32];
 ld.b64 _d13,[_d51+48];shr.u64 _d53,_d11,59;setp.ne.b64 _p26,_d53,5;setp.ne.b64 _p27,_d53,0;selp.b32 _r121,11,1,_p27;selp.b32 _r122,_r121,1,_p26;and.b64 _d54,_d11,-72057594037927936;
 setp.eq.b64 _p28,_d54,3314649325744685056;setp.ne.b64 _p29,_d59,0;and.pred _p30,_p28,_p29;shr.u64 _d55,_d52,59;setp.ne.b64 _p31,_d55,5;setp.ne.b64 _p32,_d55,0;selp.b32 _r123,11,1,_p32;
 selp.b32 _r124,_r123,1,_p31;and.b64 _d56,_d52,-72057594037927936;setp.eq.b64 _p33,_d56,3242591731706757120;setp.ne.b64 _p34,_d68,0;and.pred _p35,_p33,_p34;selp.b32 _r125,26,_r124,_p35;
-selp.b32 _r547,_r125,_r122,_p30;and.pred _p36,_p30,_p35;not.pred _p37,_p36;@_p37 bra _L9;ld.b64 _d10,[_d51+16];ld.b64 _d12,[_d51+40];ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];
+selp.b32 _r548,_r125,_r122,_p30;and.pred _p36,_p30,_p35;not.pred _p37,_p36;@_p37 bra _L9;ld.b64 _d10,[_d51+16];ld.b64 _d12,[_d51+40];ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];
 add.s64 _d62,_d59,16;ld.relaxed.gpu.global.v2.u64 {_d60,_d61},[_d62];add.s64 _d65,_d59,32;ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d65];{ .reg .b32 tmp; mov.b64 {tmp,_r31},_d61; }
 ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d68];add.s64 _d71,_d68,16;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];xor.b64 _d72,_d11,_d52;and.b64 _d73,_d72,281470681743360;setp.eq.b64 _p38,_d73,0;
 shr.u64 _d74,_d61,40;cvt.u32.u64 _r126,_d74;cvt.u32.u64 _r127,_d11;setp.eq.b32 _p39,_r126,_r127;setp.ge.u64 _p40,_d58,_d12;sub.s64 _d75,_d58,_d12;setp.le.u64 _p41,_d13,_d75;selp.b32 _r128,26,3,_p41;
 selp.b32 _r129,_r128,3,_p40;selp.b32 _r130,_r129,2,_p39;selp.b32 _r32,_r130,1,_p38;shr.u64 _d76,_d70,40;cvt.u32.u64 _r131,_d76;cvt.u32.u64 _r132,_d52;setp.eq.b32 _p42,_r131,_r132;shr.u64 _d77,_d70,39;
-cvt.u32.u64 _r133,_d77;shl.b32 _r134,_r132,1;setp.eq.b32 _p43,_r133,_r134;selp.b32 _r135,3,1,_p43;selp.b32 _r33,_r135,2,_p42;and.b32 _r136,_r31,16;setp.eq.b32 _p47,_r136,0;mov.b32 _r481,26;
-mov.b32 _r480,_r481;@_p47 bra _L10;add.s64 _d79,_d64,_d12;add.s64 _d80,_d66,_d10;sub.s64 _d81,_d79,_d80;setp.eq.b64 _p48,_d79,_d80;abs.s64 _d82,_d81;setp.ge.u64 _p49,_d82,_d13;
-selp.b32 _r137,26,1,_p49;selp.b32 _r480,26,_r137,_p48;_L10: setp.ge.u64 _p44,_d67,_d10;sub.s64 _d78,_d67,_d10;setp.le.u64 _p45,_d13,_d78;and.pred _p46,_p44,_p45;and.pred _p1,_p46,_p43;
-setp.eq.b32 _p50,_r32,26;selp.b32 _r138,_r480,_r33,_p1;selp.b32 _r34,_r138,_r32,_p50;setp.eq.b64 _p51,_d60,_d42;@_p51 bra _L11;and.b32 _r139,_r31,32;setp.eq.b32 _p52,_r139,0;mov.b32 _r481,1;
-@_p52 bra _L11;add.s64 _d84,_d60,264;ld.relaxed.gpu.global.u64 _d83,[_d84];and.b64 _d85,_d83,-2;setp.eq.b64 _p53,_d85,_d42;selp.b32 _r481,26,1,_p53;_L11: setp.eq.b32 _p54,_r34,26;
-selp.b32 _r140,_r481,_r34,_p54;setp.eq.b64 _p55,_d63,0;selp.b32 _r141,25,26,_p55;setp.eq.b32 _p56,_r140,26;selp.b32 _r547,_r141,_r140,_p56;_L9: setp.ne.b32 _p57,_r547,26;@_p57 bra _L12;
-setp.gt.u64 _p58,_d13,64;or.pred _p249,_p249,_p58;not.b32 _r142,_r4;min.u32 _r143,_r479,_r142;add.s32 _r479,_r143,_r4;setp.lt.u32 _p59,_r479,_r82;mov.b32 _r547,26;@_p59 bra _L8;_L12:
-selp.b32 _r482,1,0,_p249;_L7: { .reg .pred vote,part; setp.ne.u32 vote,_r114,0; setp.ne.u32 part,_r464,0;@part barrier.red.popc.u32 _r144,_r465,_r464,vote; @!part barrier.red.popc.u32 _r144,0,vote; }
-setp.ne.b32 _p60,_r547,26;selp.b32 _r146,1,0,_p60;{ .reg .pred vote,part; setp.ne.u32 vote,_r146,0; setp.ne.u32 part,_r464,0;
-@part barrier.red.popc.u32 _r145,_r465,_r464,vote; @!part barrier.red.popc.u32 _r145,0,vote; }setp.eq.b32 _p61,_r145,0;@_p61 bra _L13;mov.b32 _r483,0;_L14: .pragma "nounroll";add.s32 _r483,_r483,1;
-setp.eq.b32 _p62,_r547,26;selp.b32 _r149,0,_r547,_p62;setp.eq.b32 _p63,_r483,_r149;selp.b32 _r148,1,0,_p63;{ .reg .pred vote,part; setp.ne.u32 vote,_r148,0; setp.ne.u32 part,_r464,0;
-@part barrier.red.popc.u32 _r147,_r465,_r464,vote; @!part barrier.red.popc.u32 _r147,0,vote; }setp.eq.b32 _p64,_r147,0;@_p64 bra _L14;setp.gt.u32 _p65,_r483,25;selp.b32 _r547,24,_r483,_p65;_L13:
-setp.ne.b32 _p66,_r547,26;@_p66 bra _L5;{ .reg .pred vote,part; setp.ne.u32 vote,_r482,0; setp.ne.u32 part,_r464,0;
-@part barrier.red.popc.u32 _r150,_r465,_r464,vote; @!part barrier.red.popc.u32 _r150,0,vote; }setp.eq.b32 _p67,_r150,0;@_p67 bra _L15;mov.b32 _r151,1;mov.b32 _r152,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r151,0; vote.sync.ballot.b32 _r484,vote,_r152; }bra.uni _L16;_L15: mov.u32 _r153,%%lanemask_lt;add.s32 _r484,_r153,1;_L16: mov.u32 _r154,%%lanemask_lt;
-and.b32 _r35,_r154,_r484;popc.b32 _r36,_r35;sub.s32 _r486,_r462,_r36;popc.b32 _r455,_r484;@_p67 bra _L17;add.s32 _r155,_r486,31;shr.u32 _r486,_r155,5;add.s32 _r156,_r4,31;shr.u32 _r4,_r156,5;
-add.s32 _r157,_r82,-1;clz.b32 _r158,_r157;sub.s32 _r159,32,_r158;or.b32 _r160,_r4,1;clz.b32 _r161,_r160;xor.b32 _r162,_r161,31;max.u32 _r163,_r162,_r159;sub.s32 _r485,_r163,_r159;
-add.s32 _r164,_r155,_r455;shr.u32 _r165,_r164,5;setp.eq.b32 _p250,_r486,_r165;bra.uni _L18;_L17: add.s32 _r166,_r82,-1;clz.b32 _r167,_r166;sub.s32 _r168,32,_r167;or.b32 _r169,_r4,1;
-clz.b32 _r170,_r169;xor.b32 _r171,_r170,31;max.u32 _r172,_r171,_r168;sub.s32 _r485,_r172,_r168;setp.eq.b32 _p250,_r484,0;_L18: shl.b32 _r174,_r82,_r485;selp.b32 _r37,0,_r174,_p250;
-setp.ge.u32 _p68,_r486,_r37;mov.b32 _r173,26;mul.wide.u32 _d264,_r83,640;mov.b32 _r547,_r173;@_p68 bra _L19;shl.b32 _r38,_r36,2;shl.b32 _r39,_r36,3;mul.wide.u32 _d14,_r36,16;bra.uni _L20;_L21:
+cvt.u32.u64 _r133,_d77;shl.b32 _r134,_r132,1;setp.eq.b32 _p43,_r133,_r134;selp.b32 _r135,3,1,_p43;selp.b32 _r33,_r135,2,_p42;and.b32 _r136,_r31,16;setp.eq.b32 _p47,_r136,0;mov.b32 _r482,26;
+mov.b32 _r481,_r482;@_p47 bra _L10;add.s64 _d79,_d64,_d12;add.s64 _d80,_d66,_d10;sub.s64 _d81,_d79,_d80;setp.eq.b64 _p48,_d79,_d80;abs.s64 _d82,_d81;setp.ge.u64 _p49,_d82,_d13;
+selp.b32 _r137,26,1,_p49;selp.b32 _r481,26,_r137,_p48;_L10: setp.ge.u64 _p44,_d67,_d10;sub.s64 _d78,_d67,_d10;setp.le.u64 _p45,_d13,_d78;and.pred _p46,_p44,_p45;and.pred _p1,_p46,_p43;
+setp.eq.b32 _p50,_r32,26;selp.b32 _r138,_r481,_r33,_p1;selp.b32 _r34,_r138,_r32,_p50;setp.eq.b64 _p51,_d60,_d42;@_p51 bra _L11;and.b32 _r139,_r31,32;setp.eq.b32 _p52,_r139,0;mov.b32 _r482,1;
+@_p52 bra _L11;add.s64 _d84,_d60,264;ld.relaxed.gpu.global.u64 _d83,[_d84];and.b64 _d85,_d83,-2;setp.eq.b64 _p53,_d85,_d42;selp.b32 _r482,26,1,_p53;_L11: setp.eq.b32 _p54,_r34,26;
+selp.b32 _r140,_r482,_r34,_p54;setp.eq.b64 _p55,_d63,0;selp.b32 _r141,25,26,_p55;setp.eq.b32 _p56,_r140,26;selp.b32 _r548,_r141,_r140,_p56;_L9: setp.ne.b32 _p57,_r548,26;@_p57 bra _L12;
+setp.gt.u64 _p58,_d13,64;or.pred _p249,_p249,_p58;not.b32 _r142,_r4;min.u32 _r143,_r480,_r142;add.s32 _r480,_r143,_r4;setp.lt.u32 _p59,_r480,_r82;mov.b32 _r548,26;@_p59 bra _L8;_L12:
+selp.b32 _r483,1,0,_p249;_L7: { .reg .pred vote,part; setp.ne.u32 vote,_r114,0; setp.ne.u32 part,_r465,0;@part barrier.red.popc.u32 _r144,_r466,_r465,vote; @!part barrier.red.popc.u32 _r144,0,vote; }
+setp.ne.b32 _p60,_r548,26;selp.b32 _r146,1,0,_p60;{ .reg .pred vote,part; setp.ne.u32 vote,_r146,0; setp.ne.u32 part,_r465,0;
+@part barrier.red.popc.u32 _r145,_r466,_r465,vote; @!part barrier.red.popc.u32 _r145,0,vote; }setp.eq.b32 _p61,_r145,0;@_p61 bra _L13;mov.b32 _r484,0;_L14: .pragma "nounroll";add.s32 _r484,_r484,1;
+setp.eq.b32 _p62,_r548,26;selp.b32 _r149,0,_r548,_p62;setp.eq.b32 _p63,_r484,_r149;selp.b32 _r148,1,0,_p63;{ .reg .pred vote,part; setp.ne.u32 vote,_r148,0; setp.ne.u32 part,_r465,0;
+@part barrier.red.popc.u32 _r147,_r466,_r465,vote; @!part barrier.red.popc.u32 _r147,0,vote; }setp.eq.b32 _p64,_r147,0;@_p64 bra _L14;setp.gt.u32 _p65,_r484,25;selp.b32 _r548,24,_r484,_p65;_L13:
+setp.ne.b32 _p66,_r548,26;@_p66 bra _L5;{ .reg .pred vote,part; setp.ne.u32 vote,_r483,0; setp.ne.u32 part,_r465,0;
+@part barrier.red.popc.u32 _r150,_r466,_r465,vote; @!part barrier.red.popc.u32 _r150,0,vote; }setp.eq.b32 _p67,_r150,0;@_p67 bra _L15;mov.b32 _r151,1;mov.b32 _r152,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r151,0; vote.sync.ballot.b32 _r485,vote,_r152; }bra.uni _L16;_L15: mov.u32 _r153,%%lanemask_lt;add.s32 _r485,_r153,1;_L16: mov.u32 _r154,%%lanemask_lt;
+and.b32 _r35,_r154,_r485;popc.b32 _r36,_r35;sub.s32 _r487,_r463,_r36;popc.b32 _r456,_r485;@_p67 bra _L17;add.s32 _r155,_r487,31;shr.u32 _r487,_r155,5;add.s32 _r156,_r4,31;shr.u32 _r4,_r156,5;
+add.s32 _r157,_r82,-1;clz.b32 _r158,_r157;sub.s32 _r159,32,_r158;or.b32 _r160,_r4,1;clz.b32 _r161,_r160;xor.b32 _r162,_r161,31;max.u32 _r163,_r162,_r159;sub.s32 _r486,_r163,_r159;
+add.s32 _r164,_r155,_r456;shr.u32 _r165,_r164,5;setp.eq.b32 _p250,_r487,_r165;bra.uni _L18;_L17: add.s32 _r166,_r82,-1;clz.b32 _r167,_r166;sub.s32 _r168,32,_r167;or.b32 _r169,_r4,1;
+clz.b32 _r170,_r169;xor.b32 _r171,_r170,31;max.u32 _r172,_r171,_r168;sub.s32 _r486,_r172,_r168;setp.eq.b32 _p250,_r485,0;_L18: shl.b32 _r174,_r82,_r486;selp.b32 _r37,0,_r174,_p250;
+setp.ge.u32 _p68,_r487,_r37;mov.b32 _r173,26;mul.wide.u32 _d264,_r83,640;mov.b32 _r548,_r173;@_p68 bra _L19;shl.b32 _r38,_r36,2;shl.b32 _r39,_r36,3;mul.wide.u32 _d14,_r36,16;bra.uni _L20;_L21:
 shr.u64 _d98,_d16,59;setp.ne.b64 _p76,_d98,0;setp.ne.b64 _p77,_d98,5;shr.u64 _d99,_d17,59;setp.ne.b64 _p78,_d99,0;setp.ne.b64 _p79,_d99,5;selp.b32 _r180,11,1,_p78;selp.b32 _r181,_r180,1,_p79;
-selp.b32 _r182,11,1,_p76;selp.b32 _r183,_r182,1,_p77;selp.b32 _r184,0,_r183,_p3;selp.b32 _r547,_r184,_r181,_p2;_L22: setp.eq.b32 _p176,_r547,26;@_p176 bra _L23;bra.uni _L19;_L23: not.b32 _r305,_r4;
-min.u32 _r306,_r486,_r305;add.s32 _r486,_r306,_r4;setp.lt.u32 _p177,_r486,_r37;mov.b32 _r547,_r173;@_p177 bra _L20;bra.uni _L19;_L20: .pragma "nounroll";shr.u32 _r175,_r486,_r485;
-mul.wide.u32 _d86,_r175,56;add.s64 _d15,_d35,_d86;ld.b64 _d87,[_d15+48];shr.u64 _d88,_d87,_r485;or.b64 _d89,_d88,4095;add.s64 _d90,_d89,1;mov.b32 _r176,-1;shl.b32 _r177,_r176,_r485;
-not.b32 _r178,_r177;and.b32 _r179,_r486,_r178;cvt.u64.u32 _d91,_r179;mad.lo.s64 _d92,_d91,_d89,_d91;min.u64 _d18,_d87,_d92;sub.s64 _d93,_d87,_d18;min.u64 _d19,_d93,_d90;setp.ne.b64 _p69,_d19,0;
-@_p69 bra _L24;bra.uni _L23;_L24: ld.b64 _d111,[_d15];ld.b64 _d16,[_d15+8];ld.b64 _d102,[_d15+24];ld.b64 _d17,[_d15+32];ld.b64 _d94,[_d15+40];ld.b64 _d95,[_d15+16];@_p67 bra _L25;bar.warp.sync _r484;
+selp.b32 _r182,11,1,_p76;selp.b32 _r183,_r182,1,_p77;selp.b32 _r184,0,_r183,_p3;selp.b32 _r548,_r184,_r181,_p2;_L22: setp.eq.b32 _p176,_r548,26;@_p176 bra _L23;bra.uni _L19;_L23: not.b32 _r305,_r4;
+min.u32 _r306,_r487,_r305;add.s32 _r487,_r306,_r4;setp.lt.u32 _p177,_r487,_r37;mov.b32 _r548,_r173;@_p177 bra _L20;bra.uni _L19;_L20: .pragma "nounroll";shr.u32 _r175,_r487,_r486;
+mul.wide.u32 _d86,_r175,56;add.s64 _d15,_d35,_d86;ld.b64 _d87,[_d15+48];shr.u64 _d88,_d87,_r486;or.b64 _d89,_d88,4095;add.s64 _d90,_d89,1;mov.b32 _r176,-1;shl.b32 _r177,_r176,_r486;
+not.b32 _r178,_r177;and.b32 _r179,_r487,_r178;cvt.u64.u32 _d91,_r179;mad.lo.s64 _d92,_d91,_d89,_d91;min.u64 _d18,_d87,_d92;sub.s64 _d93,_d87,_d18;min.u64 _d19,_d93,_d90;setp.ne.b64 _p69,_d19,0;
+@_p69 bra _L24;bra.uni _L23;_L24: ld.b64 _d111,[_d15];ld.b64 _d16,[_d15+8];ld.b64 _d102,[_d15+24];ld.b64 _d17,[_d15+32];ld.b64 _d94,[_d15+40];ld.b64 _d95,[_d15+16];@_p67 bra _L25;bar.warp.sync _r485;
 _L25: and.b64 _d96,_d17,-72057594037927936;setp.eq.b64 _p70,_d96,3314649325744685056;setp.ne.b64 _p71,_d102,0;and.pred _p2,_p70,_p71;and.b64 _d97,_d16,-72057594037927936;
 setp.eq.b64 _p72,_d97,3242591731706757120;setp.ne.b64 _p73,_d111,0;and.pred _p3,_p72,_p73;and.pred _p74,_p3,_p2;not.pred _p75,_p74;@_p75 bra _L21;add.s64 _d20,_d94,_d18;add.s64 _d21,_d95,_d18;
 ld.relaxed.gpu.global.v2.u64 {_d100,_d101},[_d102];add.s64 _d105,_d102,16;ld.relaxed.gpu.global.v2.u64 {_d103,_d104},[_d105];add.s64 _d108,_d102,32;ld.relaxed.gpu.global.v2.u64 {_d106,_d107},[_d108];
@@ -1703,148 +1704,148 @@ and.b64 _d23,_d116,281470681743360;setp.ne.b64 _p81,_d23,0;shr.u64 _d117,_d104,4
 sub.s64 _d118,_d101,_d20;setp.le.u64 _p84,_d19,_d118;and.pred _p85,_p83,_p84;and.pred _p86,_p85,_p82;cvt.u32.u64 _r189,_d16;shr.u64 _d120,_d113,39;cvt.u32.u64 _r190,_d120;shl.b32 _r191,_r189,1;
 setp.eq.b32 _p88,_r190,_r191;setp.ge.u64 _p89,_d110,_d21;sub.s64 _d121,_d110,_d21;setp.le.u64 _p90,_d19,_d121;and.pred _p91,_p89,_p90;and.pred _p4,_p91,_p88;and.pred _p92,_p86,_p4;not.pred _p93,_p92;
 shr.u64 _d122,_d17,48;cvt.u32.u64 _r193,_d122;and.b32 _r43,_r193,255;setp.gt.u32 _p94,_r83,_r43;or.pred _p95,_p81,_p93;or.pred _p96,_p94,_p95;or.pred _p251,_p80,_p96;@_p67 bra _L26;
-selp.b32 _r195,1,0,_p251;{ .reg .pred vote; setp.ne.u32 vote,_r195,0; vote.sync.ballot.b32 _r194,vote,_r484; }setp.ne.b32 _p251,_r194,0;_L26: @_p251 bra _L27;bra.uni _L28;_L27:
+selp.b32 _r195,1,0,_p251;{ .reg .pred vote; setp.ne.u32 vote,_r195,0; vote.sync.ballot.b32 _r194,vote,_r485; }setp.ne.b32 _p251,_r194,0;_L26: @_p251 bra _L27;bra.uni _L28;_L27:
 selp.b32 _r187,26,3,_p85;selp.b32 _r41,_r187,2,_p82;shr.u64 _d119,_d113,40;cvt.u32.u64 _r188,_d119;setp.eq.b32 _p87,_r188,_r189;selp.b32 _r192,3,1,_p88;selp.b32 _r42,_r192,2,_p87;
 setp.ne.b64 _p166,_d106,0;setp.le.u32 _p167,_r83,_r43;setp.eq.b64 _p168,_d23,0;selp.b32 _r293,_r41,1,_p168;setp.eq.b32 _p169,_r293,26;selp.b32 _r294,26,5,_p167;selp.b32 _r295,_r294,_r42,_p4;
-selp.b32 _r44,_r295,_r293,_p169;setp.eq.b32 _p170,_r44,26;selp.b32 _r296,26,25,_p166;selp.b32 _r488,_r296,_r44,_p170;@_p67 bra _L29;setp.ne.b32 _p171,_r488,26;selp.b32 _r298,1,0,_p171;
-{ .reg .pred vote; setp.ne.u32 vote,_r298,0; vote.sync.ballot.b32 _r297,vote,_r484; }setp.eq.b32 _p172,_r297,0;@_p172 bra _L29;selp.b32 _r299,2,25,_p166;selp.b32 _r304,_r299,_r44,_p170;
-setp.eq.b32 _p173,_r484,0;mov.b32 _r487,32;@_p173 bra _L30;add.s32 _r300,_r484,-1;not.b32 _r301,_r484;and.b32 _r302,_r301,_r300;popc.b32 _r487,_r302;_L30: shfl.sync.idx.b32 _r303,_r304,_r487,31,_r484;
-setp.gt.u32 _p174,_r303,25;selp.b32 _r488,24,_r303,_p174;_L29: setp.eq.b32 _p175,_r488,26;selp.b32 _r547,0,_r488,_p175;bra.uni _L22;_L28: { .reg .b32 tmp; mov.b64 {tmp,_r40},_d104; }
-add.s64 _d22,_d109,_d21;and.b32 _r196,_r40,16;setp.eq.b32 _p97,_r196,0;mov.b32 _r547,26;mov.pred _p252,-1;@_p97 bra _L31;add.s64 _d123,_d107,_d20;sub.s64 _d124,_d123,_d22;setp.eq.b64 _p98,_d123,_d22;
-abs.s64 _d125,_d124;setp.ge.u64 _p99,_d125,_d19;or.pred _p252,_p98,_p99;selp.b32 _r547,26,1,_p252;_L31: not.pred _p100,_p252;@_p100 bra _L22;add.s64 _d24,_d103,_d264;setp.ne.b32 _p101,_r35,0;
+selp.b32 _r44,_r295,_r293,_p169;setp.eq.b32 _p170,_r44,26;selp.b32 _r296,26,25,_p166;selp.b32 _r489,_r296,_r44,_p170;@_p67 bra _L29;setp.ne.b32 _p171,_r489,26;selp.b32 _r298,1,0,_p171;
+{ .reg .pred vote; setp.ne.u32 vote,_r298,0; vote.sync.ballot.b32 _r297,vote,_r485; }setp.eq.b32 _p172,_r297,0;@_p172 bra _L29;selp.b32 _r299,2,25,_p166;selp.b32 _r304,_r299,_r44,_p170;
+setp.eq.b32 _p173,_r485,0;mov.b32 _r488,32;@_p173 bra _L30;add.s32 _r300,_r485,-1;not.b32 _r301,_r485;and.b32 _r302,_r301,_r300;popc.b32 _r488,_r302;_L30: shfl.sync.idx.b32 _r303,_r304,_r488,31,_r485;
+setp.gt.u32 _p174,_r303,25;selp.b32 _r489,24,_r303,_p174;_L29: setp.eq.b32 _p175,_r489,26;selp.b32 _r548,0,_r489,_p175;bra.uni _L22;_L28: { .reg .b32 tmp; mov.b64 {tmp,_r40},_d104; }
+add.s64 _d22,_d109,_d21;and.b32 _r196,_r40,16;setp.eq.b32 _p97,_r196,0;mov.b32 _r548,26;mov.pred _p252,-1;@_p97 bra _L31;add.s64 _d123,_d107,_d20;sub.s64 _d124,_d123,_d22;setp.eq.b64 _p98,_d123,_d22;
+abs.s64 _d125,_d124;setp.ge.u64 _p99,_d125,_d19;or.pred _p252,_p98,_p99;selp.b32 _r548,26,1,_p252;_L31: not.pred _p100,_p252;@_p100 bra _L22;add.s64 _d24,_d103,_d264;setp.ne.b32 _p101,_r35,0;
 mov.pred _p253,0;@_p101 bra _L32;add.s64 _d127,_d24,384;ld.relaxed.gpu.global.u64 _d126,[_d127];{ .reg .b32 tmp; mov.b64 {tmp,_r197},_d126; }setp.gt.u64 _p102,_d126,111669149695;
 selp.b32 _r198,24,_r197,_p102;setp.eq.b32 _p253,_r198,0;ld.relaxed.gpu.global.u64 _d128,[_d24];_L32: @_p67 bra _L33;selp.b32 _r200,1,0,_p253;
-{ .reg .pred vote; setp.ne.u32 vote,_r200,0; vote.sync.ballot.b32 _r199,vote,_r484; }setp.ne.b32 _p253,_r199,0;_L33: @_p253 bra _L34;mov.b32 _r494,0;@_p101 bra _L35;add.s64 _d130,_d24,384;
-ld.relaxed.gpu.global.u64 _d129,[_d130];{ .reg .b32 tmp; mov.b64 {tmp,_r201},_d129; }setp.gt.u64 _p103,_d129,111669149695;selp.b32 _r47,24,_r201,_p103;mov.b32 _r492,7;setp.eq.b32 _p104,_r47,10;
-@_p104 bra _L36;setp.eq.b32 _p105,_r47,6;@_p105 bra _L36;setp.ne.b32 _p106,_r47,0;@_p106 bra _L37;mov.b32 _r492,26;bra.uni _L36;_L37: mov.b32 _r492,_r47;_L36: setp.eq.b32 _p107,_r492,26;
-selp.b32 _r494,0,_r492,_p107;_L35: @_p67 bra _L38;bar.warp.sync _r484;setp.eq.b32 _p108,_r484,0;mov.b32 _r493,32;@_p108 bra _L39;add.s32 _r202,_r484,-1;not.b32 _r203,_r484;and.b32 _r204,_r203,_r202;
-popc.b32 _r493,_r204;_L39: shfl.sync.idx.b32 _r48,_r494,_r493,31,_r484;mov.b32 _r494,_r48;_L38: setp.gt.u32 _p109,_r494,25;selp.b32 _r49,24,_r494,_p109;setp.eq.b32 _p110,_r49,0;@_p110 bra _L34;
-cvt.u64.u32 _d131,_r49;shl.b64 _d132,_d131,32;or.b64 _d274,_d132,1;bra.uni _L40;_L34: add.s64 _d115,_d106,_d20;selp.b64 _d267,0,_d115,_p80;setp.eq.b32 _p111,_r484,-1;@_p111 bra _L41;
-shl.b32 _r50,_r455,2;shl.b32 _r51,_r455,3;mul.wide.u32 _d25,_r455,16;_L42: .pragma "nounroll";min.u64 _d30,_d19,1073741824;sub.s64 _d133,_d267,_d22;cvt.u32.u64 _r205,_d133;and.b32 _r73,_r205,15;
+{ .reg .pred vote; setp.ne.u32 vote,_r200,0; vote.sync.ballot.b32 _r199,vote,_r485; }setp.ne.b32 _p253,_r199,0;_L33: @_p253 bra _L34;mov.b32 _r495,0;@_p101 bra _L35;add.s64 _d130,_d24,384;
+ld.relaxed.gpu.global.u64 _d129,[_d130];{ .reg .b32 tmp; mov.b64 {tmp,_r201},_d129; }setp.gt.u64 _p103,_d129,111669149695;selp.b32 _r47,24,_r201,_p103;mov.b32 _r493,7;setp.eq.b32 _p104,_r47,10;
+@_p104 bra _L36;setp.eq.b32 _p105,_r47,6;@_p105 bra _L36;setp.ne.b32 _p106,_r47,0;@_p106 bra _L37;mov.b32 _r493,26;bra.uni _L36;_L37: mov.b32 _r493,_r47;_L36: setp.eq.b32 _p107,_r493,26;
+selp.b32 _r495,0,_r493,_p107;_L35: @_p67 bra _L38;bar.warp.sync _r485;setp.eq.b32 _p108,_r485,0;mov.b32 _r494,32;@_p108 bra _L39;add.s32 _r202,_r485,-1;not.b32 _r203,_r485;and.b32 _r204,_r203,_r202;
+popc.b32 _r494,_r204;_L39: shfl.sync.idx.b32 _r48,_r495,_r494,31,_r485;mov.b32 _r495,_r48;_L38: setp.gt.u32 _p109,_r495,25;selp.b32 _r49,24,_r495,_p109;setp.eq.b32 _p110,_r49,0;@_p110 bra _L34;
+cvt.u64.u32 _d131,_r49;shl.b64 _d132,_d131,32;or.b64 _d274,_d132,1;bra.uni _L40;_L34: add.s64 _d115,_d106,_d20;selp.b64 _d267,0,_d115,_p80;setp.eq.b32 _p111,_r485,-1;@_p111 bra _L41;
+shl.b32 _r50,_r456,2;shl.b32 _r51,_r456,3;mul.wide.u32 _d25,_r456,16;_L42: .pragma "nounroll";min.u64 _d30,_d19,1073741824;sub.s64 _d133,_d267,_d22;cvt.u32.u64 _r205,_d133;and.b32 _r73,_r205,15;
 cvt.u32.u64 _r74,_d30;cvt.u32.u64 _r206,_d22;neg.s32 _r207,_r206;and.b32 _r75,_r207,15;setp.lt.u32 _p112,_r75,_r73;selp.b32 _r76,16,0,_p112;or.b32 _r208,_r76,_r75;min.u32 _r77,_r208,_r74;
 sub.s32 _r209,_r74,_r77;neg.s32 _r210,_r205;and.b32 _r211,_r210,15;max.u32 _r212,_r209,_r211;sub.s32 _r213,_r212,_r211;shr.u32 _r78,_r213,4;and.b32 _r79,_r213,-16;or.b64 _d135,_d30,_d267;
-or.b64 _d136,_d135,_d22;cvt.u32.u64 _r80,_d136;and.b32 _r214,_r80,7;setp.eq.b32 _p113,_r214,0;sub.s32 _r458,_r74,_r79;@_p113 bra _L43;and.b32 _r215,_r80,3;setp.eq.b32 _p114,_r215,0;@_p114 bra _L44;
-setp.ge.u32 _p115,_r36,_r458;mov.b32 _r532,_r36;@_p115 bra _L45;_L46: .pragma "nounroll";setp.lt.u32 _p116,_r532,_r77;selp.b32 _r217,0,_r79,_p116;add.s32 _r218,_r217,_r532;cvt.u64.u32 _d139,_r218;
-add.s64 _d138,_d22,_d139;add.s64 _d137,_d267,_d139;ld.global.u8 _r216,[_d137];st.global.u8 [_d138],_r216;add.s32 _r532,_r532,_r455;setp.lt.u32 _p117,_r532,_r458;@_p117 bra _L46;bra.uni _L45;_L43:
-setp.ge.u32 _p121,_r39,_r458;@_p121 bra _L45;mov.b32 _r531,_r39;_L47: .pragma "nounroll";setp.lt.u32 _p122,_r531,_r77;selp.b32 _r222,0,_r79,_p122;add.s32 _r223,_r222,_r531;cvt.u64.u32 _d146,_r223;
-add.s64 _d145,_d22,_d146;add.s64 _d144,_d267,_d146;ld.global.u64 _d143,[_d144];st.global.u64 [_d145],_d143;add.s32 _r531,_r531,_r51;setp.lt.u32 _p123,_r531,_r458;@_p123 bra _L47;bra.uni _L45;_L44:
-setp.ge.u32 _p118,_r38,_r458;@_p118 bra _L45;mov.b32 _r533,_r38;_L48: .pragma "nounroll";setp.lt.u32 _p119,_r533,_r77;selp.b32 _r220,0,_r79,_p119;add.s32 _r221,_r220,_r533;cvt.u64.u32 _d142,_r221;
-add.s64 _d141,_d22,_d142;add.s64 _d140,_d267,_d142;ld.global.u32 _r219,[_d140];st.global.u32 [_d141],_r219;add.s32 _r533,_r533,_r50;setp.lt.u32 _p120,_r533,_r458;@_p120 bra _L48;_L45:
-setp.ne.b32 _p124,_r73,0;shl.b32 _r456,_r455,4;sub.s32 _r457,_r78,_r36;@_p124 bra _L49;bra.uni _L50;_L49: shl.b32 _r535,_r457,4;setp.gt.s32 _p125,_r535,0;@_p125 bra _L51;bra.uni _L52;_L51:
+or.b64 _d136,_d135,_d22;cvt.u32.u64 _r80,_d136;and.b32 _r214,_r80,7;setp.eq.b32 _p113,_r214,0;sub.s32 _r459,_r74,_r79;@_p113 bra _L43;and.b32 _r215,_r80,3;setp.eq.b32 _p114,_r215,0;@_p114 bra _L44;
+setp.ge.u32 _p115,_r36,_r459;mov.b32 _r533,_r36;@_p115 bra _L45;_L46: .pragma "nounroll";setp.lt.u32 _p116,_r533,_r77;selp.b32 _r217,0,_r79,_p116;add.s32 _r218,_r217,_r533;cvt.u64.u32 _d139,_r218;
+add.s64 _d138,_d22,_d139;add.s64 _d137,_d267,_d139;ld.global.u8 _r216,[_d137];st.global.u8 [_d138],_r216;add.s32 _r533,_r533,_r456;setp.lt.u32 _p117,_r533,_r459;@_p117 bra _L46;bra.uni _L45;_L43:
+setp.ge.u32 _p121,_r39,_r459;@_p121 bra _L45;mov.b32 _r532,_r39;_L47: .pragma "nounroll";setp.lt.u32 _p122,_r532,_r77;selp.b32 _r222,0,_r79,_p122;add.s32 _r223,_r222,_r532;cvt.u64.u32 _d146,_r223;
+add.s64 _d145,_d22,_d146;add.s64 _d144,_d267,_d146;ld.global.u64 _d143,[_d144];st.global.u64 [_d145],_d143;add.s32 _r532,_r532,_r51;setp.lt.u32 _p123,_r532,_r459;@_p123 bra _L47;bra.uni _L45;_L44:
+setp.ge.u32 _p118,_r38,_r459;@_p118 bra _L45;mov.b32 _r534,_r38;_L48: .pragma "nounroll";setp.lt.u32 _p119,_r534,_r77;selp.b32 _r220,0,_r79,_p119;add.s32 _r221,_r220,_r534;cvt.u64.u32 _d142,_r221;
+add.s64 _d141,_d22,_d142;add.s64 _d140,_d267,_d142;ld.global.u32 _r219,[_d140];st.global.u32 [_d141],_r219;add.s32 _r534,_r534,_r50;setp.lt.u32 _p120,_r534,_r459;@_p120 bra _L48;_L45:
+setp.ne.b32 _p124,_r73,0;shl.b32 _r457,_r456,4;sub.s32 _r458,_r78,_r36;@_p124 bra _L49;bra.uni _L50;_L49: shl.b32 _r536,_r458,4;setp.gt.s32 _p125,_r536,0;@_p125 bra _L51;bra.uni _L52;_L51:
 cvt.u64.u32 _d134,_r77;add.s64 _d31,_d267,_d134;cvt.u32.u64 _r81,_d31;add.s32 _r224,_r76,_r75;cvt.u64.u32 _d147,_r224;min.u64 _d148,_d19,_d147;add.s64 _d32,_d22,_d148;add.s64 _d149,_d267,_d148;
-and.b64 _d33,_d149,-16;mov.b64 _d273,_d14;bra.uni _L53;_L54: add.s64 _d34,_d32,_d273;shl.b32 _r238,_r81,3;and.b32 _r234,_r238,24;shf.r.wrap.b32 _r233,_r545,_r544,_r234;
-shf.r.wrap.b32 _r235,_r544,_r543,_r234;shf.r.wrap.b32 _r236,_r543,_r542,_r234;shf.r.wrap.b32 _r237,_r542,_r541,_r234;st.global.v4.u32 [_d34],{_r233,_r235,_r236,_r237};sub.s32 _r535,_r535,_r456;
-add.s64 _d273,_d273,_d25;setp.gt.s32 _p128,_r535,0;@_p128 bra _L53;bra.uni _L52;_L53: .pragma "nounroll";add.s64 _d150,_d33,_d273;ld.global.v4.u32 {_r545,_r540,_r225,_r226},[_d150];
-add.s64 _d151,_d150,16;ld.global.v4.u32 {_r227,_r228,_r229,_r230},[_d151];and.b32 _r231,_r81,8;setp.eq.b32 _p126,_r231,0;mov.b32 _r536,_r228;mov.b32 _r537,_r227;mov.b32 _r538,_r226;
-mov.b32 _r539,_r225;@_p126 bra _L55;mov.b32 _r536,_r230;mov.b32 _r537,_r229;mov.b32 _r538,_r228;mov.b32 _r539,_r227;mov.b32 _r540,_r226;mov.b32 _r545,_r225;_L55: and.b32 _r232,_r81,4;
-setp.eq.b32 _p127,_r232,0;mov.b32 _r541,_r537;mov.b32 _r542,_r538;mov.b32 _r543,_r539;mov.b32 _r544,_r540;@_p127 bra _L54;mov.b32 _r541,_r536;mov.b32 _r542,_r537;mov.b32 _r543,_r538;
-mov.b32 _r544,_r539;mov.b32 _r545,_r540;bra.uni _L54;_L50: shl.b32 _r534,_r457,4;setp.lt.s32 _p129,_r534,1;@_p129 bra _L52;add.s32 _r239,_r76,_r75;cvt.u64.u32 _d152,_r239;min.u64 _d153,_d19,_d152;
+and.b64 _d33,_d149,-16;mov.b64 _d273,_d14;bra.uni _L53;_L54: add.s64 _d34,_d32,_d273;shl.b32 _r238,_r81,3;and.b32 _r234,_r238,24;shf.r.wrap.b32 _r233,_r546,_r545,_r234;
+shf.r.wrap.b32 _r235,_r545,_r544,_r234;shf.r.wrap.b32 _r236,_r544,_r543,_r234;shf.r.wrap.b32 _r237,_r543,_r542,_r234;st.global.v4.u32 [_d34],{_r233,_r235,_r236,_r237};sub.s32 _r536,_r536,_r457;
+add.s64 _d273,_d273,_d25;setp.gt.s32 _p128,_r536,0;@_p128 bra _L53;bra.uni _L52;_L53: .pragma "nounroll";add.s64 _d150,_d33,_d273;ld.global.v4.u32 {_r546,_r541,_r225,_r226},[_d150];
+add.s64 _d151,_d150,16;ld.global.v4.u32 {_r227,_r228,_r229,_r230},[_d151];and.b32 _r231,_r81,8;setp.eq.b32 _p126,_r231,0;mov.b32 _r537,_r228;mov.b32 _r538,_r227;mov.b32 _r539,_r226;
+mov.b32 _r540,_r225;@_p126 bra _L55;mov.b32 _r537,_r230;mov.b32 _r538,_r229;mov.b32 _r539,_r228;mov.b32 _r540,_r227;mov.b32 _r541,_r226;mov.b32 _r546,_r225;_L55: and.b32 _r232,_r81,4;
+setp.eq.b32 _p127,_r232,0;mov.b32 _r542,_r538;mov.b32 _r543,_r539;mov.b32 _r544,_r540;mov.b32 _r545,_r541;@_p127 bra _L54;mov.b32 _r542,_r537;mov.b32 _r543,_r538;mov.b32 _r544,_r539;
+mov.b32 _r545,_r540;mov.b32 _r546,_r541;bra.uni _L54;_L50: shl.b32 _r535,_r458,4;setp.lt.s32 _p129,_r535,1;@_p129 bra _L52;add.s32 _r239,_r76,_r75;cvt.u64.u32 _d152,_r239;min.u64 _d153,_d19,_d152;
 add.s64 _d272,_d14,_d153;_L56: .pragma "nounroll";add.s64 _d155,_d22,_d272;add.s64 _d154,_d267,_d272;ld.global.v4.u32 {_r240,_r241,_r242,_r243},[_d154];
-st.global.v4.u32 [_d155],{_r240,_r241,_r242,_r243};sub.s32 _r534,_r534,_r456;add.s64 _d272,_d272,_d25;setp.gt.s32 _p130,_r534,0;@_p130 bra _L56;_L52: sub.s64 _d19,_d19,_d30;setp.eq.b64 _p131,_d19,0;
+st.global.v4.u32 [_d155],{_r240,_r241,_r242,_r243};sub.s32 _r535,_r535,_r457;add.s64 _d272,_d272,_d25;setp.gt.s32 _p130,_r535,0;@_p130 bra _L56;_L52: sub.s64 _d19,_d19,_d30;setp.eq.b64 _p131,_d19,0;
 @_p131 bra _L57;add.s64 _d22,_d22,_d30;add.s64 _d267,_d267,_d30;bra.uni _L42;_L58: add.s64 _d22,_d22,_d26;add.s64 _d267,_d267,_d26;_L41: .pragma "nounroll";min.u64 _d26,_d19,1073741824;
 sub.s64 _d156,_d267,_d22;cvt.u32.u64 _r244,_d156;and.b32 _r52,_r244,15;cvt.u32.u64 _r53,_d26;cvt.u32.u64 _r245,_d22;neg.s32 _r246,_r245;and.b32 _r54,_r246,15;setp.lt.u32 _p132,_r54,_r52;
 selp.b32 _r55,16,0,_p132;or.b32 _r247,_r55,_r54;min.u32 _r56,_r247,_r53;sub.s32 _r248,_r53,_r56;neg.s32 _r249,_r244;and.b32 _r250,_r249,15;max.u32 _r251,_r248,_r250;sub.s32 _r252,_r251,_r250;
 and.b32 _r58,_r252,-16;or.b64 _d158,_d26,_d267;or.b64 _d159,_d158,_d22;cvt.u32.u64 _r59,_d159;and.b32 _r253,_r59,7;setp.eq.b32 _p133,_r253,0;@_p133 bra _L59;and.b32 _r254,_r59,3;
-setp.eq.b32 _p134,_r254,0;sub.s32 _r459,_r53,_r58;@_p134 bra _L60;setp.ge.u32 _p135,_r36,_r459;mov.b32 _r496,_r36;@_p135 bra _L61;_L62: .pragma "nounroll";setp.lt.u32 _p136,_r496,_r56;
-selp.b32 _r256,0,_r58,_p136;add.s32 _r257,_r256,_r496;cvt.u64.u32 _d162,_r257;add.s64 _d161,_d22,_d162;add.s64 _d160,_d267,_d162;ld.global.u8 _r255,[_d160];st.global.u8 [_d161],_r255;
-add.s32 _r496,_r496,32;setp.lt.u32 _p137,_r496,_r459;@_p137 bra _L62;bra.uni _L61;_L59: sub.s32 _r60,_r53,_r58;setp.ge.u32 _p141,_r39,_r60;@_p141 bra _L61;mov.b32 _r495,_r39;_L63: .pragma "nounroll";
-setp.lt.u32 _p142,_r495,_r56;selp.b32 _r261,0,_r58,_p142;add.s32 _r262,_r261,_r495;cvt.u64.u32 _d169,_r262;add.s64 _d168,_d22,_d169;add.s64 _d167,_d267,_d169;ld.global.u64 _d166,[_d167];
-st.global.u64 [_d168],_d166;add.s32 _r495,_r495,256;setp.lt.u32 _p143,_r495,_r60;@_p143 bra _L63;bra.uni _L61;_L60: setp.ge.u32 _p138,_r38,_r459;@_p138 bra _L61;mov.b32 _r497,_r38;_L64:
-.pragma "nounroll";setp.lt.u32 _p139,_r497,_r56;selp.b32 _r259,0,_r58,_p139;add.s32 _r260,_r259,_r497;cvt.u64.u32 _d165,_r260;add.s64 _d164,_d22,_d165;add.s64 _d163,_d267,_d165;
-ld.global.u32 _r258,[_d163];st.global.u32 [_d164],_r258;add.s32 _r497,_r497,128;setp.lt.u32 _p140,_r497,_r459;@_p140 bra _L64;_L61: shr.u32 _r57,_r252,4;setp.ne.b32 _p144,_r52,0;@_p144 bra _L65;
-bra.uni _L66;_L65: sub.s32 _r263,_r57,_r36;shl.b32 _r511,_r263,4;setp.gt.s32 _p145,_r511,0;@_p145 bra _L67;bra.uni _L68;_L67: cvt.u64.u32 _d157,_r56;add.s64 _d27,_d267,_d157;cvt.u32.u64 _r62,_d27;
+setp.eq.b32 _p134,_r254,0;sub.s32 _r460,_r53,_r58;@_p134 bra _L60;setp.ge.u32 _p135,_r36,_r460;mov.b32 _r497,_r36;@_p135 bra _L61;_L62: .pragma "nounroll";setp.lt.u32 _p136,_r497,_r56;
+selp.b32 _r256,0,_r58,_p136;add.s32 _r257,_r256,_r497;cvt.u64.u32 _d162,_r257;add.s64 _d161,_d22,_d162;add.s64 _d160,_d267,_d162;ld.global.u8 _r255,[_d160];st.global.u8 [_d161],_r255;
+add.s32 _r497,_r497,32;setp.lt.u32 _p137,_r497,_r460;@_p137 bra _L62;bra.uni _L61;_L59: sub.s32 _r60,_r53,_r58;setp.ge.u32 _p141,_r39,_r60;@_p141 bra _L61;mov.b32 _r496,_r39;_L63: .pragma "nounroll";
+setp.lt.u32 _p142,_r496,_r56;selp.b32 _r261,0,_r58,_p142;add.s32 _r262,_r261,_r496;cvt.u64.u32 _d169,_r262;add.s64 _d168,_d22,_d169;add.s64 _d167,_d267,_d169;ld.global.u64 _d166,[_d167];
+st.global.u64 [_d168],_d166;add.s32 _r496,_r496,256;setp.lt.u32 _p143,_r496,_r60;@_p143 bra _L63;bra.uni _L61;_L60: setp.ge.u32 _p138,_r38,_r460;@_p138 bra _L61;mov.b32 _r498,_r38;_L64:
+.pragma "nounroll";setp.lt.u32 _p139,_r498,_r56;selp.b32 _r259,0,_r58,_p139;add.s32 _r260,_r259,_r498;cvt.u64.u32 _d165,_r260;add.s64 _d164,_d22,_d165;add.s64 _d163,_d267,_d165;
+ld.global.u32 _r258,[_d163];st.global.u32 [_d164],_r258;add.s32 _r498,_r498,128;setp.lt.u32 _p140,_r498,_r460;@_p140 bra _L64;_L61: shr.u32 _r57,_r252,4;setp.ne.b32 _p144,_r52,0;@_p144 bra _L65;
+bra.uni _L66;_L65: sub.s32 _r263,_r57,_r36;shl.b32 _r512,_r263,4;setp.gt.s32 _p145,_r512,0;@_p145 bra _L67;bra.uni _L68;_L67: cvt.u64.u32 _d157,_r56;add.s64 _d27,_d267,_d157;cvt.u32.u64 _r62,_d27;
 add.s32 _r264,_r55,_r54;cvt.u64.u32 _d170,_r264;min.u64 _d171,_d19,_d170;add.s64 _d271,_d22,_d171;add.s64 _d172,_d267,_d171;and.b64 _d270,_d172,-16;bra.uni _L69;_L70: add.s64 _d177,_d29,512;
-shf.r.wrap.b32 _r277,_r520,_r519,_r275;shf.r.wrap.b32 _r278,_r519,_r518,_r275;shf.r.wrap.b32 _r279,_r518,_r517,_r275;shf.r.wrap.b32 _r280,_r517,_r516,_r275;
-st.global.v4.u32 [_d177],{_r277,_r278,_r279,_r280};_L71: add.s32 _r63,_r511,-1024;add.s64 _d271,_d271,1024;add.s64 _d270,_d270,1024;setp.gt.u32 _p149,_r511,1024;mov.b32 _r511,_r63;@_p149 bra _L69;
-bra.uni _L68;_L69: .pragma "nounroll";add.s64 _d173,_d14,_d270;ld.global.v4.u32 {_r530,_r525,_r265,_r266},[_d173];add.s64 _d174,_d173,16;ld.global.v4.u32 {_r267,_r268,_r269,_r270},[_d174];
-setp.gt.u32 _p146,_r511,512;mov.b32 _r520,0;mov.b32 _r65,_r520;mov.b32 _r66,_r520;mov.b32 _r67,_r520;mov.b32 _r68,_r520;mov.b32 _r69,_r520;mov.b32 _r70,_r520;mov.b32 _r71,_r520;@_p146 bra _L72;
-bra.uni _L73;_L72: add.s64 _d175,_d173,512;ld.global.v4.u32 {_r520,_r65,_r66,_r67},[_d175];add.s64 _d176,_d173,528;ld.global.v4.u32 {_r68,_r69,_r70,_r71},[_d176];_L73: and.b32 _r72,_r62,8;
-setp.eq.b32 _p147,_r72,0;mov.b32 _r521,_r268;mov.b32 _r522,_r267;mov.b32 _r523,_r266;mov.b32 _r524,_r265;@_p147 bra _L74;mov.b32 _r521,_r270;mov.b32 _r522,_r269;mov.b32 _r523,_r268;
-mov.b32 _r524,_r267;mov.b32 _r525,_r266;mov.b32 _r530,_r265;_L74: and.b32 _r64,_r62,4;setp.eq.b32 _p148,_r64,0;mov.b32 _r526,_r522;mov.b32 _r527,_r523;mov.b32 _r528,_r524;mov.b32 _r529,_r525;
-@_p148 bra _L75;mov.b32 _r526,_r521;mov.b32 _r527,_r522;mov.b32 _r528,_r523;mov.b32 _r529,_r524;mov.b32 _r530,_r525;_L75: add.s64 _d29,_d14,_d271;shl.b32 _r276,_r62,3;and.b32 _r275,_r276,24;
-shf.r.wrap.b32 _r271,_r530,_r529,_r275;shf.r.wrap.b32 _r272,_r529,_r528,_r275;shf.r.wrap.b32 _r273,_r528,_r527,_r275;shf.r.wrap.b32 _r274,_r527,_r526,_r275;
-st.global.v4.u32 [_d29],{_r271,_r272,_r273,_r274};@_p146 bra _L76;bra.uni _L71;_L76: mov.b32 _r512,_r69;mov.b32 _r513,_r68;mov.b32 _r514,_r67;mov.b32 _r515,_r66;@_p147 bra _L77;mov.b32 _r512,_r71;
-mov.b32 _r513,_r70;mov.b32 _r514,_r69;mov.b32 _r515,_r68;mov.b32 _r65,_r67;mov.b32 _r520,_r66;_L77: mov.b32 _r516,_r513;mov.b32 _r517,_r514;mov.b32 _r518,_r515;mov.b32 _r519,_r65;@_p148 bra _L70;
-mov.b32 _r516,_r512;mov.b32 _r517,_r513;mov.b32 _r518,_r514;mov.b32 _r519,_r515;mov.b32 _r520,_r65;bra.uni _L70;_L66: sub.s32 _r281,_r57,_r36;shl.b32 _r498,_r281,4;setp.lt.s32 _p150,_r498,1;
-@_p150 bra _L68;add.s32 _r282,_r55,_r54;cvt.u64.u32 _d178,_r282;min.u64 _d179,_d19,_d178;add.s64 _d269,_d22,_d179;add.s64 _d268,_d267,_d179;bra.uni _L78;_L79: add.s32 _r61,_r498,-2048;
-add.s64 _d269,_d269,2048;add.s64 _d268,_d268,2048;setp.gt.u32 _p154,_r498,2048;mov.b32 _r498,_r61;@_p154 bra _L78;bra.uni _L68;_L78: .pragma "nounroll";add.s64 _d180,_d14,_d268;
-ld.global.v4.u32 {_r283,_r284,_r285,_r286},[_d180];setp.gt.u32 _p151,_r498,512;mov.b32 _r503,0;mov.b32 _r499,_r503;mov.b32 _r500,_r503;mov.b32 _r501,_r503;mov.b32 _r502,_r503;@_p151 bra _L80;
-bra.uni _L81;_L80: add.s64 _d181,_d180,512;ld.global.v4.u32 {_r499,_r500,_r501,_r502},[_d181];_L81: setp.lt.u32 _p152,_r498,1025;mov.b32 _r504,_r503;mov.b32 _r505,_r503;mov.b32 _r506,_r503;
-@_p152 bra _L82;add.s64 _d182,_d180,1024;ld.global.v4.u32 {_r503,_r504,_r505,_r506},[_d182];_L82: setp.lt.u32 _p153,_r498,1537;mov.b32 _r507,0;mov.b32 _r508,_r507;mov.b32 _r509,_r507;
-mov.b32 _r510,_r507;@_p153 bra _L83;add.s64 _d183,_d180,1536;ld.global.v4.u32 {_r507,_r508,_r509,_r510},[_d183];_L83: add.s64 _d28,_d14,_d269;st.global.v4.u32 [_d28],{_r283,_r284,_r285,_r286};
-@_p151 bra _L84;bra.uni _L85;_L84: add.s64 _d184,_d28,512;st.global.v4.u32 [_d184],{_r499,_r500,_r501,_r502};_L85: @_p152 bra _L86;add.s64 _d185,_d28,1024;
-st.global.v4.u32 [_d185],{_r503,_r504,_r505,_r506};_L86: @_p153 bra _L79;add.s64 _d186,_d28,1536;st.global.v4.u32 [_d186],{_r507,_r508,_r509,_r510};bra.uni _L79;_L68: sub.s64 _d19,_d19,_d26;
-setp.eq.b64 _p155,_d19,0;@_p155 bra _L57;bra.uni _L58;_L57: @_p67 bra _L87;bar.warp.sync _r484;_L87: selp.b64 _d274,256,0,_p253;_L40: { .reg .b32 tmp; mov.b64 {tmp,_r287},_d274; }
-and.b64 _d187,_d274,1;setp.ne.b64 _p156,_d187,0;and.b64 _d188,_d274,257;setp.eq.b64 _p157,_d188,0;selp.b32 _r547,_r287,26,_p156;@_p157 bra _L88;bra.uni _L22;_L88: mov.b32 _r491,0;@_p101 bra _L89;
+shf.r.wrap.b32 _r277,_r521,_r520,_r275;shf.r.wrap.b32 _r278,_r520,_r519,_r275;shf.r.wrap.b32 _r279,_r519,_r518,_r275;shf.r.wrap.b32 _r280,_r518,_r517,_r275;
+st.global.v4.u32 [_d177],{_r277,_r278,_r279,_r280};_L71: add.s32 _r63,_r512,-1024;add.s64 _d271,_d271,1024;add.s64 _d270,_d270,1024;setp.gt.u32 _p149,_r512,1024;mov.b32 _r512,_r63;@_p149 bra _L69;
+bra.uni _L68;_L69: .pragma "nounroll";add.s64 _d173,_d14,_d270;ld.global.v4.u32 {_r531,_r526,_r265,_r266},[_d173];add.s64 _d174,_d173,16;ld.global.v4.u32 {_r267,_r268,_r269,_r270},[_d174];
+setp.gt.u32 _p146,_r512,512;mov.b32 _r521,0;mov.b32 _r65,_r521;mov.b32 _r66,_r521;mov.b32 _r67,_r521;mov.b32 _r68,_r521;mov.b32 _r69,_r521;mov.b32 _r70,_r521;mov.b32 _r71,_r521;@_p146 bra _L72;
+bra.uni _L73;_L72: add.s64 _d175,_d173,512;ld.global.v4.u32 {_r521,_r65,_r66,_r67},[_d175];add.s64 _d176,_d173,528;ld.global.v4.u32 {_r68,_r69,_r70,_r71},[_d176];_L73: and.b32 _r72,_r62,8;
+setp.eq.b32 _p147,_r72,0;mov.b32 _r522,_r268;mov.b32 _r523,_r267;mov.b32 _r524,_r266;mov.b32 _r525,_r265;@_p147 bra _L74;mov.b32 _r522,_r270;mov.b32 _r523,_r269;mov.b32 _r524,_r268;
+mov.b32 _r525,_r267;mov.b32 _r526,_r266;mov.b32 _r531,_r265;_L74: and.b32 _r64,_r62,4;setp.eq.b32 _p148,_r64,0;mov.b32 _r527,_r523;mov.b32 _r528,_r524;mov.b32 _r529,_r525;mov.b32 _r530,_r526;
+@_p148 bra _L75;mov.b32 _r527,_r522;mov.b32 _r528,_r523;mov.b32 _r529,_r524;mov.b32 _r530,_r525;mov.b32 _r531,_r526;_L75: add.s64 _d29,_d14,_d271;shl.b32 _r276,_r62,3;and.b32 _r275,_r276,24;
+shf.r.wrap.b32 _r271,_r531,_r530,_r275;shf.r.wrap.b32 _r272,_r530,_r529,_r275;shf.r.wrap.b32 _r273,_r529,_r528,_r275;shf.r.wrap.b32 _r274,_r528,_r527,_r275;
+st.global.v4.u32 [_d29],{_r271,_r272,_r273,_r274};@_p146 bra _L76;bra.uni _L71;_L76: mov.b32 _r513,_r69;mov.b32 _r514,_r68;mov.b32 _r515,_r67;mov.b32 _r516,_r66;@_p147 bra _L77;mov.b32 _r513,_r71;
+mov.b32 _r514,_r70;mov.b32 _r515,_r69;mov.b32 _r516,_r68;mov.b32 _r65,_r67;mov.b32 _r521,_r66;_L77: mov.b32 _r517,_r514;mov.b32 _r518,_r515;mov.b32 _r519,_r516;mov.b32 _r520,_r65;@_p148 bra _L70;
+mov.b32 _r517,_r513;mov.b32 _r518,_r514;mov.b32 _r519,_r515;mov.b32 _r520,_r516;mov.b32 _r521,_r65;bra.uni _L70;_L66: sub.s32 _r281,_r57,_r36;shl.b32 _r499,_r281,4;setp.lt.s32 _p150,_r499,1;
+@_p150 bra _L68;add.s32 _r282,_r55,_r54;cvt.u64.u32 _d178,_r282;min.u64 _d179,_d19,_d178;add.s64 _d269,_d22,_d179;add.s64 _d268,_d267,_d179;bra.uni _L78;_L79: add.s32 _r61,_r499,-2048;
+add.s64 _d269,_d269,2048;add.s64 _d268,_d268,2048;setp.gt.u32 _p154,_r499,2048;mov.b32 _r499,_r61;@_p154 bra _L78;bra.uni _L68;_L78: .pragma "nounroll";add.s64 _d180,_d14,_d268;
+ld.global.v4.u32 {_r283,_r284,_r285,_r286},[_d180];setp.gt.u32 _p151,_r499,512;mov.b32 _r504,0;mov.b32 _r500,_r504;mov.b32 _r501,_r504;mov.b32 _r502,_r504;mov.b32 _r503,_r504;@_p151 bra _L80;
+bra.uni _L81;_L80: add.s64 _d181,_d180,512;ld.global.v4.u32 {_r500,_r501,_r502,_r503},[_d181];_L81: setp.lt.u32 _p152,_r499,1025;mov.b32 _r505,_r504;mov.b32 _r506,_r504;mov.b32 _r507,_r504;
+@_p152 bra _L82;add.s64 _d182,_d180,1024;ld.global.v4.u32 {_r504,_r505,_r506,_r507},[_d182];_L82: setp.lt.u32 _p153,_r499,1537;mov.b32 _r508,0;mov.b32 _r509,_r508;mov.b32 _r510,_r508;
+mov.b32 _r511,_r508;@_p153 bra _L83;add.s64 _d183,_d180,1536;ld.global.v4.u32 {_r508,_r509,_r510,_r511},[_d183];_L83: add.s64 _d28,_d14,_d269;st.global.v4.u32 [_d28],{_r283,_r284,_r285,_r286};
+@_p151 bra _L84;bra.uni _L85;_L84: add.s64 _d184,_d28,512;st.global.v4.u32 [_d184],{_r500,_r501,_r502,_r503};_L85: @_p152 bra _L86;add.s64 _d185,_d28,1024;
+st.global.v4.u32 [_d185],{_r504,_r505,_r506,_r507};_L86: @_p153 bra _L79;add.s64 _d186,_d28,1536;st.global.v4.u32 [_d186],{_r508,_r509,_r510,_r511};bra.uni _L79;_L68: sub.s64 _d19,_d19,_d26;
+setp.eq.b64 _p155,_d19,0;@_p155 bra _L57;bra.uni _L58;_L57: @_p67 bra _L87;bar.warp.sync _r485;_L87: selp.b64 _d274,256,0,_p253;_L40: { .reg .b32 tmp; mov.b64 {tmp,_r287},_d274; }
+and.b64 _d187,_d274,1;setp.ne.b64 _p156,_d187,0;and.b64 _d188,_d274,257;setp.eq.b64 _p157,_d188,0;selp.b32 _r548,_r287,26,_p156;@_p157 bra _L88;bra.uni _L22;_L88: mov.b32 _r492,0;@_p101 bra _L89;
 ld.relaxed.gpu.global.u64 _d189,[_d24];add.s64 _d191,_d24,384;ld.relaxed.gpu.global.u64 _d190,[_d191];{ .reg .b32 tmp; mov.b64 {tmp,_r288},_d190; }setp.gt.u64 _p158,_d190,111669149695;
-selp.b32 _r45,24,_r288,_p158;setp.eq.b32 _p159,_r45,0;@_p159 bra _L90;mov.b32 _r489,7;setp.eq.b32 _p160,_r45,10;@_p160 bra _L91;setp.ne.b32 _p161,_r45,6;@_p161 bra _L92;bra.uni _L91;_L92:
-mov.b32 _r489,_r45;bra.uni _L91;_L90: mov.b32 _r489,26;_L91: setp.eq.b32 _p162,_r489,26;selp.b32 _r491,0,_r489,_p162;_L89: @_p67 bra _L93;bar.warp.sync _r484;setp.eq.b32 _p163,_r484,0;
-mov.b32 _r490,32;@_p163 bra _L94;add.s32 _r289,_r484,-1;not.b32 _r290,_r484;and.b32 _r291,_r290,_r289;popc.b32 _r490,_r291;_L94: shfl.sync.idx.b32 _r46,_r491,_r490,31,_r484;mov.b32 _r491,_r46;_L93:
-setp.gt.u32 _p164,_r491,25;selp.b32 _r292,24,_r491,_p164;setp.eq.b32 _p165,_r292,0;selp.b32 _r547,26,_r292,_p165;bra.uni _L22;_L19: mov.b32 _r546,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r546,0; setp.ne.u32 part,_r464,0;@part barrier.red.popc.u32 _r307,_r465,_r464,vote; @!part barrier.red.popc.u32 _r307,0,vote; }setp.ne.b32 _p178,_r547,26;
-selp.b32 _r309,1,0,_p178;{ .reg .pred vote,part; setp.ne.u32 vote,_r309,0; setp.ne.u32 part,_r464,0;@part barrier.red.popc.u32 _r308,_r465,_r464,vote; @!part barrier.red.popc.u32 _r308,0,vote; }
-setp.eq.b32 _p179,_r308,0;@_p179 bra _L95;_L96: .pragma "nounroll";add.s32 _r546,_r546,1;setp.eq.b32 _p180,_r547,26;selp.b32 _r312,0,_r547,_p180;setp.eq.b32 _p181,_r546,_r312;selp.b32 _r311,1,0,_p181;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r311,0; setp.ne.u32 part,_r464,0;@part barrier.red.popc.u32 _r310,_r465,_r464,vote; @!part barrier.red.popc.u32 _r310,0,vote; }setp.eq.b32 _p182,_r310,0;
-@_p182 bra _L96;setp.gt.u32 _p183,_r546,25;selp.b32 _r547,24,_r546,_p183;_L95: setp.ne.b32 _p184,_r547,26;@_p184 bra _L5;setp.eq.b32 _p185,_r462,0;@_p185 bra _L97;mov.b32 _r314,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r314,0; setp.ne.u32 part,_r464,0;@part barrier.red.popc.u32 _r313,_r465,_r464,vote; @!part barrier.red.popc.u32 _r313,0,vote; }bra.uni _L98;_L97:
+selp.b32 _r45,24,_r288,_p158;setp.eq.b32 _p159,_r45,0;@_p159 bra _L90;mov.b32 _r490,7;setp.eq.b32 _p160,_r45,10;@_p160 bra _L91;setp.ne.b32 _p161,_r45,6;@_p161 bra _L92;bra.uni _L91;_L92:
+mov.b32 _r490,_r45;bra.uni _L91;_L90: mov.b32 _r490,26;_L91: setp.eq.b32 _p162,_r490,26;selp.b32 _r492,0,_r490,_p162;_L89: @_p67 bra _L93;bar.warp.sync _r485;setp.eq.b32 _p163,_r485,0;
+mov.b32 _r491,32;@_p163 bra _L94;add.s32 _r289,_r485,-1;not.b32 _r290,_r485;and.b32 _r291,_r290,_r289;popc.b32 _r491,_r291;_L94: shfl.sync.idx.b32 _r46,_r492,_r491,31,_r485;mov.b32 _r492,_r46;_L93:
+setp.gt.u32 _p164,_r492,25;selp.b32 _r292,24,_r492,_p164;setp.eq.b32 _p165,_r292,0;selp.b32 _r548,26,_r292,_p165;bra.uni _L22;_L19: mov.b32 _r547,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r547,0; setp.ne.u32 part,_r465,0;@part barrier.red.popc.u32 _r307,_r466,_r465,vote; @!part barrier.red.popc.u32 _r307,0,vote; }setp.ne.b32 _p178,_r548,26;
+selp.b32 _r309,1,0,_p178;{ .reg .pred vote,part; setp.ne.u32 vote,_r309,0; setp.ne.u32 part,_r465,0;@part barrier.red.popc.u32 _r308,_r466,_r465,vote; @!part barrier.red.popc.u32 _r308,0,vote; }
+setp.eq.b32 _p179,_r308,0;@_p179 bra _L95;_L96: .pragma "nounroll";add.s32 _r547,_r547,1;setp.eq.b32 _p180,_r548,26;selp.b32 _r312,0,_r548,_p180;setp.eq.b32 _p181,_r547,_r312;selp.b32 _r311,1,0,_p181;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r311,0; setp.ne.u32 part,_r465,0;@part barrier.red.popc.u32 _r310,_r466,_r465,vote; @!part barrier.red.popc.u32 _r310,0,vote; }setp.eq.b32 _p182,_r310,0;
+@_p182 bra _L96;setp.gt.u32 _p183,_r547,25;selp.b32 _r548,24,_r547,_p183;_L95: setp.ne.b32 _p184,_r548,26;@_p184 bra _L5;setp.eq.b32 _p185,_r463,0;@_p185 bra _L97;mov.b32 _r314,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r314,0; setp.ne.u32 part,_r465,0;@part barrier.red.popc.u32 _r313,_r466,_r465,vote; @!part barrier.red.popc.u32 _r313,0,vote; }bra.uni _L98;_L97:
 ld.b32 _r315,[_d35+32];ld.b64 _d194,[_d35+24];ld.relaxed.gpu.global.v2.u64 {_d192,_d193},[_d194];add.s64 _d197,_d194,16;ld.relaxed.gpu.global.v2.u64 {_d195,_d196},[_d197];add.s64 _d200,_d194,32;
-ld.relaxed.gpu.global.v2.u64 {_d198,_d199},[_d200];shr.u64 _d201,_d196,40;cvt.u32.u64 _r316,_d201;setp.ne.b32 _p186,_r316,_r315;mov.b32 _r478,2;@_p186 bra _L99;add.s64 _d1,_d195,_d264;
+ld.relaxed.gpu.global.v2.u64 {_d198,_d199},[_d200];shr.u64 _d201,_d196,40;cvt.u32.u64 _r316,_d201;setp.ne.b32 _p186,_r316,_r315;mov.b32 _r479,2;@_p186 bra _L99;add.s64 _d1,_d195,_d264;
 add.s64 _d203,_d1,384;ld.relaxed.gpu.global.u64 _d202,[_d203];{ .reg .b32 tmp; mov.b64 {tmp,_r317},_d202; }setp.gt.u64 _p187,_d202,111669149695;selp.b32 _r5,24,_r317,_p187;setp.eq.b32 _p188,_r5,0;
-@_p188 bra _L100;mov.b32 _r478,7;setp.eq.b32 _p189,_r5,10;@_p189 bra _L101;setp.ne.b32 _p190,_r5,6;@_p190 bra _L102;bra.uni _L101;_L102: mov.b32 _r478,_r5;bra.uni _L101;_L100: mov.b32 _r478,26;_L101:
-setp.eq.b32 _p191,_r478,26;@_p191 bra _L103;bra.uni _L99;_L103: setp.ne.b32 _p192,_r84,0;mov.b32 _r478,26;@_p192 bra _L99;bra.uni _L104;_L99: mov.b32 _r447,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r447,0; setp.ne.u32 part,_r464,0;@part barrier.red.popc.u32 _r446,_r465,_r464,vote; @!part barrier.red.popc.u32 _r446,0,vote; }setp.eq.b32 _p245,_r478,26;
-selp.b32 _r448,0,_r478,_p245;st.shared.u32 [_r463],_r448;_L98: mov.b32 _r450,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r450,0; setp.ne.u32 part,_r464,0;
-@part barrier.red.popc.u32 _r449,_r465,_r464,vote; @!part barrier.red.popc.u32 _r449,0,vote; }ld.shared.u32 _r451,[_r463];{ .reg .pred vote,part; setp.ne.u32 vote,_r450,0; setp.ne.u32 part,_r464,0;
-@part barrier.red.popc.u32 _r452,_r465,_r464,vote; @!part barrier.red.popc.u32 _r452,0,vote; }setp.gt.u32 _p246,_r451,25;selp.b32 _r453,24,_r451,_p246;setp.eq.b32 _p247,_r453,0;
-selp.b32 _r547,26,_r453,_p247;_L5: setp.eq.b32 _p248,_r547,26;selp.b32 _r454,0,_r547,_p248;mov.b32 _v0,_r454;bra _end;_L104: ld.relaxed.gpu.global.u64 _d204,[_d1];and.b64 _d205,_d204,4294967288;
-setp.eq.b64 _p193,_d205,0;@_p193 bra _L99;ld.b64 _d2,[_d1+136];ld.v2.b64 {_d3,_d4},[_d1+144];ld.v4.b32 {_r6,_r7,_r8,_r318},[_d1+160];mov.b64 _d207,2;atom.release.gpu.global.or.b64 _d206,[_d1],_d207;
-and.b64 _d208,_d206,2;setp.ne.b64 _p194,_d208,0;@_p194 bra _L99;and.b64 _d209,_d206,1;setp.ne.b64 _p195,_d209,0;not.pred _p196,_p195;@_p196 bra _L105;mov.u64 _d265,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d210,[_d1];and.b64 _d211,_d210,1;setp.ne.b64 _p197,_d211,0;not.pred _p198,_p197;@_p198 bra _L105;bra.uni _L106;_L105: mov.b64 _d223,3;
-atom.acquire.gpu.global.xor.b64 _d222,[_d1],_d223;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d222; }cvt.u32.u64 _r321,_d222;shr.u32 _r322,_r321,3;sub.s32 _r10,_r9,_r322;shr.u64 _d224,_d222,2;
-and.b64 _d225,_d224,1;setp.ne.b64 _p209,_d225,0;setp.eq.b32 _p210,_r322,0;or.pred _p211,_p209,_p210;mov.b32 _r471,_r10;@_p211 bra _L107;bra.uni _L108;_L107: setp.eq.b32 _p242,_r471,_r10;
-@_p242 bra _L109;and.b32 _r30,_r8,1;setp.eq.b32 _p243,_r30,0;@_p243 bra _L110;bra.uni _L111;_L110: fence.acq_rel.gpu;bra.uni _L112;_L113: setp.eq.b32 _p240,_r468,0;@_p240 bra _L107;
-add.s32 _r471,_r468,_r471;sub.s32 _r469,_r471,_r9;_L114: setp.lt.s32 _p241,_r469,0;@_p241 bra _L108;bra.uni _L107;_L108: .pragma "nounroll";add.s32 _r12,_r6,-1;and.b32 _r323,_r471,_r12;
-shr.u32 _r324,_r323,5;mul.wide.u32 _d242,_r324,8;add.s64 _d227,_d2,_d242;ld.relaxed.gpu.global.u64 _d226,[_d227];add.s32 _r325,_r471,32;and.b32 _r326,_r325,_r12;shr.u32 _r327,_r326,5;
-mul.wide.u32 _d243,_r327,8;add.s64 _d229,_d2,_d243;ld.relaxed.gpu.global.u64 _d228,[_d229];add.s32 _r328,_r471,64;and.b32 _r329,_r328,_r12;shr.u32 _r330,_r329,5;mul.wide.u32 _d244,_r330,8;
-add.s64 _d231,_d2,_d244;ld.relaxed.gpu.global.u64 _d230,[_d231];add.s32 _r331,_r471,96;and.b32 _r332,_r331,_r12;shr.u32 _r333,_r332,5;mul.wide.u32 _d245,_r333,8;add.s64 _d233,_d2,_d245;
-ld.relaxed.gpu.global.u64 _d232,[_d233];add.s32 _r334,_r471,128;and.b32 _r335,_r334,_r12;shr.u32 _r336,_r335,5;mul.wide.u32 _d246,_r336,8;add.s64 _d235,_d2,_d246;
-ld.relaxed.gpu.global.u64 _d234,[_d235];add.s32 _r337,_r471,160;and.b32 _r338,_r337,_r12;shr.u32 _r339,_r338,5;mul.wide.u32 _d247,_r339,8;add.s64 _d237,_d2,_d247;
-ld.relaxed.gpu.global.u64 _d236,[_d237];add.s32 _r340,_r471,192;and.b32 _r341,_r340,_r12;shr.u32 _r342,_r341,5;mul.wide.u32 _d248,_r342,8;add.s64 _d239,_d2,_d248;
-ld.relaxed.gpu.global.u64 _d238,[_d239];add.s32 _r343,_r471,224;and.b32 _r344,_r343,_r12;shr.u32 _r345,_r344,5;mul.wide.u32 _d249,_r345,8;add.s64 _d241,_d2,_d249;
-ld.relaxed.gpu.global.u64 _d240,[_d241];cvt.u32.u64 _r346,_d226;max.u32 _r20,_r6,32;and.b32 _r347,_r471,_r20;setp.ne.b32 _p212,_r347,0;selp.b32 _r348,-1,0,_p212;xor.b32 _r349,_r346,_r348;
-and.b32 _r350,_r471,31;shr.u32 _r351,_r349,_r350;not.b32 _r21,_r351;setp.eq.b32 _p213,_r21,0;mov.b32 _r467,32;@_p213 bra _L115;add.s32 _r352,_r21,-1;not.b32 _r353,_r21;and.b32 _r354,_r353,_r352;
-popc.b32 _r467,_r354;_L115: and.b32 _r19,_r471,-32;add.s32 _r471,_r467,_r471;sub.s32 _r355,_r471,_r19;add.s32 _r356,_r355,-32;setp.lt.s32 _p214,_r356,0;@_p214 bra _L116;cvt.u32.u64 _r357,_d228;
-and.b32 _r358,_r471,_r20;setp.ne.b32 _p215,_r358,0;selp.b32 _r359,-1,0,_p215;xor.b32 _r360,_r357,_r359;and.b32 _r361,_r471,31;shr.u32 _r362,_r360,_r361;not.b32 _r23,_r362;setp.eq.b32 _p216,_r23,0;
-mov.b32 _r470,32;@_p216 bra _L117;add.s32 _r363,_r23,-1;not.b32 _r364,_r23;and.b32 _r365,_r364,_r363;popc.b32 _r470,_r365;_L117: add.s32 _r471,_r470,_r471;_L116: sub.s32 _r366,_r471,_r19;
-add.s32 _r367,_r366,-64;setp.lt.s32 _p217,_r367,0;@_p217 bra _L118;cvt.u32.u64 _r13,_d230;and.b32 _r368,_r471,_r20;setp.ne.b32 _p218,_r368,0;selp.b32 _r369,-1,0,_p218;xor.b32 _r370,_r13,_r369;
-and.b32 _r371,_r471,31;shr.u32 _r372,_r370,_r371;not.b32 _r24,_r372;setp.eq.b32 _p219,_r24,0;mov.b32 _r472,32;@_p219 bra _L119;add.s32 _r373,_r24,-1;not.b32 _r374,_r24;and.b32 _r375,_r374,_r373;
-popc.b32 _r472,_r375;_L119: add.s32 _r471,_r472,_r471;_L118: sub.s32 _r376,_r471,_r19;add.s32 _r377,_r376,-96;setp.lt.s32 _p220,_r377,0;@_p220 bra _L120;cvt.u32.u64 _r14,_d232;
-and.b32 _r378,_r471,_r20;setp.ne.b32 _p221,_r378,0;selp.b32 _r379,-1,0,_p221;xor.b32 _r380,_r14,_r379;and.b32 _r381,_r471,31;shr.u32 _r382,_r380,_r381;not.b32 _r25,_r382;setp.eq.b32 _p222,_r25,0;
-mov.b32 _r473,32;@_p222 bra _L121;add.s32 _r383,_r25,-1;not.b32 _r384,_r25;and.b32 _r385,_r384,_r383;popc.b32 _r473,_r385;_L121: add.s32 _r471,_r473,_r471;_L120: sub.s32 _r386,_r471,_r19;
-add.s32 _r387,_r386,-128;setp.lt.s32 _p223,_r387,0;@_p223 bra _L122;cvt.u32.u64 _r15,_d234;and.b32 _r388,_r471,_r20;setp.ne.b32 _p224,_r388,0;selp.b32 _r389,-1,0,_p224;xor.b32 _r390,_r15,_r389;
-and.b32 _r391,_r471,31;shr.u32 _r392,_r390,_r391;not.b32 _r26,_r392;setp.eq.b32 _p225,_r26,0;mov.b32 _r474,32;@_p225 bra _L123;add.s32 _r393,_r26,-1;not.b32 _r394,_r26;and.b32 _r395,_r394,_r393;
-popc.b32 _r474,_r395;_L123: add.s32 _r471,_r474,_r471;_L122: sub.s32 _r396,_r471,_r19;add.s32 _r397,_r396,-160;setp.lt.s32 _p226,_r397,0;@_p226 bra _L124;cvt.u32.u64 _r16,_d236;
-and.b32 _r398,_r471,_r20;setp.ne.b32 _p227,_r398,0;selp.b32 _r399,-1,0,_p227;xor.b32 _r400,_r16,_r399;and.b32 _r401,_r471,31;shr.u32 _r402,_r400,_r401;not.b32 _r27,_r402;setp.eq.b32 _p228,_r27,0;
-mov.b32 _r475,32;@_p228 bra _L125;add.s32 _r403,_r27,-1;not.b32 _r404,_r27;and.b32 _r405,_r404,_r403;popc.b32 _r475,_r405;_L125: add.s32 _r471,_r475,_r471;_L124: sub.s32 _r406,_r471,_r19;
-add.s32 _r407,_r406,-192;setp.lt.s32 _p229,_r407,0;@_p229 bra _L126;cvt.u32.u64 _r17,_d238;and.b32 _r408,_r471,_r20;setp.ne.b32 _p230,_r408,0;selp.b32 _r409,-1,0,_p230;xor.b32 _r410,_r17,_r409;
-and.b32 _r411,_r471,31;shr.u32 _r412,_r410,_r411;not.b32 _r28,_r412;setp.eq.b32 _p231,_r28,0;mov.b32 _r476,32;@_p231 bra _L127;add.s32 _r413,_r28,-1;not.b32 _r414,_r28;and.b32 _r415,_r414,_r413;
-popc.b32 _r476,_r415;_L127: add.s32 _r471,_r476,_r471;_L126: sub.s32 _r416,_r471,_r19;add.s32 _r417,_r416,-224;setp.lt.s32 _p232,_r417,0;@_p232 bra _L128;cvt.u32.u64 _r18,_d240;
-and.b32 _r418,_r471,_r20;setp.ne.b32 _p233,_r418,0;selp.b32 _r419,-1,0,_p233;xor.b32 _r420,_r18,_r419;and.b32 _r421,_r471,31;shr.u32 _r422,_r420,_r421;not.b32 _r29,_r422;setp.eq.b32 _p234,_r29,0;
-mov.b32 _r477,32;@_p234 bra _L129;add.s32 _r423,_r29,-1;not.b32 _r424,_r29;and.b32 _r425,_r424,_r423;popc.b32 _r477,_r425;_L129: add.s32 _r471,_r477,_r471;_L128: add.s32 _r426,_r19,256;
-setp.ne.b32 _p235,_r471,_r426;sub.s32 _r469,_r471,_r9;setp.lt.s32 _p236,_r469,0;and.pred _p237,_p235,_p236;@_p237 bra _L130;bra.uni _L114;_L130: and.b32 _r427,_r471,31;or.b32 _r428,_r427,32;
-mov.b64 _d253,1;shl.b64 _d252,_d253,_r428;and.b32 _r429,_r471,_r12;shr.u32 _r430,_r429,5;mul.wide.u32 _d254,_r430,8;add.s64 _d251,_d2,_d254;atom.relaxed.gpu.global.or.b64 _d250,[_d251],_d252;
-and.b32 _r431,_r471,_r20;setp.ne.b32 _p238,_r431,0;cvt.u32.u64 _r432,_d250;selp.b32 _r433,-1,0,_p238;xor.b32 _r434,_r432,_r433;shr.u32 _r435,_r434,_r427;not.b32 _r22,_r435;setp.eq.b32 _p239,_r22,0;
-mov.b32 _r468,32;@_p239 bra _L113;add.s32 _r436,_r22,-1;not.b32 _r437,_r22;and.b32 _r438,_r437,_r436;popc.b32 _r468,_r438;bra.uni _L113;_L106: mov.b32 _r466,0;bra.uni _L131;_L132:
+@_p188 bra _L100;mov.b32 _r479,7;setp.eq.b32 _p189,_r5,10;@_p189 bra _L101;setp.ne.b32 _p190,_r5,6;@_p190 bra _L102;bra.uni _L101;_L102: mov.b32 _r479,_r5;bra.uni _L101;_L100: mov.b32 _r479,26;_L101:
+setp.eq.b32 _p191,_r479,26;@_p191 bra _L103;bra.uni _L99;_L103: setp.ne.b32 _p192,_r84,0;mov.b32 _r479,26;@_p192 bra _L99;bra.uni _L104;_L99: mov.b32 _r447,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r447,0; setp.ne.u32 part,_r465,0;@part barrier.red.popc.u32 _r446,_r466,_r465,vote; @!part barrier.red.popc.u32 _r446,0,vote; }setp.eq.b32 _p245,_r479,26;
+selp.b32 _r448,0,_r479,_p245;st.shared.u32 [_r464],_r448;_L98: selp.b32 _r450,1,0,_p185;{ .reg .pred vote,part; setp.ne.u32 vote,_r450,0; setp.ne.u32 part,_r465,0;
+@part barrier.red.popc.u32 _r449,_r466,_r465,vote; @!part barrier.red.popc.u32 _r449,0,vote; }ld.shared.u32 _r451,[_r464];mov.b32 _r453,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r453,0; setp.ne.u32 part,_r465,0;@part barrier.red.popc.u32 _r452,_r466,_r465,vote; @!part barrier.red.popc.u32 _r452,0,vote; }setp.gt.u32 _p246,_r451,25;
+selp.b32 _r454,24,_r451,_p246;setp.eq.b32 _p247,_r454,0;selp.b32 _r548,26,_r454,_p247;_L5: setp.eq.b32 _p248,_r548,26;selp.b32 _r455,0,_r548,_p248;mov.b32 _v0,_r455;bra _end;_L104:
+ld.relaxed.gpu.global.u64 _d204,[_d1];and.b64 _d205,_d204,4294967288;setp.eq.b64 _p193,_d205,0;@_p193 bra _L99;ld.b64 _d2,[_d1+136];ld.v2.b64 {_d3,_d4},[_d1+144];
+ld.v4.b32 {_r6,_r7,_r8,_r318},[_d1+160];mov.b64 _d207,2;atom.release.gpu.global.or.b64 _d206,[_d1],_d207;and.b64 _d208,_d206,2;setp.ne.b64 _p194,_d208,0;@_p194 bra _L99;and.b64 _d209,_d206,1;
+setp.ne.b64 _p195,_d209,0;not.pred _p196,_p195;@_p196 bra _L105;mov.u64 _d265,%%globaltimer;ld.relaxed.gpu.global.u64 _d210,[_d1];and.b64 _d211,_d210,1;setp.ne.b64 _p197,_d211,0;not.pred _p198,_p197;
+@_p198 bra _L105;bra.uni _L106;_L105: mov.b64 _d223,3;atom.acquire.gpu.global.xor.b64 _d222,[_d1],_d223;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d222; }cvt.u32.u64 _r321,_d222;shr.u32 _r322,_r321,3;
+sub.s32 _r10,_r9,_r322;shr.u64 _d224,_d222,2;and.b64 _d225,_d224,1;setp.ne.b64 _p209,_d225,0;setp.eq.b32 _p210,_r322,0;or.pred _p211,_p209,_p210;mov.b32 _r472,_r10;@_p211 bra _L107;bra.uni _L108;
+_L107: setp.eq.b32 _p242,_r472,_r10;@_p242 bra _L109;and.b32 _r30,_r8,1;setp.eq.b32 _p243,_r30,0;@_p243 bra _L110;bra.uni _L111;_L110: fence.acq_rel.gpu;bra.uni _L112;_L113: setp.eq.b32 _p240,_r469,0;
+@_p240 bra _L107;add.s32 _r472,_r469,_r472;sub.s32 _r470,_r472,_r9;_L114: setp.lt.s32 _p241,_r470,0;@_p241 bra _L108;bra.uni _L107;_L108: .pragma "nounroll";add.s32 _r12,_r6,-1;
+and.b32 _r323,_r472,_r12;shr.u32 _r324,_r323,5;mul.wide.u32 _d242,_r324,8;add.s64 _d227,_d2,_d242;ld.relaxed.gpu.global.u64 _d226,[_d227];add.s32 _r325,_r472,32;and.b32 _r326,_r325,_r12;
+shr.u32 _r327,_r326,5;mul.wide.u32 _d243,_r327,8;add.s64 _d229,_d2,_d243;ld.relaxed.gpu.global.u64 _d228,[_d229];add.s32 _r328,_r472,64;and.b32 _r329,_r328,_r12;shr.u32 _r330,_r329,5;
+mul.wide.u32 _d244,_r330,8;add.s64 _d231,_d2,_d244;ld.relaxed.gpu.global.u64 _d230,[_d231];add.s32 _r331,_r472,96;and.b32 _r332,_r331,_r12;shr.u32 _r333,_r332,5;mul.wide.u32 _d245,_r333,8;
+add.s64 _d233,_d2,_d245;ld.relaxed.gpu.global.u64 _d232,[_d233];add.s32 _r334,_r472,128;and.b32 _r335,_r334,_r12;shr.u32 _r336,_r335,5;mul.wide.u32 _d246,_r336,8;add.s64 _d235,_d2,_d246;
+ld.relaxed.gpu.global.u64 _d234,[_d235];add.s32 _r337,_r472,160;and.b32 _r338,_r337,_r12;shr.u32 _r339,_r338,5;mul.wide.u32 _d247,_r339,8;add.s64 _d237,_d2,_d247;
+ld.relaxed.gpu.global.u64 _d236,[_d237];add.s32 _r340,_r472,192;and.b32 _r341,_r340,_r12;shr.u32 _r342,_r341,5;mul.wide.u32 _d248,_r342,8;add.s64 _d239,_d2,_d248;
+ld.relaxed.gpu.global.u64 _d238,[_d239];add.s32 _r343,_r472,224;and.b32 _r344,_r343,_r12;shr.u32 _r345,_r344,5;mul.wide.u32 _d249,_r345,8;add.s64 _d241,_d2,_d249;
+ld.relaxed.gpu.global.u64 _d240,[_d241];cvt.u32.u64 _r346,_d226;max.u32 _r20,_r6,32;and.b32 _r347,_r472,_r20;setp.ne.b32 _p212,_r347,0;selp.b32 _r348,-1,0,_p212;xor.b32 _r349,_r346,_r348;
+and.b32 _r350,_r472,31;shr.u32 _r351,_r349,_r350;not.b32 _r21,_r351;setp.eq.b32 _p213,_r21,0;mov.b32 _r468,32;@_p213 bra _L115;add.s32 _r352,_r21,-1;not.b32 _r353,_r21;and.b32 _r354,_r353,_r352;
+popc.b32 _r468,_r354;_L115: and.b32 _r19,_r472,-32;add.s32 _r472,_r468,_r472;sub.s32 _r355,_r472,_r19;add.s32 _r356,_r355,-32;setp.lt.s32 _p214,_r356,0;@_p214 bra _L116;cvt.u32.u64 _r357,_d228;
+and.b32 _r358,_r472,_r20;setp.ne.b32 _p215,_r358,0;selp.b32 _r359,-1,0,_p215;xor.b32 _r360,_r357,_r359;and.b32 _r361,_r472,31;shr.u32 _r362,_r360,_r361;not.b32 _r23,_r362;setp.eq.b32 _p216,_r23,0;
+mov.b32 _r471,32;@_p216 bra _L117;add.s32 _r363,_r23,-1;not.b32 _r364,_r23;and.b32 _r365,_r364,_r363;popc.b32 _r471,_r365;_L117: add.s32 _r472,_r471,_r472;_L116: sub.s32 _r366,_r472,_r19;
+add.s32 _r367,_r366,-64;setp.lt.s32 _p217,_r367,0;@_p217 bra _L118;cvt.u32.u64 _r13,_d230;and.b32 _r368,_r472,_r20;setp.ne.b32 _p218,_r368,0;selp.b32 _r369,-1,0,_p218;xor.b32 _r370,_r13,_r369;
+and.b32 _r371,_r472,31;shr.u32 _r372,_r370,_r371;not.b32 _r24,_r372;setp.eq.b32 _p219,_r24,0;mov.b32 _r473,32;@_p219 bra _L119;add.s32 _r373,_r24,-1;not.b32 _r374,_r24;and.b32 _r375,_r374,_r373;
+popc.b32 _r473,_r375;_L119: add.s32 _r472,_r473,_r472;_L118: sub.s32 _r376,_r472,_r19;add.s32 _r377,_r376,-96;setp.lt.s32 _p220,_r377,0;@_p220 bra _L120;cvt.u32.u64 _r14,_d232;
+and.b32 _r378,_r472,_r20;setp.ne.b32 _p221,_r378,0;selp.b32 _r379,-1,0,_p221;xor.b32 _r380,_r14,_r379;and.b32 _r381,_r472,31;shr.u32 _r382,_r380,_r381;not.b32 _r25,_r382;setp.eq.b32 _p222,_r25,0;
+mov.b32 _r474,32;@_p222 bra _L121;add.s32 _r383,_r25,-1;not.b32 _r384,_r25;and.b32 _r385,_r384,_r383;popc.b32 _r474,_r385;_L121: add.s32 _r472,_r474,_r472;_L120: sub.s32 _r386,_r472,_r19;
+add.s32 _r387,_r386,-128;setp.lt.s32 _p223,_r387,0;@_p223 bra _L122;cvt.u32.u64 _r15,_d234;and.b32 _r388,_r472,_r20;setp.ne.b32 _p224,_r388,0;selp.b32 _r389,-1,0,_p224;xor.b32 _r390,_r15,_r389;
+and.b32 _r391,_r472,31;shr.u32 _r392,_r390,_r391;not.b32 _r26,_r392;setp.eq.b32 _p225,_r26,0;mov.b32 _r475,32;@_p225 bra _L123;add.s32 _r393,_r26,-1;not.b32 _r394,_r26;and.b32 _r395,_r394,_r393;
+popc.b32 _r475,_r395;_L123: add.s32 _r472,_r475,_r472;_L122: sub.s32 _r396,_r472,_r19;add.s32 _r397,_r396,-160;setp.lt.s32 _p226,_r397,0;@_p226 bra _L124;cvt.u32.u64 _r16,_d236;
+and.b32 _r398,_r472,_r20;setp.ne.b32 _p227,_r398,0;selp.b32 _r399,-1,0,_p227;xor.b32 _r400,_r16,_r399;and.b32 _r401,_r472,31;shr.u32 _r402,_r400,_r401;not.b32 _r27,_r402;setp.eq.b32 _p228,_r27,0;
+mov.b32 _r476,32;@_p228 bra _L125;add.s32 _r403,_r27,-1;not.b32 _r404,_r27;and.b32 _r405,_r404,_r403;popc.b32 _r476,_r405;_L125: add.s32 _r472,_r476,_r472;_L124: sub.s32 _r406,_r472,_r19;
+add.s32 _r407,_r406,-192;setp.lt.s32 _p229,_r407,0;@_p229 bra _L126;cvt.u32.u64 _r17,_d238;and.b32 _r408,_r472,_r20;setp.ne.b32 _p230,_r408,0;selp.b32 _r409,-1,0,_p230;xor.b32 _r410,_r17,_r409;
+and.b32 _r411,_r472,31;shr.u32 _r412,_r410,_r411;not.b32 _r28,_r412;setp.eq.b32 _p231,_r28,0;mov.b32 _r477,32;@_p231 bra _L127;add.s32 _r413,_r28,-1;not.b32 _r414,_r28;and.b32 _r415,_r414,_r413;
+popc.b32 _r477,_r415;_L127: add.s32 _r472,_r477,_r472;_L126: sub.s32 _r416,_r472,_r19;add.s32 _r417,_r416,-224;setp.lt.s32 _p232,_r417,0;@_p232 bra _L128;cvt.u32.u64 _r18,_d240;
+and.b32 _r418,_r472,_r20;setp.ne.b32 _p233,_r418,0;selp.b32 _r419,-1,0,_p233;xor.b32 _r420,_r18,_r419;and.b32 _r421,_r472,31;shr.u32 _r422,_r420,_r421;not.b32 _r29,_r422;setp.eq.b32 _p234,_r29,0;
+mov.b32 _r478,32;@_p234 bra _L129;add.s32 _r423,_r29,-1;not.b32 _r424,_r29;and.b32 _r425,_r424,_r423;popc.b32 _r478,_r425;_L129: add.s32 _r472,_r478,_r472;_L128: add.s32 _r426,_r19,256;
+setp.ne.b32 _p235,_r472,_r426;sub.s32 _r470,_r472,_r9;setp.lt.s32 _p236,_r470,0;and.pred _p237,_p235,_p236;@_p237 bra _L130;bra.uni _L114;_L130: and.b32 _r427,_r472,31;or.b32 _r428,_r427,32;
+mov.b64 _d253,1;shl.b64 _d252,_d253,_r428;and.b32 _r429,_r472,_r12;shr.u32 _r430,_r429,5;mul.wide.u32 _d254,_r430,8;add.s64 _d251,_d2,_d254;atom.relaxed.gpu.global.or.b64 _d250,[_d251],_d252;
+and.b32 _r431,_r472,_r20;setp.ne.b32 _p238,_r431,0;cvt.u32.u64 _r432,_d250;selp.b32 _r433,-1,0,_p238;xor.b32 _r434,_r432,_r433;shr.u32 _r435,_r434,_r427;not.b32 _r22,_r435;setp.eq.b32 _p239,_r22,0;
+mov.b32 _r469,32;@_p239 bra _L113;add.s32 _r436,_r22,-1;not.b32 _r437,_r22;and.b32 _r438,_r437,_r436;popc.b32 _r469,_r438;bra.uni _L113;_L106: mov.b32 _r467,0;bra.uni _L131;_L132:
 ld.relaxed.gpu.global.u64 _d217,[_d1];and.b64 _d218,_d217,1;setp.ne.b64 _p202,_d218,0;not.pred _p203,_p202;@_p203 bra _L105;_L131: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d265;
-ld.b64 _d212,[_d1+192];ld.b64 _d213,[_d212];shr.u64 _d214,_d213,3;setp.le.u64 _p199,_d6,_d214;@_p199 bra _L133;add.s32 _r466,_r466,1;setp.eq.b32 _p200,_r466,8;mov.b64 _d265,_d5;@_p200 bra _L134;_L133:
+ld.b64 _d212,[_d1+192];ld.b64 _d213,[_d212];shr.u64 _d214,_d213,3;setp.le.u64 _p199,_d6,_d214;@_p199 bra _L133;add.s32 _r467,_r467,1;setp.eq.b32 _p200,_r467,8;mov.b64 _d265,_d5;@_p200 bra _L134;_L133:
 setp.gt.u64 _p201,_d6,32000;@_p201 bra _L135;bra.uni _L132;_L135: shr.u64 _d215,_d6,7;min.u64 _d216,_d215,4000;cvt.u32.u64 _r319,_d216;nanosleep.u32 _r319;bra.uni _L132;_L111: fence.acq_rel.sys;_L112:
-and.b32 _r440,_r471,65535;prmt.b32 _r439,_r440,0,0x123U;st.relaxed.sys.global.u32 [_d3],_r439;setp.eq.b64 _p244,_d4,0;@_p244 bra _L109;@_p243 bra _L136;bra.uni _L137;_L136: fence.acq_rel.gpu;
+and.b32 _r440,_r472,65535;prmt.b32 _r439,_r440,0,0x123U;st.relaxed.sys.global.u32 [_d3],_r439;setp.eq.b64 _p244,_d4,0;@_p244 bra _L109;@_p243 bra _L136;bra.uni _L137;_L136: fence.acq_rel.gpu;
 bra.uni _L138;_L137: fence.acq_rel.sys;_L138: shr.u32 _r441,_r439,8;prmt.b32 _r442,_r7,0,0x123U;shr.u32 _r443,_r442,8;cvt.u64.u32 _d256,_r443;shl.b64 _d257,_d256,32;cvt.u64.u32 _d258,_r441;
-or.b64 _d255,_d257,_d258;st.mmio.relaxed.sys.global.u64 [_d4],_d255;_L109: sub.s32 _r445,_r471,_r10;mul.wide.u32 _d261,_r445,8;not.b64 _d262,_d261;mov.u32 _r444,%%lanemask_lt; shr.u32 _r444,_r444,31;
+or.b64 _d255,_d257,_d258;st.mmio.relaxed.sys.global.u64 [_d4],_d255;_L109: sub.s32 _r445,_r472,_r10;mul.wide.u32 _d261,_r445,8;not.b64 _d262,_d261;mov.u32 _r444,%%lanemask_lt; shr.u32 _r444,_r444,31;
 cvt.u64.u32 _d263,_r444;or.b64 _d260,_d263,_d262;atom.release.gpu.global.add.u64 _d259,[_d1],_d260;bra.uni _L99;_L134: ld.relaxed.gpu.global.u64 _d266,[_d203];_L139: .pragma "nounroll";
-shr.u64 _d7,_d266,32;setp.ne.b64 _p204,_d7,0;@_p204 bra _L140;or.b64 _d219,_d266,25769803776;atom.release.gpu.global.cas.b64 _d8,[_d203],_d266,_d219;setp.eq.b64 _p208,_d8,_d266;mov.b32 _r478,6;
-mov.b64 _d266,_d8;@_p208 bra _L141;bra.uni _L139;_L140: cvt.u32.u64 _r320,_d7;setp.gt.u64 _p205,_d266,111669149695;selp.b32 _r11,24,_r320,_p205;mov.b32 _r478,7;setp.eq.b32 _p206,_r11,6;
-@_p206 bra _L141;setp.eq.b32 _p207,_r11,10;@_p207 bra _L141;mov.b32 _r478,_r11;_L141: mov.b64 _d221,4;atom.relaxed.gpu.global.or.b64 _d220,[_d1],_d221;bra.uni _L99;_end: mov.b32 %0,_v0;})ptx"
+shr.u64 _d7,_d266,32;setp.ne.b64 _p204,_d7,0;@_p204 bra _L140;or.b64 _d219,_d266,25769803776;atom.release.gpu.global.cas.b64 _d8,[_d203],_d266,_d219;setp.eq.b64 _p208,_d8,_d266;mov.b32 _r479,6;
+mov.b64 _d266,_d8;@_p208 bra _L141;bra.uni _L139;_L140: cvt.u32.u64 _r320,_d7;setp.gt.u64 _p205,_d266,111669149695;selp.b32 _r11,24,_r320,_p205;mov.b32 _r479,7;setp.eq.b32 _p206,_r11,6;
+@_p206 bra _L141;setp.eq.b32 _p207,_r11,10;@_p207 bra _L141;mov.b32 _r479,_r11;_L141: mov.b64 _d221,4;atom.relaxed.gpu.global.or.b64 _d220,[_d1],_d221;bra.uni _L99;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"((unsigned long long)elements), "r"((unsigned)count), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -2296,25 +2297,25 @@ mov.b64 _d301,4;atom.relaxed.gpu.global.or.b64 _d300,[_d26],_d301;bra.uni _L149;
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_strided_block(peal_remote_t dst, uint64_t dst_offset, uint64_t dst_stride, peal_local_t src, uint64_t src_offset, uint64_t src_stride, uint64_t bytes, uint32_t count, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<293>;.reg .b32 _r<637>;.reg .b64 _d<377>;mov.b32 _r119,%12;mov.b64 _d281,%1;mov.b64 _d1,%2;mov.b64 _d2,%5;mov.b64 _d3,%6;mov.u32 _r120,%14;setp.ne.b32 _p8,_r120,0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<295>;.reg .b32 _r<639>;.reg .b64 _d<377>;mov.b32 _r119,%12;mov.b64 _d281,%1;mov.b64 _d1,%2;mov.b64 _d2,%5;mov.b64 _d3,%6;mov.u32 _r120,%14;setp.ne.b32 _p8,_r120,0;
 mov.u32 _r121,%%ntid.x;mov.u32 _r122,%%ntid.y;mov.u32 _r123,%%tid.z;mov.u32 _r124,%%tid.y;mad.lo.s32 _r127,_r123,_r122,_r124;mov.u32 _r125,%%tid.x;mad.lo.s32 _r1,_r127,_r121,_r125;
 mul.lo.s32 _r128,_r122,_r121;mov.u32 _r126,%%ntid.z;mul.lo.s32 _r2,_r128,_r126;@_p8 bra _L0;bra.uni _L1;_L0: and.b32 _r130,_r1,-128;sub.s32 _r131,_r2,_r130;min.u32 _r4,_r131,128;and.b32 _r132,_r4,31;
-setp.eq.b32 _p9,_r132,0;and.b32 _r133,_r4,224;add.s32 _r134,_r133,32;selp.b32 _r543,_r4,_r134,_p9;shr.u32 _r135,_r1,7;sub.s32 _r544,15,_r135;and.b32 _r541,_r1,127;mov.u32 _r129,%13;
-shl.b32 _r136,_r135,3;add.s32 _r542,_r136,_r129;bra.uni _L2;_L1: mov.b32 _r137,1;mov.b32 _r543,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r137,0; setp.ne.u32 part,_r543,0;
-@part barrier.red.popc.u32 _r4,_r543,_r543,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p10,_r4,_r2;mov.b32 _r541,_r1;@_p10 bra _L3;mov.b32 _r139,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r137,0; vote.sync.ballot.b32 _r138,vote,_r139; }mov.u32 _r140,%%lanemask_lt;and.b32 _r141,_r140,_r138;popc.b32 _r541,_r141;setp.eq.b32 _p11,_r2,0;@_p11 bra _L3;
-shr.u32 _r3,_r1,5;mov.b32 _r144,0;mov.b32 _r539,_r144;mov.b32 _r540,_r144;_L4: .pragma "nounroll";setp.eq.b32 _p12,_r3,_r540;selp.b32 _r143,1,0,_p12;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r143,0; setp.ne.u32 part,_r144,0;@part barrier.red.popc.u32 _r142,_r144,_r144,vote; @!part barrier.red.popc.u32 _r142,0,vote; }setp.lt.u32 _p13,_r540,_r3;
-selp.b32 _r145,_r142,0,_p13;add.s32 _r541,_r145,_r541;add.s32 _r540,_r540,1;add.s32 _r539,_r539,32;setp.lt.u32 _p14,_r539,_r2;@_p14 bra _L4;_L3: mov.u32 _r542,%13;mov.b32 _r544,_r543;_L2:
-mov.b32 _r147,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r147,0; setp.ne.u32 part,_r543,0;@part barrier.red.popc.u32 _r146,_r544,_r543,vote; @!part barrier.red.popc.u32 _r146,0,vote; }
+setp.eq.b32 _p9,_r132,0;and.b32 _r133,_r4,224;add.s32 _r134,_r133,32;selp.b32 _r545,_r4,_r134,_p9;shr.u32 _r135,_r1,7;sub.s32 _r546,15,_r135;and.b32 _r543,_r1,127;mov.u32 _r129,%13;
+shl.b32 _r136,_r135,3;add.s32 _r544,_r136,_r129;bra.uni _L2;_L1: mov.b32 _r137,1;mov.b32 _r545,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r137,0; setp.ne.u32 part,_r545,0;
+@part barrier.red.popc.u32 _r4,_r545,_r545,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p10,_r4,_r2;mov.b32 _r543,_r1;@_p10 bra _L3;mov.b32 _r139,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r137,0; vote.sync.ballot.b32 _r138,vote,_r139; }mov.u32 _r140,%%lanemask_lt;and.b32 _r141,_r140,_r138;popc.b32 _r543,_r141;setp.eq.b32 _p11,_r2,0;@_p11 bra _L3;
+shr.u32 _r3,_r1,5;mov.b32 _r144,0;mov.b32 _r541,_r144;mov.b32 _r542,_r144;_L4: .pragma "nounroll";setp.eq.b32 _p12,_r3,_r542;selp.b32 _r143,1,0,_p12;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r143,0; setp.ne.u32 part,_r144,0;@part barrier.red.popc.u32 _r142,_r144,_r144,vote; @!part barrier.red.popc.u32 _r142,0,vote; }setp.lt.u32 _p13,_r542,_r3;
+selp.b32 _r145,_r142,0,_p13;add.s32 _r543,_r145,_r543;add.s32 _r542,_r542,1;add.s32 _r541,_r541,32;setp.lt.u32 _p14,_r541,_r2;@_p14 bra _L4;_L3: mov.u32 _r544,%13;mov.b32 _r546,_r545;_L2:
+mov.b32 _r147,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r147,0; setp.ne.u32 part,_r545,0;@part barrier.red.popc.u32 _r146,_r546,_r545,vote; @!part barrier.red.popc.u32 _r146,0,vote; }
 shr.u64 _d40,_d1,59;setp.ne.b64 _p15,_d40,5;setp.ne.b64 _p16,_d40,0;selp.b32 _r148,11,1,_p16;selp.b32 _r149,_r148,1,_p15;and.b64 _d41,_d1,-72057594037927936;setp.eq.b64 _p17,_d41,3314649325744685056;
 setp.ne.b64 _p18,_d281,0;and.pred _p1,_p17,_p18;shr.u64 _d42,_d3,59;setp.ne.b64 _p19,_d42,5;setp.ne.b64 _p20,_d42,0;selp.b32 _r150,11,1,_p20;selp.b32 _r151,_r150,1,_p19;
 and.b64 _d43,_d3,-72057594037927936;setp.eq.b64 _p21,_d43,3242591731706757120;setp.ne.b64 _p22,_d2,0;and.pred _p2,_p21,_p22;selp.b32 _r152,26,_r151,_p2;selp.b32 _r5,_r152,_r149,_p1;
-setp.gt.u32 _p23,_r119,1;selp.b32 _r153,1,26,_p23;and.pred _p3,_p1,_p2;selp.b32 _r552,_r153,_r5,_p3;setp.ne.b32 _p24,_r552,26;@_p24 bra _L5;mov.b32 _r12,%10;mov.b64 _d364,%9;mov.b64 _d39,%8;
-mov.b64 _d37,%4;setp.eq.b32 _p25,_r12,0;setp.eq.b64 _p26,_d364,0;or.pred _p4,_p26,_p25;mov.pred _p288,0;mov.b64 _d359,0;mov.b64 _d360,_d359;mov.b32 _r552,0;@_p4 bra _L6;setp.ne.b32 _p27,_r12,1;
-setp.lt.u64 _p28,_d37,_d364;and.pred _p29,_p28,_p27;mov.pred _p288,-1;mov.b32 _r552,1;mov.b64 _d359,0;mov.b64 _d360,0;@_p29 bra _L6;add.s32 _r154,_r12,-1;cvt.u64.u32 _d44,_r154;
+setp.gt.u32 _p23,_r119,1;selp.b32 _r153,1,26,_p23;and.pred _p3,_p1,_p2;selp.b32 _r554,_r153,_r5,_p3;setp.ne.b32 _p24,_r554,26;@_p24 bra _L5;mov.b32 _r12,%10;mov.b64 _d364,%9;mov.b64 _d39,%8;
+mov.b64 _d37,%4;setp.eq.b32 _p25,_r12,0;setp.eq.b64 _p26,_d364,0;or.pred _p4,_p26,_p25;mov.pred _p290,0;mov.b64 _d359,0;mov.b64 _d360,_d359;mov.b32 _r554,0;@_p4 bra _L6;setp.ne.b32 _p27,_r12,1;
+setp.lt.u64 _p28,_d37,_d364;and.pred _p29,_p28,_p27;mov.pred _p290,-1;mov.b32 _r554,1;mov.b64 _d359,0;mov.b64 _d360,0;@_p29 bra _L6;add.s32 _r154,_r12,-1;cvt.u64.u32 _d44,_r154;
 mul.hi.u64 _d45,_d37,_d44;setp.ne.b64 _p30,_d45,0;mul.lo.s64 _d46,_d37,_d44;add.s64 _d360,_d46,_d364;setp.lt.u64 _p31,_d360,_d46;or.pred _p32,_p30,_p31;mul.hi.u64 _d47,_d39,_d44;
-setp.ne.b64 _p33,_d47,0;mul.lo.s64 _d48,_d39,_d44;add.s64 _d359,_d48,_d364;setp.lt.u64 _p34,_d359,_d48;or.pred _p35,_p33,_p34;or.pred _p288,_p35,_p32;mov.b32 _r552,3;_L6: @_p288 bra _L5;
+setp.ne.b64 _p33,_d47,0;mul.lo.s64 _d48,_d39,_d44;add.s64 _d359,_d48,_d364;setp.lt.u64 _p34,_d359,_d48;or.pred _p35,_p33,_p34;or.pred _p290,_p35,_p32;mov.b32 _r554,3;_L6: @_p290 bra _L5;
 mov.b32 _r118,%11;mov.b64 _d38,%7;mov.b64 _d36,%3;ld.relaxed.gpu.global.v2.u64 {_d49,_d50},[_d281];add.s64 _d284,_d281,16;ld.relaxed.gpu.global.v2.u64 {_d51,_d52},[_d284];add.s64 _d287,_d281,32;
 ld.relaxed.gpu.global.v2.u64 {_d53,_d54},[_d287];ld.relaxed.gpu.global.v2.u64 {_d55,_d56},[_d2];add.s64 _d59,_d2,16;ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];xor.b64 _d60,_d3,_d1;
 and.b64 _d4,_d60,281470681743360;setp.eq.b64 _p36,_d4,0;shr.u64 _d61,_d52,40;cvt.u32.u64 _r157,_d61;cvt.u32.u64 _r7,_d1;setp.eq.b32 _p37,_r157,_r7;shr.u64 _d62,_d52,39;cvt.u32.u64 _r158,_d62;
@@ -2322,227 +2323,228 @@ shl.b32 _r8,_r7,1;setp.eq.b32 _p38,_r158,_r8;selp.b32 _r159,3,1,_p38;setp.ge.u64
 cvt.u32.u64 _r161,_d64;cvt.u32.u64 _r9,_d3;setp.eq.b32 _p41,_r161,_r9;setp.ge.u64 _p42,_d56,_d38;sub.s64 _d65,_d56,_d38;setp.le.u64 _p43,_d359,_d65;selp.b32 _r162,26,3,_p43;
 selp.b32 _r163,_r162,3,_p42;selp.b32 _r164,_r163,2,_p41;selp.b32 _r165,_r164,_r160,_p38;selp.b32 _r166,_r165,_r160,_p40;selp.b32 _r167,_r166,_r160,_p39;selp.b32 _r168,_r167,1,_p36;shr.u64 _d66,_d1,48;
 cvt.u32.u64 _r169,_d66;and.b32 _r10,_r169,255;setp.gt.u32 _p44,_r118,_r10;setp.ne.b32 _p45,_r168,26;setp.eq.b64 _p46,_d53,0;selp.b32 _r170,25,26,_p46;or.pred _p47,_p45,_p44;
-selp.b32 _r171,5,_r170,_p44;selp.b32 _r552,_r168,_r171,_p45;or.pred _p48,_p47,_p46;selp.b32 _r156,1,0,_p48;{ .reg .pred vote,part; setp.ne.u32 vote,_r156,0; setp.ne.u32 part,_r543,0;
-@part barrier.red.popc.u32 _r155,_r544,_r543,vote; @!part barrier.red.popc.u32 _r155,0,vote; }setp.eq.b32 _p49,_r155,0;@_p49 bra _L7;setp.ne.b32 _p50,_r541,0;@_p50 bra _L8;setp.eq.b32 _p51,_r552,26;
-selp.b32 _r172,2,_r552,_p51;st.shared.u32 [_r542],_r172;_L8: mov.b32 _r174,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r174,0; setp.ne.u32 part,_r543,0;
-@part barrier.red.popc.u32 _r173,_r544,_r543,vote; @!part barrier.red.popc.u32 _r173,0,vote; }ld.shared.u32 _r175,[_r542];{ .reg .pred vote,part; setp.ne.u32 vote,_r174,0; setp.ne.u32 part,_r543,0;
-@part barrier.red.popc.u32 _r176,_r544,_r543,vote; @!part barrier.red.popc.u32 _r176,0,vote; }setp.gt.u32 _p52,_r175,25;selp.b32 _r552,24,_r175,_p52;_L7: setp.ne.b32 _p53,_r552,26;@_p53 bra _L5;
-{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d52; }and.b32 _r177,_r6,16;setp.ne.b32 _p54,_r177,0;cvt.u64.u32 _d358,_r12;@_p54 bra _L9;add.s64 _d363,_d55,_d38;bra.uni _L10;_L9: add.s64 _d67,_d36,_d54;
-add.s64 _d363,_d38,_d55;sub.s64 _d361,_d67,_d363;setp.lt.s64 _p55,_d361,0;abs.s64 _d5,_d361;setp.eq.b32 _p56,_r12,1;setp.eq.b64 _p57,_d37,_d39;or.pred _p5,_p57,_p56;add.s64 _d68,_d358,-1;
-selp.b64 _d69,_d37,_d39,_p55;mad.lo.s64 _d70,_d69,_d68,_d364;setp.ge.u64 _p58,_d5,_d70;setp.eq.b64 _p59,_d361,0;and.pred _p60,_p5,_p59;or.pred _p61,_p58,_p60;or.pred _p62,_p61,_p26;
-or.pred _p63,_p25,_p62;@_p63 bra _L10;bra.uni _L11;_L10: add.s64 _d76,_d53,_d36;selp.b64 _d6,0,_d76,_p46;@_p4 bra _L12;setp.ne.b64 _p73,_d37,_d364;setp.ne.b64 _p74,_d39,_d364;or.pred _p75,_p73,_p74;
-@_p75 bra _L13;_L12: mul.lo.s64 _d364,_d364,_d358;mov.b32 _r12,1;_L13: or.b64 _d77,_d39,_d37;or.b64 _d78,_d363,_d77;or.b64 _d79,_d78,_d6;or.b64 _d7,_d79,_d364;and.b64 _d80,_d7,15;
-setp.ne.b64 _p76,_d80,0;setp.gt.u64 _p77,_d364,1073741824;or.pred _p78,_p77,_p76;@_p78 bra _L14;cvt.u32.u64 _r181,_d364;shr.u32 _r13,_r181,4;setp.eq.b32 _p79,_r13,0;@_p79 bra _L14;
-div.u32 _r16,_r541,_r13;setp.ge.u32 _p80,_r16,_r12;mov.b32 _r552,26;@_p80 bra _L15;div.u32 _r14,_r4,_r13;mul.lo.s32 _r182,_r14,_r13;sub.s32 _r15,_r4,_r182;mul.lo.s32 _r183,_r16,_r13;
-sub.s32 _r17,_r541,_r183;bra.uni _L16;_L17: add.s32 _r210,_r30,_r15;setp.ge.u32 _p88,_r210,_r13;selp.b32 _r211,1,0,_p88;add.s32 _r212,_r14,_r211;not.b32 _r213,_r212;min.u32 _r214,_r29,_r213;
-add.s32 _r16,_r214,_r212;sub.s32 _r215,_r210,_r13;min.u32 _r17,_r210,_r215;setp.lt.u32 _p89,_r16,_r12;@_p89 bra _L16;bra.uni _L15;_L16: .pragma "nounroll";setp.lt.u32 _p81,_r16,_r12;mov.b32 _r551,0;
-mov.b32 _r547,_r551;mov.b32 _r548,_r551;mov.b32 _r549,_r551;mov.b32 _r550,_r551;@_p81 bra _L18;bra.uni _L19;_L18: cvt.u64.u32 _d82,_r16;shl.b32 _r184,_r17,4;cvt.u64.u32 _d83,_r184;
-add.s64 _d84,_d363,_d83;mad.lo.s64 _d81,_d39,_d82,_d84;ld.global.v4.u32 {_r550,_r549,_r548,_r547},[_d81];_L19: add.s32 _r185,_r17,_r15;setp.ge.u32 _p82,_r185,_r13;selp.b32 _r186,1,0,_p82;
-add.s32 _r187,_r14,_r186;not.b32 _r188,_r187;min.u32 _r189,_r16,_r188;add.s32 _r18,_r189,_r187;sub.s32 _r190,_r185,_r13;min.u32 _r19,_r185,_r190;setp.ge.u32 _p83,_r18,_r12;mov.b32 _r20,_r551;
-mov.b32 _r21,_r551;mov.b32 _r22,_r551;@_p83 bra _L20;cvt.u64.u32 _d86,_r18;shl.b32 _r191,_r19,4;cvt.u64.u32 _d87,_r191;add.s64 _d88,_d363,_d87;mad.lo.s64 _d85,_d39,_d86,_d88;
-ld.global.v4.u32 {_r22,_r21,_r20,_r551},[_d85];_L20: add.s32 _r192,_r19,_r15;setp.ge.u32 _p84,_r192,_r13;selp.b32 _r193,1,0,_p84;add.s32 _r194,_r14,_r193;not.b32 _r195,_r194;min.u32 _r196,_r18,_r195;
-add.s32 _r23,_r196,_r194;sub.s32 _r197,_r192,_r13;min.u32 _r24,_r192,_r197;setp.ge.u32 _p85,_r23,_r12;mov.b32 _r31,0;mov.b32 _r25,_r31;mov.b32 _r26,_r31;mov.b32 _r27,_r31;mov.b32 _r28,_r31;
-@_p85 bra _L21;cvt.u64.u32 _d90,_r23;shl.b32 _r198,_r24,4;cvt.u64.u32 _d91,_r198;add.s64 _d92,_d363,_d91;mad.lo.s64 _d89,_d39,_d90,_d92;ld.global.v4.u32 {_r28,_r27,_r26,_r25},[_d89];_L21:
-add.s32 _r199,_r24,_r15;setp.ge.u32 _p86,_r199,_r13;selp.b32 _r200,1,0,_p86;add.s32 _r201,_r14,_r200;not.b32 _r202,_r201;min.u32 _r203,_r23,_r202;add.s32 _r29,_r203,_r201;sub.s32 _r204,_r199,_r13;
-min.u32 _r30,_r199,_r204;setp.ge.u32 _p87,_r29,_r12;mov.b32 _r32,_r31;mov.b32 _r33,_r31;mov.b32 _r34,_r31;@_p87 bra _L22;cvt.u64.u32 _d94,_r29;shl.b32 _r205,_r30,4;cvt.u64.u32 _d95,_r205;
-add.s64 _d96,_d363,_d95;mad.lo.s64 _d93,_d39,_d94,_d96;ld.global.v4.u32 {_r34,_r33,_r32,_r31},[_d93];_L22: @_p81 bra _L23;bra.uni _L24;_L23: cvt.u64.u32 _d98,_r16;shl.b32 _r206,_r17,4;
-cvt.u64.u32 _d99,_r206;add.s64 _d100,_d6,_d99;mad.lo.s64 _d97,_d37,_d98,_d100;st.global.v4.u32 [_d97],{_r550,_r549,_r548,_r547};_L24: @_p83 bra _L25;cvt.u64.u32 _d102,_r18;shl.b32 _r207,_r19,4;
-cvt.u64.u32 _d103,_r207;add.s64 _d104,_d6,_d103;mad.lo.s64 _d101,_d37,_d102,_d104;st.global.v4.u32 [_d101],{_r22,_r21,_r20,_r551};_L25: @_p85 bra _L26;cvt.u64.u32 _d106,_r23;shl.b32 _r208,_r24,4;
-cvt.u64.u32 _d107,_r208;add.s64 _d108,_d6,_d107;mad.lo.s64 _d105,_d37,_d106,_d108;st.global.v4.u32 [_d105],{_r28,_r27,_r26,_r25};_L26: @_p87 bra _L17;cvt.u64.u32 _d110,_r29;shl.b32 _r209,_r30,4;
-cvt.u64.u32 _d111,_r209;add.s64 _d112,_d6,_d111;mad.lo.s64 _d109,_d37,_d110,_d112;st.global.v4.u32 [_d109],{_r34,_r33,_r32,_r31};bra.uni _L17;_L14: add.s64 _d113,_d364,-1;setp.gt.u64 _p90,_d113,63;
-@_p90 bra _L27;and.b64 _d211,_d7,7;setp.ne.b64 _p196,_d211,0;setp.ge.u32 _p287,_r541,_r12;shl.b32 _r532,_r4,1;mul.lo.s32 _r533,_r4,3;cvt.u32.u64 _r534,_d364;shl.b32 _r535,_r4,2;@_p196 bra _L28;
-bra.uni _L29;_L28: and.b64 _d212,_d7,3;mov.b32 _r552,26;setp.eq.b64 _p197,_d212,0;@_p197 bra _L30;@_p287 bra _L15;mov.b32 _r358,0;mov.b32 _r618,_r541;mov.b32 _r619,_r358;bra.uni _L31;_L32:
-add.s32 _r359,_r619,1;setp.eq.b32 _p202,_r359,_r534;not.b32 _r360,_r535;min.u32 _r361,_r618,_r360;add.s32 _r362,_r361,_r535;selp.b32 _r619,0,_r359,_p202;selp.b32 _r618,_r362,_r618,_p202;
-setp.lt.u32 _p203,_r618,_r12;@_p203 bra _L31;bra.uni _L15;_L31: .pragma "nounroll";setp.eq.b32 _p198,_r12,_r618;cvt.u64.u32 _d352,_r618;cvt.u64.u32 _d353,_r619;mov.b32 _r620,_r358;@_p198 bra _L33;
-add.s64 _d214,_d363,_d353;mad.lo.s64 _d213,_d39,_d352,_d214;ld.global.u8 _r620,[_d213];_L33: sub.s32 _r84,_r12,_r618;setp.ge.u32 _p199,_r4,_r84;mov.b32 _r86,0;add.s32 _r528,_r4,_r618;
-mov.b32 _r85,_r86;@_p199 bra _L34;cvt.u64.u32 _d216,_r528;add.s64 _d217,_d363,_d353;mad.lo.s64 _d215,_d39,_d216,_d217;ld.global.u8 _r85,[_d215];_L34: setp.ge.u32 _p200,_r532,_r84;
-add.s32 _r527,_r532,_r618;@_p200 bra _L35;cvt.u64.u32 _d219,_r527;add.s64 _d220,_d363,_d353;mad.lo.s64 _d218,_d39,_d219,_d220;ld.global.u8 _r86,[_d218];_L35: setp.ge.u32 _p201,_r533,_r84;
-mov.b32 _r87,0;add.s32 _r526,_r533,_r618;@_p201 bra _L36;cvt.u64.u32 _d222,_r526;add.s64 _d223,_d363,_d353;mad.lo.s64 _d221,_d39,_d222,_d223;ld.global.u8 _r87,[_d221];_L36: @_p198 bra _L37;
-add.s64 _d225,_d6,_d353;mad.lo.s64 _d224,_d37,_d352,_d225;st.global.u8 [_d224],_r620;_L37: @_p199 bra _L38;cvt.u64.u32 _d227,_r528;add.s64 _d228,_d6,_d353;mad.lo.s64 _d226,_d37,_d227,_d228;
-st.global.u8 [_d226],_r85;_L38: @_p200 bra _L39;cvt.u64.u32 _d230,_r527;add.s64 _d231,_d6,_d353;mad.lo.s64 _d229,_d37,_d230,_d231;st.global.u8 [_d229],_r86;_L39: @_p201 bra _L32;
-cvt.u64.u32 _d233,_r526;add.s64 _d234,_d6,_d353;mad.lo.s64 _d232,_d37,_d233,_d234;st.global.u8 [_d232],_r87;bra.uni _L32;_L27: setp.lt.u64 _p91,_d364,65;@_p91 bra _L40;bra.uni _L41;_L40:
-mov.u32 _r218,%%lanemask_lt;add.s32 _r554,_r218,1;bra.uni _L42;_L11: mov.b32 _r545,_r12;mov.b32 _r546,_r12;@_p5 bra _L43;bra.uni _L44;_L43: setp.eq.b64 _p69,_d39,0;or.pred _p70,_p69,_p56;
-mov.b32 _r552,1;@_p70 bra _L5;or.b64 _d72,_d5,_d39;and.b64 _d73,_d72,-4294967296;setp.ne.b64 _p71,_d73,0;@_p71 bra _L45;bra.uni _L46;_L45: rem.u64 _d362,_d5,_d39;bra.uni _L47;_L48:
-sub.s64 _d361,_d361,_d39;add.s32 _r546,_r546,-1;_L49: setp.eq.b32 _p66,_r545,0;setp.eq.b32 _p67,_r546,0;or.pred _p68,_p66,_p67;@_p68 bra _L10;_L44: .pragma "nounroll";abs.s64 _d71,_d361;
-setp.lt.u64 _p64,_d71,_d364;mov.b32 _r552,1;@_p64 bra _L5;setp.lt.s64 _p65,_d361,0;@_p65 bra _L50;bra.uni _L48;_L50: add.s64 _d361,_d361,_d37;add.s32 _r545,_r545,-1;bra.uni _L49;_L41: mov.b32 _r216,1;
-mov.b32 _r217,-1;{ .reg .pred vote; setp.ne.u32 vote,_r216,0; vote.sync.ballot.b32 _r554,vote,_r217; }_L42: mov.u32 _r219,%%lanemask_lt;and.b32 _r35,_r219,_r554;popc.b32 _r36,_r35;
-sub.s32 _r556,_r541,_r36;popc.b32 _r520,_r554;add.s32 _r525,_r12,-1;@_p91 bra _L51;bra.uni _L52;_L51: clz.b32 _r230,_r525;sub.s32 _r231,32,_r230;or.b32 _r232,_r4,1;clz.b32 _r233,_r232;
-xor.b32 _r234,_r233,31;max.u32 _r235,_r234,_r231;sub.s32 _r555,_r235,_r231;setp.eq.b32 _p289,_r554,0;bra.uni _L53;_L52: add.s32 _r220,_r556,31;shr.u32 _r556,_r220,5;add.s32 _r221,_r4,31;
-shr.u32 _r4,_r221,5;clz.b32 _r222,_r525;sub.s32 _r223,32,_r222;or.b32 _r224,_r4,1;clz.b32 _r225,_r224;xor.b32 _r226,_r225,31;max.u32 _r227,_r226,_r223;sub.s32 _r555,_r227,_r223;
-add.s32 _r228,_r220,_r520;shr.u32 _r229,_r228,5;setp.eq.b32 _p289,_r556,_r229;_L53: shl.b32 _r237,_r12,_r555;selp.b32 _r37,0,_r237,_p289;setp.ge.u32 _p92,_r556,_r37;mov.b32 _r236,26;
-mov.b32 _r552,_r236;@_p92 bra _L15;selp.b32 _r11,5,26,_p44;shl.b32 _r38,_r36,2;shl.b32 _r39,_r36,3;mul.wide.u32 _d8,_r36,16;bra.uni _L54;_L55: selp.b32 _r552,0,_r5,_p3;_L56: setp.eq.b32 _p194,_r552,26;
-@_p194 bra _L57;bra.uni _L15;_L57: not.b32 _r356,_r4;min.u32 _r357,_r556,_r356;add.s32 _r556,_r357,_r4;setp.lt.u32 _p195,_r556,_r37;mov.b32 _r552,_r236;@_p195 bra _L54;bra.uni _L15;_L54:
-.pragma "nounroll";shr.u64 _d114,_d364,_r555;or.b64 _d115,_d114,4095;add.s64 _d116,_d115,1;mov.b32 _r238,-1;shl.b32 _r239,_r238,_r555;not.b32 _r240,_r239;and.b32 _r241,_r556,_r240;
-cvt.u64.u32 _d117,_r241;mad.lo.s64 _d118,_d117,_d115,_d117;min.u64 _d9,_d364,_d118;sub.s64 _d119,_d364,_d9;min.u64 _d10,_d119,_d116;setp.ne.b64 _p93,_d10,0;@_p93 bra _L58;bra.uni _L57;_L58:
-@_p91 bra _L59;bar.warp.sync _r554;_L59: not.pred _p94,_p3;@_p94 bra _L55;shr.u32 _r242,_r556,_r555;cvt.u64.u32 _d120,_r242;mad.lo.s64 _d121,_d39,_d120,_d38;mad.lo.s64 _d122,_d37,_d120,_d36;
-add.s64 _d11,_d122,_d9;add.s64 _d12,_d121,_d9;setp.ne.b64 _p95,_d4,0;ld.relaxed.gpu.global.v2.u64 {_d123,_d124},[_d281];ld.relaxed.gpu.global.v2.u64 {_d125,_d126},[_d284];
-ld.relaxed.gpu.global.v2.u64 {_d127,_d128},[_d287];ld.relaxed.gpu.global.v2.u64 {_d129,_d130},[_d2];ld.relaxed.gpu.global.v2.u64 {_d131,_d132},[_d59];setp.eq.b64 _p96,_d127,0;shr.u64 _d135,_d126,39;
-cvt.u32.u64 _r244,_d135;setp.eq.b32 _p98,_r244,_r8;setp.ge.u64 _p99,_d124,_d11;sub.s64 _d136,_d124,_d11;setp.le.u64 _p100,_d10,_d136;and.pred _p101,_p99,_p100;and.pred _p6,_p101,_p98;
-shr.u64 _d137,_d132,40;cvt.u32.u64 _r246,_d137;setp.eq.b32 _p102,_r246,_r9;setp.ge.u64 _p103,_d130,_d12;sub.s64 _d138,_d130,_d12;setp.le.u64 _p104,_d10,_d138;and.pred _p105,_p103,_p104;
-setp.le.u32 _p106,_r118,_r10;and.pred _p107,_p106,_p105;and.pred _p108,_p107,_p102;and.pred _p109,_p6,_p108;not.pred _p110,_p109;or.pred _p111,_p95,_p110;or.pred _p290,_p96,_p111;@_p91 bra _L60;
-selp.b32 _r249,1,0,_p290;{ .reg .pred vote; setp.ne.u32 vote,_r249,0; vote.sync.ballot.b32 _r248,vote,_r554; }setp.ne.b32 _p290,_r248,0;_L60: @_p290 bra _L61;bra.uni _L62;_L61: shr.u64 _d134,_d126,40;
-cvt.u32.u64 _r243,_d134;setp.eq.b32 _p97,_r243,_r7;selp.b32 _r245,3,1,_p98;selp.b32 _r41,_r245,2,_p97;selp.b32 _r247,26,3,_p105;selp.b32 _r42,_r247,2,_p102;setp.ne.b64 _p186,_d127,0;
-selp.b32 _r345,_r42,_r41,_p6;selp.b32 _r346,_r345,1,_p36;setp.eq.b32 _p187,_r346,26;selp.b32 _r43,_r11,_r346,_p187;setp.eq.b32 _p188,_r43,26;selp.b32 _r347,26,25,_p186;selp.b32 _r558,_r347,_r43,_p188;
-@_p91 bra _L63;setp.ne.b32 _p189,_r558,26;selp.b32 _r349,1,0,_p189;{ .reg .pred vote; setp.ne.u32 vote,_r349,0; vote.sync.ballot.b32 _r348,vote,_r554; }setp.eq.b32 _p190,_r348,0;@_p190 bra _L63;
-selp.b32 _r350,2,25,_p186;selp.b32 _r355,_r350,_r43,_p188;setp.eq.b32 _p191,_r554,0;mov.b32 _r557,32;@_p191 bra _L64;add.s32 _r351,_r554,-1;not.b32 _r352,_r554;and.b32 _r353,_r352,_r351;
-popc.b32 _r557,_r353;_L64: shfl.sync.idx.b32 _r354,_r355,_r557,31,_r554;setp.gt.u32 _p192,_r354,25;selp.b32 _r558,24,_r354,_p192;_L63: setp.eq.b32 _p193,_r558,26;selp.b32 _r552,0,_r558,_p193;
-bra.uni _L56;_L62: { .reg .b32 tmp; mov.b64 {tmp,_r40},_d126; }add.s64 _d14,_d129,_d12;and.b32 _r250,_r40,16;setp.eq.b32 _p112,_r250,0;mov.b32 _r552,26;mov.pred _p291,-1;@_p112 bra _L65;
-add.s64 _d140,_d128,_d11;sub.s64 _d141,_d140,_d14;setp.eq.b64 _p113,_d140,_d14;abs.s64 _d142,_d141;setp.ge.u64 _p114,_d142,_d10;or.pred _p291,_p113,_p114;selp.b32 _r552,26,1,_p291;_L65:
-not.pred _p115,_p291;@_p115 bra _L56;add.s64 _d133,_d127,_d11;selp.b64 _d13,0,_d133,_p96;setp.eq.b32 _p116,_r520,1;setp.eq.b64 _p117,_d10,8;and.pred _p118,_p116,_p117;or.b64 _d143,_d13,_d14;
-and.b64 _d144,_d143,7;setp.eq.b64 _p119,_d144,0;and.pred _p7,_p118,_p119;mov.b64 _d365,0;not.pred _p120,_p7;@_p120 bra _L66;ld.global.u64 _d365,[_d14];_L66: mul.wide.u32 _d139,_r118,640;
-add.s64 _d15,_d125,_d139;setp.ne.b32 _p121,_r35,0;mov.pred _p292,0;@_p121 bra _L67;add.s64 _d146,_d15,384;ld.relaxed.gpu.global.u64 _d145,[_d146];{ .reg .b32 tmp; mov.b64 {tmp,_r251},_d145; }
-setp.gt.u64 _p122,_d145,111669149695;selp.b32 _r252,24,_r251,_p122;setp.eq.b32 _p292,_r252,0;ld.relaxed.gpu.global.u64 _d147,[_d15];_L67: @_p91 bra _L68;selp.b32 _r254,1,0,_p292;
-{ .reg .pred vote; setp.ne.u32 vote,_r254,0; vote.sync.ballot.b32 _r253,vote,_r554; }setp.ne.b32 _p292,_r253,0;_L68: @_p292 bra _L69;mov.b32 _r564,0;@_p121 bra _L70;add.s64 _d149,_d15,384;
-ld.relaxed.gpu.global.u64 _d148,[_d149];{ .reg .b32 tmp; mov.b64 {tmp,_r255},_d148; }setp.gt.u64 _p123,_d148,111669149695;selp.b32 _r46,24,_r255,_p123;mov.b32 _r562,7;setp.eq.b32 _p124,_r46,10;
-@_p124 bra _L71;setp.eq.b32 _p125,_r46,6;@_p125 bra _L71;setp.ne.b32 _p126,_r46,0;@_p126 bra _L72;mov.b32 _r562,26;bra.uni _L71;_L72: mov.b32 _r562,_r46;_L71: setp.eq.b32 _p127,_r562,26;
-selp.b32 _r564,0,_r562,_p127;_L70: @_p91 bra _L73;bar.warp.sync _r554;setp.eq.b32 _p128,_r554,0;mov.b32 _r563,32;@_p128 bra _L74;add.s32 _r256,_r554,-1;not.b32 _r257,_r554;and.b32 _r258,_r257,_r256;
-popc.b32 _r563,_r258;_L74: shfl.sync.idx.b32 _r47,_r564,_r563,31,_r554;mov.b32 _r564,_r47;_L73: setp.gt.u32 _p129,_r564,25;selp.b32 _r48,24,_r564,_p129;setp.ne.b32 _p130,_r48,0;@_p130 bra _L75;
+selp.b32 _r171,5,_r170,_p44;selp.b32 _r554,_r168,_r171,_p45;or.pred _p48,_p47,_p46;selp.b32 _r156,1,0,_p48;{ .reg .pred vote,part; setp.ne.u32 vote,_r156,0; setp.ne.u32 part,_r545,0;
+@part barrier.red.popc.u32 _r155,_r546,_r545,vote; @!part barrier.red.popc.u32 _r155,0,vote; }setp.eq.b32 _p49,_r155,0;@_p49 bra _L7;setp.ne.b32 _p50,_r543,0;@_p50 bra _L8;setp.eq.b32 _p51,_r554,26;
+selp.b32 _r172,2,_r554,_p51;st.shared.u32 [_r544],_r172;_L8: setp.eq.b32 _p52,_r543,0;selp.b32 _r174,1,0,_p52;{ .reg .pred vote,part; setp.ne.u32 vote,_r174,0; setp.ne.u32 part,_r545,0;
+@part barrier.red.popc.u32 _r173,_r546,_r545,vote; @!part barrier.red.popc.u32 _r173,0,vote; }ld.shared.u32 _r175,[_r544];mov.b32 _r177,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r177,0; setp.ne.u32 part,_r545,0;@part barrier.red.popc.u32 _r176,_r546,_r545,vote; @!part barrier.red.popc.u32 _r176,0,vote; }setp.gt.u32 _p53,_r175,25;
+selp.b32 _r554,24,_r175,_p53;_L7: setp.ne.b32 _p54,_r554,26;@_p54 bra _L5;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d52; }and.b32 _r178,_r6,16;setp.ne.b32 _p55,_r178,0;cvt.u64.u32 _d358,_r12;@_p55 bra _L9;
+add.s64 _d363,_d55,_d38;bra.uni _L10;_L9: add.s64 _d67,_d36,_d54;add.s64 _d363,_d38,_d55;sub.s64 _d361,_d67,_d363;setp.lt.s64 _p56,_d361,0;abs.s64 _d5,_d361;setp.eq.b32 _p57,_r12,1;
+setp.eq.b64 _p58,_d37,_d39;or.pred _p5,_p58,_p57;add.s64 _d68,_d358,-1;selp.b64 _d69,_d37,_d39,_p56;mad.lo.s64 _d70,_d69,_d68,_d364;setp.ge.u64 _p59,_d5,_d70;setp.eq.b64 _p60,_d361,0;
+and.pred _p61,_p5,_p60;or.pred _p62,_p59,_p61;or.pred _p63,_p62,_p26;or.pred _p64,_p25,_p63;@_p64 bra _L10;bra.uni _L11;_L10: add.s64 _d76,_d53,_d36;selp.b64 _d6,0,_d76,_p46;@_p4 bra _L12;
+setp.ne.b64 _p74,_d37,_d364;setp.ne.b64 _p75,_d39,_d364;or.pred _p76,_p74,_p75;@_p76 bra _L13;_L12: mul.lo.s64 _d364,_d364,_d358;mov.b32 _r12,1;_L13: or.b64 _d77,_d39,_d37;or.b64 _d78,_d363,_d77;
+or.b64 _d79,_d78,_d6;or.b64 _d7,_d79,_d364;and.b64 _d80,_d7,15;setp.ne.b64 _p77,_d80,0;setp.gt.u64 _p78,_d364,1073741824;or.pred _p79,_p78,_p77;@_p79 bra _L14;cvt.u32.u64 _r182,_d364;
+shr.u32 _r13,_r182,4;setp.eq.b32 _p80,_r13,0;@_p80 bra _L14;div.u32 _r16,_r543,_r13;setp.ge.u32 _p81,_r16,_r12;mov.b32 _r554,26;@_p81 bra _L15;div.u32 _r14,_r4,_r13;mul.lo.s32 _r183,_r14,_r13;
+sub.s32 _r15,_r4,_r183;mul.lo.s32 _r184,_r16,_r13;sub.s32 _r17,_r543,_r184;bra.uni _L16;_L17: add.s32 _r211,_r30,_r15;setp.ge.u32 _p89,_r211,_r13;selp.b32 _r212,1,0,_p89;add.s32 _r213,_r14,_r212;
+not.b32 _r214,_r213;min.u32 _r215,_r29,_r214;add.s32 _r16,_r215,_r213;sub.s32 _r216,_r211,_r13;min.u32 _r17,_r211,_r216;setp.lt.u32 _p90,_r16,_r12;@_p90 bra _L16;bra.uni _L15;_L16: .pragma "nounroll";
+setp.lt.u32 _p82,_r16,_r12;mov.b32 _r553,0;mov.b32 _r549,_r553;mov.b32 _r550,_r553;mov.b32 _r551,_r553;mov.b32 _r552,_r553;@_p82 bra _L18;bra.uni _L19;_L18: cvt.u64.u32 _d82,_r16;shl.b32 _r185,_r17,4;
+cvt.u64.u32 _d83,_r185;add.s64 _d84,_d363,_d83;mad.lo.s64 _d81,_d39,_d82,_d84;ld.global.v4.u32 {_r552,_r551,_r550,_r549},[_d81];_L19: add.s32 _r186,_r17,_r15;setp.ge.u32 _p83,_r186,_r13;
+selp.b32 _r187,1,0,_p83;add.s32 _r188,_r14,_r187;not.b32 _r189,_r188;min.u32 _r190,_r16,_r189;add.s32 _r18,_r190,_r188;sub.s32 _r191,_r186,_r13;min.u32 _r19,_r186,_r191;setp.ge.u32 _p84,_r18,_r12;
+mov.b32 _r20,_r553;mov.b32 _r21,_r553;mov.b32 _r22,_r553;@_p84 bra _L20;cvt.u64.u32 _d86,_r18;shl.b32 _r192,_r19,4;cvt.u64.u32 _d87,_r192;add.s64 _d88,_d363,_d87;mad.lo.s64 _d85,_d39,_d86,_d88;
+ld.global.v4.u32 {_r22,_r21,_r20,_r553},[_d85];_L20: add.s32 _r193,_r19,_r15;setp.ge.u32 _p85,_r193,_r13;selp.b32 _r194,1,0,_p85;add.s32 _r195,_r14,_r194;not.b32 _r196,_r195;min.u32 _r197,_r18,_r196;
+add.s32 _r23,_r197,_r195;sub.s32 _r198,_r193,_r13;min.u32 _r24,_r193,_r198;setp.ge.u32 _p86,_r23,_r12;mov.b32 _r31,0;mov.b32 _r25,_r31;mov.b32 _r26,_r31;mov.b32 _r27,_r31;mov.b32 _r28,_r31;
+@_p86 bra _L21;cvt.u64.u32 _d90,_r23;shl.b32 _r199,_r24,4;cvt.u64.u32 _d91,_r199;add.s64 _d92,_d363,_d91;mad.lo.s64 _d89,_d39,_d90,_d92;ld.global.v4.u32 {_r28,_r27,_r26,_r25},[_d89];_L21:
+add.s32 _r200,_r24,_r15;setp.ge.u32 _p87,_r200,_r13;selp.b32 _r201,1,0,_p87;add.s32 _r202,_r14,_r201;not.b32 _r203,_r202;min.u32 _r204,_r23,_r203;add.s32 _r29,_r204,_r202;sub.s32 _r205,_r200,_r13;
+min.u32 _r30,_r200,_r205;setp.ge.u32 _p88,_r29,_r12;mov.b32 _r32,_r31;mov.b32 _r33,_r31;mov.b32 _r34,_r31;@_p88 bra _L22;cvt.u64.u32 _d94,_r29;shl.b32 _r206,_r30,4;cvt.u64.u32 _d95,_r206;
+add.s64 _d96,_d363,_d95;mad.lo.s64 _d93,_d39,_d94,_d96;ld.global.v4.u32 {_r34,_r33,_r32,_r31},[_d93];_L22: @_p82 bra _L23;bra.uni _L24;_L23: cvt.u64.u32 _d98,_r16;shl.b32 _r207,_r17,4;
+cvt.u64.u32 _d99,_r207;add.s64 _d100,_d6,_d99;mad.lo.s64 _d97,_d37,_d98,_d100;st.global.v4.u32 [_d97],{_r552,_r551,_r550,_r549};_L24: @_p84 bra _L25;cvt.u64.u32 _d102,_r18;shl.b32 _r208,_r19,4;
+cvt.u64.u32 _d103,_r208;add.s64 _d104,_d6,_d103;mad.lo.s64 _d101,_d37,_d102,_d104;st.global.v4.u32 [_d101],{_r22,_r21,_r20,_r553};_L25: @_p86 bra _L26;cvt.u64.u32 _d106,_r23;shl.b32 _r209,_r24,4;
+cvt.u64.u32 _d107,_r209;add.s64 _d108,_d6,_d107;mad.lo.s64 _d105,_d37,_d106,_d108;st.global.v4.u32 [_d105],{_r28,_r27,_r26,_r25};_L26: @_p88 bra _L17;cvt.u64.u32 _d110,_r29;shl.b32 _r210,_r30,4;
+cvt.u64.u32 _d111,_r210;add.s64 _d112,_d6,_d111;mad.lo.s64 _d109,_d37,_d110,_d112;st.global.v4.u32 [_d109],{_r34,_r33,_r32,_r31};bra.uni _L17;_L14: add.s64 _d113,_d364,-1;setp.gt.u64 _p91,_d113,63;
+@_p91 bra _L27;and.b64 _d211,_d7,7;setp.ne.b64 _p197,_d211,0;setp.ge.u32 _p289,_r543,_r12;shl.b32 _r534,_r4,1;mul.lo.s32 _r535,_r4,3;cvt.u32.u64 _r536,_d364;shl.b32 _r537,_r4,2;@_p197 bra _L28;
+bra.uni _L29;_L28: and.b64 _d212,_d7,3;mov.b32 _r554,26;setp.eq.b64 _p198,_d212,0;@_p198 bra _L30;@_p289 bra _L15;mov.b32 _r359,0;mov.b32 _r620,_r543;mov.b32 _r621,_r359;bra.uni _L31;_L32:
+add.s32 _r360,_r621,1;setp.eq.b32 _p203,_r360,_r536;not.b32 _r361,_r537;min.u32 _r362,_r620,_r361;add.s32 _r363,_r362,_r537;selp.b32 _r621,0,_r360,_p203;selp.b32 _r620,_r363,_r620,_p203;
+setp.lt.u32 _p204,_r620,_r12;@_p204 bra _L31;bra.uni _L15;_L31: .pragma "nounroll";setp.eq.b32 _p199,_r12,_r620;cvt.u64.u32 _d352,_r620;cvt.u64.u32 _d353,_r621;mov.b32 _r622,_r359;@_p199 bra _L33;
+add.s64 _d214,_d363,_d353;mad.lo.s64 _d213,_d39,_d352,_d214;ld.global.u8 _r622,[_d213];_L33: sub.s32 _r84,_r12,_r620;setp.ge.u32 _p200,_r4,_r84;mov.b32 _r86,0;add.s32 _r530,_r4,_r620;
+mov.b32 _r85,_r86;@_p200 bra _L34;cvt.u64.u32 _d216,_r530;add.s64 _d217,_d363,_d353;mad.lo.s64 _d215,_d39,_d216,_d217;ld.global.u8 _r85,[_d215];_L34: setp.ge.u32 _p201,_r534,_r84;
+add.s32 _r529,_r534,_r620;@_p201 bra _L35;cvt.u64.u32 _d219,_r529;add.s64 _d220,_d363,_d353;mad.lo.s64 _d218,_d39,_d219,_d220;ld.global.u8 _r86,[_d218];_L35: setp.ge.u32 _p202,_r535,_r84;
+mov.b32 _r87,0;add.s32 _r528,_r535,_r620;@_p202 bra _L36;cvt.u64.u32 _d222,_r528;add.s64 _d223,_d363,_d353;mad.lo.s64 _d221,_d39,_d222,_d223;ld.global.u8 _r87,[_d221];_L36: @_p199 bra _L37;
+add.s64 _d225,_d6,_d353;mad.lo.s64 _d224,_d37,_d352,_d225;st.global.u8 [_d224],_r622;_L37: @_p200 bra _L38;cvt.u64.u32 _d227,_r530;add.s64 _d228,_d6,_d353;mad.lo.s64 _d226,_d37,_d227,_d228;
+st.global.u8 [_d226],_r85;_L38: @_p201 bra _L39;cvt.u64.u32 _d230,_r529;add.s64 _d231,_d6,_d353;mad.lo.s64 _d229,_d37,_d230,_d231;st.global.u8 [_d229],_r86;_L39: @_p202 bra _L32;
+cvt.u64.u32 _d233,_r528;add.s64 _d234,_d6,_d353;mad.lo.s64 _d232,_d37,_d233,_d234;st.global.u8 [_d232],_r87;bra.uni _L32;_L27: setp.lt.u64 _p92,_d364,65;@_p92 bra _L40;bra.uni _L41;_L40:
+mov.u32 _r219,%%lanemask_lt;add.s32 _r556,_r219,1;bra.uni _L42;_L11: mov.b32 _r547,_r12;mov.b32 _r548,_r12;@_p5 bra _L43;bra.uni _L44;_L43: setp.eq.b64 _p70,_d39,0;or.pred _p71,_p70,_p57;
+mov.b32 _r554,1;@_p71 bra _L5;or.b64 _d72,_d5,_d39;and.b64 _d73,_d72,-4294967296;setp.ne.b64 _p72,_d73,0;@_p72 bra _L45;bra.uni _L46;_L45: rem.u64 _d362,_d5,_d39;bra.uni _L47;_L48:
+sub.s64 _d361,_d361,_d39;add.s32 _r548,_r548,-1;_L49: setp.eq.b32 _p67,_r547,0;setp.eq.b32 _p68,_r548,0;or.pred _p69,_p67,_p68;@_p69 bra _L10;_L44: .pragma "nounroll";abs.s64 _d71,_d361;
+setp.lt.u64 _p65,_d71,_d364;mov.b32 _r554,1;@_p65 bra _L5;setp.lt.s64 _p66,_d361,0;@_p66 bra _L50;bra.uni _L48;_L50: add.s64 _d361,_d361,_d37;add.s32 _r547,_r547,-1;bra.uni _L49;_L41: mov.b32 _r217,1;
+mov.b32 _r218,-1;{ .reg .pred vote; setp.ne.u32 vote,_r217,0; vote.sync.ballot.b32 _r556,vote,_r218; }_L42: mov.u32 _r220,%%lanemask_lt;and.b32 _r35,_r220,_r556;popc.b32 _r36,_r35;
+sub.s32 _r558,_r543,_r36;popc.b32 _r522,_r556;add.s32 _r527,_r12,-1;@_p92 bra _L51;bra.uni _L52;_L51: clz.b32 _r231,_r527;sub.s32 _r232,32,_r231;or.b32 _r233,_r4,1;clz.b32 _r234,_r233;
+xor.b32 _r235,_r234,31;max.u32 _r236,_r235,_r232;sub.s32 _r557,_r236,_r232;setp.eq.b32 _p291,_r556,0;bra.uni _L53;_L52: add.s32 _r221,_r558,31;shr.u32 _r558,_r221,5;add.s32 _r222,_r4,31;
+shr.u32 _r4,_r222,5;clz.b32 _r223,_r527;sub.s32 _r224,32,_r223;or.b32 _r225,_r4,1;clz.b32 _r226,_r225;xor.b32 _r227,_r226,31;max.u32 _r228,_r227,_r224;sub.s32 _r557,_r228,_r224;
+add.s32 _r229,_r221,_r522;shr.u32 _r230,_r229,5;setp.eq.b32 _p291,_r558,_r230;_L53: shl.b32 _r238,_r12,_r557;selp.b32 _r37,0,_r238,_p291;setp.ge.u32 _p93,_r558,_r37;mov.b32 _r237,26;
+mov.b32 _r554,_r237;@_p93 bra _L15;selp.b32 _r11,5,26,_p44;shl.b32 _r38,_r36,2;shl.b32 _r39,_r36,3;mul.wide.u32 _d8,_r36,16;bra.uni _L54;_L55: selp.b32 _r554,0,_r5,_p3;_L56: setp.eq.b32 _p195,_r554,26;
+@_p195 bra _L57;bra.uni _L15;_L57: not.b32 _r357,_r4;min.u32 _r358,_r558,_r357;add.s32 _r558,_r358,_r4;setp.lt.u32 _p196,_r558,_r37;mov.b32 _r554,_r237;@_p196 bra _L54;bra.uni _L15;_L54:
+.pragma "nounroll";shr.u64 _d114,_d364,_r557;or.b64 _d115,_d114,4095;add.s64 _d116,_d115,1;mov.b32 _r239,-1;shl.b32 _r240,_r239,_r557;not.b32 _r241,_r240;and.b32 _r242,_r558,_r241;
+cvt.u64.u32 _d117,_r242;mad.lo.s64 _d118,_d117,_d115,_d117;min.u64 _d9,_d364,_d118;sub.s64 _d119,_d364,_d9;min.u64 _d10,_d119,_d116;setp.ne.b64 _p94,_d10,0;@_p94 bra _L58;bra.uni _L57;_L58:
+@_p92 bra _L59;bar.warp.sync _r556;_L59: not.pred _p95,_p3;@_p95 bra _L55;shr.u32 _r243,_r558,_r557;cvt.u64.u32 _d120,_r243;mad.lo.s64 _d121,_d39,_d120,_d38;mad.lo.s64 _d122,_d37,_d120,_d36;
+add.s64 _d11,_d122,_d9;add.s64 _d12,_d121,_d9;setp.ne.b64 _p96,_d4,0;ld.relaxed.gpu.global.v2.u64 {_d123,_d124},[_d281];ld.relaxed.gpu.global.v2.u64 {_d125,_d126},[_d284];
+ld.relaxed.gpu.global.v2.u64 {_d127,_d128},[_d287];ld.relaxed.gpu.global.v2.u64 {_d129,_d130},[_d2];ld.relaxed.gpu.global.v2.u64 {_d131,_d132},[_d59];setp.eq.b64 _p97,_d127,0;shr.u64 _d135,_d126,39;
+cvt.u32.u64 _r245,_d135;setp.eq.b32 _p99,_r245,_r8;setp.ge.u64 _p100,_d124,_d11;sub.s64 _d136,_d124,_d11;setp.le.u64 _p101,_d10,_d136;and.pred _p102,_p100,_p101;and.pred _p6,_p102,_p99;
+shr.u64 _d137,_d132,40;cvt.u32.u64 _r247,_d137;setp.eq.b32 _p103,_r247,_r9;setp.ge.u64 _p104,_d130,_d12;sub.s64 _d138,_d130,_d12;setp.le.u64 _p105,_d10,_d138;and.pred _p106,_p104,_p105;
+setp.le.u32 _p107,_r118,_r10;and.pred _p108,_p107,_p106;and.pred _p109,_p108,_p103;and.pred _p110,_p6,_p109;not.pred _p111,_p110;or.pred _p112,_p96,_p111;or.pred _p292,_p97,_p112;@_p92 bra _L60;
+selp.b32 _r250,1,0,_p292;{ .reg .pred vote; setp.ne.u32 vote,_r250,0; vote.sync.ballot.b32 _r249,vote,_r556; }setp.ne.b32 _p292,_r249,0;_L60: @_p292 bra _L61;bra.uni _L62;_L61: shr.u64 _d134,_d126,40;
+cvt.u32.u64 _r244,_d134;setp.eq.b32 _p98,_r244,_r7;selp.b32 _r246,3,1,_p99;selp.b32 _r41,_r246,2,_p98;selp.b32 _r248,26,3,_p106;selp.b32 _r42,_r248,2,_p103;setp.ne.b64 _p187,_d127,0;
+selp.b32 _r346,_r42,_r41,_p6;selp.b32 _r347,_r346,1,_p36;setp.eq.b32 _p188,_r347,26;selp.b32 _r43,_r11,_r347,_p188;setp.eq.b32 _p189,_r43,26;selp.b32 _r348,26,25,_p187;selp.b32 _r560,_r348,_r43,_p189;
+@_p92 bra _L63;setp.ne.b32 _p190,_r560,26;selp.b32 _r350,1,0,_p190;{ .reg .pred vote; setp.ne.u32 vote,_r350,0; vote.sync.ballot.b32 _r349,vote,_r556; }setp.eq.b32 _p191,_r349,0;@_p191 bra _L63;
+selp.b32 _r351,2,25,_p187;selp.b32 _r356,_r351,_r43,_p189;setp.eq.b32 _p192,_r556,0;mov.b32 _r559,32;@_p192 bra _L64;add.s32 _r352,_r556,-1;not.b32 _r353,_r556;and.b32 _r354,_r353,_r352;
+popc.b32 _r559,_r354;_L64: shfl.sync.idx.b32 _r355,_r356,_r559,31,_r556;setp.gt.u32 _p193,_r355,25;selp.b32 _r560,24,_r355,_p193;_L63: setp.eq.b32 _p194,_r560,26;selp.b32 _r554,0,_r560,_p194;
+bra.uni _L56;_L62: { .reg .b32 tmp; mov.b64 {tmp,_r40},_d126; }add.s64 _d14,_d129,_d12;and.b32 _r251,_r40,16;setp.eq.b32 _p113,_r251,0;mov.b32 _r554,26;mov.pred _p293,-1;@_p113 bra _L65;
+add.s64 _d140,_d128,_d11;sub.s64 _d141,_d140,_d14;setp.eq.b64 _p114,_d140,_d14;abs.s64 _d142,_d141;setp.ge.u64 _p115,_d142,_d10;or.pred _p293,_p114,_p115;selp.b32 _r554,26,1,_p293;_L65:
+not.pred _p116,_p293;@_p116 bra _L56;add.s64 _d133,_d127,_d11;selp.b64 _d13,0,_d133,_p97;setp.eq.b32 _p117,_r522,1;setp.eq.b64 _p118,_d10,8;and.pred _p119,_p117,_p118;or.b64 _d143,_d13,_d14;
+and.b64 _d144,_d143,7;setp.eq.b64 _p120,_d144,0;and.pred _p7,_p119,_p120;mov.b64 _d365,0;not.pred _p121,_p7;@_p121 bra _L66;ld.global.u64 _d365,[_d14];_L66: mul.wide.u32 _d139,_r118,640;
+add.s64 _d15,_d125,_d139;setp.ne.b32 _p122,_r35,0;mov.pred _p294,0;@_p122 bra _L67;add.s64 _d146,_d15,384;ld.relaxed.gpu.global.u64 _d145,[_d146];{ .reg .b32 tmp; mov.b64 {tmp,_r252},_d145; }
+setp.gt.u64 _p123,_d145,111669149695;selp.b32 _r253,24,_r252,_p123;setp.eq.b32 _p294,_r253,0;ld.relaxed.gpu.global.u64 _d147,[_d15];_L67: @_p92 bra _L68;selp.b32 _r255,1,0,_p294;
+{ .reg .pred vote; setp.ne.u32 vote,_r255,0; vote.sync.ballot.b32 _r254,vote,_r556; }setp.ne.b32 _p294,_r254,0;_L68: @_p294 bra _L69;mov.b32 _r566,0;@_p122 bra _L70;add.s64 _d149,_d15,384;
+ld.relaxed.gpu.global.u64 _d148,[_d149];{ .reg .b32 tmp; mov.b64 {tmp,_r256},_d148; }setp.gt.u64 _p124,_d148,111669149695;selp.b32 _r46,24,_r256,_p124;mov.b32 _r564,7;setp.eq.b32 _p125,_r46,10;
+@_p125 bra _L71;setp.eq.b32 _p126,_r46,6;@_p126 bra _L71;setp.ne.b32 _p127,_r46,0;@_p127 bra _L72;mov.b32 _r564,26;bra.uni _L71;_L72: mov.b32 _r564,_r46;_L71: setp.eq.b32 _p128,_r564,26;
+selp.b32 _r566,0,_r564,_p128;_L70: @_p92 bra _L73;bar.warp.sync _r556;setp.eq.b32 _p129,_r556,0;mov.b32 _r565,32;@_p129 bra _L74;add.s32 _r257,_r556,-1;not.b32 _r258,_r556;and.b32 _r259,_r258,_r257;
+popc.b32 _r565,_r259;_L74: shfl.sync.idx.b32 _r47,_r566,_r565,31,_r556;mov.b32 _r566,_r47;_L73: setp.gt.u32 _p130,_r566,25;selp.b32 _r48,24,_r566,_p130;setp.ne.b32 _p131,_r48,0;@_p131 bra _L75;
 bra.uni _L69;_L75: cvt.u64.u32 _d150,_r48;shl.b64 _d151,_d150,32;or.b64 _d372,_d151,1;bra.uni _L76;_L69: @_p7 bra _L77;bra.uni _L78;_L77: st.global.u64 [_d13],_d365;bra.uni _L79;_L78:
-setp.eq.b32 _p131,_r554,-1;@_p131 bra _L80;shl.b32 _r49,_r520,2;shl.b32 _r50,_r520,3;mul.wide.u32 _d16,_r520,16;_L81: .pragma "nounroll";min.u64 _d21,_d10,1073741824;sub.s64 _d152,_d14,_d13;
-cvt.u32.u64 _r259,_d152;and.b32 _r71,_r259,15;cvt.u32.u64 _r72,_d21;cvt.u32.u64 _r260,_d13;neg.s32 _r261,_r260;and.b32 _r73,_r261,15;setp.lt.u32 _p132,_r73,_r71;selp.b32 _r74,16,0,_p132;
-or.b32 _r262,_r74,_r73;min.u32 _r75,_r262,_r72;sub.s32 _r263,_r72,_r75;neg.s32 _r264,_r259;and.b32 _r265,_r264,15;max.u32 _r266,_r263,_r265;sub.s32 _r267,_r266,_r265;shr.u32 _r76,_r267,4;
-and.b32 _r77,_r267,-16;or.b64 _d154,_d21,_d14;or.b64 _d155,_d154,_d13;cvt.u32.u64 _r78,_d155;and.b32 _r268,_r78,7;setp.eq.b32 _p133,_r268,0;@_p133 bra _L82;and.b32 _r269,_r78,3;
-setp.eq.b32 _p134,_r269,0;@_p134 bra _L83;sub.s32 _r79,_r72,_r77;setp.ge.u32 _p135,_r36,_r79;mov.b32 _r602,_r36;@_p135 bra _L84;_L85: .pragma "nounroll";setp.lt.u32 _p136,_r602,_r75;
-selp.b32 _r271,0,_r77,_p136;add.s32 _r272,_r271,_r602;cvt.u64.u32 _d158,_r272;add.s64 _d157,_d13,_d158;add.s64 _d156,_d14,_d158;ld.global.u8 _r270,[_d156];st.global.u8 [_d157],_r270;
-add.s32 _r602,_r602,_r520;setp.lt.u32 _p137,_r602,_r79;@_p137 bra _L85;bra.uni _L84;_L82: sub.s32 _r80,_r72,_r77;setp.ge.u32 _p141,_r39,_r80;@_p141 bra _L84;mov.b32 _r601,_r39;_L86: .pragma "nounroll";
-setp.lt.u32 _p142,_r601,_r75;selp.b32 _r276,0,_r77,_p142;add.s32 _r277,_r276,_r601;cvt.u64.u32 _d165,_r277;add.s64 _d164,_d13,_d165;add.s64 _d163,_d14,_d165;ld.global.u64 _d162,[_d163];
-st.global.u64 [_d164],_d162;add.s32 _r601,_r601,_r50;setp.lt.u32 _p143,_r601,_r80;@_p143 bra _L86;bra.uni _L84;_L83: sub.s32 _r81,_r72,_r77;setp.ge.u32 _p138,_r38,_r81;@_p138 bra _L84;
-mov.b32 _r603,_r38;_L87: .pragma "nounroll";setp.lt.u32 _p139,_r603,_r75;selp.b32 _r274,0,_r77,_p139;add.s32 _r275,_r274,_r603;cvt.u64.u32 _d161,_r275;add.s64 _d160,_d13,_d161;
-add.s64 _d159,_d14,_d161;ld.global.u32 _r273,[_d159];st.global.u32 [_d160],_r273;add.s32 _r603,_r603,_r49;setp.lt.u32 _p140,_r603,_r81;@_p140 bra _L87;_L84: setp.ne.b32 _p144,_r71,0;
-shl.b32 _r521,_r520,4;sub.s32 _r522,_r76,_r36;@_p144 bra _L88;bra.uni _L89;_L88: shl.b32 _r605,_r522,4;setp.gt.s32 _p145,_r605,0;@_p145 bra _L90;bra.uni _L91;_L90: cvt.u64.u32 _d153,_r75;
-add.s64 _d22,_d14,_d153;cvt.u32.u64 _r82,_d22;add.s32 _r278,_r74,_r73;cvt.u64.u32 _d166,_r278;min.u64 _d167,_d10,_d166;add.s64 _d23,_d13,_d167;add.s64 _d168,_d14,_d167;and.b64 _d24,_d168,-16;
-mov.b64 _d371,_d8;bra.uni _L92;_L93: add.s64 _d25,_d23,_d371;shl.b32 _r292,_r82,3;and.b32 _r288,_r292,24;shf.r.wrap.b32 _r287,_r615,_r614,_r288;shf.r.wrap.b32 _r289,_r614,_r613,_r288;
-shf.r.wrap.b32 _r290,_r613,_r612,_r288;shf.r.wrap.b32 _r291,_r612,_r611,_r288;st.global.v4.u32 [_d25],{_r287,_r289,_r290,_r291};sub.s32 _r605,_r605,_r521;add.s64 _d371,_d371,_d16;
-setp.gt.s32 _p148,_r605,0;@_p148 bra _L92;bra.uni _L91;_L92: .pragma "nounroll";add.s64 _d169,_d24,_d371;ld.global.v4.u32 {_r615,_r610,_r279,_r280},[_d169];add.s64 _d170,_d169,16;
-ld.global.v4.u32 {_r281,_r282,_r283,_r284},[_d170];and.b32 _r285,_r82,8;setp.eq.b32 _p146,_r285,0;mov.b32 _r606,_r282;mov.b32 _r607,_r281;mov.b32 _r608,_r280;mov.b32 _r609,_r279;@_p146 bra _L94;
-mov.b32 _r606,_r284;mov.b32 _r607,_r283;mov.b32 _r608,_r282;mov.b32 _r609,_r281;mov.b32 _r610,_r280;mov.b32 _r615,_r279;_L94: and.b32 _r286,_r82,4;setp.eq.b32 _p147,_r286,0;mov.b32 _r611,_r607;
-mov.b32 _r612,_r608;mov.b32 _r613,_r609;mov.b32 _r614,_r610;@_p147 bra _L93;mov.b32 _r611,_r606;mov.b32 _r612,_r607;mov.b32 _r613,_r608;mov.b32 _r614,_r609;mov.b32 _r615,_r610;bra.uni _L93;_L89:
-shl.b32 _r604,_r522,4;setp.lt.s32 _p149,_r604,1;@_p149 bra _L91;add.s32 _r293,_r74,_r73;cvt.u64.u32 _d171,_r293;min.u64 _d172,_d10,_d171;add.s64 _d370,_d8,_d172;_L95: .pragma "nounroll";
-add.s64 _d174,_d13,_d370;add.s64 _d173,_d14,_d370;ld.global.v4.u32 {_r294,_r295,_r296,_r297},[_d173];st.global.v4.u32 [_d174],{_r294,_r295,_r296,_r297};sub.s32 _r604,_r604,_r521;
-add.s64 _d370,_d370,_d16;setp.gt.s32 _p150,_r604,0;@_p150 bra _L95;_L91: sub.s64 _d10,_d10,_d21;setp.eq.b64 _p151,_d10,0;@_p151 bra _L79;add.s64 _d13,_d13,_d21;add.s64 _d14,_d14,_d21;bra.uni _L81;
-_L96: add.s64 _d13,_d13,_d17;add.s64 _d14,_d14,_d17;_L80: .pragma "nounroll";min.u64 _d17,_d10,1073741824;sub.s64 _d175,_d14,_d13;cvt.u32.u64 _r298,_d175;and.b32 _r51,_r298,15;cvt.u32.u64 _r52,_d17;
-cvt.u32.u64 _r299,_d13;neg.s32 _r300,_r299;and.b32 _r53,_r300,15;setp.lt.u32 _p152,_r53,_r51;selp.b32 _r54,16,0,_p152;or.b32 _r301,_r54,_r53;min.u32 _r55,_r301,_r52;sub.s32 _r302,_r52,_r55;
-neg.s32 _r303,_r298;and.b32 _r304,_r303,15;max.u32 _r305,_r302,_r304;sub.s32 _r306,_r305,_r304;and.b32 _r57,_r306,-16;or.b64 _d177,_d17,_d14;or.b64 _d178,_d177,_d13;cvt.u32.u64 _r58,_d178;
-and.b32 _r307,_r58,7;setp.eq.b32 _p153,_r307,0;sub.s32 _r524,_r52,_r57;@_p153 bra _L97;and.b32 _r308,_r58,3;setp.eq.b32 _p154,_r308,0;@_p154 bra _L98;setp.ge.u32 _p155,_r36,_r524;mov.b32 _r566,_r36;
-@_p155 bra _L99;_L100: .pragma "nounroll";setp.lt.u32 _p156,_r566,_r55;selp.b32 _r310,0,_r57,_p156;add.s32 _r311,_r310,_r566;cvt.u64.u32 _d181,_r311;add.s64 _d180,_d13,_d181;add.s64 _d179,_d14,_d181;
-ld.global.u8 _r309,[_d179];st.global.u8 [_d180],_r309;add.s32 _r566,_r566,32;setp.lt.u32 _p157,_r566,_r524;@_p157 bra _L100;bra.uni _L99;_L97: setp.ge.u32 _p161,_r39,_r524;@_p161 bra _L99;
-mov.b32 _r565,_r39;_L101: .pragma "nounroll";setp.lt.u32 _p162,_r565,_r55;selp.b32 _r315,0,_r57,_p162;add.s32 _r316,_r315,_r565;cvt.u64.u32 _d188,_r316;add.s64 _d187,_d13,_d188;
-add.s64 _d186,_d14,_d188;ld.global.u64 _d185,[_d186];st.global.u64 [_d187],_d185;add.s32 _r565,_r565,256;setp.lt.u32 _p163,_r565,_r524;@_p163 bra _L101;bra.uni _L99;_L98: setp.ge.u32 _p158,_r38,_r524;
-@_p158 bra _L99;mov.b32 _r567,_r38;_L102: .pragma "nounroll";setp.lt.u32 _p159,_r567,_r55;selp.b32 _r313,0,_r57,_p159;add.s32 _r314,_r313,_r567;cvt.u64.u32 _d184,_r314;add.s64 _d183,_d13,_d184;
-add.s64 _d182,_d14,_d184;ld.global.u32 _r312,[_d182];st.global.u32 [_d183],_r312;add.s32 _r567,_r567,128;setp.lt.u32 _p160,_r567,_r524;@_p160 bra _L102;_L99: shr.u32 _r56,_r306,4;
-setp.ne.b32 _p164,_r51,0;sub.s32 _r523,_r56,_r36;@_p164 bra _L103;bra.uni _L104;_L103: shl.b32 _r581,_r523,4;setp.gt.s32 _p165,_r581,0;@_p165 bra _L105;bra.uni _L106;_L105: cvt.u64.u32 _d176,_r55;
-add.s64 _d18,_d14,_d176;cvt.u32.u64 _r60,_d18;add.s32 _r317,_r54,_r53;cvt.u64.u32 _d189,_r317;min.u64 _d190,_d10,_d189;add.s64 _d369,_d13,_d190;add.s64 _d191,_d14,_d190;and.b64 _d368,_d191,-16;
-bra.uni _L107;_L108: add.s64 _d196,_d20,512;shf.r.wrap.b32 _r330,_r590,_r589,_r328;shf.r.wrap.b32 _r331,_r589,_r588,_r328;shf.r.wrap.b32 _r332,_r588,_r587,_r328;shf.r.wrap.b32 _r333,_r587,_r586,_r328;
-st.global.v4.u32 [_d196],{_r330,_r331,_r332,_r333};_L109: add.s32 _r61,_r581,-1024;add.s64 _d369,_d369,1024;add.s64 _d368,_d368,1024;setp.gt.u32 _p169,_r581,1024;mov.b32 _r581,_r61;@_p169 bra _L107;
-bra.uni _L106;_L107: .pragma "nounroll";add.s64 _d192,_d8,_d368;ld.global.v4.u32 {_r600,_r595,_r318,_r319},[_d192];add.s64 _d193,_d192,16;ld.global.v4.u32 {_r320,_r321,_r322,_r323},[_d193];
-setp.gt.u32 _p166,_r581,512;mov.b32 _r590,0;mov.b32 _r63,_r590;mov.b32 _r64,_r590;mov.b32 _r65,_r590;mov.b32 _r66,_r590;mov.b32 _r67,_r590;mov.b32 _r68,_r590;mov.b32 _r69,_r590;@_p166 bra _L110;
-bra.uni _L111;_L110: add.s64 _d194,_d192,512;ld.global.v4.u32 {_r590,_r63,_r64,_r65},[_d194];add.s64 _d195,_d192,528;ld.global.v4.u32 {_r66,_r67,_r68,_r69},[_d195];_L111: and.b32 _r70,_r60,8;
-setp.eq.b32 _p167,_r70,0;mov.b32 _r591,_r321;mov.b32 _r592,_r320;mov.b32 _r593,_r319;mov.b32 _r594,_r318;@_p167 bra _L112;mov.b32 _r591,_r323;mov.b32 _r592,_r322;mov.b32 _r593,_r321;
-mov.b32 _r594,_r320;mov.b32 _r595,_r319;mov.b32 _r600,_r318;_L112: and.b32 _r62,_r60,4;setp.eq.b32 _p168,_r62,0;mov.b32 _r596,_r592;mov.b32 _r597,_r593;mov.b32 _r598,_r594;mov.b32 _r599,_r595;
-@_p168 bra _L113;mov.b32 _r596,_r591;mov.b32 _r597,_r592;mov.b32 _r598,_r593;mov.b32 _r599,_r594;mov.b32 _r600,_r595;_L113: add.s64 _d20,_d8,_d369;shl.b32 _r329,_r60,3;and.b32 _r328,_r329,24;
-shf.r.wrap.b32 _r324,_r600,_r599,_r328;shf.r.wrap.b32 _r325,_r599,_r598,_r328;shf.r.wrap.b32 _r326,_r598,_r597,_r328;shf.r.wrap.b32 _r327,_r597,_r596,_r328;
-st.global.v4.u32 [_d20],{_r324,_r325,_r326,_r327};@_p166 bra _L114;bra.uni _L109;_L114: mov.b32 _r582,_r67;mov.b32 _r583,_r66;mov.b32 _r584,_r65;mov.b32 _r585,_r64;@_p167 bra _L115;mov.b32 _r582,_r69;
-mov.b32 _r583,_r68;mov.b32 _r584,_r67;mov.b32 _r585,_r66;mov.b32 _r63,_r65;mov.b32 _r590,_r64;_L115: mov.b32 _r586,_r583;mov.b32 _r587,_r584;mov.b32 _r588,_r585;mov.b32 _r589,_r63;@_p168 bra _L108;
-mov.b32 _r586,_r582;mov.b32 _r587,_r583;mov.b32 _r588,_r584;mov.b32 _r589,_r585;mov.b32 _r590,_r63;bra.uni _L108;_L104: shl.b32 _r568,_r523,4;setp.lt.s32 _p170,_r568,1;@_p170 bra _L106;
-add.s32 _r334,_r54,_r53;cvt.u64.u32 _d197,_r334;min.u64 _d198,_d10,_d197;add.s64 _d367,_d13,_d198;add.s64 _d366,_d14,_d198;bra.uni _L116;_L117: add.s32 _r59,_r568,-2048;add.s64 _d367,_d367,2048;
-add.s64 _d366,_d366,2048;setp.gt.u32 _p174,_r568,2048;mov.b32 _r568,_r59;@_p174 bra _L116;bra.uni _L106;_L116: .pragma "nounroll";add.s64 _d199,_d8,_d366;
-ld.global.v4.u32 {_r335,_r336,_r337,_r338},[_d199];setp.gt.u32 _p171,_r568,512;mov.b32 _r573,0;mov.b32 _r569,_r573;mov.b32 _r570,_r573;mov.b32 _r571,_r573;mov.b32 _r572,_r573;@_p171 bra _L118;
-bra.uni _L119;_L118: add.s64 _d200,_d199,512;ld.global.v4.u32 {_r569,_r570,_r571,_r572},[_d200];_L119: setp.lt.u32 _p172,_r568,1025;mov.b32 _r574,_r573;mov.b32 _r575,_r573;mov.b32 _r576,_r573;
-@_p172 bra _L120;add.s64 _d201,_d199,1024;ld.global.v4.u32 {_r573,_r574,_r575,_r576},[_d201];_L120: setp.lt.u32 _p173,_r568,1537;mov.b32 _r577,0;mov.b32 _r578,_r577;mov.b32 _r579,_r577;
-mov.b32 _r580,_r577;@_p173 bra _L121;add.s64 _d202,_d199,1536;ld.global.v4.u32 {_r577,_r578,_r579,_r580},[_d202];_L121: add.s64 _d19,_d8,_d367;st.global.v4.u32 [_d19],{_r335,_r336,_r337,_r338};
-@_p171 bra _L122;bra.uni _L123;_L122: add.s64 _d203,_d19,512;st.global.v4.u32 [_d203],{_r569,_r570,_r571,_r572};_L123: @_p172 bra _L124;add.s64 _d204,_d19,1024;
-st.global.v4.u32 [_d204],{_r573,_r574,_r575,_r576};_L124: @_p173 bra _L117;add.s64 _d205,_d19,1536;st.global.v4.u32 [_d205],{_r577,_r578,_r579,_r580};bra.uni _L117;_L106: sub.s64 _d10,_d10,_d17;
-setp.eq.b64 _p175,_d10,0;@_p175 bra _L79;bra.uni _L96;_L79: @_p91 bra _L125;bar.warp.sync _r554;_L125: selp.b64 _d372,256,0,_p292;_L76: { .reg .b32 tmp; mov.b64 {tmp,_r339},_d372; }
-and.b64 _d206,_d372,1;setp.ne.b64 _p176,_d206,0;and.b64 _d207,_d372,257;setp.eq.b64 _p177,_d207,0;selp.b32 _r552,_r339,26,_p176;@_p177 bra _L126;bra.uni _L56;_L126: mov.b32 _r561,0;@_p121 bra _L127;
-ld.relaxed.gpu.global.u64 _d208,[_d15];add.s64 _d210,_d15,384;ld.relaxed.gpu.global.u64 _d209,[_d210];{ .reg .b32 tmp; mov.b64 {tmp,_r340},_d209; }setp.gt.u64 _p178,_d209,111669149695;
-selp.b32 _r44,24,_r340,_p178;setp.eq.b32 _p179,_r44,0;@_p179 bra _L128;mov.b32 _r559,7;setp.eq.b32 _p180,_r44,10;@_p180 bra _L129;setp.ne.b32 _p181,_r44,6;@_p181 bra _L130;bra.uni _L129;_L130:
-mov.b32 _r559,_r44;bra.uni _L129;_L128: mov.b32 _r559,26;_L129: setp.eq.b32 _p182,_r559,26;selp.b32 _r561,0,_r559,_p182;_L127: @_p91 bra _L131;bar.warp.sync _r554;setp.eq.b32 _p183,_r554,0;
-mov.b32 _r560,32;@_p183 bra _L132;add.s32 _r341,_r554,-1;not.b32 _r342,_r554;and.b32 _r343,_r342,_r341;popc.b32 _r560,_r343;_L132: shfl.sync.idx.b32 _r45,_r561,_r560,31,_r554;mov.b32 _r561,_r45;_L131:
-setp.gt.u32 _p184,_r561,25;selp.b32 _r344,24,_r561,_p184;setp.eq.b32 _p185,_r344,0;selp.b32 _r552,26,_r344,_p185;bra.uni _L56;_L29: mov.b32 _r552,26;@_p287 bra _L15;mov.b32 _r617,0;
-mov.b32 _r616,_r541;bra.uni _L133;_L134: add.s32 _r368,_r617,8;setp.eq.b32 _p214,_r368,_r534;not.b32 _r369,_r535;min.u32 _r370,_r616,_r369;add.s32 _r371,_r370,_r535;selp.b32 _r617,0,_r368,_p214;
-selp.b32 _r616,_r371,_r616,_p214;setp.lt.u32 _p215,_r616,_r12;@_p215 bra _L133;bra.uni _L15;_L133: .pragma "nounroll";setp.eq.b32 _p210,_r12,_r616;mov.b64 _d374,0;cvt.u64.u32 _d356,_r616;
-cvt.u64.u32 _d357,_r617;mov.b64 _d373,_d374;@_p210 bra _L135;add.s64 _d258,_d363,_d357;mad.lo.s64 _d257,_d39,_d356,_d258;ld.global.u64 _d373,[_d257];_L135: sub.s32 _r83,_r12,_r616;
-setp.ge.u32 _p211,_r4,_r83;add.s32 _r538,_r4,_r616;@_p211 bra _L136;cvt.u64.u32 _d260,_r538;add.s64 _d261,_d363,_d357;mad.lo.s64 _d259,_d39,_d260,_d261;ld.global.u64 _d374,[_d259];_L136:
-setp.ge.u32 _p212,_r532,_r83;mov.b64 _d27,0;add.s32 _r537,_r532,_r616;mov.b64 _d26,_d27;@_p212 bra _L137;cvt.u64.u32 _d263,_r537;add.s64 _d264,_d363,_d357;mad.lo.s64 _d262,_d39,_d263,_d264;
-ld.global.u64 _d26,[_d262];_L137: setp.ge.u32 _p213,_r533,_r83;add.s32 _r536,_r533,_r616;@_p213 bra _L138;cvt.u64.u32 _d266,_r536;add.s64 _d267,_d363,_d357;mad.lo.s64 _d265,_d39,_d266,_d267;
-ld.global.u64 _d27,[_d265];_L138: @_p210 bra _L139;add.s64 _d269,_d6,_d357;mad.lo.s64 _d268,_d37,_d356,_d269;st.global.u64 [_d268],_d373;_L139: @_p211 bra _L140;cvt.u64.u32 _d271,_r538;
-add.s64 _d272,_d6,_d357;mad.lo.s64 _d270,_d37,_d271,_d272;st.global.u64 [_d270],_d374;_L140: @_p212 bra _L141;cvt.u64.u32 _d274,_r537;add.s64 _d275,_d6,_d357;mad.lo.s64 _d273,_d37,_d274,_d275;
-st.global.u64 [_d273],_d26;_L141: @_p213 bra _L134;cvt.u64.u32 _d277,_r536;add.s64 _d278,_d6,_d357;mad.lo.s64 _d276,_d37,_d277,_d278;st.global.u64 [_d276],_d27;bra.uni _L134;_L30: @_p287 bra _L15;
-mov.b32 _r363,0;mov.b32 _r621,_r541;mov.b32 _r622,_r363;bra.uni _L142;_L143: add.s32 _r364,_r622,4;setp.eq.b32 _p208,_r364,_r534;not.b32 _r365,_r535;min.u32 _r366,_r621,_r365;
-add.s32 _r367,_r366,_r535;selp.b32 _r622,0,_r364,_p208;selp.b32 _r621,_r367,_r621,_p208;setp.lt.u32 _p209,_r621,_r12;@_p209 bra _L142;bra.uni _L15;_L142: .pragma "nounroll";
-setp.eq.b32 _p204,_r12,_r621;cvt.u64.u32 _d354,_r621;cvt.u64.u32 _d355,_r622;mov.b32 _r623,_r363;@_p204 bra _L144;add.s64 _d236,_d363,_d355;mad.lo.s64 _d235,_d39,_d354,_d236;
-ld.global.u32 _r623,[_d235];_L144: sub.s32 _r88,_r12,_r621;setp.ge.u32 _p205,_r4,_r88;mov.b32 _r90,0;add.s32 _r531,_r4,_r621;mov.b32 _r89,_r90;@_p205 bra _L145;cvt.u64.u32 _d238,_r531;
-add.s64 _d239,_d363,_d355;mad.lo.s64 _d237,_d39,_d238,_d239;ld.global.u32 _r89,[_d237];_L145: setp.ge.u32 _p206,_r532,_r88;add.s32 _r530,_r532,_r621;@_p206 bra _L146;cvt.u64.u32 _d241,_r530;
-add.s64 _d242,_d363,_d355;mad.lo.s64 _d240,_d39,_d241,_d242;ld.global.u32 _r90,[_d240];_L146: setp.ge.u32 _p207,_r533,_r88;mov.b32 _r91,0;add.s32 _r529,_r533,_r621;@_p207 bra _L147;
-cvt.u64.u32 _d244,_r529;add.s64 _d245,_d363,_d355;mad.lo.s64 _d243,_d39,_d244,_d245;ld.global.u32 _r91,[_d243];_L147: @_p204 bra _L148;add.s64 _d247,_d6,_d355;mad.lo.s64 _d246,_d37,_d354,_d247;
-st.global.u32 [_d246],_r623;_L148: @_p205 bra _L149;cvt.u64.u32 _d249,_r531;add.s64 _d250,_d6,_d355;mad.lo.s64 _d248,_d37,_d249,_d250;st.global.u32 [_d248],_r89;_L149: @_p206 bra _L150;
-cvt.u64.u32 _d252,_r530;add.s64 _d253,_d6,_d355;mad.lo.s64 _d251,_d37,_d252,_d253;st.global.u32 [_d251],_r90;_L150: @_p207 bra _L143;cvt.u64.u32 _d255,_r529;add.s64 _d256,_d6,_d355;
-mad.lo.s64 _d254,_d37,_d255,_d256;st.global.u32 [_d254],_r91;bra.uni _L143;_L15: mov.b32 _r553,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r553,0; setp.ne.u32 part,_r543,0;
-@part barrier.red.popc.u32 _r372,_r544,_r543,vote; @!part barrier.red.popc.u32 _r372,0,vote; }setp.ne.b32 _p216,_r552,26;selp.b32 _r374,1,0,_p216;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r374,0; setp.ne.u32 part,_r543,0;@part barrier.red.popc.u32 _r373,_r544,_r543,vote; @!part barrier.red.popc.u32 _r373,0,vote; }setp.eq.b32 _p217,_r373,0;
-@_p217 bra _L151;_L152: .pragma "nounroll";add.s32 _r553,_r553,1;setp.eq.b32 _p218,_r552,26;selp.b32 _r377,0,_r552,_p218;setp.eq.b32 _p219,_r553,_r377;selp.b32 _r376,1,0,_p219;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r376,0; setp.ne.u32 part,_r543,0;@part barrier.red.popc.u32 _r375,_r544,_r543,vote; @!part barrier.red.popc.u32 _r375,0,vote; }setp.eq.b32 _p220,_r375,0;
-@_p220 bra _L152;setp.gt.u32 _p221,_r553,25;selp.b32 _r552,24,_r553,_p221;_L151: setp.eq.b32 _p222,_r552,26;@_p222 bra _L153;bra.uni _L5;_L153: setp.ne.b32 _p223,_r541,0;@_p223 bra _L154;
-bra.uni _L155;_L154: mov.b32 _r379,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r379,0; setp.ne.u32 part,_r543,0;
-@part barrier.red.popc.u32 _r378,_r544,_r543,vote; @!part barrier.red.popc.u32 _r378,0,vote; }bra.uni _L156;_L155: ld.relaxed.gpu.global.v2.u64 {_d279,_d280},[_d281];
-ld.relaxed.gpu.global.v2.u64 {_d282,_d283},[_d284];ld.relaxed.gpu.global.v2.u64 {_d285,_d286},[_d287];shr.u64 _d288,_d283,40;cvt.u32.u64 _r380,_d288;setp.ne.b32 _p224,_r380,_r7;mov.b32 _r636,2;
-@_p224 bra _L157;mul.wide.u32 _d291,_r118,640;add.s64 _d28,_d282,_d291;add.s64 _d290,_d28,384;ld.relaxed.gpu.global.u64 _d289,[_d290];{ .reg .b32 tmp; mov.b64 {tmp,_r381},_d289; }
-setp.gt.u64 _p225,_d289,111669149695;selp.b32 _r92,24,_r381,_p225;setp.eq.b32 _p226,_r92,0;@_p226 bra _L158;mov.b32 _r636,7;setp.eq.b32 _p227,_r92,10;@_p227 bra _L159;setp.ne.b32 _p228,_r92,6;
-@_p228 bra _L160;bra.uni _L159;_L160: mov.b32 _r636,_r92;bra.uni _L159;_L46: cvt.u32.u64 _r178,_d39;cvt.u32.u64 _r179,_d5;rem.u32 _r180,_r179,_r178;cvt.u64.u32 _d362,_r180;_L47:
-sub.s64 _d74,_d39,_d362;min.u64 _d75,_d362,_d74;setp.lt.u64 _p72,_d75,_d364;@_p72 bra _L5;bra.uni _L10;_L158: mov.b32 _r636,26;_L159: setp.eq.b32 _p229,_r636,26;@_p229 bra _L161;bra.uni _L157;_L161:
-and.b32 _r382,_r119,1;setp.ne.b32 _p230,_r382,0;mov.b32 _r636,26;@_p230 bra _L157;ld.relaxed.gpu.global.u64 _d292,[_d28];and.b64 _d293,_d292,4294967288;setp.eq.b64 _p231,_d293,0;@_p231 bra _L157;
-ld.b64 _d29,[_d28+136];ld.v2.b64 {_d30,_d31},[_d28+144];ld.v4.b32 {_r93,_r94,_r95,_r383},[_d28+160];mov.b64 _d295,2;atom.release.gpu.global.or.b64 _d294,[_d28],_d295;and.b64 _d296,_d294,2;
-setp.ne.b64 _p232,_d296,0;@_p232 bra _L157;and.b64 _d297,_d294,1;setp.ne.b64 _p233,_d297,0;not.pred _p234,_p233;@_p234 bra _L162;mov.u64 _d375,%%globaltimer;ld.relaxed.gpu.global.u64 _d298,[_d28];
-and.b64 _d299,_d298,1;setp.ne.b64 _p235,_d299,0;not.pred _p236,_p235;@_p236 bra _L162;bra.uni _L163;_L162: mov.b64 _d311,3;atom.acquire.gpu.global.xor.b64 _d310,[_d28],_d311;
-{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d310; }cvt.u32.u64 _r386,_d310;shr.u32 _r387,_r386,3;sub.s32 _r97,_r96,_r387;shr.u64 _d312,_d310,2;and.b64 _d313,_d312,1;setp.ne.b64 _p247,_d313,0;
-setp.eq.b32 _p248,_r387,0;or.pred _p249,_p247,_p248;mov.b32 _r629,_r97;@_p249 bra _L164;bra.uni _L165;_L164: setp.eq.b32 _p280,_r629,_r97;@_p280 bra _L166;and.b32 _r117,_r95,1;
-setp.eq.b32 _p281,_r117,0;@_p281 bra _L167;bra.uni _L168;_L167: fence.acq_rel.gpu;bra.uni _L169;_L170: setp.lt.s32 _p279,_r627,0;@_p279 bra _L165;bra.uni _L164;_L165: .pragma "nounroll";
-add.s32 _r99,_r93,-1;and.b32 _r388,_r629,_r99;shr.u32 _r389,_r388,5;mul.wide.u32 _d330,_r389,8;add.s64 _d315,_d29,_d330;ld.relaxed.gpu.global.u64 _d314,[_d315];add.s32 _r390,_r629,32;
-and.b32 _r391,_r390,_r99;shr.u32 _r392,_r391,5;mul.wide.u32 _d331,_r392,8;add.s64 _d317,_d29,_d331;ld.relaxed.gpu.global.u64 _d316,[_d317];add.s32 _r393,_r629,64;and.b32 _r394,_r393,_r99;
-shr.u32 _r395,_r394,5;mul.wide.u32 _d332,_r395,8;add.s64 _d319,_d29,_d332;ld.relaxed.gpu.global.u64 _d318,[_d319];add.s32 _r396,_r629,96;and.b32 _r397,_r396,_r99;shr.u32 _r398,_r397,5;
-mul.wide.u32 _d333,_r398,8;add.s64 _d321,_d29,_d333;ld.relaxed.gpu.global.u64 _d320,[_d321];add.s32 _r399,_r629,128;and.b32 _r400,_r399,_r99;shr.u32 _r401,_r400,5;mul.wide.u32 _d334,_r401,8;
-add.s64 _d323,_d29,_d334;ld.relaxed.gpu.global.u64 _d322,[_d323];add.s32 _r402,_r629,160;and.b32 _r403,_r402,_r99;shr.u32 _r404,_r403,5;mul.wide.u32 _d335,_r404,8;add.s64 _d325,_d29,_d335;
-ld.relaxed.gpu.global.u64 _d324,[_d325];add.s32 _r405,_r629,192;and.b32 _r406,_r405,_r99;shr.u32 _r407,_r406,5;mul.wide.u32 _d336,_r407,8;add.s64 _d327,_d29,_d336;
-ld.relaxed.gpu.global.u64 _d326,[_d327];add.s32 _r408,_r629,224;and.b32 _r409,_r408,_r99;shr.u32 _r410,_r409,5;mul.wide.u32 _d337,_r410,8;add.s64 _d329,_d29,_d337;
-ld.relaxed.gpu.global.u64 _d328,[_d329];cvt.u32.u64 _r411,_d314;max.u32 _r107,_r93,32;and.b32 _r412,_r629,_r107;setp.ne.b32 _p250,_r412,0;selp.b32 _r413,-1,0,_p250;xor.b32 _r414,_r411,_r413;
-and.b32 _r415,_r629,31;shr.u32 _r416,_r414,_r415;not.b32 _r108,_r416;setp.eq.b32 _p251,_r108,0;mov.b32 _r625,32;@_p251 bra _L171;add.s32 _r417,_r108,-1;not.b32 _r418,_r108;and.b32 _r419,_r418,_r417;
-popc.b32 _r625,_r419;_L171: and.b32 _r106,_r629,-32;add.s32 _r629,_r625,_r629;sub.s32 _r420,_r629,_r106;add.s32 _r421,_r420,-32;setp.lt.s32 _p252,_r421,0;@_p252 bra _L172;cvt.u32.u64 _r422,_d316;
-and.b32 _r423,_r629,_r107;setp.ne.b32 _p253,_r423,0;selp.b32 _r424,-1,0,_p253;xor.b32 _r425,_r422,_r424;and.b32 _r426,_r629,31;shr.u32 _r427,_r425,_r426;not.b32 _r110,_r427;setp.eq.b32 _p254,_r110,0;
-mov.b32 _r628,32;@_p254 bra _L173;add.s32 _r428,_r110,-1;not.b32 _r429,_r110;and.b32 _r430,_r429,_r428;popc.b32 _r628,_r430;_L173: add.s32 _r629,_r628,_r629;_L172: sub.s32 _r431,_r629,_r106;
-add.s32 _r432,_r431,-64;setp.lt.s32 _p255,_r432,0;@_p255 bra _L174;cvt.u32.u64 _r100,_d318;and.b32 _r433,_r629,_r107;setp.ne.b32 _p256,_r433,0;selp.b32 _r434,-1,0,_p256;xor.b32 _r435,_r100,_r434;
-and.b32 _r436,_r629,31;shr.u32 _r437,_r435,_r436;not.b32 _r111,_r437;setp.eq.b32 _p257,_r111,0;mov.b32 _r630,32;@_p257 bra _L175;add.s32 _r438,_r111,-1;not.b32 _r439,_r111;and.b32 _r440,_r439,_r438;
-popc.b32 _r630,_r440;_L175: add.s32 _r629,_r630,_r629;_L174: sub.s32 _r441,_r629,_r106;add.s32 _r442,_r441,-96;setp.lt.s32 _p258,_r442,0;@_p258 bra _L176;cvt.u32.u64 _r101,_d320;
-and.b32 _r443,_r629,_r107;setp.ne.b32 _p259,_r443,0;selp.b32 _r444,-1,0,_p259;xor.b32 _r445,_r101,_r444;and.b32 _r446,_r629,31;shr.u32 _r447,_r445,_r446;not.b32 _r112,_r447;setp.eq.b32 _p260,_r112,0;
-mov.b32 _r631,32;@_p260 bra _L177;add.s32 _r448,_r112,-1;not.b32 _r449,_r112;and.b32 _r450,_r449,_r448;popc.b32 _r631,_r450;_L177: add.s32 _r629,_r631,_r629;_L176: sub.s32 _r451,_r629,_r106;
-add.s32 _r452,_r451,-128;setp.lt.s32 _p261,_r452,0;@_p261 bra _L178;cvt.u32.u64 _r102,_d322;and.b32 _r453,_r629,_r107;setp.ne.b32 _p262,_r453,0;selp.b32 _r454,-1,0,_p262;xor.b32 _r455,_r102,_r454;
-and.b32 _r456,_r629,31;shr.u32 _r457,_r455,_r456;not.b32 _r113,_r457;setp.eq.b32 _p263,_r113,0;mov.b32 _r632,32;@_p263 bra _L179;add.s32 _r458,_r113,-1;not.b32 _r459,_r113;and.b32 _r460,_r459,_r458;
-popc.b32 _r632,_r460;_L179: add.s32 _r629,_r632,_r629;_L178: sub.s32 _r461,_r629,_r106;add.s32 _r462,_r461,-160;setp.lt.s32 _p264,_r462,0;@_p264 bra _L180;cvt.u32.u64 _r103,_d324;
-and.b32 _r463,_r629,_r107;setp.ne.b32 _p265,_r463,0;selp.b32 _r464,-1,0,_p265;xor.b32 _r465,_r103,_r464;and.b32 _r466,_r629,31;shr.u32 _r467,_r465,_r466;not.b32 _r114,_r467;setp.eq.b32 _p266,_r114,0;
-mov.b32 _r633,32;@_p266 bra _L181;add.s32 _r468,_r114,-1;not.b32 _r469,_r114;and.b32 _r470,_r469,_r468;popc.b32 _r633,_r470;_L181: add.s32 _r629,_r633,_r629;_L180: sub.s32 _r471,_r629,_r106;
-add.s32 _r472,_r471,-192;setp.lt.s32 _p267,_r472,0;@_p267 bra _L182;cvt.u32.u64 _r104,_d326;and.b32 _r473,_r629,_r107;setp.ne.b32 _p268,_r473,0;selp.b32 _r474,-1,0,_p268;xor.b32 _r475,_r104,_r474;
-and.b32 _r476,_r629,31;shr.u32 _r477,_r475,_r476;not.b32 _r115,_r477;setp.eq.b32 _p269,_r115,0;mov.b32 _r634,32;@_p269 bra _L183;add.s32 _r478,_r115,-1;not.b32 _r479,_r115;and.b32 _r480,_r479,_r478;
-popc.b32 _r634,_r480;_L183: add.s32 _r629,_r634,_r629;_L182: sub.s32 _r481,_r629,_r106;add.s32 _r482,_r481,-224;setp.lt.s32 _p270,_r482,0;@_p270 bra _L184;cvt.u32.u64 _r105,_d328;
-and.b32 _r483,_r629,_r107;setp.ne.b32 _p271,_r483,0;selp.b32 _r484,-1,0,_p271;xor.b32 _r485,_r105,_r484;and.b32 _r486,_r629,31;shr.u32 _r487,_r485,_r486;not.b32 _r116,_r487;setp.eq.b32 _p272,_r116,0;
-mov.b32 _r635,32;@_p272 bra _L185;add.s32 _r488,_r116,-1;not.b32 _r489,_r116;and.b32 _r490,_r489,_r488;popc.b32 _r635,_r490;_L185: add.s32 _r629,_r635,_r629;_L184: add.s32 _r491,_r106,256;
-setp.ne.b32 _p273,_r629,_r491;sub.s32 _r627,_r629,_r96;setp.lt.s32 _p274,_r627,0;and.pred _p275,_p273,_p274;@_p275 bra _L186;bra.uni _L170;_L186: and.b32 _r492,_r629,31;or.b32 _r493,_r492,32;
-mov.b64 _d341,1;shl.b64 _d340,_d341,_r493;and.b32 _r494,_r629,_r99;shr.u32 _r495,_r494,5;mul.wide.u32 _d342,_r495,8;add.s64 _d339,_d29,_d342;atom.relaxed.gpu.global.or.b64 _d338,[_d339],_d340;
-and.b32 _r496,_r629,_r107;setp.ne.b32 _p276,_r496,0;cvt.u32.u64 _r497,_d338;selp.b32 _r498,-1,0,_p276;xor.b32 _r499,_r497,_r498;shr.u32 _r500,_r499,_r492;not.b32 _r109,_r500;setp.eq.b32 _p277,_r109,0;
-mov.b32 _r626,32;@_p277 bra _L187;add.s32 _r501,_r109,-1;not.b32 _r502,_r109;and.b32 _r503,_r502,_r501;popc.b32 _r626,_r503;_L187: setp.eq.b32 _p278,_r626,0;@_p278 bra _L164;add.s32 _r629,_r626,_r629;
-sub.s32 _r627,_r629,_r96;bra.uni _L170;_L163: mov.b32 _r624,0;bra.uni _L188;_L189: ld.relaxed.gpu.global.u64 _d305,[_d28];and.b64 _d306,_d305,1;setp.ne.b64 _p240,_d306,0;not.pred _p241,_p240;
-@_p241 bra _L162;_L188: .pragma "nounroll";mov.u64 _d32,%%globaltimer;sub.s64 _d33,_d32,_d375;ld.b64 _d300,[_d28+192];ld.b64 _d301,[_d300];shr.u64 _d302,_d301,3;setp.le.u64 _p237,_d33,_d302;
-@_p237 bra _L190;add.s32 _r624,_r624,1;setp.eq.b32 _p238,_r624,8;mov.b64 _d375,_d32;@_p238 bra _L191;_L190: setp.gt.u64 _p239,_d33,32000;@_p239 bra _L192;bra.uni _L189;_L192: shr.u64 _d303,_d33,7;
-min.u64 _d304,_d303,4000;cvt.u32.u64 _r384,_d304;nanosleep.u32 _r384;bra.uni _L189;_L168: fence.acq_rel.sys;_L169: and.b32 _r505,_r629,65535;prmt.b32 _r504,_r505,0,0x123U;
-st.relaxed.sys.global.u32 [_d30],_r504;setp.eq.b64 _p282,_d31,0;@_p282 bra _L166;@_p281 bra _L193;bra.uni _L194;_L193: fence.acq_rel.gpu;bra.uni _L195;_L194: fence.acq_rel.sys;_L195:
-shr.u32 _r506,_r504,8;prmt.b32 _r507,_r94,0,0x123U;shr.u32 _r508,_r507,8;cvt.u64.u32 _d344,_r508;shl.b64 _d345,_d344,32;cvt.u64.u32 _d346,_r506;or.b64 _d343,_d345,_d346;
-st.mmio.relaxed.sys.global.u64 [_d31],_d343;_L166: sub.s32 _r510,_r629,_r97;mul.wide.u32 _d349,_r510,8;not.b64 _d350,_d349;mov.u32 _r509,%%lanemask_lt; shr.u32 _r509,_r509,31;cvt.u64.u32 _d351,_r509;
-or.b64 _d348,_d351,_d350;atom.release.gpu.global.add.u64 _d347,[_d28],_d348;_L157: mov.b32 _r512,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r512,0; setp.ne.u32 part,_r543,0;
-@part barrier.red.popc.u32 _r511,_r544,_r543,vote; @!part barrier.red.popc.u32 _r511,0,vote; }setp.eq.b32 _p283,_r636,26;selp.b32 _r513,0,_r636,_p283;st.shared.u32 [_r542],_r513;_L156: mov.b32 _r515,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r515,0; setp.ne.u32 part,_r543,0;@part barrier.red.popc.u32 _r514,_r544,_r543,vote; @!part barrier.red.popc.u32 _r514,0,vote; }ld.shared.u32 _r516,[_r542];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r515,0; setp.ne.u32 part,_r543,0;@part barrier.red.popc.u32 _r517,_r544,_r543,vote; @!part barrier.red.popc.u32 _r517,0,vote; }setp.gt.u32 _p284,_r516,25;
-selp.b32 _r518,24,_r516,_p284;setp.eq.b32 _p285,_r518,0;selp.b32 _r552,26,_r518,_p285;_L5: setp.eq.b32 _p286,_r552,26;selp.b32 _r519,0,_r552,_p286;mov.b32 _v0,_r519;bra _end;_L191:
-ld.relaxed.gpu.global.u64 _d376,[_d290];_L196: .pragma "nounroll";shr.u64 _d34,_d376,32;setp.ne.b64 _p242,_d34,0;@_p242 bra _L197;or.b64 _d307,_d376,25769803776;
-atom.release.gpu.global.cas.b64 _d35,[_d290],_d376,_d307;setp.eq.b64 _p246,_d35,_d376;mov.b32 _r636,6;mov.b64 _d376,_d35;@_p246 bra _L198;bra.uni _L196;_L197: cvt.u32.u64 _r385,_d34;
-setp.gt.u64 _p243,_d376,111669149695;selp.b32 _r98,24,_r385,_p243;mov.b32 _r636,7;setp.eq.b32 _p244,_r98,6;@_p244 bra _L198;setp.eq.b32 _p245,_r98,10;@_p245 bra _L198;mov.b32 _r636,_r98;_L198:
+setp.eq.b32 _p132,_r556,-1;@_p132 bra _L80;shl.b32 _r49,_r522,2;shl.b32 _r50,_r522,3;mul.wide.u32 _d16,_r522,16;_L81: .pragma "nounroll";min.u64 _d21,_d10,1073741824;sub.s64 _d152,_d14,_d13;
+cvt.u32.u64 _r260,_d152;and.b32 _r71,_r260,15;cvt.u32.u64 _r72,_d21;cvt.u32.u64 _r261,_d13;neg.s32 _r262,_r261;and.b32 _r73,_r262,15;setp.lt.u32 _p133,_r73,_r71;selp.b32 _r74,16,0,_p133;
+or.b32 _r263,_r74,_r73;min.u32 _r75,_r263,_r72;sub.s32 _r264,_r72,_r75;neg.s32 _r265,_r260;and.b32 _r266,_r265,15;max.u32 _r267,_r264,_r266;sub.s32 _r268,_r267,_r266;shr.u32 _r76,_r268,4;
+and.b32 _r77,_r268,-16;or.b64 _d154,_d21,_d14;or.b64 _d155,_d154,_d13;cvt.u32.u64 _r78,_d155;and.b32 _r269,_r78,7;setp.eq.b32 _p134,_r269,0;@_p134 bra _L82;and.b32 _r270,_r78,3;
+setp.eq.b32 _p135,_r270,0;@_p135 bra _L83;sub.s32 _r79,_r72,_r77;setp.ge.u32 _p136,_r36,_r79;mov.b32 _r604,_r36;@_p136 bra _L84;_L85: .pragma "nounroll";setp.lt.u32 _p137,_r604,_r75;
+selp.b32 _r272,0,_r77,_p137;add.s32 _r273,_r272,_r604;cvt.u64.u32 _d158,_r273;add.s64 _d157,_d13,_d158;add.s64 _d156,_d14,_d158;ld.global.u8 _r271,[_d156];st.global.u8 [_d157],_r271;
+add.s32 _r604,_r604,_r522;setp.lt.u32 _p138,_r604,_r79;@_p138 bra _L85;bra.uni _L84;_L82: sub.s32 _r80,_r72,_r77;setp.ge.u32 _p142,_r39,_r80;@_p142 bra _L84;mov.b32 _r603,_r39;_L86: .pragma "nounroll";
+setp.lt.u32 _p143,_r603,_r75;selp.b32 _r277,0,_r77,_p143;add.s32 _r278,_r277,_r603;cvt.u64.u32 _d165,_r278;add.s64 _d164,_d13,_d165;add.s64 _d163,_d14,_d165;ld.global.u64 _d162,[_d163];
+st.global.u64 [_d164],_d162;add.s32 _r603,_r603,_r50;setp.lt.u32 _p144,_r603,_r80;@_p144 bra _L86;bra.uni _L84;_L83: sub.s32 _r81,_r72,_r77;setp.ge.u32 _p139,_r38,_r81;@_p139 bra _L84;
+mov.b32 _r605,_r38;_L87: .pragma "nounroll";setp.lt.u32 _p140,_r605,_r75;selp.b32 _r275,0,_r77,_p140;add.s32 _r276,_r275,_r605;cvt.u64.u32 _d161,_r276;add.s64 _d160,_d13,_d161;
+add.s64 _d159,_d14,_d161;ld.global.u32 _r274,[_d159];st.global.u32 [_d160],_r274;add.s32 _r605,_r605,_r49;setp.lt.u32 _p141,_r605,_r81;@_p141 bra _L87;_L84: setp.ne.b32 _p145,_r71,0;
+shl.b32 _r523,_r522,4;sub.s32 _r524,_r76,_r36;@_p145 bra _L88;bra.uni _L89;_L88: shl.b32 _r607,_r524,4;setp.gt.s32 _p146,_r607,0;@_p146 bra _L90;bra.uni _L91;_L90: cvt.u64.u32 _d153,_r75;
+add.s64 _d22,_d14,_d153;cvt.u32.u64 _r82,_d22;add.s32 _r279,_r74,_r73;cvt.u64.u32 _d166,_r279;min.u64 _d167,_d10,_d166;add.s64 _d23,_d13,_d167;add.s64 _d168,_d14,_d167;and.b64 _d24,_d168,-16;
+mov.b64 _d371,_d8;bra.uni _L92;_L93: add.s64 _d25,_d23,_d371;shl.b32 _r293,_r82,3;and.b32 _r289,_r293,24;shf.r.wrap.b32 _r288,_r617,_r616,_r289;shf.r.wrap.b32 _r290,_r616,_r615,_r289;
+shf.r.wrap.b32 _r291,_r615,_r614,_r289;shf.r.wrap.b32 _r292,_r614,_r613,_r289;st.global.v4.u32 [_d25],{_r288,_r290,_r291,_r292};sub.s32 _r607,_r607,_r523;add.s64 _d371,_d371,_d16;
+setp.gt.s32 _p149,_r607,0;@_p149 bra _L92;bra.uni _L91;_L92: .pragma "nounroll";add.s64 _d169,_d24,_d371;ld.global.v4.u32 {_r617,_r612,_r280,_r281},[_d169];add.s64 _d170,_d169,16;
+ld.global.v4.u32 {_r282,_r283,_r284,_r285},[_d170];and.b32 _r286,_r82,8;setp.eq.b32 _p147,_r286,0;mov.b32 _r608,_r283;mov.b32 _r609,_r282;mov.b32 _r610,_r281;mov.b32 _r611,_r280;@_p147 bra _L94;
+mov.b32 _r608,_r285;mov.b32 _r609,_r284;mov.b32 _r610,_r283;mov.b32 _r611,_r282;mov.b32 _r612,_r281;mov.b32 _r617,_r280;_L94: and.b32 _r287,_r82,4;setp.eq.b32 _p148,_r287,0;mov.b32 _r613,_r609;
+mov.b32 _r614,_r610;mov.b32 _r615,_r611;mov.b32 _r616,_r612;@_p148 bra _L93;mov.b32 _r613,_r608;mov.b32 _r614,_r609;mov.b32 _r615,_r610;mov.b32 _r616,_r611;mov.b32 _r617,_r612;bra.uni _L93;_L89:
+shl.b32 _r606,_r524,4;setp.lt.s32 _p150,_r606,1;@_p150 bra _L91;add.s32 _r294,_r74,_r73;cvt.u64.u32 _d171,_r294;min.u64 _d172,_d10,_d171;add.s64 _d370,_d8,_d172;_L95: .pragma "nounroll";
+add.s64 _d174,_d13,_d370;add.s64 _d173,_d14,_d370;ld.global.v4.u32 {_r295,_r296,_r297,_r298},[_d173];st.global.v4.u32 [_d174],{_r295,_r296,_r297,_r298};sub.s32 _r606,_r606,_r523;
+add.s64 _d370,_d370,_d16;setp.gt.s32 _p151,_r606,0;@_p151 bra _L95;_L91: sub.s64 _d10,_d10,_d21;setp.eq.b64 _p152,_d10,0;@_p152 bra _L79;add.s64 _d13,_d13,_d21;add.s64 _d14,_d14,_d21;bra.uni _L81;
+_L96: add.s64 _d13,_d13,_d17;add.s64 _d14,_d14,_d17;_L80: .pragma "nounroll";min.u64 _d17,_d10,1073741824;sub.s64 _d175,_d14,_d13;cvt.u32.u64 _r299,_d175;and.b32 _r51,_r299,15;cvt.u32.u64 _r52,_d17;
+cvt.u32.u64 _r300,_d13;neg.s32 _r301,_r300;and.b32 _r53,_r301,15;setp.lt.u32 _p153,_r53,_r51;selp.b32 _r54,16,0,_p153;or.b32 _r302,_r54,_r53;min.u32 _r55,_r302,_r52;sub.s32 _r303,_r52,_r55;
+neg.s32 _r304,_r299;and.b32 _r305,_r304,15;max.u32 _r306,_r303,_r305;sub.s32 _r307,_r306,_r305;and.b32 _r57,_r307,-16;or.b64 _d177,_d17,_d14;or.b64 _d178,_d177,_d13;cvt.u32.u64 _r58,_d178;
+and.b32 _r308,_r58,7;setp.eq.b32 _p154,_r308,0;sub.s32 _r526,_r52,_r57;@_p154 bra _L97;and.b32 _r309,_r58,3;setp.eq.b32 _p155,_r309,0;@_p155 bra _L98;setp.ge.u32 _p156,_r36,_r526;mov.b32 _r568,_r36;
+@_p156 bra _L99;_L100: .pragma "nounroll";setp.lt.u32 _p157,_r568,_r55;selp.b32 _r311,0,_r57,_p157;add.s32 _r312,_r311,_r568;cvt.u64.u32 _d181,_r312;add.s64 _d180,_d13,_d181;add.s64 _d179,_d14,_d181;
+ld.global.u8 _r310,[_d179];st.global.u8 [_d180],_r310;add.s32 _r568,_r568,32;setp.lt.u32 _p158,_r568,_r526;@_p158 bra _L100;bra.uni _L99;_L97: setp.ge.u32 _p162,_r39,_r526;@_p162 bra _L99;
+mov.b32 _r567,_r39;_L101: .pragma "nounroll";setp.lt.u32 _p163,_r567,_r55;selp.b32 _r316,0,_r57,_p163;add.s32 _r317,_r316,_r567;cvt.u64.u32 _d188,_r317;add.s64 _d187,_d13,_d188;
+add.s64 _d186,_d14,_d188;ld.global.u64 _d185,[_d186];st.global.u64 [_d187],_d185;add.s32 _r567,_r567,256;setp.lt.u32 _p164,_r567,_r526;@_p164 bra _L101;bra.uni _L99;_L98: setp.ge.u32 _p159,_r38,_r526;
+@_p159 bra _L99;mov.b32 _r569,_r38;_L102: .pragma "nounroll";setp.lt.u32 _p160,_r569,_r55;selp.b32 _r314,0,_r57,_p160;add.s32 _r315,_r314,_r569;cvt.u64.u32 _d184,_r315;add.s64 _d183,_d13,_d184;
+add.s64 _d182,_d14,_d184;ld.global.u32 _r313,[_d182];st.global.u32 [_d183],_r313;add.s32 _r569,_r569,128;setp.lt.u32 _p161,_r569,_r526;@_p161 bra _L102;_L99: shr.u32 _r56,_r307,4;
+setp.ne.b32 _p165,_r51,0;sub.s32 _r525,_r56,_r36;@_p165 bra _L103;bra.uni _L104;_L103: shl.b32 _r583,_r525,4;setp.gt.s32 _p166,_r583,0;@_p166 bra _L105;bra.uni _L106;_L105: cvt.u64.u32 _d176,_r55;
+add.s64 _d18,_d14,_d176;cvt.u32.u64 _r60,_d18;add.s32 _r318,_r54,_r53;cvt.u64.u32 _d189,_r318;min.u64 _d190,_d10,_d189;add.s64 _d369,_d13,_d190;add.s64 _d191,_d14,_d190;and.b64 _d368,_d191,-16;
+bra.uni _L107;_L108: add.s64 _d196,_d20,512;shf.r.wrap.b32 _r331,_r592,_r591,_r329;shf.r.wrap.b32 _r332,_r591,_r590,_r329;shf.r.wrap.b32 _r333,_r590,_r589,_r329;shf.r.wrap.b32 _r334,_r589,_r588,_r329;
+st.global.v4.u32 [_d196],{_r331,_r332,_r333,_r334};_L109: add.s32 _r61,_r583,-1024;add.s64 _d369,_d369,1024;add.s64 _d368,_d368,1024;setp.gt.u32 _p170,_r583,1024;mov.b32 _r583,_r61;@_p170 bra _L107;
+bra.uni _L106;_L107: .pragma "nounroll";add.s64 _d192,_d8,_d368;ld.global.v4.u32 {_r602,_r597,_r319,_r320},[_d192];add.s64 _d193,_d192,16;ld.global.v4.u32 {_r321,_r322,_r323,_r324},[_d193];
+setp.gt.u32 _p167,_r583,512;mov.b32 _r592,0;mov.b32 _r63,_r592;mov.b32 _r64,_r592;mov.b32 _r65,_r592;mov.b32 _r66,_r592;mov.b32 _r67,_r592;mov.b32 _r68,_r592;mov.b32 _r69,_r592;@_p167 bra _L110;
+bra.uni _L111;_L110: add.s64 _d194,_d192,512;ld.global.v4.u32 {_r592,_r63,_r64,_r65},[_d194];add.s64 _d195,_d192,528;ld.global.v4.u32 {_r66,_r67,_r68,_r69},[_d195];_L111: and.b32 _r70,_r60,8;
+setp.eq.b32 _p168,_r70,0;mov.b32 _r593,_r322;mov.b32 _r594,_r321;mov.b32 _r595,_r320;mov.b32 _r596,_r319;@_p168 bra _L112;mov.b32 _r593,_r324;mov.b32 _r594,_r323;mov.b32 _r595,_r322;
+mov.b32 _r596,_r321;mov.b32 _r597,_r320;mov.b32 _r602,_r319;_L112: and.b32 _r62,_r60,4;setp.eq.b32 _p169,_r62,0;mov.b32 _r598,_r594;mov.b32 _r599,_r595;mov.b32 _r600,_r596;mov.b32 _r601,_r597;
+@_p169 bra _L113;mov.b32 _r598,_r593;mov.b32 _r599,_r594;mov.b32 _r600,_r595;mov.b32 _r601,_r596;mov.b32 _r602,_r597;_L113: add.s64 _d20,_d8,_d369;shl.b32 _r330,_r60,3;and.b32 _r329,_r330,24;
+shf.r.wrap.b32 _r325,_r602,_r601,_r329;shf.r.wrap.b32 _r326,_r601,_r600,_r329;shf.r.wrap.b32 _r327,_r600,_r599,_r329;shf.r.wrap.b32 _r328,_r599,_r598,_r329;
+st.global.v4.u32 [_d20],{_r325,_r326,_r327,_r328};@_p167 bra _L114;bra.uni _L109;_L114: mov.b32 _r584,_r67;mov.b32 _r585,_r66;mov.b32 _r586,_r65;mov.b32 _r587,_r64;@_p168 bra _L115;mov.b32 _r584,_r69;
+mov.b32 _r585,_r68;mov.b32 _r586,_r67;mov.b32 _r587,_r66;mov.b32 _r63,_r65;mov.b32 _r592,_r64;_L115: mov.b32 _r588,_r585;mov.b32 _r589,_r586;mov.b32 _r590,_r587;mov.b32 _r591,_r63;@_p169 bra _L108;
+mov.b32 _r588,_r584;mov.b32 _r589,_r585;mov.b32 _r590,_r586;mov.b32 _r591,_r587;mov.b32 _r592,_r63;bra.uni _L108;_L104: shl.b32 _r570,_r525,4;setp.lt.s32 _p171,_r570,1;@_p171 bra _L106;
+add.s32 _r335,_r54,_r53;cvt.u64.u32 _d197,_r335;min.u64 _d198,_d10,_d197;add.s64 _d367,_d13,_d198;add.s64 _d366,_d14,_d198;bra.uni _L116;_L117: add.s32 _r59,_r570,-2048;add.s64 _d367,_d367,2048;
+add.s64 _d366,_d366,2048;setp.gt.u32 _p175,_r570,2048;mov.b32 _r570,_r59;@_p175 bra _L116;bra.uni _L106;_L116: .pragma "nounroll";add.s64 _d199,_d8,_d366;
+ld.global.v4.u32 {_r336,_r337,_r338,_r339},[_d199];setp.gt.u32 _p172,_r570,512;mov.b32 _r575,0;mov.b32 _r571,_r575;mov.b32 _r572,_r575;mov.b32 _r573,_r575;mov.b32 _r574,_r575;@_p172 bra _L118;
+bra.uni _L119;_L118: add.s64 _d200,_d199,512;ld.global.v4.u32 {_r571,_r572,_r573,_r574},[_d200];_L119: setp.lt.u32 _p173,_r570,1025;mov.b32 _r576,_r575;mov.b32 _r577,_r575;mov.b32 _r578,_r575;
+@_p173 bra _L120;add.s64 _d201,_d199,1024;ld.global.v4.u32 {_r575,_r576,_r577,_r578},[_d201];_L120: setp.lt.u32 _p174,_r570,1537;mov.b32 _r579,0;mov.b32 _r580,_r579;mov.b32 _r581,_r579;
+mov.b32 _r582,_r579;@_p174 bra _L121;add.s64 _d202,_d199,1536;ld.global.v4.u32 {_r579,_r580,_r581,_r582},[_d202];_L121: add.s64 _d19,_d8,_d367;st.global.v4.u32 [_d19],{_r336,_r337,_r338,_r339};
+@_p172 bra _L122;bra.uni _L123;_L122: add.s64 _d203,_d19,512;st.global.v4.u32 [_d203],{_r571,_r572,_r573,_r574};_L123: @_p173 bra _L124;add.s64 _d204,_d19,1024;
+st.global.v4.u32 [_d204],{_r575,_r576,_r577,_r578};_L124: @_p174 bra _L117;add.s64 _d205,_d19,1536;st.global.v4.u32 [_d205],{_r579,_r580,_r581,_r582};bra.uni _L117;_L106: sub.s64 _d10,_d10,_d17;
+setp.eq.b64 _p176,_d10,0;@_p176 bra _L79;bra.uni _L96;_L79: @_p92 bra _L125;bar.warp.sync _r556;_L125: selp.b64 _d372,256,0,_p294;_L76: { .reg .b32 tmp; mov.b64 {tmp,_r340},_d372; }
+and.b64 _d206,_d372,1;setp.ne.b64 _p177,_d206,0;and.b64 _d207,_d372,257;setp.eq.b64 _p178,_d207,0;selp.b32 _r554,_r340,26,_p177;@_p178 bra _L126;bra.uni _L56;_L126: mov.b32 _r563,0;@_p122 bra _L127;
+ld.relaxed.gpu.global.u64 _d208,[_d15];add.s64 _d210,_d15,384;ld.relaxed.gpu.global.u64 _d209,[_d210];{ .reg .b32 tmp; mov.b64 {tmp,_r341},_d209; }setp.gt.u64 _p179,_d209,111669149695;
+selp.b32 _r44,24,_r341,_p179;setp.eq.b32 _p180,_r44,0;@_p180 bra _L128;mov.b32 _r561,7;setp.eq.b32 _p181,_r44,10;@_p181 bra _L129;setp.ne.b32 _p182,_r44,6;@_p182 bra _L130;bra.uni _L129;_L130:
+mov.b32 _r561,_r44;bra.uni _L129;_L128: mov.b32 _r561,26;_L129: setp.eq.b32 _p183,_r561,26;selp.b32 _r563,0,_r561,_p183;_L127: @_p92 bra _L131;bar.warp.sync _r556;setp.eq.b32 _p184,_r556,0;
+mov.b32 _r562,32;@_p184 bra _L132;add.s32 _r342,_r556,-1;not.b32 _r343,_r556;and.b32 _r344,_r343,_r342;popc.b32 _r562,_r344;_L132: shfl.sync.idx.b32 _r45,_r563,_r562,31,_r556;mov.b32 _r563,_r45;_L131:
+setp.gt.u32 _p185,_r563,25;selp.b32 _r345,24,_r563,_p185;setp.eq.b32 _p186,_r345,0;selp.b32 _r554,26,_r345,_p186;bra.uni _L56;_L29: mov.b32 _r554,26;@_p289 bra _L15;mov.b32 _r619,0;
+mov.b32 _r618,_r543;bra.uni _L133;_L134: add.s32 _r369,_r619,8;setp.eq.b32 _p215,_r369,_r536;not.b32 _r370,_r537;min.u32 _r371,_r618,_r370;add.s32 _r372,_r371,_r537;selp.b32 _r619,0,_r369,_p215;
+selp.b32 _r618,_r372,_r618,_p215;setp.lt.u32 _p216,_r618,_r12;@_p216 bra _L133;bra.uni _L15;_L133: .pragma "nounroll";setp.eq.b32 _p211,_r12,_r618;mov.b64 _d374,0;cvt.u64.u32 _d356,_r618;
+cvt.u64.u32 _d357,_r619;mov.b64 _d373,_d374;@_p211 bra _L135;add.s64 _d258,_d363,_d357;mad.lo.s64 _d257,_d39,_d356,_d258;ld.global.u64 _d373,[_d257];_L135: sub.s32 _r83,_r12,_r618;
+setp.ge.u32 _p212,_r4,_r83;add.s32 _r540,_r4,_r618;@_p212 bra _L136;cvt.u64.u32 _d260,_r540;add.s64 _d261,_d363,_d357;mad.lo.s64 _d259,_d39,_d260,_d261;ld.global.u64 _d374,[_d259];_L136:
+setp.ge.u32 _p213,_r534,_r83;mov.b64 _d27,0;add.s32 _r539,_r534,_r618;mov.b64 _d26,_d27;@_p213 bra _L137;cvt.u64.u32 _d263,_r539;add.s64 _d264,_d363,_d357;mad.lo.s64 _d262,_d39,_d263,_d264;
+ld.global.u64 _d26,[_d262];_L137: setp.ge.u32 _p214,_r535,_r83;add.s32 _r538,_r535,_r618;@_p214 bra _L138;cvt.u64.u32 _d266,_r538;add.s64 _d267,_d363,_d357;mad.lo.s64 _d265,_d39,_d266,_d267;
+ld.global.u64 _d27,[_d265];_L138: @_p211 bra _L139;add.s64 _d269,_d6,_d357;mad.lo.s64 _d268,_d37,_d356,_d269;st.global.u64 [_d268],_d373;_L139: @_p212 bra _L140;cvt.u64.u32 _d271,_r540;
+add.s64 _d272,_d6,_d357;mad.lo.s64 _d270,_d37,_d271,_d272;st.global.u64 [_d270],_d374;_L140: @_p213 bra _L141;cvt.u64.u32 _d274,_r539;add.s64 _d275,_d6,_d357;mad.lo.s64 _d273,_d37,_d274,_d275;
+st.global.u64 [_d273],_d26;_L141: @_p214 bra _L134;cvt.u64.u32 _d277,_r538;add.s64 _d278,_d6,_d357;mad.lo.s64 _d276,_d37,_d277,_d278;st.global.u64 [_d276],_d27;bra.uni _L134;_L30: @_p289 bra _L15;
+mov.b32 _r364,0;mov.b32 _r623,_r543;mov.b32 _r624,_r364;bra.uni _L142;_L143: add.s32 _r365,_r624,4;setp.eq.b32 _p209,_r365,_r536;not.b32 _r366,_r537;min.u32 _r367,_r623,_r366;
+add.s32 _r368,_r367,_r537;selp.b32 _r624,0,_r365,_p209;selp.b32 _r623,_r368,_r623,_p209;setp.lt.u32 _p210,_r623,_r12;@_p210 bra _L142;bra.uni _L15;_L142: .pragma "nounroll";
+setp.eq.b32 _p205,_r12,_r623;cvt.u64.u32 _d354,_r623;cvt.u64.u32 _d355,_r624;mov.b32 _r625,_r364;@_p205 bra _L144;add.s64 _d236,_d363,_d355;mad.lo.s64 _d235,_d39,_d354,_d236;
+ld.global.u32 _r625,[_d235];_L144: sub.s32 _r88,_r12,_r623;setp.ge.u32 _p206,_r4,_r88;mov.b32 _r90,0;add.s32 _r533,_r4,_r623;mov.b32 _r89,_r90;@_p206 bra _L145;cvt.u64.u32 _d238,_r533;
+add.s64 _d239,_d363,_d355;mad.lo.s64 _d237,_d39,_d238,_d239;ld.global.u32 _r89,[_d237];_L145: setp.ge.u32 _p207,_r534,_r88;add.s32 _r532,_r534,_r623;@_p207 bra _L146;cvt.u64.u32 _d241,_r532;
+add.s64 _d242,_d363,_d355;mad.lo.s64 _d240,_d39,_d241,_d242;ld.global.u32 _r90,[_d240];_L146: setp.ge.u32 _p208,_r535,_r88;mov.b32 _r91,0;add.s32 _r531,_r535,_r623;@_p208 bra _L147;
+cvt.u64.u32 _d244,_r531;add.s64 _d245,_d363,_d355;mad.lo.s64 _d243,_d39,_d244,_d245;ld.global.u32 _r91,[_d243];_L147: @_p205 bra _L148;add.s64 _d247,_d6,_d355;mad.lo.s64 _d246,_d37,_d354,_d247;
+st.global.u32 [_d246],_r625;_L148: @_p206 bra _L149;cvt.u64.u32 _d249,_r533;add.s64 _d250,_d6,_d355;mad.lo.s64 _d248,_d37,_d249,_d250;st.global.u32 [_d248],_r89;_L149: @_p207 bra _L150;
+cvt.u64.u32 _d252,_r532;add.s64 _d253,_d6,_d355;mad.lo.s64 _d251,_d37,_d252,_d253;st.global.u32 [_d251],_r90;_L150: @_p208 bra _L143;cvt.u64.u32 _d255,_r531;add.s64 _d256,_d6,_d355;
+mad.lo.s64 _d254,_d37,_d255,_d256;st.global.u32 [_d254],_r91;bra.uni _L143;_L15: mov.b32 _r555,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r555,0; setp.ne.u32 part,_r545,0;
+@part barrier.red.popc.u32 _r373,_r546,_r545,vote; @!part barrier.red.popc.u32 _r373,0,vote; }setp.ne.b32 _p217,_r554,26;selp.b32 _r375,1,0,_p217;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r375,0; setp.ne.u32 part,_r545,0;@part barrier.red.popc.u32 _r374,_r546,_r545,vote; @!part barrier.red.popc.u32 _r374,0,vote; }setp.eq.b32 _p218,_r374,0;
+@_p218 bra _L151;_L152: .pragma "nounroll";add.s32 _r555,_r555,1;setp.eq.b32 _p219,_r554,26;selp.b32 _r378,0,_r554,_p219;setp.eq.b32 _p220,_r555,_r378;selp.b32 _r377,1,0,_p220;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r377,0; setp.ne.u32 part,_r545,0;@part barrier.red.popc.u32 _r376,_r546,_r545,vote; @!part barrier.red.popc.u32 _r376,0,vote; }setp.eq.b32 _p221,_r376,0;
+@_p221 bra _L152;setp.gt.u32 _p222,_r555,25;selp.b32 _r554,24,_r555,_p222;_L151: setp.eq.b32 _p223,_r554,26;@_p223 bra _L153;bra.uni _L5;_L153: setp.ne.b32 _p224,_r543,0;@_p224 bra _L154;
+bra.uni _L155;_L154: mov.b32 _r380,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r380,0; setp.ne.u32 part,_r545,0;
+@part barrier.red.popc.u32 _r379,_r546,_r545,vote; @!part barrier.red.popc.u32 _r379,0,vote; }bra.uni _L156;_L155: ld.relaxed.gpu.global.v2.u64 {_d279,_d280},[_d281];
+ld.relaxed.gpu.global.v2.u64 {_d282,_d283},[_d284];ld.relaxed.gpu.global.v2.u64 {_d285,_d286},[_d287];shr.u64 _d288,_d283,40;cvt.u32.u64 _r381,_d288;setp.ne.b32 _p225,_r381,_r7;mov.b32 _r638,2;
+@_p225 bra _L157;mul.wide.u32 _d291,_r118,640;add.s64 _d28,_d282,_d291;add.s64 _d290,_d28,384;ld.relaxed.gpu.global.u64 _d289,[_d290];{ .reg .b32 tmp; mov.b64 {tmp,_r382},_d289; }
+setp.gt.u64 _p226,_d289,111669149695;selp.b32 _r92,24,_r382,_p226;setp.eq.b32 _p227,_r92,0;@_p227 bra _L158;mov.b32 _r638,7;setp.eq.b32 _p228,_r92,10;@_p228 bra _L159;setp.ne.b32 _p229,_r92,6;
+@_p229 bra _L160;bra.uni _L159;_L160: mov.b32 _r638,_r92;bra.uni _L159;_L46: cvt.u32.u64 _r179,_d39;cvt.u32.u64 _r180,_d5;rem.u32 _r181,_r180,_r179;cvt.u64.u32 _d362,_r181;_L47:
+sub.s64 _d74,_d39,_d362;min.u64 _d75,_d362,_d74;setp.lt.u64 _p73,_d75,_d364;@_p73 bra _L5;bra.uni _L10;_L158: mov.b32 _r638,26;_L159: setp.eq.b32 _p230,_r638,26;@_p230 bra _L161;bra.uni _L157;_L161:
+and.b32 _r383,_r119,1;setp.ne.b32 _p231,_r383,0;mov.b32 _r638,26;@_p231 bra _L157;ld.relaxed.gpu.global.u64 _d292,[_d28];and.b64 _d293,_d292,4294967288;setp.eq.b64 _p232,_d293,0;@_p232 bra _L157;
+ld.b64 _d29,[_d28+136];ld.v2.b64 {_d30,_d31},[_d28+144];ld.v4.b32 {_r93,_r94,_r95,_r384},[_d28+160];mov.b64 _d295,2;atom.release.gpu.global.or.b64 _d294,[_d28],_d295;and.b64 _d296,_d294,2;
+setp.ne.b64 _p233,_d296,0;@_p233 bra _L157;and.b64 _d297,_d294,1;setp.ne.b64 _p234,_d297,0;not.pred _p235,_p234;@_p235 bra _L162;mov.u64 _d375,%%globaltimer;ld.relaxed.gpu.global.u64 _d298,[_d28];
+and.b64 _d299,_d298,1;setp.ne.b64 _p236,_d299,0;not.pred _p237,_p236;@_p237 bra _L162;bra.uni _L163;_L162: mov.b64 _d311,3;atom.acquire.gpu.global.xor.b64 _d310,[_d28],_d311;
+{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d310; }cvt.u32.u64 _r387,_d310;shr.u32 _r388,_r387,3;sub.s32 _r97,_r96,_r388;shr.u64 _d312,_d310,2;and.b64 _d313,_d312,1;setp.ne.b64 _p248,_d313,0;
+setp.eq.b32 _p249,_r388,0;or.pred _p250,_p248,_p249;mov.b32 _r631,_r97;@_p250 bra _L164;bra.uni _L165;_L164: setp.eq.b32 _p281,_r631,_r97;@_p281 bra _L166;and.b32 _r117,_r95,1;
+setp.eq.b32 _p282,_r117,0;@_p282 bra _L167;bra.uni _L168;_L167: fence.acq_rel.gpu;bra.uni _L169;_L170: setp.lt.s32 _p280,_r629,0;@_p280 bra _L165;bra.uni _L164;_L165: .pragma "nounroll";
+add.s32 _r99,_r93,-1;and.b32 _r389,_r631,_r99;shr.u32 _r390,_r389,5;mul.wide.u32 _d330,_r390,8;add.s64 _d315,_d29,_d330;ld.relaxed.gpu.global.u64 _d314,[_d315];add.s32 _r391,_r631,32;
+and.b32 _r392,_r391,_r99;shr.u32 _r393,_r392,5;mul.wide.u32 _d331,_r393,8;add.s64 _d317,_d29,_d331;ld.relaxed.gpu.global.u64 _d316,[_d317];add.s32 _r394,_r631,64;and.b32 _r395,_r394,_r99;
+shr.u32 _r396,_r395,5;mul.wide.u32 _d332,_r396,8;add.s64 _d319,_d29,_d332;ld.relaxed.gpu.global.u64 _d318,[_d319];add.s32 _r397,_r631,96;and.b32 _r398,_r397,_r99;shr.u32 _r399,_r398,5;
+mul.wide.u32 _d333,_r399,8;add.s64 _d321,_d29,_d333;ld.relaxed.gpu.global.u64 _d320,[_d321];add.s32 _r400,_r631,128;and.b32 _r401,_r400,_r99;shr.u32 _r402,_r401,5;mul.wide.u32 _d334,_r402,8;
+add.s64 _d323,_d29,_d334;ld.relaxed.gpu.global.u64 _d322,[_d323];add.s32 _r403,_r631,160;and.b32 _r404,_r403,_r99;shr.u32 _r405,_r404,5;mul.wide.u32 _d335,_r405,8;add.s64 _d325,_d29,_d335;
+ld.relaxed.gpu.global.u64 _d324,[_d325];add.s32 _r406,_r631,192;and.b32 _r407,_r406,_r99;shr.u32 _r408,_r407,5;mul.wide.u32 _d336,_r408,8;add.s64 _d327,_d29,_d336;
+ld.relaxed.gpu.global.u64 _d326,[_d327];add.s32 _r409,_r631,224;and.b32 _r410,_r409,_r99;shr.u32 _r411,_r410,5;mul.wide.u32 _d337,_r411,8;add.s64 _d329,_d29,_d337;
+ld.relaxed.gpu.global.u64 _d328,[_d329];cvt.u32.u64 _r412,_d314;max.u32 _r107,_r93,32;and.b32 _r413,_r631,_r107;setp.ne.b32 _p251,_r413,0;selp.b32 _r414,-1,0,_p251;xor.b32 _r415,_r412,_r414;
+and.b32 _r416,_r631,31;shr.u32 _r417,_r415,_r416;not.b32 _r108,_r417;setp.eq.b32 _p252,_r108,0;mov.b32 _r627,32;@_p252 bra _L171;add.s32 _r418,_r108,-1;not.b32 _r419,_r108;and.b32 _r420,_r419,_r418;
+popc.b32 _r627,_r420;_L171: and.b32 _r106,_r631,-32;add.s32 _r631,_r627,_r631;sub.s32 _r421,_r631,_r106;add.s32 _r422,_r421,-32;setp.lt.s32 _p253,_r422,0;@_p253 bra _L172;cvt.u32.u64 _r423,_d316;
+and.b32 _r424,_r631,_r107;setp.ne.b32 _p254,_r424,0;selp.b32 _r425,-1,0,_p254;xor.b32 _r426,_r423,_r425;and.b32 _r427,_r631,31;shr.u32 _r428,_r426,_r427;not.b32 _r110,_r428;setp.eq.b32 _p255,_r110,0;
+mov.b32 _r630,32;@_p255 bra _L173;add.s32 _r429,_r110,-1;not.b32 _r430,_r110;and.b32 _r431,_r430,_r429;popc.b32 _r630,_r431;_L173: add.s32 _r631,_r630,_r631;_L172: sub.s32 _r432,_r631,_r106;
+add.s32 _r433,_r432,-64;setp.lt.s32 _p256,_r433,0;@_p256 bra _L174;cvt.u32.u64 _r100,_d318;and.b32 _r434,_r631,_r107;setp.ne.b32 _p257,_r434,0;selp.b32 _r435,-1,0,_p257;xor.b32 _r436,_r100,_r435;
+and.b32 _r437,_r631,31;shr.u32 _r438,_r436,_r437;not.b32 _r111,_r438;setp.eq.b32 _p258,_r111,0;mov.b32 _r632,32;@_p258 bra _L175;add.s32 _r439,_r111,-1;not.b32 _r440,_r111;and.b32 _r441,_r440,_r439;
+popc.b32 _r632,_r441;_L175: add.s32 _r631,_r632,_r631;_L174: sub.s32 _r442,_r631,_r106;add.s32 _r443,_r442,-96;setp.lt.s32 _p259,_r443,0;@_p259 bra _L176;cvt.u32.u64 _r101,_d320;
+and.b32 _r444,_r631,_r107;setp.ne.b32 _p260,_r444,0;selp.b32 _r445,-1,0,_p260;xor.b32 _r446,_r101,_r445;and.b32 _r447,_r631,31;shr.u32 _r448,_r446,_r447;not.b32 _r112,_r448;setp.eq.b32 _p261,_r112,0;
+mov.b32 _r633,32;@_p261 bra _L177;add.s32 _r449,_r112,-1;not.b32 _r450,_r112;and.b32 _r451,_r450,_r449;popc.b32 _r633,_r451;_L177: add.s32 _r631,_r633,_r631;_L176: sub.s32 _r452,_r631,_r106;
+add.s32 _r453,_r452,-128;setp.lt.s32 _p262,_r453,0;@_p262 bra _L178;cvt.u32.u64 _r102,_d322;and.b32 _r454,_r631,_r107;setp.ne.b32 _p263,_r454,0;selp.b32 _r455,-1,0,_p263;xor.b32 _r456,_r102,_r455;
+and.b32 _r457,_r631,31;shr.u32 _r458,_r456,_r457;not.b32 _r113,_r458;setp.eq.b32 _p264,_r113,0;mov.b32 _r634,32;@_p264 bra _L179;add.s32 _r459,_r113,-1;not.b32 _r460,_r113;and.b32 _r461,_r460,_r459;
+popc.b32 _r634,_r461;_L179: add.s32 _r631,_r634,_r631;_L178: sub.s32 _r462,_r631,_r106;add.s32 _r463,_r462,-160;setp.lt.s32 _p265,_r463,0;@_p265 bra _L180;cvt.u32.u64 _r103,_d324;
+and.b32 _r464,_r631,_r107;setp.ne.b32 _p266,_r464,0;selp.b32 _r465,-1,0,_p266;xor.b32 _r466,_r103,_r465;and.b32 _r467,_r631,31;shr.u32 _r468,_r466,_r467;not.b32 _r114,_r468;setp.eq.b32 _p267,_r114,0;
+mov.b32 _r635,32;@_p267 bra _L181;add.s32 _r469,_r114,-1;not.b32 _r470,_r114;and.b32 _r471,_r470,_r469;popc.b32 _r635,_r471;_L181: add.s32 _r631,_r635,_r631;_L180: sub.s32 _r472,_r631,_r106;
+add.s32 _r473,_r472,-192;setp.lt.s32 _p268,_r473,0;@_p268 bra _L182;cvt.u32.u64 _r104,_d326;and.b32 _r474,_r631,_r107;setp.ne.b32 _p269,_r474,0;selp.b32 _r475,-1,0,_p269;xor.b32 _r476,_r104,_r475;
+and.b32 _r477,_r631,31;shr.u32 _r478,_r476,_r477;not.b32 _r115,_r478;setp.eq.b32 _p270,_r115,0;mov.b32 _r636,32;@_p270 bra _L183;add.s32 _r479,_r115,-1;not.b32 _r480,_r115;and.b32 _r481,_r480,_r479;
+popc.b32 _r636,_r481;_L183: add.s32 _r631,_r636,_r631;_L182: sub.s32 _r482,_r631,_r106;add.s32 _r483,_r482,-224;setp.lt.s32 _p271,_r483,0;@_p271 bra _L184;cvt.u32.u64 _r105,_d328;
+and.b32 _r484,_r631,_r107;setp.ne.b32 _p272,_r484,0;selp.b32 _r485,-1,0,_p272;xor.b32 _r486,_r105,_r485;and.b32 _r487,_r631,31;shr.u32 _r488,_r486,_r487;not.b32 _r116,_r488;setp.eq.b32 _p273,_r116,0;
+mov.b32 _r637,32;@_p273 bra _L185;add.s32 _r489,_r116,-1;not.b32 _r490,_r116;and.b32 _r491,_r490,_r489;popc.b32 _r637,_r491;_L185: add.s32 _r631,_r637,_r631;_L184: add.s32 _r492,_r106,256;
+setp.ne.b32 _p274,_r631,_r492;sub.s32 _r629,_r631,_r96;setp.lt.s32 _p275,_r629,0;and.pred _p276,_p274,_p275;@_p276 bra _L186;bra.uni _L170;_L186: and.b32 _r493,_r631,31;or.b32 _r494,_r493,32;
+mov.b64 _d341,1;shl.b64 _d340,_d341,_r494;and.b32 _r495,_r631,_r99;shr.u32 _r496,_r495,5;mul.wide.u32 _d342,_r496,8;add.s64 _d339,_d29,_d342;atom.relaxed.gpu.global.or.b64 _d338,[_d339],_d340;
+and.b32 _r497,_r631,_r107;setp.ne.b32 _p277,_r497,0;cvt.u32.u64 _r498,_d338;selp.b32 _r499,-1,0,_p277;xor.b32 _r500,_r498,_r499;shr.u32 _r501,_r500,_r493;not.b32 _r109,_r501;setp.eq.b32 _p278,_r109,0;
+mov.b32 _r628,32;@_p278 bra _L187;add.s32 _r502,_r109,-1;not.b32 _r503,_r109;and.b32 _r504,_r503,_r502;popc.b32 _r628,_r504;_L187: setp.eq.b32 _p279,_r628,0;@_p279 bra _L164;add.s32 _r631,_r628,_r631;
+sub.s32 _r629,_r631,_r96;bra.uni _L170;_L163: mov.b32 _r626,0;bra.uni _L188;_L189: ld.relaxed.gpu.global.u64 _d305,[_d28];and.b64 _d306,_d305,1;setp.ne.b64 _p241,_d306,0;not.pred _p242,_p241;
+@_p242 bra _L162;_L188: .pragma "nounroll";mov.u64 _d32,%%globaltimer;sub.s64 _d33,_d32,_d375;ld.b64 _d300,[_d28+192];ld.b64 _d301,[_d300];shr.u64 _d302,_d301,3;setp.le.u64 _p238,_d33,_d302;
+@_p238 bra _L190;add.s32 _r626,_r626,1;setp.eq.b32 _p239,_r626,8;mov.b64 _d375,_d32;@_p239 bra _L191;_L190: setp.gt.u64 _p240,_d33,32000;@_p240 bra _L192;bra.uni _L189;_L192: shr.u64 _d303,_d33,7;
+min.u64 _d304,_d303,4000;cvt.u32.u64 _r385,_d304;nanosleep.u32 _r385;bra.uni _L189;_L168: fence.acq_rel.sys;_L169: and.b32 _r506,_r631,65535;prmt.b32 _r505,_r506,0,0x123U;
+st.relaxed.sys.global.u32 [_d30],_r505;setp.eq.b64 _p283,_d31,0;@_p283 bra _L166;@_p282 bra _L193;bra.uni _L194;_L193: fence.acq_rel.gpu;bra.uni _L195;_L194: fence.acq_rel.sys;_L195:
+shr.u32 _r507,_r505,8;prmt.b32 _r508,_r94,0,0x123U;shr.u32 _r509,_r508,8;cvt.u64.u32 _d344,_r509;shl.b64 _d345,_d344,32;cvt.u64.u32 _d346,_r507;or.b64 _d343,_d345,_d346;
+st.mmio.relaxed.sys.global.u64 [_d31],_d343;_L166: sub.s32 _r511,_r631,_r97;mul.wide.u32 _d349,_r511,8;not.b64 _d350,_d349;mov.u32 _r510,%%lanemask_lt; shr.u32 _r510,_r510,31;cvt.u64.u32 _d351,_r510;
+or.b64 _d348,_d351,_d350;atom.release.gpu.global.add.u64 _d347,[_d28],_d348;_L157: mov.b32 _r513,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r513,0; setp.ne.u32 part,_r545,0;
+@part barrier.red.popc.u32 _r512,_r546,_r545,vote; @!part barrier.red.popc.u32 _r512,0,vote; }setp.eq.b32 _p284,_r638,26;selp.b32 _r514,0,_r638,_p284;st.shared.u32 [_r544],_r514;_L156:
+setp.eq.b32 _p285,_r543,0;selp.b32 _r516,1,0,_p285;{ .reg .pred vote,part; setp.ne.u32 vote,_r516,0; setp.ne.u32 part,_r545,0;
+@part barrier.red.popc.u32 _r515,_r546,_r545,vote; @!part barrier.red.popc.u32 _r515,0,vote; }ld.shared.u32 _r517,[_r544];mov.b32 _r519,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r519,0; setp.ne.u32 part,_r545,0;@part barrier.red.popc.u32 _r518,_r546,_r545,vote; @!part barrier.red.popc.u32 _r518,0,vote; }setp.gt.u32 _p286,_r517,25;
+selp.b32 _r520,24,_r517,_p286;setp.eq.b32 _p287,_r520,0;selp.b32 _r554,26,_r520,_p287;_L5: setp.eq.b32 _p288,_r554,26;selp.b32 _r521,0,_r554,_p288;mov.b32 _v0,_r521;bra _end;_L191:
+ld.relaxed.gpu.global.u64 _d376,[_d290];_L196: .pragma "nounroll";shr.u64 _d34,_d376,32;setp.ne.b64 _p243,_d34,0;@_p243 bra _L197;or.b64 _d307,_d376,25769803776;
+atom.release.gpu.global.cas.b64 _d35,[_d290],_d376,_d307;setp.eq.b64 _p247,_d35,_d376;mov.b32 _r638,6;mov.b64 _d376,_d35;@_p247 bra _L198;bra.uni _L196;_L197: cvt.u32.u64 _r386,_d34;
+setp.gt.u64 _p244,_d376,111669149695;selp.b32 _r98,24,_r386,_p244;mov.b32 _r638,7;setp.eq.b32 _p245,_r98,6;@_p245 bra _L198;setp.eq.b32 _p246,_r98,10;@_p246 bra _L198;mov.b32 _r638,_r98;_L198:
 mov.b64 _d309,4;atom.relaxed.gpu.global.or.b64 _d308,[_d28],_d309;bra.uni _L157;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)dst_stride), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)src_stride), "l"((unsigned long long)bytes), "r"((unsigned)count), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
@@ -3114,26 +3116,26 @@ setp.eq.b32 _p372,_r613,26;selp.b32 _r711,0,_r613,_p372;_L0: mov.b32 _v0,_r711;_
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_strided_signal_block(peal_remote_t dst, uint64_t dst_offset, uint64_t dst_stride, peal_local_t src, uint64_t src_offset, uint64_t src_stride, uint64_t bytes, uint32_t count, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<382>;.reg .b16 _s<6>;.reg .b32 _r<751>;.reg .b64 _d<478>;mov.b32 _r129,%14;setp.gt.u32 _p12,_r129,1;mov.b32 _r750,1;@_p12 bra _L0;mov.b32 _r131,%17;mov.b64 _d1,%1;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<384>;.reg .b16 _s<6>;.reg .b32 _r<753>;.reg .b64 _d<478>;mov.b32 _r129,%14;setp.gt.u32 _p12,_r129,1;mov.b32 _r752,1;@_p12 bra _L0;mov.b32 _r131,%17;mov.b64 _d1,%1;
 mov.b64 _d2,%2;mov.b64 _d3,%5;mov.b64 _d4,%6;mov.u32 _r132,%19;setp.ne.b32 _p13,_r132,0;mov.u32 _r133,%%ntid.x;mov.u32 _r134,%%ntid.y;mov.u32 _r135,%%tid.z;mov.u32 _r136,%%tid.y;
 mad.lo.s32 _r139,_r135,_r134,_r136;mov.u32 _r137,%%tid.x;mad.lo.s32 _r1,_r139,_r133,_r137;mul.lo.s32 _r140,_r134,_r133;mov.u32 _r138,%%ntid.z;mul.lo.s32 _r2,_r140,_r138;@_p13 bra _L1;bra.uni _L2;_L1:
-and.b32 _r142,_r1,-128;sub.s32 _r143,_r2,_r142;min.u32 _r4,_r143,128;and.b32 _r144,_r4,31;setp.eq.b32 _p14,_r144,0;and.b32 _r145,_r4,224;add.s32 _r146,_r145,32;selp.b32 _r643,_r4,_r146,_p14;
-shr.u32 _r147,_r1,7;sub.s32 _r644,15,_r147;and.b32 _r641,_r1,127;mov.u32 _r141,%18;shl.b32 _r148,_r147,3;add.s32 _r642,_r148,_r141;bra.uni _L3;_L2: mov.b32 _r149,1;mov.b32 _r643,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r149,0; setp.ne.u32 part,_r643,0;@part barrier.red.popc.u32 _r4,_r643,_r643,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p15,_r4,_r2;
-mov.b32 _r641,_r1;@_p15 bra _L4;mov.b32 _r151,-1;{ .reg .pred vote; setp.ne.u32 vote,_r149,0; vote.sync.ballot.b32 _r150,vote,_r151; }mov.u32 _r152,%%lanemask_lt;and.b32 _r153,_r152,_r150;
-popc.b32 _r641,_r153;setp.eq.b32 _p16,_r2,0;@_p16 bra _L4;shr.u32 _r3,_r1,5;mov.b32 _r156,0;mov.b32 _r639,_r156;mov.b32 _r640,_r156;_L5: .pragma "nounroll";setp.eq.b32 _p17,_r3,_r640;
+and.b32 _r142,_r1,-128;sub.s32 _r143,_r2,_r142;min.u32 _r4,_r143,128;and.b32 _r144,_r4,31;setp.eq.b32 _p14,_r144,0;and.b32 _r145,_r4,224;add.s32 _r146,_r145,32;selp.b32 _r645,_r4,_r146,_p14;
+shr.u32 _r147,_r1,7;sub.s32 _r646,15,_r147;and.b32 _r643,_r1,127;mov.u32 _r141,%18;shl.b32 _r148,_r147,3;add.s32 _r644,_r148,_r141;bra.uni _L3;_L2: mov.b32 _r149,1;mov.b32 _r645,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r149,0; setp.ne.u32 part,_r645,0;@part barrier.red.popc.u32 _r4,_r645,_r645,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p15,_r4,_r2;
+mov.b32 _r643,_r1;@_p15 bra _L4;mov.b32 _r151,-1;{ .reg .pred vote; setp.ne.u32 vote,_r149,0; vote.sync.ballot.b32 _r150,vote,_r151; }mov.u32 _r152,%%lanemask_lt;and.b32 _r153,_r152,_r150;
+popc.b32 _r643,_r153;setp.eq.b32 _p16,_r2,0;@_p16 bra _L4;shr.u32 _r3,_r1,5;mov.b32 _r156,0;mov.b32 _r641,_r156;mov.b32 _r642,_r156;_L5: .pragma "nounroll";setp.eq.b32 _p17,_r3,_r642;
 selp.b32 _r155,1,0,_p17;{ .reg .pred vote,part; setp.ne.u32 vote,_r155,0; setp.ne.u32 part,_r156,0;@part barrier.red.popc.u32 _r154,_r156,_r156,vote; @!part barrier.red.popc.u32 _r154,0,vote; }
-setp.lt.u32 _p18,_r640,_r3;selp.b32 _r157,_r154,0,_p18;add.s32 _r641,_r157,_r641;add.s32 _r640,_r640,1;add.s32 _r639,_r639,32;setp.lt.u32 _p19,_r639,_r2;@_p19 bra _L5;_L4: mov.u32 _r642,%18;
-mov.b32 _r644,_r643;_L3: mov.b32 _r159,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r159,0; setp.ne.u32 part,_r643,0;
-@part barrier.red.popc.u32 _r158,_r644,_r643,vote; @!part barrier.red.popc.u32 _r158,0,vote; }shr.u64 _d55,_d2,59;setp.ne.b64 _p20,_d55,5;setp.ne.b64 _p21,_d55,0;selp.b32 _r160,11,1,_p21;
+setp.lt.u32 _p18,_r642,_r3;selp.b32 _r157,_r154,0,_p18;add.s32 _r643,_r157,_r643;add.s32 _r642,_r642,1;add.s32 _r641,_r641,32;setp.lt.u32 _p19,_r641,_r2;@_p19 bra _L5;_L4: mov.u32 _r644,%18;
+mov.b32 _r646,_r645;_L3: mov.b32 _r159,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r159,0; setp.ne.u32 part,_r645,0;
+@part barrier.red.popc.u32 _r158,_r646,_r645,vote; @!part barrier.red.popc.u32 _r158,0,vote; }shr.u64 _d55,_d2,59;setp.ne.b64 _p20,_d55,5;setp.ne.b64 _p21,_d55,0;selp.b32 _r160,11,1,_p21;
 selp.b32 _r161,_r160,1,_p20;and.b64 _d56,_d2,-72057594037927936;setp.eq.b64 _p22,_d56,3314649325744685056;setp.ne.b64 _p23,_d1,0;and.pred _p1,_p22,_p23;shr.u64 _d57,_d4,59;setp.ne.b64 _p24,_d57,5;
 setp.ne.b64 _p25,_d57,0;selp.b32 _r162,11,1,_p25;selp.b32 _r163,_r162,1,_p24;and.b64 _d58,_d4,-72057594037927936;setp.eq.b64 _p26,_d58,3242591731706757120;setp.ne.b64 _p27,_d3,0;
-and.pred _p2,_p26,_p27;selp.b32 _r164,26,_r163,_p2;selp.b32 _r5,_r164,_r161,_p1;setp.gt.u32 _p28,_r131,1;selp.b32 _r6,1,26,_p28;and.pred _p3,_p1,_p2;selp.b32 _r654,_r6,_r5,_p3;
-setp.ne.b32 _p29,_r654,26;@_p29 bra _L6;mov.b32 _r16,%10;mov.b64 _d460,%9;mov.b64 _d52,%8;mov.b64 _d50,%4;setp.eq.b32 _p30,_r16,0;setp.eq.b64 _p31,_d460,0;or.pred _p4,_p31,_p30;mov.pred _p375,0;
-mov.b64 _d455,0;mov.b64 _d456,_d455;mov.b32 _r654,0;@_p4 bra _L7;setp.ne.b32 _p32,_r16,1;setp.lt.u64 _p33,_d50,_d460;and.pred _p34,_p33,_p32;mov.pred _p375,-1;mov.b32 _r654,1;mov.b64 _d455,0;
+and.pred _p2,_p26,_p27;selp.b32 _r164,26,_r163,_p2;selp.b32 _r5,_r164,_r161,_p1;setp.gt.u32 _p28,_r131,1;selp.b32 _r6,1,26,_p28;and.pred _p3,_p1,_p2;selp.b32 _r656,_r6,_r5,_p3;
+setp.ne.b32 _p29,_r656,26;@_p29 bra _L6;mov.b32 _r16,%10;mov.b64 _d460,%9;mov.b64 _d52,%8;mov.b64 _d50,%4;setp.eq.b32 _p30,_r16,0;setp.eq.b64 _p31,_d460,0;or.pred _p4,_p31,_p30;mov.pred _p377,0;
+mov.b64 _d455,0;mov.b64 _d456,_d455;mov.b32 _r656,0;@_p4 bra _L7;setp.ne.b32 _p32,_r16,1;setp.lt.u64 _p33,_d50,_d460;and.pred _p34,_p33,_p32;mov.pred _p377,-1;mov.b32 _r656,1;mov.b64 _d455,0;
 mov.b64 _d456,0;@_p34 bra _L7;add.s32 _r165,_r16,-1;cvt.u64.u32 _d59,_r165;mul.hi.u64 _d60,_d50,_d59;setp.ne.b64 _p35,_d60,0;mul.lo.s64 _d61,_d50,_d59;add.s64 _d456,_d61,_d460;
 setp.lt.u64 _p36,_d456,_d61;or.pred _p37,_p35,_p36;mul.hi.u64 _d62,_d52,_d59;setp.ne.b64 _p38,_d62,0;mul.lo.s64 _d63,_d52,_d59;add.s64 _d455,_d63,_d460;setp.lt.u64 _p39,_d455,_d63;
-or.pred _p40,_p38,_p39;or.pred _p375,_p40,_p37;mov.b32 _r654,3;_L7: @_p375 bra _L6;mov.b32 _r130,%16;mov.b64 _d53,%13;mov.b64 _d51,%7;mov.b64 _d49,%3;mov.b64 _d315,%11;mov.b64 _d5,%12;
+or.pred _p40,_p38,_p39;or.pred _p377,_p40,_p37;mov.b32 _r656,3;_L7: @_p377 bra _L6;mov.b32 _r130,%16;mov.b64 _d53,%13;mov.b64 _d51,%7;mov.b64 _d49,%3;mov.b64 _d315,%11;mov.b64 _d5,%12;
 ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d1];add.s64 _d68,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d68];add.s64 _d71,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];
 ld.relaxed.gpu.global.v2.u64 {_d72,_d73},[_d3];add.s64 _d76,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];xor.b64 _d77,_d4,_d2;and.b64 _d6,_d77,281470681743360;setp.eq.b64 _p41,_d6,0;
 shr.u64 _d78,_d67,40;cvt.u32.u64 _r166,_d78;cvt.u32.u64 _r8,_d2;setp.eq.b32 _p42,_r166,_r8;shr.u64 _d79,_d67,39;cvt.u32.u64 _r167,_d79;shl.b32 _r9,_r8,1;setp.eq.b32 _p43,_r167,_r9;
@@ -3141,286 +3143,287 @@ selp.b32 _r168,3,1,_p43;setp.ge.u64 _p44,_d65,_d49;sub.s64 _d80,_d65,_d49;setp.l
 setp.eq.b32 _p46,_r170,_r10;setp.ge.u64 _p47,_d73,_d51;sub.s64 _d82,_d73,_d51;setp.le.u64 _p48,_d455,_d82;selp.b32 _r171,26,3,_p48;selp.b32 _r172,_r171,3,_p47;selp.b32 _r173,_r172,2,_p46;
 selp.b32 _r174,_r173,_r169,_p43;selp.b32 _r175,_r174,_r169,_p45;selp.b32 _r176,_r175,_r169,_p44;selp.b32 _r177,_r176,1,_p41;shr.u64 _d83,_d2,48;cvt.u32.u64 _r178,_d83;and.b32 _r11,_r178,255;
 setp.gt.u32 _p49,_r130,_r11;selp.b32 _r12,5,26,_p49;setp.eq.b32 _p50,_r177,26;selp.b32 _r179,_r12,_r177,_p50;setp.eq.b64 _p51,_d69,0;selp.b32 _r180,25,26,_p51;setp.eq.b32 _p52,_r179,26;
-selp.b32 _r13,_r180,_r179,_p52;shr.u64 _d84,_d5,59;setp.ne.b64 _p53,_d84,5;setp.ne.b64 _p54,_d84,0;selp.b32 _r181,11,1,_p54;selp.b32 _r749,_r181,1,_p53;and.b64 _d85,_d5,-72057594037927936;
-setp.eq.b64 _p55,_d85,3314649325744685056;setp.ne.b64 _p56,_d315,0;and.pred _p5,_p55,_p56;not.pred _p57,_p5;mov.b32 _r646,_r749;@_p57 bra _L8;ld.relaxed.gpu.global.v2.u64 {_d86,_d87},[_d315];
+selp.b32 _r13,_r180,_r179,_p52;shr.u64 _d84,_d5,59;setp.ne.b64 _p53,_d84,5;setp.ne.b64 _p54,_d84,0;selp.b32 _r181,11,1,_p54;selp.b32 _r751,_r181,1,_p53;and.b64 _d85,_d5,-72057594037927936;
+setp.eq.b64 _p55,_d85,3314649325744685056;setp.ne.b64 _p56,_d315,0;and.pred _p5,_p55,_p56;not.pred _p57,_p5;mov.b32 _r648,_r751;@_p57 bra _L8;ld.relaxed.gpu.global.v2.u64 {_d86,_d87},[_d315];
 add.s64 _d90,_d315,16;ld.relaxed.gpu.global.v2.u64 {_d88,_d89},[_d90];add.s64 _d93,_d315,32;ld.relaxed.gpu.global.v2.u64 {_d91,_d92},[_d93];{ .reg .b32 tmp; mov.b64 {tmp,_r14},_d89; }
 add.s64 _d94,_d86,_d53;and.b64 _d7,_d94,7;shr.u64 _d95,_d89,40;cvt.u32.u64 _r182,_d95;cvt.u32.u64 _r183,_d5;setp.eq.b32 _p58,_r182,_r183;shr.u64 _d96,_d89,39;cvt.u32.u64 _r184,_d96;
 shl.b32 _r185,_r183,1;setp.eq.b32 _p59,_r184,_r185;selp.b32 _r186,3,1,_p59;setp.ge.u64 _p60,_d87,_d53;sub.s64 _d97,_d87,_d53;setp.gt.u64 _p61,_d97,7;and.pred _p62,_p60,_p61;and.pred _p6,_p62,_p59;
-selp.b32 _r15,_r186,2,_p58;setp.eq.b64 _p63,_d88,_d66;mov.b32 _r645,26;@_p63 bra _L9;and.b32 _r187,_r14,32;setp.eq.b32 _p64,_r187,0;mov.b32 _r645,1;@_p64 bra _L9;add.s64 _d99,_d88,264;
-ld.relaxed.gpu.global.u64 _d98,[_d99];and.b64 _d100,_d98,-2;setp.eq.b64 _p65,_d100,_d66;selp.b32 _r645,26,1,_p65;_L9: setp.eq.b64 _p66,_d7,0;selp.b32 _r188,_r645,4,_p66;selp.b32 _r189,_r188,_r15,_p6;
-and.b32 _r190,_r14,34;setp.eq.b32 _p67,_r190,2;selp.b32 _r191,26,25,_p67;setp.eq.b32 _p68,_r189,26;selp.b32 _r646,_r191,_r189,_p68;_L8: setp.eq.b32 _p69,_r13,26;selp.b32 _r654,_r646,_r13,_p69;
-setp.ne.b32 _p70,_r654,26;selp.b32 _r193,1,0,_p70;{ .reg .pred vote,part; setp.ne.u32 vote,_r193,0; setp.ne.u32 part,_r643,0;
-@part barrier.red.popc.u32 _r192,_r644,_r643,vote; @!part barrier.red.popc.u32 _r192,0,vote; }setp.eq.b32 _p71,_r192,0;@_p71 bra _L10;setp.ne.b32 _p72,_r641,0;@_p72 bra _L11;setp.eq.b32 _p73,_r654,26;
-selp.b32 _r194,2,_r654,_p73;st.shared.u32 [_r642],_r194;_L11: mov.b32 _r196,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r196,0; setp.ne.u32 part,_r643,0;
-@part barrier.red.popc.u32 _r195,_r644,_r643,vote; @!part barrier.red.popc.u32 _r195,0,vote; }ld.shared.u32 _r197,[_r642];{ .reg .pred vote,part; setp.ne.u32 vote,_r196,0; setp.ne.u32 part,_r643,0;
-@part barrier.red.popc.u32 _r198,_r644,_r643,vote; @!part barrier.red.popc.u32 _r198,0,vote; }setp.gt.u32 _p74,_r197,25;selp.b32 _r654,24,_r197,_p74;_L10: setp.ne.b32 _p75,_r654,26;@_p75 bra _L6;
-{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d67; }and.b32 _r199,_r7,16;setp.ne.b32 _p76,_r199,0;cvt.u64.u32 _d454,_r16;@_p76 bra _L12;add.s64 _d459,_d72,_d51;bra.uni _L13;_L12: add.s64 _d101,_d49,_d70;
-add.s64 _d459,_d51,_d72;sub.s64 _d457,_d101,_d459;setp.lt.s64 _p77,_d457,0;abs.s64 _d8,_d457;setp.eq.b32 _p78,_r16,1;setp.eq.b64 _p79,_d50,_d52;or.pred _p7,_p79,_p78;add.s64 _d102,_d454,-1;
-selp.b64 _d103,_d50,_d52,_p77;mad.lo.s64 _d104,_d103,_d102,_d460;setp.ge.u64 _p80,_d8,_d104;setp.eq.b64 _p81,_d457,0;and.pred _p82,_p7,_p81;or.pred _p83,_p80,_p82;or.pred _p84,_p83,_p31;
-or.pred _p85,_p30,_p84;@_p85 bra _L13;bra.uni _L14;_L13: add.s64 _d110,_d69,_d49;selp.b64 _d9,0,_d110,_p51;@_p4 bra _L15;setp.ne.b64 _p95,_d50,_d460;setp.ne.b64 _p96,_d52,_d460;or.pred _p97,_p95,_p96;
-@_p97 bra _L16;_L15: mul.lo.s64 _d460,_d460,_d454;mov.b32 _r16,1;_L16: or.b64 _d111,_d52,_d50;or.b64 _d112,_d459,_d111;or.b64 _d113,_d112,_d9;or.b64 _d10,_d113,_d460;and.b64 _d114,_d10,15;
-setp.ne.b64 _p98,_d114,0;setp.gt.u64 _p99,_d460,1073741824;or.pred _p100,_p99,_p98;@_p100 bra _L17;cvt.u32.u64 _r203,_d460;shr.u32 _r17,_r203,4;setp.eq.b32 _p101,_r17,0;@_p101 bra _L17;
-div.u32 _r20,_r641,_r17;setp.ge.u32 _p102,_r20,_r16;mov.b32 _r654,26;@_p102 bra _L18;div.u32 _r18,_r4,_r17;mul.lo.s32 _r204,_r18,_r17;sub.s32 _r19,_r4,_r204;mul.lo.s32 _r205,_r20,_r17;
-sub.s32 _r21,_r641,_r205;bra.uni _L19;_L20: add.s32 _r232,_r34,_r19;setp.ge.u32 _p110,_r232,_r17;selp.b32 _r233,1,0,_p110;add.s32 _r234,_r18,_r233;not.b32 _r235,_r234;min.u32 _r236,_r33,_r235;
-add.s32 _r20,_r236,_r234;sub.s32 _r237,_r232,_r17;min.u32 _r21,_r232,_r237;setp.lt.u32 _p111,_r20,_r16;@_p111 bra _L19;bra.uni _L18;_L19: .pragma "nounroll";setp.lt.u32 _p103,_r20,_r16;
-mov.b32 _r653,0;mov.b32 _r649,_r653;mov.b32 _r650,_r653;mov.b32 _r651,_r653;mov.b32 _r652,_r653;@_p103 bra _L21;bra.uni _L22;_L21: cvt.u64.u32 _d116,_r20;shl.b32 _r206,_r21,4;cvt.u64.u32 _d117,_r206;
-add.s64 _d118,_d459,_d117;mad.lo.s64 _d115,_d52,_d116,_d118;ld.global.v4.u32 {_r652,_r651,_r650,_r649},[_d115];_L22: add.s32 _r207,_r21,_r19;setp.ge.u32 _p104,_r207,_r17;selp.b32 _r208,1,0,_p104;
-add.s32 _r209,_r18,_r208;not.b32 _r210,_r209;min.u32 _r211,_r20,_r210;add.s32 _r22,_r211,_r209;sub.s32 _r212,_r207,_r17;min.u32 _r23,_r207,_r212;setp.ge.u32 _p105,_r22,_r16;mov.b32 _r24,_r653;
-mov.b32 _r25,_r653;mov.b32 _r26,_r653;@_p105 bra _L23;cvt.u64.u32 _d120,_r22;shl.b32 _r213,_r23,4;cvt.u64.u32 _d121,_r213;add.s64 _d122,_d459,_d121;mad.lo.s64 _d119,_d52,_d120,_d122;
-ld.global.v4.u32 {_r26,_r25,_r24,_r653},[_d119];_L23: add.s32 _r214,_r23,_r19;setp.ge.u32 _p106,_r214,_r17;selp.b32 _r215,1,0,_p106;add.s32 _r216,_r18,_r215;not.b32 _r217,_r216;
-min.u32 _r218,_r22,_r217;add.s32 _r27,_r218,_r216;sub.s32 _r219,_r214,_r17;min.u32 _r28,_r214,_r219;setp.ge.u32 _p107,_r27,_r16;mov.b32 _r35,0;mov.b32 _r29,_r35;mov.b32 _r30,_r35;mov.b32 _r31,_r35;
-mov.b32 _r32,_r35;@_p107 bra _L24;cvt.u64.u32 _d124,_r27;shl.b32 _r220,_r28,4;cvt.u64.u32 _d125,_r220;add.s64 _d126,_d459,_d125;mad.lo.s64 _d123,_d52,_d124,_d126;
-ld.global.v4.u32 {_r32,_r31,_r30,_r29},[_d123];_L24: add.s32 _r221,_r28,_r19;setp.ge.u32 _p108,_r221,_r17;selp.b32 _r222,1,0,_p108;add.s32 _r223,_r18,_r222;not.b32 _r224,_r223;
-min.u32 _r225,_r27,_r224;add.s32 _r33,_r225,_r223;sub.s32 _r226,_r221,_r17;min.u32 _r34,_r221,_r226;setp.ge.u32 _p109,_r33,_r16;mov.b32 _r36,_r35;mov.b32 _r37,_r35;mov.b32 _r38,_r35;@_p109 bra _L25;
-cvt.u64.u32 _d128,_r33;shl.b32 _r227,_r34,4;cvt.u64.u32 _d129,_r227;add.s64 _d130,_d459,_d129;mad.lo.s64 _d127,_d52,_d128,_d130;ld.global.v4.u32 {_r38,_r37,_r36,_r35},[_d127];_L25: @_p103 bra _L26;
-bra.uni _L27;_L26: cvt.u64.u32 _d132,_r20;shl.b32 _r228,_r21,4;cvt.u64.u32 _d133,_r228;add.s64 _d134,_d9,_d133;mad.lo.s64 _d131,_d50,_d132,_d134;st.global.v4.u32 [_d131],{_r652,_r651,_r650,_r649};
-_L27: @_p105 bra _L28;cvt.u64.u32 _d136,_r22;shl.b32 _r229,_r23,4;cvt.u64.u32 _d137,_r229;add.s64 _d138,_d9,_d137;mad.lo.s64 _d135,_d50,_d136,_d138;st.global.v4.u32 [_d135],{_r26,_r25,_r24,_r653};
-_L28: @_p107 bra _L29;cvt.u64.u32 _d140,_r27;shl.b32 _r230,_r28,4;cvt.u64.u32 _d141,_r230;add.s64 _d142,_d9,_d141;mad.lo.s64 _d139,_d50,_d140,_d142;st.global.v4.u32 [_d139],{_r32,_r31,_r30,_r29};_L29:
-@_p109 bra _L20;cvt.u64.u32 _d144,_r33;shl.b32 _r231,_r34,4;cvt.u64.u32 _d145,_r231;add.s64 _d146,_d9,_d145;mad.lo.s64 _d143,_d50,_d144,_d146;st.global.v4.u32 [_d143],{_r38,_r37,_r36,_r35};
-bra.uni _L20;_L17: add.s64 _d147,_d460,-1;setp.gt.u64 _p112,_d147,63;@_p112 bra _L30;and.b64 _d245,_d10,7;setp.ne.b64 _p218,_d245,0;setp.ge.u32 _p374,_r641,_r16;shl.b32 _r632,_r4,1;
-mul.lo.s32 _r633,_r4,3;cvt.u32.u64 _r634,_d460;shl.b32 _r635,_r4,2;@_p218 bra _L31;bra.uni _L32;_L31: and.b64 _d246,_d10,3;mov.b32 _r654,26;setp.eq.b64 _p219,_d246,0;@_p219 bra _L33;@_p374 bra _L18;
-mov.b32 _r380,0;mov.b32 _r720,_r641;mov.b32 _r721,_r380;bra.uni _L34;_L35: add.s32 _r381,_r721,1;setp.eq.b32 _p224,_r381,_r634;not.b32 _r382,_r635;min.u32 _r383,_r720,_r382;add.s32 _r384,_r383,_r635;
-selp.b32 _r721,0,_r381,_p224;selp.b32 _r720,_r384,_r720,_p224;setp.lt.u32 _p225,_r720,_r16;@_p225 bra _L34;bra.uni _L18;_L34: .pragma "nounroll";setp.eq.b32 _p220,_r16,_r720;cvt.u64.u32 _d448,_r720;
-cvt.u64.u32 _d449,_r721;mov.b32 _r722,_r380;@_p220 bra _L36;add.s64 _d248,_d459,_d449;mad.lo.s64 _d247,_d52,_d448,_d248;ld.global.u8 _r722,[_d247];_L36: sub.s32 _r88,_r16,_r720;
-setp.ge.u32 _p221,_r4,_r88;mov.b32 _r90,0;add.s32 _r628,_r4,_r720;mov.b32 _r89,_r90;@_p221 bra _L37;cvt.u64.u32 _d250,_r628;add.s64 _d251,_d459,_d449;mad.lo.s64 _d249,_d52,_d250,_d251;
-ld.global.u8 _r89,[_d249];_L37: setp.ge.u32 _p222,_r632,_r88;add.s32 _r627,_r632,_r720;@_p222 bra _L38;cvt.u64.u32 _d253,_r627;add.s64 _d254,_d459,_d449;mad.lo.s64 _d252,_d52,_d253,_d254;
-ld.global.u8 _r90,[_d252];_L38: setp.ge.u32 _p223,_r633,_r88;mov.b32 _r91,0;add.s32 _r626,_r633,_r720;@_p223 bra _L39;cvt.u64.u32 _d256,_r626;add.s64 _d257,_d459,_d449;
-mad.lo.s64 _d255,_d52,_d256,_d257;ld.global.u8 _r91,[_d255];_L39: @_p220 bra _L40;add.s64 _d259,_d9,_d449;mad.lo.s64 _d258,_d50,_d448,_d259;st.global.u8 [_d258],_r722;_L40: @_p221 bra _L41;
-cvt.u64.u32 _d261,_r628;add.s64 _d262,_d9,_d449;mad.lo.s64 _d260,_d50,_d261,_d262;st.global.u8 [_d260],_r89;_L41: @_p222 bra _L42;cvt.u64.u32 _d264,_r627;add.s64 _d265,_d9,_d449;
-mad.lo.s64 _d263,_d50,_d264,_d265;st.global.u8 [_d263],_r90;_L42: @_p223 bra _L35;cvt.u64.u32 _d267,_r626;add.s64 _d268,_d9,_d449;mad.lo.s64 _d266,_d50,_d267,_d268;st.global.u8 [_d266],_r91;
-bra.uni _L35;_L30: setp.lt.u64 _p113,_d460,65;@_p113 bra _L43;bra.uni _L44;_L43: mov.u32 _r240,%%lanemask_lt;add.s32 _r656,_r240,1;bra.uni _L45;_L14: mov.b32 _r647,_r16;mov.b32 _r648,_r16;
-@_p7 bra _L46;bra.uni _L47;_L46: setp.eq.b64 _p91,_d52,0;or.pred _p92,_p91,_p78;mov.b32 _r654,1;@_p92 bra _L6;or.b64 _d106,_d8,_d52;and.b64 _d107,_d106,-4294967296;setp.ne.b64 _p93,_d107,0;
-@_p93 bra _L48;bra.uni _L49;_L48: rem.u64 _d458,_d8,_d52;bra.uni _L50;_L51: sub.s64 _d457,_d457,_d52;add.s32 _r648,_r648,-1;_L52: setp.eq.b32 _p88,_r647,0;setp.eq.b32 _p89,_r648,0;
-or.pred _p90,_p88,_p89;@_p90 bra _L13;_L47: .pragma "nounroll";abs.s64 _d105,_d457;setp.lt.u64 _p86,_d105,_d460;mov.b32 _r654,1;@_p86 bra _L6;setp.lt.s64 _p87,_d457,0;@_p87 bra _L53;bra.uni _L51;_L53:
-add.s64 _d457,_d457,_d50;add.s32 _r647,_r647,-1;bra.uni _L52;_L44: mov.b32 _r238,1;mov.b32 _r239,-1;{ .reg .pred vote; setp.ne.u32 vote,_r238,0; vote.sync.ballot.b32 _r656,vote,_r239; }_L45:
-mov.u32 _r241,%%lanemask_lt;and.b32 _r39,_r241,_r656;popc.b32 _r40,_r39;sub.s32 _r658,_r641,_r40;popc.b32 _r620,_r656;add.s32 _r625,_r16,-1;@_p113 bra _L54;bra.uni _L55;_L54: clz.b32 _r252,_r625;
-sub.s32 _r253,32,_r252;or.b32 _r254,_r4,1;clz.b32 _r255,_r254;xor.b32 _r256,_r255,31;max.u32 _r257,_r256,_r253;sub.s32 _r657,_r257,_r253;setp.eq.b32 _p376,_r656,0;bra.uni _L56;_L55:
-add.s32 _r242,_r658,31;shr.u32 _r658,_r242,5;add.s32 _r243,_r4,31;shr.u32 _r4,_r243,5;clz.b32 _r244,_r625;sub.s32 _r245,32,_r244;or.b32 _r246,_r4,1;clz.b32 _r247,_r246;xor.b32 _r248,_r247,31;
-max.u32 _r249,_r248,_r245;sub.s32 _r657,_r249,_r245;add.s32 _r250,_r242,_r620;shr.u32 _r251,_r250,5;setp.eq.b32 _p376,_r658,_r251;_L56: shl.b32 _r259,_r16,_r657;selp.b32 _r41,0,_r259,_p376;
-setp.ge.u32 _p114,_r658,_r41;mov.b32 _r258,26;mov.b32 _r654,_r258;@_p114 bra _L18;shl.b32 _r42,_r40,2;shl.b32 _r43,_r40,3;mul.wide.u32 _d11,_r40,16;bra.uni _L57;_L58: selp.b32 _r654,0,_r5,_p3;_L59:
-setp.eq.b32 _p216,_r654,26;@_p216 bra _L60;bra.uni _L18;_L60: not.b32 _r378,_r4;min.u32 _r379,_r658,_r378;add.s32 _r658,_r379,_r4;setp.lt.u32 _p217,_r658,_r41;mov.b32 _r654,_r258;@_p217 bra _L57;
-bra.uni _L18;_L57: .pragma "nounroll";shr.u64 _d148,_d460,_r657;or.b64 _d149,_d148,4095;add.s64 _d150,_d149,1;mov.b32 _r260,-1;shl.b32 _r261,_r260,_r657;not.b32 _r262,_r261;and.b32 _r263,_r658,_r262;
-cvt.u64.u32 _d151,_r263;mad.lo.s64 _d152,_d151,_d149,_d151;min.u64 _d12,_d460,_d152;sub.s64 _d153,_d460,_d12;min.u64 _d13,_d153,_d150;setp.ne.b64 _p115,_d13,0;@_p115 bra _L61;bra.uni _L60;_L61:
-@_p113 bra _L62;bar.warp.sync _r656;_L62: not.pred _p116,_p3;@_p116 bra _L58;shr.u32 _r264,_r658,_r657;cvt.u64.u32 _d154,_r264;mad.lo.s64 _d155,_d52,_d154,_d51;mad.lo.s64 _d156,_d50,_d154,_d49;
-add.s64 _d14,_d156,_d12;add.s64 _d15,_d155,_d12;setp.ne.b64 _p117,_d6,0;ld.relaxed.gpu.global.v2.u64 {_d157,_d158},[_d1];ld.relaxed.gpu.global.v2.u64 {_d159,_d160},[_d68];
-ld.relaxed.gpu.global.v2.u64 {_d161,_d162},[_d71];ld.relaxed.gpu.global.v2.u64 {_d163,_d164},[_d3];ld.relaxed.gpu.global.v2.u64 {_d165,_d166},[_d76];setp.eq.b64 _p118,_d161,0;shr.u64 _d169,_d160,39;
-cvt.u32.u64 _r266,_d169;setp.eq.b32 _p120,_r266,_r9;setp.ge.u64 _p121,_d158,_d14;sub.s64 _d170,_d158,_d14;setp.le.u64 _p122,_d13,_d170;and.pred _p123,_p121,_p122;and.pred _p8,_p123,_p120;
-shr.u64 _d171,_d166,40;cvt.u32.u64 _r268,_d171;setp.eq.b32 _p124,_r268,_r10;setp.ge.u64 _p125,_d164,_d15;sub.s64 _d172,_d164,_d15;setp.le.u64 _p126,_d13,_d172;and.pred _p127,_p125,_p126;
-setp.le.u32 _p128,_r130,_r11;and.pred _p129,_p128,_p127;and.pred _p130,_p129,_p124;and.pred _p131,_p8,_p130;not.pred _p132,_p131;or.pred _p133,_p117,_p132;or.pred _p377,_p118,_p133;@_p113 bra _L63;
-selp.b32 _r271,1,0,_p377;{ .reg .pred vote; setp.ne.u32 vote,_r271,0; vote.sync.ballot.b32 _r270,vote,_r656; }setp.ne.b32 _p377,_r270,0;_L63: @_p377 bra _L64;bra.uni _L65;_L64: shr.u64 _d168,_d160,40;
-cvt.u32.u64 _r265,_d168;setp.eq.b32 _p119,_r265,_r8;selp.b32 _r267,3,1,_p120;selp.b32 _r45,_r267,2,_p119;selp.b32 _r269,26,3,_p127;selp.b32 _r46,_r269,2,_p124;setp.ne.b64 _p208,_d161,0;
-selp.b32 _r367,_r46,_r45,_p8;selp.b32 _r368,_r367,1,_p41;setp.eq.b32 _p209,_r368,26;selp.b32 _r47,_r12,_r368,_p209;setp.eq.b32 _p210,_r47,26;selp.b32 _r369,26,25,_p208;selp.b32 _r660,_r369,_r47,_p210;
-@_p113 bra _L66;setp.ne.b32 _p211,_r660,26;selp.b32 _r371,1,0,_p211;{ .reg .pred vote; setp.ne.u32 vote,_r371,0; vote.sync.ballot.b32 _r370,vote,_r656; }setp.eq.b32 _p212,_r370,0;@_p212 bra _L66;
-selp.b32 _r372,2,25,_p208;selp.b32 _r377,_r372,_r47,_p210;setp.eq.b32 _p213,_r656,0;mov.b32 _r659,32;@_p213 bra _L67;add.s32 _r373,_r656,-1;not.b32 _r374,_r656;and.b32 _r375,_r374,_r373;
-popc.b32 _r659,_r375;_L67: shfl.sync.idx.b32 _r376,_r377,_r659,31,_r656;setp.gt.u32 _p214,_r376,25;selp.b32 _r660,24,_r376,_p214;_L66: setp.eq.b32 _p215,_r660,26;selp.b32 _r654,0,_r660,_p215;
-bra.uni _L59;_L65: { .reg .b32 tmp; mov.b64 {tmp,_r44},_d160; }add.s64 _d17,_d163,_d15;and.b32 _r272,_r44,16;setp.eq.b32 _p134,_r272,0;mov.b32 _r654,26;mov.pred _p378,-1;@_p134 bra _L68;
-add.s64 _d174,_d162,_d14;sub.s64 _d175,_d174,_d17;setp.eq.b64 _p135,_d174,_d17;abs.s64 _d176,_d175;setp.ge.u64 _p136,_d176,_d13;or.pred _p378,_p135,_p136;selp.b32 _r654,26,1,_p378;_L68:
-not.pred _p137,_p378;@_p137 bra _L59;add.s64 _d167,_d161,_d14;selp.b64 _d16,0,_d167,_p118;setp.eq.b32 _p138,_r620,1;setp.eq.b64 _p139,_d13,8;and.pred _p140,_p138,_p139;or.b64 _d177,_d16,_d17;
-and.b64 _d178,_d177,7;setp.eq.b64 _p141,_d178,0;and.pred _p9,_p140,_p141;mov.b64 _d461,0;not.pred _p142,_p9;@_p142 bra _L69;ld.global.u64 _d461,[_d17];_L69: mul.wide.u32 _d173,_r130,640;
-add.s64 _d18,_d159,_d173;setp.ne.b32 _p143,_r39,0;mov.pred _p379,0;@_p143 bra _L70;add.s64 _d180,_d18,384;ld.relaxed.gpu.global.u64 _d179,[_d180];{ .reg .b32 tmp; mov.b64 {tmp,_r273},_d179; }
-setp.gt.u64 _p144,_d179,111669149695;selp.b32 _r274,24,_r273,_p144;setp.eq.b32 _p379,_r274,0;ld.relaxed.gpu.global.u64 _d181,[_d18];_L70: @_p113 bra _L71;selp.b32 _r276,1,0,_p379;
-{ .reg .pred vote; setp.ne.u32 vote,_r276,0; vote.sync.ballot.b32 _r275,vote,_r656; }setp.ne.b32 _p379,_r275,0;_L71: @_p379 bra _L72;mov.b32 _r666,0;@_p143 bra _L73;add.s64 _d183,_d18,384;
-ld.relaxed.gpu.global.u64 _d182,[_d183];{ .reg .b32 tmp; mov.b64 {tmp,_r277},_d182; }setp.gt.u64 _p145,_d182,111669149695;selp.b32 _r50,24,_r277,_p145;mov.b32 _r664,7;setp.eq.b32 _p146,_r50,10;
-@_p146 bra _L74;setp.eq.b32 _p147,_r50,6;@_p147 bra _L74;setp.ne.b32 _p148,_r50,0;@_p148 bra _L75;mov.b32 _r664,26;bra.uni _L74;_L75: mov.b32 _r664,_r50;_L74: setp.eq.b32 _p149,_r664,26;
-selp.b32 _r666,0,_r664,_p149;_L73: @_p113 bra _L76;bar.warp.sync _r656;setp.eq.b32 _p150,_r656,0;mov.b32 _r665,32;@_p150 bra _L77;add.s32 _r278,_r656,-1;not.b32 _r279,_r656;and.b32 _r280,_r279,_r278;
-popc.b32 _r665,_r280;_L77: shfl.sync.idx.b32 _r51,_r666,_r665,31,_r656;mov.b32 _r666,_r51;_L76: setp.gt.u32 _p151,_r666,25;selp.b32 _r52,24,_r666,_p151;setp.ne.b32 _p152,_r52,0;@_p152 bra _L78;
+selp.b32 _r15,_r186,2,_p58;setp.eq.b64 _p63,_d88,_d66;mov.b32 _r647,26;@_p63 bra _L9;and.b32 _r187,_r14,32;setp.eq.b32 _p64,_r187,0;mov.b32 _r647,1;@_p64 bra _L9;add.s64 _d99,_d88,264;
+ld.relaxed.gpu.global.u64 _d98,[_d99];and.b64 _d100,_d98,-2;setp.eq.b64 _p65,_d100,_d66;selp.b32 _r647,26,1,_p65;_L9: setp.eq.b64 _p66,_d7,0;selp.b32 _r188,_r647,4,_p66;selp.b32 _r189,_r188,_r15,_p6;
+and.b32 _r190,_r14,34;setp.eq.b32 _p67,_r190,2;selp.b32 _r191,26,25,_p67;setp.eq.b32 _p68,_r189,26;selp.b32 _r648,_r191,_r189,_p68;_L8: setp.eq.b32 _p69,_r13,26;selp.b32 _r656,_r648,_r13,_p69;
+setp.ne.b32 _p70,_r656,26;selp.b32 _r193,1,0,_p70;{ .reg .pred vote,part; setp.ne.u32 vote,_r193,0; setp.ne.u32 part,_r645,0;
+@part barrier.red.popc.u32 _r192,_r646,_r645,vote; @!part barrier.red.popc.u32 _r192,0,vote; }setp.eq.b32 _p71,_r192,0;@_p71 bra _L10;setp.ne.b32 _p72,_r643,0;@_p72 bra _L11;setp.eq.b32 _p73,_r656,26;
+selp.b32 _r194,2,_r656,_p73;st.shared.u32 [_r644],_r194;_L11: setp.eq.b32 _p74,_r643,0;selp.b32 _r196,1,0,_p74;{ .reg .pred vote,part; setp.ne.u32 vote,_r196,0; setp.ne.u32 part,_r645,0;
+@part barrier.red.popc.u32 _r195,_r646,_r645,vote; @!part barrier.red.popc.u32 _r195,0,vote; }ld.shared.u32 _r197,[_r644];mov.b32 _r199,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r199,0; setp.ne.u32 part,_r645,0;@part barrier.red.popc.u32 _r198,_r646,_r645,vote; @!part barrier.red.popc.u32 _r198,0,vote; }setp.gt.u32 _p75,_r197,25;
+selp.b32 _r656,24,_r197,_p75;_L10: setp.ne.b32 _p76,_r656,26;@_p76 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d67; }and.b32 _r200,_r7,16;setp.ne.b32 _p77,_r200,0;cvt.u64.u32 _d454,_r16;
+@_p77 bra _L12;add.s64 _d459,_d72,_d51;bra.uni _L13;_L12: add.s64 _d101,_d49,_d70;add.s64 _d459,_d51,_d72;sub.s64 _d457,_d101,_d459;setp.lt.s64 _p78,_d457,0;abs.s64 _d8,_d457;setp.eq.b32 _p79,_r16,1;
+setp.eq.b64 _p80,_d50,_d52;or.pred _p7,_p80,_p79;add.s64 _d102,_d454,-1;selp.b64 _d103,_d50,_d52,_p78;mad.lo.s64 _d104,_d103,_d102,_d460;setp.ge.u64 _p81,_d8,_d104;setp.eq.b64 _p82,_d457,0;
+and.pred _p83,_p7,_p82;or.pred _p84,_p81,_p83;or.pred _p85,_p84,_p31;or.pred _p86,_p30,_p85;@_p86 bra _L13;bra.uni _L14;_L13: add.s64 _d110,_d69,_d49;selp.b64 _d9,0,_d110,_p51;@_p4 bra _L15;
+setp.ne.b64 _p96,_d50,_d460;setp.ne.b64 _p97,_d52,_d460;or.pred _p98,_p96,_p97;@_p98 bra _L16;_L15: mul.lo.s64 _d460,_d460,_d454;mov.b32 _r16,1;_L16: or.b64 _d111,_d52,_d50;or.b64 _d112,_d459,_d111;
+or.b64 _d113,_d112,_d9;or.b64 _d10,_d113,_d460;and.b64 _d114,_d10,15;setp.ne.b64 _p99,_d114,0;setp.gt.u64 _p100,_d460,1073741824;or.pred _p101,_p100,_p99;@_p101 bra _L17;cvt.u32.u64 _r204,_d460;
+shr.u32 _r17,_r204,4;setp.eq.b32 _p102,_r17,0;@_p102 bra _L17;div.u32 _r20,_r643,_r17;setp.ge.u32 _p103,_r20,_r16;mov.b32 _r656,26;@_p103 bra _L18;div.u32 _r18,_r4,_r17;mul.lo.s32 _r205,_r18,_r17;
+sub.s32 _r19,_r4,_r205;mul.lo.s32 _r206,_r20,_r17;sub.s32 _r21,_r643,_r206;bra.uni _L19;_L20: add.s32 _r233,_r34,_r19;setp.ge.u32 _p111,_r233,_r17;selp.b32 _r234,1,0,_p111;add.s32 _r235,_r18,_r234;
+not.b32 _r236,_r235;min.u32 _r237,_r33,_r236;add.s32 _r20,_r237,_r235;sub.s32 _r238,_r233,_r17;min.u32 _r21,_r233,_r238;setp.lt.u32 _p112,_r20,_r16;@_p112 bra _L19;bra.uni _L18;_L19:
+.pragma "nounroll";setp.lt.u32 _p104,_r20,_r16;mov.b32 _r655,0;mov.b32 _r651,_r655;mov.b32 _r652,_r655;mov.b32 _r653,_r655;mov.b32 _r654,_r655;@_p104 bra _L21;bra.uni _L22;_L21: cvt.u64.u32 _d116,_r20;
+shl.b32 _r207,_r21,4;cvt.u64.u32 _d117,_r207;add.s64 _d118,_d459,_d117;mad.lo.s64 _d115,_d52,_d116,_d118;ld.global.v4.u32 {_r654,_r653,_r652,_r651},[_d115];_L22: add.s32 _r208,_r21,_r19;
+setp.ge.u32 _p105,_r208,_r17;selp.b32 _r209,1,0,_p105;add.s32 _r210,_r18,_r209;not.b32 _r211,_r210;min.u32 _r212,_r20,_r211;add.s32 _r22,_r212,_r210;sub.s32 _r213,_r208,_r17;min.u32 _r23,_r208,_r213;
+setp.ge.u32 _p106,_r22,_r16;mov.b32 _r24,_r655;mov.b32 _r25,_r655;mov.b32 _r26,_r655;@_p106 bra _L23;cvt.u64.u32 _d120,_r22;shl.b32 _r214,_r23,4;cvt.u64.u32 _d121,_r214;add.s64 _d122,_d459,_d121;
+mad.lo.s64 _d119,_d52,_d120,_d122;ld.global.v4.u32 {_r26,_r25,_r24,_r655},[_d119];_L23: add.s32 _r215,_r23,_r19;setp.ge.u32 _p107,_r215,_r17;selp.b32 _r216,1,0,_p107;add.s32 _r217,_r18,_r216;
+not.b32 _r218,_r217;min.u32 _r219,_r22,_r218;add.s32 _r27,_r219,_r217;sub.s32 _r220,_r215,_r17;min.u32 _r28,_r215,_r220;setp.ge.u32 _p108,_r27,_r16;mov.b32 _r35,0;mov.b32 _r29,_r35;mov.b32 _r30,_r35;
+mov.b32 _r31,_r35;mov.b32 _r32,_r35;@_p108 bra _L24;cvt.u64.u32 _d124,_r27;shl.b32 _r221,_r28,4;cvt.u64.u32 _d125,_r221;add.s64 _d126,_d459,_d125;mad.lo.s64 _d123,_d52,_d124,_d126;
+ld.global.v4.u32 {_r32,_r31,_r30,_r29},[_d123];_L24: add.s32 _r222,_r28,_r19;setp.ge.u32 _p109,_r222,_r17;selp.b32 _r223,1,0,_p109;add.s32 _r224,_r18,_r223;not.b32 _r225,_r224;
+min.u32 _r226,_r27,_r225;add.s32 _r33,_r226,_r224;sub.s32 _r227,_r222,_r17;min.u32 _r34,_r222,_r227;setp.ge.u32 _p110,_r33,_r16;mov.b32 _r36,_r35;mov.b32 _r37,_r35;mov.b32 _r38,_r35;@_p110 bra _L25;
+cvt.u64.u32 _d128,_r33;shl.b32 _r228,_r34,4;cvt.u64.u32 _d129,_r228;add.s64 _d130,_d459,_d129;mad.lo.s64 _d127,_d52,_d128,_d130;ld.global.v4.u32 {_r38,_r37,_r36,_r35},[_d127];_L25: @_p104 bra _L26;
+bra.uni _L27;_L26: cvt.u64.u32 _d132,_r20;shl.b32 _r229,_r21,4;cvt.u64.u32 _d133,_r229;add.s64 _d134,_d9,_d133;mad.lo.s64 _d131,_d50,_d132,_d134;st.global.v4.u32 [_d131],{_r654,_r653,_r652,_r651};
+_L27: @_p106 bra _L28;cvt.u64.u32 _d136,_r22;shl.b32 _r230,_r23,4;cvt.u64.u32 _d137,_r230;add.s64 _d138,_d9,_d137;mad.lo.s64 _d135,_d50,_d136,_d138;st.global.v4.u32 [_d135],{_r26,_r25,_r24,_r655};
+_L28: @_p108 bra _L29;cvt.u64.u32 _d140,_r27;shl.b32 _r231,_r28,4;cvt.u64.u32 _d141,_r231;add.s64 _d142,_d9,_d141;mad.lo.s64 _d139,_d50,_d140,_d142;st.global.v4.u32 [_d139],{_r32,_r31,_r30,_r29};_L29:
+@_p110 bra _L20;cvt.u64.u32 _d144,_r33;shl.b32 _r232,_r34,4;cvt.u64.u32 _d145,_r232;add.s64 _d146,_d9,_d145;mad.lo.s64 _d143,_d50,_d144,_d146;st.global.v4.u32 [_d143],{_r38,_r37,_r36,_r35};
+bra.uni _L20;_L17: add.s64 _d147,_d460,-1;setp.gt.u64 _p113,_d147,63;@_p113 bra _L30;and.b64 _d245,_d10,7;setp.ne.b64 _p219,_d245,0;setp.ge.u32 _p376,_r643,_r16;shl.b32 _r634,_r4,1;
+mul.lo.s32 _r635,_r4,3;cvt.u32.u64 _r636,_d460;shl.b32 _r637,_r4,2;@_p219 bra _L31;bra.uni _L32;_L31: and.b64 _d246,_d10,3;mov.b32 _r656,26;setp.eq.b64 _p220,_d246,0;@_p220 bra _L33;@_p376 bra _L18;
+mov.b32 _r381,0;mov.b32 _r722,_r643;mov.b32 _r723,_r381;bra.uni _L34;_L35: add.s32 _r382,_r723,1;setp.eq.b32 _p225,_r382,_r636;not.b32 _r383,_r637;min.u32 _r384,_r722,_r383;add.s32 _r385,_r384,_r637;
+selp.b32 _r723,0,_r382,_p225;selp.b32 _r722,_r385,_r722,_p225;setp.lt.u32 _p226,_r722,_r16;@_p226 bra _L34;bra.uni _L18;_L34: .pragma "nounroll";setp.eq.b32 _p221,_r16,_r722;cvt.u64.u32 _d448,_r722;
+cvt.u64.u32 _d449,_r723;mov.b32 _r724,_r381;@_p221 bra _L36;add.s64 _d248,_d459,_d449;mad.lo.s64 _d247,_d52,_d448,_d248;ld.global.u8 _r724,[_d247];_L36: sub.s32 _r88,_r16,_r722;
+setp.ge.u32 _p222,_r4,_r88;mov.b32 _r90,0;add.s32 _r630,_r4,_r722;mov.b32 _r89,_r90;@_p222 bra _L37;cvt.u64.u32 _d250,_r630;add.s64 _d251,_d459,_d449;mad.lo.s64 _d249,_d52,_d250,_d251;
+ld.global.u8 _r89,[_d249];_L37: setp.ge.u32 _p223,_r634,_r88;add.s32 _r629,_r634,_r722;@_p223 bra _L38;cvt.u64.u32 _d253,_r629;add.s64 _d254,_d459,_d449;mad.lo.s64 _d252,_d52,_d253,_d254;
+ld.global.u8 _r90,[_d252];_L38: setp.ge.u32 _p224,_r635,_r88;mov.b32 _r91,0;add.s32 _r628,_r635,_r722;@_p224 bra _L39;cvt.u64.u32 _d256,_r628;add.s64 _d257,_d459,_d449;
+mad.lo.s64 _d255,_d52,_d256,_d257;ld.global.u8 _r91,[_d255];_L39: @_p221 bra _L40;add.s64 _d259,_d9,_d449;mad.lo.s64 _d258,_d50,_d448,_d259;st.global.u8 [_d258],_r724;_L40: @_p222 bra _L41;
+cvt.u64.u32 _d261,_r630;add.s64 _d262,_d9,_d449;mad.lo.s64 _d260,_d50,_d261,_d262;st.global.u8 [_d260],_r89;_L41: @_p223 bra _L42;cvt.u64.u32 _d264,_r629;add.s64 _d265,_d9,_d449;
+mad.lo.s64 _d263,_d50,_d264,_d265;st.global.u8 [_d263],_r90;_L42: @_p224 bra _L35;cvt.u64.u32 _d267,_r628;add.s64 _d268,_d9,_d449;mad.lo.s64 _d266,_d50,_d267,_d268;st.global.u8 [_d266],_r91;
+bra.uni _L35;_L30: setp.lt.u64 _p114,_d460,65;@_p114 bra _L43;bra.uni _L44;_L43: mov.u32 _r241,%%lanemask_lt;add.s32 _r658,_r241,1;bra.uni _L45;_L14: mov.b32 _r649,_r16;mov.b32 _r650,_r16;
+@_p7 bra _L46;bra.uni _L47;_L46: setp.eq.b64 _p92,_d52,0;or.pred _p93,_p92,_p79;mov.b32 _r656,1;@_p93 bra _L6;or.b64 _d106,_d8,_d52;and.b64 _d107,_d106,-4294967296;setp.ne.b64 _p94,_d107,0;
+@_p94 bra _L48;bra.uni _L49;_L48: rem.u64 _d458,_d8,_d52;bra.uni _L50;_L51: sub.s64 _d457,_d457,_d52;add.s32 _r650,_r650,-1;_L52: setp.eq.b32 _p89,_r649,0;setp.eq.b32 _p90,_r650,0;
+or.pred _p91,_p89,_p90;@_p91 bra _L13;_L47: .pragma "nounroll";abs.s64 _d105,_d457;setp.lt.u64 _p87,_d105,_d460;mov.b32 _r656,1;@_p87 bra _L6;setp.lt.s64 _p88,_d457,0;@_p88 bra _L53;bra.uni _L51;_L53:
+add.s64 _d457,_d457,_d50;add.s32 _r649,_r649,-1;bra.uni _L52;_L44: mov.b32 _r239,1;mov.b32 _r240,-1;{ .reg .pred vote; setp.ne.u32 vote,_r239,0; vote.sync.ballot.b32 _r658,vote,_r240; }_L45:
+mov.u32 _r242,%%lanemask_lt;and.b32 _r39,_r242,_r658;popc.b32 _r40,_r39;sub.s32 _r660,_r643,_r40;popc.b32 _r622,_r658;add.s32 _r627,_r16,-1;@_p114 bra _L54;bra.uni _L55;_L54: clz.b32 _r253,_r627;
+sub.s32 _r254,32,_r253;or.b32 _r255,_r4,1;clz.b32 _r256,_r255;xor.b32 _r257,_r256,31;max.u32 _r258,_r257,_r254;sub.s32 _r659,_r258,_r254;setp.eq.b32 _p378,_r658,0;bra.uni _L56;_L55:
+add.s32 _r243,_r660,31;shr.u32 _r660,_r243,5;add.s32 _r244,_r4,31;shr.u32 _r4,_r244,5;clz.b32 _r245,_r627;sub.s32 _r246,32,_r245;or.b32 _r247,_r4,1;clz.b32 _r248,_r247;xor.b32 _r249,_r248,31;
+max.u32 _r250,_r249,_r246;sub.s32 _r659,_r250,_r246;add.s32 _r251,_r243,_r622;shr.u32 _r252,_r251,5;setp.eq.b32 _p378,_r660,_r252;_L56: shl.b32 _r260,_r16,_r659;selp.b32 _r41,0,_r260,_p378;
+setp.ge.u32 _p115,_r660,_r41;mov.b32 _r259,26;mov.b32 _r656,_r259;@_p115 bra _L18;shl.b32 _r42,_r40,2;shl.b32 _r43,_r40,3;mul.wide.u32 _d11,_r40,16;bra.uni _L57;_L58: selp.b32 _r656,0,_r5,_p3;_L59:
+setp.eq.b32 _p217,_r656,26;@_p217 bra _L60;bra.uni _L18;_L60: not.b32 _r379,_r4;min.u32 _r380,_r660,_r379;add.s32 _r660,_r380,_r4;setp.lt.u32 _p218,_r660,_r41;mov.b32 _r656,_r259;@_p218 bra _L57;
+bra.uni _L18;_L57: .pragma "nounroll";shr.u64 _d148,_d460,_r659;or.b64 _d149,_d148,4095;add.s64 _d150,_d149,1;mov.b32 _r261,-1;shl.b32 _r262,_r261,_r659;not.b32 _r263,_r262;and.b32 _r264,_r660,_r263;
+cvt.u64.u32 _d151,_r264;mad.lo.s64 _d152,_d151,_d149,_d151;min.u64 _d12,_d460,_d152;sub.s64 _d153,_d460,_d12;min.u64 _d13,_d153,_d150;setp.ne.b64 _p116,_d13,0;@_p116 bra _L61;bra.uni _L60;_L61:
+@_p114 bra _L62;bar.warp.sync _r658;_L62: not.pred _p117,_p3;@_p117 bra _L58;shr.u32 _r265,_r660,_r659;cvt.u64.u32 _d154,_r265;mad.lo.s64 _d155,_d52,_d154,_d51;mad.lo.s64 _d156,_d50,_d154,_d49;
+add.s64 _d14,_d156,_d12;add.s64 _d15,_d155,_d12;setp.ne.b64 _p118,_d6,0;ld.relaxed.gpu.global.v2.u64 {_d157,_d158},[_d1];ld.relaxed.gpu.global.v2.u64 {_d159,_d160},[_d68];
+ld.relaxed.gpu.global.v2.u64 {_d161,_d162},[_d71];ld.relaxed.gpu.global.v2.u64 {_d163,_d164},[_d3];ld.relaxed.gpu.global.v2.u64 {_d165,_d166},[_d76];setp.eq.b64 _p119,_d161,0;shr.u64 _d169,_d160,39;
+cvt.u32.u64 _r267,_d169;setp.eq.b32 _p121,_r267,_r9;setp.ge.u64 _p122,_d158,_d14;sub.s64 _d170,_d158,_d14;setp.le.u64 _p123,_d13,_d170;and.pred _p124,_p122,_p123;and.pred _p8,_p124,_p121;
+shr.u64 _d171,_d166,40;cvt.u32.u64 _r269,_d171;setp.eq.b32 _p125,_r269,_r10;setp.ge.u64 _p126,_d164,_d15;sub.s64 _d172,_d164,_d15;setp.le.u64 _p127,_d13,_d172;and.pred _p128,_p126,_p127;
+setp.le.u32 _p129,_r130,_r11;and.pred _p130,_p129,_p128;and.pred _p131,_p130,_p125;and.pred _p132,_p8,_p131;not.pred _p133,_p132;or.pred _p134,_p118,_p133;or.pred _p379,_p119,_p134;@_p114 bra _L63;
+selp.b32 _r272,1,0,_p379;{ .reg .pred vote; setp.ne.u32 vote,_r272,0; vote.sync.ballot.b32 _r271,vote,_r658; }setp.ne.b32 _p379,_r271,0;_L63: @_p379 bra _L64;bra.uni _L65;_L64: shr.u64 _d168,_d160,40;
+cvt.u32.u64 _r266,_d168;setp.eq.b32 _p120,_r266,_r8;selp.b32 _r268,3,1,_p121;selp.b32 _r45,_r268,2,_p120;selp.b32 _r270,26,3,_p128;selp.b32 _r46,_r270,2,_p125;setp.ne.b64 _p209,_d161,0;
+selp.b32 _r368,_r46,_r45,_p8;selp.b32 _r369,_r368,1,_p41;setp.eq.b32 _p210,_r369,26;selp.b32 _r47,_r12,_r369,_p210;setp.eq.b32 _p211,_r47,26;selp.b32 _r370,26,25,_p209;selp.b32 _r662,_r370,_r47,_p211;
+@_p114 bra _L66;setp.ne.b32 _p212,_r662,26;selp.b32 _r372,1,0,_p212;{ .reg .pred vote; setp.ne.u32 vote,_r372,0; vote.sync.ballot.b32 _r371,vote,_r658; }setp.eq.b32 _p213,_r371,0;@_p213 bra _L66;
+selp.b32 _r373,2,25,_p209;selp.b32 _r378,_r373,_r47,_p211;setp.eq.b32 _p214,_r658,0;mov.b32 _r661,32;@_p214 bra _L67;add.s32 _r374,_r658,-1;not.b32 _r375,_r658;and.b32 _r376,_r375,_r374;
+popc.b32 _r661,_r376;_L67: shfl.sync.idx.b32 _r377,_r378,_r661,31,_r658;setp.gt.u32 _p215,_r377,25;selp.b32 _r662,24,_r377,_p215;_L66: setp.eq.b32 _p216,_r662,26;selp.b32 _r656,0,_r662,_p216;
+bra.uni _L59;_L65: { .reg .b32 tmp; mov.b64 {tmp,_r44},_d160; }add.s64 _d17,_d163,_d15;and.b32 _r273,_r44,16;setp.eq.b32 _p135,_r273,0;mov.b32 _r656,26;mov.pred _p380,-1;@_p135 bra _L68;
+add.s64 _d174,_d162,_d14;sub.s64 _d175,_d174,_d17;setp.eq.b64 _p136,_d174,_d17;abs.s64 _d176,_d175;setp.ge.u64 _p137,_d176,_d13;or.pred _p380,_p136,_p137;selp.b32 _r656,26,1,_p380;_L68:
+not.pred _p138,_p380;@_p138 bra _L59;add.s64 _d167,_d161,_d14;selp.b64 _d16,0,_d167,_p119;setp.eq.b32 _p139,_r622,1;setp.eq.b64 _p140,_d13,8;and.pred _p141,_p139,_p140;or.b64 _d177,_d16,_d17;
+and.b64 _d178,_d177,7;setp.eq.b64 _p142,_d178,0;and.pred _p9,_p141,_p142;mov.b64 _d461,0;not.pred _p143,_p9;@_p143 bra _L69;ld.global.u64 _d461,[_d17];_L69: mul.wide.u32 _d173,_r130,640;
+add.s64 _d18,_d159,_d173;setp.ne.b32 _p144,_r39,0;mov.pred _p381,0;@_p144 bra _L70;add.s64 _d180,_d18,384;ld.relaxed.gpu.global.u64 _d179,[_d180];{ .reg .b32 tmp; mov.b64 {tmp,_r274},_d179; }
+setp.gt.u64 _p145,_d179,111669149695;selp.b32 _r275,24,_r274,_p145;setp.eq.b32 _p381,_r275,0;ld.relaxed.gpu.global.u64 _d181,[_d18];_L70: @_p114 bra _L71;selp.b32 _r277,1,0,_p381;
+{ .reg .pred vote; setp.ne.u32 vote,_r277,0; vote.sync.ballot.b32 _r276,vote,_r658; }setp.ne.b32 _p381,_r276,0;_L71: @_p381 bra _L72;mov.b32 _r668,0;@_p144 bra _L73;add.s64 _d183,_d18,384;
+ld.relaxed.gpu.global.u64 _d182,[_d183];{ .reg .b32 tmp; mov.b64 {tmp,_r278},_d182; }setp.gt.u64 _p146,_d182,111669149695;selp.b32 _r50,24,_r278,_p146;mov.b32 _r666,7;setp.eq.b32 _p147,_r50,10;
+@_p147 bra _L74;setp.eq.b32 _p148,_r50,6;@_p148 bra _L74;setp.ne.b32 _p149,_r50,0;@_p149 bra _L75;mov.b32 _r666,26;bra.uni _L74;_L75: mov.b32 _r666,_r50;_L74: setp.eq.b32 _p150,_r666,26;
+selp.b32 _r668,0,_r666,_p150;_L73: @_p114 bra _L76;bar.warp.sync _r658;setp.eq.b32 _p151,_r658,0;mov.b32 _r667,32;@_p151 bra _L77;add.s32 _r279,_r658,-1;not.b32 _r280,_r658;and.b32 _r281,_r280,_r279;
+popc.b32 _r667,_r281;_L77: shfl.sync.idx.b32 _r51,_r668,_r667,31,_r658;mov.b32 _r668,_r51;_L76: setp.gt.u32 _p152,_r668,25;selp.b32 _r52,24,_r668,_p152;setp.ne.b32 _p153,_r52,0;@_p153 bra _L78;
 bra.uni _L72;_L78: cvt.u64.u32 _d184,_r52;shl.b64 _d185,_d184,32;or.b64 _d468,_d185,1;bra.uni _L79;_L72: @_p9 bra _L80;bra.uni _L81;_L80: st.global.u64 [_d16],_d461;bra.uni _L82;_L81:
-setp.eq.b32 _p153,_r656,-1;@_p153 bra _L83;shl.b32 _r53,_r620,2;shl.b32 _r54,_r620,3;mul.wide.u32 _d19,_r620,16;_L84: .pragma "nounroll";min.u64 _d24,_d13,1073741824;sub.s64 _d186,_d17,_d16;
-cvt.u32.u64 _r281,_d186;and.b32 _r75,_r281,15;cvt.u32.u64 _r76,_d24;cvt.u32.u64 _r282,_d16;neg.s32 _r283,_r282;and.b32 _r77,_r283,15;setp.lt.u32 _p154,_r77,_r75;selp.b32 _r78,16,0,_p154;
-or.b32 _r284,_r78,_r77;min.u32 _r79,_r284,_r76;sub.s32 _r285,_r76,_r79;neg.s32 _r286,_r281;and.b32 _r287,_r286,15;max.u32 _r288,_r285,_r287;sub.s32 _r289,_r288,_r287;shr.u32 _r80,_r289,4;
-and.b32 _r81,_r289,-16;or.b64 _d188,_d24,_d17;or.b64 _d189,_d188,_d16;cvt.u32.u64 _r82,_d189;and.b32 _r290,_r82,7;setp.eq.b32 _p155,_r290,0;@_p155 bra _L85;and.b32 _r291,_r82,3;
-setp.eq.b32 _p156,_r291,0;@_p156 bra _L86;sub.s32 _r83,_r76,_r81;setp.ge.u32 _p157,_r40,_r83;mov.b32 _r704,_r40;@_p157 bra _L87;_L88: .pragma "nounroll";setp.lt.u32 _p158,_r704,_r79;
-selp.b32 _r293,0,_r81,_p158;add.s32 _r294,_r293,_r704;cvt.u64.u32 _d192,_r294;add.s64 _d191,_d16,_d192;add.s64 _d190,_d17,_d192;ld.global.u8 _r292,[_d190];st.global.u8 [_d191],_r292;
-add.s32 _r704,_r704,_r620;setp.lt.u32 _p159,_r704,_r83;@_p159 bra _L88;bra.uni _L87;_L85: sub.s32 _r84,_r76,_r81;setp.ge.u32 _p163,_r43,_r84;@_p163 bra _L87;mov.b32 _r703,_r43;_L89: .pragma "nounroll";
-setp.lt.u32 _p164,_r703,_r79;selp.b32 _r298,0,_r81,_p164;add.s32 _r299,_r298,_r703;cvt.u64.u32 _d199,_r299;add.s64 _d198,_d16,_d199;add.s64 _d197,_d17,_d199;ld.global.u64 _d196,[_d197];
-st.global.u64 [_d198],_d196;add.s32 _r703,_r703,_r54;setp.lt.u32 _p165,_r703,_r84;@_p165 bra _L89;bra.uni _L87;_L86: sub.s32 _r85,_r76,_r81;setp.ge.u32 _p160,_r42,_r85;@_p160 bra _L87;
-mov.b32 _r705,_r42;_L90: .pragma "nounroll";setp.lt.u32 _p161,_r705,_r79;selp.b32 _r296,0,_r81,_p161;add.s32 _r297,_r296,_r705;cvt.u64.u32 _d195,_r297;add.s64 _d194,_d16,_d195;
-add.s64 _d193,_d17,_d195;ld.global.u32 _r295,[_d193];st.global.u32 [_d194],_r295;add.s32 _r705,_r705,_r53;setp.lt.u32 _p162,_r705,_r85;@_p162 bra _L90;_L87: setp.ne.b32 _p166,_r75,0;
-shl.b32 _r621,_r620,4;sub.s32 _r622,_r80,_r40;@_p166 bra _L91;bra.uni _L92;_L91: shl.b32 _r707,_r622,4;setp.gt.s32 _p167,_r707,0;@_p167 bra _L93;bra.uni _L94;_L93: cvt.u64.u32 _d187,_r79;
-add.s64 _d25,_d17,_d187;cvt.u32.u64 _r86,_d25;add.s32 _r300,_r78,_r77;cvt.u64.u32 _d200,_r300;min.u64 _d201,_d13,_d200;add.s64 _d26,_d16,_d201;add.s64 _d202,_d17,_d201;and.b64 _d27,_d202,-16;
-mov.b64 _d467,_d11;bra.uni _L95;_L96: add.s64 _d28,_d26,_d467;shl.b32 _r314,_r86,3;and.b32 _r310,_r314,24;shf.r.wrap.b32 _r309,_r717,_r716,_r310;shf.r.wrap.b32 _r311,_r716,_r715,_r310;
-shf.r.wrap.b32 _r312,_r715,_r714,_r310;shf.r.wrap.b32 _r313,_r714,_r713,_r310;st.global.v4.u32 [_d28],{_r309,_r311,_r312,_r313};sub.s32 _r707,_r707,_r621;add.s64 _d467,_d467,_d19;
-setp.gt.s32 _p170,_r707,0;@_p170 bra _L95;bra.uni _L94;_L95: .pragma "nounroll";add.s64 _d203,_d27,_d467;ld.global.v4.u32 {_r717,_r712,_r301,_r302},[_d203];add.s64 _d204,_d203,16;
-ld.global.v4.u32 {_r303,_r304,_r305,_r306},[_d204];and.b32 _r307,_r86,8;setp.eq.b32 _p168,_r307,0;mov.b32 _r708,_r304;mov.b32 _r709,_r303;mov.b32 _r710,_r302;mov.b32 _r711,_r301;@_p168 bra _L97;
-mov.b32 _r708,_r306;mov.b32 _r709,_r305;mov.b32 _r710,_r304;mov.b32 _r711,_r303;mov.b32 _r712,_r302;mov.b32 _r717,_r301;_L97: and.b32 _r308,_r86,4;setp.eq.b32 _p169,_r308,0;mov.b32 _r713,_r709;
-mov.b32 _r714,_r710;mov.b32 _r715,_r711;mov.b32 _r716,_r712;@_p169 bra _L96;mov.b32 _r713,_r708;mov.b32 _r714,_r709;mov.b32 _r715,_r710;mov.b32 _r716,_r711;mov.b32 _r717,_r712;bra.uni _L96;_L92:
-shl.b32 _r706,_r622,4;setp.lt.s32 _p171,_r706,1;@_p171 bra _L94;add.s32 _r315,_r78,_r77;cvt.u64.u32 _d205,_r315;min.u64 _d206,_d13,_d205;add.s64 _d466,_d11,_d206;_L98: .pragma "nounroll";
-add.s64 _d208,_d16,_d466;add.s64 _d207,_d17,_d466;ld.global.v4.u32 {_r316,_r317,_r318,_r319},[_d207];st.global.v4.u32 [_d208],{_r316,_r317,_r318,_r319};sub.s32 _r706,_r706,_r621;
-add.s64 _d466,_d466,_d19;setp.gt.s32 _p172,_r706,0;@_p172 bra _L98;_L94: sub.s64 _d13,_d13,_d24;setp.eq.b64 _p173,_d13,0;@_p173 bra _L82;add.s64 _d16,_d16,_d24;add.s64 _d17,_d17,_d24;bra.uni _L84;
-_L99: add.s64 _d16,_d16,_d20;add.s64 _d17,_d17,_d20;_L83: .pragma "nounroll";min.u64 _d20,_d13,1073741824;sub.s64 _d209,_d17,_d16;cvt.u32.u64 _r320,_d209;and.b32 _r55,_r320,15;cvt.u32.u64 _r56,_d20;
-cvt.u32.u64 _r321,_d16;neg.s32 _r322,_r321;and.b32 _r57,_r322,15;setp.lt.u32 _p174,_r57,_r55;selp.b32 _r58,16,0,_p174;or.b32 _r323,_r58,_r57;min.u32 _r59,_r323,_r56;sub.s32 _r324,_r56,_r59;
-neg.s32 _r325,_r320;and.b32 _r326,_r325,15;max.u32 _r327,_r324,_r326;sub.s32 _r328,_r327,_r326;and.b32 _r61,_r328,-16;or.b64 _d211,_d20,_d17;or.b64 _d212,_d211,_d16;cvt.u32.u64 _r62,_d212;
-and.b32 _r329,_r62,7;setp.eq.b32 _p175,_r329,0;sub.s32 _r624,_r56,_r61;@_p175 bra _L100;and.b32 _r330,_r62,3;setp.eq.b32 _p176,_r330,0;@_p176 bra _L101;setp.ge.u32 _p177,_r40,_r624;mov.b32 _r668,_r40;
-@_p177 bra _L102;_L103: .pragma "nounroll";setp.lt.u32 _p178,_r668,_r59;selp.b32 _r332,0,_r61,_p178;add.s32 _r333,_r332,_r668;cvt.u64.u32 _d215,_r333;add.s64 _d214,_d16,_d215;add.s64 _d213,_d17,_d215;
-ld.global.u8 _r331,[_d213];st.global.u8 [_d214],_r331;add.s32 _r668,_r668,32;setp.lt.u32 _p179,_r668,_r624;@_p179 bra _L103;bra.uni _L102;_L100: setp.ge.u32 _p183,_r43,_r624;@_p183 bra _L102;
-mov.b32 _r667,_r43;_L104: .pragma "nounroll";setp.lt.u32 _p184,_r667,_r59;selp.b32 _r337,0,_r61,_p184;add.s32 _r338,_r337,_r667;cvt.u64.u32 _d222,_r338;add.s64 _d221,_d16,_d222;
-add.s64 _d220,_d17,_d222;ld.global.u64 _d219,[_d220];st.global.u64 [_d221],_d219;add.s32 _r667,_r667,256;setp.lt.u32 _p185,_r667,_r624;@_p185 bra _L104;bra.uni _L102;_L101:
-setp.ge.u32 _p180,_r42,_r624;@_p180 bra _L102;mov.b32 _r669,_r42;_L105: .pragma "nounroll";setp.lt.u32 _p181,_r669,_r59;selp.b32 _r335,0,_r61,_p181;add.s32 _r336,_r335,_r669;cvt.u64.u32 _d218,_r336;
-add.s64 _d217,_d16,_d218;add.s64 _d216,_d17,_d218;ld.global.u32 _r334,[_d216];st.global.u32 [_d217],_r334;add.s32 _r669,_r669,128;setp.lt.u32 _p182,_r669,_r624;@_p182 bra _L105;_L102:
-shr.u32 _r60,_r328,4;setp.ne.b32 _p186,_r55,0;sub.s32 _r623,_r60,_r40;@_p186 bra _L106;bra.uni _L107;_L106: shl.b32 _r683,_r623,4;setp.gt.s32 _p187,_r683,0;@_p187 bra _L108;bra.uni _L109;_L108:
-cvt.u64.u32 _d210,_r59;add.s64 _d21,_d17,_d210;cvt.u32.u64 _r64,_d21;add.s32 _r339,_r58,_r57;cvt.u64.u32 _d223,_r339;min.u64 _d224,_d13,_d223;add.s64 _d465,_d16,_d224;add.s64 _d225,_d17,_d224;
-and.b64 _d464,_d225,-16;bra.uni _L110;_L111: add.s64 _d230,_d23,512;shf.r.wrap.b32 _r352,_r692,_r691,_r350;shf.r.wrap.b32 _r353,_r691,_r690,_r350;shf.r.wrap.b32 _r354,_r690,_r689,_r350;
-shf.r.wrap.b32 _r355,_r689,_r688,_r350;st.global.v4.u32 [_d230],{_r352,_r353,_r354,_r355};_L112: add.s32 _r65,_r683,-1024;add.s64 _d465,_d465,1024;add.s64 _d464,_d464,1024;
-setp.gt.u32 _p191,_r683,1024;mov.b32 _r683,_r65;@_p191 bra _L110;bra.uni _L109;_L110: .pragma "nounroll";add.s64 _d226,_d11,_d464;ld.global.v4.u32 {_r702,_r697,_r340,_r341},[_d226];
-add.s64 _d227,_d226,16;ld.global.v4.u32 {_r342,_r343,_r344,_r345},[_d227];setp.gt.u32 _p188,_r683,512;mov.b32 _r692,0;mov.b32 _r67,_r692;mov.b32 _r68,_r692;mov.b32 _r69,_r692;mov.b32 _r70,_r692;
-mov.b32 _r71,_r692;mov.b32 _r72,_r692;mov.b32 _r73,_r692;@_p188 bra _L113;bra.uni _L114;_L113: add.s64 _d228,_d226,512;ld.global.v4.u32 {_r692,_r67,_r68,_r69},[_d228];add.s64 _d229,_d226,528;
-ld.global.v4.u32 {_r70,_r71,_r72,_r73},[_d229];_L114: and.b32 _r74,_r64,8;setp.eq.b32 _p189,_r74,0;mov.b32 _r693,_r343;mov.b32 _r694,_r342;mov.b32 _r695,_r341;mov.b32 _r696,_r340;@_p189 bra _L115;
-mov.b32 _r693,_r345;mov.b32 _r694,_r344;mov.b32 _r695,_r343;mov.b32 _r696,_r342;mov.b32 _r697,_r341;mov.b32 _r702,_r340;_L115: and.b32 _r66,_r64,4;setp.eq.b32 _p190,_r66,0;mov.b32 _r698,_r694;
-mov.b32 _r699,_r695;mov.b32 _r700,_r696;mov.b32 _r701,_r697;@_p190 bra _L116;mov.b32 _r698,_r693;mov.b32 _r699,_r694;mov.b32 _r700,_r695;mov.b32 _r701,_r696;mov.b32 _r702,_r697;_L116:
-add.s64 _d23,_d11,_d465;shl.b32 _r351,_r64,3;and.b32 _r350,_r351,24;shf.r.wrap.b32 _r346,_r702,_r701,_r350;shf.r.wrap.b32 _r347,_r701,_r700,_r350;shf.r.wrap.b32 _r348,_r700,_r699,_r350;
-shf.r.wrap.b32 _r349,_r699,_r698,_r350;st.global.v4.u32 [_d23],{_r346,_r347,_r348,_r349};@_p188 bra _L117;bra.uni _L112;_L117: mov.b32 _r684,_r71;mov.b32 _r685,_r70;mov.b32 _r686,_r69;
-mov.b32 _r687,_r68;@_p189 bra _L118;mov.b32 _r684,_r73;mov.b32 _r685,_r72;mov.b32 _r686,_r71;mov.b32 _r687,_r70;mov.b32 _r67,_r69;mov.b32 _r692,_r68;_L118: mov.b32 _r688,_r685;mov.b32 _r689,_r686;
-mov.b32 _r690,_r687;mov.b32 _r691,_r67;@_p190 bra _L111;mov.b32 _r688,_r684;mov.b32 _r689,_r685;mov.b32 _r690,_r686;mov.b32 _r691,_r687;mov.b32 _r692,_r67;bra.uni _L111;_L107: shl.b32 _r670,_r623,4;
-setp.lt.s32 _p192,_r670,1;@_p192 bra _L109;add.s32 _r356,_r58,_r57;cvt.u64.u32 _d231,_r356;min.u64 _d232,_d13,_d231;add.s64 _d463,_d16,_d232;add.s64 _d462,_d17,_d232;bra.uni _L119;_L120:
-add.s32 _r63,_r670,-2048;add.s64 _d463,_d463,2048;add.s64 _d462,_d462,2048;setp.gt.u32 _p196,_r670,2048;mov.b32 _r670,_r63;@_p196 bra _L119;bra.uni _L109;_L119: .pragma "nounroll";
-add.s64 _d233,_d11,_d462;ld.global.v4.u32 {_r357,_r358,_r359,_r360},[_d233];setp.gt.u32 _p193,_r670,512;mov.b32 _r675,0;mov.b32 _r671,_r675;mov.b32 _r672,_r675;mov.b32 _r673,_r675;mov.b32 _r674,_r675;
-@_p193 bra _L121;bra.uni _L122;_L121: add.s64 _d234,_d233,512;ld.global.v4.u32 {_r671,_r672,_r673,_r674},[_d234];_L122: setp.lt.u32 _p194,_r670,1025;mov.b32 _r676,_r675;mov.b32 _r677,_r675;
-mov.b32 _r678,_r675;@_p194 bra _L123;add.s64 _d235,_d233,1024;ld.global.v4.u32 {_r675,_r676,_r677,_r678},[_d235];_L123: setp.lt.u32 _p195,_r670,1537;mov.b32 _r679,0;mov.b32 _r680,_r679;
-mov.b32 _r681,_r679;mov.b32 _r682,_r679;@_p195 bra _L124;add.s64 _d236,_d233,1536;ld.global.v4.u32 {_r679,_r680,_r681,_r682},[_d236];_L124: add.s64 _d22,_d11,_d463;
-st.global.v4.u32 [_d22],{_r357,_r358,_r359,_r360};@_p193 bra _L125;bra.uni _L126;_L125: add.s64 _d237,_d22,512;st.global.v4.u32 [_d237],{_r671,_r672,_r673,_r674};_L126: @_p194 bra _L127;
-add.s64 _d238,_d22,1024;st.global.v4.u32 [_d238],{_r675,_r676,_r677,_r678};_L127: @_p195 bra _L120;add.s64 _d239,_d22,1536;st.global.v4.u32 [_d239],{_r679,_r680,_r681,_r682};bra.uni _L120;_L109:
-sub.s64 _d13,_d13,_d20;setp.eq.b64 _p197,_d13,0;@_p197 bra _L82;bra.uni _L99;_L82: @_p113 bra _L128;bar.warp.sync _r656;_L128: selp.b64 _d468,256,0,_p379;_L79:
-{ .reg .b32 tmp; mov.b64 {tmp,_r361},_d468; }and.b64 _d240,_d468,1;setp.ne.b64 _p198,_d240,0;and.b64 _d241,_d468,257;setp.eq.b64 _p199,_d241,0;selp.b32 _r654,_r361,26,_p198;@_p199 bra _L129;
-bra.uni _L59;_L129: mov.b32 _r663,0;@_p143 bra _L130;ld.relaxed.gpu.global.u64 _d242,[_d18];add.s64 _d244,_d18,384;ld.relaxed.gpu.global.u64 _d243,[_d244];{ .reg .b32 tmp; mov.b64 {tmp,_r362},_d243; }
-setp.gt.u64 _p200,_d243,111669149695;selp.b32 _r48,24,_r362,_p200;setp.eq.b32 _p201,_r48,0;@_p201 bra _L131;mov.b32 _r661,7;setp.eq.b32 _p202,_r48,10;@_p202 bra _L132;setp.ne.b32 _p203,_r48,6;
-@_p203 bra _L133;bra.uni _L132;_L133: mov.b32 _r661,_r48;bra.uni _L132;_L131: mov.b32 _r661,26;_L132: setp.eq.b32 _p204,_r661,26;selp.b32 _r663,0,_r661,_p204;_L130: @_p113 bra _L134;
-bar.warp.sync _r656;setp.eq.b32 _p205,_r656,0;mov.b32 _r662,32;@_p205 bra _L135;add.s32 _r363,_r656,-1;not.b32 _r364,_r656;and.b32 _r365,_r364,_r363;popc.b32 _r662,_r365;_L135:
-shfl.sync.idx.b32 _r49,_r663,_r662,31,_r656;mov.b32 _r663,_r49;_L134: setp.gt.u32 _p206,_r663,25;selp.b32 _r366,24,_r663,_p206;setp.eq.b32 _p207,_r366,0;selp.b32 _r654,26,_r366,_p207;bra.uni _L59;
-_L32: mov.b32 _r654,26;@_p374 bra _L18;mov.b32 _r719,0;mov.b32 _r718,_r641;bra.uni _L136;_L137: add.s32 _r390,_r719,8;setp.eq.b32 _p236,_r390,_r634;not.b32 _r391,_r635;min.u32 _r392,_r718,_r391;
-add.s32 _r393,_r392,_r635;selp.b32 _r719,0,_r390,_p236;selp.b32 _r718,_r393,_r718,_p236;setp.lt.u32 _p237,_r718,_r16;@_p237 bra _L136;bra.uni _L18;_L136: .pragma "nounroll";
-setp.eq.b32 _p232,_r16,_r718;mov.b64 _d470,0;cvt.u64.u32 _d452,_r718;cvt.u64.u32 _d453,_r719;mov.b64 _d469,_d470;@_p232 bra _L138;add.s64 _d292,_d459,_d453;mad.lo.s64 _d291,_d52,_d452,_d292;
-ld.global.u64 _d469,[_d291];_L138: sub.s32 _r87,_r16,_r718;setp.ge.u32 _p233,_r4,_r87;add.s32 _r638,_r4,_r718;@_p233 bra _L139;cvt.u64.u32 _d294,_r638;add.s64 _d295,_d459,_d453;
-mad.lo.s64 _d293,_d52,_d294,_d295;ld.global.u64 _d470,[_d293];_L139: setp.ge.u32 _p234,_r632,_r87;mov.b64 _d30,0;add.s32 _r637,_r632,_r718;mov.b64 _d29,_d30;@_p234 bra _L140;cvt.u64.u32 _d297,_r637;
-add.s64 _d298,_d459,_d453;mad.lo.s64 _d296,_d52,_d297,_d298;ld.global.u64 _d29,[_d296];_L140: setp.ge.u32 _p235,_r633,_r87;add.s32 _r636,_r633,_r718;@_p235 bra _L141;cvt.u64.u32 _d300,_r636;
-add.s64 _d301,_d459,_d453;mad.lo.s64 _d299,_d52,_d300,_d301;ld.global.u64 _d30,[_d299];_L141: @_p232 bra _L142;add.s64 _d303,_d9,_d453;mad.lo.s64 _d302,_d50,_d452,_d303;st.global.u64 [_d302],_d469;
-_L142: @_p233 bra _L143;cvt.u64.u32 _d305,_r638;add.s64 _d306,_d9,_d453;mad.lo.s64 _d304,_d50,_d305,_d306;st.global.u64 [_d304],_d470;_L143: @_p234 bra _L144;cvt.u64.u32 _d308,_r637;
-add.s64 _d309,_d9,_d453;mad.lo.s64 _d307,_d50,_d308,_d309;st.global.u64 [_d307],_d29;_L144: @_p235 bra _L137;cvt.u64.u32 _d311,_r636;add.s64 _d312,_d9,_d453;mad.lo.s64 _d310,_d50,_d311,_d312;
-st.global.u64 [_d310],_d30;bra.uni _L137;_L33: @_p374 bra _L18;mov.b32 _r385,0;mov.b32 _r723,_r641;mov.b32 _r724,_r385;bra.uni _L145;_L146: add.s32 _r386,_r724,4;setp.eq.b32 _p230,_r386,_r634;
-not.b32 _r387,_r635;min.u32 _r388,_r723,_r387;add.s32 _r389,_r388,_r635;selp.b32 _r724,0,_r386,_p230;selp.b32 _r723,_r389,_r723,_p230;setp.lt.u32 _p231,_r723,_r16;@_p231 bra _L145;bra.uni _L18;_L145:
-.pragma "nounroll";setp.eq.b32 _p226,_r16,_r723;cvt.u64.u32 _d450,_r723;cvt.u64.u32 _d451,_r724;mov.b32 _r725,_r385;@_p226 bra _L147;add.s64 _d270,_d459,_d451;mad.lo.s64 _d269,_d52,_d450,_d270;
-ld.global.u32 _r725,[_d269];_L147: sub.s32 _r92,_r16,_r723;setp.ge.u32 _p227,_r4,_r92;mov.b32 _r94,0;add.s32 _r631,_r4,_r723;mov.b32 _r93,_r94;@_p227 bra _L148;cvt.u64.u32 _d272,_r631;
-add.s64 _d273,_d459,_d451;mad.lo.s64 _d271,_d52,_d272,_d273;ld.global.u32 _r93,[_d271];_L148: setp.ge.u32 _p228,_r632,_r92;add.s32 _r630,_r632,_r723;@_p228 bra _L149;cvt.u64.u32 _d275,_r630;
-add.s64 _d276,_d459,_d451;mad.lo.s64 _d274,_d52,_d275,_d276;ld.global.u32 _r94,[_d274];_L149: setp.ge.u32 _p229,_r633,_r92;mov.b32 _r95,0;add.s32 _r629,_r633,_r723;@_p229 bra _L150;
-cvt.u64.u32 _d278,_r629;add.s64 _d279,_d459,_d451;mad.lo.s64 _d277,_d52,_d278,_d279;ld.global.u32 _r95,[_d277];_L150: @_p226 bra _L151;add.s64 _d281,_d9,_d451;mad.lo.s64 _d280,_d50,_d450,_d281;
-st.global.u32 [_d280],_r725;_L151: @_p227 bra _L152;cvt.u64.u32 _d283,_r631;add.s64 _d284,_d9,_d451;mad.lo.s64 _d282,_d50,_d283,_d284;st.global.u32 [_d282],_r93;_L152: @_p228 bra _L153;
-cvt.u64.u32 _d286,_r630;add.s64 _d287,_d9,_d451;mad.lo.s64 _d285,_d50,_d286,_d287;st.global.u32 [_d285],_r94;_L153: @_p229 bra _L146;cvt.u64.u32 _d289,_r629;add.s64 _d290,_d9,_d451;
-mad.lo.s64 _d288,_d50,_d289,_d290;st.global.u32 [_d288],_r95;bra.uni _L146;_L18: mov.b32 _r655,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r655,0; setp.ne.u32 part,_r643,0;
-@part barrier.red.popc.u32 _r394,_r644,_r643,vote; @!part barrier.red.popc.u32 _r394,0,vote; }setp.ne.b32 _p238,_r654,26;selp.b32 _r396,1,0,_p238;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r396,0; setp.ne.u32 part,_r643,0;@part barrier.red.popc.u32 _r395,_r644,_r643,vote; @!part barrier.red.popc.u32 _r395,0,vote; }setp.eq.b32 _p239,_r395,0;
-@_p239 bra _L154;_L155: .pragma "nounroll";add.s32 _r655,_r655,1;setp.eq.b32 _p240,_r654,26;selp.b32 _r399,0,_r654,_p240;setp.eq.b32 _p241,_r655,_r399;selp.b32 _r398,1,0,_p241;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r398,0; setp.ne.u32 part,_r643,0;@part barrier.red.popc.u32 _r397,_r644,_r643,vote; @!part barrier.red.popc.u32 _r397,0,vote; }setp.eq.b32 _p242,_r397,0;
-@_p242 bra _L155;setp.gt.u32 _p243,_r655,25;selp.b32 _r654,24,_r655,_p243;_L154: setp.eq.b32 _p244,_r654,26;@_p244 bra _L156;bra.uni _L6;_L156: mov.b32 _r401,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r401,0; setp.ne.u32 part,_r643,0;@part barrier.red.popc.u32 _r400,_r644,_r643,vote; @!part barrier.red.popc.u32 _r400,0,vote; }setp.ne.b32 _p245,_r641,0;
-@_p245 bra _L157;bra.uni _L158;_L157: { .reg .pred vote,part; setp.ne.u32 vote,_r401,0; setp.ne.u32 part,_r643,0;
-@part barrier.red.popc.u32 _r403,_r644,_r643,vote; @!part barrier.red.popc.u32 _r403,0,vote; }bra.uni _L159;_L158: @_p57 bra _L160;ld.relaxed.gpu.global.v2.u64 {_d313,_d314},[_d315];
+setp.eq.b32 _p154,_r658,-1;@_p154 bra _L83;shl.b32 _r53,_r622,2;shl.b32 _r54,_r622,3;mul.wide.u32 _d19,_r622,16;_L84: .pragma "nounroll";min.u64 _d24,_d13,1073741824;sub.s64 _d186,_d17,_d16;
+cvt.u32.u64 _r282,_d186;and.b32 _r75,_r282,15;cvt.u32.u64 _r76,_d24;cvt.u32.u64 _r283,_d16;neg.s32 _r284,_r283;and.b32 _r77,_r284,15;setp.lt.u32 _p155,_r77,_r75;selp.b32 _r78,16,0,_p155;
+or.b32 _r285,_r78,_r77;min.u32 _r79,_r285,_r76;sub.s32 _r286,_r76,_r79;neg.s32 _r287,_r282;and.b32 _r288,_r287,15;max.u32 _r289,_r286,_r288;sub.s32 _r290,_r289,_r288;shr.u32 _r80,_r290,4;
+and.b32 _r81,_r290,-16;or.b64 _d188,_d24,_d17;or.b64 _d189,_d188,_d16;cvt.u32.u64 _r82,_d189;and.b32 _r291,_r82,7;setp.eq.b32 _p156,_r291,0;@_p156 bra _L85;and.b32 _r292,_r82,3;
+setp.eq.b32 _p157,_r292,0;@_p157 bra _L86;sub.s32 _r83,_r76,_r81;setp.ge.u32 _p158,_r40,_r83;mov.b32 _r706,_r40;@_p158 bra _L87;_L88: .pragma "nounroll";setp.lt.u32 _p159,_r706,_r79;
+selp.b32 _r294,0,_r81,_p159;add.s32 _r295,_r294,_r706;cvt.u64.u32 _d192,_r295;add.s64 _d191,_d16,_d192;add.s64 _d190,_d17,_d192;ld.global.u8 _r293,[_d190];st.global.u8 [_d191],_r293;
+add.s32 _r706,_r706,_r622;setp.lt.u32 _p160,_r706,_r83;@_p160 bra _L88;bra.uni _L87;_L85: sub.s32 _r84,_r76,_r81;setp.ge.u32 _p164,_r43,_r84;@_p164 bra _L87;mov.b32 _r705,_r43;_L89: .pragma "nounroll";
+setp.lt.u32 _p165,_r705,_r79;selp.b32 _r299,0,_r81,_p165;add.s32 _r300,_r299,_r705;cvt.u64.u32 _d199,_r300;add.s64 _d198,_d16,_d199;add.s64 _d197,_d17,_d199;ld.global.u64 _d196,[_d197];
+st.global.u64 [_d198],_d196;add.s32 _r705,_r705,_r54;setp.lt.u32 _p166,_r705,_r84;@_p166 bra _L89;bra.uni _L87;_L86: sub.s32 _r85,_r76,_r81;setp.ge.u32 _p161,_r42,_r85;@_p161 bra _L87;
+mov.b32 _r707,_r42;_L90: .pragma "nounroll";setp.lt.u32 _p162,_r707,_r79;selp.b32 _r297,0,_r81,_p162;add.s32 _r298,_r297,_r707;cvt.u64.u32 _d195,_r298;add.s64 _d194,_d16,_d195;
+add.s64 _d193,_d17,_d195;ld.global.u32 _r296,[_d193];st.global.u32 [_d194],_r296;add.s32 _r707,_r707,_r53;setp.lt.u32 _p163,_r707,_r85;@_p163 bra _L90;_L87: setp.ne.b32 _p167,_r75,0;
+shl.b32 _r623,_r622,4;sub.s32 _r624,_r80,_r40;@_p167 bra _L91;bra.uni _L92;_L91: shl.b32 _r709,_r624,4;setp.gt.s32 _p168,_r709,0;@_p168 bra _L93;bra.uni _L94;_L93: cvt.u64.u32 _d187,_r79;
+add.s64 _d25,_d17,_d187;cvt.u32.u64 _r86,_d25;add.s32 _r301,_r78,_r77;cvt.u64.u32 _d200,_r301;min.u64 _d201,_d13,_d200;add.s64 _d26,_d16,_d201;add.s64 _d202,_d17,_d201;and.b64 _d27,_d202,-16;
+mov.b64 _d467,_d11;bra.uni _L95;_L96: add.s64 _d28,_d26,_d467;shl.b32 _r315,_r86,3;and.b32 _r311,_r315,24;shf.r.wrap.b32 _r310,_r719,_r718,_r311;shf.r.wrap.b32 _r312,_r718,_r717,_r311;
+shf.r.wrap.b32 _r313,_r717,_r716,_r311;shf.r.wrap.b32 _r314,_r716,_r715,_r311;st.global.v4.u32 [_d28],{_r310,_r312,_r313,_r314};sub.s32 _r709,_r709,_r623;add.s64 _d467,_d467,_d19;
+setp.gt.s32 _p171,_r709,0;@_p171 bra _L95;bra.uni _L94;_L95: .pragma "nounroll";add.s64 _d203,_d27,_d467;ld.global.v4.u32 {_r719,_r714,_r302,_r303},[_d203];add.s64 _d204,_d203,16;
+ld.global.v4.u32 {_r304,_r305,_r306,_r307},[_d204];and.b32 _r308,_r86,8;setp.eq.b32 _p169,_r308,0;mov.b32 _r710,_r305;mov.b32 _r711,_r304;mov.b32 _r712,_r303;mov.b32 _r713,_r302;@_p169 bra _L97;
+mov.b32 _r710,_r307;mov.b32 _r711,_r306;mov.b32 _r712,_r305;mov.b32 _r713,_r304;mov.b32 _r714,_r303;mov.b32 _r719,_r302;_L97: and.b32 _r309,_r86,4;setp.eq.b32 _p170,_r309,0;mov.b32 _r715,_r711;
+mov.b32 _r716,_r712;mov.b32 _r717,_r713;mov.b32 _r718,_r714;@_p170 bra _L96;mov.b32 _r715,_r710;mov.b32 _r716,_r711;mov.b32 _r717,_r712;mov.b32 _r718,_r713;mov.b32 _r719,_r714;bra.uni _L96;_L92:
+shl.b32 _r708,_r624,4;setp.lt.s32 _p172,_r708,1;@_p172 bra _L94;add.s32 _r316,_r78,_r77;cvt.u64.u32 _d205,_r316;min.u64 _d206,_d13,_d205;add.s64 _d466,_d11,_d206;_L98: .pragma "nounroll";
+add.s64 _d208,_d16,_d466;add.s64 _d207,_d17,_d466;ld.global.v4.u32 {_r317,_r318,_r319,_r320},[_d207];st.global.v4.u32 [_d208],{_r317,_r318,_r319,_r320};sub.s32 _r708,_r708,_r623;
+add.s64 _d466,_d466,_d19;setp.gt.s32 _p173,_r708,0;@_p173 bra _L98;_L94: sub.s64 _d13,_d13,_d24;setp.eq.b64 _p174,_d13,0;@_p174 bra _L82;add.s64 _d16,_d16,_d24;add.s64 _d17,_d17,_d24;bra.uni _L84;
+_L99: add.s64 _d16,_d16,_d20;add.s64 _d17,_d17,_d20;_L83: .pragma "nounroll";min.u64 _d20,_d13,1073741824;sub.s64 _d209,_d17,_d16;cvt.u32.u64 _r321,_d209;and.b32 _r55,_r321,15;cvt.u32.u64 _r56,_d20;
+cvt.u32.u64 _r322,_d16;neg.s32 _r323,_r322;and.b32 _r57,_r323,15;setp.lt.u32 _p175,_r57,_r55;selp.b32 _r58,16,0,_p175;or.b32 _r324,_r58,_r57;min.u32 _r59,_r324,_r56;sub.s32 _r325,_r56,_r59;
+neg.s32 _r326,_r321;and.b32 _r327,_r326,15;max.u32 _r328,_r325,_r327;sub.s32 _r329,_r328,_r327;and.b32 _r61,_r329,-16;or.b64 _d211,_d20,_d17;or.b64 _d212,_d211,_d16;cvt.u32.u64 _r62,_d212;
+and.b32 _r330,_r62,7;setp.eq.b32 _p176,_r330,0;sub.s32 _r626,_r56,_r61;@_p176 bra _L100;and.b32 _r331,_r62,3;setp.eq.b32 _p177,_r331,0;@_p177 bra _L101;setp.ge.u32 _p178,_r40,_r626;mov.b32 _r670,_r40;
+@_p178 bra _L102;_L103: .pragma "nounroll";setp.lt.u32 _p179,_r670,_r59;selp.b32 _r333,0,_r61,_p179;add.s32 _r334,_r333,_r670;cvt.u64.u32 _d215,_r334;add.s64 _d214,_d16,_d215;add.s64 _d213,_d17,_d215;
+ld.global.u8 _r332,[_d213];st.global.u8 [_d214],_r332;add.s32 _r670,_r670,32;setp.lt.u32 _p180,_r670,_r626;@_p180 bra _L103;bra.uni _L102;_L100: setp.ge.u32 _p184,_r43,_r626;@_p184 bra _L102;
+mov.b32 _r669,_r43;_L104: .pragma "nounroll";setp.lt.u32 _p185,_r669,_r59;selp.b32 _r338,0,_r61,_p185;add.s32 _r339,_r338,_r669;cvt.u64.u32 _d222,_r339;add.s64 _d221,_d16,_d222;
+add.s64 _d220,_d17,_d222;ld.global.u64 _d219,[_d220];st.global.u64 [_d221],_d219;add.s32 _r669,_r669,256;setp.lt.u32 _p186,_r669,_r626;@_p186 bra _L104;bra.uni _L102;_L101:
+setp.ge.u32 _p181,_r42,_r626;@_p181 bra _L102;mov.b32 _r671,_r42;_L105: .pragma "nounroll";setp.lt.u32 _p182,_r671,_r59;selp.b32 _r336,0,_r61,_p182;add.s32 _r337,_r336,_r671;cvt.u64.u32 _d218,_r337;
+add.s64 _d217,_d16,_d218;add.s64 _d216,_d17,_d218;ld.global.u32 _r335,[_d216];st.global.u32 [_d217],_r335;add.s32 _r671,_r671,128;setp.lt.u32 _p183,_r671,_r626;@_p183 bra _L105;_L102:
+shr.u32 _r60,_r329,4;setp.ne.b32 _p187,_r55,0;sub.s32 _r625,_r60,_r40;@_p187 bra _L106;bra.uni _L107;_L106: shl.b32 _r685,_r625,4;setp.gt.s32 _p188,_r685,0;@_p188 bra _L108;bra.uni _L109;_L108:
+cvt.u64.u32 _d210,_r59;add.s64 _d21,_d17,_d210;cvt.u32.u64 _r64,_d21;add.s32 _r340,_r58,_r57;cvt.u64.u32 _d223,_r340;min.u64 _d224,_d13,_d223;add.s64 _d465,_d16,_d224;add.s64 _d225,_d17,_d224;
+and.b64 _d464,_d225,-16;bra.uni _L110;_L111: add.s64 _d230,_d23,512;shf.r.wrap.b32 _r353,_r694,_r693,_r351;shf.r.wrap.b32 _r354,_r693,_r692,_r351;shf.r.wrap.b32 _r355,_r692,_r691,_r351;
+shf.r.wrap.b32 _r356,_r691,_r690,_r351;st.global.v4.u32 [_d230],{_r353,_r354,_r355,_r356};_L112: add.s32 _r65,_r685,-1024;add.s64 _d465,_d465,1024;add.s64 _d464,_d464,1024;
+setp.gt.u32 _p192,_r685,1024;mov.b32 _r685,_r65;@_p192 bra _L110;bra.uni _L109;_L110: .pragma "nounroll";add.s64 _d226,_d11,_d464;ld.global.v4.u32 {_r704,_r699,_r341,_r342},[_d226];
+add.s64 _d227,_d226,16;ld.global.v4.u32 {_r343,_r344,_r345,_r346},[_d227];setp.gt.u32 _p189,_r685,512;mov.b32 _r694,0;mov.b32 _r67,_r694;mov.b32 _r68,_r694;mov.b32 _r69,_r694;mov.b32 _r70,_r694;
+mov.b32 _r71,_r694;mov.b32 _r72,_r694;mov.b32 _r73,_r694;@_p189 bra _L113;bra.uni _L114;_L113: add.s64 _d228,_d226,512;ld.global.v4.u32 {_r694,_r67,_r68,_r69},[_d228];add.s64 _d229,_d226,528;
+ld.global.v4.u32 {_r70,_r71,_r72,_r73},[_d229];_L114: and.b32 _r74,_r64,8;setp.eq.b32 _p190,_r74,0;mov.b32 _r695,_r344;mov.b32 _r696,_r343;mov.b32 _r697,_r342;mov.b32 _r698,_r341;@_p190 bra _L115;
+mov.b32 _r695,_r346;mov.b32 _r696,_r345;mov.b32 _r697,_r344;mov.b32 _r698,_r343;mov.b32 _r699,_r342;mov.b32 _r704,_r341;_L115: and.b32 _r66,_r64,4;setp.eq.b32 _p191,_r66,0;mov.b32 _r700,_r696;
+mov.b32 _r701,_r697;mov.b32 _r702,_r698;mov.b32 _r703,_r699;@_p191 bra _L116;mov.b32 _r700,_r695;mov.b32 _r701,_r696;mov.b32 _r702,_r697;mov.b32 _r703,_r698;mov.b32 _r704,_r699;_L116:
+add.s64 _d23,_d11,_d465;shl.b32 _r352,_r64,3;and.b32 _r351,_r352,24;shf.r.wrap.b32 _r347,_r704,_r703,_r351;shf.r.wrap.b32 _r348,_r703,_r702,_r351;shf.r.wrap.b32 _r349,_r702,_r701,_r351;
+shf.r.wrap.b32 _r350,_r701,_r700,_r351;st.global.v4.u32 [_d23],{_r347,_r348,_r349,_r350};@_p189 bra _L117;bra.uni _L112;_L117: mov.b32 _r686,_r71;mov.b32 _r687,_r70;mov.b32 _r688,_r69;
+mov.b32 _r689,_r68;@_p190 bra _L118;mov.b32 _r686,_r73;mov.b32 _r687,_r72;mov.b32 _r688,_r71;mov.b32 _r689,_r70;mov.b32 _r67,_r69;mov.b32 _r694,_r68;_L118: mov.b32 _r690,_r687;mov.b32 _r691,_r688;
+mov.b32 _r692,_r689;mov.b32 _r693,_r67;@_p191 bra _L111;mov.b32 _r690,_r686;mov.b32 _r691,_r687;mov.b32 _r692,_r688;mov.b32 _r693,_r689;mov.b32 _r694,_r67;bra.uni _L111;_L107: shl.b32 _r672,_r625,4;
+setp.lt.s32 _p193,_r672,1;@_p193 bra _L109;add.s32 _r357,_r58,_r57;cvt.u64.u32 _d231,_r357;min.u64 _d232,_d13,_d231;add.s64 _d463,_d16,_d232;add.s64 _d462,_d17,_d232;bra.uni _L119;_L120:
+add.s32 _r63,_r672,-2048;add.s64 _d463,_d463,2048;add.s64 _d462,_d462,2048;setp.gt.u32 _p197,_r672,2048;mov.b32 _r672,_r63;@_p197 bra _L119;bra.uni _L109;_L119: .pragma "nounroll";
+add.s64 _d233,_d11,_d462;ld.global.v4.u32 {_r358,_r359,_r360,_r361},[_d233];setp.gt.u32 _p194,_r672,512;mov.b32 _r677,0;mov.b32 _r673,_r677;mov.b32 _r674,_r677;mov.b32 _r675,_r677;mov.b32 _r676,_r677;
+@_p194 bra _L121;bra.uni _L122;_L121: add.s64 _d234,_d233,512;ld.global.v4.u32 {_r673,_r674,_r675,_r676},[_d234];_L122: setp.lt.u32 _p195,_r672,1025;mov.b32 _r678,_r677;mov.b32 _r679,_r677;
+mov.b32 _r680,_r677;@_p195 bra _L123;add.s64 _d235,_d233,1024;ld.global.v4.u32 {_r677,_r678,_r679,_r680},[_d235];_L123: setp.lt.u32 _p196,_r672,1537;mov.b32 _r681,0;mov.b32 _r682,_r681;
+mov.b32 _r683,_r681;mov.b32 _r684,_r681;@_p196 bra _L124;add.s64 _d236,_d233,1536;ld.global.v4.u32 {_r681,_r682,_r683,_r684},[_d236];_L124: add.s64 _d22,_d11,_d463;
+st.global.v4.u32 [_d22],{_r358,_r359,_r360,_r361};@_p194 bra _L125;bra.uni _L126;_L125: add.s64 _d237,_d22,512;st.global.v4.u32 [_d237],{_r673,_r674,_r675,_r676};_L126: @_p195 bra _L127;
+add.s64 _d238,_d22,1024;st.global.v4.u32 [_d238],{_r677,_r678,_r679,_r680};_L127: @_p196 bra _L120;add.s64 _d239,_d22,1536;st.global.v4.u32 [_d239],{_r681,_r682,_r683,_r684};bra.uni _L120;_L109:
+sub.s64 _d13,_d13,_d20;setp.eq.b64 _p198,_d13,0;@_p198 bra _L82;bra.uni _L99;_L82: @_p114 bra _L128;bar.warp.sync _r658;_L128: selp.b64 _d468,256,0,_p381;_L79:
+{ .reg .b32 tmp; mov.b64 {tmp,_r362},_d468; }and.b64 _d240,_d468,1;setp.ne.b64 _p199,_d240,0;and.b64 _d241,_d468,257;setp.eq.b64 _p200,_d241,0;selp.b32 _r656,_r362,26,_p199;@_p200 bra _L129;
+bra.uni _L59;_L129: mov.b32 _r665,0;@_p144 bra _L130;ld.relaxed.gpu.global.u64 _d242,[_d18];add.s64 _d244,_d18,384;ld.relaxed.gpu.global.u64 _d243,[_d244];{ .reg .b32 tmp; mov.b64 {tmp,_r363},_d243; }
+setp.gt.u64 _p201,_d243,111669149695;selp.b32 _r48,24,_r363,_p201;setp.eq.b32 _p202,_r48,0;@_p202 bra _L131;mov.b32 _r663,7;setp.eq.b32 _p203,_r48,10;@_p203 bra _L132;setp.ne.b32 _p204,_r48,6;
+@_p204 bra _L133;bra.uni _L132;_L133: mov.b32 _r663,_r48;bra.uni _L132;_L131: mov.b32 _r663,26;_L132: setp.eq.b32 _p205,_r663,26;selp.b32 _r665,0,_r663,_p205;_L130: @_p114 bra _L134;
+bar.warp.sync _r658;setp.eq.b32 _p206,_r658,0;mov.b32 _r664,32;@_p206 bra _L135;add.s32 _r364,_r658,-1;not.b32 _r365,_r658;and.b32 _r366,_r365,_r364;popc.b32 _r664,_r366;_L135:
+shfl.sync.idx.b32 _r49,_r665,_r664,31,_r658;mov.b32 _r665,_r49;_L134: setp.gt.u32 _p207,_r665,25;selp.b32 _r367,24,_r665,_p207;setp.eq.b32 _p208,_r367,0;selp.b32 _r656,26,_r367,_p208;bra.uni _L59;
+_L32: mov.b32 _r656,26;@_p376 bra _L18;mov.b32 _r721,0;mov.b32 _r720,_r643;bra.uni _L136;_L137: add.s32 _r391,_r721,8;setp.eq.b32 _p237,_r391,_r636;not.b32 _r392,_r637;min.u32 _r393,_r720,_r392;
+add.s32 _r394,_r393,_r637;selp.b32 _r721,0,_r391,_p237;selp.b32 _r720,_r394,_r720,_p237;setp.lt.u32 _p238,_r720,_r16;@_p238 bra _L136;bra.uni _L18;_L136: .pragma "nounroll";
+setp.eq.b32 _p233,_r16,_r720;mov.b64 _d470,0;cvt.u64.u32 _d452,_r720;cvt.u64.u32 _d453,_r721;mov.b64 _d469,_d470;@_p233 bra _L138;add.s64 _d292,_d459,_d453;mad.lo.s64 _d291,_d52,_d452,_d292;
+ld.global.u64 _d469,[_d291];_L138: sub.s32 _r87,_r16,_r720;setp.ge.u32 _p234,_r4,_r87;add.s32 _r640,_r4,_r720;@_p234 bra _L139;cvt.u64.u32 _d294,_r640;add.s64 _d295,_d459,_d453;
+mad.lo.s64 _d293,_d52,_d294,_d295;ld.global.u64 _d470,[_d293];_L139: setp.ge.u32 _p235,_r634,_r87;mov.b64 _d30,0;add.s32 _r639,_r634,_r720;mov.b64 _d29,_d30;@_p235 bra _L140;cvt.u64.u32 _d297,_r639;
+add.s64 _d298,_d459,_d453;mad.lo.s64 _d296,_d52,_d297,_d298;ld.global.u64 _d29,[_d296];_L140: setp.ge.u32 _p236,_r635,_r87;add.s32 _r638,_r635,_r720;@_p236 bra _L141;cvt.u64.u32 _d300,_r638;
+add.s64 _d301,_d459,_d453;mad.lo.s64 _d299,_d52,_d300,_d301;ld.global.u64 _d30,[_d299];_L141: @_p233 bra _L142;add.s64 _d303,_d9,_d453;mad.lo.s64 _d302,_d50,_d452,_d303;st.global.u64 [_d302],_d469;
+_L142: @_p234 bra _L143;cvt.u64.u32 _d305,_r640;add.s64 _d306,_d9,_d453;mad.lo.s64 _d304,_d50,_d305,_d306;st.global.u64 [_d304],_d470;_L143: @_p235 bra _L144;cvt.u64.u32 _d308,_r639;
+add.s64 _d309,_d9,_d453;mad.lo.s64 _d307,_d50,_d308,_d309;st.global.u64 [_d307],_d29;_L144: @_p236 bra _L137;cvt.u64.u32 _d311,_r638;add.s64 _d312,_d9,_d453;mad.lo.s64 _d310,_d50,_d311,_d312;
+st.global.u64 [_d310],_d30;bra.uni _L137;_L33: @_p376 bra _L18;mov.b32 _r386,0;mov.b32 _r725,_r643;mov.b32 _r726,_r386;bra.uni _L145;_L146: add.s32 _r387,_r726,4;setp.eq.b32 _p231,_r387,_r636;
+not.b32 _r388,_r637;min.u32 _r389,_r725,_r388;add.s32 _r390,_r389,_r637;selp.b32 _r726,0,_r387,_p231;selp.b32 _r725,_r390,_r725,_p231;setp.lt.u32 _p232,_r725,_r16;@_p232 bra _L145;bra.uni _L18;_L145:
+.pragma "nounroll";setp.eq.b32 _p227,_r16,_r725;cvt.u64.u32 _d450,_r725;cvt.u64.u32 _d451,_r726;mov.b32 _r727,_r386;@_p227 bra _L147;add.s64 _d270,_d459,_d451;mad.lo.s64 _d269,_d52,_d450,_d270;
+ld.global.u32 _r727,[_d269];_L147: sub.s32 _r92,_r16,_r725;setp.ge.u32 _p228,_r4,_r92;mov.b32 _r94,0;add.s32 _r633,_r4,_r725;mov.b32 _r93,_r94;@_p228 bra _L148;cvt.u64.u32 _d272,_r633;
+add.s64 _d273,_d459,_d451;mad.lo.s64 _d271,_d52,_d272,_d273;ld.global.u32 _r93,[_d271];_L148: setp.ge.u32 _p229,_r634,_r92;add.s32 _r632,_r634,_r725;@_p229 bra _L149;cvt.u64.u32 _d275,_r632;
+add.s64 _d276,_d459,_d451;mad.lo.s64 _d274,_d52,_d275,_d276;ld.global.u32 _r94,[_d274];_L149: setp.ge.u32 _p230,_r635,_r92;mov.b32 _r95,0;add.s32 _r631,_r635,_r725;@_p230 bra _L150;
+cvt.u64.u32 _d278,_r631;add.s64 _d279,_d459,_d451;mad.lo.s64 _d277,_d52,_d278,_d279;ld.global.u32 _r95,[_d277];_L150: @_p227 bra _L151;add.s64 _d281,_d9,_d451;mad.lo.s64 _d280,_d50,_d450,_d281;
+st.global.u32 [_d280],_r727;_L151: @_p228 bra _L152;cvt.u64.u32 _d283,_r633;add.s64 _d284,_d9,_d451;mad.lo.s64 _d282,_d50,_d283,_d284;st.global.u32 [_d282],_r93;_L152: @_p229 bra _L153;
+cvt.u64.u32 _d286,_r632;add.s64 _d287,_d9,_d451;mad.lo.s64 _d285,_d50,_d286,_d287;st.global.u32 [_d285],_r94;_L153: @_p230 bra _L146;cvt.u64.u32 _d289,_r631;add.s64 _d290,_d9,_d451;
+mad.lo.s64 _d288,_d50,_d289,_d290;st.global.u32 [_d288],_r95;bra.uni _L146;_L18: mov.b32 _r657,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r657,0; setp.ne.u32 part,_r645,0;
+@part barrier.red.popc.u32 _r395,_r646,_r645,vote; @!part barrier.red.popc.u32 _r395,0,vote; }setp.ne.b32 _p239,_r656,26;selp.b32 _r397,1,0,_p239;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r397,0; setp.ne.u32 part,_r645,0;@part barrier.red.popc.u32 _r396,_r646,_r645,vote; @!part barrier.red.popc.u32 _r396,0,vote; }setp.eq.b32 _p240,_r396,0;
+@_p240 bra _L154;_L155: .pragma "nounroll";add.s32 _r657,_r657,1;setp.eq.b32 _p241,_r656,26;selp.b32 _r400,0,_r656,_p241;setp.eq.b32 _p242,_r657,_r400;selp.b32 _r399,1,0,_p242;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r399,0; setp.ne.u32 part,_r645,0;@part barrier.red.popc.u32 _r398,_r646,_r645,vote; @!part barrier.red.popc.u32 _r398,0,vote; }setp.eq.b32 _p243,_r398,0;
+@_p243 bra _L155;setp.gt.u32 _p244,_r657,25;selp.b32 _r656,24,_r657,_p244;_L154: setp.eq.b32 _p245,_r656,26;@_p245 bra _L156;bra.uni _L6;_L156: mov.b32 _r402,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r402,0; setp.ne.u32 part,_r645,0;@part barrier.red.popc.u32 _r401,_r646,_r645,vote; @!part barrier.red.popc.u32 _r401,0,vote; }setp.ne.b32 _p246,_r643,0;
+@_p246 bra _L157;bra.uni _L158;_L157: { .reg .pred vote,part; setp.ne.u32 vote,_r402,0; setp.ne.u32 part,_r645,0;
+@part barrier.red.popc.u32 _r404,_r646,_r645,vote; @!part barrier.red.popc.u32 _r404,0,vote; }bra.uni _L159;_L158: @_p57 bra _L160;ld.relaxed.gpu.global.v2.u64 {_d313,_d314},[_d315];
 add.s64 _d318,_d315,16;ld.relaxed.gpu.global.v2.u64 {_d316,_d317},[_d318];add.s64 _d321,_d315,32;ld.relaxed.gpu.global.v2.u64 {_d319,_d320},[_d321];add.s64 _d322,_d313,_d53;and.b64 _d323,_d322,7;
-setp.eq.b64 _p246,_d323,0;shr.u64 _d324,_d317,40;cvt.u32.u64 _r404,_d324;cvt.u32.u64 _r405,_d5;setp.eq.b32 _p247,_r404,_r405;shr.u64 _d325,_d317,39;cvt.u32.u64 _r406,_d325;shl.b32 _r407,_r405,1;
-setp.eq.b32 _p248,_r406,_r407;selp.b32 _r408,3,1,_p248;setp.ge.u64 _p249,_d314,_d53;sub.s64 _d326,_d314,_d53;setp.gt.u64 _p250,_d326,7;selp.b32 _r409,_r408,2,_p247;shr.u64 _d327,_d5,48;
-cvt.u32.u64 _r410,_d327;and.b32 _r411,_r410,255;setp.gt.u32 _p251,_r130,_r411;selp.b32 _r412,5,26,_p251;selp.b32 _r413,_r412,4,_p246;selp.b32 _r414,_r413,_r409,_p248;selp.b32 _r415,_r414,_r409,_p250;
-selp.b32 _r416,_r415,_r409,_p249;setp.eq.b32 _p252,_r416,26;selp.b32 _r749,_r6,_r416,_p252;setp.ne.b32 _p253,_r749,26;@_p253 bra _L160;{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d317; }
-and.b32 _r417,_r96,34;setp.ne.b32 _p254,_r417,2;mov.b32 _r749,25;@_p254 bra _L160;mul.wide.u32 _d331,_r130,640;add.s64 _d429,_d316,_d331;add.s64 _d328,_d429,260;
-ld.relaxed.gpu.global.u32 _r418,[_d328];ld.relaxed.gpu.global.u64 _d329,[_d429];{ .reg .b32 tmp; mov.b64 {tmp,_r97},_d329; }add.s64 _d422,_d429,384;ld.acquire.gpu.global.u64 _d330,[_d422];
-setp.lt.u64 _p258,_d330,4294967296;cvt.u32.u64 _r420,_d330;sub.s32 _r421,_r420,_r97;setp.gt.s32 _p259,_r421,-1;mov.b32 _r749,26;and.pred _p260,_p258,_p259;@_p260 bra _L161;mov.b32 _r726,0;
-mov.b64 _d471,100000;_L162: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d333,[_d429];cvt.u32.u64 _r422,_d333;shr.u32 _r423,_r422,3;setp.ne.b32 _p261,_r423,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r424},_d333; }sub.s32 _r425,_r424,_r423;and.b32 _r426,_r425,31;setp.eq.b32 _p262,_r426,0;selp.b32 _r427,-31,0,_p262;selp.b32 _r428,_r427,0,_p261;
-add.s32 _r429,_r423,_r97;sub.s32 _r430,_r424,_r429;add.s32 _r431,_r430,_r428;setp.gt.s32 _p263,_r431,-1;mov.b32 _r739,26;@_p263 bra _L163;ld.b64 _d32,[_d429+136];ld.v2.b64 {_d33,_d34},[_d429+144];
-ld.v4.b32 {_r98,_r99,_r100,_r432},[_d429+160];mov.b64 _d335,2;atom.release.gpu.global.or.b64 _d334,[_d429],_d335;and.b64 _d336,_d334,2;setp.ne.b64 _p264,_d336,0;@_p264 bra _L163;and.b64 _d337,_d334,1;
-setp.ne.b64 _p265,_d337,0;not.pred _p266,_p265;@_p266 bra _L164;mov.u64 _d472,%%globaltimer;ld.relaxed.gpu.global.u64 _d338,[_d429];and.b64 _d339,_d338,1;setp.ne.b64 _p267,_d339,0;
-not.pred _p268,_p267;@_p268 bra _L164;bra.uni _L165;_L164: mov.b64 _d351,3;atom.acquire.gpu.global.xor.b64 _d350,[_d429],_d351;{ .reg .b32 tmp; mov.b64 {tmp,_r101},_d350; }cvt.u32.u64 _r435,_d350;
-shr.u32 _r436,_r435,3;sub.s32 _r102,_r101,_r436;shr.u64 _d352,_d350,2;and.b64 _d353,_d352,1;setp.ne.b64 _p279,_d353,0;setp.eq.b32 _p280,_r436,0;or.pred _p281,_p279,_p280;mov.b32 _r732,_r102;
-@_p281 bra _L166;bra.uni _L167;_L166: setp.eq.b32 _p312,_r732,_r102;@_p312 bra _L168;and.b32 _r122,_r100,1;setp.eq.b32 _p313,_r122,0;@_p313 bra _L169;bra.uni _L170;_L169: fence.acq_rel.gpu;
-bra.uni _L171;_L172: setp.lt.s32 _p311,_r730,0;@_p311 bra _L167;bra.uni _L166;_L167: .pragma "nounroll";add.s32 _r104,_r98,-1;and.b32 _r437,_r732,_r104;shr.u32 _r438,_r437,5;
-mul.wide.u32 _d370,_r438,8;add.s64 _d355,_d32,_d370;ld.relaxed.gpu.global.u64 _d354,[_d355];add.s32 _r439,_r732,32;and.b32 _r440,_r439,_r104;shr.u32 _r441,_r440,5;mul.wide.u32 _d371,_r441,8;
-add.s64 _d357,_d32,_d371;ld.relaxed.gpu.global.u64 _d356,[_d357];add.s32 _r442,_r732,64;and.b32 _r443,_r442,_r104;shr.u32 _r444,_r443,5;mul.wide.u32 _d372,_r444,8;add.s64 _d359,_d32,_d372;
-ld.relaxed.gpu.global.u64 _d358,[_d359];add.s32 _r445,_r732,96;and.b32 _r446,_r445,_r104;shr.u32 _r447,_r446,5;mul.wide.u32 _d373,_r447,8;add.s64 _d361,_d32,_d373;
-ld.relaxed.gpu.global.u64 _d360,[_d361];add.s32 _r448,_r732,128;and.b32 _r449,_r448,_r104;shr.u32 _r450,_r449,5;mul.wide.u32 _d374,_r450,8;add.s64 _d363,_d32,_d374;
-ld.relaxed.gpu.global.u64 _d362,[_d363];add.s32 _r451,_r732,160;and.b32 _r452,_r451,_r104;shr.u32 _r453,_r452,5;mul.wide.u32 _d375,_r453,8;add.s64 _d365,_d32,_d375;
-ld.relaxed.gpu.global.u64 _d364,[_d365];add.s32 _r454,_r732,192;and.b32 _r455,_r454,_r104;shr.u32 _r456,_r455,5;mul.wide.u32 _d376,_r456,8;add.s64 _d367,_d32,_d376;
-ld.relaxed.gpu.global.u64 _d366,[_d367];add.s32 _r457,_r732,224;and.b32 _r458,_r457,_r104;shr.u32 _r459,_r458,5;mul.wide.u32 _d377,_r459,8;add.s64 _d369,_d32,_d377;
-ld.relaxed.gpu.global.u64 _d368,[_d369];cvt.u32.u64 _r460,_d354;max.u32 _r112,_r98,32;and.b32 _r461,_r732,_r112;setp.ne.b32 _p282,_r461,0;selp.b32 _r462,-1,0,_p282;xor.b32 _r463,_r460,_r462;
-and.b32 _r464,_r732,31;shr.u32 _r465,_r463,_r464;not.b32 _r113,_r465;setp.eq.b32 _p283,_r113,0;mov.b32 _r728,32;@_p283 bra _L173;add.s32 _r466,_r113,-1;not.b32 _r467,_r113;and.b32 _r468,_r467,_r466;
-popc.b32 _r728,_r468;_L173: and.b32 _r111,_r732,-32;add.s32 _r732,_r728,_r732;sub.s32 _r469,_r732,_r111;add.s32 _r470,_r469,-32;setp.lt.s32 _p284,_r470,0;@_p284 bra _L174;cvt.u32.u64 _r471,_d356;
-and.b32 _r472,_r732,_r112;setp.ne.b32 _p285,_r472,0;selp.b32 _r473,-1,0,_p285;xor.b32 _r474,_r471,_r473;and.b32 _r475,_r732,31;shr.u32 _r476,_r474,_r475;not.b32 _r115,_r476;setp.eq.b32 _p286,_r115,0;
-mov.b32 _r731,32;@_p286 bra _L175;add.s32 _r477,_r115,-1;not.b32 _r478,_r115;and.b32 _r479,_r478,_r477;popc.b32 _r731,_r479;_L175: add.s32 _r732,_r731,_r732;_L174: sub.s32 _r480,_r732,_r111;
-add.s32 _r481,_r480,-64;setp.lt.s32 _p287,_r481,0;@_p287 bra _L176;cvt.u32.u64 _r105,_d358;and.b32 _r482,_r732,_r112;setp.ne.b32 _p288,_r482,0;selp.b32 _r483,-1,0,_p288;xor.b32 _r484,_r105,_r483;
-and.b32 _r485,_r732,31;shr.u32 _r486,_r484,_r485;not.b32 _r116,_r486;setp.eq.b32 _p289,_r116,0;mov.b32 _r733,32;@_p289 bra _L177;add.s32 _r487,_r116,-1;not.b32 _r488,_r116;and.b32 _r489,_r488,_r487;
-popc.b32 _r733,_r489;_L177: add.s32 _r732,_r733,_r732;_L176: sub.s32 _r490,_r732,_r111;add.s32 _r491,_r490,-96;setp.lt.s32 _p290,_r491,0;@_p290 bra _L178;cvt.u32.u64 _r106,_d360;
-and.b32 _r492,_r732,_r112;setp.ne.b32 _p291,_r492,0;selp.b32 _r493,-1,0,_p291;xor.b32 _r494,_r106,_r493;and.b32 _r495,_r732,31;shr.u32 _r496,_r494,_r495;not.b32 _r117,_r496;setp.eq.b32 _p292,_r117,0;
-mov.b32 _r734,32;@_p292 bra _L179;add.s32 _r497,_r117,-1;not.b32 _r498,_r117;and.b32 _r499,_r498,_r497;popc.b32 _r734,_r499;_L179: add.s32 _r732,_r734,_r732;_L178: sub.s32 _r500,_r732,_r111;
-add.s32 _r501,_r500,-128;setp.lt.s32 _p293,_r501,0;@_p293 bra _L180;cvt.u32.u64 _r107,_d362;and.b32 _r502,_r732,_r112;setp.ne.b32 _p294,_r502,0;selp.b32 _r503,-1,0,_p294;xor.b32 _r504,_r107,_r503;
-and.b32 _r505,_r732,31;shr.u32 _r506,_r504,_r505;not.b32 _r118,_r506;setp.eq.b32 _p295,_r118,0;mov.b32 _r735,32;@_p295 bra _L181;add.s32 _r507,_r118,-1;not.b32 _r508,_r118;and.b32 _r509,_r508,_r507;
-popc.b32 _r735,_r509;_L181: add.s32 _r732,_r735,_r732;_L180: sub.s32 _r510,_r732,_r111;add.s32 _r511,_r510,-160;setp.lt.s32 _p296,_r511,0;@_p296 bra _L182;cvt.u32.u64 _r108,_d364;
-and.b32 _r512,_r732,_r112;setp.ne.b32 _p297,_r512,0;selp.b32 _r513,-1,0,_p297;xor.b32 _r514,_r108,_r513;and.b32 _r515,_r732,31;shr.u32 _r516,_r514,_r515;not.b32 _r119,_r516;setp.eq.b32 _p298,_r119,0;
-mov.b32 _r736,32;@_p298 bra _L183;add.s32 _r517,_r119,-1;not.b32 _r518,_r119;and.b32 _r519,_r518,_r517;popc.b32 _r736,_r519;_L183: add.s32 _r732,_r736,_r732;_L182: sub.s32 _r520,_r732,_r111;
-add.s32 _r521,_r520,-192;setp.lt.s32 _p299,_r521,0;@_p299 bra _L184;cvt.u32.u64 _r109,_d366;and.b32 _r522,_r732,_r112;setp.ne.b32 _p300,_r522,0;selp.b32 _r523,-1,0,_p300;xor.b32 _r524,_r109,_r523;
-and.b32 _r525,_r732,31;shr.u32 _r526,_r524,_r525;not.b32 _r120,_r526;setp.eq.b32 _p301,_r120,0;mov.b32 _r737,32;@_p301 bra _L185;add.s32 _r527,_r120,-1;not.b32 _r528,_r120;and.b32 _r529,_r528,_r527;
-popc.b32 _r737,_r529;_L185: add.s32 _r732,_r737,_r732;_L184: sub.s32 _r530,_r732,_r111;add.s32 _r531,_r530,-224;setp.lt.s32 _p302,_r531,0;@_p302 bra _L186;cvt.u32.u64 _r110,_d368;
-and.b32 _r532,_r732,_r112;setp.ne.b32 _p303,_r532,0;selp.b32 _r533,-1,0,_p303;xor.b32 _r534,_r110,_r533;and.b32 _r535,_r732,31;shr.u32 _r536,_r534,_r535;not.b32 _r121,_r536;setp.eq.b32 _p304,_r121,0;
-mov.b32 _r738,32;@_p304 bra _L187;add.s32 _r537,_r121,-1;not.b32 _r538,_r121;and.b32 _r539,_r538,_r537;popc.b32 _r738,_r539;_L187: add.s32 _r732,_r738,_r732;_L186: add.s32 _r540,_r111,256;
-setp.ne.b32 _p305,_r732,_r540;sub.s32 _r730,_r732,_r101;setp.lt.s32 _p306,_r730,0;and.pred _p307,_p305,_p306;@_p307 bra _L188;bra.uni _L172;_L188: and.b32 _r541,_r732,31;or.b32 _r542,_r541,32;
-mov.b64 _d381,1;shl.b64 _d380,_d381,_r542;and.b32 _r543,_r732,_r104;shr.u32 _r544,_r543,5;mul.wide.u32 _d382,_r544,8;add.s64 _d379,_d32,_d382;atom.relaxed.gpu.global.or.b64 _d378,[_d379],_d380;
-and.b32 _r545,_r732,_r112;setp.ne.b32 _p308,_r545,0;cvt.u32.u64 _r546,_d378;selp.b32 _r547,-1,0,_p308;xor.b32 _r548,_r546,_r547;shr.u32 _r549,_r548,_r541;not.b32 _r114,_r549;setp.eq.b32 _p309,_r114,0;
-mov.b32 _r729,32;@_p309 bra _L189;add.s32 _r550,_r114,-1;not.b32 _r551,_r114;and.b32 _r552,_r551,_r550;popc.b32 _r729,_r552;_L189: setp.eq.b32 _p310,_r729,0;@_p310 bra _L166;add.s32 _r732,_r729,_r732;
-sub.s32 _r730,_r732,_r101;bra.uni _L172;_L165: mov.b32 _r727,0;bra.uni _L190;_L191: ld.relaxed.gpu.global.u64 _d345,[_d429];and.b64 _d346,_d345,1;setp.ne.b64 _p272,_d346,0;not.pred _p273,_p272;
-@_p273 bra _L164;_L190: .pragma "nounroll";mov.u64 _d35,%%globaltimer;sub.s64 _d36,_d35,_d472;ld.b64 _d340,[_d429+192];ld.b64 _d341,[_d340];shr.u64 _d342,_d341,3;setp.le.u64 _p269,_d36,_d342;
-@_p269 bra _L192;add.s32 _r727,_r727,1;setp.eq.b32 _p270,_r727,8;mov.b64 _d472,_d35;@_p270 bra _L193;_L192: setp.gt.u64 _p271,_d36,32000;@_p271 bra _L194;bra.uni _L191;_L194: shr.u64 _d343,_d36,7;
-min.u64 _d344,_d343,4000;cvt.u32.u64 _r433,_d344;nanosleep.u32 _r433;bra.uni _L191;_L170: fence.acq_rel.sys;_L171: and.b32 _r554,_r732,65535;prmt.b32 _r553,_r554,0,0x123U;
-st.relaxed.sys.global.u32 [_d33],_r553;setp.eq.b64 _p314,_d34,0;@_p314 bra _L168;@_p313 bra _L195;bra.uni _L196;_L195: fence.acq_rel.gpu;bra.uni _L197;_L196: fence.acq_rel.sys;_L197:
-shr.u32 _r555,_r553,8;prmt.b32 _r556,_r99,0,0x123U;shr.u32 _r557,_r556,8;cvt.u64.u32 _d384,_r557;shl.b64 _d385,_d384,32;cvt.u64.u32 _d386,_r555;or.b64 _d383,_d385,_d386;
-st.mmio.relaxed.sys.global.u64 [_d34],_d383;_L168: sub.s32 _r559,_r732,_r102;mul.wide.u32 _d389,_r559,8;not.b64 _d390,_d389;mov.u32 _r558,%%lanemask_lt; shr.u32 _r558,_r558,31;cvt.u64.u32 _d391,_r558;
-or.b64 _d388,_d391,_d390;atom.release.gpu.global.add.u64 _d387,[_d429],_d388;_L163: mov.u64 _d392,%%globaltimer;ld.b64 _d39,[_d429+192];mov.pred _p380,0;_L198: .pragma "nounroll";
-setp.ne.b32 _p315,_r739,26;mov.b32 _r742,_r739;@_p315 bra _L199;ld.acquire.gpu.global.u64 _d476,[_d422];setp.gt.u64 _p316,_d476,4294967295;cvt.u32.u64 _r560,_d476;sub.s32 _r740,_r560,_r97;
-setp.gt.s32 _p317,_r740,-1;or.pred _p318,_p316,_p317;@_p318 bra _L200;ld.b32 _r561,[_d429+168];and.b32 _r123,_r561,1;setp.eq.b32 _p319,_r123,0;add.s64 _d400,_d429,528;@_p319 bra _L201;bra.uni _L202;
-_L201: ld.b64 _d40,[_d429+176];add.s64 _d393,_d40,60;ld.acquire.sys.global.u32 _r565,[_d393];prmt.b32 _r124,_r565,0,0x123U;and.b32 _r566,_r124,240;setp.ne.b32 _p322,_r566,208;@_p322 bra _L203;
-add.s64 _d398,_d40,52;ld.relaxed.sys.global.u32 _r568,[_d398];ld.b64 _d41,[_d429+248];setp.eq.b64 _p324,_d41,0;@_p324 bra _L204;ld.acquire.sys.global.u32 _r570,[_d41];setp.ne.b32 _p325,_r570,0;
-mov.b64 _d474,34359738368;@_p325 bra _L205;_L204: shr.u32 _r569,_r568,24;cvt.u16.u32 _s1,_r569;add.s16 _s5,_s1,-18;setp.lt.u16 _p326,_s5,2;@_p326 bra _L206;mov.b64 _d474,34359738368;
-setp.eq.b16 _p327,_s1,240;@_p327 bra _L205;setp.ne.b16 _p328,_s1,21;@_p328 bra _L207;bra.uni _L205;_L207: mov.b64 _d474,30064771072;bra.uni _L205;_L202: ld.relaxed.gpu.global.u32 _r562,[_d400];
-setp.eq.b32 _p320,_r562,0;@_p320 bra _L208;bra.uni _L209;_L208: mov.b32 _r564,1;atom.relaxed.gpu.global.or.b32 _r563,[_d400],_r564;setp.eq.b32 _p321,_r563,0;@_p321 bra _L201;bra.uni _L209;_L203:
-add.s32 _r567,_r124,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r567; }cvt.u16.u64 _s3,_d476;setp.eq.b16 _p323,_s2,_s3;@_p323 bra _L210;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d394,_s4;
+setp.eq.b64 _p247,_d323,0;shr.u64 _d324,_d317,40;cvt.u32.u64 _r405,_d324;cvt.u32.u64 _r406,_d5;setp.eq.b32 _p248,_r405,_r406;shr.u64 _d325,_d317,39;cvt.u32.u64 _r407,_d325;shl.b32 _r408,_r406,1;
+setp.eq.b32 _p249,_r407,_r408;selp.b32 _r409,3,1,_p249;setp.ge.u64 _p250,_d314,_d53;sub.s64 _d326,_d314,_d53;setp.gt.u64 _p251,_d326,7;selp.b32 _r410,_r409,2,_p248;shr.u64 _d327,_d5,48;
+cvt.u32.u64 _r411,_d327;and.b32 _r412,_r411,255;setp.gt.u32 _p252,_r130,_r412;selp.b32 _r413,5,26,_p252;selp.b32 _r414,_r413,4,_p247;selp.b32 _r415,_r414,_r410,_p249;selp.b32 _r416,_r415,_r410,_p251;
+selp.b32 _r417,_r416,_r410,_p250;setp.eq.b32 _p253,_r417,26;selp.b32 _r751,_r6,_r417,_p253;setp.ne.b32 _p254,_r751,26;@_p254 bra _L160;{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d317; }
+and.b32 _r418,_r96,34;setp.ne.b32 _p255,_r418,2;mov.b32 _r751,25;@_p255 bra _L160;mul.wide.u32 _d331,_r130,640;add.s64 _d429,_d316,_d331;add.s64 _d328,_d429,260;
+ld.relaxed.gpu.global.u32 _r419,[_d328];ld.relaxed.gpu.global.u64 _d329,[_d429];{ .reg .b32 tmp; mov.b64 {tmp,_r97},_d329; }add.s64 _d422,_d429,384;ld.acquire.gpu.global.u64 _d330,[_d422];
+setp.lt.u64 _p259,_d330,4294967296;cvt.u32.u64 _r421,_d330;sub.s32 _r422,_r421,_r97;setp.gt.s32 _p260,_r422,-1;mov.b32 _r751,26;and.pred _p261,_p259,_p260;@_p261 bra _L161;mov.b32 _r728,0;
+mov.b64 _d471,100000;_L162: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d333,[_d429];cvt.u32.u64 _r423,_d333;shr.u32 _r424,_r423,3;setp.ne.b32 _p262,_r424,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r425},_d333; }sub.s32 _r426,_r425,_r424;and.b32 _r427,_r426,31;setp.eq.b32 _p263,_r427,0;selp.b32 _r428,-31,0,_p263;selp.b32 _r429,_r428,0,_p262;
+add.s32 _r430,_r424,_r97;sub.s32 _r431,_r425,_r430;add.s32 _r432,_r431,_r429;setp.gt.s32 _p264,_r432,-1;mov.b32 _r741,26;@_p264 bra _L163;ld.b64 _d32,[_d429+136];ld.v2.b64 {_d33,_d34},[_d429+144];
+ld.v4.b32 {_r98,_r99,_r100,_r433},[_d429+160];mov.b64 _d335,2;atom.release.gpu.global.or.b64 _d334,[_d429],_d335;and.b64 _d336,_d334,2;setp.ne.b64 _p265,_d336,0;@_p265 bra _L163;and.b64 _d337,_d334,1;
+setp.ne.b64 _p266,_d337,0;not.pred _p267,_p266;@_p267 bra _L164;mov.u64 _d472,%%globaltimer;ld.relaxed.gpu.global.u64 _d338,[_d429];and.b64 _d339,_d338,1;setp.ne.b64 _p268,_d339,0;
+not.pred _p269,_p268;@_p269 bra _L164;bra.uni _L165;_L164: mov.b64 _d351,3;atom.acquire.gpu.global.xor.b64 _d350,[_d429],_d351;{ .reg .b32 tmp; mov.b64 {tmp,_r101},_d350; }cvt.u32.u64 _r436,_d350;
+shr.u32 _r437,_r436,3;sub.s32 _r102,_r101,_r437;shr.u64 _d352,_d350,2;and.b64 _d353,_d352,1;setp.ne.b64 _p280,_d353,0;setp.eq.b32 _p281,_r437,0;or.pred _p282,_p280,_p281;mov.b32 _r734,_r102;
+@_p282 bra _L166;bra.uni _L167;_L166: setp.eq.b32 _p313,_r734,_r102;@_p313 bra _L168;and.b32 _r122,_r100,1;setp.eq.b32 _p314,_r122,0;@_p314 bra _L169;bra.uni _L170;_L169: fence.acq_rel.gpu;
+bra.uni _L171;_L172: setp.lt.s32 _p312,_r732,0;@_p312 bra _L167;bra.uni _L166;_L167: .pragma "nounroll";add.s32 _r104,_r98,-1;and.b32 _r438,_r734,_r104;shr.u32 _r439,_r438,5;
+mul.wide.u32 _d370,_r439,8;add.s64 _d355,_d32,_d370;ld.relaxed.gpu.global.u64 _d354,[_d355];add.s32 _r440,_r734,32;and.b32 _r441,_r440,_r104;shr.u32 _r442,_r441,5;mul.wide.u32 _d371,_r442,8;
+add.s64 _d357,_d32,_d371;ld.relaxed.gpu.global.u64 _d356,[_d357];add.s32 _r443,_r734,64;and.b32 _r444,_r443,_r104;shr.u32 _r445,_r444,5;mul.wide.u32 _d372,_r445,8;add.s64 _d359,_d32,_d372;
+ld.relaxed.gpu.global.u64 _d358,[_d359];add.s32 _r446,_r734,96;and.b32 _r447,_r446,_r104;shr.u32 _r448,_r447,5;mul.wide.u32 _d373,_r448,8;add.s64 _d361,_d32,_d373;
+ld.relaxed.gpu.global.u64 _d360,[_d361];add.s32 _r449,_r734,128;and.b32 _r450,_r449,_r104;shr.u32 _r451,_r450,5;mul.wide.u32 _d374,_r451,8;add.s64 _d363,_d32,_d374;
+ld.relaxed.gpu.global.u64 _d362,[_d363];add.s32 _r452,_r734,160;and.b32 _r453,_r452,_r104;shr.u32 _r454,_r453,5;mul.wide.u32 _d375,_r454,8;add.s64 _d365,_d32,_d375;
+ld.relaxed.gpu.global.u64 _d364,[_d365];add.s32 _r455,_r734,192;and.b32 _r456,_r455,_r104;shr.u32 _r457,_r456,5;mul.wide.u32 _d376,_r457,8;add.s64 _d367,_d32,_d376;
+ld.relaxed.gpu.global.u64 _d366,[_d367];add.s32 _r458,_r734,224;and.b32 _r459,_r458,_r104;shr.u32 _r460,_r459,5;mul.wide.u32 _d377,_r460,8;add.s64 _d369,_d32,_d377;
+ld.relaxed.gpu.global.u64 _d368,[_d369];cvt.u32.u64 _r461,_d354;max.u32 _r112,_r98,32;and.b32 _r462,_r734,_r112;setp.ne.b32 _p283,_r462,0;selp.b32 _r463,-1,0,_p283;xor.b32 _r464,_r461,_r463;
+and.b32 _r465,_r734,31;shr.u32 _r466,_r464,_r465;not.b32 _r113,_r466;setp.eq.b32 _p284,_r113,0;mov.b32 _r730,32;@_p284 bra _L173;add.s32 _r467,_r113,-1;not.b32 _r468,_r113;and.b32 _r469,_r468,_r467;
+popc.b32 _r730,_r469;_L173: and.b32 _r111,_r734,-32;add.s32 _r734,_r730,_r734;sub.s32 _r470,_r734,_r111;add.s32 _r471,_r470,-32;setp.lt.s32 _p285,_r471,0;@_p285 bra _L174;cvt.u32.u64 _r472,_d356;
+and.b32 _r473,_r734,_r112;setp.ne.b32 _p286,_r473,0;selp.b32 _r474,-1,0,_p286;xor.b32 _r475,_r472,_r474;and.b32 _r476,_r734,31;shr.u32 _r477,_r475,_r476;not.b32 _r115,_r477;setp.eq.b32 _p287,_r115,0;
+mov.b32 _r733,32;@_p287 bra _L175;add.s32 _r478,_r115,-1;not.b32 _r479,_r115;and.b32 _r480,_r479,_r478;popc.b32 _r733,_r480;_L175: add.s32 _r734,_r733,_r734;_L174: sub.s32 _r481,_r734,_r111;
+add.s32 _r482,_r481,-64;setp.lt.s32 _p288,_r482,0;@_p288 bra _L176;cvt.u32.u64 _r105,_d358;and.b32 _r483,_r734,_r112;setp.ne.b32 _p289,_r483,0;selp.b32 _r484,-1,0,_p289;xor.b32 _r485,_r105,_r484;
+and.b32 _r486,_r734,31;shr.u32 _r487,_r485,_r486;not.b32 _r116,_r487;setp.eq.b32 _p290,_r116,0;mov.b32 _r735,32;@_p290 bra _L177;add.s32 _r488,_r116,-1;not.b32 _r489,_r116;and.b32 _r490,_r489,_r488;
+popc.b32 _r735,_r490;_L177: add.s32 _r734,_r735,_r734;_L176: sub.s32 _r491,_r734,_r111;add.s32 _r492,_r491,-96;setp.lt.s32 _p291,_r492,0;@_p291 bra _L178;cvt.u32.u64 _r106,_d360;
+and.b32 _r493,_r734,_r112;setp.ne.b32 _p292,_r493,0;selp.b32 _r494,-1,0,_p292;xor.b32 _r495,_r106,_r494;and.b32 _r496,_r734,31;shr.u32 _r497,_r495,_r496;not.b32 _r117,_r497;setp.eq.b32 _p293,_r117,0;
+mov.b32 _r736,32;@_p293 bra _L179;add.s32 _r498,_r117,-1;not.b32 _r499,_r117;and.b32 _r500,_r499,_r498;popc.b32 _r736,_r500;_L179: add.s32 _r734,_r736,_r734;_L178: sub.s32 _r501,_r734,_r111;
+add.s32 _r502,_r501,-128;setp.lt.s32 _p294,_r502,0;@_p294 bra _L180;cvt.u32.u64 _r107,_d362;and.b32 _r503,_r734,_r112;setp.ne.b32 _p295,_r503,0;selp.b32 _r504,-1,0,_p295;xor.b32 _r505,_r107,_r504;
+and.b32 _r506,_r734,31;shr.u32 _r507,_r505,_r506;not.b32 _r118,_r507;setp.eq.b32 _p296,_r118,0;mov.b32 _r737,32;@_p296 bra _L181;add.s32 _r508,_r118,-1;not.b32 _r509,_r118;and.b32 _r510,_r509,_r508;
+popc.b32 _r737,_r510;_L181: add.s32 _r734,_r737,_r734;_L180: sub.s32 _r511,_r734,_r111;add.s32 _r512,_r511,-160;setp.lt.s32 _p297,_r512,0;@_p297 bra _L182;cvt.u32.u64 _r108,_d364;
+and.b32 _r513,_r734,_r112;setp.ne.b32 _p298,_r513,0;selp.b32 _r514,-1,0,_p298;xor.b32 _r515,_r108,_r514;and.b32 _r516,_r734,31;shr.u32 _r517,_r515,_r516;not.b32 _r119,_r517;setp.eq.b32 _p299,_r119,0;
+mov.b32 _r738,32;@_p299 bra _L183;add.s32 _r518,_r119,-1;not.b32 _r519,_r119;and.b32 _r520,_r519,_r518;popc.b32 _r738,_r520;_L183: add.s32 _r734,_r738,_r734;_L182: sub.s32 _r521,_r734,_r111;
+add.s32 _r522,_r521,-192;setp.lt.s32 _p300,_r522,0;@_p300 bra _L184;cvt.u32.u64 _r109,_d366;and.b32 _r523,_r734,_r112;setp.ne.b32 _p301,_r523,0;selp.b32 _r524,-1,0,_p301;xor.b32 _r525,_r109,_r524;
+and.b32 _r526,_r734,31;shr.u32 _r527,_r525,_r526;not.b32 _r120,_r527;setp.eq.b32 _p302,_r120,0;mov.b32 _r739,32;@_p302 bra _L185;add.s32 _r528,_r120,-1;not.b32 _r529,_r120;and.b32 _r530,_r529,_r528;
+popc.b32 _r739,_r530;_L185: add.s32 _r734,_r739,_r734;_L184: sub.s32 _r531,_r734,_r111;add.s32 _r532,_r531,-224;setp.lt.s32 _p303,_r532,0;@_p303 bra _L186;cvt.u32.u64 _r110,_d368;
+and.b32 _r533,_r734,_r112;setp.ne.b32 _p304,_r533,0;selp.b32 _r534,-1,0,_p304;xor.b32 _r535,_r110,_r534;and.b32 _r536,_r734,31;shr.u32 _r537,_r535,_r536;not.b32 _r121,_r537;setp.eq.b32 _p305,_r121,0;
+mov.b32 _r740,32;@_p305 bra _L187;add.s32 _r538,_r121,-1;not.b32 _r539,_r121;and.b32 _r540,_r539,_r538;popc.b32 _r740,_r540;_L187: add.s32 _r734,_r740,_r734;_L186: add.s32 _r541,_r111,256;
+setp.ne.b32 _p306,_r734,_r541;sub.s32 _r732,_r734,_r101;setp.lt.s32 _p307,_r732,0;and.pred _p308,_p306,_p307;@_p308 bra _L188;bra.uni _L172;_L188: and.b32 _r542,_r734,31;or.b32 _r543,_r542,32;
+mov.b64 _d381,1;shl.b64 _d380,_d381,_r543;and.b32 _r544,_r734,_r104;shr.u32 _r545,_r544,5;mul.wide.u32 _d382,_r545,8;add.s64 _d379,_d32,_d382;atom.relaxed.gpu.global.or.b64 _d378,[_d379],_d380;
+and.b32 _r546,_r734,_r112;setp.ne.b32 _p309,_r546,0;cvt.u32.u64 _r547,_d378;selp.b32 _r548,-1,0,_p309;xor.b32 _r549,_r547,_r548;shr.u32 _r550,_r549,_r542;not.b32 _r114,_r550;setp.eq.b32 _p310,_r114,0;
+mov.b32 _r731,32;@_p310 bra _L189;add.s32 _r551,_r114,-1;not.b32 _r552,_r114;and.b32 _r553,_r552,_r551;popc.b32 _r731,_r553;_L189: setp.eq.b32 _p311,_r731,0;@_p311 bra _L166;add.s32 _r734,_r731,_r734;
+sub.s32 _r732,_r734,_r101;bra.uni _L172;_L165: mov.b32 _r729,0;bra.uni _L190;_L191: ld.relaxed.gpu.global.u64 _d345,[_d429];and.b64 _d346,_d345,1;setp.ne.b64 _p273,_d346,0;not.pred _p274,_p273;
+@_p274 bra _L164;_L190: .pragma "nounroll";mov.u64 _d35,%%globaltimer;sub.s64 _d36,_d35,_d472;ld.b64 _d340,[_d429+192];ld.b64 _d341,[_d340];shr.u64 _d342,_d341,3;setp.le.u64 _p270,_d36,_d342;
+@_p270 bra _L192;add.s32 _r729,_r729,1;setp.eq.b32 _p271,_r729,8;mov.b64 _d472,_d35;@_p271 bra _L193;_L192: setp.gt.u64 _p272,_d36,32000;@_p272 bra _L194;bra.uni _L191;_L194: shr.u64 _d343,_d36,7;
+min.u64 _d344,_d343,4000;cvt.u32.u64 _r434,_d344;nanosleep.u32 _r434;bra.uni _L191;_L170: fence.acq_rel.sys;_L171: and.b32 _r555,_r734,65535;prmt.b32 _r554,_r555,0,0x123U;
+st.relaxed.sys.global.u32 [_d33],_r554;setp.eq.b64 _p315,_d34,0;@_p315 bra _L168;@_p314 bra _L195;bra.uni _L196;_L195: fence.acq_rel.gpu;bra.uni _L197;_L196: fence.acq_rel.sys;_L197:
+shr.u32 _r556,_r554,8;prmt.b32 _r557,_r99,0,0x123U;shr.u32 _r558,_r557,8;cvt.u64.u32 _d384,_r558;shl.b64 _d385,_d384,32;cvt.u64.u32 _d386,_r556;or.b64 _d383,_d385,_d386;
+st.mmio.relaxed.sys.global.u64 [_d34],_d383;_L168: sub.s32 _r560,_r734,_r102;mul.wide.u32 _d389,_r560,8;not.b64 _d390,_d389;mov.u32 _r559,%%lanemask_lt; shr.u32 _r559,_r559,31;cvt.u64.u32 _d391,_r559;
+or.b64 _d388,_d391,_d390;atom.release.gpu.global.add.u64 _d387,[_d429],_d388;_L163: mov.u64 _d392,%%globaltimer;ld.b64 _d39,[_d429+192];mov.pred _p382,0;_L198: .pragma "nounroll";
+setp.ne.b32 _p316,_r741,26;mov.b32 _r744,_r741;@_p316 bra _L199;ld.acquire.gpu.global.u64 _d476,[_d422];setp.gt.u64 _p317,_d476,4294967295;cvt.u32.u64 _r561,_d476;sub.s32 _r742,_r561,_r97;
+setp.gt.s32 _p318,_r742,-1;or.pred _p319,_p317,_p318;@_p319 bra _L200;ld.b32 _r562,[_d429+168];and.b32 _r123,_r562,1;setp.eq.b32 _p320,_r123,0;add.s64 _d400,_d429,528;@_p320 bra _L201;bra.uni _L202;
+_L201: ld.b64 _d40,[_d429+176];add.s64 _d393,_d40,60;ld.acquire.sys.global.u32 _r566,[_d393];prmt.b32 _r124,_r566,0,0x123U;and.b32 _r567,_r124,240;setp.ne.b32 _p323,_r567,208;@_p323 bra _L203;
+add.s64 _d398,_d40,52;ld.relaxed.sys.global.u32 _r569,[_d398];ld.b64 _d41,[_d429+248];setp.eq.b64 _p325,_d41,0;@_p325 bra _L204;ld.acquire.sys.global.u32 _r571,[_d41];setp.ne.b32 _p326,_r571,0;
+mov.b64 _d474,34359738368;@_p326 bra _L205;_L204: shr.u32 _r570,_r569,24;cvt.u16.u32 _s1,_r570;add.s16 _s5,_s1,-18;setp.lt.u16 _p327,_s5,2;@_p327 bra _L206;mov.b64 _d474,34359738368;
+setp.eq.b16 _p328,_s1,240;@_p328 bra _L205;setp.ne.b16 _p329,_s1,21;@_p329 bra _L207;bra.uni _L205;_L207: mov.b64 _d474,30064771072;bra.uni _L205;_L202: ld.relaxed.gpu.global.u32 _r563,[_d400];
+setp.eq.b32 _p321,_r563,0;@_p321 bra _L208;bra.uni _L209;_L208: mov.b32 _r565,1;atom.relaxed.gpu.global.or.b32 _r564,[_d400],_r565;setp.eq.b32 _p322,_r564,0;@_p322 bra _L201;bra.uni _L209;_L203:
+add.s32 _r568,_r124,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r568; }cvt.u16.u64 _s3,_d476;setp.eq.b16 _p324,_s2,_s3;@_p324 bra _L210;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d394,_s4;
 add.s64 _d395,_d476,_d394;and.b64 _d397,_d395,4294967295;atom.release.gpu.global.cas.b64 _d396,[_d422],_d476,_d397;bra.uni _L210;_L206: mov.b64 _d474,38654705664;_L205:
-ld.relaxed.gpu.global.u64 _d475,[_d422];_L211: .pragma "nounroll";setp.gt.u64 _p329,_d475,4294967295;@_p329 bra _L210;or.b64 _d399,_d475,_d474;atom.release.gpu.global.cas.b64 _d42,[_d422],_d475,_d399;
-setp.eq.b64 _p330,_d42,_d475;mov.b64 _d475,_d42;@_p330 bra _L210;bra.uni _L211;_L210: @_p319 bra _L209;mov.b32 _r571,0;st.relaxed.gpu.global.u32 [_d400],_r571;_L209:
-ld.acquire.gpu.global.u64 _d476,[_d422];cvt.u32.u64 _r572,_d476;sub.s32 _r740,_r572,_r97;_L200: setp.lt.u64 _p331,_d476,4294967296;setp.lt.s32 _p332,_r740,0;mov.b32 _r742,26;
-and.pred _p333,_p331,_p332;@_p333 bra _L199;{ .reg .b32 tmp; mov.b64 {tmp,_r573},_d476; }setp.gt.u64 _p334,_d476,111669149695;selp.b32 _r125,24,_r573,_p334;mov.b32 _r741,7;setp.eq.b32 _p335,_r125,10;
-@_p335 bra _L212;setp.eq.b32 _p336,_r125,6;@_p336 bra _L212;setp.ne.b32 _p337,_r125,0;@_p337 bra _L213;mov.b32 _r741,26;bra.uni _L212;_L213: mov.b32 _r741,_r125;_L212: setp.eq.b32 _p338,_r741,26;
-selp.b32 _r742,0,_r741,_p338;_L199: setp.ne.b32 _p339,_r742,26;or.pred _p340,_p380,_p339;selp.b32 _r743,_r742,6,_p339;@_p340 bra _L214;mov.u64 _d401,%%globaltimer;sub.s64 _d43,_d401,_d392;
-min.u64 _d402,_d471,3000;setp.gt.u64 _p341,_d402,_d43;@_p341 bra _L215;shr.u64 _d403,_d401,17;cvt.u32.u64 _r574,_d403;or.b32 _r578,_r574,1;add.s64 _d404,_d39,32;
-ld.relaxed.gpu.global.u32 _r577,[_d404];sub.s32 _r575,_r577,_r578;setp.lt.u32 _p342,_r575,3;@_p342 bra _L215;setp.ne.b32 _p343,_r577,0;@_p343 bra _L216;bra.uni _L217;_L216:
-atom.relaxed.gpu.global.cas.b32 _r576,[_d404],_r577,_r578;setp.eq.b32 _p344,_r576,_r577;@_p344 bra _L217;bra.uni _L215;_L217: ld.b64 _d44,[_d39+24];setp.eq.b64 _p345,_d44,0;mov.pred _p381,0;
-@_p345 bra _L218;ld.relaxed.sys.global.u32 _r579,[_d44];setp.ne.b32 _p381,_r579,0;_L218: setp.eq.b32 _p346,_r577,0;xor.pred _p347,_p346,_p381;not.pred _p348,_p347;@_p348 bra _L219;
-selp.b32 _r580,0,_r578,_p381;st.relaxed.gpu.global.u32 [_d404],_r580;_L219: mov.b32 _r743,10;@_p381 bra _L214;_L215: setp.ge.u64 _p380,_d43,_d471;setp.lt.u64 _p349,_d43,32001;@_p349 bra _L198;
-shr.u64 _d405,_d43,7;min.u64 _d406,_d405,4000;cvt.u32.u64 _r581,_d406;nanosleep.u32 _r581;bra.uni _L198;_L214: mov.u64 _d407,%%globaltimer;sub.s64 _d410,_d407,_d392;setp.lt.u64 _p351,_d410,50000;
-@_p351 bra _L220;add.s64 _d409,_d429,520;atom.relaxed.gpu.global.add.u64 _d408,[_d409],_d410;_L220: setp.gt.u32 _p350,_r743,25;selp.b32 _r747,24,_r743,_p350;setp.eq.b32 _p352,_r747,0;mov.b32 _r748,0;
-@_p352 bra _L221;ld.b64 _d411,[_d429+184];setp.eq.b64 _p353,_d411,0;mov.b32 _r745,0;mov.b32 _r744,_r745;@_p353 bra _L222;ld.relaxed.sys.global.u32 _r744,[_d411];_L222: ld.b64 _d412,[_d429+192];
-ld.b64 _d413,[_d412+8];setp.eq.b64 _p354,_d413,0;@_p354 bra _L223;ld.relaxed.sys.global.u32 _r582,[_d413];shl.b32 _r583,_r582,4;and.b32 _r745,_r583,65520;_L223: ld.acquire.gpu.global.u64 _d414,[_d422];
-cvt.u32.u64 _r584,_d414;add.s32 _r585,_r744,_r584;shl.b32 _r586,_r585,17;or.b32 _r587,_r586,_r745;or.b32 _r746,_r587,65536;xor.b32 _r588,_r746,_r726;setp.gt.u32 _p355,_r588,65535;@_p355 bra _L224;
-setp.gt.u32 _p356,_r588,15;or.pred _p357,_p354,_p356;and.b32 _r589,_r726,15;selp.b32 _r590,1,0,_p357;add.s32 _r591,_r589,_r590;or.b32 _r746,_r591,_r746;_L224: shr.u32 _r592,_r746,3;
-and.b32 _r593,_r592,1;setp.ne.b32 _p358,_r593,0;setp.ne.b32 _p359,_r747,6;or.pred _p360,_p359,_p358;ld.b64 _d45,[_d429+192];@_p360 bra _L225;ld.b64 _d415,[_d45];shr.u64 _d471,_d415,3;
-mov.b32 _r726,_r746;bra.uni _L162;_L193: ld.relaxed.gpu.global.u64 _d473,[_d422];_L226: .pragma "nounroll";shr.u64 _d37,_d473,32;setp.ne.b64 _p274,_d37,0;@_p274 bra _L227;
-or.b64 _d347,_d473,25769803776;atom.release.gpu.global.cas.b64 _d38,[_d422],_d473,_d347;setp.eq.b64 _p278,_d38,_d473;mov.b32 _r739,6;mov.b64 _d473,_d38;@_p278 bra _L228;bra.uni _L226;_L227:
-cvt.u32.u64 _r434,_d37;setp.gt.u64 _p275,_d473,111669149695;selp.b32 _r103,24,_r434,_p275;mov.b32 _r739,7;setp.eq.b32 _p276,_r103,6;@_p276 bra _L228;setp.eq.b32 _p277,_r103,10;@_p277 bra _L228;
-mov.b32 _r739,_r103;_L228: mov.b64 _d349,4;atom.relaxed.gpu.global.or.b64 _d348,[_d429],_d349;bra.uni _L163;_L49: cvt.u32.u64 _r200,_d52;cvt.u32.u64 _r201,_d8;rem.u32 _r202,_r201,_r200;
-cvt.u64.u32 _d458,_r202;_L50: sub.s64 _d108,_d52,_d458;min.u64 _d109,_d458,_d108;setp.lt.u64 _p94,_d109,_d460;@_p94 bra _L6;bra.uni _L13;_L225: ld.b64 _d416,[_d45+96];setp.eq.b64 _p361,_d416,0;
-@_p361 bra _L229;add.s64 _d417,_d45,104;mov.b32 _r595,1;atom.relaxed.gpu.global.add.u32 _r594,[_d417],_r595;add.s32 _r126,_r594,1;and.b32 _r127,_r126,15;shl.b32 _r597,_r595,_r127;
-add.s64 _d433,_d45,108;atom.acquire.gpu.global.or.b32 _r596,[_d433],_r597;and.b32 _r598,_r597,_r596;setp.ne.b32 _p362,_r598,0;@_p362 bra _L229;ld.b64 _d434,[_d45+96];mul.wide.u32 _d435,_r127,64;
+ld.relaxed.gpu.global.u64 _d475,[_d422];_L211: .pragma "nounroll";setp.gt.u64 _p330,_d475,4294967295;@_p330 bra _L210;or.b64 _d399,_d475,_d474;atom.release.gpu.global.cas.b64 _d42,[_d422],_d475,_d399;
+setp.eq.b64 _p331,_d42,_d475;mov.b64 _d475,_d42;@_p331 bra _L210;bra.uni _L211;_L210: @_p320 bra _L209;mov.b32 _r572,0;st.relaxed.gpu.global.u32 [_d400],_r572;_L209:
+ld.acquire.gpu.global.u64 _d476,[_d422];cvt.u32.u64 _r573,_d476;sub.s32 _r742,_r573,_r97;_L200: setp.lt.u64 _p332,_d476,4294967296;setp.lt.s32 _p333,_r742,0;mov.b32 _r744,26;
+and.pred _p334,_p332,_p333;@_p334 bra _L199;{ .reg .b32 tmp; mov.b64 {tmp,_r574},_d476; }setp.gt.u64 _p335,_d476,111669149695;selp.b32 _r125,24,_r574,_p335;mov.b32 _r743,7;setp.eq.b32 _p336,_r125,10;
+@_p336 bra _L212;setp.eq.b32 _p337,_r125,6;@_p337 bra _L212;setp.ne.b32 _p338,_r125,0;@_p338 bra _L213;mov.b32 _r743,26;bra.uni _L212;_L213: mov.b32 _r743,_r125;_L212: setp.eq.b32 _p339,_r743,26;
+selp.b32 _r744,0,_r743,_p339;_L199: setp.ne.b32 _p340,_r744,26;or.pred _p341,_p382,_p340;selp.b32 _r745,_r744,6,_p340;@_p341 bra _L214;mov.u64 _d401,%%globaltimer;sub.s64 _d43,_d401,_d392;
+min.u64 _d402,_d471,3000;setp.gt.u64 _p342,_d402,_d43;@_p342 bra _L215;shr.u64 _d403,_d401,17;cvt.u32.u64 _r575,_d403;or.b32 _r579,_r575,1;add.s64 _d404,_d39,32;
+ld.relaxed.gpu.global.u32 _r578,[_d404];sub.s32 _r576,_r578,_r579;setp.lt.u32 _p343,_r576,3;@_p343 bra _L215;setp.ne.b32 _p344,_r578,0;@_p344 bra _L216;bra.uni _L217;_L216:
+atom.relaxed.gpu.global.cas.b32 _r577,[_d404],_r578,_r579;setp.eq.b32 _p345,_r577,_r578;@_p345 bra _L217;bra.uni _L215;_L217: ld.b64 _d44,[_d39+24];setp.eq.b64 _p346,_d44,0;mov.pred _p383,0;
+@_p346 bra _L218;ld.relaxed.sys.global.u32 _r580,[_d44];setp.ne.b32 _p383,_r580,0;_L218: setp.eq.b32 _p347,_r578,0;xor.pred _p348,_p347,_p383;not.pred _p349,_p348;@_p349 bra _L219;
+selp.b32 _r581,0,_r579,_p383;st.relaxed.gpu.global.u32 [_d404],_r581;_L219: mov.b32 _r745,10;@_p383 bra _L214;_L215: setp.ge.u64 _p382,_d43,_d471;setp.lt.u64 _p350,_d43,32001;@_p350 bra _L198;
+shr.u64 _d405,_d43,7;min.u64 _d406,_d405,4000;cvt.u32.u64 _r582,_d406;nanosleep.u32 _r582;bra.uni _L198;_L214: mov.u64 _d407,%%globaltimer;sub.s64 _d410,_d407,_d392;setp.lt.u64 _p352,_d410,50000;
+@_p352 bra _L220;add.s64 _d409,_d429,520;atom.relaxed.gpu.global.add.u64 _d408,[_d409],_d410;_L220: setp.gt.u32 _p351,_r745,25;selp.b32 _r749,24,_r745,_p351;setp.eq.b32 _p353,_r749,0;mov.b32 _r750,0;
+@_p353 bra _L221;ld.b64 _d411,[_d429+184];setp.eq.b64 _p354,_d411,0;mov.b32 _r747,0;mov.b32 _r746,_r747;@_p354 bra _L222;ld.relaxed.sys.global.u32 _r746,[_d411];_L222: ld.b64 _d412,[_d429+192];
+ld.b64 _d413,[_d412+8];setp.eq.b64 _p355,_d413,0;@_p355 bra _L223;ld.relaxed.sys.global.u32 _r583,[_d413];shl.b32 _r584,_r583,4;and.b32 _r747,_r584,65520;_L223: ld.acquire.gpu.global.u64 _d414,[_d422];
+cvt.u32.u64 _r585,_d414;add.s32 _r586,_r746,_r585;shl.b32 _r587,_r586,17;or.b32 _r588,_r587,_r747;or.b32 _r748,_r588,65536;xor.b32 _r589,_r748,_r728;setp.gt.u32 _p356,_r589,65535;@_p356 bra _L224;
+setp.gt.u32 _p357,_r589,15;or.pred _p358,_p355,_p357;and.b32 _r590,_r728,15;selp.b32 _r591,1,0,_p358;add.s32 _r592,_r590,_r591;or.b32 _r748,_r592,_r748;_L224: shr.u32 _r593,_r748,3;
+and.b32 _r594,_r593,1;setp.ne.b32 _p359,_r594,0;setp.ne.b32 _p360,_r749,6;or.pred _p361,_p360,_p359;ld.b64 _d45,[_d429+192];@_p361 bra _L225;ld.b64 _d415,[_d45];shr.u64 _d471,_d415,3;
+mov.b32 _r728,_r748;bra.uni _L162;_L193: ld.relaxed.gpu.global.u64 _d473,[_d422];_L226: .pragma "nounroll";shr.u64 _d37,_d473,32;setp.ne.b64 _p275,_d37,0;@_p275 bra _L227;
+or.b64 _d347,_d473,25769803776;atom.release.gpu.global.cas.b64 _d38,[_d422],_d473,_d347;setp.eq.b64 _p279,_d38,_d473;mov.b32 _r741,6;mov.b64 _d473,_d38;@_p279 bra _L228;bra.uni _L226;_L227:
+cvt.u32.u64 _r435,_d37;setp.gt.u64 _p276,_d473,111669149695;selp.b32 _r103,24,_r435,_p276;mov.b32 _r741,7;setp.eq.b32 _p277,_r103,6;@_p277 bra _L228;setp.eq.b32 _p278,_r103,10;@_p278 bra _L228;
+mov.b32 _r741,_r103;_L228: mov.b64 _d349,4;atom.relaxed.gpu.global.or.b64 _d348,[_d429],_d349;bra.uni _L163;_L49: cvt.u32.u64 _r201,_d52;cvt.u32.u64 _r202,_d8;rem.u32 _r203,_r202,_r201;
+cvt.u64.u32 _d458,_r203;_L50: sub.s64 _d108,_d52,_d458;min.u64 _d109,_d458,_d108;setp.lt.u64 _p95,_d109,_d460;@_p95 bra _L6;bra.uni _L13;_L225: ld.b64 _d416,[_d45+96];setp.eq.b64 _p362,_d416,0;
+@_p362 bra _L229;add.s64 _d417,_d45,104;mov.b32 _r596,1;atom.relaxed.gpu.global.add.u32 _r595,[_d417],_r596;add.s32 _r126,_r595,1;and.b32 _r127,_r126,15;shl.b32 _r598,_r596,_r127;
+add.s64 _d433,_d45,108;atom.acquire.gpu.global.or.b32 _r597,[_d433],_r598;and.b32 _r599,_r598,_r597;setp.ne.b32 _p363,_r599,0;@_p363 bra _L229;ld.b64 _d434,[_d45+96];mul.wide.u32 _d435,_r127,64;
 add.s64 _d418,_d434,_d435;mov.b64 _d419,0;st.relaxed.sys.global.u64 [_d418],_d419;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d420,[_d429];shr.u64 _d426,_d420,32;
 ld.acquire.gpu.global.u64 _d421,[_d422];and.b64 _d424,_d421,4294967295;add.s64 _d423,_d418,40;st.relaxed.sys.global.u64 [_d423],_d424;add.s64 _d425,_d418,32;st.relaxed.sys.global.u64 [_d425],_d426;
-add.s64 _d427,_d418,24;st.relaxed.sys.global.u64 [_d427],_d419;add.s64 _d428,_d418,16;st.relaxed.sys.global.u64 [_d428],_d429;shl.b32 _r606,_r747,16;or.b32 _r607,_r606,774;mov.u32 _r599,%%ctaid.x;
-mov.u32 _r600,%%ctaid.y;mov.u32 _r601,%%ctaid.z;mov.u32 _r602,%%nctaid.y;mad.lo.s32 _r608,_r602,_r601,_r600;mov.u32 _r603,%%nctaid.x;mad.lo.s32 _r609,_r608,_r603,_r599;cvt.u64.u32 _d436,_r609;
-shl.b64 _d437,_d436,32;cvt.u64.u32 _d438,_r607;or.b64 _d431,_d437,_d438;add.s64 _d430,_d418,8;st.relaxed.sys.global.u64 [_d430],_d431;cvt.u64.u32 _d432,_r126;st.release.sys.global.u64 [_d418],_d432;
-not.b32 _r605,_r597;atom.release.gpu.global.and.b32 _r604,[_d433],_r605;_L229: ld.relaxed.gpu.global.u64 _d477,[_d422];_L230: .pragma "nounroll";shr.u64 _d46,_d477,32;setp.ne.b64 _p363,_d46,0;
-@_p363 bra _L231;cvt.u64.u32 _d440,_r747;shl.b64 _d441,_d440,32;or.b64 _d439,_d477,_d441;atom.release.gpu.global.cas.b64 _d47,[_d422],_d477,_d439;setp.eq.b64 _p367,_d47,_d477;mov.b64 _d477,_d47;
-@_p367 bra _L232;bra.uni _L230;_L231: cvt.u32.u64 _r610,_d46;setp.gt.u64 _p364,_d477,111669149695;selp.b32 _r128,24,_r610,_p364;mov.b32 _r747,7;setp.eq.b32 _p365,_r128,6;@_p365 bra _L232;
-setp.eq.b32 _p366,_r128,10;@_p366 bra _L232;mov.b32 _r747,_r128;_L232: mov.b64 _d443,4;atom.relaxed.gpu.global.or.b64 _d442,[_d429],_d443;mov.b32 _r748,_r747;_L221: setp.eq.b32 _p368,_r748,0;
-selp.b32 _r749,26,_r748,_p368;_L161: setp.ne.b32 _p369,_r749,26;@_p369 bra _L160;and.b32 _r419,_r96,4;and.b32 _r402,_r129,1;setp.eq.b64 _p255,_d319,0;add.s64 _d332,_d319,_d53;
-setp.eq.b32 _p256,_r419,0;setp.ne.b32 _p257,_r418,0;mov.b64 _d54,%15;setp.ne.b32 _p10,_r402,0;or.pred _p11,_p256,_p257;mov.u32 _r611,%%lanemask_lt; shr.u32 _r611,_r611,31;cvt.u64.u32 _d444,_r611;
-@_p11 bra _L233;bra.uni _L234;_L233: fence.acq_rel.sys;bra.uni _L235;_L234: fence.acq_rel.gpu;_L235: selp.b64 _d31,0,_d332,_p255;or.b64 _d48,_d54,_d444;@_p10 bra _L236;bra.uni _L237;_L236:
+add.s64 _d427,_d418,24;st.relaxed.sys.global.u64 [_d427],_d419;add.s64 _d428,_d418,16;st.relaxed.sys.global.u64 [_d428],_d429;shl.b32 _r607,_r749,16;or.b32 _r608,_r607,774;mov.u32 _r600,%%ctaid.x;
+mov.u32 _r601,%%ctaid.y;mov.u32 _r602,%%ctaid.z;mov.u32 _r603,%%nctaid.y;mad.lo.s32 _r609,_r603,_r602,_r601;mov.u32 _r604,%%nctaid.x;mad.lo.s32 _r610,_r609,_r604,_r600;cvt.u64.u32 _d436,_r610;
+shl.b64 _d437,_d436,32;cvt.u64.u32 _d438,_r608;or.b64 _d431,_d437,_d438;add.s64 _d430,_d418,8;st.relaxed.sys.global.u64 [_d430],_d431;cvt.u64.u32 _d432,_r126;st.release.sys.global.u64 [_d418],_d432;
+not.b32 _r606,_r598;atom.release.gpu.global.and.b32 _r605,[_d433],_r606;_L229: ld.relaxed.gpu.global.u64 _d477,[_d422];_L230: .pragma "nounroll";shr.u64 _d46,_d477,32;setp.ne.b64 _p364,_d46,0;
+@_p364 bra _L231;cvt.u64.u32 _d440,_r749;shl.b64 _d441,_d440,32;or.b64 _d439,_d477,_d441;atom.release.gpu.global.cas.b64 _d47,[_d422],_d477,_d439;setp.eq.b64 _p368,_d47,_d477;mov.b64 _d477,_d47;
+@_p368 bra _L232;bra.uni _L230;_L231: cvt.u32.u64 _r611,_d46;setp.gt.u64 _p365,_d477,111669149695;selp.b32 _r128,24,_r611,_p365;mov.b32 _r749,7;setp.eq.b32 _p366,_r128,6;@_p366 bra _L232;
+setp.eq.b32 _p367,_r128,10;@_p367 bra _L232;mov.b32 _r749,_r128;_L232: mov.b64 _d443,4;atom.relaxed.gpu.global.or.b64 _d442,[_d429],_d443;mov.b32 _r750,_r749;_L221: setp.eq.b32 _p369,_r750,0;
+selp.b32 _r751,26,_r750,_p369;_L161: setp.ne.b32 _p370,_r751,26;@_p370 bra _L160;and.b32 _r420,_r96,4;and.b32 _r403,_r129,1;setp.eq.b64 _p256,_d319,0;add.s64 _d332,_d319,_d53;
+setp.eq.b32 _p257,_r420,0;setp.ne.b32 _p258,_r419,0;mov.b64 _d54,%15;setp.ne.b32 _p10,_r403,0;or.pred _p11,_p257,_p258;mov.u32 _r612,%%lanemask_lt; shr.u32 _r612,_r612,31;cvt.u64.u32 _d444,_r612;
+@_p11 bra _L233;bra.uni _L234;_L233: fence.acq_rel.sys;bra.uni _L235;_L234: fence.acq_rel.gpu;_L235: selp.b64 _d31,0,_d332,_p256;or.b64 _d48,_d54,_d444;@_p10 bra _L236;bra.uni _L237;_L236:
 atom.relaxed.sys.global.add.u64 _d445,[_d31],_d48;bra.uni _L238;_L237: st.relaxed.sys.global.u64 [_d31],_d48;_L238: add.s64 _d446,_d429,512;mov.b64 _d447,0;st.relaxed.gpu.global.u64 [_d446],_d447;
-mov.b32 _r749,26;_L160: setp.eq.b32 _p370,_r749,26;selp.b32 _r614,0,_r749,_p370;mov.b32 _r613,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r613,0; setp.ne.u32 part,_r643,0;
-@part barrier.red.popc.u32 _r612,_r644,_r643,vote; @!part barrier.red.popc.u32 _r612,0,vote; }st.shared.u32 [_r642],_r614;_L159: mov.b32 _r616,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r616,0; setp.ne.u32 part,_r643,0;@part barrier.red.popc.u32 _r615,_r644,_r643,vote; @!part barrier.red.popc.u32 _r615,0,vote; }ld.shared.u32 _r617,[_r642];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r616,0; setp.ne.u32 part,_r643,0;@part barrier.red.popc.u32 _r618,_r644,_r643,vote; @!part barrier.red.popc.u32 _r618,0,vote; }setp.gt.u32 _p371,_r617,25;
-selp.b32 _r619,24,_r617,_p371;setp.eq.b32 _p372,_r619,0;selp.b32 _r654,26,_r619,_p372;_L6: setp.eq.b32 _p373,_r654,26;selp.b32 _r750,0,_r654,_p373;_L0: mov.b32 _v0,_r750;_end: mov.b32 %0,_v0;})ptx"
+mov.b32 _r751,26;_L160: setp.eq.b32 _p371,_r751,26;selp.b32 _r615,0,_r751,_p371;mov.b32 _r614,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r614,0; setp.ne.u32 part,_r645,0;
+@part barrier.red.popc.u32 _r613,_r646,_r645,vote; @!part barrier.red.popc.u32 _r613,0,vote; }st.shared.u32 [_r644],_r615;_L159: setp.eq.b32 _p372,_r643,0;selp.b32 _r617,1,0,_p372;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r617,0; setp.ne.u32 part,_r645,0;@part barrier.red.popc.u32 _r616,_r646,_r645,vote; @!part barrier.red.popc.u32 _r616,0,vote; }ld.shared.u32 _r618,[_r644];
+mov.b32 _r620,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r620,0; setp.ne.u32 part,_r645,0;@part barrier.red.popc.u32 _r619,_r646,_r645,vote; @!part barrier.red.popc.u32 _r619,0,vote; }
+setp.gt.u32 _p373,_r618,25;selp.b32 _r621,24,_r618,_p373;setp.eq.b32 _p374,_r621,0;selp.b32 _r656,26,_r621,_p374;_L6: setp.eq.b32 _p375,_r656,26;selp.b32 _r752,0,_r656,_p375;_L0: mov.b32 _v0,_r752;
+_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)dst_stride), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)src_stride), "l"((unsigned long long)bytes), "r"((unsigned)count), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");

@@ -416,16 +416,16 @@ _L164: shfl.sync.idx.b32 _r431,_r532,_r533,31,_r1;setp.gt.u32 _p278,_r431,25;sel
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_signal_block(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<271>;.reg .b16 _s<6>;.reg .b32 _r<519>;.reg .b64 _d<293>;mov.b32 _r84,%11;setp.gt.u32 _p10,_r84,1;setp.ne.b32 _p11,_r84,0;selp.b32 _r518,1,0,_p11;@_p10 bra _L0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<274>;.reg .b16 _s<6>;.reg .b32 _r<522>;.reg .b64 _d<293>;mov.b32 _r84,%11;setp.gt.u32 _p10,_r84,1;setp.ne.b32 _p11,_r84,0;selp.b32 _r521,1,0,_p11;@_p10 bra _L0;
 mov.b64 _d55,%1;mov.b64 _d1,%2;mov.b64 _d64,%4;mov.b64 _d2,%5;mov.b64 _d70,%8;mov.b64 _d3,%9;mov.u32 _r87,%16;setp.ne.b32 _p12,_r87,0;mov.u32 _r88,%%ntid.x;mov.u32 _r89,%%ntid.y;mov.u32 _r90,%%tid.z;
 mov.u32 _r91,%%tid.y;mad.lo.s32 _r94,_r90,_r89,_r91;mov.u32 _r92,%%tid.x;mad.lo.s32 _r1,_r94,_r88,_r92;mul.lo.s32 _r95,_r89,_r88;mov.u32 _r93,%%ntid.z;mul.lo.s32 _r2,_r95,_r93;@_p12 bra _L1;
 bra.uni _L2;_L1: and.b32 _r97,_r1,-128;sub.s32 _r98,_r2,_r97;min.u32 _r7,_r98,128;and.b32 _r99,_r7,31;setp.eq.b32 _p13,_r99,0;and.b32 _r100,_r7,224;add.s32 _r101,_r100,32;selp.b32 _r5,_r7,_r101,_p13;
-shr.u32 _r102,_r1,7;sub.s32 _r6,15,_r102;and.b32 _r441,_r1,127;mov.u32 _r96,%15;shl.b32 _r103,_r102,3;add.s32 _r4,_r103,_r96;bra.uni _L3;_L2: mov.b32 _r104,1;mov.b32 _r5,0;
+shr.u32 _r102,_r1,7;sub.s32 _r6,15,_r102;and.b32 _r444,_r1,127;mov.u32 _r96,%15;shl.b32 _r103,_r102,3;add.s32 _r4,_r103,_r96;bra.uni _L3;_L2: mov.b32 _r104,1;mov.b32 _r5,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r104,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r7,_r5,_r5,vote; @!part barrier.red.popc.u32 _r7,0,vote; }setp.eq.b32 _p14,_r7,_r2;
-mov.b32 _r441,_r1;@_p14 bra _L4;mov.b32 _r106,-1;{ .reg .pred vote; setp.ne.u32 vote,_r104,0; vote.sync.ballot.b32 _r105,vote,_r106; }mov.u32 _r107,%%lanemask_lt;and.b32 _r108,_r107,_r105;
-popc.b32 _r441,_r108;setp.eq.b32 _p15,_r2,0;@_p15 bra _L4;shr.u32 _r3,_r1,5;mov.b32 _r111,0;mov.b32 _r439,_r111;mov.b32 _r440,_r111;_L5: .pragma "nounroll";setp.eq.b32 _p16,_r3,_r440;
+mov.b32 _r444,_r1;@_p14 bra _L4;mov.b32 _r106,-1;{ .reg .pred vote; setp.ne.u32 vote,_r104,0; vote.sync.ballot.b32 _r105,vote,_r106; }mov.u32 _r107,%%lanemask_lt;and.b32 _r108,_r107,_r105;
+popc.b32 _r444,_r108;setp.eq.b32 _p15,_r2,0;@_p15 bra _L4;shr.u32 _r3,_r1,5;mov.b32 _r111,0;mov.b32 _r442,_r111;mov.b32 _r443,_r111;_L5: .pragma "nounroll";setp.eq.b32 _p16,_r3,_r443;
 selp.b32 _r110,1,0,_p16;{ .reg .pred vote,part; setp.ne.u32 vote,_r110,0; setp.ne.u32 part,_r111,0;@part barrier.red.popc.u32 _r109,_r111,_r111,vote; @!part barrier.red.popc.u32 _r109,0,vote; }
-setp.lt.u32 _p17,_r440,_r3;selp.b32 _r112,_r109,0,_p17;add.s32 _r441,_r112,_r441;add.s32 _r440,_r440,1;add.s32 _r439,_r439,32;setp.lt.u32 _p18,_r439,_r2;@_p18 bra _L5;_L4: mov.u32 _r4,%15;
+setp.lt.u32 _p17,_r443,_r3;selp.b32 _r112,_r109,0,_p17;add.s32 _r444,_r112,_r444;add.s32 _r443,_r443,1;add.s32 _r442,_r442,32;setp.lt.u32 _p18,_r442,_r2;@_p18 bra _L5;_L4: mov.u32 _r4,%15;
 mov.b32 _r6,_r5;_L3: mov.b32 _r114,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r114,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r113,_r6,_r5,vote; @!part barrier.red.popc.u32 _r113,0,vote; }
 and.b64 _d47,_d1,-72057594037927936;setp.eq.b64 _p19,_d47,3314649325744685056;setp.ne.b64 _p20,_d55,0;and.pred _p1,_p19,_p20;and.b64 _d48,_d2,-72057594037927936;
 setp.eq.b64 _p21,_d48,3242591731706757120;setp.ne.b64 _p22,_d64,0;and.pred _p2,_p21,_p22;and.pred _p23,_p1,_p2;and.b64 _d49,_d3,-72057594037927936;setp.eq.b64 _p24,_d49,3314649325744685056;
@@ -438,192 +438,194 @@ xor.b64 _d80,_d2,_d1;and.b64 _d8,_d80,281470681743360;cvt.u32.u64 _r125,_d1;shr.
 cvt.u32.u64 _r12,_d2;setp.eq.b32 _p37,_r11,_r12;setp.ge.u64 _p38,_d63,_d44;sub.s64 _d84,_d63,_d44;shr.u64 _d85,_d57,39;cvt.u32.u64 _r127,_d85;shl.b32 _r128,_r125,1;setp.eq.b32 _p40,_r127,_r128;
 setp.ge.u64 _p41,_d54,_d43;sub.s64 _d86,_d54,_d43;setp.le.u64 _p42,_d269,_d86;and.pred _p43,_p41,_p42;and.pred _p4,_p43,_p40;setp.le.u64 _p44,_d269,_d84;and.pred _p5,_p38,_p44;and.b64 _d9,_d77,7;
 setp.eq.b64 _p45,_d9,0;cvt.u32.u64 _r132,_d3;shr.u32 _r133,_r9,7;shl.b32 _r134,_r132,1;setp.eq.b32 _p47,_r133,_r134;setp.ge.u64 _p48,_d69,_d45;sub.s64 _d87,_d69,_d45;setp.gt.u64 _p49,_d87,7;
-and.pred _p50,_p48,_p49;and.pred _p6,_p50,_p47;and.pred _p7,_p6,_p45;setp.ne.b64 _p51,_d71,_d56;setp.eq.b64 _p267,_d71,_d56;and.b32 _r136,_r9,32;setp.eq.b32 _p52,_r136,0;or.pred _p53,_p267,_p52;
-or.pred _p266,_p51,_p52;add.s64 _d10,_d71,264;@_p53 bra _L7;ld.relaxed.gpu.global.u64 _d88,[_d10];and.b64 _d89,_d88,-2;setp.eq.b64 _p267,_d89,_d56;mov.pred _p266,0;_L7: setp.gt.u32 _p54,_r85,_r10;
+and.pred _p50,_p48,_p49;and.pred _p6,_p50,_p47;and.pred _p7,_p6,_p45;setp.ne.b64 _p51,_d71,_d56;setp.eq.b64 _p270,_d71,_d56;and.b32 _r136,_r9,32;setp.eq.b32 _p52,_r136,0;or.pred _p53,_p270,_p52;
+or.pred _p269,_p51,_p52;add.s64 _d10,_d71,264;@_p53 bra _L7;ld.relaxed.gpu.global.u64 _d88,[_d10];and.b64 _d89,_d88,-2;setp.eq.b64 _p270,_d89,_d56;mov.pred _p269,0;_L7: setp.gt.u32 _p54,_r85,_r10;
 setp.ne.b64 _p55,_d8,0;or.b64 _d90,_d5,_d269;or.b64 _d91,_d90,_d6;or.b64 _d92,_d91,_d7;and.b32 _r16,_r86,2;setp.eq.b32 _p56,_r16,0;and.b64 _d93,_d92,15;setp.eq.b64 _p57,_d93,0;or.pred _p58,_p56,_p57;
-setp.lt.u32 _p59,_r86,8;and.pred _p60,_p59,_p58;and.pred _p61,_p60,_p7;and.pred _p62,_p61,_p267;and.pred _p63,_p5,_p62;and.pred _p64,_p37,_p63;and.pred _p65,_p4,_p64;not.pred _p66,_p65;
+setp.lt.u32 _p59,_r86,8;and.pred _p60,_p59,_p58;and.pred _p61,_p60,_p7;and.pred _p62,_p61,_p270;and.pred _p63,_p5,_p62;and.pred _p64,_p37,_p63;and.pred _p65,_p4,_p64;not.pred _p66,_p65;
 or.pred _p67,_p55,_p66;or.pred _p68,_p54,_p67;or.pred _p69,_p36,_p68;and.b32 _r18,_r9,34;setp.ne.b32 _p70,_r18,2;or.pred _p71,_p70,_p69;selp.b32 _r138,1,0,_p71;
 { .reg .pred vote,part; setp.ne.u32 vote,_r138,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r137,_r6,_r5,vote; @!part barrier.red.popc.u32 _r137,0,vote; }setp.ne.b32 _p72,_r137,0;
 @_p72 bra _L8;bra.uni _L9;_L8: shr.u64 _d81,_d57,40;cvt.u32.u64 _r124,_d81;shr.u32 _r131,_r9,8;setp.eq.b32 _p39,_r124,_r125;selp.b32 _r129,3,1,_p40;selp.b32 _r130,26,3,_p5;
 setp.eq.b32 _p46,_r131,_r132;selp.b32 _r135,3,1,_p47;selp.b32 _r13,_r129,2,_p39;selp.b32 _r14,_r130,2,_p37;selp.b32 _r15,_r135,2,_p46;selp.b32 _r139,26,4,_p58;selp.b32 _r17,_r139,1,_p59;
 setp.eq.b64 _p73,_d71,_d56;setp.le.u32 _p74,_r85,_r10;setp.eq.b64 _p75,_d8,0;selp.b32 _r140,_r14,_r13,_p4;selp.b32 _r141,_r140,1,_p75;setp.eq.b32 _p76,_r141,26;selp.b32 _r142,26,4,_p45;
-selp.b32 _r143,_r142,_r15,_p6;selp.b32 _r144,_r143,5,_p74;selp.b32 _r19,_r144,_r141,_p76;or.pred _p77,_p73,_p266;selp.b32 _r516,26,1,_p73;@_p77 bra _L10;ld.relaxed.gpu.global.u64 _d94,[_d10];
-and.b64 _d95,_d94,-2;setp.eq.b64 _p78,_d95,_d56;selp.b32 _r516,26,1,_p78;_L10: setp.eq.b32 _p79,_r18,2;setp.ne.b64 _p80,_d59,0;setp.eq.b32 _p81,_r19,26;selp.b32 _r147,_r516,_r19,_p81;
-setp.eq.b32 _p82,_r147,26;selp.b32 _r83,_r17,_r147,_p82;setp.eq.b32 _p83,_r83,26;and.pred _p9,_p80,_p79;selp.b32 _r148,26,25,_p9;selp.b32 _r517,_r148,_r83,_p83;setp.ne.b32 _p84,_r517,26;
+selp.b32 _r143,_r142,_r15,_p6;selp.b32 _r144,_r143,5,_p74;selp.b32 _r19,_r144,_r141,_p76;or.pred _p77,_p73,_p269;selp.b32 _r519,26,1,_p73;@_p77 bra _L10;ld.relaxed.gpu.global.u64 _d94,[_d10];
+and.b64 _d95,_d94,-2;setp.eq.b64 _p78,_d95,_d56;selp.b32 _r519,26,1,_p78;_L10: setp.eq.b32 _p79,_r18,2;setp.ne.b64 _p80,_d59,0;setp.eq.b32 _p81,_r19,26;selp.b32 _r147,_r519,_r19,_p81;
+setp.eq.b32 _p82,_r147,26;selp.b32 _r83,_r17,_r147,_p82;setp.eq.b32 _p83,_r83,26;and.pred _p9,_p80,_p79;selp.b32 _r148,26,25,_p9;selp.b32 _r520,_r148,_r83,_p83;setp.ne.b32 _p84,_r520,26;
 selp.b32 _r146,1,0,_p84;{ .reg .pred vote,part; setp.ne.u32 vote,_r146,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r145,_r6,_r5,vote; @!part barrier.red.popc.u32 _r145,0,vote; }
-setp.eq.b32 _p85,_r145,0;@_p85 bra _L11;setp.ne.b32 _p86,_r441,0;@_p86 bra _L12;selp.b32 _r149,2,25,_p9;selp.b32 _r150,_r149,_r83,_p83;st.shared.u32 [_r4],_r150;_L12: mov.b32 _r152,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r152,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r151,_r6,_r5,vote; @!part barrier.red.popc.u32 _r151,0,vote; }ld.shared.u32 _r153,[_r4];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r152,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r154,_r6,_r5,vote; @!part barrier.red.popc.u32 _r154,0,vote; }setp.gt.u32 _p87,_r153,25;
-selp.b32 _r517,24,_r153,_p87;_L11: setp.eq.b32 _p88,_r517,26;selp.b32 _r518,0,_r517,_p88;bra.uni _L0;_L6: shr.u64 _d50,_d3,59;setp.ne.b64 _p28,_d50,0;setp.ne.b64 _p29,_d50,5;shr.u64 _d51,_d2,59;
-setp.ne.b64 _p30,_d51,0;setp.ne.b64 _p31,_d51,5;shr.u64 _d52,_d1,59;setp.ne.b64 _p32,_d52,0;setp.ne.b64 _p33,_d52,5;selp.b32 _r115,11,1,_p32;selp.b32 _r116,_r115,1,_p33;selp.b32 _r117,11,1,_p30;
-selp.b32 _r118,_r117,1,_p31;selp.b32 _r119,11,1,_p28;selp.b32 _r120,_r119,1,_p29;selp.b32 _r121,26,_r120,_p3;selp.b32 _r122,_r121,_r118,_p2;selp.b32 _r123,_r122,_r116,_p1;setp.eq.b32 _p34,_r123,26;
-selp.b32 _r518,0,_r123,_p34;_L0: setp.eq.b32 _p265,_r518,26;selp.b32 _r433,0,_r518,_p265;mov.b32 _v0,_r433;bra _end;_L9: { .reg .b32 tmp; mov.b64 {tmp,_r8},_d57; }and.b32 _r155,_r8,16;
-setp.eq.b32 _p89,_r155,0;mov.b32 _r518,26;mov.pred _p268,-1;@_p89 bra _L13;add.s64 _d96,_d60,_d43;sub.s64 _d97,_d96,_d7;setp.eq.b64 _p90,_d96,_d7;abs.s64 _d98,_d97;setp.ge.u64 _p91,_d98,_d269;
-or.pred _p268,_p90,_p91;selp.b32 _r518,26,1,_p268;_L13: not.pred _p92,_p268;@_p92 bra _L0;mul.wide.u32 _d99,_r85,640;add.s64 _d11,_d56,_d99;setp.ne.b32 _p93,_r441,0;mov.b32 _r442,0;@_p93 bra _L14;
-add.s64 _d100,_d11,260;ld.relaxed.gpu.global.u32 _r156,[_d100];ld.relaxed.gpu.global.u64 _d101,[_d11];add.s64 _d103,_d11,384;ld.acquire.gpu.global.u64 _d102,[_d103];setp.lt.u64 _p94,_d102,4294967296;
-{ .reg .b32 tmp; mov.b64 {tmp,_r157},_d101; }cvt.u32.u64 _r158,_d102;sub.s32 _r159,_r158,_r157;setp.gt.s32 _p95,_r159,-1;and.pred _p96,_p94,_p95;setp.eq.b32 _p97,_r156,0;and.b32 _r160,_r9,4;
-setp.eq.b32 _p98,_r160,0;or.pred _p99,_p98,_p97;and.pred _p100,_p99,_p96;selp.b32 _r442,1,0,_p100;_L14: { .reg .pred vote,part; setp.ne.u32 vote,_r442,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r161,_r6,_r5,vote; @!part barrier.red.popc.u32 _r161,0,vote; }setp.ne.b32 _p101,_r161,0;@_p101 bra _L15;bra.uni _L16;_L15: and.b32 _r20,_r86,4;setp.ne.b32 _p109,_r20,0;
-@_p109 bra _L17;setp.ne.b32 _p110,_r16,0;shl.b32 _r434,_r7,5;mul.lo.s32 _r437,_r7,48;@_p110 bra _L18;shl.b32 _r23,_r441,2;shl.b32 _r24,_r7,2;shl.b32 _r25,_r441,3;shl.b32 _r26,_r7,3;
-shl.b32 _r178,_r441,4;cvt.u64.u32 _d12,_r178;shl.b32 _r179,_r7,4;cvt.u64.u32 _d13,_r179;mul.wide.u32 _d14,_r179,2;neg.s32 _r27,_r179;mul.wide.u32 _d15,_r179,4;mul.wide.u32 _d16,_r179,3;
-shl.b32 _r28,_r7,6;mul.lo.s32 _r29,_r7,-48;neg.s32 _r30,_r434;_L19: .pragma "nounroll";min.u64 _d17,_d269,1073741824;sub.s64 _d115,_d7,_d6;cvt.u32.u64 _r180,_d115;and.b32 _r31,_r180,15;
-cvt.u32.u64 _r32,_d17;cvt.u32.u64 _r181,_d6;neg.s32 _r182,_r181;and.b32 _r33,_r182,15;setp.lt.u32 _p116,_r33,_r31;selp.b32 _r34,16,0,_p116;or.b32 _r183,_r34,_r33;min.u32 _r35,_r183,_r32;
-sub.s32 _r184,_r32,_r35;neg.s32 _r185,_r180;and.b32 _r186,_r185,15;max.u32 _r187,_r184,_r186;sub.s32 _r188,_r187,_r186;and.b32 _r37,_r188,-16;or.b64 _d117,_d17,_d7;or.b64 _d118,_d117,_d6;
-cvt.u32.u64 _r38,_d118;and.b32 _r189,_r38,7;setp.eq.b32 _p117,_r189,0;sub.s32 _r438,_r32,_r37;@_p117 bra _L20;and.b32 _r190,_r38,3;setp.eq.b32 _p118,_r190,0;@_p118 bra _L21;
-setp.ge.u32 _p119,_r441,_r438;mov.b32 _r445,_r441;@_p119 bra _L22;_L23: .pragma "nounroll";setp.lt.u32 _p120,_r445,_r35;selp.b32 _r192,0,_r37,_p120;add.s32 _r193,_r192,_r445;cvt.u64.u32 _d121,_r193;
-add.s64 _d120,_d6,_d121;add.s64 _d119,_d7,_d121;ld.global.u8 _r191,[_d119];st.global.u8 [_d120],_r191;add.s32 _r445,_r445,_r7;setp.lt.u32 _p121,_r445,_r438;@_p121 bra _L23;bra.uni _L22;_L20:
-setp.ge.u32 _p125,_r25,_r438;@_p125 bra _L22;mov.b32 _r444,_r25;_L24: .pragma "nounroll";setp.lt.u32 _p126,_r444,_r35;selp.b32 _r197,0,_r37,_p126;add.s32 _r198,_r197,_r444;cvt.u64.u32 _d128,_r198;
-add.s64 _d127,_d6,_d128;add.s64 _d126,_d7,_d128;ld.global.u64 _d125,[_d126];st.global.u64 [_d127],_d125;add.s32 _r444,_r444,_r26;setp.lt.u32 _p127,_r444,_r438;@_p127 bra _L24;bra.uni _L22;_L21:
-setp.ge.u32 _p122,_r23,_r438;@_p122 bra _L22;mov.b32 _r446,_r23;_L25: .pragma "nounroll";setp.lt.u32 _p123,_r446,_r35;selp.b32 _r195,0,_r37,_p123;add.s32 _r196,_r195,_r446;cvt.u64.u32 _d124,_r196;
-add.s64 _d123,_d6,_d124;add.s64 _d122,_d7,_d124;ld.global.u32 _r194,[_d122];st.global.u32 [_d123],_r194;add.s32 _r446,_r446,_r24;setp.lt.u32 _p124,_r446,_r438;@_p124 bra _L25;_L22:
-shr.u32 _r36,_r188,4;setp.ne.b32 _p128,_r31,0;sub.s32 _r435,_r36,_r441;cvt.u32.u64 _r436,_d13;@_p128 bra _L26;bra.uni _L27;_L26: shl.b32 _r460,_r435,4;setp.gt.s32 _p129,_r460,0;@_p129 bra _L28;
-bra.uni _L29;_L28: cvt.u64.u32 _d116,_r35;add.s64 _d18,_d7,_d116;cvt.u32.u64 _r39,_d18;add.s32 _r199,_r34,_r33;cvt.u64.u32 _d129,_r199;min.u64 _d130,_d269,_d129;add.s64 _d281,_d6,_d130;
-add.s64 _d280,_d281,_d13;add.s64 _d131,_d7,_d130;and.b64 _d279,_d131,-16;add.s64 _d278,_d13,_d279;bra.uni _L30;_L31: add.s64 _d136,_d12,_d280;shf.r.wrap.b32 _r213,_r469,_r468,_r210;
-shf.r.wrap.b32 _r214,_r468,_r467,_r210;shf.r.wrap.b32 _r215,_r467,_r466,_r210;shf.r.wrap.b32 _r216,_r466,_r465,_r210;st.global.v4.u32 [_d136],{_r213,_r214,_r215,_r216};_L32: add.s64 _d281,_d281,_d14;
-add.s64 _d280,_d280,_d14;add.s64 _d279,_d279,_d14;add.s64 _d278,_d278,_d14;sub.s32 _r460,_r460,_r434;setp.gt.s32 _p134,_r460,0;@_p134 bra _L30;bra.uni _L29;_L30: .pragma "nounroll";
-add.s64 _d132,_d12,_d279;ld.global.v4.u32 {_r479,_r474,_r200,_r201},[_d132];add.s64 _d133,_d132,16;ld.global.v4.u32 {_r202,_r203,_r204,_r205},[_d133];setp.gt.s32 _p130,_r460,_r436;mov.b32 _r41,0;
-mov.b32 _r42,_r41;mov.b32 _r43,_r41;mov.b32 _r44,_r41;mov.b32 _r45,_r41;mov.b32 _r46,_r41;mov.b32 _r47,_r41;mov.b32 _r469,_r41;@_p130 bra _L33;bra.uni _L34;_L33: add.s64 _d134,_d12,_d278;
-ld.global.v4.u32 {_r469,_r47,_r46,_r45},[_d134];add.s64 _d135,_d134,16;ld.global.v4.u32 {_r44,_r43,_r42,_r41},[_d135];_L34: and.b32 _r48,_r39,8;setp.eq.b32 _p131,_r48,0;mov.b32 _r470,_r203;
-mov.b32 _r471,_r202;mov.b32 _r472,_r201;mov.b32 _r473,_r200;@_p131 bra _L35;mov.b32 _r470,_r205;mov.b32 _r471,_r204;mov.b32 _r472,_r203;mov.b32 _r473,_r202;mov.b32 _r474,_r201;mov.b32 _r479,_r200;
-_L35: and.b32 _r40,_r39,4;setp.eq.b32 _p132,_r40,0;mov.b32 _r475,_r471;mov.b32 _r476,_r472;mov.b32 _r477,_r473;mov.b32 _r478,_r474;@_p132 bra _L36;mov.b32 _r475,_r470;mov.b32 _r476,_r471;
-mov.b32 _r477,_r472;mov.b32 _r478,_r473;mov.b32 _r479,_r474;_L36: add.s64 _d20,_d12,_d281;shl.b32 _r211,_r39,3;and.b32 _r210,_r211,24;shf.r.wrap.b32 _r206,_r479,_r478,_r210;
-shf.r.wrap.b32 _r207,_r478,_r477,_r210;shf.r.wrap.b32 _r208,_r477,_r476,_r210;shf.r.wrap.b32 _r209,_r476,_r475,_r210;st.global.v4.u32 [_d20],{_r206,_r207,_r208,_r209};add.s32 _r212,_r27,_r460;
-setp.gt.s32 _p133,_r212,0;@_p133 bra _L37;bra.uni _L32;_L37: mov.b32 _r461,_r43;mov.b32 _r462,_r44;mov.b32 _r463,_r45;mov.b32 _r464,_r46;@_p131 bra _L38;mov.b32 _r461,_r41;mov.b32 _r462,_r42;
-mov.b32 _r463,_r43;mov.b32 _r464,_r44;mov.b32 _r47,_r45;mov.b32 _r469,_r46;_L38: mov.b32 _r465,_r462;mov.b32 _r466,_r463;mov.b32 _r467,_r464;mov.b32 _r468,_r47;@_p132 bra _L31;mov.b32 _r465,_r461;
-mov.b32 _r466,_r462;mov.b32 _r467,_r463;mov.b32 _r468,_r464;mov.b32 _r469,_r47;bra.uni _L31;_L27: shl.b32 _r447,_r435,4;setp.lt.s32 _p135,_r447,1;@_p135 bra _L29;add.s32 _r217,_r34,_r33;
-cvt.u64.u32 _d137,_r217;min.u64 _d138,_d269,_d137;add.s64 _d277,_d6,_d138;add.s64 _d276,_d277,_d16;add.s64 _d275,_d277,_d14;add.s64 _d274,_d277,_d13;add.s64 _d273,_d7,_d138;add.s64 _d272,_d273,_d16;
+setp.eq.b32 _p85,_r145,0;@_p85 bra _L11;setp.ne.b32 _p86,_r444,0;@_p86 bra _L12;selp.b32 _r149,2,25,_p9;selp.b32 _r150,_r149,_r83,_p83;st.shared.u32 [_r4],_r150;_L12: setp.eq.b32 _p87,_r444,0;
+selp.b32 _r152,1,0,_p87;{ .reg .pred vote,part; setp.ne.u32 vote,_r152,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r151,_r6,_r5,vote; @!part barrier.red.popc.u32 _r151,0,vote; }
+ld.shared.u32 _r153,[_r4];mov.b32 _r155,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r155,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r154,_r6,_r5,vote; @!part barrier.red.popc.u32 _r154,0,vote; }setp.gt.u32 _p88,_r153,25;selp.b32 _r520,24,_r153,_p88;_L11: setp.eq.b32 _p89,_r520,26;
+selp.b32 _r521,0,_r520,_p89;bra.uni _L0;_L6: shr.u64 _d50,_d3,59;setp.ne.b64 _p28,_d50,0;setp.ne.b64 _p29,_d50,5;shr.u64 _d51,_d2,59;setp.ne.b64 _p30,_d51,0;setp.ne.b64 _p31,_d51,5;
+shr.u64 _d52,_d1,59;setp.ne.b64 _p32,_d52,0;setp.ne.b64 _p33,_d52,5;selp.b32 _r115,11,1,_p32;selp.b32 _r116,_r115,1,_p33;selp.b32 _r117,11,1,_p30;selp.b32 _r118,_r117,1,_p31;selp.b32 _r119,11,1,_p28;
+selp.b32 _r120,_r119,1,_p29;selp.b32 _r121,26,_r120,_p3;selp.b32 _r122,_r121,_r118,_p2;selp.b32 _r123,_r122,_r116,_p1;setp.eq.b32 _p34,_r123,26;selp.b32 _r521,0,_r123,_p34;_L0:
+setp.eq.b32 _p268,_r521,26;selp.b32 _r436,0,_r521,_p268;mov.b32 _v0,_r436;bra _end;_L9: { .reg .b32 tmp; mov.b64 {tmp,_r8},_d57; }and.b32 _r156,_r8,16;setp.eq.b32 _p90,_r156,0;mov.b32 _r521,26;
+mov.pred _p271,-1;@_p90 bra _L13;add.s64 _d96,_d60,_d43;sub.s64 _d97,_d96,_d7;setp.eq.b64 _p91,_d96,_d7;abs.s64 _d98,_d97;setp.ge.u64 _p92,_d98,_d269;or.pred _p271,_p91,_p92;selp.b32 _r521,26,1,_p271;
+_L13: not.pred _p93,_p271;@_p93 bra _L0;mul.wide.u32 _d99,_r85,640;add.s64 _d11,_d56,_d99;setp.ne.b32 _p94,_r444,0;mov.b32 _r445,0;@_p94 bra _L14;add.s64 _d100,_d11,260;
+ld.relaxed.gpu.global.u32 _r157,[_d100];ld.relaxed.gpu.global.u64 _d101,[_d11];add.s64 _d103,_d11,384;ld.acquire.gpu.global.u64 _d102,[_d103];setp.lt.u64 _p95,_d102,4294967296;
+{ .reg .b32 tmp; mov.b64 {tmp,_r158},_d101; }cvt.u32.u64 _r159,_d102;sub.s32 _r160,_r159,_r158;setp.gt.s32 _p96,_r160,-1;and.pred _p97,_p95,_p96;setp.eq.b32 _p98,_r157,0;and.b32 _r161,_r9,4;
+setp.eq.b32 _p99,_r161,0;or.pred _p100,_p99,_p98;and.pred _p101,_p100,_p97;selp.b32 _r445,1,0,_p101;_L14: { .reg .pred vote,part; setp.ne.u32 vote,_r445,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r162,_r6,_r5,vote; @!part barrier.red.popc.u32 _r162,0,vote; }setp.ne.b32 _p102,_r162,0;@_p102 bra _L15;bra.uni _L16;_L15: and.b32 _r20,_r86,4;setp.ne.b32 _p111,_r20,0;
+@_p111 bra _L17;setp.ne.b32 _p112,_r16,0;shl.b32 _r437,_r7,5;mul.lo.s32 _r440,_r7,48;@_p112 bra _L18;shl.b32 _r23,_r444,2;shl.b32 _r24,_r7,2;shl.b32 _r25,_r444,3;shl.b32 _r26,_r7,3;
+shl.b32 _r180,_r444,4;cvt.u64.u32 _d12,_r180;shl.b32 _r181,_r7,4;cvt.u64.u32 _d13,_r181;mul.wide.u32 _d14,_r181,2;neg.s32 _r27,_r181;mul.wide.u32 _d15,_r181,4;mul.wide.u32 _d16,_r181,3;
+shl.b32 _r28,_r7,6;mul.lo.s32 _r29,_r7,-48;neg.s32 _r30,_r437;_L19: .pragma "nounroll";min.u64 _d17,_d269,1073741824;sub.s64 _d115,_d7,_d6;cvt.u32.u64 _r182,_d115;and.b32 _r31,_r182,15;
+cvt.u32.u64 _r32,_d17;cvt.u32.u64 _r183,_d6;neg.s32 _r184,_r183;and.b32 _r33,_r184,15;setp.lt.u32 _p118,_r33,_r31;selp.b32 _r34,16,0,_p118;or.b32 _r185,_r34,_r33;min.u32 _r35,_r185,_r32;
+sub.s32 _r186,_r32,_r35;neg.s32 _r187,_r182;and.b32 _r188,_r187,15;max.u32 _r189,_r186,_r188;sub.s32 _r190,_r189,_r188;and.b32 _r37,_r190,-16;or.b64 _d117,_d17,_d7;or.b64 _d118,_d117,_d6;
+cvt.u32.u64 _r38,_d118;and.b32 _r191,_r38,7;setp.eq.b32 _p119,_r191,0;sub.s32 _r441,_r32,_r37;@_p119 bra _L20;and.b32 _r192,_r38,3;setp.eq.b32 _p120,_r192,0;@_p120 bra _L21;
+setp.ge.u32 _p121,_r444,_r441;mov.b32 _r448,_r444;@_p121 bra _L22;_L23: .pragma "nounroll";setp.lt.u32 _p122,_r448,_r35;selp.b32 _r194,0,_r37,_p122;add.s32 _r195,_r194,_r448;cvt.u64.u32 _d121,_r195;
+add.s64 _d120,_d6,_d121;add.s64 _d119,_d7,_d121;ld.global.u8 _r193,[_d119];st.global.u8 [_d120],_r193;add.s32 _r448,_r448,_r7;setp.lt.u32 _p123,_r448,_r441;@_p123 bra _L23;bra.uni _L22;_L20:
+setp.ge.u32 _p127,_r25,_r441;@_p127 bra _L22;mov.b32 _r447,_r25;_L24: .pragma "nounroll";setp.lt.u32 _p128,_r447,_r35;selp.b32 _r199,0,_r37,_p128;add.s32 _r200,_r199,_r447;cvt.u64.u32 _d128,_r200;
+add.s64 _d127,_d6,_d128;add.s64 _d126,_d7,_d128;ld.global.u64 _d125,[_d126];st.global.u64 [_d127],_d125;add.s32 _r447,_r447,_r26;setp.lt.u32 _p129,_r447,_r441;@_p129 bra _L24;bra.uni _L22;_L21:
+setp.ge.u32 _p124,_r23,_r441;@_p124 bra _L22;mov.b32 _r449,_r23;_L25: .pragma "nounroll";setp.lt.u32 _p125,_r449,_r35;selp.b32 _r197,0,_r37,_p125;add.s32 _r198,_r197,_r449;cvt.u64.u32 _d124,_r198;
+add.s64 _d123,_d6,_d124;add.s64 _d122,_d7,_d124;ld.global.u32 _r196,[_d122];st.global.u32 [_d123],_r196;add.s32 _r449,_r449,_r24;setp.lt.u32 _p126,_r449,_r441;@_p126 bra _L25;_L22:
+shr.u32 _r36,_r190,4;setp.ne.b32 _p130,_r31,0;sub.s32 _r438,_r36,_r444;cvt.u32.u64 _r439,_d13;@_p130 bra _L26;bra.uni _L27;_L26: shl.b32 _r463,_r438,4;setp.gt.s32 _p131,_r463,0;@_p131 bra _L28;
+bra.uni _L29;_L28: cvt.u64.u32 _d116,_r35;add.s64 _d18,_d7,_d116;cvt.u32.u64 _r39,_d18;add.s32 _r201,_r34,_r33;cvt.u64.u32 _d129,_r201;min.u64 _d130,_d269,_d129;add.s64 _d281,_d6,_d130;
+add.s64 _d280,_d281,_d13;add.s64 _d131,_d7,_d130;and.b64 _d279,_d131,-16;add.s64 _d278,_d13,_d279;bra.uni _L30;_L31: add.s64 _d136,_d12,_d280;shf.r.wrap.b32 _r215,_r472,_r471,_r212;
+shf.r.wrap.b32 _r216,_r471,_r470,_r212;shf.r.wrap.b32 _r217,_r470,_r469,_r212;shf.r.wrap.b32 _r218,_r469,_r468,_r212;st.global.v4.u32 [_d136],{_r215,_r216,_r217,_r218};_L32: add.s64 _d281,_d281,_d14;
+add.s64 _d280,_d280,_d14;add.s64 _d279,_d279,_d14;add.s64 _d278,_d278,_d14;sub.s32 _r463,_r463,_r437;setp.gt.s32 _p136,_r463,0;@_p136 bra _L30;bra.uni _L29;_L30: .pragma "nounroll";
+add.s64 _d132,_d12,_d279;ld.global.v4.u32 {_r482,_r477,_r202,_r203},[_d132];add.s64 _d133,_d132,16;ld.global.v4.u32 {_r204,_r205,_r206,_r207},[_d133];setp.gt.s32 _p132,_r463,_r439;mov.b32 _r41,0;
+mov.b32 _r42,_r41;mov.b32 _r43,_r41;mov.b32 _r44,_r41;mov.b32 _r45,_r41;mov.b32 _r46,_r41;mov.b32 _r47,_r41;mov.b32 _r472,_r41;@_p132 bra _L33;bra.uni _L34;_L33: add.s64 _d134,_d12,_d278;
+ld.global.v4.u32 {_r472,_r47,_r46,_r45},[_d134];add.s64 _d135,_d134,16;ld.global.v4.u32 {_r44,_r43,_r42,_r41},[_d135];_L34: and.b32 _r48,_r39,8;setp.eq.b32 _p133,_r48,0;mov.b32 _r473,_r205;
+mov.b32 _r474,_r204;mov.b32 _r475,_r203;mov.b32 _r476,_r202;@_p133 bra _L35;mov.b32 _r473,_r207;mov.b32 _r474,_r206;mov.b32 _r475,_r205;mov.b32 _r476,_r204;mov.b32 _r477,_r203;mov.b32 _r482,_r202;
+_L35: and.b32 _r40,_r39,4;setp.eq.b32 _p134,_r40,0;mov.b32 _r478,_r474;mov.b32 _r479,_r475;mov.b32 _r480,_r476;mov.b32 _r481,_r477;@_p134 bra _L36;mov.b32 _r478,_r473;mov.b32 _r479,_r474;
+mov.b32 _r480,_r475;mov.b32 _r481,_r476;mov.b32 _r482,_r477;_L36: add.s64 _d20,_d12,_d281;shl.b32 _r213,_r39,3;and.b32 _r212,_r213,24;shf.r.wrap.b32 _r208,_r482,_r481,_r212;
+shf.r.wrap.b32 _r209,_r481,_r480,_r212;shf.r.wrap.b32 _r210,_r480,_r479,_r212;shf.r.wrap.b32 _r211,_r479,_r478,_r212;st.global.v4.u32 [_d20],{_r208,_r209,_r210,_r211};add.s32 _r214,_r27,_r463;
+setp.gt.s32 _p135,_r214,0;@_p135 bra _L37;bra.uni _L32;_L37: mov.b32 _r464,_r43;mov.b32 _r465,_r44;mov.b32 _r466,_r45;mov.b32 _r467,_r46;@_p133 bra _L38;mov.b32 _r464,_r41;mov.b32 _r465,_r42;
+mov.b32 _r466,_r43;mov.b32 _r467,_r44;mov.b32 _r47,_r45;mov.b32 _r472,_r46;_L38: mov.b32 _r468,_r465;mov.b32 _r469,_r466;mov.b32 _r470,_r467;mov.b32 _r471,_r47;@_p134 bra _L31;mov.b32 _r468,_r464;
+mov.b32 _r469,_r465;mov.b32 _r470,_r466;mov.b32 _r471,_r467;mov.b32 _r472,_r47;bra.uni _L31;_L27: shl.b32 _r450,_r438,4;setp.lt.s32 _p137,_r450,1;@_p137 bra _L29;add.s32 _r219,_r34,_r33;
+cvt.u64.u32 _d137,_r219;min.u64 _d138,_d269,_d137;add.s64 _d277,_d6,_d138;add.s64 _d276,_d277,_d16;add.s64 _d275,_d277,_d14;add.s64 _d274,_d277,_d13;add.s64 _d273,_d7,_d138;add.s64 _d272,_d273,_d16;
 add.s64 _d271,_d273,_d14;add.s64 _d270,_d273,_d13;bra.uni _L39;_L40: add.s64 _d277,_d277,_d15;add.s64 _d276,_d276,_d15;add.s64 _d275,_d275,_d15;add.s64 _d274,_d274,_d15;add.s64 _d273,_d273,_d15;
-add.s64 _d272,_d272,_d15;add.s64 _d271,_d271,_d15;add.s64 _d270,_d270,_d15;sub.s32 _r447,_r447,_r28;setp.gt.s32 _p142,_r447,0;@_p142 bra _L39;bra.uni _L29;_L39: .pragma "nounroll";
-add.s64 _d139,_d12,_d273;ld.global.v4.u32 {_r218,_r219,_r220,_r221},[_d139];setp.gt.s32 _p136,_r447,_r436;mov.b32 _r452,0;mov.b32 _r448,_r452;mov.b32 _r449,_r452;mov.b32 _r450,_r452;
-mov.b32 _r451,_r452;@_p136 bra _L41;bra.uni _L42;_L41: add.s64 _d140,_d12,_d270;ld.global.v4.u32 {_r448,_r449,_r450,_r451},[_d140];_L42: setp.le.s32 _p137,_r447,_r434;mov.b32 _r453,_r452;
-mov.b32 _r454,_r452;mov.b32 _r455,_r452;@_p137 bra _L43;add.s64 _d141,_d12,_d271;ld.global.v4.u32 {_r452,_r453,_r454,_r455},[_d141];_L43: setp.le.s32 _p138,_r447,_r437;mov.b32 _r456,0;
-mov.b32 _r457,_r456;mov.b32 _r458,_r456;mov.b32 _r459,_r456;@_p138 bra _L44;add.s64 _d142,_d12,_d272;ld.global.v4.u32 {_r456,_r457,_r458,_r459},[_d142];_L44: add.s64 _d19,_d12,_d277;
-st.global.v4.u32 [_d19],{_r218,_r219,_r220,_r221};add.s32 _r222,_r27,_r447;setp.gt.s32 _p139,_r222,0;@_p139 bra _L45;bra.uni _L46;_L45: add.s64 _d143,_d12,_d274;
-st.global.v4.u32 [_d143],{_r448,_r449,_r450,_r451};_L46: add.s32 _r223,_r30,_r447;setp.lt.s32 _p140,_r223,1;@_p140 bra _L47;add.s64 _d144,_d12,_d275;st.global.v4.u32 [_d144],{_r452,_r453,_r454,_r455};
-_L47: add.s32 _r224,_r29,_r447;setp.lt.s32 _p141,_r224,1;@_p141 bra _L40;add.s64 _d145,_d12,_d276;st.global.v4.u32 [_d145],{_r456,_r457,_r458,_r459};bra.uni _L40;_L29: sub.s64 _d269,_d269,_d17;
-setp.eq.b64 _p143,_d269,0;@_p143 bra _L17;add.s64 _d6,_d6,_d17;add.s64 _d7,_d7,_d17;bra.uni _L19;_L16: @_p93 bra _L48;bra.uni _L49;_L48: mov.b32 _r163,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r163,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r162,_r6,_r5,vote; @!part barrier.red.popc.u32 _r162,0,vote; }bra.uni _L50;_L18:
-shl.b32 _r173,_r441,4;cvt.u64.u32 _d22,_r173;sub.s64 _d284,_d269,_d22;setp.lt.s64 _p111,_d284,1;@_p111 bra _L17;shl.b32 _r172,_r7,4;cvt.u64.u32 _d21,_r172;add.s64 _d283,_d7,_d22;
+add.s64 _d272,_d272,_d15;add.s64 _d271,_d271,_d15;add.s64 _d270,_d270,_d15;sub.s32 _r450,_r450,_r28;setp.gt.s32 _p144,_r450,0;@_p144 bra _L39;bra.uni _L29;_L39: .pragma "nounroll";
+add.s64 _d139,_d12,_d273;ld.global.v4.u32 {_r220,_r221,_r222,_r223},[_d139];setp.gt.s32 _p138,_r450,_r439;mov.b32 _r455,0;mov.b32 _r451,_r455;mov.b32 _r452,_r455;mov.b32 _r453,_r455;
+mov.b32 _r454,_r455;@_p138 bra _L41;bra.uni _L42;_L41: add.s64 _d140,_d12,_d270;ld.global.v4.u32 {_r451,_r452,_r453,_r454},[_d140];_L42: setp.le.s32 _p139,_r450,_r437;mov.b32 _r456,_r455;
+mov.b32 _r457,_r455;mov.b32 _r458,_r455;@_p139 bra _L43;add.s64 _d141,_d12,_d271;ld.global.v4.u32 {_r455,_r456,_r457,_r458},[_d141];_L43: setp.le.s32 _p140,_r450,_r440;mov.b32 _r459,0;
+mov.b32 _r460,_r459;mov.b32 _r461,_r459;mov.b32 _r462,_r459;@_p140 bra _L44;add.s64 _d142,_d12,_d272;ld.global.v4.u32 {_r459,_r460,_r461,_r462},[_d142];_L44: add.s64 _d19,_d12,_d277;
+st.global.v4.u32 [_d19],{_r220,_r221,_r222,_r223};add.s32 _r224,_r27,_r450;setp.gt.s32 _p141,_r224,0;@_p141 bra _L45;bra.uni _L46;_L45: add.s64 _d143,_d12,_d274;
+st.global.v4.u32 [_d143],{_r451,_r452,_r453,_r454};_L46: add.s32 _r225,_r30,_r450;setp.lt.s32 _p142,_r225,1;@_p142 bra _L47;add.s64 _d144,_d12,_d275;st.global.v4.u32 [_d144],{_r455,_r456,_r457,_r458};
+_L47: add.s32 _r226,_r29,_r450;setp.lt.s32 _p143,_r226,1;@_p143 bra _L40;add.s64 _d145,_d12,_d276;st.global.v4.u32 [_d145],{_r459,_r460,_r461,_r462};bra.uni _L40;_L29: sub.s64 _d269,_d269,_d17;
+setp.eq.b64 _p145,_d269,0;@_p145 bra _L17;add.s64 _d6,_d6,_d17;add.s64 _d7,_d7,_d17;bra.uni _L19;_L16: @_p94 bra _L48;bra.uni _L49;_L48: mov.b32 _r164,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r164,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r163,_r6,_r5,vote; @!part barrier.red.popc.u32 _r163,0,vote; }bra.uni _L50;_L18:
+shl.b32 _r175,_r444,4;cvt.u64.u32 _d22,_r175;sub.s64 _d284,_d269,_d22;setp.lt.s64 _p113,_d284,1;@_p113 bra _L17;shl.b32 _r174,_r7,4;cvt.u64.u32 _d21,_r174;add.s64 _d283,_d7,_d22;
 add.s64 _d282,_d6,_d22;shl.b64 _d23,_d21,2;bra.uni _L51;_L52: add.s64 _d282,_d114,_d21;mov.b64 _d282,_d282;add.s64 _d283,_d283,_d23;mov.b64 _d283,_d283;sub.s64 _d284,_d284,_d23;
-setp.gt.s64 _p115,_d284,0;@_p115 bra _L51;bra.uni _L17;_L51: .pragma "nounroll";cvt.u32.u64 _r49,_d21;min.u64 _d108,_d284,1073741824;cvt.u32.u64 _r50,_d108;
-ld.global.v4.u32 {_r174,_r175,_r176,_r177},[_d283];setp.lt.u32 _p112,_r49,_r50;mov.b32 _r484,0;mov.b32 _r480,_r484;mov.b32 _r481,_r484;mov.b32 _r482,_r484;mov.b32 _r483,_r484;@_p112 bra _L53;
-bra.uni _L54;_L53: add.s64 _d109,_d283,_d21;ld.global.v4.u32 {_r480,_r481,_r482,_r483},[_d109];_L54: setp.ge.u32 _p113,_r434,_r50;mov.b32 _r485,_r484;mov.b32 _r486,_r484;mov.b32 _r487,_r484;
-@_p113 bra _L55;shl.b64 _d111,_d21,1;add.s64 _d110,_d111,_d283;ld.global.v4.u32 {_r484,_r485,_r486,_r487},[_d110];_L55: setp.ge.u32 _p114,_r437,_r50;mov.b32 _r488,0;mov.b32 _r489,_r488;
-mov.b32 _r490,_r488;mov.b32 _r491,_r488;@_p114 bra _L56;mad.lo.s64 _d112,_d21,3,_d283;ld.global.v4.u32 {_r488,_r489,_r490,_r491},[_d112];_L56: st.global.v4.u32 [_d282],{_r174,_r175,_r176,_r177};
-add.s64 _d24,_d282,_d21;@_p112 bra _L57;bra.uni _L58;_L57: st.global.v4.u32 [_d24],{_r480,_r481,_r482,_r483};_L58: add.s64 _d113,_d24,_d21;@_p113 bra _L59;
-st.global.v4.u32 [_d113],{_r484,_r485,_r486,_r487};_L59: add.s64 _d114,_d113,_d21;@_p114 bra _L52;st.global.v4.u32 [_d114],{_r488,_r489,_r490,_r491};bra.uni _L52;_L17: setp.eq.b32 _p144,_r161,0;
-mov.b32 _r226,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r226,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r225,_r6,_r5,vote; @!part barrier.red.popc.u32 _r225,0,vote; }
-selp.b64 _d285,0,256,_p144;bra.uni _L60;_L49: add.s64 _d105,_d11,384;ld.relaxed.gpu.global.u64 _d104,[_d105];{ .reg .b32 tmp; mov.b64 {tmp,_r164},_d104; }setp.gt.u64 _p102,_d104,111669149695;
-selp.b32 _r21,24,_r164,_p102;mov.b32 _r443,7;setp.eq.b32 _p103,_r21,10;@_p103 bra _L61;setp.eq.b32 _p104,_r21,6;@_p104 bra _L61;setp.ne.b32 _p105,_r21,0;@_p105 bra _L62;mov.b32 _r443,26;bra.uni _L61;
-_L62: mov.b32 _r443,_r21;_L61: mov.b32 _r166,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r166,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r165,_r6,_r5,vote; @!part barrier.red.popc.u32 _r165,0,vote; }setp.eq.b32 _p106,_r443,26;selp.b32 _r167,0,_r443,_p106;st.shared.u32 [_r4],_r167;_L50: mov.b32 _r169,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r169,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r168,_r6,_r5,vote; @!part barrier.red.popc.u32 _r168,0,vote; }ld.shared.u32 _r170,[_r4];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r169,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r171,_r6,_r5,vote; @!part barrier.red.popc.u32 _r171,0,vote; }setp.gt.u32 _p107,_r170,25;
-selp.b32 _r22,24,_r170,_p107;setp.eq.b32 _p108,_r22,0;@_p108 bra _L15;cvt.u64.u32 _d106,_r22;shl.b64 _d107,_d106,32;or.b64 _d285,_d107,1;_L60: { .reg .b32 tmp; mov.b64 {tmp,_r518},_d285; }
-and.b64 _d146,_d285,1;setp.ne.b64 _p145,_d146,0;@_p145 bra _L0;@_p93 bra _L63;bra.uni _L64;_L63: mov.b32 _r228,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r228,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r227,_r6,_r5,vote; @!part barrier.red.popc.u32 _r227,0,vote; }bra.uni _L65;_L64: setp.eq.b64 _p35,_d74,0;add.s64 _d78,_d74,_d45;mov.b64 _d46,%12;selp.b64 _d4,0,_d78,_p35;
-and.b64 _d147,_d285,256;setp.ne.b64 _p146,_d147,0;@_p146 bra _L66;add.s64 _d152,_d11,260;ld.relaxed.gpu.global.u32 _r231,[_d152];ld.relaxed.gpu.global.u64 _d153,[_d11];
-{ .reg .b32 tmp; mov.b64 {tmp,_r51},_d153; }add.s64 _d244,_d11,384;ld.acquire.gpu.global.u64 _d154,[_d244];setp.lt.u64 _p150,_d154,4294967296;cvt.u32.u64 _r233,_d154;sub.s32 _r234,_r233,_r51;
-setp.gt.s32 _p151,_r234,-1;mov.b32 _r515,26;and.pred _p152,_p150,_p151;@_p152 bra _L67;mov.b32 _r492,0;mov.b64 _d286,100000;_L68: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d155,[_d11];
-cvt.u32.u64 _r235,_d155;shr.u32 _r236,_r235,3;setp.ne.b32 _p153,_r236,0;{ .reg .b32 tmp; mov.b64 {tmp,_r237},_d155; }sub.s32 _r238,_r237,_r236;and.b32 _r239,_r238,31;setp.eq.b32 _p154,_r239,0;
-selp.b32 _r240,-31,0,_p154;selp.b32 _r241,_r240,0,_p153;add.s32 _r242,_r236,_r51;sub.s32 _r243,_r237,_r242;add.s32 _r244,_r243,_r241;setp.gt.s32 _p155,_r244,-1;mov.b32 _r505,26;@_p155 bra _L69;
-ld.b64 _d25,[_d11+136];ld.v2.b64 {_d26,_d27},[_d11+144];ld.v4.b32 {_r52,_r53,_r54,_r245},[_d11+160];mov.b64 _d157,2;atom.release.gpu.global.or.b64 _d156,[_d11],_d157;and.b64 _d158,_d156,2;
-setp.ne.b64 _p156,_d158,0;@_p156 bra _L69;and.b64 _d159,_d156,1;setp.ne.b64 _p157,_d159,0;not.pred _p158,_p157;@_p158 bra _L70;mov.u64 _d287,%%globaltimer;ld.relaxed.gpu.global.u64 _d160,[_d11];
-and.b64 _d161,_d160,1;setp.ne.b64 _p159,_d161,0;not.pred _p160,_p159;@_p160 bra _L70;bra.uni _L71;_L70: mov.b64 _d173,3;atom.acquire.gpu.global.xor.b64 _d172,[_d11],_d173;
-{ .reg .b32 tmp; mov.b64 {tmp,_r55},_d172; }cvt.u32.u64 _r248,_d172;shr.u32 _r249,_r248,3;sub.s32 _r56,_r55,_r249;shr.u64 _d174,_d172,2;and.b64 _d175,_d174,1;setp.ne.b64 _p171,_d175,0;
-setp.eq.b32 _p172,_r249,0;or.pred _p173,_p171,_p172;mov.b32 _r498,_r56;@_p173 bra _L72;bra.uni _L73;_L72: setp.eq.b32 _p204,_r498,_r56;@_p204 bra _L74;and.b32 _r76,_r54,1;setp.eq.b32 _p205,_r76,0;
-@_p205 bra _L75;bra.uni _L76;_L75: fence.acq_rel.gpu;bra.uni _L77;_L78: setp.lt.s32 _p203,_r496,0;@_p203 bra _L73;bra.uni _L72;_L73: .pragma "nounroll";add.s32 _r58,_r52,-1;and.b32 _r250,_r498,_r58;
-shr.u32 _r251,_r250,5;mul.wide.u32 _d192,_r251,8;add.s64 _d177,_d25,_d192;ld.relaxed.gpu.global.u64 _d176,[_d177];add.s32 _r252,_r498,32;and.b32 _r253,_r252,_r58;shr.u32 _r254,_r253,5;
-mul.wide.u32 _d193,_r254,8;add.s64 _d179,_d25,_d193;ld.relaxed.gpu.global.u64 _d178,[_d179];add.s32 _r255,_r498,64;and.b32 _r256,_r255,_r58;shr.u32 _r257,_r256,5;mul.wide.u32 _d194,_r257,8;
-add.s64 _d181,_d25,_d194;ld.relaxed.gpu.global.u64 _d180,[_d181];add.s32 _r258,_r498,96;and.b32 _r259,_r258,_r58;shr.u32 _r260,_r259,5;mul.wide.u32 _d195,_r260,8;add.s64 _d183,_d25,_d195;
-ld.relaxed.gpu.global.u64 _d182,[_d183];add.s32 _r261,_r498,128;and.b32 _r262,_r261,_r58;shr.u32 _r263,_r262,5;mul.wide.u32 _d196,_r263,8;add.s64 _d185,_d25,_d196;
-ld.relaxed.gpu.global.u64 _d184,[_d185];add.s32 _r264,_r498,160;and.b32 _r265,_r264,_r58;shr.u32 _r266,_r265,5;mul.wide.u32 _d197,_r266,8;add.s64 _d187,_d25,_d197;
-ld.relaxed.gpu.global.u64 _d186,[_d187];add.s32 _r267,_r498,192;and.b32 _r268,_r267,_r58;shr.u32 _r269,_r268,5;mul.wide.u32 _d198,_r269,8;add.s64 _d189,_d25,_d198;
-ld.relaxed.gpu.global.u64 _d188,[_d189];add.s32 _r270,_r498,224;and.b32 _r271,_r270,_r58;shr.u32 _r272,_r271,5;mul.wide.u32 _d199,_r272,8;add.s64 _d191,_d25,_d199;
-ld.relaxed.gpu.global.u64 _d190,[_d191];cvt.u32.u64 _r273,_d176;max.u32 _r66,_r52,32;and.b32 _r274,_r498,_r66;setp.ne.b32 _p174,_r274,0;selp.b32 _r275,-1,0,_p174;xor.b32 _r276,_r273,_r275;
-and.b32 _r277,_r498,31;shr.u32 _r278,_r276,_r277;not.b32 _r67,_r278;setp.eq.b32 _p175,_r67,0;mov.b32 _r494,32;@_p175 bra _L79;add.s32 _r279,_r67,-1;not.b32 _r280,_r67;and.b32 _r281,_r280,_r279;
-popc.b32 _r494,_r281;_L79: and.b32 _r65,_r498,-32;add.s32 _r498,_r494,_r498;sub.s32 _r282,_r498,_r65;add.s32 _r283,_r282,-32;setp.lt.s32 _p176,_r283,0;@_p176 bra _L80;cvt.u32.u64 _r284,_d178;
-and.b32 _r285,_r498,_r66;setp.ne.b32 _p177,_r285,0;selp.b32 _r286,-1,0,_p177;xor.b32 _r287,_r284,_r286;and.b32 _r288,_r498,31;shr.u32 _r289,_r287,_r288;not.b32 _r69,_r289;setp.eq.b32 _p178,_r69,0;
-mov.b32 _r497,32;@_p178 bra _L81;add.s32 _r290,_r69,-1;not.b32 _r291,_r69;and.b32 _r292,_r291,_r290;popc.b32 _r497,_r292;_L81: add.s32 _r498,_r497,_r498;_L80: sub.s32 _r293,_r498,_r65;
-add.s32 _r294,_r293,-64;setp.lt.s32 _p179,_r294,0;@_p179 bra _L82;cvt.u32.u64 _r59,_d180;and.b32 _r295,_r498,_r66;setp.ne.b32 _p180,_r295,0;selp.b32 _r296,-1,0,_p180;xor.b32 _r297,_r59,_r296;
-and.b32 _r298,_r498,31;shr.u32 _r299,_r297,_r298;not.b32 _r70,_r299;setp.eq.b32 _p181,_r70,0;mov.b32 _r499,32;@_p181 bra _L83;add.s32 _r300,_r70,-1;not.b32 _r301,_r70;and.b32 _r302,_r301,_r300;
-popc.b32 _r499,_r302;_L83: add.s32 _r498,_r499,_r498;_L82: sub.s32 _r303,_r498,_r65;add.s32 _r304,_r303,-96;setp.lt.s32 _p182,_r304,0;@_p182 bra _L84;cvt.u32.u64 _r60,_d182;and.b32 _r305,_r498,_r66;
-setp.ne.b32 _p183,_r305,0;selp.b32 _r306,-1,0,_p183;xor.b32 _r307,_r60,_r306;and.b32 _r308,_r498,31;shr.u32 _r309,_r307,_r308;not.b32 _r71,_r309;setp.eq.b32 _p184,_r71,0;mov.b32 _r500,32;
-@_p184 bra _L85;add.s32 _r310,_r71,-1;not.b32 _r311,_r71;and.b32 _r312,_r311,_r310;popc.b32 _r500,_r312;_L85: add.s32 _r498,_r500,_r498;_L84: sub.s32 _r313,_r498,_r65;add.s32 _r314,_r313,-128;
-setp.lt.s32 _p185,_r314,0;@_p185 bra _L86;cvt.u32.u64 _r61,_d184;and.b32 _r315,_r498,_r66;setp.ne.b32 _p186,_r315,0;selp.b32 _r316,-1,0,_p186;xor.b32 _r317,_r61,_r316;and.b32 _r318,_r498,31;
-shr.u32 _r319,_r317,_r318;not.b32 _r72,_r319;setp.eq.b32 _p187,_r72,0;mov.b32 _r501,32;@_p187 bra _L87;add.s32 _r320,_r72,-1;not.b32 _r321,_r72;and.b32 _r322,_r321,_r320;popc.b32 _r501,_r322;_L87:
-add.s32 _r498,_r501,_r498;_L86: sub.s32 _r323,_r498,_r65;add.s32 _r324,_r323,-160;setp.lt.s32 _p188,_r324,0;@_p188 bra _L88;cvt.u32.u64 _r62,_d186;and.b32 _r325,_r498,_r66;setp.ne.b32 _p189,_r325,0;
-selp.b32 _r326,-1,0,_p189;xor.b32 _r327,_r62,_r326;and.b32 _r328,_r498,31;shr.u32 _r329,_r327,_r328;not.b32 _r73,_r329;setp.eq.b32 _p190,_r73,0;mov.b32 _r502,32;@_p190 bra _L89;add.s32 _r330,_r73,-1;
-not.b32 _r331,_r73;and.b32 _r332,_r331,_r330;popc.b32 _r502,_r332;_L89: add.s32 _r498,_r502,_r498;_L88: sub.s32 _r333,_r498,_r65;add.s32 _r334,_r333,-192;setp.lt.s32 _p191,_r334,0;@_p191 bra _L90;
-cvt.u32.u64 _r63,_d188;and.b32 _r335,_r498,_r66;setp.ne.b32 _p192,_r335,0;selp.b32 _r336,-1,0,_p192;xor.b32 _r337,_r63,_r336;and.b32 _r338,_r498,31;shr.u32 _r339,_r337,_r338;not.b32 _r74,_r339;
-setp.eq.b32 _p193,_r74,0;mov.b32 _r503,32;@_p193 bra _L91;add.s32 _r340,_r74,-1;not.b32 _r341,_r74;and.b32 _r342,_r341,_r340;popc.b32 _r503,_r342;_L91: add.s32 _r498,_r503,_r498;_L90:
-sub.s32 _r343,_r498,_r65;add.s32 _r344,_r343,-224;setp.lt.s32 _p194,_r344,0;@_p194 bra _L92;cvt.u32.u64 _r64,_d190;and.b32 _r345,_r498,_r66;setp.ne.b32 _p195,_r345,0;selp.b32 _r346,-1,0,_p195;
-xor.b32 _r347,_r64,_r346;and.b32 _r348,_r498,31;shr.u32 _r349,_r347,_r348;not.b32 _r75,_r349;setp.eq.b32 _p196,_r75,0;mov.b32 _r504,32;@_p196 bra _L93;add.s32 _r350,_r75,-1;not.b32 _r351,_r75;
-and.b32 _r352,_r351,_r350;popc.b32 _r504,_r352;_L93: add.s32 _r498,_r504,_r498;_L92: add.s32 _r353,_r65,256;setp.ne.b32 _p197,_r498,_r353;sub.s32 _r496,_r498,_r55;setp.lt.s32 _p198,_r496,0;
-and.pred _p199,_p197,_p198;@_p199 bra _L94;bra.uni _L78;_L94: and.b32 _r354,_r498,31;or.b32 _r355,_r354,32;mov.b64 _d203,1;shl.b64 _d202,_d203,_r355;and.b32 _r356,_r498,_r58;shr.u32 _r357,_r356,5;
-mul.wide.u32 _d204,_r357,8;add.s64 _d201,_d25,_d204;atom.relaxed.gpu.global.or.b64 _d200,[_d201],_d202;and.b32 _r358,_r498,_r66;setp.ne.b32 _p200,_r358,0;cvt.u32.u64 _r359,_d200;
-selp.b32 _r360,-1,0,_p200;xor.b32 _r361,_r359,_r360;shr.u32 _r362,_r361,_r354;not.b32 _r68,_r362;setp.eq.b32 _p201,_r68,0;mov.b32 _r495,32;@_p201 bra _L95;add.s32 _r363,_r68,-1;not.b32 _r364,_r68;
-and.b32 _r365,_r364,_r363;popc.b32 _r495,_r365;_L95: setp.eq.b32 _p202,_r495,0;@_p202 bra _L72;add.s32 _r498,_r495,_r498;sub.s32 _r496,_r498,_r55;bra.uni _L78;_L71: mov.b32 _r493,0;bra.uni _L96;_L97:
-ld.relaxed.gpu.global.u64 _d167,[_d11];and.b64 _d168,_d167,1;setp.ne.b64 _p164,_d168,0;not.pred _p165,_p164;@_p165 bra _L70;_L96: .pragma "nounroll";mov.u64 _d28,%%globaltimer;sub.s64 _d29,_d28,_d287;
-ld.b64 _d162,[_d11+192];ld.b64 _d163,[_d162];shr.u64 _d164,_d163,3;setp.le.u64 _p161,_d29,_d164;@_p161 bra _L98;add.s32 _r493,_r493,1;setp.eq.b32 _p162,_r493,8;mov.b64 _d287,_d28;@_p162 bra _L99;_L98:
-setp.gt.u64 _p163,_d29,32000;@_p163 bra _L100;bra.uni _L97;_L100: shr.u64 _d165,_d29,7;min.u64 _d166,_d165,4000;cvt.u32.u64 _r246,_d166;nanosleep.u32 _r246;bra.uni _L97;_L76: fence.acq_rel.sys;_L77:
-and.b32 _r367,_r498,65535;prmt.b32 _r366,_r367,0,0x123U;st.relaxed.sys.global.u32 [_d26],_r366;setp.eq.b64 _p206,_d27,0;@_p206 bra _L74;@_p205 bra _L101;bra.uni _L102;_L101: fence.acq_rel.gpu;
-bra.uni _L103;_L102: fence.acq_rel.sys;_L103: shr.u32 _r368,_r366,8;prmt.b32 _r369,_r53,0,0x123U;shr.u32 _r370,_r369,8;cvt.u64.u32 _d206,_r370;shl.b64 _d207,_d206,32;cvt.u64.u32 _d208,_r368;
-or.b64 _d205,_d207,_d208;st.mmio.relaxed.sys.global.u64 [_d27],_d205;_L74: sub.s32 _r372,_r498,_r56;mul.wide.u32 _d211,_r372,8;not.b64 _d212,_d211;mov.u32 _r371,%%lanemask_lt; shr.u32 _r371,_r371,31;
-cvt.u64.u32 _d213,_r371;or.b64 _d210,_d213,_d212;atom.release.gpu.global.add.u64 _d209,[_d11],_d210;_L69: mov.u64 _d214,%%globaltimer;ld.b64 _d32,[_d11+192];mov.pred _p269,0;_L104: .pragma "nounroll";
-setp.ne.b32 _p207,_r505,26;mov.b32 _r508,_r505;@_p207 bra _L105;ld.acquire.gpu.global.u64 _d291,[_d244];setp.gt.u64 _p208,_d291,4294967295;cvt.u32.u64 _r373,_d291;sub.s32 _r506,_r373,_r51;
-setp.gt.s32 _p209,_r506,-1;or.pred _p210,_p208,_p209;@_p210 bra _L106;ld.b32 _r374,[_d11+168];and.b32 _r77,_r374,1;setp.eq.b32 _p211,_r77,0;add.s64 _d222,_d11,528;@_p211 bra _L107;bra.uni _L108;_L107:
-ld.b64 _d33,[_d11+176];add.s64 _d215,_d33,60;ld.acquire.sys.global.u32 _r378,[_d215];prmt.b32 _r78,_r378,0,0x123U;and.b32 _r379,_r78,240;setp.ne.b32 _p214,_r379,208;@_p214 bra _L109;
-add.s64 _d220,_d33,52;ld.relaxed.sys.global.u32 _r381,[_d220];ld.b64 _d34,[_d11+248];setp.eq.b64 _p216,_d34,0;@_p216 bra _L110;ld.acquire.sys.global.u32 _r383,[_d34];setp.ne.b32 _p217,_r383,0;
-mov.b64 _d289,34359738368;@_p217 bra _L111;_L110: shr.u32 _r382,_r381,24;cvt.u16.u32 _s1,_r382;add.s16 _s5,_s1,-18;setp.lt.u16 _p218,_s5,2;@_p218 bra _L112;mov.b64 _d289,34359738368;
-setp.eq.b16 _p219,_s1,240;@_p219 bra _L111;setp.ne.b16 _p220,_s1,21;@_p220 bra _L113;bra.uni _L111;_L113: mov.b64 _d289,30064771072;bra.uni _L111;_L108: ld.relaxed.gpu.global.u32 _r375,[_d222];
-setp.eq.b32 _p212,_r375,0;@_p212 bra _L114;bra.uni _L115;_L114: mov.b32 _r377,1;atom.relaxed.gpu.global.or.b32 _r376,[_d222],_r377;setp.eq.b32 _p213,_r376,0;@_p213 bra _L107;bra.uni _L115;_L109:
-add.s32 _r380,_r78,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r380; }cvt.u16.u64 _s3,_d291;setp.eq.b16 _p215,_s2,_s3;@_p215 bra _L116;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d216,_s4;
+setp.gt.s64 _p117,_d284,0;@_p117 bra _L51;bra.uni _L17;_L51: .pragma "nounroll";cvt.u32.u64 _r49,_d21;min.u64 _d108,_d284,1073741824;cvt.u32.u64 _r50,_d108;
+ld.global.v4.u32 {_r176,_r177,_r178,_r179},[_d283];setp.lt.u32 _p114,_r49,_r50;mov.b32 _r487,0;mov.b32 _r483,_r487;mov.b32 _r484,_r487;mov.b32 _r485,_r487;mov.b32 _r486,_r487;@_p114 bra _L53;
+bra.uni _L54;_L53: add.s64 _d109,_d283,_d21;ld.global.v4.u32 {_r483,_r484,_r485,_r486},[_d109];_L54: setp.ge.u32 _p115,_r437,_r50;mov.b32 _r488,_r487;mov.b32 _r489,_r487;mov.b32 _r490,_r487;
+@_p115 bra _L55;shl.b64 _d111,_d21,1;add.s64 _d110,_d111,_d283;ld.global.v4.u32 {_r487,_r488,_r489,_r490},[_d110];_L55: setp.ge.u32 _p116,_r440,_r50;mov.b32 _r491,0;mov.b32 _r492,_r491;
+mov.b32 _r493,_r491;mov.b32 _r494,_r491;@_p116 bra _L56;mad.lo.s64 _d112,_d21,3,_d283;ld.global.v4.u32 {_r491,_r492,_r493,_r494},[_d112];_L56: st.global.v4.u32 [_d282],{_r176,_r177,_r178,_r179};
+add.s64 _d24,_d282,_d21;@_p114 bra _L57;bra.uni _L58;_L57: st.global.v4.u32 [_d24],{_r483,_r484,_r485,_r486};_L58: add.s64 _d113,_d24,_d21;@_p115 bra _L59;
+st.global.v4.u32 [_d113],{_r487,_r488,_r489,_r490};_L59: add.s64 _d114,_d113,_d21;@_p116 bra _L52;st.global.v4.u32 [_d114],{_r491,_r492,_r493,_r494};bra.uni _L52;_L17: setp.eq.b32 _p146,_r162,0;
+mov.b32 _r228,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r228,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r227,_r6,_r5,vote; @!part barrier.red.popc.u32 _r227,0,vote; }
+selp.b64 _d285,0,256,_p146;bra.uni _L60;_L49: add.s64 _d105,_d11,384;ld.relaxed.gpu.global.u64 _d104,[_d105];{ .reg .b32 tmp; mov.b64 {tmp,_r165},_d104; }setp.gt.u64 _p103,_d104,111669149695;
+selp.b32 _r21,24,_r165,_p103;mov.b32 _r446,7;setp.eq.b32 _p104,_r21,10;@_p104 bra _L61;setp.eq.b32 _p105,_r21,6;@_p105 bra _L61;setp.ne.b32 _p106,_r21,0;@_p106 bra _L62;mov.b32 _r446,26;bra.uni _L61;
+_L62: mov.b32 _r446,_r21;_L61: mov.b32 _r167,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r167,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r166,_r6,_r5,vote; @!part barrier.red.popc.u32 _r166,0,vote; }setp.eq.b32 _p107,_r446,26;selp.b32 _r168,0,_r446,_p107;st.shared.u32 [_r4],_r168;_L50:
+setp.eq.b32 _p108,_r444,0;selp.b32 _r170,1,0,_p108;{ .reg .pred vote,part; setp.ne.u32 vote,_r170,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r169,_r6,_r5,vote; @!part barrier.red.popc.u32 _r169,0,vote; }ld.shared.u32 _r171,[_r4];mov.b32 _r173,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r173,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r172,_r6,_r5,vote; @!part barrier.red.popc.u32 _r172,0,vote; }setp.gt.u32 _p109,_r171,25;
+selp.b32 _r22,24,_r171,_p109;setp.eq.b32 _p110,_r22,0;@_p110 bra _L15;cvt.u64.u32 _d106,_r22;shl.b64 _d107,_d106,32;or.b64 _d285,_d107,1;_L60: { .reg .b32 tmp; mov.b64 {tmp,_r521},_d285; }
+and.b64 _d146,_d285,1;setp.ne.b64 _p147,_d146,0;@_p147 bra _L0;@_p94 bra _L63;bra.uni _L64;_L63: mov.b32 _r230,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r230,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r229,_r6,_r5,vote; @!part barrier.red.popc.u32 _r229,0,vote; }bra.uni _L65;_L64: setp.eq.b64 _p35,_d74,0;add.s64 _d78,_d74,_d45;mov.b64 _d46,%12;selp.b64 _d4,0,_d78,_p35;
+and.b64 _d147,_d285,256;setp.ne.b64 _p148,_d147,0;@_p148 bra _L66;add.s64 _d152,_d11,260;ld.relaxed.gpu.global.u32 _r233,[_d152];ld.relaxed.gpu.global.u64 _d153,[_d11];
+{ .reg .b32 tmp; mov.b64 {tmp,_r51},_d153; }add.s64 _d244,_d11,384;ld.acquire.gpu.global.u64 _d154,[_d244];setp.lt.u64 _p152,_d154,4294967296;cvt.u32.u64 _r235,_d154;sub.s32 _r236,_r235,_r51;
+setp.gt.s32 _p153,_r236,-1;mov.b32 _r518,26;and.pred _p154,_p152,_p153;@_p154 bra _L67;mov.b32 _r495,0;mov.b64 _d286,100000;_L68: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d155,[_d11];
+cvt.u32.u64 _r237,_d155;shr.u32 _r238,_r237,3;setp.ne.b32 _p155,_r238,0;{ .reg .b32 tmp; mov.b64 {tmp,_r239},_d155; }sub.s32 _r240,_r239,_r238;and.b32 _r241,_r240,31;setp.eq.b32 _p156,_r241,0;
+selp.b32 _r242,-31,0,_p156;selp.b32 _r243,_r242,0,_p155;add.s32 _r244,_r238,_r51;sub.s32 _r245,_r239,_r244;add.s32 _r246,_r245,_r243;setp.gt.s32 _p157,_r246,-1;mov.b32 _r508,26;@_p157 bra _L69;
+ld.b64 _d25,[_d11+136];ld.v2.b64 {_d26,_d27},[_d11+144];ld.v4.b32 {_r52,_r53,_r54,_r247},[_d11+160];mov.b64 _d157,2;atom.release.gpu.global.or.b64 _d156,[_d11],_d157;and.b64 _d158,_d156,2;
+setp.ne.b64 _p158,_d158,0;@_p158 bra _L69;and.b64 _d159,_d156,1;setp.ne.b64 _p159,_d159,0;not.pred _p160,_p159;@_p160 bra _L70;mov.u64 _d287,%%globaltimer;ld.relaxed.gpu.global.u64 _d160,[_d11];
+and.b64 _d161,_d160,1;setp.ne.b64 _p161,_d161,0;not.pred _p162,_p161;@_p162 bra _L70;bra.uni _L71;_L70: mov.b64 _d173,3;atom.acquire.gpu.global.xor.b64 _d172,[_d11],_d173;
+{ .reg .b32 tmp; mov.b64 {tmp,_r55},_d172; }cvt.u32.u64 _r250,_d172;shr.u32 _r251,_r250,3;sub.s32 _r56,_r55,_r251;shr.u64 _d174,_d172,2;and.b64 _d175,_d174,1;setp.ne.b64 _p173,_d175,0;
+setp.eq.b32 _p174,_r251,0;or.pred _p175,_p173,_p174;mov.b32 _r501,_r56;@_p175 bra _L72;bra.uni _L73;_L72: setp.eq.b32 _p206,_r501,_r56;@_p206 bra _L74;and.b32 _r76,_r54,1;setp.eq.b32 _p207,_r76,0;
+@_p207 bra _L75;bra.uni _L76;_L75: fence.acq_rel.gpu;bra.uni _L77;_L78: setp.lt.s32 _p205,_r499,0;@_p205 bra _L73;bra.uni _L72;_L73: .pragma "nounroll";add.s32 _r58,_r52,-1;and.b32 _r252,_r501,_r58;
+shr.u32 _r253,_r252,5;mul.wide.u32 _d192,_r253,8;add.s64 _d177,_d25,_d192;ld.relaxed.gpu.global.u64 _d176,[_d177];add.s32 _r254,_r501,32;and.b32 _r255,_r254,_r58;shr.u32 _r256,_r255,5;
+mul.wide.u32 _d193,_r256,8;add.s64 _d179,_d25,_d193;ld.relaxed.gpu.global.u64 _d178,[_d179];add.s32 _r257,_r501,64;and.b32 _r258,_r257,_r58;shr.u32 _r259,_r258,5;mul.wide.u32 _d194,_r259,8;
+add.s64 _d181,_d25,_d194;ld.relaxed.gpu.global.u64 _d180,[_d181];add.s32 _r260,_r501,96;and.b32 _r261,_r260,_r58;shr.u32 _r262,_r261,5;mul.wide.u32 _d195,_r262,8;add.s64 _d183,_d25,_d195;
+ld.relaxed.gpu.global.u64 _d182,[_d183];add.s32 _r263,_r501,128;and.b32 _r264,_r263,_r58;shr.u32 _r265,_r264,5;mul.wide.u32 _d196,_r265,8;add.s64 _d185,_d25,_d196;
+ld.relaxed.gpu.global.u64 _d184,[_d185];add.s32 _r266,_r501,160;and.b32 _r267,_r266,_r58;shr.u32 _r268,_r267,5;mul.wide.u32 _d197,_r268,8;add.s64 _d187,_d25,_d197;
+ld.relaxed.gpu.global.u64 _d186,[_d187];add.s32 _r269,_r501,192;and.b32 _r270,_r269,_r58;shr.u32 _r271,_r270,5;mul.wide.u32 _d198,_r271,8;add.s64 _d189,_d25,_d198;
+ld.relaxed.gpu.global.u64 _d188,[_d189];add.s32 _r272,_r501,224;and.b32 _r273,_r272,_r58;shr.u32 _r274,_r273,5;mul.wide.u32 _d199,_r274,8;add.s64 _d191,_d25,_d199;
+ld.relaxed.gpu.global.u64 _d190,[_d191];cvt.u32.u64 _r275,_d176;max.u32 _r66,_r52,32;and.b32 _r276,_r501,_r66;setp.ne.b32 _p176,_r276,0;selp.b32 _r277,-1,0,_p176;xor.b32 _r278,_r275,_r277;
+and.b32 _r279,_r501,31;shr.u32 _r280,_r278,_r279;not.b32 _r67,_r280;setp.eq.b32 _p177,_r67,0;mov.b32 _r497,32;@_p177 bra _L79;add.s32 _r281,_r67,-1;not.b32 _r282,_r67;and.b32 _r283,_r282,_r281;
+popc.b32 _r497,_r283;_L79: and.b32 _r65,_r501,-32;add.s32 _r501,_r497,_r501;sub.s32 _r284,_r501,_r65;add.s32 _r285,_r284,-32;setp.lt.s32 _p178,_r285,0;@_p178 bra _L80;cvt.u32.u64 _r286,_d178;
+and.b32 _r287,_r501,_r66;setp.ne.b32 _p179,_r287,0;selp.b32 _r288,-1,0,_p179;xor.b32 _r289,_r286,_r288;and.b32 _r290,_r501,31;shr.u32 _r291,_r289,_r290;not.b32 _r69,_r291;setp.eq.b32 _p180,_r69,0;
+mov.b32 _r500,32;@_p180 bra _L81;add.s32 _r292,_r69,-1;not.b32 _r293,_r69;and.b32 _r294,_r293,_r292;popc.b32 _r500,_r294;_L81: add.s32 _r501,_r500,_r501;_L80: sub.s32 _r295,_r501,_r65;
+add.s32 _r296,_r295,-64;setp.lt.s32 _p181,_r296,0;@_p181 bra _L82;cvt.u32.u64 _r59,_d180;and.b32 _r297,_r501,_r66;setp.ne.b32 _p182,_r297,0;selp.b32 _r298,-1,0,_p182;xor.b32 _r299,_r59,_r298;
+and.b32 _r300,_r501,31;shr.u32 _r301,_r299,_r300;not.b32 _r70,_r301;setp.eq.b32 _p183,_r70,0;mov.b32 _r502,32;@_p183 bra _L83;add.s32 _r302,_r70,-1;not.b32 _r303,_r70;and.b32 _r304,_r303,_r302;
+popc.b32 _r502,_r304;_L83: add.s32 _r501,_r502,_r501;_L82: sub.s32 _r305,_r501,_r65;add.s32 _r306,_r305,-96;setp.lt.s32 _p184,_r306,0;@_p184 bra _L84;cvt.u32.u64 _r60,_d182;and.b32 _r307,_r501,_r66;
+setp.ne.b32 _p185,_r307,0;selp.b32 _r308,-1,0,_p185;xor.b32 _r309,_r60,_r308;and.b32 _r310,_r501,31;shr.u32 _r311,_r309,_r310;not.b32 _r71,_r311;setp.eq.b32 _p186,_r71,0;mov.b32 _r503,32;
+@_p186 bra _L85;add.s32 _r312,_r71,-1;not.b32 _r313,_r71;and.b32 _r314,_r313,_r312;popc.b32 _r503,_r314;_L85: add.s32 _r501,_r503,_r501;_L84: sub.s32 _r315,_r501,_r65;add.s32 _r316,_r315,-128;
+setp.lt.s32 _p187,_r316,0;@_p187 bra _L86;cvt.u32.u64 _r61,_d184;and.b32 _r317,_r501,_r66;setp.ne.b32 _p188,_r317,0;selp.b32 _r318,-1,0,_p188;xor.b32 _r319,_r61,_r318;and.b32 _r320,_r501,31;
+shr.u32 _r321,_r319,_r320;not.b32 _r72,_r321;setp.eq.b32 _p189,_r72,0;mov.b32 _r504,32;@_p189 bra _L87;add.s32 _r322,_r72,-1;not.b32 _r323,_r72;and.b32 _r324,_r323,_r322;popc.b32 _r504,_r324;_L87:
+add.s32 _r501,_r504,_r501;_L86: sub.s32 _r325,_r501,_r65;add.s32 _r326,_r325,-160;setp.lt.s32 _p190,_r326,0;@_p190 bra _L88;cvt.u32.u64 _r62,_d186;and.b32 _r327,_r501,_r66;setp.ne.b32 _p191,_r327,0;
+selp.b32 _r328,-1,0,_p191;xor.b32 _r329,_r62,_r328;and.b32 _r330,_r501,31;shr.u32 _r331,_r329,_r330;not.b32 _r73,_r331;setp.eq.b32 _p192,_r73,0;mov.b32 _r505,32;@_p192 bra _L89;add.s32 _r332,_r73,-1;
+not.b32 _r333,_r73;and.b32 _r334,_r333,_r332;popc.b32 _r505,_r334;_L89: add.s32 _r501,_r505,_r501;_L88: sub.s32 _r335,_r501,_r65;add.s32 _r336,_r335,-192;setp.lt.s32 _p193,_r336,0;@_p193 bra _L90;
+cvt.u32.u64 _r63,_d188;and.b32 _r337,_r501,_r66;setp.ne.b32 _p194,_r337,0;selp.b32 _r338,-1,0,_p194;xor.b32 _r339,_r63,_r338;and.b32 _r340,_r501,31;shr.u32 _r341,_r339,_r340;not.b32 _r74,_r341;
+setp.eq.b32 _p195,_r74,0;mov.b32 _r506,32;@_p195 bra _L91;add.s32 _r342,_r74,-1;not.b32 _r343,_r74;and.b32 _r344,_r343,_r342;popc.b32 _r506,_r344;_L91: add.s32 _r501,_r506,_r501;_L90:
+sub.s32 _r345,_r501,_r65;add.s32 _r346,_r345,-224;setp.lt.s32 _p196,_r346,0;@_p196 bra _L92;cvt.u32.u64 _r64,_d190;and.b32 _r347,_r501,_r66;setp.ne.b32 _p197,_r347,0;selp.b32 _r348,-1,0,_p197;
+xor.b32 _r349,_r64,_r348;and.b32 _r350,_r501,31;shr.u32 _r351,_r349,_r350;not.b32 _r75,_r351;setp.eq.b32 _p198,_r75,0;mov.b32 _r507,32;@_p198 bra _L93;add.s32 _r352,_r75,-1;not.b32 _r353,_r75;
+and.b32 _r354,_r353,_r352;popc.b32 _r507,_r354;_L93: add.s32 _r501,_r507,_r501;_L92: add.s32 _r355,_r65,256;setp.ne.b32 _p199,_r501,_r355;sub.s32 _r499,_r501,_r55;setp.lt.s32 _p200,_r499,0;
+and.pred _p201,_p199,_p200;@_p201 bra _L94;bra.uni _L78;_L94: and.b32 _r356,_r501,31;or.b32 _r357,_r356,32;mov.b64 _d203,1;shl.b64 _d202,_d203,_r357;and.b32 _r358,_r501,_r58;shr.u32 _r359,_r358,5;
+mul.wide.u32 _d204,_r359,8;add.s64 _d201,_d25,_d204;atom.relaxed.gpu.global.or.b64 _d200,[_d201],_d202;and.b32 _r360,_r501,_r66;setp.ne.b32 _p202,_r360,0;cvt.u32.u64 _r361,_d200;
+selp.b32 _r362,-1,0,_p202;xor.b32 _r363,_r361,_r362;shr.u32 _r364,_r363,_r356;not.b32 _r68,_r364;setp.eq.b32 _p203,_r68,0;mov.b32 _r498,32;@_p203 bra _L95;add.s32 _r365,_r68,-1;not.b32 _r366,_r68;
+and.b32 _r367,_r366,_r365;popc.b32 _r498,_r367;_L95: setp.eq.b32 _p204,_r498,0;@_p204 bra _L72;add.s32 _r501,_r498,_r501;sub.s32 _r499,_r501,_r55;bra.uni _L78;_L71: mov.b32 _r496,0;bra.uni _L96;_L97:
+ld.relaxed.gpu.global.u64 _d167,[_d11];and.b64 _d168,_d167,1;setp.ne.b64 _p166,_d168,0;not.pred _p167,_p166;@_p167 bra _L70;_L96: .pragma "nounroll";mov.u64 _d28,%%globaltimer;sub.s64 _d29,_d28,_d287;
+ld.b64 _d162,[_d11+192];ld.b64 _d163,[_d162];shr.u64 _d164,_d163,3;setp.le.u64 _p163,_d29,_d164;@_p163 bra _L98;add.s32 _r496,_r496,1;setp.eq.b32 _p164,_r496,8;mov.b64 _d287,_d28;@_p164 bra _L99;_L98:
+setp.gt.u64 _p165,_d29,32000;@_p165 bra _L100;bra.uni _L97;_L100: shr.u64 _d165,_d29,7;min.u64 _d166,_d165,4000;cvt.u32.u64 _r248,_d166;nanosleep.u32 _r248;bra.uni _L97;_L76: fence.acq_rel.sys;_L77:
+and.b32 _r369,_r501,65535;prmt.b32 _r368,_r369,0,0x123U;st.relaxed.sys.global.u32 [_d26],_r368;setp.eq.b64 _p208,_d27,0;@_p208 bra _L74;@_p207 bra _L101;bra.uni _L102;_L101: fence.acq_rel.gpu;
+bra.uni _L103;_L102: fence.acq_rel.sys;_L103: shr.u32 _r370,_r368,8;prmt.b32 _r371,_r53,0,0x123U;shr.u32 _r372,_r371,8;cvt.u64.u32 _d206,_r372;shl.b64 _d207,_d206,32;cvt.u64.u32 _d208,_r370;
+or.b64 _d205,_d207,_d208;st.mmio.relaxed.sys.global.u64 [_d27],_d205;_L74: sub.s32 _r374,_r501,_r56;mul.wide.u32 _d211,_r374,8;not.b64 _d212,_d211;mov.u32 _r373,%%lanemask_lt; shr.u32 _r373,_r373,31;
+cvt.u64.u32 _d213,_r373;or.b64 _d210,_d213,_d212;atom.release.gpu.global.add.u64 _d209,[_d11],_d210;_L69: mov.u64 _d214,%%globaltimer;ld.b64 _d32,[_d11+192];mov.pred _p272,0;_L104: .pragma "nounroll";
+setp.ne.b32 _p209,_r508,26;mov.b32 _r511,_r508;@_p209 bra _L105;ld.acquire.gpu.global.u64 _d291,[_d244];setp.gt.u64 _p210,_d291,4294967295;cvt.u32.u64 _r375,_d291;sub.s32 _r509,_r375,_r51;
+setp.gt.s32 _p211,_r509,-1;or.pred _p212,_p210,_p211;@_p212 bra _L106;ld.b32 _r376,[_d11+168];and.b32 _r77,_r376,1;setp.eq.b32 _p213,_r77,0;add.s64 _d222,_d11,528;@_p213 bra _L107;bra.uni _L108;_L107:
+ld.b64 _d33,[_d11+176];add.s64 _d215,_d33,60;ld.acquire.sys.global.u32 _r380,[_d215];prmt.b32 _r78,_r380,0,0x123U;and.b32 _r381,_r78,240;setp.ne.b32 _p216,_r381,208;@_p216 bra _L109;
+add.s64 _d220,_d33,52;ld.relaxed.sys.global.u32 _r383,[_d220];ld.b64 _d34,[_d11+248];setp.eq.b64 _p218,_d34,0;@_p218 bra _L110;ld.acquire.sys.global.u32 _r385,[_d34];setp.ne.b32 _p219,_r385,0;
+mov.b64 _d289,34359738368;@_p219 bra _L111;_L110: shr.u32 _r384,_r383,24;cvt.u16.u32 _s1,_r384;add.s16 _s5,_s1,-18;setp.lt.u16 _p220,_s5,2;@_p220 bra _L112;mov.b64 _d289,34359738368;
+setp.eq.b16 _p221,_s1,240;@_p221 bra _L111;setp.ne.b16 _p222,_s1,21;@_p222 bra _L113;bra.uni _L111;_L113: mov.b64 _d289,30064771072;bra.uni _L111;_L108: ld.relaxed.gpu.global.u32 _r377,[_d222];
+setp.eq.b32 _p214,_r377,0;@_p214 bra _L114;bra.uni _L115;_L114: mov.b32 _r379,1;atom.relaxed.gpu.global.or.b32 _r378,[_d222],_r379;setp.eq.b32 _p215,_r378,0;@_p215 bra _L107;bra.uni _L115;_L109:
+add.s32 _r382,_r78,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r382; }cvt.u16.u64 _s3,_d291;setp.eq.b16 _p217,_s2,_s3;@_p217 bra _L116;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d216,_s4;
 add.s64 _d217,_d291,_d216;and.b64 _d219,_d217,4294967295;atom.release.gpu.global.cas.b64 _d218,[_d244],_d291,_d219;bra.uni _L116;_L112: mov.b64 _d289,38654705664;_L111:
-ld.relaxed.gpu.global.u64 _d290,[_d244];_L117: .pragma "nounroll";setp.gt.u64 _p221,_d290,4294967295;@_p221 bra _L116;or.b64 _d221,_d290,_d289;atom.release.gpu.global.cas.b64 _d35,[_d244],_d290,_d221;
-setp.eq.b64 _p222,_d35,_d290;mov.b64 _d290,_d35;@_p222 bra _L116;bra.uni _L117;_L116: @_p211 bra _L115;mov.b32 _r384,0;st.relaxed.gpu.global.u32 [_d222],_r384;_L115:
-ld.acquire.gpu.global.u64 _d291,[_d244];cvt.u32.u64 _r385,_d291;sub.s32 _r506,_r385,_r51;_L106: setp.lt.u64 _p223,_d291,4294967296;setp.lt.s32 _p224,_r506,0;mov.b32 _r508,26;
-and.pred _p225,_p223,_p224;@_p225 bra _L105;{ .reg .b32 tmp; mov.b64 {tmp,_r386},_d291; }setp.gt.u64 _p226,_d291,111669149695;selp.b32 _r79,24,_r386,_p226;mov.b32 _r507,7;setp.eq.b32 _p227,_r79,10;
-@_p227 bra _L118;setp.eq.b32 _p228,_r79,6;@_p228 bra _L118;setp.ne.b32 _p229,_r79,0;@_p229 bra _L119;mov.b32 _r507,26;bra.uni _L118;_L119: mov.b32 _r507,_r79;_L118: setp.eq.b32 _p230,_r507,26;
-selp.b32 _r508,0,_r507,_p230;_L105: setp.ne.b32 _p231,_r508,26;or.pred _p232,_p269,_p231;selp.b32 _r509,_r508,6,_p231;@_p232 bra _L120;mov.u64 _d223,%%globaltimer;sub.s64 _d36,_d223,_d214;
-min.u64 _d224,_d286,3000;setp.gt.u64 _p233,_d224,_d36;@_p233 bra _L121;shr.u64 _d225,_d223,17;cvt.u32.u64 _r387,_d225;or.b32 _r391,_r387,1;add.s64 _d226,_d32,32;
-ld.relaxed.gpu.global.u32 _r390,[_d226];sub.s32 _r388,_r390,_r391;setp.lt.u32 _p234,_r388,3;@_p234 bra _L121;setp.ne.b32 _p235,_r390,0;@_p235 bra _L122;bra.uni _L123;_L122:
-atom.relaxed.gpu.global.cas.b32 _r389,[_d226],_r390,_r391;setp.eq.b32 _p236,_r389,_r390;@_p236 bra _L123;bra.uni _L121;_L123: ld.b64 _d37,[_d32+24];setp.eq.b64 _p237,_d37,0;mov.pred _p270,0;
-@_p237 bra _L124;ld.relaxed.sys.global.u32 _r392,[_d37];setp.ne.b32 _p270,_r392,0;_L124: setp.eq.b32 _p238,_r390,0;xor.pred _p239,_p238,_p270;not.pred _p240,_p239;@_p240 bra _L125;
-selp.b32 _r393,0,_r391,_p270;st.relaxed.gpu.global.u32 [_d226],_r393;_L125: mov.b32 _r509,10;@_p270 bra _L120;_L121: setp.ge.u64 _p269,_d36,_d286;setp.lt.u64 _p241,_d36,32001;@_p241 bra _L104;
-shr.u64 _d227,_d36,7;min.u64 _d228,_d227,4000;cvt.u32.u64 _r394,_d228;nanosleep.u32 _r394;bra.uni _L104;_L120: mov.u64 _d229,%%globaltimer;sub.s64 _d232,_d229,_d214;setp.lt.u64 _p243,_d232,50000;
-@_p243 bra _L126;add.s64 _d231,_d11,520;atom.relaxed.gpu.global.add.u64 _d230,[_d231],_d232;_L126: setp.gt.u32 _p242,_r509,25;selp.b32 _r513,24,_r509,_p242;setp.eq.b32 _p244,_r513,0;mov.b32 _r514,0;
-@_p244 bra _L127;ld.b64 _d233,[_d11+184];setp.eq.b64 _p245,_d233,0;mov.b32 _r511,0;mov.b32 _r510,_r511;@_p245 bra _L128;ld.relaxed.sys.global.u32 _r510,[_d233];_L128: ld.b64 _d234,[_d11+192];
-ld.b64 _d235,[_d234+8];setp.eq.b64 _p246,_d235,0;@_p246 bra _L129;ld.relaxed.sys.global.u32 _r395,[_d235];shl.b32 _r396,_r395,4;and.b32 _r511,_r396,65520;_L129: ld.acquire.gpu.global.u64 _d236,[_d244];
-cvt.u32.u64 _r397,_d236;add.s32 _r398,_r510,_r397;shl.b32 _r399,_r398,17;or.b32 _r400,_r399,_r511;or.b32 _r512,_r400,65536;xor.b32 _r401,_r512,_r492;setp.gt.u32 _p247,_r401,65535;@_p247 bra _L130;
-setp.gt.u32 _p248,_r401,15;or.pred _p249,_p246,_p248;and.b32 _r402,_r492,15;selp.b32 _r403,1,0,_p249;add.s32 _r404,_r402,_r403;or.b32 _r512,_r404,_r512;_L130: shr.u32 _r405,_r512,3;
-and.b32 _r406,_r405,1;setp.ne.b32 _p250,_r406,0;setp.ne.b32 _p251,_r513,6;or.pred _p252,_p251,_p250;ld.b64 _d38,[_d11+192];@_p252 bra _L131;ld.b64 _d237,[_d38];shr.u64 _d286,_d237,3;
-mov.b32 _r492,_r512;bra.uni _L68;_L99: ld.relaxed.gpu.global.u64 _d288,[_d244];_L132: .pragma "nounroll";shr.u64 _d30,_d288,32;setp.ne.b64 _p166,_d30,0;@_p166 bra _L133;or.b64 _d169,_d288,25769803776;
-atom.release.gpu.global.cas.b64 _d31,[_d244],_d288,_d169;setp.eq.b64 _p170,_d31,_d288;mov.b32 _r505,6;mov.b64 _d288,_d31;@_p170 bra _L134;bra.uni _L132;_L133: cvt.u32.u64 _r247,_d30;
-setp.gt.u64 _p167,_d288,111669149695;selp.b32 _r57,24,_r247,_p167;mov.b32 _r505,7;setp.eq.b32 _p168,_r57,6;@_p168 bra _L134;setp.eq.b32 _p169,_r57,10;@_p169 bra _L134;mov.b32 _r505,_r57;_L134:
-mov.b64 _d171,4;atom.relaxed.gpu.global.or.b64 _d170,[_d11],_d171;bra.uni _L69;_L66: and.b32 _r230,_r9,4;setp.eq.b32 _p147,_r230,0;mov.u32 _r229,%%lanemask_lt; shr.u32 _r229,_r229,31;
-cvt.u64.u32 _d148,_r229;@_p147 bra _L135;bra.uni _L136;_L135: fence.acq_rel.sys;bra.uni _L137;_L136: fence.acq_rel.gpu;_L137: or.b64 _d42,_d46,_d148;@_p11 bra _L138;bra.uni _L139;_L138:
+ld.relaxed.gpu.global.u64 _d290,[_d244];_L117: .pragma "nounroll";setp.gt.u64 _p223,_d290,4294967295;@_p223 bra _L116;or.b64 _d221,_d290,_d289;atom.release.gpu.global.cas.b64 _d35,[_d244],_d290,_d221;
+setp.eq.b64 _p224,_d35,_d290;mov.b64 _d290,_d35;@_p224 bra _L116;bra.uni _L117;_L116: @_p213 bra _L115;mov.b32 _r386,0;st.relaxed.gpu.global.u32 [_d222],_r386;_L115:
+ld.acquire.gpu.global.u64 _d291,[_d244];cvt.u32.u64 _r387,_d291;sub.s32 _r509,_r387,_r51;_L106: setp.lt.u64 _p225,_d291,4294967296;setp.lt.s32 _p226,_r509,0;mov.b32 _r511,26;
+and.pred _p227,_p225,_p226;@_p227 bra _L105;{ .reg .b32 tmp; mov.b64 {tmp,_r388},_d291; }setp.gt.u64 _p228,_d291,111669149695;selp.b32 _r79,24,_r388,_p228;mov.b32 _r510,7;setp.eq.b32 _p229,_r79,10;
+@_p229 bra _L118;setp.eq.b32 _p230,_r79,6;@_p230 bra _L118;setp.ne.b32 _p231,_r79,0;@_p231 bra _L119;mov.b32 _r510,26;bra.uni _L118;_L119: mov.b32 _r510,_r79;_L118: setp.eq.b32 _p232,_r510,26;
+selp.b32 _r511,0,_r510,_p232;_L105: setp.ne.b32 _p233,_r511,26;or.pred _p234,_p272,_p233;selp.b32 _r512,_r511,6,_p233;@_p234 bra _L120;mov.u64 _d223,%%globaltimer;sub.s64 _d36,_d223,_d214;
+min.u64 _d224,_d286,3000;setp.gt.u64 _p235,_d224,_d36;@_p235 bra _L121;shr.u64 _d225,_d223,17;cvt.u32.u64 _r389,_d225;or.b32 _r393,_r389,1;add.s64 _d226,_d32,32;
+ld.relaxed.gpu.global.u32 _r392,[_d226];sub.s32 _r390,_r392,_r393;setp.lt.u32 _p236,_r390,3;@_p236 bra _L121;setp.ne.b32 _p237,_r392,0;@_p237 bra _L122;bra.uni _L123;_L122:
+atom.relaxed.gpu.global.cas.b32 _r391,[_d226],_r392,_r393;setp.eq.b32 _p238,_r391,_r392;@_p238 bra _L123;bra.uni _L121;_L123: ld.b64 _d37,[_d32+24];setp.eq.b64 _p239,_d37,0;mov.pred _p273,0;
+@_p239 bra _L124;ld.relaxed.sys.global.u32 _r394,[_d37];setp.ne.b32 _p273,_r394,0;_L124: setp.eq.b32 _p240,_r392,0;xor.pred _p241,_p240,_p273;not.pred _p242,_p241;@_p242 bra _L125;
+selp.b32 _r395,0,_r393,_p273;st.relaxed.gpu.global.u32 [_d226],_r395;_L125: mov.b32 _r512,10;@_p273 bra _L120;_L121: setp.ge.u64 _p272,_d36,_d286;setp.lt.u64 _p243,_d36,32001;@_p243 bra _L104;
+shr.u64 _d227,_d36,7;min.u64 _d228,_d227,4000;cvt.u32.u64 _r396,_d228;nanosleep.u32 _r396;bra.uni _L104;_L120: mov.u64 _d229,%%globaltimer;sub.s64 _d232,_d229,_d214;setp.lt.u64 _p245,_d232,50000;
+@_p245 bra _L126;add.s64 _d231,_d11,520;atom.relaxed.gpu.global.add.u64 _d230,[_d231],_d232;_L126: setp.gt.u32 _p244,_r512,25;selp.b32 _r516,24,_r512,_p244;setp.eq.b32 _p246,_r516,0;mov.b32 _r517,0;
+@_p246 bra _L127;ld.b64 _d233,[_d11+184];setp.eq.b64 _p247,_d233,0;mov.b32 _r514,0;mov.b32 _r513,_r514;@_p247 bra _L128;ld.relaxed.sys.global.u32 _r513,[_d233];_L128: ld.b64 _d234,[_d11+192];
+ld.b64 _d235,[_d234+8];setp.eq.b64 _p248,_d235,0;@_p248 bra _L129;ld.relaxed.sys.global.u32 _r397,[_d235];shl.b32 _r398,_r397,4;and.b32 _r514,_r398,65520;_L129: ld.acquire.gpu.global.u64 _d236,[_d244];
+cvt.u32.u64 _r399,_d236;add.s32 _r400,_r513,_r399;shl.b32 _r401,_r400,17;or.b32 _r402,_r401,_r514;or.b32 _r515,_r402,65536;xor.b32 _r403,_r515,_r495;setp.gt.u32 _p249,_r403,65535;@_p249 bra _L130;
+setp.gt.u32 _p250,_r403,15;or.pred _p251,_p248,_p250;and.b32 _r404,_r495,15;selp.b32 _r405,1,0,_p251;add.s32 _r406,_r404,_r405;or.b32 _r515,_r406,_r515;_L130: shr.u32 _r407,_r515,3;
+and.b32 _r408,_r407,1;setp.ne.b32 _p252,_r408,0;setp.ne.b32 _p253,_r516,6;or.pred _p254,_p253,_p252;ld.b64 _d38,[_d11+192];@_p254 bra _L131;ld.b64 _d237,[_d38];shr.u64 _d286,_d237,3;
+mov.b32 _r495,_r515;bra.uni _L68;_L99: ld.relaxed.gpu.global.u64 _d288,[_d244];_L132: .pragma "nounroll";shr.u64 _d30,_d288,32;setp.ne.b64 _p168,_d30,0;@_p168 bra _L133;or.b64 _d169,_d288,25769803776;
+atom.release.gpu.global.cas.b64 _d31,[_d244],_d288,_d169;setp.eq.b64 _p172,_d31,_d288;mov.b32 _r508,6;mov.b64 _d288,_d31;@_p172 bra _L134;bra.uni _L132;_L133: cvt.u32.u64 _r249,_d30;
+setp.gt.u64 _p169,_d288,111669149695;selp.b32 _r57,24,_r249,_p169;mov.b32 _r508,7;setp.eq.b32 _p170,_r57,6;@_p170 bra _L134;setp.eq.b32 _p171,_r57,10;@_p171 bra _L134;mov.b32 _r508,_r57;_L134:
+mov.b64 _d171,4;atom.relaxed.gpu.global.or.b64 _d170,[_d11],_d171;bra.uni _L69;_L66: and.b32 _r232,_r9,4;setp.eq.b32 _p149,_r232,0;mov.u32 _r231,%%lanemask_lt; shr.u32 _r231,_r231,31;
+cvt.u64.u32 _d148,_r231;@_p149 bra _L135;bra.uni _L136;_L135: fence.acq_rel.sys;bra.uni _L137;_L136: fence.acq_rel.gpu;_L137: or.b64 _d42,_d46,_d148;@_p11 bra _L138;bra.uni _L139;_L138:
 atom.relaxed.sys.global.add.u64 _d149,[_d4],_d42;bra.uni _L140;_L139: st.relaxed.sys.global.u64 [_d4],_d42;_L140: add.s64 _d150,_d11,512;mov.b64 _d151,0;st.relaxed.gpu.global.u64 [_d150],_d151;
-mov.b32 _r515,26;bra.uni _L141;_L131: ld.b64 _d238,[_d38+96];setp.eq.b64 _p253,_d238,0;@_p253 bra _L142;add.s64 _d239,_d38,104;mov.b32 _r408,1;atom.relaxed.gpu.global.add.u32 _r407,[_d239],_r408;
-add.s32 _r80,_r407,1;and.b32 _r81,_r80,15;shl.b32 _r410,_r408,_r81;add.s64 _d254,_d38,108;atom.acquire.gpu.global.or.b32 _r409,[_d254],_r410;and.b32 _r411,_r410,_r409;setp.ne.b32 _p254,_r411,0;
-@_p254 bra _L142;ld.b64 _d255,[_d38+96];mul.wide.u32 _d256,_r81,64;add.s64 _d240,_d255,_d256;mov.b64 _d241,0;st.relaxed.sys.global.u64 [_d240],_d241;fence.acq_rel.sys;
+mov.b32 _r518,26;bra.uni _L141;_L131: ld.b64 _d238,[_d38+96];setp.eq.b64 _p255,_d238,0;@_p255 bra _L142;add.s64 _d239,_d38,104;mov.b32 _r410,1;atom.relaxed.gpu.global.add.u32 _r409,[_d239],_r410;
+add.s32 _r80,_r409,1;and.b32 _r81,_r80,15;shl.b32 _r412,_r410,_r81;add.s64 _d254,_d38,108;atom.acquire.gpu.global.or.b32 _r411,[_d254],_r412;and.b32 _r413,_r412,_r411;setp.ne.b32 _p256,_r413,0;
+@_p256 bra _L142;ld.b64 _d255,[_d38+96];mul.wide.u32 _d256,_r81,64;add.s64 _d240,_d255,_d256;mov.b64 _d241,0;st.relaxed.sys.global.u64 [_d240],_d241;fence.acq_rel.sys;
 ld.relaxed.gpu.global.u64 _d242,[_d11];shr.u64 _d248,_d242,32;ld.acquire.gpu.global.u64 _d243,[_d244];and.b64 _d246,_d243,4294967295;add.s64 _d245,_d240,40;st.relaxed.sys.global.u64 [_d245],_d246;
 add.s64 _d247,_d240,32;st.relaxed.sys.global.u64 [_d247],_d248;add.s64 _d249,_d240,24;st.relaxed.sys.global.u64 [_d249],_d241;add.s64 _d250,_d240,16;st.relaxed.sys.global.u64 [_d250],_d11;
-shl.b32 _r419,_r513,16;or.b32 _r420,_r419,774;mov.u32 _r412,%%ctaid.x;mov.u32 _r413,%%ctaid.y;mov.u32 _r414,%%ctaid.z;mov.u32 _r415,%%nctaid.y;mad.lo.s32 _r421,_r415,_r414,_r413;
-mov.u32 _r416,%%nctaid.x;mad.lo.s32 _r422,_r421,_r416,_r412;cvt.u64.u32 _d257,_r422;shl.b64 _d258,_d257,32;cvt.u64.u32 _d259,_r420;or.b64 _d252,_d258,_d259;add.s64 _d251,_d240,8;
-st.relaxed.sys.global.u64 [_d251],_d252;cvt.u64.u32 _d253,_r80;st.release.sys.global.u64 [_d240],_d253;not.b32 _r418,_r410;atom.release.gpu.global.and.b32 _r417,[_d254],_r418;_L142:
-ld.relaxed.gpu.global.u64 _d292,[_d244];_L143: .pragma "nounroll";shr.u64 _d39,_d292,32;setp.ne.b64 _p255,_d39,0;@_p255 bra _L144;cvt.u64.u32 _d261,_r513;shl.b64 _d262,_d261,32;
-or.b64 _d260,_d292,_d262;atom.release.gpu.global.cas.b64 _d40,[_d244],_d292,_d260;setp.eq.b64 _p259,_d40,_d292;mov.b64 _d292,_d40;@_p259 bra _L145;bra.uni _L143;_L144: cvt.u32.u64 _r423,_d39;
-setp.gt.u64 _p256,_d292,111669149695;selp.b32 _r82,24,_r423,_p256;mov.b32 _r513,7;setp.eq.b32 _p257,_r82,6;@_p257 bra _L145;setp.eq.b32 _p258,_r82,10;@_p258 bra _L145;mov.b32 _r513,_r82;_L145:
-mov.b64 _d264,4;atom.relaxed.gpu.global.or.b64 _d263,[_d11],_d264;mov.b32 _r514,_r513;_L127: setp.eq.b32 _p260,_r514,0;selp.b32 _r515,26,_r514,_p260;_L67: setp.ne.b32 _p261,_r515,26;@_p261 bra _L141;
-and.b32 _r232,_r9,4;setp.eq.b32 _p148,_r232,0;setp.ne.b32 _p149,_r231,0;or.pred _p8,_p148,_p149;mov.u32 _r424,%%lanemask_lt; shr.u32 _r424,_r424,31;cvt.u64.u32 _d265,_r424;@_p8 bra _L146;
+shl.b32 _r421,_r516,16;or.b32 _r422,_r421,774;mov.u32 _r414,%%ctaid.x;mov.u32 _r415,%%ctaid.y;mov.u32 _r416,%%ctaid.z;mov.u32 _r417,%%nctaid.y;mad.lo.s32 _r423,_r417,_r416,_r415;
+mov.u32 _r418,%%nctaid.x;mad.lo.s32 _r424,_r423,_r418,_r414;cvt.u64.u32 _d257,_r424;shl.b64 _d258,_d257,32;cvt.u64.u32 _d259,_r422;or.b64 _d252,_d258,_d259;add.s64 _d251,_d240,8;
+st.relaxed.sys.global.u64 [_d251],_d252;cvt.u64.u32 _d253,_r80;st.release.sys.global.u64 [_d240],_d253;not.b32 _r420,_r412;atom.release.gpu.global.and.b32 _r419,[_d254],_r420;_L142:
+ld.relaxed.gpu.global.u64 _d292,[_d244];_L143: .pragma "nounroll";shr.u64 _d39,_d292,32;setp.ne.b64 _p257,_d39,0;@_p257 bra _L144;cvt.u64.u32 _d261,_r516;shl.b64 _d262,_d261,32;
+or.b64 _d260,_d292,_d262;atom.release.gpu.global.cas.b64 _d40,[_d244],_d292,_d260;setp.eq.b64 _p261,_d40,_d292;mov.b64 _d292,_d40;@_p261 bra _L145;bra.uni _L143;_L144: cvt.u32.u64 _r425,_d39;
+setp.gt.u64 _p258,_d292,111669149695;selp.b32 _r82,24,_r425,_p258;mov.b32 _r516,7;setp.eq.b32 _p259,_r82,6;@_p259 bra _L145;setp.eq.b32 _p260,_r82,10;@_p260 bra _L145;mov.b32 _r516,_r82;_L145:
+mov.b64 _d264,4;atom.relaxed.gpu.global.or.b64 _d263,[_d11],_d264;mov.b32 _r517,_r516;_L127: setp.eq.b32 _p262,_r517,0;selp.b32 _r518,26,_r517,_p262;_L67: setp.ne.b32 _p263,_r518,26;@_p263 bra _L141;
+and.b32 _r234,_r9,4;setp.eq.b32 _p150,_r234,0;setp.ne.b32 _p151,_r233,0;or.pred _p8,_p150,_p151;mov.u32 _r426,%%lanemask_lt; shr.u32 _r426,_r426,31;cvt.u64.u32 _d265,_r426;@_p8 bra _L146;
 bra.uni _L147;_L146: fence.acq_rel.sys;bra.uni _L148;_L147: fence.acq_rel.gpu;_L148: or.b64 _d41,_d46,_d265;@_p11 bra _L149;bra.uni _L150;_L149: atom.relaxed.sys.global.add.u64 _d266,[_d4],_d41;
-bra.uni _L151;_L150: st.relaxed.sys.global.u64 [_d4],_d41;_L151: add.s64 _d267,_d11,512;mov.b64 _d268,0;st.relaxed.gpu.global.u64 [_d267],_d268;mov.b32 _r515,26;_L141: mov.b32 _r426,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r426,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r425,_r6,_r5,vote; @!part barrier.red.popc.u32 _r425,0,vote; }setp.eq.b32 _p262,_r515,26;
-selp.b32 _r427,0,_r515,_p262;st.shared.u32 [_r4],_r427;_L65: mov.b32 _r429,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r429,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r428,_r6,_r5,vote; @!part barrier.red.popc.u32 _r428,0,vote; }ld.shared.u32 _r430,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r429,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r431,_r6,_r5,vote; @!part barrier.red.popc.u32 _r431,0,vote; }setp.gt.u32 _p263,_r430,25;selp.b32 _r432,24,_r430,_p263;setp.eq.b32 _p264,_r432,0;
-selp.b32 _r518,26,_r432,_p264;bra.uni _L0;_end: mov.b32 %0,_v0;})ptx"
+bra.uni _L151;_L150: st.relaxed.sys.global.u64 [_d4],_d41;_L151: add.s64 _d267,_d11,512;mov.b64 _d268,0;st.relaxed.gpu.global.u64 [_d267],_d268;mov.b32 _r518,26;_L141: mov.b32 _r428,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r428,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r427,_r6,_r5,vote; @!part barrier.red.popc.u32 _r427,0,vote; }setp.eq.b32 _p264,_r518,26;
+selp.b32 _r429,0,_r518,_p264;st.shared.u32 [_r4],_r429;_L65: setp.eq.b32 _p265,_r444,0;selp.b32 _r431,1,0,_p265;{ .reg .pred vote,part; setp.ne.u32 vote,_r431,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r430,_r6,_r5,vote; @!part barrier.red.popc.u32 _r430,0,vote; }ld.shared.u32 _r432,[_r4];mov.b32 _r434,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r434,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r433,_r6,_r5,vote; @!part barrier.red.popc.u32 _r433,0,vote; }setp.gt.u32 _p266,_r432,25;
+selp.b32 _r435,24,_r432,_p266;setp.eq.b32 _p267,_r435,0;selp.b32 _r521,26,_r435,_p267;bra.uni _L0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -912,156 +914,157 @@ selp.b32 _r297,24,_r295,_p183;setp.eq.b32 _p184,_r297,0;selp.b32 _r329,26,_r297,
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_value_signal_block(peal_remote_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<195>;.reg .b16 _s<6>;.reg .b32 _r<374>;.reg .b64 _d<215>;mov.b32 _r45,%9;setp.gt.u32 _p6,_r45,1;mov.b32 _r373,1;@_p6 bra _L0;mov.b32 _r47,%12;mov.b64 _d53,%1;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<196>;.reg .b16 _s<6>;.reg .b32 _r<376>;.reg .b64 _d<215>;mov.b32 _r45,%9;setp.gt.u32 _p6,_r45,1;mov.b32 _r375,1;@_p6 bra _L0;mov.b32 _r47,%12;mov.b64 _d53,%1;
 mov.b64 _d1,%2;mov.u32 _r48,%14;setp.ne.b32 _p7,_r48,0;mov.u32 _r49,%%ntid.x;mov.u32 _r50,%%ntid.y;mov.u32 _r51,%%tid.z;mov.u32 _r52,%%tid.y;mad.lo.s32 _r55,_r51,_r50,_r52;mov.u32 _r53,%%tid.x;
 mad.lo.s32 _r1,_r55,_r49,_r53;mul.lo.s32 _r56,_r50,_r49;mov.u32 _r54,%%ntid.z;mul.lo.s32 _r2,_r56,_r54;@_p7 bra _L1;bra.uni _L2;_L1: and.b32 _r58,_r1,-128;sub.s32 _r59,_r2,_r58;min.u32 _r60,_r59,128;
-and.b32 _r61,_r60,31;setp.eq.b32 _p8,_r61,0;and.b32 _r62,_r60,224;add.s32 _r63,_r62,32;selp.b32 _r343,_r60,_r63,_p8;shr.u32 _r64,_r1,7;sub.s32 _r344,15,_r64;and.b32 _r341,_r1,127;mov.u32 _r57,%13;
-shl.b32 _r65,_r64,3;add.s32 _r342,_r65,_r57;bra.uni _L3;_L2: mov.b32 _r67,1;mov.b32 _r343,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r67,0; setp.ne.u32 part,_r343,0;
-@part barrier.red.popc.u32 _r66,_r343,_r343,vote; @!part barrier.red.popc.u32 _r66,0,vote; }setp.eq.b32 _p9,_r66,_r2;mov.b32 _r341,_r1;@_p9 bra _L4;mov.b32 _r69,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r67,0; vote.sync.ballot.b32 _r68,vote,_r69; }mov.u32 _r70,%%lanemask_lt;and.b32 _r71,_r70,_r68;popc.b32 _r341,_r71;setp.eq.b32 _p10,_r2,0;@_p10 bra _L4;
-shr.u32 _r3,_r1,5;mov.b32 _r74,0;mov.b32 _r339,_r74;mov.b32 _r340,_r74;_L5: .pragma "nounroll";setp.eq.b32 _p11,_r3,_r340;selp.b32 _r73,1,0,_p11;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r73,0; setp.ne.u32 part,_r74,0;@part barrier.red.popc.u32 _r72,_r74,_r74,vote; @!part barrier.red.popc.u32 _r72,0,vote; }setp.lt.u32 _p12,_r340,_r3;
-selp.b32 _r75,_r72,0,_p12;add.s32 _r341,_r75,_r341;add.s32 _r340,_r340,1;add.s32 _r339,_r339,32;setp.lt.u32 _p13,_r339,_r2;@_p13 bra _L5;_L4: mov.u32 _r342,%13;mov.b32 _r344,_r343;_L3:
+and.b32 _r61,_r60,31;setp.eq.b32 _p8,_r61,0;and.b32 _r62,_r60,224;add.s32 _r63,_r62,32;selp.b32 _r345,_r60,_r63,_p8;shr.u32 _r64,_r1,7;sub.s32 _r346,15,_r64;and.b32 _r343,_r1,127;mov.u32 _r57,%13;
+shl.b32 _r65,_r64,3;add.s32 _r344,_r65,_r57;bra.uni _L3;_L2: mov.b32 _r67,1;mov.b32 _r345,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r67,0; setp.ne.u32 part,_r345,0;
+@part barrier.red.popc.u32 _r66,_r345,_r345,vote; @!part barrier.red.popc.u32 _r66,0,vote; }setp.eq.b32 _p9,_r66,_r2;mov.b32 _r343,_r1;@_p9 bra _L4;mov.b32 _r69,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r67,0; vote.sync.ballot.b32 _r68,vote,_r69; }mov.u32 _r70,%%lanemask_lt;and.b32 _r71,_r70,_r68;popc.b32 _r343,_r71;setp.eq.b32 _p10,_r2,0;@_p10 bra _L4;
+shr.u32 _r3,_r1,5;mov.b32 _r74,0;mov.b32 _r341,_r74;mov.b32 _r342,_r74;_L5: .pragma "nounroll";setp.eq.b32 _p11,_r3,_r342;selp.b32 _r73,1,0,_p11;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r73,0; setp.ne.u32 part,_r74,0;@part barrier.red.popc.u32 _r72,_r74,_r74,vote; @!part barrier.red.popc.u32 _r72,0,vote; }setp.lt.u32 _p12,_r342,_r3;
+selp.b32 _r75,_r72,0,_p12;add.s32 _r343,_r75,_r343;add.s32 _r342,_r342,1;add.s32 _r341,_r341,32;setp.lt.u32 _p13,_r341,_r2;@_p13 bra _L5;_L4: mov.u32 _r344,%13;mov.b32 _r346,_r345;_L3:
 shr.u64 _d25,_d1,59;setp.ne.b64 _p14,_d25,5;setp.ne.b64 _p15,_d25,0;selp.b32 _r76,11,1,_p15;selp.b32 _r4,_r76,1,_p14;and.b64 _d26,_d1,-72057594037927936;setp.ne.b64 _p16,_d26,3314649325744685056;
-setp.eq.b64 _p17,_d53,0;or.pred _p1,_p16,_p17;setp.gt.u32 _p18,_r47,1;selp.b32 _r5,1,26,_p18;selp.b32 _r372,_r4,_r5,_p1;setp.ne.b32 _p19,_r372,26;@_p19 bra _L6;mov.b64 _d23,%8;mov.b64 _d72,%6;
+setp.eq.b64 _p17,_d53,0;or.pred _p1,_p16,_p17;setp.gt.u32 _p18,_r47,1;selp.b32 _r5,1,26,_p18;selp.b32 _r374,_r4,_r5,_p1;setp.ne.b32 _p19,_r374,26;@_p19 bra _L6;mov.b64 _d23,%8;mov.b64 _d72,%6;
 mov.b64 _d2,%7;ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d53];add.s64 _d56,_d53,16;ld.relaxed.gpu.global.v2.u64 {_d29,_d30},[_d56];add.s64 _d59,_d53,32;
 ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d59];shr.u64 _d33,_d30,40;cvt.u32.u64 _r6,_d33;cvt.u32.u64 _r7,_d1;shr.u64 _d34,_d2,59;setp.ne.b64 _p20,_d34,5;setp.ne.b64 _p21,_d34,0;
-selp.b32 _r77,11,1,_p21;selp.b32 _r371,_r77,1,_p20;and.b64 _d35,_d2,-72057594037927936;setp.eq.b64 _p22,_d35,3314649325744685056;setp.ne.b64 _p23,_d72,0;and.pred _p2,_p22,_p23;not.pred _p24,_p2;
-mov.b32 _r346,_r371;@_p24 bra _L7;ld.relaxed.gpu.global.v2.u64 {_d36,_d37},[_d72];add.s64 _d40,_d72,16;ld.relaxed.gpu.global.v2.u64 {_d38,_d39},[_d40];add.s64 _d43,_d72,32;
+selp.b32 _r77,11,1,_p21;selp.b32 _r373,_r77,1,_p20;and.b64 _d35,_d2,-72057594037927936;setp.eq.b64 _p22,_d35,3314649325744685056;setp.ne.b64 _p23,_d72,0;and.pred _p2,_p22,_p23;not.pred _p24,_p2;
+mov.b32 _r348,_r373;@_p24 bra _L7;ld.relaxed.gpu.global.v2.u64 {_d36,_d37},[_d72];add.s64 _d40,_d72,16;ld.relaxed.gpu.global.v2.u64 {_d38,_d39},[_d40];add.s64 _d43,_d72,32;
 ld.relaxed.gpu.global.v2.u64 {_d41,_d42},[_d43];{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d39; }add.s64 _d44,_d36,_d23;and.b64 _d3,_d44,7;shr.u64 _d45,_d39,40;cvt.u32.u64 _r78,_d45;cvt.u32.u64 _r79,_d2;
 setp.eq.b32 _p25,_r78,_r79;shr.u64 _d46,_d39,39;cvt.u32.u64 _r80,_d46;shl.b32 _r81,_r79,1;setp.eq.b32 _p26,_r80,_r81;selp.b32 _r82,3,1,_p26;setp.ge.u64 _p27,_d37,_d23;sub.s64 _d47,_d37,_d23;
-setp.gt.u64 _p28,_d47,7;and.pred _p29,_p27,_p28;and.pred _p3,_p29,_p26;selp.b32 _r9,_r82,2,_p25;setp.eq.b64 _p30,_d38,_d29;mov.b32 _r345,26;@_p30 bra _L8;and.b32 _r83,_r8,32;setp.eq.b32 _p31,_r83,0;
-mov.b32 _r345,1;@_p31 bra _L8;add.s64 _d49,_d38,264;ld.relaxed.gpu.global.u64 _d48,[_d49];and.b64 _d50,_d48,-2;setp.eq.b64 _p32,_d50,_d29;selp.b32 _r345,26,1,_p32;_L8: setp.eq.b64 _p33,_d3,0;
-selp.b32 _r84,_r345,4,_p33;selp.b32 _r85,_r84,_r9,_p3;and.b32 _r86,_r8,34;setp.eq.b32 _p34,_r86,2;selp.b32 _r87,26,25,_p34;setp.eq.b32 _p35,_r85,26;selp.b32 _r346,_r87,_r85,_p35;_L7:
-setp.eq.b32 _p36,_r6,_r7;selp.b32 _r372,_r346,2,_p36;setp.ne.b32 _p37,_r372,26;selp.b32 _r89,1,0,_p37;{ .reg .pred vote,part; setp.ne.u32 vote,_r89,0; setp.ne.u32 part,_r343,0;
-@part barrier.red.popc.u32 _r88,_r344,_r343,vote; @!part barrier.red.popc.u32 _r88,0,vote; }setp.eq.b32 _p38,_r88,0;setp.ne.b32 _p192,_r341,0;@_p38 bra _L9;@_p192 bra _L10;setp.eq.b32 _p39,_r372,26;
-selp.b32 _r90,2,_r372,_p39;st.shared.u32 [_r342],_r90;_L10: mov.b32 _r92,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r92,0; setp.ne.u32 part,_r343,0;
-@part barrier.red.popc.u32 _r91,_r344,_r343,vote; @!part barrier.red.popc.u32 _r91,0,vote; }ld.shared.u32 _r93,[_r342];{ .reg .pred vote,part; setp.ne.u32 vote,_r92,0; setp.ne.u32 part,_r343,0;
-@part barrier.red.popc.u32 _r94,_r344,_r343,vote; @!part barrier.red.popc.u32 _r94,0,vote; }setp.gt.u32 _p40,_r93,25;selp.b32 _r372,24,_r93,_p40;_L9: setp.ne.b32 _p41,_r372,26;@_p41 bra _L6;
-mov.b32 _r46,%11;mov.b32 _r96,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r96,0; setp.ne.u32 part,_r343,0;@part barrier.red.popc.u32 _r95,_r344,_r343,vote; @!part barrier.red.popc.u32 _r95,0,vote; }
-@_p192 bra _L11;bra.uni _L12;_L11: { .reg .pred vote,part; setp.ne.u32 vote,_r96,0; setp.ne.u32 part,_r343,0;
-@part barrier.red.popc.u32 _r97,_r344,_r343,vote; @!part barrier.red.popc.u32 _r97,0,vote; }bra.uni _L13;_L12: mov.b32 _r44,%5;add.s32 _r98,_r44,-9;setp.lt.u32 _p42,_r98,-8;or.pred _p43,_p1,_p42;
-selp.b32 _r347,1,_r4,_p42;@_p43 bra _L14;mov.b64 _d22,%3;ld.relaxed.gpu.global.v2.u64 {_d51,_d52},[_d53];ld.relaxed.gpu.global.v2.u64 {_d54,_d55},[_d56];
-ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];cvt.u64.u32 _d205,_r44;shr.u64 _d60,_d55,40;cvt.u32.u64 _r99,_d60;setp.eq.b32 _p44,_r99,_r7;shr.u64 _d61,_d55,39;cvt.u32.u64 _r100,_d61;
-shl.b32 _r101,_r7,1;setp.eq.b32 _p45,_r100,_r101;selp.b32 _r102,3,1,_p45;setp.ge.u64 _p46,_d52,_d22;sub.s64 _d62,_d52,_d22;setp.ge.u64 _p47,_d62,_d205;selp.b32 _r103,_r102,2,_p44;shr.u64 _d63,_d1,48;
-cvt.u32.u64 _r104,_d63;and.b32 _r105,_r104,255;setp.gt.u32 _p48,_r46,_r105;selp.b32 _r106,5,26,_p48;selp.b32 _r107,_r106,_r103,_p45;selp.b32 _r108,_r107,_r103,_p47;selp.b32 _r347,_r108,_r103,_p46;
-setp.ne.b32 _p49,_r347,26;@_p49 bra _L14;setp.eq.b64 _p50,_d57,0;mov.b32 _r347,25;@_p50 bra _L14;mul.wide.u32 _d66,_r46,640;add.s64 _d67,_d54,_d66;add.s64 _d65,_d67,384;
-ld.relaxed.gpu.global.u64 _d64,[_d65];{ .reg .b32 tmp; mov.b64 {tmp,_r109},_d64; }setp.gt.u64 _p51,_d64,111669149695;selp.b32 _r10,24,_r109,_p51;setp.eq.b32 _p52,_r10,0;@_p52 bra _L15;mov.b32 _r347,7;
-setp.eq.b32 _p53,_r10,10;@_p53 bra _L16;setp.ne.b32 _p54,_r10,6;@_p54 bra _L17;bra.uni _L16;_L17: mov.b32 _r347,_r10;bra.uni _L16;_L15: mov.b32 _r347,26;_L16: setp.eq.b32 _p55,_r347,26;@_p55 bra _L18;
+setp.gt.u64 _p28,_d47,7;and.pred _p29,_p27,_p28;and.pred _p3,_p29,_p26;selp.b32 _r9,_r82,2,_p25;setp.eq.b64 _p30,_d38,_d29;mov.b32 _r347,26;@_p30 bra _L8;and.b32 _r83,_r8,32;setp.eq.b32 _p31,_r83,0;
+mov.b32 _r347,1;@_p31 bra _L8;add.s64 _d49,_d38,264;ld.relaxed.gpu.global.u64 _d48,[_d49];and.b64 _d50,_d48,-2;setp.eq.b64 _p32,_d50,_d29;selp.b32 _r347,26,1,_p32;_L8: setp.eq.b64 _p33,_d3,0;
+selp.b32 _r84,_r347,4,_p33;selp.b32 _r85,_r84,_r9,_p3;and.b32 _r86,_r8,34;setp.eq.b32 _p34,_r86,2;selp.b32 _r87,26,25,_p34;setp.eq.b32 _p35,_r85,26;selp.b32 _r348,_r87,_r85,_p35;_L7:
+setp.eq.b32 _p36,_r6,_r7;selp.b32 _r374,_r348,2,_p36;setp.ne.b32 _p37,_r374,26;selp.b32 _r89,1,0,_p37;{ .reg .pred vote,part; setp.ne.u32 vote,_r89,0; setp.ne.u32 part,_r345,0;
+@part barrier.red.popc.u32 _r88,_r346,_r345,vote; @!part barrier.red.popc.u32 _r88,0,vote; }setp.eq.b32 _p38,_r88,0;setp.ne.b32 _p192,_r343,0;setp.eq.b32 _p193,_r343,0;@_p38 bra _L9;@_p192 bra _L10;
+setp.eq.b32 _p39,_r374,26;selp.b32 _r90,2,_r374,_p39;st.shared.u32 [_r344],_r90;_L10: selp.b32 _r92,1,0,_p193;{ .reg .pred vote,part; setp.ne.u32 vote,_r92,0; setp.ne.u32 part,_r345,0;
+@part barrier.red.popc.u32 _r91,_r346,_r345,vote; @!part barrier.red.popc.u32 _r91,0,vote; }ld.shared.u32 _r93,[_r344];mov.b32 _r95,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r95,0; setp.ne.u32 part,_r345,0;@part barrier.red.popc.u32 _r94,_r346,_r345,vote; @!part barrier.red.popc.u32 _r94,0,vote; }setp.gt.u32 _p40,_r93,25;
+selp.b32 _r374,24,_r93,_p40;_L9: setp.ne.b32 _p41,_r374,26;@_p41 bra _L6;mov.b32 _r46,%11;mov.b32 _r97,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r97,0; setp.ne.u32 part,_r345,0;
+@part barrier.red.popc.u32 _r96,_r346,_r345,vote; @!part barrier.red.popc.u32 _r96,0,vote; }@_p192 bra _L11;bra.uni _L12;_L11: { .reg .pred vote,part; setp.ne.u32 vote,_r97,0; setp.ne.u32 part,_r345,0;
+@part barrier.red.popc.u32 _r98,_r346,_r345,vote; @!part barrier.red.popc.u32 _r98,0,vote; }bra.uni _L13;_L12: mov.b32 _r44,%5;add.s32 _r99,_r44,-9;setp.lt.u32 _p42,_r99,-8;or.pred _p43,_p1,_p42;
+selp.b32 _r349,1,_r4,_p42;@_p43 bra _L14;mov.b64 _d22,%3;ld.relaxed.gpu.global.v2.u64 {_d51,_d52},[_d53];ld.relaxed.gpu.global.v2.u64 {_d54,_d55},[_d56];
+ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];cvt.u64.u32 _d205,_r44;shr.u64 _d60,_d55,40;cvt.u32.u64 _r100,_d60;setp.eq.b32 _p44,_r100,_r7;shr.u64 _d61,_d55,39;cvt.u32.u64 _r101,_d61;
+shl.b32 _r102,_r7,1;setp.eq.b32 _p45,_r101,_r102;selp.b32 _r103,3,1,_p45;setp.ge.u64 _p46,_d52,_d22;sub.s64 _d62,_d52,_d22;setp.ge.u64 _p47,_d62,_d205;selp.b32 _r104,_r103,2,_p44;shr.u64 _d63,_d1,48;
+cvt.u32.u64 _r105,_d63;and.b32 _r106,_r105,255;setp.gt.u32 _p48,_r46,_r106;selp.b32 _r107,5,26,_p48;selp.b32 _r108,_r107,_r104,_p45;selp.b32 _r109,_r108,_r104,_p47;selp.b32 _r349,_r109,_r104,_p46;
+setp.ne.b32 _p49,_r349,26;@_p49 bra _L14;setp.eq.b64 _p50,_d57,0;mov.b32 _r349,25;@_p50 bra _L14;mul.wide.u32 _d66,_r46,640;add.s64 _d67,_d54,_d66;add.s64 _d65,_d67,384;
+ld.relaxed.gpu.global.u64 _d64,[_d65];{ .reg .b32 tmp; mov.b64 {tmp,_r110},_d64; }setp.gt.u64 _p51,_d64,111669149695;selp.b32 _r10,24,_r110,_p51;setp.eq.b32 _p52,_r10,0;@_p52 bra _L15;mov.b32 _r349,7;
+setp.eq.b32 _p53,_r10,10;@_p53 bra _L16;setp.ne.b32 _p54,_r10,6;@_p54 bra _L17;bra.uni _L16;_L17: mov.b32 _r349,_r10;bra.uni _L16;_L15: mov.b32 _r349,26;_L16: setp.eq.b32 _p55,_r349,26;@_p55 bra _L18;
 bra.uni _L14;_L18: mov.b64 _d207,%4;add.s64 _d206,_d57,_d22;setp.eq.b32 _p56,_r44,4;@_p56 bra _L19;setp.ne.b32 _p57,_r44,8;@_p57 bra _L20;and.b64 _d69,_d206,7;setp.ne.b64 _p59,_d69,0;@_p59 bra _L20;
-st.global.u64 [_d206],_d207;mov.b32 _r347,26;bra.uni _L14;_L19: and.b64 _d68,_d206,3;setp.eq.b64 _p58,_d68,0;@_p58 bra _L21;_L20: .pragma "nounroll";cvt.u32.u64 _r111,_d207;st.global.u8 [_d206],_r111;
-add.s64 _d206,_d206,1;shr.u64 _d207,_d207,8;add.s64 _d205,_d205,-1;setp.ne.b64 _p60,_d205,0;mov.b32 _r347,26;@_p60 bra _L20;_L14: setp.eq.b32 _p61,_r347,26;selp.b32 _r114,0,_r347,_p61;mov.b32 _r113,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r113,0; setp.ne.u32 part,_r343,0;@part barrier.red.popc.u32 _r112,_r344,_r343,vote; @!part barrier.red.popc.u32 _r112,0,vote; }st.shared.u32 [_r342],_r114;
-_L13: mov.b32 _r116,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r116,0; setp.ne.u32 part,_r343,0;@part barrier.red.popc.u32 _r115,_r344,_r343,vote; @!part barrier.red.popc.u32 _r115,0,vote; }
-ld.shared.u32 _r117,[_r342];{ .reg .pred vote,part; setp.ne.u32 vote,_r116,0; setp.ne.u32 part,_r343,0;@part barrier.red.popc.u32 _r118,_r344,_r343,vote; @!part barrier.red.popc.u32 _r118,0,vote; }
-setp.gt.u32 _p62,_r117,25;selp.b32 _r372,24,_r117,_p62;setp.ne.b32 _p63,_r372,0;@_p63 bra _L6;{ .reg .pred vote,part; setp.ne.u32 vote,_r116,0; setp.ne.u32 part,_r343,0;
-@part barrier.red.popc.u32 _r119,_r344,_r343,vote; @!part barrier.red.popc.u32 _r119,0,vote; }@_p192 bra _L22;bra.uni _L23;_L22: mov.b32 _r122,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r122,0; setp.ne.u32 part,_r343,0;@part barrier.red.popc.u32 _r121,_r344,_r343,vote; @!part barrier.red.popc.u32 _r121,0,vote; }bra.uni _L24;_L23:
-@_p24 bra _L25;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];add.s64 _d75,_d72,16;ld.relaxed.gpu.global.v2.u64 {_d73,_d74},[_d75];add.s64 _d78,_d72,32;
-ld.relaxed.gpu.global.v2.u64 {_d76,_d77},[_d78];add.s64 _d79,_d70,_d23;and.b64 _d80,_d79,7;setp.eq.b64 _p64,_d80,0;shr.u64 _d81,_d74,40;cvt.u32.u64 _r123,_d81;cvt.u32.u64 _r124,_d2;
-setp.eq.b32 _p65,_r123,_r124;shr.u64 _d82,_d74,39;cvt.u32.u64 _r125,_d82;shl.b32 _r126,_r124,1;setp.eq.b32 _p66,_r125,_r126;selp.b32 _r127,3,1,_p66;setp.ge.u64 _p67,_d71,_d23;sub.s64 _d83,_d71,_d23;
-setp.gt.u64 _p68,_d83,7;selp.b32 _r128,_r127,2,_p65;shr.u64 _d84,_d2,48;cvt.u32.u64 _r129,_d84;and.b32 _r130,_r129,255;setp.gt.u32 _p69,_r46,_r130;selp.b32 _r131,5,26,_p69;selp.b32 _r132,_r131,4,_p64;
-selp.b32 _r133,_r132,_r128,_p66;selp.b32 _r134,_r133,_r128,_p68;selp.b32 _r135,_r134,_r128,_p67;setp.eq.b32 _p70,_r135,26;selp.b32 _r371,_r5,_r135,_p70;setp.ne.b32 _p71,_r371,26;@_p71 bra _L25;
-{ .reg .b32 tmp; mov.b64 {tmp,_r11},_d74; }and.b32 _r136,_r11,34;setp.ne.b32 _p72,_r136,2;mov.b32 _r371,25;@_p72 bra _L25;mul.wide.u32 _d88,_r46,640;add.s64 _d186,_d73,_d88;add.s64 _d85,_d186,260;
-ld.relaxed.gpu.global.u32 _r137,[_d85];ld.relaxed.gpu.global.u64 _d86,[_d186];{ .reg .b32 tmp; mov.b64 {tmp,_r12},_d86; }add.s64 _d179,_d186,384;ld.acquire.gpu.global.u64 _d87,[_d179];
-setp.lt.u64 _p76,_d87,4294967296;cvt.u32.u64 _r139,_d87;sub.s32 _r140,_r139,_r12;setp.gt.s32 _p77,_r140,-1;mov.b32 _r371,26;and.pred _p78,_p76,_p77;@_p78 bra _L26;mov.b32 _r348,0;mov.b64 _d208,100000;
-_L27: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d90,[_d186];cvt.u32.u64 _r141,_d90;shr.u32 _r142,_r141,3;setp.ne.b32 _p79,_r142,0;{ .reg .b32 tmp; mov.b64 {tmp,_r143},_d90; }
-sub.s32 _r144,_r143,_r142;and.b32 _r145,_r144,31;setp.eq.b32 _p80,_r145,0;selp.b32 _r146,-31,0,_p80;selp.b32 _r147,_r146,0,_p79;add.s32 _r148,_r142,_r12;sub.s32 _r149,_r143,_r148;
-add.s32 _r150,_r149,_r147;setp.gt.s32 _p81,_r150,-1;mov.b32 _r361,26;@_p81 bra _L28;ld.b64 _d5,[_d186+136];ld.v2.b64 {_d6,_d7},[_d186+144];ld.v4.b32 {_r13,_r14,_r15,_r151},[_d186+160];mov.b64 _d92,2;
+st.global.u64 [_d206],_d207;mov.b32 _r349,26;bra.uni _L14;_L19: and.b64 _d68,_d206,3;setp.eq.b64 _p58,_d68,0;@_p58 bra _L21;_L20: .pragma "nounroll";cvt.u32.u64 _r112,_d207;st.global.u8 [_d206],_r112;
+add.s64 _d206,_d206,1;shr.u64 _d207,_d207,8;add.s64 _d205,_d205,-1;setp.ne.b64 _p60,_d205,0;mov.b32 _r349,26;@_p60 bra _L20;_L14: setp.eq.b32 _p61,_r349,26;selp.b32 _r115,0,_r349,_p61;mov.b32 _r114,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r114,0; setp.ne.u32 part,_r345,0;@part barrier.red.popc.u32 _r113,_r346,_r345,vote; @!part barrier.red.popc.u32 _r113,0,vote; }st.shared.u32 [_r344],_r115;
+_L13: selp.b32 _r336,1,0,_p193;{ .reg .pred vote,part; setp.ne.u32 vote,_r336,0; setp.ne.u32 part,_r345,0;@part barrier.red.popc.u32 _r116,_r346,_r345,vote; @!part barrier.red.popc.u32 _r116,0,vote; }
+ld.shared.u32 _r117,[_r344];mov.b32 _r119,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r119,0; setp.ne.u32 part,_r345,0;
+@part barrier.red.popc.u32 _r118,_r346,_r345,vote; @!part barrier.red.popc.u32 _r118,0,vote; }setp.gt.u32 _p62,_r117,25;selp.b32 _r374,24,_r117,_p62;setp.ne.b32 _p63,_r374,0;@_p63 bra _L6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r119,0; setp.ne.u32 part,_r345,0;@part barrier.red.popc.u32 _r120,_r346,_r345,vote; @!part barrier.red.popc.u32 _r120,0,vote; }@_p192 bra _L22;bra.uni _L23;
+_L22: mov.b32 _r123,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r123,0; setp.ne.u32 part,_r345,0;@part barrier.red.popc.u32 _r122,_r346,_r345,vote; @!part barrier.red.popc.u32 _r122,0,vote; }
+bra.uni _L24;_L23: @_p24 bra _L25;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];add.s64 _d75,_d72,16;ld.relaxed.gpu.global.v2.u64 {_d73,_d74},[_d75];add.s64 _d78,_d72,32;
+ld.relaxed.gpu.global.v2.u64 {_d76,_d77},[_d78];add.s64 _d79,_d70,_d23;and.b64 _d80,_d79,7;setp.eq.b64 _p64,_d80,0;shr.u64 _d81,_d74,40;cvt.u32.u64 _r124,_d81;cvt.u32.u64 _r125,_d2;
+setp.eq.b32 _p65,_r124,_r125;shr.u64 _d82,_d74,39;cvt.u32.u64 _r126,_d82;shl.b32 _r127,_r125,1;setp.eq.b32 _p66,_r126,_r127;selp.b32 _r128,3,1,_p66;setp.ge.u64 _p67,_d71,_d23;sub.s64 _d83,_d71,_d23;
+setp.gt.u64 _p68,_d83,7;selp.b32 _r129,_r128,2,_p65;shr.u64 _d84,_d2,48;cvt.u32.u64 _r130,_d84;and.b32 _r131,_r130,255;setp.gt.u32 _p69,_r46,_r131;selp.b32 _r132,5,26,_p69;selp.b32 _r133,_r132,4,_p64;
+selp.b32 _r134,_r133,_r129,_p66;selp.b32 _r135,_r134,_r129,_p68;selp.b32 _r136,_r135,_r129,_p67;setp.eq.b32 _p70,_r136,26;selp.b32 _r373,_r5,_r136,_p70;setp.ne.b32 _p71,_r373,26;@_p71 bra _L25;
+{ .reg .b32 tmp; mov.b64 {tmp,_r11},_d74; }and.b32 _r137,_r11,34;setp.ne.b32 _p72,_r137,2;mov.b32 _r373,25;@_p72 bra _L25;mul.wide.u32 _d88,_r46,640;add.s64 _d186,_d73,_d88;add.s64 _d85,_d186,260;
+ld.relaxed.gpu.global.u32 _r138,[_d85];ld.relaxed.gpu.global.u64 _d86,[_d186];{ .reg .b32 tmp; mov.b64 {tmp,_r12},_d86; }add.s64 _d179,_d186,384;ld.acquire.gpu.global.u64 _d87,[_d179];
+setp.lt.u64 _p76,_d87,4294967296;cvt.u32.u64 _r140,_d87;sub.s32 _r141,_r140,_r12;setp.gt.s32 _p77,_r141,-1;mov.b32 _r373,26;and.pred _p78,_p76,_p77;@_p78 bra _L26;mov.b32 _r350,0;mov.b64 _d208,100000;
+_L27: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d90,[_d186];cvt.u32.u64 _r142,_d90;shr.u32 _r143,_r142,3;setp.ne.b32 _p79,_r143,0;{ .reg .b32 tmp; mov.b64 {tmp,_r144},_d90; }
+sub.s32 _r145,_r144,_r143;and.b32 _r146,_r145,31;setp.eq.b32 _p80,_r146,0;selp.b32 _r147,-31,0,_p80;selp.b32 _r148,_r147,0,_p79;add.s32 _r149,_r143,_r12;sub.s32 _r150,_r144,_r149;
+add.s32 _r151,_r150,_r148;setp.gt.s32 _p81,_r151,-1;mov.b32 _r363,26;@_p81 bra _L28;ld.b64 _d5,[_d186+136];ld.v2.b64 {_d6,_d7},[_d186+144];ld.v4.b32 {_r13,_r14,_r15,_r152},[_d186+160];mov.b64 _d92,2;
 atom.release.gpu.global.or.b64 _d91,[_d186],_d92;and.b64 _d93,_d91,2;setp.ne.b64 _p82,_d93,0;@_p82 bra _L28;and.b64 _d94,_d91,1;setp.ne.b64 _p83,_d94,0;not.pred _p84,_p83;@_p84 bra _L29;
 mov.u64 _d209,%%globaltimer;ld.relaxed.gpu.global.u64 _d95,[_d186];and.b64 _d96,_d95,1;setp.ne.b64 _p85,_d96,0;not.pred _p86,_p85;@_p86 bra _L29;bra.uni _L30;_L29: mov.b64 _d108,3;
-atom.acquire.gpu.global.xor.b64 _d107,[_d186],_d108;{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d107; }cvt.u32.u64 _r154,_d107;shr.u32 _r155,_r154,3;sub.s32 _r17,_r16,_r155;shr.u64 _d109,_d107,2;
-and.b64 _d110,_d109,1;setp.ne.b64 _p97,_d110,0;setp.eq.b32 _p98,_r155,0;or.pred _p99,_p97,_p98;mov.b32 _r354,_r17;@_p99 bra _L31;bra.uni _L32;_L31: setp.eq.b32 _p130,_r354,_r17;@_p130 bra _L33;
-and.b32 _r37,_r15,1;setp.eq.b32 _p131,_r37,0;@_p131 bra _L34;bra.uni _L35;_L34: fence.acq_rel.gpu;bra.uni _L36;_L37: setp.lt.s32 _p129,_r352,0;@_p129 bra _L32;bra.uni _L31;_L32: .pragma "nounroll";
-add.s32 _r19,_r13,-1;and.b32 _r156,_r354,_r19;shr.u32 _r157,_r156,5;mul.wide.u32 _d127,_r157,8;add.s64 _d112,_d5,_d127;ld.relaxed.gpu.global.u64 _d111,[_d112];add.s32 _r158,_r354,32;
-and.b32 _r159,_r158,_r19;shr.u32 _r160,_r159,5;mul.wide.u32 _d128,_r160,8;add.s64 _d114,_d5,_d128;ld.relaxed.gpu.global.u64 _d113,[_d114];add.s32 _r161,_r354,64;and.b32 _r162,_r161,_r19;
-shr.u32 _r163,_r162,5;mul.wide.u32 _d129,_r163,8;add.s64 _d116,_d5,_d129;ld.relaxed.gpu.global.u64 _d115,[_d116];add.s32 _r164,_r354,96;and.b32 _r165,_r164,_r19;shr.u32 _r166,_r165,5;
-mul.wide.u32 _d130,_r166,8;add.s64 _d118,_d5,_d130;ld.relaxed.gpu.global.u64 _d117,[_d118];add.s32 _r167,_r354,128;and.b32 _r168,_r167,_r19;shr.u32 _r169,_r168,5;mul.wide.u32 _d131,_r169,8;
-add.s64 _d120,_d5,_d131;ld.relaxed.gpu.global.u64 _d119,[_d120];add.s32 _r170,_r354,160;and.b32 _r171,_r170,_r19;shr.u32 _r172,_r171,5;mul.wide.u32 _d132,_r172,8;add.s64 _d122,_d5,_d132;
-ld.relaxed.gpu.global.u64 _d121,[_d122];add.s32 _r173,_r354,192;and.b32 _r174,_r173,_r19;shr.u32 _r175,_r174,5;mul.wide.u32 _d133,_r175,8;add.s64 _d124,_d5,_d133;
-ld.relaxed.gpu.global.u64 _d123,[_d124];add.s32 _r176,_r354,224;and.b32 _r177,_r176,_r19;shr.u32 _r178,_r177,5;mul.wide.u32 _d134,_r178,8;add.s64 _d126,_d5,_d134;
-ld.relaxed.gpu.global.u64 _d125,[_d126];cvt.u32.u64 _r179,_d111;max.u32 _r27,_r13,32;and.b32 _r180,_r354,_r27;setp.ne.b32 _p100,_r180,0;selp.b32 _r181,-1,0,_p100;xor.b32 _r182,_r179,_r181;
-and.b32 _r183,_r354,31;shr.u32 _r184,_r182,_r183;not.b32 _r28,_r184;setp.eq.b32 _p101,_r28,0;mov.b32 _r350,32;@_p101 bra _L38;add.s32 _r185,_r28,-1;not.b32 _r186,_r28;and.b32 _r187,_r186,_r185;
-popc.b32 _r350,_r187;_L38: and.b32 _r26,_r354,-32;add.s32 _r354,_r350,_r354;sub.s32 _r188,_r354,_r26;add.s32 _r189,_r188,-32;setp.lt.s32 _p102,_r189,0;@_p102 bra _L39;cvt.u32.u64 _r190,_d113;
-and.b32 _r191,_r354,_r27;setp.ne.b32 _p103,_r191,0;selp.b32 _r192,-1,0,_p103;xor.b32 _r193,_r190,_r192;and.b32 _r194,_r354,31;shr.u32 _r195,_r193,_r194;not.b32 _r30,_r195;setp.eq.b32 _p104,_r30,0;
-mov.b32 _r353,32;@_p104 bra _L40;add.s32 _r196,_r30,-1;not.b32 _r197,_r30;and.b32 _r198,_r197,_r196;popc.b32 _r353,_r198;_L40: add.s32 _r354,_r353,_r354;_L39: sub.s32 _r199,_r354,_r26;
-add.s32 _r200,_r199,-64;setp.lt.s32 _p105,_r200,0;@_p105 bra _L41;cvt.u32.u64 _r20,_d115;and.b32 _r201,_r354,_r27;setp.ne.b32 _p106,_r201,0;selp.b32 _r202,-1,0,_p106;xor.b32 _r203,_r20,_r202;
-and.b32 _r204,_r354,31;shr.u32 _r205,_r203,_r204;not.b32 _r31,_r205;setp.eq.b32 _p107,_r31,0;mov.b32 _r355,32;@_p107 bra _L42;add.s32 _r206,_r31,-1;not.b32 _r207,_r31;and.b32 _r208,_r207,_r206;
-popc.b32 _r355,_r208;_L42: add.s32 _r354,_r355,_r354;_L41: sub.s32 _r209,_r354,_r26;add.s32 _r210,_r209,-96;setp.lt.s32 _p108,_r210,0;@_p108 bra _L43;cvt.u32.u64 _r21,_d117;and.b32 _r211,_r354,_r27;
-setp.ne.b32 _p109,_r211,0;selp.b32 _r212,-1,0,_p109;xor.b32 _r213,_r21,_r212;and.b32 _r214,_r354,31;shr.u32 _r215,_r213,_r214;not.b32 _r32,_r215;setp.eq.b32 _p110,_r32,0;mov.b32 _r356,32;
-@_p110 bra _L44;add.s32 _r216,_r32,-1;not.b32 _r217,_r32;and.b32 _r218,_r217,_r216;popc.b32 _r356,_r218;_L44: add.s32 _r354,_r356,_r354;_L43: sub.s32 _r219,_r354,_r26;add.s32 _r220,_r219,-128;
-setp.lt.s32 _p111,_r220,0;@_p111 bra _L45;cvt.u32.u64 _r22,_d119;and.b32 _r221,_r354,_r27;setp.ne.b32 _p112,_r221,0;selp.b32 _r222,-1,0,_p112;xor.b32 _r223,_r22,_r222;and.b32 _r224,_r354,31;
-shr.u32 _r225,_r223,_r224;not.b32 _r33,_r225;setp.eq.b32 _p113,_r33,0;mov.b32 _r357,32;@_p113 bra _L46;add.s32 _r226,_r33,-1;not.b32 _r227,_r33;and.b32 _r228,_r227,_r226;popc.b32 _r357,_r228;_L46:
-add.s32 _r354,_r357,_r354;_L45: sub.s32 _r229,_r354,_r26;add.s32 _r230,_r229,-160;setp.lt.s32 _p114,_r230,0;@_p114 bra _L47;cvt.u32.u64 _r23,_d121;and.b32 _r231,_r354,_r27;setp.ne.b32 _p115,_r231,0;
-selp.b32 _r232,-1,0,_p115;xor.b32 _r233,_r23,_r232;and.b32 _r234,_r354,31;shr.u32 _r235,_r233,_r234;not.b32 _r34,_r235;setp.eq.b32 _p116,_r34,0;mov.b32 _r358,32;@_p116 bra _L48;add.s32 _r236,_r34,-1;
-not.b32 _r237,_r34;and.b32 _r238,_r237,_r236;popc.b32 _r358,_r238;_L48: add.s32 _r354,_r358,_r354;_L47: sub.s32 _r239,_r354,_r26;add.s32 _r240,_r239,-192;setp.lt.s32 _p117,_r240,0;@_p117 bra _L49;
-cvt.u32.u64 _r24,_d123;and.b32 _r241,_r354,_r27;setp.ne.b32 _p118,_r241,0;selp.b32 _r242,-1,0,_p118;xor.b32 _r243,_r24,_r242;and.b32 _r244,_r354,31;shr.u32 _r245,_r243,_r244;not.b32 _r35,_r245;
-setp.eq.b32 _p119,_r35,0;mov.b32 _r359,32;@_p119 bra _L50;add.s32 _r246,_r35,-1;not.b32 _r247,_r35;and.b32 _r248,_r247,_r246;popc.b32 _r359,_r248;_L50: add.s32 _r354,_r359,_r354;_L49:
-sub.s32 _r249,_r354,_r26;add.s32 _r250,_r249,-224;setp.lt.s32 _p120,_r250,0;@_p120 bra _L51;cvt.u32.u64 _r25,_d125;and.b32 _r251,_r354,_r27;setp.ne.b32 _p121,_r251,0;selp.b32 _r252,-1,0,_p121;
-xor.b32 _r253,_r25,_r252;and.b32 _r254,_r354,31;shr.u32 _r255,_r253,_r254;not.b32 _r36,_r255;setp.eq.b32 _p122,_r36,0;mov.b32 _r360,32;@_p122 bra _L52;add.s32 _r256,_r36,-1;not.b32 _r257,_r36;
-and.b32 _r258,_r257,_r256;popc.b32 _r360,_r258;_L52: add.s32 _r354,_r360,_r354;_L51: add.s32 _r259,_r26,256;setp.ne.b32 _p123,_r354,_r259;sub.s32 _r352,_r354,_r16;setp.lt.s32 _p124,_r352,0;
-and.pred _p125,_p123,_p124;@_p125 bra _L53;bra.uni _L37;_L53: and.b32 _r260,_r354,31;or.b32 _r261,_r260,32;mov.b64 _d138,1;shl.b64 _d137,_d138,_r261;and.b32 _r262,_r354,_r19;shr.u32 _r263,_r262,5;
-mul.wide.u32 _d139,_r263,8;add.s64 _d136,_d5,_d139;atom.relaxed.gpu.global.or.b64 _d135,[_d136],_d137;and.b32 _r264,_r354,_r27;setp.ne.b32 _p126,_r264,0;cvt.u32.u64 _r265,_d135;
-selp.b32 _r266,-1,0,_p126;xor.b32 _r267,_r265,_r266;shr.u32 _r268,_r267,_r260;not.b32 _r29,_r268;setp.eq.b32 _p127,_r29,0;mov.b32 _r351,32;@_p127 bra _L54;add.s32 _r269,_r29,-1;not.b32 _r270,_r29;
-and.b32 _r271,_r270,_r269;popc.b32 _r351,_r271;_L54: setp.eq.b32 _p128,_r351,0;@_p128 bra _L31;add.s32 _r354,_r351,_r354;sub.s32 _r352,_r354,_r16;bra.uni _L37;_L30: mov.b32 _r349,0;bra.uni _L55;_L56:
+atom.acquire.gpu.global.xor.b64 _d107,[_d186],_d108;{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d107; }cvt.u32.u64 _r155,_d107;shr.u32 _r156,_r155,3;sub.s32 _r17,_r16,_r156;shr.u64 _d109,_d107,2;
+and.b64 _d110,_d109,1;setp.ne.b64 _p97,_d110,0;setp.eq.b32 _p98,_r156,0;or.pred _p99,_p97,_p98;mov.b32 _r356,_r17;@_p99 bra _L31;bra.uni _L32;_L31: setp.eq.b32 _p130,_r356,_r17;@_p130 bra _L33;
+and.b32 _r37,_r15,1;setp.eq.b32 _p131,_r37,0;@_p131 bra _L34;bra.uni _L35;_L34: fence.acq_rel.gpu;bra.uni _L36;_L37: setp.lt.s32 _p129,_r354,0;@_p129 bra _L32;bra.uni _L31;_L32: .pragma "nounroll";
+add.s32 _r19,_r13,-1;and.b32 _r157,_r356,_r19;shr.u32 _r158,_r157,5;mul.wide.u32 _d127,_r158,8;add.s64 _d112,_d5,_d127;ld.relaxed.gpu.global.u64 _d111,[_d112];add.s32 _r159,_r356,32;
+and.b32 _r160,_r159,_r19;shr.u32 _r161,_r160,5;mul.wide.u32 _d128,_r161,8;add.s64 _d114,_d5,_d128;ld.relaxed.gpu.global.u64 _d113,[_d114];add.s32 _r162,_r356,64;and.b32 _r163,_r162,_r19;
+shr.u32 _r164,_r163,5;mul.wide.u32 _d129,_r164,8;add.s64 _d116,_d5,_d129;ld.relaxed.gpu.global.u64 _d115,[_d116];add.s32 _r165,_r356,96;and.b32 _r166,_r165,_r19;shr.u32 _r167,_r166,5;
+mul.wide.u32 _d130,_r167,8;add.s64 _d118,_d5,_d130;ld.relaxed.gpu.global.u64 _d117,[_d118];add.s32 _r168,_r356,128;and.b32 _r169,_r168,_r19;shr.u32 _r170,_r169,5;mul.wide.u32 _d131,_r170,8;
+add.s64 _d120,_d5,_d131;ld.relaxed.gpu.global.u64 _d119,[_d120];add.s32 _r171,_r356,160;and.b32 _r172,_r171,_r19;shr.u32 _r173,_r172,5;mul.wide.u32 _d132,_r173,8;add.s64 _d122,_d5,_d132;
+ld.relaxed.gpu.global.u64 _d121,[_d122];add.s32 _r174,_r356,192;and.b32 _r175,_r174,_r19;shr.u32 _r176,_r175,5;mul.wide.u32 _d133,_r176,8;add.s64 _d124,_d5,_d133;
+ld.relaxed.gpu.global.u64 _d123,[_d124];add.s32 _r177,_r356,224;and.b32 _r178,_r177,_r19;shr.u32 _r179,_r178,5;mul.wide.u32 _d134,_r179,8;add.s64 _d126,_d5,_d134;
+ld.relaxed.gpu.global.u64 _d125,[_d126];cvt.u32.u64 _r180,_d111;max.u32 _r27,_r13,32;and.b32 _r181,_r356,_r27;setp.ne.b32 _p100,_r181,0;selp.b32 _r182,-1,0,_p100;xor.b32 _r183,_r180,_r182;
+and.b32 _r184,_r356,31;shr.u32 _r185,_r183,_r184;not.b32 _r28,_r185;setp.eq.b32 _p101,_r28,0;mov.b32 _r352,32;@_p101 bra _L38;add.s32 _r186,_r28,-1;not.b32 _r187,_r28;and.b32 _r188,_r187,_r186;
+popc.b32 _r352,_r188;_L38: and.b32 _r26,_r356,-32;add.s32 _r356,_r352,_r356;sub.s32 _r189,_r356,_r26;add.s32 _r190,_r189,-32;setp.lt.s32 _p102,_r190,0;@_p102 bra _L39;cvt.u32.u64 _r191,_d113;
+and.b32 _r192,_r356,_r27;setp.ne.b32 _p103,_r192,0;selp.b32 _r193,-1,0,_p103;xor.b32 _r194,_r191,_r193;and.b32 _r195,_r356,31;shr.u32 _r196,_r194,_r195;not.b32 _r30,_r196;setp.eq.b32 _p104,_r30,0;
+mov.b32 _r355,32;@_p104 bra _L40;add.s32 _r197,_r30,-1;not.b32 _r198,_r30;and.b32 _r199,_r198,_r197;popc.b32 _r355,_r199;_L40: add.s32 _r356,_r355,_r356;_L39: sub.s32 _r200,_r356,_r26;
+add.s32 _r201,_r200,-64;setp.lt.s32 _p105,_r201,0;@_p105 bra _L41;cvt.u32.u64 _r20,_d115;and.b32 _r202,_r356,_r27;setp.ne.b32 _p106,_r202,0;selp.b32 _r203,-1,0,_p106;xor.b32 _r204,_r20,_r203;
+and.b32 _r205,_r356,31;shr.u32 _r206,_r204,_r205;not.b32 _r31,_r206;setp.eq.b32 _p107,_r31,0;mov.b32 _r357,32;@_p107 bra _L42;add.s32 _r207,_r31,-1;not.b32 _r208,_r31;and.b32 _r209,_r208,_r207;
+popc.b32 _r357,_r209;_L42: add.s32 _r356,_r357,_r356;_L41: sub.s32 _r210,_r356,_r26;add.s32 _r211,_r210,-96;setp.lt.s32 _p108,_r211,0;@_p108 bra _L43;cvt.u32.u64 _r21,_d117;and.b32 _r212,_r356,_r27;
+setp.ne.b32 _p109,_r212,0;selp.b32 _r213,-1,0,_p109;xor.b32 _r214,_r21,_r213;and.b32 _r215,_r356,31;shr.u32 _r216,_r214,_r215;not.b32 _r32,_r216;setp.eq.b32 _p110,_r32,0;mov.b32 _r358,32;
+@_p110 bra _L44;add.s32 _r217,_r32,-1;not.b32 _r218,_r32;and.b32 _r219,_r218,_r217;popc.b32 _r358,_r219;_L44: add.s32 _r356,_r358,_r356;_L43: sub.s32 _r220,_r356,_r26;add.s32 _r221,_r220,-128;
+setp.lt.s32 _p111,_r221,0;@_p111 bra _L45;cvt.u32.u64 _r22,_d119;and.b32 _r222,_r356,_r27;setp.ne.b32 _p112,_r222,0;selp.b32 _r223,-1,0,_p112;xor.b32 _r224,_r22,_r223;and.b32 _r225,_r356,31;
+shr.u32 _r226,_r224,_r225;not.b32 _r33,_r226;setp.eq.b32 _p113,_r33,0;mov.b32 _r359,32;@_p113 bra _L46;add.s32 _r227,_r33,-1;not.b32 _r228,_r33;and.b32 _r229,_r228,_r227;popc.b32 _r359,_r229;_L46:
+add.s32 _r356,_r359,_r356;_L45: sub.s32 _r230,_r356,_r26;add.s32 _r231,_r230,-160;setp.lt.s32 _p114,_r231,0;@_p114 bra _L47;cvt.u32.u64 _r23,_d121;and.b32 _r232,_r356,_r27;setp.ne.b32 _p115,_r232,0;
+selp.b32 _r233,-1,0,_p115;xor.b32 _r234,_r23,_r233;and.b32 _r235,_r356,31;shr.u32 _r236,_r234,_r235;not.b32 _r34,_r236;setp.eq.b32 _p116,_r34,0;mov.b32 _r360,32;@_p116 bra _L48;add.s32 _r237,_r34,-1;
+not.b32 _r238,_r34;and.b32 _r239,_r238,_r237;popc.b32 _r360,_r239;_L48: add.s32 _r356,_r360,_r356;_L47: sub.s32 _r240,_r356,_r26;add.s32 _r241,_r240,-192;setp.lt.s32 _p117,_r241,0;@_p117 bra _L49;
+cvt.u32.u64 _r24,_d123;and.b32 _r242,_r356,_r27;setp.ne.b32 _p118,_r242,0;selp.b32 _r243,-1,0,_p118;xor.b32 _r244,_r24,_r243;and.b32 _r245,_r356,31;shr.u32 _r246,_r244,_r245;not.b32 _r35,_r246;
+setp.eq.b32 _p119,_r35,0;mov.b32 _r361,32;@_p119 bra _L50;add.s32 _r247,_r35,-1;not.b32 _r248,_r35;and.b32 _r249,_r248,_r247;popc.b32 _r361,_r249;_L50: add.s32 _r356,_r361,_r356;_L49:
+sub.s32 _r250,_r356,_r26;add.s32 _r251,_r250,-224;setp.lt.s32 _p120,_r251,0;@_p120 bra _L51;cvt.u32.u64 _r25,_d125;and.b32 _r252,_r356,_r27;setp.ne.b32 _p121,_r252,0;selp.b32 _r253,-1,0,_p121;
+xor.b32 _r254,_r25,_r253;and.b32 _r255,_r356,31;shr.u32 _r256,_r254,_r255;not.b32 _r36,_r256;setp.eq.b32 _p122,_r36,0;mov.b32 _r362,32;@_p122 bra _L52;add.s32 _r257,_r36,-1;not.b32 _r258,_r36;
+and.b32 _r259,_r258,_r257;popc.b32 _r362,_r259;_L52: add.s32 _r356,_r362,_r356;_L51: add.s32 _r260,_r26,256;setp.ne.b32 _p123,_r356,_r260;sub.s32 _r354,_r356,_r16;setp.lt.s32 _p124,_r354,0;
+and.pred _p125,_p123,_p124;@_p125 bra _L53;bra.uni _L37;_L53: and.b32 _r261,_r356,31;or.b32 _r262,_r261,32;mov.b64 _d138,1;shl.b64 _d137,_d138,_r262;and.b32 _r263,_r356,_r19;shr.u32 _r264,_r263,5;
+mul.wide.u32 _d139,_r264,8;add.s64 _d136,_d5,_d139;atom.relaxed.gpu.global.or.b64 _d135,[_d136],_d137;and.b32 _r265,_r356,_r27;setp.ne.b32 _p126,_r265,0;cvt.u32.u64 _r266,_d135;
+selp.b32 _r267,-1,0,_p126;xor.b32 _r268,_r266,_r267;shr.u32 _r269,_r268,_r261;not.b32 _r29,_r269;setp.eq.b32 _p127,_r29,0;mov.b32 _r353,32;@_p127 bra _L54;add.s32 _r270,_r29,-1;not.b32 _r271,_r29;
+and.b32 _r272,_r271,_r270;popc.b32 _r353,_r272;_L54: setp.eq.b32 _p128,_r353,0;@_p128 bra _L31;add.s32 _r356,_r353,_r356;sub.s32 _r354,_r356,_r16;bra.uni _L37;_L30: mov.b32 _r351,0;bra.uni _L55;_L56:
 ld.relaxed.gpu.global.u64 _d102,[_d186];and.b64 _d103,_d102,1;setp.ne.b64 _p90,_d103,0;not.pred _p91,_p90;@_p91 bra _L29;_L55: .pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d209;
-ld.b64 _d97,[_d186+192];ld.b64 _d98,[_d97];shr.u64 _d99,_d98,3;setp.le.u64 _p87,_d9,_d99;@_p87 bra _L57;add.s32 _r349,_r349,1;setp.eq.b32 _p88,_r349,8;mov.b64 _d209,_d8;@_p88 bra _L58;_L57:
-setp.gt.u64 _p89,_d9,32000;@_p89 bra _L59;bra.uni _L56;_L59: shr.u64 _d100,_d9,7;min.u64 _d101,_d100,4000;cvt.u32.u64 _r152,_d101;nanosleep.u32 _r152;bra.uni _L56;_L35: fence.acq_rel.sys;_L36:
-and.b32 _r273,_r354,65535;prmt.b32 _r272,_r273,0,0x123U;st.relaxed.sys.global.u32 [_d6],_r272;setp.eq.b64 _p132,_d7,0;@_p132 bra _L33;@_p131 bra _L60;bra.uni _L61;_L60: fence.acq_rel.gpu;bra.uni _L62;
-_L61: fence.acq_rel.sys;_L62: shr.u32 _r274,_r272,8;prmt.b32 _r275,_r14,0,0x123U;shr.u32 _r276,_r275,8;cvt.u64.u32 _d141,_r276;shl.b64 _d142,_d141,32;cvt.u64.u32 _d143,_r274;or.b64 _d140,_d142,_d143;
-st.mmio.relaxed.sys.global.u64 [_d7],_d140;_L33: sub.s32 _r278,_r354,_r17;mul.wide.u32 _d146,_r278,8;not.b64 _d147,_d146;mov.u32 _r277,%%lanemask_lt; shr.u32 _r277,_r277,31;cvt.u64.u32 _d148,_r277;
-or.b64 _d145,_d148,_d147;atom.release.gpu.global.add.u64 _d144,[_d186],_d145;_L28: mov.u64 _d149,%%globaltimer;ld.b64 _d12,[_d186+192];mov.pred _p193,0;_L63: .pragma "nounroll";
-setp.ne.b32 _p133,_r361,26;mov.b32 _r364,_r361;@_p133 bra _L64;ld.acquire.gpu.global.u64 _d213,[_d179];setp.gt.u64 _p134,_d213,4294967295;cvt.u32.u64 _r279,_d213;sub.s32 _r362,_r279,_r12;
-setp.gt.s32 _p135,_r362,-1;or.pred _p136,_p134,_p135;@_p136 bra _L65;ld.b32 _r280,[_d186+168];and.b32 _r38,_r280,1;setp.eq.b32 _p137,_r38,0;add.s64 _d157,_d186,528;@_p137 bra _L66;bra.uni _L67;_L66:
-ld.b64 _d13,[_d186+176];add.s64 _d150,_d13,60;ld.acquire.sys.global.u32 _r284,[_d150];prmt.b32 _r39,_r284,0,0x123U;and.b32 _r285,_r39,240;setp.ne.b32 _p140,_r285,208;@_p140 bra _L68;
-add.s64 _d155,_d13,52;ld.relaxed.sys.global.u32 _r287,[_d155];ld.b64 _d14,[_d186+248];setp.eq.b64 _p142,_d14,0;@_p142 bra _L69;ld.acquire.sys.global.u32 _r289,[_d14];setp.ne.b32 _p143,_r289,0;
-mov.b64 _d211,34359738368;@_p143 bra _L70;_L69: shr.u32 _r288,_r287,24;cvt.u16.u32 _s1,_r288;add.s16 _s5,_s1,-18;setp.lt.u16 _p144,_s5,2;@_p144 bra _L71;mov.b64 _d211,34359738368;
-setp.eq.b16 _p145,_s1,240;@_p145 bra _L70;setp.ne.b16 _p146,_s1,21;@_p146 bra _L72;bra.uni _L70;_L72: mov.b64 _d211,30064771072;bra.uni _L70;_L67: ld.relaxed.gpu.global.u32 _r281,[_d157];
-setp.eq.b32 _p138,_r281,0;@_p138 bra _L73;bra.uni _L74;_L73: mov.b32 _r283,1;atom.relaxed.gpu.global.or.b32 _r282,[_d157],_r283;setp.eq.b32 _p139,_r282,0;@_p139 bra _L66;bra.uni _L74;_L68:
-add.s32 _r286,_r39,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r286; }cvt.u16.u64 _s3,_d213;setp.eq.b16 _p141,_s2,_s3;@_p141 bra _L75;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d151,_s4;add.s64 _d152,_d213,_d151;
+ld.b64 _d97,[_d186+192];ld.b64 _d98,[_d97];shr.u64 _d99,_d98,3;setp.le.u64 _p87,_d9,_d99;@_p87 bra _L57;add.s32 _r351,_r351,1;setp.eq.b32 _p88,_r351,8;mov.b64 _d209,_d8;@_p88 bra _L58;_L57:
+setp.gt.u64 _p89,_d9,32000;@_p89 bra _L59;bra.uni _L56;_L59: shr.u64 _d100,_d9,7;min.u64 _d101,_d100,4000;cvt.u32.u64 _r153,_d101;nanosleep.u32 _r153;bra.uni _L56;_L35: fence.acq_rel.sys;_L36:
+and.b32 _r274,_r356,65535;prmt.b32 _r273,_r274,0,0x123U;st.relaxed.sys.global.u32 [_d6],_r273;setp.eq.b64 _p132,_d7,0;@_p132 bra _L33;@_p131 bra _L60;bra.uni _L61;_L60: fence.acq_rel.gpu;bra.uni _L62;
+_L61: fence.acq_rel.sys;_L62: shr.u32 _r275,_r273,8;prmt.b32 _r276,_r14,0,0x123U;shr.u32 _r277,_r276,8;cvt.u64.u32 _d141,_r277;shl.b64 _d142,_d141,32;cvt.u64.u32 _d143,_r275;or.b64 _d140,_d142,_d143;
+st.mmio.relaxed.sys.global.u64 [_d7],_d140;_L33: sub.s32 _r279,_r356,_r17;mul.wide.u32 _d146,_r279,8;not.b64 _d147,_d146;mov.u32 _r278,%%lanemask_lt; shr.u32 _r278,_r278,31;cvt.u64.u32 _d148,_r278;
+or.b64 _d145,_d148,_d147;atom.release.gpu.global.add.u64 _d144,[_d186],_d145;_L28: mov.u64 _d149,%%globaltimer;ld.b64 _d12,[_d186+192];mov.pred _p194,0;_L63: .pragma "nounroll";
+setp.ne.b32 _p133,_r363,26;mov.b32 _r366,_r363;@_p133 bra _L64;ld.acquire.gpu.global.u64 _d213,[_d179];setp.gt.u64 _p134,_d213,4294967295;cvt.u32.u64 _r280,_d213;sub.s32 _r364,_r280,_r12;
+setp.gt.s32 _p135,_r364,-1;or.pred _p136,_p134,_p135;@_p136 bra _L65;ld.b32 _r281,[_d186+168];and.b32 _r38,_r281,1;setp.eq.b32 _p137,_r38,0;add.s64 _d157,_d186,528;@_p137 bra _L66;bra.uni _L67;_L66:
+ld.b64 _d13,[_d186+176];add.s64 _d150,_d13,60;ld.acquire.sys.global.u32 _r285,[_d150];prmt.b32 _r39,_r285,0,0x123U;and.b32 _r286,_r39,240;setp.ne.b32 _p140,_r286,208;@_p140 bra _L68;
+add.s64 _d155,_d13,52;ld.relaxed.sys.global.u32 _r288,[_d155];ld.b64 _d14,[_d186+248];setp.eq.b64 _p142,_d14,0;@_p142 bra _L69;ld.acquire.sys.global.u32 _r290,[_d14];setp.ne.b32 _p143,_r290,0;
+mov.b64 _d211,34359738368;@_p143 bra _L70;_L69: shr.u32 _r289,_r288,24;cvt.u16.u32 _s1,_r289;add.s16 _s5,_s1,-18;setp.lt.u16 _p144,_s5,2;@_p144 bra _L71;mov.b64 _d211,34359738368;
+setp.eq.b16 _p145,_s1,240;@_p145 bra _L70;setp.ne.b16 _p146,_s1,21;@_p146 bra _L72;bra.uni _L70;_L72: mov.b64 _d211,30064771072;bra.uni _L70;_L67: ld.relaxed.gpu.global.u32 _r282,[_d157];
+setp.eq.b32 _p138,_r282,0;@_p138 bra _L73;bra.uni _L74;_L73: mov.b32 _r284,1;atom.relaxed.gpu.global.or.b32 _r283,[_d157],_r284;setp.eq.b32 _p139,_r283,0;@_p139 bra _L66;bra.uni _L74;_L68:
+add.s32 _r287,_r39,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r287; }cvt.u16.u64 _s3,_d213;setp.eq.b16 _p141,_s2,_s3;@_p141 bra _L75;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d151,_s4;add.s64 _d152,_d213,_d151;
 and.b64 _d154,_d152,4294967295;atom.release.gpu.global.cas.b64 _d153,[_d179],_d213,_d154;bra.uni _L75;_L71: mov.b64 _d211,38654705664;_L70: ld.relaxed.gpu.global.u64 _d212,[_d179];_L76:
 .pragma "nounroll";setp.gt.u64 _p147,_d212,4294967295;@_p147 bra _L75;or.b64 _d156,_d212,_d211;atom.release.gpu.global.cas.b64 _d15,[_d179],_d212,_d156;setp.eq.b64 _p148,_d15,_d212;mov.b64 _d212,_d15;
-@_p148 bra _L75;bra.uni _L76;_L75: @_p137 bra _L74;mov.b32 _r290,0;st.relaxed.gpu.global.u32 [_d157],_r290;_L74: ld.acquire.gpu.global.u64 _d213,[_d179];cvt.u32.u64 _r291,_d213;
-sub.s32 _r362,_r291,_r12;_L65: setp.lt.u64 _p149,_d213,4294967296;setp.lt.s32 _p150,_r362,0;mov.b32 _r364,26;and.pred _p151,_p149,_p150;@_p151 bra _L64;{ .reg .b32 tmp; mov.b64 {tmp,_r292},_d213; }
-setp.gt.u64 _p152,_d213,111669149695;selp.b32 _r40,24,_r292,_p152;mov.b32 _r363,7;setp.eq.b32 _p153,_r40,10;@_p153 bra _L77;setp.eq.b32 _p154,_r40,6;@_p154 bra _L77;setp.ne.b32 _p155,_r40,0;
-@_p155 bra _L78;mov.b32 _r363,26;bra.uni _L77;_L78: mov.b32 _r363,_r40;_L77: setp.eq.b32 _p156,_r363,26;selp.b32 _r364,0,_r363,_p156;_L64: setp.ne.b32 _p157,_r364,26;or.pred _p158,_p193,_p157;
-selp.b32 _r365,_r364,6,_p157;@_p158 bra _L79;mov.u64 _d158,%%globaltimer;sub.s64 _d16,_d158,_d149;min.u64 _d159,_d208,3000;setp.gt.u64 _p159,_d159,_d16;@_p159 bra _L80;shr.u64 _d160,_d158,17;
-cvt.u32.u64 _r293,_d160;or.b32 _r297,_r293,1;add.s64 _d161,_d12,32;ld.relaxed.gpu.global.u32 _r296,[_d161];sub.s32 _r294,_r296,_r297;setp.lt.u32 _p160,_r294,3;@_p160 bra _L80;
-setp.ne.b32 _p161,_r296,0;@_p161 bra _L81;bra.uni _L82;_L81: atom.relaxed.gpu.global.cas.b32 _r295,[_d161],_r296,_r297;setp.eq.b32 _p162,_r295,_r296;@_p162 bra _L82;bra.uni _L80;_L82:
-ld.b64 _d17,[_d12+24];setp.eq.b64 _p163,_d17,0;mov.pred _p194,0;@_p163 bra _L83;ld.relaxed.sys.global.u32 _r298,[_d17];setp.ne.b32 _p194,_r298,0;_L83: setp.eq.b32 _p164,_r296,0;
-xor.pred _p165,_p164,_p194;not.pred _p166,_p165;@_p166 bra _L84;selp.b32 _r299,0,_r297,_p194;st.relaxed.gpu.global.u32 [_d161],_r299;_L84: mov.b32 _r365,10;@_p194 bra _L79;_L80:
-setp.ge.u64 _p193,_d16,_d208;setp.lt.u64 _p167,_d16,32001;@_p167 bra _L63;shr.u64 _d162,_d16,7;min.u64 _d163,_d162,4000;cvt.u32.u64 _r300,_d163;nanosleep.u32 _r300;bra.uni _L63;_L79:
+@_p148 bra _L75;bra.uni _L76;_L75: @_p137 bra _L74;mov.b32 _r291,0;st.relaxed.gpu.global.u32 [_d157],_r291;_L74: ld.acquire.gpu.global.u64 _d213,[_d179];cvt.u32.u64 _r292,_d213;
+sub.s32 _r364,_r292,_r12;_L65: setp.lt.u64 _p149,_d213,4294967296;setp.lt.s32 _p150,_r364,0;mov.b32 _r366,26;and.pred _p151,_p149,_p150;@_p151 bra _L64;{ .reg .b32 tmp; mov.b64 {tmp,_r293},_d213; }
+setp.gt.u64 _p152,_d213,111669149695;selp.b32 _r40,24,_r293,_p152;mov.b32 _r365,7;setp.eq.b32 _p153,_r40,10;@_p153 bra _L77;setp.eq.b32 _p154,_r40,6;@_p154 bra _L77;setp.ne.b32 _p155,_r40,0;
+@_p155 bra _L78;mov.b32 _r365,26;bra.uni _L77;_L78: mov.b32 _r365,_r40;_L77: setp.eq.b32 _p156,_r365,26;selp.b32 _r366,0,_r365,_p156;_L64: setp.ne.b32 _p157,_r366,26;or.pred _p158,_p194,_p157;
+selp.b32 _r367,_r366,6,_p157;@_p158 bra _L79;mov.u64 _d158,%%globaltimer;sub.s64 _d16,_d158,_d149;min.u64 _d159,_d208,3000;setp.gt.u64 _p159,_d159,_d16;@_p159 bra _L80;shr.u64 _d160,_d158,17;
+cvt.u32.u64 _r294,_d160;or.b32 _r298,_r294,1;add.s64 _d161,_d12,32;ld.relaxed.gpu.global.u32 _r297,[_d161];sub.s32 _r295,_r297,_r298;setp.lt.u32 _p160,_r295,3;@_p160 bra _L80;
+setp.ne.b32 _p161,_r297,0;@_p161 bra _L81;bra.uni _L82;_L81: atom.relaxed.gpu.global.cas.b32 _r296,[_d161],_r297,_r298;setp.eq.b32 _p162,_r296,_r297;@_p162 bra _L82;bra.uni _L80;_L82:
+ld.b64 _d17,[_d12+24];setp.eq.b64 _p163,_d17,0;mov.pred _p195,0;@_p163 bra _L83;ld.relaxed.sys.global.u32 _r299,[_d17];setp.ne.b32 _p195,_r299,0;_L83: setp.eq.b32 _p164,_r297,0;
+xor.pred _p165,_p164,_p195;not.pred _p166,_p165;@_p166 bra _L84;selp.b32 _r300,0,_r298,_p195;st.relaxed.gpu.global.u32 [_d161],_r300;_L84: mov.b32 _r367,10;@_p195 bra _L79;_L80:
+setp.ge.u64 _p194,_d16,_d208;setp.lt.u64 _p167,_d16,32001;@_p167 bra _L63;shr.u64 _d162,_d16,7;min.u64 _d163,_d162,4000;cvt.u32.u64 _r301,_d163;nanosleep.u32 _r301;bra.uni _L63;_L79:
 mov.u64 _d164,%%globaltimer;sub.s64 _d167,_d164,_d149;setp.lt.u64 _p169,_d167,50000;@_p169 bra _L85;add.s64 _d166,_d186,520;atom.relaxed.gpu.global.add.u64 _d165,[_d166],_d167;_L85:
-setp.gt.u32 _p168,_r365,25;selp.b32 _r369,24,_r365,_p168;setp.eq.b32 _p170,_r369,0;mov.b32 _r370,0;@_p170 bra _L86;ld.b64 _d168,[_d186+184];setp.eq.b64 _p171,_d168,0;mov.b32 _r367,0;
-mov.b32 _r366,_r367;@_p171 bra _L87;ld.relaxed.sys.global.u32 _r366,[_d168];_L87: ld.b64 _d169,[_d186+192];ld.b64 _d170,[_d169+8];setp.eq.b64 _p172,_d170,0;@_p172 bra _L88;
-ld.relaxed.sys.global.u32 _r301,[_d170];shl.b32 _r302,_r301,4;and.b32 _r367,_r302,65520;_L88: ld.acquire.gpu.global.u64 _d171,[_d179];cvt.u32.u64 _r303,_d171;add.s32 _r304,_r366,_r303;
-shl.b32 _r305,_r304,17;or.b32 _r306,_r305,_r367;or.b32 _r368,_r306,65536;xor.b32 _r307,_r368,_r348;setp.gt.u32 _p173,_r307,65535;@_p173 bra _L89;setp.gt.u32 _p174,_r307,15;or.pred _p175,_p172,_p174;
-and.b32 _r308,_r348,15;selp.b32 _r309,1,0,_p175;add.s32 _r310,_r308,_r309;or.b32 _r368,_r310,_r368;_L89: shr.u32 _r311,_r368,3;and.b32 _r312,_r311,1;setp.ne.b32 _p176,_r312,0;
-setp.ne.b32 _p177,_r369,6;or.pred _p178,_p177,_p176;ld.b64 _d18,[_d186+192];@_p178 bra _L90;ld.b64 _d172,[_d18];shr.u64 _d208,_d172,3;mov.b32 _r348,_r368;bra.uni _L27;_L58:
+setp.gt.u32 _p168,_r367,25;selp.b32 _r371,24,_r367,_p168;setp.eq.b32 _p170,_r371,0;mov.b32 _r372,0;@_p170 bra _L86;ld.b64 _d168,[_d186+184];setp.eq.b64 _p171,_d168,0;mov.b32 _r369,0;
+mov.b32 _r368,_r369;@_p171 bra _L87;ld.relaxed.sys.global.u32 _r368,[_d168];_L87: ld.b64 _d169,[_d186+192];ld.b64 _d170,[_d169+8];setp.eq.b64 _p172,_d170,0;@_p172 bra _L88;
+ld.relaxed.sys.global.u32 _r302,[_d170];shl.b32 _r303,_r302,4;and.b32 _r369,_r303,65520;_L88: ld.acquire.gpu.global.u64 _d171,[_d179];cvt.u32.u64 _r304,_d171;add.s32 _r305,_r368,_r304;
+shl.b32 _r306,_r305,17;or.b32 _r307,_r306,_r369;or.b32 _r370,_r307,65536;xor.b32 _r308,_r370,_r350;setp.gt.u32 _p173,_r308,65535;@_p173 bra _L89;setp.gt.u32 _p174,_r308,15;or.pred _p175,_p172,_p174;
+and.b32 _r309,_r350,15;selp.b32 _r310,1,0,_p175;add.s32 _r311,_r309,_r310;or.b32 _r370,_r311,_r370;_L89: shr.u32 _r312,_r370,3;and.b32 _r313,_r312,1;setp.ne.b32 _p176,_r313,0;
+setp.ne.b32 _p177,_r371,6;or.pred _p178,_p177,_p176;ld.b64 _d18,[_d186+192];@_p178 bra _L90;ld.b64 _d172,[_d18];shr.u64 _d208,_d172,3;mov.b32 _r350,_r370;bra.uni _L27;_L58:
 ld.relaxed.gpu.global.u64 _d210,[_d179];_L91: .pragma "nounroll";shr.u64 _d10,_d210,32;setp.ne.b64 _p92,_d10,0;@_p92 bra _L92;or.b64 _d104,_d210,25769803776;
-atom.release.gpu.global.cas.b64 _d11,[_d179],_d210,_d104;setp.eq.b64 _p96,_d11,_d210;mov.b32 _r361,6;mov.b64 _d210,_d11;@_p96 bra _L93;bra.uni _L91;_L92: cvt.u32.u64 _r153,_d10;
-setp.gt.u64 _p93,_d210,111669149695;selp.b32 _r18,24,_r153,_p93;mov.b32 _r361,7;setp.eq.b32 _p94,_r18,6;@_p94 bra _L93;setp.eq.b32 _p95,_r18,10;@_p95 bra _L93;mov.b32 _r361,_r18;_L93: mov.b64 _d106,4;
-atom.relaxed.gpu.global.or.b64 _d105,[_d186],_d106;bra.uni _L28;_L90: ld.b64 _d173,[_d18+96];setp.eq.b64 _p179,_d173,0;@_p179 bra _L94;add.s64 _d174,_d18,104;mov.b32 _r314,1;
-atom.relaxed.gpu.global.add.u32 _r313,[_d174],_r314;add.s32 _r41,_r313,1;and.b32 _r42,_r41,15;shl.b32 _r316,_r314,_r42;add.s64 _d190,_d18,108;atom.acquire.gpu.global.or.b32 _r315,[_d190],_r316;
-and.b32 _r317,_r316,_r315;setp.ne.b32 _p180,_r317,0;@_p180 bra _L94;ld.b64 _d191,[_d18+96];mul.wide.u32 _d192,_r42,64;add.s64 _d175,_d191,_d192;mov.b64 _d176,0;st.relaxed.sys.global.u64 [_d175],_d176;
+atom.release.gpu.global.cas.b64 _d11,[_d179],_d210,_d104;setp.eq.b64 _p96,_d11,_d210;mov.b32 _r363,6;mov.b64 _d210,_d11;@_p96 bra _L93;bra.uni _L91;_L92: cvt.u32.u64 _r154,_d10;
+setp.gt.u64 _p93,_d210,111669149695;selp.b32 _r18,24,_r154,_p93;mov.b32 _r363,7;setp.eq.b32 _p94,_r18,6;@_p94 bra _L93;setp.eq.b32 _p95,_r18,10;@_p95 bra _L93;mov.b32 _r363,_r18;_L93: mov.b64 _d106,4;
+atom.relaxed.gpu.global.or.b64 _d105,[_d186],_d106;bra.uni _L28;_L90: ld.b64 _d173,[_d18+96];setp.eq.b64 _p179,_d173,0;@_p179 bra _L94;add.s64 _d174,_d18,104;mov.b32 _r315,1;
+atom.relaxed.gpu.global.add.u32 _r314,[_d174],_r315;add.s32 _r41,_r314,1;and.b32 _r42,_r41,15;shl.b32 _r317,_r315,_r42;add.s64 _d190,_d18,108;atom.acquire.gpu.global.or.b32 _r316,[_d190],_r317;
+and.b32 _r318,_r317,_r316;setp.ne.b32 _p180,_r318,0;@_p180 bra _L94;ld.b64 _d191,[_d18+96];mul.wide.u32 _d192,_r42,64;add.s64 _d175,_d191,_d192;mov.b64 _d176,0;st.relaxed.sys.global.u64 [_d175],_d176;
 fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d177,[_d186];shr.u64 _d183,_d177,32;ld.acquire.gpu.global.u64 _d178,[_d179];and.b64 _d181,_d178,4294967295;add.s64 _d180,_d175,40;
 st.relaxed.sys.global.u64 [_d180],_d181;add.s64 _d182,_d175,32;st.relaxed.sys.global.u64 [_d182],_d183;add.s64 _d184,_d175,24;st.relaxed.sys.global.u64 [_d184],_d176;add.s64 _d185,_d175,16;
-st.relaxed.sys.global.u64 [_d185],_d186;shl.b32 _r325,_r369,16;or.b32 _r326,_r325,774;mov.u32 _r318,%%ctaid.x;mov.u32 _r319,%%ctaid.y;mov.u32 _r320,%%ctaid.z;mov.u32 _r321,%%nctaid.y;
-mad.lo.s32 _r327,_r321,_r320,_r319;mov.u32 _r322,%%nctaid.x;mad.lo.s32 _r328,_r327,_r322,_r318;cvt.u64.u32 _d193,_r328;shl.b64 _d194,_d193,32;cvt.u64.u32 _d195,_r326;or.b64 _d188,_d194,_d195;
-add.s64 _d187,_d175,8;st.relaxed.sys.global.u64 [_d187],_d188;cvt.u64.u32 _d189,_r41;st.release.sys.global.u64 [_d175],_d189;not.b32 _r324,_r316;atom.release.gpu.global.and.b32 _r323,[_d190],_r324;
-_L94: ld.relaxed.gpu.global.u64 _d214,[_d179];_L95: .pragma "nounroll";shr.u64 _d19,_d214,32;setp.ne.b64 _p181,_d19,0;@_p181 bra _L96;cvt.u64.u32 _d197,_r369;shl.b64 _d198,_d197,32;
-or.b64 _d196,_d214,_d198;atom.release.gpu.global.cas.b64 _d20,[_d179],_d214,_d196;setp.eq.b64 _p185,_d20,_d214;mov.b64 _d214,_d20;@_p185 bra _L97;bra.uni _L95;_L21: cvt.u32.u64 _r110,_d207;
-st.global.u32 [_d206],_r110;mov.b32 _r347,26;bra.uni _L14;_L96: cvt.u32.u64 _r329,_d19;setp.gt.u64 _p182,_d214,111669149695;selp.b32 _r43,24,_r329,_p182;mov.b32 _r369,7;setp.eq.b32 _p183,_r43,6;
-@_p183 bra _L97;setp.eq.b32 _p184,_r43,10;@_p184 bra _L97;mov.b32 _r369,_r43;_L97: mov.b64 _d200,4;atom.relaxed.gpu.global.or.b64 _d199,[_d186],_d200;mov.b32 _r370,_r369;_L86:
-setp.eq.b32 _p186,_r370,0;selp.b32 _r371,26,_r370,_p186;_L26: setp.ne.b32 _p187,_r371,26;@_p187 bra _L25;and.b32 _r138,_r11,4;and.b32 _r120,_r45,1;setp.eq.b64 _p73,_d76,0;add.s64 _d89,_d76,_d23;
-setp.eq.b32 _p74,_r138,0;setp.ne.b32 _p75,_r137,0;mov.b64 _d24,%10;setp.ne.b32 _p4,_r120,0;or.pred _p5,_p74,_p75;mov.u32 _r330,%%lanemask_lt; shr.u32 _r330,_r330,31;cvt.u64.u32 _d201,_r330;
+st.relaxed.sys.global.u64 [_d185],_d186;shl.b32 _r326,_r371,16;or.b32 _r327,_r326,774;mov.u32 _r319,%%ctaid.x;mov.u32 _r320,%%ctaid.y;mov.u32 _r321,%%ctaid.z;mov.u32 _r322,%%nctaid.y;
+mad.lo.s32 _r328,_r322,_r321,_r320;mov.u32 _r323,%%nctaid.x;mad.lo.s32 _r329,_r328,_r323,_r319;cvt.u64.u32 _d193,_r329;shl.b64 _d194,_d193,32;cvt.u64.u32 _d195,_r327;or.b64 _d188,_d194,_d195;
+add.s64 _d187,_d175,8;st.relaxed.sys.global.u64 [_d187],_d188;cvt.u64.u32 _d189,_r41;st.release.sys.global.u64 [_d175],_d189;not.b32 _r325,_r317;atom.release.gpu.global.and.b32 _r324,[_d190],_r325;
+_L94: ld.relaxed.gpu.global.u64 _d214,[_d179];_L95: .pragma "nounroll";shr.u64 _d19,_d214,32;setp.ne.b64 _p181,_d19,0;@_p181 bra _L96;cvt.u64.u32 _d197,_r371;shl.b64 _d198,_d197,32;
+or.b64 _d196,_d214,_d198;atom.release.gpu.global.cas.b64 _d20,[_d179],_d214,_d196;setp.eq.b64 _p185,_d20,_d214;mov.b64 _d214,_d20;@_p185 bra _L97;bra.uni _L95;_L21: cvt.u32.u64 _r111,_d207;
+st.global.u32 [_d206],_r111;mov.b32 _r349,26;bra.uni _L14;_L96: cvt.u32.u64 _r330,_d19;setp.gt.u64 _p182,_d214,111669149695;selp.b32 _r43,24,_r330,_p182;mov.b32 _r371,7;setp.eq.b32 _p183,_r43,6;
+@_p183 bra _L97;setp.eq.b32 _p184,_r43,10;@_p184 bra _L97;mov.b32 _r371,_r43;_L97: mov.b64 _d200,4;atom.relaxed.gpu.global.or.b64 _d199,[_d186],_d200;mov.b32 _r372,_r371;_L86:
+setp.eq.b32 _p186,_r372,0;selp.b32 _r373,26,_r372,_p186;_L26: setp.ne.b32 _p187,_r373,26;@_p187 bra _L25;and.b32 _r139,_r11,4;and.b32 _r121,_r45,1;setp.eq.b64 _p73,_d76,0;add.s64 _d89,_d76,_d23;
+setp.eq.b32 _p74,_r139,0;setp.ne.b32 _p75,_r138,0;mov.b64 _d24,%10;setp.ne.b32 _p4,_r121,0;or.pred _p5,_p74,_p75;mov.u32 _r331,%%lanemask_lt; shr.u32 _r331,_r331,31;cvt.u64.u32 _d201,_r331;
 @_p5 bra _L98;bra.uni _L99;_L98: fence.acq_rel.sys;bra.uni _L100;_L99: fence.acq_rel.gpu;_L100: selp.b64 _d4,0,_d89,_p73;or.b64 _d21,_d24,_d201;@_p4 bra _L101;bra.uni _L102;_L101:
 atom.relaxed.sys.global.add.u64 _d202,[_d4],_d21;bra.uni _L103;_L102: st.relaxed.sys.global.u64 [_d4],_d21;_L103: add.s64 _d203,_d186,512;mov.b64 _d204,0;st.relaxed.gpu.global.u64 [_d203],_d204;
-mov.b32 _r371,26;_L25: mov.b32 _r332,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r332,0; setp.ne.u32 part,_r343,0;
-@part barrier.red.popc.u32 _r331,_r344,_r343,vote; @!part barrier.red.popc.u32 _r331,0,vote; }setp.eq.b32 _p188,_r371,26;selp.b32 _r333,0,_r371,_p188;st.shared.u32 [_r342],_r333;_L24: mov.b32 _r335,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r335,0; setp.ne.u32 part,_r343,0;@part barrier.red.popc.u32 _r334,_r344,_r343,vote; @!part barrier.red.popc.u32 _r334,0,vote; }ld.shared.u32 _r336,[_r342];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r335,0; setp.ne.u32 part,_r343,0;@part barrier.red.popc.u32 _r337,_r344,_r343,vote; @!part barrier.red.popc.u32 _r337,0,vote; }setp.gt.u32 _p189,_r336,25;
-selp.b32 _r338,24,_r336,_p189;setp.eq.b32 _p190,_r338,0;selp.b32 _r372,26,_r338,_p190;_L6: setp.eq.b32 _p191,_r372,26;selp.b32 _r373,0,_r372,_p191;_L0: mov.b32 _v0,_r373;_end: mov.b32 %0,_v0;})ptx"
+mov.b32 _r373,26;_L25: mov.b32 _r333,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r333,0; setp.ne.u32 part,_r345,0;
+@part barrier.red.popc.u32 _r332,_r346,_r345,vote; @!part barrier.red.popc.u32 _r332,0,vote; }setp.eq.b32 _p188,_r373,26;selp.b32 _r334,0,_r373,_p188;st.shared.u32 [_r344],_r334;_L24:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r336,0; setp.ne.u32 part,_r345,0;@part barrier.red.popc.u32 _r335,_r346,_r345,vote; @!part barrier.red.popc.u32 _r335,0,vote; }ld.shared.u32 _r337,[_r344];
+mov.b32 _r339,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r339,0; setp.ne.u32 part,_r345,0;@part barrier.red.popc.u32 _r338,_r346,_r345,vote; @!part barrier.red.popc.u32 _r338,0,vote; }
+setp.gt.u32 _p189,_r337,25;selp.b32 _r340,24,_r337,_p189;setp.eq.b32 _p190,_r340,0;selp.b32 _r374,26,_r340,_p190;_L6: setp.eq.b32 _p191,_r374,26;selp.b32 _r375,0,_r374,_p191;_L0: mov.b32 _v0,_r375;
+_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)value), "r"((unsigned)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)signal_value), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1297,74 +1300,74 @@ setp.eq.b32 _p137,_r256,26;selp.b32 _r257,0,_r256,_p137;mov.b32 _v0,_r257;_end: 
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_signal_add_block(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<146>;.reg .b16 _s<6>;.reg .b32 _r<320>;.reg .b64 _d<166>;mov.u32 _r39,%8;setp.ne.b32 _p2,_r39,0;mov.u32 _r40,%%ntid.x;mov.u32 _r41,%%ntid.y;mov.u32 _r42,%%tid.z;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<147>;.reg .b16 _s<6>;.reg .b32 _r<321>;.reg .b64 _d<166>;mov.u32 _r39,%8;setp.ne.b32 _p2,_r39,0;mov.u32 _r40,%%ntid.x;mov.u32 _r41,%%ntid.y;mov.u32 _r42,%%tid.z;
 mov.u32 _r43,%%tid.y;mad.lo.s32 _r46,_r42,_r41,_r43;mov.u32 _r44,%%tid.x;mad.lo.s32 _r1,_r46,_r40,_r44;mul.lo.s32 _r47,_r41,_r40;mov.u32 _r45,%%ntid.z;mul.lo.s32 _r2,_r47,_r45;@_p2 bra _L0;
-bra.uni _L1;_L0: and.b32 _r49,_r1,-128;sub.s32 _r50,_r2,_r49;min.u32 _r51,_r50,128;and.b32 _r52,_r51,31;setp.eq.b32 _p3,_r52,0;and.b32 _r53,_r51,224;add.s32 _r54,_r53,32;selp.b32 _r294,_r51,_r54,_p3;
-shr.u32 _r55,_r1,7;sub.s32 _r295,15,_r55;and.b32 _r292,_r1,127;mov.u32 _r48,%7;shl.b32 _r56,_r55,3;add.s32 _r293,_r56,_r48;bra.uni _L2;_L1: mov.b32 _r58,1;mov.b32 _r294,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r58,0; setp.ne.u32 part,_r294,0;@part barrier.red.popc.u32 _r57,_r294,_r294,vote; @!part barrier.red.popc.u32 _r57,0,vote; }setp.eq.b32 _p4,_r57,_r2;
-mov.b32 _r292,_r1;@_p4 bra _L3;mov.b32 _r60,-1;{ .reg .pred vote; setp.ne.u32 vote,_r58,0; vote.sync.ballot.b32 _r59,vote,_r60; }mov.u32 _r61,%%lanemask_lt;and.b32 _r62,_r61,_r59;popc.b32 _r292,_r62;
-setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r65,0;mov.b32 _r290,_r65;mov.b32 _r291,_r65;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r291;selp.b32 _r64,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r64,0; setp.ne.u32 part,_r65,0;@part barrier.red.popc.u32 _r63,_r65,_r65,vote; @!part barrier.red.popc.u32 _r63,0,vote; }setp.lt.u32 _p7,_r291,_r3;
-selp.b32 _r66,_r63,0,_p7;add.s32 _r292,_r66,_r292;add.s32 _r291,_r291,1;add.s32 _r290,_r290,32;setp.lt.u32 _p8,_r290,_r2;@_p8 bra _L4;_L3: mov.u32 _r293,%7;mov.b32 _r295,_r294;_L2: mov.b32 _r68,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r294,0;@part barrier.red.popc.u32 _r67,_r295,_r294,vote; @!part barrier.red.popc.u32 _r67,0,vote; }setp.ne.b32 _p9,_r292,0;
-@_p9 bra _L5;bra.uni _L6;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r294,0;@part barrier.red.popc.u32 _r69,_r295,_r294,vote; @!part barrier.red.popc.u32 _r69,0,vote; }
-bra.uni _L7;_L6: mov.b64 _d24,%1;mov.b64 _d1,%2;shr.u64 _d20,_d1,59;setp.ne.b64 _p10,_d20,5;setp.ne.b64 _p11,_d20,0;selp.b32 _r70,11,1,_p11;selp.b32 _r319,_r70,1,_p10;
+bra.uni _L1;_L0: and.b32 _r49,_r1,-128;sub.s32 _r50,_r2,_r49;min.u32 _r51,_r50,128;and.b32 _r52,_r51,31;setp.eq.b32 _p3,_r52,0;and.b32 _r53,_r51,224;add.s32 _r54,_r53,32;selp.b32 _r295,_r51,_r54,_p3;
+shr.u32 _r55,_r1,7;sub.s32 _r296,15,_r55;and.b32 _r293,_r1,127;mov.u32 _r48,%7;shl.b32 _r56,_r55,3;add.s32 _r294,_r56,_r48;bra.uni _L2;_L1: mov.b32 _r58,1;mov.b32 _r295,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r58,0; setp.ne.u32 part,_r295,0;@part barrier.red.popc.u32 _r57,_r295,_r295,vote; @!part barrier.red.popc.u32 _r57,0,vote; }setp.eq.b32 _p4,_r57,_r2;
+mov.b32 _r293,_r1;@_p4 bra _L3;mov.b32 _r60,-1;{ .reg .pred vote; setp.ne.u32 vote,_r58,0; vote.sync.ballot.b32 _r59,vote,_r60; }mov.u32 _r61,%%lanemask_lt;and.b32 _r62,_r61,_r59;popc.b32 _r293,_r62;
+setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r65,0;mov.b32 _r291,_r65;mov.b32 _r292,_r65;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r292;selp.b32 _r64,1,0,_p6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r64,0; setp.ne.u32 part,_r65,0;@part barrier.red.popc.u32 _r63,_r65,_r65,vote; @!part barrier.red.popc.u32 _r63,0,vote; }setp.lt.u32 _p7,_r292,_r3;
+selp.b32 _r66,_r63,0,_p7;add.s32 _r293,_r66,_r293;add.s32 _r292,_r292,1;add.s32 _r291,_r291,32;setp.lt.u32 _p8,_r291,_r2;@_p8 bra _L4;_L3: mov.u32 _r294,%7;mov.b32 _r296,_r295;_L2: mov.b32 _r68,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r295,0;@part barrier.red.popc.u32 _r67,_r296,_r295,vote; @!part barrier.red.popc.u32 _r67,0,vote; }setp.ne.b32 _p9,_r293,0;
+@_p9 bra _L5;bra.uni _L6;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r295,0;@part barrier.red.popc.u32 _r69,_r296,_r295,vote; @!part barrier.red.popc.u32 _r69,0,vote; }
+bra.uni _L7;_L6: mov.b64 _d24,%1;mov.b64 _d1,%2;shr.u64 _d20,_d1,59;setp.ne.b64 _p10,_d20,5;setp.ne.b64 _p11,_d20,0;selp.b32 _r70,11,1,_p11;selp.b32 _r320,_r70,1,_p10;
 and.b64 _d21,_d1,-72057594037927936;setp.ne.b64 _p12,_d21,3314649325744685056;setp.eq.b64 _p13,_d24,0;or.pred _p14,_p12,_p13;@_p14 bra _L8;mov.b32 _r38,%6;mov.b32 _r37,%5;mov.b64 _d18,%3;
 ld.relaxed.gpu.global.v2.u64 {_d22,_d23},[_d24];add.s64 _d27,_d24,16;ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d24,32;ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];
 add.s64 _d31,_d22,_d18;and.b64 _d32,_d31,7;setp.eq.b64 _p15,_d32,0;shr.u64 _d33,_d26,40;cvt.u32.u64 _r71,_d33;cvt.u32.u64 _r72,_d1;setp.eq.b32 _p16,_r71,_r72;shr.u64 _d34,_d26,39;
 cvt.u32.u64 _r73,_d34;shl.b32 _r74,_r72,1;setp.eq.b32 _p17,_r73,_r74;selp.b32 _r75,3,1,_p17;setp.ge.u64 _p18,_d23,_d18;sub.s64 _d35,_d23,_d18;setp.gt.u64 _p19,_d35,7;selp.b32 _r76,_r75,2,_p16;
 shr.u64 _d36,_d1,48;cvt.u32.u64 _r77,_d36;and.b32 _r78,_r77,255;setp.gt.u32 _p20,_r37,_r78;selp.b32 _r79,5,26,_p20;selp.b32 _r80,_r79,4,_p15;selp.b32 _r81,_r80,_r76,_p17;selp.b32 _r82,_r81,_r76,_p19;
-selp.b32 _r83,_r82,_r76,_p18;setp.gt.u32 _p21,_r38,1;selp.b32 _r84,1,26,_p21;setp.eq.b32 _p22,_r83,26;selp.b32 _r319,_r84,_r83,_p22;setp.ne.b32 _p23,_r319,26;@_p23 bra _L8;
-{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d26; }and.b32 _r85,_r4,34;setp.ne.b32 _p24,_r85,2;mov.b32 _r319,25;@_p24 bra _L8;mul.wide.u32 _d40,_r37,640;add.s64 _d138,_d25,_d40;add.s64 _d37,_d138,260;
+selp.b32 _r83,_r82,_r76,_p18;setp.gt.u32 _p21,_r38,1;selp.b32 _r84,1,26,_p21;setp.eq.b32 _p22,_r83,26;selp.b32 _r320,_r84,_r83,_p22;setp.ne.b32 _p23,_r320,26;@_p23 bra _L8;
+{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d26; }and.b32 _r85,_r4,34;setp.ne.b32 _p24,_r85,2;mov.b32 _r320,25;@_p24 bra _L8;mul.wide.u32 _d40,_r37,640;add.s64 _d138,_d25,_d40;add.s64 _d37,_d138,260;
 ld.relaxed.gpu.global.u32 _r86,[_d37];ld.relaxed.gpu.global.u64 _d38,[_d138];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d38; }add.s64 _d131,_d138,384;ld.acquire.gpu.global.u64 _d39,[_d131];
-setp.lt.u64 _p28,_d39,4294967296;cvt.u32.u64 _r88,_d39;sub.s32 _r89,_r88,_r5;setp.gt.s32 _p29,_r89,-1;mov.b32 _r319,26;and.pred _p30,_p28,_p29;@_p30 bra _L9;mov.b32 _r296,0;mov.b64 _d159,100000;_L10:
+setp.lt.u64 _p28,_d39,4294967296;cvt.u32.u64 _r88,_d39;sub.s32 _r89,_r88,_r5;setp.gt.s32 _p29,_r89,-1;mov.b32 _r320,26;and.pred _p30,_p28,_p29;@_p30 bra _L9;mov.b32 _r297,0;mov.b64 _d159,100000;_L10:
 .pragma "nounroll";ld.relaxed.gpu.global.u64 _d42,[_d138];cvt.u32.u64 _r90,_d42;shr.u32 _r91,_r90,3;setp.ne.b32 _p31,_r91,0;{ .reg .b32 tmp; mov.b64 {tmp,_r92},_d42; }sub.s32 _r93,_r92,_r91;
 and.b32 _r94,_r93,31;setp.eq.b32 _p32,_r94,0;selp.b32 _r95,-31,0,_p32;selp.b32 _r96,_r95,0,_p31;add.s32 _r97,_r91,_r5;sub.s32 _r98,_r92,_r97;add.s32 _r99,_r98,_r96;setp.gt.s32 _p33,_r99,-1;
-mov.b32 _r309,26;@_p33 bra _L11;ld.b64 _d2,[_d138+136];ld.v2.b64 {_d3,_d4},[_d138+144];ld.v4.b32 {_r6,_r7,_r8,_r100},[_d138+160];mov.b64 _d44,2;atom.release.gpu.global.or.b64 _d43,[_d138],_d44;
+mov.b32 _r310,26;@_p33 bra _L11;ld.b64 _d2,[_d138+136];ld.v2.b64 {_d3,_d4},[_d138+144];ld.v4.b32 {_r6,_r7,_r8,_r100},[_d138+160];mov.b64 _d44,2;atom.release.gpu.global.or.b64 _d43,[_d138],_d44;
 and.b64 _d45,_d43,2;setp.ne.b64 _p34,_d45,0;@_p34 bra _L11;and.b64 _d46,_d43,1;setp.ne.b64 _p35,_d46,0;not.pred _p36,_p35;@_p36 bra _L12;mov.u64 _d160,%%globaltimer;
 ld.relaxed.gpu.global.u64 _d47,[_d138];and.b64 _d48,_d47,1;setp.ne.b64 _p37,_d48,0;not.pred _p38,_p37;@_p38 bra _L12;bra.uni _L13;_L12: mov.b64 _d60,3;
 atom.acquire.gpu.global.xor.b64 _d59,[_d138],_d60;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d59; }cvt.u32.u64 _r103,_d59;shr.u32 _r104,_r103,3;sub.s32 _r10,_r9,_r104;shr.u64 _d61,_d59,2;and.b64 _d62,_d61,1;
-setp.ne.b64 _p49,_d62,0;setp.eq.b32 _p50,_r104,0;or.pred _p51,_p49,_p50;mov.b32 _r302,_r10;@_p51 bra _L14;bra.uni _L15;_L14: setp.eq.b32 _p82,_r302,_r10;@_p82 bra _L16;and.b32 _r30,_r8,1;
-setp.eq.b32 _p83,_r30,0;@_p83 bra _L17;bra.uni _L18;_L17: fence.acq_rel.gpu;bra.uni _L19;_L20: setp.eq.b32 _p80,_r299,0;@_p80 bra _L14;add.s32 _r302,_r299,_r302;sub.s32 _r300,_r302,_r9;_L21:
-setp.lt.s32 _p81,_r300,0;@_p81 bra _L15;bra.uni _L14;_L15: .pragma "nounroll";add.s32 _r12,_r6,-1;and.b32 _r105,_r302,_r12;shr.u32 _r106,_r105,5;mul.wide.u32 _d79,_r106,8;add.s64 _d64,_d2,_d79;
-ld.relaxed.gpu.global.u64 _d63,[_d64];add.s32 _r107,_r302,32;and.b32 _r108,_r107,_r12;shr.u32 _r109,_r108,5;mul.wide.u32 _d80,_r109,8;add.s64 _d66,_d2,_d80;ld.relaxed.gpu.global.u64 _d65,[_d66];
-add.s32 _r110,_r302,64;and.b32 _r111,_r110,_r12;shr.u32 _r112,_r111,5;mul.wide.u32 _d81,_r112,8;add.s64 _d68,_d2,_d81;ld.relaxed.gpu.global.u64 _d67,[_d68];add.s32 _r113,_r302,96;
-and.b32 _r114,_r113,_r12;shr.u32 _r115,_r114,5;mul.wide.u32 _d82,_r115,8;add.s64 _d70,_d2,_d82;ld.relaxed.gpu.global.u64 _d69,[_d70];add.s32 _r116,_r302,128;and.b32 _r117,_r116,_r12;
-shr.u32 _r118,_r117,5;mul.wide.u32 _d83,_r118,8;add.s64 _d72,_d2,_d83;ld.relaxed.gpu.global.u64 _d71,[_d72];add.s32 _r119,_r302,160;and.b32 _r120,_r119,_r12;shr.u32 _r121,_r120,5;
-mul.wide.u32 _d84,_r121,8;add.s64 _d74,_d2,_d84;ld.relaxed.gpu.global.u64 _d73,[_d74];add.s32 _r122,_r302,192;and.b32 _r123,_r122,_r12;shr.u32 _r124,_r123,5;mul.wide.u32 _d85,_r124,8;
-add.s64 _d76,_d2,_d85;ld.relaxed.gpu.global.u64 _d75,[_d76];add.s32 _r125,_r302,224;and.b32 _r126,_r125,_r12;shr.u32 _r127,_r126,5;mul.wide.u32 _d86,_r127,8;add.s64 _d78,_d2,_d86;
-ld.relaxed.gpu.global.u64 _d77,[_d78];cvt.u32.u64 _r128,_d63;max.u32 _r20,_r6,32;and.b32 _r129,_r302,_r20;setp.ne.b32 _p52,_r129,0;selp.b32 _r130,-1,0,_p52;xor.b32 _r131,_r128,_r130;
-and.b32 _r132,_r302,31;shr.u32 _r133,_r131,_r132;not.b32 _r21,_r133;setp.eq.b32 _p53,_r21,0;mov.b32 _r298,32;@_p53 bra _L22;add.s32 _r134,_r21,-1;not.b32 _r135,_r21;and.b32 _r136,_r135,_r134;
-popc.b32 _r298,_r136;_L22: and.b32 _r19,_r302,-32;add.s32 _r302,_r298,_r302;sub.s32 _r137,_r302,_r19;add.s32 _r138,_r137,-32;setp.lt.s32 _p54,_r138,0;@_p54 bra _L23;cvt.u32.u64 _r139,_d65;
-and.b32 _r140,_r302,_r20;setp.ne.b32 _p55,_r140,0;selp.b32 _r141,-1,0,_p55;xor.b32 _r142,_r139,_r141;and.b32 _r143,_r302,31;shr.u32 _r144,_r142,_r143;not.b32 _r23,_r144;setp.eq.b32 _p56,_r23,0;
-mov.b32 _r301,32;@_p56 bra _L24;add.s32 _r145,_r23,-1;not.b32 _r146,_r23;and.b32 _r147,_r146,_r145;popc.b32 _r301,_r147;_L24: add.s32 _r302,_r301,_r302;_L23: sub.s32 _r148,_r302,_r19;
-add.s32 _r149,_r148,-64;setp.lt.s32 _p57,_r149,0;@_p57 bra _L25;cvt.u32.u64 _r13,_d67;and.b32 _r150,_r302,_r20;setp.ne.b32 _p58,_r150,0;selp.b32 _r151,-1,0,_p58;xor.b32 _r152,_r13,_r151;
-and.b32 _r153,_r302,31;shr.u32 _r154,_r152,_r153;not.b32 _r24,_r154;setp.eq.b32 _p59,_r24,0;mov.b32 _r303,32;@_p59 bra _L26;add.s32 _r155,_r24,-1;not.b32 _r156,_r24;and.b32 _r157,_r156,_r155;
-popc.b32 _r303,_r157;_L26: add.s32 _r302,_r303,_r302;_L25: sub.s32 _r158,_r302,_r19;add.s32 _r159,_r158,-96;setp.lt.s32 _p60,_r159,0;@_p60 bra _L27;cvt.u32.u64 _r14,_d69;and.b32 _r160,_r302,_r20;
-setp.ne.b32 _p61,_r160,0;selp.b32 _r161,-1,0,_p61;xor.b32 _r162,_r14,_r161;and.b32 _r163,_r302,31;shr.u32 _r164,_r162,_r163;not.b32 _r25,_r164;setp.eq.b32 _p62,_r25,0;mov.b32 _r304,32;@_p62 bra _L28;
-add.s32 _r165,_r25,-1;not.b32 _r166,_r25;and.b32 _r167,_r166,_r165;popc.b32 _r304,_r167;_L28: add.s32 _r302,_r304,_r302;_L27: sub.s32 _r168,_r302,_r19;add.s32 _r169,_r168,-128;
-setp.lt.s32 _p63,_r169,0;@_p63 bra _L29;cvt.u32.u64 _r15,_d71;and.b32 _r170,_r302,_r20;setp.ne.b32 _p64,_r170,0;selp.b32 _r171,-1,0,_p64;xor.b32 _r172,_r15,_r171;and.b32 _r173,_r302,31;
-shr.u32 _r174,_r172,_r173;not.b32 _r26,_r174;setp.eq.b32 _p65,_r26,0;mov.b32 _r305,32;@_p65 bra _L30;add.s32 _r175,_r26,-1;not.b32 _r176,_r26;and.b32 _r177,_r176,_r175;popc.b32 _r305,_r177;_L30:
-add.s32 _r302,_r305,_r302;_L29: sub.s32 _r178,_r302,_r19;add.s32 _r179,_r178,-160;setp.lt.s32 _p66,_r179,0;@_p66 bra _L31;cvt.u32.u64 _r16,_d73;and.b32 _r180,_r302,_r20;setp.ne.b32 _p67,_r180,0;
-selp.b32 _r181,-1,0,_p67;xor.b32 _r182,_r16,_r181;and.b32 _r183,_r302,31;shr.u32 _r184,_r182,_r183;not.b32 _r27,_r184;setp.eq.b32 _p68,_r27,0;mov.b32 _r306,32;@_p68 bra _L32;add.s32 _r185,_r27,-1;
-not.b32 _r186,_r27;and.b32 _r187,_r186,_r185;popc.b32 _r306,_r187;_L32: add.s32 _r302,_r306,_r302;_L31: sub.s32 _r188,_r302,_r19;add.s32 _r189,_r188,-192;setp.lt.s32 _p69,_r189,0;@_p69 bra _L33;
-cvt.u32.u64 _r17,_d75;and.b32 _r190,_r302,_r20;setp.ne.b32 _p70,_r190,0;selp.b32 _r191,-1,0,_p70;xor.b32 _r192,_r17,_r191;and.b32 _r193,_r302,31;shr.u32 _r194,_r192,_r193;not.b32 _r28,_r194;
-setp.eq.b32 _p71,_r28,0;mov.b32 _r307,32;@_p71 bra _L34;add.s32 _r195,_r28,-1;not.b32 _r196,_r28;and.b32 _r197,_r196,_r195;popc.b32 _r307,_r197;_L34: add.s32 _r302,_r307,_r302;_L33:
-sub.s32 _r198,_r302,_r19;add.s32 _r199,_r198,-224;setp.lt.s32 _p72,_r199,0;@_p72 bra _L35;cvt.u32.u64 _r18,_d77;and.b32 _r200,_r302,_r20;setp.ne.b32 _p73,_r200,0;selp.b32 _r201,-1,0,_p73;
-xor.b32 _r202,_r18,_r201;and.b32 _r203,_r302,31;shr.u32 _r204,_r202,_r203;not.b32 _r29,_r204;setp.eq.b32 _p74,_r29,0;mov.b32 _r308,32;@_p74 bra _L36;add.s32 _r205,_r29,-1;not.b32 _r206,_r29;
-and.b32 _r207,_r206,_r205;popc.b32 _r308,_r207;_L36: add.s32 _r302,_r308,_r302;_L35: add.s32 _r208,_r19,256;setp.ne.b32 _p75,_r302,_r208;sub.s32 _r300,_r302,_r9;setp.lt.s32 _p76,_r300,0;
-and.pred _p77,_p75,_p76;@_p77 bra _L37;bra.uni _L21;_L37: and.b32 _r209,_r302,31;or.b32 _r210,_r209,32;mov.b64 _d90,1;shl.b64 _d89,_d90,_r210;and.b32 _r211,_r302,_r12;shr.u32 _r212,_r211,5;
-mul.wide.u32 _d91,_r212,8;add.s64 _d88,_d2,_d91;atom.relaxed.gpu.global.or.b64 _d87,[_d88],_d89;and.b32 _r213,_r302,_r20;setp.ne.b32 _p78,_r213,0;cvt.u32.u64 _r214,_d87;selp.b32 _r215,-1,0,_p78;
-xor.b32 _r216,_r214,_r215;shr.u32 _r217,_r216,_r209;not.b32 _r22,_r217;setp.eq.b32 _p79,_r22,0;mov.b32 _r299,32;@_p79 bra _L20;add.s32 _r218,_r22,-1;not.b32 _r219,_r22;and.b32 _r220,_r219,_r218;
-popc.b32 _r299,_r220;bra.uni _L20;_L13: mov.b32 _r297,0;bra.uni _L38;_L39: ld.relaxed.gpu.global.u64 _d54,[_d138];and.b64 _d55,_d54,1;setp.ne.b64 _p42,_d55,0;not.pred _p43,_p42;@_p43 bra _L12;_L38:
-.pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d160;ld.b64 _d49,[_d138+192];ld.b64 _d50,[_d49];shr.u64 _d51,_d50,3;setp.le.u64 _p39,_d6,_d51;@_p39 bra _L40;add.s32 _r297,_r297,1;
-setp.eq.b32 _p40,_r297,8;mov.b64 _d160,_d5;@_p40 bra _L41;_L40: setp.gt.u64 _p41,_d6,32000;@_p41 bra _L42;bra.uni _L39;_L42: shr.u64 _d52,_d6,7;min.u64 _d53,_d52,4000;cvt.u32.u64 _r101,_d53;
-nanosleep.u32 _r101;bra.uni _L39;_L18: fence.acq_rel.sys;_L19: and.b32 _r222,_r302,65535;prmt.b32 _r221,_r222,0,0x123U;st.relaxed.sys.global.u32 [_d3],_r221;setp.eq.b64 _p84,_d4,0;@_p84 bra _L16;
+setp.ne.b64 _p49,_d62,0;setp.eq.b32 _p50,_r104,0;or.pred _p51,_p49,_p50;mov.b32 _r303,_r10;@_p51 bra _L14;bra.uni _L15;_L14: setp.eq.b32 _p82,_r303,_r10;@_p82 bra _L16;and.b32 _r30,_r8,1;
+setp.eq.b32 _p83,_r30,0;@_p83 bra _L17;bra.uni _L18;_L17: fence.acq_rel.gpu;bra.uni _L19;_L20: setp.eq.b32 _p80,_r300,0;@_p80 bra _L14;add.s32 _r303,_r300,_r303;sub.s32 _r301,_r303,_r9;_L21:
+setp.lt.s32 _p81,_r301,0;@_p81 bra _L15;bra.uni _L14;_L15: .pragma "nounroll";add.s32 _r12,_r6,-1;and.b32 _r105,_r303,_r12;shr.u32 _r106,_r105,5;mul.wide.u32 _d79,_r106,8;add.s64 _d64,_d2,_d79;
+ld.relaxed.gpu.global.u64 _d63,[_d64];add.s32 _r107,_r303,32;and.b32 _r108,_r107,_r12;shr.u32 _r109,_r108,5;mul.wide.u32 _d80,_r109,8;add.s64 _d66,_d2,_d80;ld.relaxed.gpu.global.u64 _d65,[_d66];
+add.s32 _r110,_r303,64;and.b32 _r111,_r110,_r12;shr.u32 _r112,_r111,5;mul.wide.u32 _d81,_r112,8;add.s64 _d68,_d2,_d81;ld.relaxed.gpu.global.u64 _d67,[_d68];add.s32 _r113,_r303,96;
+and.b32 _r114,_r113,_r12;shr.u32 _r115,_r114,5;mul.wide.u32 _d82,_r115,8;add.s64 _d70,_d2,_d82;ld.relaxed.gpu.global.u64 _d69,[_d70];add.s32 _r116,_r303,128;and.b32 _r117,_r116,_r12;
+shr.u32 _r118,_r117,5;mul.wide.u32 _d83,_r118,8;add.s64 _d72,_d2,_d83;ld.relaxed.gpu.global.u64 _d71,[_d72];add.s32 _r119,_r303,160;and.b32 _r120,_r119,_r12;shr.u32 _r121,_r120,5;
+mul.wide.u32 _d84,_r121,8;add.s64 _d74,_d2,_d84;ld.relaxed.gpu.global.u64 _d73,[_d74];add.s32 _r122,_r303,192;and.b32 _r123,_r122,_r12;shr.u32 _r124,_r123,5;mul.wide.u32 _d85,_r124,8;
+add.s64 _d76,_d2,_d85;ld.relaxed.gpu.global.u64 _d75,[_d76];add.s32 _r125,_r303,224;and.b32 _r126,_r125,_r12;shr.u32 _r127,_r126,5;mul.wide.u32 _d86,_r127,8;add.s64 _d78,_d2,_d86;
+ld.relaxed.gpu.global.u64 _d77,[_d78];cvt.u32.u64 _r128,_d63;max.u32 _r20,_r6,32;and.b32 _r129,_r303,_r20;setp.ne.b32 _p52,_r129,0;selp.b32 _r130,-1,0,_p52;xor.b32 _r131,_r128,_r130;
+and.b32 _r132,_r303,31;shr.u32 _r133,_r131,_r132;not.b32 _r21,_r133;setp.eq.b32 _p53,_r21,0;mov.b32 _r299,32;@_p53 bra _L22;add.s32 _r134,_r21,-1;not.b32 _r135,_r21;and.b32 _r136,_r135,_r134;
+popc.b32 _r299,_r136;_L22: and.b32 _r19,_r303,-32;add.s32 _r303,_r299,_r303;sub.s32 _r137,_r303,_r19;add.s32 _r138,_r137,-32;setp.lt.s32 _p54,_r138,0;@_p54 bra _L23;cvt.u32.u64 _r139,_d65;
+and.b32 _r140,_r303,_r20;setp.ne.b32 _p55,_r140,0;selp.b32 _r141,-1,0,_p55;xor.b32 _r142,_r139,_r141;and.b32 _r143,_r303,31;shr.u32 _r144,_r142,_r143;not.b32 _r23,_r144;setp.eq.b32 _p56,_r23,0;
+mov.b32 _r302,32;@_p56 bra _L24;add.s32 _r145,_r23,-1;not.b32 _r146,_r23;and.b32 _r147,_r146,_r145;popc.b32 _r302,_r147;_L24: add.s32 _r303,_r302,_r303;_L23: sub.s32 _r148,_r303,_r19;
+add.s32 _r149,_r148,-64;setp.lt.s32 _p57,_r149,0;@_p57 bra _L25;cvt.u32.u64 _r13,_d67;and.b32 _r150,_r303,_r20;setp.ne.b32 _p58,_r150,0;selp.b32 _r151,-1,0,_p58;xor.b32 _r152,_r13,_r151;
+and.b32 _r153,_r303,31;shr.u32 _r154,_r152,_r153;not.b32 _r24,_r154;setp.eq.b32 _p59,_r24,0;mov.b32 _r304,32;@_p59 bra _L26;add.s32 _r155,_r24,-1;not.b32 _r156,_r24;and.b32 _r157,_r156,_r155;
+popc.b32 _r304,_r157;_L26: add.s32 _r303,_r304,_r303;_L25: sub.s32 _r158,_r303,_r19;add.s32 _r159,_r158,-96;setp.lt.s32 _p60,_r159,0;@_p60 bra _L27;cvt.u32.u64 _r14,_d69;and.b32 _r160,_r303,_r20;
+setp.ne.b32 _p61,_r160,0;selp.b32 _r161,-1,0,_p61;xor.b32 _r162,_r14,_r161;and.b32 _r163,_r303,31;shr.u32 _r164,_r162,_r163;not.b32 _r25,_r164;setp.eq.b32 _p62,_r25,0;mov.b32 _r305,32;@_p62 bra _L28;
+add.s32 _r165,_r25,-1;not.b32 _r166,_r25;and.b32 _r167,_r166,_r165;popc.b32 _r305,_r167;_L28: add.s32 _r303,_r305,_r303;_L27: sub.s32 _r168,_r303,_r19;add.s32 _r169,_r168,-128;
+setp.lt.s32 _p63,_r169,0;@_p63 bra _L29;cvt.u32.u64 _r15,_d71;and.b32 _r170,_r303,_r20;setp.ne.b32 _p64,_r170,0;selp.b32 _r171,-1,0,_p64;xor.b32 _r172,_r15,_r171;and.b32 _r173,_r303,31;
+shr.u32 _r174,_r172,_r173;not.b32 _r26,_r174;setp.eq.b32 _p65,_r26,0;mov.b32 _r306,32;@_p65 bra _L30;add.s32 _r175,_r26,-1;not.b32 _r176,_r26;and.b32 _r177,_r176,_r175;popc.b32 _r306,_r177;_L30:
+add.s32 _r303,_r306,_r303;_L29: sub.s32 _r178,_r303,_r19;add.s32 _r179,_r178,-160;setp.lt.s32 _p66,_r179,0;@_p66 bra _L31;cvt.u32.u64 _r16,_d73;and.b32 _r180,_r303,_r20;setp.ne.b32 _p67,_r180,0;
+selp.b32 _r181,-1,0,_p67;xor.b32 _r182,_r16,_r181;and.b32 _r183,_r303,31;shr.u32 _r184,_r182,_r183;not.b32 _r27,_r184;setp.eq.b32 _p68,_r27,0;mov.b32 _r307,32;@_p68 bra _L32;add.s32 _r185,_r27,-1;
+not.b32 _r186,_r27;and.b32 _r187,_r186,_r185;popc.b32 _r307,_r187;_L32: add.s32 _r303,_r307,_r303;_L31: sub.s32 _r188,_r303,_r19;add.s32 _r189,_r188,-192;setp.lt.s32 _p69,_r189,0;@_p69 bra _L33;
+cvt.u32.u64 _r17,_d75;and.b32 _r190,_r303,_r20;setp.ne.b32 _p70,_r190,0;selp.b32 _r191,-1,0,_p70;xor.b32 _r192,_r17,_r191;and.b32 _r193,_r303,31;shr.u32 _r194,_r192,_r193;not.b32 _r28,_r194;
+setp.eq.b32 _p71,_r28,0;mov.b32 _r308,32;@_p71 bra _L34;add.s32 _r195,_r28,-1;not.b32 _r196,_r28;and.b32 _r197,_r196,_r195;popc.b32 _r308,_r197;_L34: add.s32 _r303,_r308,_r303;_L33:
+sub.s32 _r198,_r303,_r19;add.s32 _r199,_r198,-224;setp.lt.s32 _p72,_r199,0;@_p72 bra _L35;cvt.u32.u64 _r18,_d77;and.b32 _r200,_r303,_r20;setp.ne.b32 _p73,_r200,0;selp.b32 _r201,-1,0,_p73;
+xor.b32 _r202,_r18,_r201;and.b32 _r203,_r303,31;shr.u32 _r204,_r202,_r203;not.b32 _r29,_r204;setp.eq.b32 _p74,_r29,0;mov.b32 _r309,32;@_p74 bra _L36;add.s32 _r205,_r29,-1;not.b32 _r206,_r29;
+and.b32 _r207,_r206,_r205;popc.b32 _r309,_r207;_L36: add.s32 _r303,_r309,_r303;_L35: add.s32 _r208,_r19,256;setp.ne.b32 _p75,_r303,_r208;sub.s32 _r301,_r303,_r9;setp.lt.s32 _p76,_r301,0;
+and.pred _p77,_p75,_p76;@_p77 bra _L37;bra.uni _L21;_L37: and.b32 _r209,_r303,31;or.b32 _r210,_r209,32;mov.b64 _d90,1;shl.b64 _d89,_d90,_r210;and.b32 _r211,_r303,_r12;shr.u32 _r212,_r211,5;
+mul.wide.u32 _d91,_r212,8;add.s64 _d88,_d2,_d91;atom.relaxed.gpu.global.or.b64 _d87,[_d88],_d89;and.b32 _r213,_r303,_r20;setp.ne.b32 _p78,_r213,0;cvt.u32.u64 _r214,_d87;selp.b32 _r215,-1,0,_p78;
+xor.b32 _r216,_r214,_r215;shr.u32 _r217,_r216,_r209;not.b32 _r22,_r217;setp.eq.b32 _p79,_r22,0;mov.b32 _r300,32;@_p79 bra _L20;add.s32 _r218,_r22,-1;not.b32 _r219,_r22;and.b32 _r220,_r219,_r218;
+popc.b32 _r300,_r220;bra.uni _L20;_L13: mov.b32 _r298,0;bra.uni _L38;_L39: ld.relaxed.gpu.global.u64 _d54,[_d138];and.b64 _d55,_d54,1;setp.ne.b64 _p42,_d55,0;not.pred _p43,_p42;@_p43 bra _L12;_L38:
+.pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d160;ld.b64 _d49,[_d138+192];ld.b64 _d50,[_d49];shr.u64 _d51,_d50,3;setp.le.u64 _p39,_d6,_d51;@_p39 bra _L40;add.s32 _r298,_r298,1;
+setp.eq.b32 _p40,_r298,8;mov.b64 _d160,_d5;@_p40 bra _L41;_L40: setp.gt.u64 _p41,_d6,32000;@_p41 bra _L42;bra.uni _L39;_L42: shr.u64 _d52,_d6,7;min.u64 _d53,_d52,4000;cvt.u32.u64 _r101,_d53;
+nanosleep.u32 _r101;bra.uni _L39;_L18: fence.acq_rel.sys;_L19: and.b32 _r222,_r303,65535;prmt.b32 _r221,_r222,0,0x123U;st.relaxed.sys.global.u32 [_d3],_r221;setp.eq.b64 _p84,_d4,0;@_p84 bra _L16;
 @_p83 bra _L43;bra.uni _L44;_L43: fence.acq_rel.gpu;bra.uni _L45;_L44: fence.acq_rel.sys;_L45: shr.u32 _r223,_r221,8;prmt.b32 _r224,_r7,0,0x123U;shr.u32 _r225,_r224,8;cvt.u64.u32 _d93,_r225;
-shl.b64 _d94,_d93,32;cvt.u64.u32 _d95,_r223;or.b64 _d92,_d94,_d95;st.mmio.relaxed.sys.global.u64 [_d4],_d92;_L16: sub.s32 _r227,_r302,_r10;mul.wide.u32 _d98,_r227,8;not.b64 _d99,_d98;
+shl.b64 _d94,_d93,32;cvt.u64.u32 _d95,_r223;or.b64 _d92,_d94,_d95;st.mmio.relaxed.sys.global.u64 [_d4],_d92;_L16: sub.s32 _r227,_r303,_r10;mul.wide.u32 _d98,_r227,8;not.b64 _d99,_d98;
 mov.u32 _r226,%%lanemask_lt; shr.u32 _r226,_r226,31;cvt.u64.u32 _d100,_r226;or.b64 _d97,_d100,_d99;atom.release.gpu.global.add.u64 _d96,[_d138],_d97;_L11: mov.u64 _d101,%%globaltimer;
-ld.b64 _d9,[_d138+192];mov.pred _p144,0;_L46: .pragma "nounroll";setp.ne.b32 _p85,_r309,26;mov.b32 _r312,_r309;@_p85 bra _L47;ld.acquire.gpu.global.u64 _d164,[_d131];setp.gt.u64 _p86,_d164,4294967295;
-cvt.u32.u64 _r228,_d164;sub.s32 _r310,_r228,_r5;setp.gt.s32 _p87,_r310,-1;or.pred _p88,_p86,_p87;@_p88 bra _L48;ld.b32 _r229,[_d138+168];and.b32 _r31,_r229,1;setp.eq.b32 _p89,_r31,0;
+ld.b64 _d9,[_d138+192];mov.pred _p145,0;_L46: .pragma "nounroll";setp.ne.b32 _p85,_r310,26;mov.b32 _r313,_r310;@_p85 bra _L47;ld.acquire.gpu.global.u64 _d164,[_d131];setp.gt.u64 _p86,_d164,4294967295;
+cvt.u32.u64 _r228,_d164;sub.s32 _r311,_r228,_r5;setp.gt.s32 _p87,_r311,-1;or.pred _p88,_p86,_p87;@_p88 bra _L48;ld.b32 _r229,[_d138+168];and.b32 _r31,_r229,1;setp.eq.b32 _p89,_r31,0;
 add.s64 _d109,_d138,528;@_p89 bra _L49;bra.uni _L50;_L49: ld.b64 _d10,[_d138+176];add.s64 _d102,_d10,60;ld.acquire.sys.global.u32 _r233,[_d102];prmt.b32 _r32,_r233,0,0x123U;and.b32 _r234,_r32,240;
 setp.ne.b32 _p92,_r234,208;@_p92 bra _L51;add.s64 _d107,_d10,52;ld.relaxed.sys.global.u32 _r236,[_d107];ld.b64 _d11,[_d138+248];setp.eq.b64 _p94,_d11,0;@_p94 bra _L52;
 ld.acquire.sys.global.u32 _r238,[_d11];setp.ne.b32 _p95,_r238,0;mov.b64 _d162,34359738368;@_p95 bra _L53;_L52: shr.u32 _r237,_r236,24;cvt.u16.u32 _s1,_r237;add.s16 _s5,_s1,-18;setp.lt.u16 _p96,_s5,2;
@@ -1374,45 +1377,46 @@ ld.relaxed.gpu.global.u32 _r230,[_d109];setp.eq.b32 _p90,_r230,0;@_p90 bra _L56;
 cvt.u64.u16 _d103,_s4;add.s64 _d104,_d164,_d103;and.b64 _d106,_d104,4294967295;atom.release.gpu.global.cas.b64 _d105,[_d131],_d164,_d106;bra.uni _L58;_L54: mov.b64 _d162,38654705664;_L53:
 ld.relaxed.gpu.global.u64 _d163,[_d131];_L59: .pragma "nounroll";setp.gt.u64 _p99,_d163,4294967295;@_p99 bra _L58;or.b64 _d108,_d163,_d162;atom.release.gpu.global.cas.b64 _d12,[_d131],_d163,_d108;
 setp.eq.b64 _p100,_d12,_d163;mov.b64 _d163,_d12;@_p100 bra _L58;bra.uni _L59;_L58: @_p89 bra _L57;mov.b32 _r239,0;st.relaxed.gpu.global.u32 [_d109],_r239;_L57: ld.acquire.gpu.global.u64 _d164,[_d131];
-cvt.u32.u64 _r240,_d164;sub.s32 _r310,_r240,_r5;_L48: setp.lt.u64 _p101,_d164,4294967296;setp.lt.s32 _p102,_r310,0;mov.b32 _r312,26;and.pred _p103,_p101,_p102;@_p103 bra _L47;
-{ .reg .b32 tmp; mov.b64 {tmp,_r241},_d164; }setp.gt.u64 _p104,_d164,111669149695;selp.b32 _r33,24,_r241,_p104;mov.b32 _r311,7;setp.eq.b32 _p105,_r33,10;@_p105 bra _L60;setp.eq.b32 _p106,_r33,6;
-@_p106 bra _L60;setp.ne.b32 _p107,_r33,0;@_p107 bra _L61;mov.b32 _r311,26;bra.uni _L60;_L61: mov.b32 _r311,_r33;_L60: setp.eq.b32 _p108,_r311,26;selp.b32 _r312,0,_r311,_p108;_L47:
-setp.ne.b32 _p109,_r312,26;or.pred _p110,_p144,_p109;selp.b32 _r313,_r312,6,_p109;@_p110 bra _L62;mov.u64 _d110,%%globaltimer;sub.s64 _d13,_d110,_d101;min.u64 _d111,_d159,3000;
+cvt.u32.u64 _r240,_d164;sub.s32 _r311,_r240,_r5;_L48: setp.lt.u64 _p101,_d164,4294967296;setp.lt.s32 _p102,_r311,0;mov.b32 _r313,26;and.pred _p103,_p101,_p102;@_p103 bra _L47;
+{ .reg .b32 tmp; mov.b64 {tmp,_r241},_d164; }setp.gt.u64 _p104,_d164,111669149695;selp.b32 _r33,24,_r241,_p104;mov.b32 _r312,7;setp.eq.b32 _p105,_r33,10;@_p105 bra _L60;setp.eq.b32 _p106,_r33,6;
+@_p106 bra _L60;setp.ne.b32 _p107,_r33,0;@_p107 bra _L61;mov.b32 _r312,26;bra.uni _L60;_L61: mov.b32 _r312,_r33;_L60: setp.eq.b32 _p108,_r312,26;selp.b32 _r313,0,_r312,_p108;_L47:
+setp.ne.b32 _p109,_r313,26;or.pred _p110,_p145,_p109;selp.b32 _r314,_r313,6,_p109;@_p110 bra _L62;mov.u64 _d110,%%globaltimer;sub.s64 _d13,_d110,_d101;min.u64 _d111,_d159,3000;
 setp.gt.u64 _p111,_d111,_d13;@_p111 bra _L63;shr.u64 _d112,_d110,17;cvt.u32.u64 _r242,_d112;or.b32 _r246,_r242,1;add.s64 _d113,_d9,32;ld.relaxed.gpu.global.u32 _r245,[_d113];sub.s32 _r243,_r245,_r246;
 setp.lt.u32 _p112,_r243,3;@_p112 bra _L63;setp.ne.b32 _p113,_r245,0;@_p113 bra _L64;bra.uni _L65;_L64: atom.relaxed.gpu.global.cas.b32 _r244,[_d113],_r245,_r246;setp.eq.b32 _p114,_r244,_r245;
-@_p114 bra _L65;bra.uni _L63;_L65: ld.b64 _d14,[_d9+24];setp.eq.b64 _p115,_d14,0;mov.pred _p145,0;@_p115 bra _L66;ld.relaxed.sys.global.u32 _r247,[_d14];setp.ne.b32 _p145,_r247,0;_L66:
-setp.eq.b32 _p116,_r245,0;xor.pred _p117,_p116,_p145;not.pred _p118,_p117;@_p118 bra _L67;selp.b32 _r248,0,_r246,_p145;st.relaxed.gpu.global.u32 [_d113],_r248;_L67: mov.b32 _r313,10;@_p145 bra _L62;
-_L63: setp.ge.u64 _p144,_d13,_d159;setp.lt.u64 _p119,_d13,32001;@_p119 bra _L46;shr.u64 _d114,_d13,7;min.u64 _d115,_d114,4000;cvt.u32.u64 _r249,_d115;nanosleep.u32 _r249;bra.uni _L46;_L62:
+@_p114 bra _L65;bra.uni _L63;_L65: ld.b64 _d14,[_d9+24];setp.eq.b64 _p115,_d14,0;mov.pred _p146,0;@_p115 bra _L66;ld.relaxed.sys.global.u32 _r247,[_d14];setp.ne.b32 _p146,_r247,0;_L66:
+setp.eq.b32 _p116,_r245,0;xor.pred _p117,_p116,_p146;not.pred _p118,_p117;@_p118 bra _L67;selp.b32 _r248,0,_r246,_p146;st.relaxed.gpu.global.u32 [_d113],_r248;_L67: mov.b32 _r314,10;@_p146 bra _L62;
+_L63: setp.ge.u64 _p145,_d13,_d159;setp.lt.u64 _p119,_d13,32001;@_p119 bra _L46;shr.u64 _d114,_d13,7;min.u64 _d115,_d114,4000;cvt.u32.u64 _r249,_d115;nanosleep.u32 _r249;bra.uni _L46;_L62:
 mov.u64 _d116,%%globaltimer;sub.s64 _d119,_d116,_d101;setp.lt.u64 _p121,_d119,50000;@_p121 bra _L68;add.s64 _d118,_d138,520;atom.relaxed.gpu.global.add.u64 _d117,[_d118],_d119;_L68:
-setp.gt.u32 _p120,_r313,25;selp.b32 _r317,24,_r313,_p120;setp.eq.b32 _p122,_r317,0;mov.b32 _r318,0;@_p122 bra _L69;ld.b64 _d120,[_d138+184];setp.eq.b64 _p123,_d120,0;mov.b32 _r315,0;
-mov.b32 _r314,_r315;@_p123 bra _L70;ld.relaxed.sys.global.u32 _r314,[_d120];_L70: ld.b64 _d121,[_d138+192];ld.b64 _d122,[_d121+8];setp.eq.b64 _p124,_d122,0;@_p124 bra _L71;
-ld.relaxed.sys.global.u32 _r250,[_d122];shl.b32 _r251,_r250,4;and.b32 _r315,_r251,65520;_L71: ld.acquire.gpu.global.u64 _d123,[_d131];cvt.u32.u64 _r252,_d123;add.s32 _r253,_r314,_r252;
-shl.b32 _r254,_r253,17;or.b32 _r255,_r254,_r315;or.b32 _r316,_r255,65536;xor.b32 _r256,_r316,_r296;setp.gt.u32 _p125,_r256,65535;@_p125 bra _L72;setp.gt.u32 _p126,_r256,15;or.pred _p127,_p124,_p126;
-and.b32 _r257,_r296,15;selp.b32 _r258,1,0,_p127;add.s32 _r259,_r257,_r258;or.b32 _r316,_r259,_r316;_L72: shr.u32 _r260,_r316,3;and.b32 _r261,_r260,1;setp.ne.b32 _p128,_r261,0;
-setp.ne.b32 _p129,_r317,6;or.pred _p130,_p129,_p128;ld.b64 _d15,[_d138+192];@_p130 bra _L73;ld.b64 _d124,[_d15];shr.u64 _d159,_d124,3;mov.b32 _r296,_r316;bra.uni _L10;_L41:
+setp.gt.u32 _p120,_r314,25;selp.b32 _r318,24,_r314,_p120;setp.eq.b32 _p122,_r318,0;mov.b32 _r319,0;@_p122 bra _L69;ld.b64 _d120,[_d138+184];setp.eq.b64 _p123,_d120,0;mov.b32 _r316,0;
+mov.b32 _r315,_r316;@_p123 bra _L70;ld.relaxed.sys.global.u32 _r315,[_d120];_L70: ld.b64 _d121,[_d138+192];ld.b64 _d122,[_d121+8];setp.eq.b64 _p124,_d122,0;@_p124 bra _L71;
+ld.relaxed.sys.global.u32 _r250,[_d122];shl.b32 _r251,_r250,4;and.b32 _r316,_r251,65520;_L71: ld.acquire.gpu.global.u64 _d123,[_d131];cvt.u32.u64 _r252,_d123;add.s32 _r253,_r315,_r252;
+shl.b32 _r254,_r253,17;or.b32 _r255,_r254,_r316;or.b32 _r317,_r255,65536;xor.b32 _r256,_r317,_r297;setp.gt.u32 _p125,_r256,65535;@_p125 bra _L72;setp.gt.u32 _p126,_r256,15;or.pred _p127,_p124,_p126;
+and.b32 _r257,_r297,15;selp.b32 _r258,1,0,_p127;add.s32 _r259,_r257,_r258;or.b32 _r317,_r259,_r317;_L72: shr.u32 _r260,_r317,3;and.b32 _r261,_r260,1;setp.ne.b32 _p128,_r261,0;
+setp.ne.b32 _p129,_r318,6;or.pred _p130,_p129,_p128;ld.b64 _d15,[_d138+192];@_p130 bra _L73;ld.b64 _d124,[_d15];shr.u64 _d159,_d124,3;mov.b32 _r297,_r317;bra.uni _L10;_L41:
 ld.relaxed.gpu.global.u64 _d161,[_d131];_L74: .pragma "nounroll";shr.u64 _d7,_d161,32;setp.ne.b64 _p44,_d7,0;@_p44 bra _L75;or.b64 _d56,_d161,25769803776;
-atom.release.gpu.global.cas.b64 _d8,[_d131],_d161,_d56;setp.eq.b64 _p48,_d8,_d161;mov.b32 _r309,6;mov.b64 _d161,_d8;@_p48 bra _L76;bra.uni _L74;_L75: cvt.u32.u64 _r102,_d7;
-setp.gt.u64 _p45,_d161,111669149695;selp.b32 _r11,24,_r102,_p45;mov.b32 _r309,7;setp.eq.b32 _p46,_r11,6;@_p46 bra _L76;setp.eq.b32 _p47,_r11,10;@_p47 bra _L76;mov.b32 _r309,_r11;_L76: mov.b64 _d58,4;
+atom.release.gpu.global.cas.b64 _d8,[_d131],_d161,_d56;setp.eq.b64 _p48,_d8,_d161;mov.b32 _r310,6;mov.b64 _d161,_d8;@_p48 bra _L76;bra.uni _L74;_L75: cvt.u32.u64 _r102,_d7;
+setp.gt.u64 _p45,_d161,111669149695;selp.b32 _r11,24,_r102,_p45;mov.b32 _r310,7;setp.eq.b32 _p46,_r11,6;@_p46 bra _L76;setp.eq.b32 _p47,_r11,10;@_p47 bra _L76;mov.b32 _r310,_r11;_L76: mov.b64 _d58,4;
 atom.relaxed.gpu.global.or.b64 _d57,[_d138],_d58;bra.uni _L11;_L73: ld.b64 _d125,[_d15+96];setp.eq.b64 _p131,_d125,0;@_p131 bra _L77;add.s64 _d126,_d15,104;mov.b32 _r263,1;
 atom.relaxed.gpu.global.add.u32 _r262,[_d126],_r263;add.s32 _r34,_r262,1;and.b32 _r35,_r34,15;shl.b32 _r265,_r263,_r35;add.s64 _d142,_d15,108;atom.acquire.gpu.global.or.b32 _r264,[_d142],_r265;
 and.b32 _r266,_r265,_r264;setp.ne.b32 _p132,_r266,0;@_p132 bra _L77;ld.b64 _d143,[_d15+96];mul.wide.u32 _d144,_r35,64;add.s64 _d127,_d143,_d144;mov.b64 _d128,0;st.relaxed.sys.global.u64 [_d127],_d128;
 fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d129,[_d138];shr.u64 _d135,_d129,32;ld.acquire.gpu.global.u64 _d130,[_d131];and.b64 _d133,_d130,4294967295;add.s64 _d132,_d127,40;
 st.relaxed.sys.global.u64 [_d132],_d133;add.s64 _d134,_d127,32;st.relaxed.sys.global.u64 [_d134],_d135;add.s64 _d136,_d127,24;st.relaxed.sys.global.u64 [_d136],_d128;add.s64 _d137,_d127,16;
-st.relaxed.sys.global.u64 [_d137],_d138;shl.b32 _r274,_r317,16;or.b32 _r275,_r274,774;mov.u32 _r267,%%ctaid.x;mov.u32 _r268,%%ctaid.y;mov.u32 _r269,%%ctaid.z;mov.u32 _r270,%%nctaid.y;
+st.relaxed.sys.global.u64 [_d137],_d138;shl.b32 _r274,_r318,16;or.b32 _r275,_r274,774;mov.u32 _r267,%%ctaid.x;mov.u32 _r268,%%ctaid.y;mov.u32 _r269,%%ctaid.z;mov.u32 _r270,%%nctaid.y;
 mad.lo.s32 _r276,_r270,_r269,_r268;mov.u32 _r271,%%nctaid.x;mad.lo.s32 _r277,_r276,_r271,_r267;cvt.u64.u32 _d145,_r277;shl.b64 _d146,_d145,32;cvt.u64.u32 _d147,_r275;or.b64 _d140,_d146,_d147;
 add.s64 _d139,_d127,8;st.relaxed.sys.global.u64 [_d139],_d140;cvt.u64.u32 _d141,_r34;st.release.sys.global.u64 [_d127],_d141;not.b32 _r273,_r265;atom.release.gpu.global.and.b32 _r272,[_d142],_r273;
-_L77: ld.relaxed.gpu.global.u64 _d165,[_d131];_L78: .pragma "nounroll";shr.u64 _d16,_d165,32;setp.ne.b64 _p133,_d16,0;@_p133 bra _L79;cvt.u64.u32 _d149,_r317;shl.b64 _d150,_d149,32;
+_L77: ld.relaxed.gpu.global.u64 _d165,[_d131];_L78: .pragma "nounroll";shr.u64 _d16,_d165,32;setp.ne.b64 _p133,_d16,0;@_p133 bra _L79;cvt.u64.u32 _d149,_r318;shl.b64 _d150,_d149,32;
 or.b64 _d148,_d165,_d150;atom.release.gpu.global.cas.b64 _d17,[_d131],_d165,_d148;setp.eq.b64 _p137,_d17,_d165;mov.b64 _d165,_d17;@_p137 bra _L80;bra.uni _L78;_L79: cvt.u32.u64 _r278,_d16;
-setp.gt.u64 _p134,_d165,111669149695;selp.b32 _r36,24,_r278,_p134;mov.b32 _r317,7;setp.eq.b32 _p135,_r36,6;@_p135 bra _L80;setp.eq.b32 _p136,_r36,10;@_p136 bra _L80;mov.b32 _r317,_r36;_L80:
-mov.b64 _d152,4;atom.relaxed.gpu.global.or.b64 _d151,[_d138],_d152;mov.b32 _r318,_r317;_L69: setp.eq.b32 _p138,_r318,0;selp.b32 _r319,26,_r318,_p138;_L9: setp.ne.b32 _p139,_r319,26;@_p139 bra _L8;
+setp.gt.u64 _p134,_d165,111669149695;selp.b32 _r36,24,_r278,_p134;mov.b32 _r318,7;setp.eq.b32 _p135,_r36,6;@_p135 bra _L80;setp.eq.b32 _p136,_r36,10;@_p136 bra _L80;mov.b32 _r318,_r36;_L80:
+mov.b64 _d152,4;atom.relaxed.gpu.global.or.b64 _d151,[_d138],_d152;mov.b32 _r319,_r318;_L69: setp.eq.b32 _p138,_r319,0;selp.b32 _r320,26,_r319,_p138;_L9: setp.ne.b32 _p139,_r320,26;@_p139 bra _L8;
 and.b32 _r87,_r4,4;setp.eq.b64 _p25,_d28,0;add.s64 _d41,_d28,_d18;setp.eq.b32 _p26,_r87,0;setp.ne.b32 _p27,_r86,0;mov.b64 _d19,%4;selp.b64 _d155,0,_d41,_p25;or.pred _p1,_p26,_p27;
 mov.u32 _r279,%%lanemask_lt; shr.u32 _r279,_r279,31;cvt.u64.u32 _d153,_r279;or.b64 _d156,_d19,_d153;@_p1 bra _L81;bra.uni _L82;_L81: fence.acq_rel.sys;bra.uni _L83;_L82: fence.acq_rel.gpu;_L83:
-atom.relaxed.sys.global.add.u64 _d154,[_d155],_d156;add.s64 _d157,_d138,512;mov.b64 _d158,0;st.relaxed.gpu.global.u64 [_d157],_d158;mov.b32 _r319,26;_L8: setp.eq.b32 _p140,_r319,26;
-selp.b32 _r282,0,_r319,_p140;mov.b32 _r281,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r281,0; setp.ne.u32 part,_r294,0;
-@part barrier.red.popc.u32 _r280,_r295,_r294,vote; @!part barrier.red.popc.u32 _r280,0,vote; }st.shared.u32 [_r293],_r282;_L7: mov.b32 _r284,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r284,0; setp.ne.u32 part,_r294,0;@part barrier.red.popc.u32 _r283,_r295,_r294,vote; @!part barrier.red.popc.u32 _r283,0,vote; }ld.shared.u32 _r285,[_r293];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r284,0; setp.ne.u32 part,_r294,0;@part barrier.red.popc.u32 _r286,_r295,_r294,vote; @!part barrier.red.popc.u32 _r286,0,vote; }setp.gt.u32 _p141,_r285,25;
-selp.b32 _r287,24,_r285,_p141;setp.eq.b32 _p142,_r287,0;selp.b32 _r288,26,_r287,_p142;setp.eq.b32 _p143,_r288,26;selp.b32 _r289,0,_r288,_p143;mov.b32 _v0,_r289;_end: mov.b32 %0,_v0;})ptx"
+atom.relaxed.sys.global.add.u64 _d154,[_d155],_d156;add.s64 _d157,_d138,512;mov.b64 _d158,0;st.relaxed.gpu.global.u64 [_d157],_d158;mov.b32 _r320,26;_L8: setp.eq.b32 _p140,_r320,26;
+selp.b32 _r282,0,_r320,_p140;mov.b32 _r281,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r281,0; setp.ne.u32 part,_r295,0;
+@part barrier.red.popc.u32 _r280,_r296,_r295,vote; @!part barrier.red.popc.u32 _r280,0,vote; }st.shared.u32 [_r294],_r282;_L7: setp.eq.b32 _p141,_r293,0;selp.b32 _r284,1,0,_p141;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r284,0; setp.ne.u32 part,_r295,0;@part barrier.red.popc.u32 _r283,_r296,_r295,vote; @!part barrier.red.popc.u32 _r283,0,vote; }ld.shared.u32 _r285,[_r294];
+mov.b32 _r287,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r287,0; setp.ne.u32 part,_r295,0;@part barrier.red.popc.u32 _r286,_r296,_r295,vote; @!part barrier.red.popc.u32 _r286,0,vote; }
+setp.gt.u32 _p142,_r285,25;selp.b32 _r288,24,_r285,_p142;setp.eq.b32 _p143,_r288,0;selp.b32 _r289,26,_r288,_p143;setp.eq.b32 _p144,_r289,26;selp.b32 _r290,0,_r289,_p144;mov.b32 _v0,_r290;_end:
+mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1648,74 +1652,74 @@ selp.b32 _r257,0,_r256,_p137;mov.b32 _v0,_r257;_end: mov.b32 %0,_v0;})ptx"
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_signal_set_block(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<146>;.reg .b16 _s<6>;.reg .b32 _r<320>;.reg .b64 _d<165>;mov.u32 _r39,%8;setp.ne.b32 _p2,_r39,0;mov.u32 _r40,%%ntid.x;mov.u32 _r41,%%ntid.y;mov.u32 _r42,%%tid.z;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<147>;.reg .b16 _s<6>;.reg .b32 _r<321>;.reg .b64 _d<165>;mov.u32 _r39,%8;setp.ne.b32 _p2,_r39,0;mov.u32 _r40,%%ntid.x;mov.u32 _r41,%%ntid.y;mov.u32 _r42,%%tid.z;
 mov.u32 _r43,%%tid.y;mad.lo.s32 _r46,_r42,_r41,_r43;mov.u32 _r44,%%tid.x;mad.lo.s32 _r1,_r46,_r40,_r44;mul.lo.s32 _r47,_r41,_r40;mov.u32 _r45,%%ntid.z;mul.lo.s32 _r2,_r47,_r45;@_p2 bra _L0;
-bra.uni _L1;_L0: and.b32 _r49,_r1,-128;sub.s32 _r50,_r2,_r49;min.u32 _r51,_r50,128;and.b32 _r52,_r51,31;setp.eq.b32 _p3,_r52,0;and.b32 _r53,_r51,224;add.s32 _r54,_r53,32;selp.b32 _r294,_r51,_r54,_p3;
-shr.u32 _r55,_r1,7;sub.s32 _r295,15,_r55;and.b32 _r292,_r1,127;mov.u32 _r48,%7;shl.b32 _r56,_r55,3;add.s32 _r293,_r56,_r48;bra.uni _L2;_L1: mov.b32 _r58,1;mov.b32 _r294,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r58,0; setp.ne.u32 part,_r294,0;@part barrier.red.popc.u32 _r57,_r294,_r294,vote; @!part barrier.red.popc.u32 _r57,0,vote; }setp.eq.b32 _p4,_r57,_r2;
-mov.b32 _r292,_r1;@_p4 bra _L3;mov.b32 _r60,-1;{ .reg .pred vote; setp.ne.u32 vote,_r58,0; vote.sync.ballot.b32 _r59,vote,_r60; }mov.u32 _r61,%%lanemask_lt;and.b32 _r62,_r61,_r59;popc.b32 _r292,_r62;
-setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r65,0;mov.b32 _r290,_r65;mov.b32 _r291,_r65;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r291;selp.b32 _r64,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r64,0; setp.ne.u32 part,_r65,0;@part barrier.red.popc.u32 _r63,_r65,_r65,vote; @!part barrier.red.popc.u32 _r63,0,vote; }setp.lt.u32 _p7,_r291,_r3;
-selp.b32 _r66,_r63,0,_p7;add.s32 _r292,_r66,_r292;add.s32 _r291,_r291,1;add.s32 _r290,_r290,32;setp.lt.u32 _p8,_r290,_r2;@_p8 bra _L4;_L3: mov.u32 _r293,%7;mov.b32 _r295,_r294;_L2: mov.b32 _r68,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r294,0;@part barrier.red.popc.u32 _r67,_r295,_r294,vote; @!part barrier.red.popc.u32 _r67,0,vote; }setp.ne.b32 _p9,_r292,0;
-@_p9 bra _L5;bra.uni _L6;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r294,0;@part barrier.red.popc.u32 _r69,_r295,_r294,vote; @!part barrier.red.popc.u32 _r69,0,vote; }
-bra.uni _L7;_L6: mov.b64 _d24,%1;mov.b64 _d1,%2;shr.u64 _d20,_d1,59;setp.ne.b64 _p10,_d20,5;setp.ne.b64 _p11,_d20,0;selp.b32 _r70,11,1,_p11;selp.b32 _r319,_r70,1,_p10;
+bra.uni _L1;_L0: and.b32 _r49,_r1,-128;sub.s32 _r50,_r2,_r49;min.u32 _r51,_r50,128;and.b32 _r52,_r51,31;setp.eq.b32 _p3,_r52,0;and.b32 _r53,_r51,224;add.s32 _r54,_r53,32;selp.b32 _r295,_r51,_r54,_p3;
+shr.u32 _r55,_r1,7;sub.s32 _r296,15,_r55;and.b32 _r293,_r1,127;mov.u32 _r48,%7;shl.b32 _r56,_r55,3;add.s32 _r294,_r56,_r48;bra.uni _L2;_L1: mov.b32 _r58,1;mov.b32 _r295,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r58,0; setp.ne.u32 part,_r295,0;@part barrier.red.popc.u32 _r57,_r295,_r295,vote; @!part barrier.red.popc.u32 _r57,0,vote; }setp.eq.b32 _p4,_r57,_r2;
+mov.b32 _r293,_r1;@_p4 bra _L3;mov.b32 _r60,-1;{ .reg .pred vote; setp.ne.u32 vote,_r58,0; vote.sync.ballot.b32 _r59,vote,_r60; }mov.u32 _r61,%%lanemask_lt;and.b32 _r62,_r61,_r59;popc.b32 _r293,_r62;
+setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r65,0;mov.b32 _r291,_r65;mov.b32 _r292,_r65;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r292;selp.b32 _r64,1,0,_p6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r64,0; setp.ne.u32 part,_r65,0;@part barrier.red.popc.u32 _r63,_r65,_r65,vote; @!part barrier.red.popc.u32 _r63,0,vote; }setp.lt.u32 _p7,_r292,_r3;
+selp.b32 _r66,_r63,0,_p7;add.s32 _r293,_r66,_r293;add.s32 _r292,_r292,1;add.s32 _r291,_r291,32;setp.lt.u32 _p8,_r291,_r2;@_p8 bra _L4;_L3: mov.u32 _r294,%7;mov.b32 _r296,_r295;_L2: mov.b32 _r68,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r295,0;@part barrier.red.popc.u32 _r67,_r296,_r295,vote; @!part barrier.red.popc.u32 _r67,0,vote; }setp.ne.b32 _p9,_r293,0;
+@_p9 bra _L5;bra.uni _L6;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r295,0;@part barrier.red.popc.u32 _r69,_r296,_r295,vote; @!part barrier.red.popc.u32 _r69,0,vote; }
+bra.uni _L7;_L6: mov.b64 _d24,%1;mov.b64 _d1,%2;shr.u64 _d20,_d1,59;setp.ne.b64 _p10,_d20,5;setp.ne.b64 _p11,_d20,0;selp.b32 _r70,11,1,_p11;selp.b32 _r320,_r70,1,_p10;
 and.b64 _d21,_d1,-72057594037927936;setp.ne.b64 _p12,_d21,3314649325744685056;setp.eq.b64 _p13,_d24,0;or.pred _p14,_p12,_p13;@_p14 bra _L8;mov.b32 _r38,%6;mov.b32 _r37,%5;mov.b64 _d18,%3;
 ld.relaxed.gpu.global.v2.u64 {_d22,_d23},[_d24];add.s64 _d27,_d24,16;ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d24,32;ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];
 add.s64 _d31,_d22,_d18;and.b64 _d32,_d31,7;setp.eq.b64 _p15,_d32,0;shr.u64 _d33,_d26,40;cvt.u32.u64 _r71,_d33;cvt.u32.u64 _r72,_d1;setp.eq.b32 _p16,_r71,_r72;shr.u64 _d34,_d26,39;
 cvt.u32.u64 _r73,_d34;shl.b32 _r74,_r72,1;setp.eq.b32 _p17,_r73,_r74;selp.b32 _r75,3,1,_p17;setp.ge.u64 _p18,_d23,_d18;sub.s64 _d35,_d23,_d18;setp.gt.u64 _p19,_d35,7;selp.b32 _r76,_r75,2,_p16;
 shr.u64 _d36,_d1,48;cvt.u32.u64 _r77,_d36;and.b32 _r78,_r77,255;setp.gt.u32 _p20,_r37,_r78;selp.b32 _r79,5,26,_p20;selp.b32 _r80,_r79,4,_p15;selp.b32 _r81,_r80,_r76,_p17;selp.b32 _r82,_r81,_r76,_p19;
-selp.b32 _r83,_r82,_r76,_p18;setp.gt.u32 _p21,_r38,1;selp.b32 _r84,1,26,_p21;setp.eq.b32 _p22,_r83,26;selp.b32 _r319,_r84,_r83,_p22;setp.ne.b32 _p23,_r319,26;@_p23 bra _L8;
-{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d26; }and.b32 _r85,_r4,34;setp.ne.b32 _p24,_r85,2;mov.b32 _r319,25;@_p24 bra _L8;mul.wide.u32 _d40,_r37,640;add.s64 _d138,_d25,_d40;add.s64 _d37,_d138,260;
+selp.b32 _r83,_r82,_r76,_p18;setp.gt.u32 _p21,_r38,1;selp.b32 _r84,1,26,_p21;setp.eq.b32 _p22,_r83,26;selp.b32 _r320,_r84,_r83,_p22;setp.ne.b32 _p23,_r320,26;@_p23 bra _L8;
+{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d26; }and.b32 _r85,_r4,34;setp.ne.b32 _p24,_r85,2;mov.b32 _r320,25;@_p24 bra _L8;mul.wide.u32 _d40,_r37,640;add.s64 _d138,_d25,_d40;add.s64 _d37,_d138,260;
 ld.relaxed.gpu.global.u32 _r86,[_d37];ld.relaxed.gpu.global.u64 _d38,[_d138];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d38; }add.s64 _d131,_d138,384;ld.acquire.gpu.global.u64 _d39,[_d131];
-setp.lt.u64 _p28,_d39,4294967296;cvt.u32.u64 _r88,_d39;sub.s32 _r89,_r88,_r5;setp.gt.s32 _p29,_r89,-1;mov.b32 _r319,26;and.pred _p30,_p28,_p29;@_p30 bra _L9;mov.b32 _r296,0;mov.b64 _d158,100000;_L10:
+setp.lt.u64 _p28,_d39,4294967296;cvt.u32.u64 _r88,_d39;sub.s32 _r89,_r88,_r5;setp.gt.s32 _p29,_r89,-1;mov.b32 _r320,26;and.pred _p30,_p28,_p29;@_p30 bra _L9;mov.b32 _r297,0;mov.b64 _d158,100000;_L10:
 .pragma "nounroll";ld.relaxed.gpu.global.u64 _d42,[_d138];cvt.u32.u64 _r90,_d42;shr.u32 _r91,_r90,3;setp.ne.b32 _p31,_r91,0;{ .reg .b32 tmp; mov.b64 {tmp,_r92},_d42; }sub.s32 _r93,_r92,_r91;
 and.b32 _r94,_r93,31;setp.eq.b32 _p32,_r94,0;selp.b32 _r95,-31,0,_p32;selp.b32 _r96,_r95,0,_p31;add.s32 _r97,_r91,_r5;sub.s32 _r98,_r92,_r97;add.s32 _r99,_r98,_r96;setp.gt.s32 _p33,_r99,-1;
-mov.b32 _r309,26;@_p33 bra _L11;ld.b64 _d2,[_d138+136];ld.v2.b64 {_d3,_d4},[_d138+144];ld.v4.b32 {_r6,_r7,_r8,_r100},[_d138+160];mov.b64 _d44,2;atom.release.gpu.global.or.b64 _d43,[_d138],_d44;
+mov.b32 _r310,26;@_p33 bra _L11;ld.b64 _d2,[_d138+136];ld.v2.b64 {_d3,_d4},[_d138+144];ld.v4.b32 {_r6,_r7,_r8,_r100},[_d138+160];mov.b64 _d44,2;atom.release.gpu.global.or.b64 _d43,[_d138],_d44;
 and.b64 _d45,_d43,2;setp.ne.b64 _p34,_d45,0;@_p34 bra _L11;and.b64 _d46,_d43,1;setp.ne.b64 _p35,_d46,0;not.pred _p36,_p35;@_p36 bra _L12;mov.u64 _d159,%%globaltimer;
 ld.relaxed.gpu.global.u64 _d47,[_d138];and.b64 _d48,_d47,1;setp.ne.b64 _p37,_d48,0;not.pred _p38,_p37;@_p38 bra _L12;bra.uni _L13;_L12: mov.b64 _d60,3;
 atom.acquire.gpu.global.xor.b64 _d59,[_d138],_d60;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d59; }cvt.u32.u64 _r103,_d59;shr.u32 _r104,_r103,3;sub.s32 _r10,_r9,_r104;shr.u64 _d61,_d59,2;and.b64 _d62,_d61,1;
-setp.ne.b64 _p49,_d62,0;setp.eq.b32 _p50,_r104,0;or.pred _p51,_p49,_p50;mov.b32 _r302,_r10;@_p51 bra _L14;bra.uni _L15;_L14: setp.eq.b32 _p82,_r302,_r10;@_p82 bra _L16;and.b32 _r30,_r8,1;
-setp.eq.b32 _p83,_r30,0;@_p83 bra _L17;bra.uni _L18;_L17: fence.acq_rel.gpu;bra.uni _L19;_L20: setp.eq.b32 _p80,_r299,0;@_p80 bra _L14;add.s32 _r302,_r299,_r302;sub.s32 _r300,_r302,_r9;_L21:
-setp.lt.s32 _p81,_r300,0;@_p81 bra _L15;bra.uni _L14;_L15: .pragma "nounroll";add.s32 _r12,_r6,-1;and.b32 _r105,_r302,_r12;shr.u32 _r106,_r105,5;mul.wide.u32 _d79,_r106,8;add.s64 _d64,_d2,_d79;
-ld.relaxed.gpu.global.u64 _d63,[_d64];add.s32 _r107,_r302,32;and.b32 _r108,_r107,_r12;shr.u32 _r109,_r108,5;mul.wide.u32 _d80,_r109,8;add.s64 _d66,_d2,_d80;ld.relaxed.gpu.global.u64 _d65,[_d66];
-add.s32 _r110,_r302,64;and.b32 _r111,_r110,_r12;shr.u32 _r112,_r111,5;mul.wide.u32 _d81,_r112,8;add.s64 _d68,_d2,_d81;ld.relaxed.gpu.global.u64 _d67,[_d68];add.s32 _r113,_r302,96;
-and.b32 _r114,_r113,_r12;shr.u32 _r115,_r114,5;mul.wide.u32 _d82,_r115,8;add.s64 _d70,_d2,_d82;ld.relaxed.gpu.global.u64 _d69,[_d70];add.s32 _r116,_r302,128;and.b32 _r117,_r116,_r12;
-shr.u32 _r118,_r117,5;mul.wide.u32 _d83,_r118,8;add.s64 _d72,_d2,_d83;ld.relaxed.gpu.global.u64 _d71,[_d72];add.s32 _r119,_r302,160;and.b32 _r120,_r119,_r12;shr.u32 _r121,_r120,5;
-mul.wide.u32 _d84,_r121,8;add.s64 _d74,_d2,_d84;ld.relaxed.gpu.global.u64 _d73,[_d74];add.s32 _r122,_r302,192;and.b32 _r123,_r122,_r12;shr.u32 _r124,_r123,5;mul.wide.u32 _d85,_r124,8;
-add.s64 _d76,_d2,_d85;ld.relaxed.gpu.global.u64 _d75,[_d76];add.s32 _r125,_r302,224;and.b32 _r126,_r125,_r12;shr.u32 _r127,_r126,5;mul.wide.u32 _d86,_r127,8;add.s64 _d78,_d2,_d86;
-ld.relaxed.gpu.global.u64 _d77,[_d78];cvt.u32.u64 _r128,_d63;max.u32 _r20,_r6,32;and.b32 _r129,_r302,_r20;setp.ne.b32 _p52,_r129,0;selp.b32 _r130,-1,0,_p52;xor.b32 _r131,_r128,_r130;
-and.b32 _r132,_r302,31;shr.u32 _r133,_r131,_r132;not.b32 _r21,_r133;setp.eq.b32 _p53,_r21,0;mov.b32 _r298,32;@_p53 bra _L22;add.s32 _r134,_r21,-1;not.b32 _r135,_r21;and.b32 _r136,_r135,_r134;
-popc.b32 _r298,_r136;_L22: and.b32 _r19,_r302,-32;add.s32 _r302,_r298,_r302;sub.s32 _r137,_r302,_r19;add.s32 _r138,_r137,-32;setp.lt.s32 _p54,_r138,0;@_p54 bra _L23;cvt.u32.u64 _r139,_d65;
-and.b32 _r140,_r302,_r20;setp.ne.b32 _p55,_r140,0;selp.b32 _r141,-1,0,_p55;xor.b32 _r142,_r139,_r141;and.b32 _r143,_r302,31;shr.u32 _r144,_r142,_r143;not.b32 _r23,_r144;setp.eq.b32 _p56,_r23,0;
-mov.b32 _r301,32;@_p56 bra _L24;add.s32 _r145,_r23,-1;not.b32 _r146,_r23;and.b32 _r147,_r146,_r145;popc.b32 _r301,_r147;_L24: add.s32 _r302,_r301,_r302;_L23: sub.s32 _r148,_r302,_r19;
-add.s32 _r149,_r148,-64;setp.lt.s32 _p57,_r149,0;@_p57 bra _L25;cvt.u32.u64 _r13,_d67;and.b32 _r150,_r302,_r20;setp.ne.b32 _p58,_r150,0;selp.b32 _r151,-1,0,_p58;xor.b32 _r152,_r13,_r151;
-and.b32 _r153,_r302,31;shr.u32 _r154,_r152,_r153;not.b32 _r24,_r154;setp.eq.b32 _p59,_r24,0;mov.b32 _r303,32;@_p59 bra _L26;add.s32 _r155,_r24,-1;not.b32 _r156,_r24;and.b32 _r157,_r156,_r155;
-popc.b32 _r303,_r157;_L26: add.s32 _r302,_r303,_r302;_L25: sub.s32 _r158,_r302,_r19;add.s32 _r159,_r158,-96;setp.lt.s32 _p60,_r159,0;@_p60 bra _L27;cvt.u32.u64 _r14,_d69;and.b32 _r160,_r302,_r20;
-setp.ne.b32 _p61,_r160,0;selp.b32 _r161,-1,0,_p61;xor.b32 _r162,_r14,_r161;and.b32 _r163,_r302,31;shr.u32 _r164,_r162,_r163;not.b32 _r25,_r164;setp.eq.b32 _p62,_r25,0;mov.b32 _r304,32;@_p62 bra _L28;
-add.s32 _r165,_r25,-1;not.b32 _r166,_r25;and.b32 _r167,_r166,_r165;popc.b32 _r304,_r167;_L28: add.s32 _r302,_r304,_r302;_L27: sub.s32 _r168,_r302,_r19;add.s32 _r169,_r168,-128;
-setp.lt.s32 _p63,_r169,0;@_p63 bra _L29;cvt.u32.u64 _r15,_d71;and.b32 _r170,_r302,_r20;setp.ne.b32 _p64,_r170,0;selp.b32 _r171,-1,0,_p64;xor.b32 _r172,_r15,_r171;and.b32 _r173,_r302,31;
-shr.u32 _r174,_r172,_r173;not.b32 _r26,_r174;setp.eq.b32 _p65,_r26,0;mov.b32 _r305,32;@_p65 bra _L30;add.s32 _r175,_r26,-1;not.b32 _r176,_r26;and.b32 _r177,_r176,_r175;popc.b32 _r305,_r177;_L30:
-add.s32 _r302,_r305,_r302;_L29: sub.s32 _r178,_r302,_r19;add.s32 _r179,_r178,-160;setp.lt.s32 _p66,_r179,0;@_p66 bra _L31;cvt.u32.u64 _r16,_d73;and.b32 _r180,_r302,_r20;setp.ne.b32 _p67,_r180,0;
-selp.b32 _r181,-1,0,_p67;xor.b32 _r182,_r16,_r181;and.b32 _r183,_r302,31;shr.u32 _r184,_r182,_r183;not.b32 _r27,_r184;setp.eq.b32 _p68,_r27,0;mov.b32 _r306,32;@_p68 bra _L32;add.s32 _r185,_r27,-1;
-not.b32 _r186,_r27;and.b32 _r187,_r186,_r185;popc.b32 _r306,_r187;_L32: add.s32 _r302,_r306,_r302;_L31: sub.s32 _r188,_r302,_r19;add.s32 _r189,_r188,-192;setp.lt.s32 _p69,_r189,0;@_p69 bra _L33;
-cvt.u32.u64 _r17,_d75;and.b32 _r190,_r302,_r20;setp.ne.b32 _p70,_r190,0;selp.b32 _r191,-1,0,_p70;xor.b32 _r192,_r17,_r191;and.b32 _r193,_r302,31;shr.u32 _r194,_r192,_r193;not.b32 _r28,_r194;
-setp.eq.b32 _p71,_r28,0;mov.b32 _r307,32;@_p71 bra _L34;add.s32 _r195,_r28,-1;not.b32 _r196,_r28;and.b32 _r197,_r196,_r195;popc.b32 _r307,_r197;_L34: add.s32 _r302,_r307,_r302;_L33:
-sub.s32 _r198,_r302,_r19;add.s32 _r199,_r198,-224;setp.lt.s32 _p72,_r199,0;@_p72 bra _L35;cvt.u32.u64 _r18,_d77;and.b32 _r200,_r302,_r20;setp.ne.b32 _p73,_r200,0;selp.b32 _r201,-1,0,_p73;
-xor.b32 _r202,_r18,_r201;and.b32 _r203,_r302,31;shr.u32 _r204,_r202,_r203;not.b32 _r29,_r204;setp.eq.b32 _p74,_r29,0;mov.b32 _r308,32;@_p74 bra _L36;add.s32 _r205,_r29,-1;not.b32 _r206,_r29;
-and.b32 _r207,_r206,_r205;popc.b32 _r308,_r207;_L36: add.s32 _r302,_r308,_r302;_L35: add.s32 _r208,_r19,256;setp.ne.b32 _p75,_r302,_r208;sub.s32 _r300,_r302,_r9;setp.lt.s32 _p76,_r300,0;
-and.pred _p77,_p75,_p76;@_p77 bra _L37;bra.uni _L21;_L37: and.b32 _r209,_r302,31;or.b32 _r210,_r209,32;mov.b64 _d90,1;shl.b64 _d89,_d90,_r210;and.b32 _r211,_r302,_r12;shr.u32 _r212,_r211,5;
-mul.wide.u32 _d91,_r212,8;add.s64 _d88,_d2,_d91;atom.relaxed.gpu.global.or.b64 _d87,[_d88],_d89;and.b32 _r213,_r302,_r20;setp.ne.b32 _p78,_r213,0;cvt.u32.u64 _r214,_d87;selp.b32 _r215,-1,0,_p78;
-xor.b32 _r216,_r214,_r215;shr.u32 _r217,_r216,_r209;not.b32 _r22,_r217;setp.eq.b32 _p79,_r22,0;mov.b32 _r299,32;@_p79 bra _L20;add.s32 _r218,_r22,-1;not.b32 _r219,_r22;and.b32 _r220,_r219,_r218;
-popc.b32 _r299,_r220;bra.uni _L20;_L13: mov.b32 _r297,0;bra.uni _L38;_L39: ld.relaxed.gpu.global.u64 _d54,[_d138];and.b64 _d55,_d54,1;setp.ne.b64 _p42,_d55,0;not.pred _p43,_p42;@_p43 bra _L12;_L38:
-.pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d159;ld.b64 _d49,[_d138+192];ld.b64 _d50,[_d49];shr.u64 _d51,_d50,3;setp.le.u64 _p39,_d6,_d51;@_p39 bra _L40;add.s32 _r297,_r297,1;
-setp.eq.b32 _p40,_r297,8;mov.b64 _d159,_d5;@_p40 bra _L41;_L40: setp.gt.u64 _p41,_d6,32000;@_p41 bra _L42;bra.uni _L39;_L42: shr.u64 _d52,_d6,7;min.u64 _d53,_d52,4000;cvt.u32.u64 _r101,_d53;
-nanosleep.u32 _r101;bra.uni _L39;_L18: fence.acq_rel.sys;_L19: and.b32 _r222,_r302,65535;prmt.b32 _r221,_r222,0,0x123U;st.relaxed.sys.global.u32 [_d3],_r221;setp.eq.b64 _p84,_d4,0;@_p84 bra _L16;
+setp.ne.b64 _p49,_d62,0;setp.eq.b32 _p50,_r104,0;or.pred _p51,_p49,_p50;mov.b32 _r303,_r10;@_p51 bra _L14;bra.uni _L15;_L14: setp.eq.b32 _p82,_r303,_r10;@_p82 bra _L16;and.b32 _r30,_r8,1;
+setp.eq.b32 _p83,_r30,0;@_p83 bra _L17;bra.uni _L18;_L17: fence.acq_rel.gpu;bra.uni _L19;_L20: setp.eq.b32 _p80,_r300,0;@_p80 bra _L14;add.s32 _r303,_r300,_r303;sub.s32 _r301,_r303,_r9;_L21:
+setp.lt.s32 _p81,_r301,0;@_p81 bra _L15;bra.uni _L14;_L15: .pragma "nounroll";add.s32 _r12,_r6,-1;and.b32 _r105,_r303,_r12;shr.u32 _r106,_r105,5;mul.wide.u32 _d79,_r106,8;add.s64 _d64,_d2,_d79;
+ld.relaxed.gpu.global.u64 _d63,[_d64];add.s32 _r107,_r303,32;and.b32 _r108,_r107,_r12;shr.u32 _r109,_r108,5;mul.wide.u32 _d80,_r109,8;add.s64 _d66,_d2,_d80;ld.relaxed.gpu.global.u64 _d65,[_d66];
+add.s32 _r110,_r303,64;and.b32 _r111,_r110,_r12;shr.u32 _r112,_r111,5;mul.wide.u32 _d81,_r112,8;add.s64 _d68,_d2,_d81;ld.relaxed.gpu.global.u64 _d67,[_d68];add.s32 _r113,_r303,96;
+and.b32 _r114,_r113,_r12;shr.u32 _r115,_r114,5;mul.wide.u32 _d82,_r115,8;add.s64 _d70,_d2,_d82;ld.relaxed.gpu.global.u64 _d69,[_d70];add.s32 _r116,_r303,128;and.b32 _r117,_r116,_r12;
+shr.u32 _r118,_r117,5;mul.wide.u32 _d83,_r118,8;add.s64 _d72,_d2,_d83;ld.relaxed.gpu.global.u64 _d71,[_d72];add.s32 _r119,_r303,160;and.b32 _r120,_r119,_r12;shr.u32 _r121,_r120,5;
+mul.wide.u32 _d84,_r121,8;add.s64 _d74,_d2,_d84;ld.relaxed.gpu.global.u64 _d73,[_d74];add.s32 _r122,_r303,192;and.b32 _r123,_r122,_r12;shr.u32 _r124,_r123,5;mul.wide.u32 _d85,_r124,8;
+add.s64 _d76,_d2,_d85;ld.relaxed.gpu.global.u64 _d75,[_d76];add.s32 _r125,_r303,224;and.b32 _r126,_r125,_r12;shr.u32 _r127,_r126,5;mul.wide.u32 _d86,_r127,8;add.s64 _d78,_d2,_d86;
+ld.relaxed.gpu.global.u64 _d77,[_d78];cvt.u32.u64 _r128,_d63;max.u32 _r20,_r6,32;and.b32 _r129,_r303,_r20;setp.ne.b32 _p52,_r129,0;selp.b32 _r130,-1,0,_p52;xor.b32 _r131,_r128,_r130;
+and.b32 _r132,_r303,31;shr.u32 _r133,_r131,_r132;not.b32 _r21,_r133;setp.eq.b32 _p53,_r21,0;mov.b32 _r299,32;@_p53 bra _L22;add.s32 _r134,_r21,-1;not.b32 _r135,_r21;and.b32 _r136,_r135,_r134;
+popc.b32 _r299,_r136;_L22: and.b32 _r19,_r303,-32;add.s32 _r303,_r299,_r303;sub.s32 _r137,_r303,_r19;add.s32 _r138,_r137,-32;setp.lt.s32 _p54,_r138,0;@_p54 bra _L23;cvt.u32.u64 _r139,_d65;
+and.b32 _r140,_r303,_r20;setp.ne.b32 _p55,_r140,0;selp.b32 _r141,-1,0,_p55;xor.b32 _r142,_r139,_r141;and.b32 _r143,_r303,31;shr.u32 _r144,_r142,_r143;not.b32 _r23,_r144;setp.eq.b32 _p56,_r23,0;
+mov.b32 _r302,32;@_p56 bra _L24;add.s32 _r145,_r23,-1;not.b32 _r146,_r23;and.b32 _r147,_r146,_r145;popc.b32 _r302,_r147;_L24: add.s32 _r303,_r302,_r303;_L23: sub.s32 _r148,_r303,_r19;
+add.s32 _r149,_r148,-64;setp.lt.s32 _p57,_r149,0;@_p57 bra _L25;cvt.u32.u64 _r13,_d67;and.b32 _r150,_r303,_r20;setp.ne.b32 _p58,_r150,0;selp.b32 _r151,-1,0,_p58;xor.b32 _r152,_r13,_r151;
+and.b32 _r153,_r303,31;shr.u32 _r154,_r152,_r153;not.b32 _r24,_r154;setp.eq.b32 _p59,_r24,0;mov.b32 _r304,32;@_p59 bra _L26;add.s32 _r155,_r24,-1;not.b32 _r156,_r24;and.b32 _r157,_r156,_r155;
+popc.b32 _r304,_r157;_L26: add.s32 _r303,_r304,_r303;_L25: sub.s32 _r158,_r303,_r19;add.s32 _r159,_r158,-96;setp.lt.s32 _p60,_r159,0;@_p60 bra _L27;cvt.u32.u64 _r14,_d69;and.b32 _r160,_r303,_r20;
+setp.ne.b32 _p61,_r160,0;selp.b32 _r161,-1,0,_p61;xor.b32 _r162,_r14,_r161;and.b32 _r163,_r303,31;shr.u32 _r164,_r162,_r163;not.b32 _r25,_r164;setp.eq.b32 _p62,_r25,0;mov.b32 _r305,32;@_p62 bra _L28;
+add.s32 _r165,_r25,-1;not.b32 _r166,_r25;and.b32 _r167,_r166,_r165;popc.b32 _r305,_r167;_L28: add.s32 _r303,_r305,_r303;_L27: sub.s32 _r168,_r303,_r19;add.s32 _r169,_r168,-128;
+setp.lt.s32 _p63,_r169,0;@_p63 bra _L29;cvt.u32.u64 _r15,_d71;and.b32 _r170,_r303,_r20;setp.ne.b32 _p64,_r170,0;selp.b32 _r171,-1,0,_p64;xor.b32 _r172,_r15,_r171;and.b32 _r173,_r303,31;
+shr.u32 _r174,_r172,_r173;not.b32 _r26,_r174;setp.eq.b32 _p65,_r26,0;mov.b32 _r306,32;@_p65 bra _L30;add.s32 _r175,_r26,-1;not.b32 _r176,_r26;and.b32 _r177,_r176,_r175;popc.b32 _r306,_r177;_L30:
+add.s32 _r303,_r306,_r303;_L29: sub.s32 _r178,_r303,_r19;add.s32 _r179,_r178,-160;setp.lt.s32 _p66,_r179,0;@_p66 bra _L31;cvt.u32.u64 _r16,_d73;and.b32 _r180,_r303,_r20;setp.ne.b32 _p67,_r180,0;
+selp.b32 _r181,-1,0,_p67;xor.b32 _r182,_r16,_r181;and.b32 _r183,_r303,31;shr.u32 _r184,_r182,_r183;not.b32 _r27,_r184;setp.eq.b32 _p68,_r27,0;mov.b32 _r307,32;@_p68 bra _L32;add.s32 _r185,_r27,-1;
+not.b32 _r186,_r27;and.b32 _r187,_r186,_r185;popc.b32 _r307,_r187;_L32: add.s32 _r303,_r307,_r303;_L31: sub.s32 _r188,_r303,_r19;add.s32 _r189,_r188,-192;setp.lt.s32 _p69,_r189,0;@_p69 bra _L33;
+cvt.u32.u64 _r17,_d75;and.b32 _r190,_r303,_r20;setp.ne.b32 _p70,_r190,0;selp.b32 _r191,-1,0,_p70;xor.b32 _r192,_r17,_r191;and.b32 _r193,_r303,31;shr.u32 _r194,_r192,_r193;not.b32 _r28,_r194;
+setp.eq.b32 _p71,_r28,0;mov.b32 _r308,32;@_p71 bra _L34;add.s32 _r195,_r28,-1;not.b32 _r196,_r28;and.b32 _r197,_r196,_r195;popc.b32 _r308,_r197;_L34: add.s32 _r303,_r308,_r303;_L33:
+sub.s32 _r198,_r303,_r19;add.s32 _r199,_r198,-224;setp.lt.s32 _p72,_r199,0;@_p72 bra _L35;cvt.u32.u64 _r18,_d77;and.b32 _r200,_r303,_r20;setp.ne.b32 _p73,_r200,0;selp.b32 _r201,-1,0,_p73;
+xor.b32 _r202,_r18,_r201;and.b32 _r203,_r303,31;shr.u32 _r204,_r202,_r203;not.b32 _r29,_r204;setp.eq.b32 _p74,_r29,0;mov.b32 _r309,32;@_p74 bra _L36;add.s32 _r205,_r29,-1;not.b32 _r206,_r29;
+and.b32 _r207,_r206,_r205;popc.b32 _r309,_r207;_L36: add.s32 _r303,_r309,_r303;_L35: add.s32 _r208,_r19,256;setp.ne.b32 _p75,_r303,_r208;sub.s32 _r301,_r303,_r9;setp.lt.s32 _p76,_r301,0;
+and.pred _p77,_p75,_p76;@_p77 bra _L37;bra.uni _L21;_L37: and.b32 _r209,_r303,31;or.b32 _r210,_r209,32;mov.b64 _d90,1;shl.b64 _d89,_d90,_r210;and.b32 _r211,_r303,_r12;shr.u32 _r212,_r211,5;
+mul.wide.u32 _d91,_r212,8;add.s64 _d88,_d2,_d91;atom.relaxed.gpu.global.or.b64 _d87,[_d88],_d89;and.b32 _r213,_r303,_r20;setp.ne.b32 _p78,_r213,0;cvt.u32.u64 _r214,_d87;selp.b32 _r215,-1,0,_p78;
+xor.b32 _r216,_r214,_r215;shr.u32 _r217,_r216,_r209;not.b32 _r22,_r217;setp.eq.b32 _p79,_r22,0;mov.b32 _r300,32;@_p79 bra _L20;add.s32 _r218,_r22,-1;not.b32 _r219,_r22;and.b32 _r220,_r219,_r218;
+popc.b32 _r300,_r220;bra.uni _L20;_L13: mov.b32 _r298,0;bra.uni _L38;_L39: ld.relaxed.gpu.global.u64 _d54,[_d138];and.b64 _d55,_d54,1;setp.ne.b64 _p42,_d55,0;not.pred _p43,_p42;@_p43 bra _L12;_L38:
+.pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d159;ld.b64 _d49,[_d138+192];ld.b64 _d50,[_d49];shr.u64 _d51,_d50,3;setp.le.u64 _p39,_d6,_d51;@_p39 bra _L40;add.s32 _r298,_r298,1;
+setp.eq.b32 _p40,_r298,8;mov.b64 _d159,_d5;@_p40 bra _L41;_L40: setp.gt.u64 _p41,_d6,32000;@_p41 bra _L42;bra.uni _L39;_L42: shr.u64 _d52,_d6,7;min.u64 _d53,_d52,4000;cvt.u32.u64 _r101,_d53;
+nanosleep.u32 _r101;bra.uni _L39;_L18: fence.acq_rel.sys;_L19: and.b32 _r222,_r303,65535;prmt.b32 _r221,_r222,0,0x123U;st.relaxed.sys.global.u32 [_d3],_r221;setp.eq.b64 _p84,_d4,0;@_p84 bra _L16;
 @_p83 bra _L43;bra.uni _L44;_L43: fence.acq_rel.gpu;bra.uni _L45;_L44: fence.acq_rel.sys;_L45: shr.u32 _r223,_r221,8;prmt.b32 _r224,_r7,0,0x123U;shr.u32 _r225,_r224,8;cvt.u64.u32 _d93,_r225;
-shl.b64 _d94,_d93,32;cvt.u64.u32 _d95,_r223;or.b64 _d92,_d94,_d95;st.mmio.relaxed.sys.global.u64 [_d4],_d92;_L16: sub.s32 _r227,_r302,_r10;mul.wide.u32 _d98,_r227,8;not.b64 _d99,_d98;
+shl.b64 _d94,_d93,32;cvt.u64.u32 _d95,_r223;or.b64 _d92,_d94,_d95;st.mmio.relaxed.sys.global.u64 [_d4],_d92;_L16: sub.s32 _r227,_r303,_r10;mul.wide.u32 _d98,_r227,8;not.b64 _d99,_d98;
 mov.u32 _r226,%%lanemask_lt; shr.u32 _r226,_r226,31;cvt.u64.u32 _d100,_r226;or.b64 _d97,_d100,_d99;atom.release.gpu.global.add.u64 _d96,[_d138],_d97;_L11: mov.u64 _d101,%%globaltimer;
-ld.b64 _d9,[_d138+192];mov.pred _p144,0;_L46: .pragma "nounroll";setp.ne.b32 _p85,_r309,26;mov.b32 _r312,_r309;@_p85 bra _L47;ld.acquire.gpu.global.u64 _d163,[_d131];setp.gt.u64 _p86,_d163,4294967295;
-cvt.u32.u64 _r228,_d163;sub.s32 _r310,_r228,_r5;setp.gt.s32 _p87,_r310,-1;or.pred _p88,_p86,_p87;@_p88 bra _L48;ld.b32 _r229,[_d138+168];and.b32 _r31,_r229,1;setp.eq.b32 _p89,_r31,0;
+ld.b64 _d9,[_d138+192];mov.pred _p145,0;_L46: .pragma "nounroll";setp.ne.b32 _p85,_r310,26;mov.b32 _r313,_r310;@_p85 bra _L47;ld.acquire.gpu.global.u64 _d163,[_d131];setp.gt.u64 _p86,_d163,4294967295;
+cvt.u32.u64 _r228,_d163;sub.s32 _r311,_r228,_r5;setp.gt.s32 _p87,_r311,-1;or.pred _p88,_p86,_p87;@_p88 bra _L48;ld.b32 _r229,[_d138+168];and.b32 _r31,_r229,1;setp.eq.b32 _p89,_r31,0;
 add.s64 _d109,_d138,528;@_p89 bra _L49;bra.uni _L50;_L49: ld.b64 _d10,[_d138+176];add.s64 _d102,_d10,60;ld.acquire.sys.global.u32 _r233,[_d102];prmt.b32 _r32,_r233,0,0x123U;and.b32 _r234,_r32,240;
 setp.ne.b32 _p92,_r234,208;@_p92 bra _L51;add.s64 _d107,_d10,52;ld.relaxed.sys.global.u32 _r236,[_d107];ld.b64 _d11,[_d138+248];setp.eq.b64 _p94,_d11,0;@_p94 bra _L52;
 ld.acquire.sys.global.u32 _r238,[_d11];setp.ne.b32 _p95,_r238,0;mov.b64 _d161,34359738368;@_p95 bra _L53;_L52: shr.u32 _r237,_r236,24;cvt.u16.u32 _s1,_r237;add.s16 _s5,_s1,-18;setp.lt.u16 _p96,_s5,2;
@@ -1725,45 +1729,45 @@ ld.relaxed.gpu.global.u32 _r230,[_d109];setp.eq.b32 _p90,_r230,0;@_p90 bra _L56;
 cvt.u64.u16 _d103,_s4;add.s64 _d104,_d163,_d103;and.b64 _d106,_d104,4294967295;atom.release.gpu.global.cas.b64 _d105,[_d131],_d163,_d106;bra.uni _L58;_L54: mov.b64 _d161,38654705664;_L53:
 ld.relaxed.gpu.global.u64 _d162,[_d131];_L59: .pragma "nounroll";setp.gt.u64 _p99,_d162,4294967295;@_p99 bra _L58;or.b64 _d108,_d162,_d161;atom.release.gpu.global.cas.b64 _d12,[_d131],_d162,_d108;
 setp.eq.b64 _p100,_d12,_d162;mov.b64 _d162,_d12;@_p100 bra _L58;bra.uni _L59;_L58: @_p89 bra _L57;mov.b32 _r239,0;st.relaxed.gpu.global.u32 [_d109],_r239;_L57: ld.acquire.gpu.global.u64 _d163,[_d131];
-cvt.u32.u64 _r240,_d163;sub.s32 _r310,_r240,_r5;_L48: setp.lt.u64 _p101,_d163,4294967296;setp.lt.s32 _p102,_r310,0;mov.b32 _r312,26;and.pred _p103,_p101,_p102;@_p103 bra _L47;
-{ .reg .b32 tmp; mov.b64 {tmp,_r241},_d163; }setp.gt.u64 _p104,_d163,111669149695;selp.b32 _r33,24,_r241,_p104;mov.b32 _r311,7;setp.eq.b32 _p105,_r33,10;@_p105 bra _L60;setp.eq.b32 _p106,_r33,6;
-@_p106 bra _L60;setp.ne.b32 _p107,_r33,0;@_p107 bra _L61;mov.b32 _r311,26;bra.uni _L60;_L61: mov.b32 _r311,_r33;_L60: setp.eq.b32 _p108,_r311,26;selp.b32 _r312,0,_r311,_p108;_L47:
-setp.ne.b32 _p109,_r312,26;or.pred _p110,_p144,_p109;selp.b32 _r313,_r312,6,_p109;@_p110 bra _L62;mov.u64 _d110,%%globaltimer;sub.s64 _d13,_d110,_d101;min.u64 _d111,_d158,3000;
+cvt.u32.u64 _r240,_d163;sub.s32 _r311,_r240,_r5;_L48: setp.lt.u64 _p101,_d163,4294967296;setp.lt.s32 _p102,_r311,0;mov.b32 _r313,26;and.pred _p103,_p101,_p102;@_p103 bra _L47;
+{ .reg .b32 tmp; mov.b64 {tmp,_r241},_d163; }setp.gt.u64 _p104,_d163,111669149695;selp.b32 _r33,24,_r241,_p104;mov.b32 _r312,7;setp.eq.b32 _p105,_r33,10;@_p105 bra _L60;setp.eq.b32 _p106,_r33,6;
+@_p106 bra _L60;setp.ne.b32 _p107,_r33,0;@_p107 bra _L61;mov.b32 _r312,26;bra.uni _L60;_L61: mov.b32 _r312,_r33;_L60: setp.eq.b32 _p108,_r312,26;selp.b32 _r313,0,_r312,_p108;_L47:
+setp.ne.b32 _p109,_r313,26;or.pred _p110,_p145,_p109;selp.b32 _r314,_r313,6,_p109;@_p110 bra _L62;mov.u64 _d110,%%globaltimer;sub.s64 _d13,_d110,_d101;min.u64 _d111,_d158,3000;
 setp.gt.u64 _p111,_d111,_d13;@_p111 bra _L63;shr.u64 _d112,_d110,17;cvt.u32.u64 _r242,_d112;or.b32 _r246,_r242,1;add.s64 _d113,_d9,32;ld.relaxed.gpu.global.u32 _r245,[_d113];sub.s32 _r243,_r245,_r246;
 setp.lt.u32 _p112,_r243,3;@_p112 bra _L63;setp.ne.b32 _p113,_r245,0;@_p113 bra _L64;bra.uni _L65;_L64: atom.relaxed.gpu.global.cas.b32 _r244,[_d113],_r245,_r246;setp.eq.b32 _p114,_r244,_r245;
-@_p114 bra _L65;bra.uni _L63;_L65: ld.b64 _d14,[_d9+24];setp.eq.b64 _p115,_d14,0;mov.pred _p145,0;@_p115 bra _L66;ld.relaxed.sys.global.u32 _r247,[_d14];setp.ne.b32 _p145,_r247,0;_L66:
-setp.eq.b32 _p116,_r245,0;xor.pred _p117,_p116,_p145;not.pred _p118,_p117;@_p118 bra _L67;selp.b32 _r248,0,_r246,_p145;st.relaxed.gpu.global.u32 [_d113],_r248;_L67: mov.b32 _r313,10;@_p145 bra _L62;
-_L63: setp.ge.u64 _p144,_d13,_d158;setp.lt.u64 _p119,_d13,32001;@_p119 bra _L46;shr.u64 _d114,_d13,7;min.u64 _d115,_d114,4000;cvt.u32.u64 _r249,_d115;nanosleep.u32 _r249;bra.uni _L46;_L62:
+@_p114 bra _L65;bra.uni _L63;_L65: ld.b64 _d14,[_d9+24];setp.eq.b64 _p115,_d14,0;mov.pred _p146,0;@_p115 bra _L66;ld.relaxed.sys.global.u32 _r247,[_d14];setp.ne.b32 _p146,_r247,0;_L66:
+setp.eq.b32 _p116,_r245,0;xor.pred _p117,_p116,_p146;not.pred _p118,_p117;@_p118 bra _L67;selp.b32 _r248,0,_r246,_p146;st.relaxed.gpu.global.u32 [_d113],_r248;_L67: mov.b32 _r314,10;@_p146 bra _L62;
+_L63: setp.ge.u64 _p145,_d13,_d158;setp.lt.u64 _p119,_d13,32001;@_p119 bra _L46;shr.u64 _d114,_d13,7;min.u64 _d115,_d114,4000;cvt.u32.u64 _r249,_d115;nanosleep.u32 _r249;bra.uni _L46;_L62:
 mov.u64 _d116,%%globaltimer;sub.s64 _d119,_d116,_d101;setp.lt.u64 _p121,_d119,50000;@_p121 bra _L68;add.s64 _d118,_d138,520;atom.relaxed.gpu.global.add.u64 _d117,[_d118],_d119;_L68:
-setp.gt.u32 _p120,_r313,25;selp.b32 _r317,24,_r313,_p120;setp.eq.b32 _p122,_r317,0;mov.b32 _r318,0;@_p122 bra _L69;ld.b64 _d120,[_d138+184];setp.eq.b64 _p123,_d120,0;mov.b32 _r315,0;
-mov.b32 _r314,_r315;@_p123 bra _L70;ld.relaxed.sys.global.u32 _r314,[_d120];_L70: ld.b64 _d121,[_d138+192];ld.b64 _d122,[_d121+8];setp.eq.b64 _p124,_d122,0;@_p124 bra _L71;
-ld.relaxed.sys.global.u32 _r250,[_d122];shl.b32 _r251,_r250,4;and.b32 _r315,_r251,65520;_L71: ld.acquire.gpu.global.u64 _d123,[_d131];cvt.u32.u64 _r252,_d123;add.s32 _r253,_r314,_r252;
-shl.b32 _r254,_r253,17;or.b32 _r255,_r254,_r315;or.b32 _r316,_r255,65536;xor.b32 _r256,_r316,_r296;setp.gt.u32 _p125,_r256,65535;@_p125 bra _L72;setp.gt.u32 _p126,_r256,15;or.pred _p127,_p124,_p126;
-and.b32 _r257,_r296,15;selp.b32 _r258,1,0,_p127;add.s32 _r259,_r257,_r258;or.b32 _r316,_r259,_r316;_L72: shr.u32 _r260,_r316,3;and.b32 _r261,_r260,1;setp.ne.b32 _p128,_r261,0;
-setp.ne.b32 _p129,_r317,6;or.pred _p130,_p129,_p128;ld.b64 _d15,[_d138+192];@_p130 bra _L73;ld.b64 _d124,[_d15];shr.u64 _d158,_d124,3;mov.b32 _r296,_r316;bra.uni _L10;_L41:
+setp.gt.u32 _p120,_r314,25;selp.b32 _r318,24,_r314,_p120;setp.eq.b32 _p122,_r318,0;mov.b32 _r319,0;@_p122 bra _L69;ld.b64 _d120,[_d138+184];setp.eq.b64 _p123,_d120,0;mov.b32 _r316,0;
+mov.b32 _r315,_r316;@_p123 bra _L70;ld.relaxed.sys.global.u32 _r315,[_d120];_L70: ld.b64 _d121,[_d138+192];ld.b64 _d122,[_d121+8];setp.eq.b64 _p124,_d122,0;@_p124 bra _L71;
+ld.relaxed.sys.global.u32 _r250,[_d122];shl.b32 _r251,_r250,4;and.b32 _r316,_r251,65520;_L71: ld.acquire.gpu.global.u64 _d123,[_d131];cvt.u32.u64 _r252,_d123;add.s32 _r253,_r315,_r252;
+shl.b32 _r254,_r253,17;or.b32 _r255,_r254,_r316;or.b32 _r317,_r255,65536;xor.b32 _r256,_r317,_r297;setp.gt.u32 _p125,_r256,65535;@_p125 bra _L72;setp.gt.u32 _p126,_r256,15;or.pred _p127,_p124,_p126;
+and.b32 _r257,_r297,15;selp.b32 _r258,1,0,_p127;add.s32 _r259,_r257,_r258;or.b32 _r317,_r259,_r317;_L72: shr.u32 _r260,_r317,3;and.b32 _r261,_r260,1;setp.ne.b32 _p128,_r261,0;
+setp.ne.b32 _p129,_r318,6;or.pred _p130,_p129,_p128;ld.b64 _d15,[_d138+192];@_p130 bra _L73;ld.b64 _d124,[_d15];shr.u64 _d158,_d124,3;mov.b32 _r297,_r317;bra.uni _L10;_L41:
 ld.relaxed.gpu.global.u64 _d160,[_d131];_L74: .pragma "nounroll";shr.u64 _d7,_d160,32;setp.ne.b64 _p44,_d7,0;@_p44 bra _L75;or.b64 _d56,_d160,25769803776;
-atom.release.gpu.global.cas.b64 _d8,[_d131],_d160,_d56;setp.eq.b64 _p48,_d8,_d160;mov.b32 _r309,6;mov.b64 _d160,_d8;@_p48 bra _L76;bra.uni _L74;_L75: cvt.u32.u64 _r102,_d7;
-setp.gt.u64 _p45,_d160,111669149695;selp.b32 _r11,24,_r102,_p45;mov.b32 _r309,7;setp.eq.b32 _p46,_r11,6;@_p46 bra _L76;setp.eq.b32 _p47,_r11,10;@_p47 bra _L76;mov.b32 _r309,_r11;_L76: mov.b64 _d58,4;
+atom.release.gpu.global.cas.b64 _d8,[_d131],_d160,_d56;setp.eq.b64 _p48,_d8,_d160;mov.b32 _r310,6;mov.b64 _d160,_d8;@_p48 bra _L76;bra.uni _L74;_L75: cvt.u32.u64 _r102,_d7;
+setp.gt.u64 _p45,_d160,111669149695;selp.b32 _r11,24,_r102,_p45;mov.b32 _r310,7;setp.eq.b32 _p46,_r11,6;@_p46 bra _L76;setp.eq.b32 _p47,_r11,10;@_p47 bra _L76;mov.b32 _r310,_r11;_L76: mov.b64 _d58,4;
 atom.relaxed.gpu.global.or.b64 _d57,[_d138],_d58;bra.uni _L11;_L73: ld.b64 _d125,[_d15+96];setp.eq.b64 _p131,_d125,0;@_p131 bra _L77;add.s64 _d126,_d15,104;mov.b32 _r263,1;
 atom.relaxed.gpu.global.add.u32 _r262,[_d126],_r263;add.s32 _r34,_r262,1;and.b32 _r35,_r34,15;shl.b32 _r265,_r263,_r35;add.s64 _d142,_d15,108;atom.acquire.gpu.global.or.b32 _r264,[_d142],_r265;
 and.b32 _r266,_r265,_r264;setp.ne.b32 _p132,_r266,0;@_p132 bra _L77;ld.b64 _d143,[_d15+96];mul.wide.u32 _d144,_r35,64;add.s64 _d127,_d143,_d144;mov.b64 _d128,0;st.relaxed.sys.global.u64 [_d127],_d128;
 fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d129,[_d138];shr.u64 _d135,_d129,32;ld.acquire.gpu.global.u64 _d130,[_d131];and.b64 _d133,_d130,4294967295;add.s64 _d132,_d127,40;
 st.relaxed.sys.global.u64 [_d132],_d133;add.s64 _d134,_d127,32;st.relaxed.sys.global.u64 [_d134],_d135;add.s64 _d136,_d127,24;st.relaxed.sys.global.u64 [_d136],_d128;add.s64 _d137,_d127,16;
-st.relaxed.sys.global.u64 [_d137],_d138;shl.b32 _r274,_r317,16;or.b32 _r275,_r274,774;mov.u32 _r267,%%ctaid.x;mov.u32 _r268,%%ctaid.y;mov.u32 _r269,%%ctaid.z;mov.u32 _r270,%%nctaid.y;
+st.relaxed.sys.global.u64 [_d137],_d138;shl.b32 _r274,_r318,16;or.b32 _r275,_r274,774;mov.u32 _r267,%%ctaid.x;mov.u32 _r268,%%ctaid.y;mov.u32 _r269,%%ctaid.z;mov.u32 _r270,%%nctaid.y;
 mad.lo.s32 _r276,_r270,_r269,_r268;mov.u32 _r271,%%nctaid.x;mad.lo.s32 _r277,_r276,_r271,_r267;cvt.u64.u32 _d145,_r277;shl.b64 _d146,_d145,32;cvt.u64.u32 _d147,_r275;or.b64 _d140,_d146,_d147;
 add.s64 _d139,_d127,8;st.relaxed.sys.global.u64 [_d139],_d140;cvt.u64.u32 _d141,_r34;st.release.sys.global.u64 [_d127],_d141;not.b32 _r273,_r265;atom.release.gpu.global.and.b32 _r272,[_d142],_r273;
-_L77: ld.relaxed.gpu.global.u64 _d164,[_d131];_L78: .pragma "nounroll";shr.u64 _d16,_d164,32;setp.ne.b64 _p133,_d16,0;@_p133 bra _L79;cvt.u64.u32 _d149,_r317;shl.b64 _d150,_d149,32;
+_L77: ld.relaxed.gpu.global.u64 _d164,[_d131];_L78: .pragma "nounroll";shr.u64 _d16,_d164,32;setp.ne.b64 _p133,_d16,0;@_p133 bra _L79;cvt.u64.u32 _d149,_r318;shl.b64 _d150,_d149,32;
 or.b64 _d148,_d164,_d150;atom.release.gpu.global.cas.b64 _d17,[_d131],_d164,_d148;setp.eq.b64 _p137,_d17,_d164;mov.b64 _d164,_d17;@_p137 bra _L80;bra.uni _L78;_L79: cvt.u32.u64 _r278,_d16;
-setp.gt.u64 _p134,_d164,111669149695;selp.b32 _r36,24,_r278,_p134;mov.b32 _r317,7;setp.eq.b32 _p135,_r36,6;@_p135 bra _L80;setp.eq.b32 _p136,_r36,10;@_p136 bra _L80;mov.b32 _r317,_r36;_L80:
-mov.b64 _d152,4;atom.relaxed.gpu.global.or.b64 _d151,[_d138],_d152;mov.b32 _r318,_r317;_L69: setp.eq.b32 _p138,_r318,0;selp.b32 _r319,26,_r318,_p138;_L9: setp.ne.b32 _p139,_r319,26;@_p139 bra _L8;
+setp.gt.u64 _p134,_d164,111669149695;selp.b32 _r36,24,_r278,_p134;mov.b32 _r318,7;setp.eq.b32 _p135,_r36,6;@_p135 bra _L80;setp.eq.b32 _p136,_r36,10;@_p136 bra _L80;mov.b32 _r318,_r36;_L80:
+mov.b64 _d152,4;atom.relaxed.gpu.global.or.b64 _d151,[_d138],_d152;mov.b32 _r319,_r318;_L69: setp.eq.b32 _p138,_r319,0;selp.b32 _r320,26,_r319,_p138;_L9: setp.ne.b32 _p139,_r320,26;@_p139 bra _L8;
 and.b32 _r87,_r4,4;setp.eq.b64 _p25,_d28,0;add.s64 _d41,_d28,_d18;setp.eq.b32 _p26,_r87,0;setp.ne.b32 _p27,_r86,0;mov.b64 _d19,%4;selp.b64 _d154,0,_d41,_p25;or.pred _p1,_p26,_p27;
 mov.u32 _r279,%%lanemask_lt; shr.u32 _r279,_r279,31;cvt.u64.u32 _d153,_r279;or.b64 _d155,_d19,_d153;@_p1 bra _L81;bra.uni _L82;_L81: fence.acq_rel.sys;bra.uni _L83;_L82: fence.acq_rel.gpu;_L83:
-st.relaxed.sys.global.u64 [_d154],_d155;add.s64 _d156,_d138,512;mov.b64 _d157,0;st.relaxed.gpu.global.u64 [_d156],_d157;mov.b32 _r319,26;_L8: setp.eq.b32 _p140,_r319,26;selp.b32 _r282,0,_r319,_p140;
-mov.b32 _r281,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r281,0; setp.ne.u32 part,_r294,0;@part barrier.red.popc.u32 _r280,_r295,_r294,vote; @!part barrier.red.popc.u32 _r280,0,vote; }
-st.shared.u32 [_r293],_r282;_L7: mov.b32 _r284,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r284,0; setp.ne.u32 part,_r294,0;
-@part barrier.red.popc.u32 _r283,_r295,_r294,vote; @!part barrier.red.popc.u32 _r283,0,vote; }ld.shared.u32 _r285,[_r293];{ .reg .pred vote,part; setp.ne.u32 vote,_r284,0; setp.ne.u32 part,_r294,0;
-@part barrier.red.popc.u32 _r286,_r295,_r294,vote; @!part barrier.red.popc.u32 _r286,0,vote; }setp.gt.u32 _p141,_r285,25;selp.b32 _r287,24,_r285,_p141;setp.eq.b32 _p142,_r287,0;
-selp.b32 _r288,26,_r287,_p142;setp.eq.b32 _p143,_r288,26;selp.b32 _r289,0,_r288,_p143;mov.b32 _v0,_r289;_end: mov.b32 %0,_v0;})ptx"
+st.relaxed.sys.global.u64 [_d154],_d155;add.s64 _d156,_d138,512;mov.b64 _d157,0;st.relaxed.gpu.global.u64 [_d156],_d157;mov.b32 _r320,26;_L8: setp.eq.b32 _p140,_r320,26;selp.b32 _r282,0,_r320,_p140;
+mov.b32 _r281,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r281,0; setp.ne.u32 part,_r295,0;@part barrier.red.popc.u32 _r280,_r296,_r295,vote; @!part barrier.red.popc.u32 _r280,0,vote; }
+st.shared.u32 [_r294],_r282;_L7: setp.eq.b32 _p141,_r293,0;selp.b32 _r284,1,0,_p141;{ .reg .pred vote,part; setp.ne.u32 vote,_r284,0; setp.ne.u32 part,_r295,0;
+@part barrier.red.popc.u32 _r283,_r296,_r295,vote; @!part barrier.red.popc.u32 _r283,0,vote; }ld.shared.u32 _r285,[_r294];mov.b32 _r287,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r287,0; setp.ne.u32 part,_r295,0;@part barrier.red.popc.u32 _r286,_r296,_r295,vote; @!part barrier.red.popc.u32 _r286,0,vote; }setp.gt.u32 _p142,_r285,25;
+selp.b32 _r288,24,_r285,_p142;setp.eq.b32 _p143,_r288,0;selp.b32 _r289,26,_r288,_p143;setp.eq.b32 _p144,_r289,26;selp.b32 _r290,0,_r289,_p144;mov.b32 _v0,_r290;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1779,178 +1783,179 @@ PEAL_DEVICE peal_status_t peal_signal_set_warpgroup(peal_remote_t dst, uint64_t 
 
 PEAL_DEVICE peal_status_t peal_put_signal(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<122>;.reg .b32 _r<165>;.reg .b64 _d<118>;mov.b32 _r28,%19;setp.gt.u32 _p1,_r28,1;mov.b32 _r164,1;@_p1 bra _L0;mov.b64 _d5,%10;mov.b64 _d4,%8;mov.b64 _d25,%7;
-mov.b64 _d3,%5;mov.b64 _d2,%3;mov.b64 _d1,%2;mov.b64 _d23,%1;mov.b32 _r30,%22;mov.b32 _r29,%21;mov.b64 _d28,%20;mov.b64 _d27,%18;mov.b64 _d117,%12;mov.b64 _d26,%11;mov.b64 _d24,%6;mov.b64 _d6,%13;
-mov.b64 _d7,%14;mov.b64 _d8,%15;add.s64 _d115,_d23,_d24;add.s64 _d116,_d25,_d26;setp.eq.b64 _p2,_d117,8;or.b64 _d9,_d116,_d115;and.b64 _d29,_d9,7;setp.eq.b64 _p3,_d29,0;and.pred _p4,_p2,_p3;
-setp.lt.u32 _p5,_r30,2;and.pred _p6,_p4,_p5;shr.u64 _d30,_d3,48;cvt.u32.u64 _r31,_d30;and.b32 _r1,_r31,255;@_p6 bra _L1;bra.uni _L2;_L1: setp.le.u32 _p85,_r29,_r1;setp.gt.u64 _p86,_d4,_d26;
-sub.s64 _d89,_d4,_d26;setp.gt.u64 _p87,_d89,8;and.pred _p88,_p86,_p87;setp.ne.b64 _p89,_d1,0;and.pred _p90,_p89,_p85;and.pred _p91,_p88,_p90;@_p91 bra _L3;bra.uni _L4;_L3: ld.global.u64 _d90,[_d116];
-and.b64 _d94,_d2,-4;mul.wide.u32 _d95,_r29,640;add.s64 _d91,_d94,_d95;ld.relaxed.gpu.global.u64 _d106,[_d91];add.s64 _d92,_d91,384;ld.relaxed.gpu.global.u64 _d107,[_d92];add.s64 _d93,_d91,260;
-ld.relaxed.gpu.global.u32 _r101,[_d93];setp.gt.u64 _p92,_d1,_d24;sub.s64 _d96,_d1,_d24;setp.gt.u64 _p93,_d96,8;and.pred _p94,_p92,_p93;xor.b64 _d97,_d5,_d3;and.b64 _d98,_d97,281470681743360;
-setp.eq.b64 _p95,_d98,0;and.pred _p96,_p94,_p95;setp.gt.u64 _p97,_d7,_d27;sub.s64 _d99,_d7,_d27;setp.gt.u64 _p98,_d99,8;and.pred _p99,_p97,_p98;and.b64 _d100,_d8,-3;or.b64 _d101,_d94,1;
-setp.eq.b64 _p100,_d100,_d101;and.pred _p101,_p100,_p99;add.s64 _d20,_d6,_d27;and.b64 _d102,_d20,7;setp.eq.b64 _p102,_d102,0;and.pred _p103,_p102,_p101;and.pred _p104,_p96,_p103;not.pred _p105,_p104;
-@_p105 bra _L4;st.global.u64 [_d115],_d90;mov.u32 _r97,%%lanemask_lt; shr.u32 _r97,_r97,31;cvt.u64.u32 _d103,_r97;or.b64 _d21,_d28,_d103;and.b64 _d22,_d8,2;setp.ne.b32 _p106,_r28,1;@_p106 bra _L5;
-setp.ne.b64 _p114,_d22,0;@_p114 bra _L6;fence.acq_rel.sys;bra.uni _L7;_L2: setp.le.u32 _p7,_r29,_r1;sub.s64 _d31,_d115,_d116;setp.gt.u64 _p8,_d1,_d24;sub.s64 _d32,_d1,_d24;setp.lt.u64 _p9,_d117,_d32;
-and.pred _p10,_p8,_p9;and.pred _p11,_p10,_p7;setp.gt.u64 _p12,_d4,_d26;sub.s64 _d33,_d4,_d26;setp.lt.u64 _p13,_d117,_d33;and.pred _p14,_p12,_p13;and.pred _p15,_p14,_p11;xor.b64 _d34,_d5,_d3;
-and.b64 _d35,_d34,281470681743360;setp.eq.b64 _p16,_d35,0;and.pred _p17,_p16,_p15;setp.ge.u64 _p18,_d31,_d117;and.pred _p19,_p18,_p17;neg.s64 _d36,_d31;setp.le.u64 _p20,_d117,_d36;
-and.pred _p21,_p20,_p19;or.b64 _d37,_d9,_d117;and.b32 _r2,_r30,2;setp.eq.b32 _p22,_r2,0;and.b64 _d38,_d37,15;setp.eq.b64 _p23,_d38,0;or.pred _p24,_p23,_p22;setp.lt.u32 _p25,_r30,8;
-and.pred _p26,_p25,_p24;and.pred _p27,_p26,_p21;setp.gt.u64 _p28,_d7,_d27;sub.s64 _d39,_d7,_d27;setp.gt.u64 _p29,_d39,8;and.pred _p30,_p28,_p29;and.b64 _d40,_d8,-3;and.b64 _d10,_d2,-4;
-or.b64 _d41,_d10,1;setp.eq.b64 _p31,_d40,_d41;and.pred _p32,_p31,_p30;add.s64 _d11,_d6,_d27;and.b64 _d42,_d11,7;setp.eq.b64 _p33,_d42,0;and.pred _p34,_p33,_p32;and.pred _p35,_p34,_p27;@_p35 bra _L8;
-bra.uni _L4;_L8: mul.wide.u32 _d46,_r29,640;add.s64 _d43,_d10,_d46;ld.relaxed.gpu.global.u64 _d84,[_d43];add.s64 _d44,_d43,384;ld.relaxed.gpu.global.u64 _d85,[_d44];add.s64 _d45,_d43,260;
-ld.relaxed.gpu.global.u32 _r93,[_d45];setp.gt.u32 _p36,_r30,3;@_p36 bra _L9;setp.ne.b32 _p37,_r2,0;@_p37 bra _L10;_L11: .pragma "nounroll";min.u64 _d12,_d117,1073741824;sub.s64 _d53,_d116,_d115;
-cvt.u32.u64 _r36,_d53;and.b32 _r3,_r36,15;cvt.u32.u64 _r4,_d12;cvt.u32.u64 _r37,_d115;neg.s32 _r38,_r37;and.b32 _r5,_r38,15;setp.lt.u32 _p43,_r5,_r3;selp.b32 _r6,16,0,_p43;or.b32 _r39,_r6,_r5;
-min.u32 _r7,_r39,_r4;sub.s32 _r40,_r4,_r7;neg.s32 _r41,_r36;and.b32 _r8,_r41,15;max.u32 _r42,_r40,_r8;sub.s32 _r9,_r42,_r8;and.b32 _r10,_r9,-16;or.b64 _d55,_d12,_d116;or.b64 _d56,_d55,_d115;
-cvt.u32.u64 _r11,_d56;and.b32 _r43,_r11,7;setp.ne.b32 _p44,_r43,0;setp.eq.b32 _p121,_r4,_r10;@_p44 bra _L12;bra.uni _L13;_L12: and.b32 _r44,_r11,3;setp.eq.b32 _p45,_r44,0;@_p45 bra _L14;
-@_p121 bra _L15;add.s32 _r45,_r6,_r5;min.u32 _r46,_r45,_r4;sub.s32 _r47,_r4,_r46;min.u32 _r48,_r47,_r8;add.s32 _r49,_r48,_r46;sub.s32 _r50,_r4,_r49;and.b32 _r51,_r50,-16;sub.s32 _r52,_r4,_r51;
-max.u32 _r13,_r52,1;mov.b32 _r106,0;_L16: .pragma "nounroll";setp.lt.u32 _p46,_r106,_r7;selp.b32 _r54,0,_r10,_p46;add.s32 _r55,_r54,_r106;cvt.u64.u32 _d59,_r55;add.s64 _d58,_d115,_d59;
-add.s64 _d57,_d116,_d59;ld.global.u8 _r53,[_d57];st.global.u8 [_d58],_r53;add.s32 _r106,_r106,1;setp.eq.b32 _p47,_r13,_r106;@_p47 bra _L15;bra.uni _L16;_L13: @_p121 bra _L15;sub.s32 _r12,_r4,_r10;
-mov.b32 _r105,0;_L17: .pragma "nounroll";setp.lt.u32 _p50,_r105,_r7;selp.b32 _r59,0,_r10,_p50;add.s32 _r60,_r59,_r105;cvt.u64.u32 _d66,_r60;add.s64 _d65,_d115,_d66;add.s64 _d64,_d116,_d66;
-ld.global.u64 _d63,[_d64];st.global.u64 [_d65],_d63;add.s32 _r105,_r105,8;setp.lt.u32 _p51,_r105,_r12;@_p51 bra _L17;bra.uni _L15;_L14: @_p121 bra _L15;sub.s32 _r14,_r4,_r10;mov.b32 _r107,0;_L18:
-.pragma "nounroll";setp.lt.u32 _p48,_r107,_r7;selp.b32 _r57,0,_r10,_p48;add.s32 _r58,_r57,_r107;cvt.u64.u32 _d62,_r58;add.s64 _d61,_d115,_d62;add.s64 _d60,_d116,_d62;ld.global.u32 _r56,[_d60];
-st.global.u32 [_d61],_r56;add.s32 _r107,_r107,4;setp.lt.u32 _p49,_r107,_r14;@_p49 bra _L18;_L15: setp.ne.b32 _p52,_r3,0;@_p52 bra _L19;bra.uni _L20;_L19: setp.gt.s32 _p53,_r9,15;@_p53 bra _L21;
-bra.uni _L22;_L21: cvt.u64.u32 _d54,_r7;add.s64 _d114,_d115,_d54;add.s64 _d13,_d116,_d54;cvt.u32.u64 _r17,_d13;add.s32 _r61,_r6,_r5;cvt.u64.u32 _d67,_r61;min.u64 _d68,_d117,_d67;
-add.s64 _d69,_d116,_d68;and.b64 _d70,_d69,-16;add.s64 _d113,_d70,16;min.u32 _r62,_r61,_r4;sub.s32 _r63,_r4,_r62;min.u32 _r64,_r63,_r8;sub.s32 _r65,_r4,_r64;sub.s32 _r66,_r65,_r62;
-and.b32 _r67,_r66,-16;add.s32 _r125,_r67,-16;bra.uni _L23;_L24: add.s64 _d73,_d114,16;shf.r.wrap.b32 _r74,_r134,_r133,_r72;shf.r.wrap.b32 _r75,_r133,_r132,_r72;shf.r.wrap.b32 _r76,_r132,_r131,_r72;
-shf.r.wrap.b32 _r77,_r131,_r130,_r72;st.global.v4.u32 [_d73],{_r74,_r75,_r76,_r77};_L25: add.s64 _d114,_d114,32;add.s64 _d113,_d113,32;add.s32 _r19,_r125,-32;add.s32 _r78,_r125,-16;
-setp.gt.s32 _p59,_r78,0;mov.b32 _r125,_r19;@_p59 bra _L23;bra.uni _L22;_L23: .pragma "nounroll";add.s32 _r18,_r125,16;setp.gt.s32 _p54,_r18,0;mov.b32 _r151,0;mov.b32 _r145,_r151;mov.b32 _r146,_r151;
-mov.b32 _r147,_r151;mov.b32 _r148,_r151;mov.b32 _r149,_r151;mov.b32 _r150,_r151;mov.b32 _r139,_r151;mov.b32 _r144,_r151;@_p54 bra _L26;bra.uni _L27;_L26: add.s64 _d71,_d113,-16;
-ld.global.v4.u32 {_r144,_r139,_r150,_r149},[_d71];ld.global.v4.u32 {_r148,_r147,_r146,_r145},[_d113];_L27: setp.lt.s32 _p55,_r18,17;mov.b32 _r21,_r151;mov.b32 _r22,_r151;mov.b32 _r23,_r151;
-mov.b32 _r24,_r151;mov.b32 _r25,_r151;mov.b32 _r26,_r151;mov.b32 _r134,_r151;@_p55 bra _L28;ld.global.v4.u32 {_r134,_r26,_r25,_r24},[_d113];add.s64 _d72,_d113,16;
-ld.global.v4.u32 {_r23,_r22,_r21,_r151},[_d72];_L28: and.b32 _r27,_r17,8;setp.eq.b32 _p56,_r27,0;mov.b32 _r135,_r147;mov.b32 _r136,_r148;mov.b32 _r137,_r149;mov.b32 _r138,_r150;@_p56 bra _L29;
-mov.b32 _r135,_r145;mov.b32 _r136,_r146;mov.b32 _r137,_r147;mov.b32 _r138,_r148;mov.b32 _r139,_r149;mov.b32 _r144,_r150;_L29: and.b32 _r20,_r17,4;setp.eq.b32 _p57,_r20,0;mov.b32 _r140,_r136;
-mov.b32 _r141,_r137;mov.b32 _r142,_r138;mov.b32 _r143,_r139;@_p57 bra _L30;mov.b32 _r140,_r135;mov.b32 _r141,_r136;mov.b32 _r142,_r137;mov.b32 _r143,_r138;mov.b32 _r144,_r139;_L30: shl.b32 _r73,_r17,3;
-and.b32 _r72,_r73,24;shf.r.wrap.b32 _r68,_r144,_r143,_r72;shf.r.wrap.b32 _r69,_r143,_r142,_r72;shf.r.wrap.b32 _r70,_r142,_r141,_r72;shf.r.wrap.b32 _r71,_r141,_r140,_r72;
-st.global.v4.u32 [_d114],{_r68,_r69,_r70,_r71};setp.gt.s32 _p58,_r125,0;@_p58 bra _L31;bra.uni _L25;_L31: mov.b32 _r126,_r22;mov.b32 _r127,_r23;mov.b32 _r128,_r24;mov.b32 _r129,_r25;@_p56 bra _L32;
-mov.b32 _r126,_r151;mov.b32 _r127,_r21;mov.b32 _r128,_r22;mov.b32 _r129,_r23;mov.b32 _r26,_r24;mov.b32 _r134,_r25;_L32: mov.b32 _r130,_r127;mov.b32 _r131,_r128;mov.b32 _r132,_r129;mov.b32 _r133,_r26;
-@_p57 bra _L24;mov.b32 _r130,_r126;mov.b32 _r131,_r127;mov.b32 _r132,_r128;mov.b32 _r133,_r129;mov.b32 _r134,_r26;bra.uni _L24;_L20: setp.lt.s32 _p60,_r9,16;@_p60 bra _L22;add.s32 _r79,_r6,_r5;
-cvt.u64.u32 _d74,_r79;min.u64 _d14,_d117,_d74;min.u32 _r80,_r79,_r4;sub.s32 _r81,_r4,_r80;min.u32 _r82,_r81,_r8;sub.s32 _r83,_r4,_r82;sub.s32 _r84,_r83,_r80;and.b32 _r85,_r84,-16;
-add.s32 _r108,_r85,-48;mov.b64 _d111,_d116;mov.b64 _d112,_d115;bra.uni _L33;_L34: add.s64 _d112,_d112,64;add.s64 _d111,_d111,64;add.s32 _r16,_r108,-64;add.s32 _r88,_r108,-16;setp.gt.s32 _p68,_r88,0;
-mov.b32 _r108,_r16;@_p68 bra _L33;bra.uni _L22;_L33: .pragma "nounroll";add.s64 _d16,_d14,_d111;add.s32 _r15,_r108,48;setp.gt.s32 _p61,_r15,0;mov.b32 _r113,0;mov.b32 _r109,_r113;mov.b32 _r110,_r113;
-mov.b32 _r111,_r113;mov.b32 _r112,_r113;@_p61 bra _L35;bra.uni _L36;_L35: ld.global.v4.u32 {_r109,_r110,_r111,_r112},[_d16];_L36: setp.lt.s32 _p62,_r15,17;mov.b32 _r114,_r113;mov.b32 _r115,_r113;
-mov.b32 _r116,_r113;@_p62 bra _L37;add.s64 _d75,_d16,16;ld.global.v4.u32 {_r113,_r114,_r115,_r116},[_d75];_L37: setp.lt.s32 _p63,_r15,33;mov.b32 _r121,0;mov.b32 _r117,_r121;mov.b32 _r118,_r121;
-mov.b32 _r119,_r121;mov.b32 _r120,_r121;@_p63 bra _L38;add.s64 _d76,_d16,32;ld.global.v4.u32 {_r117,_r118,_r119,_r120},[_d76];_L38: setp.lt.s32 _p64,_r15,49;mov.b32 _r122,_r121;mov.b32 _r123,_r121;
-mov.b32 _r124,_r121;@_p64 bra _L39;add.s64 _d77,_d16,48;ld.global.v4.u32 {_r121,_r122,_r123,_r124},[_d77];_L39: add.s64 _d15,_d14,_d112;st.global.v4.u32 [_d15],{_r109,_r110,_r111,_r112};
-add.s32 _r86,_r108,32;setp.gt.s32 _p65,_r86,0;@_p65 bra _L40;bra.uni _L41;_L40: add.s64 _d78,_d15,16;st.global.v4.u32 [_d78],{_r113,_r114,_r115,_r116};_L41: add.s32 _r87,_r108,16;
-setp.lt.s32 _p66,_r87,1;@_p66 bra _L42;add.s64 _d79,_d15,32;st.global.v4.u32 [_d79],{_r117,_r118,_r119,_r120};_L42: setp.lt.s32 _p67,_r108,1;@_p67 bra _L34;add.s64 _d80,_d15,48;
-st.global.v4.u32 [_d80],{_r121,_r122,_r123,_r124};bra.uni _L34;_L22: sub.s64 _d117,_d117,_d12;setp.eq.b64 _p69,_d117,0;@_p69 bra _L9;add.s64 _d115,_d115,_d12;add.s64 _d116,_d116,_d12;bra.uni _L11;_L5:
-setp.ne.b64 _p107,_d22,0;@_p107 bra _L43;fence.acq_rel.sys;bra.uni _L44;_L10: setp.lt.s64 _p38,_d117,1;@_p38 bra _L9;bra.uni _L45;_L9: mov.u32 _r89,%%lanemask_lt; shr.u32 _r89,_r89,31;
-cvt.u64.u32 _d81,_r89;or.b64 _d18,_d28,_d81;and.b64 _d19,_d8,2;setp.ne.b32 _p70,_r28,1;@_p70 bra _L46;setp.ne.b64 _p78,_d19,0;@_p78 bra _L47;fence.acq_rel.sys;bra.uni _L48;_L49: add.s64 _d115,_d115,64;
-mov.b64 _d115,_d115;add.s64 _d116,_d116,64;mov.b64 _d116,_d116;add.s64 _d17,_d117,-64;setp.gt.u64 _p42,_d117,64;mov.b64 _d117,_d17;@_p42 bra _L45;bra.uni _L9;_L45: .pragma "nounroll";
-ld.global.v4.u32 {_r32,_r33,_r34,_r35},[_d116];setp.gt.u64 _p39,_d117,16;mov.b32 _r156,0;mov.b32 _r152,_r156;mov.b32 _r153,_r156;mov.b32 _r154,_r156;mov.b32 _r155,_r156;@_p39 bra _L50;bra.uni _L51;
-_L50: add.s64 _d47,_d116,16;ld.global.v4.u32 {_r152,_r153,_r154,_r155},[_d47];_L51: setp.lt.u64 _p40,_d117,33;mov.b32 _r157,_r156;mov.b32 _r158,_r156;mov.b32 _r159,_r156;@_p40 bra _L52;
-add.s64 _d48,_d116,32;ld.global.v4.u32 {_r156,_r157,_r158,_r159},[_d48];_L52: setp.lt.u64 _p41,_d117,49;mov.b32 _r160,0;mov.b32 _r161,_r160;mov.b32 _r162,_r160;mov.b32 _r163,_r160;@_p41 bra _L53;
-add.s64 _d49,_d116,48;ld.global.v4.u32 {_r160,_r161,_r162,_r163},[_d49];_L53: st.global.v4.u32 [_d115],{_r32,_r33,_r34,_r35};@_p39 bra _L54;bra.uni _L55;_L54: add.s64 _d50,_d115,16;
-st.global.v4.u32 [_d50],{_r152,_r153,_r154,_r155};_L55: @_p40 bra _L56;add.s64 _d51,_d115,32;st.global.v4.u32 [_d51],{_r156,_r157,_r158,_r159};_L56: @_p41 bra _L49;add.s64 _d52,_d115,48;
-st.global.v4.u32 [_d52],{_r160,_r161,_r162,_r163};bra.uni _L49;_L46: setp.ne.b64 _p71,_d19,0;@_p71 bra _L57;fence.acq_rel.sys;bra.uni _L58;_L47: fence.acq_rel.gpu;_L48: mov.b64 _d84,_d84;
-mov.b64 _d85,_d85;mov.b32 _r93,_r93;setp.eq.b32 _p79,_r93,0;setp.eq.b64 _p80,_d19,0;or.pred _p81,_p80,_p79;@_p81 bra _L59;fence.acq_rel.sys;_L59: setp.gt.u64 _p82,_d85,4294967295;
-cvt.u32.u64 _r94,_d85;{ .reg .b32 tmp; mov.b64 {tmp,_r95},_d84; }sub.s32 _r96,_r94,_r95;setp.lt.s32 _p83,_r96,0;or.pred _p84,_p82,_p83;@_p84 bra _L4;add.s64 _d87,_d43,512;
-atom.relaxed.sys.global.add.u64 _d86,[_d11],_d18;mov.b64 _d88,0;st.relaxed.gpu.global.u64 [_d87],_d88;mov.b32 _r164,0;bra.uni _L0;_L57: fence.acq_rel.gpu;_L58: mov.b64 _d84,_d84;mov.b64 _d85,_d85;
-mov.b32 _r93,_r93;setp.eq.b32 _p72,_r93,0;setp.eq.b64 _p73,_d19,0;or.pred _p74,_p73,_p72;@_p74 bra _L60;fence.acq_rel.sys;_L60: setp.gt.u64 _p75,_d85,4294967295;cvt.u32.u64 _r90,_d85;
-{ .reg .b32 tmp; mov.b64 {tmp,_r91},_d84; }sub.s32 _r92,_r90,_r91;setp.lt.s32 _p76,_r92,0;or.pred _p77,_p75,_p76;@_p77 bra _L4;add.s64 _d82,_d43,512;st.relaxed.sys.global.u64 [_d11],_d18;
-mov.b64 _d83,0;st.relaxed.gpu.global.u64 [_d82],_d83;mov.b32 _r164,0;bra.uni _L0;_L6: fence.acq_rel.gpu;_L7: mov.b64 _d106,_d106;mov.b64 _d107,_d107;mov.b32 _r101,_r101;setp.eq.b32 _p115,_r101,0;
-setp.eq.b64 _p116,_d22,0;or.pred _p117,_p116,_p115;@_p117 bra _L61;fence.acq_rel.sys;_L61: setp.gt.u64 _p118,_d107,4294967295;cvt.u32.u64 _r102,_d107;{ .reg .b32 tmp; mov.b64 {tmp,_r103},_d106; }
-sub.s32 _r104,_r102,_r103;setp.lt.s32 _p119,_r104,0;or.pred _p120,_p118,_p119;@_p120 bra _L4;add.s64 _d109,_d91,512;atom.relaxed.sys.global.add.u64 _d108,[_d20],_d21;mov.b64 _d110,0;
-st.relaxed.gpu.global.u64 [_d109],_d110;mov.b32 _r164,0;bra.uni _L0;_L43: fence.acq_rel.gpu;_L44: mov.b64 _d106,_d106;mov.b64 _d107,_d107;mov.b32 _r101,_r101;setp.eq.b32 _p108,_r101,0;
-setp.eq.b64 _p109,_d22,0;or.pred _p110,_p109,_p108;@_p110 bra _L62;fence.acq_rel.sys;_L62: setp.gt.u64 _p111,_d107,4294967295;cvt.u32.u64 _r98,_d107;{ .reg .b32 tmp; mov.b64 {tmp,_r99},_d106; }
-sub.s32 _r100,_r98,_r99;setp.lt.s32 _p112,_r100,0;or.pred _p113,_p111,_p112;@_p113 bra _L4;add.s64 _d104,_d91,512;st.relaxed.sys.global.u64 [_d20],_d21;mov.b64 _d105,0;
-st.relaxed.gpu.global.u64 [_d104],_d105;mov.b32 _r164,0;bra.uni _L0;_L4: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r164,0;_L0: mov.b32 _v0,_r164;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<108>;.reg .b32 _r<167>;.reg .b64 _d<121>;mov.b32 _r27,%19;setp.gt.u32 _p5,_r27,1;mov.b32 _r166,1;@_p5 bra _L0;mov.b64 _d5,%10;mov.b64 _d4,%8;mov.b64 _d24,%7;
+mov.b64 _d3,%5;mov.b64 _d2,%3;mov.b64 _d1,%2;mov.b64 _d22,%1;mov.b32 _r29,%22;mov.b32 _r28,%21;mov.b64 _d27,%20;mov.b64 _d26,%18;mov.b64 _d120,%12;mov.b64 _d25,%11;mov.b64 _d23,%6;mov.b64 _d6,%13;
+mov.b64 _d7,%14;mov.b64 _d8,%15;add.s64 _d118,_d22,_d23;add.s64 _d119,_d24,_d25;setp.eq.b64 _p6,_d120,8;setp.lt.u32 _p7,_r29,2;and.pred _p8,_p6,_p7;@_p8 bra _L1;bra.uni _L2;_L1: max.u64 _d88,_d4,8;
+add.s64 _d89,_d88,-8;setp.lt.u64 _p78,_d25,_d89;and.b64 _d90,_d119,7;setp.eq.b64 _p79,_d90,0;and.pred _p80,_p78,_p79;setp.ne.b64 _p81,_d1,0;shr.u64 _d91,_d3,48;cvt.u32.u64 _r97,_d91;
+and.b32 _r98,_r97,255;setp.le.u32 _p82,_r28,_r98;and.pred _p83,_p81,_p82;and.pred _p84,_p80,_p83;@_p84 bra _L3;bra.uni _L4;_L3: ld.global.u64 _d92,[_d119];and.b64 _d96,_d2,-4;
+mul.wide.u32 _d97,_r28,640;add.s64 _d93,_d96,_d97;ld.relaxed.gpu.global.u64 _d110,[_d93];add.s64 _d94,_d93,384;ld.relaxed.gpu.global.u64 _d111,[_d94];add.s64 _d95,_d93,260;
+ld.relaxed.gpu.global.u32 _r100,[_d95];max.u64 _d98,_d1,8;add.s64 _d99,_d98,-8;setp.lt.u64 _p85,_d23,_d99;and.b64 _d100,_d118,7;xor.b64 _d101,_d5,_d3;and.b64 _d102,_d101,281470681743360;
+or.b64 _d103,_d102,_d100;setp.eq.b64 _p86,_d103,0;and.pred _p87,_p85,_p86;max.u64 _d104,_d7,8;add.s64 _d105,_d104,-8;setp.lt.u64 _p88,_d26,_d105;and.b64 _d106,_d8,-3;or.b64 _d107,_d96,1;
+setp.eq.b64 _p89,_d106,_d107;add.s64 _d19,_d6,_d26;and.b64 _d108,_d19,7;setp.eq.b64 _p90,_d108,0;and.pred _p91,_p89,_p90;and.pred _p92,_p91,_p88;and.pred _p93,_p87,_p92;not.pred _p94,_p93;
+@_p94 bra _L4;st.global.u64 [_d118],_d92;mov.u32 _r99,%%lanemask_lt; shr.u32 _r99,_r99,31;cvt.u64.u32 _d109,_r99;or.b64 _d20,_d19,_d109;and.b64 _d21,_d8,2;setp.ne.b64 _p95,_d21,0;@_p95 bra _L5;
+fence.acq_rel.sys;bra.uni _L6;_L2: sub.s64 _d28,_d118,_d119;max.u64 _d29,_d1,_d120;sub.s64 _d30,_d29,_d120;setp.lt.u64 _p9,_d23,_d30;shr.u64 _d31,_d3,48;cvt.u32.u64 _r30,_d31;and.b32 _r31,_r30,255;
+setp.le.u32 _p10,_r28,_r31;max.u64 _d32,_d4,_d120;sub.s64 _d33,_d32,_d120;setp.lt.u64 _p11,_d25,_d33;and.pred _p12,_p9,_p11;and.pred _p13,_p12,_p10;xor.b64 _d34,_d5,_d3;
+and.b64 _d35,_d34,281470681743360;setp.eq.b64 _p14,_d35,0;and.pred _p15,_p14,_p13;setp.ge.u64 _p16,_d28,_d120;and.pred _p17,_p16,_p15;neg.s64 _d36,_d28;setp.le.u64 _p18,_d120,_d36;
+and.pred _p19,_p18,_p17;or.b64 _d37,_d119,_d118;or.b64 _d38,_d37,_d120;and.b32 _r1,_r29,2;setp.eq.b32 _p20,_r1,0;and.b64 _d39,_d38,15;setp.eq.b64 _p21,_d39,0;or.pred _p22,_p21,_p20;
+setp.lt.u32 _p23,_r29,8;and.pred _p24,_p23,_p22;and.pred _p25,_p24,_p19;max.u64 _d40,_d7,8;add.s64 _d41,_d40,-8;setp.lt.u64 _p26,_d26,_d41;and.b64 _d42,_d8,-3;and.b64 _d9,_d2,-4;or.b64 _d43,_d9,1;
+setp.eq.b64 _p27,_d42,_d43;add.s64 _d10,_d6,_d26;and.b64 _d44,_d10,7;setp.eq.b64 _p28,_d44,0;and.pred _p29,_p27,_p28;and.pred _p30,_p29,_p26;and.pred _p31,_p30,_p25;@_p31 bra _L7;bra.uni _L4;_L7:
+mul.wide.u32 _d48,_r28,640;add.s64 _d45,_d9,_d48;ld.relaxed.gpu.global.u64 _d84,[_d45];add.s64 _d46,_d45,384;ld.relaxed.gpu.global.u64 _d85,[_d46];add.s64 _d47,_d45,260;
+ld.relaxed.gpu.global.u32 _r90,[_d47];setp.gt.u32 _p32,_r29,3;@_p32 bra _L8;setp.ne.b32 _p33,_r1,0;@_p33 bra _L9;_L10: .pragma "nounroll";min.u64 _d11,_d120,1073741824;sub.s64 _d55,_d119,_d118;
+cvt.u32.u64 _r36,_d55;and.b32 _r2,_r36,15;cvt.u32.u64 _r3,_d11;cvt.u32.u64 _r37,_d118;neg.s32 _r38,_r37;and.b32 _r4,_r38,15;setp.lt.u32 _p39,_r4,_r2;selp.b32 _r5,16,0,_p39;or.b32 _r39,_r5,_r4;
+min.u32 _r6,_r39,_r3;sub.s32 _r40,_r3,_r6;neg.s32 _r41,_r36;and.b32 _r7,_r41,15;max.u32 _r42,_r40,_r7;sub.s32 _r8,_r42,_r7;and.b32 _r9,_r8,-16;or.b64 _d57,_d11,_d119;or.b64 _d58,_d57,_d118;
+cvt.u32.u64 _r10,_d58;and.b32 _r43,_r10,7;setp.ne.b32 _p40,_r43,0;setp.eq.b32 _p107,_r3,_r9;@_p40 bra _L11;bra.uni _L12;_L11: and.b32 _r44,_r10,3;setp.eq.b32 _p41,_r44,0;@_p41 bra _L13;
+@_p107 bra _L14;add.s32 _r45,_r5,_r4;min.u32 _r46,_r45,_r3;sub.s32 _r47,_r3,_r46;min.u32 _r48,_r47,_r7;add.s32 _r49,_r48,_r46;sub.s32 _r50,_r3,_r49;and.b32 _r51,_r50,-16;sub.s32 _r52,_r3,_r51;
+max.u32 _r12,_r52,1;mov.b32 _r108,0;_L15: .pragma "nounroll";setp.lt.u32 _p42,_r108,_r6;selp.b32 _r54,0,_r9,_p42;add.s32 _r55,_r54,_r108;cvt.u64.u32 _d61,_r55;add.s64 _d60,_d118,_d61;
+add.s64 _d59,_d119,_d61;ld.global.u8 _r53,[_d59];st.global.u8 [_d60],_r53;add.s32 _r108,_r108,1;setp.eq.b32 _p43,_r12,_r108;@_p43 bra _L14;bra.uni _L15;_L12: @_p107 bra _L14;sub.s32 _r11,_r3,_r9;
+mov.b32 _r107,0;_L16: .pragma "nounroll";setp.lt.u32 _p46,_r107,_r6;selp.b32 _r59,0,_r9,_p46;add.s32 _r60,_r59,_r107;cvt.u64.u32 _d68,_r60;add.s64 _d67,_d118,_d68;add.s64 _d66,_d119,_d68;
+ld.global.u64 _d65,[_d66];st.global.u64 [_d67],_d65;add.s32 _r107,_r107,8;setp.lt.u32 _p47,_r107,_r11;@_p47 bra _L16;bra.uni _L14;_L13: @_p107 bra _L14;sub.s32 _r13,_r3,_r9;mov.b32 _r109,0;_L17:
+.pragma "nounroll";setp.lt.u32 _p44,_r109,_r6;selp.b32 _r57,0,_r9,_p44;add.s32 _r58,_r57,_r109;cvt.u64.u32 _d64,_r58;add.s64 _d63,_d118,_d64;add.s64 _d62,_d119,_d64;ld.global.u32 _r56,[_d62];
+st.global.u32 [_d63],_r56;add.s32 _r109,_r109,4;setp.lt.u32 _p45,_r109,_r13;@_p45 bra _L17;_L14: setp.ne.b32 _p48,_r2,0;@_p48 bra _L18;bra.uni _L19;_L18: setp.gt.s32 _p49,_r8,15;@_p49 bra _L20;
+bra.uni _L21;_L20: cvt.u64.u32 _d56,_r6;add.s64 _d117,_d118,_d56;add.s64 _d12,_d119,_d56;cvt.u32.u64 _r16,_d12;add.s32 _r61,_r5,_r4;cvt.u64.u32 _d69,_r61;min.u64 _d70,_d120,_d69;
+add.s64 _d71,_d119,_d70;and.b64 _d72,_d71,-16;add.s64 _d116,_d72,16;min.u32 _r62,_r61,_r3;sub.s32 _r63,_r3,_r62;min.u32 _r64,_r63,_r7;sub.s32 _r65,_r3,_r64;sub.s32 _r66,_r65,_r62;
+and.b32 _r67,_r66,-16;add.s32 _r127,_r67,-16;bra.uni _L22;_L23: add.s64 _d75,_d117,16;shf.r.wrap.b32 _r74,_r136,_r135,_r72;shf.r.wrap.b32 _r75,_r135,_r134,_r72;shf.r.wrap.b32 _r76,_r134,_r133,_r72;
+shf.r.wrap.b32 _r77,_r133,_r132,_r72;st.global.v4.u32 [_d75],{_r74,_r75,_r76,_r77};_L24: add.s64 _d117,_d117,32;add.s64 _d116,_d116,32;add.s32 _r18,_r127,-32;add.s32 _r78,_r127,-16;
+setp.gt.s32 _p55,_r78,0;mov.b32 _r127,_r18;@_p55 bra _L22;bra.uni _L21;_L22: .pragma "nounroll";add.s32 _r17,_r127,16;setp.gt.s32 _p50,_r17,0;mov.b32 _r153,0;mov.b32 _r147,_r153;mov.b32 _r148,_r153;
+mov.b32 _r149,_r153;mov.b32 _r150,_r153;mov.b32 _r151,_r153;mov.b32 _r152,_r153;mov.b32 _r141,_r153;mov.b32 _r146,_r153;@_p50 bra _L25;bra.uni _L26;_L25: add.s64 _d73,_d116,-16;
+ld.global.v4.u32 {_r146,_r141,_r152,_r151},[_d73];ld.global.v4.u32 {_r150,_r149,_r148,_r147},[_d116];_L26: setp.lt.s32 _p51,_r17,17;mov.b32 _r20,_r153;mov.b32 _r21,_r153;mov.b32 _r22,_r153;
+mov.b32 _r23,_r153;mov.b32 _r24,_r153;mov.b32 _r25,_r153;mov.b32 _r136,_r153;@_p51 bra _L27;ld.global.v4.u32 {_r136,_r25,_r24,_r23},[_d116];add.s64 _d74,_d116,16;
+ld.global.v4.u32 {_r22,_r21,_r20,_r153},[_d74];_L27: and.b32 _r26,_r16,8;setp.eq.b32 _p52,_r26,0;mov.b32 _r137,_r149;mov.b32 _r138,_r150;mov.b32 _r139,_r151;mov.b32 _r140,_r152;@_p52 bra _L28;
+mov.b32 _r137,_r147;mov.b32 _r138,_r148;mov.b32 _r139,_r149;mov.b32 _r140,_r150;mov.b32 _r141,_r151;mov.b32 _r146,_r152;_L28: and.b32 _r19,_r16,4;setp.eq.b32 _p53,_r19,0;mov.b32 _r142,_r138;
+mov.b32 _r143,_r139;mov.b32 _r144,_r140;mov.b32 _r145,_r141;@_p53 bra _L29;mov.b32 _r142,_r137;mov.b32 _r143,_r138;mov.b32 _r144,_r139;mov.b32 _r145,_r140;mov.b32 _r146,_r141;_L29: shl.b32 _r73,_r16,3;
+and.b32 _r72,_r73,24;shf.r.wrap.b32 _r68,_r146,_r145,_r72;shf.r.wrap.b32 _r69,_r145,_r144,_r72;shf.r.wrap.b32 _r70,_r144,_r143,_r72;shf.r.wrap.b32 _r71,_r143,_r142,_r72;
+st.global.v4.u32 [_d117],{_r68,_r69,_r70,_r71};setp.gt.s32 _p54,_r127,0;@_p54 bra _L30;bra.uni _L24;_L30: mov.b32 _r128,_r21;mov.b32 _r129,_r22;mov.b32 _r130,_r23;mov.b32 _r131,_r24;@_p52 bra _L31;
+mov.b32 _r128,_r153;mov.b32 _r129,_r20;mov.b32 _r130,_r21;mov.b32 _r131,_r22;mov.b32 _r25,_r23;mov.b32 _r136,_r24;_L31: mov.b32 _r132,_r129;mov.b32 _r133,_r130;mov.b32 _r134,_r131;mov.b32 _r135,_r25;
+@_p53 bra _L23;mov.b32 _r132,_r128;mov.b32 _r133,_r129;mov.b32 _r134,_r130;mov.b32 _r135,_r131;mov.b32 _r136,_r25;bra.uni _L23;_L19: setp.lt.s32 _p56,_r8,16;@_p56 bra _L21;add.s32 _r79,_r5,_r4;
+cvt.u64.u32 _d76,_r79;min.u64 _d13,_d120,_d76;min.u32 _r80,_r79,_r3;sub.s32 _r81,_r3,_r80;min.u32 _r82,_r81,_r7;sub.s32 _r83,_r3,_r82;sub.s32 _r84,_r83,_r80;and.b32 _r85,_r84,-16;
+add.s32 _r110,_r85,-48;mov.b64 _d114,_d119;mov.b64 _d115,_d118;bra.uni _L32;_L33: add.s64 _d115,_d115,64;add.s64 _d114,_d114,64;add.s32 _r15,_r110,-64;add.s32 _r88,_r110,-16;setp.gt.s32 _p64,_r88,0;
+mov.b32 _r110,_r15;@_p64 bra _L32;bra.uni _L21;_L32: .pragma "nounroll";add.s64 _d15,_d13,_d114;add.s32 _r14,_r110,48;setp.gt.s32 _p57,_r14,0;mov.b32 _r115,0;mov.b32 _r111,_r115;mov.b32 _r112,_r115;
+mov.b32 _r113,_r115;mov.b32 _r114,_r115;@_p57 bra _L34;bra.uni _L35;_L34: ld.global.v4.u32 {_r111,_r112,_r113,_r114},[_d15];_L35: setp.lt.s32 _p58,_r14,17;mov.b32 _r116,_r115;mov.b32 _r117,_r115;
+mov.b32 _r118,_r115;@_p58 bra _L36;add.s64 _d77,_d15,16;ld.global.v4.u32 {_r115,_r116,_r117,_r118},[_d77];_L36: setp.lt.s32 _p59,_r14,33;mov.b32 _r123,0;mov.b32 _r119,_r123;mov.b32 _r120,_r123;
+mov.b32 _r121,_r123;mov.b32 _r122,_r123;@_p59 bra _L37;add.s64 _d78,_d15,32;ld.global.v4.u32 {_r119,_r120,_r121,_r122},[_d78];_L37: setp.lt.s32 _p60,_r14,49;mov.b32 _r124,_r123;mov.b32 _r125,_r123;
+mov.b32 _r126,_r123;@_p60 bra _L38;add.s64 _d79,_d15,48;ld.global.v4.u32 {_r123,_r124,_r125,_r126},[_d79];_L38: add.s64 _d14,_d13,_d115;st.global.v4.u32 [_d14],{_r111,_r112,_r113,_r114};
+add.s32 _r86,_r110,32;setp.gt.s32 _p61,_r86,0;@_p61 bra _L39;bra.uni _L40;_L39: add.s64 _d80,_d14,16;st.global.v4.u32 [_d80],{_r115,_r116,_r117,_r118};_L40: add.s32 _r87,_r110,16;
+setp.lt.s32 _p62,_r87,1;@_p62 bra _L41;add.s64 _d81,_d14,32;st.global.v4.u32 [_d81],{_r119,_r120,_r121,_r122};_L41: setp.lt.s32 _p63,_r110,1;@_p63 bra _L33;add.s64 _d82,_d14,48;
+st.global.v4.u32 [_d82],{_r123,_r124,_r125,_r126};bra.uni _L33;_L21: sub.s64 _d120,_d120,_d11;setp.eq.b64 _p65,_d120,0;@_p65 bra _L8;add.s64 _d118,_d118,_d11;add.s64 _d119,_d119,_d11;bra.uni _L10;_L5:
+fence.acq_rel.gpu;_L6: setp.eq.b64 _p96,_d21,0;mov.b64 _d110,_d110;mov.b64 _d111,_d111;mov.b32 _r100,_r100;setp.eq.b32 _p97,_r100,0;setp.eq.b32 _p4,_r27,0;setp.ne.b32 _p98,_r27,0;
+or.pred _p3,_p96,_p97;setp.lt.u64 _p99,_d111,4294967296;cvt.u32.u64 _r103,_d111;{ .reg .b32 tmp; mov.b64 {tmp,_r104},_d110; }sub.s32 _r105,_r103,_r104;setp.gt.s32 _p100,_r105,-1;
+and.pred _p101,_p99,_p100;and.pred _p102,_p3,_p101;and.pred _p103,_p98,_p102;selp.b32 _r101,1,0,_p103;and.pred _p104,_p102,_p4;selp.b32 _r102,1,0,_p104;
+{ .reg .pred add,set; setp.ne.u32 add,_r101,0; setp.ne.u32 set,_r102,0;@add red.relaxed.sys.global.add.u64 [_d20],_d27; @set st.relaxed.sys.global.u64 [_d20],_d27; }not.pred _p105,_p101;
+@_p105 bra _L4;not.pred _p106,_p3;@_p106 bra _L42;bra.uni _L43;_L42: selp.b32 _r106,1,0,_p4;fence.acq_rel.sys;{ .reg .pred add,set; setp.ne.u32 add,_r27,0; setp.ne.u32 set,_r106,0;
+@add red.relaxed.sys.global.add.u64 [_d20],_d27; @set st.relaxed.sys.global.u64 [_d20],_d27; }_L43: add.s64 _d112,_d93,512;mov.b64 _d113,0;st.relaxed.gpu.global.u64 [_d112],_d113;mov.b32 _r166,0;
+bra.uni _L0;_L9: setp.lt.s64 _p34,_d120,1;@_p34 bra _L8;bra.uni _L44;_L8: mov.u32 _r89,%%lanemask_lt; shr.u32 _r89,_r89,31;cvt.u64.u32 _d83,_r89;or.b64 _d17,_d10,_d83;and.b64 _d18,_d8,2;
+setp.ne.b64 _p66,_d18,0;@_p66 bra _L45;fence.acq_rel.sys;bra.uni _L46;_L47: add.s64 _d118,_d118,64;mov.b64 _d118,_d118;add.s64 _d119,_d119,64;mov.b64 _d119,_d119;add.s64 _d16,_d120,-64;
+setp.gt.u64 _p38,_d120,64;mov.b64 _d120,_d16;@_p38 bra _L44;bra.uni _L8;_L44: .pragma "nounroll";ld.global.v4.u32 {_r32,_r33,_r34,_r35},[_d119];setp.gt.u64 _p35,_d120,16;mov.b32 _r158,0;
+mov.b32 _r154,_r158;mov.b32 _r155,_r158;mov.b32 _r156,_r158;mov.b32 _r157,_r158;@_p35 bra _L48;bra.uni _L49;_L48: add.s64 _d49,_d119,16;ld.global.v4.u32 {_r154,_r155,_r156,_r157},[_d49];_L49:
+setp.lt.u64 _p36,_d120,33;mov.b32 _r159,_r158;mov.b32 _r160,_r158;mov.b32 _r161,_r158;@_p36 bra _L50;add.s64 _d50,_d119,32;ld.global.v4.u32 {_r158,_r159,_r160,_r161},[_d50];_L50:
+setp.lt.u64 _p37,_d120,49;mov.b32 _r162,0;mov.b32 _r163,_r162;mov.b32 _r164,_r162;mov.b32 _r165,_r162;@_p37 bra _L51;add.s64 _d51,_d119,48;ld.global.v4.u32 {_r162,_r163,_r164,_r165},[_d51];_L51:
+st.global.v4.u32 [_d118],{_r32,_r33,_r34,_r35};@_p35 bra _L52;bra.uni _L53;_L52: add.s64 _d52,_d118,16;st.global.v4.u32 [_d52],{_r154,_r155,_r156,_r157};_L53: @_p36 bra _L54;add.s64 _d53,_d118,32;
+st.global.v4.u32 [_d53],{_r158,_r159,_r160,_r161};_L54: @_p37 bra _L47;add.s64 _d54,_d118,48;st.global.v4.u32 [_d54],{_r162,_r163,_r164,_r165};bra.uni _L47;_L45: fence.acq_rel.gpu;_L46:
+setp.eq.b64 _p67,_d18,0;mov.b64 _d84,_d84;mov.b64 _d85,_d85;mov.b32 _r90,_r90;setp.eq.b32 _p68,_r90,0;setp.eq.b32 _p2,_r27,0;setp.ne.b32 _p69,_r27,0;or.pred _p1,_p67,_p68;
+setp.lt.u64 _p70,_d85,4294967296;cvt.u32.u64 _r93,_d85;{ .reg .b32 tmp; mov.b64 {tmp,_r94},_d84; }sub.s32 _r95,_r93,_r94;setp.gt.s32 _p71,_r95,-1;and.pred _p72,_p70,_p71;and.pred _p73,_p1,_p72;
+and.pred _p74,_p69,_p73;selp.b32 _r91,1,0,_p74;and.pred _p75,_p73,_p2;selp.b32 _r92,1,0,_p75;{ .reg .pred add,set; setp.ne.u32 add,_r91,0; setp.ne.u32 set,_r92,0;
+@add red.relaxed.sys.global.add.u64 [_d17],_d27; @set st.relaxed.sys.global.u64 [_d17],_d27; }not.pred _p76,_p72;@_p76 bra _L4;not.pred _p77,_p1;@_p77 bra _L55;bra.uni _L56;_L55: selp.b32 _r96,1,0,_p2;
+fence.acq_rel.sys;{ .reg .pred add,set; setp.ne.u32 add,_r27,0; setp.ne.u32 set,_r96,0;@add red.relaxed.sys.global.add.u64 [_d17],_d27; @set st.relaxed.sys.global.u64 [_d17],_d27; }_L56:
+add.s64 _d86,_d45,512;mov.b64 _d87,0;st.relaxed.gpu.global.u64 [_d86],_d87;mov.b32 _r166,0;bra.uni _L0;_L4: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r166,0;_L0: mov.b32 _v0,_r166;_end: mov.b32 %0,_v0;
+})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"(peal_detail::word(signal, 4)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_put_signal(dst.handle, dst_offset, src.handle, src_offset, bytes, signal.handle, signal_offset, op, value, channel, flags);
     return (peal_status_t)result_;
 }
 
 PEAL_DEVICE peal_status_t peal_put_signal_warp(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<106>;.reg .b32 _r<220>;.reg .b64 _d<136>;mov.b32 _r38,%19;setp.gt.u32 _p1,_r38,1;mov.b32 _r219,1;@_p1 bra _L0;mov.b64 _d1,%15;mov.b64 _d37,%14;mov.b64 _d36,%13;
-mov.b64 _d34,%10;mov.b64 _d33,%8;mov.b64 _d32,%7;mov.b64 _d30,%5;mov.b64 _d29,%3;mov.b64 _d28,%2;mov.b64 _d27,%1;mov.b32 _r40,%22;mov.b32 _r39,%21;mov.b64 _d38,%18;mov.b64 _d123,%12;mov.b64 _d35,%11;
-mov.b64 _d31,%6;mov.b32 _r42,1;mov.b32 _r43,-1;{ .reg .pred vote; setp.ne.u32 vote,_r42,0; vote.sync.ballot.b32 _r41,vote,_r43; }add.s64 _d2,_d27,_d31;add.s64 _d3,_d32,_d35;or.b64 _d40,_d3,_d2;
-sub.s64 _d41,_d2,_d3;setp.gt.u64 _p2,_d28,_d31;sub.s64 _d42,_d28,_d31;setp.lt.u64 _p3,_d123,_d42;and.pred _p4,_p2,_p3;shr.u64 _d43,_d30,48;cvt.u32.u64 _r46,_d43;and.b32 _r47,_r46,255;
-setp.le.u32 _p5,_r39,_r47;and.pred _p6,_p4,_p5;setp.gt.u64 _p7,_d33,_d35;sub.s64 _d44,_d33,_d35;setp.lt.u64 _p8,_d123,_d44;and.pred _p9,_p7,_p8;and.pred _p10,_p9,_p6;xor.b64 _d45,_d34,_d30;
-and.b64 _d46,_d45,281470681743360;setp.eq.b64 _p11,_d46,0;and.pred _p12,_p11,_p10;setp.ge.u64 _p13,_d41,_d123;and.pred _p14,_p13,_p12;neg.s64 _d47,_d41;setp.le.u64 _p15,_d123,_d47;
-and.pred _p16,_p15,_p14;or.b64 _d48,_d40,_d123;and.b32 _r1,_r40,2;setp.eq.b32 _p17,_r1,0;and.b64 _d49,_d48,15;setp.eq.b64 _p18,_d49,0;or.pred _p19,_p18,_p17;setp.lt.u32 _p20,_r40,8;
-and.pred _p21,_p20,_p19;and.pred _p22,_p21,_p16;setp.gt.u64 _p23,_d37,_d38;sub.s64 _d50,_d37,_d38;setp.gt.u64 _p24,_d50,8;and.pred _p25,_p23,_p24;and.b64 _d51,_d1,-3;and.b64 _d4,_d29,-4;
-or.b64 _d52,_d4,1;setp.eq.b64 _p26,_d51,_d52;and.pred _p27,_p26,_p25;add.s64 _d5,_d36,_d38;and.b64 _d53,_d5,7;setp.eq.b64 _p28,_d53,0;and.pred _p29,_p28,_p27;and.pred _p30,_p29,_p22;
-not.pred _p31,_p30;bar.warp.sync _r41;selp.b32 _r45,1,0,_p31;{ .reg .pred vote; setp.ne.u32 vote,_r45,0; vote.sync.ballot.b32 _r44,vote,_r41; }setp.ne.b32 _p32,_r44,0;@_p32 bra _L1;
-mul.wide.u32 _d54,_r39,640;add.s64 _d6,_d4,_d54;mov.u32 _r48,%%lanemask_lt;and.b32 _r2,_r48,_r41;setp.ne.b32 _p33,_r2,0;mov.b32 _r4,0;mov.b64 _d7,0;mov.b64 _d8,_d7;@_p33 bra _L2;add.s64 _d56,_d6,260;
-add.s64 _d55,_d6,384;ld.relaxed.gpu.global.u64 _d7,[_d6];ld.relaxed.gpu.global.u64 _d8,[_d55];ld.relaxed.gpu.global.u32 _r4,[_d56];_L2: and.b32 _r49,_r40,4;setp.ne.b32 _p34,_r49,0;@_p34 bra _L3;
-popc.b32 _r3,_r2;setp.ne.b32 _p35,_r1,0;@_p35 bra _L4;setp.ne.b32 _p44,_r41,-1;@_p44 bra _L5;bra.uni _L6;_L5: shl.b32 _r152,_r3,2;shl.b32 _r154,_r3,3;popc.b32 _r26,_r41;shl.b32 _r27,_r26,2;
-shl.b32 _r28,_r26,3;mul.wide.u32 _d14,_r3,16;mul.wide.u32 _d15,_r26,16;_L7: .pragma "nounroll";min.u64 _d16,_d123,1073741824;sub.s64 _d63,_d3,_d2;cvt.u32.u64 _r59,_d63;and.b32 _r29,_r59,15;
-cvt.u32.u64 _r30,_d16;cvt.u32.u64 _r60,_d2;neg.s32 _r61,_r60;and.b32 _r31,_r61,15;setp.lt.u32 _p45,_r31,_r29;selp.b32 _r32,16,0,_p45;or.b32 _r62,_r32,_r31;min.u32 _r33,_r62,_r30;
-sub.s32 _r63,_r30,_r33;neg.s32 _r64,_r59;and.b32 _r65,_r64,15;max.u32 _r66,_r63,_r65;sub.s32 _r67,_r66,_r65;shr.u32 _r34,_r67,4;and.b32 _r35,_r67,-16;or.b64 _d65,_d16,_d3;or.b64 _d66,_d65,_d2;
-cvt.u32.u64 _r36,_d66;and.b32 _r68,_r36,7;setp.eq.b32 _p46,_r68,0;sub.s32 _r151,_r30,_r35;@_p46 bra _L8;and.b32 _r69,_r36,3;setp.eq.b32 _p47,_r69,0;@_p47 bra _L9;setp.ge.u32 _p48,_r3,_r151;
-mov.b32 _r192,_r3;@_p48 bra _L10;_L11: .pragma "nounroll";setp.lt.u32 _p49,_r192,_r33;selp.b32 _r71,0,_r35,_p49;add.s32 _r72,_r71,_r192;cvt.u64.u32 _d69,_r72;add.s64 _d68,_d2,_d69;
-add.s64 _d67,_d3,_d69;ld.global.u8 _r70,[_d67];st.global.u8 [_d68],_r70;add.s32 _r192,_r192,_r26;setp.lt.u32 _p50,_r192,_r151;@_p50 bra _L11;bra.uni _L10;_L8: setp.ge.u32 _p54,_r154,_r151;
-@_p54 bra _L10;mov.b32 _r191,_r154;_L12: .pragma "nounroll";setp.lt.u32 _p55,_r191,_r33;selp.b32 _r76,0,_r35,_p55;add.s32 _r77,_r76,_r191;cvt.u64.u32 _d76,_r77;add.s64 _d75,_d2,_d76;
-add.s64 _d74,_d3,_d76;ld.global.u64 _d73,[_d74];st.global.u64 [_d75],_d73;add.s32 _r191,_r191,_r28;setp.lt.u32 _p56,_r191,_r151;@_p56 bra _L12;bra.uni _L10;_L9: setp.ge.u32 _p51,_r152,_r151;
-@_p51 bra _L10;mov.b32 _r193,_r152;_L13: .pragma "nounroll";setp.lt.u32 _p52,_r193,_r33;selp.b32 _r74,0,_r35,_p52;add.s32 _r75,_r74,_r193;cvt.u64.u32 _d72,_r75;add.s64 _d71,_d2,_d72;
-add.s64 _d70,_d3,_d72;ld.global.u32 _r73,[_d70];st.global.u32 [_d71],_r73;add.s32 _r193,_r193,_r27;setp.lt.u32 _p53,_r193,_r151;@_p53 bra _L13;_L10: setp.ne.b32 _p57,_r29,0;shl.b32 _r149,_r26,4;
-sub.s32 _r150,_r34,_r3;@_p57 bra _L14;bra.uni _L15;_L14: shl.b32 _r195,_r150,4;setp.gt.s32 _p58,_r195,0;@_p58 bra _L16;bra.uni _L17;_L16: cvt.u64.u32 _d64,_r33;add.s64 _d17,_d3,_d64;
-cvt.u32.u64 _r37,_d17;add.s32 _r78,_r32,_r31;cvt.u64.u32 _d77,_r78;min.u64 _d78,_d123,_d77;add.s64 _d18,_d2,_d78;add.s64 _d79,_d3,_d78;and.b64 _d19,_d79,-16;mov.b64 _d129,_d14;bra.uni _L18;_L19:
-add.s64 _d20,_d18,_d129;shl.b32 _r92,_r37,3;and.b32 _r88,_r92,24;shf.r.wrap.b32 _r87,_r205,_r204,_r88;shf.r.wrap.b32 _r89,_r204,_r203,_r88;shf.r.wrap.b32 _r90,_r203,_r202,_r88;
-shf.r.wrap.b32 _r91,_r202,_r201,_r88;st.global.v4.u32 [_d20],{_r87,_r89,_r90,_r91};sub.s32 _r195,_r195,_r149;add.s64 _d129,_d129,_d15;setp.gt.s32 _p61,_r195,0;@_p61 bra _L18;bra.uni _L17;_L18:
-.pragma "nounroll";add.s64 _d80,_d19,_d129;ld.global.v4.u32 {_r205,_r200,_r79,_r80},[_d80];add.s64 _d81,_d80,16;ld.global.v4.u32 {_r81,_r82,_r83,_r84},[_d81];and.b32 _r85,_r37,8;
-setp.eq.b32 _p59,_r85,0;mov.b32 _r196,_r82;mov.b32 _r197,_r81;mov.b32 _r198,_r80;mov.b32 _r199,_r79;@_p59 bra _L20;mov.b32 _r196,_r84;mov.b32 _r197,_r83;mov.b32 _r198,_r82;mov.b32 _r199,_r81;
-mov.b32 _r200,_r80;mov.b32 _r205,_r79;_L20: and.b32 _r86,_r37,4;setp.eq.b32 _p60,_r86,0;mov.b32 _r201,_r197;mov.b32 _r202,_r198;mov.b32 _r203,_r199;mov.b32 _r204,_r200;@_p60 bra _L19;
-mov.b32 _r201,_r196;mov.b32 _r202,_r197;mov.b32 _r203,_r198;mov.b32 _r204,_r199;mov.b32 _r205,_r200;bra.uni _L19;_L15: shl.b32 _r194,_r150,4;setp.lt.s32 _p62,_r194,1;@_p62 bra _L17;
-add.s32 _r93,_r32,_r31;cvt.u64.u32 _d82,_r93;min.u64 _d83,_d123,_d82;add.s64 _d128,_d14,_d83;_L21: .pragma "nounroll";add.s64 _d85,_d2,_d128;add.s64 _d84,_d3,_d128;
-ld.global.v4.u32 {_r94,_r95,_r96,_r97},[_d84];st.global.v4.u32 [_d85],{_r94,_r95,_r96,_r97};sub.s32 _r194,_r194,_r149;add.s64 _d128,_d128,_d15;setp.gt.s32 _p63,_r194,0;@_p63 bra _L21;_L17:
-sub.s64 _d123,_d123,_d16;setp.eq.b64 _p64,_d123,0;@_p64 bra _L3;add.s64 _d2,_d2,_d16;add.s64 _d3,_d3,_d16;bra.uni _L7;_L4: setp.ne.b32 _p36,_r41,-1;@_p36 bra _L22;bra.uni _L23;_L22:
-mul.wide.u32 _d24,_r3,16;sub.s64 _d135,_d123,_d24;setp.lt.s64 _p37,_d135,1;@_p37 bra _L3;popc.b32 _r50,_r41;mul.wide.u32 _d23,_r50,16;add.s64 _d134,_d3,_d24;add.s64 _d133,_d2,_d24;_L24:
-.pragma "nounroll";ld.global.v4.u32 {_r51,_r52,_r53,_r54},[_d134];st.global.v4.u32 [_d133],{_r51,_r52,_r53,_r54};add.s64 _d133,_d133,_d23;mov.b64 _d133,_d133;add.s64 _d134,_d134,_d23;
-mov.b64 _d134,_d134;sub.s64 _d135,_d135,_d23;setp.gt.s64 _p38,_d135,0;@_p38 bra _L24;bra.uni _L3;_L6: mul.wide.u32 _d9,_r3,16;_L25: .pragma "nounroll";min.u64 _d10,_d123,1073741824;
-sub.s64 _d86,_d3,_d2;cvt.u32.u64 _r98,_d86;and.b32 _r5,_r98,15;cvt.u32.u64 _r6,_d10;cvt.u32.u64 _r99,_d2;neg.s32 _r100,_r99;and.b32 _r7,_r100,15;setp.lt.u32 _p65,_r7,_r5;selp.b32 _r8,16,0,_p65;
-or.b32 _r101,_r8,_r7;min.u32 _r9,_r101,_r6;sub.s32 _r102,_r6,_r9;neg.s32 _r103,_r98;and.b32 _r104,_r103,15;max.u32 _r105,_r102,_r104;sub.s32 _r106,_r105,_r104;and.b32 _r11,_r106,-16;
-or.b64 _d88,_d10,_d3;or.b64 _d89,_d88,_d2;cvt.u32.u64 _r12,_d89;and.b32 _r107,_r12,7;setp.eq.b32 _p66,_r107,0;@_p66 bra _L26;and.b32 _r108,_r12,3;setp.eq.b32 _p67,_r108,0;sub.s32 _r153,_r6,_r11;
-@_p67 bra _L27;setp.ge.u32 _p68,_r3,_r153;mov.b32 _r156,_r3;@_p68 bra _L28;_L29: .pragma "nounroll";setp.lt.u32 _p69,_r156,_r9;selp.b32 _r110,0,_r11,_p69;add.s32 _r111,_r110,_r156;
-cvt.u64.u32 _d92,_r111;add.s64 _d91,_d2,_d92;add.s64 _d90,_d3,_d92;ld.global.u8 _r109,[_d90];st.global.u8 [_d91],_r109;add.s32 _r156,_r156,32;setp.lt.u32 _p70,_r156,_r153;@_p70 bra _L29;bra.uni _L28;
-_L26: shl.b32 _r155,_r3,3;sub.s32 _r13,_r6,_r11;setp.ge.u32 _p74,_r155,_r13;@_p74 bra _L28;_L30: .pragma "nounroll";setp.lt.u32 _p75,_r155,_r9;selp.b32 _r115,0,_r11,_p75;add.s32 _r116,_r115,_r155;
-cvt.u64.u32 _d99,_r116;add.s64 _d98,_d2,_d99;add.s64 _d97,_d3,_d99;ld.global.u64 _d96,[_d97];st.global.u64 [_d98],_d96;add.s32 _r155,_r155,256;setp.lt.u32 _p76,_r155,_r13;@_p76 bra _L30;bra.uni _L28;
-_L27: shl.b32 _r157,_r3,2;setp.ge.u32 _p71,_r157,_r153;@_p71 bra _L28;_L31: .pragma "nounroll";setp.lt.u32 _p72,_r157,_r9;selp.b32 _r113,0,_r11,_p72;add.s32 _r114,_r113,_r157;cvt.u64.u32 _d95,_r114;
-add.s64 _d94,_d2,_d95;add.s64 _d93,_d3,_d95;ld.global.u32 _r112,[_d93];st.global.u32 [_d94],_r112;add.s32 _r157,_r157,128;setp.lt.u32 _p73,_r157,_r153;@_p73 bra _L31;_L28: shr.u32 _r10,_r106,4;
-setp.ne.b32 _p77,_r5,0;@_p77 bra _L32;bra.uni _L33;_L32: sub.s32 _r117,_r10,_r3;shl.b32 _r171,_r117,4;setp.gt.s32 _p78,_r171,0;@_p78 bra _L34;bra.uni _L35;_L34: cvt.u64.u32 _d87,_r9;
-add.s64 _d11,_d3,_d87;cvt.u32.u64 _r15,_d11;add.s32 _r118,_r8,_r7;cvt.u64.u32 _d100,_r118;min.u64 _d101,_d123,_d100;add.s64 _d127,_d2,_d101;add.s64 _d102,_d3,_d101;and.b64 _d126,_d102,-16;
-bra.uni _L36;_L37: add.s64 _d107,_d13,512;shf.r.wrap.b32 _r131,_r180,_r179,_r129;shf.r.wrap.b32 _r132,_r179,_r178,_r129;shf.r.wrap.b32 _r133,_r178,_r177,_r129;shf.r.wrap.b32 _r134,_r177,_r176,_r129;
-st.global.v4.u32 [_d107],{_r131,_r132,_r133,_r134};_L38: add.s32 _r16,_r171,-1024;add.s64 _d127,_d127,1024;add.s64 _d126,_d126,1024;setp.gt.u32 _p82,_r171,1024;mov.b32 _r171,_r16;@_p82 bra _L36;
-bra.uni _L35;_L36: .pragma "nounroll";add.s64 _d103,_d9,_d126;ld.global.v4.u32 {_r190,_r185,_r119,_r120},[_d103];add.s64 _d104,_d103,16;ld.global.v4.u32 {_r121,_r122,_r123,_r124},[_d104];
-setp.gt.u32 _p79,_r171,512;mov.b32 _r180,0;mov.b32 _r18,_r180;mov.b32 _r19,_r180;mov.b32 _r20,_r180;mov.b32 _r21,_r180;mov.b32 _r22,_r180;mov.b32 _r23,_r180;mov.b32 _r24,_r180;@_p79 bra _L39;
-bra.uni _L40;_L39: add.s64 _d105,_d103,512;ld.global.v4.u32 {_r180,_r18,_r19,_r20},[_d105];add.s64 _d106,_d103,528;ld.global.v4.u32 {_r21,_r22,_r23,_r24},[_d106];_L40: and.b32 _r25,_r15,8;
-setp.eq.b32 _p80,_r25,0;mov.b32 _r181,_r122;mov.b32 _r182,_r121;mov.b32 _r183,_r120;mov.b32 _r184,_r119;@_p80 bra _L41;mov.b32 _r181,_r124;mov.b32 _r182,_r123;mov.b32 _r183,_r122;mov.b32 _r184,_r121;
-mov.b32 _r185,_r120;mov.b32 _r190,_r119;_L41: and.b32 _r17,_r15,4;setp.eq.b32 _p81,_r17,0;mov.b32 _r186,_r182;mov.b32 _r187,_r183;mov.b32 _r188,_r184;mov.b32 _r189,_r185;@_p81 bra _L42;
-mov.b32 _r186,_r181;mov.b32 _r187,_r182;mov.b32 _r188,_r183;mov.b32 _r189,_r184;mov.b32 _r190,_r185;_L42: add.s64 _d13,_d9,_d127;shl.b32 _r130,_r15,3;and.b32 _r129,_r130,24;
-shf.r.wrap.b32 _r125,_r190,_r189,_r129;shf.r.wrap.b32 _r126,_r189,_r188,_r129;shf.r.wrap.b32 _r127,_r188,_r187,_r129;shf.r.wrap.b32 _r128,_r187,_r186,_r129;
-st.global.v4.u32 [_d13],{_r125,_r126,_r127,_r128};@_p79 bra _L43;bra.uni _L38;_L43: mov.b32 _r172,_r22;mov.b32 _r173,_r21;mov.b32 _r174,_r20;mov.b32 _r175,_r19;@_p80 bra _L44;mov.b32 _r172,_r24;
-mov.b32 _r173,_r23;mov.b32 _r174,_r22;mov.b32 _r175,_r21;mov.b32 _r18,_r20;mov.b32 _r180,_r19;_L44: mov.b32 _r176,_r173;mov.b32 _r177,_r174;mov.b32 _r178,_r175;mov.b32 _r179,_r18;@_p81 bra _L37;
-mov.b32 _r176,_r172;mov.b32 _r177,_r173;mov.b32 _r178,_r174;mov.b32 _r179,_r175;mov.b32 _r180,_r18;bra.uni _L37;_L33: sub.s32 _r135,_r10,_r3;shl.b32 _r158,_r135,4;setp.lt.s32 _p83,_r158,1;
-@_p83 bra _L35;add.s32 _r136,_r8,_r7;cvt.u64.u32 _d108,_r136;min.u64 _d109,_d123,_d108;add.s64 _d125,_d2,_d109;add.s64 _d124,_d3,_d109;bra.uni _L45;_L46: add.s32 _r14,_r158,-2048;
-add.s64 _d125,_d125,2048;add.s64 _d124,_d124,2048;setp.gt.u32 _p87,_r158,2048;mov.b32 _r158,_r14;@_p87 bra _L45;bra.uni _L35;_L45: .pragma "nounroll";add.s64 _d110,_d9,_d124;
-ld.global.v4.u32 {_r137,_r138,_r139,_r140},[_d110];setp.gt.u32 _p84,_r158,512;mov.b32 _r163,0;mov.b32 _r159,_r163;mov.b32 _r160,_r163;mov.b32 _r161,_r163;mov.b32 _r162,_r163;@_p84 bra _L47;
-bra.uni _L48;_L47: add.s64 _d111,_d110,512;ld.global.v4.u32 {_r159,_r160,_r161,_r162},[_d111];_L48: setp.lt.u32 _p85,_r158,1025;mov.b32 _r164,_r163;mov.b32 _r165,_r163;mov.b32 _r166,_r163;
-@_p85 bra _L49;add.s64 _d112,_d110,1024;ld.global.v4.u32 {_r163,_r164,_r165,_r166},[_d112];_L49: setp.lt.u32 _p86,_r158,1537;mov.b32 _r167,0;mov.b32 _r168,_r167;mov.b32 _r169,_r167;
-mov.b32 _r170,_r167;@_p86 bra _L50;add.s64 _d113,_d110,1536;ld.global.v4.u32 {_r167,_r168,_r169,_r170},[_d113];_L50: add.s64 _d12,_d9,_d125;st.global.v4.u32 [_d12],{_r137,_r138,_r139,_r140};
-@_p84 bra _L51;bra.uni _L52;_L51: add.s64 _d114,_d12,512;st.global.v4.u32 [_d114],{_r159,_r160,_r161,_r162};_L52: @_p85 bra _L53;add.s64 _d115,_d12,1024;
-st.global.v4.u32 [_d115],{_r163,_r164,_r165,_r166};_L53: @_p86 bra _L46;add.s64 _d116,_d12,1536;st.global.v4.u32 [_d116],{_r167,_r168,_r169,_r170};bra.uni _L46;_L35: sub.s64 _d123,_d123,_d10;
-setp.eq.b64 _p88,_d123,0;@_p88 bra _L3;add.s64 _d2,_d2,_d10;add.s64 _d3,_d3,_d10;bra.uni _L25;_L23: mul.wide.u32 _d21,_r3,16;sub.s64 _d132,_d123,_d21;setp.lt.s64 _p39,_d132,1;@_p39 bra _L3;
-add.s64 _d131,_d3,_d21;add.s64 _d130,_d2,_d21;bra.uni _L54;_L55: add.s64 _d130,_d130,2048;mov.b64 _d130,_d130;add.s64 _d131,_d131,2048;mov.b64 _d131,_d131;add.s64 _d22,_d132,-2048;
-setp.gt.u64 _p43,_d132,2048;mov.b64 _d132,_d22;@_p43 bra _L54;bra.uni _L3;_L54: .pragma "nounroll";ld.global.v4.u32 {_r55,_r56,_r57,_r58},[_d131];setp.gt.u64 _p40,_d132,512;mov.b32 _r210,0;
-mov.b32 _r206,_r210;mov.b32 _r207,_r210;mov.b32 _r208,_r210;mov.b32 _r209,_r210;@_p40 bra _L56;bra.uni _L57;_L56: add.s64 _d57,_d131,512;ld.global.v4.u32 {_r206,_r207,_r208,_r209},[_d57];_L57:
-setp.lt.u64 _p41,_d132,1025;mov.b32 _r211,_r210;mov.b32 _r212,_r210;mov.b32 _r213,_r210;@_p41 bra _L58;add.s64 _d58,_d131,1024;ld.global.v4.u32 {_r210,_r211,_r212,_r213},[_d58];_L58:
-setp.lt.u64 _p42,_d132,1537;mov.b32 _r214,0;mov.b32 _r215,_r214;mov.b32 _r216,_r214;mov.b32 _r217,_r214;@_p42 bra _L59;add.s64 _d59,_d131,1536;ld.global.v4.u32 {_r214,_r215,_r216,_r217},[_d59];_L59:
-st.global.v4.u32 [_d130],{_r55,_r56,_r57,_r58};@_p40 bra _L60;bra.uni _L61;_L60: add.s64 _d60,_d130,512;st.global.v4.u32 [_d60],{_r206,_r207,_r208,_r209};_L61: @_p41 bra _L62;add.s64 _d61,_d130,1024;
-st.global.v4.u32 [_d61],{_r210,_r211,_r212,_r213};_L62: @_p42 bra _L55;add.s64 _d62,_d130,1536;st.global.v4.u32 [_d62],{_r214,_r215,_r216,_r217};bra.uni _L55;_L3: setp.eq.b32 _p89,_r2,0;
-bar.warp.sync _r41;mov.b32 _r219,0;mov.b32 _r218,_r219;@_p89 bra _L63;_L64: bar.warp.sync _r41;{ .reg .pred vote; setp.ne.u32 vote,_r218,0; vote.sync.ballot.b32 _r148,vote,_r41; }
-setp.eq.b32 _p105,_r148,0;@_p105 bra _L0;_L1: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r219,0;_L0: mov.b32 _v0,_r219;bra _end;_L63: mov.b64 _d39,%20;
-mov.u32 _r141,%%lanemask_lt; shr.u32 _r141,_r141,31;cvt.u64.u32 _d117,_r141;or.b64 _d25,_d39,_d117;and.b64 _d26,_d1,2;setp.ne.b32 _p90,_r38,1;@_p90 bra _L65;setp.ne.b64 _p98,_d26,0;@_p98 bra _L66;
-fence.acq_rel.sys;bra.uni _L67;_L65: setp.ne.b64 _p91,_d26,0;@_p91 bra _L68;fence.acq_rel.sys;bra.uni _L69;_L66: fence.acq_rel.gpu;_L67: mov.b64 _d7,_d7;mov.b64 _d8,_d8;mov.b32 _r4,_r4;
-setp.eq.b32 _p99,_r4,0;setp.eq.b64 _p100,_d26,0;or.pred _p101,_p100,_p99;@_p101 bra _L70;fence.acq_rel.sys;_L70: setp.gt.u64 _p102,_d8,4294967295;cvt.u32.u64 _r145,_d8;
-{ .reg .b32 tmp; mov.b64 {tmp,_r146},_d7; }sub.s32 _r147,_r145,_r146;setp.lt.s32 _p103,_r147,0;mov.b32 _r218,1;or.pred _p104,_p102,_p103;@_p104 bra _L64;add.s64 _d121,_d6,512;
-atom.relaxed.sys.global.add.u64 _d120,[_d5],_d25;mov.b64 _d122,0;st.relaxed.gpu.global.u64 [_d121],_d122;mov.b32 _r218,_r219;bra.uni _L64;_L68: fence.acq_rel.gpu;_L69: mov.b64 _d7,_d7;mov.b64 _d8,_d8;
-mov.b32 _r4,_r4;setp.eq.b32 _p92,_r4,0;setp.eq.b64 _p93,_d26,0;or.pred _p94,_p93,_p92;@_p94 bra _L71;fence.acq_rel.sys;_L71: setp.gt.u64 _p95,_d8,4294967295;cvt.u32.u64 _r142,_d8;
-{ .reg .b32 tmp; mov.b64 {tmp,_r143},_d7; }sub.s32 _r144,_r142,_r143;setp.lt.s32 _p96,_r144,0;mov.b32 _r218,1;or.pred _p97,_p95,_p96;@_p97 bra _L64;add.s64 _d118,_d6,512;
-st.relaxed.sys.global.u64 [_d5],_d25;mov.b64 _d119,0;st.relaxed.gpu.global.u64 [_d118],_d119;mov.b32 _r218,_r219;bra.uni _L64;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<99>;.reg .b32 _r<220>;.reg .b64 _d<136>;mov.b32 _r37,%19;setp.gt.u32 _p4,_r37,1;mov.b32 _r219,1;@_p4 bra _L0;mov.b64 _d1,%15;mov.b64 _d35,%14;mov.b64 _d34,%13;
+mov.b64 _d32,%10;mov.b64 _d31,%8;mov.b64 _d30,%7;mov.b64 _d28,%5;mov.b64 _d27,%3;mov.b64 _d26,%2;mov.b64 _d25,%1;mov.b32 _r39,%22;mov.b32 _r38,%21;mov.b64 _d36,%18;mov.b64 _d123,%12;mov.b64 _d33,%11;
+mov.b64 _d29,%6;mov.b32 _r41,1;mov.b32 _r42,-1;{ .reg .pred vote; setp.ne.u32 vote,_r41,0; vote.sync.ballot.b32 _r40,vote,_r42; }add.s64 _d2,_d25,_d29;add.s64 _d3,_d30,_d33;sub.s64 _d38,_d2,_d3;
+max.u64 _d39,_d26,_d123;sub.s64 _d40,_d39,_d123;setp.lt.u64 _p5,_d29,_d40;shr.u64 _d41,_d28,48;cvt.u32.u64 _r45,_d41;and.b32 _r46,_r45,255;setp.le.u32 _p6,_r38,_r46;max.u64 _d42,_d31,_d123;
+sub.s64 _d43,_d42,_d123;setp.lt.u64 _p7,_d33,_d43;and.pred _p8,_p5,_p7;and.pred _p9,_p8,_p6;xor.b64 _d44,_d32,_d28;and.b64 _d45,_d44,281470681743360;setp.eq.b64 _p10,_d45,0;and.pred _p11,_p10,_p9;
+setp.ge.u64 _p12,_d38,_d123;and.pred _p13,_p12,_p11;neg.s64 _d46,_d38;setp.le.u64 _p14,_d123,_d46;and.pred _p15,_p14,_p13;or.b64 _d47,_d3,_d2;or.b64 _d48,_d47,_d123;and.b32 _r1,_r39,2;
+setp.eq.b32 _p16,_r1,0;and.b64 _d49,_d48,15;setp.eq.b64 _p17,_d49,0;or.pred _p18,_p17,_p16;setp.lt.u32 _p19,_r39,8;and.pred _p20,_p19,_p18;and.pred _p21,_p20,_p15;max.u64 _d50,_d35,8;
+add.s64 _d51,_d50,-8;setp.lt.u64 _p22,_d36,_d51;and.b64 _d52,_d1,-3;and.b64 _d4,_d27,-4;or.b64 _d53,_d4,1;setp.eq.b64 _p23,_d52,_d53;add.s64 _d5,_d34,_d36;and.b64 _d54,_d5,7;setp.eq.b64 _p24,_d54,0;
+and.pred _p25,_p23,_p24;and.pred _p26,_p25,_p22;and.pred _p27,_p26,_p21;not.pred _p28,_p27;bar.warp.sync _r40;selp.b32 _r44,1,0,_p28;
+{ .reg .pred vote; setp.ne.u32 vote,_r44,0; vote.sync.ballot.b32 _r43,vote,_r40; }setp.ne.b32 _p29,_r43,0;@_p29 bra _L1;mul.wide.u32 _d55,_r38,640;add.s64 _d6,_d4,_d55;mov.u32 _r47,%%lanemask_lt;
+and.b32 _r2,_r47,_r40;setp.ne.b32 _p30,_r2,0;mov.b32 _r154,0;mov.b64 _d121,0;mov.b64 _d122,_d121;@_p30 bra _L2;add.s64 _d57,_d6,260;add.s64 _d56,_d6,384;ld.relaxed.gpu.global.u64 _d121,[_d6];
+ld.relaxed.gpu.global.u64 _d122,[_d56];ld.relaxed.gpu.global.u32 _r154,[_d57];_L2: and.b32 _r48,_r39,4;setp.ne.b32 _p31,_r48,0;@_p31 bra _L3;popc.b32 _r3,_r2;setp.ne.b32 _p32,_r1,0;@_p32 bra _L4;
+setp.ne.b32 _p41,_r40,-1;@_p41 bra _L5;bra.uni _L6;_L5: shl.b32 _r151,_r3,2;shl.b32 _r153,_r3,3;popc.b32 _r25,_r40;shl.b32 _r26,_r25,2;shl.b32 _r27,_r25,3;mul.wide.u32 _d12,_r3,16;
+mul.wide.u32 _d13,_r25,16;_L7: .pragma "nounroll";min.u64 _d14,_d123,1073741824;sub.s64 _d64,_d3,_d2;cvt.u32.u64 _r58,_d64;and.b32 _r28,_r58,15;cvt.u32.u64 _r29,_d14;cvt.u32.u64 _r59,_d2;
+neg.s32 _r60,_r59;and.b32 _r30,_r60,15;setp.lt.u32 _p42,_r30,_r28;selp.b32 _r31,16,0,_p42;or.b32 _r61,_r31,_r30;min.u32 _r32,_r61,_r29;sub.s32 _r62,_r29,_r32;neg.s32 _r63,_r58;and.b32 _r64,_r63,15;
+max.u32 _r65,_r62,_r64;sub.s32 _r66,_r65,_r64;shr.u32 _r33,_r66,4;and.b32 _r34,_r66,-16;or.b64 _d66,_d14,_d3;or.b64 _d67,_d66,_d2;cvt.u32.u64 _r35,_d67;and.b32 _r67,_r35,7;setp.eq.b32 _p43,_r67,0;
+sub.s32 _r150,_r29,_r34;@_p43 bra _L8;and.b32 _r68,_r35,3;setp.eq.b32 _p44,_r68,0;@_p44 bra _L9;setp.ge.u32 _p45,_r3,_r150;mov.b32 _r192,_r3;@_p45 bra _L10;_L11: .pragma "nounroll";
+setp.lt.u32 _p46,_r192,_r32;selp.b32 _r70,0,_r34,_p46;add.s32 _r71,_r70,_r192;cvt.u64.u32 _d70,_r71;add.s64 _d69,_d2,_d70;add.s64 _d68,_d3,_d70;ld.global.u8 _r69,[_d68];st.global.u8 [_d69],_r69;
+add.s32 _r192,_r192,_r25;setp.lt.u32 _p47,_r192,_r150;@_p47 bra _L11;bra.uni _L10;_L8: setp.ge.u32 _p51,_r153,_r150;@_p51 bra _L10;mov.b32 _r191,_r153;_L12: .pragma "nounroll";
+setp.lt.u32 _p52,_r191,_r32;selp.b32 _r75,0,_r34,_p52;add.s32 _r76,_r75,_r191;cvt.u64.u32 _d77,_r76;add.s64 _d76,_d2,_d77;add.s64 _d75,_d3,_d77;ld.global.u64 _d74,[_d75];st.global.u64 [_d76],_d74;
+add.s32 _r191,_r191,_r27;setp.lt.u32 _p53,_r191,_r150;@_p53 bra _L12;bra.uni _L10;_L9: setp.ge.u32 _p48,_r151,_r150;@_p48 bra _L10;mov.b32 _r193,_r151;_L13: .pragma "nounroll";
+setp.lt.u32 _p49,_r193,_r32;selp.b32 _r73,0,_r34,_p49;add.s32 _r74,_r73,_r193;cvt.u64.u32 _d73,_r74;add.s64 _d72,_d2,_d73;add.s64 _d71,_d3,_d73;ld.global.u32 _r72,[_d71];st.global.u32 [_d72],_r72;
+add.s32 _r193,_r193,_r26;setp.lt.u32 _p50,_r193,_r150;@_p50 bra _L13;_L10: setp.ne.b32 _p54,_r28,0;shl.b32 _r148,_r25,4;sub.s32 _r149,_r33,_r3;@_p54 bra _L14;bra.uni _L15;_L14: shl.b32 _r195,_r149,4;
+setp.gt.s32 _p55,_r195,0;@_p55 bra _L16;bra.uni _L17;_L16: cvt.u64.u32 _d65,_r32;add.s64 _d15,_d3,_d65;cvt.u32.u64 _r36,_d15;add.s32 _r77,_r31,_r30;cvt.u64.u32 _d78,_r77;min.u64 _d79,_d123,_d78;
+add.s64 _d16,_d2,_d79;add.s64 _d80,_d3,_d79;and.b64 _d17,_d80,-16;mov.b64 _d129,_d12;bra.uni _L18;_L19: add.s64 _d18,_d16,_d129;shl.b32 _r91,_r36,3;and.b32 _r87,_r91,24;
+shf.r.wrap.b32 _r86,_r205,_r204,_r87;shf.r.wrap.b32 _r88,_r204,_r203,_r87;shf.r.wrap.b32 _r89,_r203,_r202,_r87;shf.r.wrap.b32 _r90,_r202,_r201,_r87;st.global.v4.u32 [_d18],{_r86,_r88,_r89,_r90};
+sub.s32 _r195,_r195,_r148;add.s64 _d129,_d129,_d13;setp.gt.s32 _p58,_r195,0;@_p58 bra _L18;bra.uni _L17;_L18: .pragma "nounroll";add.s64 _d81,_d17,_d129;
+ld.global.v4.u32 {_r205,_r200,_r78,_r79},[_d81];add.s64 _d82,_d81,16;ld.global.v4.u32 {_r80,_r81,_r82,_r83},[_d82];and.b32 _r84,_r36,8;setp.eq.b32 _p56,_r84,0;mov.b32 _r196,_r81;mov.b32 _r197,_r80;
+mov.b32 _r198,_r79;mov.b32 _r199,_r78;@_p56 bra _L20;mov.b32 _r196,_r83;mov.b32 _r197,_r82;mov.b32 _r198,_r81;mov.b32 _r199,_r80;mov.b32 _r200,_r79;mov.b32 _r205,_r78;_L20: and.b32 _r85,_r36,4;
+setp.eq.b32 _p57,_r85,0;mov.b32 _r201,_r197;mov.b32 _r202,_r198;mov.b32 _r203,_r199;mov.b32 _r204,_r200;@_p57 bra _L19;mov.b32 _r201,_r196;mov.b32 _r202,_r197;mov.b32 _r203,_r198;mov.b32 _r204,_r199;
+mov.b32 _r205,_r200;bra.uni _L19;_L15: shl.b32 _r194,_r149,4;setp.lt.s32 _p59,_r194,1;@_p59 bra _L17;add.s32 _r92,_r31,_r30;cvt.u64.u32 _d83,_r92;min.u64 _d84,_d123,_d83;add.s64 _d128,_d12,_d84;_L21:
+.pragma "nounroll";add.s64 _d86,_d2,_d128;add.s64 _d85,_d3,_d128;ld.global.v4.u32 {_r93,_r94,_r95,_r96},[_d85];st.global.v4.u32 [_d86],{_r93,_r94,_r95,_r96};sub.s32 _r194,_r194,_r148;
+add.s64 _d128,_d128,_d13;setp.gt.s32 _p60,_r194,0;@_p60 bra _L21;_L17: sub.s64 _d123,_d123,_d14;setp.eq.b64 _p61,_d123,0;@_p61 bra _L3;add.s64 _d2,_d2,_d14;add.s64 _d3,_d3,_d14;bra.uni _L7;_L4:
+setp.ne.b32 _p33,_r40,-1;@_p33 bra _L22;bra.uni _L23;_L22: mul.wide.u32 _d22,_r3,16;sub.s64 _d135,_d123,_d22;setp.lt.s64 _p34,_d135,1;@_p34 bra _L3;popc.b32 _r49,_r40;mul.wide.u32 _d21,_r49,16;
+add.s64 _d134,_d3,_d22;add.s64 _d133,_d2,_d22;_L24: .pragma "nounroll";ld.global.v4.u32 {_r50,_r51,_r52,_r53},[_d134];st.global.v4.u32 [_d133],{_r50,_r51,_r52,_r53};add.s64 _d133,_d133,_d21;
+mov.b64 _d133,_d133;add.s64 _d134,_d134,_d21;mov.b64 _d134,_d134;sub.s64 _d135,_d135,_d21;setp.gt.s64 _p35,_d135,0;@_p35 bra _L24;bra.uni _L3;_L6: mul.wide.u32 _d7,_r3,16;_L25: .pragma "nounroll";
+min.u64 _d8,_d123,1073741824;sub.s64 _d87,_d3,_d2;cvt.u32.u64 _r97,_d87;and.b32 _r4,_r97,15;cvt.u32.u64 _r5,_d8;cvt.u32.u64 _r98,_d2;neg.s32 _r99,_r98;and.b32 _r6,_r99,15;setp.lt.u32 _p62,_r6,_r4;
+selp.b32 _r7,16,0,_p62;or.b32 _r100,_r7,_r6;min.u32 _r8,_r100,_r5;sub.s32 _r101,_r5,_r8;neg.s32 _r102,_r97;and.b32 _r103,_r102,15;max.u32 _r104,_r101,_r103;sub.s32 _r105,_r104,_r103;
+and.b32 _r10,_r105,-16;or.b64 _d89,_d8,_d3;or.b64 _d90,_d89,_d2;cvt.u32.u64 _r11,_d90;and.b32 _r106,_r11,7;setp.eq.b32 _p63,_r106,0;@_p63 bra _L26;and.b32 _r107,_r11,3;setp.eq.b32 _p64,_r107,0;
+sub.s32 _r152,_r5,_r10;@_p64 bra _L27;setp.ge.u32 _p65,_r3,_r152;mov.b32 _r156,_r3;@_p65 bra _L28;_L29: .pragma "nounroll";setp.lt.u32 _p66,_r156,_r8;selp.b32 _r109,0,_r10,_p66;
+add.s32 _r110,_r109,_r156;cvt.u64.u32 _d93,_r110;add.s64 _d92,_d2,_d93;add.s64 _d91,_d3,_d93;ld.global.u8 _r108,[_d91];st.global.u8 [_d92],_r108;add.s32 _r156,_r156,32;setp.lt.u32 _p67,_r156,_r152;
+@_p67 bra _L29;bra.uni _L28;_L26: shl.b32 _r155,_r3,3;sub.s32 _r12,_r5,_r10;setp.ge.u32 _p71,_r155,_r12;@_p71 bra _L28;_L30: .pragma "nounroll";setp.lt.u32 _p72,_r155,_r8;selp.b32 _r114,0,_r10,_p72;
+add.s32 _r115,_r114,_r155;cvt.u64.u32 _d100,_r115;add.s64 _d99,_d2,_d100;add.s64 _d98,_d3,_d100;ld.global.u64 _d97,[_d98];st.global.u64 [_d99],_d97;add.s32 _r155,_r155,256;setp.lt.u32 _p73,_r155,_r12;
+@_p73 bra _L30;bra.uni _L28;_L27: shl.b32 _r157,_r3,2;setp.ge.u32 _p68,_r157,_r152;@_p68 bra _L28;_L31: .pragma "nounroll";setp.lt.u32 _p69,_r157,_r8;selp.b32 _r112,0,_r10,_p69;
+add.s32 _r113,_r112,_r157;cvt.u64.u32 _d96,_r113;add.s64 _d95,_d2,_d96;add.s64 _d94,_d3,_d96;ld.global.u32 _r111,[_d94];st.global.u32 [_d95],_r111;add.s32 _r157,_r157,128;setp.lt.u32 _p70,_r157,_r152;
+@_p70 bra _L31;_L28: shr.u32 _r9,_r105,4;setp.ne.b32 _p74,_r4,0;@_p74 bra _L32;bra.uni _L33;_L32: sub.s32 _r116,_r9,_r3;shl.b32 _r171,_r116,4;setp.gt.s32 _p75,_r171,0;@_p75 bra _L34;bra.uni _L35;_L34:
+cvt.u64.u32 _d88,_r8;add.s64 _d9,_d3,_d88;cvt.u32.u64 _r14,_d9;add.s32 _r117,_r7,_r6;cvt.u64.u32 _d101,_r117;min.u64 _d102,_d123,_d101;add.s64 _d127,_d2,_d102;add.s64 _d103,_d3,_d102;
+and.b64 _d126,_d103,-16;bra.uni _L36;_L37: add.s64 _d108,_d11,512;shf.r.wrap.b32 _r130,_r180,_r179,_r128;shf.r.wrap.b32 _r131,_r179,_r178,_r128;shf.r.wrap.b32 _r132,_r178,_r177,_r128;
+shf.r.wrap.b32 _r133,_r177,_r176,_r128;st.global.v4.u32 [_d108],{_r130,_r131,_r132,_r133};_L38: add.s32 _r15,_r171,-1024;add.s64 _d127,_d127,1024;add.s64 _d126,_d126,1024;setp.gt.u32 _p79,_r171,1024;
+mov.b32 _r171,_r15;@_p79 bra _L36;bra.uni _L35;_L36: .pragma "nounroll";add.s64 _d104,_d7,_d126;ld.global.v4.u32 {_r190,_r185,_r118,_r119},[_d104];add.s64 _d105,_d104,16;
+ld.global.v4.u32 {_r120,_r121,_r122,_r123},[_d105];setp.gt.u32 _p76,_r171,512;mov.b32 _r180,0;mov.b32 _r17,_r180;mov.b32 _r18,_r180;mov.b32 _r19,_r180;mov.b32 _r20,_r180;mov.b32 _r21,_r180;
+mov.b32 _r22,_r180;mov.b32 _r23,_r180;@_p76 bra _L39;bra.uni _L40;_L39: add.s64 _d106,_d104,512;ld.global.v4.u32 {_r180,_r17,_r18,_r19},[_d106];add.s64 _d107,_d104,528;
+ld.global.v4.u32 {_r20,_r21,_r22,_r23},[_d107];_L40: and.b32 _r24,_r14,8;setp.eq.b32 _p77,_r24,0;mov.b32 _r181,_r121;mov.b32 _r182,_r120;mov.b32 _r183,_r119;mov.b32 _r184,_r118;@_p77 bra _L41;
+mov.b32 _r181,_r123;mov.b32 _r182,_r122;mov.b32 _r183,_r121;mov.b32 _r184,_r120;mov.b32 _r185,_r119;mov.b32 _r190,_r118;_L41: and.b32 _r16,_r14,4;setp.eq.b32 _p78,_r16,0;mov.b32 _r186,_r182;
+mov.b32 _r187,_r183;mov.b32 _r188,_r184;mov.b32 _r189,_r185;@_p78 bra _L42;mov.b32 _r186,_r181;mov.b32 _r187,_r182;mov.b32 _r188,_r183;mov.b32 _r189,_r184;mov.b32 _r190,_r185;_L42:
+add.s64 _d11,_d7,_d127;shl.b32 _r129,_r14,3;and.b32 _r128,_r129,24;shf.r.wrap.b32 _r124,_r190,_r189,_r128;shf.r.wrap.b32 _r125,_r189,_r188,_r128;shf.r.wrap.b32 _r126,_r188,_r187,_r128;
+shf.r.wrap.b32 _r127,_r187,_r186,_r128;st.global.v4.u32 [_d11],{_r124,_r125,_r126,_r127};@_p76 bra _L43;bra.uni _L38;_L43: mov.b32 _r172,_r21;mov.b32 _r173,_r20;mov.b32 _r174,_r19;mov.b32 _r175,_r18;
+@_p77 bra _L44;mov.b32 _r172,_r23;mov.b32 _r173,_r22;mov.b32 _r174,_r21;mov.b32 _r175,_r20;mov.b32 _r17,_r19;mov.b32 _r180,_r18;_L44: mov.b32 _r176,_r173;mov.b32 _r177,_r174;mov.b32 _r178,_r175;
+mov.b32 _r179,_r17;@_p78 bra _L37;mov.b32 _r176,_r172;mov.b32 _r177,_r173;mov.b32 _r178,_r174;mov.b32 _r179,_r175;mov.b32 _r180,_r17;bra.uni _L37;_L33: sub.s32 _r134,_r9,_r3;shl.b32 _r158,_r134,4;
+setp.lt.s32 _p80,_r158,1;@_p80 bra _L35;add.s32 _r135,_r7,_r6;cvt.u64.u32 _d109,_r135;min.u64 _d110,_d123,_d109;add.s64 _d125,_d2,_d110;add.s64 _d124,_d3,_d110;bra.uni _L45;_L46:
+add.s32 _r13,_r158,-2048;add.s64 _d125,_d125,2048;add.s64 _d124,_d124,2048;setp.gt.u32 _p84,_r158,2048;mov.b32 _r158,_r13;@_p84 bra _L45;bra.uni _L35;_L45: .pragma "nounroll";add.s64 _d111,_d7,_d124;
+ld.global.v4.u32 {_r136,_r137,_r138,_r139},[_d111];setp.gt.u32 _p81,_r158,512;mov.b32 _r163,0;mov.b32 _r159,_r163;mov.b32 _r160,_r163;mov.b32 _r161,_r163;mov.b32 _r162,_r163;@_p81 bra _L47;
+bra.uni _L48;_L47: add.s64 _d112,_d111,512;ld.global.v4.u32 {_r159,_r160,_r161,_r162},[_d112];_L48: setp.lt.u32 _p82,_r158,1025;mov.b32 _r164,_r163;mov.b32 _r165,_r163;mov.b32 _r166,_r163;
+@_p82 bra _L49;add.s64 _d113,_d111,1024;ld.global.v4.u32 {_r163,_r164,_r165,_r166},[_d113];_L49: setp.lt.u32 _p83,_r158,1537;mov.b32 _r167,0;mov.b32 _r168,_r167;mov.b32 _r169,_r167;
+mov.b32 _r170,_r167;@_p83 bra _L50;add.s64 _d114,_d111,1536;ld.global.v4.u32 {_r167,_r168,_r169,_r170},[_d114];_L50: add.s64 _d10,_d7,_d125;st.global.v4.u32 [_d10],{_r136,_r137,_r138,_r139};
+@_p81 bra _L51;bra.uni _L52;_L51: add.s64 _d115,_d10,512;st.global.v4.u32 [_d115],{_r159,_r160,_r161,_r162};_L52: @_p82 bra _L53;add.s64 _d116,_d10,1024;
+st.global.v4.u32 [_d116],{_r163,_r164,_r165,_r166};_L53: @_p83 bra _L46;add.s64 _d117,_d10,1536;st.global.v4.u32 [_d117],{_r167,_r168,_r169,_r170};bra.uni _L46;_L35: sub.s64 _d123,_d123,_d8;
+setp.eq.b64 _p85,_d123,0;@_p85 bra _L3;add.s64 _d2,_d2,_d8;add.s64 _d3,_d3,_d8;bra.uni _L25;_L23: mul.wide.u32 _d19,_r3,16;sub.s64 _d132,_d123,_d19;setp.lt.s64 _p36,_d132,1;@_p36 bra _L3;
+add.s64 _d131,_d3,_d19;add.s64 _d130,_d2,_d19;bra.uni _L54;_L55: add.s64 _d130,_d130,2048;mov.b64 _d130,_d130;add.s64 _d131,_d131,2048;mov.b64 _d131,_d131;add.s64 _d20,_d132,-2048;
+setp.gt.u64 _p40,_d132,2048;mov.b64 _d132,_d20;@_p40 bra _L54;bra.uni _L3;_L54: .pragma "nounroll";ld.global.v4.u32 {_r54,_r55,_r56,_r57},[_d131];setp.gt.u64 _p37,_d132,512;mov.b32 _r210,0;
+mov.b32 _r206,_r210;mov.b32 _r207,_r210;mov.b32 _r208,_r210;mov.b32 _r209,_r210;@_p37 bra _L56;bra.uni _L57;_L56: add.s64 _d58,_d131,512;ld.global.v4.u32 {_r206,_r207,_r208,_r209},[_d58];_L57:
+setp.lt.u64 _p38,_d132,1025;mov.b32 _r211,_r210;mov.b32 _r212,_r210;mov.b32 _r213,_r210;@_p38 bra _L58;add.s64 _d59,_d131,1024;ld.global.v4.u32 {_r210,_r211,_r212,_r213},[_d59];_L58:
+setp.lt.u64 _p39,_d132,1537;mov.b32 _r214,0;mov.b32 _r215,_r214;mov.b32 _r216,_r214;mov.b32 _r217,_r214;@_p39 bra _L59;add.s64 _d60,_d131,1536;ld.global.v4.u32 {_r214,_r215,_r216,_r217},[_d60];_L59:
+st.global.v4.u32 [_d130],{_r54,_r55,_r56,_r57};@_p37 bra _L60;bra.uni _L61;_L60: add.s64 _d61,_d130,512;st.global.v4.u32 [_d61],{_r206,_r207,_r208,_r209};_L61: @_p38 bra _L62;add.s64 _d62,_d130,1024;
+st.global.v4.u32 [_d62],{_r210,_r211,_r212,_r213};_L62: @_p39 bra _L55;add.s64 _d63,_d130,1536;st.global.v4.u32 [_d63],{_r214,_r215,_r216,_r217};bra.uni _L55;_L3: setp.eq.b32 _p86,_r2,0;
+bar.warp.sync _r40;mov.b32 _r219,0;mov.b32 _r218,_r219;@_p86 bra _L63;bra.uni _L64;_L63: mov.b64 _d37,%20;mov.u32 _r140,%%lanemask_lt; shr.u32 _r140,_r140,31;cvt.u64.u32 _d118,_r140;
+or.b64 _d23,_d5,_d118;and.b64 _d24,_d1,2;setp.ne.b64 _p87,_d24,0;@_p87 bra _L65;fence.acq_rel.sys;bra.uni _L66;_L65: fence.acq_rel.gpu;_L66: setp.eq.b64 _p88,_d24,0;mov.b64 _d121,_d121;
+mov.b64 _d122,_d122;mov.b32 _r154,_r154;setp.eq.b32 _p89,_r154,0;setp.eq.b32 _p3,_r37,0;setp.ne.b32 _p90,_r37,0;or.pred _p1,_p88,_p89;setp.lt.u64 _p91,_d122,4294967296;cvt.u32.u64 _r143,_d122;
+{ .reg .b32 tmp; mov.b64 {tmp,_r144},_d121; }sub.s32 _r145,_r143,_r144;setp.gt.s32 _p92,_r145,-1;and.pred _p2,_p91,_p92;and.pred _p93,_p1,_p2;and.pred _p94,_p90,_p93;selp.b32 _r141,1,0,_p94;
+and.pred _p95,_p93,_p3;selp.b32 _r142,1,0,_p95;{ .reg .pred add,set; setp.ne.u32 add,_r141,0; setp.ne.u32 set,_r142,0;
+@add red.relaxed.sys.global.add.u64 [_d23],_d37; @set st.relaxed.sys.global.u64 [_d23],_d37; }not.pred _p96,_p2;@_p96 bra _L67;not.pred _p97,_p1;@_p97 bra _L68;bra.uni _L69;_L68:
+selp.b32 _r146,1,0,_p3;fence.acq_rel.sys;{ .reg .pred add,set; setp.ne.u32 add,_r37,0; setp.ne.u32 set,_r146,0;
+@add red.relaxed.sys.global.add.u64 [_d23],_d37; @set st.relaxed.sys.global.u64 [_d23],_d37; }_L69: add.s64 _d119,_d6,512;mov.b64 _d120,0;st.relaxed.gpu.global.u64 [_d119],_d120;_L67:
+selp.b32 _r218,1,0,_p96;_L64: bar.warp.sync _r40;{ .reg .pred vote; setp.ne.u32 vote,_r218,0; vote.sync.ballot.b32 _r147,vote,_r40; }setp.eq.b32 _p98,_r147,0;@_p98 bra _L0;_L1:
+mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r219,0;_L0: mov.b32 _v0,_r219;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"(peal_detail::word(signal, 4)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_put_signal_warp(dst.handle, dst_offset, src.handle, src_offset, bytes, signal.handle, signal_offset, op, value, channel, flags);
     return (peal_status_t)result_;
 }
@@ -1958,86 +1963,79 @@ st.relaxed.sys.global.u64 [_d5],_d25;mov.b64 _d119,0;st.relaxed.gpu.global.u64 [
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_signal_block_view(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<93>;.reg .b32 _r<189>;.reg .b64 _d<114>;mov.b32 _r34,%19;setp.gt.u32 _p1,_r34,1;mov.b32 _r188,1;@_p1 bra _L0;mov.b32 _r36,%22;mov.b32 _r35,%21;mov.b64 _d33,%18;
-mov.b64 _d96,%12;mov.b64 _d32,%11;mov.b64 _d31,%6;mov.b64 _d1,%1;mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;mov.b64 _d5,%7;mov.b64 _d6,%8;mov.b64 _d7,%10;mov.b64 _d8,%13;mov.b64 _d9,%14;
-mov.b64 _d10,%15;mov.u32 _r37,%23;setp.ne.b32 _p2,_r37,0;mov.u32 _r38,%%ntid.x;mov.u32 _r39,%%ntid.y;mov.u32 _r40,%%tid.z;mov.u32 _r41,%%tid.y;mad.lo.s32 _r44,_r40,_r39,_r41;mov.u32 _r42,%%tid.x;
-mad.lo.s32 _r1,_r44,_r38,_r42;mul.lo.s32 _r45,_r39,_r38;mov.u32 _r43,%%ntid.z;mul.lo.s32 _r2,_r45,_r43;@_p2 bra _L1;bra.uni _L2;_L1: and.b32 _r46,_r1,-128;sub.s32 _r47,_r2,_r46;min.u32 _r136,_r47,128;
-and.b32 _r48,_r136,31;setp.eq.b32 _p3,_r48,0;and.b32 _r49,_r136,224;add.s32 _r50,_r49,32;selp.b32 _r138,_r136,_r50,_p3;shr.u32 _r51,_r1,7;sub.s32 _r137,15,_r51;and.b32 _r135,_r1,127;bra.uni _L3;_L2:
-mov.b32 _r53,1;mov.b32 _r137,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r53,0; setp.ne.u32 part,_r137,0;@part barrier.red.popc.u32 _r52,_r137,_r137,vote; @!part barrier.red.popc.u32 _r52,0,vote; }
-setp.eq.b32 _p4,_r52,_r2;mov.b32 _r135,_r1;mov.b32 _r136,_r2;mov.b32 _r138,_r137;@_p4 bra _L3;mov.b32 _r136,_r52;mov.b32 _r55,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r53,0; vote.sync.ballot.b32 _r54,vote,_r55; }mov.u32 _r56,%%lanemask_lt;and.b32 _r57,_r56,_r54;popc.b32 _r135,_r57;setp.eq.b32 _p5,_r2,0;mov.b32 _r138,_r137;
-@_p5 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r137,0;mov.b32 _r133,_r137;mov.b32 _r134,_r137;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r134;selp.b32 _r59,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r59,0; setp.ne.u32 part,_r137,0;@part barrier.red.popc.u32 _r58,_r137,_r137,vote; @!part barrier.red.popc.u32 _r58,0,vote; }setp.lt.u32 _p7,_r134,_r3;
-selp.b32 _r60,_r58,0,_p7;add.s32 _r135,_r60,_r135;add.s32 _r134,_r134,1;add.s32 _r133,_r133,32;setp.lt.u32 _p8,_r133,_r2;mov.b32 _r138,_r137;@_p8 bra _L4;_L3: add.s64 _d98,_d1,_d31;
-add.s64 _d97,_d5,_d32;or.b64 _d35,_d97,_d98;sub.s64 _d36,_d98,_d97;setp.gt.u64 _p9,_d2,_d31;sub.s64 _d37,_d2,_d31;setp.lt.u64 _p10,_d96,_d37;and.pred _p11,_p9,_p10;shr.u64 _d38,_d4,48;
-cvt.u32.u64 _r63,_d38;and.b32 _r64,_r63,255;setp.le.u32 _p12,_r35,_r64;and.pred _p13,_p11,_p12;setp.gt.u64 _p14,_d6,_d32;sub.s64 _d39,_d6,_d32;setp.lt.u64 _p15,_d96,_d39;and.pred _p16,_p14,_p15;
-and.pred _p17,_p16,_p13;xor.b64 _d40,_d7,_d4;and.b64 _d41,_d40,281470681743360;setp.eq.b64 _p18,_d41,0;and.pred _p19,_p18,_p17;setp.ge.u64 _p20,_d36,_d96;and.pred _p21,_p20,_p19;neg.s64 _d42,_d36;
-setp.le.u64 _p22,_d96,_d42;and.pred _p23,_p22,_p21;or.b64 _d43,_d35,_d96;and.b32 _r4,_r36,2;setp.eq.b32 _p24,_r4,0;and.b64 _d44,_d43,15;setp.eq.b64 _p25,_d44,0;or.pred _p26,_p25,_p24;
-setp.lt.u32 _p27,_r36,8;and.pred _p28,_p27,_p26;and.pred _p29,_p28,_p23;setp.gt.u64 _p30,_d9,_d33;sub.s64 _d45,_d9,_d33;setp.gt.u64 _p31,_d45,8;and.pred _p32,_p30,_p31;and.b64 _d46,_d10,-3;
-and.b64 _d11,_d3,-4;or.b64 _d47,_d11,1;setp.eq.b64 _p33,_d46,_d47;and.pred _p34,_p33,_p32;add.s64 _d12,_d8,_d33;and.b64 _d48,_d12,7;setp.eq.b64 _p35,_d48,0;and.pred _p36,_p35,_p34;
-and.pred _p37,_p36,_p29;not.pred _p38,_p37;selp.b32 _r62,1,0,_p38;{ .reg .pred vote,part; setp.ne.u32 vote,_r62,0; setp.ne.u32 part,_r138,0;
-@part barrier.red.popc.u32 _r61,_r137,_r138,vote; @!part barrier.red.popc.u32 _r61,0,vote; }setp.ne.b32 _p39,_r61,0;@_p39 bra _L5;mul.wide.u32 _d49,_r35,640;add.s64 _d13,_d11,_d49;
-setp.ne.b32 _p40,_r135,0;mov.b32 _r5,0;mov.b64 _d14,0;mov.b64 _d15,_d14;@_p40 bra _L6;add.s64 _d51,_d13,260;add.s64 _d50,_d13,384;ld.relaxed.gpu.global.u64 _d14,[_d13];
-ld.relaxed.gpu.global.u64 _d15,[_d50];ld.relaxed.gpu.global.u32 _r5,[_d51];_L6: and.b32 _r65,_r36,4;setp.ne.b32 _p41,_r65,0;@_p41 bra _L7;setp.ne.b32 _p42,_r4,0;shl.b32 _r128,_r136,5;
-mul.lo.s32 _r131,_r136,48;@_p42 bra _L8;shl.b32 _r6,_r135,2;shl.b32 _r7,_r136,2;shl.b32 _r8,_r135,3;shl.b32 _r9,_r136,3;shl.b32 _r72,_r135,4;cvt.u64.u32 _d16,_r72;shl.b32 _r73,_r136,4;
-cvt.u64.u32 _d17,_r73;mul.wide.u32 _d18,_r73,2;neg.s32 _r10,_r73;mul.wide.u32 _d19,_r73,4;mul.wide.u32 _d20,_r73,3;shl.b32 _r11,_r136,6;mul.lo.s32 _r12,_r136,-48;neg.s32 _r13,_r128;_L9:
-.pragma "nounroll";min.u64 _d21,_d96,1073741824;sub.s64 _d59,_d97,_d98;cvt.u32.u64 _r74,_d59;and.b32 _r14,_r74,15;cvt.u32.u64 _r15,_d21;cvt.u32.u64 _r75,_d98;neg.s32 _r76,_r75;and.b32 _r16,_r76,15;
-setp.lt.u32 _p48,_r16,_r14;selp.b32 _r17,16,0,_p48;or.b32 _r77,_r17,_r16;min.u32 _r18,_r77,_r15;sub.s32 _r78,_r15,_r18;neg.s32 _r79,_r74;and.b32 _r80,_r79,15;max.u32 _r81,_r78,_r80;
-sub.s32 _r82,_r81,_r80;and.b32 _r20,_r82,-16;or.b64 _d61,_d21,_d97;or.b64 _d62,_d61,_d98;cvt.u32.u64 _r21,_d62;and.b32 _r83,_r21,7;setp.eq.b32 _p49,_r83,0;sub.s32 _r132,_r15,_r20;@_p49 bra _L10;
-and.b32 _r84,_r21,3;setp.eq.b32 _p50,_r84,0;@_p50 bra _L11;setp.ge.u32 _p51,_r135,_r132;mov.b32 _r140,_r135;@_p51 bra _L12;_L13: .pragma "nounroll";setp.lt.u32 _p52,_r140,_r18;
-selp.b32 _r86,0,_r20,_p52;add.s32 _r87,_r86,_r140;cvt.u64.u32 _d65,_r87;add.s64 _d64,_d98,_d65;add.s64 _d63,_d97,_d65;ld.global.u8 _r85,[_d63];st.global.u8 [_d64],_r85;add.s32 _r140,_r140,_r136;
-setp.lt.u32 _p53,_r140,_r132;@_p53 bra _L13;bra.uni _L12;_L10: setp.ge.u32 _p57,_r8,_r132;@_p57 bra _L12;mov.b32 _r139,_r8;_L14: .pragma "nounroll";setp.lt.u32 _p58,_r139,_r18;
-selp.b32 _r91,0,_r20,_p58;add.s32 _r92,_r91,_r139;cvt.u64.u32 _d72,_r92;add.s64 _d71,_d98,_d72;add.s64 _d70,_d97,_d72;ld.global.u64 _d69,[_d70];st.global.u64 [_d71],_d69;add.s32 _r139,_r139,_r9;
-setp.lt.u32 _p59,_r139,_r132;@_p59 bra _L14;bra.uni _L12;_L11: setp.ge.u32 _p54,_r6,_r132;@_p54 bra _L12;mov.b32 _r141,_r6;_L15: .pragma "nounroll";setp.lt.u32 _p55,_r141,_r18;
-selp.b32 _r89,0,_r20,_p55;add.s32 _r90,_r89,_r141;cvt.u64.u32 _d68,_r90;add.s64 _d67,_d98,_d68;add.s64 _d66,_d97,_d68;ld.global.u32 _r88,[_d66];st.global.u32 [_d67],_r88;add.s32 _r141,_r141,_r7;
-setp.lt.u32 _p56,_r141,_r132;@_p56 bra _L15;_L12: shr.u32 _r19,_r82,4;setp.ne.b32 _p60,_r14,0;sub.s32 _r129,_r19,_r135;cvt.u32.u64 _r130,_d17;@_p60 bra _L16;bra.uni _L17;_L16: shl.b32 _r155,_r129,4;
-setp.gt.s32 _p61,_r155,0;@_p61 bra _L18;bra.uni _L19;_L18: cvt.u64.u32 _d60,_r18;add.s64 _d22,_d97,_d60;cvt.u32.u64 _r22,_d22;add.s32 _r93,_r17,_r16;cvt.u64.u32 _d73,_r93;min.u64 _d74,_d96,_d73;
-add.s64 _d110,_d98,_d74;add.s64 _d109,_d110,_d17;add.s64 _d75,_d97,_d74;and.b64 _d108,_d75,-16;add.s64 _d107,_d17,_d108;bra.uni _L20;_L21: add.s64 _d80,_d16,_d109;
-shf.r.wrap.b32 _r107,_r164,_r163,_r104;shf.r.wrap.b32 _r108,_r163,_r162,_r104;shf.r.wrap.b32 _r109,_r162,_r161,_r104;shf.r.wrap.b32 _r110,_r161,_r160,_r104;
-st.global.v4.u32 [_d80],{_r107,_r108,_r109,_r110};_L22: add.s64 _d110,_d110,_d18;add.s64 _d109,_d109,_d18;add.s64 _d108,_d108,_d18;add.s64 _d107,_d107,_d18;sub.s32 _r155,_r155,_r128;
-setp.gt.s32 _p66,_r155,0;@_p66 bra _L20;bra.uni _L19;_L20: .pragma "nounroll";add.s64 _d76,_d16,_d108;ld.global.v4.u32 {_r174,_r169,_r94,_r95},[_d76];add.s64 _d77,_d76,16;
-ld.global.v4.u32 {_r96,_r97,_r98,_r99},[_d77];setp.gt.s32 _p62,_r155,_r130;mov.b32 _r24,0;mov.b32 _r25,_r24;mov.b32 _r26,_r24;mov.b32 _r27,_r24;mov.b32 _r28,_r24;mov.b32 _r29,_r24;mov.b32 _r30,_r24;
-mov.b32 _r164,_r24;@_p62 bra _L23;bra.uni _L24;_L23: add.s64 _d78,_d16,_d107;ld.global.v4.u32 {_r164,_r30,_r29,_r28},[_d78];add.s64 _d79,_d78,16;ld.global.v4.u32 {_r27,_r26,_r25,_r24},[_d79];_L24:
-and.b32 _r31,_r22,8;setp.eq.b32 _p63,_r31,0;mov.b32 _r165,_r97;mov.b32 _r166,_r96;mov.b32 _r167,_r95;mov.b32 _r168,_r94;@_p63 bra _L25;mov.b32 _r165,_r99;mov.b32 _r166,_r98;mov.b32 _r167,_r97;
-mov.b32 _r168,_r96;mov.b32 _r169,_r95;mov.b32 _r174,_r94;_L25: and.b32 _r23,_r22,4;setp.eq.b32 _p64,_r23,0;mov.b32 _r170,_r166;mov.b32 _r171,_r167;mov.b32 _r172,_r168;mov.b32 _r173,_r169;
-@_p64 bra _L26;mov.b32 _r170,_r165;mov.b32 _r171,_r166;mov.b32 _r172,_r167;mov.b32 _r173,_r168;mov.b32 _r174,_r169;_L26: add.s64 _d24,_d16,_d110;shl.b32 _r105,_r22,3;and.b32 _r104,_r105,24;
-shf.r.wrap.b32 _r100,_r174,_r173,_r104;shf.r.wrap.b32 _r101,_r173,_r172,_r104;shf.r.wrap.b32 _r102,_r172,_r171,_r104;shf.r.wrap.b32 _r103,_r171,_r170,_r104;
-st.global.v4.u32 [_d24],{_r100,_r101,_r102,_r103};add.s32 _r106,_r10,_r155;setp.gt.s32 _p65,_r106,0;@_p65 bra _L27;bra.uni _L22;_L27: mov.b32 _r156,_r26;mov.b32 _r157,_r27;mov.b32 _r158,_r28;
-mov.b32 _r159,_r29;@_p63 bra _L28;mov.b32 _r156,_r24;mov.b32 _r157,_r25;mov.b32 _r158,_r26;mov.b32 _r159,_r27;mov.b32 _r30,_r28;mov.b32 _r164,_r29;_L28: mov.b32 _r160,_r157;mov.b32 _r161,_r158;
-mov.b32 _r162,_r159;mov.b32 _r163,_r30;@_p64 bra _L21;mov.b32 _r160,_r156;mov.b32 _r161,_r157;mov.b32 _r162,_r158;mov.b32 _r163,_r159;mov.b32 _r164,_r30;bra.uni _L21;_L17: shl.b32 _r142,_r129,4;
-setp.lt.s32 _p67,_r142,1;@_p67 bra _L19;add.s32 _r111,_r17,_r16;cvt.u64.u32 _d81,_r111;min.u64 _d82,_d96,_d81;add.s64 _d106,_d98,_d82;add.s64 _d105,_d106,_d20;add.s64 _d104,_d106,_d18;
-add.s64 _d103,_d106,_d17;add.s64 _d102,_d97,_d82;add.s64 _d101,_d102,_d20;add.s64 _d100,_d102,_d18;add.s64 _d99,_d102,_d17;bra.uni _L29;_L30: add.s64 _d106,_d106,_d19;add.s64 _d105,_d105,_d19;
-add.s64 _d104,_d104,_d19;add.s64 _d103,_d103,_d19;add.s64 _d102,_d102,_d19;add.s64 _d101,_d101,_d19;add.s64 _d100,_d100,_d19;add.s64 _d99,_d99,_d19;sub.s32 _r142,_r142,_r11;setp.gt.s32 _p74,_r142,0;
-@_p74 bra _L29;bra.uni _L19;_L29: .pragma "nounroll";add.s64 _d83,_d16,_d102;ld.global.v4.u32 {_r112,_r113,_r114,_r115},[_d83];setp.gt.s32 _p68,_r142,_r130;mov.b32 _r147,0;mov.b32 _r143,_r147;
-mov.b32 _r144,_r147;mov.b32 _r145,_r147;mov.b32 _r146,_r147;@_p68 bra _L31;bra.uni _L32;_L31: add.s64 _d84,_d16,_d99;ld.global.v4.u32 {_r143,_r144,_r145,_r146},[_d84];_L32:
-setp.le.s32 _p69,_r142,_r128;mov.b32 _r148,_r147;mov.b32 _r149,_r147;mov.b32 _r150,_r147;@_p69 bra _L33;add.s64 _d85,_d16,_d100;ld.global.v4.u32 {_r147,_r148,_r149,_r150},[_d85];_L33:
-setp.le.s32 _p70,_r142,_r131;mov.b32 _r151,0;mov.b32 _r152,_r151;mov.b32 _r153,_r151;mov.b32 _r154,_r151;@_p70 bra _L34;add.s64 _d86,_d16,_d101;ld.global.v4.u32 {_r151,_r152,_r153,_r154},[_d86];_L34:
-add.s64 _d23,_d16,_d106;st.global.v4.u32 [_d23],{_r112,_r113,_r114,_r115};add.s32 _r116,_r10,_r142;setp.gt.s32 _p71,_r116,0;@_p71 bra _L35;bra.uni _L36;_L35: add.s64 _d87,_d16,_d103;
-st.global.v4.u32 [_d87],{_r143,_r144,_r145,_r146};_L36: add.s32 _r117,_r13,_r142;setp.lt.s32 _p72,_r117,1;@_p72 bra _L37;add.s64 _d88,_d16,_d104;st.global.v4.u32 [_d88],{_r147,_r148,_r149,_r150};_L37:
-add.s32 _r118,_r12,_r142;setp.lt.s32 _p73,_r118,1;@_p73 bra _L30;add.s64 _d89,_d16,_d105;st.global.v4.u32 [_d89],{_r151,_r152,_r153,_r154};bra.uni _L30;_L19: sub.s64 _d96,_d96,_d21;
-setp.eq.b64 _p75,_d96,0;@_p75 bra _L7;add.s64 _d98,_d98,_d21;add.s64 _d97,_d97,_d21;bra.uni _L9;_L8: shl.b32 _r67,_r135,4;cvt.u64.u32 _d26,_r67;sub.s64 _d113,_d96,_d26;setp.lt.s64 _p43,_d113,1;
-@_p43 bra _L7;shl.b32 _r66,_r136,4;cvt.u64.u32 _d25,_r66;add.s64 _d112,_d97,_d26;add.s64 _d111,_d98,_d26;shl.b64 _d27,_d25,2;bra.uni _L38;_L39: add.s64 _d111,_d58,_d25;mov.b64 _d111,_d111;
-add.s64 _d112,_d112,_d27;mov.b64 _d112,_d112;sub.s64 _d113,_d113,_d27;setp.gt.s64 _p47,_d113,0;@_p47 bra _L38;bra.uni _L7;_L38: .pragma "nounroll";cvt.u32.u64 _r32,_d25;min.u64 _d52,_d113,1073741824;
-cvt.u32.u64 _r33,_d52;ld.global.v4.u32 {_r68,_r69,_r70,_r71},[_d112];setp.lt.u32 _p44,_r32,_r33;mov.b32 _r179,0;mov.b32 _r175,_r179;mov.b32 _r176,_r179;mov.b32 _r177,_r179;mov.b32 _r178,_r179;
-@_p44 bra _L40;bra.uni _L41;_L40: add.s64 _d53,_d112,_d25;ld.global.v4.u32 {_r175,_r176,_r177,_r178},[_d53];_L41: setp.ge.u32 _p45,_r128,_r33;mov.b32 _r180,_r179;mov.b32 _r181,_r179;
-mov.b32 _r182,_r179;@_p45 bra _L42;shl.b64 _d55,_d25,1;add.s64 _d54,_d55,_d112;ld.global.v4.u32 {_r179,_r180,_r181,_r182},[_d54];_L42: setp.ge.u32 _p46,_r131,_r33;mov.b32 _r183,0;mov.b32 _r184,_r183;
-mov.b32 _r185,_r183;mov.b32 _r186,_r183;@_p46 bra _L43;mad.lo.s64 _d56,_d25,3,_d112;ld.global.v4.u32 {_r183,_r184,_r185,_r186},[_d56];_L43: st.global.v4.u32 [_d111],{_r68,_r69,_r70,_r71};
-add.s64 _d28,_d111,_d25;@_p44 bra _L44;bra.uni _L45;_L44: st.global.v4.u32 [_d28],{_r175,_r176,_r177,_r178};_L45: add.s64 _d57,_d28,_d25;@_p45 bra _L46;
-st.global.v4.u32 [_d57],{_r179,_r180,_r181,_r182};_L46: add.s64 _d58,_d57,_d25;@_p46 bra _L39;st.global.v4.u32 [_d58],{_r183,_r184,_r185,_r186};bra.uni _L39;_L7: setp.eq.b32 _p76,_r135,0;
-mov.b32 _r188,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r188,0; setp.ne.u32 part,_r138,0;@part barrier.red.popc.u32 _r119,_r137,_r138,vote; @!part barrier.red.popc.u32 _r119,0,vote; }
-mov.b32 _r187,_r188;@_p76 bra _L47;_L48: { .reg .pred vote,part; setp.ne.u32 vote,_r187,0; setp.ne.u32 part,_r138,0;
-@part barrier.red.popc.u32 _r127,_r137,_r138,vote; @!part barrier.red.popc.u32 _r127,0,vote; }setp.eq.b32 _p92,_r127,0;@_p92 bra _L0;_L5: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r188,0;_L0:
-mov.b32 _v0,_r188;bra _end;_L47: mov.b64 _d34,%20;mov.u32 _r120,%%lanemask_lt; shr.u32 _r120,_r120,31;cvt.u64.u32 _d90,_r120;or.b64 _d29,_d34,_d90;and.b64 _d30,_d10,2;setp.ne.b32 _p77,_r34,1;
-@_p77 bra _L49;setp.ne.b64 _p85,_d30,0;@_p85 bra _L50;fence.acq_rel.sys;bra.uni _L51;_L49: setp.ne.b64 _p78,_d30,0;@_p78 bra _L52;fence.acq_rel.sys;bra.uni _L53;_L50: fence.acq_rel.gpu;_L51:
-mov.b64 _d14,_d14;mov.b64 _d15,_d15;mov.b32 _r5,_r5;setp.eq.b32 _p86,_r5,0;setp.eq.b64 _p87,_d30,0;or.pred _p88,_p87,_p86;@_p88 bra _L54;fence.acq_rel.sys;_L54: setp.gt.u64 _p89,_d15,4294967295;
-cvt.u32.u64 _r124,_d15;{ .reg .b32 tmp; mov.b64 {tmp,_r125},_d14; }sub.s32 _r126,_r124,_r125;setp.lt.s32 _p90,_r126,0;mov.b32 _r187,1;or.pred _p91,_p89,_p90;@_p91 bra _L48;add.s64 _d94,_d13,512;
-atom.relaxed.sys.global.add.u64 _d93,[_d12],_d29;mov.b64 _d95,0;st.relaxed.gpu.global.u64 [_d94],_d95;mov.b32 _r187,_r188;bra.uni _L48;_L52: fence.acq_rel.gpu;_L53: mov.b64 _d14,_d14;
-mov.b64 _d15,_d15;mov.b32 _r5,_r5;setp.eq.b32 _p79,_r5,0;setp.eq.b64 _p80,_d30,0;or.pred _p81,_p80,_p79;@_p81 bra _L55;fence.acq_rel.sys;_L55: setp.gt.u64 _p82,_d15,4294967295;cvt.u32.u64 _r121,_d15;
-{ .reg .b32 tmp; mov.b64 {tmp,_r122},_d14; }sub.s32 _r123,_r121,_r122;setp.lt.s32 _p83,_r123,0;mov.b32 _r187,1;or.pred _p84,_p82,_p83;@_p84 bra _L48;add.s64 _d91,_d13,512;
-st.relaxed.sys.global.u64 [_d12],_d29;mov.b64 _d92,0;st.relaxed.gpu.global.u64 [_d91],_d92;mov.b32 _r187,_r188;bra.uni _L48;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<80>;.reg .b32 _r<175>;.reg .b64 _d<114>;mov.b32 _r30,%19;setp.gt.u32 _p4,_r30,1;mov.b32 _r174,1;@_p4 bra _L0;mov.b32 _r32,%22;mov.b32 _r31,%21;mov.b64 _d31,%18;
+mov.b64 _d96,%12;mov.b64 _d30,%11;mov.b64 _d29,%6;mov.b64 _d1,%1;mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;mov.b64 _d5,%7;mov.b64 _d6,%8;mov.b64 _d7,%10;mov.b64 _d8,%13;mov.b64 _d9,%14;
+mov.b64 _d10,%15;mov.u32 _r33,%23;setp.eq.b32 _p5,_r33,0;mov.u32 _r34,%%ntid.x;mov.u32 _r35,%%ntid.y;mov.u32 _r36,%%tid.z;mov.u32 _r37,%%tid.y;mad.lo.s32 _r40,_r36,_r35,_r37;mov.u32 _r38,%%tid.x;
+mad.lo.s32 _r120,_r40,_r34,_r38;mul.lo.s32 _r41,_r35,_r34;mov.u32 _r39,%%ntid.z;mul.lo.s32 _r121,_r41,_r39;mov.b32 _r122,0;mov.b32 _r123,_r122;@_p5 bra _L1;and.b32 _r42,_r120,-128;
+sub.s32 _r43,_r121,_r42;min.u32 _r121,_r43,128;and.b32 _r44,_r121,31;setp.eq.b32 _p6,_r44,0;and.b32 _r45,_r121,224;add.s32 _r46,_r45,32;selp.b32 _r123,_r121,_r46,_p6;shr.u32 _r47,_r120,7;
+sub.s32 _r122,15,_r47;and.b32 _r120,_r120,127;_L1: add.s64 _d98,_d1,_d29;add.s64 _d97,_d5,_d30;sub.s64 _d33,_d98,_d97;max.u64 _d34,_d2,_d96;sub.s64 _d35,_d34,_d96;setp.lt.u64 _p7,_d29,_d35;
+shr.u64 _d36,_d4,48;cvt.u32.u64 _r50,_d36;and.b32 _r51,_r50,255;setp.le.u32 _p8,_r31,_r51;max.u64 _d37,_d6,_d96;sub.s64 _d38,_d37,_d96;setp.lt.u64 _p9,_d30,_d38;and.pred _p10,_p7,_p9;
+and.pred _p11,_p10,_p8;xor.b64 _d39,_d7,_d4;and.b64 _d40,_d39,281470681743360;setp.eq.b64 _p12,_d40,0;and.pred _p13,_p12,_p11;setp.ge.u64 _p14,_d33,_d96;and.pred _p15,_p14,_p13;neg.s64 _d41,_d33;
+setp.le.u64 _p16,_d96,_d41;and.pred _p17,_p16,_p15;or.b64 _d42,_d97,_d98;or.b64 _d43,_d42,_d96;and.b32 _r1,_r32,2;setp.eq.b32 _p18,_r1,0;and.b64 _d44,_d43,15;setp.eq.b64 _p19,_d44,0;
+or.pred _p20,_p19,_p18;setp.lt.u32 _p21,_r32,8;and.pred _p22,_p21,_p20;and.pred _p23,_p22,_p17;max.u64 _d45,_d9,8;add.s64 _d46,_d45,-8;setp.lt.u64 _p24,_d31,_d46;and.b64 _d47,_d10,-3;
+and.b64 _d11,_d3,-4;or.b64 _d48,_d11,1;setp.eq.b64 _p25,_d47,_d48;add.s64 _d12,_d8,_d31;and.b64 _d49,_d12,7;setp.eq.b64 _p26,_d49,0;and.pred _p27,_p25,_p26;and.pred _p28,_p27,_p24;
+and.pred _p29,_p28,_p23;selp.b32 _r49,1,0,_p29;{ .reg .pred vote,part; setp.ne.u32 vote,_r49,0; setp.ne.u32 part,_r123,0;
+@part barrier.red.popc.u32 _r48,_r122,_r123,vote; @!part barrier.red.popc.u32 _r48,0,vote; }setp.ne.b32 _p30,_r48,_r121;@_p30 bra _L2;mul.wide.u32 _d50,_r31,640;add.s64 _d13,_d11,_d50;
+setp.ne.b32 _p31,_r120,0;mov.b32 _r124,0;mov.b64 _d94,0;mov.b64 _d95,_d94;@_p31 bra _L3;add.s64 _d52,_d13,260;add.s64 _d51,_d13,384;ld.relaxed.gpu.global.u64 _d94,[_d13];
+ld.relaxed.gpu.global.u64 _d95,[_d51];ld.relaxed.gpu.global.u32 _r124,[_d52];_L3: and.b32 _r52,_r32,4;setp.ne.b32 _p32,_r52,0;@_p32 bra _L4;setp.ne.b32 _p33,_r1,0;shl.b32 _r115,_r121,5;
+mul.lo.s32 _r118,_r121,48;@_p33 bra _L5;shl.b32 _r2,_r120,2;shl.b32 _r3,_r121,2;shl.b32 _r4,_r120,3;shl.b32 _r5,_r121,3;shl.b32 _r59,_r120,4;cvt.u64.u32 _d14,_r59;shl.b32 _r60,_r121,4;
+cvt.u64.u32 _d15,_r60;mul.wide.u32 _d16,_r60,2;neg.s32 _r6,_r60;mul.wide.u32 _d17,_r60,4;mul.wide.u32 _d18,_r60,3;shl.b32 _r7,_r121,6;mul.lo.s32 _r8,_r121,-48;neg.s32 _r9,_r115;_L6: .pragma "nounroll";
+min.u64 _d19,_d96,1073741824;sub.s64 _d60,_d97,_d98;cvt.u32.u64 _r61,_d60;and.b32 _r10,_r61,15;cvt.u32.u64 _r11,_d19;cvt.u32.u64 _r62,_d98;neg.s32 _r63,_r62;and.b32 _r12,_r63,15;
+setp.lt.u32 _p39,_r12,_r10;selp.b32 _r13,16,0,_p39;or.b32 _r64,_r13,_r12;min.u32 _r14,_r64,_r11;sub.s32 _r65,_r11,_r14;neg.s32 _r66,_r61;and.b32 _r67,_r66,15;max.u32 _r68,_r65,_r67;
+sub.s32 _r69,_r68,_r67;and.b32 _r16,_r69,-16;or.b64 _d62,_d19,_d97;or.b64 _d63,_d62,_d98;cvt.u32.u64 _r17,_d63;and.b32 _r70,_r17,7;setp.eq.b32 _p40,_r70,0;sub.s32 _r119,_r11,_r16;@_p40 bra _L7;
+and.b32 _r71,_r17,3;setp.eq.b32 _p41,_r71,0;@_p41 bra _L8;setp.ge.u32 _p42,_r120,_r119;mov.b32 _r126,_r120;@_p42 bra _L9;_L10: .pragma "nounroll";setp.lt.u32 _p43,_r126,_r14;selp.b32 _r73,0,_r16,_p43;
+add.s32 _r74,_r73,_r126;cvt.u64.u32 _d66,_r74;add.s64 _d65,_d98,_d66;add.s64 _d64,_d97,_d66;ld.global.u8 _r72,[_d64];st.global.u8 [_d65],_r72;add.s32 _r126,_r126,_r121;setp.lt.u32 _p44,_r126,_r119;
+@_p44 bra _L10;bra.uni _L9;_L7: setp.ge.u32 _p48,_r4,_r119;@_p48 bra _L9;mov.b32 _r125,_r4;_L11: .pragma "nounroll";setp.lt.u32 _p49,_r125,_r14;selp.b32 _r78,0,_r16,_p49;add.s32 _r79,_r78,_r125;
+cvt.u64.u32 _d73,_r79;add.s64 _d72,_d98,_d73;add.s64 _d71,_d97,_d73;ld.global.u64 _d70,[_d71];st.global.u64 [_d72],_d70;add.s32 _r125,_r125,_r5;setp.lt.u32 _p50,_r125,_r119;@_p50 bra _L11;bra.uni _L9;
+_L8: setp.ge.u32 _p45,_r2,_r119;@_p45 bra _L9;mov.b32 _r127,_r2;_L12: .pragma "nounroll";setp.lt.u32 _p46,_r127,_r14;selp.b32 _r76,0,_r16,_p46;add.s32 _r77,_r76,_r127;cvt.u64.u32 _d69,_r77;
+add.s64 _d68,_d98,_d69;add.s64 _d67,_d97,_d69;ld.global.u32 _r75,[_d67];st.global.u32 [_d68],_r75;add.s32 _r127,_r127,_r3;setp.lt.u32 _p47,_r127,_r119;@_p47 bra _L12;_L9: shr.u32 _r15,_r69,4;
+setp.ne.b32 _p51,_r10,0;sub.s32 _r116,_r15,_r120;cvt.u32.u64 _r117,_d15;@_p51 bra _L13;bra.uni _L14;_L13: shl.b32 _r141,_r116,4;setp.gt.s32 _p52,_r141,0;@_p52 bra _L15;bra.uni _L16;_L15:
+cvt.u64.u32 _d61,_r14;add.s64 _d20,_d97,_d61;cvt.u32.u64 _r18,_d20;add.s32 _r80,_r13,_r12;cvt.u64.u32 _d74,_r80;min.u64 _d75,_d96,_d74;add.s64 _d110,_d98,_d75;add.s64 _d109,_d110,_d15;
+add.s64 _d76,_d97,_d75;and.b64 _d108,_d76,-16;add.s64 _d107,_d15,_d108;bra.uni _L17;_L18: add.s64 _d81,_d14,_d109;shf.r.wrap.b32 _r94,_r150,_r149,_r91;shf.r.wrap.b32 _r95,_r149,_r148,_r91;
+shf.r.wrap.b32 _r96,_r148,_r147,_r91;shf.r.wrap.b32 _r97,_r147,_r146,_r91;st.global.v4.u32 [_d81],{_r94,_r95,_r96,_r97};_L19: add.s64 _d110,_d110,_d16;add.s64 _d109,_d109,_d16;
+add.s64 _d108,_d108,_d16;add.s64 _d107,_d107,_d16;sub.s32 _r141,_r141,_r115;setp.gt.s32 _p57,_r141,0;@_p57 bra _L17;bra.uni _L16;_L17: .pragma "nounroll";add.s64 _d77,_d14,_d108;
+ld.global.v4.u32 {_r160,_r155,_r81,_r82},[_d77];add.s64 _d78,_d77,16;ld.global.v4.u32 {_r83,_r84,_r85,_r86},[_d78];setp.gt.s32 _p53,_r141,_r117;mov.b32 _r20,0;mov.b32 _r21,_r20;mov.b32 _r22,_r20;
+mov.b32 _r23,_r20;mov.b32 _r24,_r20;mov.b32 _r25,_r20;mov.b32 _r26,_r20;mov.b32 _r150,_r20;@_p53 bra _L20;bra.uni _L21;_L20: add.s64 _d79,_d14,_d107;ld.global.v4.u32 {_r150,_r26,_r25,_r24},[_d79];
+add.s64 _d80,_d79,16;ld.global.v4.u32 {_r23,_r22,_r21,_r20},[_d80];_L21: and.b32 _r27,_r18,8;setp.eq.b32 _p54,_r27,0;mov.b32 _r151,_r84;mov.b32 _r152,_r83;mov.b32 _r153,_r82;mov.b32 _r154,_r81;
+@_p54 bra _L22;mov.b32 _r151,_r86;mov.b32 _r152,_r85;mov.b32 _r153,_r84;mov.b32 _r154,_r83;mov.b32 _r155,_r82;mov.b32 _r160,_r81;_L22: and.b32 _r19,_r18,4;setp.eq.b32 _p55,_r19,0;mov.b32 _r156,_r152;
+mov.b32 _r157,_r153;mov.b32 _r158,_r154;mov.b32 _r159,_r155;@_p55 bra _L23;mov.b32 _r156,_r151;mov.b32 _r157,_r152;mov.b32 _r158,_r153;mov.b32 _r159,_r154;mov.b32 _r160,_r155;_L23:
+add.s64 _d22,_d14,_d110;shl.b32 _r92,_r18,3;and.b32 _r91,_r92,24;shf.r.wrap.b32 _r87,_r160,_r159,_r91;shf.r.wrap.b32 _r88,_r159,_r158,_r91;shf.r.wrap.b32 _r89,_r158,_r157,_r91;
+shf.r.wrap.b32 _r90,_r157,_r156,_r91;st.global.v4.u32 [_d22],{_r87,_r88,_r89,_r90};add.s32 _r93,_r6,_r141;setp.gt.s32 _p56,_r93,0;@_p56 bra _L24;bra.uni _L19;_L24: mov.b32 _r142,_r22;
+mov.b32 _r143,_r23;mov.b32 _r144,_r24;mov.b32 _r145,_r25;@_p54 bra _L25;mov.b32 _r142,_r20;mov.b32 _r143,_r21;mov.b32 _r144,_r22;mov.b32 _r145,_r23;mov.b32 _r26,_r24;mov.b32 _r150,_r25;_L25:
+mov.b32 _r146,_r143;mov.b32 _r147,_r144;mov.b32 _r148,_r145;mov.b32 _r149,_r26;@_p55 bra _L18;mov.b32 _r146,_r142;mov.b32 _r147,_r143;mov.b32 _r148,_r144;mov.b32 _r149,_r145;mov.b32 _r150,_r26;
+bra.uni _L18;_L14: shl.b32 _r128,_r116,4;setp.lt.s32 _p58,_r128,1;@_p58 bra _L16;add.s32 _r98,_r13,_r12;cvt.u64.u32 _d82,_r98;min.u64 _d83,_d96,_d82;add.s64 _d106,_d98,_d83;add.s64 _d105,_d106,_d18;
+add.s64 _d104,_d106,_d16;add.s64 _d103,_d106,_d15;add.s64 _d102,_d97,_d83;add.s64 _d101,_d102,_d18;add.s64 _d100,_d102,_d16;add.s64 _d99,_d102,_d15;bra.uni _L26;_L27: add.s64 _d106,_d106,_d17;
+add.s64 _d105,_d105,_d17;add.s64 _d104,_d104,_d17;add.s64 _d103,_d103,_d17;add.s64 _d102,_d102,_d17;add.s64 _d101,_d101,_d17;add.s64 _d100,_d100,_d17;add.s64 _d99,_d99,_d17;sub.s32 _r128,_r128,_r7;
+setp.gt.s32 _p65,_r128,0;@_p65 bra _L26;bra.uni _L16;_L26: .pragma "nounroll";add.s64 _d84,_d14,_d102;ld.global.v4.u32 {_r99,_r100,_r101,_r102},[_d84];setp.gt.s32 _p59,_r128,_r117;mov.b32 _r133,0;
+mov.b32 _r129,_r133;mov.b32 _r130,_r133;mov.b32 _r131,_r133;mov.b32 _r132,_r133;@_p59 bra _L28;bra.uni _L29;_L28: add.s64 _d85,_d14,_d99;ld.global.v4.u32 {_r129,_r130,_r131,_r132},[_d85];_L29:
+setp.le.s32 _p60,_r128,_r115;mov.b32 _r134,_r133;mov.b32 _r135,_r133;mov.b32 _r136,_r133;@_p60 bra _L30;add.s64 _d86,_d14,_d100;ld.global.v4.u32 {_r133,_r134,_r135,_r136},[_d86];_L30:
+setp.le.s32 _p61,_r128,_r118;mov.b32 _r137,0;mov.b32 _r138,_r137;mov.b32 _r139,_r137;mov.b32 _r140,_r137;@_p61 bra _L31;add.s64 _d87,_d14,_d101;ld.global.v4.u32 {_r137,_r138,_r139,_r140},[_d87];_L31:
+add.s64 _d21,_d14,_d106;st.global.v4.u32 [_d21],{_r99,_r100,_r101,_r102};add.s32 _r103,_r6,_r128;setp.gt.s32 _p62,_r103,0;@_p62 bra _L32;bra.uni _L33;_L32: add.s64 _d88,_d14,_d103;
+st.global.v4.u32 [_d88],{_r129,_r130,_r131,_r132};_L33: add.s32 _r104,_r9,_r128;setp.lt.s32 _p63,_r104,1;@_p63 bra _L34;add.s64 _d89,_d14,_d104;st.global.v4.u32 [_d89],{_r133,_r134,_r135,_r136};_L34:
+add.s32 _r105,_r8,_r128;setp.lt.s32 _p64,_r105,1;@_p64 bra _L27;add.s64 _d90,_d14,_d105;st.global.v4.u32 [_d90],{_r137,_r138,_r139,_r140};bra.uni _L27;_L16: sub.s64 _d96,_d96,_d19;
+setp.eq.b64 _p66,_d96,0;@_p66 bra _L4;add.s64 _d98,_d98,_d19;add.s64 _d97,_d97,_d19;bra.uni _L6;_L5: shl.b32 _r54,_r120,4;cvt.u64.u32 _d24,_r54;sub.s64 _d113,_d96,_d24;setp.lt.s64 _p34,_d113,1;
+@_p34 bra _L4;shl.b32 _r53,_r121,4;cvt.u64.u32 _d23,_r53;add.s64 _d112,_d97,_d24;add.s64 _d111,_d98,_d24;shl.b64 _d25,_d23,2;bra.uni _L35;_L36: add.s64 _d111,_d59,_d23;mov.b64 _d111,_d111;
+add.s64 _d112,_d112,_d25;mov.b64 _d112,_d112;sub.s64 _d113,_d113,_d25;setp.gt.s64 _p38,_d113,0;@_p38 bra _L35;bra.uni _L4;_L35: .pragma "nounroll";cvt.u32.u64 _r28,_d23;min.u64 _d53,_d113,1073741824;
+cvt.u32.u64 _r29,_d53;ld.global.v4.u32 {_r55,_r56,_r57,_r58},[_d112];setp.lt.u32 _p35,_r28,_r29;mov.b32 _r165,0;mov.b32 _r161,_r165;mov.b32 _r162,_r165;mov.b32 _r163,_r165;mov.b32 _r164,_r165;
+@_p35 bra _L37;bra.uni _L38;_L37: add.s64 _d54,_d112,_d23;ld.global.v4.u32 {_r161,_r162,_r163,_r164},[_d54];_L38: setp.ge.u32 _p36,_r115,_r29;mov.b32 _r166,_r165;mov.b32 _r167,_r165;
+mov.b32 _r168,_r165;@_p36 bra _L39;shl.b64 _d56,_d23,1;add.s64 _d55,_d56,_d112;ld.global.v4.u32 {_r165,_r166,_r167,_r168},[_d55];_L39: setp.ge.u32 _p37,_r118,_r29;mov.b32 _r169,0;mov.b32 _r170,_r169;
+mov.b32 _r171,_r169;mov.b32 _r172,_r169;@_p37 bra _L40;mad.lo.s64 _d57,_d23,3,_d112;ld.global.v4.u32 {_r169,_r170,_r171,_r172},[_d57];_L40: st.global.v4.u32 [_d111],{_r55,_r56,_r57,_r58};
+add.s64 _d26,_d111,_d23;@_p35 bra _L41;bra.uni _L42;_L41: st.global.v4.u32 [_d26],{_r161,_r162,_r163,_r164};_L42: add.s64 _d58,_d26,_d23;@_p36 bra _L43;
+st.global.v4.u32 [_d58],{_r165,_r166,_r167,_r168};_L43: add.s64 _d59,_d58,_d23;@_p37 bra _L36;st.global.v4.u32 [_d59],{_r169,_r170,_r171,_r172};bra.uni _L36;_L4: setp.eq.b32 _p67,_r120,0;
+mov.b32 _r174,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r174,0; setp.ne.u32 part,_r123,0;@part barrier.red.popc.u32 _r106,_r122,_r123,vote; @!part barrier.red.popc.u32 _r106,0,vote; }
+mov.b32 _r173,_r174;@_p67 bra _L44;bra.uni _L45;_L44: mov.b64 _d32,%20;mov.u32 _r107,%%lanemask_lt; shr.u32 _r107,_r107,31;cvt.u64.u32 _d91,_r107;or.b64 _d27,_d12,_d91;and.b64 _d28,_d10,2;
+setp.ne.b64 _p68,_d28,0;@_p68 bra _L46;fence.acq_rel.sys;bra.uni _L47;_L46: fence.acq_rel.gpu;_L47: setp.eq.b64 _p69,_d28,0;mov.b64 _d94,_d94;mov.b64 _d95,_d95;mov.b32 _r124,_r124;
+setp.eq.b32 _p70,_r124,0;setp.eq.b32 _p3,_r30,0;setp.ne.b32 _p71,_r30,0;or.pred _p1,_p69,_p70;setp.lt.u64 _p72,_d95,4294967296;cvt.u32.u64 _r110,_d95;{ .reg .b32 tmp; mov.b64 {tmp,_r111},_d94; }
+sub.s32 _r112,_r110,_r111;setp.gt.s32 _p73,_r112,-1;and.pred _p2,_p72,_p73;and.pred _p74,_p1,_p2;and.pred _p75,_p71,_p74;selp.b32 _r108,1,0,_p75;and.pred _p76,_p74,_p3;selp.b32 _r109,1,0,_p76;
+{ .reg .pred add,set; setp.ne.u32 add,_r108,0; setp.ne.u32 set,_r109,0;@add red.relaxed.sys.global.add.u64 [_d27],_d32; @set st.relaxed.sys.global.u64 [_d27],_d32; }not.pred _p77,_p2;@_p77 bra _L48;
+not.pred _p78,_p1;@_p78 bra _L49;bra.uni _L50;_L49: selp.b32 _r113,1,0,_p3;fence.acq_rel.sys;{ .reg .pred add,set; setp.ne.u32 add,_r30,0; setp.ne.u32 set,_r113,0;
+@add red.relaxed.sys.global.add.u64 [_d27],_d32; @set st.relaxed.sys.global.u64 [_d27],_d32; }_L50: add.s64 _d92,_d13,512;mov.b64 _d93,0;st.relaxed.gpu.global.u64 [_d92],_d93;_L48:
+selp.b32 _r173,1,0,_p77;_L45: { .reg .pred vote,part; setp.ne.u32 vote,_r173,0; setp.ne.u32 part,_r123,0;@part barrier.red.popc.u32 _r114,_r122,_r123,vote; @!part barrier.red.popc.u32 _r114,0,vote; }
+setp.eq.b32 _p79,_r114,0;@_p79 bra _L0;_L2: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r174,0;_L0: mov.b32 _v0,_r174;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"(peal_detail::word(signal, 4)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"((unsigned)WARPGROUP)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_detail::peal_put_signal_block<WARPGROUP>(dst.handle, dst_offset, src.handle, src_offset, bytes, signal.handle, signal_offset, op, value, channel, flags);
     return (peal_status_t)result_;
 }
@@ -2051,55 +2049,54 @@ PEAL_DEVICE peal_status_t peal_put_signal_warpgroup(peal_remote_view_t dst, uint
 
 PEAL_DEVICE peal_status_t peal_put_value_signal(peal_remote_view_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<40>;.reg .b32 _r<19>;.reg .b64 _d<38>;mov.b32 _r2,%15;setp.gt.u32 _p1,_r2,1;mov.b32 _r18,1;@_p1 bra _L0;mov.b64 _d2,%11;mov.b64 _d12,%10;mov.b64 _d11,%9;mov.b64 _d9,%5;
-mov.b64 _d8,%3;mov.b64 _d7,%2;mov.b32 _r4,%18;mov.b32 _r3,%17;mov.b64 _d13,%14;mov.b32 _r1,%8;mov.b64 _d10,%6;cvt.u64.u32 _d35,_r1;setp.gt.u64 _p2,_d7,_d10;sub.s64 _d15,_d7,_d10;
-setp.gt.u64 _p3,_d15,_d35;and.pred _p4,_p2,_p3;shr.u64 _d16,_d9,48;cvt.u32.u64 _r5,_d16;and.b32 _r6,_r5,255;setp.le.u32 _p5,_r3,_r6;and.pred _p6,_p4,_p5;add.s32 _r7,_r1,-1;setp.lt.u32 _p7,_r7,8;
-and.pred _p8,_p7,_p6;setp.gt.u32 _p9,_r4,1;setp.gt.u64 _p10,_d12,_d13;sub.s64 _d17,_d12,_d13;setp.gt.u64 _p11,_d17,8;and.pred _p12,_p10,_p11;and.b64 _d18,_d2,-3;and.b64 _d3,_d8,-4;or.b64 _d19,_d3,1;
-setp.eq.b64 _p13,_d18,_d19;and.pred _p14,_p13,_p12;add.s64 _d4,_d11,_d13;and.b64 _d20,_d4,7;setp.eq.b64 _p15,_d20,0;and.pred _p16,_p15,_p14;and.pred _p17,_p16,_p8;not.pred _p18,_p17;
-or.pred _p19,_p9,_p18;@_p19 bra _L1;mov.b64 _d1,%1;mov.b64 _d14,%16;mov.b64 _d37,%7;mul.wide.u32 _d24,_r3,640;add.s64 _d21,_d3,_d24;ld.relaxed.gpu.global.u64 _d30,[_d21];add.s64 _d22,_d21,384;
-ld.relaxed.gpu.global.u64 _d31,[_d22];add.s64 _d23,_d21,260;ld.relaxed.gpu.global.u32 _r14,[_d23];add.s64 _d36,_d1,_d10;setp.eq.b32 _p20,_r1,4;@_p20 bra _L2;setp.ne.b32 _p21,_r1,8;@_p21 bra _L3;
-and.b64 _d26,_d36,7;setp.ne.b64 _p23,_d26,0;@_p23 bra _L3;st.global.u64 [_d36],_d37;bra.uni _L4;_L2: and.b64 _d25,_d36,3;setp.eq.b64 _p22,_d25,0;@_p22 bra _L5;_L3: .pragma "nounroll";
-cvt.u32.u64 _r9,_d37;st.global.u8 [_d36],_r9;add.s64 _d36,_d36,1;shr.u64 _d37,_d37,8;add.s64 _d35,_d35,-1;setp.ne.b64 _p24,_d35,0;@_p24 bra _L3;_L4: mov.u32 _r10,%%lanemask_lt; shr.u32 _r10,_r10,31;
-cvt.u64.u32 _d27,_r10;or.b64 _d5,_d14,_d27;and.b64 _d6,_d2,2;setp.ne.b32 _p25,_r2,1;@_p25 bra _L6;setp.ne.b64 _p33,_d6,0;@_p33 bra _L7;fence.acq_rel.sys;bra.uni _L8;_L6: setp.ne.b64 _p26,_d6,0;
-@_p26 bra _L9;fence.acq_rel.sys;bra.uni _L10;_L7: fence.acq_rel.gpu;_L8: mov.b64 _d30,_d30;mov.b64 _d31,_d31;mov.b32 _r14,_r14;setp.eq.b32 _p34,_r14,0;setp.eq.b64 _p35,_d6,0;or.pred _p36,_p35,_p34;
-@_p36 bra _L11;fence.acq_rel.sys;_L11: setp.gt.u64 _p37,_d31,4294967295;cvt.u32.u64 _r15,_d31;{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d30; }sub.s32 _r17,_r15,_r16;setp.lt.s32 _p38,_r17,0;
-or.pred _p39,_p37,_p38;@_p39 bra _L1;add.s64 _d33,_d21,512;atom.relaxed.sys.global.add.u64 _d32,[_d4],_d5;mov.b64 _d34,0;st.relaxed.gpu.global.u64 [_d33],_d34;mov.b32 _r18,0;bra.uni _L0;_L9:
-fence.acq_rel.gpu;_L10: mov.b64 _d30,_d30;mov.b64 _d31,_d31;mov.b32 _r14,_r14;setp.eq.b32 _p27,_r14,0;setp.eq.b64 _p28,_d6,0;or.pred _p29,_p28,_p27;@_p29 bra _L12;fence.acq_rel.sys;_L12:
-setp.gt.u64 _p30,_d31,4294967295;cvt.u32.u64 _r11,_d31;{ .reg .b32 tmp; mov.b64 {tmp,_r12},_d30; }sub.s32 _r13,_r11,_r12;setp.lt.s32 _p31,_r13,0;or.pred _p32,_p30,_p31;@_p32 bra _L1;
-add.s64 _d28,_d21,512;st.relaxed.sys.global.u64 [_d4],_d5;mov.b64 _d29,0;st.relaxed.gpu.global.u64 [_d28],_d29;mov.b32 _r18,0;bra.uni _L0;_L1: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r18,0;_L0:
-mov.b32 _v0,_r18;bra _end;_L5: cvt.u32.u64 _r8,_d37;st.global.u32 [_d36],_r8;bra.uni _L4;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<35>;.reg .b32 _r<19>;.reg .b64 _d<37>;mov.b32 _r2,%15;setp.gt.u32 _p3,_r2,1;mov.b32 _r18,1;@_p3 bra _L0;mov.b64 _d2,%11;mov.b64 _d12,%10;mov.b64 _d11,%9;mov.b64 _d9,%5;
+mov.b64 _d8,%3;mov.b64 _d7,%2;mov.b32 _r4,%18;mov.b32 _r3,%17;mov.b64 _d13,%14;mov.b32 _r1,%8;mov.b64 _d10,%6;cvt.u64.u32 _d34,_r1;max.u64 _d15,_d7,_d34;sub.s64 _d16,_d15,_d34;
+setp.lt.u64 _p4,_d10,_d16;shr.u64 _d17,_d9,48;cvt.u32.u64 _r5,_d17;and.b32 _r6,_r5,255;setp.le.u32 _p5,_r3,_r6;add.s32 _r7,_r1,-1;setp.lt.u32 _p6,_r7,8;and.pred _p7,_p4,_p6;and.pred _p8,_p7,_p5;
+setp.gt.u32 _p9,_r4,1;max.u64 _d18,_d12,8;add.s64 _d19,_d18,-8;setp.lt.u64 _p10,_d13,_d19;and.b64 _d20,_d2,-3;and.b64 _d3,_d8,-4;or.b64 _d21,_d3,1;setp.eq.b64 _p11,_d20,_d21;add.s64 _d4,_d11,_d13;
+and.b64 _d22,_d4,7;setp.eq.b64 _p12,_d22,0;and.pred _p13,_p11,_p12;and.pred _p14,_p13,_p10;and.pred _p15,_p14,_p8;not.pred _p16,_p15;or.pred _p17,_p9,_p16;@_p17 bra _L1;mov.b64 _d1,%1;mov.b64 _d36,%7;
+mul.wide.u32 _d26,_r3,640;add.s64 _d23,_d3,_d26;ld.relaxed.gpu.global.u64 _d30,[_d23];add.s64 _d24,_d23,384;ld.relaxed.gpu.global.u64 _d31,[_d24];add.s64 _d25,_d23,260;
+ld.relaxed.gpu.global.u32 _r11,[_d25];add.s64 _d35,_d1,_d10;setp.eq.b32 _p18,_r1,4;@_p18 bra _L2;setp.ne.b32 _p19,_r1,8;@_p19 bra _L3;and.b64 _d28,_d35,7;setp.ne.b64 _p21,_d28,0;@_p21 bra _L3;
+st.global.u64 [_d35],_d36;bra.uni _L4;_L2: and.b64 _d27,_d35,3;setp.eq.b64 _p20,_d27,0;@_p20 bra _L5;_L3: .pragma "nounroll";cvt.u32.u64 _r9,_d36;st.global.u8 [_d35],_r9;add.s64 _d35,_d35,1;
+shr.u64 _d36,_d36,8;add.s64 _d34,_d34,-1;setp.ne.b64 _p22,_d34,0;@_p22 bra _L3;_L4: mov.b64 _d14,%16;mov.u32 _r10,%%lanemask_lt; shr.u32 _r10,_r10,31;cvt.u64.u32 _d29,_r10;or.b64 _d5,_d4,_d29;
+and.b64 _d6,_d2,2;setp.ne.b64 _p23,_d6,0;@_p23 bra _L6;fence.acq_rel.sys;bra.uni _L7;_L6: fence.acq_rel.gpu;_L7: setp.eq.b64 _p24,_d6,0;mov.b64 _d30,_d30;mov.b64 _d31,_d31;mov.b32 _r11,_r11;
+setp.eq.b32 _p25,_r11,0;setp.eq.b32 _p2,_r2,0;setp.ne.b32 _p26,_r2,0;or.pred _p1,_p24,_p25;setp.lt.u64 _p27,_d31,4294967296;cvt.u32.u64 _r14,_d31;{ .reg .b32 tmp; mov.b64 {tmp,_r15},_d30; }
+sub.s32 _r16,_r14,_r15;setp.gt.s32 _p28,_r16,-1;and.pred _p29,_p27,_p28;and.pred _p30,_p1,_p29;and.pred _p31,_p26,_p30;selp.b32 _r12,1,0,_p31;and.pred _p32,_p30,_p2;selp.b32 _r13,1,0,_p32;
+{ .reg .pred add,set; setp.ne.u32 add,_r12,0; setp.ne.u32 set,_r13,0;@add red.relaxed.sys.global.add.u64 [_d5],_d14; @set st.relaxed.sys.global.u64 [_d5],_d14; }not.pred _p33,_p29;@_p33 bra _L1;
+not.pred _p34,_p1;@_p34 bra _L8;bra.uni _L9;_L8: selp.b32 _r17,1,0,_p2;fence.acq_rel.sys;{ .reg .pred add,set; setp.ne.u32 add,_r2,0; setp.ne.u32 set,_r17,0;
+@add red.relaxed.sys.global.add.u64 [_d5],_d14; @set st.relaxed.sys.global.u64 [_d5],_d14; }_L9: add.s64 _d32,_d23,512;mov.b64 _d33,0;st.relaxed.gpu.global.u64 [_d32],_d33;mov.b32 _r18,0;bra.uni _L0;
+_L1: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r18,0;_L0: mov.b32 _v0,_r18;bra _end;_L5: cvt.u32.u64 _r8,_d36;st.global.u32 [_d35],_r8;bra.uni _L4;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)value), "r"((unsigned)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"(peal_detail::word(signal, 4)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)signal_value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_put_value_signal(dst.handle, dst_offset, value, bytes, signal.handle, signal_offset, op, signal_value, channel, flags);
     return (peal_status_t)result_;
 }
 
 PEAL_DEVICE peal_status_t peal_put_value_signal_warp(peal_remote_view_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<43>;.reg .b32 _r<26>;.reg .b64 _d<38>;mov.b32 _r3,%15;setp.gt.u32 _p1,_r3,1;mov.b32 _r25,1;@_p1 bra _L0;mov.b64 _d2,%11;mov.b64 _d12,%10;mov.b64 _d11,%9;mov.b64 _d9,%5;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<38>;.reg .b32 _r<26>;.reg .b64 _d<37>;mov.b32 _r3,%15;setp.gt.u32 _p3,_r3,1;mov.b32 _r25,1;@_p3 bra _L0;mov.b64 _d2,%11;mov.b64 _d12,%10;mov.b64 _d11,%9;mov.b64 _d9,%5;
 mov.b64 _d8,%3;mov.b64 _d7,%2;mov.b32 _r5,%18;mov.b32 _r4,%17;mov.b64 _d13,%14;mov.b32 _r2,%8;mov.b64 _d10,%6;mov.b32 _r6,1;mov.b32 _r7,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r6,0; vote.sync.ballot.b32 _r1,vote,_r7; }cvt.u64.u32 _d35,_r2;setp.gt.u64 _p2,_d7,_d10;sub.s64 _d15,_d7,_d10;setp.gt.u64 _p3,_d15,_d35;and.pred _p4,_p2,_p3;
-shr.u64 _d16,_d9,48;cvt.u32.u64 _r9,_d16;and.b32 _r10,_r9,255;setp.le.u32 _p5,_r4,_r10;and.pred _p6,_p4,_p5;add.s32 _r11,_r2,-1;setp.lt.u32 _p7,_r11,8;and.pred _p8,_p7,_p6;setp.gt.u32 _p9,_r5,1;
-setp.gt.u64 _p10,_d12,_d13;sub.s64 _d17,_d12,_d13;setp.gt.u64 _p11,_d17,8;and.pred _p12,_p10,_p11;and.b64 _d18,_d2,-3;and.b64 _d3,_d8,-4;or.b64 _d19,_d3,1;setp.eq.b64 _p13,_d18,_d19;
-and.pred _p14,_p13,_p12;add.s64 _d4,_d11,_d13;and.b64 _d20,_d4,7;setp.eq.b64 _p15,_d20,0;and.pred _p16,_p15,_p14;and.pred _p17,_p16,_p8;not.pred _p18,_p17;bar.warp.sync _r1;mov.u32 _r8,%%lanemask_lt;
-and.b32 _r12,_r8,_r1;setp.ne.b32 _p19,_r12,0;or.pred _p20,_p18,_p19;mov.b32 _r25,0;or.pred _p21,_p9,_p20;mov.b32 _r24,_r25;@_p21 bra _L1;mov.b64 _d1,%1;mov.b64 _d14,%16;mov.b64 _d37,%7;
-mul.wide.u32 _d24,_r4,640;add.s64 _d21,_d3,_d24;ld.relaxed.gpu.global.u64 _d30,[_d21];add.s64 _d22,_d21,384;ld.relaxed.gpu.global.u64 _d31,[_d22];add.s64 _d23,_d21,260;
-ld.relaxed.gpu.global.u32 _r19,[_d23];add.s64 _d36,_d1,_d10;setp.eq.b32 _p22,_r2,4;@_p22 bra _L2;setp.ne.b32 _p23,_r2,8;@_p23 bra _L3;and.b64 _d26,_d36,7;setp.ne.b64 _p25,_d26,0;@_p25 bra _L3;
-st.global.u64 [_d36],_d37;bra.uni _L4;_L2: and.b64 _d25,_d36,3;setp.eq.b64 _p24,_d25,0;@_p24 bra _L5;_L3: .pragma "nounroll";cvt.u32.u64 _r14,_d37;st.global.u8 [_d36],_r14;add.s64 _d36,_d36,1;
-shr.u64 _d37,_d37,8;add.s64 _d35,_d35,-1;setp.ne.b64 _p26,_d35,0;@_p26 bra _L3;_L4: mov.u32 _r15,%%lanemask_lt; shr.u32 _r15,_r15,31;cvt.u64.u32 _d27,_r15;or.b64 _d5,_d14,_d27;and.b64 _d6,_d2,2;
-setp.ne.b32 _p27,_r3,1;@_p27 bra _L6;setp.ne.b64 _p35,_d6,0;@_p35 bra _L7;fence.acq_rel.sys;bra.uni _L8;_L6: setp.ne.b64 _p28,_d6,0;@_p28 bra _L9;fence.acq_rel.sys;bra.uni _L10;_L7: fence.acq_rel.gpu;
-_L8: mov.b64 _d30,_d30;mov.b64 _d31,_d31;mov.b32 _r19,_r19;setp.eq.b32 _p36,_r19,0;setp.eq.b64 _p37,_d6,0;or.pred _p38,_p37,_p36;@_p38 bra _L11;fence.acq_rel.sys;_L11: setp.gt.u64 _p39,_d31,4294967295;
-cvt.u32.u64 _r20,_d31;{ .reg .b32 tmp; mov.b64 {tmp,_r21},_d30; }sub.s32 _r22,_r20,_r21;setp.lt.s32 _p40,_r22,0;or.pred _p41,_p39,_p40;mov.b32 _r24,_r25;@_p41 bra _L1;add.s64 _d33,_d21,512;
-atom.relaxed.sys.global.add.u64 _d32,[_d4],_d5;mov.b64 _d34,0;st.relaxed.gpu.global.u64 [_d33],_d34;mov.b32 _r24,1;bra.uni _L1;_L9: fence.acq_rel.gpu;_L10: mov.b64 _d30,_d30;mov.b64 _d31,_d31;
-mov.b32 _r19,_r19;setp.eq.b32 _p29,_r19,0;setp.eq.b64 _p30,_d6,0;or.pred _p31,_p30,_p29;@_p31 bra _L12;fence.acq_rel.sys;_L12: setp.gt.u64 _p32,_d31,4294967295;cvt.u32.u64 _r16,_d31;
-{ .reg .b32 tmp; mov.b64 {tmp,_r17},_d30; }sub.s32 _r18,_r16,_r17;setp.lt.s32 _p33,_r18,0;or.pred _p34,_p32,_p33;mov.b32 _r24,_r25;@_p34 bra _L1;add.s64 _d28,_d21,512;
-st.relaxed.sys.global.u64 [_d4],_d5;mov.b64 _d29,0;st.relaxed.gpu.global.u64 [_d28],_d29;mov.b32 _r24,1;_L1: bar.warp.sync _r1;
-{ .reg .pred vote; setp.ne.u32 vote,_r24,0; vote.sync.ballot.b32 _r23,vote,_r1; }setp.ne.b32 _p42,_r23,0;@_p42 bra _L0;mov.b32 _v0,0xffffffff;bra _end;_L0: mov.b32 _v0,_r25;bra _end;_L5:
-cvt.u32.u64 _r13,_d37;st.global.u32 [_d36],_r13;bra.uni _L4;_end: mov.b32 %0,_v0;})ptx"
+{ .reg .pred vote; setp.ne.u32 vote,_r6,0; vote.sync.ballot.b32 _r1,vote,_r7; }cvt.u64.u32 _d34,_r2;max.u64 _d15,_d7,_d34;sub.s64 _d16,_d15,_d34;setp.lt.u64 _p4,_d10,_d16;shr.u64 _d17,_d9,48;
+cvt.u32.u64 _r9,_d17;and.b32 _r10,_r9,255;setp.le.u32 _p5,_r4,_r10;add.s32 _r11,_r2,-1;setp.lt.u32 _p6,_r11,8;and.pred _p7,_p4,_p6;and.pred _p8,_p7,_p5;setp.gt.u32 _p9,_r5,1;max.u64 _d18,_d12,8;
+add.s64 _d19,_d18,-8;setp.lt.u64 _p10,_d13,_d19;and.b64 _d20,_d2,-3;and.b64 _d3,_d8,-4;or.b64 _d21,_d3,1;setp.eq.b64 _p11,_d20,_d21;add.s64 _d4,_d11,_d13;and.b64 _d22,_d4,7;setp.eq.b64 _p12,_d22,0;
+and.pred _p13,_p11,_p12;and.pred _p14,_p13,_p10;and.pred _p15,_p14,_p8;not.pred _p16,_p15;bar.warp.sync _r1;mov.u32 _r8,%%lanemask_lt;and.b32 _r12,_r8,_r1;setp.ne.b32 _p17,_r12,0;
+or.pred _p18,_p16,_p17;mov.b32 _r25,0;or.pred _p19,_p9,_p18;mov.b32 _r24,_r25;@_p19 bra _L1;mov.b64 _d1,%1;mov.b64 _d36,%7;mul.wide.u32 _d26,_r4,640;add.s64 _d23,_d3,_d26;
+ld.relaxed.gpu.global.u64 _d30,[_d23];add.s64 _d24,_d23,384;ld.relaxed.gpu.global.u64 _d31,[_d24];add.s64 _d25,_d23,260;ld.relaxed.gpu.global.u32 _r16,[_d25];add.s64 _d35,_d1,_d10;
+setp.eq.b32 _p20,_r2,4;@_p20 bra _L2;setp.ne.b32 _p21,_r2,8;@_p21 bra _L3;and.b64 _d28,_d35,7;setp.ne.b64 _p23,_d28,0;@_p23 bra _L3;st.global.u64 [_d35],_d36;bra.uni _L4;_L2: and.b64 _d27,_d35,3;
+setp.eq.b64 _p22,_d27,0;@_p22 bra _L5;_L3: .pragma "nounroll";cvt.u32.u64 _r14,_d36;st.global.u8 [_d35],_r14;add.s64 _d35,_d35,1;shr.u64 _d36,_d36,8;add.s64 _d34,_d34,-1;setp.ne.b64 _p24,_d34,0;
+@_p24 bra _L3;_L4: mov.b64 _d14,%16;mov.u32 _r15,%%lanemask_lt; shr.u32 _r15,_r15,31;cvt.u64.u32 _d29,_r15;or.b64 _d5,_d4,_d29;and.b64 _d6,_d2,2;setp.ne.b64 _p25,_d6,0;@_p25 bra _L6;fence.acq_rel.sys;
+bra.uni _L7;_L6: fence.acq_rel.gpu;_L7: setp.eq.b64 _p26,_d6,0;mov.b64 _d30,_d30;mov.b64 _d31,_d31;mov.b32 _r16,_r16;setp.eq.b32 _p27,_r16,0;setp.eq.b32 _p2,_r3,0;setp.ne.b32 _p28,_r3,0;
+or.pred _p1,_p26,_p27;setp.lt.u64 _p29,_d31,4294967296;cvt.u32.u64 _r19,_d31;{ .reg .b32 tmp; mov.b64 {tmp,_r20},_d30; }sub.s32 _r21,_r19,_r20;setp.gt.s32 _p30,_r21,-1;and.pred _p31,_p29,_p30;
+and.pred _p32,_p1,_p31;and.pred _p33,_p28,_p32;selp.b32 _r17,1,0,_p33;and.pred _p34,_p32,_p2;selp.b32 _r18,1,0,_p34;{ .reg .pred add,set; setp.ne.u32 add,_r17,0; setp.ne.u32 set,_r18,0;
+@add red.relaxed.sys.global.add.u64 [_d5],_d14; @set st.relaxed.sys.global.u64 [_d5],_d14; }not.pred _p35,_p31;mov.b32 _r24,_r25;@_p35 bra _L1;not.pred _p36,_p1;@_p36 bra _L8;bra.uni _L9;_L8:
+selp.b32 _r22,1,0,_p2;fence.acq_rel.sys;{ .reg .pred add,set; setp.ne.u32 add,_r3,0; setp.ne.u32 set,_r22,0;@add red.relaxed.sys.global.add.u64 [_d5],_d14; @set st.relaxed.sys.global.u64 [_d5],_d14; }
+_L9: add.s64 _d32,_d23,512;mov.b64 _d33,0;st.relaxed.gpu.global.u64 [_d32],_d33;mov.b32 _r24,1;_L1: bar.warp.sync _r1;{ .reg .pred vote; setp.ne.u32 vote,_r24,0; vote.sync.ballot.b32 _r23,vote,_r1; }
+setp.ne.b32 _p37,_r23,0;@_p37 bra _L0;mov.b32 _v0,0xffffffff;bra _end;_L0: mov.b32 _v0,_r25;bra _end;_L5: cvt.u32.u64 _r13,_d36;st.global.u32 [_d35],_r13;bra.uni _L4;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)value), "r"((unsigned)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"(peal_detail::word(signal, 4)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)signal_value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_put_value_signal_warp(dst.handle, dst_offset, value, bytes, signal.handle, signal_offset, op, signal_value, channel, flags);
     return (peal_status_t)result_;
 }
@@ -2107,38 +2104,32 @@ cvt.u32.u64 _r13,_d37;st.global.u32 [_d36],_r13;bra.uni _L4;_end: mov.b32 %0,_v0
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_value_signal_block_view(peal_remote_view_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<51>;.reg .b32 _r<56>;.reg .b64 _d<38>;mov.b32 _r5,%15;setp.gt.u32 _p2,_r5,1;mov.b32 _r55,1;@_p2 bra _L0;mov.b32 _r6,%17;mov.b64 _d13,%14;mov.b32 _r4,%8;mov.b64 _d12,%6;
-mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;mov.b64 _d5,%9;mov.b64 _d6,%10;mov.b64 _d7,%11;mov.u32 _r8,%19;setp.ne.b32 _p3,_r8,0;mov.u32 _r9,%%ntid.x;mov.u32 _r10,%%ntid.y;mov.u32 _r11,%%tid.z;
-mov.u32 _r12,%%tid.y;mad.lo.s32 _r15,_r11,_r10,_r12;mov.u32 _r13,%%tid.x;mad.lo.s32 _r1,_r15,_r9,_r13;mul.lo.s32 _r16,_r10,_r9;mov.u32 _r14,%%ntid.z;mul.lo.s32 _r2,_r16,_r14;@_p3 bra _L1;bra.uni _L2;
-_L1: and.b32 _r17,_r1,-128;sub.s32 _r18,_r2,_r17;min.u32 _r19,_r18,128;and.b32 _r20,_r19,31;setp.eq.b32 _p4,_r20,0;and.b32 _r21,_r19,224;add.s32 _r22,_r21,32;selp.b32 _r53,_r19,_r22,_p4;
-shr.u32 _r23,_r1,7;sub.s32 _r52,15,_r23;and.b32 _r51,_r1,127;bra.uni _L3;_L2: mov.b32 _r25,1;mov.b32 _r52,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r25,0; setp.ne.u32 part,_r52,0;
-@part barrier.red.popc.u32 _r24,_r52,_r52,vote; @!part barrier.red.popc.u32 _r24,0,vote; }setp.eq.b32 _p5,_r24,_r2;mov.b32 _r51,_r1;mov.b32 _r53,_r52;@_p5 bra _L3;mov.b32 _r27,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r25,0; vote.sync.ballot.b32 _r26,vote,_r27; }mov.u32 _r28,%%lanemask_lt;and.b32 _r29,_r28,_r26;popc.b32 _r51,_r29;setp.eq.b32 _p6,_r2,0;mov.b32 _r53,_r52;
-@_p6 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r52,0;mov.b32 _r49,_r52;mov.b32 _r50,_r52;_L4: .pragma "nounroll";setp.eq.b32 _p7,_r3,_r50;selp.b32 _r31,1,0,_p7;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r31,0; setp.ne.u32 part,_r52,0;@part barrier.red.popc.u32 _r30,_r52,_r52,vote; @!part barrier.red.popc.u32 _r30,0,vote; }setp.lt.u32 _p8,_r50,_r3;
-selp.b32 _r32,_r30,0,_p8;add.s32 _r51,_r32,_r51;add.s32 _r50,_r50,1;add.s32 _r49,_r49,32;setp.lt.u32 _p9,_r49,_r2;mov.b32 _r53,_r52;@_p9 bra _L4;_L3: mov.b32 _r7,%18;setp.eq.b32 _p10,_r8,0;
-cvt.u64.u32 _d35,_r4;setp.gt.u64 _p11,_d2,_d12;sub.s64 _d15,_d2,_d12;setp.gt.u64 _p12,_d15,_d35;and.pred _p13,_p11,_p12;shr.u64 _d16,_d4,48;cvt.u32.u64 _r33,_d16;and.b32 _r34,_r33,255;
-setp.le.u32 _p14,_r6,_r34;and.pred _p15,_p13,_p14;add.s32 _r35,_r4,-1;setp.lt.u32 _p16,_r35,8;and.pred _p17,_p16,_p15;setp.gt.u64 _p18,_d6,_d13;sub.s64 _d17,_d6,_d13;setp.gt.u64 _p19,_d17,8;
-and.pred _p20,_p18,_p19;and.b64 _d18,_d7,-3;and.b64 _d8,_d3,-4;or.b64 _d19,_d8,1;setp.eq.b64 _p21,_d18,_d19;and.pred _p22,_p21,_p20;add.s64 _d9,_d5,_d13;and.b64 _d20,_d9,7;setp.eq.b64 _p23,_d20,0;
-and.pred _p24,_p23,_p22;and.pred _p1,_p24,_p17;@_p10 bra _L5;mov.b32 _r37,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r37,0; setp.ne.u32 part,_r53,0;
-@part barrier.red.popc.u32 _r36,_r52,_r53,vote; @!part barrier.red.popc.u32 _r36,0,vote; }_L5: setp.gt.u32 _p25,_r7,1;setp.ne.b32 _p26,_r51,0;not.pred _p27,_p1;or.pred _p28,_p27,_p26;mov.b32 _r55,0;
-or.pred _p29,_p25,_p28;mov.b32 _r54,_r55;@_p29 bra _L6;mov.b64 _d14,%16;mov.b64 _d37,%7;mov.b64 _d1,%1;mul.wide.u32 _d24,_r6,640;add.s64 _d21,_d8,_d24;ld.relaxed.gpu.global.u64 _d30,[_d21];
-add.s64 _d22,_d21,384;ld.relaxed.gpu.global.u64 _d31,[_d22];add.s64 _d23,_d21,260;ld.relaxed.gpu.global.u32 _r44,[_d23];add.s64 _d36,_d1,_d12;setp.eq.b32 _p30,_r4,4;@_p30 bra _L7;
-setp.ne.b32 _p31,_r4,8;@_p31 bra _L8;and.b64 _d26,_d36,7;setp.ne.b64 _p33,_d26,0;@_p33 bra _L8;st.global.u64 [_d36],_d37;bra.uni _L9;_L7: and.b64 _d25,_d36,3;setp.eq.b64 _p32,_d25,0;@_p32 bra _L10;
-_L8: .pragma "nounroll";cvt.u32.u64 _r39,_d37;st.global.u8 [_d36],_r39;add.s64 _d36,_d36,1;shr.u64 _d37,_d37,8;add.s64 _d35,_d35,-1;setp.ne.b64 _p34,_d35,0;@_p34 bra _L8;_L9:
-mov.u32 _r40,%%lanemask_lt; shr.u32 _r40,_r40,31;cvt.u64.u32 _d27,_r40;or.b64 _d10,_d14,_d27;and.b64 _d11,_d7,2;setp.ne.b32 _p35,_r5,1;@_p35 bra _L11;setp.ne.b64 _p43,_d11,0;@_p43 bra _L12;
-fence.acq_rel.sys;bra.uni _L13;_L11: setp.ne.b64 _p36,_d11,0;@_p36 bra _L14;fence.acq_rel.sys;bra.uni _L15;_L12: fence.acq_rel.gpu;_L13: mov.b64 _d30,_d30;mov.b64 _d31,_d31;mov.b32 _r44,_r44;
-setp.eq.b32 _p44,_r44,0;setp.eq.b64 _p45,_d11,0;or.pred _p46,_p45,_p44;@_p46 bra _L16;fence.acq_rel.sys;_L16: setp.gt.u64 _p47,_d31,4294967295;cvt.u32.u64 _r45,_d31;
-{ .reg .b32 tmp; mov.b64 {tmp,_r46},_d30; }sub.s32 _r47,_r45,_r46;setp.lt.s32 _p48,_r47,0;or.pred _p49,_p47,_p48;mov.b32 _r54,_r55;@_p49 bra _L6;add.s64 _d33,_d21,512;
-atom.relaxed.sys.global.add.u64 _d32,[_d9],_d10;mov.b64 _d34,0;st.relaxed.gpu.global.u64 [_d33],_d34;mov.b32 _r54,1;bra.uni _L6;_L14: fence.acq_rel.gpu;_L15: mov.b64 _d30,_d30;mov.b64 _d31,_d31;
-mov.b32 _r44,_r44;setp.eq.b32 _p37,_r44,0;setp.eq.b64 _p38,_d11,0;or.pred _p39,_p38,_p37;@_p39 bra _L17;fence.acq_rel.sys;_L17: setp.gt.u64 _p40,_d31,4294967295;cvt.u32.u64 _r41,_d31;
-{ .reg .b32 tmp; mov.b64 {tmp,_r42},_d30; }sub.s32 _r43,_r41,_r42;setp.lt.s32 _p41,_r43,0;or.pred _p42,_p40,_p41;mov.b32 _r54,_r55;@_p42 bra _L6;add.s64 _d28,_d21,512;
-st.relaxed.sys.global.u64 [_d9],_d10;mov.b64 _d29,0;st.relaxed.gpu.global.u64 [_d28],_d29;mov.b32 _r54,1;_L6: { .reg .pred vote,part; setp.ne.u32 vote,_r54,0; setp.ne.u32 part,_r53,0;
-@part barrier.red.popc.u32 _r48,_r52,_r53,vote; @!part barrier.red.popc.u32 _r48,0,vote; }setp.ne.b32 _p50,_r48,0;@_p50 bra _L0;mov.b32 _v0,0xffffffff;bra _end;_L0: mov.b32 _v0,_r55;bra _end;_L10:
-cvt.u32.u64 _r38,_d37;st.global.u32 [_d36],_r38;bra.uni _L9;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<40>;.reg .b32 _r<42>;.reg .b64 _d<37>;mov.b32 _r2,%15;setp.gt.u32 _p3,_r2,1;mov.b32 _r41,1;@_p3 bra _L0;mov.b32 _r4,%18;mov.b32 _r3,%17;mov.b64 _d13,%14;mov.b32 _r1,%8;
+mov.b64 _d12,%6;mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;mov.b64 _d5,%9;mov.b64 _d6,%10;mov.b64 _d7,%11;mov.u32 _r5,%19;setp.eq.b32 _p4,_r5,0;mov.u32 _r6,%%ntid.x;mov.u32 _r7,%%ntid.y;
+mov.u32 _r8,%%tid.z;mov.u32 _r9,%%tid.y;mad.lo.s32 _r11,_r8,_r7,_r9;mov.u32 _r10,%%tid.x;mad.lo.s32 _r37,_r11,_r6,_r10;mov.b32 _r40,0;mov.b32 _r38,_r40;mov.b32 _r39,_r40;@_p4 bra _L1;
+mul.lo.s32 _r13,_r7,_r6;mov.u32 _r12,%%ntid.z;mul.lo.s32 _r14,_r13,_r12;and.b32 _r15,_r37,-128;sub.s32 _r16,_r14,_r15;min.u32 _r17,_r16,128;and.b32 _r18,_r17,31;setp.eq.b32 _p5,_r18,0;
+and.b32 _r19,_r17,224;add.s32 _r20,_r19,32;selp.b32 _r39,_r17,_r20,_p5;shr.u32 _r21,_r37,7;sub.s32 _r38,15,_r21;and.b32 _r37,_r37,127;_L1: cvt.u64.u32 _d34,_r1;max.u64 _d15,_d2,_d34;
+sub.s64 _d16,_d15,_d34;setp.lt.u64 _p6,_d12,_d16;shr.u64 _d17,_d4,48;cvt.u32.u64 _r23,_d17;and.b32 _r24,_r23,255;setp.le.u32 _p7,_r3,_r24;add.s32 _r25,_r1,-1;setp.lt.u32 _p8,_r25,8;
+and.pred _p9,_p6,_p8;and.pred _p10,_p9,_p7;setp.gt.u32 _p11,_r4,1;max.u64 _d18,_d6,8;add.s64 _d19,_d18,-8;setp.lt.u64 _p12,_d13,_d19;and.b64 _d20,_d7,-3;and.b64 _d8,_d3,-4;or.b64 _d21,_d8,1;
+setp.eq.b64 _p13,_d20,_d21;add.s64 _d9,_d5,_d13;and.b64 _d22,_d9,7;setp.eq.b64 _p14,_d22,0;and.pred _p15,_p13,_p14;and.pred _p16,_p15,_p12;and.pred _p17,_p16,_p10;not.pred _p18,_p17;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r40,0; setp.ne.u32 part,_r39,0;@part barrier.red.popc.u32 _r22,_r38,_r39,vote; @!part barrier.red.popc.u32 _r22,0,vote; }setp.ne.b32 _p19,_r37,0;
+or.pred _p20,_p18,_p19;or.pred _p21,_p11,_p20;@_p21 bra _L2;mov.b64 _d36,%7;mov.b64 _d1,%1;mul.wide.u32 _d26,_r3,640;add.s64 _d23,_d8,_d26;ld.relaxed.gpu.global.u64 _d30,[_d23];add.s64 _d24,_d23,384;
+ld.relaxed.gpu.global.u64 _d31,[_d24];add.s64 _d25,_d23,260;ld.relaxed.gpu.global.u32 _r29,[_d25];add.s64 _d35,_d1,_d12;setp.eq.b32 _p22,_r1,4;@_p22 bra _L3;setp.ne.b32 _p23,_r1,8;@_p23 bra _L4;
+and.b64 _d28,_d35,7;setp.ne.b64 _p25,_d28,0;@_p25 bra _L4;st.global.u64 [_d35],_d36;bra.uni _L5;_L3: and.b64 _d27,_d35,3;setp.eq.b64 _p24,_d27,0;@_p24 bra _L6;_L4: .pragma "nounroll";
+cvt.u32.u64 _r27,_d36;st.global.u8 [_d35],_r27;add.s64 _d35,_d35,1;shr.u64 _d36,_d36,8;add.s64 _d34,_d34,-1;setp.ne.b64 _p26,_d34,0;@_p26 bra _L4;_L5: mov.b64 _d14,%16;
+mov.u32 _r28,%%lanemask_lt; shr.u32 _r28,_r28,31;cvt.u64.u32 _d29,_r28;or.b64 _d10,_d9,_d29;and.b64 _d11,_d7,2;setp.ne.b64 _p27,_d11,0;@_p27 bra _L7;fence.acq_rel.sys;bra.uni _L8;_L7:
+fence.acq_rel.gpu;_L8: setp.eq.b64 _p28,_d11,0;mov.b64 _d30,_d30;mov.b64 _d31,_d31;mov.b32 _r29,_r29;setp.eq.b32 _p29,_r29,0;setp.eq.b32 _p2,_r2,0;setp.ne.b32 _p30,_r2,0;or.pred _p1,_p28,_p29;
+setp.lt.u64 _p31,_d31,4294967296;cvt.u32.u64 _r32,_d31;{ .reg .b32 tmp; mov.b64 {tmp,_r33},_d30; }sub.s32 _r34,_r32,_r33;setp.gt.s32 _p32,_r34,-1;and.pred _p33,_p31,_p32;and.pred _p34,_p1,_p33;
+and.pred _p35,_p30,_p34;selp.b32 _r30,1,0,_p35;and.pred _p36,_p34,_p2;selp.b32 _r31,1,0,_p36;{ .reg .pred add,set; setp.ne.u32 add,_r30,0; setp.ne.u32 set,_r31,0;
+@add red.relaxed.sys.global.add.u64 [_d10],_d14; @set st.relaxed.sys.global.u64 [_d10],_d14; }not.pred _p37,_p33;@_p37 bra _L2;not.pred _p38,_p1;@_p38 bra _L9;bra.uni _L10;_L9: selp.b32 _r35,1,0,_p2;
+fence.acq_rel.sys;{ .reg .pred add,set; setp.ne.u32 add,_r2,0; setp.ne.u32 set,_r35,0;@add red.relaxed.sys.global.add.u64 [_d10],_d14; @set st.relaxed.sys.global.u64 [_d10],_d14; }_L10:
+add.s64 _d32,_d23,512;mov.b64 _d33,0;st.relaxed.gpu.global.u64 [_d32],_d33;mov.b32 _r40,1;_L2: { .reg .pred vote,part; setp.ne.u32 vote,_r40,0; setp.ne.u32 part,_r39,0;
+@part barrier.red.popc.u32 _r36,_r38,_r39,vote; @!part barrier.red.popc.u32 _r36,0,vote; }setp.ne.b32 _p39,_r36,0;mov.b32 _r41,0;@_p39 bra _L0;mov.b32 _v0,0xffffffff;bra _end;_L0: mov.b32 _v0,_r41;
+bra _end;_L6: cvt.u32.u64 _r26,_d36;st.global.u32 [_d35],_r26;bra.uni _L5;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)value), "r"((unsigned)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"(peal_detail::word(signal, 4)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)signal_value), "r"((unsigned)channel), "r"((unsigned)flags), "r"((unsigned)WARPGROUP)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_detail::peal_put_value_signal_block<WARPGROUP>(dst.handle, dst_offset, value, bytes, signal.handle, signal_offset, op, signal_value, channel, flags);
     return (peal_status_t)result_;
 }
@@ -2152,38 +2143,44 @@ PEAL_DEVICE peal_status_t peal_put_value_signal_warpgroup(peal_remote_view_t dst
 
 PEAL_DEVICE peal_status_t peal_signal_add(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<20>;.reg .b32 _r<9>;.reg .b64 _d<23>;mov.b32 _r1,%8;mov.b64 _d4,%1;mov.b64 _d1,%3;{.reg .b64 _t;shr.u64 _t,%5,48;cvt.u32.u8 _r2,_t;}mov.b64 _d5,%2;mov.b64 _d6,%6;
-mov.b32 _r3,%9;setp.gt.u64 _p1,_d5,_d6;sub.s64 _d7,_d5,_d6;setp.gt.u64 _p2,_d7,8;and.pred _p3,_p1,_p2;setp.le.u32 _p4,_r1,_r2;and.pred _p5,_p3,_p4;setp.lt.u32 _p6,_r3,2;and.pred _p7,_p6,_p5;
-and.b64 _d8,_d1,1;setp.ne.b64 _p8,_d8,0;add.s64 _d19,_d4,_d6;and.b64 _d9,_d19,7;setp.eq.b64 _p9,_d9,0;and.pred _p10,_p8,_p9;and.pred _p11,_p10,_p7;not.pred _p12,_p11;@_p12 bra _L0;and.b64 _d13,_d1,-4;
-mul.wide.u32 _d14,_r1,640;add.s64 _d10,_d13,_d14;ld.relaxed.gpu.global.u64 _d16,[_d10];add.s64 _d11,_d10,384;ld.relaxed.gpu.global.u64 _d17,[_d11];add.s64 _d12,_d10,260;
-ld.relaxed.gpu.global.u32 _r5,[_d12];mov.u32 _r4,%%lanemask_lt; shr.u32 _r4,_r4,31;and.b64 _d2,_d1,2;setp.ne.b64 _p13,_d2,0;@_p13 bra _L1;fence.acq_rel.sys;bra.uni _L2;_L1: fence.acq_rel.gpu;_L2:
-mov.b64 _d16,_d16;mov.b64 _d17,_d17;mov.b32 _r5,_r5;setp.eq.b32 _p14,_r5,0;setp.eq.b64 _p15,_d2,0;or.pred _p16,_p15,_p14;@_p16 bra _L3;fence.acq_rel.sys;_L3: setp.gt.u64 _p17,_d17,4294967295;
-cvt.u32.u64 _r6,_d17;{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d16; }sub.s32 _r8,_r6,_r7;setp.lt.s32 _p18,_r8,0;or.pred _p19,_p17,_p18;@_p19 bra _L0;mov.b64 _d3,%7;cvt.u64.u32 _d15,_r4;or.b64 _d20,_d3,_d15;
-add.s64 _d21,_d10,512;atom.relaxed.sys.global.add.u64 _d18,[_d19],_d20;mov.b64 _d22,0;st.relaxed.gpu.global.u64 [_d21],_d22;bra.uni _L4;_L0: mov.b32 _v0,0xffffffff;bra _end;_L4: mov.b32 _v0,0;_end:
-mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<21>;.reg .b32 _r<13>;.reg .b64 _d<23>;mov.b32 _r1,%8;mov.b64 _d6,%1;mov.b64 _d1,%3;{.reg .b64 _t;shr.u64 _t,%5,48;cvt.u32.u8 _r2,_t;}mov.b64 _d7,%2;mov.b64 _d8,%6;
+mov.b32 _r3,%9;max.u64 _d9,_d7,8;add.s64 _d10,_d9,-8;setp.lt.u64 _p2,_d8,_d10;setp.le.u32 _p3,_r1,_r2;setp.lt.u32 _p4,_r3,2;and.pred _p5,_p2,_p4;and.pred _p6,_p5,_p3;and.b64 _d11,_d1,1;
+setp.ne.b64 _p7,_d11,0;add.s64 _d2,_d6,_d8;and.b64 _d12,_d2,7;setp.eq.b64 _p8,_d12,0;and.pred _p9,_p7,_p8;and.pred _p10,_p9,_p6;not.pred _p11,_p10;@_p11 bra _L0;mov.b64 _d5,%7;and.b64 _d16,_d1,-4;
+mul.wide.u32 _d17,_r1,640;add.s64 _d13,_d16,_d17;ld.relaxed.gpu.global.u64 _d19,[_d13];add.s64 _d14,_d13,384;ld.relaxed.gpu.global.u64 _d20,[_d14];add.s64 _d15,_d13,260;
+ld.relaxed.gpu.global.u32 _r5,[_d15];mov.u32 _r4,%%lanemask_lt; shr.u32 _r4,_r4,31;cvt.u64.u32 _d18,_r4;or.b64 _d3,_d2,_d18;and.b64 _d4,_d1,2;setp.ne.b64 _p12,_d4,0;@_p12 bra _L1;fence.acq_rel.sys;
+bra.uni _L2;_L1: fence.acq_rel.gpu;_L2: setp.eq.b64 _p13,_d4,0;mov.b64 _d19,_d19;mov.b64 _d20,_d20;mov.b32 _r5,_r5;setp.eq.b32 _p14,_r5,0;or.pred _p1,_p13,_p14;setp.lt.u64 _p15,_d20,4294967296;
+cvt.u32.u64 _r8,_d20;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d19; }sub.s32 _r10,_r8,_r9;setp.gt.s32 _p16,_r10,-1;and.pred _p17,_p15,_p16;and.pred _p18,_p1,_p17;selp.b32 _r6,1,0,_p18;mov.b32 _r7,0;
+{ .reg .pred add,set; setp.ne.u32 add,_r6,0; setp.ne.u32 set,_r7,0;@add red.relaxed.sys.global.add.u64 [_d3],_d5; @set st.relaxed.sys.global.u64 [_d3],_d5; }not.pred _p19,_p17;@_p19 bra _L0;
+not.pred _p20,_p1;@_p20 bra _L3;bra.uni _L4;_L3: fence.acq_rel.sys;mov.b32 _r11,1;mov.b32 _r12,0;{ .reg .pred add,set; setp.ne.u32 add,_r11,0; setp.ne.u32 set,_r12,0;
+@add red.relaxed.sys.global.add.u64 [_d3],_d5; @set st.relaxed.sys.global.u64 [_d3],_d5; }_L4: add.s64 _d21,_d13,512;mov.b64 _d22,0;st.relaxed.gpu.global.u64 [_d21],_d22;bra.uni _L5;_L0:
+mov.b32 _v0,0xffffffff;bra _end;_L5: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_signal_add(dst.handle, offset, value, channel, flags);
     return (peal_status_t)result_;
 }
 
 PEAL_DEVICE peal_status_t peal_signal_add_warp(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<22>;.reg .b32 _r<17>;.reg .b64 _d<25>;mov.b32 _r4,1;mov.b32 _r5,-1;{ .reg .pred vote; setp.ne.u32 vote,_r4,0; vote.sync.ballot.b32 _r1,vote,_r5; }bar.warp.sync _r1;
-mov.u32 _r6,%%lanemask_lt;and.b32 _r7,_r6,_r1;setp.ne.b32 _p1,_r7,0;mov.b32 _r16,0;@_p1 bra _L0;mov.b64 _d5,%5;mov.b64 _d1,%3;mov.b64 _d4,%2;mov.b64 _d3,%1;mov.b32 _r3,%9;mov.b32 _r2,%8;
-mov.b64 _d6,%6;setp.gt.u64 _p2,_d4,_d6;sub.s64 _d8,_d4,_d6;setp.gt.u64 _p3,_d8,8;and.pred _p4,_p2,_p3;shr.u64 _d9,_d5,48;cvt.u32.u64 _r8,_d9;and.b32 _r9,_r8,255;setp.le.u32 _p5,_r2,_r9;
-and.pred _p6,_p4,_p5;setp.lt.u32 _p7,_r3,2;and.pred _p8,_p7,_p6;and.b64 _d10,_d1,1;setp.ne.b64 _p9,_d10,0;add.s64 _d21,_d3,_d6;and.b64 _d11,_d21,7;setp.eq.b64 _p10,_d11,0;and.pred _p11,_p9,_p10;
-and.pred _p12,_p11,_p8;not.pred _p13,_p12;@_p13 bra _L0;and.b64 _d15,_d1,-4;mul.wide.u32 _d16,_r2,640;add.s64 _d12,_d15,_d16;ld.relaxed.gpu.global.u64 _d18,[_d12];add.s64 _d13,_d12,384;
-ld.relaxed.gpu.global.u64 _d19,[_d13];add.s64 _d14,_d12,260;ld.relaxed.gpu.global.u32 _r11,[_d14];mov.u32 _r10,%%lanemask_lt; shr.u32 _r10,_r10,31;and.b64 _d2,_d1,2;setp.ne.b64 _p14,_d2,0;
-@_p14 bra _L1;fence.acq_rel.sys;bra.uni _L2;_L1: fence.acq_rel.gpu;_L2: mov.b64 _d18,_d18;mov.b64 _d19,_d19;mov.b32 _r11,_r11;setp.eq.b32 _p15,_r11,0;setp.eq.b64 _p16,_d2,0;or.pred _p17,_p16,_p15;
-@_p17 bra _L3;fence.acq_rel.sys;_L3: setp.gt.u64 _p18,_d19,4294967295;cvt.u32.u64 _r12,_d19;{ .reg .b32 tmp; mov.b64 {tmp,_r13},_d18; }sub.s32 _r14,_r12,_r13;setp.lt.s32 _p19,_r14,0;
-or.pred _p20,_p18,_p19;@_p20 bra _L0;mov.b64 _d7,%7;cvt.u64.u32 _d17,_r10;or.b64 _d22,_d7,_d17;add.s64 _d23,_d12,512;atom.relaxed.sys.global.add.u64 _d20,[_d21],_d22;mov.b64 _d24,0;
-st.relaxed.gpu.global.u64 [_d23],_d24;mov.b32 _r16,1;_L0: bar.warp.sync _r1;{ .reg .pred vote; setp.ne.u32 vote,_r16,0; vote.sync.ballot.b32 _r15,vote,_r1; }setp.ne.b32 _p21,_r15,0;@_p21 bra _L4;
-mov.b32 _v0,0xffffffff;bra _end;_L4: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<23>;.reg .b32 _r<20>;.reg .b64 _d<25>;mov.b32 _r4,1;mov.b32 _r5,-1;{ .reg .pred vote; setp.ne.u32 vote,_r4,0; vote.sync.ballot.b32 _r1,vote,_r5; }bar.warp.sync _r1;
+mov.u32 _r6,%%lanemask_lt;and.b32 _r7,_r6,_r1;setp.ne.b32 _p2,_r7,0;mov.b32 _r19,0;@_p2 bra _L0;mov.b64 _d7,%5;mov.b64 _d1,%3;mov.b64 _d6,%2;mov.b64 _d5,%1;mov.b32 _r3,%9;mov.b32 _r2,%8;
+mov.b64 _d8,%6;max.u64 _d10,_d6,8;add.s64 _d11,_d10,-8;setp.lt.u64 _p3,_d8,_d11;shr.u64 _d12,_d7,48;cvt.u32.u64 _r8,_d12;and.b32 _r9,_r8,255;setp.le.u32 _p4,_r2,_r9;setp.lt.u32 _p5,_r3,2;
+and.pred _p6,_p3,_p5;and.pred _p7,_p6,_p4;and.b64 _d13,_d1,1;setp.ne.b64 _p8,_d13,0;add.s64 _d2,_d5,_d8;and.b64 _d14,_d2,7;setp.eq.b64 _p9,_d14,0;and.pred _p10,_p8,_p9;and.pred _p11,_p10,_p7;
+not.pred _p12,_p11;@_p12 bra _L0;mov.b64 _d9,%7;and.b64 _d18,_d1,-4;mul.wide.u32 _d19,_r2,640;add.s64 _d15,_d18,_d19;ld.relaxed.gpu.global.u64 _d21,[_d15];add.s64 _d16,_d15,384;
+ld.relaxed.gpu.global.u64 _d22,[_d16];add.s64 _d17,_d15,260;ld.relaxed.gpu.global.u32 _r11,[_d17];mov.u32 _r10,%%lanemask_lt; shr.u32 _r10,_r10,31;cvt.u64.u32 _d20,_r10;or.b64 _d3,_d2,_d20;
+and.b64 _d4,_d1,2;setp.ne.b64 _p13,_d4,0;@_p13 bra _L1;fence.acq_rel.sys;bra.uni _L2;_L1: fence.acq_rel.gpu;_L2: setp.eq.b64 _p14,_d4,0;mov.b64 _d21,_d21;mov.b64 _d22,_d22;mov.b32 _r11,_r11;
+setp.eq.b32 _p15,_r11,0;or.pred _p1,_p14,_p15;setp.lt.u64 _p16,_d22,4294967296;cvt.u32.u64 _r13,_d22;{ .reg .b32 tmp; mov.b64 {tmp,_r14},_d21; }sub.s32 _r15,_r13,_r14;setp.gt.s32 _p17,_r15,-1;
+and.pred _p18,_p16,_p17;and.pred _p19,_p1,_p18;selp.b32 _r12,1,0,_p19;mov.b32 _r19,0;{ .reg .pred add,set; setp.ne.u32 add,_r12,0; setp.ne.u32 set,_r19,0;
+@add red.relaxed.sys.global.add.u64 [_d3],_d9; @set st.relaxed.sys.global.u64 [_d3],_d9; }not.pred _p20,_p18;@_p20 bra _L0;not.pred _p21,_p1;@_p21 bra _L3;bra.uni _L4;_L3: fence.acq_rel.sys;
+mov.b32 _r16,1;mov.b32 _r17,0;{ .reg .pred add,set; setp.ne.u32 add,_r16,0; setp.ne.u32 set,_r17,0;@add red.relaxed.sys.global.add.u64 [_d3],_d9; @set st.relaxed.sys.global.u64 [_d3],_d9; }_L4:
+add.s64 _d23,_d15,512;mov.b64 _d24,0;st.relaxed.gpu.global.u64 [_d23],_d24;mov.b32 _r19,1;_L0: bar.warp.sync _r1;{ .reg .pred vote; setp.ne.u32 vote,_r19,0; vote.sync.ballot.b32 _r18,vote,_r1; }
+setp.ne.b32 _p22,_r18,0;@_p22 bra _L5;mov.b32 _v0,0xffffffff;bra _end;_L5: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_signal_add_warp(dst.handle, offset, value, channel, flags);
     return (peal_status_t)result_;
 }
@@ -2191,29 +2188,27 @@ mov.b32 _v0,0xffffffff;bra _end;_L4: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_signal_add_block_view(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<30>;.reg .b32 _r<47>;.reg .b64 _d<25>;mov.u32 _r6,%10;setp.ne.b32 _p1,_r6,0;mov.u32 _r7,%%ntid.x;mov.u32 _r8,%%ntid.y;mov.u32 _r9,%%tid.z;mov.u32 _r10,%%tid.y;
-mad.lo.s32 _r13,_r9,_r8,_r10;mov.u32 _r11,%%tid.x;mad.lo.s32 _r1,_r13,_r7,_r11;mul.lo.s32 _r14,_r8,_r7;mov.u32 _r12,%%ntid.z;mul.lo.s32 _r2,_r14,_r12;@_p1 bra _L0;bra.uni _L1;_L0:
-and.b32 _r15,_r1,-128;sub.s32 _r16,_r2,_r15;min.u32 _r17,_r16,128;and.b32 _r18,_r17,31;setp.eq.b32 _p2,_r18,0;and.b32 _r19,_r17,224;add.s32 _r20,_r19,32;selp.b32 _r45,_r17,_r20,_p2;shr.u32 _r21,_r1,7;
-sub.s32 _r44,15,_r21;and.b32 _r43,_r1,127;bra.uni _L2;_L1: mov.b32 _r23,1;mov.b32 _r44,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r23,0; setp.ne.u32 part,_r44,0;
-@part barrier.red.popc.u32 _r22,_r44,_r44,vote; @!part barrier.red.popc.u32 _r22,0,vote; }setp.eq.b32 _p3,_r22,_r2;mov.b32 _r43,_r1;mov.b32 _r45,_r44;@_p3 bra _L2;mov.b32 _r25,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r23,0; vote.sync.ballot.b32 _r24,vote,_r25; }mov.u32 _r26,%%lanemask_lt;and.b32 _r27,_r26,_r24;popc.b32 _r43,_r27;setp.eq.b32 _p4,_r2,0;mov.b32 _r45,_r44;
-@_p4 bra _L2;shr.u32 _r3,_r1,5;mov.b32 _r44,0;mov.b32 _r41,_r44;mov.b32 _r42,_r44;_L3: .pragma "nounroll";setp.eq.b32 _p5,_r3,_r42;selp.b32 _r29,1,0,_p5;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r29,0; setp.ne.u32 part,_r44,0;@part barrier.red.popc.u32 _r28,_r44,_r44,vote; @!part barrier.red.popc.u32 _r28,0,vote; }setp.lt.u32 _p6,_r42,_r3;
-selp.b32 _r30,_r28,0,_p6;add.s32 _r43,_r30,_r43;add.s32 _r42,_r42,1;add.s32 _r41,_r41,32;setp.lt.u32 _p7,_r41,_r2;mov.b32 _r45,_r44;@_p7 bra _L3;_L2: setp.eq.b32 _p8,_r6,0;@_p8 bra _L4;mov.b32 _r32,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r32,0; setp.ne.u32 part,_r45,0;@part barrier.red.popc.u32 _r31,_r44,_r45,vote; @!part barrier.red.popc.u32 _r31,0,vote; }_L4: setp.ne.b32 _p9,_r43,0;
-mov.b32 _r46,0;@_p9 bra _L5;mov.b32 _r5,%9;mov.b32 _r4,%8;mov.b64 _d6,%6;mov.b64 _d1,%1;mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;setp.gt.u64 _p10,_d2,_d6;sub.s64 _d8,_d2,_d6;
-setp.gt.u64 _p11,_d8,8;and.pred _p12,_p10,_p11;shr.u64 _d9,_d4,48;cvt.u32.u64 _r33,_d9;and.b32 _r34,_r33,255;setp.le.u32 _p13,_r4,_r34;and.pred _p14,_p12,_p13;setp.lt.u32 _p15,_r5,2;
-and.pred _p16,_p15,_p14;and.b64 _d10,_d3,1;setp.ne.b64 _p17,_d10,0;add.s64 _d21,_d1,_d6;and.b64 _d11,_d21,7;setp.eq.b64 _p18,_d11,0;and.pred _p19,_p17,_p18;and.pred _p20,_p19,_p16;not.pred _p21,_p20;
-@_p21 bra _L5;and.b64 _d15,_d3,-4;mul.wide.u32 _d16,_r4,640;add.s64 _d12,_d15,_d16;ld.relaxed.gpu.global.u64 _d18,[_d12];add.s64 _d13,_d12,384;ld.relaxed.gpu.global.u64 _d19,[_d13];
-add.s64 _d14,_d12,260;ld.relaxed.gpu.global.u32 _r36,[_d14];mov.u32 _r35,%%lanemask_lt; shr.u32 _r35,_r35,31;and.b64 _d5,_d3,2;setp.ne.b64 _p22,_d5,0;@_p22 bra _L6;fence.acq_rel.sys;bra.uni _L7;_L6:
-fence.acq_rel.gpu;_L7: mov.b64 _d18,_d18;mov.b64 _d19,_d19;mov.b32 _r36,_r36;setp.eq.b32 _p23,_r36,0;setp.eq.b64 _p24,_d5,0;or.pred _p25,_p24,_p23;@_p25 bra _L8;fence.acq_rel.sys;_L8:
-setp.gt.u64 _p26,_d19,4294967295;cvt.u32.u64 _r37,_d19;{ .reg .b32 tmp; mov.b64 {tmp,_r38},_d18; }sub.s32 _r39,_r37,_r38;setp.lt.s32 _p27,_r39,0;or.pred _p28,_p26,_p27;@_p28 bra _L5;mov.b64 _d7,%7;
-cvt.u64.u32 _d17,_r35;or.b64 _d22,_d7,_d17;add.s64 _d23,_d12,512;atom.relaxed.sys.global.add.u64 _d20,[_d21],_d22;mov.b64 _d24,0;st.relaxed.gpu.global.u64 [_d23],_d24;mov.b32 _r46,1;_L5:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r46,0; setp.ne.u32 part,_r45,0;@part barrier.red.popc.u32 _r40,_r44,_r45,vote; @!part barrier.red.popc.u32 _r40,0,vote; }setp.ne.b32 _p29,_r40,0;
-@_p29 bra _L9;mov.b32 _v0,0xffffffff;bra _end;_L9: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<25>;.reg .b32 _r<36>;.reg .b64 _d<25>;mov.u32 _r3,%10;setp.eq.b32 _p2,_r3,0;mov.u32 _r4,%%ntid.x;mov.u32 _r5,%%ntid.y;mov.u32 _r6,%%tid.z;mov.u32 _r7,%%tid.y;
+mad.lo.s32 _r9,_r6,_r5,_r7;mov.u32 _r8,%%tid.x;mad.lo.s32 _r32,_r9,_r4,_r8;mov.b32 _r35,0;mov.b32 _r33,_r35;mov.b32 _r34,_r35;@_p2 bra _L0;mul.lo.s32 _r11,_r5,_r4;mov.u32 _r10,%%ntid.z;
+mul.lo.s32 _r12,_r11,_r10;and.b32 _r13,_r32,-128;sub.s32 _r14,_r12,_r13;min.u32 _r15,_r14,128;and.b32 _r16,_r15,31;setp.eq.b32 _p3,_r16,0;and.b32 _r17,_r15,224;add.s32 _r18,_r17,32;
+selp.b32 _r34,_r15,_r18,_p3;shr.u32 _r19,_r32,7;sub.s32 _r33,15,_r19;and.b32 _r32,_r32,127;_L0: { .reg .pred vote,part; setp.ne.u32 vote,_r35,0; setp.ne.u32 part,_r34,0;
+@part barrier.red.popc.u32 _r20,_r33,_r34,vote; @!part barrier.red.popc.u32 _r20,0,vote; }setp.ne.b32 _p4,_r32,0;@_p4 bra _L1;mov.b32 _r2,%9;mov.b32 _r1,%8;mov.b64 _d8,%6;mov.b64 _d1,%1;
+mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;max.u64 _d10,_d2,8;add.s64 _d11,_d10,-8;setp.lt.u64 _p5,_d8,_d11;shr.u64 _d12,_d4,48;cvt.u32.u64 _r21,_d12;and.b32 _r22,_r21,255;setp.le.u32 _p6,_r1,_r22;
+setp.lt.u32 _p7,_r2,2;and.pred _p8,_p5,_p7;and.pred _p9,_p8,_p6;and.b64 _d13,_d3,1;setp.ne.b64 _p10,_d13,0;add.s64 _d5,_d1,_d8;and.b64 _d14,_d5,7;setp.eq.b64 _p11,_d14,0;and.pred _p12,_p10,_p11;
+and.pred _p13,_p12,_p9;not.pred _p14,_p13;@_p14 bra _L1;mov.b64 _d9,%7;and.b64 _d18,_d3,-4;mul.wide.u32 _d19,_r1,640;add.s64 _d15,_d18,_d19;ld.relaxed.gpu.global.u64 _d21,[_d15];add.s64 _d16,_d15,384;
+ld.relaxed.gpu.global.u64 _d22,[_d16];add.s64 _d17,_d15,260;ld.relaxed.gpu.global.u32 _r24,[_d17];mov.u32 _r23,%%lanemask_lt; shr.u32 _r23,_r23,31;cvt.u64.u32 _d20,_r23;or.b64 _d6,_d5,_d20;
+and.b64 _d7,_d3,2;setp.ne.b64 _p15,_d7,0;@_p15 bra _L2;fence.acq_rel.sys;bra.uni _L3;_L2: fence.acq_rel.gpu;_L3: setp.eq.b64 _p16,_d7,0;mov.b64 _d21,_d21;mov.b64 _d22,_d22;mov.b32 _r24,_r24;
+setp.eq.b32 _p17,_r24,0;or.pred _p1,_p16,_p17;setp.lt.u64 _p18,_d22,4294967296;cvt.u32.u64 _r26,_d22;{ .reg .b32 tmp; mov.b64 {tmp,_r27},_d21; }sub.s32 _r28,_r26,_r27;setp.gt.s32 _p19,_r28,-1;
+and.pred _p20,_p18,_p19;and.pred _p21,_p1,_p20;selp.b32 _r25,1,0,_p21;mov.b32 _r35,0;{ .reg .pred add,set; setp.ne.u32 add,_r25,0; setp.ne.u32 set,_r35,0;
+@add red.relaxed.sys.global.add.u64 [_d6],_d9; @set st.relaxed.sys.global.u64 [_d6],_d9; }not.pred _p22,_p20;@_p22 bra _L1;not.pred _p23,_p1;@_p23 bra _L4;bra.uni _L5;_L4: fence.acq_rel.sys;
+mov.b32 _r29,1;mov.b32 _r30,0;{ .reg .pred add,set; setp.ne.u32 add,_r29,0; setp.ne.u32 set,_r30,0;@add red.relaxed.sys.global.add.u64 [_d6],_d9; @set st.relaxed.sys.global.u64 [_d6],_d9; }_L5:
+add.s64 _d23,_d15,512;mov.b64 _d24,0;st.relaxed.gpu.global.u64 [_d23],_d24;mov.b32 _r35,1;_L1: { .reg .pred vote,part; setp.ne.u32 vote,_r35,0; setp.ne.u32 part,_r34,0;
+@part barrier.red.popc.u32 _r31,_r33,_r34,vote; @!part barrier.red.popc.u32 _r31,0,vote; }setp.ne.b32 _p24,_r31,0;@_p24 bra _L6;mov.b32 _v0,0xffffffff;bra _end;_L6: mov.b32 _v0,0;_end: mov.b32 %0,_v0;
+})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"((unsigned)WARPGROUP)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_detail::peal_signal_add_block<WARPGROUP>(dst.handle, offset, value, channel, flags);
     return (peal_status_t)result_;
 }
@@ -2227,38 +2222,44 @@ PEAL_DEVICE peal_status_t peal_signal_add_warpgroup(peal_remote_view_t dst, uint
 
 PEAL_DEVICE peal_status_t peal_signal_set(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<20>;.reg .b32 _r<9>;.reg .b64 _d<22>;mov.b32 _r1,%8;mov.b64 _d4,%1;mov.b64 _d1,%3;{.reg .b64 _t;shr.u64 _t,%5,48;cvt.u32.u8 _r2,_t;}mov.b64 _d5,%2;mov.b64 _d6,%6;
-mov.b32 _r3,%9;setp.gt.u64 _p1,_d5,_d6;sub.s64 _d7,_d5,_d6;setp.gt.u64 _p2,_d7,8;and.pred _p3,_p1,_p2;setp.le.u32 _p4,_r1,_r2;and.pred _p5,_p3,_p4;setp.lt.u32 _p6,_r3,2;and.pred _p7,_p6,_p5;
-and.b64 _d8,_d1,1;setp.ne.b64 _p8,_d8,0;add.s64 _d18,_d4,_d6;and.b64 _d9,_d18,7;setp.eq.b64 _p9,_d9,0;and.pred _p10,_p8,_p9;and.pred _p11,_p10,_p7;not.pred _p12,_p11;@_p12 bra _L0;and.b64 _d13,_d1,-4;
-mul.wide.u32 _d14,_r1,640;add.s64 _d10,_d13,_d14;ld.relaxed.gpu.global.u64 _d16,[_d10];add.s64 _d11,_d10,384;ld.relaxed.gpu.global.u64 _d17,[_d11];add.s64 _d12,_d10,260;
-ld.relaxed.gpu.global.u32 _r5,[_d12];mov.u32 _r4,%%lanemask_lt; shr.u32 _r4,_r4,31;and.b64 _d2,_d1,2;setp.ne.b64 _p13,_d2,0;@_p13 bra _L1;fence.acq_rel.sys;bra.uni _L2;_L1: fence.acq_rel.gpu;_L2:
-mov.b64 _d16,_d16;mov.b64 _d17,_d17;mov.b32 _r5,_r5;setp.eq.b32 _p14,_r5,0;setp.eq.b64 _p15,_d2,0;or.pred _p16,_p15,_p14;@_p16 bra _L3;fence.acq_rel.sys;_L3: setp.gt.u64 _p17,_d17,4294967295;
-cvt.u32.u64 _r6,_d17;{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d16; }sub.s32 _r8,_r6,_r7;setp.lt.s32 _p18,_r8,0;or.pred _p19,_p17,_p18;@_p19 bra _L0;mov.b64 _d3,%7;cvt.u64.u32 _d15,_r4;or.b64 _d19,_d3,_d15;
-add.s64 _d20,_d10,512;st.relaxed.sys.global.u64 [_d18],_d19;mov.b64 _d21,0;st.relaxed.gpu.global.u64 [_d20],_d21;bra.uni _L4;_L0: mov.b32 _v0,0xffffffff;bra _end;_L4: mov.b32 _v0,0;_end:
-mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<21>;.reg .b32 _r<13>;.reg .b64 _d<23>;mov.b32 _r1,%8;mov.b64 _d6,%1;mov.b64 _d1,%3;{.reg .b64 _t;shr.u64 _t,%5,48;cvt.u32.u8 _r2,_t;}mov.b64 _d7,%2;mov.b64 _d8,%6;
+mov.b32 _r3,%9;max.u64 _d9,_d7,8;add.s64 _d10,_d9,-8;setp.lt.u64 _p2,_d8,_d10;setp.le.u32 _p3,_r1,_r2;setp.lt.u32 _p4,_r3,2;and.pred _p5,_p2,_p4;and.pred _p6,_p5,_p3;and.b64 _d11,_d1,1;
+setp.ne.b64 _p7,_d11,0;add.s64 _d2,_d6,_d8;and.b64 _d12,_d2,7;setp.eq.b64 _p8,_d12,0;and.pred _p9,_p7,_p8;and.pred _p10,_p9,_p6;not.pred _p11,_p10;@_p11 bra _L0;mov.b64 _d5,%7;and.b64 _d16,_d1,-4;
+mul.wide.u32 _d17,_r1,640;add.s64 _d13,_d16,_d17;ld.relaxed.gpu.global.u64 _d19,[_d13];add.s64 _d14,_d13,384;ld.relaxed.gpu.global.u64 _d20,[_d14];add.s64 _d15,_d13,260;
+ld.relaxed.gpu.global.u32 _r5,[_d15];mov.u32 _r4,%%lanemask_lt; shr.u32 _r4,_r4,31;cvt.u64.u32 _d18,_r4;or.b64 _d3,_d2,_d18;and.b64 _d4,_d1,2;setp.ne.b64 _p12,_d4,0;@_p12 bra _L1;fence.acq_rel.sys;
+bra.uni _L2;_L1: fence.acq_rel.gpu;_L2: setp.eq.b64 _p13,_d4,0;mov.b64 _d19,_d19;mov.b64 _d20,_d20;mov.b32 _r5,_r5;setp.eq.b32 _p14,_r5,0;or.pred _p1,_p13,_p14;setp.lt.u64 _p15,_d20,4294967296;
+cvt.u32.u64 _r8,_d20;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d19; }sub.s32 _r10,_r8,_r9;setp.gt.s32 _p16,_r10,-1;and.pred _p17,_p15,_p16;and.pred _p18,_p1,_p17;selp.b32 _r7,1,0,_p18;mov.b32 _r6,0;
+{ .reg .pred add,set; setp.ne.u32 add,_r6,0; setp.ne.u32 set,_r7,0;@add red.relaxed.sys.global.add.u64 [_d3],_d5; @set st.relaxed.sys.global.u64 [_d3],_d5; }not.pred _p19,_p17;@_p19 bra _L0;
+not.pred _p20,_p1;@_p20 bra _L3;bra.uni _L4;_L3: fence.acq_rel.sys;mov.b32 _r11,0;mov.b32 _r12,1;{ .reg .pred add,set; setp.ne.u32 add,_r11,0; setp.ne.u32 set,_r12,0;
+@add red.relaxed.sys.global.add.u64 [_d3],_d5; @set st.relaxed.sys.global.u64 [_d3],_d5; }_L4: add.s64 _d21,_d13,512;mov.b64 _d22,0;st.relaxed.gpu.global.u64 [_d21],_d22;bra.uni _L5;_L0:
+mov.b32 _v0,0xffffffff;bra _end;_L5: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_signal_set(dst.handle, offset, value, channel, flags);
     return (peal_status_t)result_;
 }
 
 PEAL_DEVICE peal_status_t peal_signal_set_warp(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<22>;.reg .b32 _r<17>;.reg .b64 _d<24>;mov.b32 _r4,1;mov.b32 _r5,-1;{ .reg .pred vote; setp.ne.u32 vote,_r4,0; vote.sync.ballot.b32 _r1,vote,_r5; }bar.warp.sync _r1;
-mov.u32 _r6,%%lanemask_lt;and.b32 _r7,_r6,_r1;setp.ne.b32 _p1,_r7,0;mov.b32 _r16,0;@_p1 bra _L0;mov.b64 _d5,%5;mov.b64 _d1,%3;mov.b64 _d4,%2;mov.b64 _d3,%1;mov.b32 _r3,%9;mov.b32 _r2,%8;
-mov.b64 _d6,%6;setp.gt.u64 _p2,_d4,_d6;sub.s64 _d8,_d4,_d6;setp.gt.u64 _p3,_d8,8;and.pred _p4,_p2,_p3;shr.u64 _d9,_d5,48;cvt.u32.u64 _r8,_d9;and.b32 _r9,_r8,255;setp.le.u32 _p5,_r2,_r9;
-and.pred _p6,_p4,_p5;setp.lt.u32 _p7,_r3,2;and.pred _p8,_p7,_p6;and.b64 _d10,_d1,1;setp.ne.b64 _p9,_d10,0;add.s64 _d20,_d3,_d6;and.b64 _d11,_d20,7;setp.eq.b64 _p10,_d11,0;and.pred _p11,_p9,_p10;
-and.pred _p12,_p11,_p8;not.pred _p13,_p12;@_p13 bra _L0;and.b64 _d15,_d1,-4;mul.wide.u32 _d16,_r2,640;add.s64 _d12,_d15,_d16;ld.relaxed.gpu.global.u64 _d18,[_d12];add.s64 _d13,_d12,384;
-ld.relaxed.gpu.global.u64 _d19,[_d13];add.s64 _d14,_d12,260;ld.relaxed.gpu.global.u32 _r11,[_d14];mov.u32 _r10,%%lanemask_lt; shr.u32 _r10,_r10,31;and.b64 _d2,_d1,2;setp.ne.b64 _p14,_d2,0;
-@_p14 bra _L1;fence.acq_rel.sys;bra.uni _L2;_L1: fence.acq_rel.gpu;_L2: mov.b64 _d18,_d18;mov.b64 _d19,_d19;mov.b32 _r11,_r11;setp.eq.b32 _p15,_r11,0;setp.eq.b64 _p16,_d2,0;or.pred _p17,_p16,_p15;
-@_p17 bra _L3;fence.acq_rel.sys;_L3: setp.gt.u64 _p18,_d19,4294967295;cvt.u32.u64 _r12,_d19;{ .reg .b32 tmp; mov.b64 {tmp,_r13},_d18; }sub.s32 _r14,_r12,_r13;setp.lt.s32 _p19,_r14,0;
-or.pred _p20,_p18,_p19;@_p20 bra _L0;mov.b64 _d7,%7;cvt.u64.u32 _d17,_r10;or.b64 _d21,_d7,_d17;add.s64 _d22,_d12,512;st.relaxed.sys.global.u64 [_d20],_d21;mov.b64 _d23,0;
-st.relaxed.gpu.global.u64 [_d22],_d23;mov.b32 _r16,1;_L0: bar.warp.sync _r1;{ .reg .pred vote; setp.ne.u32 vote,_r16,0; vote.sync.ballot.b32 _r15,vote,_r1; }setp.ne.b32 _p21,_r15,0;@_p21 bra _L4;
-mov.b32 _v0,0xffffffff;bra _end;_L4: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<23>;.reg .b32 _r<20>;.reg .b64 _d<25>;mov.b32 _r4,1;mov.b32 _r5,-1;{ .reg .pred vote; setp.ne.u32 vote,_r4,0; vote.sync.ballot.b32 _r1,vote,_r5; }bar.warp.sync _r1;
+mov.u32 _r6,%%lanemask_lt;and.b32 _r7,_r6,_r1;setp.ne.b32 _p2,_r7,0;mov.b32 _r19,0;@_p2 bra _L0;mov.b64 _d7,%5;mov.b64 _d1,%3;mov.b64 _d6,%2;mov.b64 _d5,%1;mov.b32 _r3,%9;mov.b32 _r2,%8;
+mov.b64 _d8,%6;max.u64 _d10,_d6,8;add.s64 _d11,_d10,-8;setp.lt.u64 _p3,_d8,_d11;shr.u64 _d12,_d7,48;cvt.u32.u64 _r8,_d12;and.b32 _r9,_r8,255;setp.le.u32 _p4,_r2,_r9;setp.lt.u32 _p5,_r3,2;
+and.pred _p6,_p3,_p5;and.pred _p7,_p6,_p4;and.b64 _d13,_d1,1;setp.ne.b64 _p8,_d13,0;add.s64 _d2,_d5,_d8;and.b64 _d14,_d2,7;setp.eq.b64 _p9,_d14,0;and.pred _p10,_p8,_p9;and.pred _p11,_p10,_p7;
+not.pred _p12,_p11;@_p12 bra _L0;mov.b64 _d9,%7;and.b64 _d18,_d1,-4;mul.wide.u32 _d19,_r2,640;add.s64 _d15,_d18,_d19;ld.relaxed.gpu.global.u64 _d21,[_d15];add.s64 _d16,_d15,384;
+ld.relaxed.gpu.global.u64 _d22,[_d16];add.s64 _d17,_d15,260;ld.relaxed.gpu.global.u32 _r11,[_d17];mov.u32 _r10,%%lanemask_lt; shr.u32 _r10,_r10,31;cvt.u64.u32 _d20,_r10;or.b64 _d3,_d2,_d20;
+and.b64 _d4,_d1,2;setp.ne.b64 _p13,_d4,0;@_p13 bra _L1;fence.acq_rel.sys;bra.uni _L2;_L1: fence.acq_rel.gpu;_L2: setp.eq.b64 _p14,_d4,0;mov.b64 _d21,_d21;mov.b64 _d22,_d22;mov.b32 _r11,_r11;
+setp.eq.b32 _p15,_r11,0;or.pred _p1,_p14,_p15;setp.lt.u64 _p16,_d22,4294967296;cvt.u32.u64 _r13,_d22;{ .reg .b32 tmp; mov.b64 {tmp,_r14},_d21; }sub.s32 _r15,_r13,_r14;setp.gt.s32 _p17,_r15,-1;
+and.pred _p18,_p16,_p17;and.pred _p19,_p1,_p18;selp.b32 _r12,1,0,_p19;mov.b32 _r19,0;{ .reg .pred add,set; setp.ne.u32 add,_r19,0; setp.ne.u32 set,_r12,0;
+@add red.relaxed.sys.global.add.u64 [_d3],_d9; @set st.relaxed.sys.global.u64 [_d3],_d9; }not.pred _p20,_p18;@_p20 bra _L0;not.pred _p21,_p1;@_p21 bra _L3;bra.uni _L4;_L3: fence.acq_rel.sys;
+mov.b32 _r16,0;mov.b32 _r17,1;{ .reg .pred add,set; setp.ne.u32 add,_r16,0; setp.ne.u32 set,_r17,0;@add red.relaxed.sys.global.add.u64 [_d3],_d9; @set st.relaxed.sys.global.u64 [_d3],_d9; }_L4:
+add.s64 _d23,_d15,512;mov.b64 _d24,0;st.relaxed.gpu.global.u64 [_d23],_d24;mov.b32 _r19,1;_L0: bar.warp.sync _r1;{ .reg .pred vote; setp.ne.u32 vote,_r19,0; vote.sync.ballot.b32 _r18,vote,_r1; }
+setp.ne.b32 _p22,_r18,0;@_p22 bra _L5;mov.b32 _v0,0xffffffff;bra _end;_L5: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_signal_set_warp(dst.handle, offset, value, channel, flags);
     return (peal_status_t)result_;
 }
@@ -2266,29 +2267,27 @@ mov.b32 _v0,0xffffffff;bra _end;_L4: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_signal_set_block_view(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<30>;.reg .b32 _r<47>;.reg .b64 _d<24>;mov.u32 _r6,%10;setp.ne.b32 _p1,_r6,0;mov.u32 _r7,%%ntid.x;mov.u32 _r8,%%ntid.y;mov.u32 _r9,%%tid.z;mov.u32 _r10,%%tid.y;
-mad.lo.s32 _r13,_r9,_r8,_r10;mov.u32 _r11,%%tid.x;mad.lo.s32 _r1,_r13,_r7,_r11;mul.lo.s32 _r14,_r8,_r7;mov.u32 _r12,%%ntid.z;mul.lo.s32 _r2,_r14,_r12;@_p1 bra _L0;bra.uni _L1;_L0:
-and.b32 _r15,_r1,-128;sub.s32 _r16,_r2,_r15;min.u32 _r17,_r16,128;and.b32 _r18,_r17,31;setp.eq.b32 _p2,_r18,0;and.b32 _r19,_r17,224;add.s32 _r20,_r19,32;selp.b32 _r45,_r17,_r20,_p2;shr.u32 _r21,_r1,7;
-sub.s32 _r44,15,_r21;and.b32 _r43,_r1,127;bra.uni _L2;_L1: mov.b32 _r23,1;mov.b32 _r44,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r23,0; setp.ne.u32 part,_r44,0;
-@part barrier.red.popc.u32 _r22,_r44,_r44,vote; @!part barrier.red.popc.u32 _r22,0,vote; }setp.eq.b32 _p3,_r22,_r2;mov.b32 _r43,_r1;mov.b32 _r45,_r44;@_p3 bra _L2;mov.b32 _r25,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r23,0; vote.sync.ballot.b32 _r24,vote,_r25; }mov.u32 _r26,%%lanemask_lt;and.b32 _r27,_r26,_r24;popc.b32 _r43,_r27;setp.eq.b32 _p4,_r2,0;mov.b32 _r45,_r44;
-@_p4 bra _L2;shr.u32 _r3,_r1,5;mov.b32 _r44,0;mov.b32 _r41,_r44;mov.b32 _r42,_r44;_L3: .pragma "nounroll";setp.eq.b32 _p5,_r3,_r42;selp.b32 _r29,1,0,_p5;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r29,0; setp.ne.u32 part,_r44,0;@part barrier.red.popc.u32 _r28,_r44,_r44,vote; @!part barrier.red.popc.u32 _r28,0,vote; }setp.lt.u32 _p6,_r42,_r3;
-selp.b32 _r30,_r28,0,_p6;add.s32 _r43,_r30,_r43;add.s32 _r42,_r42,1;add.s32 _r41,_r41,32;setp.lt.u32 _p7,_r41,_r2;mov.b32 _r45,_r44;@_p7 bra _L3;_L2: setp.eq.b32 _p8,_r6,0;@_p8 bra _L4;mov.b32 _r32,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r32,0; setp.ne.u32 part,_r45,0;@part barrier.red.popc.u32 _r31,_r44,_r45,vote; @!part barrier.red.popc.u32 _r31,0,vote; }_L4: setp.ne.b32 _p9,_r43,0;
-mov.b32 _r46,0;@_p9 bra _L5;mov.b32 _r5,%9;mov.b32 _r4,%8;mov.b64 _d6,%6;mov.b64 _d1,%1;mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;setp.gt.u64 _p10,_d2,_d6;sub.s64 _d8,_d2,_d6;
-setp.gt.u64 _p11,_d8,8;and.pred _p12,_p10,_p11;shr.u64 _d9,_d4,48;cvt.u32.u64 _r33,_d9;and.b32 _r34,_r33,255;setp.le.u32 _p13,_r4,_r34;and.pred _p14,_p12,_p13;setp.lt.u32 _p15,_r5,2;
-and.pred _p16,_p15,_p14;and.b64 _d10,_d3,1;setp.ne.b64 _p17,_d10,0;add.s64 _d20,_d1,_d6;and.b64 _d11,_d20,7;setp.eq.b64 _p18,_d11,0;and.pred _p19,_p17,_p18;and.pred _p20,_p19,_p16;not.pred _p21,_p20;
-@_p21 bra _L5;and.b64 _d15,_d3,-4;mul.wide.u32 _d16,_r4,640;add.s64 _d12,_d15,_d16;ld.relaxed.gpu.global.u64 _d18,[_d12];add.s64 _d13,_d12,384;ld.relaxed.gpu.global.u64 _d19,[_d13];
-add.s64 _d14,_d12,260;ld.relaxed.gpu.global.u32 _r36,[_d14];mov.u32 _r35,%%lanemask_lt; shr.u32 _r35,_r35,31;and.b64 _d5,_d3,2;setp.ne.b64 _p22,_d5,0;@_p22 bra _L6;fence.acq_rel.sys;bra.uni _L7;_L6:
-fence.acq_rel.gpu;_L7: mov.b64 _d18,_d18;mov.b64 _d19,_d19;mov.b32 _r36,_r36;setp.eq.b32 _p23,_r36,0;setp.eq.b64 _p24,_d5,0;or.pred _p25,_p24,_p23;@_p25 bra _L8;fence.acq_rel.sys;_L8:
-setp.gt.u64 _p26,_d19,4294967295;cvt.u32.u64 _r37,_d19;{ .reg .b32 tmp; mov.b64 {tmp,_r38},_d18; }sub.s32 _r39,_r37,_r38;setp.lt.s32 _p27,_r39,0;or.pred _p28,_p26,_p27;@_p28 bra _L5;mov.b64 _d7,%7;
-cvt.u64.u32 _d17,_r35;or.b64 _d21,_d7,_d17;add.s64 _d22,_d12,512;st.relaxed.sys.global.u64 [_d20],_d21;mov.b64 _d23,0;st.relaxed.gpu.global.u64 [_d22],_d23;mov.b32 _r46,1;_L5:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r46,0; setp.ne.u32 part,_r45,0;@part barrier.red.popc.u32 _r40,_r44,_r45,vote; @!part barrier.red.popc.u32 _r40,0,vote; }setp.ne.b32 _p29,_r40,0;
-@_p29 bra _L9;mov.b32 _v0,0xffffffff;bra _end;_L9: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<25>;.reg .b32 _r<36>;.reg .b64 _d<25>;mov.u32 _r3,%10;setp.eq.b32 _p2,_r3,0;mov.u32 _r4,%%ntid.x;mov.u32 _r5,%%ntid.y;mov.u32 _r6,%%tid.z;mov.u32 _r7,%%tid.y;
+mad.lo.s32 _r9,_r6,_r5,_r7;mov.u32 _r8,%%tid.x;mad.lo.s32 _r32,_r9,_r4,_r8;mov.b32 _r35,0;mov.b32 _r33,_r35;mov.b32 _r34,_r35;@_p2 bra _L0;mul.lo.s32 _r11,_r5,_r4;mov.u32 _r10,%%ntid.z;
+mul.lo.s32 _r12,_r11,_r10;and.b32 _r13,_r32,-128;sub.s32 _r14,_r12,_r13;min.u32 _r15,_r14,128;and.b32 _r16,_r15,31;setp.eq.b32 _p3,_r16,0;and.b32 _r17,_r15,224;add.s32 _r18,_r17,32;
+selp.b32 _r34,_r15,_r18,_p3;shr.u32 _r19,_r32,7;sub.s32 _r33,15,_r19;and.b32 _r32,_r32,127;_L0: { .reg .pred vote,part; setp.ne.u32 vote,_r35,0; setp.ne.u32 part,_r34,0;
+@part barrier.red.popc.u32 _r20,_r33,_r34,vote; @!part barrier.red.popc.u32 _r20,0,vote; }setp.ne.b32 _p4,_r32,0;@_p4 bra _L1;mov.b32 _r2,%9;mov.b32 _r1,%8;mov.b64 _d8,%6;mov.b64 _d1,%1;
+mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;max.u64 _d10,_d2,8;add.s64 _d11,_d10,-8;setp.lt.u64 _p5,_d8,_d11;shr.u64 _d12,_d4,48;cvt.u32.u64 _r21,_d12;and.b32 _r22,_r21,255;setp.le.u32 _p6,_r1,_r22;
+setp.lt.u32 _p7,_r2,2;and.pred _p8,_p5,_p7;and.pred _p9,_p8,_p6;and.b64 _d13,_d3,1;setp.ne.b64 _p10,_d13,0;add.s64 _d5,_d1,_d8;and.b64 _d14,_d5,7;setp.eq.b64 _p11,_d14,0;and.pred _p12,_p10,_p11;
+and.pred _p13,_p12,_p9;not.pred _p14,_p13;@_p14 bra _L1;mov.b64 _d9,%7;and.b64 _d18,_d3,-4;mul.wide.u32 _d19,_r1,640;add.s64 _d15,_d18,_d19;ld.relaxed.gpu.global.u64 _d21,[_d15];add.s64 _d16,_d15,384;
+ld.relaxed.gpu.global.u64 _d22,[_d16];add.s64 _d17,_d15,260;ld.relaxed.gpu.global.u32 _r24,[_d17];mov.u32 _r23,%%lanemask_lt; shr.u32 _r23,_r23,31;cvt.u64.u32 _d20,_r23;or.b64 _d6,_d5,_d20;
+and.b64 _d7,_d3,2;setp.ne.b64 _p15,_d7,0;@_p15 bra _L2;fence.acq_rel.sys;bra.uni _L3;_L2: fence.acq_rel.gpu;_L3: setp.eq.b64 _p16,_d7,0;mov.b64 _d21,_d21;mov.b64 _d22,_d22;mov.b32 _r24,_r24;
+setp.eq.b32 _p17,_r24,0;or.pred _p1,_p16,_p17;setp.lt.u64 _p18,_d22,4294967296;cvt.u32.u64 _r26,_d22;{ .reg .b32 tmp; mov.b64 {tmp,_r27},_d21; }sub.s32 _r28,_r26,_r27;setp.gt.s32 _p19,_r28,-1;
+and.pred _p20,_p18,_p19;and.pred _p21,_p1,_p20;selp.b32 _r25,1,0,_p21;mov.b32 _r35,0;{ .reg .pred add,set; setp.ne.u32 add,_r35,0; setp.ne.u32 set,_r25,0;
+@add red.relaxed.sys.global.add.u64 [_d6],_d9; @set st.relaxed.sys.global.u64 [_d6],_d9; }not.pred _p22,_p20;@_p22 bra _L1;not.pred _p23,_p1;@_p23 bra _L4;bra.uni _L5;_L4: fence.acq_rel.sys;
+mov.b32 _r29,0;mov.b32 _r30,1;{ .reg .pred add,set; setp.ne.u32 add,_r29,0; setp.ne.u32 set,_r30,0;@add red.relaxed.sys.global.add.u64 [_d6],_d9; @set st.relaxed.sys.global.u64 [_d6],_d9; }_L5:
+add.s64 _d23,_d15,512;mov.b64 _d24,0;st.relaxed.gpu.global.u64 [_d23],_d24;mov.b32 _r35,1;_L1: { .reg .pred vote,part; setp.ne.u32 vote,_r35,0; setp.ne.u32 part,_r34,0;
+@part barrier.red.popc.u32 _r31,_r33,_r34,vote; @!part barrier.red.popc.u32 _r31,0,vote; }setp.ne.b32 _p24,_r31,0;@_p24 bra _L6;mov.b32 _v0,0xffffffff;bra _end;_L6: mov.b32 _v0,0;_end: mov.b32 %0,_v0;
+})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"((unsigned)WARPGROUP)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_detail::peal_signal_set_block<WARPGROUP>(dst.handle, offset, value, channel, flags);
     return (peal_status_t)result_;
 }

@@ -1007,77 +1007,77 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_fetch_add_block(peal_re
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<500>;.reg .b16 _s<16>;.reg .b32 _r<1182>;.reg .b64 _d<642>;mov.u32 _r143,%10;setp.ne.b32 _p3,_r143,0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<501>;.reg .b16 _s<16>;.reg .b32 _r<1183>;.reg .b64 _d<642>;mov.u32 _r143,%10;setp.ne.b32 _p3,_r143,0;
 mov.u32 _r144,%%ntid.x;mov.u32 _r145,%%ntid.y;mov.u32 _r146,%%tid.z;mov.u32 _r147,%%tid.y;mad.lo.s32 _r150,_r146,_r145,_r147;mov.u32 _r148,%%tid.x;mad.lo.s32 _r1,_r150,_r144,_r148;
 mul.lo.s32 _r151,_r145,_r144;mov.u32 _r149,%%ntid.z;mul.lo.s32 _r2,_r151,_r149;@_p3 bra _L0;bra.uni _L1;_L0: and.b32 _r153,_r1,-128;sub.s32 _r154,_r2,_r153;min.u32 _r155,_r154,128;
-and.b32 _r156,_r155,31;setp.eq.b32 _p4,_r156,0;and.b32 _r157,_r155,224;add.s32 _r158,_r157,32;selp.b32 _r1079,_r155,_r158,_p4;shr.u32 _r159,_r1,7;sub.s32 _r1080,15,_r159;and.b32 _r1077,_r1,127;
-mov.u32 _r152,%9;shl.b32 _r160,_r159,3;add.s32 _r1078,_r160,_r152;bra.uni _L2;_L1: mov.b32 _r162,1;mov.b32 _r1079,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r162,0; setp.ne.u32 part,_r1079,0;
-@part barrier.red.popc.u32 _r161,_r1079,_r1079,vote; @!part barrier.red.popc.u32 _r161,0,vote; }setp.eq.b32 _p5,_r161,_r2;mov.b32 _r1077,_r1;@_p5 bra _L3;mov.b32 _r164,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r162,0; vote.sync.ballot.b32 _r163,vote,_r164; }mov.u32 _r165,%%lanemask_lt;and.b32 _r166,_r165,_r163;popc.b32 _r1077,_r166;setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;
-shr.u32 _r3,_r1,5;mov.b32 _r169,0;mov.b32 _r1075,_r169;mov.b32 _r1076,_r169;_L4: .pragma "nounroll";setp.eq.b32 _p7,_r3,_r1076;selp.b32 _r168,1,0,_p7;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r168,0; setp.ne.u32 part,_r169,0;@part barrier.red.popc.u32 _r167,_r169,_r169,vote; @!part barrier.red.popc.u32 _r167,0,vote; }setp.lt.u32 _p8,_r1076,_r3;
-selp.b32 _r170,_r167,0,_p8;add.s32 _r1077,_r170,_r1077;add.s32 _r1076,_r1076,1;add.s32 _r1075,_r1075,32;setp.lt.u32 _p9,_r1075,_r2;@_p9 bra _L4;_L3: mov.u32 _r1078,%9;mov.b32 _r1080,_r1079;_L2:
-mov.b32 _r172,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r172,0; setp.ne.u32 part,_r1079,0;@part barrier.red.popc.u32 _r171,_r1080,_r1079,vote; @!part barrier.red.popc.u32 _r171,0,vote; }
-setp.ne.b32 _p10,_r1077,0;mov.b64 _d641,0;mov.b32 _r1180,_r172;@_p10 bra _L5;mov.b64 _d87,%3;mov.b64 _d1,%4;shr.u64 _d83,_d1,59;setp.ne.b64 _p11,_d83,5;setp.ne.b64 _p12,_d83,0;
-selp.b32 _r173,11,1,_p12;selp.b32 _r1179,_r173,1,_p11;and.b64 _d84,_d1,-72057594037927936;setp.ne.b64 _p13,_d84,3314649325744685056;setp.eq.b64 _p14,_d87,0;mov.b64 _d641,0;or.pred _p15,_p13,_p14;
+and.b32 _r156,_r155,31;setp.eq.b32 _p4,_r156,0;and.b32 _r157,_r155,224;add.s32 _r158,_r157,32;selp.b32 _r1080,_r155,_r158,_p4;shr.u32 _r159,_r1,7;sub.s32 _r1081,15,_r159;and.b32 _r1078,_r1,127;
+mov.u32 _r152,%9;shl.b32 _r160,_r159,3;add.s32 _r1079,_r160,_r152;bra.uni _L2;_L1: mov.b32 _r162,1;mov.b32 _r1080,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r162,0; setp.ne.u32 part,_r1080,0;
+@part barrier.red.popc.u32 _r161,_r1080,_r1080,vote; @!part barrier.red.popc.u32 _r161,0,vote; }setp.eq.b32 _p5,_r161,_r2;mov.b32 _r1078,_r1;@_p5 bra _L3;mov.b32 _r164,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r162,0; vote.sync.ballot.b32 _r163,vote,_r164; }mov.u32 _r165,%%lanemask_lt;and.b32 _r166,_r165,_r163;popc.b32 _r1078,_r166;setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;
+shr.u32 _r3,_r1,5;mov.b32 _r169,0;mov.b32 _r1076,_r169;mov.b32 _r1077,_r169;_L4: .pragma "nounroll";setp.eq.b32 _p7,_r3,_r1077;selp.b32 _r168,1,0,_p7;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r168,0; setp.ne.u32 part,_r169,0;@part barrier.red.popc.u32 _r167,_r169,_r169,vote; @!part barrier.red.popc.u32 _r167,0,vote; }setp.lt.u32 _p8,_r1077,_r3;
+selp.b32 _r170,_r167,0,_p8;add.s32 _r1078,_r170,_r1078;add.s32 _r1077,_r1077,1;add.s32 _r1076,_r1076,32;setp.lt.u32 _p9,_r1076,_r2;@_p9 bra _L4;_L3: mov.u32 _r1079,%9;mov.b32 _r1081,_r1080;_L2:
+mov.b32 _r172,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r172,0; setp.ne.u32 part,_r1080,0;@part barrier.red.popc.u32 _r171,_r1081,_r1080,vote; @!part barrier.red.popc.u32 _r171,0,vote; }
+setp.ne.b32 _p10,_r1078,0;mov.b64 _d641,0;mov.b32 _r1181,_r172;@_p10 bra _L5;mov.b64 _d87,%3;mov.b64 _d1,%4;shr.u64 _d83,_d1,59;setp.ne.b64 _p11,_d83,5;setp.ne.b64 _p12,_d83,0;
+selp.b32 _r173,11,1,_p12;selp.b32 _r1180,_r173,1,_p11;and.b64 _d84,_d1,-72057594037927936;setp.ne.b64 _p13,_d84,3314649325744685056;setp.eq.b64 _p14,_d87,0;mov.b64 _d641,0;or.pred _p15,_p13,_p14;
 @_p15 bra _L6;mov.b32 _r142,%7;mov.b64 _d81,%5;ld.relaxed.gpu.global.v2.u64 {_d85,_d86},[_d87];add.s64 _d90,_d87,16;ld.relaxed.gpu.global.v2.u64 {_d88,_d89},[_d90];add.s64 _d93,_d87,32;
 ld.relaxed.gpu.global.v2.u64 {_d91,_d92},[_d93];add.s64 _d2,_d85,_d81;and.b64 _d94,_d2,7;setp.eq.b64 _p16,_d94,0;shr.u64 _d95,_d89,40;cvt.u32.u64 _r174,_d95;cvt.u32.u64 _r175,_d1;
 setp.eq.b32 _p17,_r174,_r175;shr.u64 _d96,_d89,39;cvt.u32.u64 _r176,_d96;shl.b32 _r177,_r175,1;setp.eq.b32 _p18,_r176,_r177;selp.b32 _r178,3,1,_p18;setp.ge.u64 _p19,_d86,_d81;sub.s64 _d97,_d86,_d81;
 setp.gt.u64 _p20,_d97,7;selp.b32 _r179,_r178,2,_p17;shr.u64 _d98,_d1,48;cvt.u32.u64 _r180,_d98;and.b32 _r181,_r180,255;setp.gt.u32 _p21,_r142,_r181;selp.b32 _r182,5,26,_p21;
-selp.b32 _r183,_r182,4,_p16;selp.b32 _r184,_r183,_r179,_p18;selp.b32 _r185,_r184,_r179,_p20;selp.b32 _r1179,_r185,_r179,_p19;setp.ne.b32 _p22,_r1179,26;@_p22 bra _L6;
-{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d89; }and.b32 _r186,_r5,34;setp.ne.b32 _p23,_r186,2;and.b32 _r187,_r5,40;setp.ne.b32 _p24,_r187,0;mov.b32 _r1179,25;and.pred _p25,_p23,_p24;@_p25 bra _L6;
+selp.b32 _r183,_r182,4,_p16;selp.b32 _r184,_r183,_r179,_p18;selp.b32 _r185,_r184,_r179,_p20;selp.b32 _r1180,_r185,_r179,_p19;setp.ne.b32 _p22,_r1180,26;@_p22 bra _L6;
+{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d89; }and.b32 _r186,_r5,34;setp.ne.b32 _p23,_r186,2;and.b32 _r187,_r5,40;setp.ne.b32 _p24,_r187,0;mov.b32 _r1180,25;and.pred _p25,_p23,_p24;@_p25 bra _L6;
 mul.wide.u32 _d99,_r142,640;add.s64 _d3,_d88,_d99;and.b32 _r6,_r5,2;setp.eq.b32 _p27,_r6,0;mov.pred _p1,0;@_p27 bra _L7;and.b32 _r7,_r5,4;add.s64 _d101,_d3,260;setp.eq.b32 _p28,_r7,0;
-ld.relaxed.gpu.global.u32 _r188,[_d101];setp.ne.b32 _p29,_r188,0;or.pred _p1,_p28,_p29;_L7: mov.b32 _r1179,26;add.s64 _d609,_d3,384;add.s64 _d610,_d3,520;add.s64 _d611,_d3,528;@_p27 bra _L8;
+ld.relaxed.gpu.global.u32 _r188,[_d101];setp.ne.b32 _p29,_r188,0;or.pred _p1,_p28,_p29;_L7: mov.b32 _r1180,26;add.s64 _d609,_d3,384;add.s64 _d610,_d3,520;add.s64 _d611,_d3,528;@_p27 bra _L8;
 ld.relaxed.gpu.global.u64 _d102,[_d3];{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d102; }ld.acquire.gpu.global.u64 _d103,[_d609];setp.lt.u64 _p30,_d103,4294967296;cvt.u32.u64 _r189,_d103;
-sub.s32 _r190,_r189,_r8;setp.gt.s32 _p31,_r190,-1;and.pred _p32,_p30,_p31;@_p32 bra _L8;mov.b32 _r1081,0;mov.b64 _d614,100000;_L9: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d104,[_d3];
+sub.s32 _r190,_r189,_r8;setp.gt.s32 _p31,_r190,-1;and.pred _p32,_p30,_p31;@_p32 bra _L8;mov.b32 _r1082,0;mov.b64 _d614,100000;_L9: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d104,[_d3];
 cvt.u32.u64 _r191,_d104;shr.u32 _r192,_r191,3;setp.ne.b32 _p33,_r192,0;{ .reg .b32 tmp; mov.b64 {tmp,_r193},_d104; }sub.s32 _r194,_r193,_r192;and.b32 _r195,_r194,31;setp.eq.b32 _p34,_r195,0;
-selp.b32 _r196,-31,0,_p34;selp.b32 _r197,_r196,0,_p33;add.s32 _r198,_r192,_r8;sub.s32 _r199,_r193,_r198;add.s32 _r200,_r199,_r197;setp.gt.s32 _p35,_r200,-1;mov.b32 _r1094,26;@_p35 bra _L10;
+selp.b32 _r196,-31,0,_p34;selp.b32 _r197,_r196,0,_p33;add.s32 _r198,_r192,_r8;sub.s32 _r199,_r193,_r198;add.s32 _r200,_r199,_r197;setp.gt.s32 _p35,_r200,-1;mov.b32 _r1095,26;@_p35 bra _L10;
 ld.b64 _d5,[_d3+136];ld.v2.b64 {_d6,_d7},[_d3+144];ld.v4.b32 {_r9,_r10,_r11,_r201},[_d3+160];mov.b64 _d106,2;atom.release.gpu.global.or.b64 _d105,[_d3],_d106;and.b64 _d107,_d105,2;
 setp.ne.b64 _p36,_d107,0;@_p36 bra _L10;and.b64 _d108,_d105,1;setp.ne.b64 _p37,_d108,0;not.pred _p38,_p37;@_p38 bra _L11;mov.u64 _d615,%%globaltimer;ld.relaxed.gpu.global.u64 _d109,[_d3];
 and.b64 _d110,_d109,1;setp.ne.b64 _p39,_d110,0;not.pred _p40,_p39;@_p40 bra _L11;bra.uni _L12;_L11: mov.b64 _d122,3;atom.acquire.gpu.global.xor.b64 _d121,[_d3],_d122;
 { .reg .b32 tmp; mov.b64 {tmp,_r12},_d121; }cvt.u32.u64 _r204,_d121;shr.u32 _r205,_r204,3;sub.s32 _r13,_r12,_r205;shr.u64 _d123,_d121,2;and.b64 _d124,_d123,1;setp.ne.b64 _p51,_d124,0;
-setp.eq.b32 _p52,_r205,0;or.pred _p53,_p51,_p52;mov.b32 _r1087,_r13;@_p53 bra _L13;bra.uni _L14;_L13: setp.eq.b32 _p84,_r1087,_r13;@_p84 bra _L15;and.b32 _r33,_r11,1;setp.eq.b32 _p85,_r33,0;
-@_p85 bra _L16;bra.uni _L17;_L16: fence.acq_rel.gpu;bra.uni _L18;_L19: setp.lt.s32 _p83,_r1085,0;@_p83 bra _L14;bra.uni _L13;_L14: .pragma "nounroll";add.s32 _r15,_r9,-1;and.b32 _r206,_r1087,_r15;
-shr.u32 _r207,_r206,5;mul.wide.u32 _d141,_r207,8;add.s64 _d126,_d5,_d141;ld.relaxed.gpu.global.u64 _d125,[_d126];add.s32 _r208,_r1087,32;and.b32 _r209,_r208,_r15;shr.u32 _r210,_r209,5;
-mul.wide.u32 _d142,_r210,8;add.s64 _d128,_d5,_d142;ld.relaxed.gpu.global.u64 _d127,[_d128];add.s32 _r211,_r1087,64;and.b32 _r212,_r211,_r15;shr.u32 _r213,_r212,5;mul.wide.u32 _d143,_r213,8;
-add.s64 _d130,_d5,_d143;ld.relaxed.gpu.global.u64 _d129,[_d130];add.s32 _r214,_r1087,96;and.b32 _r215,_r214,_r15;shr.u32 _r216,_r215,5;mul.wide.u32 _d144,_r216,8;add.s64 _d132,_d5,_d144;
-ld.relaxed.gpu.global.u64 _d131,[_d132];add.s32 _r217,_r1087,128;and.b32 _r218,_r217,_r15;shr.u32 _r219,_r218,5;mul.wide.u32 _d145,_r219,8;add.s64 _d134,_d5,_d145;
-ld.relaxed.gpu.global.u64 _d133,[_d134];add.s32 _r220,_r1087,160;and.b32 _r221,_r220,_r15;shr.u32 _r222,_r221,5;mul.wide.u32 _d146,_r222,8;add.s64 _d136,_d5,_d146;
-ld.relaxed.gpu.global.u64 _d135,[_d136];add.s32 _r223,_r1087,192;and.b32 _r224,_r223,_r15;shr.u32 _r225,_r224,5;mul.wide.u32 _d147,_r225,8;add.s64 _d138,_d5,_d147;
-ld.relaxed.gpu.global.u64 _d137,[_d138];add.s32 _r226,_r1087,224;and.b32 _r227,_r226,_r15;shr.u32 _r228,_r227,5;mul.wide.u32 _d148,_r228,8;add.s64 _d140,_d5,_d148;
-ld.relaxed.gpu.global.u64 _d139,[_d140];cvt.u32.u64 _r229,_d125;max.u32 _r23,_r9,32;and.b32 _r230,_r1087,_r23;setp.ne.b32 _p54,_r230,0;selp.b32 _r231,-1,0,_p54;xor.b32 _r232,_r229,_r231;
-and.b32 _r233,_r1087,31;shr.u32 _r234,_r232,_r233;not.b32 _r24,_r234;setp.eq.b32 _p55,_r24,0;mov.b32 _r1083,32;@_p55 bra _L20;add.s32 _r235,_r24,-1;not.b32 _r236,_r24;and.b32 _r237,_r236,_r235;
-popc.b32 _r1083,_r237;_L20: and.b32 _r22,_r1087,-32;add.s32 _r1087,_r1083,_r1087;sub.s32 _r238,_r1087,_r22;add.s32 _r239,_r238,-32;setp.lt.s32 _p56,_r239,0;@_p56 bra _L21;cvt.u32.u64 _r240,_d127;
-and.b32 _r241,_r1087,_r23;setp.ne.b32 _p57,_r241,0;selp.b32 _r242,-1,0,_p57;xor.b32 _r243,_r240,_r242;and.b32 _r244,_r1087,31;shr.u32 _r245,_r243,_r244;not.b32 _r26,_r245;setp.eq.b32 _p58,_r26,0;
-mov.b32 _r1086,32;@_p58 bra _L22;add.s32 _r246,_r26,-1;not.b32 _r247,_r26;and.b32 _r248,_r247,_r246;popc.b32 _r1086,_r248;_L22: add.s32 _r1087,_r1086,_r1087;_L21: sub.s32 _r249,_r1087,_r22;
-add.s32 _r250,_r249,-64;setp.lt.s32 _p59,_r250,0;@_p59 bra _L23;cvt.u32.u64 _r16,_d129;and.b32 _r251,_r1087,_r23;setp.ne.b32 _p60,_r251,0;selp.b32 _r252,-1,0,_p60;xor.b32 _r253,_r16,_r252;
-and.b32 _r254,_r1087,31;shr.u32 _r255,_r253,_r254;not.b32 _r27,_r255;setp.eq.b32 _p61,_r27,0;mov.b32 _r1088,32;@_p61 bra _L24;add.s32 _r256,_r27,-1;not.b32 _r257,_r27;and.b32 _r258,_r257,_r256;
-popc.b32 _r1088,_r258;_L24: add.s32 _r1087,_r1088,_r1087;_L23: sub.s32 _r259,_r1087,_r22;add.s32 _r260,_r259,-96;setp.lt.s32 _p62,_r260,0;@_p62 bra _L25;cvt.u32.u64 _r17,_d131;
-and.b32 _r261,_r1087,_r23;setp.ne.b32 _p63,_r261,0;selp.b32 _r262,-1,0,_p63;xor.b32 _r263,_r17,_r262;and.b32 _r264,_r1087,31;shr.u32 _r265,_r263,_r264;not.b32 _r28,_r265;setp.eq.b32 _p64,_r28,0;
-mov.b32 _r1089,32;@_p64 bra _L26;add.s32 _r266,_r28,-1;not.b32 _r267,_r28;and.b32 _r268,_r267,_r266;popc.b32 _r1089,_r268;_L26: add.s32 _r1087,_r1089,_r1087;_L25: sub.s32 _r269,_r1087,_r22;
-add.s32 _r270,_r269,-128;setp.lt.s32 _p65,_r270,0;@_p65 bra _L27;cvt.u32.u64 _r18,_d133;and.b32 _r271,_r1087,_r23;setp.ne.b32 _p66,_r271,0;selp.b32 _r272,-1,0,_p66;xor.b32 _r273,_r18,_r272;
-and.b32 _r274,_r1087,31;shr.u32 _r275,_r273,_r274;not.b32 _r29,_r275;setp.eq.b32 _p67,_r29,0;mov.b32 _r1090,32;@_p67 bra _L28;add.s32 _r276,_r29,-1;not.b32 _r277,_r29;and.b32 _r278,_r277,_r276;
-popc.b32 _r1090,_r278;_L28: add.s32 _r1087,_r1090,_r1087;_L27: sub.s32 _r279,_r1087,_r22;add.s32 _r280,_r279,-160;setp.lt.s32 _p68,_r280,0;@_p68 bra _L29;cvt.u32.u64 _r19,_d135;
-and.b32 _r281,_r1087,_r23;setp.ne.b32 _p69,_r281,0;selp.b32 _r282,-1,0,_p69;xor.b32 _r283,_r19,_r282;and.b32 _r284,_r1087,31;shr.u32 _r285,_r283,_r284;not.b32 _r30,_r285;setp.eq.b32 _p70,_r30,0;
-mov.b32 _r1091,32;@_p70 bra _L30;add.s32 _r286,_r30,-1;not.b32 _r287,_r30;and.b32 _r288,_r287,_r286;popc.b32 _r1091,_r288;_L30: add.s32 _r1087,_r1091,_r1087;_L29: sub.s32 _r289,_r1087,_r22;
-add.s32 _r290,_r289,-192;setp.lt.s32 _p71,_r290,0;@_p71 bra _L31;cvt.u32.u64 _r20,_d137;and.b32 _r291,_r1087,_r23;setp.ne.b32 _p72,_r291,0;selp.b32 _r292,-1,0,_p72;xor.b32 _r293,_r20,_r292;
-and.b32 _r294,_r1087,31;shr.u32 _r295,_r293,_r294;not.b32 _r31,_r295;setp.eq.b32 _p73,_r31,0;mov.b32 _r1092,32;@_p73 bra _L32;add.s32 _r296,_r31,-1;not.b32 _r297,_r31;and.b32 _r298,_r297,_r296;
-popc.b32 _r1092,_r298;_L32: add.s32 _r1087,_r1092,_r1087;_L31: sub.s32 _r299,_r1087,_r22;add.s32 _r300,_r299,-224;setp.lt.s32 _p74,_r300,0;@_p74 bra _L33;cvt.u32.u64 _r21,_d139;
-and.b32 _r301,_r1087,_r23;setp.ne.b32 _p75,_r301,0;selp.b32 _r302,-1,0,_p75;xor.b32 _r303,_r21,_r302;and.b32 _r304,_r1087,31;shr.u32 _r305,_r303,_r304;not.b32 _r32,_r305;setp.eq.b32 _p76,_r32,0;
-mov.b32 _r1093,32;@_p76 bra _L34;add.s32 _r306,_r32,-1;not.b32 _r307,_r32;and.b32 _r308,_r307,_r306;popc.b32 _r1093,_r308;_L34: add.s32 _r1087,_r1093,_r1087;_L33: add.s32 _r309,_r22,256;
-setp.ne.b32 _p77,_r1087,_r309;sub.s32 _r1085,_r1087,_r12;setp.lt.s32 _p78,_r1085,0;and.pred _p79,_p77,_p78;@_p79 bra _L35;bra.uni _L19;_L35: and.b32 _r310,_r1087,31;or.b32 _r311,_r310,32;
-mov.b64 _d152,1;shl.b64 _d151,_d152,_r311;and.b32 _r312,_r1087,_r15;shr.u32 _r313,_r312,5;mul.wide.u32 _d153,_r313,8;add.s64 _d150,_d5,_d153;atom.relaxed.gpu.global.or.b64 _d149,[_d150],_d151;
-and.b32 _r314,_r1087,_r23;setp.ne.b32 _p80,_r314,0;cvt.u32.u64 _r315,_d149;selp.b32 _r316,-1,0,_p80;xor.b32 _r317,_r315,_r316;shr.u32 _r318,_r317,_r310;not.b32 _r25,_r318;setp.eq.b32 _p81,_r25,0;
-mov.b32 _r1084,32;@_p81 bra _L36;add.s32 _r319,_r25,-1;not.b32 _r320,_r25;and.b32 _r321,_r320,_r319;popc.b32 _r1084,_r321;_L36: setp.eq.b32 _p82,_r1084,0;@_p82 bra _L13;add.s32 _r1087,_r1084,_r1087;
-sub.s32 _r1085,_r1087,_r12;bra.uni _L19;_L12: mov.b32 _r1082,0;bra.uni _L37;_L38: ld.relaxed.gpu.global.u64 _d116,[_d3];and.b64 _d117,_d116,1;setp.ne.b64 _p44,_d117,0;not.pred _p45,_p44;
+setp.eq.b32 _p52,_r205,0;or.pred _p53,_p51,_p52;mov.b32 _r1088,_r13;@_p53 bra _L13;bra.uni _L14;_L13: setp.eq.b32 _p84,_r1088,_r13;@_p84 bra _L15;and.b32 _r33,_r11,1;setp.eq.b32 _p85,_r33,0;
+@_p85 bra _L16;bra.uni _L17;_L16: fence.acq_rel.gpu;bra.uni _L18;_L19: setp.lt.s32 _p83,_r1086,0;@_p83 bra _L14;bra.uni _L13;_L14: .pragma "nounroll";add.s32 _r15,_r9,-1;and.b32 _r206,_r1088,_r15;
+shr.u32 _r207,_r206,5;mul.wide.u32 _d141,_r207,8;add.s64 _d126,_d5,_d141;ld.relaxed.gpu.global.u64 _d125,[_d126];add.s32 _r208,_r1088,32;and.b32 _r209,_r208,_r15;shr.u32 _r210,_r209,5;
+mul.wide.u32 _d142,_r210,8;add.s64 _d128,_d5,_d142;ld.relaxed.gpu.global.u64 _d127,[_d128];add.s32 _r211,_r1088,64;and.b32 _r212,_r211,_r15;shr.u32 _r213,_r212,5;mul.wide.u32 _d143,_r213,8;
+add.s64 _d130,_d5,_d143;ld.relaxed.gpu.global.u64 _d129,[_d130];add.s32 _r214,_r1088,96;and.b32 _r215,_r214,_r15;shr.u32 _r216,_r215,5;mul.wide.u32 _d144,_r216,8;add.s64 _d132,_d5,_d144;
+ld.relaxed.gpu.global.u64 _d131,[_d132];add.s32 _r217,_r1088,128;and.b32 _r218,_r217,_r15;shr.u32 _r219,_r218,5;mul.wide.u32 _d145,_r219,8;add.s64 _d134,_d5,_d145;
+ld.relaxed.gpu.global.u64 _d133,[_d134];add.s32 _r220,_r1088,160;and.b32 _r221,_r220,_r15;shr.u32 _r222,_r221,5;mul.wide.u32 _d146,_r222,8;add.s64 _d136,_d5,_d146;
+ld.relaxed.gpu.global.u64 _d135,[_d136];add.s32 _r223,_r1088,192;and.b32 _r224,_r223,_r15;shr.u32 _r225,_r224,5;mul.wide.u32 _d147,_r225,8;add.s64 _d138,_d5,_d147;
+ld.relaxed.gpu.global.u64 _d137,[_d138];add.s32 _r226,_r1088,224;and.b32 _r227,_r226,_r15;shr.u32 _r228,_r227,5;mul.wide.u32 _d148,_r228,8;add.s64 _d140,_d5,_d148;
+ld.relaxed.gpu.global.u64 _d139,[_d140];cvt.u32.u64 _r229,_d125;max.u32 _r23,_r9,32;and.b32 _r230,_r1088,_r23;setp.ne.b32 _p54,_r230,0;selp.b32 _r231,-1,0,_p54;xor.b32 _r232,_r229,_r231;
+and.b32 _r233,_r1088,31;shr.u32 _r234,_r232,_r233;not.b32 _r24,_r234;setp.eq.b32 _p55,_r24,0;mov.b32 _r1084,32;@_p55 bra _L20;add.s32 _r235,_r24,-1;not.b32 _r236,_r24;and.b32 _r237,_r236,_r235;
+popc.b32 _r1084,_r237;_L20: and.b32 _r22,_r1088,-32;add.s32 _r1088,_r1084,_r1088;sub.s32 _r238,_r1088,_r22;add.s32 _r239,_r238,-32;setp.lt.s32 _p56,_r239,0;@_p56 bra _L21;cvt.u32.u64 _r240,_d127;
+and.b32 _r241,_r1088,_r23;setp.ne.b32 _p57,_r241,0;selp.b32 _r242,-1,0,_p57;xor.b32 _r243,_r240,_r242;and.b32 _r244,_r1088,31;shr.u32 _r245,_r243,_r244;not.b32 _r26,_r245;setp.eq.b32 _p58,_r26,0;
+mov.b32 _r1087,32;@_p58 bra _L22;add.s32 _r246,_r26,-1;not.b32 _r247,_r26;and.b32 _r248,_r247,_r246;popc.b32 _r1087,_r248;_L22: add.s32 _r1088,_r1087,_r1088;_L21: sub.s32 _r249,_r1088,_r22;
+add.s32 _r250,_r249,-64;setp.lt.s32 _p59,_r250,0;@_p59 bra _L23;cvt.u32.u64 _r16,_d129;and.b32 _r251,_r1088,_r23;setp.ne.b32 _p60,_r251,0;selp.b32 _r252,-1,0,_p60;xor.b32 _r253,_r16,_r252;
+and.b32 _r254,_r1088,31;shr.u32 _r255,_r253,_r254;not.b32 _r27,_r255;setp.eq.b32 _p61,_r27,0;mov.b32 _r1089,32;@_p61 bra _L24;add.s32 _r256,_r27,-1;not.b32 _r257,_r27;and.b32 _r258,_r257,_r256;
+popc.b32 _r1089,_r258;_L24: add.s32 _r1088,_r1089,_r1088;_L23: sub.s32 _r259,_r1088,_r22;add.s32 _r260,_r259,-96;setp.lt.s32 _p62,_r260,0;@_p62 bra _L25;cvt.u32.u64 _r17,_d131;
+and.b32 _r261,_r1088,_r23;setp.ne.b32 _p63,_r261,0;selp.b32 _r262,-1,0,_p63;xor.b32 _r263,_r17,_r262;and.b32 _r264,_r1088,31;shr.u32 _r265,_r263,_r264;not.b32 _r28,_r265;setp.eq.b32 _p64,_r28,0;
+mov.b32 _r1090,32;@_p64 bra _L26;add.s32 _r266,_r28,-1;not.b32 _r267,_r28;and.b32 _r268,_r267,_r266;popc.b32 _r1090,_r268;_L26: add.s32 _r1088,_r1090,_r1088;_L25: sub.s32 _r269,_r1088,_r22;
+add.s32 _r270,_r269,-128;setp.lt.s32 _p65,_r270,0;@_p65 bra _L27;cvt.u32.u64 _r18,_d133;and.b32 _r271,_r1088,_r23;setp.ne.b32 _p66,_r271,0;selp.b32 _r272,-1,0,_p66;xor.b32 _r273,_r18,_r272;
+and.b32 _r274,_r1088,31;shr.u32 _r275,_r273,_r274;not.b32 _r29,_r275;setp.eq.b32 _p67,_r29,0;mov.b32 _r1091,32;@_p67 bra _L28;add.s32 _r276,_r29,-1;not.b32 _r277,_r29;and.b32 _r278,_r277,_r276;
+popc.b32 _r1091,_r278;_L28: add.s32 _r1088,_r1091,_r1088;_L27: sub.s32 _r279,_r1088,_r22;add.s32 _r280,_r279,-160;setp.lt.s32 _p68,_r280,0;@_p68 bra _L29;cvt.u32.u64 _r19,_d135;
+and.b32 _r281,_r1088,_r23;setp.ne.b32 _p69,_r281,0;selp.b32 _r282,-1,0,_p69;xor.b32 _r283,_r19,_r282;and.b32 _r284,_r1088,31;shr.u32 _r285,_r283,_r284;not.b32 _r30,_r285;setp.eq.b32 _p70,_r30,0;
+mov.b32 _r1092,32;@_p70 bra _L30;add.s32 _r286,_r30,-1;not.b32 _r287,_r30;and.b32 _r288,_r287,_r286;popc.b32 _r1092,_r288;_L30: add.s32 _r1088,_r1092,_r1088;_L29: sub.s32 _r289,_r1088,_r22;
+add.s32 _r290,_r289,-192;setp.lt.s32 _p71,_r290,0;@_p71 bra _L31;cvt.u32.u64 _r20,_d137;and.b32 _r291,_r1088,_r23;setp.ne.b32 _p72,_r291,0;selp.b32 _r292,-1,0,_p72;xor.b32 _r293,_r20,_r292;
+and.b32 _r294,_r1088,31;shr.u32 _r295,_r293,_r294;not.b32 _r31,_r295;setp.eq.b32 _p73,_r31,0;mov.b32 _r1093,32;@_p73 bra _L32;add.s32 _r296,_r31,-1;not.b32 _r297,_r31;and.b32 _r298,_r297,_r296;
+popc.b32 _r1093,_r298;_L32: add.s32 _r1088,_r1093,_r1088;_L31: sub.s32 _r299,_r1088,_r22;add.s32 _r300,_r299,-224;setp.lt.s32 _p74,_r300,0;@_p74 bra _L33;cvt.u32.u64 _r21,_d139;
+and.b32 _r301,_r1088,_r23;setp.ne.b32 _p75,_r301,0;selp.b32 _r302,-1,0,_p75;xor.b32 _r303,_r21,_r302;and.b32 _r304,_r1088,31;shr.u32 _r305,_r303,_r304;not.b32 _r32,_r305;setp.eq.b32 _p76,_r32,0;
+mov.b32 _r1094,32;@_p76 bra _L34;add.s32 _r306,_r32,-1;not.b32 _r307,_r32;and.b32 _r308,_r307,_r306;popc.b32 _r1094,_r308;_L34: add.s32 _r1088,_r1094,_r1088;_L33: add.s32 _r309,_r22,256;
+setp.ne.b32 _p77,_r1088,_r309;sub.s32 _r1086,_r1088,_r12;setp.lt.s32 _p78,_r1086,0;and.pred _p79,_p77,_p78;@_p79 bra _L35;bra.uni _L19;_L35: and.b32 _r310,_r1088,31;or.b32 _r311,_r310,32;
+mov.b64 _d152,1;shl.b64 _d151,_d152,_r311;and.b32 _r312,_r1088,_r15;shr.u32 _r313,_r312,5;mul.wide.u32 _d153,_r313,8;add.s64 _d150,_d5,_d153;atom.relaxed.gpu.global.or.b64 _d149,[_d150],_d151;
+and.b32 _r314,_r1088,_r23;setp.ne.b32 _p80,_r314,0;cvt.u32.u64 _r315,_d149;selp.b32 _r316,-1,0,_p80;xor.b32 _r317,_r315,_r316;shr.u32 _r318,_r317,_r310;not.b32 _r25,_r318;setp.eq.b32 _p81,_r25,0;
+mov.b32 _r1085,32;@_p81 bra _L36;add.s32 _r319,_r25,-1;not.b32 _r320,_r25;and.b32 _r321,_r320,_r319;popc.b32 _r1085,_r321;_L36: setp.eq.b32 _p82,_r1085,0;@_p82 bra _L13;add.s32 _r1088,_r1085,_r1088;
+sub.s32 _r1086,_r1088,_r12;bra.uni _L19;_L12: mov.b32 _r1083,0;bra.uni _L37;_L38: ld.relaxed.gpu.global.u64 _d116,[_d3];and.b64 _d117,_d116,1;setp.ne.b64 _p44,_d117,0;not.pred _p45,_p44;
 @_p45 bra _L11;_L37: .pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d615;ld.b64 _d111,[_d3+192];ld.b64 _d112,[_d111];shr.u64 _d113,_d112,3;setp.le.u64 _p41,_d9,_d113;@_p41 bra _L39;
-add.s32 _r1082,_r1082,1;setp.eq.b32 _p42,_r1082,8;mov.b64 _d615,_d8;@_p42 bra _L40;_L39: setp.gt.u64 _p43,_d9,32000;@_p43 bra _L41;bra.uni _L38;_L41: shr.u64 _d114,_d9,7;min.u64 _d115,_d114,4000;
-cvt.u32.u64 _r202,_d115;nanosleep.u32 _r202;bra.uni _L38;_L17: fence.acq_rel.sys;_L18: and.b32 _r323,_r1087,65535;prmt.b32 _r322,_r323,0,0x123U;st.relaxed.sys.global.u32 [_d6],_r322;
+add.s32 _r1083,_r1083,1;setp.eq.b32 _p42,_r1083,8;mov.b64 _d615,_d8;@_p42 bra _L40;_L39: setp.gt.u64 _p43,_d9,32000;@_p43 bra _L41;bra.uni _L38;_L41: shr.u64 _d114,_d9,7;min.u64 _d115,_d114,4000;
+cvt.u32.u64 _r202,_d115;nanosleep.u32 _r202;bra.uni _L38;_L17: fence.acq_rel.sys;_L18: and.b32 _r323,_r1088,65535;prmt.b32 _r322,_r323,0,0x123U;st.relaxed.sys.global.u32 [_d6],_r322;
 setp.eq.b64 _p86,_d7,0;@_p86 bra _L15;@_p85 bra _L42;bra.uni _L43;_L42: fence.acq_rel.gpu;bra.uni _L44;_L43: fence.acq_rel.sys;_L44: shr.u32 _r324,_r322,8;prmt.b32 _r325,_r10,0,0x123U;
-shr.u32 _r326,_r325,8;cvt.u64.u32 _d155,_r326;shl.b64 _d156,_d155,32;cvt.u64.u32 _d157,_r324;or.b64 _d154,_d156,_d157;st.mmio.relaxed.sys.global.u64 [_d7],_d154;_L15: sub.s32 _r328,_r1087,_r13;
+shr.u32 _r326,_r325,8;cvt.u64.u32 _d155,_r326;shl.b64 _d156,_d155,32;cvt.u64.u32 _d157,_r324;or.b64 _d154,_d156,_d157;st.mmio.relaxed.sys.global.u64 [_d7],_d154;_L15: sub.s32 _r328,_r1088,_r13;
 mul.wide.u32 _d160,_r328,8;not.b64 _d161,_d160;mov.u32 _r327,%%lanemask_lt; shr.u32 _r327,_r327,31;cvt.u64.u32 _d162,_r327;or.b64 _d159,_d162,_d161;atom.release.gpu.global.add.u64 _d158,[_d3],_d159;
-_L10: mov.u64 _d163,%%globaltimer;ld.b64 _d12,[_d3+192];mov.pred _p489,0;_L45: .pragma "nounroll";setp.ne.b32 _p87,_r1094,26;mov.b32 _r1097,_r1094;@_p87 bra _L46;
-ld.acquire.gpu.global.u64 _d619,[_d609];setp.gt.u64 _p88,_d619,4294967295;cvt.u32.u64 _r329,_d619;sub.s32 _r1095,_r329,_r8;setp.gt.s32 _p89,_r1095,-1;or.pred _p90,_p88,_p89;@_p90 bra _L47;
+_L10: mov.u64 _d163,%%globaltimer;ld.b64 _d12,[_d3+192];mov.pred _p490,0;_L45: .pragma "nounroll";setp.ne.b32 _p87,_r1095,26;mov.b32 _r1098,_r1095;@_p87 bra _L46;
+ld.acquire.gpu.global.u64 _d619,[_d609];setp.gt.u64 _p88,_d619,4294967295;cvt.u32.u64 _r329,_d619;sub.s32 _r1096,_r329,_r8;setp.gt.s32 _p89,_r1096,-1;or.pred _p90,_p88,_p89;@_p90 bra _L47;
 ld.b32 _r330,[_d3+168];and.b32 _r34,_r330,1;setp.eq.b32 _p91,_r34,0;@_p91 bra _L48;bra.uni _L49;_L48: ld.b64 _d13,[_d3+176];add.s64 _d164,_d13,60;ld.acquire.sys.global.u32 _r334,[_d164];
 prmt.b32 _r35,_r334,0,0x123U;and.b32 _r335,_r35,240;setp.ne.b32 _p94,_r335,208;@_p94 bra _L50;add.s64 _d169,_d13,52;ld.relaxed.sys.global.u32 _r337,[_d169];ld.b64 _d14,[_d3+248];
 setp.eq.b64 _p96,_d14,0;@_p96 bra _L51;ld.acquire.sys.global.u32 _r339,[_d14];setp.ne.b32 _p97,_r339,0;mov.b64 _d617,34359738368;@_p97 bra _L52;_L51: shr.u32 _r338,_r337,24;cvt.u16.u32 _s1,_r338;
@@ -1087,127 +1087,127 @@ atom.relaxed.gpu.global.or.b32 _r332,[_d611],_r333;setp.eq.b32 _p93,_r332,0;@_p9
 setp.eq.b16 _p95,_s4,_s5;@_p95 bra _L57;sub.s16 _s6,_s4,_s5;cvt.u64.u16 _d165,_s6;add.s64 _d166,_d619,_d165;and.b64 _d168,_d166,4294967295;atom.release.gpu.global.cas.b64 _d167,[_d609],_d619,_d168;
 bra.uni _L57;_L53: mov.b64 _d617,38654705664;_L52: ld.relaxed.gpu.global.u64 _d618,[_d609];_L58: .pragma "nounroll";setp.gt.u64 _p101,_d618,4294967295;@_p101 bra _L57;or.b64 _d170,_d618,_d617;
 atom.release.gpu.global.cas.b64 _d15,[_d609],_d618,_d170;setp.eq.b64 _p102,_d15,_d618;mov.b64 _d618,_d15;@_p102 bra _L57;bra.uni _L58;_L57: @_p91 bra _L56;mov.b32 _r340,0;
-st.relaxed.gpu.global.u32 [_d611],_r340;_L56: ld.acquire.gpu.global.u64 _d619,[_d609];cvt.u32.u64 _r341,_d619;sub.s32 _r1095,_r341,_r8;_L47: setp.lt.u64 _p103,_d619,4294967296;
-setp.lt.s32 _p104,_r1095,0;mov.b32 _r1097,26;and.pred _p105,_p103,_p104;@_p105 bra _L46;{ .reg .b32 tmp; mov.b64 {tmp,_r342},_d619; }setp.gt.u64 _p106,_d619,111669149695;selp.b32 _r36,24,_r342,_p106;
-mov.b32 _r1096,7;setp.eq.b32 _p107,_r36,10;@_p107 bra _L59;setp.eq.b32 _p108,_r36,6;@_p108 bra _L59;setp.ne.b32 _p109,_r36,0;@_p109 bra _L60;mov.b32 _r1096,26;bra.uni _L59;_L60: mov.b32 _r1096,_r36;
-_L59: setp.eq.b32 _p110,_r1096,26;selp.b32 _r1097,0,_r1096,_p110;_L46: setp.ne.b32 _p111,_r1097,26;or.pred _p112,_p489,_p111;selp.b32 _r1098,_r1097,6,_p111;@_p112 bra _L61;mov.u64 _d171,%%globaltimer;
+st.relaxed.gpu.global.u32 [_d611],_r340;_L56: ld.acquire.gpu.global.u64 _d619,[_d609];cvt.u32.u64 _r341,_d619;sub.s32 _r1096,_r341,_r8;_L47: setp.lt.u64 _p103,_d619,4294967296;
+setp.lt.s32 _p104,_r1096,0;mov.b32 _r1098,26;and.pred _p105,_p103,_p104;@_p105 bra _L46;{ .reg .b32 tmp; mov.b64 {tmp,_r342},_d619; }setp.gt.u64 _p106,_d619,111669149695;selp.b32 _r36,24,_r342,_p106;
+mov.b32 _r1097,7;setp.eq.b32 _p107,_r36,10;@_p107 bra _L59;setp.eq.b32 _p108,_r36,6;@_p108 bra _L59;setp.ne.b32 _p109,_r36,0;@_p109 bra _L60;mov.b32 _r1097,26;bra.uni _L59;_L60: mov.b32 _r1097,_r36;
+_L59: setp.eq.b32 _p110,_r1097,26;selp.b32 _r1098,0,_r1097,_p110;_L46: setp.ne.b32 _p111,_r1098,26;or.pred _p112,_p490,_p111;selp.b32 _r1099,_r1098,6,_p111;@_p112 bra _L61;mov.u64 _d171,%%globaltimer;
 sub.s64 _d16,_d171,_d163;min.u64 _d172,_d614,3000;setp.gt.u64 _p113,_d172,_d16;@_p113 bra _L62;shr.u64 _d173,_d171,17;cvt.u32.u64 _r343,_d173;or.b32 _r347,_r343,1;add.s64 _d174,_d12,32;
 ld.relaxed.gpu.global.u32 _r346,[_d174];sub.s32 _r344,_r346,_r347;setp.lt.u32 _p114,_r344,3;@_p114 bra _L62;setp.ne.b32 _p115,_r346,0;@_p115 bra _L63;bra.uni _L64;_L63:
-atom.relaxed.gpu.global.cas.b32 _r345,[_d174],_r346,_r347;setp.eq.b32 _p116,_r345,_r346;@_p116 bra _L64;bra.uni _L62;_L64: ld.b64 _d17,[_d12+24];setp.eq.b64 _p117,_d17,0;mov.pred _p490,0;
-@_p117 bra _L65;ld.relaxed.sys.global.u32 _r348,[_d17];setp.ne.b32 _p490,_r348,0;_L65: setp.eq.b32 _p118,_r346,0;xor.pred _p119,_p118,_p490;not.pred _p120,_p119;@_p120 bra _L66;
-selp.b32 _r349,0,_r347,_p490;st.relaxed.gpu.global.u32 [_d174],_r349;_L66: mov.b32 _r1098,10;@_p490 bra _L61;_L62: setp.ge.u64 _p489,_d16,_d614;setp.lt.u64 _p121,_d16,32001;@_p121 bra _L45;
+atom.relaxed.gpu.global.cas.b32 _r345,[_d174],_r346,_r347;setp.eq.b32 _p116,_r345,_r346;@_p116 bra _L64;bra.uni _L62;_L64: ld.b64 _d17,[_d12+24];setp.eq.b64 _p117,_d17,0;mov.pred _p491,0;
+@_p117 bra _L65;ld.relaxed.sys.global.u32 _r348,[_d17];setp.ne.b32 _p491,_r348,0;_L65: setp.eq.b32 _p118,_r346,0;xor.pred _p119,_p118,_p491;not.pred _p120,_p119;@_p120 bra _L66;
+selp.b32 _r349,0,_r347,_p491;st.relaxed.gpu.global.u32 [_d174],_r349;_L66: mov.b32 _r1099,10;@_p491 bra _L61;_L62: setp.ge.u64 _p490,_d16,_d614;setp.lt.u64 _p121,_d16,32001;@_p121 bra _L45;
 shr.u64 _d175,_d16,7;min.u64 _d176,_d175,4000;cvt.u32.u64 _r350,_d176;nanosleep.u32 _r350;bra.uni _L45;_L61: mov.u64 _d177,%%globaltimer;sub.s64 _d179,_d177,_d163;setp.lt.u64 _p123,_d179,50000;
-@_p123 bra _L67;atom.relaxed.gpu.global.add.u64 _d178,[_d610],_d179;_L67: setp.gt.u32 _p122,_r1098,25;selp.b32 _r1102,24,_r1098,_p122;setp.eq.b32 _p124,_r1102,0;mov.b32 _r1103,0;@_p124 bra _L68;
-ld.b64 _d180,[_d3+184];setp.eq.b64 _p125,_d180,0;mov.b32 _r1100,0;mov.b32 _r1099,_r1100;@_p125 bra _L69;ld.relaxed.sys.global.u32 _r1099,[_d180];_L69: ld.b64 _d181,[_d3+192];ld.b64 _d182,[_d181+8];
-setp.eq.b64 _p126,_d182,0;@_p126 bra _L70;ld.relaxed.sys.global.u32 _r351,[_d182];shl.b32 _r352,_r351,4;and.b32 _r1100,_r352,65520;_L70: ld.acquire.gpu.global.u64 _d183,[_d609];
-cvt.u32.u64 _r353,_d183;add.s32 _r354,_r1099,_r353;shl.b32 _r355,_r354,17;or.b32 _r356,_r355,_r1100;or.b32 _r1101,_r356,65536;xor.b32 _r357,_r1101,_r1081;setp.gt.u32 _p127,_r357,65535;@_p127 bra _L71;
-setp.gt.u32 _p128,_r357,15;or.pred _p129,_p126,_p128;and.b32 _r358,_r1081,15;selp.b32 _r359,1,0,_p129;add.s32 _r360,_r358,_r359;or.b32 _r1101,_r360,_r1101;_L71: shr.u32 _r361,_r1101,3;
-and.b32 _r362,_r361,1;setp.ne.b32 _p130,_r362,0;setp.ne.b32 _p131,_r1102,6;or.pred _p132,_p131,_p130;ld.b64 _d18,[_d3+192];@_p132 bra _L72;ld.b64 _d184,[_d18];shr.u64 _d614,_d184,3;
-mov.b32 _r1081,_r1101;bra.uni _L9;_L40: ld.relaxed.gpu.global.u64 _d616,[_d609];_L73: .pragma "nounroll";shr.u64 _d10,_d616,32;setp.ne.b64 _p46,_d10,0;@_p46 bra _L74;or.b64 _d118,_d616,25769803776;
-atom.release.gpu.global.cas.b64 _d11,[_d609],_d616,_d118;setp.eq.b64 _p50,_d11,_d616;mov.b32 _r1094,6;mov.b64 _d616,_d11;@_p50 bra _L75;bra.uni _L73;_L74: cvt.u32.u64 _r203,_d10;
-setp.gt.u64 _p47,_d616,111669149695;selp.b32 _r14,24,_r203,_p47;mov.b32 _r1094,7;setp.eq.b32 _p48,_r14,6;@_p48 bra _L75;setp.eq.b32 _p49,_r14,10;@_p49 bra _L75;mov.b32 _r1094,_r14;_L75:
+@_p123 bra _L67;atom.relaxed.gpu.global.add.u64 _d178,[_d610],_d179;_L67: setp.gt.u32 _p122,_r1099,25;selp.b32 _r1103,24,_r1099,_p122;setp.eq.b32 _p124,_r1103,0;mov.b32 _r1104,0;@_p124 bra _L68;
+ld.b64 _d180,[_d3+184];setp.eq.b64 _p125,_d180,0;mov.b32 _r1101,0;mov.b32 _r1100,_r1101;@_p125 bra _L69;ld.relaxed.sys.global.u32 _r1100,[_d180];_L69: ld.b64 _d181,[_d3+192];ld.b64 _d182,[_d181+8];
+setp.eq.b64 _p126,_d182,0;@_p126 bra _L70;ld.relaxed.sys.global.u32 _r351,[_d182];shl.b32 _r352,_r351,4;and.b32 _r1101,_r352,65520;_L70: ld.acquire.gpu.global.u64 _d183,[_d609];
+cvt.u32.u64 _r353,_d183;add.s32 _r354,_r1100,_r353;shl.b32 _r355,_r354,17;or.b32 _r356,_r355,_r1101;or.b32 _r1102,_r356,65536;xor.b32 _r357,_r1102,_r1082;setp.gt.u32 _p127,_r357,65535;@_p127 bra _L71;
+setp.gt.u32 _p128,_r357,15;or.pred _p129,_p126,_p128;and.b32 _r358,_r1082,15;selp.b32 _r359,1,0,_p129;add.s32 _r360,_r358,_r359;or.b32 _r1102,_r360,_r1102;_L71: shr.u32 _r361,_r1102,3;
+and.b32 _r362,_r361,1;setp.ne.b32 _p130,_r362,0;setp.ne.b32 _p131,_r1103,6;or.pred _p132,_p131,_p130;ld.b64 _d18,[_d3+192];@_p132 bra _L72;ld.b64 _d184,[_d18];shr.u64 _d614,_d184,3;
+mov.b32 _r1082,_r1102;bra.uni _L9;_L40: ld.relaxed.gpu.global.u64 _d616,[_d609];_L73: .pragma "nounroll";shr.u64 _d10,_d616,32;setp.ne.b64 _p46,_d10,0;@_p46 bra _L74;or.b64 _d118,_d616,25769803776;
+atom.release.gpu.global.cas.b64 _d11,[_d609],_d616,_d118;setp.eq.b64 _p50,_d11,_d616;mov.b32 _r1095,6;mov.b64 _d616,_d11;@_p50 bra _L75;bra.uni _L73;_L74: cvt.u32.u64 _r203,_d10;
+setp.gt.u64 _p47,_d616,111669149695;selp.b32 _r14,24,_r203,_p47;mov.b32 _r1095,7;setp.eq.b32 _p48,_r14,6;@_p48 bra _L75;setp.eq.b32 _p49,_r14,10;@_p49 bra _L75;mov.b32 _r1095,_r14;_L75:
 mov.b64 _d120,4;atom.relaxed.gpu.global.or.b64 _d119,[_d3],_d120;bra.uni _L10;_L72: ld.b64 _d185,[_d18+96];setp.eq.b64 _p133,_d185,0;@_p133 bra _L76;add.s64 _d186,_d18,104;mov.b32 _r364,1;
 atom.relaxed.gpu.global.add.u32 _r363,[_d186],_r364;add.s32 _r37,_r363,1;and.b32 _r38,_r37,15;shl.b32 _r366,_r364,_r38;add.s64 _d200,_d18,108;atom.acquire.gpu.global.or.b32 _r365,[_d200],_r366;
 and.b32 _r367,_r366,_r365;setp.ne.b32 _p134,_r367,0;@_p134 bra _L76;ld.b64 _d201,[_d18+96];mul.wide.u32 _d202,_r38,64;add.s64 _d187,_d201,_d202;mov.b64 _d188,0;st.relaxed.sys.global.u64 [_d187],_d188;
 fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d189,[_d3];shr.u64 _d194,_d189,32;ld.acquire.gpu.global.u64 _d190,[_d609];and.b64 _d192,_d190,4294967295;add.s64 _d191,_d187,40;
 st.relaxed.sys.global.u64 [_d191],_d192;add.s64 _d193,_d187,32;st.relaxed.sys.global.u64 [_d193],_d194;add.s64 _d195,_d187,24;st.relaxed.sys.global.u64 [_d195],_d188;add.s64 _d196,_d187,16;
-st.relaxed.sys.global.u64 [_d196],_d3;shl.b32 _r375,_r1102,16;or.b32 _r376,_r375,774;mov.u32 _r368,%%ctaid.x;mov.u32 _r369,%%ctaid.y;mov.u32 _r370,%%ctaid.z;mov.u32 _r371,%%nctaid.y;
+st.relaxed.sys.global.u64 [_d196],_d3;shl.b32 _r375,_r1103,16;or.b32 _r376,_r375,774;mov.u32 _r368,%%ctaid.x;mov.u32 _r369,%%ctaid.y;mov.u32 _r370,%%ctaid.z;mov.u32 _r371,%%nctaid.y;
 mad.lo.s32 _r377,_r371,_r370,_r369;mov.u32 _r372,%%nctaid.x;mad.lo.s32 _r378,_r377,_r372,_r368;cvt.u64.u32 _d203,_r378;shl.b64 _d204,_d203,32;cvt.u64.u32 _d205,_r376;or.b64 _d198,_d204,_d205;
 add.s64 _d197,_d187,8;st.relaxed.sys.global.u64 [_d197],_d198;cvt.u64.u32 _d199,_r37;st.release.sys.global.u64 [_d187],_d199;not.b32 _r374,_r366;atom.release.gpu.global.and.b32 _r373,[_d200],_r374;
-_L76: ld.relaxed.gpu.global.u64 _d620,[_d609];_L77: .pragma "nounroll";shr.u64 _d19,_d620,32;setp.ne.b64 _p135,_d19,0;@_p135 bra _L78;cvt.u64.u32 _d207,_r1102;shl.b64 _d208,_d207,32;
+_L76: ld.relaxed.gpu.global.u64 _d620,[_d609];_L77: .pragma "nounroll";shr.u64 _d19,_d620,32;setp.ne.b64 _p135,_d19,0;@_p135 bra _L78;cvt.u64.u32 _d207,_r1103;shl.b64 _d208,_d207,32;
 or.b64 _d206,_d620,_d208;atom.release.gpu.global.cas.b64 _d20,[_d609],_d620,_d206;setp.eq.b64 _p139,_d20,_d620;mov.b64 _d620,_d20;@_p139 bra _L79;bra.uni _L77;_L78: cvt.u32.u64 _r379,_d19;
-setp.gt.u64 _p136,_d620,111669149695;selp.b32 _r39,24,_r379,_p136;mov.b32 _r1102,7;setp.eq.b32 _p137,_r39,6;@_p137 bra _L79;setp.eq.b32 _p138,_r39,10;@_p138 bra _L79;mov.b32 _r1102,_r39;_L79:
-mov.b64 _d210,4;atom.relaxed.gpu.global.or.b64 _d209,[_d3],_d210;mov.b32 _r1103,_r1102;_L68: setp.eq.b32 _p140,_r1103,0;selp.b32 _r1179,26,_r1103,_p140;_L8: setp.ne.b32 _p141,_r1179,26;@_p141 bra _L6;
-mov.b64 _d82,%6;setp.ne.b32 _p142,_r6,0;@_p142 bra _L80;cvt.u32.u64 _r4,_d89;mov.b64 _d621,100000;mov.b32 _r1112,0;mov.b32 _r1104,_r1112;_L81: .pragma "nounroll";mov.u64 _d214,%%globaltimer;
-ld.b64 _d21,[_d3+192];mov.pred _p491,0;_L82: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d215,[_d609];{ .reg .b32 tmp; mov.b64 {tmp,_r381},_d215; }setp.gt.u64 _p143,_d215,111669149695;
-selp.b32 _r40,24,_r381,_p143;setp.eq.b32 _p144,_r40,0;@_p144 bra _L83;mov.b32 _r1105,7;setp.eq.b32 _p145,_r40,10;@_p145 bra _L84;setp.ne.b32 _p146,_r40,6;@_p146 bra _L85;bra.uni _L84;_L85:
-mov.b32 _r1105,_r40;bra.uni _L84;_L83: mov.b32 _r1105,26;_L84: setp.eq.b32 _p147,_r1105,26;mov.b32 _r1107,_r1112;@_p147 bra _L86;bra.uni _L87;_L86: add.s64 _d216,_d3,532;
-ld.relaxed.gpu.global.u32 _r1106,[_d216];_L88: .pragma "nounroll";setp.eq.b32 _p148,_r1106,-1;mov.b32 _r1105,26;mov.b32 _r1107,_r1112;@_p148 bra _L87;not.b32 _r383,_r1106;add.s32 _r384,_r383,-1;
-and.b32 _r385,_r1106,_r384;popc.b32 _r1107,_r385;mov.b32 _r386,1;shl.b32 _r382,_r386,_r1107;atom.acquire.gpu.global.or.b32 _r1106,[_d216],_r382;and.b32 _r387,_r1106,_r382;setp.ne.b32 _p149,_r387,0;
-mov.b32 _r1105,0;@_p149 bra _L88;_L87: mov.b32 _r1112,_r1107;setp.ne.b32 _p150,_r1105,26;or.pred _p151,_p491,_p150;selp.b32 _r1108,_r1105,6,_p150;@_p151 bra _L89;mov.u64 _d217,%%globaltimer;
+setp.gt.u64 _p136,_d620,111669149695;selp.b32 _r39,24,_r379,_p136;mov.b32 _r1103,7;setp.eq.b32 _p137,_r39,6;@_p137 bra _L79;setp.eq.b32 _p138,_r39,10;@_p138 bra _L79;mov.b32 _r1103,_r39;_L79:
+mov.b64 _d210,4;atom.relaxed.gpu.global.or.b64 _d209,[_d3],_d210;mov.b32 _r1104,_r1103;_L68: setp.eq.b32 _p140,_r1104,0;selp.b32 _r1180,26,_r1104,_p140;_L8: setp.ne.b32 _p141,_r1180,26;@_p141 bra _L6;
+mov.b64 _d82,%6;setp.ne.b32 _p142,_r6,0;@_p142 bra _L80;cvt.u32.u64 _r4,_d89;mov.b64 _d621,100000;mov.b32 _r1113,0;mov.b32 _r1105,_r1113;_L81: .pragma "nounroll";mov.u64 _d214,%%globaltimer;
+ld.b64 _d21,[_d3+192];mov.pred _p492,0;_L82: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d215,[_d609];{ .reg .b32 tmp; mov.b64 {tmp,_r381},_d215; }setp.gt.u64 _p143,_d215,111669149695;
+selp.b32 _r40,24,_r381,_p143;setp.eq.b32 _p144,_r40,0;@_p144 bra _L83;mov.b32 _r1106,7;setp.eq.b32 _p145,_r40,10;@_p145 bra _L84;setp.ne.b32 _p146,_r40,6;@_p146 bra _L85;bra.uni _L84;_L85:
+mov.b32 _r1106,_r40;bra.uni _L84;_L83: mov.b32 _r1106,26;_L84: setp.eq.b32 _p147,_r1106,26;mov.b32 _r1108,_r1113;@_p147 bra _L86;bra.uni _L87;_L86: add.s64 _d216,_d3,532;
+ld.relaxed.gpu.global.u32 _r1107,[_d216];_L88: .pragma "nounroll";setp.eq.b32 _p148,_r1107,-1;mov.b32 _r1106,26;mov.b32 _r1108,_r1113;@_p148 bra _L87;not.b32 _r383,_r1107;add.s32 _r384,_r383,-1;
+and.b32 _r385,_r1107,_r384;popc.b32 _r1108,_r385;mov.b32 _r386,1;shl.b32 _r382,_r386,_r1108;atom.acquire.gpu.global.or.b32 _r1107,[_d216],_r382;and.b32 _r387,_r1107,_r382;setp.ne.b32 _p149,_r387,0;
+mov.b32 _r1106,0;@_p149 bra _L88;_L87: mov.b32 _r1113,_r1108;setp.ne.b32 _p150,_r1106,26;or.pred _p151,_p492,_p150;selp.b32 _r1109,_r1106,6,_p150;@_p151 bra _L89;mov.u64 _d217,%%globaltimer;
 sub.s64 _d22,_d217,_d214;min.u64 _d218,_d621,3000;setp.gt.u64 _p152,_d218,_d22;@_p152 bra _L90;shr.u64 _d219,_d217,17;cvt.u32.u64 _r388,_d219;or.b32 _r392,_r388,1;add.s64 _d220,_d21,32;
 ld.relaxed.gpu.global.u32 _r391,[_d220];sub.s32 _r389,_r391,_r392;setp.lt.u32 _p153,_r389,3;@_p153 bra _L90;setp.ne.b32 _p154,_r391,0;@_p154 bra _L91;bra.uni _L92;_L91:
-atom.relaxed.gpu.global.cas.b32 _r390,[_d220],_r391,_r392;setp.eq.b32 _p155,_r390,_r391;@_p155 bra _L92;bra.uni _L90;_L92: ld.b64 _d23,[_d21+24];setp.eq.b64 _p156,_d23,0;mov.pred _p492,0;
-@_p156 bra _L93;ld.relaxed.sys.global.u32 _r393,[_d23];setp.ne.b32 _p492,_r393,0;_L93: setp.eq.b32 _p157,_r391,0;xor.pred _p158,_p157,_p492;not.pred _p159,_p158;@_p159 bra _L94;
-selp.b32 _r394,0,_r392,_p492;st.relaxed.gpu.global.u32 [_d220],_r394;_L94: mov.b32 _r1108,10;@_p492 bra _L89;_L90: setp.ge.u64 _p491,_d22,_d621;setp.lt.u64 _p160,_d22,32001;@_p160 bra _L82;
+atom.relaxed.gpu.global.cas.b32 _r390,[_d220],_r391,_r392;setp.eq.b32 _p155,_r390,_r391;@_p155 bra _L92;bra.uni _L90;_L92: ld.b64 _d23,[_d21+24];setp.eq.b64 _p156,_d23,0;mov.pred _p493,0;
+@_p156 bra _L93;ld.relaxed.sys.global.u32 _r393,[_d23];setp.ne.b32 _p493,_r393,0;_L93: setp.eq.b32 _p157,_r391,0;xor.pred _p158,_p157,_p493;not.pred _p159,_p158;@_p159 bra _L94;
+selp.b32 _r394,0,_r392,_p493;st.relaxed.gpu.global.u32 [_d220],_r394;_L94: mov.b32 _r1109,10;@_p493 bra _L89;_L90: setp.ge.u64 _p492,_d22,_d621;setp.lt.u64 _p160,_d22,32001;@_p160 bra _L82;
 shr.u64 _d221,_d22,7;min.u64 _d222,_d221,4000;cvt.u32.u64 _r395,_d222;nanosleep.u32 _r395;bra.uni _L82;_L89: mov.u64 _d223,%%globaltimer;sub.s64 _d225,_d223,_d214;setp.lt.u64 _p161,_d225,50000;
-@_p161 bra _L95;atom.relaxed.gpu.global.add.u64 _d224,[_d610],_d225;_L95: setp.eq.b32 _p162,_r1108,0;mov.pred _p493,-1;@_p162 bra _L96;ld.b64 _d226,[_d3+184];setp.eq.b64 _p163,_d226,0;
-mov.b32 _r1110,0;mov.b32 _r1109,_r1110;@_p163 bra _L97;ld.relaxed.sys.global.u32 _r1109,[_d226];_L97: ld.b64 _d227,[_d3+192];ld.b64 _d228,[_d227+8];setp.eq.b64 _p164,_d228,0;@_p164 bra _L98;
-ld.relaxed.sys.global.u32 _r396,[_d228];shl.b32 _r397,_r396,4;and.b32 _r1110,_r397,65520;_L98: ld.acquire.gpu.global.u64 _d229,[_d609];cvt.u32.u64 _r398,_d229;add.s32 _r399,_r1109,_r398;
-shl.b32 _r400,_r399,17;or.b32 _r401,_r400,_r1110;or.b32 _r1111,_r401,65536;xor.b32 _r402,_r1111,_r1104;setp.gt.u32 _p165,_r402,65535;@_p165 bra _L99;setp.gt.u32 _p166,_r402,15;
-or.pred _p167,_p164,_p166;and.b32 _r403,_r1104,15;selp.b32 _r404,1,0,_p167;add.s32 _r405,_r403,_r404;or.b32 _r1111,_r405,_r1111;_L99: shr.u32 _r406,_r1111,3;and.b32 _r407,_r406,1;
-setp.ne.b32 _p168,_r407,0;setp.ne.b32 _p169,_r1108,6;or.pred _p170,_p169,_p168;ld.b64 _d24,[_d3+192];@_p170 bra _L100;ld.b64 _d230,[_d24];shr.u64 _d621,_d230,3;mov.b32 _r1104,_r1111;bra.uni _L81;_L80:
+@_p161 bra _L95;atom.relaxed.gpu.global.add.u64 _d224,[_d610],_d225;_L95: setp.eq.b32 _p162,_r1109,0;mov.pred _p494,-1;@_p162 bra _L96;ld.b64 _d226,[_d3+184];setp.eq.b64 _p163,_d226,0;
+mov.b32 _r1111,0;mov.b32 _r1110,_r1111;@_p163 bra _L97;ld.relaxed.sys.global.u32 _r1110,[_d226];_L97: ld.b64 _d227,[_d3+192];ld.b64 _d228,[_d227+8];setp.eq.b64 _p164,_d228,0;@_p164 bra _L98;
+ld.relaxed.sys.global.u32 _r396,[_d228];shl.b32 _r397,_r396,4;and.b32 _r1111,_r397,65520;_L98: ld.acquire.gpu.global.u64 _d229,[_d609];cvt.u32.u64 _r398,_d229;add.s32 _r399,_r1110,_r398;
+shl.b32 _r400,_r399,17;or.b32 _r401,_r400,_r1111;or.b32 _r1112,_r401,65536;xor.b32 _r402,_r1112,_r1105;setp.gt.u32 _p165,_r402,65535;@_p165 bra _L99;setp.gt.u32 _p166,_r402,15;
+or.pred _p167,_p164,_p166;and.b32 _r403,_r1105,15;selp.b32 _r404,1,0,_p167;add.s32 _r405,_r403,_r404;or.b32 _r1112,_r405,_r1112;_L99: shr.u32 _r406,_r1112,3;and.b32 _r407,_r406,1;
+setp.ne.b32 _p168,_r407,0;setp.ne.b32 _p169,_r1109,6;or.pred _p170,_p169,_p168;ld.b64 _d24,[_d3+192];@_p170 bra _L100;ld.b64 _d230,[_d24];shr.u64 _d621,_d230,3;mov.b32 _r1105,_r1112;bra.uni _L81;_L80:
 setp.eq.b64 _p26,_d91,0;add.s64 _d100,_d91,_d81;selp.b64 _d4,0,_d100,_p26;mov.u32 _r380,%%lanemask_lt; shr.u32 _r380,_r380,31;cvt.u64.u32 _d211,_r380;or.b64 _d27,_d82,_d211;@_p1 bra _L101;
 bra.uni _L102;_L101: fence.acq_rel.sys;bra.uni _L103;_L102: fence.acq_rel.gpu;_L103: atom.relaxed.sys.global.add.u64 _d641,[_d4],_d27;add.s64 _d212,_d3,512;mov.b64 _d213,0;
-st.relaxed.gpu.global.u64 [_d212],_d213;@_p1 bra _L104;bra.uni _L105;_L104: fence.acq_rel.sys;mov.b32 _r1179,26;bra.uni _L6;_L105: fence.acq_rel.gpu;mov.b32 _r1179,26;bra.uni _L6;_L100:
+st.relaxed.gpu.global.u64 [_d212],_d213;@_p1 bra _L104;bra.uni _L105;_L104: fence.acq_rel.sys;mov.b32 _r1180,26;bra.uni _L6;_L105: fence.acq_rel.gpu;mov.b32 _r1180,26;bra.uni _L6;_L100:
 ld.b64 _d231,[_d24+96];setp.eq.b64 _p171,_d231,0;@_p171 bra _L106;add.s64 _d232,_d24,104;mov.b32 _r409,1;atom.relaxed.gpu.global.add.u32 _r408,[_d232],_r409;add.s32 _r41,_r408,1;and.b32 _r42,_r41,15;
 shl.b32 _r411,_r409,_r42;add.s64 _d246,_d24,108;atom.acquire.gpu.global.or.b32 _r410,[_d246],_r411;and.b32 _r412,_r411,_r410;setp.ne.b32 _p172,_r412,0;@_p172 bra _L106;ld.b64 _d247,[_d24+96];
 mul.wide.u32 _d248,_r42,64;add.s64 _d233,_d247,_d248;mov.b64 _d234,0;st.relaxed.sys.global.u64 [_d233],_d234;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d235,[_d3];shr.u64 _d240,_d235,32;
 ld.acquire.gpu.global.u64 _d236,[_d609];and.b64 _d238,_d236,4294967295;add.s64 _d237,_d233,40;st.relaxed.sys.global.u64 [_d237],_d238;add.s64 _d239,_d233,32;st.relaxed.sys.global.u64 [_d239],_d240;
-add.s64 _d241,_d233,24;st.relaxed.sys.global.u64 [_d241],_d234;add.s64 _d242,_d233,16;st.relaxed.sys.global.u64 [_d242],_d3;shl.b32 _r420,_r1108,16;or.b32 _r421,_r420,774;mov.u32 _r413,%%ctaid.x;
+add.s64 _d241,_d233,24;st.relaxed.sys.global.u64 [_d241],_d234;add.s64 _d242,_d233,16;st.relaxed.sys.global.u64 [_d242],_d3;shl.b32 _r420,_r1109,16;or.b32 _r421,_r420,774;mov.u32 _r413,%%ctaid.x;
 mov.u32 _r414,%%ctaid.y;mov.u32 _r415,%%ctaid.z;mov.u32 _r416,%%nctaid.y;mad.lo.s32 _r422,_r416,_r415,_r414;mov.u32 _r417,%%nctaid.x;mad.lo.s32 _r423,_r422,_r417,_r413;cvt.u64.u32 _d249,_r423;
 shl.b64 _d250,_d249,32;cvt.u64.u32 _d251,_r421;or.b64 _d244,_d250,_d251;add.s64 _d243,_d233,8;st.relaxed.sys.global.u64 [_d243],_d244;cvt.u64.u32 _d245,_r41;st.release.sys.global.u64 [_d233],_d245;
 not.b32 _r419,_r411;atom.release.gpu.global.and.b32 _r418,[_d246],_r419;_L106: add.s64 _d252,_d3,548;mov.b32 _r424,1;st.relaxed.gpu.global.u32 [_d252],_r424;ld.relaxed.gpu.global.u64 _d622,[_d609];
-_L107: .pragma "nounroll";shr.u64 _d25,_d622,32;setp.ne.b64 _p173,_d25,0;@_p173 bra _L108;cvt.u64.u32 _d254,_r1108;shl.b64 _d255,_d254,32;or.b64 _d253,_d622,_d255;
-atom.release.gpu.global.cas.b64 _d26,[_d609],_d622,_d253;setp.eq.b64 _p177,_d26,_d622;mov.pred _p493,0;mov.b64 _d622,_d26;mov.b32 _r1112,_r1108;@_p177 bra _L96;bra.uni _L107;_L108:
-cvt.u32.u64 _r425,_d25;setp.gt.u64 _p174,_d622,111669149695;selp.b32 _r43,24,_r425,_p174;mov.b32 _r1112,7;mov.pred _p493,0;setp.eq.b32 _p175,_r43,6;@_p175 bra _L96;setp.eq.b32 _p176,_r43,10;
-@_p176 bra _L96;mov.b32 _r1112,_r43;_L96: mov.b32 _r1179,_r1112;@_p493 bra _L109;bra.uni _L6;_L109: add.s64 _d256,_d3,256;ld.relaxed.gpu.global.u32 _r426,[_d256];setp.gt.u32 _p178,_r426,1;
+_L107: .pragma "nounroll";shr.u64 _d25,_d622,32;setp.ne.b64 _p173,_d25,0;@_p173 bra _L108;cvt.u64.u32 _d254,_r1109;shl.b64 _d255,_d254,32;or.b64 _d253,_d622,_d255;
+atom.release.gpu.global.cas.b64 _d26,[_d609],_d622,_d253;setp.eq.b64 _p177,_d26,_d622;mov.pred _p494,0;mov.b64 _d622,_d26;mov.b32 _r1113,_r1109;@_p177 bra _L96;bra.uni _L107;_L108:
+cvt.u32.u64 _r425,_d25;setp.gt.u64 _p174,_d622,111669149695;selp.b32 _r43,24,_r425,_p174;mov.b32 _r1113,7;mov.pred _p494,0;setp.eq.b32 _p175,_r43,6;@_p175 bra _L96;setp.eq.b32 _p176,_r43,10;
+@_p176 bra _L96;mov.b32 _r1113,_r43;_L96: mov.b32 _r1180,_r1113;@_p494 bra _L109;bra.uni _L6;_L109: add.s64 _d256,_d3,256;ld.relaxed.gpu.global.u32 _r426,[_d256];setp.gt.u32 _p178,_r426,1;
 selp.b32 _r44,3,1,_p178;ld.b32 _r45,[_d3+244];ld.b32 _r427,[_d3+168];and.b32 _r428,_r427,1;setp.ne.b32 _p179,_r428,0;@_p179 bra _L110;fence.acq_rel.sys;_L110: add.s32 _r439,_r45,_r44;
 add.s64 _d257,_d3,128;ld.global.v4.u32 {_r429,_r430,_r431,_r432},[_d257];add.s64 _d258,_d3,144;ld.global.v4.u32 {_r433,_r434,_r435,_r436},[_d258];add.s64 _d259,_d3,160;
-ld.global.v4.u32 {_r1113,_r49,_r1114,_r437},[_d259];cvt.u64.u32 _d263,_r429;cvt.u64.u32 _d264,_r430;shl.b64 _d265,_d264,32;or.b64 _d623,_d265,_d263;cvt.u64.u32 _d266,_r431;cvt.u64.u32 _d267,_r432;
+ld.global.v4.u32 {_r1114,_r49,_r1115,_r437},[_d259];cvt.u64.u32 _d263,_r429;cvt.u64.u32 _d264,_r430;shl.b64 _d265,_d264,32;or.b64 _d623,_d265,_d263;cvt.u64.u32 _d266,_r431;cvt.u64.u32 _d267,_r432;
 shl.b64 _d268,_d267,32;or.b64 _d33,_d268,_d266;cvt.u64.u32 _d269,_r433;cvt.u64.u32 _d270,_r434;shl.b64 _d271,_d270,32;or.b64 _d34,_d271,_d269;cvt.u64.u32 _d272,_r435;cvt.u64.u32 _d273,_r436;
 shl.b64 _d274,_d273,32;or.b64 _d35,_d274,_d272;cvt.u64.u32 _d28,_r439;mul.lo.s64 _d29,_d28,4294967304;mov.u32 _r438,%%lanemask_lt; shr.u32 _r438,_r438,31;cvt.u64.u32 _d30,_r438;or.b64 _d261,_d29,_d30;
 atom.relaxed.gpu.global.add.u64 _d260,[_d3],_d261;ld.acquire.gpu.global.u64 _d262,[_d609];{ .reg .b32 tmp; mov.b64 {tmp,_r46},_d260; }setp.gt.u64 _p180,_d262,4294967295;cvt.u32.u64 _r440,_d262;
-sub.s32 _r441,_r46,_r1113;add.s32 _r48,_r441,_r439;sub.s32 _r442,_r440,_r48;setp.lt.s32 _p181,_r442,0;or.pred _p2,_p180,_p181;mov.b32 _r1115,0;not.pred _p182,_p2;@_p182 bra _L111;mov.b32 _r1116,0;
+sub.s32 _r441,_r46,_r1114;add.s32 _r48,_r441,_r439;sub.s32 _r442,_r440,_r48;setp.lt.s32 _p181,_r442,0;or.pred _p2,_p180,_p181;mov.b32 _r1116,0;not.pred _p182,_p2;@_p182 bra _L111;mov.b32 _r1117,0;
 mov.b64 _d624,100000;_L112: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d275,[_d3];cvt.u32.u64 _r443,_d275;shr.u32 _r444,_r443,3;setp.ne.b32 _p183,_r444,0;
 { .reg .b32 tmp; mov.b64 {tmp,_r445},_d275; }sub.s32 _r446,_r445,_r444;and.b32 _r447,_r446,31;setp.eq.b32 _p184,_r447,0;selp.b32 _r448,-31,0,_p184;selp.b32 _r449,_r448,0,_p183;
-add.s32 _r450,_r48,_r444;sub.s32 _r451,_r445,_r450;add.s32 _r452,_r451,_r449;setp.gt.s32 _p185,_r452,-1;mov.b32 _r1129,26;@_p185 bra _L113;ld.b64 _d36,[_d3+136];ld.v2.b64 {_d37,_d38},[_d3+144];
+add.s32 _r450,_r48,_r444;sub.s32 _r451,_r445,_r450;add.s32 _r452,_r451,_r449;setp.gt.s32 _p185,_r452,-1;mov.b32 _r1130,26;@_p185 bra _L113;ld.b64 _d36,[_d3+136];ld.v2.b64 {_d37,_d38},[_d3+144];
 ld.v4.b32 {_r50,_r51,_r52,_r453},[_d3+160];mov.b64 _d277,2;atom.release.gpu.global.or.b64 _d276,[_d3],_d277;and.b64 _d278,_d276,2;setp.ne.b64 _p186,_d278,0;@_p186 bra _L113;and.b64 _d279,_d276,1;
 setp.ne.b64 _p187,_d279,0;not.pred _p188,_p187;@_p188 bra _L114;mov.u64 _d625,%%globaltimer;ld.relaxed.gpu.global.u64 _d280,[_d3];and.b64 _d281,_d280,1;setp.ne.b64 _p189,_d281,0;not.pred _p190,_p189;
 @_p190 bra _L114;bra.uni _L115;_L114: mov.b64 _d293,3;atom.acquire.gpu.global.xor.b64 _d292,[_d3],_d293;{ .reg .b32 tmp; mov.b64 {tmp,_r53},_d292; }cvt.u32.u64 _r456,_d292;shr.u32 _r457,_r456,3;
-sub.s32 _r54,_r53,_r457;shr.u64 _d294,_d292,2;and.b64 _d295,_d294,1;setp.ne.b64 _p201,_d295,0;setp.eq.b32 _p202,_r457,0;or.pred _p203,_p201,_p202;mov.b32 _r1122,_r54;@_p203 bra _L116;bra.uni _L117;
-_L116: setp.eq.b32 _p234,_r1122,_r54;@_p234 bra _L118;and.b32 _r74,_r52,1;setp.eq.b32 _p235,_r74,0;@_p235 bra _L119;bra.uni _L120;_L119: fence.acq_rel.gpu;bra.uni _L121;_L122:
-setp.lt.s32 _p233,_r1120,0;@_p233 bra _L117;bra.uni _L116;_L117: .pragma "nounroll";add.s32 _r56,_r50,-1;and.b32 _r458,_r1122,_r56;shr.u32 _r459,_r458,5;mul.wide.u32 _d312,_r459,8;
-add.s64 _d297,_d36,_d312;ld.relaxed.gpu.global.u64 _d296,[_d297];add.s32 _r460,_r1122,32;and.b32 _r461,_r460,_r56;shr.u32 _r462,_r461,5;mul.wide.u32 _d313,_r462,8;add.s64 _d299,_d36,_d313;
-ld.relaxed.gpu.global.u64 _d298,[_d299];add.s32 _r463,_r1122,64;and.b32 _r464,_r463,_r56;shr.u32 _r465,_r464,5;mul.wide.u32 _d314,_r465,8;add.s64 _d301,_d36,_d314;
-ld.relaxed.gpu.global.u64 _d300,[_d301];add.s32 _r466,_r1122,96;and.b32 _r467,_r466,_r56;shr.u32 _r468,_r467,5;mul.wide.u32 _d315,_r468,8;add.s64 _d303,_d36,_d315;
-ld.relaxed.gpu.global.u64 _d302,[_d303];add.s32 _r469,_r1122,128;and.b32 _r470,_r469,_r56;shr.u32 _r471,_r470,5;mul.wide.u32 _d316,_r471,8;add.s64 _d305,_d36,_d316;
-ld.relaxed.gpu.global.u64 _d304,[_d305];add.s32 _r472,_r1122,160;and.b32 _r473,_r472,_r56;shr.u32 _r474,_r473,5;mul.wide.u32 _d317,_r474,8;add.s64 _d307,_d36,_d317;
-ld.relaxed.gpu.global.u64 _d306,[_d307];add.s32 _r475,_r1122,192;and.b32 _r476,_r475,_r56;shr.u32 _r477,_r476,5;mul.wide.u32 _d318,_r477,8;add.s64 _d309,_d36,_d318;
-ld.relaxed.gpu.global.u64 _d308,[_d309];add.s32 _r478,_r1122,224;and.b32 _r479,_r478,_r56;shr.u32 _r480,_r479,5;mul.wide.u32 _d319,_r480,8;add.s64 _d311,_d36,_d319;
-ld.relaxed.gpu.global.u64 _d310,[_d311];cvt.u32.u64 _r481,_d296;max.u32 _r64,_r50,32;and.b32 _r482,_r1122,_r64;setp.ne.b32 _p204,_r482,0;selp.b32 _r483,-1,0,_p204;xor.b32 _r484,_r481,_r483;
-and.b32 _r485,_r1122,31;shr.u32 _r486,_r484,_r485;not.b32 _r65,_r486;setp.eq.b32 _p205,_r65,0;mov.b32 _r1118,32;@_p205 bra _L123;add.s32 _r487,_r65,-1;not.b32 _r488,_r65;and.b32 _r489,_r488,_r487;
-popc.b32 _r1118,_r489;_L123: and.b32 _r63,_r1122,-32;add.s32 _r1122,_r1118,_r1122;sub.s32 _r490,_r1122,_r63;add.s32 _r491,_r490,-32;setp.lt.s32 _p206,_r491,0;@_p206 bra _L124;cvt.u32.u64 _r492,_d298;
-and.b32 _r493,_r1122,_r64;setp.ne.b32 _p207,_r493,0;selp.b32 _r494,-1,0,_p207;xor.b32 _r495,_r492,_r494;and.b32 _r496,_r1122,31;shr.u32 _r497,_r495,_r496;not.b32 _r67,_r497;setp.eq.b32 _p208,_r67,0;
-mov.b32 _r1121,32;@_p208 bra _L125;add.s32 _r498,_r67,-1;not.b32 _r499,_r67;and.b32 _r500,_r499,_r498;popc.b32 _r1121,_r500;_L125: add.s32 _r1122,_r1121,_r1122;_L124: sub.s32 _r501,_r1122,_r63;
-add.s32 _r502,_r501,-64;setp.lt.s32 _p209,_r502,0;@_p209 bra _L126;cvt.u32.u64 _r57,_d300;and.b32 _r503,_r1122,_r64;setp.ne.b32 _p210,_r503,0;selp.b32 _r504,-1,0,_p210;xor.b32 _r505,_r57,_r504;
-and.b32 _r506,_r1122,31;shr.u32 _r507,_r505,_r506;not.b32 _r68,_r507;setp.eq.b32 _p211,_r68,0;mov.b32 _r1123,32;@_p211 bra _L127;add.s32 _r508,_r68,-1;not.b32 _r509,_r68;and.b32 _r510,_r509,_r508;
-popc.b32 _r1123,_r510;_L127: add.s32 _r1122,_r1123,_r1122;_L126: sub.s32 _r511,_r1122,_r63;add.s32 _r512,_r511,-96;setp.lt.s32 _p212,_r512,0;@_p212 bra _L128;cvt.u32.u64 _r58,_d302;
-and.b32 _r513,_r1122,_r64;setp.ne.b32 _p213,_r513,0;selp.b32 _r514,-1,0,_p213;xor.b32 _r515,_r58,_r514;and.b32 _r516,_r1122,31;shr.u32 _r517,_r515,_r516;not.b32 _r69,_r517;setp.eq.b32 _p214,_r69,0;
-mov.b32 _r1124,32;@_p214 bra _L129;add.s32 _r518,_r69,-1;not.b32 _r519,_r69;and.b32 _r520,_r519,_r518;popc.b32 _r1124,_r520;_L129: add.s32 _r1122,_r1124,_r1122;_L128: sub.s32 _r521,_r1122,_r63;
-add.s32 _r522,_r521,-128;setp.lt.s32 _p215,_r522,0;@_p215 bra _L130;cvt.u32.u64 _r59,_d304;and.b32 _r523,_r1122,_r64;setp.ne.b32 _p216,_r523,0;selp.b32 _r524,-1,0,_p216;xor.b32 _r525,_r59,_r524;
-and.b32 _r526,_r1122,31;shr.u32 _r527,_r525,_r526;not.b32 _r70,_r527;setp.eq.b32 _p217,_r70,0;mov.b32 _r1125,32;@_p217 bra _L131;add.s32 _r528,_r70,-1;not.b32 _r529,_r70;and.b32 _r530,_r529,_r528;
-popc.b32 _r1125,_r530;_L131: add.s32 _r1122,_r1125,_r1122;_L130: sub.s32 _r531,_r1122,_r63;add.s32 _r532,_r531,-160;setp.lt.s32 _p218,_r532,0;@_p218 bra _L132;cvt.u32.u64 _r60,_d306;
-and.b32 _r533,_r1122,_r64;setp.ne.b32 _p219,_r533,0;selp.b32 _r534,-1,0,_p219;xor.b32 _r535,_r60,_r534;and.b32 _r536,_r1122,31;shr.u32 _r537,_r535,_r536;not.b32 _r71,_r537;setp.eq.b32 _p220,_r71,0;
-mov.b32 _r1126,32;@_p220 bra _L133;add.s32 _r538,_r71,-1;not.b32 _r539,_r71;and.b32 _r540,_r539,_r538;popc.b32 _r1126,_r540;_L133: add.s32 _r1122,_r1126,_r1122;_L132: sub.s32 _r541,_r1122,_r63;
-add.s32 _r542,_r541,-192;setp.lt.s32 _p221,_r542,0;@_p221 bra _L134;cvt.u32.u64 _r61,_d308;and.b32 _r543,_r1122,_r64;setp.ne.b32 _p222,_r543,0;selp.b32 _r544,-1,0,_p222;xor.b32 _r545,_r61,_r544;
-and.b32 _r546,_r1122,31;shr.u32 _r547,_r545,_r546;not.b32 _r72,_r547;setp.eq.b32 _p223,_r72,0;mov.b32 _r1127,32;@_p223 bra _L135;add.s32 _r548,_r72,-1;not.b32 _r549,_r72;and.b32 _r550,_r549,_r548;
-popc.b32 _r1127,_r550;_L135: add.s32 _r1122,_r1127,_r1122;_L134: sub.s32 _r551,_r1122,_r63;add.s32 _r552,_r551,-224;setp.lt.s32 _p224,_r552,0;@_p224 bra _L136;cvt.u32.u64 _r62,_d310;
-and.b32 _r553,_r1122,_r64;setp.ne.b32 _p225,_r553,0;selp.b32 _r554,-1,0,_p225;xor.b32 _r555,_r62,_r554;and.b32 _r556,_r1122,31;shr.u32 _r557,_r555,_r556;not.b32 _r73,_r557;setp.eq.b32 _p226,_r73,0;
-mov.b32 _r1128,32;@_p226 bra _L137;add.s32 _r558,_r73,-1;not.b32 _r559,_r73;and.b32 _r560,_r559,_r558;popc.b32 _r1128,_r560;_L137: add.s32 _r1122,_r1128,_r1122;_L136: add.s32 _r561,_r63,256;
-setp.ne.b32 _p227,_r1122,_r561;sub.s32 _r1120,_r1122,_r53;setp.lt.s32 _p228,_r1120,0;and.pred _p229,_p227,_p228;@_p229 bra _L138;bra.uni _L122;_L138: and.b32 _r562,_r1122,31;or.b32 _r563,_r562,32;
-mov.b64 _d323,1;shl.b64 _d322,_d323,_r563;and.b32 _r564,_r1122,_r56;shr.u32 _r565,_r564,5;mul.wide.u32 _d324,_r565,8;add.s64 _d321,_d36,_d324;atom.relaxed.gpu.global.or.b64 _d320,[_d321],_d322;
-and.b32 _r566,_r1122,_r64;setp.ne.b32 _p230,_r566,0;cvt.u32.u64 _r567,_d320;selp.b32 _r568,-1,0,_p230;xor.b32 _r569,_r567,_r568;shr.u32 _r570,_r569,_r562;not.b32 _r66,_r570;setp.eq.b32 _p231,_r66,0;
-mov.b32 _r1119,32;@_p231 bra _L139;add.s32 _r571,_r66,-1;not.b32 _r572,_r66;and.b32 _r573,_r572,_r571;popc.b32 _r1119,_r573;_L139: setp.eq.b32 _p232,_r1119,0;@_p232 bra _L116;
-add.s32 _r1122,_r1119,_r1122;sub.s32 _r1120,_r1122,_r53;bra.uni _L122;_L115: mov.b32 _r1117,0;bra.uni _L140;_L141: ld.relaxed.gpu.global.u64 _d287,[_d3];and.b64 _d288,_d287,1;
+sub.s32 _r54,_r53,_r457;shr.u64 _d294,_d292,2;and.b64 _d295,_d294,1;setp.ne.b64 _p201,_d295,0;setp.eq.b32 _p202,_r457,0;or.pred _p203,_p201,_p202;mov.b32 _r1123,_r54;@_p203 bra _L116;bra.uni _L117;
+_L116: setp.eq.b32 _p234,_r1123,_r54;@_p234 bra _L118;and.b32 _r74,_r52,1;setp.eq.b32 _p235,_r74,0;@_p235 bra _L119;bra.uni _L120;_L119: fence.acq_rel.gpu;bra.uni _L121;_L122:
+setp.lt.s32 _p233,_r1121,0;@_p233 bra _L117;bra.uni _L116;_L117: .pragma "nounroll";add.s32 _r56,_r50,-1;and.b32 _r458,_r1123,_r56;shr.u32 _r459,_r458,5;mul.wide.u32 _d312,_r459,8;
+add.s64 _d297,_d36,_d312;ld.relaxed.gpu.global.u64 _d296,[_d297];add.s32 _r460,_r1123,32;and.b32 _r461,_r460,_r56;shr.u32 _r462,_r461,5;mul.wide.u32 _d313,_r462,8;add.s64 _d299,_d36,_d313;
+ld.relaxed.gpu.global.u64 _d298,[_d299];add.s32 _r463,_r1123,64;and.b32 _r464,_r463,_r56;shr.u32 _r465,_r464,5;mul.wide.u32 _d314,_r465,8;add.s64 _d301,_d36,_d314;
+ld.relaxed.gpu.global.u64 _d300,[_d301];add.s32 _r466,_r1123,96;and.b32 _r467,_r466,_r56;shr.u32 _r468,_r467,5;mul.wide.u32 _d315,_r468,8;add.s64 _d303,_d36,_d315;
+ld.relaxed.gpu.global.u64 _d302,[_d303];add.s32 _r469,_r1123,128;and.b32 _r470,_r469,_r56;shr.u32 _r471,_r470,5;mul.wide.u32 _d316,_r471,8;add.s64 _d305,_d36,_d316;
+ld.relaxed.gpu.global.u64 _d304,[_d305];add.s32 _r472,_r1123,160;and.b32 _r473,_r472,_r56;shr.u32 _r474,_r473,5;mul.wide.u32 _d317,_r474,8;add.s64 _d307,_d36,_d317;
+ld.relaxed.gpu.global.u64 _d306,[_d307];add.s32 _r475,_r1123,192;and.b32 _r476,_r475,_r56;shr.u32 _r477,_r476,5;mul.wide.u32 _d318,_r477,8;add.s64 _d309,_d36,_d318;
+ld.relaxed.gpu.global.u64 _d308,[_d309];add.s32 _r478,_r1123,224;and.b32 _r479,_r478,_r56;shr.u32 _r480,_r479,5;mul.wide.u32 _d319,_r480,8;add.s64 _d311,_d36,_d319;
+ld.relaxed.gpu.global.u64 _d310,[_d311];cvt.u32.u64 _r481,_d296;max.u32 _r64,_r50,32;and.b32 _r482,_r1123,_r64;setp.ne.b32 _p204,_r482,0;selp.b32 _r483,-1,0,_p204;xor.b32 _r484,_r481,_r483;
+and.b32 _r485,_r1123,31;shr.u32 _r486,_r484,_r485;not.b32 _r65,_r486;setp.eq.b32 _p205,_r65,0;mov.b32 _r1119,32;@_p205 bra _L123;add.s32 _r487,_r65,-1;not.b32 _r488,_r65;and.b32 _r489,_r488,_r487;
+popc.b32 _r1119,_r489;_L123: and.b32 _r63,_r1123,-32;add.s32 _r1123,_r1119,_r1123;sub.s32 _r490,_r1123,_r63;add.s32 _r491,_r490,-32;setp.lt.s32 _p206,_r491,0;@_p206 bra _L124;cvt.u32.u64 _r492,_d298;
+and.b32 _r493,_r1123,_r64;setp.ne.b32 _p207,_r493,0;selp.b32 _r494,-1,0,_p207;xor.b32 _r495,_r492,_r494;and.b32 _r496,_r1123,31;shr.u32 _r497,_r495,_r496;not.b32 _r67,_r497;setp.eq.b32 _p208,_r67,0;
+mov.b32 _r1122,32;@_p208 bra _L125;add.s32 _r498,_r67,-1;not.b32 _r499,_r67;and.b32 _r500,_r499,_r498;popc.b32 _r1122,_r500;_L125: add.s32 _r1123,_r1122,_r1123;_L124: sub.s32 _r501,_r1123,_r63;
+add.s32 _r502,_r501,-64;setp.lt.s32 _p209,_r502,0;@_p209 bra _L126;cvt.u32.u64 _r57,_d300;and.b32 _r503,_r1123,_r64;setp.ne.b32 _p210,_r503,0;selp.b32 _r504,-1,0,_p210;xor.b32 _r505,_r57,_r504;
+and.b32 _r506,_r1123,31;shr.u32 _r507,_r505,_r506;not.b32 _r68,_r507;setp.eq.b32 _p211,_r68,0;mov.b32 _r1124,32;@_p211 bra _L127;add.s32 _r508,_r68,-1;not.b32 _r509,_r68;and.b32 _r510,_r509,_r508;
+popc.b32 _r1124,_r510;_L127: add.s32 _r1123,_r1124,_r1123;_L126: sub.s32 _r511,_r1123,_r63;add.s32 _r512,_r511,-96;setp.lt.s32 _p212,_r512,0;@_p212 bra _L128;cvt.u32.u64 _r58,_d302;
+and.b32 _r513,_r1123,_r64;setp.ne.b32 _p213,_r513,0;selp.b32 _r514,-1,0,_p213;xor.b32 _r515,_r58,_r514;and.b32 _r516,_r1123,31;shr.u32 _r517,_r515,_r516;not.b32 _r69,_r517;setp.eq.b32 _p214,_r69,0;
+mov.b32 _r1125,32;@_p214 bra _L129;add.s32 _r518,_r69,-1;not.b32 _r519,_r69;and.b32 _r520,_r519,_r518;popc.b32 _r1125,_r520;_L129: add.s32 _r1123,_r1125,_r1123;_L128: sub.s32 _r521,_r1123,_r63;
+add.s32 _r522,_r521,-128;setp.lt.s32 _p215,_r522,0;@_p215 bra _L130;cvt.u32.u64 _r59,_d304;and.b32 _r523,_r1123,_r64;setp.ne.b32 _p216,_r523,0;selp.b32 _r524,-1,0,_p216;xor.b32 _r525,_r59,_r524;
+and.b32 _r526,_r1123,31;shr.u32 _r527,_r525,_r526;not.b32 _r70,_r527;setp.eq.b32 _p217,_r70,0;mov.b32 _r1126,32;@_p217 bra _L131;add.s32 _r528,_r70,-1;not.b32 _r529,_r70;and.b32 _r530,_r529,_r528;
+popc.b32 _r1126,_r530;_L131: add.s32 _r1123,_r1126,_r1123;_L130: sub.s32 _r531,_r1123,_r63;add.s32 _r532,_r531,-160;setp.lt.s32 _p218,_r532,0;@_p218 bra _L132;cvt.u32.u64 _r60,_d306;
+and.b32 _r533,_r1123,_r64;setp.ne.b32 _p219,_r533,0;selp.b32 _r534,-1,0,_p219;xor.b32 _r535,_r60,_r534;and.b32 _r536,_r1123,31;shr.u32 _r537,_r535,_r536;not.b32 _r71,_r537;setp.eq.b32 _p220,_r71,0;
+mov.b32 _r1127,32;@_p220 bra _L133;add.s32 _r538,_r71,-1;not.b32 _r539,_r71;and.b32 _r540,_r539,_r538;popc.b32 _r1127,_r540;_L133: add.s32 _r1123,_r1127,_r1123;_L132: sub.s32 _r541,_r1123,_r63;
+add.s32 _r542,_r541,-192;setp.lt.s32 _p221,_r542,0;@_p221 bra _L134;cvt.u32.u64 _r61,_d308;and.b32 _r543,_r1123,_r64;setp.ne.b32 _p222,_r543,0;selp.b32 _r544,-1,0,_p222;xor.b32 _r545,_r61,_r544;
+and.b32 _r546,_r1123,31;shr.u32 _r547,_r545,_r546;not.b32 _r72,_r547;setp.eq.b32 _p223,_r72,0;mov.b32 _r1128,32;@_p223 bra _L135;add.s32 _r548,_r72,-1;not.b32 _r549,_r72;and.b32 _r550,_r549,_r548;
+popc.b32 _r1128,_r550;_L135: add.s32 _r1123,_r1128,_r1123;_L134: sub.s32 _r551,_r1123,_r63;add.s32 _r552,_r551,-224;setp.lt.s32 _p224,_r552,0;@_p224 bra _L136;cvt.u32.u64 _r62,_d310;
+and.b32 _r553,_r1123,_r64;setp.ne.b32 _p225,_r553,0;selp.b32 _r554,-1,0,_p225;xor.b32 _r555,_r62,_r554;and.b32 _r556,_r1123,31;shr.u32 _r557,_r555,_r556;not.b32 _r73,_r557;setp.eq.b32 _p226,_r73,0;
+mov.b32 _r1129,32;@_p226 bra _L137;add.s32 _r558,_r73,-1;not.b32 _r559,_r73;and.b32 _r560,_r559,_r558;popc.b32 _r1129,_r560;_L137: add.s32 _r1123,_r1129,_r1123;_L136: add.s32 _r561,_r63,256;
+setp.ne.b32 _p227,_r1123,_r561;sub.s32 _r1121,_r1123,_r53;setp.lt.s32 _p228,_r1121,0;and.pred _p229,_p227,_p228;@_p229 bra _L138;bra.uni _L122;_L138: and.b32 _r562,_r1123,31;or.b32 _r563,_r562,32;
+mov.b64 _d323,1;shl.b64 _d322,_d323,_r563;and.b32 _r564,_r1123,_r56;shr.u32 _r565,_r564,5;mul.wide.u32 _d324,_r565,8;add.s64 _d321,_d36,_d324;atom.relaxed.gpu.global.or.b64 _d320,[_d321],_d322;
+and.b32 _r566,_r1123,_r64;setp.ne.b32 _p230,_r566,0;cvt.u32.u64 _r567,_d320;selp.b32 _r568,-1,0,_p230;xor.b32 _r569,_r567,_r568;shr.u32 _r570,_r569,_r562;not.b32 _r66,_r570;setp.eq.b32 _p231,_r66,0;
+mov.b32 _r1120,32;@_p231 bra _L139;add.s32 _r571,_r66,-1;not.b32 _r572,_r66;and.b32 _r573,_r572,_r571;popc.b32 _r1120,_r573;_L139: setp.eq.b32 _p232,_r1120,0;@_p232 bra _L116;
+add.s32 _r1123,_r1120,_r1123;sub.s32 _r1121,_r1123,_r53;bra.uni _L122;_L115: mov.b32 _r1118,0;bra.uni _L140;_L141: ld.relaxed.gpu.global.u64 _d287,[_d3];and.b64 _d288,_d287,1;
 setp.ne.b64 _p194,_d288,0;not.pred _p195,_p194;@_p195 bra _L114;_L140: .pragma "nounroll";mov.u64 _d39,%%globaltimer;sub.s64 _d40,_d39,_d625;ld.b64 _d282,[_d3+192];ld.b64 _d283,[_d282];
-shr.u64 _d284,_d283,3;setp.le.u64 _p191,_d40,_d284;@_p191 bra _L142;add.s32 _r1117,_r1117,1;setp.eq.b32 _p192,_r1117,8;mov.b64 _d625,_d39;@_p192 bra _L143;_L142: setp.gt.u64 _p193,_d40,32000;
-@_p193 bra _L144;bra.uni _L141;_L144: shr.u64 _d285,_d40,7;min.u64 _d286,_d285,4000;cvt.u32.u64 _r454,_d286;nanosleep.u32 _r454;bra.uni _L141;_L120: fence.acq_rel.sys;_L121: and.b32 _r575,_r1122,65535;
+shr.u64 _d284,_d283,3;setp.le.u64 _p191,_d40,_d284;@_p191 bra _L142;add.s32 _r1118,_r1118,1;setp.eq.b32 _p192,_r1118,8;mov.b64 _d625,_d39;@_p192 bra _L143;_L142: setp.gt.u64 _p193,_d40,32000;
+@_p193 bra _L144;bra.uni _L141;_L144: shr.u64 _d285,_d40,7;min.u64 _d286,_d285,4000;cvt.u32.u64 _r454,_d286;nanosleep.u32 _r454;bra.uni _L141;_L120: fence.acq_rel.sys;_L121: and.b32 _r575,_r1123,65535;
 prmt.b32 _r574,_r575,0,0x123U;st.relaxed.sys.global.u32 [_d37],_r574;setp.eq.b64 _p236,_d38,0;@_p236 bra _L118;@_p235 bra _L145;bra.uni _L146;_L145: fence.acq_rel.gpu;bra.uni _L147;_L146:
 fence.acq_rel.sys;_L147: shr.u32 _r576,_r574,8;prmt.b32 _r577,_r51,0,0x123U;shr.u32 _r578,_r577,8;cvt.u64.u32 _d326,_r578;shl.b64 _d327,_d326,32;cvt.u64.u32 _d328,_r576;or.b64 _d325,_d327,_d328;
-st.mmio.relaxed.sys.global.u64 [_d38],_d325;_L118: sub.s32 _r579,_r1122,_r54;mul.wide.u32 _d331,_r579,8;not.b64 _d332,_d331;or.b64 _d330,_d332,_d30;atom.release.gpu.global.add.u64 _d329,[_d3],_d330;
-_L113: mov.u64 _d333,%%globaltimer;ld.b64 _d43,[_d3+192];mov.pred _p494,0;_L148: .pragma "nounroll";setp.ne.b32 _p237,_r1129,26;mov.b32 _r1132,_r1129;@_p237 bra _L149;
-ld.acquire.gpu.global.u64 _d629,[_d609];setp.gt.u64 _p238,_d629,4294967295;cvt.u32.u64 _r580,_d629;sub.s32 _r1130,_r580,_r48;setp.gt.s32 _p239,_r1130,-1;or.pred _p240,_p238,_p239;@_p240 bra _L150;
+st.mmio.relaxed.sys.global.u64 [_d38],_d325;_L118: sub.s32 _r579,_r1123,_r54;mul.wide.u32 _d331,_r579,8;not.b64 _d332,_d331;or.b64 _d330,_d332,_d30;atom.release.gpu.global.add.u64 _d329,[_d3],_d330;
+_L113: mov.u64 _d333,%%globaltimer;ld.b64 _d43,[_d3+192];mov.pred _p495,0;_L148: .pragma "nounroll";setp.ne.b32 _p237,_r1130,26;mov.b32 _r1133,_r1130;@_p237 bra _L149;
+ld.acquire.gpu.global.u64 _d629,[_d609];setp.gt.u64 _p238,_d629,4294967295;cvt.u32.u64 _r580,_d629;sub.s32 _r1131,_r580,_r48;setp.gt.s32 _p239,_r1131,-1;or.pred _p240,_p238,_p239;@_p240 bra _L150;
 ld.b32 _r581,[_d3+168];and.b32 _r75,_r581,1;setp.eq.b32 _p241,_r75,0;@_p241 bra _L151;bra.uni _L152;_L151: ld.b64 _d44,[_d3+176];add.s64 _d334,_d44,60;ld.acquire.sys.global.u32 _r585,[_d334];
 prmt.b32 _r76,_r585,0,0x123U;and.b32 _r586,_r76,240;setp.ne.b32 _p244,_r586,208;@_p244 bra _L153;add.s64 _d339,_d44,52;ld.relaxed.sys.global.u32 _r588,[_d339];ld.b64 _d45,[_d3+248];
 setp.eq.b64 _p246,_d45,0;@_p246 bra _L154;ld.acquire.sys.global.u32 _r590,[_d45];setp.ne.b32 _p247,_r590,0;mov.b64 _d627,34359738368;@_p247 bra _L155;_L154: shr.u32 _r589,_r588,24;
@@ -1217,176 +1217,176 @@ atom.relaxed.gpu.global.or.b32 _r583,[_d611],_r584;setp.eq.b32 _p243,_r583,0;@_p
 cvt.u16.u64 _s9,_d629;setp.eq.b16 _p245,_s8,_s9;@_p245 bra _L160;sub.s16 _s10,_s8,_s9;cvt.u64.u16 _d335,_s10;add.s64 _d336,_d629,_d335;and.b64 _d338,_d336,4294967295;
 atom.release.gpu.global.cas.b64 _d337,[_d609],_d629,_d338;bra.uni _L160;_L156: mov.b64 _d627,38654705664;_L155: ld.relaxed.gpu.global.u64 _d628,[_d609];_L161: .pragma "nounroll";
 setp.gt.u64 _p251,_d628,4294967295;@_p251 bra _L160;or.b64 _d340,_d628,_d627;atom.release.gpu.global.cas.b64 _d46,[_d609],_d628,_d340;setp.eq.b64 _p252,_d46,_d628;mov.b64 _d628,_d46;@_p252 bra _L160;
-bra.uni _L161;_L160: @_p241 bra _L159;mov.b32 _r591,0;st.relaxed.gpu.global.u32 [_d611],_r591;_L159: ld.acquire.gpu.global.u64 _d629,[_d609];cvt.u32.u64 _r592,_d629;sub.s32 _r1130,_r592,_r48;_L150:
-setp.lt.u64 _p253,_d629,4294967296;setp.lt.s32 _p254,_r1130,0;mov.b32 _r1132,26;and.pred _p255,_p253,_p254;@_p255 bra _L149;{ .reg .b32 tmp; mov.b64 {tmp,_r593},_d629; }
-setp.gt.u64 _p256,_d629,111669149695;selp.b32 _r77,24,_r593,_p256;mov.b32 _r1131,7;setp.eq.b32 _p257,_r77,10;@_p257 bra _L162;setp.eq.b32 _p258,_r77,6;@_p258 bra _L162;setp.ne.b32 _p259,_r77,0;
-@_p259 bra _L163;mov.b32 _r1131,26;bra.uni _L162;_L163: mov.b32 _r1131,_r77;_L162: setp.eq.b32 _p260,_r1131,26;selp.b32 _r1132,0,_r1131,_p260;_L149: setp.ne.b32 _p261,_r1132,26;
-or.pred _p262,_p494,_p261;selp.b32 _r1133,_r1132,6,_p261;@_p262 bra _L164;mov.u64 _d341,%%globaltimer;sub.s64 _d47,_d341,_d333;min.u64 _d342,_d624,3000;setp.gt.u64 _p263,_d342,_d47;@_p263 bra _L165;
+bra.uni _L161;_L160: @_p241 bra _L159;mov.b32 _r591,0;st.relaxed.gpu.global.u32 [_d611],_r591;_L159: ld.acquire.gpu.global.u64 _d629,[_d609];cvt.u32.u64 _r592,_d629;sub.s32 _r1131,_r592,_r48;_L150:
+setp.lt.u64 _p253,_d629,4294967296;setp.lt.s32 _p254,_r1131,0;mov.b32 _r1133,26;and.pred _p255,_p253,_p254;@_p255 bra _L149;{ .reg .b32 tmp; mov.b64 {tmp,_r593},_d629; }
+setp.gt.u64 _p256,_d629,111669149695;selp.b32 _r77,24,_r593,_p256;mov.b32 _r1132,7;setp.eq.b32 _p257,_r77,10;@_p257 bra _L162;setp.eq.b32 _p258,_r77,6;@_p258 bra _L162;setp.ne.b32 _p259,_r77,0;
+@_p259 bra _L163;mov.b32 _r1132,26;bra.uni _L162;_L163: mov.b32 _r1132,_r77;_L162: setp.eq.b32 _p260,_r1132,26;selp.b32 _r1133,0,_r1132,_p260;_L149: setp.ne.b32 _p261,_r1133,26;
+or.pred _p262,_p495,_p261;selp.b32 _r1134,_r1133,6,_p261;@_p262 bra _L164;mov.u64 _d341,%%globaltimer;sub.s64 _d47,_d341,_d333;min.u64 _d342,_d624,3000;setp.gt.u64 _p263,_d342,_d47;@_p263 bra _L165;
 shr.u64 _d343,_d341,17;cvt.u32.u64 _r594,_d343;or.b32 _r598,_r594,1;add.s64 _d344,_d43,32;ld.relaxed.gpu.global.u32 _r597,[_d344];sub.s32 _r595,_r597,_r598;setp.lt.u32 _p264,_r595,3;@_p264 bra _L165;
 setp.ne.b32 _p265,_r597,0;@_p265 bra _L166;bra.uni _L167;_L166: atom.relaxed.gpu.global.cas.b32 _r596,[_d344],_r597,_r598;setp.eq.b32 _p266,_r596,_r597;@_p266 bra _L167;bra.uni _L165;_L167:
-ld.b64 _d48,[_d43+24];setp.eq.b64 _p267,_d48,0;mov.pred _p495,0;@_p267 bra _L168;ld.relaxed.sys.global.u32 _r599,[_d48];setp.ne.b32 _p495,_r599,0;_L168: setp.eq.b32 _p268,_r597,0;
-xor.pred _p269,_p268,_p495;not.pred _p270,_p269;@_p270 bra _L169;selp.b32 _r600,0,_r598,_p495;st.relaxed.gpu.global.u32 [_d344],_r600;_L169: mov.b32 _r1133,10;@_p495 bra _L164;_L165:
-setp.ge.u64 _p494,_d47,_d624;setp.lt.u64 _p271,_d47,32001;@_p271 bra _L148;shr.u64 _d345,_d47,7;min.u64 _d346,_d345,4000;cvt.u32.u64 _r601,_d346;nanosleep.u32 _r601;bra.uni _L148;_L164:
-mov.u64 _d347,%%globaltimer;sub.s64 _d349,_d347,_d333;setp.lt.u64 _p273,_d349,50000;@_p273 bra _L170;atom.relaxed.gpu.global.add.u64 _d348,[_d610],_d349;_L170: setp.gt.u32 _p272,_r1133,25;
-selp.b32 _r1137,24,_r1133,_p272;setp.eq.b32 _p274,_r1137,0;mov.b32 _r1115,0;@_p274 bra _L171;ld.b64 _d350,[_d3+184];setp.eq.b64 _p275,_d350,0;mov.b32 _r1135,0;mov.b32 _r1134,_r1135;@_p275 bra _L172;
-ld.relaxed.sys.global.u32 _r1134,[_d350];_L172: ld.b64 _d351,[_d3+192];ld.b64 _d352,[_d351+8];setp.eq.b64 _p276,_d352,0;@_p276 bra _L173;ld.relaxed.sys.global.u32 _r602,[_d352];shl.b32 _r603,_r602,4;
-and.b32 _r1135,_r603,65520;_L173: ld.acquire.gpu.global.u64 _d353,[_d609];cvt.u32.u64 _r604,_d353;add.s32 _r605,_r1134,_r604;shl.b32 _r606,_r605,17;or.b32 _r607,_r606,_r1135;or.b32 _r1136,_r607,65536;
-xor.b32 _r608,_r1136,_r1116;setp.gt.u32 _p277,_r608,65535;@_p277 bra _L174;setp.gt.u32 _p278,_r608,15;or.pred _p279,_p276,_p278;and.b32 _r609,_r1116,15;selp.b32 _r610,1,0,_p279;
-add.s32 _r611,_r609,_r610;or.b32 _r1136,_r611,_r1136;_L174: shr.u32 _r612,_r1136,3;and.b32 _r613,_r612,1;setp.ne.b32 _p280,_r613,0;setp.ne.b32 _p281,_r1137,6;or.pred _p282,_p281,_p280;
-ld.b64 _d49,[_d3+192];@_p282 bra _L175;ld.b64 _d354,[_d49];shr.u64 _d624,_d354,3;mov.b32 _r1116,_r1136;bra.uni _L112;_L143: ld.relaxed.gpu.global.u64 _d626,[_d609];_L176: .pragma "nounroll";
-shr.u64 _d41,_d626,32;setp.ne.b64 _p196,_d41,0;@_p196 bra _L177;or.b64 _d289,_d626,25769803776;atom.release.gpu.global.cas.b64 _d42,[_d609],_d626,_d289;setp.eq.b64 _p200,_d42,_d626;mov.b32 _r1129,6;
-mov.b64 _d626,_d42;@_p200 bra _L178;bra.uni _L176;_L177: cvt.u32.u64 _r455,_d41;setp.gt.u64 _p197,_d626,111669149695;selp.b32 _r55,24,_r455,_p197;mov.b32 _r1129,7;setp.eq.b32 _p198,_r55,6;
-@_p198 bra _L178;setp.eq.b32 _p199,_r55,10;@_p199 bra _L178;mov.b32 _r1129,_r55;_L178: mov.b64 _d291,4;atom.relaxed.gpu.global.or.b64 _d290,[_d3],_d291;bra.uni _L113;_L175: ld.b64 _d355,[_d49+96];
+ld.b64 _d48,[_d43+24];setp.eq.b64 _p267,_d48,0;mov.pred _p496,0;@_p267 bra _L168;ld.relaxed.sys.global.u32 _r599,[_d48];setp.ne.b32 _p496,_r599,0;_L168: setp.eq.b32 _p268,_r597,0;
+xor.pred _p269,_p268,_p496;not.pred _p270,_p269;@_p270 bra _L169;selp.b32 _r600,0,_r598,_p496;st.relaxed.gpu.global.u32 [_d344],_r600;_L169: mov.b32 _r1134,10;@_p496 bra _L164;_L165:
+setp.ge.u64 _p495,_d47,_d624;setp.lt.u64 _p271,_d47,32001;@_p271 bra _L148;shr.u64 _d345,_d47,7;min.u64 _d346,_d345,4000;cvt.u32.u64 _r601,_d346;nanosleep.u32 _r601;bra.uni _L148;_L164:
+mov.u64 _d347,%%globaltimer;sub.s64 _d349,_d347,_d333;setp.lt.u64 _p273,_d349,50000;@_p273 bra _L170;atom.relaxed.gpu.global.add.u64 _d348,[_d610],_d349;_L170: setp.gt.u32 _p272,_r1134,25;
+selp.b32 _r1138,24,_r1134,_p272;setp.eq.b32 _p274,_r1138,0;mov.b32 _r1116,0;@_p274 bra _L171;ld.b64 _d350,[_d3+184];setp.eq.b64 _p275,_d350,0;mov.b32 _r1136,0;mov.b32 _r1135,_r1136;@_p275 bra _L172;
+ld.relaxed.sys.global.u32 _r1135,[_d350];_L172: ld.b64 _d351,[_d3+192];ld.b64 _d352,[_d351+8];setp.eq.b64 _p276,_d352,0;@_p276 bra _L173;ld.relaxed.sys.global.u32 _r602,[_d352];shl.b32 _r603,_r602,4;
+and.b32 _r1136,_r603,65520;_L173: ld.acquire.gpu.global.u64 _d353,[_d609];cvt.u32.u64 _r604,_d353;add.s32 _r605,_r1135,_r604;shl.b32 _r606,_r605,17;or.b32 _r607,_r606,_r1136;or.b32 _r1137,_r607,65536;
+xor.b32 _r608,_r1137,_r1117;setp.gt.u32 _p277,_r608,65535;@_p277 bra _L174;setp.gt.u32 _p278,_r608,15;or.pred _p279,_p276,_p278;and.b32 _r609,_r1117,15;selp.b32 _r610,1,0,_p279;
+add.s32 _r611,_r609,_r610;or.b32 _r1137,_r611,_r1137;_L174: shr.u32 _r612,_r1137,3;and.b32 _r613,_r612,1;setp.ne.b32 _p280,_r613,0;setp.ne.b32 _p281,_r1138,6;or.pred _p282,_p281,_p280;
+ld.b64 _d49,[_d3+192];@_p282 bra _L175;ld.b64 _d354,[_d49];shr.u64 _d624,_d354,3;mov.b32 _r1117,_r1137;bra.uni _L112;_L143: ld.relaxed.gpu.global.u64 _d626,[_d609];_L176: .pragma "nounroll";
+shr.u64 _d41,_d626,32;setp.ne.b64 _p196,_d41,0;@_p196 bra _L177;or.b64 _d289,_d626,25769803776;atom.release.gpu.global.cas.b64 _d42,[_d609],_d626,_d289;setp.eq.b64 _p200,_d42,_d626;mov.b32 _r1130,6;
+mov.b64 _d626,_d42;@_p200 bra _L178;bra.uni _L176;_L177: cvt.u32.u64 _r455,_d41;setp.gt.u64 _p197,_d626,111669149695;selp.b32 _r55,24,_r455,_p197;mov.b32 _r1130,7;setp.eq.b32 _p198,_r55,6;
+@_p198 bra _L178;setp.eq.b32 _p199,_r55,10;@_p199 bra _L178;mov.b32 _r1130,_r55;_L178: mov.b64 _d291,4;atom.relaxed.gpu.global.or.b64 _d290,[_d3],_d291;bra.uni _L113;_L175: ld.b64 _d355,[_d49+96];
 setp.eq.b64 _p283,_d355,0;@_p283 bra _L179;add.s64 _d356,_d49,104;mov.b32 _r615,1;atom.relaxed.gpu.global.add.u32 _r614,[_d356],_r615;add.s32 _r78,_r614,1;and.b32 _r79,_r78,15;
 shl.b32 _r617,_r615,_r79;add.s64 _d370,_d49,108;atom.acquire.gpu.global.or.b32 _r616,[_d370],_r617;and.b32 _r618,_r617,_r616;setp.ne.b32 _p284,_r618,0;@_p284 bra _L179;ld.b64 _d371,[_d49+96];
 mul.wide.u32 _d372,_r79,64;add.s64 _d357,_d371,_d372;mov.b64 _d358,0;st.relaxed.sys.global.u64 [_d357],_d358;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d359,[_d3];shr.u64 _d364,_d359,32;
 ld.acquire.gpu.global.u64 _d360,[_d609];and.b64 _d362,_d360,4294967295;add.s64 _d361,_d357,40;st.relaxed.sys.global.u64 [_d361],_d362;add.s64 _d363,_d357,32;st.relaxed.sys.global.u64 [_d363],_d364;
-add.s64 _d365,_d357,24;st.relaxed.sys.global.u64 [_d365],_d358;add.s64 _d366,_d357,16;st.relaxed.sys.global.u64 [_d366],_d3;shl.b32 _r626,_r1137,16;or.b32 _r627,_r626,774;mov.u32 _r619,%%ctaid.x;
+add.s64 _d365,_d357,24;st.relaxed.sys.global.u64 [_d365],_d358;add.s64 _d366,_d357,16;st.relaxed.sys.global.u64 [_d366],_d3;shl.b32 _r626,_r1138,16;or.b32 _r627,_r626,774;mov.u32 _r619,%%ctaid.x;
 mov.u32 _r620,%%ctaid.y;mov.u32 _r621,%%ctaid.z;mov.u32 _r622,%%nctaid.y;mad.lo.s32 _r628,_r622,_r621,_r620;mov.u32 _r623,%%nctaid.x;mad.lo.s32 _r629,_r628,_r623,_r619;cvt.u64.u32 _d373,_r629;
 shl.b64 _d374,_d373,32;cvt.u64.u32 _d375,_r627;or.b64 _d368,_d374,_d375;add.s64 _d367,_d357,8;st.relaxed.sys.global.u64 [_d367],_d368;cvt.u64.u32 _d369,_r78;st.release.sys.global.u64 [_d357],_d369;
 not.b32 _r625,_r617;atom.release.gpu.global.and.b32 _r624,[_d370],_r625;_L179: ld.relaxed.gpu.global.u64 _d630,[_d609];_L180: .pragma "nounroll";shr.u64 _d50,_d630,32;setp.ne.b64 _p285,_d50,0;
-@_p285 bra _L181;cvt.u64.u32 _d377,_r1137;shl.b64 _d378,_d377,32;or.b64 _d376,_d630,_d378;atom.release.gpu.global.cas.b64 _d51,[_d609],_d630,_d376;setp.eq.b64 _p289,_d51,_d630;mov.b64 _d630,_d51;
-@_p289 bra _L182;bra.uni _L180;_L181: cvt.u32.u64 _r630,_d50;setp.gt.u64 _p286,_d630,111669149695;selp.b32 _r80,24,_r630,_p286;mov.b32 _r1137,7;setp.eq.b32 _p287,_r80,6;@_p287 bra _L182;
-setp.eq.b32 _p288,_r80,10;@_p288 bra _L182;mov.b32 _r1137,_r80;_L182: mov.b64 _d380,4;atom.relaxed.gpu.global.or.b64 _d379,[_d3],_d380;mov.b32 _r1115,_r1137;_L171: ld.v2.b64 {_d623,_d33},[_d3+128];
-ld.v2.b64 {_d34,_d35},[_d3+144];ld.v4.b32 {_r1113,_r49,_r1114,_r631},[_d3+160];_L111: add.s32 _r47,_r439,_r46;setp.gt.u32 _p290,_r1115,25;selp.b32 _r1142,24,_r1115,_p290;setp.eq.b32 _p291,_r1142,0;
-mov.pred _p496,0;@_p291 bra _L183;bra.uni _L184;_L183: shr.u64 _d31,_d260,32;and.b64 _d32,_d260,4294967295;cvt.u32.u64 _r632,_d28;setp.eq.b32 _p292,_r632,0;add.s32 _r1071,_r1113,-1;@_p292 bra _L185;
-shl.b32 _r1138,_r46,8;add.s32 _r81,_r632,-1;neg.s32 _r82,_r44;mov.b32 _r1139,0;bra.uni _L186;_L187: ld.b64 _d392,[_d3+232];ld.b64 _d393,[_d392];ld.b64 _d394,[_d392+8];
+@_p285 bra _L181;cvt.u64.u32 _d377,_r1138;shl.b64 _d378,_d377,32;or.b64 _d376,_d630,_d378;atom.release.gpu.global.cas.b64 _d51,[_d609],_d630,_d376;setp.eq.b64 _p289,_d51,_d630;mov.b64 _d630,_d51;
+@_p289 bra _L182;bra.uni _L180;_L181: cvt.u32.u64 _r630,_d50;setp.gt.u64 _p286,_d630,111669149695;selp.b32 _r80,24,_r630,_p286;mov.b32 _r1138,7;setp.eq.b32 _p287,_r80,6;@_p287 bra _L182;
+setp.eq.b32 _p288,_r80,10;@_p288 bra _L182;mov.b32 _r1138,_r80;_L182: mov.b64 _d380,4;atom.relaxed.gpu.global.or.b64 _d379,[_d3],_d380;mov.b32 _r1116,_r1138;_L171: ld.v2.b64 {_d623,_d33},[_d3+128];
+ld.v2.b64 {_d34,_d35},[_d3+144];ld.v4.b32 {_r1114,_r49,_r1115,_r631},[_d3+160];_L111: add.s32 _r47,_r439,_r46;setp.gt.u32 _p290,_r1116,25;selp.b32 _r1143,24,_r1116,_p290;setp.eq.b32 _p291,_r1143,0;
+mov.pred _p497,0;@_p291 bra _L183;bra.uni _L184;_L183: shr.u64 _d31,_d260,32;and.b64 _d32,_d260,4294967295;cvt.u32.u64 _r632,_d28;setp.eq.b32 _p292,_r632,0;add.s32 _r1072,_r1114,-1;@_p292 bra _L185;
+shl.b32 _r1139,_r46,8;add.s32 _r81,_r632,-1;neg.s32 _r82,_r44;mov.b32 _r1140,0;bra.uni _L186;_L187: ld.b64 _d392,[_d3+232];ld.b64 _d393,[_d392];ld.b64 _d394,[_d392+8];
 ld.v2.b32 {_r700,_r701},[_d392+16];ld.b32 _r702,[_d392+24];setp.eq.b32 _p301,_r702,0;cvt.u32.u64 _r703,_d394;{ .reg .b32 tmp; mov.b64 {tmp,_r704},_d394; }prmt.b32 _r697,_r701,0,0x123U;
-prmt.b32 _r698,_r704,0,0x123U;prmt.b32 _r699,_r703,0,0x123U;selp.b32 _r705,16,8,_p301;or.b32 _r706,_r705,_r1069;cvt.u32.u64 _r707,_d393;{ .reg .b32 tmp; mov.b64 {tmp,_r708},_d393; }
-or.b32 _r709,_r1070,3;prmt.b32 _r689,_r706,0,0x123U;prmt.b32 _r690,_r709,0,0x123U;shl.b32 _r710,_r84,24;or.b32 _r711,_r710,-2147483648;selp.b32 _r691,_r710,_r711,_p301;mov.b32 _r692,0;
+prmt.b32 _r698,_r704,0,0x123U;prmt.b32 _r699,_r703,0,0x123U;selp.b32 _r705,16,8,_p301;or.b32 _r706,_r705,_r1070;cvt.u32.u64 _r707,_d393;{ .reg .b32 tmp; mov.b64 {tmp,_r708},_d393; }
+or.b32 _r709,_r1071,3;prmt.b32 _r689,_r706,0,0x123U;prmt.b32 _r690,_r709,0,0x123U;shl.b32 _r710,_r84,24;or.b32 _r711,_r710,-2147483648;selp.b32 _r691,_r710,_r711,_p301;mov.b32 _r692,0;
 st.global.v4.u32 [_d52],{_r689,_r690,_r691,_r692};prmt.b32 _r693,_r708,0,0x123U;prmt.b32 _r694,_r707,0,0x123U;prmt.b32 _r695,_r700,0,0x123U;st.global.v4.u32 [_d612],{_r693,_r694,_r695,_r692};
-mov.b32 _r696,134217728;st.global.v4.u32 [_d613],{_r696,_r697,_r698,_r699};_L188: add.s32 _r1139,_r1139,1;add.s32 _r1138,_r1138,256;setp.ne.b32 _p302,_r632,_r1139;@_p302 bra _L186;bra.uni _L185;_L186:
-.pragma "nounroll";add.s32 _r83,_r82,_r1139;add.s32 _r633,_r46,_r1139;setp.eq.b32 _p293,_r81,_r1139;selp.b32 _r84,8,0,_p293;and.b32 _r634,_r633,_r1071;mul.wide.u32 _d381,_r634,64;
-add.s64 _d52,_d623,_d381;setp.ne.b32 _p294,_r45,0;setp.eq.b32 _p295,_r83,0;and.pred _p296,_p294,_p295;and.b32 _r1069,_r1138,16776960;shl.b32 _r1070,_r49,8;add.s64 _d612,_d52,16;add.s64 _d613,_d52,32;
+mov.b32 _r696,134217728;st.global.v4.u32 [_d613],{_r696,_r697,_r698,_r699};_L188: add.s32 _r1140,_r1140,1;add.s32 _r1139,_r1139,256;setp.ne.b32 _p302,_r632,_r1140;@_p302 bra _L186;bra.uni _L185;_L186:
+.pragma "nounroll";add.s32 _r83,_r82,_r1140;add.s32 _r633,_r46,_r1140;setp.eq.b32 _p293,_r81,_r1140;selp.b32 _r84,8,0,_p293;and.b32 _r634,_r633,_r1072;mul.wide.u32 _d381,_r634,64;
+add.s64 _d52,_d623,_d381;setp.ne.b32 _p294,_r45,0;setp.eq.b32 _p295,_r83,0;and.pred _p296,_p294,_p295;and.b32 _r1070,_r1139,16776960;shl.b32 _r1071,_r49,8;add.s64 _d612,_d52,16;add.s64 _d613,_d52,32;
 @_p296 bra _L187;setp.eq.b32 _p297,_r83,-1;@_p297 bra _L189;ld.b32 _r646,[_d3+240];add.s32 _r647,_r83,_r646;add.s32 _r648,_r647,1;ld.b64 _d382,[_d3+232];mul.wide.u32 _d383,_r648,32;
 add.s64 _d384,_d382,_d383;ld.b64 _d385,[_d384];ld.b64 _d386,[_d384+8];ld.v2.b32 {_r649,_r650},[_d384+16];ld.b32 _r651,[_d384+24];setp.eq.b32 _p298,_r651,0;cvt.u32.u64 _r652,_d386;
-{ .reg .b32 tmp; mov.b64 {tmp,_r653},_d386; }prmt.b32 _r643,_r650,0,0x123U;prmt.b32 _r644,_r653,0,0x123U;prmt.b32 _r645,_r652,0,0x123U;selp.b32 _r654,16,8,_p298;or.b32 _r655,_r654,_r1069;
-cvt.u32.u64 _r656,_d385;{ .reg .b32 tmp; mov.b64 {tmp,_r657},_d385; }or.b32 _r658,_r1070,3;prmt.b32 _r635,_r655,0,0x123U;prmt.b32 _r636,_r658,0,0x123U;shl.b32 _r659,_r84,24;
+{ .reg .b32 tmp; mov.b64 {tmp,_r653},_d386; }prmt.b32 _r643,_r650,0,0x123U;prmt.b32 _r644,_r653,0,0x123U;prmt.b32 _r645,_r652,0,0x123U;selp.b32 _r654,16,8,_p298;or.b32 _r655,_r654,_r1070;
+cvt.u32.u64 _r656,_d385;{ .reg .b32 tmp; mov.b64 {tmp,_r657},_d385; }or.b32 _r658,_r1071,3;prmt.b32 _r635,_r655,0,0x123U;prmt.b32 _r636,_r658,0,0x123U;shl.b32 _r659,_r84,24;
 or.b32 _r660,_r659,-2147483648;selp.b32 _r637,_r659,_r660,_p298;mov.b32 _r638,0;st.global.v4.u32 [_d52],{_r635,_r636,_r637,_r638};prmt.b32 _r639,_r657,0,0x123U;prmt.b32 _r640,_r656,0,0x123U;
 prmt.b32 _r641,_r649,0,0x123U;st.global.v4.u32 [_d612],{_r639,_r640,_r641,_r638};mov.b32 _r642,134217728;st.global.v4.u32 [_d613],{_r642,_r643,_r644,_r645};bra.uni _L188;_L189: ld.b64 _d389,[_d3+216];
-ld.b32 _r675,[_d3+224];add.s64 _d387,_d3,544;ld.relaxed.gpu.global.u32 _r661,[_d387];ld.b32 _r676,[_d3+240];setp.eq.b32 _p299,_r676,0;or.b32 _r677,_r661,_r1139;setp.ne.b32 _p300,_r677,0;
+ld.b32 _r675,[_d3+224];add.s64 _d387,_d3,544;ld.relaxed.gpu.global.u32 _r661,[_d387];ld.b32 _r676,[_d3+240];setp.eq.b32 _p299,_r676,0;or.b32 _r677,_r661,_r1140;setp.ne.b32 _p300,_r677,0;
 selp.b32 _r678,128,0,_p299;selp.b32 _r679,128,_r678,_p300;or.b32 _r680,_r679,_r84;cvt.u32.u64 _r681,_d82;{ .reg .b32 tmp; mov.b64 {tmp,_r682},_d82; }prmt.b32 _r669,_r682,0,0x123U;
-prmt.b32 _r670,_r681,0,0x123U;or.b32 _r683,_r1069,18;cvt.u32.u64 _r684,_d2;{ .reg .b32 tmp; mov.b64 {tmp,_r685},_d2; }or.b32 _r686,_r1070,4;prmt.b32 _r662,_r683,0,0x123U;prmt.b32 _r663,_r686,0,0x123U;
+prmt.b32 _r670,_r681,0,0x123U;or.b32 _r683,_r1070,18;cvt.u32.u64 _r684,_d2;{ .reg .b32 tmp; mov.b64 {tmp,_r685},_d2; }or.b32 _r686,_r1071,4;prmt.b32 _r662,_r683,0,0x123U;prmt.b32 _r663,_r686,0,0x123U;
 shl.b32 _r664,_r680,24;mov.b32 _r665,0;st.global.v4.u32 [_d52],{_r662,_r663,_r664,_r665};prmt.b32 _r666,_r685,0,0x123U;prmt.b32 _r667,_r684,0,0x123U;prmt.b32 _r668,_r4,0,0x123U;
-st.global.v4.u32 [_d612],{_r666,_r667,_r668,_r665};st.global.v4.u32 [_d613],{_r669,_r670,_r665,_r665};add.s64 _d388,_d52,48;mul.wide.u32 _d390,_r1112,8;add.s64 _d391,_d389,_d390;
+st.global.v4.u32 [_d612],{_r666,_r667,_r668,_r665};st.global.v4.u32 [_d613],{_r669,_r670,_r665,_r665};add.s64 _d388,_d52,48;mul.wide.u32 _d390,_r1113,8;add.s64 _d391,_d389,_d390;
 cvt.u32.u64 _r687,_d391;prmt.b32 _r674,_r687,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r688},_d391; }prmt.b32 _r673,_r688,0,0x123U;prmt.b32 _r672,_r675,0,0x123U;mov.b32 _r671,134217728;
-st.global.v4.u32 [_d388],{_r671,_r672,_r673,_r674};bra.uni _L188;_L185: setp.eq.b64 _p303,_d32,0;and.b32 _r1072,_r1114,1;cvt.u32.u64 _r1073,_d31;add.s32 _r1074,_r46,32;@_p303 bra _L190;
-setp.ne.b32 _p304,_r1072,0;not.pred _p305,_p304;@_p305 bra _L191;bra.uni _L192;_L191: fence.acq_rel.gpu;bra.uni _L193;_L190: and.b64 _d395,_d260,-4294967296;add.s64 _d53,_d395,_d29;
-or.b64 _d397,_d53,1;atom.relaxed.gpu.global.cas.b64 _d396,[_d3],_d53,_d397;setp.eq.b32 _p306,_r1072,0;@_p306 bra _L194;bra.uni _L195;_L194: fence.acq_rel.gpu;bra.uni _L196;_L192: fence.acq_rel.sys;
+st.global.v4.u32 [_d388],{_r671,_r672,_r673,_r674};bra.uni _L188;_L185: setp.eq.b64 _p303,_d32,0;and.b32 _r1073,_r1115,1;cvt.u32.u64 _r1074,_d31;add.s32 _r1075,_r46,32;@_p303 bra _L190;
+setp.ne.b32 _p304,_r1073,0;not.pred _p305,_p304;@_p305 bra _L191;bra.uni _L192;_L191: fence.acq_rel.gpu;bra.uni _L193;_L190: and.b64 _d395,_d260,-4294967296;add.s64 _d53,_d395,_d29;
+or.b64 _d397,_d53,1;atom.relaxed.gpu.global.cas.b64 _d396,[_d3],_d53,_d397;setp.eq.b32 _p306,_r1073,0;@_p306 bra _L194;bra.uni _L195;_L194: fence.acq_rel.gpu;bra.uni _L196;_L192: fence.acq_rel.sys;
 bra.uni _L193;_L195: fence.acq_rel.sys;_L196: setp.ne.b64 _p307,_d396,_d53;@_p307 bra _L193;neg.s32 _r722,_r632;and.b32 _r723,_r722,31;mov.b32 _r724,-1;shr.u32 _r725,_r724,_r723;
-cvt.u64.u32 _d419,_r725;and.b32 _r726,_r1073,31;shl.b64 _d420,_d419,_r726;shr.u64 _d425,_d420,32;and.b32 _r727,_r1071,_r46;shr.u32 _r728,_r727,5;mul.wide.u32 _d421,_r728,8;add.s64 _d417,_d33,_d421;
+cvt.u64.u32 _d419,_r725;and.b32 _r726,_r1074,31;shl.b64 _d420,_d419,_r726;shr.u64 _d425,_d420,32;and.b32 _r727,_r1072,_r46;shr.u32 _r728,_r727,5;mul.wide.u32 _d421,_r728,8;add.s64 _d417,_d33,_d421;
 and.b64 _d418,_d420,4294967295;atom.relaxed.gpu.global.xor.b64 _d416,[_d417],_d418;setp.lt.u32 _p313,_r632,2;setp.eq.b64 _p314,_d425,0;or.pred _p315,_p313,_p314;@_p315 bra _L197;
-and.b32 _r729,_r1071,_r1074;shr.u32 _r730,_r729,5;mul.wide.u32 _d422,_r730,8;add.s64 _d424,_d33,_d422;atom.relaxed.gpu.global.xor.b64 _d423,[_d424],_d425;_L197:
+and.b32 _r729,_r1072,_r1075;shr.u32 _r730,_r729,5;mul.wide.u32 _d422,_r730,8;add.s64 _d424,_d33,_d422;atom.relaxed.gpu.global.xor.b64 _d423,[_d424],_d425;_L197:
 { .reg .b32 tmp; mov.b64 {tmp,_r732},_d53; }and.b32 _r733,_r732,65535;prmt.b32 _r731,_r733,0,0x123U;st.relaxed.sys.global.u32 [_d34],_r731;setp.eq.b64 _p316,_d35,0;@_p316 bra _L198;@_p306 bra _L199;
-bra.uni _L200;_L199: fence.acq_rel.gpu;bra.uni _L201;_L193: neg.s32 _r712,_r632;and.b32 _r713,_r712,31;mov.b32 _r714,-1;shr.u32 _r715,_r714,_r713;cvt.u64.u32 _d401,_r715;and.b32 _r716,_r1073,31;
-shl.b64 _d54,_d401,_r716;shr.u64 _d405,_d54,32;and.b32 _r717,_r1071,_r46;shr.u32 _r718,_r717,5;mul.wide.u32 _d402,_r718,8;add.s64 _d399,_d33,_d402;and.b64 _d400,_d54,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d398,[_d399],_d400;setp.lt.u32 _p308,_r632,2;setp.eq.b64 _p309,_d405,0;or.pred _p310,_p308,_p309;and.b32 _r719,_r1071,_r1074;shr.u32 _r720,_r719,5;
-mul.wide.u32 _d403,_r720,8;add.s64 _d412,_d33,_d403;mov.b32 _r1140,0;@_p310 bra _L202;atom.relaxed.gpu.global.xor.b64 _d404,[_d412],_d405;{ .reg .b32 tmp; mov.b64 {tmp,_r1140},_d404; }_L202:
-cvt.u32.u64 _r721,_d405;shr.u64 _d406,_d398,32;and.b64 _d407,_d406,_d54;and.b32 _r85,_r1140,_r721;setp.ne.b64 _p311,_d407,0;@_p311 bra _L203;bra.uni _L204;_L203: shl.b64 _d408,_d407,32;
-not.b64 _d410,_d408;atom.relaxed.gpu.global.and.b64 _d409,[_d399],_d410;_L204: setp.eq.b32 _p312,_r85,0;mov.pred _p496,-1;@_p312 bra _L205;cvt.u64.u32 _d414,_r85;shl.b64 _d415,_d414,32;
+bra.uni _L200;_L199: fence.acq_rel.gpu;bra.uni _L201;_L193: neg.s32 _r712,_r632;and.b32 _r713,_r712,31;mov.b32 _r714,-1;shr.u32 _r715,_r714,_r713;cvt.u64.u32 _d401,_r715;and.b32 _r716,_r1074,31;
+shl.b64 _d54,_d401,_r716;shr.u64 _d405,_d54,32;and.b32 _r717,_r1072,_r46;shr.u32 _r718,_r717,5;mul.wide.u32 _d402,_r718,8;add.s64 _d399,_d33,_d402;and.b64 _d400,_d54,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d398,[_d399],_d400;setp.lt.u32 _p308,_r632,2;setp.eq.b64 _p309,_d405,0;or.pred _p310,_p308,_p309;and.b32 _r719,_r1072,_r1075;shr.u32 _r720,_r719,5;
+mul.wide.u32 _d403,_r720,8;add.s64 _d412,_d33,_d403;mov.b32 _r1141,0;@_p310 bra _L202;atom.relaxed.gpu.global.xor.b64 _d404,[_d412],_d405;{ .reg .b32 tmp; mov.b64 {tmp,_r1141},_d404; }_L202:
+cvt.u32.u64 _r721,_d405;shr.u64 _d406,_d398,32;and.b64 _d407,_d406,_d54;and.b32 _r85,_r1141,_r721;setp.ne.b64 _p311,_d407,0;@_p311 bra _L203;bra.uni _L204;_L203: shl.b64 _d408,_d407,32;
+not.b64 _d410,_d408;atom.relaxed.gpu.global.and.b64 _d409,[_d399],_d410;_L204: setp.eq.b32 _p312,_r85,0;mov.pred _p497,-1;@_p312 bra _L205;cvt.u64.u32 _d414,_r85;shl.b64 _d415,_d414,32;
 not.b64 _d413,_d415;atom.relaxed.gpu.global.and.b64 _d411,[_d412],_d413;bra.uni _L205;_L200: fence.acq_rel.sys;_L201: shr.u32 _r734,_r731,8;prmt.b32 _r735,_r49,0,0x123U;shr.u32 _r736,_r735,8;
 cvt.u64.u32 _d427,_r736;shl.b64 _d428,_d427,32;cvt.u64.u32 _d429,_r734;or.b64 _d426,_d428,_d429;st.mmio.relaxed.sys.global.u64 [_d35],_d426;_L198: shl.b64 _d432,_d28,3;not.b64 _d433,_d432;
-or.b64 _d431,_d30,_d433;atom.release.gpu.global.add.u64 _d430,[_d3],_d431;mov.pred _p496,0;_L205: mov.b32 _r1142,0;@_p182 bra _L184;ld.b32 _r737,[_d3+240];setp.eq.b32 _p317,_r737,0;@_p317 bra _L184;
-mov.u64 _d631,%%globaltimer;add.s64 _d439,_d3,540;ld.relaxed.gpu.global.u32 _r738,[_d439];setp.eq.b32 _p318,_r738,0;@_p318 bra _L184;mov.b32 _r1141,0;bra.uni _L206;_L207:
-ld.relaxed.gpu.global.u32 _r740,[_d439];setp.eq.b32 _p322,_r740,0;mov.b32 _r1142,0;@_p322 bra _L184;_L206: .pragma "nounroll";mov.u64 _d55,%%globaltimer;sub.s64 _d56,_d55,_d631;ld.b64 _d434,[_d3+192];
-ld.b64 _d435,[_d434];shr.u64 _d436,_d435,3;setp.le.u64 _p319,_d56,_d436;@_p319 bra _L208;add.s32 _r1141,_r1141,1;setp.eq.b32 _p320,_r1141,8;mov.b32 _r1142,0;mov.b64 _d631,_d55;@_p320 bra _L184;_L208:
+or.b64 _d431,_d30,_d433;atom.release.gpu.global.add.u64 _d430,[_d3],_d431;mov.pred _p497,0;_L205: mov.b32 _r1143,0;@_p182 bra _L184;ld.b32 _r737,[_d3+240];setp.eq.b32 _p317,_r737,0;@_p317 bra _L184;
+mov.u64 _d631,%%globaltimer;add.s64 _d439,_d3,540;ld.relaxed.gpu.global.u32 _r738,[_d439];setp.eq.b32 _p318,_r738,0;@_p318 bra _L184;mov.b32 _r1142,0;bra.uni _L206;_L207:
+ld.relaxed.gpu.global.u32 _r740,[_d439];setp.eq.b32 _p322,_r740,0;mov.b32 _r1143,0;@_p322 bra _L184;_L206: .pragma "nounroll";mov.u64 _d55,%%globaltimer;sub.s64 _d56,_d55,_d631;ld.b64 _d434,[_d3+192];
+ld.b64 _d435,[_d434];shr.u64 _d436,_d435,3;setp.le.u64 _p319,_d56,_d436;@_p319 bra _L208;add.s32 _r1142,_r1142,1;setp.eq.b32 _p320,_r1142,8;mov.b32 _r1143,0;mov.b64 _d631,_d55;@_p320 bra _L184;_L208:
 setp.gt.u64 _p321,_d56,32000;@_p321 bra _L209;bra.uni _L207;_L209: shr.u64 _d437,_d56,7;min.u64 _d438,_d437,4000;cvt.u32.u64 _r739,_d438;nanosleep.u32 _r739;bra.uni _L207;_L184:
-setp.ne.b32 _p497,_r1142,0;not.pred _p323,_p496;or.pred _p324,_p497,_p323;selp.b32 _r1179,_r1142,_r47,_p497;@_p324 bra _L210;ld.b64 _d57,[_d3+136];ld.v2.b64 {_d58,_d59},[_d3+144];
-ld.v4.b32 {_r86,_r87,_r88,_r741},[_d3+160];mov.b64 _d441,2;atom.release.gpu.global.or.b64 _d440,[_d3],_d441;and.b64 _d442,_d440,2;setp.ne.b64 _p325,_d442,0;mov.b32 _r1144,26;@_p325 bra _L211;
+setp.ne.b32 _p498,_r1143,0;not.pred _p323,_p497;or.pred _p324,_p498,_p323;selp.b32 _r1180,_r1143,_r47,_p498;@_p324 bra _L210;ld.b64 _d57,[_d3+136];ld.v2.b64 {_d58,_d59},[_d3+144];
+ld.v4.b32 {_r86,_r87,_r88,_r741},[_d3+160];mov.b64 _d441,2;atom.release.gpu.global.or.b64 _d440,[_d3],_d441;and.b64 _d442,_d440,2;setp.ne.b64 _p325,_d442,0;mov.b32 _r1145,26;@_p325 bra _L211;
 and.b64 _d443,_d440,1;setp.ne.b64 _p326,_d443,0;not.pred _p327,_p326;@_p327 bra _L212;mov.u64 _d632,%%globaltimer;ld.relaxed.gpu.global.u64 _d444,[_d3];and.b64 _d445,_d444,1;setp.ne.b64 _p328,_d445,0;
 not.pred _p329,_p328;@_p329 bra _L212;bra.uni _L213;_L212: mov.b64 _d457,3;atom.acquire.gpu.global.xor.b64 _d456,[_d3],_d457;{ .reg .b32 tmp; mov.b64 {tmp,_r89},_d456; }cvt.u32.u64 _r744,_d456;
-shr.u32 _r745,_r744,3;sub.s32 _r90,_r89,_r745;shr.u64 _d458,_d456,2;and.b64 _d459,_d458,1;setp.ne.b64 _p340,_d459,0;setp.eq.b32 _p341,_r745,0;or.pred _p342,_p340,_p341;mov.b32 _r1149,_r90;
-@_p342 bra _L214;bra.uni _L215;_L214: setp.eq.b32 _p373,_r1149,_r90;@_p373 bra _L216;and.b32 _r110,_r88,1;setp.eq.b32 _p374,_r110,0;@_p374 bra _L217;bra.uni _L218;_L217: fence.acq_rel.gpu;
-bra.uni _L219;_L220: setp.lt.s32 _p372,_r1147,0;@_p372 bra _L215;bra.uni _L214;_L215: .pragma "nounroll";add.s32 _r92,_r86,-1;and.b32 _r746,_r1149,_r92;shr.u32 _r747,_r746,5;
-mul.wide.u32 _d476,_r747,8;add.s64 _d461,_d57,_d476;ld.relaxed.gpu.global.u64 _d460,[_d461];add.s32 _r748,_r1149,32;and.b32 _r749,_r748,_r92;shr.u32 _r750,_r749,5;mul.wide.u32 _d477,_r750,8;
-add.s64 _d463,_d57,_d477;ld.relaxed.gpu.global.u64 _d462,[_d463];add.s32 _r751,_r1149,64;and.b32 _r752,_r751,_r92;shr.u32 _r753,_r752,5;mul.wide.u32 _d478,_r753,8;add.s64 _d465,_d57,_d478;
-ld.relaxed.gpu.global.u64 _d464,[_d465];add.s32 _r754,_r1149,96;and.b32 _r755,_r754,_r92;shr.u32 _r756,_r755,5;mul.wide.u32 _d479,_r756,8;add.s64 _d467,_d57,_d479;
-ld.relaxed.gpu.global.u64 _d466,[_d467];add.s32 _r757,_r1149,128;and.b32 _r758,_r757,_r92;shr.u32 _r759,_r758,5;mul.wide.u32 _d480,_r759,8;add.s64 _d469,_d57,_d480;
-ld.relaxed.gpu.global.u64 _d468,[_d469];add.s32 _r760,_r1149,160;and.b32 _r761,_r760,_r92;shr.u32 _r762,_r761,5;mul.wide.u32 _d481,_r762,8;add.s64 _d471,_d57,_d481;
-ld.relaxed.gpu.global.u64 _d470,[_d471];add.s32 _r763,_r1149,192;and.b32 _r764,_r763,_r92;shr.u32 _r765,_r764,5;mul.wide.u32 _d482,_r765,8;add.s64 _d473,_d57,_d482;
-ld.relaxed.gpu.global.u64 _d472,[_d473];add.s32 _r766,_r1149,224;and.b32 _r767,_r766,_r92;shr.u32 _r768,_r767,5;mul.wide.u32 _d483,_r768,8;add.s64 _d475,_d57,_d483;
-ld.relaxed.gpu.global.u64 _d474,[_d475];cvt.u32.u64 _r769,_d460;max.u32 _r100,_r86,32;and.b32 _r770,_r1149,_r100;setp.ne.b32 _p343,_r770,0;selp.b32 _r771,-1,0,_p343;xor.b32 _r772,_r769,_r771;
-and.b32 _r773,_r1149,31;shr.u32 _r774,_r772,_r773;not.b32 _r101,_r774;setp.eq.b32 _p344,_r101,0;mov.b32 _r1145,32;@_p344 bra _L221;add.s32 _r775,_r101,-1;not.b32 _r776,_r101;and.b32 _r777,_r776,_r775;
-popc.b32 _r1145,_r777;_L221: and.b32 _r99,_r1149,-32;add.s32 _r1149,_r1145,_r1149;sub.s32 _r778,_r1149,_r99;add.s32 _r779,_r778,-32;setp.lt.s32 _p345,_r779,0;@_p345 bra _L222;cvt.u32.u64 _r780,_d462;
-and.b32 _r781,_r1149,_r100;setp.ne.b32 _p346,_r781,0;selp.b32 _r782,-1,0,_p346;xor.b32 _r783,_r780,_r782;and.b32 _r784,_r1149,31;shr.u32 _r785,_r783,_r784;not.b32 _r103,_r785;
-setp.eq.b32 _p347,_r103,0;mov.b32 _r1148,32;@_p347 bra _L223;add.s32 _r786,_r103,-1;not.b32 _r787,_r103;and.b32 _r788,_r787,_r786;popc.b32 _r1148,_r788;_L223: add.s32 _r1149,_r1148,_r1149;_L222:
-sub.s32 _r789,_r1149,_r99;add.s32 _r790,_r789,-64;setp.lt.s32 _p348,_r790,0;@_p348 bra _L224;cvt.u32.u64 _r93,_d464;and.b32 _r791,_r1149,_r100;setp.ne.b32 _p349,_r791,0;selp.b32 _r792,-1,0,_p349;
-xor.b32 _r793,_r93,_r792;and.b32 _r794,_r1149,31;shr.u32 _r795,_r793,_r794;not.b32 _r104,_r795;setp.eq.b32 _p350,_r104,0;mov.b32 _r1150,32;@_p350 bra _L225;add.s32 _r796,_r104,-1;not.b32 _r797,_r104;
-and.b32 _r798,_r797,_r796;popc.b32 _r1150,_r798;_L225: add.s32 _r1149,_r1150,_r1149;_L224: sub.s32 _r799,_r1149,_r99;add.s32 _r800,_r799,-96;setp.lt.s32 _p351,_r800,0;@_p351 bra _L226;
-cvt.u32.u64 _r94,_d466;and.b32 _r801,_r1149,_r100;setp.ne.b32 _p352,_r801,0;selp.b32 _r802,-1,0,_p352;xor.b32 _r803,_r94,_r802;and.b32 _r804,_r1149,31;shr.u32 _r805,_r803,_r804;not.b32 _r105,_r805;
-setp.eq.b32 _p353,_r105,0;mov.b32 _r1151,32;@_p353 bra _L227;add.s32 _r806,_r105,-1;not.b32 _r807,_r105;and.b32 _r808,_r807,_r806;popc.b32 _r1151,_r808;_L227: add.s32 _r1149,_r1151,_r1149;_L226:
-sub.s32 _r809,_r1149,_r99;add.s32 _r810,_r809,-128;setp.lt.s32 _p354,_r810,0;@_p354 bra _L228;cvt.u32.u64 _r95,_d468;and.b32 _r811,_r1149,_r100;setp.ne.b32 _p355,_r811,0;selp.b32 _r812,-1,0,_p355;
-xor.b32 _r813,_r95,_r812;and.b32 _r814,_r1149,31;shr.u32 _r815,_r813,_r814;not.b32 _r106,_r815;setp.eq.b32 _p356,_r106,0;mov.b32 _r1152,32;@_p356 bra _L229;add.s32 _r816,_r106,-1;not.b32 _r817,_r106;
-and.b32 _r818,_r817,_r816;popc.b32 _r1152,_r818;_L229: add.s32 _r1149,_r1152,_r1149;_L228: sub.s32 _r819,_r1149,_r99;add.s32 _r820,_r819,-160;setp.lt.s32 _p357,_r820,0;@_p357 bra _L230;
-cvt.u32.u64 _r96,_d470;and.b32 _r821,_r1149,_r100;setp.ne.b32 _p358,_r821,0;selp.b32 _r822,-1,0,_p358;xor.b32 _r823,_r96,_r822;and.b32 _r824,_r1149,31;shr.u32 _r825,_r823,_r824;not.b32 _r107,_r825;
-setp.eq.b32 _p359,_r107,0;mov.b32 _r1153,32;@_p359 bra _L231;add.s32 _r826,_r107,-1;not.b32 _r827,_r107;and.b32 _r828,_r827,_r826;popc.b32 _r1153,_r828;_L231: add.s32 _r1149,_r1153,_r1149;_L230:
-sub.s32 _r829,_r1149,_r99;add.s32 _r830,_r829,-192;setp.lt.s32 _p360,_r830,0;@_p360 bra _L232;cvt.u32.u64 _r97,_d472;and.b32 _r831,_r1149,_r100;setp.ne.b32 _p361,_r831,0;selp.b32 _r832,-1,0,_p361;
-xor.b32 _r833,_r97,_r832;and.b32 _r834,_r1149,31;shr.u32 _r835,_r833,_r834;not.b32 _r108,_r835;setp.eq.b32 _p362,_r108,0;mov.b32 _r1154,32;@_p362 bra _L233;add.s32 _r836,_r108,-1;not.b32 _r837,_r108;
-and.b32 _r838,_r837,_r836;popc.b32 _r1154,_r838;_L233: add.s32 _r1149,_r1154,_r1149;_L232: sub.s32 _r839,_r1149,_r99;add.s32 _r840,_r839,-224;setp.lt.s32 _p363,_r840,0;@_p363 bra _L234;
-cvt.u32.u64 _r98,_d474;and.b32 _r841,_r1149,_r100;setp.ne.b32 _p364,_r841,0;selp.b32 _r842,-1,0,_p364;xor.b32 _r843,_r98,_r842;and.b32 _r844,_r1149,31;shr.u32 _r845,_r843,_r844;not.b32 _r109,_r845;
-setp.eq.b32 _p365,_r109,0;mov.b32 _r1155,32;@_p365 bra _L235;add.s32 _r846,_r109,-1;not.b32 _r847,_r109;and.b32 _r848,_r847,_r846;popc.b32 _r1155,_r848;_L235: add.s32 _r1149,_r1155,_r1149;_L234:
-add.s32 _r849,_r99,256;setp.ne.b32 _p366,_r1149,_r849;sub.s32 _r1147,_r1149,_r89;setp.lt.s32 _p367,_r1147,0;and.pred _p368,_p366,_p367;@_p368 bra _L236;bra.uni _L220;_L236: and.b32 _r850,_r1149,31;
-or.b32 _r851,_r850,32;mov.b64 _d487,1;shl.b64 _d486,_d487,_r851;and.b32 _r852,_r1149,_r92;shr.u32 _r853,_r852,5;mul.wide.u32 _d488,_r853,8;add.s64 _d485,_d57,_d488;
-atom.relaxed.gpu.global.or.b64 _d484,[_d485],_d486;and.b32 _r854,_r1149,_r100;setp.ne.b32 _p369,_r854,0;cvt.u32.u64 _r855,_d484;selp.b32 _r856,-1,0,_p369;xor.b32 _r857,_r855,_r856;
-shr.u32 _r858,_r857,_r850;not.b32 _r102,_r858;setp.eq.b32 _p370,_r102,0;mov.b32 _r1146,32;@_p370 bra _L237;add.s32 _r859,_r102,-1;not.b32 _r860,_r102;and.b32 _r861,_r860,_r859;popc.b32 _r1146,_r861;
-_L237: setp.eq.b32 _p371,_r1146,0;@_p371 bra _L214;add.s32 _r1149,_r1146,_r1149;sub.s32 _r1147,_r1149,_r89;bra.uni _L220;_L213: mov.b32 _r1143,0;bra.uni _L238;_L239:
+shr.u32 _r745,_r744,3;sub.s32 _r90,_r89,_r745;shr.u64 _d458,_d456,2;and.b64 _d459,_d458,1;setp.ne.b64 _p340,_d459,0;setp.eq.b32 _p341,_r745,0;or.pred _p342,_p340,_p341;mov.b32 _r1150,_r90;
+@_p342 bra _L214;bra.uni _L215;_L214: setp.eq.b32 _p373,_r1150,_r90;@_p373 bra _L216;and.b32 _r110,_r88,1;setp.eq.b32 _p374,_r110,0;@_p374 bra _L217;bra.uni _L218;_L217: fence.acq_rel.gpu;
+bra.uni _L219;_L220: setp.lt.s32 _p372,_r1148,0;@_p372 bra _L215;bra.uni _L214;_L215: .pragma "nounroll";add.s32 _r92,_r86,-1;and.b32 _r746,_r1150,_r92;shr.u32 _r747,_r746,5;
+mul.wide.u32 _d476,_r747,8;add.s64 _d461,_d57,_d476;ld.relaxed.gpu.global.u64 _d460,[_d461];add.s32 _r748,_r1150,32;and.b32 _r749,_r748,_r92;shr.u32 _r750,_r749,5;mul.wide.u32 _d477,_r750,8;
+add.s64 _d463,_d57,_d477;ld.relaxed.gpu.global.u64 _d462,[_d463];add.s32 _r751,_r1150,64;and.b32 _r752,_r751,_r92;shr.u32 _r753,_r752,5;mul.wide.u32 _d478,_r753,8;add.s64 _d465,_d57,_d478;
+ld.relaxed.gpu.global.u64 _d464,[_d465];add.s32 _r754,_r1150,96;and.b32 _r755,_r754,_r92;shr.u32 _r756,_r755,5;mul.wide.u32 _d479,_r756,8;add.s64 _d467,_d57,_d479;
+ld.relaxed.gpu.global.u64 _d466,[_d467];add.s32 _r757,_r1150,128;and.b32 _r758,_r757,_r92;shr.u32 _r759,_r758,5;mul.wide.u32 _d480,_r759,8;add.s64 _d469,_d57,_d480;
+ld.relaxed.gpu.global.u64 _d468,[_d469];add.s32 _r760,_r1150,160;and.b32 _r761,_r760,_r92;shr.u32 _r762,_r761,5;mul.wide.u32 _d481,_r762,8;add.s64 _d471,_d57,_d481;
+ld.relaxed.gpu.global.u64 _d470,[_d471];add.s32 _r763,_r1150,192;and.b32 _r764,_r763,_r92;shr.u32 _r765,_r764,5;mul.wide.u32 _d482,_r765,8;add.s64 _d473,_d57,_d482;
+ld.relaxed.gpu.global.u64 _d472,[_d473];add.s32 _r766,_r1150,224;and.b32 _r767,_r766,_r92;shr.u32 _r768,_r767,5;mul.wide.u32 _d483,_r768,8;add.s64 _d475,_d57,_d483;
+ld.relaxed.gpu.global.u64 _d474,[_d475];cvt.u32.u64 _r769,_d460;max.u32 _r100,_r86,32;and.b32 _r770,_r1150,_r100;setp.ne.b32 _p343,_r770,0;selp.b32 _r771,-1,0,_p343;xor.b32 _r772,_r769,_r771;
+and.b32 _r773,_r1150,31;shr.u32 _r774,_r772,_r773;not.b32 _r101,_r774;setp.eq.b32 _p344,_r101,0;mov.b32 _r1146,32;@_p344 bra _L221;add.s32 _r775,_r101,-1;not.b32 _r776,_r101;and.b32 _r777,_r776,_r775;
+popc.b32 _r1146,_r777;_L221: and.b32 _r99,_r1150,-32;add.s32 _r1150,_r1146,_r1150;sub.s32 _r778,_r1150,_r99;add.s32 _r779,_r778,-32;setp.lt.s32 _p345,_r779,0;@_p345 bra _L222;cvt.u32.u64 _r780,_d462;
+and.b32 _r781,_r1150,_r100;setp.ne.b32 _p346,_r781,0;selp.b32 _r782,-1,0,_p346;xor.b32 _r783,_r780,_r782;and.b32 _r784,_r1150,31;shr.u32 _r785,_r783,_r784;not.b32 _r103,_r785;
+setp.eq.b32 _p347,_r103,0;mov.b32 _r1149,32;@_p347 bra _L223;add.s32 _r786,_r103,-1;not.b32 _r787,_r103;and.b32 _r788,_r787,_r786;popc.b32 _r1149,_r788;_L223: add.s32 _r1150,_r1149,_r1150;_L222:
+sub.s32 _r789,_r1150,_r99;add.s32 _r790,_r789,-64;setp.lt.s32 _p348,_r790,0;@_p348 bra _L224;cvt.u32.u64 _r93,_d464;and.b32 _r791,_r1150,_r100;setp.ne.b32 _p349,_r791,0;selp.b32 _r792,-1,0,_p349;
+xor.b32 _r793,_r93,_r792;and.b32 _r794,_r1150,31;shr.u32 _r795,_r793,_r794;not.b32 _r104,_r795;setp.eq.b32 _p350,_r104,0;mov.b32 _r1151,32;@_p350 bra _L225;add.s32 _r796,_r104,-1;not.b32 _r797,_r104;
+and.b32 _r798,_r797,_r796;popc.b32 _r1151,_r798;_L225: add.s32 _r1150,_r1151,_r1150;_L224: sub.s32 _r799,_r1150,_r99;add.s32 _r800,_r799,-96;setp.lt.s32 _p351,_r800,0;@_p351 bra _L226;
+cvt.u32.u64 _r94,_d466;and.b32 _r801,_r1150,_r100;setp.ne.b32 _p352,_r801,0;selp.b32 _r802,-1,0,_p352;xor.b32 _r803,_r94,_r802;and.b32 _r804,_r1150,31;shr.u32 _r805,_r803,_r804;not.b32 _r105,_r805;
+setp.eq.b32 _p353,_r105,0;mov.b32 _r1152,32;@_p353 bra _L227;add.s32 _r806,_r105,-1;not.b32 _r807,_r105;and.b32 _r808,_r807,_r806;popc.b32 _r1152,_r808;_L227: add.s32 _r1150,_r1152,_r1150;_L226:
+sub.s32 _r809,_r1150,_r99;add.s32 _r810,_r809,-128;setp.lt.s32 _p354,_r810,0;@_p354 bra _L228;cvt.u32.u64 _r95,_d468;and.b32 _r811,_r1150,_r100;setp.ne.b32 _p355,_r811,0;selp.b32 _r812,-1,0,_p355;
+xor.b32 _r813,_r95,_r812;and.b32 _r814,_r1150,31;shr.u32 _r815,_r813,_r814;not.b32 _r106,_r815;setp.eq.b32 _p356,_r106,0;mov.b32 _r1153,32;@_p356 bra _L229;add.s32 _r816,_r106,-1;not.b32 _r817,_r106;
+and.b32 _r818,_r817,_r816;popc.b32 _r1153,_r818;_L229: add.s32 _r1150,_r1153,_r1150;_L228: sub.s32 _r819,_r1150,_r99;add.s32 _r820,_r819,-160;setp.lt.s32 _p357,_r820,0;@_p357 bra _L230;
+cvt.u32.u64 _r96,_d470;and.b32 _r821,_r1150,_r100;setp.ne.b32 _p358,_r821,0;selp.b32 _r822,-1,0,_p358;xor.b32 _r823,_r96,_r822;and.b32 _r824,_r1150,31;shr.u32 _r825,_r823,_r824;not.b32 _r107,_r825;
+setp.eq.b32 _p359,_r107,0;mov.b32 _r1154,32;@_p359 bra _L231;add.s32 _r826,_r107,-1;not.b32 _r827,_r107;and.b32 _r828,_r827,_r826;popc.b32 _r1154,_r828;_L231: add.s32 _r1150,_r1154,_r1150;_L230:
+sub.s32 _r829,_r1150,_r99;add.s32 _r830,_r829,-192;setp.lt.s32 _p360,_r830,0;@_p360 bra _L232;cvt.u32.u64 _r97,_d472;and.b32 _r831,_r1150,_r100;setp.ne.b32 _p361,_r831,0;selp.b32 _r832,-1,0,_p361;
+xor.b32 _r833,_r97,_r832;and.b32 _r834,_r1150,31;shr.u32 _r835,_r833,_r834;not.b32 _r108,_r835;setp.eq.b32 _p362,_r108,0;mov.b32 _r1155,32;@_p362 bra _L233;add.s32 _r836,_r108,-1;not.b32 _r837,_r108;
+and.b32 _r838,_r837,_r836;popc.b32 _r1155,_r838;_L233: add.s32 _r1150,_r1155,_r1150;_L232: sub.s32 _r839,_r1150,_r99;add.s32 _r840,_r839,-224;setp.lt.s32 _p363,_r840,0;@_p363 bra _L234;
+cvt.u32.u64 _r98,_d474;and.b32 _r841,_r1150,_r100;setp.ne.b32 _p364,_r841,0;selp.b32 _r842,-1,0,_p364;xor.b32 _r843,_r98,_r842;and.b32 _r844,_r1150,31;shr.u32 _r845,_r843,_r844;not.b32 _r109,_r845;
+setp.eq.b32 _p365,_r109,0;mov.b32 _r1156,32;@_p365 bra _L235;add.s32 _r846,_r109,-1;not.b32 _r847,_r109;and.b32 _r848,_r847,_r846;popc.b32 _r1156,_r848;_L235: add.s32 _r1150,_r1156,_r1150;_L234:
+add.s32 _r849,_r99,256;setp.ne.b32 _p366,_r1150,_r849;sub.s32 _r1148,_r1150,_r89;setp.lt.s32 _p367,_r1148,0;and.pred _p368,_p366,_p367;@_p368 bra _L236;bra.uni _L220;_L236: and.b32 _r850,_r1150,31;
+or.b32 _r851,_r850,32;mov.b64 _d487,1;shl.b64 _d486,_d487,_r851;and.b32 _r852,_r1150,_r92;shr.u32 _r853,_r852,5;mul.wide.u32 _d488,_r853,8;add.s64 _d485,_d57,_d488;
+atom.relaxed.gpu.global.or.b64 _d484,[_d485],_d486;and.b32 _r854,_r1150,_r100;setp.ne.b32 _p369,_r854,0;cvt.u32.u64 _r855,_d484;selp.b32 _r856,-1,0,_p369;xor.b32 _r857,_r855,_r856;
+shr.u32 _r858,_r857,_r850;not.b32 _r102,_r858;setp.eq.b32 _p370,_r102,0;mov.b32 _r1147,32;@_p370 bra _L237;add.s32 _r859,_r102,-1;not.b32 _r860,_r102;and.b32 _r861,_r860,_r859;popc.b32 _r1147,_r861;
+_L237: setp.eq.b32 _p371,_r1147,0;@_p371 bra _L214;add.s32 _r1150,_r1147,_r1150;sub.s32 _r1148,_r1150,_r89;bra.uni _L220;_L213: mov.b32 _r1144,0;bra.uni _L238;_L239:
 ld.relaxed.gpu.global.u64 _d451,[_d3];and.b64 _d452,_d451,1;setp.ne.b64 _p333,_d452,0;not.pred _p334,_p333;@_p334 bra _L212;_L238: .pragma "nounroll";mov.u64 _d60,%%globaltimer;
-sub.s64 _d61,_d60,_d632;ld.b64 _d446,[_d3+192];ld.b64 _d447,[_d446];shr.u64 _d448,_d447,3;setp.le.u64 _p330,_d61,_d448;@_p330 bra _L240;add.s32 _r1143,_r1143,1;setp.eq.b32 _p331,_r1143,8;
+sub.s64 _d61,_d60,_d632;ld.b64 _d446,[_d3+192];ld.b64 _d447,[_d446];shr.u64 _d448,_d447,3;setp.le.u64 _p330,_d61,_d448;@_p330 bra _L240;add.s32 _r1144,_r1144,1;setp.eq.b32 _p331,_r1144,8;
 mov.b64 _d632,_d60;@_p331 bra _L241;_L240: setp.gt.u64 _p332,_d61,32000;@_p332 bra _L242;bra.uni _L239;_L242: shr.u64 _d449,_d61,7;min.u64 _d450,_d449,4000;cvt.u32.u64 _r742,_d450;nanosleep.u32 _r742;
-bra.uni _L239;_L218: fence.acq_rel.sys;_L219: and.b32 _r863,_r1149,65535;prmt.b32 _r862,_r863,0,0x123U;st.relaxed.sys.global.u32 [_d58],_r862;setp.eq.b64 _p375,_d59,0;@_p375 bra _L216;
+bra.uni _L239;_L218: fence.acq_rel.sys;_L219: and.b32 _r863,_r1150,65535;prmt.b32 _r862,_r863,0,0x123U;st.relaxed.sys.global.u32 [_d58],_r862;setp.eq.b64 _p375,_d59,0;@_p375 bra _L216;
 @_p374 bra _L243;bra.uni _L244;_L243: fence.acq_rel.gpu;bra.uni _L245;_L244: fence.acq_rel.sys;_L245: shr.u32 _r864,_r862,8;prmt.b32 _r865,_r87,0,0x123U;shr.u32 _r866,_r865,8;cvt.u64.u32 _d490,_r866;
-shl.b64 _d491,_d490,32;cvt.u64.u32 _d492,_r864;or.b64 _d489,_d491,_d492;st.mmio.relaxed.sys.global.u64 [_d59],_d489;_L216: sub.s32 _r867,_r1149,_r90;mul.wide.u32 _d495,_r867,8;not.b64 _d496,_d495;
-or.b64 _d494,_d496,_d30;atom.release.gpu.global.add.u64 _d493,[_d3],_d494;_L211: setp.ne.b32 _p497,_r1144,26;selp.b32 _r1179,_r1144,_r47,_p497;_L210: @_p497 bra _L6;mov.b32 _r1156,0;
+shl.b64 _d491,_d490,32;cvt.u64.u32 _d492,_r864;or.b64 _d489,_d491,_d492;st.mmio.relaxed.sys.global.u64 [_d59],_d489;_L216: sub.s32 _r867,_r1150,_r90;mul.wide.u32 _d495,_r867,8;not.b64 _d496,_d495;
+or.b64 _d494,_d496,_d30;atom.release.gpu.global.add.u64 _d493,[_d3],_d494;_L211: setp.ne.b32 _p498,_r1145,26;selp.b32 _r1180,_r1145,_r47,_p498;_L210: @_p498 bra _L6;mov.b32 _r1157,0;
 mov.b64 _d634,100000;_L246: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d497,[_d3];cvt.u32.u64 _r868,_d497;shr.u32 _r869,_r868,3;setp.ne.b32 _p376,_r869,0;
 { .reg .b32 tmp; mov.b64 {tmp,_r870},_d497; }sub.s32 _r871,_r870,_r869;and.b32 _r872,_r871,31;setp.eq.b32 _p377,_r872,0;selp.b32 _r873,-31,0,_p377;selp.b32 _r874,_r873,0,_p376;
-add.s32 _r875,_r1179,_r869;sub.s32 _r876,_r870,_r875;add.s32 _r877,_r876,_r874;setp.gt.s32 _p378,_r877,-1;mov.b32 _r1169,26;@_p378 bra _L247;ld.b64 _d64,[_d3+136];ld.v2.b64 {_d65,_d66},[_d3+144];
+add.s32 _r875,_r1180,_r869;sub.s32 _r876,_r870,_r875;add.s32 _r877,_r876,_r874;setp.gt.s32 _p378,_r877,-1;mov.b32 _r1170,26;@_p378 bra _L247;ld.b64 _d64,[_d3+136];ld.v2.b64 {_d65,_d66},[_d3+144];
 ld.v4.b32 {_r111,_r112,_r113,_r878},[_d3+160];mov.b64 _d499,2;atom.release.gpu.global.or.b64 _d498,[_d3],_d499;and.b64 _d500,_d498,2;setp.ne.b64 _p379,_d500,0;@_p379 bra _L247;and.b64 _d501,_d498,1;
 setp.ne.b64 _p380,_d501,0;not.pred _p381,_p380;@_p381 bra _L248;mov.u64 _d635,%%globaltimer;ld.relaxed.gpu.global.u64 _d502,[_d3];and.b64 _d503,_d502,1;setp.ne.b64 _p382,_d503,0;not.pred _p383,_p382;
 @_p383 bra _L248;bra.uni _L249;_L248: mov.b64 _d515,3;atom.acquire.gpu.global.xor.b64 _d514,[_d3],_d515;{ .reg .b32 tmp; mov.b64 {tmp,_r114},_d514; }cvt.u32.u64 _r881,_d514;shr.u32 _r882,_r881,3;
-sub.s32 _r115,_r114,_r882;shr.u64 _d516,_d514,2;and.b64 _d517,_d516,1;setp.ne.b64 _p394,_d517,0;setp.eq.b32 _p395,_r882,0;or.pred _p396,_p394,_p395;mov.b32 _r1162,_r115;@_p396 bra _L250;bra.uni _L251;
-_L250: setp.eq.b32 _p427,_r1162,_r115;@_p427 bra _L252;and.b32 _r135,_r113,1;setp.eq.b32 _p428,_r135,0;@_p428 bra _L253;bra.uni _L254;_L253: fence.acq_rel.gpu;bra.uni _L255;_L256:
-setp.lt.s32 _p426,_r1160,0;@_p426 bra _L251;bra.uni _L250;_L251: .pragma "nounroll";add.s32 _r117,_r111,-1;and.b32 _r883,_r1162,_r117;shr.u32 _r884,_r883,5;mul.wide.u32 _d534,_r884,8;
-add.s64 _d519,_d64,_d534;ld.relaxed.gpu.global.u64 _d518,[_d519];add.s32 _r885,_r1162,32;and.b32 _r886,_r885,_r117;shr.u32 _r887,_r886,5;mul.wide.u32 _d535,_r887,8;add.s64 _d521,_d64,_d535;
-ld.relaxed.gpu.global.u64 _d520,[_d521];add.s32 _r888,_r1162,64;and.b32 _r889,_r888,_r117;shr.u32 _r890,_r889,5;mul.wide.u32 _d536,_r890,8;add.s64 _d523,_d64,_d536;
-ld.relaxed.gpu.global.u64 _d522,[_d523];add.s32 _r891,_r1162,96;and.b32 _r892,_r891,_r117;shr.u32 _r893,_r892,5;mul.wide.u32 _d537,_r893,8;add.s64 _d525,_d64,_d537;
-ld.relaxed.gpu.global.u64 _d524,[_d525];add.s32 _r894,_r1162,128;and.b32 _r895,_r894,_r117;shr.u32 _r896,_r895,5;mul.wide.u32 _d538,_r896,8;add.s64 _d527,_d64,_d538;
-ld.relaxed.gpu.global.u64 _d526,[_d527];add.s32 _r897,_r1162,160;and.b32 _r898,_r897,_r117;shr.u32 _r899,_r898,5;mul.wide.u32 _d539,_r899,8;add.s64 _d529,_d64,_d539;
-ld.relaxed.gpu.global.u64 _d528,[_d529];add.s32 _r900,_r1162,192;and.b32 _r901,_r900,_r117;shr.u32 _r902,_r901,5;mul.wide.u32 _d540,_r902,8;add.s64 _d531,_d64,_d540;
-ld.relaxed.gpu.global.u64 _d530,[_d531];add.s32 _r903,_r1162,224;and.b32 _r904,_r903,_r117;shr.u32 _r905,_r904,5;mul.wide.u32 _d541,_r905,8;add.s64 _d533,_d64,_d541;
-ld.relaxed.gpu.global.u64 _d532,[_d533];cvt.u32.u64 _r906,_d518;max.u32 _r125,_r111,32;and.b32 _r907,_r1162,_r125;setp.ne.b32 _p397,_r907,0;selp.b32 _r908,-1,0,_p397;xor.b32 _r909,_r906,_r908;
-and.b32 _r910,_r1162,31;shr.u32 _r911,_r909,_r910;not.b32 _r126,_r911;setp.eq.b32 _p398,_r126,0;mov.b32 _r1158,32;@_p398 bra _L257;add.s32 _r912,_r126,-1;not.b32 _r913,_r126;and.b32 _r914,_r913,_r912;
-popc.b32 _r1158,_r914;_L257: and.b32 _r124,_r1162,-32;add.s32 _r1162,_r1158,_r1162;sub.s32 _r915,_r1162,_r124;add.s32 _r916,_r915,-32;setp.lt.s32 _p399,_r916,0;@_p399 bra _L258;
-cvt.u32.u64 _r917,_d520;and.b32 _r918,_r1162,_r125;setp.ne.b32 _p400,_r918,0;selp.b32 _r919,-1,0,_p400;xor.b32 _r920,_r917,_r919;and.b32 _r921,_r1162,31;shr.u32 _r922,_r920,_r921;not.b32 _r128,_r922;
-setp.eq.b32 _p401,_r128,0;mov.b32 _r1161,32;@_p401 bra _L259;add.s32 _r923,_r128,-1;not.b32 _r924,_r128;and.b32 _r925,_r924,_r923;popc.b32 _r1161,_r925;_L259: add.s32 _r1162,_r1161,_r1162;_L258:
-sub.s32 _r926,_r1162,_r124;add.s32 _r927,_r926,-64;setp.lt.s32 _p402,_r927,0;@_p402 bra _L260;cvt.u32.u64 _r118,_d522;and.b32 _r928,_r1162,_r125;setp.ne.b32 _p403,_r928,0;selp.b32 _r929,-1,0,_p403;
-xor.b32 _r930,_r118,_r929;and.b32 _r931,_r1162,31;shr.u32 _r932,_r930,_r931;not.b32 _r129,_r932;setp.eq.b32 _p404,_r129,0;mov.b32 _r1163,32;@_p404 bra _L261;add.s32 _r933,_r129,-1;not.b32 _r934,_r129;
-and.b32 _r935,_r934,_r933;popc.b32 _r1163,_r935;_L261: add.s32 _r1162,_r1163,_r1162;_L260: sub.s32 _r936,_r1162,_r124;add.s32 _r937,_r936,-96;setp.lt.s32 _p405,_r937,0;@_p405 bra _L262;
-cvt.u32.u64 _r119,_d524;and.b32 _r938,_r1162,_r125;setp.ne.b32 _p406,_r938,0;selp.b32 _r939,-1,0,_p406;xor.b32 _r940,_r119,_r939;and.b32 _r941,_r1162,31;shr.u32 _r942,_r940,_r941;not.b32 _r130,_r942;
-setp.eq.b32 _p407,_r130,0;mov.b32 _r1164,32;@_p407 bra _L263;add.s32 _r943,_r130,-1;not.b32 _r944,_r130;and.b32 _r945,_r944,_r943;popc.b32 _r1164,_r945;_L263: add.s32 _r1162,_r1164,_r1162;_L262:
-sub.s32 _r946,_r1162,_r124;add.s32 _r947,_r946,-128;setp.lt.s32 _p408,_r947,0;@_p408 bra _L264;cvt.u32.u64 _r120,_d526;and.b32 _r948,_r1162,_r125;setp.ne.b32 _p409,_r948,0;selp.b32 _r949,-1,0,_p409;
-xor.b32 _r950,_r120,_r949;and.b32 _r951,_r1162,31;shr.u32 _r952,_r950,_r951;not.b32 _r131,_r952;setp.eq.b32 _p410,_r131,0;mov.b32 _r1165,32;@_p410 bra _L265;add.s32 _r953,_r131,-1;not.b32 _r954,_r131;
-and.b32 _r955,_r954,_r953;popc.b32 _r1165,_r955;_L265: add.s32 _r1162,_r1165,_r1162;_L264: sub.s32 _r956,_r1162,_r124;add.s32 _r957,_r956,-160;setp.lt.s32 _p411,_r957,0;@_p411 bra _L266;
-cvt.u32.u64 _r121,_d528;and.b32 _r958,_r1162,_r125;setp.ne.b32 _p412,_r958,0;selp.b32 _r959,-1,0,_p412;xor.b32 _r960,_r121,_r959;and.b32 _r961,_r1162,31;shr.u32 _r962,_r960,_r961;not.b32 _r132,_r962;
-setp.eq.b32 _p413,_r132,0;mov.b32 _r1166,32;@_p413 bra _L267;add.s32 _r963,_r132,-1;not.b32 _r964,_r132;and.b32 _r965,_r964,_r963;popc.b32 _r1166,_r965;_L267: add.s32 _r1162,_r1166,_r1162;_L266:
-sub.s32 _r966,_r1162,_r124;add.s32 _r967,_r966,-192;setp.lt.s32 _p414,_r967,0;@_p414 bra _L268;cvt.u32.u64 _r122,_d530;and.b32 _r968,_r1162,_r125;setp.ne.b32 _p415,_r968,0;selp.b32 _r969,-1,0,_p415;
-xor.b32 _r970,_r122,_r969;and.b32 _r971,_r1162,31;shr.u32 _r972,_r970,_r971;not.b32 _r133,_r972;setp.eq.b32 _p416,_r133,0;mov.b32 _r1167,32;@_p416 bra _L269;add.s32 _r973,_r133,-1;not.b32 _r974,_r133;
-and.b32 _r975,_r974,_r973;popc.b32 _r1167,_r975;_L269: add.s32 _r1162,_r1167,_r1162;_L268: sub.s32 _r976,_r1162,_r124;add.s32 _r977,_r976,-224;setp.lt.s32 _p417,_r977,0;@_p417 bra _L270;
-cvt.u32.u64 _r123,_d532;and.b32 _r978,_r1162,_r125;setp.ne.b32 _p418,_r978,0;selp.b32 _r979,-1,0,_p418;xor.b32 _r980,_r123,_r979;and.b32 _r981,_r1162,31;shr.u32 _r982,_r980,_r981;not.b32 _r134,_r982;
-setp.eq.b32 _p419,_r134,0;mov.b32 _r1168,32;@_p419 bra _L271;add.s32 _r983,_r134,-1;not.b32 _r984,_r134;and.b32 _r985,_r984,_r983;popc.b32 _r1168,_r985;_L271: add.s32 _r1162,_r1168,_r1162;_L270:
-add.s32 _r986,_r124,256;setp.ne.b32 _p420,_r1162,_r986;sub.s32 _r1160,_r1162,_r114;setp.lt.s32 _p421,_r1160,0;and.pred _p422,_p420,_p421;@_p422 bra _L272;bra.uni _L256;_L272: and.b32 _r987,_r1162,31;
-or.b32 _r988,_r987,32;mov.b64 _d545,1;shl.b64 _d544,_d545,_r988;and.b32 _r989,_r1162,_r117;shr.u32 _r990,_r989,5;mul.wide.u32 _d546,_r990,8;add.s64 _d543,_d64,_d546;
-atom.relaxed.gpu.global.or.b64 _d542,[_d543],_d544;and.b32 _r991,_r1162,_r125;setp.ne.b32 _p423,_r991,0;cvt.u32.u64 _r992,_d542;selp.b32 _r993,-1,0,_p423;xor.b32 _r994,_r992,_r993;
-shr.u32 _r995,_r994,_r987;not.b32 _r127,_r995;setp.eq.b32 _p424,_r127,0;mov.b32 _r1159,32;@_p424 bra _L273;add.s32 _r996,_r127,-1;not.b32 _r997,_r127;and.b32 _r998,_r997,_r996;popc.b32 _r1159,_r998;
-_L273: setp.eq.b32 _p425,_r1159,0;@_p425 bra _L250;add.s32 _r1162,_r1159,_r1162;sub.s32 _r1160,_r1162,_r114;bra.uni _L256;_L249: mov.b32 _r1157,0;bra.uni _L274;_L275:
+sub.s32 _r115,_r114,_r882;shr.u64 _d516,_d514,2;and.b64 _d517,_d516,1;setp.ne.b64 _p394,_d517,0;setp.eq.b32 _p395,_r882,0;or.pred _p396,_p394,_p395;mov.b32 _r1163,_r115;@_p396 bra _L250;bra.uni _L251;
+_L250: setp.eq.b32 _p427,_r1163,_r115;@_p427 bra _L252;and.b32 _r135,_r113,1;setp.eq.b32 _p428,_r135,0;@_p428 bra _L253;bra.uni _L254;_L253: fence.acq_rel.gpu;bra.uni _L255;_L256:
+setp.lt.s32 _p426,_r1161,0;@_p426 bra _L251;bra.uni _L250;_L251: .pragma "nounroll";add.s32 _r117,_r111,-1;and.b32 _r883,_r1163,_r117;shr.u32 _r884,_r883,5;mul.wide.u32 _d534,_r884,8;
+add.s64 _d519,_d64,_d534;ld.relaxed.gpu.global.u64 _d518,[_d519];add.s32 _r885,_r1163,32;and.b32 _r886,_r885,_r117;shr.u32 _r887,_r886,5;mul.wide.u32 _d535,_r887,8;add.s64 _d521,_d64,_d535;
+ld.relaxed.gpu.global.u64 _d520,[_d521];add.s32 _r888,_r1163,64;and.b32 _r889,_r888,_r117;shr.u32 _r890,_r889,5;mul.wide.u32 _d536,_r890,8;add.s64 _d523,_d64,_d536;
+ld.relaxed.gpu.global.u64 _d522,[_d523];add.s32 _r891,_r1163,96;and.b32 _r892,_r891,_r117;shr.u32 _r893,_r892,5;mul.wide.u32 _d537,_r893,8;add.s64 _d525,_d64,_d537;
+ld.relaxed.gpu.global.u64 _d524,[_d525];add.s32 _r894,_r1163,128;and.b32 _r895,_r894,_r117;shr.u32 _r896,_r895,5;mul.wide.u32 _d538,_r896,8;add.s64 _d527,_d64,_d538;
+ld.relaxed.gpu.global.u64 _d526,[_d527];add.s32 _r897,_r1163,160;and.b32 _r898,_r897,_r117;shr.u32 _r899,_r898,5;mul.wide.u32 _d539,_r899,8;add.s64 _d529,_d64,_d539;
+ld.relaxed.gpu.global.u64 _d528,[_d529];add.s32 _r900,_r1163,192;and.b32 _r901,_r900,_r117;shr.u32 _r902,_r901,5;mul.wide.u32 _d540,_r902,8;add.s64 _d531,_d64,_d540;
+ld.relaxed.gpu.global.u64 _d530,[_d531];add.s32 _r903,_r1163,224;and.b32 _r904,_r903,_r117;shr.u32 _r905,_r904,5;mul.wide.u32 _d541,_r905,8;add.s64 _d533,_d64,_d541;
+ld.relaxed.gpu.global.u64 _d532,[_d533];cvt.u32.u64 _r906,_d518;max.u32 _r125,_r111,32;and.b32 _r907,_r1163,_r125;setp.ne.b32 _p397,_r907,0;selp.b32 _r908,-1,0,_p397;xor.b32 _r909,_r906,_r908;
+and.b32 _r910,_r1163,31;shr.u32 _r911,_r909,_r910;not.b32 _r126,_r911;setp.eq.b32 _p398,_r126,0;mov.b32 _r1159,32;@_p398 bra _L257;add.s32 _r912,_r126,-1;not.b32 _r913,_r126;and.b32 _r914,_r913,_r912;
+popc.b32 _r1159,_r914;_L257: and.b32 _r124,_r1163,-32;add.s32 _r1163,_r1159,_r1163;sub.s32 _r915,_r1163,_r124;add.s32 _r916,_r915,-32;setp.lt.s32 _p399,_r916,0;@_p399 bra _L258;
+cvt.u32.u64 _r917,_d520;and.b32 _r918,_r1163,_r125;setp.ne.b32 _p400,_r918,0;selp.b32 _r919,-1,0,_p400;xor.b32 _r920,_r917,_r919;and.b32 _r921,_r1163,31;shr.u32 _r922,_r920,_r921;not.b32 _r128,_r922;
+setp.eq.b32 _p401,_r128,0;mov.b32 _r1162,32;@_p401 bra _L259;add.s32 _r923,_r128,-1;not.b32 _r924,_r128;and.b32 _r925,_r924,_r923;popc.b32 _r1162,_r925;_L259: add.s32 _r1163,_r1162,_r1163;_L258:
+sub.s32 _r926,_r1163,_r124;add.s32 _r927,_r926,-64;setp.lt.s32 _p402,_r927,0;@_p402 bra _L260;cvt.u32.u64 _r118,_d522;and.b32 _r928,_r1163,_r125;setp.ne.b32 _p403,_r928,0;selp.b32 _r929,-1,0,_p403;
+xor.b32 _r930,_r118,_r929;and.b32 _r931,_r1163,31;shr.u32 _r932,_r930,_r931;not.b32 _r129,_r932;setp.eq.b32 _p404,_r129,0;mov.b32 _r1164,32;@_p404 bra _L261;add.s32 _r933,_r129,-1;not.b32 _r934,_r129;
+and.b32 _r935,_r934,_r933;popc.b32 _r1164,_r935;_L261: add.s32 _r1163,_r1164,_r1163;_L260: sub.s32 _r936,_r1163,_r124;add.s32 _r937,_r936,-96;setp.lt.s32 _p405,_r937,0;@_p405 bra _L262;
+cvt.u32.u64 _r119,_d524;and.b32 _r938,_r1163,_r125;setp.ne.b32 _p406,_r938,0;selp.b32 _r939,-1,0,_p406;xor.b32 _r940,_r119,_r939;and.b32 _r941,_r1163,31;shr.u32 _r942,_r940,_r941;not.b32 _r130,_r942;
+setp.eq.b32 _p407,_r130,0;mov.b32 _r1165,32;@_p407 bra _L263;add.s32 _r943,_r130,-1;not.b32 _r944,_r130;and.b32 _r945,_r944,_r943;popc.b32 _r1165,_r945;_L263: add.s32 _r1163,_r1165,_r1163;_L262:
+sub.s32 _r946,_r1163,_r124;add.s32 _r947,_r946,-128;setp.lt.s32 _p408,_r947,0;@_p408 bra _L264;cvt.u32.u64 _r120,_d526;and.b32 _r948,_r1163,_r125;setp.ne.b32 _p409,_r948,0;selp.b32 _r949,-1,0,_p409;
+xor.b32 _r950,_r120,_r949;and.b32 _r951,_r1163,31;shr.u32 _r952,_r950,_r951;not.b32 _r131,_r952;setp.eq.b32 _p410,_r131,0;mov.b32 _r1166,32;@_p410 bra _L265;add.s32 _r953,_r131,-1;not.b32 _r954,_r131;
+and.b32 _r955,_r954,_r953;popc.b32 _r1166,_r955;_L265: add.s32 _r1163,_r1166,_r1163;_L264: sub.s32 _r956,_r1163,_r124;add.s32 _r957,_r956,-160;setp.lt.s32 _p411,_r957,0;@_p411 bra _L266;
+cvt.u32.u64 _r121,_d528;and.b32 _r958,_r1163,_r125;setp.ne.b32 _p412,_r958,0;selp.b32 _r959,-1,0,_p412;xor.b32 _r960,_r121,_r959;and.b32 _r961,_r1163,31;shr.u32 _r962,_r960,_r961;not.b32 _r132,_r962;
+setp.eq.b32 _p413,_r132,0;mov.b32 _r1167,32;@_p413 bra _L267;add.s32 _r963,_r132,-1;not.b32 _r964,_r132;and.b32 _r965,_r964,_r963;popc.b32 _r1167,_r965;_L267: add.s32 _r1163,_r1167,_r1163;_L266:
+sub.s32 _r966,_r1163,_r124;add.s32 _r967,_r966,-192;setp.lt.s32 _p414,_r967,0;@_p414 bra _L268;cvt.u32.u64 _r122,_d530;and.b32 _r968,_r1163,_r125;setp.ne.b32 _p415,_r968,0;selp.b32 _r969,-1,0,_p415;
+xor.b32 _r970,_r122,_r969;and.b32 _r971,_r1163,31;shr.u32 _r972,_r970,_r971;not.b32 _r133,_r972;setp.eq.b32 _p416,_r133,0;mov.b32 _r1168,32;@_p416 bra _L269;add.s32 _r973,_r133,-1;not.b32 _r974,_r133;
+and.b32 _r975,_r974,_r973;popc.b32 _r1168,_r975;_L269: add.s32 _r1163,_r1168,_r1163;_L268: sub.s32 _r976,_r1163,_r124;add.s32 _r977,_r976,-224;setp.lt.s32 _p417,_r977,0;@_p417 bra _L270;
+cvt.u32.u64 _r123,_d532;and.b32 _r978,_r1163,_r125;setp.ne.b32 _p418,_r978,0;selp.b32 _r979,-1,0,_p418;xor.b32 _r980,_r123,_r979;and.b32 _r981,_r1163,31;shr.u32 _r982,_r980,_r981;not.b32 _r134,_r982;
+setp.eq.b32 _p419,_r134,0;mov.b32 _r1169,32;@_p419 bra _L271;add.s32 _r983,_r134,-1;not.b32 _r984,_r134;and.b32 _r985,_r984,_r983;popc.b32 _r1169,_r985;_L271: add.s32 _r1163,_r1169,_r1163;_L270:
+add.s32 _r986,_r124,256;setp.ne.b32 _p420,_r1163,_r986;sub.s32 _r1161,_r1163,_r114;setp.lt.s32 _p421,_r1161,0;and.pred _p422,_p420,_p421;@_p422 bra _L272;bra.uni _L256;_L272: and.b32 _r987,_r1163,31;
+or.b32 _r988,_r987,32;mov.b64 _d545,1;shl.b64 _d544,_d545,_r988;and.b32 _r989,_r1163,_r117;shr.u32 _r990,_r989,5;mul.wide.u32 _d546,_r990,8;add.s64 _d543,_d64,_d546;
+atom.relaxed.gpu.global.or.b64 _d542,[_d543],_d544;and.b32 _r991,_r1163,_r125;setp.ne.b32 _p423,_r991,0;cvt.u32.u64 _r992,_d542;selp.b32 _r993,-1,0,_p423;xor.b32 _r994,_r992,_r993;
+shr.u32 _r995,_r994,_r987;not.b32 _r127,_r995;setp.eq.b32 _p424,_r127,0;mov.b32 _r1160,32;@_p424 bra _L273;add.s32 _r996,_r127,-1;not.b32 _r997,_r127;and.b32 _r998,_r997,_r996;popc.b32 _r1160,_r998;
+_L273: setp.eq.b32 _p425,_r1160,0;@_p425 bra _L250;add.s32 _r1163,_r1160,_r1163;sub.s32 _r1161,_r1163,_r114;bra.uni _L256;_L249: mov.b32 _r1158,0;bra.uni _L274;_L275:
 ld.relaxed.gpu.global.u64 _d509,[_d3];and.b64 _d510,_d509,1;setp.ne.b64 _p387,_d510,0;not.pred _p388,_p387;@_p388 bra _L248;_L274: .pragma "nounroll";mov.u64 _d67,%%globaltimer;
-sub.s64 _d68,_d67,_d635;ld.b64 _d504,[_d3+192];ld.b64 _d505,[_d504];shr.u64 _d506,_d505,3;setp.le.u64 _p384,_d68,_d506;@_p384 bra _L276;add.s32 _r1157,_r1157,1;setp.eq.b32 _p385,_r1157,8;
+sub.s64 _d68,_d67,_d635;ld.b64 _d504,[_d3+192];ld.b64 _d505,[_d504];shr.u64 _d506,_d505,3;setp.le.u64 _p384,_d68,_d506;@_p384 bra _L276;add.s32 _r1158,_r1158,1;setp.eq.b32 _p385,_r1158,8;
 mov.b64 _d635,_d67;@_p385 bra _L277;_L276: setp.gt.u64 _p386,_d68,32000;@_p386 bra _L278;bra.uni _L275;_L278: shr.u64 _d507,_d68,7;min.u64 _d508,_d507,4000;cvt.u32.u64 _r879,_d508;nanosleep.u32 _r879;
-bra.uni _L275;_L254: fence.acq_rel.sys;_L255: and.b32 _r1000,_r1162,65535;prmt.b32 _r999,_r1000,0,0x123U;st.relaxed.sys.global.u32 [_d65],_r999;setp.eq.b64 _p429,_d66,0;@_p429 bra _L252;
+bra.uni _L275;_L254: fence.acq_rel.sys;_L255: and.b32 _r1000,_r1163,65535;prmt.b32 _r999,_r1000,0,0x123U;st.relaxed.sys.global.u32 [_d65],_r999;setp.eq.b64 _p429,_d66,0;@_p429 bra _L252;
 @_p428 bra _L279;bra.uni _L280;_L279: fence.acq_rel.gpu;bra.uni _L281;_L280: fence.acq_rel.sys;_L281: shr.u32 _r1001,_r999,8;prmt.b32 _r1002,_r112,0,0x123U;shr.u32 _r1003,_r1002,8;
-cvt.u64.u32 _d548,_r1003;shl.b64 _d549,_d548,32;cvt.u64.u32 _d550,_r1001;or.b64 _d547,_d549,_d550;st.mmio.relaxed.sys.global.u64 [_d66],_d547;_L252: sub.s32 _r1004,_r1162,_r115;
-mul.wide.u32 _d553,_r1004,8;not.b64 _d554,_d553;or.b64 _d552,_d554,_d30;atom.release.gpu.global.add.u64 _d551,[_d3],_d552;_L247: mov.u64 _d555,%%globaltimer;ld.b64 _d71,[_d3+192];mov.pred _p498,0;
-_L282: .pragma "nounroll";setp.ne.b32 _p430,_r1169,26;mov.b32 _r1172,_r1169;@_p430 bra _L283;ld.acquire.gpu.global.u64 _d639,[_d609];setp.gt.u64 _p431,_d639,4294967295;cvt.u32.u64 _r1005,_d639;
-sub.s32 _r1170,_r1005,_r1179;setp.gt.s32 _p432,_r1170,-1;or.pred _p433,_p431,_p432;@_p433 bra _L284;ld.b32 _r1006,[_d3+168];and.b32 _r136,_r1006,1;setp.eq.b32 _p434,_r136,0;@_p434 bra _L285;
+cvt.u64.u32 _d548,_r1003;shl.b64 _d549,_d548,32;cvt.u64.u32 _d550,_r1001;or.b64 _d547,_d549,_d550;st.mmio.relaxed.sys.global.u64 [_d66],_d547;_L252: sub.s32 _r1004,_r1163,_r115;
+mul.wide.u32 _d553,_r1004,8;not.b64 _d554,_d553;or.b64 _d552,_d554,_d30;atom.release.gpu.global.add.u64 _d551,[_d3],_d552;_L247: mov.u64 _d555,%%globaltimer;ld.b64 _d71,[_d3+192];mov.pred _p499,0;
+_L282: .pragma "nounroll";setp.ne.b32 _p430,_r1170,26;mov.b32 _r1173,_r1170;@_p430 bra _L283;ld.acquire.gpu.global.u64 _d639,[_d609];setp.gt.u64 _p431,_d639,4294967295;cvt.u32.u64 _r1005,_d639;
+sub.s32 _r1171,_r1005,_r1180;setp.gt.s32 _p432,_r1171,-1;or.pred _p433,_p431,_p432;@_p433 bra _L284;ld.b32 _r1006,[_d3+168];and.b32 _r136,_r1006,1;setp.eq.b32 _p434,_r136,0;@_p434 bra _L285;
 bra.uni _L286;_L285: ld.b64 _d72,[_d3+176];add.s64 _d556,_d72,60;ld.acquire.sys.global.u32 _r1010,[_d556];prmt.b32 _r137,_r1010,0,0x123U;and.b32 _r1011,_r137,240;setp.ne.b32 _p437,_r1011,208;
 @_p437 bra _L287;add.s64 _d561,_d72,52;ld.relaxed.sys.global.u32 _r1013,[_d561];ld.b64 _d73,[_d3+248];setp.eq.b64 _p439,_d73,0;@_p439 bra _L288;ld.acquire.sys.global.u32 _r1015,[_d73];
 setp.ne.b32 _p440,_r1015,0;mov.b64 _d637,34359738368;@_p440 bra _L289;_L288: shr.u32 _r1014,_r1013,24;cvt.u16.u32 _s3,_r1014;add.s16 _s15,_s3,-18;setp.lt.u16 _p441,_s15,2;@_p441 bra _L290;
@@ -1396,53 +1396,54 @@ setp.eq.b32 _p436,_r1008,0;@_p436 bra _L285;bra.uni _L293;_L287: add.s32 _r1012,
 @_p438 bra _L294;sub.s16 _s14,_s12,_s13;cvt.u64.u16 _d557,_s14;add.s64 _d558,_d639,_d557;and.b64 _d560,_d558,4294967295;atom.release.gpu.global.cas.b64 _d559,[_d609],_d639,_d560;bra.uni _L294;_L290:
 mov.b64 _d637,38654705664;_L289: ld.relaxed.gpu.global.u64 _d638,[_d609];_L295: .pragma "nounroll";setp.gt.u64 _p444,_d638,4294967295;@_p444 bra _L294;or.b64 _d562,_d638,_d637;
 atom.release.gpu.global.cas.b64 _d74,[_d609],_d638,_d562;setp.eq.b64 _p445,_d74,_d638;mov.b64 _d638,_d74;@_p445 bra _L294;bra.uni _L295;_L294: @_p434 bra _L293;mov.b32 _r1016,0;
-st.relaxed.gpu.global.u32 [_d611],_r1016;_L293: ld.acquire.gpu.global.u64 _d639,[_d609];cvt.u32.u64 _r1017,_d639;sub.s32 _r1170,_r1017,_r1179;_L284: setp.lt.u64 _p446,_d639,4294967296;
-setp.lt.s32 _p447,_r1170,0;mov.b32 _r1172,26;and.pred _p448,_p446,_p447;@_p448 bra _L283;{ .reg .b32 tmp; mov.b64 {tmp,_r1018},_d639; }setp.gt.u64 _p449,_d639,111669149695;
-selp.b32 _r138,24,_r1018,_p449;mov.b32 _r1171,7;setp.eq.b32 _p450,_r138,10;@_p450 bra _L296;setp.eq.b32 _p451,_r138,6;@_p451 bra _L296;setp.ne.b32 _p452,_r138,0;@_p452 bra _L297;mov.b32 _r1171,26;
-bra.uni _L296;_L297: mov.b32 _r1171,_r138;_L296: setp.eq.b32 _p453,_r1171,26;selp.b32 _r1172,0,_r1171,_p453;_L283: setp.ne.b32 _p454,_r1172,26;or.pred _p455,_p498,_p454;selp.b32 _r1173,_r1172,6,_p454;
+st.relaxed.gpu.global.u32 [_d611],_r1016;_L293: ld.acquire.gpu.global.u64 _d639,[_d609];cvt.u32.u64 _r1017,_d639;sub.s32 _r1171,_r1017,_r1180;_L284: setp.lt.u64 _p446,_d639,4294967296;
+setp.lt.s32 _p447,_r1171,0;mov.b32 _r1173,26;and.pred _p448,_p446,_p447;@_p448 bra _L283;{ .reg .b32 tmp; mov.b64 {tmp,_r1018},_d639; }setp.gt.u64 _p449,_d639,111669149695;
+selp.b32 _r138,24,_r1018,_p449;mov.b32 _r1172,7;setp.eq.b32 _p450,_r138,10;@_p450 bra _L296;setp.eq.b32 _p451,_r138,6;@_p451 bra _L296;setp.ne.b32 _p452,_r138,0;@_p452 bra _L297;mov.b32 _r1172,26;
+bra.uni _L296;_L297: mov.b32 _r1172,_r138;_L296: setp.eq.b32 _p453,_r1172,26;selp.b32 _r1173,0,_r1172,_p453;_L283: setp.ne.b32 _p454,_r1173,26;or.pred _p455,_p499,_p454;selp.b32 _r1174,_r1173,6,_p454;
 @_p455 bra _L298;mov.u64 _d563,%%globaltimer;sub.s64 _d75,_d563,_d555;min.u64 _d564,_d634,3000;setp.gt.u64 _p456,_d564,_d75;@_p456 bra _L299;shr.u64 _d565,_d563,17;cvt.u32.u64 _r1019,_d565;
 or.b32 _r1023,_r1019,1;add.s64 _d566,_d71,32;ld.relaxed.gpu.global.u32 _r1022,[_d566];sub.s32 _r1020,_r1022,_r1023;setp.lt.u32 _p457,_r1020,3;@_p457 bra _L299;setp.ne.b32 _p458,_r1022,0;
 @_p458 bra _L300;bra.uni _L301;_L300: atom.relaxed.gpu.global.cas.b32 _r1021,[_d566],_r1022,_r1023;setp.eq.b32 _p459,_r1021,_r1022;@_p459 bra _L301;bra.uni _L299;_L301: ld.b64 _d76,[_d71+24];
-setp.eq.b64 _p460,_d76,0;mov.pred _p499,0;@_p460 bra _L302;ld.relaxed.sys.global.u32 _r1024,[_d76];setp.ne.b32 _p499,_r1024,0;_L302: setp.eq.b32 _p461,_r1022,0;xor.pred _p462,_p461,_p499;
-not.pred _p463,_p462;@_p463 bra _L303;selp.b32 _r1025,0,_r1023,_p499;st.relaxed.gpu.global.u32 [_d566],_r1025;_L303: mov.b32 _r1173,10;@_p499 bra _L298;_L299: setp.ge.u64 _p498,_d75,_d634;
+setp.eq.b64 _p460,_d76,0;mov.pred _p500,0;@_p460 bra _L302;ld.relaxed.sys.global.u32 _r1024,[_d76];setp.ne.b32 _p500,_r1024,0;_L302: setp.eq.b32 _p461,_r1022,0;xor.pred _p462,_p461,_p500;
+not.pred _p463,_p462;@_p463 bra _L303;selp.b32 _r1025,0,_r1023,_p500;st.relaxed.gpu.global.u32 [_d566],_r1025;_L303: mov.b32 _r1174,10;@_p500 bra _L298;_L299: setp.ge.u64 _p499,_d75,_d634;
 setp.lt.u64 _p464,_d75,32001;@_p464 bra _L282;shr.u64 _d567,_d75,7;min.u64 _d568,_d567,4000;cvt.u32.u64 _r1026,_d568;nanosleep.u32 _r1026;bra.uni _L282;_L298: mov.u64 _d569,%%globaltimer;
-sub.s64 _d571,_d569,_d555;setp.lt.u64 _p466,_d571,50000;@_p466 bra _L304;atom.relaxed.gpu.global.add.u64 _d570,[_d610],_d571;_L304: setp.gt.u32 _p465,_r1173,25;selp.b32 _r1177,24,_r1173,_p465;
-setp.eq.b32 _p467,_r1177,0;mov.b32 _r1178,0;@_p467 bra _L305;ld.b64 _d572,[_d3+184];setp.eq.b64 _p468,_d572,0;mov.b32 _r1175,0;mov.b32 _r1174,_r1175;@_p468 bra _L306;
-ld.relaxed.sys.global.u32 _r1174,[_d572];_L306: ld.b64 _d573,[_d3+192];ld.b64 _d574,[_d573+8];setp.eq.b64 _p469,_d574,0;@_p469 bra _L307;ld.relaxed.sys.global.u32 _r1027,[_d574];
-shl.b32 _r1028,_r1027,4;and.b32 _r1175,_r1028,65520;_L307: ld.acquire.gpu.global.u64 _d575,[_d609];cvt.u32.u64 _r1029,_d575;add.s32 _r1030,_r1174,_r1029;shl.b32 _r1031,_r1030,17;
-or.b32 _r1032,_r1031,_r1175;or.b32 _r1176,_r1032,65536;xor.b32 _r1033,_r1176,_r1156;setp.gt.u32 _p470,_r1033,65535;@_p470 bra _L308;setp.gt.u32 _p471,_r1033,15;or.pred _p472,_p469,_p471;
-and.b32 _r1034,_r1156,15;selp.b32 _r1035,1,0,_p472;add.s32 _r1036,_r1034,_r1035;or.b32 _r1176,_r1036,_r1176;_L308: shr.u32 _r1037,_r1176,3;and.b32 _r1038,_r1037,1;setp.ne.b32 _p473,_r1038,0;
-setp.ne.b32 _p474,_r1177,6;or.pred _p475,_p474,_p473;ld.b64 _d77,[_d3+192];@_p475 bra _L309;ld.b64 _d576,[_d77];shr.u64 _d634,_d576,3;mov.b32 _r1156,_r1176;bra.uni _L246;_L277:
+sub.s64 _d571,_d569,_d555;setp.lt.u64 _p466,_d571,50000;@_p466 bra _L304;atom.relaxed.gpu.global.add.u64 _d570,[_d610],_d571;_L304: setp.gt.u32 _p465,_r1174,25;selp.b32 _r1178,24,_r1174,_p465;
+setp.eq.b32 _p467,_r1178,0;mov.b32 _r1179,0;@_p467 bra _L305;ld.b64 _d572,[_d3+184];setp.eq.b64 _p468,_d572,0;mov.b32 _r1176,0;mov.b32 _r1175,_r1176;@_p468 bra _L306;
+ld.relaxed.sys.global.u32 _r1175,[_d572];_L306: ld.b64 _d573,[_d3+192];ld.b64 _d574,[_d573+8];setp.eq.b64 _p469,_d574,0;@_p469 bra _L307;ld.relaxed.sys.global.u32 _r1027,[_d574];
+shl.b32 _r1028,_r1027,4;and.b32 _r1176,_r1028,65520;_L307: ld.acquire.gpu.global.u64 _d575,[_d609];cvt.u32.u64 _r1029,_d575;add.s32 _r1030,_r1175,_r1029;shl.b32 _r1031,_r1030,17;
+or.b32 _r1032,_r1031,_r1176;or.b32 _r1177,_r1032,65536;xor.b32 _r1033,_r1177,_r1157;setp.gt.u32 _p470,_r1033,65535;@_p470 bra _L308;setp.gt.u32 _p471,_r1033,15;or.pred _p472,_p469,_p471;
+and.b32 _r1034,_r1157,15;selp.b32 _r1035,1,0,_p472;add.s32 _r1036,_r1034,_r1035;or.b32 _r1177,_r1036,_r1177;_L308: shr.u32 _r1037,_r1177,3;and.b32 _r1038,_r1037,1;setp.ne.b32 _p473,_r1038,0;
+setp.ne.b32 _p474,_r1178,6;or.pred _p475,_p474,_p473;ld.b64 _d77,[_d3+192];@_p475 bra _L309;ld.b64 _d576,[_d77];shr.u64 _d634,_d576,3;mov.b32 _r1157,_r1177;bra.uni _L246;_L277:
 ld.relaxed.gpu.global.u64 _d636,[_d609];_L310: .pragma "nounroll";shr.u64 _d69,_d636,32;setp.ne.b64 _p389,_d69,0;@_p389 bra _L311;or.b64 _d511,_d636,25769803776;
-atom.release.gpu.global.cas.b64 _d70,[_d609],_d636,_d511;setp.eq.b64 _p393,_d70,_d636;mov.b32 _r1169,6;mov.b64 _d636,_d70;@_p393 bra _L312;bra.uni _L310;_L311: cvt.u32.u64 _r880,_d69;
-setp.gt.u64 _p390,_d636,111669149695;selp.b32 _r116,24,_r880,_p390;mov.b32 _r1169,7;setp.eq.b32 _p391,_r116,6;@_p391 bra _L312;setp.eq.b32 _p392,_r116,10;@_p392 bra _L312;mov.b32 _r1169,_r116;_L312:
+atom.release.gpu.global.cas.b64 _d70,[_d609],_d636,_d511;setp.eq.b64 _p393,_d70,_d636;mov.b32 _r1170,6;mov.b64 _d636,_d70;@_p393 bra _L312;bra.uni _L310;_L311: cvt.u32.u64 _r880,_d69;
+setp.gt.u64 _p390,_d636,111669149695;selp.b32 _r116,24,_r880,_p390;mov.b32 _r1170,7;setp.eq.b32 _p391,_r116,6;@_p391 bra _L312;setp.eq.b32 _p392,_r116,10;@_p392 bra _L312;mov.b32 _r1170,_r116;_L312:
 mov.b64 _d513,4;atom.relaxed.gpu.global.or.b64 _d512,[_d3],_d513;bra.uni _L247;_L309: ld.b64 _d577,[_d77+96];setp.eq.b64 _p476,_d577,0;@_p476 bra _L313;add.s64 _d578,_d77,104;mov.b32 _r1040,1;
 atom.relaxed.gpu.global.add.u32 _r1039,[_d578],_r1040;add.s32 _r139,_r1039,1;and.b32 _r140,_r139,15;shl.b32 _r1042,_r1040,_r140;add.s64 _d592,_d77,108;
 atom.acquire.gpu.global.or.b32 _r1041,[_d592],_r1042;and.b32 _r1043,_r1042,_r1041;setp.ne.b32 _p477,_r1043,0;@_p477 bra _L313;ld.b64 _d593,[_d77+96];mul.wide.u32 _d594,_r140,64;
 add.s64 _d579,_d593,_d594;mov.b64 _d580,0;st.relaxed.sys.global.u64 [_d579],_d580;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d581,[_d3];shr.u64 _d586,_d581,32;
 ld.acquire.gpu.global.u64 _d582,[_d609];and.b64 _d584,_d582,4294967295;add.s64 _d583,_d579,40;st.relaxed.sys.global.u64 [_d583],_d584;add.s64 _d585,_d579,32;st.relaxed.sys.global.u64 [_d585],_d586;
-add.s64 _d587,_d579,24;st.relaxed.sys.global.u64 [_d587],_d580;add.s64 _d588,_d579,16;st.relaxed.sys.global.u64 [_d588],_d3;shl.b32 _r1051,_r1177,16;or.b32 _r1052,_r1051,774;mov.u32 _r1044,%%ctaid.x;
+add.s64 _d587,_d579,24;st.relaxed.sys.global.u64 [_d587],_d580;add.s64 _d588,_d579,16;st.relaxed.sys.global.u64 [_d588],_d3;shl.b32 _r1051,_r1178,16;or.b32 _r1052,_r1051,774;mov.u32 _r1044,%%ctaid.x;
 mov.u32 _r1045,%%ctaid.y;mov.u32 _r1046,%%ctaid.z;mov.u32 _r1047,%%nctaid.y;mad.lo.s32 _r1053,_r1047,_r1046,_r1045;mov.u32 _r1048,%%nctaid.x;mad.lo.s32 _r1054,_r1053,_r1048,_r1044;
 cvt.u64.u32 _d595,_r1054;shl.b64 _d596,_d595,32;cvt.u64.u32 _d597,_r1052;or.b64 _d590,_d596,_d597;add.s64 _d589,_d579,8;st.relaxed.sys.global.u64 [_d589],_d590;cvt.u64.u32 _d591,_r139;
 st.release.sys.global.u64 [_d579],_d591;not.b32 _r1050,_r1042;atom.release.gpu.global.and.b32 _r1049,[_d592],_r1050;_L313: ld.relaxed.gpu.global.u64 _d640,[_d609];_L314: .pragma "nounroll";
-shr.u64 _d78,_d640,32;setp.ne.b64 _p478,_d78,0;@_p478 bra _L315;cvt.u64.u32 _d599,_r1177;shl.b64 _d600,_d599,32;or.b64 _d598,_d640,_d600;atom.release.gpu.global.cas.b64 _d79,[_d609],_d640,_d598;
-setp.eq.b64 _p482,_d79,_d640;mov.b64 _d640,_d79;@_p482 bra _L316;bra.uni _L314;_L315: cvt.u32.u64 _r1055,_d78;setp.gt.u64 _p479,_d640,111669149695;selp.b32 _r141,24,_r1055,_p479;mov.b32 _r1177,7;
-setp.eq.b32 _p480,_r141,6;@_p480 bra _L316;setp.eq.b32 _p481,_r141,10;@_p481 bra _L316;mov.b32 _r1177,_r141;_L316: mov.b64 _d602,4;atom.relaxed.gpu.global.or.b64 _d601,[_d3],_d602;
-mov.b32 _r1178,_r1177;_L305: setp.ne.b32 _p483,_r1178,0;mov.b32 _r1179,_r1178;@_p483 bra _L6;cvt.u64.u32 _d80,_r1112;mov.b32 _r1056,1;shl.b32 _r1057,_r1056,_r1112;not.b32 _r1059,_r1057;
+shr.u64 _d78,_d640,32;setp.ne.b64 _p478,_d78,0;@_p478 bra _L315;cvt.u64.u32 _d599,_r1178;shl.b64 _d600,_d599,32;or.b64 _d598,_d640,_d600;atom.release.gpu.global.cas.b64 _d79,[_d609],_d640,_d598;
+setp.eq.b64 _p482,_d79,_d640;mov.b64 _d640,_d79;@_p482 bra _L316;bra.uni _L314;_L315: cvt.u32.u64 _r1055,_d78;setp.gt.u64 _p479,_d640,111669149695;selp.b32 _r141,24,_r1055,_p479;mov.b32 _r1178,7;
+setp.eq.b32 _p480,_r141,6;@_p480 bra _L316;setp.eq.b32 _p481,_r141,10;@_p481 bra _L316;mov.b32 _r1178,_r141;_L316: mov.b64 _d602,4;atom.relaxed.gpu.global.or.b64 _d601,[_d3],_d602;
+mov.b32 _r1179,_r1178;_L305: setp.ne.b32 _p483,_r1179,0;mov.b32 _r1180,_r1179;@_p483 bra _L6;cvt.u64.u32 _d80,_r1113;mov.b32 _r1056,1;shl.b32 _r1057,_r1056,_r1113;not.b32 _r1059,_r1057;
 add.s64 _d604,_d3,532;ld.b64 _d605,[_d3+216];shl.b64 _d606,_d80,3;add.s64 _d603,_d605,_d606;ld.relaxed.sys.global.u64 _d641,[_d603];atom.release.gpu.global.and.b32 _r1058,[_d604],_r1059;
-mov.b32 _r1179,26;_L6: setp.eq.b32 _p484,_r1179,26;selp.b32 _r1180,0,_r1179,_p484;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r172,0; setp.ne.u32 part,_r1079,0;
-@part barrier.red.popc.u32 _r1060,_r1080,_r1079,vote; @!part barrier.red.popc.u32 _r1060,0,vote; }@_p10 bra _L317;st.shared.u32 [_r1078],_r1180;_L317: mov.b32 _r1062,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1062,0; setp.ne.u32 part,_r1079,0;@part barrier.red.popc.u32 _r1061,_r1080,_r1079,vote; @!part barrier.red.popc.u32 _r1061,0,vote; }
-ld.shared.u32 _r1063,[_r1078];{ .reg .pred vote,part; setp.ne.u32 vote,_r1062,0; setp.ne.u32 part,_r1079,0;
-@part barrier.red.popc.u32 _r1064,_r1080,_r1079,vote; @!part barrier.red.popc.u32 _r1064,0,vote; }setp.gt.u32 _p485,_r1063,25;selp.b32 _r1181,24,_r1063,_p485;setp.ne.b32 _p486,_r1181,0;
-@_p486 bra _L318;mov.b64 _d607,%8;@_p10 bra _L319;st.shared.u64 [_r1078],_d641;_L319: mov.b32 _r1066,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1066,0; setp.ne.u32 part,_r1079,0;
-@part barrier.red.popc.u32 _r1065,_r1080,_r1079,vote; @!part barrier.red.popc.u32 _r1065,0,vote; }ld.shared.u64 _d608,[_r1078];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1066,0; setp.ne.u32 part,_r1079,0;@part barrier.red.popc.u32 _r1067,_r1080,_r1079,vote; @!part barrier.red.popc.u32 _r1067,0,vote; }
-setp.eq.b64 _p487,_d607,0;mov.b32 _r1181,26;@_p487 bra _L318;mov.b64 _out,_d608;mov.b32 _wrote,1;_L318: setp.eq.b32 _p488,_r1181,26;selp.b32 _r1068,0,_r1181,_p488;mov.b32 _v0,_r1068;bra _end;_L241:
-ld.relaxed.gpu.global.u64 _d633,[_d609];_L320: .pragma "nounroll";shr.u64 _d62,_d633,32;setp.ne.b64 _p335,_d62,0;@_p335 bra _L321;or.b64 _d453,_d633,25769803776;
-atom.release.gpu.global.cas.b64 _d63,[_d609],_d633,_d453;setp.eq.b64 _p339,_d63,_d633;mov.b32 _r1144,6;mov.b64 _d633,_d63;@_p339 bra _L322;bra.uni _L320;_L321: cvt.u32.u64 _r743,_d62;
-setp.gt.u64 _p336,_d633,111669149695;selp.b32 _r91,24,_r743,_p336;mov.b32 _r1144,7;setp.eq.b32 _p337,_r91,6;@_p337 bra _L322;setp.eq.b32 _p338,_r91,10;@_p338 bra _L322;mov.b32 _r1144,_r91;_L322:
-mov.b64 _d455,4;atom.relaxed.gpu.global.or.b64 _d454,[_d3],_d455;bra.uni _L211;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+mov.b32 _r1180,26;_L6: setp.eq.b32 _p484,_r1180,26;selp.b32 _r1181,0,_r1180,_p484;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r172,0; setp.ne.u32 part,_r1080,0;
+@part barrier.red.popc.u32 _r1060,_r1081,_r1080,vote; @!part barrier.red.popc.u32 _r1060,0,vote; }@_p10 bra _L317;st.shared.u32 [_r1079],_r1181;_L317: setp.eq.b32 _p485,_r1078,0;
+selp.b32 _r1066,1,0,_p485;{ .reg .pred vote,part; setp.ne.u32 vote,_r1066,0; setp.ne.u32 part,_r1080,0;
+@part barrier.red.popc.u32 _r1061,_r1081,_r1080,vote; @!part barrier.red.popc.u32 _r1061,0,vote; }ld.shared.u32 _r1062,[_r1079];mov.b32 _r1064,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1064,0; setp.ne.u32 part,_r1080,0;@part barrier.red.popc.u32 _r1063,_r1081,_r1080,vote; @!part barrier.red.popc.u32 _r1063,0,vote; }
+setp.gt.u32 _p486,_r1062,25;selp.b32 _r1182,24,_r1062,_p486;setp.ne.b32 _p487,_r1182,0;@_p487 bra _L318;mov.b64 _d607,%8;@_p10 bra _L319;st.shared.u64 [_r1079],_d641;_L319:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1066,0; setp.ne.u32 part,_r1080,0;@part barrier.red.popc.u32 _r1065,_r1081,_r1080,vote; @!part barrier.red.popc.u32 _r1065,0,vote; }
+ld.shared.u64 _d608,[_r1079];mov.b32 _r1068,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1068,0; setp.ne.u32 part,_r1080,0;
+@part barrier.red.popc.u32 _r1067,_r1081,_r1080,vote; @!part barrier.red.popc.u32 _r1067,0,vote; }setp.eq.b64 _p488,_d607,0;mov.b32 _r1182,26;@_p488 bra _L318;mov.b64 _out,_d608;mov.b32 _wrote,1;
+_L318: setp.eq.b32 _p489,_r1182,26;selp.b32 _r1069,0,_r1182,_p489;mov.b32 _v0,_r1069;bra _end;_L241: ld.relaxed.gpu.global.u64 _d633,[_d609];_L320: .pragma "nounroll";shr.u64 _d62,_d633,32;
+setp.ne.b64 _p335,_d62,0;@_p335 bra _L321;or.b64 _d453,_d633,25769803776;atom.release.gpu.global.cas.b64 _d63,[_d609],_d633,_d453;setp.eq.b64 _p339,_d63,_d633;mov.b32 _r1145,6;mov.b64 _d633,_d63;
+@_p339 bra _L322;bra.uni _L320;_L321: cvt.u32.u64 _r743,_d62;setp.gt.u64 _p336,_d633,111669149695;selp.b32 _r91,24,_r743,_p336;mov.b32 _r1145,7;setp.eq.b32 _p337,_r91,6;@_p337 bra _L322;
+setp.eq.b32 _p338,_r91,10;@_p338 bra _L322;mov.b32 _r1145,_r91;_L322: mov.b64 _d455,4;atom.relaxed.gpu.global.or.b64 _d454,[_d3],_d455;bra.uni _L211;_end: mov.b32 %0,_v0;mov.b64 %1,_out;
+mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "l"((unsigned long long)(old != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -2465,77 +2466,77 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_compare_swap_block(peal
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<500>;.reg .b16 _s<16>;.reg .b32 _r<1186>;.reg .b64 _d<643>;mov.u32 _r143,%11;setp.ne.b32 _p3,_r143,0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<501>;.reg .b16 _s<16>;.reg .b32 _r<1187>;.reg .b64 _d<643>;mov.u32 _r143,%11;setp.ne.b32 _p3,_r143,0;
 mov.u32 _r144,%%ntid.x;mov.u32 _r145,%%ntid.y;mov.u32 _r146,%%tid.z;mov.u32 _r147,%%tid.y;mad.lo.s32 _r150,_r146,_r145,_r147;mov.u32 _r148,%%tid.x;mad.lo.s32 _r1,_r150,_r144,_r148;
 mul.lo.s32 _r151,_r145,_r144;mov.u32 _r149,%%ntid.z;mul.lo.s32 _r2,_r151,_r149;@_p3 bra _L0;bra.uni _L1;_L0: and.b32 _r153,_r1,-128;sub.s32 _r154,_r2,_r153;min.u32 _r155,_r154,128;
-and.b32 _r156,_r155,31;setp.eq.b32 _p4,_r156,0;and.b32 _r157,_r155,224;add.s32 _r158,_r157,32;selp.b32 _r1083,_r155,_r158,_p4;shr.u32 _r159,_r1,7;sub.s32 _r1084,15,_r159;and.b32 _r1081,_r1,127;
-mov.u32 _r152,%10;shl.b32 _r160,_r159,3;add.s32 _r1082,_r160,_r152;bra.uni _L2;_L1: mov.b32 _r162,1;mov.b32 _r1083,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r162,0; setp.ne.u32 part,_r1083,0;
-@part barrier.red.popc.u32 _r161,_r1083,_r1083,vote; @!part barrier.red.popc.u32 _r161,0,vote; }setp.eq.b32 _p5,_r161,_r2;mov.b32 _r1081,_r1;@_p5 bra _L3;mov.b32 _r164,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r162,0; vote.sync.ballot.b32 _r163,vote,_r164; }mov.u32 _r165,%%lanemask_lt;and.b32 _r166,_r165,_r163;popc.b32 _r1081,_r166;setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;
-shr.u32 _r3,_r1,5;mov.b32 _r169,0;mov.b32 _r1079,_r169;mov.b32 _r1080,_r169;_L4: .pragma "nounroll";setp.eq.b32 _p7,_r3,_r1080;selp.b32 _r168,1,0,_p7;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r168,0; setp.ne.u32 part,_r169,0;@part barrier.red.popc.u32 _r167,_r169,_r169,vote; @!part barrier.red.popc.u32 _r167,0,vote; }setp.lt.u32 _p8,_r1080,_r3;
-selp.b32 _r170,_r167,0,_p8;add.s32 _r1081,_r170,_r1081;add.s32 _r1080,_r1080,1;add.s32 _r1079,_r1079,32;setp.lt.u32 _p9,_r1079,_r2;@_p9 bra _L4;_L3: mov.u32 _r1082,%10;mov.b32 _r1084,_r1083;_L2:
-mov.b32 _r172,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r172,0; setp.ne.u32 part,_r1083,0;@part barrier.red.popc.u32 _r171,_r1084,_r1083,vote; @!part barrier.red.popc.u32 _r171,0,vote; }
-setp.ne.b32 _p10,_r1081,0;mov.b64 _d642,0;mov.b32 _r1184,_r172;@_p10 bra _L5;mov.b64 _d88,%3;mov.b64 _d1,%4;shr.u64 _d84,_d1,59;setp.ne.b64 _p11,_d84,5;setp.ne.b64 _p12,_d84,0;
-selp.b32 _r173,11,1,_p12;selp.b32 _r1183,_r173,1,_p11;and.b64 _d85,_d1,-72057594037927936;setp.ne.b64 _p13,_d85,3314649325744685056;setp.eq.b64 _p14,_d88,0;mov.b64 _d642,0;or.pred _p15,_p13,_p14;
+and.b32 _r156,_r155,31;setp.eq.b32 _p4,_r156,0;and.b32 _r157,_r155,224;add.s32 _r158,_r157,32;selp.b32 _r1084,_r155,_r158,_p4;shr.u32 _r159,_r1,7;sub.s32 _r1085,15,_r159;and.b32 _r1082,_r1,127;
+mov.u32 _r152,%10;shl.b32 _r160,_r159,3;add.s32 _r1083,_r160,_r152;bra.uni _L2;_L1: mov.b32 _r162,1;mov.b32 _r1084,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r162,0; setp.ne.u32 part,_r1084,0;
+@part barrier.red.popc.u32 _r161,_r1084,_r1084,vote; @!part barrier.red.popc.u32 _r161,0,vote; }setp.eq.b32 _p5,_r161,_r2;mov.b32 _r1082,_r1;@_p5 bra _L3;mov.b32 _r164,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r162,0; vote.sync.ballot.b32 _r163,vote,_r164; }mov.u32 _r165,%%lanemask_lt;and.b32 _r166,_r165,_r163;popc.b32 _r1082,_r166;setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;
+shr.u32 _r3,_r1,5;mov.b32 _r169,0;mov.b32 _r1080,_r169;mov.b32 _r1081,_r169;_L4: .pragma "nounroll";setp.eq.b32 _p7,_r3,_r1081;selp.b32 _r168,1,0,_p7;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r168,0; setp.ne.u32 part,_r169,0;@part barrier.red.popc.u32 _r167,_r169,_r169,vote; @!part barrier.red.popc.u32 _r167,0,vote; }setp.lt.u32 _p8,_r1081,_r3;
+selp.b32 _r170,_r167,0,_p8;add.s32 _r1082,_r170,_r1082;add.s32 _r1081,_r1081,1;add.s32 _r1080,_r1080,32;setp.lt.u32 _p9,_r1080,_r2;@_p9 bra _L4;_L3: mov.u32 _r1083,%10;mov.b32 _r1085,_r1084;_L2:
+mov.b32 _r172,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r172,0; setp.ne.u32 part,_r1084,0;@part barrier.red.popc.u32 _r171,_r1085,_r1084,vote; @!part barrier.red.popc.u32 _r171,0,vote; }
+setp.ne.b32 _p10,_r1082,0;mov.b64 _d642,0;mov.b32 _r1185,_r172;@_p10 bra _L5;mov.b64 _d88,%3;mov.b64 _d1,%4;shr.u64 _d84,_d1,59;setp.ne.b64 _p11,_d84,5;setp.ne.b64 _p12,_d84,0;
+selp.b32 _r173,11,1,_p12;selp.b32 _r1184,_r173,1,_p11;and.b64 _d85,_d1,-72057594037927936;setp.ne.b64 _p13,_d85,3314649325744685056;setp.eq.b64 _p14,_d88,0;mov.b64 _d642,0;or.pred _p15,_p13,_p14;
 @_p15 bra _L6;mov.b32 _r142,%8;mov.b64 _d81,%5;ld.relaxed.gpu.global.v2.u64 {_d86,_d87},[_d88];add.s64 _d91,_d88,16;ld.relaxed.gpu.global.v2.u64 {_d89,_d90},[_d91];add.s64 _d94,_d88,32;
 ld.relaxed.gpu.global.v2.u64 {_d92,_d93},[_d94];add.s64 _d2,_d86,_d81;and.b64 _d95,_d2,7;setp.eq.b64 _p16,_d95,0;shr.u64 _d96,_d90,40;cvt.u32.u64 _r174,_d96;cvt.u32.u64 _r175,_d1;
 setp.eq.b32 _p17,_r174,_r175;shr.u64 _d97,_d90,39;cvt.u32.u64 _r176,_d97;shl.b32 _r177,_r175,1;setp.eq.b32 _p18,_r176,_r177;selp.b32 _r178,3,1,_p18;setp.ge.u64 _p19,_d87,_d81;sub.s64 _d98,_d87,_d81;
 setp.gt.u64 _p20,_d98,7;selp.b32 _r179,_r178,2,_p17;shr.u64 _d99,_d1,48;cvt.u32.u64 _r180,_d99;and.b32 _r181,_r180,255;setp.gt.u32 _p21,_r142,_r181;selp.b32 _r182,5,26,_p21;
-selp.b32 _r183,_r182,4,_p16;selp.b32 _r184,_r183,_r179,_p18;selp.b32 _r185,_r184,_r179,_p20;selp.b32 _r1183,_r185,_r179,_p19;setp.ne.b32 _p22,_r1183,26;@_p22 bra _L6;
-{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d90; }and.b32 _r186,_r5,34;setp.ne.b32 _p23,_r186,2;and.b32 _r187,_r5,40;setp.ne.b32 _p24,_r187,0;mov.b32 _r1183,25;and.pred _p25,_p23,_p24;@_p25 bra _L6;
+selp.b32 _r183,_r182,4,_p16;selp.b32 _r184,_r183,_r179,_p18;selp.b32 _r185,_r184,_r179,_p20;selp.b32 _r1184,_r185,_r179,_p19;setp.ne.b32 _p22,_r1184,26;@_p22 bra _L6;
+{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d90; }and.b32 _r186,_r5,34;setp.ne.b32 _p23,_r186,2;and.b32 _r187,_r5,40;setp.ne.b32 _p24,_r187,0;mov.b32 _r1184,25;and.pred _p25,_p23,_p24;@_p25 bra _L6;
 mul.wide.u32 _d100,_r142,640;add.s64 _d3,_d89,_d100;and.b32 _r6,_r5,2;setp.eq.b32 _p27,_r6,0;mov.pred _p1,0;@_p27 bra _L7;and.b32 _r7,_r5,4;add.s64 _d102,_d3,260;setp.eq.b32 _p28,_r7,0;
-ld.relaxed.gpu.global.u32 _r188,[_d102];setp.ne.b32 _p29,_r188,0;or.pred _p1,_p28,_p29;_L7: mov.b32 _r1183,26;add.s64 _d610,_d3,384;add.s64 _d611,_d3,520;add.s64 _d612,_d3,528;@_p27 bra _L8;
+ld.relaxed.gpu.global.u32 _r188,[_d102];setp.ne.b32 _p29,_r188,0;or.pred _p1,_p28,_p29;_L7: mov.b32 _r1184,26;add.s64 _d610,_d3,384;add.s64 _d611,_d3,520;add.s64 _d612,_d3,528;@_p27 bra _L8;
 ld.relaxed.gpu.global.u64 _d103,[_d3];{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d103; }ld.acquire.gpu.global.u64 _d104,[_d610];setp.lt.u64 _p30,_d104,4294967296;cvt.u32.u64 _r189,_d104;
-sub.s32 _r190,_r189,_r8;setp.gt.s32 _p31,_r190,-1;and.pred _p32,_p30,_p31;@_p32 bra _L8;mov.b32 _r1085,0;mov.b64 _d615,100000;_L9: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d105,[_d3];
+sub.s32 _r190,_r189,_r8;setp.gt.s32 _p31,_r190,-1;and.pred _p32,_p30,_p31;@_p32 bra _L8;mov.b32 _r1086,0;mov.b64 _d615,100000;_L9: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d105,[_d3];
 cvt.u32.u64 _r191,_d105;shr.u32 _r192,_r191,3;setp.ne.b32 _p33,_r192,0;{ .reg .b32 tmp; mov.b64 {tmp,_r193},_d105; }sub.s32 _r194,_r193,_r192;and.b32 _r195,_r194,31;setp.eq.b32 _p34,_r195,0;
-selp.b32 _r196,-31,0,_p34;selp.b32 _r197,_r196,0,_p33;add.s32 _r198,_r192,_r8;sub.s32 _r199,_r193,_r198;add.s32 _r200,_r199,_r197;setp.gt.s32 _p35,_r200,-1;mov.b32 _r1098,26;@_p35 bra _L10;
+selp.b32 _r196,-31,0,_p34;selp.b32 _r197,_r196,0,_p33;add.s32 _r198,_r192,_r8;sub.s32 _r199,_r193,_r198;add.s32 _r200,_r199,_r197;setp.gt.s32 _p35,_r200,-1;mov.b32 _r1099,26;@_p35 bra _L10;
 ld.b64 _d5,[_d3+136];ld.v2.b64 {_d6,_d7},[_d3+144];ld.v4.b32 {_r9,_r10,_r11,_r201},[_d3+160];mov.b64 _d107,2;atom.release.gpu.global.or.b64 _d106,[_d3],_d107;and.b64 _d108,_d106,2;
 setp.ne.b64 _p36,_d108,0;@_p36 bra _L10;and.b64 _d109,_d106,1;setp.ne.b64 _p37,_d109,0;not.pred _p38,_p37;@_p38 bra _L11;mov.u64 _d616,%%globaltimer;ld.relaxed.gpu.global.u64 _d110,[_d3];
 and.b64 _d111,_d110,1;setp.ne.b64 _p39,_d111,0;not.pred _p40,_p39;@_p40 bra _L11;bra.uni _L12;_L11: mov.b64 _d123,3;atom.acquire.gpu.global.xor.b64 _d122,[_d3],_d123;
 { .reg .b32 tmp; mov.b64 {tmp,_r12},_d122; }cvt.u32.u64 _r204,_d122;shr.u32 _r205,_r204,3;sub.s32 _r13,_r12,_r205;shr.u64 _d124,_d122,2;and.b64 _d125,_d124,1;setp.ne.b64 _p51,_d125,0;
-setp.eq.b32 _p52,_r205,0;or.pred _p53,_p51,_p52;mov.b32 _r1091,_r13;@_p53 bra _L13;bra.uni _L14;_L13: setp.eq.b32 _p84,_r1091,_r13;@_p84 bra _L15;and.b32 _r33,_r11,1;setp.eq.b32 _p85,_r33,0;
-@_p85 bra _L16;bra.uni _L17;_L16: fence.acq_rel.gpu;bra.uni _L18;_L19: setp.lt.s32 _p83,_r1089,0;@_p83 bra _L14;bra.uni _L13;_L14: .pragma "nounroll";add.s32 _r15,_r9,-1;and.b32 _r206,_r1091,_r15;
-shr.u32 _r207,_r206,5;mul.wide.u32 _d142,_r207,8;add.s64 _d127,_d5,_d142;ld.relaxed.gpu.global.u64 _d126,[_d127];add.s32 _r208,_r1091,32;and.b32 _r209,_r208,_r15;shr.u32 _r210,_r209,5;
-mul.wide.u32 _d143,_r210,8;add.s64 _d129,_d5,_d143;ld.relaxed.gpu.global.u64 _d128,[_d129];add.s32 _r211,_r1091,64;and.b32 _r212,_r211,_r15;shr.u32 _r213,_r212,5;mul.wide.u32 _d144,_r213,8;
-add.s64 _d131,_d5,_d144;ld.relaxed.gpu.global.u64 _d130,[_d131];add.s32 _r214,_r1091,96;and.b32 _r215,_r214,_r15;shr.u32 _r216,_r215,5;mul.wide.u32 _d145,_r216,8;add.s64 _d133,_d5,_d145;
-ld.relaxed.gpu.global.u64 _d132,[_d133];add.s32 _r217,_r1091,128;and.b32 _r218,_r217,_r15;shr.u32 _r219,_r218,5;mul.wide.u32 _d146,_r219,8;add.s64 _d135,_d5,_d146;
-ld.relaxed.gpu.global.u64 _d134,[_d135];add.s32 _r220,_r1091,160;and.b32 _r221,_r220,_r15;shr.u32 _r222,_r221,5;mul.wide.u32 _d147,_r222,8;add.s64 _d137,_d5,_d147;
-ld.relaxed.gpu.global.u64 _d136,[_d137];add.s32 _r223,_r1091,192;and.b32 _r224,_r223,_r15;shr.u32 _r225,_r224,5;mul.wide.u32 _d148,_r225,8;add.s64 _d139,_d5,_d148;
-ld.relaxed.gpu.global.u64 _d138,[_d139];add.s32 _r226,_r1091,224;and.b32 _r227,_r226,_r15;shr.u32 _r228,_r227,5;mul.wide.u32 _d149,_r228,8;add.s64 _d141,_d5,_d149;
-ld.relaxed.gpu.global.u64 _d140,[_d141];cvt.u32.u64 _r229,_d126;max.u32 _r23,_r9,32;and.b32 _r230,_r1091,_r23;setp.ne.b32 _p54,_r230,0;selp.b32 _r231,-1,0,_p54;xor.b32 _r232,_r229,_r231;
-and.b32 _r233,_r1091,31;shr.u32 _r234,_r232,_r233;not.b32 _r24,_r234;setp.eq.b32 _p55,_r24,0;mov.b32 _r1087,32;@_p55 bra _L20;add.s32 _r235,_r24,-1;not.b32 _r236,_r24;and.b32 _r237,_r236,_r235;
-popc.b32 _r1087,_r237;_L20: and.b32 _r22,_r1091,-32;add.s32 _r1091,_r1087,_r1091;sub.s32 _r238,_r1091,_r22;add.s32 _r239,_r238,-32;setp.lt.s32 _p56,_r239,0;@_p56 bra _L21;cvt.u32.u64 _r240,_d128;
-and.b32 _r241,_r1091,_r23;setp.ne.b32 _p57,_r241,0;selp.b32 _r242,-1,0,_p57;xor.b32 _r243,_r240,_r242;and.b32 _r244,_r1091,31;shr.u32 _r245,_r243,_r244;not.b32 _r26,_r245;setp.eq.b32 _p58,_r26,0;
-mov.b32 _r1090,32;@_p58 bra _L22;add.s32 _r246,_r26,-1;not.b32 _r247,_r26;and.b32 _r248,_r247,_r246;popc.b32 _r1090,_r248;_L22: add.s32 _r1091,_r1090,_r1091;_L21: sub.s32 _r249,_r1091,_r22;
-add.s32 _r250,_r249,-64;setp.lt.s32 _p59,_r250,0;@_p59 bra _L23;cvt.u32.u64 _r16,_d130;and.b32 _r251,_r1091,_r23;setp.ne.b32 _p60,_r251,0;selp.b32 _r252,-1,0,_p60;xor.b32 _r253,_r16,_r252;
-and.b32 _r254,_r1091,31;shr.u32 _r255,_r253,_r254;not.b32 _r27,_r255;setp.eq.b32 _p61,_r27,0;mov.b32 _r1092,32;@_p61 bra _L24;add.s32 _r256,_r27,-1;not.b32 _r257,_r27;and.b32 _r258,_r257,_r256;
-popc.b32 _r1092,_r258;_L24: add.s32 _r1091,_r1092,_r1091;_L23: sub.s32 _r259,_r1091,_r22;add.s32 _r260,_r259,-96;setp.lt.s32 _p62,_r260,0;@_p62 bra _L25;cvt.u32.u64 _r17,_d132;
-and.b32 _r261,_r1091,_r23;setp.ne.b32 _p63,_r261,0;selp.b32 _r262,-1,0,_p63;xor.b32 _r263,_r17,_r262;and.b32 _r264,_r1091,31;shr.u32 _r265,_r263,_r264;not.b32 _r28,_r265;setp.eq.b32 _p64,_r28,0;
-mov.b32 _r1093,32;@_p64 bra _L26;add.s32 _r266,_r28,-1;not.b32 _r267,_r28;and.b32 _r268,_r267,_r266;popc.b32 _r1093,_r268;_L26: add.s32 _r1091,_r1093,_r1091;_L25: sub.s32 _r269,_r1091,_r22;
-add.s32 _r270,_r269,-128;setp.lt.s32 _p65,_r270,0;@_p65 bra _L27;cvt.u32.u64 _r18,_d134;and.b32 _r271,_r1091,_r23;setp.ne.b32 _p66,_r271,0;selp.b32 _r272,-1,0,_p66;xor.b32 _r273,_r18,_r272;
-and.b32 _r274,_r1091,31;shr.u32 _r275,_r273,_r274;not.b32 _r29,_r275;setp.eq.b32 _p67,_r29,0;mov.b32 _r1094,32;@_p67 bra _L28;add.s32 _r276,_r29,-1;not.b32 _r277,_r29;and.b32 _r278,_r277,_r276;
-popc.b32 _r1094,_r278;_L28: add.s32 _r1091,_r1094,_r1091;_L27: sub.s32 _r279,_r1091,_r22;add.s32 _r280,_r279,-160;setp.lt.s32 _p68,_r280,0;@_p68 bra _L29;cvt.u32.u64 _r19,_d136;
-and.b32 _r281,_r1091,_r23;setp.ne.b32 _p69,_r281,0;selp.b32 _r282,-1,0,_p69;xor.b32 _r283,_r19,_r282;and.b32 _r284,_r1091,31;shr.u32 _r285,_r283,_r284;not.b32 _r30,_r285;setp.eq.b32 _p70,_r30,0;
-mov.b32 _r1095,32;@_p70 bra _L30;add.s32 _r286,_r30,-1;not.b32 _r287,_r30;and.b32 _r288,_r287,_r286;popc.b32 _r1095,_r288;_L30: add.s32 _r1091,_r1095,_r1091;_L29: sub.s32 _r289,_r1091,_r22;
-add.s32 _r290,_r289,-192;setp.lt.s32 _p71,_r290,0;@_p71 bra _L31;cvt.u32.u64 _r20,_d138;and.b32 _r291,_r1091,_r23;setp.ne.b32 _p72,_r291,0;selp.b32 _r292,-1,0,_p72;xor.b32 _r293,_r20,_r292;
-and.b32 _r294,_r1091,31;shr.u32 _r295,_r293,_r294;not.b32 _r31,_r295;setp.eq.b32 _p73,_r31,0;mov.b32 _r1096,32;@_p73 bra _L32;add.s32 _r296,_r31,-1;not.b32 _r297,_r31;and.b32 _r298,_r297,_r296;
-popc.b32 _r1096,_r298;_L32: add.s32 _r1091,_r1096,_r1091;_L31: sub.s32 _r299,_r1091,_r22;add.s32 _r300,_r299,-224;setp.lt.s32 _p74,_r300,0;@_p74 bra _L33;cvt.u32.u64 _r21,_d140;
-and.b32 _r301,_r1091,_r23;setp.ne.b32 _p75,_r301,0;selp.b32 _r302,-1,0,_p75;xor.b32 _r303,_r21,_r302;and.b32 _r304,_r1091,31;shr.u32 _r305,_r303,_r304;not.b32 _r32,_r305;setp.eq.b32 _p76,_r32,0;
-mov.b32 _r1097,32;@_p76 bra _L34;add.s32 _r306,_r32,-1;not.b32 _r307,_r32;and.b32 _r308,_r307,_r306;popc.b32 _r1097,_r308;_L34: add.s32 _r1091,_r1097,_r1091;_L33: add.s32 _r309,_r22,256;
-setp.ne.b32 _p77,_r1091,_r309;sub.s32 _r1089,_r1091,_r12;setp.lt.s32 _p78,_r1089,0;and.pred _p79,_p77,_p78;@_p79 bra _L35;bra.uni _L19;_L35: and.b32 _r310,_r1091,31;or.b32 _r311,_r310,32;
-mov.b64 _d153,1;shl.b64 _d152,_d153,_r311;and.b32 _r312,_r1091,_r15;shr.u32 _r313,_r312,5;mul.wide.u32 _d154,_r313,8;add.s64 _d151,_d5,_d154;atom.relaxed.gpu.global.or.b64 _d150,[_d151],_d152;
-and.b32 _r314,_r1091,_r23;setp.ne.b32 _p80,_r314,0;cvt.u32.u64 _r315,_d150;selp.b32 _r316,-1,0,_p80;xor.b32 _r317,_r315,_r316;shr.u32 _r318,_r317,_r310;not.b32 _r25,_r318;setp.eq.b32 _p81,_r25,0;
-mov.b32 _r1088,32;@_p81 bra _L36;add.s32 _r319,_r25,-1;not.b32 _r320,_r25;and.b32 _r321,_r320,_r319;popc.b32 _r1088,_r321;_L36: setp.eq.b32 _p82,_r1088,0;@_p82 bra _L13;add.s32 _r1091,_r1088,_r1091;
-sub.s32 _r1089,_r1091,_r12;bra.uni _L19;_L12: mov.b32 _r1086,0;bra.uni _L37;_L38: ld.relaxed.gpu.global.u64 _d117,[_d3];and.b64 _d118,_d117,1;setp.ne.b64 _p44,_d118,0;not.pred _p45,_p44;
+setp.eq.b32 _p52,_r205,0;or.pred _p53,_p51,_p52;mov.b32 _r1092,_r13;@_p53 bra _L13;bra.uni _L14;_L13: setp.eq.b32 _p84,_r1092,_r13;@_p84 bra _L15;and.b32 _r33,_r11,1;setp.eq.b32 _p85,_r33,0;
+@_p85 bra _L16;bra.uni _L17;_L16: fence.acq_rel.gpu;bra.uni _L18;_L19: setp.lt.s32 _p83,_r1090,0;@_p83 bra _L14;bra.uni _L13;_L14: .pragma "nounroll";add.s32 _r15,_r9,-1;and.b32 _r206,_r1092,_r15;
+shr.u32 _r207,_r206,5;mul.wide.u32 _d142,_r207,8;add.s64 _d127,_d5,_d142;ld.relaxed.gpu.global.u64 _d126,[_d127];add.s32 _r208,_r1092,32;and.b32 _r209,_r208,_r15;shr.u32 _r210,_r209,5;
+mul.wide.u32 _d143,_r210,8;add.s64 _d129,_d5,_d143;ld.relaxed.gpu.global.u64 _d128,[_d129];add.s32 _r211,_r1092,64;and.b32 _r212,_r211,_r15;shr.u32 _r213,_r212,5;mul.wide.u32 _d144,_r213,8;
+add.s64 _d131,_d5,_d144;ld.relaxed.gpu.global.u64 _d130,[_d131];add.s32 _r214,_r1092,96;and.b32 _r215,_r214,_r15;shr.u32 _r216,_r215,5;mul.wide.u32 _d145,_r216,8;add.s64 _d133,_d5,_d145;
+ld.relaxed.gpu.global.u64 _d132,[_d133];add.s32 _r217,_r1092,128;and.b32 _r218,_r217,_r15;shr.u32 _r219,_r218,5;mul.wide.u32 _d146,_r219,8;add.s64 _d135,_d5,_d146;
+ld.relaxed.gpu.global.u64 _d134,[_d135];add.s32 _r220,_r1092,160;and.b32 _r221,_r220,_r15;shr.u32 _r222,_r221,5;mul.wide.u32 _d147,_r222,8;add.s64 _d137,_d5,_d147;
+ld.relaxed.gpu.global.u64 _d136,[_d137];add.s32 _r223,_r1092,192;and.b32 _r224,_r223,_r15;shr.u32 _r225,_r224,5;mul.wide.u32 _d148,_r225,8;add.s64 _d139,_d5,_d148;
+ld.relaxed.gpu.global.u64 _d138,[_d139];add.s32 _r226,_r1092,224;and.b32 _r227,_r226,_r15;shr.u32 _r228,_r227,5;mul.wide.u32 _d149,_r228,8;add.s64 _d141,_d5,_d149;
+ld.relaxed.gpu.global.u64 _d140,[_d141];cvt.u32.u64 _r229,_d126;max.u32 _r23,_r9,32;and.b32 _r230,_r1092,_r23;setp.ne.b32 _p54,_r230,0;selp.b32 _r231,-1,0,_p54;xor.b32 _r232,_r229,_r231;
+and.b32 _r233,_r1092,31;shr.u32 _r234,_r232,_r233;not.b32 _r24,_r234;setp.eq.b32 _p55,_r24,0;mov.b32 _r1088,32;@_p55 bra _L20;add.s32 _r235,_r24,-1;not.b32 _r236,_r24;and.b32 _r237,_r236,_r235;
+popc.b32 _r1088,_r237;_L20: and.b32 _r22,_r1092,-32;add.s32 _r1092,_r1088,_r1092;sub.s32 _r238,_r1092,_r22;add.s32 _r239,_r238,-32;setp.lt.s32 _p56,_r239,0;@_p56 bra _L21;cvt.u32.u64 _r240,_d128;
+and.b32 _r241,_r1092,_r23;setp.ne.b32 _p57,_r241,0;selp.b32 _r242,-1,0,_p57;xor.b32 _r243,_r240,_r242;and.b32 _r244,_r1092,31;shr.u32 _r245,_r243,_r244;not.b32 _r26,_r245;setp.eq.b32 _p58,_r26,0;
+mov.b32 _r1091,32;@_p58 bra _L22;add.s32 _r246,_r26,-1;not.b32 _r247,_r26;and.b32 _r248,_r247,_r246;popc.b32 _r1091,_r248;_L22: add.s32 _r1092,_r1091,_r1092;_L21: sub.s32 _r249,_r1092,_r22;
+add.s32 _r250,_r249,-64;setp.lt.s32 _p59,_r250,0;@_p59 bra _L23;cvt.u32.u64 _r16,_d130;and.b32 _r251,_r1092,_r23;setp.ne.b32 _p60,_r251,0;selp.b32 _r252,-1,0,_p60;xor.b32 _r253,_r16,_r252;
+and.b32 _r254,_r1092,31;shr.u32 _r255,_r253,_r254;not.b32 _r27,_r255;setp.eq.b32 _p61,_r27,0;mov.b32 _r1093,32;@_p61 bra _L24;add.s32 _r256,_r27,-1;not.b32 _r257,_r27;and.b32 _r258,_r257,_r256;
+popc.b32 _r1093,_r258;_L24: add.s32 _r1092,_r1093,_r1092;_L23: sub.s32 _r259,_r1092,_r22;add.s32 _r260,_r259,-96;setp.lt.s32 _p62,_r260,0;@_p62 bra _L25;cvt.u32.u64 _r17,_d132;
+and.b32 _r261,_r1092,_r23;setp.ne.b32 _p63,_r261,0;selp.b32 _r262,-1,0,_p63;xor.b32 _r263,_r17,_r262;and.b32 _r264,_r1092,31;shr.u32 _r265,_r263,_r264;not.b32 _r28,_r265;setp.eq.b32 _p64,_r28,0;
+mov.b32 _r1094,32;@_p64 bra _L26;add.s32 _r266,_r28,-1;not.b32 _r267,_r28;and.b32 _r268,_r267,_r266;popc.b32 _r1094,_r268;_L26: add.s32 _r1092,_r1094,_r1092;_L25: sub.s32 _r269,_r1092,_r22;
+add.s32 _r270,_r269,-128;setp.lt.s32 _p65,_r270,0;@_p65 bra _L27;cvt.u32.u64 _r18,_d134;and.b32 _r271,_r1092,_r23;setp.ne.b32 _p66,_r271,0;selp.b32 _r272,-1,0,_p66;xor.b32 _r273,_r18,_r272;
+and.b32 _r274,_r1092,31;shr.u32 _r275,_r273,_r274;not.b32 _r29,_r275;setp.eq.b32 _p67,_r29,0;mov.b32 _r1095,32;@_p67 bra _L28;add.s32 _r276,_r29,-1;not.b32 _r277,_r29;and.b32 _r278,_r277,_r276;
+popc.b32 _r1095,_r278;_L28: add.s32 _r1092,_r1095,_r1092;_L27: sub.s32 _r279,_r1092,_r22;add.s32 _r280,_r279,-160;setp.lt.s32 _p68,_r280,0;@_p68 bra _L29;cvt.u32.u64 _r19,_d136;
+and.b32 _r281,_r1092,_r23;setp.ne.b32 _p69,_r281,0;selp.b32 _r282,-1,0,_p69;xor.b32 _r283,_r19,_r282;and.b32 _r284,_r1092,31;shr.u32 _r285,_r283,_r284;not.b32 _r30,_r285;setp.eq.b32 _p70,_r30,0;
+mov.b32 _r1096,32;@_p70 bra _L30;add.s32 _r286,_r30,-1;not.b32 _r287,_r30;and.b32 _r288,_r287,_r286;popc.b32 _r1096,_r288;_L30: add.s32 _r1092,_r1096,_r1092;_L29: sub.s32 _r289,_r1092,_r22;
+add.s32 _r290,_r289,-192;setp.lt.s32 _p71,_r290,0;@_p71 bra _L31;cvt.u32.u64 _r20,_d138;and.b32 _r291,_r1092,_r23;setp.ne.b32 _p72,_r291,0;selp.b32 _r292,-1,0,_p72;xor.b32 _r293,_r20,_r292;
+and.b32 _r294,_r1092,31;shr.u32 _r295,_r293,_r294;not.b32 _r31,_r295;setp.eq.b32 _p73,_r31,0;mov.b32 _r1097,32;@_p73 bra _L32;add.s32 _r296,_r31,-1;not.b32 _r297,_r31;and.b32 _r298,_r297,_r296;
+popc.b32 _r1097,_r298;_L32: add.s32 _r1092,_r1097,_r1092;_L31: sub.s32 _r299,_r1092,_r22;add.s32 _r300,_r299,-224;setp.lt.s32 _p74,_r300,0;@_p74 bra _L33;cvt.u32.u64 _r21,_d140;
+and.b32 _r301,_r1092,_r23;setp.ne.b32 _p75,_r301,0;selp.b32 _r302,-1,0,_p75;xor.b32 _r303,_r21,_r302;and.b32 _r304,_r1092,31;shr.u32 _r305,_r303,_r304;not.b32 _r32,_r305;setp.eq.b32 _p76,_r32,0;
+mov.b32 _r1098,32;@_p76 bra _L34;add.s32 _r306,_r32,-1;not.b32 _r307,_r32;and.b32 _r308,_r307,_r306;popc.b32 _r1098,_r308;_L34: add.s32 _r1092,_r1098,_r1092;_L33: add.s32 _r309,_r22,256;
+setp.ne.b32 _p77,_r1092,_r309;sub.s32 _r1090,_r1092,_r12;setp.lt.s32 _p78,_r1090,0;and.pred _p79,_p77,_p78;@_p79 bra _L35;bra.uni _L19;_L35: and.b32 _r310,_r1092,31;or.b32 _r311,_r310,32;
+mov.b64 _d153,1;shl.b64 _d152,_d153,_r311;and.b32 _r312,_r1092,_r15;shr.u32 _r313,_r312,5;mul.wide.u32 _d154,_r313,8;add.s64 _d151,_d5,_d154;atom.relaxed.gpu.global.or.b64 _d150,[_d151],_d152;
+and.b32 _r314,_r1092,_r23;setp.ne.b32 _p80,_r314,0;cvt.u32.u64 _r315,_d150;selp.b32 _r316,-1,0,_p80;xor.b32 _r317,_r315,_r316;shr.u32 _r318,_r317,_r310;not.b32 _r25,_r318;setp.eq.b32 _p81,_r25,0;
+mov.b32 _r1089,32;@_p81 bra _L36;add.s32 _r319,_r25,-1;not.b32 _r320,_r25;and.b32 _r321,_r320,_r319;popc.b32 _r1089,_r321;_L36: setp.eq.b32 _p82,_r1089,0;@_p82 bra _L13;add.s32 _r1092,_r1089,_r1092;
+sub.s32 _r1090,_r1092,_r12;bra.uni _L19;_L12: mov.b32 _r1087,0;bra.uni _L37;_L38: ld.relaxed.gpu.global.u64 _d117,[_d3];and.b64 _d118,_d117,1;setp.ne.b64 _p44,_d118,0;not.pred _p45,_p44;
 @_p45 bra _L11;_L37: .pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d616;ld.b64 _d112,[_d3+192];ld.b64 _d113,[_d112];shr.u64 _d114,_d113,3;setp.le.u64 _p41,_d9,_d114;@_p41 bra _L39;
-add.s32 _r1086,_r1086,1;setp.eq.b32 _p42,_r1086,8;mov.b64 _d616,_d8;@_p42 bra _L40;_L39: setp.gt.u64 _p43,_d9,32000;@_p43 bra _L41;bra.uni _L38;_L41: shr.u64 _d115,_d9,7;min.u64 _d116,_d115,4000;
-cvt.u32.u64 _r202,_d116;nanosleep.u32 _r202;bra.uni _L38;_L17: fence.acq_rel.sys;_L18: and.b32 _r323,_r1091,65535;prmt.b32 _r322,_r323,0,0x123U;st.relaxed.sys.global.u32 [_d6],_r322;
+add.s32 _r1087,_r1087,1;setp.eq.b32 _p42,_r1087,8;mov.b64 _d616,_d8;@_p42 bra _L40;_L39: setp.gt.u64 _p43,_d9,32000;@_p43 bra _L41;bra.uni _L38;_L41: shr.u64 _d115,_d9,7;min.u64 _d116,_d115,4000;
+cvt.u32.u64 _r202,_d116;nanosleep.u32 _r202;bra.uni _L38;_L17: fence.acq_rel.sys;_L18: and.b32 _r323,_r1092,65535;prmt.b32 _r322,_r323,0,0x123U;st.relaxed.sys.global.u32 [_d6],_r322;
 setp.eq.b64 _p86,_d7,0;@_p86 bra _L15;@_p85 bra _L42;bra.uni _L43;_L42: fence.acq_rel.gpu;bra.uni _L44;_L43: fence.acq_rel.sys;_L44: shr.u32 _r324,_r322,8;prmt.b32 _r325,_r10,0,0x123U;
-shr.u32 _r326,_r325,8;cvt.u64.u32 _d156,_r326;shl.b64 _d157,_d156,32;cvt.u64.u32 _d158,_r324;or.b64 _d155,_d157,_d158;st.mmio.relaxed.sys.global.u64 [_d7],_d155;_L15: sub.s32 _r328,_r1091,_r13;
+shr.u32 _r326,_r325,8;cvt.u64.u32 _d156,_r326;shl.b64 _d157,_d156,32;cvt.u64.u32 _d158,_r324;or.b64 _d155,_d157,_d158;st.mmio.relaxed.sys.global.u64 [_d7],_d155;_L15: sub.s32 _r328,_r1092,_r13;
 mul.wide.u32 _d161,_r328,8;not.b64 _d162,_d161;mov.u32 _r327,%%lanemask_lt; shr.u32 _r327,_r327,31;cvt.u64.u32 _d163,_r327;or.b64 _d160,_d163,_d162;atom.release.gpu.global.add.u64 _d159,[_d3],_d160;
-_L10: mov.u64 _d164,%%globaltimer;ld.b64 _d12,[_d3+192];mov.pred _p489,0;_L45: .pragma "nounroll";setp.ne.b32 _p87,_r1098,26;mov.b32 _r1101,_r1098;@_p87 bra _L46;
-ld.acquire.gpu.global.u64 _d620,[_d610];setp.gt.u64 _p88,_d620,4294967295;cvt.u32.u64 _r329,_d620;sub.s32 _r1099,_r329,_r8;setp.gt.s32 _p89,_r1099,-1;or.pred _p90,_p88,_p89;@_p90 bra _L47;
+_L10: mov.u64 _d164,%%globaltimer;ld.b64 _d12,[_d3+192];mov.pred _p490,0;_L45: .pragma "nounroll";setp.ne.b32 _p87,_r1099,26;mov.b32 _r1102,_r1099;@_p87 bra _L46;
+ld.acquire.gpu.global.u64 _d620,[_d610];setp.gt.u64 _p88,_d620,4294967295;cvt.u32.u64 _r329,_d620;sub.s32 _r1100,_r329,_r8;setp.gt.s32 _p89,_r1100,-1;or.pred _p90,_p88,_p89;@_p90 bra _L47;
 ld.b32 _r330,[_d3+168];and.b32 _r34,_r330,1;setp.eq.b32 _p91,_r34,0;@_p91 bra _L48;bra.uni _L49;_L48: ld.b64 _d13,[_d3+176];add.s64 _d165,_d13,60;ld.acquire.sys.global.u32 _r334,[_d165];
 prmt.b32 _r35,_r334,0,0x123U;and.b32 _r335,_r35,240;setp.ne.b32 _p94,_r335,208;@_p94 bra _L50;add.s64 _d170,_d13,52;ld.relaxed.sys.global.u32 _r337,[_d170];ld.b64 _d14,[_d3+248];
 setp.eq.b64 _p96,_d14,0;@_p96 bra _L51;ld.acquire.sys.global.u32 _r339,[_d14];setp.ne.b32 _p97,_r339,0;mov.b64 _d618,34359738368;@_p97 bra _L52;_L51: shr.u32 _r338,_r337,24;cvt.u16.u32 _s1,_r338;
@@ -2545,127 +2546,127 @@ atom.relaxed.gpu.global.or.b32 _r332,[_d612],_r333;setp.eq.b32 _p93,_r332,0;@_p9
 setp.eq.b16 _p95,_s4,_s5;@_p95 bra _L57;sub.s16 _s6,_s4,_s5;cvt.u64.u16 _d166,_s6;add.s64 _d167,_d620,_d166;and.b64 _d169,_d167,4294967295;atom.release.gpu.global.cas.b64 _d168,[_d610],_d620,_d169;
 bra.uni _L57;_L53: mov.b64 _d618,38654705664;_L52: ld.relaxed.gpu.global.u64 _d619,[_d610];_L58: .pragma "nounroll";setp.gt.u64 _p101,_d619,4294967295;@_p101 bra _L57;or.b64 _d171,_d619,_d618;
 atom.release.gpu.global.cas.b64 _d15,[_d610],_d619,_d171;setp.eq.b64 _p102,_d15,_d619;mov.b64 _d619,_d15;@_p102 bra _L57;bra.uni _L58;_L57: @_p91 bra _L56;mov.b32 _r340,0;
-st.relaxed.gpu.global.u32 [_d612],_r340;_L56: ld.acquire.gpu.global.u64 _d620,[_d610];cvt.u32.u64 _r341,_d620;sub.s32 _r1099,_r341,_r8;_L47: setp.lt.u64 _p103,_d620,4294967296;
-setp.lt.s32 _p104,_r1099,0;mov.b32 _r1101,26;and.pred _p105,_p103,_p104;@_p105 bra _L46;{ .reg .b32 tmp; mov.b64 {tmp,_r342},_d620; }setp.gt.u64 _p106,_d620,111669149695;selp.b32 _r36,24,_r342,_p106;
-mov.b32 _r1100,7;setp.eq.b32 _p107,_r36,10;@_p107 bra _L59;setp.eq.b32 _p108,_r36,6;@_p108 bra _L59;setp.ne.b32 _p109,_r36,0;@_p109 bra _L60;mov.b32 _r1100,26;bra.uni _L59;_L60: mov.b32 _r1100,_r36;
-_L59: setp.eq.b32 _p110,_r1100,26;selp.b32 _r1101,0,_r1100,_p110;_L46: setp.ne.b32 _p111,_r1101,26;or.pred _p112,_p489,_p111;selp.b32 _r1102,_r1101,6,_p111;@_p112 bra _L61;mov.u64 _d172,%%globaltimer;
+st.relaxed.gpu.global.u32 [_d612],_r340;_L56: ld.acquire.gpu.global.u64 _d620,[_d610];cvt.u32.u64 _r341,_d620;sub.s32 _r1100,_r341,_r8;_L47: setp.lt.u64 _p103,_d620,4294967296;
+setp.lt.s32 _p104,_r1100,0;mov.b32 _r1102,26;and.pred _p105,_p103,_p104;@_p105 bra _L46;{ .reg .b32 tmp; mov.b64 {tmp,_r342},_d620; }setp.gt.u64 _p106,_d620,111669149695;selp.b32 _r36,24,_r342,_p106;
+mov.b32 _r1101,7;setp.eq.b32 _p107,_r36,10;@_p107 bra _L59;setp.eq.b32 _p108,_r36,6;@_p108 bra _L59;setp.ne.b32 _p109,_r36,0;@_p109 bra _L60;mov.b32 _r1101,26;bra.uni _L59;_L60: mov.b32 _r1101,_r36;
+_L59: setp.eq.b32 _p110,_r1101,26;selp.b32 _r1102,0,_r1101,_p110;_L46: setp.ne.b32 _p111,_r1102,26;or.pred _p112,_p490,_p111;selp.b32 _r1103,_r1102,6,_p111;@_p112 bra _L61;mov.u64 _d172,%%globaltimer;
 sub.s64 _d16,_d172,_d164;min.u64 _d173,_d615,3000;setp.gt.u64 _p113,_d173,_d16;@_p113 bra _L62;shr.u64 _d174,_d172,17;cvt.u32.u64 _r343,_d174;or.b32 _r347,_r343,1;add.s64 _d175,_d12,32;
 ld.relaxed.gpu.global.u32 _r346,[_d175];sub.s32 _r344,_r346,_r347;setp.lt.u32 _p114,_r344,3;@_p114 bra _L62;setp.ne.b32 _p115,_r346,0;@_p115 bra _L63;bra.uni _L64;_L63:
-atom.relaxed.gpu.global.cas.b32 _r345,[_d175],_r346,_r347;setp.eq.b32 _p116,_r345,_r346;@_p116 bra _L64;bra.uni _L62;_L64: ld.b64 _d17,[_d12+24];setp.eq.b64 _p117,_d17,0;mov.pred _p490,0;
-@_p117 bra _L65;ld.relaxed.sys.global.u32 _r348,[_d17];setp.ne.b32 _p490,_r348,0;_L65: setp.eq.b32 _p118,_r346,0;xor.pred _p119,_p118,_p490;not.pred _p120,_p119;@_p120 bra _L66;
-selp.b32 _r349,0,_r347,_p490;st.relaxed.gpu.global.u32 [_d175],_r349;_L66: mov.b32 _r1102,10;@_p490 bra _L61;_L62: setp.ge.u64 _p489,_d16,_d615;setp.lt.u64 _p121,_d16,32001;@_p121 bra _L45;
+atom.relaxed.gpu.global.cas.b32 _r345,[_d175],_r346,_r347;setp.eq.b32 _p116,_r345,_r346;@_p116 bra _L64;bra.uni _L62;_L64: ld.b64 _d17,[_d12+24];setp.eq.b64 _p117,_d17,0;mov.pred _p491,0;
+@_p117 bra _L65;ld.relaxed.sys.global.u32 _r348,[_d17];setp.ne.b32 _p491,_r348,0;_L65: setp.eq.b32 _p118,_r346,0;xor.pred _p119,_p118,_p491;not.pred _p120,_p119;@_p120 bra _L66;
+selp.b32 _r349,0,_r347,_p491;st.relaxed.gpu.global.u32 [_d175],_r349;_L66: mov.b32 _r1103,10;@_p491 bra _L61;_L62: setp.ge.u64 _p490,_d16,_d615;setp.lt.u64 _p121,_d16,32001;@_p121 bra _L45;
 shr.u64 _d176,_d16,7;min.u64 _d177,_d176,4000;cvt.u32.u64 _r350,_d177;nanosleep.u32 _r350;bra.uni _L45;_L61: mov.u64 _d178,%%globaltimer;sub.s64 _d180,_d178,_d164;setp.lt.u64 _p123,_d180,50000;
-@_p123 bra _L67;atom.relaxed.gpu.global.add.u64 _d179,[_d611],_d180;_L67: setp.gt.u32 _p122,_r1102,25;selp.b32 _r1106,24,_r1102,_p122;setp.eq.b32 _p124,_r1106,0;mov.b32 _r1107,0;@_p124 bra _L68;
-ld.b64 _d181,[_d3+184];setp.eq.b64 _p125,_d181,0;mov.b32 _r1104,0;mov.b32 _r1103,_r1104;@_p125 bra _L69;ld.relaxed.sys.global.u32 _r1103,[_d181];_L69: ld.b64 _d182,[_d3+192];ld.b64 _d183,[_d182+8];
-setp.eq.b64 _p126,_d183,0;@_p126 bra _L70;ld.relaxed.sys.global.u32 _r351,[_d183];shl.b32 _r352,_r351,4;and.b32 _r1104,_r352,65520;_L70: ld.acquire.gpu.global.u64 _d184,[_d610];
-cvt.u32.u64 _r353,_d184;add.s32 _r354,_r1103,_r353;shl.b32 _r355,_r354,17;or.b32 _r356,_r355,_r1104;or.b32 _r1105,_r356,65536;xor.b32 _r357,_r1105,_r1085;setp.gt.u32 _p127,_r357,65535;@_p127 bra _L71;
-setp.gt.u32 _p128,_r357,15;or.pred _p129,_p126,_p128;and.b32 _r358,_r1085,15;selp.b32 _r359,1,0,_p129;add.s32 _r360,_r358,_r359;or.b32 _r1105,_r360,_r1105;_L71: shr.u32 _r361,_r1105,3;
-and.b32 _r362,_r361,1;setp.ne.b32 _p130,_r362,0;setp.ne.b32 _p131,_r1106,6;or.pred _p132,_p131,_p130;ld.b64 _d18,[_d3+192];@_p132 bra _L72;ld.b64 _d185,[_d18];shr.u64 _d615,_d185,3;
-mov.b32 _r1085,_r1105;bra.uni _L9;_L40: ld.relaxed.gpu.global.u64 _d617,[_d610];_L73: .pragma "nounroll";shr.u64 _d10,_d617,32;setp.ne.b64 _p46,_d10,0;@_p46 bra _L74;or.b64 _d119,_d617,25769803776;
-atom.release.gpu.global.cas.b64 _d11,[_d610],_d617,_d119;setp.eq.b64 _p50,_d11,_d617;mov.b32 _r1098,6;mov.b64 _d617,_d11;@_p50 bra _L75;bra.uni _L73;_L74: cvt.u32.u64 _r203,_d10;
-setp.gt.u64 _p47,_d617,111669149695;selp.b32 _r14,24,_r203,_p47;mov.b32 _r1098,7;setp.eq.b32 _p48,_r14,6;@_p48 bra _L75;setp.eq.b32 _p49,_r14,10;@_p49 bra _L75;mov.b32 _r1098,_r14;_L75:
+@_p123 bra _L67;atom.relaxed.gpu.global.add.u64 _d179,[_d611],_d180;_L67: setp.gt.u32 _p122,_r1103,25;selp.b32 _r1107,24,_r1103,_p122;setp.eq.b32 _p124,_r1107,0;mov.b32 _r1108,0;@_p124 bra _L68;
+ld.b64 _d181,[_d3+184];setp.eq.b64 _p125,_d181,0;mov.b32 _r1105,0;mov.b32 _r1104,_r1105;@_p125 bra _L69;ld.relaxed.sys.global.u32 _r1104,[_d181];_L69: ld.b64 _d182,[_d3+192];ld.b64 _d183,[_d182+8];
+setp.eq.b64 _p126,_d183,0;@_p126 bra _L70;ld.relaxed.sys.global.u32 _r351,[_d183];shl.b32 _r352,_r351,4;and.b32 _r1105,_r352,65520;_L70: ld.acquire.gpu.global.u64 _d184,[_d610];
+cvt.u32.u64 _r353,_d184;add.s32 _r354,_r1104,_r353;shl.b32 _r355,_r354,17;or.b32 _r356,_r355,_r1105;or.b32 _r1106,_r356,65536;xor.b32 _r357,_r1106,_r1086;setp.gt.u32 _p127,_r357,65535;@_p127 bra _L71;
+setp.gt.u32 _p128,_r357,15;or.pred _p129,_p126,_p128;and.b32 _r358,_r1086,15;selp.b32 _r359,1,0,_p129;add.s32 _r360,_r358,_r359;or.b32 _r1106,_r360,_r1106;_L71: shr.u32 _r361,_r1106,3;
+and.b32 _r362,_r361,1;setp.ne.b32 _p130,_r362,0;setp.ne.b32 _p131,_r1107,6;or.pred _p132,_p131,_p130;ld.b64 _d18,[_d3+192];@_p132 bra _L72;ld.b64 _d185,[_d18];shr.u64 _d615,_d185,3;
+mov.b32 _r1086,_r1106;bra.uni _L9;_L40: ld.relaxed.gpu.global.u64 _d617,[_d610];_L73: .pragma "nounroll";shr.u64 _d10,_d617,32;setp.ne.b64 _p46,_d10,0;@_p46 bra _L74;or.b64 _d119,_d617,25769803776;
+atom.release.gpu.global.cas.b64 _d11,[_d610],_d617,_d119;setp.eq.b64 _p50,_d11,_d617;mov.b32 _r1099,6;mov.b64 _d617,_d11;@_p50 bra _L75;bra.uni _L73;_L74: cvt.u32.u64 _r203,_d10;
+setp.gt.u64 _p47,_d617,111669149695;selp.b32 _r14,24,_r203,_p47;mov.b32 _r1099,7;setp.eq.b32 _p48,_r14,6;@_p48 bra _L75;setp.eq.b32 _p49,_r14,10;@_p49 bra _L75;mov.b32 _r1099,_r14;_L75:
 mov.b64 _d121,4;atom.relaxed.gpu.global.or.b64 _d120,[_d3],_d121;bra.uni _L10;_L72: ld.b64 _d186,[_d18+96];setp.eq.b64 _p133,_d186,0;@_p133 bra _L76;add.s64 _d187,_d18,104;mov.b32 _r364,1;
 atom.relaxed.gpu.global.add.u32 _r363,[_d187],_r364;add.s32 _r37,_r363,1;and.b32 _r38,_r37,15;shl.b32 _r366,_r364,_r38;add.s64 _d201,_d18,108;atom.acquire.gpu.global.or.b32 _r365,[_d201],_r366;
 and.b32 _r367,_r366,_r365;setp.ne.b32 _p134,_r367,0;@_p134 bra _L76;ld.b64 _d202,[_d18+96];mul.wide.u32 _d203,_r38,64;add.s64 _d188,_d202,_d203;mov.b64 _d189,0;st.relaxed.sys.global.u64 [_d188],_d189;
 fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d190,[_d3];shr.u64 _d195,_d190,32;ld.acquire.gpu.global.u64 _d191,[_d610];and.b64 _d193,_d191,4294967295;add.s64 _d192,_d188,40;
 st.relaxed.sys.global.u64 [_d192],_d193;add.s64 _d194,_d188,32;st.relaxed.sys.global.u64 [_d194],_d195;add.s64 _d196,_d188,24;st.relaxed.sys.global.u64 [_d196],_d189;add.s64 _d197,_d188,16;
-st.relaxed.sys.global.u64 [_d197],_d3;shl.b32 _r375,_r1106,16;or.b32 _r376,_r375,774;mov.u32 _r368,%%ctaid.x;mov.u32 _r369,%%ctaid.y;mov.u32 _r370,%%ctaid.z;mov.u32 _r371,%%nctaid.y;
+st.relaxed.sys.global.u64 [_d197],_d3;shl.b32 _r375,_r1107,16;or.b32 _r376,_r375,774;mov.u32 _r368,%%ctaid.x;mov.u32 _r369,%%ctaid.y;mov.u32 _r370,%%ctaid.z;mov.u32 _r371,%%nctaid.y;
 mad.lo.s32 _r377,_r371,_r370,_r369;mov.u32 _r372,%%nctaid.x;mad.lo.s32 _r378,_r377,_r372,_r368;cvt.u64.u32 _d204,_r378;shl.b64 _d205,_d204,32;cvt.u64.u32 _d206,_r376;or.b64 _d199,_d205,_d206;
 add.s64 _d198,_d188,8;st.relaxed.sys.global.u64 [_d198],_d199;cvt.u64.u32 _d200,_r37;st.release.sys.global.u64 [_d188],_d200;not.b32 _r374,_r366;atom.release.gpu.global.and.b32 _r373,[_d201],_r374;
-_L76: ld.relaxed.gpu.global.u64 _d621,[_d610];_L77: .pragma "nounroll";shr.u64 _d19,_d621,32;setp.ne.b64 _p135,_d19,0;@_p135 bra _L78;cvt.u64.u32 _d208,_r1106;shl.b64 _d209,_d208,32;
+_L76: ld.relaxed.gpu.global.u64 _d621,[_d610];_L77: .pragma "nounroll";shr.u64 _d19,_d621,32;setp.ne.b64 _p135,_d19,0;@_p135 bra _L78;cvt.u64.u32 _d208,_r1107;shl.b64 _d209,_d208,32;
 or.b64 _d207,_d621,_d209;atom.release.gpu.global.cas.b64 _d20,[_d610],_d621,_d207;setp.eq.b64 _p139,_d20,_d621;mov.b64 _d621,_d20;@_p139 bra _L79;bra.uni _L77;_L78: cvt.u32.u64 _r379,_d19;
-setp.gt.u64 _p136,_d621,111669149695;selp.b32 _r39,24,_r379,_p136;mov.b32 _r1106,7;setp.eq.b32 _p137,_r39,6;@_p137 bra _L79;setp.eq.b32 _p138,_r39,10;@_p138 bra _L79;mov.b32 _r1106,_r39;_L79:
-mov.b64 _d211,4;atom.relaxed.gpu.global.or.b64 _d210,[_d3],_d211;mov.b32 _r1107,_r1106;_L68: setp.eq.b32 _p140,_r1107,0;selp.b32 _r1183,26,_r1107,_p140;_L8: setp.ne.b32 _p141,_r1183,26;@_p141 bra _L6;
-mov.b64 _d83,%7;mov.b64 _d82,%6;setp.ne.b32 _p142,_r6,0;@_p142 bra _L80;cvt.u32.u64 _r4,_d90;mov.b64 _d622,100000;mov.b32 _r1116,0;mov.b32 _r1108,_r1116;_L81: .pragma "nounroll";
-mov.u64 _d215,%%globaltimer;ld.b64 _d21,[_d3+192];mov.pred _p491,0;_L82: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d216,[_d610];{ .reg .b32 tmp; mov.b64 {tmp,_r381},_d216; }
-setp.gt.u64 _p143,_d216,111669149695;selp.b32 _r40,24,_r381,_p143;setp.eq.b32 _p144,_r40,0;@_p144 bra _L83;mov.b32 _r1109,7;setp.eq.b32 _p145,_r40,10;@_p145 bra _L84;setp.ne.b32 _p146,_r40,6;
-@_p146 bra _L85;bra.uni _L84;_L85: mov.b32 _r1109,_r40;bra.uni _L84;_L83: mov.b32 _r1109,26;_L84: setp.eq.b32 _p147,_r1109,26;mov.b32 _r1111,_r1116;@_p147 bra _L86;bra.uni _L87;_L86:
-add.s64 _d217,_d3,532;ld.relaxed.gpu.global.u32 _r1110,[_d217];_L88: .pragma "nounroll";setp.eq.b32 _p148,_r1110,-1;mov.b32 _r1109,26;mov.b32 _r1111,_r1116;@_p148 bra _L87;not.b32 _r383,_r1110;
-add.s32 _r384,_r383,-1;and.b32 _r385,_r1110,_r384;popc.b32 _r1111,_r385;mov.b32 _r386,1;shl.b32 _r382,_r386,_r1111;atom.acquire.gpu.global.or.b32 _r1110,[_d217],_r382;and.b32 _r387,_r1110,_r382;
-setp.ne.b32 _p149,_r387,0;mov.b32 _r1109,0;@_p149 bra _L88;_L87: mov.b32 _r1116,_r1111;setp.ne.b32 _p150,_r1109,26;or.pred _p151,_p491,_p150;selp.b32 _r1112,_r1109,6,_p150;@_p151 bra _L89;
+setp.gt.u64 _p136,_d621,111669149695;selp.b32 _r39,24,_r379,_p136;mov.b32 _r1107,7;setp.eq.b32 _p137,_r39,6;@_p137 bra _L79;setp.eq.b32 _p138,_r39,10;@_p138 bra _L79;mov.b32 _r1107,_r39;_L79:
+mov.b64 _d211,4;atom.relaxed.gpu.global.or.b64 _d210,[_d3],_d211;mov.b32 _r1108,_r1107;_L68: setp.eq.b32 _p140,_r1108,0;selp.b32 _r1184,26,_r1108,_p140;_L8: setp.ne.b32 _p141,_r1184,26;@_p141 bra _L6;
+mov.b64 _d83,%7;mov.b64 _d82,%6;setp.ne.b32 _p142,_r6,0;@_p142 bra _L80;cvt.u32.u64 _r4,_d90;mov.b64 _d622,100000;mov.b32 _r1117,0;mov.b32 _r1109,_r1117;_L81: .pragma "nounroll";
+mov.u64 _d215,%%globaltimer;ld.b64 _d21,[_d3+192];mov.pred _p492,0;_L82: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d216,[_d610];{ .reg .b32 tmp; mov.b64 {tmp,_r381},_d216; }
+setp.gt.u64 _p143,_d216,111669149695;selp.b32 _r40,24,_r381,_p143;setp.eq.b32 _p144,_r40,0;@_p144 bra _L83;mov.b32 _r1110,7;setp.eq.b32 _p145,_r40,10;@_p145 bra _L84;setp.ne.b32 _p146,_r40,6;
+@_p146 bra _L85;bra.uni _L84;_L85: mov.b32 _r1110,_r40;bra.uni _L84;_L83: mov.b32 _r1110,26;_L84: setp.eq.b32 _p147,_r1110,26;mov.b32 _r1112,_r1117;@_p147 bra _L86;bra.uni _L87;_L86:
+add.s64 _d217,_d3,532;ld.relaxed.gpu.global.u32 _r1111,[_d217];_L88: .pragma "nounroll";setp.eq.b32 _p148,_r1111,-1;mov.b32 _r1110,26;mov.b32 _r1112,_r1117;@_p148 bra _L87;not.b32 _r383,_r1111;
+add.s32 _r384,_r383,-1;and.b32 _r385,_r1111,_r384;popc.b32 _r1112,_r385;mov.b32 _r386,1;shl.b32 _r382,_r386,_r1112;atom.acquire.gpu.global.or.b32 _r1111,[_d217],_r382;and.b32 _r387,_r1111,_r382;
+setp.ne.b32 _p149,_r387,0;mov.b32 _r1110,0;@_p149 bra _L88;_L87: mov.b32 _r1117,_r1112;setp.ne.b32 _p150,_r1110,26;or.pred _p151,_p492,_p150;selp.b32 _r1113,_r1110,6,_p150;@_p151 bra _L89;
 mov.u64 _d218,%%globaltimer;sub.s64 _d22,_d218,_d215;min.u64 _d219,_d622,3000;setp.gt.u64 _p152,_d219,_d22;@_p152 bra _L90;shr.u64 _d220,_d218,17;cvt.u32.u64 _r388,_d220;or.b32 _r392,_r388,1;
 add.s64 _d221,_d21,32;ld.relaxed.gpu.global.u32 _r391,[_d221];sub.s32 _r389,_r391,_r392;setp.lt.u32 _p153,_r389,3;@_p153 bra _L90;setp.ne.b32 _p154,_r391,0;@_p154 bra _L91;bra.uni _L92;_L91:
-atom.relaxed.gpu.global.cas.b32 _r390,[_d221],_r391,_r392;setp.eq.b32 _p155,_r390,_r391;@_p155 bra _L92;bra.uni _L90;_L92: ld.b64 _d23,[_d21+24];setp.eq.b64 _p156,_d23,0;mov.pred _p492,0;
-@_p156 bra _L93;ld.relaxed.sys.global.u32 _r393,[_d23];setp.ne.b32 _p492,_r393,0;_L93: setp.eq.b32 _p157,_r391,0;xor.pred _p158,_p157,_p492;not.pred _p159,_p158;@_p159 bra _L94;
-selp.b32 _r394,0,_r392,_p492;st.relaxed.gpu.global.u32 [_d221],_r394;_L94: mov.b32 _r1112,10;@_p492 bra _L89;_L90: setp.ge.u64 _p491,_d22,_d622;setp.lt.u64 _p160,_d22,32001;@_p160 bra _L82;
+atom.relaxed.gpu.global.cas.b32 _r390,[_d221],_r391,_r392;setp.eq.b32 _p155,_r390,_r391;@_p155 bra _L92;bra.uni _L90;_L92: ld.b64 _d23,[_d21+24];setp.eq.b64 _p156,_d23,0;mov.pred _p493,0;
+@_p156 bra _L93;ld.relaxed.sys.global.u32 _r393,[_d23];setp.ne.b32 _p493,_r393,0;_L93: setp.eq.b32 _p157,_r391,0;xor.pred _p158,_p157,_p493;not.pred _p159,_p158;@_p159 bra _L94;
+selp.b32 _r394,0,_r392,_p493;st.relaxed.gpu.global.u32 [_d221],_r394;_L94: mov.b32 _r1113,10;@_p493 bra _L89;_L90: setp.ge.u64 _p492,_d22,_d622;setp.lt.u64 _p160,_d22,32001;@_p160 bra _L82;
 shr.u64 _d222,_d22,7;min.u64 _d223,_d222,4000;cvt.u32.u64 _r395,_d223;nanosleep.u32 _r395;bra.uni _L82;_L89: mov.u64 _d224,%%globaltimer;sub.s64 _d226,_d224,_d215;setp.lt.u64 _p161,_d226,50000;
-@_p161 bra _L95;atom.relaxed.gpu.global.add.u64 _d225,[_d611],_d226;_L95: setp.eq.b32 _p162,_r1112,0;mov.pred _p493,-1;@_p162 bra _L96;ld.b64 _d227,[_d3+184];setp.eq.b64 _p163,_d227,0;
-mov.b32 _r1114,0;mov.b32 _r1113,_r1114;@_p163 bra _L97;ld.relaxed.sys.global.u32 _r1113,[_d227];_L97: ld.b64 _d228,[_d3+192];ld.b64 _d229,[_d228+8];setp.eq.b64 _p164,_d229,0;@_p164 bra _L98;
-ld.relaxed.sys.global.u32 _r396,[_d229];shl.b32 _r397,_r396,4;and.b32 _r1114,_r397,65520;_L98: ld.acquire.gpu.global.u64 _d230,[_d610];cvt.u32.u64 _r398,_d230;add.s32 _r399,_r1113,_r398;
-shl.b32 _r400,_r399,17;or.b32 _r401,_r400,_r1114;or.b32 _r1115,_r401,65536;xor.b32 _r402,_r1115,_r1108;setp.gt.u32 _p165,_r402,65535;@_p165 bra _L99;setp.gt.u32 _p166,_r402,15;
-or.pred _p167,_p164,_p166;and.b32 _r403,_r1108,15;selp.b32 _r404,1,0,_p167;add.s32 _r405,_r403,_r404;or.b32 _r1115,_r405,_r1115;_L99: shr.u32 _r406,_r1115,3;and.b32 _r407,_r406,1;
-setp.ne.b32 _p168,_r407,0;setp.ne.b32 _p169,_r1112,6;or.pred _p170,_p169,_p168;ld.b64 _d24,[_d3+192];@_p170 bra _L100;ld.b64 _d231,[_d24];shr.u64 _d622,_d231,3;mov.b32 _r1108,_r1115;bra.uni _L81;_L80:
+@_p161 bra _L95;atom.relaxed.gpu.global.add.u64 _d225,[_d611],_d226;_L95: setp.eq.b32 _p162,_r1113,0;mov.pred _p494,-1;@_p162 bra _L96;ld.b64 _d227,[_d3+184];setp.eq.b64 _p163,_d227,0;
+mov.b32 _r1115,0;mov.b32 _r1114,_r1115;@_p163 bra _L97;ld.relaxed.sys.global.u32 _r1114,[_d227];_L97: ld.b64 _d228,[_d3+192];ld.b64 _d229,[_d228+8];setp.eq.b64 _p164,_d229,0;@_p164 bra _L98;
+ld.relaxed.sys.global.u32 _r396,[_d229];shl.b32 _r397,_r396,4;and.b32 _r1115,_r397,65520;_L98: ld.acquire.gpu.global.u64 _d230,[_d610];cvt.u32.u64 _r398,_d230;add.s32 _r399,_r1114,_r398;
+shl.b32 _r400,_r399,17;or.b32 _r401,_r400,_r1115;or.b32 _r1116,_r401,65536;xor.b32 _r402,_r1116,_r1109;setp.gt.u32 _p165,_r402,65535;@_p165 bra _L99;setp.gt.u32 _p166,_r402,15;
+or.pred _p167,_p164,_p166;and.b32 _r403,_r1109,15;selp.b32 _r404,1,0,_p167;add.s32 _r405,_r403,_r404;or.b32 _r1116,_r405,_r1116;_L99: shr.u32 _r406,_r1116,3;and.b32 _r407,_r406,1;
+setp.ne.b32 _p168,_r407,0;setp.ne.b32 _p169,_r1113,6;or.pred _p170,_p169,_p168;ld.b64 _d24,[_d3+192];@_p170 bra _L100;ld.b64 _d231,[_d24];shr.u64 _d622,_d231,3;mov.b32 _r1109,_r1116;bra.uni _L81;_L80:
 setp.eq.b64 _p26,_d92,0;add.s64 _d101,_d92,_d81;selp.b64 _d4,0,_d101,_p26;mov.u32 _r380,%%lanemask_lt; shr.u32 _r380,_r380,31;cvt.u64.u32 _d212,_r380;or.b64 _d27,_d83,_d212;@_p1 bra _L101;
 bra.uni _L102;_L101: fence.acq_rel.sys;bra.uni _L103;_L102: fence.acq_rel.gpu;_L103: atom.relaxed.sys.global.cas.b64 _d642,[_d4],_d82,_d27;add.s64 _d213,_d3,512;mov.b64 _d214,0;
-st.relaxed.gpu.global.u64 [_d213],_d214;@_p1 bra _L104;bra.uni _L105;_L104: fence.acq_rel.sys;mov.b32 _r1183,26;bra.uni _L6;_L105: fence.acq_rel.gpu;mov.b32 _r1183,26;bra.uni _L6;_L100:
+st.relaxed.gpu.global.u64 [_d213],_d214;@_p1 bra _L104;bra.uni _L105;_L104: fence.acq_rel.sys;mov.b32 _r1184,26;bra.uni _L6;_L105: fence.acq_rel.gpu;mov.b32 _r1184,26;bra.uni _L6;_L100:
 ld.b64 _d232,[_d24+96];setp.eq.b64 _p171,_d232,0;@_p171 bra _L106;add.s64 _d233,_d24,104;mov.b32 _r409,1;atom.relaxed.gpu.global.add.u32 _r408,[_d233],_r409;add.s32 _r41,_r408,1;and.b32 _r42,_r41,15;
 shl.b32 _r411,_r409,_r42;add.s64 _d247,_d24,108;atom.acquire.gpu.global.or.b32 _r410,[_d247],_r411;and.b32 _r412,_r411,_r410;setp.ne.b32 _p172,_r412,0;@_p172 bra _L106;ld.b64 _d248,[_d24+96];
 mul.wide.u32 _d249,_r42,64;add.s64 _d234,_d248,_d249;mov.b64 _d235,0;st.relaxed.sys.global.u64 [_d234],_d235;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d236,[_d3];shr.u64 _d241,_d236,32;
 ld.acquire.gpu.global.u64 _d237,[_d610];and.b64 _d239,_d237,4294967295;add.s64 _d238,_d234,40;st.relaxed.sys.global.u64 [_d238],_d239;add.s64 _d240,_d234,32;st.relaxed.sys.global.u64 [_d240],_d241;
-add.s64 _d242,_d234,24;st.relaxed.sys.global.u64 [_d242],_d235;add.s64 _d243,_d234,16;st.relaxed.sys.global.u64 [_d243],_d3;shl.b32 _r420,_r1112,16;or.b32 _r421,_r420,774;mov.u32 _r413,%%ctaid.x;
+add.s64 _d242,_d234,24;st.relaxed.sys.global.u64 [_d242],_d235;add.s64 _d243,_d234,16;st.relaxed.sys.global.u64 [_d243],_d3;shl.b32 _r420,_r1113,16;or.b32 _r421,_r420,774;mov.u32 _r413,%%ctaid.x;
 mov.u32 _r414,%%ctaid.y;mov.u32 _r415,%%ctaid.z;mov.u32 _r416,%%nctaid.y;mad.lo.s32 _r422,_r416,_r415,_r414;mov.u32 _r417,%%nctaid.x;mad.lo.s32 _r423,_r422,_r417,_r413;cvt.u64.u32 _d250,_r423;
 shl.b64 _d251,_d250,32;cvt.u64.u32 _d252,_r421;or.b64 _d245,_d251,_d252;add.s64 _d244,_d234,8;st.relaxed.sys.global.u64 [_d244],_d245;cvt.u64.u32 _d246,_r41;st.release.sys.global.u64 [_d234],_d246;
 not.b32 _r419,_r411;atom.release.gpu.global.and.b32 _r418,[_d247],_r419;_L106: add.s64 _d253,_d3,548;mov.b32 _r424,1;st.relaxed.gpu.global.u32 [_d253],_r424;ld.relaxed.gpu.global.u64 _d623,[_d610];
-_L107: .pragma "nounroll";shr.u64 _d25,_d623,32;setp.ne.b64 _p173,_d25,0;@_p173 bra _L108;cvt.u64.u32 _d255,_r1112;shl.b64 _d256,_d255,32;or.b64 _d254,_d623,_d256;
-atom.release.gpu.global.cas.b64 _d26,[_d610],_d623,_d254;setp.eq.b64 _p177,_d26,_d623;mov.pred _p493,0;mov.b64 _d623,_d26;mov.b32 _r1116,_r1112;@_p177 bra _L96;bra.uni _L107;_L108:
-cvt.u32.u64 _r425,_d25;setp.gt.u64 _p174,_d623,111669149695;selp.b32 _r43,24,_r425,_p174;mov.b32 _r1116,7;mov.pred _p493,0;setp.eq.b32 _p175,_r43,6;@_p175 bra _L96;setp.eq.b32 _p176,_r43,10;
-@_p176 bra _L96;mov.b32 _r1116,_r43;_L96: mov.b32 _r1183,_r1116;@_p493 bra _L109;bra.uni _L6;_L109: add.s64 _d257,_d3,256;ld.relaxed.gpu.global.u32 _r426,[_d257];setp.gt.u32 _p178,_r426,1;
+_L107: .pragma "nounroll";shr.u64 _d25,_d623,32;setp.ne.b64 _p173,_d25,0;@_p173 bra _L108;cvt.u64.u32 _d255,_r1113;shl.b64 _d256,_d255,32;or.b64 _d254,_d623,_d256;
+atom.release.gpu.global.cas.b64 _d26,[_d610],_d623,_d254;setp.eq.b64 _p177,_d26,_d623;mov.pred _p494,0;mov.b64 _d623,_d26;mov.b32 _r1117,_r1113;@_p177 bra _L96;bra.uni _L107;_L108:
+cvt.u32.u64 _r425,_d25;setp.gt.u64 _p174,_d623,111669149695;selp.b32 _r43,24,_r425,_p174;mov.b32 _r1117,7;mov.pred _p494,0;setp.eq.b32 _p175,_r43,6;@_p175 bra _L96;setp.eq.b32 _p176,_r43,10;
+@_p176 bra _L96;mov.b32 _r1117,_r43;_L96: mov.b32 _r1184,_r1117;@_p494 bra _L109;bra.uni _L6;_L109: add.s64 _d257,_d3,256;ld.relaxed.gpu.global.u32 _r426,[_d257];setp.gt.u32 _p178,_r426,1;
 selp.b32 _r44,3,1,_p178;ld.b32 _r45,[_d3+244];ld.b32 _r427,[_d3+168];and.b32 _r428,_r427,1;setp.ne.b32 _p179,_r428,0;@_p179 bra _L110;fence.acq_rel.sys;_L110: add.s32 _r439,_r45,_r44;
 add.s64 _d258,_d3,128;ld.global.v4.u32 {_r429,_r430,_r431,_r432},[_d258];add.s64 _d259,_d3,144;ld.global.v4.u32 {_r433,_r434,_r435,_r436},[_d259];add.s64 _d260,_d3,160;
-ld.global.v4.u32 {_r1117,_r49,_r1118,_r437},[_d260];cvt.u64.u32 _d264,_r429;cvt.u64.u32 _d265,_r430;shl.b64 _d266,_d265,32;or.b64 _d624,_d266,_d264;cvt.u64.u32 _d267,_r431;cvt.u64.u32 _d268,_r432;
+ld.global.v4.u32 {_r1118,_r49,_r1119,_r437},[_d260];cvt.u64.u32 _d264,_r429;cvt.u64.u32 _d265,_r430;shl.b64 _d266,_d265,32;or.b64 _d624,_d266,_d264;cvt.u64.u32 _d267,_r431;cvt.u64.u32 _d268,_r432;
 shl.b64 _d269,_d268,32;or.b64 _d33,_d269,_d267;cvt.u64.u32 _d270,_r433;cvt.u64.u32 _d271,_r434;shl.b64 _d272,_d271,32;or.b64 _d34,_d272,_d270;cvt.u64.u32 _d273,_r435;cvt.u64.u32 _d274,_r436;
 shl.b64 _d275,_d274,32;or.b64 _d35,_d275,_d273;cvt.u64.u32 _d28,_r439;mul.lo.s64 _d29,_d28,4294967304;mov.u32 _r438,%%lanemask_lt; shr.u32 _r438,_r438,31;cvt.u64.u32 _d30,_r438;or.b64 _d262,_d29,_d30;
 atom.relaxed.gpu.global.add.u64 _d261,[_d3],_d262;ld.acquire.gpu.global.u64 _d263,[_d610];{ .reg .b32 tmp; mov.b64 {tmp,_r46},_d261; }setp.gt.u64 _p180,_d263,4294967295;cvt.u32.u64 _r440,_d263;
-sub.s32 _r441,_r46,_r1117;add.s32 _r48,_r441,_r439;sub.s32 _r442,_r440,_r48;setp.lt.s32 _p181,_r442,0;or.pred _p2,_p180,_p181;mov.b32 _r1119,0;not.pred _p182,_p2;@_p182 bra _L111;mov.b32 _r1120,0;
+sub.s32 _r441,_r46,_r1118;add.s32 _r48,_r441,_r439;sub.s32 _r442,_r440,_r48;setp.lt.s32 _p181,_r442,0;or.pred _p2,_p180,_p181;mov.b32 _r1120,0;not.pred _p182,_p2;@_p182 bra _L111;mov.b32 _r1121,0;
 mov.b64 _d625,100000;_L112: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d276,[_d3];cvt.u32.u64 _r443,_d276;shr.u32 _r444,_r443,3;setp.ne.b32 _p183,_r444,0;
 { .reg .b32 tmp; mov.b64 {tmp,_r445},_d276; }sub.s32 _r446,_r445,_r444;and.b32 _r447,_r446,31;setp.eq.b32 _p184,_r447,0;selp.b32 _r448,-31,0,_p184;selp.b32 _r449,_r448,0,_p183;
-add.s32 _r450,_r48,_r444;sub.s32 _r451,_r445,_r450;add.s32 _r452,_r451,_r449;setp.gt.s32 _p185,_r452,-1;mov.b32 _r1133,26;@_p185 bra _L113;ld.b64 _d36,[_d3+136];ld.v2.b64 {_d37,_d38},[_d3+144];
+add.s32 _r450,_r48,_r444;sub.s32 _r451,_r445,_r450;add.s32 _r452,_r451,_r449;setp.gt.s32 _p185,_r452,-1;mov.b32 _r1134,26;@_p185 bra _L113;ld.b64 _d36,[_d3+136];ld.v2.b64 {_d37,_d38},[_d3+144];
 ld.v4.b32 {_r50,_r51,_r52,_r453},[_d3+160];mov.b64 _d278,2;atom.release.gpu.global.or.b64 _d277,[_d3],_d278;and.b64 _d279,_d277,2;setp.ne.b64 _p186,_d279,0;@_p186 bra _L113;and.b64 _d280,_d277,1;
 setp.ne.b64 _p187,_d280,0;not.pred _p188,_p187;@_p188 bra _L114;mov.u64 _d626,%%globaltimer;ld.relaxed.gpu.global.u64 _d281,[_d3];and.b64 _d282,_d281,1;setp.ne.b64 _p189,_d282,0;not.pred _p190,_p189;
 @_p190 bra _L114;bra.uni _L115;_L114: mov.b64 _d294,3;atom.acquire.gpu.global.xor.b64 _d293,[_d3],_d294;{ .reg .b32 tmp; mov.b64 {tmp,_r53},_d293; }cvt.u32.u64 _r456,_d293;shr.u32 _r457,_r456,3;
-sub.s32 _r54,_r53,_r457;shr.u64 _d295,_d293,2;and.b64 _d296,_d295,1;setp.ne.b64 _p201,_d296,0;setp.eq.b32 _p202,_r457,0;or.pred _p203,_p201,_p202;mov.b32 _r1126,_r54;@_p203 bra _L116;bra.uni _L117;
-_L116: setp.eq.b32 _p234,_r1126,_r54;@_p234 bra _L118;and.b32 _r74,_r52,1;setp.eq.b32 _p235,_r74,0;@_p235 bra _L119;bra.uni _L120;_L119: fence.acq_rel.gpu;bra.uni _L121;_L122:
-setp.lt.s32 _p233,_r1124,0;@_p233 bra _L117;bra.uni _L116;_L117: .pragma "nounroll";add.s32 _r56,_r50,-1;and.b32 _r458,_r1126,_r56;shr.u32 _r459,_r458,5;mul.wide.u32 _d313,_r459,8;
-add.s64 _d298,_d36,_d313;ld.relaxed.gpu.global.u64 _d297,[_d298];add.s32 _r460,_r1126,32;and.b32 _r461,_r460,_r56;shr.u32 _r462,_r461,5;mul.wide.u32 _d314,_r462,8;add.s64 _d300,_d36,_d314;
-ld.relaxed.gpu.global.u64 _d299,[_d300];add.s32 _r463,_r1126,64;and.b32 _r464,_r463,_r56;shr.u32 _r465,_r464,5;mul.wide.u32 _d315,_r465,8;add.s64 _d302,_d36,_d315;
-ld.relaxed.gpu.global.u64 _d301,[_d302];add.s32 _r466,_r1126,96;and.b32 _r467,_r466,_r56;shr.u32 _r468,_r467,5;mul.wide.u32 _d316,_r468,8;add.s64 _d304,_d36,_d316;
-ld.relaxed.gpu.global.u64 _d303,[_d304];add.s32 _r469,_r1126,128;and.b32 _r470,_r469,_r56;shr.u32 _r471,_r470,5;mul.wide.u32 _d317,_r471,8;add.s64 _d306,_d36,_d317;
-ld.relaxed.gpu.global.u64 _d305,[_d306];add.s32 _r472,_r1126,160;and.b32 _r473,_r472,_r56;shr.u32 _r474,_r473,5;mul.wide.u32 _d318,_r474,8;add.s64 _d308,_d36,_d318;
-ld.relaxed.gpu.global.u64 _d307,[_d308];add.s32 _r475,_r1126,192;and.b32 _r476,_r475,_r56;shr.u32 _r477,_r476,5;mul.wide.u32 _d319,_r477,8;add.s64 _d310,_d36,_d319;
-ld.relaxed.gpu.global.u64 _d309,[_d310];add.s32 _r478,_r1126,224;and.b32 _r479,_r478,_r56;shr.u32 _r480,_r479,5;mul.wide.u32 _d320,_r480,8;add.s64 _d312,_d36,_d320;
-ld.relaxed.gpu.global.u64 _d311,[_d312];cvt.u32.u64 _r481,_d297;max.u32 _r64,_r50,32;and.b32 _r482,_r1126,_r64;setp.ne.b32 _p204,_r482,0;selp.b32 _r483,-1,0,_p204;xor.b32 _r484,_r481,_r483;
-and.b32 _r485,_r1126,31;shr.u32 _r486,_r484,_r485;not.b32 _r65,_r486;setp.eq.b32 _p205,_r65,0;mov.b32 _r1122,32;@_p205 bra _L123;add.s32 _r487,_r65,-1;not.b32 _r488,_r65;and.b32 _r489,_r488,_r487;
-popc.b32 _r1122,_r489;_L123: and.b32 _r63,_r1126,-32;add.s32 _r1126,_r1122,_r1126;sub.s32 _r490,_r1126,_r63;add.s32 _r491,_r490,-32;setp.lt.s32 _p206,_r491,0;@_p206 bra _L124;cvt.u32.u64 _r492,_d299;
-and.b32 _r493,_r1126,_r64;setp.ne.b32 _p207,_r493,0;selp.b32 _r494,-1,0,_p207;xor.b32 _r495,_r492,_r494;and.b32 _r496,_r1126,31;shr.u32 _r497,_r495,_r496;not.b32 _r67,_r497;setp.eq.b32 _p208,_r67,0;
-mov.b32 _r1125,32;@_p208 bra _L125;add.s32 _r498,_r67,-1;not.b32 _r499,_r67;and.b32 _r500,_r499,_r498;popc.b32 _r1125,_r500;_L125: add.s32 _r1126,_r1125,_r1126;_L124: sub.s32 _r501,_r1126,_r63;
-add.s32 _r502,_r501,-64;setp.lt.s32 _p209,_r502,0;@_p209 bra _L126;cvt.u32.u64 _r57,_d301;and.b32 _r503,_r1126,_r64;setp.ne.b32 _p210,_r503,0;selp.b32 _r504,-1,0,_p210;xor.b32 _r505,_r57,_r504;
-and.b32 _r506,_r1126,31;shr.u32 _r507,_r505,_r506;not.b32 _r68,_r507;setp.eq.b32 _p211,_r68,0;mov.b32 _r1127,32;@_p211 bra _L127;add.s32 _r508,_r68,-1;not.b32 _r509,_r68;and.b32 _r510,_r509,_r508;
-popc.b32 _r1127,_r510;_L127: add.s32 _r1126,_r1127,_r1126;_L126: sub.s32 _r511,_r1126,_r63;add.s32 _r512,_r511,-96;setp.lt.s32 _p212,_r512,0;@_p212 bra _L128;cvt.u32.u64 _r58,_d303;
-and.b32 _r513,_r1126,_r64;setp.ne.b32 _p213,_r513,0;selp.b32 _r514,-1,0,_p213;xor.b32 _r515,_r58,_r514;and.b32 _r516,_r1126,31;shr.u32 _r517,_r515,_r516;not.b32 _r69,_r517;setp.eq.b32 _p214,_r69,0;
-mov.b32 _r1128,32;@_p214 bra _L129;add.s32 _r518,_r69,-1;not.b32 _r519,_r69;and.b32 _r520,_r519,_r518;popc.b32 _r1128,_r520;_L129: add.s32 _r1126,_r1128,_r1126;_L128: sub.s32 _r521,_r1126,_r63;
-add.s32 _r522,_r521,-128;setp.lt.s32 _p215,_r522,0;@_p215 bra _L130;cvt.u32.u64 _r59,_d305;and.b32 _r523,_r1126,_r64;setp.ne.b32 _p216,_r523,0;selp.b32 _r524,-1,0,_p216;xor.b32 _r525,_r59,_r524;
-and.b32 _r526,_r1126,31;shr.u32 _r527,_r525,_r526;not.b32 _r70,_r527;setp.eq.b32 _p217,_r70,0;mov.b32 _r1129,32;@_p217 bra _L131;add.s32 _r528,_r70,-1;not.b32 _r529,_r70;and.b32 _r530,_r529,_r528;
-popc.b32 _r1129,_r530;_L131: add.s32 _r1126,_r1129,_r1126;_L130: sub.s32 _r531,_r1126,_r63;add.s32 _r532,_r531,-160;setp.lt.s32 _p218,_r532,0;@_p218 bra _L132;cvt.u32.u64 _r60,_d307;
-and.b32 _r533,_r1126,_r64;setp.ne.b32 _p219,_r533,0;selp.b32 _r534,-1,0,_p219;xor.b32 _r535,_r60,_r534;and.b32 _r536,_r1126,31;shr.u32 _r537,_r535,_r536;not.b32 _r71,_r537;setp.eq.b32 _p220,_r71,0;
-mov.b32 _r1130,32;@_p220 bra _L133;add.s32 _r538,_r71,-1;not.b32 _r539,_r71;and.b32 _r540,_r539,_r538;popc.b32 _r1130,_r540;_L133: add.s32 _r1126,_r1130,_r1126;_L132: sub.s32 _r541,_r1126,_r63;
-add.s32 _r542,_r541,-192;setp.lt.s32 _p221,_r542,0;@_p221 bra _L134;cvt.u32.u64 _r61,_d309;and.b32 _r543,_r1126,_r64;setp.ne.b32 _p222,_r543,0;selp.b32 _r544,-1,0,_p222;xor.b32 _r545,_r61,_r544;
-and.b32 _r546,_r1126,31;shr.u32 _r547,_r545,_r546;not.b32 _r72,_r547;setp.eq.b32 _p223,_r72,0;mov.b32 _r1131,32;@_p223 bra _L135;add.s32 _r548,_r72,-1;not.b32 _r549,_r72;and.b32 _r550,_r549,_r548;
-popc.b32 _r1131,_r550;_L135: add.s32 _r1126,_r1131,_r1126;_L134: sub.s32 _r551,_r1126,_r63;add.s32 _r552,_r551,-224;setp.lt.s32 _p224,_r552,0;@_p224 bra _L136;cvt.u32.u64 _r62,_d311;
-and.b32 _r553,_r1126,_r64;setp.ne.b32 _p225,_r553,0;selp.b32 _r554,-1,0,_p225;xor.b32 _r555,_r62,_r554;and.b32 _r556,_r1126,31;shr.u32 _r557,_r555,_r556;not.b32 _r73,_r557;setp.eq.b32 _p226,_r73,0;
-mov.b32 _r1132,32;@_p226 bra _L137;add.s32 _r558,_r73,-1;not.b32 _r559,_r73;and.b32 _r560,_r559,_r558;popc.b32 _r1132,_r560;_L137: add.s32 _r1126,_r1132,_r1126;_L136: add.s32 _r561,_r63,256;
-setp.ne.b32 _p227,_r1126,_r561;sub.s32 _r1124,_r1126,_r53;setp.lt.s32 _p228,_r1124,0;and.pred _p229,_p227,_p228;@_p229 bra _L138;bra.uni _L122;_L138: and.b32 _r562,_r1126,31;or.b32 _r563,_r562,32;
-mov.b64 _d324,1;shl.b64 _d323,_d324,_r563;and.b32 _r564,_r1126,_r56;shr.u32 _r565,_r564,5;mul.wide.u32 _d325,_r565,8;add.s64 _d322,_d36,_d325;atom.relaxed.gpu.global.or.b64 _d321,[_d322],_d323;
-and.b32 _r566,_r1126,_r64;setp.ne.b32 _p230,_r566,0;cvt.u32.u64 _r567,_d321;selp.b32 _r568,-1,0,_p230;xor.b32 _r569,_r567,_r568;shr.u32 _r570,_r569,_r562;not.b32 _r66,_r570;setp.eq.b32 _p231,_r66,0;
-mov.b32 _r1123,32;@_p231 bra _L139;add.s32 _r571,_r66,-1;not.b32 _r572,_r66;and.b32 _r573,_r572,_r571;popc.b32 _r1123,_r573;_L139: setp.eq.b32 _p232,_r1123,0;@_p232 bra _L116;
-add.s32 _r1126,_r1123,_r1126;sub.s32 _r1124,_r1126,_r53;bra.uni _L122;_L115: mov.b32 _r1121,0;bra.uni _L140;_L141: ld.relaxed.gpu.global.u64 _d288,[_d3];and.b64 _d289,_d288,1;
+sub.s32 _r54,_r53,_r457;shr.u64 _d295,_d293,2;and.b64 _d296,_d295,1;setp.ne.b64 _p201,_d296,0;setp.eq.b32 _p202,_r457,0;or.pred _p203,_p201,_p202;mov.b32 _r1127,_r54;@_p203 bra _L116;bra.uni _L117;
+_L116: setp.eq.b32 _p234,_r1127,_r54;@_p234 bra _L118;and.b32 _r74,_r52,1;setp.eq.b32 _p235,_r74,0;@_p235 bra _L119;bra.uni _L120;_L119: fence.acq_rel.gpu;bra.uni _L121;_L122:
+setp.lt.s32 _p233,_r1125,0;@_p233 bra _L117;bra.uni _L116;_L117: .pragma "nounroll";add.s32 _r56,_r50,-1;and.b32 _r458,_r1127,_r56;shr.u32 _r459,_r458,5;mul.wide.u32 _d313,_r459,8;
+add.s64 _d298,_d36,_d313;ld.relaxed.gpu.global.u64 _d297,[_d298];add.s32 _r460,_r1127,32;and.b32 _r461,_r460,_r56;shr.u32 _r462,_r461,5;mul.wide.u32 _d314,_r462,8;add.s64 _d300,_d36,_d314;
+ld.relaxed.gpu.global.u64 _d299,[_d300];add.s32 _r463,_r1127,64;and.b32 _r464,_r463,_r56;shr.u32 _r465,_r464,5;mul.wide.u32 _d315,_r465,8;add.s64 _d302,_d36,_d315;
+ld.relaxed.gpu.global.u64 _d301,[_d302];add.s32 _r466,_r1127,96;and.b32 _r467,_r466,_r56;shr.u32 _r468,_r467,5;mul.wide.u32 _d316,_r468,8;add.s64 _d304,_d36,_d316;
+ld.relaxed.gpu.global.u64 _d303,[_d304];add.s32 _r469,_r1127,128;and.b32 _r470,_r469,_r56;shr.u32 _r471,_r470,5;mul.wide.u32 _d317,_r471,8;add.s64 _d306,_d36,_d317;
+ld.relaxed.gpu.global.u64 _d305,[_d306];add.s32 _r472,_r1127,160;and.b32 _r473,_r472,_r56;shr.u32 _r474,_r473,5;mul.wide.u32 _d318,_r474,8;add.s64 _d308,_d36,_d318;
+ld.relaxed.gpu.global.u64 _d307,[_d308];add.s32 _r475,_r1127,192;and.b32 _r476,_r475,_r56;shr.u32 _r477,_r476,5;mul.wide.u32 _d319,_r477,8;add.s64 _d310,_d36,_d319;
+ld.relaxed.gpu.global.u64 _d309,[_d310];add.s32 _r478,_r1127,224;and.b32 _r479,_r478,_r56;shr.u32 _r480,_r479,5;mul.wide.u32 _d320,_r480,8;add.s64 _d312,_d36,_d320;
+ld.relaxed.gpu.global.u64 _d311,[_d312];cvt.u32.u64 _r481,_d297;max.u32 _r64,_r50,32;and.b32 _r482,_r1127,_r64;setp.ne.b32 _p204,_r482,0;selp.b32 _r483,-1,0,_p204;xor.b32 _r484,_r481,_r483;
+and.b32 _r485,_r1127,31;shr.u32 _r486,_r484,_r485;not.b32 _r65,_r486;setp.eq.b32 _p205,_r65,0;mov.b32 _r1123,32;@_p205 bra _L123;add.s32 _r487,_r65,-1;not.b32 _r488,_r65;and.b32 _r489,_r488,_r487;
+popc.b32 _r1123,_r489;_L123: and.b32 _r63,_r1127,-32;add.s32 _r1127,_r1123,_r1127;sub.s32 _r490,_r1127,_r63;add.s32 _r491,_r490,-32;setp.lt.s32 _p206,_r491,0;@_p206 bra _L124;cvt.u32.u64 _r492,_d299;
+and.b32 _r493,_r1127,_r64;setp.ne.b32 _p207,_r493,0;selp.b32 _r494,-1,0,_p207;xor.b32 _r495,_r492,_r494;and.b32 _r496,_r1127,31;shr.u32 _r497,_r495,_r496;not.b32 _r67,_r497;setp.eq.b32 _p208,_r67,0;
+mov.b32 _r1126,32;@_p208 bra _L125;add.s32 _r498,_r67,-1;not.b32 _r499,_r67;and.b32 _r500,_r499,_r498;popc.b32 _r1126,_r500;_L125: add.s32 _r1127,_r1126,_r1127;_L124: sub.s32 _r501,_r1127,_r63;
+add.s32 _r502,_r501,-64;setp.lt.s32 _p209,_r502,0;@_p209 bra _L126;cvt.u32.u64 _r57,_d301;and.b32 _r503,_r1127,_r64;setp.ne.b32 _p210,_r503,0;selp.b32 _r504,-1,0,_p210;xor.b32 _r505,_r57,_r504;
+and.b32 _r506,_r1127,31;shr.u32 _r507,_r505,_r506;not.b32 _r68,_r507;setp.eq.b32 _p211,_r68,0;mov.b32 _r1128,32;@_p211 bra _L127;add.s32 _r508,_r68,-1;not.b32 _r509,_r68;and.b32 _r510,_r509,_r508;
+popc.b32 _r1128,_r510;_L127: add.s32 _r1127,_r1128,_r1127;_L126: sub.s32 _r511,_r1127,_r63;add.s32 _r512,_r511,-96;setp.lt.s32 _p212,_r512,0;@_p212 bra _L128;cvt.u32.u64 _r58,_d303;
+and.b32 _r513,_r1127,_r64;setp.ne.b32 _p213,_r513,0;selp.b32 _r514,-1,0,_p213;xor.b32 _r515,_r58,_r514;and.b32 _r516,_r1127,31;shr.u32 _r517,_r515,_r516;not.b32 _r69,_r517;setp.eq.b32 _p214,_r69,0;
+mov.b32 _r1129,32;@_p214 bra _L129;add.s32 _r518,_r69,-1;not.b32 _r519,_r69;and.b32 _r520,_r519,_r518;popc.b32 _r1129,_r520;_L129: add.s32 _r1127,_r1129,_r1127;_L128: sub.s32 _r521,_r1127,_r63;
+add.s32 _r522,_r521,-128;setp.lt.s32 _p215,_r522,0;@_p215 bra _L130;cvt.u32.u64 _r59,_d305;and.b32 _r523,_r1127,_r64;setp.ne.b32 _p216,_r523,0;selp.b32 _r524,-1,0,_p216;xor.b32 _r525,_r59,_r524;
+and.b32 _r526,_r1127,31;shr.u32 _r527,_r525,_r526;not.b32 _r70,_r527;setp.eq.b32 _p217,_r70,0;mov.b32 _r1130,32;@_p217 bra _L131;add.s32 _r528,_r70,-1;not.b32 _r529,_r70;and.b32 _r530,_r529,_r528;
+popc.b32 _r1130,_r530;_L131: add.s32 _r1127,_r1130,_r1127;_L130: sub.s32 _r531,_r1127,_r63;add.s32 _r532,_r531,-160;setp.lt.s32 _p218,_r532,0;@_p218 bra _L132;cvt.u32.u64 _r60,_d307;
+and.b32 _r533,_r1127,_r64;setp.ne.b32 _p219,_r533,0;selp.b32 _r534,-1,0,_p219;xor.b32 _r535,_r60,_r534;and.b32 _r536,_r1127,31;shr.u32 _r537,_r535,_r536;not.b32 _r71,_r537;setp.eq.b32 _p220,_r71,0;
+mov.b32 _r1131,32;@_p220 bra _L133;add.s32 _r538,_r71,-1;not.b32 _r539,_r71;and.b32 _r540,_r539,_r538;popc.b32 _r1131,_r540;_L133: add.s32 _r1127,_r1131,_r1127;_L132: sub.s32 _r541,_r1127,_r63;
+add.s32 _r542,_r541,-192;setp.lt.s32 _p221,_r542,0;@_p221 bra _L134;cvt.u32.u64 _r61,_d309;and.b32 _r543,_r1127,_r64;setp.ne.b32 _p222,_r543,0;selp.b32 _r544,-1,0,_p222;xor.b32 _r545,_r61,_r544;
+and.b32 _r546,_r1127,31;shr.u32 _r547,_r545,_r546;not.b32 _r72,_r547;setp.eq.b32 _p223,_r72,0;mov.b32 _r1132,32;@_p223 bra _L135;add.s32 _r548,_r72,-1;not.b32 _r549,_r72;and.b32 _r550,_r549,_r548;
+popc.b32 _r1132,_r550;_L135: add.s32 _r1127,_r1132,_r1127;_L134: sub.s32 _r551,_r1127,_r63;add.s32 _r552,_r551,-224;setp.lt.s32 _p224,_r552,0;@_p224 bra _L136;cvt.u32.u64 _r62,_d311;
+and.b32 _r553,_r1127,_r64;setp.ne.b32 _p225,_r553,0;selp.b32 _r554,-1,0,_p225;xor.b32 _r555,_r62,_r554;and.b32 _r556,_r1127,31;shr.u32 _r557,_r555,_r556;not.b32 _r73,_r557;setp.eq.b32 _p226,_r73,0;
+mov.b32 _r1133,32;@_p226 bra _L137;add.s32 _r558,_r73,-1;not.b32 _r559,_r73;and.b32 _r560,_r559,_r558;popc.b32 _r1133,_r560;_L137: add.s32 _r1127,_r1133,_r1127;_L136: add.s32 _r561,_r63,256;
+setp.ne.b32 _p227,_r1127,_r561;sub.s32 _r1125,_r1127,_r53;setp.lt.s32 _p228,_r1125,0;and.pred _p229,_p227,_p228;@_p229 bra _L138;bra.uni _L122;_L138: and.b32 _r562,_r1127,31;or.b32 _r563,_r562,32;
+mov.b64 _d324,1;shl.b64 _d323,_d324,_r563;and.b32 _r564,_r1127,_r56;shr.u32 _r565,_r564,5;mul.wide.u32 _d325,_r565,8;add.s64 _d322,_d36,_d325;atom.relaxed.gpu.global.or.b64 _d321,[_d322],_d323;
+and.b32 _r566,_r1127,_r64;setp.ne.b32 _p230,_r566,0;cvt.u32.u64 _r567,_d321;selp.b32 _r568,-1,0,_p230;xor.b32 _r569,_r567,_r568;shr.u32 _r570,_r569,_r562;not.b32 _r66,_r570;setp.eq.b32 _p231,_r66,0;
+mov.b32 _r1124,32;@_p231 bra _L139;add.s32 _r571,_r66,-1;not.b32 _r572,_r66;and.b32 _r573,_r572,_r571;popc.b32 _r1124,_r573;_L139: setp.eq.b32 _p232,_r1124,0;@_p232 bra _L116;
+add.s32 _r1127,_r1124,_r1127;sub.s32 _r1125,_r1127,_r53;bra.uni _L122;_L115: mov.b32 _r1122,0;bra.uni _L140;_L141: ld.relaxed.gpu.global.u64 _d288,[_d3];and.b64 _d289,_d288,1;
 setp.ne.b64 _p194,_d289,0;not.pred _p195,_p194;@_p195 bra _L114;_L140: .pragma "nounroll";mov.u64 _d39,%%globaltimer;sub.s64 _d40,_d39,_d626;ld.b64 _d283,[_d3+192];ld.b64 _d284,[_d283];
-shr.u64 _d285,_d284,3;setp.le.u64 _p191,_d40,_d285;@_p191 bra _L142;add.s32 _r1121,_r1121,1;setp.eq.b32 _p192,_r1121,8;mov.b64 _d626,_d39;@_p192 bra _L143;_L142: setp.gt.u64 _p193,_d40,32000;
-@_p193 bra _L144;bra.uni _L141;_L144: shr.u64 _d286,_d40,7;min.u64 _d287,_d286,4000;cvt.u32.u64 _r454,_d287;nanosleep.u32 _r454;bra.uni _L141;_L120: fence.acq_rel.sys;_L121: and.b32 _r575,_r1126,65535;
+shr.u64 _d285,_d284,3;setp.le.u64 _p191,_d40,_d285;@_p191 bra _L142;add.s32 _r1122,_r1122,1;setp.eq.b32 _p192,_r1122,8;mov.b64 _d626,_d39;@_p192 bra _L143;_L142: setp.gt.u64 _p193,_d40,32000;
+@_p193 bra _L144;bra.uni _L141;_L144: shr.u64 _d286,_d40,7;min.u64 _d287,_d286,4000;cvt.u32.u64 _r454,_d287;nanosleep.u32 _r454;bra.uni _L141;_L120: fence.acq_rel.sys;_L121: and.b32 _r575,_r1127,65535;
 prmt.b32 _r574,_r575,0,0x123U;st.relaxed.sys.global.u32 [_d37],_r574;setp.eq.b64 _p236,_d38,0;@_p236 bra _L118;@_p235 bra _L145;bra.uni _L146;_L145: fence.acq_rel.gpu;bra.uni _L147;_L146:
 fence.acq_rel.sys;_L147: shr.u32 _r576,_r574,8;prmt.b32 _r577,_r51,0,0x123U;shr.u32 _r578,_r577,8;cvt.u64.u32 _d327,_r578;shl.b64 _d328,_d327,32;cvt.u64.u32 _d329,_r576;or.b64 _d326,_d328,_d329;
-st.mmio.relaxed.sys.global.u64 [_d38],_d326;_L118: sub.s32 _r579,_r1126,_r54;mul.wide.u32 _d332,_r579,8;not.b64 _d333,_d332;or.b64 _d331,_d333,_d30;atom.release.gpu.global.add.u64 _d330,[_d3],_d331;
-_L113: mov.u64 _d334,%%globaltimer;ld.b64 _d43,[_d3+192];mov.pred _p494,0;_L148: .pragma "nounroll";setp.ne.b32 _p237,_r1133,26;mov.b32 _r1136,_r1133;@_p237 bra _L149;
-ld.acquire.gpu.global.u64 _d630,[_d610];setp.gt.u64 _p238,_d630,4294967295;cvt.u32.u64 _r580,_d630;sub.s32 _r1134,_r580,_r48;setp.gt.s32 _p239,_r1134,-1;or.pred _p240,_p238,_p239;@_p240 bra _L150;
+st.mmio.relaxed.sys.global.u64 [_d38],_d326;_L118: sub.s32 _r579,_r1127,_r54;mul.wide.u32 _d332,_r579,8;not.b64 _d333,_d332;or.b64 _d331,_d333,_d30;atom.release.gpu.global.add.u64 _d330,[_d3],_d331;
+_L113: mov.u64 _d334,%%globaltimer;ld.b64 _d43,[_d3+192];mov.pred _p495,0;_L148: .pragma "nounroll";setp.ne.b32 _p237,_r1134,26;mov.b32 _r1137,_r1134;@_p237 bra _L149;
+ld.acquire.gpu.global.u64 _d630,[_d610];setp.gt.u64 _p238,_d630,4294967295;cvt.u32.u64 _r580,_d630;sub.s32 _r1135,_r580,_r48;setp.gt.s32 _p239,_r1135,-1;or.pred _p240,_p238,_p239;@_p240 bra _L150;
 ld.b32 _r581,[_d3+168];and.b32 _r75,_r581,1;setp.eq.b32 _p241,_r75,0;@_p241 bra _L151;bra.uni _L152;_L151: ld.b64 _d44,[_d3+176];add.s64 _d335,_d44,60;ld.acquire.sys.global.u32 _r585,[_d335];
 prmt.b32 _r76,_r585,0,0x123U;and.b32 _r586,_r76,240;setp.ne.b32 _p244,_r586,208;@_p244 bra _L153;add.s64 _d340,_d44,52;ld.relaxed.sys.global.u32 _r588,[_d340];ld.b64 _d45,[_d3+248];
 setp.eq.b64 _p246,_d45,0;@_p246 bra _L154;ld.acquire.sys.global.u32 _r590,[_d45];setp.ne.b32 _p247,_r590,0;mov.b64 _d628,34359738368;@_p247 bra _L155;_L154: shr.u32 _r589,_r588,24;
@@ -2675,176 +2676,176 @@ atom.relaxed.gpu.global.or.b32 _r583,[_d612],_r584;setp.eq.b32 _p243,_r583,0;@_p
 cvt.u16.u64 _s9,_d630;setp.eq.b16 _p245,_s8,_s9;@_p245 bra _L160;sub.s16 _s10,_s8,_s9;cvt.u64.u16 _d336,_s10;add.s64 _d337,_d630,_d336;and.b64 _d339,_d337,4294967295;
 atom.release.gpu.global.cas.b64 _d338,[_d610],_d630,_d339;bra.uni _L160;_L156: mov.b64 _d628,38654705664;_L155: ld.relaxed.gpu.global.u64 _d629,[_d610];_L161: .pragma "nounroll";
 setp.gt.u64 _p251,_d629,4294967295;@_p251 bra _L160;or.b64 _d341,_d629,_d628;atom.release.gpu.global.cas.b64 _d46,[_d610],_d629,_d341;setp.eq.b64 _p252,_d46,_d629;mov.b64 _d629,_d46;@_p252 bra _L160;
-bra.uni _L161;_L160: @_p241 bra _L159;mov.b32 _r591,0;st.relaxed.gpu.global.u32 [_d612],_r591;_L159: ld.acquire.gpu.global.u64 _d630,[_d610];cvt.u32.u64 _r592,_d630;sub.s32 _r1134,_r592,_r48;_L150:
-setp.lt.u64 _p253,_d630,4294967296;setp.lt.s32 _p254,_r1134,0;mov.b32 _r1136,26;and.pred _p255,_p253,_p254;@_p255 bra _L149;{ .reg .b32 tmp; mov.b64 {tmp,_r593},_d630; }
-setp.gt.u64 _p256,_d630,111669149695;selp.b32 _r77,24,_r593,_p256;mov.b32 _r1135,7;setp.eq.b32 _p257,_r77,10;@_p257 bra _L162;setp.eq.b32 _p258,_r77,6;@_p258 bra _L162;setp.ne.b32 _p259,_r77,0;
-@_p259 bra _L163;mov.b32 _r1135,26;bra.uni _L162;_L163: mov.b32 _r1135,_r77;_L162: setp.eq.b32 _p260,_r1135,26;selp.b32 _r1136,0,_r1135,_p260;_L149: setp.ne.b32 _p261,_r1136,26;
-or.pred _p262,_p494,_p261;selp.b32 _r1137,_r1136,6,_p261;@_p262 bra _L164;mov.u64 _d342,%%globaltimer;sub.s64 _d47,_d342,_d334;min.u64 _d343,_d625,3000;setp.gt.u64 _p263,_d343,_d47;@_p263 bra _L165;
+bra.uni _L161;_L160: @_p241 bra _L159;mov.b32 _r591,0;st.relaxed.gpu.global.u32 [_d612],_r591;_L159: ld.acquire.gpu.global.u64 _d630,[_d610];cvt.u32.u64 _r592,_d630;sub.s32 _r1135,_r592,_r48;_L150:
+setp.lt.u64 _p253,_d630,4294967296;setp.lt.s32 _p254,_r1135,0;mov.b32 _r1137,26;and.pred _p255,_p253,_p254;@_p255 bra _L149;{ .reg .b32 tmp; mov.b64 {tmp,_r593},_d630; }
+setp.gt.u64 _p256,_d630,111669149695;selp.b32 _r77,24,_r593,_p256;mov.b32 _r1136,7;setp.eq.b32 _p257,_r77,10;@_p257 bra _L162;setp.eq.b32 _p258,_r77,6;@_p258 bra _L162;setp.ne.b32 _p259,_r77,0;
+@_p259 bra _L163;mov.b32 _r1136,26;bra.uni _L162;_L163: mov.b32 _r1136,_r77;_L162: setp.eq.b32 _p260,_r1136,26;selp.b32 _r1137,0,_r1136,_p260;_L149: setp.ne.b32 _p261,_r1137,26;
+or.pred _p262,_p495,_p261;selp.b32 _r1138,_r1137,6,_p261;@_p262 bra _L164;mov.u64 _d342,%%globaltimer;sub.s64 _d47,_d342,_d334;min.u64 _d343,_d625,3000;setp.gt.u64 _p263,_d343,_d47;@_p263 bra _L165;
 shr.u64 _d344,_d342,17;cvt.u32.u64 _r594,_d344;or.b32 _r598,_r594,1;add.s64 _d345,_d43,32;ld.relaxed.gpu.global.u32 _r597,[_d345];sub.s32 _r595,_r597,_r598;setp.lt.u32 _p264,_r595,3;@_p264 bra _L165;
 setp.ne.b32 _p265,_r597,0;@_p265 bra _L166;bra.uni _L167;_L166: atom.relaxed.gpu.global.cas.b32 _r596,[_d345],_r597,_r598;setp.eq.b32 _p266,_r596,_r597;@_p266 bra _L167;bra.uni _L165;_L167:
-ld.b64 _d48,[_d43+24];setp.eq.b64 _p267,_d48,0;mov.pred _p495,0;@_p267 bra _L168;ld.relaxed.sys.global.u32 _r599,[_d48];setp.ne.b32 _p495,_r599,0;_L168: setp.eq.b32 _p268,_r597,0;
-xor.pred _p269,_p268,_p495;not.pred _p270,_p269;@_p270 bra _L169;selp.b32 _r600,0,_r598,_p495;st.relaxed.gpu.global.u32 [_d345],_r600;_L169: mov.b32 _r1137,10;@_p495 bra _L164;_L165:
-setp.ge.u64 _p494,_d47,_d625;setp.lt.u64 _p271,_d47,32001;@_p271 bra _L148;shr.u64 _d346,_d47,7;min.u64 _d347,_d346,4000;cvt.u32.u64 _r601,_d347;nanosleep.u32 _r601;bra.uni _L148;_L164:
-mov.u64 _d348,%%globaltimer;sub.s64 _d350,_d348,_d334;setp.lt.u64 _p273,_d350,50000;@_p273 bra _L170;atom.relaxed.gpu.global.add.u64 _d349,[_d611],_d350;_L170: setp.gt.u32 _p272,_r1137,25;
-selp.b32 _r1141,24,_r1137,_p272;setp.eq.b32 _p274,_r1141,0;mov.b32 _r1119,0;@_p274 bra _L171;ld.b64 _d351,[_d3+184];setp.eq.b64 _p275,_d351,0;mov.b32 _r1139,0;mov.b32 _r1138,_r1139;@_p275 bra _L172;
-ld.relaxed.sys.global.u32 _r1138,[_d351];_L172: ld.b64 _d352,[_d3+192];ld.b64 _d353,[_d352+8];setp.eq.b64 _p276,_d353,0;@_p276 bra _L173;ld.relaxed.sys.global.u32 _r602,[_d353];shl.b32 _r603,_r602,4;
-and.b32 _r1139,_r603,65520;_L173: ld.acquire.gpu.global.u64 _d354,[_d610];cvt.u32.u64 _r604,_d354;add.s32 _r605,_r1138,_r604;shl.b32 _r606,_r605,17;or.b32 _r607,_r606,_r1139;or.b32 _r1140,_r607,65536;
-xor.b32 _r608,_r1140,_r1120;setp.gt.u32 _p277,_r608,65535;@_p277 bra _L174;setp.gt.u32 _p278,_r608,15;or.pred _p279,_p276,_p278;and.b32 _r609,_r1120,15;selp.b32 _r610,1,0,_p279;
-add.s32 _r611,_r609,_r610;or.b32 _r1140,_r611,_r1140;_L174: shr.u32 _r612,_r1140,3;and.b32 _r613,_r612,1;setp.ne.b32 _p280,_r613,0;setp.ne.b32 _p281,_r1141,6;or.pred _p282,_p281,_p280;
-ld.b64 _d49,[_d3+192];@_p282 bra _L175;ld.b64 _d355,[_d49];shr.u64 _d625,_d355,3;mov.b32 _r1120,_r1140;bra.uni _L112;_L143: ld.relaxed.gpu.global.u64 _d627,[_d610];_L176: .pragma "nounroll";
-shr.u64 _d41,_d627,32;setp.ne.b64 _p196,_d41,0;@_p196 bra _L177;or.b64 _d290,_d627,25769803776;atom.release.gpu.global.cas.b64 _d42,[_d610],_d627,_d290;setp.eq.b64 _p200,_d42,_d627;mov.b32 _r1133,6;
-mov.b64 _d627,_d42;@_p200 bra _L178;bra.uni _L176;_L177: cvt.u32.u64 _r455,_d41;setp.gt.u64 _p197,_d627,111669149695;selp.b32 _r55,24,_r455,_p197;mov.b32 _r1133,7;setp.eq.b32 _p198,_r55,6;
-@_p198 bra _L178;setp.eq.b32 _p199,_r55,10;@_p199 bra _L178;mov.b32 _r1133,_r55;_L178: mov.b64 _d292,4;atom.relaxed.gpu.global.or.b64 _d291,[_d3],_d292;bra.uni _L113;_L175: ld.b64 _d356,[_d49+96];
+ld.b64 _d48,[_d43+24];setp.eq.b64 _p267,_d48,0;mov.pred _p496,0;@_p267 bra _L168;ld.relaxed.sys.global.u32 _r599,[_d48];setp.ne.b32 _p496,_r599,0;_L168: setp.eq.b32 _p268,_r597,0;
+xor.pred _p269,_p268,_p496;not.pred _p270,_p269;@_p270 bra _L169;selp.b32 _r600,0,_r598,_p496;st.relaxed.gpu.global.u32 [_d345],_r600;_L169: mov.b32 _r1138,10;@_p496 bra _L164;_L165:
+setp.ge.u64 _p495,_d47,_d625;setp.lt.u64 _p271,_d47,32001;@_p271 bra _L148;shr.u64 _d346,_d47,7;min.u64 _d347,_d346,4000;cvt.u32.u64 _r601,_d347;nanosleep.u32 _r601;bra.uni _L148;_L164:
+mov.u64 _d348,%%globaltimer;sub.s64 _d350,_d348,_d334;setp.lt.u64 _p273,_d350,50000;@_p273 bra _L170;atom.relaxed.gpu.global.add.u64 _d349,[_d611],_d350;_L170: setp.gt.u32 _p272,_r1138,25;
+selp.b32 _r1142,24,_r1138,_p272;setp.eq.b32 _p274,_r1142,0;mov.b32 _r1120,0;@_p274 bra _L171;ld.b64 _d351,[_d3+184];setp.eq.b64 _p275,_d351,0;mov.b32 _r1140,0;mov.b32 _r1139,_r1140;@_p275 bra _L172;
+ld.relaxed.sys.global.u32 _r1139,[_d351];_L172: ld.b64 _d352,[_d3+192];ld.b64 _d353,[_d352+8];setp.eq.b64 _p276,_d353,0;@_p276 bra _L173;ld.relaxed.sys.global.u32 _r602,[_d353];shl.b32 _r603,_r602,4;
+and.b32 _r1140,_r603,65520;_L173: ld.acquire.gpu.global.u64 _d354,[_d610];cvt.u32.u64 _r604,_d354;add.s32 _r605,_r1139,_r604;shl.b32 _r606,_r605,17;or.b32 _r607,_r606,_r1140;or.b32 _r1141,_r607,65536;
+xor.b32 _r608,_r1141,_r1121;setp.gt.u32 _p277,_r608,65535;@_p277 bra _L174;setp.gt.u32 _p278,_r608,15;or.pred _p279,_p276,_p278;and.b32 _r609,_r1121,15;selp.b32 _r610,1,0,_p279;
+add.s32 _r611,_r609,_r610;or.b32 _r1141,_r611,_r1141;_L174: shr.u32 _r612,_r1141,3;and.b32 _r613,_r612,1;setp.ne.b32 _p280,_r613,0;setp.ne.b32 _p281,_r1142,6;or.pred _p282,_p281,_p280;
+ld.b64 _d49,[_d3+192];@_p282 bra _L175;ld.b64 _d355,[_d49];shr.u64 _d625,_d355,3;mov.b32 _r1121,_r1141;bra.uni _L112;_L143: ld.relaxed.gpu.global.u64 _d627,[_d610];_L176: .pragma "nounroll";
+shr.u64 _d41,_d627,32;setp.ne.b64 _p196,_d41,0;@_p196 bra _L177;or.b64 _d290,_d627,25769803776;atom.release.gpu.global.cas.b64 _d42,[_d610],_d627,_d290;setp.eq.b64 _p200,_d42,_d627;mov.b32 _r1134,6;
+mov.b64 _d627,_d42;@_p200 bra _L178;bra.uni _L176;_L177: cvt.u32.u64 _r455,_d41;setp.gt.u64 _p197,_d627,111669149695;selp.b32 _r55,24,_r455,_p197;mov.b32 _r1134,7;setp.eq.b32 _p198,_r55,6;
+@_p198 bra _L178;setp.eq.b32 _p199,_r55,10;@_p199 bra _L178;mov.b32 _r1134,_r55;_L178: mov.b64 _d292,4;atom.relaxed.gpu.global.or.b64 _d291,[_d3],_d292;bra.uni _L113;_L175: ld.b64 _d356,[_d49+96];
 setp.eq.b64 _p283,_d356,0;@_p283 bra _L179;add.s64 _d357,_d49,104;mov.b32 _r615,1;atom.relaxed.gpu.global.add.u32 _r614,[_d357],_r615;add.s32 _r78,_r614,1;and.b32 _r79,_r78,15;
 shl.b32 _r617,_r615,_r79;add.s64 _d371,_d49,108;atom.acquire.gpu.global.or.b32 _r616,[_d371],_r617;and.b32 _r618,_r617,_r616;setp.ne.b32 _p284,_r618,0;@_p284 bra _L179;ld.b64 _d372,[_d49+96];
 mul.wide.u32 _d373,_r79,64;add.s64 _d358,_d372,_d373;mov.b64 _d359,0;st.relaxed.sys.global.u64 [_d358],_d359;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d360,[_d3];shr.u64 _d365,_d360,32;
 ld.acquire.gpu.global.u64 _d361,[_d610];and.b64 _d363,_d361,4294967295;add.s64 _d362,_d358,40;st.relaxed.sys.global.u64 [_d362],_d363;add.s64 _d364,_d358,32;st.relaxed.sys.global.u64 [_d364],_d365;
-add.s64 _d366,_d358,24;st.relaxed.sys.global.u64 [_d366],_d359;add.s64 _d367,_d358,16;st.relaxed.sys.global.u64 [_d367],_d3;shl.b32 _r626,_r1141,16;or.b32 _r627,_r626,774;mov.u32 _r619,%%ctaid.x;
+add.s64 _d366,_d358,24;st.relaxed.sys.global.u64 [_d366],_d359;add.s64 _d367,_d358,16;st.relaxed.sys.global.u64 [_d367],_d3;shl.b32 _r626,_r1142,16;or.b32 _r627,_r626,774;mov.u32 _r619,%%ctaid.x;
 mov.u32 _r620,%%ctaid.y;mov.u32 _r621,%%ctaid.z;mov.u32 _r622,%%nctaid.y;mad.lo.s32 _r628,_r622,_r621,_r620;mov.u32 _r623,%%nctaid.x;mad.lo.s32 _r629,_r628,_r623,_r619;cvt.u64.u32 _d374,_r629;
 shl.b64 _d375,_d374,32;cvt.u64.u32 _d376,_r627;or.b64 _d369,_d375,_d376;add.s64 _d368,_d358,8;st.relaxed.sys.global.u64 [_d368],_d369;cvt.u64.u32 _d370,_r78;st.release.sys.global.u64 [_d358],_d370;
 not.b32 _r625,_r617;atom.release.gpu.global.and.b32 _r624,[_d371],_r625;_L179: ld.relaxed.gpu.global.u64 _d631,[_d610];_L180: .pragma "nounroll";shr.u64 _d50,_d631,32;setp.ne.b64 _p285,_d50,0;
-@_p285 bra _L181;cvt.u64.u32 _d378,_r1141;shl.b64 _d379,_d378,32;or.b64 _d377,_d631,_d379;atom.release.gpu.global.cas.b64 _d51,[_d610],_d631,_d377;setp.eq.b64 _p289,_d51,_d631;mov.b64 _d631,_d51;
-@_p289 bra _L182;bra.uni _L180;_L181: cvt.u32.u64 _r630,_d50;setp.gt.u64 _p286,_d631,111669149695;selp.b32 _r80,24,_r630,_p286;mov.b32 _r1141,7;setp.eq.b32 _p287,_r80,6;@_p287 bra _L182;
-setp.eq.b32 _p288,_r80,10;@_p288 bra _L182;mov.b32 _r1141,_r80;_L182: mov.b64 _d381,4;atom.relaxed.gpu.global.or.b64 _d380,[_d3],_d381;mov.b32 _r1119,_r1141;_L171: ld.v2.b64 {_d624,_d33},[_d3+128];
-ld.v2.b64 {_d34,_d35},[_d3+144];ld.v4.b32 {_r1117,_r49,_r1118,_r631},[_d3+160];_L111: add.s32 _r47,_r439,_r46;setp.gt.u32 _p290,_r1119,25;selp.b32 _r1146,24,_r1119,_p290;setp.eq.b32 _p291,_r1146,0;
-mov.pred _p496,0;@_p291 bra _L183;bra.uni _L184;_L183: shr.u64 _d31,_d261,32;and.b64 _d32,_d261,4294967295;cvt.u32.u64 _r632,_d28;setp.eq.b32 _p292,_r632,0;add.s32 _r1075,_r1117,-1;@_p292 bra _L185;
-shl.b32 _r1142,_r46,8;add.s32 _r81,_r632,-1;neg.s32 _r82,_r44;mov.b32 _r1143,0;bra.uni _L186;_L187: ld.b64 _d393,[_d3+232];ld.b64 _d394,[_d393];ld.b64 _d395,[_d393+8];
+@_p285 bra _L181;cvt.u64.u32 _d378,_r1142;shl.b64 _d379,_d378,32;or.b64 _d377,_d631,_d379;atom.release.gpu.global.cas.b64 _d51,[_d610],_d631,_d377;setp.eq.b64 _p289,_d51,_d631;mov.b64 _d631,_d51;
+@_p289 bra _L182;bra.uni _L180;_L181: cvt.u32.u64 _r630,_d50;setp.gt.u64 _p286,_d631,111669149695;selp.b32 _r80,24,_r630,_p286;mov.b32 _r1142,7;setp.eq.b32 _p287,_r80,6;@_p287 bra _L182;
+setp.eq.b32 _p288,_r80,10;@_p288 bra _L182;mov.b32 _r1142,_r80;_L182: mov.b64 _d381,4;atom.relaxed.gpu.global.or.b64 _d380,[_d3],_d381;mov.b32 _r1120,_r1142;_L171: ld.v2.b64 {_d624,_d33},[_d3+128];
+ld.v2.b64 {_d34,_d35},[_d3+144];ld.v4.b32 {_r1118,_r49,_r1119,_r631},[_d3+160];_L111: add.s32 _r47,_r439,_r46;setp.gt.u32 _p290,_r1120,25;selp.b32 _r1147,24,_r1120,_p290;setp.eq.b32 _p291,_r1147,0;
+mov.pred _p497,0;@_p291 bra _L183;bra.uni _L184;_L183: shr.u64 _d31,_d261,32;and.b64 _d32,_d261,4294967295;cvt.u32.u64 _r632,_d28;setp.eq.b32 _p292,_r632,0;add.s32 _r1076,_r1118,-1;@_p292 bra _L185;
+shl.b32 _r1143,_r46,8;add.s32 _r81,_r632,-1;neg.s32 _r82,_r44;mov.b32 _r1144,0;bra.uni _L186;_L187: ld.b64 _d393,[_d3+232];ld.b64 _d394,[_d393];ld.b64 _d395,[_d393+8];
 ld.v2.b32 {_r704,_r705},[_d393+16];ld.b32 _r706,[_d393+24];setp.eq.b32 _p301,_r706,0;cvt.u32.u64 _r707,_d395;{ .reg .b32 tmp; mov.b64 {tmp,_r708},_d395; }prmt.b32 _r701,_r705,0,0x123U;
-prmt.b32 _r702,_r708,0,0x123U;prmt.b32 _r703,_r707,0,0x123U;selp.b32 _r709,16,8,_p301;or.b32 _r710,_r709,_r1073;cvt.u32.u64 _r711,_d394;{ .reg .b32 tmp; mov.b64 {tmp,_r712},_d394; }
-or.b32 _r713,_r1074,3;prmt.b32 _r693,_r710,0,0x123U;prmt.b32 _r694,_r713,0,0x123U;shl.b32 _r714,_r84,24;or.b32 _r715,_r714,-2147483648;selp.b32 _r695,_r714,_r715,_p301;mov.b32 _r696,0;
+prmt.b32 _r702,_r708,0,0x123U;prmt.b32 _r703,_r707,0,0x123U;selp.b32 _r709,16,8,_p301;or.b32 _r710,_r709,_r1074;cvt.u32.u64 _r711,_d394;{ .reg .b32 tmp; mov.b64 {tmp,_r712},_d394; }
+or.b32 _r713,_r1075,3;prmt.b32 _r693,_r710,0,0x123U;prmt.b32 _r694,_r713,0,0x123U;shl.b32 _r714,_r84,24;or.b32 _r715,_r714,-2147483648;selp.b32 _r695,_r714,_r715,_p301;mov.b32 _r696,0;
 st.global.v4.u32 [_d52],{_r693,_r694,_r695,_r696};prmt.b32 _r697,_r712,0,0x123U;prmt.b32 _r698,_r711,0,0x123U;prmt.b32 _r699,_r704,0,0x123U;st.global.v4.u32 [_d613],{_r697,_r698,_r699,_r696};
-mov.b32 _r700,134217728;st.global.v4.u32 [_d614],{_r700,_r701,_r702,_r703};_L188: add.s32 _r1143,_r1143,1;add.s32 _r1142,_r1142,256;setp.ne.b32 _p302,_r632,_r1143;@_p302 bra _L186;bra.uni _L185;_L186:
-.pragma "nounroll";add.s32 _r83,_r82,_r1143;add.s32 _r633,_r46,_r1143;setp.eq.b32 _p293,_r81,_r1143;selp.b32 _r84,8,0,_p293;and.b32 _r634,_r633,_r1075;mul.wide.u32 _d382,_r634,64;
-add.s64 _d52,_d624,_d382;setp.ne.b32 _p294,_r45,0;setp.eq.b32 _p295,_r83,0;and.pred _p296,_p294,_p295;and.b32 _r1073,_r1142,16776960;shl.b32 _r1074,_r49,8;add.s64 _d613,_d52,16;add.s64 _d614,_d52,32;
+mov.b32 _r700,134217728;st.global.v4.u32 [_d614],{_r700,_r701,_r702,_r703};_L188: add.s32 _r1144,_r1144,1;add.s32 _r1143,_r1143,256;setp.ne.b32 _p302,_r632,_r1144;@_p302 bra _L186;bra.uni _L185;_L186:
+.pragma "nounroll";add.s32 _r83,_r82,_r1144;add.s32 _r633,_r46,_r1144;setp.eq.b32 _p293,_r81,_r1144;selp.b32 _r84,8,0,_p293;and.b32 _r634,_r633,_r1076;mul.wide.u32 _d382,_r634,64;
+add.s64 _d52,_d624,_d382;setp.ne.b32 _p294,_r45,0;setp.eq.b32 _p295,_r83,0;and.pred _p296,_p294,_p295;and.b32 _r1074,_r1143,16776960;shl.b32 _r1075,_r49,8;add.s64 _d613,_d52,16;add.s64 _d614,_d52,32;
 @_p296 bra _L187;setp.eq.b32 _p297,_r83,-1;@_p297 bra _L189;ld.b32 _r646,[_d3+240];add.s32 _r647,_r83,_r646;add.s32 _r648,_r647,1;ld.b64 _d383,[_d3+232];mul.wide.u32 _d384,_r648,32;
 add.s64 _d385,_d383,_d384;ld.b64 _d386,[_d385];ld.b64 _d387,[_d385+8];ld.v2.b32 {_r649,_r650},[_d385+16];ld.b32 _r651,[_d385+24];setp.eq.b32 _p298,_r651,0;cvt.u32.u64 _r652,_d387;
-{ .reg .b32 tmp; mov.b64 {tmp,_r653},_d387; }prmt.b32 _r643,_r650,0,0x123U;prmt.b32 _r644,_r653,0,0x123U;prmt.b32 _r645,_r652,0,0x123U;selp.b32 _r654,16,8,_p298;or.b32 _r655,_r654,_r1073;
-cvt.u32.u64 _r656,_d386;{ .reg .b32 tmp; mov.b64 {tmp,_r657},_d386; }or.b32 _r658,_r1074,3;prmt.b32 _r635,_r655,0,0x123U;prmt.b32 _r636,_r658,0,0x123U;shl.b32 _r659,_r84,24;
+{ .reg .b32 tmp; mov.b64 {tmp,_r653},_d387; }prmt.b32 _r643,_r650,0,0x123U;prmt.b32 _r644,_r653,0,0x123U;prmt.b32 _r645,_r652,0,0x123U;selp.b32 _r654,16,8,_p298;or.b32 _r655,_r654,_r1074;
+cvt.u32.u64 _r656,_d386;{ .reg .b32 tmp; mov.b64 {tmp,_r657},_d386; }or.b32 _r658,_r1075,3;prmt.b32 _r635,_r655,0,0x123U;prmt.b32 _r636,_r658,0,0x123U;shl.b32 _r659,_r84,24;
 or.b32 _r660,_r659,-2147483648;selp.b32 _r637,_r659,_r660,_p298;mov.b32 _r638,0;st.global.v4.u32 [_d52],{_r635,_r636,_r637,_r638};prmt.b32 _r639,_r657,0,0x123U;prmt.b32 _r640,_r656,0,0x123U;
 prmt.b32 _r641,_r649,0,0x123U;st.global.v4.u32 [_d613],{_r639,_r640,_r641,_r638};mov.b32 _r642,134217728;st.global.v4.u32 [_d614],{_r642,_r643,_r644,_r645};bra.uni _L188;_L189: ld.b64 _d390,[_d3+216];
-ld.b32 _r677,[_d3+224];add.s64 _d388,_d3,544;ld.relaxed.gpu.global.u32 _r661,[_d388];ld.b32 _r678,[_d3+240];setp.eq.b32 _p299,_r678,0;or.b32 _r679,_r661,_r1143;setp.ne.b32 _p300,_r679,0;
+ld.b32 _r677,[_d3+224];add.s64 _d388,_d3,544;ld.relaxed.gpu.global.u32 _r661,[_d388];ld.b32 _r678,[_d3+240];setp.eq.b32 _p299,_r678,0;or.b32 _r679,_r661,_r1144;setp.ne.b32 _p300,_r679,0;
 selp.b32 _r680,128,0,_p299;selp.b32 _r681,128,_r680,_p300;or.b32 _r682,_r681,_r84;cvt.u32.u64 _r683,_d83;{ .reg .b32 tmp; mov.b64 {tmp,_r684},_d83; }cvt.u32.u64 _r685,_d82;
-{ .reg .b32 tmp; mov.b64 {tmp,_r686},_d82; }prmt.b32 _r669,_r684,0,0x123U;prmt.b32 _r670,_r683,0,0x123U;prmt.b32 _r671,_r686,0,0x123U;prmt.b32 _r672,_r685,0,0x123U;or.b32 _r687,_r1073,17;
-cvt.u32.u64 _r688,_d2;{ .reg .b32 tmp; mov.b64 {tmp,_r689},_d2; }or.b32 _r690,_r1074,4;prmt.b32 _r662,_r687,0,0x123U;prmt.b32 _r663,_r690,0,0x123U;shl.b32 _r664,_r682,24;mov.b32 _r665,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r686},_d82; }prmt.b32 _r669,_r684,0,0x123U;prmt.b32 _r670,_r683,0,0x123U;prmt.b32 _r671,_r686,0,0x123U;prmt.b32 _r672,_r685,0,0x123U;or.b32 _r687,_r1074,17;
+cvt.u32.u64 _r688,_d2;{ .reg .b32 tmp; mov.b64 {tmp,_r689},_d2; }or.b32 _r690,_r1075,4;prmt.b32 _r662,_r687,0,0x123U;prmt.b32 _r663,_r690,0,0x123U;shl.b32 _r664,_r682,24;mov.b32 _r665,0;
 st.global.v4.u32 [_d52],{_r662,_r663,_r664,_r665};prmt.b32 _r666,_r689,0,0x123U;prmt.b32 _r667,_r688,0,0x123U;prmt.b32 _r668,_r4,0,0x123U;st.global.v4.u32 [_d613],{_r666,_r667,_r668,_r665};
-st.global.v4.u32 [_d614],{_r669,_r670,_r671,_r672};add.s64 _d389,_d52,48;mul.wide.u32 _d391,_r1116,8;add.s64 _d392,_d390,_d391;cvt.u32.u64 _r691,_d392;prmt.b32 _r676,_r691,0,0x123U;
+st.global.v4.u32 [_d614],{_r669,_r670,_r671,_r672};add.s64 _d389,_d52,48;mul.wide.u32 _d391,_r1117,8;add.s64 _d392,_d390,_d391;cvt.u32.u64 _r691,_d392;prmt.b32 _r676,_r691,0,0x123U;
 { .reg .b32 tmp; mov.b64 {tmp,_r692},_d392; }prmt.b32 _r675,_r692,0,0x123U;prmt.b32 _r674,_r677,0,0x123U;mov.b32 _r673,134217728;st.global.v4.u32 [_d389],{_r673,_r674,_r675,_r676};bra.uni _L188;_L185:
-setp.eq.b64 _p303,_d32,0;and.b32 _r1076,_r1118,1;cvt.u32.u64 _r1077,_d31;add.s32 _r1078,_r46,32;@_p303 bra _L190;setp.ne.b32 _p304,_r1076,0;not.pred _p305,_p304;@_p305 bra _L191;bra.uni _L192;_L191:
-fence.acq_rel.gpu;bra.uni _L193;_L190: and.b64 _d396,_d261,-4294967296;add.s64 _d53,_d396,_d29;or.b64 _d398,_d53,1;atom.relaxed.gpu.global.cas.b64 _d397,[_d3],_d53,_d398;setp.eq.b32 _p306,_r1076,0;
+setp.eq.b64 _p303,_d32,0;and.b32 _r1077,_r1119,1;cvt.u32.u64 _r1078,_d31;add.s32 _r1079,_r46,32;@_p303 bra _L190;setp.ne.b32 _p304,_r1077,0;not.pred _p305,_p304;@_p305 bra _L191;bra.uni _L192;_L191:
+fence.acq_rel.gpu;bra.uni _L193;_L190: and.b64 _d396,_d261,-4294967296;add.s64 _d53,_d396,_d29;or.b64 _d398,_d53,1;atom.relaxed.gpu.global.cas.b64 _d397,[_d3],_d53,_d398;setp.eq.b32 _p306,_r1077,0;
 @_p306 bra _L194;bra.uni _L195;_L194: fence.acq_rel.gpu;bra.uni _L196;_L192: fence.acq_rel.sys;bra.uni _L193;_L195: fence.acq_rel.sys;_L196: setp.ne.b64 _p307,_d397,_d53;@_p307 bra _L193;
-neg.s32 _r726,_r632;and.b32 _r727,_r726,31;mov.b32 _r728,-1;shr.u32 _r729,_r728,_r727;cvt.u64.u32 _d420,_r729;and.b32 _r730,_r1077,31;shl.b64 _d421,_d420,_r730;shr.u64 _d426,_d421,32;
-and.b32 _r731,_r1075,_r46;shr.u32 _r732,_r731,5;mul.wide.u32 _d422,_r732,8;add.s64 _d418,_d33,_d422;and.b64 _d419,_d421,4294967295;atom.relaxed.gpu.global.xor.b64 _d417,[_d418],_d419;
-setp.lt.u32 _p313,_r632,2;setp.eq.b64 _p314,_d426,0;or.pred _p315,_p313,_p314;@_p315 bra _L197;and.b32 _r733,_r1075,_r1078;shr.u32 _r734,_r733,5;mul.wide.u32 _d423,_r734,8;add.s64 _d425,_d33,_d423;
+neg.s32 _r726,_r632;and.b32 _r727,_r726,31;mov.b32 _r728,-1;shr.u32 _r729,_r728,_r727;cvt.u64.u32 _d420,_r729;and.b32 _r730,_r1078,31;shl.b64 _d421,_d420,_r730;shr.u64 _d426,_d421,32;
+and.b32 _r731,_r1076,_r46;shr.u32 _r732,_r731,5;mul.wide.u32 _d422,_r732,8;add.s64 _d418,_d33,_d422;and.b64 _d419,_d421,4294967295;atom.relaxed.gpu.global.xor.b64 _d417,[_d418],_d419;
+setp.lt.u32 _p313,_r632,2;setp.eq.b64 _p314,_d426,0;or.pred _p315,_p313,_p314;@_p315 bra _L197;and.b32 _r733,_r1076,_r1079;shr.u32 _r734,_r733,5;mul.wide.u32 _d423,_r734,8;add.s64 _d425,_d33,_d423;
 atom.relaxed.gpu.global.xor.b64 _d424,[_d425],_d426;_L197: { .reg .b32 tmp; mov.b64 {tmp,_r736},_d53; }and.b32 _r737,_r736,65535;prmt.b32 _r735,_r737,0,0x123U;st.relaxed.sys.global.u32 [_d34],_r735;
 setp.eq.b64 _p316,_d35,0;@_p316 bra _L198;@_p306 bra _L199;bra.uni _L200;_L199: fence.acq_rel.gpu;bra.uni _L201;_L193: neg.s32 _r716,_r632;and.b32 _r717,_r716,31;mov.b32 _r718,-1;
-shr.u32 _r719,_r718,_r717;cvt.u64.u32 _d402,_r719;and.b32 _r720,_r1077,31;shl.b64 _d54,_d402,_r720;shr.u64 _d406,_d54,32;and.b32 _r721,_r1075,_r46;shr.u32 _r722,_r721,5;mul.wide.u32 _d403,_r722,8;
+shr.u32 _r719,_r718,_r717;cvt.u64.u32 _d402,_r719;and.b32 _r720,_r1078,31;shl.b64 _d54,_d402,_r720;shr.u64 _d406,_d54,32;and.b32 _r721,_r1076,_r46;shr.u32 _r722,_r721,5;mul.wide.u32 _d403,_r722,8;
 add.s64 _d400,_d33,_d403;and.b64 _d401,_d54,4294967295;atom.relaxed.gpu.global.xor.b64 _d399,[_d400],_d401;setp.lt.u32 _p308,_r632,2;setp.eq.b64 _p309,_d406,0;or.pred _p310,_p308,_p309;
-and.b32 _r723,_r1075,_r1078;shr.u32 _r724,_r723,5;mul.wide.u32 _d404,_r724,8;add.s64 _d413,_d33,_d404;mov.b32 _r1144,0;@_p310 bra _L202;atom.relaxed.gpu.global.xor.b64 _d405,[_d413],_d406;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1144},_d405; }_L202: cvt.u32.u64 _r725,_d406;shr.u64 _d407,_d399,32;and.b64 _d408,_d407,_d54;and.b32 _r85,_r1144,_r725;setp.ne.b64 _p311,_d408,0;@_p311 bra _L203;
-bra.uni _L204;_L203: shl.b64 _d409,_d408,32;not.b64 _d411,_d409;atom.relaxed.gpu.global.and.b64 _d410,[_d400],_d411;_L204: setp.eq.b32 _p312,_r85,0;mov.pred _p496,-1;@_p312 bra _L205;
+and.b32 _r723,_r1076,_r1079;shr.u32 _r724,_r723,5;mul.wide.u32 _d404,_r724,8;add.s64 _d413,_d33,_d404;mov.b32 _r1145,0;@_p310 bra _L202;atom.relaxed.gpu.global.xor.b64 _d405,[_d413],_d406;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1145},_d405; }_L202: cvt.u32.u64 _r725,_d406;shr.u64 _d407,_d399,32;and.b64 _d408,_d407,_d54;and.b32 _r85,_r1145,_r725;setp.ne.b64 _p311,_d408,0;@_p311 bra _L203;
+bra.uni _L204;_L203: shl.b64 _d409,_d408,32;not.b64 _d411,_d409;atom.relaxed.gpu.global.and.b64 _d410,[_d400],_d411;_L204: setp.eq.b32 _p312,_r85,0;mov.pred _p497,-1;@_p312 bra _L205;
 cvt.u64.u32 _d415,_r85;shl.b64 _d416,_d415,32;not.b64 _d414,_d416;atom.relaxed.gpu.global.and.b64 _d412,[_d413],_d414;bra.uni _L205;_L200: fence.acq_rel.sys;_L201: shr.u32 _r738,_r735,8;
 prmt.b32 _r739,_r49,0,0x123U;shr.u32 _r740,_r739,8;cvt.u64.u32 _d428,_r740;shl.b64 _d429,_d428,32;cvt.u64.u32 _d430,_r738;or.b64 _d427,_d429,_d430;st.mmio.relaxed.sys.global.u64 [_d35],_d427;_L198:
-shl.b64 _d433,_d28,3;not.b64 _d434,_d433;or.b64 _d432,_d30,_d434;atom.release.gpu.global.add.u64 _d431,[_d3],_d432;mov.pred _p496,0;_L205: mov.b32 _r1146,0;@_p182 bra _L184;ld.b32 _r741,[_d3+240];
-setp.eq.b32 _p317,_r741,0;@_p317 bra _L184;mov.u64 _d632,%%globaltimer;add.s64 _d440,_d3,540;ld.relaxed.gpu.global.u32 _r742,[_d440];setp.eq.b32 _p318,_r742,0;@_p318 bra _L184;mov.b32 _r1145,0;
-bra.uni _L206;_L207: ld.relaxed.gpu.global.u32 _r744,[_d440];setp.eq.b32 _p322,_r744,0;mov.b32 _r1146,0;@_p322 bra _L184;_L206: .pragma "nounroll";mov.u64 _d55,%%globaltimer;sub.s64 _d56,_d55,_d632;
-ld.b64 _d435,[_d3+192];ld.b64 _d436,[_d435];shr.u64 _d437,_d436,3;setp.le.u64 _p319,_d56,_d437;@_p319 bra _L208;add.s32 _r1145,_r1145,1;setp.eq.b32 _p320,_r1145,8;mov.b32 _r1146,0;mov.b64 _d632,_d55;
+shl.b64 _d433,_d28,3;not.b64 _d434,_d433;or.b64 _d432,_d30,_d434;atom.release.gpu.global.add.u64 _d431,[_d3],_d432;mov.pred _p497,0;_L205: mov.b32 _r1147,0;@_p182 bra _L184;ld.b32 _r741,[_d3+240];
+setp.eq.b32 _p317,_r741,0;@_p317 bra _L184;mov.u64 _d632,%%globaltimer;add.s64 _d440,_d3,540;ld.relaxed.gpu.global.u32 _r742,[_d440];setp.eq.b32 _p318,_r742,0;@_p318 bra _L184;mov.b32 _r1146,0;
+bra.uni _L206;_L207: ld.relaxed.gpu.global.u32 _r744,[_d440];setp.eq.b32 _p322,_r744,0;mov.b32 _r1147,0;@_p322 bra _L184;_L206: .pragma "nounroll";mov.u64 _d55,%%globaltimer;sub.s64 _d56,_d55,_d632;
+ld.b64 _d435,[_d3+192];ld.b64 _d436,[_d435];shr.u64 _d437,_d436,3;setp.le.u64 _p319,_d56,_d437;@_p319 bra _L208;add.s32 _r1146,_r1146,1;setp.eq.b32 _p320,_r1146,8;mov.b32 _r1147,0;mov.b64 _d632,_d55;
 @_p320 bra _L184;_L208: setp.gt.u64 _p321,_d56,32000;@_p321 bra _L209;bra.uni _L207;_L209: shr.u64 _d438,_d56,7;min.u64 _d439,_d438,4000;cvt.u32.u64 _r743,_d439;nanosleep.u32 _r743;bra.uni _L207;
-_L184: setp.ne.b32 _p497,_r1146,0;not.pred _p323,_p496;or.pred _p324,_p497,_p323;selp.b32 _r1183,_r1146,_r47,_p497;@_p324 bra _L210;ld.b64 _d57,[_d3+136];ld.v2.b64 {_d58,_d59},[_d3+144];
-ld.v4.b32 {_r86,_r87,_r88,_r745},[_d3+160];mov.b64 _d442,2;atom.release.gpu.global.or.b64 _d441,[_d3],_d442;and.b64 _d443,_d441,2;setp.ne.b64 _p325,_d443,0;mov.b32 _r1148,26;@_p325 bra _L211;
+_L184: setp.ne.b32 _p498,_r1147,0;not.pred _p323,_p497;or.pred _p324,_p498,_p323;selp.b32 _r1184,_r1147,_r47,_p498;@_p324 bra _L210;ld.b64 _d57,[_d3+136];ld.v2.b64 {_d58,_d59},[_d3+144];
+ld.v4.b32 {_r86,_r87,_r88,_r745},[_d3+160];mov.b64 _d442,2;atom.release.gpu.global.or.b64 _d441,[_d3],_d442;and.b64 _d443,_d441,2;setp.ne.b64 _p325,_d443,0;mov.b32 _r1149,26;@_p325 bra _L211;
 and.b64 _d444,_d441,1;setp.ne.b64 _p326,_d444,0;not.pred _p327,_p326;@_p327 bra _L212;mov.u64 _d633,%%globaltimer;ld.relaxed.gpu.global.u64 _d445,[_d3];and.b64 _d446,_d445,1;setp.ne.b64 _p328,_d446,0;
 not.pred _p329,_p328;@_p329 bra _L212;bra.uni _L213;_L212: mov.b64 _d458,3;atom.acquire.gpu.global.xor.b64 _d457,[_d3],_d458;{ .reg .b32 tmp; mov.b64 {tmp,_r89},_d457; }cvt.u32.u64 _r748,_d457;
-shr.u32 _r749,_r748,3;sub.s32 _r90,_r89,_r749;shr.u64 _d459,_d457,2;and.b64 _d460,_d459,1;setp.ne.b64 _p340,_d460,0;setp.eq.b32 _p341,_r749,0;or.pred _p342,_p340,_p341;mov.b32 _r1153,_r90;
-@_p342 bra _L214;bra.uni _L215;_L214: setp.eq.b32 _p373,_r1153,_r90;@_p373 bra _L216;and.b32 _r110,_r88,1;setp.eq.b32 _p374,_r110,0;@_p374 bra _L217;bra.uni _L218;_L217: fence.acq_rel.gpu;
-bra.uni _L219;_L220: setp.lt.s32 _p372,_r1151,0;@_p372 bra _L215;bra.uni _L214;_L215: .pragma "nounroll";add.s32 _r92,_r86,-1;and.b32 _r750,_r1153,_r92;shr.u32 _r751,_r750,5;
-mul.wide.u32 _d477,_r751,8;add.s64 _d462,_d57,_d477;ld.relaxed.gpu.global.u64 _d461,[_d462];add.s32 _r752,_r1153,32;and.b32 _r753,_r752,_r92;shr.u32 _r754,_r753,5;mul.wide.u32 _d478,_r754,8;
-add.s64 _d464,_d57,_d478;ld.relaxed.gpu.global.u64 _d463,[_d464];add.s32 _r755,_r1153,64;and.b32 _r756,_r755,_r92;shr.u32 _r757,_r756,5;mul.wide.u32 _d479,_r757,8;add.s64 _d466,_d57,_d479;
-ld.relaxed.gpu.global.u64 _d465,[_d466];add.s32 _r758,_r1153,96;and.b32 _r759,_r758,_r92;shr.u32 _r760,_r759,5;mul.wide.u32 _d480,_r760,8;add.s64 _d468,_d57,_d480;
-ld.relaxed.gpu.global.u64 _d467,[_d468];add.s32 _r761,_r1153,128;and.b32 _r762,_r761,_r92;shr.u32 _r763,_r762,5;mul.wide.u32 _d481,_r763,8;add.s64 _d470,_d57,_d481;
-ld.relaxed.gpu.global.u64 _d469,[_d470];add.s32 _r764,_r1153,160;and.b32 _r765,_r764,_r92;shr.u32 _r766,_r765,5;mul.wide.u32 _d482,_r766,8;add.s64 _d472,_d57,_d482;
-ld.relaxed.gpu.global.u64 _d471,[_d472];add.s32 _r767,_r1153,192;and.b32 _r768,_r767,_r92;shr.u32 _r769,_r768,5;mul.wide.u32 _d483,_r769,8;add.s64 _d474,_d57,_d483;
-ld.relaxed.gpu.global.u64 _d473,[_d474];add.s32 _r770,_r1153,224;and.b32 _r771,_r770,_r92;shr.u32 _r772,_r771,5;mul.wide.u32 _d484,_r772,8;add.s64 _d476,_d57,_d484;
-ld.relaxed.gpu.global.u64 _d475,[_d476];cvt.u32.u64 _r773,_d461;max.u32 _r100,_r86,32;and.b32 _r774,_r1153,_r100;setp.ne.b32 _p343,_r774,0;selp.b32 _r775,-1,0,_p343;xor.b32 _r776,_r773,_r775;
-and.b32 _r777,_r1153,31;shr.u32 _r778,_r776,_r777;not.b32 _r101,_r778;setp.eq.b32 _p344,_r101,0;mov.b32 _r1149,32;@_p344 bra _L221;add.s32 _r779,_r101,-1;not.b32 _r780,_r101;and.b32 _r781,_r780,_r779;
-popc.b32 _r1149,_r781;_L221: and.b32 _r99,_r1153,-32;add.s32 _r1153,_r1149,_r1153;sub.s32 _r782,_r1153,_r99;add.s32 _r783,_r782,-32;setp.lt.s32 _p345,_r783,0;@_p345 bra _L222;cvt.u32.u64 _r784,_d463;
-and.b32 _r785,_r1153,_r100;setp.ne.b32 _p346,_r785,0;selp.b32 _r786,-1,0,_p346;xor.b32 _r787,_r784,_r786;and.b32 _r788,_r1153,31;shr.u32 _r789,_r787,_r788;not.b32 _r103,_r789;
-setp.eq.b32 _p347,_r103,0;mov.b32 _r1152,32;@_p347 bra _L223;add.s32 _r790,_r103,-1;not.b32 _r791,_r103;and.b32 _r792,_r791,_r790;popc.b32 _r1152,_r792;_L223: add.s32 _r1153,_r1152,_r1153;_L222:
-sub.s32 _r793,_r1153,_r99;add.s32 _r794,_r793,-64;setp.lt.s32 _p348,_r794,0;@_p348 bra _L224;cvt.u32.u64 _r93,_d465;and.b32 _r795,_r1153,_r100;setp.ne.b32 _p349,_r795,0;selp.b32 _r796,-1,0,_p349;
-xor.b32 _r797,_r93,_r796;and.b32 _r798,_r1153,31;shr.u32 _r799,_r797,_r798;not.b32 _r104,_r799;setp.eq.b32 _p350,_r104,0;mov.b32 _r1154,32;@_p350 bra _L225;add.s32 _r800,_r104,-1;not.b32 _r801,_r104;
-and.b32 _r802,_r801,_r800;popc.b32 _r1154,_r802;_L225: add.s32 _r1153,_r1154,_r1153;_L224: sub.s32 _r803,_r1153,_r99;add.s32 _r804,_r803,-96;setp.lt.s32 _p351,_r804,0;@_p351 bra _L226;
-cvt.u32.u64 _r94,_d467;and.b32 _r805,_r1153,_r100;setp.ne.b32 _p352,_r805,0;selp.b32 _r806,-1,0,_p352;xor.b32 _r807,_r94,_r806;and.b32 _r808,_r1153,31;shr.u32 _r809,_r807,_r808;not.b32 _r105,_r809;
-setp.eq.b32 _p353,_r105,0;mov.b32 _r1155,32;@_p353 bra _L227;add.s32 _r810,_r105,-1;not.b32 _r811,_r105;and.b32 _r812,_r811,_r810;popc.b32 _r1155,_r812;_L227: add.s32 _r1153,_r1155,_r1153;_L226:
-sub.s32 _r813,_r1153,_r99;add.s32 _r814,_r813,-128;setp.lt.s32 _p354,_r814,0;@_p354 bra _L228;cvt.u32.u64 _r95,_d469;and.b32 _r815,_r1153,_r100;setp.ne.b32 _p355,_r815,0;selp.b32 _r816,-1,0,_p355;
-xor.b32 _r817,_r95,_r816;and.b32 _r818,_r1153,31;shr.u32 _r819,_r817,_r818;not.b32 _r106,_r819;setp.eq.b32 _p356,_r106,0;mov.b32 _r1156,32;@_p356 bra _L229;add.s32 _r820,_r106,-1;not.b32 _r821,_r106;
-and.b32 _r822,_r821,_r820;popc.b32 _r1156,_r822;_L229: add.s32 _r1153,_r1156,_r1153;_L228: sub.s32 _r823,_r1153,_r99;add.s32 _r824,_r823,-160;setp.lt.s32 _p357,_r824,0;@_p357 bra _L230;
-cvt.u32.u64 _r96,_d471;and.b32 _r825,_r1153,_r100;setp.ne.b32 _p358,_r825,0;selp.b32 _r826,-1,0,_p358;xor.b32 _r827,_r96,_r826;and.b32 _r828,_r1153,31;shr.u32 _r829,_r827,_r828;not.b32 _r107,_r829;
-setp.eq.b32 _p359,_r107,0;mov.b32 _r1157,32;@_p359 bra _L231;add.s32 _r830,_r107,-1;not.b32 _r831,_r107;and.b32 _r832,_r831,_r830;popc.b32 _r1157,_r832;_L231: add.s32 _r1153,_r1157,_r1153;_L230:
-sub.s32 _r833,_r1153,_r99;add.s32 _r834,_r833,-192;setp.lt.s32 _p360,_r834,0;@_p360 bra _L232;cvt.u32.u64 _r97,_d473;and.b32 _r835,_r1153,_r100;setp.ne.b32 _p361,_r835,0;selp.b32 _r836,-1,0,_p361;
-xor.b32 _r837,_r97,_r836;and.b32 _r838,_r1153,31;shr.u32 _r839,_r837,_r838;not.b32 _r108,_r839;setp.eq.b32 _p362,_r108,0;mov.b32 _r1158,32;@_p362 bra _L233;add.s32 _r840,_r108,-1;not.b32 _r841,_r108;
-and.b32 _r842,_r841,_r840;popc.b32 _r1158,_r842;_L233: add.s32 _r1153,_r1158,_r1153;_L232: sub.s32 _r843,_r1153,_r99;add.s32 _r844,_r843,-224;setp.lt.s32 _p363,_r844,0;@_p363 bra _L234;
-cvt.u32.u64 _r98,_d475;and.b32 _r845,_r1153,_r100;setp.ne.b32 _p364,_r845,0;selp.b32 _r846,-1,0,_p364;xor.b32 _r847,_r98,_r846;and.b32 _r848,_r1153,31;shr.u32 _r849,_r847,_r848;not.b32 _r109,_r849;
-setp.eq.b32 _p365,_r109,0;mov.b32 _r1159,32;@_p365 bra _L235;add.s32 _r850,_r109,-1;not.b32 _r851,_r109;and.b32 _r852,_r851,_r850;popc.b32 _r1159,_r852;_L235: add.s32 _r1153,_r1159,_r1153;_L234:
-add.s32 _r853,_r99,256;setp.ne.b32 _p366,_r1153,_r853;sub.s32 _r1151,_r1153,_r89;setp.lt.s32 _p367,_r1151,0;and.pred _p368,_p366,_p367;@_p368 bra _L236;bra.uni _L220;_L236: and.b32 _r854,_r1153,31;
-or.b32 _r855,_r854,32;mov.b64 _d488,1;shl.b64 _d487,_d488,_r855;and.b32 _r856,_r1153,_r92;shr.u32 _r857,_r856,5;mul.wide.u32 _d489,_r857,8;add.s64 _d486,_d57,_d489;
-atom.relaxed.gpu.global.or.b64 _d485,[_d486],_d487;and.b32 _r858,_r1153,_r100;setp.ne.b32 _p369,_r858,0;cvt.u32.u64 _r859,_d485;selp.b32 _r860,-1,0,_p369;xor.b32 _r861,_r859,_r860;
-shr.u32 _r862,_r861,_r854;not.b32 _r102,_r862;setp.eq.b32 _p370,_r102,0;mov.b32 _r1150,32;@_p370 bra _L237;add.s32 _r863,_r102,-1;not.b32 _r864,_r102;and.b32 _r865,_r864,_r863;popc.b32 _r1150,_r865;
-_L237: setp.eq.b32 _p371,_r1150,0;@_p371 bra _L214;add.s32 _r1153,_r1150,_r1153;sub.s32 _r1151,_r1153,_r89;bra.uni _L220;_L213: mov.b32 _r1147,0;bra.uni _L238;_L239:
+shr.u32 _r749,_r748,3;sub.s32 _r90,_r89,_r749;shr.u64 _d459,_d457,2;and.b64 _d460,_d459,1;setp.ne.b64 _p340,_d460,0;setp.eq.b32 _p341,_r749,0;or.pred _p342,_p340,_p341;mov.b32 _r1154,_r90;
+@_p342 bra _L214;bra.uni _L215;_L214: setp.eq.b32 _p373,_r1154,_r90;@_p373 bra _L216;and.b32 _r110,_r88,1;setp.eq.b32 _p374,_r110,0;@_p374 bra _L217;bra.uni _L218;_L217: fence.acq_rel.gpu;
+bra.uni _L219;_L220: setp.lt.s32 _p372,_r1152,0;@_p372 bra _L215;bra.uni _L214;_L215: .pragma "nounroll";add.s32 _r92,_r86,-1;and.b32 _r750,_r1154,_r92;shr.u32 _r751,_r750,5;
+mul.wide.u32 _d477,_r751,8;add.s64 _d462,_d57,_d477;ld.relaxed.gpu.global.u64 _d461,[_d462];add.s32 _r752,_r1154,32;and.b32 _r753,_r752,_r92;shr.u32 _r754,_r753,5;mul.wide.u32 _d478,_r754,8;
+add.s64 _d464,_d57,_d478;ld.relaxed.gpu.global.u64 _d463,[_d464];add.s32 _r755,_r1154,64;and.b32 _r756,_r755,_r92;shr.u32 _r757,_r756,5;mul.wide.u32 _d479,_r757,8;add.s64 _d466,_d57,_d479;
+ld.relaxed.gpu.global.u64 _d465,[_d466];add.s32 _r758,_r1154,96;and.b32 _r759,_r758,_r92;shr.u32 _r760,_r759,5;mul.wide.u32 _d480,_r760,8;add.s64 _d468,_d57,_d480;
+ld.relaxed.gpu.global.u64 _d467,[_d468];add.s32 _r761,_r1154,128;and.b32 _r762,_r761,_r92;shr.u32 _r763,_r762,5;mul.wide.u32 _d481,_r763,8;add.s64 _d470,_d57,_d481;
+ld.relaxed.gpu.global.u64 _d469,[_d470];add.s32 _r764,_r1154,160;and.b32 _r765,_r764,_r92;shr.u32 _r766,_r765,5;mul.wide.u32 _d482,_r766,8;add.s64 _d472,_d57,_d482;
+ld.relaxed.gpu.global.u64 _d471,[_d472];add.s32 _r767,_r1154,192;and.b32 _r768,_r767,_r92;shr.u32 _r769,_r768,5;mul.wide.u32 _d483,_r769,8;add.s64 _d474,_d57,_d483;
+ld.relaxed.gpu.global.u64 _d473,[_d474];add.s32 _r770,_r1154,224;and.b32 _r771,_r770,_r92;shr.u32 _r772,_r771,5;mul.wide.u32 _d484,_r772,8;add.s64 _d476,_d57,_d484;
+ld.relaxed.gpu.global.u64 _d475,[_d476];cvt.u32.u64 _r773,_d461;max.u32 _r100,_r86,32;and.b32 _r774,_r1154,_r100;setp.ne.b32 _p343,_r774,0;selp.b32 _r775,-1,0,_p343;xor.b32 _r776,_r773,_r775;
+and.b32 _r777,_r1154,31;shr.u32 _r778,_r776,_r777;not.b32 _r101,_r778;setp.eq.b32 _p344,_r101,0;mov.b32 _r1150,32;@_p344 bra _L221;add.s32 _r779,_r101,-1;not.b32 _r780,_r101;and.b32 _r781,_r780,_r779;
+popc.b32 _r1150,_r781;_L221: and.b32 _r99,_r1154,-32;add.s32 _r1154,_r1150,_r1154;sub.s32 _r782,_r1154,_r99;add.s32 _r783,_r782,-32;setp.lt.s32 _p345,_r783,0;@_p345 bra _L222;cvt.u32.u64 _r784,_d463;
+and.b32 _r785,_r1154,_r100;setp.ne.b32 _p346,_r785,0;selp.b32 _r786,-1,0,_p346;xor.b32 _r787,_r784,_r786;and.b32 _r788,_r1154,31;shr.u32 _r789,_r787,_r788;not.b32 _r103,_r789;
+setp.eq.b32 _p347,_r103,0;mov.b32 _r1153,32;@_p347 bra _L223;add.s32 _r790,_r103,-1;not.b32 _r791,_r103;and.b32 _r792,_r791,_r790;popc.b32 _r1153,_r792;_L223: add.s32 _r1154,_r1153,_r1154;_L222:
+sub.s32 _r793,_r1154,_r99;add.s32 _r794,_r793,-64;setp.lt.s32 _p348,_r794,0;@_p348 bra _L224;cvt.u32.u64 _r93,_d465;and.b32 _r795,_r1154,_r100;setp.ne.b32 _p349,_r795,0;selp.b32 _r796,-1,0,_p349;
+xor.b32 _r797,_r93,_r796;and.b32 _r798,_r1154,31;shr.u32 _r799,_r797,_r798;not.b32 _r104,_r799;setp.eq.b32 _p350,_r104,0;mov.b32 _r1155,32;@_p350 bra _L225;add.s32 _r800,_r104,-1;not.b32 _r801,_r104;
+and.b32 _r802,_r801,_r800;popc.b32 _r1155,_r802;_L225: add.s32 _r1154,_r1155,_r1154;_L224: sub.s32 _r803,_r1154,_r99;add.s32 _r804,_r803,-96;setp.lt.s32 _p351,_r804,0;@_p351 bra _L226;
+cvt.u32.u64 _r94,_d467;and.b32 _r805,_r1154,_r100;setp.ne.b32 _p352,_r805,0;selp.b32 _r806,-1,0,_p352;xor.b32 _r807,_r94,_r806;and.b32 _r808,_r1154,31;shr.u32 _r809,_r807,_r808;not.b32 _r105,_r809;
+setp.eq.b32 _p353,_r105,0;mov.b32 _r1156,32;@_p353 bra _L227;add.s32 _r810,_r105,-1;not.b32 _r811,_r105;and.b32 _r812,_r811,_r810;popc.b32 _r1156,_r812;_L227: add.s32 _r1154,_r1156,_r1154;_L226:
+sub.s32 _r813,_r1154,_r99;add.s32 _r814,_r813,-128;setp.lt.s32 _p354,_r814,0;@_p354 bra _L228;cvt.u32.u64 _r95,_d469;and.b32 _r815,_r1154,_r100;setp.ne.b32 _p355,_r815,0;selp.b32 _r816,-1,0,_p355;
+xor.b32 _r817,_r95,_r816;and.b32 _r818,_r1154,31;shr.u32 _r819,_r817,_r818;not.b32 _r106,_r819;setp.eq.b32 _p356,_r106,0;mov.b32 _r1157,32;@_p356 bra _L229;add.s32 _r820,_r106,-1;not.b32 _r821,_r106;
+and.b32 _r822,_r821,_r820;popc.b32 _r1157,_r822;_L229: add.s32 _r1154,_r1157,_r1154;_L228: sub.s32 _r823,_r1154,_r99;add.s32 _r824,_r823,-160;setp.lt.s32 _p357,_r824,0;@_p357 bra _L230;
+cvt.u32.u64 _r96,_d471;and.b32 _r825,_r1154,_r100;setp.ne.b32 _p358,_r825,0;selp.b32 _r826,-1,0,_p358;xor.b32 _r827,_r96,_r826;and.b32 _r828,_r1154,31;shr.u32 _r829,_r827,_r828;not.b32 _r107,_r829;
+setp.eq.b32 _p359,_r107,0;mov.b32 _r1158,32;@_p359 bra _L231;add.s32 _r830,_r107,-1;not.b32 _r831,_r107;and.b32 _r832,_r831,_r830;popc.b32 _r1158,_r832;_L231: add.s32 _r1154,_r1158,_r1154;_L230:
+sub.s32 _r833,_r1154,_r99;add.s32 _r834,_r833,-192;setp.lt.s32 _p360,_r834,0;@_p360 bra _L232;cvt.u32.u64 _r97,_d473;and.b32 _r835,_r1154,_r100;setp.ne.b32 _p361,_r835,0;selp.b32 _r836,-1,0,_p361;
+xor.b32 _r837,_r97,_r836;and.b32 _r838,_r1154,31;shr.u32 _r839,_r837,_r838;not.b32 _r108,_r839;setp.eq.b32 _p362,_r108,0;mov.b32 _r1159,32;@_p362 bra _L233;add.s32 _r840,_r108,-1;not.b32 _r841,_r108;
+and.b32 _r842,_r841,_r840;popc.b32 _r1159,_r842;_L233: add.s32 _r1154,_r1159,_r1154;_L232: sub.s32 _r843,_r1154,_r99;add.s32 _r844,_r843,-224;setp.lt.s32 _p363,_r844,0;@_p363 bra _L234;
+cvt.u32.u64 _r98,_d475;and.b32 _r845,_r1154,_r100;setp.ne.b32 _p364,_r845,0;selp.b32 _r846,-1,0,_p364;xor.b32 _r847,_r98,_r846;and.b32 _r848,_r1154,31;shr.u32 _r849,_r847,_r848;not.b32 _r109,_r849;
+setp.eq.b32 _p365,_r109,0;mov.b32 _r1160,32;@_p365 bra _L235;add.s32 _r850,_r109,-1;not.b32 _r851,_r109;and.b32 _r852,_r851,_r850;popc.b32 _r1160,_r852;_L235: add.s32 _r1154,_r1160,_r1154;_L234:
+add.s32 _r853,_r99,256;setp.ne.b32 _p366,_r1154,_r853;sub.s32 _r1152,_r1154,_r89;setp.lt.s32 _p367,_r1152,0;and.pred _p368,_p366,_p367;@_p368 bra _L236;bra.uni _L220;_L236: and.b32 _r854,_r1154,31;
+or.b32 _r855,_r854,32;mov.b64 _d488,1;shl.b64 _d487,_d488,_r855;and.b32 _r856,_r1154,_r92;shr.u32 _r857,_r856,5;mul.wide.u32 _d489,_r857,8;add.s64 _d486,_d57,_d489;
+atom.relaxed.gpu.global.or.b64 _d485,[_d486],_d487;and.b32 _r858,_r1154,_r100;setp.ne.b32 _p369,_r858,0;cvt.u32.u64 _r859,_d485;selp.b32 _r860,-1,0,_p369;xor.b32 _r861,_r859,_r860;
+shr.u32 _r862,_r861,_r854;not.b32 _r102,_r862;setp.eq.b32 _p370,_r102,0;mov.b32 _r1151,32;@_p370 bra _L237;add.s32 _r863,_r102,-1;not.b32 _r864,_r102;and.b32 _r865,_r864,_r863;popc.b32 _r1151,_r865;
+_L237: setp.eq.b32 _p371,_r1151,0;@_p371 bra _L214;add.s32 _r1154,_r1151,_r1154;sub.s32 _r1152,_r1154,_r89;bra.uni _L220;_L213: mov.b32 _r1148,0;bra.uni _L238;_L239:
 ld.relaxed.gpu.global.u64 _d452,[_d3];and.b64 _d453,_d452,1;setp.ne.b64 _p333,_d453,0;not.pred _p334,_p333;@_p334 bra _L212;_L238: .pragma "nounroll";mov.u64 _d60,%%globaltimer;
-sub.s64 _d61,_d60,_d633;ld.b64 _d447,[_d3+192];ld.b64 _d448,[_d447];shr.u64 _d449,_d448,3;setp.le.u64 _p330,_d61,_d449;@_p330 bra _L240;add.s32 _r1147,_r1147,1;setp.eq.b32 _p331,_r1147,8;
+sub.s64 _d61,_d60,_d633;ld.b64 _d447,[_d3+192];ld.b64 _d448,[_d447];shr.u64 _d449,_d448,3;setp.le.u64 _p330,_d61,_d449;@_p330 bra _L240;add.s32 _r1148,_r1148,1;setp.eq.b32 _p331,_r1148,8;
 mov.b64 _d633,_d60;@_p331 bra _L241;_L240: setp.gt.u64 _p332,_d61,32000;@_p332 bra _L242;bra.uni _L239;_L242: shr.u64 _d450,_d61,7;min.u64 _d451,_d450,4000;cvt.u32.u64 _r746,_d451;nanosleep.u32 _r746;
-bra.uni _L239;_L218: fence.acq_rel.sys;_L219: and.b32 _r867,_r1153,65535;prmt.b32 _r866,_r867,0,0x123U;st.relaxed.sys.global.u32 [_d58],_r866;setp.eq.b64 _p375,_d59,0;@_p375 bra _L216;
+bra.uni _L239;_L218: fence.acq_rel.sys;_L219: and.b32 _r867,_r1154,65535;prmt.b32 _r866,_r867,0,0x123U;st.relaxed.sys.global.u32 [_d58],_r866;setp.eq.b64 _p375,_d59,0;@_p375 bra _L216;
 @_p374 bra _L243;bra.uni _L244;_L243: fence.acq_rel.gpu;bra.uni _L245;_L244: fence.acq_rel.sys;_L245: shr.u32 _r868,_r866,8;prmt.b32 _r869,_r87,0,0x123U;shr.u32 _r870,_r869,8;cvt.u64.u32 _d491,_r870;
-shl.b64 _d492,_d491,32;cvt.u64.u32 _d493,_r868;or.b64 _d490,_d492,_d493;st.mmio.relaxed.sys.global.u64 [_d59],_d490;_L216: sub.s32 _r871,_r1153,_r90;mul.wide.u32 _d496,_r871,8;not.b64 _d497,_d496;
-or.b64 _d495,_d497,_d30;atom.release.gpu.global.add.u64 _d494,[_d3],_d495;_L211: setp.ne.b32 _p497,_r1148,26;selp.b32 _r1183,_r1148,_r47,_p497;_L210: @_p497 bra _L6;mov.b32 _r1160,0;
+shl.b64 _d492,_d491,32;cvt.u64.u32 _d493,_r868;or.b64 _d490,_d492,_d493;st.mmio.relaxed.sys.global.u64 [_d59],_d490;_L216: sub.s32 _r871,_r1154,_r90;mul.wide.u32 _d496,_r871,8;not.b64 _d497,_d496;
+or.b64 _d495,_d497,_d30;atom.release.gpu.global.add.u64 _d494,[_d3],_d495;_L211: setp.ne.b32 _p498,_r1149,26;selp.b32 _r1184,_r1149,_r47,_p498;_L210: @_p498 bra _L6;mov.b32 _r1161,0;
 mov.b64 _d635,100000;_L246: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d498,[_d3];cvt.u32.u64 _r872,_d498;shr.u32 _r873,_r872,3;setp.ne.b32 _p376,_r873,0;
 { .reg .b32 tmp; mov.b64 {tmp,_r874},_d498; }sub.s32 _r875,_r874,_r873;and.b32 _r876,_r875,31;setp.eq.b32 _p377,_r876,0;selp.b32 _r877,-31,0,_p377;selp.b32 _r878,_r877,0,_p376;
-add.s32 _r879,_r1183,_r873;sub.s32 _r880,_r874,_r879;add.s32 _r881,_r880,_r878;setp.gt.s32 _p378,_r881,-1;mov.b32 _r1173,26;@_p378 bra _L247;ld.b64 _d64,[_d3+136];ld.v2.b64 {_d65,_d66},[_d3+144];
+add.s32 _r879,_r1184,_r873;sub.s32 _r880,_r874,_r879;add.s32 _r881,_r880,_r878;setp.gt.s32 _p378,_r881,-1;mov.b32 _r1174,26;@_p378 bra _L247;ld.b64 _d64,[_d3+136];ld.v2.b64 {_d65,_d66},[_d3+144];
 ld.v4.b32 {_r111,_r112,_r113,_r882},[_d3+160];mov.b64 _d500,2;atom.release.gpu.global.or.b64 _d499,[_d3],_d500;and.b64 _d501,_d499,2;setp.ne.b64 _p379,_d501,0;@_p379 bra _L247;and.b64 _d502,_d499,1;
 setp.ne.b64 _p380,_d502,0;not.pred _p381,_p380;@_p381 bra _L248;mov.u64 _d636,%%globaltimer;ld.relaxed.gpu.global.u64 _d503,[_d3];and.b64 _d504,_d503,1;setp.ne.b64 _p382,_d504,0;not.pred _p383,_p382;
 @_p383 bra _L248;bra.uni _L249;_L248: mov.b64 _d516,3;atom.acquire.gpu.global.xor.b64 _d515,[_d3],_d516;{ .reg .b32 tmp; mov.b64 {tmp,_r114},_d515; }cvt.u32.u64 _r885,_d515;shr.u32 _r886,_r885,3;
-sub.s32 _r115,_r114,_r886;shr.u64 _d517,_d515,2;and.b64 _d518,_d517,1;setp.ne.b64 _p394,_d518,0;setp.eq.b32 _p395,_r886,0;or.pred _p396,_p394,_p395;mov.b32 _r1166,_r115;@_p396 bra _L250;bra.uni _L251;
-_L250: setp.eq.b32 _p427,_r1166,_r115;@_p427 bra _L252;and.b32 _r135,_r113,1;setp.eq.b32 _p428,_r135,0;@_p428 bra _L253;bra.uni _L254;_L253: fence.acq_rel.gpu;bra.uni _L255;_L256:
-setp.lt.s32 _p426,_r1164,0;@_p426 bra _L251;bra.uni _L250;_L251: .pragma "nounroll";add.s32 _r117,_r111,-1;and.b32 _r887,_r1166,_r117;shr.u32 _r888,_r887,5;mul.wide.u32 _d535,_r888,8;
-add.s64 _d520,_d64,_d535;ld.relaxed.gpu.global.u64 _d519,[_d520];add.s32 _r889,_r1166,32;and.b32 _r890,_r889,_r117;shr.u32 _r891,_r890,5;mul.wide.u32 _d536,_r891,8;add.s64 _d522,_d64,_d536;
-ld.relaxed.gpu.global.u64 _d521,[_d522];add.s32 _r892,_r1166,64;and.b32 _r893,_r892,_r117;shr.u32 _r894,_r893,5;mul.wide.u32 _d537,_r894,8;add.s64 _d524,_d64,_d537;
-ld.relaxed.gpu.global.u64 _d523,[_d524];add.s32 _r895,_r1166,96;and.b32 _r896,_r895,_r117;shr.u32 _r897,_r896,5;mul.wide.u32 _d538,_r897,8;add.s64 _d526,_d64,_d538;
-ld.relaxed.gpu.global.u64 _d525,[_d526];add.s32 _r898,_r1166,128;and.b32 _r899,_r898,_r117;shr.u32 _r900,_r899,5;mul.wide.u32 _d539,_r900,8;add.s64 _d528,_d64,_d539;
-ld.relaxed.gpu.global.u64 _d527,[_d528];add.s32 _r901,_r1166,160;and.b32 _r902,_r901,_r117;shr.u32 _r903,_r902,5;mul.wide.u32 _d540,_r903,8;add.s64 _d530,_d64,_d540;
-ld.relaxed.gpu.global.u64 _d529,[_d530];add.s32 _r904,_r1166,192;and.b32 _r905,_r904,_r117;shr.u32 _r906,_r905,5;mul.wide.u32 _d541,_r906,8;add.s64 _d532,_d64,_d541;
-ld.relaxed.gpu.global.u64 _d531,[_d532];add.s32 _r907,_r1166,224;and.b32 _r908,_r907,_r117;shr.u32 _r909,_r908,5;mul.wide.u32 _d542,_r909,8;add.s64 _d534,_d64,_d542;
-ld.relaxed.gpu.global.u64 _d533,[_d534];cvt.u32.u64 _r910,_d519;max.u32 _r125,_r111,32;and.b32 _r911,_r1166,_r125;setp.ne.b32 _p397,_r911,0;selp.b32 _r912,-1,0,_p397;xor.b32 _r913,_r910,_r912;
-and.b32 _r914,_r1166,31;shr.u32 _r915,_r913,_r914;not.b32 _r126,_r915;setp.eq.b32 _p398,_r126,0;mov.b32 _r1162,32;@_p398 bra _L257;add.s32 _r916,_r126,-1;not.b32 _r917,_r126;and.b32 _r918,_r917,_r916;
-popc.b32 _r1162,_r918;_L257: and.b32 _r124,_r1166,-32;add.s32 _r1166,_r1162,_r1166;sub.s32 _r919,_r1166,_r124;add.s32 _r920,_r919,-32;setp.lt.s32 _p399,_r920,0;@_p399 bra _L258;
-cvt.u32.u64 _r921,_d521;and.b32 _r922,_r1166,_r125;setp.ne.b32 _p400,_r922,0;selp.b32 _r923,-1,0,_p400;xor.b32 _r924,_r921,_r923;and.b32 _r925,_r1166,31;shr.u32 _r926,_r924,_r925;not.b32 _r128,_r926;
-setp.eq.b32 _p401,_r128,0;mov.b32 _r1165,32;@_p401 bra _L259;add.s32 _r927,_r128,-1;not.b32 _r928,_r128;and.b32 _r929,_r928,_r927;popc.b32 _r1165,_r929;_L259: add.s32 _r1166,_r1165,_r1166;_L258:
-sub.s32 _r930,_r1166,_r124;add.s32 _r931,_r930,-64;setp.lt.s32 _p402,_r931,0;@_p402 bra _L260;cvt.u32.u64 _r118,_d523;and.b32 _r932,_r1166,_r125;setp.ne.b32 _p403,_r932,0;selp.b32 _r933,-1,0,_p403;
-xor.b32 _r934,_r118,_r933;and.b32 _r935,_r1166,31;shr.u32 _r936,_r934,_r935;not.b32 _r129,_r936;setp.eq.b32 _p404,_r129,0;mov.b32 _r1167,32;@_p404 bra _L261;add.s32 _r937,_r129,-1;not.b32 _r938,_r129;
-and.b32 _r939,_r938,_r937;popc.b32 _r1167,_r939;_L261: add.s32 _r1166,_r1167,_r1166;_L260: sub.s32 _r940,_r1166,_r124;add.s32 _r941,_r940,-96;setp.lt.s32 _p405,_r941,0;@_p405 bra _L262;
-cvt.u32.u64 _r119,_d525;and.b32 _r942,_r1166,_r125;setp.ne.b32 _p406,_r942,0;selp.b32 _r943,-1,0,_p406;xor.b32 _r944,_r119,_r943;and.b32 _r945,_r1166,31;shr.u32 _r946,_r944,_r945;not.b32 _r130,_r946;
-setp.eq.b32 _p407,_r130,0;mov.b32 _r1168,32;@_p407 bra _L263;add.s32 _r947,_r130,-1;not.b32 _r948,_r130;and.b32 _r949,_r948,_r947;popc.b32 _r1168,_r949;_L263: add.s32 _r1166,_r1168,_r1166;_L262:
-sub.s32 _r950,_r1166,_r124;add.s32 _r951,_r950,-128;setp.lt.s32 _p408,_r951,0;@_p408 bra _L264;cvt.u32.u64 _r120,_d527;and.b32 _r952,_r1166,_r125;setp.ne.b32 _p409,_r952,0;selp.b32 _r953,-1,0,_p409;
-xor.b32 _r954,_r120,_r953;and.b32 _r955,_r1166,31;shr.u32 _r956,_r954,_r955;not.b32 _r131,_r956;setp.eq.b32 _p410,_r131,0;mov.b32 _r1169,32;@_p410 bra _L265;add.s32 _r957,_r131,-1;not.b32 _r958,_r131;
-and.b32 _r959,_r958,_r957;popc.b32 _r1169,_r959;_L265: add.s32 _r1166,_r1169,_r1166;_L264: sub.s32 _r960,_r1166,_r124;add.s32 _r961,_r960,-160;setp.lt.s32 _p411,_r961,0;@_p411 bra _L266;
-cvt.u32.u64 _r121,_d529;and.b32 _r962,_r1166,_r125;setp.ne.b32 _p412,_r962,0;selp.b32 _r963,-1,0,_p412;xor.b32 _r964,_r121,_r963;and.b32 _r965,_r1166,31;shr.u32 _r966,_r964,_r965;not.b32 _r132,_r966;
-setp.eq.b32 _p413,_r132,0;mov.b32 _r1170,32;@_p413 bra _L267;add.s32 _r967,_r132,-1;not.b32 _r968,_r132;and.b32 _r969,_r968,_r967;popc.b32 _r1170,_r969;_L267: add.s32 _r1166,_r1170,_r1166;_L266:
-sub.s32 _r970,_r1166,_r124;add.s32 _r971,_r970,-192;setp.lt.s32 _p414,_r971,0;@_p414 bra _L268;cvt.u32.u64 _r122,_d531;and.b32 _r972,_r1166,_r125;setp.ne.b32 _p415,_r972,0;selp.b32 _r973,-1,0,_p415;
-xor.b32 _r974,_r122,_r973;and.b32 _r975,_r1166,31;shr.u32 _r976,_r974,_r975;not.b32 _r133,_r976;setp.eq.b32 _p416,_r133,0;mov.b32 _r1171,32;@_p416 bra _L269;add.s32 _r977,_r133,-1;not.b32 _r978,_r133;
-and.b32 _r979,_r978,_r977;popc.b32 _r1171,_r979;_L269: add.s32 _r1166,_r1171,_r1166;_L268: sub.s32 _r980,_r1166,_r124;add.s32 _r981,_r980,-224;setp.lt.s32 _p417,_r981,0;@_p417 bra _L270;
-cvt.u32.u64 _r123,_d533;and.b32 _r982,_r1166,_r125;setp.ne.b32 _p418,_r982,0;selp.b32 _r983,-1,0,_p418;xor.b32 _r984,_r123,_r983;and.b32 _r985,_r1166,31;shr.u32 _r986,_r984,_r985;not.b32 _r134,_r986;
-setp.eq.b32 _p419,_r134,0;mov.b32 _r1172,32;@_p419 bra _L271;add.s32 _r987,_r134,-1;not.b32 _r988,_r134;and.b32 _r989,_r988,_r987;popc.b32 _r1172,_r989;_L271: add.s32 _r1166,_r1172,_r1166;_L270:
-add.s32 _r990,_r124,256;setp.ne.b32 _p420,_r1166,_r990;sub.s32 _r1164,_r1166,_r114;setp.lt.s32 _p421,_r1164,0;and.pred _p422,_p420,_p421;@_p422 bra _L272;bra.uni _L256;_L272: and.b32 _r991,_r1166,31;
-or.b32 _r992,_r991,32;mov.b64 _d546,1;shl.b64 _d545,_d546,_r992;and.b32 _r993,_r1166,_r117;shr.u32 _r994,_r993,5;mul.wide.u32 _d547,_r994,8;add.s64 _d544,_d64,_d547;
-atom.relaxed.gpu.global.or.b64 _d543,[_d544],_d545;and.b32 _r995,_r1166,_r125;setp.ne.b32 _p423,_r995,0;cvt.u32.u64 _r996,_d543;selp.b32 _r997,-1,0,_p423;xor.b32 _r998,_r996,_r997;
-shr.u32 _r999,_r998,_r991;not.b32 _r127,_r999;setp.eq.b32 _p424,_r127,0;mov.b32 _r1163,32;@_p424 bra _L273;add.s32 _r1000,_r127,-1;not.b32 _r1001,_r127;and.b32 _r1002,_r1001,_r1000;
-popc.b32 _r1163,_r1002;_L273: setp.eq.b32 _p425,_r1163,0;@_p425 bra _L250;add.s32 _r1166,_r1163,_r1166;sub.s32 _r1164,_r1166,_r114;bra.uni _L256;_L249: mov.b32 _r1161,0;bra.uni _L274;_L275:
+sub.s32 _r115,_r114,_r886;shr.u64 _d517,_d515,2;and.b64 _d518,_d517,1;setp.ne.b64 _p394,_d518,0;setp.eq.b32 _p395,_r886,0;or.pred _p396,_p394,_p395;mov.b32 _r1167,_r115;@_p396 bra _L250;bra.uni _L251;
+_L250: setp.eq.b32 _p427,_r1167,_r115;@_p427 bra _L252;and.b32 _r135,_r113,1;setp.eq.b32 _p428,_r135,0;@_p428 bra _L253;bra.uni _L254;_L253: fence.acq_rel.gpu;bra.uni _L255;_L256:
+setp.lt.s32 _p426,_r1165,0;@_p426 bra _L251;bra.uni _L250;_L251: .pragma "nounroll";add.s32 _r117,_r111,-1;and.b32 _r887,_r1167,_r117;shr.u32 _r888,_r887,5;mul.wide.u32 _d535,_r888,8;
+add.s64 _d520,_d64,_d535;ld.relaxed.gpu.global.u64 _d519,[_d520];add.s32 _r889,_r1167,32;and.b32 _r890,_r889,_r117;shr.u32 _r891,_r890,5;mul.wide.u32 _d536,_r891,8;add.s64 _d522,_d64,_d536;
+ld.relaxed.gpu.global.u64 _d521,[_d522];add.s32 _r892,_r1167,64;and.b32 _r893,_r892,_r117;shr.u32 _r894,_r893,5;mul.wide.u32 _d537,_r894,8;add.s64 _d524,_d64,_d537;
+ld.relaxed.gpu.global.u64 _d523,[_d524];add.s32 _r895,_r1167,96;and.b32 _r896,_r895,_r117;shr.u32 _r897,_r896,5;mul.wide.u32 _d538,_r897,8;add.s64 _d526,_d64,_d538;
+ld.relaxed.gpu.global.u64 _d525,[_d526];add.s32 _r898,_r1167,128;and.b32 _r899,_r898,_r117;shr.u32 _r900,_r899,5;mul.wide.u32 _d539,_r900,8;add.s64 _d528,_d64,_d539;
+ld.relaxed.gpu.global.u64 _d527,[_d528];add.s32 _r901,_r1167,160;and.b32 _r902,_r901,_r117;shr.u32 _r903,_r902,5;mul.wide.u32 _d540,_r903,8;add.s64 _d530,_d64,_d540;
+ld.relaxed.gpu.global.u64 _d529,[_d530];add.s32 _r904,_r1167,192;and.b32 _r905,_r904,_r117;shr.u32 _r906,_r905,5;mul.wide.u32 _d541,_r906,8;add.s64 _d532,_d64,_d541;
+ld.relaxed.gpu.global.u64 _d531,[_d532];add.s32 _r907,_r1167,224;and.b32 _r908,_r907,_r117;shr.u32 _r909,_r908,5;mul.wide.u32 _d542,_r909,8;add.s64 _d534,_d64,_d542;
+ld.relaxed.gpu.global.u64 _d533,[_d534];cvt.u32.u64 _r910,_d519;max.u32 _r125,_r111,32;and.b32 _r911,_r1167,_r125;setp.ne.b32 _p397,_r911,0;selp.b32 _r912,-1,0,_p397;xor.b32 _r913,_r910,_r912;
+and.b32 _r914,_r1167,31;shr.u32 _r915,_r913,_r914;not.b32 _r126,_r915;setp.eq.b32 _p398,_r126,0;mov.b32 _r1163,32;@_p398 bra _L257;add.s32 _r916,_r126,-1;not.b32 _r917,_r126;and.b32 _r918,_r917,_r916;
+popc.b32 _r1163,_r918;_L257: and.b32 _r124,_r1167,-32;add.s32 _r1167,_r1163,_r1167;sub.s32 _r919,_r1167,_r124;add.s32 _r920,_r919,-32;setp.lt.s32 _p399,_r920,0;@_p399 bra _L258;
+cvt.u32.u64 _r921,_d521;and.b32 _r922,_r1167,_r125;setp.ne.b32 _p400,_r922,0;selp.b32 _r923,-1,0,_p400;xor.b32 _r924,_r921,_r923;and.b32 _r925,_r1167,31;shr.u32 _r926,_r924,_r925;not.b32 _r128,_r926;
+setp.eq.b32 _p401,_r128,0;mov.b32 _r1166,32;@_p401 bra _L259;add.s32 _r927,_r128,-1;not.b32 _r928,_r128;and.b32 _r929,_r928,_r927;popc.b32 _r1166,_r929;_L259: add.s32 _r1167,_r1166,_r1167;_L258:
+sub.s32 _r930,_r1167,_r124;add.s32 _r931,_r930,-64;setp.lt.s32 _p402,_r931,0;@_p402 bra _L260;cvt.u32.u64 _r118,_d523;and.b32 _r932,_r1167,_r125;setp.ne.b32 _p403,_r932,0;selp.b32 _r933,-1,0,_p403;
+xor.b32 _r934,_r118,_r933;and.b32 _r935,_r1167,31;shr.u32 _r936,_r934,_r935;not.b32 _r129,_r936;setp.eq.b32 _p404,_r129,0;mov.b32 _r1168,32;@_p404 bra _L261;add.s32 _r937,_r129,-1;not.b32 _r938,_r129;
+and.b32 _r939,_r938,_r937;popc.b32 _r1168,_r939;_L261: add.s32 _r1167,_r1168,_r1167;_L260: sub.s32 _r940,_r1167,_r124;add.s32 _r941,_r940,-96;setp.lt.s32 _p405,_r941,0;@_p405 bra _L262;
+cvt.u32.u64 _r119,_d525;and.b32 _r942,_r1167,_r125;setp.ne.b32 _p406,_r942,0;selp.b32 _r943,-1,0,_p406;xor.b32 _r944,_r119,_r943;and.b32 _r945,_r1167,31;shr.u32 _r946,_r944,_r945;not.b32 _r130,_r946;
+setp.eq.b32 _p407,_r130,0;mov.b32 _r1169,32;@_p407 bra _L263;add.s32 _r947,_r130,-1;not.b32 _r948,_r130;and.b32 _r949,_r948,_r947;popc.b32 _r1169,_r949;_L263: add.s32 _r1167,_r1169,_r1167;_L262:
+sub.s32 _r950,_r1167,_r124;add.s32 _r951,_r950,-128;setp.lt.s32 _p408,_r951,0;@_p408 bra _L264;cvt.u32.u64 _r120,_d527;and.b32 _r952,_r1167,_r125;setp.ne.b32 _p409,_r952,0;selp.b32 _r953,-1,0,_p409;
+xor.b32 _r954,_r120,_r953;and.b32 _r955,_r1167,31;shr.u32 _r956,_r954,_r955;not.b32 _r131,_r956;setp.eq.b32 _p410,_r131,0;mov.b32 _r1170,32;@_p410 bra _L265;add.s32 _r957,_r131,-1;not.b32 _r958,_r131;
+and.b32 _r959,_r958,_r957;popc.b32 _r1170,_r959;_L265: add.s32 _r1167,_r1170,_r1167;_L264: sub.s32 _r960,_r1167,_r124;add.s32 _r961,_r960,-160;setp.lt.s32 _p411,_r961,0;@_p411 bra _L266;
+cvt.u32.u64 _r121,_d529;and.b32 _r962,_r1167,_r125;setp.ne.b32 _p412,_r962,0;selp.b32 _r963,-1,0,_p412;xor.b32 _r964,_r121,_r963;and.b32 _r965,_r1167,31;shr.u32 _r966,_r964,_r965;not.b32 _r132,_r966;
+setp.eq.b32 _p413,_r132,0;mov.b32 _r1171,32;@_p413 bra _L267;add.s32 _r967,_r132,-1;not.b32 _r968,_r132;and.b32 _r969,_r968,_r967;popc.b32 _r1171,_r969;_L267: add.s32 _r1167,_r1171,_r1167;_L266:
+sub.s32 _r970,_r1167,_r124;add.s32 _r971,_r970,-192;setp.lt.s32 _p414,_r971,0;@_p414 bra _L268;cvt.u32.u64 _r122,_d531;and.b32 _r972,_r1167,_r125;setp.ne.b32 _p415,_r972,0;selp.b32 _r973,-1,0,_p415;
+xor.b32 _r974,_r122,_r973;and.b32 _r975,_r1167,31;shr.u32 _r976,_r974,_r975;not.b32 _r133,_r976;setp.eq.b32 _p416,_r133,0;mov.b32 _r1172,32;@_p416 bra _L269;add.s32 _r977,_r133,-1;not.b32 _r978,_r133;
+and.b32 _r979,_r978,_r977;popc.b32 _r1172,_r979;_L269: add.s32 _r1167,_r1172,_r1167;_L268: sub.s32 _r980,_r1167,_r124;add.s32 _r981,_r980,-224;setp.lt.s32 _p417,_r981,0;@_p417 bra _L270;
+cvt.u32.u64 _r123,_d533;and.b32 _r982,_r1167,_r125;setp.ne.b32 _p418,_r982,0;selp.b32 _r983,-1,0,_p418;xor.b32 _r984,_r123,_r983;and.b32 _r985,_r1167,31;shr.u32 _r986,_r984,_r985;not.b32 _r134,_r986;
+setp.eq.b32 _p419,_r134,0;mov.b32 _r1173,32;@_p419 bra _L271;add.s32 _r987,_r134,-1;not.b32 _r988,_r134;and.b32 _r989,_r988,_r987;popc.b32 _r1173,_r989;_L271: add.s32 _r1167,_r1173,_r1167;_L270:
+add.s32 _r990,_r124,256;setp.ne.b32 _p420,_r1167,_r990;sub.s32 _r1165,_r1167,_r114;setp.lt.s32 _p421,_r1165,0;and.pred _p422,_p420,_p421;@_p422 bra _L272;bra.uni _L256;_L272: and.b32 _r991,_r1167,31;
+or.b32 _r992,_r991,32;mov.b64 _d546,1;shl.b64 _d545,_d546,_r992;and.b32 _r993,_r1167,_r117;shr.u32 _r994,_r993,5;mul.wide.u32 _d547,_r994,8;add.s64 _d544,_d64,_d547;
+atom.relaxed.gpu.global.or.b64 _d543,[_d544],_d545;and.b32 _r995,_r1167,_r125;setp.ne.b32 _p423,_r995,0;cvt.u32.u64 _r996,_d543;selp.b32 _r997,-1,0,_p423;xor.b32 _r998,_r996,_r997;
+shr.u32 _r999,_r998,_r991;not.b32 _r127,_r999;setp.eq.b32 _p424,_r127,0;mov.b32 _r1164,32;@_p424 bra _L273;add.s32 _r1000,_r127,-1;not.b32 _r1001,_r127;and.b32 _r1002,_r1001,_r1000;
+popc.b32 _r1164,_r1002;_L273: setp.eq.b32 _p425,_r1164,0;@_p425 bra _L250;add.s32 _r1167,_r1164,_r1167;sub.s32 _r1165,_r1167,_r114;bra.uni _L256;_L249: mov.b32 _r1162,0;bra.uni _L274;_L275:
 ld.relaxed.gpu.global.u64 _d510,[_d3];and.b64 _d511,_d510,1;setp.ne.b64 _p387,_d511,0;not.pred _p388,_p387;@_p388 bra _L248;_L274: .pragma "nounroll";mov.u64 _d67,%%globaltimer;
-sub.s64 _d68,_d67,_d636;ld.b64 _d505,[_d3+192];ld.b64 _d506,[_d505];shr.u64 _d507,_d506,3;setp.le.u64 _p384,_d68,_d507;@_p384 bra _L276;add.s32 _r1161,_r1161,1;setp.eq.b32 _p385,_r1161,8;
+sub.s64 _d68,_d67,_d636;ld.b64 _d505,[_d3+192];ld.b64 _d506,[_d505];shr.u64 _d507,_d506,3;setp.le.u64 _p384,_d68,_d507;@_p384 bra _L276;add.s32 _r1162,_r1162,1;setp.eq.b32 _p385,_r1162,8;
 mov.b64 _d636,_d67;@_p385 bra _L277;_L276: setp.gt.u64 _p386,_d68,32000;@_p386 bra _L278;bra.uni _L275;_L278: shr.u64 _d508,_d68,7;min.u64 _d509,_d508,4000;cvt.u32.u64 _r883,_d509;nanosleep.u32 _r883;
-bra.uni _L275;_L254: fence.acq_rel.sys;_L255: and.b32 _r1004,_r1166,65535;prmt.b32 _r1003,_r1004,0,0x123U;st.relaxed.sys.global.u32 [_d65],_r1003;setp.eq.b64 _p429,_d66,0;@_p429 bra _L252;
+bra.uni _L275;_L254: fence.acq_rel.sys;_L255: and.b32 _r1004,_r1167,65535;prmt.b32 _r1003,_r1004,0,0x123U;st.relaxed.sys.global.u32 [_d65],_r1003;setp.eq.b64 _p429,_d66,0;@_p429 bra _L252;
 @_p428 bra _L279;bra.uni _L280;_L279: fence.acq_rel.gpu;bra.uni _L281;_L280: fence.acq_rel.sys;_L281: shr.u32 _r1005,_r1003,8;prmt.b32 _r1006,_r112,0,0x123U;shr.u32 _r1007,_r1006,8;
-cvt.u64.u32 _d549,_r1007;shl.b64 _d550,_d549,32;cvt.u64.u32 _d551,_r1005;or.b64 _d548,_d550,_d551;st.mmio.relaxed.sys.global.u64 [_d66],_d548;_L252: sub.s32 _r1008,_r1166,_r115;
-mul.wide.u32 _d554,_r1008,8;not.b64 _d555,_d554;or.b64 _d553,_d555,_d30;atom.release.gpu.global.add.u64 _d552,[_d3],_d553;_L247: mov.u64 _d556,%%globaltimer;ld.b64 _d71,[_d3+192];mov.pred _p498,0;
-_L282: .pragma "nounroll";setp.ne.b32 _p430,_r1173,26;mov.b32 _r1176,_r1173;@_p430 bra _L283;ld.acquire.gpu.global.u64 _d640,[_d610];setp.gt.u64 _p431,_d640,4294967295;cvt.u32.u64 _r1009,_d640;
-sub.s32 _r1174,_r1009,_r1183;setp.gt.s32 _p432,_r1174,-1;or.pred _p433,_p431,_p432;@_p433 bra _L284;ld.b32 _r1010,[_d3+168];and.b32 _r136,_r1010,1;setp.eq.b32 _p434,_r136,0;@_p434 bra _L285;
+cvt.u64.u32 _d549,_r1007;shl.b64 _d550,_d549,32;cvt.u64.u32 _d551,_r1005;or.b64 _d548,_d550,_d551;st.mmio.relaxed.sys.global.u64 [_d66],_d548;_L252: sub.s32 _r1008,_r1167,_r115;
+mul.wide.u32 _d554,_r1008,8;not.b64 _d555,_d554;or.b64 _d553,_d555,_d30;atom.release.gpu.global.add.u64 _d552,[_d3],_d553;_L247: mov.u64 _d556,%%globaltimer;ld.b64 _d71,[_d3+192];mov.pred _p499,0;
+_L282: .pragma "nounroll";setp.ne.b32 _p430,_r1174,26;mov.b32 _r1177,_r1174;@_p430 bra _L283;ld.acquire.gpu.global.u64 _d640,[_d610];setp.gt.u64 _p431,_d640,4294967295;cvt.u32.u64 _r1009,_d640;
+sub.s32 _r1175,_r1009,_r1184;setp.gt.s32 _p432,_r1175,-1;or.pred _p433,_p431,_p432;@_p433 bra _L284;ld.b32 _r1010,[_d3+168];and.b32 _r136,_r1010,1;setp.eq.b32 _p434,_r136,0;@_p434 bra _L285;
 bra.uni _L286;_L285: ld.b64 _d72,[_d3+176];add.s64 _d557,_d72,60;ld.acquire.sys.global.u32 _r1014,[_d557];prmt.b32 _r137,_r1014,0,0x123U;and.b32 _r1015,_r137,240;setp.ne.b32 _p437,_r1015,208;
 @_p437 bra _L287;add.s64 _d562,_d72,52;ld.relaxed.sys.global.u32 _r1017,[_d562];ld.b64 _d73,[_d3+248];setp.eq.b64 _p439,_d73,0;@_p439 bra _L288;ld.acquire.sys.global.u32 _r1019,[_d73];
 setp.ne.b32 _p440,_r1019,0;mov.b64 _d638,34359738368;@_p440 bra _L289;_L288: shr.u32 _r1018,_r1017,24;cvt.u16.u32 _s3,_r1018;add.s16 _s15,_s3,-18;setp.lt.u16 _p441,_s15,2;@_p441 bra _L290;
@@ -2854,53 +2855,54 @@ setp.eq.b32 _p436,_r1012,0;@_p436 bra _L285;bra.uni _L293;_L287: add.s32 _r1016,
 @_p438 bra _L294;sub.s16 _s14,_s12,_s13;cvt.u64.u16 _d558,_s14;add.s64 _d559,_d640,_d558;and.b64 _d561,_d559,4294967295;atom.release.gpu.global.cas.b64 _d560,[_d610],_d640,_d561;bra.uni _L294;_L290:
 mov.b64 _d638,38654705664;_L289: ld.relaxed.gpu.global.u64 _d639,[_d610];_L295: .pragma "nounroll";setp.gt.u64 _p444,_d639,4294967295;@_p444 bra _L294;or.b64 _d563,_d639,_d638;
 atom.release.gpu.global.cas.b64 _d74,[_d610],_d639,_d563;setp.eq.b64 _p445,_d74,_d639;mov.b64 _d639,_d74;@_p445 bra _L294;bra.uni _L295;_L294: @_p434 bra _L293;mov.b32 _r1020,0;
-st.relaxed.gpu.global.u32 [_d612],_r1020;_L293: ld.acquire.gpu.global.u64 _d640,[_d610];cvt.u32.u64 _r1021,_d640;sub.s32 _r1174,_r1021,_r1183;_L284: setp.lt.u64 _p446,_d640,4294967296;
-setp.lt.s32 _p447,_r1174,0;mov.b32 _r1176,26;and.pred _p448,_p446,_p447;@_p448 bra _L283;{ .reg .b32 tmp; mov.b64 {tmp,_r1022},_d640; }setp.gt.u64 _p449,_d640,111669149695;
-selp.b32 _r138,24,_r1022,_p449;mov.b32 _r1175,7;setp.eq.b32 _p450,_r138,10;@_p450 bra _L296;setp.eq.b32 _p451,_r138,6;@_p451 bra _L296;setp.ne.b32 _p452,_r138,0;@_p452 bra _L297;mov.b32 _r1175,26;
-bra.uni _L296;_L297: mov.b32 _r1175,_r138;_L296: setp.eq.b32 _p453,_r1175,26;selp.b32 _r1176,0,_r1175,_p453;_L283: setp.ne.b32 _p454,_r1176,26;or.pred _p455,_p498,_p454;selp.b32 _r1177,_r1176,6,_p454;
+st.relaxed.gpu.global.u32 [_d612],_r1020;_L293: ld.acquire.gpu.global.u64 _d640,[_d610];cvt.u32.u64 _r1021,_d640;sub.s32 _r1175,_r1021,_r1184;_L284: setp.lt.u64 _p446,_d640,4294967296;
+setp.lt.s32 _p447,_r1175,0;mov.b32 _r1177,26;and.pred _p448,_p446,_p447;@_p448 bra _L283;{ .reg .b32 tmp; mov.b64 {tmp,_r1022},_d640; }setp.gt.u64 _p449,_d640,111669149695;
+selp.b32 _r138,24,_r1022,_p449;mov.b32 _r1176,7;setp.eq.b32 _p450,_r138,10;@_p450 bra _L296;setp.eq.b32 _p451,_r138,6;@_p451 bra _L296;setp.ne.b32 _p452,_r138,0;@_p452 bra _L297;mov.b32 _r1176,26;
+bra.uni _L296;_L297: mov.b32 _r1176,_r138;_L296: setp.eq.b32 _p453,_r1176,26;selp.b32 _r1177,0,_r1176,_p453;_L283: setp.ne.b32 _p454,_r1177,26;or.pred _p455,_p499,_p454;selp.b32 _r1178,_r1177,6,_p454;
 @_p455 bra _L298;mov.u64 _d564,%%globaltimer;sub.s64 _d75,_d564,_d556;min.u64 _d565,_d635,3000;setp.gt.u64 _p456,_d565,_d75;@_p456 bra _L299;shr.u64 _d566,_d564,17;cvt.u32.u64 _r1023,_d566;
 or.b32 _r1027,_r1023,1;add.s64 _d567,_d71,32;ld.relaxed.gpu.global.u32 _r1026,[_d567];sub.s32 _r1024,_r1026,_r1027;setp.lt.u32 _p457,_r1024,3;@_p457 bra _L299;setp.ne.b32 _p458,_r1026,0;
 @_p458 bra _L300;bra.uni _L301;_L300: atom.relaxed.gpu.global.cas.b32 _r1025,[_d567],_r1026,_r1027;setp.eq.b32 _p459,_r1025,_r1026;@_p459 bra _L301;bra.uni _L299;_L301: ld.b64 _d76,[_d71+24];
-setp.eq.b64 _p460,_d76,0;mov.pred _p499,0;@_p460 bra _L302;ld.relaxed.sys.global.u32 _r1028,[_d76];setp.ne.b32 _p499,_r1028,0;_L302: setp.eq.b32 _p461,_r1026,0;xor.pred _p462,_p461,_p499;
-not.pred _p463,_p462;@_p463 bra _L303;selp.b32 _r1029,0,_r1027,_p499;st.relaxed.gpu.global.u32 [_d567],_r1029;_L303: mov.b32 _r1177,10;@_p499 bra _L298;_L299: setp.ge.u64 _p498,_d75,_d635;
+setp.eq.b64 _p460,_d76,0;mov.pred _p500,0;@_p460 bra _L302;ld.relaxed.sys.global.u32 _r1028,[_d76];setp.ne.b32 _p500,_r1028,0;_L302: setp.eq.b32 _p461,_r1026,0;xor.pred _p462,_p461,_p500;
+not.pred _p463,_p462;@_p463 bra _L303;selp.b32 _r1029,0,_r1027,_p500;st.relaxed.gpu.global.u32 [_d567],_r1029;_L303: mov.b32 _r1178,10;@_p500 bra _L298;_L299: setp.ge.u64 _p499,_d75,_d635;
 setp.lt.u64 _p464,_d75,32001;@_p464 bra _L282;shr.u64 _d568,_d75,7;min.u64 _d569,_d568,4000;cvt.u32.u64 _r1030,_d569;nanosleep.u32 _r1030;bra.uni _L282;_L298: mov.u64 _d570,%%globaltimer;
-sub.s64 _d572,_d570,_d556;setp.lt.u64 _p466,_d572,50000;@_p466 bra _L304;atom.relaxed.gpu.global.add.u64 _d571,[_d611],_d572;_L304: setp.gt.u32 _p465,_r1177,25;selp.b32 _r1181,24,_r1177,_p465;
-setp.eq.b32 _p467,_r1181,0;mov.b32 _r1182,0;@_p467 bra _L305;ld.b64 _d573,[_d3+184];setp.eq.b64 _p468,_d573,0;mov.b32 _r1179,0;mov.b32 _r1178,_r1179;@_p468 bra _L306;
-ld.relaxed.sys.global.u32 _r1178,[_d573];_L306: ld.b64 _d574,[_d3+192];ld.b64 _d575,[_d574+8];setp.eq.b64 _p469,_d575,0;@_p469 bra _L307;ld.relaxed.sys.global.u32 _r1031,[_d575];
-shl.b32 _r1032,_r1031,4;and.b32 _r1179,_r1032,65520;_L307: ld.acquire.gpu.global.u64 _d576,[_d610];cvt.u32.u64 _r1033,_d576;add.s32 _r1034,_r1178,_r1033;shl.b32 _r1035,_r1034,17;
-or.b32 _r1036,_r1035,_r1179;or.b32 _r1180,_r1036,65536;xor.b32 _r1037,_r1180,_r1160;setp.gt.u32 _p470,_r1037,65535;@_p470 bra _L308;setp.gt.u32 _p471,_r1037,15;or.pred _p472,_p469,_p471;
-and.b32 _r1038,_r1160,15;selp.b32 _r1039,1,0,_p472;add.s32 _r1040,_r1038,_r1039;or.b32 _r1180,_r1040,_r1180;_L308: shr.u32 _r1041,_r1180,3;and.b32 _r1042,_r1041,1;setp.ne.b32 _p473,_r1042,0;
-setp.ne.b32 _p474,_r1181,6;or.pred _p475,_p474,_p473;ld.b64 _d77,[_d3+192];@_p475 bra _L309;ld.b64 _d577,[_d77];shr.u64 _d635,_d577,3;mov.b32 _r1160,_r1180;bra.uni _L246;_L277:
+sub.s64 _d572,_d570,_d556;setp.lt.u64 _p466,_d572,50000;@_p466 bra _L304;atom.relaxed.gpu.global.add.u64 _d571,[_d611],_d572;_L304: setp.gt.u32 _p465,_r1178,25;selp.b32 _r1182,24,_r1178,_p465;
+setp.eq.b32 _p467,_r1182,0;mov.b32 _r1183,0;@_p467 bra _L305;ld.b64 _d573,[_d3+184];setp.eq.b64 _p468,_d573,0;mov.b32 _r1180,0;mov.b32 _r1179,_r1180;@_p468 bra _L306;
+ld.relaxed.sys.global.u32 _r1179,[_d573];_L306: ld.b64 _d574,[_d3+192];ld.b64 _d575,[_d574+8];setp.eq.b64 _p469,_d575,0;@_p469 bra _L307;ld.relaxed.sys.global.u32 _r1031,[_d575];
+shl.b32 _r1032,_r1031,4;and.b32 _r1180,_r1032,65520;_L307: ld.acquire.gpu.global.u64 _d576,[_d610];cvt.u32.u64 _r1033,_d576;add.s32 _r1034,_r1179,_r1033;shl.b32 _r1035,_r1034,17;
+or.b32 _r1036,_r1035,_r1180;or.b32 _r1181,_r1036,65536;xor.b32 _r1037,_r1181,_r1161;setp.gt.u32 _p470,_r1037,65535;@_p470 bra _L308;setp.gt.u32 _p471,_r1037,15;or.pred _p472,_p469,_p471;
+and.b32 _r1038,_r1161,15;selp.b32 _r1039,1,0,_p472;add.s32 _r1040,_r1038,_r1039;or.b32 _r1181,_r1040,_r1181;_L308: shr.u32 _r1041,_r1181,3;and.b32 _r1042,_r1041,1;setp.ne.b32 _p473,_r1042,0;
+setp.ne.b32 _p474,_r1182,6;or.pred _p475,_p474,_p473;ld.b64 _d77,[_d3+192];@_p475 bra _L309;ld.b64 _d577,[_d77];shr.u64 _d635,_d577,3;mov.b32 _r1161,_r1181;bra.uni _L246;_L277:
 ld.relaxed.gpu.global.u64 _d637,[_d610];_L310: .pragma "nounroll";shr.u64 _d69,_d637,32;setp.ne.b64 _p389,_d69,0;@_p389 bra _L311;or.b64 _d512,_d637,25769803776;
-atom.release.gpu.global.cas.b64 _d70,[_d610],_d637,_d512;setp.eq.b64 _p393,_d70,_d637;mov.b32 _r1173,6;mov.b64 _d637,_d70;@_p393 bra _L312;bra.uni _L310;_L311: cvt.u32.u64 _r884,_d69;
-setp.gt.u64 _p390,_d637,111669149695;selp.b32 _r116,24,_r884,_p390;mov.b32 _r1173,7;setp.eq.b32 _p391,_r116,6;@_p391 bra _L312;setp.eq.b32 _p392,_r116,10;@_p392 bra _L312;mov.b32 _r1173,_r116;_L312:
+atom.release.gpu.global.cas.b64 _d70,[_d610],_d637,_d512;setp.eq.b64 _p393,_d70,_d637;mov.b32 _r1174,6;mov.b64 _d637,_d70;@_p393 bra _L312;bra.uni _L310;_L311: cvt.u32.u64 _r884,_d69;
+setp.gt.u64 _p390,_d637,111669149695;selp.b32 _r116,24,_r884,_p390;mov.b32 _r1174,7;setp.eq.b32 _p391,_r116,6;@_p391 bra _L312;setp.eq.b32 _p392,_r116,10;@_p392 bra _L312;mov.b32 _r1174,_r116;_L312:
 mov.b64 _d514,4;atom.relaxed.gpu.global.or.b64 _d513,[_d3],_d514;bra.uni _L247;_L309: ld.b64 _d578,[_d77+96];setp.eq.b64 _p476,_d578,0;@_p476 bra _L313;add.s64 _d579,_d77,104;mov.b32 _r1044,1;
 atom.relaxed.gpu.global.add.u32 _r1043,[_d579],_r1044;add.s32 _r139,_r1043,1;and.b32 _r140,_r139,15;shl.b32 _r1046,_r1044,_r140;add.s64 _d593,_d77,108;
 atom.acquire.gpu.global.or.b32 _r1045,[_d593],_r1046;and.b32 _r1047,_r1046,_r1045;setp.ne.b32 _p477,_r1047,0;@_p477 bra _L313;ld.b64 _d594,[_d77+96];mul.wide.u32 _d595,_r140,64;
 add.s64 _d580,_d594,_d595;mov.b64 _d581,0;st.relaxed.sys.global.u64 [_d580],_d581;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d582,[_d3];shr.u64 _d587,_d582,32;
 ld.acquire.gpu.global.u64 _d583,[_d610];and.b64 _d585,_d583,4294967295;add.s64 _d584,_d580,40;st.relaxed.sys.global.u64 [_d584],_d585;add.s64 _d586,_d580,32;st.relaxed.sys.global.u64 [_d586],_d587;
-add.s64 _d588,_d580,24;st.relaxed.sys.global.u64 [_d588],_d581;add.s64 _d589,_d580,16;st.relaxed.sys.global.u64 [_d589],_d3;shl.b32 _r1055,_r1181,16;or.b32 _r1056,_r1055,774;mov.u32 _r1048,%%ctaid.x;
+add.s64 _d588,_d580,24;st.relaxed.sys.global.u64 [_d588],_d581;add.s64 _d589,_d580,16;st.relaxed.sys.global.u64 [_d589],_d3;shl.b32 _r1055,_r1182,16;or.b32 _r1056,_r1055,774;mov.u32 _r1048,%%ctaid.x;
 mov.u32 _r1049,%%ctaid.y;mov.u32 _r1050,%%ctaid.z;mov.u32 _r1051,%%nctaid.y;mad.lo.s32 _r1057,_r1051,_r1050,_r1049;mov.u32 _r1052,%%nctaid.x;mad.lo.s32 _r1058,_r1057,_r1052,_r1048;
 cvt.u64.u32 _d596,_r1058;shl.b64 _d597,_d596,32;cvt.u64.u32 _d598,_r1056;or.b64 _d591,_d597,_d598;add.s64 _d590,_d580,8;st.relaxed.sys.global.u64 [_d590],_d591;cvt.u64.u32 _d592,_r139;
 st.release.sys.global.u64 [_d580],_d592;not.b32 _r1054,_r1046;atom.release.gpu.global.and.b32 _r1053,[_d593],_r1054;_L313: ld.relaxed.gpu.global.u64 _d641,[_d610];_L314: .pragma "nounroll";
-shr.u64 _d78,_d641,32;setp.ne.b64 _p478,_d78,0;@_p478 bra _L315;cvt.u64.u32 _d600,_r1181;shl.b64 _d601,_d600,32;or.b64 _d599,_d641,_d601;atom.release.gpu.global.cas.b64 _d79,[_d610],_d641,_d599;
-setp.eq.b64 _p482,_d79,_d641;mov.b64 _d641,_d79;@_p482 bra _L316;bra.uni _L314;_L315: cvt.u32.u64 _r1059,_d78;setp.gt.u64 _p479,_d641,111669149695;selp.b32 _r141,24,_r1059,_p479;mov.b32 _r1181,7;
-setp.eq.b32 _p480,_r141,6;@_p480 bra _L316;setp.eq.b32 _p481,_r141,10;@_p481 bra _L316;mov.b32 _r1181,_r141;_L316: mov.b64 _d603,4;atom.relaxed.gpu.global.or.b64 _d602,[_d3],_d603;
-mov.b32 _r1182,_r1181;_L305: setp.ne.b32 _p483,_r1182,0;mov.b32 _r1183,_r1182;@_p483 bra _L6;cvt.u64.u32 _d80,_r1116;mov.b32 _r1060,1;shl.b32 _r1061,_r1060,_r1116;not.b32 _r1063,_r1061;
+shr.u64 _d78,_d641,32;setp.ne.b64 _p478,_d78,0;@_p478 bra _L315;cvt.u64.u32 _d600,_r1182;shl.b64 _d601,_d600,32;or.b64 _d599,_d641,_d601;atom.release.gpu.global.cas.b64 _d79,[_d610],_d641,_d599;
+setp.eq.b64 _p482,_d79,_d641;mov.b64 _d641,_d79;@_p482 bra _L316;bra.uni _L314;_L315: cvt.u32.u64 _r1059,_d78;setp.gt.u64 _p479,_d641,111669149695;selp.b32 _r141,24,_r1059,_p479;mov.b32 _r1182,7;
+setp.eq.b32 _p480,_r141,6;@_p480 bra _L316;setp.eq.b32 _p481,_r141,10;@_p481 bra _L316;mov.b32 _r1182,_r141;_L316: mov.b64 _d603,4;atom.relaxed.gpu.global.or.b64 _d602,[_d3],_d603;
+mov.b32 _r1183,_r1182;_L305: setp.ne.b32 _p483,_r1183,0;mov.b32 _r1184,_r1183;@_p483 bra _L6;cvt.u64.u32 _d80,_r1117;mov.b32 _r1060,1;shl.b32 _r1061,_r1060,_r1117;not.b32 _r1063,_r1061;
 add.s64 _d605,_d3,532;ld.b64 _d606,[_d3+216];shl.b64 _d607,_d80,3;add.s64 _d604,_d606,_d607;ld.relaxed.sys.global.u64 _d642,[_d604];atom.release.gpu.global.and.b32 _r1062,[_d605],_r1063;
-mov.b32 _r1183,26;_L6: setp.eq.b32 _p484,_r1183,26;selp.b32 _r1184,0,_r1183,_p484;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r172,0; setp.ne.u32 part,_r1083,0;
-@part barrier.red.popc.u32 _r1064,_r1084,_r1083,vote; @!part barrier.red.popc.u32 _r1064,0,vote; }@_p10 bra _L317;st.shared.u32 [_r1082],_r1184;_L317: mov.b32 _r1066,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1066,0; setp.ne.u32 part,_r1083,0;@part barrier.red.popc.u32 _r1065,_r1084,_r1083,vote; @!part barrier.red.popc.u32 _r1065,0,vote; }
-ld.shared.u32 _r1067,[_r1082];{ .reg .pred vote,part; setp.ne.u32 vote,_r1066,0; setp.ne.u32 part,_r1083,0;
-@part barrier.red.popc.u32 _r1068,_r1084,_r1083,vote; @!part barrier.red.popc.u32 _r1068,0,vote; }setp.gt.u32 _p485,_r1067,25;selp.b32 _r1185,24,_r1067,_p485;setp.ne.b32 _p486,_r1185,0;
-@_p486 bra _L318;mov.b64 _d608,%9;@_p10 bra _L319;st.shared.u64 [_r1082],_d642;_L319: mov.b32 _r1070,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1070,0; setp.ne.u32 part,_r1083,0;
-@part barrier.red.popc.u32 _r1069,_r1084,_r1083,vote; @!part barrier.red.popc.u32 _r1069,0,vote; }ld.shared.u64 _d609,[_r1082];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1070,0; setp.ne.u32 part,_r1083,0;@part barrier.red.popc.u32 _r1071,_r1084,_r1083,vote; @!part barrier.red.popc.u32 _r1071,0,vote; }
-setp.eq.b64 _p487,_d608,0;mov.b32 _r1185,26;@_p487 bra _L318;mov.b64 _out,_d609;mov.b32 _wrote,1;_L318: setp.eq.b32 _p488,_r1185,26;selp.b32 _r1072,0,_r1185,_p488;mov.b32 _v0,_r1072;bra _end;_L241:
-ld.relaxed.gpu.global.u64 _d634,[_d610];_L320: .pragma "nounroll";shr.u64 _d62,_d634,32;setp.ne.b64 _p335,_d62,0;@_p335 bra _L321;or.b64 _d454,_d634,25769803776;
-atom.release.gpu.global.cas.b64 _d63,[_d610],_d634,_d454;setp.eq.b64 _p339,_d63,_d634;mov.b32 _r1148,6;mov.b64 _d634,_d63;@_p339 bra _L322;bra.uni _L320;_L321: cvt.u32.u64 _r747,_d62;
-setp.gt.u64 _p336,_d634,111669149695;selp.b32 _r91,24,_r747,_p336;mov.b32 _r1148,7;setp.eq.b32 _p337,_r91,6;@_p337 bra _L322;setp.eq.b32 _p338,_r91,10;@_p338 bra _L322;mov.b32 _r1148,_r91;_L322:
-mov.b64 _d456,4;atom.relaxed.gpu.global.or.b64 _d455,[_d3],_d456;bra.uni _L211;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+mov.b32 _r1184,26;_L6: setp.eq.b32 _p484,_r1184,26;selp.b32 _r1185,0,_r1184,_p484;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r172,0; setp.ne.u32 part,_r1084,0;
+@part barrier.red.popc.u32 _r1064,_r1085,_r1084,vote; @!part barrier.red.popc.u32 _r1064,0,vote; }@_p10 bra _L317;st.shared.u32 [_r1083],_r1185;_L317: setp.eq.b32 _p485,_r1082,0;
+selp.b32 _r1070,1,0,_p485;{ .reg .pred vote,part; setp.ne.u32 vote,_r1070,0; setp.ne.u32 part,_r1084,0;
+@part barrier.red.popc.u32 _r1065,_r1085,_r1084,vote; @!part barrier.red.popc.u32 _r1065,0,vote; }ld.shared.u32 _r1066,[_r1083];mov.b32 _r1068,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1068,0; setp.ne.u32 part,_r1084,0;@part barrier.red.popc.u32 _r1067,_r1085,_r1084,vote; @!part barrier.red.popc.u32 _r1067,0,vote; }
+setp.gt.u32 _p486,_r1066,25;selp.b32 _r1186,24,_r1066,_p486;setp.ne.b32 _p487,_r1186,0;@_p487 bra _L318;mov.b64 _d608,%9;@_p10 bra _L319;st.shared.u64 [_r1083],_d642;_L319:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1070,0; setp.ne.u32 part,_r1084,0;@part barrier.red.popc.u32 _r1069,_r1085,_r1084,vote; @!part barrier.red.popc.u32 _r1069,0,vote; }
+ld.shared.u64 _d609,[_r1083];mov.b32 _r1072,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1072,0; setp.ne.u32 part,_r1084,0;
+@part barrier.red.popc.u32 _r1071,_r1085,_r1084,vote; @!part barrier.red.popc.u32 _r1071,0,vote; }setp.eq.b64 _p488,_d608,0;mov.b32 _r1186,26;@_p488 bra _L318;mov.b64 _out,_d609;mov.b32 _wrote,1;
+_L318: setp.eq.b32 _p489,_r1186,26;selp.b32 _r1073,0,_r1186,_p489;mov.b32 _v0,_r1073;bra _end;_L241: ld.relaxed.gpu.global.u64 _d634,[_d610];_L320: .pragma "nounroll";shr.u64 _d62,_d634,32;
+setp.ne.b64 _p335,_d62,0;@_p335 bra _L321;or.b64 _d454,_d634,25769803776;atom.release.gpu.global.cas.b64 _d63,[_d610],_d634,_d454;setp.eq.b64 _p339,_d63,_d634;mov.b32 _r1149,6;mov.b64 _d634,_d63;
+@_p339 bra _L322;bra.uni _L320;_L321: cvt.u32.u64 _r747,_d62;setp.gt.u64 _p336,_d634,111669149695;selp.b32 _r91,24,_r747,_p336;mov.b32 _r1149,7;setp.eq.b32 _p337,_r91,6;@_p337 bra _L322;
+setp.eq.b32 _p338,_r91,10;@_p338 bra _L322;mov.b32 _r1149,_r91;_L322: mov.b64 _d456,4;atom.relaxed.gpu.global.or.b64 _d455,[_d3],_d456;bra.uni _L211;_end: mov.b32 %0,_v0;mov.b64 %1,_out;
+mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)expected), "l"((unsigned long long)value), "r"((unsigned)channel), "l"((unsigned long long)(old != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");

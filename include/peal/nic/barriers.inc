@@ -646,353 +646,354 @@ _L259: bar.warp.sync _r120;mov.b32 _r860,26;_L0: setp.eq.b32 _p371,_r860,26;selp
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_flush_block_group(peal_group_t group, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<391>;.reg .b16 _s<11>;.reg .b32 _r<902>;.reg .b64 _d<502>;mov.b64 _d59,%1;mov.b64 _d1,%2;mov.u32 _r121,%5;setp.ne.b32 _p3,_r121,0;mov.u32 _r122,%%ntid.x;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<391>;.reg .b16 _s<11>;.reg .b32 _r<905>;.reg .b64 _d<502>;mov.b64 _d59,%1;mov.b64 _d1,%2;mov.u32 _r121,%5;setp.ne.b32 _p3,_r121,0;mov.u32 _r122,%%ntid.x;
 mov.u32 _r123,%%ntid.y;mov.u32 _r124,%%tid.z;mov.u32 _r125,%%tid.y;mad.lo.s32 _r128,_r124,_r123,_r125;mov.u32 _r126,%%tid.x;mad.lo.s32 _r1,_r128,_r122,_r126;mul.lo.s32 _r129,_r123,_r122;
-mov.u32 _r127,%%ntid.z;mul.lo.s32 _r2,_r129,_r127;@_p3 bra _L0;bra.uni _L1;_L0: and.b32 _r131,_r1,-128;sub.s32 _r132,_r2,_r131;min.u32 _r840,_r132,128;and.b32 _r133,_r840,31;setp.eq.b32 _p4,_r133,0;
-and.b32 _r134,_r840,224;add.s32 _r135,_r134,32;selp.b32 _r838,_r840,_r135,_p4;shr.u32 _r136,_r1,7;sub.s32 _r839,15,_r136;and.b32 _r836,_r1,127;mov.u32 _r130,%4;shl.b32 _r137,_r136,3;
-add.s32 _r837,_r137,_r130;bra.uni _L2;_L1: mov.b32 _r138,1;mov.b32 _r838,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r138,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r840,_r838,_r838,vote; @!part barrier.red.popc.u32 _r840,0,vote; }setp.eq.b32 _p5,_r840,_r2;mov.b32 _r836,_r1;@_p5 bra _L3;mov.b32 _r140,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r138,0; vote.sync.ballot.b32 _r139,vote,_r140; }mov.u32 _r141,%%lanemask_lt;and.b32 _r142,_r141,_r139;popc.b32 _r836,_r142;setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;
-shr.u32 _r3,_r1,5;mov.b32 _r145,0;mov.b32 _r834,_r145;mov.b32 _r835,_r145;_L4: .pragma "nounroll";setp.eq.b32 _p7,_r3,_r835;selp.b32 _r144,1,0,_p7;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r144,0; setp.ne.u32 part,_r145,0;@part barrier.red.popc.u32 _r143,_r145,_r145,vote; @!part barrier.red.popc.u32 _r143,0,vote; }setp.lt.u32 _p8,_r835,_r3;
-selp.b32 _r146,_r143,0,_p8;add.s32 _r836,_r146,_r836;add.s32 _r835,_r835,1;add.s32 _r834,_r834,32;setp.lt.u32 _p9,_r834,_r2;@_p9 bra _L4;_L3: mov.u32 _r837,%4;mov.b32 _r839,_r838;_L2: mov.b32 _r148,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r148,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r147,_r839,_r838,vote; @!part barrier.red.popc.u32 _r147,0,vote; }shr.u64 _d55,_d1,59;
-setp.ne.b64 _p10,_d55,5;setp.ne.b64 _p11,_d55,0;selp.b32 _r149,11,1,_p11;selp.b32 _r878,_r149,1,_p10;and.b64 _d56,_d1,-72057594037927936;setp.ne.b64 _p12,_d56,3170534137668829184;
+mov.u32 _r127,%%ntid.z;mul.lo.s32 _r2,_r129,_r127;@_p3 bra _L0;bra.uni _L1;_L0: and.b32 _r131,_r1,-128;sub.s32 _r132,_r2,_r131;min.u32 _r843,_r132,128;and.b32 _r133,_r843,31;setp.eq.b32 _p4,_r133,0;
+and.b32 _r134,_r843,224;add.s32 _r135,_r134,32;selp.b32 _r841,_r843,_r135,_p4;shr.u32 _r136,_r1,7;sub.s32 _r842,15,_r136;and.b32 _r839,_r1,127;mov.u32 _r130,%4;shl.b32 _r137,_r136,3;
+add.s32 _r840,_r137,_r130;bra.uni _L2;_L1: mov.b32 _r138,1;mov.b32 _r841,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r138,0; setp.ne.u32 part,_r841,0;
+@part barrier.red.popc.u32 _r843,_r841,_r841,vote; @!part barrier.red.popc.u32 _r843,0,vote; }setp.eq.b32 _p5,_r843,_r2;mov.b32 _r839,_r1;@_p5 bra _L3;mov.b32 _r140,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r138,0; vote.sync.ballot.b32 _r139,vote,_r140; }mov.u32 _r141,%%lanemask_lt;and.b32 _r142,_r141,_r139;popc.b32 _r839,_r142;setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;
+shr.u32 _r3,_r1,5;mov.b32 _r145,0;mov.b32 _r837,_r145;mov.b32 _r838,_r145;_L4: .pragma "nounroll";setp.eq.b32 _p7,_r3,_r838;selp.b32 _r144,1,0,_p7;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r144,0; setp.ne.u32 part,_r145,0;@part barrier.red.popc.u32 _r143,_r145,_r145,vote; @!part barrier.red.popc.u32 _r143,0,vote; }setp.lt.u32 _p8,_r838,_r3;
+selp.b32 _r146,_r143,0,_p8;add.s32 _r839,_r146,_r839;add.s32 _r838,_r838,1;add.s32 _r837,_r837,32;setp.lt.u32 _p9,_r837,_r2;@_p9 bra _L4;_L3: mov.u32 _r840,%4;mov.b32 _r842,_r841;_L2: mov.b32 _r148,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r148,0; setp.ne.u32 part,_r841,0;@part barrier.red.popc.u32 _r147,_r842,_r841,vote; @!part barrier.red.popc.u32 _r147,0,vote; }shr.u64 _d55,_d1,59;
+setp.ne.b64 _p10,_d55,5;setp.ne.b64 _p11,_d55,0;selp.b32 _r149,11,1,_p11;selp.b32 _r881,_r149,1,_p10;and.b64 _d56,_d1,-72057594037927936;setp.ne.b64 _p12,_d56,3170534137668829184;
 setp.eq.b64 _p13,_d59,0;or.pred _p14,_p12,_p13;@_p14 bra _L5;ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];add.s64 _d62,_d59,16;ld.relaxed.gpu.global.v2.u64 {_d60,_d61},[_d62];shr.u64 _d63,_d61,40;
-cvt.u32.u64 _r152,_d63;cvt.u32.u64 _r153,_d1;setp.ne.b32 _p15,_r152,_r153;selp.b32 _r878,2,26,_p15;selp.b32 _r151,1,0,_p15;{ .reg .pred vote,part; setp.ne.u32 vote,_r151,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r150,_r839,_r838,vote; @!part barrier.red.popc.u32 _r150,0,vote; }setp.eq.b32 _p16,_r150,0;setp.ne.b32 _p372,_r836,0;@_p16 bra _L6;@_p372 bra _L7;mov.b32 _r154,2;
-st.shared.u32 [_r837],_r154;_L7: mov.b32 _r156,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r156,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r155,_r839,_r838,vote; @!part barrier.red.popc.u32 _r155,0,vote; }ld.shared.u32 _r157,[_r837];{ .reg .pred vote,part; setp.ne.u32 vote,_r156,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r158,_r839,_r838,vote; @!part barrier.red.popc.u32 _r158,0,vote; }setp.gt.u32 _p17,_r157,25;selp.b32 _r878,24,_r157,_p17;_L6: setp.ne.b32 _p18,_r878,26;@_p18 bra _L5;
-add.s64 _d65,_d58,137438945264;shr.u64 _d66,_d65,5;cvt.u32.u64 _r4,_d66;mov.u64 _d64,%%globaltimer;setp.eq.b32 _p19,_r4,0;mov.b32 _r159,26;setp.eq.b32 _p374,_r836,0;mov.b32 _r878,_r159;@_p19 bra _L8;
-mov.b64 _d54,%3;add.s64 _d2,_d57,8208;not.b64 _d67,_d54;min.u64 _d68,_d64,_d67;add.s64 _d3,_d68,_d54;mov.b32 _r841,0;bra.uni _L9;_L10: add.s32 _r841,_r841,_r840;setp.lt.u32 _p369,_r841,_r4;
-mov.b32 _r878,_r159;@_p369 bra _L9;bra.uni _L8;_L9: .pragma "nounroll";add.s32 _r5,_r841,_r836;setp.ge.u32 _p21,_r5,_r4;mov.pred _p20,0;mov.pred _p379,_p20;@_p21 bra _L11;mul.wide.u32 _d74,_r5,32;
-add.s64 _d75,_d2,_d74;ld.v2.b64 {_d71,_d4},[_d75];ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];add.s64 _d73,_d71,16;ld.relaxed.gpu.global.v2.u64 {_d5,_d72},[_d73];shr.u64 _d76,_d72,40;
-cvt.u32.u64 _r160,_d76;cvt.u32.u64 _r161,_d4;setp.ne.b32 _p23,_r160,_r161;mov.pred _p22,-1;mov.pred _p379,_p22;@_p23 bra _L11;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d72; }and.b32 _r162,_r6,32;
-setp.ne.b32 _p24,_r162,0;shr.u64 _d77,_d4,48;cvt.u32.u64 _r163,_d77;and.b32 _r7,_r163,255;mov.b32 _r843,-1;@_p24 bra _L12;ld.b32 _r8,[_d5+240];mov.b32 _r843,0;mov.b32 _r842,_r843;bra.uni _L13;_L14:
-selp.b32 _r188,1,0,_p45;and.b32 _r189,_r12,31;shl.b32 _r190,_r188,_r189;or.b32 _r843,_r190,_r15;add.s32 _r842,_r842,4;setp.le.u32 _p46,_r842,_r7;@_p46 bra _L13;bra.uni _L12;_L13: .pragma "nounroll";
-setp.ne.b32 _p25,_r8,0;min.u32 _r9,_r7,_r842;mul.wide.u32 _d94,_r9,640;add.s64 _d79,_d5,_d94;ld.relaxed.gpu.global.u64 _d78,[_d79];add.s64 _d81,_d79,384;ld.relaxed.gpu.global.u64 _d80,[_d81];
-add.s32 _r164,_r842,1;min.u32 _r10,_r7,_r164;mul.wide.u32 _d95,_r10,640;add.s64 _d83,_d5,_d95;ld.relaxed.gpu.global.u64 _d82,[_d83];add.s64 _d85,_d83,384;ld.relaxed.gpu.global.u64 _d84,[_d85];
-add.s32 _r165,_r842,2;min.u32 _r11,_r7,_r165;mul.wide.u32 _d96,_r11,640;add.s64 _d87,_d5,_d96;ld.relaxed.gpu.global.u64 _d86,[_d87];add.s64 _d89,_d87,384;ld.relaxed.gpu.global.u64 _d88,[_d89];
-add.s32 _r166,_r842,3;min.u32 _r12,_r7,_r166;mul.wide.u32 _d97,_r12,640;add.s64 _d91,_d5,_d97;ld.relaxed.gpu.global.u64 _d90,[_d91];add.s64 _d93,_d91,384;ld.relaxed.gpu.global.u64 _d92,[_d93];
-shr.u64 _d98,_d78,32;{ .reg .b32 tmp; mov.b64 {tmp,_r167},_d78; }setp.lt.u64 _p26,_d80,4294967296;cvt.u32.u64 _r168,_d80;sub.s32 _r169,_r168,_r167;setp.gt.s32 _p27,_r169,-1;and.pred _p375,_p26,_p27;
-or.b64 _d101,_d98,4294967296;add.s64 _d100,_d79,512;and.pred _p28,_p25,_p375;@_p28 bra _L15;bra.uni _L16;_L15: ld.relaxed.gpu.global.u64 _d99,[_d100];setp.eq.b64 _p375,_d99,_d101;_L16: @_p375 bra _L17;
-bra.uni _L18;_L17: st.relaxed.gpu.global.u64 [_d100],_d101;_L18: setp.eq.b32 _p29,_r8,0;shr.u64 _d102,_d82,32;{ .reg .b32 tmp; mov.b64 {tmp,_r173},_d82; }setp.gt.u64 _p31,_d84,4294967295;
-cvt.u32.u64 _r174,_d84;sub.s32 _r175,_r174,_r173;setp.lt.s32 _p32,_r175,0;or.pred _p33,_p31,_p32;or.pred _p34,_p29,_p33;not.pred _p376,_p33;or.b64 _d105,_d102,4294967296;add.s64 _d104,_d83,512;
-@_p34 bra _L19;ld.relaxed.gpu.global.u64 _d103,[_d104];setp.eq.b64 _p376,_d103,_d105;_L19: not.pred _p35,_p376;@_p35 bra _L20;st.relaxed.gpu.global.u64 [_d104],_d105;_L20: shr.u64 _d106,_d86,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r179},_d86; }setp.gt.u64 _p36,_d88,4294967295;cvt.u32.u64 _r180,_d88;sub.s32 _r181,_r180,_r179;setp.lt.s32 _p37,_r181,0;or.pred _p38,_p36,_p37;or.pred _p39,_p29,_p38;
-not.pred _p377,_p38;or.b64 _d109,_d106,4294967296;add.s64 _d108,_d87,512;@_p39 bra _L21;ld.relaxed.gpu.global.u64 _d107,[_d108];setp.eq.b64 _p377,_d107,_d109;_L21: not.pred _p40,_p377;@_p40 bra _L22;
-st.relaxed.gpu.global.u64 [_d108],_d109;_L22: shr.u64 _d110,_d90,32;{ .reg .b32 tmp; mov.b64 {tmp,_r185},_d90; }setp.gt.u64 _p41,_d92,4294967295;cvt.u32.u64 _r186,_d92;sub.s32 _r187,_r186,_r185;
-setp.lt.s32 _p42,_r187,0;or.pred _p43,_p41,_p42;or.pred _p44,_p29,_p43;not.pred _p378,_p43;or.b64 _d113,_d110,4294967296;add.s64 _d112,_d91,512;@_p44 bra _L23;ld.relaxed.gpu.global.u64 _d111,[_d112];
-setp.eq.b64 _p378,_d111,_d113;_L23: not.pred _p30,_p375;selp.b32 _r170,1,0,_p30;and.b32 _r171,_r9,31;shl.b32 _r172,_r170,_r171;or.b32 _r13,_r172,_r843;selp.b32 _r176,1,0,_p35;and.b32 _r177,_r10,31;
-shl.b32 _r178,_r176,_r177;or.b32 _r14,_r178,_r13;selp.b32 _r182,1,0,_p40;and.b32 _r183,_r11,31;shl.b32 _r184,_r182,_r183;or.b32 _r15,_r184,_r14;not.pred _p45,_p378;@_p45 bra _L14;
-st.relaxed.gpu.global.u64 [_d112],_d113;bra.uni _L14;_L12: setp.eq.b32 _p47,_r843,0;mov.pred _p379,_p20;@_p47 bra _L11;mov.b32 _r844,0;bra.uni _L24;_L25: fence.acq_rel.gpu;_L26: shr.u32 _r316,_r314,8;
-prmt.b32 _r317,_r18,0,0x123U;shr.u32 _r318,_r317,8;cvt.u64.u32 _d169,_r318;shl.b64 _d170,_d169,32;cvt.u64.u32 _d171,_r316;or.b64 _d168,_d170,_d171;st.mmio.relaxed.sys.global.u64 [_d8],_d168;_L27:
-sub.s32 _r320,_r850,_r21;mul.wide.u32 _d174,_r320,8;not.b64 _d175,_d174;mov.u32 _r319,%%lanemask_lt; shr.u32 _r319,_r319,31;cvt.u64.u32 _d176,_r319;or.b64 _d173,_d176,_d175;
-atom.release.gpu.global.add.u64 _d172,[_d115],_d173;_L28: add.s32 _r844,_r16,1;setp.eq.b32 _p99,_r16,_r7;mov.pred _p379,_p22;@_p99 bra _L11;_L24: .pragma "nounroll";mov.b32 _r16,_r844;
-and.b32 _r191,_r16,31;shr.u32 _r192,_r843,_r191;and.b32 _r193,_r192,1;setp.ne.b32 _p48,_r193,0;not.pred _p49,_p48;@_p49 bra _L28;mul.wide.u32 _d116,_r16,640;add.s64 _d115,_d5,_d116;
-ld.relaxed.gpu.global.u64 _d114,[_d115];and.b64 _d117,_d114,4294967288;setp.ne.b64 _p50,_d117,0;@_p50 bra _L29;bra.uni _L28;_L29: ld.b64 _d6,[_d115+136];ld.v2.b64 {_d7,_d8},[_d115+144];
-ld.v4.b32 {_r17,_r18,_r19,_r194},[_d115+160];mov.b64 _d119,2;atom.release.gpu.global.or.b64 _d118,[_d115],_d119;and.b64 _d120,_d118,2;setp.ne.b64 _p51,_d120,0;@_p51 bra _L28;and.b64 _d121,_d118,1;
-setp.ne.b64 _p52,_d121,0;not.pred _p53,_p52;@_p53 bra _L30;mov.u64 _d487,%%globaltimer;ld.relaxed.gpu.global.u64 _d122,[_d115];and.b64 _d123,_d122,1;setp.ne.b64 _p54,_d123,0;not.pred _p55,_p54;
-@_p55 bra _L30;bra.uni _L31;_L30: mov.b64 _d136,3;atom.acquire.gpu.global.xor.b64 _d135,[_d115],_d136;{ .reg .b32 tmp; mov.b64 {tmp,_r20},_d135; }cvt.u32.u64 _r196,_d135;shr.u32 _r197,_r196,3;
-sub.s32 _r21,_r20,_r197;shr.u64 _d137,_d135,2;and.b64 _d138,_d137,1;setp.ne.b64 _p63,_d138,0;setp.eq.b32 _p64,_r197,0;or.pred _p65,_p63,_p64;mov.b32 _r850,_r21;@_p65 bra _L32;bra.uni _L33;_L32:
-setp.eq.b32 _p96,_r850,_r21;@_p96 bra _L27;and.b32 _r40,_r19,1;setp.eq.b32 _p97,_r40,0;@_p97 bra _L34;bra.uni _L35;_L34: fence.acq_rel.gpu;bra.uni _L36;_L37: setp.eq.b32 _p94,_r847,0;@_p94 bra _L32;
-add.s32 _r850,_r847,_r850;sub.s32 _r848,_r850,_r20;_L38: setp.lt.s32 _p95,_r848,0;@_p95 bra _L33;bra.uni _L32;_L33: .pragma "nounroll";add.s32 _r22,_r17,-1;and.b32 _r198,_r850,_r22;
-shr.u32 _r199,_r198,5;mul.wide.u32 _d155,_r199,8;add.s64 _d140,_d6,_d155;ld.relaxed.gpu.global.u64 _d139,[_d140];add.s32 _r200,_r850,32;and.b32 _r201,_r200,_r22;shr.u32 _r202,_r201,5;
-mul.wide.u32 _d156,_r202,8;add.s64 _d142,_d6,_d156;ld.relaxed.gpu.global.u64 _d141,[_d142];add.s32 _r203,_r850,64;and.b32 _r204,_r203,_r22;shr.u32 _r205,_r204,5;mul.wide.u32 _d157,_r205,8;
-add.s64 _d144,_d6,_d157;ld.relaxed.gpu.global.u64 _d143,[_d144];add.s32 _r206,_r850,96;and.b32 _r207,_r206,_r22;shr.u32 _r208,_r207,5;mul.wide.u32 _d158,_r208,8;add.s64 _d146,_d6,_d158;
-ld.relaxed.gpu.global.u64 _d145,[_d146];add.s32 _r209,_r850,128;and.b32 _r210,_r209,_r22;shr.u32 _r211,_r210,5;mul.wide.u32 _d159,_r211,8;add.s64 _d148,_d6,_d159;
-ld.relaxed.gpu.global.u64 _d147,[_d148];add.s32 _r212,_r850,160;and.b32 _r213,_r212,_r22;shr.u32 _r214,_r213,5;mul.wide.u32 _d160,_r214,8;add.s64 _d150,_d6,_d160;
-ld.relaxed.gpu.global.u64 _d149,[_d150];add.s32 _r215,_r850,192;and.b32 _r216,_r215,_r22;shr.u32 _r217,_r216,5;mul.wide.u32 _d161,_r217,8;add.s64 _d152,_d6,_d161;
-ld.relaxed.gpu.global.u64 _d151,[_d152];add.s32 _r218,_r850,224;and.b32 _r219,_r218,_r22;shr.u32 _r220,_r219,5;mul.wide.u32 _d162,_r220,8;add.s64 _d154,_d6,_d162;
-ld.relaxed.gpu.global.u64 _d153,[_d154];cvt.u32.u64 _r221,_d139;max.u32 _r30,_r17,32;and.b32 _r222,_r850,_r30;setp.ne.b32 _p66,_r222,0;selp.b32 _r223,-1,0,_p66;xor.b32 _r224,_r221,_r223;
-and.b32 _r225,_r850,31;shr.u32 _r226,_r224,_r225;not.b32 _r31,_r226;setp.eq.b32 _p67,_r31,0;mov.b32 _r846,32;@_p67 bra _L39;add.s32 _r227,_r31,-1;not.b32 _r228,_r31;and.b32 _r229,_r228,_r227;
-popc.b32 _r846,_r229;_L39: and.b32 _r29,_r850,-32;add.s32 _r850,_r846,_r850;sub.s32 _r230,_r850,_r29;add.s32 _r231,_r230,-32;setp.lt.s32 _p68,_r231,0;@_p68 bra _L40;cvt.u32.u64 _r232,_d141;
-and.b32 _r233,_r850,_r30;setp.ne.b32 _p69,_r233,0;selp.b32 _r234,-1,0,_p69;xor.b32 _r235,_r232,_r234;and.b32 _r236,_r850,31;shr.u32 _r237,_r235,_r236;not.b32 _r33,_r237;setp.eq.b32 _p70,_r33,0;
-mov.b32 _r849,32;@_p70 bra _L41;add.s32 _r238,_r33,-1;not.b32 _r239,_r33;and.b32 _r240,_r239,_r238;popc.b32 _r849,_r240;_L41: add.s32 _r850,_r849,_r850;_L40: sub.s32 _r241,_r850,_r29;
-add.s32 _r242,_r241,-64;setp.lt.s32 _p71,_r242,0;@_p71 bra _L42;cvt.u32.u64 _r23,_d143;and.b32 _r243,_r850,_r30;setp.ne.b32 _p72,_r243,0;selp.b32 _r244,-1,0,_p72;xor.b32 _r245,_r23,_r244;
-and.b32 _r246,_r850,31;shr.u32 _r247,_r245,_r246;not.b32 _r34,_r247;setp.eq.b32 _p73,_r34,0;mov.b32 _r851,32;@_p73 bra _L43;add.s32 _r248,_r34,-1;not.b32 _r249,_r34;and.b32 _r250,_r249,_r248;
-popc.b32 _r851,_r250;_L43: add.s32 _r850,_r851,_r850;_L42: sub.s32 _r251,_r850,_r29;add.s32 _r252,_r251,-96;setp.lt.s32 _p74,_r252,0;@_p74 bra _L44;cvt.u32.u64 _r24,_d145;and.b32 _r253,_r850,_r30;
-setp.ne.b32 _p75,_r253,0;selp.b32 _r254,-1,0,_p75;xor.b32 _r255,_r24,_r254;and.b32 _r256,_r850,31;shr.u32 _r257,_r255,_r256;not.b32 _r35,_r257;setp.eq.b32 _p76,_r35,0;mov.b32 _r852,32;@_p76 bra _L45;
-add.s32 _r258,_r35,-1;not.b32 _r259,_r35;and.b32 _r260,_r259,_r258;popc.b32 _r852,_r260;_L45: add.s32 _r850,_r852,_r850;_L44: sub.s32 _r261,_r850,_r29;add.s32 _r262,_r261,-128;
-setp.lt.s32 _p77,_r262,0;@_p77 bra _L46;cvt.u32.u64 _r25,_d147;and.b32 _r263,_r850,_r30;setp.ne.b32 _p78,_r263,0;selp.b32 _r264,-1,0,_p78;xor.b32 _r265,_r25,_r264;and.b32 _r266,_r850,31;
-shr.u32 _r267,_r265,_r266;not.b32 _r36,_r267;setp.eq.b32 _p79,_r36,0;mov.b32 _r853,32;@_p79 bra _L47;add.s32 _r268,_r36,-1;not.b32 _r269,_r36;and.b32 _r270,_r269,_r268;popc.b32 _r853,_r270;_L47:
-add.s32 _r850,_r853,_r850;_L46: sub.s32 _r271,_r850,_r29;add.s32 _r272,_r271,-160;setp.lt.s32 _p80,_r272,0;@_p80 bra _L48;cvt.u32.u64 _r26,_d149;and.b32 _r273,_r850,_r30;setp.ne.b32 _p81,_r273,0;
-selp.b32 _r274,-1,0,_p81;xor.b32 _r275,_r26,_r274;and.b32 _r276,_r850,31;shr.u32 _r277,_r275,_r276;not.b32 _r37,_r277;setp.eq.b32 _p82,_r37,0;mov.b32 _r854,32;@_p82 bra _L49;add.s32 _r278,_r37,-1;
-not.b32 _r279,_r37;and.b32 _r280,_r279,_r278;popc.b32 _r854,_r280;_L49: add.s32 _r850,_r854,_r850;_L48: sub.s32 _r281,_r850,_r29;add.s32 _r282,_r281,-192;setp.lt.s32 _p83,_r282,0;@_p83 bra _L50;
-cvt.u32.u64 _r27,_d151;and.b32 _r283,_r850,_r30;setp.ne.b32 _p84,_r283,0;selp.b32 _r284,-1,0,_p84;xor.b32 _r285,_r27,_r284;and.b32 _r286,_r850,31;shr.u32 _r287,_r285,_r286;not.b32 _r38,_r287;
-setp.eq.b32 _p85,_r38,0;mov.b32 _r855,32;@_p85 bra _L51;add.s32 _r288,_r38,-1;not.b32 _r289,_r38;and.b32 _r290,_r289,_r288;popc.b32 _r855,_r290;_L51: add.s32 _r850,_r855,_r850;_L50:
-sub.s32 _r291,_r850,_r29;add.s32 _r292,_r291,-224;setp.lt.s32 _p86,_r292,0;@_p86 bra _L52;cvt.u32.u64 _r28,_d153;and.b32 _r293,_r850,_r30;setp.ne.b32 _p87,_r293,0;selp.b32 _r294,-1,0,_p87;
-xor.b32 _r295,_r28,_r294;and.b32 _r296,_r850,31;shr.u32 _r297,_r295,_r296;not.b32 _r39,_r297;setp.eq.b32 _p88,_r39,0;mov.b32 _r856,32;@_p88 bra _L53;add.s32 _r298,_r39,-1;not.b32 _r299,_r39;
-and.b32 _r300,_r299,_r298;popc.b32 _r856,_r300;_L53: add.s32 _r850,_r856,_r850;_L52: add.s32 _r301,_r29,256;setp.ne.b32 _p89,_r850,_r301;sub.s32 _r848,_r850,_r20;setp.lt.s32 _p90,_r848,0;
-and.pred _p91,_p89,_p90;@_p91 bra _L54;bra.uni _L38;_L54: and.b32 _r302,_r850,31;or.b32 _r303,_r302,32;mov.b64 _d166,1;shl.b64 _d165,_d166,_r303;and.b32 _r304,_r850,_r22;shr.u32 _r305,_r304,5;
-mul.wide.u32 _d167,_r305,8;add.s64 _d164,_d6,_d167;atom.relaxed.gpu.global.or.b64 _d163,[_d164],_d165;and.b32 _r306,_r850,_r30;setp.ne.b32 _p92,_r306,0;cvt.u32.u64 _r307,_d163;
-selp.b32 _r308,-1,0,_p92;xor.b32 _r309,_r307,_r308;shr.u32 _r310,_r309,_r302;not.b32 _r32,_r310;setp.eq.b32 _p93,_r32,0;mov.b32 _r847,32;@_p93 bra _L37;add.s32 _r311,_r32,-1;not.b32 _r312,_r32;
-and.b32 _r313,_r312,_r311;popc.b32 _r847,_r313;bra.uni _L37;_L31: mov.b32 _r845,0;bra.uni _L55;_L56: ld.relaxed.gpu.global.u64 _d129,[_d115];and.b64 _d130,_d129,1;setp.ne.b64 _p59,_d130,0;
+cvt.u32.u64 _r152,_d63;cvt.u32.u64 _r153,_d1;setp.ne.b32 _p15,_r152,_r153;selp.b32 _r881,2,26,_p15;selp.b32 _r151,1,0,_p15;{ .reg .pred vote,part; setp.ne.u32 vote,_r151,0; setp.ne.u32 part,_r841,0;
+@part barrier.red.popc.u32 _r150,_r842,_r841,vote; @!part barrier.red.popc.u32 _r150,0,vote; }setp.eq.b32 _p16,_r150,0;setp.ne.b32 _p372,_r839,0;setp.eq.b32 _p373,_r839,0;@_p16 bra _L6;@_p372 bra _L7;
+mov.b32 _r154,2;st.shared.u32 [_r840],_r154;_L7: selp.b32 _r156,1,0,_p373;{ .reg .pred vote,part; setp.ne.u32 vote,_r156,0; setp.ne.u32 part,_r841,0;
+@part barrier.red.popc.u32 _r155,_r842,_r841,vote; @!part barrier.red.popc.u32 _r155,0,vote; }ld.shared.u32 _r157,[_r840];mov.b32 _r159,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r159,0; setp.ne.u32 part,_r841,0;@part barrier.red.popc.u32 _r158,_r842,_r841,vote; @!part barrier.red.popc.u32 _r158,0,vote; }setp.gt.u32 _p17,_r157,25;
+selp.b32 _r881,24,_r157,_p17;_L6: setp.ne.b32 _p18,_r881,26;@_p18 bra _L5;add.s64 _d65,_d58,137438945264;shr.u64 _d66,_d65,5;cvt.u32.u64 _r4,_d66;mov.u64 _d64,%%globaltimer;setp.eq.b32 _p19,_r4,0;
+mov.b32 _r160,26;mov.b32 _r881,_r160;@_p19 bra _L8;mov.b64 _d54,%3;add.s64 _d2,_d57,8208;not.b64 _d67,_d54;min.u64 _d68,_d64,_d67;add.s64 _d3,_d68,_d54;mov.b32 _r844,0;bra.uni _L9;_L10:
+add.s32 _r844,_r844,_r843;setp.lt.u32 _p369,_r844,_r4;mov.b32 _r881,_r160;@_p369 bra _L9;bra.uni _L8;_L9: .pragma "nounroll";add.s32 _r5,_r844,_r839;setp.ge.u32 _p21,_r5,_r4;mov.pred _p20,0;
+mov.pred _p379,_p20;@_p21 bra _L11;mul.wide.u32 _d74,_r5,32;add.s64 _d75,_d2,_d74;ld.v2.b64 {_d71,_d4},[_d75];ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];add.s64 _d73,_d71,16;
+ld.relaxed.gpu.global.v2.u64 {_d5,_d72},[_d73];shr.u64 _d76,_d72,40;cvt.u32.u64 _r161,_d76;cvt.u32.u64 _r162,_d4;setp.ne.b32 _p23,_r161,_r162;mov.pred _p22,-1;mov.pred _p379,_p22;@_p23 bra _L11;
+{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d72; }and.b32 _r163,_r6,32;setp.ne.b32 _p24,_r163,0;shr.u64 _d77,_d4,48;cvt.u32.u64 _r164,_d77;and.b32 _r7,_r164,255;mov.b32 _r846,-1;@_p24 bra _L12;
+ld.b32 _r8,[_d5+240];mov.b32 _r846,0;mov.b32 _r845,_r846;bra.uni _L13;_L14: selp.b32 _r189,1,0,_p45;and.b32 _r190,_r12,31;shl.b32 _r191,_r189,_r190;or.b32 _r846,_r191,_r15;add.s32 _r845,_r845,4;
+setp.le.u32 _p46,_r845,_r7;@_p46 bra _L13;bra.uni _L12;_L13: .pragma "nounroll";setp.ne.b32 _p25,_r8,0;min.u32 _r9,_r7,_r845;mul.wide.u32 _d94,_r9,640;add.s64 _d79,_d5,_d94;
+ld.relaxed.gpu.global.u64 _d78,[_d79];add.s64 _d81,_d79,384;ld.relaxed.gpu.global.u64 _d80,[_d81];add.s32 _r165,_r845,1;min.u32 _r10,_r7,_r165;mul.wide.u32 _d95,_r10,640;add.s64 _d83,_d5,_d95;
+ld.relaxed.gpu.global.u64 _d82,[_d83];add.s64 _d85,_d83,384;ld.relaxed.gpu.global.u64 _d84,[_d85];add.s32 _r166,_r845,2;min.u32 _r11,_r7,_r166;mul.wide.u32 _d96,_r11,640;add.s64 _d87,_d5,_d96;
+ld.relaxed.gpu.global.u64 _d86,[_d87];add.s64 _d89,_d87,384;ld.relaxed.gpu.global.u64 _d88,[_d89];add.s32 _r167,_r845,3;min.u32 _r12,_r7,_r167;mul.wide.u32 _d97,_r12,640;add.s64 _d91,_d5,_d97;
+ld.relaxed.gpu.global.u64 _d90,[_d91];add.s64 _d93,_d91,384;ld.relaxed.gpu.global.u64 _d92,[_d93];shr.u64 _d98,_d78,32;{ .reg .b32 tmp; mov.b64 {tmp,_r168},_d78; }setp.lt.u64 _p26,_d80,4294967296;
+cvt.u32.u64 _r169,_d80;sub.s32 _r170,_r169,_r168;setp.gt.s32 _p27,_r170,-1;and.pred _p375,_p26,_p27;or.b64 _d101,_d98,4294967296;add.s64 _d100,_d79,512;and.pred _p28,_p25,_p375;@_p28 bra _L15;
+bra.uni _L16;_L15: ld.relaxed.gpu.global.u64 _d99,[_d100];setp.eq.b64 _p375,_d99,_d101;_L16: @_p375 bra _L17;bra.uni _L18;_L17: st.relaxed.gpu.global.u64 [_d100],_d101;_L18: setp.eq.b32 _p29,_r8,0;
+shr.u64 _d102,_d82,32;{ .reg .b32 tmp; mov.b64 {tmp,_r174},_d82; }setp.gt.u64 _p31,_d84,4294967295;cvt.u32.u64 _r175,_d84;sub.s32 _r176,_r175,_r174;setp.lt.s32 _p32,_r176,0;or.pred _p33,_p31,_p32;
+or.pred _p34,_p29,_p33;not.pred _p376,_p33;or.b64 _d105,_d102,4294967296;add.s64 _d104,_d83,512;@_p34 bra _L19;ld.relaxed.gpu.global.u64 _d103,[_d104];setp.eq.b64 _p376,_d103,_d105;_L19:
+not.pred _p35,_p376;@_p35 bra _L20;st.relaxed.gpu.global.u64 [_d104],_d105;_L20: shr.u64 _d106,_d86,32;{ .reg .b32 tmp; mov.b64 {tmp,_r180},_d86; }setp.gt.u64 _p36,_d88,4294967295;
+cvt.u32.u64 _r181,_d88;sub.s32 _r182,_r181,_r180;setp.lt.s32 _p37,_r182,0;or.pred _p38,_p36,_p37;or.pred _p39,_p29,_p38;not.pred _p377,_p38;or.b64 _d109,_d106,4294967296;add.s64 _d108,_d87,512;
+@_p39 bra _L21;ld.relaxed.gpu.global.u64 _d107,[_d108];setp.eq.b64 _p377,_d107,_d109;_L21: not.pred _p40,_p377;@_p40 bra _L22;st.relaxed.gpu.global.u64 [_d108],_d109;_L22: shr.u64 _d110,_d90,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r186},_d90; }setp.gt.u64 _p41,_d92,4294967295;cvt.u32.u64 _r187,_d92;sub.s32 _r188,_r187,_r186;setp.lt.s32 _p42,_r188,0;or.pred _p43,_p41,_p42;or.pred _p44,_p29,_p43;
+not.pred _p378,_p43;or.b64 _d113,_d110,4294967296;add.s64 _d112,_d91,512;@_p44 bra _L23;ld.relaxed.gpu.global.u64 _d111,[_d112];setp.eq.b64 _p378,_d111,_d113;_L23: not.pred _p30,_p375;
+selp.b32 _r171,1,0,_p30;and.b32 _r172,_r9,31;shl.b32 _r173,_r171,_r172;or.b32 _r13,_r173,_r846;selp.b32 _r177,1,0,_p35;and.b32 _r178,_r10,31;shl.b32 _r179,_r177,_r178;or.b32 _r14,_r179,_r13;
+selp.b32 _r183,1,0,_p40;and.b32 _r184,_r11,31;shl.b32 _r185,_r183,_r184;or.b32 _r15,_r185,_r14;not.pred _p45,_p378;@_p45 bra _L14;st.relaxed.gpu.global.u64 [_d112],_d113;bra.uni _L14;_L12:
+setp.eq.b32 _p47,_r846,0;mov.pred _p379,_p20;@_p47 bra _L11;mov.b32 _r847,0;bra.uni _L24;_L25: fence.acq_rel.gpu;_L26: shr.u32 _r317,_r315,8;prmt.b32 _r318,_r18,0,0x123U;shr.u32 _r319,_r318,8;
+cvt.u64.u32 _d169,_r319;shl.b64 _d170,_d169,32;cvt.u64.u32 _d171,_r317;or.b64 _d168,_d170,_d171;st.mmio.relaxed.sys.global.u64 [_d8],_d168;_L27: sub.s32 _r321,_r853,_r21;mul.wide.u32 _d174,_r321,8;
+not.b64 _d175,_d174;mov.u32 _r320,%%lanemask_lt; shr.u32 _r320,_r320,31;cvt.u64.u32 _d176,_r320;or.b64 _d173,_d176,_d175;atom.release.gpu.global.add.u64 _d172,[_d115],_d173;_L28: add.s32 _r847,_r16,1;
+setp.eq.b32 _p99,_r16,_r7;mov.pred _p379,_p22;@_p99 bra _L11;_L24: .pragma "nounroll";mov.b32 _r16,_r847;and.b32 _r192,_r16,31;shr.u32 _r193,_r846,_r192;and.b32 _r194,_r193,1;setp.ne.b32 _p48,_r194,0;
+not.pred _p49,_p48;@_p49 bra _L28;mul.wide.u32 _d116,_r16,640;add.s64 _d115,_d5,_d116;ld.relaxed.gpu.global.u64 _d114,[_d115];and.b64 _d117,_d114,4294967288;setp.ne.b64 _p50,_d117,0;@_p50 bra _L29;
+bra.uni _L28;_L29: ld.b64 _d6,[_d115+136];ld.v2.b64 {_d7,_d8},[_d115+144];ld.v4.b32 {_r17,_r18,_r19,_r195},[_d115+160];mov.b64 _d119,2;atom.release.gpu.global.or.b64 _d118,[_d115],_d119;
+and.b64 _d120,_d118,2;setp.ne.b64 _p51,_d120,0;@_p51 bra _L28;and.b64 _d121,_d118,1;setp.ne.b64 _p52,_d121,0;not.pred _p53,_p52;@_p53 bra _L30;mov.u64 _d487,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d122,[_d115];and.b64 _d123,_d122,1;setp.ne.b64 _p54,_d123,0;not.pred _p55,_p54;@_p55 bra _L30;bra.uni _L31;_L30: mov.b64 _d136,3;
+atom.acquire.gpu.global.xor.b64 _d135,[_d115],_d136;{ .reg .b32 tmp; mov.b64 {tmp,_r20},_d135; }cvt.u32.u64 _r197,_d135;shr.u32 _r198,_r197,3;sub.s32 _r21,_r20,_r198;shr.u64 _d137,_d135,2;
+and.b64 _d138,_d137,1;setp.ne.b64 _p63,_d138,0;setp.eq.b32 _p64,_r198,0;or.pred _p65,_p63,_p64;mov.b32 _r853,_r21;@_p65 bra _L32;bra.uni _L33;_L32: setp.eq.b32 _p96,_r853,_r21;@_p96 bra _L27;
+and.b32 _r40,_r19,1;setp.eq.b32 _p97,_r40,0;@_p97 bra _L34;bra.uni _L35;_L34: fence.acq_rel.gpu;bra.uni _L36;_L37: setp.eq.b32 _p94,_r850,0;@_p94 bra _L32;add.s32 _r853,_r850,_r853;
+sub.s32 _r851,_r853,_r20;_L38: setp.lt.s32 _p95,_r851,0;@_p95 bra _L33;bra.uni _L32;_L33: .pragma "nounroll";add.s32 _r22,_r17,-1;and.b32 _r199,_r853,_r22;shr.u32 _r200,_r199,5;
+mul.wide.u32 _d155,_r200,8;add.s64 _d140,_d6,_d155;ld.relaxed.gpu.global.u64 _d139,[_d140];add.s32 _r201,_r853,32;and.b32 _r202,_r201,_r22;shr.u32 _r203,_r202,5;mul.wide.u32 _d156,_r203,8;
+add.s64 _d142,_d6,_d156;ld.relaxed.gpu.global.u64 _d141,[_d142];add.s32 _r204,_r853,64;and.b32 _r205,_r204,_r22;shr.u32 _r206,_r205,5;mul.wide.u32 _d157,_r206,8;add.s64 _d144,_d6,_d157;
+ld.relaxed.gpu.global.u64 _d143,[_d144];add.s32 _r207,_r853,96;and.b32 _r208,_r207,_r22;shr.u32 _r209,_r208,5;mul.wide.u32 _d158,_r209,8;add.s64 _d146,_d6,_d158;
+ld.relaxed.gpu.global.u64 _d145,[_d146];add.s32 _r210,_r853,128;and.b32 _r211,_r210,_r22;shr.u32 _r212,_r211,5;mul.wide.u32 _d159,_r212,8;add.s64 _d148,_d6,_d159;
+ld.relaxed.gpu.global.u64 _d147,[_d148];add.s32 _r213,_r853,160;and.b32 _r214,_r213,_r22;shr.u32 _r215,_r214,5;mul.wide.u32 _d160,_r215,8;add.s64 _d150,_d6,_d160;
+ld.relaxed.gpu.global.u64 _d149,[_d150];add.s32 _r216,_r853,192;and.b32 _r217,_r216,_r22;shr.u32 _r218,_r217,5;mul.wide.u32 _d161,_r218,8;add.s64 _d152,_d6,_d161;
+ld.relaxed.gpu.global.u64 _d151,[_d152];add.s32 _r219,_r853,224;and.b32 _r220,_r219,_r22;shr.u32 _r221,_r220,5;mul.wide.u32 _d162,_r221,8;add.s64 _d154,_d6,_d162;
+ld.relaxed.gpu.global.u64 _d153,[_d154];cvt.u32.u64 _r222,_d139;max.u32 _r30,_r17,32;and.b32 _r223,_r853,_r30;setp.ne.b32 _p66,_r223,0;selp.b32 _r224,-1,0,_p66;xor.b32 _r225,_r222,_r224;
+and.b32 _r226,_r853,31;shr.u32 _r227,_r225,_r226;not.b32 _r31,_r227;setp.eq.b32 _p67,_r31,0;mov.b32 _r849,32;@_p67 bra _L39;add.s32 _r228,_r31,-1;not.b32 _r229,_r31;and.b32 _r230,_r229,_r228;
+popc.b32 _r849,_r230;_L39: and.b32 _r29,_r853,-32;add.s32 _r853,_r849,_r853;sub.s32 _r231,_r853,_r29;add.s32 _r232,_r231,-32;setp.lt.s32 _p68,_r232,0;@_p68 bra _L40;cvt.u32.u64 _r233,_d141;
+and.b32 _r234,_r853,_r30;setp.ne.b32 _p69,_r234,0;selp.b32 _r235,-1,0,_p69;xor.b32 _r236,_r233,_r235;and.b32 _r237,_r853,31;shr.u32 _r238,_r236,_r237;not.b32 _r33,_r238;setp.eq.b32 _p70,_r33,0;
+mov.b32 _r852,32;@_p70 bra _L41;add.s32 _r239,_r33,-1;not.b32 _r240,_r33;and.b32 _r241,_r240,_r239;popc.b32 _r852,_r241;_L41: add.s32 _r853,_r852,_r853;_L40: sub.s32 _r242,_r853,_r29;
+add.s32 _r243,_r242,-64;setp.lt.s32 _p71,_r243,0;@_p71 bra _L42;cvt.u32.u64 _r23,_d143;and.b32 _r244,_r853,_r30;setp.ne.b32 _p72,_r244,0;selp.b32 _r245,-1,0,_p72;xor.b32 _r246,_r23,_r245;
+and.b32 _r247,_r853,31;shr.u32 _r248,_r246,_r247;not.b32 _r34,_r248;setp.eq.b32 _p73,_r34,0;mov.b32 _r854,32;@_p73 bra _L43;add.s32 _r249,_r34,-1;not.b32 _r250,_r34;and.b32 _r251,_r250,_r249;
+popc.b32 _r854,_r251;_L43: add.s32 _r853,_r854,_r853;_L42: sub.s32 _r252,_r853,_r29;add.s32 _r253,_r252,-96;setp.lt.s32 _p74,_r253,0;@_p74 bra _L44;cvt.u32.u64 _r24,_d145;and.b32 _r254,_r853,_r30;
+setp.ne.b32 _p75,_r254,0;selp.b32 _r255,-1,0,_p75;xor.b32 _r256,_r24,_r255;and.b32 _r257,_r853,31;shr.u32 _r258,_r256,_r257;not.b32 _r35,_r258;setp.eq.b32 _p76,_r35,0;mov.b32 _r855,32;@_p76 bra _L45;
+add.s32 _r259,_r35,-1;not.b32 _r260,_r35;and.b32 _r261,_r260,_r259;popc.b32 _r855,_r261;_L45: add.s32 _r853,_r855,_r853;_L44: sub.s32 _r262,_r853,_r29;add.s32 _r263,_r262,-128;
+setp.lt.s32 _p77,_r263,0;@_p77 bra _L46;cvt.u32.u64 _r25,_d147;and.b32 _r264,_r853,_r30;setp.ne.b32 _p78,_r264,0;selp.b32 _r265,-1,0,_p78;xor.b32 _r266,_r25,_r265;and.b32 _r267,_r853,31;
+shr.u32 _r268,_r266,_r267;not.b32 _r36,_r268;setp.eq.b32 _p79,_r36,0;mov.b32 _r856,32;@_p79 bra _L47;add.s32 _r269,_r36,-1;not.b32 _r270,_r36;and.b32 _r271,_r270,_r269;popc.b32 _r856,_r271;_L47:
+add.s32 _r853,_r856,_r853;_L46: sub.s32 _r272,_r853,_r29;add.s32 _r273,_r272,-160;setp.lt.s32 _p80,_r273,0;@_p80 bra _L48;cvt.u32.u64 _r26,_d149;and.b32 _r274,_r853,_r30;setp.ne.b32 _p81,_r274,0;
+selp.b32 _r275,-1,0,_p81;xor.b32 _r276,_r26,_r275;and.b32 _r277,_r853,31;shr.u32 _r278,_r276,_r277;not.b32 _r37,_r278;setp.eq.b32 _p82,_r37,0;mov.b32 _r857,32;@_p82 bra _L49;add.s32 _r279,_r37,-1;
+not.b32 _r280,_r37;and.b32 _r281,_r280,_r279;popc.b32 _r857,_r281;_L49: add.s32 _r853,_r857,_r853;_L48: sub.s32 _r282,_r853,_r29;add.s32 _r283,_r282,-192;setp.lt.s32 _p83,_r283,0;@_p83 bra _L50;
+cvt.u32.u64 _r27,_d151;and.b32 _r284,_r853,_r30;setp.ne.b32 _p84,_r284,0;selp.b32 _r285,-1,0,_p84;xor.b32 _r286,_r27,_r285;and.b32 _r287,_r853,31;shr.u32 _r288,_r286,_r287;not.b32 _r38,_r288;
+setp.eq.b32 _p85,_r38,0;mov.b32 _r858,32;@_p85 bra _L51;add.s32 _r289,_r38,-1;not.b32 _r290,_r38;and.b32 _r291,_r290,_r289;popc.b32 _r858,_r291;_L51: add.s32 _r853,_r858,_r853;_L50:
+sub.s32 _r292,_r853,_r29;add.s32 _r293,_r292,-224;setp.lt.s32 _p86,_r293,0;@_p86 bra _L52;cvt.u32.u64 _r28,_d153;and.b32 _r294,_r853,_r30;setp.ne.b32 _p87,_r294,0;selp.b32 _r295,-1,0,_p87;
+xor.b32 _r296,_r28,_r295;and.b32 _r297,_r853,31;shr.u32 _r298,_r296,_r297;not.b32 _r39,_r298;setp.eq.b32 _p88,_r39,0;mov.b32 _r859,32;@_p88 bra _L53;add.s32 _r299,_r39,-1;not.b32 _r300,_r39;
+and.b32 _r301,_r300,_r299;popc.b32 _r859,_r301;_L53: add.s32 _r853,_r859,_r853;_L52: add.s32 _r302,_r29,256;setp.ne.b32 _p89,_r853,_r302;sub.s32 _r851,_r853,_r20;setp.lt.s32 _p90,_r851,0;
+and.pred _p91,_p89,_p90;@_p91 bra _L54;bra.uni _L38;_L54: and.b32 _r303,_r853,31;or.b32 _r304,_r303,32;mov.b64 _d166,1;shl.b64 _d165,_d166,_r304;and.b32 _r305,_r853,_r22;shr.u32 _r306,_r305,5;
+mul.wide.u32 _d167,_r306,8;add.s64 _d164,_d6,_d167;atom.relaxed.gpu.global.or.b64 _d163,[_d164],_d165;and.b32 _r307,_r853,_r30;setp.ne.b32 _p92,_r307,0;cvt.u32.u64 _r308,_d163;
+selp.b32 _r309,-1,0,_p92;xor.b32 _r310,_r308,_r309;shr.u32 _r311,_r310,_r303;not.b32 _r32,_r311;setp.eq.b32 _p93,_r32,0;mov.b32 _r850,32;@_p93 bra _L37;add.s32 _r312,_r32,-1;not.b32 _r313,_r32;
+and.b32 _r314,_r313,_r312;popc.b32 _r850,_r314;bra.uni _L37;_L31: mov.b32 _r848,0;bra.uni _L55;_L56: ld.relaxed.gpu.global.u64 _d129,[_d115];and.b64 _d130,_d129,1;setp.ne.b64 _p59,_d130,0;
 not.pred _p60,_p59;@_p60 bra _L30;_L55: .pragma "nounroll";mov.u64 _d9,%%globaltimer;sub.s64 _d10,_d9,_d487;ld.b64 _d124,[_d115+192];ld.b64 _d125,[_d124];shr.u64 _d126,_d125,3;
-setp.le.u64 _p56,_d10,_d126;@_p56 bra _L57;add.s32 _r845,_r845,1;setp.eq.b32 _p57,_r845,8;mov.b64 _d487,_d9;@_p57 bra _L58;_L57: setp.gt.u64 _p58,_d10,32000;@_p58 bra _L59;bra.uni _L56;_L59:
-shr.u64 _d127,_d10,7;min.u64 _d128,_d127,4000;cvt.u32.u64 _r195,_d128;nanosleep.u32 _r195;bra.uni _L56;_L35: fence.acq_rel.sys;_L36: and.b32 _r315,_r850,65535;prmt.b32 _r314,_r315,0,0x123U;
-st.relaxed.sys.global.u32 [_d7],_r314;setp.eq.b64 _p98,_d8,0;@_p98 bra _L27;@_p97 bra _L25;fence.acq_rel.sys;bra.uni _L26;_L58: add.s64 _d131,_d115,384;ld.relaxed.gpu.global.u64 _d488,[_d131];_L60:
+setp.le.u64 _p56,_d10,_d126;@_p56 bra _L57;add.s32 _r848,_r848,1;setp.eq.b32 _p57,_r848,8;mov.b64 _d487,_d9;@_p57 bra _L58;_L57: setp.gt.u64 _p58,_d10,32000;@_p58 bra _L59;bra.uni _L56;_L59:
+shr.u64 _d127,_d10,7;min.u64 _d128,_d127,4000;cvt.u32.u64 _r196,_d128;nanosleep.u32 _r196;bra.uni _L56;_L35: fence.acq_rel.sys;_L36: and.b32 _r316,_r853,65535;prmt.b32 _r315,_r316,0,0x123U;
+st.relaxed.sys.global.u32 [_d7],_r315;setp.eq.b64 _p98,_d8,0;@_p98 bra _L27;@_p97 bra _L25;fence.acq_rel.sys;bra.uni _L26;_L58: add.s64 _d131,_d115,384;ld.relaxed.gpu.global.u64 _d488,[_d131];_L60:
 .pragma "nounroll";setp.gt.u64 _p61,_d488,4294967295;@_p61 bra _L61;or.b64 _d132,_d488,25769803776;atom.release.gpu.global.cas.b64 _d11,[_d131],_d488,_d132;setp.ne.b64 _p62,_d11,_d488;
-mov.b64 _d488,_d11;@_p62 bra _L60;_L61: mov.b64 _d134,4;atom.relaxed.gpu.global.or.b64 _d133,[_d115],_d134;bra.uni _L28;_L11: selp.b32 _r322,1,0,_p379;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r322,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r321,_r839,_r838,vote; @!part barrier.red.popc.u32 _r321,0,vote; }setp.eq.b32 _p100,_r321,0;
-@_p100 bra _L10;mov.b32 _r857,0;bra.uni _L62;_L63: setp.eq.b32 _p363,_r51,1;selp.b32 _r823,1,0,_p363;{ .reg .pred vote,part; setp.ne.u32 vote,_r823,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r822,_r839,_r838,vote; @!part barrier.red.popc.u32 _r822,0,vote; }setp.eq.b32 _p364,_r822,0;selp.b32 _r878,26,8,_p364;_L64: setp.eq.b32 _p365,_r878,26;@_p365 bra _L65;
-bra.uni _L8;_L65: add.s32 _r857,_r857,1;setp.ge.u32 _p366,_r836,_r857;and.pred _p367,_p379,_p366;selp.b32 _r825,1,0,_p367;{ .reg .pred vote,part; setp.ne.u32 vote,_r825,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r824,_r839,_r838,vote; @!part barrier.red.popc.u32 _r824,0,vote; }setp.eq.b32 _p368,_r824,0;@_p368 bra _L10;_L62: .pragma "nounroll";setp.eq.b32 _p101,_r836,_r857;
-and.pred _p102,_p379,_p101;selp.b32 _r324,1,0,_p102;{ .reg .pred vote,part; setp.ne.u32 vote,_r324,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r323,_r839,_r838,vote; @!part barrier.red.popc.u32 _r323,0,vote; }setp.eq.b32 _p103,_r323,0;@_p103 bra _L65;add.s32 _r327,_r857,_r841;mul.wide.u32 _d183,_r327,32;
+mov.b64 _d488,_d11;@_p62 bra _L60;_L61: mov.b64 _d134,4;atom.relaxed.gpu.global.or.b64 _d133,[_d115],_d134;bra.uni _L28;_L11: selp.b32 _r323,1,0,_p379;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r323,0; setp.ne.u32 part,_r841,0;@part barrier.red.popc.u32 _r322,_r842,_r841,vote; @!part barrier.red.popc.u32 _r322,0,vote; }setp.eq.b32 _p100,_r322,0;
+@_p100 bra _L10;mov.b32 _r860,0;bra.uni _L62;_L63: setp.eq.b32 _p363,_r51,1;selp.b32 _r826,1,0,_p363;{ .reg .pred vote,part; setp.ne.u32 vote,_r826,0; setp.ne.u32 part,_r841,0;
+@part barrier.red.popc.u32 _r825,_r842,_r841,vote; @!part barrier.red.popc.u32 _r825,0,vote; }setp.eq.b32 _p364,_r825,0;selp.b32 _r881,26,8,_p364;_L64: setp.eq.b32 _p365,_r881,26;@_p365 bra _L65;
+bra.uni _L8;_L65: add.s32 _r860,_r860,1;setp.ge.u32 _p366,_r839,_r860;and.pred _p367,_p379,_p366;selp.b32 _r828,1,0,_p367;{ .reg .pred vote,part; setp.ne.u32 vote,_r828,0; setp.ne.u32 part,_r841,0;
+@part barrier.red.popc.u32 _r827,_r842,_r841,vote; @!part barrier.red.popc.u32 _r827,0,vote; }setp.eq.b32 _p368,_r827,0;@_p368 bra _L10;_L62: .pragma "nounroll";setp.eq.b32 _p101,_r839,_r860;
+and.pred _p102,_p379,_p101;selp.b32 _r325,1,0,_p102;{ .reg .pred vote,part; setp.ne.u32 vote,_r325,0; setp.ne.u32 part,_r841,0;
+@part barrier.red.popc.u32 _r324,_r842,_r841,vote; @!part barrier.red.popc.u32 _r324,0,vote; }setp.eq.b32 _p103,_r324,0;@_p103 bra _L65;add.s32 _r328,_r860,_r844;mul.wide.u32 _d183,_r328,32;
 add.s64 _d184,_d2,_d183;ld.v2.b64 {_d179,_d12},[_d184];ld.relaxed.gpu.global.v2.u64 {_d177,_d178},[_d179];add.s64 _d182,_d179,16;ld.relaxed.gpu.global.v2.u64 {_d180,_d181},[_d182];
-shr.u64 _d185,_d181,40;cvt.u32.u64 _r328,_d185;cvt.u32.u64 _r329,_d12;setp.ne.b32 _p104,_r328,_r329;selp.b32 _r878,2,26,_p104;selp.b32 _r326,1,0,_p104;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r326,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r325,_r839,_r838,vote; @!part barrier.red.popc.u32 _r325,0,vote; }setp.eq.b32 _p105,_r325,0;
-@_p105 bra _L66;@_p372 bra _L67;mov.b32 _r330,2;st.shared.u32 [_r837],_r330;_L67: mov.b32 _r332,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r332,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r331,_r839,_r838,vote; @!part barrier.red.popc.u32 _r331,0,vote; }ld.shared.u32 _r333,[_r837];{ .reg .pred vote,part; setp.ne.u32 vote,_r332,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r334,_r839,_r838,vote; @!part barrier.red.popc.u32 _r334,0,vote; }setp.gt.u32 _p106,_r333,25;selp.b32 _r878,24,_r333,_p106;_L66: setp.eq.b32 _p107,_r878,26;@_p107 bra _L68;
-bra.uni _L8;_L68: { .reg .b32 tmp; mov.b64 {tmp,_r41},_d181; }shr.u64 _d186,_d12,48;cvt.u32.u64 _r335,_d186;and.b32 _r42,_r335,255;@_p372 bra _L69;and.b32 _r336,_r41,32;setp.ne.b32 _p108,_r336,0;
-mov.b32 _r859,-1;@_p108 bra _L70;ld.b32 _r43,[_d180+240];mov.b32 _r859,0;mov.b32 _r858,_r859;bra.uni _L71;_L72: selp.b32 _r361,1,0,_p129;and.b32 _r362,_r47,31;shl.b32 _r363,_r361,_r362;
-or.b32 _r859,_r363,_r50;add.s32 _r858,_r858,4;setp.le.u32 _p130,_r858,_r42;@_p130 bra _L71;bra.uni _L70;_L71: .pragma "nounroll";setp.ne.b32 _p109,_r43,0;min.u32 _r44,_r42,_r858;
-mul.wide.u32 _d203,_r44,640;add.s64 _d188,_d180,_d203;ld.relaxed.gpu.global.u64 _d187,[_d188];add.s64 _d190,_d188,384;ld.relaxed.gpu.global.u64 _d189,[_d190];add.s32 _r337,_r858,1;
-min.u32 _r45,_r42,_r337;mul.wide.u32 _d204,_r45,640;add.s64 _d192,_d180,_d204;ld.relaxed.gpu.global.u64 _d191,[_d192];add.s64 _d194,_d192,384;ld.relaxed.gpu.global.u64 _d193,[_d194];
-add.s32 _r338,_r858,2;min.u32 _r46,_r42,_r338;mul.wide.u32 _d205,_r46,640;add.s64 _d196,_d180,_d205;ld.relaxed.gpu.global.u64 _d195,[_d196];add.s64 _d198,_d196,384;
-ld.relaxed.gpu.global.u64 _d197,[_d198];add.s32 _r339,_r858,3;min.u32 _r47,_r42,_r339;mul.wide.u32 _d206,_r47,640;add.s64 _d200,_d180,_d206;ld.relaxed.gpu.global.u64 _d199,[_d200];
-add.s64 _d202,_d200,384;ld.relaxed.gpu.global.u64 _d201,[_d202];shr.u64 _d207,_d187,32;{ .reg .b32 tmp; mov.b64 {tmp,_r340},_d187; }setp.lt.u64 _p110,_d189,4294967296;cvt.u32.u64 _r341,_d189;
-sub.s32 _r342,_r341,_r340;setp.gt.s32 _p111,_r342,-1;and.pred _p380,_p110,_p111;or.b64 _d210,_d207,4294967296;add.s64 _d209,_d188,512;and.pred _p112,_p109,_p380;@_p112 bra _L73;bra.uni _L74;_L73:
-ld.relaxed.gpu.global.u64 _d208,[_d209];setp.eq.b64 _p380,_d208,_d210;_L74: @_p380 bra _L75;bra.uni _L76;_L75: st.relaxed.gpu.global.u64 [_d209],_d210;_L76: setp.eq.b32 _p113,_r43,0;
-shr.u64 _d211,_d191,32;{ .reg .b32 tmp; mov.b64 {tmp,_r346},_d191; }setp.gt.u64 _p115,_d193,4294967295;cvt.u32.u64 _r347,_d193;sub.s32 _r348,_r347,_r346;setp.lt.s32 _p116,_r348,0;
-or.pred _p117,_p115,_p116;or.pred _p118,_p113,_p117;not.pred _p381,_p117;or.b64 _d214,_d211,4294967296;add.s64 _d213,_d192,512;@_p118 bra _L77;ld.relaxed.gpu.global.u64 _d212,[_d213];
-setp.eq.b64 _p381,_d212,_d214;_L77: not.pred _p119,_p381;@_p119 bra _L78;st.relaxed.gpu.global.u64 [_d213],_d214;_L78: shr.u64 _d215,_d195,32;{ .reg .b32 tmp; mov.b64 {tmp,_r352},_d195; }
-setp.gt.u64 _p120,_d197,4294967295;cvt.u32.u64 _r353,_d197;sub.s32 _r354,_r353,_r352;setp.lt.s32 _p121,_r354,0;or.pred _p122,_p120,_p121;or.pred _p123,_p113,_p122;not.pred _p382,_p122;
-or.b64 _d218,_d215,4294967296;add.s64 _d217,_d196,512;@_p123 bra _L79;ld.relaxed.gpu.global.u64 _d216,[_d217];setp.eq.b64 _p382,_d216,_d218;_L79: not.pred _p124,_p382;@_p124 bra _L80;
-st.relaxed.gpu.global.u64 [_d217],_d218;_L80: shr.u64 _d219,_d199,32;{ .reg .b32 tmp; mov.b64 {tmp,_r358},_d199; }setp.gt.u64 _p125,_d201,4294967295;cvt.u32.u64 _r359,_d201;sub.s32 _r360,_r359,_r358;
-setp.lt.s32 _p126,_r360,0;or.pred _p127,_p125,_p126;or.pred _p128,_p113,_p127;not.pred _p383,_p127;or.b64 _d222,_d219,4294967296;add.s64 _d221,_d200,512;@_p128 bra _L81;
-ld.relaxed.gpu.global.u64 _d220,[_d221];setp.eq.b64 _p383,_d220,_d222;_L81: not.pred _p114,_p380;selp.b32 _r343,1,0,_p114;and.b32 _r344,_r44,31;shl.b32 _r345,_r343,_r344;or.b32 _r48,_r345,_r859;
-selp.b32 _r349,1,0,_p119;and.b32 _r350,_r45,31;shl.b32 _r351,_r349,_r350;or.b32 _r49,_r351,_r48;selp.b32 _r355,1,0,_p124;and.b32 _r356,_r46,31;shl.b32 _r357,_r355,_r356;or.b32 _r50,_r357,_r49;
-not.pred _p129,_p383;@_p129 bra _L72;st.relaxed.gpu.global.u64 [_d221],_d222;bra.uni _L72;_L70: st.shared.u32 [_r837],_r859;_L69: mov.b32 _r51,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r51,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r364,_r839,_r838,vote; @!part barrier.red.popc.u32 _r364,0,vote; }ld.shared.u32 _r365,[_r837];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r51,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r366,_r839,_r838,vote; @!part barrier.red.popc.u32 _r366,0,vote; }bfe.u32 _r368,_r41,5,1;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r368,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r367,_r839,_r838,vote; @!part barrier.red.popc.u32 _r367,0,vote; }mov.b32 _r860,_r51;_L82:
-.pragma "nounroll";mov.pred _p1,0;bra.uni _L83;_L84: setp.ne.b32 _p360,_r367,0;max.u32 _r51,_r901,_r51;not.pred _p361,_p1;and.pred _p1,_p360,_p361;_L85: mov.pred _p2,_p1;mov.pred _p1,-1;@_p2 bra _L83;
-bra.uni _L86;_L83: .pragma "nounroll";and.b32 _r369,_r860,31;shr.u32 _r370,_r365,_r369;and.b32 _r371,_r370,1;setp.ne.b32 _p131,_r371,0;not.pred _p132,_p131;@_p132 bra _L85;
-mul.wide.u32 _d223,_r860,640;add.s64 _d489,_d180,_d223;@_p1 bra _L87;bra.uni _L88;_L87: add.s64 _d225,_d489,264;ld.relaxed.gpu.global.u64 _d224,[_d225];and.b64 _d489,_d224,-2;_L88: mov.pred _p384,0;
-mov.b32 _r372,0;mov.b32 _r878,_r372;_L89: .pragma "nounroll";mov.b32 _r52,_r372;@_p372 bra _L90;ld.relaxed.gpu.global.u64 _d226,[_d489];{ .reg .b32 tmp; mov.b64 {tmp,_r52},_d226; }_L90:
-setp.ne.b32 _p133,_r878,0;add.s64 _d485,_d489,520;add.s64 _d486,_d489,384;@_p133 bra _L91;bra.uni _L92;_L91: setp.eq.b32 _p231,_r878,0;not.pred _p232,_p384;and.pred _p233,_p232,_p231;@_p233 bra _L93;
-bra.uni _L94;_L93: ld.b32 _r543,[_d489+240];setp.eq.b32 _p234,_r543,0;mov.pred _p384,0;mov.b32 _r878,0;@_p234 bra _L94;mov.u64 _d307,%%globaltimer;ld.relaxed.gpu.global.u64 _d308,[_d489];
-mov.u64 _d309,%%globaltimer;mov.b64 _d496,0;mov.pred _p387,0;add.s64 _d449,_d489,540;@_p372 bra _L95;max.u64 _d310,_d3,_d307;sub.s64 _d27,_d310,_d307;{ .reg .b32 tmp; mov.b64 {tmp,_r81},_d308; }
-ld.b64 _d28,[_d489+192];mov.pred _p387,0;mov.pred _p388,_p387;_L96: .pragma "nounroll";add.s64 _d311,_d489,536;ld.relaxed.gpu.global.u32 _r544,[_d311];ld.b32 _d29,[_d489+240];
-ld.relaxed.gpu.global.u64 _d312,[_d489];ld.acquire.gpu.global.u64 _d313,[_d486];shr.u64 _d314,_d313,32;setp.ne.b64 _p235,_d314,0;@_p235 bra _L97;sub.s32 _r545,_r544,_r81;
-{ .reg .b32 tmp; mov.b64 {tmp,_r83},_d312; }sub.s32 _r546,_r83,_r81;setp.gt.u32 _p236,_r545,_r546;@_p236 bra _L98;bra.uni _L97;_L98: cvt.u32.u64 _r547,_d29;add.s32 _r85,_r547,_r83;
-cvt.u32.u64 _r548,_d313;add.s64 _d31,_d489,160;ld.b32 _r549,[_d489+160];sub.s32 _r550,_r548,_r85;add.s32 _r86,_r550,_r549;setp.gt.s32 _p242,_r86,-1;@_p242 bra _L99;bra.uni _L100;_L99:
-mul.lo.s64 _d35,_d29,4294967304;add.s64 _d325,_d35,_d312;atom.relaxed.gpu.global.cas.b64 _d324,[_d489],_d312,_d325;setp.ne.b64 _p256,_d324,_d312;mov.b32 _r899,26;@_p256 bra _L101;
-st.relaxed.gpu.global.u32 [_d311],_r85;ld.v2.b64 {_d36,_d37},[_d489+128];ld.v2.b64 {_d38,_d39},[_d489+144];ld.v4.b32 {_r89,_r90,_r91,_r562},[_d31];setp.eq.b32 _p257,_r547,0;@_p257 bra _L102;
-add.s32 _r882,_r89,-1;setp.eq.b32 _p258,_r547,1;shl.b32 _r830,_r90,8;@_p258 bra _L103;bra.uni _L104;_L103: or.b32 _r563,_r830,3;prmt.b32 _r881,_r563,0,0x123U;mov.b32 _r883,0;bra.uni _L105;_L97:
-{ .reg .b32 tmp; mov.b64 {tmp,_r82},_d313; }setp.gt.u64 _p237,_d313,111669149695;selp.b32 _r84,24,_r82,_p237;setp.eq.b32 _p238,_r84,0;@_p238 bra _L106;mov.b32 _r898,7;setp.eq.b32 _p239,_r84,6;
-@_p239 bra _L107;setp.eq.b32 _p240,_r84,10;@_p240 bra _L107;mov.b32 _r898,_r84;bra.uni _L107;_L106: mov.b32 _r898,26;_L107: setp.eq.b32 _p241,_r898,26;selp.b32 _r899,0,_r898,_p241;_L101:
-setp.eq.b32 _p329,_r899,26;setp.ne.b32 _p330,_r899,26;or.pred _p331,_p330,_p387;or.pred _p387,_p329,_p387;@_p331 bra _L108;mov.b32 _r771,1;atom.relaxed.gpu.global.add.u32 _r770,[_d449],_r771;
-mov.pred _p387,-1;_L108: @_p329 bra _L109;bra.uni _L110;_L109: mov.b64 _d496,6;@_p388 bra _L95;mov.u64 _d440,%%globaltimer;sub.s64 _d51,_d440,_d309;min.u64 _d441,_d27,3000;
-setp.gt.u64 _p332,_d441,_d51;@_p332 bra _L111;shr.u64 _d442,_d440,17;cvt.u32.u64 _r772,_d442;or.b32 _r776,_r772,1;add.s64 _d443,_d28,32;ld.relaxed.gpu.global.u32 _r775,[_d443];
-sub.s32 _r773,_r775,_r776;setp.lt.u32 _p333,_r773,3;@_p333 bra _L111;setp.ne.b32 _p334,_r775,0;@_p334 bra _L112;bra.uni _L113;_L112: atom.relaxed.gpu.global.cas.b32 _r774,[_d443],_r775,_r776;
-setp.eq.b32 _p335,_r774,_r775;@_p335 bra _L113;bra.uni _L111;_L113: ld.b64 _d52,[_d28+24];setp.eq.b64 _p336,_d52,0;mov.pred _p389,0;@_p336 bra _L114;ld.relaxed.sys.global.u32 _r777,[_d52];
-setp.ne.b32 _p389,_r777,0;_L114: setp.eq.b32 _p337,_r775,0;xor.pred _p338,_p337,_p389;not.pred _p339,_p338;@_p339 bra _L115;selp.b32 _r778,0,_r776,_p389;st.relaxed.gpu.global.u32 [_d443],_r778;_L115:
-mov.b64 _d496,10;@_p389 bra _L95;_L111: setp.ge.u64 _p388,_d51,_d27;setp.lt.u64 _p340,_d51,32001;@_p340 bra _L96;shr.u64 _d444,_d51,7;min.u64 _d445,_d444,4000;cvt.u32.u64 _r779,_d445;
-nanosleep.u32 _r779;bra.uni _L96;_L100: ld.b32 _r551,[_d489+168];and.b32 _r87,_r551,1;setp.eq.b32 _p243,_r87,0;add.s64 _d322,_d489,528;@_p243 bra _L116;bra.uni _L117;_L116: ld.b64 _d32,[_d489+176];
-add.s64 _d315,_d32,60;ld.acquire.sys.global.u32 _r555,[_d315];prmt.b32 _r88,_r555,0,0x123U;and.b32 _r556,_r88,240;setp.ne.b32 _p246,_r556,208;@_p246 bra _L118;add.s64 _d320,_d32,52;
-ld.relaxed.sys.global.u32 _r558,[_d320];ld.b64 _d33,[_d489+248];setp.eq.b64 _p248,_d33,0;@_p248 bra _L119;ld.acquire.sys.global.u32 _r560,[_d33];setp.ne.b32 _p249,_r560,0;mov.b64 _d497,34359738368;
-@_p249 bra _L120;_L119: shr.u32 _r559,_r558,24;cvt.u16.u32 _s2,_r559;add.s16 _s10,_s2,-18;setp.lt.u16 _p250,_s10,2;@_p250 bra _L121;mov.b64 _d497,34359738368;setp.eq.b16 _p251,_s2,240;
-@_p251 bra _L120;setp.ne.b16 _p252,_s2,21;@_p252 bra _L122;bra.uni _L120;_L122: mov.b64 _d497,30064771072;bra.uni _L120;_L117: ld.relaxed.gpu.global.u32 _r552,[_d322];setp.eq.b32 _p244,_r552,0;
-@_p244 bra _L123;bra.uni _L124;_L123: mov.b32 _r554,1;atom.relaxed.gpu.global.or.b32 _r553,[_d322],_r554;setp.eq.b32 _p245,_r553,0;@_p245 bra _L116;bra.uni _L124;_L118: add.s32 _r557,_r88,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r557; }cvt.u16.u64 _s8,_d313;setp.eq.b16 _p247,_s7,_s8;@_p247 bra _L125;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d316,_s9;add.s64 _d317,_d313,_d316;
-and.b64 _d319,_d317,4294967295;atom.release.gpu.global.cas.b64 _d318,[_d486],_d313,_d319;bra.uni _L125;_L104: add.s32 _r883,_r547,-1;shl.b32 _r879,_r83,8;mov.b32 _r564,0;mov.b64 _d499,0;
-mov.b32 _r880,_r564;_L126: .pragma "nounroll";add.s32 _r574,_r83,_r880;add.s32 _r880,_r880,1;and.b32 _r575,_r574,_r882;mul.wide.u32 _d329,_r575,64;add.s64 _d326,_d36,_d329;ld.b64 _d330,[_d489+232];
-add.s64 _d331,_d330,_d499;ld.b64 _d332,[_d331];ld.b64 _d333,[_d331+8];ld.v2.b32 {_r576,_r577},[_d331+16];ld.b32 _r578,[_d331+24];setp.eq.b32 _p259,_r578,0;cvt.u32.u64 _r579,_d333;
-{ .reg .b32 tmp; mov.b64 {tmp,_r580},_d333; }prmt.b32 _r571,_r577,0,0x123U;prmt.b32 _r572,_r580,0,0x123U;prmt.b32 _r573,_r579,0,0x123U;and.b32 _r581,_r879,16776960;selp.b32 _r582,16,8,_p259;
-or.b32 _r583,_r582,_r581;cvt.u32.u64 _r584,_d332;{ .reg .b32 tmp; mov.b64 {tmp,_r585},_d332; }or.b32 _r586,_r830,3;prmt.b32 _r565,_r583,0,0x123U;prmt.b32 _r881,_r586,0,0x123U;
-selp.b32 _r566,0,-2147483648,_p259;st.global.v4.u32 [_d326],{_r565,_r881,_r566,_r564};add.s64 _d327,_d326,16;prmt.b32 _r567,_r585,0,0x123U;prmt.b32 _r568,_r584,0,0x123U;prmt.b32 _r569,_r576,0,0x123U;
-st.global.v4.u32 [_d327],{_r567,_r568,_r569,_r564};add.s64 _d328,_d326,32;mov.b32 _r570,134217728;st.global.v4.u32 [_d328],{_r570,_r571,_r572,_r573};add.s32 _r879,_r879,256;add.s64 _d499,_d499,32;
-setp.ne.b32 _p260,_r883,_r880;@_p260 bra _L126;_L105: add.s32 _r597,_r883,_r83;add.s32 _r598,_r883,1;setp.eq.b32 _p261,_r598,_r547;selp.b32 _r599,134217728,0,_p261;and.b32 _r600,_r597,_r882;
-mul.wide.u32 _d337,_r600,64;add.s64 _d334,_d36,_d337;ld.b64 _d338,[_d489+232];mul.wide.u32 _d339,_r883,32;add.s64 _d340,_d338,_d339;ld.b64 _d341,[_d340];ld.b64 _d342,[_d340+8];
-ld.v2.b32 {_r601,_r602},[_d340+16];ld.b32 _r603,[_d340+24];setp.eq.b32 _p262,_r603,0;cvt.u32.u64 _r604,_d342;{ .reg .b32 tmp; mov.b64 {tmp,_r605},_d342; }prmt.b32 _r594,_r602,0,0x123U;
-prmt.b32 _r595,_r605,0,0x123U;prmt.b32 _r596,_r604,0,0x123U;shl.b32 _r606,_r597,8;and.b32 _r607,_r606,16776960;selp.b32 _r608,16,8,_p262;or.b32 _r609,_r608,_r607;cvt.u32.u64 _r610,_d341;
-{ .reg .b32 tmp; mov.b64 {tmp,_r611},_d341; }prmt.b32 _r587,_r609,0,0x123U;or.b32 _r612,_r599,-2147483648;selp.b32 _r588,_r599,_r612,_p262;mov.b32 _r589,0;
-st.global.v4.u32 [_d334],{_r587,_r881,_r588,_r589};add.s64 _d335,_d334,16;prmt.b32 _r590,_r611,0,0x123U;prmt.b32 _r591,_r610,0,0x123U;prmt.b32 _r592,_r601,0,0x123U;
-st.global.v4.u32 [_d335],{_r590,_r591,_r592,_r589};add.s64 _d336,_d334,32;mov.b32 _r593,134217728;st.global.v4.u32 [_d336],{_r593,_r594,_r595,_r596};_L102: shr.u64 _d30,_d312,32;
-and.b64 _d40,_d312,4294967295;setp.eq.b64 _p263,_d40,0;and.b32 _r831,_r91,1;cvt.u32.u64 _r832,_d30;add.s32 _r833,_r83,32;@_p263 bra _L127;setp.ne.b32 _p264,_r831,0;not.pred _p265,_p264;
+shr.u64 _d185,_d181,40;cvt.u32.u64 _r329,_d185;cvt.u32.u64 _r330,_d12;setp.ne.b32 _p104,_r329,_r330;selp.b32 _r881,2,26,_p104;selp.b32 _r327,1,0,_p104;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r327,0; setp.ne.u32 part,_r841,0;@part barrier.red.popc.u32 _r326,_r842,_r841,vote; @!part barrier.red.popc.u32 _r326,0,vote; }setp.eq.b32 _p105,_r326,0;
+@_p105 bra _L66;@_p372 bra _L67;mov.b32 _r331,2;st.shared.u32 [_r840],_r331;_L67: selp.b32 _r333,1,0,_p373;{ .reg .pred vote,part; setp.ne.u32 vote,_r333,0; setp.ne.u32 part,_r841,0;
+@part barrier.red.popc.u32 _r332,_r842,_r841,vote; @!part barrier.red.popc.u32 _r332,0,vote; }ld.shared.u32 _r334,[_r840];mov.b32 _r336,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r336,0; setp.ne.u32 part,_r841,0;@part barrier.red.popc.u32 _r335,_r842,_r841,vote; @!part barrier.red.popc.u32 _r335,0,vote; }setp.gt.u32 _p106,_r334,25;
+selp.b32 _r881,24,_r334,_p106;_L66: setp.eq.b32 _p107,_r881,26;@_p107 bra _L68;bra.uni _L8;_L68: { .reg .b32 tmp; mov.b64 {tmp,_r41},_d181; }shr.u64 _d186,_d12,48;cvt.u32.u64 _r337,_d186;
+and.b32 _r42,_r337,255;@_p372 bra _L69;and.b32 _r338,_r41,32;setp.ne.b32 _p108,_r338,0;mov.b32 _r862,-1;@_p108 bra _L70;ld.b32 _r43,[_d180+240];mov.b32 _r862,0;mov.b32 _r861,_r862;bra.uni _L71;_L72:
+selp.b32 _r363,1,0,_p129;and.b32 _r364,_r47,31;shl.b32 _r365,_r363,_r364;or.b32 _r862,_r365,_r50;add.s32 _r861,_r861,4;setp.le.u32 _p130,_r861,_r42;@_p130 bra _L71;bra.uni _L70;_L71:
+.pragma "nounroll";setp.ne.b32 _p109,_r43,0;min.u32 _r44,_r42,_r861;mul.wide.u32 _d203,_r44,640;add.s64 _d188,_d180,_d203;ld.relaxed.gpu.global.u64 _d187,[_d188];add.s64 _d190,_d188,384;
+ld.relaxed.gpu.global.u64 _d189,[_d190];add.s32 _r339,_r861,1;min.u32 _r45,_r42,_r339;mul.wide.u32 _d204,_r45,640;add.s64 _d192,_d180,_d204;ld.relaxed.gpu.global.u64 _d191,[_d192];
+add.s64 _d194,_d192,384;ld.relaxed.gpu.global.u64 _d193,[_d194];add.s32 _r340,_r861,2;min.u32 _r46,_r42,_r340;mul.wide.u32 _d205,_r46,640;add.s64 _d196,_d180,_d205;
+ld.relaxed.gpu.global.u64 _d195,[_d196];add.s64 _d198,_d196,384;ld.relaxed.gpu.global.u64 _d197,[_d198];add.s32 _r341,_r861,3;min.u32 _r47,_r42,_r341;mul.wide.u32 _d206,_r47,640;
+add.s64 _d200,_d180,_d206;ld.relaxed.gpu.global.u64 _d199,[_d200];add.s64 _d202,_d200,384;ld.relaxed.gpu.global.u64 _d201,[_d202];shr.u64 _d207,_d187,32;{ .reg .b32 tmp; mov.b64 {tmp,_r342},_d187; }
+setp.lt.u64 _p110,_d189,4294967296;cvt.u32.u64 _r343,_d189;sub.s32 _r344,_r343,_r342;setp.gt.s32 _p111,_r344,-1;and.pred _p380,_p110,_p111;or.b64 _d210,_d207,4294967296;add.s64 _d209,_d188,512;
+and.pred _p112,_p109,_p380;@_p112 bra _L73;bra.uni _L74;_L73: ld.relaxed.gpu.global.u64 _d208,[_d209];setp.eq.b64 _p380,_d208,_d210;_L74: @_p380 bra _L75;bra.uni _L76;_L75:
+st.relaxed.gpu.global.u64 [_d209],_d210;_L76: setp.eq.b32 _p113,_r43,0;shr.u64 _d211,_d191,32;{ .reg .b32 tmp; mov.b64 {tmp,_r348},_d191; }setp.gt.u64 _p115,_d193,4294967295;cvt.u32.u64 _r349,_d193;
+sub.s32 _r350,_r349,_r348;setp.lt.s32 _p116,_r350,0;or.pred _p117,_p115,_p116;or.pred _p118,_p113,_p117;not.pred _p381,_p117;or.b64 _d214,_d211,4294967296;add.s64 _d213,_d192,512;@_p118 bra _L77;
+ld.relaxed.gpu.global.u64 _d212,[_d213];setp.eq.b64 _p381,_d212,_d214;_L77: not.pred _p119,_p381;@_p119 bra _L78;st.relaxed.gpu.global.u64 [_d213],_d214;_L78: shr.u64 _d215,_d195,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r354},_d195; }setp.gt.u64 _p120,_d197,4294967295;cvt.u32.u64 _r355,_d197;sub.s32 _r356,_r355,_r354;setp.lt.s32 _p121,_r356,0;or.pred _p122,_p120,_p121;
+or.pred _p123,_p113,_p122;not.pred _p382,_p122;or.b64 _d218,_d215,4294967296;add.s64 _d217,_d196,512;@_p123 bra _L79;ld.relaxed.gpu.global.u64 _d216,[_d217];setp.eq.b64 _p382,_d216,_d218;_L79:
+not.pred _p124,_p382;@_p124 bra _L80;st.relaxed.gpu.global.u64 [_d217],_d218;_L80: shr.u64 _d219,_d199,32;{ .reg .b32 tmp; mov.b64 {tmp,_r360},_d199; }setp.gt.u64 _p125,_d201,4294967295;
+cvt.u32.u64 _r361,_d201;sub.s32 _r362,_r361,_r360;setp.lt.s32 _p126,_r362,0;or.pred _p127,_p125,_p126;or.pred _p128,_p113,_p127;not.pred _p383,_p127;or.b64 _d222,_d219,4294967296;
+add.s64 _d221,_d200,512;@_p128 bra _L81;ld.relaxed.gpu.global.u64 _d220,[_d221];setp.eq.b64 _p383,_d220,_d222;_L81: not.pred _p114,_p380;selp.b32 _r345,1,0,_p114;and.b32 _r346,_r44,31;
+shl.b32 _r347,_r345,_r346;or.b32 _r48,_r347,_r862;selp.b32 _r351,1,0,_p119;and.b32 _r352,_r45,31;shl.b32 _r353,_r351,_r352;or.b32 _r49,_r353,_r48;selp.b32 _r357,1,0,_p124;and.b32 _r358,_r46,31;
+shl.b32 _r359,_r357,_r358;or.b32 _r50,_r359,_r49;not.pred _p129,_p383;@_p129 bra _L72;st.relaxed.gpu.global.u64 [_d221],_d222;bra.uni _L72;_L70: st.shared.u32 [_r840],_r862;_L69:
+selp.b32 _r367,1,0,_p373;{ .reg .pred vote,part; setp.ne.u32 vote,_r367,0; setp.ne.u32 part,_r841,0;@part barrier.red.popc.u32 _r366,_r842,_r841,vote; @!part barrier.red.popc.u32 _r366,0,vote; }
+ld.shared.u32 _r368,[_r840];mov.b32 _r51,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r51,0; setp.ne.u32 part,_r841,0;
+@part barrier.red.popc.u32 _r369,_r842,_r841,vote; @!part barrier.red.popc.u32 _r369,0,vote; }bfe.u32 _r371,_r41,5,1;{ .reg .pred vote,part; setp.ne.u32 vote,_r371,0; setp.ne.u32 part,_r841,0;
+@part barrier.red.popc.u32 _r370,_r842,_r841,vote; @!part barrier.red.popc.u32 _r370,0,vote; }mov.b32 _r863,_r51;_L82: .pragma "nounroll";mov.pred _p1,0;bra.uni _L83;_L84: setp.ne.b32 _p360,_r370,0;
+max.u32 _r51,_r904,_r51;not.pred _p361,_p1;and.pred _p1,_p360,_p361;_L85: mov.pred _p2,_p1;mov.pred _p1,-1;@_p2 bra _L83;bra.uni _L86;_L83: .pragma "nounroll";and.b32 _r372,_r863,31;
+shr.u32 _r373,_r368,_r372;and.b32 _r374,_r373,1;setp.ne.b32 _p131,_r374,0;not.pred _p132,_p131;@_p132 bra _L85;mul.wide.u32 _d223,_r863,640;add.s64 _d489,_d180,_d223;@_p1 bra _L87;bra.uni _L88;_L87:
+add.s64 _d225,_d489,264;ld.relaxed.gpu.global.u64 _d224,[_d225];and.b64 _d489,_d224,-2;_L88: mov.pred _p384,0;mov.b32 _r375,0;mov.b32 _r881,_r375;_L89: .pragma "nounroll";mov.b32 _r52,_r375;
+@_p372 bra _L90;ld.relaxed.gpu.global.u64 _d226,[_d489];{ .reg .b32 tmp; mov.b64 {tmp,_r52},_d226; }_L90: setp.ne.b32 _p133,_r881,0;add.s64 _d485,_d489,520;add.s64 _d486,_d489,384;@_p133 bra _L91;
+bra.uni _L92;_L91: setp.eq.b32 _p231,_r881,0;not.pred _p232,_p384;and.pred _p233,_p232,_p231;@_p233 bra _L93;bra.uni _L94;_L93: ld.b32 _r546,[_d489+240];setp.eq.b32 _p234,_r546,0;mov.pred _p384,0;
+mov.b32 _r881,0;@_p234 bra _L94;mov.u64 _d307,%%globaltimer;ld.relaxed.gpu.global.u64 _d308,[_d489];mov.u64 _d309,%%globaltimer;mov.b64 _d496,0;mov.pred _p387,0;add.s64 _d449,_d489,540;
+@_p372 bra _L95;max.u64 _d310,_d3,_d307;sub.s64 _d27,_d310,_d307;{ .reg .b32 tmp; mov.b64 {tmp,_r81},_d308; }ld.b64 _d28,[_d489+192];mov.pred _p387,0;mov.pred _p388,_p387;_L96: .pragma "nounroll";
+add.s64 _d311,_d489,536;ld.relaxed.gpu.global.u32 _r547,[_d311];ld.b32 _d29,[_d489+240];ld.relaxed.gpu.global.u64 _d312,[_d489];ld.acquire.gpu.global.u64 _d313,[_d486];shr.u64 _d314,_d313,32;
+setp.ne.b64 _p235,_d314,0;@_p235 bra _L97;sub.s32 _r548,_r547,_r81;{ .reg .b32 tmp; mov.b64 {tmp,_r83},_d312; }sub.s32 _r549,_r83,_r81;setp.gt.u32 _p236,_r548,_r549;@_p236 bra _L98;bra.uni _L97;_L98:
+cvt.u32.u64 _r550,_d29;add.s32 _r85,_r550,_r83;cvt.u32.u64 _r551,_d313;add.s64 _d31,_d489,160;ld.b32 _r552,[_d489+160];sub.s32 _r553,_r551,_r85;add.s32 _r86,_r553,_r552;setp.gt.s32 _p242,_r86,-1;
+@_p242 bra _L99;bra.uni _L100;_L99: mul.lo.s64 _d35,_d29,4294967304;add.s64 _d325,_d35,_d312;atom.relaxed.gpu.global.cas.b64 _d324,[_d489],_d312,_d325;setp.ne.b64 _p256,_d324,_d312;mov.b32 _r902,26;
+@_p256 bra _L101;st.relaxed.gpu.global.u32 [_d311],_r85;ld.v2.b64 {_d36,_d37},[_d489+128];ld.v2.b64 {_d38,_d39},[_d489+144];ld.v4.b32 {_r89,_r90,_r91,_r565},[_d31];setp.eq.b32 _p257,_r550,0;
+@_p257 bra _L102;add.s32 _r885,_r89,-1;setp.eq.b32 _p258,_r550,1;shl.b32 _r833,_r90,8;@_p258 bra _L103;bra.uni _L104;_L103: or.b32 _r566,_r833,3;prmt.b32 _r884,_r566,0,0x123U;mov.b32 _r886,0;
+bra.uni _L105;_L97: { .reg .b32 tmp; mov.b64 {tmp,_r82},_d313; }setp.gt.u64 _p237,_d313,111669149695;selp.b32 _r84,24,_r82,_p237;setp.eq.b32 _p238,_r84,0;@_p238 bra _L106;mov.b32 _r901,7;
+setp.eq.b32 _p239,_r84,6;@_p239 bra _L107;setp.eq.b32 _p240,_r84,10;@_p240 bra _L107;mov.b32 _r901,_r84;bra.uni _L107;_L106: mov.b32 _r901,26;_L107: setp.eq.b32 _p241,_r901,26;
+selp.b32 _r902,0,_r901,_p241;_L101: setp.eq.b32 _p329,_r902,26;setp.ne.b32 _p330,_r902,26;or.pred _p331,_p330,_p387;or.pred _p387,_p329,_p387;@_p331 bra _L108;mov.b32 _r774,1;
+atom.relaxed.gpu.global.add.u32 _r773,[_d449],_r774;mov.pred _p387,-1;_L108: @_p329 bra _L109;bra.uni _L110;_L109: mov.b64 _d496,6;@_p388 bra _L95;mov.u64 _d440,%%globaltimer;sub.s64 _d51,_d440,_d309;
+min.u64 _d441,_d27,3000;setp.gt.u64 _p332,_d441,_d51;@_p332 bra _L111;shr.u64 _d442,_d440,17;cvt.u32.u64 _r775,_d442;or.b32 _r779,_r775,1;add.s64 _d443,_d28,32;ld.relaxed.gpu.global.u32 _r778,[_d443];
+sub.s32 _r776,_r778,_r779;setp.lt.u32 _p333,_r776,3;@_p333 bra _L111;setp.ne.b32 _p334,_r778,0;@_p334 bra _L112;bra.uni _L113;_L112: atom.relaxed.gpu.global.cas.b32 _r777,[_d443],_r778,_r779;
+setp.eq.b32 _p335,_r777,_r778;@_p335 bra _L113;bra.uni _L111;_L113: ld.b64 _d52,[_d28+24];setp.eq.b64 _p336,_d52,0;mov.pred _p389,0;@_p336 bra _L114;ld.relaxed.sys.global.u32 _r780,[_d52];
+setp.ne.b32 _p389,_r780,0;_L114: setp.eq.b32 _p337,_r778,0;xor.pred _p338,_p337,_p389;not.pred _p339,_p338;@_p339 bra _L115;selp.b32 _r781,0,_r779,_p389;st.relaxed.gpu.global.u32 [_d443],_r781;_L115:
+mov.b64 _d496,10;@_p389 bra _L95;_L111: setp.ge.u64 _p388,_d51,_d27;setp.lt.u64 _p340,_d51,32001;@_p340 bra _L96;shr.u64 _d444,_d51,7;min.u64 _d445,_d444,4000;cvt.u32.u64 _r782,_d445;
+nanosleep.u32 _r782;bra.uni _L96;_L100: ld.b32 _r554,[_d489+168];and.b32 _r87,_r554,1;setp.eq.b32 _p243,_r87,0;add.s64 _d322,_d489,528;@_p243 bra _L116;bra.uni _L117;_L116: ld.b64 _d32,[_d489+176];
+add.s64 _d315,_d32,60;ld.acquire.sys.global.u32 _r558,[_d315];prmt.b32 _r88,_r558,0,0x123U;and.b32 _r559,_r88,240;setp.ne.b32 _p246,_r559,208;@_p246 bra _L118;add.s64 _d320,_d32,52;
+ld.relaxed.sys.global.u32 _r561,[_d320];ld.b64 _d33,[_d489+248];setp.eq.b64 _p248,_d33,0;@_p248 bra _L119;ld.acquire.sys.global.u32 _r563,[_d33];setp.ne.b32 _p249,_r563,0;mov.b64 _d497,34359738368;
+@_p249 bra _L120;_L119: shr.u32 _r562,_r561,24;cvt.u16.u32 _s2,_r562;add.s16 _s10,_s2,-18;setp.lt.u16 _p250,_s10,2;@_p250 bra _L121;mov.b64 _d497,34359738368;setp.eq.b16 _p251,_s2,240;
+@_p251 bra _L120;setp.ne.b16 _p252,_s2,21;@_p252 bra _L122;bra.uni _L120;_L122: mov.b64 _d497,30064771072;bra.uni _L120;_L117: ld.relaxed.gpu.global.u32 _r555,[_d322];setp.eq.b32 _p244,_r555,0;
+@_p244 bra _L123;bra.uni _L124;_L123: mov.b32 _r557,1;atom.relaxed.gpu.global.or.b32 _r556,[_d322],_r557;setp.eq.b32 _p245,_r556,0;@_p245 bra _L116;bra.uni _L124;_L118: add.s32 _r560,_r88,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r560; }cvt.u16.u64 _s8,_d313;setp.eq.b16 _p247,_s7,_s8;@_p247 bra _L125;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d316,_s9;add.s64 _d317,_d313,_d316;
+and.b64 _d319,_d317,4294967295;atom.release.gpu.global.cas.b64 _d318,[_d486],_d313,_d319;bra.uni _L125;_L104: add.s32 _r886,_r550,-1;shl.b32 _r882,_r83,8;mov.b32 _r567,0;mov.b64 _d499,0;
+mov.b32 _r883,_r567;_L126: .pragma "nounroll";add.s32 _r577,_r83,_r883;add.s32 _r883,_r883,1;and.b32 _r578,_r577,_r885;mul.wide.u32 _d329,_r578,64;add.s64 _d326,_d36,_d329;ld.b64 _d330,[_d489+232];
+add.s64 _d331,_d330,_d499;ld.b64 _d332,[_d331];ld.b64 _d333,[_d331+8];ld.v2.b32 {_r579,_r580},[_d331+16];ld.b32 _r581,[_d331+24];setp.eq.b32 _p259,_r581,0;cvt.u32.u64 _r582,_d333;
+{ .reg .b32 tmp; mov.b64 {tmp,_r583},_d333; }prmt.b32 _r574,_r580,0,0x123U;prmt.b32 _r575,_r583,0,0x123U;prmt.b32 _r576,_r582,0,0x123U;and.b32 _r584,_r882,16776960;selp.b32 _r585,16,8,_p259;
+or.b32 _r586,_r585,_r584;cvt.u32.u64 _r587,_d332;{ .reg .b32 tmp; mov.b64 {tmp,_r588},_d332; }or.b32 _r589,_r833,3;prmt.b32 _r568,_r586,0,0x123U;prmt.b32 _r884,_r589,0,0x123U;
+selp.b32 _r569,0,-2147483648,_p259;st.global.v4.u32 [_d326],{_r568,_r884,_r569,_r567};add.s64 _d327,_d326,16;prmt.b32 _r570,_r588,0,0x123U;prmt.b32 _r571,_r587,0,0x123U;prmt.b32 _r572,_r579,0,0x123U;
+st.global.v4.u32 [_d327],{_r570,_r571,_r572,_r567};add.s64 _d328,_d326,32;mov.b32 _r573,134217728;st.global.v4.u32 [_d328],{_r573,_r574,_r575,_r576};add.s32 _r882,_r882,256;add.s64 _d499,_d499,32;
+setp.ne.b32 _p260,_r886,_r883;@_p260 bra _L126;_L105: add.s32 _r600,_r886,_r83;add.s32 _r601,_r886,1;setp.eq.b32 _p261,_r601,_r550;selp.b32 _r602,134217728,0,_p261;and.b32 _r603,_r600,_r885;
+mul.wide.u32 _d337,_r603,64;add.s64 _d334,_d36,_d337;ld.b64 _d338,[_d489+232];mul.wide.u32 _d339,_r886,32;add.s64 _d340,_d338,_d339;ld.b64 _d341,[_d340];ld.b64 _d342,[_d340+8];
+ld.v2.b32 {_r604,_r605},[_d340+16];ld.b32 _r606,[_d340+24];setp.eq.b32 _p262,_r606,0;cvt.u32.u64 _r607,_d342;{ .reg .b32 tmp; mov.b64 {tmp,_r608},_d342; }prmt.b32 _r597,_r605,0,0x123U;
+prmt.b32 _r598,_r608,0,0x123U;prmt.b32 _r599,_r607,0,0x123U;shl.b32 _r609,_r600,8;and.b32 _r610,_r609,16776960;selp.b32 _r611,16,8,_p262;or.b32 _r612,_r611,_r610;cvt.u32.u64 _r613,_d341;
+{ .reg .b32 tmp; mov.b64 {tmp,_r614},_d341; }prmt.b32 _r590,_r612,0,0x123U;or.b32 _r615,_r602,-2147483648;selp.b32 _r591,_r602,_r615,_p262;mov.b32 _r592,0;
+st.global.v4.u32 [_d334],{_r590,_r884,_r591,_r592};add.s64 _d335,_d334,16;prmt.b32 _r593,_r614,0,0x123U;prmt.b32 _r594,_r613,0,0x123U;prmt.b32 _r595,_r604,0,0x123U;
+st.global.v4.u32 [_d335],{_r593,_r594,_r595,_r592};add.s64 _d336,_d334,32;mov.b32 _r596,134217728;st.global.v4.u32 [_d336],{_r596,_r597,_r598,_r599};_L102: shr.u64 _d30,_d312,32;
+and.b64 _d40,_d312,4294967295;setp.eq.b64 _p263,_d40,0;and.b32 _r834,_r91,1;cvt.u32.u64 _r835,_d30;add.s32 _r836,_r83,32;@_p263 bra _L127;setp.ne.b32 _p264,_r834,0;not.pred _p265,_p264;
 @_p265 bra _L128;bra.uni _L129;_L128: fence.acq_rel.gpu;bra.uni _L130;_L127: and.b64 _d343,_d312,-4294967296;add.s64 _d41,_d343,_d35;or.b64 _d345,_d41,1;
-atom.relaxed.gpu.global.cas.b64 _d344,[_d489],_d41,_d345;setp.eq.b32 _p266,_r831,0;@_p266 bra _L131;bra.uni _L132;_L131: fence.acq_rel.gpu;bra.uni _L133;_L129: fence.acq_rel.sys;bra.uni _L130;_L132:
-fence.acq_rel.sys;_L133: setp.ne.b64 _p267,_d344,_d41;@_p267 bra _L130;neg.s32 _r752,_r547;and.b32 _r753,_r752,31;mov.b32 _r754,-1;shr.u32 _r755,_r754,_r753;cvt.u64.u32 _d424,_r755;
-and.b32 _r756,_r832,31;shl.b64 _d425,_d424,_r756;shr.u64 _d430,_d425,32;add.s32 _r757,_r89,-1;and.b32 _r758,_r757,_r83;shr.u32 _r759,_r758,5;mul.wide.u32 _d426,_r759,8;add.s64 _d422,_d37,_d426;
-and.b64 _d423,_d425,4294967295;atom.relaxed.gpu.global.xor.b64 _d421,[_d422],_d423;setp.lt.u32 _p324,_r547,2;setp.eq.b64 _p325,_d430,0;or.pred _p326,_p324,_p325;@_p326 bra _L134;
-and.b32 _r760,_r757,_r833;shr.u32 _r761,_r760,5;mul.wide.u32 _d427,_r761,8;add.s64 _d429,_d37,_d427;atom.relaxed.gpu.global.xor.b64 _d428,[_d429],_d430;_L134:
-{ .reg .b32 tmp; mov.b64 {tmp,_r763},_d41; }and.b32 _r764,_r763,65535;prmt.b32 _r762,_r764,0,0x123U;st.relaxed.sys.global.u32 [_d38],_r762;setp.eq.b64 _p327,_d39,0;@_p327 bra _L135;@_p266 bra _L136;
-bra.uni _L137;_L136: fence.acq_rel.gpu;bra.uni _L138;_L130: neg.s32 _r613,_r547;and.b32 _r614,_r613,31;mov.b32 _r615,-1;shr.u32 _r616,_r615,_r614;cvt.u64.u32 _d349,_r616;and.b32 _r617,_r832,31;
-shl.b64 _d42,_d349,_r617;shr.u64 _d43,_d42,32;add.s32 _r618,_r89,-1;and.b32 _r619,_r618,_r83;shr.u32 _r620,_r619,5;mul.wide.u32 _d350,_r620,8;add.s64 _d347,_d37,_d350;and.b64 _d348,_d42,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d346,[_d347],_d348;setp.lt.u32 _p268,_r547,2;setp.eq.b64 _p269,_d43,0;or.pred _p270,_p268,_p269;and.b32 _r621,_r618,_r833;shr.u32 _r622,_r621,5;
-mul.wide.u32 _d351,_r622,8;add.s64 _d359,_d37,_d351;mov.b32 _r884,0;@_p270 bra _L139;atom.relaxed.gpu.global.xor.b64 _d352,[_d359],_d43;{ .reg .b32 tmp; mov.b64 {tmp,_r884},_d352; }_L139:
+atom.relaxed.gpu.global.cas.b64 _d344,[_d489],_d41,_d345;setp.eq.b32 _p266,_r834,0;@_p266 bra _L131;bra.uni _L132;_L131: fence.acq_rel.gpu;bra.uni _L133;_L129: fence.acq_rel.sys;bra.uni _L130;_L132:
+fence.acq_rel.sys;_L133: setp.ne.b64 _p267,_d344,_d41;@_p267 bra _L130;neg.s32 _r755,_r550;and.b32 _r756,_r755,31;mov.b32 _r757,-1;shr.u32 _r758,_r757,_r756;cvt.u64.u32 _d424,_r758;
+and.b32 _r759,_r835,31;shl.b64 _d425,_d424,_r759;shr.u64 _d430,_d425,32;add.s32 _r760,_r89,-1;and.b32 _r761,_r760,_r83;shr.u32 _r762,_r761,5;mul.wide.u32 _d426,_r762,8;add.s64 _d422,_d37,_d426;
+and.b64 _d423,_d425,4294967295;atom.relaxed.gpu.global.xor.b64 _d421,[_d422],_d423;setp.lt.u32 _p324,_r550,2;setp.eq.b64 _p325,_d430,0;or.pred _p326,_p324,_p325;@_p326 bra _L134;
+and.b32 _r763,_r760,_r836;shr.u32 _r764,_r763,5;mul.wide.u32 _d427,_r764,8;add.s64 _d429,_d37,_d427;atom.relaxed.gpu.global.xor.b64 _d428,[_d429],_d430;_L134:
+{ .reg .b32 tmp; mov.b64 {tmp,_r766},_d41; }and.b32 _r767,_r766,65535;prmt.b32 _r765,_r767,0,0x123U;st.relaxed.sys.global.u32 [_d38],_r765;setp.eq.b64 _p327,_d39,0;@_p327 bra _L135;@_p266 bra _L136;
+bra.uni _L137;_L136: fence.acq_rel.gpu;bra.uni _L138;_L130: neg.s32 _r616,_r550;and.b32 _r617,_r616,31;mov.b32 _r618,-1;shr.u32 _r619,_r618,_r617;cvt.u64.u32 _d349,_r619;and.b32 _r620,_r835,31;
+shl.b64 _d42,_d349,_r620;shr.u64 _d43,_d42,32;add.s32 _r621,_r89,-1;and.b32 _r622,_r621,_r83;shr.u32 _r623,_r622,5;mul.wide.u32 _d350,_r623,8;add.s64 _d347,_d37,_d350;and.b64 _d348,_d42,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d346,[_d347],_d348;setp.lt.u32 _p268,_r550,2;setp.eq.b64 _p269,_d43,0;or.pred _p270,_p268,_p269;and.b32 _r624,_r621,_r836;shr.u32 _r625,_r624,5;
+mul.wide.u32 _d351,_r625,8;add.s64 _d359,_d37,_d351;mov.b32 _r887,0;@_p270 bra _L139;atom.relaxed.gpu.global.xor.b64 _d352,[_d359],_d43;{ .reg .b32 tmp; mov.b64 {tmp,_r887},_d352; }_L139:
 shr.u64 _d353,_d346,32;and.b64 _d354,_d353,_d42;setp.ne.b64 _p271,_d354,0;@_p271 bra _L140;bra.uni _L141;_L140: shl.b64 _d355,_d354,32;not.b64 _d357,_d355;
-atom.relaxed.gpu.global.and.b64 _d356,[_d347],_d357;_L141: cvt.u32.u64 _r623,_d43;and.b32 _r92,_r884,_r623;setp.eq.b32 _p272,_r92,0;@_p272 bra _L142;cvt.u64.u32 _d361,_r92;shl.b64 _d362,_d361,32;
+atom.relaxed.gpu.global.and.b64 _d356,[_d347],_d357;_L141: cvt.u32.u64 _r626,_d43;and.b32 _r92,_r887,_r626;setp.eq.b32 _p272,_r92,0;@_p272 bra _L142;cvt.u64.u32 _d361,_r92;shl.b64 _d362,_d361,32;
 not.b64 _d360,_d362;atom.relaxed.gpu.global.and.b64 _d358,[_d359],_d360;bra.uni _L142;_L121: mov.b64 _d497,38654705664;_L120: ld.relaxed.gpu.global.u64 _d498,[_d486];_L143: .pragma "nounroll";
 setp.gt.u64 _p253,_d498,4294967295;@_p253 bra _L125;or.b64 _d321,_d498,_d497;atom.release.gpu.global.cas.b64 _d34,[_d486],_d498,_d321;setp.eq.b64 _p254,_d34,_d498;mov.b64 _d498,_d34;@_p254 bra _L125;
-bra.uni _L143;_L125: @_p243 bra _L124;mov.b32 _r561,0;st.relaxed.gpu.global.u32 [_d322],_r561;_L124: and.b64 _d323,_d312,4294967288;setp.eq.b64 _p255,_d323,0;mov.b32 _r897,26;@_p255 bra _L144;_L142:
-ld.b64 _d44,[_d489+136];ld.v2.b64 {_d45,_d46},[_d489+144];ld.v4.b32 {_r93,_r94,_r95,_r624},[_d31];mov.b64 _d364,2;atom.release.gpu.global.or.b64 _d363,[_d489],_d364;and.b64 _d365,_d363,2;
-setp.ne.b64 _p273,_d365,0;mov.b32 _r897,26;@_p273 bra _L144;and.b64 _d366,_d363,1;setp.ne.b64 _p274,_d366,0;not.pred _p275,_p274;@_p275 bra _L145;mov.u64 _d500,%%globaltimer;
+bra.uni _L143;_L125: @_p243 bra _L124;mov.b32 _r564,0;st.relaxed.gpu.global.u32 [_d322],_r564;_L124: and.b64 _d323,_d312,4294967288;setp.eq.b64 _p255,_d323,0;mov.b32 _r900,26;@_p255 bra _L144;_L142:
+ld.b64 _d44,[_d489+136];ld.v2.b64 {_d45,_d46},[_d489+144];ld.v4.b32 {_r93,_r94,_r95,_r627},[_d31];mov.b64 _d364,2;atom.release.gpu.global.or.b64 _d363,[_d489],_d364;and.b64 _d365,_d363,2;
+setp.ne.b64 _p273,_d365,0;mov.b32 _r900,26;@_p273 bra _L144;and.b64 _d366,_d363,1;setp.ne.b64 _p274,_d366,0;not.pred _p275,_p274;@_p275 bra _L145;mov.u64 _d500,%%globaltimer;
 ld.relaxed.gpu.global.u64 _d367,[_d489];and.b64 _d368,_d367,1;setp.ne.b64 _p276,_d368,0;not.pred _p277,_p276;@_p277 bra _L145;bra.uni _L146;_L145: mov.b64 _d380,3;
-atom.acquire.gpu.global.xor.b64 _d379,[_d489],_d380;{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d379; }cvt.u32.u64 _r627,_d379;shr.u32 _r628,_r627,3;sub.s32 _r97,_r96,_r628;shr.u64 _d381,_d379,2;
-and.b64 _d382,_d381,1;setp.ne.b64 _p288,_d382,0;setp.eq.b32 _p289,_r628,0;or.pred _p290,_p288,_p289;mov.b32 _r890,_r97;@_p290 bra _L147;bra.uni _L148;_L147: setp.eq.b32 _p321,_r890,_r97;
-@_p321 bra _L149;and.b32 _r117,_r95,1;setp.eq.b32 _p322,_r117,0;@_p322 bra _L150;bra.uni _L151;_L150: fence.acq_rel.gpu;bra.uni _L152;_L153: setp.lt.s32 _p320,_r888,0;@_p320 bra _L148;bra.uni _L147;
-_L148: .pragma "nounroll";add.s32 _r99,_r93,-1;and.b32 _r629,_r890,_r99;shr.u32 _r630,_r629,5;mul.wide.u32 _d399,_r630,8;add.s64 _d384,_d44,_d399;ld.relaxed.gpu.global.u64 _d383,[_d384];
-add.s32 _r631,_r890,32;and.b32 _r632,_r631,_r99;shr.u32 _r633,_r632,5;mul.wide.u32 _d400,_r633,8;add.s64 _d386,_d44,_d400;ld.relaxed.gpu.global.u64 _d385,[_d386];add.s32 _r634,_r890,64;
-and.b32 _r635,_r634,_r99;shr.u32 _r636,_r635,5;mul.wide.u32 _d401,_r636,8;add.s64 _d388,_d44,_d401;ld.relaxed.gpu.global.u64 _d387,[_d388];add.s32 _r637,_r890,96;and.b32 _r638,_r637,_r99;
-shr.u32 _r639,_r638,5;mul.wide.u32 _d402,_r639,8;add.s64 _d390,_d44,_d402;ld.relaxed.gpu.global.u64 _d389,[_d390];add.s32 _r640,_r890,128;and.b32 _r641,_r640,_r99;shr.u32 _r642,_r641,5;
-mul.wide.u32 _d403,_r642,8;add.s64 _d392,_d44,_d403;ld.relaxed.gpu.global.u64 _d391,[_d392];add.s32 _r643,_r890,160;and.b32 _r644,_r643,_r99;shr.u32 _r645,_r644,5;mul.wide.u32 _d404,_r645,8;
-add.s64 _d394,_d44,_d404;ld.relaxed.gpu.global.u64 _d393,[_d394];add.s32 _r646,_r890,192;and.b32 _r647,_r646,_r99;shr.u32 _r648,_r647,5;mul.wide.u32 _d405,_r648,8;add.s64 _d396,_d44,_d405;
-ld.relaxed.gpu.global.u64 _d395,[_d396];add.s32 _r649,_r890,224;and.b32 _r650,_r649,_r99;shr.u32 _r651,_r650,5;mul.wide.u32 _d406,_r651,8;add.s64 _d398,_d44,_d406;
-ld.relaxed.gpu.global.u64 _d397,[_d398];cvt.u32.u64 _r652,_d383;max.u32 _r107,_r93,32;and.b32 _r653,_r890,_r107;setp.ne.b32 _p291,_r653,0;selp.b32 _r654,-1,0,_p291;xor.b32 _r655,_r652,_r654;
-and.b32 _r656,_r890,31;shr.u32 _r657,_r655,_r656;not.b32 _r108,_r657;setp.eq.b32 _p292,_r108,0;mov.b32 _r886,32;@_p292 bra _L154;add.s32 _r658,_r108,-1;not.b32 _r659,_r108;and.b32 _r660,_r659,_r658;
-popc.b32 _r886,_r660;_L154: and.b32 _r106,_r890,-32;add.s32 _r890,_r886,_r890;sub.s32 _r661,_r890,_r106;add.s32 _r662,_r661,-32;setp.lt.s32 _p293,_r662,0;@_p293 bra _L155;cvt.u32.u64 _r663,_d385;
-and.b32 _r664,_r890,_r107;setp.ne.b32 _p294,_r664,0;selp.b32 _r665,-1,0,_p294;xor.b32 _r666,_r663,_r665;and.b32 _r667,_r890,31;shr.u32 _r668,_r666,_r667;not.b32 _r110,_r668;setp.eq.b32 _p295,_r110,0;
-mov.b32 _r889,32;@_p295 bra _L156;add.s32 _r669,_r110,-1;not.b32 _r670,_r110;and.b32 _r671,_r670,_r669;popc.b32 _r889,_r671;_L156: add.s32 _r890,_r889,_r890;_L155: sub.s32 _r672,_r890,_r106;
-add.s32 _r673,_r672,-64;setp.lt.s32 _p296,_r673,0;@_p296 bra _L157;cvt.u32.u64 _r100,_d387;and.b32 _r674,_r890,_r107;setp.ne.b32 _p297,_r674,0;selp.b32 _r675,-1,0,_p297;xor.b32 _r676,_r100,_r675;
-and.b32 _r677,_r890,31;shr.u32 _r678,_r676,_r677;not.b32 _r111,_r678;setp.eq.b32 _p298,_r111,0;mov.b32 _r891,32;@_p298 bra _L158;add.s32 _r679,_r111,-1;not.b32 _r680,_r111;and.b32 _r681,_r680,_r679;
-popc.b32 _r891,_r681;_L158: add.s32 _r890,_r891,_r890;_L157: sub.s32 _r682,_r890,_r106;add.s32 _r683,_r682,-96;setp.lt.s32 _p299,_r683,0;@_p299 bra _L159;cvt.u32.u64 _r101,_d389;
-and.b32 _r684,_r890,_r107;setp.ne.b32 _p300,_r684,0;selp.b32 _r685,-1,0,_p300;xor.b32 _r686,_r101,_r685;and.b32 _r687,_r890,31;shr.u32 _r688,_r686,_r687;not.b32 _r112,_r688;setp.eq.b32 _p301,_r112,0;
-mov.b32 _r892,32;@_p301 bra _L160;add.s32 _r689,_r112,-1;not.b32 _r690,_r112;and.b32 _r691,_r690,_r689;popc.b32 _r892,_r691;_L160: add.s32 _r890,_r892,_r890;_L159: sub.s32 _r692,_r890,_r106;
-add.s32 _r693,_r692,-128;setp.lt.s32 _p302,_r693,0;@_p302 bra _L161;cvt.u32.u64 _r102,_d391;and.b32 _r694,_r890,_r107;setp.ne.b32 _p303,_r694,0;selp.b32 _r695,-1,0,_p303;xor.b32 _r696,_r102,_r695;
-and.b32 _r697,_r890,31;shr.u32 _r698,_r696,_r697;not.b32 _r113,_r698;setp.eq.b32 _p304,_r113,0;mov.b32 _r893,32;@_p304 bra _L162;add.s32 _r699,_r113,-1;not.b32 _r700,_r113;and.b32 _r701,_r700,_r699;
-popc.b32 _r893,_r701;_L162: add.s32 _r890,_r893,_r890;_L161: sub.s32 _r702,_r890,_r106;add.s32 _r703,_r702,-160;setp.lt.s32 _p305,_r703,0;@_p305 bra _L163;cvt.u32.u64 _r103,_d393;
-and.b32 _r704,_r890,_r107;setp.ne.b32 _p306,_r704,0;selp.b32 _r705,-1,0,_p306;xor.b32 _r706,_r103,_r705;and.b32 _r707,_r890,31;shr.u32 _r708,_r706,_r707;not.b32 _r114,_r708;setp.eq.b32 _p307,_r114,0;
-mov.b32 _r894,32;@_p307 bra _L164;add.s32 _r709,_r114,-1;not.b32 _r710,_r114;and.b32 _r711,_r710,_r709;popc.b32 _r894,_r711;_L164: add.s32 _r890,_r894,_r890;_L163: sub.s32 _r712,_r890,_r106;
-add.s32 _r713,_r712,-192;setp.lt.s32 _p308,_r713,0;@_p308 bra _L165;cvt.u32.u64 _r104,_d395;and.b32 _r714,_r890,_r107;setp.ne.b32 _p309,_r714,0;selp.b32 _r715,-1,0,_p309;xor.b32 _r716,_r104,_r715;
-and.b32 _r717,_r890,31;shr.u32 _r718,_r716,_r717;not.b32 _r115,_r718;setp.eq.b32 _p310,_r115,0;mov.b32 _r895,32;@_p310 bra _L166;add.s32 _r719,_r115,-1;not.b32 _r720,_r115;and.b32 _r721,_r720,_r719;
-popc.b32 _r895,_r721;_L166: add.s32 _r890,_r895,_r890;_L165: sub.s32 _r722,_r890,_r106;add.s32 _r723,_r722,-224;setp.lt.s32 _p311,_r723,0;@_p311 bra _L167;cvt.u32.u64 _r105,_d397;
-and.b32 _r724,_r890,_r107;setp.ne.b32 _p312,_r724,0;selp.b32 _r725,-1,0,_p312;xor.b32 _r726,_r105,_r725;and.b32 _r727,_r890,31;shr.u32 _r728,_r726,_r727;not.b32 _r116,_r728;setp.eq.b32 _p313,_r116,0;
-mov.b32 _r896,32;@_p313 bra _L168;add.s32 _r729,_r116,-1;not.b32 _r730,_r116;and.b32 _r731,_r730,_r729;popc.b32 _r896,_r731;_L168: add.s32 _r890,_r896,_r890;_L167: add.s32 _r732,_r106,256;
-setp.ne.b32 _p314,_r890,_r732;sub.s32 _r888,_r890,_r96;setp.lt.s32 _p315,_r888,0;and.pred _p316,_p314,_p315;@_p316 bra _L169;bra.uni _L153;_L169: and.b32 _r733,_r890,31;or.b32 _r734,_r733,32;
-mov.b64 _d410,1;shl.b64 _d409,_d410,_r734;and.b32 _r735,_r890,_r99;shr.u32 _r736,_r735,5;mul.wide.u32 _d411,_r736,8;add.s64 _d408,_d44,_d411;atom.relaxed.gpu.global.or.b64 _d407,[_d408],_d409;
-and.b32 _r737,_r890,_r107;setp.ne.b32 _p317,_r737,0;cvt.u32.u64 _r738,_d407;selp.b32 _r739,-1,0,_p317;xor.b32 _r740,_r738,_r739;shr.u32 _r741,_r740,_r733;not.b32 _r109,_r741;setp.eq.b32 _p318,_r109,0;
-mov.b32 _r887,32;@_p318 bra _L170;add.s32 _r742,_r109,-1;not.b32 _r743,_r109;and.b32 _r744,_r743,_r742;popc.b32 _r887,_r744;_L170: setp.eq.b32 _p319,_r887,0;@_p319 bra _L147;add.s32 _r890,_r887,_r890;
-sub.s32 _r888,_r890,_r96;bra.uni _L153;_L146: mov.b32 _r885,0;bra.uni _L171;_L172: ld.relaxed.gpu.global.u64 _d374,[_d489];and.b64 _d375,_d374,1;setp.ne.b64 _p281,_d375,0;not.pred _p282,_p281;
+atom.acquire.gpu.global.xor.b64 _d379,[_d489],_d380;{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d379; }cvt.u32.u64 _r630,_d379;shr.u32 _r631,_r630,3;sub.s32 _r97,_r96,_r631;shr.u64 _d381,_d379,2;
+and.b64 _d382,_d381,1;setp.ne.b64 _p288,_d382,0;setp.eq.b32 _p289,_r631,0;or.pred _p290,_p288,_p289;mov.b32 _r893,_r97;@_p290 bra _L147;bra.uni _L148;_L147: setp.eq.b32 _p321,_r893,_r97;
+@_p321 bra _L149;and.b32 _r117,_r95,1;setp.eq.b32 _p322,_r117,0;@_p322 bra _L150;bra.uni _L151;_L150: fence.acq_rel.gpu;bra.uni _L152;_L153: setp.lt.s32 _p320,_r891,0;@_p320 bra _L148;bra.uni _L147;
+_L148: .pragma "nounroll";add.s32 _r99,_r93,-1;and.b32 _r632,_r893,_r99;shr.u32 _r633,_r632,5;mul.wide.u32 _d399,_r633,8;add.s64 _d384,_d44,_d399;ld.relaxed.gpu.global.u64 _d383,[_d384];
+add.s32 _r634,_r893,32;and.b32 _r635,_r634,_r99;shr.u32 _r636,_r635,5;mul.wide.u32 _d400,_r636,8;add.s64 _d386,_d44,_d400;ld.relaxed.gpu.global.u64 _d385,[_d386];add.s32 _r637,_r893,64;
+and.b32 _r638,_r637,_r99;shr.u32 _r639,_r638,5;mul.wide.u32 _d401,_r639,8;add.s64 _d388,_d44,_d401;ld.relaxed.gpu.global.u64 _d387,[_d388];add.s32 _r640,_r893,96;and.b32 _r641,_r640,_r99;
+shr.u32 _r642,_r641,5;mul.wide.u32 _d402,_r642,8;add.s64 _d390,_d44,_d402;ld.relaxed.gpu.global.u64 _d389,[_d390];add.s32 _r643,_r893,128;and.b32 _r644,_r643,_r99;shr.u32 _r645,_r644,5;
+mul.wide.u32 _d403,_r645,8;add.s64 _d392,_d44,_d403;ld.relaxed.gpu.global.u64 _d391,[_d392];add.s32 _r646,_r893,160;and.b32 _r647,_r646,_r99;shr.u32 _r648,_r647,5;mul.wide.u32 _d404,_r648,8;
+add.s64 _d394,_d44,_d404;ld.relaxed.gpu.global.u64 _d393,[_d394];add.s32 _r649,_r893,192;and.b32 _r650,_r649,_r99;shr.u32 _r651,_r650,5;mul.wide.u32 _d405,_r651,8;add.s64 _d396,_d44,_d405;
+ld.relaxed.gpu.global.u64 _d395,[_d396];add.s32 _r652,_r893,224;and.b32 _r653,_r652,_r99;shr.u32 _r654,_r653,5;mul.wide.u32 _d406,_r654,8;add.s64 _d398,_d44,_d406;
+ld.relaxed.gpu.global.u64 _d397,[_d398];cvt.u32.u64 _r655,_d383;max.u32 _r107,_r93,32;and.b32 _r656,_r893,_r107;setp.ne.b32 _p291,_r656,0;selp.b32 _r657,-1,0,_p291;xor.b32 _r658,_r655,_r657;
+and.b32 _r659,_r893,31;shr.u32 _r660,_r658,_r659;not.b32 _r108,_r660;setp.eq.b32 _p292,_r108,0;mov.b32 _r889,32;@_p292 bra _L154;add.s32 _r661,_r108,-1;not.b32 _r662,_r108;and.b32 _r663,_r662,_r661;
+popc.b32 _r889,_r663;_L154: and.b32 _r106,_r893,-32;add.s32 _r893,_r889,_r893;sub.s32 _r664,_r893,_r106;add.s32 _r665,_r664,-32;setp.lt.s32 _p293,_r665,0;@_p293 bra _L155;cvt.u32.u64 _r666,_d385;
+and.b32 _r667,_r893,_r107;setp.ne.b32 _p294,_r667,0;selp.b32 _r668,-1,0,_p294;xor.b32 _r669,_r666,_r668;and.b32 _r670,_r893,31;shr.u32 _r671,_r669,_r670;not.b32 _r110,_r671;setp.eq.b32 _p295,_r110,0;
+mov.b32 _r892,32;@_p295 bra _L156;add.s32 _r672,_r110,-1;not.b32 _r673,_r110;and.b32 _r674,_r673,_r672;popc.b32 _r892,_r674;_L156: add.s32 _r893,_r892,_r893;_L155: sub.s32 _r675,_r893,_r106;
+add.s32 _r676,_r675,-64;setp.lt.s32 _p296,_r676,0;@_p296 bra _L157;cvt.u32.u64 _r100,_d387;and.b32 _r677,_r893,_r107;setp.ne.b32 _p297,_r677,0;selp.b32 _r678,-1,0,_p297;xor.b32 _r679,_r100,_r678;
+and.b32 _r680,_r893,31;shr.u32 _r681,_r679,_r680;not.b32 _r111,_r681;setp.eq.b32 _p298,_r111,0;mov.b32 _r894,32;@_p298 bra _L158;add.s32 _r682,_r111,-1;not.b32 _r683,_r111;and.b32 _r684,_r683,_r682;
+popc.b32 _r894,_r684;_L158: add.s32 _r893,_r894,_r893;_L157: sub.s32 _r685,_r893,_r106;add.s32 _r686,_r685,-96;setp.lt.s32 _p299,_r686,0;@_p299 bra _L159;cvt.u32.u64 _r101,_d389;
+and.b32 _r687,_r893,_r107;setp.ne.b32 _p300,_r687,0;selp.b32 _r688,-1,0,_p300;xor.b32 _r689,_r101,_r688;and.b32 _r690,_r893,31;shr.u32 _r691,_r689,_r690;not.b32 _r112,_r691;setp.eq.b32 _p301,_r112,0;
+mov.b32 _r895,32;@_p301 bra _L160;add.s32 _r692,_r112,-1;not.b32 _r693,_r112;and.b32 _r694,_r693,_r692;popc.b32 _r895,_r694;_L160: add.s32 _r893,_r895,_r893;_L159: sub.s32 _r695,_r893,_r106;
+add.s32 _r696,_r695,-128;setp.lt.s32 _p302,_r696,0;@_p302 bra _L161;cvt.u32.u64 _r102,_d391;and.b32 _r697,_r893,_r107;setp.ne.b32 _p303,_r697,0;selp.b32 _r698,-1,0,_p303;xor.b32 _r699,_r102,_r698;
+and.b32 _r700,_r893,31;shr.u32 _r701,_r699,_r700;not.b32 _r113,_r701;setp.eq.b32 _p304,_r113,0;mov.b32 _r896,32;@_p304 bra _L162;add.s32 _r702,_r113,-1;not.b32 _r703,_r113;and.b32 _r704,_r703,_r702;
+popc.b32 _r896,_r704;_L162: add.s32 _r893,_r896,_r893;_L161: sub.s32 _r705,_r893,_r106;add.s32 _r706,_r705,-160;setp.lt.s32 _p305,_r706,0;@_p305 bra _L163;cvt.u32.u64 _r103,_d393;
+and.b32 _r707,_r893,_r107;setp.ne.b32 _p306,_r707,0;selp.b32 _r708,-1,0,_p306;xor.b32 _r709,_r103,_r708;and.b32 _r710,_r893,31;shr.u32 _r711,_r709,_r710;not.b32 _r114,_r711;setp.eq.b32 _p307,_r114,0;
+mov.b32 _r897,32;@_p307 bra _L164;add.s32 _r712,_r114,-1;not.b32 _r713,_r114;and.b32 _r714,_r713,_r712;popc.b32 _r897,_r714;_L164: add.s32 _r893,_r897,_r893;_L163: sub.s32 _r715,_r893,_r106;
+add.s32 _r716,_r715,-192;setp.lt.s32 _p308,_r716,0;@_p308 bra _L165;cvt.u32.u64 _r104,_d395;and.b32 _r717,_r893,_r107;setp.ne.b32 _p309,_r717,0;selp.b32 _r718,-1,0,_p309;xor.b32 _r719,_r104,_r718;
+and.b32 _r720,_r893,31;shr.u32 _r721,_r719,_r720;not.b32 _r115,_r721;setp.eq.b32 _p310,_r115,0;mov.b32 _r898,32;@_p310 bra _L166;add.s32 _r722,_r115,-1;not.b32 _r723,_r115;and.b32 _r724,_r723,_r722;
+popc.b32 _r898,_r724;_L166: add.s32 _r893,_r898,_r893;_L165: sub.s32 _r725,_r893,_r106;add.s32 _r726,_r725,-224;setp.lt.s32 _p311,_r726,0;@_p311 bra _L167;cvt.u32.u64 _r105,_d397;
+and.b32 _r727,_r893,_r107;setp.ne.b32 _p312,_r727,0;selp.b32 _r728,-1,0,_p312;xor.b32 _r729,_r105,_r728;and.b32 _r730,_r893,31;shr.u32 _r731,_r729,_r730;not.b32 _r116,_r731;setp.eq.b32 _p313,_r116,0;
+mov.b32 _r899,32;@_p313 bra _L168;add.s32 _r732,_r116,-1;not.b32 _r733,_r116;and.b32 _r734,_r733,_r732;popc.b32 _r899,_r734;_L168: add.s32 _r893,_r899,_r893;_L167: add.s32 _r735,_r106,256;
+setp.ne.b32 _p314,_r893,_r735;sub.s32 _r891,_r893,_r96;setp.lt.s32 _p315,_r891,0;and.pred _p316,_p314,_p315;@_p316 bra _L169;bra.uni _L153;_L169: and.b32 _r736,_r893,31;or.b32 _r737,_r736,32;
+mov.b64 _d410,1;shl.b64 _d409,_d410,_r737;and.b32 _r738,_r893,_r99;shr.u32 _r739,_r738,5;mul.wide.u32 _d411,_r739,8;add.s64 _d408,_d44,_d411;atom.relaxed.gpu.global.or.b64 _d407,[_d408],_d409;
+and.b32 _r740,_r893,_r107;setp.ne.b32 _p317,_r740,0;cvt.u32.u64 _r741,_d407;selp.b32 _r742,-1,0,_p317;xor.b32 _r743,_r741,_r742;shr.u32 _r744,_r743,_r736;not.b32 _r109,_r744;setp.eq.b32 _p318,_r109,0;
+mov.b32 _r890,32;@_p318 bra _L170;add.s32 _r745,_r109,-1;not.b32 _r746,_r109;and.b32 _r747,_r746,_r745;popc.b32 _r890,_r747;_L170: setp.eq.b32 _p319,_r890,0;@_p319 bra _L147;add.s32 _r893,_r890,_r893;
+sub.s32 _r891,_r893,_r96;bra.uni _L153;_L146: mov.b32 _r888,0;bra.uni _L171;_L172: ld.relaxed.gpu.global.u64 _d374,[_d489];and.b64 _d375,_d374,1;setp.ne.b64 _p281,_d375,0;not.pred _p282,_p281;
 @_p282 bra _L145;_L171: .pragma "nounroll";mov.u64 _d47,%%globaltimer;sub.s64 _d48,_d47,_d500;ld.b64 _d369,[_d489+192];ld.b64 _d370,[_d369];shr.u64 _d371,_d370,3;setp.le.u64 _p278,_d48,_d371;
-@_p278 bra _L173;add.s32 _r885,_r885,1;setp.eq.b32 _p279,_r885,8;mov.b64 _d500,_d47;@_p279 bra _L174;_L173: setp.gt.u64 _p280,_d48,32000;@_p280 bra _L175;bra.uni _L172;_L175: shr.u64 _d372,_d48,7;
-min.u64 _d373,_d372,4000;cvt.u32.u64 _r625,_d373;nanosleep.u32 _r625;bra.uni _L172;_L151: fence.acq_rel.sys;_L152: and.b32 _r746,_r890,65535;prmt.b32 _r745,_r746,0,0x123U;
-st.relaxed.sys.global.u32 [_d45],_r745;setp.eq.b64 _p323,_d46,0;@_p323 bra _L149;@_p322 bra _L176;bra.uni _L177;_L176: fence.acq_rel.gpu;bra.uni _L178;_L177: fence.acq_rel.sys;_L178:
-shr.u32 _r747,_r745,8;prmt.b32 _r748,_r94,0,0x123U;shr.u32 _r749,_r748,8;cvt.u64.u32 _d413,_r749;shl.b64 _d414,_d413,32;cvt.u64.u32 _d415,_r747;or.b64 _d412,_d414,_d415;
-st.mmio.relaxed.sys.global.u64 [_d46],_d412;_L149: sub.s32 _r751,_r890,_r97;mul.wide.u32 _d418,_r751,8;not.b64 _d419,_d418;mov.u32 _r750,%%lanemask_lt; shr.u32 _r750,_r750,31;cvt.u64.u32 _d420,_r750;
+@_p278 bra _L173;add.s32 _r888,_r888,1;setp.eq.b32 _p279,_r888,8;mov.b64 _d500,_d47;@_p279 bra _L174;_L173: setp.gt.u64 _p280,_d48,32000;@_p280 bra _L175;bra.uni _L172;_L175: shr.u64 _d372,_d48,7;
+min.u64 _d373,_d372,4000;cvt.u32.u64 _r628,_d373;nanosleep.u32 _r628;bra.uni _L172;_L151: fence.acq_rel.sys;_L152: and.b32 _r749,_r893,65535;prmt.b32 _r748,_r749,0,0x123U;
+st.relaxed.sys.global.u32 [_d45],_r748;setp.eq.b64 _p323,_d46,0;@_p323 bra _L149;@_p322 bra _L176;bra.uni _L177;_L176: fence.acq_rel.gpu;bra.uni _L178;_L177: fence.acq_rel.sys;_L178:
+shr.u32 _r750,_r748,8;prmt.b32 _r751,_r94,0,0x123U;shr.u32 _r752,_r751,8;cvt.u64.u32 _d413,_r752;shl.b64 _d414,_d413,32;cvt.u64.u32 _d415,_r750;or.b64 _d412,_d414,_d415;
+st.mmio.relaxed.sys.global.u64 [_d46],_d412;_L149: sub.s32 _r754,_r893,_r97;mul.wide.u32 _d418,_r754,8;not.b64 _d419,_d418;mov.u32 _r753,%%lanemask_lt; shr.u32 _r753,_r753,31;cvt.u64.u32 _d420,_r753;
 or.b64 _d417,_d420,_d419;atom.release.gpu.global.add.u64 _d416,[_d489],_d417;bra.uni _L144;_L174: ld.relaxed.gpu.global.u64 _d501,[_d486];_L179: .pragma "nounroll";shr.u64 _d49,_d501,32;
-setp.ne.b64 _p283,_d49,0;@_p283 bra _L180;or.b64 _d376,_d501,25769803776;atom.release.gpu.global.cas.b64 _d50,[_d486],_d501,_d376;setp.eq.b64 _p287,_d50,_d501;mov.b32 _r897,6;mov.b64 _d501,_d50;
-@_p287 bra _L181;bra.uni _L179;_L137: fence.acq_rel.sys;_L138: shr.u32 _r765,_r762,8;prmt.b32 _r766,_r90,0,0x123U;shr.u32 _r767,_r766,8;cvt.u64.u32 _d432,_r767;shl.b64 _d433,_d432,32;
-cvt.u64.u32 _d434,_r765;or.b64 _d431,_d433,_d434;st.mmio.relaxed.sys.global.u64 [_d39],_d431;_L135: shl.b64 _d437,_d29,3;not.b64 _d438,_d437;mov.u32 _r768,%%lanemask_lt; shr.u32 _r768,_r768,31;
-cvt.u64.u32 _d439,_r768;or.b64 _d436,_d439,_d438;atom.release.gpu.global.add.u64 _d435,[_d489],_d436;mov.b32 _r897,26;bra.uni _L144;_L180: cvt.u32.u64 _r626,_d49;setp.gt.u64 _p284,_d501,111669149695;
-selp.b32 _r98,24,_r626,_p284;mov.b32 _r897,7;setp.eq.b32 _p285,_r98,6;@_p285 bra _L181;setp.eq.b32 _p286,_r98,10;@_p286 bra _L181;mov.b32 _r897,_r98;_L181: mov.b64 _d378,4;
-atom.relaxed.gpu.global.or.b64 _d377,[_d489],_d378;_L144: selp.b32 _r769,0,26,_p242;setp.eq.b32 _p328,_r897,26;selp.b32 _r899,_r769,_r897,_p328;bra.uni _L101;_L92: mov.b32 _r878,0;mov.b32 _r861,_r878;
-@_p372 bra _L182;ld.acquire.gpu.global.u64 _d227,[_d486];setp.gt.u64 _p134,_d227,4294967295;cvt.u32.u64 _r373,_d227;sub.s32 _r374,_r373,_r52;setp.lt.s32 _p135,_r374,0;or.pred _p136,_p134,_p135;
-selp.b32 _r861,1,0,_p136;_L182: { .reg .pred vote,part; setp.ne.u32 vote,_r861,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r375,_r839,_r838,vote; @!part barrier.red.popc.u32 _r375,0,vote; }setp.eq.b32 _p137,_r375,0;@_p137 bra _L91;mov.u64 _d228,%%globaltimer;mov.b32 _r874,26;@_p372 bra _L183;
-ld.relaxed.gpu.global.u64 _d230,[_d489];cvt.u32.u64 _r376,_d230;shr.u32 _r377,_r376,3;setp.ne.b32 _p138,_r377,0;{ .reg .b32 tmp; mov.b64 {tmp,_r378},_d230; }sub.s32 _r379,_r378,_r377;
-and.b32 _r380,_r379,31;setp.eq.b32 _p139,_r380,0;selp.b32 _r381,-31,0,_p139;selp.b32 _r382,_r381,0,_p138;add.s32 _r383,_r52,_r377;sub.s32 _r384,_r378,_r383;add.s32 _r385,_r384,_r382;
-setp.gt.s32 _p140,_r385,-1;@_p140 bra _L183;ld.b64 _d14,[_d489+136];ld.v2.b64 {_d15,_d16},[_d489+144];ld.v4.b32 {_r53,_r54,_r55,_r386},[_d489+160];mov.b64 _d232,2;
+setp.ne.b64 _p283,_d49,0;@_p283 bra _L180;or.b64 _d376,_d501,25769803776;atom.release.gpu.global.cas.b64 _d50,[_d486],_d501,_d376;setp.eq.b64 _p287,_d50,_d501;mov.b32 _r900,6;mov.b64 _d501,_d50;
+@_p287 bra _L181;bra.uni _L179;_L137: fence.acq_rel.sys;_L138: shr.u32 _r768,_r765,8;prmt.b32 _r769,_r90,0,0x123U;shr.u32 _r770,_r769,8;cvt.u64.u32 _d432,_r770;shl.b64 _d433,_d432,32;
+cvt.u64.u32 _d434,_r768;or.b64 _d431,_d433,_d434;st.mmio.relaxed.sys.global.u64 [_d39],_d431;_L135: shl.b64 _d437,_d29,3;not.b64 _d438,_d437;mov.u32 _r771,%%lanemask_lt; shr.u32 _r771,_r771,31;
+cvt.u64.u32 _d439,_r771;or.b64 _d436,_d439,_d438;atom.release.gpu.global.add.u64 _d435,[_d489],_d436;mov.b32 _r900,26;bra.uni _L144;_L180: cvt.u32.u64 _r629,_d49;setp.gt.u64 _p284,_d501,111669149695;
+selp.b32 _r98,24,_r629,_p284;mov.b32 _r900,7;setp.eq.b32 _p285,_r98,6;@_p285 bra _L181;setp.eq.b32 _p286,_r98,10;@_p286 bra _L181;mov.b32 _r900,_r98;_L181: mov.b64 _d378,4;
+atom.relaxed.gpu.global.or.b64 _d377,[_d489],_d378;_L144: selp.b32 _r772,0,26,_p242;setp.eq.b32 _p328,_r900,26;selp.b32 _r902,_r772,_r900,_p328;bra.uni _L101;_L92: mov.b32 _r881,0;mov.b32 _r864,_r881;
+@_p372 bra _L182;ld.acquire.gpu.global.u64 _d227,[_d486];setp.gt.u64 _p134,_d227,4294967295;cvt.u32.u64 _r376,_d227;sub.s32 _r377,_r376,_r52;setp.lt.s32 _p135,_r377,0;or.pred _p136,_p134,_p135;
+selp.b32 _r864,1,0,_p136;_L182: { .reg .pred vote,part; setp.ne.u32 vote,_r864,0; setp.ne.u32 part,_r841,0;
+@part barrier.red.popc.u32 _r378,_r842,_r841,vote; @!part barrier.red.popc.u32 _r378,0,vote; }setp.eq.b32 _p137,_r378,0;@_p137 bra _L91;mov.u64 _d228,%%globaltimer;mov.b32 _r877,26;@_p372 bra _L183;
+ld.relaxed.gpu.global.u64 _d230,[_d489];cvt.u32.u64 _r379,_d230;shr.u32 _r380,_r379,3;setp.ne.b32 _p138,_r380,0;{ .reg .b32 tmp; mov.b64 {tmp,_r381},_d230; }sub.s32 _r382,_r381,_r380;
+and.b32 _r383,_r382,31;setp.eq.b32 _p139,_r383,0;selp.b32 _r384,-31,0,_p139;selp.b32 _r385,_r384,0,_p138;add.s32 _r386,_r52,_r380;sub.s32 _r387,_r381,_r386;add.s32 _r388,_r387,_r385;
+setp.gt.s32 _p140,_r388,-1;@_p140 bra _L183;ld.b64 _d14,[_d489+136];ld.v2.b64 {_d15,_d16},[_d489+144];ld.v4.b32 {_r53,_r54,_r55,_r389},[_d489+160];mov.b64 _d232,2;
 atom.release.gpu.global.or.b64 _d231,[_d489],_d232;and.b64 _d233,_d231,2;setp.ne.b64 _p141,_d233,0;@_p141 bra _L183;and.b64 _d234,_d231,1;setp.ne.b64 _p142,_d234,0;not.pred _p143,_p142;
 @_p143 bra _L184;mov.u64 _d490,%%globaltimer;ld.relaxed.gpu.global.u64 _d235,[_d489];and.b64 _d236,_d235,1;setp.ne.b64 _p144,_d236,0;not.pred _p145,_p144;@_p145 bra _L184;bra.uni _L185;_L184:
-mov.b64 _d248,3;atom.acquire.gpu.global.xor.b64 _d247,[_d489],_d248;{ .reg .b32 tmp; mov.b64 {tmp,_r56},_d247; }cvt.u32.u64 _r389,_d247;shr.u32 _r390,_r389,3;sub.s32 _r57,_r56,_r390;
-shr.u64 _d249,_d247,2;and.b64 _d250,_d249,1;setp.ne.b64 _p156,_d250,0;setp.eq.b32 _p157,_r390,0;or.pred _p158,_p156,_p157;mov.b32 _r867,_r57;@_p158 bra _L186;bra.uni _L187;_L186:
-setp.eq.b32 _p189,_r867,_r57;@_p189 bra _L188;and.b32 _r77,_r55,1;setp.eq.b32 _p190,_r77,0;@_p190 bra _L189;bra.uni _L190;_L189: fence.acq_rel.gpu;bra.uni _L191;_L110: cvt.u64.u32 _d496,_r899;_L95:
-setp.ne.b64 _p341,_d496,0;selp.b32 _r781,1,0,_p341;{ .reg .pred vote,part; setp.ne.u32 vote,_r781,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r780,_r839,_r838,vote; @!part barrier.red.popc.u32 _r780,0,vote; }setp.eq.b32 _p342,_r780,0;mov.b32 _r878,0;@_p342 bra _L192;@_p372 bra _L193;cvt.u32.u64 _r782,_d496;
-st.shared.u32 [_r837],_r782;_L193: mov.b32 _r784,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r784,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r783,_r839,_r838,vote; @!part barrier.red.popc.u32 _r783,0,vote; }ld.shared.u32 _r785,[_r837];{ .reg .pred vote,part; setp.ne.u32 vote,_r784,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r786,_r839,_r838,vote; @!part barrier.red.popc.u32 _r786,0,vote; }setp.gt.u32 _p343,_r785,25;selp.b32 _r878,24,_r785,_p343;_L192: mov.u64 _d446,%%globaltimer;
-sub.s64 _d448,_d446,_d309;setp.lt.u64 _p344,_d448,50000;or.pred _p345,_p372,_p344;@_p345 bra _L194;atom.relaxed.gpu.global.add.u64 _d447,[_d485],_d448;_L194: mov.pred _p384,-1;not.pred _p346,_p387;
-@_p346 bra _L89;mov.b32 _r788,-1;atom.relaxed.gpu.global.add.u32 _r787,[_d449],_r788;bra.uni _L89;_L195: setp.eq.b32 _p187,_r864,0;@_p187 bra _L186;add.s32 _r867,_r864,_r867;sub.s32 _r865,_r867,_r56;
-_L196: setp.lt.s32 _p188,_r865,0;@_p188 bra _L187;bra.uni _L186;_L187: .pragma "nounroll";add.s32 _r59,_r53,-1;and.b32 _r391,_r867,_r59;shr.u32 _r392,_r391,5;mul.wide.u32 _d267,_r392,8;
-add.s64 _d252,_d14,_d267;ld.relaxed.gpu.global.u64 _d251,[_d252];add.s32 _r393,_r867,32;and.b32 _r394,_r393,_r59;shr.u32 _r395,_r394,5;mul.wide.u32 _d268,_r395,8;add.s64 _d254,_d14,_d268;
-ld.relaxed.gpu.global.u64 _d253,[_d254];add.s32 _r396,_r867,64;and.b32 _r397,_r396,_r59;shr.u32 _r398,_r397,5;mul.wide.u32 _d269,_r398,8;add.s64 _d256,_d14,_d269;
-ld.relaxed.gpu.global.u64 _d255,[_d256];add.s32 _r399,_r867,96;and.b32 _r400,_r399,_r59;shr.u32 _r401,_r400,5;mul.wide.u32 _d270,_r401,8;add.s64 _d258,_d14,_d270;
-ld.relaxed.gpu.global.u64 _d257,[_d258];add.s32 _r402,_r867,128;and.b32 _r403,_r402,_r59;shr.u32 _r404,_r403,5;mul.wide.u32 _d271,_r404,8;add.s64 _d260,_d14,_d271;
-ld.relaxed.gpu.global.u64 _d259,[_d260];add.s32 _r405,_r867,160;and.b32 _r406,_r405,_r59;shr.u32 _r407,_r406,5;mul.wide.u32 _d272,_r407,8;add.s64 _d262,_d14,_d272;
-ld.relaxed.gpu.global.u64 _d261,[_d262];add.s32 _r408,_r867,192;and.b32 _r409,_r408,_r59;shr.u32 _r410,_r409,5;mul.wide.u32 _d273,_r410,8;add.s64 _d264,_d14,_d273;
-ld.relaxed.gpu.global.u64 _d263,[_d264];add.s32 _r411,_r867,224;and.b32 _r412,_r411,_r59;shr.u32 _r413,_r412,5;mul.wide.u32 _d274,_r413,8;add.s64 _d266,_d14,_d274;
-ld.relaxed.gpu.global.u64 _d265,[_d266];cvt.u32.u64 _r414,_d251;max.u32 _r67,_r53,32;and.b32 _r415,_r867,_r67;setp.ne.b32 _p159,_r415,0;selp.b32 _r416,-1,0,_p159;xor.b32 _r417,_r414,_r416;
-and.b32 _r418,_r867,31;shr.u32 _r419,_r417,_r418;not.b32 _r68,_r419;setp.eq.b32 _p160,_r68,0;mov.b32 _r863,32;@_p160 bra _L197;add.s32 _r420,_r68,-1;not.b32 _r421,_r68;and.b32 _r422,_r421,_r420;
-popc.b32 _r863,_r422;_L197: and.b32 _r66,_r867,-32;add.s32 _r867,_r863,_r867;sub.s32 _r423,_r867,_r66;add.s32 _r424,_r423,-32;setp.lt.s32 _p161,_r424,0;@_p161 bra _L198;cvt.u32.u64 _r425,_d253;
-and.b32 _r426,_r867,_r67;setp.ne.b32 _p162,_r426,0;selp.b32 _r427,-1,0,_p162;xor.b32 _r428,_r425,_r427;and.b32 _r429,_r867,31;shr.u32 _r430,_r428,_r429;not.b32 _r70,_r430;setp.eq.b32 _p163,_r70,0;
-mov.b32 _r866,32;@_p163 bra _L199;add.s32 _r431,_r70,-1;not.b32 _r432,_r70;and.b32 _r433,_r432,_r431;popc.b32 _r866,_r433;_L199: add.s32 _r867,_r866,_r867;_L198: sub.s32 _r434,_r867,_r66;
-add.s32 _r435,_r434,-64;setp.lt.s32 _p164,_r435,0;@_p164 bra _L200;cvt.u32.u64 _r60,_d255;and.b32 _r436,_r867,_r67;setp.ne.b32 _p165,_r436,0;selp.b32 _r437,-1,0,_p165;xor.b32 _r438,_r60,_r437;
-and.b32 _r439,_r867,31;shr.u32 _r440,_r438,_r439;not.b32 _r71,_r440;setp.eq.b32 _p166,_r71,0;mov.b32 _r868,32;@_p166 bra _L201;add.s32 _r441,_r71,-1;not.b32 _r442,_r71;and.b32 _r443,_r442,_r441;
-popc.b32 _r868,_r443;_L201: add.s32 _r867,_r868,_r867;_L200: sub.s32 _r444,_r867,_r66;add.s32 _r445,_r444,-96;setp.lt.s32 _p167,_r445,0;@_p167 bra _L202;cvt.u32.u64 _r61,_d257;
-and.b32 _r446,_r867,_r67;setp.ne.b32 _p168,_r446,0;selp.b32 _r447,-1,0,_p168;xor.b32 _r448,_r61,_r447;and.b32 _r449,_r867,31;shr.u32 _r450,_r448,_r449;not.b32 _r72,_r450;setp.eq.b32 _p169,_r72,0;
-mov.b32 _r869,32;@_p169 bra _L203;add.s32 _r451,_r72,-1;not.b32 _r452,_r72;and.b32 _r453,_r452,_r451;popc.b32 _r869,_r453;_L203: add.s32 _r867,_r869,_r867;_L202: sub.s32 _r454,_r867,_r66;
-add.s32 _r455,_r454,-128;setp.lt.s32 _p170,_r455,0;@_p170 bra _L204;cvt.u32.u64 _r62,_d259;and.b32 _r456,_r867,_r67;setp.ne.b32 _p171,_r456,0;selp.b32 _r457,-1,0,_p171;xor.b32 _r458,_r62,_r457;
-and.b32 _r459,_r867,31;shr.u32 _r460,_r458,_r459;not.b32 _r73,_r460;setp.eq.b32 _p172,_r73,0;mov.b32 _r870,32;@_p172 bra _L205;add.s32 _r461,_r73,-1;not.b32 _r462,_r73;and.b32 _r463,_r462,_r461;
-popc.b32 _r870,_r463;_L205: add.s32 _r867,_r870,_r867;_L204: sub.s32 _r464,_r867,_r66;add.s32 _r465,_r464,-160;setp.lt.s32 _p173,_r465,0;@_p173 bra _L206;cvt.u32.u64 _r63,_d261;
-and.b32 _r466,_r867,_r67;setp.ne.b32 _p174,_r466,0;selp.b32 _r467,-1,0,_p174;xor.b32 _r468,_r63,_r467;and.b32 _r469,_r867,31;shr.u32 _r470,_r468,_r469;not.b32 _r74,_r470;setp.eq.b32 _p175,_r74,0;
-mov.b32 _r871,32;@_p175 bra _L207;add.s32 _r471,_r74,-1;not.b32 _r472,_r74;and.b32 _r473,_r472,_r471;popc.b32 _r871,_r473;_L207: add.s32 _r867,_r871,_r867;_L206: sub.s32 _r474,_r867,_r66;
-add.s32 _r475,_r474,-192;setp.lt.s32 _p176,_r475,0;@_p176 bra _L208;cvt.u32.u64 _r64,_d263;and.b32 _r476,_r867,_r67;setp.ne.b32 _p177,_r476,0;selp.b32 _r477,-1,0,_p177;xor.b32 _r478,_r64,_r477;
-and.b32 _r479,_r867,31;shr.u32 _r480,_r478,_r479;not.b32 _r75,_r480;setp.eq.b32 _p178,_r75,0;mov.b32 _r872,32;@_p178 bra _L209;add.s32 _r481,_r75,-1;not.b32 _r482,_r75;and.b32 _r483,_r482,_r481;
-popc.b32 _r872,_r483;_L209: add.s32 _r867,_r872,_r867;_L208: sub.s32 _r484,_r867,_r66;add.s32 _r485,_r484,-224;setp.lt.s32 _p179,_r485,0;@_p179 bra _L210;cvt.u32.u64 _r65,_d265;
-and.b32 _r486,_r867,_r67;setp.ne.b32 _p180,_r486,0;selp.b32 _r487,-1,0,_p180;xor.b32 _r488,_r65,_r487;and.b32 _r489,_r867,31;shr.u32 _r490,_r488,_r489;not.b32 _r76,_r490;setp.eq.b32 _p181,_r76,0;
-mov.b32 _r873,32;@_p181 bra _L211;add.s32 _r491,_r76,-1;not.b32 _r492,_r76;and.b32 _r493,_r492,_r491;popc.b32 _r873,_r493;_L211: add.s32 _r867,_r873,_r867;_L210: add.s32 _r494,_r66,256;
-setp.ne.b32 _p182,_r867,_r494;sub.s32 _r865,_r867,_r56;setp.lt.s32 _p183,_r865,0;and.pred _p184,_p182,_p183;@_p184 bra _L212;bra.uni _L196;_L212: and.b32 _r495,_r867,31;or.b32 _r496,_r495,32;
-mov.b64 _d278,1;shl.b64 _d277,_d278,_r496;and.b32 _r497,_r867,_r59;shr.u32 _r498,_r497,5;mul.wide.u32 _d279,_r498,8;add.s64 _d276,_d14,_d279;atom.relaxed.gpu.global.or.b64 _d275,[_d276],_d277;
-and.b32 _r499,_r867,_r67;setp.ne.b32 _p185,_r499,0;cvt.u32.u64 _r500,_d275;selp.b32 _r501,-1,0,_p185;xor.b32 _r502,_r500,_r501;shr.u32 _r503,_r502,_r495;not.b32 _r69,_r503;setp.eq.b32 _p186,_r69,0;
-mov.b32 _r864,32;@_p186 bra _L195;add.s32 _r504,_r69,-1;not.b32 _r505,_r69;and.b32 _r506,_r505,_r504;popc.b32 _r864,_r506;bra.uni _L195;_L185: mov.b32 _r862,0;bra.uni _L213;_L214:
+mov.b64 _d248,3;atom.acquire.gpu.global.xor.b64 _d247,[_d489],_d248;{ .reg .b32 tmp; mov.b64 {tmp,_r56},_d247; }cvt.u32.u64 _r392,_d247;shr.u32 _r393,_r392,3;sub.s32 _r57,_r56,_r393;
+shr.u64 _d249,_d247,2;and.b64 _d250,_d249,1;setp.ne.b64 _p156,_d250,0;setp.eq.b32 _p157,_r393,0;or.pred _p158,_p156,_p157;mov.b32 _r870,_r57;@_p158 bra _L186;bra.uni _L187;_L186:
+setp.eq.b32 _p189,_r870,_r57;@_p189 bra _L188;and.b32 _r77,_r55,1;setp.eq.b32 _p190,_r77,0;@_p190 bra _L189;bra.uni _L190;_L189: fence.acq_rel.gpu;bra.uni _L191;_L110: cvt.u64.u32 _d496,_r902;_L95:
+setp.ne.b64 _p341,_d496,0;selp.b32 _r784,1,0,_p341;{ .reg .pred vote,part; setp.ne.u32 vote,_r784,0; setp.ne.u32 part,_r841,0;
+@part barrier.red.popc.u32 _r783,_r842,_r841,vote; @!part barrier.red.popc.u32 _r783,0,vote; }setp.eq.b32 _p342,_r783,0;mov.b32 _r881,0;@_p342 bra _L192;@_p372 bra _L193;cvt.u32.u64 _r785,_d496;
+st.shared.u32 [_r840],_r785;_L193: { .reg .pred vote,part; setp.ne.u32 vote,_r367,0; setp.ne.u32 part,_r841,0;
+@part barrier.red.popc.u32 _r786,_r842,_r841,vote; @!part barrier.red.popc.u32 _r786,0,vote; }ld.shared.u32 _r787,[_r840];mov.b32 _r789,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r789,0; setp.ne.u32 part,_r841,0;@part barrier.red.popc.u32 _r788,_r842,_r841,vote; @!part barrier.red.popc.u32 _r788,0,vote; }setp.gt.u32 _p343,_r787,25;
+selp.b32 _r881,24,_r787,_p343;_L192: mov.u64 _d446,%%globaltimer;sub.s64 _d448,_d446,_d309;setp.lt.u64 _p344,_d448,50000;or.pred _p345,_p372,_p344;@_p345 bra _L194;
+atom.relaxed.gpu.global.add.u64 _d447,[_d485],_d448;_L194: mov.pred _p384,-1;not.pred _p346,_p387;@_p346 bra _L89;mov.b32 _r791,-1;atom.relaxed.gpu.global.add.u32 _r790,[_d449],_r791;bra.uni _L89;
+_L195: setp.eq.b32 _p187,_r867,0;@_p187 bra _L186;add.s32 _r870,_r867,_r870;sub.s32 _r868,_r870,_r56;_L196: setp.lt.s32 _p188,_r868,0;@_p188 bra _L187;bra.uni _L186;_L187: .pragma "nounroll";
+add.s32 _r59,_r53,-1;and.b32 _r394,_r870,_r59;shr.u32 _r395,_r394,5;mul.wide.u32 _d267,_r395,8;add.s64 _d252,_d14,_d267;ld.relaxed.gpu.global.u64 _d251,[_d252];add.s32 _r396,_r870,32;
+and.b32 _r397,_r396,_r59;shr.u32 _r398,_r397,5;mul.wide.u32 _d268,_r398,8;add.s64 _d254,_d14,_d268;ld.relaxed.gpu.global.u64 _d253,[_d254];add.s32 _r399,_r870,64;and.b32 _r400,_r399,_r59;
+shr.u32 _r401,_r400,5;mul.wide.u32 _d269,_r401,8;add.s64 _d256,_d14,_d269;ld.relaxed.gpu.global.u64 _d255,[_d256];add.s32 _r402,_r870,96;and.b32 _r403,_r402,_r59;shr.u32 _r404,_r403,5;
+mul.wide.u32 _d270,_r404,8;add.s64 _d258,_d14,_d270;ld.relaxed.gpu.global.u64 _d257,[_d258];add.s32 _r405,_r870,128;and.b32 _r406,_r405,_r59;shr.u32 _r407,_r406,5;mul.wide.u32 _d271,_r407,8;
+add.s64 _d260,_d14,_d271;ld.relaxed.gpu.global.u64 _d259,[_d260];add.s32 _r408,_r870,160;and.b32 _r409,_r408,_r59;shr.u32 _r410,_r409,5;mul.wide.u32 _d272,_r410,8;add.s64 _d262,_d14,_d272;
+ld.relaxed.gpu.global.u64 _d261,[_d262];add.s32 _r411,_r870,192;and.b32 _r412,_r411,_r59;shr.u32 _r413,_r412,5;mul.wide.u32 _d273,_r413,8;add.s64 _d264,_d14,_d273;
+ld.relaxed.gpu.global.u64 _d263,[_d264];add.s32 _r414,_r870,224;and.b32 _r415,_r414,_r59;shr.u32 _r416,_r415,5;mul.wide.u32 _d274,_r416,8;add.s64 _d266,_d14,_d274;
+ld.relaxed.gpu.global.u64 _d265,[_d266];cvt.u32.u64 _r417,_d251;max.u32 _r67,_r53,32;and.b32 _r418,_r870,_r67;setp.ne.b32 _p159,_r418,0;selp.b32 _r419,-1,0,_p159;xor.b32 _r420,_r417,_r419;
+and.b32 _r421,_r870,31;shr.u32 _r422,_r420,_r421;not.b32 _r68,_r422;setp.eq.b32 _p160,_r68,0;mov.b32 _r866,32;@_p160 bra _L197;add.s32 _r423,_r68,-1;not.b32 _r424,_r68;and.b32 _r425,_r424,_r423;
+popc.b32 _r866,_r425;_L197: and.b32 _r66,_r870,-32;add.s32 _r870,_r866,_r870;sub.s32 _r426,_r870,_r66;add.s32 _r427,_r426,-32;setp.lt.s32 _p161,_r427,0;@_p161 bra _L198;cvt.u32.u64 _r428,_d253;
+and.b32 _r429,_r870,_r67;setp.ne.b32 _p162,_r429,0;selp.b32 _r430,-1,0,_p162;xor.b32 _r431,_r428,_r430;and.b32 _r432,_r870,31;shr.u32 _r433,_r431,_r432;not.b32 _r70,_r433;setp.eq.b32 _p163,_r70,0;
+mov.b32 _r869,32;@_p163 bra _L199;add.s32 _r434,_r70,-1;not.b32 _r435,_r70;and.b32 _r436,_r435,_r434;popc.b32 _r869,_r436;_L199: add.s32 _r870,_r869,_r870;_L198: sub.s32 _r437,_r870,_r66;
+add.s32 _r438,_r437,-64;setp.lt.s32 _p164,_r438,0;@_p164 bra _L200;cvt.u32.u64 _r60,_d255;and.b32 _r439,_r870,_r67;setp.ne.b32 _p165,_r439,0;selp.b32 _r440,-1,0,_p165;xor.b32 _r441,_r60,_r440;
+and.b32 _r442,_r870,31;shr.u32 _r443,_r441,_r442;not.b32 _r71,_r443;setp.eq.b32 _p166,_r71,0;mov.b32 _r871,32;@_p166 bra _L201;add.s32 _r444,_r71,-1;not.b32 _r445,_r71;and.b32 _r446,_r445,_r444;
+popc.b32 _r871,_r446;_L201: add.s32 _r870,_r871,_r870;_L200: sub.s32 _r447,_r870,_r66;add.s32 _r448,_r447,-96;setp.lt.s32 _p167,_r448,0;@_p167 bra _L202;cvt.u32.u64 _r61,_d257;
+and.b32 _r449,_r870,_r67;setp.ne.b32 _p168,_r449,0;selp.b32 _r450,-1,0,_p168;xor.b32 _r451,_r61,_r450;and.b32 _r452,_r870,31;shr.u32 _r453,_r451,_r452;not.b32 _r72,_r453;setp.eq.b32 _p169,_r72,0;
+mov.b32 _r872,32;@_p169 bra _L203;add.s32 _r454,_r72,-1;not.b32 _r455,_r72;and.b32 _r456,_r455,_r454;popc.b32 _r872,_r456;_L203: add.s32 _r870,_r872,_r870;_L202: sub.s32 _r457,_r870,_r66;
+add.s32 _r458,_r457,-128;setp.lt.s32 _p170,_r458,0;@_p170 bra _L204;cvt.u32.u64 _r62,_d259;and.b32 _r459,_r870,_r67;setp.ne.b32 _p171,_r459,0;selp.b32 _r460,-1,0,_p171;xor.b32 _r461,_r62,_r460;
+and.b32 _r462,_r870,31;shr.u32 _r463,_r461,_r462;not.b32 _r73,_r463;setp.eq.b32 _p172,_r73,0;mov.b32 _r873,32;@_p172 bra _L205;add.s32 _r464,_r73,-1;not.b32 _r465,_r73;and.b32 _r466,_r465,_r464;
+popc.b32 _r873,_r466;_L205: add.s32 _r870,_r873,_r870;_L204: sub.s32 _r467,_r870,_r66;add.s32 _r468,_r467,-160;setp.lt.s32 _p173,_r468,0;@_p173 bra _L206;cvt.u32.u64 _r63,_d261;
+and.b32 _r469,_r870,_r67;setp.ne.b32 _p174,_r469,0;selp.b32 _r470,-1,0,_p174;xor.b32 _r471,_r63,_r470;and.b32 _r472,_r870,31;shr.u32 _r473,_r471,_r472;not.b32 _r74,_r473;setp.eq.b32 _p175,_r74,0;
+mov.b32 _r874,32;@_p175 bra _L207;add.s32 _r474,_r74,-1;not.b32 _r475,_r74;and.b32 _r476,_r475,_r474;popc.b32 _r874,_r476;_L207: add.s32 _r870,_r874,_r870;_L206: sub.s32 _r477,_r870,_r66;
+add.s32 _r478,_r477,-192;setp.lt.s32 _p176,_r478,0;@_p176 bra _L208;cvt.u32.u64 _r64,_d263;and.b32 _r479,_r870,_r67;setp.ne.b32 _p177,_r479,0;selp.b32 _r480,-1,0,_p177;xor.b32 _r481,_r64,_r480;
+and.b32 _r482,_r870,31;shr.u32 _r483,_r481,_r482;not.b32 _r75,_r483;setp.eq.b32 _p178,_r75,0;mov.b32 _r875,32;@_p178 bra _L209;add.s32 _r484,_r75,-1;not.b32 _r485,_r75;and.b32 _r486,_r485,_r484;
+popc.b32 _r875,_r486;_L209: add.s32 _r870,_r875,_r870;_L208: sub.s32 _r487,_r870,_r66;add.s32 _r488,_r487,-224;setp.lt.s32 _p179,_r488,0;@_p179 bra _L210;cvt.u32.u64 _r65,_d265;
+and.b32 _r489,_r870,_r67;setp.ne.b32 _p180,_r489,0;selp.b32 _r490,-1,0,_p180;xor.b32 _r491,_r65,_r490;and.b32 _r492,_r870,31;shr.u32 _r493,_r491,_r492;not.b32 _r76,_r493;setp.eq.b32 _p181,_r76,0;
+mov.b32 _r876,32;@_p181 bra _L211;add.s32 _r494,_r76,-1;not.b32 _r495,_r76;and.b32 _r496,_r495,_r494;popc.b32 _r876,_r496;_L211: add.s32 _r870,_r876,_r870;_L210: add.s32 _r497,_r66,256;
+setp.ne.b32 _p182,_r870,_r497;sub.s32 _r868,_r870,_r56;setp.lt.s32 _p183,_r868,0;and.pred _p184,_p182,_p183;@_p184 bra _L212;bra.uni _L196;_L212: and.b32 _r498,_r870,31;or.b32 _r499,_r498,32;
+mov.b64 _d278,1;shl.b64 _d277,_d278,_r499;and.b32 _r500,_r870,_r59;shr.u32 _r501,_r500,5;mul.wide.u32 _d279,_r501,8;add.s64 _d276,_d14,_d279;atom.relaxed.gpu.global.or.b64 _d275,[_d276],_d277;
+and.b32 _r502,_r870,_r67;setp.ne.b32 _p185,_r502,0;cvt.u32.u64 _r503,_d275;selp.b32 _r504,-1,0,_p185;xor.b32 _r505,_r503,_r504;shr.u32 _r506,_r505,_r498;not.b32 _r69,_r506;setp.eq.b32 _p186,_r69,0;
+mov.b32 _r867,32;@_p186 bra _L195;add.s32 _r507,_r69,-1;not.b32 _r508,_r69;and.b32 _r509,_r508,_r507;popc.b32 _r867,_r509;bra.uni _L195;_L185: mov.b32 _r865,0;bra.uni _L213;_L214:
 ld.relaxed.gpu.global.u64 _d242,[_d489];and.b64 _d243,_d242,1;setp.ne.b64 _p149,_d243,0;not.pred _p150,_p149;@_p150 bra _L184;_L213: .pragma "nounroll";mov.u64 _d17,%%globaltimer;
-sub.s64 _d18,_d17,_d490;ld.b64 _d237,[_d489+192];ld.b64 _d238,[_d237];shr.u64 _d239,_d238,3;setp.le.u64 _p146,_d18,_d239;@_p146 bra _L215;add.s32 _r862,_r862,1;setp.eq.b32 _p147,_r862,8;
-mov.b64 _d490,_d17;@_p147 bra _L216;_L215: setp.gt.u64 _p148,_d18,32000;@_p148 bra _L217;bra.uni _L214;_L217: shr.u64 _d240,_d18,7;min.u64 _d241,_d240,4000;cvt.u32.u64 _r387,_d241;nanosleep.u32 _r387;
-bra.uni _L214;_L190: fence.acq_rel.sys;_L191: and.b32 _r508,_r867,65535;prmt.b32 _r507,_r508,0,0x123U;st.relaxed.sys.global.u32 [_d15],_r507;setp.eq.b64 _p191,_d16,0;@_p191 bra _L188;@_p190 bra _L218;
-bra.uni _L219;_L218: fence.acq_rel.gpu;bra.uni _L220;_L219: fence.acq_rel.sys;_L220: shr.u32 _r509,_r507,8;prmt.b32 _r510,_r54,0,0x123U;shr.u32 _r511,_r510,8;cvt.u64.u32 _d281,_r511;
-shl.b64 _d282,_d281,32;cvt.u64.u32 _d283,_r509;or.b64 _d280,_d282,_d283;st.mmio.relaxed.sys.global.u64 [_d16],_d280;_L188: sub.s32 _r513,_r867,_r57;mul.wide.u32 _d286,_r513,8;not.b64 _d287,_d286;
-mov.u32 _r512,%%lanemask_lt; shr.u32 _r512,_r512,31;cvt.u64.u32 _d288,_r512;or.b64 _d285,_d288,_d287;atom.release.gpu.global.add.u64 _d284,[_d489],_d285;_L183: mov.u64 _d289,%%globaltimer;
-mov.b64 _d492,0;@_p372 bra _L221;max.u64 _d229,_d3,_d228;sub.s64 _d13,_d229,_d228;ld.b64 _d21,[_d489+192];mov.pred _p385,0;_L222: .pragma "nounroll";setp.ne.b32 _p192,_r874,26;mov.b32 _r877,_r874;
-@_p192 bra _L223;ld.acquire.gpu.global.u64 _d495,[_d486];setp.gt.u64 _p193,_d495,4294967295;cvt.u32.u64 _r514,_d495;sub.s32 _r875,_r514,_r52;setp.gt.s32 _p194,_r875,-1;or.pred _p195,_p193,_p194;
-@_p195 bra _L224;ld.b32 _r515,[_d489+168];and.b32 _r78,_r515,1;setp.eq.b32 _p196,_r78,0;add.s64 _d297,_d489,528;@_p196 bra _L225;bra.uni _L226;_L225: ld.b64 _d22,[_d489+176];add.s64 _d290,_d22,60;
-ld.acquire.sys.global.u32 _r519,[_d290];prmt.b32 _r79,_r519,0,0x123U;and.b32 _r520,_r79,240;setp.ne.b32 _p199,_r520,208;@_p199 bra _L227;add.s64 _d295,_d22,52;ld.relaxed.sys.global.u32 _r522,[_d295];
-ld.b64 _d23,[_d489+248];setp.eq.b64 _p201,_d23,0;@_p201 bra _L228;ld.acquire.sys.global.u32 _r524,[_d23];setp.ne.b32 _p202,_r524,0;mov.b64 _d493,34359738368;@_p202 bra _L229;_L228:
-shr.u32 _r523,_r522,24;cvt.u16.u32 _s1,_r523;add.s16 _s6,_s1,-18;setp.lt.u16 _p203,_s6,2;@_p203 bra _L230;mov.b64 _d493,34359738368;setp.eq.b16 _p204,_s1,240;@_p204 bra _L229;setp.ne.b16 _p205,_s1,21;
-@_p205 bra _L231;bra.uni _L229;_L231: mov.b64 _d493,30064771072;bra.uni _L229;_L226: ld.relaxed.gpu.global.u32 _r516,[_d297];setp.eq.b32 _p197,_r516,0;@_p197 bra _L232;bra.uni _L233;_L232:
-mov.b32 _r518,1;atom.relaxed.gpu.global.or.b32 _r517,[_d297],_r518;setp.eq.b32 _p198,_r517,0;@_p198 bra _L225;bra.uni _L233;_L227: add.s32 _r521,_r79,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r521; }
+sub.s64 _d18,_d17,_d490;ld.b64 _d237,[_d489+192];ld.b64 _d238,[_d237];shr.u64 _d239,_d238,3;setp.le.u64 _p146,_d18,_d239;@_p146 bra _L215;add.s32 _r865,_r865,1;setp.eq.b32 _p147,_r865,8;
+mov.b64 _d490,_d17;@_p147 bra _L216;_L215: setp.gt.u64 _p148,_d18,32000;@_p148 bra _L217;bra.uni _L214;_L217: shr.u64 _d240,_d18,7;min.u64 _d241,_d240,4000;cvt.u32.u64 _r390,_d241;nanosleep.u32 _r390;
+bra.uni _L214;_L190: fence.acq_rel.sys;_L191: and.b32 _r511,_r870,65535;prmt.b32 _r510,_r511,0,0x123U;st.relaxed.sys.global.u32 [_d15],_r510;setp.eq.b64 _p191,_d16,0;@_p191 bra _L188;@_p190 bra _L218;
+bra.uni _L219;_L218: fence.acq_rel.gpu;bra.uni _L220;_L219: fence.acq_rel.sys;_L220: shr.u32 _r512,_r510,8;prmt.b32 _r513,_r54,0,0x123U;shr.u32 _r514,_r513,8;cvt.u64.u32 _d281,_r514;
+shl.b64 _d282,_d281,32;cvt.u64.u32 _d283,_r512;or.b64 _d280,_d282,_d283;st.mmio.relaxed.sys.global.u64 [_d16],_d280;_L188: sub.s32 _r516,_r870,_r57;mul.wide.u32 _d286,_r516,8;not.b64 _d287,_d286;
+mov.u32 _r515,%%lanemask_lt; shr.u32 _r515,_r515,31;cvt.u64.u32 _d288,_r515;or.b64 _d285,_d288,_d287;atom.release.gpu.global.add.u64 _d284,[_d489],_d285;_L183: mov.u64 _d289,%%globaltimer;
+mov.b64 _d492,0;@_p372 bra _L221;max.u64 _d229,_d3,_d228;sub.s64 _d13,_d229,_d228;ld.b64 _d21,[_d489+192];mov.pred _p385,0;_L222: .pragma "nounroll";setp.ne.b32 _p192,_r877,26;mov.b32 _r880,_r877;
+@_p192 bra _L223;ld.acquire.gpu.global.u64 _d495,[_d486];setp.gt.u64 _p193,_d495,4294967295;cvt.u32.u64 _r517,_d495;sub.s32 _r878,_r517,_r52;setp.gt.s32 _p194,_r878,-1;or.pred _p195,_p193,_p194;
+@_p195 bra _L224;ld.b32 _r518,[_d489+168];and.b32 _r78,_r518,1;setp.eq.b32 _p196,_r78,0;add.s64 _d297,_d489,528;@_p196 bra _L225;bra.uni _L226;_L225: ld.b64 _d22,[_d489+176];add.s64 _d290,_d22,60;
+ld.acquire.sys.global.u32 _r522,[_d290];prmt.b32 _r79,_r522,0,0x123U;and.b32 _r523,_r79,240;setp.ne.b32 _p199,_r523,208;@_p199 bra _L227;add.s64 _d295,_d22,52;ld.relaxed.sys.global.u32 _r525,[_d295];
+ld.b64 _d23,[_d489+248];setp.eq.b64 _p201,_d23,0;@_p201 bra _L228;ld.acquire.sys.global.u32 _r527,[_d23];setp.ne.b32 _p202,_r527,0;mov.b64 _d493,34359738368;@_p202 bra _L229;_L228:
+shr.u32 _r526,_r525,24;cvt.u16.u32 _s1,_r526;add.s16 _s6,_s1,-18;setp.lt.u16 _p203,_s6,2;@_p203 bra _L230;mov.b64 _d493,34359738368;setp.eq.b16 _p204,_s1,240;@_p204 bra _L229;setp.ne.b16 _p205,_s1,21;
+@_p205 bra _L231;bra.uni _L229;_L231: mov.b64 _d493,30064771072;bra.uni _L229;_L226: ld.relaxed.gpu.global.u32 _r519,[_d297];setp.eq.b32 _p197,_r519,0;@_p197 bra _L232;bra.uni _L233;_L232:
+mov.b32 _r521,1;atom.relaxed.gpu.global.or.b32 _r520,[_d297],_r521;setp.eq.b32 _p198,_r520,0;@_p198 bra _L225;bra.uni _L233;_L227: add.s32 _r524,_r79,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r524; }
 cvt.u16.u64 _s4,_d495;setp.eq.b16 _p200,_s3,_s4;@_p200 bra _L234;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d291,_s5;add.s64 _d292,_d495,_d291;and.b64 _d294,_d292,4294967295;
 atom.release.gpu.global.cas.b64 _d293,[_d486],_d495,_d294;bra.uni _L234;_L230: mov.b64 _d493,38654705664;_L229: ld.relaxed.gpu.global.u64 _d494,[_d486];_L235: .pragma "nounroll";
 setp.gt.u64 _p206,_d494,4294967295;@_p206 bra _L234;or.b64 _d296,_d494,_d493;atom.release.gpu.global.cas.b64 _d24,[_d486],_d494,_d296;setp.eq.b64 _p207,_d24,_d494;mov.b64 _d494,_d24;@_p207 bra _L234;
-bra.uni _L235;_L234: @_p196 bra _L233;mov.b32 _r525,0;st.relaxed.gpu.global.u32 [_d297],_r525;_L233: ld.acquire.gpu.global.u64 _d495,[_d486];cvt.u32.u64 _r526,_d495;sub.s32 _r875,_r526,_r52;_L224:
-setp.lt.u64 _p208,_d495,4294967296;setp.lt.s32 _p209,_r875,0;mov.b32 _r877,26;and.pred _p210,_p208,_p209;@_p210 bra _L223;{ .reg .b32 tmp; mov.b64 {tmp,_r527},_d495; }
-setp.gt.u64 _p211,_d495,111669149695;selp.b32 _r80,24,_r527,_p211;mov.b32 _r876,7;setp.eq.b32 _p212,_r80,10;@_p212 bra _L236;setp.eq.b32 _p213,_r80,6;@_p213 bra _L236;setp.ne.b32 _p214,_r80,0;
-@_p214 bra _L237;mov.b32 _r876,26;bra.uni _L236;_L237: mov.b32 _r876,_r80;_L236: setp.eq.b32 _p215,_r876,26;selp.b32 _r877,0,_r876,_p215;_L223: setp.eq.b32 _p216,_r877,26;@_p216 bra _L238;
+bra.uni _L235;_L234: @_p196 bra _L233;mov.b32 _r528,0;st.relaxed.gpu.global.u32 [_d297],_r528;_L233: ld.acquire.gpu.global.u64 _d495,[_d486];cvt.u32.u64 _r529,_d495;sub.s32 _r878,_r529,_r52;_L224:
+setp.lt.u64 _p208,_d495,4294967296;setp.lt.s32 _p209,_r878,0;mov.b32 _r880,26;and.pred _p210,_p208,_p209;@_p210 bra _L223;{ .reg .b32 tmp; mov.b64 {tmp,_r530},_d495; }
+setp.gt.u64 _p211,_d495,111669149695;selp.b32 _r80,24,_r530,_p211;mov.b32 _r879,7;setp.eq.b32 _p212,_r80,10;@_p212 bra _L236;setp.eq.b32 _p213,_r80,6;@_p213 bra _L236;setp.ne.b32 _p214,_r80,0;
+@_p214 bra _L237;mov.b32 _r879,26;bra.uni _L236;_L237: mov.b32 _r879,_r80;_L236: setp.eq.b32 _p215,_r879,26;selp.b32 _r880,0,_r879,_p215;_L223: setp.eq.b32 _p216,_r880,26;@_p216 bra _L238;
 bra.uni _L239;_L238: mov.b64 _d492,6;@_p385 bra _L221;mov.u64 _d298,%%globaltimer;sub.s64 _d25,_d298,_d289;min.u64 _d299,_d13,3000;setp.gt.u64 _p217,_d299,_d25;@_p217 bra _L240;shr.u64 _d300,_d298,17;
-cvt.u32.u64 _r528,_d300;or.b32 _r532,_r528,1;add.s64 _d301,_d21,32;ld.relaxed.gpu.global.u32 _r531,[_d301];sub.s32 _r529,_r531,_r532;setp.lt.u32 _p218,_r529,3;@_p218 bra _L240;
-setp.ne.b32 _p219,_r531,0;@_p219 bra _L241;bra.uni _L242;_L241: atom.relaxed.gpu.global.cas.b32 _r530,[_d301],_r531,_r532;setp.eq.b32 _p220,_r530,_r531;@_p220 bra _L242;bra.uni _L240;_L242:
-ld.b64 _d26,[_d21+24];setp.eq.b64 _p221,_d26,0;mov.pred _p386,0;@_p221 bra _L243;ld.relaxed.sys.global.u32 _r533,[_d26];setp.ne.b32 _p386,_r533,0;_L243: setp.eq.b32 _p222,_r531,0;
-xor.pred _p223,_p222,_p386;not.pred _p224,_p223;@_p224 bra _L244;selp.b32 _r534,0,_r532,_p386;st.relaxed.gpu.global.u32 [_d301],_r534;_L244: mov.b64 _d492,10;@_p386 bra _L221;_L240:
-setp.ge.u64 _p385,_d25,_d13;setp.lt.u64 _p225,_d25,32001;@_p225 bra _L222;shr.u64 _d302,_d25,7;min.u64 _d303,_d302,4000;cvt.u32.u64 _r535,_d303;nanosleep.u32 _r535;bra.uni _L222;_L239:
-cvt.u64.u32 _d492,_r877;_L221: setp.ne.b64 _p226,_d492,0;selp.b32 _r537,1,0,_p226;{ .reg .pred vote,part; setp.ne.u32 vote,_r537,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r536,_r839,_r838,vote; @!part barrier.red.popc.u32 _r536,0,vote; }setp.eq.b32 _p227,_r536,0;mov.b32 _r878,0;@_p227 bra _L245;@_p372 bra _L246;cvt.u32.u64 _r538,_d492;
-st.shared.u32 [_r837],_r538;_L246: mov.b32 _r540,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r540,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r539,_r839,_r838,vote; @!part barrier.red.popc.u32 _r539,0,vote; }ld.shared.u32 _r541,[_r837];{ .reg .pred vote,part; setp.ne.u32 vote,_r540,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r542,_r839,_r838,vote; @!part barrier.red.popc.u32 _r542,0,vote; }setp.gt.u32 _p228,_r541,25;selp.b32 _r878,24,_r541,_p228;_L245: mov.u64 _d304,%%globaltimer;
-sub.s64 _d306,_d304,_d289;setp.lt.u64 _p229,_d306,50000;or.pred _p230,_p372,_p229;@_p230 bra _L91;atom.relaxed.gpu.global.add.u64 _d305,[_d485],_d306;bra.uni _L91;_L216:
-ld.relaxed.gpu.global.u64 _d491,[_d486];_L247: .pragma "nounroll";shr.u64 _d19,_d491,32;setp.ne.b64 _p151,_d19,0;@_p151 bra _L248;or.b64 _d244,_d491,25769803776;
-atom.release.gpu.global.cas.b64 _d20,[_d486],_d491,_d244;setp.eq.b64 _p155,_d20,_d491;mov.b32 _r874,6;mov.b64 _d491,_d20;@_p155 bra _L249;bra.uni _L247;_L248: cvt.u32.u64 _r388,_d19;
-setp.gt.u64 _p152,_d491,111669149695;selp.b32 _r58,24,_r388,_p152;mov.b32 _r874,7;setp.eq.b32 _p153,_r58,6;@_p153 bra _L249;setp.eq.b32 _p154,_r58,10;@_p154 bra _L249;mov.b32 _r874,_r58;_L249:
-mov.b64 _d246,4;atom.relaxed.gpu.global.or.b64 _d245,[_d489],_d246;bra.uni _L183;_L94: mov.b32 _r901,0;setp.ne.b32 _p373,_r878,0;@_p374 bra _L250;_L251: @_p373 bra _L252;bra.uni _L84;_L252:
-setp.eq.b32 _p354,_r901,3;selp.b32 _r805,1,0,_p354;{ .reg .pred vote,part; setp.ne.u32 vote,_r805,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r804,_r839,_r838,vote; @!part barrier.red.popc.u32 _r804,0,vote; }setp.eq.b32 _p355,_r804,0;@_p355 bra _L84;bra.uni _L253;_L250: mov.b32 _r900,3;setp.eq.b32 _p347,_r878,8;
-@_p347 bra _L254;@_p373 bra _L255;cvt.u64.u32 _d462,_r52;or.b64 _d461,_d462,4294967296;add.s64 _d460,_d489,512;st.relaxed.gpu.global.u64 [_d460],_d461;bra.uni _L251;_L254:
+cvt.u32.u64 _r531,_d300;or.b32 _r535,_r531,1;add.s64 _d301,_d21,32;ld.relaxed.gpu.global.u32 _r534,[_d301];sub.s32 _r532,_r534,_r535;setp.lt.u32 _p218,_r532,3;@_p218 bra _L240;
+setp.ne.b32 _p219,_r534,0;@_p219 bra _L241;bra.uni _L242;_L241: atom.relaxed.gpu.global.cas.b32 _r533,[_d301],_r534,_r535;setp.eq.b32 _p220,_r533,_r534;@_p220 bra _L242;bra.uni _L240;_L242:
+ld.b64 _d26,[_d21+24];setp.eq.b64 _p221,_d26,0;mov.pred _p386,0;@_p221 bra _L243;ld.relaxed.sys.global.u32 _r536,[_d26];setp.ne.b32 _p386,_r536,0;_L243: setp.eq.b32 _p222,_r534,0;
+xor.pred _p223,_p222,_p386;not.pred _p224,_p223;@_p224 bra _L244;selp.b32 _r537,0,_r535,_p386;st.relaxed.gpu.global.u32 [_d301],_r537;_L244: mov.b64 _d492,10;@_p386 bra _L221;_L240:
+setp.ge.u64 _p385,_d25,_d13;setp.lt.u64 _p225,_d25,32001;@_p225 bra _L222;shr.u64 _d302,_d25,7;min.u64 _d303,_d302,4000;cvt.u32.u64 _r538,_d303;nanosleep.u32 _r538;bra.uni _L222;_L239:
+cvt.u64.u32 _d492,_r880;_L221: setp.ne.b64 _p226,_d492,0;selp.b32 _r540,1,0,_p226;{ .reg .pred vote,part; setp.ne.u32 vote,_r540,0; setp.ne.u32 part,_r841,0;
+@part barrier.red.popc.u32 _r539,_r842,_r841,vote; @!part barrier.red.popc.u32 _r539,0,vote; }setp.eq.b32 _p227,_r539,0;mov.b32 _r881,0;@_p227 bra _L245;@_p372 bra _L246;cvt.u32.u64 _r541,_d492;
+st.shared.u32 [_r840],_r541;_L246: { .reg .pred vote,part; setp.ne.u32 vote,_r367,0; setp.ne.u32 part,_r841,0;
+@part barrier.red.popc.u32 _r542,_r842,_r841,vote; @!part barrier.red.popc.u32 _r542,0,vote; }ld.shared.u32 _r543,[_r840];mov.b32 _r545,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r545,0; setp.ne.u32 part,_r841,0;@part barrier.red.popc.u32 _r544,_r842,_r841,vote; @!part barrier.red.popc.u32 _r544,0,vote; }setp.gt.u32 _p228,_r543,25;
+selp.b32 _r881,24,_r543,_p228;_L245: mov.u64 _d304,%%globaltimer;sub.s64 _d306,_d304,_d289;setp.lt.u64 _p229,_d306,50000;or.pred _p230,_p372,_p229;@_p230 bra _L91;
+atom.relaxed.gpu.global.add.u64 _d305,[_d485],_d306;bra.uni _L91;_L216: ld.relaxed.gpu.global.u64 _d491,[_d486];_L247: .pragma "nounroll";shr.u64 _d19,_d491,32;setp.ne.b64 _p151,_d19,0;
+@_p151 bra _L248;or.b64 _d244,_d491,25769803776;atom.release.gpu.global.cas.b64 _d20,[_d486],_d491,_d244;setp.eq.b64 _p155,_d20,_d491;mov.b32 _r877,6;mov.b64 _d491,_d20;@_p155 bra _L249;bra.uni _L247;
+_L248: cvt.u32.u64 _r391,_d19;setp.gt.u64 _p152,_d491,111669149695;selp.b32 _r58,24,_r391,_p152;mov.b32 _r877,7;setp.eq.b32 _p153,_r58,6;@_p153 bra _L249;setp.eq.b32 _p154,_r58,10;@_p154 bra _L249;
+mov.b32 _r877,_r58;_L249: mov.b64 _d246,4;atom.relaxed.gpu.global.or.b64 _d245,[_d489],_d246;bra.uni _L183;_L94: mov.b32 _r904,0;setp.ne.b32 _p374,_r881,0;@_p373 bra _L250;_L251: @_p374 bra _L252;
+bra.uni _L84;_L252: setp.eq.b32 _p354,_r904,3;selp.b32 _r808,1,0,_p354;{ .reg .pred vote,part; setp.ne.u32 vote,_r808,0; setp.ne.u32 part,_r841,0;
+@part barrier.red.popc.u32 _r807,_r842,_r841,vote; @!part barrier.red.popc.u32 _r807,0,vote; }setp.eq.b32 _p355,_r807,0;@_p355 bra _L84;bra.uni _L253;_L250: mov.b32 _r903,3;setp.eq.b32 _p347,_r881,8;
+@_p347 bra _L254;@_p374 bra _L255;cvt.u64.u32 _d462,_r52;or.b64 _d461,_d462,4294967296;add.s64 _d460,_d489,512;st.relaxed.gpu.global.u64 [_d460],_d461;bra.uni _L251;_L254:
 ld.relaxed.gpu.global.u64 _d450,[_d489];and.b64 _d451,_d450,4;setp.eq.b64 _p348,_d451,0;@_p348 bra _L256;bra.uni _L255;_L256: @_p384 bra _L257;ld.acquire.gpu.global.u64 _d452,[_d486];
-ld.b64 _d454,[_d489+176];add.s64 _d453,_d454,60;ld.acquire.sys.global.u32 _r789,[_d453];prmt.b32 _r118,_r789,0,0x123U;and.b32 _r790,_r118,240;setp.ne.b32 _p349,_r790,208;mov.pred _p390,-1;
-@_p349 bra _L258;add.s64 _d455,_d454,52;ld.relaxed.sys.global.u32 _r791,[_d455];and.b32 _r792,_r791,-16777216;setp.eq.b32 _p390,_r792,-268435456;_L258: add.s32 _r793,_r118,65536;
-shr.u32 _r794,_r793,16;cvt.u32.u64 _r795,_d452;sub.s32 _r796,_r794,_r795;and.b32 _r797,_r796,65535;selp.b32 _r798,_r797,0,_p390;sub.s32 _r799,_r795,_r52;add.s32 _r800,_r799,_r798;
-setp.lt.s32 _p350,_r800,0;@_p350 bra _L255;_L257: add.s64 _d457,_d489,512;ld.relaxed.gpu.global.u64 _d456,[_d457];cvt.u64.u32 _d459,_r52;or.b64 _d458,_d459,4294967296;setp.eq.b64 _p351,_d456,_d458;
-selp.b32 _r900,1,2,_p351;st.relaxed.gpu.global.u64 [_d457],_d458;_L255: setp.eq.b32 _p352,_r900,2;mov.b32 _r901,2;@_p352 bra _L251;add.s32 _r801,_r878,-6;and.b32 _r802,_r801,-5;
-setp.eq.b32 _p353,_r802,0;mov.b32 _r901,_r900;@_p353 bra _L251;add.s64 _d463,_d489,548;mov.b32 _r803,1;st.relaxed.gpu.global.u32 [_d463],_r803;mov.b32 _r901,_r900;bra.uni _L251;_L86:
-setp.eq.b32 _p362,_r860,_r42;@_p362 bra _L63;add.s32 _r860,_r860,1;bra.uni _L82;_L253: setp.ne.b64 _p356,_d54,0;and.pred _p357,_p356,_p374;@_p357 bra _L259;bra.uni _L64;_L259: ld.b64 _d53,[_d489+192];
-ld.b64 _d464,[_d53+96];setp.eq.b64 _p358,_d464,0;@_p358 bra _L64;add.s64 _d465,_d53,104;mov.b32 _r807,1;atom.relaxed.gpu.global.add.u32 _r806,[_d465],_r807;add.s32 _r119,_r806,1;
-and.b32 _r120,_r119,15;shl.b32 _r809,_r807,_r120;add.s64 _d479,_d53,108;atom.acquire.gpu.global.or.b32 _r808,[_d479],_r809;and.b32 _r810,_r809,_r808;setp.ne.b32 _p359,_r810,0;@_p359 bra _L64;
+ld.b64 _d454,[_d489+176];add.s64 _d453,_d454,60;ld.acquire.sys.global.u32 _r792,[_d453];prmt.b32 _r118,_r792,0,0x123U;and.b32 _r793,_r118,240;setp.ne.b32 _p349,_r793,208;mov.pred _p390,-1;
+@_p349 bra _L258;add.s64 _d455,_d454,52;ld.relaxed.sys.global.u32 _r794,[_d455];and.b32 _r795,_r794,-16777216;setp.eq.b32 _p390,_r795,-268435456;_L258: add.s32 _r796,_r118,65536;
+shr.u32 _r797,_r796,16;cvt.u32.u64 _r798,_d452;sub.s32 _r799,_r797,_r798;and.b32 _r800,_r799,65535;selp.b32 _r801,_r800,0,_p390;sub.s32 _r802,_r798,_r52;add.s32 _r803,_r802,_r801;
+setp.lt.s32 _p350,_r803,0;@_p350 bra _L255;_L257: add.s64 _d457,_d489,512;ld.relaxed.gpu.global.u64 _d456,[_d457];cvt.u64.u32 _d459,_r52;or.b64 _d458,_d459,4294967296;setp.eq.b64 _p351,_d456,_d458;
+selp.b32 _r903,1,2,_p351;st.relaxed.gpu.global.u64 [_d457],_d458;_L255: setp.eq.b32 _p352,_r903,2;mov.b32 _r904,2;@_p352 bra _L251;add.s32 _r804,_r881,-6;and.b32 _r805,_r804,-5;
+setp.eq.b32 _p353,_r805,0;mov.b32 _r904,_r903;@_p353 bra _L251;add.s64 _d463,_d489,548;mov.b32 _r806,1;st.relaxed.gpu.global.u32 [_d463],_r806;mov.b32 _r904,_r903;bra.uni _L251;_L86:
+setp.eq.b32 _p362,_r863,_r42;@_p362 bra _L63;add.s32 _r863,_r863,1;bra.uni _L82;_L253: setp.ne.b64 _p356,_d54,0;and.pred _p357,_p356,_p373;@_p357 bra _L259;bra.uni _L64;_L259: ld.b64 _d53,[_d489+192];
+ld.b64 _d464,[_d53+96];setp.eq.b64 _p358,_d464,0;@_p358 bra _L64;add.s64 _d465,_d53,104;mov.b32 _r810,1;atom.relaxed.gpu.global.add.u32 _r809,[_d465],_r810;add.s32 _r119,_r809,1;
+and.b32 _r120,_r119,15;shl.b32 _r812,_r810,_r120;add.s64 _d479,_d53,108;atom.acquire.gpu.global.or.b32 _r811,[_d479],_r812;and.b32 _r813,_r812,_r811;setp.ne.b32 _p359,_r813,0;@_p359 bra _L64;
 ld.b64 _d480,[_d53+96];mul.wide.u32 _d481,_r120,64;add.s64 _d466,_d480,_d481;mov.b64 _d467,0;st.relaxed.sys.global.u64 [_d466],_d467;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d468,[_d489];
 shr.u64 _d473,_d468,32;ld.acquire.gpu.global.u64 _d469,[_d486];and.b64 _d471,_d469,4294967295;add.s64 _d470,_d466,40;st.relaxed.sys.global.u64 [_d470],_d471;add.s64 _d472,_d466,32;
-st.relaxed.sys.global.u64 [_d472],_d473;add.s64 _d474,_d466,24;st.relaxed.sys.global.u64 [_d474],_d467;add.s64 _d475,_d466,16;st.relaxed.sys.global.u64 [_d475],_d489;shl.b32 _r818,_r878,16;
-or.b32 _r819,_r818,773;mov.u32 _r811,%%ctaid.x;mov.u32 _r812,%%ctaid.y;mov.u32 _r813,%%ctaid.z;mov.u32 _r814,%%nctaid.y;mad.lo.s32 _r820,_r814,_r813,_r812;mov.u32 _r815,%%nctaid.x;
-mad.lo.s32 _r821,_r820,_r815,_r811;cvt.u64.u32 _d482,_r821;shl.b64 _d483,_d482,32;cvt.u64.u32 _d484,_r819;or.b64 _d477,_d483,_d484;add.s64 _d476,_d466,8;st.relaxed.sys.global.u64 [_d476],_d477;
-cvt.u64.u32 _d478,_r119;st.release.sys.global.u64 [_d466],_d478;not.b32 _r817,_r809;atom.release.gpu.global.and.b32 _r816,[_d479],_r817;bra.uni _L64;_L8: setp.ne.b32 _p370,_r878,26;@_p370 bra _L5;
-mov.b32 _r827,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r827,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r826,_r839,_r838,vote; @!part barrier.red.popc.u32 _r826,0,vote; }
-@_p374 bra _L260;bra.uni _L261;_L260: fence.acq_rel.sys;_L261: { .reg .pred vote,part; setp.ne.u32 vote,_r827,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r828,_r839,_r838,vote; @!part barrier.red.popc.u32 _r828,0,vote; }mov.b32 _r878,26;_L5: setp.eq.b32 _p371,_r878,26;selp.b32 _r829,0,_r878,_p371;mov.b32 _v0,_r829;_end:
+st.relaxed.sys.global.u64 [_d472],_d473;add.s64 _d474,_d466,24;st.relaxed.sys.global.u64 [_d474],_d467;add.s64 _d475,_d466,16;st.relaxed.sys.global.u64 [_d475],_d489;shl.b32 _r821,_r881,16;
+or.b32 _r822,_r821,773;mov.u32 _r814,%%ctaid.x;mov.u32 _r815,%%ctaid.y;mov.u32 _r816,%%ctaid.z;mov.u32 _r817,%%nctaid.y;mad.lo.s32 _r823,_r817,_r816,_r815;mov.u32 _r818,%%nctaid.x;
+mad.lo.s32 _r824,_r823,_r818,_r814;cvt.u64.u32 _d482,_r824;shl.b64 _d483,_d482,32;cvt.u64.u32 _d484,_r822;or.b64 _d477,_d483,_d484;add.s64 _d476,_d466,8;st.relaxed.sys.global.u64 [_d476],_d477;
+cvt.u64.u32 _d478,_r119;st.release.sys.global.u64 [_d466],_d478;not.b32 _r820,_r812;atom.release.gpu.global.and.b32 _r819,[_d479],_r820;bra.uni _L64;_L8: setp.ne.b32 _p370,_r881,26;@_p370 bra _L5;
+mov.b32 _r830,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r830,0; setp.ne.u32 part,_r841,0;@part barrier.red.popc.u32 _r829,_r842,_r841,vote; @!part barrier.red.popc.u32 _r829,0,vote; }
+@_p373 bra _L260;bra.uni _L261;_L260: fence.acq_rel.sys;_L261: { .reg .pred vote,part; setp.ne.u32 vote,_r830,0; setp.ne.u32 part,_r841,0;
+@part barrier.red.popc.u32 _r831,_r842,_r841,vote; @!part barrier.red.popc.u32 _r831,0,vote; }mov.b32 _r881,26;_L5: setp.eq.b32 _p371,_r881,26;selp.b32 _r832,0,_r881,_p371;mov.b32 _v0,_r832;_end:
 mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "l"((unsigned long long)timeout_ns), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
@@ -2271,681 +2272,682 @@ fence.acq_rel.gpu;_L492: st.relaxed.gpu.global.u64 [_d8],_d1013;_L490: bar.warp.
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_barrier_block_numbered(peal_group_t group, uint32_t number, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<757>;.reg .b16 _s<21>;.reg .b32 _r<1640>;.reg .b64 _d<1012>;mov.u32 _r214,%6;setp.ne.b32 _p5,_r214,0;mov.u32 _r215,%%ntid.x;mov.u32 _r216,%%ntid.y;mov.u32 _r217,%%tid.z;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<757>;.reg .b16 _s<21>;.reg .b32 _r<1642>;.reg .b64 _d<1012>;mov.u32 _r214,%6;setp.ne.b32 _p5,_r214,0;mov.u32 _r215,%%ntid.x;mov.u32 _r216,%%ntid.y;mov.u32 _r217,%%tid.z;
 mov.u32 _r218,%%tid.y;mad.lo.s32 _r221,_r217,_r216,_r218;mov.u32 _r219,%%tid.x;mad.lo.s32 _r1,_r221,_r215,_r219;mul.lo.s32 _r222,_r216,_r215;mov.u32 _r220,%%ntid.z;mul.lo.s32 _r2,_r222,_r220;
-@_p5 bra _L0;bra.uni _L1;_L0: and.b32 _r224,_r1,-128;sub.s32 _r225,_r2,_r224;min.u32 _r1517,_r225,128;and.b32 _r226,_r1517,31;setp.eq.b32 _p6,_r226,0;and.b32 _r227,_r1517,224;add.s32 _r228,_r227,32;
-selp.b32 _r1515,_r1517,_r228,_p6;shr.u32 _r229,_r1,7;sub.s32 _r1516,15,_r229;and.b32 _r1513,_r1,127;mov.u32 _r223,%5;shl.b32 _r230,_r229,3;add.s32 _r1514,_r230,_r223;bra.uni _L2;_L1: mov.b32 _r231,1;
-mov.b32 _r1515,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r231,0; setp.ne.u32 part,_r1515,0;@part barrier.red.popc.u32 _r1517,_r1515,_r1515,vote; @!part barrier.red.popc.u32 _r1517,0,vote; }
-setp.eq.b32 _p7,_r1517,_r2;mov.b32 _r1513,_r1;@_p7 bra _L3;mov.b32 _r233,-1;{ .reg .pred vote; setp.ne.u32 vote,_r231,0; vote.sync.ballot.b32 _r232,vote,_r233; }mov.u32 _r234,%%lanemask_lt;
-and.b32 _r235,_r234,_r232;popc.b32 _r1513,_r235;setp.eq.b32 _p8,_r2,0;@_p8 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r238,0;mov.b32 _r1511,_r238;mov.b32 _r1512,_r238;_L4: .pragma "nounroll";
-setp.eq.b32 _p9,_r3,_r1512;selp.b32 _r237,1,0,_p9;{ .reg .pred vote,part; setp.ne.u32 vote,_r237,0; setp.ne.u32 part,_r238,0;
-@part barrier.red.popc.u32 _r236,_r238,_r238,vote; @!part barrier.red.popc.u32 _r236,0,vote; }setp.lt.u32 _p10,_r1512,_r3;selp.b32 _r239,_r236,0,_p10;add.s32 _r1513,_r239,_r1513;
-add.s32 _r1512,_r1512,1;add.s32 _r1511,_r1511,32;setp.lt.u32 _p11,_r1511,_r2;@_p11 bra _L4;_L3: mov.u32 _r1514,%5;mov.b32 _r1516,_r1515;_L2: mov.b32 _r213,%3;mov.b64 _d124,%1;mov.b64 _d1,%2;
-setp.eq.b32 _p12,_r214,0;@_p12 bra _L5;mov.b32 _r241,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r241,0; setp.ne.u32 part,_r1515,0;
-@part barrier.red.popc.u32 _r240,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r240,0,vote; }_L5: shr.u64 _d121,_d1,59;setp.ne.b64 _p13,_d121,5;setp.ne.b64 _p14,_d121,0;selp.b32 _r242,11,1,_p14;
+@_p5 bra _L0;bra.uni _L1;_L0: and.b32 _r224,_r1,-128;sub.s32 _r225,_r2,_r224;min.u32 _r1519,_r225,128;and.b32 _r226,_r1519,31;setp.eq.b32 _p6,_r226,0;and.b32 _r227,_r1519,224;add.s32 _r228,_r227,32;
+selp.b32 _r1517,_r1519,_r228,_p6;shr.u32 _r229,_r1,7;sub.s32 _r1518,15,_r229;and.b32 _r1515,_r1,127;mov.u32 _r223,%5;shl.b32 _r230,_r229,3;add.s32 _r1516,_r230,_r223;bra.uni _L2;_L1: mov.b32 _r231,1;
+mov.b32 _r1517,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r231,0; setp.ne.u32 part,_r1517,0;@part barrier.red.popc.u32 _r1519,_r1517,_r1517,vote; @!part barrier.red.popc.u32 _r1519,0,vote; }
+setp.eq.b32 _p7,_r1519,_r2;mov.b32 _r1515,_r1;@_p7 bra _L3;mov.b32 _r233,-1;{ .reg .pred vote; setp.ne.u32 vote,_r231,0; vote.sync.ballot.b32 _r232,vote,_r233; }mov.u32 _r234,%%lanemask_lt;
+and.b32 _r235,_r234,_r232;popc.b32 _r1515,_r235;setp.eq.b32 _p8,_r2,0;@_p8 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r238,0;mov.b32 _r1513,_r238;mov.b32 _r1514,_r238;_L4: .pragma "nounroll";
+setp.eq.b32 _p9,_r3,_r1514;selp.b32 _r237,1,0,_p9;{ .reg .pred vote,part; setp.ne.u32 vote,_r237,0; setp.ne.u32 part,_r238,0;
+@part barrier.red.popc.u32 _r236,_r238,_r238,vote; @!part barrier.red.popc.u32 _r236,0,vote; }setp.lt.u32 _p10,_r1514,_r3;selp.b32 _r239,_r236,0,_p10;add.s32 _r1515,_r239,_r1515;
+add.s32 _r1514,_r1514,1;add.s32 _r1513,_r1513,32;setp.lt.u32 _p11,_r1513,_r2;@_p11 bra _L4;_L3: mov.u32 _r1516,%5;mov.b32 _r1518,_r1517;_L2: mov.b32 _r213,%3;mov.b64 _d124,%1;mov.b64 _d1,%2;
+setp.eq.b32 _p12,_r214,0;@_p12 bra _L5;mov.b32 _r241,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r241,0; setp.ne.u32 part,_r1517,0;
+@part barrier.red.popc.u32 _r240,_r1518,_r1517,vote; @!part barrier.red.popc.u32 _r240,0,vote; }_L5: shr.u64 _d121,_d1,59;setp.ne.b64 _p13,_d121,5;setp.ne.b64 _p14,_d121,0;selp.b32 _r242,11,1,_p14;
 selp.b32 _r243,_r242,1,_p13;and.b64 _d122,_d1,-72057594037927936;setp.eq.b64 _p15,_d122,3170534137668829184;setp.ne.b64 _p16,_d124,0;and.pred _p17,_p15,_p16;setp.lt.u32 _p18,_r213,1024;
-selp.b32 _r244,26,1,_p18;selp.b32 _r1565,_r244,_r243,_p17;and.pred _p19,_p18,_p17;not.pred _p20,_p19;@_p20 bra _L6;ld.relaxed.gpu.global.v2.u64 {_d2,_d123},[_d124];add.s64 _d127,_d124,16;
-ld.relaxed.gpu.global.v2.u64 {_d125,_d126},[_d127];shr.u64 _d128,_d126,40;cvt.u32.u64 _r247,_d128;cvt.u32.u64 _r248,_d1;setp.ne.b32 _p21,_r247,_r248;selp.b32 _r1565,2,26,_p21;selp.b32 _r246,1,0,_p21;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r246,0; setp.ne.u32 part,_r1515,0;@part barrier.red.popc.u32 _r245,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r245,0,vote; }setp.eq.b32 _p22,_r245,0;
-setp.ne.b32 _p718,_r1513,0;@_p22 bra _L7;@_p718 bra _L8;mov.b32 _r249,2;st.shared.u32 [_r1514],_r249;_L8: mov.b32 _r251,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r251,0; setp.ne.u32 part,_r1515,0;
-@part barrier.red.popc.u32 _r250,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r250,0,vote; }ld.shared.u32 _r252,[_r1514];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r251,0; setp.ne.u32 part,_r1515,0;@part barrier.red.popc.u32 _r253,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r253,0,vote; }setp.gt.u32 _p23,_r252,25;
-selp.b32 _r1565,24,_r252,_p23;_L7: setp.ne.b32 _p24,_r1565,26;@_p24 bra _L6;add.s64 _d129,_d123,137438945264;shr.u64 _d130,_d129,5;cvt.u32.u64 _r4,_d130;ld.b64 _d5,[_d2+8192];ld.b64 _d134,[_d2+8200];
-mul.wide.u32 _d136,_r213,8;add.s64 _d8,_d2,_d136;mov.b64 _d975,0;@_p718 bra _L9;mov.b64 _d137,1;atom.relaxed.gpu.global.or.b64 _d975,[_d8],_d137;_L9: add.s64 _d3,_d2,8208;shr.u64 _d138,_d1,48;
-cvt.u32.u64 _r254,_d138;and.b32 _r255,_r254,255;clz.b32 _r256,_r255;sub.s32 _r257,32,_r256;shr.u32 _r5,_r1517,_r257;setp.ge.u32 _p25,_r5,_r4;selp.b32 _r262,_r257,0,_p25;shr.u32 _r1519,_r1513,_r262;
-setp.ge.u32 _p26,_r1519,_r4;mov.b32 _r1522,0;mov.pred _p723,0;mov.pred _p726,_p723;mov.pred _p725,_p723;mov.b32 _r1518,_r1522;@_p26 bra _L10;mov.b32 _r258,-1;shl.b32 _r259,_r258,_r257;
-not.b32 _r260,_r259;and.b32 _r261,_r1513,_r260;min.u32 _r6,_r255,_r261;mov.pred _p725,0;mov.pred _p724,_p725;mov.pred _p726,_p725;mov.pred _p727,_p725;bra.uni _L11;_L12: not.pred _p733,_p732;_L13:
-or.pred _p726,_p726,_p29;or.pred _p724,_p724,_p31;setp.ne.b32 _p60,_r265,0;or.pred _p723,_p727,_p733;and.b32 _r300,_r7,4;setp.eq.b32 _p61,_r300,0;or.pred _p62,_p61,_p60;or.pred _p725,_p725,_p62;_L14:
-add.s32 _r1519,_r1519,_r1517;setp.lt.u32 _p63,_r1519,_r4;mov.pred _p727,_p723;@_p63 bra _L11;bra.uni _L15;_L11: .pragma "nounroll";mul.wide.u32 _d147,_r1519,32;add.s64 _d148,_d3,_d147;
-ld.v2.b64 {_d141,_d9},[_d148+16];ld.relaxed.gpu.global.v2.u64 {_d139,_d140},[_d141];add.s64 _d143,_d141,16;ld.relaxed.gpu.global.v2.u64 {_d10,_d142},[_d143];add.s64 _d146,_d141,32;
-ld.relaxed.gpu.global.v2.u64 {_d144,_d145},[_d146];shr.u64 _d149,_d142,40;cvt.u32.u64 _r263,_d149;cvt.u32.u64 _r264,_d9;setp.eq.b32 _p27,_r263,_r264;mov.pred _p723,-1;@_p27 bra _L16;bra.uni _L14;_L16:
-{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d142; }and.b32 _r8,_r7,32;setp.eq.b32 _p28,_r8,0;and.b32 _r266,_r7,34;setp.ne.b32 _p29,_r266,2;and.b32 _r267,_r7,40;setp.ne.b32 _p30,_r267,0;
-and.pred _p31,_p29,_p30;add.s64 _d150,_d10,260;ld.relaxed.gpu.global.u32 _r265,[_d150];and.pred _p32,_p25,_p28;@_p32 bra _L17;bra.uni _L18;_L17: mul.wide.u32 _d192,_r6,640;add.s64 _d189,_d10,_d192;
-ld.b32 _r296,[_d189+240];setp.ne.b32 _p56,_r296,0;ld.relaxed.gpu.global.u64 _d188,[_d189];add.s64 _d191,_d189,384;ld.acquire.gpu.global.u64 _d190,[_d191];shr.u64 _d193,_d188,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r297},_d188; }setp.lt.u64 _p57,_d190,4294967296;cvt.u32.u64 _r298,_d190;sub.s32 _r299,_r298,_r297;setp.gt.s32 _p58,_r299,-1;and.pred _p732,_p57,_p58;
-or.b64 _d196,_d193,4294967296;add.s64 _d195,_d189,512;and.pred _p59,_p56,_p732;@_p59 bra _L19;bra.uni _L20;_L19: ld.relaxed.gpu.global.u64 _d194,[_d195];setp.eq.b64 _p732,_d194,_d196;_L20:
-@_p732 bra _L21;bra.uni _L12;_L21: st.relaxed.gpu.global.u64 [_d195],_d196;bra.uni _L12;_L18: setp.ne.b32 _p33,_r8,0;mov.pred _p733,-1;@_p33 bra _L13;shr.u64 _d151,_d9,48;cvt.u32.u64 _r268,_d151;
-and.b32 _r9,_r268,255;ld.b32 _r10,[_d10+240];mov.b32 _r1520,0;mov.b32 _r1521,_r1520;bra.uni _L22;_L23: selp.b32 _r293,1,0,_p54;and.b32 _r294,_r14,31;shl.b32 _r295,_r293,_r294;or.b32 _r1520,_r295,_r17;
-add.s32 _r1521,_r1521,4;setp.le.u32 _p55,_r1521,_r9;@_p55 bra _L22;bra.uni _L24;_L22: .pragma "nounroll";setp.ne.b32 _p34,_r10,0;min.u32 _r11,_r9,_r1521;mul.wide.u32 _d168,_r11,640;
-add.s64 _d153,_d10,_d168;ld.relaxed.gpu.global.u64 _d152,[_d153];add.s64 _d155,_d153,384;ld.relaxed.gpu.global.u64 _d154,[_d155];add.s32 _r269,_r1521,1;min.u32 _r12,_r9,_r269;
-mul.wide.u32 _d169,_r12,640;add.s64 _d157,_d10,_d169;ld.relaxed.gpu.global.u64 _d156,[_d157];add.s64 _d159,_d157,384;ld.relaxed.gpu.global.u64 _d158,[_d159];add.s32 _r270,_r1521,2;
-min.u32 _r13,_r9,_r270;mul.wide.u32 _d170,_r13,640;add.s64 _d161,_d10,_d170;ld.relaxed.gpu.global.u64 _d160,[_d161];add.s64 _d163,_d161,384;ld.relaxed.gpu.global.u64 _d162,[_d163];
-add.s32 _r271,_r1521,3;min.u32 _r14,_r9,_r271;mul.wide.u32 _d171,_r14,640;add.s64 _d165,_d10,_d171;ld.relaxed.gpu.global.u64 _d164,[_d165];add.s64 _d167,_d165,384;
-ld.relaxed.gpu.global.u64 _d166,[_d167];shr.u64 _d172,_d152,32;{ .reg .b32 tmp; mov.b64 {tmp,_r272},_d152; }setp.lt.u64 _p35,_d154,4294967296;cvt.u32.u64 _r273,_d154;sub.s32 _r274,_r273,_r272;
-setp.gt.s32 _p36,_r274,-1;and.pred _p728,_p35,_p36;or.b64 _d175,_d172,4294967296;add.s64 _d174,_d153,512;and.pred _p37,_p34,_p728;@_p37 bra _L25;bra.uni _L26;_L25:
+selp.b32 _r244,26,1,_p18;selp.b32 _r1567,_r244,_r243,_p17;and.pred _p19,_p18,_p17;not.pred _p20,_p19;@_p20 bra _L6;ld.relaxed.gpu.global.v2.u64 {_d2,_d123},[_d124];add.s64 _d127,_d124,16;
+ld.relaxed.gpu.global.v2.u64 {_d125,_d126},[_d127];shr.u64 _d128,_d126,40;cvt.u32.u64 _r247,_d128;cvt.u32.u64 _r248,_d1;setp.ne.b32 _p21,_r247,_r248;selp.b32 _r1567,2,26,_p21;selp.b32 _r246,1,0,_p21;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r246,0; setp.ne.u32 part,_r1517,0;@part barrier.red.popc.u32 _r245,_r1518,_r1517,vote; @!part barrier.red.popc.u32 _r245,0,vote; }setp.eq.b32 _p22,_r245,0;
+setp.ne.b32 _p718,_r1515,0;setp.eq.b32 _p719,_r1515,0;@_p22 bra _L7;@_p718 bra _L8;mov.b32 _r249,2;st.shared.u32 [_r1516],_r249;_L8: selp.b32 _r251,1,0,_p719;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r251,0; setp.ne.u32 part,_r1517,0;@part barrier.red.popc.u32 _r250,_r1518,_r1517,vote; @!part barrier.red.popc.u32 _r250,0,vote; }
+ld.shared.u32 _r252,[_r1516];mov.b32 _r254,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r254,0; setp.ne.u32 part,_r1517,0;
+@part barrier.red.popc.u32 _r253,_r1518,_r1517,vote; @!part barrier.red.popc.u32 _r253,0,vote; }setp.gt.u32 _p23,_r252,25;selp.b32 _r1567,24,_r252,_p23;_L7: setp.ne.b32 _p24,_r1567,26;@_p24 bra _L6;
+add.s64 _d129,_d123,137438945264;shr.u64 _d130,_d129,5;cvt.u32.u64 _r4,_d130;ld.b64 _d5,[_d2+8192];ld.b64 _d134,[_d2+8200];mul.wide.u32 _d136,_r213,8;add.s64 _d8,_d2,_d136;mov.b64 _d975,0;
+@_p718 bra _L9;mov.b64 _d137,1;atom.relaxed.gpu.global.or.b64 _d975,[_d8],_d137;_L9: add.s64 _d3,_d2,8208;shr.u64 _d138,_d1,48;cvt.u32.u64 _r255,_d138;and.b32 _r256,_r255,255;clz.b32 _r257,_r256;
+sub.s32 _r258,32,_r257;shr.u32 _r5,_r1519,_r258;setp.ge.u32 _p25,_r5,_r4;selp.b32 _r263,_r258,0,_p25;shr.u32 _r1521,_r1515,_r263;setp.ge.u32 _p26,_r1521,_r4;mov.b32 _r1524,0;mov.pred _p723,0;
+mov.pred _p726,_p723;mov.pred _p725,_p723;mov.b32 _r1520,_r1524;@_p26 bra _L10;mov.b32 _r259,-1;shl.b32 _r260,_r259,_r258;not.b32 _r261,_r260;and.b32 _r262,_r1515,_r261;min.u32 _r6,_r256,_r262;
+mov.pred _p725,0;mov.pred _p724,_p725;mov.pred _p726,_p725;mov.pred _p727,_p725;bra.uni _L11;_L12: not.pred _p733,_p732;_L13: or.pred _p726,_p726,_p29;or.pred _p724,_p724,_p31;
+setp.ne.b32 _p60,_r266,0;or.pred _p723,_p727,_p733;and.b32 _r301,_r7,4;setp.eq.b32 _p61,_r301,0;or.pred _p62,_p61,_p60;or.pred _p725,_p725,_p62;_L14: add.s32 _r1521,_r1521,_r1519;
+setp.lt.u32 _p63,_r1521,_r4;mov.pred _p727,_p723;@_p63 bra _L11;bra.uni _L15;_L11: .pragma "nounroll";mul.wide.u32 _d147,_r1521,32;add.s64 _d148,_d3,_d147;ld.v2.b64 {_d141,_d9},[_d148+16];
+ld.relaxed.gpu.global.v2.u64 {_d139,_d140},[_d141];add.s64 _d143,_d141,16;ld.relaxed.gpu.global.v2.u64 {_d10,_d142},[_d143];add.s64 _d146,_d141,32;ld.relaxed.gpu.global.v2.u64 {_d144,_d145},[_d146];
+shr.u64 _d149,_d142,40;cvt.u32.u64 _r264,_d149;cvt.u32.u64 _r265,_d9;setp.eq.b32 _p27,_r264,_r265;mov.pred _p723,-1;@_p27 bra _L16;bra.uni _L14;_L16: { .reg .b32 tmp; mov.b64 {tmp,_r7},_d142; }
+and.b32 _r8,_r7,32;setp.eq.b32 _p28,_r8,0;and.b32 _r267,_r7,34;setp.ne.b32 _p29,_r267,2;and.b32 _r268,_r7,40;setp.ne.b32 _p30,_r268,0;and.pred _p31,_p29,_p30;add.s64 _d150,_d10,260;
+ld.relaxed.gpu.global.u32 _r266,[_d150];and.pred _p32,_p25,_p28;@_p32 bra _L17;bra.uni _L18;_L17: mul.wide.u32 _d192,_r6,640;add.s64 _d189,_d10,_d192;ld.b32 _r297,[_d189+240];setp.ne.b32 _p56,_r297,0;
+ld.relaxed.gpu.global.u64 _d188,[_d189];add.s64 _d191,_d189,384;ld.acquire.gpu.global.u64 _d190,[_d191];shr.u64 _d193,_d188,32;{ .reg .b32 tmp; mov.b64 {tmp,_r298},_d188; }
+setp.lt.u64 _p57,_d190,4294967296;cvt.u32.u64 _r299,_d190;sub.s32 _r300,_r299,_r298;setp.gt.s32 _p58,_r300,-1;and.pred _p732,_p57,_p58;or.b64 _d196,_d193,4294967296;add.s64 _d195,_d189,512;
+and.pred _p59,_p56,_p732;@_p59 bra _L19;bra.uni _L20;_L19: ld.relaxed.gpu.global.u64 _d194,[_d195];setp.eq.b64 _p732,_d194,_d196;_L20: @_p732 bra _L21;bra.uni _L12;_L21:
+st.relaxed.gpu.global.u64 [_d195],_d196;bra.uni _L12;_L18: setp.ne.b32 _p33,_r8,0;mov.pred _p733,-1;@_p33 bra _L13;shr.u64 _d151,_d9,48;cvt.u32.u64 _r269,_d151;and.b32 _r9,_r269,255;
+ld.b32 _r10,[_d10+240];mov.b32 _r1522,0;mov.b32 _r1523,_r1522;bra.uni _L22;_L23: selp.b32 _r294,1,0,_p54;and.b32 _r295,_r14,31;shl.b32 _r296,_r294,_r295;or.b32 _r1522,_r296,_r17;
+add.s32 _r1523,_r1523,4;setp.le.u32 _p55,_r1523,_r9;@_p55 bra _L22;bra.uni _L24;_L22: .pragma "nounroll";setp.ne.b32 _p34,_r10,0;min.u32 _r11,_r9,_r1523;mul.wide.u32 _d168,_r11,640;
+add.s64 _d153,_d10,_d168;ld.relaxed.gpu.global.u64 _d152,[_d153];add.s64 _d155,_d153,384;ld.relaxed.gpu.global.u64 _d154,[_d155];add.s32 _r270,_r1523,1;min.u32 _r12,_r9,_r270;
+mul.wide.u32 _d169,_r12,640;add.s64 _d157,_d10,_d169;ld.relaxed.gpu.global.u64 _d156,[_d157];add.s64 _d159,_d157,384;ld.relaxed.gpu.global.u64 _d158,[_d159];add.s32 _r271,_r1523,2;
+min.u32 _r13,_r9,_r271;mul.wide.u32 _d170,_r13,640;add.s64 _d161,_d10,_d170;ld.relaxed.gpu.global.u64 _d160,[_d161];add.s64 _d163,_d161,384;ld.relaxed.gpu.global.u64 _d162,[_d163];
+add.s32 _r272,_r1523,3;min.u32 _r14,_r9,_r272;mul.wide.u32 _d171,_r14,640;add.s64 _d165,_d10,_d171;ld.relaxed.gpu.global.u64 _d164,[_d165];add.s64 _d167,_d165,384;
+ld.relaxed.gpu.global.u64 _d166,[_d167];shr.u64 _d172,_d152,32;{ .reg .b32 tmp; mov.b64 {tmp,_r273},_d152; }setp.lt.u64 _p35,_d154,4294967296;cvt.u32.u64 _r274,_d154;sub.s32 _r275,_r274,_r273;
+setp.gt.s32 _p36,_r275,-1;and.pred _p728,_p35,_p36;or.b64 _d175,_d172,4294967296;add.s64 _d174,_d153,512;and.pred _p37,_p34,_p728;@_p37 bra _L25;bra.uni _L26;_L25:
 ld.relaxed.gpu.global.u64 _d173,[_d174];setp.eq.b64 _p728,_d173,_d175;_L26: @_p728 bra _L27;bra.uni _L28;_L27: st.relaxed.gpu.global.u64 [_d174],_d175;_L28: setp.eq.b32 _p38,_r10,0;
-shr.u64 _d176,_d156,32;{ .reg .b32 tmp; mov.b64 {tmp,_r278},_d156; }setp.gt.u64 _p40,_d158,4294967295;cvt.u32.u64 _r279,_d158;sub.s32 _r280,_r279,_r278;setp.lt.s32 _p41,_r280,0;or.pred _p42,_p40,_p41;
+shr.u64 _d176,_d156,32;{ .reg .b32 tmp; mov.b64 {tmp,_r279},_d156; }setp.gt.u64 _p40,_d158,4294967295;cvt.u32.u64 _r280,_d158;sub.s32 _r281,_r280,_r279;setp.lt.s32 _p41,_r281,0;or.pred _p42,_p40,_p41;
 or.pred _p43,_p38,_p42;not.pred _p729,_p42;or.b64 _d179,_d176,4294967296;add.s64 _d178,_d157,512;@_p43 bra _L29;ld.relaxed.gpu.global.u64 _d177,[_d178];setp.eq.b64 _p729,_d177,_d179;_L29:
-not.pred _p44,_p729;@_p44 bra _L30;st.relaxed.gpu.global.u64 [_d178],_d179;_L30: shr.u64 _d180,_d160,32;{ .reg .b32 tmp; mov.b64 {tmp,_r284},_d160; }setp.gt.u64 _p45,_d162,4294967295;
-cvt.u32.u64 _r285,_d162;sub.s32 _r286,_r285,_r284;setp.lt.s32 _p46,_r286,0;or.pred _p47,_p45,_p46;or.pred _p48,_p38,_p47;not.pred _p730,_p47;or.b64 _d183,_d180,4294967296;add.s64 _d182,_d161,512;
+not.pred _p44,_p729;@_p44 bra _L30;st.relaxed.gpu.global.u64 [_d178],_d179;_L30: shr.u64 _d180,_d160,32;{ .reg .b32 tmp; mov.b64 {tmp,_r285},_d160; }setp.gt.u64 _p45,_d162,4294967295;
+cvt.u32.u64 _r286,_d162;sub.s32 _r287,_r286,_r285;setp.lt.s32 _p46,_r287,0;or.pred _p47,_p45,_p46;or.pred _p48,_p38,_p47;not.pred _p730,_p47;or.b64 _d183,_d180,4294967296;add.s64 _d182,_d161,512;
 @_p48 bra _L31;ld.relaxed.gpu.global.u64 _d181,[_d182];setp.eq.b64 _p730,_d181,_d183;_L31: not.pred _p49,_p730;@_p49 bra _L32;st.relaxed.gpu.global.u64 [_d182],_d183;_L32: shr.u64 _d184,_d164,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r290},_d164; }setp.gt.u64 _p50,_d166,4294967295;cvt.u32.u64 _r291,_d166;sub.s32 _r292,_r291,_r290;setp.lt.s32 _p51,_r292,0;or.pred _p52,_p50,_p51;or.pred _p53,_p38,_p52;
+{ .reg .b32 tmp; mov.b64 {tmp,_r291},_d164; }setp.gt.u64 _p50,_d166,4294967295;cvt.u32.u64 _r292,_d166;sub.s32 _r293,_r292,_r291;setp.lt.s32 _p51,_r293,0;or.pred _p52,_p50,_p51;or.pred _p53,_p38,_p52;
 not.pred _p731,_p52;or.b64 _d187,_d184,4294967296;add.s64 _d186,_d165,512;@_p53 bra _L33;ld.relaxed.gpu.global.u64 _d185,[_d186];setp.eq.b64 _p731,_d185,_d187;_L33: not.pred _p39,_p728;
-selp.b32 _r275,1,0,_p39;and.b32 _r276,_r11,31;shl.b32 _r277,_r275,_r276;or.b32 _r15,_r277,_r1520;selp.b32 _r281,1,0,_p44;and.b32 _r282,_r12,31;shl.b32 _r283,_r281,_r282;or.b32 _r16,_r283,_r15;
-selp.b32 _r287,1,0,_p49;and.b32 _r288,_r13,31;shl.b32 _r289,_r287,_r288;or.b32 _r17,_r289,_r16;not.pred _p54,_p731;@_p54 bra _L23;st.relaxed.gpu.global.u64 [_d186],_d187;bra.uni _L23;_L24:
-setp.ne.b32 _p733,_r1520,0;bra.uni _L13;_L15: selp.b32 _r1518,1,0,_p724;_L10: or.pred _p64,_p723,_p726;or.pred _p65,_p64,_p725;selp.b32 _r302,1,0,_p65;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r302,0; setp.ne.u32 part,_r1515,0;@part barrier.red.popc.u32 _r301,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r301,0,vote; }selp.b32 _r304,1,0,_p64;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r304,0; setp.ne.u32 part,_r1515,0;@part barrier.red.popc.u32 _r303,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r303,0,vote; }setp.eq.b32 _p66,_r303,0;
-mov.pred _p734,-1;mov.b32 _r1523,_r1522;@_p66 bra _L34;selp.b32 _r306,1,0,_p723;{ .reg .pred vote,part; setp.ne.u32 vote,_r306,0; setp.ne.u32 part,_r1515,0;
-@part barrier.red.popc.u32 _r305,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r305,0,vote; }setp.ne.b32 _p67,_r305,0;selp.b32 _r308,1,0,_p726;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r308,0; setp.ne.u32 part,_r1515,0;@part barrier.red.popc.u32 _r307,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r307,0,vote; }setp.eq.b32 _p68,_r307,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1518,0; setp.ne.u32 part,_r1515,0;@part barrier.red.popc.u32 _r309,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r309,0,vote; }setp.eq.b32 _p734,_r309,0;
-selp.b32 _r1522,0,256,_p68;selp.b32 _r1523,1,0,_p67;_L34: @_p718 bra _L35;st.shared.u64 [_r1514],_d975;_L35: mov.b32 _r311,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r311,0; setp.ne.u32 part,_r1515,0;@part barrier.red.popc.u32 _r310,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r310,0,vote; }
-ld.shared.u64 _d1011,[_r1514];{ .reg .pred vote,part; setp.ne.u32 vote,_r311,0; setp.ne.u32 part,_r1515,0;
-@part barrier.red.popc.u32 _r312,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r312,0,vote; }and.b64 _d197,_d1011,1;setp.ne.b64 _p69,_d197,0;mov.b32 _r1565,13;@_p69 bra _L6;cvt.u64.u32 _d131,_r213;
-and.b64 _d132,_d130,4294967295;mul.lo.s64 _d4,_d132,_d131;shl.b64 _d133,_d4,3;add.s64 _d135,_d134,_d4;add.s64 _d6,_d5,_d133;shl.b64 _d7,_d135,3;shr.u32 _r313,_r1522,8;mov.u64 _d198,%%globaltimer;
-shr.u64 _d12,_d1011,2;add.s64 _d13,_d12,1;or.b32 _r315,_r1523,_r313;setp.ne.b32 _p70,_r315,0;setp.eq.b32 _p721,_r1513,0;setp.eq.b32 _p722,_r301,0;@_p70 bra _L36;setp.ge.u32 _p71,_r1513,_r4;
-@_p71 bra _L37;mov.b32 _r1524,0;_L38: .pragma "nounroll";add.s32 _r316,_r1513,_r1524;mul.wide.u32 _d210,_r316,32;add.s64 _d211,_d3,_d210;ld.v2.b64 {_d203,_d14},[_d211+16];
-ld.relaxed.gpu.global.v2.u64 {_d201,_d202},[_d203];add.s64 _d206,_d203,16;ld.relaxed.gpu.global.v2.u64 {_d204,_d205},[_d206];add.s64 _d209,_d203,32;ld.relaxed.gpu.global.v2.u64 {_d207,_d208},[_d209];
-setp.ne.b32 _p72,_r1524,0;@_p72 bra _L39;@_p722 bra _L40;fence.acq_rel.sys;bra.uni _L39;_L40: fence.acq_rel.gpu;_L39: and.b64 _d212,_d201,7;setp.eq.b64 _p73,_d212,0;cvt.u32.u64 _r317,_d14;
-shr.u64 _d213,_d205,39;cvt.u32.u64 _r318,_d213;shl.b32 _r319,_r317,1;setp.eq.b32 _p74,_r319,_r318;setp.ge.u64 _p75,_d202,_d7;sub.s64 _d214,_d202,_d7;setp.gt.u64 _p76,_d214,7;and.pred _p77,_p75,_p76;
-and.pred _p78,_p77,_p74;and.pred _p79,_p78,_p73;@_p79 bra _L41;bra.uni _L37;_L41: setp.eq.b64 _p80,_d207,0;add.s64 _d219,_d207,_d7;selp.b64 _d216,0,_d219,_p80;
-atom.relaxed.sys.global.max.u64 _d215,[_d216],_d13;add.s64 _d217,_d204,512;mov.b64 _d218,0;st.relaxed.gpu.global.u64 [_d217],_d218;add.s32 _r1524,_r1524,_r1517;add.s32 _r320,_r1513,_r1524;
-setp.lt.u32 _p81,_r320,_r4;@_p81 bra _L38;_L37: mov.b32 _r1527,0;@_p71 bra _L42;mov.b32 _r1525,0;mov.b32 _r1526,_r1513;_L43: .pragma "nounroll";mul.wide.u32 _d222,_r1526,8;add.s64 _d221,_d6,_d222;
-ld.acquire.sys.global.u64 _d220,[_d221];setp.le.u64 _p82,_d220,_d12;selp.b32 _r321,0,_r1517,_p82;add.s32 _r1526,_r1526,_r321;selp.b32 _r322,1,0,_p82;add.s32 _r1525,_r1525,_r322;
-setp.lt.u32 _p83,_r1526,_r4;setp.lt.u32 _p84,_r1525,64;and.pred _p85,_p83,_p84;@_p85 bra _L43;selp.b32 _r1527,1,0,_p83;_L42: or.b64 _d1011,_d1011,2;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1527,0; setp.ne.u32 part,_r1515,0;@part barrier.red.popc.u32 _r323,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r323,0,vote; }setp.eq.b32 _p86,_r323,0;
-@_p86 bra _L44;_L36: mov.b32 _r1565,25;@_p734 bra _L45;bra.uni _L46;_L45: mov.b64 _d120,%4;not.b64 _d199,_d120;min.u64 _d200,_d198,_d199;add.s64 _d11,_d200,_d120;and.b32 _r314,_r1523,1;
-setp.ne.b32 _p1,_r314,0;and.b64 _d15,_d1011,2;setp.ne.b64 _p720,_d15,0;@_p1 bra _L47;bra.uni _L48;_L47: setp.eq.b32 _p87,_r4,0;mov.b32 _r324,26;mov.b32 _r1565,_r324;@_p87 bra _L49;mov.b32 _r1528,0;
-bra.uni _L50;_L51: add.s32 _r1528,_r1528,_r1517;setp.lt.u32 _p440,_r1528,_r4;mov.b32 _r1565,_r324;@_p440 bra _L50;bra.uni _L49;_L50: .pragma "nounroll";add.s32 _r18,_r1528,_r1513;
-setp.ge.u32 _p89,_r18,_r4;mov.pred _p88,0;mov.pred _p739,_p88;@_p89 bra _L52;mul.wide.u32 _d228,_r18,32;add.s64 _d229,_d3,_d228;ld.v2.b64 {_d225,_d16},[_d229];
-ld.relaxed.gpu.global.v2.u64 {_d223,_d224},[_d225];add.s64 _d227,_d225,16;ld.relaxed.gpu.global.v2.u64 {_d17,_d226},[_d227];shr.u64 _d230,_d226,40;cvt.u32.u64 _r325,_d230;cvt.u32.u64 _r326,_d16;
-setp.ne.b32 _p91,_r325,_r326;mov.pred _p90,-1;mov.pred _p739,_p90;@_p91 bra _L52;{ .reg .b32 tmp; mov.b64 {tmp,_r19},_d226; }and.b32 _r327,_r19,32;setp.ne.b32 _p92,_r327,0;shr.u64 _d231,_d16,48;
-cvt.u32.u64 _r328,_d231;and.b32 _r20,_r328,255;mov.b32 _r1530,-1;@_p92 bra _L53;ld.b32 _r21,[_d17+240];mov.b32 _r1530,0;mov.b32 _r1529,_r1530;bra.uni _L54;_L55: selp.b32 _r353,1,0,_p113;
-and.b32 _r354,_r25,31;shl.b32 _r355,_r353,_r354;or.b32 _r1530,_r355,_r28;add.s32 _r1529,_r1529,4;setp.le.u32 _p114,_r1529,_r20;@_p114 bra _L54;bra.uni _L53;_L54: .pragma "nounroll";
-setp.ne.b32 _p93,_r21,0;min.u32 _r22,_r20,_r1529;mul.wide.u32 _d248,_r22,640;add.s64 _d233,_d17,_d248;ld.relaxed.gpu.global.u64 _d232,[_d233];add.s64 _d235,_d233,384;
-ld.relaxed.gpu.global.u64 _d234,[_d235];add.s32 _r329,_r1529,1;min.u32 _r23,_r20,_r329;mul.wide.u32 _d249,_r23,640;add.s64 _d237,_d17,_d249;ld.relaxed.gpu.global.u64 _d236,[_d237];
-add.s64 _d239,_d237,384;ld.relaxed.gpu.global.u64 _d238,[_d239];add.s32 _r330,_r1529,2;min.u32 _r24,_r20,_r330;mul.wide.u32 _d250,_r24,640;add.s64 _d241,_d17,_d250;
-ld.relaxed.gpu.global.u64 _d240,[_d241];add.s64 _d243,_d241,384;ld.relaxed.gpu.global.u64 _d242,[_d243];add.s32 _r331,_r1529,3;min.u32 _r25,_r20,_r331;mul.wide.u32 _d251,_r25,640;
-add.s64 _d245,_d17,_d251;ld.relaxed.gpu.global.u64 _d244,[_d245];add.s64 _d247,_d245,384;ld.relaxed.gpu.global.u64 _d246,[_d247];shr.u64 _d252,_d232,32;{ .reg .b32 tmp; mov.b64 {tmp,_r332},_d232; }
-setp.lt.u64 _p94,_d234,4294967296;cvt.u32.u64 _r333,_d234;sub.s32 _r334,_r333,_r332;setp.gt.s32 _p95,_r334,-1;and.pred _p735,_p94,_p95;or.b64 _d255,_d252,4294967296;add.s64 _d254,_d233,512;
-and.pred _p96,_p93,_p735;@_p96 bra _L56;bra.uni _L57;_L56: ld.relaxed.gpu.global.u64 _d253,[_d254];setp.eq.b64 _p735,_d253,_d255;_L57: @_p735 bra _L58;bra.uni _L59;_L58:
-st.relaxed.gpu.global.u64 [_d254],_d255;_L59: setp.eq.b32 _p97,_r21,0;shr.u64 _d256,_d236,32;{ .reg .b32 tmp; mov.b64 {tmp,_r338},_d236; }setp.gt.u64 _p99,_d238,4294967295;cvt.u32.u64 _r339,_d238;
-sub.s32 _r340,_r339,_r338;setp.lt.s32 _p100,_r340,0;or.pred _p101,_p99,_p100;or.pred _p102,_p97,_p101;not.pred _p736,_p101;or.b64 _d259,_d256,4294967296;add.s64 _d258,_d237,512;@_p102 bra _L60;
-ld.relaxed.gpu.global.u64 _d257,[_d258];setp.eq.b64 _p736,_d257,_d259;_L60: not.pred _p103,_p736;@_p103 bra _L61;st.relaxed.gpu.global.u64 [_d258],_d259;_L61: shr.u64 _d260,_d240,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r344},_d240; }setp.gt.u64 _p104,_d242,4294967295;cvt.u32.u64 _r345,_d242;sub.s32 _r346,_r345,_r344;setp.lt.s32 _p105,_r346,0;or.pred _p106,_p104,_p105;
-or.pred _p107,_p97,_p106;not.pred _p737,_p106;or.b64 _d263,_d260,4294967296;add.s64 _d262,_d241,512;@_p107 bra _L62;ld.relaxed.gpu.global.u64 _d261,[_d262];setp.eq.b64 _p737,_d261,_d263;_L62:
-not.pred _p108,_p737;@_p108 bra _L63;st.relaxed.gpu.global.u64 [_d262],_d263;_L63: shr.u64 _d264,_d244,32;{ .reg .b32 tmp; mov.b64 {tmp,_r350},_d244; }setp.gt.u64 _p109,_d246,4294967295;
-cvt.u32.u64 _r351,_d246;sub.s32 _r352,_r351,_r350;setp.lt.s32 _p110,_r352,0;or.pred _p111,_p109,_p110;or.pred _p112,_p97,_p111;not.pred _p738,_p111;or.b64 _d267,_d264,4294967296;
-add.s64 _d266,_d245,512;@_p112 bra _L64;ld.relaxed.gpu.global.u64 _d265,[_d266];setp.eq.b64 _p738,_d265,_d267;_L64: not.pred _p98,_p735;selp.b32 _r335,1,0,_p98;and.b32 _r336,_r22,31;
-shl.b32 _r337,_r335,_r336;or.b32 _r26,_r337,_r1530;selp.b32 _r341,1,0,_p103;and.b32 _r342,_r23,31;shl.b32 _r343,_r341,_r342;or.b32 _r27,_r343,_r26;selp.b32 _r347,1,0,_p108;and.b32 _r348,_r24,31;
-shl.b32 _r349,_r347,_r348;or.b32 _r28,_r349,_r27;not.pred _p113,_p738;@_p113 bra _L55;st.relaxed.gpu.global.u64 [_d266],_d267;bra.uni _L55;_L53: setp.eq.b32 _p115,_r1530,0;mov.pred _p739,_p88;
-@_p115 bra _L52;mov.b32 _r1531,0;bra.uni _L65;_L66: fence.acq_rel.gpu;_L67: shr.u32 _r481,_r479,8;prmt.b32 _r482,_r31,0,0x123U;shr.u32 _r483,_r482,8;cvt.u64.u32 _d323,_r483;shl.b64 _d324,_d323,32;
-cvt.u64.u32 _d325,_r481;or.b64 _d322,_d324,_d325;st.mmio.relaxed.sys.global.u64 [_d20],_d322;_L68: sub.s32 _r485,_r1537,_r34;mul.wide.u32 _d328,_r485,8;not.b64 _d329,_d328;
-mov.u32 _r484,%%lanemask_lt; shr.u32 _r484,_r484,31;cvt.u64.u32 _d330,_r484;or.b64 _d327,_d330,_d329;atom.release.gpu.global.add.u64 _d326,[_d269],_d327;_L69: add.s32 _r1531,_r29,1;
-setp.eq.b32 _p167,_r29,_r20;mov.pred _p739,_p90;@_p167 bra _L52;_L65: .pragma "nounroll";mov.b32 _r29,_r1531;and.b32 _r356,_r29,31;shr.u32 _r357,_r1530,_r356;and.b32 _r358,_r357,1;
-setp.ne.b32 _p116,_r358,0;not.pred _p117,_p116;@_p117 bra _L69;mul.wide.u32 _d270,_r29,640;add.s64 _d269,_d17,_d270;ld.relaxed.gpu.global.u64 _d268,[_d269];and.b64 _d271,_d268,4294967288;
-setp.ne.b64 _p118,_d271,0;@_p118 bra _L70;bra.uni _L69;_L70: ld.b64 _d18,[_d269+136];ld.v2.b64 {_d19,_d20},[_d269+144];ld.v4.b32 {_r30,_r31,_r32,_r359},[_d269+160];mov.b64 _d273,2;
-atom.release.gpu.global.or.b64 _d272,[_d269],_d273;and.b64 _d274,_d272,2;setp.ne.b64 _p119,_d274,0;@_p119 bra _L69;and.b64 _d275,_d272,1;setp.ne.b64 _p120,_d275,0;not.pred _p121,_p120;@_p121 bra _L71;
-mov.u64 _d976,%%globaltimer;ld.relaxed.gpu.global.u64 _d276,[_d269];and.b64 _d277,_d276,1;setp.ne.b64 _p122,_d277,0;not.pred _p123,_p122;@_p123 bra _L71;bra.uni _L72;_L71: mov.b64 _d290,3;
-atom.acquire.gpu.global.xor.b64 _d289,[_d269],_d290;{ .reg .b32 tmp; mov.b64 {tmp,_r33},_d289; }cvt.u32.u64 _r361,_d289;shr.u32 _r362,_r361,3;sub.s32 _r34,_r33,_r362;shr.u64 _d291,_d289,2;
-and.b64 _d292,_d291,1;setp.ne.b64 _p131,_d292,0;setp.eq.b32 _p132,_r362,0;or.pred _p133,_p131,_p132;mov.b32 _r1537,_r34;@_p133 bra _L73;bra.uni _L74;_L73: setp.eq.b32 _p164,_r1537,_r34;
-@_p164 bra _L68;and.b32 _r53,_r32,1;setp.eq.b32 _p165,_r53,0;@_p165 bra _L75;bra.uni _L76;_L75: fence.acq_rel.gpu;bra.uni _L77;_L78: setp.eq.b32 _p162,_r1534,0;@_p162 bra _L73;
-add.s32 _r1537,_r1534,_r1537;sub.s32 _r1535,_r1537,_r33;_L79: setp.lt.s32 _p163,_r1535,0;@_p163 bra _L74;bra.uni _L73;_L74: .pragma "nounroll";add.s32 _r35,_r30,-1;and.b32 _r363,_r1537,_r35;
-shr.u32 _r364,_r363,5;mul.wide.u32 _d309,_r364,8;add.s64 _d294,_d18,_d309;ld.relaxed.gpu.global.u64 _d293,[_d294];add.s32 _r365,_r1537,32;and.b32 _r366,_r365,_r35;shr.u32 _r367,_r366,5;
-mul.wide.u32 _d310,_r367,8;add.s64 _d296,_d18,_d310;ld.relaxed.gpu.global.u64 _d295,[_d296];add.s32 _r368,_r1537,64;and.b32 _r369,_r368,_r35;shr.u32 _r370,_r369,5;mul.wide.u32 _d311,_r370,8;
-add.s64 _d298,_d18,_d311;ld.relaxed.gpu.global.u64 _d297,[_d298];add.s32 _r371,_r1537,96;and.b32 _r372,_r371,_r35;shr.u32 _r373,_r372,5;mul.wide.u32 _d312,_r373,8;add.s64 _d300,_d18,_d312;
-ld.relaxed.gpu.global.u64 _d299,[_d300];add.s32 _r374,_r1537,128;and.b32 _r375,_r374,_r35;shr.u32 _r376,_r375,5;mul.wide.u32 _d313,_r376,8;add.s64 _d302,_d18,_d313;
-ld.relaxed.gpu.global.u64 _d301,[_d302];add.s32 _r377,_r1537,160;and.b32 _r378,_r377,_r35;shr.u32 _r379,_r378,5;mul.wide.u32 _d314,_r379,8;add.s64 _d304,_d18,_d314;
-ld.relaxed.gpu.global.u64 _d303,[_d304];add.s32 _r380,_r1537,192;and.b32 _r381,_r380,_r35;shr.u32 _r382,_r381,5;mul.wide.u32 _d315,_r382,8;add.s64 _d306,_d18,_d315;
-ld.relaxed.gpu.global.u64 _d305,[_d306];add.s32 _r383,_r1537,224;and.b32 _r384,_r383,_r35;shr.u32 _r385,_r384,5;mul.wide.u32 _d316,_r385,8;add.s64 _d308,_d18,_d316;
-ld.relaxed.gpu.global.u64 _d307,[_d308];cvt.u32.u64 _r386,_d293;max.u32 _r43,_r30,32;and.b32 _r387,_r1537,_r43;setp.ne.b32 _p134,_r387,0;selp.b32 _r388,-1,0,_p134;xor.b32 _r389,_r386,_r388;
-and.b32 _r390,_r1537,31;shr.u32 _r391,_r389,_r390;not.b32 _r44,_r391;setp.eq.b32 _p135,_r44,0;mov.b32 _r1533,32;@_p135 bra _L80;add.s32 _r392,_r44,-1;not.b32 _r393,_r44;and.b32 _r394,_r393,_r392;
-popc.b32 _r1533,_r394;_L80: and.b32 _r42,_r1537,-32;add.s32 _r1537,_r1533,_r1537;sub.s32 _r395,_r1537,_r42;add.s32 _r396,_r395,-32;setp.lt.s32 _p136,_r396,0;@_p136 bra _L81;cvt.u32.u64 _r397,_d295;
-and.b32 _r398,_r1537,_r43;setp.ne.b32 _p137,_r398,0;selp.b32 _r399,-1,0,_p137;xor.b32 _r400,_r397,_r399;and.b32 _r401,_r1537,31;shr.u32 _r402,_r400,_r401;not.b32 _r46,_r402;setp.eq.b32 _p138,_r46,0;
-mov.b32 _r1536,32;@_p138 bra _L82;add.s32 _r403,_r46,-1;not.b32 _r404,_r46;and.b32 _r405,_r404,_r403;popc.b32 _r1536,_r405;_L82: add.s32 _r1537,_r1536,_r1537;_L81: sub.s32 _r406,_r1537,_r42;
-add.s32 _r407,_r406,-64;setp.lt.s32 _p139,_r407,0;@_p139 bra _L83;cvt.u32.u64 _r36,_d297;and.b32 _r408,_r1537,_r43;setp.ne.b32 _p140,_r408,0;selp.b32 _r409,-1,0,_p140;xor.b32 _r410,_r36,_r409;
-and.b32 _r411,_r1537,31;shr.u32 _r412,_r410,_r411;not.b32 _r47,_r412;setp.eq.b32 _p141,_r47,0;mov.b32 _r1538,32;@_p141 bra _L84;add.s32 _r413,_r47,-1;not.b32 _r414,_r47;and.b32 _r415,_r414,_r413;
-popc.b32 _r1538,_r415;_L84: add.s32 _r1537,_r1538,_r1537;_L83: sub.s32 _r416,_r1537,_r42;add.s32 _r417,_r416,-96;setp.lt.s32 _p142,_r417,0;@_p142 bra _L85;cvt.u32.u64 _r37,_d299;
-and.b32 _r418,_r1537,_r43;setp.ne.b32 _p143,_r418,0;selp.b32 _r419,-1,0,_p143;xor.b32 _r420,_r37,_r419;and.b32 _r421,_r1537,31;shr.u32 _r422,_r420,_r421;not.b32 _r48,_r422;setp.eq.b32 _p144,_r48,0;
-mov.b32 _r1539,32;@_p144 bra _L86;add.s32 _r423,_r48,-1;not.b32 _r424,_r48;and.b32 _r425,_r424,_r423;popc.b32 _r1539,_r425;_L86: add.s32 _r1537,_r1539,_r1537;_L85: sub.s32 _r426,_r1537,_r42;
-add.s32 _r427,_r426,-128;setp.lt.s32 _p145,_r427,0;@_p145 bra _L87;cvt.u32.u64 _r38,_d301;and.b32 _r428,_r1537,_r43;setp.ne.b32 _p146,_r428,0;selp.b32 _r429,-1,0,_p146;xor.b32 _r430,_r38,_r429;
-and.b32 _r431,_r1537,31;shr.u32 _r432,_r430,_r431;not.b32 _r49,_r432;setp.eq.b32 _p147,_r49,0;mov.b32 _r1540,32;@_p147 bra _L88;add.s32 _r433,_r49,-1;not.b32 _r434,_r49;and.b32 _r435,_r434,_r433;
-popc.b32 _r1540,_r435;_L88: add.s32 _r1537,_r1540,_r1537;_L87: sub.s32 _r436,_r1537,_r42;add.s32 _r437,_r436,-160;setp.lt.s32 _p148,_r437,0;@_p148 bra _L89;cvt.u32.u64 _r39,_d303;
-and.b32 _r438,_r1537,_r43;setp.ne.b32 _p149,_r438,0;selp.b32 _r439,-1,0,_p149;xor.b32 _r440,_r39,_r439;and.b32 _r441,_r1537,31;shr.u32 _r442,_r440,_r441;not.b32 _r50,_r442;setp.eq.b32 _p150,_r50,0;
-mov.b32 _r1541,32;@_p150 bra _L90;add.s32 _r443,_r50,-1;not.b32 _r444,_r50;and.b32 _r445,_r444,_r443;popc.b32 _r1541,_r445;_L90: add.s32 _r1537,_r1541,_r1537;_L89: sub.s32 _r446,_r1537,_r42;
-add.s32 _r447,_r446,-192;setp.lt.s32 _p151,_r447,0;@_p151 bra _L91;cvt.u32.u64 _r40,_d305;and.b32 _r448,_r1537,_r43;setp.ne.b32 _p152,_r448,0;selp.b32 _r449,-1,0,_p152;xor.b32 _r450,_r40,_r449;
-and.b32 _r451,_r1537,31;shr.u32 _r452,_r450,_r451;not.b32 _r51,_r452;setp.eq.b32 _p153,_r51,0;mov.b32 _r1542,32;@_p153 bra _L92;add.s32 _r453,_r51,-1;not.b32 _r454,_r51;and.b32 _r455,_r454,_r453;
-popc.b32 _r1542,_r455;_L92: add.s32 _r1537,_r1542,_r1537;_L91: sub.s32 _r456,_r1537,_r42;add.s32 _r457,_r456,-224;setp.lt.s32 _p154,_r457,0;@_p154 bra _L93;cvt.u32.u64 _r41,_d307;
-and.b32 _r458,_r1537,_r43;setp.ne.b32 _p155,_r458,0;selp.b32 _r459,-1,0,_p155;xor.b32 _r460,_r41,_r459;and.b32 _r461,_r1537,31;shr.u32 _r462,_r460,_r461;not.b32 _r52,_r462;setp.eq.b32 _p156,_r52,0;
-mov.b32 _r1543,32;@_p156 bra _L94;add.s32 _r463,_r52,-1;not.b32 _r464,_r52;and.b32 _r465,_r464,_r463;popc.b32 _r1543,_r465;_L94: add.s32 _r1537,_r1543,_r1537;_L93: add.s32 _r466,_r42,256;
-setp.ne.b32 _p157,_r1537,_r466;sub.s32 _r1535,_r1537,_r33;setp.lt.s32 _p158,_r1535,0;and.pred _p159,_p157,_p158;@_p159 bra _L95;bra.uni _L79;_L95: and.b32 _r467,_r1537,31;or.b32 _r468,_r467,32;
-mov.b64 _d320,1;shl.b64 _d319,_d320,_r468;and.b32 _r469,_r1537,_r35;shr.u32 _r470,_r469,5;mul.wide.u32 _d321,_r470,8;add.s64 _d318,_d18,_d321;atom.relaxed.gpu.global.or.b64 _d317,[_d318],_d319;
-and.b32 _r471,_r1537,_r43;setp.ne.b32 _p160,_r471,0;cvt.u32.u64 _r472,_d317;selp.b32 _r473,-1,0,_p160;xor.b32 _r474,_r472,_r473;shr.u32 _r475,_r474,_r467;not.b32 _r45,_r475;setp.eq.b32 _p161,_r45,0;
-mov.b32 _r1534,32;@_p161 bra _L78;add.s32 _r476,_r45,-1;not.b32 _r477,_r45;and.b32 _r478,_r477,_r476;popc.b32 _r1534,_r478;bra.uni _L78;_L72: mov.b32 _r1532,0;bra.uni _L96;_L97:
+selp.b32 _r276,1,0,_p39;and.b32 _r277,_r11,31;shl.b32 _r278,_r276,_r277;or.b32 _r15,_r278,_r1522;selp.b32 _r282,1,0,_p44;and.b32 _r283,_r12,31;shl.b32 _r284,_r282,_r283;or.b32 _r16,_r284,_r15;
+selp.b32 _r288,1,0,_p49;and.b32 _r289,_r13,31;shl.b32 _r290,_r288,_r289;or.b32 _r17,_r290,_r16;not.pred _p54,_p731;@_p54 bra _L23;st.relaxed.gpu.global.u64 [_d186],_d187;bra.uni _L23;_L24:
+setp.ne.b32 _p733,_r1522,0;bra.uni _L13;_L15: selp.b32 _r1520,1,0,_p724;_L10: or.pred _p64,_p723,_p726;or.pred _p65,_p64,_p725;selp.b32 _r303,1,0,_p65;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r303,0; setp.ne.u32 part,_r1517,0;@part barrier.red.popc.u32 _r302,_r1518,_r1517,vote; @!part barrier.red.popc.u32 _r302,0,vote; }selp.b32 _r305,1,0,_p64;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r305,0; setp.ne.u32 part,_r1517,0;@part barrier.red.popc.u32 _r304,_r1518,_r1517,vote; @!part barrier.red.popc.u32 _r304,0,vote; }setp.eq.b32 _p66,_r304,0;
+mov.pred _p734,-1;mov.b32 _r1525,_r1524;@_p66 bra _L34;selp.b32 _r307,1,0,_p723;{ .reg .pred vote,part; setp.ne.u32 vote,_r307,0; setp.ne.u32 part,_r1517,0;
+@part barrier.red.popc.u32 _r306,_r1518,_r1517,vote; @!part barrier.red.popc.u32 _r306,0,vote; }setp.ne.b32 _p67,_r306,0;selp.b32 _r309,1,0,_p726;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r309,0; setp.ne.u32 part,_r1517,0;@part barrier.red.popc.u32 _r308,_r1518,_r1517,vote; @!part barrier.red.popc.u32 _r308,0,vote; }setp.eq.b32 _p68,_r308,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1520,0; setp.ne.u32 part,_r1517,0;@part barrier.red.popc.u32 _r310,_r1518,_r1517,vote; @!part barrier.red.popc.u32 _r310,0,vote; }setp.eq.b32 _p734,_r310,0;
+selp.b32 _r1524,0,256,_p68;selp.b32 _r1525,1,0,_p67;_L34: @_p718 bra _L35;st.shared.u64 [_r1516],_d975;_L35: selp.b32 _r312,1,0,_p719;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r312,0; setp.ne.u32 part,_r1517,0;@part barrier.red.popc.u32 _r311,_r1518,_r1517,vote; @!part barrier.red.popc.u32 _r311,0,vote; }
+ld.shared.u64 _d1011,[_r1516];mov.b32 _r314,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r314,0; setp.ne.u32 part,_r1517,0;
+@part barrier.red.popc.u32 _r313,_r1518,_r1517,vote; @!part barrier.red.popc.u32 _r313,0,vote; }and.b64 _d197,_d1011,1;setp.ne.b64 _p69,_d197,0;mov.b32 _r1567,13;@_p69 bra _L6;cvt.u64.u32 _d131,_r213;
+and.b64 _d132,_d130,4294967295;mul.lo.s64 _d4,_d132,_d131;shl.b64 _d133,_d4,3;add.s64 _d135,_d134,_d4;add.s64 _d6,_d5,_d133;shl.b64 _d7,_d135,3;shr.u32 _r315,_r1524,8;mov.u64 _d198,%%globaltimer;
+shr.u64 _d12,_d1011,2;add.s64 _d13,_d12,1;or.b32 _r317,_r1525,_r315;setp.ne.b32 _p70,_r317,0;setp.eq.b32 _p722,_r302,0;@_p70 bra _L36;setp.ge.u32 _p71,_r1515,_r4;@_p71 bra _L37;mov.b32 _r1526,0;_L38:
+.pragma "nounroll";add.s32 _r318,_r1515,_r1526;mul.wide.u32 _d210,_r318,32;add.s64 _d211,_d3,_d210;ld.v2.b64 {_d203,_d14},[_d211+16];ld.relaxed.gpu.global.v2.u64 {_d201,_d202},[_d203];
+add.s64 _d206,_d203,16;ld.relaxed.gpu.global.v2.u64 {_d204,_d205},[_d206];add.s64 _d209,_d203,32;ld.relaxed.gpu.global.v2.u64 {_d207,_d208},[_d209];setp.ne.b32 _p72,_r1526,0;@_p72 bra _L39;
+@_p722 bra _L40;fence.acq_rel.sys;bra.uni _L39;_L40: fence.acq_rel.gpu;_L39: and.b64 _d212,_d201,7;setp.eq.b64 _p73,_d212,0;cvt.u32.u64 _r319,_d14;shr.u64 _d213,_d205,39;cvt.u32.u64 _r320,_d213;
+shl.b32 _r321,_r319,1;setp.eq.b32 _p74,_r321,_r320;setp.ge.u64 _p75,_d202,_d7;sub.s64 _d214,_d202,_d7;setp.gt.u64 _p76,_d214,7;and.pred _p77,_p75,_p76;and.pred _p78,_p77,_p74;and.pred _p79,_p78,_p73;
+@_p79 bra _L41;bra.uni _L37;_L41: setp.eq.b64 _p80,_d207,0;add.s64 _d219,_d207,_d7;selp.b64 _d216,0,_d219,_p80;atom.relaxed.sys.global.max.u64 _d215,[_d216],_d13;add.s64 _d217,_d204,512;
+mov.b64 _d218,0;st.relaxed.gpu.global.u64 [_d217],_d218;add.s32 _r1526,_r1526,_r1519;add.s32 _r322,_r1515,_r1526;setp.lt.u32 _p81,_r322,_r4;@_p81 bra _L38;_L37: mov.b32 _r1529,0;@_p71 bra _L42;
+mov.b32 _r1527,0;mov.b32 _r1528,_r1515;_L43: .pragma "nounroll";mul.wide.u32 _d222,_r1528,8;add.s64 _d221,_d6,_d222;ld.acquire.sys.global.u64 _d220,[_d221];setp.le.u64 _p82,_d220,_d12;
+selp.b32 _r323,0,_r1519,_p82;add.s32 _r1528,_r1528,_r323;selp.b32 _r324,1,0,_p82;add.s32 _r1527,_r1527,_r324;setp.lt.u32 _p83,_r1528,_r4;setp.lt.u32 _p84,_r1527,64;and.pred _p85,_p83,_p84;
+@_p85 bra _L43;selp.b32 _r1529,1,0,_p83;_L42: or.b64 _d1011,_d1011,2;{ .reg .pred vote,part; setp.ne.u32 vote,_r1529,0; setp.ne.u32 part,_r1517,0;
+@part barrier.red.popc.u32 _r325,_r1518,_r1517,vote; @!part barrier.red.popc.u32 _r325,0,vote; }setp.eq.b32 _p86,_r325,0;@_p86 bra _L44;_L36: mov.b32 _r1567,25;@_p734 bra _L45;bra.uni _L46;_L45:
+mov.b64 _d120,%4;not.b64 _d199,_d120;min.u64 _d200,_d198,_d199;add.s64 _d11,_d200,_d120;and.b32 _r316,_r1525,1;setp.ne.b32 _p1,_r316,0;and.b64 _d15,_d1011,2;setp.ne.b64 _p721,_d15,0;@_p1 bra _L47;
+bra.uni _L48;_L47: setp.eq.b32 _p87,_r4,0;mov.b32 _r326,26;mov.b32 _r1567,_r326;@_p87 bra _L49;mov.b32 _r1530,0;bra.uni _L50;_L51: add.s32 _r1530,_r1530,_r1519;setp.lt.u32 _p440,_r1530,_r4;
+mov.b32 _r1567,_r326;@_p440 bra _L50;bra.uni _L49;_L50: .pragma "nounroll";add.s32 _r18,_r1530,_r1515;setp.ge.u32 _p89,_r18,_r4;mov.pred _p88,0;mov.pred _p739,_p88;@_p89 bra _L52;
+mul.wide.u32 _d228,_r18,32;add.s64 _d229,_d3,_d228;ld.v2.b64 {_d225,_d16},[_d229];ld.relaxed.gpu.global.v2.u64 {_d223,_d224},[_d225];add.s64 _d227,_d225,16;
+ld.relaxed.gpu.global.v2.u64 {_d17,_d226},[_d227];shr.u64 _d230,_d226,40;cvt.u32.u64 _r327,_d230;cvt.u32.u64 _r328,_d16;setp.ne.b32 _p91,_r327,_r328;mov.pred _p90,-1;mov.pred _p739,_p90;
+@_p91 bra _L52;{ .reg .b32 tmp; mov.b64 {tmp,_r19},_d226; }and.b32 _r329,_r19,32;setp.ne.b32 _p92,_r329,0;shr.u64 _d231,_d16,48;cvt.u32.u64 _r330,_d231;and.b32 _r20,_r330,255;mov.b32 _r1532,-1;
+@_p92 bra _L53;ld.b32 _r21,[_d17+240];mov.b32 _r1532,0;mov.b32 _r1531,_r1532;bra.uni _L54;_L55: selp.b32 _r355,1,0,_p113;and.b32 _r356,_r25,31;shl.b32 _r357,_r355,_r356;or.b32 _r1532,_r357,_r28;
+add.s32 _r1531,_r1531,4;setp.le.u32 _p114,_r1531,_r20;@_p114 bra _L54;bra.uni _L53;_L54: .pragma "nounroll";setp.ne.b32 _p93,_r21,0;min.u32 _r22,_r20,_r1531;mul.wide.u32 _d248,_r22,640;
+add.s64 _d233,_d17,_d248;ld.relaxed.gpu.global.u64 _d232,[_d233];add.s64 _d235,_d233,384;ld.relaxed.gpu.global.u64 _d234,[_d235];add.s32 _r331,_r1531,1;min.u32 _r23,_r20,_r331;
+mul.wide.u32 _d249,_r23,640;add.s64 _d237,_d17,_d249;ld.relaxed.gpu.global.u64 _d236,[_d237];add.s64 _d239,_d237,384;ld.relaxed.gpu.global.u64 _d238,[_d239];add.s32 _r332,_r1531,2;
+min.u32 _r24,_r20,_r332;mul.wide.u32 _d250,_r24,640;add.s64 _d241,_d17,_d250;ld.relaxed.gpu.global.u64 _d240,[_d241];add.s64 _d243,_d241,384;ld.relaxed.gpu.global.u64 _d242,[_d243];
+add.s32 _r333,_r1531,3;min.u32 _r25,_r20,_r333;mul.wide.u32 _d251,_r25,640;add.s64 _d245,_d17,_d251;ld.relaxed.gpu.global.u64 _d244,[_d245];add.s64 _d247,_d245,384;
+ld.relaxed.gpu.global.u64 _d246,[_d247];shr.u64 _d252,_d232,32;{ .reg .b32 tmp; mov.b64 {tmp,_r334},_d232; }setp.lt.u64 _p94,_d234,4294967296;cvt.u32.u64 _r335,_d234;sub.s32 _r336,_r335,_r334;
+setp.gt.s32 _p95,_r336,-1;and.pred _p735,_p94,_p95;or.b64 _d255,_d252,4294967296;add.s64 _d254,_d233,512;and.pred _p96,_p93,_p735;@_p96 bra _L56;bra.uni _L57;_L56:
+ld.relaxed.gpu.global.u64 _d253,[_d254];setp.eq.b64 _p735,_d253,_d255;_L57: @_p735 bra _L58;bra.uni _L59;_L58: st.relaxed.gpu.global.u64 [_d254],_d255;_L59: setp.eq.b32 _p97,_r21,0;
+shr.u64 _d256,_d236,32;{ .reg .b32 tmp; mov.b64 {tmp,_r340},_d236; }setp.gt.u64 _p99,_d238,4294967295;cvt.u32.u64 _r341,_d238;sub.s32 _r342,_r341,_r340;setp.lt.s32 _p100,_r342,0;
+or.pred _p101,_p99,_p100;or.pred _p102,_p97,_p101;not.pred _p736,_p101;or.b64 _d259,_d256,4294967296;add.s64 _d258,_d237,512;@_p102 bra _L60;ld.relaxed.gpu.global.u64 _d257,[_d258];
+setp.eq.b64 _p736,_d257,_d259;_L60: not.pred _p103,_p736;@_p103 bra _L61;st.relaxed.gpu.global.u64 [_d258],_d259;_L61: shr.u64 _d260,_d240,32;{ .reg .b32 tmp; mov.b64 {tmp,_r346},_d240; }
+setp.gt.u64 _p104,_d242,4294967295;cvt.u32.u64 _r347,_d242;sub.s32 _r348,_r347,_r346;setp.lt.s32 _p105,_r348,0;or.pred _p106,_p104,_p105;or.pred _p107,_p97,_p106;not.pred _p737,_p106;
+or.b64 _d263,_d260,4294967296;add.s64 _d262,_d241,512;@_p107 bra _L62;ld.relaxed.gpu.global.u64 _d261,[_d262];setp.eq.b64 _p737,_d261,_d263;_L62: not.pred _p108,_p737;@_p108 bra _L63;
+st.relaxed.gpu.global.u64 [_d262],_d263;_L63: shr.u64 _d264,_d244,32;{ .reg .b32 tmp; mov.b64 {tmp,_r352},_d244; }setp.gt.u64 _p109,_d246,4294967295;cvt.u32.u64 _r353,_d246;sub.s32 _r354,_r353,_r352;
+setp.lt.s32 _p110,_r354,0;or.pred _p111,_p109,_p110;or.pred _p112,_p97,_p111;not.pred _p738,_p111;or.b64 _d267,_d264,4294967296;add.s64 _d266,_d245,512;@_p112 bra _L64;
+ld.relaxed.gpu.global.u64 _d265,[_d266];setp.eq.b64 _p738,_d265,_d267;_L64: not.pred _p98,_p735;selp.b32 _r337,1,0,_p98;and.b32 _r338,_r22,31;shl.b32 _r339,_r337,_r338;or.b32 _r26,_r339,_r1532;
+selp.b32 _r343,1,0,_p103;and.b32 _r344,_r23,31;shl.b32 _r345,_r343,_r344;or.b32 _r27,_r345,_r26;selp.b32 _r349,1,0,_p108;and.b32 _r350,_r24,31;shl.b32 _r351,_r349,_r350;or.b32 _r28,_r351,_r27;
+not.pred _p113,_p738;@_p113 bra _L55;st.relaxed.gpu.global.u64 [_d266],_d267;bra.uni _L55;_L53: setp.eq.b32 _p115,_r1532,0;mov.pred _p739,_p88;@_p115 bra _L52;mov.b32 _r1533,0;bra.uni _L65;_L66:
+fence.acq_rel.gpu;_L67: shr.u32 _r483,_r481,8;prmt.b32 _r484,_r31,0,0x123U;shr.u32 _r485,_r484,8;cvt.u64.u32 _d323,_r485;shl.b64 _d324,_d323,32;cvt.u64.u32 _d325,_r483;or.b64 _d322,_d324,_d325;
+st.mmio.relaxed.sys.global.u64 [_d20],_d322;_L68: sub.s32 _r487,_r1539,_r34;mul.wide.u32 _d328,_r487,8;not.b64 _d329,_d328;mov.u32 _r486,%%lanemask_lt; shr.u32 _r486,_r486,31;cvt.u64.u32 _d330,_r486;
+or.b64 _d327,_d330,_d329;atom.release.gpu.global.add.u64 _d326,[_d269],_d327;_L69: add.s32 _r1533,_r29,1;setp.eq.b32 _p167,_r29,_r20;mov.pred _p739,_p90;@_p167 bra _L52;_L65: .pragma "nounroll";
+mov.b32 _r29,_r1533;and.b32 _r358,_r29,31;shr.u32 _r359,_r1532,_r358;and.b32 _r360,_r359,1;setp.ne.b32 _p116,_r360,0;not.pred _p117,_p116;@_p117 bra _L69;mul.wide.u32 _d270,_r29,640;
+add.s64 _d269,_d17,_d270;ld.relaxed.gpu.global.u64 _d268,[_d269];and.b64 _d271,_d268,4294967288;setp.ne.b64 _p118,_d271,0;@_p118 bra _L70;bra.uni _L69;_L70: ld.b64 _d18,[_d269+136];
+ld.v2.b64 {_d19,_d20},[_d269+144];ld.v4.b32 {_r30,_r31,_r32,_r361},[_d269+160];mov.b64 _d273,2;atom.release.gpu.global.or.b64 _d272,[_d269],_d273;and.b64 _d274,_d272,2;setp.ne.b64 _p119,_d274,0;
+@_p119 bra _L69;and.b64 _d275,_d272,1;setp.ne.b64 _p120,_d275,0;not.pred _p121,_p120;@_p121 bra _L71;mov.u64 _d976,%%globaltimer;ld.relaxed.gpu.global.u64 _d276,[_d269];and.b64 _d277,_d276,1;
+setp.ne.b64 _p122,_d277,0;not.pred _p123,_p122;@_p123 bra _L71;bra.uni _L72;_L71: mov.b64 _d290,3;atom.acquire.gpu.global.xor.b64 _d289,[_d269],_d290;{ .reg .b32 tmp; mov.b64 {tmp,_r33},_d289; }
+cvt.u32.u64 _r363,_d289;shr.u32 _r364,_r363,3;sub.s32 _r34,_r33,_r364;shr.u64 _d291,_d289,2;and.b64 _d292,_d291,1;setp.ne.b64 _p131,_d292,0;setp.eq.b32 _p132,_r364,0;or.pred _p133,_p131,_p132;
+mov.b32 _r1539,_r34;@_p133 bra _L73;bra.uni _L74;_L73: setp.eq.b32 _p164,_r1539,_r34;@_p164 bra _L68;and.b32 _r53,_r32,1;setp.eq.b32 _p165,_r53,0;@_p165 bra _L75;bra.uni _L76;_L75: fence.acq_rel.gpu;
+bra.uni _L77;_L78: setp.eq.b32 _p162,_r1536,0;@_p162 bra _L73;add.s32 _r1539,_r1536,_r1539;sub.s32 _r1537,_r1539,_r33;_L79: setp.lt.s32 _p163,_r1537,0;@_p163 bra _L74;bra.uni _L73;_L74:
+.pragma "nounroll";add.s32 _r35,_r30,-1;and.b32 _r365,_r1539,_r35;shr.u32 _r366,_r365,5;mul.wide.u32 _d309,_r366,8;add.s64 _d294,_d18,_d309;ld.relaxed.gpu.global.u64 _d293,[_d294];
+add.s32 _r367,_r1539,32;and.b32 _r368,_r367,_r35;shr.u32 _r369,_r368,5;mul.wide.u32 _d310,_r369,8;add.s64 _d296,_d18,_d310;ld.relaxed.gpu.global.u64 _d295,[_d296];add.s32 _r370,_r1539,64;
+and.b32 _r371,_r370,_r35;shr.u32 _r372,_r371,5;mul.wide.u32 _d311,_r372,8;add.s64 _d298,_d18,_d311;ld.relaxed.gpu.global.u64 _d297,[_d298];add.s32 _r373,_r1539,96;and.b32 _r374,_r373,_r35;
+shr.u32 _r375,_r374,5;mul.wide.u32 _d312,_r375,8;add.s64 _d300,_d18,_d312;ld.relaxed.gpu.global.u64 _d299,[_d300];add.s32 _r376,_r1539,128;and.b32 _r377,_r376,_r35;shr.u32 _r378,_r377,5;
+mul.wide.u32 _d313,_r378,8;add.s64 _d302,_d18,_d313;ld.relaxed.gpu.global.u64 _d301,[_d302];add.s32 _r379,_r1539,160;and.b32 _r380,_r379,_r35;shr.u32 _r381,_r380,5;mul.wide.u32 _d314,_r381,8;
+add.s64 _d304,_d18,_d314;ld.relaxed.gpu.global.u64 _d303,[_d304];add.s32 _r382,_r1539,192;and.b32 _r383,_r382,_r35;shr.u32 _r384,_r383,5;mul.wide.u32 _d315,_r384,8;add.s64 _d306,_d18,_d315;
+ld.relaxed.gpu.global.u64 _d305,[_d306];add.s32 _r385,_r1539,224;and.b32 _r386,_r385,_r35;shr.u32 _r387,_r386,5;mul.wide.u32 _d316,_r387,8;add.s64 _d308,_d18,_d316;
+ld.relaxed.gpu.global.u64 _d307,[_d308];cvt.u32.u64 _r388,_d293;max.u32 _r43,_r30,32;and.b32 _r389,_r1539,_r43;setp.ne.b32 _p134,_r389,0;selp.b32 _r390,-1,0,_p134;xor.b32 _r391,_r388,_r390;
+and.b32 _r392,_r1539,31;shr.u32 _r393,_r391,_r392;not.b32 _r44,_r393;setp.eq.b32 _p135,_r44,0;mov.b32 _r1535,32;@_p135 bra _L80;add.s32 _r394,_r44,-1;not.b32 _r395,_r44;and.b32 _r396,_r395,_r394;
+popc.b32 _r1535,_r396;_L80: and.b32 _r42,_r1539,-32;add.s32 _r1539,_r1535,_r1539;sub.s32 _r397,_r1539,_r42;add.s32 _r398,_r397,-32;setp.lt.s32 _p136,_r398,0;@_p136 bra _L81;cvt.u32.u64 _r399,_d295;
+and.b32 _r400,_r1539,_r43;setp.ne.b32 _p137,_r400,0;selp.b32 _r401,-1,0,_p137;xor.b32 _r402,_r399,_r401;and.b32 _r403,_r1539,31;shr.u32 _r404,_r402,_r403;not.b32 _r46,_r404;setp.eq.b32 _p138,_r46,0;
+mov.b32 _r1538,32;@_p138 bra _L82;add.s32 _r405,_r46,-1;not.b32 _r406,_r46;and.b32 _r407,_r406,_r405;popc.b32 _r1538,_r407;_L82: add.s32 _r1539,_r1538,_r1539;_L81: sub.s32 _r408,_r1539,_r42;
+add.s32 _r409,_r408,-64;setp.lt.s32 _p139,_r409,0;@_p139 bra _L83;cvt.u32.u64 _r36,_d297;and.b32 _r410,_r1539,_r43;setp.ne.b32 _p140,_r410,0;selp.b32 _r411,-1,0,_p140;xor.b32 _r412,_r36,_r411;
+and.b32 _r413,_r1539,31;shr.u32 _r414,_r412,_r413;not.b32 _r47,_r414;setp.eq.b32 _p141,_r47,0;mov.b32 _r1540,32;@_p141 bra _L84;add.s32 _r415,_r47,-1;not.b32 _r416,_r47;and.b32 _r417,_r416,_r415;
+popc.b32 _r1540,_r417;_L84: add.s32 _r1539,_r1540,_r1539;_L83: sub.s32 _r418,_r1539,_r42;add.s32 _r419,_r418,-96;setp.lt.s32 _p142,_r419,0;@_p142 bra _L85;cvt.u32.u64 _r37,_d299;
+and.b32 _r420,_r1539,_r43;setp.ne.b32 _p143,_r420,0;selp.b32 _r421,-1,0,_p143;xor.b32 _r422,_r37,_r421;and.b32 _r423,_r1539,31;shr.u32 _r424,_r422,_r423;not.b32 _r48,_r424;setp.eq.b32 _p144,_r48,0;
+mov.b32 _r1541,32;@_p144 bra _L86;add.s32 _r425,_r48,-1;not.b32 _r426,_r48;and.b32 _r427,_r426,_r425;popc.b32 _r1541,_r427;_L86: add.s32 _r1539,_r1541,_r1539;_L85: sub.s32 _r428,_r1539,_r42;
+add.s32 _r429,_r428,-128;setp.lt.s32 _p145,_r429,0;@_p145 bra _L87;cvt.u32.u64 _r38,_d301;and.b32 _r430,_r1539,_r43;setp.ne.b32 _p146,_r430,0;selp.b32 _r431,-1,0,_p146;xor.b32 _r432,_r38,_r431;
+and.b32 _r433,_r1539,31;shr.u32 _r434,_r432,_r433;not.b32 _r49,_r434;setp.eq.b32 _p147,_r49,0;mov.b32 _r1542,32;@_p147 bra _L88;add.s32 _r435,_r49,-1;not.b32 _r436,_r49;and.b32 _r437,_r436,_r435;
+popc.b32 _r1542,_r437;_L88: add.s32 _r1539,_r1542,_r1539;_L87: sub.s32 _r438,_r1539,_r42;add.s32 _r439,_r438,-160;setp.lt.s32 _p148,_r439,0;@_p148 bra _L89;cvt.u32.u64 _r39,_d303;
+and.b32 _r440,_r1539,_r43;setp.ne.b32 _p149,_r440,0;selp.b32 _r441,-1,0,_p149;xor.b32 _r442,_r39,_r441;and.b32 _r443,_r1539,31;shr.u32 _r444,_r442,_r443;not.b32 _r50,_r444;setp.eq.b32 _p150,_r50,0;
+mov.b32 _r1543,32;@_p150 bra _L90;add.s32 _r445,_r50,-1;not.b32 _r446,_r50;and.b32 _r447,_r446,_r445;popc.b32 _r1543,_r447;_L90: add.s32 _r1539,_r1543,_r1539;_L89: sub.s32 _r448,_r1539,_r42;
+add.s32 _r449,_r448,-192;setp.lt.s32 _p151,_r449,0;@_p151 bra _L91;cvt.u32.u64 _r40,_d305;and.b32 _r450,_r1539,_r43;setp.ne.b32 _p152,_r450,0;selp.b32 _r451,-1,0,_p152;xor.b32 _r452,_r40,_r451;
+and.b32 _r453,_r1539,31;shr.u32 _r454,_r452,_r453;not.b32 _r51,_r454;setp.eq.b32 _p153,_r51,0;mov.b32 _r1544,32;@_p153 bra _L92;add.s32 _r455,_r51,-1;not.b32 _r456,_r51;and.b32 _r457,_r456,_r455;
+popc.b32 _r1544,_r457;_L92: add.s32 _r1539,_r1544,_r1539;_L91: sub.s32 _r458,_r1539,_r42;add.s32 _r459,_r458,-224;setp.lt.s32 _p154,_r459,0;@_p154 bra _L93;cvt.u32.u64 _r41,_d307;
+and.b32 _r460,_r1539,_r43;setp.ne.b32 _p155,_r460,0;selp.b32 _r461,-1,0,_p155;xor.b32 _r462,_r41,_r461;and.b32 _r463,_r1539,31;shr.u32 _r464,_r462,_r463;not.b32 _r52,_r464;setp.eq.b32 _p156,_r52,0;
+mov.b32 _r1545,32;@_p156 bra _L94;add.s32 _r465,_r52,-1;not.b32 _r466,_r52;and.b32 _r467,_r466,_r465;popc.b32 _r1545,_r467;_L94: add.s32 _r1539,_r1545,_r1539;_L93: add.s32 _r468,_r42,256;
+setp.ne.b32 _p157,_r1539,_r468;sub.s32 _r1537,_r1539,_r33;setp.lt.s32 _p158,_r1537,0;and.pred _p159,_p157,_p158;@_p159 bra _L95;bra.uni _L79;_L95: and.b32 _r469,_r1539,31;or.b32 _r470,_r469,32;
+mov.b64 _d320,1;shl.b64 _d319,_d320,_r470;and.b32 _r471,_r1539,_r35;shr.u32 _r472,_r471,5;mul.wide.u32 _d321,_r472,8;add.s64 _d318,_d18,_d321;atom.relaxed.gpu.global.or.b64 _d317,[_d318],_d319;
+and.b32 _r473,_r1539,_r43;setp.ne.b32 _p160,_r473,0;cvt.u32.u64 _r474,_d317;selp.b32 _r475,-1,0,_p160;xor.b32 _r476,_r474,_r475;shr.u32 _r477,_r476,_r469;not.b32 _r45,_r477;setp.eq.b32 _p161,_r45,0;
+mov.b32 _r1536,32;@_p161 bra _L78;add.s32 _r478,_r45,-1;not.b32 _r479,_r45;and.b32 _r480,_r479,_r478;popc.b32 _r1536,_r480;bra.uni _L78;_L72: mov.b32 _r1534,0;bra.uni _L96;_L97:
 ld.relaxed.gpu.global.u64 _d283,[_d269];and.b64 _d284,_d283,1;setp.ne.b64 _p127,_d284,0;not.pred _p128,_p127;@_p128 bra _L71;_L96: .pragma "nounroll";mov.u64 _d21,%%globaltimer;
-sub.s64 _d22,_d21,_d976;ld.b64 _d278,[_d269+192];ld.b64 _d279,[_d278];shr.u64 _d280,_d279,3;setp.le.u64 _p124,_d22,_d280;@_p124 bra _L98;add.s32 _r1532,_r1532,1;setp.eq.b32 _p125,_r1532,8;
-mov.b64 _d976,_d21;@_p125 bra _L99;_L98: setp.gt.u64 _p126,_d22,32000;@_p126 bra _L100;bra.uni _L97;_L100: shr.u64 _d281,_d22,7;min.u64 _d282,_d281,4000;cvt.u32.u64 _r360,_d282;nanosleep.u32 _r360;
-bra.uni _L97;_L76: fence.acq_rel.sys;_L77: and.b32 _r480,_r1537,65535;prmt.b32 _r479,_r480,0,0x123U;st.relaxed.sys.global.u32 [_d19],_r479;setp.eq.b64 _p166,_d20,0;@_p166 bra _L68;@_p165 bra _L66;
+sub.s64 _d22,_d21,_d976;ld.b64 _d278,[_d269+192];ld.b64 _d279,[_d278];shr.u64 _d280,_d279,3;setp.le.u64 _p124,_d22,_d280;@_p124 bra _L98;add.s32 _r1534,_r1534,1;setp.eq.b32 _p125,_r1534,8;
+mov.b64 _d976,_d21;@_p125 bra _L99;_L98: setp.gt.u64 _p126,_d22,32000;@_p126 bra _L100;bra.uni _L97;_L100: shr.u64 _d281,_d22,7;min.u64 _d282,_d281,4000;cvt.u32.u64 _r362,_d282;nanosleep.u32 _r362;
+bra.uni _L97;_L76: fence.acq_rel.sys;_L77: and.b32 _r482,_r1539,65535;prmt.b32 _r481,_r482,0,0x123U;st.relaxed.sys.global.u32 [_d19],_r481;setp.eq.b64 _p166,_d20,0;@_p166 bra _L68;@_p165 bra _L66;
 fence.acq_rel.sys;bra.uni _L67;_L99: add.s64 _d285,_d269,384;ld.relaxed.gpu.global.u64 _d977,[_d285];_L101: .pragma "nounroll";setp.gt.u64 _p129,_d977,4294967295;@_p129 bra _L102;
 or.b64 _d286,_d977,25769803776;atom.release.gpu.global.cas.b64 _d23,[_d285],_d977,_d286;setp.ne.b64 _p130,_d23,_d977;mov.b64 _d977,_d23;@_p130 bra _L101;_L102: mov.b64 _d288,4;
-atom.relaxed.gpu.global.or.b64 _d287,[_d269],_d288;bra.uni _L69;_L52: selp.b32 _r487,1,0,_p739;{ .reg .pred vote,part; setp.ne.u32 vote,_r487,0; setp.ne.u32 part,_r1515,0;
-@part barrier.red.popc.u32 _r486,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r486,0,vote; }setp.eq.b32 _p168,_r486,0;@_p168 bra _L51;mov.b32 _r1544,0;bra.uni _L103;_L104: setp.eq.b32 _p431,_r64,1;
-selp.b32 _r988,1,0,_p431;{ .reg .pred vote,part; setp.ne.u32 vote,_r988,0; setp.ne.u32 part,_r1515,0;@part barrier.red.popc.u32 _r987,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r987,0,vote; }
-setp.eq.b32 _p432,_r987,0;selp.b32 _r1565,26,8,_p432;_L105: setp.eq.b32 _p433,_r1565,8;and.pred _p434,_p720,_p433;setp.eq.b32 _p435,_r1565,26;or.pred _p436,_p435,_p434;@_p436 bra _L106;bra.uni _L49;
-_L106: add.s32 _r1544,_r1544,1;setp.ge.u32 _p437,_r1513,_r1544;and.pred _p438,_p739,_p437;selp.b32 _r990,1,0,_p438;{ .reg .pred vote,part; setp.ne.u32 vote,_r990,0; setp.ne.u32 part,_r1515,0;
-@part barrier.red.popc.u32 _r989,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r989,0,vote; }setp.eq.b32 _p439,_r989,0;@_p439 bra _L51;_L103: .pragma "nounroll";setp.eq.b32 _p169,_r1513,_r1544;
-and.pred _p170,_p739,_p169;selp.b32 _r489,1,0,_p170;{ .reg .pred vote,part; setp.ne.u32 vote,_r489,0; setp.ne.u32 part,_r1515,0;
-@part barrier.red.popc.u32 _r488,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r488,0,vote; }setp.eq.b32 _p171,_r488,0;@_p171 bra _L106;add.s32 _r492,_r1544,_r1528;mul.wide.u32 _d337,_r492,32;
+atom.relaxed.gpu.global.or.b64 _d287,[_d269],_d288;bra.uni _L69;_L52: selp.b32 _r489,1,0,_p739;{ .reg .pred vote,part; setp.ne.u32 vote,_r489,0; setp.ne.u32 part,_r1517,0;
+@part barrier.red.popc.u32 _r488,_r1518,_r1517,vote; @!part barrier.red.popc.u32 _r488,0,vote; }setp.eq.b32 _p168,_r488,0;@_p168 bra _L51;mov.b32 _r1546,0;bra.uni _L103;_L104: setp.eq.b32 _p431,_r64,1;
+selp.b32 _r990,1,0,_p431;{ .reg .pred vote,part; setp.ne.u32 vote,_r990,0; setp.ne.u32 part,_r1517,0;@part barrier.red.popc.u32 _r989,_r1518,_r1517,vote; @!part barrier.red.popc.u32 _r989,0,vote; }
+setp.eq.b32 _p432,_r989,0;selp.b32 _r1567,26,8,_p432;_L105: setp.eq.b32 _p433,_r1567,8;and.pred _p434,_p721,_p433;setp.eq.b32 _p435,_r1567,26;or.pred _p436,_p435,_p434;@_p436 bra _L106;bra.uni _L49;
+_L106: add.s32 _r1546,_r1546,1;setp.ge.u32 _p437,_r1515,_r1546;and.pred _p438,_p739,_p437;selp.b32 _r992,1,0,_p438;{ .reg .pred vote,part; setp.ne.u32 vote,_r992,0; setp.ne.u32 part,_r1517,0;
+@part barrier.red.popc.u32 _r991,_r1518,_r1517,vote; @!part barrier.red.popc.u32 _r991,0,vote; }setp.eq.b32 _p439,_r991,0;@_p439 bra _L51;_L103: .pragma "nounroll";setp.eq.b32 _p169,_r1515,_r1546;
+and.pred _p170,_p739,_p169;selp.b32 _r491,1,0,_p170;{ .reg .pred vote,part; setp.ne.u32 vote,_r491,0; setp.ne.u32 part,_r1517,0;
+@part barrier.red.popc.u32 _r490,_r1518,_r1517,vote; @!part barrier.red.popc.u32 _r490,0,vote; }setp.eq.b32 _p171,_r490,0;@_p171 bra _L106;add.s32 _r494,_r1546,_r1530;mul.wide.u32 _d337,_r494,32;
 add.s64 _d338,_d3,_d337;ld.v2.b64 {_d333,_d24},[_d338];ld.relaxed.gpu.global.v2.u64 {_d331,_d332},[_d333];add.s64 _d336,_d333,16;ld.relaxed.gpu.global.v2.u64 {_d334,_d335},[_d336];
-shr.u64 _d339,_d335,40;cvt.u32.u64 _r493,_d339;cvt.u32.u64 _r494,_d24;setp.ne.b32 _p172,_r493,_r494;selp.b32 _r1565,2,26,_p172;selp.b32 _r491,1,0,_p172;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r491,0; setp.ne.u32 part,_r1515,0;@part barrier.red.popc.u32 _r490,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r490,0,vote; }setp.eq.b32 _p173,_r490,0;
-@_p173 bra _L107;@_p718 bra _L108;mov.b32 _r495,2;st.shared.u32 [_r1514],_r495;_L108: mov.b32 _r497,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r497,0; setp.ne.u32 part,_r1515,0;
-@part barrier.red.popc.u32 _r496,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r496,0,vote; }ld.shared.u32 _r498,[_r1514];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r497,0; setp.ne.u32 part,_r1515,0;@part barrier.red.popc.u32 _r499,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r499,0,vote; }setp.gt.u32 _p174,_r498,25;
-selp.b32 _r1565,24,_r498,_p174;_L107: setp.eq.b32 _p175,_r1565,26;@_p175 bra _L109;bra.uni _L49;_L109: { .reg .b32 tmp; mov.b64 {tmp,_r54},_d335; }shr.u64 _d340,_d24,48;cvt.u32.u64 _r500,_d340;
-and.b32 _r55,_r500,255;@_p718 bra _L110;and.b32 _r501,_r54,32;setp.ne.b32 _p176,_r501,0;mov.b32 _r1546,-1;@_p176 bra _L111;ld.b32 _r56,[_d334+240];mov.b32 _r1546,0;mov.b32 _r1545,_r1546;bra.uni _L112;
-_L113: selp.b32 _r526,1,0,_p197;and.b32 _r527,_r60,31;shl.b32 _r528,_r526,_r527;or.b32 _r1546,_r528,_r63;add.s32 _r1545,_r1545,4;setp.le.u32 _p198,_r1545,_r55;@_p198 bra _L112;bra.uni _L111;_L112:
-.pragma "nounroll";setp.ne.b32 _p177,_r56,0;min.u32 _r57,_r55,_r1545;mul.wide.u32 _d357,_r57,640;add.s64 _d342,_d334,_d357;ld.relaxed.gpu.global.u64 _d341,[_d342];add.s64 _d344,_d342,384;
-ld.relaxed.gpu.global.u64 _d343,[_d344];add.s32 _r502,_r1545,1;min.u32 _r58,_r55,_r502;mul.wide.u32 _d358,_r58,640;add.s64 _d346,_d334,_d358;ld.relaxed.gpu.global.u64 _d345,[_d346];
-add.s64 _d348,_d346,384;ld.relaxed.gpu.global.u64 _d347,[_d348];add.s32 _r503,_r1545,2;min.u32 _r59,_r55,_r503;mul.wide.u32 _d359,_r59,640;add.s64 _d350,_d334,_d359;
-ld.relaxed.gpu.global.u64 _d349,[_d350];add.s64 _d352,_d350,384;ld.relaxed.gpu.global.u64 _d351,[_d352];add.s32 _r504,_r1545,3;min.u32 _r60,_r55,_r504;mul.wide.u32 _d360,_r60,640;
-add.s64 _d354,_d334,_d360;ld.relaxed.gpu.global.u64 _d353,[_d354];add.s64 _d356,_d354,384;ld.relaxed.gpu.global.u64 _d355,[_d356];shr.u64 _d361,_d341,32;{ .reg .b32 tmp; mov.b64 {tmp,_r505},_d341; }
-setp.lt.u64 _p178,_d343,4294967296;cvt.u32.u64 _r506,_d343;sub.s32 _r507,_r506,_r505;setp.gt.s32 _p179,_r507,-1;and.pred _p740,_p178,_p179;or.b64 _d364,_d361,4294967296;add.s64 _d363,_d342,512;
+shr.u64 _d339,_d335,40;cvt.u32.u64 _r495,_d339;cvt.u32.u64 _r496,_d24;setp.ne.b32 _p172,_r495,_r496;selp.b32 _r1567,2,26,_p172;selp.b32 _r493,1,0,_p172;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r493,0; setp.ne.u32 part,_r1517,0;@part barrier.red.popc.u32 _r492,_r1518,_r1517,vote; @!part barrier.red.popc.u32 _r492,0,vote; }setp.eq.b32 _p173,_r492,0;
+@_p173 bra _L107;@_p718 bra _L108;mov.b32 _r497,2;st.shared.u32 [_r1516],_r497;_L108: { .reg .pred vote,part; setp.ne.u32 vote,_r312,0; setp.ne.u32 part,_r1517,0;
+@part barrier.red.popc.u32 _r498,_r1518,_r1517,vote; @!part barrier.red.popc.u32 _r498,0,vote; }ld.shared.u32 _r499,[_r1516];mov.b32 _r501,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r501,0; setp.ne.u32 part,_r1517,0;@part barrier.red.popc.u32 _r500,_r1518,_r1517,vote; @!part barrier.red.popc.u32 _r500,0,vote; }setp.gt.u32 _p174,_r499,25;
+selp.b32 _r1567,24,_r499,_p174;_L107: setp.eq.b32 _p175,_r1567,26;@_p175 bra _L109;bra.uni _L49;_L109: { .reg .b32 tmp; mov.b64 {tmp,_r54},_d335; }shr.u64 _d340,_d24,48;cvt.u32.u64 _r502,_d340;
+and.b32 _r55,_r502,255;@_p718 bra _L110;and.b32 _r503,_r54,32;setp.ne.b32 _p176,_r503,0;mov.b32 _r1548,-1;@_p176 bra _L111;ld.b32 _r56,[_d334+240];mov.b32 _r1548,0;mov.b32 _r1547,_r1548;bra.uni _L112;
+_L113: selp.b32 _r528,1,0,_p197;and.b32 _r529,_r60,31;shl.b32 _r530,_r528,_r529;or.b32 _r1548,_r530,_r63;add.s32 _r1547,_r1547,4;setp.le.u32 _p198,_r1547,_r55;@_p198 bra _L112;bra.uni _L111;_L112:
+.pragma "nounroll";setp.ne.b32 _p177,_r56,0;min.u32 _r57,_r55,_r1547;mul.wide.u32 _d357,_r57,640;add.s64 _d342,_d334,_d357;ld.relaxed.gpu.global.u64 _d341,[_d342];add.s64 _d344,_d342,384;
+ld.relaxed.gpu.global.u64 _d343,[_d344];add.s32 _r504,_r1547,1;min.u32 _r58,_r55,_r504;mul.wide.u32 _d358,_r58,640;add.s64 _d346,_d334,_d358;ld.relaxed.gpu.global.u64 _d345,[_d346];
+add.s64 _d348,_d346,384;ld.relaxed.gpu.global.u64 _d347,[_d348];add.s32 _r505,_r1547,2;min.u32 _r59,_r55,_r505;mul.wide.u32 _d359,_r59,640;add.s64 _d350,_d334,_d359;
+ld.relaxed.gpu.global.u64 _d349,[_d350];add.s64 _d352,_d350,384;ld.relaxed.gpu.global.u64 _d351,[_d352];add.s32 _r506,_r1547,3;min.u32 _r60,_r55,_r506;mul.wide.u32 _d360,_r60,640;
+add.s64 _d354,_d334,_d360;ld.relaxed.gpu.global.u64 _d353,[_d354];add.s64 _d356,_d354,384;ld.relaxed.gpu.global.u64 _d355,[_d356];shr.u64 _d361,_d341,32;{ .reg .b32 tmp; mov.b64 {tmp,_r507},_d341; }
+setp.lt.u64 _p178,_d343,4294967296;cvt.u32.u64 _r508,_d343;sub.s32 _r509,_r508,_r507;setp.gt.s32 _p179,_r509,-1;and.pred _p740,_p178,_p179;or.b64 _d364,_d361,4294967296;add.s64 _d363,_d342,512;
 and.pred _p180,_p177,_p740;@_p180 bra _L114;bra.uni _L115;_L114: ld.relaxed.gpu.global.u64 _d362,[_d363];setp.eq.b64 _p740,_d362,_d364;_L115: @_p740 bra _L116;bra.uni _L117;_L116:
-st.relaxed.gpu.global.u64 [_d363],_d364;_L117: setp.eq.b32 _p181,_r56,0;shr.u64 _d365,_d345,32;{ .reg .b32 tmp; mov.b64 {tmp,_r511},_d345; }setp.gt.u64 _p183,_d347,4294967295;cvt.u32.u64 _r512,_d347;
-sub.s32 _r513,_r512,_r511;setp.lt.s32 _p184,_r513,0;or.pred _p185,_p183,_p184;or.pred _p186,_p181,_p185;not.pred _p741,_p185;or.b64 _d368,_d365,4294967296;add.s64 _d367,_d346,512;@_p186 bra _L118;
+st.relaxed.gpu.global.u64 [_d363],_d364;_L117: setp.eq.b32 _p181,_r56,0;shr.u64 _d365,_d345,32;{ .reg .b32 tmp; mov.b64 {tmp,_r513},_d345; }setp.gt.u64 _p183,_d347,4294967295;cvt.u32.u64 _r514,_d347;
+sub.s32 _r515,_r514,_r513;setp.lt.s32 _p184,_r515,0;or.pred _p185,_p183,_p184;or.pred _p186,_p181,_p185;not.pred _p741,_p185;or.b64 _d368,_d365,4294967296;add.s64 _d367,_d346,512;@_p186 bra _L118;
 ld.relaxed.gpu.global.u64 _d366,[_d367];setp.eq.b64 _p741,_d366,_d368;_L118: not.pred _p187,_p741;@_p187 bra _L119;st.relaxed.gpu.global.u64 [_d367],_d368;_L119: shr.u64 _d369,_d349,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r517},_d349; }setp.gt.u64 _p188,_d351,4294967295;cvt.u32.u64 _r518,_d351;sub.s32 _r519,_r518,_r517;setp.lt.s32 _p189,_r519,0;or.pred _p190,_p188,_p189;
+{ .reg .b32 tmp; mov.b64 {tmp,_r519},_d349; }setp.gt.u64 _p188,_d351,4294967295;cvt.u32.u64 _r520,_d351;sub.s32 _r521,_r520,_r519;setp.lt.s32 _p189,_r521,0;or.pred _p190,_p188,_p189;
 or.pred _p191,_p181,_p190;not.pred _p742,_p190;or.b64 _d372,_d369,4294967296;add.s64 _d371,_d350,512;@_p191 bra _L120;ld.relaxed.gpu.global.u64 _d370,[_d371];setp.eq.b64 _p742,_d370,_d372;_L120:
-not.pred _p192,_p742;@_p192 bra _L121;st.relaxed.gpu.global.u64 [_d371],_d372;_L121: shr.u64 _d373,_d353,32;{ .reg .b32 tmp; mov.b64 {tmp,_r523},_d353; }setp.gt.u64 _p193,_d355,4294967295;
-cvt.u32.u64 _r524,_d355;sub.s32 _r525,_r524,_r523;setp.lt.s32 _p194,_r525,0;or.pred _p195,_p193,_p194;or.pred _p196,_p181,_p195;not.pred _p743,_p195;or.b64 _d376,_d373,4294967296;
-add.s64 _d375,_d354,512;@_p196 bra _L122;ld.relaxed.gpu.global.u64 _d374,[_d375];setp.eq.b64 _p743,_d374,_d376;_L122: not.pred _p182,_p740;selp.b32 _r508,1,0,_p182;and.b32 _r509,_r57,31;
-shl.b32 _r510,_r508,_r509;or.b32 _r61,_r510,_r1546;selp.b32 _r514,1,0,_p187;and.b32 _r515,_r58,31;shl.b32 _r516,_r514,_r515;or.b32 _r62,_r516,_r61;selp.b32 _r520,1,0,_p192;and.b32 _r521,_r59,31;
-shl.b32 _r522,_r520,_r521;or.b32 _r63,_r522,_r62;not.pred _p197,_p743;@_p197 bra _L113;st.relaxed.gpu.global.u64 [_d375],_d376;bra.uni _L113;_L111: st.shared.u32 [_r1514],_r1546;_L110: mov.b32 _r64,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r64,0; setp.ne.u32 part,_r1515,0;@part barrier.red.popc.u32 _r529,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r529,0,vote; }ld.shared.u32 _r530,[_r1514];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r64,0; setp.ne.u32 part,_r1515,0;@part barrier.red.popc.u32 _r531,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r531,0,vote; }bfe.u32 _r533,_r54,5,1;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r533,0; setp.ne.u32 part,_r1515,0;@part barrier.red.popc.u32 _r532,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r532,0,vote; }mov.b32 _r1547,_r64;_L123:
-.pragma "nounroll";mov.pred _p2,0;bra.uni _L124;_L125: setp.ne.b32 _p428,_r532,0;max.u32 _r64,_r1588,_r64;not.pred _p429,_p2;and.pred _p2,_p428,_p429;_L126: mov.pred _p3,_p2;mov.pred _p2,-1;
-@_p3 bra _L124;bra.uni _L127;_L124: .pragma "nounroll";and.b32 _r534,_r1547,31;shr.u32 _r535,_r530,_r534;and.b32 _r536,_r535,1;setp.ne.b32 _p199,_r536,0;not.pred _p200,_p199;@_p200 bra _L126;
-mul.wide.u32 _d377,_r1547,640;add.s64 _d978,_d334,_d377;@_p2 bra _L128;bra.uni _L129;_L128: add.s64 _d379,_d978,264;ld.relaxed.gpu.global.u64 _d378,[_d379];and.b64 _d978,_d378,-2;_L129:
-mov.pred _p744,0;mov.b32 _r537,0;mov.b32 _r1565,_r537;_L130: .pragma "nounroll";mov.b32 _r65,_r537;@_p718 bra _L131;ld.relaxed.gpu.global.u64 _d380,[_d978];{ .reg .b32 tmp; mov.b64 {tmp,_r65},_d380; }
-_L131: setp.ne.b32 _p201,_r1565,0;add.s64 _d973,_d978,520;add.s64 _d974,_d978,384;@_p201 bra _L132;bra.uni _L133;_L132: setp.eq.b32 _p299,_r1565,0;not.pred _p300,_p744;and.pred _p301,_p300,_p299;
-@_p301 bra _L134;bra.uni _L135;_L134: ld.b32 _r708,[_d978+240];setp.eq.b32 _p302,_r708,0;mov.pred _p744,0;mov.b32 _r1565,0;@_p302 bra _L135;mov.u64 _d461,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d462,[_d978];mov.u64 _d463,%%globaltimer;mov.b64 _d985,0;mov.pred _p747,0;add.s64 _d603,_d978,540;@_p718 bra _L136;max.u64 _d464,_d11,_d461;sub.s64 _d39,_d464,_d461;
-{ .reg .b32 tmp; mov.b64 {tmp,_r94},_d462; }ld.b64 _d40,[_d978+192];mov.pred _p747,0;mov.pred _p748,_p747;_L137: .pragma "nounroll";add.s64 _d465,_d978,536;ld.relaxed.gpu.global.u32 _r709,[_d465];
-ld.b32 _d41,[_d978+240];ld.relaxed.gpu.global.u64 _d466,[_d978];ld.acquire.gpu.global.u64 _d467,[_d974];shr.u64 _d468,_d467,32;setp.ne.b64 _p303,_d468,0;@_p303 bra _L138;sub.s32 _r710,_r709,_r94;
-{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d466; }sub.s32 _r711,_r96,_r94;setp.gt.u32 _p304,_r710,_r711;@_p304 bra _L139;bra.uni _L138;_L139: cvt.u32.u64 _r712,_d41;add.s32 _r98,_r712,_r96;
-cvt.u32.u64 _r713,_d467;add.s64 _d43,_d978,160;ld.b32 _r714,[_d978+160];sub.s32 _r715,_r713,_r98;add.s32 _r99,_r715,_r714;setp.gt.s32 _p310,_r99,-1;@_p310 bra _L140;bra.uni _L141;_L140:
-mul.lo.s64 _d47,_d41,4294967304;add.s64 _d479,_d47,_d466;atom.relaxed.gpu.global.cas.b64 _d478,[_d978],_d466,_d479;setp.ne.b64 _p324,_d478,_d466;mov.b32 _r1586,26;@_p324 bra _L142;
-st.relaxed.gpu.global.u32 [_d465],_r98;ld.v2.b64 {_d48,_d49},[_d978+128];ld.v2.b64 {_d50,_d51},[_d978+144];ld.v4.b32 {_r102,_r103,_r104,_r727},[_d43];setp.eq.b32 _p325,_r712,0;@_p325 bra _L143;
-add.s32 _r1569,_r102,-1;setp.eq.b32 _p326,_r712,1;shl.b32 _r1507,_r103,8;@_p326 bra _L144;bra.uni _L145;_L144: or.b32 _r728,_r1507,3;prmt.b32 _r1568,_r728,0,0x123U;mov.b32 _r1570,0;bra.uni _L146;
-_L138: { .reg .b32 tmp; mov.b64 {tmp,_r95},_d467; }setp.gt.u64 _p305,_d467,111669149695;selp.b32 _r97,24,_r95,_p305;setp.eq.b32 _p306,_r97,0;@_p306 bra _L147;mov.b32 _r1585,7;setp.eq.b32 _p307,_r97,6;
-@_p307 bra _L148;setp.eq.b32 _p308,_r97,10;@_p308 bra _L148;mov.b32 _r1585,_r97;bra.uni _L148;_L147: mov.b32 _r1585,26;_L148: setp.eq.b32 _p309,_r1585,26;selp.b32 _r1586,0,_r1585,_p309;_L142:
-setp.eq.b32 _p397,_r1586,26;setp.ne.b32 _p398,_r1586,26;or.pred _p399,_p398,_p747;or.pred _p747,_p397,_p747;@_p399 bra _L149;mov.b32 _r936,1;atom.relaxed.gpu.global.add.u32 _r935,[_d603],_r936;
-mov.pred _p747,-1;_L149: @_p397 bra _L150;bra.uni _L151;_L150: mov.b64 _d985,6;@_p748 bra _L136;mov.u64 _d594,%%globaltimer;sub.s64 _d63,_d594,_d463;min.u64 _d595,_d39,3000;
-setp.gt.u64 _p400,_d595,_d63;@_p400 bra _L152;shr.u64 _d596,_d594,17;cvt.u32.u64 _r937,_d596;or.b32 _r941,_r937,1;add.s64 _d597,_d40,32;ld.relaxed.gpu.global.u32 _r940,[_d597];
-sub.s32 _r938,_r940,_r941;setp.lt.u32 _p401,_r938,3;@_p401 bra _L152;setp.ne.b32 _p402,_r940,0;@_p402 bra _L153;bra.uni _L154;_L153: atom.relaxed.gpu.global.cas.b32 _r939,[_d597],_r940,_r941;
-setp.eq.b32 _p403,_r939,_r940;@_p403 bra _L154;bra.uni _L152;_L154: ld.b64 _d64,[_d40+24];setp.eq.b64 _p404,_d64,0;mov.pred _p749,0;@_p404 bra _L155;ld.relaxed.sys.global.u32 _r942,[_d64];
-setp.ne.b32 _p749,_r942,0;_L155: setp.eq.b32 _p405,_r940,0;xor.pred _p406,_p405,_p749;not.pred _p407,_p406;@_p407 bra _L156;selp.b32 _r943,0,_r941,_p749;st.relaxed.gpu.global.u32 [_d597],_r943;_L156:
-mov.b64 _d985,10;@_p749 bra _L136;_L152: setp.ge.u64 _p748,_d63,_d39;setp.lt.u64 _p408,_d63,32001;@_p408 bra _L137;shr.u64 _d598,_d63,7;min.u64 _d599,_d598,4000;cvt.u32.u64 _r944,_d599;
-nanosleep.u32 _r944;bra.uni _L137;_L141: ld.b32 _r716,[_d978+168];and.b32 _r100,_r716,1;setp.eq.b32 _p311,_r100,0;add.s64 _d476,_d978,528;@_p311 bra _L157;bra.uni _L158;_L157: ld.b64 _d44,[_d978+176];
-add.s64 _d469,_d44,60;ld.acquire.sys.global.u32 _r720,[_d469];prmt.b32 _r101,_r720,0,0x123U;and.b32 _r721,_r101,240;setp.ne.b32 _p314,_r721,208;@_p314 bra _L159;add.s64 _d474,_d44,52;
-ld.relaxed.sys.global.u32 _r723,[_d474];ld.b64 _d45,[_d978+248];setp.eq.b64 _p316,_d45,0;@_p316 bra _L160;ld.acquire.sys.global.u32 _r725,[_d45];setp.ne.b32 _p317,_r725,0;mov.b64 _d986,34359738368;
-@_p317 bra _L161;_L160: shr.u32 _r724,_r723,24;cvt.u16.u32 _s2,_r724;add.s16 _s12,_s2,-18;setp.lt.u16 _p318,_s12,2;@_p318 bra _L162;mov.b64 _d986,34359738368;setp.eq.b16 _p319,_s2,240;
-@_p319 bra _L161;setp.ne.b16 _p320,_s2,21;@_p320 bra _L163;bra.uni _L161;_L163: mov.b64 _d986,30064771072;bra.uni _L161;_L158: ld.relaxed.gpu.global.u32 _r717,[_d476];setp.eq.b32 _p312,_r717,0;
-@_p312 bra _L164;bra.uni _L165;_L164: mov.b32 _r719,1;atom.relaxed.gpu.global.or.b32 _r718,[_d476],_r719;setp.eq.b32 _p313,_r718,0;@_p313 bra _L157;bra.uni _L165;_L159: add.s32 _r722,_r101,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s9},_r722; }cvt.u16.u64 _s10,_d467;setp.eq.b16 _p315,_s9,_s10;@_p315 bra _L166;sub.s16 _s11,_s9,_s10;cvt.u64.u16 _d470,_s11;add.s64 _d471,_d467,_d470;
-and.b64 _d473,_d471,4294967295;atom.release.gpu.global.cas.b64 _d472,[_d974],_d467,_d473;bra.uni _L166;_L145: add.s32 _r1570,_r712,-1;shl.b32 _r1566,_r96,8;mov.b32 _r729,0;mov.b64 _d988,0;
-mov.b32 _r1567,_r729;_L167: .pragma "nounroll";add.s32 _r739,_r96,_r1567;add.s32 _r1567,_r1567,1;and.b32 _r740,_r739,_r1569;mul.wide.u32 _d483,_r740,64;add.s64 _d480,_d48,_d483;
-ld.b64 _d484,[_d978+232];add.s64 _d485,_d484,_d988;ld.b64 _d486,[_d485];ld.b64 _d487,[_d485+8];ld.v2.b32 {_r741,_r742},[_d485+16];ld.b32 _r743,[_d485+24];setp.eq.b32 _p327,_r743,0;
-cvt.u32.u64 _r744,_d487;{ .reg .b32 tmp; mov.b64 {tmp,_r745},_d487; }prmt.b32 _r736,_r742,0,0x123U;prmt.b32 _r737,_r745,0,0x123U;prmt.b32 _r738,_r744,0,0x123U;and.b32 _r746,_r1566,16776960;
-selp.b32 _r747,16,8,_p327;or.b32 _r748,_r747,_r746;cvt.u32.u64 _r749,_d486;{ .reg .b32 tmp; mov.b64 {tmp,_r750},_d486; }or.b32 _r751,_r1507,3;prmt.b32 _r730,_r748,0,0x123U;
-prmt.b32 _r1568,_r751,0,0x123U;selp.b32 _r731,0,-2147483648,_p327;st.global.v4.u32 [_d480],{_r730,_r1568,_r731,_r729};add.s64 _d481,_d480,16;prmt.b32 _r732,_r750,0,0x123U;
-prmt.b32 _r733,_r749,0,0x123U;prmt.b32 _r734,_r741,0,0x123U;st.global.v4.u32 [_d481],{_r732,_r733,_r734,_r729};add.s64 _d482,_d480,32;mov.b32 _r735,134217728;
-st.global.v4.u32 [_d482],{_r735,_r736,_r737,_r738};add.s32 _r1566,_r1566,256;add.s64 _d988,_d988,32;setp.ne.b32 _p328,_r1570,_r1567;@_p328 bra _L167;_L146: add.s32 _r762,_r1570,_r96;
-add.s32 _r763,_r1570,1;setp.eq.b32 _p329,_r763,_r712;selp.b32 _r764,134217728,0,_p329;and.b32 _r765,_r762,_r1569;mul.wide.u32 _d491,_r765,64;add.s64 _d488,_d48,_d491;ld.b64 _d492,[_d978+232];
-mul.wide.u32 _d493,_r1570,32;add.s64 _d494,_d492,_d493;ld.b64 _d495,[_d494];ld.b64 _d496,[_d494+8];ld.v2.b32 {_r766,_r767},[_d494+16];ld.b32 _r768,[_d494+24];setp.eq.b32 _p330,_r768,0;
-cvt.u32.u64 _r769,_d496;{ .reg .b32 tmp; mov.b64 {tmp,_r770},_d496; }prmt.b32 _r759,_r767,0,0x123U;prmt.b32 _r760,_r770,0,0x123U;prmt.b32 _r761,_r769,0,0x123U;shl.b32 _r771,_r762,8;
-and.b32 _r772,_r771,16776960;selp.b32 _r773,16,8,_p330;or.b32 _r774,_r773,_r772;cvt.u32.u64 _r775,_d495;{ .reg .b32 tmp; mov.b64 {tmp,_r776},_d495; }prmt.b32 _r752,_r774,0,0x123U;
-or.b32 _r777,_r764,-2147483648;selp.b32 _r753,_r764,_r777,_p330;mov.b32 _r754,0;st.global.v4.u32 [_d488],{_r752,_r1568,_r753,_r754};add.s64 _d489,_d488,16;prmt.b32 _r755,_r776,0,0x123U;
-prmt.b32 _r756,_r775,0,0x123U;prmt.b32 _r757,_r766,0,0x123U;st.global.v4.u32 [_d489],{_r755,_r756,_r757,_r754};add.s64 _d490,_d488,32;mov.b32 _r758,134217728;
-st.global.v4.u32 [_d490],{_r758,_r759,_r760,_r761};_L143: shr.u64 _d42,_d466,32;and.b64 _d52,_d466,4294967295;setp.eq.b64 _p331,_d52,0;and.b32 _r1508,_r104,1;cvt.u32.u64 _r1509,_d42;
-add.s32 _r1510,_r96,32;@_p331 bra _L168;setp.ne.b32 _p332,_r1508,0;not.pred _p333,_p332;@_p333 bra _L169;bra.uni _L170;_L169: fence.acq_rel.gpu;bra.uni _L171;_L168: and.b64 _d497,_d466,-4294967296;
-add.s64 _d53,_d497,_d47;or.b64 _d499,_d53,1;atom.relaxed.gpu.global.cas.b64 _d498,[_d978],_d53,_d499;setp.eq.b32 _p334,_r1508,0;@_p334 bra _L172;bra.uni _L173;_L172: fence.acq_rel.gpu;bra.uni _L174;
-_L170: fence.acq_rel.sys;bra.uni _L171;_L173: fence.acq_rel.sys;_L174: setp.ne.b64 _p335,_d498,_d53;@_p335 bra _L171;neg.s32 _r917,_r712;and.b32 _r918,_r917,31;mov.b32 _r919,-1;
-shr.u32 _r920,_r919,_r918;cvt.u64.u32 _d578,_r920;and.b32 _r921,_r1509,31;shl.b64 _d579,_d578,_r921;shr.u64 _d584,_d579,32;add.s32 _r922,_r102,-1;and.b32 _r923,_r922,_r96;shr.u32 _r924,_r923,5;
-mul.wide.u32 _d580,_r924,8;add.s64 _d576,_d49,_d580;and.b64 _d577,_d579,4294967295;atom.relaxed.gpu.global.xor.b64 _d575,[_d576],_d577;setp.lt.u32 _p392,_r712,2;setp.eq.b64 _p393,_d584,0;
-or.pred _p394,_p392,_p393;@_p394 bra _L175;and.b32 _r925,_r922,_r1510;shr.u32 _r926,_r925,5;mul.wide.u32 _d581,_r926,8;add.s64 _d583,_d49,_d581;atom.relaxed.gpu.global.xor.b64 _d582,[_d583],_d584;
-_L175: { .reg .b32 tmp; mov.b64 {tmp,_r928},_d53; }and.b32 _r929,_r928,65535;prmt.b32 _r927,_r929,0,0x123U;st.relaxed.sys.global.u32 [_d50],_r927;setp.eq.b64 _p395,_d51,0;@_p395 bra _L176;
-@_p334 bra _L177;bra.uni _L178;_L177: fence.acq_rel.gpu;bra.uni _L179;_L171: neg.s32 _r778,_r712;and.b32 _r779,_r778,31;mov.b32 _r780,-1;shr.u32 _r781,_r780,_r779;cvt.u64.u32 _d503,_r781;
-and.b32 _r782,_r1509,31;shl.b64 _d54,_d503,_r782;shr.u64 _d55,_d54,32;add.s32 _r783,_r102,-1;and.b32 _r784,_r783,_r96;shr.u32 _r785,_r784,5;mul.wide.u32 _d504,_r785,8;add.s64 _d501,_d49,_d504;
-and.b64 _d502,_d54,4294967295;atom.relaxed.gpu.global.xor.b64 _d500,[_d501],_d502;setp.lt.u32 _p336,_r712,2;setp.eq.b64 _p337,_d55,0;or.pred _p338,_p336,_p337;and.b32 _r786,_r783,_r1510;
-shr.u32 _r787,_r786,5;mul.wide.u32 _d505,_r787,8;add.s64 _d513,_d49,_d505;mov.b32 _r1571,0;@_p338 bra _L180;atom.relaxed.gpu.global.xor.b64 _d506,[_d513],_d55;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1571},_d506; }_L180: shr.u64 _d507,_d500,32;and.b64 _d508,_d507,_d54;setp.ne.b64 _p339,_d508,0;@_p339 bra _L181;bra.uni _L182;_L181: shl.b64 _d509,_d508,32;
-not.b64 _d511,_d509;atom.relaxed.gpu.global.and.b64 _d510,[_d501],_d511;_L182: cvt.u32.u64 _r788,_d55;and.b32 _r105,_r1571,_r788;setp.eq.b32 _p340,_r105,0;@_p340 bra _L183;cvt.u64.u32 _d515,_r105;
+not.pred _p192,_p742;@_p192 bra _L121;st.relaxed.gpu.global.u64 [_d371],_d372;_L121: shr.u64 _d373,_d353,32;{ .reg .b32 tmp; mov.b64 {tmp,_r525},_d353; }setp.gt.u64 _p193,_d355,4294967295;
+cvt.u32.u64 _r526,_d355;sub.s32 _r527,_r526,_r525;setp.lt.s32 _p194,_r527,0;or.pred _p195,_p193,_p194;or.pred _p196,_p181,_p195;not.pred _p743,_p195;or.b64 _d376,_d373,4294967296;
+add.s64 _d375,_d354,512;@_p196 bra _L122;ld.relaxed.gpu.global.u64 _d374,[_d375];setp.eq.b64 _p743,_d374,_d376;_L122: not.pred _p182,_p740;selp.b32 _r510,1,0,_p182;and.b32 _r511,_r57,31;
+shl.b32 _r512,_r510,_r511;or.b32 _r61,_r512,_r1548;selp.b32 _r516,1,0,_p187;and.b32 _r517,_r58,31;shl.b32 _r518,_r516,_r517;or.b32 _r62,_r518,_r61;selp.b32 _r522,1,0,_p192;and.b32 _r523,_r59,31;
+shl.b32 _r524,_r522,_r523;or.b32 _r63,_r524,_r62;not.pred _p197,_p743;@_p197 bra _L113;st.relaxed.gpu.global.u64 [_d375],_d376;bra.uni _L113;_L111: st.shared.u32 [_r1516],_r1548;_L110:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r312,0; setp.ne.u32 part,_r1517,0;@part barrier.red.popc.u32 _r531,_r1518,_r1517,vote; @!part barrier.red.popc.u32 _r531,0,vote; }
+ld.shared.u32 _r532,[_r1516];mov.b32 _r64,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r64,0; setp.ne.u32 part,_r1517,0;
+@part barrier.red.popc.u32 _r533,_r1518,_r1517,vote; @!part barrier.red.popc.u32 _r533,0,vote; }bfe.u32 _r535,_r54,5,1;{ .reg .pred vote,part; setp.ne.u32 vote,_r535,0; setp.ne.u32 part,_r1517,0;
+@part barrier.red.popc.u32 _r534,_r1518,_r1517,vote; @!part barrier.red.popc.u32 _r534,0,vote; }mov.b32 _r1549,_r64;_L123: .pragma "nounroll";mov.pred _p2,0;bra.uni _L124;_L125:
+setp.ne.b32 _p428,_r534,0;max.u32 _r64,_r1590,_r64;not.pred _p429,_p2;and.pred _p2,_p428,_p429;_L126: mov.pred _p3,_p2;mov.pred _p2,-1;@_p3 bra _L124;bra.uni _L127;_L124: .pragma "nounroll";
+and.b32 _r536,_r1549,31;shr.u32 _r537,_r532,_r536;and.b32 _r538,_r537,1;setp.ne.b32 _p199,_r538,0;not.pred _p200,_p199;@_p200 bra _L126;mul.wide.u32 _d377,_r1549,640;add.s64 _d978,_d334,_d377;
+@_p2 bra _L128;bra.uni _L129;_L128: add.s64 _d379,_d978,264;ld.relaxed.gpu.global.u64 _d378,[_d379];and.b64 _d978,_d378,-2;_L129: mov.pred _p744,0;mov.b32 _r539,0;mov.b32 _r1567,_r539;_L130:
+.pragma "nounroll";mov.b32 _r65,_r539;@_p718 bra _L131;ld.relaxed.gpu.global.u64 _d380,[_d978];{ .reg .b32 tmp; mov.b64 {tmp,_r65},_d380; }_L131: setp.ne.b32 _p201,_r1567,0;add.s64 _d973,_d978,520;
+add.s64 _d974,_d978,384;@_p201 bra _L132;bra.uni _L133;_L132: setp.eq.b32 _p299,_r1567,0;not.pred _p300,_p744;and.pred _p301,_p300,_p299;@_p301 bra _L134;bra.uni _L135;_L134: ld.b32 _r710,[_d978+240];
+setp.eq.b32 _p302,_r710,0;mov.pred _p744,0;mov.b32 _r1567,0;@_p302 bra _L135;mov.u64 _d461,%%globaltimer;ld.relaxed.gpu.global.u64 _d462,[_d978];mov.u64 _d463,%%globaltimer;mov.b64 _d985,0;
+mov.pred _p747,0;add.s64 _d603,_d978,540;@_p718 bra _L136;max.u64 _d464,_d11,_d461;sub.s64 _d39,_d464,_d461;{ .reg .b32 tmp; mov.b64 {tmp,_r94},_d462; }ld.b64 _d40,[_d978+192];mov.pred _p747,0;
+mov.pred _p748,_p747;_L137: .pragma "nounroll";add.s64 _d465,_d978,536;ld.relaxed.gpu.global.u32 _r711,[_d465];ld.b32 _d41,[_d978+240];ld.relaxed.gpu.global.u64 _d466,[_d978];
+ld.acquire.gpu.global.u64 _d467,[_d974];shr.u64 _d468,_d467,32;setp.ne.b64 _p303,_d468,0;@_p303 bra _L138;sub.s32 _r712,_r711,_r94;{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d466; }sub.s32 _r713,_r96,_r94;
+setp.gt.u32 _p304,_r712,_r713;@_p304 bra _L139;bra.uni _L138;_L139: cvt.u32.u64 _r714,_d41;add.s32 _r98,_r714,_r96;cvt.u32.u64 _r715,_d467;add.s64 _d43,_d978,160;ld.b32 _r716,[_d978+160];
+sub.s32 _r717,_r715,_r98;add.s32 _r99,_r717,_r716;setp.gt.s32 _p310,_r99,-1;@_p310 bra _L140;bra.uni _L141;_L140: mul.lo.s64 _d47,_d41,4294967304;add.s64 _d479,_d47,_d466;
+atom.relaxed.gpu.global.cas.b64 _d478,[_d978],_d466,_d479;setp.ne.b64 _p324,_d478,_d466;mov.b32 _r1588,26;@_p324 bra _L142;st.relaxed.gpu.global.u32 [_d465],_r98;ld.v2.b64 {_d48,_d49},[_d978+128];
+ld.v2.b64 {_d50,_d51},[_d978+144];ld.v4.b32 {_r102,_r103,_r104,_r729},[_d43];setp.eq.b32 _p325,_r714,0;@_p325 bra _L143;add.s32 _r1571,_r102,-1;setp.eq.b32 _p326,_r714,1;shl.b32 _r1509,_r103,8;
+@_p326 bra _L144;bra.uni _L145;_L144: or.b32 _r730,_r1509,3;prmt.b32 _r1570,_r730,0,0x123U;mov.b32 _r1572,0;bra.uni _L146;_L138: { .reg .b32 tmp; mov.b64 {tmp,_r95},_d467; }
+setp.gt.u64 _p305,_d467,111669149695;selp.b32 _r97,24,_r95,_p305;setp.eq.b32 _p306,_r97,0;@_p306 bra _L147;mov.b32 _r1587,7;setp.eq.b32 _p307,_r97,6;@_p307 bra _L148;setp.eq.b32 _p308,_r97,10;
+@_p308 bra _L148;mov.b32 _r1587,_r97;bra.uni _L148;_L147: mov.b32 _r1587,26;_L148: setp.eq.b32 _p309,_r1587,26;selp.b32 _r1588,0,_r1587,_p309;_L142: setp.eq.b32 _p397,_r1588,26;
+setp.ne.b32 _p398,_r1588,26;or.pred _p399,_p398,_p747;or.pred _p747,_p397,_p747;@_p399 bra _L149;mov.b32 _r938,1;atom.relaxed.gpu.global.add.u32 _r937,[_d603],_r938;mov.pred _p747,-1;_L149:
+@_p397 bra _L150;bra.uni _L151;_L150: mov.b64 _d985,6;@_p748 bra _L136;mov.u64 _d594,%%globaltimer;sub.s64 _d63,_d594,_d463;min.u64 _d595,_d39,3000;setp.gt.u64 _p400,_d595,_d63;@_p400 bra _L152;
+shr.u64 _d596,_d594,17;cvt.u32.u64 _r939,_d596;or.b32 _r943,_r939,1;add.s64 _d597,_d40,32;ld.relaxed.gpu.global.u32 _r942,[_d597];sub.s32 _r940,_r942,_r943;setp.lt.u32 _p401,_r940,3;@_p401 bra _L152;
+setp.ne.b32 _p402,_r942,0;@_p402 bra _L153;bra.uni _L154;_L153: atom.relaxed.gpu.global.cas.b32 _r941,[_d597],_r942,_r943;setp.eq.b32 _p403,_r941,_r942;@_p403 bra _L154;bra.uni _L152;_L154:
+ld.b64 _d64,[_d40+24];setp.eq.b64 _p404,_d64,0;mov.pred _p749,0;@_p404 bra _L155;ld.relaxed.sys.global.u32 _r944,[_d64];setp.ne.b32 _p749,_r944,0;_L155: setp.eq.b32 _p405,_r942,0;
+xor.pred _p406,_p405,_p749;not.pred _p407,_p406;@_p407 bra _L156;selp.b32 _r945,0,_r943,_p749;st.relaxed.gpu.global.u32 [_d597],_r945;_L156: mov.b64 _d985,10;@_p749 bra _L136;_L152:
+setp.ge.u64 _p748,_d63,_d39;setp.lt.u64 _p408,_d63,32001;@_p408 bra _L137;shr.u64 _d598,_d63,7;min.u64 _d599,_d598,4000;cvt.u32.u64 _r946,_d599;nanosleep.u32 _r946;bra.uni _L137;_L141:
+ld.b32 _r718,[_d978+168];and.b32 _r100,_r718,1;setp.eq.b32 _p311,_r100,0;add.s64 _d476,_d978,528;@_p311 bra _L157;bra.uni _L158;_L157: ld.b64 _d44,[_d978+176];add.s64 _d469,_d44,60;
+ld.acquire.sys.global.u32 _r722,[_d469];prmt.b32 _r101,_r722,0,0x123U;and.b32 _r723,_r101,240;setp.ne.b32 _p314,_r723,208;@_p314 bra _L159;add.s64 _d474,_d44,52;
+ld.relaxed.sys.global.u32 _r725,[_d474];ld.b64 _d45,[_d978+248];setp.eq.b64 _p316,_d45,0;@_p316 bra _L160;ld.acquire.sys.global.u32 _r727,[_d45];setp.ne.b32 _p317,_r727,0;mov.b64 _d986,34359738368;
+@_p317 bra _L161;_L160: shr.u32 _r726,_r725,24;cvt.u16.u32 _s2,_r726;add.s16 _s12,_s2,-18;setp.lt.u16 _p318,_s12,2;@_p318 bra _L162;mov.b64 _d986,34359738368;setp.eq.b16 _p319,_s2,240;
+@_p319 bra _L161;setp.ne.b16 _p320,_s2,21;@_p320 bra _L163;bra.uni _L161;_L163: mov.b64 _d986,30064771072;bra.uni _L161;_L158: ld.relaxed.gpu.global.u32 _r719,[_d476];setp.eq.b32 _p312,_r719,0;
+@_p312 bra _L164;bra.uni _L165;_L164: mov.b32 _r721,1;atom.relaxed.gpu.global.or.b32 _r720,[_d476],_r721;setp.eq.b32 _p313,_r720,0;@_p313 bra _L157;bra.uni _L165;_L159: add.s32 _r724,_r101,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s9},_r724; }cvt.u16.u64 _s10,_d467;setp.eq.b16 _p315,_s9,_s10;@_p315 bra _L166;sub.s16 _s11,_s9,_s10;cvt.u64.u16 _d470,_s11;add.s64 _d471,_d467,_d470;
+and.b64 _d473,_d471,4294967295;atom.release.gpu.global.cas.b64 _d472,[_d974],_d467,_d473;bra.uni _L166;_L145: add.s32 _r1572,_r714,-1;shl.b32 _r1568,_r96,8;mov.b32 _r731,0;mov.b64 _d988,0;
+mov.b32 _r1569,_r731;_L167: .pragma "nounroll";add.s32 _r741,_r96,_r1569;add.s32 _r1569,_r1569,1;and.b32 _r742,_r741,_r1571;mul.wide.u32 _d483,_r742,64;add.s64 _d480,_d48,_d483;
+ld.b64 _d484,[_d978+232];add.s64 _d485,_d484,_d988;ld.b64 _d486,[_d485];ld.b64 _d487,[_d485+8];ld.v2.b32 {_r743,_r744},[_d485+16];ld.b32 _r745,[_d485+24];setp.eq.b32 _p327,_r745,0;
+cvt.u32.u64 _r746,_d487;{ .reg .b32 tmp; mov.b64 {tmp,_r747},_d487; }prmt.b32 _r738,_r744,0,0x123U;prmt.b32 _r739,_r747,0,0x123U;prmt.b32 _r740,_r746,0,0x123U;and.b32 _r748,_r1568,16776960;
+selp.b32 _r749,16,8,_p327;or.b32 _r750,_r749,_r748;cvt.u32.u64 _r751,_d486;{ .reg .b32 tmp; mov.b64 {tmp,_r752},_d486; }or.b32 _r753,_r1509,3;prmt.b32 _r732,_r750,0,0x123U;
+prmt.b32 _r1570,_r753,0,0x123U;selp.b32 _r733,0,-2147483648,_p327;st.global.v4.u32 [_d480],{_r732,_r1570,_r733,_r731};add.s64 _d481,_d480,16;prmt.b32 _r734,_r752,0,0x123U;
+prmt.b32 _r735,_r751,0,0x123U;prmt.b32 _r736,_r743,0,0x123U;st.global.v4.u32 [_d481],{_r734,_r735,_r736,_r731};add.s64 _d482,_d480,32;mov.b32 _r737,134217728;
+st.global.v4.u32 [_d482],{_r737,_r738,_r739,_r740};add.s32 _r1568,_r1568,256;add.s64 _d988,_d988,32;setp.ne.b32 _p328,_r1572,_r1569;@_p328 bra _L167;_L146: add.s32 _r764,_r1572,_r96;
+add.s32 _r765,_r1572,1;setp.eq.b32 _p329,_r765,_r714;selp.b32 _r766,134217728,0,_p329;and.b32 _r767,_r764,_r1571;mul.wide.u32 _d491,_r767,64;add.s64 _d488,_d48,_d491;ld.b64 _d492,[_d978+232];
+mul.wide.u32 _d493,_r1572,32;add.s64 _d494,_d492,_d493;ld.b64 _d495,[_d494];ld.b64 _d496,[_d494+8];ld.v2.b32 {_r768,_r769},[_d494+16];ld.b32 _r770,[_d494+24];setp.eq.b32 _p330,_r770,0;
+cvt.u32.u64 _r771,_d496;{ .reg .b32 tmp; mov.b64 {tmp,_r772},_d496; }prmt.b32 _r761,_r769,0,0x123U;prmt.b32 _r762,_r772,0,0x123U;prmt.b32 _r763,_r771,0,0x123U;shl.b32 _r773,_r764,8;
+and.b32 _r774,_r773,16776960;selp.b32 _r775,16,8,_p330;or.b32 _r776,_r775,_r774;cvt.u32.u64 _r777,_d495;{ .reg .b32 tmp; mov.b64 {tmp,_r778},_d495; }prmt.b32 _r754,_r776,0,0x123U;
+or.b32 _r779,_r766,-2147483648;selp.b32 _r755,_r766,_r779,_p330;mov.b32 _r756,0;st.global.v4.u32 [_d488],{_r754,_r1570,_r755,_r756};add.s64 _d489,_d488,16;prmt.b32 _r757,_r778,0,0x123U;
+prmt.b32 _r758,_r777,0,0x123U;prmt.b32 _r759,_r768,0,0x123U;st.global.v4.u32 [_d489],{_r757,_r758,_r759,_r756};add.s64 _d490,_d488,32;mov.b32 _r760,134217728;
+st.global.v4.u32 [_d490],{_r760,_r761,_r762,_r763};_L143: shr.u64 _d42,_d466,32;and.b64 _d52,_d466,4294967295;setp.eq.b64 _p331,_d52,0;and.b32 _r1510,_r104,1;cvt.u32.u64 _r1511,_d42;
+add.s32 _r1512,_r96,32;@_p331 bra _L168;setp.ne.b32 _p332,_r1510,0;not.pred _p333,_p332;@_p333 bra _L169;bra.uni _L170;_L169: fence.acq_rel.gpu;bra.uni _L171;_L168: and.b64 _d497,_d466,-4294967296;
+add.s64 _d53,_d497,_d47;or.b64 _d499,_d53,1;atom.relaxed.gpu.global.cas.b64 _d498,[_d978],_d53,_d499;setp.eq.b32 _p334,_r1510,0;@_p334 bra _L172;bra.uni _L173;_L172: fence.acq_rel.gpu;bra.uni _L174;
+_L170: fence.acq_rel.sys;bra.uni _L171;_L173: fence.acq_rel.sys;_L174: setp.ne.b64 _p335,_d498,_d53;@_p335 bra _L171;neg.s32 _r919,_r714;and.b32 _r920,_r919,31;mov.b32 _r921,-1;
+shr.u32 _r922,_r921,_r920;cvt.u64.u32 _d578,_r922;and.b32 _r923,_r1511,31;shl.b64 _d579,_d578,_r923;shr.u64 _d584,_d579,32;add.s32 _r924,_r102,-1;and.b32 _r925,_r924,_r96;shr.u32 _r926,_r925,5;
+mul.wide.u32 _d580,_r926,8;add.s64 _d576,_d49,_d580;and.b64 _d577,_d579,4294967295;atom.relaxed.gpu.global.xor.b64 _d575,[_d576],_d577;setp.lt.u32 _p392,_r714,2;setp.eq.b64 _p393,_d584,0;
+or.pred _p394,_p392,_p393;@_p394 bra _L175;and.b32 _r927,_r924,_r1512;shr.u32 _r928,_r927,5;mul.wide.u32 _d581,_r928,8;add.s64 _d583,_d49,_d581;atom.relaxed.gpu.global.xor.b64 _d582,[_d583],_d584;
+_L175: { .reg .b32 tmp; mov.b64 {tmp,_r930},_d53; }and.b32 _r931,_r930,65535;prmt.b32 _r929,_r931,0,0x123U;st.relaxed.sys.global.u32 [_d50],_r929;setp.eq.b64 _p395,_d51,0;@_p395 bra _L176;
+@_p334 bra _L177;bra.uni _L178;_L177: fence.acq_rel.gpu;bra.uni _L179;_L171: neg.s32 _r780,_r714;and.b32 _r781,_r780,31;mov.b32 _r782,-1;shr.u32 _r783,_r782,_r781;cvt.u64.u32 _d503,_r783;
+and.b32 _r784,_r1511,31;shl.b64 _d54,_d503,_r784;shr.u64 _d55,_d54,32;add.s32 _r785,_r102,-1;and.b32 _r786,_r785,_r96;shr.u32 _r787,_r786,5;mul.wide.u32 _d504,_r787,8;add.s64 _d501,_d49,_d504;
+and.b64 _d502,_d54,4294967295;atom.relaxed.gpu.global.xor.b64 _d500,[_d501],_d502;setp.lt.u32 _p336,_r714,2;setp.eq.b64 _p337,_d55,0;or.pred _p338,_p336,_p337;and.b32 _r788,_r785,_r1512;
+shr.u32 _r789,_r788,5;mul.wide.u32 _d505,_r789,8;add.s64 _d513,_d49,_d505;mov.b32 _r1573,0;@_p338 bra _L180;atom.relaxed.gpu.global.xor.b64 _d506,[_d513],_d55;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1573},_d506; }_L180: shr.u64 _d507,_d500,32;and.b64 _d508,_d507,_d54;setp.ne.b64 _p339,_d508,0;@_p339 bra _L181;bra.uni _L182;_L181: shl.b64 _d509,_d508,32;
+not.b64 _d511,_d509;atom.relaxed.gpu.global.and.b64 _d510,[_d501],_d511;_L182: cvt.u32.u64 _r790,_d55;and.b32 _r105,_r1573,_r790;setp.eq.b32 _p340,_r105,0;@_p340 bra _L183;cvt.u64.u32 _d515,_r105;
 shl.b64 _d516,_d515,32;not.b64 _d514,_d516;atom.relaxed.gpu.global.and.b64 _d512,[_d513],_d514;bra.uni _L183;_L162: mov.b64 _d986,38654705664;_L161: ld.relaxed.gpu.global.u64 _d987,[_d974];_L184:
 .pragma "nounroll";setp.gt.u64 _p321,_d987,4294967295;@_p321 bra _L166;or.b64 _d475,_d987,_d986;atom.release.gpu.global.cas.b64 _d46,[_d974],_d987,_d475;setp.eq.b64 _p322,_d46,_d987;
-mov.b64 _d987,_d46;@_p322 bra _L166;bra.uni _L184;_L166: @_p311 bra _L165;mov.b32 _r726,0;st.relaxed.gpu.global.u32 [_d476],_r726;_L165: and.b64 _d477,_d466,4294967288;setp.eq.b64 _p323,_d477,0;
-mov.b32 _r1584,26;@_p323 bra _L185;_L183: ld.b64 _d56,[_d978+136];ld.v2.b64 {_d57,_d58},[_d978+144];ld.v4.b32 {_r106,_r107,_r108,_r789},[_d43];mov.b64 _d518,2;
-atom.release.gpu.global.or.b64 _d517,[_d978],_d518;and.b64 _d519,_d517,2;setp.ne.b64 _p341,_d519,0;mov.b32 _r1584,26;@_p341 bra _L185;and.b64 _d520,_d517,1;setp.ne.b64 _p342,_d520,0;
+mov.b64 _d987,_d46;@_p322 bra _L166;bra.uni _L184;_L166: @_p311 bra _L165;mov.b32 _r728,0;st.relaxed.gpu.global.u32 [_d476],_r728;_L165: and.b64 _d477,_d466,4294967288;setp.eq.b64 _p323,_d477,0;
+mov.b32 _r1586,26;@_p323 bra _L185;_L183: ld.b64 _d56,[_d978+136];ld.v2.b64 {_d57,_d58},[_d978+144];ld.v4.b32 {_r106,_r107,_r108,_r791},[_d43];mov.b64 _d518,2;
+atom.release.gpu.global.or.b64 _d517,[_d978],_d518;and.b64 _d519,_d517,2;setp.ne.b64 _p341,_d519,0;mov.b32 _r1586,26;@_p341 bra _L185;and.b64 _d520,_d517,1;setp.ne.b64 _p342,_d520,0;
 not.pred _p343,_p342;@_p343 bra _L186;mov.u64 _d989,%%globaltimer;ld.relaxed.gpu.global.u64 _d521,[_d978];and.b64 _d522,_d521,1;setp.ne.b64 _p344,_d522,0;not.pred _p345,_p344;@_p345 bra _L186;
-bra.uni _L187;_L186: mov.b64 _d534,3;atom.acquire.gpu.global.xor.b64 _d533,[_d978],_d534;{ .reg .b32 tmp; mov.b64 {tmp,_r109},_d533; }cvt.u32.u64 _r792,_d533;shr.u32 _r793,_r792,3;
-sub.s32 _r110,_r109,_r793;shr.u64 _d535,_d533,2;and.b64 _d536,_d535,1;setp.ne.b64 _p356,_d536,0;setp.eq.b32 _p357,_r793,0;or.pred _p358,_p356,_p357;mov.b32 _r1577,_r110;@_p358 bra _L188;bra.uni _L189;
-_L188: setp.eq.b32 _p389,_r1577,_r110;@_p389 bra _L190;and.b32 _r130,_r108,1;setp.eq.b32 _p390,_r130,0;@_p390 bra _L191;bra.uni _L192;_L191: fence.acq_rel.gpu;bra.uni _L193;_L194:
-setp.lt.s32 _p388,_r1575,0;@_p388 bra _L189;bra.uni _L188;_L189: .pragma "nounroll";add.s32 _r112,_r106,-1;and.b32 _r794,_r1577,_r112;shr.u32 _r795,_r794,5;mul.wide.u32 _d553,_r795,8;
-add.s64 _d538,_d56,_d553;ld.relaxed.gpu.global.u64 _d537,[_d538];add.s32 _r796,_r1577,32;and.b32 _r797,_r796,_r112;shr.u32 _r798,_r797,5;mul.wide.u32 _d554,_r798,8;add.s64 _d540,_d56,_d554;
-ld.relaxed.gpu.global.u64 _d539,[_d540];add.s32 _r799,_r1577,64;and.b32 _r800,_r799,_r112;shr.u32 _r801,_r800,5;mul.wide.u32 _d555,_r801,8;add.s64 _d542,_d56,_d555;
-ld.relaxed.gpu.global.u64 _d541,[_d542];add.s32 _r802,_r1577,96;and.b32 _r803,_r802,_r112;shr.u32 _r804,_r803,5;mul.wide.u32 _d556,_r804,8;add.s64 _d544,_d56,_d556;
-ld.relaxed.gpu.global.u64 _d543,[_d544];add.s32 _r805,_r1577,128;and.b32 _r806,_r805,_r112;shr.u32 _r807,_r806,5;mul.wide.u32 _d557,_r807,8;add.s64 _d546,_d56,_d557;
-ld.relaxed.gpu.global.u64 _d545,[_d546];add.s32 _r808,_r1577,160;and.b32 _r809,_r808,_r112;shr.u32 _r810,_r809,5;mul.wide.u32 _d558,_r810,8;add.s64 _d548,_d56,_d558;
-ld.relaxed.gpu.global.u64 _d547,[_d548];add.s32 _r811,_r1577,192;and.b32 _r812,_r811,_r112;shr.u32 _r813,_r812,5;mul.wide.u32 _d559,_r813,8;add.s64 _d550,_d56,_d559;
-ld.relaxed.gpu.global.u64 _d549,[_d550];add.s32 _r814,_r1577,224;and.b32 _r815,_r814,_r112;shr.u32 _r816,_r815,5;mul.wide.u32 _d560,_r816,8;add.s64 _d552,_d56,_d560;
-ld.relaxed.gpu.global.u64 _d551,[_d552];cvt.u32.u64 _r817,_d537;max.u32 _r120,_r106,32;and.b32 _r818,_r1577,_r120;setp.ne.b32 _p359,_r818,0;selp.b32 _r819,-1,0,_p359;xor.b32 _r820,_r817,_r819;
-and.b32 _r821,_r1577,31;shr.u32 _r822,_r820,_r821;not.b32 _r121,_r822;setp.eq.b32 _p360,_r121,0;mov.b32 _r1573,32;@_p360 bra _L195;add.s32 _r823,_r121,-1;not.b32 _r824,_r121;and.b32 _r825,_r824,_r823;
-popc.b32 _r1573,_r825;_L195: and.b32 _r119,_r1577,-32;add.s32 _r1577,_r1573,_r1577;sub.s32 _r826,_r1577,_r119;add.s32 _r827,_r826,-32;setp.lt.s32 _p361,_r827,0;@_p361 bra _L196;
-cvt.u32.u64 _r828,_d539;and.b32 _r829,_r1577,_r120;setp.ne.b32 _p362,_r829,0;selp.b32 _r830,-1,0,_p362;xor.b32 _r831,_r828,_r830;and.b32 _r832,_r1577,31;shr.u32 _r833,_r831,_r832;not.b32 _r123,_r833;
-setp.eq.b32 _p363,_r123,0;mov.b32 _r1576,32;@_p363 bra _L197;add.s32 _r834,_r123,-1;not.b32 _r835,_r123;and.b32 _r836,_r835,_r834;popc.b32 _r1576,_r836;_L197: add.s32 _r1577,_r1576,_r1577;_L196:
-sub.s32 _r837,_r1577,_r119;add.s32 _r838,_r837,-64;setp.lt.s32 _p364,_r838,0;@_p364 bra _L198;cvt.u32.u64 _r113,_d541;and.b32 _r839,_r1577,_r120;setp.ne.b32 _p365,_r839,0;selp.b32 _r840,-1,0,_p365;
-xor.b32 _r841,_r113,_r840;and.b32 _r842,_r1577,31;shr.u32 _r843,_r841,_r842;not.b32 _r124,_r843;setp.eq.b32 _p366,_r124,0;mov.b32 _r1578,32;@_p366 bra _L199;add.s32 _r844,_r124,-1;not.b32 _r845,_r124;
-and.b32 _r846,_r845,_r844;popc.b32 _r1578,_r846;_L199: add.s32 _r1577,_r1578,_r1577;_L198: sub.s32 _r847,_r1577,_r119;add.s32 _r848,_r847,-96;setp.lt.s32 _p367,_r848,0;@_p367 bra _L200;
-cvt.u32.u64 _r114,_d543;and.b32 _r849,_r1577,_r120;setp.ne.b32 _p368,_r849,0;selp.b32 _r850,-1,0,_p368;xor.b32 _r851,_r114,_r850;and.b32 _r852,_r1577,31;shr.u32 _r853,_r851,_r852;not.b32 _r125,_r853;
-setp.eq.b32 _p369,_r125,0;mov.b32 _r1579,32;@_p369 bra _L201;add.s32 _r854,_r125,-1;not.b32 _r855,_r125;and.b32 _r856,_r855,_r854;popc.b32 _r1579,_r856;_L201: add.s32 _r1577,_r1579,_r1577;_L200:
-sub.s32 _r857,_r1577,_r119;add.s32 _r858,_r857,-128;setp.lt.s32 _p370,_r858,0;@_p370 bra _L202;cvt.u32.u64 _r115,_d545;and.b32 _r859,_r1577,_r120;setp.ne.b32 _p371,_r859,0;selp.b32 _r860,-1,0,_p371;
-xor.b32 _r861,_r115,_r860;and.b32 _r862,_r1577,31;shr.u32 _r863,_r861,_r862;not.b32 _r126,_r863;setp.eq.b32 _p372,_r126,0;mov.b32 _r1580,32;@_p372 bra _L203;add.s32 _r864,_r126,-1;not.b32 _r865,_r126;
-and.b32 _r866,_r865,_r864;popc.b32 _r1580,_r866;_L203: add.s32 _r1577,_r1580,_r1577;_L202: sub.s32 _r867,_r1577,_r119;add.s32 _r868,_r867,-160;setp.lt.s32 _p373,_r868,0;@_p373 bra _L204;
-cvt.u32.u64 _r116,_d547;and.b32 _r869,_r1577,_r120;setp.ne.b32 _p374,_r869,0;selp.b32 _r870,-1,0,_p374;xor.b32 _r871,_r116,_r870;and.b32 _r872,_r1577,31;shr.u32 _r873,_r871,_r872;not.b32 _r127,_r873;
-setp.eq.b32 _p375,_r127,0;mov.b32 _r1581,32;@_p375 bra _L205;add.s32 _r874,_r127,-1;not.b32 _r875,_r127;and.b32 _r876,_r875,_r874;popc.b32 _r1581,_r876;_L205: add.s32 _r1577,_r1581,_r1577;_L204:
-sub.s32 _r877,_r1577,_r119;add.s32 _r878,_r877,-192;setp.lt.s32 _p376,_r878,0;@_p376 bra _L206;cvt.u32.u64 _r117,_d549;and.b32 _r879,_r1577,_r120;setp.ne.b32 _p377,_r879,0;selp.b32 _r880,-1,0,_p377;
-xor.b32 _r881,_r117,_r880;and.b32 _r882,_r1577,31;shr.u32 _r883,_r881,_r882;not.b32 _r128,_r883;setp.eq.b32 _p378,_r128,0;mov.b32 _r1582,32;@_p378 bra _L207;add.s32 _r884,_r128,-1;not.b32 _r885,_r128;
-and.b32 _r886,_r885,_r884;popc.b32 _r1582,_r886;_L207: add.s32 _r1577,_r1582,_r1577;_L206: sub.s32 _r887,_r1577,_r119;add.s32 _r888,_r887,-224;setp.lt.s32 _p379,_r888,0;@_p379 bra _L208;
-cvt.u32.u64 _r118,_d551;and.b32 _r889,_r1577,_r120;setp.ne.b32 _p380,_r889,0;selp.b32 _r890,-1,0,_p380;xor.b32 _r891,_r118,_r890;and.b32 _r892,_r1577,31;shr.u32 _r893,_r891,_r892;not.b32 _r129,_r893;
-setp.eq.b32 _p381,_r129,0;mov.b32 _r1583,32;@_p381 bra _L209;add.s32 _r894,_r129,-1;not.b32 _r895,_r129;and.b32 _r896,_r895,_r894;popc.b32 _r1583,_r896;_L209: add.s32 _r1577,_r1583,_r1577;_L208:
-add.s32 _r897,_r119,256;setp.ne.b32 _p382,_r1577,_r897;sub.s32 _r1575,_r1577,_r109;setp.lt.s32 _p383,_r1575,0;and.pred _p384,_p382,_p383;@_p384 bra _L210;bra.uni _L194;_L210: and.b32 _r898,_r1577,31;
-or.b32 _r899,_r898,32;mov.b64 _d564,1;shl.b64 _d563,_d564,_r899;and.b32 _r900,_r1577,_r112;shr.u32 _r901,_r900,5;mul.wide.u32 _d565,_r901,8;add.s64 _d562,_d56,_d565;
-atom.relaxed.gpu.global.or.b64 _d561,[_d562],_d563;and.b32 _r902,_r1577,_r120;setp.ne.b32 _p385,_r902,0;cvt.u32.u64 _r903,_d561;selp.b32 _r904,-1,0,_p385;xor.b32 _r905,_r903,_r904;
-shr.u32 _r906,_r905,_r898;not.b32 _r122,_r906;setp.eq.b32 _p386,_r122,0;mov.b32 _r1574,32;@_p386 bra _L211;add.s32 _r907,_r122,-1;not.b32 _r908,_r122;and.b32 _r909,_r908,_r907;popc.b32 _r1574,_r909;
-_L211: setp.eq.b32 _p387,_r1574,0;@_p387 bra _L188;add.s32 _r1577,_r1574,_r1577;sub.s32 _r1575,_r1577,_r109;bra.uni _L194;_L187: mov.b32 _r1572,0;bra.uni _L212;_L213:
+bra.uni _L187;_L186: mov.b64 _d534,3;atom.acquire.gpu.global.xor.b64 _d533,[_d978],_d534;{ .reg .b32 tmp; mov.b64 {tmp,_r109},_d533; }cvt.u32.u64 _r794,_d533;shr.u32 _r795,_r794,3;
+sub.s32 _r110,_r109,_r795;shr.u64 _d535,_d533,2;and.b64 _d536,_d535,1;setp.ne.b64 _p356,_d536,0;setp.eq.b32 _p357,_r795,0;or.pred _p358,_p356,_p357;mov.b32 _r1579,_r110;@_p358 bra _L188;bra.uni _L189;
+_L188: setp.eq.b32 _p389,_r1579,_r110;@_p389 bra _L190;and.b32 _r130,_r108,1;setp.eq.b32 _p390,_r130,0;@_p390 bra _L191;bra.uni _L192;_L191: fence.acq_rel.gpu;bra.uni _L193;_L194:
+setp.lt.s32 _p388,_r1577,0;@_p388 bra _L189;bra.uni _L188;_L189: .pragma "nounroll";add.s32 _r112,_r106,-1;and.b32 _r796,_r1579,_r112;shr.u32 _r797,_r796,5;mul.wide.u32 _d553,_r797,8;
+add.s64 _d538,_d56,_d553;ld.relaxed.gpu.global.u64 _d537,[_d538];add.s32 _r798,_r1579,32;and.b32 _r799,_r798,_r112;shr.u32 _r800,_r799,5;mul.wide.u32 _d554,_r800,8;add.s64 _d540,_d56,_d554;
+ld.relaxed.gpu.global.u64 _d539,[_d540];add.s32 _r801,_r1579,64;and.b32 _r802,_r801,_r112;shr.u32 _r803,_r802,5;mul.wide.u32 _d555,_r803,8;add.s64 _d542,_d56,_d555;
+ld.relaxed.gpu.global.u64 _d541,[_d542];add.s32 _r804,_r1579,96;and.b32 _r805,_r804,_r112;shr.u32 _r806,_r805,5;mul.wide.u32 _d556,_r806,8;add.s64 _d544,_d56,_d556;
+ld.relaxed.gpu.global.u64 _d543,[_d544];add.s32 _r807,_r1579,128;and.b32 _r808,_r807,_r112;shr.u32 _r809,_r808,5;mul.wide.u32 _d557,_r809,8;add.s64 _d546,_d56,_d557;
+ld.relaxed.gpu.global.u64 _d545,[_d546];add.s32 _r810,_r1579,160;and.b32 _r811,_r810,_r112;shr.u32 _r812,_r811,5;mul.wide.u32 _d558,_r812,8;add.s64 _d548,_d56,_d558;
+ld.relaxed.gpu.global.u64 _d547,[_d548];add.s32 _r813,_r1579,192;and.b32 _r814,_r813,_r112;shr.u32 _r815,_r814,5;mul.wide.u32 _d559,_r815,8;add.s64 _d550,_d56,_d559;
+ld.relaxed.gpu.global.u64 _d549,[_d550];add.s32 _r816,_r1579,224;and.b32 _r817,_r816,_r112;shr.u32 _r818,_r817,5;mul.wide.u32 _d560,_r818,8;add.s64 _d552,_d56,_d560;
+ld.relaxed.gpu.global.u64 _d551,[_d552];cvt.u32.u64 _r819,_d537;max.u32 _r120,_r106,32;and.b32 _r820,_r1579,_r120;setp.ne.b32 _p359,_r820,0;selp.b32 _r821,-1,0,_p359;xor.b32 _r822,_r819,_r821;
+and.b32 _r823,_r1579,31;shr.u32 _r824,_r822,_r823;not.b32 _r121,_r824;setp.eq.b32 _p360,_r121,0;mov.b32 _r1575,32;@_p360 bra _L195;add.s32 _r825,_r121,-1;not.b32 _r826,_r121;and.b32 _r827,_r826,_r825;
+popc.b32 _r1575,_r827;_L195: and.b32 _r119,_r1579,-32;add.s32 _r1579,_r1575,_r1579;sub.s32 _r828,_r1579,_r119;add.s32 _r829,_r828,-32;setp.lt.s32 _p361,_r829,0;@_p361 bra _L196;
+cvt.u32.u64 _r830,_d539;and.b32 _r831,_r1579,_r120;setp.ne.b32 _p362,_r831,0;selp.b32 _r832,-1,0,_p362;xor.b32 _r833,_r830,_r832;and.b32 _r834,_r1579,31;shr.u32 _r835,_r833,_r834;not.b32 _r123,_r835;
+setp.eq.b32 _p363,_r123,0;mov.b32 _r1578,32;@_p363 bra _L197;add.s32 _r836,_r123,-1;not.b32 _r837,_r123;and.b32 _r838,_r837,_r836;popc.b32 _r1578,_r838;_L197: add.s32 _r1579,_r1578,_r1579;_L196:
+sub.s32 _r839,_r1579,_r119;add.s32 _r840,_r839,-64;setp.lt.s32 _p364,_r840,0;@_p364 bra _L198;cvt.u32.u64 _r113,_d541;and.b32 _r841,_r1579,_r120;setp.ne.b32 _p365,_r841,0;selp.b32 _r842,-1,0,_p365;
+xor.b32 _r843,_r113,_r842;and.b32 _r844,_r1579,31;shr.u32 _r845,_r843,_r844;not.b32 _r124,_r845;setp.eq.b32 _p366,_r124,0;mov.b32 _r1580,32;@_p366 bra _L199;add.s32 _r846,_r124,-1;not.b32 _r847,_r124;
+and.b32 _r848,_r847,_r846;popc.b32 _r1580,_r848;_L199: add.s32 _r1579,_r1580,_r1579;_L198: sub.s32 _r849,_r1579,_r119;add.s32 _r850,_r849,-96;setp.lt.s32 _p367,_r850,0;@_p367 bra _L200;
+cvt.u32.u64 _r114,_d543;and.b32 _r851,_r1579,_r120;setp.ne.b32 _p368,_r851,0;selp.b32 _r852,-1,0,_p368;xor.b32 _r853,_r114,_r852;and.b32 _r854,_r1579,31;shr.u32 _r855,_r853,_r854;not.b32 _r125,_r855;
+setp.eq.b32 _p369,_r125,0;mov.b32 _r1581,32;@_p369 bra _L201;add.s32 _r856,_r125,-1;not.b32 _r857,_r125;and.b32 _r858,_r857,_r856;popc.b32 _r1581,_r858;_L201: add.s32 _r1579,_r1581,_r1579;_L200:
+sub.s32 _r859,_r1579,_r119;add.s32 _r860,_r859,-128;setp.lt.s32 _p370,_r860,0;@_p370 bra _L202;cvt.u32.u64 _r115,_d545;and.b32 _r861,_r1579,_r120;setp.ne.b32 _p371,_r861,0;selp.b32 _r862,-1,0,_p371;
+xor.b32 _r863,_r115,_r862;and.b32 _r864,_r1579,31;shr.u32 _r865,_r863,_r864;not.b32 _r126,_r865;setp.eq.b32 _p372,_r126,0;mov.b32 _r1582,32;@_p372 bra _L203;add.s32 _r866,_r126,-1;not.b32 _r867,_r126;
+and.b32 _r868,_r867,_r866;popc.b32 _r1582,_r868;_L203: add.s32 _r1579,_r1582,_r1579;_L202: sub.s32 _r869,_r1579,_r119;add.s32 _r870,_r869,-160;setp.lt.s32 _p373,_r870,0;@_p373 bra _L204;
+cvt.u32.u64 _r116,_d547;and.b32 _r871,_r1579,_r120;setp.ne.b32 _p374,_r871,0;selp.b32 _r872,-1,0,_p374;xor.b32 _r873,_r116,_r872;and.b32 _r874,_r1579,31;shr.u32 _r875,_r873,_r874;not.b32 _r127,_r875;
+setp.eq.b32 _p375,_r127,0;mov.b32 _r1583,32;@_p375 bra _L205;add.s32 _r876,_r127,-1;not.b32 _r877,_r127;and.b32 _r878,_r877,_r876;popc.b32 _r1583,_r878;_L205: add.s32 _r1579,_r1583,_r1579;_L204:
+sub.s32 _r879,_r1579,_r119;add.s32 _r880,_r879,-192;setp.lt.s32 _p376,_r880,0;@_p376 bra _L206;cvt.u32.u64 _r117,_d549;and.b32 _r881,_r1579,_r120;setp.ne.b32 _p377,_r881,0;selp.b32 _r882,-1,0,_p377;
+xor.b32 _r883,_r117,_r882;and.b32 _r884,_r1579,31;shr.u32 _r885,_r883,_r884;not.b32 _r128,_r885;setp.eq.b32 _p378,_r128,0;mov.b32 _r1584,32;@_p378 bra _L207;add.s32 _r886,_r128,-1;not.b32 _r887,_r128;
+and.b32 _r888,_r887,_r886;popc.b32 _r1584,_r888;_L207: add.s32 _r1579,_r1584,_r1579;_L206: sub.s32 _r889,_r1579,_r119;add.s32 _r890,_r889,-224;setp.lt.s32 _p379,_r890,0;@_p379 bra _L208;
+cvt.u32.u64 _r118,_d551;and.b32 _r891,_r1579,_r120;setp.ne.b32 _p380,_r891,0;selp.b32 _r892,-1,0,_p380;xor.b32 _r893,_r118,_r892;and.b32 _r894,_r1579,31;shr.u32 _r895,_r893,_r894;not.b32 _r129,_r895;
+setp.eq.b32 _p381,_r129,0;mov.b32 _r1585,32;@_p381 bra _L209;add.s32 _r896,_r129,-1;not.b32 _r897,_r129;and.b32 _r898,_r897,_r896;popc.b32 _r1585,_r898;_L209: add.s32 _r1579,_r1585,_r1579;_L208:
+add.s32 _r899,_r119,256;setp.ne.b32 _p382,_r1579,_r899;sub.s32 _r1577,_r1579,_r109;setp.lt.s32 _p383,_r1577,0;and.pred _p384,_p382,_p383;@_p384 bra _L210;bra.uni _L194;_L210: and.b32 _r900,_r1579,31;
+or.b32 _r901,_r900,32;mov.b64 _d564,1;shl.b64 _d563,_d564,_r901;and.b32 _r902,_r1579,_r112;shr.u32 _r903,_r902,5;mul.wide.u32 _d565,_r903,8;add.s64 _d562,_d56,_d565;
+atom.relaxed.gpu.global.or.b64 _d561,[_d562],_d563;and.b32 _r904,_r1579,_r120;setp.ne.b32 _p385,_r904,0;cvt.u32.u64 _r905,_d561;selp.b32 _r906,-1,0,_p385;xor.b32 _r907,_r905,_r906;
+shr.u32 _r908,_r907,_r900;not.b32 _r122,_r908;setp.eq.b32 _p386,_r122,0;mov.b32 _r1576,32;@_p386 bra _L211;add.s32 _r909,_r122,-1;not.b32 _r910,_r122;and.b32 _r911,_r910,_r909;popc.b32 _r1576,_r911;
+_L211: setp.eq.b32 _p387,_r1576,0;@_p387 bra _L188;add.s32 _r1579,_r1576,_r1579;sub.s32 _r1577,_r1579,_r109;bra.uni _L194;_L187: mov.b32 _r1574,0;bra.uni _L212;_L213:
 ld.relaxed.gpu.global.u64 _d528,[_d978];and.b64 _d529,_d528,1;setp.ne.b64 _p349,_d529,0;not.pred _p350,_p349;@_p350 bra _L186;_L212: .pragma "nounroll";mov.u64 _d59,%%globaltimer;
-sub.s64 _d60,_d59,_d989;ld.b64 _d523,[_d978+192];ld.b64 _d524,[_d523];shr.u64 _d525,_d524,3;setp.le.u64 _p346,_d60,_d525;@_p346 bra _L214;add.s32 _r1572,_r1572,1;setp.eq.b32 _p347,_r1572,8;
-mov.b64 _d989,_d59;@_p347 bra _L215;_L214: setp.gt.u64 _p348,_d60,32000;@_p348 bra _L216;bra.uni _L213;_L216: shr.u64 _d526,_d60,7;min.u64 _d527,_d526,4000;cvt.u32.u64 _r790,_d527;nanosleep.u32 _r790;
-bra.uni _L213;_L192: fence.acq_rel.sys;_L193: and.b32 _r911,_r1577,65535;prmt.b32 _r910,_r911,0,0x123U;st.relaxed.sys.global.u32 [_d57],_r910;setp.eq.b64 _p391,_d58,0;@_p391 bra _L190;
-@_p390 bra _L217;bra.uni _L218;_L217: fence.acq_rel.gpu;bra.uni _L219;_L218: fence.acq_rel.sys;_L219: shr.u32 _r912,_r910,8;prmt.b32 _r913,_r107,0,0x123U;shr.u32 _r914,_r913,8;cvt.u64.u32 _d567,_r914;
-shl.b64 _d568,_d567,32;cvt.u64.u32 _d569,_r912;or.b64 _d566,_d568,_d569;st.mmio.relaxed.sys.global.u64 [_d58],_d566;_L190: sub.s32 _r916,_r1577,_r110;mul.wide.u32 _d572,_r916,8;not.b64 _d573,_d572;
-mov.u32 _r915,%%lanemask_lt; shr.u32 _r915,_r915,31;cvt.u64.u32 _d574,_r915;or.b64 _d571,_d574,_d573;atom.release.gpu.global.add.u64 _d570,[_d978],_d571;bra.uni _L185;_L215:
+sub.s64 _d60,_d59,_d989;ld.b64 _d523,[_d978+192];ld.b64 _d524,[_d523];shr.u64 _d525,_d524,3;setp.le.u64 _p346,_d60,_d525;@_p346 bra _L214;add.s32 _r1574,_r1574,1;setp.eq.b32 _p347,_r1574,8;
+mov.b64 _d989,_d59;@_p347 bra _L215;_L214: setp.gt.u64 _p348,_d60,32000;@_p348 bra _L216;bra.uni _L213;_L216: shr.u64 _d526,_d60,7;min.u64 _d527,_d526,4000;cvt.u32.u64 _r792,_d527;nanosleep.u32 _r792;
+bra.uni _L213;_L192: fence.acq_rel.sys;_L193: and.b32 _r913,_r1579,65535;prmt.b32 _r912,_r913,0,0x123U;st.relaxed.sys.global.u32 [_d57],_r912;setp.eq.b64 _p391,_d58,0;@_p391 bra _L190;
+@_p390 bra _L217;bra.uni _L218;_L217: fence.acq_rel.gpu;bra.uni _L219;_L218: fence.acq_rel.sys;_L219: shr.u32 _r914,_r912,8;prmt.b32 _r915,_r107,0,0x123U;shr.u32 _r916,_r915,8;cvt.u64.u32 _d567,_r916;
+shl.b64 _d568,_d567,32;cvt.u64.u32 _d569,_r914;or.b64 _d566,_d568,_d569;st.mmio.relaxed.sys.global.u64 [_d58],_d566;_L190: sub.s32 _r918,_r1579,_r110;mul.wide.u32 _d572,_r918,8;not.b64 _d573,_d572;
+mov.u32 _r917,%%lanemask_lt; shr.u32 _r917,_r917,31;cvt.u64.u32 _d574,_r917;or.b64 _d571,_d574,_d573;atom.release.gpu.global.add.u64 _d570,[_d978],_d571;bra.uni _L185;_L215:
 ld.relaxed.gpu.global.u64 _d990,[_d974];_L220: .pragma "nounroll";shr.u64 _d61,_d990,32;setp.ne.b64 _p351,_d61,0;@_p351 bra _L221;or.b64 _d530,_d990,25769803776;
-atom.release.gpu.global.cas.b64 _d62,[_d974],_d990,_d530;setp.eq.b64 _p355,_d62,_d990;mov.b32 _r1584,6;mov.b64 _d990,_d62;@_p355 bra _L222;bra.uni _L220;_L178: fence.acq_rel.sys;_L179:
-shr.u32 _r930,_r927,8;prmt.b32 _r931,_r103,0,0x123U;shr.u32 _r932,_r931,8;cvt.u64.u32 _d586,_r932;shl.b64 _d587,_d586,32;cvt.u64.u32 _d588,_r930;or.b64 _d585,_d587,_d588;
-st.mmio.relaxed.sys.global.u64 [_d51],_d585;_L176: shl.b64 _d591,_d41,3;not.b64 _d592,_d591;mov.u32 _r933,%%lanemask_lt; shr.u32 _r933,_r933,31;cvt.u64.u32 _d593,_r933;or.b64 _d590,_d593,_d592;
-atom.release.gpu.global.add.u64 _d589,[_d978],_d590;mov.b32 _r1584,26;bra.uni _L185;_L221: cvt.u32.u64 _r791,_d61;setp.gt.u64 _p352,_d990,111669149695;selp.b32 _r111,24,_r791,_p352;mov.b32 _r1584,7;
-setp.eq.b32 _p353,_r111,6;@_p353 bra _L222;setp.eq.b32 _p354,_r111,10;@_p354 bra _L222;mov.b32 _r1584,_r111;_L222: mov.b64 _d532,4;atom.relaxed.gpu.global.or.b64 _d531,[_d978],_d532;_L185:
-selp.b32 _r934,0,26,_p310;setp.eq.b32 _p396,_r1584,26;selp.b32 _r1586,_r934,_r1584,_p396;bra.uni _L142;_L133: mov.b32 _r1565,0;mov.b32 _r1548,_r1565;@_p718 bra _L223;
-ld.acquire.gpu.global.u64 _d381,[_d974];setp.gt.u64 _p202,_d381,4294967295;cvt.u32.u64 _r538,_d381;sub.s32 _r539,_r538,_r65;setp.lt.s32 _p203,_r539,0;or.pred _p204,_p202,_p203;
-selp.b32 _r1548,1,0,_p204;_L223: { .reg .pred vote,part; setp.ne.u32 vote,_r1548,0; setp.ne.u32 part,_r1515,0;
-@part barrier.red.popc.u32 _r540,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r540,0,vote; }setp.eq.b32 _p205,_r540,0;@_p205 bra _L132;mov.u64 _d382,%%globaltimer;mov.b32 _r1561,26;
-@_p718 bra _L224;ld.relaxed.gpu.global.u64 _d384,[_d978];cvt.u32.u64 _r541,_d384;shr.u32 _r542,_r541,3;setp.ne.b32 _p206,_r542,0;{ .reg .b32 tmp; mov.b64 {tmp,_r543},_d384; }sub.s32 _r544,_r543,_r542;
-and.b32 _r545,_r544,31;setp.eq.b32 _p207,_r545,0;selp.b32 _r546,-31,0,_p207;selp.b32 _r547,_r546,0,_p206;add.s32 _r548,_r65,_r542;sub.s32 _r549,_r543,_r548;add.s32 _r550,_r549,_r547;
-setp.gt.s32 _p208,_r550,-1;@_p208 bra _L224;ld.b64 _d26,[_d978+136];ld.v2.b64 {_d27,_d28},[_d978+144];ld.v4.b32 {_r66,_r67,_r68,_r551},[_d978+160];mov.b64 _d386,2;
+atom.release.gpu.global.cas.b64 _d62,[_d974],_d990,_d530;setp.eq.b64 _p355,_d62,_d990;mov.b32 _r1586,6;mov.b64 _d990,_d62;@_p355 bra _L222;bra.uni _L220;_L178: fence.acq_rel.sys;_L179:
+shr.u32 _r932,_r929,8;prmt.b32 _r933,_r103,0,0x123U;shr.u32 _r934,_r933,8;cvt.u64.u32 _d586,_r934;shl.b64 _d587,_d586,32;cvt.u64.u32 _d588,_r932;or.b64 _d585,_d587,_d588;
+st.mmio.relaxed.sys.global.u64 [_d51],_d585;_L176: shl.b64 _d591,_d41,3;not.b64 _d592,_d591;mov.u32 _r935,%%lanemask_lt; shr.u32 _r935,_r935,31;cvt.u64.u32 _d593,_r935;or.b64 _d590,_d593,_d592;
+atom.release.gpu.global.add.u64 _d589,[_d978],_d590;mov.b32 _r1586,26;bra.uni _L185;_L221: cvt.u32.u64 _r793,_d61;setp.gt.u64 _p352,_d990,111669149695;selp.b32 _r111,24,_r793,_p352;mov.b32 _r1586,7;
+setp.eq.b32 _p353,_r111,6;@_p353 bra _L222;setp.eq.b32 _p354,_r111,10;@_p354 bra _L222;mov.b32 _r1586,_r111;_L222: mov.b64 _d532,4;atom.relaxed.gpu.global.or.b64 _d531,[_d978],_d532;_L185:
+selp.b32 _r936,0,26,_p310;setp.eq.b32 _p396,_r1586,26;selp.b32 _r1588,_r936,_r1586,_p396;bra.uni _L142;_L133: mov.b32 _r1567,0;mov.b32 _r1550,_r1567;@_p718 bra _L223;
+ld.acquire.gpu.global.u64 _d381,[_d974];setp.gt.u64 _p202,_d381,4294967295;cvt.u32.u64 _r540,_d381;sub.s32 _r541,_r540,_r65;setp.lt.s32 _p203,_r541,0;or.pred _p204,_p202,_p203;
+selp.b32 _r1550,1,0,_p204;_L223: { .reg .pred vote,part; setp.ne.u32 vote,_r1550,0; setp.ne.u32 part,_r1517,0;
+@part barrier.red.popc.u32 _r542,_r1518,_r1517,vote; @!part barrier.red.popc.u32 _r542,0,vote; }setp.eq.b32 _p205,_r542,0;@_p205 bra _L132;mov.u64 _d382,%%globaltimer;mov.b32 _r1563,26;
+@_p718 bra _L224;ld.relaxed.gpu.global.u64 _d384,[_d978];cvt.u32.u64 _r543,_d384;shr.u32 _r544,_r543,3;setp.ne.b32 _p206,_r544,0;{ .reg .b32 tmp; mov.b64 {tmp,_r545},_d384; }sub.s32 _r546,_r545,_r544;
+and.b32 _r547,_r546,31;setp.eq.b32 _p207,_r547,0;selp.b32 _r548,-31,0,_p207;selp.b32 _r549,_r548,0,_p206;add.s32 _r550,_r65,_r544;sub.s32 _r551,_r545,_r550;add.s32 _r552,_r551,_r549;
+setp.gt.s32 _p208,_r552,-1;@_p208 bra _L224;ld.b64 _d26,[_d978+136];ld.v2.b64 {_d27,_d28},[_d978+144];ld.v4.b32 {_r66,_r67,_r68,_r553},[_d978+160];mov.b64 _d386,2;
 atom.release.gpu.global.or.b64 _d385,[_d978],_d386;and.b64 _d387,_d385,2;setp.ne.b64 _p209,_d387,0;@_p209 bra _L224;and.b64 _d388,_d385,1;setp.ne.b64 _p210,_d388,0;not.pred _p211,_p210;
 @_p211 bra _L225;mov.u64 _d979,%%globaltimer;ld.relaxed.gpu.global.u64 _d389,[_d978];and.b64 _d390,_d389,1;setp.ne.b64 _p212,_d390,0;not.pred _p213,_p212;@_p213 bra _L225;bra.uni _L226;_L225:
-mov.b64 _d402,3;atom.acquire.gpu.global.xor.b64 _d401,[_d978],_d402;{ .reg .b32 tmp; mov.b64 {tmp,_r69},_d401; }cvt.u32.u64 _r554,_d401;shr.u32 _r555,_r554,3;sub.s32 _r70,_r69,_r555;
-shr.u64 _d403,_d401,2;and.b64 _d404,_d403,1;setp.ne.b64 _p224,_d404,0;setp.eq.b32 _p225,_r555,0;or.pred _p226,_p224,_p225;mov.b32 _r1554,_r70;@_p226 bra _L227;bra.uni _L228;_L227:
-setp.eq.b32 _p257,_r1554,_r70;@_p257 bra _L229;and.b32 _r90,_r68,1;setp.eq.b32 _p258,_r90,0;@_p258 bra _L230;bra.uni _L231;_L230: fence.acq_rel.gpu;bra.uni _L232;_L151: cvt.u64.u32 _d985,_r1586;_L136:
-setp.ne.b64 _p409,_d985,0;selp.b32 _r946,1,0,_p409;{ .reg .pred vote,part; setp.ne.u32 vote,_r946,0; setp.ne.u32 part,_r1515,0;
-@part barrier.red.popc.u32 _r945,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r945,0,vote; }setp.eq.b32 _p410,_r945,0;mov.b32 _r1565,0;@_p410 bra _L233;@_p718 bra _L234;cvt.u32.u64 _r947,_d985;
-st.shared.u32 [_r1514],_r947;_L234: mov.b32 _r949,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r949,0; setp.ne.u32 part,_r1515,0;
-@part barrier.red.popc.u32 _r948,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r948,0,vote; }ld.shared.u32 _r950,[_r1514];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r949,0; setp.ne.u32 part,_r1515,0;@part barrier.red.popc.u32 _r951,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r951,0,vote; }setp.gt.u32 _p411,_r950,25;
-selp.b32 _r1565,24,_r950,_p411;_L233: mov.u64 _d600,%%globaltimer;sub.s64 _d602,_d600,_d463;setp.lt.u64 _p412,_d602,50000;or.pred _p413,_p718,_p412;@_p413 bra _L235;
-atom.relaxed.gpu.global.add.u64 _d601,[_d973],_d602;_L235: mov.pred _p744,-1;not.pred _p414,_p747;@_p414 bra _L130;mov.b32 _r953,-1;atom.relaxed.gpu.global.add.u32 _r952,[_d603],_r953;bra.uni _L130;
-_L236: setp.eq.b32 _p255,_r1551,0;@_p255 bra _L227;add.s32 _r1554,_r1551,_r1554;sub.s32 _r1552,_r1554,_r69;_L237: setp.lt.s32 _p256,_r1552,0;@_p256 bra _L228;bra.uni _L227;_L228: .pragma "nounroll";
-add.s32 _r72,_r66,-1;and.b32 _r556,_r1554,_r72;shr.u32 _r557,_r556,5;mul.wide.u32 _d421,_r557,8;add.s64 _d406,_d26,_d421;ld.relaxed.gpu.global.u64 _d405,[_d406];add.s32 _r558,_r1554,32;
-and.b32 _r559,_r558,_r72;shr.u32 _r560,_r559,5;mul.wide.u32 _d422,_r560,8;add.s64 _d408,_d26,_d422;ld.relaxed.gpu.global.u64 _d407,[_d408];add.s32 _r561,_r1554,64;and.b32 _r562,_r561,_r72;
-shr.u32 _r563,_r562,5;mul.wide.u32 _d423,_r563,8;add.s64 _d410,_d26,_d423;ld.relaxed.gpu.global.u64 _d409,[_d410];add.s32 _r564,_r1554,96;and.b32 _r565,_r564,_r72;shr.u32 _r566,_r565,5;
-mul.wide.u32 _d424,_r566,8;add.s64 _d412,_d26,_d424;ld.relaxed.gpu.global.u64 _d411,[_d412];add.s32 _r567,_r1554,128;and.b32 _r568,_r567,_r72;shr.u32 _r569,_r568,5;mul.wide.u32 _d425,_r569,8;
-add.s64 _d414,_d26,_d425;ld.relaxed.gpu.global.u64 _d413,[_d414];add.s32 _r570,_r1554,160;and.b32 _r571,_r570,_r72;shr.u32 _r572,_r571,5;mul.wide.u32 _d426,_r572,8;add.s64 _d416,_d26,_d426;
-ld.relaxed.gpu.global.u64 _d415,[_d416];add.s32 _r573,_r1554,192;and.b32 _r574,_r573,_r72;shr.u32 _r575,_r574,5;mul.wide.u32 _d427,_r575,8;add.s64 _d418,_d26,_d427;
-ld.relaxed.gpu.global.u64 _d417,[_d418];add.s32 _r576,_r1554,224;and.b32 _r577,_r576,_r72;shr.u32 _r578,_r577,5;mul.wide.u32 _d428,_r578,8;add.s64 _d420,_d26,_d428;
-ld.relaxed.gpu.global.u64 _d419,[_d420];cvt.u32.u64 _r579,_d405;max.u32 _r80,_r66,32;and.b32 _r580,_r1554,_r80;setp.ne.b32 _p227,_r580,0;selp.b32 _r581,-1,0,_p227;xor.b32 _r582,_r579,_r581;
-and.b32 _r583,_r1554,31;shr.u32 _r584,_r582,_r583;not.b32 _r81,_r584;setp.eq.b32 _p228,_r81,0;mov.b32 _r1550,32;@_p228 bra _L238;add.s32 _r585,_r81,-1;not.b32 _r586,_r81;and.b32 _r587,_r586,_r585;
-popc.b32 _r1550,_r587;_L238: and.b32 _r79,_r1554,-32;add.s32 _r1554,_r1550,_r1554;sub.s32 _r588,_r1554,_r79;add.s32 _r589,_r588,-32;setp.lt.s32 _p229,_r589,0;@_p229 bra _L239;cvt.u32.u64 _r590,_d407;
-and.b32 _r591,_r1554,_r80;setp.ne.b32 _p230,_r591,0;selp.b32 _r592,-1,0,_p230;xor.b32 _r593,_r590,_r592;and.b32 _r594,_r1554,31;shr.u32 _r595,_r593,_r594;not.b32 _r83,_r595;setp.eq.b32 _p231,_r83,0;
-mov.b32 _r1553,32;@_p231 bra _L240;add.s32 _r596,_r83,-1;not.b32 _r597,_r83;and.b32 _r598,_r597,_r596;popc.b32 _r1553,_r598;_L240: add.s32 _r1554,_r1553,_r1554;_L239: sub.s32 _r599,_r1554,_r79;
-add.s32 _r600,_r599,-64;setp.lt.s32 _p232,_r600,0;@_p232 bra _L241;cvt.u32.u64 _r73,_d409;and.b32 _r601,_r1554,_r80;setp.ne.b32 _p233,_r601,0;selp.b32 _r602,-1,0,_p233;xor.b32 _r603,_r73,_r602;
-and.b32 _r604,_r1554,31;shr.u32 _r605,_r603,_r604;not.b32 _r84,_r605;setp.eq.b32 _p234,_r84,0;mov.b32 _r1555,32;@_p234 bra _L242;add.s32 _r606,_r84,-1;not.b32 _r607,_r84;and.b32 _r608,_r607,_r606;
-popc.b32 _r1555,_r608;_L242: add.s32 _r1554,_r1555,_r1554;_L241: sub.s32 _r609,_r1554,_r79;add.s32 _r610,_r609,-96;setp.lt.s32 _p235,_r610,0;@_p235 bra _L243;cvt.u32.u64 _r74,_d411;
-and.b32 _r611,_r1554,_r80;setp.ne.b32 _p236,_r611,0;selp.b32 _r612,-1,0,_p236;xor.b32 _r613,_r74,_r612;and.b32 _r614,_r1554,31;shr.u32 _r615,_r613,_r614;not.b32 _r85,_r615;setp.eq.b32 _p237,_r85,0;
-mov.b32 _r1556,32;@_p237 bra _L244;add.s32 _r616,_r85,-1;not.b32 _r617,_r85;and.b32 _r618,_r617,_r616;popc.b32 _r1556,_r618;_L244: add.s32 _r1554,_r1556,_r1554;_L243: sub.s32 _r619,_r1554,_r79;
-add.s32 _r620,_r619,-128;setp.lt.s32 _p238,_r620,0;@_p238 bra _L245;cvt.u32.u64 _r75,_d413;and.b32 _r621,_r1554,_r80;setp.ne.b32 _p239,_r621,0;selp.b32 _r622,-1,0,_p239;xor.b32 _r623,_r75,_r622;
-and.b32 _r624,_r1554,31;shr.u32 _r625,_r623,_r624;not.b32 _r86,_r625;setp.eq.b32 _p240,_r86,0;mov.b32 _r1557,32;@_p240 bra _L246;add.s32 _r626,_r86,-1;not.b32 _r627,_r86;and.b32 _r628,_r627,_r626;
-popc.b32 _r1557,_r628;_L246: add.s32 _r1554,_r1557,_r1554;_L245: sub.s32 _r629,_r1554,_r79;add.s32 _r630,_r629,-160;setp.lt.s32 _p241,_r630,0;@_p241 bra _L247;cvt.u32.u64 _r76,_d415;
-and.b32 _r631,_r1554,_r80;setp.ne.b32 _p242,_r631,0;selp.b32 _r632,-1,0,_p242;xor.b32 _r633,_r76,_r632;and.b32 _r634,_r1554,31;shr.u32 _r635,_r633,_r634;not.b32 _r87,_r635;setp.eq.b32 _p243,_r87,0;
-mov.b32 _r1558,32;@_p243 bra _L248;add.s32 _r636,_r87,-1;not.b32 _r637,_r87;and.b32 _r638,_r637,_r636;popc.b32 _r1558,_r638;_L248: add.s32 _r1554,_r1558,_r1554;_L247: sub.s32 _r639,_r1554,_r79;
-add.s32 _r640,_r639,-192;setp.lt.s32 _p244,_r640,0;@_p244 bra _L249;cvt.u32.u64 _r77,_d417;and.b32 _r641,_r1554,_r80;setp.ne.b32 _p245,_r641,0;selp.b32 _r642,-1,0,_p245;xor.b32 _r643,_r77,_r642;
-and.b32 _r644,_r1554,31;shr.u32 _r645,_r643,_r644;not.b32 _r88,_r645;setp.eq.b32 _p246,_r88,0;mov.b32 _r1559,32;@_p246 bra _L250;add.s32 _r646,_r88,-1;not.b32 _r647,_r88;and.b32 _r648,_r647,_r646;
-popc.b32 _r1559,_r648;_L250: add.s32 _r1554,_r1559,_r1554;_L249: sub.s32 _r649,_r1554,_r79;add.s32 _r650,_r649,-224;setp.lt.s32 _p247,_r650,0;@_p247 bra _L251;cvt.u32.u64 _r78,_d419;
-and.b32 _r651,_r1554,_r80;setp.ne.b32 _p248,_r651,0;selp.b32 _r652,-1,0,_p248;xor.b32 _r653,_r78,_r652;and.b32 _r654,_r1554,31;shr.u32 _r655,_r653,_r654;not.b32 _r89,_r655;setp.eq.b32 _p249,_r89,0;
-mov.b32 _r1560,32;@_p249 bra _L252;add.s32 _r656,_r89,-1;not.b32 _r657,_r89;and.b32 _r658,_r657,_r656;popc.b32 _r1560,_r658;_L252: add.s32 _r1554,_r1560,_r1554;_L251: add.s32 _r659,_r79,256;
-setp.ne.b32 _p250,_r1554,_r659;sub.s32 _r1552,_r1554,_r69;setp.lt.s32 _p251,_r1552,0;and.pred _p252,_p250,_p251;@_p252 bra _L253;bra.uni _L237;_L253: and.b32 _r660,_r1554,31;or.b32 _r661,_r660,32;
-mov.b64 _d432,1;shl.b64 _d431,_d432,_r661;and.b32 _r662,_r1554,_r72;shr.u32 _r663,_r662,5;mul.wide.u32 _d433,_r663,8;add.s64 _d430,_d26,_d433;atom.relaxed.gpu.global.or.b64 _d429,[_d430],_d431;
-and.b32 _r664,_r1554,_r80;setp.ne.b32 _p253,_r664,0;cvt.u32.u64 _r665,_d429;selp.b32 _r666,-1,0,_p253;xor.b32 _r667,_r665,_r666;shr.u32 _r668,_r667,_r660;not.b32 _r82,_r668;setp.eq.b32 _p254,_r82,0;
-mov.b32 _r1551,32;@_p254 bra _L236;add.s32 _r669,_r82,-1;not.b32 _r670,_r82;and.b32 _r671,_r670,_r669;popc.b32 _r1551,_r671;bra.uni _L236;_L226: mov.b32 _r1549,0;bra.uni _L254;_L255:
+mov.b64 _d402,3;atom.acquire.gpu.global.xor.b64 _d401,[_d978],_d402;{ .reg .b32 tmp; mov.b64 {tmp,_r69},_d401; }cvt.u32.u64 _r556,_d401;shr.u32 _r557,_r556,3;sub.s32 _r70,_r69,_r557;
+shr.u64 _d403,_d401,2;and.b64 _d404,_d403,1;setp.ne.b64 _p224,_d404,0;setp.eq.b32 _p225,_r557,0;or.pred _p226,_p224,_p225;mov.b32 _r1556,_r70;@_p226 bra _L227;bra.uni _L228;_L227:
+setp.eq.b32 _p257,_r1556,_r70;@_p257 bra _L229;and.b32 _r90,_r68,1;setp.eq.b32 _p258,_r90,0;@_p258 bra _L230;bra.uni _L231;_L230: fence.acq_rel.gpu;bra.uni _L232;_L151: cvt.u64.u32 _d985,_r1588;_L136:
+setp.ne.b64 _p409,_d985,0;selp.b32 _r948,1,0,_p409;{ .reg .pred vote,part; setp.ne.u32 vote,_r948,0; setp.ne.u32 part,_r1517,0;
+@part barrier.red.popc.u32 _r947,_r1518,_r1517,vote; @!part barrier.red.popc.u32 _r947,0,vote; }setp.eq.b32 _p410,_r947,0;mov.b32 _r1567,0;@_p410 bra _L233;@_p718 bra _L234;cvt.u32.u64 _r949,_d985;
+st.shared.u32 [_r1516],_r949;_L234: { .reg .pred vote,part; setp.ne.u32 vote,_r312,0; setp.ne.u32 part,_r1517,0;
+@part barrier.red.popc.u32 _r950,_r1518,_r1517,vote; @!part barrier.red.popc.u32 _r950,0,vote; }ld.shared.u32 _r951,[_r1516];mov.b32 _r953,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r953,0; setp.ne.u32 part,_r1517,0;@part barrier.red.popc.u32 _r952,_r1518,_r1517,vote; @!part barrier.red.popc.u32 _r952,0,vote; }setp.gt.u32 _p411,_r951,25;
+selp.b32 _r1567,24,_r951,_p411;_L233: mov.u64 _d600,%%globaltimer;sub.s64 _d602,_d600,_d463;setp.lt.u64 _p412,_d602,50000;or.pred _p413,_p718,_p412;@_p413 bra _L235;
+atom.relaxed.gpu.global.add.u64 _d601,[_d973],_d602;_L235: mov.pred _p744,-1;not.pred _p414,_p747;@_p414 bra _L130;mov.b32 _r955,-1;atom.relaxed.gpu.global.add.u32 _r954,[_d603],_r955;bra.uni _L130;
+_L236: setp.eq.b32 _p255,_r1553,0;@_p255 bra _L227;add.s32 _r1556,_r1553,_r1556;sub.s32 _r1554,_r1556,_r69;_L237: setp.lt.s32 _p256,_r1554,0;@_p256 bra _L228;bra.uni _L227;_L228: .pragma "nounroll";
+add.s32 _r72,_r66,-1;and.b32 _r558,_r1556,_r72;shr.u32 _r559,_r558,5;mul.wide.u32 _d421,_r559,8;add.s64 _d406,_d26,_d421;ld.relaxed.gpu.global.u64 _d405,[_d406];add.s32 _r560,_r1556,32;
+and.b32 _r561,_r560,_r72;shr.u32 _r562,_r561,5;mul.wide.u32 _d422,_r562,8;add.s64 _d408,_d26,_d422;ld.relaxed.gpu.global.u64 _d407,[_d408];add.s32 _r563,_r1556,64;and.b32 _r564,_r563,_r72;
+shr.u32 _r565,_r564,5;mul.wide.u32 _d423,_r565,8;add.s64 _d410,_d26,_d423;ld.relaxed.gpu.global.u64 _d409,[_d410];add.s32 _r566,_r1556,96;and.b32 _r567,_r566,_r72;shr.u32 _r568,_r567,5;
+mul.wide.u32 _d424,_r568,8;add.s64 _d412,_d26,_d424;ld.relaxed.gpu.global.u64 _d411,[_d412];add.s32 _r569,_r1556,128;and.b32 _r570,_r569,_r72;shr.u32 _r571,_r570,5;mul.wide.u32 _d425,_r571,8;
+add.s64 _d414,_d26,_d425;ld.relaxed.gpu.global.u64 _d413,[_d414];add.s32 _r572,_r1556,160;and.b32 _r573,_r572,_r72;shr.u32 _r574,_r573,5;mul.wide.u32 _d426,_r574,8;add.s64 _d416,_d26,_d426;
+ld.relaxed.gpu.global.u64 _d415,[_d416];add.s32 _r575,_r1556,192;and.b32 _r576,_r575,_r72;shr.u32 _r577,_r576,5;mul.wide.u32 _d427,_r577,8;add.s64 _d418,_d26,_d427;
+ld.relaxed.gpu.global.u64 _d417,[_d418];add.s32 _r578,_r1556,224;and.b32 _r579,_r578,_r72;shr.u32 _r580,_r579,5;mul.wide.u32 _d428,_r580,8;add.s64 _d420,_d26,_d428;
+ld.relaxed.gpu.global.u64 _d419,[_d420];cvt.u32.u64 _r581,_d405;max.u32 _r80,_r66,32;and.b32 _r582,_r1556,_r80;setp.ne.b32 _p227,_r582,0;selp.b32 _r583,-1,0,_p227;xor.b32 _r584,_r581,_r583;
+and.b32 _r585,_r1556,31;shr.u32 _r586,_r584,_r585;not.b32 _r81,_r586;setp.eq.b32 _p228,_r81,0;mov.b32 _r1552,32;@_p228 bra _L238;add.s32 _r587,_r81,-1;not.b32 _r588,_r81;and.b32 _r589,_r588,_r587;
+popc.b32 _r1552,_r589;_L238: and.b32 _r79,_r1556,-32;add.s32 _r1556,_r1552,_r1556;sub.s32 _r590,_r1556,_r79;add.s32 _r591,_r590,-32;setp.lt.s32 _p229,_r591,0;@_p229 bra _L239;cvt.u32.u64 _r592,_d407;
+and.b32 _r593,_r1556,_r80;setp.ne.b32 _p230,_r593,0;selp.b32 _r594,-1,0,_p230;xor.b32 _r595,_r592,_r594;and.b32 _r596,_r1556,31;shr.u32 _r597,_r595,_r596;not.b32 _r83,_r597;setp.eq.b32 _p231,_r83,0;
+mov.b32 _r1555,32;@_p231 bra _L240;add.s32 _r598,_r83,-1;not.b32 _r599,_r83;and.b32 _r600,_r599,_r598;popc.b32 _r1555,_r600;_L240: add.s32 _r1556,_r1555,_r1556;_L239: sub.s32 _r601,_r1556,_r79;
+add.s32 _r602,_r601,-64;setp.lt.s32 _p232,_r602,0;@_p232 bra _L241;cvt.u32.u64 _r73,_d409;and.b32 _r603,_r1556,_r80;setp.ne.b32 _p233,_r603,0;selp.b32 _r604,-1,0,_p233;xor.b32 _r605,_r73,_r604;
+and.b32 _r606,_r1556,31;shr.u32 _r607,_r605,_r606;not.b32 _r84,_r607;setp.eq.b32 _p234,_r84,0;mov.b32 _r1557,32;@_p234 bra _L242;add.s32 _r608,_r84,-1;not.b32 _r609,_r84;and.b32 _r610,_r609,_r608;
+popc.b32 _r1557,_r610;_L242: add.s32 _r1556,_r1557,_r1556;_L241: sub.s32 _r611,_r1556,_r79;add.s32 _r612,_r611,-96;setp.lt.s32 _p235,_r612,0;@_p235 bra _L243;cvt.u32.u64 _r74,_d411;
+and.b32 _r613,_r1556,_r80;setp.ne.b32 _p236,_r613,0;selp.b32 _r614,-1,0,_p236;xor.b32 _r615,_r74,_r614;and.b32 _r616,_r1556,31;shr.u32 _r617,_r615,_r616;not.b32 _r85,_r617;setp.eq.b32 _p237,_r85,0;
+mov.b32 _r1558,32;@_p237 bra _L244;add.s32 _r618,_r85,-1;not.b32 _r619,_r85;and.b32 _r620,_r619,_r618;popc.b32 _r1558,_r620;_L244: add.s32 _r1556,_r1558,_r1556;_L243: sub.s32 _r621,_r1556,_r79;
+add.s32 _r622,_r621,-128;setp.lt.s32 _p238,_r622,0;@_p238 bra _L245;cvt.u32.u64 _r75,_d413;and.b32 _r623,_r1556,_r80;setp.ne.b32 _p239,_r623,0;selp.b32 _r624,-1,0,_p239;xor.b32 _r625,_r75,_r624;
+and.b32 _r626,_r1556,31;shr.u32 _r627,_r625,_r626;not.b32 _r86,_r627;setp.eq.b32 _p240,_r86,0;mov.b32 _r1559,32;@_p240 bra _L246;add.s32 _r628,_r86,-1;not.b32 _r629,_r86;and.b32 _r630,_r629,_r628;
+popc.b32 _r1559,_r630;_L246: add.s32 _r1556,_r1559,_r1556;_L245: sub.s32 _r631,_r1556,_r79;add.s32 _r632,_r631,-160;setp.lt.s32 _p241,_r632,0;@_p241 bra _L247;cvt.u32.u64 _r76,_d415;
+and.b32 _r633,_r1556,_r80;setp.ne.b32 _p242,_r633,0;selp.b32 _r634,-1,0,_p242;xor.b32 _r635,_r76,_r634;and.b32 _r636,_r1556,31;shr.u32 _r637,_r635,_r636;not.b32 _r87,_r637;setp.eq.b32 _p243,_r87,0;
+mov.b32 _r1560,32;@_p243 bra _L248;add.s32 _r638,_r87,-1;not.b32 _r639,_r87;and.b32 _r640,_r639,_r638;popc.b32 _r1560,_r640;_L248: add.s32 _r1556,_r1560,_r1556;_L247: sub.s32 _r641,_r1556,_r79;
+add.s32 _r642,_r641,-192;setp.lt.s32 _p244,_r642,0;@_p244 bra _L249;cvt.u32.u64 _r77,_d417;and.b32 _r643,_r1556,_r80;setp.ne.b32 _p245,_r643,0;selp.b32 _r644,-1,0,_p245;xor.b32 _r645,_r77,_r644;
+and.b32 _r646,_r1556,31;shr.u32 _r647,_r645,_r646;not.b32 _r88,_r647;setp.eq.b32 _p246,_r88,0;mov.b32 _r1561,32;@_p246 bra _L250;add.s32 _r648,_r88,-1;not.b32 _r649,_r88;and.b32 _r650,_r649,_r648;
+popc.b32 _r1561,_r650;_L250: add.s32 _r1556,_r1561,_r1556;_L249: sub.s32 _r651,_r1556,_r79;add.s32 _r652,_r651,-224;setp.lt.s32 _p247,_r652,0;@_p247 bra _L251;cvt.u32.u64 _r78,_d419;
+and.b32 _r653,_r1556,_r80;setp.ne.b32 _p248,_r653,0;selp.b32 _r654,-1,0,_p248;xor.b32 _r655,_r78,_r654;and.b32 _r656,_r1556,31;shr.u32 _r657,_r655,_r656;not.b32 _r89,_r657;setp.eq.b32 _p249,_r89,0;
+mov.b32 _r1562,32;@_p249 bra _L252;add.s32 _r658,_r89,-1;not.b32 _r659,_r89;and.b32 _r660,_r659,_r658;popc.b32 _r1562,_r660;_L252: add.s32 _r1556,_r1562,_r1556;_L251: add.s32 _r661,_r79,256;
+setp.ne.b32 _p250,_r1556,_r661;sub.s32 _r1554,_r1556,_r69;setp.lt.s32 _p251,_r1554,0;and.pred _p252,_p250,_p251;@_p252 bra _L253;bra.uni _L237;_L253: and.b32 _r662,_r1556,31;or.b32 _r663,_r662,32;
+mov.b64 _d432,1;shl.b64 _d431,_d432,_r663;and.b32 _r664,_r1556,_r72;shr.u32 _r665,_r664,5;mul.wide.u32 _d433,_r665,8;add.s64 _d430,_d26,_d433;atom.relaxed.gpu.global.or.b64 _d429,[_d430],_d431;
+and.b32 _r666,_r1556,_r80;setp.ne.b32 _p253,_r666,0;cvt.u32.u64 _r667,_d429;selp.b32 _r668,-1,0,_p253;xor.b32 _r669,_r667,_r668;shr.u32 _r670,_r669,_r662;not.b32 _r82,_r670;setp.eq.b32 _p254,_r82,0;
+mov.b32 _r1553,32;@_p254 bra _L236;add.s32 _r671,_r82,-1;not.b32 _r672,_r82;and.b32 _r673,_r672,_r671;popc.b32 _r1553,_r673;bra.uni _L236;_L226: mov.b32 _r1551,0;bra.uni _L254;_L255:
 ld.relaxed.gpu.global.u64 _d396,[_d978];and.b64 _d397,_d396,1;setp.ne.b64 _p217,_d397,0;not.pred _p218,_p217;@_p218 bra _L225;_L254: .pragma "nounroll";mov.u64 _d29,%%globaltimer;
-sub.s64 _d30,_d29,_d979;ld.b64 _d391,[_d978+192];ld.b64 _d392,[_d391];shr.u64 _d393,_d392,3;setp.le.u64 _p214,_d30,_d393;@_p214 bra _L256;add.s32 _r1549,_r1549,1;setp.eq.b32 _p215,_r1549,8;
-mov.b64 _d979,_d29;@_p215 bra _L257;_L256: setp.gt.u64 _p216,_d30,32000;@_p216 bra _L258;bra.uni _L255;_L258: shr.u64 _d394,_d30,7;min.u64 _d395,_d394,4000;cvt.u32.u64 _r552,_d395;nanosleep.u32 _r552;
-bra.uni _L255;_L231: fence.acq_rel.sys;_L232: and.b32 _r673,_r1554,65535;prmt.b32 _r672,_r673,0,0x123U;st.relaxed.sys.global.u32 [_d27],_r672;setp.eq.b64 _p259,_d28,0;@_p259 bra _L229;
-@_p258 bra _L259;bra.uni _L260;_L259: fence.acq_rel.gpu;bra.uni _L261;_L260: fence.acq_rel.sys;_L261: shr.u32 _r674,_r672,8;prmt.b32 _r675,_r67,0,0x123U;shr.u32 _r676,_r675,8;cvt.u64.u32 _d435,_r676;
-shl.b64 _d436,_d435,32;cvt.u64.u32 _d437,_r674;or.b64 _d434,_d436,_d437;st.mmio.relaxed.sys.global.u64 [_d28],_d434;_L229: sub.s32 _r678,_r1554,_r70;mul.wide.u32 _d440,_r678,8;not.b64 _d441,_d440;
-mov.u32 _r677,%%lanemask_lt; shr.u32 _r677,_r677,31;cvt.u64.u32 _d442,_r677;or.b64 _d439,_d442,_d441;atom.release.gpu.global.add.u64 _d438,[_d978],_d439;_L224: mov.u64 _d443,%%globaltimer;
-mov.b64 _d981,0;@_p718 bra _L262;max.u64 _d383,_d11,_d382;sub.s64 _d25,_d383,_d382;ld.b64 _d33,[_d978+192];mov.pred _p745,0;_L263: .pragma "nounroll";setp.ne.b32 _p260,_r1561,26;mov.b32 _r1564,_r1561;
-@_p260 bra _L264;ld.acquire.gpu.global.u64 _d984,[_d974];setp.gt.u64 _p261,_d984,4294967295;cvt.u32.u64 _r679,_d984;sub.s32 _r1562,_r679,_r65;setp.gt.s32 _p262,_r1562,-1;or.pred _p263,_p261,_p262;
-@_p263 bra _L265;ld.b32 _r680,[_d978+168];and.b32 _r91,_r680,1;setp.eq.b32 _p264,_r91,0;add.s64 _d451,_d978,528;@_p264 bra _L266;bra.uni _L267;_L266: ld.b64 _d34,[_d978+176];add.s64 _d444,_d34,60;
-ld.acquire.sys.global.u32 _r684,[_d444];prmt.b32 _r92,_r684,0,0x123U;and.b32 _r685,_r92,240;setp.ne.b32 _p267,_r685,208;@_p267 bra _L268;add.s64 _d449,_d34,52;ld.relaxed.sys.global.u32 _r687,[_d449];
-ld.b64 _d35,[_d978+248];setp.eq.b64 _p269,_d35,0;@_p269 bra _L269;ld.acquire.sys.global.u32 _r689,[_d35];setp.ne.b32 _p270,_r689,0;mov.b64 _d982,34359738368;@_p270 bra _L270;_L269:
-shr.u32 _r688,_r687,24;cvt.u16.u32 _s1,_r688;add.s16 _s8,_s1,-18;setp.lt.u16 _p271,_s8,2;@_p271 bra _L271;mov.b64 _d982,34359738368;setp.eq.b16 _p272,_s1,240;@_p272 bra _L270;setp.ne.b16 _p273,_s1,21;
-@_p273 bra _L272;bra.uni _L270;_L272: mov.b64 _d982,30064771072;bra.uni _L270;_L267: ld.relaxed.gpu.global.u32 _r681,[_d451];setp.eq.b32 _p265,_r681,0;@_p265 bra _L273;bra.uni _L274;_L273:
-mov.b32 _r683,1;atom.relaxed.gpu.global.or.b32 _r682,[_d451],_r683;setp.eq.b32 _p266,_r682,0;@_p266 bra _L266;bra.uni _L274;_L268: add.s32 _r686,_r92,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r686; }
+sub.s64 _d30,_d29,_d979;ld.b64 _d391,[_d978+192];ld.b64 _d392,[_d391];shr.u64 _d393,_d392,3;setp.le.u64 _p214,_d30,_d393;@_p214 bra _L256;add.s32 _r1551,_r1551,1;setp.eq.b32 _p215,_r1551,8;
+mov.b64 _d979,_d29;@_p215 bra _L257;_L256: setp.gt.u64 _p216,_d30,32000;@_p216 bra _L258;bra.uni _L255;_L258: shr.u64 _d394,_d30,7;min.u64 _d395,_d394,4000;cvt.u32.u64 _r554,_d395;nanosleep.u32 _r554;
+bra.uni _L255;_L231: fence.acq_rel.sys;_L232: and.b32 _r675,_r1556,65535;prmt.b32 _r674,_r675,0,0x123U;st.relaxed.sys.global.u32 [_d27],_r674;setp.eq.b64 _p259,_d28,0;@_p259 bra _L229;
+@_p258 bra _L259;bra.uni _L260;_L259: fence.acq_rel.gpu;bra.uni _L261;_L260: fence.acq_rel.sys;_L261: shr.u32 _r676,_r674,8;prmt.b32 _r677,_r67,0,0x123U;shr.u32 _r678,_r677,8;cvt.u64.u32 _d435,_r678;
+shl.b64 _d436,_d435,32;cvt.u64.u32 _d437,_r676;or.b64 _d434,_d436,_d437;st.mmio.relaxed.sys.global.u64 [_d28],_d434;_L229: sub.s32 _r680,_r1556,_r70;mul.wide.u32 _d440,_r680,8;not.b64 _d441,_d440;
+mov.u32 _r679,%%lanemask_lt; shr.u32 _r679,_r679,31;cvt.u64.u32 _d442,_r679;or.b64 _d439,_d442,_d441;atom.release.gpu.global.add.u64 _d438,[_d978],_d439;_L224: mov.u64 _d443,%%globaltimer;
+mov.b64 _d981,0;@_p718 bra _L262;max.u64 _d383,_d11,_d382;sub.s64 _d25,_d383,_d382;ld.b64 _d33,[_d978+192];mov.pred _p745,0;_L263: .pragma "nounroll";setp.ne.b32 _p260,_r1563,26;mov.b32 _r1566,_r1563;
+@_p260 bra _L264;ld.acquire.gpu.global.u64 _d984,[_d974];setp.gt.u64 _p261,_d984,4294967295;cvt.u32.u64 _r681,_d984;sub.s32 _r1564,_r681,_r65;setp.gt.s32 _p262,_r1564,-1;or.pred _p263,_p261,_p262;
+@_p263 bra _L265;ld.b32 _r682,[_d978+168];and.b32 _r91,_r682,1;setp.eq.b32 _p264,_r91,0;add.s64 _d451,_d978,528;@_p264 bra _L266;bra.uni _L267;_L266: ld.b64 _d34,[_d978+176];add.s64 _d444,_d34,60;
+ld.acquire.sys.global.u32 _r686,[_d444];prmt.b32 _r92,_r686,0,0x123U;and.b32 _r687,_r92,240;setp.ne.b32 _p267,_r687,208;@_p267 bra _L268;add.s64 _d449,_d34,52;ld.relaxed.sys.global.u32 _r689,[_d449];
+ld.b64 _d35,[_d978+248];setp.eq.b64 _p269,_d35,0;@_p269 bra _L269;ld.acquire.sys.global.u32 _r691,[_d35];setp.ne.b32 _p270,_r691,0;mov.b64 _d982,34359738368;@_p270 bra _L270;_L269:
+shr.u32 _r690,_r689,24;cvt.u16.u32 _s1,_r690;add.s16 _s8,_s1,-18;setp.lt.u16 _p271,_s8,2;@_p271 bra _L271;mov.b64 _d982,34359738368;setp.eq.b16 _p272,_s1,240;@_p272 bra _L270;setp.ne.b16 _p273,_s1,21;
+@_p273 bra _L272;bra.uni _L270;_L272: mov.b64 _d982,30064771072;bra.uni _L270;_L267: ld.relaxed.gpu.global.u32 _r683,[_d451];setp.eq.b32 _p265,_r683,0;@_p265 bra _L273;bra.uni _L274;_L273:
+mov.b32 _r685,1;atom.relaxed.gpu.global.or.b32 _r684,[_d451],_r685;setp.eq.b32 _p266,_r684,0;@_p266 bra _L266;bra.uni _L274;_L268: add.s32 _r688,_r92,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r688; }
 cvt.u16.u64 _s6,_d984;setp.eq.b16 _p268,_s5,_s6;@_p268 bra _L275;sub.s16 _s7,_s5,_s6;cvt.u64.u16 _d445,_s7;add.s64 _d446,_d984,_d445;and.b64 _d448,_d446,4294967295;
 atom.release.gpu.global.cas.b64 _d447,[_d974],_d984,_d448;bra.uni _L275;_L271: mov.b64 _d982,38654705664;_L270: ld.relaxed.gpu.global.u64 _d983,[_d974];_L276: .pragma "nounroll";
 setp.gt.u64 _p274,_d983,4294967295;@_p274 bra _L275;or.b64 _d450,_d983,_d982;atom.release.gpu.global.cas.b64 _d36,[_d974],_d983,_d450;setp.eq.b64 _p275,_d36,_d983;mov.b64 _d983,_d36;@_p275 bra _L275;
-bra.uni _L276;_L275: @_p264 bra _L274;mov.b32 _r690,0;st.relaxed.gpu.global.u32 [_d451],_r690;_L274: ld.acquire.gpu.global.u64 _d984,[_d974];cvt.u32.u64 _r691,_d984;sub.s32 _r1562,_r691,_r65;_L265:
-setp.lt.u64 _p276,_d984,4294967296;setp.lt.s32 _p277,_r1562,0;mov.b32 _r1564,26;and.pred _p278,_p276,_p277;@_p278 bra _L264;{ .reg .b32 tmp; mov.b64 {tmp,_r692},_d984; }
-setp.gt.u64 _p279,_d984,111669149695;selp.b32 _r93,24,_r692,_p279;mov.b32 _r1563,7;setp.eq.b32 _p280,_r93,10;@_p280 bra _L277;setp.eq.b32 _p281,_r93,6;@_p281 bra _L277;setp.ne.b32 _p282,_r93,0;
-@_p282 bra _L278;mov.b32 _r1563,26;bra.uni _L277;_L278: mov.b32 _r1563,_r93;_L277: setp.eq.b32 _p283,_r1563,26;selp.b32 _r1564,0,_r1563,_p283;_L264: setp.eq.b32 _p284,_r1564,26;@_p284 bra _L279;
+bra.uni _L276;_L275: @_p264 bra _L274;mov.b32 _r692,0;st.relaxed.gpu.global.u32 [_d451],_r692;_L274: ld.acquire.gpu.global.u64 _d984,[_d974];cvt.u32.u64 _r693,_d984;sub.s32 _r1564,_r693,_r65;_L265:
+setp.lt.u64 _p276,_d984,4294967296;setp.lt.s32 _p277,_r1564,0;mov.b32 _r1566,26;and.pred _p278,_p276,_p277;@_p278 bra _L264;{ .reg .b32 tmp; mov.b64 {tmp,_r694},_d984; }
+setp.gt.u64 _p279,_d984,111669149695;selp.b32 _r93,24,_r694,_p279;mov.b32 _r1565,7;setp.eq.b32 _p280,_r93,10;@_p280 bra _L277;setp.eq.b32 _p281,_r93,6;@_p281 bra _L277;setp.ne.b32 _p282,_r93,0;
+@_p282 bra _L278;mov.b32 _r1565,26;bra.uni _L277;_L278: mov.b32 _r1565,_r93;_L277: setp.eq.b32 _p283,_r1565,26;selp.b32 _r1566,0,_r1565,_p283;_L264: setp.eq.b32 _p284,_r1566,26;@_p284 bra _L279;
 bra.uni _L280;_L279: mov.b64 _d981,6;@_p745 bra _L262;mov.u64 _d452,%%globaltimer;sub.s64 _d37,_d452,_d443;min.u64 _d453,_d25,3000;setp.gt.u64 _p285,_d453,_d37;@_p285 bra _L281;shr.u64 _d454,_d452,17;
-cvt.u32.u64 _r693,_d454;or.b32 _r697,_r693,1;add.s64 _d455,_d33,32;ld.relaxed.gpu.global.u32 _r696,[_d455];sub.s32 _r694,_r696,_r697;setp.lt.u32 _p286,_r694,3;@_p286 bra _L281;
-setp.ne.b32 _p287,_r696,0;@_p287 bra _L282;bra.uni _L283;_L282: atom.relaxed.gpu.global.cas.b32 _r695,[_d455],_r696,_r697;setp.eq.b32 _p288,_r695,_r696;@_p288 bra _L283;bra.uni _L281;_L283:
-ld.b64 _d38,[_d33+24];setp.eq.b64 _p289,_d38,0;mov.pred _p746,0;@_p289 bra _L284;ld.relaxed.sys.global.u32 _r698,[_d38];setp.ne.b32 _p746,_r698,0;_L284: setp.eq.b32 _p290,_r696,0;
-xor.pred _p291,_p290,_p746;not.pred _p292,_p291;@_p292 bra _L285;selp.b32 _r699,0,_r697,_p746;st.relaxed.gpu.global.u32 [_d455],_r699;_L285: mov.b64 _d981,10;@_p746 bra _L262;_L281:
-setp.ge.u64 _p745,_d37,_d25;setp.lt.u64 _p293,_d37,32001;@_p293 bra _L263;shr.u64 _d456,_d37,7;min.u64 _d457,_d456,4000;cvt.u32.u64 _r700,_d457;nanosleep.u32 _r700;bra.uni _L263;_L280:
-cvt.u64.u32 _d981,_r1564;_L262: setp.ne.b64 _p294,_d981,0;selp.b32 _r702,1,0,_p294;{ .reg .pred vote,part; setp.ne.u32 vote,_r702,0; setp.ne.u32 part,_r1515,0;
-@part barrier.red.popc.u32 _r701,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r701,0,vote; }setp.eq.b32 _p295,_r701,0;mov.b32 _r1565,0;@_p295 bra _L286;@_p718 bra _L287;cvt.u32.u64 _r703,_d981;
-st.shared.u32 [_r1514],_r703;_L287: mov.b32 _r705,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r705,0; setp.ne.u32 part,_r1515,0;
-@part barrier.red.popc.u32 _r704,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r704,0,vote; }ld.shared.u32 _r706,[_r1514];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r705,0; setp.ne.u32 part,_r1515,0;@part barrier.red.popc.u32 _r707,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r707,0,vote; }setp.gt.u32 _p296,_r706,25;
-selp.b32 _r1565,24,_r706,_p296;_L286: mov.u64 _d458,%%globaltimer;sub.s64 _d460,_d458,_d443;setp.lt.u64 _p297,_d460,50000;or.pred _p298,_p718,_p297;@_p298 bra _L132;
+cvt.u32.u64 _r695,_d454;or.b32 _r699,_r695,1;add.s64 _d455,_d33,32;ld.relaxed.gpu.global.u32 _r698,[_d455];sub.s32 _r696,_r698,_r699;setp.lt.u32 _p286,_r696,3;@_p286 bra _L281;
+setp.ne.b32 _p287,_r698,0;@_p287 bra _L282;bra.uni _L283;_L282: atom.relaxed.gpu.global.cas.b32 _r697,[_d455],_r698,_r699;setp.eq.b32 _p288,_r697,_r698;@_p288 bra _L283;bra.uni _L281;_L283:
+ld.b64 _d38,[_d33+24];setp.eq.b64 _p289,_d38,0;mov.pred _p746,0;@_p289 bra _L284;ld.relaxed.sys.global.u32 _r700,[_d38];setp.ne.b32 _p746,_r700,0;_L284: setp.eq.b32 _p290,_r698,0;
+xor.pred _p291,_p290,_p746;not.pred _p292,_p291;@_p292 bra _L285;selp.b32 _r701,0,_r699,_p746;st.relaxed.gpu.global.u32 [_d455],_r701;_L285: mov.b64 _d981,10;@_p746 bra _L262;_L281:
+setp.ge.u64 _p745,_d37,_d25;setp.lt.u64 _p293,_d37,32001;@_p293 bra _L263;shr.u64 _d456,_d37,7;min.u64 _d457,_d456,4000;cvt.u32.u64 _r702,_d457;nanosleep.u32 _r702;bra.uni _L263;_L280:
+cvt.u64.u32 _d981,_r1566;_L262: setp.ne.b64 _p294,_d981,0;selp.b32 _r704,1,0,_p294;{ .reg .pred vote,part; setp.ne.u32 vote,_r704,0; setp.ne.u32 part,_r1517,0;
+@part barrier.red.popc.u32 _r703,_r1518,_r1517,vote; @!part barrier.red.popc.u32 _r703,0,vote; }setp.eq.b32 _p295,_r703,0;mov.b32 _r1567,0;@_p295 bra _L286;@_p718 bra _L287;cvt.u32.u64 _r705,_d981;
+st.shared.u32 [_r1516],_r705;_L287: { .reg .pred vote,part; setp.ne.u32 vote,_r312,0; setp.ne.u32 part,_r1517,0;
+@part barrier.red.popc.u32 _r706,_r1518,_r1517,vote; @!part barrier.red.popc.u32 _r706,0,vote; }ld.shared.u32 _r707,[_r1516];mov.b32 _r709,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r709,0; setp.ne.u32 part,_r1517,0;@part barrier.red.popc.u32 _r708,_r1518,_r1517,vote; @!part barrier.red.popc.u32 _r708,0,vote; }setp.gt.u32 _p296,_r707,25;
+selp.b32 _r1567,24,_r707,_p296;_L286: mov.u64 _d458,%%globaltimer;sub.s64 _d460,_d458,_d443;setp.lt.u64 _p297,_d460,50000;or.pred _p298,_p718,_p297;@_p298 bra _L132;
 atom.relaxed.gpu.global.add.u64 _d459,[_d973],_d460;bra.uni _L132;_L257: ld.relaxed.gpu.global.u64 _d980,[_d974];_L288: .pragma "nounroll";shr.u64 _d31,_d980,32;setp.ne.b64 _p219,_d31,0;
-@_p219 bra _L289;or.b64 _d398,_d980,25769803776;atom.release.gpu.global.cas.b64 _d32,[_d974],_d980,_d398;setp.eq.b64 _p223,_d32,_d980;mov.b32 _r1561,6;mov.b64 _d980,_d32;@_p223 bra _L290;
-bra.uni _L288;_L289: cvt.u32.u64 _r553,_d31;setp.gt.u64 _p220,_d980,111669149695;selp.b32 _r71,24,_r553,_p220;mov.b32 _r1561,7;setp.eq.b32 _p221,_r71,6;@_p221 bra _L290;setp.eq.b32 _p222,_r71,10;
-@_p222 bra _L290;mov.b32 _r1561,_r71;_L290: mov.b64 _d400,4;atom.relaxed.gpu.global.or.b64 _d399,[_d978],_d400;bra.uni _L224;_L135: mov.b32 _r1588,0;setp.ne.b32 _p719,_r1565,0;@_p721 bra _L291;_L292:
-@_p719 bra _L293;bra.uni _L125;_L293: setp.eq.b32 _p422,_r1588,3;selp.b32 _r970,1,0,_p422;{ .reg .pred vote,part; setp.ne.u32 vote,_r970,0; setp.ne.u32 part,_r1515,0;
-@part barrier.red.popc.u32 _r969,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r969,0,vote; }setp.eq.b32 _p423,_r969,0;@_p423 bra _L125;bra.uni _L294;_L291: mov.b32 _r1587,3;
-setp.eq.b32 _p415,_r1565,8;@_p415 bra _L295;@_p719 bra _L296;cvt.u64.u32 _d616,_r65;or.b64 _d615,_d616,4294967296;add.s64 _d614,_d978,512;st.relaxed.gpu.global.u64 [_d614],_d615;bra.uni _L292;_L295:
+@_p219 bra _L289;or.b64 _d398,_d980,25769803776;atom.release.gpu.global.cas.b64 _d32,[_d974],_d980,_d398;setp.eq.b64 _p223,_d32,_d980;mov.b32 _r1563,6;mov.b64 _d980,_d32;@_p223 bra _L290;
+bra.uni _L288;_L289: cvt.u32.u64 _r555,_d31;setp.gt.u64 _p220,_d980,111669149695;selp.b32 _r71,24,_r555,_p220;mov.b32 _r1563,7;setp.eq.b32 _p221,_r71,6;@_p221 bra _L290;setp.eq.b32 _p222,_r71,10;
+@_p222 bra _L290;mov.b32 _r1563,_r71;_L290: mov.b64 _d400,4;atom.relaxed.gpu.global.or.b64 _d399,[_d978],_d400;bra.uni _L224;_L135: mov.b32 _r1590,0;setp.ne.b32 _p720,_r1567,0;@_p719 bra _L291;_L292:
+@_p720 bra _L293;bra.uni _L125;_L293: setp.eq.b32 _p422,_r1590,3;selp.b32 _r972,1,0,_p422;{ .reg .pred vote,part; setp.ne.u32 vote,_r972,0; setp.ne.u32 part,_r1517,0;
+@part barrier.red.popc.u32 _r971,_r1518,_r1517,vote; @!part barrier.red.popc.u32 _r971,0,vote; }setp.eq.b32 _p423,_r971,0;@_p423 bra _L125;bra.uni _L294;_L291: mov.b32 _r1589,3;
+setp.eq.b32 _p415,_r1567,8;@_p415 bra _L295;@_p720 bra _L296;cvt.u64.u32 _d616,_r65;or.b64 _d615,_d616,4294967296;add.s64 _d614,_d978,512;st.relaxed.gpu.global.u64 [_d614],_d615;bra.uni _L292;_L295:
 ld.relaxed.gpu.global.u64 _d604,[_d978];and.b64 _d605,_d604,4;setp.eq.b64 _p416,_d605,0;@_p416 bra _L297;bra.uni _L296;_L297: @_p744 bra _L298;ld.acquire.gpu.global.u64 _d606,[_d974];
-ld.b64 _d608,[_d978+176];add.s64 _d607,_d608,60;ld.acquire.sys.global.u32 _r954,[_d607];prmt.b32 _r131,_r954,0,0x123U;and.b32 _r955,_r131,240;setp.ne.b32 _p417,_r955,208;mov.pred _p750,-1;
-@_p417 bra _L299;add.s64 _d609,_d608,52;ld.relaxed.sys.global.u32 _r956,[_d609];and.b32 _r957,_r956,-16777216;setp.eq.b32 _p750,_r957,-268435456;_L299: add.s32 _r958,_r131,65536;
-shr.u32 _r959,_r958,16;cvt.u32.u64 _r960,_d606;sub.s32 _r961,_r959,_r960;and.b32 _r962,_r961,65535;selp.b32 _r963,_r962,0,_p750;sub.s32 _r964,_r960,_r65;add.s32 _r965,_r964,_r963;
-setp.lt.s32 _p418,_r965,0;@_p418 bra _L296;_L298: add.s64 _d611,_d978,512;ld.relaxed.gpu.global.u64 _d610,[_d611];cvt.u64.u32 _d613,_r65;or.b64 _d612,_d613,4294967296;setp.eq.b64 _p419,_d610,_d612;
-selp.b32 _r1587,1,2,_p419;st.relaxed.gpu.global.u64 [_d611],_d612;_L296: setp.eq.b32 _p420,_r1587,2;mov.b32 _r1588,2;@_p420 bra _L292;add.s32 _r966,_r1565,-6;and.b32 _r967,_r966,-5;
-setp.eq.b32 _p421,_r967,0;mov.b32 _r1588,_r1587;@_p421 bra _L292;add.s64 _d617,_d978,548;mov.b32 _r968,1;st.relaxed.gpu.global.u32 [_d617],_r968;mov.b32 _r1588,_r1587;bra.uni _L292;_L127:
-setp.eq.b32 _p430,_r1547,_r55;@_p430 bra _L104;add.s32 _r1547,_r1547,1;bra.uni _L123;_L294: setp.ne.b64 _p424,_d120,0;and.pred _p425,_p424,_p721;@_p425 bra _L300;bra.uni _L105;_L300:
-ld.b64 _d65,[_d978+192];ld.b64 _d618,[_d65+96];setp.eq.b64 _p426,_d618,0;@_p426 bra _L105;add.s64 _d619,_d65,104;mov.b32 _r972,1;atom.relaxed.gpu.global.add.u32 _r971,[_d619],_r972;
-add.s32 _r132,_r971,1;and.b32 _r133,_r132,15;shl.b32 _r974,_r972,_r133;add.s64 _d633,_d65,108;atom.acquire.gpu.global.or.b32 _r973,[_d633],_r974;and.b32 _r975,_r974,_r973;setp.ne.b32 _p427,_r975,0;
+ld.b64 _d608,[_d978+176];add.s64 _d607,_d608,60;ld.acquire.sys.global.u32 _r956,[_d607];prmt.b32 _r131,_r956,0,0x123U;and.b32 _r957,_r131,240;setp.ne.b32 _p417,_r957,208;mov.pred _p750,-1;
+@_p417 bra _L299;add.s64 _d609,_d608,52;ld.relaxed.sys.global.u32 _r958,[_d609];and.b32 _r959,_r958,-16777216;setp.eq.b32 _p750,_r959,-268435456;_L299: add.s32 _r960,_r131,65536;
+shr.u32 _r961,_r960,16;cvt.u32.u64 _r962,_d606;sub.s32 _r963,_r961,_r962;and.b32 _r964,_r963,65535;selp.b32 _r965,_r964,0,_p750;sub.s32 _r966,_r962,_r65;add.s32 _r967,_r966,_r965;
+setp.lt.s32 _p418,_r967,0;@_p418 bra _L296;_L298: add.s64 _d611,_d978,512;ld.relaxed.gpu.global.u64 _d610,[_d611];cvt.u64.u32 _d613,_r65;or.b64 _d612,_d613,4294967296;setp.eq.b64 _p419,_d610,_d612;
+selp.b32 _r1589,1,2,_p419;st.relaxed.gpu.global.u64 [_d611],_d612;_L296: setp.eq.b32 _p420,_r1589,2;mov.b32 _r1590,2;@_p420 bra _L292;add.s32 _r968,_r1567,-6;and.b32 _r969,_r968,-5;
+setp.eq.b32 _p421,_r969,0;mov.b32 _r1590,_r1589;@_p421 bra _L292;add.s64 _d617,_d978,548;mov.b32 _r970,1;st.relaxed.gpu.global.u32 [_d617],_r970;mov.b32 _r1590,_r1589;bra.uni _L292;_L127:
+setp.eq.b32 _p430,_r1549,_r55;@_p430 bra _L104;add.s32 _r1549,_r1549,1;bra.uni _L123;_L294: setp.ne.b64 _p424,_d120,0;and.pred _p425,_p424,_p719;@_p425 bra _L300;bra.uni _L105;_L300:
+ld.b64 _d65,[_d978+192];ld.b64 _d618,[_d65+96];setp.eq.b64 _p426,_d618,0;@_p426 bra _L105;add.s64 _d619,_d65,104;mov.b32 _r974,1;atom.relaxed.gpu.global.add.u32 _r973,[_d619],_r974;
+add.s32 _r132,_r973,1;and.b32 _r133,_r132,15;shl.b32 _r976,_r974,_r133;add.s64 _d633,_d65,108;atom.acquire.gpu.global.or.b32 _r975,[_d633],_r976;and.b32 _r977,_r976,_r975;setp.ne.b32 _p427,_r977,0;
 @_p427 bra _L105;ld.b64 _d634,[_d65+96];mul.wide.u32 _d635,_r133,64;add.s64 _d620,_d634,_d635;mov.b64 _d621,0;st.relaxed.sys.global.u64 [_d620],_d621;fence.acq_rel.sys;
 ld.relaxed.gpu.global.u64 _d622,[_d978];shr.u64 _d627,_d622,32;ld.acquire.gpu.global.u64 _d623,[_d974];and.b64 _d625,_d623,4294967295;add.s64 _d624,_d620,40;st.relaxed.sys.global.u64 [_d624],_d625;
 add.s64 _d626,_d620,32;st.relaxed.sys.global.u64 [_d626],_d627;add.s64 _d628,_d620,24;st.relaxed.sys.global.u64 [_d628],_d621;add.s64 _d629,_d620,16;st.relaxed.sys.global.u64 [_d629],_d978;
-shl.b32 _r983,_r1565,16;or.b32 _r984,_r983,773;mov.u32 _r976,%%ctaid.x;mov.u32 _r977,%%ctaid.y;mov.u32 _r978,%%ctaid.z;mov.u32 _r979,%%nctaid.y;mad.lo.s32 _r985,_r979,_r978,_r977;
-mov.u32 _r980,%%nctaid.x;mad.lo.s32 _r986,_r985,_r980,_r976;cvt.u64.u32 _d636,_r986;shl.b64 _d637,_d636,32;cvt.u64.u32 _d638,_r984;or.b64 _d631,_d637,_d638;add.s64 _d630,_d620,8;
-st.relaxed.sys.global.u64 [_d630],_d631;cvt.u64.u32 _d632,_r132;st.release.sys.global.u64 [_d620],_d632;not.b32 _r982,_r974;atom.release.gpu.global.and.b32 _r981,[_d633],_r982;bra.uni _L105;_L49:
-setp.ne.b32 _p441,_r1565,26;@_p441 bra _L46;mov.b32 _r992,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r992,0; setp.ne.u32 part,_r1515,0;
-@part barrier.red.popc.u32 _r991,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r991,0,vote; }_L48: setp.ge.u32 _p442,_r1513,_r4;or.pred _p443,_p720,_p442;mov.b32 _r993,26;mov.b32 _r1589,_r1513;
-mov.b32 _r1565,_r993;@_p443 bra _L301;bra.uni _L302;_L301: mov.b32 _r1633,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1633,0; setp.ne.u32 part,_r1515,0;
-@part barrier.red.popc.u32 _r1436,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r1436,0,vote; }setp.ne.b32 _p651,_r1565,26;selp.b32 _r1438,1,0,_p651;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1438,0; setp.ne.u32 part,_r1515,0;@part barrier.red.popc.u32 _r1437,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r1437,0,vote; }
-setp.eq.b32 _p652,_r1437,0;@_p652 bra _L303;_L304: .pragma "nounroll";add.s32 _r1633,_r1633,1;setp.eq.b32 _p653,_r1565,26;selp.b32 _r1441,0,_r1565,_p653;setp.eq.b32 _p654,_r1633,_r1441;
-selp.b32 _r1440,1,0,_p654;{ .reg .pred vote,part; setp.ne.u32 vote,_r1440,0; setp.ne.u32 part,_r1515,0;
-@part barrier.red.popc.u32 _r1439,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r1439,0,vote; }setp.eq.b32 _p655,_r1439,0;@_p655 bra _L304;setp.gt.u32 _p656,_r1633,25;
-selp.b32 _r1565,24,_r1633,_p656;_L303: setp.ne.b32 _p657,_r1565,26;@_p657 bra _L46;mov.u64 _d904,%%globaltimer;mov.b64 _d1002,0;mov.u64 _d905,%%globaltimer;@_p718 bra _L305;max.u64 _d906,_d11,_d904;
-sub.s64 _d107,_d906,_d904;add.s64 _d108,_d5,_d133;mov.pred _p755,0;mov.b32 _r1634,0;mov.b32 _r1635,_r1634;_L306: .pragma "nounroll";add.s32 _r1635,_r1635,1;and.b32 _r207,_r1635,31;
-setp.ge.u32 _p658,_r1634,_r4;@_p658 bra _L307;mul.wide.u32 _d907,_r1634,8;add.s64 _d1003,_d108,_d907;mov.b32 _r1636,_r1634;_L308: .pragma "nounroll";ld.acquire.sys.global.u64 _d908,[_d1003];
-setp.gt.u64 _p659,_d908,_d12;mov.b32 _r1634,_r1636;@_p659 bra _L309;bra.uni _L307;_L309: add.s32 _r1636,_r1636,1;add.s64 _d1003,_d1003,8;setp.eq.b32 _p660,_r4,_r1636;mov.b32 _r1634,_r4;
-@_p660 bra _L307;bra.uni _L308;_L307: setp.ne.b32 _p661,_r207,0;setp.ge.u32 _p662,_r1634,_r4;or.pred _p663,_p661,_p662;mov.b32 _r1637,_r1634;@_p663 bra _L310;bra.uni _L311;_L310:
-setp.eq.b32 _p688,_r1634,_r4;selp.b32 _r1638,0,26,_p688;_L312: setp.eq.b32 _p689,_r1638,26;@_p689 bra _L313;bra.uni _L314;_L313: mov.b64 _d1002,6;@_p755 bra _L305;mov.u64 _d934,%%globaltimer;
-sub.s64 _d115,_d934,_d905;min.u64 _d935,_d107,3000;setp.gt.u64 _p690,_d935,_d115;@_p690 bra _L315;shr.u64 _d936,_d934,17;cvt.u32.u64 _r1458,_d936;or.b32 _r1462,_r1458,1;add.s64 _d937,_d125,32;
-ld.relaxed.gpu.global.u32 _r1461,[_d937];sub.s32 _r1459,_r1461,_r1462;setp.lt.u32 _p691,_r1459,3;@_p691 bra _L315;setp.ne.b32 _p692,_r1461,0;@_p692 bra _L316;bra.uni _L317;_L316:
-atom.relaxed.gpu.global.cas.b32 _r1460,[_d937],_r1461,_r1462;setp.eq.b32 _p693,_r1460,_r1461;@_p693 bra _L317;bra.uni _L315;_L317: ld.b64 _d116,[_d125+24];setp.eq.b64 _p694,_d116,0;mov.pred _p756,0;
-@_p694 bra _L318;ld.relaxed.sys.global.u32 _r1463,[_d116];setp.ne.b32 _p756,_r1463,0;_L318: setp.eq.b32 _p695,_r1461,0;xor.pred _p696,_p695,_p756;not.pred _p697,_p696;@_p697 bra _L319;
-selp.b32 _r1464,0,_r1462,_p756;st.relaxed.gpu.global.u32 [_d937],_r1464;_L319: mov.b64 _d1002,10;@_p756 bra _L305;_L315: setp.ge.u64 _p755,_d115,_d107;setp.lt.u64 _p698,_d115,32001;@_p698 bra _L306;
-shr.u64 _d938,_d115,7;min.u64 _d939,_d938,4000;cvt.u32.u64 _r1465,_d939;nanosleep.u32 _r1465;bra.uni _L306;_L320: cvt.u32.u64 _r1457,_d109;add.s32 _r1637,_r1457,1;setp.eq.b32 _p687,_r1637,_r4;
-@_p687 bra _L310;_L311: .pragma "nounroll";mul.wide.u32 _d914,_r1637,32;add.s64 _d915,_d3,_d914;ld.v2.b64 {_d911,_d916},[_d915];ld.relaxed.gpu.global.v2.u64 {_d909,_d910},[_d911];
-add.s64 _d913,_d911,16;ld.relaxed.gpu.global.v2.u64 {_d110,_d912},[_d913];shr.u64 _d917,_d912,40;cvt.u32.u64 _r1442,_d917;cvt.u32.u64 _r1443,_d916;setp.ne.b32 _p664,_r1442,_r1443;mov.b32 _r1638,2;
-@_p664 bra _L321;add.s64 _d919,_d110,384;ld.acquire.gpu.global.u64 _d918,[_d919];ld.b32 _r1444,[_d110+168];and.b32 _r208,_r1444,1;setp.eq.b32 _p665,_r208,0;add.s64 _d927,_d110,528;@_p665 bra _L322;
-bra.uni _L323;_L322: ld.b64 _d111,[_d110+176];add.s64 _d920,_d111,60;ld.acquire.sys.global.u32 _r1448,[_d920];prmt.b32 _r209,_r1448,0,0x123U;and.b32 _r1449,_r209,240;setp.ne.b32 _p668,_r1449,208;
-@_p668 bra _L324;add.s64 _d925,_d111,52;ld.relaxed.sys.global.u32 _r1451,[_d925];ld.b64 _d112,[_d110+248];setp.eq.b64 _p670,_d112,0;@_p670 bra _L325;ld.acquire.sys.global.u32 _r1453,[_d112];
-setp.ne.b32 _p671,_r1453,0;mov.b64 _d1004,34359738368;@_p671 bra _L326;_L325: shr.u32 _r1452,_r1451,24;cvt.u16.u32 _s4,_r1452;add.s16 _s20,_s4,-18;setp.lt.u16 _p672,_s20,2;@_p672 bra _L327;
+shl.b32 _r985,_r1567,16;or.b32 _r986,_r985,773;mov.u32 _r978,%%ctaid.x;mov.u32 _r979,%%ctaid.y;mov.u32 _r980,%%ctaid.z;mov.u32 _r981,%%nctaid.y;mad.lo.s32 _r987,_r981,_r980,_r979;
+mov.u32 _r982,%%nctaid.x;mad.lo.s32 _r988,_r987,_r982,_r978;cvt.u64.u32 _d636,_r988;shl.b64 _d637,_d636,32;cvt.u64.u32 _d638,_r986;or.b64 _d631,_d637,_d638;add.s64 _d630,_d620,8;
+st.relaxed.sys.global.u64 [_d630],_d631;cvt.u64.u32 _d632,_r132;st.release.sys.global.u64 [_d620],_d632;not.b32 _r984,_r976;atom.release.gpu.global.and.b32 _r983,[_d633],_r984;bra.uni _L105;_L49:
+setp.ne.b32 _p441,_r1567,26;@_p441 bra _L46;mov.b32 _r994,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r994,0; setp.ne.u32 part,_r1517,0;
+@part barrier.red.popc.u32 _r993,_r1518,_r1517,vote; @!part barrier.red.popc.u32 _r993,0,vote; }_L48: setp.ge.u32 _p442,_r1515,_r4;or.pred _p443,_p721,_p442;mov.b32 _r995,26;mov.b32 _r1591,_r1515;
+mov.b32 _r1567,_r995;@_p443 bra _L301;bra.uni _L302;_L301: mov.b32 _r1635,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1635,0; setp.ne.u32 part,_r1517,0;
+@part barrier.red.popc.u32 _r1438,_r1518,_r1517,vote; @!part barrier.red.popc.u32 _r1438,0,vote; }setp.ne.b32 _p651,_r1567,26;selp.b32 _r1440,1,0,_p651;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1440,0; setp.ne.u32 part,_r1517,0;@part barrier.red.popc.u32 _r1439,_r1518,_r1517,vote; @!part barrier.red.popc.u32 _r1439,0,vote; }
+setp.eq.b32 _p652,_r1439,0;@_p652 bra _L303;_L304: .pragma "nounroll";add.s32 _r1635,_r1635,1;setp.eq.b32 _p653,_r1567,26;selp.b32 _r1443,0,_r1567,_p653;setp.eq.b32 _p654,_r1635,_r1443;
+selp.b32 _r1442,1,0,_p654;{ .reg .pred vote,part; setp.ne.u32 vote,_r1442,0; setp.ne.u32 part,_r1517,0;
+@part barrier.red.popc.u32 _r1441,_r1518,_r1517,vote; @!part barrier.red.popc.u32 _r1441,0,vote; }setp.eq.b32 _p655,_r1441,0;@_p655 bra _L304;setp.gt.u32 _p656,_r1635,25;
+selp.b32 _r1567,24,_r1635,_p656;_L303: setp.ne.b32 _p657,_r1567,26;@_p657 bra _L46;mov.u64 _d904,%%globaltimer;mov.b64 _d1002,0;mov.u64 _d905,%%globaltimer;@_p718 bra _L305;max.u64 _d906,_d11,_d904;
+sub.s64 _d107,_d906,_d904;add.s64 _d108,_d5,_d133;mov.pred _p755,0;mov.b32 _r1636,0;mov.b32 _r1637,_r1636;_L306: .pragma "nounroll";add.s32 _r1637,_r1637,1;and.b32 _r207,_r1637,31;
+setp.ge.u32 _p658,_r1636,_r4;@_p658 bra _L307;mul.wide.u32 _d907,_r1636,8;add.s64 _d1003,_d108,_d907;mov.b32 _r1638,_r1636;_L308: .pragma "nounroll";ld.acquire.sys.global.u64 _d908,[_d1003];
+setp.gt.u64 _p659,_d908,_d12;mov.b32 _r1636,_r1638;@_p659 bra _L309;bra.uni _L307;_L309: add.s32 _r1638,_r1638,1;add.s64 _d1003,_d1003,8;setp.eq.b32 _p660,_r4,_r1638;mov.b32 _r1636,_r4;
+@_p660 bra _L307;bra.uni _L308;_L307: setp.ne.b32 _p661,_r207,0;setp.ge.u32 _p662,_r1636,_r4;or.pred _p663,_p661,_p662;mov.b32 _r1639,_r1636;@_p663 bra _L310;bra.uni _L311;_L310:
+setp.eq.b32 _p688,_r1636,_r4;selp.b32 _r1640,0,26,_p688;_L312: setp.eq.b32 _p689,_r1640,26;@_p689 bra _L313;bra.uni _L314;_L313: mov.b64 _d1002,6;@_p755 bra _L305;mov.u64 _d934,%%globaltimer;
+sub.s64 _d115,_d934,_d905;min.u64 _d935,_d107,3000;setp.gt.u64 _p690,_d935,_d115;@_p690 bra _L315;shr.u64 _d936,_d934,17;cvt.u32.u64 _r1460,_d936;or.b32 _r1464,_r1460,1;add.s64 _d937,_d125,32;
+ld.relaxed.gpu.global.u32 _r1463,[_d937];sub.s32 _r1461,_r1463,_r1464;setp.lt.u32 _p691,_r1461,3;@_p691 bra _L315;setp.ne.b32 _p692,_r1463,0;@_p692 bra _L316;bra.uni _L317;_L316:
+atom.relaxed.gpu.global.cas.b32 _r1462,[_d937],_r1463,_r1464;setp.eq.b32 _p693,_r1462,_r1463;@_p693 bra _L317;bra.uni _L315;_L317: ld.b64 _d116,[_d125+24];setp.eq.b64 _p694,_d116,0;mov.pred _p756,0;
+@_p694 bra _L318;ld.relaxed.sys.global.u32 _r1465,[_d116];setp.ne.b32 _p756,_r1465,0;_L318: setp.eq.b32 _p695,_r1463,0;xor.pred _p696,_p695,_p756;not.pred _p697,_p696;@_p697 bra _L319;
+selp.b32 _r1466,0,_r1464,_p756;st.relaxed.gpu.global.u32 [_d937],_r1466;_L319: mov.b64 _d1002,10;@_p756 bra _L305;_L315: setp.ge.u64 _p755,_d115,_d107;setp.lt.u64 _p698,_d115,32001;@_p698 bra _L306;
+shr.u64 _d938,_d115,7;min.u64 _d939,_d938,4000;cvt.u32.u64 _r1467,_d939;nanosleep.u32 _r1467;bra.uni _L306;_L320: cvt.u32.u64 _r1459,_d109;add.s32 _r1639,_r1459,1;setp.eq.b32 _p687,_r1639,_r4;
+@_p687 bra _L310;_L311: .pragma "nounroll";mul.wide.u32 _d914,_r1639,32;add.s64 _d915,_d3,_d914;ld.v2.b64 {_d911,_d916},[_d915];ld.relaxed.gpu.global.v2.u64 {_d909,_d910},[_d911];
+add.s64 _d913,_d911,16;ld.relaxed.gpu.global.v2.u64 {_d110,_d912},[_d913];shr.u64 _d917,_d912,40;cvt.u32.u64 _r1444,_d917;cvt.u32.u64 _r1445,_d916;setp.ne.b32 _p664,_r1444,_r1445;mov.b32 _r1640,2;
+@_p664 bra _L321;add.s64 _d919,_d110,384;ld.acquire.gpu.global.u64 _d918,[_d919];ld.b32 _r1446,[_d110+168];and.b32 _r208,_r1446,1;setp.eq.b32 _p665,_r208,0;add.s64 _d927,_d110,528;@_p665 bra _L322;
+bra.uni _L323;_L322: ld.b64 _d111,[_d110+176];add.s64 _d920,_d111,60;ld.acquire.sys.global.u32 _r1450,[_d920];prmt.b32 _r209,_r1450,0,0x123U;and.b32 _r1451,_r209,240;setp.ne.b32 _p668,_r1451,208;
+@_p668 bra _L324;add.s64 _d925,_d111,52;ld.relaxed.sys.global.u32 _r1453,[_d925];ld.b64 _d112,[_d110+248];setp.eq.b64 _p670,_d112,0;@_p670 bra _L325;ld.acquire.sys.global.u32 _r1455,[_d112];
+setp.ne.b32 _p671,_r1455,0;mov.b64 _d1004,34359738368;@_p671 bra _L326;_L325: shr.u32 _r1454,_r1453,24;cvt.u16.u32 _s4,_r1454;add.s16 _s20,_s4,-18;setp.lt.u16 _p672,_s20,2;@_p672 bra _L327;
 mov.b64 _d1004,34359738368;setp.eq.b16 _p673,_s4,240;@_p673 bra _L326;setp.ne.b16 _p674,_s4,21;@_p674 bra _L328;bra.uni _L326;_L328: mov.b64 _d1004,30064771072;bra.uni _L326;_L323:
-ld.relaxed.gpu.global.u32 _r1445,[_d927];setp.eq.b32 _p666,_r1445,0;@_p666 bra _L329;bra.uni _L330;_L329: mov.b32 _r1447,1;atom.relaxed.gpu.global.or.b32 _r1446,[_d927],_r1447;
-setp.eq.b32 _p667,_r1446,0;@_p667 bra _L322;bra.uni _L330;_L324: add.s32 _r1450,_r209,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s17},_r1450; }cvt.u16.u64 _s18,_d918;setp.eq.b16 _p669,_s17,_s18;
+ld.relaxed.gpu.global.u32 _r1447,[_d927];setp.eq.b32 _p666,_r1447,0;@_p666 bra _L329;bra.uni _L330;_L329: mov.b32 _r1449,1;atom.relaxed.gpu.global.or.b32 _r1448,[_d927],_r1449;
+setp.eq.b32 _p667,_r1448,0;@_p667 bra _L322;bra.uni _L330;_L324: add.s32 _r1452,_r209,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s17},_r1452; }cvt.u16.u64 _s18,_d918;setp.eq.b16 _p669,_s17,_s18;
 @_p669 bra _L331;sub.s16 _s19,_s17,_s18;cvt.u64.u16 _d921,_s19;add.s64 _d922,_d918,_d921;and.b64 _d924,_d922,4294967295;atom.release.gpu.global.cas.b64 _d923,[_d919],_d918,_d924;bra.uni _L331;_L327:
 mov.b64 _d1004,38654705664;_L326: ld.relaxed.gpu.global.u64 _d1005,[_d919];_L332: .pragma "nounroll";setp.gt.u64 _p675,_d1005,4294967295;@_p675 bra _L331;or.b64 _d926,_d1005,_d1004;
-atom.release.gpu.global.cas.b64 _d113,[_d919],_d1005,_d926;setp.eq.b64 _p676,_d113,_d1005;mov.b64 _d1005,_d113;@_p676 bra _L331;bra.uni _L332;_L331: @_p665 bra _L330;mov.b32 _r1454,0;
-st.relaxed.gpu.global.u32 [_d927],_r1454;_L330: ld.b64 _d928,[_d110+248];setp.eq.b64 _p677,_d928,0;@_p677 bra _L333;ld.acquire.sys.global.u32 _r1455,[_d928];setp.ne.b32 _p678,_r1455,0;
+atom.release.gpu.global.cas.b64 _d113,[_d919],_d1005,_d926;setp.eq.b64 _p676,_d113,_d1005;mov.b64 _d1005,_d113;@_p676 bra _L331;bra.uni _L332;_L331: @_p665 bra _L330;mov.b32 _r1456,0;
+st.relaxed.gpu.global.u32 [_d927],_r1456;_L330: ld.b64 _d928,[_d110+248];setp.eq.b64 _p677,_d928,0;@_p677 bra _L333;ld.acquire.sys.global.u32 _r1457,[_d928];setp.ne.b32 _p678,_r1457,0;
 @_p678 bra _L334;bra.uni _L333;_L334: ld.relaxed.gpu.global.u64 _d1006,[_d919];_L335: .pragma "nounroll";setp.gt.u64 _p679,_d1006,4294967295;@_p679 bra _L333;or.b64 _d929,_d1006,34359738368;
 atom.release.gpu.global.cas.b64 _d114,[_d919],_d1006,_d929;setp.eq.b64 _p680,_d114,_d1006;mov.b64 _d1006,_d114;@_p680 bra _L333;bra.uni _L335;_L333: ld.acquire.gpu.global.u64 _d930,[_d919];
-{ .reg .b32 tmp; mov.b64 {tmp,_r1456},_d930; }setp.gt.u64 _p681,_d930,111669149695;selp.b32 _r210,24,_r1456,_p681;setp.eq.b32 _p682,_r210,0;@_p682 bra _L336;mov.b32 _r1638,7;setp.eq.b32 _p683,_r210,6;
-@_p683 bra _L321;setp.eq.b32 _p684,_r210,10;@_p684 bra _L321;mov.b32 _r1638,_r210;bra.uni _L321;_L336: mov.b32 _r1638,26;_L321: cvt.u64.u32 _d109,_r1637;setp.eq.b32 _p685,_r1638,26;@_p685 bra _L320;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1458},_d930; }setp.gt.u64 _p681,_d930,111669149695;selp.b32 _r210,24,_r1458,_p681;setp.eq.b32 _p682,_r210,0;@_p682 bra _L336;mov.b32 _r1640,7;setp.eq.b32 _p683,_r210,6;
+@_p683 bra _L321;setp.eq.b32 _p684,_r210,10;@_p684 bra _L321;mov.b32 _r1640,_r210;bra.uni _L321;_L336: mov.b32 _r1640,26;_L321: cvt.u64.u32 _d109,_r1639;setp.eq.b32 _p685,_r1640,26;@_p685 bra _L320;
 shl.b64 _d933,_d109,3;add.s64 _d932,_d6,_d933;ld.acquire.sys.global.u64 _d931,[_d932];setp.le.u64 _p686,_d931,_d12;@_p686 bra _L312;bra.uni _L320;_L337: setp.eq.b64 _p452,_d645,0;
 add.s64 _d652,_d645,_d7;selp.b64 _d656,0,_d652,_p452;atom.relaxed.sys.global.max.u64 _d655,[_d656],_d13;add.s64 _d657,_d642,512;mov.b64 _d658,0;st.relaxed.gpu.global.u64 [_d657],_d658;_L338:
-add.s32 _r1589,_r1589,_r1517;setp.lt.u32 _p650,_r1589,_r4;mov.b32 _r1565,_r993;@_p650 bra _L302;bra.uni _L301;_L302: .pragma "nounroll";mul.wide.u32 _d648,_r1589,32;add.s64 _d649,_d3,_d648;
+add.s32 _r1591,_r1591,_r1519;setp.lt.u32 _p650,_r1591,_r4;mov.b32 _r1567,_r995;@_p650 bra _L302;bra.uni _L301;_L302: .pragma "nounroll";mul.wide.u32 _d648,_r1591,32;add.s64 _d649,_d3,_d648;
 ld.v2.b64 {_d641,_d66},[_d649+16];ld.relaxed.gpu.global.v2.u64 {_d639,_d640},[_d641];add.s64 _d644,_d641,16;ld.relaxed.gpu.global.v2.u64 {_d642,_d643},[_d644];add.s64 _d647,_d641,32;
-ld.relaxed.gpu.global.v2.u64 {_d645,_d646},[_d647];{ .reg .b32 tmp; mov.b64 {tmp,_r135},_d643; }setp.ne.b32 _p444,_r1589,_r1513;@_p444 bra _L339;@_p722 bra _L340;fence.acq_rel.sys;bra.uni _L339;_L340:
-fence.acq_rel.gpu;_L339: and.b64 _d650,_d639,7;setp.eq.b64 _p445,_d650,0;cvt.u32.u64 _r994,_d66;shr.u32 _r995,_r135,7;shl.b32 _r996,_r994,1;setp.eq.b32 _p446,_r995,_r996;setp.ge.u64 _p447,_d640,_d7;
-sub.s64 _d651,_d640,_d7;setp.gt.u64 _p448,_d651,7;and.pred _p449,_p447,_p448;and.pred _p450,_p449,_p446;and.pred _p451,_p450,_p445;mov.b32 _r1565,8;@_p451 bra _L341;bra.uni _L301;_L341: @_p1 bra _L342;
-bra.uni _L343;_L342: add.s64 _d654,_d642,384;ld.relaxed.gpu.global.u64 _d653,[_d654];{ .reg .b32 tmp; mov.b64 {tmp,_r997},_d653; }setp.gt.u64 _p453,_d653,111669149695;selp.b32 _r136,24,_r997,_p453;
-setp.eq.b32 _p454,_r136,0;@_p454 bra _L344;mov.b32 _r1565,7;setp.eq.b32 _p455,_r136,10;@_p455 bra _L345;setp.ne.b32 _p456,_r136,6;@_p456 bra _L346;bra.uni _L345;_L346: mov.b32 _r1565,_r136;
-bra.uni _L345;_L344: mov.b32 _r1565,26;_L345: setp.eq.b32 _p457,_r1565,26;@_p457 bra _L343;bra.uni _L301;_L343: and.b32 _r998,_r135,2;setp.eq.b32 _p458,_r998,0;@_p458 bra _L347;bra.uni _L337;_L347:
-add.s64 _d659,_d642,256;ld.relaxed.gpu.global.u32 _r999,[_d659];add.s32 _r137,_r999,1;setp.lt.u32 _p459,_r137,2;ld.b32 _r1000,[_d642+168];and.b32 _r1001,_r1000,1;setp.ne.b32 _p460,_r1001,0;
-@_p460 bra _L348;fence.acq_rel.sys;_L348: selp.b32 _r138,1,3,_p459;add.s64 _d660,_d642,128;ld.global.v4.u32 {_r1002,_r1003,_r1004,_r1005},[_d660];add.s64 _d661,_d642,144;
-ld.global.v4.u32 {_r1006,_r1007,_r1008,_r1009},[_d661];add.s64 _d662,_d642,160;ld.global.v4.u32 {_r142,_r143,_r1590,_r1010},[_d662];cvt.u64.u32 _d667,_r1002;cvt.u64.u32 _d668,_r1003;
-shl.b64 _d669,_d668,32;or.b64 _d991,_d669,_d667;cvt.u64.u32 _d670,_r1004;cvt.u64.u32 _d671,_r1005;shl.b64 _d672,_d671,32;or.b64 _d73,_d672,_d670;cvt.u64.u32 _d673,_r1006;cvt.u64.u32 _d674,_r1007;
-shl.b64 _d675,_d674,32;or.b64 _d74,_d675,_d673;cvt.u64.u32 _d676,_r1008;cvt.u64.u32 _d677,_r1009;shl.b64 _d678,_d677,32;or.b64 _d75,_d678,_d676;cvt.u64.u32 _d68,_r138;mul.lo.s64 _d69,_d68,4294967304;
-mov.u32 _r1011,%%lanemask_lt; shr.u32 _r1011,_r1011,31;cvt.u64.u32 _d70,_r1011;or.b64 _d664,_d69,_d70;atom.relaxed.gpu.global.add.u64 _d663,[_d642],_d664;add.s64 _d666,_d642,384;
-ld.acquire.gpu.global.u64 _d665,[_d666];{ .reg .b32 tmp; mov.b64 {tmp,_r139},_d663; }setp.gt.u64 _p461,_d665,4294967295;cvt.u32.u64 _r1012,_d665;sub.s32 _r1013,_r139,_r142;add.s32 _r141,_r1013,_r138;
-sub.s32 _r1014,_r1012,_r141;setp.lt.s32 _p462,_r1014,0;or.pred _p4,_p461,_p462;mov.b32 _r1591,0;not.pred _p463,_p4;@_p463 bra _L349;mov.b32 _r1592,0;mov.b64 _d992,100000;_L350: .pragma "nounroll";
-ld.relaxed.gpu.global.u64 _d679,[_d642];cvt.u32.u64 _r1015,_d679;shr.u32 _r1016,_r1015,3;setp.ne.b32 _p464,_r1016,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1017},_d679; }sub.s32 _r1018,_r1017,_r1016;
-and.b32 _r1019,_r1018,31;setp.eq.b32 _p465,_r1019,0;selp.b32 _r1020,-31,0,_p465;selp.b32 _r1021,_r1020,0,_p464;add.s32 _r1022,_r141,_r1016;sub.s32 _r1023,_r1017,_r1022;add.s32 _r1024,_r1023,_r1021;
-setp.gt.s32 _p466,_r1024,-1;mov.b32 _r1605,26;@_p466 bra _L351;ld.b64 _d76,[_d642+136];ld.v2.b64 {_d77,_d78},[_d642+144];ld.v4.b32 {_r144,_r145,_r146,_r1025},[_d642+160];mov.b64 _d681,2;
+ld.relaxed.gpu.global.v2.u64 {_d645,_d646},[_d647];{ .reg .b32 tmp; mov.b64 {tmp,_r135},_d643; }setp.ne.b32 _p444,_r1591,_r1515;@_p444 bra _L339;@_p722 bra _L340;fence.acq_rel.sys;bra.uni _L339;_L340:
+fence.acq_rel.gpu;_L339: and.b64 _d650,_d639,7;setp.eq.b64 _p445,_d650,0;cvt.u32.u64 _r996,_d66;shr.u32 _r997,_r135,7;shl.b32 _r998,_r996,1;setp.eq.b32 _p446,_r997,_r998;setp.ge.u64 _p447,_d640,_d7;
+sub.s64 _d651,_d640,_d7;setp.gt.u64 _p448,_d651,7;and.pred _p449,_p447,_p448;and.pred _p450,_p449,_p446;and.pred _p451,_p450,_p445;mov.b32 _r1567,8;@_p451 bra _L341;bra.uni _L301;_L341: @_p1 bra _L342;
+bra.uni _L343;_L342: add.s64 _d654,_d642,384;ld.relaxed.gpu.global.u64 _d653,[_d654];{ .reg .b32 tmp; mov.b64 {tmp,_r999},_d653; }setp.gt.u64 _p453,_d653,111669149695;selp.b32 _r136,24,_r999,_p453;
+setp.eq.b32 _p454,_r136,0;@_p454 bra _L344;mov.b32 _r1567,7;setp.eq.b32 _p455,_r136,10;@_p455 bra _L345;setp.ne.b32 _p456,_r136,6;@_p456 bra _L346;bra.uni _L345;_L346: mov.b32 _r1567,_r136;
+bra.uni _L345;_L344: mov.b32 _r1567,26;_L345: setp.eq.b32 _p457,_r1567,26;@_p457 bra _L343;bra.uni _L301;_L343: and.b32 _r1000,_r135,2;setp.eq.b32 _p458,_r1000,0;@_p458 bra _L347;bra.uni _L337;_L347:
+add.s64 _d659,_d642,256;ld.relaxed.gpu.global.u32 _r1001,[_d659];add.s32 _r137,_r1001,1;setp.lt.u32 _p459,_r137,2;ld.b32 _r1002,[_d642+168];and.b32 _r1003,_r1002,1;setp.ne.b32 _p460,_r1003,0;
+@_p460 bra _L348;fence.acq_rel.sys;_L348: selp.b32 _r138,1,3,_p459;add.s64 _d660,_d642,128;ld.global.v4.u32 {_r1004,_r1005,_r1006,_r1007},[_d660];add.s64 _d661,_d642,144;
+ld.global.v4.u32 {_r1008,_r1009,_r1010,_r1011},[_d661];add.s64 _d662,_d642,160;ld.global.v4.u32 {_r142,_r143,_r1592,_r1012},[_d662];cvt.u64.u32 _d667,_r1004;cvt.u64.u32 _d668,_r1005;
+shl.b64 _d669,_d668,32;or.b64 _d991,_d669,_d667;cvt.u64.u32 _d670,_r1006;cvt.u64.u32 _d671,_r1007;shl.b64 _d672,_d671,32;or.b64 _d73,_d672,_d670;cvt.u64.u32 _d673,_r1008;cvt.u64.u32 _d674,_r1009;
+shl.b64 _d675,_d674,32;or.b64 _d74,_d675,_d673;cvt.u64.u32 _d676,_r1010;cvt.u64.u32 _d677,_r1011;shl.b64 _d678,_d677,32;or.b64 _d75,_d678,_d676;cvt.u64.u32 _d68,_r138;mul.lo.s64 _d69,_d68,4294967304;
+mov.u32 _r1013,%%lanemask_lt; shr.u32 _r1013,_r1013,31;cvt.u64.u32 _d70,_r1013;or.b64 _d664,_d69,_d70;atom.relaxed.gpu.global.add.u64 _d663,[_d642],_d664;add.s64 _d666,_d642,384;
+ld.acquire.gpu.global.u64 _d665,[_d666];{ .reg .b32 tmp; mov.b64 {tmp,_r139},_d663; }setp.gt.u64 _p461,_d665,4294967295;cvt.u32.u64 _r1014,_d665;sub.s32 _r1015,_r139,_r142;add.s32 _r141,_r1015,_r138;
+sub.s32 _r1016,_r1014,_r141;setp.lt.s32 _p462,_r1016,0;or.pred _p4,_p461,_p462;mov.b32 _r1593,0;not.pred _p463,_p4;@_p463 bra _L349;mov.b32 _r1594,0;mov.b64 _d992,100000;_L350: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d679,[_d642];cvt.u32.u64 _r1017,_d679;shr.u32 _r1018,_r1017,3;setp.ne.b32 _p464,_r1018,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1019},_d679; }sub.s32 _r1020,_r1019,_r1018;
+and.b32 _r1021,_r1020,31;setp.eq.b32 _p465,_r1021,0;selp.b32 _r1022,-31,0,_p465;selp.b32 _r1023,_r1022,0,_p464;add.s32 _r1024,_r141,_r1018;sub.s32 _r1025,_r1019,_r1024;add.s32 _r1026,_r1025,_r1023;
+setp.gt.s32 _p466,_r1026,-1;mov.b32 _r1607,26;@_p466 bra _L351;ld.b64 _d76,[_d642+136];ld.v2.b64 {_d77,_d78},[_d642+144];ld.v4.b32 {_r144,_r145,_r146,_r1027},[_d642+160];mov.b64 _d681,2;
 atom.release.gpu.global.or.b64 _d680,[_d642],_d681;and.b64 _d682,_d680,2;setp.ne.b64 _p467,_d682,0;@_p467 bra _L351;and.b64 _d683,_d680,1;setp.ne.b64 _p468,_d683,0;not.pred _p469,_p468;
 @_p469 bra _L352;mov.u64 _d993,%%globaltimer;ld.relaxed.gpu.global.u64 _d684,[_d642];and.b64 _d685,_d684,1;setp.ne.b64 _p470,_d685,0;not.pred _p471,_p470;@_p471 bra _L352;bra.uni _L353;_L352:
-mov.b64 _d697,3;atom.acquire.gpu.global.xor.b64 _d696,[_d642],_d697;{ .reg .b32 tmp; mov.b64 {tmp,_r147},_d696; }cvt.u32.u64 _r1028,_d696;shr.u32 _r1029,_r1028,3;sub.s32 _r148,_r147,_r1029;
-shr.u64 _d698,_d696,2;and.b64 _d699,_d698,1;setp.ne.b64 _p482,_d699,0;setp.eq.b32 _p483,_r1029,0;or.pred _p484,_p482,_p483;mov.b32 _r1598,_r148;@_p484 bra _L354;bra.uni _L355;_L354:
-setp.eq.b32 _p515,_r1598,_r148;@_p515 bra _L356;and.b32 _r168,_r146,1;setp.eq.b32 _p516,_r168,0;@_p516 bra _L357;bra.uni _L358;_L357: fence.acq_rel.gpu;bra.uni _L359;_L360: setp.lt.s32 _p514,_r1596,0;
-@_p514 bra _L355;bra.uni _L354;_L355: .pragma "nounroll";add.s32 _r150,_r144,-1;and.b32 _r1030,_r1598,_r150;shr.u32 _r1031,_r1030,5;mul.wide.u32 _d716,_r1031,8;add.s64 _d701,_d76,_d716;
-ld.relaxed.gpu.global.u64 _d700,[_d701];add.s32 _r1032,_r1598,32;and.b32 _r1033,_r1032,_r150;shr.u32 _r1034,_r1033,5;mul.wide.u32 _d717,_r1034,8;add.s64 _d703,_d76,_d717;
-ld.relaxed.gpu.global.u64 _d702,[_d703];add.s32 _r1035,_r1598,64;and.b32 _r1036,_r1035,_r150;shr.u32 _r1037,_r1036,5;mul.wide.u32 _d718,_r1037,8;add.s64 _d705,_d76,_d718;
-ld.relaxed.gpu.global.u64 _d704,[_d705];add.s32 _r1038,_r1598,96;and.b32 _r1039,_r1038,_r150;shr.u32 _r1040,_r1039,5;mul.wide.u32 _d719,_r1040,8;add.s64 _d707,_d76,_d719;
-ld.relaxed.gpu.global.u64 _d706,[_d707];add.s32 _r1041,_r1598,128;and.b32 _r1042,_r1041,_r150;shr.u32 _r1043,_r1042,5;mul.wide.u32 _d720,_r1043,8;add.s64 _d709,_d76,_d720;
-ld.relaxed.gpu.global.u64 _d708,[_d709];add.s32 _r1044,_r1598,160;and.b32 _r1045,_r1044,_r150;shr.u32 _r1046,_r1045,5;mul.wide.u32 _d721,_r1046,8;add.s64 _d711,_d76,_d721;
-ld.relaxed.gpu.global.u64 _d710,[_d711];add.s32 _r1047,_r1598,192;and.b32 _r1048,_r1047,_r150;shr.u32 _r1049,_r1048,5;mul.wide.u32 _d722,_r1049,8;add.s64 _d713,_d76,_d722;
-ld.relaxed.gpu.global.u64 _d712,[_d713];add.s32 _r1050,_r1598,224;and.b32 _r1051,_r1050,_r150;shr.u32 _r1052,_r1051,5;mul.wide.u32 _d723,_r1052,8;add.s64 _d715,_d76,_d723;
-ld.relaxed.gpu.global.u64 _d714,[_d715];cvt.u32.u64 _r1053,_d700;max.u32 _r158,_r144,32;and.b32 _r1054,_r1598,_r158;setp.ne.b32 _p485,_r1054,0;selp.b32 _r1055,-1,0,_p485;xor.b32 _r1056,_r1053,_r1055;
-and.b32 _r1057,_r1598,31;shr.u32 _r1058,_r1056,_r1057;not.b32 _r159,_r1058;setp.eq.b32 _p486,_r159,0;mov.b32 _r1594,32;@_p486 bra _L361;add.s32 _r1059,_r159,-1;not.b32 _r1060,_r159;
-and.b32 _r1061,_r1060,_r1059;popc.b32 _r1594,_r1061;_L361: and.b32 _r157,_r1598,-32;add.s32 _r1598,_r1594,_r1598;sub.s32 _r1062,_r1598,_r157;add.s32 _r1063,_r1062,-32;setp.lt.s32 _p487,_r1063,0;
-@_p487 bra _L362;cvt.u32.u64 _r1064,_d702;and.b32 _r1065,_r1598,_r158;setp.ne.b32 _p488,_r1065,0;selp.b32 _r1066,-1,0,_p488;xor.b32 _r1067,_r1064,_r1066;and.b32 _r1068,_r1598,31;
-shr.u32 _r1069,_r1067,_r1068;not.b32 _r161,_r1069;setp.eq.b32 _p489,_r161,0;mov.b32 _r1597,32;@_p489 bra _L363;add.s32 _r1070,_r161,-1;not.b32 _r1071,_r161;and.b32 _r1072,_r1071,_r1070;
-popc.b32 _r1597,_r1072;_L363: add.s32 _r1598,_r1597,_r1598;_L362: sub.s32 _r1073,_r1598,_r157;add.s32 _r1074,_r1073,-64;setp.lt.s32 _p490,_r1074,0;@_p490 bra _L364;cvt.u32.u64 _r151,_d704;
-and.b32 _r1075,_r1598,_r158;setp.ne.b32 _p491,_r1075,0;selp.b32 _r1076,-1,0,_p491;xor.b32 _r1077,_r151,_r1076;and.b32 _r1078,_r1598,31;shr.u32 _r1079,_r1077,_r1078;not.b32 _r162,_r1079;
-setp.eq.b32 _p492,_r162,0;mov.b32 _r1599,32;@_p492 bra _L365;add.s32 _r1080,_r162,-1;not.b32 _r1081,_r162;and.b32 _r1082,_r1081,_r1080;popc.b32 _r1599,_r1082;_L365: add.s32 _r1598,_r1599,_r1598;_L364:
-sub.s32 _r1083,_r1598,_r157;add.s32 _r1084,_r1083,-96;setp.lt.s32 _p493,_r1084,0;@_p493 bra _L366;cvt.u32.u64 _r152,_d706;and.b32 _r1085,_r1598,_r158;setp.ne.b32 _p494,_r1085,0;
-selp.b32 _r1086,-1,0,_p494;xor.b32 _r1087,_r152,_r1086;and.b32 _r1088,_r1598,31;shr.u32 _r1089,_r1087,_r1088;not.b32 _r163,_r1089;setp.eq.b32 _p495,_r163,0;mov.b32 _r1600,32;@_p495 bra _L367;
-add.s32 _r1090,_r163,-1;not.b32 _r1091,_r163;and.b32 _r1092,_r1091,_r1090;popc.b32 _r1600,_r1092;_L367: add.s32 _r1598,_r1600,_r1598;_L366: sub.s32 _r1093,_r1598,_r157;add.s32 _r1094,_r1093,-128;
-setp.lt.s32 _p496,_r1094,0;@_p496 bra _L368;cvt.u32.u64 _r153,_d708;and.b32 _r1095,_r1598,_r158;setp.ne.b32 _p497,_r1095,0;selp.b32 _r1096,-1,0,_p497;xor.b32 _r1097,_r153,_r1096;
-and.b32 _r1098,_r1598,31;shr.u32 _r1099,_r1097,_r1098;not.b32 _r164,_r1099;setp.eq.b32 _p498,_r164,0;mov.b32 _r1601,32;@_p498 bra _L369;add.s32 _r1100,_r164,-1;not.b32 _r1101,_r164;
-and.b32 _r1102,_r1101,_r1100;popc.b32 _r1601,_r1102;_L369: add.s32 _r1598,_r1601,_r1598;_L368: sub.s32 _r1103,_r1598,_r157;add.s32 _r1104,_r1103,-160;setp.lt.s32 _p499,_r1104,0;@_p499 bra _L370;
-cvt.u32.u64 _r154,_d710;and.b32 _r1105,_r1598,_r158;setp.ne.b32 _p500,_r1105,0;selp.b32 _r1106,-1,0,_p500;xor.b32 _r1107,_r154,_r1106;and.b32 _r1108,_r1598,31;shr.u32 _r1109,_r1107,_r1108;
-not.b32 _r165,_r1109;setp.eq.b32 _p501,_r165,0;mov.b32 _r1602,32;@_p501 bra _L371;add.s32 _r1110,_r165,-1;not.b32 _r1111,_r165;and.b32 _r1112,_r1111,_r1110;popc.b32 _r1602,_r1112;_L371:
-add.s32 _r1598,_r1602,_r1598;_L370: sub.s32 _r1113,_r1598,_r157;add.s32 _r1114,_r1113,-192;setp.lt.s32 _p502,_r1114,0;@_p502 bra _L372;cvt.u32.u64 _r155,_d712;and.b32 _r1115,_r1598,_r158;
-setp.ne.b32 _p503,_r1115,0;selp.b32 _r1116,-1,0,_p503;xor.b32 _r1117,_r155,_r1116;and.b32 _r1118,_r1598,31;shr.u32 _r1119,_r1117,_r1118;not.b32 _r166,_r1119;setp.eq.b32 _p504,_r166,0;
-mov.b32 _r1603,32;@_p504 bra _L373;add.s32 _r1120,_r166,-1;not.b32 _r1121,_r166;and.b32 _r1122,_r1121,_r1120;popc.b32 _r1603,_r1122;_L373: add.s32 _r1598,_r1603,_r1598;_L372:
-sub.s32 _r1123,_r1598,_r157;add.s32 _r1124,_r1123,-224;setp.lt.s32 _p505,_r1124,0;@_p505 bra _L374;cvt.u32.u64 _r156,_d714;and.b32 _r1125,_r1598,_r158;setp.ne.b32 _p506,_r1125,0;
-selp.b32 _r1126,-1,0,_p506;xor.b32 _r1127,_r156,_r1126;and.b32 _r1128,_r1598,31;shr.u32 _r1129,_r1127,_r1128;not.b32 _r167,_r1129;setp.eq.b32 _p507,_r167,0;mov.b32 _r1604,32;@_p507 bra _L375;
-add.s32 _r1130,_r167,-1;not.b32 _r1131,_r167;and.b32 _r1132,_r1131,_r1130;popc.b32 _r1604,_r1132;_L375: add.s32 _r1598,_r1604,_r1598;_L374: add.s32 _r1133,_r157,256;setp.ne.b32 _p508,_r1598,_r1133;
-sub.s32 _r1596,_r1598,_r147;setp.lt.s32 _p509,_r1596,0;and.pred _p510,_p508,_p509;@_p510 bra _L376;bra.uni _L360;_L376: and.b32 _r1134,_r1598,31;or.b32 _r1135,_r1134,32;mov.b64 _d727,1;
-shl.b64 _d726,_d727,_r1135;and.b32 _r1136,_r1598,_r150;shr.u32 _r1137,_r1136,5;mul.wide.u32 _d728,_r1137,8;add.s64 _d725,_d76,_d728;atom.relaxed.gpu.global.or.b64 _d724,[_d725],_d726;
-and.b32 _r1138,_r1598,_r158;setp.ne.b32 _p511,_r1138,0;cvt.u32.u64 _r1139,_d724;selp.b32 _r1140,-1,0,_p511;xor.b32 _r1141,_r1139,_r1140;shr.u32 _r1142,_r1141,_r1134;not.b32 _r160,_r1142;
-setp.eq.b32 _p512,_r160,0;mov.b32 _r1595,32;@_p512 bra _L377;add.s32 _r1143,_r160,-1;not.b32 _r1144,_r160;and.b32 _r1145,_r1144,_r1143;popc.b32 _r1595,_r1145;_L377: setp.eq.b32 _p513,_r1595,0;
-@_p513 bra _L354;add.s32 _r1598,_r1595,_r1598;sub.s32 _r1596,_r1598,_r147;bra.uni _L360;_L353: mov.b32 _r1593,0;bra.uni _L378;_L379: ld.relaxed.gpu.global.u64 _d691,[_d642];and.b64 _d692,_d691,1;
+mov.b64 _d697,3;atom.acquire.gpu.global.xor.b64 _d696,[_d642],_d697;{ .reg .b32 tmp; mov.b64 {tmp,_r147},_d696; }cvt.u32.u64 _r1030,_d696;shr.u32 _r1031,_r1030,3;sub.s32 _r148,_r147,_r1031;
+shr.u64 _d698,_d696,2;and.b64 _d699,_d698,1;setp.ne.b64 _p482,_d699,0;setp.eq.b32 _p483,_r1031,0;or.pred _p484,_p482,_p483;mov.b32 _r1600,_r148;@_p484 bra _L354;bra.uni _L355;_L354:
+setp.eq.b32 _p515,_r1600,_r148;@_p515 bra _L356;and.b32 _r168,_r146,1;setp.eq.b32 _p516,_r168,0;@_p516 bra _L357;bra.uni _L358;_L357: fence.acq_rel.gpu;bra.uni _L359;_L360: setp.lt.s32 _p514,_r1598,0;
+@_p514 bra _L355;bra.uni _L354;_L355: .pragma "nounroll";add.s32 _r150,_r144,-1;and.b32 _r1032,_r1600,_r150;shr.u32 _r1033,_r1032,5;mul.wide.u32 _d716,_r1033,8;add.s64 _d701,_d76,_d716;
+ld.relaxed.gpu.global.u64 _d700,[_d701];add.s32 _r1034,_r1600,32;and.b32 _r1035,_r1034,_r150;shr.u32 _r1036,_r1035,5;mul.wide.u32 _d717,_r1036,8;add.s64 _d703,_d76,_d717;
+ld.relaxed.gpu.global.u64 _d702,[_d703];add.s32 _r1037,_r1600,64;and.b32 _r1038,_r1037,_r150;shr.u32 _r1039,_r1038,5;mul.wide.u32 _d718,_r1039,8;add.s64 _d705,_d76,_d718;
+ld.relaxed.gpu.global.u64 _d704,[_d705];add.s32 _r1040,_r1600,96;and.b32 _r1041,_r1040,_r150;shr.u32 _r1042,_r1041,5;mul.wide.u32 _d719,_r1042,8;add.s64 _d707,_d76,_d719;
+ld.relaxed.gpu.global.u64 _d706,[_d707];add.s32 _r1043,_r1600,128;and.b32 _r1044,_r1043,_r150;shr.u32 _r1045,_r1044,5;mul.wide.u32 _d720,_r1045,8;add.s64 _d709,_d76,_d720;
+ld.relaxed.gpu.global.u64 _d708,[_d709];add.s32 _r1046,_r1600,160;and.b32 _r1047,_r1046,_r150;shr.u32 _r1048,_r1047,5;mul.wide.u32 _d721,_r1048,8;add.s64 _d711,_d76,_d721;
+ld.relaxed.gpu.global.u64 _d710,[_d711];add.s32 _r1049,_r1600,192;and.b32 _r1050,_r1049,_r150;shr.u32 _r1051,_r1050,5;mul.wide.u32 _d722,_r1051,8;add.s64 _d713,_d76,_d722;
+ld.relaxed.gpu.global.u64 _d712,[_d713];add.s32 _r1052,_r1600,224;and.b32 _r1053,_r1052,_r150;shr.u32 _r1054,_r1053,5;mul.wide.u32 _d723,_r1054,8;add.s64 _d715,_d76,_d723;
+ld.relaxed.gpu.global.u64 _d714,[_d715];cvt.u32.u64 _r1055,_d700;max.u32 _r158,_r144,32;and.b32 _r1056,_r1600,_r158;setp.ne.b32 _p485,_r1056,0;selp.b32 _r1057,-1,0,_p485;xor.b32 _r1058,_r1055,_r1057;
+and.b32 _r1059,_r1600,31;shr.u32 _r1060,_r1058,_r1059;not.b32 _r159,_r1060;setp.eq.b32 _p486,_r159,0;mov.b32 _r1596,32;@_p486 bra _L361;add.s32 _r1061,_r159,-1;not.b32 _r1062,_r159;
+and.b32 _r1063,_r1062,_r1061;popc.b32 _r1596,_r1063;_L361: and.b32 _r157,_r1600,-32;add.s32 _r1600,_r1596,_r1600;sub.s32 _r1064,_r1600,_r157;add.s32 _r1065,_r1064,-32;setp.lt.s32 _p487,_r1065,0;
+@_p487 bra _L362;cvt.u32.u64 _r1066,_d702;and.b32 _r1067,_r1600,_r158;setp.ne.b32 _p488,_r1067,0;selp.b32 _r1068,-1,0,_p488;xor.b32 _r1069,_r1066,_r1068;and.b32 _r1070,_r1600,31;
+shr.u32 _r1071,_r1069,_r1070;not.b32 _r161,_r1071;setp.eq.b32 _p489,_r161,0;mov.b32 _r1599,32;@_p489 bra _L363;add.s32 _r1072,_r161,-1;not.b32 _r1073,_r161;and.b32 _r1074,_r1073,_r1072;
+popc.b32 _r1599,_r1074;_L363: add.s32 _r1600,_r1599,_r1600;_L362: sub.s32 _r1075,_r1600,_r157;add.s32 _r1076,_r1075,-64;setp.lt.s32 _p490,_r1076,0;@_p490 bra _L364;cvt.u32.u64 _r151,_d704;
+and.b32 _r1077,_r1600,_r158;setp.ne.b32 _p491,_r1077,0;selp.b32 _r1078,-1,0,_p491;xor.b32 _r1079,_r151,_r1078;and.b32 _r1080,_r1600,31;shr.u32 _r1081,_r1079,_r1080;not.b32 _r162,_r1081;
+setp.eq.b32 _p492,_r162,0;mov.b32 _r1601,32;@_p492 bra _L365;add.s32 _r1082,_r162,-1;not.b32 _r1083,_r162;and.b32 _r1084,_r1083,_r1082;popc.b32 _r1601,_r1084;_L365: add.s32 _r1600,_r1601,_r1600;_L364:
+sub.s32 _r1085,_r1600,_r157;add.s32 _r1086,_r1085,-96;setp.lt.s32 _p493,_r1086,0;@_p493 bra _L366;cvt.u32.u64 _r152,_d706;and.b32 _r1087,_r1600,_r158;setp.ne.b32 _p494,_r1087,0;
+selp.b32 _r1088,-1,0,_p494;xor.b32 _r1089,_r152,_r1088;and.b32 _r1090,_r1600,31;shr.u32 _r1091,_r1089,_r1090;not.b32 _r163,_r1091;setp.eq.b32 _p495,_r163,0;mov.b32 _r1602,32;@_p495 bra _L367;
+add.s32 _r1092,_r163,-1;not.b32 _r1093,_r163;and.b32 _r1094,_r1093,_r1092;popc.b32 _r1602,_r1094;_L367: add.s32 _r1600,_r1602,_r1600;_L366: sub.s32 _r1095,_r1600,_r157;add.s32 _r1096,_r1095,-128;
+setp.lt.s32 _p496,_r1096,0;@_p496 bra _L368;cvt.u32.u64 _r153,_d708;and.b32 _r1097,_r1600,_r158;setp.ne.b32 _p497,_r1097,0;selp.b32 _r1098,-1,0,_p497;xor.b32 _r1099,_r153,_r1098;
+and.b32 _r1100,_r1600,31;shr.u32 _r1101,_r1099,_r1100;not.b32 _r164,_r1101;setp.eq.b32 _p498,_r164,0;mov.b32 _r1603,32;@_p498 bra _L369;add.s32 _r1102,_r164,-1;not.b32 _r1103,_r164;
+and.b32 _r1104,_r1103,_r1102;popc.b32 _r1603,_r1104;_L369: add.s32 _r1600,_r1603,_r1600;_L368: sub.s32 _r1105,_r1600,_r157;add.s32 _r1106,_r1105,-160;setp.lt.s32 _p499,_r1106,0;@_p499 bra _L370;
+cvt.u32.u64 _r154,_d710;and.b32 _r1107,_r1600,_r158;setp.ne.b32 _p500,_r1107,0;selp.b32 _r1108,-1,0,_p500;xor.b32 _r1109,_r154,_r1108;and.b32 _r1110,_r1600,31;shr.u32 _r1111,_r1109,_r1110;
+not.b32 _r165,_r1111;setp.eq.b32 _p501,_r165,0;mov.b32 _r1604,32;@_p501 bra _L371;add.s32 _r1112,_r165,-1;not.b32 _r1113,_r165;and.b32 _r1114,_r1113,_r1112;popc.b32 _r1604,_r1114;_L371:
+add.s32 _r1600,_r1604,_r1600;_L370: sub.s32 _r1115,_r1600,_r157;add.s32 _r1116,_r1115,-192;setp.lt.s32 _p502,_r1116,0;@_p502 bra _L372;cvt.u32.u64 _r155,_d712;and.b32 _r1117,_r1600,_r158;
+setp.ne.b32 _p503,_r1117,0;selp.b32 _r1118,-1,0,_p503;xor.b32 _r1119,_r155,_r1118;and.b32 _r1120,_r1600,31;shr.u32 _r1121,_r1119,_r1120;not.b32 _r166,_r1121;setp.eq.b32 _p504,_r166,0;
+mov.b32 _r1605,32;@_p504 bra _L373;add.s32 _r1122,_r166,-1;not.b32 _r1123,_r166;and.b32 _r1124,_r1123,_r1122;popc.b32 _r1605,_r1124;_L373: add.s32 _r1600,_r1605,_r1600;_L372:
+sub.s32 _r1125,_r1600,_r157;add.s32 _r1126,_r1125,-224;setp.lt.s32 _p505,_r1126,0;@_p505 bra _L374;cvt.u32.u64 _r156,_d714;and.b32 _r1127,_r1600,_r158;setp.ne.b32 _p506,_r1127,0;
+selp.b32 _r1128,-1,0,_p506;xor.b32 _r1129,_r156,_r1128;and.b32 _r1130,_r1600,31;shr.u32 _r1131,_r1129,_r1130;not.b32 _r167,_r1131;setp.eq.b32 _p507,_r167,0;mov.b32 _r1606,32;@_p507 bra _L375;
+add.s32 _r1132,_r167,-1;not.b32 _r1133,_r167;and.b32 _r1134,_r1133,_r1132;popc.b32 _r1606,_r1134;_L375: add.s32 _r1600,_r1606,_r1600;_L374: add.s32 _r1135,_r157,256;setp.ne.b32 _p508,_r1600,_r1135;
+sub.s32 _r1598,_r1600,_r147;setp.lt.s32 _p509,_r1598,0;and.pred _p510,_p508,_p509;@_p510 bra _L376;bra.uni _L360;_L376: and.b32 _r1136,_r1600,31;or.b32 _r1137,_r1136,32;mov.b64 _d727,1;
+shl.b64 _d726,_d727,_r1137;and.b32 _r1138,_r1600,_r150;shr.u32 _r1139,_r1138,5;mul.wide.u32 _d728,_r1139,8;add.s64 _d725,_d76,_d728;atom.relaxed.gpu.global.or.b64 _d724,[_d725],_d726;
+and.b32 _r1140,_r1600,_r158;setp.ne.b32 _p511,_r1140,0;cvt.u32.u64 _r1141,_d724;selp.b32 _r1142,-1,0,_p511;xor.b32 _r1143,_r1141,_r1142;shr.u32 _r1144,_r1143,_r1136;not.b32 _r160,_r1144;
+setp.eq.b32 _p512,_r160,0;mov.b32 _r1597,32;@_p512 bra _L377;add.s32 _r1145,_r160,-1;not.b32 _r1146,_r160;and.b32 _r1147,_r1146,_r1145;popc.b32 _r1597,_r1147;_L377: setp.eq.b32 _p513,_r1597,0;
+@_p513 bra _L354;add.s32 _r1600,_r1597,_r1600;sub.s32 _r1598,_r1600,_r147;bra.uni _L360;_L353: mov.b32 _r1595,0;bra.uni _L378;_L379: ld.relaxed.gpu.global.u64 _d691,[_d642];and.b64 _d692,_d691,1;
 setp.ne.b64 _p475,_d692,0;not.pred _p476,_p475;@_p476 bra _L352;_L378: .pragma "nounroll";mov.u64 _d79,%%globaltimer;sub.s64 _d80,_d79,_d993;ld.b64 _d686,[_d642+192];ld.b64 _d687,[_d686];
-shr.u64 _d688,_d687,3;setp.le.u64 _p472,_d80,_d688;@_p472 bra _L380;add.s32 _r1593,_r1593,1;setp.eq.b32 _p473,_r1593,8;mov.b64 _d993,_d79;@_p473 bra _L381;_L380: setp.gt.u64 _p474,_d80,32000;
-@_p474 bra _L382;bra.uni _L379;_L382: shr.u64 _d689,_d80,7;min.u64 _d690,_d689,4000;cvt.u32.u64 _r1026,_d690;nanosleep.u32 _r1026;bra.uni _L379;_L358: fence.acq_rel.sys;_L359:
-and.b32 _r1147,_r1598,65535;prmt.b32 _r1146,_r1147,0,0x123U;st.relaxed.sys.global.u32 [_d77],_r1146;setp.eq.b64 _p517,_d78,0;@_p517 bra _L356;@_p516 bra _L383;bra.uni _L384;_L383: fence.acq_rel.gpu;
-bra.uni _L385;_L384: fence.acq_rel.sys;_L385: shr.u32 _r1148,_r1146,8;prmt.b32 _r1149,_r145,0,0x123U;shr.u32 _r1150,_r1149,8;cvt.u64.u32 _d730,_r1150;shl.b64 _d731,_d730,32;cvt.u64.u32 _d732,_r1148;
-or.b64 _d729,_d731,_d732;st.mmio.relaxed.sys.global.u64 [_d78],_d729;_L356: sub.s32 _r1151,_r1598,_r148;mul.wide.u32 _d735,_r1151,8;not.b64 _d736,_d735;or.b64 _d734,_d736,_d70;
-atom.release.gpu.global.add.u64 _d733,[_d642],_d734;_L351: mov.u64 _d737,%%globaltimer;ld.b64 _d83,[_d642+192];mov.pred _p751,0;_L386: .pragma "nounroll";setp.ne.b32 _p518,_r1605,26;
-mov.b32 _r1608,_r1605;@_p518 bra _L387;ld.acquire.gpu.global.u64 _d997,[_d666];setp.gt.u64 _p519,_d997,4294967295;cvt.u32.u64 _r1152,_d997;sub.s32 _r1606,_r1152,_r141;setp.gt.s32 _p520,_r1606,-1;
-or.pred _p521,_p519,_p520;@_p521 bra _L388;ld.b32 _r1153,[_d642+168];and.b32 _r169,_r1153,1;setp.eq.b32 _p522,_r169,0;add.s64 _d745,_d642,528;@_p522 bra _L389;bra.uni _L390;_L389:
-ld.b64 _d84,[_d642+176];add.s64 _d738,_d84,60;ld.acquire.sys.global.u32 _r1157,[_d738];prmt.b32 _r170,_r1157,0,0x123U;and.b32 _r1158,_r170,240;setp.ne.b32 _p525,_r1158,208;@_p525 bra _L391;
-add.s64 _d743,_d84,52;ld.relaxed.sys.global.u32 _r1160,[_d743];ld.b64 _d85,[_d642+248];setp.eq.b64 _p527,_d85,0;@_p527 bra _L392;ld.acquire.sys.global.u32 _r1162,[_d85];setp.ne.b32 _p528,_r1162,0;
-mov.b64 _d995,34359738368;@_p528 bra _L393;_L392: shr.u32 _r1161,_r1160,24;cvt.u16.u32 _s3,_r1161;add.s16 _s16,_s3,-18;setp.lt.u16 _p529,_s16,2;@_p529 bra _L394;mov.b64 _d995,34359738368;
-setp.eq.b16 _p530,_s3,240;@_p530 bra _L393;setp.ne.b16 _p531,_s3,21;@_p531 bra _L395;bra.uni _L393;_L395: mov.b64 _d995,30064771072;bra.uni _L393;_L390: ld.relaxed.gpu.global.u32 _r1154,[_d745];
-setp.eq.b32 _p523,_r1154,0;@_p523 bra _L396;bra.uni _L397;_L396: mov.b32 _r1156,1;atom.relaxed.gpu.global.or.b32 _r1155,[_d745],_r1156;setp.eq.b32 _p524,_r1155,0;@_p524 bra _L389;bra.uni _L397;_L391:
-add.s32 _r1159,_r170,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s13},_r1159; }cvt.u16.u64 _s14,_d997;setp.eq.b16 _p526,_s13,_s14;@_p526 bra _L398;sub.s16 _s15,_s13,_s14;cvt.u64.u16 _d739,_s15;
+shr.u64 _d688,_d687,3;setp.le.u64 _p472,_d80,_d688;@_p472 bra _L380;add.s32 _r1595,_r1595,1;setp.eq.b32 _p473,_r1595,8;mov.b64 _d993,_d79;@_p473 bra _L381;_L380: setp.gt.u64 _p474,_d80,32000;
+@_p474 bra _L382;bra.uni _L379;_L382: shr.u64 _d689,_d80,7;min.u64 _d690,_d689,4000;cvt.u32.u64 _r1028,_d690;nanosleep.u32 _r1028;bra.uni _L379;_L358: fence.acq_rel.sys;_L359:
+and.b32 _r1149,_r1600,65535;prmt.b32 _r1148,_r1149,0,0x123U;st.relaxed.sys.global.u32 [_d77],_r1148;setp.eq.b64 _p517,_d78,0;@_p517 bra _L356;@_p516 bra _L383;bra.uni _L384;_L383: fence.acq_rel.gpu;
+bra.uni _L385;_L384: fence.acq_rel.sys;_L385: shr.u32 _r1150,_r1148,8;prmt.b32 _r1151,_r145,0,0x123U;shr.u32 _r1152,_r1151,8;cvt.u64.u32 _d730,_r1152;shl.b64 _d731,_d730,32;cvt.u64.u32 _d732,_r1150;
+or.b64 _d729,_d731,_d732;st.mmio.relaxed.sys.global.u64 [_d78],_d729;_L356: sub.s32 _r1153,_r1600,_r148;mul.wide.u32 _d735,_r1153,8;not.b64 _d736,_d735;or.b64 _d734,_d736,_d70;
+atom.release.gpu.global.add.u64 _d733,[_d642],_d734;_L351: mov.u64 _d737,%%globaltimer;ld.b64 _d83,[_d642+192];mov.pred _p751,0;_L386: .pragma "nounroll";setp.ne.b32 _p518,_r1607,26;
+mov.b32 _r1610,_r1607;@_p518 bra _L387;ld.acquire.gpu.global.u64 _d997,[_d666];setp.gt.u64 _p519,_d997,4294967295;cvt.u32.u64 _r1154,_d997;sub.s32 _r1608,_r1154,_r141;setp.gt.s32 _p520,_r1608,-1;
+or.pred _p521,_p519,_p520;@_p521 bra _L388;ld.b32 _r1155,[_d642+168];and.b32 _r169,_r1155,1;setp.eq.b32 _p522,_r169,0;add.s64 _d745,_d642,528;@_p522 bra _L389;bra.uni _L390;_L389:
+ld.b64 _d84,[_d642+176];add.s64 _d738,_d84,60;ld.acquire.sys.global.u32 _r1159,[_d738];prmt.b32 _r170,_r1159,0,0x123U;and.b32 _r1160,_r170,240;setp.ne.b32 _p525,_r1160,208;@_p525 bra _L391;
+add.s64 _d743,_d84,52;ld.relaxed.sys.global.u32 _r1162,[_d743];ld.b64 _d85,[_d642+248];setp.eq.b64 _p527,_d85,0;@_p527 bra _L392;ld.acquire.sys.global.u32 _r1164,[_d85];setp.ne.b32 _p528,_r1164,0;
+mov.b64 _d995,34359738368;@_p528 bra _L393;_L392: shr.u32 _r1163,_r1162,24;cvt.u16.u32 _s3,_r1163;add.s16 _s16,_s3,-18;setp.lt.u16 _p529,_s16,2;@_p529 bra _L394;mov.b64 _d995,34359738368;
+setp.eq.b16 _p530,_s3,240;@_p530 bra _L393;setp.ne.b16 _p531,_s3,21;@_p531 bra _L395;bra.uni _L393;_L395: mov.b64 _d995,30064771072;bra.uni _L393;_L390: ld.relaxed.gpu.global.u32 _r1156,[_d745];
+setp.eq.b32 _p523,_r1156,0;@_p523 bra _L396;bra.uni _L397;_L396: mov.b32 _r1158,1;atom.relaxed.gpu.global.or.b32 _r1157,[_d745],_r1158;setp.eq.b32 _p524,_r1157,0;@_p524 bra _L389;bra.uni _L397;_L391:
+add.s32 _r1161,_r170,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s13},_r1161; }cvt.u16.u64 _s14,_d997;setp.eq.b16 _p526,_s13,_s14;@_p526 bra _L398;sub.s16 _s15,_s13,_s14;cvt.u64.u16 _d739,_s15;
 add.s64 _d740,_d997,_d739;and.b64 _d742,_d740,4294967295;atom.release.gpu.global.cas.b64 _d741,[_d666],_d997,_d742;bra.uni _L398;_L394: mov.b64 _d995,38654705664;_L393:
 ld.relaxed.gpu.global.u64 _d996,[_d666];_L399: .pragma "nounroll";setp.gt.u64 _p532,_d996,4294967295;@_p532 bra _L398;or.b64 _d744,_d996,_d995;atom.release.gpu.global.cas.b64 _d86,[_d666],_d996,_d744;
-setp.eq.b64 _p533,_d86,_d996;mov.b64 _d996,_d86;@_p533 bra _L398;bra.uni _L399;_L398: @_p522 bra _L397;mov.b32 _r1163,0;st.relaxed.gpu.global.u32 [_d745],_r1163;_L397:
-ld.acquire.gpu.global.u64 _d997,[_d666];cvt.u32.u64 _r1164,_d997;sub.s32 _r1606,_r1164,_r141;_L388: setp.lt.u64 _p534,_d997,4294967296;setp.lt.s32 _p535,_r1606,0;mov.b32 _r1608,26;
-and.pred _p536,_p534,_p535;@_p536 bra _L387;{ .reg .b32 tmp; mov.b64 {tmp,_r1165},_d997; }setp.gt.u64 _p537,_d997,111669149695;selp.b32 _r171,24,_r1165,_p537;mov.b32 _r1607,7;
-setp.eq.b32 _p538,_r171,10;@_p538 bra _L400;setp.eq.b32 _p539,_r171,6;@_p539 bra _L400;setp.ne.b32 _p540,_r171,0;@_p540 bra _L401;mov.b32 _r1607,26;bra.uni _L400;_L401: mov.b32 _r1607,_r171;_L400:
-setp.eq.b32 _p541,_r1607,26;selp.b32 _r1608,0,_r1607,_p541;_L387: setp.ne.b32 _p542,_r1608,26;or.pred _p543,_p751,_p542;selp.b32 _r1609,_r1608,6,_p542;@_p543 bra _L402;mov.u64 _d746,%%globaltimer;
-sub.s64 _d87,_d746,_d737;min.u64 _d747,_d992,3000;setp.gt.u64 _p544,_d747,_d87;@_p544 bra _L403;shr.u64 _d748,_d746,17;cvt.u32.u64 _r1166,_d748;or.b32 _r1170,_r1166,1;add.s64 _d749,_d83,32;
-ld.relaxed.gpu.global.u32 _r1169,[_d749];sub.s32 _r1167,_r1169,_r1170;setp.lt.u32 _p545,_r1167,3;@_p545 bra _L403;setp.ne.b32 _p546,_r1169,0;@_p546 bra _L404;bra.uni _L405;_L404:
-atom.relaxed.gpu.global.cas.b32 _r1168,[_d749],_r1169,_r1170;setp.eq.b32 _p547,_r1168,_r1169;@_p547 bra _L405;bra.uni _L403;_L405: ld.b64 _d88,[_d83+24];setp.eq.b64 _p548,_d88,0;mov.pred _p752,0;
-@_p548 bra _L406;ld.relaxed.sys.global.u32 _r1171,[_d88];setp.ne.b32 _p752,_r1171,0;_L406: setp.eq.b32 _p549,_r1169,0;xor.pred _p550,_p549,_p752;not.pred _p551,_p550;@_p551 bra _L407;
-selp.b32 _r1172,0,_r1170,_p752;st.relaxed.gpu.global.u32 [_d749],_r1172;_L407: mov.b32 _r1609,10;@_p752 bra _L402;_L403: setp.ge.u64 _p751,_d87,_d992;setp.lt.u64 _p552,_d87,32001;@_p552 bra _L386;
-shr.u64 _d750,_d87,7;min.u64 _d751,_d750,4000;cvt.u32.u64 _r1173,_d751;nanosleep.u32 _r1173;bra.uni _L386;_L402: mov.u64 _d752,%%globaltimer;sub.s64 _d755,_d752,_d737;setp.lt.u64 _p554,_d755,50000;
-@_p554 bra _L408;add.s64 _d754,_d642,520;atom.relaxed.gpu.global.add.u64 _d753,[_d754],_d755;_L408: setp.gt.u32 _p553,_r1609,25;selp.b32 _r1613,24,_r1609,_p553;setp.eq.b32 _p555,_r1613,0;
-mov.b32 _r1591,0;@_p555 bra _L409;ld.b64 _d756,[_d642+184];setp.eq.b64 _p556,_d756,0;mov.b32 _r1611,0;mov.b32 _r1610,_r1611;@_p556 bra _L410;ld.relaxed.sys.global.u32 _r1610,[_d756];_L410:
-ld.b64 _d757,[_d642+192];ld.b64 _d758,[_d757+8];setp.eq.b64 _p557,_d758,0;@_p557 bra _L411;ld.relaxed.sys.global.u32 _r1174,[_d758];shl.b32 _r1175,_r1174,4;and.b32 _r1611,_r1175,65520;_L411:
-ld.acquire.gpu.global.u64 _d759,[_d666];cvt.u32.u64 _r1176,_d759;add.s32 _r1177,_r1610,_r1176;shl.b32 _r1178,_r1177,17;or.b32 _r1179,_r1178,_r1611;or.b32 _r1612,_r1179,65536;
-xor.b32 _r1180,_r1612,_r1592;setp.gt.u32 _p558,_r1180,65535;@_p558 bra _L412;setp.gt.u32 _p559,_r1180,15;or.pred _p560,_p557,_p559;and.b32 _r1181,_r1592,15;selp.b32 _r1182,1,0,_p560;
-add.s32 _r1183,_r1181,_r1182;or.b32 _r1612,_r1183,_r1612;_L412: shr.u32 _r1184,_r1612,3;and.b32 _r1185,_r1184,1;setp.ne.b32 _p561,_r1185,0;setp.ne.b32 _p562,_r1613,6;or.pred _p563,_p562,_p561;
-ld.b64 _d89,[_d642+192];@_p563 bra _L413;ld.b64 _d760,[_d89];shr.u64 _d992,_d760,3;mov.b32 _r1592,_r1612;bra.uni _L350;_L381: ld.relaxed.gpu.global.u64 _d994,[_d666];_L414: .pragma "nounroll";
-shr.u64 _d81,_d994,32;setp.ne.b64 _p477,_d81,0;@_p477 bra _L415;or.b64 _d693,_d994,25769803776;atom.release.gpu.global.cas.b64 _d82,[_d666],_d994,_d693;setp.eq.b64 _p481,_d82,_d994;mov.b32 _r1605,6;
-mov.b64 _d994,_d82;@_p481 bra _L416;bra.uni _L414;_L415: cvt.u32.u64 _r1027,_d81;setp.gt.u64 _p478,_d994,111669149695;selp.b32 _r149,24,_r1027,_p478;mov.b32 _r1605,7;setp.eq.b32 _p479,_r149,6;
-@_p479 bra _L416;setp.eq.b32 _p480,_r149,10;@_p480 bra _L416;mov.b32 _r1605,_r149;_L416: mov.b64 _d695,4;atom.relaxed.gpu.global.or.b64 _d694,[_d642],_d695;bra.uni _L351;_L413: ld.b64 _d761,[_d89+96];
-setp.eq.b64 _p564,_d761,0;@_p564 bra _L417;add.s64 _d762,_d89,104;mov.b32 _r1187,1;atom.relaxed.gpu.global.add.u32 _r1186,[_d762],_r1187;add.s32 _r172,_r1186,1;and.b32 _r173,_r172,15;
-shl.b32 _r1189,_r1187,_r173;add.s64 _d776,_d89,108;atom.acquire.gpu.global.or.b32 _r1188,[_d776],_r1189;and.b32 _r1190,_r1189,_r1188;setp.ne.b32 _p565,_r1190,0;@_p565 bra _L417;ld.b64 _d777,[_d89+96];
+setp.eq.b64 _p533,_d86,_d996;mov.b64 _d996,_d86;@_p533 bra _L398;bra.uni _L399;_L398: @_p522 bra _L397;mov.b32 _r1165,0;st.relaxed.gpu.global.u32 [_d745],_r1165;_L397:
+ld.acquire.gpu.global.u64 _d997,[_d666];cvt.u32.u64 _r1166,_d997;sub.s32 _r1608,_r1166,_r141;_L388: setp.lt.u64 _p534,_d997,4294967296;setp.lt.s32 _p535,_r1608,0;mov.b32 _r1610,26;
+and.pred _p536,_p534,_p535;@_p536 bra _L387;{ .reg .b32 tmp; mov.b64 {tmp,_r1167},_d997; }setp.gt.u64 _p537,_d997,111669149695;selp.b32 _r171,24,_r1167,_p537;mov.b32 _r1609,7;
+setp.eq.b32 _p538,_r171,10;@_p538 bra _L400;setp.eq.b32 _p539,_r171,6;@_p539 bra _L400;setp.ne.b32 _p540,_r171,0;@_p540 bra _L401;mov.b32 _r1609,26;bra.uni _L400;_L401: mov.b32 _r1609,_r171;_L400:
+setp.eq.b32 _p541,_r1609,26;selp.b32 _r1610,0,_r1609,_p541;_L387: setp.ne.b32 _p542,_r1610,26;or.pred _p543,_p751,_p542;selp.b32 _r1611,_r1610,6,_p542;@_p543 bra _L402;mov.u64 _d746,%%globaltimer;
+sub.s64 _d87,_d746,_d737;min.u64 _d747,_d992,3000;setp.gt.u64 _p544,_d747,_d87;@_p544 bra _L403;shr.u64 _d748,_d746,17;cvt.u32.u64 _r1168,_d748;or.b32 _r1172,_r1168,1;add.s64 _d749,_d83,32;
+ld.relaxed.gpu.global.u32 _r1171,[_d749];sub.s32 _r1169,_r1171,_r1172;setp.lt.u32 _p545,_r1169,3;@_p545 bra _L403;setp.ne.b32 _p546,_r1171,0;@_p546 bra _L404;bra.uni _L405;_L404:
+atom.relaxed.gpu.global.cas.b32 _r1170,[_d749],_r1171,_r1172;setp.eq.b32 _p547,_r1170,_r1171;@_p547 bra _L405;bra.uni _L403;_L405: ld.b64 _d88,[_d83+24];setp.eq.b64 _p548,_d88,0;mov.pred _p752,0;
+@_p548 bra _L406;ld.relaxed.sys.global.u32 _r1173,[_d88];setp.ne.b32 _p752,_r1173,0;_L406: setp.eq.b32 _p549,_r1171,0;xor.pred _p550,_p549,_p752;not.pred _p551,_p550;@_p551 bra _L407;
+selp.b32 _r1174,0,_r1172,_p752;st.relaxed.gpu.global.u32 [_d749],_r1174;_L407: mov.b32 _r1611,10;@_p752 bra _L402;_L403: setp.ge.u64 _p751,_d87,_d992;setp.lt.u64 _p552,_d87,32001;@_p552 bra _L386;
+shr.u64 _d750,_d87,7;min.u64 _d751,_d750,4000;cvt.u32.u64 _r1175,_d751;nanosleep.u32 _r1175;bra.uni _L386;_L402: mov.u64 _d752,%%globaltimer;sub.s64 _d755,_d752,_d737;setp.lt.u64 _p554,_d755,50000;
+@_p554 bra _L408;add.s64 _d754,_d642,520;atom.relaxed.gpu.global.add.u64 _d753,[_d754],_d755;_L408: setp.gt.u32 _p553,_r1611,25;selp.b32 _r1615,24,_r1611,_p553;setp.eq.b32 _p555,_r1615,0;
+mov.b32 _r1593,0;@_p555 bra _L409;ld.b64 _d756,[_d642+184];setp.eq.b64 _p556,_d756,0;mov.b32 _r1613,0;mov.b32 _r1612,_r1613;@_p556 bra _L410;ld.relaxed.sys.global.u32 _r1612,[_d756];_L410:
+ld.b64 _d757,[_d642+192];ld.b64 _d758,[_d757+8];setp.eq.b64 _p557,_d758,0;@_p557 bra _L411;ld.relaxed.sys.global.u32 _r1176,[_d758];shl.b32 _r1177,_r1176,4;and.b32 _r1613,_r1177,65520;_L411:
+ld.acquire.gpu.global.u64 _d759,[_d666];cvt.u32.u64 _r1178,_d759;add.s32 _r1179,_r1612,_r1178;shl.b32 _r1180,_r1179,17;or.b32 _r1181,_r1180,_r1613;or.b32 _r1614,_r1181,65536;
+xor.b32 _r1182,_r1614,_r1594;setp.gt.u32 _p558,_r1182,65535;@_p558 bra _L412;setp.gt.u32 _p559,_r1182,15;or.pred _p560,_p557,_p559;and.b32 _r1183,_r1594,15;selp.b32 _r1184,1,0,_p560;
+add.s32 _r1185,_r1183,_r1184;or.b32 _r1614,_r1185,_r1614;_L412: shr.u32 _r1186,_r1614,3;and.b32 _r1187,_r1186,1;setp.ne.b32 _p561,_r1187,0;setp.ne.b32 _p562,_r1615,6;or.pred _p563,_p562,_p561;
+ld.b64 _d89,[_d642+192];@_p563 bra _L413;ld.b64 _d760,[_d89];shr.u64 _d992,_d760,3;mov.b32 _r1594,_r1614;bra.uni _L350;_L381: ld.relaxed.gpu.global.u64 _d994,[_d666];_L414: .pragma "nounroll";
+shr.u64 _d81,_d994,32;setp.ne.b64 _p477,_d81,0;@_p477 bra _L415;or.b64 _d693,_d994,25769803776;atom.release.gpu.global.cas.b64 _d82,[_d666],_d994,_d693;setp.eq.b64 _p481,_d82,_d994;mov.b32 _r1607,6;
+mov.b64 _d994,_d82;@_p481 bra _L416;bra.uni _L414;_L415: cvt.u32.u64 _r1029,_d81;setp.gt.u64 _p478,_d994,111669149695;selp.b32 _r149,24,_r1029,_p478;mov.b32 _r1607,7;setp.eq.b32 _p479,_r149,6;
+@_p479 bra _L416;setp.eq.b32 _p480,_r149,10;@_p480 bra _L416;mov.b32 _r1607,_r149;_L416: mov.b64 _d695,4;atom.relaxed.gpu.global.or.b64 _d694,[_d642],_d695;bra.uni _L351;_L413: ld.b64 _d761,[_d89+96];
+setp.eq.b64 _p564,_d761,0;@_p564 bra _L417;add.s64 _d762,_d89,104;mov.b32 _r1189,1;atom.relaxed.gpu.global.add.u32 _r1188,[_d762],_r1189;add.s32 _r172,_r1188,1;and.b32 _r173,_r172,15;
+shl.b32 _r1191,_r1189,_r173;add.s64 _d776,_d89,108;atom.acquire.gpu.global.or.b32 _r1190,[_d776],_r1191;and.b32 _r1192,_r1191,_r1190;setp.ne.b32 _p565,_r1192,0;@_p565 bra _L417;ld.b64 _d777,[_d89+96];
 mul.wide.u32 _d778,_r173,64;add.s64 _d763,_d777,_d778;mov.b64 _d764,0;st.relaxed.sys.global.u64 [_d763],_d764;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d765,[_d642];shr.u64 _d770,_d765,32;
 ld.acquire.gpu.global.u64 _d766,[_d666];and.b64 _d768,_d766,4294967295;add.s64 _d767,_d763,40;st.relaxed.sys.global.u64 [_d767],_d768;add.s64 _d769,_d763,32;st.relaxed.sys.global.u64 [_d769],_d770;
-add.s64 _d771,_d763,24;st.relaxed.sys.global.u64 [_d771],_d764;add.s64 _d772,_d763,16;st.relaxed.sys.global.u64 [_d772],_d642;shl.b32 _r1198,_r1613,16;or.b32 _r1199,_r1198,774;
-mov.u32 _r1191,%%ctaid.x;mov.u32 _r1192,%%ctaid.y;mov.u32 _r1193,%%ctaid.z;mov.u32 _r1194,%%nctaid.y;mad.lo.s32 _r1200,_r1194,_r1193,_r1192;mov.u32 _r1195,%%nctaid.x;
-mad.lo.s32 _r1201,_r1200,_r1195,_r1191;cvt.u64.u32 _d779,_r1201;shl.b64 _d780,_d779,32;cvt.u64.u32 _d781,_r1199;or.b64 _d774,_d780,_d781;add.s64 _d773,_d763,8;st.relaxed.sys.global.u64 [_d773],_d774;
-cvt.u64.u32 _d775,_r172;st.release.sys.global.u64 [_d763],_d775;not.b32 _r1197,_r1189;atom.release.gpu.global.and.b32 _r1196,[_d776],_r1197;_L417: ld.relaxed.gpu.global.u64 _d998,[_d666];_L418:
-.pragma "nounroll";shr.u64 _d90,_d998,32;setp.ne.b64 _p566,_d90,0;@_p566 bra _L419;cvt.u64.u32 _d783,_r1613;shl.b64 _d784,_d783,32;or.b64 _d782,_d998,_d784;
-atom.release.gpu.global.cas.b64 _d91,[_d666],_d998,_d782;setp.eq.b64 _p570,_d91,_d998;mov.b64 _d998,_d91;@_p570 bra _L420;bra.uni _L418;_L419: cvt.u32.u64 _r1202,_d90;
-setp.gt.u64 _p567,_d998,111669149695;selp.b32 _r174,24,_r1202,_p567;mov.b32 _r1613,7;setp.eq.b32 _p568,_r174,6;@_p568 bra _L420;setp.eq.b32 _p569,_r174,10;@_p569 bra _L420;mov.b32 _r1613,_r174;_L420:
-mov.b64 _d786,4;atom.relaxed.gpu.global.or.b64 _d785,[_d642],_d786;mov.b32 _r1591,_r1613;_L409: ld.v2.b64 {_d991,_d73},[_d642+128];ld.v2.b64 {_d74,_d75},[_d642+144];
-ld.v4.b32 {_r142,_r143,_r1590,_r1203},[_d642+160];_L349: add.s32 _r140,_r138,_r139;setp.gt.u32 _p571,_r1591,25;selp.b32 _r1619,24,_r1591,_p571;setp.eq.b32 _p572,_r1619,0;mov.pred _p753,0;
-@_p572 bra _L421;bra.uni _L422;_L421: cvt.u32.u64 _r134,_d643;add.s64 _d67,_d639,_d7;shl.b32 _r1498,_r143,8;add.s32 _r1615,_r142,-1;cvt.u32.u64 _r1500,_d13;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1501},_d13; }cvt.u32.u64 _r1503,_d67;{ .reg .b32 tmp; mov.b64 {tmp,_r1504},_d67; }prmt.b32 _r1506,_r134,0,0x123U;@_p459 bra _L423;bra.uni _L424;_L423: mov.b32 _r1616,0;
-_L425: add.s32 _r178,_r1616,_r139;add.s32 _r1244,_r1616,1;setp.eq.b32 _p576,_r1244,_r138;selp.b32 _r179,8,0,_p576;and.b32 _r1245,_r178,_r1615;mul.wide.u32 _d797,_r1245,64;add.s64 _d93,_d991,_d797;
-not.b32 _r1246,_r1616;add.s32 _r180,_r138,_r1246;setp.eq.b32 _p577,_r180,0;shl.b32 _r1502,_r178,8;shl.b32 _r1505,_r179,24;add.s64 _d971,_d93,16;add.s64 _d972,_d93,32;@_p577 bra _L426;
-ld.b32 _r1258,[_d642+240];sub.s32 _r1259,_r1258,_r180;ld.b64 _d798,[_d642+232];mul.wide.u32 _d799,_r1259,32;add.s64 _d800,_d798,_d799;ld.b64 _d801,[_d800];ld.b64 _d802,[_d800+8];
-ld.v2.b32 {_r1260,_r1261},[_d800+16];ld.b32 _r1262,[_d800+24];setp.eq.b32 _p578,_r1262,0;cvt.u32.u64 _r1263,_d802;{ .reg .b32 tmp; mov.b64 {tmp,_r1264},_d802; }prmt.b32 _r1255,_r1261,0,0x123U;
-prmt.b32 _r1256,_r1264,0,0x123U;prmt.b32 _r1257,_r1263,0,0x123U;and.b32 _r1265,_r1502,16776960;selp.b32 _r1266,16,8,_p578;or.b32 _r1267,_r1266,_r1265;cvt.u32.u64 _r1268,_d801;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1269},_d801; }or.b32 _r1270,_r1498,3;prmt.b32 _r1247,_r1267,0,0x123U;prmt.b32 _r1248,_r1270,0,0x123U;or.b32 _r1271,_r1505,-2147483648;
-selp.b32 _r1249,_r1505,_r1271,_p578;mov.b32 _r1250,0;st.global.v4.u32 [_d93],{_r1247,_r1248,_r1249,_r1250};prmt.b32 _r1251,_r1269,0,0x123U;prmt.b32 _r1252,_r1268,0,0x123U;
-prmt.b32 _r1253,_r1260,0,0x123U;st.global.v4.u32 [_d971],{_r1251,_r1252,_r1253,_r1250};mov.b32 _r1254,134217728;st.global.v4.u32 [_d972],{_r1254,_r1255,_r1256,_r1257};bra.uni _L427;_L424:
-sub.s32 _r175,1,_r138;shl.b32 _r1614,_r139,8;mov.b32 _r1616,0;bra.uni _L428;_L429: and.b32 _r1239,_r1614,16776960;or.b32 _r1240,_r1239,8;or.b32 _r1241,_r1498,3;prmt.b32 _r1232,_r1240,0,0x123U;
-prmt.b32 _r1233,_r1241,0,0x123U;shl.b32 _r1242,_r177,24;or.b32 _r1234,_r1242,-2147483648;mov.b32 _r1235,0;st.global.v4.u32 [_d92],{_r1232,_r1233,_r1234,_r1235};add.s64 _d795,_d92,16;
-prmt.b32 _r1236,_r1504,0,0x123U;prmt.b32 _r1237,_r1503,0,0x123U;st.global.v4.u32 [_d795],{_r1236,_r1237,_r1506,_r1235};add.s64 _d796,_d92,32;mov.b32 _r1238,134217856;
-st.global.v4.u32 [_d796],{_r1238,_r1500,_r1501,_r1235};_L430: add.s32 _r1616,_r1616,1;add.s32 _r1243,_r175,_r1616;add.s32 _r1614,_r1614,256;setp.ne.b32 _p575,_r1243,0;@_p575 bra _L428;bra.uni _L425;
-_L428: .pragma "nounroll";add.s32 _r176,_r175,_r1616;add.s32 _r1204,_r139,_r1616;setp.eq.b32 _p573,_r176,0;selp.b32 _r177,8,0,_p573;and.b32 _r1205,_r1204,_r1615;mul.wide.u32 _d787,_r1205,64;
-add.s64 _d92,_d991,_d787;@_p573 bra _L429;ld.b32 _r1217,[_d642+240];add.s32 _r1218,_r176,_r1217;ld.b64 _d790,[_d642+232];mul.wide.u32 _d791,_r1218,32;add.s64 _d792,_d790,_d791;ld.b64 _d793,[_d792];
-ld.b64 _d794,[_d792+8];ld.v2.b32 {_r1219,_r1220},[_d792+16];ld.b32 _r1221,[_d792+24];setp.eq.b32 _p574,_r1221,0;cvt.u32.u64 _r1222,_d794;{ .reg .b32 tmp; mov.b64 {tmp,_r1223},_d794; }
-prmt.b32 _r1214,_r1220,0,0x123U;prmt.b32 _r1215,_r1223,0,0x123U;prmt.b32 _r1216,_r1222,0,0x123U;and.b32 _r1224,_r1614,16776960;selp.b32 _r1225,16,8,_p574;or.b32 _r1226,_r1225,_r1224;
-cvt.u32.u64 _r1227,_d793;{ .reg .b32 tmp; mov.b64 {tmp,_r1228},_d793; }or.b32 _r1229,_r1498,3;prmt.b32 _r1206,_r1226,0,0x123U;prmt.b32 _r1207,_r1229,0,0x123U;shl.b32 _r1230,_r177,24;
-or.b32 _r1231,_r1230,-2147483648;selp.b32 _r1208,_r1230,_r1231,_p574;mov.b32 _r1209,0;st.global.v4.u32 [_d92],{_r1206,_r1207,_r1208,_r1209};add.s64 _d788,_d92,16;prmt.b32 _r1210,_r1228,0,0x123U;
-prmt.b32 _r1211,_r1227,0,0x123U;prmt.b32 _r1212,_r1219,0,0x123U;st.global.v4.u32 [_d788],{_r1210,_r1211,_r1212,_r1209};add.s64 _d789,_d92,32;mov.b32 _r1213,134217728;
-st.global.v4.u32 [_d789],{_r1213,_r1214,_r1215,_r1216};bra.uni _L430;_L426: and.b32 _r1279,_r1502,16776960;or.b32 _r1280,_r1279,8;or.b32 _r1281,_r1498,3;prmt.b32 _r1272,_r1280,0,0x123U;
-prmt.b32 _r1273,_r1281,0,0x123U;or.b32 _r1274,_r1505,-2147483648;mov.b32 _r1275,0;st.global.v4.u32 [_d93],{_r1272,_r1273,_r1274,_r1275};prmt.b32 _r1276,_r1504,0,0x123U;prmt.b32 _r1277,_r1503,0,0x123U;
-st.global.v4.u32 [_d971],{_r1276,_r1277,_r1506,_r1275};mov.b32 _r1278,134217856;st.global.v4.u32 [_d972],{_r1278,_r1500,_r1501,_r1275};_L427: shr.u64 _d71,_d663,32;and.b64 _d72,_d663,4294967295;
-setp.eq.b64 _p579,_d72,0;and.b32 _r1499,_r1590,1;@_p579 bra _L431;setp.ne.b32 _p580,_r1499,0;not.pred _p581,_p580;@_p581 bra _L432;bra.uni _L433;_L432: fence.acq_rel.gpu;bra.uni _L434;_L431:
-and.b64 _d803,_d663,-4294967296;add.s64 _d94,_d803,_d69;or.b64 _d805,_d94,1;atom.relaxed.gpu.global.cas.b64 _d804,[_d642],_d94,_d805;setp.eq.b32 _p582,_r1499,0;@_p582 bra _L435;bra.uni _L436;_L435:
-fence.acq_rel.gpu;bra.uni _L437;_L433: fence.acq_rel.sys;bra.uni _L434;_L436: fence.acq_rel.sys;_L437: setp.ne.b64 _p583,_d804,_d94;@_p583 bra _L434;selp.b64 _d826,1,7,_p459;cvt.u32.u64 _r1291,_d71;
-and.b32 _r1292,_r1291,31;shl.b64 _d827,_d826,_r1292;shr.u64 _d832,_d827,32;add.s32 _r1293,_r142,-1;and.b32 _r1294,_r1293,_r139;shr.u32 _r1295,_r1294,5;mul.wide.u32 _d828,_r1295,8;
+add.s64 _d771,_d763,24;st.relaxed.sys.global.u64 [_d771],_d764;add.s64 _d772,_d763,16;st.relaxed.sys.global.u64 [_d772],_d642;shl.b32 _r1200,_r1615,16;or.b32 _r1201,_r1200,774;
+mov.u32 _r1193,%%ctaid.x;mov.u32 _r1194,%%ctaid.y;mov.u32 _r1195,%%ctaid.z;mov.u32 _r1196,%%nctaid.y;mad.lo.s32 _r1202,_r1196,_r1195,_r1194;mov.u32 _r1197,%%nctaid.x;
+mad.lo.s32 _r1203,_r1202,_r1197,_r1193;cvt.u64.u32 _d779,_r1203;shl.b64 _d780,_d779,32;cvt.u64.u32 _d781,_r1201;or.b64 _d774,_d780,_d781;add.s64 _d773,_d763,8;st.relaxed.sys.global.u64 [_d773],_d774;
+cvt.u64.u32 _d775,_r172;st.release.sys.global.u64 [_d763],_d775;not.b32 _r1199,_r1191;atom.release.gpu.global.and.b32 _r1198,[_d776],_r1199;_L417: ld.relaxed.gpu.global.u64 _d998,[_d666];_L418:
+.pragma "nounroll";shr.u64 _d90,_d998,32;setp.ne.b64 _p566,_d90,0;@_p566 bra _L419;cvt.u64.u32 _d783,_r1615;shl.b64 _d784,_d783,32;or.b64 _d782,_d998,_d784;
+atom.release.gpu.global.cas.b64 _d91,[_d666],_d998,_d782;setp.eq.b64 _p570,_d91,_d998;mov.b64 _d998,_d91;@_p570 bra _L420;bra.uni _L418;_L419: cvt.u32.u64 _r1204,_d90;
+setp.gt.u64 _p567,_d998,111669149695;selp.b32 _r174,24,_r1204,_p567;mov.b32 _r1615,7;setp.eq.b32 _p568,_r174,6;@_p568 bra _L420;setp.eq.b32 _p569,_r174,10;@_p569 bra _L420;mov.b32 _r1615,_r174;_L420:
+mov.b64 _d786,4;atom.relaxed.gpu.global.or.b64 _d785,[_d642],_d786;mov.b32 _r1593,_r1615;_L409: ld.v2.b64 {_d991,_d73},[_d642+128];ld.v2.b64 {_d74,_d75},[_d642+144];
+ld.v4.b32 {_r142,_r143,_r1592,_r1205},[_d642+160];_L349: add.s32 _r140,_r138,_r139;setp.gt.u32 _p571,_r1593,25;selp.b32 _r1621,24,_r1593,_p571;setp.eq.b32 _p572,_r1621,0;mov.pred _p753,0;
+@_p572 bra _L421;bra.uni _L422;_L421: cvt.u32.u64 _r134,_d643;add.s64 _d67,_d639,_d7;shl.b32 _r1500,_r143,8;add.s32 _r1617,_r142,-1;cvt.u32.u64 _r1502,_d13;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1503},_d13; }cvt.u32.u64 _r1505,_d67;{ .reg .b32 tmp; mov.b64 {tmp,_r1506},_d67; }prmt.b32 _r1508,_r134,0,0x123U;@_p459 bra _L423;bra.uni _L424;_L423: mov.b32 _r1618,0;
+_L425: add.s32 _r178,_r1618,_r139;add.s32 _r1246,_r1618,1;setp.eq.b32 _p576,_r1246,_r138;selp.b32 _r179,8,0,_p576;and.b32 _r1247,_r178,_r1617;mul.wide.u32 _d797,_r1247,64;add.s64 _d93,_d991,_d797;
+not.b32 _r1248,_r1618;add.s32 _r180,_r138,_r1248;setp.eq.b32 _p577,_r180,0;shl.b32 _r1504,_r178,8;shl.b32 _r1507,_r179,24;add.s64 _d971,_d93,16;add.s64 _d972,_d93,32;@_p577 bra _L426;
+ld.b32 _r1260,[_d642+240];sub.s32 _r1261,_r1260,_r180;ld.b64 _d798,[_d642+232];mul.wide.u32 _d799,_r1261,32;add.s64 _d800,_d798,_d799;ld.b64 _d801,[_d800];ld.b64 _d802,[_d800+8];
+ld.v2.b32 {_r1262,_r1263},[_d800+16];ld.b32 _r1264,[_d800+24];setp.eq.b32 _p578,_r1264,0;cvt.u32.u64 _r1265,_d802;{ .reg .b32 tmp; mov.b64 {tmp,_r1266},_d802; }prmt.b32 _r1257,_r1263,0,0x123U;
+prmt.b32 _r1258,_r1266,0,0x123U;prmt.b32 _r1259,_r1265,0,0x123U;and.b32 _r1267,_r1504,16776960;selp.b32 _r1268,16,8,_p578;or.b32 _r1269,_r1268,_r1267;cvt.u32.u64 _r1270,_d801;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1271},_d801; }or.b32 _r1272,_r1500,3;prmt.b32 _r1249,_r1269,0,0x123U;prmt.b32 _r1250,_r1272,0,0x123U;or.b32 _r1273,_r1507,-2147483648;
+selp.b32 _r1251,_r1507,_r1273,_p578;mov.b32 _r1252,0;st.global.v4.u32 [_d93],{_r1249,_r1250,_r1251,_r1252};prmt.b32 _r1253,_r1271,0,0x123U;prmt.b32 _r1254,_r1270,0,0x123U;
+prmt.b32 _r1255,_r1262,0,0x123U;st.global.v4.u32 [_d971],{_r1253,_r1254,_r1255,_r1252};mov.b32 _r1256,134217728;st.global.v4.u32 [_d972],{_r1256,_r1257,_r1258,_r1259};bra.uni _L427;_L424:
+sub.s32 _r175,1,_r138;shl.b32 _r1616,_r139,8;mov.b32 _r1618,0;bra.uni _L428;_L429: and.b32 _r1241,_r1616,16776960;or.b32 _r1242,_r1241,8;or.b32 _r1243,_r1500,3;prmt.b32 _r1234,_r1242,0,0x123U;
+prmt.b32 _r1235,_r1243,0,0x123U;shl.b32 _r1244,_r177,24;or.b32 _r1236,_r1244,-2147483648;mov.b32 _r1237,0;st.global.v4.u32 [_d92],{_r1234,_r1235,_r1236,_r1237};add.s64 _d795,_d92,16;
+prmt.b32 _r1238,_r1506,0,0x123U;prmt.b32 _r1239,_r1505,0,0x123U;st.global.v4.u32 [_d795],{_r1238,_r1239,_r1508,_r1237};add.s64 _d796,_d92,32;mov.b32 _r1240,134217856;
+st.global.v4.u32 [_d796],{_r1240,_r1502,_r1503,_r1237};_L430: add.s32 _r1618,_r1618,1;add.s32 _r1245,_r175,_r1618;add.s32 _r1616,_r1616,256;setp.ne.b32 _p575,_r1245,0;@_p575 bra _L428;bra.uni _L425;
+_L428: .pragma "nounroll";add.s32 _r176,_r175,_r1618;add.s32 _r1206,_r139,_r1618;setp.eq.b32 _p573,_r176,0;selp.b32 _r177,8,0,_p573;and.b32 _r1207,_r1206,_r1617;mul.wide.u32 _d787,_r1207,64;
+add.s64 _d92,_d991,_d787;@_p573 bra _L429;ld.b32 _r1219,[_d642+240];add.s32 _r1220,_r176,_r1219;ld.b64 _d790,[_d642+232];mul.wide.u32 _d791,_r1220,32;add.s64 _d792,_d790,_d791;ld.b64 _d793,[_d792];
+ld.b64 _d794,[_d792+8];ld.v2.b32 {_r1221,_r1222},[_d792+16];ld.b32 _r1223,[_d792+24];setp.eq.b32 _p574,_r1223,0;cvt.u32.u64 _r1224,_d794;{ .reg .b32 tmp; mov.b64 {tmp,_r1225},_d794; }
+prmt.b32 _r1216,_r1222,0,0x123U;prmt.b32 _r1217,_r1225,0,0x123U;prmt.b32 _r1218,_r1224,0,0x123U;and.b32 _r1226,_r1616,16776960;selp.b32 _r1227,16,8,_p574;or.b32 _r1228,_r1227,_r1226;
+cvt.u32.u64 _r1229,_d793;{ .reg .b32 tmp; mov.b64 {tmp,_r1230},_d793; }or.b32 _r1231,_r1500,3;prmt.b32 _r1208,_r1228,0,0x123U;prmt.b32 _r1209,_r1231,0,0x123U;shl.b32 _r1232,_r177,24;
+or.b32 _r1233,_r1232,-2147483648;selp.b32 _r1210,_r1232,_r1233,_p574;mov.b32 _r1211,0;st.global.v4.u32 [_d92],{_r1208,_r1209,_r1210,_r1211};add.s64 _d788,_d92,16;prmt.b32 _r1212,_r1230,0,0x123U;
+prmt.b32 _r1213,_r1229,0,0x123U;prmt.b32 _r1214,_r1221,0,0x123U;st.global.v4.u32 [_d788],{_r1212,_r1213,_r1214,_r1211};add.s64 _d789,_d92,32;mov.b32 _r1215,134217728;
+st.global.v4.u32 [_d789],{_r1215,_r1216,_r1217,_r1218};bra.uni _L430;_L426: and.b32 _r1281,_r1504,16776960;or.b32 _r1282,_r1281,8;or.b32 _r1283,_r1500,3;prmt.b32 _r1274,_r1282,0,0x123U;
+prmt.b32 _r1275,_r1283,0,0x123U;or.b32 _r1276,_r1507,-2147483648;mov.b32 _r1277,0;st.global.v4.u32 [_d93],{_r1274,_r1275,_r1276,_r1277};prmt.b32 _r1278,_r1506,0,0x123U;prmt.b32 _r1279,_r1505,0,0x123U;
+st.global.v4.u32 [_d971],{_r1278,_r1279,_r1508,_r1277};mov.b32 _r1280,134217856;st.global.v4.u32 [_d972],{_r1280,_r1502,_r1503,_r1277};_L427: shr.u64 _d71,_d663,32;and.b64 _d72,_d663,4294967295;
+setp.eq.b64 _p579,_d72,0;and.b32 _r1501,_r1592,1;@_p579 bra _L431;setp.ne.b32 _p580,_r1501,0;not.pred _p581,_p580;@_p581 bra _L432;bra.uni _L433;_L432: fence.acq_rel.gpu;bra.uni _L434;_L431:
+and.b64 _d803,_d663,-4294967296;add.s64 _d94,_d803,_d69;or.b64 _d805,_d94,1;atom.relaxed.gpu.global.cas.b64 _d804,[_d642],_d94,_d805;setp.eq.b32 _p582,_r1501,0;@_p582 bra _L435;bra.uni _L436;_L435:
+fence.acq_rel.gpu;bra.uni _L437;_L433: fence.acq_rel.sys;bra.uni _L434;_L436: fence.acq_rel.sys;_L437: setp.ne.b64 _p583,_d804,_d94;@_p583 bra _L434;selp.b64 _d826,1,7,_p459;cvt.u32.u64 _r1293,_d71;
+and.b32 _r1294,_r1293,31;shl.b64 _d827,_d826,_r1294;shr.u64 _d832,_d827,32;add.s32 _r1295,_r142,-1;and.b32 _r1296,_r1295,_r139;shr.u32 _r1297,_r1296,5;mul.wide.u32 _d828,_r1297,8;
 add.s64 _d824,_d73,_d828;and.b64 _d825,_d827,4294967295;atom.relaxed.gpu.global.xor.b64 _d823,[_d824],_d825;setp.eq.b64 _p588,_d832,0;or.pred _p589,_p459,_p588;@_p589 bra _L438;
-add.s32 _r1296,_r139,32;and.b32 _r1297,_r1293,_r1296;shr.u32 _r1298,_r1297,5;mul.wide.u32 _d829,_r1298,8;add.s64 _d831,_d73,_d829;atom.relaxed.gpu.global.xor.b64 _d830,[_d831],_d832;_L438:
-{ .reg .b32 tmp; mov.b64 {tmp,_r1300},_d94; }and.b32 _r1301,_r1300,65535;prmt.b32 _r1299,_r1301,0,0x123U;st.relaxed.sys.global.u32 [_d74],_r1299;setp.eq.b64 _p590,_d75,0;@_p590 bra _L439;
-@_p582 bra _L440;bra.uni _L441;_L440: fence.acq_rel.gpu;bra.uni _L442;_L434: selp.b64 _d809,1,7,_p459;cvt.u32.u64 _r1282,_d71;and.b32 _r1283,_r1282,31;shl.b64 _d95,_d809,_r1283;shr.u64 _d96,_d95,32;
-add.s32 _r1284,_r142,-1;and.b32 _r1285,_r1284,_r139;shr.u32 _r1286,_r1285,5;mul.wide.u32 _d810,_r1286,8;add.s64 _d807,_d73,_d810;and.b64 _d808,_d95,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d806,[_d807],_d808;setp.eq.b64 _p584,_d96,0;or.pred _p585,_p459,_p584;add.s32 _r1287,_r139,32;and.b32 _r1288,_r1284,_r1287;shr.u32 _r1289,_r1288,5;
-mul.wide.u32 _d811,_r1289,8;add.s64 _d819,_d73,_d811;mov.b32 _r1617,0;@_p585 bra _L443;atom.relaxed.gpu.global.xor.b64 _d812,[_d819],_d96;{ .reg .b32 tmp; mov.b64 {tmp,_r1617},_d812; }_L443:
+add.s32 _r1298,_r139,32;and.b32 _r1299,_r1295,_r1298;shr.u32 _r1300,_r1299,5;mul.wide.u32 _d829,_r1300,8;add.s64 _d831,_d73,_d829;atom.relaxed.gpu.global.xor.b64 _d830,[_d831],_d832;_L438:
+{ .reg .b32 tmp; mov.b64 {tmp,_r1302},_d94; }and.b32 _r1303,_r1302,65535;prmt.b32 _r1301,_r1303,0,0x123U;st.relaxed.sys.global.u32 [_d74],_r1301;setp.eq.b64 _p590,_d75,0;@_p590 bra _L439;
+@_p582 bra _L440;bra.uni _L441;_L440: fence.acq_rel.gpu;bra.uni _L442;_L434: selp.b64 _d809,1,7,_p459;cvt.u32.u64 _r1284,_d71;and.b32 _r1285,_r1284,31;shl.b64 _d95,_d809,_r1285;shr.u64 _d96,_d95,32;
+add.s32 _r1286,_r142,-1;and.b32 _r1287,_r1286,_r139;shr.u32 _r1288,_r1287,5;mul.wide.u32 _d810,_r1288,8;add.s64 _d807,_d73,_d810;and.b64 _d808,_d95,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d806,[_d807],_d808;setp.eq.b64 _p584,_d96,0;or.pred _p585,_p459,_p584;add.s32 _r1289,_r139,32;and.b32 _r1290,_r1286,_r1289;shr.u32 _r1291,_r1290,5;
+mul.wide.u32 _d811,_r1291,8;add.s64 _d819,_d73,_d811;mov.b32 _r1619,0;@_p585 bra _L443;atom.relaxed.gpu.global.xor.b64 _d812,[_d819],_d96;{ .reg .b32 tmp; mov.b64 {tmp,_r1619},_d812; }_L443:
 shr.u64 _d813,_d806,32;and.b64 _d814,_d813,_d95;setp.ne.b64 _p586,_d814,0;@_p586 bra _L444;bra.uni _L445;_L444: shl.b64 _d815,_d814,32;not.b64 _d817,_d815;
-atom.relaxed.gpu.global.and.b64 _d816,[_d807],_d817;_L445: cvt.u32.u64 _r1290,_d96;and.b32 _r181,_r1617,_r1290;setp.eq.b32 _p587,_r181,0;mov.pred _p753,-1;@_p587 bra _L446;cvt.u64.u32 _d821,_r181;
-shl.b64 _d822,_d821,32;not.b64 _d820,_d822;atom.relaxed.gpu.global.and.b64 _d818,[_d819],_d820;bra.uni _L446;_L441: fence.acq_rel.sys;_L442: shr.u32 _r1302,_r1299,8;prmt.b32 _r1303,_r143,0,0x123U;
-shr.u32 _r1304,_r1303,8;cvt.u64.u32 _d834,_r1304;shl.b64 _d835,_d834,32;cvt.u64.u32 _d836,_r1302;or.b64 _d833,_d835,_d836;st.mmio.relaxed.sys.global.u64 [_d75],_d833;_L439: shl.b64 _d839,_d68,3;
-not.b64 _d840,_d839;or.b64 _d838,_d70,_d840;atom.release.gpu.global.add.u64 _d837,[_d642],_d838;mov.pred _p753,0;_L446: mov.b32 _r1619,0;@_p463 bra _L422;ld.b32 _r1305,[_d642+240];
-setp.eq.b32 _p591,_r1305,0;@_p591 bra _L422;mov.u64 _d999,%%globaltimer;add.s64 _d846,_d642,540;ld.relaxed.gpu.global.u32 _r1306,[_d846];setp.eq.b32 _p592,_r1306,0;@_p592 bra _L422;mov.b32 _r1618,0;
-bra.uni _L447;_L448: ld.relaxed.gpu.global.u32 _r1308,[_d846];setp.eq.b32 _p596,_r1308,0;mov.b32 _r1619,0;@_p596 bra _L422;_L447: .pragma "nounroll";mov.u64 _d97,%%globaltimer;sub.s64 _d98,_d97,_d999;
-ld.b64 _d841,[_d642+192];ld.b64 _d842,[_d841];shr.u64 _d843,_d842,3;setp.le.u64 _p593,_d98,_d843;@_p593 bra _L449;add.s32 _r1618,_r1618,1;setp.eq.b32 _p594,_r1618,8;mov.b32 _r1619,0;
-mov.b64 _d999,_d97;@_p594 bra _L422;_L449: setp.gt.u64 _p595,_d98,32000;@_p595 bra _L450;bra.uni _L448;_L450: shr.u64 _d844,_d98,7;min.u64 _d845,_d844,4000;cvt.u32.u64 _r1307,_d845;
-nanosleep.u32 _r1307;bra.uni _L448;_L422: setp.ne.b32 _p754,_r1619,0;not.pred _p597,_p753;or.pred _p598,_p754,_p597;selp.b32 _r1565,_r1619,_r140,_p754;@_p598 bra _L451;ld.b64 _d99,[_d642+136];
-ld.v2.b64 {_d100,_d101},[_d642+144];ld.v4.b32 {_r182,_r183,_r184,_r1309},[_d642+160];mov.b64 _d848,2;atom.release.gpu.global.or.b64 _d847,[_d642],_d848;and.b64 _d849,_d847,2;setp.ne.b64 _p599,_d849,0;
-mov.b32 _r1621,26;@_p599 bra _L452;and.b64 _d850,_d847,1;setp.ne.b64 _p600,_d850,0;not.pred _p601,_p600;@_p601 bra _L453;mov.u64 _d1000,%%globaltimer;ld.relaxed.gpu.global.u64 _d851,[_d642];
+atom.relaxed.gpu.global.and.b64 _d816,[_d807],_d817;_L445: cvt.u32.u64 _r1292,_d96;and.b32 _r181,_r1619,_r1292;setp.eq.b32 _p587,_r181,0;mov.pred _p753,-1;@_p587 bra _L446;cvt.u64.u32 _d821,_r181;
+shl.b64 _d822,_d821,32;not.b64 _d820,_d822;atom.relaxed.gpu.global.and.b64 _d818,[_d819],_d820;bra.uni _L446;_L441: fence.acq_rel.sys;_L442: shr.u32 _r1304,_r1301,8;prmt.b32 _r1305,_r143,0,0x123U;
+shr.u32 _r1306,_r1305,8;cvt.u64.u32 _d834,_r1306;shl.b64 _d835,_d834,32;cvt.u64.u32 _d836,_r1304;or.b64 _d833,_d835,_d836;st.mmio.relaxed.sys.global.u64 [_d75],_d833;_L439: shl.b64 _d839,_d68,3;
+not.b64 _d840,_d839;or.b64 _d838,_d70,_d840;atom.release.gpu.global.add.u64 _d837,[_d642],_d838;mov.pred _p753,0;_L446: mov.b32 _r1621,0;@_p463 bra _L422;ld.b32 _r1307,[_d642+240];
+setp.eq.b32 _p591,_r1307,0;@_p591 bra _L422;mov.u64 _d999,%%globaltimer;add.s64 _d846,_d642,540;ld.relaxed.gpu.global.u32 _r1308,[_d846];setp.eq.b32 _p592,_r1308,0;@_p592 bra _L422;mov.b32 _r1620,0;
+bra.uni _L447;_L448: ld.relaxed.gpu.global.u32 _r1310,[_d846];setp.eq.b32 _p596,_r1310,0;mov.b32 _r1621,0;@_p596 bra _L422;_L447: .pragma "nounroll";mov.u64 _d97,%%globaltimer;sub.s64 _d98,_d97,_d999;
+ld.b64 _d841,[_d642+192];ld.b64 _d842,[_d841];shr.u64 _d843,_d842,3;setp.le.u64 _p593,_d98,_d843;@_p593 bra _L449;add.s32 _r1620,_r1620,1;setp.eq.b32 _p594,_r1620,8;mov.b32 _r1621,0;
+mov.b64 _d999,_d97;@_p594 bra _L422;_L449: setp.gt.u64 _p595,_d98,32000;@_p595 bra _L450;bra.uni _L448;_L450: shr.u64 _d844,_d98,7;min.u64 _d845,_d844,4000;cvt.u32.u64 _r1309,_d845;
+nanosleep.u32 _r1309;bra.uni _L448;_L422: setp.ne.b32 _p754,_r1621,0;not.pred _p597,_p753;or.pred _p598,_p754,_p597;selp.b32 _r1567,_r1621,_r140,_p754;@_p598 bra _L451;ld.b64 _d99,[_d642+136];
+ld.v2.b64 {_d100,_d101},[_d642+144];ld.v4.b32 {_r182,_r183,_r184,_r1311},[_d642+160];mov.b64 _d848,2;atom.release.gpu.global.or.b64 _d847,[_d642],_d848;and.b64 _d849,_d847,2;setp.ne.b64 _p599,_d849,0;
+mov.b32 _r1623,26;@_p599 bra _L452;and.b64 _d850,_d847,1;setp.ne.b64 _p600,_d850,0;not.pred _p601,_p600;@_p601 bra _L453;mov.u64 _d1000,%%globaltimer;ld.relaxed.gpu.global.u64 _d851,[_d642];
 and.b64 _d852,_d851,1;setp.ne.b64 _p602,_d852,0;not.pred _p603,_p602;@_p603 bra _L453;bra.uni _L454;_L453: mov.b64 _d864,3;atom.acquire.gpu.global.xor.b64 _d863,[_d642],_d864;
-{ .reg .b32 tmp; mov.b64 {tmp,_r185},_d863; }cvt.u32.u64 _r1312,_d863;shr.u32 _r1313,_r1312,3;sub.s32 _r186,_r185,_r1313;shr.u64 _d865,_d863,2;and.b64 _d866,_d865,1;setp.ne.b64 _p614,_d866,0;
-setp.eq.b32 _p615,_r1313,0;or.pred _p616,_p614,_p615;mov.b32 _r1626,_r186;@_p616 bra _L455;bra.uni _L456;_L455: setp.eq.b32 _p647,_r1626,_r186;@_p647 bra _L457;and.b32 _r206,_r184,1;
-setp.eq.b32 _p648,_r206,0;@_p648 bra _L458;bra.uni _L459;_L458: fence.acq_rel.gpu;bra.uni _L460;_L461: setp.eq.b32 _p645,_r1623,0;@_p645 bra _L455;add.s32 _r1626,_r1623,_r1626;
-sub.s32 _r1624,_r1626,_r185;_L462: setp.lt.s32 _p646,_r1624,0;@_p646 bra _L456;bra.uni _L455;_L456: .pragma "nounroll";add.s32 _r188,_r182,-1;and.b32 _r1314,_r1626,_r188;shr.u32 _r1315,_r1314,5;
-mul.wide.u32 _d883,_r1315,8;add.s64 _d868,_d99,_d883;ld.relaxed.gpu.global.u64 _d867,[_d868];add.s32 _r1316,_r1626,32;and.b32 _r1317,_r1316,_r188;shr.u32 _r1318,_r1317,5;mul.wide.u32 _d884,_r1318,8;
-add.s64 _d870,_d99,_d884;ld.relaxed.gpu.global.u64 _d869,[_d870];add.s32 _r1319,_r1626,64;and.b32 _r1320,_r1319,_r188;shr.u32 _r1321,_r1320,5;mul.wide.u32 _d885,_r1321,8;add.s64 _d872,_d99,_d885;
-ld.relaxed.gpu.global.u64 _d871,[_d872];add.s32 _r1322,_r1626,96;and.b32 _r1323,_r1322,_r188;shr.u32 _r1324,_r1323,5;mul.wide.u32 _d886,_r1324,8;add.s64 _d874,_d99,_d886;
-ld.relaxed.gpu.global.u64 _d873,[_d874];add.s32 _r1325,_r1626,128;and.b32 _r1326,_r1325,_r188;shr.u32 _r1327,_r1326,5;mul.wide.u32 _d887,_r1327,8;add.s64 _d876,_d99,_d887;
-ld.relaxed.gpu.global.u64 _d875,[_d876];add.s32 _r1328,_r1626,160;and.b32 _r1329,_r1328,_r188;shr.u32 _r1330,_r1329,5;mul.wide.u32 _d888,_r1330,8;add.s64 _d878,_d99,_d888;
-ld.relaxed.gpu.global.u64 _d877,[_d878];add.s32 _r1331,_r1626,192;and.b32 _r1332,_r1331,_r188;shr.u32 _r1333,_r1332,5;mul.wide.u32 _d889,_r1333,8;add.s64 _d880,_d99,_d889;
-ld.relaxed.gpu.global.u64 _d879,[_d880];add.s32 _r1334,_r1626,224;and.b32 _r1335,_r1334,_r188;shr.u32 _r1336,_r1335,5;mul.wide.u32 _d890,_r1336,8;add.s64 _d882,_d99,_d890;
-ld.relaxed.gpu.global.u64 _d881,[_d882];cvt.u32.u64 _r1337,_d867;max.u32 _r196,_r182,32;and.b32 _r1338,_r1626,_r196;setp.ne.b32 _p617,_r1338,0;selp.b32 _r1339,-1,0,_p617;xor.b32 _r1340,_r1337,_r1339;
-and.b32 _r1341,_r1626,31;shr.u32 _r1342,_r1340,_r1341;not.b32 _r197,_r1342;setp.eq.b32 _p618,_r197,0;mov.b32 _r1622,32;@_p618 bra _L463;add.s32 _r1343,_r197,-1;not.b32 _r1344,_r197;
-and.b32 _r1345,_r1344,_r1343;popc.b32 _r1622,_r1345;_L463: and.b32 _r195,_r1626,-32;add.s32 _r1626,_r1622,_r1626;sub.s32 _r1346,_r1626,_r195;add.s32 _r1347,_r1346,-32;setp.lt.s32 _p619,_r1347,0;
-@_p619 bra _L464;cvt.u32.u64 _r1348,_d869;and.b32 _r1349,_r1626,_r196;setp.ne.b32 _p620,_r1349,0;selp.b32 _r1350,-1,0,_p620;xor.b32 _r1351,_r1348,_r1350;and.b32 _r1352,_r1626,31;
-shr.u32 _r1353,_r1351,_r1352;not.b32 _r199,_r1353;setp.eq.b32 _p621,_r199,0;mov.b32 _r1625,32;@_p621 bra _L465;add.s32 _r1354,_r199,-1;not.b32 _r1355,_r199;and.b32 _r1356,_r1355,_r1354;
-popc.b32 _r1625,_r1356;_L465: add.s32 _r1626,_r1625,_r1626;_L464: sub.s32 _r1357,_r1626,_r195;add.s32 _r1358,_r1357,-64;setp.lt.s32 _p622,_r1358,0;@_p622 bra _L466;cvt.u32.u64 _r189,_d871;
-and.b32 _r1359,_r1626,_r196;setp.ne.b32 _p623,_r1359,0;selp.b32 _r1360,-1,0,_p623;xor.b32 _r1361,_r189,_r1360;and.b32 _r1362,_r1626,31;shr.u32 _r1363,_r1361,_r1362;not.b32 _r200,_r1363;
-setp.eq.b32 _p624,_r200,0;mov.b32 _r1627,32;@_p624 bra _L467;add.s32 _r1364,_r200,-1;not.b32 _r1365,_r200;and.b32 _r1366,_r1365,_r1364;popc.b32 _r1627,_r1366;_L467: add.s32 _r1626,_r1627,_r1626;_L466:
-sub.s32 _r1367,_r1626,_r195;add.s32 _r1368,_r1367,-96;setp.lt.s32 _p625,_r1368,0;@_p625 bra _L468;cvt.u32.u64 _r190,_d873;and.b32 _r1369,_r1626,_r196;setp.ne.b32 _p626,_r1369,0;
-selp.b32 _r1370,-1,0,_p626;xor.b32 _r1371,_r190,_r1370;and.b32 _r1372,_r1626,31;shr.u32 _r1373,_r1371,_r1372;not.b32 _r201,_r1373;setp.eq.b32 _p627,_r201,0;mov.b32 _r1628,32;@_p627 bra _L469;
-add.s32 _r1374,_r201,-1;not.b32 _r1375,_r201;and.b32 _r1376,_r1375,_r1374;popc.b32 _r1628,_r1376;_L469: add.s32 _r1626,_r1628,_r1626;_L468: sub.s32 _r1377,_r1626,_r195;add.s32 _r1378,_r1377,-128;
-setp.lt.s32 _p628,_r1378,0;@_p628 bra _L470;cvt.u32.u64 _r191,_d875;and.b32 _r1379,_r1626,_r196;setp.ne.b32 _p629,_r1379,0;selp.b32 _r1380,-1,0,_p629;xor.b32 _r1381,_r191,_r1380;
-and.b32 _r1382,_r1626,31;shr.u32 _r1383,_r1381,_r1382;not.b32 _r202,_r1383;setp.eq.b32 _p630,_r202,0;mov.b32 _r1629,32;@_p630 bra _L471;add.s32 _r1384,_r202,-1;not.b32 _r1385,_r202;
-and.b32 _r1386,_r1385,_r1384;popc.b32 _r1629,_r1386;_L471: add.s32 _r1626,_r1629,_r1626;_L470: sub.s32 _r1387,_r1626,_r195;add.s32 _r1388,_r1387,-160;setp.lt.s32 _p631,_r1388,0;@_p631 bra _L472;
-cvt.u32.u64 _r192,_d877;and.b32 _r1389,_r1626,_r196;setp.ne.b32 _p632,_r1389,0;selp.b32 _r1390,-1,0,_p632;xor.b32 _r1391,_r192,_r1390;and.b32 _r1392,_r1626,31;shr.u32 _r1393,_r1391,_r1392;
-not.b32 _r203,_r1393;setp.eq.b32 _p633,_r203,0;mov.b32 _r1630,32;@_p633 bra _L473;add.s32 _r1394,_r203,-1;not.b32 _r1395,_r203;and.b32 _r1396,_r1395,_r1394;popc.b32 _r1630,_r1396;_L473:
-add.s32 _r1626,_r1630,_r1626;_L472: sub.s32 _r1397,_r1626,_r195;add.s32 _r1398,_r1397,-192;setp.lt.s32 _p634,_r1398,0;@_p634 bra _L474;cvt.u32.u64 _r193,_d879;and.b32 _r1399,_r1626,_r196;
-setp.ne.b32 _p635,_r1399,0;selp.b32 _r1400,-1,0,_p635;xor.b32 _r1401,_r193,_r1400;and.b32 _r1402,_r1626,31;shr.u32 _r1403,_r1401,_r1402;not.b32 _r204,_r1403;setp.eq.b32 _p636,_r204,0;
-mov.b32 _r1631,32;@_p636 bra _L475;add.s32 _r1404,_r204,-1;not.b32 _r1405,_r204;and.b32 _r1406,_r1405,_r1404;popc.b32 _r1631,_r1406;_L475: add.s32 _r1626,_r1631,_r1626;_L474:
-sub.s32 _r1407,_r1626,_r195;add.s32 _r1408,_r1407,-224;setp.lt.s32 _p637,_r1408,0;@_p637 bra _L476;cvt.u32.u64 _r194,_d881;and.b32 _r1409,_r1626,_r196;setp.ne.b32 _p638,_r1409,0;
-selp.b32 _r1410,-1,0,_p638;xor.b32 _r1411,_r194,_r1410;and.b32 _r1412,_r1626,31;shr.u32 _r1413,_r1411,_r1412;not.b32 _r205,_r1413;setp.eq.b32 _p639,_r205,0;mov.b32 _r1632,32;@_p639 bra _L477;
-add.s32 _r1414,_r205,-1;not.b32 _r1415,_r205;and.b32 _r1416,_r1415,_r1414;popc.b32 _r1632,_r1416;_L477: add.s32 _r1626,_r1632,_r1626;_L476: add.s32 _r1417,_r195,256;setp.ne.b32 _p640,_r1626,_r1417;
-sub.s32 _r1624,_r1626,_r185;setp.lt.s32 _p641,_r1624,0;and.pred _p642,_p640,_p641;@_p642 bra _L478;bra.uni _L462;_L478: and.b32 _r1418,_r1626,31;or.b32 _r1419,_r1418,32;mov.b64 _d894,1;
-shl.b64 _d893,_d894,_r1419;and.b32 _r1420,_r1626,_r188;shr.u32 _r1421,_r1420,5;mul.wide.u32 _d895,_r1421,8;add.s64 _d892,_d99,_d895;atom.relaxed.gpu.global.or.b64 _d891,[_d892],_d893;
-and.b32 _r1422,_r1626,_r196;setp.ne.b32 _p643,_r1422,0;cvt.u32.u64 _r1423,_d891;selp.b32 _r1424,-1,0,_p643;xor.b32 _r1425,_r1423,_r1424;shr.u32 _r1426,_r1425,_r1418;not.b32 _r198,_r1426;
-setp.eq.b32 _p644,_r198,0;mov.b32 _r1623,32;@_p644 bra _L461;add.s32 _r1427,_r198,-1;not.b32 _r1428,_r198;and.b32 _r1429,_r1428,_r1427;popc.b32 _r1623,_r1429;bra.uni _L461;_L454: mov.b32 _r1620,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r185},_d863; }cvt.u32.u64 _r1314,_d863;shr.u32 _r1315,_r1314,3;sub.s32 _r186,_r185,_r1315;shr.u64 _d865,_d863,2;and.b64 _d866,_d865,1;setp.ne.b64 _p614,_d866,0;
+setp.eq.b32 _p615,_r1315,0;or.pred _p616,_p614,_p615;mov.b32 _r1628,_r186;@_p616 bra _L455;bra.uni _L456;_L455: setp.eq.b32 _p647,_r1628,_r186;@_p647 bra _L457;and.b32 _r206,_r184,1;
+setp.eq.b32 _p648,_r206,0;@_p648 bra _L458;bra.uni _L459;_L458: fence.acq_rel.gpu;bra.uni _L460;_L461: setp.eq.b32 _p645,_r1625,0;@_p645 bra _L455;add.s32 _r1628,_r1625,_r1628;
+sub.s32 _r1626,_r1628,_r185;_L462: setp.lt.s32 _p646,_r1626,0;@_p646 bra _L456;bra.uni _L455;_L456: .pragma "nounroll";add.s32 _r188,_r182,-1;and.b32 _r1316,_r1628,_r188;shr.u32 _r1317,_r1316,5;
+mul.wide.u32 _d883,_r1317,8;add.s64 _d868,_d99,_d883;ld.relaxed.gpu.global.u64 _d867,[_d868];add.s32 _r1318,_r1628,32;and.b32 _r1319,_r1318,_r188;shr.u32 _r1320,_r1319,5;mul.wide.u32 _d884,_r1320,8;
+add.s64 _d870,_d99,_d884;ld.relaxed.gpu.global.u64 _d869,[_d870];add.s32 _r1321,_r1628,64;and.b32 _r1322,_r1321,_r188;shr.u32 _r1323,_r1322,5;mul.wide.u32 _d885,_r1323,8;add.s64 _d872,_d99,_d885;
+ld.relaxed.gpu.global.u64 _d871,[_d872];add.s32 _r1324,_r1628,96;and.b32 _r1325,_r1324,_r188;shr.u32 _r1326,_r1325,5;mul.wide.u32 _d886,_r1326,8;add.s64 _d874,_d99,_d886;
+ld.relaxed.gpu.global.u64 _d873,[_d874];add.s32 _r1327,_r1628,128;and.b32 _r1328,_r1327,_r188;shr.u32 _r1329,_r1328,5;mul.wide.u32 _d887,_r1329,8;add.s64 _d876,_d99,_d887;
+ld.relaxed.gpu.global.u64 _d875,[_d876];add.s32 _r1330,_r1628,160;and.b32 _r1331,_r1330,_r188;shr.u32 _r1332,_r1331,5;mul.wide.u32 _d888,_r1332,8;add.s64 _d878,_d99,_d888;
+ld.relaxed.gpu.global.u64 _d877,[_d878];add.s32 _r1333,_r1628,192;and.b32 _r1334,_r1333,_r188;shr.u32 _r1335,_r1334,5;mul.wide.u32 _d889,_r1335,8;add.s64 _d880,_d99,_d889;
+ld.relaxed.gpu.global.u64 _d879,[_d880];add.s32 _r1336,_r1628,224;and.b32 _r1337,_r1336,_r188;shr.u32 _r1338,_r1337,5;mul.wide.u32 _d890,_r1338,8;add.s64 _d882,_d99,_d890;
+ld.relaxed.gpu.global.u64 _d881,[_d882];cvt.u32.u64 _r1339,_d867;max.u32 _r196,_r182,32;and.b32 _r1340,_r1628,_r196;setp.ne.b32 _p617,_r1340,0;selp.b32 _r1341,-1,0,_p617;xor.b32 _r1342,_r1339,_r1341;
+and.b32 _r1343,_r1628,31;shr.u32 _r1344,_r1342,_r1343;not.b32 _r197,_r1344;setp.eq.b32 _p618,_r197,0;mov.b32 _r1624,32;@_p618 bra _L463;add.s32 _r1345,_r197,-1;not.b32 _r1346,_r197;
+and.b32 _r1347,_r1346,_r1345;popc.b32 _r1624,_r1347;_L463: and.b32 _r195,_r1628,-32;add.s32 _r1628,_r1624,_r1628;sub.s32 _r1348,_r1628,_r195;add.s32 _r1349,_r1348,-32;setp.lt.s32 _p619,_r1349,0;
+@_p619 bra _L464;cvt.u32.u64 _r1350,_d869;and.b32 _r1351,_r1628,_r196;setp.ne.b32 _p620,_r1351,0;selp.b32 _r1352,-1,0,_p620;xor.b32 _r1353,_r1350,_r1352;and.b32 _r1354,_r1628,31;
+shr.u32 _r1355,_r1353,_r1354;not.b32 _r199,_r1355;setp.eq.b32 _p621,_r199,0;mov.b32 _r1627,32;@_p621 bra _L465;add.s32 _r1356,_r199,-1;not.b32 _r1357,_r199;and.b32 _r1358,_r1357,_r1356;
+popc.b32 _r1627,_r1358;_L465: add.s32 _r1628,_r1627,_r1628;_L464: sub.s32 _r1359,_r1628,_r195;add.s32 _r1360,_r1359,-64;setp.lt.s32 _p622,_r1360,0;@_p622 bra _L466;cvt.u32.u64 _r189,_d871;
+and.b32 _r1361,_r1628,_r196;setp.ne.b32 _p623,_r1361,0;selp.b32 _r1362,-1,0,_p623;xor.b32 _r1363,_r189,_r1362;and.b32 _r1364,_r1628,31;shr.u32 _r1365,_r1363,_r1364;not.b32 _r200,_r1365;
+setp.eq.b32 _p624,_r200,0;mov.b32 _r1629,32;@_p624 bra _L467;add.s32 _r1366,_r200,-1;not.b32 _r1367,_r200;and.b32 _r1368,_r1367,_r1366;popc.b32 _r1629,_r1368;_L467: add.s32 _r1628,_r1629,_r1628;_L466:
+sub.s32 _r1369,_r1628,_r195;add.s32 _r1370,_r1369,-96;setp.lt.s32 _p625,_r1370,0;@_p625 bra _L468;cvt.u32.u64 _r190,_d873;and.b32 _r1371,_r1628,_r196;setp.ne.b32 _p626,_r1371,0;
+selp.b32 _r1372,-1,0,_p626;xor.b32 _r1373,_r190,_r1372;and.b32 _r1374,_r1628,31;shr.u32 _r1375,_r1373,_r1374;not.b32 _r201,_r1375;setp.eq.b32 _p627,_r201,0;mov.b32 _r1630,32;@_p627 bra _L469;
+add.s32 _r1376,_r201,-1;not.b32 _r1377,_r201;and.b32 _r1378,_r1377,_r1376;popc.b32 _r1630,_r1378;_L469: add.s32 _r1628,_r1630,_r1628;_L468: sub.s32 _r1379,_r1628,_r195;add.s32 _r1380,_r1379,-128;
+setp.lt.s32 _p628,_r1380,0;@_p628 bra _L470;cvt.u32.u64 _r191,_d875;and.b32 _r1381,_r1628,_r196;setp.ne.b32 _p629,_r1381,0;selp.b32 _r1382,-1,0,_p629;xor.b32 _r1383,_r191,_r1382;
+and.b32 _r1384,_r1628,31;shr.u32 _r1385,_r1383,_r1384;not.b32 _r202,_r1385;setp.eq.b32 _p630,_r202,0;mov.b32 _r1631,32;@_p630 bra _L471;add.s32 _r1386,_r202,-1;not.b32 _r1387,_r202;
+and.b32 _r1388,_r1387,_r1386;popc.b32 _r1631,_r1388;_L471: add.s32 _r1628,_r1631,_r1628;_L470: sub.s32 _r1389,_r1628,_r195;add.s32 _r1390,_r1389,-160;setp.lt.s32 _p631,_r1390,0;@_p631 bra _L472;
+cvt.u32.u64 _r192,_d877;and.b32 _r1391,_r1628,_r196;setp.ne.b32 _p632,_r1391,0;selp.b32 _r1392,-1,0,_p632;xor.b32 _r1393,_r192,_r1392;and.b32 _r1394,_r1628,31;shr.u32 _r1395,_r1393,_r1394;
+not.b32 _r203,_r1395;setp.eq.b32 _p633,_r203,0;mov.b32 _r1632,32;@_p633 bra _L473;add.s32 _r1396,_r203,-1;not.b32 _r1397,_r203;and.b32 _r1398,_r1397,_r1396;popc.b32 _r1632,_r1398;_L473:
+add.s32 _r1628,_r1632,_r1628;_L472: sub.s32 _r1399,_r1628,_r195;add.s32 _r1400,_r1399,-192;setp.lt.s32 _p634,_r1400,0;@_p634 bra _L474;cvt.u32.u64 _r193,_d879;and.b32 _r1401,_r1628,_r196;
+setp.ne.b32 _p635,_r1401,0;selp.b32 _r1402,-1,0,_p635;xor.b32 _r1403,_r193,_r1402;and.b32 _r1404,_r1628,31;shr.u32 _r1405,_r1403,_r1404;not.b32 _r204,_r1405;setp.eq.b32 _p636,_r204,0;
+mov.b32 _r1633,32;@_p636 bra _L475;add.s32 _r1406,_r204,-1;not.b32 _r1407,_r204;and.b32 _r1408,_r1407,_r1406;popc.b32 _r1633,_r1408;_L475: add.s32 _r1628,_r1633,_r1628;_L474:
+sub.s32 _r1409,_r1628,_r195;add.s32 _r1410,_r1409,-224;setp.lt.s32 _p637,_r1410,0;@_p637 bra _L476;cvt.u32.u64 _r194,_d881;and.b32 _r1411,_r1628,_r196;setp.ne.b32 _p638,_r1411,0;
+selp.b32 _r1412,-1,0,_p638;xor.b32 _r1413,_r194,_r1412;and.b32 _r1414,_r1628,31;shr.u32 _r1415,_r1413,_r1414;not.b32 _r205,_r1415;setp.eq.b32 _p639,_r205,0;mov.b32 _r1634,32;@_p639 bra _L477;
+add.s32 _r1416,_r205,-1;not.b32 _r1417,_r205;and.b32 _r1418,_r1417,_r1416;popc.b32 _r1634,_r1418;_L477: add.s32 _r1628,_r1634,_r1628;_L476: add.s32 _r1419,_r195,256;setp.ne.b32 _p640,_r1628,_r1419;
+sub.s32 _r1626,_r1628,_r185;setp.lt.s32 _p641,_r1626,0;and.pred _p642,_p640,_p641;@_p642 bra _L478;bra.uni _L462;_L478: and.b32 _r1420,_r1628,31;or.b32 _r1421,_r1420,32;mov.b64 _d894,1;
+shl.b64 _d893,_d894,_r1421;and.b32 _r1422,_r1628,_r188;shr.u32 _r1423,_r1422,5;mul.wide.u32 _d895,_r1423,8;add.s64 _d892,_d99,_d895;atom.relaxed.gpu.global.or.b64 _d891,[_d892],_d893;
+and.b32 _r1424,_r1628,_r196;setp.ne.b32 _p643,_r1424,0;cvt.u32.u64 _r1425,_d891;selp.b32 _r1426,-1,0,_p643;xor.b32 _r1427,_r1425,_r1426;shr.u32 _r1428,_r1427,_r1420;not.b32 _r198,_r1428;
+setp.eq.b32 _p644,_r198,0;mov.b32 _r1625,32;@_p644 bra _L461;add.s32 _r1429,_r198,-1;not.b32 _r1430,_r198;and.b32 _r1431,_r1430,_r1429;popc.b32 _r1625,_r1431;bra.uni _L461;_L454: mov.b32 _r1622,0;
 bra.uni _L479;_L480: ld.relaxed.gpu.global.u64 _d858,[_d642];and.b64 _d859,_d858,1;setp.ne.b64 _p607,_d859,0;not.pred _p608,_p607;@_p608 bra _L453;_L479: .pragma "nounroll";
-mov.u64 _d102,%%globaltimer;sub.s64 _d103,_d102,_d1000;ld.b64 _d853,[_d642+192];ld.b64 _d854,[_d853];shr.u64 _d855,_d854,3;setp.le.u64 _p604,_d103,_d855;@_p604 bra _L481;add.s32 _r1620,_r1620,1;
-setp.eq.b32 _p605,_r1620,8;mov.b64 _d1000,_d102;@_p605 bra _L482;_L481: setp.gt.u64 _p606,_d103,32000;@_p606 bra _L483;bra.uni _L480;_L483: shr.u64 _d856,_d103,7;min.u64 _d857,_d856,4000;
-cvt.u32.u64 _r1310,_d857;nanosleep.u32 _r1310;bra.uni _L480;_L459: fence.acq_rel.sys;_L460: and.b32 _r1431,_r1626,65535;prmt.b32 _r1430,_r1431,0,0x123U;st.relaxed.sys.global.u32 [_d100],_r1430;
-setp.eq.b64 _p649,_d101,0;@_p649 bra _L457;@_p648 bra _L484;bra.uni _L485;_L484: fence.acq_rel.gpu;bra.uni _L486;_L485: fence.acq_rel.sys;_L486: shr.u32 _r1432,_r1430,8;prmt.b32 _r1433,_r183,0,0x123U;
-shr.u32 _r1434,_r1433,8;cvt.u64.u32 _d897,_r1434;shl.b64 _d898,_d897,32;cvt.u64.u32 _d899,_r1432;or.b64 _d896,_d898,_d899;st.mmio.relaxed.sys.global.u64 [_d101],_d896;_L457:
-sub.s32 _r1435,_r1626,_r186;mul.wide.u32 _d902,_r1435,8;not.b64 _d903,_d902;or.b64 _d901,_d903,_d70;atom.release.gpu.global.add.u64 _d900,[_d642],_d901;_L452: setp.ne.b32 _p754,_r1621,26;
-selp.b32 _r1565,_r1621,_r140,_p754;_L451: @_p754 bra _L301;bra.uni _L338;_L482: ld.relaxed.gpu.global.u64 _d1001,[_d666];_L487: .pragma "nounroll";shr.u64 _d104,_d1001,32;setp.ne.b64 _p609,_d104,0;
-@_p609 bra _L488;or.b64 _d860,_d1001,25769803776;atom.release.gpu.global.cas.b64 _d105,[_d666],_d1001,_d860;setp.eq.b64 _p613,_d105,_d1001;mov.b32 _r1621,6;mov.b64 _d1001,_d105;@_p613 bra _L489;
-bra.uni _L487;_L488: cvt.u32.u64 _r1311,_d104;setp.gt.u64 _p610,_d1001,111669149695;selp.b32 _r187,24,_r1311,_p610;mov.b32 _r1621,7;setp.eq.b32 _p611,_r187,6;@_p611 bra _L489;
-setp.eq.b32 _p612,_r187,10;@_p612 bra _L489;mov.b32 _r1621,_r187;_L489: mov.b64 _d862,4;atom.relaxed.gpu.global.or.b64 _d861,[_d642],_d862;bra.uni _L452;_L44: shl.b64 _d1011,_d13,2;mov.b32 _r1565,26;
-bra.uni _L46;_L314: cvt.u64.u32 _d1002,_r1638;_L305: setp.ne.b64 _p699,_d1002,0;selp.b32 _r1467,1,0,_p699;{ .reg .pred vote,part; setp.ne.u32 vote,_r1467,0; setp.ne.u32 part,_r1515,0;
-@part barrier.red.popc.u32 _r1466,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r1466,0,vote; }setp.eq.b32 _p700,_r1466,0;mov.b32 _r1639,0;@_p700 bra _L490;@_p718 bra _L491;
-cvt.u32.u64 _r1468,_d1002;st.shared.u32 [_r1514],_r1468;_L491: mov.b32 _r1470,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1470,0; setp.ne.u32 part,_r1515,0;
-@part barrier.red.popc.u32 _r1469,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r1469,0,vote; }ld.shared.u32 _r1471,[_r1514];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1470,0; setp.ne.u32 part,_r1515,0;@part barrier.red.popc.u32 _r1472,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r1472,0,vote; }
-setp.gt.u32 _p701,_r1471,25;selp.b32 _r1639,24,_r1471,_p701;_L490: or.b64 _d106,_d1011,2;setp.eq.b32 _p702,_r1639,0;setp.le.u64 _p703,_d11,_d904;or.pred _p704,_p718,_p703;or.pred _p705,_p704,_p702;
-@_p705 bra _L492;ld.b64 _d940,[_d125+96];setp.eq.b64 _p706,_d940,0;@_p706 bra _L492;add.s64 _d941,_d125,104;mov.b32 _r1474,1;atom.relaxed.gpu.global.add.u32 _r1473,[_d941],_r1474;
-add.s32 _r211,_r1473,1;and.b32 _r212,_r211,15;shl.b32 _r1476,_r1474,_r212;add.s64 _d966,_d125,108;atom.acquire.gpu.global.or.b32 _r1475,[_d966],_r1476;and.b32 _r1477,_r1476,_r1475;
-setp.ne.b32 _p707,_r1477,0;@_p707 bra _L492;ld.b64 _d942,[_d125+96];mul.wide.u32 _d943,_r212,64;add.s64 _d964,_d942,_d943;mov.b64 _d1008,0;st.relaxed.sys.global.u64 [_d964],_d1008;fence.acq_rel.sys;
-max.u32 _r1478,_r4,1;add.s32 _r1479,_r1478,-1;cvt.u64.u32 _d117,_r1479;mov.b64 _d1007,_d6;_L493: .pragma "nounroll";mov.b64 _d118,_d1008;cvt.u32.u64 _r1480,_d117;cvt.u32.u64 _r1481,_d118;
-setp.eq.b32 _p708,_r1480,_r1481;mov.b64 _d1009,_d117;@_p708 bra _L494;ld.acquire.sys.global.u64 _d944,[_d1007];setp.gt.u64 _p709,_d944,_d12;add.s64 _d1008,_d118,1;add.s64 _d1007,_d1007,8;
+mov.u64 _d102,%%globaltimer;sub.s64 _d103,_d102,_d1000;ld.b64 _d853,[_d642+192];ld.b64 _d854,[_d853];shr.u64 _d855,_d854,3;setp.le.u64 _p604,_d103,_d855;@_p604 bra _L481;add.s32 _r1622,_r1622,1;
+setp.eq.b32 _p605,_r1622,8;mov.b64 _d1000,_d102;@_p605 bra _L482;_L481: setp.gt.u64 _p606,_d103,32000;@_p606 bra _L483;bra.uni _L480;_L483: shr.u64 _d856,_d103,7;min.u64 _d857,_d856,4000;
+cvt.u32.u64 _r1312,_d857;nanosleep.u32 _r1312;bra.uni _L480;_L459: fence.acq_rel.sys;_L460: and.b32 _r1433,_r1628,65535;prmt.b32 _r1432,_r1433,0,0x123U;st.relaxed.sys.global.u32 [_d100],_r1432;
+setp.eq.b64 _p649,_d101,0;@_p649 bra _L457;@_p648 bra _L484;bra.uni _L485;_L484: fence.acq_rel.gpu;bra.uni _L486;_L485: fence.acq_rel.sys;_L486: shr.u32 _r1434,_r1432,8;prmt.b32 _r1435,_r183,0,0x123U;
+shr.u32 _r1436,_r1435,8;cvt.u64.u32 _d897,_r1436;shl.b64 _d898,_d897,32;cvt.u64.u32 _d899,_r1434;or.b64 _d896,_d898,_d899;st.mmio.relaxed.sys.global.u64 [_d101],_d896;_L457:
+sub.s32 _r1437,_r1628,_r186;mul.wide.u32 _d902,_r1437,8;not.b64 _d903,_d902;or.b64 _d901,_d903,_d70;atom.release.gpu.global.add.u64 _d900,[_d642],_d901;_L452: setp.ne.b32 _p754,_r1623,26;
+selp.b32 _r1567,_r1623,_r140,_p754;_L451: @_p754 bra _L301;bra.uni _L338;_L482: ld.relaxed.gpu.global.u64 _d1001,[_d666];_L487: .pragma "nounroll";shr.u64 _d104,_d1001,32;setp.ne.b64 _p609,_d104,0;
+@_p609 bra _L488;or.b64 _d860,_d1001,25769803776;atom.release.gpu.global.cas.b64 _d105,[_d666],_d1001,_d860;setp.eq.b64 _p613,_d105,_d1001;mov.b32 _r1623,6;mov.b64 _d1001,_d105;@_p613 bra _L489;
+bra.uni _L487;_L488: cvt.u32.u64 _r1313,_d104;setp.gt.u64 _p610,_d1001,111669149695;selp.b32 _r187,24,_r1313,_p610;mov.b32 _r1623,7;setp.eq.b32 _p611,_r187,6;@_p611 bra _L489;
+setp.eq.b32 _p612,_r187,10;@_p612 bra _L489;mov.b32 _r1623,_r187;_L489: mov.b64 _d862,4;atom.relaxed.gpu.global.or.b64 _d861,[_d642],_d862;bra.uni _L452;_L44: shl.b64 _d1011,_d13,2;mov.b32 _r1567,26;
+bra.uni _L46;_L314: cvt.u64.u32 _d1002,_r1640;_L305: setp.ne.b64 _p699,_d1002,0;selp.b32 _r1469,1,0,_p699;{ .reg .pred vote,part; setp.ne.u32 vote,_r1469,0; setp.ne.u32 part,_r1517,0;
+@part barrier.red.popc.u32 _r1468,_r1518,_r1517,vote; @!part barrier.red.popc.u32 _r1468,0,vote; }setp.eq.b32 _p700,_r1468,0;mov.b32 _r1641,0;@_p700 bra _L490;@_p718 bra _L491;
+cvt.u32.u64 _r1470,_d1002;st.shared.u32 [_r1516],_r1470;_L491: { .reg .pred vote,part; setp.ne.u32 vote,_r312,0; setp.ne.u32 part,_r1517,0;
+@part barrier.red.popc.u32 _r1471,_r1518,_r1517,vote; @!part barrier.red.popc.u32 _r1471,0,vote; }ld.shared.u32 _r1472,[_r1516];mov.b32 _r1474,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1474,0; setp.ne.u32 part,_r1517,0;@part barrier.red.popc.u32 _r1473,_r1518,_r1517,vote; @!part barrier.red.popc.u32 _r1473,0,vote; }
+setp.gt.u32 _p701,_r1472,25;selp.b32 _r1641,24,_r1472,_p701;_L490: or.b64 _d106,_d1011,2;setp.eq.b32 _p702,_r1641,0;setp.le.u64 _p703,_d11,_d904;or.pred _p704,_p718,_p703;or.pred _p705,_p704,_p702;
+@_p705 bra _L492;ld.b64 _d940,[_d125+96];setp.eq.b64 _p706,_d940,0;@_p706 bra _L492;add.s64 _d941,_d125,104;mov.b32 _r1476,1;atom.relaxed.gpu.global.add.u32 _r1475,[_d941],_r1476;
+add.s32 _r211,_r1475,1;and.b32 _r212,_r211,15;shl.b32 _r1478,_r1476,_r212;add.s64 _d966,_d125,108;atom.acquire.gpu.global.or.b32 _r1477,[_d966],_r1478;and.b32 _r1479,_r1478,_r1477;
+setp.ne.b32 _p707,_r1479,0;@_p707 bra _L492;ld.b64 _d942,[_d125+96];mul.wide.u32 _d943,_r212,64;add.s64 _d964,_d942,_d943;mov.b64 _d1008,0;st.relaxed.sys.global.u64 [_d964],_d1008;fence.acq_rel.sys;
+max.u32 _r1480,_r4,1;add.s32 _r1481,_r1480,-1;cvt.u64.u32 _d117,_r1481;mov.b64 _d1007,_d6;_L493: .pragma "nounroll";mov.b64 _d118,_d1008;cvt.u32.u64 _r1482,_d117;cvt.u32.u64 _r1483,_d118;
+setp.eq.b32 _p708,_r1482,_r1483;mov.b64 _d1009,_d117;@_p708 bra _L494;ld.acquire.sys.global.u64 _d944,[_d1007];setp.gt.u64 _p709,_d944,_d12;add.s64 _d1008,_d118,1;add.s64 _d1007,_d1007,8;
 mov.b64 _d1009,_d118;@_p709 bra _L493;_L494: shl.b64 _d945,_d1009,3;add.s64 _d960,_d6,_d945;ld.relaxed.sys.global.u64 _d957,[_d960];shl.b64 _d946,_d1009,5;add.s64 _d947,_d3,_d946;
 ld.v2.b64 {_d951,_d119},[_d947];and.b64 _d948,_d119,-72057594037927936;setp.ne.b64 _p710,_d948,3386706919782612992;setp.eq.b64 _p711,_d951,0;mov.b64 _d1010,0;or.pred _p712,_p711,_p710;
-@_p712 bra _L495;ld.relaxed.gpu.global.v2.u64 {_d949,_d950},[_d951];add.s64 _d954,_d951,16;ld.relaxed.gpu.global.v2.u64 {_d952,_d953},[_d954];shr.u64 _d955,_d953,40;cvt.u32.u64 _r1482,_d955;
-cvt.u32.u64 _r1483,_d119;setp.eq.b32 _p713,_r1482,_r1483;selp.b64 _d1010,_d952,0,_p713;_L495: add.s64 _d956,_d964,40;st.relaxed.sys.global.u64 [_d956],_d957;add.s64 _d958,_d964,32;
-st.relaxed.sys.global.u64 [_d958],_d13;add.s64 _d959,_d964,24;st.relaxed.sys.global.u64 [_d959],_d960;add.s64 _d961,_d964,16;st.relaxed.sys.global.u64 [_d961],_d1010;shl.b32 _r1491,_r1639,16;
-or.b32 _r1492,_r1491,772;mov.u32 _r1484,%%ctaid.x;mov.u32 _r1485,%%ctaid.y;mov.u32 _r1486,%%ctaid.z;mov.u32 _r1487,%%nctaid.y;mad.lo.s32 _r1493,_r1487,_r1486,_r1485;mov.u32 _r1488,%%nctaid.x;
-mad.lo.s32 _r1494,_r1493,_r1488,_r1484;cvt.u64.u32 _d967,_r1494;shl.b64 _d968,_d967,32;cvt.u64.u32 _d969,_r1492;or.b64 _d963,_d968,_d969;add.s64 _d962,_d964,8;st.relaxed.sys.global.u64 [_d962],_d963;
-cvt.u64.u32 _d965,_r211;st.release.sys.global.u64 [_d964],_d965;not.b32 _r1490,_r1476;atom.release.gpu.global.and.b32 _r1489,[_d966],_r1490;_L492: setp.ne.b32 _p714,_r1639,0;
-selp.b32 _r1565,_r1639,26,_p714;setp.eq.b32 _p715,_r1565,26;shl.b64 _d970,_d13,2;selp.b64 _d1011,_d970,_d106,_p715;_L46: @_p721 bra _L496;bra.uni _L497;_L496: setp.ne.b32 _p716,_r1522,0;
-@_p716 bra _L498;bra.uni _L499;_L498: fence.acq_rel.gpu;_L499: st.relaxed.gpu.global.u64 [_d8],_d1011;_L497: mov.b32 _r1496,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1496,0; setp.ne.u32 part,_r1515,0;@part barrier.red.popc.u32 _r1495,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r1495,0,vote; }_L6:
-setp.eq.b32 _p717,_r1565,26;selp.b32 _r1497,0,_r1565,_p717;mov.b32 _v0,_r1497;_end: mov.b32 %0,_v0;})ptx"
+@_p712 bra _L495;ld.relaxed.gpu.global.v2.u64 {_d949,_d950},[_d951];add.s64 _d954,_d951,16;ld.relaxed.gpu.global.v2.u64 {_d952,_d953},[_d954];shr.u64 _d955,_d953,40;cvt.u32.u64 _r1484,_d955;
+cvt.u32.u64 _r1485,_d119;setp.eq.b32 _p713,_r1484,_r1485;selp.b64 _d1010,_d952,0,_p713;_L495: add.s64 _d956,_d964,40;st.relaxed.sys.global.u64 [_d956],_d957;add.s64 _d958,_d964,32;
+st.relaxed.sys.global.u64 [_d958],_d13;add.s64 _d959,_d964,24;st.relaxed.sys.global.u64 [_d959],_d960;add.s64 _d961,_d964,16;st.relaxed.sys.global.u64 [_d961],_d1010;shl.b32 _r1493,_r1641,16;
+or.b32 _r1494,_r1493,772;mov.u32 _r1486,%%ctaid.x;mov.u32 _r1487,%%ctaid.y;mov.u32 _r1488,%%ctaid.z;mov.u32 _r1489,%%nctaid.y;mad.lo.s32 _r1495,_r1489,_r1488,_r1487;mov.u32 _r1490,%%nctaid.x;
+mad.lo.s32 _r1496,_r1495,_r1490,_r1486;cvt.u64.u32 _d967,_r1496;shl.b64 _d968,_d967,32;cvt.u64.u32 _d969,_r1494;or.b64 _d963,_d968,_d969;add.s64 _d962,_d964,8;st.relaxed.sys.global.u64 [_d962],_d963;
+cvt.u64.u32 _d965,_r211;st.release.sys.global.u64 [_d964],_d965;not.b32 _r1492,_r1478;atom.release.gpu.global.and.b32 _r1491,[_d966],_r1492;_L492: setp.ne.b32 _p714,_r1641,0;
+selp.b32 _r1567,_r1641,26,_p714;setp.eq.b32 _p715,_r1567,26;shl.b64 _d970,_d13,2;selp.b64 _d1011,_d970,_d106,_p715;_L46: @_p719 bra _L496;bra.uni _L497;_L496: setp.ne.b32 _p716,_r1524,0;
+@_p716 bra _L498;bra.uni _L499;_L498: fence.acq_rel.gpu;_L499: st.relaxed.gpu.global.u64 [_d8],_d1011;_L497: mov.b32 _r1498,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1498,0; setp.ne.u32 part,_r1517,0;@part barrier.red.popc.u32 _r1497,_r1518,_r1517,vote; @!part barrier.red.popc.u32 _r1497,0,vote; }_L6:
+setp.eq.b32 _p717,_r1567,26;selp.b32 _r1499,0,_r1567,_p717;mov.b32 _v0,_r1499;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "r"((unsigned)number), "l"((unsigned long long)timeout_ns), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -2965,6 +2967,7 @@ PEAL_DEVICE peal_status_t peal_barrier(peal_group_t group, uint64_t timeout_ns) 
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "l"((unsigned long long)timeout_ns)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_barrier(group, 0, timeout_ns);
     return (peal_status_t)result_;
 }
@@ -2975,6 +2978,7 @@ PEAL_DEVICE peal_status_t peal_barrier_warp(peal_group_t group, uint64_t timeout
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "l"((unsigned long long)timeout_ns)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_barrier_warp(group, 0, timeout_ns);
     return (peal_status_t)result_;
 }
@@ -2986,6 +2990,7 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_barrier_block(peal_grou
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "l"((unsigned long long)timeout_ns)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_detail::peal_barrier_block_numbered<WARPGROUP>(group, 0, timeout_ns);
     return (peal_status_t)result_;
 }

@@ -489,267 +489,268 @@ mov.b32 _v0,_r591;_end: mov.b32 %0,_v0;})ptx"
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_flush_block(peal_peer_t peer, uint32_t channel, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<296>;.reg .b16 _s<11>;.reg .b32 _r<672>;.reg .b64 _d<371>;mov.b64 _d49,%1;mov.b64 _d1,%2;mov.u32 _r90,%6;setp.ne.b32 _p3,_r90,0;mov.u32 _r91,%%ntid.x;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<296>;.reg .b16 _s<11>;.reg .b32 _r<676>;.reg .b64 _d<371>;mov.b64 _d49,%1;mov.b64 _d1,%2;mov.u32 _r90,%6;setp.ne.b32 _p3,_r90,0;mov.u32 _r91,%%ntid.x;
 mov.u32 _r92,%%ntid.y;mov.u32 _r93,%%tid.z;mov.u32 _r94,%%tid.y;mad.lo.s32 _r97,_r93,_r92,_r94;mov.u32 _r95,%%tid.x;mad.lo.s32 _r1,_r97,_r91,_r95;mul.lo.s32 _r98,_r92,_r91;mov.u32 _r96,%%ntid.z;
 mul.lo.s32 _r2,_r98,_r96;@_p3 bra _L0;bra.uni _L1;_L0: and.b32 _r100,_r1,-128;sub.s32 _r101,_r2,_r100;min.u32 _r102,_r101,128;and.b32 _r103,_r102,31;setp.eq.b32 _p4,_r103,0;and.b32 _r104,_r102,224;
-add.s32 _r105,_r104,32;selp.b32 _r5,_r102,_r105,_p4;shr.u32 _r106,_r1,7;sub.s32 _r6,15,_r106;and.b32 _r627,_r1,127;mov.u32 _r99,%5;shl.b32 _r107,_r106,3;add.s32 _r4,_r107,_r99;bra.uni _L2;_L1:
+add.s32 _r105,_r104,32;selp.b32 _r5,_r102,_r105,_p4;shr.u32 _r106,_r1,7;sub.s32 _r6,15,_r106;and.b32 _r631,_r1,127;mov.u32 _r99,%5;shl.b32 _r107,_r106,3;add.s32 _r4,_r107,_r99;bra.uni _L2;_L1:
 mov.b32 _r109,1;mov.b32 _r5,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r109,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r108,_r5,_r5,vote; @!part barrier.red.popc.u32 _r108,0,vote; }
-setp.eq.b32 _p5,_r108,_r2;mov.b32 _r627,_r1;@_p5 bra _L3;mov.b32 _r111,-1;{ .reg .pred vote; setp.ne.u32 vote,_r109,0; vote.sync.ballot.b32 _r110,vote,_r111; }mov.u32 _r112,%%lanemask_lt;
-and.b32 _r113,_r112,_r110;popc.b32 _r627,_r113;setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r116,0;mov.b32 _r625,_r116;mov.b32 _r626,_r116;_L4: .pragma "nounroll";
-setp.eq.b32 _p7,_r3,_r626;selp.b32 _r115,1,0,_p7;{ .reg .pred vote,part; setp.ne.u32 vote,_r115,0; setp.ne.u32 part,_r116,0;
-@part barrier.red.popc.u32 _r114,_r116,_r116,vote; @!part barrier.red.popc.u32 _r114,0,vote; }setp.lt.u32 _p8,_r626,_r3;selp.b32 _r117,_r114,0,_p8;add.s32 _r627,_r117,_r627;add.s32 _r626,_r626,1;
-add.s32 _r625,_r625,32;setp.lt.u32 _p9,_r625,_r2;@_p9 bra _L4;_L3: mov.u32 _r4,%5;mov.b32 _r6,_r5;_L2: mov.b32 _r119,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r119,0; setp.ne.u32 part,_r5,0;
+setp.eq.b32 _p5,_r108,_r2;mov.b32 _r631,_r1;@_p5 bra _L3;mov.b32 _r111,-1;{ .reg .pred vote; setp.ne.u32 vote,_r109,0; vote.sync.ballot.b32 _r110,vote,_r111; }mov.u32 _r112,%%lanemask_lt;
+and.b32 _r113,_r112,_r110;popc.b32 _r631,_r113;setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r116,0;mov.b32 _r629,_r116;mov.b32 _r630,_r116;_L4: .pragma "nounroll";
+setp.eq.b32 _p7,_r3,_r630;selp.b32 _r115,1,0,_p7;{ .reg .pred vote,part; setp.ne.u32 vote,_r115,0; setp.ne.u32 part,_r116,0;
+@part barrier.red.popc.u32 _r114,_r116,_r116,vote; @!part barrier.red.popc.u32 _r114,0,vote; }setp.lt.u32 _p8,_r630,_r3;selp.b32 _r117,_r114,0,_p8;add.s32 _r631,_r117,_r631;add.s32 _r630,_r630,1;
+add.s32 _r629,_r629,32;setp.lt.u32 _p9,_r629,_r2;@_p9 bra _L4;_L3: mov.u32 _r4,%5;mov.b32 _r6,_r5;_L2: mov.b32 _r119,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r119,0; setp.ne.u32 part,_r5,0;
 @part barrier.red.popc.u32 _r118,_r6,_r5,vote; @!part barrier.red.popc.u32 _r118,0,vote; }shr.u64 _d45,_d1,59;setp.ne.b64 _p10,_d45,5;setp.ne.b64 _p11,_d45,0;selp.b32 _r120,11,1,_p11;
-selp.b32 _r648,_r120,1,_p10;and.b64 _d46,_d1,-72057594037927936;setp.ne.b64 _p12,_d46,3386706919782612992;setp.eq.b64 _p13,_d49,0;or.pred _p14,_p12,_p13;@_p14 bra _L5;mov.b32 _r89,%3;
+selp.b32 _r652,_r120,1,_p10;and.b64 _d46,_d1,-72057594037927936;setp.ne.b64 _p12,_d46,3386706919782612992;setp.eq.b64 _p13,_d49,0;or.pred _p14,_p12,_p13;@_p14 bra _L5;mov.b32 _r89,%3;
 ld.relaxed.gpu.global.v2.u64 {_d47,_d48},[_d49];add.s64 _d52,_d49,16;ld.relaxed.gpu.global.v2.u64 {_d50,_d51},[_d52];setp.eq.b32 _p15,_r89,-1;shr.u64 _d53,_d1,48;cvt.u32.u64 _r123,_d53;
 and.b32 _r8,_r123,255;selp.b32 _r9,_r8,_r89,_p15;shr.u64 _d54,_d51,40;cvt.u32.u64 _r124,_d54;cvt.u32.u64 _r125,_d1;setp.ne.b32 _p16,_r124,_r125;setp.gt.u32 _p17,_r9,_r8;selp.b32 _r126,5,26,_p17;
-selp.b32 _r648,2,_r126,_p16;or.pred _p18,_p16,_p17;selp.b32 _r122,1,0,_p18;{ .reg .pred vote,part; setp.ne.u32 vote,_r122,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r121,_r6,_r5,vote; @!part barrier.red.popc.u32 _r121,0,vote; }setp.eq.b32 _p19,_r121,0;setp.ne.b32 _p283,_r627,0;@_p19 bra _L6;@_p283 bra _L7;setp.eq.b32 _p20,_r648,26;
-selp.b32 _r127,2,_r648,_p20;st.shared.u32 [_r4],_r127;_L7: mov.b32 _r129,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r129,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r128,_r6,_r5,vote; @!part barrier.red.popc.u32 _r128,0,vote; }ld.shared.u32 _r130,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r129,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r131,_r6,_r5,vote; @!part barrier.red.popc.u32 _r131,0,vote; }setp.gt.u32 _p21,_r130,25;selp.b32 _r648,24,_r130,_p21;_L6: setp.ne.b32 _p22,_r648,26;@_p22 bra _L5;
-{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d51; }selp.b32 _r630,0,_r89,_p15;setp.eq.b32 _p23,_r630,_r9;mov.b32 _r18,-1;@_p23 bra _L8;@_p283 bra _L9;and.b32 _r132,_r7,32;setp.ne.b32 _p24,_r132,0;
-mov.b32 _r629,-1;@_p24 bra _L10;ld.b32 _r10,[_d50+240];mov.b32 _r629,0;mov.b32 _r628,_r629;bra.uni _L11;_L12: selp.b32 _r157,1,0,_p45;and.b32 _r158,_r14,31;shl.b32 _r159,_r157,_r158;
-or.b32 _r629,_r159,_r17;add.s32 _r628,_r628,4;setp.le.u32 _p46,_r628,_r8;@_p46 bra _L11;bra.uni _L10;_L11: .pragma "nounroll";setp.ne.b32 _p25,_r10,0;min.u32 _r11,_r8,_r628;mul.wide.u32 _d71,_r11,640;
-add.s64 _d56,_d50,_d71;ld.relaxed.gpu.global.u64 _d55,[_d56];add.s64 _d58,_d56,384;ld.relaxed.gpu.global.u64 _d57,[_d58];add.s32 _r133,_r628,1;min.u32 _r12,_r8,_r133;mul.wide.u32 _d72,_r12,640;
-add.s64 _d60,_d50,_d72;ld.relaxed.gpu.global.u64 _d59,[_d60];add.s64 _d62,_d60,384;ld.relaxed.gpu.global.u64 _d61,[_d62];add.s32 _r134,_r628,2;min.u32 _r13,_r8,_r134;mul.wide.u32 _d73,_r13,640;
-add.s64 _d64,_d50,_d73;ld.relaxed.gpu.global.u64 _d63,[_d64];add.s64 _d66,_d64,384;ld.relaxed.gpu.global.u64 _d65,[_d66];add.s32 _r135,_r628,3;min.u32 _r14,_r8,_r135;mul.wide.u32 _d74,_r14,640;
-add.s64 _d68,_d50,_d74;ld.relaxed.gpu.global.u64 _d67,[_d68];add.s64 _d70,_d68,384;ld.relaxed.gpu.global.u64 _d69,[_d70];shr.u64 _d75,_d55,32;{ .reg .b32 tmp; mov.b64 {tmp,_r136},_d55; }
-setp.lt.u64 _p26,_d57,4294967296;cvt.u32.u64 _r137,_d57;sub.s32 _r138,_r137,_r136;setp.gt.s32 _p27,_r138,-1;and.pred _p285,_p26,_p27;or.b64 _d78,_d75,4294967296;add.s64 _d77,_d56,512;
-and.pred _p28,_p25,_p285;@_p28 bra _L13;bra.uni _L14;_L13: ld.relaxed.gpu.global.u64 _d76,[_d77];setp.eq.b64 _p285,_d76,_d78;_L14: @_p285 bra _L15;bra.uni _L16;_L15:
-st.relaxed.gpu.global.u64 [_d77],_d78;_L16: setp.eq.b32 _p29,_r10,0;shr.u64 _d79,_d59,32;{ .reg .b32 tmp; mov.b64 {tmp,_r142},_d59; }setp.gt.u64 _p31,_d61,4294967295;cvt.u32.u64 _r143,_d61;
-sub.s32 _r144,_r143,_r142;setp.lt.s32 _p32,_r144,0;or.pred _p33,_p31,_p32;or.pred _p34,_p29,_p33;not.pred _p286,_p33;or.b64 _d82,_d79,4294967296;add.s64 _d81,_d60,512;@_p34 bra _L17;
-ld.relaxed.gpu.global.u64 _d80,[_d81];setp.eq.b64 _p286,_d80,_d82;_L17: not.pred _p35,_p286;@_p35 bra _L18;st.relaxed.gpu.global.u64 [_d81],_d82;_L18: shr.u64 _d83,_d63,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r148},_d63; }setp.gt.u64 _p36,_d65,4294967295;cvt.u32.u64 _r149,_d65;sub.s32 _r150,_r149,_r148;setp.lt.s32 _p37,_r150,0;or.pred _p38,_p36,_p37;or.pred _p39,_p29,_p38;
+selp.b32 _r652,2,_r126,_p16;or.pred _p18,_p16,_p17;selp.b32 _r122,1,0,_p18;{ .reg .pred vote,part; setp.ne.u32 vote,_r122,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r121,_r6,_r5,vote; @!part barrier.red.popc.u32 _r121,0,vote; }setp.eq.b32 _p19,_r121,0;setp.eq.b32 _p282,_r631,0;setp.ne.b32 _p283,_r631,0;@_p19 bra _L6;@_p283 bra _L7;
+setp.eq.b32 _p20,_r652,26;selp.b32 _r127,2,_r652,_p20;st.shared.u32 [_r4],_r127;_L7: selp.b32 _r129,1,0,_p282;{ .reg .pred vote,part; setp.ne.u32 vote,_r129,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r128,_r6,_r5,vote; @!part barrier.red.popc.u32 _r128,0,vote; }ld.shared.u32 _r130,[_r4];mov.b32 _r132,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r132,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r131,_r6,_r5,vote; @!part barrier.red.popc.u32 _r131,0,vote; }setp.gt.u32 _p21,_r130,25;
+selp.b32 _r652,24,_r130,_p21;_L6: setp.ne.b32 _p22,_r652,26;@_p22 bra _L5;{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d51; }selp.b32 _r634,0,_r89,_p15;setp.eq.b32 _p23,_r634,_r9;mov.b32 _r18,-1;@_p23 bra _L8;
+@_p283 bra _L9;and.b32 _r133,_r7,32;setp.ne.b32 _p24,_r133,0;mov.b32 _r633,-1;@_p24 bra _L10;ld.b32 _r10,[_d50+240];mov.b32 _r633,0;mov.b32 _r632,_r633;bra.uni _L11;_L12: selp.b32 _r158,1,0,_p45;
+and.b32 _r159,_r14,31;shl.b32 _r160,_r158,_r159;or.b32 _r633,_r160,_r17;add.s32 _r632,_r632,4;setp.le.u32 _p46,_r632,_r8;@_p46 bra _L11;bra.uni _L10;_L11: .pragma "nounroll";setp.ne.b32 _p25,_r10,0;
+min.u32 _r11,_r8,_r632;mul.wide.u32 _d71,_r11,640;add.s64 _d56,_d50,_d71;ld.relaxed.gpu.global.u64 _d55,[_d56];add.s64 _d58,_d56,384;ld.relaxed.gpu.global.u64 _d57,[_d58];add.s32 _r134,_r632,1;
+min.u32 _r12,_r8,_r134;mul.wide.u32 _d72,_r12,640;add.s64 _d60,_d50,_d72;ld.relaxed.gpu.global.u64 _d59,[_d60];add.s64 _d62,_d60,384;ld.relaxed.gpu.global.u64 _d61,[_d62];add.s32 _r135,_r632,2;
+min.u32 _r13,_r8,_r135;mul.wide.u32 _d73,_r13,640;add.s64 _d64,_d50,_d73;ld.relaxed.gpu.global.u64 _d63,[_d64];add.s64 _d66,_d64,384;ld.relaxed.gpu.global.u64 _d65,[_d66];add.s32 _r136,_r632,3;
+min.u32 _r14,_r8,_r136;mul.wide.u32 _d74,_r14,640;add.s64 _d68,_d50,_d74;ld.relaxed.gpu.global.u64 _d67,[_d68];add.s64 _d70,_d68,384;ld.relaxed.gpu.global.u64 _d69,[_d70];shr.u64 _d75,_d55,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r137},_d55; }setp.lt.u64 _p26,_d57,4294967296;cvt.u32.u64 _r138,_d57;sub.s32 _r139,_r138,_r137;setp.gt.s32 _p27,_r139,-1;and.pred _p285,_p26,_p27;
+or.b64 _d78,_d75,4294967296;add.s64 _d77,_d56,512;and.pred _p28,_p25,_p285;@_p28 bra _L13;bra.uni _L14;_L13: ld.relaxed.gpu.global.u64 _d76,[_d77];setp.eq.b64 _p285,_d76,_d78;_L14: @_p285 bra _L15;
+bra.uni _L16;_L15: st.relaxed.gpu.global.u64 [_d77],_d78;_L16: setp.eq.b32 _p29,_r10,0;shr.u64 _d79,_d59,32;{ .reg .b32 tmp; mov.b64 {tmp,_r143},_d59; }setp.gt.u64 _p31,_d61,4294967295;
+cvt.u32.u64 _r144,_d61;sub.s32 _r145,_r144,_r143;setp.lt.s32 _p32,_r145,0;or.pred _p33,_p31,_p32;or.pred _p34,_p29,_p33;not.pred _p286,_p33;or.b64 _d82,_d79,4294967296;add.s64 _d81,_d60,512;
+@_p34 bra _L17;ld.relaxed.gpu.global.u64 _d80,[_d81];setp.eq.b64 _p286,_d80,_d82;_L17: not.pred _p35,_p286;@_p35 bra _L18;st.relaxed.gpu.global.u64 [_d81],_d82;_L18: shr.u64 _d83,_d63,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r149},_d63; }setp.gt.u64 _p36,_d65,4294967295;cvt.u32.u64 _r150,_d65;sub.s32 _r151,_r150,_r149;setp.lt.s32 _p37,_r151,0;or.pred _p38,_p36,_p37;or.pred _p39,_p29,_p38;
 not.pred _p287,_p38;or.b64 _d86,_d83,4294967296;add.s64 _d85,_d64,512;@_p39 bra _L19;ld.relaxed.gpu.global.u64 _d84,[_d85];setp.eq.b64 _p287,_d84,_d86;_L19: not.pred _p40,_p287;@_p40 bra _L20;
-st.relaxed.gpu.global.u64 [_d85],_d86;_L20: shr.u64 _d87,_d67,32;{ .reg .b32 tmp; mov.b64 {tmp,_r154},_d67; }setp.gt.u64 _p41,_d69,4294967295;cvt.u32.u64 _r155,_d69;sub.s32 _r156,_r155,_r154;
-setp.lt.s32 _p42,_r156,0;or.pred _p43,_p41,_p42;or.pred _p44,_p29,_p43;not.pred _p288,_p43;or.b64 _d90,_d87,4294967296;add.s64 _d89,_d68,512;@_p44 bra _L21;ld.relaxed.gpu.global.u64 _d88,[_d89];
-setp.eq.b64 _p288,_d88,_d90;_L21: not.pred _p30,_p285;selp.b32 _r139,1,0,_p30;and.b32 _r140,_r11,31;shl.b32 _r141,_r139,_r140;or.b32 _r15,_r141,_r629;selp.b32 _r145,1,0,_p35;and.b32 _r146,_r12,31;
-shl.b32 _r147,_r145,_r146;or.b32 _r16,_r147,_r15;selp.b32 _r151,1,0,_p40;and.b32 _r152,_r13,31;shl.b32 _r153,_r151,_r152;or.b32 _r17,_r153,_r16;not.pred _p45,_p288;@_p45 bra _L12;
-st.relaxed.gpu.global.u64 [_d89],_d90;bra.uni _L12;_L10: st.shared.u32 [_r4],_r629;_L9: mov.b32 _r161,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r161,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r160,_r6,_r5,vote; @!part barrier.red.popc.u32 _r160,0,vote; }ld.shared.u32 _r18,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r161,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r162,_r6,_r5,vote; @!part barrier.red.popc.u32 _r162,0,vote; }_L8: mov.b64 _d44,%4;setp.eq.b32 _p47,_r627,0;@_p47 bra _L22;bra.uni _L23;_L22: fence.acq_rel.sys;_L23:
-mov.u64 _d91,%%globaltimer;not.b64 _d92,_d44;min.u64 _d93,_d91,_d92;add.s64 _d2,_d93,_d44;bfe.u32 _r164,_r7,5,1;{ .reg .pred vote,part; setp.ne.u32 vote,_r164,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r163,_r6,_r5,vote; @!part barrier.red.popc.u32 _r163,0,vote; }mov.b32 _r19,0;_L24: .pragma "nounroll";mov.pred _p1,0;bra.uni _L25;_L26: setp.ne.b32 _p277,_r163,0;
-max.u32 _r19,_r671,_r19;not.pred _p278,_p1;and.pred _p1,_p277,_p278;_L27: mov.pred _p2,_p1;mov.pred _p1,-1;@_p2 bra _L25;bra.uni _L28;_L25: .pragma "nounroll";and.b32 _r165,_r630,31;
-shr.u32 _r166,_r18,_r165;and.b32 _r167,_r166,1;setp.ne.b32 _p48,_r167,0;not.pred _p49,_p48;@_p49 bra _L27;mul.wide.u32 _d94,_r630,640;add.s64 _d358,_d50,_d94;@_p1 bra _L29;bra.uni _L30;_L29:
-add.s64 _d96,_d358,264;ld.relaxed.gpu.global.u64 _d95,[_d96];and.b64 _d358,_d95,-2;_L30: mov.pred _p289,0;mov.b32 _r168,0;mov.b32 _r648,_r168;_L31: .pragma "nounroll";mov.b32 _r20,_r168;
-@_p283 bra _L32;ld.relaxed.gpu.global.u64 _d97,[_d358];{ .reg .b32 tmp; mov.b64 {tmp,_r20},_d97; }_L32: setp.ne.b32 _p50,_r648,0;add.s64 _d356,_d358,520;add.s64 _d357,_d358,384;@_p50 bra _L33;
-bra.uni _L34;_L33: setp.eq.b32 _p148,_r648,0;not.pred _p149,_p289;and.pred _p150,_p149,_p148;@_p150 bra _L35;bra.uni _L36;_L35: ld.b32 _r339,[_d358+240];setp.eq.b32 _p151,_r339,0;mov.pred _p289,0;
-mov.b32 _r648,0;@_p151 bra _L36;mov.u64 _d178,%%globaltimer;ld.relaxed.gpu.global.u64 _d179,[_d358];mov.u64 _d180,%%globaltimer;mov.b64 _d365,0;mov.pred _p292,0;add.s64 _d320,_d358,540;
-@_p283 bra _L37;max.u64 _d181,_d2,_d178;sub.s64 _d17,_d181,_d178;{ .reg .b32 tmp; mov.b64 {tmp,_r49},_d179; }ld.b64 _d18,[_d358+192];mov.pred _p292,0;mov.pred _p293,_p292;_L38: .pragma "nounroll";
-add.s64 _d182,_d358,536;ld.relaxed.gpu.global.u32 _r340,[_d182];ld.b32 _d19,[_d358+240];ld.relaxed.gpu.global.u64 _d183,[_d358];ld.acquire.gpu.global.u64 _d184,[_d357];shr.u64 _d185,_d184,32;
-setp.ne.b64 _p152,_d185,0;@_p152 bra _L39;sub.s32 _r341,_r340,_r49;{ .reg .b32 tmp; mov.b64 {tmp,_r51},_d183; }sub.s32 _r342,_r51,_r49;setp.gt.u32 _p153,_r341,_r342;@_p153 bra _L40;bra.uni _L39;_L40:
-cvt.u32.u64 _r343,_d19;add.s32 _r53,_r343,_r51;cvt.u32.u64 _r344,_d184;add.s64 _d21,_d358,160;ld.b32 _r345,[_d358+160];sub.s32 _r346,_r344,_r53;add.s32 _r54,_r346,_r345;setp.gt.s32 _p159,_r54,-1;
-@_p159 bra _L41;bra.uni _L42;_L41: mul.lo.s64 _d25,_d19,4294967304;add.s64 _d196,_d25,_d183;atom.relaxed.gpu.global.cas.b64 _d195,[_d358],_d183,_d196;setp.ne.b64 _p173,_d195,_d183;mov.b32 _r669,26;
-@_p173 bra _L43;st.relaxed.gpu.global.u32 [_d182],_r53;ld.v2.b64 {_d26,_d27},[_d358+128];ld.v2.b64 {_d28,_d29},[_d358+144];ld.v4.b32 {_r57,_r58,_r59,_r358},[_d21];setp.eq.b32 _p174,_r343,0;
-@_p174 bra _L44;add.s32 _r652,_r57,-1;setp.eq.b32 _p175,_r343,1;shl.b32 _r621,_r58,8;@_p175 bra _L45;bra.uni _L46;_L45: or.b32 _r359,_r621,3;prmt.b32 _r651,_r359,0,0x123U;mov.b32 _r653,0;bra.uni _L47;
-_L39: { .reg .b32 tmp; mov.b64 {tmp,_r50},_d184; }setp.gt.u64 _p154,_d184,111669149695;selp.b32 _r52,24,_r50,_p154;setp.eq.b32 _p155,_r52,0;@_p155 bra _L48;mov.b32 _r668,7;setp.eq.b32 _p156,_r52,6;
-@_p156 bra _L49;setp.eq.b32 _p157,_r52,10;@_p157 bra _L49;mov.b32 _r668,_r52;bra.uni _L49;_L48: mov.b32 _r668,26;_L49: setp.eq.b32 _p158,_r668,26;selp.b32 _r669,0,_r668,_p158;_L43:
-setp.eq.b32 _p246,_r669,26;setp.ne.b32 _p247,_r669,26;or.pred _p248,_p247,_p292;or.pred _p292,_p246,_p292;@_p248 bra _L50;mov.b32 _r567,1;atom.relaxed.gpu.global.add.u32 _r566,[_d320],_r567;
-mov.pred _p292,-1;_L50: @_p246 bra _L51;bra.uni _L52;_L51: mov.b64 _d365,6;@_p293 bra _L37;mov.u64 _d311,%%globaltimer;sub.s64 _d41,_d311,_d180;min.u64 _d312,_d17,3000;setp.gt.u64 _p249,_d312,_d41;
-@_p249 bra _L53;shr.u64 _d313,_d311,17;cvt.u32.u64 _r568,_d313;or.b32 _r572,_r568,1;add.s64 _d314,_d18,32;ld.relaxed.gpu.global.u32 _r571,[_d314];sub.s32 _r569,_r571,_r572;setp.lt.u32 _p250,_r569,3;
-@_p250 bra _L53;setp.ne.b32 _p251,_r571,0;@_p251 bra _L54;bra.uni _L55;_L54: atom.relaxed.gpu.global.cas.b32 _r570,[_d314],_r571,_r572;setp.eq.b32 _p252,_r570,_r571;@_p252 bra _L55;bra.uni _L53;_L55:
-ld.b64 _d42,[_d18+24];setp.eq.b64 _p253,_d42,0;mov.pred _p294,0;@_p253 bra _L56;ld.relaxed.sys.global.u32 _r573,[_d42];setp.ne.b32 _p294,_r573,0;_L56: setp.eq.b32 _p254,_r571,0;
-xor.pred _p255,_p254,_p294;not.pred _p256,_p255;@_p256 bra _L57;selp.b32 _r574,0,_r572,_p294;st.relaxed.gpu.global.u32 [_d314],_r574;_L57: mov.b64 _d365,10;@_p294 bra _L37;_L53:
-setp.ge.u64 _p293,_d41,_d17;setp.lt.u64 _p257,_d41,32001;@_p257 bra _L38;shr.u64 _d315,_d41,7;min.u64 _d316,_d315,4000;cvt.u32.u64 _r575,_d316;nanosleep.u32 _r575;bra.uni _L38;_L42:
-ld.b32 _r347,[_d358+168];and.b32 _r55,_r347,1;setp.eq.b32 _p160,_r55,0;add.s64 _d193,_d358,528;@_p160 bra _L58;bra.uni _L59;_L58: ld.b64 _d22,[_d358+176];add.s64 _d186,_d22,60;
-ld.acquire.sys.global.u32 _r351,[_d186];prmt.b32 _r56,_r351,0,0x123U;and.b32 _r352,_r56,240;setp.ne.b32 _p163,_r352,208;@_p163 bra _L60;add.s64 _d191,_d22,52;ld.relaxed.sys.global.u32 _r354,[_d191];
-ld.b64 _d23,[_d358+248];setp.eq.b64 _p165,_d23,0;@_p165 bra _L61;ld.acquire.sys.global.u32 _r356,[_d23];setp.ne.b32 _p166,_r356,0;mov.b64 _d366,34359738368;@_p166 bra _L62;_L61: shr.u32 _r355,_r354,24;
-cvt.u16.u32 _s2,_r355;add.s16 _s10,_s2,-18;setp.lt.u16 _p167,_s10,2;@_p167 bra _L63;mov.b64 _d366,34359738368;setp.eq.b16 _p168,_s2,240;@_p168 bra _L62;setp.ne.b16 _p169,_s2,21;@_p169 bra _L64;
-bra.uni _L62;_L64: mov.b64 _d366,30064771072;bra.uni _L62;_L59: ld.relaxed.gpu.global.u32 _r348,[_d193];setp.eq.b32 _p161,_r348,0;@_p161 bra _L65;bra.uni _L66;_L65: mov.b32 _r350,1;
-atom.relaxed.gpu.global.or.b32 _r349,[_d193],_r350;setp.eq.b32 _p162,_r349,0;@_p162 bra _L58;bra.uni _L66;_L60: add.s32 _r353,_r56,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r353; }
-cvt.u16.u64 _s8,_d184;setp.eq.b16 _p164,_s7,_s8;@_p164 bra _L67;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d187,_s9;add.s64 _d188,_d184,_d187;and.b64 _d190,_d188,4294967295;
-atom.release.gpu.global.cas.b64 _d189,[_d357],_d184,_d190;bra.uni _L67;_L46: add.s32 _r653,_r343,-1;shl.b32 _r649,_r51,8;mov.b32 _r360,0;mov.b64 _d368,0;mov.b32 _r650,_r360;_L68: .pragma "nounroll";
-add.s32 _r370,_r51,_r650;add.s32 _r650,_r650,1;and.b32 _r371,_r370,_r652;mul.wide.u32 _d200,_r371,64;add.s64 _d197,_d26,_d200;ld.b64 _d201,[_d358+232];add.s64 _d202,_d201,_d368;ld.b64 _d203,[_d202];
-ld.b64 _d204,[_d202+8];ld.v2.b32 {_r372,_r373},[_d202+16];ld.b32 _r374,[_d202+24];setp.eq.b32 _p176,_r374,0;cvt.u32.u64 _r375,_d204;{ .reg .b32 tmp; mov.b64 {tmp,_r376},_d204; }
-prmt.b32 _r367,_r373,0,0x123U;prmt.b32 _r368,_r376,0,0x123U;prmt.b32 _r369,_r375,0,0x123U;and.b32 _r377,_r649,16776960;selp.b32 _r378,16,8,_p176;or.b32 _r379,_r378,_r377;cvt.u32.u64 _r380,_d203;
-{ .reg .b32 tmp; mov.b64 {tmp,_r381},_d203; }or.b32 _r382,_r621,3;prmt.b32 _r361,_r379,0,0x123U;prmt.b32 _r651,_r382,0,0x123U;selp.b32 _r362,0,-2147483648,_p176;
-st.global.v4.u32 [_d197],{_r361,_r651,_r362,_r360};add.s64 _d198,_d197,16;prmt.b32 _r363,_r381,0,0x123U;prmt.b32 _r364,_r380,0,0x123U;prmt.b32 _r365,_r372,0,0x123U;
-st.global.v4.u32 [_d198],{_r363,_r364,_r365,_r360};add.s64 _d199,_d197,32;mov.b32 _r366,134217728;st.global.v4.u32 [_d199],{_r366,_r367,_r368,_r369};add.s32 _r649,_r649,256;add.s64 _d368,_d368,32;
-setp.ne.b32 _p177,_r653,_r650;@_p177 bra _L68;_L47: add.s32 _r393,_r653,_r51;add.s32 _r394,_r653,1;setp.eq.b32 _p178,_r394,_r343;selp.b32 _r395,134217728,0,_p178;and.b32 _r396,_r393,_r652;
-mul.wide.u32 _d208,_r396,64;add.s64 _d205,_d26,_d208;ld.b64 _d209,[_d358+232];mul.wide.u32 _d210,_r653,32;add.s64 _d211,_d209,_d210;ld.b64 _d212,[_d211];ld.b64 _d213,[_d211+8];
-ld.v2.b32 {_r397,_r398},[_d211+16];ld.b32 _r399,[_d211+24];setp.eq.b32 _p179,_r399,0;cvt.u32.u64 _r400,_d213;{ .reg .b32 tmp; mov.b64 {tmp,_r401},_d213; }prmt.b32 _r390,_r398,0,0x123U;
-prmt.b32 _r391,_r401,0,0x123U;prmt.b32 _r392,_r400,0,0x123U;shl.b32 _r402,_r393,8;and.b32 _r403,_r402,16776960;selp.b32 _r404,16,8,_p179;or.b32 _r405,_r404,_r403;cvt.u32.u64 _r406,_d212;
-{ .reg .b32 tmp; mov.b64 {tmp,_r407},_d212; }prmt.b32 _r383,_r405,0,0x123U;or.b32 _r408,_r395,-2147483648;selp.b32 _r384,_r395,_r408,_p179;mov.b32 _r385,0;
-st.global.v4.u32 [_d205],{_r383,_r651,_r384,_r385};add.s64 _d206,_d205,16;prmt.b32 _r386,_r407,0,0x123U;prmt.b32 _r387,_r406,0,0x123U;prmt.b32 _r388,_r397,0,0x123U;
-st.global.v4.u32 [_d206],{_r386,_r387,_r388,_r385};add.s64 _d207,_d205,32;mov.b32 _r389,134217728;st.global.v4.u32 [_d207],{_r389,_r390,_r391,_r392};_L44: shr.u64 _d20,_d183,32;
-and.b64 _d30,_d183,4294967295;setp.eq.b64 _p180,_d30,0;and.b32 _r622,_r59,1;cvt.u32.u64 _r623,_d20;add.s32 _r624,_r51,32;@_p180 bra _L69;setp.ne.b32 _p181,_r622,0;not.pred _p182,_p181;@_p182 bra _L70;
+st.relaxed.gpu.global.u64 [_d85],_d86;_L20: shr.u64 _d87,_d67,32;{ .reg .b32 tmp; mov.b64 {tmp,_r155},_d67; }setp.gt.u64 _p41,_d69,4294967295;cvt.u32.u64 _r156,_d69;sub.s32 _r157,_r156,_r155;
+setp.lt.s32 _p42,_r157,0;or.pred _p43,_p41,_p42;or.pred _p44,_p29,_p43;not.pred _p288,_p43;or.b64 _d90,_d87,4294967296;add.s64 _d89,_d68,512;@_p44 bra _L21;ld.relaxed.gpu.global.u64 _d88,[_d89];
+setp.eq.b64 _p288,_d88,_d90;_L21: not.pred _p30,_p285;selp.b32 _r140,1,0,_p30;and.b32 _r141,_r11,31;shl.b32 _r142,_r140,_r141;or.b32 _r15,_r142,_r633;selp.b32 _r146,1,0,_p35;and.b32 _r147,_r12,31;
+shl.b32 _r148,_r146,_r147;or.b32 _r16,_r148,_r15;selp.b32 _r152,1,0,_p40;and.b32 _r153,_r13,31;shl.b32 _r154,_r152,_r153;or.b32 _r17,_r154,_r16;not.pred _p45,_p288;@_p45 bra _L12;
+st.relaxed.gpu.global.u64 [_d89],_d90;bra.uni _L12;_L10: st.shared.u32 [_r4],_r633;_L9: selp.b32 _r162,1,0,_p282;{ .reg .pred vote,part; setp.ne.u32 vote,_r162,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r161,_r6,_r5,vote; @!part barrier.red.popc.u32 _r161,0,vote; }ld.shared.u32 _r18,[_r4];mov.b32 _r164,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r164,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r163,_r6,_r5,vote; @!part barrier.red.popc.u32 _r163,0,vote; }_L8: mov.b64 _d44,%4;@_p282 bra _L22;
+bra.uni _L23;_L22: fence.acq_rel.sys;_L23: mov.u64 _d91,%%globaltimer;not.b64 _d92,_d44;min.u64 _d93,_d91,_d92;add.s64 _d2,_d93,_d44;bfe.u32 _r166,_r7,5,1;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r166,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r165,_r6,_r5,vote; @!part barrier.red.popc.u32 _r165,0,vote; }mov.b32 _r19,0;_L24:
+.pragma "nounroll";mov.pred _p1,0;bra.uni _L25;_L26: setp.ne.b32 _p276,_r165,0;max.u32 _r19,_r675,_r19;not.pred _p277,_p1;and.pred _p1,_p276,_p277;_L27: mov.pred _p2,_p1;mov.pred _p1,-1;@_p2 bra _L25;
+bra.uni _L28;_L25: .pragma "nounroll";and.b32 _r167,_r634,31;shr.u32 _r168,_r18,_r167;and.b32 _r169,_r168,1;setp.ne.b32 _p47,_r169,0;not.pred _p48,_p47;@_p48 bra _L27;mul.wide.u32 _d94,_r634,640;
+add.s64 _d358,_d50,_d94;@_p1 bra _L29;bra.uni _L30;_L29: add.s64 _d96,_d358,264;ld.relaxed.gpu.global.u64 _d95,[_d96];and.b64 _d358,_d95,-2;_L30: mov.pred _p289,0;mov.b32 _r170,0;mov.b32 _r652,_r170;
+_L31: .pragma "nounroll";mov.b32 _r20,_r170;@_p283 bra _L32;ld.relaxed.gpu.global.u64 _d97,[_d358];{ .reg .b32 tmp; mov.b64 {tmp,_r20},_d97; }_L32: setp.ne.b32 _p49,_r652,0;add.s64 _d356,_d358,520;
+add.s64 _d357,_d358,384;@_p49 bra _L33;bra.uni _L34;_L33: setp.eq.b32 _p147,_r652,0;not.pred _p148,_p289;and.pred _p149,_p148,_p147;@_p149 bra _L35;bra.uni _L36;_L35: ld.b32 _r342,[_d358+240];
+setp.eq.b32 _p150,_r342,0;mov.pred _p289,0;mov.b32 _r652,0;@_p150 bra _L36;mov.u64 _d178,%%globaltimer;ld.relaxed.gpu.global.u64 _d179,[_d358];mov.u64 _d180,%%globaltimer;mov.b64 _d365,0;
+mov.pred _p292,0;add.s64 _d320,_d358,540;@_p283 bra _L37;max.u64 _d181,_d2,_d178;sub.s64 _d17,_d181,_d178;{ .reg .b32 tmp; mov.b64 {tmp,_r49},_d179; }ld.b64 _d18,[_d358+192];mov.pred _p292,0;
+mov.pred _p293,_p292;_L38: .pragma "nounroll";add.s64 _d182,_d358,536;ld.relaxed.gpu.global.u32 _r343,[_d182];ld.b32 _d19,[_d358+240];ld.relaxed.gpu.global.u64 _d183,[_d358];
+ld.acquire.gpu.global.u64 _d184,[_d357];shr.u64 _d185,_d184,32;setp.ne.b64 _p151,_d185,0;@_p151 bra _L39;sub.s32 _r344,_r343,_r49;{ .reg .b32 tmp; mov.b64 {tmp,_r51},_d183; }sub.s32 _r345,_r51,_r49;
+setp.gt.u32 _p152,_r344,_r345;@_p152 bra _L40;bra.uni _L39;_L40: cvt.u32.u64 _r346,_d19;add.s32 _r53,_r346,_r51;cvt.u32.u64 _r347,_d184;add.s64 _d21,_d358,160;ld.b32 _r348,[_d358+160];
+sub.s32 _r349,_r347,_r53;add.s32 _r54,_r349,_r348;setp.gt.s32 _p158,_r54,-1;@_p158 bra _L41;bra.uni _L42;_L41: mul.lo.s64 _d25,_d19,4294967304;add.s64 _d196,_d25,_d183;
+atom.relaxed.gpu.global.cas.b64 _d195,[_d358],_d183,_d196;setp.ne.b64 _p172,_d195,_d183;mov.b32 _r673,26;@_p172 bra _L43;st.relaxed.gpu.global.u32 [_d182],_r53;ld.v2.b64 {_d26,_d27},[_d358+128];
+ld.v2.b64 {_d28,_d29},[_d358+144];ld.v4.b32 {_r57,_r58,_r59,_r361},[_d21];setp.eq.b32 _p173,_r346,0;@_p173 bra _L44;add.s32 _r656,_r57,-1;setp.eq.b32 _p174,_r346,1;shl.b32 _r625,_r58,8;
+@_p174 bra _L45;bra.uni _L46;_L45: or.b32 _r362,_r625,3;prmt.b32 _r655,_r362,0,0x123U;mov.b32 _r657,0;bra.uni _L47;_L39: { .reg .b32 tmp; mov.b64 {tmp,_r50},_d184; }
+setp.gt.u64 _p153,_d184,111669149695;selp.b32 _r52,24,_r50,_p153;setp.eq.b32 _p154,_r52,0;@_p154 bra _L48;mov.b32 _r672,7;setp.eq.b32 _p155,_r52,6;@_p155 bra _L49;setp.eq.b32 _p156,_r52,10;
+@_p156 bra _L49;mov.b32 _r672,_r52;bra.uni _L49;_L48: mov.b32 _r672,26;_L49: setp.eq.b32 _p157,_r672,26;selp.b32 _r673,0,_r672,_p157;_L43: setp.eq.b32 _p245,_r673,26;setp.ne.b32 _p246,_r673,26;
+or.pred _p247,_p246,_p292;or.pred _p292,_p245,_p292;@_p247 bra _L50;mov.b32 _r570,1;atom.relaxed.gpu.global.add.u32 _r569,[_d320],_r570;mov.pred _p292,-1;_L50: @_p245 bra _L51;bra.uni _L52;_L51:
+mov.b64 _d365,6;@_p293 bra _L37;mov.u64 _d311,%%globaltimer;sub.s64 _d41,_d311,_d180;min.u64 _d312,_d17,3000;setp.gt.u64 _p248,_d312,_d41;@_p248 bra _L53;shr.u64 _d313,_d311,17;
+cvt.u32.u64 _r571,_d313;or.b32 _r575,_r571,1;add.s64 _d314,_d18,32;ld.relaxed.gpu.global.u32 _r574,[_d314];sub.s32 _r572,_r574,_r575;setp.lt.u32 _p249,_r572,3;@_p249 bra _L53;
+setp.ne.b32 _p250,_r574,0;@_p250 bra _L54;bra.uni _L55;_L54: atom.relaxed.gpu.global.cas.b32 _r573,[_d314],_r574,_r575;setp.eq.b32 _p251,_r573,_r574;@_p251 bra _L55;bra.uni _L53;_L55:
+ld.b64 _d42,[_d18+24];setp.eq.b64 _p252,_d42,0;mov.pred _p294,0;@_p252 bra _L56;ld.relaxed.sys.global.u32 _r576,[_d42];setp.ne.b32 _p294,_r576,0;_L56: setp.eq.b32 _p253,_r574,0;
+xor.pred _p254,_p253,_p294;not.pred _p255,_p254;@_p255 bra _L57;selp.b32 _r577,0,_r575,_p294;st.relaxed.gpu.global.u32 [_d314],_r577;_L57: mov.b64 _d365,10;@_p294 bra _L37;_L53:
+setp.ge.u64 _p293,_d41,_d17;setp.lt.u64 _p256,_d41,32001;@_p256 bra _L38;shr.u64 _d315,_d41,7;min.u64 _d316,_d315,4000;cvt.u32.u64 _r578,_d316;nanosleep.u32 _r578;bra.uni _L38;_L42:
+ld.b32 _r350,[_d358+168];and.b32 _r55,_r350,1;setp.eq.b32 _p159,_r55,0;add.s64 _d193,_d358,528;@_p159 bra _L58;bra.uni _L59;_L58: ld.b64 _d22,[_d358+176];add.s64 _d186,_d22,60;
+ld.acquire.sys.global.u32 _r354,[_d186];prmt.b32 _r56,_r354,0,0x123U;and.b32 _r355,_r56,240;setp.ne.b32 _p162,_r355,208;@_p162 bra _L60;add.s64 _d191,_d22,52;ld.relaxed.sys.global.u32 _r357,[_d191];
+ld.b64 _d23,[_d358+248];setp.eq.b64 _p164,_d23,0;@_p164 bra _L61;ld.acquire.sys.global.u32 _r359,[_d23];setp.ne.b32 _p165,_r359,0;mov.b64 _d366,34359738368;@_p165 bra _L62;_L61: shr.u32 _r358,_r357,24;
+cvt.u16.u32 _s2,_r358;add.s16 _s10,_s2,-18;setp.lt.u16 _p166,_s10,2;@_p166 bra _L63;mov.b64 _d366,34359738368;setp.eq.b16 _p167,_s2,240;@_p167 bra _L62;setp.ne.b16 _p168,_s2,21;@_p168 bra _L64;
+bra.uni _L62;_L64: mov.b64 _d366,30064771072;bra.uni _L62;_L59: ld.relaxed.gpu.global.u32 _r351,[_d193];setp.eq.b32 _p160,_r351,0;@_p160 bra _L65;bra.uni _L66;_L65: mov.b32 _r353,1;
+atom.relaxed.gpu.global.or.b32 _r352,[_d193],_r353;setp.eq.b32 _p161,_r352,0;@_p161 bra _L58;bra.uni _L66;_L60: add.s32 _r356,_r56,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r356; }
+cvt.u16.u64 _s8,_d184;setp.eq.b16 _p163,_s7,_s8;@_p163 bra _L67;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d187,_s9;add.s64 _d188,_d184,_d187;and.b64 _d190,_d188,4294967295;
+atom.release.gpu.global.cas.b64 _d189,[_d357],_d184,_d190;bra.uni _L67;_L46: add.s32 _r657,_r346,-1;shl.b32 _r653,_r51,8;mov.b32 _r363,0;mov.b64 _d368,0;mov.b32 _r654,_r363;_L68: .pragma "nounroll";
+add.s32 _r373,_r51,_r654;add.s32 _r654,_r654,1;and.b32 _r374,_r373,_r656;mul.wide.u32 _d200,_r374,64;add.s64 _d197,_d26,_d200;ld.b64 _d201,[_d358+232];add.s64 _d202,_d201,_d368;ld.b64 _d203,[_d202];
+ld.b64 _d204,[_d202+8];ld.v2.b32 {_r375,_r376},[_d202+16];ld.b32 _r377,[_d202+24];setp.eq.b32 _p175,_r377,0;cvt.u32.u64 _r378,_d204;{ .reg .b32 tmp; mov.b64 {tmp,_r379},_d204; }
+prmt.b32 _r370,_r376,0,0x123U;prmt.b32 _r371,_r379,0,0x123U;prmt.b32 _r372,_r378,0,0x123U;and.b32 _r380,_r653,16776960;selp.b32 _r381,16,8,_p175;or.b32 _r382,_r381,_r380;cvt.u32.u64 _r383,_d203;
+{ .reg .b32 tmp; mov.b64 {tmp,_r384},_d203; }or.b32 _r385,_r625,3;prmt.b32 _r364,_r382,0,0x123U;prmt.b32 _r655,_r385,0,0x123U;selp.b32 _r365,0,-2147483648,_p175;
+st.global.v4.u32 [_d197],{_r364,_r655,_r365,_r363};add.s64 _d198,_d197,16;prmt.b32 _r366,_r384,0,0x123U;prmt.b32 _r367,_r383,0,0x123U;prmt.b32 _r368,_r375,0,0x123U;
+st.global.v4.u32 [_d198],{_r366,_r367,_r368,_r363};add.s64 _d199,_d197,32;mov.b32 _r369,134217728;st.global.v4.u32 [_d199],{_r369,_r370,_r371,_r372};add.s32 _r653,_r653,256;add.s64 _d368,_d368,32;
+setp.ne.b32 _p176,_r657,_r654;@_p176 bra _L68;_L47: add.s32 _r396,_r657,_r51;add.s32 _r397,_r657,1;setp.eq.b32 _p177,_r397,_r346;selp.b32 _r398,134217728,0,_p177;and.b32 _r399,_r396,_r656;
+mul.wide.u32 _d208,_r399,64;add.s64 _d205,_d26,_d208;ld.b64 _d209,[_d358+232];mul.wide.u32 _d210,_r657,32;add.s64 _d211,_d209,_d210;ld.b64 _d212,[_d211];ld.b64 _d213,[_d211+8];
+ld.v2.b32 {_r400,_r401},[_d211+16];ld.b32 _r402,[_d211+24];setp.eq.b32 _p178,_r402,0;cvt.u32.u64 _r403,_d213;{ .reg .b32 tmp; mov.b64 {tmp,_r404},_d213; }prmt.b32 _r393,_r401,0,0x123U;
+prmt.b32 _r394,_r404,0,0x123U;prmt.b32 _r395,_r403,0,0x123U;shl.b32 _r405,_r396,8;and.b32 _r406,_r405,16776960;selp.b32 _r407,16,8,_p178;or.b32 _r408,_r407,_r406;cvt.u32.u64 _r409,_d212;
+{ .reg .b32 tmp; mov.b64 {tmp,_r410},_d212; }prmt.b32 _r386,_r408,0,0x123U;or.b32 _r411,_r398,-2147483648;selp.b32 _r387,_r398,_r411,_p178;mov.b32 _r388,0;
+st.global.v4.u32 [_d205],{_r386,_r655,_r387,_r388};add.s64 _d206,_d205,16;prmt.b32 _r389,_r410,0,0x123U;prmt.b32 _r390,_r409,0,0x123U;prmt.b32 _r391,_r400,0,0x123U;
+st.global.v4.u32 [_d206],{_r389,_r390,_r391,_r388};add.s64 _d207,_d205,32;mov.b32 _r392,134217728;st.global.v4.u32 [_d207],{_r392,_r393,_r394,_r395};_L44: shr.u64 _d20,_d183,32;
+and.b64 _d30,_d183,4294967295;setp.eq.b64 _p179,_d30,0;and.b32 _r626,_r59,1;cvt.u32.u64 _r627,_d20;add.s32 _r628,_r51,32;@_p179 bra _L69;setp.ne.b32 _p180,_r626,0;not.pred _p181,_p180;@_p181 bra _L70;
 bra.uni _L71;_L70: fence.acq_rel.gpu;bra.uni _L72;_L69: and.b64 _d214,_d183,-4294967296;add.s64 _d31,_d214,_d25;or.b64 _d216,_d31,1;atom.relaxed.gpu.global.cas.b64 _d215,[_d358],_d31,_d216;
-setp.eq.b32 _p183,_r622,0;@_p183 bra _L73;bra.uni _L74;_L73: fence.acq_rel.gpu;bra.uni _L75;_L71: fence.acq_rel.sys;bra.uni _L72;_L74: fence.acq_rel.sys;_L75: setp.ne.b64 _p184,_d215,_d31;
-@_p184 bra _L72;neg.s32 _r548,_r343;and.b32 _r549,_r548,31;mov.b32 _r550,-1;shr.u32 _r551,_r550,_r549;cvt.u64.u32 _d295,_r551;and.b32 _r552,_r623,31;shl.b64 _d296,_d295,_r552;shr.u64 _d301,_d296,32;
-add.s32 _r553,_r57,-1;and.b32 _r554,_r553,_r51;shr.u32 _r555,_r554,5;mul.wide.u32 _d297,_r555,8;add.s64 _d293,_d27,_d297;and.b64 _d294,_d296,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d292,[_d293],_d294;setp.lt.u32 _p241,_r343,2;setp.eq.b64 _p242,_d301,0;or.pred _p243,_p241,_p242;@_p243 bra _L76;and.b32 _r556,_r553,_r624;shr.u32 _r557,_r556,5;
-mul.wide.u32 _d298,_r557,8;add.s64 _d300,_d27,_d298;atom.relaxed.gpu.global.xor.b64 _d299,[_d300],_d301;_L76: { .reg .b32 tmp; mov.b64 {tmp,_r559},_d31; }and.b32 _r560,_r559,65535;
-prmt.b32 _r558,_r560,0,0x123U;st.relaxed.sys.global.u32 [_d28],_r558;setp.eq.b64 _p244,_d29,0;@_p244 bra _L77;@_p183 bra _L78;bra.uni _L79;_L78: fence.acq_rel.gpu;bra.uni _L80;_L72:
-neg.s32 _r409,_r343;and.b32 _r410,_r409,31;mov.b32 _r411,-1;shr.u32 _r412,_r411,_r410;cvt.u64.u32 _d220,_r412;and.b32 _r413,_r623,31;shl.b64 _d32,_d220,_r413;shr.u64 _d33,_d32,32;
-add.s32 _r414,_r57,-1;and.b32 _r415,_r414,_r51;shr.u32 _r416,_r415,5;mul.wide.u32 _d221,_r416,8;add.s64 _d218,_d27,_d221;and.b64 _d219,_d32,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d217,[_d218],_d219;setp.lt.u32 _p185,_r343,2;setp.eq.b64 _p186,_d33,0;or.pred _p187,_p185,_p186;and.b32 _r417,_r414,_r624;shr.u32 _r418,_r417,5;
-mul.wide.u32 _d222,_r418,8;add.s64 _d230,_d27,_d222;mov.b32 _r654,0;@_p187 bra _L81;atom.relaxed.gpu.global.xor.b64 _d223,[_d230],_d33;{ .reg .b32 tmp; mov.b64 {tmp,_r654},_d223; }_L81:
-shr.u64 _d224,_d217,32;and.b64 _d225,_d224,_d32;setp.ne.b64 _p188,_d225,0;@_p188 bra _L82;bra.uni _L83;_L82: shl.b64 _d226,_d225,32;not.b64 _d228,_d226;
-atom.relaxed.gpu.global.and.b64 _d227,[_d218],_d228;_L83: cvt.u32.u64 _r419,_d33;and.b32 _r60,_r654,_r419;setp.eq.b32 _p189,_r60,0;@_p189 bra _L84;cvt.u64.u32 _d232,_r60;shl.b64 _d233,_d232,32;
+setp.eq.b32 _p182,_r626,0;@_p182 bra _L73;bra.uni _L74;_L73: fence.acq_rel.gpu;bra.uni _L75;_L71: fence.acq_rel.sys;bra.uni _L72;_L74: fence.acq_rel.sys;_L75: setp.ne.b64 _p183,_d215,_d31;
+@_p183 bra _L72;neg.s32 _r551,_r346;and.b32 _r552,_r551,31;mov.b32 _r553,-1;shr.u32 _r554,_r553,_r552;cvt.u64.u32 _d295,_r554;and.b32 _r555,_r627,31;shl.b64 _d296,_d295,_r555;shr.u64 _d301,_d296,32;
+add.s32 _r556,_r57,-1;and.b32 _r557,_r556,_r51;shr.u32 _r558,_r557,5;mul.wide.u32 _d297,_r558,8;add.s64 _d293,_d27,_d297;and.b64 _d294,_d296,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d292,[_d293],_d294;setp.lt.u32 _p240,_r346,2;setp.eq.b64 _p241,_d301,0;or.pred _p242,_p240,_p241;@_p242 bra _L76;and.b32 _r559,_r556,_r628;shr.u32 _r560,_r559,5;
+mul.wide.u32 _d298,_r560,8;add.s64 _d300,_d27,_d298;atom.relaxed.gpu.global.xor.b64 _d299,[_d300],_d301;_L76: { .reg .b32 tmp; mov.b64 {tmp,_r562},_d31; }and.b32 _r563,_r562,65535;
+prmt.b32 _r561,_r563,0,0x123U;st.relaxed.sys.global.u32 [_d28],_r561;setp.eq.b64 _p243,_d29,0;@_p243 bra _L77;@_p182 bra _L78;bra.uni _L79;_L78: fence.acq_rel.gpu;bra.uni _L80;_L72:
+neg.s32 _r412,_r346;and.b32 _r413,_r412,31;mov.b32 _r414,-1;shr.u32 _r415,_r414,_r413;cvt.u64.u32 _d220,_r415;and.b32 _r416,_r627,31;shl.b64 _d32,_d220,_r416;shr.u64 _d33,_d32,32;
+add.s32 _r417,_r57,-1;and.b32 _r418,_r417,_r51;shr.u32 _r419,_r418,5;mul.wide.u32 _d221,_r419,8;add.s64 _d218,_d27,_d221;and.b64 _d219,_d32,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d217,[_d218],_d219;setp.lt.u32 _p184,_r346,2;setp.eq.b64 _p185,_d33,0;or.pred _p186,_p184,_p185;and.b32 _r420,_r417,_r628;shr.u32 _r421,_r420,5;
+mul.wide.u32 _d222,_r421,8;add.s64 _d230,_d27,_d222;mov.b32 _r658,0;@_p186 bra _L81;atom.relaxed.gpu.global.xor.b64 _d223,[_d230],_d33;{ .reg .b32 tmp; mov.b64 {tmp,_r658},_d223; }_L81:
+shr.u64 _d224,_d217,32;and.b64 _d225,_d224,_d32;setp.ne.b64 _p187,_d225,0;@_p187 bra _L82;bra.uni _L83;_L82: shl.b64 _d226,_d225,32;not.b64 _d228,_d226;
+atom.relaxed.gpu.global.and.b64 _d227,[_d218],_d228;_L83: cvt.u32.u64 _r422,_d33;and.b32 _r60,_r658,_r422;setp.eq.b32 _p188,_r60,0;@_p188 bra _L84;cvt.u64.u32 _d232,_r60;shl.b64 _d233,_d232,32;
 not.b64 _d231,_d233;atom.relaxed.gpu.global.and.b64 _d229,[_d230],_d231;bra.uni _L84;_L63: mov.b64 _d366,38654705664;_L62: ld.relaxed.gpu.global.u64 _d367,[_d357];_L85: .pragma "nounroll";
-setp.gt.u64 _p170,_d367,4294967295;@_p170 bra _L67;or.b64 _d192,_d367,_d366;atom.release.gpu.global.cas.b64 _d24,[_d357],_d367,_d192;setp.eq.b64 _p171,_d24,_d367;mov.b64 _d367,_d24;@_p171 bra _L67;
-bra.uni _L85;_L67: @_p160 bra _L66;mov.b32 _r357,0;st.relaxed.gpu.global.u32 [_d193],_r357;_L66: and.b64 _d194,_d183,4294967288;setp.eq.b64 _p172,_d194,0;mov.b32 _r667,26;@_p172 bra _L86;_L84:
-ld.b64 _d34,[_d358+136];ld.v2.b64 {_d35,_d36},[_d358+144];ld.v4.b32 {_r61,_r62,_r63,_r420},[_d21];mov.b64 _d235,2;atom.release.gpu.global.or.b64 _d234,[_d358],_d235;and.b64 _d236,_d234,2;
-setp.ne.b64 _p190,_d236,0;mov.b32 _r667,26;@_p190 bra _L86;and.b64 _d237,_d234,1;setp.ne.b64 _p191,_d237,0;not.pred _p192,_p191;@_p192 bra _L87;mov.u64 _d369,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d238,[_d358];and.b64 _d239,_d238,1;setp.ne.b64 _p193,_d239,0;not.pred _p194,_p193;@_p194 bra _L87;bra.uni _L88;_L87: mov.b64 _d251,3;
-atom.acquire.gpu.global.xor.b64 _d250,[_d358],_d251;{ .reg .b32 tmp; mov.b64 {tmp,_r64},_d250; }cvt.u32.u64 _r423,_d250;shr.u32 _r424,_r423,3;sub.s32 _r65,_r64,_r424;shr.u64 _d252,_d250,2;
-and.b64 _d253,_d252,1;setp.ne.b64 _p205,_d253,0;setp.eq.b32 _p206,_r424,0;or.pred _p207,_p205,_p206;mov.b32 _r660,_r65;@_p207 bra _L89;bra.uni _L90;_L89: setp.eq.b32 _p238,_r660,_r65;@_p238 bra _L91;
-and.b32 _r85,_r63,1;setp.eq.b32 _p239,_r85,0;@_p239 bra _L92;bra.uni _L93;_L92: fence.acq_rel.gpu;bra.uni _L94;_L95: setp.lt.s32 _p237,_r658,0;@_p237 bra _L90;bra.uni _L89;_L90: .pragma "nounroll";
-add.s32 _r67,_r61,-1;and.b32 _r425,_r660,_r67;shr.u32 _r426,_r425,5;mul.wide.u32 _d270,_r426,8;add.s64 _d255,_d34,_d270;ld.relaxed.gpu.global.u64 _d254,[_d255];add.s32 _r427,_r660,32;
-and.b32 _r428,_r427,_r67;shr.u32 _r429,_r428,5;mul.wide.u32 _d271,_r429,8;add.s64 _d257,_d34,_d271;ld.relaxed.gpu.global.u64 _d256,[_d257];add.s32 _r430,_r660,64;and.b32 _r431,_r430,_r67;
-shr.u32 _r432,_r431,5;mul.wide.u32 _d272,_r432,8;add.s64 _d259,_d34,_d272;ld.relaxed.gpu.global.u64 _d258,[_d259];add.s32 _r433,_r660,96;and.b32 _r434,_r433,_r67;shr.u32 _r435,_r434,5;
-mul.wide.u32 _d273,_r435,8;add.s64 _d261,_d34,_d273;ld.relaxed.gpu.global.u64 _d260,[_d261];add.s32 _r436,_r660,128;and.b32 _r437,_r436,_r67;shr.u32 _r438,_r437,5;mul.wide.u32 _d274,_r438,8;
-add.s64 _d263,_d34,_d274;ld.relaxed.gpu.global.u64 _d262,[_d263];add.s32 _r439,_r660,160;and.b32 _r440,_r439,_r67;shr.u32 _r441,_r440,5;mul.wide.u32 _d275,_r441,8;add.s64 _d265,_d34,_d275;
-ld.relaxed.gpu.global.u64 _d264,[_d265];add.s32 _r442,_r660,192;and.b32 _r443,_r442,_r67;shr.u32 _r444,_r443,5;mul.wide.u32 _d276,_r444,8;add.s64 _d267,_d34,_d276;
-ld.relaxed.gpu.global.u64 _d266,[_d267];add.s32 _r445,_r660,224;and.b32 _r446,_r445,_r67;shr.u32 _r447,_r446,5;mul.wide.u32 _d277,_r447,8;add.s64 _d269,_d34,_d277;
-ld.relaxed.gpu.global.u64 _d268,[_d269];cvt.u32.u64 _r448,_d254;max.u32 _r75,_r61,32;and.b32 _r449,_r660,_r75;setp.ne.b32 _p208,_r449,0;selp.b32 _r450,-1,0,_p208;xor.b32 _r451,_r448,_r450;
-and.b32 _r452,_r660,31;shr.u32 _r453,_r451,_r452;not.b32 _r76,_r453;setp.eq.b32 _p209,_r76,0;mov.b32 _r656,32;@_p209 bra _L96;add.s32 _r454,_r76,-1;not.b32 _r455,_r76;and.b32 _r456,_r455,_r454;
-popc.b32 _r656,_r456;_L96: and.b32 _r74,_r660,-32;add.s32 _r660,_r656,_r660;sub.s32 _r457,_r660,_r74;add.s32 _r458,_r457,-32;setp.lt.s32 _p210,_r458,0;@_p210 bra _L97;cvt.u32.u64 _r459,_d256;
-and.b32 _r460,_r660,_r75;setp.ne.b32 _p211,_r460,0;selp.b32 _r461,-1,0,_p211;xor.b32 _r462,_r459,_r461;and.b32 _r463,_r660,31;shr.u32 _r464,_r462,_r463;not.b32 _r78,_r464;setp.eq.b32 _p212,_r78,0;
-mov.b32 _r659,32;@_p212 bra _L98;add.s32 _r465,_r78,-1;not.b32 _r466,_r78;and.b32 _r467,_r466,_r465;popc.b32 _r659,_r467;_L98: add.s32 _r660,_r659,_r660;_L97: sub.s32 _r468,_r660,_r74;
-add.s32 _r469,_r468,-64;setp.lt.s32 _p213,_r469,0;@_p213 bra _L99;cvt.u32.u64 _r68,_d258;and.b32 _r470,_r660,_r75;setp.ne.b32 _p214,_r470,0;selp.b32 _r471,-1,0,_p214;xor.b32 _r472,_r68,_r471;
-and.b32 _r473,_r660,31;shr.u32 _r474,_r472,_r473;not.b32 _r79,_r474;setp.eq.b32 _p215,_r79,0;mov.b32 _r661,32;@_p215 bra _L100;add.s32 _r475,_r79,-1;not.b32 _r476,_r79;and.b32 _r477,_r476,_r475;
-popc.b32 _r661,_r477;_L100: add.s32 _r660,_r661,_r660;_L99: sub.s32 _r478,_r660,_r74;add.s32 _r479,_r478,-96;setp.lt.s32 _p216,_r479,0;@_p216 bra _L101;cvt.u32.u64 _r69,_d260;and.b32 _r480,_r660,_r75;
-setp.ne.b32 _p217,_r480,0;selp.b32 _r481,-1,0,_p217;xor.b32 _r482,_r69,_r481;and.b32 _r483,_r660,31;shr.u32 _r484,_r482,_r483;not.b32 _r80,_r484;setp.eq.b32 _p218,_r80,0;mov.b32 _r662,32;
-@_p218 bra _L102;add.s32 _r485,_r80,-1;not.b32 _r486,_r80;and.b32 _r487,_r486,_r485;popc.b32 _r662,_r487;_L102: add.s32 _r660,_r662,_r660;_L101: sub.s32 _r488,_r660,_r74;add.s32 _r489,_r488,-128;
-setp.lt.s32 _p219,_r489,0;@_p219 bra _L103;cvt.u32.u64 _r70,_d262;and.b32 _r490,_r660,_r75;setp.ne.b32 _p220,_r490,0;selp.b32 _r491,-1,0,_p220;xor.b32 _r492,_r70,_r491;and.b32 _r493,_r660,31;
-shr.u32 _r494,_r492,_r493;not.b32 _r81,_r494;setp.eq.b32 _p221,_r81,0;mov.b32 _r663,32;@_p221 bra _L104;add.s32 _r495,_r81,-1;not.b32 _r496,_r81;and.b32 _r497,_r496,_r495;popc.b32 _r663,_r497;_L104:
-add.s32 _r660,_r663,_r660;_L103: sub.s32 _r498,_r660,_r74;add.s32 _r499,_r498,-160;setp.lt.s32 _p222,_r499,0;@_p222 bra _L105;cvt.u32.u64 _r71,_d264;and.b32 _r500,_r660,_r75;setp.ne.b32 _p223,_r500,0;
-selp.b32 _r501,-1,0,_p223;xor.b32 _r502,_r71,_r501;and.b32 _r503,_r660,31;shr.u32 _r504,_r502,_r503;not.b32 _r82,_r504;setp.eq.b32 _p224,_r82,0;mov.b32 _r664,32;@_p224 bra _L106;add.s32 _r505,_r82,-1;
-not.b32 _r506,_r82;and.b32 _r507,_r506,_r505;popc.b32 _r664,_r507;_L106: add.s32 _r660,_r664,_r660;_L105: sub.s32 _r508,_r660,_r74;add.s32 _r509,_r508,-192;setp.lt.s32 _p225,_r509,0;@_p225 bra _L107;
-cvt.u32.u64 _r72,_d266;and.b32 _r510,_r660,_r75;setp.ne.b32 _p226,_r510,0;selp.b32 _r511,-1,0,_p226;xor.b32 _r512,_r72,_r511;and.b32 _r513,_r660,31;shr.u32 _r514,_r512,_r513;not.b32 _r83,_r514;
-setp.eq.b32 _p227,_r83,0;mov.b32 _r665,32;@_p227 bra _L108;add.s32 _r515,_r83,-1;not.b32 _r516,_r83;and.b32 _r517,_r516,_r515;popc.b32 _r665,_r517;_L108: add.s32 _r660,_r665,_r660;_L107:
-sub.s32 _r518,_r660,_r74;add.s32 _r519,_r518,-224;setp.lt.s32 _p228,_r519,0;@_p228 bra _L109;cvt.u32.u64 _r73,_d268;and.b32 _r520,_r660,_r75;setp.ne.b32 _p229,_r520,0;selp.b32 _r521,-1,0,_p229;
-xor.b32 _r522,_r73,_r521;and.b32 _r523,_r660,31;shr.u32 _r524,_r522,_r523;not.b32 _r84,_r524;setp.eq.b32 _p230,_r84,0;mov.b32 _r666,32;@_p230 bra _L110;add.s32 _r525,_r84,-1;not.b32 _r526,_r84;
-and.b32 _r527,_r526,_r525;popc.b32 _r666,_r527;_L110: add.s32 _r660,_r666,_r660;_L109: add.s32 _r528,_r74,256;setp.ne.b32 _p231,_r660,_r528;sub.s32 _r658,_r660,_r64;setp.lt.s32 _p232,_r658,0;
-and.pred _p233,_p231,_p232;@_p233 bra _L111;bra.uni _L95;_L111: and.b32 _r529,_r660,31;or.b32 _r530,_r529,32;mov.b64 _d281,1;shl.b64 _d280,_d281,_r530;and.b32 _r531,_r660,_r67;shr.u32 _r532,_r531,5;
-mul.wide.u32 _d282,_r532,8;add.s64 _d279,_d34,_d282;atom.relaxed.gpu.global.or.b64 _d278,[_d279],_d280;and.b32 _r533,_r660,_r75;setp.ne.b32 _p234,_r533,0;cvt.u32.u64 _r534,_d278;
-selp.b32 _r535,-1,0,_p234;xor.b32 _r536,_r534,_r535;shr.u32 _r537,_r536,_r529;not.b32 _r77,_r537;setp.eq.b32 _p235,_r77,0;mov.b32 _r657,32;@_p235 bra _L112;add.s32 _r538,_r77,-1;not.b32 _r539,_r77;
-and.b32 _r540,_r539,_r538;popc.b32 _r657,_r540;_L112: setp.eq.b32 _p236,_r657,0;@_p236 bra _L89;add.s32 _r660,_r657,_r660;sub.s32 _r658,_r660,_r64;bra.uni _L95;_L88: mov.b32 _r655,0;bra.uni _L113;
-_L114: ld.relaxed.gpu.global.u64 _d245,[_d358];and.b64 _d246,_d245,1;setp.ne.b64 _p198,_d246,0;not.pred _p199,_p198;@_p199 bra _L87;_L113: .pragma "nounroll";mov.u64 _d37,%%globaltimer;
-sub.s64 _d38,_d37,_d369;ld.b64 _d240,[_d358+192];ld.b64 _d241,[_d240];shr.u64 _d242,_d241,3;setp.le.u64 _p195,_d38,_d242;@_p195 bra _L115;add.s32 _r655,_r655,1;setp.eq.b32 _p196,_r655,8;
-mov.b64 _d369,_d37;@_p196 bra _L116;_L115: setp.gt.u64 _p197,_d38,32000;@_p197 bra _L117;bra.uni _L114;_L117: shr.u64 _d243,_d38,7;min.u64 _d244,_d243,4000;cvt.u32.u64 _r421,_d244;nanosleep.u32 _r421;
-bra.uni _L114;_L93: fence.acq_rel.sys;_L94: and.b32 _r542,_r660,65535;prmt.b32 _r541,_r542,0,0x123U;st.relaxed.sys.global.u32 [_d35],_r541;setp.eq.b64 _p240,_d36,0;@_p240 bra _L91;@_p239 bra _L118;
-bra.uni _L119;_L118: fence.acq_rel.gpu;bra.uni _L120;_L119: fence.acq_rel.sys;_L120: shr.u32 _r543,_r541,8;prmt.b32 _r544,_r62,0,0x123U;shr.u32 _r545,_r544,8;cvt.u64.u32 _d284,_r545;
-shl.b64 _d285,_d284,32;cvt.u64.u32 _d286,_r543;or.b64 _d283,_d285,_d286;st.mmio.relaxed.sys.global.u64 [_d36],_d283;_L91: sub.s32 _r547,_r660,_r65;mul.wide.u32 _d289,_r547,8;not.b64 _d290,_d289;
-mov.u32 _r546,%%lanemask_lt; shr.u32 _r546,_r546,31;cvt.u64.u32 _d291,_r546;or.b64 _d288,_d291,_d290;atom.release.gpu.global.add.u64 _d287,[_d358],_d288;bra.uni _L86;_L116:
-ld.relaxed.gpu.global.u64 _d370,[_d357];_L121: .pragma "nounroll";shr.u64 _d39,_d370,32;setp.ne.b64 _p200,_d39,0;@_p200 bra _L122;or.b64 _d247,_d370,25769803776;
-atom.release.gpu.global.cas.b64 _d40,[_d357],_d370,_d247;setp.eq.b64 _p204,_d40,_d370;mov.b32 _r667,6;mov.b64 _d370,_d40;@_p204 bra _L123;bra.uni _L121;_L79: fence.acq_rel.sys;_L80:
-shr.u32 _r561,_r558,8;prmt.b32 _r562,_r58,0,0x123U;shr.u32 _r563,_r562,8;cvt.u64.u32 _d303,_r563;shl.b64 _d304,_d303,32;cvt.u64.u32 _d305,_r561;or.b64 _d302,_d304,_d305;
-st.mmio.relaxed.sys.global.u64 [_d29],_d302;_L77: shl.b64 _d308,_d19,3;not.b64 _d309,_d308;mov.u32 _r564,%%lanemask_lt; shr.u32 _r564,_r564,31;cvt.u64.u32 _d310,_r564;or.b64 _d307,_d310,_d309;
-atom.release.gpu.global.add.u64 _d306,[_d358],_d307;mov.b32 _r667,26;bra.uni _L86;_L122: cvt.u32.u64 _r422,_d39;setp.gt.u64 _p201,_d370,111669149695;selp.b32 _r66,24,_r422,_p201;mov.b32 _r667,7;
-setp.eq.b32 _p202,_r66,6;@_p202 bra _L123;setp.eq.b32 _p203,_r66,10;@_p203 bra _L123;mov.b32 _r667,_r66;_L123: mov.b64 _d249,4;atom.relaxed.gpu.global.or.b64 _d248,[_d358],_d249;_L86:
-selp.b32 _r565,0,26,_p159;setp.eq.b32 _p245,_r667,26;selp.b32 _r669,_r565,_r667,_p245;bra.uni _L43;_L34: mov.b32 _r648,0;mov.b32 _r631,_r648;@_p283 bra _L124;ld.acquire.gpu.global.u64 _d98,[_d357];
-setp.gt.u64 _p51,_d98,4294967295;cvt.u32.u64 _r169,_d98;sub.s32 _r170,_r169,_r20;setp.lt.s32 _p52,_r170,0;or.pred _p53,_p51,_p52;selp.b32 _r631,1,0,_p53;_L124:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r631,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r171,_r6,_r5,vote; @!part barrier.red.popc.u32 _r171,0,vote; }setp.eq.b32 _p54,_r171,0;
-@_p54 bra _L33;mov.u64 _d99,%%globaltimer;mov.b32 _r644,26;@_p283 bra _L125;ld.relaxed.gpu.global.u64 _d101,[_d358];cvt.u32.u64 _r172,_d101;shr.u32 _r173,_r172,3;setp.ne.b32 _p55,_r173,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r174},_d101; }sub.s32 _r175,_r174,_r173;and.b32 _r176,_r175,31;setp.eq.b32 _p56,_r176,0;selp.b32 _r177,-31,0,_p56;selp.b32 _r178,_r177,0,_p55;add.s32 _r179,_r20,_r173;
-sub.s32 _r180,_r174,_r179;add.s32 _r181,_r180,_r178;setp.gt.s32 _p57,_r181,-1;@_p57 bra _L125;ld.b64 _d4,[_d358+136];ld.v2.b64 {_d5,_d6},[_d358+144];ld.v4.b32 {_r21,_r22,_r23,_r182},[_d358+160];
-mov.b64 _d103,2;atom.release.gpu.global.or.b64 _d102,[_d358],_d103;and.b64 _d104,_d102,2;setp.ne.b64 _p58,_d104,0;@_p58 bra _L125;and.b64 _d105,_d102,1;setp.ne.b64 _p59,_d105,0;not.pred _p60,_p59;
-@_p60 bra _L126;mov.u64 _d359,%%globaltimer;ld.relaxed.gpu.global.u64 _d106,[_d358];and.b64 _d107,_d106,1;setp.ne.b64 _p61,_d107,0;not.pred _p62,_p61;@_p62 bra _L126;bra.uni _L127;_L126:
-mov.b64 _d119,3;atom.acquire.gpu.global.xor.b64 _d118,[_d358],_d119;{ .reg .b32 tmp; mov.b64 {tmp,_r24},_d118; }cvt.u32.u64 _r185,_d118;shr.u32 _r186,_r185,3;sub.s32 _r25,_r24,_r186;
-shr.u64 _d120,_d118,2;and.b64 _d121,_d120,1;setp.ne.b64 _p73,_d121,0;setp.eq.b32 _p74,_r186,0;or.pred _p75,_p73,_p74;mov.b32 _r637,_r25;@_p75 bra _L128;bra.uni _L129;_L128:
-setp.eq.b32 _p106,_r637,_r25;@_p106 bra _L130;and.b32 _r45,_r23,1;setp.eq.b32 _p107,_r45,0;@_p107 bra _L131;bra.uni _L132;_L131: fence.acq_rel.gpu;bra.uni _L133;_L52: cvt.u64.u32 _d365,_r669;_L37:
-setp.ne.b64 _p258,_d365,0;selp.b32 _r577,1,0,_p258;{ .reg .pred vote,part; setp.ne.u32 vote,_r577,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r576,_r6,_r5,vote; @!part barrier.red.popc.u32 _r576,0,vote; }setp.eq.b32 _p259,_r576,0;mov.b32 _r648,0;@_p259 bra _L134;@_p283 bra _L135;cvt.u32.u64 _r578,_d365;
-st.shared.u32 [_r4],_r578;_L135: mov.b32 _r580,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r580,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r579,_r6,_r5,vote; @!part barrier.red.popc.u32 _r579,0,vote; }ld.shared.u32 _r581,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r580,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r582,_r6,_r5,vote; @!part barrier.red.popc.u32 _r582,0,vote; }setp.gt.u32 _p260,_r581,25;selp.b32 _r648,24,_r581,_p260;_L134: mov.u64 _d317,%%globaltimer;
-sub.s64 _d319,_d317,_d180;setp.lt.u64 _p261,_d319,50000;or.pred _p262,_p283,_p261;@_p262 bra _L136;atom.relaxed.gpu.global.add.u64 _d318,[_d356],_d319;_L136: mov.pred _p289,-1;not.pred _p263,_p292;
-@_p263 bra _L31;mov.b32 _r584,-1;atom.relaxed.gpu.global.add.u32 _r583,[_d320],_r584;bra.uni _L31;_L137: setp.eq.b32 _p104,_r634,0;@_p104 bra _L128;add.s32 _r637,_r634,_r637;sub.s32 _r635,_r637,_r24;
-_L138: setp.lt.s32 _p105,_r635,0;@_p105 bra _L129;bra.uni _L128;_L129: .pragma "nounroll";add.s32 _r27,_r21,-1;and.b32 _r187,_r637,_r27;shr.u32 _r188,_r187,5;mul.wide.u32 _d138,_r188,8;
-add.s64 _d123,_d4,_d138;ld.relaxed.gpu.global.u64 _d122,[_d123];add.s32 _r189,_r637,32;and.b32 _r190,_r189,_r27;shr.u32 _r191,_r190,5;mul.wide.u32 _d139,_r191,8;add.s64 _d125,_d4,_d139;
-ld.relaxed.gpu.global.u64 _d124,[_d125];add.s32 _r192,_r637,64;and.b32 _r193,_r192,_r27;shr.u32 _r194,_r193,5;mul.wide.u32 _d140,_r194,8;add.s64 _d127,_d4,_d140;
-ld.relaxed.gpu.global.u64 _d126,[_d127];add.s32 _r195,_r637,96;and.b32 _r196,_r195,_r27;shr.u32 _r197,_r196,5;mul.wide.u32 _d141,_r197,8;add.s64 _d129,_d4,_d141;
-ld.relaxed.gpu.global.u64 _d128,[_d129];add.s32 _r198,_r637,128;and.b32 _r199,_r198,_r27;shr.u32 _r200,_r199,5;mul.wide.u32 _d142,_r200,8;add.s64 _d131,_d4,_d142;
-ld.relaxed.gpu.global.u64 _d130,[_d131];add.s32 _r201,_r637,160;and.b32 _r202,_r201,_r27;shr.u32 _r203,_r202,5;mul.wide.u32 _d143,_r203,8;add.s64 _d133,_d4,_d143;
-ld.relaxed.gpu.global.u64 _d132,[_d133];add.s32 _r204,_r637,192;and.b32 _r205,_r204,_r27;shr.u32 _r206,_r205,5;mul.wide.u32 _d144,_r206,8;add.s64 _d135,_d4,_d144;
-ld.relaxed.gpu.global.u64 _d134,[_d135];add.s32 _r207,_r637,224;and.b32 _r208,_r207,_r27;shr.u32 _r209,_r208,5;mul.wide.u32 _d145,_r209,8;add.s64 _d137,_d4,_d145;
-ld.relaxed.gpu.global.u64 _d136,[_d137];cvt.u32.u64 _r210,_d122;max.u32 _r35,_r21,32;and.b32 _r211,_r637,_r35;setp.ne.b32 _p76,_r211,0;selp.b32 _r212,-1,0,_p76;xor.b32 _r213,_r210,_r212;
-and.b32 _r214,_r637,31;shr.u32 _r215,_r213,_r214;not.b32 _r36,_r215;setp.eq.b32 _p77,_r36,0;mov.b32 _r633,32;@_p77 bra _L139;add.s32 _r216,_r36,-1;not.b32 _r217,_r36;and.b32 _r218,_r217,_r216;
-popc.b32 _r633,_r218;_L139: and.b32 _r34,_r637,-32;add.s32 _r637,_r633,_r637;sub.s32 _r219,_r637,_r34;add.s32 _r220,_r219,-32;setp.lt.s32 _p78,_r220,0;@_p78 bra _L140;cvt.u32.u64 _r221,_d124;
-and.b32 _r222,_r637,_r35;setp.ne.b32 _p79,_r222,0;selp.b32 _r223,-1,0,_p79;xor.b32 _r224,_r221,_r223;and.b32 _r225,_r637,31;shr.u32 _r226,_r224,_r225;not.b32 _r38,_r226;setp.eq.b32 _p80,_r38,0;
-mov.b32 _r636,32;@_p80 bra _L141;add.s32 _r227,_r38,-1;not.b32 _r228,_r38;and.b32 _r229,_r228,_r227;popc.b32 _r636,_r229;_L141: add.s32 _r637,_r636,_r637;_L140: sub.s32 _r230,_r637,_r34;
-add.s32 _r231,_r230,-64;setp.lt.s32 _p81,_r231,0;@_p81 bra _L142;cvt.u32.u64 _r28,_d126;and.b32 _r232,_r637,_r35;setp.ne.b32 _p82,_r232,0;selp.b32 _r233,-1,0,_p82;xor.b32 _r234,_r28,_r233;
-and.b32 _r235,_r637,31;shr.u32 _r236,_r234,_r235;not.b32 _r39,_r236;setp.eq.b32 _p83,_r39,0;mov.b32 _r638,32;@_p83 bra _L143;add.s32 _r237,_r39,-1;not.b32 _r238,_r39;and.b32 _r239,_r238,_r237;
-popc.b32 _r638,_r239;_L143: add.s32 _r637,_r638,_r637;_L142: sub.s32 _r240,_r637,_r34;add.s32 _r241,_r240,-96;setp.lt.s32 _p84,_r241,0;@_p84 bra _L144;cvt.u32.u64 _r29,_d128;and.b32 _r242,_r637,_r35;
-setp.ne.b32 _p85,_r242,0;selp.b32 _r243,-1,0,_p85;xor.b32 _r244,_r29,_r243;and.b32 _r245,_r637,31;shr.u32 _r246,_r244,_r245;not.b32 _r40,_r246;setp.eq.b32 _p86,_r40,0;mov.b32 _r639,32;@_p86 bra _L145;
-add.s32 _r247,_r40,-1;not.b32 _r248,_r40;and.b32 _r249,_r248,_r247;popc.b32 _r639,_r249;_L145: add.s32 _r637,_r639,_r637;_L144: sub.s32 _r250,_r637,_r34;add.s32 _r251,_r250,-128;
-setp.lt.s32 _p87,_r251,0;@_p87 bra _L146;cvt.u32.u64 _r30,_d130;and.b32 _r252,_r637,_r35;setp.ne.b32 _p88,_r252,0;selp.b32 _r253,-1,0,_p88;xor.b32 _r254,_r30,_r253;and.b32 _r255,_r637,31;
-shr.u32 _r256,_r254,_r255;not.b32 _r41,_r256;setp.eq.b32 _p89,_r41,0;mov.b32 _r640,32;@_p89 bra _L147;add.s32 _r257,_r41,-1;not.b32 _r258,_r41;and.b32 _r259,_r258,_r257;popc.b32 _r640,_r259;_L147:
-add.s32 _r637,_r640,_r637;_L146: sub.s32 _r260,_r637,_r34;add.s32 _r261,_r260,-160;setp.lt.s32 _p90,_r261,0;@_p90 bra _L148;cvt.u32.u64 _r31,_d132;and.b32 _r262,_r637,_r35;setp.ne.b32 _p91,_r262,0;
-selp.b32 _r263,-1,0,_p91;xor.b32 _r264,_r31,_r263;and.b32 _r265,_r637,31;shr.u32 _r266,_r264,_r265;not.b32 _r42,_r266;setp.eq.b32 _p92,_r42,0;mov.b32 _r641,32;@_p92 bra _L149;add.s32 _r267,_r42,-1;
-not.b32 _r268,_r42;and.b32 _r269,_r268,_r267;popc.b32 _r641,_r269;_L149: add.s32 _r637,_r641,_r637;_L148: sub.s32 _r270,_r637,_r34;add.s32 _r271,_r270,-192;setp.lt.s32 _p93,_r271,0;@_p93 bra _L150;
-cvt.u32.u64 _r32,_d134;and.b32 _r272,_r637,_r35;setp.ne.b32 _p94,_r272,0;selp.b32 _r273,-1,0,_p94;xor.b32 _r274,_r32,_r273;and.b32 _r275,_r637,31;shr.u32 _r276,_r274,_r275;not.b32 _r43,_r276;
-setp.eq.b32 _p95,_r43,0;mov.b32 _r642,32;@_p95 bra _L151;add.s32 _r277,_r43,-1;not.b32 _r278,_r43;and.b32 _r279,_r278,_r277;popc.b32 _r642,_r279;_L151: add.s32 _r637,_r642,_r637;_L150:
-sub.s32 _r280,_r637,_r34;add.s32 _r281,_r280,-224;setp.lt.s32 _p96,_r281,0;@_p96 bra _L152;cvt.u32.u64 _r33,_d136;and.b32 _r282,_r637,_r35;setp.ne.b32 _p97,_r282,0;selp.b32 _r283,-1,0,_p97;
-xor.b32 _r284,_r33,_r283;and.b32 _r285,_r637,31;shr.u32 _r286,_r284,_r285;not.b32 _r44,_r286;setp.eq.b32 _p98,_r44,0;mov.b32 _r643,32;@_p98 bra _L153;add.s32 _r287,_r44,-1;not.b32 _r288,_r44;
-and.b32 _r289,_r288,_r287;popc.b32 _r643,_r289;_L153: add.s32 _r637,_r643,_r637;_L152: add.s32 _r290,_r34,256;setp.ne.b32 _p99,_r637,_r290;sub.s32 _r635,_r637,_r24;setp.lt.s32 _p100,_r635,0;
-and.pred _p101,_p99,_p100;@_p101 bra _L154;bra.uni _L138;_L154: and.b32 _r291,_r637,31;or.b32 _r292,_r291,32;mov.b64 _d149,1;shl.b64 _d148,_d149,_r292;and.b32 _r293,_r637,_r27;shr.u32 _r294,_r293,5;
-mul.wide.u32 _d150,_r294,8;add.s64 _d147,_d4,_d150;atom.relaxed.gpu.global.or.b64 _d146,[_d147],_d148;and.b32 _r295,_r637,_r35;setp.ne.b32 _p102,_r295,0;cvt.u32.u64 _r296,_d146;
-selp.b32 _r297,-1,0,_p102;xor.b32 _r298,_r296,_r297;shr.u32 _r299,_r298,_r291;not.b32 _r37,_r299;setp.eq.b32 _p103,_r37,0;mov.b32 _r634,32;@_p103 bra _L137;add.s32 _r300,_r37,-1;not.b32 _r301,_r37;
-and.b32 _r302,_r301,_r300;popc.b32 _r634,_r302;bra.uni _L137;_L127: mov.b32 _r632,0;bra.uni _L155;_L156: ld.relaxed.gpu.global.u64 _d113,[_d358];and.b64 _d114,_d113,1;setp.ne.b64 _p66,_d114,0;
-not.pred _p67,_p66;@_p67 bra _L126;_L155: .pragma "nounroll";mov.u64 _d7,%%globaltimer;sub.s64 _d8,_d7,_d359;ld.b64 _d108,[_d358+192];ld.b64 _d109,[_d108];shr.u64 _d110,_d109,3;
-setp.le.u64 _p63,_d8,_d110;@_p63 bra _L157;add.s32 _r632,_r632,1;setp.eq.b32 _p64,_r632,8;mov.b64 _d359,_d7;@_p64 bra _L158;_L157: setp.gt.u64 _p65,_d8,32000;@_p65 bra _L159;bra.uni _L156;_L159:
-shr.u64 _d111,_d8,7;min.u64 _d112,_d111,4000;cvt.u32.u64 _r183,_d112;nanosleep.u32 _r183;bra.uni _L156;_L132: fence.acq_rel.sys;_L133: and.b32 _r304,_r637,65535;prmt.b32 _r303,_r304,0,0x123U;
-st.relaxed.sys.global.u32 [_d5],_r303;setp.eq.b64 _p108,_d6,0;@_p108 bra _L130;@_p107 bra _L160;bra.uni _L161;_L160: fence.acq_rel.gpu;bra.uni _L162;_L161: fence.acq_rel.sys;_L162:
-shr.u32 _r305,_r303,8;prmt.b32 _r306,_r22,0,0x123U;shr.u32 _r307,_r306,8;cvt.u64.u32 _d152,_r307;shl.b64 _d153,_d152,32;cvt.u64.u32 _d154,_r305;or.b64 _d151,_d153,_d154;
-st.mmio.relaxed.sys.global.u64 [_d6],_d151;_L130: sub.s32 _r309,_r637,_r25;mul.wide.u32 _d157,_r309,8;not.b64 _d158,_d157;mov.u32 _r308,%%lanemask_lt; shr.u32 _r308,_r308,31;cvt.u64.u32 _d159,_r308;
+setp.gt.u64 _p169,_d367,4294967295;@_p169 bra _L67;or.b64 _d192,_d367,_d366;atom.release.gpu.global.cas.b64 _d24,[_d357],_d367,_d192;setp.eq.b64 _p170,_d24,_d367;mov.b64 _d367,_d24;@_p170 bra _L67;
+bra.uni _L85;_L67: @_p159 bra _L66;mov.b32 _r360,0;st.relaxed.gpu.global.u32 [_d193],_r360;_L66: and.b64 _d194,_d183,4294967288;setp.eq.b64 _p171,_d194,0;mov.b32 _r671,26;@_p171 bra _L86;_L84:
+ld.b64 _d34,[_d358+136];ld.v2.b64 {_d35,_d36},[_d358+144];ld.v4.b32 {_r61,_r62,_r63,_r423},[_d21];mov.b64 _d235,2;atom.release.gpu.global.or.b64 _d234,[_d358],_d235;and.b64 _d236,_d234,2;
+setp.ne.b64 _p189,_d236,0;mov.b32 _r671,26;@_p189 bra _L86;and.b64 _d237,_d234,1;setp.ne.b64 _p190,_d237,0;not.pred _p191,_p190;@_p191 bra _L87;mov.u64 _d369,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d238,[_d358];and.b64 _d239,_d238,1;setp.ne.b64 _p192,_d239,0;not.pred _p193,_p192;@_p193 bra _L87;bra.uni _L88;_L87: mov.b64 _d251,3;
+atom.acquire.gpu.global.xor.b64 _d250,[_d358],_d251;{ .reg .b32 tmp; mov.b64 {tmp,_r64},_d250; }cvt.u32.u64 _r426,_d250;shr.u32 _r427,_r426,3;sub.s32 _r65,_r64,_r427;shr.u64 _d252,_d250,2;
+and.b64 _d253,_d252,1;setp.ne.b64 _p204,_d253,0;setp.eq.b32 _p205,_r427,0;or.pred _p206,_p204,_p205;mov.b32 _r664,_r65;@_p206 bra _L89;bra.uni _L90;_L89: setp.eq.b32 _p237,_r664,_r65;@_p237 bra _L91;
+and.b32 _r85,_r63,1;setp.eq.b32 _p238,_r85,0;@_p238 bra _L92;bra.uni _L93;_L92: fence.acq_rel.gpu;bra.uni _L94;_L95: setp.lt.s32 _p236,_r662,0;@_p236 bra _L90;bra.uni _L89;_L90: .pragma "nounroll";
+add.s32 _r67,_r61,-1;and.b32 _r428,_r664,_r67;shr.u32 _r429,_r428,5;mul.wide.u32 _d270,_r429,8;add.s64 _d255,_d34,_d270;ld.relaxed.gpu.global.u64 _d254,[_d255];add.s32 _r430,_r664,32;
+and.b32 _r431,_r430,_r67;shr.u32 _r432,_r431,5;mul.wide.u32 _d271,_r432,8;add.s64 _d257,_d34,_d271;ld.relaxed.gpu.global.u64 _d256,[_d257];add.s32 _r433,_r664,64;and.b32 _r434,_r433,_r67;
+shr.u32 _r435,_r434,5;mul.wide.u32 _d272,_r435,8;add.s64 _d259,_d34,_d272;ld.relaxed.gpu.global.u64 _d258,[_d259];add.s32 _r436,_r664,96;and.b32 _r437,_r436,_r67;shr.u32 _r438,_r437,5;
+mul.wide.u32 _d273,_r438,8;add.s64 _d261,_d34,_d273;ld.relaxed.gpu.global.u64 _d260,[_d261];add.s32 _r439,_r664,128;and.b32 _r440,_r439,_r67;shr.u32 _r441,_r440,5;mul.wide.u32 _d274,_r441,8;
+add.s64 _d263,_d34,_d274;ld.relaxed.gpu.global.u64 _d262,[_d263];add.s32 _r442,_r664,160;and.b32 _r443,_r442,_r67;shr.u32 _r444,_r443,5;mul.wide.u32 _d275,_r444,8;add.s64 _d265,_d34,_d275;
+ld.relaxed.gpu.global.u64 _d264,[_d265];add.s32 _r445,_r664,192;and.b32 _r446,_r445,_r67;shr.u32 _r447,_r446,5;mul.wide.u32 _d276,_r447,8;add.s64 _d267,_d34,_d276;
+ld.relaxed.gpu.global.u64 _d266,[_d267];add.s32 _r448,_r664,224;and.b32 _r449,_r448,_r67;shr.u32 _r450,_r449,5;mul.wide.u32 _d277,_r450,8;add.s64 _d269,_d34,_d277;
+ld.relaxed.gpu.global.u64 _d268,[_d269];cvt.u32.u64 _r451,_d254;max.u32 _r75,_r61,32;and.b32 _r452,_r664,_r75;setp.ne.b32 _p207,_r452,0;selp.b32 _r453,-1,0,_p207;xor.b32 _r454,_r451,_r453;
+and.b32 _r455,_r664,31;shr.u32 _r456,_r454,_r455;not.b32 _r76,_r456;setp.eq.b32 _p208,_r76,0;mov.b32 _r660,32;@_p208 bra _L96;add.s32 _r457,_r76,-1;not.b32 _r458,_r76;and.b32 _r459,_r458,_r457;
+popc.b32 _r660,_r459;_L96: and.b32 _r74,_r664,-32;add.s32 _r664,_r660,_r664;sub.s32 _r460,_r664,_r74;add.s32 _r461,_r460,-32;setp.lt.s32 _p209,_r461,0;@_p209 bra _L97;cvt.u32.u64 _r462,_d256;
+and.b32 _r463,_r664,_r75;setp.ne.b32 _p210,_r463,0;selp.b32 _r464,-1,0,_p210;xor.b32 _r465,_r462,_r464;and.b32 _r466,_r664,31;shr.u32 _r467,_r465,_r466;not.b32 _r78,_r467;setp.eq.b32 _p211,_r78,0;
+mov.b32 _r663,32;@_p211 bra _L98;add.s32 _r468,_r78,-1;not.b32 _r469,_r78;and.b32 _r470,_r469,_r468;popc.b32 _r663,_r470;_L98: add.s32 _r664,_r663,_r664;_L97: sub.s32 _r471,_r664,_r74;
+add.s32 _r472,_r471,-64;setp.lt.s32 _p212,_r472,0;@_p212 bra _L99;cvt.u32.u64 _r68,_d258;and.b32 _r473,_r664,_r75;setp.ne.b32 _p213,_r473,0;selp.b32 _r474,-1,0,_p213;xor.b32 _r475,_r68,_r474;
+and.b32 _r476,_r664,31;shr.u32 _r477,_r475,_r476;not.b32 _r79,_r477;setp.eq.b32 _p214,_r79,0;mov.b32 _r665,32;@_p214 bra _L100;add.s32 _r478,_r79,-1;not.b32 _r479,_r79;and.b32 _r480,_r479,_r478;
+popc.b32 _r665,_r480;_L100: add.s32 _r664,_r665,_r664;_L99: sub.s32 _r481,_r664,_r74;add.s32 _r482,_r481,-96;setp.lt.s32 _p215,_r482,0;@_p215 bra _L101;cvt.u32.u64 _r69,_d260;and.b32 _r483,_r664,_r75;
+setp.ne.b32 _p216,_r483,0;selp.b32 _r484,-1,0,_p216;xor.b32 _r485,_r69,_r484;and.b32 _r486,_r664,31;shr.u32 _r487,_r485,_r486;not.b32 _r80,_r487;setp.eq.b32 _p217,_r80,0;mov.b32 _r666,32;
+@_p217 bra _L102;add.s32 _r488,_r80,-1;not.b32 _r489,_r80;and.b32 _r490,_r489,_r488;popc.b32 _r666,_r490;_L102: add.s32 _r664,_r666,_r664;_L101: sub.s32 _r491,_r664,_r74;add.s32 _r492,_r491,-128;
+setp.lt.s32 _p218,_r492,0;@_p218 bra _L103;cvt.u32.u64 _r70,_d262;and.b32 _r493,_r664,_r75;setp.ne.b32 _p219,_r493,0;selp.b32 _r494,-1,0,_p219;xor.b32 _r495,_r70,_r494;and.b32 _r496,_r664,31;
+shr.u32 _r497,_r495,_r496;not.b32 _r81,_r497;setp.eq.b32 _p220,_r81,0;mov.b32 _r667,32;@_p220 bra _L104;add.s32 _r498,_r81,-1;not.b32 _r499,_r81;and.b32 _r500,_r499,_r498;popc.b32 _r667,_r500;_L104:
+add.s32 _r664,_r667,_r664;_L103: sub.s32 _r501,_r664,_r74;add.s32 _r502,_r501,-160;setp.lt.s32 _p221,_r502,0;@_p221 bra _L105;cvt.u32.u64 _r71,_d264;and.b32 _r503,_r664,_r75;setp.ne.b32 _p222,_r503,0;
+selp.b32 _r504,-1,0,_p222;xor.b32 _r505,_r71,_r504;and.b32 _r506,_r664,31;shr.u32 _r507,_r505,_r506;not.b32 _r82,_r507;setp.eq.b32 _p223,_r82,0;mov.b32 _r668,32;@_p223 bra _L106;add.s32 _r508,_r82,-1;
+not.b32 _r509,_r82;and.b32 _r510,_r509,_r508;popc.b32 _r668,_r510;_L106: add.s32 _r664,_r668,_r664;_L105: sub.s32 _r511,_r664,_r74;add.s32 _r512,_r511,-192;setp.lt.s32 _p224,_r512,0;@_p224 bra _L107;
+cvt.u32.u64 _r72,_d266;and.b32 _r513,_r664,_r75;setp.ne.b32 _p225,_r513,0;selp.b32 _r514,-1,0,_p225;xor.b32 _r515,_r72,_r514;and.b32 _r516,_r664,31;shr.u32 _r517,_r515,_r516;not.b32 _r83,_r517;
+setp.eq.b32 _p226,_r83,0;mov.b32 _r669,32;@_p226 bra _L108;add.s32 _r518,_r83,-1;not.b32 _r519,_r83;and.b32 _r520,_r519,_r518;popc.b32 _r669,_r520;_L108: add.s32 _r664,_r669,_r664;_L107:
+sub.s32 _r521,_r664,_r74;add.s32 _r522,_r521,-224;setp.lt.s32 _p227,_r522,0;@_p227 bra _L109;cvt.u32.u64 _r73,_d268;and.b32 _r523,_r664,_r75;setp.ne.b32 _p228,_r523,0;selp.b32 _r524,-1,0,_p228;
+xor.b32 _r525,_r73,_r524;and.b32 _r526,_r664,31;shr.u32 _r527,_r525,_r526;not.b32 _r84,_r527;setp.eq.b32 _p229,_r84,0;mov.b32 _r670,32;@_p229 bra _L110;add.s32 _r528,_r84,-1;not.b32 _r529,_r84;
+and.b32 _r530,_r529,_r528;popc.b32 _r670,_r530;_L110: add.s32 _r664,_r670,_r664;_L109: add.s32 _r531,_r74,256;setp.ne.b32 _p230,_r664,_r531;sub.s32 _r662,_r664,_r64;setp.lt.s32 _p231,_r662,0;
+and.pred _p232,_p230,_p231;@_p232 bra _L111;bra.uni _L95;_L111: and.b32 _r532,_r664,31;or.b32 _r533,_r532,32;mov.b64 _d281,1;shl.b64 _d280,_d281,_r533;and.b32 _r534,_r664,_r67;shr.u32 _r535,_r534,5;
+mul.wide.u32 _d282,_r535,8;add.s64 _d279,_d34,_d282;atom.relaxed.gpu.global.or.b64 _d278,[_d279],_d280;and.b32 _r536,_r664,_r75;setp.ne.b32 _p233,_r536,0;cvt.u32.u64 _r537,_d278;
+selp.b32 _r538,-1,0,_p233;xor.b32 _r539,_r537,_r538;shr.u32 _r540,_r539,_r532;not.b32 _r77,_r540;setp.eq.b32 _p234,_r77,0;mov.b32 _r661,32;@_p234 bra _L112;add.s32 _r541,_r77,-1;not.b32 _r542,_r77;
+and.b32 _r543,_r542,_r541;popc.b32 _r661,_r543;_L112: setp.eq.b32 _p235,_r661,0;@_p235 bra _L89;add.s32 _r664,_r661,_r664;sub.s32 _r662,_r664,_r64;bra.uni _L95;_L88: mov.b32 _r659,0;bra.uni _L113;
+_L114: ld.relaxed.gpu.global.u64 _d245,[_d358];and.b64 _d246,_d245,1;setp.ne.b64 _p197,_d246,0;not.pred _p198,_p197;@_p198 bra _L87;_L113: .pragma "nounroll";mov.u64 _d37,%%globaltimer;
+sub.s64 _d38,_d37,_d369;ld.b64 _d240,[_d358+192];ld.b64 _d241,[_d240];shr.u64 _d242,_d241,3;setp.le.u64 _p194,_d38,_d242;@_p194 bra _L115;add.s32 _r659,_r659,1;setp.eq.b32 _p195,_r659,8;
+mov.b64 _d369,_d37;@_p195 bra _L116;_L115: setp.gt.u64 _p196,_d38,32000;@_p196 bra _L117;bra.uni _L114;_L117: shr.u64 _d243,_d38,7;min.u64 _d244,_d243,4000;cvt.u32.u64 _r424,_d244;nanosleep.u32 _r424;
+bra.uni _L114;_L93: fence.acq_rel.sys;_L94: and.b32 _r545,_r664,65535;prmt.b32 _r544,_r545,0,0x123U;st.relaxed.sys.global.u32 [_d35],_r544;setp.eq.b64 _p239,_d36,0;@_p239 bra _L91;@_p238 bra _L118;
+bra.uni _L119;_L118: fence.acq_rel.gpu;bra.uni _L120;_L119: fence.acq_rel.sys;_L120: shr.u32 _r546,_r544,8;prmt.b32 _r547,_r62,0,0x123U;shr.u32 _r548,_r547,8;cvt.u64.u32 _d284,_r548;
+shl.b64 _d285,_d284,32;cvt.u64.u32 _d286,_r546;or.b64 _d283,_d285,_d286;st.mmio.relaxed.sys.global.u64 [_d36],_d283;_L91: sub.s32 _r550,_r664,_r65;mul.wide.u32 _d289,_r550,8;not.b64 _d290,_d289;
+mov.u32 _r549,%%lanemask_lt; shr.u32 _r549,_r549,31;cvt.u64.u32 _d291,_r549;or.b64 _d288,_d291,_d290;atom.release.gpu.global.add.u64 _d287,[_d358],_d288;bra.uni _L86;_L116:
+ld.relaxed.gpu.global.u64 _d370,[_d357];_L121: .pragma "nounroll";shr.u64 _d39,_d370,32;setp.ne.b64 _p199,_d39,0;@_p199 bra _L122;or.b64 _d247,_d370,25769803776;
+atom.release.gpu.global.cas.b64 _d40,[_d357],_d370,_d247;setp.eq.b64 _p203,_d40,_d370;mov.b32 _r671,6;mov.b64 _d370,_d40;@_p203 bra _L123;bra.uni _L121;_L79: fence.acq_rel.sys;_L80:
+shr.u32 _r564,_r561,8;prmt.b32 _r565,_r58,0,0x123U;shr.u32 _r566,_r565,8;cvt.u64.u32 _d303,_r566;shl.b64 _d304,_d303,32;cvt.u64.u32 _d305,_r564;or.b64 _d302,_d304,_d305;
+st.mmio.relaxed.sys.global.u64 [_d29],_d302;_L77: shl.b64 _d308,_d19,3;not.b64 _d309,_d308;mov.u32 _r567,%%lanemask_lt; shr.u32 _r567,_r567,31;cvt.u64.u32 _d310,_r567;or.b64 _d307,_d310,_d309;
+atom.release.gpu.global.add.u64 _d306,[_d358],_d307;mov.b32 _r671,26;bra.uni _L86;_L122: cvt.u32.u64 _r425,_d39;setp.gt.u64 _p200,_d370,111669149695;selp.b32 _r66,24,_r425,_p200;mov.b32 _r671,7;
+setp.eq.b32 _p201,_r66,6;@_p201 bra _L123;setp.eq.b32 _p202,_r66,10;@_p202 bra _L123;mov.b32 _r671,_r66;_L123: mov.b64 _d249,4;atom.relaxed.gpu.global.or.b64 _d248,[_d358],_d249;_L86:
+selp.b32 _r568,0,26,_p158;setp.eq.b32 _p244,_r671,26;selp.b32 _r673,_r568,_r671,_p244;bra.uni _L43;_L34: mov.b32 _r652,0;mov.b32 _r635,_r652;@_p283 bra _L124;ld.acquire.gpu.global.u64 _d98,[_d357];
+setp.gt.u64 _p50,_d98,4294967295;cvt.u32.u64 _r171,_d98;sub.s32 _r172,_r171,_r20;setp.lt.s32 _p51,_r172,0;or.pred _p52,_p50,_p51;selp.b32 _r635,1,0,_p52;_L124:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r635,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r173,_r6,_r5,vote; @!part barrier.red.popc.u32 _r173,0,vote; }setp.eq.b32 _p53,_r173,0;
+@_p53 bra _L33;mov.u64 _d99,%%globaltimer;mov.b32 _r648,26;@_p283 bra _L125;ld.relaxed.gpu.global.u64 _d101,[_d358];cvt.u32.u64 _r174,_d101;shr.u32 _r175,_r174,3;setp.ne.b32 _p54,_r175,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r176},_d101; }sub.s32 _r177,_r176,_r175;and.b32 _r178,_r177,31;setp.eq.b32 _p55,_r178,0;selp.b32 _r179,-31,0,_p55;selp.b32 _r180,_r179,0,_p54;add.s32 _r181,_r20,_r175;
+sub.s32 _r182,_r176,_r181;add.s32 _r183,_r182,_r180;setp.gt.s32 _p56,_r183,-1;@_p56 bra _L125;ld.b64 _d4,[_d358+136];ld.v2.b64 {_d5,_d6},[_d358+144];ld.v4.b32 {_r21,_r22,_r23,_r184},[_d358+160];
+mov.b64 _d103,2;atom.release.gpu.global.or.b64 _d102,[_d358],_d103;and.b64 _d104,_d102,2;setp.ne.b64 _p57,_d104,0;@_p57 bra _L125;and.b64 _d105,_d102,1;setp.ne.b64 _p58,_d105,0;not.pred _p59,_p58;
+@_p59 bra _L126;mov.u64 _d359,%%globaltimer;ld.relaxed.gpu.global.u64 _d106,[_d358];and.b64 _d107,_d106,1;setp.ne.b64 _p60,_d107,0;not.pred _p61,_p60;@_p61 bra _L126;bra.uni _L127;_L126:
+mov.b64 _d119,3;atom.acquire.gpu.global.xor.b64 _d118,[_d358],_d119;{ .reg .b32 tmp; mov.b64 {tmp,_r24},_d118; }cvt.u32.u64 _r187,_d118;shr.u32 _r188,_r187,3;sub.s32 _r25,_r24,_r188;
+shr.u64 _d120,_d118,2;and.b64 _d121,_d120,1;setp.ne.b64 _p72,_d121,0;setp.eq.b32 _p73,_r188,0;or.pred _p74,_p72,_p73;mov.b32 _r641,_r25;@_p74 bra _L128;bra.uni _L129;_L128:
+setp.eq.b32 _p105,_r641,_r25;@_p105 bra _L130;and.b32 _r45,_r23,1;setp.eq.b32 _p106,_r45,0;@_p106 bra _L131;bra.uni _L132;_L131: fence.acq_rel.gpu;bra.uni _L133;_L52: cvt.u64.u32 _d365,_r673;_L37:
+setp.ne.b64 _p257,_d365,0;selp.b32 _r580,1,0,_p257;{ .reg .pred vote,part; setp.ne.u32 vote,_r580,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r579,_r6,_r5,vote; @!part barrier.red.popc.u32 _r579,0,vote; }setp.eq.b32 _p258,_r579,0;mov.b32 _r652,0;@_p258 bra _L134;@_p283 bra _L135;cvt.u32.u64 _r581,_d365;
+st.shared.u32 [_r4],_r581;_L135: selp.b32 _r583,1,0,_p282;{ .reg .pred vote,part; setp.ne.u32 vote,_r583,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r582,_r6,_r5,vote; @!part barrier.red.popc.u32 _r582,0,vote; }ld.shared.u32 _r584,[_r4];mov.b32 _r586,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r586,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r585,_r6,_r5,vote; @!part barrier.red.popc.u32 _r585,0,vote; }setp.gt.u32 _p259,_r584,25;
+selp.b32 _r652,24,_r584,_p259;_L134: mov.u64 _d317,%%globaltimer;sub.s64 _d319,_d317,_d180;setp.lt.u64 _p260,_d319,50000;or.pred _p261,_p283,_p260;@_p261 bra _L136;
+atom.relaxed.gpu.global.add.u64 _d318,[_d356],_d319;_L136: mov.pred _p289,-1;not.pred _p262,_p292;@_p262 bra _L31;mov.b32 _r588,-1;atom.relaxed.gpu.global.add.u32 _r587,[_d320],_r588;bra.uni _L31;
+_L137: setp.eq.b32 _p103,_r638,0;@_p103 bra _L128;add.s32 _r641,_r638,_r641;sub.s32 _r639,_r641,_r24;_L138: setp.lt.s32 _p104,_r639,0;@_p104 bra _L129;bra.uni _L128;_L129: .pragma "nounroll";
+add.s32 _r27,_r21,-1;and.b32 _r189,_r641,_r27;shr.u32 _r190,_r189,5;mul.wide.u32 _d138,_r190,8;add.s64 _d123,_d4,_d138;ld.relaxed.gpu.global.u64 _d122,[_d123];add.s32 _r191,_r641,32;
+and.b32 _r192,_r191,_r27;shr.u32 _r193,_r192,5;mul.wide.u32 _d139,_r193,8;add.s64 _d125,_d4,_d139;ld.relaxed.gpu.global.u64 _d124,[_d125];add.s32 _r194,_r641,64;and.b32 _r195,_r194,_r27;
+shr.u32 _r196,_r195,5;mul.wide.u32 _d140,_r196,8;add.s64 _d127,_d4,_d140;ld.relaxed.gpu.global.u64 _d126,[_d127];add.s32 _r197,_r641,96;and.b32 _r198,_r197,_r27;shr.u32 _r199,_r198,5;
+mul.wide.u32 _d141,_r199,8;add.s64 _d129,_d4,_d141;ld.relaxed.gpu.global.u64 _d128,[_d129];add.s32 _r200,_r641,128;and.b32 _r201,_r200,_r27;shr.u32 _r202,_r201,5;mul.wide.u32 _d142,_r202,8;
+add.s64 _d131,_d4,_d142;ld.relaxed.gpu.global.u64 _d130,[_d131];add.s32 _r203,_r641,160;and.b32 _r204,_r203,_r27;shr.u32 _r205,_r204,5;mul.wide.u32 _d143,_r205,8;add.s64 _d133,_d4,_d143;
+ld.relaxed.gpu.global.u64 _d132,[_d133];add.s32 _r206,_r641,192;and.b32 _r207,_r206,_r27;shr.u32 _r208,_r207,5;mul.wide.u32 _d144,_r208,8;add.s64 _d135,_d4,_d144;
+ld.relaxed.gpu.global.u64 _d134,[_d135];add.s32 _r209,_r641,224;and.b32 _r210,_r209,_r27;shr.u32 _r211,_r210,5;mul.wide.u32 _d145,_r211,8;add.s64 _d137,_d4,_d145;
+ld.relaxed.gpu.global.u64 _d136,[_d137];cvt.u32.u64 _r212,_d122;max.u32 _r35,_r21,32;and.b32 _r213,_r641,_r35;setp.ne.b32 _p75,_r213,0;selp.b32 _r214,-1,0,_p75;xor.b32 _r215,_r212,_r214;
+and.b32 _r216,_r641,31;shr.u32 _r217,_r215,_r216;not.b32 _r36,_r217;setp.eq.b32 _p76,_r36,0;mov.b32 _r637,32;@_p76 bra _L139;add.s32 _r218,_r36,-1;not.b32 _r219,_r36;and.b32 _r220,_r219,_r218;
+popc.b32 _r637,_r220;_L139: and.b32 _r34,_r641,-32;add.s32 _r641,_r637,_r641;sub.s32 _r221,_r641,_r34;add.s32 _r222,_r221,-32;setp.lt.s32 _p77,_r222,0;@_p77 bra _L140;cvt.u32.u64 _r223,_d124;
+and.b32 _r224,_r641,_r35;setp.ne.b32 _p78,_r224,0;selp.b32 _r225,-1,0,_p78;xor.b32 _r226,_r223,_r225;and.b32 _r227,_r641,31;shr.u32 _r228,_r226,_r227;not.b32 _r38,_r228;setp.eq.b32 _p79,_r38,0;
+mov.b32 _r640,32;@_p79 bra _L141;add.s32 _r229,_r38,-1;not.b32 _r230,_r38;and.b32 _r231,_r230,_r229;popc.b32 _r640,_r231;_L141: add.s32 _r641,_r640,_r641;_L140: sub.s32 _r232,_r641,_r34;
+add.s32 _r233,_r232,-64;setp.lt.s32 _p80,_r233,0;@_p80 bra _L142;cvt.u32.u64 _r28,_d126;and.b32 _r234,_r641,_r35;setp.ne.b32 _p81,_r234,0;selp.b32 _r235,-1,0,_p81;xor.b32 _r236,_r28,_r235;
+and.b32 _r237,_r641,31;shr.u32 _r238,_r236,_r237;not.b32 _r39,_r238;setp.eq.b32 _p82,_r39,0;mov.b32 _r642,32;@_p82 bra _L143;add.s32 _r239,_r39,-1;not.b32 _r240,_r39;and.b32 _r241,_r240,_r239;
+popc.b32 _r642,_r241;_L143: add.s32 _r641,_r642,_r641;_L142: sub.s32 _r242,_r641,_r34;add.s32 _r243,_r242,-96;setp.lt.s32 _p83,_r243,0;@_p83 bra _L144;cvt.u32.u64 _r29,_d128;and.b32 _r244,_r641,_r35;
+setp.ne.b32 _p84,_r244,0;selp.b32 _r245,-1,0,_p84;xor.b32 _r246,_r29,_r245;and.b32 _r247,_r641,31;shr.u32 _r248,_r246,_r247;not.b32 _r40,_r248;setp.eq.b32 _p85,_r40,0;mov.b32 _r643,32;@_p85 bra _L145;
+add.s32 _r249,_r40,-1;not.b32 _r250,_r40;and.b32 _r251,_r250,_r249;popc.b32 _r643,_r251;_L145: add.s32 _r641,_r643,_r641;_L144: sub.s32 _r252,_r641,_r34;add.s32 _r253,_r252,-128;
+setp.lt.s32 _p86,_r253,0;@_p86 bra _L146;cvt.u32.u64 _r30,_d130;and.b32 _r254,_r641,_r35;setp.ne.b32 _p87,_r254,0;selp.b32 _r255,-1,0,_p87;xor.b32 _r256,_r30,_r255;and.b32 _r257,_r641,31;
+shr.u32 _r258,_r256,_r257;not.b32 _r41,_r258;setp.eq.b32 _p88,_r41,0;mov.b32 _r644,32;@_p88 bra _L147;add.s32 _r259,_r41,-1;not.b32 _r260,_r41;and.b32 _r261,_r260,_r259;popc.b32 _r644,_r261;_L147:
+add.s32 _r641,_r644,_r641;_L146: sub.s32 _r262,_r641,_r34;add.s32 _r263,_r262,-160;setp.lt.s32 _p89,_r263,0;@_p89 bra _L148;cvt.u32.u64 _r31,_d132;and.b32 _r264,_r641,_r35;setp.ne.b32 _p90,_r264,0;
+selp.b32 _r265,-1,0,_p90;xor.b32 _r266,_r31,_r265;and.b32 _r267,_r641,31;shr.u32 _r268,_r266,_r267;not.b32 _r42,_r268;setp.eq.b32 _p91,_r42,0;mov.b32 _r645,32;@_p91 bra _L149;add.s32 _r269,_r42,-1;
+not.b32 _r270,_r42;and.b32 _r271,_r270,_r269;popc.b32 _r645,_r271;_L149: add.s32 _r641,_r645,_r641;_L148: sub.s32 _r272,_r641,_r34;add.s32 _r273,_r272,-192;setp.lt.s32 _p92,_r273,0;@_p92 bra _L150;
+cvt.u32.u64 _r32,_d134;and.b32 _r274,_r641,_r35;setp.ne.b32 _p93,_r274,0;selp.b32 _r275,-1,0,_p93;xor.b32 _r276,_r32,_r275;and.b32 _r277,_r641,31;shr.u32 _r278,_r276,_r277;not.b32 _r43,_r278;
+setp.eq.b32 _p94,_r43,0;mov.b32 _r646,32;@_p94 bra _L151;add.s32 _r279,_r43,-1;not.b32 _r280,_r43;and.b32 _r281,_r280,_r279;popc.b32 _r646,_r281;_L151: add.s32 _r641,_r646,_r641;_L150:
+sub.s32 _r282,_r641,_r34;add.s32 _r283,_r282,-224;setp.lt.s32 _p95,_r283,0;@_p95 bra _L152;cvt.u32.u64 _r33,_d136;and.b32 _r284,_r641,_r35;setp.ne.b32 _p96,_r284,0;selp.b32 _r285,-1,0,_p96;
+xor.b32 _r286,_r33,_r285;and.b32 _r287,_r641,31;shr.u32 _r288,_r286,_r287;not.b32 _r44,_r288;setp.eq.b32 _p97,_r44,0;mov.b32 _r647,32;@_p97 bra _L153;add.s32 _r289,_r44,-1;not.b32 _r290,_r44;
+and.b32 _r291,_r290,_r289;popc.b32 _r647,_r291;_L153: add.s32 _r641,_r647,_r641;_L152: add.s32 _r292,_r34,256;setp.ne.b32 _p98,_r641,_r292;sub.s32 _r639,_r641,_r24;setp.lt.s32 _p99,_r639,0;
+and.pred _p100,_p98,_p99;@_p100 bra _L154;bra.uni _L138;_L154: and.b32 _r293,_r641,31;or.b32 _r294,_r293,32;mov.b64 _d149,1;shl.b64 _d148,_d149,_r294;and.b32 _r295,_r641,_r27;shr.u32 _r296,_r295,5;
+mul.wide.u32 _d150,_r296,8;add.s64 _d147,_d4,_d150;atom.relaxed.gpu.global.or.b64 _d146,[_d147],_d148;and.b32 _r297,_r641,_r35;setp.ne.b32 _p101,_r297,0;cvt.u32.u64 _r298,_d146;
+selp.b32 _r299,-1,0,_p101;xor.b32 _r300,_r298,_r299;shr.u32 _r301,_r300,_r293;not.b32 _r37,_r301;setp.eq.b32 _p102,_r37,0;mov.b32 _r638,32;@_p102 bra _L137;add.s32 _r302,_r37,-1;not.b32 _r303,_r37;
+and.b32 _r304,_r303,_r302;popc.b32 _r638,_r304;bra.uni _L137;_L127: mov.b32 _r636,0;bra.uni _L155;_L156: ld.relaxed.gpu.global.u64 _d113,[_d358];and.b64 _d114,_d113,1;setp.ne.b64 _p65,_d114,0;
+not.pred _p66,_p65;@_p66 bra _L126;_L155: .pragma "nounroll";mov.u64 _d7,%%globaltimer;sub.s64 _d8,_d7,_d359;ld.b64 _d108,[_d358+192];ld.b64 _d109,[_d108];shr.u64 _d110,_d109,3;
+setp.le.u64 _p62,_d8,_d110;@_p62 bra _L157;add.s32 _r636,_r636,1;setp.eq.b32 _p63,_r636,8;mov.b64 _d359,_d7;@_p63 bra _L158;_L157: setp.gt.u64 _p64,_d8,32000;@_p64 bra _L159;bra.uni _L156;_L159:
+shr.u64 _d111,_d8,7;min.u64 _d112,_d111,4000;cvt.u32.u64 _r185,_d112;nanosleep.u32 _r185;bra.uni _L156;_L132: fence.acq_rel.sys;_L133: and.b32 _r306,_r641,65535;prmt.b32 _r305,_r306,0,0x123U;
+st.relaxed.sys.global.u32 [_d5],_r305;setp.eq.b64 _p107,_d6,0;@_p107 bra _L130;@_p106 bra _L160;bra.uni _L161;_L160: fence.acq_rel.gpu;bra.uni _L162;_L161: fence.acq_rel.sys;_L162:
+shr.u32 _r307,_r305,8;prmt.b32 _r308,_r22,0,0x123U;shr.u32 _r309,_r308,8;cvt.u64.u32 _d152,_r309;shl.b64 _d153,_d152,32;cvt.u64.u32 _d154,_r307;or.b64 _d151,_d153,_d154;
+st.mmio.relaxed.sys.global.u64 [_d6],_d151;_L130: sub.s32 _r311,_r641,_r25;mul.wide.u32 _d157,_r311,8;not.b64 _d158,_d157;mov.u32 _r310,%%lanemask_lt; shr.u32 _r310,_r310,31;cvt.u64.u32 _d159,_r310;
 or.b64 _d156,_d159,_d158;atom.release.gpu.global.add.u64 _d155,[_d358],_d156;_L125: mov.u64 _d160,%%globaltimer;mov.b64 _d361,0;@_p283 bra _L163;max.u64 _d100,_d2,_d99;sub.s64 _d3,_d100,_d99;
-ld.b64 _d11,[_d358+192];mov.pred _p290,0;_L164: .pragma "nounroll";setp.ne.b32 _p109,_r644,26;mov.b32 _r647,_r644;@_p109 bra _L165;ld.acquire.gpu.global.u64 _d364,[_d357];
-setp.gt.u64 _p110,_d364,4294967295;cvt.u32.u64 _r310,_d364;sub.s32 _r645,_r310,_r20;setp.gt.s32 _p111,_r645,-1;or.pred _p112,_p110,_p111;@_p112 bra _L166;ld.b32 _r311,[_d358+168];and.b32 _r46,_r311,1;
-setp.eq.b32 _p113,_r46,0;add.s64 _d168,_d358,528;@_p113 bra _L167;bra.uni _L168;_L167: ld.b64 _d12,[_d358+176];add.s64 _d161,_d12,60;ld.acquire.sys.global.u32 _r315,[_d161];
-prmt.b32 _r47,_r315,0,0x123U;and.b32 _r316,_r47,240;setp.ne.b32 _p116,_r316,208;@_p116 bra _L169;add.s64 _d166,_d12,52;ld.relaxed.sys.global.u32 _r318,[_d166];ld.b64 _d13,[_d358+248];
-setp.eq.b64 _p118,_d13,0;@_p118 bra _L170;ld.acquire.sys.global.u32 _r320,[_d13];setp.ne.b32 _p119,_r320,0;mov.b64 _d362,34359738368;@_p119 bra _L171;_L170: shr.u32 _r319,_r318,24;
-cvt.u16.u32 _s1,_r319;add.s16 _s6,_s1,-18;setp.lt.u16 _p120,_s6,2;@_p120 bra _L172;mov.b64 _d362,34359738368;setp.eq.b16 _p121,_s1,240;@_p121 bra _L171;setp.ne.b16 _p122,_s1,21;@_p122 bra _L173;
-bra.uni _L171;_L173: mov.b64 _d362,30064771072;bra.uni _L171;_L168: ld.relaxed.gpu.global.u32 _r312,[_d168];setp.eq.b32 _p114,_r312,0;@_p114 bra _L174;bra.uni _L175;_L174: mov.b32 _r314,1;
-atom.relaxed.gpu.global.or.b32 _r313,[_d168],_r314;setp.eq.b32 _p115,_r313,0;@_p115 bra _L167;bra.uni _L175;_L169: add.s32 _r317,_r47,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r317; }
-cvt.u16.u64 _s4,_d364;setp.eq.b16 _p117,_s3,_s4;@_p117 bra _L176;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d162,_s5;add.s64 _d163,_d364,_d162;and.b64 _d165,_d163,4294967295;
+ld.b64 _d11,[_d358+192];mov.pred _p290,0;_L164: .pragma "nounroll";setp.ne.b32 _p108,_r648,26;mov.b32 _r651,_r648;@_p108 bra _L165;ld.acquire.gpu.global.u64 _d364,[_d357];
+setp.gt.u64 _p109,_d364,4294967295;cvt.u32.u64 _r312,_d364;sub.s32 _r649,_r312,_r20;setp.gt.s32 _p110,_r649,-1;or.pred _p111,_p109,_p110;@_p111 bra _L166;ld.b32 _r313,[_d358+168];and.b32 _r46,_r313,1;
+setp.eq.b32 _p112,_r46,0;add.s64 _d168,_d358,528;@_p112 bra _L167;bra.uni _L168;_L167: ld.b64 _d12,[_d358+176];add.s64 _d161,_d12,60;ld.acquire.sys.global.u32 _r317,[_d161];
+prmt.b32 _r47,_r317,0,0x123U;and.b32 _r318,_r47,240;setp.ne.b32 _p115,_r318,208;@_p115 bra _L169;add.s64 _d166,_d12,52;ld.relaxed.sys.global.u32 _r320,[_d166];ld.b64 _d13,[_d358+248];
+setp.eq.b64 _p117,_d13,0;@_p117 bra _L170;ld.acquire.sys.global.u32 _r322,[_d13];setp.ne.b32 _p118,_r322,0;mov.b64 _d362,34359738368;@_p118 bra _L171;_L170: shr.u32 _r321,_r320,24;
+cvt.u16.u32 _s1,_r321;add.s16 _s6,_s1,-18;setp.lt.u16 _p119,_s6,2;@_p119 bra _L172;mov.b64 _d362,34359738368;setp.eq.b16 _p120,_s1,240;@_p120 bra _L171;setp.ne.b16 _p121,_s1,21;@_p121 bra _L173;
+bra.uni _L171;_L173: mov.b64 _d362,30064771072;bra.uni _L171;_L168: ld.relaxed.gpu.global.u32 _r314,[_d168];setp.eq.b32 _p113,_r314,0;@_p113 bra _L174;bra.uni _L175;_L174: mov.b32 _r316,1;
+atom.relaxed.gpu.global.or.b32 _r315,[_d168],_r316;setp.eq.b32 _p114,_r315,0;@_p114 bra _L167;bra.uni _L175;_L169: add.s32 _r319,_r47,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r319; }
+cvt.u16.u64 _s4,_d364;setp.eq.b16 _p116,_s3,_s4;@_p116 bra _L176;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d162,_s5;add.s64 _d163,_d364,_d162;and.b64 _d165,_d163,4294967295;
 atom.release.gpu.global.cas.b64 _d164,[_d357],_d364,_d165;bra.uni _L176;_L172: mov.b64 _d362,38654705664;_L171: ld.relaxed.gpu.global.u64 _d363,[_d357];_L177: .pragma "nounroll";
-setp.gt.u64 _p123,_d363,4294967295;@_p123 bra _L176;or.b64 _d167,_d363,_d362;atom.release.gpu.global.cas.b64 _d14,[_d357],_d363,_d167;setp.eq.b64 _p124,_d14,_d363;mov.b64 _d363,_d14;@_p124 bra _L176;
-bra.uni _L177;_L176: @_p113 bra _L175;mov.b32 _r321,0;st.relaxed.gpu.global.u32 [_d168],_r321;_L175: ld.acquire.gpu.global.u64 _d364,[_d357];cvt.u32.u64 _r322,_d364;sub.s32 _r645,_r322,_r20;_L166:
-setp.lt.u64 _p125,_d364,4294967296;setp.lt.s32 _p126,_r645,0;mov.b32 _r647,26;and.pred _p127,_p125,_p126;@_p127 bra _L165;{ .reg .b32 tmp; mov.b64 {tmp,_r323},_d364; }
-setp.gt.u64 _p128,_d364,111669149695;selp.b32 _r48,24,_r323,_p128;mov.b32 _r646,7;setp.eq.b32 _p129,_r48,10;@_p129 bra _L178;setp.eq.b32 _p130,_r48,6;@_p130 bra _L178;setp.ne.b32 _p131,_r48,0;
-@_p131 bra _L179;mov.b32 _r646,26;bra.uni _L178;_L179: mov.b32 _r646,_r48;_L178: setp.eq.b32 _p132,_r646,26;selp.b32 _r647,0,_r646,_p132;_L165: setp.eq.b32 _p133,_r647,26;@_p133 bra _L180;
-bra.uni _L181;_L180: mov.b64 _d361,6;@_p290 bra _L163;mov.u64 _d169,%%globaltimer;sub.s64 _d15,_d169,_d160;min.u64 _d170,_d3,3000;setp.gt.u64 _p134,_d170,_d15;@_p134 bra _L182;shr.u64 _d171,_d169,17;
-cvt.u32.u64 _r324,_d171;or.b32 _r328,_r324,1;add.s64 _d172,_d11,32;ld.relaxed.gpu.global.u32 _r327,[_d172];sub.s32 _r325,_r327,_r328;setp.lt.u32 _p135,_r325,3;@_p135 bra _L182;
-setp.ne.b32 _p136,_r327,0;@_p136 bra _L183;bra.uni _L184;_L183: atom.relaxed.gpu.global.cas.b32 _r326,[_d172],_r327,_r328;setp.eq.b32 _p137,_r326,_r327;@_p137 bra _L184;bra.uni _L182;_L184:
-ld.b64 _d16,[_d11+24];setp.eq.b64 _p138,_d16,0;mov.pred _p291,0;@_p138 bra _L185;ld.relaxed.sys.global.u32 _r329,[_d16];setp.ne.b32 _p291,_r329,0;_L185: setp.eq.b32 _p139,_r327,0;
-xor.pred _p140,_p139,_p291;not.pred _p141,_p140;@_p141 bra _L186;selp.b32 _r330,0,_r328,_p291;st.relaxed.gpu.global.u32 [_d172],_r330;_L186: mov.b64 _d361,10;@_p291 bra _L163;_L182:
-setp.ge.u64 _p290,_d15,_d3;setp.lt.u64 _p142,_d15,32001;@_p142 bra _L164;shr.u64 _d173,_d15,7;min.u64 _d174,_d173,4000;cvt.u32.u64 _r331,_d174;nanosleep.u32 _r331;bra.uni _L164;_L181:
-cvt.u64.u32 _d361,_r647;_L163: setp.ne.b64 _p143,_d361,0;selp.b32 _r333,1,0,_p143;{ .reg .pred vote,part; setp.ne.u32 vote,_r333,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r332,_r6,_r5,vote; @!part barrier.red.popc.u32 _r332,0,vote; }setp.eq.b32 _p144,_r332,0;mov.b32 _r648,0;@_p144 bra _L187;@_p283 bra _L188;cvt.u32.u64 _r334,_d361;
-st.shared.u32 [_r4],_r334;_L188: mov.b32 _r336,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r336,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r335,_r6,_r5,vote; @!part barrier.red.popc.u32 _r335,0,vote; }ld.shared.u32 _r337,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r336,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r338,_r6,_r5,vote; @!part barrier.red.popc.u32 _r338,0,vote; }setp.gt.u32 _p145,_r337,25;selp.b32 _r648,24,_r337,_p145;_L187: mov.u64 _d175,%%globaltimer;
-sub.s64 _d177,_d175,_d160;setp.lt.u64 _p146,_d177,50000;or.pred _p147,_p283,_p146;@_p147 bra _L33;atom.relaxed.gpu.global.add.u64 _d176,[_d356],_d177;bra.uni _L33;_L158:
-ld.relaxed.gpu.global.u64 _d360,[_d357];_L189: .pragma "nounroll";shr.u64 _d9,_d360,32;setp.ne.b64 _p68,_d9,0;@_p68 bra _L190;or.b64 _d115,_d360,25769803776;
-atom.release.gpu.global.cas.b64 _d10,[_d357],_d360,_d115;setp.eq.b64 _p72,_d10,_d360;mov.b32 _r644,6;mov.b64 _d360,_d10;@_p72 bra _L191;bra.uni _L189;_L190: cvt.u32.u64 _r184,_d9;
-setp.gt.u64 _p69,_d360,111669149695;selp.b32 _r26,24,_r184,_p69;mov.b32 _r644,7;setp.eq.b32 _p70,_r26,6;@_p70 bra _L191;setp.eq.b32 _p71,_r26,10;@_p71 bra _L191;mov.b32 _r644,_r26;_L191:
-mov.b64 _d117,4;atom.relaxed.gpu.global.or.b64 _d116,[_d358],_d117;bra.uni _L125;_L36: mov.b32 _r671,0;setp.ne.b32 _p284,_r648,0;@_p47 bra _L192;_L193: @_p284 bra _L194;bra.uni _L26;_L194:
-setp.eq.b32 _p271,_r671,3;selp.b32 _r601,1,0,_p271;{ .reg .pred vote,part; setp.ne.u32 vote,_r601,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r600,_r6,_r5,vote; @!part barrier.red.popc.u32 _r600,0,vote; }setp.eq.b32 _p272,_r600,0;@_p272 bra _L26;bra.uni _L195;_L192: mov.b32 _r670,3;setp.eq.b32 _p264,_r648,8;
-@_p264 bra _L196;@_p284 bra _L197;cvt.u64.u32 _d333,_r20;or.b64 _d332,_d333,4294967296;add.s64 _d331,_d358,512;st.relaxed.gpu.global.u64 [_d331],_d332;bra.uni _L193;_L196:
-ld.relaxed.gpu.global.u64 _d321,[_d358];and.b64 _d322,_d321,4;setp.eq.b64 _p265,_d322,0;@_p265 bra _L198;bra.uni _L197;_L198: @_p289 bra _L199;ld.acquire.gpu.global.u64 _d323,[_d357];
-ld.b64 _d325,[_d358+176];add.s64 _d324,_d325,60;ld.acquire.sys.global.u32 _r585,[_d324];prmt.b32 _r86,_r585,0,0x123U;and.b32 _r586,_r86,240;setp.ne.b32 _p266,_r586,208;mov.pred _p295,-1;
-@_p266 bra _L200;add.s64 _d326,_d325,52;ld.relaxed.sys.global.u32 _r587,[_d326];and.b32 _r588,_r587,-16777216;setp.eq.b32 _p295,_r588,-268435456;_L200: add.s32 _r589,_r86,65536;shr.u32 _r590,_r589,16;
-cvt.u32.u64 _r591,_d323;sub.s32 _r592,_r590,_r591;and.b32 _r593,_r592,65535;selp.b32 _r594,_r593,0,_p295;sub.s32 _r595,_r591,_r20;add.s32 _r596,_r595,_r594;setp.lt.s32 _p267,_r596,0;@_p267 bra _L197;
-_L199: add.s64 _d328,_d358,512;ld.relaxed.gpu.global.u64 _d327,[_d328];cvt.u64.u32 _d330,_r20;or.b64 _d329,_d330,4294967296;setp.eq.b64 _p268,_d327,_d329;selp.b32 _r670,1,2,_p268;
-st.relaxed.gpu.global.u64 [_d328],_d329;_L197: setp.eq.b32 _p269,_r670,2;mov.b32 _r671,2;@_p269 bra _L193;add.s32 _r597,_r648,-6;and.b32 _r598,_r597,-5;setp.eq.b32 _p270,_r598,0;mov.b32 _r671,_r670;
-@_p270 bra _L193;add.s64 _d334,_d358,548;mov.b32 _r599,1;st.relaxed.gpu.global.u32 [_d334],_r599;mov.b32 _r671,_r670;bra.uni _L193;_L28: setp.eq.b32 _p279,_r630,_r9;@_p279 bra _L201;
-add.s32 _r630,_r630,1;bra.uni _L24;_L195: setp.ne.b64 _p273,_d44,0;and.pred _p274,_p273,_p47;@_p274 bra _L202;bra.uni _L5;_L202: ld.b64 _d43,[_d358+192];ld.b64 _d335,[_d43+96];
-setp.eq.b64 _p275,_d335,0;@_p275 bra _L5;add.s64 _d336,_d43,104;mov.b32 _r603,1;atom.relaxed.gpu.global.add.u32 _r602,[_d336],_r603;add.s32 _r87,_r602,1;and.b32 _r88,_r87,15;shl.b32 _r605,_r603,_r88;
-add.s64 _d350,_d43,108;atom.acquire.gpu.global.or.b32 _r604,[_d350],_r605;and.b32 _r606,_r605,_r604;setp.ne.b32 _p276,_r606,0;@_p276 bra _L5;ld.b64 _d351,[_d43+96];mul.wide.u32 _d352,_r88,64;
+setp.gt.u64 _p122,_d363,4294967295;@_p122 bra _L176;or.b64 _d167,_d363,_d362;atom.release.gpu.global.cas.b64 _d14,[_d357],_d363,_d167;setp.eq.b64 _p123,_d14,_d363;mov.b64 _d363,_d14;@_p123 bra _L176;
+bra.uni _L177;_L176: @_p112 bra _L175;mov.b32 _r323,0;st.relaxed.gpu.global.u32 [_d168],_r323;_L175: ld.acquire.gpu.global.u64 _d364,[_d357];cvt.u32.u64 _r324,_d364;sub.s32 _r649,_r324,_r20;_L166:
+setp.lt.u64 _p124,_d364,4294967296;setp.lt.s32 _p125,_r649,0;mov.b32 _r651,26;and.pred _p126,_p124,_p125;@_p126 bra _L165;{ .reg .b32 tmp; mov.b64 {tmp,_r325},_d364; }
+setp.gt.u64 _p127,_d364,111669149695;selp.b32 _r48,24,_r325,_p127;mov.b32 _r650,7;setp.eq.b32 _p128,_r48,10;@_p128 bra _L178;setp.eq.b32 _p129,_r48,6;@_p129 bra _L178;setp.ne.b32 _p130,_r48,0;
+@_p130 bra _L179;mov.b32 _r650,26;bra.uni _L178;_L179: mov.b32 _r650,_r48;_L178: setp.eq.b32 _p131,_r650,26;selp.b32 _r651,0,_r650,_p131;_L165: setp.eq.b32 _p132,_r651,26;@_p132 bra _L180;
+bra.uni _L181;_L180: mov.b64 _d361,6;@_p290 bra _L163;mov.u64 _d169,%%globaltimer;sub.s64 _d15,_d169,_d160;min.u64 _d170,_d3,3000;setp.gt.u64 _p133,_d170,_d15;@_p133 bra _L182;shr.u64 _d171,_d169,17;
+cvt.u32.u64 _r326,_d171;or.b32 _r330,_r326,1;add.s64 _d172,_d11,32;ld.relaxed.gpu.global.u32 _r329,[_d172];sub.s32 _r327,_r329,_r330;setp.lt.u32 _p134,_r327,3;@_p134 bra _L182;
+setp.ne.b32 _p135,_r329,0;@_p135 bra _L183;bra.uni _L184;_L183: atom.relaxed.gpu.global.cas.b32 _r328,[_d172],_r329,_r330;setp.eq.b32 _p136,_r328,_r329;@_p136 bra _L184;bra.uni _L182;_L184:
+ld.b64 _d16,[_d11+24];setp.eq.b64 _p137,_d16,0;mov.pred _p291,0;@_p137 bra _L185;ld.relaxed.sys.global.u32 _r331,[_d16];setp.ne.b32 _p291,_r331,0;_L185: setp.eq.b32 _p138,_r329,0;
+xor.pred _p139,_p138,_p291;not.pred _p140,_p139;@_p140 bra _L186;selp.b32 _r332,0,_r330,_p291;st.relaxed.gpu.global.u32 [_d172],_r332;_L186: mov.b64 _d361,10;@_p291 bra _L163;_L182:
+setp.ge.u64 _p290,_d15,_d3;setp.lt.u64 _p141,_d15,32001;@_p141 bra _L164;shr.u64 _d173,_d15,7;min.u64 _d174,_d173,4000;cvt.u32.u64 _r333,_d174;nanosleep.u32 _r333;bra.uni _L164;_L181:
+cvt.u64.u32 _d361,_r651;_L163: setp.ne.b64 _p142,_d361,0;selp.b32 _r335,1,0,_p142;{ .reg .pred vote,part; setp.ne.u32 vote,_r335,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r334,_r6,_r5,vote; @!part barrier.red.popc.u32 _r334,0,vote; }setp.eq.b32 _p143,_r334,0;mov.b32 _r652,0;@_p143 bra _L187;@_p283 bra _L188;cvt.u32.u64 _r336,_d361;
+st.shared.u32 [_r4],_r336;_L188: selp.b32 _r338,1,0,_p282;{ .reg .pred vote,part; setp.ne.u32 vote,_r338,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r337,_r6,_r5,vote; @!part barrier.red.popc.u32 _r337,0,vote; }ld.shared.u32 _r339,[_r4];mov.b32 _r341,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r341,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r340,_r6,_r5,vote; @!part barrier.red.popc.u32 _r340,0,vote; }setp.gt.u32 _p144,_r339,25;
+selp.b32 _r652,24,_r339,_p144;_L187: mov.u64 _d175,%%globaltimer;sub.s64 _d177,_d175,_d160;setp.lt.u64 _p145,_d177,50000;or.pred _p146,_p283,_p145;@_p146 bra _L33;
+atom.relaxed.gpu.global.add.u64 _d176,[_d356],_d177;bra.uni _L33;_L158: ld.relaxed.gpu.global.u64 _d360,[_d357];_L189: .pragma "nounroll";shr.u64 _d9,_d360,32;setp.ne.b64 _p67,_d9,0;@_p67 bra _L190;
+or.b64 _d115,_d360,25769803776;atom.release.gpu.global.cas.b64 _d10,[_d357],_d360,_d115;setp.eq.b64 _p71,_d10,_d360;mov.b32 _r648,6;mov.b64 _d360,_d10;@_p71 bra _L191;bra.uni _L189;_L190:
+cvt.u32.u64 _r186,_d9;setp.gt.u64 _p68,_d360,111669149695;selp.b32 _r26,24,_r186,_p68;mov.b32 _r648,7;setp.eq.b32 _p69,_r26,6;@_p69 bra _L191;setp.eq.b32 _p70,_r26,10;@_p70 bra _L191;
+mov.b32 _r648,_r26;_L191: mov.b64 _d117,4;atom.relaxed.gpu.global.or.b64 _d116,[_d358],_d117;bra.uni _L125;_L36: mov.b32 _r675,0;setp.ne.b32 _p284,_r652,0;@_p282 bra _L192;_L193: @_p284 bra _L194;
+bra.uni _L26;_L194: setp.eq.b32 _p270,_r675,3;selp.b32 _r605,1,0,_p270;{ .reg .pred vote,part; setp.ne.u32 vote,_r605,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r604,_r6,_r5,vote; @!part barrier.red.popc.u32 _r604,0,vote; }setp.eq.b32 _p271,_r604,0;@_p271 bra _L26;bra.uni _L195;_L192: mov.b32 _r674,3;setp.eq.b32 _p263,_r652,8;
+@_p263 bra _L196;@_p284 bra _L197;cvt.u64.u32 _d333,_r20;or.b64 _d332,_d333,4294967296;add.s64 _d331,_d358,512;st.relaxed.gpu.global.u64 [_d331],_d332;bra.uni _L193;_L196:
+ld.relaxed.gpu.global.u64 _d321,[_d358];and.b64 _d322,_d321,4;setp.eq.b64 _p264,_d322,0;@_p264 bra _L198;bra.uni _L197;_L198: @_p289 bra _L199;ld.acquire.gpu.global.u64 _d323,[_d357];
+ld.b64 _d325,[_d358+176];add.s64 _d324,_d325,60;ld.acquire.sys.global.u32 _r589,[_d324];prmt.b32 _r86,_r589,0,0x123U;and.b32 _r590,_r86,240;setp.ne.b32 _p265,_r590,208;mov.pred _p295,-1;
+@_p265 bra _L200;add.s64 _d326,_d325,52;ld.relaxed.sys.global.u32 _r591,[_d326];and.b32 _r592,_r591,-16777216;setp.eq.b32 _p295,_r592,-268435456;_L200: add.s32 _r593,_r86,65536;shr.u32 _r594,_r593,16;
+cvt.u32.u64 _r595,_d323;sub.s32 _r596,_r594,_r595;and.b32 _r597,_r596,65535;selp.b32 _r598,_r597,0,_p295;sub.s32 _r599,_r595,_r20;add.s32 _r600,_r599,_r598;setp.lt.s32 _p266,_r600,0;@_p266 bra _L197;
+_L199: add.s64 _d328,_d358,512;ld.relaxed.gpu.global.u64 _d327,[_d328];cvt.u64.u32 _d330,_r20;or.b64 _d329,_d330,4294967296;setp.eq.b64 _p267,_d327,_d329;selp.b32 _r674,1,2,_p267;
+st.relaxed.gpu.global.u64 [_d328],_d329;_L197: setp.eq.b32 _p268,_r674,2;mov.b32 _r675,2;@_p268 bra _L193;add.s32 _r601,_r652,-6;and.b32 _r602,_r601,-5;setp.eq.b32 _p269,_r602,0;mov.b32 _r675,_r674;
+@_p269 bra _L193;add.s64 _d334,_d358,548;mov.b32 _r603,1;st.relaxed.gpu.global.u32 [_d334],_r603;mov.b32 _r675,_r674;bra.uni _L193;_L28: setp.eq.b32 _p278,_r634,_r9;@_p278 bra _L201;
+add.s32 _r634,_r634,1;bra.uni _L24;_L195: setp.ne.b64 _p272,_d44,0;and.pred _p273,_p272,_p282;@_p273 bra _L202;bra.uni _L5;_L202: ld.b64 _d43,[_d358+192];ld.b64 _d335,[_d43+96];
+setp.eq.b64 _p274,_d335,0;@_p274 bra _L5;add.s64 _d336,_d43,104;mov.b32 _r607,1;atom.relaxed.gpu.global.add.u32 _r606,[_d336],_r607;add.s32 _r87,_r606,1;and.b32 _r88,_r87,15;shl.b32 _r609,_r607,_r88;
+add.s64 _d350,_d43,108;atom.acquire.gpu.global.or.b32 _r608,[_d350],_r609;and.b32 _r610,_r609,_r608;setp.ne.b32 _p275,_r610,0;@_p275 bra _L5;ld.b64 _d351,[_d43+96];mul.wide.u32 _d352,_r88,64;
 add.s64 _d337,_d351,_d352;mov.b64 _d338,0;st.relaxed.sys.global.u64 [_d337],_d338;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d339,[_d358];shr.u64 _d344,_d339,32;
 ld.acquire.gpu.global.u64 _d340,[_d357];and.b64 _d342,_d340,4294967295;add.s64 _d341,_d337,40;st.relaxed.sys.global.u64 [_d341],_d342;add.s64 _d343,_d337,32;st.relaxed.sys.global.u64 [_d343],_d344;
-add.s64 _d345,_d337,24;st.relaxed.sys.global.u64 [_d345],_d338;add.s64 _d346,_d337,16;st.relaxed.sys.global.u64 [_d346],_d358;shl.b32 _r614,_r648,16;or.b32 _r615,_r614,773;mov.u32 _r607,%%ctaid.x;
-mov.u32 _r608,%%ctaid.y;mov.u32 _r609,%%ctaid.z;mov.u32 _r610,%%nctaid.y;mad.lo.s32 _r616,_r610,_r609,_r608;mov.u32 _r611,%%nctaid.x;mad.lo.s32 _r617,_r616,_r611,_r607;cvt.u64.u32 _d353,_r617;
-shl.b64 _d354,_d353,32;cvt.u64.u32 _d355,_r615;or.b64 _d348,_d354,_d355;add.s64 _d347,_d337,8;st.relaxed.sys.global.u64 [_d347],_d348;cvt.u64.u32 _d349,_r87;st.release.sys.global.u64 [_d337],_d349;
-not.b32 _r613,_r605;atom.release.gpu.global.and.b32 _r612,[_d350],_r613;bra.uni _L5;_L201: setp.eq.b32 _p280,_r19,1;selp.b32 _r619,1,0,_p280;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r619,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r618,_r6,_r5,vote; @!part barrier.red.popc.u32 _r618,0,vote; }setp.eq.b32 _p281,_r618,0;
-selp.b32 _r648,26,8,_p281;_L5: setp.eq.b32 _p282,_r648,26;selp.b32 _r620,0,_r648,_p282;mov.b32 _v0,_r620;_end: mov.b32 %0,_v0;})ptx"
+add.s64 _d345,_d337,24;st.relaxed.sys.global.u64 [_d345],_d338;add.s64 _d346,_d337,16;st.relaxed.sys.global.u64 [_d346],_d358;shl.b32 _r618,_r652,16;or.b32 _r619,_r618,773;mov.u32 _r611,%%ctaid.x;
+mov.u32 _r612,%%ctaid.y;mov.u32 _r613,%%ctaid.z;mov.u32 _r614,%%nctaid.y;mad.lo.s32 _r620,_r614,_r613,_r612;mov.u32 _r615,%%nctaid.x;mad.lo.s32 _r621,_r620,_r615,_r611;cvt.u64.u32 _d353,_r621;
+shl.b64 _d354,_d353,32;cvt.u64.u32 _d355,_r619;or.b64 _d348,_d354,_d355;add.s64 _d347,_d337,8;st.relaxed.sys.global.u64 [_d347],_d348;cvt.u64.u32 _d349,_r87;st.release.sys.global.u64 [_d337],_d349;
+not.b32 _r617,_r609;atom.release.gpu.global.and.b32 _r616,[_d350],_r617;bra.uni _L5;_L201: setp.eq.b32 _p279,_r19,1;selp.b32 _r623,1,0,_p279;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r623,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r622,_r6,_r5,vote; @!part barrier.red.popc.u32 _r622,0,vote; }setp.eq.b32 _p280,_r622,0;
+selp.b32 _r652,26,8,_p280;_L5: setp.eq.b32 _p281,_r652,26;selp.b32 _r624,0,_r652,_p281;mov.b32 _v0,_r624;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(peer, 0)), "l"(peal_detail::word(peer, 1)), "r"((unsigned)channel), "l"((unsigned long long)timeout_ns), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -849,54 +850,54 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_wait_signal_block(peal_
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<65>;.reg .b32 _r<103>;.reg .b64 _d<50>;mov.b32 _r7,%6;setp.gt.u32 _p1,_r7,5;mov.pred _p64,-1;
-mov.b32 _r102,1;mov.b64 _d49,0;@_p1 bra _L0;mov.u32 _r8,%11;setp.ne.b32 _p2,_r8,0;mov.u32 _r9,%%ntid.x;mov.u32 _r10,%%ntid.y;mov.u32 _r11,%%tid.z;mov.u32 _r12,%%tid.y;mad.lo.s32 _r15,_r11,_r10,_r12;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<67>;.reg .b32 _r<106>;.reg .b64 _d<50>;mov.b32 _r7,%6;setp.gt.u32 _p1,_r7,5;mov.pred _p66,-1;
+mov.b32 _r105,1;mov.b64 _d49,0;@_p1 bra _L0;mov.u32 _r8,%11;setp.ne.b32 _p2,_r8,0;mov.u32 _r9,%%ntid.x;mov.u32 _r10,%%ntid.y;mov.u32 _r11,%%tid.z;mov.u32 _r12,%%tid.y;mad.lo.s32 _r15,_r11,_r10,_r12;
 mov.u32 _r13,%%tid.x;mad.lo.s32 _r2,_r15,_r9,_r13;mul.lo.s32 _r16,_r10,_r9;mov.u32 _r14,%%ntid.z;mul.lo.s32 _r3,_r16,_r14;@_p2 bra _L1;bra.uni _L2;_L1: and.b32 _r18,_r2,-128;sub.s32 _r19,_r3,_r18;
-min.u32 _r20,_r19,128;and.b32 _r21,_r20,31;setp.eq.b32 _p3,_r21,0;and.b32 _r22,_r20,224;add.s32 _r23,_r22,32;selp.b32 _r99,_r20,_r23,_p3;shr.u32 _r24,_r2,7;sub.s32 _r100,15,_r24;and.b32 _r97,_r2,127;
-mov.u32 _r17,%10;shl.b32 _r25,_r24,3;add.s32 _r98,_r25,_r17;bra.uni _L3;_L2: mov.b32 _r27,1;mov.b32 _r99,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r27,0; setp.ne.u32 part,_r99,0;
-@part barrier.red.popc.u32 _r26,_r99,_r99,vote; @!part barrier.red.popc.u32 _r26,0,vote; }setp.eq.b32 _p4,_r26,_r3;mov.b32 _r97,_r2;@_p4 bra _L4;mov.b32 _r29,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r27,0; vote.sync.ballot.b32 _r28,vote,_r29; }mov.u32 _r30,%%lanemask_lt;and.b32 _r31,_r30,_r28;popc.b32 _r97,_r31;setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;
-shr.u32 _r4,_r2,5;mov.b32 _r34,0;mov.b32 _r95,_r34;mov.b32 _r96,_r34;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r4,_r96;selp.b32 _r33,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r33,0; setp.ne.u32 part,_r34,0;@part barrier.red.popc.u32 _r32,_r34,_r34,vote; @!part barrier.red.popc.u32 _r32,0,vote; }setp.lt.u32 _p7,_r96,_r4;
-selp.b32 _r35,_r32,0,_p7;add.s32 _r97,_r35,_r97;add.s32 _r96,_r96,1;add.s32 _r95,_r95,32;setp.lt.u32 _p8,_r95,_r3;@_p8 bra _L5;_L4: mov.u32 _r98,%10;mov.b32 _r100,_r99;_L3: mov.b64 _d1,%3;
-mov.b64 _d2,%4;setp.eq.b32 _p9,_r8,0;@_p9 bra _L6;mov.b32 _r37,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r37,0; setp.ne.u32 part,_r99,0;
-@part barrier.red.popc.u32 _r36,_r100,_r99,vote; @!part barrier.red.popc.u32 _r36,0,vote; }_L6: and.b64 _d8,_d2,-72057594037927936;setp.eq.b64 _p10,_d8,3242591731706757120;setp.ne.b64 _p11,_d1,0;
+min.u32 _r20,_r19,128;and.b32 _r21,_r20,31;setp.eq.b32 _p3,_r21,0;and.b32 _r22,_r20,224;add.s32 _r23,_r22,32;selp.b32 _r102,_r20,_r23,_p3;shr.u32 _r24,_r2,7;sub.s32 _r103,15,_r24;
+and.b32 _r100,_r2,127;mov.u32 _r17,%10;shl.b32 _r25,_r24,3;add.s32 _r101,_r25,_r17;bra.uni _L3;_L2: mov.b32 _r27,1;mov.b32 _r102,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r27,0; setp.ne.u32 part,_r102,0;@part barrier.red.popc.u32 _r26,_r102,_r102,vote; @!part barrier.red.popc.u32 _r26,0,vote; }setp.eq.b32 _p4,_r26,_r3;
+mov.b32 _r100,_r2;@_p4 bra _L4;mov.b32 _r29,-1;{ .reg .pred vote; setp.ne.u32 vote,_r27,0; vote.sync.ballot.b32 _r28,vote,_r29; }mov.u32 _r30,%%lanemask_lt;and.b32 _r31,_r30,_r28;popc.b32 _r100,_r31;
+setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;shr.u32 _r4,_r2,5;mov.b32 _r34,0;mov.b32 _r98,_r34;mov.b32 _r99,_r34;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r4,_r99;selp.b32 _r33,1,0,_p6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r33,0; setp.ne.u32 part,_r34,0;@part barrier.red.popc.u32 _r32,_r34,_r34,vote; @!part barrier.red.popc.u32 _r32,0,vote; }setp.lt.u32 _p7,_r99,_r4;
+selp.b32 _r35,_r32,0,_p7;add.s32 _r100,_r35,_r100;add.s32 _r99,_r99,1;add.s32 _r98,_r98,32;setp.lt.u32 _p8,_r98,_r3;@_p8 bra _L5;_L4: mov.u32 _r101,%10;mov.b32 _r103,_r102;_L3: mov.b64 _d1,%3;
+mov.b64 _d2,%4;setp.eq.b32 _p9,_r8,0;@_p9 bra _L6;mov.b32 _r37,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r37,0; setp.ne.u32 part,_r102,0;
+@part barrier.red.popc.u32 _r36,_r103,_r102,vote; @!part barrier.red.popc.u32 _r36,0,vote; }_L6: and.b64 _d8,_d2,-72057594037927936;setp.eq.b64 _p10,_d8,3242591731706757120;setp.ne.b64 _p11,_d1,0;
 and.pred _p12,_p10,_p11;@_p12 bra _L7;bra.uni _L8;_L7: mov.b64 _d6,%5;ld.relaxed.gpu.global.v2.u64 {_d11,_d12},[_d1];add.s64 _d14,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d46,_d13},[_d14];
 add.s64 _d45,_d11,_d6;and.b64 _d15,_d45,7;setp.eq.b64 _p15,_d15,0;shr.u64 _d16,_d13,40;cvt.u32.u64 _r40,_d16;cvt.u32.u64 _r41,_d2;setp.eq.b32 _p16,_r40,_r41;setp.ge.u64 _p17,_d12,_d6;
-sub.s64 _d17,_d12,_d6;setp.gt.u64 _p18,_d17,7;selp.b32 _r42,26,4,_p15;selp.b32 _r43,_r42,3,_p18;selp.b32 _r44,_r43,3,_p17;selp.b32 _r101,_r44,2,_p16;setp.ne.b32 _p19,_r101,26;selp.b32 _r39,1,0,_p19;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r39,0; setp.ne.u32 part,_r99,0;@part barrier.red.popc.u32 _r38,_r100,_r99,vote; @!part barrier.red.popc.u32 _r38,0,vote; }setp.eq.b32 _p20,_r38,0;
-@_p20 bra _L9;setp.ne.b32 _p21,_r97,0;@_p21 bra _L10;setp.eq.b32 _p22,_r101,26;selp.b32 _r45,2,_r101,_p22;st.shared.u32 [_r98],_r45;_L10: mov.b32 _r47,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r47,0; setp.ne.u32 part,_r99,0;@part barrier.red.popc.u32 _r46,_r100,_r99,vote; @!part barrier.red.popc.u32 _r46,0,vote; }ld.shared.u32 _r48,[_r98];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r47,0; setp.ne.u32 part,_r99,0;@part barrier.red.popc.u32 _r49,_r100,_r99,vote; @!part barrier.red.popc.u32 _r49,0,vote; }setp.gt.u32 _p23,_r48,25;
-selp.b32 _r101,24,_r48,_p23;_L9: setp.eq.b32 _p24,_r101,26;@_p24 bra _L11;cvt.u64.u32 _d46,_r101;mov.b64 _d45,0;bra.uni _L11;_L8: shr.u64 _d9,_d2,59;setp.ne.b64 _p13,_d9,5;setp.ne.b64 _p14,_d9,0;
-selp.b64 _d10,11,1,_p14;selp.b64 _d46,_d10,1,_p13;mov.b64 _d45,0;_L11: setp.ne.b64 _p25,_d45,0;@_p25 bra _L12;bra.uni _L13;_L12: mov.b64 _d7,%8;mov.b64 _d32,%7;selp.b32 _r1,1,_r7,_p1;
-setp.eq.b64 _p26,_d45,0;and.b64 _d18,_d46,4294967295;selp.b64 _d3,_d18,_d46,_p26;mov.u64 _d19,%%globaltimer;setp.ne.b32 _p27,_r97,0;mov.b64 _d47,0;mov.b64 _d48,_d47;@_p27 bra _L14;bra.uni _L15;_L14:
-setp.ne.b64 _p49,_d48,0;selp.b32 _r67,1,0,_p49;{ .reg .pred vote,part; setp.ne.u32 vote,_r67,0; setp.ne.u32 part,_r99,0;
-@part barrier.red.popc.u32 _r66,_r100,_r99,vote; @!part barrier.red.popc.u32 _r66,0,vote; }setp.eq.b32 _p50,_r66,0;mov.b32 _r102,0;@_p50 bra _L16;@_p27 bra _L17;cvt.u32.u64 _r68,_d48;
-st.shared.u32 [_r98],_r68;_L17: mov.b32 _r70,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r70,0; setp.ne.u32 part,_r99,0;
-@part barrier.red.popc.u32 _r69,_r100,_r99,vote; @!part barrier.red.popc.u32 _r69,0,vote; }ld.shared.u32 _r71,[_r98];{ .reg .pred vote,part; setp.ne.u32 vote,_r70,0; setp.ne.u32 part,_r99,0;
-@part barrier.red.popc.u32 _r72,_r100,_r99,vote; @!part barrier.red.popc.u32 _r72,0,vote; }setp.gt.u32 _p51,_r71,25;selp.b32 _r102,24,_r71,_p51;_L16: setp.eq.b32 _p52,_r102,0;setp.eq.b64 _p53,_d7,0;
-or.pred _p54,_p53,_p52;or.pred _p55,_p54,_p27;@_p55 bra _L18;ld.b64 _d26,[_d3+96];setp.eq.b64 _p56,_d26,0;@_p56 bra _L18;add.s64 _d27,_d3,104;mov.b32 _r74,1;
-atom.relaxed.gpu.global.add.u32 _r73,[_d27],_r74;add.s32 _r5,_r73,1;and.b32 _r6,_r5,15;shl.b32 _r76,_r74,_r6;add.s64 _d38,_d3,108;atom.acquire.gpu.global.or.b32 _r75,[_d38],_r76;
-and.b32 _r77,_r76,_r75;setp.ne.b32 _p57,_r77,0;@_p57 bra _L18;ld.b64 _d39,[_d3+96];mul.wide.u32 _d40,_r6,64;add.s64 _d28,_d39,_d40;mov.b64 _d29,0;st.relaxed.sys.global.u64 [_d28],_d29;
-fence.acq_rel.sys;add.s64 _d30,_d28,40;st.relaxed.sys.global.u64 [_d30],_d47;add.s64 _d31,_d28,32;st.relaxed.sys.global.u64 [_d31],_d32;add.s64 _d33,_d28,24;st.relaxed.sys.global.u64 [_d33],_d45;
-add.s64 _d34,_d28,16;st.relaxed.sys.global.u64 [_d34],_d29;shl.b32 _r85,_r1,8;shl.b32 _r86,_r102,16;or.b32 _r87,_r86,_r85;or.b32 _r88,_r87,1;mov.u32 _r78,%%ctaid.x;mov.u32 _r79,%%ctaid.y;
-mov.u32 _r80,%%ctaid.z;mov.u32 _r81,%%nctaid.y;mad.lo.s32 _r89,_r81,_r80,_r79;mov.u32 _r82,%%nctaid.x;mad.lo.s32 _r90,_r89,_r82,_r78;cvt.u64.u32 _d41,_r90;shl.b64 _d42,_d41,32;cvt.u64.u32 _d43,_r88;
-or.b64 _d36,_d42,_d43;add.s64 _d35,_d28,8;st.relaxed.sys.global.u64 [_d35],_d36;cvt.u64.u32 _d37,_r5;st.release.sys.global.u64 [_d28],_d37;not.b32 _r84,_r76;
-atom.release.gpu.global.and.b32 _r83,[_d38],_r84;_L18: setp.eq.b32 _p58,_r102,26;@_p58 bra _L19;setp.ne.b32 _p59,_r102,0;mov.b64 _d49,0;@_p59 bra _L0;_L19: @_p27 bra _L20;st.shared.u64 [_r98],_d47;
-_L20: mov.b32 _r92,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r92,0; setp.ne.u32 part,_r99,0;@part barrier.red.popc.u32 _r91,_r100,_r99,vote; @!part barrier.red.popc.u32 _r91,0,vote; }
-ld.shared.u64 _d49,[_r98];{ .reg .pred vote,part; setp.ne.u32 vote,_r92,0; setp.ne.u32 part,_r99,0;@part barrier.red.popc.u32 _r93,_r100,_r99,vote; @!part barrier.red.popc.u32 _r93,0,vote; }
-mov.pred _p64,0;mov.b32 _r102,0;bra.uni _L0;_L13: cvt.u32.u64 _r102,_d46;mov.b64 _d49,0;_L0: @_p64 bra _L21;mov.b64 _d44,%9;setp.eq.b64 _p60,_d44,0;mov.b32 _r102,26;@_p60 bra _L21;
-mov.b64 _out,_d49;mov.b32 _wrote,1;_L21: setp.eq.b32 _p61,_r102,26;selp.b32 _r94,0,_r102,_p61;mov.b32 _v0,_r94;bra _end;_L15: mov.pred _p62,0;_L22: .pragma "nounroll";
-ld.acquire.sys.global.u64 _d47,[_d45];mul.lo.s32 _r50,_r1,3;mov.b32 _r51,105770;shr.u32 _r52,_r51,_r50;and.b32 _r53,_r52,1;setp.ne.b32 _p28,_r53,0;setp.lt.u64 _p29,_d47,_d32;and.pred _p30,_p28,_p29;
-shr.u32 _r54,_r52,1;and.b32 _r55,_r54,1;setp.ne.b32 _p31,_r55,0;setp.eq.b64 _p32,_d47,_d32;and.pred _p33,_p31,_p32;or.pred _p34,_p30,_p33;shr.u32 _r56,_r52,2;and.b32 _r57,_r56,1;
-setp.ne.b32 _p35,_r57,0;setp.gt.u64 _p36,_d47,_d32;and.pred _p37,_p35,_p36;or.pred _p38,_p37,_p34;or.pred _p39,_p62,_p38;selp.b64 _d48,0,6,_p38;@_p39 bra _L14;mov.u64 _d20,%%globaltimer;
-sub.s64 _d4,_d20,_d19;min.u64 _d21,_d7,3000;setp.gt.u64 _p40,_d21,_d4;@_p40 bra _L23;shr.u64 _d22,_d20,17;cvt.u32.u64 _r58,_d22;or.b32 _r62,_r58,1;add.s64 _d23,_d3,32;
-ld.relaxed.gpu.global.u32 _r61,[_d23];sub.s32 _r59,_r61,_r62;setp.lt.u32 _p41,_r59,3;@_p41 bra _L23;setp.ne.b32 _p42,_r61,0;@_p42 bra _L24;bra.uni _L25;_L24:
-atom.relaxed.gpu.global.cas.b32 _r60,[_d23],_r61,_r62;setp.eq.b32 _p43,_r60,_r61;@_p43 bra _L25;bra.uni _L23;_L25: ld.b64 _d5,[_d3+24];setp.eq.b64 _p44,_d5,0;mov.pred _p63,0;@_p44 bra _L26;
-ld.relaxed.sys.global.u32 _r63,[_d5];setp.ne.b32 _p63,_r63,0;_L26: setp.eq.b32 _p45,_r61,0;xor.pred _p46,_p45,_p63;not.pred _p47,_p46;@_p47 bra _L27;selp.b32 _r64,0,_r62,_p63;
-st.relaxed.gpu.global.u32 [_d23],_r64;_L27: mov.b64 _d48,10;@_p63 bra _L14;_L23: setp.ge.u64 _p62,_d4,_d7;setp.lt.u64 _p48,_d4,32001;@_p48 bra _L22;shr.u64 _d24,_d4,7;min.u64 _d25,_d24,4000;
-cvt.u32.u64 _r65,_d25;nanosleep.u32 _r65;bra.uni _L22;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+sub.s64 _d17,_d12,_d6;setp.gt.u64 _p18,_d17,7;selp.b32 _r42,26,4,_p15;selp.b32 _r43,_r42,3,_p18;selp.b32 _r44,_r43,3,_p17;selp.b32 _r104,_r44,2,_p16;setp.ne.b32 _p19,_r104,26;selp.b32 _r39,1,0,_p19;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r39,0; setp.ne.u32 part,_r102,0;@part barrier.red.popc.u32 _r38,_r103,_r102,vote; @!part barrier.red.popc.u32 _r38,0,vote; }setp.eq.b32 _p20,_r38,0;
+@_p20 bra _L9;setp.ne.b32 _p21,_r100,0;@_p21 bra _L10;setp.eq.b32 _p22,_r104,26;selp.b32 _r45,2,_r104,_p22;st.shared.u32 [_r101],_r45;_L10: setp.eq.b32 _p23,_r100,0;selp.b32 _r47,1,0,_p23;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r47,0; setp.ne.u32 part,_r102,0;@part barrier.red.popc.u32 _r46,_r103,_r102,vote; @!part barrier.red.popc.u32 _r46,0,vote; }ld.shared.u32 _r48,[_r101];
+mov.b32 _r50,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r50,0; setp.ne.u32 part,_r102,0;@part barrier.red.popc.u32 _r49,_r103,_r102,vote; @!part barrier.red.popc.u32 _r49,0,vote; }
+setp.gt.u32 _p24,_r48,25;selp.b32 _r104,24,_r48,_p24;_L9: setp.eq.b32 _p25,_r104,26;@_p25 bra _L11;cvt.u64.u32 _d46,_r104;mov.b64 _d45,0;bra.uni _L11;_L8: shr.u64 _d9,_d2,59;setp.ne.b64 _p13,_d9,5;
+setp.ne.b64 _p14,_d9,0;selp.b64 _d10,11,1,_p14;selp.b64 _d46,_d10,1,_p13;mov.b64 _d45,0;_L11: setp.ne.b64 _p26,_d45,0;@_p26 bra _L12;bra.uni _L13;_L12: mov.b64 _d7,%8;mov.b64 _d32,%7;
+selp.b32 _r1,1,_r7,_p1;setp.eq.b64 _p27,_d45,0;and.b64 _d18,_d46,4294967295;selp.b64 _d3,_d18,_d46,_p27;mov.u64 _d19,%%globaltimer;setp.ne.b32 _p28,_r100,0;mov.b64 _d47,0;mov.b64 _d48,_d47;
+@_p28 bra _L14;bra.uni _L15;_L14: setp.ne.b64 _p50,_d48,0;selp.b32 _r68,1,0,_p50;{ .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r102,0;
+@part barrier.red.popc.u32 _r67,_r103,_r102,vote; @!part barrier.red.popc.u32 _r67,0,vote; }setp.eq.b32 _p51,_r67,0;mov.b32 _r105,0;setp.eq.b32 _p63,_r100,0;@_p51 bra _L16;@_p28 bra _L17;
+cvt.u32.u64 _r69,_d48;st.shared.u32 [_r101],_r69;_L17: selp.b32 _r71,1,0,_p63;{ .reg .pred vote,part; setp.ne.u32 vote,_r71,0; setp.ne.u32 part,_r102,0;
+@part barrier.red.popc.u32 _r70,_r103,_r102,vote; @!part barrier.red.popc.u32 _r70,0,vote; }ld.shared.u32 _r72,[_r101];mov.b32 _r74,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r74,0; setp.ne.u32 part,_r102,0;@part barrier.red.popc.u32 _r73,_r103,_r102,vote; @!part barrier.red.popc.u32 _r73,0,vote; }setp.gt.u32 _p52,_r72,25;
+selp.b32 _r105,24,_r72,_p52;_L16: setp.eq.b32 _p53,_r105,0;setp.eq.b64 _p54,_d7,0;or.pred _p55,_p54,_p53;or.pred _p56,_p55,_p28;@_p56 bra _L18;ld.b64 _d26,[_d3+96];setp.eq.b64 _p57,_d26,0;
+@_p57 bra _L18;add.s64 _d27,_d3,104;mov.b32 _r76,1;atom.relaxed.gpu.global.add.u32 _r75,[_d27],_r76;add.s32 _r5,_r75,1;and.b32 _r6,_r5,15;shl.b32 _r78,_r76,_r6;add.s64 _d38,_d3,108;
+atom.acquire.gpu.global.or.b32 _r77,[_d38],_r78;and.b32 _r79,_r78,_r77;setp.ne.b32 _p58,_r79,0;@_p58 bra _L18;ld.b64 _d39,[_d3+96];mul.wide.u32 _d40,_r6,64;add.s64 _d28,_d39,_d40;mov.b64 _d29,0;
+st.relaxed.sys.global.u64 [_d28],_d29;fence.acq_rel.sys;add.s64 _d30,_d28,40;st.relaxed.sys.global.u64 [_d30],_d47;add.s64 _d31,_d28,32;st.relaxed.sys.global.u64 [_d31],_d32;add.s64 _d33,_d28,24;
+st.relaxed.sys.global.u64 [_d33],_d45;add.s64 _d34,_d28,16;st.relaxed.sys.global.u64 [_d34],_d29;shl.b32 _r87,_r1,8;shl.b32 _r88,_r105,16;or.b32 _r89,_r88,_r87;or.b32 _r90,_r89,1;
+mov.u32 _r80,%%ctaid.x;mov.u32 _r81,%%ctaid.y;mov.u32 _r82,%%ctaid.z;mov.u32 _r83,%%nctaid.y;mad.lo.s32 _r91,_r83,_r82,_r81;mov.u32 _r84,%%nctaid.x;mad.lo.s32 _r92,_r91,_r84,_r80;
+cvt.u64.u32 _d41,_r92;shl.b64 _d42,_d41,32;cvt.u64.u32 _d43,_r90;or.b64 _d36,_d42,_d43;add.s64 _d35,_d28,8;st.relaxed.sys.global.u64 [_d35],_d36;cvt.u64.u32 _d37,_r5;
+st.release.sys.global.u64 [_d28],_d37;not.b32 _r86,_r78;atom.release.gpu.global.and.b32 _r85,[_d38],_r86;_L18: setp.eq.b32 _p59,_r105,26;@_p59 bra _L19;setp.ne.b32 _p60,_r105,0;mov.b64 _d49,0;
+@_p60 bra _L0;_L19: @_p28 bra _L20;st.shared.u64 [_r101],_d47;_L20: selp.b32 _r94,1,0,_p63;{ .reg .pred vote,part; setp.ne.u32 vote,_r94,0; setp.ne.u32 part,_r102,0;
+@part barrier.red.popc.u32 _r93,_r103,_r102,vote; @!part barrier.red.popc.u32 _r93,0,vote; }ld.shared.u64 _d49,[_r101];mov.b32 _r96,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r96,0; setp.ne.u32 part,_r102,0;@part barrier.red.popc.u32 _r95,_r103,_r102,vote; @!part barrier.red.popc.u32 _r95,0,vote; }mov.pred _p66,0;mov.b32 _r105,0;
+bra.uni _L0;_L13: cvt.u32.u64 _r105,_d46;mov.b64 _d49,0;_L0: @_p66 bra _L21;mov.b64 _d44,%9;setp.eq.b64 _p61,_d44,0;mov.b32 _r105,26;@_p61 bra _L21;mov.b64 _out,_d49;mov.b32 _wrote,1;_L21:
+setp.eq.b32 _p62,_r105,26;selp.b32 _r97,0,_r105,_p62;mov.b32 _v0,_r97;bra _end;_L15: mov.pred _p64,0;_L22: .pragma "nounroll";ld.acquire.sys.global.u64 _d47,[_d45];mul.lo.s32 _r51,_r1,3;
+mov.b32 _r52,105770;shr.u32 _r53,_r52,_r51;and.b32 _r54,_r53,1;setp.ne.b32 _p29,_r54,0;setp.lt.u64 _p30,_d47,_d32;and.pred _p31,_p29,_p30;shr.u32 _r55,_r53,1;and.b32 _r56,_r55,1;
+setp.ne.b32 _p32,_r56,0;setp.eq.b64 _p33,_d47,_d32;and.pred _p34,_p32,_p33;or.pred _p35,_p31,_p34;shr.u32 _r57,_r53,2;and.b32 _r58,_r57,1;setp.ne.b32 _p36,_r58,0;setp.gt.u64 _p37,_d47,_d32;
+and.pred _p38,_p36,_p37;or.pred _p39,_p38,_p35;or.pred _p40,_p64,_p39;selp.b64 _d48,0,6,_p39;@_p40 bra _L14;mov.u64 _d20,%%globaltimer;sub.s64 _d4,_d20,_d19;min.u64 _d21,_d7,3000;
+setp.gt.u64 _p41,_d21,_d4;@_p41 bra _L23;shr.u64 _d22,_d20,17;cvt.u32.u64 _r59,_d22;or.b32 _r63,_r59,1;add.s64 _d23,_d3,32;ld.relaxed.gpu.global.u32 _r62,[_d23];sub.s32 _r60,_r62,_r63;
+setp.lt.u32 _p42,_r60,3;@_p42 bra _L23;setp.ne.b32 _p43,_r62,0;@_p43 bra _L24;bra.uni _L25;_L24: atom.relaxed.gpu.global.cas.b32 _r61,[_d23],_r62,_r63;setp.eq.b32 _p44,_r61,_r62;@_p44 bra _L25;
+bra.uni _L23;_L25: ld.b64 _d5,[_d3+24];setp.eq.b64 _p45,_d5,0;mov.pred _p65,0;@_p45 bra _L26;ld.relaxed.sys.global.u32 _r64,[_d5];setp.ne.b32 _p65,_r64,0;_L26: setp.eq.b32 _p46,_r62,0;
+xor.pred _p47,_p46,_p65;not.pred _p48,_p47;@_p48 bra _L27;selp.b32 _r65,0,_r63,_p65;st.relaxed.gpu.global.u32 [_d23],_r65;_L27: mov.b64 _d48,10;@_p65 bra _L14;_L23: setp.ge.u64 _p64,_d4,_d7;
+setp.lt.u64 _p49,_d4,32001;@_p49 bra _L22;shr.u64 _d24,_d4,7;min.u64 _d25,_d24,4000;cvt.u32.u64 _r66,_d25;nanosleep.u32 _r66;bra.uni _L22;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1038,73 +1039,74 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_wait_signal_block_peer(
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<93>;.reg .b16 _s<6>;.reg .b32 _r<138>;.reg .b64 _d<92>;mov.b32 _r13,%6;setp.gt.u32 _p1,_r13,5;
-mov.b32 _r137,1;@_p1 bra _L0;mov.b64 _d2,%4;mov.b64 _d3,%8;mov.b64 _d4,%9;mov.u32 _r14,%13;setp.ne.b32 _p2,_r14,0;mov.u32 _r15,%%ntid.x;mov.u32 _r16,%%ntid.y;mov.u32 _r17,%%tid.z;mov.u32 _r18,%%tid.y;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<95>;.reg .b16 _s<6>;.reg .b32 _r<141>;.reg .b64 _d<92>;mov.b32 _r13,%6;setp.gt.u32 _p1,_r13,5;
+mov.b32 _r140,1;@_p1 bra _L0;mov.b64 _d2,%4;mov.b64 _d3,%8;mov.b64 _d4,%9;mov.u32 _r14,%13;setp.ne.b32 _p2,_r14,0;mov.u32 _r15,%%ntid.x;mov.u32 _r16,%%ntid.y;mov.u32 _r17,%%tid.z;mov.u32 _r18,%%tid.y;
 mad.lo.s32 _r21,_r17,_r16,_r18;mov.u32 _r19,%%tid.x;mad.lo.s32 _r2,_r21,_r15,_r19;mul.lo.s32 _r22,_r16,_r15;mov.u32 _r20,%%ntid.z;mul.lo.s32 _r3,_r22,_r20;@_p2 bra _L1;bra.uni _L2;_L1:
-and.b32 _r24,_r2,-128;sub.s32 _r25,_r3,_r24;min.u32 _r26,_r25,128;and.b32 _r27,_r26,31;setp.eq.b32 _p3,_r27,0;and.b32 _r28,_r26,224;add.s32 _r29,_r28,32;selp.b32 _r130,_r26,_r29,_p3;
-shr.u32 _r30,_r2,7;sub.s32 _r131,15,_r30;and.b32 _r128,_r2,127;mov.u32 _r23,%12;shl.b32 _r31,_r30,3;add.s32 _r129,_r31,_r23;bra.uni _L3;_L2: mov.b32 _r33,1;mov.b32 _r130,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r33,0; setp.ne.u32 part,_r130,0;@part barrier.red.popc.u32 _r32,_r130,_r130,vote; @!part barrier.red.popc.u32 _r32,0,vote; }setp.eq.b32 _p4,_r32,_r3;
-mov.b32 _r128,_r2;@_p4 bra _L4;mov.b32 _r35,-1;{ .reg .pred vote; setp.ne.u32 vote,_r33,0; vote.sync.ballot.b32 _r34,vote,_r35; }mov.u32 _r36,%%lanemask_lt;and.b32 _r37,_r36,_r34;popc.b32 _r128,_r37;
-setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;shr.u32 _r4,_r2,5;mov.b32 _r40,0;mov.b32 _r126,_r40;mov.b32 _r127,_r40;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r4,_r127;selp.b32 _r39,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r39,0; setp.ne.u32 part,_r40,0;@part barrier.red.popc.u32 _r38,_r40,_r40,vote; @!part barrier.red.popc.u32 _r38,0,vote; }setp.lt.u32 _p7,_r127,_r4;
-selp.b32 _r41,_r38,0,_p7;add.s32 _r128,_r41,_r128;add.s32 _r127,_r127,1;add.s32 _r126,_r126,32;setp.lt.u32 _p8,_r126,_r3;@_p8 bra _L5;_L4: mov.u32 _r129,%12;mov.b32 _r131,_r130;_L3: mov.b32 _r43,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r43,0; setp.ne.u32 part,_r130,0;@part barrier.red.popc.u32 _r42,_r131,_r130,vote; @!part barrier.red.popc.u32 _r42,0,vote; }shr.u64 _d15,_d4,59;
+and.b32 _r24,_r2,-128;sub.s32 _r25,_r3,_r24;min.u32 _r26,_r25,128;and.b32 _r27,_r26,31;setp.eq.b32 _p3,_r27,0;and.b32 _r28,_r26,224;add.s32 _r29,_r28,32;selp.b32 _r133,_r26,_r29,_p3;
+shr.u32 _r30,_r2,7;sub.s32 _r134,15,_r30;and.b32 _r131,_r2,127;mov.u32 _r23,%12;shl.b32 _r31,_r30,3;add.s32 _r132,_r31,_r23;bra.uni _L3;_L2: mov.b32 _r33,1;mov.b32 _r133,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r33,0; setp.ne.u32 part,_r133,0;@part barrier.red.popc.u32 _r32,_r133,_r133,vote; @!part barrier.red.popc.u32 _r32,0,vote; }setp.eq.b32 _p4,_r32,_r3;
+mov.b32 _r131,_r2;@_p4 bra _L4;mov.b32 _r35,-1;{ .reg .pred vote; setp.ne.u32 vote,_r33,0; vote.sync.ballot.b32 _r34,vote,_r35; }mov.u32 _r36,%%lanemask_lt;and.b32 _r37,_r36,_r34;popc.b32 _r131,_r37;
+setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;shr.u32 _r4,_r2,5;mov.b32 _r40,0;mov.b32 _r129,_r40;mov.b32 _r130,_r40;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r4,_r130;selp.b32 _r39,1,0,_p6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r39,0; setp.ne.u32 part,_r40,0;@part barrier.red.popc.u32 _r38,_r40,_r40,vote; @!part barrier.red.popc.u32 _r38,0,vote; }setp.lt.u32 _p7,_r130,_r4;
+selp.b32 _r41,_r38,0,_p7;add.s32 _r131,_r41,_r131;add.s32 _r130,_r130,1;add.s32 _r129,_r129,32;setp.lt.u32 _p8,_r129,_r3;@_p8 bra _L5;_L4: mov.u32 _r132,%12;mov.b32 _r134,_r133;_L3: mov.b32 _r43,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r43,0; setp.ne.u32 part,_r133,0;@part barrier.red.popc.u32 _r42,_r134,_r133,vote; @!part barrier.red.popc.u32 _r42,0,vote; }shr.u64 _d15,_d4,59;
 setp.ne.b64 _p9,_d15,5;setp.ne.b64 _p10,_d15,0;selp.b32 _r44,11,1,_p10;selp.b32 _r45,_r44,1,_p9;and.b64 _d16,_d4,-72057594037927936;setp.eq.b64 _p11,_d16,3386706919782612992;setp.ne.b64 _p12,_d3,0;
-and.pred _p13,_p11,_p12;xor.b64 _d17,_d4,_d2;and.b64 _d18,_d17,281470681743360;setp.eq.b64 _p14,_d18,0;selp.b32 _r46,26,1,_p14;selp.b32 _r136,_r46,_r45,_p13;and.pred _p15,_p13,_p14;mov.pred _p92,-1;
+and.pred _p13,_p11,_p12;xor.b64 _d17,_d4,_d2;and.b64 _d18,_d17,281470681743360;setp.eq.b64 _p14,_d18,0;selp.b32 _r46,26,1,_p14;selp.b32 _r139,_r46,_r45,_p13;and.pred _p15,_p13,_p14;mov.pred _p94,-1;
 not.pred _p16,_p15;mov.b64 _d91,0;@_p16 bra _L6;mov.b64 _d1,%3;and.b64 _d19,_d2,-72057594037927936;setp.eq.b64 _p17,_d19,3242591731706757120;setp.ne.b64 _p18,_d1,0;and.pred _p19,_p17,_p18;
 @_p19 bra _L7;bra.uni _L8;_L7: mov.b64 _d13,%5;ld.relaxed.gpu.global.v2.u64 {_d22,_d23},[_d1];add.s64 _d25,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d85,_d24},[_d25];add.s64 _d84,_d22,_d13;
 and.b64 _d26,_d84,7;setp.eq.b64 _p22,_d26,0;shr.u64 _d27,_d24,40;cvt.u32.u64 _r49,_d27;cvt.u32.u64 _r50,_d2;setp.eq.b32 _p23,_r49,_r50;setp.ge.u64 _p24,_d23,_d13;sub.s64 _d28,_d23,_d13;
-setp.gt.u64 _p25,_d28,7;selp.b32 _r51,26,4,_p22;selp.b32 _r52,_r51,3,_p25;selp.b32 _r53,_r52,3,_p24;selp.b32 _r132,_r53,2,_p23;setp.ne.b32 _p26,_r132,26;selp.b32 _r48,1,0,_p26;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r48,0; setp.ne.u32 part,_r130,0;@part barrier.red.popc.u32 _r47,_r131,_r130,vote; @!part barrier.red.popc.u32 _r47,0,vote; }setp.eq.b32 _p27,_r47,0;
-@_p27 bra _L9;setp.ne.b32 _p28,_r128,0;@_p28 bra _L10;setp.eq.b32 _p29,_r132,26;selp.b32 _r54,2,_r132,_p29;st.shared.u32 [_r129],_r54;_L10: mov.b32 _r56,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r56,0; setp.ne.u32 part,_r130,0;@part barrier.red.popc.u32 _r55,_r131,_r130,vote; @!part barrier.red.popc.u32 _r55,0,vote; }ld.shared.u32 _r57,[_r129];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r56,0; setp.ne.u32 part,_r130,0;@part barrier.red.popc.u32 _r58,_r131,_r130,vote; @!part barrier.red.popc.u32 _r58,0,vote; }setp.gt.u32 _p30,_r57,25;
-selp.b32 _r132,24,_r57,_p30;_L9: setp.eq.b32 _p31,_r132,26;@_p31 bra _L11;cvt.u64.u32 _d85,_r132;mov.b64 _d84,0;bra.uni _L11;_L8: shr.u64 _d20,_d2,59;setp.ne.b64 _p20,_d20,5;setp.ne.b64 _p21,_d20,0;
-selp.b64 _d21,11,1,_p21;selp.b64 _d85,_d21,1,_p20;mov.b64 _d84,0;_L11: setp.ne.b64 _p32,_d84,0;@_p32 bra _L12;bra.uni _L13;_L12: mov.b64 _d14,%10;mov.b64 _d68,%7;selp.b32 _r1,1,_r13,_p1;
-setp.eq.b64 _p33,_d84,0;and.b64 _d29,_d85,4294967295;selp.b64 _d5,_d29,_d85,_p33;mov.u64 _d30,%%globaltimer;setp.ne.b32 _p34,_r128,0;mov.b64 _d86,0;add.s64 _d83,_d3,16;cvt.u32.u64 _r125,_d4;
-mov.b64 _d87,_d86;@_p34 bra _L14;shr.u64 _d31,_d4,48;cvt.u32.u64 _r59,_d31;and.b32 _r5,_r59,255;mov.pred _p90,0;mov.b32 _r133,0;_L15: .pragma "nounroll";add.s32 _r133,_r133,1;and.b32 _r60,_r133,31;
-setp.ne.b32 _p35,_r60,0;mov.b32 _r135,26;@_p35 bra _L16;ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d3];ld.relaxed.gpu.global.v2.u64 {_d34,_d35},[_d83];shr.u64 _d36,_d35,40;cvt.u32.u64 _r61,_d36;
-setp.ne.b32 _p36,_r61,_r125;mov.b32 _r135,2;@_p36 bra _L16;mov.b32 _r134,0;_L17: .pragma "nounroll";mul.wide.u32 _d39,_r134,640;add.s64 _d6,_d34,_d39;add.s64 _d38,_d6,384;
-ld.acquire.gpu.global.u64 _d37,[_d38];ld.b32 _r62,[_d6+168];and.b32 _r6,_r62,1;setp.eq.b32 _p37,_r6,0;add.s64 _d47,_d6,528;@_p37 bra _L18;bra.uni _L19;_L18: ld.b64 _d7,[_d6+176];add.s64 _d40,_d7,60;
-ld.acquire.sys.global.u32 _r66,[_d40];prmt.b32 _r7,_r66,0,0x123U;and.b32 _r67,_r7,240;setp.ne.b32 _p40,_r67,208;@_p40 bra _L20;add.s64 _d45,_d7,52;ld.relaxed.sys.global.u32 _r69,[_d45];
-ld.b64 _d8,[_d6+248];setp.eq.b64 _p42,_d8,0;@_p42 bra _L21;ld.acquire.sys.global.u32 _r71,[_d8];setp.ne.b32 _p43,_r71,0;mov.b64 _d88,34359738368;@_p43 bra _L22;_L21: shr.u32 _r70,_r69,24;
-cvt.u16.u32 _s1,_r70;add.s16 _s5,_s1,-18;setp.lt.u16 _p44,_s5,2;@_p44 bra _L23;mov.b64 _d88,34359738368;setp.eq.b16 _p45,_s1,240;@_p45 bra _L22;setp.ne.b16 _p46,_s1,21;@_p46 bra _L24;bra.uni _L22;
-_L24: mov.b64 _d88,30064771072;bra.uni _L22;_L19: ld.relaxed.gpu.global.u32 _r63,[_d47];setp.eq.b32 _p38,_r63,0;@_p38 bra _L25;bra.uni _L26;_L25: mov.b32 _r65,1;
-atom.relaxed.gpu.global.or.b32 _r64,[_d47],_r65;setp.eq.b32 _p39,_r64,0;@_p39 bra _L18;bra.uni _L26;_L20: add.s32 _r68,_r7,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r68; }cvt.u16.u64 _s3,_d37;
-setp.eq.b16 _p41,_s2,_s3;@_p41 bra _L27;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d41,_s4;add.s64 _d42,_d37,_d41;and.b64 _d44,_d42,4294967295;atom.release.gpu.global.cas.b64 _d43,[_d38],_d37,_d44;bra.uni _L27;
-_L23: mov.b64 _d88,38654705664;_L22: ld.relaxed.gpu.global.u64 _d89,[_d38];_L28: .pragma "nounroll";setp.gt.u64 _p47,_d89,4294967295;@_p47 bra _L27;or.b64 _d46,_d89,_d88;
-atom.release.gpu.global.cas.b64 _d9,[_d38],_d89,_d46;setp.eq.b64 _p48,_d9,_d89;mov.b64 _d89,_d9;@_p48 bra _L27;bra.uni _L28;_L27: @_p37 bra _L26;mov.b32 _r72,0;st.relaxed.gpu.global.u32 [_d47],_r72;
-_L26: ld.b64 _d48,[_d6+248];setp.eq.b64 _p49,_d48,0;@_p49 bra _L29;ld.acquire.sys.global.u32 _r73,[_d48];setp.ne.b32 _p50,_r73,0;@_p50 bra _L30;bra.uni _L29;_L30: ld.relaxed.gpu.global.u64 _d90,[_d38];
-_L31: .pragma "nounroll";setp.gt.u64 _p51,_d90,4294967295;@_p51 bra _L29;or.b64 _d49,_d90,34359738368;atom.release.gpu.global.cas.b64 _d10,[_d38],_d90,_d49;setp.eq.b64 _p52,_d10,_d90;
-mov.b64 _d90,_d10;@_p52 bra _L29;bra.uni _L31;_L29: ld.acquire.gpu.global.u64 _d50,[_d38];{ .reg .b32 tmp; mov.b64 {tmp,_r74},_d50; }setp.gt.u64 _p53,_d50,111669149695;selp.b32 _r8,24,_r74,_p53;
-setp.eq.b32 _p54,_r8,0;@_p54 bra _L32;mov.b32 _r135,7;setp.eq.b32 _p55,_r8,6;@_p55 bra _L33;setp.eq.b32 _p56,_r8,10;@_p56 bra _L33;mov.b32 _r135,_r8;bra.uni _L33;_L32: mov.b32 _r135,26;_L33:
-setp.eq.b32 _p57,_r135,8;@_p57 bra _L16;setp.eq.b32 _p58,_r135,26;@_p58 bra _L16;add.s32 _r9,_r134,1;setp.ne.b32 _p59,_r134,_r5;mov.b32 _r134,_r9;@_p59 bra _L17;_L16:
-ld.acquire.sys.global.u64 _d86,[_d84];mul.lo.s32 _r75,_r1,3;mov.b32 _r76,105770;shr.u32 _r77,_r76,_r75;and.b32 _r78,_r77,1;setp.ne.b32 _p60,_r78,0;setp.lt.u64 _p61,_d86,_d68;shr.u32 _r79,_r77,1;
-and.b32 _r80,_r79,1;setp.ne.b32 _p62,_r80,0;setp.eq.b64 _p63,_d86,_d68;shr.u32 _r81,_r77,2;and.b32 _r82,_r81,1;setp.ne.b32 _p64,_r82,0;setp.gt.u64 _p65,_d86,_d68;selp.b32 _r83,0,_r135,_p63;
-selp.b32 _r84,_r83,_r135,_p62;selp.b32 _r85,0,_r84,_p61;selp.b32 _r86,_r85,_r84,_p60;selp.b32 _r87,0,_r86,_p65;selp.b32 _r10,_r87,_r86,_p64;setp.eq.b32 _p66,_r10,26;@_p66 bra _L34;bra.uni _L35;_L34:
-mov.b64 _d87,6;@_p90 bra _L14;mov.u64 _d51,%%globaltimer;sub.s64 _d11,_d51,_d30;min.u64 _d52,_d14,3000;setp.gt.u64 _p67,_d52,_d11;@_p67 bra _L36;shr.u64 _d53,_d51,17;cvt.u32.u64 _r88,_d53;
-or.b32 _r92,_r88,1;add.s64 _d54,_d5,32;ld.relaxed.gpu.global.u32 _r91,[_d54];sub.s32 _r89,_r91,_r92;setp.lt.u32 _p68,_r89,3;@_p68 bra _L36;setp.ne.b32 _p69,_r91,0;@_p69 bra _L37;bra.uni _L38;_L37:
-atom.relaxed.gpu.global.cas.b32 _r90,[_d54],_r91,_r92;setp.eq.b32 _p70,_r90,_r91;@_p70 bra _L38;bra.uni _L36;_L38: ld.b64 _d12,[_d5+24];setp.eq.b64 _p71,_d12,0;mov.pred _p91,0;@_p71 bra _L39;
-ld.relaxed.sys.global.u32 _r93,[_d12];setp.ne.b32 _p91,_r93,0;_L39: setp.eq.b32 _p72,_r91,0;xor.pred _p73,_p72,_p91;not.pred _p74,_p73;@_p74 bra _L40;selp.b32 _r94,0,_r92,_p91;
-st.relaxed.gpu.global.u32 [_d54],_r94;_L40: mov.b64 _d87,10;@_p91 bra _L14;_L36: setp.ge.u64 _p90,_d11,_d14;setp.lt.u64 _p75,_d11,32001;@_p75 bra _L15;shr.u64 _d55,_d11,7;min.u64 _d56,_d55,4000;
-cvt.u32.u64 _r95,_d56;nanosleep.u32 _r95;bra.uni _L15;_L13: cvt.u32.u64 _r136,_d85;mov.b64 _d91,0;bra.uni _L6;_L35: cvt.u64.u32 _d87,_r10;_L14: setp.ne.b64 _p76,_d87,0;selp.b32 _r97,1,0,_p76;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r97,0; setp.ne.u32 part,_r130,0;@part barrier.red.popc.u32 _r96,_r131,_r130,vote; @!part barrier.red.popc.u32 _r96,0,vote; }setp.eq.b32 _p77,_r96,0;
-mov.b32 _r136,0;@_p77 bra _L41;@_p34 bra _L42;cvt.u32.u64 _r98,_d87;st.shared.u32 [_r129],_r98;_L42: mov.b32 _r100,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r100,0; setp.ne.u32 part,_r130,0;
-@part barrier.red.popc.u32 _r99,_r131,_r130,vote; @!part barrier.red.popc.u32 _r99,0,vote; }ld.shared.u32 _r101,[_r129];{ .reg .pred vote,part; setp.ne.u32 vote,_r100,0; setp.ne.u32 part,_r130,0;
-@part barrier.red.popc.u32 _r102,_r131,_r130,vote; @!part barrier.red.popc.u32 _r102,0,vote; }setp.gt.u32 _p78,_r101,25;selp.b32 _r136,24,_r101,_p78;_L41: setp.eq.b32 _p79,_r136,0;
-setp.eq.b64 _p80,_d14,0;or.pred _p81,_p80,_p79;or.pred _p82,_p81,_p34;@_p82 bra _L43;ld.b64 _d57,[_d5+96];setp.eq.b64 _p83,_d57,0;@_p83 bra _L43;add.s64 _d58,_d5,104;mov.b32 _r104,1;
-atom.relaxed.gpu.global.add.u32 _r103,[_d58],_r104;add.s32 _r11,_r103,1;and.b32 _r12,_r11,15;shl.b32 _r106,_r104,_r12;add.s64 _d75,_d5,108;atom.acquire.gpu.global.or.b32 _r105,[_d75],_r106;
-and.b32 _r107,_r106,_r105;setp.ne.b32 _p84,_r107,0;@_p84 bra _L43;ld.b64 _d76,[_d5+96];mul.wide.u32 _d77,_r12,64;add.s64 _d59,_d76,_d77;mov.b64 _d60,0;st.relaxed.sys.global.u64 [_d59],_d60;
-fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d66,[_d84];ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d3];ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d83];shr.u64 _d78,_d64,40;cvt.u32.u64 _r115,_d78;
-setp.eq.b32 _p85,_r115,_r125;selp.b64 _d71,_d63,0,_p85;add.s64 _d65,_d59,40;st.relaxed.sys.global.u64 [_d65],_d66;add.s64 _d67,_d59,32;st.relaxed.sys.global.u64 [_d67],_d68;add.s64 _d69,_d59,24;
-st.relaxed.sys.global.u64 [_d69],_d84;add.s64 _d70,_d59,16;st.relaxed.sys.global.u64 [_d70],_d71;shl.b32 _r116,_r1,8;shl.b32 _r117,_r136,16;or.b32 _r118,_r117,_r116;or.b32 _r119,_r118,1;
-mov.u32 _r108,%%ctaid.x;mov.u32 _r109,%%ctaid.y;mov.u32 _r110,%%ctaid.z;mov.u32 _r111,%%nctaid.y;mad.lo.s32 _r120,_r111,_r110,_r109;mov.u32 _r112,%%nctaid.x;mad.lo.s32 _r121,_r120,_r112,_r108;
-cvt.u64.u32 _d79,_r121;shl.b64 _d80,_d79,32;cvt.u64.u32 _d81,_r119;or.b64 _d73,_d80,_d81;add.s64 _d72,_d59,8;st.relaxed.sys.global.u64 [_d72],_d73;cvt.u64.u32 _d74,_r11;
-st.release.sys.global.u64 [_d59],_d74;not.b32 _r114,_r106;atom.release.gpu.global.and.b32 _r113,[_d75],_r114;_L43: setp.eq.b32 _p86,_r136,26;@_p86 bra _L44;setp.ne.b32 _p87,_r136,0;mov.b64 _d91,0;
-@_p87 bra _L6;_L44: @_p34 bra _L45;st.shared.u64 [_r129],_d86;_L45: mov.b32 _r123,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r123,0; setp.ne.u32 part,_r130,0;
-@part barrier.red.popc.u32 _r122,_r131,_r130,vote; @!part barrier.red.popc.u32 _r122,0,vote; }ld.shared.u64 _d91,[_r129];{ .reg .pred vote,part; setp.ne.u32 vote,_r123,0; setp.ne.u32 part,_r130,0;
-@part barrier.red.popc.u32 _r124,_r131,_r130,vote; @!part barrier.red.popc.u32 _r124,0,vote; }mov.pred _p92,0;mov.b32 _r136,0;_L6: @_p92 bra _L46;mov.b64 _d82,%11;setp.eq.b64 _p88,_d82,0;
-mov.b32 _r136,26;@_p88 bra _L46;mov.b64 _out,_d91;mov.b32 _wrote,1;_L46: setp.eq.b32 _p89,_r136,26;selp.b32 _r137,0,_r136,_p89;_L0: mov.b32 _v0,_r137;_end: mov.b32 %0,_v0;mov.b64 %1,_out;
+setp.gt.u64 _p25,_d28,7;selp.b32 _r51,26,4,_p22;selp.b32 _r52,_r51,3,_p25;selp.b32 _r53,_r52,3,_p24;selp.b32 _r135,_r53,2,_p23;setp.ne.b32 _p26,_r135,26;selp.b32 _r48,1,0,_p26;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r48,0; setp.ne.u32 part,_r133,0;@part barrier.red.popc.u32 _r47,_r134,_r133,vote; @!part barrier.red.popc.u32 _r47,0,vote; }setp.eq.b32 _p27,_r47,0;
+@_p27 bra _L9;setp.ne.b32 _p28,_r131,0;@_p28 bra _L10;setp.eq.b32 _p29,_r135,26;selp.b32 _r54,2,_r135,_p29;st.shared.u32 [_r132],_r54;_L10: setp.eq.b32 _p30,_r131,0;selp.b32 _r56,1,0,_p30;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r56,0; setp.ne.u32 part,_r133,0;@part barrier.red.popc.u32 _r55,_r134,_r133,vote; @!part barrier.red.popc.u32 _r55,0,vote; }ld.shared.u32 _r57,[_r132];
+mov.b32 _r59,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r59,0; setp.ne.u32 part,_r133,0;@part barrier.red.popc.u32 _r58,_r134,_r133,vote; @!part barrier.red.popc.u32 _r58,0,vote; }
+setp.gt.u32 _p31,_r57,25;selp.b32 _r135,24,_r57,_p31;_L9: setp.eq.b32 _p32,_r135,26;@_p32 bra _L11;cvt.u64.u32 _d85,_r135;mov.b64 _d84,0;bra.uni _L11;_L8: shr.u64 _d20,_d2,59;setp.ne.b64 _p20,_d20,5;
+setp.ne.b64 _p21,_d20,0;selp.b64 _d21,11,1,_p21;selp.b64 _d85,_d21,1,_p20;mov.b64 _d84,0;_L11: setp.ne.b64 _p33,_d84,0;@_p33 bra _L12;bra.uni _L13;_L12: mov.b64 _d14,%10;mov.b64 _d68,%7;
+selp.b32 _r1,1,_r13,_p1;setp.eq.b64 _p34,_d84,0;and.b64 _d29,_d85,4294967295;selp.b64 _d5,_d29,_d85,_p34;mov.u64 _d30,%%globaltimer;setp.ne.b32 _p35,_r131,0;mov.b64 _d86,0;add.s64 _d83,_d3,16;
+cvt.u32.u64 _r128,_d4;mov.b64 _d87,_d86;@_p35 bra _L14;shr.u64 _d31,_d4,48;cvt.u32.u64 _r60,_d31;and.b32 _r5,_r60,255;mov.pred _p92,0;mov.b32 _r136,0;_L15: .pragma "nounroll";add.s32 _r136,_r136,1;
+and.b32 _r61,_r136,31;setp.ne.b32 _p36,_r61,0;mov.b32 _r138,26;@_p36 bra _L16;ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d3];ld.relaxed.gpu.global.v2.u64 {_d34,_d35},[_d83];shr.u64 _d36,_d35,40;
+cvt.u32.u64 _r62,_d36;setp.ne.b32 _p37,_r62,_r128;mov.b32 _r138,2;@_p37 bra _L16;mov.b32 _r137,0;_L17: .pragma "nounroll";mul.wide.u32 _d39,_r137,640;add.s64 _d6,_d34,_d39;add.s64 _d38,_d6,384;
+ld.acquire.gpu.global.u64 _d37,[_d38];ld.b32 _r63,[_d6+168];and.b32 _r6,_r63,1;setp.eq.b32 _p38,_r6,0;add.s64 _d47,_d6,528;@_p38 bra _L18;bra.uni _L19;_L18: ld.b64 _d7,[_d6+176];add.s64 _d40,_d7,60;
+ld.acquire.sys.global.u32 _r67,[_d40];prmt.b32 _r7,_r67,0,0x123U;and.b32 _r68,_r7,240;setp.ne.b32 _p41,_r68,208;@_p41 bra _L20;add.s64 _d45,_d7,52;ld.relaxed.sys.global.u32 _r70,[_d45];
+ld.b64 _d8,[_d6+248];setp.eq.b64 _p43,_d8,0;@_p43 bra _L21;ld.acquire.sys.global.u32 _r72,[_d8];setp.ne.b32 _p44,_r72,0;mov.b64 _d88,34359738368;@_p44 bra _L22;_L21: shr.u32 _r71,_r70,24;
+cvt.u16.u32 _s1,_r71;add.s16 _s5,_s1,-18;setp.lt.u16 _p45,_s5,2;@_p45 bra _L23;mov.b64 _d88,34359738368;setp.eq.b16 _p46,_s1,240;@_p46 bra _L22;setp.ne.b16 _p47,_s1,21;@_p47 bra _L24;bra.uni _L22;
+_L24: mov.b64 _d88,30064771072;bra.uni _L22;_L19: ld.relaxed.gpu.global.u32 _r64,[_d47];setp.eq.b32 _p39,_r64,0;@_p39 bra _L25;bra.uni _L26;_L25: mov.b32 _r66,1;
+atom.relaxed.gpu.global.or.b32 _r65,[_d47],_r66;setp.eq.b32 _p40,_r65,0;@_p40 bra _L18;bra.uni _L26;_L20: add.s32 _r69,_r7,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r69; }cvt.u16.u64 _s3,_d37;
+setp.eq.b16 _p42,_s2,_s3;@_p42 bra _L27;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d41,_s4;add.s64 _d42,_d37,_d41;and.b64 _d44,_d42,4294967295;atom.release.gpu.global.cas.b64 _d43,[_d38],_d37,_d44;bra.uni _L27;
+_L23: mov.b64 _d88,38654705664;_L22: ld.relaxed.gpu.global.u64 _d89,[_d38];_L28: .pragma "nounroll";setp.gt.u64 _p48,_d89,4294967295;@_p48 bra _L27;or.b64 _d46,_d89,_d88;
+atom.release.gpu.global.cas.b64 _d9,[_d38],_d89,_d46;setp.eq.b64 _p49,_d9,_d89;mov.b64 _d89,_d9;@_p49 bra _L27;bra.uni _L28;_L27: @_p38 bra _L26;mov.b32 _r73,0;st.relaxed.gpu.global.u32 [_d47],_r73;
+_L26: ld.b64 _d48,[_d6+248];setp.eq.b64 _p50,_d48,0;@_p50 bra _L29;ld.acquire.sys.global.u32 _r74,[_d48];setp.ne.b32 _p51,_r74,0;@_p51 bra _L30;bra.uni _L29;_L30: ld.relaxed.gpu.global.u64 _d90,[_d38];
+_L31: .pragma "nounroll";setp.gt.u64 _p52,_d90,4294967295;@_p52 bra _L29;or.b64 _d49,_d90,34359738368;atom.release.gpu.global.cas.b64 _d10,[_d38],_d90,_d49;setp.eq.b64 _p53,_d10,_d90;
+mov.b64 _d90,_d10;@_p53 bra _L29;bra.uni _L31;_L29: ld.acquire.gpu.global.u64 _d50,[_d38];{ .reg .b32 tmp; mov.b64 {tmp,_r75},_d50; }setp.gt.u64 _p54,_d50,111669149695;selp.b32 _r8,24,_r75,_p54;
+setp.eq.b32 _p55,_r8,0;@_p55 bra _L32;mov.b32 _r138,7;setp.eq.b32 _p56,_r8,6;@_p56 bra _L33;setp.eq.b32 _p57,_r8,10;@_p57 bra _L33;mov.b32 _r138,_r8;bra.uni _L33;_L32: mov.b32 _r138,26;_L33:
+setp.eq.b32 _p58,_r138,8;@_p58 bra _L16;setp.eq.b32 _p59,_r138,26;@_p59 bra _L16;add.s32 _r9,_r137,1;setp.ne.b32 _p60,_r137,_r5;mov.b32 _r137,_r9;@_p60 bra _L17;_L16:
+ld.acquire.sys.global.u64 _d86,[_d84];mul.lo.s32 _r76,_r1,3;mov.b32 _r77,105770;shr.u32 _r78,_r77,_r76;and.b32 _r79,_r78,1;setp.ne.b32 _p61,_r79,0;setp.lt.u64 _p62,_d86,_d68;shr.u32 _r80,_r78,1;
+and.b32 _r81,_r80,1;setp.ne.b32 _p63,_r81,0;setp.eq.b64 _p64,_d86,_d68;shr.u32 _r82,_r78,2;and.b32 _r83,_r82,1;setp.ne.b32 _p65,_r83,0;setp.gt.u64 _p66,_d86,_d68;selp.b32 _r84,0,_r138,_p64;
+selp.b32 _r85,_r84,_r138,_p63;selp.b32 _r86,0,_r85,_p62;selp.b32 _r87,_r86,_r85,_p61;selp.b32 _r88,0,_r87,_p66;selp.b32 _r10,_r88,_r87,_p65;setp.eq.b32 _p67,_r10,26;@_p67 bra _L34;bra.uni _L35;_L34:
+mov.b64 _d87,6;@_p92 bra _L14;mov.u64 _d51,%%globaltimer;sub.s64 _d11,_d51,_d30;min.u64 _d52,_d14,3000;setp.gt.u64 _p68,_d52,_d11;@_p68 bra _L36;shr.u64 _d53,_d51,17;cvt.u32.u64 _r89,_d53;
+or.b32 _r93,_r89,1;add.s64 _d54,_d5,32;ld.relaxed.gpu.global.u32 _r92,[_d54];sub.s32 _r90,_r92,_r93;setp.lt.u32 _p69,_r90,3;@_p69 bra _L36;setp.ne.b32 _p70,_r92,0;@_p70 bra _L37;bra.uni _L38;_L37:
+atom.relaxed.gpu.global.cas.b32 _r91,[_d54],_r92,_r93;setp.eq.b32 _p71,_r91,_r92;@_p71 bra _L38;bra.uni _L36;_L38: ld.b64 _d12,[_d5+24];setp.eq.b64 _p72,_d12,0;mov.pred _p93,0;@_p72 bra _L39;
+ld.relaxed.sys.global.u32 _r94,[_d12];setp.ne.b32 _p93,_r94,0;_L39: setp.eq.b32 _p73,_r92,0;xor.pred _p74,_p73,_p93;not.pred _p75,_p74;@_p75 bra _L40;selp.b32 _r95,0,_r93,_p93;
+st.relaxed.gpu.global.u32 [_d54],_r95;_L40: mov.b64 _d87,10;@_p93 bra _L14;_L36: setp.ge.u64 _p92,_d11,_d14;setp.lt.u64 _p76,_d11,32001;@_p76 bra _L15;shr.u64 _d55,_d11,7;min.u64 _d56,_d55,4000;
+cvt.u32.u64 _r96,_d56;nanosleep.u32 _r96;bra.uni _L15;_L13: cvt.u32.u64 _r139,_d85;mov.b64 _d91,0;bra.uni _L6;_L35: cvt.u64.u32 _d87,_r10;_L14: setp.ne.b64 _p77,_d87,0;selp.b32 _r98,1,0,_p77;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r98,0; setp.ne.u32 part,_r133,0;@part barrier.red.popc.u32 _r97,_r134,_r133,vote; @!part barrier.red.popc.u32 _r97,0,vote; }setp.eq.b32 _p78,_r97,0;
+mov.b32 _r139,0;setp.eq.b32 _p91,_r131,0;@_p78 bra _L41;@_p35 bra _L42;cvt.u32.u64 _r99,_d87;st.shared.u32 [_r132],_r99;_L42: selp.b32 _r101,1,0,_p91;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r101,0; setp.ne.u32 part,_r133,0;@part barrier.red.popc.u32 _r100,_r134,_r133,vote; @!part barrier.red.popc.u32 _r100,0,vote; }ld.shared.u32 _r102,[_r132];
+mov.b32 _r104,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r104,0; setp.ne.u32 part,_r133,0;@part barrier.red.popc.u32 _r103,_r134,_r133,vote; @!part barrier.red.popc.u32 _r103,0,vote; }
+setp.gt.u32 _p79,_r102,25;selp.b32 _r139,24,_r102,_p79;_L41: setp.eq.b32 _p80,_r139,0;setp.eq.b64 _p81,_d14,0;or.pred _p82,_p81,_p80;or.pred _p83,_p82,_p35;@_p83 bra _L43;ld.b64 _d57,[_d5+96];
+setp.eq.b64 _p84,_d57,0;@_p84 bra _L43;add.s64 _d58,_d5,104;mov.b32 _r106,1;atom.relaxed.gpu.global.add.u32 _r105,[_d58],_r106;add.s32 _r11,_r105,1;and.b32 _r12,_r11,15;shl.b32 _r108,_r106,_r12;
+add.s64 _d75,_d5,108;atom.acquire.gpu.global.or.b32 _r107,[_d75],_r108;and.b32 _r109,_r108,_r107;setp.ne.b32 _p85,_r109,0;@_p85 bra _L43;ld.b64 _d76,[_d5+96];mul.wide.u32 _d77,_r12,64;
+add.s64 _d59,_d76,_d77;mov.b64 _d60,0;st.relaxed.sys.global.u64 [_d59],_d60;fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d66,[_d84];ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d3];
+ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d83];shr.u64 _d78,_d64,40;cvt.u32.u64 _r117,_d78;setp.eq.b32 _p86,_r117,_r128;selp.b64 _d71,_d63,0,_p86;add.s64 _d65,_d59,40;
+st.relaxed.sys.global.u64 [_d65],_d66;add.s64 _d67,_d59,32;st.relaxed.sys.global.u64 [_d67],_d68;add.s64 _d69,_d59,24;st.relaxed.sys.global.u64 [_d69],_d84;add.s64 _d70,_d59,16;
+st.relaxed.sys.global.u64 [_d70],_d71;shl.b32 _r118,_r1,8;shl.b32 _r119,_r139,16;or.b32 _r120,_r119,_r118;or.b32 _r121,_r120,1;mov.u32 _r110,%%ctaid.x;mov.u32 _r111,%%ctaid.y;mov.u32 _r112,%%ctaid.z;
+mov.u32 _r113,%%nctaid.y;mad.lo.s32 _r122,_r113,_r112,_r111;mov.u32 _r114,%%nctaid.x;mad.lo.s32 _r123,_r122,_r114,_r110;cvt.u64.u32 _d79,_r123;shl.b64 _d80,_d79,32;cvt.u64.u32 _d81,_r121;
+or.b64 _d73,_d80,_d81;add.s64 _d72,_d59,8;st.relaxed.sys.global.u64 [_d72],_d73;cvt.u64.u32 _d74,_r11;st.release.sys.global.u64 [_d59],_d74;not.b32 _r116,_r108;
+atom.release.gpu.global.and.b32 _r115,[_d75],_r116;_L43: setp.eq.b32 _p87,_r139,26;@_p87 bra _L44;setp.ne.b32 _p88,_r139,0;mov.b64 _d91,0;@_p88 bra _L6;_L44: @_p35 bra _L45;st.shared.u64 [_r132],_d86;
+_L45: selp.b32 _r125,1,0,_p91;{ .reg .pred vote,part; setp.ne.u32 vote,_r125,0; setp.ne.u32 part,_r133,0;@part barrier.red.popc.u32 _r124,_r134,_r133,vote; @!part barrier.red.popc.u32 _r124,0,vote; }
+ld.shared.u64 _d91,[_r132];mov.b32 _r127,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r127,0; setp.ne.u32 part,_r133,0;
+@part barrier.red.popc.u32 _r126,_r134,_r133,vote; @!part barrier.red.popc.u32 _r126,0,vote; }mov.pred _p94,0;mov.b32 _r139,0;_L6: @_p94 bra _L46;mov.b64 _d82,%11;setp.eq.b64 _p89,_d82,0;
+mov.b32 _r139,26;@_p89 bra _L46;mov.b64 _out,_d91;mov.b32 _wrote,1;_L46: setp.eq.b32 _p90,_r139,26;selp.b32 _r140,0,_r139,_p90;_L0: mov.b32 _v0,_r140;_end: mov.b32 %0,_v0;mov.b64 %1,_out;
 mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"(peal_detail::word(peer, 0)), "l"(peal_detail::word(peer, 1)), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
@@ -1252,77 +1254,77 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_wait_signal_block_windo
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<94>;.reg .b16 _s<6>;.reg .b32 _r<144>;.reg .b64 _d<96>;mov.b32 _r13,%10;setp.gt.u32 _p1,_r13,5;
-mov.b32 _r143,1;@_p1 bra _L0;mov.b64 _d3,%5;mov.b64 _d4,%6;mov.u32 _r14,%15;setp.ne.b32 _p2,_r14,0;mov.u32 _r15,%%ntid.x;mov.u32 _r16,%%ntid.y;mov.u32 _r17,%%tid.z;mov.u32 _r18,%%tid.y;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<96>;.reg .b16 _s<6>;.reg .b32 _r<147>;.reg .b64 _d<96>;mov.b32 _r13,%10;setp.gt.u32 _p1,_r13,5;
+mov.b32 _r146,1;@_p1 bra _L0;mov.b64 _d3,%5;mov.b64 _d4,%6;mov.u32 _r14,%15;setp.ne.b32 _p2,_r14,0;mov.u32 _r15,%%ntid.x;mov.u32 _r16,%%ntid.y;mov.u32 _r17,%%tid.z;mov.u32 _r18,%%tid.y;
 mad.lo.s32 _r21,_r17,_r16,_r18;mov.u32 _r19,%%tid.x;mad.lo.s32 _r2,_r21,_r15,_r19;mul.lo.s32 _r22,_r16,_r15;mov.u32 _r20,%%ntid.z;mul.lo.s32 _r3,_r22,_r20;@_p2 bra _L1;bra.uni _L2;_L1:
-and.b32 _r24,_r2,-128;sub.s32 _r25,_r3,_r24;min.u32 _r26,_r25,128;and.b32 _r27,_r26,31;setp.eq.b32 _p3,_r27,0;and.b32 _r28,_r26,224;add.s32 _r29,_r28,32;selp.b32 _r131,_r26,_r29,_p3;
-shr.u32 _r30,_r2,7;sub.s32 _r132,15,_r30;and.b32 _r129,_r2,127;mov.u32 _r23,%14;shl.b32 _r31,_r30,3;add.s32 _r130,_r31,_r23;bra.uni _L3;_L2: mov.b32 _r33,1;mov.b32 _r131,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r33,0; setp.ne.u32 part,_r131,0;@part barrier.red.popc.u32 _r32,_r131,_r131,vote; @!part barrier.red.popc.u32 _r32,0,vote; }setp.eq.b32 _p4,_r32,_r3;
-mov.b32 _r129,_r2;@_p4 bra _L4;mov.b32 _r35,-1;{ .reg .pred vote; setp.ne.u32 vote,_r33,0; vote.sync.ballot.b32 _r34,vote,_r35; }mov.u32 _r36,%%lanemask_lt;and.b32 _r37,_r36,_r34;popc.b32 _r129,_r37;
-setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;shr.u32 _r4,_r2,5;mov.b32 _r40,0;mov.b32 _r127,_r40;mov.b32 _r128,_r40;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r4,_r128;selp.b32 _r39,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r39,0; setp.ne.u32 part,_r40,0;@part barrier.red.popc.u32 _r38,_r40,_r40,vote; @!part barrier.red.popc.u32 _r38,0,vote; }setp.lt.u32 _p7,_r128,_r4;
-selp.b32 _r41,_r38,0,_p7;add.s32 _r129,_r41,_r129;add.s32 _r128,_r128,1;add.s32 _r127,_r127,32;setp.lt.u32 _p8,_r127,_r3;@_p8 bra _L5;_L4: mov.u32 _r130,%14;mov.b32 _r132,_r131;_L3: mov.b32 _r43,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r43,0; setp.ne.u32 part,_r131,0;@part barrier.red.popc.u32 _r42,_r132,_r131,vote; @!part barrier.red.popc.u32 _r42,0,vote; }
+and.b32 _r24,_r2,-128;sub.s32 _r25,_r3,_r24;min.u32 _r26,_r25,128;and.b32 _r27,_r26,31;setp.eq.b32 _p3,_r27,0;and.b32 _r28,_r26,224;add.s32 _r29,_r28,32;selp.b32 _r134,_r26,_r29,_p3;
+shr.u32 _r30,_r2,7;sub.s32 _r135,15,_r30;and.b32 _r132,_r2,127;mov.u32 _r23,%14;shl.b32 _r31,_r30,3;add.s32 _r133,_r31,_r23;bra.uni _L3;_L2: mov.b32 _r33,1;mov.b32 _r134,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r33,0; setp.ne.u32 part,_r134,0;@part barrier.red.popc.u32 _r32,_r134,_r134,vote; @!part barrier.red.popc.u32 _r32,0,vote; }setp.eq.b32 _p4,_r32,_r3;
+mov.b32 _r132,_r2;@_p4 bra _L4;mov.b32 _r35,-1;{ .reg .pred vote; setp.ne.u32 vote,_r33,0; vote.sync.ballot.b32 _r34,vote,_r35; }mov.u32 _r36,%%lanemask_lt;and.b32 _r37,_r36,_r34;popc.b32 _r132,_r37;
+setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;shr.u32 _r4,_r2,5;mov.b32 _r40,0;mov.b32 _r130,_r40;mov.b32 _r131,_r40;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r4,_r131;selp.b32 _r39,1,0,_p6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r39,0; setp.ne.u32 part,_r40,0;@part barrier.red.popc.u32 _r38,_r40,_r40,vote; @!part barrier.red.popc.u32 _r38,0,vote; }setp.lt.u32 _p7,_r131,_r4;
+selp.b32 _r41,_r38,0,_p7;add.s32 _r132,_r41,_r132;add.s32 _r131,_r131,1;add.s32 _r130,_r130,32;setp.lt.u32 _p8,_r130,_r3;@_p8 bra _L5;_L4: mov.u32 _r133,%14;mov.b32 _r135,_r134;_L3: mov.b32 _r43,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r43,0; setp.ne.u32 part,_r134,0;@part barrier.red.popc.u32 _r42,_r135,_r134,vote; @!part barrier.red.popc.u32 _r42,0,vote; }
 and.b64 _d16,_d4,-72057594037927936;setp.eq.b64 _p9,_d16,3242591731706757120;setp.ne.b64 _p10,_d3,0;and.pred _p11,_p9,_p10;@_p11 bra _L6;bra.uni _L7;_L6: mov.b64 _d14,%9;
-ld.relaxed.gpu.global.v2.u64 {_d19,_d20},[_d3];add.s64 _d22,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d88,_d21},[_d22];add.s64 _d87,_d19,_d14;and.b64 _d23,_d87,7;setp.eq.b64 _p14,_d23,0;
+ld.relaxed.gpu.global.v2.u64 {_d19,_d20},[_d3];add.s64 _d22,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d87,_d21},[_d22];add.s64 _d88,_d19,_d14;and.b64 _d23,_d88,7;setp.eq.b64 _p14,_d23,0;
 shr.u64 _d24,_d21,40;cvt.u32.u64 _r46,_d24;cvt.u32.u64 _r47,_d4;setp.eq.b32 _p15,_r46,_r47;setp.ge.u64 _p16,_d20,_d14;sub.s64 _d25,_d20,_d14;setp.gt.u64 _p17,_d25,7;selp.b32 _r48,26,4,_p14;
-selp.b32 _r49,_r48,3,_p17;selp.b32 _r50,_r49,3,_p16;selp.b32 _r133,_r50,2,_p15;setp.ne.b32 _p18,_r133,26;selp.b32 _r45,1,0,_p18;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r45,0; setp.ne.u32 part,_r131,0;@part barrier.red.popc.u32 _r44,_r132,_r131,vote; @!part barrier.red.popc.u32 _r44,0,vote; }setp.eq.b32 _p19,_r44,0;
-@_p19 bra _L8;setp.ne.b32 _p20,_r129,0;@_p20 bra _L9;setp.eq.b32 _p21,_r133,26;selp.b32 _r51,2,_r133,_p21;st.shared.u32 [_r130],_r51;_L9: mov.b32 _r53,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r53,0; setp.ne.u32 part,_r131,0;@part barrier.red.popc.u32 _r52,_r132,_r131,vote; @!part barrier.red.popc.u32 _r52,0,vote; }ld.shared.u32 _r54,[_r130];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r53,0; setp.ne.u32 part,_r131,0;@part barrier.red.popc.u32 _r55,_r132,_r131,vote; @!part barrier.red.popc.u32 _r55,0,vote; }setp.gt.u32 _p22,_r54,25;
-selp.b32 _r133,24,_r54,_p22;_L8: setp.eq.b32 _p23,_r133,26;@_p23 bra _L10;cvt.u64.u32 _d88,_r133;mov.b64 _d87,0;bra.uni _L10;_L7: shr.u64 _d17,_d4,59;setp.ne.b64 _p12,_d17,5;setp.ne.b64 _p13,_d17,0;
-selp.b64 _d18,11,1,_p13;selp.b64 _d88,_d18,1,_p12;mov.b64 _d87,0;_L10: setp.ne.b64 _p24,_d87,0;@_p24 bra _L11;bra.uni _L12;_L11: mov.b64 _d15,%12;mov.b64 _d74,%11;selp.b32 _r1,1,_r13,_p1;
-setp.eq.b64 _p25,_d87,0;and.b64 _d26,_d88,4294967295;selp.b64 _d5,_d26,_d88,_p25;mov.u64 _d27,%%globaltimer;setp.ne.b32 _p26,_r129,0;mov.b64 _d89,0;mov.b64 _d90,_d89;@_p26 bra _L13;mov.b64 _d1,%3;
-mov.b64 _d2,%4;mov.pred _p90,0;mov.b32 _r134,0;mov.b32 _r135,0;mov.b64 _d91,0;mov.b32 _r141,0;_L14: .pragma "nounroll";add.s32 _r134,_r134,1;and.b32 _r57,_r134,31;setp.ne.b32 _p27,_r57,0;
-mov.b32 _r56,26;mov.b32 _r140,_r56;@_p27 bra _L15;shr.u64 _d28,_d2,59;setp.ne.b64 _p28,_d28,5;setp.ne.b64 _p29,_d28,0;selp.b32 _r58,11,1,_p29;selp.b32 _r136,_r58,1,_p28;
-and.b64 _d29,_d2,-72057594037927936;setp.ne.b64 _p30,_d29,3170534137668829184;setp.eq.b64 _p31,_d1,0;mov.pred _p91,-1;or.pred _p32,_p30,_p31;mov.b32 _r137,_r141;@_p32 bra _L16;
-ld.relaxed.gpu.global.v2.u64 {_d30,_d31},[_d1];add.s64 _d34,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d34];shr.u64 _d35,_d33,40;cvt.u32.u64 _r59,_d35;cvt.u32.u64 _r60,_d2;
-setp.ne.b32 _p91,_r59,_r60;shr.u64 _d36,_d31,5;cvt.u32.u64 _r61,_d36;selp.b32 _r136,2,_r135,_p91;selp.b64 _d91,_d91,_d30,_p91;selp.b32 _r137,_r141,_r61,_p91;mov.b32 _r141,_r137;_L16:
-mov.b32 _r135,_r136;mov.b32 _r140,_r135;@_p91 bra _L15;setp.eq.b32 _p33,_r137,0;mov.b32 _r141,0;mov.b32 _r140,_r56;@_p33 bra _L15;mov.b32 _r138,0;bra.uni _L17;_L18: setp.eq.b32 _p58,_r140,26;
-add.s32 _r138,_r138,1;setp.ne.b32 _p59,_r138,_r137;and.pred _p60,_p58,_p59;mov.b32 _r141,_r137;@_p60 bra _L17;bra.uni _L15;_L17: .pragma "nounroll";mul.wide.u32 _d43,_r138,32;add.s64 _d44,_d91,_d43;
-ld.v2.b64 {_d39,_d6},[_d44];ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];add.s64 _d42,_d39,16;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];shr.u64 _d45,_d41,40;cvt.u32.u64 _r62,_d45;
-cvt.u32.u64 _r63,_d6;setp.ne.b32 _p34,_r62,_r63;mov.b32 _r140,2;@_p34 bra _L18;shr.u64 _d46,_d6,48;cvt.u32.u64 _r64,_d46;and.b32 _r5,_r64,255;mov.b32 _r139,0;_L19: .pragma "nounroll";
-mul.wide.u32 _d49,_r139,640;add.s64 _d7,_d40,_d49;add.s64 _d48,_d7,384;ld.acquire.gpu.global.u64 _d47,[_d48];ld.b32 _r65,[_d7+168];and.b32 _r6,_r65,1;setp.eq.b32 _p35,_r6,0;add.s64 _d57,_d7,528;
-@_p35 bra _L20;bra.uni _L21;_L20: ld.b64 _d8,[_d7+176];add.s64 _d50,_d8,60;ld.acquire.sys.global.u32 _r69,[_d50];prmt.b32 _r7,_r69,0,0x123U;and.b32 _r70,_r7,240;setp.ne.b32 _p38,_r70,208;
-@_p38 bra _L22;add.s64 _d55,_d8,52;ld.relaxed.sys.global.u32 _r72,[_d55];ld.b64 _d9,[_d7+248];setp.eq.b64 _p40,_d9,0;@_p40 bra _L23;ld.acquire.sys.global.u32 _r74,[_d9];setp.ne.b32 _p41,_r74,0;
-mov.b64 _d92,34359738368;@_p41 bra _L24;_L23: shr.u32 _r73,_r72,24;cvt.u16.u32 _s1,_r73;add.s16 _s5,_s1,-18;setp.lt.u16 _p42,_s5,2;@_p42 bra _L25;mov.b64 _d92,34359738368;setp.eq.b16 _p43,_s1,240;
-@_p43 bra _L24;setp.ne.b16 _p44,_s1,21;@_p44 bra _L26;bra.uni _L24;_L26: mov.b64 _d92,30064771072;bra.uni _L24;_L21: ld.relaxed.gpu.global.u32 _r66,[_d57];setp.eq.b32 _p36,_r66,0;@_p36 bra _L27;
-bra.uni _L28;_L27: mov.b32 _r68,1;atom.relaxed.gpu.global.or.b32 _r67,[_d57],_r68;setp.eq.b32 _p37,_r67,0;@_p37 bra _L20;bra.uni _L28;_L22: add.s32 _r71,_r7,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r71; }cvt.u16.u64 _s3,_d47;setp.eq.b16 _p39,_s2,_s3;@_p39 bra _L29;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d51,_s4;add.s64 _d52,_d47,_d51;and.b64 _d54,_d52,4294967295;
-atom.release.gpu.global.cas.b64 _d53,[_d48],_d47,_d54;bra.uni _L29;_L25: mov.b64 _d92,38654705664;_L24: ld.relaxed.gpu.global.u64 _d93,[_d48];_L30: .pragma "nounroll";setp.gt.u64 _p45,_d93,4294967295;
-@_p45 bra _L29;or.b64 _d56,_d93,_d92;atom.release.gpu.global.cas.b64 _d10,[_d48],_d93,_d56;setp.eq.b64 _p46,_d10,_d93;mov.b64 _d93,_d10;@_p46 bra _L29;bra.uni _L30;_L29: @_p35 bra _L28;mov.b32 _r75,0;
-st.relaxed.gpu.global.u32 [_d57],_r75;_L28: ld.b64 _d58,[_d7+248];setp.eq.b64 _p47,_d58,0;@_p47 bra _L31;ld.acquire.sys.global.u32 _r76,[_d58];setp.ne.b32 _p48,_r76,0;@_p48 bra _L32;bra.uni _L31;_L32:
-ld.relaxed.gpu.global.u64 _d94,[_d48];_L33: .pragma "nounroll";setp.gt.u64 _p49,_d94,4294967295;@_p49 bra _L31;or.b64 _d59,_d94,34359738368;atom.release.gpu.global.cas.b64 _d11,[_d48],_d94,_d59;
-setp.eq.b64 _p50,_d11,_d94;mov.b64 _d94,_d11;@_p50 bra _L31;bra.uni _L33;_L31: ld.acquire.gpu.global.u64 _d60,[_d48];{ .reg .b32 tmp; mov.b64 {tmp,_r77},_d60; }setp.gt.u64 _p51,_d60,111669149695;
-selp.b32 _r8,24,_r77,_p51;setp.eq.b32 _p52,_r8,0;@_p52 bra _L34;mov.b32 _r140,7;setp.eq.b32 _p53,_r8,6;@_p53 bra _L35;setp.eq.b32 _p54,_r8,10;@_p54 bra _L35;mov.b32 _r140,_r8;bra.uni _L35;_L34:
-mov.b32 _r140,26;_L35: setp.eq.b32 _p55,_r140,8;@_p55 bra _L18;setp.eq.b32 _p56,_r140,26;@_p56 bra _L18;add.s32 _r9,_r139,1;setp.ne.b32 _p57,_r139,_r5;mov.b32 _r139,_r9;@_p57 bra _L19;bra.uni _L18;
-_L15: ld.acquire.sys.global.u64 _d89,[_d87];mul.lo.s32 _r78,_r1,3;mov.b32 _r79,105770;shr.u32 _r80,_r79,_r78;and.b32 _r81,_r80,1;setp.ne.b32 _p61,_r81,0;setp.lt.u64 _p62,_d89,_d74;shr.u32 _r82,_r80,1;
-and.b32 _r83,_r82,1;setp.ne.b32 _p63,_r83,0;setp.eq.b64 _p64,_d89,_d74;shr.u32 _r84,_r80,2;and.b32 _r85,_r84,1;setp.ne.b32 _p65,_r85,0;setp.gt.u64 _p66,_d89,_d74;selp.b32 _r86,0,_r140,_p64;
-selp.b32 _r87,_r86,_r140,_p63;selp.b32 _r88,0,_r87,_p62;selp.b32 _r89,_r88,_r87,_p61;selp.b32 _r90,0,_r89,_p66;selp.b32 _r10,_r90,_r89,_p65;setp.eq.b32 _p67,_r10,26;@_p67 bra _L36;bra.uni _L37;_L36:
-mov.b64 _d90,6;@_p90 bra _L13;mov.u64 _d61,%%globaltimer;sub.s64 _d12,_d61,_d27;min.u64 _d62,_d15,3000;setp.gt.u64 _p68,_d62,_d12;@_p68 bra _L38;shr.u64 _d63,_d61,17;cvt.u32.u64 _r91,_d63;
-or.b32 _r95,_r91,1;add.s64 _d64,_d5,32;ld.relaxed.gpu.global.u32 _r94,[_d64];sub.s32 _r92,_r94,_r95;setp.lt.u32 _p69,_r92,3;@_p69 bra _L38;setp.ne.b32 _p70,_r94,0;@_p70 bra _L39;bra.uni _L40;_L39:
-atom.relaxed.gpu.global.cas.b32 _r93,[_d64],_r94,_r95;setp.eq.b32 _p71,_r93,_r94;@_p71 bra _L40;bra.uni _L38;_L40: ld.b64 _d13,[_d5+24];setp.eq.b64 _p72,_d13,0;mov.pred _p92,0;@_p72 bra _L41;
-ld.relaxed.sys.global.u32 _r96,[_d13];setp.ne.b32 _p92,_r96,0;_L41: setp.eq.b32 _p73,_r94,0;xor.pred _p74,_p73,_p92;not.pred _p75,_p74;@_p75 bra _L42;selp.b32 _r97,0,_r95,_p92;
-st.relaxed.gpu.global.u32 [_d64],_r97;_L42: mov.b64 _d90,10;@_p92 bra _L13;_L38: setp.ge.u64 _p90,_d12,_d15;setp.lt.u64 _p76,_d12,32001;@_p76 bra _L14;shr.u64 _d65,_d12,7;min.u64 _d66,_d65,4000;
-cvt.u32.u64 _r98,_d66;nanosleep.u32 _r98;bra.uni _L14;_L12: cvt.u32.u64 _r142,_d88;mov.pred _p93,-1;mov.b64 _d95,0;bra.uni _L43;_L37: cvt.u64.u32 _d90,_r10;_L13: setp.ne.b64 _p77,_d90,0;
-selp.b32 _r100,1,0,_p77;{ .reg .pred vote,part; setp.ne.u32 vote,_r100,0; setp.ne.u32 part,_r131,0;@part barrier.red.popc.u32 _r99,_r132,_r131,vote; @!part barrier.red.popc.u32 _r99,0,vote; }
-setp.eq.b32 _p78,_r99,0;mov.b32 _r142,0;@_p78 bra _L44;@_p26 bra _L45;cvt.u32.u64 _r101,_d90;st.shared.u32 [_r130],_r101;_L45: mov.b32 _r103,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r103,0; setp.ne.u32 part,_r131,0;@part barrier.red.popc.u32 _r102,_r132,_r131,vote; @!part barrier.red.popc.u32 _r102,0,vote; }ld.shared.u32 _r104,[_r130];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r103,0; setp.ne.u32 part,_r131,0;@part barrier.red.popc.u32 _r105,_r132,_r131,vote; @!part barrier.red.popc.u32 _r105,0,vote; }setp.gt.u32 _p79,_r104,25;
-selp.b32 _r142,24,_r104,_p79;_L44: setp.eq.b32 _p80,_r142,0;setp.eq.b64 _p81,_d15,0;or.pred _p82,_p81,_p80;or.pred _p83,_p82,_p26;@_p83 bra _L46;ld.b64 _d67,[_d5+96];setp.eq.b64 _p84,_d67,0;
-@_p84 bra _L46;add.s64 _d68,_d5,104;mov.b32 _r107,1;atom.relaxed.gpu.global.add.u32 _r106,[_d68],_r107;add.s32 _r11,_r106,1;and.b32 _r12,_r11,15;shl.b32 _r109,_r107,_r12;add.s64 _d80,_d5,108;
-atom.acquire.gpu.global.or.b32 _r108,[_d80],_r109;and.b32 _r110,_r109,_r108;setp.ne.b32 _p85,_r110,0;@_p85 bra _L46;ld.b64 _d81,[_d5+96];mul.wide.u32 _d82,_r12,64;add.s64 _d69,_d81,_d82;
-mov.b64 _d70,0;st.relaxed.sys.global.u64 [_d69],_d70;fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d72,[_d87];add.s64 _d71,_d69,40;st.relaxed.sys.global.u64 [_d71],_d72;add.s64 _d73,_d69,32;
-st.relaxed.sys.global.u64 [_d73],_d74;add.s64 _d75,_d69,24;st.relaxed.sys.global.u64 [_d75],_d87;add.s64 _d76,_d69,16;st.relaxed.sys.global.u64 [_d76],_d70;shl.b32 _r118,_r1,8;shl.b32 _r119,_r142,16;
-or.b32 _r120,_r119,_r118;or.b32 _r121,_r120,1;mov.u32 _r111,%%ctaid.x;mov.u32 _r112,%%ctaid.y;mov.u32 _r113,%%ctaid.z;mov.u32 _r114,%%nctaid.y;mad.lo.s32 _r122,_r114,_r113,_r112;
-mov.u32 _r115,%%nctaid.x;mad.lo.s32 _r123,_r122,_r115,_r111;cvt.u64.u32 _d83,_r123;shl.b64 _d84,_d83,32;cvt.u64.u32 _d85,_r121;or.b64 _d78,_d84,_d85;add.s64 _d77,_d69,8;
-st.relaxed.sys.global.u64 [_d77],_d78;cvt.u64.u32 _d79,_r11;st.release.sys.global.u64 [_d69],_d79;not.b32 _r117,_r109;atom.release.gpu.global.and.b32 _r116,[_d80],_r117;_L46: setp.eq.b32 _p86,_r142,26;
-@_p86 bra _L47;mov.pred _p93,-1;setp.ne.b32 _p87,_r142,0;mov.b64 _d95,0;@_p87 bra _L43;_L47: @_p26 bra _L48;st.shared.u64 [_r130],_d89;_L48: mov.b32 _r125,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r125,0; setp.ne.u32 part,_r131,0;@part barrier.red.popc.u32 _r124,_r132,_r131,vote; @!part barrier.red.popc.u32 _r124,0,vote; }ld.shared.u64 _d95,[_r130];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r125,0; setp.ne.u32 part,_r131,0;@part barrier.red.popc.u32 _r126,_r132,_r131,vote; @!part barrier.red.popc.u32 _r126,0,vote; }mov.pred _p93,0;
-mov.b32 _r142,0;_L43: @_p93 bra _L49;mov.b64 _d86,%13;setp.eq.b64 _p88,_d86,0;mov.b32 _r142,26;@_p88 bra _L49;mov.b64 _out,_d95;mov.b32 _wrote,1;_L49: setp.eq.b32 _p89,_r142,26;
-selp.b32 _r143,0,_r142,_p89;_L0: mov.b32 _v0,_r143;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+selp.b32 _r49,_r48,3,_p17;selp.b32 _r50,_r49,3,_p16;selp.b32 _r136,_r50,2,_p15;setp.ne.b32 _p18,_r136,26;selp.b32 _r45,1,0,_p18;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r45,0; setp.ne.u32 part,_r134,0;@part barrier.red.popc.u32 _r44,_r135,_r134,vote; @!part barrier.red.popc.u32 _r44,0,vote; }setp.eq.b32 _p19,_r44,0;
+@_p19 bra _L8;setp.ne.b32 _p20,_r132,0;@_p20 bra _L9;setp.eq.b32 _p21,_r136,26;selp.b32 _r51,2,_r136,_p21;st.shared.u32 [_r133],_r51;_L9: setp.eq.b32 _p22,_r132,0;selp.b32 _r53,1,0,_p22;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r53,0; setp.ne.u32 part,_r134,0;@part barrier.red.popc.u32 _r52,_r135,_r134,vote; @!part barrier.red.popc.u32 _r52,0,vote; }ld.shared.u32 _r54,[_r133];
+mov.b32 _r56,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r56,0; setp.ne.u32 part,_r134,0;@part barrier.red.popc.u32 _r55,_r135,_r134,vote; @!part barrier.red.popc.u32 _r55,0,vote; }
+setp.gt.u32 _p23,_r54,25;selp.b32 _r136,24,_r54,_p23;_L8: setp.eq.b32 _p24,_r136,26;@_p24 bra _L10;cvt.u64.u32 _d87,_r136;mov.b64 _d88,0;bra.uni _L10;_L7: shr.u64 _d17,_d4,59;setp.ne.b64 _p12,_d17,5;
+setp.ne.b64 _p13,_d17,0;selp.b64 _d18,11,1,_p13;selp.b64 _d87,_d18,1,_p12;mov.b64 _d88,0;_L10: setp.ne.b64 _p25,_d88,0;@_p25 bra _L11;bra.uni _L12;_L11: mov.b64 _d15,%12;mov.b64 _d74,%11;
+selp.b32 _r1,1,_r13,_p1;setp.eq.b64 _p26,_d88,0;and.b64 _d26,_d87,4294967295;selp.b64 _d5,_d26,_d87,_p26;mov.u64 _d27,%%globaltimer;setp.ne.b32 _p27,_r132,0;mov.b64 _d89,0;mov.b64 _d90,_d89;
+@_p27 bra _L13;mov.b64 _d1,%3;mov.b64 _d2,%4;mov.pred _p92,0;mov.b32 _r137,0;mov.b32 _r138,0;mov.b64 _d91,0;mov.b32 _r144,0;_L14: .pragma "nounroll";add.s32 _r137,_r137,1;and.b32 _r58,_r137,31;
+setp.ne.b32 _p28,_r58,0;mov.b32 _r57,26;mov.b32 _r143,_r57;@_p28 bra _L15;shr.u64 _d28,_d2,59;setp.ne.b64 _p29,_d28,5;setp.ne.b64 _p30,_d28,0;selp.b32 _r59,11,1,_p30;selp.b32 _r139,_r59,1,_p29;
+and.b64 _d29,_d2,-72057594037927936;setp.ne.b64 _p31,_d29,3170534137668829184;setp.eq.b64 _p32,_d1,0;mov.pred _p93,-1;or.pred _p33,_p31,_p32;mov.b32 _r140,_r144;@_p33 bra _L16;
+ld.relaxed.gpu.global.v2.u64 {_d30,_d31},[_d1];add.s64 _d34,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d34];shr.u64 _d35,_d33,40;cvt.u32.u64 _r60,_d35;cvt.u32.u64 _r61,_d2;
+setp.ne.b32 _p93,_r60,_r61;shr.u64 _d36,_d31,5;cvt.u32.u64 _r62,_d36;selp.b32 _r139,2,_r138,_p93;selp.b64 _d91,_d91,_d30,_p93;selp.b32 _r140,_r144,_r62,_p93;mov.b32 _r144,_r140;_L16:
+mov.b32 _r138,_r139;mov.b32 _r143,_r138;@_p93 bra _L15;setp.eq.b32 _p34,_r140,0;mov.b32 _r144,0;mov.b32 _r143,_r57;@_p34 bra _L15;mov.b32 _r141,0;bra.uni _L17;_L18: setp.eq.b32 _p59,_r143,26;
+add.s32 _r141,_r141,1;setp.ne.b32 _p60,_r141,_r140;and.pred _p61,_p59,_p60;mov.b32 _r144,_r140;@_p61 bra _L17;bra.uni _L15;_L17: .pragma "nounroll";mul.wide.u32 _d43,_r141,32;add.s64 _d44,_d91,_d43;
+ld.v2.b64 {_d39,_d6},[_d44];ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];add.s64 _d42,_d39,16;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];shr.u64 _d45,_d41,40;cvt.u32.u64 _r63,_d45;
+cvt.u32.u64 _r64,_d6;setp.ne.b32 _p35,_r63,_r64;mov.b32 _r143,2;@_p35 bra _L18;shr.u64 _d46,_d6,48;cvt.u32.u64 _r65,_d46;and.b32 _r5,_r65,255;mov.b32 _r142,0;_L19: .pragma "nounroll";
+mul.wide.u32 _d49,_r142,640;add.s64 _d7,_d40,_d49;add.s64 _d48,_d7,384;ld.acquire.gpu.global.u64 _d47,[_d48];ld.b32 _r66,[_d7+168];and.b32 _r6,_r66,1;setp.eq.b32 _p36,_r6,0;add.s64 _d57,_d7,528;
+@_p36 bra _L20;bra.uni _L21;_L20: ld.b64 _d8,[_d7+176];add.s64 _d50,_d8,60;ld.acquire.sys.global.u32 _r70,[_d50];prmt.b32 _r7,_r70,0,0x123U;and.b32 _r71,_r7,240;setp.ne.b32 _p39,_r71,208;
+@_p39 bra _L22;add.s64 _d55,_d8,52;ld.relaxed.sys.global.u32 _r73,[_d55];ld.b64 _d9,[_d7+248];setp.eq.b64 _p41,_d9,0;@_p41 bra _L23;ld.acquire.sys.global.u32 _r75,[_d9];setp.ne.b32 _p42,_r75,0;
+mov.b64 _d92,34359738368;@_p42 bra _L24;_L23: shr.u32 _r74,_r73,24;cvt.u16.u32 _s1,_r74;add.s16 _s5,_s1,-18;setp.lt.u16 _p43,_s5,2;@_p43 bra _L25;mov.b64 _d92,34359738368;setp.eq.b16 _p44,_s1,240;
+@_p44 bra _L24;setp.ne.b16 _p45,_s1,21;@_p45 bra _L26;bra.uni _L24;_L26: mov.b64 _d92,30064771072;bra.uni _L24;_L21: ld.relaxed.gpu.global.u32 _r67,[_d57];setp.eq.b32 _p37,_r67,0;@_p37 bra _L27;
+bra.uni _L28;_L27: mov.b32 _r69,1;atom.relaxed.gpu.global.or.b32 _r68,[_d57],_r69;setp.eq.b32 _p38,_r68,0;@_p38 bra _L20;bra.uni _L28;_L22: add.s32 _r72,_r7,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r72; }cvt.u16.u64 _s3,_d47;setp.eq.b16 _p40,_s2,_s3;@_p40 bra _L29;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d51,_s4;add.s64 _d52,_d47,_d51;and.b64 _d54,_d52,4294967295;
+atom.release.gpu.global.cas.b64 _d53,[_d48],_d47,_d54;bra.uni _L29;_L25: mov.b64 _d92,38654705664;_L24: ld.relaxed.gpu.global.u64 _d93,[_d48];_L30: .pragma "nounroll";setp.gt.u64 _p46,_d93,4294967295;
+@_p46 bra _L29;or.b64 _d56,_d93,_d92;atom.release.gpu.global.cas.b64 _d10,[_d48],_d93,_d56;setp.eq.b64 _p47,_d10,_d93;mov.b64 _d93,_d10;@_p47 bra _L29;bra.uni _L30;_L29: @_p36 bra _L28;mov.b32 _r76,0;
+st.relaxed.gpu.global.u32 [_d57],_r76;_L28: ld.b64 _d58,[_d7+248];setp.eq.b64 _p48,_d58,0;@_p48 bra _L31;ld.acquire.sys.global.u32 _r77,[_d58];setp.ne.b32 _p49,_r77,0;@_p49 bra _L32;bra.uni _L31;_L32:
+ld.relaxed.gpu.global.u64 _d94,[_d48];_L33: .pragma "nounroll";setp.gt.u64 _p50,_d94,4294967295;@_p50 bra _L31;or.b64 _d59,_d94,34359738368;atom.release.gpu.global.cas.b64 _d11,[_d48],_d94,_d59;
+setp.eq.b64 _p51,_d11,_d94;mov.b64 _d94,_d11;@_p51 bra _L31;bra.uni _L33;_L31: ld.acquire.gpu.global.u64 _d60,[_d48];{ .reg .b32 tmp; mov.b64 {tmp,_r78},_d60; }setp.gt.u64 _p52,_d60,111669149695;
+selp.b32 _r8,24,_r78,_p52;setp.eq.b32 _p53,_r8,0;@_p53 bra _L34;mov.b32 _r143,7;setp.eq.b32 _p54,_r8,6;@_p54 bra _L35;setp.eq.b32 _p55,_r8,10;@_p55 bra _L35;mov.b32 _r143,_r8;bra.uni _L35;_L34:
+mov.b32 _r143,26;_L35: setp.eq.b32 _p56,_r143,8;@_p56 bra _L18;setp.eq.b32 _p57,_r143,26;@_p57 bra _L18;add.s32 _r9,_r142,1;setp.ne.b32 _p58,_r142,_r5;mov.b32 _r142,_r9;@_p58 bra _L19;bra.uni _L18;
+_L15: ld.acquire.sys.global.u64 _d89,[_d88];mul.lo.s32 _r79,_r1,3;mov.b32 _r80,105770;shr.u32 _r81,_r80,_r79;and.b32 _r82,_r81,1;setp.ne.b32 _p62,_r82,0;setp.lt.u64 _p63,_d89,_d74;shr.u32 _r83,_r81,1;
+and.b32 _r84,_r83,1;setp.ne.b32 _p64,_r84,0;setp.eq.b64 _p65,_d89,_d74;shr.u32 _r85,_r81,2;and.b32 _r86,_r85,1;setp.ne.b32 _p66,_r86,0;setp.gt.u64 _p67,_d89,_d74;selp.b32 _r87,0,_r143,_p65;
+selp.b32 _r88,_r87,_r143,_p64;selp.b32 _r89,0,_r88,_p63;selp.b32 _r90,_r89,_r88,_p62;selp.b32 _r91,0,_r90,_p67;selp.b32 _r10,_r91,_r90,_p66;setp.eq.b32 _p68,_r10,26;@_p68 bra _L36;bra.uni _L37;_L36:
+mov.b64 _d90,6;@_p92 bra _L13;mov.u64 _d61,%%globaltimer;sub.s64 _d12,_d61,_d27;min.u64 _d62,_d15,3000;setp.gt.u64 _p69,_d62,_d12;@_p69 bra _L38;shr.u64 _d63,_d61,17;cvt.u32.u64 _r92,_d63;
+or.b32 _r96,_r92,1;add.s64 _d64,_d5,32;ld.relaxed.gpu.global.u32 _r95,[_d64];sub.s32 _r93,_r95,_r96;setp.lt.u32 _p70,_r93,3;@_p70 bra _L38;setp.ne.b32 _p71,_r95,0;@_p71 bra _L39;bra.uni _L40;_L39:
+atom.relaxed.gpu.global.cas.b32 _r94,[_d64],_r95,_r96;setp.eq.b32 _p72,_r94,_r95;@_p72 bra _L40;bra.uni _L38;_L40: ld.b64 _d13,[_d5+24];setp.eq.b64 _p73,_d13,0;mov.pred _p94,0;@_p73 bra _L41;
+ld.relaxed.sys.global.u32 _r97,[_d13];setp.ne.b32 _p94,_r97,0;_L41: setp.eq.b32 _p74,_r95,0;xor.pred _p75,_p74,_p94;not.pred _p76,_p75;@_p76 bra _L42;selp.b32 _r98,0,_r96,_p94;
+st.relaxed.gpu.global.u32 [_d64],_r98;_L42: mov.b64 _d90,10;@_p94 bra _L13;_L38: setp.ge.u64 _p92,_d12,_d15;setp.lt.u64 _p77,_d12,32001;@_p77 bra _L14;shr.u64 _d65,_d12,7;min.u64 _d66,_d65,4000;
+cvt.u32.u64 _r99,_d66;nanosleep.u32 _r99;bra.uni _L14;_L12: cvt.u32.u64 _r145,_d87;mov.pred _p95,-1;mov.b64 _d95,0;bra.uni _L43;_L37: cvt.u64.u32 _d90,_r10;_L13: setp.ne.b64 _p78,_d90,0;
+selp.b32 _r101,1,0,_p78;{ .reg .pred vote,part; setp.ne.u32 vote,_r101,0; setp.ne.u32 part,_r134,0;@part barrier.red.popc.u32 _r100,_r135,_r134,vote; @!part barrier.red.popc.u32 _r100,0,vote; }
+setp.eq.b32 _p79,_r100,0;mov.b32 _r145,0;setp.eq.b32 _p91,_r132,0;@_p79 bra _L44;@_p27 bra _L45;cvt.u32.u64 _r102,_d90;st.shared.u32 [_r133],_r102;_L45: selp.b32 _r104,1,0,_p91;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r104,0; setp.ne.u32 part,_r134,0;@part barrier.red.popc.u32 _r103,_r135,_r134,vote; @!part barrier.red.popc.u32 _r103,0,vote; }ld.shared.u32 _r105,[_r133];
+mov.b32 _r107,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r107,0; setp.ne.u32 part,_r134,0;@part barrier.red.popc.u32 _r106,_r135,_r134,vote; @!part barrier.red.popc.u32 _r106,0,vote; }
+setp.gt.u32 _p80,_r105,25;selp.b32 _r145,24,_r105,_p80;_L44: setp.eq.b32 _p81,_r145,0;setp.eq.b64 _p82,_d15,0;or.pred _p83,_p82,_p81;or.pred _p84,_p83,_p27;@_p84 bra _L46;ld.b64 _d67,[_d5+96];
+setp.eq.b64 _p85,_d67,0;@_p85 bra _L46;add.s64 _d68,_d5,104;mov.b32 _r109,1;atom.relaxed.gpu.global.add.u32 _r108,[_d68],_r109;add.s32 _r11,_r108,1;and.b32 _r12,_r11,15;shl.b32 _r111,_r109,_r12;
+add.s64 _d80,_d5,108;atom.acquire.gpu.global.or.b32 _r110,[_d80],_r111;and.b32 _r112,_r111,_r110;setp.ne.b32 _p86,_r112,0;@_p86 bra _L46;ld.b64 _d81,[_d5+96];mul.wide.u32 _d82,_r12,64;
+add.s64 _d69,_d81,_d82;mov.b64 _d70,0;st.relaxed.sys.global.u64 [_d69],_d70;fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d72,[_d88];add.s64 _d71,_d69,40;st.relaxed.sys.global.u64 [_d71],_d72;
+add.s64 _d73,_d69,32;st.relaxed.sys.global.u64 [_d73],_d74;add.s64 _d75,_d69,24;st.relaxed.sys.global.u64 [_d75],_d88;add.s64 _d76,_d69,16;st.relaxed.sys.global.u64 [_d76],_d70;shl.b32 _r120,_r1,8;
+shl.b32 _r121,_r145,16;or.b32 _r122,_r121,_r120;or.b32 _r123,_r122,1;mov.u32 _r113,%%ctaid.x;mov.u32 _r114,%%ctaid.y;mov.u32 _r115,%%ctaid.z;mov.u32 _r116,%%nctaid.y;
+mad.lo.s32 _r124,_r116,_r115,_r114;mov.u32 _r117,%%nctaid.x;mad.lo.s32 _r125,_r124,_r117,_r113;cvt.u64.u32 _d83,_r125;shl.b64 _d84,_d83,32;cvt.u64.u32 _d85,_r123;or.b64 _d78,_d84,_d85;
+add.s64 _d77,_d69,8;st.relaxed.sys.global.u64 [_d77],_d78;cvt.u64.u32 _d79,_r11;st.release.sys.global.u64 [_d69],_d79;not.b32 _r119,_r111;atom.release.gpu.global.and.b32 _r118,[_d80],_r119;_L46:
+setp.eq.b32 _p87,_r145,26;@_p87 bra _L47;mov.pred _p95,-1;setp.ne.b32 _p88,_r145,0;mov.b64 _d95,0;@_p88 bra _L43;_L47: @_p27 bra _L48;st.shared.u64 [_r133],_d89;_L48: selp.b32 _r127,1,0,_p91;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r127,0; setp.ne.u32 part,_r134,0;@part barrier.red.popc.u32 _r126,_r135,_r134,vote; @!part barrier.red.popc.u32 _r126,0,vote; }ld.shared.u64 _d95,[_r133];
+mov.b32 _r129,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r129,0; setp.ne.u32 part,_r134,0;@part barrier.red.popc.u32 _r128,_r135,_r134,vote; @!part barrier.red.popc.u32 _r128,0,vote; }
+mov.pred _p95,0;mov.b32 _r145,0;_L43: @_p95 bra _L49;mov.b64 _d86,%13;setp.eq.b64 _p89,_d86,0;mov.b32 _r145,26;@_p89 bra _L49;mov.b64 _out,_d95;mov.b32 _wrote,1;_L49: setp.eq.b32 _p90,_r145,26;
+selp.b32 _r146,0,_r145,_p90;_L0: mov.b32 _v0,_r146;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(window, 0)), "l"(peal_detail::word(window, 1)), "l"(peal_detail::word(window, 2)), "l"(peal_detail::word(window, 3)), "l"(peal_detail::word(window, 4)), "l"(peal_detail::word(window, 5)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1432,59 +1434,61 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_wait_any_block(peal_loc
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<72>;.reg .b32 _r<123>;.reg .b64 _d<61>;mov.b32 _r9,%7;setp.gt.u32 _p1,_r9,5;mov.b32 _r122,1;@_p1 bra _L0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<74>;.reg .b32 _r<126>;.reg .b64 _d<61>;mov.b32 _r9,%7;setp.gt.u32 _p1,_r9,5;mov.b32 _r125,1;@_p1 bra _L0;
 mov.u32 _r10,%12;setp.ne.b32 _p2,_r10,0;mov.u32 _r11,%%ntid.x;mov.u32 _r12,%%ntid.y;mov.u32 _r13,%%tid.z;mov.u32 _r14,%%tid.y;mad.lo.s32 _r17,_r13,_r12,_r14;mov.u32 _r15,%%tid.x;
 mad.lo.s32 _r2,_r17,_r11,_r15;mul.lo.s32 _r18,_r12,_r11;mov.u32 _r16,%%ntid.z;mul.lo.s32 _r3,_r18,_r16;@_p2 bra _L1;bra.uni _L2;_L1: and.b32 _r20,_r2,-128;sub.s32 _r21,_r3,_r20;min.u32 _r22,_r21,128;
-and.b32 _r23,_r22,31;setp.eq.b32 _p3,_r23,0;and.b32 _r24,_r22,224;add.s32 _r25,_r24,32;selp.b32 _r117,_r22,_r25,_p3;shr.u32 _r26,_r2,7;sub.s32 _r118,15,_r26;and.b32 _r115,_r2,127;mov.u32 _r19,%11;
-shl.b32 _r27,_r26,3;add.s32 _r116,_r27,_r19;bra.uni _L3;_L2: mov.b32 _r29,1;mov.b32 _r117,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r29,0; setp.ne.u32 part,_r117,0;
-@part barrier.red.popc.u32 _r28,_r117,_r117,vote; @!part barrier.red.popc.u32 _r28,0,vote; }setp.eq.b32 _p4,_r28,_r3;mov.b32 _r115,_r2;@_p4 bra _L4;mov.b32 _r31,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r29,0; vote.sync.ballot.b32 _r30,vote,_r31; }mov.u32 _r32,%%lanemask_lt;and.b32 _r33,_r32,_r30;popc.b32 _r115,_r33;setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;
-shr.u32 _r4,_r2,5;mov.b32 _r36,0;mov.b32 _r113,_r36;mov.b32 _r114,_r36;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r4,_r114;selp.b32 _r35,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r35,0; setp.ne.u32 part,_r36,0;@part barrier.red.popc.u32 _r34,_r36,_r36,vote; @!part barrier.red.popc.u32 _r34,0,vote; }setp.lt.u32 _p7,_r114,_r4;
-selp.b32 _r37,_r34,0,_p7;add.s32 _r115,_r37,_r115;add.s32 _r114,_r114,1;add.s32 _r113,_r113,32;setp.lt.u32 _p8,_r113,_r3;@_p8 bra _L5;_L4: mov.u32 _r116,%11;mov.b32 _r118,_r117;_L3: mov.b64 _d8,%6;
-setp.eq.b32 _p9,_r10,0;@_p9 bra _L6;mov.b32 _r39,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r39,0; setp.ne.u32 part,_r117,0;
-@part barrier.red.popc.u32 _r38,_r118,_r117,vote; @!part barrier.red.popc.u32 _r38,0,vote; }_L6: mov.b64 _d10,%10;setp.eq.b64 _p10,_d8,0;mov.pred _p71,-1;mov.b32 _r121,1;@_p10 bra _L7;mov.b64 _d1,%3;
+and.b32 _r23,_r22,31;setp.eq.b32 _p3,_r23,0;and.b32 _r24,_r22,224;add.s32 _r25,_r24,32;selp.b32 _r120,_r22,_r25,_p3;shr.u32 _r26,_r2,7;sub.s32 _r121,15,_r26;and.b32 _r118,_r2,127;mov.u32 _r19,%11;
+shl.b32 _r27,_r26,3;add.s32 _r119,_r27,_r19;bra.uni _L3;_L2: mov.b32 _r29,1;mov.b32 _r120,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r29,0; setp.ne.u32 part,_r120,0;
+@part barrier.red.popc.u32 _r28,_r120,_r120,vote; @!part barrier.red.popc.u32 _r28,0,vote; }setp.eq.b32 _p4,_r28,_r3;mov.b32 _r118,_r2;@_p4 bra _L4;mov.b32 _r31,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r29,0; vote.sync.ballot.b32 _r30,vote,_r31; }mov.u32 _r32,%%lanemask_lt;and.b32 _r33,_r32,_r30;popc.b32 _r118,_r33;setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;
+shr.u32 _r4,_r2,5;mov.b32 _r36,0;mov.b32 _r116,_r36;mov.b32 _r117,_r36;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r4,_r117;selp.b32 _r35,1,0,_p6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r35,0; setp.ne.u32 part,_r36,0;@part barrier.red.popc.u32 _r34,_r36,_r36,vote; @!part barrier.red.popc.u32 _r34,0,vote; }setp.lt.u32 _p7,_r117,_r4;
+selp.b32 _r37,_r34,0,_p7;add.s32 _r118,_r37,_r118;add.s32 _r117,_r117,1;add.s32 _r116,_r116,32;setp.lt.u32 _p8,_r116,_r3;@_p8 bra _L5;_L4: mov.u32 _r119,%11;mov.b32 _r121,_r120;_L3: mov.b64 _d8,%6;
+setp.eq.b32 _p9,_r10,0;@_p9 bra _L6;mov.b32 _r39,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r39,0; setp.ne.u32 part,_r120,0;
+@part barrier.red.popc.u32 _r38,_r121,_r120,vote; @!part barrier.red.popc.u32 _r38,0,vote; }_L6: mov.b64 _d10,%10;setp.eq.b64 _p10,_d8,0;mov.pred _p73,-1;mov.b32 _r124,1;@_p10 bra _L7;mov.b64 _d1,%3;
 mov.b64 _d2,%4;shr.u64 _d11,_d8,32;setp.eq.b64 _p11,_d11,0;{ .reg .b32 tmp; mov.b64 {tmp,_r40},_d8; }clz.b32 _r41,_r40;xor.b32 _r42,_r41,63;cvt.u32.u64 _r43,_d8;clz.b32 _r44,_r43;sub.s32 _r45,31,_r44;
 selp.b32 _r5,_r45,_r42,_p11;and.b64 _d12,_d2,-72057594037927936;setp.eq.b64 _p12,_d12,3242591731706757120;setp.ne.b64 _p13,_d1,0;and.pred _p14,_p12,_p13;@_p14 bra _L8;bra.uni _L9;_L8: mov.b64 _d7,%5;
 mul.wide.u32 _d19,_r5,8;not.b64 _d20,_d19;min.u64 _d21,_d7,_d20;add.s64 _d22,_d21,_d19;ld.relaxed.gpu.global.v2.u64 {_d15,_d16},[_d1];add.s64 _d18,_d1,16;
-ld.relaxed.gpu.global.v2.u64 {_d58,_d17},[_d18];add.s64 _d57,_d15,_d22;and.b64 _d23,_d57,7;setp.eq.b64 _p17,_d23,0;shr.u64 _d24,_d17,40;cvt.u32.u64 _r48,_d24;cvt.u32.u64 _r49,_d2;
+ld.relaxed.gpu.global.v2.u64 {_d57,_d17},[_d18];add.s64 _d58,_d15,_d22;and.b64 _d23,_d58,7;setp.eq.b64 _p17,_d23,0;shr.u64 _d24,_d17,40;cvt.u32.u64 _r48,_d24;cvt.u32.u64 _r49,_d2;
 setp.eq.b32 _p18,_r48,_r49;setp.ge.u64 _p19,_d16,_d22;sub.s64 _d25,_d16,_d22;setp.gt.u64 _p20,_d25,7;selp.b32 _r50,26,4,_p17;selp.b32 _r51,_r50,3,_p20;selp.b32 _r52,_r51,3,_p19;
-selp.b32 _r119,_r52,2,_p18;setp.ne.b32 _p21,_r119,26;selp.b32 _r47,1,0,_p21;{ .reg .pred vote,part; setp.ne.u32 vote,_r47,0; setp.ne.u32 part,_r117,0;
-@part barrier.red.popc.u32 _r46,_r118,_r117,vote; @!part barrier.red.popc.u32 _r46,0,vote; }setp.eq.b32 _p22,_r46,0;@_p22 bra _L10;setp.ne.b32 _p23,_r115,0;@_p23 bra _L11;setp.eq.b32 _p24,_r119,26;
-selp.b32 _r53,2,_r119,_p24;st.shared.u32 [_r116],_r53;_L11: mov.b32 _r55,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r55,0; setp.ne.u32 part,_r117,0;
-@part barrier.red.popc.u32 _r54,_r118,_r117,vote; @!part barrier.red.popc.u32 _r54,0,vote; }ld.shared.u32 _r56,[_r116];{ .reg .pred vote,part; setp.ne.u32 vote,_r55,0; setp.ne.u32 part,_r117,0;
-@part barrier.red.popc.u32 _r57,_r118,_r117,vote; @!part barrier.red.popc.u32 _r57,0,vote; }setp.gt.u32 _p25,_r56,25;selp.b32 _r119,24,_r56,_p25;_L10: setp.eq.b32 _p26,_r119,26;@_p26 bra _L12;
-cvt.u64.u32 _d58,_r119;mov.b64 _d57,0;bra.uni _L12;_L9: shr.u64 _d13,_d2,59;setp.ne.b64 _p15,_d13,5;setp.ne.b64 _p16,_d13,0;selp.b64 _d14,11,1,_p16;selp.b64 _d58,_d14,1,_p15;mov.b64 _d57,0;_L12:
-setp.ne.b64 _p27,_d57,0;@_p27 bra _L13;bra.uni _L14;_L13: mov.b64 _d9,%9;mov.b64 _d45,%8;selp.b32 _r1,1,_r9,_p1;setp.eq.b64 _p28,_d57,0;and.b64 _d26,_d58,4294967295;selp.b64 _d3,_d26,_d58,_p28;
-mov.u64 _d27,%%globaltimer;setp.ne.b32 _p29,_r115,0;mov.b64 _d59,0;mov.b32 _r121,0;mov.b32 _r120,_r121;@_p29 bra _L15;bra.uni _L16;_L15: setp.ne.b64 _p53,_d59,0;selp.b32 _r84,1,0,_p53;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r84,0; setp.ne.u32 part,_r117,0;@part barrier.red.popc.u32 _r83,_r118,_r117,vote; @!part barrier.red.popc.u32 _r83,0,vote; }setp.eq.b32 _p54,_r83,0;
-@_p54 bra _L17;@_p29 bra _L18;cvt.u32.u64 _r85,_d59;st.shared.u32 [_r116],_r85;_L18: mov.b32 _r87,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r87,0; setp.ne.u32 part,_r117,0;
-@part barrier.red.popc.u32 _r86,_r118,_r117,vote; @!part barrier.red.popc.u32 _r86,0,vote; }ld.shared.u32 _r88,[_r116];{ .reg .pred vote,part; setp.ne.u32 vote,_r87,0; setp.ne.u32 part,_r117,0;
-@part barrier.red.popc.u32 _r89,_r118,_r117,vote; @!part barrier.red.popc.u32 _r89,0,vote; }setp.gt.u32 _p55,_r88,25;selp.b32 _r121,24,_r88,_p55;_L17: setp.eq.b32 _p56,_r121,0;setp.eq.b64 _p57,_d9,0;
-or.pred _p58,_p57,_p56;or.pred _p59,_p58,_p29;@_p59 bra _L19;ld.b64 _d38,[_d3+96];setp.eq.b64 _p60,_d38,0;@_p60 bra _L19;add.s64 _d39,_d3,104;mov.b32 _r91,1;
-atom.relaxed.gpu.global.add.u32 _r90,[_d39],_r91;add.s32 _r7,_r90,1;and.b32 _r8,_r7,15;shl.b32 _r93,_r91,_r8;add.s64 _d51,_d3,108;atom.acquire.gpu.global.or.b32 _r92,[_d51],_r93;
-and.b32 _r94,_r93,_r92;setp.ne.b32 _p61,_r94,0;@_p61 bra _L19;ld.b64 _d52,[_d3+96];mul.wide.u32 _d53,_r8,64;add.s64 _d40,_d52,_d53;mov.b64 _d41,0;st.relaxed.sys.global.u64 [_d40],_d41;
-fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d43,[_d57];add.s64 _d42,_d40,40;st.relaxed.sys.global.u64 [_d42],_d43;add.s64 _d44,_d40,32;st.relaxed.sys.global.u64 [_d44],_d45;add.s64 _d46,_d40,24;
-st.relaxed.sys.global.u64 [_d46],_d57;add.s64 _d47,_d40,16;st.relaxed.sys.global.u64 [_d47],_d41;shl.b32 _r102,_r1,8;shl.b32 _r103,_r121,16;or.b32 _r104,_r103,_r102;or.b32 _r105,_r104,2;
-mov.u32 _r95,%%ctaid.x;mov.u32 _r96,%%ctaid.y;mov.u32 _r97,%%ctaid.z;mov.u32 _r98,%%nctaid.y;mad.lo.s32 _r106,_r98,_r97,_r96;mov.u32 _r99,%%nctaid.x;mad.lo.s32 _r107,_r106,_r99,_r95;
-cvt.u64.u32 _d54,_r107;shl.b64 _d55,_d54,32;cvt.u64.u32 _d56,_r105;or.b64 _d49,_d55,_d56;add.s64 _d48,_d40,8;st.relaxed.sys.global.u64 [_d48],_d49;cvt.u64.u32 _d50,_r7;
-st.release.sys.global.u64 [_d40],_d50;not.b32 _r101,_r93;atom.release.gpu.global.and.b32 _r100,[_d51],_r101;_L19: setp.eq.b32 _p62,_r121,26;@_p62 bra _L20;setp.ne.b32 _p63,_r121,0;@_p63 bra _L7;_L20:
-@_p29 bra _L21;st.shared.u32 [_r116],_r120;_L21: mov.b32 _r109,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r109,0; setp.ne.u32 part,_r117,0;
-@part barrier.red.popc.u32 _r108,_r118,_r117,vote; @!part barrier.red.popc.u32 _r108,0,vote; }ld.shared.u32 _r121,[_r116];{ .reg .pred vote,part; setp.ne.u32 vote,_r109,0; setp.ne.u32 part,_r117,0;
-@part barrier.red.popc.u32 _r110,_r118,_r117,vote; @!part barrier.red.popc.u32 _r110,0,vote; }mov.pred _p71,0;bra.uni _L7;_L14: cvt.u32.u64 _r121,_d58;_L7: setp.ne.b64 _p64,_d10,0;not.pred _p65,_p71;
-cvt.u64.u32 _d6,_r121;and.pred _p66,_p64,_p65;@_p66 bra _L22;bra.uni _L23;_L22: mov.b64 _out,_d6;mov.b32 _wrote,1;_L23: cvt.u32.u64 _r111,_d6;selp.b32 _r112,_r111,26,_p71;setp.eq.b32 _p67,_r112,26;
-selp.b32 _r122,0,_r112,_p67;_L0: mov.b32 _v0,_r122;bra _end;_L16: mov.pred _p68,0;_L24: .pragma "nounroll";mov.b64 _d60,_d8;_L25: .pragma "nounroll";cvt.u32.u64 _r6,_d60;setp.ne.b32 _p30,_r6,0;
-@_p30 bra _L26;bra.uni _L27;_L26: add.s32 _r58,_r6,-1;not.b32 _r59,_r6;and.b32 _r60,_r59,_r58;popc.b32 _r120,_r60;bra.uni _L28;_L27: { .reg .b32 tmp; mov.b64 {tmp,_r61},_d60; }add.s32 _r62,_r61,-1;
-not.b32 _r63,_r61;and.b32 _r64,_r63,_r62;popc.b32 _r65,_r64;or.b32 _r120,_r65,32;_L28: sub.s32 _r66,_r5,_r120;mul.wide.u32 _d30,_r66,8;sub.s64 _d29,_d57,_d30;ld.acquire.sys.global.u64 _d28,[_d29];
-mul.lo.s32 _r67,_r1,3;mov.b32 _r68,105770;shr.u32 _r69,_r68,_r67;and.b32 _r70,_r69,1;setp.ne.b32 _p31,_r70,0;setp.lt.u64 _p32,_d28,_d45;and.pred _p33,_p31,_p32;shr.u32 _r71,_r69,1;and.b32 _r72,_r71,1;
-setp.ne.b32 _p34,_r72,0;setp.eq.b64 _p35,_d28,_d45;and.pred _p36,_p34,_p35;or.pred _p37,_p33,_p36;shr.u32 _r73,_r69,2;and.b32 _r74,_r73,1;setp.ne.b32 _p38,_r74,0;setp.gt.u64 _p39,_d28,_d45;
-and.pred _p40,_p38,_p39;or.pred _p41,_p40,_p37;mov.b64 _d59,0;mov.pred _p69,-1;@_p41 bra _L29;add.s64 _d31,_d60,-1;and.b64 _d60,_d31,_d60;setp.ne.b64 _p42,_d60,0;mov.b64 _d59,6;mov.pred _p69,0;
-@_p42 bra _L25;_L29: or.pred _p43,_p68,_p69;@_p43 bra _L15;mov.u64 _d32,%%globaltimer;sub.s64 _d4,_d32,_d27;min.u64 _d33,_d9,3000;setp.gt.u64 _p44,_d33,_d4;@_p44 bra _L30;shr.u64 _d34,_d32,17;
-cvt.u32.u64 _r75,_d34;or.b32 _r79,_r75,1;add.s64 _d35,_d3,32;ld.relaxed.gpu.global.u32 _r78,[_d35];sub.s32 _r76,_r78,_r79;setp.lt.u32 _p45,_r76,3;@_p45 bra _L30;setp.ne.b32 _p46,_r78,0;@_p46 bra _L31;
-bra.uni _L32;_L31: atom.relaxed.gpu.global.cas.b32 _r77,[_d35],_r78,_r79;setp.eq.b32 _p47,_r77,_r78;@_p47 bra _L32;bra.uni _L30;_L32: ld.b64 _d5,[_d3+24];setp.eq.b64 _p48,_d5,0;mov.pred _p70,0;
-@_p48 bra _L33;ld.relaxed.sys.global.u32 _r80,[_d5];setp.ne.b32 _p70,_r80,0;_L33: setp.eq.b32 _p49,_r78,0;xor.pred _p50,_p49,_p70;not.pred _p51,_p50;@_p51 bra _L34;selp.b32 _r81,0,_r79,_p70;
-st.relaxed.gpu.global.u32 [_d35],_r81;_L34: mov.b64 _d59,10;@_p70 bra _L15;_L30: setp.ge.u64 _p68,_d4,_d9;setp.lt.u64 _p52,_d4,32001;@_p52 bra _L24;shr.u64 _d36,_d4,7;min.u64 _d37,_d36,4000;
-cvt.u32.u64 _r82,_d37;nanosleep.u32 _r82;bra.uni _L24;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+selp.b32 _r122,_r52,2,_p18;setp.ne.b32 _p21,_r122,26;selp.b32 _r47,1,0,_p21;{ .reg .pred vote,part; setp.ne.u32 vote,_r47,0; setp.ne.u32 part,_r120,0;
+@part barrier.red.popc.u32 _r46,_r121,_r120,vote; @!part barrier.red.popc.u32 _r46,0,vote; }setp.eq.b32 _p22,_r46,0;@_p22 bra _L10;setp.ne.b32 _p23,_r118,0;@_p23 bra _L11;setp.eq.b32 _p24,_r122,26;
+selp.b32 _r53,2,_r122,_p24;st.shared.u32 [_r119],_r53;_L11: setp.eq.b32 _p25,_r118,0;selp.b32 _r55,1,0,_p25;{ .reg .pred vote,part; setp.ne.u32 vote,_r55,0; setp.ne.u32 part,_r120,0;
+@part barrier.red.popc.u32 _r54,_r121,_r120,vote; @!part barrier.red.popc.u32 _r54,0,vote; }ld.shared.u32 _r56,[_r119];mov.b32 _r58,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r58,0; setp.ne.u32 part,_r120,0;@part barrier.red.popc.u32 _r57,_r121,_r120,vote; @!part barrier.red.popc.u32 _r57,0,vote; }setp.gt.u32 _p26,_r56,25;
+selp.b32 _r122,24,_r56,_p26;_L10: setp.eq.b32 _p27,_r122,26;@_p27 bra _L12;cvt.u64.u32 _d57,_r122;mov.b64 _d58,0;bra.uni _L12;_L9: shr.u64 _d13,_d2,59;setp.ne.b64 _p15,_d13,5;setp.ne.b64 _p16,_d13,0;
+selp.b64 _d14,11,1,_p16;selp.b64 _d57,_d14,1,_p15;mov.b64 _d58,0;_L12: setp.ne.b64 _p28,_d58,0;@_p28 bra _L13;bra.uni _L14;_L13: mov.b64 _d9,%9;mov.b64 _d45,%8;selp.b32 _r1,1,_r9,_p1;
+setp.eq.b64 _p29,_d58,0;and.b64 _d26,_d57,4294967295;selp.b64 _d3,_d26,_d57,_p29;mov.u64 _d27,%%globaltimer;setp.ne.b32 _p30,_r118,0;mov.b64 _d59,0;mov.b32 _r124,0;mov.b32 _r123,_r124;@_p30 bra _L15;
+bra.uni _L16;_L15: setp.ne.b64 _p54,_d59,0;selp.b32 _r85,1,0,_p54;{ .reg .pred vote,part; setp.ne.u32 vote,_r85,0; setp.ne.u32 part,_r120,0;
+@part barrier.red.popc.u32 _r84,_r121,_r120,vote; @!part barrier.red.popc.u32 _r84,0,vote; }setp.eq.b32 _p55,_r84,0;setp.eq.b32 _p69,_r118,0;@_p55 bra _L17;@_p30 bra _L18;cvt.u32.u64 _r86,_d59;
+st.shared.u32 [_r119],_r86;_L18: selp.b32 _r88,1,0,_p69;{ .reg .pred vote,part; setp.ne.u32 vote,_r88,0; setp.ne.u32 part,_r120,0;
+@part barrier.red.popc.u32 _r87,_r121,_r120,vote; @!part barrier.red.popc.u32 _r87,0,vote; }ld.shared.u32 _r89,[_r119];mov.b32 _r91,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r91,0; setp.ne.u32 part,_r120,0;@part barrier.red.popc.u32 _r90,_r121,_r120,vote; @!part barrier.red.popc.u32 _r90,0,vote; }setp.gt.u32 _p56,_r89,25;
+selp.b32 _r124,24,_r89,_p56;_L17: setp.eq.b32 _p57,_r124,0;setp.eq.b64 _p58,_d9,0;or.pred _p59,_p58,_p57;or.pred _p60,_p59,_p30;@_p60 bra _L19;ld.b64 _d38,[_d3+96];setp.eq.b64 _p61,_d38,0;
+@_p61 bra _L19;add.s64 _d39,_d3,104;mov.b32 _r93,1;atom.relaxed.gpu.global.add.u32 _r92,[_d39],_r93;add.s32 _r7,_r92,1;and.b32 _r8,_r7,15;shl.b32 _r95,_r93,_r8;add.s64 _d51,_d3,108;
+atom.acquire.gpu.global.or.b32 _r94,[_d51],_r95;and.b32 _r96,_r95,_r94;setp.ne.b32 _p62,_r96,0;@_p62 bra _L19;ld.b64 _d52,[_d3+96];mul.wide.u32 _d53,_r8,64;add.s64 _d40,_d52,_d53;mov.b64 _d41,0;
+st.relaxed.sys.global.u64 [_d40],_d41;fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d43,[_d58];add.s64 _d42,_d40,40;st.relaxed.sys.global.u64 [_d42],_d43;add.s64 _d44,_d40,32;
+st.relaxed.sys.global.u64 [_d44],_d45;add.s64 _d46,_d40,24;st.relaxed.sys.global.u64 [_d46],_d58;add.s64 _d47,_d40,16;st.relaxed.sys.global.u64 [_d47],_d41;shl.b32 _r104,_r1,8;shl.b32 _r105,_r124,16;
+or.b32 _r106,_r105,_r104;or.b32 _r107,_r106,2;mov.u32 _r97,%%ctaid.x;mov.u32 _r98,%%ctaid.y;mov.u32 _r99,%%ctaid.z;mov.u32 _r100,%%nctaid.y;mad.lo.s32 _r108,_r100,_r99,_r98;mov.u32 _r101,%%nctaid.x;
+mad.lo.s32 _r109,_r108,_r101,_r97;cvt.u64.u32 _d54,_r109;shl.b64 _d55,_d54,32;cvt.u64.u32 _d56,_r107;or.b64 _d49,_d55,_d56;add.s64 _d48,_d40,8;st.relaxed.sys.global.u64 [_d48],_d49;
+cvt.u64.u32 _d50,_r7;st.release.sys.global.u64 [_d40],_d50;not.b32 _r103,_r95;atom.release.gpu.global.and.b32 _r102,[_d51],_r103;_L19: setp.eq.b32 _p63,_r124,26;@_p63 bra _L20;
+setp.ne.b32 _p64,_r124,0;@_p64 bra _L7;_L20: @_p30 bra _L21;st.shared.u32 [_r119],_r123;_L21: selp.b32 _r111,1,0,_p69;{ .reg .pred vote,part; setp.ne.u32 vote,_r111,0; setp.ne.u32 part,_r120,0;
+@part barrier.red.popc.u32 _r110,_r121,_r120,vote; @!part barrier.red.popc.u32 _r110,0,vote; }ld.shared.u32 _r124,[_r119];mov.b32 _r113,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r113,0; setp.ne.u32 part,_r120,0;@part barrier.red.popc.u32 _r112,_r121,_r120,vote; @!part barrier.red.popc.u32 _r112,0,vote; }mov.pred _p73,0;bra.uni _L7;
+_L14: cvt.u32.u64 _r124,_d57;_L7: setp.ne.b64 _p65,_d10,0;not.pred _p66,_p73;cvt.u64.u32 _d6,_r124;and.pred _p67,_p65,_p66;@_p67 bra _L22;bra.uni _L23;_L22: mov.b64 _out,_d6;mov.b32 _wrote,1;_L23:
+cvt.u32.u64 _r114,_d6;selp.b32 _r115,_r114,26,_p73;setp.eq.b32 _p68,_r115,26;selp.b32 _r125,0,_r115,_p68;_L0: mov.b32 _v0,_r125;bra _end;_L16: mov.pred _p70,0;_L24: .pragma "nounroll";
+mov.b64 _d60,_d8;_L25: .pragma "nounroll";cvt.u32.u64 _r6,_d60;setp.ne.b32 _p31,_r6,0;@_p31 bra _L26;bra.uni _L27;_L26: add.s32 _r59,_r6,-1;not.b32 _r60,_r6;and.b32 _r61,_r60,_r59;popc.b32 _r123,_r61;
+bra.uni _L28;_L27: { .reg .b32 tmp; mov.b64 {tmp,_r62},_d60; }add.s32 _r63,_r62,-1;not.b32 _r64,_r62;and.b32 _r65,_r64,_r63;popc.b32 _r66,_r65;or.b32 _r123,_r66,32;_L28: sub.s32 _r67,_r5,_r123;
+mul.wide.u32 _d30,_r67,8;sub.s64 _d29,_d58,_d30;ld.acquire.sys.global.u64 _d28,[_d29];mul.lo.s32 _r68,_r1,3;mov.b32 _r69,105770;shr.u32 _r70,_r69,_r68;and.b32 _r71,_r70,1;setp.ne.b32 _p32,_r71,0;
+setp.lt.u64 _p33,_d28,_d45;and.pred _p34,_p32,_p33;shr.u32 _r72,_r70,1;and.b32 _r73,_r72,1;setp.ne.b32 _p35,_r73,0;setp.eq.b64 _p36,_d28,_d45;and.pred _p37,_p35,_p36;or.pred _p38,_p34,_p37;
+shr.u32 _r74,_r70,2;and.b32 _r75,_r74,1;setp.ne.b32 _p39,_r75,0;setp.gt.u64 _p40,_d28,_d45;and.pred _p41,_p39,_p40;or.pred _p42,_p41,_p38;mov.b64 _d59,0;mov.pred _p71,-1;@_p42 bra _L29;
+add.s64 _d31,_d60,-1;and.b64 _d60,_d31,_d60;setp.ne.b64 _p43,_d60,0;mov.b64 _d59,6;mov.pred _p71,0;@_p43 bra _L25;_L29: or.pred _p44,_p70,_p71;@_p44 bra _L15;mov.u64 _d32,%%globaltimer;
+sub.s64 _d4,_d32,_d27;min.u64 _d33,_d9,3000;setp.gt.u64 _p45,_d33,_d4;@_p45 bra _L30;shr.u64 _d34,_d32,17;cvt.u32.u64 _r76,_d34;or.b32 _r80,_r76,1;add.s64 _d35,_d3,32;
+ld.relaxed.gpu.global.u32 _r79,[_d35];sub.s32 _r77,_r79,_r80;setp.lt.u32 _p46,_r77,3;@_p46 bra _L30;setp.ne.b32 _p47,_r79,0;@_p47 bra _L31;bra.uni _L32;_L31:
+atom.relaxed.gpu.global.cas.b32 _r78,[_d35],_r79,_r80;setp.eq.b32 _p48,_r78,_r79;@_p48 bra _L32;bra.uni _L30;_L32: ld.b64 _d5,[_d3+24];setp.eq.b64 _p49,_d5,0;mov.pred _p72,0;@_p49 bra _L33;
+ld.relaxed.sys.global.u32 _r81,[_d5];setp.ne.b32 _p72,_r81,0;_L33: setp.eq.b32 _p50,_r79,0;xor.pred _p51,_p50,_p72;not.pred _p52,_p51;@_p52 bra _L34;selp.b32 _r82,0,_r80,_p72;
+st.relaxed.gpu.global.u32 [_d35],_r82;_L34: mov.b64 _d59,10;@_p72 bra _L15;_L30: setp.ge.u64 _p70,_d4,_d9;setp.lt.u64 _p53,_d4,32001;@_p53 bra _L24;shr.u64 _d36,_d4,7;min.u64 _d37,_d36,4000;
+cvt.u32.u64 _r83,_d37;nanosleep.u32 _r83;bra.uni _L24;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signals, 0)), "l"(peal_detail::word(signals, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)mask), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(index != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1631,33 +1635,33 @@ PEAL_DEVICE peal_status_t peal_wait_packet(peal_local_view_t packets, uint64_t o
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<48>;.reg .b32 _r<43>;.reg .b64 _d<64>;mov.b64 _d6,%9;mov.b32 _r3,%8;mov.b64 _d5,%7;mov.b64 _d7,%4;
-mov.b64 _d8,%3;add.s64 _d13,_d8,_d5;setp.le.u64 _p1,_d7,_d5;sub.s64 _d9,_d7,_d5;setp.lt.u64 _p2,_d9,17;or.pred _p3,_p1,_p2;and.b64 _d10,_d13,15;setp.ne.b64 _p4,_d10,0;or.pred _p5,_p3,_p4;@_p5 bra _L0;
-setp.lt.u64 _p6,_d6,32768;selp.b32 _r41,1,128,_p6;_L1: .pragma "nounroll";ld.relaxed.sys.global.v2.u64 {_d11,_d12},[_d13];{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d11; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d12; }setp.eq.b32 _p7,_r3,_r4;setp.eq.b32 _p8,_r3,_r5;and.pred _p9,_p7,_p8;@_p9 bra _L2;add.s32 _r41,_r41,-1;mov.b32 _r41,_r41;setp.ne.b32 _p10,_r41,0;
-@_p10 bra _L1;_L0: mov.b64 _d18,%5;mov.b64 _d1,%6;shr.u64 _d14,_d1,59;setp.ne.b64 _p12,_d14,5;setp.ne.b64 _p13,_d14,0;selp.b32 _r6,11,1,_p13;selp.b32 _r42,_r6,1,_p12;
-and.b64 _d15,_d1,-72057594037927936;setp.ne.b64 _p14,_d15,3242591731706757120;setp.eq.b64 _p15,_d18,0;mov.pred _p11,-1;or.pred _p16,_p14,_p15;mov.b64 _d63,0;mov.pred _p47,_p11;@_p16 bra _L3;
-ld.relaxed.gpu.global.v2.u64 {_d16,_d17},[_d18];add.s64 _d20,_d18,16;ld.relaxed.gpu.global.v2.u64 {_d2,_d19},[_d20];add.s64 _d44,_d16,_d5;shr.u64 _d21,_d19,40;cvt.u32.u64 _r7,_d21;cvt.u32.u64 _r8,_d1;
-setp.eq.b32 _p17,_r7,_r8;setp.ge.u64 _p18,_d17,_d5;sub.s64 _d22,_d17,_d5;setp.gt.u64 _p19,_d22,15;and.b64 _d23,_d44,15;setp.eq.b64 _p20,_d23,0;selp.b32 _r9,26,4,_p20;selp.b32 _r10,_r9,3,_p19;
-selp.b32 _r11,_r10,3,_p18;selp.b32 _r42,_r11,2,_p17;setp.ne.b32 _p21,_r42,26;mov.b64 _d63,0;mov.pred _p47,_p11;@_p21 bra _L3;mov.u64 _d24,%%globaltimer;ld.relaxed.sys.global.v2.u64 {_d25,_d26},[_d44];
-{ .reg .b32 tmp; mov.b64 {tmp,_r12},_d25; }{ .reg .b32 tmp; mov.b64 {tmp,_r13},_d26; }shl.b64 _d27,_d26,32;and.b64 _d28,_d25,4294967295;or.b64 _d63,_d27,_d28;setp.eq.b32 _p22,_r3,_r12;
-setp.eq.b32 _p23,_r3,_r13;and.pred _p24,_p22,_p23;mov.b32 _r42,0;@_p24 bra _L4;bra.uni _L5;_L4: setp.eq.b32 _p39,_r42,0;setp.eq.b64 _p40,_d6,0;or.pred _p41,_p40,_p39;@_p41 bra _L6;
-ld.b64 _d39,[_d2+96];setp.eq.b64 _p42,_d39,0;@_p42 bra _L6;add.s64 _d40,_d2,104;mov.b32 _r25,1;atom.relaxed.gpu.global.add.u32 _r24,[_d40],_r25;add.s32 _r1,_r24,1;and.b32 _r2,_r1,15;
-shl.b32 _r27,_r25,_r2;add.s64 _d54,_d2,108;atom.acquire.gpu.global.or.b32 _r26,[_d54],_r27;and.b32 _r28,_r27,_r26;setp.ne.b32 _p43,_r28,0;@_p43 bra _L6;ld.b64 _d55,[_d2+96];mul.wide.u32 _d56,_r2,64;
-add.s64 _d41,_d55,_d56;mov.b64 _d42,0;st.relaxed.sys.global.u64 [_d41],_d42;fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d43,[_d44];shr.u64 _d46,_d43,32;cvt.u64.u32 _d48,_r3;add.s64 _d45,_d41,40;
-st.relaxed.sys.global.u64 [_d45],_d46;add.s64 _d47,_d41,32;st.relaxed.sys.global.u64 [_d47],_d48;add.s64 _d49,_d41,24;st.relaxed.sys.global.u64 [_d49],_d44;add.s64 _d50,_d41,16;
-st.relaxed.sys.global.u64 [_d50],_d42;shl.b32 _r36,_r42,16;or.b32 _r37,_r36,3;mov.u32 _r29,%%ctaid.x;mov.u32 _r30,%%ctaid.y;mov.u32 _r31,%%ctaid.z;mov.u32 _r32,%%nctaid.y;
-mad.lo.s32 _r38,_r32,_r31,_r30;mov.u32 _r33,%%nctaid.x;mad.lo.s32 _r39,_r38,_r33,_r29;cvt.u64.u32 _d57,_r39;shl.b64 _d58,_d57,32;cvt.u64.u32 _d59,_r37;or.b64 _d52,_d58,_d59;add.s64 _d51,_d41,8;
-st.relaxed.sys.global.u64 [_d51],_d52;cvt.u64.u32 _d53,_r1;st.release.sys.global.u64 [_d41],_d53;not.b32 _r35,_r27;atom.release.gpu.global.and.b32 _r34,[_d54],_r35;_L6: mov.pred _p47,0;@_p39 bra _L3;
-mov.b64 _d63,0;mov.pred _p47,_p11;bra.uni _L3;_L7: setp.ge.u64 _p34,_d3,_d6;ld.relaxed.sys.global.v2.u64 {_d35,_d36},[_d44];{ .reg .b32 tmp; mov.b64 {tmp,_r22},_d35; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r23},_d36; }shl.b64 _d37,_d36,32;and.b64 _d38,_d35,4294967295;or.b64 _d63,_d37,_d38;setp.eq.b32 _p35,_r3,_r22;setp.eq.b32 _p36,_r3,_r23;and.pred _p37,_p35,_p36;
-or.pred _p38,_p34,_p37;selp.b32 _r42,0,6,_p37;@_p38 bra _L4;_L5: .pragma "nounroll";mov.u64 _d29,%%globaltimer;sub.s64 _d3,_d29,_d24;min.u64 _d30,_d6,3000;setp.gt.u64 _p25,_d30,_d3;@_p25 bra _L8;
-shr.u64 _d31,_d29,17;cvt.u32.u64 _r14,_d31;or.b32 _r18,_r14,1;add.s64 _d32,_d2,32;ld.relaxed.gpu.global.u32 _r17,[_d32];sub.s32 _r15,_r17,_r18;setp.lt.u32 _p26,_r15,3;@_p26 bra _L8;
-setp.ne.b32 _p27,_r17,0;@_p27 bra _L9;bra.uni _L10;_L9: atom.relaxed.gpu.global.cas.b32 _r16,[_d32],_r17,_r18;setp.eq.b32 _p28,_r16,_r17;@_p28 bra _L10;bra.uni _L8;_L10: ld.b64 _d4,[_d2+24];
-setp.eq.b64 _p29,_d4,0;mov.pred _p46,0;@_p29 bra _L11;ld.relaxed.sys.global.u32 _r19,[_d4];setp.ne.b32 _p46,_r19,0;_L11: setp.eq.b32 _p30,_r17,0;xor.pred _p31,_p30,_p46;not.pred _p32,_p31;
-@_p32 bra _L12;selp.b32 _r20,0,_r18,_p46;st.relaxed.gpu.global.u32 [_d32],_r20;_L12: mov.b32 _r42,10;@_p46 bra _L4;_L8: setp.gt.u64 _p33,_d3,32000;@_p33 bra _L13;bra.uni _L7;_L13: shr.u64 _d33,_d3,7;
-min.u64 _d34,_d33,4000;cvt.u32.u64 _r21,_d34;nanosleep.u32 _r21;bra.uni _L7;_L2: shl.b64 _d60,_d12,32;and.b64 _d61,_d11,4294967295;or.b64 _d63,_d60,_d61;mov.pred _p47,0;mov.b32 _r42,0;_L3:
-@_p47 bra _L14;mov.b64 _d62,%10;setp.eq.b64 _p44,_d62,0;mov.b32 _r42,26;@_p44 bra _L14;mov.b64 _out,_d63;mov.b32 _wrote,1;_L14: setp.eq.b32 _p45,_r42,26;selp.b32 _r40,0,_r42,_p45;mov.b32 _v0,_r40;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<46>;.reg .b32 _r<43>;.reg .b64 _d<65>;mov.b64 _d6,%9;mov.b32 _r3,%8;mov.b64 _d5,%7;mov.b64 _d7,%4;
+mov.b64 _d8,%3;add.s64 _d14,_d8,_d5;max.u64 _d9,_d7,16;add.s64 _d10,_d9,-16;setp.ge.u64 _p1,_d5,_d10;and.b64 _d11,_d14,15;setp.ne.b64 _p2,_d11,0;or.pred _p3,_p1,_p2;@_p3 bra _L0;
+setp.lt.u64 _p4,_d6,32768;selp.b32 _r41,1,128,_p4;_L1: .pragma "nounroll";ld.relaxed.sys.global.v2.u64 {_d12,_d13},[_d14];{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d12; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d13; }setp.eq.b32 _p5,_r3,_r4;setp.eq.b32 _p6,_r3,_r5;and.pred _p7,_p5,_p6;@_p7 bra _L2;add.s32 _r41,_r41,-1;mov.b32 _r41,_r41;setp.ne.b32 _p8,_r41,0;@_p8 bra _L1;
+_L0: mov.b64 _d19,%5;mov.b64 _d1,%6;shr.u64 _d15,_d1,59;setp.ne.b64 _p10,_d15,5;setp.ne.b64 _p11,_d15,0;selp.b32 _r6,11,1,_p11;selp.b32 _r42,_r6,1,_p10;and.b64 _d16,_d1,-72057594037927936;
+setp.ne.b64 _p12,_d16,3242591731706757120;setp.eq.b64 _p13,_d19,0;mov.pred _p9,-1;or.pred _p14,_p12,_p13;mov.b64 _d64,0;mov.pred _p45,_p9;@_p14 bra _L3;ld.relaxed.gpu.global.v2.u64 {_d17,_d18},[_d19];
+add.s64 _d21,_d19,16;ld.relaxed.gpu.global.v2.u64 {_d2,_d20},[_d21];add.s64 _d45,_d17,_d5;shr.u64 _d22,_d20,40;cvt.u32.u64 _r7,_d22;cvt.u32.u64 _r8,_d1;setp.eq.b32 _p15,_r7,_r8;
+setp.ge.u64 _p16,_d18,_d5;sub.s64 _d23,_d18,_d5;setp.gt.u64 _p17,_d23,15;and.b64 _d24,_d45,15;setp.eq.b64 _p18,_d24,0;selp.b32 _r9,26,4,_p18;selp.b32 _r10,_r9,3,_p17;selp.b32 _r11,_r10,3,_p16;
+selp.b32 _r42,_r11,2,_p15;setp.ne.b32 _p19,_r42,26;mov.b64 _d64,0;mov.pred _p45,_p9;@_p19 bra _L3;mov.u64 _d25,%%globaltimer;ld.relaxed.sys.global.v2.u64 {_d26,_d27},[_d45];
+{ .reg .b32 tmp; mov.b64 {tmp,_r12},_d26; }{ .reg .b32 tmp; mov.b64 {tmp,_r13},_d27; }shl.b64 _d28,_d27,32;and.b64 _d29,_d26,4294967295;or.b64 _d64,_d28,_d29;setp.eq.b32 _p20,_r3,_r12;
+setp.eq.b32 _p21,_r3,_r13;and.pred _p22,_p20,_p21;mov.b32 _r42,0;@_p22 bra _L4;bra.uni _L5;_L4: setp.eq.b32 _p37,_r42,0;setp.eq.b64 _p38,_d6,0;or.pred _p39,_p38,_p37;@_p39 bra _L6;
+ld.b64 _d40,[_d2+96];setp.eq.b64 _p40,_d40,0;@_p40 bra _L6;add.s64 _d41,_d2,104;mov.b32 _r25,1;atom.relaxed.gpu.global.add.u32 _r24,[_d41],_r25;add.s32 _r1,_r24,1;and.b32 _r2,_r1,15;
+shl.b32 _r27,_r25,_r2;add.s64 _d55,_d2,108;atom.acquire.gpu.global.or.b32 _r26,[_d55],_r27;and.b32 _r28,_r27,_r26;setp.ne.b32 _p41,_r28,0;@_p41 bra _L6;ld.b64 _d56,[_d2+96];mul.wide.u32 _d57,_r2,64;
+add.s64 _d42,_d56,_d57;mov.b64 _d43,0;st.relaxed.sys.global.u64 [_d42],_d43;fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d44,[_d45];shr.u64 _d47,_d44,32;cvt.u64.u32 _d49,_r3;add.s64 _d46,_d42,40;
+st.relaxed.sys.global.u64 [_d46],_d47;add.s64 _d48,_d42,32;st.relaxed.sys.global.u64 [_d48],_d49;add.s64 _d50,_d42,24;st.relaxed.sys.global.u64 [_d50],_d45;add.s64 _d51,_d42,16;
+st.relaxed.sys.global.u64 [_d51],_d43;shl.b32 _r36,_r42,16;or.b32 _r37,_r36,3;mov.u32 _r29,%%ctaid.x;mov.u32 _r30,%%ctaid.y;mov.u32 _r31,%%ctaid.z;mov.u32 _r32,%%nctaid.y;
+mad.lo.s32 _r38,_r32,_r31,_r30;mov.u32 _r33,%%nctaid.x;mad.lo.s32 _r39,_r38,_r33,_r29;cvt.u64.u32 _d58,_r39;shl.b64 _d59,_d58,32;cvt.u64.u32 _d60,_r37;or.b64 _d53,_d59,_d60;add.s64 _d52,_d42,8;
+st.relaxed.sys.global.u64 [_d52],_d53;cvt.u64.u32 _d54,_r1;st.release.sys.global.u64 [_d42],_d54;not.b32 _r35,_r27;atom.release.gpu.global.and.b32 _r34,[_d55],_r35;_L6: mov.pred _p45,0;@_p37 bra _L3;
+mov.b64 _d64,0;mov.pred _p45,_p9;bra.uni _L3;_L7: setp.ge.u64 _p32,_d3,_d6;ld.relaxed.sys.global.v2.u64 {_d36,_d37},[_d45];{ .reg .b32 tmp; mov.b64 {tmp,_r22},_d36; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r23},_d37; }shl.b64 _d38,_d37,32;and.b64 _d39,_d36,4294967295;or.b64 _d64,_d38,_d39;setp.eq.b32 _p33,_r3,_r22;setp.eq.b32 _p34,_r3,_r23;and.pred _p35,_p33,_p34;
+or.pred _p36,_p32,_p35;selp.b32 _r42,0,6,_p35;@_p36 bra _L4;_L5: .pragma "nounroll";mov.u64 _d30,%%globaltimer;sub.s64 _d3,_d30,_d25;min.u64 _d31,_d6,3000;setp.gt.u64 _p23,_d31,_d3;@_p23 bra _L8;
+shr.u64 _d32,_d30,17;cvt.u32.u64 _r14,_d32;or.b32 _r18,_r14,1;add.s64 _d33,_d2,32;ld.relaxed.gpu.global.u32 _r17,[_d33];sub.s32 _r15,_r17,_r18;setp.lt.u32 _p24,_r15,3;@_p24 bra _L8;
+setp.ne.b32 _p25,_r17,0;@_p25 bra _L9;bra.uni _L10;_L9: atom.relaxed.gpu.global.cas.b32 _r16,[_d33],_r17,_r18;setp.eq.b32 _p26,_r16,_r17;@_p26 bra _L10;bra.uni _L8;_L10: ld.b64 _d4,[_d2+24];
+setp.eq.b64 _p27,_d4,0;mov.pred _p44,0;@_p27 bra _L11;ld.relaxed.sys.global.u32 _r19,[_d4];setp.ne.b32 _p44,_r19,0;_L11: setp.eq.b32 _p28,_r17,0;xor.pred _p29,_p28,_p44;not.pred _p30,_p29;
+@_p30 bra _L12;selp.b32 _r20,0,_r18,_p44;st.relaxed.gpu.global.u32 [_d33],_r20;_L12: mov.b32 _r42,10;@_p44 bra _L4;_L8: setp.gt.u64 _p31,_d3,32000;@_p31 bra _L13;bra.uni _L7;_L13: shr.u64 _d34,_d3,7;
+min.u64 _d35,_d34,4000;cvt.u32.u64 _r21,_d35;nanosleep.u32 _r21;bra.uni _L7;_L2: shl.b64 _d61,_d13,32;and.b64 _d62,_d12,4294967295;or.b64 _d64,_d61,_d62;mov.pred _p45,0;mov.b32 _r42,0;_L3:
+@_p45 bra _L14;mov.b64 _d63,%10;setp.eq.b64 _p42,_d63,0;mov.b32 _r42,26;@_p42 bra _L14;mov.b64 _out,_d64;mov.b32 _wrote,1;_L14: setp.eq.b32 _p43,_r42,26;selp.b32 _r40,0,_r42,_p43;mov.b32 _v0,_r40;
 _end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(packets, 0)), "l"(peal_detail::word(packets, 1)), "l"(peal_detail::word(packets, 2)), "l"(peal_detail::word(packets, 3)), "l"((unsigned long long)offset), "r"((unsigned)flag), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(value != nullptr))
@@ -1736,18 +1740,20 @@ PEAL_DEVICE peal_status_t peal_wait_signal(peal_local_view_t signal, uint64_t of
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<21>;.reg .b32 _r<12>;.reg .b64 _d<11>;mov.b32 _r1,%8;setp.gt.u32 _p1,_r1,5;mov.b32 _r11,1;@_p1 bra _L0;
-mov.b64 _d2,%4;mov.b64 _d1,%3;mov.b64 _d3,%7;add.s64 _d10,_d1,_d3;setp.le.u64 _p2,_d2,_d3;sub.s64 _d7,_d2,_d3;setp.lt.u64 _p3,_d7,9;or.pred _p4,_p2,_p3;and.b64 _d8,_d10,7;setp.ne.b64 _p5,_d8,0;
-or.pred _p6,_p4,_p5;@_p6 bra _L1;mov.b64 _d6,%11;mov.b64 _d5,%10;mov.b64 _d4,%9;setp.lt.u64 _p7,_d5,32768;selp.b32 _r10,1,128,_p7;_L2: .pragma "nounroll";ld.acquire.sys.global.u64 _d9,[_d10];
-mul.lo.s32 _r2,_r1,3;mov.b32 _r3,105770;shr.u32 _r4,_r3,_r2;and.b32 _r5,_r4,1;setp.ne.b32 _p8,_r5,0;setp.lt.u64 _p9,_d9,_d4;and.pred _p10,_p8,_p9;shr.u32 _r6,_r4,1;and.b32 _r7,_r6,1;
-setp.ne.b32 _p11,_r7,0;setp.eq.b64 _p12,_d9,_d4;and.pred _p13,_p11,_p12;or.pred _p14,_p10,_p13;shr.u32 _r8,_r4,2;and.b32 _r9,_r8,1;setp.ne.b32 _p15,_r9,0;setp.gt.u64 _p16,_d9,_d4;
-and.pred _p17,_p15,_p16;or.pred _p18,_p17,_p14;@_p18 bra _L3;add.s32 _r10,_r10,-1;mov.b32 _r10,_r10;setp.eq.b32 _p19,_r10,0;@_p19 bra _L1;bra.uni _L2;_L1: mov.b32 _v0,0xffffffff;bra _end;
-mov.b32 _r11,0;_L0: mov.b32 _v0,_r11;bra _end;_L3: setp.eq.b64 _p20,_d6,0;mov.b32 _r11,0;@_p20 bra _L0;mov.b64 _out,_d9;mov.b32 _wrote,1;bra.uni _L0;_end: mov.b32 %0,_v0;mov.b64 %1,_out;
-mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<23>;.reg .b32 _r<15>;.reg .b64 _d<14>;mov.b32 _r1,%8;setp.gt.u32 _p3,_r1,5;mov.b32 _r14,1;@_p3 bra _L0;
+mov.b64 _d3,%4;mov.b64 _d2,%3;mov.b64 _d7,%11;mov.b64 _d6,%10;mov.b64 _d5,%9;mov.b64 _d4,%7;add.s64 _d8,_d2,_d4;max.u64 _d9,_d3,8;add.s64 _d10,_d9,-8;setp.lt.u64 _p4,_d4,_d10;and.b64 _d11,_d8,7;
+setp.eq.b64 _p5,_d11,0;and.pred _p1,_p4,_p5;mov.u32 _r2,%%lanemask_lt; shr.u32 _r2,_r2,31;cvt.u64.u32 _d12,_r2;or.b64 _d1,_d8,_d12;setp.lt.u64 _p6,_d6,32768;selp.b32 _r3,1,128,_p6;
+selp.b32 _r13,_r3,1,_p1;_L1: .pragma "nounroll";selp.b32 _r4,1,0,_p1;mov.b64 _d13,0;{ .reg .pred wanted; setp.ne.u32 wanted,_r4,0; @wanted ld.acquire.sys.global.u64 _d13,[_d1]; }add.s32 _r13,_r13,-1;
+mov.b32 _r13,_r13;mul.lo.s32 _r5,_r1,3;mov.b32 _r6,105770;shr.u32 _r7,_r6,_r5;and.b32 _r8,_r7,1;setp.ne.b32 _p7,_r8,0;setp.lt.u64 _p8,_d13,_d5;and.pred _p9,_p7,_p8;shr.u32 _r9,_r7,1;
+and.b32 _r10,_r9,1;setp.ne.b32 _p10,_r10,0;setp.eq.b64 _p11,_d13,_d5;and.pred _p12,_p10,_p11;or.pred _p13,_p9,_p12;shr.u32 _r11,_r7,2;and.b32 _r12,_r11,1;setp.ne.b32 _p14,_r12,0;
+setp.gt.u64 _p15,_d13,_d5;and.pred _p16,_p14,_p15;or.pred _p2,_p16,_p13;not.pred _p17,_p2;setp.ne.b32 _p18,_r13,0;and.pred _p19,_p18,_p17;@_p19 bra _L1;and.pred _p20,_p1,_p2;not.pred _p21,_p20;
+@_p21 bra _L2;setp.eq.b64 _p22,_d7,0;mov.b32 _r14,0;@_p22 bra _L0;mov.b64 _out,_d13;mov.b32 _wrote,1;bra.uni _L0;_L2: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r14,0;_L0: mov.b32 _v0,_r14;_end:
+mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr))
         : "memory");
     if (wrote_) *seen = (uint64_t)out_;
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_wait_signal(signal.handle, offset, compare, value, timeout_ns, seen);
     return (peal_status_t)result_;
 }
@@ -1756,22 +1762,26 @@ PEAL_DEVICE peal_status_t peal_wait_signal_warp(peal_local_view_t signal, uint64
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<25>;.reg .b32 _r<28>;.reg .b64 _d<15>;mov.b32 _r4,%8;setp.gt.u32 _p1,_r4,5;mov.b32 _r27,1;@_p1 bra _L0;
-mov.b64 _d2,%4;mov.b64 _d1,%3;mov.b64 _d3,%7;mov.b32 _r5,1;mov.b32 _r6,-1;{ .reg .pred vote; setp.ne.u32 vote,_r5,0; vote.sync.ballot.b32 _r1,vote,_r6; }add.s64 _d9,_d1,_d3;bar.warp.sync _r1;
-mov.u32 _r7,%%lanemask_lt;and.b32 _r9,_r7,_r1;setp.ne.b32 _p2,_r9,0;setp.le.u64 _p3,_d2,_d3;sub.s64 _d7,_d2,_d3;setp.lt.u64 _p4,_d7,9;or.pred _p5,_p3,_p4;or.pred _p6,_p5,_p2;and.b64 _d8,_d9,7;
-setp.ne.b64 _p7,_d8,0;mov.b32 _r8,0;mov.b64 _d14,0;or.pred _p8,_p7,_p6;mov.b32 _r25,_r8;@_p8 bra _L1;mov.b64 _d5,%10;mov.b64 _d4,%9;setp.lt.u64 _p9,_d5,32768;selp.b32 _r24,1,128,_p9;_L2:
-.pragma "nounroll";ld.acquire.sys.global.u64 _d14,[_d9];mul.lo.s32 _r10,_r4,3;mov.b32 _r11,105770;shr.u32 _r12,_r11,_r10;and.b32 _r13,_r12,1;setp.ne.b32 _p10,_r13,0;setp.lt.u64 _p11,_d14,_d4;
-and.pred _p12,_p10,_p11;shr.u32 _r14,_r12,1;and.b32 _r15,_r14,1;setp.ne.b32 _p13,_r15,0;setp.eq.b64 _p14,_d14,_d4;and.pred _p15,_p13,_p14;or.pred _p16,_p12,_p15;shr.u32 _r16,_r12,2;
-and.b32 _r17,_r16,1;setp.ne.b32 _p17,_r17,0;setp.gt.u64 _p18,_d14,_d4;and.pred _p19,_p17,_p18;or.pred _p20,_p19,_p16;mov.b32 _r25,1;@_p20 bra _L1;add.s32 _r24,_r24,-1;mov.b32 _r24,_r24;
-setp.ne.b32 _p21,_r24,0;mov.b32 _r25,_r8;@_p21 bra _L2;_L1: bar.warp.sync _r1;{ .reg .pred vote; setp.ne.u32 vote,_r25,0; vote.sync.ballot.b32 _r18,vote,_r1; }setp.eq.b32 _p22,_r18,0;@_p22 bra _L3;
-mov.b64 _d6,%11;cvt.u32.u64 _r2,_d14;{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d14; }setp.eq.b32 _p23,_r1,0;mov.b32 _r26,32;@_p23 bra _L4;add.s32 _r19,_r1,-1;not.b32 _r20,_r1;and.b32 _r21,_r20,_r19;
-popc.b32 _r26,_r21;_L4: shfl.sync.idx.b32 _r22,_r2,_r26,31,_r1;shfl.sync.idx.b32 _r23,_r3,_r26,31,_r1;setp.eq.b64 _p24,_d6,0;mov.b32 _r27,0;@_p24 bra _L0;cvt.u64.u32 _d10,_r23;shl.b64 _d11,_d10,32;
-cvt.u64.u32 _d12,_r22;or.b64 _d13,_d11,_d12;mov.b64 _out,_d13;mov.b32 _wrote,1;bra.uni _L0;_L3: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r27,0;_L0: mov.b32 _v0,_r27;_end: mov.b32 %0,_v0;
-mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<28>;.reg .b32 _r<37>;.reg .b64 _d<18>;mov.b32 _r2,%8;setp.gt.u32 _p3,_r2,5;mov.b32 _r36,1;@_p3 bra _L0;
+mov.b64 _d3,%4;mov.b64 _d2,%3;mov.b64 _d7,%11;mov.b64 _d6,%10;mov.b64 _d5,%9;mov.b64 _d4,%7;mov.b32 _r3,1;mov.b32 _r4,-1;{ .reg .pred vote; setp.ne.u32 vote,_r3,0; vote.sync.ballot.b32 _r1,vote,_r4; }
+bar.warp.sync _r1;mov.u32 _r5,%%lanemask_lt;and.b32 _r7,_r5,_r1;setp.eq.b32 _p4,_r7,0;add.s64 _d8,_d2,_d4;max.u64 _d9,_d3,8;add.s64 _d10,_d9,-8;setp.lt.u64 _p5,_d4,_d10;and.b64 _d11,_d8,7;
+setp.eq.b64 _p6,_d11,0;and.pred _p7,_p4,_p6;and.pred _p1,_p7,_p5;mov.u32 _r6,%%lanemask_lt; shr.u32 _r6,_r6,31;cvt.u64.u32 _d12,_r6;or.b64 _d1,_d8,_d12;setp.lt.u64 _p8,_d6,32768;
+selp.b32 _r8,1,128,_p8;selp.b32 _r31,_r8,1,_p1;_L1: .pragma "nounroll";selp.b32 _r9,1,0,_p1;mov.b64 _d13,0;
+{ .reg .pred wanted; setp.ne.u32 wanted,_r9,0; @wanted ld.acquire.sys.global.u64 _d13,[_d1]; }add.s32 _r31,_r31,-1;mov.b32 _r31,_r31;mul.lo.s32 _r10,_r2,3;mov.b32 _r11,105770;shr.u32 _r12,_r11,_r10;
+and.b32 _r13,_r12,1;setp.ne.b32 _p9,_r13,0;setp.lt.u64 _p10,_d13,_d5;and.pred _p11,_p9,_p10;shr.u32 _r14,_r12,1;and.b32 _r15,_r14,1;setp.ne.b32 _p12,_r15,0;setp.eq.b64 _p13,_d13,_d5;
+and.pred _p14,_p12,_p13;or.pred _p15,_p11,_p14;shr.u32 _r16,_r12,2;and.b32 _r17,_r16,1;setp.ne.b32 _p16,_r17,0;setp.gt.u64 _p17,_d13,_d5;and.pred _p18,_p16,_p17;or.pred _p2,_p18,_p15;
+not.pred _p19,_p2;setp.ne.b32 _p20,_r31,0;and.pred _p21,_p20,_p19;@_p21 bra _L1;and.pred _p22,_p1,_p2;bar.warp.sync _r1;@_p22 bra _L2;bra.uni _L3;_L2: mov.b32 _r25,1;
+{ .reg .pred vote; setp.ne.u32 vote,_r25,0; vote.sync.ballot.b32 _r24,vote,_r1; }setp.eq.b32 _p25,_r24,0;@_p25 bra _L4;cvt.u32.u64 _r29,_d13;{ .reg .b32 tmp; mov.b64 {tmp,_r30},_d13; }
+setp.eq.b32 _p26,_r1,0;mov.b32 _r33,32;@_p26 bra _L5;add.s32 _r26,_r1,-1;not.b32 _r27,_r1;and.b32 _r28,_r27,_r26;popc.b32 _r33,_r28;_L5: shfl.sync.idx.b32 _r35,_r29,_r33,31,_r1;
+shfl.sync.idx.b32 _r34,_r30,_r33,31,_r1;bra.uni _L6;_L3: mov.b32 _r19,0;{ .reg .pred vote; setp.ne.u32 vote,_r19,0; vote.sync.ballot.b32 _r18,vote,_r1; }setp.eq.b32 _p23,_r18,0;@_p23 bra _L4;
+setp.eq.b32 _p24,_r1,0;mov.b32 _r32,32;@_p24 bra _L7;add.s32 _r20,_r1,-1;not.b32 _r21,_r1;and.b32 _r22,_r21,_r20;popc.b32 _r32,_r22;_L7: mov.b32 _r23,0;shfl.sync.idx.b32 _r35,_r23,_r32,31,_r1;
+shfl.sync.idx.b32 _r34,_r23,_r32,31,_r1;_L6: setp.eq.b64 _p27,_d7,0;mov.b32 _r36,0;@_p27 bra _L0;cvt.u64.u32 _d14,_r34;shl.b64 _d15,_d14,32;cvt.u64.u32 _d16,_r35;or.b64 _d17,_d15,_d16;
+mov.b64 _out,_d17;mov.b32 _wrote,1;bra.uni _L0;_L4: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r36,0;_L0: mov.b32 _v0,_r36;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr))
         : "memory");
     if (wrote_) *seen = (uint64_t)out_;
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_wait_signal_warp(signal.handle, offset, compare, value, timeout_ns, seen);
     return (peal_status_t)result_;
 }
@@ -1781,32 +1791,30 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_wait_signal_block_view(
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<32>;.reg .b32 _r<56>;.reg .b64 _d<12>;mov.b32 _r4,%8;setp.gt.u32 _p1,_r4,5;mov.b32 _r55,1;@_p1 bra _L0;
-mov.b64 _d3,%7;mov.b64 _d1,%3;mov.u32 _r5,%13;setp.ne.b32 _p2,_r5,0;mov.u32 _r6,%%ntid.x;mov.u32 _r7,%%ntid.y;mov.u32 _r8,%%tid.z;mov.u32 _r9,%%tid.y;mad.lo.s32 _r12,_r8,_r7,_r9;mov.u32 _r10,%%tid.x;
-mad.lo.s32 _r1,_r12,_r6,_r10;mul.lo.s32 _r13,_r7,_r6;mov.u32 _r11,%%ntid.z;mul.lo.s32 _r2,_r13,_r11;@_p2 bra _L1;bra.uni _L2;_L1: and.b32 _r15,_r1,-128;sub.s32 _r16,_r2,_r15;min.u32 _r17,_r16,128;
-and.b32 _r18,_r17,31;setp.eq.b32 _p3,_r18,0;and.b32 _r19,_r17,224;add.s32 _r20,_r19,32;selp.b32 _r51,_r17,_r20,_p3;shr.u32 _r21,_r1,7;sub.s32 _r50,15,_r21;and.b32 _r49,_r1,127;mov.u32 _r14,%12;
-shl.b32 _r22,_r21,3;add.s32 _r52,_r22,_r14;bra.uni _L3;_L2: mov.b32 _r24,1;mov.b32 _r50,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r24,0; setp.ne.u32 part,_r50,0;
-@part barrier.red.popc.u32 _r23,_r50,_r50,vote; @!part barrier.red.popc.u32 _r23,0,vote; }setp.eq.b32 _p4,_r23,_r2;mov.b32 _r49,_r1;@_p4 bra _L4;mov.b32 _r26,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r24,0; vote.sync.ballot.b32 _r25,vote,_r26; }mov.u32 _r27,%%lanemask_lt;and.b32 _r28,_r27,_r25;popc.b32 _r49,_r28;setp.eq.b32 _p5,_r2,0;@_p5 bra _L4;
-shr.u32 _r3,_r1,5;mov.b32 _r31,0;mov.b32 _r47,_r31;mov.b32 _r48,_r31;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r48;selp.b32 _r30,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r30,0; setp.ne.u32 part,_r31,0;@part barrier.red.popc.u32 _r29,_r31,_r31,vote; @!part barrier.red.popc.u32 _r29,0,vote; }setp.lt.u32 _p7,_r48,_r3;
-selp.b32 _r32,_r29,0,_p7;add.s32 _r49,_r32,_r49;add.s32 _r48,_r48,1;add.s32 _r47,_r47,32;setp.lt.u32 _p8,_r47,_r2;@_p8 bra _L5;_L4: mov.u32 _r52,%12;mov.b32 _r51,_r50;_L3: mov.b64 _d2,%4;
-setp.eq.b32 _p9,_r5,0;add.s64 _d9,_d1,_d3;@_p9 bra _L6;mov.b32 _r34,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r34,0; setp.ne.u32 part,_r51,0;
-@part barrier.red.popc.u32 _r33,_r50,_r51,vote; @!part barrier.red.popc.u32 _r33,0,vote; }_L6: setp.ne.b32 _p10,_r49,0;setp.le.u64 _p11,_d2,_d3;sub.s64 _d7,_d2,_d3;setp.lt.u64 _p12,_d7,9;
-or.pred _p13,_p11,_p12;and.b64 _d8,_d9,7;setp.ne.b64 _p14,_d8,0;or.pred _p15,_p13,_p14;mov.b32 _r35,0;mov.b64 _d11,0;or.pred _p16,_p15,_p10;mov.b32 _r54,_r35;@_p16 bra _L7;mov.b64 _d5,%10;
-mov.b64 _d4,%9;setp.lt.u64 _p17,_d5,32768;selp.b32 _r53,1,128,_p17;_L8: .pragma "nounroll";ld.acquire.sys.global.u64 _d11,[_d9];mul.lo.s32 _r36,_r4,3;mov.b32 _r37,105770;shr.u32 _r38,_r37,_r36;
-and.b32 _r39,_r38,1;setp.ne.b32 _p18,_r39,0;setp.lt.u64 _p19,_d11,_d4;and.pred _p20,_p18,_p19;shr.u32 _r40,_r38,1;and.b32 _r41,_r40,1;setp.ne.b32 _p21,_r41,0;setp.eq.b64 _p22,_d11,_d4;
-and.pred _p23,_p21,_p22;or.pred _p24,_p20,_p23;shr.u32 _r42,_r38,2;and.b32 _r43,_r42,1;setp.ne.b32 _p25,_r43,0;setp.gt.u64 _p26,_d11,_d4;and.pred _p27,_p25,_p26;or.pred _p28,_p27,_p24;mov.b32 _r54,1;
-@_p28 bra _L7;add.s32 _r53,_r53,-1;mov.b32 _r53,_r53;setp.ne.b32 _p29,_r53,0;mov.b32 _r54,_r35;@_p29 bra _L8;_L7: { .reg .pred vote,part; setp.ne.u32 vote,_r54,0; setp.ne.u32 part,_r51,0;
-@part barrier.red.popc.u32 _r44,_r50,_r51,vote; @!part barrier.red.popc.u32 _r44,0,vote; }setp.eq.b32 _p30,_r44,0;@_p30 bra _L9;mov.b64 _d6,%11;@_p10 bra _L10;st.shared.u64 [_r52],_d11;_L10:
-mov.b32 _r55,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r55,0; setp.ne.u32 part,_r51,0;@part barrier.red.popc.u32 _r45,_r50,_r51,vote; @!part barrier.red.popc.u32 _r45,0,vote; }
-ld.shared.u64 _d10,[_r52];{ .reg .pred vote,part; setp.ne.u32 vote,_r55,0; setp.ne.u32 part,_r51,0;@part barrier.red.popc.u32 _r46,_r50,_r51,vote; @!part barrier.red.popc.u32 _r46,0,vote; }
-setp.eq.b64 _p31,_d6,0;@_p31 bra _L0;mov.b64 _out,_d10;mov.b32 _wrote,1;bra.uni _L0;_L9: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r55,0;_L0: mov.b32 _v0,_r55;_end: mov.b32 %0,_v0;mov.b64 %1,_out;
-mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<27>;.reg .b32 _r<46>;.reg .b64 _d<15>;mov.b32 _r1,%8;setp.gt.u32 _p3,_r1,5;mov.b32 _r45,1;@_p3 bra _L0;
+mov.u32 _r2,%13;setp.ne.b32 _p4,_r2,0;mov.u32 _r3,%%ntid.x;mov.u32 _r4,%%ntid.y;mov.u32 _r5,%%tid.z;mov.u32 _r6,%%tid.y;mad.lo.s32 _r8,_r5,_r4,_r6;mov.u32 _r7,%%tid.x;mad.lo.s32 _r43,_r8,_r3,_r7;
+@_p4 bra _L1;bra.uni _L2;_L1: mul.lo.s32 _r11,_r4,_r3;mov.u32 _r9,%%ntid.z;mul.lo.s32 _r12,_r11,_r9;and.b32 _r13,_r43,-128;sub.s32 _r14,_r12,_r13;min.u32 _r15,_r14,128;and.b32 _r16,_r15,31;
+setp.eq.b32 _p5,_r16,0;and.b32 _r17,_r15,224;add.s32 _r18,_r17,32;selp.b32 _r41,_r15,_r18,_p5;shr.u32 _r19,_r43,7;sub.s32 _r42,15,_r19;and.b32 _r43,_r43,127;mov.u32 _r10,%12;shl.b32 _r20,_r19,3;
+add.s32 _r40,_r20,_r10;bra.uni _L3;_L2: mov.b32 _r41,0;mov.u32 _r40,%12;mov.b32 _r42,_r41;_L3: mov.b32 _r34,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r34,0; setp.ne.u32 part,_r41,0;
+@part barrier.red.popc.u32 _r21,_r42,_r41,vote; @!part barrier.red.popc.u32 _r21,0,vote; }setp.ne.b32 _p6,_r43,0;@_p6 bra _L4;mov.b64 _d5,%10;mov.b64 _d4,%9;mov.b64 _d7,%7;mov.b64 _d1,%3;
+mov.b64 _d2,%4;mov.b64 _d7,_d7;add.s64 _d8,_d7,_d1;max.u64 _d9,_d2,8;add.s64 _d10,_d9,-8;setp.lt.u64 _p7,_d7,_d10;and.b64 _d11,_d8,7;setp.eq.b64 _p8,_d11,0;and.pred _p1,_p7,_p8;
+mov.u32 _r22,%%lanemask_lt; shr.u32 _r22,_r22,31;cvt.u64.u32 _d12,_r22;or.b64 _d3,_d8,_d12;setp.lt.u64 _p9,_d5,32768;selp.b32 _r23,1,128,_p9;selp.b32 _r44,_r23,1,_p1;_L5: .pragma "nounroll";
+selp.b32 _r24,1,0,_p1;mov.b64 _d13,0;{ .reg .pred wanted; setp.ne.u32 wanted,_r24,0; @wanted ld.acquire.sys.global.u64 _d13,[_d3]; }add.s32 _r44,_r44,-1;mov.b32 _r44,_r44;mul.lo.s32 _r25,_r1,3;
+mov.b32 _r26,105770;shr.u32 _r27,_r26,_r25;and.b32 _r28,_r27,1;setp.ne.b32 _p10,_r28,0;setp.lt.u64 _p11,_d13,_d4;and.pred _p12,_p10,_p11;shr.u32 _r29,_r27,1;and.b32 _r30,_r29,1;
+setp.ne.b32 _p13,_r30,0;setp.eq.b64 _p14,_d13,_d4;and.pred _p15,_p13,_p14;or.pred _p16,_p12,_p15;shr.u32 _r31,_r27,2;and.b32 _r32,_r31,1;setp.ne.b32 _p17,_r32,0;setp.gt.u64 _p18,_d13,_d4;
+and.pred _p19,_p17,_p18;or.pred _p2,_p19,_p16;not.pred _p20,_p2;setp.ne.b32 _p21,_r44,0;and.pred _p22,_p21,_p20;@_p22 bra _L5;and.pred _p23,_p1,_p2;@_p23 bra _L6;bra.uni _L4;_L6:
+st.shared.u64 [_r40],_d13;mov.b32 _r37,1;{ .reg .pred vote,part; setp.ne.u32 vote,_r37,0; setp.ne.u32 part,_r41,0;
+@part barrier.red.popc.u32 _r36,_r42,_r41,vote; @!part barrier.red.popc.u32 _r36,0,vote; }setp.ne.b32 _p26,_r36,0;ld.shared.u64 _d14,[_r40];mov.b32 _r39,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r39,0; setp.ne.u32 part,_r41,0;@part barrier.red.popc.u32 _r38,_r42,_r41,vote; @!part barrier.red.popc.u32 _r38,0,vote; }bra.uni _L7;_L4:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r34,0; setp.ne.u32 part,_r41,0;@part barrier.red.popc.u32 _r33,_r42,_r41,vote; @!part barrier.red.popc.u32 _r33,0,vote; }setp.ne.b32 _p26,_r33,0;
+ld.shared.u64 _d14,[_r40];{ .reg .pred vote,part; setp.ne.u32 vote,_r34,0; setp.ne.u32 part,_r41,0;@part barrier.red.popc.u32 _r35,_r42,_r41,vote; @!part barrier.red.popc.u32 _r35,0,vote; }_L7:
+not.pred _p24,_p26;@_p24 bra _L8;mov.b64 _d6,%11;setp.eq.b64 _p25,_d6,0;mov.b32 _r45,0;@_p25 bra _L0;mov.b64 _out,_d14;mov.b32 _wrote,1;bra.uni _L0;_L8: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r45,0;
+_L0: mov.b32 _v0,_r45;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
     if (wrote_) *seen = (uint64_t)out_;
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_detail::peal_wait_signal_block<WARPGROUP>(signal.handle, offset, compare, value, timeout_ns, seen);
     return (peal_status_t)result_;
 }

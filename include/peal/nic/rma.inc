@@ -970,16 +970,16 @@ mov.b64 _d581,4;atom.relaxed.gpu.global.or.b64 _d580,[_d6],_d581;bra.uni _L310;_
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_block(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<522>;.reg .b16 _s<11>;.reg .b32 _r<1209>;.reg .b64 _d<646>;mov.b64 _d94,%1;mov.b64 _d1,%2;mov.b64 _d103,%4;mov.b64 _d2,%5;mov.u32 _r176,%11;setp.ne.b32 _p10,_r176,0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<525>;.reg .b16 _s<11>;.reg .b32 _r<1213>;.reg .b64 _d<646>;mov.b64 _d94,%1;mov.b64 _d1,%2;mov.b64 _d103,%4;mov.b64 _d2,%5;mov.u32 _r176,%11;setp.ne.b32 _p10,_r176,0;
 mov.u32 _r177,%%ntid.x;mov.u32 _r178,%%ntid.y;mov.u32 _r179,%%tid.z;mov.u32 _r180,%%tid.y;mad.lo.s32 _r183,_r179,_r178,_r180;mov.u32 _r181,%%tid.x;mad.lo.s32 _r1,_r183,_r177,_r181;
 mul.lo.s32 _r184,_r178,_r177;mov.u32 _r182,%%ntid.z;mul.lo.s32 _r2,_r184,_r182;@_p10 bra _L0;bra.uni _L1;_L0: and.b32 _r186,_r1,-128;sub.s32 _r187,_r2,_r186;min.u32 _r7,_r187,128;and.b32 _r188,_r7,31;
-setp.eq.b32 _p11,_r188,0;and.b32 _r189,_r7,224;add.s32 _r190,_r189,32;selp.b32 _r5,_r7,_r190,_p11;shr.u32 _r191,_r1,7;sub.s32 _r6,15,_r191;and.b32 _r1073,_r1,127;mov.u32 _r185,%10;
+setp.eq.b32 _p11,_r188,0;and.b32 _r189,_r7,224;add.s32 _r190,_r189,32;selp.b32 _r5,_r7,_r190,_p11;shr.u32 _r191,_r1,7;sub.s32 _r6,15,_r191;and.b32 _r1077,_r1,127;mov.u32 _r185,%10;
 shl.b32 _r192,_r191,3;add.s32 _r4,_r192,_r185;bra.uni _L2;_L1: mov.b32 _r193,1;mov.b32 _r5,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r193,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r7,_r5,_r5,vote; @!part barrier.red.popc.u32 _r7,0,vote; }setp.eq.b32 _p12,_r7,_r2;mov.b32 _r1073,_r1;@_p12 bra _L3;mov.b32 _r195,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r193,0; vote.sync.ballot.b32 _r194,vote,_r195; }mov.u32 _r196,%%lanemask_lt;and.b32 _r197,_r196,_r194;popc.b32 _r1073,_r197;setp.eq.b32 _p13,_r2,0;@_p13 bra _L3;
-shr.u32 _r3,_r1,5;mov.b32 _r200,0;mov.b32 _r1071,_r200;mov.b32 _r1072,_r200;_L4: .pragma "nounroll";setp.eq.b32 _p14,_r3,_r1072;selp.b32 _r199,1,0,_p14;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r199,0; setp.ne.u32 part,_r200,0;@part barrier.red.popc.u32 _r198,_r200,_r200,vote; @!part barrier.red.popc.u32 _r198,0,vote; }setp.lt.u32 _p15,_r1072,_r3;
-selp.b32 _r201,_r198,0,_p15;add.s32 _r1073,_r201,_r1073;add.s32 _r1072,_r1072,1;add.s32 _r1071,_r1071,32;setp.lt.u32 _p16,_r1071,_r2;@_p16 bra _L4;_L3: mov.u32 _r4,%10;mov.b32 _r6,_r5;_L2:
+@part barrier.red.popc.u32 _r7,_r5,_r5,vote; @!part barrier.red.popc.u32 _r7,0,vote; }setp.eq.b32 _p12,_r7,_r2;mov.b32 _r1077,_r1;@_p12 bra _L3;mov.b32 _r195,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r193,0; vote.sync.ballot.b32 _r194,vote,_r195; }mov.u32 _r196,%%lanemask_lt;and.b32 _r197,_r196,_r194;popc.b32 _r1077,_r197;setp.eq.b32 _p13,_r2,0;@_p13 bra _L3;
+shr.u32 _r3,_r1,5;mov.b32 _r200,0;mov.b32 _r1075,_r200;mov.b32 _r1076,_r200;_L4: .pragma "nounroll";setp.eq.b32 _p14,_r3,_r1076;selp.b32 _r199,1,0,_p14;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r199,0; setp.ne.u32 part,_r200,0;@part barrier.red.popc.u32 _r198,_r200,_r200,vote; @!part barrier.red.popc.u32 _r198,0,vote; }setp.lt.u32 _p15,_r1076,_r3;
+selp.b32 _r201,_r198,0,_p15;add.s32 _r1077,_r201,_r1077;add.s32 _r1076,_r1076,1;add.s32 _r1075,_r1075,32;setp.lt.u32 _p16,_r1075,_r2;@_p16 bra _L4;_L3: mov.u32 _r4,%10;mov.b32 _r6,_r5;_L2:
 mov.b32 _r203,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r203,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r202,_r6,_r5,vote; @!part barrier.red.popc.u32 _r202,0,vote; }
 and.b64 _d88,_d1,-72057594037927936;setp.eq.b64 _p17,_d88,3314649325744685056;setp.ne.b64 _p18,_d94,0;and.pred _p1,_p17,_p18;and.b64 _d89,_d2,-72057594037927936;
 setp.eq.b64 _p19,_d89,3242591731706757120;setp.ne.b64 _p20,_d103,0;and.pred _p2,_p19,_p20;and.pred _p21,_p1,_p2;not.pred _p22,_p21;@_p22 bra _L5;mov.b32 _r175,%9;mov.b32 _r174,%8;mov.b64 _d606,%7;
@@ -995,432 +995,433 @@ setp.ne.b64 _p46,_d98,0;and.b32 _r212,_r8,40;setp.eq.b32 _p47,_r212,0;or.pred _p
 { .reg .pred vote,part; setp.ne.u32 vote,_r210,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r209,_r6,_r5,vote; @!part barrier.red.popc.u32 _r209,0,vote; }setp.eq.b32 _p50,_r209,0;
 @_p50 bra _L6;selp.b32 _r215,26,4,_p5;selp.b32 _r216,_r215,1,_p39;selp.b32 _r217,26,3,_p4;selp.b32 _r218,_r217,2,_p33;shr.u32 _r219,_r8,8;setp.eq.b32 _p51,_r219,_r9;selp.b32 _r220,3,1,_p29;
 selp.b32 _r221,_r220,2,_p51;selp.b32 _r222,_r218,_r221,_p3;selp.b32 _r223,_r222,1,_p28;setp.eq.b32 _p52,_r223,26;selp.b32 _r224,_r216,5,_p36;selp.b32 _r17,_r224,_r223,_p52;selp.b32 _r225,26,25,_p6;
-setp.eq.b32 _p53,_r17,26;selp.b32 _r1074,_r225,_r17,_p53;setp.ne.b32 _p54,_r1074,26;selp.b32 _r214,1,0,_p54;{ .reg .pred vote,part; setp.ne.u32 vote,_r214,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r213,_r6,_r5,vote; @!part barrier.red.popc.u32 _r213,0,vote; }setp.eq.b32 _p55,_r213,0;@_p55 bra _L7;setp.ne.b32 _p56,_r1073,0;@_p56 bra _L8;selp.b32 _r226,2,25,_p6;
-selp.b32 _r227,_r226,_r17,_p53;st.shared.u32 [_r4],_r227;_L8: mov.b32 _r229,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r229,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r228,_r6,_r5,vote; @!part barrier.red.popc.u32 _r228,0,vote; }ld.shared.u32 _r230,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r229,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r231,_r6,_r5,vote; @!part barrier.red.popc.u32 _r231,0,vote; }setp.gt.u32 _p57,_r230,25;selp.b32 _r1074,24,_r230,_p57;_L7: setp.eq.b32 _p58,_r1074,26;
-selp.b32 _r1208,0,_r1074,_p58;bra.uni _L9;_L5: shr.u64 _d90,_d2,59;setp.ne.b64 _p23,_d90,0;setp.ne.b64 _p24,_d90,5;shr.u64 _d91,_d1,59;setp.ne.b64 _p25,_d91,0;setp.ne.b64 _p26,_d91,5;
-selp.b32 _r204,11,1,_p25;selp.b32 _r205,_r204,1,_p26;selp.b32 _r206,11,1,_p23;selp.b32 _r207,_r206,1,_p24;selp.b32 _r208,0,_r207,_p2;selp.b32 _r1208,_r208,_r205,_p1;_L9: setp.eq.b32 _p514,_r1208,26;
-selp.b32 _r1060,0,_r1208,_p514;mov.b32 _v0,_r1060;bra _end;_L6: cvt.u32.u64 _r1076,_d96;{ .reg .b32 tmp; mov.b64 {tmp,_r1075},_d603; }mul.wide.u32 _d116,_r174,640;add.s64 _d6,_d95,_d116;
-setp.ne.b64 _p59,_d4,0;shr.u32 _r232,_r8,4;and.b32 _r233,_r232,1;setp.ne.b32 _p60,_r233,0;or.pred _p61,_p59,_p60;@_p61 bra _L10;bra.uni _L11;_L10: and.b32 _r16,_r8,16;setp.eq.b32 _p62,_r16,0;
-mov.b32 _r1208,26;mov.pred _p521,-1;@_p62 bra _L12;add.s64 _d117,_d99,_d86;sub.s64 _d118,_d117,_d604;setp.eq.b64 _p63,_d117,_d604;abs.s64 _d119,_d118;setp.ge.u64 _p64,_d119,_d606;
-or.pred _p521,_p63,_p64;selp.b32 _r1208,26,1,_p521;_L12: not.pred _p65,_p521;@_p65 bra _L9;setp.eq.b64 _p66,_d4,0;@_p66 bra _L11;setp.ne.b32 _p67,_r1073,0;mov.b32 _r1158,0;@_p67 bra _L13;
-add.s64 _d121,_d6,384;ld.relaxed.gpu.global.u64 _d120,[_d121];{ .reg .b32 tmp; mov.b64 {tmp,_r234},_d120; }setp.gt.u64 _p68,_d120,111669149695;selp.b32 _r235,24,_r234,_p68;setp.eq.b32 _p69,_r235,0;
-ld.relaxed.gpu.global.u64 _d122,[_d6];and.b64 _d123,_d122,4294967288;setp.eq.b64 _p70,_d123,0;and.b32 _r236,_r175,1;setp.ne.b32 _p71,_r236,0;or.pred _p72,_p71,_p70;and.pred _p73,_p69,_p72;
-selp.b32 _r1158,1,0,_p73;_L13: { .reg .pred vote,part; setp.ne.u32 vote,_r1158,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r237,_r6,_r5,vote; @!part barrier.red.popc.u32 _r237,0,vote; }
-setp.ne.b32 _p74,_r237,0;@_p74 bra _L14;bra.uni _L15;_L14: and.b32 _r142,_r175,4;setp.ne.b32 _p82,_r142,0;@_p82 bra _L16;setp.ne.b32 _p83,_r15,0;shl.b32 _r1067,_r7,5;mul.lo.s32 _r1070,_r7,48;
-@_p83 bra _L17;shl.b32 _r145,_r1073,2;shl.b32 _r146,_r7,2;shl.b32 _r147,_r1073,3;shl.b32 _r148,_r7,3;shl.b32 _r254,_r1073,4;cvt.u64.u32 _d73,_r254;shl.b32 _r255,_r7,4;cvt.u64.u32 _d74,_r255;
-mul.wide.u32 _d75,_r255,2;neg.s32 _r149,_r255;mul.wide.u32 _d76,_r255,4;mul.wide.u32 _d77,_r255,3;shl.b32 _r150,_r7,6;mul.lo.s32 _r151,_r7,-48;neg.s32 _r152,_r1067;_L18: .pragma "nounroll";
-min.u64 _d78,_d606,1073741824;sub.s64 _d135,_d604,_d3;cvt.u32.u64 _r256,_d135;and.b32 _r153,_r256,15;cvt.u32.u64 _r154,_d78;cvt.u32.u64 _r257,_d3;neg.s32 _r258,_r257;and.b32 _r155,_r258,15;
-setp.lt.u32 _p89,_r155,_r153;selp.b32 _r156,16,0,_p89;or.b32 _r259,_r156,_r155;min.u32 _r157,_r259,_r154;sub.s32 _r260,_r154,_r157;neg.s32 _r261,_r256;and.b32 _r262,_r261,15;max.u32 _r263,_r260,_r262;
-sub.s32 _r264,_r263,_r262;and.b32 _r159,_r264,-16;or.b64 _d137,_d78,_d604;or.b64 _d138,_d137,_d3;cvt.u32.u64 _r160,_d138;and.b32 _r265,_r160,7;setp.eq.b32 _p90,_r265,0;@_p90 bra _L19;
-and.b32 _r266,_r160,3;setp.eq.b32 _p91,_r266,0;sub.s32 _r1068,_r154,_r159;@_p91 bra _L20;setp.ge.u32 _p92,_r1073,_r1068;mov.b32 _r1161,_r1073;@_p92 bra _L21;_L22: .pragma "nounroll";
-setp.lt.u32 _p93,_r1161,_r157;selp.b32 _r268,0,_r159,_p93;add.s32 _r269,_r268,_r1161;cvt.u64.u32 _d141,_r269;add.s64 _d140,_d3,_d141;add.s64 _d139,_d604,_d141;ld.global.u8 _r267,[_d139];
-st.global.u8 [_d140],_r267;add.s32 _r1161,_r1161,_r7;setp.lt.u32 _p94,_r1161,_r1068;@_p94 bra _L22;bra.uni _L21;_L19: sub.s32 _r161,_r154,_r159;setp.ge.u32 _p98,_r147,_r161;@_p98 bra _L21;
-mov.b32 _r1160,_r147;_L23: .pragma "nounroll";setp.lt.u32 _p99,_r1160,_r157;selp.b32 _r273,0,_r159,_p99;add.s32 _r274,_r273,_r1160;cvt.u64.u32 _d148,_r274;add.s64 _d147,_d3,_d148;
-add.s64 _d146,_d604,_d148;ld.global.u64 _d145,[_d146];st.global.u64 [_d147],_d145;add.s32 _r1160,_r1160,_r148;setp.lt.u32 _p100,_r1160,_r161;@_p100 bra _L23;bra.uni _L21;_L20:
-setp.ge.u32 _p95,_r145,_r1068;@_p95 bra _L21;mov.b32 _r1162,_r145;_L24: .pragma "nounroll";setp.lt.u32 _p96,_r1162,_r157;selp.b32 _r271,0,_r159,_p96;add.s32 _r272,_r271,_r1162;cvt.u64.u32 _d144,_r272;
-add.s64 _d143,_d3,_d144;add.s64 _d142,_d604,_d144;ld.global.u32 _r270,[_d142];st.global.u32 [_d143],_r270;add.s32 _r1162,_r1162,_r146;setp.lt.u32 _p97,_r1162,_r1068;@_p97 bra _L24;_L21:
-shr.u32 _r158,_r264,4;setp.ne.b32 _p101,_r153,0;cvt.u32.u64 _r1069,_d74;@_p101 bra _L25;bra.uni _L26;_L25: sub.s32 _r275,_r158,_r1073;shl.b32 _r1176,_r275,4;setp.gt.s32 _p102,_r1176,0;@_p102 bra _L27;
-bra.uni _L28;_L27: cvt.u64.u32 _d136,_r157;add.s64 _d79,_d604,_d136;cvt.u32.u64 _r162,_d79;add.s32 _r276,_r156,_r155;cvt.u64.u32 _d149,_r276;min.u64 _d150,_d606,_d149;add.s64 _d641,_d3,_d150;
-add.s64 _d640,_d641,_d74;add.s64 _d151,_d604,_d150;and.b64 _d639,_d151,-16;add.s64 _d638,_d74,_d639;bra.uni _L29;_L30: add.s64 _d156,_d73,_d640;shf.r.wrap.b32 _r290,_r1185,_r1184,_r287;
-shf.r.wrap.b32 _r291,_r1184,_r1183,_r287;shf.r.wrap.b32 _r292,_r1183,_r1182,_r287;shf.r.wrap.b32 _r293,_r1182,_r1181,_r287;st.global.v4.u32 [_d156],{_r290,_r291,_r292,_r293};_L31:
-add.s64 _d641,_d641,_d75;add.s64 _d640,_d640,_d75;add.s64 _d639,_d639,_d75;add.s64 _d638,_d638,_d75;sub.s32 _r1176,_r1176,_r1067;setp.gt.s32 _p107,_r1176,0;@_p107 bra _L29;bra.uni _L28;_L29:
-.pragma "nounroll";add.s64 _d152,_d73,_d639;ld.global.v4.u32 {_r1195,_r1190,_r277,_r278},[_d152];add.s64 _d153,_d152,16;ld.global.v4.u32 {_r279,_r280,_r281,_r282},[_d153];
-setp.gt.s32 _p103,_r1176,_r1069;mov.b32 _r164,0;mov.b32 _r165,_r164;mov.b32 _r166,_r164;mov.b32 _r167,_r164;mov.b32 _r168,_r164;mov.b32 _r169,_r164;mov.b32 _r170,_r164;mov.b32 _r1185,_r164;
-@_p103 bra _L32;bra.uni _L33;_L32: add.s64 _d154,_d73,_d638;ld.global.v4.u32 {_r1185,_r170,_r169,_r168},[_d154];add.s64 _d155,_d154,16;ld.global.v4.u32 {_r167,_r166,_r165,_r164},[_d155];_L33:
-and.b32 _r171,_r162,8;setp.eq.b32 _p104,_r171,0;mov.b32 _r1186,_r280;mov.b32 _r1187,_r279;mov.b32 _r1188,_r278;mov.b32 _r1189,_r277;@_p104 bra _L34;mov.b32 _r1186,_r282;mov.b32 _r1187,_r281;
-mov.b32 _r1188,_r280;mov.b32 _r1189,_r279;mov.b32 _r1190,_r278;mov.b32 _r1195,_r277;_L34: and.b32 _r163,_r162,4;setp.eq.b32 _p105,_r163,0;mov.b32 _r1191,_r1187;mov.b32 _r1192,_r1188;
-mov.b32 _r1193,_r1189;mov.b32 _r1194,_r1190;@_p105 bra _L35;mov.b32 _r1191,_r1186;mov.b32 _r1192,_r1187;mov.b32 _r1193,_r1188;mov.b32 _r1194,_r1189;mov.b32 _r1195,_r1190;_L35: add.s64 _d81,_d73,_d641;
-shl.b32 _r288,_r162,3;and.b32 _r287,_r288,24;shf.r.wrap.b32 _r283,_r1195,_r1194,_r287;shf.r.wrap.b32 _r284,_r1194,_r1193,_r287;shf.r.wrap.b32 _r285,_r1193,_r1192,_r287;
-shf.r.wrap.b32 _r286,_r1192,_r1191,_r287;st.global.v4.u32 [_d81],{_r283,_r284,_r285,_r286};add.s32 _r289,_r149,_r1176;setp.gt.s32 _p106,_r289,0;@_p106 bra _L36;bra.uni _L31;_L36: mov.b32 _r1177,_r166;
-mov.b32 _r1178,_r167;mov.b32 _r1179,_r168;mov.b32 _r1180,_r169;@_p104 bra _L37;mov.b32 _r1177,_r164;mov.b32 _r1178,_r165;mov.b32 _r1179,_r166;mov.b32 _r1180,_r167;mov.b32 _r170,_r168;
-mov.b32 _r1185,_r169;_L37: mov.b32 _r1181,_r1178;mov.b32 _r1182,_r1179;mov.b32 _r1183,_r1180;mov.b32 _r1184,_r170;@_p105 bra _L30;mov.b32 _r1181,_r1177;mov.b32 _r1182,_r1178;mov.b32 _r1183,_r1179;
-mov.b32 _r1184,_r1180;mov.b32 _r1185,_r170;bra.uni _L30;_L26: sub.s32 _r294,_r158,_r1073;shl.b32 _r1163,_r294,4;setp.lt.s32 _p108,_r1163,1;@_p108 bra _L28;add.s32 _r295,_r156,_r155;
-cvt.u64.u32 _d157,_r295;min.u64 _d158,_d606,_d157;add.s64 _d637,_d3,_d158;add.s64 _d636,_d637,_d77;add.s64 _d635,_d637,_d75;add.s64 _d634,_d637,_d74;add.s64 _d633,_d604,_d158;add.s64 _d632,_d633,_d77;
-add.s64 _d631,_d633,_d75;add.s64 _d630,_d633,_d74;bra.uni _L38;_L39: add.s64 _d637,_d637,_d76;add.s64 _d636,_d636,_d76;add.s64 _d635,_d635,_d76;add.s64 _d634,_d634,_d76;add.s64 _d633,_d633,_d76;
-add.s64 _d632,_d632,_d76;add.s64 _d631,_d631,_d76;add.s64 _d630,_d630,_d76;sub.s32 _r1163,_r1163,_r150;setp.gt.s32 _p115,_r1163,0;@_p115 bra _L38;bra.uni _L28;_L38: .pragma "nounroll";
-add.s64 _d159,_d73,_d633;ld.global.v4.u32 {_r296,_r297,_r298,_r299},[_d159];setp.gt.s32 _p109,_r1163,_r1069;mov.b32 _r1168,0;mov.b32 _r1164,_r1168;mov.b32 _r1165,_r1168;mov.b32 _r1166,_r1168;
-mov.b32 _r1167,_r1168;@_p109 bra _L40;bra.uni _L41;_L40: add.s64 _d160,_d73,_d630;ld.global.v4.u32 {_r1164,_r1165,_r1166,_r1167},[_d160];_L41: setp.le.s32 _p110,_r1163,_r1067;mov.b32 _r1169,_r1168;
-mov.b32 _r1170,_r1168;mov.b32 _r1171,_r1168;@_p110 bra _L42;add.s64 _d161,_d73,_d631;ld.global.v4.u32 {_r1168,_r1169,_r1170,_r1171},[_d161];_L42: setp.le.s32 _p111,_r1163,_r1070;mov.b32 _r1172,0;
-mov.b32 _r1173,_r1172;mov.b32 _r1174,_r1172;mov.b32 _r1175,_r1172;@_p111 bra _L43;add.s64 _d162,_d73,_d632;ld.global.v4.u32 {_r1172,_r1173,_r1174,_r1175},[_d162];_L43: add.s64 _d80,_d73,_d637;
-st.global.v4.u32 [_d80],{_r296,_r297,_r298,_r299};add.s32 _r300,_r149,_r1163;setp.gt.s32 _p112,_r300,0;@_p112 bra _L44;bra.uni _L45;_L44: add.s64 _d163,_d73,_d634;
-st.global.v4.u32 [_d163],{_r1164,_r1165,_r1166,_r1167};_L45: add.s32 _r301,_r152,_r1163;setp.lt.s32 _p113,_r301,1;@_p113 bra _L46;add.s64 _d164,_d73,_d635;
-st.global.v4.u32 [_d164],{_r1168,_r1169,_r1170,_r1171};_L46: add.s32 _r302,_r151,_r1163;setp.lt.s32 _p114,_r302,1;@_p114 bra _L39;add.s64 _d165,_d73,_d636;
-st.global.v4.u32 [_d165],{_r1172,_r1173,_r1174,_r1175};bra.uni _L39;_L28: sub.s64 _d606,_d606,_d78;setp.eq.b64 _p116,_d606,0;@_p116 bra _L16;add.s64 _d3,_d3,_d78;add.s64 _d604,_d604,_d78;bra.uni _L18;
-_L15: @_p67 bra _L47;bra.uni _L48;_L47: mov.b32 _r239,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r239,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r238,_r6,_r5,vote; @!part barrier.red.popc.u32 _r238,0,vote; }bra.uni _L49;_L17: shl.b32 _r249,_r1073,4;cvt.u64.u32 _d83,_r249;sub.s64 _d644,_d606,_d83;
-setp.lt.s64 _p84,_d644,1;@_p84 bra _L16;shl.b32 _r248,_r7,4;cvt.u64.u32 _d82,_r248;add.s64 _d643,_d604,_d83;add.s64 _d642,_d4,_d83;shl.b64 _d84,_d82,2;bra.uni _L50;_L51: add.s64 _d642,_d134,_d82;
-mov.b64 _d642,_d642;add.s64 _d643,_d643,_d84;mov.b64 _d643,_d643;sub.s64 _d644,_d644,_d84;setp.gt.s64 _p88,_d644,0;@_p88 bra _L50;bra.uni _L16;_L50: .pragma "nounroll";cvt.u32.u64 _r172,_d82;
-min.u64 _d128,_d644,1073741824;cvt.u32.u64 _r173,_d128;ld.global.v4.u32 {_r250,_r251,_r252,_r253},[_d643];setp.lt.u32 _p85,_r172,_r173;mov.b32 _r1200,0;mov.b32 _r1196,_r1200;mov.b32 _r1197,_r1200;
-mov.b32 _r1198,_r1200;mov.b32 _r1199,_r1200;@_p85 bra _L52;bra.uni _L53;_L52: add.s64 _d129,_d643,_d82;ld.global.v4.u32 {_r1196,_r1197,_r1198,_r1199},[_d129];_L53: setp.ge.u32 _p86,_r1067,_r173;
-mov.b32 _r1201,_r1200;mov.b32 _r1202,_r1200;mov.b32 _r1203,_r1200;@_p86 bra _L54;shl.b64 _d131,_d82,1;add.s64 _d130,_d131,_d643;ld.global.v4.u32 {_r1200,_r1201,_r1202,_r1203},[_d130];_L54:
-setp.ge.u32 _p87,_r1070,_r173;mov.b32 _r1204,0;mov.b32 _r1205,_r1204;mov.b32 _r1206,_r1204;mov.b32 _r1207,_r1204;@_p87 bra _L55;mad.lo.s64 _d132,_d82,3,_d643;
-ld.global.v4.u32 {_r1204,_r1205,_r1206,_r1207},[_d132];_L55: st.global.v4.u32 [_d642],{_r250,_r251,_r252,_r253};add.s64 _d85,_d642,_d82;@_p85 bra _L56;bra.uni _L57;_L56:
-st.global.v4.u32 [_d85],{_r1196,_r1197,_r1198,_r1199};_L57: add.s64 _d133,_d85,_d82;@_p86 bra _L58;st.global.v4.u32 [_d133],{_r1200,_r1201,_r1202,_r1203};_L58: add.s64 _d134,_d133,_d82;@_p87 bra _L51;
-st.global.v4.u32 [_d134],{_r1204,_r1205,_r1206,_r1207};bra.uni _L51;_L16: setp.eq.b32 _p117,_r237,0;mov.b32 _r304,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r304,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r303,_r6,_r5,vote; @!part barrier.red.popc.u32 _r303,0,vote; }selp.b64 _d645,0,256,_p117;bra.uni _L59;_L48: add.s64 _d125,_d6,384;ld.relaxed.gpu.global.u64 _d124,[_d125];
-{ .reg .b32 tmp; mov.b64 {tmp,_r240},_d124; }setp.gt.u64 _p75,_d124,111669149695;selp.b32 _r143,24,_r240,_p75;mov.b32 _r1159,7;setp.eq.b32 _p76,_r143,10;@_p76 bra _L60;setp.eq.b32 _p77,_r143,6;
-@_p77 bra _L60;setp.ne.b32 _p78,_r143,0;@_p78 bra _L61;mov.b32 _r1159,26;bra.uni _L60;_L61: mov.b32 _r1159,_r143;_L60: setp.eq.b32 _p79,_r1159,26;selp.b32 _r243,0,_r1159,_p79;mov.b32 _r242,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r242,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r241,_r6,_r5,vote; @!part barrier.red.popc.u32 _r241,0,vote; }st.shared.u32 [_r4],_r243;_L49:
-mov.b32 _r245,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r245,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r244,_r6,_r5,vote; @!part barrier.red.popc.u32 _r244,0,vote; }
-ld.shared.u32 _r246,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r245,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r247,_r6,_r5,vote; @!part barrier.red.popc.u32 _r247,0,vote; }
-setp.gt.u32 _p80,_r246,25;selp.b32 _r144,24,_r246,_p80;setp.eq.b32 _p81,_r144,0;@_p81 bra _L14;cvt.u64.u32 _d126,_r144;shl.b64 _d127,_d126,32;or.b64 _d645,_d127,1;_L59:
-{ .reg .b32 tmp; mov.b64 {tmp,_r305},_d645; }and.b64 _d166,_d645,1;setp.ne.b64 _p118,_d166,0;and.b64 _d167,_d645,257;setp.eq.b64 _p119,_d167,0;selp.b32 _r1208,_r305,26,_p118;mov.b64 _d603,0;
-mov.b32 _r1075,0;mov.b64 _d604,_d603;mov.b32 _r1076,_r1075;mov.b64 _d605,_d603;mov.b64 _d606,_d603;@_p119 bra _L11;bra.uni _L9;_L11: and.b32 _r18,_r175,1;setp.lt.u64 _p120,_d606,1073741825;
-and.b32 _r306,_r1075,65;setp.eq.b32 _p121,_r306,0;and.pred _p122,_p121,_p120;add.s64 _d600,_d6,384;add.s64 _d601,_d6,520;add.s64 _d602,_d6,528;mov.b64 _d607,_d606;@_p122 bra _L62;
-shr.u32 _r307,_r1075,6;and.b32 _r308,_r307,1;setp.ne.b32 _p123,_r308,0;setp.ne.b64 _p124,_d606,0;and.pred _p125,_p123,_p124;mov.b32 _r1208,16;@_p125 bra _L9;and.b32 _r19,_r1075,1;
-setp.ne.b32 _p126,_r19,0;setp.eq.b32 _p127,_r1073,0;and.pred _p128,_p126,_p127;@_p128 bra _L63;bra.uni _L64;_L63: ld.b32 _r309,[_d6+168];and.b32 _r310,_r309,1;setp.ne.b32 _p129,_r310,0;
-@_p129 bra _L64;fence.acq_rel.sys;_L64: min.u64 _d607,_d606,1073741824;@_p120 bra _L62;bra.uni _L65;_L62: setp.ne.b32 _p319,_r1073,0;@_p319 bra _L66;bra.uni _L67;_L66: mov.b32 _r685,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r685,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r684,_r6,_r5,vote; @!part barrier.red.popc.u32 _r684,0,vote; }bra.uni _L68;_L65: .pragma "nounroll";
-setp.ne.b32 _p130,_r1073,0;@_p130 bra _L69;bra.uni _L70;_L69: mov.b32 _r312,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r312,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r311,_r6,_r5,vote; @!part barrier.red.popc.u32 _r311,0,vote; }bra.uni _L71;_L70: add.s64 _d168,_d6,128;ld.global.v4.u32 {_r313,_r314,_r315,_r316},[_d168];
-add.s64 _d169,_d6,144;ld.global.v4.u32 {_r317,_r318,_r319,_r320},[_d169];add.s64 _d170,_d6,160;ld.global.v4.u32 {_r1118,_r84,_r1119,_r321},[_d170];cvt.u64.u32 _d174,_r313;cvt.u64.u32 _d175,_r314;
-shl.b64 _d176,_d175,32;or.b64 _d619,_d176,_d174;cvt.u64.u32 _d177,_r315;cvt.u64.u32 _d178,_r316;shl.b64 _d179,_d178,32;or.b64 _d43,_d179,_d177;cvt.u64.u32 _d180,_r317;cvt.u64.u32 _d181,_r318;
-shl.b64 _d182,_d181,32;or.b64 _d44,_d182,_d180;cvt.u64.u32 _d183,_r319;cvt.u64.u32 _d184,_r320;shl.b64 _d185,_d184,32;or.b64 _d45,_d185,_d183;mov.u32 _r322,%%lanemask_lt; shr.u32 _r322,_r322,31;
-cvt.u64.u32 _d40,_r322;or.b64 _d172,_d40,4294967304;atom.relaxed.gpu.global.add.u64 _d171,[_d6],_d172;ld.acquire.gpu.global.u64 _d173,[_d600];{ .reg .b32 tmp; mov.b64 {tmp,_r81},_d171; }
-setp.gt.u64 _p131,_d173,4294967295;cvt.u32.u64 _r323,_d173;sub.s32 _r82,_r81,_r1118;add.s32 _r83,_r82,1;sub.s32 _r324,_r323,_r83;setp.lt.s32 _p132,_r324,0;or.pred _p9,_p131,_p132;mov.b32 _r1120,0;
-not.pred _p133,_p9;@_p133 bra _L72;mov.b32 _r1121,0;mov.b64 _d620,100000;_L73: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d186,[_d6];cvt.u32.u64 _r325,_d186;shr.u32 _r326,_r325,3;
-setp.ne.b32 _p134,_r326,0;{ .reg .b32 tmp; mov.b64 {tmp,_r327},_d186; }sub.s32 _r328,_r327,_r326;and.b32 _r329,_r328,31;setp.eq.b32 _p135,_r329,0;selp.b32 _r330,-31,0,_p135;
-selp.b32 _r331,_r330,0,_p134;not.b32 _r332,_r82;add.s32 _r333,_r327,_r332;sub.s32 _r334,_r333,_r326;add.s32 _r335,_r334,_r331;setp.gt.s32 _p136,_r335,-1;mov.b32 _r1134,26;@_p136 bra _L74;
-ld.b64 _d46,[_d6+136];ld.v2.b64 {_d47,_d48},[_d6+144];ld.v4.b32 {_r85,_r86,_r87,_r336},[_d6+160];mov.b64 _d188,2;atom.release.gpu.global.or.b64 _d187,[_d6],_d188;and.b64 _d189,_d187,2;
-setp.ne.b64 _p137,_d189,0;@_p137 bra _L74;and.b64 _d190,_d187,1;setp.ne.b64 _p138,_d190,0;not.pred _p139,_p138;@_p139 bra _L75;mov.u64 _d621,%%globaltimer;ld.relaxed.gpu.global.u64 _d191,[_d6];
-and.b64 _d192,_d191,1;setp.ne.b64 _p140,_d192,0;not.pred _p141,_p140;@_p141 bra _L75;bra.uni _L76;_L75: mov.b64 _d204,3;atom.acquire.gpu.global.xor.b64 _d203,[_d6],_d204;
-{ .reg .b32 tmp; mov.b64 {tmp,_r88},_d203; }cvt.u32.u64 _r339,_d203;shr.u32 _r340,_r339,3;sub.s32 _r89,_r88,_r340;shr.u64 _d205,_d203,2;and.b64 _d206,_d205,1;setp.ne.b64 _p152,_d206,0;
-setp.eq.b32 _p153,_r340,0;or.pred _p154,_p152,_p153;mov.b32 _r1127,_r89;@_p154 bra _L77;bra.uni _L78;_L77: setp.eq.b32 _p185,_r1127,_r89;@_p185 bra _L79;and.b32 _r109,_r87,1;setp.eq.b32 _p186,_r109,0;
-@_p186 bra _L80;bra.uni _L81;_L80: fence.acq_rel.gpu;bra.uni _L82;_L83: setp.eq.b32 _p183,_r1124,0;@_p183 bra _L77;add.s32 _r1127,_r1124,_r1127;sub.s32 _r1125,_r1127,_r88;_L84:
-setp.lt.s32 _p184,_r1125,0;@_p184 bra _L78;bra.uni _L77;_L78: .pragma "nounroll";add.s32 _r91,_r85,-1;and.b32 _r341,_r1127,_r91;shr.u32 _r342,_r341,5;mul.wide.u32 _d223,_r342,8;
-add.s64 _d208,_d46,_d223;ld.relaxed.gpu.global.u64 _d207,[_d208];add.s32 _r343,_r1127,32;and.b32 _r344,_r343,_r91;shr.u32 _r345,_r344,5;mul.wide.u32 _d224,_r345,8;add.s64 _d210,_d46,_d224;
-ld.relaxed.gpu.global.u64 _d209,[_d210];add.s32 _r346,_r1127,64;and.b32 _r347,_r346,_r91;shr.u32 _r348,_r347,5;mul.wide.u32 _d225,_r348,8;add.s64 _d212,_d46,_d225;
-ld.relaxed.gpu.global.u64 _d211,[_d212];add.s32 _r349,_r1127,96;and.b32 _r350,_r349,_r91;shr.u32 _r351,_r350,5;mul.wide.u32 _d226,_r351,8;add.s64 _d214,_d46,_d226;
-ld.relaxed.gpu.global.u64 _d213,[_d214];add.s32 _r352,_r1127,128;and.b32 _r353,_r352,_r91;shr.u32 _r354,_r353,5;mul.wide.u32 _d227,_r354,8;add.s64 _d216,_d46,_d227;
-ld.relaxed.gpu.global.u64 _d215,[_d216];add.s32 _r355,_r1127,160;and.b32 _r356,_r355,_r91;shr.u32 _r357,_r356,5;mul.wide.u32 _d228,_r357,8;add.s64 _d218,_d46,_d228;
-ld.relaxed.gpu.global.u64 _d217,[_d218];add.s32 _r358,_r1127,192;and.b32 _r359,_r358,_r91;shr.u32 _r360,_r359,5;mul.wide.u32 _d229,_r360,8;add.s64 _d220,_d46,_d229;
-ld.relaxed.gpu.global.u64 _d219,[_d220];add.s32 _r361,_r1127,224;and.b32 _r362,_r361,_r91;shr.u32 _r363,_r362,5;mul.wide.u32 _d230,_r363,8;add.s64 _d222,_d46,_d230;
-ld.relaxed.gpu.global.u64 _d221,[_d222];cvt.u32.u64 _r364,_d207;max.u32 _r99,_r85,32;and.b32 _r365,_r1127,_r99;setp.ne.b32 _p155,_r365,0;selp.b32 _r366,-1,0,_p155;xor.b32 _r367,_r364,_r366;
-and.b32 _r368,_r1127,31;shr.u32 _r369,_r367,_r368;not.b32 _r100,_r369;setp.eq.b32 _p156,_r100,0;mov.b32 _r1123,32;@_p156 bra _L85;add.s32 _r370,_r100,-1;not.b32 _r371,_r100;and.b32 _r372,_r371,_r370;
-popc.b32 _r1123,_r372;_L85: and.b32 _r98,_r1127,-32;add.s32 _r1127,_r1123,_r1127;sub.s32 _r373,_r1127,_r98;add.s32 _r374,_r373,-32;setp.lt.s32 _p157,_r374,0;@_p157 bra _L86;cvt.u32.u64 _r375,_d209;
-and.b32 _r376,_r1127,_r99;setp.ne.b32 _p158,_r376,0;selp.b32 _r377,-1,0,_p158;xor.b32 _r378,_r375,_r377;and.b32 _r379,_r1127,31;shr.u32 _r380,_r378,_r379;not.b32 _r102,_r380;setp.eq.b32 _p159,_r102,0;
-mov.b32 _r1126,32;@_p159 bra _L87;add.s32 _r381,_r102,-1;not.b32 _r382,_r102;and.b32 _r383,_r382,_r381;popc.b32 _r1126,_r383;_L87: add.s32 _r1127,_r1126,_r1127;_L86: sub.s32 _r384,_r1127,_r98;
-add.s32 _r385,_r384,-64;setp.lt.s32 _p160,_r385,0;@_p160 bra _L88;cvt.u32.u64 _r92,_d211;and.b32 _r386,_r1127,_r99;setp.ne.b32 _p161,_r386,0;selp.b32 _r387,-1,0,_p161;xor.b32 _r388,_r92,_r387;
-and.b32 _r389,_r1127,31;shr.u32 _r390,_r388,_r389;not.b32 _r103,_r390;setp.eq.b32 _p162,_r103,0;mov.b32 _r1128,32;@_p162 bra _L89;add.s32 _r391,_r103,-1;not.b32 _r392,_r103;and.b32 _r393,_r392,_r391;
-popc.b32 _r1128,_r393;_L89: add.s32 _r1127,_r1128,_r1127;_L88: sub.s32 _r394,_r1127,_r98;add.s32 _r395,_r394,-96;setp.lt.s32 _p163,_r395,0;@_p163 bra _L90;cvt.u32.u64 _r93,_d213;
-and.b32 _r396,_r1127,_r99;setp.ne.b32 _p164,_r396,0;selp.b32 _r397,-1,0,_p164;xor.b32 _r398,_r93,_r397;and.b32 _r399,_r1127,31;shr.u32 _r400,_r398,_r399;not.b32 _r104,_r400;setp.eq.b32 _p165,_r104,0;
-mov.b32 _r1129,32;@_p165 bra _L91;add.s32 _r401,_r104,-1;not.b32 _r402,_r104;and.b32 _r403,_r402,_r401;popc.b32 _r1129,_r403;_L91: add.s32 _r1127,_r1129,_r1127;_L90: sub.s32 _r404,_r1127,_r98;
-add.s32 _r405,_r404,-128;setp.lt.s32 _p166,_r405,0;@_p166 bra _L92;cvt.u32.u64 _r94,_d215;and.b32 _r406,_r1127,_r99;setp.ne.b32 _p167,_r406,0;selp.b32 _r407,-1,0,_p167;xor.b32 _r408,_r94,_r407;
-and.b32 _r409,_r1127,31;shr.u32 _r410,_r408,_r409;not.b32 _r105,_r410;setp.eq.b32 _p168,_r105,0;mov.b32 _r1130,32;@_p168 bra _L93;add.s32 _r411,_r105,-1;not.b32 _r412,_r105;and.b32 _r413,_r412,_r411;
-popc.b32 _r1130,_r413;_L93: add.s32 _r1127,_r1130,_r1127;_L92: sub.s32 _r414,_r1127,_r98;add.s32 _r415,_r414,-160;setp.lt.s32 _p169,_r415,0;@_p169 bra _L94;cvt.u32.u64 _r95,_d217;
-and.b32 _r416,_r1127,_r99;setp.ne.b32 _p170,_r416,0;selp.b32 _r417,-1,0,_p170;xor.b32 _r418,_r95,_r417;and.b32 _r419,_r1127,31;shr.u32 _r420,_r418,_r419;not.b32 _r106,_r420;setp.eq.b32 _p171,_r106,0;
-mov.b32 _r1131,32;@_p171 bra _L95;add.s32 _r421,_r106,-1;not.b32 _r422,_r106;and.b32 _r423,_r422,_r421;popc.b32 _r1131,_r423;_L95: add.s32 _r1127,_r1131,_r1127;_L94: sub.s32 _r424,_r1127,_r98;
-add.s32 _r425,_r424,-192;setp.lt.s32 _p172,_r425,0;@_p172 bra _L96;cvt.u32.u64 _r96,_d219;and.b32 _r426,_r1127,_r99;setp.ne.b32 _p173,_r426,0;selp.b32 _r427,-1,0,_p173;xor.b32 _r428,_r96,_r427;
-and.b32 _r429,_r1127,31;shr.u32 _r430,_r428,_r429;not.b32 _r107,_r430;setp.eq.b32 _p174,_r107,0;mov.b32 _r1132,32;@_p174 bra _L97;add.s32 _r431,_r107,-1;not.b32 _r432,_r107;and.b32 _r433,_r432,_r431;
-popc.b32 _r1132,_r433;_L97: add.s32 _r1127,_r1132,_r1127;_L96: sub.s32 _r434,_r1127,_r98;add.s32 _r435,_r434,-224;setp.lt.s32 _p175,_r435,0;@_p175 bra _L98;cvt.u32.u64 _r97,_d221;
-and.b32 _r436,_r1127,_r99;setp.ne.b32 _p176,_r436,0;selp.b32 _r437,-1,0,_p176;xor.b32 _r438,_r97,_r437;and.b32 _r439,_r1127,31;shr.u32 _r440,_r438,_r439;not.b32 _r108,_r440;setp.eq.b32 _p177,_r108,0;
-mov.b32 _r1133,32;@_p177 bra _L99;add.s32 _r441,_r108,-1;not.b32 _r442,_r108;and.b32 _r443,_r442,_r441;popc.b32 _r1133,_r443;_L99: add.s32 _r1127,_r1133,_r1127;_L98: add.s32 _r444,_r98,256;
-setp.ne.b32 _p178,_r1127,_r444;sub.s32 _r1125,_r1127,_r88;setp.lt.s32 _p179,_r1125,0;and.pred _p180,_p178,_p179;@_p180 bra _L100;bra.uni _L84;_L100: and.b32 _r445,_r1127,31;or.b32 _r446,_r445,32;
-mov.b64 _d234,1;shl.b64 _d233,_d234,_r446;and.b32 _r447,_r1127,_r91;shr.u32 _r448,_r447,5;mul.wide.u32 _d235,_r448,8;add.s64 _d232,_d46,_d235;atom.relaxed.gpu.global.or.b64 _d231,[_d232],_d233;
-and.b32 _r449,_r1127,_r99;setp.ne.b32 _p181,_r449,0;cvt.u32.u64 _r450,_d231;selp.b32 _r451,-1,0,_p181;xor.b32 _r452,_r450,_r451;shr.u32 _r453,_r452,_r445;not.b32 _r101,_r453;setp.eq.b32 _p182,_r101,0;
-mov.b32 _r1124,32;@_p182 bra _L83;add.s32 _r454,_r101,-1;not.b32 _r455,_r101;and.b32 _r456,_r455,_r454;popc.b32 _r1124,_r456;bra.uni _L83;_L76: mov.b32 _r1122,0;bra.uni _L101;_L102:
-ld.relaxed.gpu.global.u64 _d198,[_d6];and.b64 _d199,_d198,1;setp.ne.b64 _p145,_d199,0;not.pred _p146,_p145;@_p146 bra _L75;_L101: .pragma "nounroll";mov.u64 _d49,%%globaltimer;sub.s64 _d50,_d49,_d621;
-ld.b64 _d193,[_d6+192];ld.b64 _d194,[_d193];shr.u64 _d195,_d194,3;setp.le.u64 _p142,_d50,_d195;@_p142 bra _L103;add.s32 _r1122,_r1122,1;setp.eq.b32 _p143,_r1122,8;mov.b64 _d621,_d49;@_p143 bra _L104;
-_L103: setp.gt.u64 _p144,_d50,32000;@_p144 bra _L105;bra.uni _L102;_L105: shr.u64 _d196,_d50,7;min.u64 _d197,_d196,4000;cvt.u32.u64 _r337,_d197;nanosleep.u32 _r337;bra.uni _L102;_L81:
-fence.acq_rel.sys;_L82: and.b32 _r458,_r1127,65535;prmt.b32 _r457,_r458,0,0x123U;st.relaxed.sys.global.u32 [_d47],_r457;setp.eq.b64 _p187,_d48,0;@_p187 bra _L79;@_p186 bra _L106;bra.uni _L107;_L106:
-fence.acq_rel.gpu;bra.uni _L108;_L107: fence.acq_rel.sys;_L108: shr.u32 _r459,_r457,8;prmt.b32 _r460,_r86,0,0x123U;shr.u32 _r461,_r460,8;cvt.u64.u32 _d237,_r461;shl.b64 _d238,_d237,32;
-cvt.u64.u32 _d239,_r459;or.b64 _d236,_d238,_d239;st.mmio.relaxed.sys.global.u64 [_d48],_d236;_L79: sub.s32 _r462,_r1127,_r89;mul.wide.u32 _d242,_r462,8;not.b64 _d243,_d242;or.b64 _d241,_d243,_d40;
-atom.release.gpu.global.add.u64 _d240,[_d6],_d241;_L74: mov.u64 _d244,%%globaltimer;ld.b64 _d53,[_d6+192];mov.pred _p518,0;_L109: .pragma "nounroll";setp.ne.b32 _p188,_r1134,26;mov.b32 _r1137,_r1134;
-@_p188 bra _L110;ld.acquire.gpu.global.u64 _d625,[_d600];setp.gt.u64 _p189,_d625,4294967295;cvt.u32.u64 _r463,_d625;sub.s32 _r1135,_r463,_r83;setp.gt.s32 _p190,_r1135,-1;or.pred _p191,_p189,_p190;
-@_p191 bra _L111;ld.b32 _r464,[_d6+168];and.b32 _r110,_r464,1;setp.eq.b32 _p192,_r110,0;@_p192 bra _L112;bra.uni _L113;_L112: ld.b64 _d54,[_d6+176];add.s64 _d245,_d54,60;
-ld.acquire.sys.global.u32 _r468,[_d245];prmt.b32 _r111,_r468,0,0x123U;and.b32 _r469,_r111,240;setp.ne.b32 _p195,_r469,208;@_p195 bra _L114;add.s64 _d250,_d54,52;
-ld.relaxed.sys.global.u32 _r471,[_d250];ld.b64 _d55,[_d6+248];setp.eq.b64 _p197,_d55,0;@_p197 bra _L115;ld.acquire.sys.global.u32 _r473,[_d55];setp.ne.b32 _p198,_r473,0;mov.b64 _d623,34359738368;
-@_p198 bra _L116;_L115: shr.u32 _r472,_r471,24;cvt.u16.u32 _s2,_r472;add.s16 _s6,_s2,-18;setp.lt.u16 _p199,_s6,2;@_p199 bra _L117;mov.b64 _d623,34359738368;setp.eq.b16 _p200,_s2,240;@_p200 bra _L116;
-setp.ne.b16 _p201,_s2,21;@_p201 bra _L118;bra.uni _L116;_L118: mov.b64 _d623,30064771072;bra.uni _L116;_L113: ld.relaxed.gpu.global.u32 _r465,[_d602];setp.eq.b32 _p193,_r465,0;@_p193 bra _L119;
-bra.uni _L120;_L119: mov.b32 _r467,1;atom.relaxed.gpu.global.or.b32 _r466,[_d602],_r467;setp.eq.b32 _p194,_r466,0;@_p194 bra _L112;bra.uni _L120;_L114: add.s32 _r470,_r111,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r470; }cvt.u16.u64 _s4,_d625;setp.eq.b16 _p196,_s3,_s4;@_p196 bra _L121;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d246,_s5;add.s64 _d247,_d625,_d246;
+setp.eq.b32 _p53,_r17,26;selp.b32 _r1078,_r225,_r17,_p53;setp.ne.b32 _p54,_r1078,26;selp.b32 _r214,1,0,_p54;{ .reg .pred vote,part; setp.ne.u32 vote,_r214,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r213,_r6,_r5,vote; @!part barrier.red.popc.u32 _r213,0,vote; }setp.eq.b32 _p55,_r213,0;@_p55 bra _L7;setp.ne.b32 _p56,_r1077,0;@_p56 bra _L8;selp.b32 _r226,2,25,_p6;
+selp.b32 _r227,_r226,_r17,_p53;st.shared.u32 [_r4],_r227;_L8: setp.eq.b32 _p57,_r1077,0;selp.b32 _r229,1,0,_p57;{ .reg .pred vote,part; setp.ne.u32 vote,_r229,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r228,_r6,_r5,vote; @!part barrier.red.popc.u32 _r228,0,vote; }ld.shared.u32 _r230,[_r4];mov.b32 _r232,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r232,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r231,_r6,_r5,vote; @!part barrier.red.popc.u32 _r231,0,vote; }setp.gt.u32 _p58,_r230,25;
+selp.b32 _r1078,24,_r230,_p58;_L7: setp.eq.b32 _p59,_r1078,26;selp.b32 _r1212,0,_r1078,_p59;bra.uni _L9;_L5: shr.u64 _d90,_d2,59;setp.ne.b64 _p23,_d90,0;setp.ne.b64 _p24,_d90,5;shr.u64 _d91,_d1,59;
+setp.ne.b64 _p25,_d91,0;setp.ne.b64 _p26,_d91,5;selp.b32 _r204,11,1,_p25;selp.b32 _r205,_r204,1,_p26;selp.b32 _r206,11,1,_p23;selp.b32 _r207,_r206,1,_p24;selp.b32 _r208,0,_r207,_p2;
+selp.b32 _r1212,_r208,_r205,_p1;_L9: setp.eq.b32 _p517,_r1212,26;selp.b32 _r1064,0,_r1212,_p517;mov.b32 _v0,_r1064;bra _end;_L6: cvt.u32.u64 _r1080,_d96;{ .reg .b32 tmp; mov.b64 {tmp,_r1079},_d603; }
+mul.wide.u32 _d116,_r174,640;add.s64 _d6,_d95,_d116;setp.ne.b64 _p60,_d4,0;shr.u32 _r233,_r8,4;and.b32 _r234,_r233,1;setp.ne.b32 _p61,_r234,0;or.pred _p62,_p60,_p61;@_p62 bra _L10;bra.uni _L11;_L10:
+and.b32 _r16,_r8,16;setp.eq.b32 _p63,_r16,0;mov.b32 _r1212,26;mov.pred _p524,-1;@_p63 bra _L12;add.s64 _d117,_d99,_d86;sub.s64 _d118,_d117,_d604;setp.eq.b64 _p64,_d117,_d604;abs.s64 _d119,_d118;
+setp.ge.u64 _p65,_d119,_d606;or.pred _p524,_p64,_p65;selp.b32 _r1212,26,1,_p524;_L12: not.pred _p66,_p524;@_p66 bra _L9;setp.eq.b64 _p67,_d4,0;@_p67 bra _L11;setp.ne.b32 _p68,_r1077,0;
+mov.b32 _r1162,0;@_p68 bra _L13;add.s64 _d121,_d6,384;ld.relaxed.gpu.global.u64 _d120,[_d121];{ .reg .b32 tmp; mov.b64 {tmp,_r235},_d120; }setp.gt.u64 _p69,_d120,111669149695;
+selp.b32 _r236,24,_r235,_p69;setp.eq.b32 _p70,_r236,0;ld.relaxed.gpu.global.u64 _d122,[_d6];and.b64 _d123,_d122,4294967288;setp.eq.b64 _p71,_d123,0;and.b32 _r237,_r175,1;setp.ne.b32 _p72,_r237,0;
+or.pred _p73,_p72,_p71;and.pred _p74,_p70,_p73;selp.b32 _r1162,1,0,_p74;_L13: { .reg .pred vote,part; setp.ne.u32 vote,_r1162,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r238,_r6,_r5,vote; @!part barrier.red.popc.u32 _r238,0,vote; }setp.ne.b32 _p75,_r238,0;@_p75 bra _L14;bra.uni _L15;_L14: and.b32 _r142,_r175,4;setp.ne.b32 _p84,_r142,0;
+@_p84 bra _L16;setp.ne.b32 _p85,_r15,0;shl.b32 _r1071,_r7,5;mul.lo.s32 _r1074,_r7,48;@_p85 bra _L17;shl.b32 _r145,_r1077,2;shl.b32 _r146,_r7,2;shl.b32 _r147,_r1077,3;shl.b32 _r148,_r7,3;
+shl.b32 _r256,_r1077,4;cvt.u64.u32 _d73,_r256;shl.b32 _r257,_r7,4;cvt.u64.u32 _d74,_r257;mul.wide.u32 _d75,_r257,2;neg.s32 _r149,_r257;mul.wide.u32 _d76,_r257,4;mul.wide.u32 _d77,_r257,3;
+shl.b32 _r150,_r7,6;mul.lo.s32 _r151,_r7,-48;neg.s32 _r152,_r1071;_L18: .pragma "nounroll";min.u64 _d78,_d606,1073741824;sub.s64 _d135,_d604,_d3;cvt.u32.u64 _r258,_d135;and.b32 _r153,_r258,15;
+cvt.u32.u64 _r154,_d78;cvt.u32.u64 _r259,_d3;neg.s32 _r260,_r259;and.b32 _r155,_r260,15;setp.lt.u32 _p91,_r155,_r153;selp.b32 _r156,16,0,_p91;or.b32 _r261,_r156,_r155;min.u32 _r157,_r261,_r154;
+sub.s32 _r262,_r154,_r157;neg.s32 _r263,_r258;and.b32 _r264,_r263,15;max.u32 _r265,_r262,_r264;sub.s32 _r266,_r265,_r264;and.b32 _r159,_r266,-16;or.b64 _d137,_d78,_d604;or.b64 _d138,_d137,_d3;
+cvt.u32.u64 _r160,_d138;and.b32 _r267,_r160,7;setp.eq.b32 _p92,_r267,0;@_p92 bra _L19;and.b32 _r268,_r160,3;setp.eq.b32 _p93,_r268,0;sub.s32 _r1072,_r154,_r159;@_p93 bra _L20;
+setp.ge.u32 _p94,_r1077,_r1072;mov.b32 _r1165,_r1077;@_p94 bra _L21;_L22: .pragma "nounroll";setp.lt.u32 _p95,_r1165,_r157;selp.b32 _r270,0,_r159,_p95;add.s32 _r271,_r270,_r1165;
+cvt.u64.u32 _d141,_r271;add.s64 _d140,_d3,_d141;add.s64 _d139,_d604,_d141;ld.global.u8 _r269,[_d139];st.global.u8 [_d140],_r269;add.s32 _r1165,_r1165,_r7;setp.lt.u32 _p96,_r1165,_r1072;@_p96 bra _L22;
+bra.uni _L21;_L19: sub.s32 _r161,_r154,_r159;setp.ge.u32 _p100,_r147,_r161;@_p100 bra _L21;mov.b32 _r1164,_r147;_L23: .pragma "nounroll";setp.lt.u32 _p101,_r1164,_r157;selp.b32 _r275,0,_r159,_p101;
+add.s32 _r276,_r275,_r1164;cvt.u64.u32 _d148,_r276;add.s64 _d147,_d3,_d148;add.s64 _d146,_d604,_d148;ld.global.u64 _d145,[_d146];st.global.u64 [_d147],_d145;add.s32 _r1164,_r1164,_r148;
+setp.lt.u32 _p102,_r1164,_r161;@_p102 bra _L23;bra.uni _L21;_L20: setp.ge.u32 _p97,_r145,_r1072;@_p97 bra _L21;mov.b32 _r1166,_r145;_L24: .pragma "nounroll";setp.lt.u32 _p98,_r1166,_r157;
+selp.b32 _r273,0,_r159,_p98;add.s32 _r274,_r273,_r1166;cvt.u64.u32 _d144,_r274;add.s64 _d143,_d3,_d144;add.s64 _d142,_d604,_d144;ld.global.u32 _r272,[_d142];st.global.u32 [_d143],_r272;
+add.s32 _r1166,_r1166,_r146;setp.lt.u32 _p99,_r1166,_r1072;@_p99 bra _L24;_L21: shr.u32 _r158,_r266,4;setp.ne.b32 _p103,_r153,0;cvt.u32.u64 _r1073,_d74;@_p103 bra _L25;bra.uni _L26;_L25:
+sub.s32 _r277,_r158,_r1077;shl.b32 _r1180,_r277,4;setp.gt.s32 _p104,_r1180,0;@_p104 bra _L27;bra.uni _L28;_L27: cvt.u64.u32 _d136,_r157;add.s64 _d79,_d604,_d136;cvt.u32.u64 _r162,_d79;
+add.s32 _r278,_r156,_r155;cvt.u64.u32 _d149,_r278;min.u64 _d150,_d606,_d149;add.s64 _d641,_d3,_d150;add.s64 _d640,_d641,_d74;add.s64 _d151,_d604,_d150;and.b64 _d639,_d151,-16;add.s64 _d638,_d74,_d639;
+bra.uni _L29;_L30: add.s64 _d156,_d73,_d640;shf.r.wrap.b32 _r292,_r1189,_r1188,_r289;shf.r.wrap.b32 _r293,_r1188,_r1187,_r289;shf.r.wrap.b32 _r294,_r1187,_r1186,_r289;
+shf.r.wrap.b32 _r295,_r1186,_r1185,_r289;st.global.v4.u32 [_d156],{_r292,_r293,_r294,_r295};_L31: add.s64 _d641,_d641,_d75;add.s64 _d640,_d640,_d75;add.s64 _d639,_d639,_d75;add.s64 _d638,_d638,_d75;
+sub.s32 _r1180,_r1180,_r1071;setp.gt.s32 _p109,_r1180,0;@_p109 bra _L29;bra.uni _L28;_L29: .pragma "nounroll";add.s64 _d152,_d73,_d639;ld.global.v4.u32 {_r1199,_r1194,_r279,_r280},[_d152];
+add.s64 _d153,_d152,16;ld.global.v4.u32 {_r281,_r282,_r283,_r284},[_d153];setp.gt.s32 _p105,_r1180,_r1073;mov.b32 _r164,0;mov.b32 _r165,_r164;mov.b32 _r166,_r164;mov.b32 _r167,_r164;
+mov.b32 _r168,_r164;mov.b32 _r169,_r164;mov.b32 _r170,_r164;mov.b32 _r1189,_r164;@_p105 bra _L32;bra.uni _L33;_L32: add.s64 _d154,_d73,_d638;ld.global.v4.u32 {_r1189,_r170,_r169,_r168},[_d154];
+add.s64 _d155,_d154,16;ld.global.v4.u32 {_r167,_r166,_r165,_r164},[_d155];_L33: and.b32 _r171,_r162,8;setp.eq.b32 _p106,_r171,0;mov.b32 _r1190,_r282;mov.b32 _r1191,_r281;mov.b32 _r1192,_r280;
+mov.b32 _r1193,_r279;@_p106 bra _L34;mov.b32 _r1190,_r284;mov.b32 _r1191,_r283;mov.b32 _r1192,_r282;mov.b32 _r1193,_r281;mov.b32 _r1194,_r280;mov.b32 _r1199,_r279;_L34: and.b32 _r163,_r162,4;
+setp.eq.b32 _p107,_r163,0;mov.b32 _r1195,_r1191;mov.b32 _r1196,_r1192;mov.b32 _r1197,_r1193;mov.b32 _r1198,_r1194;@_p107 bra _L35;mov.b32 _r1195,_r1190;mov.b32 _r1196,_r1191;mov.b32 _r1197,_r1192;
+mov.b32 _r1198,_r1193;mov.b32 _r1199,_r1194;_L35: add.s64 _d81,_d73,_d641;shl.b32 _r290,_r162,3;and.b32 _r289,_r290,24;shf.r.wrap.b32 _r285,_r1199,_r1198,_r289;
+shf.r.wrap.b32 _r286,_r1198,_r1197,_r289;shf.r.wrap.b32 _r287,_r1197,_r1196,_r289;shf.r.wrap.b32 _r288,_r1196,_r1195,_r289;st.global.v4.u32 [_d81],{_r285,_r286,_r287,_r288};add.s32 _r291,_r149,_r1180;
+setp.gt.s32 _p108,_r291,0;@_p108 bra _L36;bra.uni _L31;_L36: mov.b32 _r1181,_r166;mov.b32 _r1182,_r167;mov.b32 _r1183,_r168;mov.b32 _r1184,_r169;@_p106 bra _L37;mov.b32 _r1181,_r164;
+mov.b32 _r1182,_r165;mov.b32 _r1183,_r166;mov.b32 _r1184,_r167;mov.b32 _r170,_r168;mov.b32 _r1189,_r169;_L37: mov.b32 _r1185,_r1182;mov.b32 _r1186,_r1183;mov.b32 _r1187,_r1184;mov.b32 _r1188,_r170;
+@_p107 bra _L30;mov.b32 _r1185,_r1181;mov.b32 _r1186,_r1182;mov.b32 _r1187,_r1183;mov.b32 _r1188,_r1184;mov.b32 _r1189,_r170;bra.uni _L30;_L26: sub.s32 _r296,_r158,_r1077;shl.b32 _r1167,_r296,4;
+setp.lt.s32 _p110,_r1167,1;@_p110 bra _L28;add.s32 _r297,_r156,_r155;cvt.u64.u32 _d157,_r297;min.u64 _d158,_d606,_d157;add.s64 _d637,_d3,_d158;add.s64 _d636,_d637,_d77;add.s64 _d635,_d637,_d75;
+add.s64 _d634,_d637,_d74;add.s64 _d633,_d604,_d158;add.s64 _d632,_d633,_d77;add.s64 _d631,_d633,_d75;add.s64 _d630,_d633,_d74;bra.uni _L38;_L39: add.s64 _d637,_d637,_d76;add.s64 _d636,_d636,_d76;
+add.s64 _d635,_d635,_d76;add.s64 _d634,_d634,_d76;add.s64 _d633,_d633,_d76;add.s64 _d632,_d632,_d76;add.s64 _d631,_d631,_d76;add.s64 _d630,_d630,_d76;sub.s32 _r1167,_r1167,_r150;
+setp.gt.s32 _p117,_r1167,0;@_p117 bra _L38;bra.uni _L28;_L38: .pragma "nounroll";add.s64 _d159,_d73,_d633;ld.global.v4.u32 {_r298,_r299,_r300,_r301},[_d159];setp.gt.s32 _p111,_r1167,_r1073;
+mov.b32 _r1172,0;mov.b32 _r1168,_r1172;mov.b32 _r1169,_r1172;mov.b32 _r1170,_r1172;mov.b32 _r1171,_r1172;@_p111 bra _L40;bra.uni _L41;_L40: add.s64 _d160,_d73,_d630;
+ld.global.v4.u32 {_r1168,_r1169,_r1170,_r1171},[_d160];_L41: setp.le.s32 _p112,_r1167,_r1071;mov.b32 _r1173,_r1172;mov.b32 _r1174,_r1172;mov.b32 _r1175,_r1172;@_p112 bra _L42;add.s64 _d161,_d73,_d631;
+ld.global.v4.u32 {_r1172,_r1173,_r1174,_r1175},[_d161];_L42: setp.le.s32 _p113,_r1167,_r1074;mov.b32 _r1176,0;mov.b32 _r1177,_r1176;mov.b32 _r1178,_r1176;mov.b32 _r1179,_r1176;@_p113 bra _L43;
+add.s64 _d162,_d73,_d632;ld.global.v4.u32 {_r1176,_r1177,_r1178,_r1179},[_d162];_L43: add.s64 _d80,_d73,_d637;st.global.v4.u32 [_d80],{_r298,_r299,_r300,_r301};add.s32 _r302,_r149,_r1167;
+setp.gt.s32 _p114,_r302,0;@_p114 bra _L44;bra.uni _L45;_L44: add.s64 _d163,_d73,_d634;st.global.v4.u32 [_d163],{_r1168,_r1169,_r1170,_r1171};_L45: add.s32 _r303,_r152,_r1167;setp.lt.s32 _p115,_r303,1;
+@_p115 bra _L46;add.s64 _d164,_d73,_d635;st.global.v4.u32 [_d164],{_r1172,_r1173,_r1174,_r1175};_L46: add.s32 _r304,_r151,_r1167;setp.lt.s32 _p116,_r304,1;@_p116 bra _L39;add.s64 _d165,_d73,_d636;
+st.global.v4.u32 [_d165],{_r1176,_r1177,_r1178,_r1179};bra.uni _L39;_L28: sub.s64 _d606,_d606,_d78;setp.eq.b64 _p118,_d606,0;@_p118 bra _L16;add.s64 _d3,_d3,_d78;add.s64 _d604,_d604,_d78;bra.uni _L18;
+_L15: @_p68 bra _L47;bra.uni _L48;_L47: mov.b32 _r240,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r240,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r239,_r6,_r5,vote; @!part barrier.red.popc.u32 _r239,0,vote; }bra.uni _L49;_L17: shl.b32 _r251,_r1077,4;cvt.u64.u32 _d83,_r251;sub.s64 _d644,_d606,_d83;
+setp.lt.s64 _p86,_d644,1;@_p86 bra _L16;shl.b32 _r250,_r7,4;cvt.u64.u32 _d82,_r250;add.s64 _d643,_d604,_d83;add.s64 _d642,_d4,_d83;shl.b64 _d84,_d82,2;bra.uni _L50;_L51: add.s64 _d642,_d134,_d82;
+mov.b64 _d642,_d642;add.s64 _d643,_d643,_d84;mov.b64 _d643,_d643;sub.s64 _d644,_d644,_d84;setp.gt.s64 _p90,_d644,0;@_p90 bra _L50;bra.uni _L16;_L50: .pragma "nounroll";cvt.u32.u64 _r172,_d82;
+min.u64 _d128,_d644,1073741824;cvt.u32.u64 _r173,_d128;ld.global.v4.u32 {_r252,_r253,_r254,_r255},[_d643];setp.lt.u32 _p87,_r172,_r173;mov.b32 _r1204,0;mov.b32 _r1200,_r1204;mov.b32 _r1201,_r1204;
+mov.b32 _r1202,_r1204;mov.b32 _r1203,_r1204;@_p87 bra _L52;bra.uni _L53;_L52: add.s64 _d129,_d643,_d82;ld.global.v4.u32 {_r1200,_r1201,_r1202,_r1203},[_d129];_L53: setp.ge.u32 _p88,_r1071,_r173;
+mov.b32 _r1205,_r1204;mov.b32 _r1206,_r1204;mov.b32 _r1207,_r1204;@_p88 bra _L54;shl.b64 _d131,_d82,1;add.s64 _d130,_d131,_d643;ld.global.v4.u32 {_r1204,_r1205,_r1206,_r1207},[_d130];_L54:
+setp.ge.u32 _p89,_r1074,_r173;mov.b32 _r1208,0;mov.b32 _r1209,_r1208;mov.b32 _r1210,_r1208;mov.b32 _r1211,_r1208;@_p89 bra _L55;mad.lo.s64 _d132,_d82,3,_d643;
+ld.global.v4.u32 {_r1208,_r1209,_r1210,_r1211},[_d132];_L55: st.global.v4.u32 [_d642],{_r252,_r253,_r254,_r255};add.s64 _d85,_d642,_d82;@_p87 bra _L56;bra.uni _L57;_L56:
+st.global.v4.u32 [_d85],{_r1200,_r1201,_r1202,_r1203};_L57: add.s64 _d133,_d85,_d82;@_p88 bra _L58;st.global.v4.u32 [_d133],{_r1204,_r1205,_r1206,_r1207};_L58: add.s64 _d134,_d133,_d82;@_p89 bra _L51;
+st.global.v4.u32 [_d134],{_r1208,_r1209,_r1210,_r1211};bra.uni _L51;_L16: setp.eq.b32 _p119,_r238,0;mov.b32 _r306,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r306,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r305,_r6,_r5,vote; @!part barrier.red.popc.u32 _r305,0,vote; }selp.b64 _d645,0,256,_p119;bra.uni _L59;_L48: add.s64 _d125,_d6,384;ld.relaxed.gpu.global.u64 _d124,[_d125];
+{ .reg .b32 tmp; mov.b64 {tmp,_r241},_d124; }setp.gt.u64 _p76,_d124,111669149695;selp.b32 _r143,24,_r241,_p76;mov.b32 _r1163,7;setp.eq.b32 _p77,_r143,10;@_p77 bra _L60;setp.eq.b32 _p78,_r143,6;
+@_p78 bra _L60;setp.ne.b32 _p79,_r143,0;@_p79 bra _L61;mov.b32 _r1163,26;bra.uni _L60;_L61: mov.b32 _r1163,_r143;_L60: setp.eq.b32 _p80,_r1163,26;selp.b32 _r244,0,_r1163,_p80;mov.b32 _r243,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r243,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r242,_r6,_r5,vote; @!part barrier.red.popc.u32 _r242,0,vote; }st.shared.u32 [_r4],_r244;_L49:
+setp.eq.b32 _p81,_r1077,0;selp.b32 _r246,1,0,_p81;{ .reg .pred vote,part; setp.ne.u32 vote,_r246,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r245,_r6,_r5,vote; @!part barrier.red.popc.u32 _r245,0,vote; }ld.shared.u32 _r247,[_r4];mov.b32 _r249,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r249,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r248,_r6,_r5,vote; @!part barrier.red.popc.u32 _r248,0,vote; }setp.gt.u32 _p82,_r247,25;
+selp.b32 _r144,24,_r247,_p82;setp.eq.b32 _p83,_r144,0;@_p83 bra _L14;cvt.u64.u32 _d126,_r144;shl.b64 _d127,_d126,32;or.b64 _d645,_d127,1;_L59: { .reg .b32 tmp; mov.b64 {tmp,_r307},_d645; }
+and.b64 _d166,_d645,1;setp.ne.b64 _p120,_d166,0;and.b64 _d167,_d645,257;setp.eq.b64 _p121,_d167,0;selp.b32 _r1212,_r307,26,_p120;mov.b64 _d603,0;mov.b32 _r1079,0;mov.b64 _d604,_d603;
+mov.b32 _r1080,_r1079;mov.b64 _d605,_d603;mov.b64 _d606,_d603;@_p121 bra _L11;bra.uni _L9;_L11: and.b32 _r18,_r175,1;setp.lt.u64 _p122,_d606,1073741825;and.b32 _r308,_r1079,65;
+setp.eq.b32 _p123,_r308,0;and.pred _p124,_p123,_p122;add.s64 _d600,_d6,384;add.s64 _d601,_d6,520;add.s64 _d602,_d6,528;mov.b64 _d607,_d606;@_p124 bra _L62;shr.u32 _r309,_r1079,6;and.b32 _r310,_r309,1;
+setp.ne.b32 _p125,_r310,0;setp.ne.b64 _p126,_d606,0;and.pred _p127,_p125,_p126;mov.b32 _r1212,16;@_p127 bra _L9;and.b32 _r19,_r1079,1;setp.ne.b32 _p128,_r19,0;setp.eq.b32 _p129,_r1077,0;
+and.pred _p130,_p128,_p129;@_p130 bra _L63;bra.uni _L64;_L63: ld.b32 _r311,[_d6+168];and.b32 _r312,_r311,1;setp.ne.b32 _p131,_r312,0;@_p131 bra _L64;fence.acq_rel.sys;_L64:
+min.u64 _d607,_d606,1073741824;@_p122 bra _L62;bra.uni _L65;_L62: setp.ne.b32 _p321,_r1077,0;@_p321 bra _L66;bra.uni _L67;_L66: mov.b32 _r688,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r688,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r687,_r6,_r5,vote; @!part barrier.red.popc.u32 _r687,0,vote; }bra.uni _L68;_L65: .pragma "nounroll";
+setp.ne.b32 _p132,_r1077,0;@_p132 bra _L69;bra.uni _L70;_L69: mov.b32 _r314,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r314,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r313,_r6,_r5,vote; @!part barrier.red.popc.u32 _r313,0,vote; }bra.uni _L71;_L70: add.s64 _d168,_d6,128;ld.global.v4.u32 {_r315,_r316,_r317,_r318},[_d168];
+add.s64 _d169,_d6,144;ld.global.v4.u32 {_r319,_r320,_r321,_r322},[_d169];add.s64 _d170,_d6,160;ld.global.v4.u32 {_r1122,_r84,_r1123,_r323},[_d170];cvt.u64.u32 _d174,_r315;cvt.u64.u32 _d175,_r316;
+shl.b64 _d176,_d175,32;or.b64 _d619,_d176,_d174;cvt.u64.u32 _d177,_r317;cvt.u64.u32 _d178,_r318;shl.b64 _d179,_d178,32;or.b64 _d43,_d179,_d177;cvt.u64.u32 _d180,_r319;cvt.u64.u32 _d181,_r320;
+shl.b64 _d182,_d181,32;or.b64 _d44,_d182,_d180;cvt.u64.u32 _d183,_r321;cvt.u64.u32 _d184,_r322;shl.b64 _d185,_d184,32;or.b64 _d45,_d185,_d183;mov.u32 _r324,%%lanemask_lt; shr.u32 _r324,_r324,31;
+cvt.u64.u32 _d40,_r324;or.b64 _d172,_d40,4294967304;atom.relaxed.gpu.global.add.u64 _d171,[_d6],_d172;ld.acquire.gpu.global.u64 _d173,[_d600];{ .reg .b32 tmp; mov.b64 {tmp,_r81},_d171; }
+setp.gt.u64 _p133,_d173,4294967295;cvt.u32.u64 _r325,_d173;sub.s32 _r82,_r81,_r1122;add.s32 _r83,_r82,1;sub.s32 _r326,_r325,_r83;setp.lt.s32 _p134,_r326,0;or.pred _p9,_p133,_p134;mov.b32 _r1124,0;
+not.pred _p135,_p9;@_p135 bra _L72;mov.b32 _r1125,0;mov.b64 _d620,100000;_L73: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d186,[_d6];cvt.u32.u64 _r327,_d186;shr.u32 _r328,_r327,3;
+setp.ne.b32 _p136,_r328,0;{ .reg .b32 tmp; mov.b64 {tmp,_r329},_d186; }sub.s32 _r330,_r329,_r328;and.b32 _r331,_r330,31;setp.eq.b32 _p137,_r331,0;selp.b32 _r332,-31,0,_p137;
+selp.b32 _r333,_r332,0,_p136;not.b32 _r334,_r82;add.s32 _r335,_r329,_r334;sub.s32 _r336,_r335,_r328;add.s32 _r337,_r336,_r333;setp.gt.s32 _p138,_r337,-1;mov.b32 _r1138,26;@_p138 bra _L74;
+ld.b64 _d46,[_d6+136];ld.v2.b64 {_d47,_d48},[_d6+144];ld.v4.b32 {_r85,_r86,_r87,_r338},[_d6+160];mov.b64 _d188,2;atom.release.gpu.global.or.b64 _d187,[_d6],_d188;and.b64 _d189,_d187,2;
+setp.ne.b64 _p139,_d189,0;@_p139 bra _L74;and.b64 _d190,_d187,1;setp.ne.b64 _p140,_d190,0;not.pred _p141,_p140;@_p141 bra _L75;mov.u64 _d621,%%globaltimer;ld.relaxed.gpu.global.u64 _d191,[_d6];
+and.b64 _d192,_d191,1;setp.ne.b64 _p142,_d192,0;not.pred _p143,_p142;@_p143 bra _L75;bra.uni _L76;_L75: mov.b64 _d204,3;atom.acquire.gpu.global.xor.b64 _d203,[_d6],_d204;
+{ .reg .b32 tmp; mov.b64 {tmp,_r88},_d203; }cvt.u32.u64 _r341,_d203;shr.u32 _r342,_r341,3;sub.s32 _r89,_r88,_r342;shr.u64 _d205,_d203,2;and.b64 _d206,_d205,1;setp.ne.b64 _p154,_d206,0;
+setp.eq.b32 _p155,_r342,0;or.pred _p156,_p154,_p155;mov.b32 _r1131,_r89;@_p156 bra _L77;bra.uni _L78;_L77: setp.eq.b32 _p187,_r1131,_r89;@_p187 bra _L79;and.b32 _r109,_r87,1;setp.eq.b32 _p188,_r109,0;
+@_p188 bra _L80;bra.uni _L81;_L80: fence.acq_rel.gpu;bra.uni _L82;_L83: setp.eq.b32 _p185,_r1128,0;@_p185 bra _L77;add.s32 _r1131,_r1128,_r1131;sub.s32 _r1129,_r1131,_r88;_L84:
+setp.lt.s32 _p186,_r1129,0;@_p186 bra _L78;bra.uni _L77;_L78: .pragma "nounroll";add.s32 _r91,_r85,-1;and.b32 _r343,_r1131,_r91;shr.u32 _r344,_r343,5;mul.wide.u32 _d223,_r344,8;
+add.s64 _d208,_d46,_d223;ld.relaxed.gpu.global.u64 _d207,[_d208];add.s32 _r345,_r1131,32;and.b32 _r346,_r345,_r91;shr.u32 _r347,_r346,5;mul.wide.u32 _d224,_r347,8;add.s64 _d210,_d46,_d224;
+ld.relaxed.gpu.global.u64 _d209,[_d210];add.s32 _r348,_r1131,64;and.b32 _r349,_r348,_r91;shr.u32 _r350,_r349,5;mul.wide.u32 _d225,_r350,8;add.s64 _d212,_d46,_d225;
+ld.relaxed.gpu.global.u64 _d211,[_d212];add.s32 _r351,_r1131,96;and.b32 _r352,_r351,_r91;shr.u32 _r353,_r352,5;mul.wide.u32 _d226,_r353,8;add.s64 _d214,_d46,_d226;
+ld.relaxed.gpu.global.u64 _d213,[_d214];add.s32 _r354,_r1131,128;and.b32 _r355,_r354,_r91;shr.u32 _r356,_r355,5;mul.wide.u32 _d227,_r356,8;add.s64 _d216,_d46,_d227;
+ld.relaxed.gpu.global.u64 _d215,[_d216];add.s32 _r357,_r1131,160;and.b32 _r358,_r357,_r91;shr.u32 _r359,_r358,5;mul.wide.u32 _d228,_r359,8;add.s64 _d218,_d46,_d228;
+ld.relaxed.gpu.global.u64 _d217,[_d218];add.s32 _r360,_r1131,192;and.b32 _r361,_r360,_r91;shr.u32 _r362,_r361,5;mul.wide.u32 _d229,_r362,8;add.s64 _d220,_d46,_d229;
+ld.relaxed.gpu.global.u64 _d219,[_d220];add.s32 _r363,_r1131,224;and.b32 _r364,_r363,_r91;shr.u32 _r365,_r364,5;mul.wide.u32 _d230,_r365,8;add.s64 _d222,_d46,_d230;
+ld.relaxed.gpu.global.u64 _d221,[_d222];cvt.u32.u64 _r366,_d207;max.u32 _r99,_r85,32;and.b32 _r367,_r1131,_r99;setp.ne.b32 _p157,_r367,0;selp.b32 _r368,-1,0,_p157;xor.b32 _r369,_r366,_r368;
+and.b32 _r370,_r1131,31;shr.u32 _r371,_r369,_r370;not.b32 _r100,_r371;setp.eq.b32 _p158,_r100,0;mov.b32 _r1127,32;@_p158 bra _L85;add.s32 _r372,_r100,-1;not.b32 _r373,_r100;and.b32 _r374,_r373,_r372;
+popc.b32 _r1127,_r374;_L85: and.b32 _r98,_r1131,-32;add.s32 _r1131,_r1127,_r1131;sub.s32 _r375,_r1131,_r98;add.s32 _r376,_r375,-32;setp.lt.s32 _p159,_r376,0;@_p159 bra _L86;cvt.u32.u64 _r377,_d209;
+and.b32 _r378,_r1131,_r99;setp.ne.b32 _p160,_r378,0;selp.b32 _r379,-1,0,_p160;xor.b32 _r380,_r377,_r379;and.b32 _r381,_r1131,31;shr.u32 _r382,_r380,_r381;not.b32 _r102,_r382;setp.eq.b32 _p161,_r102,0;
+mov.b32 _r1130,32;@_p161 bra _L87;add.s32 _r383,_r102,-1;not.b32 _r384,_r102;and.b32 _r385,_r384,_r383;popc.b32 _r1130,_r385;_L87: add.s32 _r1131,_r1130,_r1131;_L86: sub.s32 _r386,_r1131,_r98;
+add.s32 _r387,_r386,-64;setp.lt.s32 _p162,_r387,0;@_p162 bra _L88;cvt.u32.u64 _r92,_d211;and.b32 _r388,_r1131,_r99;setp.ne.b32 _p163,_r388,0;selp.b32 _r389,-1,0,_p163;xor.b32 _r390,_r92,_r389;
+and.b32 _r391,_r1131,31;shr.u32 _r392,_r390,_r391;not.b32 _r103,_r392;setp.eq.b32 _p164,_r103,0;mov.b32 _r1132,32;@_p164 bra _L89;add.s32 _r393,_r103,-1;not.b32 _r394,_r103;and.b32 _r395,_r394,_r393;
+popc.b32 _r1132,_r395;_L89: add.s32 _r1131,_r1132,_r1131;_L88: sub.s32 _r396,_r1131,_r98;add.s32 _r397,_r396,-96;setp.lt.s32 _p165,_r397,0;@_p165 bra _L90;cvt.u32.u64 _r93,_d213;
+and.b32 _r398,_r1131,_r99;setp.ne.b32 _p166,_r398,0;selp.b32 _r399,-1,0,_p166;xor.b32 _r400,_r93,_r399;and.b32 _r401,_r1131,31;shr.u32 _r402,_r400,_r401;not.b32 _r104,_r402;setp.eq.b32 _p167,_r104,0;
+mov.b32 _r1133,32;@_p167 bra _L91;add.s32 _r403,_r104,-1;not.b32 _r404,_r104;and.b32 _r405,_r404,_r403;popc.b32 _r1133,_r405;_L91: add.s32 _r1131,_r1133,_r1131;_L90: sub.s32 _r406,_r1131,_r98;
+add.s32 _r407,_r406,-128;setp.lt.s32 _p168,_r407,0;@_p168 bra _L92;cvt.u32.u64 _r94,_d215;and.b32 _r408,_r1131,_r99;setp.ne.b32 _p169,_r408,0;selp.b32 _r409,-1,0,_p169;xor.b32 _r410,_r94,_r409;
+and.b32 _r411,_r1131,31;shr.u32 _r412,_r410,_r411;not.b32 _r105,_r412;setp.eq.b32 _p170,_r105,0;mov.b32 _r1134,32;@_p170 bra _L93;add.s32 _r413,_r105,-1;not.b32 _r414,_r105;and.b32 _r415,_r414,_r413;
+popc.b32 _r1134,_r415;_L93: add.s32 _r1131,_r1134,_r1131;_L92: sub.s32 _r416,_r1131,_r98;add.s32 _r417,_r416,-160;setp.lt.s32 _p171,_r417,0;@_p171 bra _L94;cvt.u32.u64 _r95,_d217;
+and.b32 _r418,_r1131,_r99;setp.ne.b32 _p172,_r418,0;selp.b32 _r419,-1,0,_p172;xor.b32 _r420,_r95,_r419;and.b32 _r421,_r1131,31;shr.u32 _r422,_r420,_r421;not.b32 _r106,_r422;setp.eq.b32 _p173,_r106,0;
+mov.b32 _r1135,32;@_p173 bra _L95;add.s32 _r423,_r106,-1;not.b32 _r424,_r106;and.b32 _r425,_r424,_r423;popc.b32 _r1135,_r425;_L95: add.s32 _r1131,_r1135,_r1131;_L94: sub.s32 _r426,_r1131,_r98;
+add.s32 _r427,_r426,-192;setp.lt.s32 _p174,_r427,0;@_p174 bra _L96;cvt.u32.u64 _r96,_d219;and.b32 _r428,_r1131,_r99;setp.ne.b32 _p175,_r428,0;selp.b32 _r429,-1,0,_p175;xor.b32 _r430,_r96,_r429;
+and.b32 _r431,_r1131,31;shr.u32 _r432,_r430,_r431;not.b32 _r107,_r432;setp.eq.b32 _p176,_r107,0;mov.b32 _r1136,32;@_p176 bra _L97;add.s32 _r433,_r107,-1;not.b32 _r434,_r107;and.b32 _r435,_r434,_r433;
+popc.b32 _r1136,_r435;_L97: add.s32 _r1131,_r1136,_r1131;_L96: sub.s32 _r436,_r1131,_r98;add.s32 _r437,_r436,-224;setp.lt.s32 _p177,_r437,0;@_p177 bra _L98;cvt.u32.u64 _r97,_d221;
+and.b32 _r438,_r1131,_r99;setp.ne.b32 _p178,_r438,0;selp.b32 _r439,-1,0,_p178;xor.b32 _r440,_r97,_r439;and.b32 _r441,_r1131,31;shr.u32 _r442,_r440,_r441;not.b32 _r108,_r442;setp.eq.b32 _p179,_r108,0;
+mov.b32 _r1137,32;@_p179 bra _L99;add.s32 _r443,_r108,-1;not.b32 _r444,_r108;and.b32 _r445,_r444,_r443;popc.b32 _r1137,_r445;_L99: add.s32 _r1131,_r1137,_r1131;_L98: add.s32 _r446,_r98,256;
+setp.ne.b32 _p180,_r1131,_r446;sub.s32 _r1129,_r1131,_r88;setp.lt.s32 _p181,_r1129,0;and.pred _p182,_p180,_p181;@_p182 bra _L100;bra.uni _L84;_L100: and.b32 _r447,_r1131,31;or.b32 _r448,_r447,32;
+mov.b64 _d234,1;shl.b64 _d233,_d234,_r448;and.b32 _r449,_r1131,_r91;shr.u32 _r450,_r449,5;mul.wide.u32 _d235,_r450,8;add.s64 _d232,_d46,_d235;atom.relaxed.gpu.global.or.b64 _d231,[_d232],_d233;
+and.b32 _r451,_r1131,_r99;setp.ne.b32 _p183,_r451,0;cvt.u32.u64 _r452,_d231;selp.b32 _r453,-1,0,_p183;xor.b32 _r454,_r452,_r453;shr.u32 _r455,_r454,_r447;not.b32 _r101,_r455;setp.eq.b32 _p184,_r101,0;
+mov.b32 _r1128,32;@_p184 bra _L83;add.s32 _r456,_r101,-1;not.b32 _r457,_r101;and.b32 _r458,_r457,_r456;popc.b32 _r1128,_r458;bra.uni _L83;_L76: mov.b32 _r1126,0;bra.uni _L101;_L102:
+ld.relaxed.gpu.global.u64 _d198,[_d6];and.b64 _d199,_d198,1;setp.ne.b64 _p147,_d199,0;not.pred _p148,_p147;@_p148 bra _L75;_L101: .pragma "nounroll";mov.u64 _d49,%%globaltimer;sub.s64 _d50,_d49,_d621;
+ld.b64 _d193,[_d6+192];ld.b64 _d194,[_d193];shr.u64 _d195,_d194,3;setp.le.u64 _p144,_d50,_d195;@_p144 bra _L103;add.s32 _r1126,_r1126,1;setp.eq.b32 _p145,_r1126,8;mov.b64 _d621,_d49;@_p145 bra _L104;
+_L103: setp.gt.u64 _p146,_d50,32000;@_p146 bra _L105;bra.uni _L102;_L105: shr.u64 _d196,_d50,7;min.u64 _d197,_d196,4000;cvt.u32.u64 _r339,_d197;nanosleep.u32 _r339;bra.uni _L102;_L81:
+fence.acq_rel.sys;_L82: and.b32 _r460,_r1131,65535;prmt.b32 _r459,_r460,0,0x123U;st.relaxed.sys.global.u32 [_d47],_r459;setp.eq.b64 _p189,_d48,0;@_p189 bra _L79;@_p188 bra _L106;bra.uni _L107;_L106:
+fence.acq_rel.gpu;bra.uni _L108;_L107: fence.acq_rel.sys;_L108: shr.u32 _r461,_r459,8;prmt.b32 _r462,_r86,0,0x123U;shr.u32 _r463,_r462,8;cvt.u64.u32 _d237,_r463;shl.b64 _d238,_d237,32;
+cvt.u64.u32 _d239,_r461;or.b64 _d236,_d238,_d239;st.mmio.relaxed.sys.global.u64 [_d48],_d236;_L79: sub.s32 _r464,_r1131,_r89;mul.wide.u32 _d242,_r464,8;not.b64 _d243,_d242;or.b64 _d241,_d243,_d40;
+atom.release.gpu.global.add.u64 _d240,[_d6],_d241;_L74: mov.u64 _d244,%%globaltimer;ld.b64 _d53,[_d6+192];mov.pred _p521,0;_L109: .pragma "nounroll";setp.ne.b32 _p190,_r1138,26;mov.b32 _r1141,_r1138;
+@_p190 bra _L110;ld.acquire.gpu.global.u64 _d625,[_d600];setp.gt.u64 _p191,_d625,4294967295;cvt.u32.u64 _r465,_d625;sub.s32 _r1139,_r465,_r83;setp.gt.s32 _p192,_r1139,-1;or.pred _p193,_p191,_p192;
+@_p193 bra _L111;ld.b32 _r466,[_d6+168];and.b32 _r110,_r466,1;setp.eq.b32 _p194,_r110,0;@_p194 bra _L112;bra.uni _L113;_L112: ld.b64 _d54,[_d6+176];add.s64 _d245,_d54,60;
+ld.acquire.sys.global.u32 _r470,[_d245];prmt.b32 _r111,_r470,0,0x123U;and.b32 _r471,_r111,240;setp.ne.b32 _p197,_r471,208;@_p197 bra _L114;add.s64 _d250,_d54,52;
+ld.relaxed.sys.global.u32 _r473,[_d250];ld.b64 _d55,[_d6+248];setp.eq.b64 _p199,_d55,0;@_p199 bra _L115;ld.acquire.sys.global.u32 _r475,[_d55];setp.ne.b32 _p200,_r475,0;mov.b64 _d623,34359738368;
+@_p200 bra _L116;_L115: shr.u32 _r474,_r473,24;cvt.u16.u32 _s2,_r474;add.s16 _s6,_s2,-18;setp.lt.u16 _p201,_s6,2;@_p201 bra _L117;mov.b64 _d623,34359738368;setp.eq.b16 _p202,_s2,240;@_p202 bra _L116;
+setp.ne.b16 _p203,_s2,21;@_p203 bra _L118;bra.uni _L116;_L118: mov.b64 _d623,30064771072;bra.uni _L116;_L113: ld.relaxed.gpu.global.u32 _r467,[_d602];setp.eq.b32 _p195,_r467,0;@_p195 bra _L119;
+bra.uni _L120;_L119: mov.b32 _r469,1;atom.relaxed.gpu.global.or.b32 _r468,[_d602],_r469;setp.eq.b32 _p196,_r468,0;@_p196 bra _L112;bra.uni _L120;_L114: add.s32 _r472,_r111,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r472; }cvt.u16.u64 _s4,_d625;setp.eq.b16 _p198,_s3,_s4;@_p198 bra _L121;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d246,_s5;add.s64 _d247,_d625,_d246;
 and.b64 _d249,_d247,4294967295;atom.release.gpu.global.cas.b64 _d248,[_d600],_d625,_d249;bra.uni _L121;_L117: mov.b64 _d623,38654705664;_L116: ld.relaxed.gpu.global.u64 _d624,[_d600];_L122:
-.pragma "nounroll";setp.gt.u64 _p202,_d624,4294967295;@_p202 bra _L121;or.b64 _d251,_d624,_d623;atom.release.gpu.global.cas.b64 _d56,[_d600],_d624,_d251;setp.eq.b64 _p203,_d56,_d624;
-mov.b64 _d624,_d56;@_p203 bra _L121;bra.uni _L122;_L121: @_p192 bra _L120;mov.b32 _r474,0;st.relaxed.gpu.global.u32 [_d602],_r474;_L120: ld.acquire.gpu.global.u64 _d625,[_d600];
-cvt.u32.u64 _r475,_d625;sub.s32 _r1135,_r475,_r83;_L111: setp.lt.u64 _p204,_d625,4294967296;setp.lt.s32 _p205,_r1135,0;mov.b32 _r1137,26;and.pred _p206,_p204,_p205;@_p206 bra _L110;
-{ .reg .b32 tmp; mov.b64 {tmp,_r476},_d625; }setp.gt.u64 _p207,_d625,111669149695;selp.b32 _r112,24,_r476,_p207;mov.b32 _r1136,7;setp.eq.b32 _p208,_r112,10;@_p208 bra _L123;setp.eq.b32 _p209,_r112,6;
-@_p209 bra _L123;setp.ne.b32 _p210,_r112,0;@_p210 bra _L124;mov.b32 _r1136,26;bra.uni _L123;_L124: mov.b32 _r1136,_r112;_L123: setp.eq.b32 _p211,_r1136,26;selp.b32 _r1137,0,_r1136,_p211;_L110:
-setp.ne.b32 _p212,_r1137,26;or.pred _p213,_p518,_p212;selp.b32 _r1138,_r1137,6,_p212;@_p213 bra _L125;mov.u64 _d252,%%globaltimer;sub.s64 _d57,_d252,_d244;min.u64 _d253,_d620,3000;
-setp.gt.u64 _p214,_d253,_d57;@_p214 bra _L126;shr.u64 _d254,_d252,17;cvt.u32.u64 _r477,_d254;or.b32 _r481,_r477,1;add.s64 _d255,_d53,32;ld.relaxed.gpu.global.u32 _r480,[_d255];
-sub.s32 _r478,_r480,_r481;setp.lt.u32 _p215,_r478,3;@_p215 bra _L126;setp.ne.b32 _p216,_r480,0;@_p216 bra _L127;bra.uni _L128;_L127: atom.relaxed.gpu.global.cas.b32 _r479,[_d255],_r480,_r481;
-setp.eq.b32 _p217,_r479,_r480;@_p217 bra _L128;bra.uni _L126;_L128: ld.b64 _d58,[_d53+24];setp.eq.b64 _p218,_d58,0;mov.pred _p519,0;@_p218 bra _L129;ld.relaxed.sys.global.u32 _r482,[_d58];
-setp.ne.b32 _p519,_r482,0;_L129: setp.eq.b32 _p219,_r480,0;xor.pred _p220,_p219,_p519;not.pred _p221,_p220;@_p221 bra _L130;selp.b32 _r483,0,_r481,_p519;st.relaxed.gpu.global.u32 [_d255],_r483;_L130:
-mov.b32 _r1138,10;@_p519 bra _L125;_L126: setp.ge.u64 _p518,_d57,_d620;setp.lt.u64 _p222,_d57,32001;@_p222 bra _L109;shr.u64 _d256,_d57,7;min.u64 _d257,_d256,4000;cvt.u32.u64 _r484,_d257;
-nanosleep.u32 _r484;bra.uni _L109;_L125: mov.u64 _d258,%%globaltimer;sub.s64 _d260,_d258,_d244;setp.lt.u64 _p224,_d260,50000;@_p224 bra _L131;atom.relaxed.gpu.global.add.u64 _d259,[_d601],_d260;_L131:
-setp.gt.u32 _p223,_r1138,25;selp.b32 _r1142,24,_r1138,_p223;setp.eq.b32 _p225,_r1142,0;mov.b32 _r1120,0;@_p225 bra _L132;ld.b64 _d261,[_d6+184];setp.eq.b64 _p226,_d261,0;mov.b32 _r1140,0;
-mov.b32 _r1139,_r1140;@_p226 bra _L133;ld.relaxed.sys.global.u32 _r1139,[_d261];_L133: ld.b64 _d262,[_d6+192];ld.b64 _d263,[_d262+8];setp.eq.b64 _p227,_d263,0;@_p227 bra _L134;
-ld.relaxed.sys.global.u32 _r485,[_d263];shl.b32 _r486,_r485,4;and.b32 _r1140,_r486,65520;_L134: ld.acquire.gpu.global.u64 _d264,[_d600];cvt.u32.u64 _r487,_d264;add.s32 _r488,_r1139,_r487;
-shl.b32 _r489,_r488,17;or.b32 _r490,_r489,_r1140;or.b32 _r1141,_r490,65536;xor.b32 _r491,_r1141,_r1121;setp.gt.u32 _p228,_r491,65535;@_p228 bra _L135;setp.gt.u32 _p229,_r491,15;
-or.pred _p230,_p227,_p229;and.b32 _r492,_r1121,15;selp.b32 _r493,1,0,_p230;add.s32 _r494,_r492,_r493;or.b32 _r1141,_r494,_r1141;_L135: shr.u32 _r495,_r1141,3;and.b32 _r496,_r495,1;
-setp.ne.b32 _p231,_r496,0;setp.ne.b32 _p232,_r1142,6;or.pred _p233,_p232,_p231;ld.b64 _d59,[_d6+192];@_p233 bra _L136;ld.b64 _d265,[_d59];shr.u64 _d620,_d265,3;mov.b32 _r1121,_r1141;bra.uni _L73;
-_L104: ld.relaxed.gpu.global.u64 _d622,[_d600];_L137: .pragma "nounroll";shr.u64 _d51,_d622,32;setp.ne.b64 _p147,_d51,0;@_p147 bra _L138;or.b64 _d200,_d622,25769803776;
-atom.release.gpu.global.cas.b64 _d52,[_d600],_d622,_d200;setp.eq.b64 _p151,_d52,_d622;mov.b32 _r1134,6;mov.b64 _d622,_d52;@_p151 bra _L139;bra.uni _L137;_L138: cvt.u32.u64 _r338,_d51;
-setp.gt.u64 _p148,_d622,111669149695;selp.b32 _r90,24,_r338,_p148;mov.b32 _r1134,7;setp.eq.b32 _p149,_r90,6;@_p149 bra _L139;setp.eq.b32 _p150,_r90,10;@_p150 bra _L139;mov.b32 _r1134,_r90;_L139:
-mov.b64 _d202,4;atom.relaxed.gpu.global.or.b64 _d201,[_d6],_d202;bra.uni _L74;_L136: ld.b64 _d266,[_d59+96];setp.eq.b64 _p234,_d266,0;@_p234 bra _L140;add.s64 _d267,_d59,104;mov.b32 _r498,1;
-atom.relaxed.gpu.global.add.u32 _r497,[_d267],_r498;add.s32 _r113,_r497,1;and.b32 _r114,_r113,15;shl.b32 _r500,_r498,_r114;add.s64 _d281,_d59,108;atom.acquire.gpu.global.or.b32 _r499,[_d281],_r500;
-and.b32 _r501,_r500,_r499;setp.ne.b32 _p235,_r501,0;@_p235 bra _L140;ld.b64 _d282,[_d59+96];mul.wide.u32 _d283,_r114,64;add.s64 _d268,_d282,_d283;mov.b64 _d269,0;
+.pragma "nounroll";setp.gt.u64 _p204,_d624,4294967295;@_p204 bra _L121;or.b64 _d251,_d624,_d623;atom.release.gpu.global.cas.b64 _d56,[_d600],_d624,_d251;setp.eq.b64 _p205,_d56,_d624;
+mov.b64 _d624,_d56;@_p205 bra _L121;bra.uni _L122;_L121: @_p194 bra _L120;mov.b32 _r476,0;st.relaxed.gpu.global.u32 [_d602],_r476;_L120: ld.acquire.gpu.global.u64 _d625,[_d600];
+cvt.u32.u64 _r477,_d625;sub.s32 _r1139,_r477,_r83;_L111: setp.lt.u64 _p206,_d625,4294967296;setp.lt.s32 _p207,_r1139,0;mov.b32 _r1141,26;and.pred _p208,_p206,_p207;@_p208 bra _L110;
+{ .reg .b32 tmp; mov.b64 {tmp,_r478},_d625; }setp.gt.u64 _p209,_d625,111669149695;selp.b32 _r112,24,_r478,_p209;mov.b32 _r1140,7;setp.eq.b32 _p210,_r112,10;@_p210 bra _L123;setp.eq.b32 _p211,_r112,6;
+@_p211 bra _L123;setp.ne.b32 _p212,_r112,0;@_p212 bra _L124;mov.b32 _r1140,26;bra.uni _L123;_L124: mov.b32 _r1140,_r112;_L123: setp.eq.b32 _p213,_r1140,26;selp.b32 _r1141,0,_r1140,_p213;_L110:
+setp.ne.b32 _p214,_r1141,26;or.pred _p215,_p521,_p214;selp.b32 _r1142,_r1141,6,_p214;@_p215 bra _L125;mov.u64 _d252,%%globaltimer;sub.s64 _d57,_d252,_d244;min.u64 _d253,_d620,3000;
+setp.gt.u64 _p216,_d253,_d57;@_p216 bra _L126;shr.u64 _d254,_d252,17;cvt.u32.u64 _r479,_d254;or.b32 _r483,_r479,1;add.s64 _d255,_d53,32;ld.relaxed.gpu.global.u32 _r482,[_d255];
+sub.s32 _r480,_r482,_r483;setp.lt.u32 _p217,_r480,3;@_p217 bra _L126;setp.ne.b32 _p218,_r482,0;@_p218 bra _L127;bra.uni _L128;_L127: atom.relaxed.gpu.global.cas.b32 _r481,[_d255],_r482,_r483;
+setp.eq.b32 _p219,_r481,_r482;@_p219 bra _L128;bra.uni _L126;_L128: ld.b64 _d58,[_d53+24];setp.eq.b64 _p220,_d58,0;mov.pred _p522,0;@_p220 bra _L129;ld.relaxed.sys.global.u32 _r484,[_d58];
+setp.ne.b32 _p522,_r484,0;_L129: setp.eq.b32 _p221,_r482,0;xor.pred _p222,_p221,_p522;not.pred _p223,_p222;@_p223 bra _L130;selp.b32 _r485,0,_r483,_p522;st.relaxed.gpu.global.u32 [_d255],_r485;_L130:
+mov.b32 _r1142,10;@_p522 bra _L125;_L126: setp.ge.u64 _p521,_d57,_d620;setp.lt.u64 _p224,_d57,32001;@_p224 bra _L109;shr.u64 _d256,_d57,7;min.u64 _d257,_d256,4000;cvt.u32.u64 _r486,_d257;
+nanosleep.u32 _r486;bra.uni _L109;_L125: mov.u64 _d258,%%globaltimer;sub.s64 _d260,_d258,_d244;setp.lt.u64 _p226,_d260,50000;@_p226 bra _L131;atom.relaxed.gpu.global.add.u64 _d259,[_d601],_d260;_L131:
+setp.gt.u32 _p225,_r1142,25;selp.b32 _r1146,24,_r1142,_p225;setp.eq.b32 _p227,_r1146,0;mov.b32 _r1124,0;@_p227 bra _L132;ld.b64 _d261,[_d6+184];setp.eq.b64 _p228,_d261,0;mov.b32 _r1144,0;
+mov.b32 _r1143,_r1144;@_p228 bra _L133;ld.relaxed.sys.global.u32 _r1143,[_d261];_L133: ld.b64 _d262,[_d6+192];ld.b64 _d263,[_d262+8];setp.eq.b64 _p229,_d263,0;@_p229 bra _L134;
+ld.relaxed.sys.global.u32 _r487,[_d263];shl.b32 _r488,_r487,4;and.b32 _r1144,_r488,65520;_L134: ld.acquire.gpu.global.u64 _d264,[_d600];cvt.u32.u64 _r489,_d264;add.s32 _r490,_r1143,_r489;
+shl.b32 _r491,_r490,17;or.b32 _r492,_r491,_r1144;or.b32 _r1145,_r492,65536;xor.b32 _r493,_r1145,_r1125;setp.gt.u32 _p230,_r493,65535;@_p230 bra _L135;setp.gt.u32 _p231,_r493,15;
+or.pred _p232,_p229,_p231;and.b32 _r494,_r1125,15;selp.b32 _r495,1,0,_p232;add.s32 _r496,_r494,_r495;or.b32 _r1145,_r496,_r1145;_L135: shr.u32 _r497,_r1145,3;and.b32 _r498,_r497,1;
+setp.ne.b32 _p233,_r498,0;setp.ne.b32 _p234,_r1146,6;or.pred _p235,_p234,_p233;ld.b64 _d59,[_d6+192];@_p235 bra _L136;ld.b64 _d265,[_d59];shr.u64 _d620,_d265,3;mov.b32 _r1125,_r1145;bra.uni _L73;
+_L104: ld.relaxed.gpu.global.u64 _d622,[_d600];_L137: .pragma "nounroll";shr.u64 _d51,_d622,32;setp.ne.b64 _p149,_d51,0;@_p149 bra _L138;or.b64 _d200,_d622,25769803776;
+atom.release.gpu.global.cas.b64 _d52,[_d600],_d622,_d200;setp.eq.b64 _p153,_d52,_d622;mov.b32 _r1138,6;mov.b64 _d622,_d52;@_p153 bra _L139;bra.uni _L137;_L138: cvt.u32.u64 _r340,_d51;
+setp.gt.u64 _p150,_d622,111669149695;selp.b32 _r90,24,_r340,_p150;mov.b32 _r1138,7;setp.eq.b32 _p151,_r90,6;@_p151 bra _L139;setp.eq.b32 _p152,_r90,10;@_p152 bra _L139;mov.b32 _r1138,_r90;_L139:
+mov.b64 _d202,4;atom.relaxed.gpu.global.or.b64 _d201,[_d6],_d202;bra.uni _L74;_L136: ld.b64 _d266,[_d59+96];setp.eq.b64 _p236,_d266,0;@_p236 bra _L140;add.s64 _d267,_d59,104;mov.b32 _r500,1;
+atom.relaxed.gpu.global.add.u32 _r499,[_d267],_r500;add.s32 _r113,_r499,1;and.b32 _r114,_r113,15;shl.b32 _r502,_r500,_r114;add.s64 _d281,_d59,108;atom.acquire.gpu.global.or.b32 _r501,[_d281],_r502;
+and.b32 _r503,_r502,_r501;setp.ne.b32 _p237,_r503,0;@_p237 bra _L140;ld.b64 _d282,[_d59+96];mul.wide.u32 _d283,_r114,64;add.s64 _d268,_d282,_d283;mov.b64 _d269,0;
 st.relaxed.sys.global.u64 [_d268],_d269;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d270,[_d6];shr.u64 _d275,_d270,32;ld.acquire.gpu.global.u64 _d271,[_d600];and.b64 _d273,_d271,4294967295;
 add.s64 _d272,_d268,40;st.relaxed.sys.global.u64 [_d272],_d273;add.s64 _d274,_d268,32;st.relaxed.sys.global.u64 [_d274],_d275;add.s64 _d276,_d268,24;st.relaxed.sys.global.u64 [_d276],_d269;
-add.s64 _d277,_d268,16;st.relaxed.sys.global.u64 [_d277],_d6;shl.b32 _r509,_r1142,16;or.b32 _r510,_r509,774;mov.u32 _r502,%%ctaid.x;mov.u32 _r503,%%ctaid.y;mov.u32 _r504,%%ctaid.z;
-mov.u32 _r505,%%nctaid.y;mad.lo.s32 _r511,_r505,_r504,_r503;mov.u32 _r506,%%nctaid.x;mad.lo.s32 _r512,_r511,_r506,_r502;cvt.u64.u32 _d284,_r512;shl.b64 _d285,_d284,32;cvt.u64.u32 _d286,_r510;
-or.b64 _d279,_d285,_d286;add.s64 _d278,_d268,8;st.relaxed.sys.global.u64 [_d278],_d279;cvt.u64.u32 _d280,_r113;st.release.sys.global.u64 [_d268],_d280;not.b32 _r508,_r500;
-atom.release.gpu.global.and.b32 _r507,[_d281],_r508;_L140: ld.relaxed.gpu.global.u64 _d626,[_d600];_L141: .pragma "nounroll";shr.u64 _d60,_d626,32;setp.ne.b64 _p236,_d60,0;@_p236 bra _L142;
-cvt.u64.u32 _d288,_r1142;shl.b64 _d289,_d288,32;or.b64 _d287,_d626,_d289;atom.release.gpu.global.cas.b64 _d61,[_d600],_d626,_d287;setp.eq.b64 _p240,_d61,_d626;mov.b64 _d626,_d61;@_p240 bra _L143;
-bra.uni _L141;_L142: cvt.u32.u64 _r513,_d60;setp.gt.u64 _p237,_d626,111669149695;selp.b32 _r115,24,_r513,_p237;mov.b32 _r1142,7;setp.eq.b32 _p238,_r115,6;@_p238 bra _L143;setp.eq.b32 _p239,_r115,10;
-@_p239 bra _L143;mov.b32 _r1142,_r115;_L143: mov.b64 _d291,4;atom.relaxed.gpu.global.or.b64 _d290,[_d6],_d291;mov.b32 _r1120,_r1142;_L132: ld.v2.b64 {_d619,_d43},[_d6+128];
-ld.v2.b64 {_d44,_d45},[_d6+144];ld.v4.b32 {_r1118,_r84,_r1119,_r514},[_d6+160];_L72: setp.gt.u32 _p241,_r1120,25;selp.b32 _r1144,24,_r1120,_p241;setp.eq.b32 _p242,_r1144,0;mov.pred _p520,0;
-@_p242 bra _L144;bra.uni _L145;_L144: shr.u64 _d41,_d171,32;and.b64 _d42,_d171,4294967295;setp.eq.b64 _p243,_d42,0;add.s32 _r526,_r1118,-1;and.b32 _r116,_r526,_r81;mul.wide.u32 _d295,_r116,64;
-add.s64 _d292,_d619,_d295;cvt.u32.u64 _r527,_d603;cvt.u32.u64 _r528,_d607;cvt.u32.u64 _r529,_d604;{ .reg .b32 tmp; mov.b64 {tmp,_r530},_d604; }prmt.b32 _r522,_r528,0,0x123U;
-prmt.b32 _r523,_r527,0,0x123U;prmt.b32 _r524,_r530,0,0x123U;prmt.b32 _r525,_r529,0,0x123U;shl.b32 _r531,_r81,8;and.b32 _r532,_r531,16776960;or.b32 _r533,_r532,8;cvt.u32.u64 _r534,_d605;
-{ .reg .b32 tmp; mov.b64 {tmp,_r535},_d605; }shl.b32 _r536,_r84,8;or.b32 _r537,_r536,3;prmt.b32 _r515,_r533,0,0x123U;prmt.b32 _r516,_r537,0,0x123U;mov.b32 _r517,134217728;mov.b32 _r518,0;
-st.global.v4.u32 [_d292],{_r515,_r516,_r517,_r518};add.s64 _d293,_d292,16;prmt.b32 _r519,_r535,0,0x123U;prmt.b32 _r520,_r534,0,0x123U;prmt.b32 _r521,_r1076,0,0x123U;
-st.global.v4.u32 [_d293],{_r519,_r520,_r521,_r518};add.s64 _d294,_d292,32;st.global.v4.u32 [_d294],{_r522,_r523,_r524,_r525};setp.eq.b32 _p244,_r18,0;and.pred _p245,_p244,_p243;
-cvt.u32.u64 _r1064,_d41;shr.u32 _r1065,_r116,5;and.b32 _r1066,_r1119,1;@_p245 bra _L146;setp.ne.b32 _p249,_r1066,0;not.pred _p250,_p249;@_p250 bra _L147;bra.uni _L148;_L147: fence.acq_rel.gpu;
-bra.uni _L149;_L146: and.b64 _d296,_d171,-4294967296;add.s64 _d62,_d296,4294967304;or.b64 _d298,_d62,1;atom.relaxed.gpu.global.cas.b64 _d297,[_d6],_d62,_d298;setp.eq.b32 _p246,_r1066,0;
-@_p246 bra _L150;bra.uni _L151;_L150: fence.acq_rel.gpu;bra.uni _L152;_L148: fence.acq_rel.sys;bra.uni _L149;_L151: fence.acq_rel.sys;_L152: setp.ne.b64 _p247,_d297,_d62;@_p247 bra _L149;
-and.b32 _r539,_r1064,31;mov.b64 _d302,1;shl.b64 _d301,_d302,_r539;mul.wide.u32 _d303,_r1065,8;add.s64 _d300,_d43,_d303;atom.relaxed.gpu.global.xor.b64 _d299,[_d300],_d301;
-{ .reg .b32 tmp; mov.b64 {tmp,_r540},_d62; }and.b32 _r541,_r540,65535;prmt.b32 _r538,_r541,0,0x123U;st.relaxed.sys.global.u32 [_d44],_r538;setp.eq.b64 _p248,_d45,0;@_p248 bra _L153;@_p246 bra _L154;
-bra.uni _L155;_L154: fence.acq_rel.gpu;bra.uni _L156;_L149: and.b32 _r545,_r1064,31;mov.b64 _d313,1;shl.b64 _d312,_d313,_r545;mul.wide.u32 _d314,_r1065,8;add.s64 _d311,_d43,_d314;
-atom.relaxed.gpu.global.xor.b64 _d310,[_d311],_d312;shr.u64 _d315,_d310,32;and.b64 _d63,_d315,_d312;setp.ne.b64 _p251,_d63,0;@_p251 bra _L157;bra.uni _L158;_L157: shl.b64 _d316,_d63,32;
-not.b64 _d318,_d316;atom.relaxed.gpu.global.and.b64 _d317,[_d311],_d318;_L158: or.pred _p520,_p244,_p251;bra.uni _L159;_L155: fence.acq_rel.sys;_L156: shr.u32 _r542,_r538,8;
-prmt.b32 _r543,_r84,0,0x123U;shr.u32 _r544,_r543,8;cvt.u64.u32 _d305,_r544;shl.b64 _d306,_d305,32;cvt.u64.u32 _d307,_r542;or.b64 _d304,_d306,_d307;st.mmio.relaxed.sys.global.u64 [_d45],_d304;_L153:
-or.b64 _d309,_d40,-9;atom.release.gpu.global.add.u64 _d308,[_d6],_d309;mov.pred _p520,0;_L159: mov.b32 _r1144,0;@_p133 bra _L145;ld.b32 _r546,[_d6+240];setp.eq.b32 _p252,_r546,0;@_p252 bra _L145;
-mov.u64 _d627,%%globaltimer;add.s64 _d324,_d6,540;ld.relaxed.gpu.global.u32 _r547,[_d324];setp.eq.b32 _p253,_r547,0;@_p253 bra _L145;mov.b32 _r1143,0;bra.uni _L160;_L161:
-ld.relaxed.gpu.global.u32 _r549,[_d324];setp.eq.b32 _p257,_r549,0;mov.b32 _r1144,0;@_p257 bra _L145;_L160: .pragma "nounroll";mov.u64 _d64,%%globaltimer;sub.s64 _d65,_d64,_d627;ld.b64 _d319,[_d6+192];
-ld.b64 _d320,[_d319];shr.u64 _d321,_d320,3;setp.le.u64 _p254,_d65,_d321;@_p254 bra _L162;add.s32 _r1143,_r1143,1;setp.eq.b32 _p255,_r1143,8;mov.b32 _r1144,0;mov.b64 _d627,_d64;@_p255 bra _L145;_L162:
-setp.gt.u64 _p256,_d65,32000;@_p256 bra _L163;bra.uni _L161;_L163: shr.u64 _d322,_d65,7;min.u64 _d323,_d322,4000;cvt.u32.u64 _r548,_d323;nanosleep.u32 _r548;bra.uni _L161;_L145:
-setp.eq.b32 _p258,_r1144,0;setp.eq.b32 _p259,_r1144,26;or.pred _p260,_p258,_p259;and.pred _p261,_p260,_p520;selp.b32 _r1157,26,_r1144,_p258;not.pred _p262,_p261;@_p262 bra _L164;ld.b64 _d66,[_d6+136];
-ld.v2.b64 {_d67,_d68},[_d6+144];ld.v4.b32 {_r117,_r118,_r119,_r550},[_d6+160];mov.b64 _d326,2;atom.release.gpu.global.or.b64 _d325,[_d6],_d326;and.b64 _d327,_d325,2;setp.ne.b64 _p263,_d327,0;
-mov.b32 _r1157,26;@_p263 bra _L164;and.b64 _d328,_d325,1;setp.ne.b64 _p264,_d328,0;not.pred _p265,_p264;@_p265 bra _L165;mov.u64 _d628,%%globaltimer;ld.relaxed.gpu.global.u64 _d329,[_d6];
-and.b64 _d330,_d329,1;setp.ne.b64 _p266,_d330,0;not.pred _p267,_p266;@_p267 bra _L165;bra.uni _L166;_L165: mov.b64 _d342,3;atom.acquire.gpu.global.xor.b64 _d341,[_d6],_d342;
-{ .reg .b32 tmp; mov.b64 {tmp,_r120},_d341; }cvt.u32.u64 _r553,_d341;shr.u32 _r554,_r553,3;sub.s32 _r121,_r120,_r554;shr.u64 _d343,_d341,2;and.b64 _d344,_d343,1;setp.ne.b64 _p278,_d344,0;
-setp.eq.b32 _p279,_r554,0;or.pred _p280,_p278,_p279;mov.b32 _r1150,_r121;@_p280 bra _L167;bra.uni _L168;_L167: setp.eq.b32 _p311,_r1150,_r121;@_p311 bra _L169;and.b32 _r141,_r119,1;
-setp.eq.b32 _p312,_r141,0;@_p312 bra _L170;bra.uni _L171;_L170: fence.acq_rel.gpu;bra.uni _L172;_L173: setp.eq.b32 _p309,_r1147,0;@_p309 bra _L167;add.s32 _r1150,_r1147,_r1150;
-sub.s32 _r1148,_r1150,_r120;_L174: setp.lt.s32 _p310,_r1148,0;@_p310 bra _L168;bra.uni _L167;_L168: .pragma "nounroll";add.s32 _r123,_r117,-1;and.b32 _r555,_r1150,_r123;shr.u32 _r556,_r555,5;
-mul.wide.u32 _d361,_r556,8;add.s64 _d346,_d66,_d361;ld.relaxed.gpu.global.u64 _d345,[_d346];add.s32 _r557,_r1150,32;and.b32 _r558,_r557,_r123;shr.u32 _r559,_r558,5;mul.wide.u32 _d362,_r559,8;
-add.s64 _d348,_d66,_d362;ld.relaxed.gpu.global.u64 _d347,[_d348];add.s32 _r560,_r1150,64;and.b32 _r561,_r560,_r123;shr.u32 _r562,_r561,5;mul.wide.u32 _d363,_r562,8;add.s64 _d350,_d66,_d363;
-ld.relaxed.gpu.global.u64 _d349,[_d350];add.s32 _r563,_r1150,96;and.b32 _r564,_r563,_r123;shr.u32 _r565,_r564,5;mul.wide.u32 _d364,_r565,8;add.s64 _d352,_d66,_d364;
-ld.relaxed.gpu.global.u64 _d351,[_d352];add.s32 _r566,_r1150,128;and.b32 _r567,_r566,_r123;shr.u32 _r568,_r567,5;mul.wide.u32 _d365,_r568,8;add.s64 _d354,_d66,_d365;
-ld.relaxed.gpu.global.u64 _d353,[_d354];add.s32 _r569,_r1150,160;and.b32 _r570,_r569,_r123;shr.u32 _r571,_r570,5;mul.wide.u32 _d366,_r571,8;add.s64 _d356,_d66,_d366;
-ld.relaxed.gpu.global.u64 _d355,[_d356];add.s32 _r572,_r1150,192;and.b32 _r573,_r572,_r123;shr.u32 _r574,_r573,5;mul.wide.u32 _d367,_r574,8;add.s64 _d358,_d66,_d367;
-ld.relaxed.gpu.global.u64 _d357,[_d358];add.s32 _r575,_r1150,224;and.b32 _r576,_r575,_r123;shr.u32 _r577,_r576,5;mul.wide.u32 _d368,_r577,8;add.s64 _d360,_d66,_d368;
-ld.relaxed.gpu.global.u64 _d359,[_d360];cvt.u32.u64 _r578,_d345;max.u32 _r131,_r117,32;and.b32 _r579,_r1150,_r131;setp.ne.b32 _p281,_r579,0;selp.b32 _r580,-1,0,_p281;xor.b32 _r581,_r578,_r580;
-and.b32 _r582,_r1150,31;shr.u32 _r583,_r581,_r582;not.b32 _r132,_r583;setp.eq.b32 _p282,_r132,0;mov.b32 _r1146,32;@_p282 bra _L175;add.s32 _r584,_r132,-1;not.b32 _r585,_r132;and.b32 _r586,_r585,_r584;
-popc.b32 _r1146,_r586;_L175: and.b32 _r130,_r1150,-32;add.s32 _r1150,_r1146,_r1150;sub.s32 _r587,_r1150,_r130;add.s32 _r588,_r587,-32;setp.lt.s32 _p283,_r588,0;@_p283 bra _L176;
-cvt.u32.u64 _r589,_d347;and.b32 _r590,_r1150,_r131;setp.ne.b32 _p284,_r590,0;selp.b32 _r591,-1,0,_p284;xor.b32 _r592,_r589,_r591;and.b32 _r593,_r1150,31;shr.u32 _r594,_r592,_r593;not.b32 _r134,_r594;
-setp.eq.b32 _p285,_r134,0;mov.b32 _r1149,32;@_p285 bra _L177;add.s32 _r595,_r134,-1;not.b32 _r596,_r134;and.b32 _r597,_r596,_r595;popc.b32 _r1149,_r597;_L177: add.s32 _r1150,_r1149,_r1150;_L176:
-sub.s32 _r598,_r1150,_r130;add.s32 _r599,_r598,-64;setp.lt.s32 _p286,_r599,0;@_p286 bra _L178;cvt.u32.u64 _r124,_d349;and.b32 _r600,_r1150,_r131;setp.ne.b32 _p287,_r600,0;selp.b32 _r601,-1,0,_p287;
-xor.b32 _r602,_r124,_r601;and.b32 _r603,_r1150,31;shr.u32 _r604,_r602,_r603;not.b32 _r135,_r604;setp.eq.b32 _p288,_r135,0;mov.b32 _r1151,32;@_p288 bra _L179;add.s32 _r605,_r135,-1;not.b32 _r606,_r135;
-and.b32 _r607,_r606,_r605;popc.b32 _r1151,_r607;_L179: add.s32 _r1150,_r1151,_r1150;_L178: sub.s32 _r608,_r1150,_r130;add.s32 _r609,_r608,-96;setp.lt.s32 _p289,_r609,0;@_p289 bra _L180;
-cvt.u32.u64 _r125,_d351;and.b32 _r610,_r1150,_r131;setp.ne.b32 _p290,_r610,0;selp.b32 _r611,-1,0,_p290;xor.b32 _r612,_r125,_r611;and.b32 _r613,_r1150,31;shr.u32 _r614,_r612,_r613;not.b32 _r136,_r614;
-setp.eq.b32 _p291,_r136,0;mov.b32 _r1152,32;@_p291 bra _L181;add.s32 _r615,_r136,-1;not.b32 _r616,_r136;and.b32 _r617,_r616,_r615;popc.b32 _r1152,_r617;_L181: add.s32 _r1150,_r1152,_r1150;_L180:
-sub.s32 _r618,_r1150,_r130;add.s32 _r619,_r618,-128;setp.lt.s32 _p292,_r619,0;@_p292 bra _L182;cvt.u32.u64 _r126,_d353;and.b32 _r620,_r1150,_r131;setp.ne.b32 _p293,_r620,0;selp.b32 _r621,-1,0,_p293;
-xor.b32 _r622,_r126,_r621;and.b32 _r623,_r1150,31;shr.u32 _r624,_r622,_r623;not.b32 _r137,_r624;setp.eq.b32 _p294,_r137,0;mov.b32 _r1153,32;@_p294 bra _L183;add.s32 _r625,_r137,-1;not.b32 _r626,_r137;
-and.b32 _r627,_r626,_r625;popc.b32 _r1153,_r627;_L183: add.s32 _r1150,_r1153,_r1150;_L182: sub.s32 _r628,_r1150,_r130;add.s32 _r629,_r628,-160;setp.lt.s32 _p295,_r629,0;@_p295 bra _L184;
-cvt.u32.u64 _r127,_d355;and.b32 _r630,_r1150,_r131;setp.ne.b32 _p296,_r630,0;selp.b32 _r631,-1,0,_p296;xor.b32 _r632,_r127,_r631;and.b32 _r633,_r1150,31;shr.u32 _r634,_r632,_r633;not.b32 _r138,_r634;
-setp.eq.b32 _p297,_r138,0;mov.b32 _r1154,32;@_p297 bra _L185;add.s32 _r635,_r138,-1;not.b32 _r636,_r138;and.b32 _r637,_r636,_r635;popc.b32 _r1154,_r637;_L185: add.s32 _r1150,_r1154,_r1150;_L184:
-sub.s32 _r638,_r1150,_r130;add.s32 _r639,_r638,-192;setp.lt.s32 _p298,_r639,0;@_p298 bra _L186;cvt.u32.u64 _r128,_d357;and.b32 _r640,_r1150,_r131;setp.ne.b32 _p299,_r640,0;selp.b32 _r641,-1,0,_p299;
-xor.b32 _r642,_r128,_r641;and.b32 _r643,_r1150,31;shr.u32 _r644,_r642,_r643;not.b32 _r139,_r644;setp.eq.b32 _p300,_r139,0;mov.b32 _r1155,32;@_p300 bra _L187;add.s32 _r645,_r139,-1;not.b32 _r646,_r139;
-and.b32 _r647,_r646,_r645;popc.b32 _r1155,_r647;_L187: add.s32 _r1150,_r1155,_r1150;_L186: sub.s32 _r648,_r1150,_r130;add.s32 _r649,_r648,-224;setp.lt.s32 _p301,_r649,0;@_p301 bra _L188;
-cvt.u32.u64 _r129,_d359;and.b32 _r650,_r1150,_r131;setp.ne.b32 _p302,_r650,0;selp.b32 _r651,-1,0,_p302;xor.b32 _r652,_r129,_r651;and.b32 _r653,_r1150,31;shr.u32 _r654,_r652,_r653;not.b32 _r140,_r654;
-setp.eq.b32 _p303,_r140,0;mov.b32 _r1156,32;@_p303 bra _L189;add.s32 _r655,_r140,-1;not.b32 _r656,_r140;and.b32 _r657,_r656,_r655;popc.b32 _r1156,_r657;_L189: add.s32 _r1150,_r1156,_r1150;_L188:
-add.s32 _r658,_r130,256;setp.ne.b32 _p304,_r1150,_r658;sub.s32 _r1148,_r1150,_r120;setp.lt.s32 _p305,_r1148,0;and.pred _p306,_p304,_p305;@_p306 bra _L190;bra.uni _L174;_L190: and.b32 _r659,_r1150,31;
-or.b32 _r660,_r659,32;mov.b64 _d372,1;shl.b64 _d371,_d372,_r660;and.b32 _r661,_r1150,_r123;shr.u32 _r662,_r661,5;mul.wide.u32 _d373,_r662,8;add.s64 _d370,_d66,_d373;
-atom.relaxed.gpu.global.or.b64 _d369,[_d370],_d371;and.b32 _r663,_r1150,_r131;setp.ne.b32 _p307,_r663,0;cvt.u32.u64 _r664,_d369;selp.b32 _r665,-1,0,_p307;xor.b32 _r666,_r664,_r665;
-shr.u32 _r667,_r666,_r659;not.b32 _r133,_r667;setp.eq.b32 _p308,_r133,0;mov.b32 _r1147,32;@_p308 bra _L173;add.s32 _r668,_r133,-1;not.b32 _r669,_r133;and.b32 _r670,_r669,_r668;popc.b32 _r1147,_r670;
-bra.uni _L173;_L166: mov.b32 _r1145,0;bra.uni _L191;_L192: ld.relaxed.gpu.global.u64 _d336,[_d6];and.b64 _d337,_d336,1;setp.ne.b64 _p271,_d337,0;not.pred _p272,_p271;@_p272 bra _L165;_L191:
-.pragma "nounroll";mov.u64 _d69,%%globaltimer;sub.s64 _d70,_d69,_d628;ld.b64 _d331,[_d6+192];ld.b64 _d332,[_d331];shr.u64 _d333,_d332,3;setp.le.u64 _p268,_d70,_d333;@_p268 bra _L193;
-add.s32 _r1145,_r1145,1;setp.eq.b32 _p269,_r1145,8;mov.b64 _d628,_d69;@_p269 bra _L194;_L193: setp.gt.u64 _p270,_d70,32000;@_p270 bra _L195;bra.uni _L192;_L195: shr.u64 _d334,_d70,7;
-min.u64 _d335,_d334,4000;cvt.u32.u64 _r551,_d335;nanosleep.u32 _r551;bra.uni _L192;_L171: fence.acq_rel.sys;_L172: and.b32 _r672,_r1150,65535;prmt.b32 _r671,_r672,0,0x123U;
-st.relaxed.sys.global.u32 [_d67],_r671;setp.eq.b64 _p313,_d68,0;@_p313 bra _L169;@_p312 bra _L196;bra.uni _L197;_L196: fence.acq_rel.gpu;bra.uni _L198;_L197: fence.acq_rel.sys;_L198:
-shr.u32 _r673,_r671,8;prmt.b32 _r674,_r118,0,0x123U;shr.u32 _r675,_r674,8;cvt.u64.u32 _d375,_r675;shl.b64 _d376,_d375,32;cvt.u64.u32 _d377,_r673;or.b64 _d374,_d376,_d377;
-st.mmio.relaxed.sys.global.u64 [_d68],_d374;_L169: sub.s32 _r676,_r1150,_r121;mul.wide.u32 _d380,_r676,8;not.b64 _d381,_d380;or.b64 _d379,_d381,_d40;atom.release.gpu.global.add.u64 _d378,[_d6],_d379;
-_L164: mov.b32 _r678,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r678,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r677,_r6,_r5,vote; @!part barrier.red.popc.u32 _r677,0,vote; }
-setp.eq.b32 _p314,_r1157,26;selp.b32 _r679,0,_r1157,_p314;st.shared.u32 [_r4],_r679;_L71: mov.b32 _r681,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r681,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r680,_r6,_r5,vote; @!part barrier.red.popc.u32 _r680,0,vote; }ld.shared.u32 _r682,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r681,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r683,_r6,_r5,vote; @!part barrier.red.popc.u32 _r683,0,vote; }setp.gt.u32 _p315,_r682,25;selp.b32 _r1208,24,_r682,_p315;setp.ne.b32 _p316,_r1208,0;@_p316 bra _L9;
-sub.s64 _d606,_d606,_d607;add.s64 _d604,_d604,_d607;add.s64 _d605,_d605,_d607;min.u64 _d607,_d606,1073741824;setp.lt.u64 _p317,_d606,1073741825;@_p317 bra _L62;bra.uni _L65;_L194:
-ld.relaxed.gpu.global.u64 _d629,[_d600];_L199: .pragma "nounroll";shr.u64 _d71,_d629,32;setp.ne.b64 _p273,_d71,0;@_p273 bra _L200;or.b64 _d338,_d629,25769803776;
-atom.release.gpu.global.cas.b64 _d72,[_d600],_d629,_d338;setp.eq.b64 _p277,_d72,_d629;mov.b32 _r1157,6;mov.b64 _d629,_d72;@_p277 bra _L201;bra.uni _L199;_L200: cvt.u32.u64 _r552,_d71;
-setp.gt.u64 _p274,_d629,111669149695;selp.b32 _r122,24,_r552,_p274;mov.b32 _r1157,7;setp.eq.b32 _p275,_r122,6;@_p275 bra _L201;setp.eq.b32 _p276,_r122,10;@_p276 bra _L201;mov.b32 _r1157,_r122;_L201:
-mov.b64 _d340,4;atom.relaxed.gpu.global.or.b64 _d339,[_d6],_d340;bra.uni _L164;_L67: setp.ne.b64 _p320,_d607,0;@_p320 bra _L202;bra.uni _L203;_L202: add.s64 _d382,_d6,128;
-ld.global.v4.u32 {_r686,_r687,_r688,_r689},[_d382];add.s64 _d383,_d6,144;ld.global.v4.u32 {_r690,_r691,_r692,_r693},[_d383];add.s64 _d384,_d6,160;ld.global.v4.u32 {_r1078,_r23,_r1079,_r694},[_d384];
-cvt.u64.u32 _d388,_r686;cvt.u64.u32 _d389,_r687;shl.b64 _d390,_d389,32;or.b64 _d608,_d390,_d388;cvt.u64.u32 _d391,_r688;cvt.u64.u32 _d392,_r689;shl.b64 _d393,_d392,32;or.b64 _d10,_d393,_d391;
-cvt.u64.u32 _d394,_r690;cvt.u64.u32 _d395,_r691;shl.b64 _d396,_d395,32;or.b64 _d11,_d396,_d394;cvt.u64.u32 _d397,_r692;cvt.u64.u32 _d398,_r693;shl.b64 _d399,_d398,32;or.b64 _d12,_d399,_d397;
-mov.u32 _r695,%%lanemask_lt; shr.u32 _r695,_r695,31;cvt.u64.u32 _d7,_r695;or.b64 _d386,_d7,4294967304;atom.relaxed.gpu.global.add.u64 _d385,[_d6],_d386;ld.acquire.gpu.global.u64 _d387,[_d600];
-{ .reg .b32 tmp; mov.b64 {tmp,_r21},_d385; }setp.gt.u64 _p321,_d387,4294967295;cvt.u32.u64 _r696,_d387;sub.s32 _r697,_r21,_r1078;add.s32 _r22,_r697,1;sub.s32 _r698,_r696,_r22;
-setp.lt.s32 _p322,_r698,0;or.pred _p8,_p321,_p322;mov.b32 _r1080,0;not.pred _p323,_p8;@_p323 bra _L204;mov.b32 _r1081,0;mov.b64 _d609,100000;_L205: .pragma "nounroll";
-ld.relaxed.gpu.global.u64 _d400,[_d6];cvt.u32.u64 _r699,_d400;shr.u32 _r700,_r699,3;setp.ne.b32 _p324,_r700,0;{ .reg .b32 tmp; mov.b64 {tmp,_r701},_d400; }sub.s32 _r702,_r701,_r700;
-and.b32 _r703,_r702,31;setp.eq.b32 _p325,_r703,0;selp.b32 _r704,-31,0,_p325;selp.b32 _r705,_r704,0,_p324;add.s32 _r706,_r22,_r700;sub.s32 _r707,_r701,_r706;add.s32 _r708,_r707,_r705;
-setp.gt.s32 _p326,_r708,-1;mov.b32 _r1094,26;@_p326 bra _L206;ld.b64 _d13,[_d6+136];ld.v2.b64 {_d14,_d15},[_d6+144];ld.v4.b32 {_r24,_r25,_r26,_r709},[_d6+160];mov.b64 _d402,2;
-atom.release.gpu.global.or.b64 _d401,[_d6],_d402;and.b64 _d403,_d401,2;setp.ne.b64 _p327,_d403,0;@_p327 bra _L206;and.b64 _d404,_d401,1;setp.ne.b64 _p328,_d404,0;not.pred _p329,_p328;@_p329 bra _L207;
-mov.u64 _d610,%%globaltimer;ld.relaxed.gpu.global.u64 _d405,[_d6];and.b64 _d406,_d405,1;setp.ne.b64 _p330,_d406,0;not.pred _p331,_p330;@_p331 bra _L207;bra.uni _L208;_L207: mov.b64 _d418,3;
-atom.acquire.gpu.global.xor.b64 _d417,[_d6],_d418;{ .reg .b32 tmp; mov.b64 {tmp,_r27},_d417; }cvt.u32.u64 _r712,_d417;shr.u32 _r713,_r712,3;sub.s32 _r28,_r27,_r713;shr.u64 _d419,_d417,2;
-and.b64 _d420,_d419,1;setp.ne.b64 _p342,_d420,0;setp.eq.b32 _p343,_r713,0;or.pred _p344,_p342,_p343;mov.b32 _r1087,_r28;@_p344 bra _L209;bra.uni _L210;_L209: setp.eq.b32 _p375,_r1087,_r28;
-@_p375 bra _L211;and.b32 _r48,_r26,1;setp.eq.b32 _p376,_r48,0;@_p376 bra _L212;bra.uni _L213;_L212: fence.acq_rel.gpu;bra.uni _L214;_L215: setp.lt.s32 _p374,_r1085,0;@_p374 bra _L210;bra.uni _L209;
-_L210: .pragma "nounroll";add.s32 _r30,_r24,-1;and.b32 _r714,_r1087,_r30;shr.u32 _r715,_r714,5;mul.wide.u32 _d437,_r715,8;add.s64 _d422,_d13,_d437;ld.relaxed.gpu.global.u64 _d421,[_d422];
-add.s32 _r716,_r1087,32;and.b32 _r717,_r716,_r30;shr.u32 _r718,_r717,5;mul.wide.u32 _d438,_r718,8;add.s64 _d424,_d13,_d438;ld.relaxed.gpu.global.u64 _d423,[_d424];add.s32 _r719,_r1087,64;
-and.b32 _r720,_r719,_r30;shr.u32 _r721,_r720,5;mul.wide.u32 _d439,_r721,8;add.s64 _d426,_d13,_d439;ld.relaxed.gpu.global.u64 _d425,[_d426];add.s32 _r722,_r1087,96;and.b32 _r723,_r722,_r30;
-shr.u32 _r724,_r723,5;mul.wide.u32 _d440,_r724,8;add.s64 _d428,_d13,_d440;ld.relaxed.gpu.global.u64 _d427,[_d428];add.s32 _r725,_r1087,128;and.b32 _r726,_r725,_r30;shr.u32 _r727,_r726,5;
-mul.wide.u32 _d441,_r727,8;add.s64 _d430,_d13,_d441;ld.relaxed.gpu.global.u64 _d429,[_d430];add.s32 _r728,_r1087,160;and.b32 _r729,_r728,_r30;shr.u32 _r730,_r729,5;mul.wide.u32 _d442,_r730,8;
-add.s64 _d432,_d13,_d442;ld.relaxed.gpu.global.u64 _d431,[_d432];add.s32 _r731,_r1087,192;and.b32 _r732,_r731,_r30;shr.u32 _r733,_r732,5;mul.wide.u32 _d443,_r733,8;add.s64 _d434,_d13,_d443;
-ld.relaxed.gpu.global.u64 _d433,[_d434];add.s32 _r734,_r1087,224;and.b32 _r735,_r734,_r30;shr.u32 _r736,_r735,5;mul.wide.u32 _d444,_r736,8;add.s64 _d436,_d13,_d444;
-ld.relaxed.gpu.global.u64 _d435,[_d436];cvt.u32.u64 _r737,_d421;max.u32 _r38,_r24,32;and.b32 _r738,_r1087,_r38;setp.ne.b32 _p345,_r738,0;selp.b32 _r739,-1,0,_p345;xor.b32 _r740,_r737,_r739;
-and.b32 _r741,_r1087,31;shr.u32 _r742,_r740,_r741;not.b32 _r39,_r742;setp.eq.b32 _p346,_r39,0;mov.b32 _r1083,32;@_p346 bra _L216;add.s32 _r743,_r39,-1;not.b32 _r744,_r39;and.b32 _r745,_r744,_r743;
-popc.b32 _r1083,_r745;_L216: and.b32 _r37,_r1087,-32;add.s32 _r1087,_r1083,_r1087;sub.s32 _r746,_r1087,_r37;add.s32 _r747,_r746,-32;setp.lt.s32 _p347,_r747,0;@_p347 bra _L217;cvt.u32.u64 _r748,_d423;
-and.b32 _r749,_r1087,_r38;setp.ne.b32 _p348,_r749,0;selp.b32 _r750,-1,0,_p348;xor.b32 _r751,_r748,_r750;and.b32 _r752,_r1087,31;shr.u32 _r753,_r751,_r752;not.b32 _r41,_r753;setp.eq.b32 _p349,_r41,0;
-mov.b32 _r1086,32;@_p349 bra _L218;add.s32 _r754,_r41,-1;not.b32 _r755,_r41;and.b32 _r756,_r755,_r754;popc.b32 _r1086,_r756;_L218: add.s32 _r1087,_r1086,_r1087;_L217: sub.s32 _r757,_r1087,_r37;
-add.s32 _r758,_r757,-64;setp.lt.s32 _p350,_r758,0;@_p350 bra _L219;cvt.u32.u64 _r31,_d425;and.b32 _r759,_r1087,_r38;setp.ne.b32 _p351,_r759,0;selp.b32 _r760,-1,0,_p351;xor.b32 _r761,_r31,_r760;
-and.b32 _r762,_r1087,31;shr.u32 _r763,_r761,_r762;not.b32 _r42,_r763;setp.eq.b32 _p352,_r42,0;mov.b32 _r1088,32;@_p352 bra _L220;add.s32 _r764,_r42,-1;not.b32 _r765,_r42;and.b32 _r766,_r765,_r764;
-popc.b32 _r1088,_r766;_L220: add.s32 _r1087,_r1088,_r1087;_L219: sub.s32 _r767,_r1087,_r37;add.s32 _r768,_r767,-96;setp.lt.s32 _p353,_r768,0;@_p353 bra _L221;cvt.u32.u64 _r32,_d427;
-and.b32 _r769,_r1087,_r38;setp.ne.b32 _p354,_r769,0;selp.b32 _r770,-1,0,_p354;xor.b32 _r771,_r32,_r770;and.b32 _r772,_r1087,31;shr.u32 _r773,_r771,_r772;not.b32 _r43,_r773;setp.eq.b32 _p355,_r43,0;
-mov.b32 _r1089,32;@_p355 bra _L222;add.s32 _r774,_r43,-1;not.b32 _r775,_r43;and.b32 _r776,_r775,_r774;popc.b32 _r1089,_r776;_L222: add.s32 _r1087,_r1089,_r1087;_L221: sub.s32 _r777,_r1087,_r37;
-add.s32 _r778,_r777,-128;setp.lt.s32 _p356,_r778,0;@_p356 bra _L223;cvt.u32.u64 _r33,_d429;and.b32 _r779,_r1087,_r38;setp.ne.b32 _p357,_r779,0;selp.b32 _r780,-1,0,_p357;xor.b32 _r781,_r33,_r780;
-and.b32 _r782,_r1087,31;shr.u32 _r783,_r781,_r782;not.b32 _r44,_r783;setp.eq.b32 _p358,_r44,0;mov.b32 _r1090,32;@_p358 bra _L224;add.s32 _r784,_r44,-1;not.b32 _r785,_r44;and.b32 _r786,_r785,_r784;
-popc.b32 _r1090,_r786;_L224: add.s32 _r1087,_r1090,_r1087;_L223: sub.s32 _r787,_r1087,_r37;add.s32 _r788,_r787,-160;setp.lt.s32 _p359,_r788,0;@_p359 bra _L225;cvt.u32.u64 _r34,_d431;
-and.b32 _r789,_r1087,_r38;setp.ne.b32 _p360,_r789,0;selp.b32 _r790,-1,0,_p360;xor.b32 _r791,_r34,_r790;and.b32 _r792,_r1087,31;shr.u32 _r793,_r791,_r792;not.b32 _r45,_r793;setp.eq.b32 _p361,_r45,0;
-mov.b32 _r1091,32;@_p361 bra _L226;add.s32 _r794,_r45,-1;not.b32 _r795,_r45;and.b32 _r796,_r795,_r794;popc.b32 _r1091,_r796;_L226: add.s32 _r1087,_r1091,_r1087;_L225: sub.s32 _r797,_r1087,_r37;
-add.s32 _r798,_r797,-192;setp.lt.s32 _p362,_r798,0;@_p362 bra _L227;cvt.u32.u64 _r35,_d433;and.b32 _r799,_r1087,_r38;setp.ne.b32 _p363,_r799,0;selp.b32 _r800,-1,0,_p363;xor.b32 _r801,_r35,_r800;
-and.b32 _r802,_r1087,31;shr.u32 _r803,_r801,_r802;not.b32 _r46,_r803;setp.eq.b32 _p364,_r46,0;mov.b32 _r1092,32;@_p364 bra _L228;add.s32 _r804,_r46,-1;not.b32 _r805,_r46;and.b32 _r806,_r805,_r804;
-popc.b32 _r1092,_r806;_L228: add.s32 _r1087,_r1092,_r1087;_L227: sub.s32 _r807,_r1087,_r37;add.s32 _r808,_r807,-224;setp.lt.s32 _p365,_r808,0;@_p365 bra _L229;cvt.u32.u64 _r36,_d435;
-and.b32 _r809,_r1087,_r38;setp.ne.b32 _p366,_r809,0;selp.b32 _r810,-1,0,_p366;xor.b32 _r811,_r36,_r810;and.b32 _r812,_r1087,31;shr.u32 _r813,_r811,_r812;not.b32 _r47,_r813;setp.eq.b32 _p367,_r47,0;
-mov.b32 _r1093,32;@_p367 bra _L230;add.s32 _r814,_r47,-1;not.b32 _r815,_r47;and.b32 _r816,_r815,_r814;popc.b32 _r1093,_r816;_L230: add.s32 _r1087,_r1093,_r1087;_L229: add.s32 _r817,_r37,256;
-setp.ne.b32 _p368,_r1087,_r817;sub.s32 _r1085,_r1087,_r27;setp.lt.s32 _p369,_r1085,0;and.pred _p370,_p368,_p369;@_p370 bra _L231;bra.uni _L215;_L231: and.b32 _r818,_r1087,31;or.b32 _r819,_r818,32;
-mov.b64 _d448,1;shl.b64 _d447,_d448,_r819;and.b32 _r820,_r1087,_r30;shr.u32 _r821,_r820,5;mul.wide.u32 _d449,_r821,8;add.s64 _d446,_d13,_d449;atom.relaxed.gpu.global.or.b64 _d445,[_d446],_d447;
-and.b32 _r822,_r1087,_r38;setp.ne.b32 _p371,_r822,0;cvt.u32.u64 _r823,_d445;selp.b32 _r824,-1,0,_p371;xor.b32 _r825,_r823,_r824;shr.u32 _r826,_r825,_r818;not.b32 _r40,_r826;setp.eq.b32 _p372,_r40,0;
-mov.b32 _r1084,32;@_p372 bra _L232;add.s32 _r827,_r40,-1;not.b32 _r828,_r40;and.b32 _r829,_r828,_r827;popc.b32 _r1084,_r829;_L232: setp.eq.b32 _p373,_r1084,0;@_p373 bra _L209;
-add.s32 _r1087,_r1084,_r1087;sub.s32 _r1085,_r1087,_r27;bra.uni _L215;_L208: mov.b32 _r1082,0;bra.uni _L233;_L234: ld.relaxed.gpu.global.u64 _d412,[_d6];and.b64 _d413,_d412,1;
-setp.ne.b64 _p335,_d413,0;not.pred _p336,_p335;@_p336 bra _L207;_L233: .pragma "nounroll";mov.u64 _d16,%%globaltimer;sub.s64 _d17,_d16,_d610;ld.b64 _d407,[_d6+192];ld.b64 _d408,[_d407];
-shr.u64 _d409,_d408,3;setp.le.u64 _p332,_d17,_d409;@_p332 bra _L235;add.s32 _r1082,_r1082,1;setp.eq.b32 _p333,_r1082,8;mov.b64 _d610,_d16;@_p333 bra _L236;_L235: setp.gt.u64 _p334,_d17,32000;
-@_p334 bra _L237;bra.uni _L234;_L237: shr.u64 _d410,_d17,7;min.u64 _d411,_d410,4000;cvt.u32.u64 _r710,_d411;nanosleep.u32 _r710;bra.uni _L234;_L213: fence.acq_rel.sys;_L214: and.b32 _r831,_r1087,65535;
-prmt.b32 _r830,_r831,0,0x123U;st.relaxed.sys.global.u32 [_d14],_r830;setp.eq.b64 _p377,_d15,0;@_p377 bra _L211;@_p376 bra _L238;bra.uni _L239;_L238: fence.acq_rel.gpu;bra.uni _L240;_L239:
-fence.acq_rel.sys;_L240: shr.u32 _r832,_r830,8;prmt.b32 _r833,_r25,0,0x123U;shr.u32 _r834,_r833,8;cvt.u64.u32 _d451,_r834;shl.b64 _d452,_d451,32;cvt.u64.u32 _d453,_r832;or.b64 _d450,_d452,_d453;
-st.mmio.relaxed.sys.global.u64 [_d15],_d450;_L211: sub.s32 _r835,_r1087,_r28;mul.wide.u32 _d456,_r835,8;not.b64 _d457,_d456;or.b64 _d455,_d457,_d7;atom.release.gpu.global.add.u64 _d454,[_d6],_d455;
-_L206: mov.u64 _d458,%%globaltimer;ld.b64 _d20,[_d6+192];mov.pred _p515,0;_L241: .pragma "nounroll";setp.ne.b32 _p378,_r1094,26;mov.b32 _r1097,_r1094;@_p378 bra _L242;
-ld.acquire.gpu.global.u64 _d614,[_d600];setp.gt.u64 _p379,_d614,4294967295;cvt.u32.u64 _r836,_d614;sub.s32 _r1095,_r836,_r22;setp.gt.s32 _p380,_r1095,-1;or.pred _p381,_p379,_p380;@_p381 bra _L243;
-ld.b32 _r837,[_d6+168];and.b32 _r49,_r837,1;setp.eq.b32 _p382,_r49,0;@_p382 bra _L244;bra.uni _L245;_L244: ld.b64 _d21,[_d6+176];add.s64 _d459,_d21,60;ld.acquire.sys.global.u32 _r841,[_d459];
-prmt.b32 _r50,_r841,0,0x123U;and.b32 _r842,_r50,240;setp.ne.b32 _p385,_r842,208;@_p385 bra _L246;add.s64 _d464,_d21,52;ld.relaxed.sys.global.u32 _r844,[_d464];ld.b64 _d22,[_d6+248];
-setp.eq.b64 _p387,_d22,0;@_p387 bra _L247;ld.acquire.sys.global.u32 _r846,[_d22];setp.ne.b32 _p388,_r846,0;mov.b64 _d612,34359738368;@_p388 bra _L248;_L247: shr.u32 _r845,_r844,24;
-cvt.u16.u32 _s1,_r845;add.s16 _s10,_s1,-18;setp.lt.u16 _p389,_s10,2;@_p389 bra _L249;mov.b64 _d612,34359738368;setp.eq.b16 _p390,_s1,240;@_p390 bra _L248;setp.ne.b16 _p391,_s1,21;@_p391 bra _L250;
-bra.uni _L248;_L250: mov.b64 _d612,30064771072;bra.uni _L248;_L245: ld.relaxed.gpu.global.u32 _r838,[_d602];setp.eq.b32 _p383,_r838,0;@_p383 bra _L251;bra.uni _L252;_L251: mov.b32 _r840,1;
-atom.relaxed.gpu.global.or.b32 _r839,[_d602],_r840;setp.eq.b32 _p384,_r839,0;@_p384 bra _L244;bra.uni _L252;_L246: add.s32 _r843,_r50,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r843; }
-cvt.u16.u64 _s8,_d614;setp.eq.b16 _p386,_s7,_s8;@_p386 bra _L253;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d460,_s9;add.s64 _d461,_d614,_d460;and.b64 _d463,_d461,4294967295;
+add.s64 _d277,_d268,16;st.relaxed.sys.global.u64 [_d277],_d6;shl.b32 _r511,_r1146,16;or.b32 _r512,_r511,774;mov.u32 _r504,%%ctaid.x;mov.u32 _r505,%%ctaid.y;mov.u32 _r506,%%ctaid.z;
+mov.u32 _r507,%%nctaid.y;mad.lo.s32 _r513,_r507,_r506,_r505;mov.u32 _r508,%%nctaid.x;mad.lo.s32 _r514,_r513,_r508,_r504;cvt.u64.u32 _d284,_r514;shl.b64 _d285,_d284,32;cvt.u64.u32 _d286,_r512;
+or.b64 _d279,_d285,_d286;add.s64 _d278,_d268,8;st.relaxed.sys.global.u64 [_d278],_d279;cvt.u64.u32 _d280,_r113;st.release.sys.global.u64 [_d268],_d280;not.b32 _r510,_r502;
+atom.release.gpu.global.and.b32 _r509,[_d281],_r510;_L140: ld.relaxed.gpu.global.u64 _d626,[_d600];_L141: .pragma "nounroll";shr.u64 _d60,_d626,32;setp.ne.b64 _p238,_d60,0;@_p238 bra _L142;
+cvt.u64.u32 _d288,_r1146;shl.b64 _d289,_d288,32;or.b64 _d287,_d626,_d289;atom.release.gpu.global.cas.b64 _d61,[_d600],_d626,_d287;setp.eq.b64 _p242,_d61,_d626;mov.b64 _d626,_d61;@_p242 bra _L143;
+bra.uni _L141;_L142: cvt.u32.u64 _r515,_d60;setp.gt.u64 _p239,_d626,111669149695;selp.b32 _r115,24,_r515,_p239;mov.b32 _r1146,7;setp.eq.b32 _p240,_r115,6;@_p240 bra _L143;setp.eq.b32 _p241,_r115,10;
+@_p241 bra _L143;mov.b32 _r1146,_r115;_L143: mov.b64 _d291,4;atom.relaxed.gpu.global.or.b64 _d290,[_d6],_d291;mov.b32 _r1124,_r1146;_L132: ld.v2.b64 {_d619,_d43},[_d6+128];
+ld.v2.b64 {_d44,_d45},[_d6+144];ld.v4.b32 {_r1122,_r84,_r1123,_r516},[_d6+160];_L72: setp.gt.u32 _p243,_r1124,25;selp.b32 _r1148,24,_r1124,_p243;setp.eq.b32 _p244,_r1148,0;mov.pred _p523,0;
+@_p244 bra _L144;bra.uni _L145;_L144: shr.u64 _d41,_d171,32;and.b64 _d42,_d171,4294967295;setp.eq.b64 _p245,_d42,0;add.s32 _r528,_r1122,-1;and.b32 _r116,_r528,_r81;mul.wide.u32 _d295,_r116,64;
+add.s64 _d292,_d619,_d295;cvt.u32.u64 _r529,_d603;cvt.u32.u64 _r530,_d607;cvt.u32.u64 _r531,_d604;{ .reg .b32 tmp; mov.b64 {tmp,_r532},_d604; }prmt.b32 _r524,_r530,0,0x123U;
+prmt.b32 _r525,_r529,0,0x123U;prmt.b32 _r526,_r532,0,0x123U;prmt.b32 _r527,_r531,0,0x123U;shl.b32 _r533,_r81,8;and.b32 _r534,_r533,16776960;or.b32 _r535,_r534,8;cvt.u32.u64 _r536,_d605;
+{ .reg .b32 tmp; mov.b64 {tmp,_r537},_d605; }shl.b32 _r538,_r84,8;or.b32 _r539,_r538,3;prmt.b32 _r517,_r535,0,0x123U;prmt.b32 _r518,_r539,0,0x123U;mov.b32 _r519,134217728;mov.b32 _r520,0;
+st.global.v4.u32 [_d292],{_r517,_r518,_r519,_r520};add.s64 _d293,_d292,16;prmt.b32 _r521,_r537,0,0x123U;prmt.b32 _r522,_r536,0,0x123U;prmt.b32 _r523,_r1080,0,0x123U;
+st.global.v4.u32 [_d293],{_r521,_r522,_r523,_r520};add.s64 _d294,_d292,32;st.global.v4.u32 [_d294],{_r524,_r525,_r526,_r527};setp.eq.b32 _p246,_r18,0;and.pred _p247,_p246,_p245;
+cvt.u32.u64 _r1068,_d41;shr.u32 _r1069,_r116,5;and.b32 _r1070,_r1123,1;@_p247 bra _L146;setp.ne.b32 _p251,_r1070,0;not.pred _p252,_p251;@_p252 bra _L147;bra.uni _L148;_L147: fence.acq_rel.gpu;
+bra.uni _L149;_L146: and.b64 _d296,_d171,-4294967296;add.s64 _d62,_d296,4294967304;or.b64 _d298,_d62,1;atom.relaxed.gpu.global.cas.b64 _d297,[_d6],_d62,_d298;setp.eq.b32 _p248,_r1070,0;
+@_p248 bra _L150;bra.uni _L151;_L150: fence.acq_rel.gpu;bra.uni _L152;_L148: fence.acq_rel.sys;bra.uni _L149;_L151: fence.acq_rel.sys;_L152: setp.ne.b64 _p249,_d297,_d62;@_p249 bra _L149;
+and.b32 _r541,_r1068,31;mov.b64 _d302,1;shl.b64 _d301,_d302,_r541;mul.wide.u32 _d303,_r1069,8;add.s64 _d300,_d43,_d303;atom.relaxed.gpu.global.xor.b64 _d299,[_d300],_d301;
+{ .reg .b32 tmp; mov.b64 {tmp,_r542},_d62; }and.b32 _r543,_r542,65535;prmt.b32 _r540,_r543,0,0x123U;st.relaxed.sys.global.u32 [_d44],_r540;setp.eq.b64 _p250,_d45,0;@_p250 bra _L153;@_p248 bra _L154;
+bra.uni _L155;_L154: fence.acq_rel.gpu;bra.uni _L156;_L149: and.b32 _r547,_r1068,31;mov.b64 _d313,1;shl.b64 _d312,_d313,_r547;mul.wide.u32 _d314,_r1069,8;add.s64 _d311,_d43,_d314;
+atom.relaxed.gpu.global.xor.b64 _d310,[_d311],_d312;shr.u64 _d315,_d310,32;and.b64 _d63,_d315,_d312;setp.ne.b64 _p253,_d63,0;@_p253 bra _L157;bra.uni _L158;_L157: shl.b64 _d316,_d63,32;
+not.b64 _d318,_d316;atom.relaxed.gpu.global.and.b64 _d317,[_d311],_d318;_L158: or.pred _p523,_p246,_p253;bra.uni _L159;_L155: fence.acq_rel.sys;_L156: shr.u32 _r544,_r540,8;
+prmt.b32 _r545,_r84,0,0x123U;shr.u32 _r546,_r545,8;cvt.u64.u32 _d305,_r546;shl.b64 _d306,_d305,32;cvt.u64.u32 _d307,_r544;or.b64 _d304,_d306,_d307;st.mmio.relaxed.sys.global.u64 [_d45],_d304;_L153:
+or.b64 _d309,_d40,-9;atom.release.gpu.global.add.u64 _d308,[_d6],_d309;mov.pred _p523,0;_L159: mov.b32 _r1148,0;@_p135 bra _L145;ld.b32 _r548,[_d6+240];setp.eq.b32 _p254,_r548,0;@_p254 bra _L145;
+mov.u64 _d627,%%globaltimer;add.s64 _d324,_d6,540;ld.relaxed.gpu.global.u32 _r549,[_d324];setp.eq.b32 _p255,_r549,0;@_p255 bra _L145;mov.b32 _r1147,0;bra.uni _L160;_L161:
+ld.relaxed.gpu.global.u32 _r551,[_d324];setp.eq.b32 _p259,_r551,0;mov.b32 _r1148,0;@_p259 bra _L145;_L160: .pragma "nounroll";mov.u64 _d64,%%globaltimer;sub.s64 _d65,_d64,_d627;ld.b64 _d319,[_d6+192];
+ld.b64 _d320,[_d319];shr.u64 _d321,_d320,3;setp.le.u64 _p256,_d65,_d321;@_p256 bra _L162;add.s32 _r1147,_r1147,1;setp.eq.b32 _p257,_r1147,8;mov.b32 _r1148,0;mov.b64 _d627,_d64;@_p257 bra _L145;_L162:
+setp.gt.u64 _p258,_d65,32000;@_p258 bra _L163;bra.uni _L161;_L163: shr.u64 _d322,_d65,7;min.u64 _d323,_d322,4000;cvt.u32.u64 _r550,_d323;nanosleep.u32 _r550;bra.uni _L161;_L145:
+setp.eq.b32 _p260,_r1148,0;setp.eq.b32 _p261,_r1148,26;or.pred _p262,_p260,_p261;and.pred _p263,_p262,_p523;selp.b32 _r1161,26,_r1148,_p260;not.pred _p264,_p263;@_p264 bra _L164;ld.b64 _d66,[_d6+136];
+ld.v2.b64 {_d67,_d68},[_d6+144];ld.v4.b32 {_r117,_r118,_r119,_r552},[_d6+160];mov.b64 _d326,2;atom.release.gpu.global.or.b64 _d325,[_d6],_d326;and.b64 _d327,_d325,2;setp.ne.b64 _p265,_d327,0;
+mov.b32 _r1161,26;@_p265 bra _L164;and.b64 _d328,_d325,1;setp.ne.b64 _p266,_d328,0;not.pred _p267,_p266;@_p267 bra _L165;mov.u64 _d628,%%globaltimer;ld.relaxed.gpu.global.u64 _d329,[_d6];
+and.b64 _d330,_d329,1;setp.ne.b64 _p268,_d330,0;not.pred _p269,_p268;@_p269 bra _L165;bra.uni _L166;_L165: mov.b64 _d342,3;atom.acquire.gpu.global.xor.b64 _d341,[_d6],_d342;
+{ .reg .b32 tmp; mov.b64 {tmp,_r120},_d341; }cvt.u32.u64 _r555,_d341;shr.u32 _r556,_r555,3;sub.s32 _r121,_r120,_r556;shr.u64 _d343,_d341,2;and.b64 _d344,_d343,1;setp.ne.b64 _p280,_d344,0;
+setp.eq.b32 _p281,_r556,0;or.pred _p282,_p280,_p281;mov.b32 _r1154,_r121;@_p282 bra _L167;bra.uni _L168;_L167: setp.eq.b32 _p313,_r1154,_r121;@_p313 bra _L169;and.b32 _r141,_r119,1;
+setp.eq.b32 _p314,_r141,0;@_p314 bra _L170;bra.uni _L171;_L170: fence.acq_rel.gpu;bra.uni _L172;_L173: setp.eq.b32 _p311,_r1151,0;@_p311 bra _L167;add.s32 _r1154,_r1151,_r1154;
+sub.s32 _r1152,_r1154,_r120;_L174: setp.lt.s32 _p312,_r1152,0;@_p312 bra _L168;bra.uni _L167;_L168: .pragma "nounroll";add.s32 _r123,_r117,-1;and.b32 _r557,_r1154,_r123;shr.u32 _r558,_r557,5;
+mul.wide.u32 _d361,_r558,8;add.s64 _d346,_d66,_d361;ld.relaxed.gpu.global.u64 _d345,[_d346];add.s32 _r559,_r1154,32;and.b32 _r560,_r559,_r123;shr.u32 _r561,_r560,5;mul.wide.u32 _d362,_r561,8;
+add.s64 _d348,_d66,_d362;ld.relaxed.gpu.global.u64 _d347,[_d348];add.s32 _r562,_r1154,64;and.b32 _r563,_r562,_r123;shr.u32 _r564,_r563,5;mul.wide.u32 _d363,_r564,8;add.s64 _d350,_d66,_d363;
+ld.relaxed.gpu.global.u64 _d349,[_d350];add.s32 _r565,_r1154,96;and.b32 _r566,_r565,_r123;shr.u32 _r567,_r566,5;mul.wide.u32 _d364,_r567,8;add.s64 _d352,_d66,_d364;
+ld.relaxed.gpu.global.u64 _d351,[_d352];add.s32 _r568,_r1154,128;and.b32 _r569,_r568,_r123;shr.u32 _r570,_r569,5;mul.wide.u32 _d365,_r570,8;add.s64 _d354,_d66,_d365;
+ld.relaxed.gpu.global.u64 _d353,[_d354];add.s32 _r571,_r1154,160;and.b32 _r572,_r571,_r123;shr.u32 _r573,_r572,5;mul.wide.u32 _d366,_r573,8;add.s64 _d356,_d66,_d366;
+ld.relaxed.gpu.global.u64 _d355,[_d356];add.s32 _r574,_r1154,192;and.b32 _r575,_r574,_r123;shr.u32 _r576,_r575,5;mul.wide.u32 _d367,_r576,8;add.s64 _d358,_d66,_d367;
+ld.relaxed.gpu.global.u64 _d357,[_d358];add.s32 _r577,_r1154,224;and.b32 _r578,_r577,_r123;shr.u32 _r579,_r578,5;mul.wide.u32 _d368,_r579,8;add.s64 _d360,_d66,_d368;
+ld.relaxed.gpu.global.u64 _d359,[_d360];cvt.u32.u64 _r580,_d345;max.u32 _r131,_r117,32;and.b32 _r581,_r1154,_r131;setp.ne.b32 _p283,_r581,0;selp.b32 _r582,-1,0,_p283;xor.b32 _r583,_r580,_r582;
+and.b32 _r584,_r1154,31;shr.u32 _r585,_r583,_r584;not.b32 _r132,_r585;setp.eq.b32 _p284,_r132,0;mov.b32 _r1150,32;@_p284 bra _L175;add.s32 _r586,_r132,-1;not.b32 _r587,_r132;and.b32 _r588,_r587,_r586;
+popc.b32 _r1150,_r588;_L175: and.b32 _r130,_r1154,-32;add.s32 _r1154,_r1150,_r1154;sub.s32 _r589,_r1154,_r130;add.s32 _r590,_r589,-32;setp.lt.s32 _p285,_r590,0;@_p285 bra _L176;
+cvt.u32.u64 _r591,_d347;and.b32 _r592,_r1154,_r131;setp.ne.b32 _p286,_r592,0;selp.b32 _r593,-1,0,_p286;xor.b32 _r594,_r591,_r593;and.b32 _r595,_r1154,31;shr.u32 _r596,_r594,_r595;not.b32 _r134,_r596;
+setp.eq.b32 _p287,_r134,0;mov.b32 _r1153,32;@_p287 bra _L177;add.s32 _r597,_r134,-1;not.b32 _r598,_r134;and.b32 _r599,_r598,_r597;popc.b32 _r1153,_r599;_L177: add.s32 _r1154,_r1153,_r1154;_L176:
+sub.s32 _r600,_r1154,_r130;add.s32 _r601,_r600,-64;setp.lt.s32 _p288,_r601,0;@_p288 bra _L178;cvt.u32.u64 _r124,_d349;and.b32 _r602,_r1154,_r131;setp.ne.b32 _p289,_r602,0;selp.b32 _r603,-1,0,_p289;
+xor.b32 _r604,_r124,_r603;and.b32 _r605,_r1154,31;shr.u32 _r606,_r604,_r605;not.b32 _r135,_r606;setp.eq.b32 _p290,_r135,0;mov.b32 _r1155,32;@_p290 bra _L179;add.s32 _r607,_r135,-1;not.b32 _r608,_r135;
+and.b32 _r609,_r608,_r607;popc.b32 _r1155,_r609;_L179: add.s32 _r1154,_r1155,_r1154;_L178: sub.s32 _r610,_r1154,_r130;add.s32 _r611,_r610,-96;setp.lt.s32 _p291,_r611,0;@_p291 bra _L180;
+cvt.u32.u64 _r125,_d351;and.b32 _r612,_r1154,_r131;setp.ne.b32 _p292,_r612,0;selp.b32 _r613,-1,0,_p292;xor.b32 _r614,_r125,_r613;and.b32 _r615,_r1154,31;shr.u32 _r616,_r614,_r615;not.b32 _r136,_r616;
+setp.eq.b32 _p293,_r136,0;mov.b32 _r1156,32;@_p293 bra _L181;add.s32 _r617,_r136,-1;not.b32 _r618,_r136;and.b32 _r619,_r618,_r617;popc.b32 _r1156,_r619;_L181: add.s32 _r1154,_r1156,_r1154;_L180:
+sub.s32 _r620,_r1154,_r130;add.s32 _r621,_r620,-128;setp.lt.s32 _p294,_r621,0;@_p294 bra _L182;cvt.u32.u64 _r126,_d353;and.b32 _r622,_r1154,_r131;setp.ne.b32 _p295,_r622,0;selp.b32 _r623,-1,0,_p295;
+xor.b32 _r624,_r126,_r623;and.b32 _r625,_r1154,31;shr.u32 _r626,_r624,_r625;not.b32 _r137,_r626;setp.eq.b32 _p296,_r137,0;mov.b32 _r1157,32;@_p296 bra _L183;add.s32 _r627,_r137,-1;not.b32 _r628,_r137;
+and.b32 _r629,_r628,_r627;popc.b32 _r1157,_r629;_L183: add.s32 _r1154,_r1157,_r1154;_L182: sub.s32 _r630,_r1154,_r130;add.s32 _r631,_r630,-160;setp.lt.s32 _p297,_r631,0;@_p297 bra _L184;
+cvt.u32.u64 _r127,_d355;and.b32 _r632,_r1154,_r131;setp.ne.b32 _p298,_r632,0;selp.b32 _r633,-1,0,_p298;xor.b32 _r634,_r127,_r633;and.b32 _r635,_r1154,31;shr.u32 _r636,_r634,_r635;not.b32 _r138,_r636;
+setp.eq.b32 _p299,_r138,0;mov.b32 _r1158,32;@_p299 bra _L185;add.s32 _r637,_r138,-1;not.b32 _r638,_r138;and.b32 _r639,_r638,_r637;popc.b32 _r1158,_r639;_L185: add.s32 _r1154,_r1158,_r1154;_L184:
+sub.s32 _r640,_r1154,_r130;add.s32 _r641,_r640,-192;setp.lt.s32 _p300,_r641,0;@_p300 bra _L186;cvt.u32.u64 _r128,_d357;and.b32 _r642,_r1154,_r131;setp.ne.b32 _p301,_r642,0;selp.b32 _r643,-1,0,_p301;
+xor.b32 _r644,_r128,_r643;and.b32 _r645,_r1154,31;shr.u32 _r646,_r644,_r645;not.b32 _r139,_r646;setp.eq.b32 _p302,_r139,0;mov.b32 _r1159,32;@_p302 bra _L187;add.s32 _r647,_r139,-1;not.b32 _r648,_r139;
+and.b32 _r649,_r648,_r647;popc.b32 _r1159,_r649;_L187: add.s32 _r1154,_r1159,_r1154;_L186: sub.s32 _r650,_r1154,_r130;add.s32 _r651,_r650,-224;setp.lt.s32 _p303,_r651,0;@_p303 bra _L188;
+cvt.u32.u64 _r129,_d359;and.b32 _r652,_r1154,_r131;setp.ne.b32 _p304,_r652,0;selp.b32 _r653,-1,0,_p304;xor.b32 _r654,_r129,_r653;and.b32 _r655,_r1154,31;shr.u32 _r656,_r654,_r655;not.b32 _r140,_r656;
+setp.eq.b32 _p305,_r140,0;mov.b32 _r1160,32;@_p305 bra _L189;add.s32 _r657,_r140,-1;not.b32 _r658,_r140;and.b32 _r659,_r658,_r657;popc.b32 _r1160,_r659;_L189: add.s32 _r1154,_r1160,_r1154;_L188:
+add.s32 _r660,_r130,256;setp.ne.b32 _p306,_r1154,_r660;sub.s32 _r1152,_r1154,_r120;setp.lt.s32 _p307,_r1152,0;and.pred _p308,_p306,_p307;@_p308 bra _L190;bra.uni _L174;_L190: and.b32 _r661,_r1154,31;
+or.b32 _r662,_r661,32;mov.b64 _d372,1;shl.b64 _d371,_d372,_r662;and.b32 _r663,_r1154,_r123;shr.u32 _r664,_r663,5;mul.wide.u32 _d373,_r664,8;add.s64 _d370,_d66,_d373;
+atom.relaxed.gpu.global.or.b64 _d369,[_d370],_d371;and.b32 _r665,_r1154,_r131;setp.ne.b32 _p309,_r665,0;cvt.u32.u64 _r666,_d369;selp.b32 _r667,-1,0,_p309;xor.b32 _r668,_r666,_r667;
+shr.u32 _r669,_r668,_r661;not.b32 _r133,_r669;setp.eq.b32 _p310,_r133,0;mov.b32 _r1151,32;@_p310 bra _L173;add.s32 _r670,_r133,-1;not.b32 _r671,_r133;and.b32 _r672,_r671,_r670;popc.b32 _r1151,_r672;
+bra.uni _L173;_L166: mov.b32 _r1149,0;bra.uni _L191;_L192: ld.relaxed.gpu.global.u64 _d336,[_d6];and.b64 _d337,_d336,1;setp.ne.b64 _p273,_d337,0;not.pred _p274,_p273;@_p274 bra _L165;_L191:
+.pragma "nounroll";mov.u64 _d69,%%globaltimer;sub.s64 _d70,_d69,_d628;ld.b64 _d331,[_d6+192];ld.b64 _d332,[_d331];shr.u64 _d333,_d332,3;setp.le.u64 _p270,_d70,_d333;@_p270 bra _L193;
+add.s32 _r1149,_r1149,1;setp.eq.b32 _p271,_r1149,8;mov.b64 _d628,_d69;@_p271 bra _L194;_L193: setp.gt.u64 _p272,_d70,32000;@_p272 bra _L195;bra.uni _L192;_L195: shr.u64 _d334,_d70,7;
+min.u64 _d335,_d334,4000;cvt.u32.u64 _r553,_d335;nanosleep.u32 _r553;bra.uni _L192;_L171: fence.acq_rel.sys;_L172: and.b32 _r674,_r1154,65535;prmt.b32 _r673,_r674,0,0x123U;
+st.relaxed.sys.global.u32 [_d67],_r673;setp.eq.b64 _p315,_d68,0;@_p315 bra _L169;@_p314 bra _L196;bra.uni _L197;_L196: fence.acq_rel.gpu;bra.uni _L198;_L197: fence.acq_rel.sys;_L198:
+shr.u32 _r675,_r673,8;prmt.b32 _r676,_r118,0,0x123U;shr.u32 _r677,_r676,8;cvt.u64.u32 _d375,_r677;shl.b64 _d376,_d375,32;cvt.u64.u32 _d377,_r675;or.b64 _d374,_d376,_d377;
+st.mmio.relaxed.sys.global.u64 [_d68],_d374;_L169: sub.s32 _r678,_r1154,_r121;mul.wide.u32 _d380,_r678,8;not.b64 _d381,_d380;or.b64 _d379,_d381,_d40;atom.release.gpu.global.add.u64 _d378,[_d6],_d379;
+_L164: mov.b32 _r680,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r680,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r679,_r6,_r5,vote; @!part barrier.red.popc.u32 _r679,0,vote; }
+setp.eq.b32 _p316,_r1161,26;selp.b32 _r681,0,_r1161,_p316;st.shared.u32 [_r4],_r681;_L71: selp.b32 _r683,1,0,_p129;{ .reg .pred vote,part; setp.ne.u32 vote,_r683,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r682,_r6,_r5,vote; @!part barrier.red.popc.u32 _r682,0,vote; }ld.shared.u32 _r684,[_r4];mov.b32 _r686,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r686,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r685,_r6,_r5,vote; @!part barrier.red.popc.u32 _r685,0,vote; }setp.gt.u32 _p317,_r684,25;
+selp.b32 _r1212,24,_r684,_p317;setp.ne.b32 _p318,_r1212,0;@_p318 bra _L9;sub.s64 _d606,_d606,_d607;add.s64 _d604,_d604,_d607;add.s64 _d605,_d605,_d607;min.u64 _d607,_d606,1073741824;
+setp.lt.u64 _p319,_d606,1073741825;@_p319 bra _L62;bra.uni _L65;_L194: ld.relaxed.gpu.global.u64 _d629,[_d600];_L199: .pragma "nounroll";shr.u64 _d71,_d629,32;setp.ne.b64 _p275,_d71,0;
+@_p275 bra _L200;or.b64 _d338,_d629,25769803776;atom.release.gpu.global.cas.b64 _d72,[_d600],_d629,_d338;setp.eq.b64 _p279,_d72,_d629;mov.b32 _r1161,6;mov.b64 _d629,_d72;@_p279 bra _L201;
+bra.uni _L199;_L200: cvt.u32.u64 _r554,_d71;setp.gt.u64 _p276,_d629,111669149695;selp.b32 _r122,24,_r554,_p276;mov.b32 _r1161,7;setp.eq.b32 _p277,_r122,6;@_p277 bra _L201;setp.eq.b32 _p278,_r122,10;
+@_p278 bra _L201;mov.b32 _r1161,_r122;_L201: mov.b64 _d340,4;atom.relaxed.gpu.global.or.b64 _d339,[_d6],_d340;bra.uni _L164;_L67: setp.ne.b64 _p322,_d607,0;@_p322 bra _L202;bra.uni _L203;_L202:
+add.s64 _d382,_d6,128;ld.global.v4.u32 {_r689,_r690,_r691,_r692},[_d382];add.s64 _d383,_d6,144;ld.global.v4.u32 {_r693,_r694,_r695,_r696},[_d383];add.s64 _d384,_d6,160;
+ld.global.v4.u32 {_r1082,_r23,_r1083,_r697},[_d384];cvt.u64.u32 _d388,_r689;cvt.u64.u32 _d389,_r690;shl.b64 _d390,_d389,32;or.b64 _d608,_d390,_d388;cvt.u64.u32 _d391,_r691;cvt.u64.u32 _d392,_r692;
+shl.b64 _d393,_d392,32;or.b64 _d10,_d393,_d391;cvt.u64.u32 _d394,_r693;cvt.u64.u32 _d395,_r694;shl.b64 _d396,_d395,32;or.b64 _d11,_d396,_d394;cvt.u64.u32 _d397,_r695;cvt.u64.u32 _d398,_r696;
+shl.b64 _d399,_d398,32;or.b64 _d12,_d399,_d397;mov.u32 _r698,%%lanemask_lt; shr.u32 _r698,_r698,31;cvt.u64.u32 _d7,_r698;or.b64 _d386,_d7,4294967304;atom.relaxed.gpu.global.add.u64 _d385,[_d6],_d386;
+ld.acquire.gpu.global.u64 _d387,[_d600];{ .reg .b32 tmp; mov.b64 {tmp,_r21},_d385; }setp.gt.u64 _p323,_d387,4294967295;cvt.u32.u64 _r699,_d387;sub.s32 _r700,_r21,_r1082;add.s32 _r22,_r700,1;
+sub.s32 _r701,_r699,_r22;setp.lt.s32 _p324,_r701,0;or.pred _p8,_p323,_p324;mov.b32 _r1084,0;not.pred _p325,_p8;@_p325 bra _L204;mov.b32 _r1085,0;mov.b64 _d609,100000;_L205: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d400,[_d6];cvt.u32.u64 _r702,_d400;shr.u32 _r703,_r702,3;setp.ne.b32 _p326,_r703,0;{ .reg .b32 tmp; mov.b64 {tmp,_r704},_d400; }sub.s32 _r705,_r704,_r703;
+and.b32 _r706,_r705,31;setp.eq.b32 _p327,_r706,0;selp.b32 _r707,-31,0,_p327;selp.b32 _r708,_r707,0,_p326;add.s32 _r709,_r22,_r703;sub.s32 _r710,_r704,_r709;add.s32 _r711,_r710,_r708;
+setp.gt.s32 _p328,_r711,-1;mov.b32 _r1098,26;@_p328 bra _L206;ld.b64 _d13,[_d6+136];ld.v2.b64 {_d14,_d15},[_d6+144];ld.v4.b32 {_r24,_r25,_r26,_r712},[_d6+160];mov.b64 _d402,2;
+atom.release.gpu.global.or.b64 _d401,[_d6],_d402;and.b64 _d403,_d401,2;setp.ne.b64 _p329,_d403,0;@_p329 bra _L206;and.b64 _d404,_d401,1;setp.ne.b64 _p330,_d404,0;not.pred _p331,_p330;@_p331 bra _L207;
+mov.u64 _d610,%%globaltimer;ld.relaxed.gpu.global.u64 _d405,[_d6];and.b64 _d406,_d405,1;setp.ne.b64 _p332,_d406,0;not.pred _p333,_p332;@_p333 bra _L207;bra.uni _L208;_L207: mov.b64 _d418,3;
+atom.acquire.gpu.global.xor.b64 _d417,[_d6],_d418;{ .reg .b32 tmp; mov.b64 {tmp,_r27},_d417; }cvt.u32.u64 _r715,_d417;shr.u32 _r716,_r715,3;sub.s32 _r28,_r27,_r716;shr.u64 _d419,_d417,2;
+and.b64 _d420,_d419,1;setp.ne.b64 _p344,_d420,0;setp.eq.b32 _p345,_r716,0;or.pred _p346,_p344,_p345;mov.b32 _r1091,_r28;@_p346 bra _L209;bra.uni _L210;_L209: setp.eq.b32 _p377,_r1091,_r28;
+@_p377 bra _L211;and.b32 _r48,_r26,1;setp.eq.b32 _p378,_r48,0;@_p378 bra _L212;bra.uni _L213;_L212: fence.acq_rel.gpu;bra.uni _L214;_L215: setp.lt.s32 _p376,_r1089,0;@_p376 bra _L210;bra.uni _L209;
+_L210: .pragma "nounroll";add.s32 _r30,_r24,-1;and.b32 _r717,_r1091,_r30;shr.u32 _r718,_r717,5;mul.wide.u32 _d437,_r718,8;add.s64 _d422,_d13,_d437;ld.relaxed.gpu.global.u64 _d421,[_d422];
+add.s32 _r719,_r1091,32;and.b32 _r720,_r719,_r30;shr.u32 _r721,_r720,5;mul.wide.u32 _d438,_r721,8;add.s64 _d424,_d13,_d438;ld.relaxed.gpu.global.u64 _d423,[_d424];add.s32 _r722,_r1091,64;
+and.b32 _r723,_r722,_r30;shr.u32 _r724,_r723,5;mul.wide.u32 _d439,_r724,8;add.s64 _d426,_d13,_d439;ld.relaxed.gpu.global.u64 _d425,[_d426];add.s32 _r725,_r1091,96;and.b32 _r726,_r725,_r30;
+shr.u32 _r727,_r726,5;mul.wide.u32 _d440,_r727,8;add.s64 _d428,_d13,_d440;ld.relaxed.gpu.global.u64 _d427,[_d428];add.s32 _r728,_r1091,128;and.b32 _r729,_r728,_r30;shr.u32 _r730,_r729,5;
+mul.wide.u32 _d441,_r730,8;add.s64 _d430,_d13,_d441;ld.relaxed.gpu.global.u64 _d429,[_d430];add.s32 _r731,_r1091,160;and.b32 _r732,_r731,_r30;shr.u32 _r733,_r732,5;mul.wide.u32 _d442,_r733,8;
+add.s64 _d432,_d13,_d442;ld.relaxed.gpu.global.u64 _d431,[_d432];add.s32 _r734,_r1091,192;and.b32 _r735,_r734,_r30;shr.u32 _r736,_r735,5;mul.wide.u32 _d443,_r736,8;add.s64 _d434,_d13,_d443;
+ld.relaxed.gpu.global.u64 _d433,[_d434];add.s32 _r737,_r1091,224;and.b32 _r738,_r737,_r30;shr.u32 _r739,_r738,5;mul.wide.u32 _d444,_r739,8;add.s64 _d436,_d13,_d444;
+ld.relaxed.gpu.global.u64 _d435,[_d436];cvt.u32.u64 _r740,_d421;max.u32 _r38,_r24,32;and.b32 _r741,_r1091,_r38;setp.ne.b32 _p347,_r741,0;selp.b32 _r742,-1,0,_p347;xor.b32 _r743,_r740,_r742;
+and.b32 _r744,_r1091,31;shr.u32 _r745,_r743,_r744;not.b32 _r39,_r745;setp.eq.b32 _p348,_r39,0;mov.b32 _r1087,32;@_p348 bra _L216;add.s32 _r746,_r39,-1;not.b32 _r747,_r39;and.b32 _r748,_r747,_r746;
+popc.b32 _r1087,_r748;_L216: and.b32 _r37,_r1091,-32;add.s32 _r1091,_r1087,_r1091;sub.s32 _r749,_r1091,_r37;add.s32 _r750,_r749,-32;setp.lt.s32 _p349,_r750,0;@_p349 bra _L217;cvt.u32.u64 _r751,_d423;
+and.b32 _r752,_r1091,_r38;setp.ne.b32 _p350,_r752,0;selp.b32 _r753,-1,0,_p350;xor.b32 _r754,_r751,_r753;and.b32 _r755,_r1091,31;shr.u32 _r756,_r754,_r755;not.b32 _r41,_r756;setp.eq.b32 _p351,_r41,0;
+mov.b32 _r1090,32;@_p351 bra _L218;add.s32 _r757,_r41,-1;not.b32 _r758,_r41;and.b32 _r759,_r758,_r757;popc.b32 _r1090,_r759;_L218: add.s32 _r1091,_r1090,_r1091;_L217: sub.s32 _r760,_r1091,_r37;
+add.s32 _r761,_r760,-64;setp.lt.s32 _p352,_r761,0;@_p352 bra _L219;cvt.u32.u64 _r31,_d425;and.b32 _r762,_r1091,_r38;setp.ne.b32 _p353,_r762,0;selp.b32 _r763,-1,0,_p353;xor.b32 _r764,_r31,_r763;
+and.b32 _r765,_r1091,31;shr.u32 _r766,_r764,_r765;not.b32 _r42,_r766;setp.eq.b32 _p354,_r42,0;mov.b32 _r1092,32;@_p354 bra _L220;add.s32 _r767,_r42,-1;not.b32 _r768,_r42;and.b32 _r769,_r768,_r767;
+popc.b32 _r1092,_r769;_L220: add.s32 _r1091,_r1092,_r1091;_L219: sub.s32 _r770,_r1091,_r37;add.s32 _r771,_r770,-96;setp.lt.s32 _p355,_r771,0;@_p355 bra _L221;cvt.u32.u64 _r32,_d427;
+and.b32 _r772,_r1091,_r38;setp.ne.b32 _p356,_r772,0;selp.b32 _r773,-1,0,_p356;xor.b32 _r774,_r32,_r773;and.b32 _r775,_r1091,31;shr.u32 _r776,_r774,_r775;not.b32 _r43,_r776;setp.eq.b32 _p357,_r43,0;
+mov.b32 _r1093,32;@_p357 bra _L222;add.s32 _r777,_r43,-1;not.b32 _r778,_r43;and.b32 _r779,_r778,_r777;popc.b32 _r1093,_r779;_L222: add.s32 _r1091,_r1093,_r1091;_L221: sub.s32 _r780,_r1091,_r37;
+add.s32 _r781,_r780,-128;setp.lt.s32 _p358,_r781,0;@_p358 bra _L223;cvt.u32.u64 _r33,_d429;and.b32 _r782,_r1091,_r38;setp.ne.b32 _p359,_r782,0;selp.b32 _r783,-1,0,_p359;xor.b32 _r784,_r33,_r783;
+and.b32 _r785,_r1091,31;shr.u32 _r786,_r784,_r785;not.b32 _r44,_r786;setp.eq.b32 _p360,_r44,0;mov.b32 _r1094,32;@_p360 bra _L224;add.s32 _r787,_r44,-1;not.b32 _r788,_r44;and.b32 _r789,_r788,_r787;
+popc.b32 _r1094,_r789;_L224: add.s32 _r1091,_r1094,_r1091;_L223: sub.s32 _r790,_r1091,_r37;add.s32 _r791,_r790,-160;setp.lt.s32 _p361,_r791,0;@_p361 bra _L225;cvt.u32.u64 _r34,_d431;
+and.b32 _r792,_r1091,_r38;setp.ne.b32 _p362,_r792,0;selp.b32 _r793,-1,0,_p362;xor.b32 _r794,_r34,_r793;and.b32 _r795,_r1091,31;shr.u32 _r796,_r794,_r795;not.b32 _r45,_r796;setp.eq.b32 _p363,_r45,0;
+mov.b32 _r1095,32;@_p363 bra _L226;add.s32 _r797,_r45,-1;not.b32 _r798,_r45;and.b32 _r799,_r798,_r797;popc.b32 _r1095,_r799;_L226: add.s32 _r1091,_r1095,_r1091;_L225: sub.s32 _r800,_r1091,_r37;
+add.s32 _r801,_r800,-192;setp.lt.s32 _p364,_r801,0;@_p364 bra _L227;cvt.u32.u64 _r35,_d433;and.b32 _r802,_r1091,_r38;setp.ne.b32 _p365,_r802,0;selp.b32 _r803,-1,0,_p365;xor.b32 _r804,_r35,_r803;
+and.b32 _r805,_r1091,31;shr.u32 _r806,_r804,_r805;not.b32 _r46,_r806;setp.eq.b32 _p366,_r46,0;mov.b32 _r1096,32;@_p366 bra _L228;add.s32 _r807,_r46,-1;not.b32 _r808,_r46;and.b32 _r809,_r808,_r807;
+popc.b32 _r1096,_r809;_L228: add.s32 _r1091,_r1096,_r1091;_L227: sub.s32 _r810,_r1091,_r37;add.s32 _r811,_r810,-224;setp.lt.s32 _p367,_r811,0;@_p367 bra _L229;cvt.u32.u64 _r36,_d435;
+and.b32 _r812,_r1091,_r38;setp.ne.b32 _p368,_r812,0;selp.b32 _r813,-1,0,_p368;xor.b32 _r814,_r36,_r813;and.b32 _r815,_r1091,31;shr.u32 _r816,_r814,_r815;not.b32 _r47,_r816;setp.eq.b32 _p369,_r47,0;
+mov.b32 _r1097,32;@_p369 bra _L230;add.s32 _r817,_r47,-1;not.b32 _r818,_r47;and.b32 _r819,_r818,_r817;popc.b32 _r1097,_r819;_L230: add.s32 _r1091,_r1097,_r1091;_L229: add.s32 _r820,_r37,256;
+setp.ne.b32 _p370,_r1091,_r820;sub.s32 _r1089,_r1091,_r27;setp.lt.s32 _p371,_r1089,0;and.pred _p372,_p370,_p371;@_p372 bra _L231;bra.uni _L215;_L231: and.b32 _r821,_r1091,31;or.b32 _r822,_r821,32;
+mov.b64 _d448,1;shl.b64 _d447,_d448,_r822;and.b32 _r823,_r1091,_r30;shr.u32 _r824,_r823,5;mul.wide.u32 _d449,_r824,8;add.s64 _d446,_d13,_d449;atom.relaxed.gpu.global.or.b64 _d445,[_d446],_d447;
+and.b32 _r825,_r1091,_r38;setp.ne.b32 _p373,_r825,0;cvt.u32.u64 _r826,_d445;selp.b32 _r827,-1,0,_p373;xor.b32 _r828,_r826,_r827;shr.u32 _r829,_r828,_r821;not.b32 _r40,_r829;setp.eq.b32 _p374,_r40,0;
+mov.b32 _r1088,32;@_p374 bra _L232;add.s32 _r830,_r40,-1;not.b32 _r831,_r40;and.b32 _r832,_r831,_r830;popc.b32 _r1088,_r832;_L232: setp.eq.b32 _p375,_r1088,0;@_p375 bra _L209;
+add.s32 _r1091,_r1088,_r1091;sub.s32 _r1089,_r1091,_r27;bra.uni _L215;_L208: mov.b32 _r1086,0;bra.uni _L233;_L234: ld.relaxed.gpu.global.u64 _d412,[_d6];and.b64 _d413,_d412,1;
+setp.ne.b64 _p337,_d413,0;not.pred _p338,_p337;@_p338 bra _L207;_L233: .pragma "nounroll";mov.u64 _d16,%%globaltimer;sub.s64 _d17,_d16,_d610;ld.b64 _d407,[_d6+192];ld.b64 _d408,[_d407];
+shr.u64 _d409,_d408,3;setp.le.u64 _p334,_d17,_d409;@_p334 bra _L235;add.s32 _r1086,_r1086,1;setp.eq.b32 _p335,_r1086,8;mov.b64 _d610,_d16;@_p335 bra _L236;_L235: setp.gt.u64 _p336,_d17,32000;
+@_p336 bra _L237;bra.uni _L234;_L237: shr.u64 _d410,_d17,7;min.u64 _d411,_d410,4000;cvt.u32.u64 _r713,_d411;nanosleep.u32 _r713;bra.uni _L234;_L213: fence.acq_rel.sys;_L214: and.b32 _r834,_r1091,65535;
+prmt.b32 _r833,_r834,0,0x123U;st.relaxed.sys.global.u32 [_d14],_r833;setp.eq.b64 _p379,_d15,0;@_p379 bra _L211;@_p378 bra _L238;bra.uni _L239;_L238: fence.acq_rel.gpu;bra.uni _L240;_L239:
+fence.acq_rel.sys;_L240: shr.u32 _r835,_r833,8;prmt.b32 _r836,_r25,0,0x123U;shr.u32 _r837,_r836,8;cvt.u64.u32 _d451,_r837;shl.b64 _d452,_d451,32;cvt.u64.u32 _d453,_r835;or.b64 _d450,_d452,_d453;
+st.mmio.relaxed.sys.global.u64 [_d15],_d450;_L211: sub.s32 _r838,_r1091,_r28;mul.wide.u32 _d456,_r838,8;not.b64 _d457,_d456;or.b64 _d455,_d457,_d7;atom.release.gpu.global.add.u64 _d454,[_d6],_d455;
+_L206: mov.u64 _d458,%%globaltimer;ld.b64 _d20,[_d6+192];mov.pred _p518,0;_L241: .pragma "nounroll";setp.ne.b32 _p380,_r1098,26;mov.b32 _r1101,_r1098;@_p380 bra _L242;
+ld.acquire.gpu.global.u64 _d614,[_d600];setp.gt.u64 _p381,_d614,4294967295;cvt.u32.u64 _r839,_d614;sub.s32 _r1099,_r839,_r22;setp.gt.s32 _p382,_r1099,-1;or.pred _p383,_p381,_p382;@_p383 bra _L243;
+ld.b32 _r840,[_d6+168];and.b32 _r49,_r840,1;setp.eq.b32 _p384,_r49,0;@_p384 bra _L244;bra.uni _L245;_L244: ld.b64 _d21,[_d6+176];add.s64 _d459,_d21,60;ld.acquire.sys.global.u32 _r844,[_d459];
+prmt.b32 _r50,_r844,0,0x123U;and.b32 _r845,_r50,240;setp.ne.b32 _p387,_r845,208;@_p387 bra _L246;add.s64 _d464,_d21,52;ld.relaxed.sys.global.u32 _r847,[_d464];ld.b64 _d22,[_d6+248];
+setp.eq.b64 _p389,_d22,0;@_p389 bra _L247;ld.acquire.sys.global.u32 _r849,[_d22];setp.ne.b32 _p390,_r849,0;mov.b64 _d612,34359738368;@_p390 bra _L248;_L247: shr.u32 _r848,_r847,24;
+cvt.u16.u32 _s1,_r848;add.s16 _s10,_s1,-18;setp.lt.u16 _p391,_s10,2;@_p391 bra _L249;mov.b64 _d612,34359738368;setp.eq.b16 _p392,_s1,240;@_p392 bra _L248;setp.ne.b16 _p393,_s1,21;@_p393 bra _L250;
+bra.uni _L248;_L250: mov.b64 _d612,30064771072;bra.uni _L248;_L245: ld.relaxed.gpu.global.u32 _r841,[_d602];setp.eq.b32 _p385,_r841,0;@_p385 bra _L251;bra.uni _L252;_L251: mov.b32 _r843,1;
+atom.relaxed.gpu.global.or.b32 _r842,[_d602],_r843;setp.eq.b32 _p386,_r842,0;@_p386 bra _L244;bra.uni _L252;_L246: add.s32 _r846,_r50,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r846; }
+cvt.u16.u64 _s8,_d614;setp.eq.b16 _p388,_s7,_s8;@_p388 bra _L253;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d460,_s9;add.s64 _d461,_d614,_d460;and.b64 _d463,_d461,4294967295;
 atom.release.gpu.global.cas.b64 _d462,[_d600],_d614,_d463;bra.uni _L253;_L249: mov.b64 _d612,38654705664;_L248: ld.relaxed.gpu.global.u64 _d613,[_d600];_L254: .pragma "nounroll";
-setp.gt.u64 _p392,_d613,4294967295;@_p392 bra _L253;or.b64 _d465,_d613,_d612;atom.release.gpu.global.cas.b64 _d23,[_d600],_d613,_d465;setp.eq.b64 _p393,_d23,_d613;mov.b64 _d613,_d23;@_p393 bra _L253;
-bra.uni _L254;_L253: @_p382 bra _L252;mov.b32 _r847,0;st.relaxed.gpu.global.u32 [_d602],_r847;_L252: ld.acquire.gpu.global.u64 _d614,[_d600];cvt.u32.u64 _r848,_d614;sub.s32 _r1095,_r848,_r22;_L243:
-setp.lt.u64 _p394,_d614,4294967296;setp.lt.s32 _p395,_r1095,0;mov.b32 _r1097,26;and.pred _p396,_p394,_p395;@_p396 bra _L242;{ .reg .b32 tmp; mov.b64 {tmp,_r849},_d614; }
-setp.gt.u64 _p397,_d614,111669149695;selp.b32 _r51,24,_r849,_p397;mov.b32 _r1096,7;setp.eq.b32 _p398,_r51,10;@_p398 bra _L255;setp.eq.b32 _p399,_r51,6;@_p399 bra _L255;setp.ne.b32 _p400,_r51,0;
-@_p400 bra _L256;mov.b32 _r1096,26;bra.uni _L255;_L256: mov.b32 _r1096,_r51;_L255: setp.eq.b32 _p401,_r1096,26;selp.b32 _r1097,0,_r1096,_p401;_L242: setp.ne.b32 _p402,_r1097,26;
-or.pred _p403,_p515,_p402;selp.b32 _r1098,_r1097,6,_p402;@_p403 bra _L257;mov.u64 _d466,%%globaltimer;sub.s64 _d24,_d466,_d458;min.u64 _d467,_d609,3000;setp.gt.u64 _p404,_d467,_d24;@_p404 bra _L258;
-shr.u64 _d468,_d466,17;cvt.u32.u64 _r850,_d468;or.b32 _r854,_r850,1;add.s64 _d469,_d20,32;ld.relaxed.gpu.global.u32 _r853,[_d469];sub.s32 _r851,_r853,_r854;setp.lt.u32 _p405,_r851,3;@_p405 bra _L258;
-setp.ne.b32 _p406,_r853,0;@_p406 bra _L259;bra.uni _L260;_L259: atom.relaxed.gpu.global.cas.b32 _r852,[_d469],_r853,_r854;setp.eq.b32 _p407,_r852,_r853;@_p407 bra _L260;bra.uni _L258;_L260:
-ld.b64 _d25,[_d20+24];setp.eq.b64 _p408,_d25,0;mov.pred _p516,0;@_p408 bra _L261;ld.relaxed.sys.global.u32 _r855,[_d25];setp.ne.b32 _p516,_r855,0;_L261: setp.eq.b32 _p409,_r853,0;
-xor.pred _p410,_p409,_p516;not.pred _p411,_p410;@_p411 bra _L262;selp.b32 _r856,0,_r854,_p516;st.relaxed.gpu.global.u32 [_d469],_r856;_L262: mov.b32 _r1098,10;@_p516 bra _L257;_L258:
-setp.ge.u64 _p515,_d24,_d609;setp.lt.u64 _p412,_d24,32001;@_p412 bra _L241;shr.u64 _d470,_d24,7;min.u64 _d471,_d470,4000;cvt.u32.u64 _r857,_d471;nanosleep.u32 _r857;bra.uni _L241;_L257:
-mov.u64 _d472,%%globaltimer;sub.s64 _d474,_d472,_d458;setp.lt.u64 _p414,_d474,50000;@_p414 bra _L263;atom.relaxed.gpu.global.add.u64 _d473,[_d601],_d474;_L263: setp.gt.u32 _p413,_r1098,25;
-selp.b32 _r1102,24,_r1098,_p413;setp.eq.b32 _p415,_r1102,0;mov.b32 _r1080,0;@_p415 bra _L264;ld.b64 _d475,[_d6+184];setp.eq.b64 _p416,_d475,0;mov.b32 _r1100,0;mov.b32 _r1099,_r1100;@_p416 bra _L265;
-ld.relaxed.sys.global.u32 _r1099,[_d475];_L265: ld.b64 _d476,[_d6+192];ld.b64 _d477,[_d476+8];setp.eq.b64 _p417,_d477,0;@_p417 bra _L266;ld.relaxed.sys.global.u32 _r858,[_d477];shl.b32 _r859,_r858,4;
-and.b32 _r1100,_r859,65520;_L266: ld.acquire.gpu.global.u64 _d478,[_d600];cvt.u32.u64 _r860,_d478;add.s32 _r861,_r1099,_r860;shl.b32 _r862,_r861,17;or.b32 _r863,_r862,_r1100;or.b32 _r1101,_r863,65536;
-xor.b32 _r864,_r1101,_r1081;setp.gt.u32 _p418,_r864,65535;@_p418 bra _L267;setp.gt.u32 _p419,_r864,15;or.pred _p420,_p417,_p419;and.b32 _r865,_r1081,15;selp.b32 _r866,1,0,_p420;
-add.s32 _r867,_r865,_r866;or.b32 _r1101,_r867,_r1101;_L267: shr.u32 _r868,_r1101,3;and.b32 _r869,_r868,1;setp.ne.b32 _p421,_r869,0;setp.ne.b32 _p422,_r1102,6;or.pred _p423,_p422,_p421;
-ld.b64 _d26,[_d6+192];@_p423 bra _L268;ld.b64 _d479,[_d26];shr.u64 _d609,_d479,3;mov.b32 _r1081,_r1101;bra.uni _L205;_L236: ld.relaxed.gpu.global.u64 _d611,[_d600];_L269: .pragma "nounroll";
-shr.u64 _d18,_d611,32;setp.ne.b64 _p337,_d18,0;@_p337 bra _L270;or.b64 _d414,_d611,25769803776;atom.release.gpu.global.cas.b64 _d19,[_d600],_d611,_d414;setp.eq.b64 _p341,_d19,_d611;mov.b32 _r1094,6;
-mov.b64 _d611,_d19;@_p341 bra _L271;bra.uni _L269;_L270: cvt.u32.u64 _r711,_d18;setp.gt.u64 _p338,_d611,111669149695;selp.b32 _r29,24,_r711,_p338;mov.b32 _r1094,7;setp.eq.b32 _p339,_r29,6;
-@_p339 bra _L271;setp.eq.b32 _p340,_r29,10;@_p340 bra _L271;mov.b32 _r1094,_r29;_L271: mov.b64 _d416,4;atom.relaxed.gpu.global.or.b64 _d415,[_d6],_d416;bra.uni _L206;_L203: setp.ne.b32 _p318,_r18,0;
-not.pred _p7,_p318;ld.relaxed.gpu.global.u64 _d539,[_d6];and.b64 _d541,_d539,4294967288;setp.ne.b64 _p449,_d541,0;ld.relaxed.gpu.global.u64 _d540,[_d600];{ .reg .b32 tmp; mov.b64 {tmp,_r923},_d540; }
-setp.gt.u64 _p450,_d540,111669149695;selp.b32 _r20,24,_r923,_p450;setp.eq.b32 _p451,_r20,0;@_p451 bra _L272;mov.b32 _r1077,7;setp.eq.b32 _p452,_r20,10;@_p452 bra _L273;setp.ne.b32 _p453,_r20,6;
-@_p453 bra _L274;bra.uni _L273;_L274: mov.b32 _r1077,_r20;bra.uni _L273;_L268: ld.b64 _d480,[_d26+96];setp.eq.b64 _p424,_d480,0;@_p424 bra _L275;add.s64 _d481,_d26,104;mov.b32 _r871,1;
-atom.relaxed.gpu.global.add.u32 _r870,[_d481],_r871;add.s32 _r52,_r870,1;and.b32 _r53,_r52,15;shl.b32 _r873,_r871,_r53;add.s64 _d495,_d26,108;atom.acquire.gpu.global.or.b32 _r872,[_d495],_r873;
-and.b32 _r874,_r873,_r872;setp.ne.b32 _p425,_r874,0;@_p425 bra _L275;ld.b64 _d496,[_d26+96];mul.wide.u32 _d497,_r53,64;add.s64 _d482,_d496,_d497;mov.b64 _d483,0;
+setp.gt.u64 _p394,_d613,4294967295;@_p394 bra _L253;or.b64 _d465,_d613,_d612;atom.release.gpu.global.cas.b64 _d23,[_d600],_d613,_d465;setp.eq.b64 _p395,_d23,_d613;mov.b64 _d613,_d23;@_p395 bra _L253;
+bra.uni _L254;_L253: @_p384 bra _L252;mov.b32 _r850,0;st.relaxed.gpu.global.u32 [_d602],_r850;_L252: ld.acquire.gpu.global.u64 _d614,[_d600];cvt.u32.u64 _r851,_d614;sub.s32 _r1099,_r851,_r22;_L243:
+setp.lt.u64 _p396,_d614,4294967296;setp.lt.s32 _p397,_r1099,0;mov.b32 _r1101,26;and.pred _p398,_p396,_p397;@_p398 bra _L242;{ .reg .b32 tmp; mov.b64 {tmp,_r852},_d614; }
+setp.gt.u64 _p399,_d614,111669149695;selp.b32 _r51,24,_r852,_p399;mov.b32 _r1100,7;setp.eq.b32 _p400,_r51,10;@_p400 bra _L255;setp.eq.b32 _p401,_r51,6;@_p401 bra _L255;setp.ne.b32 _p402,_r51,0;
+@_p402 bra _L256;mov.b32 _r1100,26;bra.uni _L255;_L256: mov.b32 _r1100,_r51;_L255: setp.eq.b32 _p403,_r1100,26;selp.b32 _r1101,0,_r1100,_p403;_L242: setp.ne.b32 _p404,_r1101,26;
+or.pred _p405,_p518,_p404;selp.b32 _r1102,_r1101,6,_p404;@_p405 bra _L257;mov.u64 _d466,%%globaltimer;sub.s64 _d24,_d466,_d458;min.u64 _d467,_d609,3000;setp.gt.u64 _p406,_d467,_d24;@_p406 bra _L258;
+shr.u64 _d468,_d466,17;cvt.u32.u64 _r853,_d468;or.b32 _r857,_r853,1;add.s64 _d469,_d20,32;ld.relaxed.gpu.global.u32 _r856,[_d469];sub.s32 _r854,_r856,_r857;setp.lt.u32 _p407,_r854,3;@_p407 bra _L258;
+setp.ne.b32 _p408,_r856,0;@_p408 bra _L259;bra.uni _L260;_L259: atom.relaxed.gpu.global.cas.b32 _r855,[_d469],_r856,_r857;setp.eq.b32 _p409,_r855,_r856;@_p409 bra _L260;bra.uni _L258;_L260:
+ld.b64 _d25,[_d20+24];setp.eq.b64 _p410,_d25,0;mov.pred _p519,0;@_p410 bra _L261;ld.relaxed.sys.global.u32 _r858,[_d25];setp.ne.b32 _p519,_r858,0;_L261: setp.eq.b32 _p411,_r856,0;
+xor.pred _p412,_p411,_p519;not.pred _p413,_p412;@_p413 bra _L262;selp.b32 _r859,0,_r857,_p519;st.relaxed.gpu.global.u32 [_d469],_r859;_L262: mov.b32 _r1102,10;@_p519 bra _L257;_L258:
+setp.ge.u64 _p518,_d24,_d609;setp.lt.u64 _p414,_d24,32001;@_p414 bra _L241;shr.u64 _d470,_d24,7;min.u64 _d471,_d470,4000;cvt.u32.u64 _r860,_d471;nanosleep.u32 _r860;bra.uni _L241;_L257:
+mov.u64 _d472,%%globaltimer;sub.s64 _d474,_d472,_d458;setp.lt.u64 _p416,_d474,50000;@_p416 bra _L263;atom.relaxed.gpu.global.add.u64 _d473,[_d601],_d474;_L263: setp.gt.u32 _p415,_r1102,25;
+selp.b32 _r1106,24,_r1102,_p415;setp.eq.b32 _p417,_r1106,0;mov.b32 _r1084,0;@_p417 bra _L264;ld.b64 _d475,[_d6+184];setp.eq.b64 _p418,_d475,0;mov.b32 _r1104,0;mov.b32 _r1103,_r1104;@_p418 bra _L265;
+ld.relaxed.sys.global.u32 _r1103,[_d475];_L265: ld.b64 _d476,[_d6+192];ld.b64 _d477,[_d476+8];setp.eq.b64 _p419,_d477,0;@_p419 bra _L266;ld.relaxed.sys.global.u32 _r861,[_d477];shl.b32 _r862,_r861,4;
+and.b32 _r1104,_r862,65520;_L266: ld.acquire.gpu.global.u64 _d478,[_d600];cvt.u32.u64 _r863,_d478;add.s32 _r864,_r1103,_r863;shl.b32 _r865,_r864,17;or.b32 _r866,_r865,_r1104;or.b32 _r1105,_r866,65536;
+xor.b32 _r867,_r1105,_r1085;setp.gt.u32 _p420,_r867,65535;@_p420 bra _L267;setp.gt.u32 _p421,_r867,15;or.pred _p422,_p419,_p421;and.b32 _r868,_r1085,15;selp.b32 _r869,1,0,_p422;
+add.s32 _r870,_r868,_r869;or.b32 _r1105,_r870,_r1105;_L267: shr.u32 _r871,_r1105,3;and.b32 _r872,_r871,1;setp.ne.b32 _p423,_r872,0;setp.ne.b32 _p424,_r1106,6;or.pred _p425,_p424,_p423;
+ld.b64 _d26,[_d6+192];@_p425 bra _L268;ld.b64 _d479,[_d26];shr.u64 _d609,_d479,3;mov.b32 _r1085,_r1105;bra.uni _L205;_L236: ld.relaxed.gpu.global.u64 _d611,[_d600];_L269: .pragma "nounroll";
+shr.u64 _d18,_d611,32;setp.ne.b64 _p339,_d18,0;@_p339 bra _L270;or.b64 _d414,_d611,25769803776;atom.release.gpu.global.cas.b64 _d19,[_d600],_d611,_d414;setp.eq.b64 _p343,_d19,_d611;mov.b32 _r1098,6;
+mov.b64 _d611,_d19;@_p343 bra _L271;bra.uni _L269;_L270: cvt.u32.u64 _r714,_d18;setp.gt.u64 _p340,_d611,111669149695;selp.b32 _r29,24,_r714,_p340;mov.b32 _r1098,7;setp.eq.b32 _p341,_r29,6;
+@_p341 bra _L271;setp.eq.b32 _p342,_r29,10;@_p342 bra _L271;mov.b32 _r1098,_r29;_L271: mov.b64 _d416,4;atom.relaxed.gpu.global.or.b64 _d415,[_d6],_d416;bra.uni _L206;_L203: setp.ne.b32 _p320,_r18,0;
+not.pred _p7,_p320;ld.relaxed.gpu.global.u64 _d539,[_d6];and.b64 _d541,_d539,4294967288;setp.ne.b64 _p451,_d541,0;ld.relaxed.gpu.global.u64 _d540,[_d600];{ .reg .b32 tmp; mov.b64 {tmp,_r926},_d540; }
+setp.gt.u64 _p452,_d540,111669149695;selp.b32 _r20,24,_r926,_p452;setp.eq.b32 _p453,_r20,0;@_p453 bra _L272;mov.b32 _r1081,7;setp.eq.b32 _p454,_r20,10;@_p454 bra _L273;setp.ne.b32 _p455,_r20,6;
+@_p455 bra _L274;bra.uni _L273;_L274: mov.b32 _r1081,_r20;bra.uni _L273;_L268: ld.b64 _d480,[_d26+96];setp.eq.b64 _p426,_d480,0;@_p426 bra _L275;add.s64 _d481,_d26,104;mov.b32 _r874,1;
+atom.relaxed.gpu.global.add.u32 _r873,[_d481],_r874;add.s32 _r52,_r873,1;and.b32 _r53,_r52,15;shl.b32 _r876,_r874,_r53;add.s64 _d495,_d26,108;atom.acquire.gpu.global.or.b32 _r875,[_d495],_r876;
+and.b32 _r877,_r876,_r875;setp.ne.b32 _p427,_r877,0;@_p427 bra _L275;ld.b64 _d496,[_d26+96];mul.wide.u32 _d497,_r53,64;add.s64 _d482,_d496,_d497;mov.b64 _d483,0;
 st.relaxed.sys.global.u64 [_d482],_d483;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d484,[_d6];shr.u64 _d489,_d484,32;ld.acquire.gpu.global.u64 _d485,[_d600];and.b64 _d487,_d485,4294967295;
 add.s64 _d486,_d482,40;st.relaxed.sys.global.u64 [_d486],_d487;add.s64 _d488,_d482,32;st.relaxed.sys.global.u64 [_d488],_d489;add.s64 _d490,_d482,24;st.relaxed.sys.global.u64 [_d490],_d483;
-add.s64 _d491,_d482,16;st.relaxed.sys.global.u64 [_d491],_d6;shl.b32 _r882,_r1102,16;or.b32 _r883,_r882,774;mov.u32 _r875,%%ctaid.x;mov.u32 _r876,%%ctaid.y;mov.u32 _r877,%%ctaid.z;
-mov.u32 _r878,%%nctaid.y;mad.lo.s32 _r884,_r878,_r877,_r876;mov.u32 _r879,%%nctaid.x;mad.lo.s32 _r885,_r884,_r879,_r875;cvt.u64.u32 _d498,_r885;shl.b64 _d499,_d498,32;cvt.u64.u32 _d500,_r883;
-or.b64 _d493,_d499,_d500;add.s64 _d492,_d482,8;st.relaxed.sys.global.u64 [_d492],_d493;cvt.u64.u32 _d494,_r52;st.release.sys.global.u64 [_d482],_d494;not.b32 _r881,_r873;
-atom.release.gpu.global.and.b32 _r880,[_d495],_r881;_L275: ld.relaxed.gpu.global.u64 _d615,[_d600];_L276: .pragma "nounroll";shr.u64 _d27,_d615,32;setp.ne.b64 _p426,_d27,0;@_p426 bra _L277;
-cvt.u64.u32 _d502,_r1102;shl.b64 _d503,_d502,32;or.b64 _d501,_d615,_d503;atom.release.gpu.global.cas.b64 _d28,[_d600],_d615,_d501;setp.eq.b64 _p430,_d28,_d615;mov.b64 _d615,_d28;@_p430 bra _L278;
-bra.uni _L276;_L272: mov.b32 _r1077,26;_L273: and.pred _p517,_p449,_p7;setp.eq.b32 _p454,_r1077,26;selp.b32 _r1104,0,_r1077,_p454;bra.uni _L279;_L277: cvt.u32.u64 _r886,_d27;
-setp.gt.u64 _p427,_d615,111669149695;selp.b32 _r54,24,_r886,_p427;mov.b32 _r1102,7;setp.eq.b32 _p428,_r54,6;@_p428 bra _L278;setp.eq.b32 _p429,_r54,10;@_p429 bra _L278;mov.b32 _r1102,_r54;_L278:
-mov.b64 _d505,4;atom.relaxed.gpu.global.or.b64 _d504,[_d6],_d505;mov.b32 _r1080,_r1102;_L264: ld.v2.b64 {_d608,_d10},[_d6+128];ld.v2.b64 {_d11,_d12},[_d6+144];
-ld.v4.b32 {_r1078,_r23,_r1079,_r887},[_d6+160];_L204: setp.gt.u32 _p431,_r1080,25;selp.b32 _r1104,24,_r1080,_p431;setp.eq.b32 _p432,_r1104,0;mov.pred _p517,0;@_p432 bra _L280;bra.uni _L279;_L280:
-shr.u64 _d8,_d385,32;and.b64 _d9,_d385,4294967295;setp.eq.b64 _p433,_d9,0;setp.eq.b32 _p434,_r18,0;add.s32 _r899,_r1078,-1;and.b32 _r55,_r899,_r21;mul.wide.u32 _d509,_r55,64;add.s64 _d506,_d608,_d509;
-cvt.u32.u64 _r900,_d603;cvt.u32.u64 _r901,_d607;cvt.u32.u64 _r902,_d604;{ .reg .b32 tmp; mov.b64 {tmp,_r903},_d604; }prmt.b32 _r895,_r901,0,0x123U;prmt.b32 _r896,_r900,0,0x123U;
-prmt.b32 _r897,_r903,0,0x123U;prmt.b32 _r898,_r902,0,0x123U;shl.b32 _r904,_r21,8;and.b32 _r905,_r904,16776960;or.b32 _r906,_r905,8;cvt.u32.u64 _r907,_d605;{ .reg .b32 tmp; mov.b64 {tmp,_r908},_d605; }
-shl.b32 _r909,_r23,8;or.b32 _r910,_r909,3;prmt.b32 _r888,_r906,0,0x123U;prmt.b32 _r889,_r910,0,0x123U;mov.b32 _r890,134217728;mov.b32 _r891,0;st.global.v4.u32 [_d506],{_r888,_r889,_r890,_r891};
-add.s64 _d507,_d506,16;prmt.b32 _r892,_r908,0,0x123U;prmt.b32 _r893,_r907,0,0x123U;prmt.b32 _r894,_r1076,0,0x123U;st.global.v4.u32 [_d507],{_r892,_r893,_r894,_r891};add.s64 _d508,_d506,32;
-st.global.v4.u32 [_d508],{_r895,_r896,_r897,_r898};and.pred _p435,_p433,_p434;and.b32 _r1061,_r1079,1;cvt.u32.u64 _r1062,_d8;shr.u32 _r1063,_r55,5;@_p435 bra _L281;bra.uni _L282;_L281:
-and.b64 _d510,_d385,-4294967296;add.s64 _d29,_d510,4294967304;or.b64 _d512,_d29,1;atom.relaxed.gpu.global.cas.b64 _d511,[_d6],_d29,_d512;setp.eq.b32 _p438,_r1061,0;@_p438 bra _L283;bra.uni _L284;
-_L283: fence.acq_rel.gpu;bra.uni _L285;_L282: setp.ne.b32 _p436,_r1061,0;not.pred _p437,_p436;@_p437 bra _L286;bra.uni _L287;_L286: fence.acq_rel.gpu;bra.uni _L288;_L284: fence.acq_rel.sys;_L285:
-setp.ne.b64 _p439,_d511,_d29;@_p439 bra _L288;and.b32 _r913,_r1062,31;mov.b64 _d525,1;shl.b64 _d524,_d525,_r913;mul.wide.u32 _d526,_r1063,8;add.s64 _d523,_d10,_d526;
-atom.relaxed.gpu.global.xor.b64 _d522,[_d523],_d524;{ .reg .b32 tmp; mov.b64 {tmp,_r914},_d29; }and.b32 _r915,_r914,65535;prmt.b32 _r912,_r915,0,0x123U;st.relaxed.sys.global.u32 [_d11],_r912;
-setp.eq.b64 _p442,_d12,0;@_p442 bra _L289;@_p438 bra _L290;bra.uni _L291;_L290: fence.acq_rel.gpu;bra.uni _L292;_L287: fence.acq_rel.sys;_L288: and.b32 _r911,_r1062,31;mov.b64 _d515,1;
-shl.b64 _d514,_d515,_r911;mul.wide.u32 _d516,_r1063,8;add.s64 _d520,_d10,_d516;atom.relaxed.gpu.global.xor.b64 _d513,[_d520],_d514;shr.u64 _d517,_d513,32;and.b64 _d30,_d517,_d514;
-setp.eq.b64 _p440,_d30,0;@_p440 bra _L293;shl.b64 _d518,_d30,32;not.b64 _d521,_d518;atom.relaxed.gpu.global.and.b64 _d519,[_d520],_d521;_L293: setp.ne.b64 _p441,_d30,0;or.pred _p517,_p434,_p441;
-bra.uni _L294;_L291: fence.acq_rel.sys;_L292: shr.u32 _r916,_r912,8;prmt.b32 _r917,_r23,0,0x123U;shr.u32 _r918,_r917,8;cvt.u64.u32 _d528,_r918;shl.b64 _d529,_d528,32;cvt.u64.u32 _d530,_r916;
-or.b64 _d527,_d529,_d530;st.mmio.relaxed.sys.global.u64 [_d12],_d527;_L289: or.b64 _d532,_d7,-9;atom.release.gpu.global.add.u64 _d531,[_d6],_d532;mov.pred _p517,0;_L294: mov.b32 _r1104,0;
-@_p323 bra _L279;ld.b32 _r919,[_d6+240];setp.eq.b32 _p443,_r919,0;@_p443 bra _L279;mov.u64 _d616,%%globaltimer;add.s64 _d538,_d6,540;ld.relaxed.gpu.global.u32 _r920,[_d538];setp.eq.b32 _p444,_r920,0;
-@_p444 bra _L279;mov.b32 _r1103,0;bra.uni _L295;_L296: ld.relaxed.gpu.global.u32 _r922,[_d538];setp.eq.b32 _p448,_r922,0;mov.b32 _r1104,0;@_p448 bra _L279;_L295: .pragma "nounroll";
-mov.u64 _d31,%%globaltimer;sub.s64 _d32,_d31,_d616;ld.b64 _d533,[_d6+192];ld.b64 _d534,[_d533];shr.u64 _d535,_d534,3;setp.le.u64 _p445,_d32,_d535;@_p445 bra _L297;add.s32 _r1103,_r1103,1;
-setp.eq.b32 _p446,_r1103,8;mov.b32 _r1104,0;mov.b64 _d616,_d31;@_p446 bra _L279;_L297: setp.gt.u64 _p447,_d32,32000;@_p447 bra _L298;bra.uni _L296;_L298: shr.u64 _d536,_d32,7;min.u64 _d537,_d536,4000;
-cvt.u32.u64 _r921,_d537;nanosleep.u32 _r921;bra.uni _L296;_L279: setp.eq.b32 _p455,_r1104,0;setp.eq.b32 _p456,_r1104,26;or.pred _p457,_p455,_p456;and.pred _p458,_p457,_p517;
-selp.b32 _r1117,26,_r1104,_p455;not.pred _p459,_p458;@_p459 bra _L299;ld.b64 _d33,[_d6+136];ld.v2.b64 {_d34,_d35},[_d6+144];ld.v4.b32 {_r56,_r57,_r58,_r924},[_d6+160];mov.b64 _d543,2;
-atom.release.gpu.global.or.b64 _d542,[_d6],_d543;and.b64 _d544,_d542,2;setp.ne.b64 _p460,_d544,0;mov.b32 _r1117,26;@_p460 bra _L299;and.b64 _d545,_d542,1;setp.ne.b64 _p461,_d545,0;
-not.pred _p462,_p461;@_p462 bra _L300;mov.u64 _d617,%%globaltimer;ld.relaxed.gpu.global.u64 _d546,[_d6];and.b64 _d547,_d546,1;setp.ne.b64 _p463,_d547,0;not.pred _p464,_p463;@_p464 bra _L300;
-bra.uni _L301;_L300: mov.b64 _d559,3;atom.acquire.gpu.global.xor.b64 _d558,[_d6],_d559;{ .reg .b32 tmp; mov.b64 {tmp,_r59},_d558; }cvt.u32.u64 _r927,_d558;shr.u32 _r928,_r927,3;
-sub.s32 _r60,_r59,_r928;shr.u64 _d560,_d558,2;and.b64 _d561,_d560,1;setp.ne.b64 _p475,_d561,0;setp.eq.b32 _p476,_r928,0;or.pred _p477,_p475,_p476;mov.b32 _r1110,_r60;@_p477 bra _L302;bra.uni _L303;
-_L302: setp.eq.b32 _p508,_r1110,_r60;@_p508 bra _L304;and.b32 _r80,_r58,1;setp.eq.b32 _p509,_r80,0;@_p509 bra _L305;bra.uni _L306;_L305: fence.acq_rel.gpu;bra.uni _L307;_L308:
-setp.lt.s32 _p507,_r1108,0;@_p507 bra _L303;bra.uni _L302;_L303: .pragma "nounroll";add.s32 _r62,_r56,-1;and.b32 _r929,_r1110,_r62;shr.u32 _r930,_r929,5;mul.wide.u32 _d578,_r930,8;
-add.s64 _d563,_d33,_d578;ld.relaxed.gpu.global.u64 _d562,[_d563];add.s32 _r931,_r1110,32;and.b32 _r932,_r931,_r62;shr.u32 _r933,_r932,5;mul.wide.u32 _d579,_r933,8;add.s64 _d565,_d33,_d579;
-ld.relaxed.gpu.global.u64 _d564,[_d565];add.s32 _r934,_r1110,64;and.b32 _r935,_r934,_r62;shr.u32 _r936,_r935,5;mul.wide.u32 _d580,_r936,8;add.s64 _d567,_d33,_d580;
-ld.relaxed.gpu.global.u64 _d566,[_d567];add.s32 _r937,_r1110,96;and.b32 _r938,_r937,_r62;shr.u32 _r939,_r938,5;mul.wide.u32 _d581,_r939,8;add.s64 _d569,_d33,_d581;
-ld.relaxed.gpu.global.u64 _d568,[_d569];add.s32 _r940,_r1110,128;and.b32 _r941,_r940,_r62;shr.u32 _r942,_r941,5;mul.wide.u32 _d582,_r942,8;add.s64 _d571,_d33,_d582;
-ld.relaxed.gpu.global.u64 _d570,[_d571];add.s32 _r943,_r1110,160;and.b32 _r944,_r943,_r62;shr.u32 _r945,_r944,5;mul.wide.u32 _d583,_r945,8;add.s64 _d573,_d33,_d583;
-ld.relaxed.gpu.global.u64 _d572,[_d573];add.s32 _r946,_r1110,192;and.b32 _r947,_r946,_r62;shr.u32 _r948,_r947,5;mul.wide.u32 _d584,_r948,8;add.s64 _d575,_d33,_d584;
-ld.relaxed.gpu.global.u64 _d574,[_d575];add.s32 _r949,_r1110,224;and.b32 _r950,_r949,_r62;shr.u32 _r951,_r950,5;mul.wide.u32 _d585,_r951,8;add.s64 _d577,_d33,_d585;
-ld.relaxed.gpu.global.u64 _d576,[_d577];cvt.u32.u64 _r952,_d562;max.u32 _r70,_r56,32;and.b32 _r953,_r1110,_r70;setp.ne.b32 _p478,_r953,0;selp.b32 _r954,-1,0,_p478;xor.b32 _r955,_r952,_r954;
-and.b32 _r956,_r1110,31;shr.u32 _r957,_r955,_r956;not.b32 _r71,_r957;setp.eq.b32 _p479,_r71,0;mov.b32 _r1106,32;@_p479 bra _L309;add.s32 _r958,_r71,-1;not.b32 _r959,_r71;and.b32 _r960,_r959,_r958;
-popc.b32 _r1106,_r960;_L309: and.b32 _r69,_r1110,-32;add.s32 _r1110,_r1106,_r1110;sub.s32 _r961,_r1110,_r69;add.s32 _r962,_r961,-32;setp.lt.s32 _p480,_r962,0;@_p480 bra _L310;cvt.u32.u64 _r963,_d564;
-and.b32 _r964,_r1110,_r70;setp.ne.b32 _p481,_r964,0;selp.b32 _r965,-1,0,_p481;xor.b32 _r966,_r963,_r965;and.b32 _r967,_r1110,31;shr.u32 _r968,_r966,_r967;not.b32 _r73,_r968;setp.eq.b32 _p482,_r73,0;
-mov.b32 _r1109,32;@_p482 bra _L311;add.s32 _r969,_r73,-1;not.b32 _r970,_r73;and.b32 _r971,_r970,_r969;popc.b32 _r1109,_r971;_L311: add.s32 _r1110,_r1109,_r1110;_L310: sub.s32 _r972,_r1110,_r69;
-add.s32 _r973,_r972,-64;setp.lt.s32 _p483,_r973,0;@_p483 bra _L312;cvt.u32.u64 _r63,_d566;and.b32 _r974,_r1110,_r70;setp.ne.b32 _p484,_r974,0;selp.b32 _r975,-1,0,_p484;xor.b32 _r976,_r63,_r975;
-and.b32 _r977,_r1110,31;shr.u32 _r978,_r976,_r977;not.b32 _r74,_r978;setp.eq.b32 _p485,_r74,0;mov.b32 _r1111,32;@_p485 bra _L313;add.s32 _r979,_r74,-1;not.b32 _r980,_r74;and.b32 _r981,_r980,_r979;
-popc.b32 _r1111,_r981;_L313: add.s32 _r1110,_r1111,_r1110;_L312: sub.s32 _r982,_r1110,_r69;add.s32 _r983,_r982,-96;setp.lt.s32 _p486,_r983,0;@_p486 bra _L314;cvt.u32.u64 _r64,_d568;
-and.b32 _r984,_r1110,_r70;setp.ne.b32 _p487,_r984,0;selp.b32 _r985,-1,0,_p487;xor.b32 _r986,_r64,_r985;and.b32 _r987,_r1110,31;shr.u32 _r988,_r986,_r987;not.b32 _r75,_r988;setp.eq.b32 _p488,_r75,0;
-mov.b32 _r1112,32;@_p488 bra _L315;add.s32 _r989,_r75,-1;not.b32 _r990,_r75;and.b32 _r991,_r990,_r989;popc.b32 _r1112,_r991;_L315: add.s32 _r1110,_r1112,_r1110;_L314: sub.s32 _r992,_r1110,_r69;
-add.s32 _r993,_r992,-128;setp.lt.s32 _p489,_r993,0;@_p489 bra _L316;cvt.u32.u64 _r65,_d570;and.b32 _r994,_r1110,_r70;setp.ne.b32 _p490,_r994,0;selp.b32 _r995,-1,0,_p490;xor.b32 _r996,_r65,_r995;
-and.b32 _r997,_r1110,31;shr.u32 _r998,_r996,_r997;not.b32 _r76,_r998;setp.eq.b32 _p491,_r76,0;mov.b32 _r1113,32;@_p491 bra _L317;add.s32 _r999,_r76,-1;not.b32 _r1000,_r76;and.b32 _r1001,_r1000,_r999;
-popc.b32 _r1113,_r1001;_L317: add.s32 _r1110,_r1113,_r1110;_L316: sub.s32 _r1002,_r1110,_r69;add.s32 _r1003,_r1002,-160;setp.lt.s32 _p492,_r1003,0;@_p492 bra _L318;cvt.u32.u64 _r66,_d572;
-and.b32 _r1004,_r1110,_r70;setp.ne.b32 _p493,_r1004,0;selp.b32 _r1005,-1,0,_p493;xor.b32 _r1006,_r66,_r1005;and.b32 _r1007,_r1110,31;shr.u32 _r1008,_r1006,_r1007;not.b32 _r77,_r1008;
-setp.eq.b32 _p494,_r77,0;mov.b32 _r1114,32;@_p494 bra _L319;add.s32 _r1009,_r77,-1;not.b32 _r1010,_r77;and.b32 _r1011,_r1010,_r1009;popc.b32 _r1114,_r1011;_L319: add.s32 _r1110,_r1114,_r1110;_L318:
-sub.s32 _r1012,_r1110,_r69;add.s32 _r1013,_r1012,-192;setp.lt.s32 _p495,_r1013,0;@_p495 bra _L320;cvt.u32.u64 _r67,_d574;and.b32 _r1014,_r1110,_r70;setp.ne.b32 _p496,_r1014,0;
-selp.b32 _r1015,-1,0,_p496;xor.b32 _r1016,_r67,_r1015;and.b32 _r1017,_r1110,31;shr.u32 _r1018,_r1016,_r1017;not.b32 _r78,_r1018;setp.eq.b32 _p497,_r78,0;mov.b32 _r1115,32;@_p497 bra _L321;
-add.s32 _r1019,_r78,-1;not.b32 _r1020,_r78;and.b32 _r1021,_r1020,_r1019;popc.b32 _r1115,_r1021;_L321: add.s32 _r1110,_r1115,_r1110;_L320: sub.s32 _r1022,_r1110,_r69;add.s32 _r1023,_r1022,-224;
-setp.lt.s32 _p498,_r1023,0;@_p498 bra _L322;cvt.u32.u64 _r68,_d576;and.b32 _r1024,_r1110,_r70;setp.ne.b32 _p499,_r1024,0;selp.b32 _r1025,-1,0,_p499;xor.b32 _r1026,_r68,_r1025;and.b32 _r1027,_r1110,31;
-shr.u32 _r1028,_r1026,_r1027;not.b32 _r79,_r1028;setp.eq.b32 _p500,_r79,0;mov.b32 _r1116,32;@_p500 bra _L323;add.s32 _r1029,_r79,-1;not.b32 _r1030,_r79;and.b32 _r1031,_r1030,_r1029;
-popc.b32 _r1116,_r1031;_L323: add.s32 _r1110,_r1116,_r1110;_L322: add.s32 _r1032,_r69,256;setp.ne.b32 _p501,_r1110,_r1032;sub.s32 _r1108,_r1110,_r59;setp.lt.s32 _p502,_r1108,0;
-and.pred _p503,_p501,_p502;@_p503 bra _L324;bra.uni _L308;_L324: and.b32 _r1033,_r1110,31;or.b32 _r1034,_r1033,32;mov.b64 _d589,1;shl.b64 _d588,_d589,_r1034;and.b32 _r1035,_r1110,_r62;
-shr.u32 _r1036,_r1035,5;mul.wide.u32 _d590,_r1036,8;add.s64 _d587,_d33,_d590;atom.relaxed.gpu.global.or.b64 _d586,[_d587],_d588;and.b32 _r1037,_r1110,_r70;setp.ne.b32 _p504,_r1037,0;
-cvt.u32.u64 _r1038,_d586;selp.b32 _r1039,-1,0,_p504;xor.b32 _r1040,_r1038,_r1039;shr.u32 _r1041,_r1040,_r1033;not.b32 _r72,_r1041;setp.eq.b32 _p505,_r72,0;mov.b32 _r1107,32;@_p505 bra _L325;
-add.s32 _r1042,_r72,-1;not.b32 _r1043,_r72;and.b32 _r1044,_r1043,_r1042;popc.b32 _r1107,_r1044;_L325: setp.eq.b32 _p506,_r1107,0;@_p506 bra _L302;add.s32 _r1110,_r1107,_r1110;
-sub.s32 _r1108,_r1110,_r59;bra.uni _L308;_L301: mov.b32 _r1105,0;bra.uni _L326;_L327: ld.relaxed.gpu.global.u64 _d553,[_d6];and.b64 _d554,_d553,1;setp.ne.b64 _p468,_d554,0;not.pred _p469,_p468;
-@_p469 bra _L300;_L326: .pragma "nounroll";mov.u64 _d36,%%globaltimer;sub.s64 _d37,_d36,_d617;ld.b64 _d548,[_d6+192];ld.b64 _d549,[_d548];shr.u64 _d550,_d549,3;setp.le.u64 _p465,_d37,_d550;
-@_p465 bra _L328;add.s32 _r1105,_r1105,1;setp.eq.b32 _p466,_r1105,8;mov.b64 _d617,_d36;@_p466 bra _L329;_L328: setp.gt.u64 _p467,_d37,32000;@_p467 bra _L330;bra.uni _L327;_L330: shr.u64 _d551,_d37,7;
-min.u64 _d552,_d551,4000;cvt.u32.u64 _r925,_d552;nanosleep.u32 _r925;bra.uni _L327;_L306: fence.acq_rel.sys;_L307: and.b32 _r1046,_r1110,65535;prmt.b32 _r1045,_r1046,0,0x123U;
-st.relaxed.sys.global.u32 [_d34],_r1045;setp.eq.b64 _p510,_d35,0;@_p510 bra _L304;@_p509 bra _L331;bra.uni _L332;_L331: fence.acq_rel.gpu;bra.uni _L333;_L332: fence.acq_rel.sys;_L333:
-shr.u32 _r1047,_r1045,8;prmt.b32 _r1048,_r57,0,0x123U;shr.u32 _r1049,_r1048,8;cvt.u64.u32 _d592,_r1049;shl.b64 _d593,_d592,32;cvt.u64.u32 _d594,_r1047;or.b64 _d591,_d593,_d594;
-st.mmio.relaxed.sys.global.u64 [_d35],_d591;_L304: sub.s32 _r1051,_r1110,_r60;mul.wide.u32 _d597,_r1051,8;not.b64 _d598,_d597;mov.u32 _r1050,%%lanemask_lt; shr.u32 _r1050,_r1050,31;
-cvt.u64.u32 _d599,_r1050;or.b64 _d596,_d599,_d598;atom.release.gpu.global.add.u64 _d595,[_d6],_d596;_L299: setp.eq.b32 _p511,_r1117,26;selp.b32 _r1054,0,_r1117,_p511;mov.b32 _r1053,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1053,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1052,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1052,0,vote; }st.shared.u32 [_r4],_r1054;_L68:
-mov.b32 _r1056,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1056,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1055,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1055,0,vote; }
-ld.shared.u32 _r1057,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r1056,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1058,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1058,0,vote; }
-setp.gt.u32 _p512,_r1057,25;selp.b32 _r1059,24,_r1057,_p512;setp.eq.b32 _p513,_r1059,0;selp.b32 _r1208,26,_r1059,_p513;bra.uni _L9;_L329: ld.relaxed.gpu.global.u64 _d618,[_d600];_L334:
-.pragma "nounroll";shr.u64 _d38,_d618,32;setp.ne.b64 _p470,_d38,0;@_p470 bra _L335;or.b64 _d555,_d618,25769803776;atom.release.gpu.global.cas.b64 _d39,[_d600],_d618,_d555;setp.eq.b64 _p474,_d39,_d618;
-mov.b32 _r1117,6;mov.b64 _d618,_d39;@_p474 bra _L336;bra.uni _L334;_L335: cvt.u32.u64 _r926,_d38;setp.gt.u64 _p471,_d618,111669149695;selp.b32 _r61,24,_r926,_p471;mov.b32 _r1117,7;
-setp.eq.b32 _p472,_r61,6;@_p472 bra _L336;setp.eq.b32 _p473,_r61,10;@_p473 bra _L336;mov.b32 _r1117,_r61;_L336: mov.b64 _d557,4;atom.relaxed.gpu.global.or.b64 _d556,[_d6],_d557;bra.uni _L299;_end:
-mov.b32 %0,_v0;})ptx"
+add.s64 _d491,_d482,16;st.relaxed.sys.global.u64 [_d491],_d6;shl.b32 _r885,_r1106,16;or.b32 _r886,_r885,774;mov.u32 _r878,%%ctaid.x;mov.u32 _r879,%%ctaid.y;mov.u32 _r880,%%ctaid.z;
+mov.u32 _r881,%%nctaid.y;mad.lo.s32 _r887,_r881,_r880,_r879;mov.u32 _r882,%%nctaid.x;mad.lo.s32 _r888,_r887,_r882,_r878;cvt.u64.u32 _d498,_r888;shl.b64 _d499,_d498,32;cvt.u64.u32 _d500,_r886;
+or.b64 _d493,_d499,_d500;add.s64 _d492,_d482,8;st.relaxed.sys.global.u64 [_d492],_d493;cvt.u64.u32 _d494,_r52;st.release.sys.global.u64 [_d482],_d494;not.b32 _r884,_r876;
+atom.release.gpu.global.and.b32 _r883,[_d495],_r884;_L275: ld.relaxed.gpu.global.u64 _d615,[_d600];_L276: .pragma "nounroll";shr.u64 _d27,_d615,32;setp.ne.b64 _p428,_d27,0;@_p428 bra _L277;
+cvt.u64.u32 _d502,_r1106;shl.b64 _d503,_d502,32;or.b64 _d501,_d615,_d503;atom.release.gpu.global.cas.b64 _d28,[_d600],_d615,_d501;setp.eq.b64 _p432,_d28,_d615;mov.b64 _d615,_d28;@_p432 bra _L278;
+bra.uni _L276;_L272: mov.b32 _r1081,26;_L273: and.pred _p520,_p451,_p7;setp.eq.b32 _p456,_r1081,26;selp.b32 _r1108,0,_r1081,_p456;bra.uni _L279;_L277: cvt.u32.u64 _r889,_d27;
+setp.gt.u64 _p429,_d615,111669149695;selp.b32 _r54,24,_r889,_p429;mov.b32 _r1106,7;setp.eq.b32 _p430,_r54,6;@_p430 bra _L278;setp.eq.b32 _p431,_r54,10;@_p431 bra _L278;mov.b32 _r1106,_r54;_L278:
+mov.b64 _d505,4;atom.relaxed.gpu.global.or.b64 _d504,[_d6],_d505;mov.b32 _r1084,_r1106;_L264: ld.v2.b64 {_d608,_d10},[_d6+128];ld.v2.b64 {_d11,_d12},[_d6+144];
+ld.v4.b32 {_r1082,_r23,_r1083,_r890},[_d6+160];_L204: setp.gt.u32 _p433,_r1084,25;selp.b32 _r1108,24,_r1084,_p433;setp.eq.b32 _p434,_r1108,0;mov.pred _p520,0;@_p434 bra _L280;bra.uni _L279;_L280:
+shr.u64 _d8,_d385,32;and.b64 _d9,_d385,4294967295;setp.eq.b64 _p435,_d9,0;setp.eq.b32 _p436,_r18,0;add.s32 _r902,_r1082,-1;and.b32 _r55,_r902,_r21;mul.wide.u32 _d509,_r55,64;add.s64 _d506,_d608,_d509;
+cvt.u32.u64 _r903,_d603;cvt.u32.u64 _r904,_d607;cvt.u32.u64 _r905,_d604;{ .reg .b32 tmp; mov.b64 {tmp,_r906},_d604; }prmt.b32 _r898,_r904,0,0x123U;prmt.b32 _r899,_r903,0,0x123U;
+prmt.b32 _r900,_r906,0,0x123U;prmt.b32 _r901,_r905,0,0x123U;shl.b32 _r907,_r21,8;and.b32 _r908,_r907,16776960;or.b32 _r909,_r908,8;cvt.u32.u64 _r910,_d605;{ .reg .b32 tmp; mov.b64 {tmp,_r911},_d605; }
+shl.b32 _r912,_r23,8;or.b32 _r913,_r912,3;prmt.b32 _r891,_r909,0,0x123U;prmt.b32 _r892,_r913,0,0x123U;mov.b32 _r893,134217728;mov.b32 _r894,0;st.global.v4.u32 [_d506],{_r891,_r892,_r893,_r894};
+add.s64 _d507,_d506,16;prmt.b32 _r895,_r911,0,0x123U;prmt.b32 _r896,_r910,0,0x123U;prmt.b32 _r897,_r1080,0,0x123U;st.global.v4.u32 [_d507],{_r895,_r896,_r897,_r894};add.s64 _d508,_d506,32;
+st.global.v4.u32 [_d508],{_r898,_r899,_r900,_r901};and.pred _p437,_p435,_p436;and.b32 _r1065,_r1083,1;cvt.u32.u64 _r1066,_d8;shr.u32 _r1067,_r55,5;@_p437 bra _L281;bra.uni _L282;_L281:
+and.b64 _d510,_d385,-4294967296;add.s64 _d29,_d510,4294967304;or.b64 _d512,_d29,1;atom.relaxed.gpu.global.cas.b64 _d511,[_d6],_d29,_d512;setp.eq.b32 _p440,_r1065,0;@_p440 bra _L283;bra.uni _L284;
+_L283: fence.acq_rel.gpu;bra.uni _L285;_L282: setp.ne.b32 _p438,_r1065,0;not.pred _p439,_p438;@_p439 bra _L286;bra.uni _L287;_L286: fence.acq_rel.gpu;bra.uni _L288;_L284: fence.acq_rel.sys;_L285:
+setp.ne.b64 _p441,_d511,_d29;@_p441 bra _L288;and.b32 _r916,_r1066,31;mov.b64 _d525,1;shl.b64 _d524,_d525,_r916;mul.wide.u32 _d526,_r1067,8;add.s64 _d523,_d10,_d526;
+atom.relaxed.gpu.global.xor.b64 _d522,[_d523],_d524;{ .reg .b32 tmp; mov.b64 {tmp,_r917},_d29; }and.b32 _r918,_r917,65535;prmt.b32 _r915,_r918,0,0x123U;st.relaxed.sys.global.u32 [_d11],_r915;
+setp.eq.b64 _p444,_d12,0;@_p444 bra _L289;@_p440 bra _L290;bra.uni _L291;_L290: fence.acq_rel.gpu;bra.uni _L292;_L287: fence.acq_rel.sys;_L288: and.b32 _r914,_r1066,31;mov.b64 _d515,1;
+shl.b64 _d514,_d515,_r914;mul.wide.u32 _d516,_r1067,8;add.s64 _d520,_d10,_d516;atom.relaxed.gpu.global.xor.b64 _d513,[_d520],_d514;shr.u64 _d517,_d513,32;and.b64 _d30,_d517,_d514;
+setp.eq.b64 _p442,_d30,0;@_p442 bra _L293;shl.b64 _d518,_d30,32;not.b64 _d521,_d518;atom.relaxed.gpu.global.and.b64 _d519,[_d520],_d521;_L293: setp.ne.b64 _p443,_d30,0;or.pred _p520,_p436,_p443;
+bra.uni _L294;_L291: fence.acq_rel.sys;_L292: shr.u32 _r919,_r915,8;prmt.b32 _r920,_r23,0,0x123U;shr.u32 _r921,_r920,8;cvt.u64.u32 _d528,_r921;shl.b64 _d529,_d528,32;cvt.u64.u32 _d530,_r919;
+or.b64 _d527,_d529,_d530;st.mmio.relaxed.sys.global.u64 [_d12],_d527;_L289: or.b64 _d532,_d7,-9;atom.release.gpu.global.add.u64 _d531,[_d6],_d532;mov.pred _p520,0;_L294: mov.b32 _r1108,0;
+@_p325 bra _L279;ld.b32 _r922,[_d6+240];setp.eq.b32 _p445,_r922,0;@_p445 bra _L279;mov.u64 _d616,%%globaltimer;add.s64 _d538,_d6,540;ld.relaxed.gpu.global.u32 _r923,[_d538];setp.eq.b32 _p446,_r923,0;
+@_p446 bra _L279;mov.b32 _r1107,0;bra.uni _L295;_L296: ld.relaxed.gpu.global.u32 _r925,[_d538];setp.eq.b32 _p450,_r925,0;mov.b32 _r1108,0;@_p450 bra _L279;_L295: .pragma "nounroll";
+mov.u64 _d31,%%globaltimer;sub.s64 _d32,_d31,_d616;ld.b64 _d533,[_d6+192];ld.b64 _d534,[_d533];shr.u64 _d535,_d534,3;setp.le.u64 _p447,_d32,_d535;@_p447 bra _L297;add.s32 _r1107,_r1107,1;
+setp.eq.b32 _p448,_r1107,8;mov.b32 _r1108,0;mov.b64 _d616,_d31;@_p448 bra _L279;_L297: setp.gt.u64 _p449,_d32,32000;@_p449 bra _L298;bra.uni _L296;_L298: shr.u64 _d536,_d32,7;min.u64 _d537,_d536,4000;
+cvt.u32.u64 _r924,_d537;nanosleep.u32 _r924;bra.uni _L296;_L279: setp.eq.b32 _p457,_r1108,0;setp.eq.b32 _p458,_r1108,26;or.pred _p459,_p457,_p458;and.pred _p460,_p459,_p520;
+selp.b32 _r1121,26,_r1108,_p457;not.pred _p461,_p460;@_p461 bra _L299;ld.b64 _d33,[_d6+136];ld.v2.b64 {_d34,_d35},[_d6+144];ld.v4.b32 {_r56,_r57,_r58,_r927},[_d6+160];mov.b64 _d543,2;
+atom.release.gpu.global.or.b64 _d542,[_d6],_d543;and.b64 _d544,_d542,2;setp.ne.b64 _p462,_d544,0;mov.b32 _r1121,26;@_p462 bra _L299;and.b64 _d545,_d542,1;setp.ne.b64 _p463,_d545,0;
+not.pred _p464,_p463;@_p464 bra _L300;mov.u64 _d617,%%globaltimer;ld.relaxed.gpu.global.u64 _d546,[_d6];and.b64 _d547,_d546,1;setp.ne.b64 _p465,_d547,0;not.pred _p466,_p465;@_p466 bra _L300;
+bra.uni _L301;_L300: mov.b64 _d559,3;atom.acquire.gpu.global.xor.b64 _d558,[_d6],_d559;{ .reg .b32 tmp; mov.b64 {tmp,_r59},_d558; }cvt.u32.u64 _r930,_d558;shr.u32 _r931,_r930,3;
+sub.s32 _r60,_r59,_r931;shr.u64 _d560,_d558,2;and.b64 _d561,_d560,1;setp.ne.b64 _p477,_d561,0;setp.eq.b32 _p478,_r931,0;or.pred _p479,_p477,_p478;mov.b32 _r1114,_r60;@_p479 bra _L302;bra.uni _L303;
+_L302: setp.eq.b32 _p510,_r1114,_r60;@_p510 bra _L304;and.b32 _r80,_r58,1;setp.eq.b32 _p511,_r80,0;@_p511 bra _L305;bra.uni _L306;_L305: fence.acq_rel.gpu;bra.uni _L307;_L308:
+setp.lt.s32 _p509,_r1112,0;@_p509 bra _L303;bra.uni _L302;_L303: .pragma "nounroll";add.s32 _r62,_r56,-1;and.b32 _r932,_r1114,_r62;shr.u32 _r933,_r932,5;mul.wide.u32 _d578,_r933,8;
+add.s64 _d563,_d33,_d578;ld.relaxed.gpu.global.u64 _d562,[_d563];add.s32 _r934,_r1114,32;and.b32 _r935,_r934,_r62;shr.u32 _r936,_r935,5;mul.wide.u32 _d579,_r936,8;add.s64 _d565,_d33,_d579;
+ld.relaxed.gpu.global.u64 _d564,[_d565];add.s32 _r937,_r1114,64;and.b32 _r938,_r937,_r62;shr.u32 _r939,_r938,5;mul.wide.u32 _d580,_r939,8;add.s64 _d567,_d33,_d580;
+ld.relaxed.gpu.global.u64 _d566,[_d567];add.s32 _r940,_r1114,96;and.b32 _r941,_r940,_r62;shr.u32 _r942,_r941,5;mul.wide.u32 _d581,_r942,8;add.s64 _d569,_d33,_d581;
+ld.relaxed.gpu.global.u64 _d568,[_d569];add.s32 _r943,_r1114,128;and.b32 _r944,_r943,_r62;shr.u32 _r945,_r944,5;mul.wide.u32 _d582,_r945,8;add.s64 _d571,_d33,_d582;
+ld.relaxed.gpu.global.u64 _d570,[_d571];add.s32 _r946,_r1114,160;and.b32 _r947,_r946,_r62;shr.u32 _r948,_r947,5;mul.wide.u32 _d583,_r948,8;add.s64 _d573,_d33,_d583;
+ld.relaxed.gpu.global.u64 _d572,[_d573];add.s32 _r949,_r1114,192;and.b32 _r950,_r949,_r62;shr.u32 _r951,_r950,5;mul.wide.u32 _d584,_r951,8;add.s64 _d575,_d33,_d584;
+ld.relaxed.gpu.global.u64 _d574,[_d575];add.s32 _r952,_r1114,224;and.b32 _r953,_r952,_r62;shr.u32 _r954,_r953,5;mul.wide.u32 _d585,_r954,8;add.s64 _d577,_d33,_d585;
+ld.relaxed.gpu.global.u64 _d576,[_d577];cvt.u32.u64 _r955,_d562;max.u32 _r70,_r56,32;and.b32 _r956,_r1114,_r70;setp.ne.b32 _p480,_r956,0;selp.b32 _r957,-1,0,_p480;xor.b32 _r958,_r955,_r957;
+and.b32 _r959,_r1114,31;shr.u32 _r960,_r958,_r959;not.b32 _r71,_r960;setp.eq.b32 _p481,_r71,0;mov.b32 _r1110,32;@_p481 bra _L309;add.s32 _r961,_r71,-1;not.b32 _r962,_r71;and.b32 _r963,_r962,_r961;
+popc.b32 _r1110,_r963;_L309: and.b32 _r69,_r1114,-32;add.s32 _r1114,_r1110,_r1114;sub.s32 _r964,_r1114,_r69;add.s32 _r965,_r964,-32;setp.lt.s32 _p482,_r965,0;@_p482 bra _L310;cvt.u32.u64 _r966,_d564;
+and.b32 _r967,_r1114,_r70;setp.ne.b32 _p483,_r967,0;selp.b32 _r968,-1,0,_p483;xor.b32 _r969,_r966,_r968;and.b32 _r970,_r1114,31;shr.u32 _r971,_r969,_r970;not.b32 _r73,_r971;setp.eq.b32 _p484,_r73,0;
+mov.b32 _r1113,32;@_p484 bra _L311;add.s32 _r972,_r73,-1;not.b32 _r973,_r73;and.b32 _r974,_r973,_r972;popc.b32 _r1113,_r974;_L311: add.s32 _r1114,_r1113,_r1114;_L310: sub.s32 _r975,_r1114,_r69;
+add.s32 _r976,_r975,-64;setp.lt.s32 _p485,_r976,0;@_p485 bra _L312;cvt.u32.u64 _r63,_d566;and.b32 _r977,_r1114,_r70;setp.ne.b32 _p486,_r977,0;selp.b32 _r978,-1,0,_p486;xor.b32 _r979,_r63,_r978;
+and.b32 _r980,_r1114,31;shr.u32 _r981,_r979,_r980;not.b32 _r74,_r981;setp.eq.b32 _p487,_r74,0;mov.b32 _r1115,32;@_p487 bra _L313;add.s32 _r982,_r74,-1;not.b32 _r983,_r74;and.b32 _r984,_r983,_r982;
+popc.b32 _r1115,_r984;_L313: add.s32 _r1114,_r1115,_r1114;_L312: sub.s32 _r985,_r1114,_r69;add.s32 _r986,_r985,-96;setp.lt.s32 _p488,_r986,0;@_p488 bra _L314;cvt.u32.u64 _r64,_d568;
+and.b32 _r987,_r1114,_r70;setp.ne.b32 _p489,_r987,0;selp.b32 _r988,-1,0,_p489;xor.b32 _r989,_r64,_r988;and.b32 _r990,_r1114,31;shr.u32 _r991,_r989,_r990;not.b32 _r75,_r991;setp.eq.b32 _p490,_r75,0;
+mov.b32 _r1116,32;@_p490 bra _L315;add.s32 _r992,_r75,-1;not.b32 _r993,_r75;and.b32 _r994,_r993,_r992;popc.b32 _r1116,_r994;_L315: add.s32 _r1114,_r1116,_r1114;_L314: sub.s32 _r995,_r1114,_r69;
+add.s32 _r996,_r995,-128;setp.lt.s32 _p491,_r996,0;@_p491 bra _L316;cvt.u32.u64 _r65,_d570;and.b32 _r997,_r1114,_r70;setp.ne.b32 _p492,_r997,0;selp.b32 _r998,-1,0,_p492;xor.b32 _r999,_r65,_r998;
+and.b32 _r1000,_r1114,31;shr.u32 _r1001,_r999,_r1000;not.b32 _r76,_r1001;setp.eq.b32 _p493,_r76,0;mov.b32 _r1117,32;@_p493 bra _L317;add.s32 _r1002,_r76,-1;not.b32 _r1003,_r76;
+and.b32 _r1004,_r1003,_r1002;popc.b32 _r1117,_r1004;_L317: add.s32 _r1114,_r1117,_r1114;_L316: sub.s32 _r1005,_r1114,_r69;add.s32 _r1006,_r1005,-160;setp.lt.s32 _p494,_r1006,0;@_p494 bra _L318;
+cvt.u32.u64 _r66,_d572;and.b32 _r1007,_r1114,_r70;setp.ne.b32 _p495,_r1007,0;selp.b32 _r1008,-1,0,_p495;xor.b32 _r1009,_r66,_r1008;and.b32 _r1010,_r1114,31;shr.u32 _r1011,_r1009,_r1010;
+not.b32 _r77,_r1011;setp.eq.b32 _p496,_r77,0;mov.b32 _r1118,32;@_p496 bra _L319;add.s32 _r1012,_r77,-1;not.b32 _r1013,_r77;and.b32 _r1014,_r1013,_r1012;popc.b32 _r1118,_r1014;_L319:
+add.s32 _r1114,_r1118,_r1114;_L318: sub.s32 _r1015,_r1114,_r69;add.s32 _r1016,_r1015,-192;setp.lt.s32 _p497,_r1016,0;@_p497 bra _L320;cvt.u32.u64 _r67,_d574;and.b32 _r1017,_r1114,_r70;
+setp.ne.b32 _p498,_r1017,0;selp.b32 _r1018,-1,0,_p498;xor.b32 _r1019,_r67,_r1018;and.b32 _r1020,_r1114,31;shr.u32 _r1021,_r1019,_r1020;not.b32 _r78,_r1021;setp.eq.b32 _p499,_r78,0;mov.b32 _r1119,32;
+@_p499 bra _L321;add.s32 _r1022,_r78,-1;not.b32 _r1023,_r78;and.b32 _r1024,_r1023,_r1022;popc.b32 _r1119,_r1024;_L321: add.s32 _r1114,_r1119,_r1114;_L320: sub.s32 _r1025,_r1114,_r69;
+add.s32 _r1026,_r1025,-224;setp.lt.s32 _p500,_r1026,0;@_p500 bra _L322;cvt.u32.u64 _r68,_d576;and.b32 _r1027,_r1114,_r70;setp.ne.b32 _p501,_r1027,0;selp.b32 _r1028,-1,0,_p501;
+xor.b32 _r1029,_r68,_r1028;and.b32 _r1030,_r1114,31;shr.u32 _r1031,_r1029,_r1030;not.b32 _r79,_r1031;setp.eq.b32 _p502,_r79,0;mov.b32 _r1120,32;@_p502 bra _L323;add.s32 _r1032,_r79,-1;
+not.b32 _r1033,_r79;and.b32 _r1034,_r1033,_r1032;popc.b32 _r1120,_r1034;_L323: add.s32 _r1114,_r1120,_r1114;_L322: add.s32 _r1035,_r69,256;setp.ne.b32 _p503,_r1114,_r1035;sub.s32 _r1112,_r1114,_r59;
+setp.lt.s32 _p504,_r1112,0;and.pred _p505,_p503,_p504;@_p505 bra _L324;bra.uni _L308;_L324: and.b32 _r1036,_r1114,31;or.b32 _r1037,_r1036,32;mov.b64 _d589,1;shl.b64 _d588,_d589,_r1037;
+and.b32 _r1038,_r1114,_r62;shr.u32 _r1039,_r1038,5;mul.wide.u32 _d590,_r1039,8;add.s64 _d587,_d33,_d590;atom.relaxed.gpu.global.or.b64 _d586,[_d587],_d588;and.b32 _r1040,_r1114,_r70;
+setp.ne.b32 _p506,_r1040,0;cvt.u32.u64 _r1041,_d586;selp.b32 _r1042,-1,0,_p506;xor.b32 _r1043,_r1041,_r1042;shr.u32 _r1044,_r1043,_r1036;not.b32 _r72,_r1044;setp.eq.b32 _p507,_r72,0;mov.b32 _r1111,32;
+@_p507 bra _L325;add.s32 _r1045,_r72,-1;not.b32 _r1046,_r72;and.b32 _r1047,_r1046,_r1045;popc.b32 _r1111,_r1047;_L325: setp.eq.b32 _p508,_r1111,0;@_p508 bra _L302;add.s32 _r1114,_r1111,_r1114;
+sub.s32 _r1112,_r1114,_r59;bra.uni _L308;_L301: mov.b32 _r1109,0;bra.uni _L326;_L327: ld.relaxed.gpu.global.u64 _d553,[_d6];and.b64 _d554,_d553,1;setp.ne.b64 _p470,_d554,0;not.pred _p471,_p470;
+@_p471 bra _L300;_L326: .pragma "nounroll";mov.u64 _d36,%%globaltimer;sub.s64 _d37,_d36,_d617;ld.b64 _d548,[_d6+192];ld.b64 _d549,[_d548];shr.u64 _d550,_d549,3;setp.le.u64 _p467,_d37,_d550;
+@_p467 bra _L328;add.s32 _r1109,_r1109,1;setp.eq.b32 _p468,_r1109,8;mov.b64 _d617,_d36;@_p468 bra _L329;_L328: setp.gt.u64 _p469,_d37,32000;@_p469 bra _L330;bra.uni _L327;_L330: shr.u64 _d551,_d37,7;
+min.u64 _d552,_d551,4000;cvt.u32.u64 _r928,_d552;nanosleep.u32 _r928;bra.uni _L327;_L306: fence.acq_rel.sys;_L307: and.b32 _r1049,_r1114,65535;prmt.b32 _r1048,_r1049,0,0x123U;
+st.relaxed.sys.global.u32 [_d34],_r1048;setp.eq.b64 _p512,_d35,0;@_p512 bra _L304;@_p511 bra _L331;bra.uni _L332;_L331: fence.acq_rel.gpu;bra.uni _L333;_L332: fence.acq_rel.sys;_L333:
+shr.u32 _r1050,_r1048,8;prmt.b32 _r1051,_r57,0,0x123U;shr.u32 _r1052,_r1051,8;cvt.u64.u32 _d592,_r1052;shl.b64 _d593,_d592,32;cvt.u64.u32 _d594,_r1050;or.b64 _d591,_d593,_d594;
+st.mmio.relaxed.sys.global.u64 [_d35],_d591;_L304: sub.s32 _r1054,_r1114,_r60;mul.wide.u32 _d597,_r1054,8;not.b64 _d598,_d597;mov.u32 _r1053,%%lanemask_lt; shr.u32 _r1053,_r1053,31;
+cvt.u64.u32 _d599,_r1053;or.b64 _d596,_d599,_d598;atom.release.gpu.global.add.u64 _d595,[_d6],_d596;_L299: setp.eq.b32 _p513,_r1121,26;selp.b32 _r1057,0,_r1121,_p513;mov.b32 _r1056,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1056,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1055,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1055,0,vote; }st.shared.u32 [_r4],_r1057;_L68:
+setp.eq.b32 _p514,_r1077,0;selp.b32 _r1059,1,0,_p514;{ .reg .pred vote,part; setp.ne.u32 vote,_r1059,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r1058,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1058,0,vote; }ld.shared.u32 _r1060,[_r4];mov.b32 _r1062,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1062,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1061,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1061,0,vote; }setp.gt.u32 _p515,_r1060,25;
+selp.b32 _r1063,24,_r1060,_p515;setp.eq.b32 _p516,_r1063,0;selp.b32 _r1212,26,_r1063,_p516;bra.uni _L9;_L329: ld.relaxed.gpu.global.u64 _d618,[_d600];_L334: .pragma "nounroll";shr.u64 _d38,_d618,32;
+setp.ne.b64 _p472,_d38,0;@_p472 bra _L335;or.b64 _d555,_d618,25769803776;atom.release.gpu.global.cas.b64 _d39,[_d600],_d618,_d555;setp.eq.b64 _p476,_d39,_d618;mov.b32 _r1121,6;mov.b64 _d618,_d39;
+@_p476 bra _L336;bra.uni _L334;_L335: cvt.u32.u64 _r929,_d38;setp.gt.u64 _p473,_d618,111669149695;selp.b32 _r61,24,_r929,_p473;mov.b32 _r1121,7;setp.eq.b32 _p474,_r61,6;@_p474 bra _L336;
+setp.eq.b32 _p475,_r61,10;@_p475 bra _L336;mov.b32 _r1121,_r61;_L336: mov.b64 _d557,4;atom.relaxed.gpu.global.or.b64 _d556,[_d6],_d557;bra.uni _L299;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -2403,22 +2404,22 @@ mov.b64 _d582,4;atom.relaxed.gpu.global.or.b64 _d581,[_d6],_d582;bra.uni _L311;_
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_get_block(peal_local_t dst, uint64_t dst_offset, peal_remote_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<522>;.reg .b16 _s<11>;.reg .b32 _r<1208>;.reg .b64 _d<647>;mov.b64 _d104,%1;mov.b64 _d1,%2;mov.b64 _d95,%4;mov.b64 _d2,%5;mov.u32 _r176,%11;setp.ne.b32 _p10,_r176,0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<524>;.reg .b16 _s<11>;.reg .b32 _r<1212>;.reg .b64 _d<647>;mov.b64 _d104,%1;mov.b64 _d1,%2;mov.b64 _d95,%4;mov.b64 _d2,%5;mov.u32 _r176,%11;setp.ne.b32 _p10,_r176,0;
 mov.u32 _r177,%%ntid.x;mov.u32 _r178,%%ntid.y;mov.u32 _r179,%%tid.z;mov.u32 _r180,%%tid.y;mad.lo.s32 _r183,_r179,_r178,_r180;mov.u32 _r181,%%tid.x;mad.lo.s32 _r1,_r183,_r177,_r181;
 mul.lo.s32 _r184,_r178,_r177;mov.u32 _r182,%%ntid.z;mul.lo.s32 _r2,_r184,_r182;@_p10 bra _L0;bra.uni _L1;_L0: and.b32 _r186,_r1,-128;sub.s32 _r187,_r2,_r186;min.u32 _r7,_r187,128;and.b32 _r188,_r7,31;
-setp.eq.b32 _p11,_r188,0;and.b32 _r189,_r7,224;add.s32 _r190,_r189,32;selp.b32 _r5,_r7,_r190,_p11;shr.u32 _r191,_r1,7;sub.s32 _r6,15,_r191;and.b32 _r1072,_r1,127;mov.u32 _r185,%10;
+setp.eq.b32 _p11,_r188,0;and.b32 _r189,_r7,224;add.s32 _r190,_r189,32;selp.b32 _r5,_r7,_r190,_p11;shr.u32 _r191,_r1,7;sub.s32 _r6,15,_r191;and.b32 _r1076,_r1,127;mov.u32 _r185,%10;
 shl.b32 _r192,_r191,3;add.s32 _r4,_r192,_r185;bra.uni _L2;_L1: mov.b32 _r193,1;mov.b32 _r5,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r193,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r7,_r5,_r5,vote; @!part barrier.red.popc.u32 _r7,0,vote; }setp.eq.b32 _p12,_r7,_r2;mov.b32 _r1072,_r1;@_p12 bra _L3;mov.b32 _r195,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r193,0; vote.sync.ballot.b32 _r194,vote,_r195; }mov.u32 _r196,%%lanemask_lt;and.b32 _r197,_r196,_r194;popc.b32 _r1072,_r197;setp.eq.b32 _p13,_r2,0;@_p13 bra _L3;
-shr.u32 _r3,_r1,5;mov.b32 _r200,0;mov.b32 _r1070,_r200;mov.b32 _r1071,_r200;_L4: .pragma "nounroll";setp.eq.b32 _p14,_r3,_r1071;selp.b32 _r199,1,0,_p14;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r199,0; setp.ne.u32 part,_r200,0;@part barrier.red.popc.u32 _r198,_r200,_r200,vote; @!part barrier.red.popc.u32 _r198,0,vote; }setp.lt.u32 _p15,_r1071,_r3;
-selp.b32 _r201,_r198,0,_p15;add.s32 _r1072,_r201,_r1072;add.s32 _r1071,_r1071,1;add.s32 _r1070,_r1070,32;setp.lt.u32 _p16,_r1070,_r2;@_p16 bra _L4;_L3: mov.u32 _r4,%10;mov.b32 _r6,_r5;_L2:
+@part barrier.red.popc.u32 _r7,_r5,_r5,vote; @!part barrier.red.popc.u32 _r7,0,vote; }setp.eq.b32 _p12,_r7,_r2;mov.b32 _r1076,_r1;@_p12 bra _L3;mov.b32 _r195,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r193,0; vote.sync.ballot.b32 _r194,vote,_r195; }mov.u32 _r196,%%lanemask_lt;and.b32 _r197,_r196,_r194;popc.b32 _r1076,_r197;setp.eq.b32 _p13,_r2,0;@_p13 bra _L3;
+shr.u32 _r3,_r1,5;mov.b32 _r200,0;mov.b32 _r1074,_r200;mov.b32 _r1075,_r200;_L4: .pragma "nounroll";setp.eq.b32 _p14,_r3,_r1075;selp.b32 _r199,1,0,_p14;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r199,0; setp.ne.u32 part,_r200,0;@part barrier.red.popc.u32 _r198,_r200,_r200,vote; @!part barrier.red.popc.u32 _r198,0,vote; }setp.lt.u32 _p15,_r1075,_r3;
+selp.b32 _r201,_r198,0,_p15;add.s32 _r1076,_r201,_r1076;add.s32 _r1075,_r1075,1;add.s32 _r1074,_r1074,32;setp.lt.u32 _p16,_r1074,_r2;@_p16 bra _L4;_L3: mov.u32 _r4,%10;mov.b32 _r6,_r5;_L2:
 mov.b32 _r203,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r203,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r202,_r6,_r5,vote; @!part barrier.red.popc.u32 _r202,0,vote; }
 and.b64 _d89,_d2,-72057594037927936;setp.eq.b64 _p17,_d89,3314649325744685056;setp.ne.b64 _p18,_d95,0;and.pred _p1,_p17,_p18;and.b64 _d90,_d1,-72057594037927936;
 setp.eq.b64 _p19,_d90,3242591731706757120;setp.ne.b64 _p20,_d104,0;and.pred _p2,_p19,_p20;and.pred _p21,_p2,_p1;not.pred _p22,_p21;@_p22 bra _L5;mov.b32 _r175,%9;mov.b32 _r174,%8;mov.b64 _d88,%7;
 mov.b64 _d87,%6;mov.b64 _d86,%3;ld.relaxed.gpu.global.v2.u64 {_d93,_d94},[_d95];add.s64 _d98,_d95,16;ld.relaxed.gpu.global.v2.u64 {_d96,_d97},[_d98];add.s64 _d101,_d95,32;
 ld.relaxed.gpu.global.v2.u64 {_d99,_d100},[_d101];{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d97; }ld.relaxed.gpu.global.v2.u64 {_d102,_d103},[_d104];add.s64 _d106,_d104,16;
-ld.relaxed.gpu.global.v2.u64 {_d105,_d605},[_d106];{ .reg .b32 tmp; mov.b64 {tmp,_r1074},_d605; }add.s64 _d606,_d93,_d87;setp.eq.b64 _p27,_d99,0;add.s64 _d3,_d99,_d87;selp.b64 _d4,0,_d3,_p27;
+ld.relaxed.gpu.global.v2.u64 {_d105,_d605},[_d106];{ .reg .b32 tmp; mov.b64 {tmp,_r1078},_d605; }add.s64 _d606,_d93,_d87;setp.eq.b64 _p27,_d99,0;add.s64 _d3,_d99,_d87;selp.b64 _d4,0,_d3,_p27;
 add.s64 _d607,_d102,_d86;xor.b64 _d107,_d2,_d1;and.b64 _d5,_d107,281470681743360;setp.eq.b64 _p28,_d5,0;shr.u64 _d108,_d97,40;cvt.u32.u64 _r9,_d108;cvt.u32.u64 _r10,_d2;setp.eq.b32 _p29,_r9,_r10;
 setp.ge.u64 _p30,_d94,_d87;sub.s64 _d109,_d94,_d87;setp.le.u64 _p31,_d88,_d109;and.pred _p3,_p30,_p31;cvt.u32.u64 _r11,_d1;shr.u64 _d110,_d605,39;cvt.u32.u64 _r12,_d110;shl.b32 _r13,_r11,1;
 setp.eq.b32 _p32,_r12,_r13;setp.ge.u64 _p33,_d103,_d86;sub.s64 _d111,_d103,_d86;setp.le.u64 _p34,_d88,_d111;and.pred _p35,_p33,_p34;and.pred _p4,_p35,_p32;shr.u64 _d112,_d2,48;cvt.u32.u64 _r211,_d112;
@@ -2426,434 +2427,434 @@ and.b32 _r14,_r211,255;setp.le.u32 _p36,_r174,_r14;or.b64 _d113,_d606,_d88;or.b6
 setp.eq.b64 _p38,_d116,0;or.pred _p5,_p37,_p38;setp.lt.u32 _p39,_r175,4;and.pred _p40,_p39,_p5;and.pred _p41,_p3,_p40;and.pred _p42,_p29,_p41;and.pred _p43,_p4,_p42;and.pred _p44,_p28,_p43;
 and.pred _p45,_p36,_p44;setp.ne.b64 _p46,_d99,0;and.b32 _r212,_r8,40;setp.eq.b32 _p47,_r212,0;or.pred _p6,_p46,_p47;and.pred _p48,_p6,_p45;not.pred _p49,_p48;selp.b32 _r210,1,0,_p49;
 { .reg .pred vote,part; setp.ne.u32 vote,_r210,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r209,_r6,_r5,vote; @!part barrier.red.popc.u32 _r209,0,vote; }setp.eq.b32 _p50,_r209,0;
-@_p50 bra _L6;selp.b32 _r215,26,4,_p5;selp.b32 _r216,_r215,1,_p39;shr.u32 _r217,_r1074,8;setp.eq.b32 _p51,_r217,_r11;selp.b32 _r218,3,1,_p32;selp.b32 _r219,_r218,2,_p51;selp.b32 _r220,26,3,_p3;
+@_p50 bra _L6;selp.b32 _r215,26,4,_p5;selp.b32 _r216,_r215,1,_p39;shr.u32 _r217,_r1078,8;setp.eq.b32 _p51,_r217,_r11;selp.b32 _r218,3,1,_p32;selp.b32 _r219,_r218,2,_p51;selp.b32 _r220,26,3,_p3;
 selp.b32 _r221,_r220,2,_p29;selp.b32 _r222,_r221,1,_p28;setp.eq.b32 _p52,_r222,26;selp.b32 _r223,26,5,_p36;selp.b32 _r224,_r223,_r219,_p4;selp.b32 _r225,_r224,_r222,_p52;setp.eq.b32 _p53,_r225,26;
-selp.b32 _r17,_r216,_r225,_p53;selp.b32 _r226,26,25,_p6;setp.eq.b32 _p54,_r17,26;selp.b32 _r1073,_r226,_r17,_p54;setp.ne.b32 _p55,_r1073,26;selp.b32 _r214,1,0,_p55;
+selp.b32 _r17,_r216,_r225,_p53;selp.b32 _r226,26,25,_p6;setp.eq.b32 _p54,_r17,26;selp.b32 _r1077,_r226,_r17,_p54;setp.ne.b32 _p55,_r1077,26;selp.b32 _r214,1,0,_p55;
 { .reg .pred vote,part; setp.ne.u32 vote,_r214,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r213,_r6,_r5,vote; @!part barrier.red.popc.u32 _r213,0,vote; }setp.eq.b32 _p56,_r213,0;
-@_p56 bra _L7;setp.ne.b32 _p57,_r1072,0;@_p57 bra _L8;selp.b32 _r227,2,25,_p6;selp.b32 _r228,_r227,_r17,_p54;st.shared.u32 [_r4],_r228;_L8: mov.b32 _r230,0;
+@_p56 bra _L7;setp.ne.b32 _p57,_r1076,0;@_p57 bra _L8;selp.b32 _r227,2,25,_p6;selp.b32 _r228,_r227,_r17,_p54;st.shared.u32 [_r4],_r228;_L8: setp.eq.b32 _p58,_r1076,0;selp.b32 _r230,1,0,_p58;
 { .reg .pred vote,part; setp.ne.u32 vote,_r230,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r229,_r6,_r5,vote; @!part barrier.red.popc.u32 _r229,0,vote; }ld.shared.u32 _r231,[_r4];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r230,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r232,_r6,_r5,vote; @!part barrier.red.popc.u32 _r232,0,vote; }setp.gt.u32 _p58,_r231,25;
-selp.b32 _r1073,24,_r231,_p58;_L7: setp.eq.b32 _p59,_r1073,26;selp.b32 _r1207,0,_r1073,_p59;bra.uni _L9;_L5: shr.u64 _d91,_d1,59;setp.ne.b64 _p23,_d91,0;setp.ne.b64 _p24,_d91,5;shr.u64 _d92,_d2,59;
-setp.ne.b64 _p25,_d92,0;setp.ne.b64 _p26,_d92,5;selp.b32 _r204,11,1,_p25;selp.b32 _r205,_r204,1,_p26;selp.b32 _r206,11,1,_p23;selp.b32 _r207,_r206,1,_p24;selp.b32 _r208,0,_r207,_p2;
-selp.b32 _r1207,_r208,_r205,_p1;_L9: setp.eq.b32 _p514,_r1207,26;selp.b32 _r1059,0,_r1207,_p514;mov.b32 _v0,_r1059;bra _end;_L6: cvt.u32.u64 _r1075,_d97;mul.wide.u32 _d117,_r174,640;
-add.s64 _d6,_d96,_d117;setp.ne.b64 _p60,_d4,0;shr.u32 _r233,_r8,4;and.b32 _r234,_r233,1;setp.ne.b32 _p61,_r234,0;or.pred _p62,_p60,_p61;@_p62 bra _L10;bra.uni _L11;_L10: and.b32 _r16,_r8,16;
-setp.eq.b32 _p63,_r16,0;mov.b32 _r1207,26;mov.pred _p521,-1;@_p63 bra _L12;add.s64 _d118,_d100,_d87;sub.s64 _d119,_d118,_d607;setp.eq.b64 _p64,_d118,_d607;abs.s64 _d120,_d119;
-setp.ge.u64 _p65,_d120,_d88;or.pred _p521,_p64,_p65;selp.b32 _r1207,26,1,_p521;_L12: not.pred _p66,_p521;@_p66 bra _L9;setp.eq.b64 _p67,_d4,0;@_p67 bra _L11;setp.ne.b32 _p68,_r1072,0;mov.b32 _r1157,0;
-@_p68 bra _L13;add.s64 _d122,_d6,384;ld.relaxed.gpu.global.u64 _d121,[_d122];{ .reg .b32 tmp; mov.b64 {tmp,_r235},_d121; }setp.gt.u64 _p69,_d121,111669149695;selp.b32 _r236,24,_r235,_p69;
-setp.eq.b32 _p70,_r236,0;ld.relaxed.gpu.global.u64 _d123,[_d6];and.b64 _d124,_d123,4294967288;setp.eq.b64 _p71,_d124,0;and.b32 _r237,_r175,1;setp.ne.b32 _p72,_r237,0;or.pred _p73,_p72,_p71;
-and.pred _p74,_p70,_p73;selp.b32 _r1157,1,0,_p74;_L13: { .reg .pred vote,part; setp.ne.u32 vote,_r1157,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r238,_r6,_r5,vote; @!part barrier.red.popc.u32 _r238,0,vote; }setp.ne.b32 _p75,_r238,0;@_p75 bra _L14;bra.uni _L15;_L14: and.b32 _r142,_r175,4;setp.ne.b32 _p83,_r142,0;
-@_p83 bra _L16;setp.ne.b32 _p84,_r15,0;shl.b32 _r1066,_r7,5;mul.lo.s32 _r1069,_r7,48;@_p84 bra _L17;shl.b32 _r145,_r1072,2;shl.b32 _r146,_r7,2;shl.b32 _r147,_r1072,3;shl.b32 _r148,_r7,3;
-shl.b32 _r255,_r1072,4;cvt.u64.u32 _d73,_r255;shl.b32 _r256,_r7,4;cvt.u64.u32 _d74,_r256;mul.wide.u32 _d75,_r256,2;neg.s32 _r149,_r256;mul.wide.u32 _d76,_r256,4;mul.wide.u32 _d77,_r256,3;
-shl.b32 _r150,_r7,6;mul.lo.s32 _r151,_r7,-48;neg.s32 _r152,_r1066;_L18: .pragma "nounroll";min.u64 _d78,_d88,1073741824;sub.s64 _d136,_d3,_d607;cvt.u32.u64 _r257,_d136;and.b32 _r153,_r257,15;
-cvt.u32.u64 _r154,_d78;cvt.u32.u64 _r258,_d607;neg.s32 _r259,_r258;and.b32 _r155,_r259,15;setp.lt.u32 _p90,_r155,_r153;selp.b32 _r156,16,0,_p90;or.b32 _r260,_r156,_r155;min.u32 _r157,_r260,_r154;
-sub.s32 _r261,_r154,_r157;neg.s32 _r262,_r257;and.b32 _r263,_r262,15;max.u32 _r264,_r261,_r263;sub.s32 _r265,_r264,_r263;and.b32 _r159,_r265,-16;or.b64 _d138,_d78,_d3;or.b64 _d139,_d138,_d607;
-cvt.u32.u64 _r160,_d139;and.b32 _r266,_r160,7;setp.eq.b32 _p91,_r266,0;@_p91 bra _L19;and.b32 _r267,_r160,3;setp.eq.b32 _p92,_r267,0;sub.s32 _r1067,_r154,_r159;@_p92 bra _L20;
-setp.ge.u32 _p93,_r1072,_r1067;mov.b32 _r1160,_r1072;@_p93 bra _L21;_L22: .pragma "nounroll";setp.lt.u32 _p94,_r1160,_r157;selp.b32 _r269,0,_r159,_p94;add.s32 _r270,_r269,_r1160;
-cvt.u64.u32 _d142,_r270;add.s64 _d141,_d607,_d142;add.s64 _d140,_d3,_d142;ld.global.u8 _r268,[_d140];st.global.u8 [_d141],_r268;add.s32 _r1160,_r1160,_r7;setp.lt.u32 _p95,_r1160,_r1067;@_p95 bra _L22;
-bra.uni _L21;_L19: sub.s32 _r161,_r154,_r159;setp.ge.u32 _p99,_r147,_r161;@_p99 bra _L21;mov.b32 _r1159,_r147;_L23: .pragma "nounroll";setp.lt.u32 _p100,_r1159,_r157;selp.b32 _r274,0,_r159,_p100;
-add.s32 _r275,_r274,_r1159;cvt.u64.u32 _d149,_r275;add.s64 _d148,_d607,_d149;add.s64 _d147,_d3,_d149;ld.global.u64 _d146,[_d147];st.global.u64 [_d148],_d146;add.s32 _r1159,_r1159,_r148;
-setp.lt.u32 _p101,_r1159,_r161;@_p101 bra _L23;bra.uni _L21;_L20: setp.ge.u32 _p96,_r145,_r1067;@_p96 bra _L21;mov.b32 _r1161,_r145;_L24: .pragma "nounroll";setp.lt.u32 _p97,_r1161,_r157;
-selp.b32 _r272,0,_r159,_p97;add.s32 _r273,_r272,_r1161;cvt.u64.u32 _d145,_r273;add.s64 _d144,_d607,_d145;add.s64 _d143,_d3,_d145;ld.global.u32 _r271,[_d143];st.global.u32 [_d144],_r271;
-add.s32 _r1161,_r1161,_r146;setp.lt.u32 _p98,_r1161,_r1067;@_p98 bra _L24;_L21: shr.u32 _r158,_r265,4;setp.ne.b32 _p102,_r153,0;cvt.u32.u64 _r1068,_d74;@_p102 bra _L25;bra.uni _L26;_L25:
-sub.s32 _r276,_r158,_r1072;shl.b32 _r1175,_r276,4;setp.gt.s32 _p103,_r1175,0;@_p103 bra _L27;bra.uni _L28;_L27: cvt.u64.u32 _d137,_r157;add.s64 _d79,_d3,_d137;cvt.u32.u64 _r162,_d79;
-add.s32 _r277,_r156,_r155;cvt.u64.u32 _d150,_r277;min.u64 _d151,_d88,_d150;add.s64 _d642,_d607,_d151;add.s64 _d641,_d642,_d74;add.s64 _d152,_d3,_d151;and.b64 _d640,_d152,-16;add.s64 _d639,_d74,_d640;
-bra.uni _L29;_L30: add.s64 _d157,_d73,_d641;shf.r.wrap.b32 _r291,_r1184,_r1183,_r288;shf.r.wrap.b32 _r292,_r1183,_r1182,_r288;shf.r.wrap.b32 _r293,_r1182,_r1181,_r288;
-shf.r.wrap.b32 _r294,_r1181,_r1180,_r288;st.global.v4.u32 [_d157],{_r291,_r292,_r293,_r294};_L31: add.s64 _d642,_d642,_d75;add.s64 _d641,_d641,_d75;add.s64 _d640,_d640,_d75;add.s64 _d639,_d639,_d75;
-sub.s32 _r1175,_r1175,_r1066;setp.gt.s32 _p108,_r1175,0;@_p108 bra _L29;bra.uni _L28;_L29: .pragma "nounroll";add.s64 _d153,_d73,_d640;ld.global.v4.u32 {_r1194,_r1189,_r278,_r279},[_d153];
-add.s64 _d154,_d153,16;ld.global.v4.u32 {_r280,_r281,_r282,_r283},[_d154];setp.gt.s32 _p104,_r1175,_r1068;mov.b32 _r164,0;mov.b32 _r165,_r164;mov.b32 _r166,_r164;mov.b32 _r167,_r164;
-mov.b32 _r168,_r164;mov.b32 _r169,_r164;mov.b32 _r170,_r164;mov.b32 _r1184,_r164;@_p104 bra _L32;bra.uni _L33;_L32: add.s64 _d155,_d73,_d639;ld.global.v4.u32 {_r1184,_r170,_r169,_r168},[_d155];
-add.s64 _d156,_d155,16;ld.global.v4.u32 {_r167,_r166,_r165,_r164},[_d156];_L33: and.b32 _r171,_r162,8;setp.eq.b32 _p105,_r171,0;mov.b32 _r1185,_r281;mov.b32 _r1186,_r280;mov.b32 _r1187,_r279;
-mov.b32 _r1188,_r278;@_p105 bra _L34;mov.b32 _r1185,_r283;mov.b32 _r1186,_r282;mov.b32 _r1187,_r281;mov.b32 _r1188,_r280;mov.b32 _r1189,_r279;mov.b32 _r1194,_r278;_L34: and.b32 _r163,_r162,4;
-setp.eq.b32 _p106,_r163,0;mov.b32 _r1190,_r1186;mov.b32 _r1191,_r1187;mov.b32 _r1192,_r1188;mov.b32 _r1193,_r1189;@_p106 bra _L35;mov.b32 _r1190,_r1185;mov.b32 _r1191,_r1186;mov.b32 _r1192,_r1187;
-mov.b32 _r1193,_r1188;mov.b32 _r1194,_r1189;_L35: add.s64 _d81,_d73,_d642;shl.b32 _r289,_r162,3;and.b32 _r288,_r289,24;shf.r.wrap.b32 _r284,_r1194,_r1193,_r288;
-shf.r.wrap.b32 _r285,_r1193,_r1192,_r288;shf.r.wrap.b32 _r286,_r1192,_r1191,_r288;shf.r.wrap.b32 _r287,_r1191,_r1190,_r288;st.global.v4.u32 [_d81],{_r284,_r285,_r286,_r287};add.s32 _r290,_r149,_r1175;
-setp.gt.s32 _p107,_r290,0;@_p107 bra _L36;bra.uni _L31;_L36: mov.b32 _r1176,_r166;mov.b32 _r1177,_r167;mov.b32 _r1178,_r168;mov.b32 _r1179,_r169;@_p105 bra _L37;mov.b32 _r1176,_r164;
-mov.b32 _r1177,_r165;mov.b32 _r1178,_r166;mov.b32 _r1179,_r167;mov.b32 _r170,_r168;mov.b32 _r1184,_r169;_L37: mov.b32 _r1180,_r1177;mov.b32 _r1181,_r1178;mov.b32 _r1182,_r1179;mov.b32 _r1183,_r170;
-@_p106 bra _L30;mov.b32 _r1180,_r1176;mov.b32 _r1181,_r1177;mov.b32 _r1182,_r1178;mov.b32 _r1183,_r1179;mov.b32 _r1184,_r170;bra.uni _L30;_L26: sub.s32 _r295,_r158,_r1072;shl.b32 _r1162,_r295,4;
-setp.lt.s32 _p109,_r1162,1;@_p109 bra _L28;add.s32 _r296,_r156,_r155;cvt.u64.u32 _d158,_r296;min.u64 _d159,_d88,_d158;add.s64 _d638,_d607,_d159;add.s64 _d637,_d638,_d77;add.s64 _d636,_d638,_d75;
+mov.b32 _r233,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r233,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r232,_r6,_r5,vote; @!part barrier.red.popc.u32 _r232,0,vote; }
+setp.gt.u32 _p59,_r231,25;selp.b32 _r1077,24,_r231,_p59;_L7: setp.eq.b32 _p60,_r1077,26;selp.b32 _r1211,0,_r1077,_p60;bra.uni _L9;_L5: shr.u64 _d91,_d1,59;setp.ne.b64 _p23,_d91,0;
+setp.ne.b64 _p24,_d91,5;shr.u64 _d92,_d2,59;setp.ne.b64 _p25,_d92,0;setp.ne.b64 _p26,_d92,5;selp.b32 _r204,11,1,_p25;selp.b32 _r205,_r204,1,_p26;selp.b32 _r206,11,1,_p23;selp.b32 _r207,_r206,1,_p24;
+selp.b32 _r208,0,_r207,_p2;selp.b32 _r1211,_r208,_r205,_p1;_L9: setp.eq.b32 _p516,_r1211,26;selp.b32 _r1063,0,_r1211,_p516;mov.b32 _v0,_r1063;bra _end;_L6: cvt.u32.u64 _r1079,_d97;
+mul.wide.u32 _d117,_r174,640;add.s64 _d6,_d96,_d117;setp.ne.b64 _p61,_d4,0;shr.u32 _r234,_r8,4;and.b32 _r235,_r234,1;setp.ne.b32 _p62,_r235,0;or.pred _p63,_p61,_p62;@_p63 bra _L10;bra.uni _L11;_L10:
+and.b32 _r16,_r8,16;setp.eq.b32 _p64,_r16,0;mov.b32 _r1211,26;mov.pred _p523,-1;@_p64 bra _L12;add.s64 _d118,_d100,_d87;sub.s64 _d119,_d118,_d607;setp.eq.b64 _p65,_d118,_d607;abs.s64 _d120,_d119;
+setp.ge.u64 _p66,_d120,_d88;or.pred _p523,_p65,_p66;selp.b32 _r1211,26,1,_p523;_L12: not.pred _p67,_p523;@_p67 bra _L9;setp.eq.b64 _p68,_d4,0;@_p68 bra _L11;setp.ne.b32 _p69,_r1076,0;mov.b32 _r1161,0;
+@_p69 bra _L13;add.s64 _d122,_d6,384;ld.relaxed.gpu.global.u64 _d121,[_d122];{ .reg .b32 tmp; mov.b64 {tmp,_r236},_d121; }setp.gt.u64 _p70,_d121,111669149695;selp.b32 _r237,24,_r236,_p70;
+setp.eq.b32 _p71,_r237,0;ld.relaxed.gpu.global.u64 _d123,[_d6];and.b64 _d124,_d123,4294967288;setp.eq.b64 _p72,_d124,0;and.b32 _r238,_r175,1;setp.ne.b32 _p73,_r238,0;or.pred _p74,_p73,_p72;
+and.pred _p75,_p71,_p74;selp.b32 _r1161,1,0,_p75;_L13: { .reg .pred vote,part; setp.ne.u32 vote,_r1161,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r239,_r6,_r5,vote; @!part barrier.red.popc.u32 _r239,0,vote; }setp.ne.b32 _p76,_r239,0;@_p76 bra _L14;bra.uni _L15;_L14: and.b32 _r142,_r175,4;setp.ne.b32 _p85,_r142,0;
+@_p85 bra _L16;setp.ne.b32 _p86,_r15,0;shl.b32 _r1070,_r7,5;mul.lo.s32 _r1073,_r7,48;@_p86 bra _L17;shl.b32 _r145,_r1076,2;shl.b32 _r146,_r7,2;shl.b32 _r147,_r1076,3;shl.b32 _r148,_r7,3;
+shl.b32 _r257,_r1076,4;cvt.u64.u32 _d73,_r257;shl.b32 _r258,_r7,4;cvt.u64.u32 _d74,_r258;mul.wide.u32 _d75,_r258,2;neg.s32 _r149,_r258;mul.wide.u32 _d76,_r258,4;mul.wide.u32 _d77,_r258,3;
+shl.b32 _r150,_r7,6;mul.lo.s32 _r151,_r7,-48;neg.s32 _r152,_r1070;_L18: .pragma "nounroll";min.u64 _d78,_d88,1073741824;sub.s64 _d136,_d3,_d607;cvt.u32.u64 _r259,_d136;and.b32 _r153,_r259,15;
+cvt.u32.u64 _r154,_d78;cvt.u32.u64 _r260,_d607;neg.s32 _r261,_r260;and.b32 _r155,_r261,15;setp.lt.u32 _p92,_r155,_r153;selp.b32 _r156,16,0,_p92;or.b32 _r262,_r156,_r155;min.u32 _r157,_r262,_r154;
+sub.s32 _r263,_r154,_r157;neg.s32 _r264,_r259;and.b32 _r265,_r264,15;max.u32 _r266,_r263,_r265;sub.s32 _r267,_r266,_r265;and.b32 _r159,_r267,-16;or.b64 _d138,_d78,_d3;or.b64 _d139,_d138,_d607;
+cvt.u32.u64 _r160,_d139;and.b32 _r268,_r160,7;setp.eq.b32 _p93,_r268,0;@_p93 bra _L19;and.b32 _r269,_r160,3;setp.eq.b32 _p94,_r269,0;sub.s32 _r1071,_r154,_r159;@_p94 bra _L20;
+setp.ge.u32 _p95,_r1076,_r1071;mov.b32 _r1164,_r1076;@_p95 bra _L21;_L22: .pragma "nounroll";setp.lt.u32 _p96,_r1164,_r157;selp.b32 _r271,0,_r159,_p96;add.s32 _r272,_r271,_r1164;
+cvt.u64.u32 _d142,_r272;add.s64 _d141,_d607,_d142;add.s64 _d140,_d3,_d142;ld.global.u8 _r270,[_d140];st.global.u8 [_d141],_r270;add.s32 _r1164,_r1164,_r7;setp.lt.u32 _p97,_r1164,_r1071;@_p97 bra _L22;
+bra.uni _L21;_L19: sub.s32 _r161,_r154,_r159;setp.ge.u32 _p101,_r147,_r161;@_p101 bra _L21;mov.b32 _r1163,_r147;_L23: .pragma "nounroll";setp.lt.u32 _p102,_r1163,_r157;selp.b32 _r276,0,_r159,_p102;
+add.s32 _r277,_r276,_r1163;cvt.u64.u32 _d149,_r277;add.s64 _d148,_d607,_d149;add.s64 _d147,_d3,_d149;ld.global.u64 _d146,[_d147];st.global.u64 [_d148],_d146;add.s32 _r1163,_r1163,_r148;
+setp.lt.u32 _p103,_r1163,_r161;@_p103 bra _L23;bra.uni _L21;_L20: setp.ge.u32 _p98,_r145,_r1071;@_p98 bra _L21;mov.b32 _r1165,_r145;_L24: .pragma "nounroll";setp.lt.u32 _p99,_r1165,_r157;
+selp.b32 _r274,0,_r159,_p99;add.s32 _r275,_r274,_r1165;cvt.u64.u32 _d145,_r275;add.s64 _d144,_d607,_d145;add.s64 _d143,_d3,_d145;ld.global.u32 _r273,[_d143];st.global.u32 [_d144],_r273;
+add.s32 _r1165,_r1165,_r146;setp.lt.u32 _p100,_r1165,_r1071;@_p100 bra _L24;_L21: shr.u32 _r158,_r267,4;setp.ne.b32 _p104,_r153,0;cvt.u32.u64 _r1072,_d74;@_p104 bra _L25;bra.uni _L26;_L25:
+sub.s32 _r278,_r158,_r1076;shl.b32 _r1179,_r278,4;setp.gt.s32 _p105,_r1179,0;@_p105 bra _L27;bra.uni _L28;_L27: cvt.u64.u32 _d137,_r157;add.s64 _d79,_d3,_d137;cvt.u32.u64 _r162,_d79;
+add.s32 _r279,_r156,_r155;cvt.u64.u32 _d150,_r279;min.u64 _d151,_d88,_d150;add.s64 _d642,_d607,_d151;add.s64 _d641,_d642,_d74;add.s64 _d152,_d3,_d151;and.b64 _d640,_d152,-16;add.s64 _d639,_d74,_d640;
+bra.uni _L29;_L30: add.s64 _d157,_d73,_d641;shf.r.wrap.b32 _r293,_r1188,_r1187,_r290;shf.r.wrap.b32 _r294,_r1187,_r1186,_r290;shf.r.wrap.b32 _r295,_r1186,_r1185,_r290;
+shf.r.wrap.b32 _r296,_r1185,_r1184,_r290;st.global.v4.u32 [_d157],{_r293,_r294,_r295,_r296};_L31: add.s64 _d642,_d642,_d75;add.s64 _d641,_d641,_d75;add.s64 _d640,_d640,_d75;add.s64 _d639,_d639,_d75;
+sub.s32 _r1179,_r1179,_r1070;setp.gt.s32 _p110,_r1179,0;@_p110 bra _L29;bra.uni _L28;_L29: .pragma "nounroll";add.s64 _d153,_d73,_d640;ld.global.v4.u32 {_r1198,_r1193,_r280,_r281},[_d153];
+add.s64 _d154,_d153,16;ld.global.v4.u32 {_r282,_r283,_r284,_r285},[_d154];setp.gt.s32 _p106,_r1179,_r1072;mov.b32 _r164,0;mov.b32 _r165,_r164;mov.b32 _r166,_r164;mov.b32 _r167,_r164;
+mov.b32 _r168,_r164;mov.b32 _r169,_r164;mov.b32 _r170,_r164;mov.b32 _r1188,_r164;@_p106 bra _L32;bra.uni _L33;_L32: add.s64 _d155,_d73,_d639;ld.global.v4.u32 {_r1188,_r170,_r169,_r168},[_d155];
+add.s64 _d156,_d155,16;ld.global.v4.u32 {_r167,_r166,_r165,_r164},[_d156];_L33: and.b32 _r171,_r162,8;setp.eq.b32 _p107,_r171,0;mov.b32 _r1189,_r283;mov.b32 _r1190,_r282;mov.b32 _r1191,_r281;
+mov.b32 _r1192,_r280;@_p107 bra _L34;mov.b32 _r1189,_r285;mov.b32 _r1190,_r284;mov.b32 _r1191,_r283;mov.b32 _r1192,_r282;mov.b32 _r1193,_r281;mov.b32 _r1198,_r280;_L34: and.b32 _r163,_r162,4;
+setp.eq.b32 _p108,_r163,0;mov.b32 _r1194,_r1190;mov.b32 _r1195,_r1191;mov.b32 _r1196,_r1192;mov.b32 _r1197,_r1193;@_p108 bra _L35;mov.b32 _r1194,_r1189;mov.b32 _r1195,_r1190;mov.b32 _r1196,_r1191;
+mov.b32 _r1197,_r1192;mov.b32 _r1198,_r1193;_L35: add.s64 _d81,_d73,_d642;shl.b32 _r291,_r162,3;and.b32 _r290,_r291,24;shf.r.wrap.b32 _r286,_r1198,_r1197,_r290;
+shf.r.wrap.b32 _r287,_r1197,_r1196,_r290;shf.r.wrap.b32 _r288,_r1196,_r1195,_r290;shf.r.wrap.b32 _r289,_r1195,_r1194,_r290;st.global.v4.u32 [_d81],{_r286,_r287,_r288,_r289};add.s32 _r292,_r149,_r1179;
+setp.gt.s32 _p109,_r292,0;@_p109 bra _L36;bra.uni _L31;_L36: mov.b32 _r1180,_r166;mov.b32 _r1181,_r167;mov.b32 _r1182,_r168;mov.b32 _r1183,_r169;@_p107 bra _L37;mov.b32 _r1180,_r164;
+mov.b32 _r1181,_r165;mov.b32 _r1182,_r166;mov.b32 _r1183,_r167;mov.b32 _r170,_r168;mov.b32 _r1188,_r169;_L37: mov.b32 _r1184,_r1181;mov.b32 _r1185,_r1182;mov.b32 _r1186,_r1183;mov.b32 _r1187,_r170;
+@_p108 bra _L30;mov.b32 _r1184,_r1180;mov.b32 _r1185,_r1181;mov.b32 _r1186,_r1182;mov.b32 _r1187,_r1183;mov.b32 _r1188,_r170;bra.uni _L30;_L26: sub.s32 _r297,_r158,_r1076;shl.b32 _r1166,_r297,4;
+setp.lt.s32 _p111,_r1166,1;@_p111 bra _L28;add.s32 _r298,_r156,_r155;cvt.u64.u32 _d158,_r298;min.u64 _d159,_d88,_d158;add.s64 _d638,_d607,_d159;add.s64 _d637,_d638,_d77;add.s64 _d636,_d638,_d75;
 add.s64 _d635,_d638,_d74;add.s64 _d634,_d3,_d159;add.s64 _d633,_d634,_d77;add.s64 _d632,_d634,_d75;add.s64 _d631,_d634,_d74;bra.uni _L38;_L39: add.s64 _d638,_d638,_d76;add.s64 _d637,_d637,_d76;
-add.s64 _d636,_d636,_d76;add.s64 _d635,_d635,_d76;add.s64 _d634,_d634,_d76;add.s64 _d633,_d633,_d76;add.s64 _d632,_d632,_d76;add.s64 _d631,_d631,_d76;sub.s32 _r1162,_r1162,_r150;
-setp.gt.s32 _p116,_r1162,0;@_p116 bra _L38;bra.uni _L28;_L38: .pragma "nounroll";add.s64 _d160,_d73,_d634;ld.global.v4.u32 {_r297,_r298,_r299,_r300},[_d160];setp.gt.s32 _p110,_r1162,_r1068;
-mov.b32 _r1167,0;mov.b32 _r1163,_r1167;mov.b32 _r1164,_r1167;mov.b32 _r1165,_r1167;mov.b32 _r1166,_r1167;@_p110 bra _L40;bra.uni _L41;_L40: add.s64 _d161,_d73,_d631;
-ld.global.v4.u32 {_r1163,_r1164,_r1165,_r1166},[_d161];_L41: setp.le.s32 _p111,_r1162,_r1066;mov.b32 _r1168,_r1167;mov.b32 _r1169,_r1167;mov.b32 _r1170,_r1167;@_p111 bra _L42;add.s64 _d162,_d73,_d632;
-ld.global.v4.u32 {_r1167,_r1168,_r1169,_r1170},[_d162];_L42: setp.le.s32 _p112,_r1162,_r1069;mov.b32 _r1171,0;mov.b32 _r1172,_r1171;mov.b32 _r1173,_r1171;mov.b32 _r1174,_r1171;@_p112 bra _L43;
-add.s64 _d163,_d73,_d633;ld.global.v4.u32 {_r1171,_r1172,_r1173,_r1174},[_d163];_L43: add.s64 _d80,_d73,_d638;st.global.v4.u32 [_d80],{_r297,_r298,_r299,_r300};add.s32 _r301,_r149,_r1162;
-setp.gt.s32 _p113,_r301,0;@_p113 bra _L44;bra.uni _L45;_L44: add.s64 _d164,_d73,_d635;st.global.v4.u32 [_d164],{_r1163,_r1164,_r1165,_r1166};_L45: add.s32 _r302,_r152,_r1162;setp.lt.s32 _p114,_r302,1;
-@_p114 bra _L46;add.s64 _d165,_d73,_d636;st.global.v4.u32 [_d165],{_r1167,_r1168,_r1169,_r1170};_L46: add.s32 _r303,_r151,_r1162;setp.lt.s32 _p115,_r303,1;@_p115 bra _L39;add.s64 _d166,_d73,_d637;
-st.global.v4.u32 [_d166],{_r1171,_r1172,_r1173,_r1174};bra.uni _L39;_L28: sub.s64 _d88,_d88,_d78;setp.eq.b64 _p117,_d88,0;@_p117 bra _L16;add.s64 _d607,_d607,_d78;add.s64 _d3,_d3,_d78;bra.uni _L18;
-_L15: @_p68 bra _L47;bra.uni _L48;_L47: mov.b32 _r240,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r240,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r239,_r6,_r5,vote; @!part barrier.red.popc.u32 _r239,0,vote; }bra.uni _L49;_L17: shl.b32 _r250,_r1072,4;cvt.u64.u32 _d83,_r250;sub.s64 _d645,_d88,_d83;
-setp.lt.s64 _p85,_d645,1;@_p85 bra _L16;shl.b32 _r249,_r7,4;cvt.u64.u32 _d82,_r249;add.s64 _d644,_d4,_d83;add.s64 _d643,_d607,_d83;shl.b64 _d84,_d82,2;bra.uni _L50;_L51: add.s64 _d643,_d135,_d82;
-mov.b64 _d643,_d643;add.s64 _d644,_d644,_d84;mov.b64 _d644,_d644;sub.s64 _d645,_d645,_d84;setp.gt.s64 _p89,_d645,0;@_p89 bra _L50;bra.uni _L16;_L50: .pragma "nounroll";cvt.u32.u64 _r172,_d82;
-min.u64 _d129,_d645,1073741824;cvt.u32.u64 _r173,_d129;ld.global.v4.u32 {_r251,_r252,_r253,_r254},[_d644];setp.lt.u32 _p86,_r172,_r173;mov.b32 _r1199,0;mov.b32 _r1195,_r1199;mov.b32 _r1196,_r1199;
-mov.b32 _r1197,_r1199;mov.b32 _r1198,_r1199;@_p86 bra _L52;bra.uni _L53;_L52: add.s64 _d130,_d644,_d82;ld.global.v4.u32 {_r1195,_r1196,_r1197,_r1198},[_d130];_L53: setp.ge.u32 _p87,_r1066,_r173;
-mov.b32 _r1200,_r1199;mov.b32 _r1201,_r1199;mov.b32 _r1202,_r1199;@_p87 bra _L54;shl.b64 _d132,_d82,1;add.s64 _d131,_d132,_d644;ld.global.v4.u32 {_r1199,_r1200,_r1201,_r1202},[_d131];_L54:
-setp.ge.u32 _p88,_r1069,_r173;mov.b32 _r1203,0;mov.b32 _r1204,_r1203;mov.b32 _r1205,_r1203;mov.b32 _r1206,_r1203;@_p88 bra _L55;mad.lo.s64 _d133,_d82,3,_d644;
-ld.global.v4.u32 {_r1203,_r1204,_r1205,_r1206},[_d133];_L55: st.global.v4.u32 [_d643],{_r251,_r252,_r253,_r254};add.s64 _d85,_d643,_d82;@_p86 bra _L56;bra.uni _L57;_L56:
-st.global.v4.u32 [_d85],{_r1195,_r1196,_r1197,_r1198};_L57: add.s64 _d134,_d85,_d82;@_p87 bra _L58;st.global.v4.u32 [_d134],{_r1199,_r1200,_r1201,_r1202};_L58: add.s64 _d135,_d134,_d82;@_p88 bra _L51;
-st.global.v4.u32 [_d135],{_r1203,_r1204,_r1205,_r1206};bra.uni _L51;_L16: setp.eq.b32 _p118,_r238,0;mov.b32 _r305,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r305,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r304,_r6,_r5,vote; @!part barrier.red.popc.u32 _r304,0,vote; }selp.b64 _d646,0,256,_p118;bra.uni _L59;_L48: add.s64 _d126,_d6,384;ld.relaxed.gpu.global.u64 _d125,[_d126];
-{ .reg .b32 tmp; mov.b64 {tmp,_r241},_d125; }setp.gt.u64 _p76,_d125,111669149695;selp.b32 _r143,24,_r241,_p76;mov.b32 _r1158,7;setp.eq.b32 _p77,_r143,10;@_p77 bra _L60;setp.eq.b32 _p78,_r143,6;
-@_p78 bra _L60;setp.ne.b32 _p79,_r143,0;@_p79 bra _L61;mov.b32 _r1158,26;bra.uni _L60;_L61: mov.b32 _r1158,_r143;_L60: setp.eq.b32 _p80,_r1158,26;selp.b32 _r244,0,_r1158,_p80;mov.b32 _r243,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r243,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r242,_r6,_r5,vote; @!part barrier.red.popc.u32 _r242,0,vote; }st.shared.u32 [_r4],_r244;_L49:
-mov.b32 _r246,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r246,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r245,_r6,_r5,vote; @!part barrier.red.popc.u32 _r245,0,vote; }
-ld.shared.u32 _r247,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r246,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r248,_r6,_r5,vote; @!part barrier.red.popc.u32 _r248,0,vote; }
-setp.gt.u32 _p81,_r247,25;selp.b32 _r144,24,_r247,_p81;setp.eq.b32 _p82,_r144,0;@_p82 bra _L14;cvt.u64.u32 _d127,_r144;shl.b64 _d128,_d127,32;or.b64 _d646,_d128,1;_L59:
-{ .reg .b32 tmp; mov.b64 {tmp,_r306},_d646; }and.b64 _d167,_d646,1;setp.ne.b64 _p119,_d167,0;and.b64 _d168,_d646,257;setp.eq.b64 _p120,_d168,0;selp.b32 _r1207,_r306,26,_p119;mov.b64 _d605,0;
-mov.b32 _r1074,0;mov.b64 _d607,_d605;mov.b32 _r1075,_r1074;mov.b64 _d606,_d605;mov.b64 _d88,_d605;@_p120 bra _L11;bra.uni _L9;_L11: setp.ne.b64 _p121,_d88,0;setp.eq.b32 _p122,_r1072,0;
-and.pred _p123,_p121,_p122;@_p123 bra _L62;bra.uni _L63;_L62: add.s64 _d169,_d6,544;mov.b32 _r307,1;st.relaxed.gpu.global.u32 [_d169],_r307;_L63: and.b32 _r18,_r175,1;
-setp.gt.u64 _p124,_d88,1073741824;shr.u32 _r308,_r1074,6;and.b32 _r309,_r308,1;setp.ne.b32 _p125,_r309,0;or.pred _p126,_p125,_p124;add.s64 _d602,_d6,384;add.s64 _d603,_d6,520;add.s64 _d604,_d6,528;
-mov.b64 _d608,_d88;@_p126 bra _L64;bra.uni _L65;_L64: and.b32 _r19,_r1074,64;setp.ne.b32 _p127,_r19,0;and.pred _p128,_p127,_p121;mov.b32 _r1207,16;@_p128 bra _L9;min.u64 _d608,_d88,1073741824;
-setp.lt.u64 _p129,_d88,1073741825;@_p129 bra _L65;bra.uni _L66;_L65: setp.ne.b32 _p318,_r1072,0;@_p318 bra _L67;bra.uni _L68;_L67: mov.b32 _r684,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r684,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r683,_r6,_r5,vote; @!part barrier.red.popc.u32 _r683,0,vote; }bra.uni _L69;_L66: .pragma "nounroll";
-setp.ne.b32 _p130,_r1072,0;@_p130 bra _L70;bra.uni _L71;_L70: mov.b32 _r311,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r311,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r310,_r6,_r5,vote; @!part barrier.red.popc.u32 _r310,0,vote; }bra.uni _L72;_L71: add.s64 _d170,_d6,128;ld.global.v4.u32 {_r312,_r313,_r314,_r315},[_d170];
-add.s64 _d171,_d6,144;ld.global.v4.u32 {_r316,_r317,_r318,_r319},[_d171];add.s64 _d172,_d6,160;ld.global.v4.u32 {_r1117,_r84,_r1118,_r320},[_d172];cvt.u64.u32 _d176,_r312;cvt.u64.u32 _d177,_r313;
-shl.b64 _d178,_d177,32;or.b64 _d620,_d178,_d176;cvt.u64.u32 _d179,_r314;cvt.u64.u32 _d180,_r315;shl.b64 _d181,_d180,32;or.b64 _d43,_d181,_d179;cvt.u64.u32 _d182,_r316;cvt.u64.u32 _d183,_r317;
-shl.b64 _d184,_d183,32;or.b64 _d44,_d184,_d182;cvt.u64.u32 _d185,_r318;cvt.u64.u32 _d186,_r319;shl.b64 _d187,_d186,32;or.b64 _d45,_d187,_d185;mov.u32 _r321,%%lanemask_lt; shr.u32 _r321,_r321,31;
-cvt.u64.u32 _d40,_r321;or.b64 _d174,_d40,4294967304;atom.relaxed.gpu.global.add.u64 _d173,[_d6],_d174;ld.acquire.gpu.global.u64 _d175,[_d602];{ .reg .b32 tmp; mov.b64 {tmp,_r81},_d173; }
-setp.gt.u64 _p131,_d175,4294967295;cvt.u32.u64 _r322,_d175;sub.s32 _r82,_r81,_r1117;add.s32 _r83,_r82,1;sub.s32 _r323,_r322,_r83;setp.lt.s32 _p132,_r323,0;or.pred _p9,_p131,_p132;mov.b32 _r1119,0;
-not.pred _p133,_p9;@_p133 bra _L73;mov.b32 _r1120,0;mov.b64 _d621,100000;_L74: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d188,[_d6];cvt.u32.u64 _r324,_d188;shr.u32 _r325,_r324,3;
-setp.ne.b32 _p134,_r325,0;{ .reg .b32 tmp; mov.b64 {tmp,_r326},_d188; }sub.s32 _r327,_r326,_r325;and.b32 _r328,_r327,31;setp.eq.b32 _p135,_r328,0;selp.b32 _r329,-31,0,_p135;
-selp.b32 _r330,_r329,0,_p134;not.b32 _r331,_r82;add.s32 _r332,_r326,_r331;sub.s32 _r333,_r332,_r325;add.s32 _r334,_r333,_r330;setp.gt.s32 _p136,_r334,-1;mov.b32 _r1133,26;@_p136 bra _L75;
-ld.b64 _d46,[_d6+136];ld.v2.b64 {_d47,_d48},[_d6+144];ld.v4.b32 {_r85,_r86,_r87,_r335},[_d6+160];mov.b64 _d190,2;atom.release.gpu.global.or.b64 _d189,[_d6],_d190;and.b64 _d191,_d189,2;
-setp.ne.b64 _p137,_d191,0;@_p137 bra _L75;and.b64 _d192,_d189,1;setp.ne.b64 _p138,_d192,0;not.pred _p139,_p138;@_p139 bra _L76;mov.u64 _d622,%%globaltimer;ld.relaxed.gpu.global.u64 _d193,[_d6];
-and.b64 _d194,_d193,1;setp.ne.b64 _p140,_d194,0;not.pred _p141,_p140;@_p141 bra _L76;bra.uni _L77;_L76: mov.b64 _d206,3;atom.acquire.gpu.global.xor.b64 _d205,[_d6],_d206;
-{ .reg .b32 tmp; mov.b64 {tmp,_r88},_d205; }cvt.u32.u64 _r338,_d205;shr.u32 _r339,_r338,3;sub.s32 _r89,_r88,_r339;shr.u64 _d207,_d205,2;and.b64 _d208,_d207,1;setp.ne.b64 _p152,_d208,0;
-setp.eq.b32 _p153,_r339,0;or.pred _p154,_p152,_p153;mov.b32 _r1126,_r89;@_p154 bra _L78;bra.uni _L79;_L78: setp.eq.b32 _p185,_r1126,_r89;@_p185 bra _L80;and.b32 _r109,_r87,1;setp.eq.b32 _p186,_r109,0;
-@_p186 bra _L81;bra.uni _L82;_L81: fence.acq_rel.gpu;bra.uni _L83;_L84: setp.eq.b32 _p183,_r1123,0;@_p183 bra _L78;add.s32 _r1126,_r1123,_r1126;sub.s32 _r1124,_r1126,_r88;_L85:
-setp.lt.s32 _p184,_r1124,0;@_p184 bra _L79;bra.uni _L78;_L79: .pragma "nounroll";add.s32 _r91,_r85,-1;and.b32 _r340,_r1126,_r91;shr.u32 _r341,_r340,5;mul.wide.u32 _d225,_r341,8;
-add.s64 _d210,_d46,_d225;ld.relaxed.gpu.global.u64 _d209,[_d210];add.s32 _r342,_r1126,32;and.b32 _r343,_r342,_r91;shr.u32 _r344,_r343,5;mul.wide.u32 _d226,_r344,8;add.s64 _d212,_d46,_d226;
-ld.relaxed.gpu.global.u64 _d211,[_d212];add.s32 _r345,_r1126,64;and.b32 _r346,_r345,_r91;shr.u32 _r347,_r346,5;mul.wide.u32 _d227,_r347,8;add.s64 _d214,_d46,_d227;
-ld.relaxed.gpu.global.u64 _d213,[_d214];add.s32 _r348,_r1126,96;and.b32 _r349,_r348,_r91;shr.u32 _r350,_r349,5;mul.wide.u32 _d228,_r350,8;add.s64 _d216,_d46,_d228;
-ld.relaxed.gpu.global.u64 _d215,[_d216];add.s32 _r351,_r1126,128;and.b32 _r352,_r351,_r91;shr.u32 _r353,_r352,5;mul.wide.u32 _d229,_r353,8;add.s64 _d218,_d46,_d229;
-ld.relaxed.gpu.global.u64 _d217,[_d218];add.s32 _r354,_r1126,160;and.b32 _r355,_r354,_r91;shr.u32 _r356,_r355,5;mul.wide.u32 _d230,_r356,8;add.s64 _d220,_d46,_d230;
-ld.relaxed.gpu.global.u64 _d219,[_d220];add.s32 _r357,_r1126,192;and.b32 _r358,_r357,_r91;shr.u32 _r359,_r358,5;mul.wide.u32 _d231,_r359,8;add.s64 _d222,_d46,_d231;
-ld.relaxed.gpu.global.u64 _d221,[_d222];add.s32 _r360,_r1126,224;and.b32 _r361,_r360,_r91;shr.u32 _r362,_r361,5;mul.wide.u32 _d232,_r362,8;add.s64 _d224,_d46,_d232;
-ld.relaxed.gpu.global.u64 _d223,[_d224];cvt.u32.u64 _r363,_d209;max.u32 _r99,_r85,32;and.b32 _r364,_r1126,_r99;setp.ne.b32 _p155,_r364,0;selp.b32 _r365,-1,0,_p155;xor.b32 _r366,_r363,_r365;
-and.b32 _r367,_r1126,31;shr.u32 _r368,_r366,_r367;not.b32 _r100,_r368;setp.eq.b32 _p156,_r100,0;mov.b32 _r1122,32;@_p156 bra _L86;add.s32 _r369,_r100,-1;not.b32 _r370,_r100;and.b32 _r371,_r370,_r369;
-popc.b32 _r1122,_r371;_L86: and.b32 _r98,_r1126,-32;add.s32 _r1126,_r1122,_r1126;sub.s32 _r372,_r1126,_r98;add.s32 _r373,_r372,-32;setp.lt.s32 _p157,_r373,0;@_p157 bra _L87;cvt.u32.u64 _r374,_d211;
-and.b32 _r375,_r1126,_r99;setp.ne.b32 _p158,_r375,0;selp.b32 _r376,-1,0,_p158;xor.b32 _r377,_r374,_r376;and.b32 _r378,_r1126,31;shr.u32 _r379,_r377,_r378;not.b32 _r102,_r379;setp.eq.b32 _p159,_r102,0;
-mov.b32 _r1125,32;@_p159 bra _L88;add.s32 _r380,_r102,-1;not.b32 _r381,_r102;and.b32 _r382,_r381,_r380;popc.b32 _r1125,_r382;_L88: add.s32 _r1126,_r1125,_r1126;_L87: sub.s32 _r383,_r1126,_r98;
-add.s32 _r384,_r383,-64;setp.lt.s32 _p160,_r384,0;@_p160 bra _L89;cvt.u32.u64 _r92,_d213;and.b32 _r385,_r1126,_r99;setp.ne.b32 _p161,_r385,0;selp.b32 _r386,-1,0,_p161;xor.b32 _r387,_r92,_r386;
-and.b32 _r388,_r1126,31;shr.u32 _r389,_r387,_r388;not.b32 _r103,_r389;setp.eq.b32 _p162,_r103,0;mov.b32 _r1127,32;@_p162 bra _L90;add.s32 _r390,_r103,-1;not.b32 _r391,_r103;and.b32 _r392,_r391,_r390;
-popc.b32 _r1127,_r392;_L90: add.s32 _r1126,_r1127,_r1126;_L89: sub.s32 _r393,_r1126,_r98;add.s32 _r394,_r393,-96;setp.lt.s32 _p163,_r394,0;@_p163 bra _L91;cvt.u32.u64 _r93,_d215;
-and.b32 _r395,_r1126,_r99;setp.ne.b32 _p164,_r395,0;selp.b32 _r396,-1,0,_p164;xor.b32 _r397,_r93,_r396;and.b32 _r398,_r1126,31;shr.u32 _r399,_r397,_r398;not.b32 _r104,_r399;setp.eq.b32 _p165,_r104,0;
-mov.b32 _r1128,32;@_p165 bra _L92;add.s32 _r400,_r104,-1;not.b32 _r401,_r104;and.b32 _r402,_r401,_r400;popc.b32 _r1128,_r402;_L92: add.s32 _r1126,_r1128,_r1126;_L91: sub.s32 _r403,_r1126,_r98;
-add.s32 _r404,_r403,-128;setp.lt.s32 _p166,_r404,0;@_p166 bra _L93;cvt.u32.u64 _r94,_d217;and.b32 _r405,_r1126,_r99;setp.ne.b32 _p167,_r405,0;selp.b32 _r406,-1,0,_p167;xor.b32 _r407,_r94,_r406;
-and.b32 _r408,_r1126,31;shr.u32 _r409,_r407,_r408;not.b32 _r105,_r409;setp.eq.b32 _p168,_r105,0;mov.b32 _r1129,32;@_p168 bra _L94;add.s32 _r410,_r105,-1;not.b32 _r411,_r105;and.b32 _r412,_r411,_r410;
-popc.b32 _r1129,_r412;_L94: add.s32 _r1126,_r1129,_r1126;_L93: sub.s32 _r413,_r1126,_r98;add.s32 _r414,_r413,-160;setp.lt.s32 _p169,_r414,0;@_p169 bra _L95;cvt.u32.u64 _r95,_d219;
-and.b32 _r415,_r1126,_r99;setp.ne.b32 _p170,_r415,0;selp.b32 _r416,-1,0,_p170;xor.b32 _r417,_r95,_r416;and.b32 _r418,_r1126,31;shr.u32 _r419,_r417,_r418;not.b32 _r106,_r419;setp.eq.b32 _p171,_r106,0;
-mov.b32 _r1130,32;@_p171 bra _L96;add.s32 _r420,_r106,-1;not.b32 _r421,_r106;and.b32 _r422,_r421,_r420;popc.b32 _r1130,_r422;_L96: add.s32 _r1126,_r1130,_r1126;_L95: sub.s32 _r423,_r1126,_r98;
-add.s32 _r424,_r423,-192;setp.lt.s32 _p172,_r424,0;@_p172 bra _L97;cvt.u32.u64 _r96,_d221;and.b32 _r425,_r1126,_r99;setp.ne.b32 _p173,_r425,0;selp.b32 _r426,-1,0,_p173;xor.b32 _r427,_r96,_r426;
-and.b32 _r428,_r1126,31;shr.u32 _r429,_r427,_r428;not.b32 _r107,_r429;setp.eq.b32 _p174,_r107,0;mov.b32 _r1131,32;@_p174 bra _L98;add.s32 _r430,_r107,-1;not.b32 _r431,_r107;and.b32 _r432,_r431,_r430;
-popc.b32 _r1131,_r432;_L98: add.s32 _r1126,_r1131,_r1126;_L97: sub.s32 _r433,_r1126,_r98;add.s32 _r434,_r433,-224;setp.lt.s32 _p175,_r434,0;@_p175 bra _L99;cvt.u32.u64 _r97,_d223;
-and.b32 _r435,_r1126,_r99;setp.ne.b32 _p176,_r435,0;selp.b32 _r436,-1,0,_p176;xor.b32 _r437,_r97,_r436;and.b32 _r438,_r1126,31;shr.u32 _r439,_r437,_r438;not.b32 _r108,_r439;setp.eq.b32 _p177,_r108,0;
-mov.b32 _r1132,32;@_p177 bra _L100;add.s32 _r440,_r108,-1;not.b32 _r441,_r108;and.b32 _r442,_r441,_r440;popc.b32 _r1132,_r442;_L100: add.s32 _r1126,_r1132,_r1126;_L99: add.s32 _r443,_r98,256;
-setp.ne.b32 _p178,_r1126,_r443;sub.s32 _r1124,_r1126,_r88;setp.lt.s32 _p179,_r1124,0;and.pred _p180,_p178,_p179;@_p180 bra _L101;bra.uni _L85;_L101: and.b32 _r444,_r1126,31;or.b32 _r445,_r444,32;
-mov.b64 _d236,1;shl.b64 _d235,_d236,_r445;and.b32 _r446,_r1126,_r91;shr.u32 _r447,_r446,5;mul.wide.u32 _d237,_r447,8;add.s64 _d234,_d46,_d237;atom.relaxed.gpu.global.or.b64 _d233,[_d234],_d235;
-and.b32 _r448,_r1126,_r99;setp.ne.b32 _p181,_r448,0;cvt.u32.u64 _r449,_d233;selp.b32 _r450,-1,0,_p181;xor.b32 _r451,_r449,_r450;shr.u32 _r452,_r451,_r444;not.b32 _r101,_r452;setp.eq.b32 _p182,_r101,0;
-mov.b32 _r1123,32;@_p182 bra _L84;add.s32 _r453,_r101,-1;not.b32 _r454,_r101;and.b32 _r455,_r454,_r453;popc.b32 _r1123,_r455;bra.uni _L84;_L77: mov.b32 _r1121,0;bra.uni _L102;_L103:
-ld.relaxed.gpu.global.u64 _d200,[_d6];and.b64 _d201,_d200,1;setp.ne.b64 _p145,_d201,0;not.pred _p146,_p145;@_p146 bra _L76;_L102: .pragma "nounroll";mov.u64 _d49,%%globaltimer;sub.s64 _d50,_d49,_d622;
-ld.b64 _d195,[_d6+192];ld.b64 _d196,[_d195];shr.u64 _d197,_d196,3;setp.le.u64 _p142,_d50,_d197;@_p142 bra _L104;add.s32 _r1121,_r1121,1;setp.eq.b32 _p143,_r1121,8;mov.b64 _d622,_d49;@_p143 bra _L105;
-_L104: setp.gt.u64 _p144,_d50,32000;@_p144 bra _L106;bra.uni _L103;_L106: shr.u64 _d198,_d50,7;min.u64 _d199,_d198,4000;cvt.u32.u64 _r336,_d199;nanosleep.u32 _r336;bra.uni _L103;_L82:
-fence.acq_rel.sys;_L83: and.b32 _r457,_r1126,65535;prmt.b32 _r456,_r457,0,0x123U;st.relaxed.sys.global.u32 [_d47],_r456;setp.eq.b64 _p187,_d48,0;@_p187 bra _L80;@_p186 bra _L107;bra.uni _L108;_L107:
-fence.acq_rel.gpu;bra.uni _L109;_L108: fence.acq_rel.sys;_L109: shr.u32 _r458,_r456,8;prmt.b32 _r459,_r86,0,0x123U;shr.u32 _r460,_r459,8;cvt.u64.u32 _d239,_r460;shl.b64 _d240,_d239,32;
-cvt.u64.u32 _d241,_r458;or.b64 _d238,_d240,_d241;st.mmio.relaxed.sys.global.u64 [_d48],_d238;_L80: sub.s32 _r461,_r1126,_r89;mul.wide.u32 _d244,_r461,8;not.b64 _d245,_d244;or.b64 _d243,_d245,_d40;
-atom.release.gpu.global.add.u64 _d242,[_d6],_d243;_L75: mov.u64 _d246,%%globaltimer;ld.b64 _d53,[_d6+192];mov.pred _p518,0;_L110: .pragma "nounroll";setp.ne.b32 _p188,_r1133,26;mov.b32 _r1136,_r1133;
-@_p188 bra _L111;ld.acquire.gpu.global.u64 _d626,[_d602];setp.gt.u64 _p189,_d626,4294967295;cvt.u32.u64 _r462,_d626;sub.s32 _r1134,_r462,_r83;setp.gt.s32 _p190,_r1134,-1;or.pred _p191,_p189,_p190;
-@_p191 bra _L112;ld.b32 _r463,[_d6+168];and.b32 _r110,_r463,1;setp.eq.b32 _p192,_r110,0;@_p192 bra _L113;bra.uni _L114;_L113: ld.b64 _d54,[_d6+176];add.s64 _d247,_d54,60;
-ld.acquire.sys.global.u32 _r467,[_d247];prmt.b32 _r111,_r467,0,0x123U;and.b32 _r468,_r111,240;setp.ne.b32 _p195,_r468,208;@_p195 bra _L115;add.s64 _d252,_d54,52;
-ld.relaxed.sys.global.u32 _r470,[_d252];ld.b64 _d55,[_d6+248];setp.eq.b64 _p197,_d55,0;@_p197 bra _L116;ld.acquire.sys.global.u32 _r472,[_d55];setp.ne.b32 _p198,_r472,0;mov.b64 _d624,34359738368;
-@_p198 bra _L117;_L116: shr.u32 _r471,_r470,24;cvt.u16.u32 _s2,_r471;add.s16 _s6,_s2,-18;setp.lt.u16 _p199,_s6,2;@_p199 bra _L118;mov.b64 _d624,34359738368;setp.eq.b16 _p200,_s2,240;@_p200 bra _L117;
-setp.ne.b16 _p201,_s2,21;@_p201 bra _L119;bra.uni _L117;_L119: mov.b64 _d624,30064771072;bra.uni _L117;_L114: ld.relaxed.gpu.global.u32 _r464,[_d604];setp.eq.b32 _p193,_r464,0;@_p193 bra _L120;
-bra.uni _L121;_L120: mov.b32 _r466,1;atom.relaxed.gpu.global.or.b32 _r465,[_d604],_r466;setp.eq.b32 _p194,_r465,0;@_p194 bra _L113;bra.uni _L121;_L115: add.s32 _r469,_r111,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r469; }cvt.u16.u64 _s4,_d626;setp.eq.b16 _p196,_s3,_s4;@_p196 bra _L122;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d248,_s5;add.s64 _d249,_d626,_d248;
+add.s64 _d636,_d636,_d76;add.s64 _d635,_d635,_d76;add.s64 _d634,_d634,_d76;add.s64 _d633,_d633,_d76;add.s64 _d632,_d632,_d76;add.s64 _d631,_d631,_d76;sub.s32 _r1166,_r1166,_r150;
+setp.gt.s32 _p118,_r1166,0;@_p118 bra _L38;bra.uni _L28;_L38: .pragma "nounroll";add.s64 _d160,_d73,_d634;ld.global.v4.u32 {_r299,_r300,_r301,_r302},[_d160];setp.gt.s32 _p112,_r1166,_r1072;
+mov.b32 _r1171,0;mov.b32 _r1167,_r1171;mov.b32 _r1168,_r1171;mov.b32 _r1169,_r1171;mov.b32 _r1170,_r1171;@_p112 bra _L40;bra.uni _L41;_L40: add.s64 _d161,_d73,_d631;
+ld.global.v4.u32 {_r1167,_r1168,_r1169,_r1170},[_d161];_L41: setp.le.s32 _p113,_r1166,_r1070;mov.b32 _r1172,_r1171;mov.b32 _r1173,_r1171;mov.b32 _r1174,_r1171;@_p113 bra _L42;add.s64 _d162,_d73,_d632;
+ld.global.v4.u32 {_r1171,_r1172,_r1173,_r1174},[_d162];_L42: setp.le.s32 _p114,_r1166,_r1073;mov.b32 _r1175,0;mov.b32 _r1176,_r1175;mov.b32 _r1177,_r1175;mov.b32 _r1178,_r1175;@_p114 bra _L43;
+add.s64 _d163,_d73,_d633;ld.global.v4.u32 {_r1175,_r1176,_r1177,_r1178},[_d163];_L43: add.s64 _d80,_d73,_d638;st.global.v4.u32 [_d80],{_r299,_r300,_r301,_r302};add.s32 _r303,_r149,_r1166;
+setp.gt.s32 _p115,_r303,0;@_p115 bra _L44;bra.uni _L45;_L44: add.s64 _d164,_d73,_d635;st.global.v4.u32 [_d164],{_r1167,_r1168,_r1169,_r1170};_L45: add.s32 _r304,_r152,_r1166;setp.lt.s32 _p116,_r304,1;
+@_p116 bra _L46;add.s64 _d165,_d73,_d636;st.global.v4.u32 [_d165],{_r1171,_r1172,_r1173,_r1174};_L46: add.s32 _r305,_r151,_r1166;setp.lt.s32 _p117,_r305,1;@_p117 bra _L39;add.s64 _d166,_d73,_d637;
+st.global.v4.u32 [_d166],{_r1175,_r1176,_r1177,_r1178};bra.uni _L39;_L28: sub.s64 _d88,_d88,_d78;setp.eq.b64 _p119,_d88,0;@_p119 bra _L16;add.s64 _d607,_d607,_d78;add.s64 _d3,_d3,_d78;bra.uni _L18;
+_L15: @_p69 bra _L47;bra.uni _L48;_L47: mov.b32 _r241,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r241,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r240,_r6,_r5,vote; @!part barrier.red.popc.u32 _r240,0,vote; }bra.uni _L49;_L17: shl.b32 _r252,_r1076,4;cvt.u64.u32 _d83,_r252;sub.s64 _d645,_d88,_d83;
+setp.lt.s64 _p87,_d645,1;@_p87 bra _L16;shl.b32 _r251,_r7,4;cvt.u64.u32 _d82,_r251;add.s64 _d644,_d4,_d83;add.s64 _d643,_d607,_d83;shl.b64 _d84,_d82,2;bra.uni _L50;_L51: add.s64 _d643,_d135,_d82;
+mov.b64 _d643,_d643;add.s64 _d644,_d644,_d84;mov.b64 _d644,_d644;sub.s64 _d645,_d645,_d84;setp.gt.s64 _p91,_d645,0;@_p91 bra _L50;bra.uni _L16;_L50: .pragma "nounroll";cvt.u32.u64 _r172,_d82;
+min.u64 _d129,_d645,1073741824;cvt.u32.u64 _r173,_d129;ld.global.v4.u32 {_r253,_r254,_r255,_r256},[_d644];setp.lt.u32 _p88,_r172,_r173;mov.b32 _r1203,0;mov.b32 _r1199,_r1203;mov.b32 _r1200,_r1203;
+mov.b32 _r1201,_r1203;mov.b32 _r1202,_r1203;@_p88 bra _L52;bra.uni _L53;_L52: add.s64 _d130,_d644,_d82;ld.global.v4.u32 {_r1199,_r1200,_r1201,_r1202},[_d130];_L53: setp.ge.u32 _p89,_r1070,_r173;
+mov.b32 _r1204,_r1203;mov.b32 _r1205,_r1203;mov.b32 _r1206,_r1203;@_p89 bra _L54;shl.b64 _d132,_d82,1;add.s64 _d131,_d132,_d644;ld.global.v4.u32 {_r1203,_r1204,_r1205,_r1206},[_d131];_L54:
+setp.ge.u32 _p90,_r1073,_r173;mov.b32 _r1207,0;mov.b32 _r1208,_r1207;mov.b32 _r1209,_r1207;mov.b32 _r1210,_r1207;@_p90 bra _L55;mad.lo.s64 _d133,_d82,3,_d644;
+ld.global.v4.u32 {_r1207,_r1208,_r1209,_r1210},[_d133];_L55: st.global.v4.u32 [_d643],{_r253,_r254,_r255,_r256};add.s64 _d85,_d643,_d82;@_p88 bra _L56;bra.uni _L57;_L56:
+st.global.v4.u32 [_d85],{_r1199,_r1200,_r1201,_r1202};_L57: add.s64 _d134,_d85,_d82;@_p89 bra _L58;st.global.v4.u32 [_d134],{_r1203,_r1204,_r1205,_r1206};_L58: add.s64 _d135,_d134,_d82;@_p90 bra _L51;
+st.global.v4.u32 [_d135],{_r1207,_r1208,_r1209,_r1210};bra.uni _L51;_L16: setp.eq.b32 _p120,_r239,0;mov.b32 _r307,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r307,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r306,_r6,_r5,vote; @!part barrier.red.popc.u32 _r306,0,vote; }selp.b64 _d646,0,256,_p120;bra.uni _L59;_L48: add.s64 _d126,_d6,384;ld.relaxed.gpu.global.u64 _d125,[_d126];
+{ .reg .b32 tmp; mov.b64 {tmp,_r242},_d125; }setp.gt.u64 _p77,_d125,111669149695;selp.b32 _r143,24,_r242,_p77;mov.b32 _r1162,7;setp.eq.b32 _p78,_r143,10;@_p78 bra _L60;setp.eq.b32 _p79,_r143,6;
+@_p79 bra _L60;setp.ne.b32 _p80,_r143,0;@_p80 bra _L61;mov.b32 _r1162,26;bra.uni _L60;_L61: mov.b32 _r1162,_r143;_L60: setp.eq.b32 _p81,_r1162,26;selp.b32 _r245,0,_r1162,_p81;mov.b32 _r244,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r244,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r243,_r6,_r5,vote; @!part barrier.red.popc.u32 _r243,0,vote; }st.shared.u32 [_r4],_r245;_L49:
+setp.eq.b32 _p82,_r1076,0;selp.b32 _r247,1,0,_p82;{ .reg .pred vote,part; setp.ne.u32 vote,_r247,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r246,_r6,_r5,vote; @!part barrier.red.popc.u32 _r246,0,vote; }ld.shared.u32 _r248,[_r4];mov.b32 _r250,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r250,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r249,_r6,_r5,vote; @!part barrier.red.popc.u32 _r249,0,vote; }setp.gt.u32 _p83,_r248,25;
+selp.b32 _r144,24,_r248,_p83;setp.eq.b32 _p84,_r144,0;@_p84 bra _L14;cvt.u64.u32 _d127,_r144;shl.b64 _d128,_d127,32;or.b64 _d646,_d128,1;_L59: { .reg .b32 tmp; mov.b64 {tmp,_r308},_d646; }
+and.b64 _d167,_d646,1;setp.ne.b64 _p121,_d167,0;and.b64 _d168,_d646,257;setp.eq.b64 _p122,_d168,0;selp.b32 _r1211,_r308,26,_p121;mov.b64 _d605,0;mov.b32 _r1078,0;mov.b64 _d607,_d605;
+mov.b32 _r1079,_r1078;mov.b64 _d606,_d605;mov.b64 _d88,_d605;@_p122 bra _L11;bra.uni _L9;_L11: setp.ne.b64 _p123,_d88,0;setp.eq.b32 _p124,_r1076,0;and.pred _p125,_p123,_p124;@_p125 bra _L62;
+bra.uni _L63;_L62: add.s64 _d169,_d6,544;mov.b32 _r309,1;st.relaxed.gpu.global.u32 [_d169],_r309;_L63: and.b32 _r18,_r175,1;setp.gt.u64 _p126,_d88,1073741824;shr.u32 _r310,_r1078,6;
+and.b32 _r311,_r310,1;setp.ne.b32 _p127,_r311,0;or.pred _p128,_p127,_p126;add.s64 _d602,_d6,384;add.s64 _d603,_d6,520;add.s64 _d604,_d6,528;mov.b64 _d608,_d88;@_p128 bra _L64;bra.uni _L65;_L64:
+and.b32 _r19,_r1078,64;setp.ne.b32 _p129,_r19,0;and.pred _p130,_p129,_p123;mov.b32 _r1211,16;@_p130 bra _L9;min.u64 _d608,_d88,1073741824;setp.lt.u64 _p131,_d88,1073741825;@_p131 bra _L65;
+bra.uni _L66;_L65: setp.ne.b32 _p320,_r1076,0;@_p320 bra _L67;bra.uni _L68;_L67: mov.b32 _r687,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r687,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r686,_r6,_r5,vote; @!part barrier.red.popc.u32 _r686,0,vote; }bra.uni _L69;_L66: .pragma "nounroll";setp.ne.b32 _p132,_r1076,0;@_p132 bra _L70;bra.uni _L71;_L70:
+mov.b32 _r313,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r313,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r312,_r6,_r5,vote; @!part barrier.red.popc.u32 _r312,0,vote; }bra.uni _L72;_L71:
+add.s64 _d170,_d6,128;ld.global.v4.u32 {_r314,_r315,_r316,_r317},[_d170];add.s64 _d171,_d6,144;ld.global.v4.u32 {_r318,_r319,_r320,_r321},[_d171];add.s64 _d172,_d6,160;
+ld.global.v4.u32 {_r1121,_r84,_r1122,_r322},[_d172];cvt.u64.u32 _d176,_r314;cvt.u64.u32 _d177,_r315;shl.b64 _d178,_d177,32;or.b64 _d620,_d178,_d176;cvt.u64.u32 _d179,_r316;cvt.u64.u32 _d180,_r317;
+shl.b64 _d181,_d180,32;or.b64 _d43,_d181,_d179;cvt.u64.u32 _d182,_r318;cvt.u64.u32 _d183,_r319;shl.b64 _d184,_d183,32;or.b64 _d44,_d184,_d182;cvt.u64.u32 _d185,_r320;cvt.u64.u32 _d186,_r321;
+shl.b64 _d187,_d186,32;or.b64 _d45,_d187,_d185;mov.u32 _r323,%%lanemask_lt; shr.u32 _r323,_r323,31;cvt.u64.u32 _d40,_r323;or.b64 _d174,_d40,4294967304;
+atom.relaxed.gpu.global.add.u64 _d173,[_d6],_d174;ld.acquire.gpu.global.u64 _d175,[_d602];{ .reg .b32 tmp; mov.b64 {tmp,_r81},_d173; }setp.gt.u64 _p133,_d175,4294967295;cvt.u32.u64 _r324,_d175;
+sub.s32 _r82,_r81,_r1121;add.s32 _r83,_r82,1;sub.s32 _r325,_r324,_r83;setp.lt.s32 _p134,_r325,0;or.pred _p9,_p133,_p134;mov.b32 _r1123,0;not.pred _p135,_p9;@_p135 bra _L73;mov.b32 _r1124,0;
+mov.b64 _d621,100000;_L74: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d188,[_d6];cvt.u32.u64 _r326,_d188;shr.u32 _r327,_r326,3;setp.ne.b32 _p136,_r327,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r328},_d188; }sub.s32 _r329,_r328,_r327;and.b32 _r330,_r329,31;setp.eq.b32 _p137,_r330,0;selp.b32 _r331,-31,0,_p137;selp.b32 _r332,_r331,0,_p136;not.b32 _r333,_r82;
+add.s32 _r334,_r328,_r333;sub.s32 _r335,_r334,_r327;add.s32 _r336,_r335,_r332;setp.gt.s32 _p138,_r336,-1;mov.b32 _r1137,26;@_p138 bra _L75;ld.b64 _d46,[_d6+136];ld.v2.b64 {_d47,_d48},[_d6+144];
+ld.v4.b32 {_r85,_r86,_r87,_r337},[_d6+160];mov.b64 _d190,2;atom.release.gpu.global.or.b64 _d189,[_d6],_d190;and.b64 _d191,_d189,2;setp.ne.b64 _p139,_d191,0;@_p139 bra _L75;and.b64 _d192,_d189,1;
+setp.ne.b64 _p140,_d192,0;not.pred _p141,_p140;@_p141 bra _L76;mov.u64 _d622,%%globaltimer;ld.relaxed.gpu.global.u64 _d193,[_d6];and.b64 _d194,_d193,1;setp.ne.b64 _p142,_d194,0;not.pred _p143,_p142;
+@_p143 bra _L76;bra.uni _L77;_L76: mov.b64 _d206,3;atom.acquire.gpu.global.xor.b64 _d205,[_d6],_d206;{ .reg .b32 tmp; mov.b64 {tmp,_r88},_d205; }cvt.u32.u64 _r340,_d205;shr.u32 _r341,_r340,3;
+sub.s32 _r89,_r88,_r341;shr.u64 _d207,_d205,2;and.b64 _d208,_d207,1;setp.ne.b64 _p154,_d208,0;setp.eq.b32 _p155,_r341,0;or.pred _p156,_p154,_p155;mov.b32 _r1130,_r89;@_p156 bra _L78;bra.uni _L79;_L78:
+setp.eq.b32 _p187,_r1130,_r89;@_p187 bra _L80;and.b32 _r109,_r87,1;setp.eq.b32 _p188,_r109,0;@_p188 bra _L81;bra.uni _L82;_L81: fence.acq_rel.gpu;bra.uni _L83;_L84: setp.eq.b32 _p185,_r1127,0;
+@_p185 bra _L78;add.s32 _r1130,_r1127,_r1130;sub.s32 _r1128,_r1130,_r88;_L85: setp.lt.s32 _p186,_r1128,0;@_p186 bra _L79;bra.uni _L78;_L79: .pragma "nounroll";add.s32 _r91,_r85,-1;
+and.b32 _r342,_r1130,_r91;shr.u32 _r343,_r342,5;mul.wide.u32 _d225,_r343,8;add.s64 _d210,_d46,_d225;ld.relaxed.gpu.global.u64 _d209,[_d210];add.s32 _r344,_r1130,32;and.b32 _r345,_r344,_r91;
+shr.u32 _r346,_r345,5;mul.wide.u32 _d226,_r346,8;add.s64 _d212,_d46,_d226;ld.relaxed.gpu.global.u64 _d211,[_d212];add.s32 _r347,_r1130,64;and.b32 _r348,_r347,_r91;shr.u32 _r349,_r348,5;
+mul.wide.u32 _d227,_r349,8;add.s64 _d214,_d46,_d227;ld.relaxed.gpu.global.u64 _d213,[_d214];add.s32 _r350,_r1130,96;and.b32 _r351,_r350,_r91;shr.u32 _r352,_r351,5;mul.wide.u32 _d228,_r352,8;
+add.s64 _d216,_d46,_d228;ld.relaxed.gpu.global.u64 _d215,[_d216];add.s32 _r353,_r1130,128;and.b32 _r354,_r353,_r91;shr.u32 _r355,_r354,5;mul.wide.u32 _d229,_r355,8;add.s64 _d218,_d46,_d229;
+ld.relaxed.gpu.global.u64 _d217,[_d218];add.s32 _r356,_r1130,160;and.b32 _r357,_r356,_r91;shr.u32 _r358,_r357,5;mul.wide.u32 _d230,_r358,8;add.s64 _d220,_d46,_d230;
+ld.relaxed.gpu.global.u64 _d219,[_d220];add.s32 _r359,_r1130,192;and.b32 _r360,_r359,_r91;shr.u32 _r361,_r360,5;mul.wide.u32 _d231,_r361,8;add.s64 _d222,_d46,_d231;
+ld.relaxed.gpu.global.u64 _d221,[_d222];add.s32 _r362,_r1130,224;and.b32 _r363,_r362,_r91;shr.u32 _r364,_r363,5;mul.wide.u32 _d232,_r364,8;add.s64 _d224,_d46,_d232;
+ld.relaxed.gpu.global.u64 _d223,[_d224];cvt.u32.u64 _r365,_d209;max.u32 _r99,_r85,32;and.b32 _r366,_r1130,_r99;setp.ne.b32 _p157,_r366,0;selp.b32 _r367,-1,0,_p157;xor.b32 _r368,_r365,_r367;
+and.b32 _r369,_r1130,31;shr.u32 _r370,_r368,_r369;not.b32 _r100,_r370;setp.eq.b32 _p158,_r100,0;mov.b32 _r1126,32;@_p158 bra _L86;add.s32 _r371,_r100,-1;not.b32 _r372,_r100;and.b32 _r373,_r372,_r371;
+popc.b32 _r1126,_r373;_L86: and.b32 _r98,_r1130,-32;add.s32 _r1130,_r1126,_r1130;sub.s32 _r374,_r1130,_r98;add.s32 _r375,_r374,-32;setp.lt.s32 _p159,_r375,0;@_p159 bra _L87;cvt.u32.u64 _r376,_d211;
+and.b32 _r377,_r1130,_r99;setp.ne.b32 _p160,_r377,0;selp.b32 _r378,-1,0,_p160;xor.b32 _r379,_r376,_r378;and.b32 _r380,_r1130,31;shr.u32 _r381,_r379,_r380;not.b32 _r102,_r381;setp.eq.b32 _p161,_r102,0;
+mov.b32 _r1129,32;@_p161 bra _L88;add.s32 _r382,_r102,-1;not.b32 _r383,_r102;and.b32 _r384,_r383,_r382;popc.b32 _r1129,_r384;_L88: add.s32 _r1130,_r1129,_r1130;_L87: sub.s32 _r385,_r1130,_r98;
+add.s32 _r386,_r385,-64;setp.lt.s32 _p162,_r386,0;@_p162 bra _L89;cvt.u32.u64 _r92,_d213;and.b32 _r387,_r1130,_r99;setp.ne.b32 _p163,_r387,0;selp.b32 _r388,-1,0,_p163;xor.b32 _r389,_r92,_r388;
+and.b32 _r390,_r1130,31;shr.u32 _r391,_r389,_r390;not.b32 _r103,_r391;setp.eq.b32 _p164,_r103,0;mov.b32 _r1131,32;@_p164 bra _L90;add.s32 _r392,_r103,-1;not.b32 _r393,_r103;and.b32 _r394,_r393,_r392;
+popc.b32 _r1131,_r394;_L90: add.s32 _r1130,_r1131,_r1130;_L89: sub.s32 _r395,_r1130,_r98;add.s32 _r396,_r395,-96;setp.lt.s32 _p165,_r396,0;@_p165 bra _L91;cvt.u32.u64 _r93,_d215;
+and.b32 _r397,_r1130,_r99;setp.ne.b32 _p166,_r397,0;selp.b32 _r398,-1,0,_p166;xor.b32 _r399,_r93,_r398;and.b32 _r400,_r1130,31;shr.u32 _r401,_r399,_r400;not.b32 _r104,_r401;setp.eq.b32 _p167,_r104,0;
+mov.b32 _r1132,32;@_p167 bra _L92;add.s32 _r402,_r104,-1;not.b32 _r403,_r104;and.b32 _r404,_r403,_r402;popc.b32 _r1132,_r404;_L92: add.s32 _r1130,_r1132,_r1130;_L91: sub.s32 _r405,_r1130,_r98;
+add.s32 _r406,_r405,-128;setp.lt.s32 _p168,_r406,0;@_p168 bra _L93;cvt.u32.u64 _r94,_d217;and.b32 _r407,_r1130,_r99;setp.ne.b32 _p169,_r407,0;selp.b32 _r408,-1,0,_p169;xor.b32 _r409,_r94,_r408;
+and.b32 _r410,_r1130,31;shr.u32 _r411,_r409,_r410;not.b32 _r105,_r411;setp.eq.b32 _p170,_r105,0;mov.b32 _r1133,32;@_p170 bra _L94;add.s32 _r412,_r105,-1;not.b32 _r413,_r105;and.b32 _r414,_r413,_r412;
+popc.b32 _r1133,_r414;_L94: add.s32 _r1130,_r1133,_r1130;_L93: sub.s32 _r415,_r1130,_r98;add.s32 _r416,_r415,-160;setp.lt.s32 _p171,_r416,0;@_p171 bra _L95;cvt.u32.u64 _r95,_d219;
+and.b32 _r417,_r1130,_r99;setp.ne.b32 _p172,_r417,0;selp.b32 _r418,-1,0,_p172;xor.b32 _r419,_r95,_r418;and.b32 _r420,_r1130,31;shr.u32 _r421,_r419,_r420;not.b32 _r106,_r421;setp.eq.b32 _p173,_r106,0;
+mov.b32 _r1134,32;@_p173 bra _L96;add.s32 _r422,_r106,-1;not.b32 _r423,_r106;and.b32 _r424,_r423,_r422;popc.b32 _r1134,_r424;_L96: add.s32 _r1130,_r1134,_r1130;_L95: sub.s32 _r425,_r1130,_r98;
+add.s32 _r426,_r425,-192;setp.lt.s32 _p174,_r426,0;@_p174 bra _L97;cvt.u32.u64 _r96,_d221;and.b32 _r427,_r1130,_r99;setp.ne.b32 _p175,_r427,0;selp.b32 _r428,-1,0,_p175;xor.b32 _r429,_r96,_r428;
+and.b32 _r430,_r1130,31;shr.u32 _r431,_r429,_r430;not.b32 _r107,_r431;setp.eq.b32 _p176,_r107,0;mov.b32 _r1135,32;@_p176 bra _L98;add.s32 _r432,_r107,-1;not.b32 _r433,_r107;and.b32 _r434,_r433,_r432;
+popc.b32 _r1135,_r434;_L98: add.s32 _r1130,_r1135,_r1130;_L97: sub.s32 _r435,_r1130,_r98;add.s32 _r436,_r435,-224;setp.lt.s32 _p177,_r436,0;@_p177 bra _L99;cvt.u32.u64 _r97,_d223;
+and.b32 _r437,_r1130,_r99;setp.ne.b32 _p178,_r437,0;selp.b32 _r438,-1,0,_p178;xor.b32 _r439,_r97,_r438;and.b32 _r440,_r1130,31;shr.u32 _r441,_r439,_r440;not.b32 _r108,_r441;setp.eq.b32 _p179,_r108,0;
+mov.b32 _r1136,32;@_p179 bra _L100;add.s32 _r442,_r108,-1;not.b32 _r443,_r108;and.b32 _r444,_r443,_r442;popc.b32 _r1136,_r444;_L100: add.s32 _r1130,_r1136,_r1130;_L99: add.s32 _r445,_r98,256;
+setp.ne.b32 _p180,_r1130,_r445;sub.s32 _r1128,_r1130,_r88;setp.lt.s32 _p181,_r1128,0;and.pred _p182,_p180,_p181;@_p182 bra _L101;bra.uni _L85;_L101: and.b32 _r446,_r1130,31;or.b32 _r447,_r446,32;
+mov.b64 _d236,1;shl.b64 _d235,_d236,_r447;and.b32 _r448,_r1130,_r91;shr.u32 _r449,_r448,5;mul.wide.u32 _d237,_r449,8;add.s64 _d234,_d46,_d237;atom.relaxed.gpu.global.or.b64 _d233,[_d234],_d235;
+and.b32 _r450,_r1130,_r99;setp.ne.b32 _p183,_r450,0;cvt.u32.u64 _r451,_d233;selp.b32 _r452,-1,0,_p183;xor.b32 _r453,_r451,_r452;shr.u32 _r454,_r453,_r446;not.b32 _r101,_r454;setp.eq.b32 _p184,_r101,0;
+mov.b32 _r1127,32;@_p184 bra _L84;add.s32 _r455,_r101,-1;not.b32 _r456,_r101;and.b32 _r457,_r456,_r455;popc.b32 _r1127,_r457;bra.uni _L84;_L77: mov.b32 _r1125,0;bra.uni _L102;_L103:
+ld.relaxed.gpu.global.u64 _d200,[_d6];and.b64 _d201,_d200,1;setp.ne.b64 _p147,_d201,0;not.pred _p148,_p147;@_p148 bra _L76;_L102: .pragma "nounroll";mov.u64 _d49,%%globaltimer;sub.s64 _d50,_d49,_d622;
+ld.b64 _d195,[_d6+192];ld.b64 _d196,[_d195];shr.u64 _d197,_d196,3;setp.le.u64 _p144,_d50,_d197;@_p144 bra _L104;add.s32 _r1125,_r1125,1;setp.eq.b32 _p145,_r1125,8;mov.b64 _d622,_d49;@_p145 bra _L105;
+_L104: setp.gt.u64 _p146,_d50,32000;@_p146 bra _L106;bra.uni _L103;_L106: shr.u64 _d198,_d50,7;min.u64 _d199,_d198,4000;cvt.u32.u64 _r338,_d199;nanosleep.u32 _r338;bra.uni _L103;_L82:
+fence.acq_rel.sys;_L83: and.b32 _r459,_r1130,65535;prmt.b32 _r458,_r459,0,0x123U;st.relaxed.sys.global.u32 [_d47],_r458;setp.eq.b64 _p189,_d48,0;@_p189 bra _L80;@_p188 bra _L107;bra.uni _L108;_L107:
+fence.acq_rel.gpu;bra.uni _L109;_L108: fence.acq_rel.sys;_L109: shr.u32 _r460,_r458,8;prmt.b32 _r461,_r86,0,0x123U;shr.u32 _r462,_r461,8;cvt.u64.u32 _d239,_r462;shl.b64 _d240,_d239,32;
+cvt.u64.u32 _d241,_r460;or.b64 _d238,_d240,_d241;st.mmio.relaxed.sys.global.u64 [_d48],_d238;_L80: sub.s32 _r463,_r1130,_r89;mul.wide.u32 _d244,_r463,8;not.b64 _d245,_d244;or.b64 _d243,_d245,_d40;
+atom.release.gpu.global.add.u64 _d242,[_d6],_d243;_L75: mov.u64 _d246,%%globaltimer;ld.b64 _d53,[_d6+192];mov.pred _p520,0;_L110: .pragma "nounroll";setp.ne.b32 _p190,_r1137,26;mov.b32 _r1140,_r1137;
+@_p190 bra _L111;ld.acquire.gpu.global.u64 _d626,[_d602];setp.gt.u64 _p191,_d626,4294967295;cvt.u32.u64 _r464,_d626;sub.s32 _r1138,_r464,_r83;setp.gt.s32 _p192,_r1138,-1;or.pred _p193,_p191,_p192;
+@_p193 bra _L112;ld.b32 _r465,[_d6+168];and.b32 _r110,_r465,1;setp.eq.b32 _p194,_r110,0;@_p194 bra _L113;bra.uni _L114;_L113: ld.b64 _d54,[_d6+176];add.s64 _d247,_d54,60;
+ld.acquire.sys.global.u32 _r469,[_d247];prmt.b32 _r111,_r469,0,0x123U;and.b32 _r470,_r111,240;setp.ne.b32 _p197,_r470,208;@_p197 bra _L115;add.s64 _d252,_d54,52;
+ld.relaxed.sys.global.u32 _r472,[_d252];ld.b64 _d55,[_d6+248];setp.eq.b64 _p199,_d55,0;@_p199 bra _L116;ld.acquire.sys.global.u32 _r474,[_d55];setp.ne.b32 _p200,_r474,0;mov.b64 _d624,34359738368;
+@_p200 bra _L117;_L116: shr.u32 _r473,_r472,24;cvt.u16.u32 _s2,_r473;add.s16 _s6,_s2,-18;setp.lt.u16 _p201,_s6,2;@_p201 bra _L118;mov.b64 _d624,34359738368;setp.eq.b16 _p202,_s2,240;@_p202 bra _L117;
+setp.ne.b16 _p203,_s2,21;@_p203 bra _L119;bra.uni _L117;_L119: mov.b64 _d624,30064771072;bra.uni _L117;_L114: ld.relaxed.gpu.global.u32 _r466,[_d604];setp.eq.b32 _p195,_r466,0;@_p195 bra _L120;
+bra.uni _L121;_L120: mov.b32 _r468,1;atom.relaxed.gpu.global.or.b32 _r467,[_d604],_r468;setp.eq.b32 _p196,_r467,0;@_p196 bra _L113;bra.uni _L121;_L115: add.s32 _r471,_r111,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r471; }cvt.u16.u64 _s4,_d626;setp.eq.b16 _p198,_s3,_s4;@_p198 bra _L122;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d248,_s5;add.s64 _d249,_d626,_d248;
 and.b64 _d251,_d249,4294967295;atom.release.gpu.global.cas.b64 _d250,[_d602],_d626,_d251;bra.uni _L122;_L118: mov.b64 _d624,38654705664;_L117: ld.relaxed.gpu.global.u64 _d625,[_d602];_L123:
-.pragma "nounroll";setp.gt.u64 _p202,_d625,4294967295;@_p202 bra _L122;or.b64 _d253,_d625,_d624;atom.release.gpu.global.cas.b64 _d56,[_d602],_d625,_d253;setp.eq.b64 _p203,_d56,_d625;
-mov.b64 _d625,_d56;@_p203 bra _L122;bra.uni _L123;_L122: @_p192 bra _L121;mov.b32 _r473,0;st.relaxed.gpu.global.u32 [_d604],_r473;_L121: ld.acquire.gpu.global.u64 _d626,[_d602];
-cvt.u32.u64 _r474,_d626;sub.s32 _r1134,_r474,_r83;_L112: setp.lt.u64 _p204,_d626,4294967296;setp.lt.s32 _p205,_r1134,0;mov.b32 _r1136,26;and.pred _p206,_p204,_p205;@_p206 bra _L111;
-{ .reg .b32 tmp; mov.b64 {tmp,_r475},_d626; }setp.gt.u64 _p207,_d626,111669149695;selp.b32 _r112,24,_r475,_p207;mov.b32 _r1135,7;setp.eq.b32 _p208,_r112,10;@_p208 bra _L124;setp.eq.b32 _p209,_r112,6;
-@_p209 bra _L124;setp.ne.b32 _p210,_r112,0;@_p210 bra _L125;mov.b32 _r1135,26;bra.uni _L124;_L125: mov.b32 _r1135,_r112;_L124: setp.eq.b32 _p211,_r1135,26;selp.b32 _r1136,0,_r1135,_p211;_L111:
-setp.ne.b32 _p212,_r1136,26;or.pred _p213,_p518,_p212;selp.b32 _r1137,_r1136,6,_p212;@_p213 bra _L126;mov.u64 _d254,%%globaltimer;sub.s64 _d57,_d254,_d246;min.u64 _d255,_d621,3000;
-setp.gt.u64 _p214,_d255,_d57;@_p214 bra _L127;shr.u64 _d256,_d254,17;cvt.u32.u64 _r476,_d256;or.b32 _r480,_r476,1;add.s64 _d257,_d53,32;ld.relaxed.gpu.global.u32 _r479,[_d257];
-sub.s32 _r477,_r479,_r480;setp.lt.u32 _p215,_r477,3;@_p215 bra _L127;setp.ne.b32 _p216,_r479,0;@_p216 bra _L128;bra.uni _L129;_L128: atom.relaxed.gpu.global.cas.b32 _r478,[_d257],_r479,_r480;
-setp.eq.b32 _p217,_r478,_r479;@_p217 bra _L129;bra.uni _L127;_L129: ld.b64 _d58,[_d53+24];setp.eq.b64 _p218,_d58,0;mov.pred _p519,0;@_p218 bra _L130;ld.relaxed.sys.global.u32 _r481,[_d58];
-setp.ne.b32 _p519,_r481,0;_L130: setp.eq.b32 _p219,_r479,0;xor.pred _p220,_p219,_p519;not.pred _p221,_p220;@_p221 bra _L131;selp.b32 _r482,0,_r480,_p519;st.relaxed.gpu.global.u32 [_d257],_r482;_L131:
-mov.b32 _r1137,10;@_p519 bra _L126;_L127: setp.ge.u64 _p518,_d57,_d621;setp.lt.u64 _p222,_d57,32001;@_p222 bra _L110;shr.u64 _d258,_d57,7;min.u64 _d259,_d258,4000;cvt.u32.u64 _r483,_d259;
-nanosleep.u32 _r483;bra.uni _L110;_L126: mov.u64 _d260,%%globaltimer;sub.s64 _d262,_d260,_d246;setp.lt.u64 _p224,_d262,50000;@_p224 bra _L132;atom.relaxed.gpu.global.add.u64 _d261,[_d603],_d262;_L132:
-setp.gt.u32 _p223,_r1137,25;selp.b32 _r1141,24,_r1137,_p223;setp.eq.b32 _p225,_r1141,0;mov.b32 _r1119,0;@_p225 bra _L133;ld.b64 _d263,[_d6+184];setp.eq.b64 _p226,_d263,0;mov.b32 _r1139,0;
-mov.b32 _r1138,_r1139;@_p226 bra _L134;ld.relaxed.sys.global.u32 _r1138,[_d263];_L134: ld.b64 _d264,[_d6+192];ld.b64 _d265,[_d264+8];setp.eq.b64 _p227,_d265,0;@_p227 bra _L135;
-ld.relaxed.sys.global.u32 _r484,[_d265];shl.b32 _r485,_r484,4;and.b32 _r1139,_r485,65520;_L135: ld.acquire.gpu.global.u64 _d266,[_d602];cvt.u32.u64 _r486,_d266;add.s32 _r487,_r1138,_r486;
-shl.b32 _r488,_r487,17;or.b32 _r489,_r488,_r1139;or.b32 _r1140,_r489,65536;xor.b32 _r490,_r1140,_r1120;setp.gt.u32 _p228,_r490,65535;@_p228 bra _L136;setp.gt.u32 _p229,_r490,15;
-or.pred _p230,_p227,_p229;and.b32 _r491,_r1120,15;selp.b32 _r492,1,0,_p230;add.s32 _r493,_r491,_r492;or.b32 _r1140,_r493,_r1140;_L136: shr.u32 _r494,_r1140,3;and.b32 _r495,_r494,1;
-setp.ne.b32 _p231,_r495,0;setp.ne.b32 _p232,_r1141,6;or.pred _p233,_p232,_p231;ld.b64 _d59,[_d6+192];@_p233 bra _L137;ld.b64 _d267,[_d59];shr.u64 _d621,_d267,3;mov.b32 _r1120,_r1140;bra.uni _L74;
-_L105: ld.relaxed.gpu.global.u64 _d623,[_d602];_L138: .pragma "nounroll";shr.u64 _d51,_d623,32;setp.ne.b64 _p147,_d51,0;@_p147 bra _L139;or.b64 _d202,_d623,25769803776;
-atom.release.gpu.global.cas.b64 _d52,[_d602],_d623,_d202;setp.eq.b64 _p151,_d52,_d623;mov.b32 _r1133,6;mov.b64 _d623,_d52;@_p151 bra _L140;bra.uni _L138;_L139: cvt.u32.u64 _r337,_d51;
-setp.gt.u64 _p148,_d623,111669149695;selp.b32 _r90,24,_r337,_p148;mov.b32 _r1133,7;setp.eq.b32 _p149,_r90,6;@_p149 bra _L140;setp.eq.b32 _p150,_r90,10;@_p150 bra _L140;mov.b32 _r1133,_r90;_L140:
-mov.b64 _d204,4;atom.relaxed.gpu.global.or.b64 _d203,[_d6],_d204;bra.uni _L75;_L137: ld.b64 _d268,[_d59+96];setp.eq.b64 _p234,_d268,0;@_p234 bra _L141;add.s64 _d269,_d59,104;mov.b32 _r497,1;
-atom.relaxed.gpu.global.add.u32 _r496,[_d269],_r497;add.s32 _r113,_r496,1;and.b32 _r114,_r113,15;shl.b32 _r499,_r497,_r114;add.s64 _d283,_d59,108;atom.acquire.gpu.global.or.b32 _r498,[_d283],_r499;
-and.b32 _r500,_r499,_r498;setp.ne.b32 _p235,_r500,0;@_p235 bra _L141;ld.b64 _d284,[_d59+96];mul.wide.u32 _d285,_r114,64;add.s64 _d270,_d284,_d285;mov.b64 _d271,0;
+.pragma "nounroll";setp.gt.u64 _p204,_d625,4294967295;@_p204 bra _L122;or.b64 _d253,_d625,_d624;atom.release.gpu.global.cas.b64 _d56,[_d602],_d625,_d253;setp.eq.b64 _p205,_d56,_d625;
+mov.b64 _d625,_d56;@_p205 bra _L122;bra.uni _L123;_L122: @_p194 bra _L121;mov.b32 _r475,0;st.relaxed.gpu.global.u32 [_d604],_r475;_L121: ld.acquire.gpu.global.u64 _d626,[_d602];
+cvt.u32.u64 _r476,_d626;sub.s32 _r1138,_r476,_r83;_L112: setp.lt.u64 _p206,_d626,4294967296;setp.lt.s32 _p207,_r1138,0;mov.b32 _r1140,26;and.pred _p208,_p206,_p207;@_p208 bra _L111;
+{ .reg .b32 tmp; mov.b64 {tmp,_r477},_d626; }setp.gt.u64 _p209,_d626,111669149695;selp.b32 _r112,24,_r477,_p209;mov.b32 _r1139,7;setp.eq.b32 _p210,_r112,10;@_p210 bra _L124;setp.eq.b32 _p211,_r112,6;
+@_p211 bra _L124;setp.ne.b32 _p212,_r112,0;@_p212 bra _L125;mov.b32 _r1139,26;bra.uni _L124;_L125: mov.b32 _r1139,_r112;_L124: setp.eq.b32 _p213,_r1139,26;selp.b32 _r1140,0,_r1139,_p213;_L111:
+setp.ne.b32 _p214,_r1140,26;or.pred _p215,_p520,_p214;selp.b32 _r1141,_r1140,6,_p214;@_p215 bra _L126;mov.u64 _d254,%%globaltimer;sub.s64 _d57,_d254,_d246;min.u64 _d255,_d621,3000;
+setp.gt.u64 _p216,_d255,_d57;@_p216 bra _L127;shr.u64 _d256,_d254,17;cvt.u32.u64 _r478,_d256;or.b32 _r482,_r478,1;add.s64 _d257,_d53,32;ld.relaxed.gpu.global.u32 _r481,[_d257];
+sub.s32 _r479,_r481,_r482;setp.lt.u32 _p217,_r479,3;@_p217 bra _L127;setp.ne.b32 _p218,_r481,0;@_p218 bra _L128;bra.uni _L129;_L128: atom.relaxed.gpu.global.cas.b32 _r480,[_d257],_r481,_r482;
+setp.eq.b32 _p219,_r480,_r481;@_p219 bra _L129;bra.uni _L127;_L129: ld.b64 _d58,[_d53+24];setp.eq.b64 _p220,_d58,0;mov.pred _p521,0;@_p220 bra _L130;ld.relaxed.sys.global.u32 _r483,[_d58];
+setp.ne.b32 _p521,_r483,0;_L130: setp.eq.b32 _p221,_r481,0;xor.pred _p222,_p221,_p521;not.pred _p223,_p222;@_p223 bra _L131;selp.b32 _r484,0,_r482,_p521;st.relaxed.gpu.global.u32 [_d257],_r484;_L131:
+mov.b32 _r1141,10;@_p521 bra _L126;_L127: setp.ge.u64 _p520,_d57,_d621;setp.lt.u64 _p224,_d57,32001;@_p224 bra _L110;shr.u64 _d258,_d57,7;min.u64 _d259,_d258,4000;cvt.u32.u64 _r485,_d259;
+nanosleep.u32 _r485;bra.uni _L110;_L126: mov.u64 _d260,%%globaltimer;sub.s64 _d262,_d260,_d246;setp.lt.u64 _p226,_d262,50000;@_p226 bra _L132;atom.relaxed.gpu.global.add.u64 _d261,[_d603],_d262;_L132:
+setp.gt.u32 _p225,_r1141,25;selp.b32 _r1145,24,_r1141,_p225;setp.eq.b32 _p227,_r1145,0;mov.b32 _r1123,0;@_p227 bra _L133;ld.b64 _d263,[_d6+184];setp.eq.b64 _p228,_d263,0;mov.b32 _r1143,0;
+mov.b32 _r1142,_r1143;@_p228 bra _L134;ld.relaxed.sys.global.u32 _r1142,[_d263];_L134: ld.b64 _d264,[_d6+192];ld.b64 _d265,[_d264+8];setp.eq.b64 _p229,_d265,0;@_p229 bra _L135;
+ld.relaxed.sys.global.u32 _r486,[_d265];shl.b32 _r487,_r486,4;and.b32 _r1143,_r487,65520;_L135: ld.acquire.gpu.global.u64 _d266,[_d602];cvt.u32.u64 _r488,_d266;add.s32 _r489,_r1142,_r488;
+shl.b32 _r490,_r489,17;or.b32 _r491,_r490,_r1143;or.b32 _r1144,_r491,65536;xor.b32 _r492,_r1144,_r1124;setp.gt.u32 _p230,_r492,65535;@_p230 bra _L136;setp.gt.u32 _p231,_r492,15;
+or.pred _p232,_p229,_p231;and.b32 _r493,_r1124,15;selp.b32 _r494,1,0,_p232;add.s32 _r495,_r493,_r494;or.b32 _r1144,_r495,_r1144;_L136: shr.u32 _r496,_r1144,3;and.b32 _r497,_r496,1;
+setp.ne.b32 _p233,_r497,0;setp.ne.b32 _p234,_r1145,6;or.pred _p235,_p234,_p233;ld.b64 _d59,[_d6+192];@_p235 bra _L137;ld.b64 _d267,[_d59];shr.u64 _d621,_d267,3;mov.b32 _r1124,_r1144;bra.uni _L74;
+_L105: ld.relaxed.gpu.global.u64 _d623,[_d602];_L138: .pragma "nounroll";shr.u64 _d51,_d623,32;setp.ne.b64 _p149,_d51,0;@_p149 bra _L139;or.b64 _d202,_d623,25769803776;
+atom.release.gpu.global.cas.b64 _d52,[_d602],_d623,_d202;setp.eq.b64 _p153,_d52,_d623;mov.b32 _r1137,6;mov.b64 _d623,_d52;@_p153 bra _L140;bra.uni _L138;_L139: cvt.u32.u64 _r339,_d51;
+setp.gt.u64 _p150,_d623,111669149695;selp.b32 _r90,24,_r339,_p150;mov.b32 _r1137,7;setp.eq.b32 _p151,_r90,6;@_p151 bra _L140;setp.eq.b32 _p152,_r90,10;@_p152 bra _L140;mov.b32 _r1137,_r90;_L140:
+mov.b64 _d204,4;atom.relaxed.gpu.global.or.b64 _d203,[_d6],_d204;bra.uni _L75;_L137: ld.b64 _d268,[_d59+96];setp.eq.b64 _p236,_d268,0;@_p236 bra _L141;add.s64 _d269,_d59,104;mov.b32 _r499,1;
+atom.relaxed.gpu.global.add.u32 _r498,[_d269],_r499;add.s32 _r113,_r498,1;and.b32 _r114,_r113,15;shl.b32 _r501,_r499,_r114;add.s64 _d283,_d59,108;atom.acquire.gpu.global.or.b32 _r500,[_d283],_r501;
+and.b32 _r502,_r501,_r500;setp.ne.b32 _p237,_r502,0;@_p237 bra _L141;ld.b64 _d284,[_d59+96];mul.wide.u32 _d285,_r114,64;add.s64 _d270,_d284,_d285;mov.b64 _d271,0;
 st.relaxed.sys.global.u64 [_d270],_d271;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d272,[_d6];shr.u64 _d277,_d272,32;ld.acquire.gpu.global.u64 _d273,[_d602];and.b64 _d275,_d273,4294967295;
 add.s64 _d274,_d270,40;st.relaxed.sys.global.u64 [_d274],_d275;add.s64 _d276,_d270,32;st.relaxed.sys.global.u64 [_d276],_d277;add.s64 _d278,_d270,24;st.relaxed.sys.global.u64 [_d278],_d271;
-add.s64 _d279,_d270,16;st.relaxed.sys.global.u64 [_d279],_d6;shl.b32 _r508,_r1141,16;or.b32 _r509,_r508,774;mov.u32 _r501,%%ctaid.x;mov.u32 _r502,%%ctaid.y;mov.u32 _r503,%%ctaid.z;
-mov.u32 _r504,%%nctaid.y;mad.lo.s32 _r510,_r504,_r503,_r502;mov.u32 _r505,%%nctaid.x;mad.lo.s32 _r511,_r510,_r505,_r501;cvt.u64.u32 _d286,_r511;shl.b64 _d287,_d286,32;cvt.u64.u32 _d288,_r509;
-or.b64 _d281,_d287,_d288;add.s64 _d280,_d270,8;st.relaxed.sys.global.u64 [_d280],_d281;cvt.u64.u32 _d282,_r113;st.release.sys.global.u64 [_d270],_d282;not.b32 _r507,_r499;
-atom.release.gpu.global.and.b32 _r506,[_d283],_r507;_L141: ld.relaxed.gpu.global.u64 _d627,[_d602];_L142: .pragma "nounroll";shr.u64 _d60,_d627,32;setp.ne.b64 _p236,_d60,0;@_p236 bra _L143;
-cvt.u64.u32 _d290,_r1141;shl.b64 _d291,_d290,32;or.b64 _d289,_d627,_d291;atom.release.gpu.global.cas.b64 _d61,[_d602],_d627,_d289;setp.eq.b64 _p240,_d61,_d627;mov.b64 _d627,_d61;@_p240 bra _L144;
-bra.uni _L142;_L143: cvt.u32.u64 _r512,_d60;setp.gt.u64 _p237,_d627,111669149695;selp.b32 _r115,24,_r512,_p237;mov.b32 _r1141,7;setp.eq.b32 _p238,_r115,6;@_p238 bra _L144;setp.eq.b32 _p239,_r115,10;
-@_p239 bra _L144;mov.b32 _r1141,_r115;_L144: mov.b64 _d293,4;atom.relaxed.gpu.global.or.b64 _d292,[_d6],_d293;mov.b32 _r1119,_r1141;_L133: ld.v2.b64 {_d620,_d43},[_d6+128];
-ld.v2.b64 {_d44,_d45},[_d6+144];ld.v4.b32 {_r1117,_r84,_r1118,_r513},[_d6+160];_L73: setp.gt.u32 _p241,_r1119,25;selp.b32 _r1143,24,_r1119,_p241;setp.eq.b32 _p242,_r1143,0;mov.pred _p520,0;
-@_p242 bra _L145;bra.uni _L146;_L145: shr.u64 _d41,_d173,32;and.b64 _d42,_d173,4294967295;setp.eq.b64 _p243,_d42,0;add.s32 _r525,_r1117,-1;and.b32 _r116,_r525,_r81;mul.wide.u32 _d297,_r116,64;
-add.s64 _d294,_d620,_d297;cvt.u32.u64 _r526,_d605;cvt.u32.u64 _r527,_d608;cvt.u32.u64 _r528,_d607;{ .reg .b32 tmp; mov.b64 {tmp,_r529},_d607; }prmt.b32 _r521,_r527,0,0x123U;
-prmt.b32 _r522,_r526,0,0x123U;prmt.b32 _r523,_r529,0,0x123U;prmt.b32 _r524,_r528,0,0x123U;shl.b32 _r530,_r81,8;and.b32 _r531,_r530,16776960;or.b32 _r532,_r531,16;cvt.u32.u64 _r533,_d606;
-{ .reg .b32 tmp; mov.b64 {tmp,_r534},_d606; }shl.b32 _r535,_r84,8;or.b32 _r536,_r535,3;prmt.b32 _r514,_r532,0,0x123U;prmt.b32 _r515,_r536,0,0x123U;mov.b32 _r516,134217728;mov.b32 _r517,0;
-st.global.v4.u32 [_d294],{_r514,_r515,_r516,_r517};add.s64 _d295,_d294,16;prmt.b32 _r518,_r534,0,0x123U;prmt.b32 _r519,_r533,0,0x123U;prmt.b32 _r520,_r1075,0,0x123U;
-st.global.v4.u32 [_d295],{_r518,_r519,_r520,_r517};add.s64 _d296,_d294,32;st.global.v4.u32 [_d296],{_r521,_r522,_r523,_r524};setp.eq.b32 _p244,_r18,0;and.pred _p245,_p244,_p243;
-cvt.u32.u64 _r1063,_d41;shr.u32 _r1064,_r116,5;and.b32 _r1065,_r1118,1;@_p245 bra _L147;setp.ne.b32 _p249,_r1065,0;not.pred _p250,_p249;@_p250 bra _L148;bra.uni _L149;_L148: fence.acq_rel.gpu;
-bra.uni _L150;_L147: and.b64 _d298,_d173,-4294967296;add.s64 _d62,_d298,4294967304;or.b64 _d300,_d62,1;atom.relaxed.gpu.global.cas.b64 _d299,[_d6],_d62,_d300;setp.eq.b32 _p246,_r1065,0;
-@_p246 bra _L151;bra.uni _L152;_L151: fence.acq_rel.gpu;bra.uni _L153;_L149: fence.acq_rel.sys;bra.uni _L150;_L152: fence.acq_rel.sys;_L153: setp.ne.b64 _p247,_d299,_d62;@_p247 bra _L150;
-and.b32 _r538,_r1063,31;mov.b64 _d304,1;shl.b64 _d303,_d304,_r538;mul.wide.u32 _d305,_r1064,8;add.s64 _d302,_d43,_d305;atom.relaxed.gpu.global.xor.b64 _d301,[_d302],_d303;
-{ .reg .b32 tmp; mov.b64 {tmp,_r539},_d62; }and.b32 _r540,_r539,65535;prmt.b32 _r537,_r540,0,0x123U;st.relaxed.sys.global.u32 [_d44],_r537;setp.eq.b64 _p248,_d45,0;@_p248 bra _L154;@_p246 bra _L155;
-bra.uni _L156;_L155: fence.acq_rel.gpu;bra.uni _L157;_L150: and.b32 _r544,_r1063,31;mov.b64 _d315,1;shl.b64 _d314,_d315,_r544;mul.wide.u32 _d316,_r1064,8;add.s64 _d313,_d43,_d316;
-atom.relaxed.gpu.global.xor.b64 _d312,[_d313],_d314;shr.u64 _d317,_d312,32;and.b64 _d63,_d317,_d314;setp.ne.b64 _p251,_d63,0;@_p251 bra _L158;bra.uni _L159;_L158: shl.b64 _d318,_d63,32;
-not.b64 _d320,_d318;atom.relaxed.gpu.global.and.b64 _d319,[_d313],_d320;_L159: or.pred _p520,_p244,_p251;bra.uni _L160;_L156: fence.acq_rel.sys;_L157: shr.u32 _r541,_r537,8;
-prmt.b32 _r542,_r84,0,0x123U;shr.u32 _r543,_r542,8;cvt.u64.u32 _d307,_r543;shl.b64 _d308,_d307,32;cvt.u64.u32 _d309,_r541;or.b64 _d306,_d308,_d309;st.mmio.relaxed.sys.global.u64 [_d45],_d306;_L154:
-or.b64 _d311,_d40,-9;atom.release.gpu.global.add.u64 _d310,[_d6],_d311;mov.pred _p520,0;_L160: mov.b32 _r1143,0;@_p133 bra _L146;ld.b32 _r545,[_d6+240];setp.eq.b32 _p252,_r545,0;@_p252 bra _L146;
-mov.u64 _d628,%%globaltimer;add.s64 _d326,_d6,540;ld.relaxed.gpu.global.u32 _r546,[_d326];setp.eq.b32 _p253,_r546,0;@_p253 bra _L146;mov.b32 _r1142,0;bra.uni _L161;_L162:
-ld.relaxed.gpu.global.u32 _r548,[_d326];setp.eq.b32 _p257,_r548,0;mov.b32 _r1143,0;@_p257 bra _L146;_L161: .pragma "nounroll";mov.u64 _d64,%%globaltimer;sub.s64 _d65,_d64,_d628;ld.b64 _d321,[_d6+192];
-ld.b64 _d322,[_d321];shr.u64 _d323,_d322,3;setp.le.u64 _p254,_d65,_d323;@_p254 bra _L163;add.s32 _r1142,_r1142,1;setp.eq.b32 _p255,_r1142,8;mov.b32 _r1143,0;mov.b64 _d628,_d64;@_p255 bra _L146;_L163:
-setp.gt.u64 _p256,_d65,32000;@_p256 bra _L164;bra.uni _L162;_L164: shr.u64 _d324,_d65,7;min.u64 _d325,_d324,4000;cvt.u32.u64 _r547,_d325;nanosleep.u32 _r547;bra.uni _L162;_L146:
-setp.eq.b32 _p258,_r1143,0;setp.eq.b32 _p259,_r1143,26;or.pred _p260,_p258,_p259;and.pred _p261,_p260,_p520;selp.b32 _r1156,26,_r1143,_p258;not.pred _p262,_p261;@_p262 bra _L165;ld.b64 _d66,[_d6+136];
-ld.v2.b64 {_d67,_d68},[_d6+144];ld.v4.b32 {_r117,_r118,_r119,_r549},[_d6+160];mov.b64 _d328,2;atom.release.gpu.global.or.b64 _d327,[_d6],_d328;and.b64 _d329,_d327,2;setp.ne.b64 _p263,_d329,0;
-mov.b32 _r1156,26;@_p263 bra _L165;and.b64 _d330,_d327,1;setp.ne.b64 _p264,_d330,0;not.pred _p265,_p264;@_p265 bra _L166;mov.u64 _d629,%%globaltimer;ld.relaxed.gpu.global.u64 _d331,[_d6];
-and.b64 _d332,_d331,1;setp.ne.b64 _p266,_d332,0;not.pred _p267,_p266;@_p267 bra _L166;bra.uni _L167;_L166: mov.b64 _d344,3;atom.acquire.gpu.global.xor.b64 _d343,[_d6],_d344;
-{ .reg .b32 tmp; mov.b64 {tmp,_r120},_d343; }cvt.u32.u64 _r552,_d343;shr.u32 _r553,_r552,3;sub.s32 _r121,_r120,_r553;shr.u64 _d345,_d343,2;and.b64 _d346,_d345,1;setp.ne.b64 _p278,_d346,0;
-setp.eq.b32 _p279,_r553,0;or.pred _p280,_p278,_p279;mov.b32 _r1149,_r121;@_p280 bra _L168;bra.uni _L169;_L168: setp.eq.b32 _p311,_r1149,_r121;@_p311 bra _L170;and.b32 _r141,_r119,1;
-setp.eq.b32 _p312,_r141,0;@_p312 bra _L171;bra.uni _L172;_L171: fence.acq_rel.gpu;bra.uni _L173;_L174: setp.eq.b32 _p309,_r1146,0;@_p309 bra _L168;add.s32 _r1149,_r1146,_r1149;
-sub.s32 _r1147,_r1149,_r120;_L175: setp.lt.s32 _p310,_r1147,0;@_p310 bra _L169;bra.uni _L168;_L169: .pragma "nounroll";add.s32 _r123,_r117,-1;and.b32 _r554,_r1149,_r123;shr.u32 _r555,_r554,5;
-mul.wide.u32 _d363,_r555,8;add.s64 _d348,_d66,_d363;ld.relaxed.gpu.global.u64 _d347,[_d348];add.s32 _r556,_r1149,32;and.b32 _r557,_r556,_r123;shr.u32 _r558,_r557,5;mul.wide.u32 _d364,_r558,8;
-add.s64 _d350,_d66,_d364;ld.relaxed.gpu.global.u64 _d349,[_d350];add.s32 _r559,_r1149,64;and.b32 _r560,_r559,_r123;shr.u32 _r561,_r560,5;mul.wide.u32 _d365,_r561,8;add.s64 _d352,_d66,_d365;
-ld.relaxed.gpu.global.u64 _d351,[_d352];add.s32 _r562,_r1149,96;and.b32 _r563,_r562,_r123;shr.u32 _r564,_r563,5;mul.wide.u32 _d366,_r564,8;add.s64 _d354,_d66,_d366;
-ld.relaxed.gpu.global.u64 _d353,[_d354];add.s32 _r565,_r1149,128;and.b32 _r566,_r565,_r123;shr.u32 _r567,_r566,5;mul.wide.u32 _d367,_r567,8;add.s64 _d356,_d66,_d367;
-ld.relaxed.gpu.global.u64 _d355,[_d356];add.s32 _r568,_r1149,160;and.b32 _r569,_r568,_r123;shr.u32 _r570,_r569,5;mul.wide.u32 _d368,_r570,8;add.s64 _d358,_d66,_d368;
-ld.relaxed.gpu.global.u64 _d357,[_d358];add.s32 _r571,_r1149,192;and.b32 _r572,_r571,_r123;shr.u32 _r573,_r572,5;mul.wide.u32 _d369,_r573,8;add.s64 _d360,_d66,_d369;
-ld.relaxed.gpu.global.u64 _d359,[_d360];add.s32 _r574,_r1149,224;and.b32 _r575,_r574,_r123;shr.u32 _r576,_r575,5;mul.wide.u32 _d370,_r576,8;add.s64 _d362,_d66,_d370;
-ld.relaxed.gpu.global.u64 _d361,[_d362];cvt.u32.u64 _r577,_d347;max.u32 _r131,_r117,32;and.b32 _r578,_r1149,_r131;setp.ne.b32 _p281,_r578,0;selp.b32 _r579,-1,0,_p281;xor.b32 _r580,_r577,_r579;
-and.b32 _r581,_r1149,31;shr.u32 _r582,_r580,_r581;not.b32 _r132,_r582;setp.eq.b32 _p282,_r132,0;mov.b32 _r1145,32;@_p282 bra _L176;add.s32 _r583,_r132,-1;not.b32 _r584,_r132;and.b32 _r585,_r584,_r583;
-popc.b32 _r1145,_r585;_L176: and.b32 _r130,_r1149,-32;add.s32 _r1149,_r1145,_r1149;sub.s32 _r586,_r1149,_r130;add.s32 _r587,_r586,-32;setp.lt.s32 _p283,_r587,0;@_p283 bra _L177;
-cvt.u32.u64 _r588,_d349;and.b32 _r589,_r1149,_r131;setp.ne.b32 _p284,_r589,0;selp.b32 _r590,-1,0,_p284;xor.b32 _r591,_r588,_r590;and.b32 _r592,_r1149,31;shr.u32 _r593,_r591,_r592;not.b32 _r134,_r593;
-setp.eq.b32 _p285,_r134,0;mov.b32 _r1148,32;@_p285 bra _L178;add.s32 _r594,_r134,-1;not.b32 _r595,_r134;and.b32 _r596,_r595,_r594;popc.b32 _r1148,_r596;_L178: add.s32 _r1149,_r1148,_r1149;_L177:
-sub.s32 _r597,_r1149,_r130;add.s32 _r598,_r597,-64;setp.lt.s32 _p286,_r598,0;@_p286 bra _L179;cvt.u32.u64 _r124,_d351;and.b32 _r599,_r1149,_r131;setp.ne.b32 _p287,_r599,0;selp.b32 _r600,-1,0,_p287;
-xor.b32 _r601,_r124,_r600;and.b32 _r602,_r1149,31;shr.u32 _r603,_r601,_r602;not.b32 _r135,_r603;setp.eq.b32 _p288,_r135,0;mov.b32 _r1150,32;@_p288 bra _L180;add.s32 _r604,_r135,-1;not.b32 _r605,_r135;
-and.b32 _r606,_r605,_r604;popc.b32 _r1150,_r606;_L180: add.s32 _r1149,_r1150,_r1149;_L179: sub.s32 _r607,_r1149,_r130;add.s32 _r608,_r607,-96;setp.lt.s32 _p289,_r608,0;@_p289 bra _L181;
-cvt.u32.u64 _r125,_d353;and.b32 _r609,_r1149,_r131;setp.ne.b32 _p290,_r609,0;selp.b32 _r610,-1,0,_p290;xor.b32 _r611,_r125,_r610;and.b32 _r612,_r1149,31;shr.u32 _r613,_r611,_r612;not.b32 _r136,_r613;
-setp.eq.b32 _p291,_r136,0;mov.b32 _r1151,32;@_p291 bra _L182;add.s32 _r614,_r136,-1;not.b32 _r615,_r136;and.b32 _r616,_r615,_r614;popc.b32 _r1151,_r616;_L182: add.s32 _r1149,_r1151,_r1149;_L181:
-sub.s32 _r617,_r1149,_r130;add.s32 _r618,_r617,-128;setp.lt.s32 _p292,_r618,0;@_p292 bra _L183;cvt.u32.u64 _r126,_d355;and.b32 _r619,_r1149,_r131;setp.ne.b32 _p293,_r619,0;selp.b32 _r620,-1,0,_p293;
-xor.b32 _r621,_r126,_r620;and.b32 _r622,_r1149,31;shr.u32 _r623,_r621,_r622;not.b32 _r137,_r623;setp.eq.b32 _p294,_r137,0;mov.b32 _r1152,32;@_p294 bra _L184;add.s32 _r624,_r137,-1;not.b32 _r625,_r137;
-and.b32 _r626,_r625,_r624;popc.b32 _r1152,_r626;_L184: add.s32 _r1149,_r1152,_r1149;_L183: sub.s32 _r627,_r1149,_r130;add.s32 _r628,_r627,-160;setp.lt.s32 _p295,_r628,0;@_p295 bra _L185;
-cvt.u32.u64 _r127,_d357;and.b32 _r629,_r1149,_r131;setp.ne.b32 _p296,_r629,0;selp.b32 _r630,-1,0,_p296;xor.b32 _r631,_r127,_r630;and.b32 _r632,_r1149,31;shr.u32 _r633,_r631,_r632;not.b32 _r138,_r633;
-setp.eq.b32 _p297,_r138,0;mov.b32 _r1153,32;@_p297 bra _L186;add.s32 _r634,_r138,-1;not.b32 _r635,_r138;and.b32 _r636,_r635,_r634;popc.b32 _r1153,_r636;_L186: add.s32 _r1149,_r1153,_r1149;_L185:
-sub.s32 _r637,_r1149,_r130;add.s32 _r638,_r637,-192;setp.lt.s32 _p298,_r638,0;@_p298 bra _L187;cvt.u32.u64 _r128,_d359;and.b32 _r639,_r1149,_r131;setp.ne.b32 _p299,_r639,0;selp.b32 _r640,-1,0,_p299;
-xor.b32 _r641,_r128,_r640;and.b32 _r642,_r1149,31;shr.u32 _r643,_r641,_r642;not.b32 _r139,_r643;setp.eq.b32 _p300,_r139,0;mov.b32 _r1154,32;@_p300 bra _L188;add.s32 _r644,_r139,-1;not.b32 _r645,_r139;
-and.b32 _r646,_r645,_r644;popc.b32 _r1154,_r646;_L188: add.s32 _r1149,_r1154,_r1149;_L187: sub.s32 _r647,_r1149,_r130;add.s32 _r648,_r647,-224;setp.lt.s32 _p301,_r648,0;@_p301 bra _L189;
-cvt.u32.u64 _r129,_d361;and.b32 _r649,_r1149,_r131;setp.ne.b32 _p302,_r649,0;selp.b32 _r650,-1,0,_p302;xor.b32 _r651,_r129,_r650;and.b32 _r652,_r1149,31;shr.u32 _r653,_r651,_r652;not.b32 _r140,_r653;
-setp.eq.b32 _p303,_r140,0;mov.b32 _r1155,32;@_p303 bra _L190;add.s32 _r654,_r140,-1;not.b32 _r655,_r140;and.b32 _r656,_r655,_r654;popc.b32 _r1155,_r656;_L190: add.s32 _r1149,_r1155,_r1149;_L189:
-add.s32 _r657,_r130,256;setp.ne.b32 _p304,_r1149,_r657;sub.s32 _r1147,_r1149,_r120;setp.lt.s32 _p305,_r1147,0;and.pred _p306,_p304,_p305;@_p306 bra _L191;bra.uni _L175;_L191: and.b32 _r658,_r1149,31;
-or.b32 _r659,_r658,32;mov.b64 _d374,1;shl.b64 _d373,_d374,_r659;and.b32 _r660,_r1149,_r123;shr.u32 _r661,_r660,5;mul.wide.u32 _d375,_r661,8;add.s64 _d372,_d66,_d375;
-atom.relaxed.gpu.global.or.b64 _d371,[_d372],_d373;and.b32 _r662,_r1149,_r131;setp.ne.b32 _p307,_r662,0;cvt.u32.u64 _r663,_d371;selp.b32 _r664,-1,0,_p307;xor.b32 _r665,_r663,_r664;
-shr.u32 _r666,_r665,_r658;not.b32 _r133,_r666;setp.eq.b32 _p308,_r133,0;mov.b32 _r1146,32;@_p308 bra _L174;add.s32 _r667,_r133,-1;not.b32 _r668,_r133;and.b32 _r669,_r668,_r667;popc.b32 _r1146,_r669;
-bra.uni _L174;_L167: mov.b32 _r1144,0;bra.uni _L192;_L193: ld.relaxed.gpu.global.u64 _d338,[_d6];and.b64 _d339,_d338,1;setp.ne.b64 _p271,_d339,0;not.pred _p272,_p271;@_p272 bra _L166;_L192:
-.pragma "nounroll";mov.u64 _d69,%%globaltimer;sub.s64 _d70,_d69,_d629;ld.b64 _d333,[_d6+192];ld.b64 _d334,[_d333];shr.u64 _d335,_d334,3;setp.le.u64 _p268,_d70,_d335;@_p268 bra _L194;
-add.s32 _r1144,_r1144,1;setp.eq.b32 _p269,_r1144,8;mov.b64 _d629,_d69;@_p269 bra _L195;_L194: setp.gt.u64 _p270,_d70,32000;@_p270 bra _L196;bra.uni _L193;_L196: shr.u64 _d336,_d70,7;
-min.u64 _d337,_d336,4000;cvt.u32.u64 _r550,_d337;nanosleep.u32 _r550;bra.uni _L193;_L172: fence.acq_rel.sys;_L173: and.b32 _r671,_r1149,65535;prmt.b32 _r670,_r671,0,0x123U;
-st.relaxed.sys.global.u32 [_d67],_r670;setp.eq.b64 _p313,_d68,0;@_p313 bra _L170;@_p312 bra _L197;bra.uni _L198;_L197: fence.acq_rel.gpu;bra.uni _L199;_L198: fence.acq_rel.sys;_L199:
-shr.u32 _r672,_r670,8;prmt.b32 _r673,_r118,0,0x123U;shr.u32 _r674,_r673,8;cvt.u64.u32 _d377,_r674;shl.b64 _d378,_d377,32;cvt.u64.u32 _d379,_r672;or.b64 _d376,_d378,_d379;
-st.mmio.relaxed.sys.global.u64 [_d68],_d376;_L170: sub.s32 _r675,_r1149,_r121;mul.wide.u32 _d382,_r675,8;not.b64 _d383,_d382;or.b64 _d381,_d383,_d40;atom.release.gpu.global.add.u64 _d380,[_d6],_d381;
-_L165: mov.b32 _r677,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r677,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r676,_r6,_r5,vote; @!part barrier.red.popc.u32 _r676,0,vote; }
-setp.eq.b32 _p314,_r1156,26;selp.b32 _r678,0,_r1156,_p314;st.shared.u32 [_r4],_r678;_L72: mov.b32 _r680,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r680,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r679,_r6,_r5,vote; @!part barrier.red.popc.u32 _r679,0,vote; }ld.shared.u32 _r681,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r680,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r682,_r6,_r5,vote; @!part barrier.red.popc.u32 _r682,0,vote; }setp.gt.u32 _p315,_r681,25;selp.b32 _r1207,24,_r681,_p315;setp.ne.b32 _p316,_r1207,0;@_p316 bra _L9;
-sub.s64 _d88,_d88,_d608;add.s64 _d607,_d607,_d608;add.s64 _d606,_d606,_d608;min.u64 _d608,_d88,1073741824;setp.lt.u64 _p317,_d88,1073741825;@_p317 bra _L65;bra.uni _L66;_L195:
-ld.relaxed.gpu.global.u64 _d630,[_d602];_L200: .pragma "nounroll";shr.u64 _d71,_d630,32;setp.ne.b64 _p273,_d71,0;@_p273 bra _L201;or.b64 _d340,_d630,25769803776;
-atom.release.gpu.global.cas.b64 _d72,[_d602],_d630,_d340;setp.eq.b64 _p277,_d72,_d630;mov.b32 _r1156,6;mov.b64 _d630,_d72;@_p277 bra _L202;bra.uni _L200;_L201: cvt.u32.u64 _r551,_d71;
-setp.gt.u64 _p274,_d630,111669149695;selp.b32 _r122,24,_r551,_p274;mov.b32 _r1156,7;setp.eq.b32 _p275,_r122,6;@_p275 bra _L202;setp.eq.b32 _p276,_r122,10;@_p276 bra _L202;mov.b32 _r1156,_r122;_L202:
-mov.b64 _d342,4;atom.relaxed.gpu.global.or.b64 _d341,[_d6],_d342;bra.uni _L165;_L68: setp.ne.b64 _p320,_d608,0;@_p320 bra _L203;bra.uni _L204;_L203: add.s64 _d384,_d6,128;
-ld.global.v4.u32 {_r685,_r686,_r687,_r688},[_d384];add.s64 _d385,_d6,144;ld.global.v4.u32 {_r689,_r690,_r691,_r692},[_d385];add.s64 _d386,_d6,160;ld.global.v4.u32 {_r1077,_r23,_r1078,_r693},[_d386];
-cvt.u64.u32 _d390,_r685;cvt.u64.u32 _d391,_r686;shl.b64 _d392,_d391,32;or.b64 _d609,_d392,_d390;cvt.u64.u32 _d393,_r687;cvt.u64.u32 _d394,_r688;shl.b64 _d395,_d394,32;or.b64 _d10,_d395,_d393;
-cvt.u64.u32 _d396,_r689;cvt.u64.u32 _d397,_r690;shl.b64 _d398,_d397,32;or.b64 _d11,_d398,_d396;cvt.u64.u32 _d399,_r691;cvt.u64.u32 _d400,_r692;shl.b64 _d401,_d400,32;or.b64 _d12,_d401,_d399;
-mov.u32 _r694,%%lanemask_lt; shr.u32 _r694,_r694,31;cvt.u64.u32 _d7,_r694;or.b64 _d388,_d7,4294967304;atom.relaxed.gpu.global.add.u64 _d387,[_d6],_d388;ld.acquire.gpu.global.u64 _d389,[_d602];
-{ .reg .b32 tmp; mov.b64 {tmp,_r21},_d387; }setp.gt.u64 _p321,_d389,4294967295;cvt.u32.u64 _r695,_d389;sub.s32 _r696,_r21,_r1077;add.s32 _r22,_r696,1;sub.s32 _r697,_r695,_r22;
-setp.lt.s32 _p322,_r697,0;or.pred _p8,_p321,_p322;mov.b32 _r1079,0;not.pred _p323,_p8;@_p323 bra _L205;mov.b32 _r1080,0;mov.b64 _d610,100000;_L206: .pragma "nounroll";
-ld.relaxed.gpu.global.u64 _d402,[_d6];cvt.u32.u64 _r698,_d402;shr.u32 _r699,_r698,3;setp.ne.b32 _p324,_r699,0;{ .reg .b32 tmp; mov.b64 {tmp,_r700},_d402; }sub.s32 _r701,_r700,_r699;
-and.b32 _r702,_r701,31;setp.eq.b32 _p325,_r702,0;selp.b32 _r703,-31,0,_p325;selp.b32 _r704,_r703,0,_p324;add.s32 _r705,_r22,_r699;sub.s32 _r706,_r700,_r705;add.s32 _r707,_r706,_r704;
-setp.gt.s32 _p326,_r707,-1;mov.b32 _r1093,26;@_p326 bra _L207;ld.b64 _d13,[_d6+136];ld.v2.b64 {_d14,_d15},[_d6+144];ld.v4.b32 {_r24,_r25,_r26,_r708},[_d6+160];mov.b64 _d404,2;
-atom.release.gpu.global.or.b64 _d403,[_d6],_d404;and.b64 _d405,_d403,2;setp.ne.b64 _p327,_d405,0;@_p327 bra _L207;and.b64 _d406,_d403,1;setp.ne.b64 _p328,_d406,0;not.pred _p329,_p328;@_p329 bra _L208;
-mov.u64 _d611,%%globaltimer;ld.relaxed.gpu.global.u64 _d407,[_d6];and.b64 _d408,_d407,1;setp.ne.b64 _p330,_d408,0;not.pred _p331,_p330;@_p331 bra _L208;bra.uni _L209;_L208: mov.b64 _d420,3;
-atom.acquire.gpu.global.xor.b64 _d419,[_d6],_d420;{ .reg .b32 tmp; mov.b64 {tmp,_r27},_d419; }cvt.u32.u64 _r711,_d419;shr.u32 _r712,_r711,3;sub.s32 _r28,_r27,_r712;shr.u64 _d421,_d419,2;
-and.b64 _d422,_d421,1;setp.ne.b64 _p342,_d422,0;setp.eq.b32 _p343,_r712,0;or.pred _p344,_p342,_p343;mov.b32 _r1086,_r28;@_p344 bra _L210;bra.uni _L211;_L210: setp.eq.b32 _p375,_r1086,_r28;
-@_p375 bra _L212;and.b32 _r48,_r26,1;setp.eq.b32 _p376,_r48,0;@_p376 bra _L213;bra.uni _L214;_L213: fence.acq_rel.gpu;bra.uni _L215;_L216: setp.lt.s32 _p374,_r1084,0;@_p374 bra _L211;bra.uni _L210;
-_L211: .pragma "nounroll";add.s32 _r30,_r24,-1;and.b32 _r713,_r1086,_r30;shr.u32 _r714,_r713,5;mul.wide.u32 _d439,_r714,8;add.s64 _d424,_d13,_d439;ld.relaxed.gpu.global.u64 _d423,[_d424];
-add.s32 _r715,_r1086,32;and.b32 _r716,_r715,_r30;shr.u32 _r717,_r716,5;mul.wide.u32 _d440,_r717,8;add.s64 _d426,_d13,_d440;ld.relaxed.gpu.global.u64 _d425,[_d426];add.s32 _r718,_r1086,64;
-and.b32 _r719,_r718,_r30;shr.u32 _r720,_r719,5;mul.wide.u32 _d441,_r720,8;add.s64 _d428,_d13,_d441;ld.relaxed.gpu.global.u64 _d427,[_d428];add.s32 _r721,_r1086,96;and.b32 _r722,_r721,_r30;
-shr.u32 _r723,_r722,5;mul.wide.u32 _d442,_r723,8;add.s64 _d430,_d13,_d442;ld.relaxed.gpu.global.u64 _d429,[_d430];add.s32 _r724,_r1086,128;and.b32 _r725,_r724,_r30;shr.u32 _r726,_r725,5;
-mul.wide.u32 _d443,_r726,8;add.s64 _d432,_d13,_d443;ld.relaxed.gpu.global.u64 _d431,[_d432];add.s32 _r727,_r1086,160;and.b32 _r728,_r727,_r30;shr.u32 _r729,_r728,5;mul.wide.u32 _d444,_r729,8;
-add.s64 _d434,_d13,_d444;ld.relaxed.gpu.global.u64 _d433,[_d434];add.s32 _r730,_r1086,192;and.b32 _r731,_r730,_r30;shr.u32 _r732,_r731,5;mul.wide.u32 _d445,_r732,8;add.s64 _d436,_d13,_d445;
-ld.relaxed.gpu.global.u64 _d435,[_d436];add.s32 _r733,_r1086,224;and.b32 _r734,_r733,_r30;shr.u32 _r735,_r734,5;mul.wide.u32 _d446,_r735,8;add.s64 _d438,_d13,_d446;
-ld.relaxed.gpu.global.u64 _d437,[_d438];cvt.u32.u64 _r736,_d423;max.u32 _r38,_r24,32;and.b32 _r737,_r1086,_r38;setp.ne.b32 _p345,_r737,0;selp.b32 _r738,-1,0,_p345;xor.b32 _r739,_r736,_r738;
-and.b32 _r740,_r1086,31;shr.u32 _r741,_r739,_r740;not.b32 _r39,_r741;setp.eq.b32 _p346,_r39,0;mov.b32 _r1082,32;@_p346 bra _L217;add.s32 _r742,_r39,-1;not.b32 _r743,_r39;and.b32 _r744,_r743,_r742;
-popc.b32 _r1082,_r744;_L217: and.b32 _r37,_r1086,-32;add.s32 _r1086,_r1082,_r1086;sub.s32 _r745,_r1086,_r37;add.s32 _r746,_r745,-32;setp.lt.s32 _p347,_r746,0;@_p347 bra _L218;cvt.u32.u64 _r747,_d425;
-and.b32 _r748,_r1086,_r38;setp.ne.b32 _p348,_r748,0;selp.b32 _r749,-1,0,_p348;xor.b32 _r750,_r747,_r749;and.b32 _r751,_r1086,31;shr.u32 _r752,_r750,_r751;not.b32 _r41,_r752;setp.eq.b32 _p349,_r41,0;
-mov.b32 _r1085,32;@_p349 bra _L219;add.s32 _r753,_r41,-1;not.b32 _r754,_r41;and.b32 _r755,_r754,_r753;popc.b32 _r1085,_r755;_L219: add.s32 _r1086,_r1085,_r1086;_L218: sub.s32 _r756,_r1086,_r37;
-add.s32 _r757,_r756,-64;setp.lt.s32 _p350,_r757,0;@_p350 bra _L220;cvt.u32.u64 _r31,_d427;and.b32 _r758,_r1086,_r38;setp.ne.b32 _p351,_r758,0;selp.b32 _r759,-1,0,_p351;xor.b32 _r760,_r31,_r759;
-and.b32 _r761,_r1086,31;shr.u32 _r762,_r760,_r761;not.b32 _r42,_r762;setp.eq.b32 _p352,_r42,0;mov.b32 _r1087,32;@_p352 bra _L221;add.s32 _r763,_r42,-1;not.b32 _r764,_r42;and.b32 _r765,_r764,_r763;
-popc.b32 _r1087,_r765;_L221: add.s32 _r1086,_r1087,_r1086;_L220: sub.s32 _r766,_r1086,_r37;add.s32 _r767,_r766,-96;setp.lt.s32 _p353,_r767,0;@_p353 bra _L222;cvt.u32.u64 _r32,_d429;
-and.b32 _r768,_r1086,_r38;setp.ne.b32 _p354,_r768,0;selp.b32 _r769,-1,0,_p354;xor.b32 _r770,_r32,_r769;and.b32 _r771,_r1086,31;shr.u32 _r772,_r770,_r771;not.b32 _r43,_r772;setp.eq.b32 _p355,_r43,0;
-mov.b32 _r1088,32;@_p355 bra _L223;add.s32 _r773,_r43,-1;not.b32 _r774,_r43;and.b32 _r775,_r774,_r773;popc.b32 _r1088,_r775;_L223: add.s32 _r1086,_r1088,_r1086;_L222: sub.s32 _r776,_r1086,_r37;
-add.s32 _r777,_r776,-128;setp.lt.s32 _p356,_r777,0;@_p356 bra _L224;cvt.u32.u64 _r33,_d431;and.b32 _r778,_r1086,_r38;setp.ne.b32 _p357,_r778,0;selp.b32 _r779,-1,0,_p357;xor.b32 _r780,_r33,_r779;
-and.b32 _r781,_r1086,31;shr.u32 _r782,_r780,_r781;not.b32 _r44,_r782;setp.eq.b32 _p358,_r44,0;mov.b32 _r1089,32;@_p358 bra _L225;add.s32 _r783,_r44,-1;not.b32 _r784,_r44;and.b32 _r785,_r784,_r783;
-popc.b32 _r1089,_r785;_L225: add.s32 _r1086,_r1089,_r1086;_L224: sub.s32 _r786,_r1086,_r37;add.s32 _r787,_r786,-160;setp.lt.s32 _p359,_r787,0;@_p359 bra _L226;cvt.u32.u64 _r34,_d433;
-and.b32 _r788,_r1086,_r38;setp.ne.b32 _p360,_r788,0;selp.b32 _r789,-1,0,_p360;xor.b32 _r790,_r34,_r789;and.b32 _r791,_r1086,31;shr.u32 _r792,_r790,_r791;not.b32 _r45,_r792;setp.eq.b32 _p361,_r45,0;
-mov.b32 _r1090,32;@_p361 bra _L227;add.s32 _r793,_r45,-1;not.b32 _r794,_r45;and.b32 _r795,_r794,_r793;popc.b32 _r1090,_r795;_L227: add.s32 _r1086,_r1090,_r1086;_L226: sub.s32 _r796,_r1086,_r37;
-add.s32 _r797,_r796,-192;setp.lt.s32 _p362,_r797,0;@_p362 bra _L228;cvt.u32.u64 _r35,_d435;and.b32 _r798,_r1086,_r38;setp.ne.b32 _p363,_r798,0;selp.b32 _r799,-1,0,_p363;xor.b32 _r800,_r35,_r799;
-and.b32 _r801,_r1086,31;shr.u32 _r802,_r800,_r801;not.b32 _r46,_r802;setp.eq.b32 _p364,_r46,0;mov.b32 _r1091,32;@_p364 bra _L229;add.s32 _r803,_r46,-1;not.b32 _r804,_r46;and.b32 _r805,_r804,_r803;
-popc.b32 _r1091,_r805;_L229: add.s32 _r1086,_r1091,_r1086;_L228: sub.s32 _r806,_r1086,_r37;add.s32 _r807,_r806,-224;setp.lt.s32 _p365,_r807,0;@_p365 bra _L230;cvt.u32.u64 _r36,_d437;
-and.b32 _r808,_r1086,_r38;setp.ne.b32 _p366,_r808,0;selp.b32 _r809,-1,0,_p366;xor.b32 _r810,_r36,_r809;and.b32 _r811,_r1086,31;shr.u32 _r812,_r810,_r811;not.b32 _r47,_r812;setp.eq.b32 _p367,_r47,0;
-mov.b32 _r1092,32;@_p367 bra _L231;add.s32 _r813,_r47,-1;not.b32 _r814,_r47;and.b32 _r815,_r814,_r813;popc.b32 _r1092,_r815;_L231: add.s32 _r1086,_r1092,_r1086;_L230: add.s32 _r816,_r37,256;
-setp.ne.b32 _p368,_r1086,_r816;sub.s32 _r1084,_r1086,_r27;setp.lt.s32 _p369,_r1084,0;and.pred _p370,_p368,_p369;@_p370 bra _L232;bra.uni _L216;_L232: and.b32 _r817,_r1086,31;or.b32 _r818,_r817,32;
-mov.b64 _d450,1;shl.b64 _d449,_d450,_r818;and.b32 _r819,_r1086,_r30;shr.u32 _r820,_r819,5;mul.wide.u32 _d451,_r820,8;add.s64 _d448,_d13,_d451;atom.relaxed.gpu.global.or.b64 _d447,[_d448],_d449;
-and.b32 _r821,_r1086,_r38;setp.ne.b32 _p371,_r821,0;cvt.u32.u64 _r822,_d447;selp.b32 _r823,-1,0,_p371;xor.b32 _r824,_r822,_r823;shr.u32 _r825,_r824,_r817;not.b32 _r40,_r825;setp.eq.b32 _p372,_r40,0;
-mov.b32 _r1083,32;@_p372 bra _L233;add.s32 _r826,_r40,-1;not.b32 _r827,_r40;and.b32 _r828,_r827,_r826;popc.b32 _r1083,_r828;_L233: setp.eq.b32 _p373,_r1083,0;@_p373 bra _L210;
-add.s32 _r1086,_r1083,_r1086;sub.s32 _r1084,_r1086,_r27;bra.uni _L216;_L209: mov.b32 _r1081,0;bra.uni _L234;_L235: ld.relaxed.gpu.global.u64 _d414,[_d6];and.b64 _d415,_d414,1;
-setp.ne.b64 _p335,_d415,0;not.pred _p336,_p335;@_p336 bra _L208;_L234: .pragma "nounroll";mov.u64 _d16,%%globaltimer;sub.s64 _d17,_d16,_d611;ld.b64 _d409,[_d6+192];ld.b64 _d410,[_d409];
-shr.u64 _d411,_d410,3;setp.le.u64 _p332,_d17,_d411;@_p332 bra _L236;add.s32 _r1081,_r1081,1;setp.eq.b32 _p333,_r1081,8;mov.b64 _d611,_d16;@_p333 bra _L237;_L236: setp.gt.u64 _p334,_d17,32000;
-@_p334 bra _L238;bra.uni _L235;_L238: shr.u64 _d412,_d17,7;min.u64 _d413,_d412,4000;cvt.u32.u64 _r709,_d413;nanosleep.u32 _r709;bra.uni _L235;_L214: fence.acq_rel.sys;_L215: and.b32 _r830,_r1086,65535;
-prmt.b32 _r829,_r830,0,0x123U;st.relaxed.sys.global.u32 [_d14],_r829;setp.eq.b64 _p377,_d15,0;@_p377 bra _L212;@_p376 bra _L239;bra.uni _L240;_L239: fence.acq_rel.gpu;bra.uni _L241;_L240:
-fence.acq_rel.sys;_L241: shr.u32 _r831,_r829,8;prmt.b32 _r832,_r25,0,0x123U;shr.u32 _r833,_r832,8;cvt.u64.u32 _d453,_r833;shl.b64 _d454,_d453,32;cvt.u64.u32 _d455,_r831;or.b64 _d452,_d454,_d455;
-st.mmio.relaxed.sys.global.u64 [_d15],_d452;_L212: sub.s32 _r834,_r1086,_r28;mul.wide.u32 _d458,_r834,8;not.b64 _d459,_d458;or.b64 _d457,_d459,_d7;atom.release.gpu.global.add.u64 _d456,[_d6],_d457;
-_L207: mov.u64 _d460,%%globaltimer;ld.b64 _d20,[_d6+192];mov.pred _p515,0;_L242: .pragma "nounroll";setp.ne.b32 _p378,_r1093,26;mov.b32 _r1096,_r1093;@_p378 bra _L243;
-ld.acquire.gpu.global.u64 _d615,[_d602];setp.gt.u64 _p379,_d615,4294967295;cvt.u32.u64 _r835,_d615;sub.s32 _r1094,_r835,_r22;setp.gt.s32 _p380,_r1094,-1;or.pred _p381,_p379,_p380;@_p381 bra _L244;
-ld.b32 _r836,[_d6+168];and.b32 _r49,_r836,1;setp.eq.b32 _p382,_r49,0;@_p382 bra _L245;bra.uni _L246;_L245: ld.b64 _d21,[_d6+176];add.s64 _d461,_d21,60;ld.acquire.sys.global.u32 _r840,[_d461];
-prmt.b32 _r50,_r840,0,0x123U;and.b32 _r841,_r50,240;setp.ne.b32 _p385,_r841,208;@_p385 bra _L247;add.s64 _d466,_d21,52;ld.relaxed.sys.global.u32 _r843,[_d466];ld.b64 _d22,[_d6+248];
-setp.eq.b64 _p387,_d22,0;@_p387 bra _L248;ld.acquire.sys.global.u32 _r845,[_d22];setp.ne.b32 _p388,_r845,0;mov.b64 _d613,34359738368;@_p388 bra _L249;_L248: shr.u32 _r844,_r843,24;
-cvt.u16.u32 _s1,_r844;add.s16 _s10,_s1,-18;setp.lt.u16 _p389,_s10,2;@_p389 bra _L250;mov.b64 _d613,34359738368;setp.eq.b16 _p390,_s1,240;@_p390 bra _L249;setp.ne.b16 _p391,_s1,21;@_p391 bra _L251;
-bra.uni _L249;_L251: mov.b64 _d613,30064771072;bra.uni _L249;_L246: ld.relaxed.gpu.global.u32 _r837,[_d604];setp.eq.b32 _p383,_r837,0;@_p383 bra _L252;bra.uni _L253;_L252: mov.b32 _r839,1;
-atom.relaxed.gpu.global.or.b32 _r838,[_d604],_r839;setp.eq.b32 _p384,_r838,0;@_p384 bra _L245;bra.uni _L253;_L247: add.s32 _r842,_r50,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r842; }
-cvt.u16.u64 _s8,_d615;setp.eq.b16 _p386,_s7,_s8;@_p386 bra _L254;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d462,_s9;add.s64 _d463,_d615,_d462;and.b64 _d465,_d463,4294967295;
+add.s64 _d279,_d270,16;st.relaxed.sys.global.u64 [_d279],_d6;shl.b32 _r510,_r1145,16;or.b32 _r511,_r510,774;mov.u32 _r503,%%ctaid.x;mov.u32 _r504,%%ctaid.y;mov.u32 _r505,%%ctaid.z;
+mov.u32 _r506,%%nctaid.y;mad.lo.s32 _r512,_r506,_r505,_r504;mov.u32 _r507,%%nctaid.x;mad.lo.s32 _r513,_r512,_r507,_r503;cvt.u64.u32 _d286,_r513;shl.b64 _d287,_d286,32;cvt.u64.u32 _d288,_r511;
+or.b64 _d281,_d287,_d288;add.s64 _d280,_d270,8;st.relaxed.sys.global.u64 [_d280],_d281;cvt.u64.u32 _d282,_r113;st.release.sys.global.u64 [_d270],_d282;not.b32 _r509,_r501;
+atom.release.gpu.global.and.b32 _r508,[_d283],_r509;_L141: ld.relaxed.gpu.global.u64 _d627,[_d602];_L142: .pragma "nounroll";shr.u64 _d60,_d627,32;setp.ne.b64 _p238,_d60,0;@_p238 bra _L143;
+cvt.u64.u32 _d290,_r1145;shl.b64 _d291,_d290,32;or.b64 _d289,_d627,_d291;atom.release.gpu.global.cas.b64 _d61,[_d602],_d627,_d289;setp.eq.b64 _p242,_d61,_d627;mov.b64 _d627,_d61;@_p242 bra _L144;
+bra.uni _L142;_L143: cvt.u32.u64 _r514,_d60;setp.gt.u64 _p239,_d627,111669149695;selp.b32 _r115,24,_r514,_p239;mov.b32 _r1145,7;setp.eq.b32 _p240,_r115,6;@_p240 bra _L144;setp.eq.b32 _p241,_r115,10;
+@_p241 bra _L144;mov.b32 _r1145,_r115;_L144: mov.b64 _d293,4;atom.relaxed.gpu.global.or.b64 _d292,[_d6],_d293;mov.b32 _r1123,_r1145;_L133: ld.v2.b64 {_d620,_d43},[_d6+128];
+ld.v2.b64 {_d44,_d45},[_d6+144];ld.v4.b32 {_r1121,_r84,_r1122,_r515},[_d6+160];_L73: setp.gt.u32 _p243,_r1123,25;selp.b32 _r1147,24,_r1123,_p243;setp.eq.b32 _p244,_r1147,0;mov.pred _p522,0;
+@_p244 bra _L145;bra.uni _L146;_L145: shr.u64 _d41,_d173,32;and.b64 _d42,_d173,4294967295;setp.eq.b64 _p245,_d42,0;add.s32 _r527,_r1121,-1;and.b32 _r116,_r527,_r81;mul.wide.u32 _d297,_r116,64;
+add.s64 _d294,_d620,_d297;cvt.u32.u64 _r528,_d605;cvt.u32.u64 _r529,_d608;cvt.u32.u64 _r530,_d607;{ .reg .b32 tmp; mov.b64 {tmp,_r531},_d607; }prmt.b32 _r523,_r529,0,0x123U;
+prmt.b32 _r524,_r528,0,0x123U;prmt.b32 _r525,_r531,0,0x123U;prmt.b32 _r526,_r530,0,0x123U;shl.b32 _r532,_r81,8;and.b32 _r533,_r532,16776960;or.b32 _r534,_r533,16;cvt.u32.u64 _r535,_d606;
+{ .reg .b32 tmp; mov.b64 {tmp,_r536},_d606; }shl.b32 _r537,_r84,8;or.b32 _r538,_r537,3;prmt.b32 _r516,_r534,0,0x123U;prmt.b32 _r517,_r538,0,0x123U;mov.b32 _r518,134217728;mov.b32 _r519,0;
+st.global.v4.u32 [_d294],{_r516,_r517,_r518,_r519};add.s64 _d295,_d294,16;prmt.b32 _r520,_r536,0,0x123U;prmt.b32 _r521,_r535,0,0x123U;prmt.b32 _r522,_r1079,0,0x123U;
+st.global.v4.u32 [_d295],{_r520,_r521,_r522,_r519};add.s64 _d296,_d294,32;st.global.v4.u32 [_d296],{_r523,_r524,_r525,_r526};setp.eq.b32 _p246,_r18,0;and.pred _p247,_p246,_p245;
+cvt.u32.u64 _r1067,_d41;shr.u32 _r1068,_r116,5;and.b32 _r1069,_r1122,1;@_p247 bra _L147;setp.ne.b32 _p251,_r1069,0;not.pred _p252,_p251;@_p252 bra _L148;bra.uni _L149;_L148: fence.acq_rel.gpu;
+bra.uni _L150;_L147: and.b64 _d298,_d173,-4294967296;add.s64 _d62,_d298,4294967304;or.b64 _d300,_d62,1;atom.relaxed.gpu.global.cas.b64 _d299,[_d6],_d62,_d300;setp.eq.b32 _p248,_r1069,0;
+@_p248 bra _L151;bra.uni _L152;_L151: fence.acq_rel.gpu;bra.uni _L153;_L149: fence.acq_rel.sys;bra.uni _L150;_L152: fence.acq_rel.sys;_L153: setp.ne.b64 _p249,_d299,_d62;@_p249 bra _L150;
+and.b32 _r540,_r1067,31;mov.b64 _d304,1;shl.b64 _d303,_d304,_r540;mul.wide.u32 _d305,_r1068,8;add.s64 _d302,_d43,_d305;atom.relaxed.gpu.global.xor.b64 _d301,[_d302],_d303;
+{ .reg .b32 tmp; mov.b64 {tmp,_r541},_d62; }and.b32 _r542,_r541,65535;prmt.b32 _r539,_r542,0,0x123U;st.relaxed.sys.global.u32 [_d44],_r539;setp.eq.b64 _p250,_d45,0;@_p250 bra _L154;@_p248 bra _L155;
+bra.uni _L156;_L155: fence.acq_rel.gpu;bra.uni _L157;_L150: and.b32 _r546,_r1067,31;mov.b64 _d315,1;shl.b64 _d314,_d315,_r546;mul.wide.u32 _d316,_r1068,8;add.s64 _d313,_d43,_d316;
+atom.relaxed.gpu.global.xor.b64 _d312,[_d313],_d314;shr.u64 _d317,_d312,32;and.b64 _d63,_d317,_d314;setp.ne.b64 _p253,_d63,0;@_p253 bra _L158;bra.uni _L159;_L158: shl.b64 _d318,_d63,32;
+not.b64 _d320,_d318;atom.relaxed.gpu.global.and.b64 _d319,[_d313],_d320;_L159: or.pred _p522,_p246,_p253;bra.uni _L160;_L156: fence.acq_rel.sys;_L157: shr.u32 _r543,_r539,8;
+prmt.b32 _r544,_r84,0,0x123U;shr.u32 _r545,_r544,8;cvt.u64.u32 _d307,_r545;shl.b64 _d308,_d307,32;cvt.u64.u32 _d309,_r543;or.b64 _d306,_d308,_d309;st.mmio.relaxed.sys.global.u64 [_d45],_d306;_L154:
+or.b64 _d311,_d40,-9;atom.release.gpu.global.add.u64 _d310,[_d6],_d311;mov.pred _p522,0;_L160: mov.b32 _r1147,0;@_p135 bra _L146;ld.b32 _r547,[_d6+240];setp.eq.b32 _p254,_r547,0;@_p254 bra _L146;
+mov.u64 _d628,%%globaltimer;add.s64 _d326,_d6,540;ld.relaxed.gpu.global.u32 _r548,[_d326];setp.eq.b32 _p255,_r548,0;@_p255 bra _L146;mov.b32 _r1146,0;bra.uni _L161;_L162:
+ld.relaxed.gpu.global.u32 _r550,[_d326];setp.eq.b32 _p259,_r550,0;mov.b32 _r1147,0;@_p259 bra _L146;_L161: .pragma "nounroll";mov.u64 _d64,%%globaltimer;sub.s64 _d65,_d64,_d628;ld.b64 _d321,[_d6+192];
+ld.b64 _d322,[_d321];shr.u64 _d323,_d322,3;setp.le.u64 _p256,_d65,_d323;@_p256 bra _L163;add.s32 _r1146,_r1146,1;setp.eq.b32 _p257,_r1146,8;mov.b32 _r1147,0;mov.b64 _d628,_d64;@_p257 bra _L146;_L163:
+setp.gt.u64 _p258,_d65,32000;@_p258 bra _L164;bra.uni _L162;_L164: shr.u64 _d324,_d65,7;min.u64 _d325,_d324,4000;cvt.u32.u64 _r549,_d325;nanosleep.u32 _r549;bra.uni _L162;_L146:
+setp.eq.b32 _p260,_r1147,0;setp.eq.b32 _p261,_r1147,26;or.pred _p262,_p260,_p261;and.pred _p263,_p262,_p522;selp.b32 _r1160,26,_r1147,_p260;not.pred _p264,_p263;@_p264 bra _L165;ld.b64 _d66,[_d6+136];
+ld.v2.b64 {_d67,_d68},[_d6+144];ld.v4.b32 {_r117,_r118,_r119,_r551},[_d6+160];mov.b64 _d328,2;atom.release.gpu.global.or.b64 _d327,[_d6],_d328;and.b64 _d329,_d327,2;setp.ne.b64 _p265,_d329,0;
+mov.b32 _r1160,26;@_p265 bra _L165;and.b64 _d330,_d327,1;setp.ne.b64 _p266,_d330,0;not.pred _p267,_p266;@_p267 bra _L166;mov.u64 _d629,%%globaltimer;ld.relaxed.gpu.global.u64 _d331,[_d6];
+and.b64 _d332,_d331,1;setp.ne.b64 _p268,_d332,0;not.pred _p269,_p268;@_p269 bra _L166;bra.uni _L167;_L166: mov.b64 _d344,3;atom.acquire.gpu.global.xor.b64 _d343,[_d6],_d344;
+{ .reg .b32 tmp; mov.b64 {tmp,_r120},_d343; }cvt.u32.u64 _r554,_d343;shr.u32 _r555,_r554,3;sub.s32 _r121,_r120,_r555;shr.u64 _d345,_d343,2;and.b64 _d346,_d345,1;setp.ne.b64 _p280,_d346,0;
+setp.eq.b32 _p281,_r555,0;or.pred _p282,_p280,_p281;mov.b32 _r1153,_r121;@_p282 bra _L168;bra.uni _L169;_L168: setp.eq.b32 _p313,_r1153,_r121;@_p313 bra _L170;and.b32 _r141,_r119,1;
+setp.eq.b32 _p314,_r141,0;@_p314 bra _L171;bra.uni _L172;_L171: fence.acq_rel.gpu;bra.uni _L173;_L174: setp.eq.b32 _p311,_r1150,0;@_p311 bra _L168;add.s32 _r1153,_r1150,_r1153;
+sub.s32 _r1151,_r1153,_r120;_L175: setp.lt.s32 _p312,_r1151,0;@_p312 bra _L169;bra.uni _L168;_L169: .pragma "nounroll";add.s32 _r123,_r117,-1;and.b32 _r556,_r1153,_r123;shr.u32 _r557,_r556,5;
+mul.wide.u32 _d363,_r557,8;add.s64 _d348,_d66,_d363;ld.relaxed.gpu.global.u64 _d347,[_d348];add.s32 _r558,_r1153,32;and.b32 _r559,_r558,_r123;shr.u32 _r560,_r559,5;mul.wide.u32 _d364,_r560,8;
+add.s64 _d350,_d66,_d364;ld.relaxed.gpu.global.u64 _d349,[_d350];add.s32 _r561,_r1153,64;and.b32 _r562,_r561,_r123;shr.u32 _r563,_r562,5;mul.wide.u32 _d365,_r563,8;add.s64 _d352,_d66,_d365;
+ld.relaxed.gpu.global.u64 _d351,[_d352];add.s32 _r564,_r1153,96;and.b32 _r565,_r564,_r123;shr.u32 _r566,_r565,5;mul.wide.u32 _d366,_r566,8;add.s64 _d354,_d66,_d366;
+ld.relaxed.gpu.global.u64 _d353,[_d354];add.s32 _r567,_r1153,128;and.b32 _r568,_r567,_r123;shr.u32 _r569,_r568,5;mul.wide.u32 _d367,_r569,8;add.s64 _d356,_d66,_d367;
+ld.relaxed.gpu.global.u64 _d355,[_d356];add.s32 _r570,_r1153,160;and.b32 _r571,_r570,_r123;shr.u32 _r572,_r571,5;mul.wide.u32 _d368,_r572,8;add.s64 _d358,_d66,_d368;
+ld.relaxed.gpu.global.u64 _d357,[_d358];add.s32 _r573,_r1153,192;and.b32 _r574,_r573,_r123;shr.u32 _r575,_r574,5;mul.wide.u32 _d369,_r575,8;add.s64 _d360,_d66,_d369;
+ld.relaxed.gpu.global.u64 _d359,[_d360];add.s32 _r576,_r1153,224;and.b32 _r577,_r576,_r123;shr.u32 _r578,_r577,5;mul.wide.u32 _d370,_r578,8;add.s64 _d362,_d66,_d370;
+ld.relaxed.gpu.global.u64 _d361,[_d362];cvt.u32.u64 _r579,_d347;max.u32 _r131,_r117,32;and.b32 _r580,_r1153,_r131;setp.ne.b32 _p283,_r580,0;selp.b32 _r581,-1,0,_p283;xor.b32 _r582,_r579,_r581;
+and.b32 _r583,_r1153,31;shr.u32 _r584,_r582,_r583;not.b32 _r132,_r584;setp.eq.b32 _p284,_r132,0;mov.b32 _r1149,32;@_p284 bra _L176;add.s32 _r585,_r132,-1;not.b32 _r586,_r132;and.b32 _r587,_r586,_r585;
+popc.b32 _r1149,_r587;_L176: and.b32 _r130,_r1153,-32;add.s32 _r1153,_r1149,_r1153;sub.s32 _r588,_r1153,_r130;add.s32 _r589,_r588,-32;setp.lt.s32 _p285,_r589,0;@_p285 bra _L177;
+cvt.u32.u64 _r590,_d349;and.b32 _r591,_r1153,_r131;setp.ne.b32 _p286,_r591,0;selp.b32 _r592,-1,0,_p286;xor.b32 _r593,_r590,_r592;and.b32 _r594,_r1153,31;shr.u32 _r595,_r593,_r594;not.b32 _r134,_r595;
+setp.eq.b32 _p287,_r134,0;mov.b32 _r1152,32;@_p287 bra _L178;add.s32 _r596,_r134,-1;not.b32 _r597,_r134;and.b32 _r598,_r597,_r596;popc.b32 _r1152,_r598;_L178: add.s32 _r1153,_r1152,_r1153;_L177:
+sub.s32 _r599,_r1153,_r130;add.s32 _r600,_r599,-64;setp.lt.s32 _p288,_r600,0;@_p288 bra _L179;cvt.u32.u64 _r124,_d351;and.b32 _r601,_r1153,_r131;setp.ne.b32 _p289,_r601,0;selp.b32 _r602,-1,0,_p289;
+xor.b32 _r603,_r124,_r602;and.b32 _r604,_r1153,31;shr.u32 _r605,_r603,_r604;not.b32 _r135,_r605;setp.eq.b32 _p290,_r135,0;mov.b32 _r1154,32;@_p290 bra _L180;add.s32 _r606,_r135,-1;not.b32 _r607,_r135;
+and.b32 _r608,_r607,_r606;popc.b32 _r1154,_r608;_L180: add.s32 _r1153,_r1154,_r1153;_L179: sub.s32 _r609,_r1153,_r130;add.s32 _r610,_r609,-96;setp.lt.s32 _p291,_r610,0;@_p291 bra _L181;
+cvt.u32.u64 _r125,_d353;and.b32 _r611,_r1153,_r131;setp.ne.b32 _p292,_r611,0;selp.b32 _r612,-1,0,_p292;xor.b32 _r613,_r125,_r612;and.b32 _r614,_r1153,31;shr.u32 _r615,_r613,_r614;not.b32 _r136,_r615;
+setp.eq.b32 _p293,_r136,0;mov.b32 _r1155,32;@_p293 bra _L182;add.s32 _r616,_r136,-1;not.b32 _r617,_r136;and.b32 _r618,_r617,_r616;popc.b32 _r1155,_r618;_L182: add.s32 _r1153,_r1155,_r1153;_L181:
+sub.s32 _r619,_r1153,_r130;add.s32 _r620,_r619,-128;setp.lt.s32 _p294,_r620,0;@_p294 bra _L183;cvt.u32.u64 _r126,_d355;and.b32 _r621,_r1153,_r131;setp.ne.b32 _p295,_r621,0;selp.b32 _r622,-1,0,_p295;
+xor.b32 _r623,_r126,_r622;and.b32 _r624,_r1153,31;shr.u32 _r625,_r623,_r624;not.b32 _r137,_r625;setp.eq.b32 _p296,_r137,0;mov.b32 _r1156,32;@_p296 bra _L184;add.s32 _r626,_r137,-1;not.b32 _r627,_r137;
+and.b32 _r628,_r627,_r626;popc.b32 _r1156,_r628;_L184: add.s32 _r1153,_r1156,_r1153;_L183: sub.s32 _r629,_r1153,_r130;add.s32 _r630,_r629,-160;setp.lt.s32 _p297,_r630,0;@_p297 bra _L185;
+cvt.u32.u64 _r127,_d357;and.b32 _r631,_r1153,_r131;setp.ne.b32 _p298,_r631,0;selp.b32 _r632,-1,0,_p298;xor.b32 _r633,_r127,_r632;and.b32 _r634,_r1153,31;shr.u32 _r635,_r633,_r634;not.b32 _r138,_r635;
+setp.eq.b32 _p299,_r138,0;mov.b32 _r1157,32;@_p299 bra _L186;add.s32 _r636,_r138,-1;not.b32 _r637,_r138;and.b32 _r638,_r637,_r636;popc.b32 _r1157,_r638;_L186: add.s32 _r1153,_r1157,_r1153;_L185:
+sub.s32 _r639,_r1153,_r130;add.s32 _r640,_r639,-192;setp.lt.s32 _p300,_r640,0;@_p300 bra _L187;cvt.u32.u64 _r128,_d359;and.b32 _r641,_r1153,_r131;setp.ne.b32 _p301,_r641,0;selp.b32 _r642,-1,0,_p301;
+xor.b32 _r643,_r128,_r642;and.b32 _r644,_r1153,31;shr.u32 _r645,_r643,_r644;not.b32 _r139,_r645;setp.eq.b32 _p302,_r139,0;mov.b32 _r1158,32;@_p302 bra _L188;add.s32 _r646,_r139,-1;not.b32 _r647,_r139;
+and.b32 _r648,_r647,_r646;popc.b32 _r1158,_r648;_L188: add.s32 _r1153,_r1158,_r1153;_L187: sub.s32 _r649,_r1153,_r130;add.s32 _r650,_r649,-224;setp.lt.s32 _p303,_r650,0;@_p303 bra _L189;
+cvt.u32.u64 _r129,_d361;and.b32 _r651,_r1153,_r131;setp.ne.b32 _p304,_r651,0;selp.b32 _r652,-1,0,_p304;xor.b32 _r653,_r129,_r652;and.b32 _r654,_r1153,31;shr.u32 _r655,_r653,_r654;not.b32 _r140,_r655;
+setp.eq.b32 _p305,_r140,0;mov.b32 _r1159,32;@_p305 bra _L190;add.s32 _r656,_r140,-1;not.b32 _r657,_r140;and.b32 _r658,_r657,_r656;popc.b32 _r1159,_r658;_L190: add.s32 _r1153,_r1159,_r1153;_L189:
+add.s32 _r659,_r130,256;setp.ne.b32 _p306,_r1153,_r659;sub.s32 _r1151,_r1153,_r120;setp.lt.s32 _p307,_r1151,0;and.pred _p308,_p306,_p307;@_p308 bra _L191;bra.uni _L175;_L191: and.b32 _r660,_r1153,31;
+or.b32 _r661,_r660,32;mov.b64 _d374,1;shl.b64 _d373,_d374,_r661;and.b32 _r662,_r1153,_r123;shr.u32 _r663,_r662,5;mul.wide.u32 _d375,_r663,8;add.s64 _d372,_d66,_d375;
+atom.relaxed.gpu.global.or.b64 _d371,[_d372],_d373;and.b32 _r664,_r1153,_r131;setp.ne.b32 _p309,_r664,0;cvt.u32.u64 _r665,_d371;selp.b32 _r666,-1,0,_p309;xor.b32 _r667,_r665,_r666;
+shr.u32 _r668,_r667,_r660;not.b32 _r133,_r668;setp.eq.b32 _p310,_r133,0;mov.b32 _r1150,32;@_p310 bra _L174;add.s32 _r669,_r133,-1;not.b32 _r670,_r133;and.b32 _r671,_r670,_r669;popc.b32 _r1150,_r671;
+bra.uni _L174;_L167: mov.b32 _r1148,0;bra.uni _L192;_L193: ld.relaxed.gpu.global.u64 _d338,[_d6];and.b64 _d339,_d338,1;setp.ne.b64 _p273,_d339,0;not.pred _p274,_p273;@_p274 bra _L166;_L192:
+.pragma "nounroll";mov.u64 _d69,%%globaltimer;sub.s64 _d70,_d69,_d629;ld.b64 _d333,[_d6+192];ld.b64 _d334,[_d333];shr.u64 _d335,_d334,3;setp.le.u64 _p270,_d70,_d335;@_p270 bra _L194;
+add.s32 _r1148,_r1148,1;setp.eq.b32 _p271,_r1148,8;mov.b64 _d629,_d69;@_p271 bra _L195;_L194: setp.gt.u64 _p272,_d70,32000;@_p272 bra _L196;bra.uni _L193;_L196: shr.u64 _d336,_d70,7;
+min.u64 _d337,_d336,4000;cvt.u32.u64 _r552,_d337;nanosleep.u32 _r552;bra.uni _L193;_L172: fence.acq_rel.sys;_L173: and.b32 _r673,_r1153,65535;prmt.b32 _r672,_r673,0,0x123U;
+st.relaxed.sys.global.u32 [_d67],_r672;setp.eq.b64 _p315,_d68,0;@_p315 bra _L170;@_p314 bra _L197;bra.uni _L198;_L197: fence.acq_rel.gpu;bra.uni _L199;_L198: fence.acq_rel.sys;_L199:
+shr.u32 _r674,_r672,8;prmt.b32 _r675,_r118,0,0x123U;shr.u32 _r676,_r675,8;cvt.u64.u32 _d377,_r676;shl.b64 _d378,_d377,32;cvt.u64.u32 _d379,_r674;or.b64 _d376,_d378,_d379;
+st.mmio.relaxed.sys.global.u64 [_d68],_d376;_L170: sub.s32 _r677,_r1153,_r121;mul.wide.u32 _d382,_r677,8;not.b64 _d383,_d382;or.b64 _d381,_d383,_d40;atom.release.gpu.global.add.u64 _d380,[_d6],_d381;
+_L165: mov.b32 _r679,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r679,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r678,_r6,_r5,vote; @!part barrier.red.popc.u32 _r678,0,vote; }
+setp.eq.b32 _p316,_r1160,26;selp.b32 _r680,0,_r1160,_p316;st.shared.u32 [_r4],_r680;_L72: selp.b32 _r682,1,0,_p124;{ .reg .pred vote,part; setp.ne.u32 vote,_r682,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r681,_r6,_r5,vote; @!part barrier.red.popc.u32 _r681,0,vote; }ld.shared.u32 _r683,[_r4];mov.b32 _r685,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r685,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r684,_r6,_r5,vote; @!part barrier.red.popc.u32 _r684,0,vote; }setp.gt.u32 _p317,_r683,25;
+selp.b32 _r1211,24,_r683,_p317;setp.ne.b32 _p318,_r1211,0;@_p318 bra _L9;sub.s64 _d88,_d88,_d608;add.s64 _d607,_d607,_d608;add.s64 _d606,_d606,_d608;min.u64 _d608,_d88,1073741824;
+setp.lt.u64 _p319,_d88,1073741825;@_p319 bra _L65;bra.uni _L66;_L195: ld.relaxed.gpu.global.u64 _d630,[_d602];_L200: .pragma "nounroll";shr.u64 _d71,_d630,32;setp.ne.b64 _p275,_d71,0;@_p275 bra _L201;
+or.b64 _d340,_d630,25769803776;atom.release.gpu.global.cas.b64 _d72,[_d602],_d630,_d340;setp.eq.b64 _p279,_d72,_d630;mov.b32 _r1160,6;mov.b64 _d630,_d72;@_p279 bra _L202;bra.uni _L200;_L201:
+cvt.u32.u64 _r553,_d71;setp.gt.u64 _p276,_d630,111669149695;selp.b32 _r122,24,_r553,_p276;mov.b32 _r1160,7;setp.eq.b32 _p277,_r122,6;@_p277 bra _L202;setp.eq.b32 _p278,_r122,10;@_p278 bra _L202;
+mov.b32 _r1160,_r122;_L202: mov.b64 _d342,4;atom.relaxed.gpu.global.or.b64 _d341,[_d6],_d342;bra.uni _L165;_L68: setp.ne.b64 _p322,_d608,0;@_p322 bra _L203;bra.uni _L204;_L203: add.s64 _d384,_d6,128;
+ld.global.v4.u32 {_r688,_r689,_r690,_r691},[_d384];add.s64 _d385,_d6,144;ld.global.v4.u32 {_r692,_r693,_r694,_r695},[_d385];add.s64 _d386,_d6,160;ld.global.v4.u32 {_r1081,_r23,_r1082,_r696},[_d386];
+cvt.u64.u32 _d390,_r688;cvt.u64.u32 _d391,_r689;shl.b64 _d392,_d391,32;or.b64 _d609,_d392,_d390;cvt.u64.u32 _d393,_r690;cvt.u64.u32 _d394,_r691;shl.b64 _d395,_d394,32;or.b64 _d10,_d395,_d393;
+cvt.u64.u32 _d396,_r692;cvt.u64.u32 _d397,_r693;shl.b64 _d398,_d397,32;or.b64 _d11,_d398,_d396;cvt.u64.u32 _d399,_r694;cvt.u64.u32 _d400,_r695;shl.b64 _d401,_d400,32;or.b64 _d12,_d401,_d399;
+mov.u32 _r697,%%lanemask_lt; shr.u32 _r697,_r697,31;cvt.u64.u32 _d7,_r697;or.b64 _d388,_d7,4294967304;atom.relaxed.gpu.global.add.u64 _d387,[_d6],_d388;ld.acquire.gpu.global.u64 _d389,[_d602];
+{ .reg .b32 tmp; mov.b64 {tmp,_r21},_d387; }setp.gt.u64 _p323,_d389,4294967295;cvt.u32.u64 _r698,_d389;sub.s32 _r699,_r21,_r1081;add.s32 _r22,_r699,1;sub.s32 _r700,_r698,_r22;
+setp.lt.s32 _p324,_r700,0;or.pred _p8,_p323,_p324;mov.b32 _r1083,0;not.pred _p325,_p8;@_p325 bra _L205;mov.b32 _r1084,0;mov.b64 _d610,100000;_L206: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d402,[_d6];cvt.u32.u64 _r701,_d402;shr.u32 _r702,_r701,3;setp.ne.b32 _p326,_r702,0;{ .reg .b32 tmp; mov.b64 {tmp,_r703},_d402; }sub.s32 _r704,_r703,_r702;
+and.b32 _r705,_r704,31;setp.eq.b32 _p327,_r705,0;selp.b32 _r706,-31,0,_p327;selp.b32 _r707,_r706,0,_p326;add.s32 _r708,_r22,_r702;sub.s32 _r709,_r703,_r708;add.s32 _r710,_r709,_r707;
+setp.gt.s32 _p328,_r710,-1;mov.b32 _r1097,26;@_p328 bra _L207;ld.b64 _d13,[_d6+136];ld.v2.b64 {_d14,_d15},[_d6+144];ld.v4.b32 {_r24,_r25,_r26,_r711},[_d6+160];mov.b64 _d404,2;
+atom.release.gpu.global.or.b64 _d403,[_d6],_d404;and.b64 _d405,_d403,2;setp.ne.b64 _p329,_d405,0;@_p329 bra _L207;and.b64 _d406,_d403,1;setp.ne.b64 _p330,_d406,0;not.pred _p331,_p330;@_p331 bra _L208;
+mov.u64 _d611,%%globaltimer;ld.relaxed.gpu.global.u64 _d407,[_d6];and.b64 _d408,_d407,1;setp.ne.b64 _p332,_d408,0;not.pred _p333,_p332;@_p333 bra _L208;bra.uni _L209;_L208: mov.b64 _d420,3;
+atom.acquire.gpu.global.xor.b64 _d419,[_d6],_d420;{ .reg .b32 tmp; mov.b64 {tmp,_r27},_d419; }cvt.u32.u64 _r714,_d419;shr.u32 _r715,_r714,3;sub.s32 _r28,_r27,_r715;shr.u64 _d421,_d419,2;
+and.b64 _d422,_d421,1;setp.ne.b64 _p344,_d422,0;setp.eq.b32 _p345,_r715,0;or.pred _p346,_p344,_p345;mov.b32 _r1090,_r28;@_p346 bra _L210;bra.uni _L211;_L210: setp.eq.b32 _p377,_r1090,_r28;
+@_p377 bra _L212;and.b32 _r48,_r26,1;setp.eq.b32 _p378,_r48,0;@_p378 bra _L213;bra.uni _L214;_L213: fence.acq_rel.gpu;bra.uni _L215;_L216: setp.lt.s32 _p376,_r1088,0;@_p376 bra _L211;bra.uni _L210;
+_L211: .pragma "nounroll";add.s32 _r30,_r24,-1;and.b32 _r716,_r1090,_r30;shr.u32 _r717,_r716,5;mul.wide.u32 _d439,_r717,8;add.s64 _d424,_d13,_d439;ld.relaxed.gpu.global.u64 _d423,[_d424];
+add.s32 _r718,_r1090,32;and.b32 _r719,_r718,_r30;shr.u32 _r720,_r719,5;mul.wide.u32 _d440,_r720,8;add.s64 _d426,_d13,_d440;ld.relaxed.gpu.global.u64 _d425,[_d426];add.s32 _r721,_r1090,64;
+and.b32 _r722,_r721,_r30;shr.u32 _r723,_r722,5;mul.wide.u32 _d441,_r723,8;add.s64 _d428,_d13,_d441;ld.relaxed.gpu.global.u64 _d427,[_d428];add.s32 _r724,_r1090,96;and.b32 _r725,_r724,_r30;
+shr.u32 _r726,_r725,5;mul.wide.u32 _d442,_r726,8;add.s64 _d430,_d13,_d442;ld.relaxed.gpu.global.u64 _d429,[_d430];add.s32 _r727,_r1090,128;and.b32 _r728,_r727,_r30;shr.u32 _r729,_r728,5;
+mul.wide.u32 _d443,_r729,8;add.s64 _d432,_d13,_d443;ld.relaxed.gpu.global.u64 _d431,[_d432];add.s32 _r730,_r1090,160;and.b32 _r731,_r730,_r30;shr.u32 _r732,_r731,5;mul.wide.u32 _d444,_r732,8;
+add.s64 _d434,_d13,_d444;ld.relaxed.gpu.global.u64 _d433,[_d434];add.s32 _r733,_r1090,192;and.b32 _r734,_r733,_r30;shr.u32 _r735,_r734,5;mul.wide.u32 _d445,_r735,8;add.s64 _d436,_d13,_d445;
+ld.relaxed.gpu.global.u64 _d435,[_d436];add.s32 _r736,_r1090,224;and.b32 _r737,_r736,_r30;shr.u32 _r738,_r737,5;mul.wide.u32 _d446,_r738,8;add.s64 _d438,_d13,_d446;
+ld.relaxed.gpu.global.u64 _d437,[_d438];cvt.u32.u64 _r739,_d423;max.u32 _r38,_r24,32;and.b32 _r740,_r1090,_r38;setp.ne.b32 _p347,_r740,0;selp.b32 _r741,-1,0,_p347;xor.b32 _r742,_r739,_r741;
+and.b32 _r743,_r1090,31;shr.u32 _r744,_r742,_r743;not.b32 _r39,_r744;setp.eq.b32 _p348,_r39,0;mov.b32 _r1086,32;@_p348 bra _L217;add.s32 _r745,_r39,-1;not.b32 _r746,_r39;and.b32 _r747,_r746,_r745;
+popc.b32 _r1086,_r747;_L217: and.b32 _r37,_r1090,-32;add.s32 _r1090,_r1086,_r1090;sub.s32 _r748,_r1090,_r37;add.s32 _r749,_r748,-32;setp.lt.s32 _p349,_r749,0;@_p349 bra _L218;cvt.u32.u64 _r750,_d425;
+and.b32 _r751,_r1090,_r38;setp.ne.b32 _p350,_r751,0;selp.b32 _r752,-1,0,_p350;xor.b32 _r753,_r750,_r752;and.b32 _r754,_r1090,31;shr.u32 _r755,_r753,_r754;not.b32 _r41,_r755;setp.eq.b32 _p351,_r41,0;
+mov.b32 _r1089,32;@_p351 bra _L219;add.s32 _r756,_r41,-1;not.b32 _r757,_r41;and.b32 _r758,_r757,_r756;popc.b32 _r1089,_r758;_L219: add.s32 _r1090,_r1089,_r1090;_L218: sub.s32 _r759,_r1090,_r37;
+add.s32 _r760,_r759,-64;setp.lt.s32 _p352,_r760,0;@_p352 bra _L220;cvt.u32.u64 _r31,_d427;and.b32 _r761,_r1090,_r38;setp.ne.b32 _p353,_r761,0;selp.b32 _r762,-1,0,_p353;xor.b32 _r763,_r31,_r762;
+and.b32 _r764,_r1090,31;shr.u32 _r765,_r763,_r764;not.b32 _r42,_r765;setp.eq.b32 _p354,_r42,0;mov.b32 _r1091,32;@_p354 bra _L221;add.s32 _r766,_r42,-1;not.b32 _r767,_r42;and.b32 _r768,_r767,_r766;
+popc.b32 _r1091,_r768;_L221: add.s32 _r1090,_r1091,_r1090;_L220: sub.s32 _r769,_r1090,_r37;add.s32 _r770,_r769,-96;setp.lt.s32 _p355,_r770,0;@_p355 bra _L222;cvt.u32.u64 _r32,_d429;
+and.b32 _r771,_r1090,_r38;setp.ne.b32 _p356,_r771,0;selp.b32 _r772,-1,0,_p356;xor.b32 _r773,_r32,_r772;and.b32 _r774,_r1090,31;shr.u32 _r775,_r773,_r774;not.b32 _r43,_r775;setp.eq.b32 _p357,_r43,0;
+mov.b32 _r1092,32;@_p357 bra _L223;add.s32 _r776,_r43,-1;not.b32 _r777,_r43;and.b32 _r778,_r777,_r776;popc.b32 _r1092,_r778;_L223: add.s32 _r1090,_r1092,_r1090;_L222: sub.s32 _r779,_r1090,_r37;
+add.s32 _r780,_r779,-128;setp.lt.s32 _p358,_r780,0;@_p358 bra _L224;cvt.u32.u64 _r33,_d431;and.b32 _r781,_r1090,_r38;setp.ne.b32 _p359,_r781,0;selp.b32 _r782,-1,0,_p359;xor.b32 _r783,_r33,_r782;
+and.b32 _r784,_r1090,31;shr.u32 _r785,_r783,_r784;not.b32 _r44,_r785;setp.eq.b32 _p360,_r44,0;mov.b32 _r1093,32;@_p360 bra _L225;add.s32 _r786,_r44,-1;not.b32 _r787,_r44;and.b32 _r788,_r787,_r786;
+popc.b32 _r1093,_r788;_L225: add.s32 _r1090,_r1093,_r1090;_L224: sub.s32 _r789,_r1090,_r37;add.s32 _r790,_r789,-160;setp.lt.s32 _p361,_r790,0;@_p361 bra _L226;cvt.u32.u64 _r34,_d433;
+and.b32 _r791,_r1090,_r38;setp.ne.b32 _p362,_r791,0;selp.b32 _r792,-1,0,_p362;xor.b32 _r793,_r34,_r792;and.b32 _r794,_r1090,31;shr.u32 _r795,_r793,_r794;not.b32 _r45,_r795;setp.eq.b32 _p363,_r45,0;
+mov.b32 _r1094,32;@_p363 bra _L227;add.s32 _r796,_r45,-1;not.b32 _r797,_r45;and.b32 _r798,_r797,_r796;popc.b32 _r1094,_r798;_L227: add.s32 _r1090,_r1094,_r1090;_L226: sub.s32 _r799,_r1090,_r37;
+add.s32 _r800,_r799,-192;setp.lt.s32 _p364,_r800,0;@_p364 bra _L228;cvt.u32.u64 _r35,_d435;and.b32 _r801,_r1090,_r38;setp.ne.b32 _p365,_r801,0;selp.b32 _r802,-1,0,_p365;xor.b32 _r803,_r35,_r802;
+and.b32 _r804,_r1090,31;shr.u32 _r805,_r803,_r804;not.b32 _r46,_r805;setp.eq.b32 _p366,_r46,0;mov.b32 _r1095,32;@_p366 bra _L229;add.s32 _r806,_r46,-1;not.b32 _r807,_r46;and.b32 _r808,_r807,_r806;
+popc.b32 _r1095,_r808;_L229: add.s32 _r1090,_r1095,_r1090;_L228: sub.s32 _r809,_r1090,_r37;add.s32 _r810,_r809,-224;setp.lt.s32 _p367,_r810,0;@_p367 bra _L230;cvt.u32.u64 _r36,_d437;
+and.b32 _r811,_r1090,_r38;setp.ne.b32 _p368,_r811,0;selp.b32 _r812,-1,0,_p368;xor.b32 _r813,_r36,_r812;and.b32 _r814,_r1090,31;shr.u32 _r815,_r813,_r814;not.b32 _r47,_r815;setp.eq.b32 _p369,_r47,0;
+mov.b32 _r1096,32;@_p369 bra _L231;add.s32 _r816,_r47,-1;not.b32 _r817,_r47;and.b32 _r818,_r817,_r816;popc.b32 _r1096,_r818;_L231: add.s32 _r1090,_r1096,_r1090;_L230: add.s32 _r819,_r37,256;
+setp.ne.b32 _p370,_r1090,_r819;sub.s32 _r1088,_r1090,_r27;setp.lt.s32 _p371,_r1088,0;and.pred _p372,_p370,_p371;@_p372 bra _L232;bra.uni _L216;_L232: and.b32 _r820,_r1090,31;or.b32 _r821,_r820,32;
+mov.b64 _d450,1;shl.b64 _d449,_d450,_r821;and.b32 _r822,_r1090,_r30;shr.u32 _r823,_r822,5;mul.wide.u32 _d451,_r823,8;add.s64 _d448,_d13,_d451;atom.relaxed.gpu.global.or.b64 _d447,[_d448],_d449;
+and.b32 _r824,_r1090,_r38;setp.ne.b32 _p373,_r824,0;cvt.u32.u64 _r825,_d447;selp.b32 _r826,-1,0,_p373;xor.b32 _r827,_r825,_r826;shr.u32 _r828,_r827,_r820;not.b32 _r40,_r828;setp.eq.b32 _p374,_r40,0;
+mov.b32 _r1087,32;@_p374 bra _L233;add.s32 _r829,_r40,-1;not.b32 _r830,_r40;and.b32 _r831,_r830,_r829;popc.b32 _r1087,_r831;_L233: setp.eq.b32 _p375,_r1087,0;@_p375 bra _L210;
+add.s32 _r1090,_r1087,_r1090;sub.s32 _r1088,_r1090,_r27;bra.uni _L216;_L209: mov.b32 _r1085,0;bra.uni _L234;_L235: ld.relaxed.gpu.global.u64 _d414,[_d6];and.b64 _d415,_d414,1;
+setp.ne.b64 _p337,_d415,0;not.pred _p338,_p337;@_p338 bra _L208;_L234: .pragma "nounroll";mov.u64 _d16,%%globaltimer;sub.s64 _d17,_d16,_d611;ld.b64 _d409,[_d6+192];ld.b64 _d410,[_d409];
+shr.u64 _d411,_d410,3;setp.le.u64 _p334,_d17,_d411;@_p334 bra _L236;add.s32 _r1085,_r1085,1;setp.eq.b32 _p335,_r1085,8;mov.b64 _d611,_d16;@_p335 bra _L237;_L236: setp.gt.u64 _p336,_d17,32000;
+@_p336 bra _L238;bra.uni _L235;_L238: shr.u64 _d412,_d17,7;min.u64 _d413,_d412,4000;cvt.u32.u64 _r712,_d413;nanosleep.u32 _r712;bra.uni _L235;_L214: fence.acq_rel.sys;_L215: and.b32 _r833,_r1090,65535;
+prmt.b32 _r832,_r833,0,0x123U;st.relaxed.sys.global.u32 [_d14],_r832;setp.eq.b64 _p379,_d15,0;@_p379 bra _L212;@_p378 bra _L239;bra.uni _L240;_L239: fence.acq_rel.gpu;bra.uni _L241;_L240:
+fence.acq_rel.sys;_L241: shr.u32 _r834,_r832,8;prmt.b32 _r835,_r25,0,0x123U;shr.u32 _r836,_r835,8;cvt.u64.u32 _d453,_r836;shl.b64 _d454,_d453,32;cvt.u64.u32 _d455,_r834;or.b64 _d452,_d454,_d455;
+st.mmio.relaxed.sys.global.u64 [_d15],_d452;_L212: sub.s32 _r837,_r1090,_r28;mul.wide.u32 _d458,_r837,8;not.b64 _d459,_d458;or.b64 _d457,_d459,_d7;atom.release.gpu.global.add.u64 _d456,[_d6],_d457;
+_L207: mov.u64 _d460,%%globaltimer;ld.b64 _d20,[_d6+192];mov.pred _p517,0;_L242: .pragma "nounroll";setp.ne.b32 _p380,_r1097,26;mov.b32 _r1100,_r1097;@_p380 bra _L243;
+ld.acquire.gpu.global.u64 _d615,[_d602];setp.gt.u64 _p381,_d615,4294967295;cvt.u32.u64 _r838,_d615;sub.s32 _r1098,_r838,_r22;setp.gt.s32 _p382,_r1098,-1;or.pred _p383,_p381,_p382;@_p383 bra _L244;
+ld.b32 _r839,[_d6+168];and.b32 _r49,_r839,1;setp.eq.b32 _p384,_r49,0;@_p384 bra _L245;bra.uni _L246;_L245: ld.b64 _d21,[_d6+176];add.s64 _d461,_d21,60;ld.acquire.sys.global.u32 _r843,[_d461];
+prmt.b32 _r50,_r843,0,0x123U;and.b32 _r844,_r50,240;setp.ne.b32 _p387,_r844,208;@_p387 bra _L247;add.s64 _d466,_d21,52;ld.relaxed.sys.global.u32 _r846,[_d466];ld.b64 _d22,[_d6+248];
+setp.eq.b64 _p389,_d22,0;@_p389 bra _L248;ld.acquire.sys.global.u32 _r848,[_d22];setp.ne.b32 _p390,_r848,0;mov.b64 _d613,34359738368;@_p390 bra _L249;_L248: shr.u32 _r847,_r846,24;
+cvt.u16.u32 _s1,_r847;add.s16 _s10,_s1,-18;setp.lt.u16 _p391,_s10,2;@_p391 bra _L250;mov.b64 _d613,34359738368;setp.eq.b16 _p392,_s1,240;@_p392 bra _L249;setp.ne.b16 _p393,_s1,21;@_p393 bra _L251;
+bra.uni _L249;_L251: mov.b64 _d613,30064771072;bra.uni _L249;_L246: ld.relaxed.gpu.global.u32 _r840,[_d604];setp.eq.b32 _p385,_r840,0;@_p385 bra _L252;bra.uni _L253;_L252: mov.b32 _r842,1;
+atom.relaxed.gpu.global.or.b32 _r841,[_d604],_r842;setp.eq.b32 _p386,_r841,0;@_p386 bra _L245;bra.uni _L253;_L247: add.s32 _r845,_r50,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r845; }
+cvt.u16.u64 _s8,_d615;setp.eq.b16 _p388,_s7,_s8;@_p388 bra _L254;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d462,_s9;add.s64 _d463,_d615,_d462;and.b64 _d465,_d463,4294967295;
 atom.release.gpu.global.cas.b64 _d464,[_d602],_d615,_d465;bra.uni _L254;_L250: mov.b64 _d613,38654705664;_L249: ld.relaxed.gpu.global.u64 _d614,[_d602];_L255: .pragma "nounroll";
-setp.gt.u64 _p392,_d614,4294967295;@_p392 bra _L254;or.b64 _d467,_d614,_d613;atom.release.gpu.global.cas.b64 _d23,[_d602],_d614,_d467;setp.eq.b64 _p393,_d23,_d614;mov.b64 _d614,_d23;@_p393 bra _L254;
-bra.uni _L255;_L254: @_p382 bra _L253;mov.b32 _r846,0;st.relaxed.gpu.global.u32 [_d604],_r846;_L253: ld.acquire.gpu.global.u64 _d615,[_d602];cvt.u32.u64 _r847,_d615;sub.s32 _r1094,_r847,_r22;_L244:
-setp.lt.u64 _p394,_d615,4294967296;setp.lt.s32 _p395,_r1094,0;mov.b32 _r1096,26;and.pred _p396,_p394,_p395;@_p396 bra _L243;{ .reg .b32 tmp; mov.b64 {tmp,_r848},_d615; }
-setp.gt.u64 _p397,_d615,111669149695;selp.b32 _r51,24,_r848,_p397;mov.b32 _r1095,7;setp.eq.b32 _p398,_r51,10;@_p398 bra _L256;setp.eq.b32 _p399,_r51,6;@_p399 bra _L256;setp.ne.b32 _p400,_r51,0;
-@_p400 bra _L257;mov.b32 _r1095,26;bra.uni _L256;_L257: mov.b32 _r1095,_r51;_L256: setp.eq.b32 _p401,_r1095,26;selp.b32 _r1096,0,_r1095,_p401;_L243: setp.ne.b32 _p402,_r1096,26;
-or.pred _p403,_p515,_p402;selp.b32 _r1097,_r1096,6,_p402;@_p403 bra _L258;mov.u64 _d468,%%globaltimer;sub.s64 _d24,_d468,_d460;min.u64 _d469,_d610,3000;setp.gt.u64 _p404,_d469,_d24;@_p404 bra _L259;
-shr.u64 _d470,_d468,17;cvt.u32.u64 _r849,_d470;or.b32 _r853,_r849,1;add.s64 _d471,_d20,32;ld.relaxed.gpu.global.u32 _r852,[_d471];sub.s32 _r850,_r852,_r853;setp.lt.u32 _p405,_r850,3;@_p405 bra _L259;
-setp.ne.b32 _p406,_r852,0;@_p406 bra _L260;bra.uni _L261;_L260: atom.relaxed.gpu.global.cas.b32 _r851,[_d471],_r852,_r853;setp.eq.b32 _p407,_r851,_r852;@_p407 bra _L261;bra.uni _L259;_L261:
-ld.b64 _d25,[_d20+24];setp.eq.b64 _p408,_d25,0;mov.pred _p516,0;@_p408 bra _L262;ld.relaxed.sys.global.u32 _r854,[_d25];setp.ne.b32 _p516,_r854,0;_L262: setp.eq.b32 _p409,_r852,0;
-xor.pred _p410,_p409,_p516;not.pred _p411,_p410;@_p411 bra _L263;selp.b32 _r855,0,_r853,_p516;st.relaxed.gpu.global.u32 [_d471],_r855;_L263: mov.b32 _r1097,10;@_p516 bra _L258;_L259:
-setp.ge.u64 _p515,_d24,_d610;setp.lt.u64 _p412,_d24,32001;@_p412 bra _L242;shr.u64 _d472,_d24,7;min.u64 _d473,_d472,4000;cvt.u32.u64 _r856,_d473;nanosleep.u32 _r856;bra.uni _L242;_L258:
-mov.u64 _d474,%%globaltimer;sub.s64 _d476,_d474,_d460;setp.lt.u64 _p414,_d476,50000;@_p414 bra _L264;atom.relaxed.gpu.global.add.u64 _d475,[_d603],_d476;_L264: setp.gt.u32 _p413,_r1097,25;
-selp.b32 _r1101,24,_r1097,_p413;setp.eq.b32 _p415,_r1101,0;mov.b32 _r1079,0;@_p415 bra _L265;ld.b64 _d477,[_d6+184];setp.eq.b64 _p416,_d477,0;mov.b32 _r1099,0;mov.b32 _r1098,_r1099;@_p416 bra _L266;
-ld.relaxed.sys.global.u32 _r1098,[_d477];_L266: ld.b64 _d478,[_d6+192];ld.b64 _d479,[_d478+8];setp.eq.b64 _p417,_d479,0;@_p417 bra _L267;ld.relaxed.sys.global.u32 _r857,[_d479];shl.b32 _r858,_r857,4;
-and.b32 _r1099,_r858,65520;_L267: ld.acquire.gpu.global.u64 _d480,[_d602];cvt.u32.u64 _r859,_d480;add.s32 _r860,_r1098,_r859;shl.b32 _r861,_r860,17;or.b32 _r862,_r861,_r1099;or.b32 _r1100,_r862,65536;
-xor.b32 _r863,_r1100,_r1080;setp.gt.u32 _p418,_r863,65535;@_p418 bra _L268;setp.gt.u32 _p419,_r863,15;or.pred _p420,_p417,_p419;and.b32 _r864,_r1080,15;selp.b32 _r865,1,0,_p420;
-add.s32 _r866,_r864,_r865;or.b32 _r1100,_r866,_r1100;_L268: shr.u32 _r867,_r1100,3;and.b32 _r868,_r867,1;setp.ne.b32 _p421,_r868,0;setp.ne.b32 _p422,_r1101,6;or.pred _p423,_p422,_p421;
-ld.b64 _d26,[_d6+192];@_p423 bra _L269;ld.b64 _d481,[_d26];shr.u64 _d610,_d481,3;mov.b32 _r1080,_r1100;bra.uni _L206;_L237: ld.relaxed.gpu.global.u64 _d612,[_d602];_L270: .pragma "nounroll";
-shr.u64 _d18,_d612,32;setp.ne.b64 _p337,_d18,0;@_p337 bra _L271;or.b64 _d416,_d612,25769803776;atom.release.gpu.global.cas.b64 _d19,[_d602],_d612,_d416;setp.eq.b64 _p341,_d19,_d612;mov.b32 _r1093,6;
-mov.b64 _d612,_d19;@_p341 bra _L272;bra.uni _L270;_L271: cvt.u32.u64 _r710,_d18;setp.gt.u64 _p338,_d612,111669149695;selp.b32 _r29,24,_r710,_p338;mov.b32 _r1093,7;setp.eq.b32 _p339,_r29,6;
-@_p339 bra _L272;setp.eq.b32 _p340,_r29,10;@_p340 bra _L272;mov.b32 _r1093,_r29;_L272: mov.b64 _d418,4;atom.relaxed.gpu.global.or.b64 _d417,[_d6],_d418;bra.uni _L207;_L204: setp.ne.b32 _p319,_r18,0;
-not.pred _p7,_p319;ld.relaxed.gpu.global.u64 _d541,[_d6];and.b64 _d543,_d541,4294967288;setp.ne.b64 _p449,_d543,0;ld.relaxed.gpu.global.u64 _d542,[_d602];{ .reg .b32 tmp; mov.b64 {tmp,_r922},_d542; }
-setp.gt.u64 _p450,_d542,111669149695;selp.b32 _r20,24,_r922,_p450;setp.eq.b32 _p451,_r20,0;@_p451 bra _L273;mov.b32 _r1076,7;setp.eq.b32 _p452,_r20,10;@_p452 bra _L274;setp.ne.b32 _p453,_r20,6;
-@_p453 bra _L275;bra.uni _L274;_L275: mov.b32 _r1076,_r20;bra.uni _L274;_L269: ld.b64 _d482,[_d26+96];setp.eq.b64 _p424,_d482,0;@_p424 bra _L276;add.s64 _d483,_d26,104;mov.b32 _r870,1;
-atom.relaxed.gpu.global.add.u32 _r869,[_d483],_r870;add.s32 _r52,_r869,1;and.b32 _r53,_r52,15;shl.b32 _r872,_r870,_r53;add.s64 _d497,_d26,108;atom.acquire.gpu.global.or.b32 _r871,[_d497],_r872;
-and.b32 _r873,_r872,_r871;setp.ne.b32 _p425,_r873,0;@_p425 bra _L276;ld.b64 _d498,[_d26+96];mul.wide.u32 _d499,_r53,64;add.s64 _d484,_d498,_d499;mov.b64 _d485,0;
+setp.gt.u64 _p394,_d614,4294967295;@_p394 bra _L254;or.b64 _d467,_d614,_d613;atom.release.gpu.global.cas.b64 _d23,[_d602],_d614,_d467;setp.eq.b64 _p395,_d23,_d614;mov.b64 _d614,_d23;@_p395 bra _L254;
+bra.uni _L255;_L254: @_p384 bra _L253;mov.b32 _r849,0;st.relaxed.gpu.global.u32 [_d604],_r849;_L253: ld.acquire.gpu.global.u64 _d615,[_d602];cvt.u32.u64 _r850,_d615;sub.s32 _r1098,_r850,_r22;_L244:
+setp.lt.u64 _p396,_d615,4294967296;setp.lt.s32 _p397,_r1098,0;mov.b32 _r1100,26;and.pred _p398,_p396,_p397;@_p398 bra _L243;{ .reg .b32 tmp; mov.b64 {tmp,_r851},_d615; }
+setp.gt.u64 _p399,_d615,111669149695;selp.b32 _r51,24,_r851,_p399;mov.b32 _r1099,7;setp.eq.b32 _p400,_r51,10;@_p400 bra _L256;setp.eq.b32 _p401,_r51,6;@_p401 bra _L256;setp.ne.b32 _p402,_r51,0;
+@_p402 bra _L257;mov.b32 _r1099,26;bra.uni _L256;_L257: mov.b32 _r1099,_r51;_L256: setp.eq.b32 _p403,_r1099,26;selp.b32 _r1100,0,_r1099,_p403;_L243: setp.ne.b32 _p404,_r1100,26;
+or.pred _p405,_p517,_p404;selp.b32 _r1101,_r1100,6,_p404;@_p405 bra _L258;mov.u64 _d468,%%globaltimer;sub.s64 _d24,_d468,_d460;min.u64 _d469,_d610,3000;setp.gt.u64 _p406,_d469,_d24;@_p406 bra _L259;
+shr.u64 _d470,_d468,17;cvt.u32.u64 _r852,_d470;or.b32 _r856,_r852,1;add.s64 _d471,_d20,32;ld.relaxed.gpu.global.u32 _r855,[_d471];sub.s32 _r853,_r855,_r856;setp.lt.u32 _p407,_r853,3;@_p407 bra _L259;
+setp.ne.b32 _p408,_r855,0;@_p408 bra _L260;bra.uni _L261;_L260: atom.relaxed.gpu.global.cas.b32 _r854,[_d471],_r855,_r856;setp.eq.b32 _p409,_r854,_r855;@_p409 bra _L261;bra.uni _L259;_L261:
+ld.b64 _d25,[_d20+24];setp.eq.b64 _p410,_d25,0;mov.pred _p518,0;@_p410 bra _L262;ld.relaxed.sys.global.u32 _r857,[_d25];setp.ne.b32 _p518,_r857,0;_L262: setp.eq.b32 _p411,_r855,0;
+xor.pred _p412,_p411,_p518;not.pred _p413,_p412;@_p413 bra _L263;selp.b32 _r858,0,_r856,_p518;st.relaxed.gpu.global.u32 [_d471],_r858;_L263: mov.b32 _r1101,10;@_p518 bra _L258;_L259:
+setp.ge.u64 _p517,_d24,_d610;setp.lt.u64 _p414,_d24,32001;@_p414 bra _L242;shr.u64 _d472,_d24,7;min.u64 _d473,_d472,4000;cvt.u32.u64 _r859,_d473;nanosleep.u32 _r859;bra.uni _L242;_L258:
+mov.u64 _d474,%%globaltimer;sub.s64 _d476,_d474,_d460;setp.lt.u64 _p416,_d476,50000;@_p416 bra _L264;atom.relaxed.gpu.global.add.u64 _d475,[_d603],_d476;_L264: setp.gt.u32 _p415,_r1101,25;
+selp.b32 _r1105,24,_r1101,_p415;setp.eq.b32 _p417,_r1105,0;mov.b32 _r1083,0;@_p417 bra _L265;ld.b64 _d477,[_d6+184];setp.eq.b64 _p418,_d477,0;mov.b32 _r1103,0;mov.b32 _r1102,_r1103;@_p418 bra _L266;
+ld.relaxed.sys.global.u32 _r1102,[_d477];_L266: ld.b64 _d478,[_d6+192];ld.b64 _d479,[_d478+8];setp.eq.b64 _p419,_d479,0;@_p419 bra _L267;ld.relaxed.sys.global.u32 _r860,[_d479];shl.b32 _r861,_r860,4;
+and.b32 _r1103,_r861,65520;_L267: ld.acquire.gpu.global.u64 _d480,[_d602];cvt.u32.u64 _r862,_d480;add.s32 _r863,_r1102,_r862;shl.b32 _r864,_r863,17;or.b32 _r865,_r864,_r1103;or.b32 _r1104,_r865,65536;
+xor.b32 _r866,_r1104,_r1084;setp.gt.u32 _p420,_r866,65535;@_p420 bra _L268;setp.gt.u32 _p421,_r866,15;or.pred _p422,_p419,_p421;and.b32 _r867,_r1084,15;selp.b32 _r868,1,0,_p422;
+add.s32 _r869,_r867,_r868;or.b32 _r1104,_r869,_r1104;_L268: shr.u32 _r870,_r1104,3;and.b32 _r871,_r870,1;setp.ne.b32 _p423,_r871,0;setp.ne.b32 _p424,_r1105,6;or.pred _p425,_p424,_p423;
+ld.b64 _d26,[_d6+192];@_p425 bra _L269;ld.b64 _d481,[_d26];shr.u64 _d610,_d481,3;mov.b32 _r1084,_r1104;bra.uni _L206;_L237: ld.relaxed.gpu.global.u64 _d612,[_d602];_L270: .pragma "nounroll";
+shr.u64 _d18,_d612,32;setp.ne.b64 _p339,_d18,0;@_p339 bra _L271;or.b64 _d416,_d612,25769803776;atom.release.gpu.global.cas.b64 _d19,[_d602],_d612,_d416;setp.eq.b64 _p343,_d19,_d612;mov.b32 _r1097,6;
+mov.b64 _d612,_d19;@_p343 bra _L272;bra.uni _L270;_L271: cvt.u32.u64 _r713,_d18;setp.gt.u64 _p340,_d612,111669149695;selp.b32 _r29,24,_r713,_p340;mov.b32 _r1097,7;setp.eq.b32 _p341,_r29,6;
+@_p341 bra _L272;setp.eq.b32 _p342,_r29,10;@_p342 bra _L272;mov.b32 _r1097,_r29;_L272: mov.b64 _d418,4;atom.relaxed.gpu.global.or.b64 _d417,[_d6],_d418;bra.uni _L207;_L204: setp.ne.b32 _p321,_r18,0;
+not.pred _p7,_p321;ld.relaxed.gpu.global.u64 _d541,[_d6];and.b64 _d543,_d541,4294967288;setp.ne.b64 _p451,_d543,0;ld.relaxed.gpu.global.u64 _d542,[_d602];{ .reg .b32 tmp; mov.b64 {tmp,_r925},_d542; }
+setp.gt.u64 _p452,_d542,111669149695;selp.b32 _r20,24,_r925,_p452;setp.eq.b32 _p453,_r20,0;@_p453 bra _L273;mov.b32 _r1080,7;setp.eq.b32 _p454,_r20,10;@_p454 bra _L274;setp.ne.b32 _p455,_r20,6;
+@_p455 bra _L275;bra.uni _L274;_L275: mov.b32 _r1080,_r20;bra.uni _L274;_L269: ld.b64 _d482,[_d26+96];setp.eq.b64 _p426,_d482,0;@_p426 bra _L276;add.s64 _d483,_d26,104;mov.b32 _r873,1;
+atom.relaxed.gpu.global.add.u32 _r872,[_d483],_r873;add.s32 _r52,_r872,1;and.b32 _r53,_r52,15;shl.b32 _r875,_r873,_r53;add.s64 _d497,_d26,108;atom.acquire.gpu.global.or.b32 _r874,[_d497],_r875;
+and.b32 _r876,_r875,_r874;setp.ne.b32 _p427,_r876,0;@_p427 bra _L276;ld.b64 _d498,[_d26+96];mul.wide.u32 _d499,_r53,64;add.s64 _d484,_d498,_d499;mov.b64 _d485,0;
 st.relaxed.sys.global.u64 [_d484],_d485;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d486,[_d6];shr.u64 _d491,_d486,32;ld.acquire.gpu.global.u64 _d487,[_d602];and.b64 _d489,_d487,4294967295;
 add.s64 _d488,_d484,40;st.relaxed.sys.global.u64 [_d488],_d489;add.s64 _d490,_d484,32;st.relaxed.sys.global.u64 [_d490],_d491;add.s64 _d492,_d484,24;st.relaxed.sys.global.u64 [_d492],_d485;
-add.s64 _d493,_d484,16;st.relaxed.sys.global.u64 [_d493],_d6;shl.b32 _r881,_r1101,16;or.b32 _r882,_r881,774;mov.u32 _r874,%%ctaid.x;mov.u32 _r875,%%ctaid.y;mov.u32 _r876,%%ctaid.z;
-mov.u32 _r877,%%nctaid.y;mad.lo.s32 _r883,_r877,_r876,_r875;mov.u32 _r878,%%nctaid.x;mad.lo.s32 _r884,_r883,_r878,_r874;cvt.u64.u32 _d500,_r884;shl.b64 _d501,_d500,32;cvt.u64.u32 _d502,_r882;
-or.b64 _d495,_d501,_d502;add.s64 _d494,_d484,8;st.relaxed.sys.global.u64 [_d494],_d495;cvt.u64.u32 _d496,_r52;st.release.sys.global.u64 [_d484],_d496;not.b32 _r880,_r872;
-atom.release.gpu.global.and.b32 _r879,[_d497],_r880;_L276: ld.relaxed.gpu.global.u64 _d616,[_d602];_L277: .pragma "nounroll";shr.u64 _d27,_d616,32;setp.ne.b64 _p426,_d27,0;@_p426 bra _L278;
-cvt.u64.u32 _d504,_r1101;shl.b64 _d505,_d504,32;or.b64 _d503,_d616,_d505;atom.release.gpu.global.cas.b64 _d28,[_d602],_d616,_d503;setp.eq.b64 _p430,_d28,_d616;mov.b64 _d616,_d28;@_p430 bra _L279;
-bra.uni _L277;_L273: mov.b32 _r1076,26;_L274: and.pred _p517,_p449,_p7;setp.eq.b32 _p454,_r1076,26;selp.b32 _r1103,0,_r1076,_p454;bra.uni _L280;_L278: cvt.u32.u64 _r885,_d27;
-setp.gt.u64 _p427,_d616,111669149695;selp.b32 _r54,24,_r885,_p427;mov.b32 _r1101,7;setp.eq.b32 _p428,_r54,6;@_p428 bra _L279;setp.eq.b32 _p429,_r54,10;@_p429 bra _L279;mov.b32 _r1101,_r54;_L279:
-mov.b64 _d507,4;atom.relaxed.gpu.global.or.b64 _d506,[_d6],_d507;mov.b32 _r1079,_r1101;_L265: ld.v2.b64 {_d609,_d10},[_d6+128];ld.v2.b64 {_d11,_d12},[_d6+144];
-ld.v4.b32 {_r1077,_r23,_r1078,_r886},[_d6+160];_L205: setp.gt.u32 _p431,_r1079,25;selp.b32 _r1103,24,_r1079,_p431;setp.eq.b32 _p432,_r1103,0;mov.pred _p517,0;@_p432 bra _L281;bra.uni _L280;_L281:
-shr.u64 _d8,_d387,32;and.b64 _d9,_d387,4294967295;setp.eq.b64 _p433,_d9,0;setp.eq.b32 _p434,_r18,0;add.s32 _r898,_r1077,-1;and.b32 _r55,_r898,_r21;mul.wide.u32 _d511,_r55,64;add.s64 _d508,_d609,_d511;
-cvt.u32.u64 _r899,_d605;cvt.u32.u64 _r900,_d608;cvt.u32.u64 _r901,_d607;{ .reg .b32 tmp; mov.b64 {tmp,_r902},_d607; }prmt.b32 _r894,_r900,0,0x123U;prmt.b32 _r895,_r899,0,0x123U;
-prmt.b32 _r896,_r902,0,0x123U;prmt.b32 _r897,_r901,0,0x123U;shl.b32 _r903,_r21,8;and.b32 _r904,_r903,16776960;or.b32 _r905,_r904,16;cvt.u32.u64 _r906,_d606;
-{ .reg .b32 tmp; mov.b64 {tmp,_r907},_d606; }shl.b32 _r908,_r23,8;or.b32 _r909,_r908,3;prmt.b32 _r887,_r905,0,0x123U;prmt.b32 _r888,_r909,0,0x123U;mov.b32 _r889,134217728;mov.b32 _r890,0;
-st.global.v4.u32 [_d508],{_r887,_r888,_r889,_r890};add.s64 _d509,_d508,16;prmt.b32 _r891,_r907,0,0x123U;prmt.b32 _r892,_r906,0,0x123U;prmt.b32 _r893,_r1075,0,0x123U;
-st.global.v4.u32 [_d509],{_r891,_r892,_r893,_r890};add.s64 _d510,_d508,32;st.global.v4.u32 [_d510],{_r894,_r895,_r896,_r897};and.pred _p435,_p433,_p434;and.b32 _r1060,_r1078,1;cvt.u32.u64 _r1061,_d8;
-shr.u32 _r1062,_r55,5;@_p435 bra _L282;bra.uni _L283;_L282: and.b64 _d512,_d387,-4294967296;add.s64 _d29,_d512,4294967304;or.b64 _d514,_d29,1;atom.relaxed.gpu.global.cas.b64 _d513,[_d6],_d29,_d514;
-setp.eq.b32 _p438,_r1060,0;@_p438 bra _L284;bra.uni _L285;_L284: fence.acq_rel.gpu;bra.uni _L286;_L283: setp.ne.b32 _p436,_r1060,0;not.pred _p437,_p436;@_p437 bra _L287;bra.uni _L288;_L287:
-fence.acq_rel.gpu;bra.uni _L289;_L285: fence.acq_rel.sys;_L286: setp.ne.b64 _p439,_d513,_d29;@_p439 bra _L289;and.b32 _r912,_r1061,31;mov.b64 _d527,1;shl.b64 _d526,_d527,_r912;
-mul.wide.u32 _d528,_r1062,8;add.s64 _d525,_d10,_d528;atom.relaxed.gpu.global.xor.b64 _d524,[_d525],_d526;{ .reg .b32 tmp; mov.b64 {tmp,_r913},_d29; }and.b32 _r914,_r913,65535;
-prmt.b32 _r911,_r914,0,0x123U;st.relaxed.sys.global.u32 [_d11],_r911;setp.eq.b64 _p442,_d12,0;@_p442 bra _L290;@_p438 bra _L291;bra.uni _L292;_L291: fence.acq_rel.gpu;bra.uni _L293;_L288:
-fence.acq_rel.sys;_L289: and.b32 _r910,_r1061,31;mov.b64 _d517,1;shl.b64 _d516,_d517,_r910;mul.wide.u32 _d518,_r1062,8;add.s64 _d522,_d10,_d518;atom.relaxed.gpu.global.xor.b64 _d515,[_d522],_d516;
-shr.u64 _d519,_d515,32;and.b64 _d30,_d519,_d516;setp.eq.b64 _p440,_d30,0;@_p440 bra _L294;shl.b64 _d520,_d30,32;not.b64 _d523,_d520;atom.relaxed.gpu.global.and.b64 _d521,[_d522],_d523;_L294:
-setp.ne.b64 _p441,_d30,0;or.pred _p517,_p434,_p441;bra.uni _L295;_L292: fence.acq_rel.sys;_L293: shr.u32 _r915,_r911,8;prmt.b32 _r916,_r23,0,0x123U;shr.u32 _r917,_r916,8;cvt.u64.u32 _d530,_r917;
-shl.b64 _d531,_d530,32;cvt.u64.u32 _d532,_r915;or.b64 _d529,_d531,_d532;st.mmio.relaxed.sys.global.u64 [_d12],_d529;_L290: or.b64 _d534,_d7,-9;atom.release.gpu.global.add.u64 _d533,[_d6],_d534;
-mov.pred _p517,0;_L295: mov.b32 _r1103,0;@_p323 bra _L280;ld.b32 _r918,[_d6+240];setp.eq.b32 _p443,_r918,0;@_p443 bra _L280;mov.u64 _d617,%%globaltimer;add.s64 _d540,_d6,540;
-ld.relaxed.gpu.global.u32 _r919,[_d540];setp.eq.b32 _p444,_r919,0;@_p444 bra _L280;mov.b32 _r1102,0;bra.uni _L296;_L297: ld.relaxed.gpu.global.u32 _r921,[_d540];setp.eq.b32 _p448,_r921,0;
-mov.b32 _r1103,0;@_p448 bra _L280;_L296: .pragma "nounroll";mov.u64 _d31,%%globaltimer;sub.s64 _d32,_d31,_d617;ld.b64 _d535,[_d6+192];ld.b64 _d536,[_d535];shr.u64 _d537,_d536,3;
-setp.le.u64 _p445,_d32,_d537;@_p445 bra _L298;add.s32 _r1102,_r1102,1;setp.eq.b32 _p446,_r1102,8;mov.b32 _r1103,0;mov.b64 _d617,_d31;@_p446 bra _L280;_L298: setp.gt.u64 _p447,_d32,32000;
-@_p447 bra _L299;bra.uni _L297;_L299: shr.u64 _d538,_d32,7;min.u64 _d539,_d538,4000;cvt.u32.u64 _r920,_d539;nanosleep.u32 _r920;bra.uni _L297;_L280: setp.eq.b32 _p455,_r1103,0;
-setp.eq.b32 _p456,_r1103,26;or.pred _p457,_p455,_p456;and.pred _p458,_p457,_p517;selp.b32 _r1116,26,_r1103,_p455;not.pred _p459,_p458;@_p459 bra _L300;ld.b64 _d33,[_d6+136];
-ld.v2.b64 {_d34,_d35},[_d6+144];ld.v4.b32 {_r56,_r57,_r58,_r923},[_d6+160];mov.b64 _d545,2;atom.release.gpu.global.or.b64 _d544,[_d6],_d545;and.b64 _d546,_d544,2;setp.ne.b64 _p460,_d546,0;
-mov.b32 _r1116,26;@_p460 bra _L300;and.b64 _d547,_d544,1;setp.ne.b64 _p461,_d547,0;not.pred _p462,_p461;@_p462 bra _L301;mov.u64 _d618,%%globaltimer;ld.relaxed.gpu.global.u64 _d548,[_d6];
-and.b64 _d549,_d548,1;setp.ne.b64 _p463,_d549,0;not.pred _p464,_p463;@_p464 bra _L301;bra.uni _L302;_L301: mov.b64 _d561,3;atom.acquire.gpu.global.xor.b64 _d560,[_d6],_d561;
-{ .reg .b32 tmp; mov.b64 {tmp,_r59},_d560; }cvt.u32.u64 _r926,_d560;shr.u32 _r927,_r926,3;sub.s32 _r60,_r59,_r927;shr.u64 _d562,_d560,2;and.b64 _d563,_d562,1;setp.ne.b64 _p475,_d563,0;
-setp.eq.b32 _p476,_r927,0;or.pred _p477,_p475,_p476;mov.b32 _r1109,_r60;@_p477 bra _L303;bra.uni _L304;_L303: setp.eq.b32 _p508,_r1109,_r60;@_p508 bra _L305;and.b32 _r80,_r58,1;
-setp.eq.b32 _p509,_r80,0;@_p509 bra _L306;bra.uni _L307;_L306: fence.acq_rel.gpu;bra.uni _L308;_L309: setp.lt.s32 _p507,_r1107,0;@_p507 bra _L304;bra.uni _L303;_L304: .pragma "nounroll";
-add.s32 _r62,_r56,-1;and.b32 _r928,_r1109,_r62;shr.u32 _r929,_r928,5;mul.wide.u32 _d580,_r929,8;add.s64 _d565,_d33,_d580;ld.relaxed.gpu.global.u64 _d564,[_d565];add.s32 _r930,_r1109,32;
-and.b32 _r931,_r930,_r62;shr.u32 _r932,_r931,5;mul.wide.u32 _d581,_r932,8;add.s64 _d567,_d33,_d581;ld.relaxed.gpu.global.u64 _d566,[_d567];add.s32 _r933,_r1109,64;and.b32 _r934,_r933,_r62;
-shr.u32 _r935,_r934,5;mul.wide.u32 _d582,_r935,8;add.s64 _d569,_d33,_d582;ld.relaxed.gpu.global.u64 _d568,[_d569];add.s32 _r936,_r1109,96;and.b32 _r937,_r936,_r62;shr.u32 _r938,_r937,5;
-mul.wide.u32 _d583,_r938,8;add.s64 _d571,_d33,_d583;ld.relaxed.gpu.global.u64 _d570,[_d571];add.s32 _r939,_r1109,128;and.b32 _r940,_r939,_r62;shr.u32 _r941,_r940,5;mul.wide.u32 _d584,_r941,8;
-add.s64 _d573,_d33,_d584;ld.relaxed.gpu.global.u64 _d572,[_d573];add.s32 _r942,_r1109,160;and.b32 _r943,_r942,_r62;shr.u32 _r944,_r943,5;mul.wide.u32 _d585,_r944,8;add.s64 _d575,_d33,_d585;
-ld.relaxed.gpu.global.u64 _d574,[_d575];add.s32 _r945,_r1109,192;and.b32 _r946,_r945,_r62;shr.u32 _r947,_r946,5;mul.wide.u32 _d586,_r947,8;add.s64 _d577,_d33,_d586;
-ld.relaxed.gpu.global.u64 _d576,[_d577];add.s32 _r948,_r1109,224;and.b32 _r949,_r948,_r62;shr.u32 _r950,_r949,5;mul.wide.u32 _d587,_r950,8;add.s64 _d579,_d33,_d587;
-ld.relaxed.gpu.global.u64 _d578,[_d579];cvt.u32.u64 _r951,_d564;max.u32 _r70,_r56,32;and.b32 _r952,_r1109,_r70;setp.ne.b32 _p478,_r952,0;selp.b32 _r953,-1,0,_p478;xor.b32 _r954,_r951,_r953;
-and.b32 _r955,_r1109,31;shr.u32 _r956,_r954,_r955;not.b32 _r71,_r956;setp.eq.b32 _p479,_r71,0;mov.b32 _r1105,32;@_p479 bra _L310;add.s32 _r957,_r71,-1;not.b32 _r958,_r71;and.b32 _r959,_r958,_r957;
-popc.b32 _r1105,_r959;_L310: and.b32 _r69,_r1109,-32;add.s32 _r1109,_r1105,_r1109;sub.s32 _r960,_r1109,_r69;add.s32 _r961,_r960,-32;setp.lt.s32 _p480,_r961,0;@_p480 bra _L311;cvt.u32.u64 _r962,_d566;
-and.b32 _r963,_r1109,_r70;setp.ne.b32 _p481,_r963,0;selp.b32 _r964,-1,0,_p481;xor.b32 _r965,_r962,_r964;and.b32 _r966,_r1109,31;shr.u32 _r967,_r965,_r966;not.b32 _r73,_r967;setp.eq.b32 _p482,_r73,0;
-mov.b32 _r1108,32;@_p482 bra _L312;add.s32 _r968,_r73,-1;not.b32 _r969,_r73;and.b32 _r970,_r969,_r968;popc.b32 _r1108,_r970;_L312: add.s32 _r1109,_r1108,_r1109;_L311: sub.s32 _r971,_r1109,_r69;
-add.s32 _r972,_r971,-64;setp.lt.s32 _p483,_r972,0;@_p483 bra _L313;cvt.u32.u64 _r63,_d568;and.b32 _r973,_r1109,_r70;setp.ne.b32 _p484,_r973,0;selp.b32 _r974,-1,0,_p484;xor.b32 _r975,_r63,_r974;
-and.b32 _r976,_r1109,31;shr.u32 _r977,_r975,_r976;not.b32 _r74,_r977;setp.eq.b32 _p485,_r74,0;mov.b32 _r1110,32;@_p485 bra _L314;add.s32 _r978,_r74,-1;not.b32 _r979,_r74;and.b32 _r980,_r979,_r978;
-popc.b32 _r1110,_r980;_L314: add.s32 _r1109,_r1110,_r1109;_L313: sub.s32 _r981,_r1109,_r69;add.s32 _r982,_r981,-96;setp.lt.s32 _p486,_r982,0;@_p486 bra _L315;cvt.u32.u64 _r64,_d570;
-and.b32 _r983,_r1109,_r70;setp.ne.b32 _p487,_r983,0;selp.b32 _r984,-1,0,_p487;xor.b32 _r985,_r64,_r984;and.b32 _r986,_r1109,31;shr.u32 _r987,_r985,_r986;not.b32 _r75,_r987;setp.eq.b32 _p488,_r75,0;
-mov.b32 _r1111,32;@_p488 bra _L316;add.s32 _r988,_r75,-1;not.b32 _r989,_r75;and.b32 _r990,_r989,_r988;popc.b32 _r1111,_r990;_L316: add.s32 _r1109,_r1111,_r1109;_L315: sub.s32 _r991,_r1109,_r69;
-add.s32 _r992,_r991,-128;setp.lt.s32 _p489,_r992,0;@_p489 bra _L317;cvt.u32.u64 _r65,_d572;and.b32 _r993,_r1109,_r70;setp.ne.b32 _p490,_r993,0;selp.b32 _r994,-1,0,_p490;xor.b32 _r995,_r65,_r994;
-and.b32 _r996,_r1109,31;shr.u32 _r997,_r995,_r996;not.b32 _r76,_r997;setp.eq.b32 _p491,_r76,0;mov.b32 _r1112,32;@_p491 bra _L318;add.s32 _r998,_r76,-1;not.b32 _r999,_r76;and.b32 _r1000,_r999,_r998;
-popc.b32 _r1112,_r1000;_L318: add.s32 _r1109,_r1112,_r1109;_L317: sub.s32 _r1001,_r1109,_r69;add.s32 _r1002,_r1001,-160;setp.lt.s32 _p492,_r1002,0;@_p492 bra _L319;cvt.u32.u64 _r66,_d574;
-and.b32 _r1003,_r1109,_r70;setp.ne.b32 _p493,_r1003,0;selp.b32 _r1004,-1,0,_p493;xor.b32 _r1005,_r66,_r1004;and.b32 _r1006,_r1109,31;shr.u32 _r1007,_r1005,_r1006;not.b32 _r77,_r1007;
-setp.eq.b32 _p494,_r77,0;mov.b32 _r1113,32;@_p494 bra _L320;add.s32 _r1008,_r77,-1;not.b32 _r1009,_r77;and.b32 _r1010,_r1009,_r1008;popc.b32 _r1113,_r1010;_L320: add.s32 _r1109,_r1113,_r1109;_L319:
-sub.s32 _r1011,_r1109,_r69;add.s32 _r1012,_r1011,-192;setp.lt.s32 _p495,_r1012,0;@_p495 bra _L321;cvt.u32.u64 _r67,_d576;and.b32 _r1013,_r1109,_r70;setp.ne.b32 _p496,_r1013,0;
-selp.b32 _r1014,-1,0,_p496;xor.b32 _r1015,_r67,_r1014;and.b32 _r1016,_r1109,31;shr.u32 _r1017,_r1015,_r1016;not.b32 _r78,_r1017;setp.eq.b32 _p497,_r78,0;mov.b32 _r1114,32;@_p497 bra _L322;
-add.s32 _r1018,_r78,-1;not.b32 _r1019,_r78;and.b32 _r1020,_r1019,_r1018;popc.b32 _r1114,_r1020;_L322: add.s32 _r1109,_r1114,_r1109;_L321: sub.s32 _r1021,_r1109,_r69;add.s32 _r1022,_r1021,-224;
-setp.lt.s32 _p498,_r1022,0;@_p498 bra _L323;cvt.u32.u64 _r68,_d578;and.b32 _r1023,_r1109,_r70;setp.ne.b32 _p499,_r1023,0;selp.b32 _r1024,-1,0,_p499;xor.b32 _r1025,_r68,_r1024;and.b32 _r1026,_r1109,31;
-shr.u32 _r1027,_r1025,_r1026;not.b32 _r79,_r1027;setp.eq.b32 _p500,_r79,0;mov.b32 _r1115,32;@_p500 bra _L324;add.s32 _r1028,_r79,-1;not.b32 _r1029,_r79;and.b32 _r1030,_r1029,_r1028;
-popc.b32 _r1115,_r1030;_L324: add.s32 _r1109,_r1115,_r1109;_L323: add.s32 _r1031,_r69,256;setp.ne.b32 _p501,_r1109,_r1031;sub.s32 _r1107,_r1109,_r59;setp.lt.s32 _p502,_r1107,0;
-and.pred _p503,_p501,_p502;@_p503 bra _L325;bra.uni _L309;_L325: and.b32 _r1032,_r1109,31;or.b32 _r1033,_r1032,32;mov.b64 _d591,1;shl.b64 _d590,_d591,_r1033;and.b32 _r1034,_r1109,_r62;
-shr.u32 _r1035,_r1034,5;mul.wide.u32 _d592,_r1035,8;add.s64 _d589,_d33,_d592;atom.relaxed.gpu.global.or.b64 _d588,[_d589],_d590;and.b32 _r1036,_r1109,_r70;setp.ne.b32 _p504,_r1036,0;
-cvt.u32.u64 _r1037,_d588;selp.b32 _r1038,-1,0,_p504;xor.b32 _r1039,_r1037,_r1038;shr.u32 _r1040,_r1039,_r1032;not.b32 _r72,_r1040;setp.eq.b32 _p505,_r72,0;mov.b32 _r1106,32;@_p505 bra _L326;
-add.s32 _r1041,_r72,-1;not.b32 _r1042,_r72;and.b32 _r1043,_r1042,_r1041;popc.b32 _r1106,_r1043;_L326: setp.eq.b32 _p506,_r1106,0;@_p506 bra _L303;add.s32 _r1109,_r1106,_r1109;
-sub.s32 _r1107,_r1109,_r59;bra.uni _L309;_L302: mov.b32 _r1104,0;bra.uni _L327;_L328: ld.relaxed.gpu.global.u64 _d555,[_d6];and.b64 _d556,_d555,1;setp.ne.b64 _p468,_d556,0;not.pred _p469,_p468;
-@_p469 bra _L301;_L327: .pragma "nounroll";mov.u64 _d36,%%globaltimer;sub.s64 _d37,_d36,_d618;ld.b64 _d550,[_d6+192];ld.b64 _d551,[_d550];shr.u64 _d552,_d551,3;setp.le.u64 _p465,_d37,_d552;
-@_p465 bra _L329;add.s32 _r1104,_r1104,1;setp.eq.b32 _p466,_r1104,8;mov.b64 _d618,_d36;@_p466 bra _L330;_L329: setp.gt.u64 _p467,_d37,32000;@_p467 bra _L331;bra.uni _L328;_L331: shr.u64 _d553,_d37,7;
-min.u64 _d554,_d553,4000;cvt.u32.u64 _r924,_d554;nanosleep.u32 _r924;bra.uni _L328;_L307: fence.acq_rel.sys;_L308: and.b32 _r1045,_r1109,65535;prmt.b32 _r1044,_r1045,0,0x123U;
-st.relaxed.sys.global.u32 [_d34],_r1044;setp.eq.b64 _p510,_d35,0;@_p510 bra _L305;@_p509 bra _L332;bra.uni _L333;_L332: fence.acq_rel.gpu;bra.uni _L334;_L333: fence.acq_rel.sys;_L334:
-shr.u32 _r1046,_r1044,8;prmt.b32 _r1047,_r57,0,0x123U;shr.u32 _r1048,_r1047,8;cvt.u64.u32 _d594,_r1048;shl.b64 _d595,_d594,32;cvt.u64.u32 _d596,_r1046;or.b64 _d593,_d595,_d596;
-st.mmio.relaxed.sys.global.u64 [_d35],_d593;_L305: sub.s32 _r1050,_r1109,_r60;mul.wide.u32 _d599,_r1050,8;not.b64 _d600,_d599;mov.u32 _r1049,%%lanemask_lt; shr.u32 _r1049,_r1049,31;
-cvt.u64.u32 _d601,_r1049;or.b64 _d598,_d601,_d600;atom.release.gpu.global.add.u64 _d597,[_d6],_d598;_L300: setp.eq.b32 _p511,_r1116,26;selp.b32 _r1053,0,_r1116,_p511;mov.b32 _r1052,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1052,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1051,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1051,0,vote; }st.shared.u32 [_r4],_r1053;_L69:
-mov.b32 _r1055,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1055,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1054,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1054,0,vote; }
-ld.shared.u32 _r1056,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r1055,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1057,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1057,0,vote; }
-setp.gt.u32 _p512,_r1056,25;selp.b32 _r1058,24,_r1056,_p512;setp.eq.b32 _p513,_r1058,0;selp.b32 _r1207,26,_r1058,_p513;bra.uni _L9;_L330: ld.relaxed.gpu.global.u64 _d619,[_d602];_L335:
-.pragma "nounroll";shr.u64 _d38,_d619,32;setp.ne.b64 _p470,_d38,0;@_p470 bra _L336;or.b64 _d557,_d619,25769803776;atom.release.gpu.global.cas.b64 _d39,[_d602],_d619,_d557;setp.eq.b64 _p474,_d39,_d619;
-mov.b32 _r1116,6;mov.b64 _d619,_d39;@_p474 bra _L337;bra.uni _L335;_L336: cvt.u32.u64 _r925,_d38;setp.gt.u64 _p471,_d619,111669149695;selp.b32 _r61,24,_r925,_p471;mov.b32 _r1116,7;
-setp.eq.b32 _p472,_r61,6;@_p472 bra _L337;setp.eq.b32 _p473,_r61,10;@_p473 bra _L337;mov.b32 _r1116,_r61;_L337: mov.b64 _d559,4;atom.relaxed.gpu.global.or.b64 _d558,[_d6],_d559;bra.uni _L300;_end:
-mov.b32 %0,_v0;})ptx"
+add.s64 _d493,_d484,16;st.relaxed.sys.global.u64 [_d493],_d6;shl.b32 _r884,_r1105,16;or.b32 _r885,_r884,774;mov.u32 _r877,%%ctaid.x;mov.u32 _r878,%%ctaid.y;mov.u32 _r879,%%ctaid.z;
+mov.u32 _r880,%%nctaid.y;mad.lo.s32 _r886,_r880,_r879,_r878;mov.u32 _r881,%%nctaid.x;mad.lo.s32 _r887,_r886,_r881,_r877;cvt.u64.u32 _d500,_r887;shl.b64 _d501,_d500,32;cvt.u64.u32 _d502,_r885;
+or.b64 _d495,_d501,_d502;add.s64 _d494,_d484,8;st.relaxed.sys.global.u64 [_d494],_d495;cvt.u64.u32 _d496,_r52;st.release.sys.global.u64 [_d484],_d496;not.b32 _r883,_r875;
+atom.release.gpu.global.and.b32 _r882,[_d497],_r883;_L276: ld.relaxed.gpu.global.u64 _d616,[_d602];_L277: .pragma "nounroll";shr.u64 _d27,_d616,32;setp.ne.b64 _p428,_d27,0;@_p428 bra _L278;
+cvt.u64.u32 _d504,_r1105;shl.b64 _d505,_d504,32;or.b64 _d503,_d616,_d505;atom.release.gpu.global.cas.b64 _d28,[_d602],_d616,_d503;setp.eq.b64 _p432,_d28,_d616;mov.b64 _d616,_d28;@_p432 bra _L279;
+bra.uni _L277;_L273: mov.b32 _r1080,26;_L274: and.pred _p519,_p451,_p7;setp.eq.b32 _p456,_r1080,26;selp.b32 _r1107,0,_r1080,_p456;bra.uni _L280;_L278: cvt.u32.u64 _r888,_d27;
+setp.gt.u64 _p429,_d616,111669149695;selp.b32 _r54,24,_r888,_p429;mov.b32 _r1105,7;setp.eq.b32 _p430,_r54,6;@_p430 bra _L279;setp.eq.b32 _p431,_r54,10;@_p431 bra _L279;mov.b32 _r1105,_r54;_L279:
+mov.b64 _d507,4;atom.relaxed.gpu.global.or.b64 _d506,[_d6],_d507;mov.b32 _r1083,_r1105;_L265: ld.v2.b64 {_d609,_d10},[_d6+128];ld.v2.b64 {_d11,_d12},[_d6+144];
+ld.v4.b32 {_r1081,_r23,_r1082,_r889},[_d6+160];_L205: setp.gt.u32 _p433,_r1083,25;selp.b32 _r1107,24,_r1083,_p433;setp.eq.b32 _p434,_r1107,0;mov.pred _p519,0;@_p434 bra _L281;bra.uni _L280;_L281:
+shr.u64 _d8,_d387,32;and.b64 _d9,_d387,4294967295;setp.eq.b64 _p435,_d9,0;setp.eq.b32 _p436,_r18,0;add.s32 _r901,_r1081,-1;and.b32 _r55,_r901,_r21;mul.wide.u32 _d511,_r55,64;add.s64 _d508,_d609,_d511;
+cvt.u32.u64 _r902,_d605;cvt.u32.u64 _r903,_d608;cvt.u32.u64 _r904,_d607;{ .reg .b32 tmp; mov.b64 {tmp,_r905},_d607; }prmt.b32 _r897,_r903,0,0x123U;prmt.b32 _r898,_r902,0,0x123U;
+prmt.b32 _r899,_r905,0,0x123U;prmt.b32 _r900,_r904,0,0x123U;shl.b32 _r906,_r21,8;and.b32 _r907,_r906,16776960;or.b32 _r908,_r907,16;cvt.u32.u64 _r909,_d606;
+{ .reg .b32 tmp; mov.b64 {tmp,_r910},_d606; }shl.b32 _r911,_r23,8;or.b32 _r912,_r911,3;prmt.b32 _r890,_r908,0,0x123U;prmt.b32 _r891,_r912,0,0x123U;mov.b32 _r892,134217728;mov.b32 _r893,0;
+st.global.v4.u32 [_d508],{_r890,_r891,_r892,_r893};add.s64 _d509,_d508,16;prmt.b32 _r894,_r910,0,0x123U;prmt.b32 _r895,_r909,0,0x123U;prmt.b32 _r896,_r1079,0,0x123U;
+st.global.v4.u32 [_d509],{_r894,_r895,_r896,_r893};add.s64 _d510,_d508,32;st.global.v4.u32 [_d510],{_r897,_r898,_r899,_r900};and.pred _p437,_p435,_p436;and.b32 _r1064,_r1082,1;cvt.u32.u64 _r1065,_d8;
+shr.u32 _r1066,_r55,5;@_p437 bra _L282;bra.uni _L283;_L282: and.b64 _d512,_d387,-4294967296;add.s64 _d29,_d512,4294967304;or.b64 _d514,_d29,1;atom.relaxed.gpu.global.cas.b64 _d513,[_d6],_d29,_d514;
+setp.eq.b32 _p440,_r1064,0;@_p440 bra _L284;bra.uni _L285;_L284: fence.acq_rel.gpu;bra.uni _L286;_L283: setp.ne.b32 _p438,_r1064,0;not.pred _p439,_p438;@_p439 bra _L287;bra.uni _L288;_L287:
+fence.acq_rel.gpu;bra.uni _L289;_L285: fence.acq_rel.sys;_L286: setp.ne.b64 _p441,_d513,_d29;@_p441 bra _L289;and.b32 _r915,_r1065,31;mov.b64 _d527,1;shl.b64 _d526,_d527,_r915;
+mul.wide.u32 _d528,_r1066,8;add.s64 _d525,_d10,_d528;atom.relaxed.gpu.global.xor.b64 _d524,[_d525],_d526;{ .reg .b32 tmp; mov.b64 {tmp,_r916},_d29; }and.b32 _r917,_r916,65535;
+prmt.b32 _r914,_r917,0,0x123U;st.relaxed.sys.global.u32 [_d11],_r914;setp.eq.b64 _p444,_d12,0;@_p444 bra _L290;@_p440 bra _L291;bra.uni _L292;_L291: fence.acq_rel.gpu;bra.uni _L293;_L288:
+fence.acq_rel.sys;_L289: and.b32 _r913,_r1065,31;mov.b64 _d517,1;shl.b64 _d516,_d517,_r913;mul.wide.u32 _d518,_r1066,8;add.s64 _d522,_d10,_d518;atom.relaxed.gpu.global.xor.b64 _d515,[_d522],_d516;
+shr.u64 _d519,_d515,32;and.b64 _d30,_d519,_d516;setp.eq.b64 _p442,_d30,0;@_p442 bra _L294;shl.b64 _d520,_d30,32;not.b64 _d523,_d520;atom.relaxed.gpu.global.and.b64 _d521,[_d522],_d523;_L294:
+setp.ne.b64 _p443,_d30,0;or.pred _p519,_p436,_p443;bra.uni _L295;_L292: fence.acq_rel.sys;_L293: shr.u32 _r918,_r914,8;prmt.b32 _r919,_r23,0,0x123U;shr.u32 _r920,_r919,8;cvt.u64.u32 _d530,_r920;
+shl.b64 _d531,_d530,32;cvt.u64.u32 _d532,_r918;or.b64 _d529,_d531,_d532;st.mmio.relaxed.sys.global.u64 [_d12],_d529;_L290: or.b64 _d534,_d7,-9;atom.release.gpu.global.add.u64 _d533,[_d6],_d534;
+mov.pred _p519,0;_L295: mov.b32 _r1107,0;@_p325 bra _L280;ld.b32 _r921,[_d6+240];setp.eq.b32 _p445,_r921,0;@_p445 bra _L280;mov.u64 _d617,%%globaltimer;add.s64 _d540,_d6,540;
+ld.relaxed.gpu.global.u32 _r922,[_d540];setp.eq.b32 _p446,_r922,0;@_p446 bra _L280;mov.b32 _r1106,0;bra.uni _L296;_L297: ld.relaxed.gpu.global.u32 _r924,[_d540];setp.eq.b32 _p450,_r924,0;
+mov.b32 _r1107,0;@_p450 bra _L280;_L296: .pragma "nounroll";mov.u64 _d31,%%globaltimer;sub.s64 _d32,_d31,_d617;ld.b64 _d535,[_d6+192];ld.b64 _d536,[_d535];shr.u64 _d537,_d536,3;
+setp.le.u64 _p447,_d32,_d537;@_p447 bra _L298;add.s32 _r1106,_r1106,1;setp.eq.b32 _p448,_r1106,8;mov.b32 _r1107,0;mov.b64 _d617,_d31;@_p448 bra _L280;_L298: setp.gt.u64 _p449,_d32,32000;
+@_p449 bra _L299;bra.uni _L297;_L299: shr.u64 _d538,_d32,7;min.u64 _d539,_d538,4000;cvt.u32.u64 _r923,_d539;nanosleep.u32 _r923;bra.uni _L297;_L280: setp.eq.b32 _p457,_r1107,0;
+setp.eq.b32 _p458,_r1107,26;or.pred _p459,_p457,_p458;and.pred _p460,_p459,_p519;selp.b32 _r1120,26,_r1107,_p457;not.pred _p461,_p460;@_p461 bra _L300;ld.b64 _d33,[_d6+136];
+ld.v2.b64 {_d34,_d35},[_d6+144];ld.v4.b32 {_r56,_r57,_r58,_r926},[_d6+160];mov.b64 _d545,2;atom.release.gpu.global.or.b64 _d544,[_d6],_d545;and.b64 _d546,_d544,2;setp.ne.b64 _p462,_d546,0;
+mov.b32 _r1120,26;@_p462 bra _L300;and.b64 _d547,_d544,1;setp.ne.b64 _p463,_d547,0;not.pred _p464,_p463;@_p464 bra _L301;mov.u64 _d618,%%globaltimer;ld.relaxed.gpu.global.u64 _d548,[_d6];
+and.b64 _d549,_d548,1;setp.ne.b64 _p465,_d549,0;not.pred _p466,_p465;@_p466 bra _L301;bra.uni _L302;_L301: mov.b64 _d561,3;atom.acquire.gpu.global.xor.b64 _d560,[_d6],_d561;
+{ .reg .b32 tmp; mov.b64 {tmp,_r59},_d560; }cvt.u32.u64 _r929,_d560;shr.u32 _r930,_r929,3;sub.s32 _r60,_r59,_r930;shr.u64 _d562,_d560,2;and.b64 _d563,_d562,1;setp.ne.b64 _p477,_d563,0;
+setp.eq.b32 _p478,_r930,0;or.pred _p479,_p477,_p478;mov.b32 _r1113,_r60;@_p479 bra _L303;bra.uni _L304;_L303: setp.eq.b32 _p510,_r1113,_r60;@_p510 bra _L305;and.b32 _r80,_r58,1;
+setp.eq.b32 _p511,_r80,0;@_p511 bra _L306;bra.uni _L307;_L306: fence.acq_rel.gpu;bra.uni _L308;_L309: setp.lt.s32 _p509,_r1111,0;@_p509 bra _L304;bra.uni _L303;_L304: .pragma "nounroll";
+add.s32 _r62,_r56,-1;and.b32 _r931,_r1113,_r62;shr.u32 _r932,_r931,5;mul.wide.u32 _d580,_r932,8;add.s64 _d565,_d33,_d580;ld.relaxed.gpu.global.u64 _d564,[_d565];add.s32 _r933,_r1113,32;
+and.b32 _r934,_r933,_r62;shr.u32 _r935,_r934,5;mul.wide.u32 _d581,_r935,8;add.s64 _d567,_d33,_d581;ld.relaxed.gpu.global.u64 _d566,[_d567];add.s32 _r936,_r1113,64;and.b32 _r937,_r936,_r62;
+shr.u32 _r938,_r937,5;mul.wide.u32 _d582,_r938,8;add.s64 _d569,_d33,_d582;ld.relaxed.gpu.global.u64 _d568,[_d569];add.s32 _r939,_r1113,96;and.b32 _r940,_r939,_r62;shr.u32 _r941,_r940,5;
+mul.wide.u32 _d583,_r941,8;add.s64 _d571,_d33,_d583;ld.relaxed.gpu.global.u64 _d570,[_d571];add.s32 _r942,_r1113,128;and.b32 _r943,_r942,_r62;shr.u32 _r944,_r943,5;mul.wide.u32 _d584,_r944,8;
+add.s64 _d573,_d33,_d584;ld.relaxed.gpu.global.u64 _d572,[_d573];add.s32 _r945,_r1113,160;and.b32 _r946,_r945,_r62;shr.u32 _r947,_r946,5;mul.wide.u32 _d585,_r947,8;add.s64 _d575,_d33,_d585;
+ld.relaxed.gpu.global.u64 _d574,[_d575];add.s32 _r948,_r1113,192;and.b32 _r949,_r948,_r62;shr.u32 _r950,_r949,5;mul.wide.u32 _d586,_r950,8;add.s64 _d577,_d33,_d586;
+ld.relaxed.gpu.global.u64 _d576,[_d577];add.s32 _r951,_r1113,224;and.b32 _r952,_r951,_r62;shr.u32 _r953,_r952,5;mul.wide.u32 _d587,_r953,8;add.s64 _d579,_d33,_d587;
+ld.relaxed.gpu.global.u64 _d578,[_d579];cvt.u32.u64 _r954,_d564;max.u32 _r70,_r56,32;and.b32 _r955,_r1113,_r70;setp.ne.b32 _p480,_r955,0;selp.b32 _r956,-1,0,_p480;xor.b32 _r957,_r954,_r956;
+and.b32 _r958,_r1113,31;shr.u32 _r959,_r957,_r958;not.b32 _r71,_r959;setp.eq.b32 _p481,_r71,0;mov.b32 _r1109,32;@_p481 bra _L310;add.s32 _r960,_r71,-1;not.b32 _r961,_r71;and.b32 _r962,_r961,_r960;
+popc.b32 _r1109,_r962;_L310: and.b32 _r69,_r1113,-32;add.s32 _r1113,_r1109,_r1113;sub.s32 _r963,_r1113,_r69;add.s32 _r964,_r963,-32;setp.lt.s32 _p482,_r964,0;@_p482 bra _L311;cvt.u32.u64 _r965,_d566;
+and.b32 _r966,_r1113,_r70;setp.ne.b32 _p483,_r966,0;selp.b32 _r967,-1,0,_p483;xor.b32 _r968,_r965,_r967;and.b32 _r969,_r1113,31;shr.u32 _r970,_r968,_r969;not.b32 _r73,_r970;setp.eq.b32 _p484,_r73,0;
+mov.b32 _r1112,32;@_p484 bra _L312;add.s32 _r971,_r73,-1;not.b32 _r972,_r73;and.b32 _r973,_r972,_r971;popc.b32 _r1112,_r973;_L312: add.s32 _r1113,_r1112,_r1113;_L311: sub.s32 _r974,_r1113,_r69;
+add.s32 _r975,_r974,-64;setp.lt.s32 _p485,_r975,0;@_p485 bra _L313;cvt.u32.u64 _r63,_d568;and.b32 _r976,_r1113,_r70;setp.ne.b32 _p486,_r976,0;selp.b32 _r977,-1,0,_p486;xor.b32 _r978,_r63,_r977;
+and.b32 _r979,_r1113,31;shr.u32 _r980,_r978,_r979;not.b32 _r74,_r980;setp.eq.b32 _p487,_r74,0;mov.b32 _r1114,32;@_p487 bra _L314;add.s32 _r981,_r74,-1;not.b32 _r982,_r74;and.b32 _r983,_r982,_r981;
+popc.b32 _r1114,_r983;_L314: add.s32 _r1113,_r1114,_r1113;_L313: sub.s32 _r984,_r1113,_r69;add.s32 _r985,_r984,-96;setp.lt.s32 _p488,_r985,0;@_p488 bra _L315;cvt.u32.u64 _r64,_d570;
+and.b32 _r986,_r1113,_r70;setp.ne.b32 _p489,_r986,0;selp.b32 _r987,-1,0,_p489;xor.b32 _r988,_r64,_r987;and.b32 _r989,_r1113,31;shr.u32 _r990,_r988,_r989;not.b32 _r75,_r990;setp.eq.b32 _p490,_r75,0;
+mov.b32 _r1115,32;@_p490 bra _L316;add.s32 _r991,_r75,-1;not.b32 _r992,_r75;and.b32 _r993,_r992,_r991;popc.b32 _r1115,_r993;_L316: add.s32 _r1113,_r1115,_r1113;_L315: sub.s32 _r994,_r1113,_r69;
+add.s32 _r995,_r994,-128;setp.lt.s32 _p491,_r995,0;@_p491 bra _L317;cvt.u32.u64 _r65,_d572;and.b32 _r996,_r1113,_r70;setp.ne.b32 _p492,_r996,0;selp.b32 _r997,-1,0,_p492;xor.b32 _r998,_r65,_r997;
+and.b32 _r999,_r1113,31;shr.u32 _r1000,_r998,_r999;not.b32 _r76,_r1000;setp.eq.b32 _p493,_r76,0;mov.b32 _r1116,32;@_p493 bra _L318;add.s32 _r1001,_r76,-1;not.b32 _r1002,_r76;
+and.b32 _r1003,_r1002,_r1001;popc.b32 _r1116,_r1003;_L318: add.s32 _r1113,_r1116,_r1113;_L317: sub.s32 _r1004,_r1113,_r69;add.s32 _r1005,_r1004,-160;setp.lt.s32 _p494,_r1005,0;@_p494 bra _L319;
+cvt.u32.u64 _r66,_d574;and.b32 _r1006,_r1113,_r70;setp.ne.b32 _p495,_r1006,0;selp.b32 _r1007,-1,0,_p495;xor.b32 _r1008,_r66,_r1007;and.b32 _r1009,_r1113,31;shr.u32 _r1010,_r1008,_r1009;
+not.b32 _r77,_r1010;setp.eq.b32 _p496,_r77,0;mov.b32 _r1117,32;@_p496 bra _L320;add.s32 _r1011,_r77,-1;not.b32 _r1012,_r77;and.b32 _r1013,_r1012,_r1011;popc.b32 _r1117,_r1013;_L320:
+add.s32 _r1113,_r1117,_r1113;_L319: sub.s32 _r1014,_r1113,_r69;add.s32 _r1015,_r1014,-192;setp.lt.s32 _p497,_r1015,0;@_p497 bra _L321;cvt.u32.u64 _r67,_d576;and.b32 _r1016,_r1113,_r70;
+setp.ne.b32 _p498,_r1016,0;selp.b32 _r1017,-1,0,_p498;xor.b32 _r1018,_r67,_r1017;and.b32 _r1019,_r1113,31;shr.u32 _r1020,_r1018,_r1019;not.b32 _r78,_r1020;setp.eq.b32 _p499,_r78,0;mov.b32 _r1118,32;
+@_p499 bra _L322;add.s32 _r1021,_r78,-1;not.b32 _r1022,_r78;and.b32 _r1023,_r1022,_r1021;popc.b32 _r1118,_r1023;_L322: add.s32 _r1113,_r1118,_r1113;_L321: sub.s32 _r1024,_r1113,_r69;
+add.s32 _r1025,_r1024,-224;setp.lt.s32 _p500,_r1025,0;@_p500 bra _L323;cvt.u32.u64 _r68,_d578;and.b32 _r1026,_r1113,_r70;setp.ne.b32 _p501,_r1026,0;selp.b32 _r1027,-1,0,_p501;
+xor.b32 _r1028,_r68,_r1027;and.b32 _r1029,_r1113,31;shr.u32 _r1030,_r1028,_r1029;not.b32 _r79,_r1030;setp.eq.b32 _p502,_r79,0;mov.b32 _r1119,32;@_p502 bra _L324;add.s32 _r1031,_r79,-1;
+not.b32 _r1032,_r79;and.b32 _r1033,_r1032,_r1031;popc.b32 _r1119,_r1033;_L324: add.s32 _r1113,_r1119,_r1113;_L323: add.s32 _r1034,_r69,256;setp.ne.b32 _p503,_r1113,_r1034;sub.s32 _r1111,_r1113,_r59;
+setp.lt.s32 _p504,_r1111,0;and.pred _p505,_p503,_p504;@_p505 bra _L325;bra.uni _L309;_L325: and.b32 _r1035,_r1113,31;or.b32 _r1036,_r1035,32;mov.b64 _d591,1;shl.b64 _d590,_d591,_r1036;
+and.b32 _r1037,_r1113,_r62;shr.u32 _r1038,_r1037,5;mul.wide.u32 _d592,_r1038,8;add.s64 _d589,_d33,_d592;atom.relaxed.gpu.global.or.b64 _d588,[_d589],_d590;and.b32 _r1039,_r1113,_r70;
+setp.ne.b32 _p506,_r1039,0;cvt.u32.u64 _r1040,_d588;selp.b32 _r1041,-1,0,_p506;xor.b32 _r1042,_r1040,_r1041;shr.u32 _r1043,_r1042,_r1035;not.b32 _r72,_r1043;setp.eq.b32 _p507,_r72,0;mov.b32 _r1110,32;
+@_p507 bra _L326;add.s32 _r1044,_r72,-1;not.b32 _r1045,_r72;and.b32 _r1046,_r1045,_r1044;popc.b32 _r1110,_r1046;_L326: setp.eq.b32 _p508,_r1110,0;@_p508 bra _L303;add.s32 _r1113,_r1110,_r1113;
+sub.s32 _r1111,_r1113,_r59;bra.uni _L309;_L302: mov.b32 _r1108,0;bra.uni _L327;_L328: ld.relaxed.gpu.global.u64 _d555,[_d6];and.b64 _d556,_d555,1;setp.ne.b64 _p470,_d556,0;not.pred _p471,_p470;
+@_p471 bra _L301;_L327: .pragma "nounroll";mov.u64 _d36,%%globaltimer;sub.s64 _d37,_d36,_d618;ld.b64 _d550,[_d6+192];ld.b64 _d551,[_d550];shr.u64 _d552,_d551,3;setp.le.u64 _p467,_d37,_d552;
+@_p467 bra _L329;add.s32 _r1108,_r1108,1;setp.eq.b32 _p468,_r1108,8;mov.b64 _d618,_d36;@_p468 bra _L330;_L329: setp.gt.u64 _p469,_d37,32000;@_p469 bra _L331;bra.uni _L328;_L331: shr.u64 _d553,_d37,7;
+min.u64 _d554,_d553,4000;cvt.u32.u64 _r927,_d554;nanosleep.u32 _r927;bra.uni _L328;_L307: fence.acq_rel.sys;_L308: and.b32 _r1048,_r1113,65535;prmt.b32 _r1047,_r1048,0,0x123U;
+st.relaxed.sys.global.u32 [_d34],_r1047;setp.eq.b64 _p512,_d35,0;@_p512 bra _L305;@_p511 bra _L332;bra.uni _L333;_L332: fence.acq_rel.gpu;bra.uni _L334;_L333: fence.acq_rel.sys;_L334:
+shr.u32 _r1049,_r1047,8;prmt.b32 _r1050,_r57,0,0x123U;shr.u32 _r1051,_r1050,8;cvt.u64.u32 _d594,_r1051;shl.b64 _d595,_d594,32;cvt.u64.u32 _d596,_r1049;or.b64 _d593,_d595,_d596;
+st.mmio.relaxed.sys.global.u64 [_d35],_d593;_L305: sub.s32 _r1053,_r1113,_r60;mul.wide.u32 _d599,_r1053,8;not.b64 _d600,_d599;mov.u32 _r1052,%%lanemask_lt; shr.u32 _r1052,_r1052,31;
+cvt.u64.u32 _d601,_r1052;or.b64 _d598,_d601,_d600;atom.release.gpu.global.add.u64 _d597,[_d6],_d598;_L300: setp.eq.b32 _p513,_r1120,26;selp.b32 _r1056,0,_r1120,_p513;mov.b32 _r1055,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1055,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1054,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1054,0,vote; }st.shared.u32 [_r4],_r1056;_L69:
+selp.b32 _r1058,1,0,_p124;{ .reg .pred vote,part; setp.ne.u32 vote,_r1058,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1057,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1057,0,vote; }
+ld.shared.u32 _r1059,[_r4];mov.b32 _r1061,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1061,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r1060,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1060,0,vote; }setp.gt.u32 _p514,_r1059,25;selp.b32 _r1062,24,_r1059,_p514;setp.eq.b32 _p515,_r1062,0;
+selp.b32 _r1211,26,_r1062,_p515;bra.uni _L9;_L330: ld.relaxed.gpu.global.u64 _d619,[_d602];_L335: .pragma "nounroll";shr.u64 _d38,_d619,32;setp.ne.b64 _p472,_d38,0;@_p472 bra _L336;
+or.b64 _d557,_d619,25769803776;atom.release.gpu.global.cas.b64 _d39,[_d602],_d619,_d557;setp.eq.b64 _p476,_d39,_d619;mov.b32 _r1120,6;mov.b64 _d619,_d39;@_p476 bra _L337;bra.uni _L335;_L336:
+cvt.u32.u64 _r928,_d38;setp.gt.u64 _p473,_d619,111669149695;selp.b32 _r61,24,_r928,_p473;mov.b32 _r1120,7;setp.eq.b32 _p474,_r61,6;@_p474 bra _L337;setp.eq.b32 _p475,_r61,10;@_p475 bra _L337;
+mov.b32 _r1120,_r61;_L337: mov.b64 _d559,4;atom.relaxed.gpu.global.or.b64 _d558,[_d6],_d559;bra.uni _L300;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -3330,81 +3331,81 @@ setp.eq.b32 _p177,_r47,10;@_p177 bra _L143;mov.b32 _r502,_r47;_L143: mov.b64 _d2
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_value_block(peal_remote_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<229>;.reg .b16 _s<6>;.reg .b32 _r<545>;.reg .b64 _d<293>;mov.u32 _r75,%9;setp.ne.b32 _p2,_r75,0;mov.u32 _r76,%%ntid.x;mov.u32 _r77,%%ntid.y;mov.u32 _r78,%%tid.z;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<230>;.reg .b16 _s<6>;.reg .b32 _r<546>;.reg .b64 _d<293>;mov.u32 _r75,%9;setp.ne.b32 _p2,_r75,0;mov.u32 _r76,%%ntid.x;mov.u32 _r77,%%ntid.y;mov.u32 _r78,%%tid.z;
 mov.u32 _r79,%%tid.y;mad.lo.s32 _r82,_r78,_r77,_r79;mov.u32 _r80,%%tid.x;mad.lo.s32 _r1,_r82,_r76,_r80;mul.lo.s32 _r83,_r77,_r76;mov.u32 _r81,%%ntid.z;mul.lo.s32 _r2,_r83,_r81;@_p2 bra _L0;
-bra.uni _L1;_L0: and.b32 _r85,_r1,-128;sub.s32 _r86,_r2,_r85;min.u32 _r87,_r86,128;and.b32 _r88,_r87,31;setp.eq.b32 _p3,_r88,0;and.b32 _r89,_r87,224;add.s32 _r90,_r89,32;selp.b32 _r505,_r87,_r90,_p3;
-shr.u32 _r91,_r1,7;sub.s32 _r506,15,_r91;and.b32 _r503,_r1,127;mov.u32 _r84,%8;shl.b32 _r92,_r91,3;add.s32 _r504,_r92,_r84;bra.uni _L2;_L1: mov.b32 _r94,1;mov.b32 _r505,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r94,0; setp.ne.u32 part,_r505,0;@part barrier.red.popc.u32 _r93,_r505,_r505,vote; @!part barrier.red.popc.u32 _r93,0,vote; }setp.eq.b32 _p4,_r93,_r2;
-mov.b32 _r503,_r1;@_p4 bra _L3;mov.b32 _r96,-1;{ .reg .pred vote; setp.ne.u32 vote,_r94,0; vote.sync.ballot.b32 _r95,vote,_r96; }mov.u32 _r97,%%lanemask_lt;and.b32 _r98,_r97,_r95;popc.b32 _r503,_r98;
-setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r101,0;mov.b32 _r501,_r101;mov.b32 _r502,_r101;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r502;selp.b32 _r100,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r100,0; setp.ne.u32 part,_r101,0;@part barrier.red.popc.u32 _r99,_r101,_r101,vote; @!part barrier.red.popc.u32 _r99,0,vote; }setp.lt.u32 _p7,_r502,_r3;
-selp.b32 _r102,_r99,0,_p7;add.s32 _r503,_r102,_r503;add.s32 _r502,_r502,1;add.s32 _r501,_r501,32;setp.lt.u32 _p8,_r501,_r2;@_p8 bra _L4;_L3: mov.u32 _r504,%8;mov.b32 _r506,_r505;_L2: mov.b32 _r104,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r104,0; setp.ne.u32 part,_r505,0;@part barrier.red.popc.u32 _r103,_r506,_r505,vote; @!part barrier.red.popc.u32 _r103,0,vote; }setp.ne.b32 _p9,_r503,0;
-@_p9 bra _L5;bra.uni _L6;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r104,0; setp.ne.u32 part,_r505,0;@part barrier.red.popc.u32 _r105,_r506,_r505,vote; @!part barrier.red.popc.u32 _r105,0,vote; }
-bra.uni _L7;_L6: mov.b32 _r72,%5;add.s32 _r106,_r72,-1;setp.gt.u32 _p10,_r106,7;mov.b32 _r544,1;@_p10 bra _L8;mov.b64 _d45,%1;mov.b64 _d1,%2;shr.u64 _d41,_d1,59;setp.ne.b64 _p11,_d41,5;
-setp.ne.b64 _p12,_d41,0;selp.b32 _r107,11,1,_p12;selp.b32 _r544,_r107,1,_p11;and.b64 _d42,_d1,-72057594037927936;setp.ne.b64 _p13,_d42,3314649325744685056;setp.eq.b64 _p14,_d45,0;
+bra.uni _L1;_L0: and.b32 _r85,_r1,-128;sub.s32 _r86,_r2,_r85;min.u32 _r87,_r86,128;and.b32 _r88,_r87,31;setp.eq.b32 _p3,_r88,0;and.b32 _r89,_r87,224;add.s32 _r90,_r89,32;selp.b32 _r506,_r87,_r90,_p3;
+shr.u32 _r91,_r1,7;sub.s32 _r507,15,_r91;and.b32 _r504,_r1,127;mov.u32 _r84,%8;shl.b32 _r92,_r91,3;add.s32 _r505,_r92,_r84;bra.uni _L2;_L1: mov.b32 _r94,1;mov.b32 _r506,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r94,0; setp.ne.u32 part,_r506,0;@part barrier.red.popc.u32 _r93,_r506,_r506,vote; @!part barrier.red.popc.u32 _r93,0,vote; }setp.eq.b32 _p4,_r93,_r2;
+mov.b32 _r504,_r1;@_p4 bra _L3;mov.b32 _r96,-1;{ .reg .pred vote; setp.ne.u32 vote,_r94,0; vote.sync.ballot.b32 _r95,vote,_r96; }mov.u32 _r97,%%lanemask_lt;and.b32 _r98,_r97,_r95;popc.b32 _r504,_r98;
+setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r101,0;mov.b32 _r502,_r101;mov.b32 _r503,_r101;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r503;selp.b32 _r100,1,0,_p6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r100,0; setp.ne.u32 part,_r101,0;@part barrier.red.popc.u32 _r99,_r101,_r101,vote; @!part barrier.red.popc.u32 _r99,0,vote; }setp.lt.u32 _p7,_r503,_r3;
+selp.b32 _r102,_r99,0,_p7;add.s32 _r504,_r102,_r504;add.s32 _r503,_r503,1;add.s32 _r502,_r502,32;setp.lt.u32 _p8,_r502,_r2;@_p8 bra _L4;_L3: mov.u32 _r505,%8;mov.b32 _r507,_r506;_L2: mov.b32 _r104,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r104,0; setp.ne.u32 part,_r506,0;@part barrier.red.popc.u32 _r103,_r507,_r506,vote; @!part barrier.red.popc.u32 _r103,0,vote; }setp.ne.b32 _p9,_r504,0;
+@_p9 bra _L5;bra.uni _L6;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r104,0; setp.ne.u32 part,_r506,0;@part barrier.red.popc.u32 _r105,_r507,_r506,vote; @!part barrier.red.popc.u32 _r105,0,vote; }
+bra.uni _L7;_L6: mov.b32 _r72,%5;add.s32 _r106,_r72,-1;setp.gt.u32 _p10,_r106,7;mov.b32 _r545,1;@_p10 bra _L8;mov.b64 _d45,%1;mov.b64 _d1,%2;shr.u64 _d41,_d1,59;setp.ne.b64 _p11,_d41,5;
+setp.ne.b64 _p12,_d41,0;selp.b32 _r107,11,1,_p12;selp.b32 _r545,_r107,1,_p11;and.b64 _d42,_d1,-72057594037927936;setp.ne.b64 _p13,_d42,3314649325744685056;setp.eq.b64 _p14,_d45,0;
 or.pred _p15,_p13,_p14;@_p15 bra _L8;mov.b32 _r74,%7;mov.b32 _r73,%6;mov.b64 _d39,%3;ld.relaxed.gpu.global.v2.u64 {_d43,_d44},[_d45];add.s64 _d48,_d45,16;
 ld.relaxed.gpu.global.v2.u64 {_d46,_d47},[_d48];add.s64 _d51,_d45,32;ld.relaxed.gpu.global.v2.u64 {_d49,_d50},[_d51];cvt.u64.u32 _d290,_r72;shr.u64 _d52,_d47,40;cvt.u32.u64 _r108,_d52;
 cvt.u32.u64 _r109,_d1;setp.eq.b32 _p16,_r108,_r109;shr.u64 _d53,_d47,39;cvt.u32.u64 _r110,_d53;shl.b32 _r111,_r109,1;setp.eq.b32 _p17,_r110,_r111;selp.b32 _r112,3,1,_p17;setp.ge.u64 _p18,_d44,_d39;
 sub.s64 _d54,_d44,_d39;setp.ge.u64 _p19,_d54,_d290;selp.b32 _r113,_r112,2,_p16;setp.gt.u32 _p20,_r74,1;selp.b32 _r114,1,26,_p20;selp.b32 _r115,_r114,_r113,_p17;selp.b32 _r116,_r115,_r113,_p19;
 selp.b32 _r117,_r116,_r113,_p18;shr.u64 _d55,_d1,48;cvt.u32.u64 _r118,_d55;and.b32 _r119,_r118,255;setp.gt.u32 _p21,_r73,_r119;selp.b32 _r120,5,26,_p21;setp.eq.b32 _p22,_r117,26;
-selp.b32 _r544,_r120,_r117,_p22;setp.ne.b32 _p23,_r544,26;@_p23 bra _L8;{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d47; }setp.eq.b64 _p24,_d49,0;and.b32 _r121,_r5,40;setp.ne.b32 _p25,_r121,0;
-mov.b32 _r544,25;and.pred _p26,_p24,_p25;@_p26 bra _L8;mov.b64 _d40,%4;setp.ne.b64 _p27,_d49,0;mul.wide.u32 _d56,_r73,640;add.s64 _d2,_d46,_d56;add.s64 _d4,_d49,_d39;and.b32 _r6,_r74,1;
+selp.b32 _r545,_r120,_r117,_p22;setp.ne.b32 _p23,_r545,26;@_p23 bra _L8;{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d47; }setp.eq.b64 _p24,_d49,0;and.b32 _r121,_r5,40;setp.ne.b32 _p25,_r121,0;
+mov.b32 _r545,25;and.pred _p26,_p24,_p25;@_p26 bra _L8;mov.b64 _d40,%4;setp.ne.b64 _p27,_d49,0;mul.wide.u32 _d56,_r73,640;add.s64 _d2,_d46,_d56;add.s64 _d4,_d49,_d39;and.b32 _r6,_r74,1;
 setp.ne.b64 _p28,_d4,0;and.pred _p29,_p27,_p28;add.s64 _d280,_d2,384;@_p29 bra _L9;bra.uni _L10;_L9: ld.relaxed.gpu.global.u64 _d217,[_d280];{ .reg .b32 tmp; mov.b64 {tmp,_r360},_d217; }
-setp.gt.u64 _p160,_d217,111669149695;selp.b32 _r46,24,_r360,_p160;setp.eq.b32 _p161,_r46,0;@_p161 bra _L11;mov.b32 _r544,7;setp.eq.b32 _p162,_r46,6;@_p162 bra _L12;setp.eq.b32 _p163,_r46,10;
-@_p163 bra _L12;mov.b32 _r544,_r46;bra.uni _L12;_L10: add.s64 _d57,_d2,128;ld.global.v4.u32 {_r122,_r123,_r124,_r125},[_d57];add.s64 _d58,_d2,144;ld.global.v4.u32 {_r126,_r127,_r128,_r129},[_d58];
-add.s64 _d59,_d2,160;ld.global.v4.u32 {_r507,_r11,_r12,_r130},[_d59];cvt.u64.u32 _d63,_r122;cvt.u64.u32 _d64,_r123;shl.b64 _d65,_d64,32;or.b64 _d281,_d65,_d63;cvt.u64.u32 _d66,_r124;
+setp.gt.u64 _p160,_d217,111669149695;selp.b32 _r46,24,_r360,_p160;setp.eq.b32 _p161,_r46,0;@_p161 bra _L11;mov.b32 _r545,7;setp.eq.b32 _p162,_r46,6;@_p162 bra _L12;setp.eq.b32 _p163,_r46,10;
+@_p163 bra _L12;mov.b32 _r545,_r46;bra.uni _L12;_L10: add.s64 _d57,_d2,128;ld.global.v4.u32 {_r122,_r123,_r124,_r125},[_d57];add.s64 _d58,_d2,144;ld.global.v4.u32 {_r126,_r127,_r128,_r129},[_d58];
+add.s64 _d59,_d2,160;ld.global.v4.u32 {_r508,_r11,_r12,_r130},[_d59];cvt.u64.u32 _d63,_r122;cvt.u64.u32 _d64,_r123;shl.b64 _d65,_d64,32;or.b64 _d281,_d65,_d63;cvt.u64.u32 _d66,_r124;
 cvt.u64.u32 _d67,_r125;shl.b64 _d68,_d67,32;or.b64 _d9,_d68,_d66;cvt.u64.u32 _d69,_r126;cvt.u64.u32 _d70,_r127;shl.b64 _d71,_d70,32;or.b64 _d10,_d71,_d69;cvt.u64.u32 _d72,_r128;cvt.u64.u32 _d73,_r129;
 shl.b64 _d74,_d73,32;or.b64 _d11,_d74,_d72;mov.u32 _r131,%%lanemask_lt; shr.u32 _r131,_r131,31;cvt.u64.u32 _d6,_r131;or.b64 _d61,_d6,4294967304;atom.relaxed.gpu.global.add.u64 _d60,[_d2],_d61;
-ld.acquire.gpu.global.u64 _d62,[_d280];{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d60; }setp.gt.u64 _p30,_d62,4294967295;cvt.u32.u64 _r132,_d62;sub.s32 _r9,_r8,_r507;add.s32 _r10,_r9,1;
-sub.s32 _r133,_r132,_r10;setp.lt.s32 _p31,_r133,0;or.pred _p1,_p30,_p31;mov.b32 _r508,0;not.pred _p32,_p1;@_p32 bra _L13;mov.b32 _r509,0;mov.b64 _d282,100000;_L14: .pragma "nounroll";
+ld.acquire.gpu.global.u64 _d62,[_d280];{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d60; }setp.gt.u64 _p30,_d62,4294967295;cvt.u32.u64 _r132,_d62;sub.s32 _r9,_r8,_r508;add.s32 _r10,_r9,1;
+sub.s32 _r133,_r132,_r10;setp.lt.s32 _p31,_r133,0;or.pred _p1,_p30,_p31;mov.b32 _r509,0;not.pred _p32,_p1;@_p32 bra _L13;mov.b32 _r510,0;mov.b64 _d282,100000;_L14: .pragma "nounroll";
 ld.relaxed.gpu.global.u64 _d75,[_d2];cvt.u32.u64 _r134,_d75;shr.u32 _r135,_r134,3;setp.ne.b32 _p33,_r135,0;{ .reg .b32 tmp; mov.b64 {tmp,_r136},_d75; }sub.s32 _r137,_r136,_r135;and.b32 _r138,_r137,31;
 setp.eq.b32 _p34,_r138,0;selp.b32 _r139,-31,0,_p34;selp.b32 _r140,_r139,0,_p33;not.b32 _r141,_r9;add.s32 _r142,_r136,_r141;sub.s32 _r143,_r142,_r135;add.s32 _r144,_r143,_r140;
-setp.gt.s32 _p35,_r144,-1;mov.b32 _r522,26;@_p35 bra _L15;ld.b64 _d12,[_d2+136];ld.v2.b64 {_d13,_d14},[_d2+144];ld.v4.b32 {_r13,_r14,_r15,_r145},[_d2+160];mov.b64 _d77,2;
+setp.gt.s32 _p35,_r144,-1;mov.b32 _r523,26;@_p35 bra _L15;ld.b64 _d12,[_d2+136];ld.v2.b64 {_d13,_d14},[_d2+144];ld.v4.b32 {_r13,_r14,_r15,_r145},[_d2+160];mov.b64 _d77,2;
 atom.release.gpu.global.or.b64 _d76,[_d2],_d77;and.b64 _d78,_d76,2;setp.ne.b64 _p36,_d78,0;@_p36 bra _L15;and.b64 _d79,_d76,1;setp.ne.b64 _p37,_d79,0;not.pred _p38,_p37;@_p38 bra _L16;
 mov.u64 _d283,%%globaltimer;ld.relaxed.gpu.global.u64 _d80,[_d2];and.b64 _d81,_d80,1;setp.ne.b64 _p39,_d81,0;not.pred _p40,_p39;@_p40 bra _L16;bra.uni _L17;_L16: mov.b64 _d93,3;
 atom.acquire.gpu.global.xor.b64 _d92,[_d2],_d93;{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d92; }cvt.u32.u64 _r148,_d92;shr.u32 _r149,_r148,3;sub.s32 _r17,_r16,_r149;shr.u64 _d94,_d92,2;and.b64 _d95,_d94,1;
-setp.ne.b64 _p51,_d95,0;setp.eq.b32 _p52,_r149,0;or.pred _p53,_p51,_p52;mov.b32 _r515,_r17;@_p53 bra _L18;bra.uni _L19;_L18: setp.eq.b32 _p84,_r515,_r17;@_p84 bra _L20;and.b32 _r37,_r15,1;
-setp.eq.b32 _p85,_r37,0;@_p85 bra _L21;bra.uni _L22;_L21: fence.acq_rel.gpu;bra.uni _L23;_L24: setp.lt.s32 _p83,_r513,0;@_p83 bra _L19;bra.uni _L18;_L19: .pragma "nounroll";add.s32 _r19,_r13,-1;
-and.b32 _r150,_r515,_r19;shr.u32 _r151,_r150,5;mul.wide.u32 _d112,_r151,8;add.s64 _d97,_d12,_d112;ld.relaxed.gpu.global.u64 _d96,[_d97];add.s32 _r152,_r515,32;and.b32 _r153,_r152,_r19;
-shr.u32 _r154,_r153,5;mul.wide.u32 _d113,_r154,8;add.s64 _d99,_d12,_d113;ld.relaxed.gpu.global.u64 _d98,[_d99];add.s32 _r155,_r515,64;and.b32 _r156,_r155,_r19;shr.u32 _r157,_r156,5;
-mul.wide.u32 _d114,_r157,8;add.s64 _d101,_d12,_d114;ld.relaxed.gpu.global.u64 _d100,[_d101];add.s32 _r158,_r515,96;and.b32 _r159,_r158,_r19;shr.u32 _r160,_r159,5;mul.wide.u32 _d115,_r160,8;
-add.s64 _d103,_d12,_d115;ld.relaxed.gpu.global.u64 _d102,[_d103];add.s32 _r161,_r515,128;and.b32 _r162,_r161,_r19;shr.u32 _r163,_r162,5;mul.wide.u32 _d116,_r163,8;add.s64 _d105,_d12,_d116;
-ld.relaxed.gpu.global.u64 _d104,[_d105];add.s32 _r164,_r515,160;and.b32 _r165,_r164,_r19;shr.u32 _r166,_r165,5;mul.wide.u32 _d117,_r166,8;add.s64 _d107,_d12,_d117;
-ld.relaxed.gpu.global.u64 _d106,[_d107];add.s32 _r167,_r515,192;and.b32 _r168,_r167,_r19;shr.u32 _r169,_r168,5;mul.wide.u32 _d118,_r169,8;add.s64 _d109,_d12,_d118;
-ld.relaxed.gpu.global.u64 _d108,[_d109];add.s32 _r170,_r515,224;and.b32 _r171,_r170,_r19;shr.u32 _r172,_r171,5;mul.wide.u32 _d119,_r172,8;add.s64 _d111,_d12,_d119;
-ld.relaxed.gpu.global.u64 _d110,[_d111];cvt.u32.u64 _r173,_d96;max.u32 _r27,_r13,32;and.b32 _r174,_r515,_r27;setp.ne.b32 _p54,_r174,0;selp.b32 _r175,-1,0,_p54;xor.b32 _r176,_r173,_r175;
-and.b32 _r177,_r515,31;shr.u32 _r178,_r176,_r177;not.b32 _r28,_r178;setp.eq.b32 _p55,_r28,0;mov.b32 _r511,32;@_p55 bra _L25;add.s32 _r179,_r28,-1;not.b32 _r180,_r28;and.b32 _r181,_r180,_r179;
-popc.b32 _r511,_r181;_L25: and.b32 _r26,_r515,-32;add.s32 _r515,_r511,_r515;sub.s32 _r182,_r515,_r26;add.s32 _r183,_r182,-32;setp.lt.s32 _p56,_r183,0;@_p56 bra _L26;cvt.u32.u64 _r184,_d98;
-and.b32 _r185,_r515,_r27;setp.ne.b32 _p57,_r185,0;selp.b32 _r186,-1,0,_p57;xor.b32 _r187,_r184,_r186;and.b32 _r188,_r515,31;shr.u32 _r189,_r187,_r188;not.b32 _r30,_r189;setp.eq.b32 _p58,_r30,0;
-mov.b32 _r514,32;@_p58 bra _L27;add.s32 _r190,_r30,-1;not.b32 _r191,_r30;and.b32 _r192,_r191,_r190;popc.b32 _r514,_r192;_L27: add.s32 _r515,_r514,_r515;_L26: sub.s32 _r193,_r515,_r26;
-add.s32 _r194,_r193,-64;setp.lt.s32 _p59,_r194,0;@_p59 bra _L28;cvt.u32.u64 _r20,_d100;and.b32 _r195,_r515,_r27;setp.ne.b32 _p60,_r195,0;selp.b32 _r196,-1,0,_p60;xor.b32 _r197,_r20,_r196;
-and.b32 _r198,_r515,31;shr.u32 _r199,_r197,_r198;not.b32 _r31,_r199;setp.eq.b32 _p61,_r31,0;mov.b32 _r516,32;@_p61 bra _L29;add.s32 _r200,_r31,-1;not.b32 _r201,_r31;and.b32 _r202,_r201,_r200;
-popc.b32 _r516,_r202;_L29: add.s32 _r515,_r516,_r515;_L28: sub.s32 _r203,_r515,_r26;add.s32 _r204,_r203,-96;setp.lt.s32 _p62,_r204,0;@_p62 bra _L30;cvt.u32.u64 _r21,_d102;and.b32 _r205,_r515,_r27;
-setp.ne.b32 _p63,_r205,0;selp.b32 _r206,-1,0,_p63;xor.b32 _r207,_r21,_r206;and.b32 _r208,_r515,31;shr.u32 _r209,_r207,_r208;not.b32 _r32,_r209;setp.eq.b32 _p64,_r32,0;mov.b32 _r517,32;@_p64 bra _L31;
-add.s32 _r210,_r32,-1;not.b32 _r211,_r32;and.b32 _r212,_r211,_r210;popc.b32 _r517,_r212;_L31: add.s32 _r515,_r517,_r515;_L30: sub.s32 _r213,_r515,_r26;add.s32 _r214,_r213,-128;
-setp.lt.s32 _p65,_r214,0;@_p65 bra _L32;cvt.u32.u64 _r22,_d104;and.b32 _r215,_r515,_r27;setp.ne.b32 _p66,_r215,0;selp.b32 _r216,-1,0,_p66;xor.b32 _r217,_r22,_r216;and.b32 _r218,_r515,31;
-shr.u32 _r219,_r217,_r218;not.b32 _r33,_r219;setp.eq.b32 _p67,_r33,0;mov.b32 _r518,32;@_p67 bra _L33;add.s32 _r220,_r33,-1;not.b32 _r221,_r33;and.b32 _r222,_r221,_r220;popc.b32 _r518,_r222;_L33:
-add.s32 _r515,_r518,_r515;_L32: sub.s32 _r223,_r515,_r26;add.s32 _r224,_r223,-160;setp.lt.s32 _p68,_r224,0;@_p68 bra _L34;cvt.u32.u64 _r23,_d106;and.b32 _r225,_r515,_r27;setp.ne.b32 _p69,_r225,0;
-selp.b32 _r226,-1,0,_p69;xor.b32 _r227,_r23,_r226;and.b32 _r228,_r515,31;shr.u32 _r229,_r227,_r228;not.b32 _r34,_r229;setp.eq.b32 _p70,_r34,0;mov.b32 _r519,32;@_p70 bra _L35;add.s32 _r230,_r34,-1;
-not.b32 _r231,_r34;and.b32 _r232,_r231,_r230;popc.b32 _r519,_r232;_L35: add.s32 _r515,_r519,_r515;_L34: sub.s32 _r233,_r515,_r26;add.s32 _r234,_r233,-192;setp.lt.s32 _p71,_r234,0;@_p71 bra _L36;
-cvt.u32.u64 _r24,_d108;and.b32 _r235,_r515,_r27;setp.ne.b32 _p72,_r235,0;selp.b32 _r236,-1,0,_p72;xor.b32 _r237,_r24,_r236;and.b32 _r238,_r515,31;shr.u32 _r239,_r237,_r238;not.b32 _r35,_r239;
-setp.eq.b32 _p73,_r35,0;mov.b32 _r520,32;@_p73 bra _L37;add.s32 _r240,_r35,-1;not.b32 _r241,_r35;and.b32 _r242,_r241,_r240;popc.b32 _r520,_r242;_L37: add.s32 _r515,_r520,_r515;_L36:
-sub.s32 _r243,_r515,_r26;add.s32 _r244,_r243,-224;setp.lt.s32 _p74,_r244,0;@_p74 bra _L38;cvt.u32.u64 _r25,_d110;and.b32 _r245,_r515,_r27;setp.ne.b32 _p75,_r245,0;selp.b32 _r246,-1,0,_p75;
-xor.b32 _r247,_r25,_r246;and.b32 _r248,_r515,31;shr.u32 _r249,_r247,_r248;not.b32 _r36,_r249;setp.eq.b32 _p76,_r36,0;mov.b32 _r521,32;@_p76 bra _L39;add.s32 _r250,_r36,-1;not.b32 _r251,_r36;
-and.b32 _r252,_r251,_r250;popc.b32 _r521,_r252;_L39: add.s32 _r515,_r521,_r515;_L38: add.s32 _r253,_r26,256;setp.ne.b32 _p77,_r515,_r253;sub.s32 _r513,_r515,_r16;setp.lt.s32 _p78,_r513,0;
-and.pred _p79,_p77,_p78;@_p79 bra _L40;bra.uni _L24;_L40: and.b32 _r254,_r515,31;or.b32 _r255,_r254,32;mov.b64 _d123,1;shl.b64 _d122,_d123,_r255;and.b32 _r256,_r515,_r19;shr.u32 _r257,_r256,5;
-mul.wide.u32 _d124,_r257,8;add.s64 _d121,_d12,_d124;atom.relaxed.gpu.global.or.b64 _d120,[_d121],_d122;and.b32 _r258,_r515,_r27;setp.ne.b32 _p80,_r258,0;cvt.u32.u64 _r259,_d120;
-selp.b32 _r260,-1,0,_p80;xor.b32 _r261,_r259,_r260;shr.u32 _r262,_r261,_r254;not.b32 _r29,_r262;setp.eq.b32 _p81,_r29,0;mov.b32 _r512,32;@_p81 bra _L41;add.s32 _r263,_r29,-1;not.b32 _r264,_r29;
-and.b32 _r265,_r264,_r263;popc.b32 _r512,_r265;_L41: setp.eq.b32 _p82,_r512,0;@_p82 bra _L18;add.s32 _r515,_r512,_r515;sub.s32 _r513,_r515,_r16;bra.uni _L24;_L17: mov.b32 _r510,0;bra.uni _L42;_L43:
+setp.ne.b64 _p51,_d95,0;setp.eq.b32 _p52,_r149,0;or.pred _p53,_p51,_p52;mov.b32 _r516,_r17;@_p53 bra _L18;bra.uni _L19;_L18: setp.eq.b32 _p84,_r516,_r17;@_p84 bra _L20;and.b32 _r37,_r15,1;
+setp.eq.b32 _p85,_r37,0;@_p85 bra _L21;bra.uni _L22;_L21: fence.acq_rel.gpu;bra.uni _L23;_L24: setp.lt.s32 _p83,_r514,0;@_p83 bra _L19;bra.uni _L18;_L19: .pragma "nounroll";add.s32 _r19,_r13,-1;
+and.b32 _r150,_r516,_r19;shr.u32 _r151,_r150,5;mul.wide.u32 _d112,_r151,8;add.s64 _d97,_d12,_d112;ld.relaxed.gpu.global.u64 _d96,[_d97];add.s32 _r152,_r516,32;and.b32 _r153,_r152,_r19;
+shr.u32 _r154,_r153,5;mul.wide.u32 _d113,_r154,8;add.s64 _d99,_d12,_d113;ld.relaxed.gpu.global.u64 _d98,[_d99];add.s32 _r155,_r516,64;and.b32 _r156,_r155,_r19;shr.u32 _r157,_r156,5;
+mul.wide.u32 _d114,_r157,8;add.s64 _d101,_d12,_d114;ld.relaxed.gpu.global.u64 _d100,[_d101];add.s32 _r158,_r516,96;and.b32 _r159,_r158,_r19;shr.u32 _r160,_r159,5;mul.wide.u32 _d115,_r160,8;
+add.s64 _d103,_d12,_d115;ld.relaxed.gpu.global.u64 _d102,[_d103];add.s32 _r161,_r516,128;and.b32 _r162,_r161,_r19;shr.u32 _r163,_r162,5;mul.wide.u32 _d116,_r163,8;add.s64 _d105,_d12,_d116;
+ld.relaxed.gpu.global.u64 _d104,[_d105];add.s32 _r164,_r516,160;and.b32 _r165,_r164,_r19;shr.u32 _r166,_r165,5;mul.wide.u32 _d117,_r166,8;add.s64 _d107,_d12,_d117;
+ld.relaxed.gpu.global.u64 _d106,[_d107];add.s32 _r167,_r516,192;and.b32 _r168,_r167,_r19;shr.u32 _r169,_r168,5;mul.wide.u32 _d118,_r169,8;add.s64 _d109,_d12,_d118;
+ld.relaxed.gpu.global.u64 _d108,[_d109];add.s32 _r170,_r516,224;and.b32 _r171,_r170,_r19;shr.u32 _r172,_r171,5;mul.wide.u32 _d119,_r172,8;add.s64 _d111,_d12,_d119;
+ld.relaxed.gpu.global.u64 _d110,[_d111];cvt.u32.u64 _r173,_d96;max.u32 _r27,_r13,32;and.b32 _r174,_r516,_r27;setp.ne.b32 _p54,_r174,0;selp.b32 _r175,-1,0,_p54;xor.b32 _r176,_r173,_r175;
+and.b32 _r177,_r516,31;shr.u32 _r178,_r176,_r177;not.b32 _r28,_r178;setp.eq.b32 _p55,_r28,0;mov.b32 _r512,32;@_p55 bra _L25;add.s32 _r179,_r28,-1;not.b32 _r180,_r28;and.b32 _r181,_r180,_r179;
+popc.b32 _r512,_r181;_L25: and.b32 _r26,_r516,-32;add.s32 _r516,_r512,_r516;sub.s32 _r182,_r516,_r26;add.s32 _r183,_r182,-32;setp.lt.s32 _p56,_r183,0;@_p56 bra _L26;cvt.u32.u64 _r184,_d98;
+and.b32 _r185,_r516,_r27;setp.ne.b32 _p57,_r185,0;selp.b32 _r186,-1,0,_p57;xor.b32 _r187,_r184,_r186;and.b32 _r188,_r516,31;shr.u32 _r189,_r187,_r188;not.b32 _r30,_r189;setp.eq.b32 _p58,_r30,0;
+mov.b32 _r515,32;@_p58 bra _L27;add.s32 _r190,_r30,-1;not.b32 _r191,_r30;and.b32 _r192,_r191,_r190;popc.b32 _r515,_r192;_L27: add.s32 _r516,_r515,_r516;_L26: sub.s32 _r193,_r516,_r26;
+add.s32 _r194,_r193,-64;setp.lt.s32 _p59,_r194,0;@_p59 bra _L28;cvt.u32.u64 _r20,_d100;and.b32 _r195,_r516,_r27;setp.ne.b32 _p60,_r195,0;selp.b32 _r196,-1,0,_p60;xor.b32 _r197,_r20,_r196;
+and.b32 _r198,_r516,31;shr.u32 _r199,_r197,_r198;not.b32 _r31,_r199;setp.eq.b32 _p61,_r31,0;mov.b32 _r517,32;@_p61 bra _L29;add.s32 _r200,_r31,-1;not.b32 _r201,_r31;and.b32 _r202,_r201,_r200;
+popc.b32 _r517,_r202;_L29: add.s32 _r516,_r517,_r516;_L28: sub.s32 _r203,_r516,_r26;add.s32 _r204,_r203,-96;setp.lt.s32 _p62,_r204,0;@_p62 bra _L30;cvt.u32.u64 _r21,_d102;and.b32 _r205,_r516,_r27;
+setp.ne.b32 _p63,_r205,0;selp.b32 _r206,-1,0,_p63;xor.b32 _r207,_r21,_r206;and.b32 _r208,_r516,31;shr.u32 _r209,_r207,_r208;not.b32 _r32,_r209;setp.eq.b32 _p64,_r32,0;mov.b32 _r518,32;@_p64 bra _L31;
+add.s32 _r210,_r32,-1;not.b32 _r211,_r32;and.b32 _r212,_r211,_r210;popc.b32 _r518,_r212;_L31: add.s32 _r516,_r518,_r516;_L30: sub.s32 _r213,_r516,_r26;add.s32 _r214,_r213,-128;
+setp.lt.s32 _p65,_r214,0;@_p65 bra _L32;cvt.u32.u64 _r22,_d104;and.b32 _r215,_r516,_r27;setp.ne.b32 _p66,_r215,0;selp.b32 _r216,-1,0,_p66;xor.b32 _r217,_r22,_r216;and.b32 _r218,_r516,31;
+shr.u32 _r219,_r217,_r218;not.b32 _r33,_r219;setp.eq.b32 _p67,_r33,0;mov.b32 _r519,32;@_p67 bra _L33;add.s32 _r220,_r33,-1;not.b32 _r221,_r33;and.b32 _r222,_r221,_r220;popc.b32 _r519,_r222;_L33:
+add.s32 _r516,_r519,_r516;_L32: sub.s32 _r223,_r516,_r26;add.s32 _r224,_r223,-160;setp.lt.s32 _p68,_r224,0;@_p68 bra _L34;cvt.u32.u64 _r23,_d106;and.b32 _r225,_r516,_r27;setp.ne.b32 _p69,_r225,0;
+selp.b32 _r226,-1,0,_p69;xor.b32 _r227,_r23,_r226;and.b32 _r228,_r516,31;shr.u32 _r229,_r227,_r228;not.b32 _r34,_r229;setp.eq.b32 _p70,_r34,0;mov.b32 _r520,32;@_p70 bra _L35;add.s32 _r230,_r34,-1;
+not.b32 _r231,_r34;and.b32 _r232,_r231,_r230;popc.b32 _r520,_r232;_L35: add.s32 _r516,_r520,_r516;_L34: sub.s32 _r233,_r516,_r26;add.s32 _r234,_r233,-192;setp.lt.s32 _p71,_r234,0;@_p71 bra _L36;
+cvt.u32.u64 _r24,_d108;and.b32 _r235,_r516,_r27;setp.ne.b32 _p72,_r235,0;selp.b32 _r236,-1,0,_p72;xor.b32 _r237,_r24,_r236;and.b32 _r238,_r516,31;shr.u32 _r239,_r237,_r238;not.b32 _r35,_r239;
+setp.eq.b32 _p73,_r35,0;mov.b32 _r521,32;@_p73 bra _L37;add.s32 _r240,_r35,-1;not.b32 _r241,_r35;and.b32 _r242,_r241,_r240;popc.b32 _r521,_r242;_L37: add.s32 _r516,_r521,_r516;_L36:
+sub.s32 _r243,_r516,_r26;add.s32 _r244,_r243,-224;setp.lt.s32 _p74,_r244,0;@_p74 bra _L38;cvt.u32.u64 _r25,_d110;and.b32 _r245,_r516,_r27;setp.ne.b32 _p75,_r245,0;selp.b32 _r246,-1,0,_p75;
+xor.b32 _r247,_r25,_r246;and.b32 _r248,_r516,31;shr.u32 _r249,_r247,_r248;not.b32 _r36,_r249;setp.eq.b32 _p76,_r36,0;mov.b32 _r522,32;@_p76 bra _L39;add.s32 _r250,_r36,-1;not.b32 _r251,_r36;
+and.b32 _r252,_r251,_r250;popc.b32 _r522,_r252;_L39: add.s32 _r516,_r522,_r516;_L38: add.s32 _r253,_r26,256;setp.ne.b32 _p77,_r516,_r253;sub.s32 _r514,_r516,_r16;setp.lt.s32 _p78,_r514,0;
+and.pred _p79,_p77,_p78;@_p79 bra _L40;bra.uni _L24;_L40: and.b32 _r254,_r516,31;or.b32 _r255,_r254,32;mov.b64 _d123,1;shl.b64 _d122,_d123,_r255;and.b32 _r256,_r516,_r19;shr.u32 _r257,_r256,5;
+mul.wide.u32 _d124,_r257,8;add.s64 _d121,_d12,_d124;atom.relaxed.gpu.global.or.b64 _d120,[_d121],_d122;and.b32 _r258,_r516,_r27;setp.ne.b32 _p80,_r258,0;cvt.u32.u64 _r259,_d120;
+selp.b32 _r260,-1,0,_p80;xor.b32 _r261,_r259,_r260;shr.u32 _r262,_r261,_r254;not.b32 _r29,_r262;setp.eq.b32 _p81,_r29,0;mov.b32 _r513,32;@_p81 bra _L41;add.s32 _r263,_r29,-1;not.b32 _r264,_r29;
+and.b32 _r265,_r264,_r263;popc.b32 _r513,_r265;_L41: setp.eq.b32 _p82,_r513,0;@_p82 bra _L18;add.s32 _r516,_r513,_r516;sub.s32 _r514,_r516,_r16;bra.uni _L24;_L17: mov.b32 _r511,0;bra.uni _L42;_L43:
 ld.relaxed.gpu.global.u64 _d87,[_d2];and.b64 _d88,_d87,1;setp.ne.b64 _p44,_d88,0;not.pred _p45,_p44;@_p45 bra _L16;_L42: .pragma "nounroll";mov.u64 _d15,%%globaltimer;sub.s64 _d16,_d15,_d283;
-ld.b64 _d82,[_d2+192];ld.b64 _d83,[_d82];shr.u64 _d84,_d83,3;setp.le.u64 _p41,_d16,_d84;@_p41 bra _L44;add.s32 _r510,_r510,1;setp.eq.b32 _p42,_r510,8;mov.b64 _d283,_d15;@_p42 bra _L45;_L44:
+ld.b64 _d82,[_d2+192];ld.b64 _d83,[_d82];shr.u64 _d84,_d83,3;setp.le.u64 _p41,_d16,_d84;@_p41 bra _L44;add.s32 _r511,_r511,1;setp.eq.b32 _p42,_r511,8;mov.b64 _d283,_d15;@_p42 bra _L45;_L44:
 setp.gt.u64 _p43,_d16,32000;@_p43 bra _L46;bra.uni _L43;_L46: shr.u64 _d85,_d16,7;min.u64 _d86,_d85,4000;cvt.u32.u64 _r146,_d86;nanosleep.u32 _r146;bra.uni _L43;_L22: fence.acq_rel.sys;_L23:
-and.b32 _r267,_r515,65535;prmt.b32 _r266,_r267,0,0x123U;st.relaxed.sys.global.u32 [_d13],_r266;setp.eq.b64 _p86,_d14,0;@_p86 bra _L20;@_p85 bra _L47;bra.uni _L48;_L47: fence.acq_rel.gpu;bra.uni _L49;
+and.b32 _r267,_r516,65535;prmt.b32 _r266,_r267,0,0x123U;st.relaxed.sys.global.u32 [_d13],_r266;setp.eq.b64 _p86,_d14,0;@_p86 bra _L20;@_p85 bra _L47;bra.uni _L48;_L47: fence.acq_rel.gpu;bra.uni _L49;
 _L48: fence.acq_rel.sys;_L49: shr.u32 _r268,_r266,8;prmt.b32 _r269,_r14,0,0x123U;shr.u32 _r270,_r269,8;cvt.u64.u32 _d126,_r270;shl.b64 _d127,_d126,32;cvt.u64.u32 _d128,_r268;or.b64 _d125,_d127,_d128;
-st.mmio.relaxed.sys.global.u64 [_d14],_d125;_L20: sub.s32 _r271,_r515,_r17;mul.wide.u32 _d131,_r271,8;not.b64 _d132,_d131;or.b64 _d130,_d132,_d6;atom.release.gpu.global.add.u64 _d129,[_d2],_d130;_L15:
-mov.u64 _d133,%%globaltimer;ld.b64 _d19,[_d2+192];mov.pred _p226,0;_L50: .pragma "nounroll";setp.ne.b32 _p87,_r522,26;mov.b32 _r525,_r522;@_p87 bra _L51;ld.acquire.gpu.global.u64 _d287,[_d280];
-setp.gt.u64 _p88,_d287,4294967295;cvt.u32.u64 _r272,_d287;sub.s32 _r523,_r272,_r10;setp.gt.s32 _p89,_r523,-1;or.pred _p90,_p88,_p89;@_p90 bra _L52;ld.b32 _r273,[_d2+168];and.b32 _r38,_r273,1;
+st.mmio.relaxed.sys.global.u64 [_d14],_d125;_L20: sub.s32 _r271,_r516,_r17;mul.wide.u32 _d131,_r271,8;not.b64 _d132,_d131;or.b64 _d130,_d132,_d6;atom.release.gpu.global.add.u64 _d129,[_d2],_d130;_L15:
+mov.u64 _d133,%%globaltimer;ld.b64 _d19,[_d2+192];mov.pred _p227,0;_L50: .pragma "nounroll";setp.ne.b32 _p87,_r523,26;mov.b32 _r526,_r523;@_p87 bra _L51;ld.acquire.gpu.global.u64 _d287,[_d280];
+setp.gt.u64 _p88,_d287,4294967295;cvt.u32.u64 _r272,_d287;sub.s32 _r524,_r272,_r10;setp.gt.s32 _p89,_r524,-1;or.pred _p90,_p88,_p89;@_p90 bra _L52;ld.b32 _r273,[_d2+168];and.b32 _r38,_r273,1;
 setp.eq.b32 _p91,_r38,0;add.s64 _d141,_d2,528;@_p91 bra _L53;bra.uni _L54;_L53: ld.b64 _d20,[_d2+176];add.s64 _d134,_d20,60;ld.acquire.sys.global.u32 _r277,[_d134];prmt.b32 _r39,_r277,0,0x123U;
 and.b32 _r278,_r39,240;setp.ne.b32 _p94,_r278,208;@_p94 bra _L55;add.s64 _d139,_d20,52;ld.relaxed.sys.global.u32 _r280,[_d139];ld.b64 _d21,[_d2+248];setp.eq.b64 _p96,_d21,0;@_p96 bra _L56;
 ld.acquire.sys.global.u32 _r282,[_d21];setp.ne.b32 _p97,_r282,0;mov.b64 _d285,34359738368;@_p97 bra _L57;_L56: shr.u32 _r281,_r280,24;cvt.u16.u32 _s1,_r281;add.s16 _s5,_s1,-18;setp.lt.u16 _p98,_s5,2;
@@ -3414,42 +3415,42 @@ ld.relaxed.gpu.global.u32 _r274,[_d141];setp.eq.b32 _p92,_r274,0;@_p92 bra _L60;
 cvt.u64.u16 _d135,_s4;add.s64 _d136,_d287,_d135;and.b64 _d138,_d136,4294967295;atom.release.gpu.global.cas.b64 _d137,[_d280],_d287,_d138;bra.uni _L62;_L58: mov.b64 _d285,38654705664;_L57:
 ld.relaxed.gpu.global.u64 _d286,[_d280];_L63: .pragma "nounroll";setp.gt.u64 _p101,_d286,4294967295;@_p101 bra _L62;or.b64 _d140,_d286,_d285;atom.release.gpu.global.cas.b64 _d22,[_d280],_d286,_d140;
 setp.eq.b64 _p102,_d22,_d286;mov.b64 _d286,_d22;@_p102 bra _L62;bra.uni _L63;_L62: @_p91 bra _L61;mov.b32 _r283,0;st.relaxed.gpu.global.u32 [_d141],_r283;_L61: ld.acquire.gpu.global.u64 _d287,[_d280];
-cvt.u32.u64 _r284,_d287;sub.s32 _r523,_r284,_r10;_L52: setp.lt.u64 _p103,_d287,4294967296;setp.lt.s32 _p104,_r523,0;mov.b32 _r525,26;and.pred _p105,_p103,_p104;@_p105 bra _L51;
-{ .reg .b32 tmp; mov.b64 {tmp,_r285},_d287; }setp.gt.u64 _p106,_d287,111669149695;selp.b32 _r40,24,_r285,_p106;mov.b32 _r524,7;setp.eq.b32 _p107,_r40,10;@_p107 bra _L64;setp.eq.b32 _p108,_r40,6;
-@_p108 bra _L64;setp.ne.b32 _p109,_r40,0;@_p109 bra _L65;mov.b32 _r524,26;bra.uni _L64;_L65: mov.b32 _r524,_r40;_L64: setp.eq.b32 _p110,_r524,26;selp.b32 _r525,0,_r524,_p110;_L51:
-setp.ne.b32 _p111,_r525,26;or.pred _p112,_p226,_p111;selp.b32 _r526,_r525,6,_p111;@_p112 bra _L66;mov.u64 _d142,%%globaltimer;sub.s64 _d23,_d142,_d133;min.u64 _d143,_d282,3000;
+cvt.u32.u64 _r284,_d287;sub.s32 _r524,_r284,_r10;_L52: setp.lt.u64 _p103,_d287,4294967296;setp.lt.s32 _p104,_r524,0;mov.b32 _r526,26;and.pred _p105,_p103,_p104;@_p105 bra _L51;
+{ .reg .b32 tmp; mov.b64 {tmp,_r285},_d287; }setp.gt.u64 _p106,_d287,111669149695;selp.b32 _r40,24,_r285,_p106;mov.b32 _r525,7;setp.eq.b32 _p107,_r40,10;@_p107 bra _L64;setp.eq.b32 _p108,_r40,6;
+@_p108 bra _L64;setp.ne.b32 _p109,_r40,0;@_p109 bra _L65;mov.b32 _r525,26;bra.uni _L64;_L65: mov.b32 _r525,_r40;_L64: setp.eq.b32 _p110,_r525,26;selp.b32 _r526,0,_r525,_p110;_L51:
+setp.ne.b32 _p111,_r526,26;or.pred _p112,_p227,_p111;selp.b32 _r527,_r526,6,_p111;@_p112 bra _L66;mov.u64 _d142,%%globaltimer;sub.s64 _d23,_d142,_d133;min.u64 _d143,_d282,3000;
 setp.gt.u64 _p113,_d143,_d23;@_p113 bra _L67;shr.u64 _d144,_d142,17;cvt.u32.u64 _r286,_d144;or.b32 _r290,_r286,1;add.s64 _d145,_d19,32;ld.relaxed.gpu.global.u32 _r289,[_d145];
 sub.s32 _r287,_r289,_r290;setp.lt.u32 _p114,_r287,3;@_p114 bra _L67;setp.ne.b32 _p115,_r289,0;@_p115 bra _L68;bra.uni _L69;_L68: atom.relaxed.gpu.global.cas.b32 _r288,[_d145],_r289,_r290;
-setp.eq.b32 _p116,_r288,_r289;@_p116 bra _L69;bra.uni _L67;_L69: ld.b64 _d24,[_d19+24];setp.eq.b64 _p117,_d24,0;mov.pred _p227,0;@_p117 bra _L70;ld.relaxed.sys.global.u32 _r291,[_d24];
-setp.ne.b32 _p227,_r291,0;_L70: setp.eq.b32 _p118,_r289,0;xor.pred _p119,_p118,_p227;not.pred _p120,_p119;@_p120 bra _L71;selp.b32 _r292,0,_r290,_p227;st.relaxed.gpu.global.u32 [_d145],_r292;_L71:
-mov.b32 _r526,10;@_p227 bra _L66;_L67: setp.ge.u64 _p226,_d23,_d282;setp.lt.u64 _p121,_d23,32001;@_p121 bra _L50;shr.u64 _d146,_d23,7;min.u64 _d147,_d146,4000;cvt.u32.u64 _r293,_d147;
+setp.eq.b32 _p116,_r288,_r289;@_p116 bra _L69;bra.uni _L67;_L69: ld.b64 _d24,[_d19+24];setp.eq.b64 _p117,_d24,0;mov.pred _p228,0;@_p117 bra _L70;ld.relaxed.sys.global.u32 _r291,[_d24];
+setp.ne.b32 _p228,_r291,0;_L70: setp.eq.b32 _p118,_r289,0;xor.pred _p119,_p118,_p228;not.pred _p120,_p119;@_p120 bra _L71;selp.b32 _r292,0,_r290,_p228;st.relaxed.gpu.global.u32 [_d145],_r292;_L71:
+mov.b32 _r527,10;@_p228 bra _L66;_L67: setp.ge.u64 _p227,_d23,_d282;setp.lt.u64 _p121,_d23,32001;@_p121 bra _L50;shr.u64 _d146,_d23,7;min.u64 _d147,_d146,4000;cvt.u32.u64 _r293,_d147;
 nanosleep.u32 _r293;bra.uni _L50;_L66: mov.u64 _d148,%%globaltimer;sub.s64 _d151,_d148,_d133;setp.lt.u64 _p123,_d151,50000;@_p123 bra _L72;add.s64 _d150,_d2,520;
-atom.relaxed.gpu.global.add.u64 _d149,[_d150],_d151;_L72: setp.gt.u32 _p122,_r526,25;selp.b32 _r530,24,_r526,_p122;setp.eq.b32 _p124,_r530,0;mov.b32 _r508,0;@_p124 bra _L73;ld.b64 _d152,[_d2+184];
-setp.eq.b64 _p125,_d152,0;mov.b32 _r528,0;mov.b32 _r527,_r528;@_p125 bra _L74;ld.relaxed.sys.global.u32 _r527,[_d152];_L74: ld.b64 _d153,[_d2+192];ld.b64 _d154,[_d153+8];setp.eq.b64 _p126,_d154,0;
-@_p126 bra _L75;ld.relaxed.sys.global.u32 _r294,[_d154];shl.b32 _r295,_r294,4;and.b32 _r528,_r295,65520;_L75: ld.acquire.gpu.global.u64 _d155,[_d280];cvt.u32.u64 _r296,_d155;add.s32 _r297,_r527,_r296;
-shl.b32 _r298,_r297,17;or.b32 _r299,_r298,_r528;or.b32 _r529,_r299,65536;xor.b32 _r300,_r529,_r509;setp.gt.u32 _p127,_r300,65535;@_p127 bra _L76;setp.gt.u32 _p128,_r300,15;or.pred _p129,_p126,_p128;
-and.b32 _r301,_r509,15;selp.b32 _r302,1,0,_p129;add.s32 _r303,_r301,_r302;or.b32 _r529,_r303,_r529;_L76: shr.u32 _r304,_r529,3;and.b32 _r305,_r304,1;setp.ne.b32 _p130,_r305,0;
-setp.ne.b32 _p131,_r530,6;or.pred _p132,_p131,_p130;ld.b64 _d25,[_d2+192];@_p132 bra _L77;ld.b64 _d156,[_d25];shr.u64 _d282,_d156,3;mov.b32 _r509,_r529;bra.uni _L14;_L45:
+atom.relaxed.gpu.global.add.u64 _d149,[_d150],_d151;_L72: setp.gt.u32 _p122,_r527,25;selp.b32 _r531,24,_r527,_p122;setp.eq.b32 _p124,_r531,0;mov.b32 _r509,0;@_p124 bra _L73;ld.b64 _d152,[_d2+184];
+setp.eq.b64 _p125,_d152,0;mov.b32 _r529,0;mov.b32 _r528,_r529;@_p125 bra _L74;ld.relaxed.sys.global.u32 _r528,[_d152];_L74: ld.b64 _d153,[_d2+192];ld.b64 _d154,[_d153+8];setp.eq.b64 _p126,_d154,0;
+@_p126 bra _L75;ld.relaxed.sys.global.u32 _r294,[_d154];shl.b32 _r295,_r294,4;and.b32 _r529,_r295,65520;_L75: ld.acquire.gpu.global.u64 _d155,[_d280];cvt.u32.u64 _r296,_d155;add.s32 _r297,_r528,_r296;
+shl.b32 _r298,_r297,17;or.b32 _r299,_r298,_r529;or.b32 _r530,_r299,65536;xor.b32 _r300,_r530,_r510;setp.gt.u32 _p127,_r300,65535;@_p127 bra _L76;setp.gt.u32 _p128,_r300,15;or.pred _p129,_p126,_p128;
+and.b32 _r301,_r510,15;selp.b32 _r302,1,0,_p129;add.s32 _r303,_r301,_r302;or.b32 _r530,_r303,_r530;_L76: shr.u32 _r304,_r530,3;and.b32 _r305,_r304,1;setp.ne.b32 _p130,_r305,0;
+setp.ne.b32 _p131,_r531,6;or.pred _p132,_p131,_p130;ld.b64 _d25,[_d2+192];@_p132 bra _L77;ld.b64 _d156,[_d25];shr.u64 _d282,_d156,3;mov.b32 _r510,_r530;bra.uni _L14;_L45:
 ld.relaxed.gpu.global.u64 _d284,[_d280];_L78: .pragma "nounroll";shr.u64 _d17,_d284,32;setp.ne.b64 _p46,_d17,0;@_p46 bra _L79;or.b64 _d89,_d284,25769803776;
-atom.release.gpu.global.cas.b64 _d18,[_d280],_d284,_d89;setp.eq.b64 _p50,_d18,_d284;mov.b32 _r522,6;mov.b64 _d284,_d18;@_p50 bra _L80;bra.uni _L78;_L79: cvt.u32.u64 _r147,_d17;
-setp.gt.u64 _p47,_d284,111669149695;selp.b32 _r18,24,_r147,_p47;mov.b32 _r522,7;setp.eq.b32 _p48,_r18,6;@_p48 bra _L80;setp.eq.b32 _p49,_r18,10;@_p49 bra _L80;mov.b32 _r522,_r18;_L80: mov.b64 _d91,4;
-atom.relaxed.gpu.global.or.b64 _d90,[_d2],_d91;bra.uni _L15;_L11: mov.b32 _r544,26;_L12: setp.eq.b32 _p164,_r544,26;@_p164 bra _L81;bra.uni _L8;_L81: setp.eq.b32 _p165,_r72,4;@_p165 bra _L82;
+atom.release.gpu.global.cas.b64 _d18,[_d280],_d284,_d89;setp.eq.b64 _p50,_d18,_d284;mov.b32 _r523,6;mov.b64 _d284,_d18;@_p50 bra _L80;bra.uni _L78;_L79: cvt.u32.u64 _r147,_d17;
+setp.gt.u64 _p47,_d284,111669149695;selp.b32 _r18,24,_r147,_p47;mov.b32 _r523,7;setp.eq.b32 _p48,_r18,6;@_p48 bra _L80;setp.eq.b32 _p49,_r18,10;@_p49 bra _L80;mov.b32 _r523,_r18;_L80: mov.b64 _d91,4;
+atom.relaxed.gpu.global.or.b64 _d90,[_d2],_d91;bra.uni _L15;_L11: mov.b32 _r545,26;_L12: setp.eq.b32 _p164,_r545,26;@_p164 bra _L81;bra.uni _L8;_L81: setp.eq.b32 _p165,_r72,4;@_p165 bra _L82;
 setp.ne.b32 _p166,_r72,8;@_p166 bra _L83;and.b64 _d219,_d4,7;setp.ne.b64 _p168,_d219,0;@_p168 bra _L83;st.global.u64 [_d4],_d40;bra.uni _L84;_L77: ld.b64 _d157,[_d25+96];setp.eq.b64 _p133,_d157,0;
 @_p133 bra _L85;add.s64 _d158,_d25,104;mov.b32 _r307,1;atom.relaxed.gpu.global.add.u32 _r306,[_d158],_r307;add.s32 _r41,_r306,1;and.b32 _r42,_r41,15;shl.b32 _r309,_r307,_r42;add.s64 _d172,_d25,108;
 atom.acquire.gpu.global.or.b32 _r308,[_d172],_r309;and.b32 _r310,_r309,_r308;setp.ne.b32 _p134,_r310,0;@_p134 bra _L85;ld.b64 _d173,[_d25+96];mul.wide.u32 _d174,_r42,64;add.s64 _d159,_d173,_d174;
 mov.b64 _d160,0;st.relaxed.sys.global.u64 [_d159],_d160;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d161,[_d2];shr.u64 _d166,_d161,32;ld.acquire.gpu.global.u64 _d162,[_d280];
 and.b64 _d164,_d162,4294967295;add.s64 _d163,_d159,40;st.relaxed.sys.global.u64 [_d163],_d164;add.s64 _d165,_d159,32;st.relaxed.sys.global.u64 [_d165],_d166;add.s64 _d167,_d159,24;
-st.relaxed.sys.global.u64 [_d167],_d160;add.s64 _d168,_d159,16;st.relaxed.sys.global.u64 [_d168],_d2;shl.b32 _r318,_r530,16;or.b32 _r319,_r318,774;mov.u32 _r311,%%ctaid.x;mov.u32 _r312,%%ctaid.y;
+st.relaxed.sys.global.u64 [_d167],_d160;add.s64 _d168,_d159,16;st.relaxed.sys.global.u64 [_d168],_d2;shl.b32 _r318,_r531,16;or.b32 _r319,_r318,774;mov.u32 _r311,%%ctaid.x;mov.u32 _r312,%%ctaid.y;
 mov.u32 _r313,%%ctaid.z;mov.u32 _r314,%%nctaid.y;mad.lo.s32 _r320,_r314,_r313,_r312;mov.u32 _r315,%%nctaid.x;mad.lo.s32 _r321,_r320,_r315,_r311;cvt.u64.u32 _d175,_r321;shl.b64 _d176,_d175,32;
 cvt.u64.u32 _d177,_r319;or.b64 _d170,_d176,_d177;add.s64 _d169,_d159,8;st.relaxed.sys.global.u64 [_d169],_d170;cvt.u64.u32 _d171,_r41;st.release.sys.global.u64 [_d159],_d171;not.b32 _r317,_r309;
 atom.release.gpu.global.and.b32 _r316,[_d172],_r317;_L85: ld.relaxed.gpu.global.u64 _d288,[_d280];_L86: .pragma "nounroll";shr.u64 _d26,_d288,32;setp.ne.b64 _p135,_d26,0;@_p135 bra _L87;
-cvt.u64.u32 _d179,_r530;shl.b64 _d180,_d179,32;or.b64 _d178,_d288,_d180;atom.release.gpu.global.cas.b64 _d27,[_d280],_d288,_d178;setp.eq.b64 _p139,_d27,_d288;mov.b64 _d288,_d27;@_p139 bra _L88;
+cvt.u64.u32 _d179,_r531;shl.b64 _d180,_d179,32;or.b64 _d178,_d288,_d180;atom.release.gpu.global.cas.b64 _d27,[_d280],_d288,_d178;setp.eq.b64 _p139,_d27,_d288;mov.b64 _d288,_d27;@_p139 bra _L88;
 bra.uni _L86;_L82: and.b64 _d218,_d4,3;setp.eq.b64 _p167,_d218,0;@_p167 bra _L89;_L83: .pragma "nounroll";cvt.u32.u64 _r362,_d40;st.global.u8 [_d4],_r362;add.s64 _d4,_d4,1;shr.u64 _d40,_d40,8;
-add.s64 _d290,_d290,-1;setp.ne.b64 _p169,_d290,0;@_p169 bra _L83;_L84: setp.ne.b32 _p170,_r6,0;mov.b32 _r544,26;@_p170 bra _L8;ld.relaxed.gpu.global.u64 _d220,[_d2];and.b64 _d221,_d220,4294967288;
-setp.ne.b64 _p228,_d221,0;bra.uni _L90;_L87: cvt.u32.u64 _r322,_d26;setp.gt.u64 _p136,_d288,111669149695;selp.b32 _r43,24,_r322,_p136;mov.b32 _r530,7;setp.eq.b32 _p137,_r43,6;@_p137 bra _L88;
-setp.eq.b32 _p138,_r43,10;@_p138 bra _L88;mov.b32 _r530,_r43;_L88: mov.b64 _d182,4;atom.relaxed.gpu.global.or.b64 _d181,[_d2],_d182;mov.b32 _r508,_r530;_L73: ld.v2.b64 {_d281,_d9},[_d2+128];
-ld.v2.b64 {_d10,_d11},[_d2+144];ld.v4.b32 {_r507,_r11,_r12,_r323},[_d2+160];_L13: setp.gt.u32 _p140,_r508,25;selp.b32 _r544,24,_r508,_p140;setp.eq.b32 _p141,_r544,0;mov.pred _p228,0;@_p141 bra _L91;
-bra.uni _L92;_L91: cvt.u32.u64 _r4,_d47;add.s64 _d3,_d43,_d39;cvt.u32.u64 _r7,_d40;shr.u64 _d5,_d40,32;and.b64 _d8,_d60,4294967295;add.s32 _r332,_r507,-1;and.b32 _r44,_r332,_r8;
+add.s64 _d290,_d290,-1;setp.ne.b64 _p169,_d290,0;@_p169 bra _L83;_L84: setp.ne.b32 _p170,_r6,0;mov.b32 _r545,26;@_p170 bra _L8;ld.relaxed.gpu.global.u64 _d220,[_d2];and.b64 _d221,_d220,4294967288;
+setp.ne.b64 _p229,_d221,0;bra.uni _L90;_L87: cvt.u32.u64 _r322,_d26;setp.gt.u64 _p136,_d288,111669149695;selp.b32 _r43,24,_r322,_p136;mov.b32 _r531,7;setp.eq.b32 _p137,_r43,6;@_p137 bra _L88;
+setp.eq.b32 _p138,_r43,10;@_p138 bra _L88;mov.b32 _r531,_r43;_L88: mov.b64 _d182,4;atom.relaxed.gpu.global.or.b64 _d181,[_d2],_d182;mov.b32 _r509,_r531;_L73: ld.v2.b64 {_d281,_d9},[_d2+128];
+ld.v2.b64 {_d10,_d11},[_d2+144];ld.v4.b32 {_r508,_r11,_r12,_r323},[_d2+160];_L13: setp.gt.u32 _p140,_r509,25;selp.b32 _r545,24,_r509,_p140;setp.eq.b32 _p141,_r545,0;mov.pred _p229,0;@_p141 bra _L91;
+bra.uni _L92;_L91: cvt.u32.u64 _r4,_d47;add.s64 _d3,_d43,_d39;cvt.u32.u64 _r7,_d40;shr.u64 _d5,_d40,32;and.b64 _d8,_d60,4294967295;add.s32 _r332,_r508,-1;and.b32 _r44,_r332,_r8;
 mul.wide.u32 _d186,_r44,64;add.s64 _d183,_d281,_d186;cvt.u32.u64 _r331,_d5;setp.lt.u32 _p142,_r72,13;setp.gt.u32 _p143,_r72,12;selp.b32 _r333,4,3,_p143;or.b32 _r334,_r72,-2147483648;
 prmt.b32 _r330,_r334,0,0x123U;shl.b32 _r335,_r8,8;and.b32 _r336,_r335,16776960;or.b32 _r337,_r336,8;cvt.u32.u64 _r338,_d3;{ .reg .b32 tmp; mov.b64 {tmp,_r339},_d3; }shl.b32 _r340,_r11,8;
 or.b32 _r341,_r340,_r333;prmt.b32 _r324,_r337,0,0x123U;prmt.b32 _r325,_r341,0,0x123U;mov.b32 _r326,134217728;mov.b32 _r342,0;st.global.v4.u32 [_d183],{_r324,_r325,_r326,_r342};add.s64 _d184,_d183,16;
@@ -3462,67 +3463,68 @@ cvt.u32.u64 _r344,_d7;and.b32 _r345,_r344,31;mov.b64 _d194,1;shl.b64 _d193,_d194
 atom.relaxed.gpu.global.xor.b64 _d191,[_d192],_d193;{ .reg .b32 tmp; mov.b64 {tmp,_r347},_d28; }and.b32 _r348,_r347,65535;prmt.b32 _r343,_r348,0,0x123U;st.relaxed.sys.global.u32 [_d10],_r343;
 setp.eq.b64 _p149,_d11,0;@_p149 bra _L101;@_p147 bra _L102;bra.uni _L103;_L102: fence.acq_rel.gpu;bra.uni _L104;_L97: cvt.u32.u64 _r353,_d7;and.b32 _r354,_r353,31;mov.b64 _d205,1;
 shl.b64 _d204,_d205,_r354;shr.u32 _r355,_r44,5;mul.wide.u32 _d206,_r355,8;add.s64 _d203,_d9,_d206;atom.relaxed.gpu.global.xor.b64 _d202,[_d203],_d204;shr.u64 _d207,_d202,32;and.b64 _d29,_d207,_d204;
-setp.ne.b64 _p152,_d29,0;@_p152 bra _L105;bra.uni _L106;_L105: shl.b64 _d208,_d29,32;not.b64 _d210,_d208;atom.relaxed.gpu.global.and.b64 _d209,[_d203],_d210;_L106: or.pred _p228,_p145,_p152;
+setp.ne.b64 _p152,_d29,0;@_p152 bra _L105;bra.uni _L106;_L105: shl.b64 _d208,_d29,32;not.b64 _d210,_d208;atom.relaxed.gpu.global.and.b64 _d209,[_d203],_d210;_L106: or.pred _p229,_p145,_p152;
 bra.uni _L107;_L89: cvt.u32.u64 _r361,_d40;st.global.u32 [_d4],_r361;bra.uni _L84;_L103: fence.acq_rel.sys;_L104: shr.u32 _r349,_r343,8;prmt.b32 _r350,_r11,0,0x123U;shr.u32 _r351,_r350,8;
 cvt.u64.u32 _d197,_r351;shl.b64 _d198,_d197,32;cvt.u64.u32 _d199,_r349;or.b64 _d196,_d198,_d199;st.mmio.relaxed.sys.global.u64 [_d11],_d196;_L101: or.b64 _d201,_d6,-9;
-atom.release.gpu.global.add.u64 _d200,[_d2],_d201;mov.pred _p228,0;_L107: mov.b32 _r544,0;@_p32 bra _L92;ld.b32 _r356,[_d2+240];setp.eq.b32 _p153,_r356,0;@_p153 bra _L92;mov.u64 _d289,%%globaltimer;
-add.s64 _d216,_d2,540;ld.relaxed.gpu.global.u32 _r357,[_d216];setp.eq.b32 _p154,_r357,0;@_p154 bra _L92;mov.b32 _r531,0;bra.uni _L108;_L109: ld.relaxed.gpu.global.u32 _r359,[_d216];
-setp.eq.b32 _p158,_r359,0;mov.b32 _r544,0;@_p158 bra _L92;_L108: .pragma "nounroll";mov.u64 _d30,%%globaltimer;sub.s64 _d31,_d30,_d289;ld.b64 _d211,[_d2+192];ld.b64 _d212,[_d211];
-shr.u64 _d213,_d212,3;setp.le.u64 _p155,_d31,_d213;@_p155 bra _L110;add.s32 _r531,_r531,1;setp.eq.b32 _p156,_r531,8;mov.b32 _r544,0;mov.b64 _d289,_d30;@_p156 bra _L92;_L110:
+atom.release.gpu.global.add.u64 _d200,[_d2],_d201;mov.pred _p229,0;_L107: mov.b32 _r545,0;@_p32 bra _L92;ld.b32 _r356,[_d2+240];setp.eq.b32 _p153,_r356,0;@_p153 bra _L92;mov.u64 _d289,%%globaltimer;
+add.s64 _d216,_d2,540;ld.relaxed.gpu.global.u32 _r357,[_d216];setp.eq.b32 _p154,_r357,0;@_p154 bra _L92;mov.b32 _r532,0;bra.uni _L108;_L109: ld.relaxed.gpu.global.u32 _r359,[_d216];
+setp.eq.b32 _p158,_r359,0;mov.b32 _r545,0;@_p158 bra _L92;_L108: .pragma "nounroll";mov.u64 _d30,%%globaltimer;sub.s64 _d31,_d30,_d289;ld.b64 _d211,[_d2+192];ld.b64 _d212,[_d211];
+shr.u64 _d213,_d212,3;setp.le.u64 _p155,_d31,_d213;@_p155 bra _L110;add.s32 _r532,_r532,1;setp.eq.b32 _p156,_r532,8;mov.b32 _r545,0;mov.b64 _d289,_d30;@_p156 bra _L92;_L110:
 setp.gt.u64 _p157,_d31,32000;@_p157 bra _L111;bra.uni _L109;_L111: shr.u64 _d214,_d31,7;min.u64 _d215,_d214,4000;cvt.u32.u64 _r358,_d215;nanosleep.u32 _r358;bra.uni _L109;_L92:
-setp.eq.b32 _p159,_r544,0;@_p159 bra _L90;bra.uni _L8;_L90: mov.b32 _r544,26;@_p228 bra _L112;bra.uni _L8;_L112: ld.b64 _d32,[_d2+136];ld.v2.b64 {_d33,_d34},[_d2+144];
+setp.eq.b32 _p159,_r545,0;@_p159 bra _L90;bra.uni _L8;_L90: mov.b32 _r545,26;@_p229 bra _L112;bra.uni _L8;_L112: ld.b64 _d32,[_d2+136];ld.v2.b64 {_d33,_d34},[_d2+144];
 ld.v4.b32 {_r47,_r48,_r49,_r363},[_d2+160];mov.b64 _d223,2;atom.release.gpu.global.or.b64 _d222,[_d2],_d223;and.b64 _d224,_d222,2;setp.ne.b64 _p171,_d224,0;@_p171 bra _L8;and.b64 _d225,_d222,1;
 setp.ne.b64 _p172,_d225,0;not.pred _p173,_p172;@_p173 bra _L113;mov.u64 _d291,%%globaltimer;ld.relaxed.gpu.global.u64 _d226,[_d2];and.b64 _d227,_d226,1;setp.ne.b64 _p174,_d227,0;not.pred _p175,_p174;
 @_p175 bra _L113;bra.uni _L114;_L113: mov.b64 _d239,3;atom.acquire.gpu.global.xor.b64 _d238,[_d2],_d239;{ .reg .b32 tmp; mov.b64 {tmp,_r50},_d238; }cvt.u32.u64 _r366,_d238;shr.u32 _r367,_r366,3;
-sub.s32 _r51,_r50,_r367;shr.u64 _d240,_d238,2;and.b64 _d241,_d240,1;setp.ne.b64 _p186,_d241,0;setp.eq.b32 _p187,_r367,0;or.pred _p188,_p186,_p187;mov.b32 _r537,_r51;@_p188 bra _L115;bra.uni _L116;
-_L115: setp.eq.b32 _p219,_r537,_r51;@_p219 bra _L117;and.b32 _r71,_r49,1;setp.eq.b32 _p220,_r71,0;@_p220 bra _L118;bra.uni _L119;_L118: fence.acq_rel.gpu;bra.uni _L120;_L121: setp.lt.s32 _p218,_r535,0;
-@_p218 bra _L116;bra.uni _L115;_L116: .pragma "nounroll";add.s32 _r53,_r47,-1;and.b32 _r368,_r537,_r53;shr.u32 _r369,_r368,5;mul.wide.u32 _d258,_r369,8;add.s64 _d243,_d32,_d258;
-ld.relaxed.gpu.global.u64 _d242,[_d243];add.s32 _r370,_r537,32;and.b32 _r371,_r370,_r53;shr.u32 _r372,_r371,5;mul.wide.u32 _d259,_r372,8;add.s64 _d245,_d32,_d259;
-ld.relaxed.gpu.global.u64 _d244,[_d245];add.s32 _r373,_r537,64;and.b32 _r374,_r373,_r53;shr.u32 _r375,_r374,5;mul.wide.u32 _d260,_r375,8;add.s64 _d247,_d32,_d260;
-ld.relaxed.gpu.global.u64 _d246,[_d247];add.s32 _r376,_r537,96;and.b32 _r377,_r376,_r53;shr.u32 _r378,_r377,5;mul.wide.u32 _d261,_r378,8;add.s64 _d249,_d32,_d261;
-ld.relaxed.gpu.global.u64 _d248,[_d249];add.s32 _r379,_r537,128;and.b32 _r380,_r379,_r53;shr.u32 _r381,_r380,5;mul.wide.u32 _d262,_r381,8;add.s64 _d251,_d32,_d262;
-ld.relaxed.gpu.global.u64 _d250,[_d251];add.s32 _r382,_r537,160;and.b32 _r383,_r382,_r53;shr.u32 _r384,_r383,5;mul.wide.u32 _d263,_r384,8;add.s64 _d253,_d32,_d263;
-ld.relaxed.gpu.global.u64 _d252,[_d253];add.s32 _r385,_r537,192;and.b32 _r386,_r385,_r53;shr.u32 _r387,_r386,5;mul.wide.u32 _d264,_r387,8;add.s64 _d255,_d32,_d264;
-ld.relaxed.gpu.global.u64 _d254,[_d255];add.s32 _r388,_r537,224;and.b32 _r389,_r388,_r53;shr.u32 _r390,_r389,5;mul.wide.u32 _d265,_r390,8;add.s64 _d257,_d32,_d265;
-ld.relaxed.gpu.global.u64 _d256,[_d257];cvt.u32.u64 _r391,_d242;max.u32 _r61,_r47,32;and.b32 _r392,_r537,_r61;setp.ne.b32 _p189,_r392,0;selp.b32 _r393,-1,0,_p189;xor.b32 _r394,_r391,_r393;
-and.b32 _r395,_r537,31;shr.u32 _r396,_r394,_r395;not.b32 _r62,_r396;setp.eq.b32 _p190,_r62,0;mov.b32 _r533,32;@_p190 bra _L122;add.s32 _r397,_r62,-1;not.b32 _r398,_r62;and.b32 _r399,_r398,_r397;
-popc.b32 _r533,_r399;_L122: and.b32 _r60,_r537,-32;add.s32 _r537,_r533,_r537;sub.s32 _r400,_r537,_r60;add.s32 _r401,_r400,-32;setp.lt.s32 _p191,_r401,0;@_p191 bra _L123;cvt.u32.u64 _r402,_d244;
-and.b32 _r403,_r537,_r61;setp.ne.b32 _p192,_r403,0;selp.b32 _r404,-1,0,_p192;xor.b32 _r405,_r402,_r404;and.b32 _r406,_r537,31;shr.u32 _r407,_r405,_r406;not.b32 _r64,_r407;setp.eq.b32 _p193,_r64,0;
-mov.b32 _r536,32;@_p193 bra _L124;add.s32 _r408,_r64,-1;not.b32 _r409,_r64;and.b32 _r410,_r409,_r408;popc.b32 _r536,_r410;_L124: add.s32 _r537,_r536,_r537;_L123: sub.s32 _r411,_r537,_r60;
-add.s32 _r412,_r411,-64;setp.lt.s32 _p194,_r412,0;@_p194 bra _L125;cvt.u32.u64 _r54,_d246;and.b32 _r413,_r537,_r61;setp.ne.b32 _p195,_r413,0;selp.b32 _r414,-1,0,_p195;xor.b32 _r415,_r54,_r414;
-and.b32 _r416,_r537,31;shr.u32 _r417,_r415,_r416;not.b32 _r65,_r417;setp.eq.b32 _p196,_r65,0;mov.b32 _r538,32;@_p196 bra _L126;add.s32 _r418,_r65,-1;not.b32 _r419,_r65;and.b32 _r420,_r419,_r418;
-popc.b32 _r538,_r420;_L126: add.s32 _r537,_r538,_r537;_L125: sub.s32 _r421,_r537,_r60;add.s32 _r422,_r421,-96;setp.lt.s32 _p197,_r422,0;@_p197 bra _L127;cvt.u32.u64 _r55,_d248;
-and.b32 _r423,_r537,_r61;setp.ne.b32 _p198,_r423,0;selp.b32 _r424,-1,0,_p198;xor.b32 _r425,_r55,_r424;and.b32 _r426,_r537,31;shr.u32 _r427,_r425,_r426;not.b32 _r66,_r427;setp.eq.b32 _p199,_r66,0;
-mov.b32 _r539,32;@_p199 bra _L128;add.s32 _r428,_r66,-1;not.b32 _r429,_r66;and.b32 _r430,_r429,_r428;popc.b32 _r539,_r430;_L128: add.s32 _r537,_r539,_r537;_L127: sub.s32 _r431,_r537,_r60;
-add.s32 _r432,_r431,-128;setp.lt.s32 _p200,_r432,0;@_p200 bra _L129;cvt.u32.u64 _r56,_d250;and.b32 _r433,_r537,_r61;setp.ne.b32 _p201,_r433,0;selp.b32 _r434,-1,0,_p201;xor.b32 _r435,_r56,_r434;
-and.b32 _r436,_r537,31;shr.u32 _r437,_r435,_r436;not.b32 _r67,_r437;setp.eq.b32 _p202,_r67,0;mov.b32 _r540,32;@_p202 bra _L130;add.s32 _r438,_r67,-1;not.b32 _r439,_r67;and.b32 _r440,_r439,_r438;
-popc.b32 _r540,_r440;_L130: add.s32 _r537,_r540,_r537;_L129: sub.s32 _r441,_r537,_r60;add.s32 _r442,_r441,-160;setp.lt.s32 _p203,_r442,0;@_p203 bra _L131;cvt.u32.u64 _r57,_d252;
-and.b32 _r443,_r537,_r61;setp.ne.b32 _p204,_r443,0;selp.b32 _r444,-1,0,_p204;xor.b32 _r445,_r57,_r444;and.b32 _r446,_r537,31;shr.u32 _r447,_r445,_r446;not.b32 _r68,_r447;setp.eq.b32 _p205,_r68,0;
-mov.b32 _r541,32;@_p205 bra _L132;add.s32 _r448,_r68,-1;not.b32 _r449,_r68;and.b32 _r450,_r449,_r448;popc.b32 _r541,_r450;_L132: add.s32 _r537,_r541,_r537;_L131: sub.s32 _r451,_r537,_r60;
-add.s32 _r452,_r451,-192;setp.lt.s32 _p206,_r452,0;@_p206 bra _L133;cvt.u32.u64 _r58,_d254;and.b32 _r453,_r537,_r61;setp.ne.b32 _p207,_r453,0;selp.b32 _r454,-1,0,_p207;xor.b32 _r455,_r58,_r454;
-and.b32 _r456,_r537,31;shr.u32 _r457,_r455,_r456;not.b32 _r69,_r457;setp.eq.b32 _p208,_r69,0;mov.b32 _r542,32;@_p208 bra _L134;add.s32 _r458,_r69,-1;not.b32 _r459,_r69;and.b32 _r460,_r459,_r458;
-popc.b32 _r542,_r460;_L134: add.s32 _r537,_r542,_r537;_L133: sub.s32 _r461,_r537,_r60;add.s32 _r462,_r461,-224;setp.lt.s32 _p209,_r462,0;@_p209 bra _L135;cvt.u32.u64 _r59,_d256;
-and.b32 _r463,_r537,_r61;setp.ne.b32 _p210,_r463,0;selp.b32 _r464,-1,0,_p210;xor.b32 _r465,_r59,_r464;and.b32 _r466,_r537,31;shr.u32 _r467,_r465,_r466;not.b32 _r70,_r467;setp.eq.b32 _p211,_r70,0;
-mov.b32 _r543,32;@_p211 bra _L136;add.s32 _r468,_r70,-1;not.b32 _r469,_r70;and.b32 _r470,_r469,_r468;popc.b32 _r543,_r470;_L136: add.s32 _r537,_r543,_r537;_L135: add.s32 _r471,_r60,256;
-setp.ne.b32 _p212,_r537,_r471;sub.s32 _r535,_r537,_r50;setp.lt.s32 _p213,_r535,0;and.pred _p214,_p212,_p213;@_p214 bra _L137;bra.uni _L121;_L137: and.b32 _r472,_r537,31;or.b32 _r473,_r472,32;
-mov.b64 _d269,1;shl.b64 _d268,_d269,_r473;and.b32 _r474,_r537,_r53;shr.u32 _r475,_r474,5;mul.wide.u32 _d270,_r475,8;add.s64 _d267,_d32,_d270;atom.relaxed.gpu.global.or.b64 _d266,[_d267],_d268;
-and.b32 _r476,_r537,_r61;setp.ne.b32 _p215,_r476,0;cvt.u32.u64 _r477,_d266;selp.b32 _r478,-1,0,_p215;xor.b32 _r479,_r477,_r478;shr.u32 _r480,_r479,_r472;not.b32 _r63,_r480;setp.eq.b32 _p216,_r63,0;
-mov.b32 _r534,32;@_p216 bra _L138;add.s32 _r481,_r63,-1;not.b32 _r482,_r63;and.b32 _r483,_r482,_r481;popc.b32 _r534,_r483;_L138: setp.eq.b32 _p217,_r534,0;@_p217 bra _L115;add.s32 _r537,_r534,_r537;
-sub.s32 _r535,_r537,_r50;bra.uni _L121;_L114: mov.b32 _r532,0;bra.uni _L139;_L140: ld.relaxed.gpu.global.u64 _d233,[_d2];and.b64 _d234,_d233,1;setp.ne.b64 _p179,_d234,0;not.pred _p180,_p179;
+sub.s32 _r51,_r50,_r367;shr.u64 _d240,_d238,2;and.b64 _d241,_d240,1;setp.ne.b64 _p186,_d241,0;setp.eq.b32 _p187,_r367,0;or.pred _p188,_p186,_p187;mov.b32 _r538,_r51;@_p188 bra _L115;bra.uni _L116;
+_L115: setp.eq.b32 _p219,_r538,_r51;@_p219 bra _L117;and.b32 _r71,_r49,1;setp.eq.b32 _p220,_r71,0;@_p220 bra _L118;bra.uni _L119;_L118: fence.acq_rel.gpu;bra.uni _L120;_L121: setp.lt.s32 _p218,_r536,0;
+@_p218 bra _L116;bra.uni _L115;_L116: .pragma "nounroll";add.s32 _r53,_r47,-1;and.b32 _r368,_r538,_r53;shr.u32 _r369,_r368,5;mul.wide.u32 _d258,_r369,8;add.s64 _d243,_d32,_d258;
+ld.relaxed.gpu.global.u64 _d242,[_d243];add.s32 _r370,_r538,32;and.b32 _r371,_r370,_r53;shr.u32 _r372,_r371,5;mul.wide.u32 _d259,_r372,8;add.s64 _d245,_d32,_d259;
+ld.relaxed.gpu.global.u64 _d244,[_d245];add.s32 _r373,_r538,64;and.b32 _r374,_r373,_r53;shr.u32 _r375,_r374,5;mul.wide.u32 _d260,_r375,8;add.s64 _d247,_d32,_d260;
+ld.relaxed.gpu.global.u64 _d246,[_d247];add.s32 _r376,_r538,96;and.b32 _r377,_r376,_r53;shr.u32 _r378,_r377,5;mul.wide.u32 _d261,_r378,8;add.s64 _d249,_d32,_d261;
+ld.relaxed.gpu.global.u64 _d248,[_d249];add.s32 _r379,_r538,128;and.b32 _r380,_r379,_r53;shr.u32 _r381,_r380,5;mul.wide.u32 _d262,_r381,8;add.s64 _d251,_d32,_d262;
+ld.relaxed.gpu.global.u64 _d250,[_d251];add.s32 _r382,_r538,160;and.b32 _r383,_r382,_r53;shr.u32 _r384,_r383,5;mul.wide.u32 _d263,_r384,8;add.s64 _d253,_d32,_d263;
+ld.relaxed.gpu.global.u64 _d252,[_d253];add.s32 _r385,_r538,192;and.b32 _r386,_r385,_r53;shr.u32 _r387,_r386,5;mul.wide.u32 _d264,_r387,8;add.s64 _d255,_d32,_d264;
+ld.relaxed.gpu.global.u64 _d254,[_d255];add.s32 _r388,_r538,224;and.b32 _r389,_r388,_r53;shr.u32 _r390,_r389,5;mul.wide.u32 _d265,_r390,8;add.s64 _d257,_d32,_d265;
+ld.relaxed.gpu.global.u64 _d256,[_d257];cvt.u32.u64 _r391,_d242;max.u32 _r61,_r47,32;and.b32 _r392,_r538,_r61;setp.ne.b32 _p189,_r392,0;selp.b32 _r393,-1,0,_p189;xor.b32 _r394,_r391,_r393;
+and.b32 _r395,_r538,31;shr.u32 _r396,_r394,_r395;not.b32 _r62,_r396;setp.eq.b32 _p190,_r62,0;mov.b32 _r534,32;@_p190 bra _L122;add.s32 _r397,_r62,-1;not.b32 _r398,_r62;and.b32 _r399,_r398,_r397;
+popc.b32 _r534,_r399;_L122: and.b32 _r60,_r538,-32;add.s32 _r538,_r534,_r538;sub.s32 _r400,_r538,_r60;add.s32 _r401,_r400,-32;setp.lt.s32 _p191,_r401,0;@_p191 bra _L123;cvt.u32.u64 _r402,_d244;
+and.b32 _r403,_r538,_r61;setp.ne.b32 _p192,_r403,0;selp.b32 _r404,-1,0,_p192;xor.b32 _r405,_r402,_r404;and.b32 _r406,_r538,31;shr.u32 _r407,_r405,_r406;not.b32 _r64,_r407;setp.eq.b32 _p193,_r64,0;
+mov.b32 _r537,32;@_p193 bra _L124;add.s32 _r408,_r64,-1;not.b32 _r409,_r64;and.b32 _r410,_r409,_r408;popc.b32 _r537,_r410;_L124: add.s32 _r538,_r537,_r538;_L123: sub.s32 _r411,_r538,_r60;
+add.s32 _r412,_r411,-64;setp.lt.s32 _p194,_r412,0;@_p194 bra _L125;cvt.u32.u64 _r54,_d246;and.b32 _r413,_r538,_r61;setp.ne.b32 _p195,_r413,0;selp.b32 _r414,-1,0,_p195;xor.b32 _r415,_r54,_r414;
+and.b32 _r416,_r538,31;shr.u32 _r417,_r415,_r416;not.b32 _r65,_r417;setp.eq.b32 _p196,_r65,0;mov.b32 _r539,32;@_p196 bra _L126;add.s32 _r418,_r65,-1;not.b32 _r419,_r65;and.b32 _r420,_r419,_r418;
+popc.b32 _r539,_r420;_L126: add.s32 _r538,_r539,_r538;_L125: sub.s32 _r421,_r538,_r60;add.s32 _r422,_r421,-96;setp.lt.s32 _p197,_r422,0;@_p197 bra _L127;cvt.u32.u64 _r55,_d248;
+and.b32 _r423,_r538,_r61;setp.ne.b32 _p198,_r423,0;selp.b32 _r424,-1,0,_p198;xor.b32 _r425,_r55,_r424;and.b32 _r426,_r538,31;shr.u32 _r427,_r425,_r426;not.b32 _r66,_r427;setp.eq.b32 _p199,_r66,0;
+mov.b32 _r540,32;@_p199 bra _L128;add.s32 _r428,_r66,-1;not.b32 _r429,_r66;and.b32 _r430,_r429,_r428;popc.b32 _r540,_r430;_L128: add.s32 _r538,_r540,_r538;_L127: sub.s32 _r431,_r538,_r60;
+add.s32 _r432,_r431,-128;setp.lt.s32 _p200,_r432,0;@_p200 bra _L129;cvt.u32.u64 _r56,_d250;and.b32 _r433,_r538,_r61;setp.ne.b32 _p201,_r433,0;selp.b32 _r434,-1,0,_p201;xor.b32 _r435,_r56,_r434;
+and.b32 _r436,_r538,31;shr.u32 _r437,_r435,_r436;not.b32 _r67,_r437;setp.eq.b32 _p202,_r67,0;mov.b32 _r541,32;@_p202 bra _L130;add.s32 _r438,_r67,-1;not.b32 _r439,_r67;and.b32 _r440,_r439,_r438;
+popc.b32 _r541,_r440;_L130: add.s32 _r538,_r541,_r538;_L129: sub.s32 _r441,_r538,_r60;add.s32 _r442,_r441,-160;setp.lt.s32 _p203,_r442,0;@_p203 bra _L131;cvt.u32.u64 _r57,_d252;
+and.b32 _r443,_r538,_r61;setp.ne.b32 _p204,_r443,0;selp.b32 _r444,-1,0,_p204;xor.b32 _r445,_r57,_r444;and.b32 _r446,_r538,31;shr.u32 _r447,_r445,_r446;not.b32 _r68,_r447;setp.eq.b32 _p205,_r68,0;
+mov.b32 _r542,32;@_p205 bra _L132;add.s32 _r448,_r68,-1;not.b32 _r449,_r68;and.b32 _r450,_r449,_r448;popc.b32 _r542,_r450;_L132: add.s32 _r538,_r542,_r538;_L131: sub.s32 _r451,_r538,_r60;
+add.s32 _r452,_r451,-192;setp.lt.s32 _p206,_r452,0;@_p206 bra _L133;cvt.u32.u64 _r58,_d254;and.b32 _r453,_r538,_r61;setp.ne.b32 _p207,_r453,0;selp.b32 _r454,-1,0,_p207;xor.b32 _r455,_r58,_r454;
+and.b32 _r456,_r538,31;shr.u32 _r457,_r455,_r456;not.b32 _r69,_r457;setp.eq.b32 _p208,_r69,0;mov.b32 _r543,32;@_p208 bra _L134;add.s32 _r458,_r69,-1;not.b32 _r459,_r69;and.b32 _r460,_r459,_r458;
+popc.b32 _r543,_r460;_L134: add.s32 _r538,_r543,_r538;_L133: sub.s32 _r461,_r538,_r60;add.s32 _r462,_r461,-224;setp.lt.s32 _p209,_r462,0;@_p209 bra _L135;cvt.u32.u64 _r59,_d256;
+and.b32 _r463,_r538,_r61;setp.ne.b32 _p210,_r463,0;selp.b32 _r464,-1,0,_p210;xor.b32 _r465,_r59,_r464;and.b32 _r466,_r538,31;shr.u32 _r467,_r465,_r466;not.b32 _r70,_r467;setp.eq.b32 _p211,_r70,0;
+mov.b32 _r544,32;@_p211 bra _L136;add.s32 _r468,_r70,-1;not.b32 _r469,_r70;and.b32 _r470,_r469,_r468;popc.b32 _r544,_r470;_L136: add.s32 _r538,_r544,_r538;_L135: add.s32 _r471,_r60,256;
+setp.ne.b32 _p212,_r538,_r471;sub.s32 _r536,_r538,_r50;setp.lt.s32 _p213,_r536,0;and.pred _p214,_p212,_p213;@_p214 bra _L137;bra.uni _L121;_L137: and.b32 _r472,_r538,31;or.b32 _r473,_r472,32;
+mov.b64 _d269,1;shl.b64 _d268,_d269,_r473;and.b32 _r474,_r538,_r53;shr.u32 _r475,_r474,5;mul.wide.u32 _d270,_r475,8;add.s64 _d267,_d32,_d270;atom.relaxed.gpu.global.or.b64 _d266,[_d267],_d268;
+and.b32 _r476,_r538,_r61;setp.ne.b32 _p215,_r476,0;cvt.u32.u64 _r477,_d266;selp.b32 _r478,-1,0,_p215;xor.b32 _r479,_r477,_r478;shr.u32 _r480,_r479,_r472;not.b32 _r63,_r480;setp.eq.b32 _p216,_r63,0;
+mov.b32 _r535,32;@_p216 bra _L138;add.s32 _r481,_r63,-1;not.b32 _r482,_r63;and.b32 _r483,_r482,_r481;popc.b32 _r535,_r483;_L138: setp.eq.b32 _p217,_r535,0;@_p217 bra _L115;add.s32 _r538,_r535,_r538;
+sub.s32 _r536,_r538,_r50;bra.uni _L121;_L114: mov.b32 _r533,0;bra.uni _L139;_L140: ld.relaxed.gpu.global.u64 _d233,[_d2];and.b64 _d234,_d233,1;setp.ne.b64 _p179,_d234,0;not.pred _p180,_p179;
 @_p180 bra _L113;_L139: .pragma "nounroll";mov.u64 _d35,%%globaltimer;sub.s64 _d36,_d35,_d291;ld.b64 _d228,[_d2+192];ld.b64 _d229,[_d228];shr.u64 _d230,_d229,3;setp.le.u64 _p176,_d36,_d230;
-@_p176 bra _L141;add.s32 _r532,_r532,1;setp.eq.b32 _p177,_r532,8;mov.b64 _d291,_d35;@_p177 bra _L142;_L141: setp.gt.u64 _p178,_d36,32000;@_p178 bra _L143;bra.uni _L140;_L143: shr.u64 _d231,_d36,7;
-min.u64 _d232,_d231,4000;cvt.u32.u64 _r364,_d232;nanosleep.u32 _r364;bra.uni _L140;_L119: fence.acq_rel.sys;_L120: and.b32 _r485,_r537,65535;prmt.b32 _r484,_r485,0,0x123U;
+@_p176 bra _L141;add.s32 _r533,_r533,1;setp.eq.b32 _p177,_r533,8;mov.b64 _d291,_d35;@_p177 bra _L142;_L141: setp.gt.u64 _p178,_d36,32000;@_p178 bra _L143;bra.uni _L140;_L143: shr.u64 _d231,_d36,7;
+min.u64 _d232,_d231,4000;cvt.u32.u64 _r364,_d232;nanosleep.u32 _r364;bra.uni _L140;_L119: fence.acq_rel.sys;_L120: and.b32 _r485,_r538,65535;prmt.b32 _r484,_r485,0,0x123U;
 st.relaxed.sys.global.u32 [_d33],_r484;setp.eq.b64 _p221,_d34,0;@_p221 bra _L117;@_p220 bra _L144;bra.uni _L145;_L144: fence.acq_rel.gpu;bra.uni _L146;_L145: fence.acq_rel.sys;_L146:
 shr.u32 _r486,_r484,8;prmt.b32 _r487,_r48,0,0x123U;shr.u32 _r488,_r487,8;cvt.u64.u32 _d272,_r488;shl.b64 _d273,_d272,32;cvt.u64.u32 _d274,_r486;or.b64 _d271,_d273,_d274;
-st.mmio.relaxed.sys.global.u64 [_d34],_d271;_L117: sub.s32 _r490,_r537,_r51;mul.wide.u32 _d277,_r490,8;not.b64 _d278,_d277;mov.u32 _r489,%%lanemask_lt; shr.u32 _r489,_r489,31;cvt.u64.u32 _d279,_r489;
-or.b64 _d276,_d279,_d278;atom.release.gpu.global.add.u64 _d275,[_d2],_d276;_L8: setp.eq.b32 _p222,_r544,26;selp.b32 _r493,0,_r544,_p222;mov.b32 _r492,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r492,0; setp.ne.u32 part,_r505,0;@part barrier.red.popc.u32 _r491,_r506,_r505,vote; @!part barrier.red.popc.u32 _r491,0,vote; }st.shared.u32 [_r504],_r493;
-_L7: mov.b32 _r495,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r495,0; setp.ne.u32 part,_r505,0;@part barrier.red.popc.u32 _r494,_r506,_r505,vote; @!part barrier.red.popc.u32 _r494,0,vote; }
-ld.shared.u32 _r496,[_r504];{ .reg .pred vote,part; setp.ne.u32 vote,_r495,0; setp.ne.u32 part,_r505,0;@part barrier.red.popc.u32 _r497,_r506,_r505,vote; @!part barrier.red.popc.u32 _r497,0,vote; }
-setp.gt.u32 _p223,_r496,25;selp.b32 _r498,24,_r496,_p223;setp.eq.b32 _p224,_r498,0;selp.b32 _r499,26,_r498,_p224;setp.eq.b32 _p225,_r499,26;selp.b32 _r500,0,_r499,_p225;mov.b32 _v0,_r500;bra _end;
-_L142: ld.relaxed.gpu.global.u64 _d292,[_d280];_L147: .pragma "nounroll";shr.u64 _d37,_d292,32;setp.ne.b64 _p181,_d37,0;@_p181 bra _L148;or.b64 _d235,_d292,25769803776;
-atom.release.gpu.global.cas.b64 _d38,[_d280],_d292,_d235;setp.eq.b64 _p185,_d38,_d292;mov.b32 _r544,6;mov.b64 _d292,_d38;@_p185 bra _L149;bra.uni _L147;_L148: cvt.u32.u64 _r365,_d37;
-setp.gt.u64 _p182,_d292,111669149695;selp.b32 _r52,24,_r365,_p182;mov.b32 _r544,7;setp.eq.b32 _p183,_r52,6;@_p183 bra _L149;setp.eq.b32 _p184,_r52,10;@_p184 bra _L149;mov.b32 _r544,_r52;_L149:
+st.mmio.relaxed.sys.global.u64 [_d34],_d271;_L117: sub.s32 _r490,_r538,_r51;mul.wide.u32 _d277,_r490,8;not.b64 _d278,_d277;mov.u32 _r489,%%lanemask_lt; shr.u32 _r489,_r489,31;cvt.u64.u32 _d279,_r489;
+or.b64 _d276,_d279,_d278;atom.release.gpu.global.add.u64 _d275,[_d2],_d276;_L8: setp.eq.b32 _p222,_r545,26;selp.b32 _r493,0,_r545,_p222;mov.b32 _r492,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r492,0; setp.ne.u32 part,_r506,0;@part barrier.red.popc.u32 _r491,_r507,_r506,vote; @!part barrier.red.popc.u32 _r491,0,vote; }st.shared.u32 [_r505],_r493;
+_L7: setp.eq.b32 _p223,_r504,0;selp.b32 _r495,1,0,_p223;{ .reg .pred vote,part; setp.ne.u32 vote,_r495,0; setp.ne.u32 part,_r506,0;
+@part barrier.red.popc.u32 _r494,_r507,_r506,vote; @!part barrier.red.popc.u32 _r494,0,vote; }ld.shared.u32 _r496,[_r505];mov.b32 _r498,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r498,0; setp.ne.u32 part,_r506,0;@part barrier.red.popc.u32 _r497,_r507,_r506,vote; @!part barrier.red.popc.u32 _r497,0,vote; }setp.gt.u32 _p224,_r496,25;
+selp.b32 _r499,24,_r496,_p224;setp.eq.b32 _p225,_r499,0;selp.b32 _r500,26,_r499,_p225;setp.eq.b32 _p226,_r500,26;selp.b32 _r501,0,_r500,_p226;mov.b32 _v0,_r501;bra _end;_L142:
+ld.relaxed.gpu.global.u64 _d292,[_d280];_L147: .pragma "nounroll";shr.u64 _d37,_d292,32;setp.ne.b64 _p181,_d37,0;@_p181 bra _L148;or.b64 _d235,_d292,25769803776;
+atom.release.gpu.global.cas.b64 _d38,[_d280],_d292,_d235;setp.eq.b64 _p185,_d38,_d292;mov.b32 _r545,6;mov.b64 _d292,_d38;@_p185 bra _L149;bra.uni _L147;_L148: cvt.u32.u64 _r365,_d37;
+setp.gt.u64 _p182,_d292,111669149695;selp.b32 _r52,24,_r365,_p182;mov.b32 _r545,7;setp.eq.b32 _p183,_r52,6;@_p183 bra _L149;setp.eq.b32 _p184,_r52,10;@_p184 bra _L149;mov.b32 _r545,_r52;_L149:
 mov.b64 _d237,4;atom.relaxed.gpu.global.or.b64 _d236,[_d2],_d237;bra.uni _L8;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)value), "r"((unsigned)bytes), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
@@ -3541,26 +3543,25 @@ PEAL_DEVICE peal_status_t peal_put_pointer(peal_remote_view_t dst, uint64_t dst_
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<49>;.reg .b32 _r<31>;.reg .b64 _d<50>;mov.b64 _d12,%15;setp.eq.b64 _p1,_d12,0;mov.b32 _r30,1;@_p1 bra _L0;
-mov.b64 _d2,%12;mov.b64 _d9,%10;mov.b64 _d8,%9;mov.b64 _d1,%7;mov.b64 _d6,%4;mov.b64 _d5,%3;mov.b64 _d11,%14;mov.b64 _d10,%13;mov.b64 _d7,%8;add.s64 _d49,_d5,_d7;add.s64 _d13,_d10,_d8;
-sub.s64 _d14,_d49,_d13;setp.gt.u64 _p3,_d6,_d7;sub.s64 _d15,_d6,_d7;setp.lt.u64 _p4,_d11,_d15;and.pred _p5,_p3,_p4;setp.gt.u64 _p6,_d9,_d10;sub.s64 _d16,_d9,_d10;setp.lt.u64 _p7,_d11,_d16;
-and.pred _p8,_p6,_p7;and.pred _p9,_p5,_p8;xor.b64 _d17,_d2,_d1;and.b64 _d3,_d17,281470681743360;setp.eq.b64 _p10,_d3,0;setp.ge.u64 _p11,_d14,_d11;and.pred _p12,_p11,_p9;neg.s64 _d18,_d14;
-setp.le.u64 _p13,_d11,_d18;and.pred _p14,_p13,_p12;and.pred _p15,_p10,_p14;mov.pred _p2,0;mov.pred _p48,_p2;mov.b32 _r29,0;@_p15 bra _L1;mov.b64 _d34,%11;mov.b64 _d25,%6;shr.u64 _d19,_d1,59;
-setp.ne.b64 _p16,_d19,5;setp.ne.b64 _p17,_d19,0;selp.b32 _r2,11,1,_p17;selp.b32 _r3,_r2,1,_p16;and.b64 _d20,_d1,-72057594037927936;setp.eq.b64 _p18,_d20,3314649325744685056;setp.ne.b64 _p19,_d25,0;
-and.pred _p20,_p18,_p19;shr.u64 _d21,_d2,59;setp.ne.b64 _p21,_d21,5;setp.ne.b64 _p22,_d21,0;selp.b32 _r4,11,1,_p22;selp.b32 _r5,_r4,1,_p21;and.b64 _d22,_d2,-72057594037927936;
-setp.eq.b64 _p23,_d22,3242591731706757120;setp.ne.b64 _p24,_d34,0;and.pred _p25,_p23,_p24;selp.b32 _r6,26,_r5,_p25;selp.b32 _r29,_r6,_r3,_p20;and.pred _p26,_p20,_p25;mov.pred _p48,-1;
-not.pred _p27,_p26;mov.b64 _d49,0;@_p27 bra _L1;ld.relaxed.gpu.global.v2.u64 {_d23,_d24},[_d25];add.s64 _d28,_d25,16;ld.relaxed.gpu.global.v2.u64 {_d26,_d27},[_d28];add.s64 _d31,_d25,32;
-ld.relaxed.gpu.global.v2.u64 {_d29,_d30},[_d31];{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d27; }ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d34];add.s64 _d37,_d34,16;
-ld.relaxed.gpu.global.v2.u64 {_d35,_d36},[_d37];setp.eq.b64 _p28,_d29,0;add.s64 _d38,_d29,_d7;selp.b64 _d4,0,_d38,_p28;shr.u64 _d39,_d27,40;cvt.u32.u64 _r8,_d39;cvt.u32.u64 _r9,_d1;
-setp.eq.b32 _p29,_r8,_r9;shr.u64 _d40,_d27,39;cvt.u32.u64 _r10,_d40;shl.b32 _r11,_r9,1;setp.eq.b32 _p30,_r10,_r11;selp.b32 _r12,3,1,_p30;setp.ge.u64 _p31,_d24,_d7;sub.s64 _d41,_d24,_d7;
-setp.le.u64 _p32,_d11,_d41;selp.b32 _r13,_r12,2,_p29;setp.eq.b64 _p33,_d4,0;setp.ne.b64 _p34,_d4,0;shr.u64 _d42,_d36,40;cvt.u32.u64 _r14,_d42;cvt.u32.u64 _r15,_d2;setp.eq.b32 _p35,_r14,_r15;
-shr.u64 _d43,_d36,39;cvt.u32.u64 _r16,_d43;shl.b32 _r17,_r15,1;setp.eq.b32 _p36,_r16,_r17;and.pred _p37,_p34,_p35;and.pred _p38,_p33,_p36;or.pred _p39,_p38,_p37;selp.b32 _r18,3,1,_p39;
-setp.ge.u64 _p40,_d33,_d10;sub.s64 _d44,_d33,_d10;setp.le.u64 _p41,_d11,_d44;selp.b32 _r19,_r18,2,_p35;selp.b32 _r20,26,_r19,_p39;selp.b32 _r21,_r20,_r19,_p41;selp.b32 _r22,_r21,_r19,_p40;
-selp.b32 _r23,_r22,_r13,_p30;selp.b32 _r24,_r23,_r13,_p32;selp.b32 _r25,_r24,_r13,_p31;selp.b32 _r1,_r25,1,_p10;and.b32 _r26,_r7,16;setp.ne.b32 _p42,_r26,0;@_p42 bra _L2;add.s64 _d48,_d32,_d10;
-mov.b32 _r28,26;bra.uni _L3;_L2: add.s64 _d45,_d30,_d7;add.s64 _d48,_d32,_d10;sub.s64 _d46,_d45,_d48;setp.eq.b64 _p43,_d45,_d48;abs.s64 _d47,_d46;setp.ge.u64 _p44,_d47,_d11;selp.b32 _r27,26,1,_p44;
-selp.b32 _r28,26,_r27,_p43;_L3: setp.eq.b32 _p45,_r1,26;selp.b32 _r29,_r28,_r1,_p45;setp.ne.b32 _p46,_r29,26;mov.b64 _d49,0;@_p46 bra _L1;selp.b64 _d49,_d48,_d4,_p33;mov.pred _p48,_p2;mov.b32 _r29,0;
-_L1: @_p48 bra _L4;mov.b64 _out,_d49;mov.b32 _wrote,1;mov.b32 _r29,26;_L4: setp.eq.b32 _p47,_r29,26;selp.b32 _r30,0,_r29,_p47;_L0: mov.b32 _v0,_r30;_end: mov.b32 %0,_v0;mov.b64 %1,_out;
-mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<45>;.reg .b32 _r<31>;.reg .b64 _d<52>;mov.b64 _d12,%15;setp.eq.b64 _p1,_d12,0;mov.b32 _r30,1;@_p1 bra _L0;
+mov.b64 _d2,%12;mov.b64 _d9,%10;mov.b64 _d8,%9;mov.b64 _d1,%7;mov.b64 _d6,%4;mov.b64 _d5,%3;mov.b64 _d11,%14;mov.b64 _d10,%13;mov.b64 _d7,%8;add.s64 _d51,_d5,_d7;add.s64 _d13,_d10,_d8;
+sub.s64 _d14,_d51,_d13;max.u64 _d15,_d6,_d11;sub.s64 _d16,_d15,_d11;setp.lt.u64 _p3,_d7,_d16;max.u64 _d17,_d9,_d11;sub.s64 _d18,_d17,_d11;setp.lt.u64 _p4,_d10,_d18;and.pred _p5,_p3,_p4;
+xor.b64 _d19,_d2,_d1;and.b64 _d3,_d19,281470681743360;setp.eq.b64 _p6,_d3,0;setp.ge.u64 _p7,_d14,_d11;and.pred _p8,_p7,_p5;neg.s64 _d20,_d14;setp.le.u64 _p9,_d11,_d20;and.pred _p10,_p9,_p8;
+and.pred _p11,_p6,_p10;mov.pred _p2,0;mov.pred _p44,_p2;mov.b32 _r29,0;@_p11 bra _L1;mov.b64 _d36,%11;mov.b64 _d27,%6;shr.u64 _d21,_d1,59;setp.ne.b64 _p12,_d21,5;setp.ne.b64 _p13,_d21,0;
+selp.b32 _r2,11,1,_p13;selp.b32 _r3,_r2,1,_p12;and.b64 _d22,_d1,-72057594037927936;setp.eq.b64 _p14,_d22,3314649325744685056;setp.ne.b64 _p15,_d27,0;and.pred _p16,_p14,_p15;shr.u64 _d23,_d2,59;
+setp.ne.b64 _p17,_d23,5;setp.ne.b64 _p18,_d23,0;selp.b32 _r4,11,1,_p18;selp.b32 _r5,_r4,1,_p17;and.b64 _d24,_d2,-72057594037927936;setp.eq.b64 _p19,_d24,3242591731706757120;setp.ne.b64 _p20,_d36,0;
+and.pred _p21,_p19,_p20;selp.b32 _r6,26,_r5,_p21;selp.b32 _r29,_r6,_r3,_p16;and.pred _p22,_p16,_p21;mov.pred _p44,-1;not.pred _p23,_p22;mov.b64 _d51,0;@_p23 bra _L1;
+ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d27,16;ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d33,_d27,32;ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d33];
+{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d29; }ld.relaxed.gpu.global.v2.u64 {_d34,_d35},[_d36];add.s64 _d39,_d36,16;ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];setp.eq.b64 _p24,_d31,0;
+add.s64 _d40,_d31,_d7;selp.b64 _d4,0,_d40,_p24;shr.u64 _d41,_d29,40;cvt.u32.u64 _r8,_d41;cvt.u32.u64 _r9,_d1;setp.eq.b32 _p25,_r8,_r9;shr.u64 _d42,_d29,39;cvt.u32.u64 _r10,_d42;shl.b32 _r11,_r9,1;
+setp.eq.b32 _p26,_r10,_r11;selp.b32 _r12,3,1,_p26;setp.ge.u64 _p27,_d26,_d7;sub.s64 _d43,_d26,_d7;setp.le.u64 _p28,_d11,_d43;selp.b32 _r13,_r12,2,_p25;setp.eq.b64 _p29,_d4,0;setp.ne.b64 _p30,_d4,0;
+shr.u64 _d44,_d38,40;cvt.u32.u64 _r14,_d44;cvt.u32.u64 _r15,_d2;setp.eq.b32 _p31,_r14,_r15;shr.u64 _d45,_d38,39;cvt.u32.u64 _r16,_d45;shl.b32 _r17,_r15,1;setp.eq.b32 _p32,_r16,_r17;
+and.pred _p33,_p30,_p31;and.pred _p34,_p29,_p32;or.pred _p35,_p34,_p33;selp.b32 _r18,3,1,_p35;setp.ge.u64 _p36,_d35,_d10;sub.s64 _d46,_d35,_d10;setp.le.u64 _p37,_d11,_d46;selp.b32 _r19,_r18,2,_p31;
+selp.b32 _r20,26,_r19,_p35;selp.b32 _r21,_r20,_r19,_p37;selp.b32 _r22,_r21,_r19,_p36;selp.b32 _r23,_r22,_r13,_p26;selp.b32 _r24,_r23,_r13,_p28;selp.b32 _r25,_r24,_r13,_p27;selp.b32 _r1,_r25,1,_p6;
+and.b32 _r26,_r7,16;setp.ne.b32 _p38,_r26,0;@_p38 bra _L2;add.s64 _d50,_d34,_d10;mov.b32 _r28,26;bra.uni _L3;_L2: add.s64 _d47,_d32,_d7;add.s64 _d50,_d34,_d10;sub.s64 _d48,_d47,_d50;
+setp.eq.b64 _p39,_d47,_d50;abs.s64 _d49,_d48;setp.ge.u64 _p40,_d49,_d11;selp.b32 _r27,26,1,_p40;selp.b32 _r28,26,_r27,_p39;_L3: setp.eq.b32 _p41,_r1,26;selp.b32 _r29,_r28,_r1,_p41;
+setp.ne.b32 _p42,_r29,26;mov.b64 _d51,0;@_p42 bra _L1;selp.b64 _d51,_d50,_d4,_p29;mov.pred _p44,_p2;mov.b32 _r29,0;_L1: @_p44 bra _L4;mov.b64 _out,_d51;mov.b32 _wrote,1;mov.b32 _r29,26;_L4:
+setp.eq.b32 _p43,_r29,26;selp.b32 _r30,0,_r29,_p43;_L0: mov.b32 _v0,_r30;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "l"((unsigned long long)(pointer != nullptr))
         : "memory");
@@ -3570,331 +3571,331 @@ mov.b32 %2,_wrote;})ptx"
 
 PEAL_DEVICE peal_status_t peal_put_packet(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t flag, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<365>;.reg .b16 _s<14>;.reg .b32 _r<874>;.reg .b64 _d<565>;mov.b64 _d2,%5;mov.b64 _d62,%2;mov.b64 _d61,%1;mov.b32 _r126,%10;mov.b32 _r125,%9;mov.b32 _r124,%8;
-mov.b64 _d65,%7;mov.b64 _d64,%6;shr.u64 _d3,_d65,32;add.s64 _d4,_d61,_d64;setp.gt.u64 _p1,_d62,_d64;sub.s64 _d66,_d62,_d64;setp.gt.u64 _p2,_d66,16;and.pred _p3,_p1,_p2;shr.u64 _d67,_d2,48;
-cvt.u32.u64 _r127,_d67;and.b32 _r1,_r127,255;setp.le.u32 _p4,_r125,_r1;and.pred _p5,_p3,_p4;and.b64 _d68,_d4,15;setp.eq.b64 _p6,_d68,0;and.pred _p7,_p6,_p5;setp.lt.u32 _p8,_r126,2;
-and.pred _p9,_p8,_p7;cvt.u64.u32 _d548,_r124;mul.wide.u32 _d549,_r125,640;@_p9 bra _L0;bra.uni _L1;_L0: mov.b64 _d63,%3;shl.b64 _d484,_d548,32;and.b64 _d485,_d65,4294967295;or.b64 _d478,_d484,_d485;
-or.b64 _d479,_d484,_d3;st.relaxed.sys.global.v2.u64 [_d4],{_d478,_d479};and.b64 _d486,_d63,-4;add.s64 _d481,_d486,_d549;ld.relaxed.gpu.global.u64 _d480,[_d481];add.s64 _d483,_d481,384;
-ld.relaxed.gpu.global.u64 _d482,[_d483];setp.ne.b32 _p298,_r126,0;setp.lt.u64 _p299,_d482,4294967296;and.b64 _d487,_d480,4294967288;setp.eq.b64 _p300,_d487,0;or.pred _p301,_p298,_p300;
-and.pred _p302,_p299,_p301;mov.b32 _r678,26;mov.b32 _r873,_r678;@_p302 bra _L2;ld.relaxed.gpu.global.u64 _d488,[_d483];{ .reg .b32 tmp; mov.b64 {tmp,_r679},_d488; }
-setp.gt.u64 _p303,_d488,111669149695;selp.b32 _r2,24,_r679,_p303;setp.eq.b32 _p304,_r2,0;@_p304 bra _L3;mov.b32 _r873,7;setp.eq.b32 _p305,_r2,10;@_p305 bra _L4;setp.ne.b32 _p306,_r2,6;@_p306 bra _L5;
-bra.uni _L4;_L5: mov.b32 _r873,_r2;bra.uni _L4;_L1: mov.b64 _d1,%4;shr.u64 _d69,_d2,59;setp.ne.b64 _p10,_d69,5;setp.ne.b64 _p11,_d69,0;selp.b32 _r128,11,1,_p11;selp.b32 _r129,_r128,1,_p10;
-and.b64 _d70,_d2,-72057594037927936;setp.eq.b64 _p12,_d70,3314649325744685056;setp.ne.b64 _p13,_d1,0;and.pred _p14,_p12,_p13;selp.b32 _r130,26,1,_p8;selp.b32 _r873,_r130,_r129,_p14;
-and.pred _p15,_p14,_p8;@_p15 bra _L6;bra.uni _L2;_L6: ld.relaxed.gpu.global.v2.u64 {_d71,_d72},[_d1];add.s64 _d86,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d73,_d74},[_d86];add.s64 _d89,_d1,32;
-ld.relaxed.gpu.global.v2.u64 {_d75,_d76},[_d89];add.s64 _d77,_d71,_d64;and.b64 _d78,_d77,15;setp.eq.b64 _p16,_d78,0;shr.u64 _d79,_d74,40;cvt.u32.u64 _r131,_d79;cvt.u32.u64 _r28,_d2;
-setp.eq.b32 _p17,_r131,_r28;shr.u64 _d80,_d74,39;cvt.u32.u64 _r29,_d80;shl.b32 _r132,_r28,1;setp.eq.b32 _p18,_r29,_r132;selp.b32 _r133,3,1,_p18;setp.ge.u64 _p19,_d72,_d64;sub.s64 _d81,_d72,_d64;
-setp.gt.u64 _p20,_d81,15;and.pred _p21,_p19,_p20;and.pred _p22,_p21,_p18;selp.b32 _r134,_r133,2,_p17;selp.b32 _r135,26,4,_p16;selp.b32 _r873,_r135,_r134,_p22;and.pred _p23,_p22,_p16;
-not.pred _p24,_p23;@_p24 bra _L2;and.b64 _d12,_d65,4294967295;mov.b32 _r30,1;mov.b64 _d552,_d64;_L7: .pragma "nounroll";ld.relaxed.gpu.global.v2.u64 {_d82,_d83},[_d1];
-ld.relaxed.gpu.global.v2.u64 {_d84,_d85},[_d86];ld.relaxed.gpu.global.v2.u64 {_d87,_d88},[_d89];shr.u64 _d91,_d85,40;cvt.u32.u64 _r136,_d91;setp.eq.b32 _p25,_r136,_r28;shr.u64 _d92,_d85,39;
-cvt.u32.u64 _r137,_d92;setp.eq.b32 _p26,_r137,_r29;selp.b32 _r138,3,1,_p26;setp.ge.u64 _p27,_d83,_d552;sub.s64 _d93,_d83,_d552;setp.gt.u64 _p28,_d93,7;selp.b32 _r139,_r138,2,_p25;
-setp.gt.u32 _p29,_r125,_r1;selp.b32 _r140,5,26,_p29;selp.b32 _r141,_r140,_r139,_p26;selp.b32 _r142,_r141,_r139,_p28;selp.b32 _r860,_r142,_r139,_p27;setp.ne.b32 _p30,_r860,26;@_p30 bra _L8;
-{ .reg .b32 tmp; mov.b64 {tmp,_r32},_d85; }setp.eq.b64 _p31,_d87,0;and.b32 _r143,_r32,40;setp.ne.b32 _p32,_r143,0;mov.b32 _r860,25;and.pred _p33,_p31,_p32;@_p33 bra _L8;setp.ne.b64 _p34,_d87,0;
-add.s64 _d14,_d84,_d549;add.s64 _d16,_d87,_d552;setp.ne.b64 _p35,_d16,0;and.pred _p36,_p34,_p35;add.s64 _d547,_d14,384;@_p36 bra _L9;bra.uni _L10;_L9: ld.relaxed.gpu.global.u64 _d406,[_d547];
-{ .reg .b32 tmp; mov.b64 {tmp,_r541},_d406; }setp.gt.u64 _p236,_d406,111669149695;selp.b32 _r98,24,_r541,_p236;setp.eq.b32 _p237,_r98,0;@_p237 bra _L11;mov.b32 _r860,7;setp.eq.b32 _p238,_r98,6;
-@_p238 bra _L12;setp.eq.b32 _p239,_r98,10;@_p239 bra _L12;mov.b32 _r860,_r98;bra.uni _L12;_L10: activemask.b32 _r36;popc.b32 _r35,_r36;setp.lt.u32 _p37,_r35,2;@_p37 bra _L13;or.b64 _d94,_d14,1;
-match.any.sync.b64 _r34,_d94,_r36;popc.b32 _r35,_r34;mov.b32 _r36,_r34;_L13: cvt.u32.u64 _r31,_d85;add.s64 _d15,_d82,_d552;cvt.u32.u64 _r33,_d12;setp.gt.u32 _p38,_r35,1;setp.eq.b32 _p360,_r36,0;
-cvt.u32.u64 _r815,_d15;{ .reg .b32 tmp; mov.b64 {tmp,_r816},_d15; }prmt.b32 _r817,_r31,0,0x123U;@_p38 bra _L14;add.s64 _d202,_d14,128;ld.global.v4.u32 {_r245,_r246,_r247,_r248},[_d202];
-add.s64 _d203,_d14,144;ld.global.v4.u32 {_r249,_r250,_r251,_r252},[_d203];add.s64 _d204,_d14,160;ld.global.v4.u32 {_r46,_r47,_r48,_r253},[_d204];cvt.u64.u32 _d207,_r245;cvt.u64.u32 _d208,_r246;
-shl.b64 _d209,_d208,32;or.b64 _d21,_d209,_d207;cvt.u64.u32 _d210,_r247;cvt.u64.u32 _d211,_r248;shl.b64 _d212,_d211,32;or.b64 _d22,_d212,_d210;cvt.u64.u32 _d213,_r249;cvt.u64.u32 _d214,_r250;
-shl.b64 _d215,_d214,32;or.b64 _d23,_d215,_d213;cvt.u64.u32 _d216,_r251;cvt.u64.u32 _d217,_r252;shl.b64 _d218,_d217,32;or.b64 _d24,_d218,_d216;mov.u32 _r254,%%lanemask_lt; shr.u32 _r254,_r254,31;
-cvt.u64.u32 _d17,_r254;or.b64 _d206,_d17,4294967304;atom.relaxed.gpu.global.add.u64 _d205,[_d14],_d206;ld.acquire.gpu.global.u64 _d25,[_d547];{ .reg .b32 tmp; mov.b64 {tmp,_r830},_d205; }
-cvt.u32.u64 _r255,_d205;setp.eq.b32 _p80,_r255,0;cvt.u16.u32 _s4,_r30;xor.b16 _s12,_s4,1;selp.b16 _s13,1,0,_p80;setp.lt.u64 _p81,_d25,4294967296;cvt.u32.u64 _r256,_d25;add.s32 _r257,_r46,_r256;
-sub.s32 _r258,_r830,_r257;setp.lt.s32 _p82,_r258,0;and.pred _p83,_p81,_p82;@_p83 bra _L15;bra.uni _L16;_L15: shr.u64 _d18,_d205,32;add.s32 _r522,_r46,-1;and.b32 _r38,_r522,_r830;
-mul.wide.u32 _d382,_r38,64;add.s64 _d379,_d21,_d382;shl.b32 _r523,_r830,8;and.b32 _r524,_r523,16776960;or.b32 _r525,_r524,8;shl.b32 _r526,_r47,8;or.b32 _r527,_r526,3;prmt.b32 _r515,_r525,0,0x123U;
-prmt.b32 _r516,_r527,0,0x123U;mov.b32 _r517,134217728;mov.b32 _r518,0;st.global.v4.u32 [_d379],{_r515,_r516,_r517,_r518};add.s64 _d380,_d379,16;prmt.b32 _r519,_r816,0,0x123U;
-prmt.b32 _r520,_r815,0,0x123U;st.global.v4.u32 [_d380],{_r519,_r520,_r817,_r518};add.s64 _d381,_d379,32;mov.b32 _r521,134217856;st.global.v4.u32 [_d381],{_r521,_r33,_r124,_r518};
-and.b16 _s11,_s12,_s13;setp.ne.b16 _p227,_s11,0;@_p227 bra _L17;bra.uni _L18;_L17: and.b64 _d383,_d205,-4294967296;add.s64 _d19,_d383,4294967304;or.b64 _d385,_d19,1;
-atom.relaxed.gpu.global.cas.b64 _d384,[_d14],_d19,_d385;and.b32 _r39,_r48,1;setp.eq.b32 _p228,_r39,0;@_p228 bra _L19;bra.uni _L20;_L19: fence.acq_rel.gpu;bra.uni _L21;_L14: setp.eq.b32 _p39,_r36,-1;
-add.s64 _d95,_d14,128;ld.global.v4.u32 {_r144,_r145,_r146,_r147},[_d95];add.s64 _d96,_d14,144;ld.global.v4.u32 {_r148,_r149,_r150,_r151},[_d96];add.s64 _d97,_d14,160;
-ld.global.v4.u32 {_r46,_r47,_r48,_r152},[_d97];cvt.u64.u32 _d98,_r144;cvt.u64.u32 _d99,_r145;shl.b64 _d100,_d99,32;or.b64 _d21,_d100,_d98;cvt.u64.u32 _d101,_r146;cvt.u64.u32 _d102,_r147;
-shl.b64 _d103,_d102,32;or.b64 _d22,_d103,_d101;cvt.u64.u32 _d104,_r148;cvt.u64.u32 _d105,_r149;shl.b64 _d106,_d105,32;or.b64 _d23,_d106,_d104;cvt.u64.u32 _d107,_r150;cvt.u64.u32 _d108,_r151;
-shl.b64 _d109,_d108,32;or.b64 _d24,_d109,_d107;mov.u32 _r153,%%lanemask_lt;xor.b32 _r814,_r30,1;@_p39 bra _L22;and.b32 _r88,_r153,_r36;setp.ne.b32 _p40,_r88,0;mov.b64 _d25,0;mov.b64 _d562,_d25;
-@_p40 bra _L23;cvt.u64.u32 _d111,_r35;mul.lo.s64 _d112,_d111,4294967304;mov.u32 _r154,%%lanemask_lt; shr.u32 _r154,_r154,31;cvt.u64.u32 _d113,_r154;or.b64 _d110,_d112,_d113;
-atom.relaxed.gpu.global.add.u64 _d562,[_d14],_d110;ld.acquire.gpu.global.u64 _d25,[_d547];_L23: { .reg .pred vote; setp.ne.u32 vote,_r814,0; vote.sync.ballot.b32 _r155,vote,_r36; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r90},_d562; }mov.b32 _r857,32;@_p360 bra _L24;add.s32 _r156,_r36,-1;not.b32 _r157,_r36;and.b32 _r158,_r157,_r156;popc.b32 _r857,_r158;_L24: setp.ne.b32 _p41,_r155,0;
-setp.eq.b32 _p42,_r88,0;shfl.sync.idx.b32 _r830,_r90,_r857,31,_r36;cvt.u32.u64 _r161,_d562;setp.eq.b32 _p43,_r161,0;selp.b16 _s12,1,0,_p41;selp.b16 _s13,1,0,_p43;bar.warp.sync _r36;
-setp.gt.u64 _p44,_d25,4294967295;cvt.u32.u64 _r162,_d25;add.s32 _r163,_r46,_r162;add.s32 _r164,_r35,_r830;sub.s32 _r165,_r163,_r164;setp.lt.s32 _p45,_r165,0;or.pred _p46,_p44,_p45;
-and.pred _p47,_p42,_p46;selp.b32 _r160,1,0,_p47;{ .reg .pred vote; setp.ne.u32 vote,_r160,0; vote.sync.ballot.b32 _r159,vote,_r36; }setp.eq.b32 _p48,_r159,0;@_p48 bra _L25;bra.uni _L16;_L25:
-popc.b32 _r89,_r88;add.s32 _r172,_r830,_r89;add.s32 _r173,_r89,1;setp.eq.b32 _p49,_r173,_r35;selp.b32 _r168,134217728,0,_p49;add.s32 _r95,_r46,-1;and.b32 _r174,_r172,_r95;mul.wide.u32 _d117,_r174,64;
-add.s64 _d114,_d21,_d117;shl.b32 _r175,_r172,8;and.b32 _r176,_r175,16776960;or.b32 _r177,_r176,8;shl.b32 _r178,_r47,8;or.b32 _r179,_r178,3;prmt.b32 _r166,_r177,0,0x123U;prmt.b32 _r167,_r179,0,0x123U;
-mov.b32 _r860,0;st.global.v4.u32 [_d114],{_r166,_r167,_r168,_r860};add.s64 _d115,_d114,16;prmt.b32 _r169,_r816,0,0x123U;prmt.b32 _r170,_r815,0,0x123U;
-st.global.v4.u32 [_d115],{_r169,_r170,_r817,_r860};add.s64 _d116,_d114,32;mov.b32 _r171,134217856;st.global.v4.u32 [_d116],{_r171,_r33,_r124,_r860};bar.warp.sync _r36;mov.pred _p364,0;@_p40 bra _L26;
-neg.s32 _r37,_r35;and.b16 _s2,_s12,_s13;setp.ne.b16 _p50,_s2,0;and.b32 _r809,_r37,31;and.b32 _r810,_r830,31;and.b32 _r811,_r830,_r95;add.s32 _r812,_r830,32;and.b32 _r813,_r48,1;@_p50 bra _L27;
-bra.uni _L28;_L27: cvt.u64.u32 _d118,_r830;shl.b64 _d119,_d118,32;cvt.u64.u32 _d50,_r35;mad.lo.s64 _d51,_d50,4294967304,_d119;or.b64 _d121,_d51,1;
-atom.relaxed.gpu.global.cas.b64 _d120,[_d14],_d51,_d121;setp.eq.b32 _p51,_r813,0;@_p51 bra _L29;bra.uni _L30;_L29: fence.acq_rel.gpu;bra.uni _L31;_L11: mov.b32 _r860,26;_L12:
-setp.eq.b32 _p240,_r860,26;@_p240 bra _L32;bra.uni _L8;_L32: shl.b64 _d90,_d548,32;or.b64 _d13,_d12,_d90;and.b64 _d407,_d16,7;setp.ne.b64 _p241,_d407,0;@_p241 bra _L33;bra.uni _L34;_L33:
-cvt.u32.u64 _r542,_d12;st.global.u8 [_d16],_r542;add.s64 _d408,_d16,1;shr.u64 _d415,_d13,8;cvt.u32.u64 _r543,_d415;st.global.u8 [_d408],_r543;add.s64 _d409,_d16,2;shr.u64 _d416,_d13,16;
-cvt.u32.u64 _r544,_d416;st.global.u8 [_d409],_r544;add.s64 _d410,_d16,3;shr.u64 _d417,_d13,24;cvt.u32.u64 _r545,_d417;st.global.u8 [_d410],_r545;add.s64 _d411,_d16,4;st.global.u8 [_d411],_r124;
-add.s64 _d412,_d16,5;shr.u32 _r546,_r124,8;st.global.u8 [_d412],_r546;add.s64 _d413,_d16,6;shr.u32 _r547,_r124,16;st.global.u8 [_d413],_r547;add.s64 _d414,_d16,7;shr.u32 _r548,_r124,24;
-st.global.u8 [_d414],_r548;bra.uni _L35;_L22: setp.ne.b32 _p60,_r153,0;mov.b64 _d25,0;mov.b64 _d561,_d25;@_p60 bra _L36;mov.u32 _r200,%%lanemask_lt; shr.u32 _r200,_r200,31;cvt.u64.u32 _d159,_r200;
-or.b64 _d158,_d159,137438953728;atom.relaxed.gpu.global.add.u64 _d561,[_d14],_d158;ld.acquire.gpu.global.u64 _d25,[_d547];_L36: setp.eq.b32 _p61,_r153,0;mov.b32 _r205,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r814,0; vote.sync.ballot.b32 _r201,vote,_r205; }setp.ne.b32 _p62,_r201,0;{ .reg .b32 tmp; mov.b64 {tmp,_r202},_d561; }mov.b32 _r860,0;
-shfl.sync.idx.b32 _r830,_r202,_r860,31,_r205;cvt.u32.u64 _r206,_d561;setp.eq.b32 _p63,_r206,0;selp.b16 _s12,1,0,_p62;selp.b16 _s13,1,0,_p63;bar.warp.sync _r205;setp.gt.u64 _p64,_d25,4294967295;
-cvt.u32.u64 _r207,_d25;add.s32 _r208,_r46,_r207;sub.s32 _r209,_r208,_r830;add.s32 _r210,_r209,-32;setp.lt.s32 _p65,_r210,0;or.pred _p66,_p64,_p65;and.pred _p67,_p61,_p66;selp.b32 _r204,1,0,_p67;
-{ .reg .pred vote; setp.ne.u32 vote,_r204,0; vote.sync.ballot.b32 _r203,vote,_r205; }setp.eq.b32 _p68,_r203,0;@_p68 bra _L37;_L16: mov.u32 _r259,%%lanemask_lt;and.b32 _r40,_r259,_r36;
-popc.b32 _r41,_r40;add.s32 _r42,_r41,1;mov.b32 _r260,0;mov.pred _p364,0;mov.pred _p361,_p364;mov.b32 _r43,_r260;bra.uni _L38;_L39: bar.warp.sync _r36;@_p84 bra _L40;_L41: add.s32 _r43,_r45,_r43;
-setp.eq.b32 _p219,_r43,_r35;@_p219 bra _L42;_L38: .pragma "nounroll";sub.s32 _r261,_r35,_r43;min.u32 _r44,_r46,_r261;min.u32 _r45,_r44,32;setp.eq.b32 _p84,_r40,0;mov.b32 _r831,_r260;@_p84 bra _L43;
-bra.uni _L44;_L43: setp.lt.u64 _p85,_d25,4294967296;cvt.u32.u64 _r262,_d25;sub.s32 _r263,_r830,_r46;add.s32 _r264,_r263,_r43;add.s32 _r50,_r264,_r45;sub.s32 _r265,_r262,_r50;setp.gt.s32 _p86,_r265,-1;
-and.pred _p87,_p85,_p86;mov.b32 _r831,_r260;@_p87 bra _L44;mov.b32 _r833,0;mov.b64 _d553,100000;_L45: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d219,[_d14];cvt.u32.u64 _r266,_d219;
-shr.u32 _r267,_r266,3;setp.ne.b32 _p88,_r267,0;{ .reg .b32 tmp; mov.b64 {tmp,_r268},_d219; }sub.s32 _r269,_r268,_r267;and.b32 _r270,_r269,31;setp.eq.b32 _p89,_r270,0;selp.b32 _r271,-31,0,_p89;
-selp.b32 _r272,_r271,0,_p88;add.s32 _r273,_r50,_r267;sub.s32 _r274,_r268,_r273;add.s32 _r275,_r274,_r272;setp.gt.s32 _p90,_r275,-1;mov.b32 _r846,26;@_p90 bra _L46;ld.b64 _d26,[_d14+136];
-ld.v2.b64 {_d27,_d28},[_d14+144];ld.v4.b32 {_r51,_r52,_r53,_r276},[_d14+160];mov.b64 _d221,2;atom.release.gpu.global.or.b64 _d220,[_d14],_d221;and.b64 _d222,_d220,2;setp.ne.b64 _p91,_d222,0;
-@_p91 bra _L46;and.b64 _d223,_d220,1;setp.ne.b64 _p92,_d223,0;not.pred _p93,_p92;@_p93 bra _L47;mov.u64 _d554,%%globaltimer;ld.relaxed.gpu.global.u64 _d224,[_d14];and.b64 _d225,_d224,1;
-setp.ne.b64 _p94,_d225,0;not.pred _p95,_p94;@_p95 bra _L47;bra.uni _L48;_L47: mov.b64 _d237,3;atom.acquire.gpu.global.xor.b64 _d236,[_d14],_d237;{ .reg .b32 tmp; mov.b64 {tmp,_r54},_d236; }
-cvt.u32.u64 _r279,_d236;shr.u32 _r280,_r279,3;sub.s32 _r55,_r54,_r280;shr.u64 _d238,_d236,2;and.b64 _d239,_d238,1;setp.ne.b64 _p106,_d239,0;setp.eq.b32 _p107,_r280,0;or.pred _p108,_p106,_p107;
-mov.b32 _r839,_r55;@_p108 bra _L49;bra.uni _L50;_L49: setp.eq.b32 _p139,_r839,_r55;@_p139 bra _L51;and.b32 _r75,_r53,1;setp.eq.b32 _p140,_r75,0;@_p140 bra _L52;bra.uni _L53;_L52: fence.acq_rel.gpu;
-bra.uni _L54;_L55: setp.eq.b32 _p137,_r836,0;@_p137 bra _L49;add.s32 _r839,_r836,_r839;sub.s32 _r837,_r839,_r54;_L56: setp.lt.s32 _p138,_r837,0;@_p138 bra _L50;bra.uni _L49;_L50: .pragma "nounroll";
-add.s32 _r57,_r51,-1;and.b32 _r281,_r839,_r57;shr.u32 _r282,_r281,5;mul.wide.u32 _d256,_r282,8;add.s64 _d241,_d26,_d256;ld.relaxed.gpu.global.u64 _d240,[_d241];add.s32 _r283,_r839,32;
-and.b32 _r284,_r283,_r57;shr.u32 _r285,_r284,5;mul.wide.u32 _d257,_r285,8;add.s64 _d243,_d26,_d257;ld.relaxed.gpu.global.u64 _d242,[_d243];add.s32 _r286,_r839,64;and.b32 _r287,_r286,_r57;
-shr.u32 _r288,_r287,5;mul.wide.u32 _d258,_r288,8;add.s64 _d245,_d26,_d258;ld.relaxed.gpu.global.u64 _d244,[_d245];add.s32 _r289,_r839,96;and.b32 _r290,_r289,_r57;shr.u32 _r291,_r290,5;
-mul.wide.u32 _d259,_r291,8;add.s64 _d247,_d26,_d259;ld.relaxed.gpu.global.u64 _d246,[_d247];add.s32 _r292,_r839,128;and.b32 _r293,_r292,_r57;shr.u32 _r294,_r293,5;mul.wide.u32 _d260,_r294,8;
-add.s64 _d249,_d26,_d260;ld.relaxed.gpu.global.u64 _d248,[_d249];add.s32 _r295,_r839,160;and.b32 _r296,_r295,_r57;shr.u32 _r297,_r296,5;mul.wide.u32 _d261,_r297,8;add.s64 _d251,_d26,_d261;
-ld.relaxed.gpu.global.u64 _d250,[_d251];add.s32 _r298,_r839,192;and.b32 _r299,_r298,_r57;shr.u32 _r300,_r299,5;mul.wide.u32 _d262,_r300,8;add.s64 _d253,_d26,_d262;
-ld.relaxed.gpu.global.u64 _d252,[_d253];add.s32 _r301,_r839,224;and.b32 _r302,_r301,_r57;shr.u32 _r303,_r302,5;mul.wide.u32 _d263,_r303,8;add.s64 _d255,_d26,_d263;
-ld.relaxed.gpu.global.u64 _d254,[_d255];cvt.u32.u64 _r304,_d240;max.u32 _r65,_r51,32;and.b32 _r305,_r839,_r65;setp.ne.b32 _p109,_r305,0;selp.b32 _r306,-1,0,_p109;xor.b32 _r307,_r304,_r306;
-and.b32 _r308,_r839,31;shr.u32 _r309,_r307,_r308;not.b32 _r66,_r309;setp.eq.b32 _p110,_r66,0;mov.b32 _r835,32;@_p110 bra _L57;add.s32 _r310,_r66,-1;not.b32 _r311,_r66;and.b32 _r312,_r311,_r310;
-popc.b32 _r835,_r312;_L57: and.b32 _r64,_r839,-32;add.s32 _r839,_r835,_r839;sub.s32 _r313,_r839,_r64;add.s32 _r314,_r313,-32;setp.lt.s32 _p111,_r314,0;@_p111 bra _L58;cvt.u32.u64 _r315,_d242;
-and.b32 _r316,_r839,_r65;setp.ne.b32 _p112,_r316,0;selp.b32 _r317,-1,0,_p112;xor.b32 _r318,_r315,_r317;and.b32 _r319,_r839,31;shr.u32 _r320,_r318,_r319;not.b32 _r68,_r320;setp.eq.b32 _p113,_r68,0;
-mov.b32 _r838,32;@_p113 bra _L59;add.s32 _r321,_r68,-1;not.b32 _r322,_r68;and.b32 _r323,_r322,_r321;popc.b32 _r838,_r323;_L59: add.s32 _r839,_r838,_r839;_L58: sub.s32 _r324,_r839,_r64;
-add.s32 _r325,_r324,-64;setp.lt.s32 _p114,_r325,0;@_p114 bra _L60;cvt.u32.u64 _r58,_d244;and.b32 _r326,_r839,_r65;setp.ne.b32 _p115,_r326,0;selp.b32 _r327,-1,0,_p115;xor.b32 _r328,_r58,_r327;
-and.b32 _r329,_r839,31;shr.u32 _r330,_r328,_r329;not.b32 _r69,_r330;setp.eq.b32 _p116,_r69,0;mov.b32 _r840,32;@_p116 bra _L61;add.s32 _r331,_r69,-1;not.b32 _r332,_r69;and.b32 _r333,_r332,_r331;
-popc.b32 _r840,_r333;_L61: add.s32 _r839,_r840,_r839;_L60: sub.s32 _r334,_r839,_r64;add.s32 _r335,_r334,-96;setp.lt.s32 _p117,_r335,0;@_p117 bra _L62;cvt.u32.u64 _r59,_d246;and.b32 _r336,_r839,_r65;
-setp.ne.b32 _p118,_r336,0;selp.b32 _r337,-1,0,_p118;xor.b32 _r338,_r59,_r337;and.b32 _r339,_r839,31;shr.u32 _r340,_r338,_r339;not.b32 _r70,_r340;setp.eq.b32 _p119,_r70,0;mov.b32 _r841,32;
-@_p119 bra _L63;add.s32 _r341,_r70,-1;not.b32 _r342,_r70;and.b32 _r343,_r342,_r341;popc.b32 _r841,_r343;_L63: add.s32 _r839,_r841,_r839;_L62: sub.s32 _r344,_r839,_r64;add.s32 _r345,_r344,-128;
-setp.lt.s32 _p120,_r345,0;@_p120 bra _L64;cvt.u32.u64 _r60,_d248;and.b32 _r346,_r839,_r65;setp.ne.b32 _p121,_r346,0;selp.b32 _r347,-1,0,_p121;xor.b32 _r348,_r60,_r347;and.b32 _r349,_r839,31;
-shr.u32 _r350,_r348,_r349;not.b32 _r71,_r350;setp.eq.b32 _p122,_r71,0;mov.b32 _r842,32;@_p122 bra _L65;add.s32 _r351,_r71,-1;not.b32 _r352,_r71;and.b32 _r353,_r352,_r351;popc.b32 _r842,_r353;_L65:
-add.s32 _r839,_r842,_r839;_L64: sub.s32 _r354,_r839,_r64;add.s32 _r355,_r354,-160;setp.lt.s32 _p123,_r355,0;@_p123 bra _L66;cvt.u32.u64 _r61,_d250;and.b32 _r356,_r839,_r65;setp.ne.b32 _p124,_r356,0;
-selp.b32 _r357,-1,0,_p124;xor.b32 _r358,_r61,_r357;and.b32 _r359,_r839,31;shr.u32 _r360,_r358,_r359;not.b32 _r72,_r360;setp.eq.b32 _p125,_r72,0;mov.b32 _r843,32;@_p125 bra _L67;add.s32 _r361,_r72,-1;
-not.b32 _r362,_r72;and.b32 _r363,_r362,_r361;popc.b32 _r843,_r363;_L67: add.s32 _r839,_r843,_r839;_L66: sub.s32 _r364,_r839,_r64;add.s32 _r365,_r364,-192;setp.lt.s32 _p126,_r365,0;@_p126 bra _L68;
-cvt.u32.u64 _r62,_d252;and.b32 _r366,_r839,_r65;setp.ne.b32 _p127,_r366,0;selp.b32 _r367,-1,0,_p127;xor.b32 _r368,_r62,_r367;and.b32 _r369,_r839,31;shr.u32 _r370,_r368,_r369;not.b32 _r73,_r370;
-setp.eq.b32 _p128,_r73,0;mov.b32 _r844,32;@_p128 bra _L69;add.s32 _r371,_r73,-1;not.b32 _r372,_r73;and.b32 _r373,_r372,_r371;popc.b32 _r844,_r373;_L69: add.s32 _r839,_r844,_r839;_L68:
-sub.s32 _r374,_r839,_r64;add.s32 _r375,_r374,-224;setp.lt.s32 _p129,_r375,0;@_p129 bra _L70;cvt.u32.u64 _r63,_d254;and.b32 _r376,_r839,_r65;setp.ne.b32 _p130,_r376,0;selp.b32 _r377,-1,0,_p130;
-xor.b32 _r378,_r63,_r377;and.b32 _r379,_r839,31;shr.u32 _r380,_r378,_r379;not.b32 _r74,_r380;setp.eq.b32 _p131,_r74,0;mov.b32 _r845,32;@_p131 bra _L71;add.s32 _r381,_r74,-1;not.b32 _r382,_r74;
-and.b32 _r383,_r382,_r381;popc.b32 _r845,_r383;_L71: add.s32 _r839,_r845,_r839;_L70: add.s32 _r384,_r64,256;setp.ne.b32 _p132,_r839,_r384;sub.s32 _r837,_r839,_r54;setp.lt.s32 _p133,_r837,0;
-and.pred _p134,_p132,_p133;@_p134 bra _L72;bra.uni _L56;_L72: and.b32 _r385,_r839,31;or.b32 _r386,_r385,32;mov.b64 _d267,1;shl.b64 _d266,_d267,_r386;and.b32 _r387,_r839,_r57;shr.u32 _r388,_r387,5;
-mul.wide.u32 _d268,_r388,8;add.s64 _d265,_d26,_d268;atom.relaxed.gpu.global.or.b64 _d264,[_d265],_d266;and.b32 _r389,_r839,_r65;setp.ne.b32 _p135,_r389,0;cvt.u32.u64 _r390,_d264;
-selp.b32 _r391,-1,0,_p135;xor.b32 _r392,_r390,_r391;shr.u32 _r393,_r392,_r385;not.b32 _r67,_r393;setp.eq.b32 _p136,_r67,0;mov.b32 _r836,32;@_p136 bra _L55;add.s32 _r394,_r67,-1;not.b32 _r395,_r67;
-and.b32 _r396,_r395,_r394;popc.b32 _r836,_r396;bra.uni _L55;_L48: mov.b32 _r834,0;bra.uni _L73;_L74: ld.relaxed.gpu.global.u64 _d231,[_d14];and.b64 _d232,_d231,1;setp.ne.b64 _p99,_d232,0;
-not.pred _p100,_p99;@_p100 bra _L47;_L73: .pragma "nounroll";mov.u64 _d29,%%globaltimer;sub.s64 _d30,_d29,_d554;ld.b64 _d226,[_d14+192];ld.b64 _d227,[_d226];shr.u64 _d228,_d227,3;
-setp.le.u64 _p96,_d30,_d228;@_p96 bra _L75;add.s32 _r834,_r834,1;setp.eq.b32 _p97,_r834,8;mov.b64 _d554,_d29;@_p97 bra _L76;_L75: setp.gt.u64 _p98,_d30,32000;@_p98 bra _L77;bra.uni _L74;_L77:
-shr.u64 _d229,_d30,7;min.u64 _d230,_d229,4000;cvt.u32.u64 _r277,_d230;nanosleep.u32 _r277;bra.uni _L74;_L53: fence.acq_rel.sys;_L54: and.b32 _r398,_r839,65535;prmt.b32 _r397,_r398,0,0x123U;
-st.relaxed.sys.global.u32 [_d27],_r397;setp.eq.b64 _p141,_d28,0;@_p141 bra _L51;@_p140 bra _L78;bra.uni _L79;_L78: fence.acq_rel.gpu;bra.uni _L80;_L79: fence.acq_rel.sys;_L80: shr.u32 _r399,_r397,8;
-prmt.b32 _r400,_r52,0,0x123U;shr.u32 _r401,_r400,8;cvt.u64.u32 _d270,_r401;shl.b64 _d271,_d270,32;cvt.u64.u32 _d272,_r399;or.b64 _d269,_d271,_d272;st.mmio.relaxed.sys.global.u64 [_d28],_d269;_L51:
-sub.s32 _r403,_r839,_r55;mul.wide.u32 _d275,_r403,8;not.b64 _d276,_d275;mov.u32 _r402,%%lanemask_lt; shr.u32 _r402,_r402,31;cvt.u64.u32 _d277,_r402;or.b64 _d274,_d277,_d276;
-atom.release.gpu.global.add.u64 _d273,[_d14],_d274;_L46: mov.u64 _d278,%%globaltimer;ld.b64 _d33,[_d14+192];mov.pred _p362,0;_L81: .pragma "nounroll";setp.ne.b32 _p142,_r846,26;mov.b32 _r849,_r846;
-@_p142 bra _L82;ld.acquire.gpu.global.u64 _d558,[_d547];setp.gt.u64 _p143,_d558,4294967295;cvt.u32.u64 _r404,_d558;sub.s32 _r847,_r404,_r50;setp.gt.s32 _p144,_r847,-1;or.pred _p145,_p143,_p144;
-@_p145 bra _L83;ld.b32 _r405,[_d14+168];and.b32 _r76,_r405,1;setp.eq.b32 _p146,_r76,0;add.s64 _d286,_d14,528;@_p146 bra _L84;bra.uni _L85;_L84: ld.b64 _d34,[_d14+176];add.s64 _d279,_d34,60;
-ld.acquire.sys.global.u32 _r409,[_d279];prmt.b32 _r77,_r409,0,0x123U;and.b32 _r410,_r77,240;setp.ne.b32 _p149,_r410,208;@_p149 bra _L86;add.s64 _d284,_d34,52;ld.relaxed.sys.global.u32 _r412,[_d284];
-ld.b64 _d35,[_d14+248];setp.eq.b64 _p151,_d35,0;@_p151 bra _L87;ld.acquire.sys.global.u32 _r414,[_d35];setp.ne.b32 _p152,_r414,0;mov.b64 _d556,34359738368;@_p152 bra _L88;_L87: shr.u32 _r413,_r412,24;
-cvt.u16.u32 _s1,_r413;add.s16 _s8,_s1,-18;setp.lt.u16 _p153,_s8,2;@_p153 bra _L89;mov.b64 _d556,34359738368;setp.eq.b16 _p154,_s1,240;@_p154 bra _L88;setp.ne.b16 _p155,_s1,21;@_p155 bra _L90;
-bra.uni _L88;_L90: mov.b64 _d556,30064771072;bra.uni _L88;_L85: ld.relaxed.gpu.global.u32 _r406,[_d286];setp.eq.b32 _p147,_r406,0;@_p147 bra _L91;bra.uni _L92;_L91: mov.b32 _r408,1;
-atom.relaxed.gpu.global.or.b32 _r407,[_d286],_r408;setp.eq.b32 _p148,_r407,0;@_p148 bra _L84;bra.uni _L92;_L86: add.s32 _r411,_r77,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r411; }
-cvt.u16.u64 _s6,_d558;setp.eq.b16 _p150,_s5,_s6;@_p150 bra _L93;sub.s16 _s7,_s5,_s6;cvt.u64.u16 _d280,_s7;add.s64 _d281,_d558,_d280;and.b64 _d283,_d281,4294967295;
-atom.release.gpu.global.cas.b64 _d282,[_d547],_d558,_d283;bra.uni _L93;_L89: mov.b64 _d556,38654705664;_L88: ld.relaxed.gpu.global.u64 _d557,[_d547];_L94: .pragma "nounroll";
-setp.gt.u64 _p156,_d557,4294967295;@_p156 bra _L93;or.b64 _d285,_d557,_d556;atom.release.gpu.global.cas.b64 _d36,[_d547],_d557,_d285;setp.eq.b64 _p157,_d36,_d557;mov.b64 _d557,_d36;@_p157 bra _L93;
-bra.uni _L94;_L93: @_p146 bra _L92;mov.b32 _r415,0;st.relaxed.gpu.global.u32 [_d286],_r415;_L92: ld.acquire.gpu.global.u64 _d558,[_d547];cvt.u32.u64 _r416,_d558;sub.s32 _r847,_r416,_r50;_L83:
-setp.lt.u64 _p158,_d558,4294967296;setp.lt.s32 _p159,_r847,0;mov.b32 _r849,26;and.pred _p160,_p158,_p159;@_p160 bra _L82;{ .reg .b32 tmp; mov.b64 {tmp,_r417},_d558; }
-setp.gt.u64 _p161,_d558,111669149695;selp.b32 _r78,24,_r417,_p161;mov.b32 _r848,7;setp.eq.b32 _p162,_r78,10;@_p162 bra _L95;setp.eq.b32 _p163,_r78,6;@_p163 bra _L95;setp.ne.b32 _p164,_r78,0;
-@_p164 bra _L96;mov.b32 _r848,26;bra.uni _L95;_L96: mov.b32 _r848,_r78;_L95: setp.eq.b32 _p165,_r848,26;selp.b32 _r849,0,_r848,_p165;_L82: setp.ne.b32 _p166,_r849,26;or.pred _p167,_p362,_p166;
-selp.b32 _r850,_r849,6,_p166;@_p167 bra _L97;mov.u64 _d287,%%globaltimer;sub.s64 _d37,_d287,_d278;min.u64 _d288,_d553,3000;setp.gt.u64 _p168,_d288,_d37;@_p168 bra _L98;shr.u64 _d289,_d287,17;
-cvt.u32.u64 _r418,_d289;or.b32 _r422,_r418,1;add.s64 _d290,_d33,32;ld.relaxed.gpu.global.u32 _r421,[_d290];sub.s32 _r419,_r421,_r422;setp.lt.u32 _p169,_r419,3;@_p169 bra _L98;
-setp.ne.b32 _p170,_r421,0;@_p170 bra _L99;bra.uni _L100;_L99: atom.relaxed.gpu.global.cas.b32 _r420,[_d290],_r421,_r422;setp.eq.b32 _p171,_r420,_r421;@_p171 bra _L100;bra.uni _L98;_L100:
-ld.b64 _d38,[_d33+24];setp.eq.b64 _p172,_d38,0;mov.pred _p363,0;@_p172 bra _L101;ld.relaxed.sys.global.u32 _r423,[_d38];setp.ne.b32 _p363,_r423,0;_L101: setp.eq.b32 _p173,_r421,0;
-xor.pred _p174,_p173,_p363;not.pred _p175,_p174;@_p175 bra _L102;selp.b32 _r424,0,_r422,_p363;st.relaxed.gpu.global.u32 [_d290],_r424;_L102: mov.b32 _r850,10;@_p363 bra _L97;_L98:
-setp.ge.u64 _p362,_d37,_d553;setp.lt.u64 _p176,_d37,32001;@_p176 bra _L81;shr.u64 _d291,_d37,7;min.u64 _d292,_d291,4000;cvt.u32.u64 _r425,_d292;nanosleep.u32 _r425;bra.uni _L81;_L97:
-mov.u64 _d293,%%globaltimer;sub.s64 _d296,_d293,_d278;setp.lt.u64 _p178,_d296,50000;@_p178 bra _L103;add.s64 _d295,_d14,520;atom.relaxed.gpu.global.add.u64 _d294,[_d295],_d296;_L103:
-setp.gt.u32 _p177,_r850,25;selp.b32 _r854,24,_r850,_p177;setp.eq.b32 _p179,_r854,0;mov.b32 _r831,0;@_p179 bra _L104;ld.b64 _d297,[_d14+184];setp.eq.b64 _p180,_d297,0;mov.b32 _r852,0;
-mov.b32 _r851,_r852;@_p180 bra _L105;ld.relaxed.sys.global.u32 _r851,[_d297];_L105: ld.b64 _d298,[_d14+192];ld.b64 _d299,[_d298+8];setp.eq.b64 _p181,_d299,0;@_p181 bra _L106;
-ld.relaxed.sys.global.u32 _r426,[_d299];shl.b32 _r427,_r426,4;and.b32 _r852,_r427,65520;_L106: ld.acquire.gpu.global.u64 _d300,[_d547];cvt.u32.u64 _r428,_d300;add.s32 _r429,_r851,_r428;
-shl.b32 _r430,_r429,17;or.b32 _r431,_r430,_r852;or.b32 _r853,_r431,65536;xor.b32 _r432,_r853,_r833;setp.gt.u32 _p182,_r432,65535;@_p182 bra _L107;setp.gt.u32 _p183,_r432,15;or.pred _p184,_p181,_p183;
-and.b32 _r433,_r833,15;selp.b32 _r434,1,0,_p184;add.s32 _r435,_r433,_r434;or.b32 _r853,_r435,_r853;_L107: shr.u32 _r436,_r853,3;and.b32 _r437,_r436,1;setp.ne.b32 _p185,_r437,0;
-setp.ne.b32 _p186,_r854,6;or.pred _p187,_p186,_p185;ld.b64 _d39,[_d14+192];@_p187 bra _L108;ld.b64 _d301,[_d39];shr.u64 _d553,_d301,3;mov.b32 _r833,_r853;bra.uni _L45;_L76:
-ld.relaxed.gpu.global.u64 _d555,[_d547];_L109: .pragma "nounroll";shr.u64 _d31,_d555,32;setp.ne.b64 _p101,_d31,0;@_p101 bra _L110;or.b64 _d233,_d555,25769803776;
-atom.release.gpu.global.cas.b64 _d32,[_d547],_d555,_d233;setp.eq.b64 _p105,_d32,_d555;mov.b32 _r846,6;mov.b64 _d555,_d32;@_p105 bra _L111;bra.uni _L109;_L110: cvt.u32.u64 _r278,_d31;
-setp.gt.u64 _p102,_d555,111669149695;selp.b32 _r56,24,_r278,_p102;mov.b32 _r846,7;setp.eq.b32 _p103,_r56,6;@_p103 bra _L111;setp.eq.b32 _p104,_r56,10;@_p104 bra _L111;mov.b32 _r846,_r56;_L111:
-mov.b64 _d235,4;atom.relaxed.gpu.global.or.b64 _d234,[_d14],_d235;bra.uni _L46;_L40: add.s32 _r82,_r43,_r830;and.b16 _s9,_s13,_s12;setp.ne.b16 _p200,_s9,0;setp.eq.b32 _p201,_r43,0;
-and.pred _p202,_p200,_p201;@_p202 bra _L112;bra.uni _L113;_L112: cvt.u64.u32 _d332,_r82;shl.b64 _d333,_d332,32;cvt.u64.u32 _d42,_r45;mad.lo.s64 _d43,_d42,4294967304,_d333;or.b64 _d335,_d43,1;
-atom.relaxed.gpu.global.cas.b64 _d334,[_d14],_d43,_d335;and.b32 _r83,_r48,1;setp.eq.b32 _p205,_r83,0;@_p205 bra _L114;bra.uni _L115;_L114: fence.acq_rel.gpu;bra.uni _L116;_L113: and.b32 _r477,_r48,1;
-setp.ne.b32 _p203,_r477,0;not.pred _p204,_p203;@_p204 bra _L117;bra.uni _L118;_L117: fence.acq_rel.gpu;bra.uni _L119;_L108: ld.b64 _d302,[_d39+96];setp.eq.b64 _p188,_d302,0;@_p188 bra _L120;
-add.s64 _d303,_d39,104;mov.b32 _r439,1;atom.relaxed.gpu.global.add.u32 _r438,[_d303],_r439;add.s32 _r79,_r438,1;and.b32 _r80,_r79,15;shl.b32 _r441,_r439,_r80;add.s64 _d317,_d39,108;
-atom.acquire.gpu.global.or.b32 _r440,[_d317],_r441;and.b32 _r442,_r441,_r440;setp.ne.b32 _p189,_r442,0;@_p189 bra _L120;ld.b64 _d318,[_d39+96];mul.wide.u32 _d319,_r80,64;add.s64 _d304,_d318,_d319;
-mov.b64 _d305,0;st.relaxed.sys.global.u64 [_d304],_d305;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d306,[_d14];shr.u64 _d311,_d306,32;ld.acquire.gpu.global.u64 _d307,[_d547];
-and.b64 _d309,_d307,4294967295;add.s64 _d308,_d304,40;st.relaxed.sys.global.u64 [_d308],_d309;add.s64 _d310,_d304,32;st.relaxed.sys.global.u64 [_d310],_d311;add.s64 _d312,_d304,24;
-st.relaxed.sys.global.u64 [_d312],_d305;add.s64 _d313,_d304,16;st.relaxed.sys.global.u64 [_d313],_d14;shl.b32 _r450,_r854,16;or.b32 _r451,_r450,774;mov.u32 _r443,%%ctaid.x;mov.u32 _r444,%%ctaid.y;
-mov.u32 _r445,%%ctaid.z;mov.u32 _r446,%%nctaid.y;mad.lo.s32 _r452,_r446,_r445,_r444;mov.u32 _r447,%%nctaid.x;mad.lo.s32 _r453,_r452,_r447,_r443;cvt.u64.u32 _d320,_r453;shl.b64 _d321,_d320,32;
-cvt.u64.u32 _d322,_r451;or.b64 _d315,_d321,_d322;add.s64 _d314,_d304,8;st.relaxed.sys.global.u64 [_d314],_d315;cvt.u64.u32 _d316,_r79;st.release.sys.global.u64 [_d304],_d316;not.b32 _r449,_r441;
-atom.release.gpu.global.and.b32 _r448,[_d317],_r449;_L120: ld.relaxed.gpu.global.u64 _d559,[_d547];_L121: .pragma "nounroll";shr.u64 _d40,_d559,32;setp.ne.b64 _p190,_d40,0;@_p190 bra _L122;
-cvt.u64.u32 _d324,_r854;shl.b64 _d325,_d324,32;or.b64 _d323,_d559,_d325;atom.release.gpu.global.cas.b64 _d41,[_d547],_d559,_d323;setp.eq.b64 _p194,_d41,_d559;mov.b64 _d559,_d41;@_p194 bra _L123;
-bra.uni _L121;_L115: fence.acq_rel.sys;_L116: setp.ne.b64 _p206,_d334,_d43;@_p206 bra _L119;neg.s32 _r491,_r45;and.b32 _r492,_r491,31;mov.b32 _r493,-1;shr.u32 _r494,_r493,_r492;
-cvt.u64.u32 _d357,_r494;and.b32 _r495,_r830,31;shl.b64 _d358,_d357,_r495;shr.u64 _d363,_d358,32;add.s32 _r496,_r46,-1;and.b32 _r497,_r496,_r830;shr.u32 _r498,_r497,5;mul.wide.u32 _d359,_r498,8;
-add.s64 _d355,_d22,_d359;and.b64 _d356,_d358,4294967295;atom.relaxed.gpu.global.xor.b64 _d354,[_d355],_d356;setp.lt.u32 _p215,_r44,2;setp.eq.b64 _p216,_d363,0;or.pred _p217,_p215,_p216;
-@_p217 bra _L124;add.s32 _r499,_r830,32;and.b32 _r500,_r496,_r499;shr.u32 _r501,_r500,5;mul.wide.u32 _d360,_r501,8;add.s64 _d362,_d22,_d360;atom.relaxed.gpu.global.xor.b64 _d361,[_d362],_d363;_L124:
-{ .reg .b32 tmp; mov.b64 {tmp,_r503},_d43; }and.b32 _r504,_r503,65535;prmt.b32 _r502,_r504,0,0x123U;st.relaxed.sys.global.u32 [_d23],_r502;setp.eq.b64 _p218,_d24,0;@_p218 bra _L125;@_p205 bra _L126;
-bra.uni _L127;_L126: fence.acq_rel.gpu;bra.uni _L128;_L118: fence.acq_rel.sys;_L119: neg.s32 _r478,_r45;and.b32 _r479,_r478,31;mov.b32 _r480,-1;shr.u32 _r481,_r480,_r479;cvt.u64.u32 _d339,_r481;
-and.b32 _r482,_r82,31;shl.b64 _d44,_d339,_r482;shr.u64 _d340,_d44,32;add.s32 _r483,_r46,-1;and.b32 _r484,_r483,_r82;shr.u32 _r485,_r484,5;mul.wide.u32 _d341,_r485,8;add.s64 _d337,_d22,_d341;
-and.b64 _d338,_d44,4294967295;atom.relaxed.gpu.global.xor.b64 _d336,[_d337],_d338;setp.lt.u32 _p207,_r44,2;setp.eq.b64 _p208,_d340,0;or.pred _p209,_p207,_p208;add.s32 _r486,_r82,32;
-and.b32 _r487,_r483,_r486;shr.u32 _r488,_r487,5;mul.wide.u32 _d342,_r488,8;add.s64 _d350,_d22,_d342;mov.b32 _r855,0;@_p209 bra _L129;atom.relaxed.gpu.global.xor.b64 _d343,[_d350],_d340;
-{ .reg .b32 tmp; mov.b64 {tmp,_r855},_d343; }_L129: shr.u64 _d344,_d336,32;and.b64 _d345,_d344,_d44;setp.ne.b64 _p210,_d345,0;@_p210 bra _L130;bra.uni _L131;_L130: shl.b64 _d346,_d345,32;
-not.b64 _d348,_d346;atom.relaxed.gpu.global.and.b64 _d347,[_d337],_d348;_L131: cvt.u32.u64 _r489,_d340;and.b32 _r85,_r855,_r489;setp.eq.b32 _p211,_r85,0;@_p211 bra _L132;cvt.u64.u32 _d352,_r85;
-shl.b64 _d353,_d352,32;not.b64 _d351,_d353;atom.relaxed.gpu.global.and.b64 _d349,[_d350],_d351;_L132: cvt.u32.u64 _r84,_d345;or.b32 _r490,_r85,_r84;setp.ne.b32 _p212,_r490,0;and.b16 _s10,_s12,1;
-setp.ne.b16 _p213,_s10,0;or.pred _p214,_p212,_p213;or.pred _p364,_p364,_p214;bra.uni _L41;_L122: cvt.u32.u64 _r454,_d40;setp.gt.u64 _p191,_d559,111669149695;selp.b32 _r81,24,_r454,_p191;
-mov.b32 _r854,7;setp.eq.b32 _p192,_r81,6;@_p192 bra _L123;setp.eq.b32 _p193,_r81,10;@_p193 bra _L123;mov.b32 _r854,_r81;_L123: mov.b64 _d327,4;atom.relaxed.gpu.global.or.b64 _d326,[_d14],_d327;
-mov.b32 _r831,_r854;_L104: ld.v2.b64 {_d21,_d22},[_d14+128];ld.v2.b64 {_d23,_d24},[_d14+144];ld.v4.b32 {_r46,_r47,_r48,_r455},[_d14+160];cvt.u64.u32 _d25,_r50;mov.pred _p361,-1;_L44:
-bar.warp.sync _r36;mov.b32 _r832,32;@_p360 bra _L133;add.s32 _r456,_r36,-1;not.b32 _r457,_r36;and.b32 _r458,_r457,_r456;popc.b32 _r832,_r458;_L133: shfl.sync.idx.b32 _r459,_r831,_r832,31,_r36;
-setp.gt.u32 _p195,_r459,25;selp.b32 _r49,24,_r459,_p195;setp.eq.b32 _p196,_r49,0;@_p196 bra _L134;bra.uni _L135;_L134: sub.s32 _r460,_r41,_r43;setp.lt.u32 _p198,_r460,_r45;@_p198 bra _L136;
-bra.uni _L39;_L136: add.s32 _r468,_r45,_r43;add.s32 _r469,_r41,_r830;setp.eq.b32 _p199,_r42,_r468;selp.b32 _r463,134217728,0,_p199;add.s32 _r470,_r46,-1;and.b32 _r471,_r470,_r469;
-mul.wide.u32 _d331,_r471,64;add.s64 _d328,_d21,_d331;shl.b32 _r472,_r469,8;and.b32 _r473,_r472,16776960;or.b32 _r474,_r473,8;shl.b32 _r475,_r47,8;or.b32 _r476,_r475,3;prmt.b32 _r461,_r474,0,0x123U;
-prmt.b32 _r462,_r476,0,0x123U;mov.b32 _r464,0;st.global.v4.u32 [_d328],{_r461,_r462,_r463,_r464};add.s64 _d329,_d328,16;prmt.b32 _r465,_r816,0,0x123U;prmt.b32 _r466,_r815,0,0x123U;
-st.global.v4.u32 [_d329],{_r465,_r466,_r817,_r464};add.s64 _d330,_d328,32;mov.b32 _r467,134217856;st.global.v4.u32 [_d330],{_r467,_r33,_r124,_r464};bra.uni _L39;_L127: fence.acq_rel.sys;_L128:
-shr.u32 _r505,_r502,8;prmt.b32 _r506,_r47,0,0x123U;shr.u32 _r507,_r506,8;cvt.u64.u32 _d365,_r507;shl.b64 _d366,_d365,32;cvt.u64.u32 _d367,_r505;or.b64 _d364,_d366,_d367;
-st.mmio.relaxed.sys.global.u64 [_d24],_d364;_L125: shl.b64 _d370,_d42,3;not.b64 _d371,_d370;mov.u32 _r508,%%lanemask_lt; shr.u32 _r508,_r508,31;cvt.u64.u32 _d372,_r508;or.b64 _d369,_d372,_d371;
-atom.release.gpu.global.add.u64 _d368,[_d14],_d369;bra.uni _L41;_L135: setp.lt.u32 _p197,_r41,_r43;selp.b32 _r860,0,_r49,_p197;bra.uni _L26;_L42: selp.b32 _r510,1,0,_p361;
-{ .reg .pred vote; setp.ne.u32 vote,_r510,0; vote.sync.ballot.b32 _r509,vote,_r36; }setp.eq.b32 _p220,_r509,0;mov.b32 _r860,0;@_p220 bra _L26;ld.b32 _r511,[_d14+240];setp.eq.b32 _p221,_r511,0;
-@_p221 bra _L26;mov.u64 _d560,%%globaltimer;add.s64 _d378,_d14,540;ld.relaxed.gpu.global.u32 _r512,[_d378];setp.eq.b32 _p222,_r512,0;@_p222 bra _L26;mov.b32 _r856,0;bra.uni _L137;_L138:
-ld.relaxed.gpu.global.u32 _r514,[_d378];setp.eq.b32 _p226,_r514,0;mov.b32 _r860,0;@_p226 bra _L26;_L137: .pragma "nounroll";mov.u64 _d45,%%globaltimer;sub.s64 _d46,_d45,_d560;ld.b64 _d373,[_d14+192];
-ld.b64 _d374,[_d373];shr.u64 _d375,_d374,3;setp.le.u64 _p223,_d46,_d375;@_p223 bra _L139;add.s32 _r856,_r856,1;setp.eq.b32 _p224,_r856,8;mov.b32 _r860,0;mov.b64 _d560,_d45;@_p224 bra _L26;_L139:
-setp.gt.u64 _p225,_d46,32000;@_p225 bra _L140;bra.uni _L138;_L140: shr.u64 _d376,_d46,7;min.u64 _d377,_d376,4000;cvt.u32.u64 _r513,_d377;nanosleep.u32 _r513;bra.uni _L138;_L34:
-st.global.u64 [_d16],_d13;_L35: setp.ne.b32 _p242,_r30,0;mov.b32 _r860,26;@_p242 bra _L8;ld.relaxed.gpu.global.u64 _d418,[_d14];and.b64 _d419,_d418,4294967288;setp.ne.b64 _p364,_d419,0;bra.uni _L141;
-_L18: and.b32 _r537,_r48,1;setp.ne.b32 _p231,_r537,0;not.pred _p232,_p231;@_p232 bra _L142;bra.uni _L143;_L142: fence.acq_rel.gpu;bra.uni _L144;_L20: fence.acq_rel.sys;_L21:
-setp.ne.b64 _p229,_d384,_d19;@_p229 bra _L144;cvt.u32.u64 _r529,_d18;and.b32 _r530,_r529,31;mov.b64 _d389,1;shl.b64 _d388,_d389,_r530;shr.u32 _r531,_r38,5;mul.wide.u32 _d390,_r531,8;
-add.s64 _d387,_d22,_d390;atom.relaxed.gpu.global.xor.b64 _d386,[_d387],_d388;{ .reg .b32 tmp; mov.b64 {tmp,_r532},_d19; }and.b32 _r533,_r532,65535;prmt.b32 _r528,_r533,0,0x123U;
-st.relaxed.sys.global.u32 [_d23],_r528;setp.eq.b64 _p230,_d24,0;@_p230 bra _L145;@_p228 bra _L146;bra.uni _L147;_L146: fence.acq_rel.gpu;bra.uni _L148;_L37: popc.b32 _r86,_r153;
-add.s32 _r217,_r830,_r86;setp.eq.b32 _p69,_r86,31;selp.b32 _r213,134217728,0,_p69;add.s32 _r91,_r46,-1;and.b32 _r218,_r217,_r91;mul.wide.u32 _d163,_r218,64;add.s64 _d160,_d21,_d163;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<363>;.reg .b16 _s<14>;.reg .b32 _r<874>;.reg .b64 _d<566>;mov.b64 _d2,%5;mov.b64 _d62,%2;mov.b64 _d61,%1;mov.b32 _r126,%10;mov.b32 _r125,%9;mov.b32 _r124,%8;
+mov.b64 _d65,%7;mov.b64 _d64,%6;shr.u64 _d3,_d65,32;add.s64 _d4,_d61,_d64;max.u64 _d66,_d62,16;add.s64 _d67,_d66,-16;setp.lt.u64 _p1,_d64,_d67;shr.u64 _d68,_d2,48;cvt.u32.u64 _r127,_d68;
+and.b32 _r1,_r127,255;setp.le.u32 _p2,_r125,_r1;and.pred _p3,_p1,_p2;and.b64 _d69,_d4,15;setp.eq.b64 _p4,_d69,0;and.pred _p5,_p4,_p3;setp.lt.u32 _p6,_r126,2;and.pred _p7,_p6,_p5;
+cvt.u64.u32 _d549,_r124;mul.wide.u32 _d550,_r125,640;@_p7 bra _L0;bra.uni _L1;_L0: mov.b64 _d63,%3;shl.b64 _d485,_d549,32;and.b64 _d486,_d65,4294967295;or.b64 _d479,_d485,_d486;or.b64 _d480,_d485,_d3;
+st.relaxed.sys.global.v2.u64 [_d4],{_d479,_d480};and.b64 _d487,_d63,-4;add.s64 _d482,_d487,_d550;ld.relaxed.gpu.global.u64 _d481,[_d482];add.s64 _d484,_d482,384;
+ld.relaxed.gpu.global.u64 _d483,[_d484];setp.ne.b32 _p296,_r126,0;setp.lt.u64 _p297,_d483,4294967296;and.b64 _d488,_d481,4294967288;setp.eq.b64 _p298,_d488,0;or.pred _p299,_p296,_p298;
+and.pred _p300,_p297,_p299;mov.b32 _r678,26;mov.b32 _r873,_r678;@_p300 bra _L2;ld.relaxed.gpu.global.u64 _d489,[_d484];{ .reg .b32 tmp; mov.b64 {tmp,_r679},_d489; }
+setp.gt.u64 _p301,_d489,111669149695;selp.b32 _r2,24,_r679,_p301;setp.eq.b32 _p302,_r2,0;@_p302 bra _L3;mov.b32 _r873,7;setp.eq.b32 _p303,_r2,10;@_p303 bra _L4;setp.ne.b32 _p304,_r2,6;@_p304 bra _L5;
+bra.uni _L4;_L5: mov.b32 _r873,_r2;bra.uni _L4;_L1: mov.b64 _d1,%4;shr.u64 _d70,_d2,59;setp.ne.b64 _p8,_d70,5;setp.ne.b64 _p9,_d70,0;selp.b32 _r128,11,1,_p9;selp.b32 _r129,_r128,1,_p8;
+and.b64 _d71,_d2,-72057594037927936;setp.eq.b64 _p10,_d71,3314649325744685056;setp.ne.b64 _p11,_d1,0;and.pred _p12,_p10,_p11;selp.b32 _r130,26,1,_p6;selp.b32 _r873,_r130,_r129,_p12;
+and.pred _p13,_p12,_p6;@_p13 bra _L6;bra.uni _L2;_L6: ld.relaxed.gpu.global.v2.u64 {_d72,_d73},[_d1];add.s64 _d87,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d87];add.s64 _d90,_d1,32;
+ld.relaxed.gpu.global.v2.u64 {_d76,_d77},[_d90];add.s64 _d78,_d72,_d64;and.b64 _d79,_d78,15;setp.eq.b64 _p14,_d79,0;shr.u64 _d80,_d75,40;cvt.u32.u64 _r131,_d80;cvt.u32.u64 _r28,_d2;
+setp.eq.b32 _p15,_r131,_r28;shr.u64 _d81,_d75,39;cvt.u32.u64 _r29,_d81;shl.b32 _r132,_r28,1;setp.eq.b32 _p16,_r29,_r132;selp.b32 _r133,3,1,_p16;setp.ge.u64 _p17,_d73,_d64;sub.s64 _d82,_d73,_d64;
+setp.gt.u64 _p18,_d82,15;and.pred _p19,_p17,_p18;and.pred _p20,_p19,_p16;selp.b32 _r134,_r133,2,_p15;selp.b32 _r135,26,4,_p14;selp.b32 _r873,_r135,_r134,_p20;and.pred _p21,_p20,_p14;
+not.pred _p22,_p21;@_p22 bra _L2;and.b64 _d12,_d65,4294967295;mov.b32 _r30,1;mov.b64 _d553,_d64;_L7: .pragma "nounroll";ld.relaxed.gpu.global.v2.u64 {_d83,_d84},[_d1];
+ld.relaxed.gpu.global.v2.u64 {_d85,_d86},[_d87];ld.relaxed.gpu.global.v2.u64 {_d88,_d89},[_d90];shr.u64 _d92,_d86,40;cvt.u32.u64 _r136,_d92;setp.eq.b32 _p23,_r136,_r28;shr.u64 _d93,_d86,39;
+cvt.u32.u64 _r137,_d93;setp.eq.b32 _p24,_r137,_r29;selp.b32 _r138,3,1,_p24;setp.ge.u64 _p25,_d84,_d553;sub.s64 _d94,_d84,_d553;setp.gt.u64 _p26,_d94,7;selp.b32 _r139,_r138,2,_p23;
+setp.gt.u32 _p27,_r125,_r1;selp.b32 _r140,5,26,_p27;selp.b32 _r141,_r140,_r139,_p24;selp.b32 _r142,_r141,_r139,_p26;selp.b32 _r860,_r142,_r139,_p25;setp.ne.b32 _p28,_r860,26;@_p28 bra _L8;
+{ .reg .b32 tmp; mov.b64 {tmp,_r32},_d86; }setp.eq.b64 _p29,_d88,0;and.b32 _r143,_r32,40;setp.ne.b32 _p30,_r143,0;mov.b32 _r860,25;and.pred _p31,_p29,_p30;@_p31 bra _L8;setp.ne.b64 _p32,_d88,0;
+add.s64 _d14,_d85,_d550;add.s64 _d16,_d88,_d553;setp.ne.b64 _p33,_d16,0;and.pred _p34,_p32,_p33;add.s64 _d548,_d14,384;@_p34 bra _L9;bra.uni _L10;_L9: ld.relaxed.gpu.global.u64 _d407,[_d548];
+{ .reg .b32 tmp; mov.b64 {tmp,_r541},_d407; }setp.gt.u64 _p234,_d407,111669149695;selp.b32 _r98,24,_r541,_p234;setp.eq.b32 _p235,_r98,0;@_p235 bra _L11;mov.b32 _r860,7;setp.eq.b32 _p236,_r98,6;
+@_p236 bra _L12;setp.eq.b32 _p237,_r98,10;@_p237 bra _L12;mov.b32 _r860,_r98;bra.uni _L12;_L10: activemask.b32 _r36;popc.b32 _r35,_r36;setp.lt.u32 _p35,_r35,2;@_p35 bra _L13;or.b64 _d95,_d14,1;
+match.any.sync.b64 _r34,_d95,_r36;popc.b32 _r35,_r34;mov.b32 _r36,_r34;_L13: cvt.u32.u64 _r31,_d86;add.s64 _d15,_d83,_d553;cvt.u32.u64 _r33,_d12;setp.gt.u32 _p36,_r35,1;setp.eq.b32 _p358,_r36,0;
+cvt.u32.u64 _r815,_d15;{ .reg .b32 tmp; mov.b64 {tmp,_r816},_d15; }prmt.b32 _r817,_r31,0,0x123U;@_p36 bra _L14;add.s64 _d203,_d14,128;ld.global.v4.u32 {_r245,_r246,_r247,_r248},[_d203];
+add.s64 _d204,_d14,144;ld.global.v4.u32 {_r249,_r250,_r251,_r252},[_d204];add.s64 _d205,_d14,160;ld.global.v4.u32 {_r46,_r47,_r48,_r253},[_d205];cvt.u64.u32 _d208,_r245;cvt.u64.u32 _d209,_r246;
+shl.b64 _d210,_d209,32;or.b64 _d21,_d210,_d208;cvt.u64.u32 _d211,_r247;cvt.u64.u32 _d212,_r248;shl.b64 _d213,_d212,32;or.b64 _d22,_d213,_d211;cvt.u64.u32 _d214,_r249;cvt.u64.u32 _d215,_r250;
+shl.b64 _d216,_d215,32;or.b64 _d23,_d216,_d214;cvt.u64.u32 _d217,_r251;cvt.u64.u32 _d218,_r252;shl.b64 _d219,_d218,32;or.b64 _d24,_d219,_d217;mov.u32 _r254,%%lanemask_lt; shr.u32 _r254,_r254,31;
+cvt.u64.u32 _d17,_r254;or.b64 _d207,_d17,4294967304;atom.relaxed.gpu.global.add.u64 _d206,[_d14],_d207;ld.acquire.gpu.global.u64 _d25,[_d548];{ .reg .b32 tmp; mov.b64 {tmp,_r830},_d206; }
+cvt.u32.u64 _r255,_d206;setp.eq.b32 _p78,_r255,0;cvt.u16.u32 _s4,_r30;xor.b16 _s12,_s4,1;selp.b16 _s13,1,0,_p78;setp.lt.u64 _p79,_d25,4294967296;cvt.u32.u64 _r256,_d25;add.s32 _r257,_r46,_r256;
+sub.s32 _r258,_r830,_r257;setp.lt.s32 _p80,_r258,0;and.pred _p81,_p79,_p80;@_p81 bra _L15;bra.uni _L16;_L15: shr.u64 _d18,_d206,32;add.s32 _r522,_r46,-1;and.b32 _r38,_r522,_r830;
+mul.wide.u32 _d383,_r38,64;add.s64 _d380,_d21,_d383;shl.b32 _r523,_r830,8;and.b32 _r524,_r523,16776960;or.b32 _r525,_r524,8;shl.b32 _r526,_r47,8;or.b32 _r527,_r526,3;prmt.b32 _r515,_r525,0,0x123U;
+prmt.b32 _r516,_r527,0,0x123U;mov.b32 _r517,134217728;mov.b32 _r518,0;st.global.v4.u32 [_d380],{_r515,_r516,_r517,_r518};add.s64 _d381,_d380,16;prmt.b32 _r519,_r816,0,0x123U;
+prmt.b32 _r520,_r815,0,0x123U;st.global.v4.u32 [_d381],{_r519,_r520,_r817,_r518};add.s64 _d382,_d380,32;mov.b32 _r521,134217856;st.global.v4.u32 [_d382],{_r521,_r33,_r124,_r518};
+and.b16 _s11,_s12,_s13;setp.ne.b16 _p225,_s11,0;@_p225 bra _L17;bra.uni _L18;_L17: and.b64 _d384,_d206,-4294967296;add.s64 _d19,_d384,4294967304;or.b64 _d386,_d19,1;
+atom.relaxed.gpu.global.cas.b64 _d385,[_d14],_d19,_d386;and.b32 _r39,_r48,1;setp.eq.b32 _p226,_r39,0;@_p226 bra _L19;bra.uni _L20;_L19: fence.acq_rel.gpu;bra.uni _L21;_L14: setp.eq.b32 _p37,_r36,-1;
+add.s64 _d96,_d14,128;ld.global.v4.u32 {_r144,_r145,_r146,_r147},[_d96];add.s64 _d97,_d14,144;ld.global.v4.u32 {_r148,_r149,_r150,_r151},[_d97];add.s64 _d98,_d14,160;
+ld.global.v4.u32 {_r46,_r47,_r48,_r152},[_d98];cvt.u64.u32 _d99,_r144;cvt.u64.u32 _d100,_r145;shl.b64 _d101,_d100,32;or.b64 _d21,_d101,_d99;cvt.u64.u32 _d102,_r146;cvt.u64.u32 _d103,_r147;
+shl.b64 _d104,_d103,32;or.b64 _d22,_d104,_d102;cvt.u64.u32 _d105,_r148;cvt.u64.u32 _d106,_r149;shl.b64 _d107,_d106,32;or.b64 _d23,_d107,_d105;cvt.u64.u32 _d108,_r150;cvt.u64.u32 _d109,_r151;
+shl.b64 _d110,_d109,32;or.b64 _d24,_d110,_d108;mov.u32 _r153,%%lanemask_lt;xor.b32 _r814,_r30,1;@_p37 bra _L22;and.b32 _r88,_r153,_r36;setp.ne.b32 _p38,_r88,0;mov.b64 _d25,0;mov.b64 _d563,_d25;
+@_p38 bra _L23;cvt.u64.u32 _d112,_r35;mul.lo.s64 _d113,_d112,4294967304;mov.u32 _r154,%%lanemask_lt; shr.u32 _r154,_r154,31;cvt.u64.u32 _d114,_r154;or.b64 _d111,_d113,_d114;
+atom.relaxed.gpu.global.add.u64 _d563,[_d14],_d111;ld.acquire.gpu.global.u64 _d25,[_d548];_L23: { .reg .pred vote; setp.ne.u32 vote,_r814,0; vote.sync.ballot.b32 _r155,vote,_r36; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r90},_d563; }mov.b32 _r857,32;@_p358 bra _L24;add.s32 _r156,_r36,-1;not.b32 _r157,_r36;and.b32 _r158,_r157,_r156;popc.b32 _r857,_r158;_L24: setp.ne.b32 _p39,_r155,0;
+setp.eq.b32 _p40,_r88,0;shfl.sync.idx.b32 _r830,_r90,_r857,31,_r36;cvt.u32.u64 _r161,_d563;setp.eq.b32 _p41,_r161,0;selp.b16 _s12,1,0,_p39;selp.b16 _s13,1,0,_p41;bar.warp.sync _r36;
+setp.gt.u64 _p42,_d25,4294967295;cvt.u32.u64 _r162,_d25;add.s32 _r163,_r46,_r162;add.s32 _r164,_r35,_r830;sub.s32 _r165,_r163,_r164;setp.lt.s32 _p43,_r165,0;or.pred _p44,_p42,_p43;
+and.pred _p45,_p40,_p44;selp.b32 _r160,1,0,_p45;{ .reg .pred vote; setp.ne.u32 vote,_r160,0; vote.sync.ballot.b32 _r159,vote,_r36; }setp.eq.b32 _p46,_r159,0;@_p46 bra _L25;bra.uni _L16;_L25:
+popc.b32 _r89,_r88;add.s32 _r172,_r830,_r89;add.s32 _r173,_r89,1;setp.eq.b32 _p47,_r173,_r35;selp.b32 _r168,134217728,0,_p47;add.s32 _r95,_r46,-1;and.b32 _r174,_r172,_r95;mul.wide.u32 _d118,_r174,64;
+add.s64 _d115,_d21,_d118;shl.b32 _r175,_r172,8;and.b32 _r176,_r175,16776960;or.b32 _r177,_r176,8;shl.b32 _r178,_r47,8;or.b32 _r179,_r178,3;prmt.b32 _r166,_r177,0,0x123U;prmt.b32 _r167,_r179,0,0x123U;
+mov.b32 _r860,0;st.global.v4.u32 [_d115],{_r166,_r167,_r168,_r860};add.s64 _d116,_d115,16;prmt.b32 _r169,_r816,0,0x123U;prmt.b32 _r170,_r815,0,0x123U;
+st.global.v4.u32 [_d116],{_r169,_r170,_r817,_r860};add.s64 _d117,_d115,32;mov.b32 _r171,134217856;st.global.v4.u32 [_d117],{_r171,_r33,_r124,_r860};bar.warp.sync _r36;mov.pred _p362,0;@_p38 bra _L26;
+neg.s32 _r37,_r35;and.b16 _s2,_s12,_s13;setp.ne.b16 _p48,_s2,0;and.b32 _r809,_r37,31;and.b32 _r810,_r830,31;and.b32 _r811,_r830,_r95;add.s32 _r812,_r830,32;and.b32 _r813,_r48,1;@_p48 bra _L27;
+bra.uni _L28;_L27: cvt.u64.u32 _d119,_r830;shl.b64 _d120,_d119,32;cvt.u64.u32 _d50,_r35;mad.lo.s64 _d51,_d50,4294967304,_d120;or.b64 _d122,_d51,1;
+atom.relaxed.gpu.global.cas.b64 _d121,[_d14],_d51,_d122;setp.eq.b32 _p49,_r813,0;@_p49 bra _L29;bra.uni _L30;_L29: fence.acq_rel.gpu;bra.uni _L31;_L11: mov.b32 _r860,26;_L12:
+setp.eq.b32 _p238,_r860,26;@_p238 bra _L32;bra.uni _L8;_L32: shl.b64 _d91,_d549,32;or.b64 _d13,_d12,_d91;and.b64 _d408,_d16,7;setp.ne.b64 _p239,_d408,0;@_p239 bra _L33;bra.uni _L34;_L33:
+cvt.u32.u64 _r542,_d12;st.global.u8 [_d16],_r542;add.s64 _d409,_d16,1;shr.u64 _d416,_d13,8;cvt.u32.u64 _r543,_d416;st.global.u8 [_d409],_r543;add.s64 _d410,_d16,2;shr.u64 _d417,_d13,16;
+cvt.u32.u64 _r544,_d417;st.global.u8 [_d410],_r544;add.s64 _d411,_d16,3;shr.u64 _d418,_d13,24;cvt.u32.u64 _r545,_d418;st.global.u8 [_d411],_r545;add.s64 _d412,_d16,4;st.global.u8 [_d412],_r124;
+add.s64 _d413,_d16,5;shr.u32 _r546,_r124,8;st.global.u8 [_d413],_r546;add.s64 _d414,_d16,6;shr.u32 _r547,_r124,16;st.global.u8 [_d414],_r547;add.s64 _d415,_d16,7;shr.u32 _r548,_r124,24;
+st.global.u8 [_d415],_r548;bra.uni _L35;_L22: setp.ne.b32 _p58,_r153,0;mov.b64 _d25,0;mov.b64 _d562,_d25;@_p58 bra _L36;mov.u32 _r200,%%lanemask_lt; shr.u32 _r200,_r200,31;cvt.u64.u32 _d160,_r200;
+or.b64 _d159,_d160,137438953728;atom.relaxed.gpu.global.add.u64 _d562,[_d14],_d159;ld.acquire.gpu.global.u64 _d25,[_d548];_L36: setp.eq.b32 _p59,_r153,0;mov.b32 _r205,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r814,0; vote.sync.ballot.b32 _r201,vote,_r205; }setp.ne.b32 _p60,_r201,0;{ .reg .b32 tmp; mov.b64 {tmp,_r202},_d562; }mov.b32 _r860,0;
+shfl.sync.idx.b32 _r830,_r202,_r860,31,_r205;cvt.u32.u64 _r206,_d562;setp.eq.b32 _p61,_r206,0;selp.b16 _s12,1,0,_p60;selp.b16 _s13,1,0,_p61;bar.warp.sync _r205;setp.gt.u64 _p62,_d25,4294967295;
+cvt.u32.u64 _r207,_d25;add.s32 _r208,_r46,_r207;sub.s32 _r209,_r208,_r830;add.s32 _r210,_r209,-32;setp.lt.s32 _p63,_r210,0;or.pred _p64,_p62,_p63;and.pred _p65,_p59,_p64;selp.b32 _r204,1,0,_p65;
+{ .reg .pred vote; setp.ne.u32 vote,_r204,0; vote.sync.ballot.b32 _r203,vote,_r205; }setp.eq.b32 _p66,_r203,0;@_p66 bra _L37;_L16: mov.u32 _r259,%%lanemask_lt;and.b32 _r40,_r259,_r36;
+popc.b32 _r41,_r40;add.s32 _r42,_r41,1;mov.b32 _r260,0;mov.pred _p362,0;mov.pred _p359,_p362;mov.b32 _r43,_r260;bra.uni _L38;_L39: bar.warp.sync _r36;@_p82 bra _L40;_L41: add.s32 _r43,_r45,_r43;
+setp.eq.b32 _p217,_r43,_r35;@_p217 bra _L42;_L38: .pragma "nounroll";sub.s32 _r261,_r35,_r43;min.u32 _r44,_r46,_r261;min.u32 _r45,_r44,32;setp.eq.b32 _p82,_r40,0;mov.b32 _r831,_r260;@_p82 bra _L43;
+bra.uni _L44;_L43: setp.lt.u64 _p83,_d25,4294967296;cvt.u32.u64 _r262,_d25;sub.s32 _r263,_r830,_r46;add.s32 _r264,_r263,_r43;add.s32 _r50,_r264,_r45;sub.s32 _r265,_r262,_r50;setp.gt.s32 _p84,_r265,-1;
+and.pred _p85,_p83,_p84;mov.b32 _r831,_r260;@_p85 bra _L44;mov.b32 _r833,0;mov.b64 _d554,100000;_L45: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d220,[_d14];cvt.u32.u64 _r266,_d220;
+shr.u32 _r267,_r266,3;setp.ne.b32 _p86,_r267,0;{ .reg .b32 tmp; mov.b64 {tmp,_r268},_d220; }sub.s32 _r269,_r268,_r267;and.b32 _r270,_r269,31;setp.eq.b32 _p87,_r270,0;selp.b32 _r271,-31,0,_p87;
+selp.b32 _r272,_r271,0,_p86;add.s32 _r273,_r50,_r267;sub.s32 _r274,_r268,_r273;add.s32 _r275,_r274,_r272;setp.gt.s32 _p88,_r275,-1;mov.b32 _r846,26;@_p88 bra _L46;ld.b64 _d26,[_d14+136];
+ld.v2.b64 {_d27,_d28},[_d14+144];ld.v4.b32 {_r51,_r52,_r53,_r276},[_d14+160];mov.b64 _d222,2;atom.release.gpu.global.or.b64 _d221,[_d14],_d222;and.b64 _d223,_d221,2;setp.ne.b64 _p89,_d223,0;
+@_p89 bra _L46;and.b64 _d224,_d221,1;setp.ne.b64 _p90,_d224,0;not.pred _p91,_p90;@_p91 bra _L47;mov.u64 _d555,%%globaltimer;ld.relaxed.gpu.global.u64 _d225,[_d14];and.b64 _d226,_d225,1;
+setp.ne.b64 _p92,_d226,0;not.pred _p93,_p92;@_p93 bra _L47;bra.uni _L48;_L47: mov.b64 _d238,3;atom.acquire.gpu.global.xor.b64 _d237,[_d14],_d238;{ .reg .b32 tmp; mov.b64 {tmp,_r54},_d237; }
+cvt.u32.u64 _r279,_d237;shr.u32 _r280,_r279,3;sub.s32 _r55,_r54,_r280;shr.u64 _d239,_d237,2;and.b64 _d240,_d239,1;setp.ne.b64 _p104,_d240,0;setp.eq.b32 _p105,_r280,0;or.pred _p106,_p104,_p105;
+mov.b32 _r839,_r55;@_p106 bra _L49;bra.uni _L50;_L49: setp.eq.b32 _p137,_r839,_r55;@_p137 bra _L51;and.b32 _r75,_r53,1;setp.eq.b32 _p138,_r75,0;@_p138 bra _L52;bra.uni _L53;_L52: fence.acq_rel.gpu;
+bra.uni _L54;_L55: setp.eq.b32 _p135,_r836,0;@_p135 bra _L49;add.s32 _r839,_r836,_r839;sub.s32 _r837,_r839,_r54;_L56: setp.lt.s32 _p136,_r837,0;@_p136 bra _L50;bra.uni _L49;_L50: .pragma "nounroll";
+add.s32 _r57,_r51,-1;and.b32 _r281,_r839,_r57;shr.u32 _r282,_r281,5;mul.wide.u32 _d257,_r282,8;add.s64 _d242,_d26,_d257;ld.relaxed.gpu.global.u64 _d241,[_d242];add.s32 _r283,_r839,32;
+and.b32 _r284,_r283,_r57;shr.u32 _r285,_r284,5;mul.wide.u32 _d258,_r285,8;add.s64 _d244,_d26,_d258;ld.relaxed.gpu.global.u64 _d243,[_d244];add.s32 _r286,_r839,64;and.b32 _r287,_r286,_r57;
+shr.u32 _r288,_r287,5;mul.wide.u32 _d259,_r288,8;add.s64 _d246,_d26,_d259;ld.relaxed.gpu.global.u64 _d245,[_d246];add.s32 _r289,_r839,96;and.b32 _r290,_r289,_r57;shr.u32 _r291,_r290,5;
+mul.wide.u32 _d260,_r291,8;add.s64 _d248,_d26,_d260;ld.relaxed.gpu.global.u64 _d247,[_d248];add.s32 _r292,_r839,128;and.b32 _r293,_r292,_r57;shr.u32 _r294,_r293,5;mul.wide.u32 _d261,_r294,8;
+add.s64 _d250,_d26,_d261;ld.relaxed.gpu.global.u64 _d249,[_d250];add.s32 _r295,_r839,160;and.b32 _r296,_r295,_r57;shr.u32 _r297,_r296,5;mul.wide.u32 _d262,_r297,8;add.s64 _d252,_d26,_d262;
+ld.relaxed.gpu.global.u64 _d251,[_d252];add.s32 _r298,_r839,192;and.b32 _r299,_r298,_r57;shr.u32 _r300,_r299,5;mul.wide.u32 _d263,_r300,8;add.s64 _d254,_d26,_d263;
+ld.relaxed.gpu.global.u64 _d253,[_d254];add.s32 _r301,_r839,224;and.b32 _r302,_r301,_r57;shr.u32 _r303,_r302,5;mul.wide.u32 _d264,_r303,8;add.s64 _d256,_d26,_d264;
+ld.relaxed.gpu.global.u64 _d255,[_d256];cvt.u32.u64 _r304,_d241;max.u32 _r65,_r51,32;and.b32 _r305,_r839,_r65;setp.ne.b32 _p107,_r305,0;selp.b32 _r306,-1,0,_p107;xor.b32 _r307,_r304,_r306;
+and.b32 _r308,_r839,31;shr.u32 _r309,_r307,_r308;not.b32 _r66,_r309;setp.eq.b32 _p108,_r66,0;mov.b32 _r835,32;@_p108 bra _L57;add.s32 _r310,_r66,-1;not.b32 _r311,_r66;and.b32 _r312,_r311,_r310;
+popc.b32 _r835,_r312;_L57: and.b32 _r64,_r839,-32;add.s32 _r839,_r835,_r839;sub.s32 _r313,_r839,_r64;add.s32 _r314,_r313,-32;setp.lt.s32 _p109,_r314,0;@_p109 bra _L58;cvt.u32.u64 _r315,_d243;
+and.b32 _r316,_r839,_r65;setp.ne.b32 _p110,_r316,0;selp.b32 _r317,-1,0,_p110;xor.b32 _r318,_r315,_r317;and.b32 _r319,_r839,31;shr.u32 _r320,_r318,_r319;not.b32 _r68,_r320;setp.eq.b32 _p111,_r68,0;
+mov.b32 _r838,32;@_p111 bra _L59;add.s32 _r321,_r68,-1;not.b32 _r322,_r68;and.b32 _r323,_r322,_r321;popc.b32 _r838,_r323;_L59: add.s32 _r839,_r838,_r839;_L58: sub.s32 _r324,_r839,_r64;
+add.s32 _r325,_r324,-64;setp.lt.s32 _p112,_r325,0;@_p112 bra _L60;cvt.u32.u64 _r58,_d245;and.b32 _r326,_r839,_r65;setp.ne.b32 _p113,_r326,0;selp.b32 _r327,-1,0,_p113;xor.b32 _r328,_r58,_r327;
+and.b32 _r329,_r839,31;shr.u32 _r330,_r328,_r329;not.b32 _r69,_r330;setp.eq.b32 _p114,_r69,0;mov.b32 _r840,32;@_p114 bra _L61;add.s32 _r331,_r69,-1;not.b32 _r332,_r69;and.b32 _r333,_r332,_r331;
+popc.b32 _r840,_r333;_L61: add.s32 _r839,_r840,_r839;_L60: sub.s32 _r334,_r839,_r64;add.s32 _r335,_r334,-96;setp.lt.s32 _p115,_r335,0;@_p115 bra _L62;cvt.u32.u64 _r59,_d247;and.b32 _r336,_r839,_r65;
+setp.ne.b32 _p116,_r336,0;selp.b32 _r337,-1,0,_p116;xor.b32 _r338,_r59,_r337;and.b32 _r339,_r839,31;shr.u32 _r340,_r338,_r339;not.b32 _r70,_r340;setp.eq.b32 _p117,_r70,0;mov.b32 _r841,32;
+@_p117 bra _L63;add.s32 _r341,_r70,-1;not.b32 _r342,_r70;and.b32 _r343,_r342,_r341;popc.b32 _r841,_r343;_L63: add.s32 _r839,_r841,_r839;_L62: sub.s32 _r344,_r839,_r64;add.s32 _r345,_r344,-128;
+setp.lt.s32 _p118,_r345,0;@_p118 bra _L64;cvt.u32.u64 _r60,_d249;and.b32 _r346,_r839,_r65;setp.ne.b32 _p119,_r346,0;selp.b32 _r347,-1,0,_p119;xor.b32 _r348,_r60,_r347;and.b32 _r349,_r839,31;
+shr.u32 _r350,_r348,_r349;not.b32 _r71,_r350;setp.eq.b32 _p120,_r71,0;mov.b32 _r842,32;@_p120 bra _L65;add.s32 _r351,_r71,-1;not.b32 _r352,_r71;and.b32 _r353,_r352,_r351;popc.b32 _r842,_r353;_L65:
+add.s32 _r839,_r842,_r839;_L64: sub.s32 _r354,_r839,_r64;add.s32 _r355,_r354,-160;setp.lt.s32 _p121,_r355,0;@_p121 bra _L66;cvt.u32.u64 _r61,_d251;and.b32 _r356,_r839,_r65;setp.ne.b32 _p122,_r356,0;
+selp.b32 _r357,-1,0,_p122;xor.b32 _r358,_r61,_r357;and.b32 _r359,_r839,31;shr.u32 _r360,_r358,_r359;not.b32 _r72,_r360;setp.eq.b32 _p123,_r72,0;mov.b32 _r843,32;@_p123 bra _L67;add.s32 _r361,_r72,-1;
+not.b32 _r362,_r72;and.b32 _r363,_r362,_r361;popc.b32 _r843,_r363;_L67: add.s32 _r839,_r843,_r839;_L66: sub.s32 _r364,_r839,_r64;add.s32 _r365,_r364,-192;setp.lt.s32 _p124,_r365,0;@_p124 bra _L68;
+cvt.u32.u64 _r62,_d253;and.b32 _r366,_r839,_r65;setp.ne.b32 _p125,_r366,0;selp.b32 _r367,-1,0,_p125;xor.b32 _r368,_r62,_r367;and.b32 _r369,_r839,31;shr.u32 _r370,_r368,_r369;not.b32 _r73,_r370;
+setp.eq.b32 _p126,_r73,0;mov.b32 _r844,32;@_p126 bra _L69;add.s32 _r371,_r73,-1;not.b32 _r372,_r73;and.b32 _r373,_r372,_r371;popc.b32 _r844,_r373;_L69: add.s32 _r839,_r844,_r839;_L68:
+sub.s32 _r374,_r839,_r64;add.s32 _r375,_r374,-224;setp.lt.s32 _p127,_r375,0;@_p127 bra _L70;cvt.u32.u64 _r63,_d255;and.b32 _r376,_r839,_r65;setp.ne.b32 _p128,_r376,0;selp.b32 _r377,-1,0,_p128;
+xor.b32 _r378,_r63,_r377;and.b32 _r379,_r839,31;shr.u32 _r380,_r378,_r379;not.b32 _r74,_r380;setp.eq.b32 _p129,_r74,0;mov.b32 _r845,32;@_p129 bra _L71;add.s32 _r381,_r74,-1;not.b32 _r382,_r74;
+and.b32 _r383,_r382,_r381;popc.b32 _r845,_r383;_L71: add.s32 _r839,_r845,_r839;_L70: add.s32 _r384,_r64,256;setp.ne.b32 _p130,_r839,_r384;sub.s32 _r837,_r839,_r54;setp.lt.s32 _p131,_r837,0;
+and.pred _p132,_p130,_p131;@_p132 bra _L72;bra.uni _L56;_L72: and.b32 _r385,_r839,31;or.b32 _r386,_r385,32;mov.b64 _d268,1;shl.b64 _d267,_d268,_r386;and.b32 _r387,_r839,_r57;shr.u32 _r388,_r387,5;
+mul.wide.u32 _d269,_r388,8;add.s64 _d266,_d26,_d269;atom.relaxed.gpu.global.or.b64 _d265,[_d266],_d267;and.b32 _r389,_r839,_r65;setp.ne.b32 _p133,_r389,0;cvt.u32.u64 _r390,_d265;
+selp.b32 _r391,-1,0,_p133;xor.b32 _r392,_r390,_r391;shr.u32 _r393,_r392,_r385;not.b32 _r67,_r393;setp.eq.b32 _p134,_r67,0;mov.b32 _r836,32;@_p134 bra _L55;add.s32 _r394,_r67,-1;not.b32 _r395,_r67;
+and.b32 _r396,_r395,_r394;popc.b32 _r836,_r396;bra.uni _L55;_L48: mov.b32 _r834,0;bra.uni _L73;_L74: ld.relaxed.gpu.global.u64 _d232,[_d14];and.b64 _d233,_d232,1;setp.ne.b64 _p97,_d233,0;
+not.pred _p98,_p97;@_p98 bra _L47;_L73: .pragma "nounroll";mov.u64 _d29,%%globaltimer;sub.s64 _d30,_d29,_d555;ld.b64 _d227,[_d14+192];ld.b64 _d228,[_d227];shr.u64 _d229,_d228,3;
+setp.le.u64 _p94,_d30,_d229;@_p94 bra _L75;add.s32 _r834,_r834,1;setp.eq.b32 _p95,_r834,8;mov.b64 _d555,_d29;@_p95 bra _L76;_L75: setp.gt.u64 _p96,_d30,32000;@_p96 bra _L77;bra.uni _L74;_L77:
+shr.u64 _d230,_d30,7;min.u64 _d231,_d230,4000;cvt.u32.u64 _r277,_d231;nanosleep.u32 _r277;bra.uni _L74;_L53: fence.acq_rel.sys;_L54: and.b32 _r398,_r839,65535;prmt.b32 _r397,_r398,0,0x123U;
+st.relaxed.sys.global.u32 [_d27],_r397;setp.eq.b64 _p139,_d28,0;@_p139 bra _L51;@_p138 bra _L78;bra.uni _L79;_L78: fence.acq_rel.gpu;bra.uni _L80;_L79: fence.acq_rel.sys;_L80: shr.u32 _r399,_r397,8;
+prmt.b32 _r400,_r52,0,0x123U;shr.u32 _r401,_r400,8;cvt.u64.u32 _d271,_r401;shl.b64 _d272,_d271,32;cvt.u64.u32 _d273,_r399;or.b64 _d270,_d272,_d273;st.mmio.relaxed.sys.global.u64 [_d28],_d270;_L51:
+sub.s32 _r403,_r839,_r55;mul.wide.u32 _d276,_r403,8;not.b64 _d277,_d276;mov.u32 _r402,%%lanemask_lt; shr.u32 _r402,_r402,31;cvt.u64.u32 _d278,_r402;or.b64 _d275,_d278,_d277;
+atom.release.gpu.global.add.u64 _d274,[_d14],_d275;_L46: mov.u64 _d279,%%globaltimer;ld.b64 _d33,[_d14+192];mov.pred _p360,0;_L81: .pragma "nounroll";setp.ne.b32 _p140,_r846,26;mov.b32 _r849,_r846;
+@_p140 bra _L82;ld.acquire.gpu.global.u64 _d559,[_d548];setp.gt.u64 _p141,_d559,4294967295;cvt.u32.u64 _r404,_d559;sub.s32 _r847,_r404,_r50;setp.gt.s32 _p142,_r847,-1;or.pred _p143,_p141,_p142;
+@_p143 bra _L83;ld.b32 _r405,[_d14+168];and.b32 _r76,_r405,1;setp.eq.b32 _p144,_r76,0;add.s64 _d287,_d14,528;@_p144 bra _L84;bra.uni _L85;_L84: ld.b64 _d34,[_d14+176];add.s64 _d280,_d34,60;
+ld.acquire.sys.global.u32 _r409,[_d280];prmt.b32 _r77,_r409,0,0x123U;and.b32 _r410,_r77,240;setp.ne.b32 _p147,_r410,208;@_p147 bra _L86;add.s64 _d285,_d34,52;ld.relaxed.sys.global.u32 _r412,[_d285];
+ld.b64 _d35,[_d14+248];setp.eq.b64 _p149,_d35,0;@_p149 bra _L87;ld.acquire.sys.global.u32 _r414,[_d35];setp.ne.b32 _p150,_r414,0;mov.b64 _d557,34359738368;@_p150 bra _L88;_L87: shr.u32 _r413,_r412,24;
+cvt.u16.u32 _s1,_r413;add.s16 _s8,_s1,-18;setp.lt.u16 _p151,_s8,2;@_p151 bra _L89;mov.b64 _d557,34359738368;setp.eq.b16 _p152,_s1,240;@_p152 bra _L88;setp.ne.b16 _p153,_s1,21;@_p153 bra _L90;
+bra.uni _L88;_L90: mov.b64 _d557,30064771072;bra.uni _L88;_L85: ld.relaxed.gpu.global.u32 _r406,[_d287];setp.eq.b32 _p145,_r406,0;@_p145 bra _L91;bra.uni _L92;_L91: mov.b32 _r408,1;
+atom.relaxed.gpu.global.or.b32 _r407,[_d287],_r408;setp.eq.b32 _p146,_r407,0;@_p146 bra _L84;bra.uni _L92;_L86: add.s32 _r411,_r77,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r411; }
+cvt.u16.u64 _s6,_d559;setp.eq.b16 _p148,_s5,_s6;@_p148 bra _L93;sub.s16 _s7,_s5,_s6;cvt.u64.u16 _d281,_s7;add.s64 _d282,_d559,_d281;and.b64 _d284,_d282,4294967295;
+atom.release.gpu.global.cas.b64 _d283,[_d548],_d559,_d284;bra.uni _L93;_L89: mov.b64 _d557,38654705664;_L88: ld.relaxed.gpu.global.u64 _d558,[_d548];_L94: .pragma "nounroll";
+setp.gt.u64 _p154,_d558,4294967295;@_p154 bra _L93;or.b64 _d286,_d558,_d557;atom.release.gpu.global.cas.b64 _d36,[_d548],_d558,_d286;setp.eq.b64 _p155,_d36,_d558;mov.b64 _d558,_d36;@_p155 bra _L93;
+bra.uni _L94;_L93: @_p144 bra _L92;mov.b32 _r415,0;st.relaxed.gpu.global.u32 [_d287],_r415;_L92: ld.acquire.gpu.global.u64 _d559,[_d548];cvt.u32.u64 _r416,_d559;sub.s32 _r847,_r416,_r50;_L83:
+setp.lt.u64 _p156,_d559,4294967296;setp.lt.s32 _p157,_r847,0;mov.b32 _r849,26;and.pred _p158,_p156,_p157;@_p158 bra _L82;{ .reg .b32 tmp; mov.b64 {tmp,_r417},_d559; }
+setp.gt.u64 _p159,_d559,111669149695;selp.b32 _r78,24,_r417,_p159;mov.b32 _r848,7;setp.eq.b32 _p160,_r78,10;@_p160 bra _L95;setp.eq.b32 _p161,_r78,6;@_p161 bra _L95;setp.ne.b32 _p162,_r78,0;
+@_p162 bra _L96;mov.b32 _r848,26;bra.uni _L95;_L96: mov.b32 _r848,_r78;_L95: setp.eq.b32 _p163,_r848,26;selp.b32 _r849,0,_r848,_p163;_L82: setp.ne.b32 _p164,_r849,26;or.pred _p165,_p360,_p164;
+selp.b32 _r850,_r849,6,_p164;@_p165 bra _L97;mov.u64 _d288,%%globaltimer;sub.s64 _d37,_d288,_d279;min.u64 _d289,_d554,3000;setp.gt.u64 _p166,_d289,_d37;@_p166 bra _L98;shr.u64 _d290,_d288,17;
+cvt.u32.u64 _r418,_d290;or.b32 _r422,_r418,1;add.s64 _d291,_d33,32;ld.relaxed.gpu.global.u32 _r421,[_d291];sub.s32 _r419,_r421,_r422;setp.lt.u32 _p167,_r419,3;@_p167 bra _L98;
+setp.ne.b32 _p168,_r421,0;@_p168 bra _L99;bra.uni _L100;_L99: atom.relaxed.gpu.global.cas.b32 _r420,[_d291],_r421,_r422;setp.eq.b32 _p169,_r420,_r421;@_p169 bra _L100;bra.uni _L98;_L100:
+ld.b64 _d38,[_d33+24];setp.eq.b64 _p170,_d38,0;mov.pred _p361,0;@_p170 bra _L101;ld.relaxed.sys.global.u32 _r423,[_d38];setp.ne.b32 _p361,_r423,0;_L101: setp.eq.b32 _p171,_r421,0;
+xor.pred _p172,_p171,_p361;not.pred _p173,_p172;@_p173 bra _L102;selp.b32 _r424,0,_r422,_p361;st.relaxed.gpu.global.u32 [_d291],_r424;_L102: mov.b32 _r850,10;@_p361 bra _L97;_L98:
+setp.ge.u64 _p360,_d37,_d554;setp.lt.u64 _p174,_d37,32001;@_p174 bra _L81;shr.u64 _d292,_d37,7;min.u64 _d293,_d292,4000;cvt.u32.u64 _r425,_d293;nanosleep.u32 _r425;bra.uni _L81;_L97:
+mov.u64 _d294,%%globaltimer;sub.s64 _d297,_d294,_d279;setp.lt.u64 _p176,_d297,50000;@_p176 bra _L103;add.s64 _d296,_d14,520;atom.relaxed.gpu.global.add.u64 _d295,[_d296],_d297;_L103:
+setp.gt.u32 _p175,_r850,25;selp.b32 _r854,24,_r850,_p175;setp.eq.b32 _p177,_r854,0;mov.b32 _r831,0;@_p177 bra _L104;ld.b64 _d298,[_d14+184];setp.eq.b64 _p178,_d298,0;mov.b32 _r852,0;
+mov.b32 _r851,_r852;@_p178 bra _L105;ld.relaxed.sys.global.u32 _r851,[_d298];_L105: ld.b64 _d299,[_d14+192];ld.b64 _d300,[_d299+8];setp.eq.b64 _p179,_d300,0;@_p179 bra _L106;
+ld.relaxed.sys.global.u32 _r426,[_d300];shl.b32 _r427,_r426,4;and.b32 _r852,_r427,65520;_L106: ld.acquire.gpu.global.u64 _d301,[_d548];cvt.u32.u64 _r428,_d301;add.s32 _r429,_r851,_r428;
+shl.b32 _r430,_r429,17;or.b32 _r431,_r430,_r852;or.b32 _r853,_r431,65536;xor.b32 _r432,_r853,_r833;setp.gt.u32 _p180,_r432,65535;@_p180 bra _L107;setp.gt.u32 _p181,_r432,15;or.pred _p182,_p179,_p181;
+and.b32 _r433,_r833,15;selp.b32 _r434,1,0,_p182;add.s32 _r435,_r433,_r434;or.b32 _r853,_r435,_r853;_L107: shr.u32 _r436,_r853,3;and.b32 _r437,_r436,1;setp.ne.b32 _p183,_r437,0;
+setp.ne.b32 _p184,_r854,6;or.pred _p185,_p184,_p183;ld.b64 _d39,[_d14+192];@_p185 bra _L108;ld.b64 _d302,[_d39];shr.u64 _d554,_d302,3;mov.b32 _r833,_r853;bra.uni _L45;_L76:
+ld.relaxed.gpu.global.u64 _d556,[_d548];_L109: .pragma "nounroll";shr.u64 _d31,_d556,32;setp.ne.b64 _p99,_d31,0;@_p99 bra _L110;or.b64 _d234,_d556,25769803776;
+atom.release.gpu.global.cas.b64 _d32,[_d548],_d556,_d234;setp.eq.b64 _p103,_d32,_d556;mov.b32 _r846,6;mov.b64 _d556,_d32;@_p103 bra _L111;bra.uni _L109;_L110: cvt.u32.u64 _r278,_d31;
+setp.gt.u64 _p100,_d556,111669149695;selp.b32 _r56,24,_r278,_p100;mov.b32 _r846,7;setp.eq.b32 _p101,_r56,6;@_p101 bra _L111;setp.eq.b32 _p102,_r56,10;@_p102 bra _L111;mov.b32 _r846,_r56;_L111:
+mov.b64 _d236,4;atom.relaxed.gpu.global.or.b64 _d235,[_d14],_d236;bra.uni _L46;_L40: add.s32 _r82,_r43,_r830;and.b16 _s9,_s13,_s12;setp.ne.b16 _p198,_s9,0;setp.eq.b32 _p199,_r43,0;
+and.pred _p200,_p198,_p199;@_p200 bra _L112;bra.uni _L113;_L112: cvt.u64.u32 _d333,_r82;shl.b64 _d334,_d333,32;cvt.u64.u32 _d42,_r45;mad.lo.s64 _d43,_d42,4294967304,_d334;or.b64 _d336,_d43,1;
+atom.relaxed.gpu.global.cas.b64 _d335,[_d14],_d43,_d336;and.b32 _r83,_r48,1;setp.eq.b32 _p203,_r83,0;@_p203 bra _L114;bra.uni _L115;_L114: fence.acq_rel.gpu;bra.uni _L116;_L113: and.b32 _r477,_r48,1;
+setp.ne.b32 _p201,_r477,0;not.pred _p202,_p201;@_p202 bra _L117;bra.uni _L118;_L117: fence.acq_rel.gpu;bra.uni _L119;_L108: ld.b64 _d303,[_d39+96];setp.eq.b64 _p186,_d303,0;@_p186 bra _L120;
+add.s64 _d304,_d39,104;mov.b32 _r439,1;atom.relaxed.gpu.global.add.u32 _r438,[_d304],_r439;add.s32 _r79,_r438,1;and.b32 _r80,_r79,15;shl.b32 _r441,_r439,_r80;add.s64 _d318,_d39,108;
+atom.acquire.gpu.global.or.b32 _r440,[_d318],_r441;and.b32 _r442,_r441,_r440;setp.ne.b32 _p187,_r442,0;@_p187 bra _L120;ld.b64 _d319,[_d39+96];mul.wide.u32 _d320,_r80,64;add.s64 _d305,_d319,_d320;
+mov.b64 _d306,0;st.relaxed.sys.global.u64 [_d305],_d306;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d307,[_d14];shr.u64 _d312,_d307,32;ld.acquire.gpu.global.u64 _d308,[_d548];
+and.b64 _d310,_d308,4294967295;add.s64 _d309,_d305,40;st.relaxed.sys.global.u64 [_d309],_d310;add.s64 _d311,_d305,32;st.relaxed.sys.global.u64 [_d311],_d312;add.s64 _d313,_d305,24;
+st.relaxed.sys.global.u64 [_d313],_d306;add.s64 _d314,_d305,16;st.relaxed.sys.global.u64 [_d314],_d14;shl.b32 _r450,_r854,16;or.b32 _r451,_r450,774;mov.u32 _r443,%%ctaid.x;mov.u32 _r444,%%ctaid.y;
+mov.u32 _r445,%%ctaid.z;mov.u32 _r446,%%nctaid.y;mad.lo.s32 _r452,_r446,_r445,_r444;mov.u32 _r447,%%nctaid.x;mad.lo.s32 _r453,_r452,_r447,_r443;cvt.u64.u32 _d321,_r453;shl.b64 _d322,_d321,32;
+cvt.u64.u32 _d323,_r451;or.b64 _d316,_d322,_d323;add.s64 _d315,_d305,8;st.relaxed.sys.global.u64 [_d315],_d316;cvt.u64.u32 _d317,_r79;st.release.sys.global.u64 [_d305],_d317;not.b32 _r449,_r441;
+atom.release.gpu.global.and.b32 _r448,[_d318],_r449;_L120: ld.relaxed.gpu.global.u64 _d560,[_d548];_L121: .pragma "nounroll";shr.u64 _d40,_d560,32;setp.ne.b64 _p188,_d40,0;@_p188 bra _L122;
+cvt.u64.u32 _d325,_r854;shl.b64 _d326,_d325,32;or.b64 _d324,_d560,_d326;atom.release.gpu.global.cas.b64 _d41,[_d548],_d560,_d324;setp.eq.b64 _p192,_d41,_d560;mov.b64 _d560,_d41;@_p192 bra _L123;
+bra.uni _L121;_L115: fence.acq_rel.sys;_L116: setp.ne.b64 _p204,_d335,_d43;@_p204 bra _L119;neg.s32 _r491,_r45;and.b32 _r492,_r491,31;mov.b32 _r493,-1;shr.u32 _r494,_r493,_r492;
+cvt.u64.u32 _d358,_r494;and.b32 _r495,_r830,31;shl.b64 _d359,_d358,_r495;shr.u64 _d364,_d359,32;add.s32 _r496,_r46,-1;and.b32 _r497,_r496,_r830;shr.u32 _r498,_r497,5;mul.wide.u32 _d360,_r498,8;
+add.s64 _d356,_d22,_d360;and.b64 _d357,_d359,4294967295;atom.relaxed.gpu.global.xor.b64 _d355,[_d356],_d357;setp.lt.u32 _p213,_r44,2;setp.eq.b64 _p214,_d364,0;or.pred _p215,_p213,_p214;
+@_p215 bra _L124;add.s32 _r499,_r830,32;and.b32 _r500,_r496,_r499;shr.u32 _r501,_r500,5;mul.wide.u32 _d361,_r501,8;add.s64 _d363,_d22,_d361;atom.relaxed.gpu.global.xor.b64 _d362,[_d363],_d364;_L124:
+{ .reg .b32 tmp; mov.b64 {tmp,_r503},_d43; }and.b32 _r504,_r503,65535;prmt.b32 _r502,_r504,0,0x123U;st.relaxed.sys.global.u32 [_d23],_r502;setp.eq.b64 _p216,_d24,0;@_p216 bra _L125;@_p203 bra _L126;
+bra.uni _L127;_L126: fence.acq_rel.gpu;bra.uni _L128;_L118: fence.acq_rel.sys;_L119: neg.s32 _r478,_r45;and.b32 _r479,_r478,31;mov.b32 _r480,-1;shr.u32 _r481,_r480,_r479;cvt.u64.u32 _d340,_r481;
+and.b32 _r482,_r82,31;shl.b64 _d44,_d340,_r482;shr.u64 _d341,_d44,32;add.s32 _r483,_r46,-1;and.b32 _r484,_r483,_r82;shr.u32 _r485,_r484,5;mul.wide.u32 _d342,_r485,8;add.s64 _d338,_d22,_d342;
+and.b64 _d339,_d44,4294967295;atom.relaxed.gpu.global.xor.b64 _d337,[_d338],_d339;setp.lt.u32 _p205,_r44,2;setp.eq.b64 _p206,_d341,0;or.pred _p207,_p205,_p206;add.s32 _r486,_r82,32;
+and.b32 _r487,_r483,_r486;shr.u32 _r488,_r487,5;mul.wide.u32 _d343,_r488,8;add.s64 _d351,_d22,_d343;mov.b32 _r855,0;@_p207 bra _L129;atom.relaxed.gpu.global.xor.b64 _d344,[_d351],_d341;
+{ .reg .b32 tmp; mov.b64 {tmp,_r855},_d344; }_L129: shr.u64 _d345,_d337,32;and.b64 _d346,_d345,_d44;setp.ne.b64 _p208,_d346,0;@_p208 bra _L130;bra.uni _L131;_L130: shl.b64 _d347,_d346,32;
+not.b64 _d349,_d347;atom.relaxed.gpu.global.and.b64 _d348,[_d338],_d349;_L131: cvt.u32.u64 _r489,_d341;and.b32 _r85,_r855,_r489;setp.eq.b32 _p209,_r85,0;@_p209 bra _L132;cvt.u64.u32 _d353,_r85;
+shl.b64 _d354,_d353,32;not.b64 _d352,_d354;atom.relaxed.gpu.global.and.b64 _d350,[_d351],_d352;_L132: cvt.u32.u64 _r84,_d346;or.b32 _r490,_r85,_r84;setp.ne.b32 _p210,_r490,0;and.b16 _s10,_s12,1;
+setp.ne.b16 _p211,_s10,0;or.pred _p212,_p210,_p211;or.pred _p362,_p362,_p212;bra.uni _L41;_L122: cvt.u32.u64 _r454,_d40;setp.gt.u64 _p189,_d560,111669149695;selp.b32 _r81,24,_r454,_p189;
+mov.b32 _r854,7;setp.eq.b32 _p190,_r81,6;@_p190 bra _L123;setp.eq.b32 _p191,_r81,10;@_p191 bra _L123;mov.b32 _r854,_r81;_L123: mov.b64 _d328,4;atom.relaxed.gpu.global.or.b64 _d327,[_d14],_d328;
+mov.b32 _r831,_r854;_L104: ld.v2.b64 {_d21,_d22},[_d14+128];ld.v2.b64 {_d23,_d24},[_d14+144];ld.v4.b32 {_r46,_r47,_r48,_r455},[_d14+160];cvt.u64.u32 _d25,_r50;mov.pred _p359,-1;_L44:
+bar.warp.sync _r36;mov.b32 _r832,32;@_p358 bra _L133;add.s32 _r456,_r36,-1;not.b32 _r457,_r36;and.b32 _r458,_r457,_r456;popc.b32 _r832,_r458;_L133: shfl.sync.idx.b32 _r459,_r831,_r832,31,_r36;
+setp.gt.u32 _p193,_r459,25;selp.b32 _r49,24,_r459,_p193;setp.eq.b32 _p194,_r49,0;@_p194 bra _L134;bra.uni _L135;_L134: sub.s32 _r460,_r41,_r43;setp.lt.u32 _p196,_r460,_r45;@_p196 bra _L136;
+bra.uni _L39;_L136: add.s32 _r468,_r45,_r43;add.s32 _r469,_r41,_r830;setp.eq.b32 _p197,_r42,_r468;selp.b32 _r463,134217728,0,_p197;add.s32 _r470,_r46,-1;and.b32 _r471,_r470,_r469;
+mul.wide.u32 _d332,_r471,64;add.s64 _d329,_d21,_d332;shl.b32 _r472,_r469,8;and.b32 _r473,_r472,16776960;or.b32 _r474,_r473,8;shl.b32 _r475,_r47,8;or.b32 _r476,_r475,3;prmt.b32 _r461,_r474,0,0x123U;
+prmt.b32 _r462,_r476,0,0x123U;mov.b32 _r464,0;st.global.v4.u32 [_d329],{_r461,_r462,_r463,_r464};add.s64 _d330,_d329,16;prmt.b32 _r465,_r816,0,0x123U;prmt.b32 _r466,_r815,0,0x123U;
+st.global.v4.u32 [_d330],{_r465,_r466,_r817,_r464};add.s64 _d331,_d329,32;mov.b32 _r467,134217856;st.global.v4.u32 [_d331],{_r467,_r33,_r124,_r464};bra.uni _L39;_L127: fence.acq_rel.sys;_L128:
+shr.u32 _r505,_r502,8;prmt.b32 _r506,_r47,0,0x123U;shr.u32 _r507,_r506,8;cvt.u64.u32 _d366,_r507;shl.b64 _d367,_d366,32;cvt.u64.u32 _d368,_r505;or.b64 _d365,_d367,_d368;
+st.mmio.relaxed.sys.global.u64 [_d24],_d365;_L125: shl.b64 _d371,_d42,3;not.b64 _d372,_d371;mov.u32 _r508,%%lanemask_lt; shr.u32 _r508,_r508,31;cvt.u64.u32 _d373,_r508;or.b64 _d370,_d373,_d372;
+atom.release.gpu.global.add.u64 _d369,[_d14],_d370;bra.uni _L41;_L135: setp.lt.u32 _p195,_r41,_r43;selp.b32 _r860,0,_r49,_p195;bra.uni _L26;_L42: selp.b32 _r510,1,0,_p359;
+{ .reg .pred vote; setp.ne.u32 vote,_r510,0; vote.sync.ballot.b32 _r509,vote,_r36; }setp.eq.b32 _p218,_r509,0;mov.b32 _r860,0;@_p218 bra _L26;ld.b32 _r511,[_d14+240];setp.eq.b32 _p219,_r511,0;
+@_p219 bra _L26;mov.u64 _d561,%%globaltimer;add.s64 _d379,_d14,540;ld.relaxed.gpu.global.u32 _r512,[_d379];setp.eq.b32 _p220,_r512,0;@_p220 bra _L26;mov.b32 _r856,0;bra.uni _L137;_L138:
+ld.relaxed.gpu.global.u32 _r514,[_d379];setp.eq.b32 _p224,_r514,0;mov.b32 _r860,0;@_p224 bra _L26;_L137: .pragma "nounroll";mov.u64 _d45,%%globaltimer;sub.s64 _d46,_d45,_d561;ld.b64 _d374,[_d14+192];
+ld.b64 _d375,[_d374];shr.u64 _d376,_d375,3;setp.le.u64 _p221,_d46,_d376;@_p221 bra _L139;add.s32 _r856,_r856,1;setp.eq.b32 _p222,_r856,8;mov.b32 _r860,0;mov.b64 _d561,_d45;@_p222 bra _L26;_L139:
+setp.gt.u64 _p223,_d46,32000;@_p223 bra _L140;bra.uni _L138;_L140: shr.u64 _d377,_d46,7;min.u64 _d378,_d377,4000;cvt.u32.u64 _r513,_d378;nanosleep.u32 _r513;bra.uni _L138;_L34:
+st.global.u64 [_d16],_d13;_L35: setp.ne.b32 _p240,_r30,0;mov.b32 _r860,26;@_p240 bra _L8;ld.relaxed.gpu.global.u64 _d419,[_d14];and.b64 _d420,_d419,4294967288;setp.ne.b64 _p362,_d420,0;bra.uni _L141;
+_L18: and.b32 _r537,_r48,1;setp.ne.b32 _p229,_r537,0;not.pred _p230,_p229;@_p230 bra _L142;bra.uni _L143;_L142: fence.acq_rel.gpu;bra.uni _L144;_L20: fence.acq_rel.sys;_L21:
+setp.ne.b64 _p227,_d385,_d19;@_p227 bra _L144;cvt.u32.u64 _r529,_d18;and.b32 _r530,_r529,31;mov.b64 _d390,1;shl.b64 _d389,_d390,_r530;shr.u32 _r531,_r38,5;mul.wide.u32 _d391,_r531,8;
+add.s64 _d388,_d22,_d391;atom.relaxed.gpu.global.xor.b64 _d387,[_d388],_d389;{ .reg .b32 tmp; mov.b64 {tmp,_r532},_d19; }and.b32 _r533,_r532,65535;prmt.b32 _r528,_r533,0,0x123U;
+st.relaxed.sys.global.u32 [_d23],_r528;setp.eq.b64 _p228,_d24,0;@_p228 bra _L145;@_p226 bra _L146;bra.uni _L147;_L146: fence.acq_rel.gpu;bra.uni _L148;_L37: popc.b32 _r86,_r153;
+add.s32 _r217,_r830,_r86;setp.eq.b32 _p67,_r86,31;selp.b32 _r213,134217728,0,_p67;add.s32 _r91,_r46,-1;and.b32 _r218,_r217,_r91;mul.wide.u32 _d164,_r218,64;add.s64 _d161,_d21,_d164;
 shl.b32 _r219,_r217,8;and.b32 _r220,_r219,16776960;or.b32 _r221,_r220,8;shl.b32 _r222,_r47,8;or.b32 _r223,_r222,3;prmt.b32 _r211,_r221,0,0x123U;prmt.b32 _r212,_r223,0,0x123U;
-st.global.v4.u32 [_d160],{_r211,_r212,_r213,_r860};add.s64 _d161,_d160,16;prmt.b32 _r214,_r816,0,0x123U;prmt.b32 _r215,_r815,0,0x123U;st.global.v4.u32 [_d161],{_r214,_r215,_r817,_r860};
-add.s64 _d162,_d160,32;mov.b32 _r216,134217856;st.global.v4.u32 [_d162],{_r216,_r33,_r124,_r860};bar.warp.sync _r205;mov.pred _p364,0;@_p60 bra _L26;add.s32 _r87,_r830,32;and.b16 _s3,_s12,_s13;
-setp.ne.b16 _p70,_s3,0;@_p70 bra _L149;bra.uni _L150;_L149: cvt.u64.u32 _d164,_r830;shl.b64 _d165,_d164,32;add.s64 _d47,_d165,137438953728;or.b64 _d167,_d47,1;
-atom.relaxed.gpu.global.cas.b64 _d166,[_d14],_d47,_d167;and.b32 _r92,_r48,1;setp.eq.b32 _p71,_r92,0;@_p71 bra _L151;bra.uni _L152;_L151: fence.acq_rel.gpu;bra.uni _L153;_L143: fence.acq_rel.sys;_L144:
-cvt.u32.u64 _r538,_d18;and.b32 _r539,_r538,31;mov.b64 _d400,1;shl.b64 _d399,_d400,_r539;shr.u32 _r540,_r38,5;mul.wide.u32 _d401,_r540,8;add.s64 _d398,_d22,_d401;
-atom.relaxed.gpu.global.xor.b64 _d397,[_d398],_d399;shr.u64 _d402,_d397,32;and.b64 _d20,_d402,_d399;setp.ne.b64 _p233,_d20,0;@_p233 bra _L154;bra.uni _L155;_L154: shl.b64 _d403,_d20,32;
-not.b64 _d405,_d403;atom.relaxed.gpu.global.and.b64 _d404,[_d398],_d405;_L155: setp.eq.b32 _p234,_r30,0;or.pred _p364,_p234,_p233;mov.b32 _r860,0;bra.uni _L26;_L147: fence.acq_rel.sys;_L148:
-shr.u32 _r534,_r528,8;prmt.b32 _r535,_r47,0,0x123U;shr.u32 _r536,_r535,8;cvt.u64.u32 _d392,_r536;shl.b64 _d393,_d392,32;cvt.u64.u32 _d394,_r534;or.b64 _d391,_d393,_d394;
-st.mmio.relaxed.sys.global.u64 [_d24],_d391;_L145: or.b64 _d396,_d17,-9;atom.release.gpu.global.add.u64 _d395,[_d14],_d396;mov.pred _p364,0;mov.b32 _r860,0;bra.uni _L26;_L28: setp.ne.b32 _p55,_r813,0;
-not.pred _p56,_p55;@_p56 bra _L156;bra.uni _L157;_L156: fence.acq_rel.gpu;bra.uni _L158;_L30: fence.acq_rel.sys;_L31: setp.ne.b64 _p52,_d120,_d51;@_p52 bra _L158;mov.b32 _r180,-1;
-shr.u32 _r181,_r180,_r809;cvt.u64.u32 _d125,_r181;shl.b64 _d126,_d125,_r810;shr.u64 _d131,_d126,32;shr.u32 _r182,_r811,5;mul.wide.u32 _d127,_r182,8;add.s64 _d123,_d22,_d127;
-and.b64 _d124,_d126,4294967295;atom.relaxed.gpu.global.xor.b64 _d122,[_d123],_d124;setp.eq.b64 _p53,_d131,0;@_p53 bra _L159;and.b32 _r183,_r812,_r95;shr.u32 _r184,_r183,5;mul.wide.u32 _d128,_r184,8;
-add.s64 _d130,_d22,_d128;atom.relaxed.gpu.global.xor.b64 _d129,[_d130],_d131;_L159: { .reg .b32 tmp; mov.b64 {tmp,_r186},_d51; }and.b32 _r187,_r186,65535;prmt.b32 _r185,_r187,0,0x123U;
-st.relaxed.sys.global.u32 [_d23],_r185;setp.eq.b64 _p54,_d24,0;@_p54 bra _L160;@_p51 bra _L161;bra.uni _L162;_L161: fence.acq_rel.gpu;bra.uni _L163;_L150: and.b32 _r236,_r48,1;
-setp.ne.b32 _p75,_r236,0;not.pred _p76,_p75;@_p76 bra _L164;bra.uni _L165;_L164: fence.acq_rel.gpu;bra.uni _L166;_L152: fence.acq_rel.sys;_L153: setp.ne.b64 _p72,_d166,_d47;@_p72 bra _L166;
-and.b32 _r224,_r830,31;mov.b64 _d171,4294967295;shl.b64 _d172,_d171,_r224;shr.u64 _d177,_d172,32;and.b32 _r225,_r830,_r91;shr.u32 _r226,_r225,5;mul.wide.u32 _d173,_r226,8;add.s64 _d169,_d22,_d173;
-and.b64 _d170,_d172,4294967295;atom.relaxed.gpu.global.xor.b64 _d168,[_d169],_d170;setp.eq.b64 _p73,_d177,0;@_p73 bra _L167;and.b32 _r227,_r87,_r91;shr.u32 _r228,_r227,5;mul.wide.u32 _d174,_r228,8;
-add.s64 _d176,_d22,_d174;atom.relaxed.gpu.global.xor.b64 _d175,[_d176],_d177;_L167: { .reg .b32 tmp; mov.b64 {tmp,_r230},_d47; }and.b32 _r231,_r230,65535;prmt.b32 _r229,_r231,0,0x123U;
-st.relaxed.sys.global.u32 [_d23],_r229;setp.eq.b64 _p74,_d24,0;@_p74 bra _L168;@_p71 bra _L169;bra.uni _L170;_L169: fence.acq_rel.gpu;bra.uni _L171;_L157: fence.acq_rel.sys;_L158: mov.b32 _r192,-1;
-shr.u32 _r193,_r192,_r809;cvt.u64.u32 _d144,_r193;shl.b64 _d52,_d144,_r810;shr.u64 _d53,_d52,32;shr.u32 _r194,_r811,5;mul.wide.u32 _d145,_r194,8;add.s64 _d142,_d22,_d145;and.b64 _d143,_d52,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d141,[_d142],_d143;setp.eq.b64 _p57,_d53,0;and.b32 _r195,_r812,_r95;shr.u32 _r196,_r195,5;mul.wide.u32 _d146,_r196,8;add.s64 _d154,_d22,_d146;mov.b32 _r859,0;
-@_p57 bra _L172;atom.relaxed.gpu.global.xor.b64 _d147,[_d154],_d53;{ .reg .b32 tmp; mov.b64 {tmp,_r859},_d147; }_L172: shr.u64 _d148,_d141,32;and.b64 _d149,_d148,_d52;setp.ne.b64 _p58,_d149,0;
-@_p58 bra _L173;bra.uni _L174;_L173: shl.b64 _d150,_d149,32;not.b64 _d152,_d150;atom.relaxed.gpu.global.and.b64 _d151,[_d142],_d152;_L174: cvt.u32.u64 _r197,_d53;and.b32 _r97,_r859,_r197;
-setp.eq.b32 _p59,_r97,0;@_p59 bra _L175;cvt.u64.u32 _d156,_r97;shl.b64 _d157,_d156,32;not.b64 _d155,_d157;atom.relaxed.gpu.global.and.b64 _d153,[_d154],_d155;_L175: cvt.u32.u64 _r96,_d149;
-or.b32 _r198,_r97,_r96;or.b32 _r199,_r198,_r155;setp.ne.b32 _p364,_r199,0;mov.b32 _r860,0;bra.uni _L26;_L165: fence.acq_rel.sys;_L166: and.b32 _r237,_r830,31;mov.b64 _d188,4294967295;
-shl.b64 _d48,_d188,_r237;shr.u64 _d49,_d48,32;and.b32 _r238,_r830,_r91;shr.u32 _r239,_r238,5;mul.wide.u32 _d189,_r239,8;add.s64 _d186,_d22,_d189;and.b64 _d187,_d48,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d185,[_d186],_d187;setp.eq.b64 _p77,_d49,0;and.b32 _r240,_r87,_r91;shr.u32 _r241,_r240,5;mul.wide.u32 _d190,_r241,8;add.s64 _d198,_d22,_d190;mov.b32 _r858,0;
-@_p77 bra _L176;atom.relaxed.gpu.global.xor.b64 _d191,[_d198],_d49;{ .reg .b32 tmp; mov.b64 {tmp,_r858},_d191; }_L176: shr.u64 _d192,_d185,32;and.b64 _d193,_d192,_d48;setp.ne.b64 _p78,_d193,0;
-@_p78 bra _L177;bra.uni _L178;_L177: shl.b64 _d194,_d193,32;not.b64 _d196,_d194;atom.relaxed.gpu.global.and.b64 _d195,[_d186],_d196;_L178: cvt.u32.u64 _r242,_d49;and.b32 _r94,_r858,_r242;
-setp.eq.b32 _p79,_r94,0;@_p79 bra _L179;cvt.u64.u32 _d200,_r94;shl.b64 _d201,_d200,32;not.b64 _d199,_d201;atom.relaxed.gpu.global.and.b64 _d197,[_d198],_d199;_L179: cvt.u32.u64 _r93,_d193;
-or.b32 _r243,_r94,_r93;or.b32 _r244,_r243,_r201;setp.ne.b32 _p364,_r244,0;mov.b32 _r860,0;bra.uni _L26;_L162: fence.acq_rel.sys;_L163: shr.u32 _r188,_r185,8;prmt.b32 _r189,_r47,0,0x123U;
-shr.u32 _r190,_r189,8;cvt.u64.u32 _d133,_r190;shl.b64 _d134,_d133,32;cvt.u64.u32 _d135,_r188;or.b64 _d132,_d134,_d135;st.mmio.relaxed.sys.global.u64 [_d24],_d132;_L160: shl.b64 _d138,_d50,3;
-not.b64 _d139,_d138;mov.u32 _r191,%%lanemask_lt; shr.u32 _r191,_r191,31;cvt.u64.u32 _d140,_r191;or.b64 _d137,_d140,_d139;atom.release.gpu.global.add.u64 _d136,[_d14],_d137;bra.uni _L26;_L170:
-fence.acq_rel.sys;_L171: shr.u32 _r232,_r229,8;prmt.b32 _r233,_r47,0,0x123U;shr.u32 _r234,_r233,8;cvt.u64.u32 _d179,_r234;shl.b64 _d180,_d179,32;cvt.u64.u32 _d181,_r232;or.b64 _d178,_d180,_d181;
-st.mmio.relaxed.sys.global.u64 [_d24],_d178;_L168: mov.u32 _r235,%%lanemask_lt; shr.u32 _r235,_r235,31;cvt.u64.u32 _d184,_r235;or.b64 _d183,_d184,-257;
-atom.release.gpu.global.add.u64 _d182,[_d14],_d183;_L26: setp.eq.b32 _p235,_r860,0;@_p235 bra _L141;bra.uni _L8;_L141: mov.b32 _r860,26;@_p364 bra _L180;bra.uni _L8;_L180: ld.b64 _d54,[_d14+136];
-ld.v2.b64 {_d55,_d56},[_d14+144];ld.v4.b32 {_r99,_r100,_r101,_r549},[_d14+160];mov.b64 _d421,2;atom.release.gpu.global.or.b64 _d420,[_d14],_d421;and.b64 _d422,_d420,2;setp.ne.b64 _p243,_d422,0;
-@_p243 bra _L8;and.b64 _d423,_d420,1;setp.ne.b64 _p244,_d423,0;not.pred _p245,_p244;@_p245 bra _L181;mov.u64 _d563,%%globaltimer;ld.relaxed.gpu.global.u64 _d424,[_d14];and.b64 _d425,_d424,1;
-setp.ne.b64 _p246,_d425,0;not.pred _p247,_p246;@_p247 bra _L181;bra.uni _L182;_L181: mov.b64 _d437,3;atom.acquire.gpu.global.xor.b64 _d436,[_d14],_d437;{ .reg .b32 tmp; mov.b64 {tmp,_r102},_d436; }
-cvt.u32.u64 _r552,_d436;shr.u32 _r553,_r552,3;sub.s32 _r103,_r102,_r553;shr.u64 _d438,_d436,2;and.b64 _d439,_d438,1;setp.ne.b64 _p258,_d439,0;setp.eq.b32 _p259,_r553,0;or.pred _p260,_p258,_p259;
-mov.b32 _r866,_r103;@_p260 bra _L183;bra.uni _L184;_L183: setp.eq.b32 _p291,_r866,_r103;@_p291 bra _L185;and.b32 _r123,_r101,1;setp.eq.b32 _p292,_r123,0;@_p292 bra _L186;bra.uni _L187;_L186:
-fence.acq_rel.gpu;bra.uni _L188;_L189: setp.eq.b32 _p289,_r863,0;@_p289 bra _L183;add.s32 _r866,_r863,_r866;sub.s32 _r864,_r866,_r102;_L190: setp.lt.s32 _p290,_r864,0;@_p290 bra _L184;bra.uni _L183;
-_L184: .pragma "nounroll";add.s32 _r105,_r99,-1;and.b32 _r554,_r866,_r105;shr.u32 _r555,_r554,5;mul.wide.u32 _d456,_r555,8;add.s64 _d441,_d54,_d456;ld.relaxed.gpu.global.u64 _d440,[_d441];
-add.s32 _r556,_r866,32;and.b32 _r557,_r556,_r105;shr.u32 _r558,_r557,5;mul.wide.u32 _d457,_r558,8;add.s64 _d443,_d54,_d457;ld.relaxed.gpu.global.u64 _d442,[_d443];add.s32 _r559,_r866,64;
-and.b32 _r560,_r559,_r105;shr.u32 _r561,_r560,5;mul.wide.u32 _d458,_r561,8;add.s64 _d445,_d54,_d458;ld.relaxed.gpu.global.u64 _d444,[_d445];add.s32 _r562,_r866,96;and.b32 _r563,_r562,_r105;
-shr.u32 _r564,_r563,5;mul.wide.u32 _d459,_r564,8;add.s64 _d447,_d54,_d459;ld.relaxed.gpu.global.u64 _d446,[_d447];add.s32 _r565,_r866,128;and.b32 _r566,_r565,_r105;shr.u32 _r567,_r566,5;
-mul.wide.u32 _d460,_r567,8;add.s64 _d449,_d54,_d460;ld.relaxed.gpu.global.u64 _d448,[_d449];add.s32 _r568,_r866,160;and.b32 _r569,_r568,_r105;shr.u32 _r570,_r569,5;mul.wide.u32 _d461,_r570,8;
-add.s64 _d451,_d54,_d461;ld.relaxed.gpu.global.u64 _d450,[_d451];add.s32 _r571,_r866,192;and.b32 _r572,_r571,_r105;shr.u32 _r573,_r572,5;mul.wide.u32 _d462,_r573,8;add.s64 _d453,_d54,_d462;
-ld.relaxed.gpu.global.u64 _d452,[_d453];add.s32 _r574,_r866,224;and.b32 _r575,_r574,_r105;shr.u32 _r576,_r575,5;mul.wide.u32 _d463,_r576,8;add.s64 _d455,_d54,_d463;
-ld.relaxed.gpu.global.u64 _d454,[_d455];cvt.u32.u64 _r577,_d440;max.u32 _r113,_r99,32;and.b32 _r578,_r866,_r113;setp.ne.b32 _p261,_r578,0;selp.b32 _r579,-1,0,_p261;xor.b32 _r580,_r577,_r579;
-and.b32 _r581,_r866,31;shr.u32 _r582,_r580,_r581;not.b32 _r114,_r582;setp.eq.b32 _p262,_r114,0;mov.b32 _r862,32;@_p262 bra _L191;add.s32 _r583,_r114,-1;not.b32 _r584,_r114;and.b32 _r585,_r584,_r583;
-popc.b32 _r862,_r585;_L191: and.b32 _r112,_r866,-32;add.s32 _r866,_r862,_r866;sub.s32 _r586,_r866,_r112;add.s32 _r587,_r586,-32;setp.lt.s32 _p263,_r587,0;@_p263 bra _L192;cvt.u32.u64 _r588,_d442;
-and.b32 _r589,_r866,_r113;setp.ne.b32 _p264,_r589,0;selp.b32 _r590,-1,0,_p264;xor.b32 _r591,_r588,_r590;and.b32 _r592,_r866,31;shr.u32 _r593,_r591,_r592;not.b32 _r116,_r593;setp.eq.b32 _p265,_r116,0;
-mov.b32 _r865,32;@_p265 bra _L193;add.s32 _r594,_r116,-1;not.b32 _r595,_r116;and.b32 _r596,_r595,_r594;popc.b32 _r865,_r596;_L193: add.s32 _r866,_r865,_r866;_L192: sub.s32 _r597,_r866,_r112;
-add.s32 _r598,_r597,-64;setp.lt.s32 _p266,_r598,0;@_p266 bra _L194;cvt.u32.u64 _r106,_d444;and.b32 _r599,_r866,_r113;setp.ne.b32 _p267,_r599,0;selp.b32 _r600,-1,0,_p267;xor.b32 _r601,_r106,_r600;
-and.b32 _r602,_r866,31;shr.u32 _r603,_r601,_r602;not.b32 _r117,_r603;setp.eq.b32 _p268,_r117,0;mov.b32 _r867,32;@_p268 bra _L195;add.s32 _r604,_r117,-1;not.b32 _r605,_r117;and.b32 _r606,_r605,_r604;
-popc.b32 _r867,_r606;_L195: add.s32 _r866,_r867,_r866;_L194: sub.s32 _r607,_r866,_r112;add.s32 _r608,_r607,-96;setp.lt.s32 _p269,_r608,0;@_p269 bra _L196;cvt.u32.u64 _r107,_d446;
-and.b32 _r609,_r866,_r113;setp.ne.b32 _p270,_r609,0;selp.b32 _r610,-1,0,_p270;xor.b32 _r611,_r107,_r610;and.b32 _r612,_r866,31;shr.u32 _r613,_r611,_r612;not.b32 _r118,_r613;setp.eq.b32 _p271,_r118,0;
-mov.b32 _r868,32;@_p271 bra _L197;add.s32 _r614,_r118,-1;not.b32 _r615,_r118;and.b32 _r616,_r615,_r614;popc.b32 _r868,_r616;_L197: add.s32 _r866,_r868,_r866;_L196: sub.s32 _r617,_r866,_r112;
-add.s32 _r618,_r617,-128;setp.lt.s32 _p272,_r618,0;@_p272 bra _L198;cvt.u32.u64 _r108,_d448;and.b32 _r619,_r866,_r113;setp.ne.b32 _p273,_r619,0;selp.b32 _r620,-1,0,_p273;xor.b32 _r621,_r108,_r620;
-and.b32 _r622,_r866,31;shr.u32 _r623,_r621,_r622;not.b32 _r119,_r623;setp.eq.b32 _p274,_r119,0;mov.b32 _r869,32;@_p274 bra _L199;add.s32 _r624,_r119,-1;not.b32 _r625,_r119;and.b32 _r626,_r625,_r624;
-popc.b32 _r869,_r626;_L199: add.s32 _r866,_r869,_r866;_L198: sub.s32 _r627,_r866,_r112;add.s32 _r628,_r627,-160;setp.lt.s32 _p275,_r628,0;@_p275 bra _L200;cvt.u32.u64 _r109,_d450;
-and.b32 _r629,_r866,_r113;setp.ne.b32 _p276,_r629,0;selp.b32 _r630,-1,0,_p276;xor.b32 _r631,_r109,_r630;and.b32 _r632,_r866,31;shr.u32 _r633,_r631,_r632;not.b32 _r120,_r633;setp.eq.b32 _p277,_r120,0;
-mov.b32 _r870,32;@_p277 bra _L201;add.s32 _r634,_r120,-1;not.b32 _r635,_r120;and.b32 _r636,_r635,_r634;popc.b32 _r870,_r636;_L201: add.s32 _r866,_r870,_r866;_L200: sub.s32 _r637,_r866,_r112;
-add.s32 _r638,_r637,-192;setp.lt.s32 _p278,_r638,0;@_p278 bra _L202;cvt.u32.u64 _r110,_d452;and.b32 _r639,_r866,_r113;setp.ne.b32 _p279,_r639,0;selp.b32 _r640,-1,0,_p279;xor.b32 _r641,_r110,_r640;
-and.b32 _r642,_r866,31;shr.u32 _r643,_r641,_r642;not.b32 _r121,_r643;setp.eq.b32 _p280,_r121,0;mov.b32 _r871,32;@_p280 bra _L203;add.s32 _r644,_r121,-1;not.b32 _r645,_r121;and.b32 _r646,_r645,_r644;
-popc.b32 _r871,_r646;_L203: add.s32 _r866,_r871,_r866;_L202: sub.s32 _r647,_r866,_r112;add.s32 _r648,_r647,-224;setp.lt.s32 _p281,_r648,0;@_p281 bra _L204;cvt.u32.u64 _r111,_d454;
-and.b32 _r649,_r866,_r113;setp.ne.b32 _p282,_r649,0;selp.b32 _r650,-1,0,_p282;xor.b32 _r651,_r111,_r650;and.b32 _r652,_r866,31;shr.u32 _r653,_r651,_r652;not.b32 _r122,_r653;setp.eq.b32 _p283,_r122,0;
-mov.b32 _r872,32;@_p283 bra _L205;add.s32 _r654,_r122,-1;not.b32 _r655,_r122;and.b32 _r656,_r655,_r654;popc.b32 _r872,_r656;_L205: add.s32 _r866,_r872,_r866;_L204: add.s32 _r657,_r112,256;
-setp.ne.b32 _p284,_r866,_r657;sub.s32 _r864,_r866,_r102;setp.lt.s32 _p285,_r864,0;and.pred _p286,_p284,_p285;@_p286 bra _L206;bra.uni _L190;_L206: and.b32 _r658,_r866,31;or.b32 _r659,_r658,32;
-mov.b64 _d467,1;shl.b64 _d466,_d467,_r659;and.b32 _r660,_r866,_r105;shr.u32 _r661,_r660,5;mul.wide.u32 _d468,_r661,8;add.s64 _d465,_d54,_d468;atom.relaxed.gpu.global.or.b64 _d464,[_d465],_d466;
-and.b32 _r662,_r866,_r113;setp.ne.b32 _p287,_r662,0;cvt.u32.u64 _r663,_d464;selp.b32 _r664,-1,0,_p287;xor.b32 _r665,_r663,_r664;shr.u32 _r666,_r665,_r658;not.b32 _r115,_r666;setp.eq.b32 _p288,_r115,0;
-mov.b32 _r863,32;@_p288 bra _L189;add.s32 _r667,_r115,-1;not.b32 _r668,_r115;and.b32 _r669,_r668,_r667;popc.b32 _r863,_r669;bra.uni _L189;_L182: mov.b32 _r861,0;bra.uni _L207;_L208:
-ld.relaxed.gpu.global.u64 _d431,[_d14];and.b64 _d432,_d431,1;setp.ne.b64 _p251,_d432,0;not.pred _p252,_p251;@_p252 bra _L181;_L207: .pragma "nounroll";mov.u64 _d57,%%globaltimer;
-sub.s64 _d58,_d57,_d563;ld.b64 _d426,[_d14+192];ld.b64 _d427,[_d426];shr.u64 _d428,_d427,3;setp.le.u64 _p248,_d58,_d428;@_p248 bra _L209;add.s32 _r861,_r861,1;setp.eq.b32 _p249,_r861,8;
-mov.b64 _d563,_d57;@_p249 bra _L210;_L209: setp.gt.u64 _p250,_d58,32000;@_p250 bra _L211;bra.uni _L208;_L211: shr.u64 _d429,_d58,7;min.u64 _d430,_d429,4000;cvt.u32.u64 _r550,_d430;nanosleep.u32 _r550;
-bra.uni _L208;_L187: fence.acq_rel.sys;_L188: and.b32 _r671,_r866,65535;prmt.b32 _r670,_r671,0,0x123U;st.relaxed.sys.global.u32 [_d55],_r670;setp.eq.b64 _p293,_d56,0;@_p293 bra _L185;@_p292 bra _L212;
-bra.uni _L213;_L212: fence.acq_rel.gpu;bra.uni _L214;_L213: fence.acq_rel.sys;_L214: shr.u32 _r672,_r670,8;prmt.b32 _r673,_r100,0,0x123U;shr.u32 _r674,_r673,8;cvt.u64.u32 _d470,_r674;
-shl.b64 _d471,_d470,32;cvt.u64.u32 _d472,_r672;or.b64 _d469,_d471,_d472;st.mmio.relaxed.sys.global.u64 [_d56],_d469;_L185: sub.s32 _r676,_r866,_r103;mul.wide.u32 _d475,_r676,8;not.b64 _d476,_d475;
-mov.u32 _r675,%%lanemask_lt; shr.u32 _r675,_r675,31;cvt.u64.u32 _d477,_r675;or.b64 _d474,_d477,_d476;atom.release.gpu.global.add.u64 _d473,[_d14],_d474;_L8: setp.eq.b32 _p294,_r860,26;
-selp.b32 _r677,0,_r860,_p294;setp.gt.u32 _p295,_r677,25;selp.b32 _r873,24,_r677,_p295;setp.ne.b32 _p296,_r873,0;@_p296 bra _L2;setp.ne.b64 _p297,_d552,_d64;mov.b32 _r873,26;@_p297 bra _L2;
-add.s64 _d552,_d64,8;mov.b64 _d12,_d3;mov.b32 _r30,_r126;bra.uni _L7;_L210: ld.relaxed.gpu.global.u64 _d564,[_d547];_L215: .pragma "nounroll";shr.u64 _d59,_d564,32;setp.ne.b64 _p253,_d59,0;
-@_p253 bra _L216;or.b64 _d433,_d564,25769803776;atom.release.gpu.global.cas.b64 _d60,[_d547],_d564,_d433;setp.eq.b64 _p257,_d60,_d564;mov.b32 _r860,6;mov.b64 _d564,_d60;@_p257 bra _L217;bra.uni _L215;
-_L216: cvt.u32.u64 _r551,_d59;setp.gt.u64 _p254,_d564,111669149695;selp.b32 _r104,24,_r551,_p254;mov.b32 _r860,7;setp.eq.b32 _p255,_r104,6;@_p255 bra _L217;setp.eq.b32 _p256,_r104,10;@_p256 bra _L217;
-mov.b32 _r860,_r104;_L217: mov.b64 _d435,4;atom.relaxed.gpu.global.or.b64 _d434,[_d14],_d435;bra.uni _L8;_L3: mov.b32 _r873,26;_L4: setp.eq.b32 _p307,_r873,26;@_p307 bra _L218;bra.uni _L2;_L218:
-ld.b64 _d5,[_d481+136];ld.v2.b64 {_d6,_d7},[_d481+144];ld.v4.b32 {_r3,_r4,_r5,_r680},[_d481+160];mov.b64 _d490,2;atom.release.gpu.global.or.b64 _d489,[_d481],_d490;and.b64 _d491,_d489,2;
-setp.ne.b64 _p308,_d491,0;mov.b32 _r873,_r678;@_p308 bra _L2;and.b64 _d492,_d489,1;setp.ne.b64 _p309,_d492,0;not.pred _p310,_p309;@_p310 bra _L219;mov.u64 _d550,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d493,[_d481];and.b64 _d494,_d493,1;setp.ne.b64 _p311,_d494,0;not.pred _p312,_p311;@_p312 bra _L219;bra.uni _L220;_L219: mov.b64 _d506,3;
-atom.acquire.gpu.global.xor.b64 _d505,[_d481],_d506;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d505; }cvt.u32.u64 _r683,_d505;shr.u32 _r684,_r683,3;sub.s32 _r7,_r6,_r684;shr.u64 _d507,_d505,2;
-and.b64 _d508,_d507,1;setp.ne.b64 _p323,_d508,0;setp.eq.b32 _p324,_r684,0;or.pred _p325,_p323,_p324;mov.b32 _r823,_r7;@_p325 bra _L221;bra.uni _L222;_L221: setp.eq.b32 _p356,_r823,_r7;
-@_p356 bra _L223;and.b32 _r27,_r5,1;setp.eq.b32 _p357,_r27,0;@_p357 bra _L224;bra.uni _L225;_L224: fence.acq_rel.gpu;bra.uni _L226;_L227: setp.eq.b32 _p354,_r820,0;@_p354 bra _L221;
-add.s32 _r823,_r820,_r823;sub.s32 _r821,_r823,_r6;_L228: setp.lt.s32 _p355,_r821,0;@_p355 bra _L222;bra.uni _L221;_L222: .pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r685,_r823,_r9;
-shr.u32 _r686,_r685,5;mul.wide.u32 _d525,_r686,8;add.s64 _d510,_d5,_d525;ld.relaxed.gpu.global.u64 _d509,[_d510];add.s32 _r687,_r823,32;and.b32 _r688,_r687,_r9;shr.u32 _r689,_r688,5;
-mul.wide.u32 _d526,_r689,8;add.s64 _d512,_d5,_d526;ld.relaxed.gpu.global.u64 _d511,[_d512];add.s32 _r690,_r823,64;and.b32 _r691,_r690,_r9;shr.u32 _r692,_r691,5;mul.wide.u32 _d527,_r692,8;
-add.s64 _d514,_d5,_d527;ld.relaxed.gpu.global.u64 _d513,[_d514];add.s32 _r693,_r823,96;and.b32 _r694,_r693,_r9;shr.u32 _r695,_r694,5;mul.wide.u32 _d528,_r695,8;add.s64 _d516,_d5,_d528;
-ld.relaxed.gpu.global.u64 _d515,[_d516];add.s32 _r696,_r823,128;and.b32 _r697,_r696,_r9;shr.u32 _r698,_r697,5;mul.wide.u32 _d529,_r698,8;add.s64 _d518,_d5,_d529;
-ld.relaxed.gpu.global.u64 _d517,[_d518];add.s32 _r699,_r823,160;and.b32 _r700,_r699,_r9;shr.u32 _r701,_r700,5;mul.wide.u32 _d530,_r701,8;add.s64 _d520,_d5,_d530;
-ld.relaxed.gpu.global.u64 _d519,[_d520];add.s32 _r702,_r823,192;and.b32 _r703,_r702,_r9;shr.u32 _r704,_r703,5;mul.wide.u32 _d531,_r704,8;add.s64 _d522,_d5,_d531;
-ld.relaxed.gpu.global.u64 _d521,[_d522];add.s32 _r705,_r823,224;and.b32 _r706,_r705,_r9;shr.u32 _r707,_r706,5;mul.wide.u32 _d532,_r707,8;add.s64 _d524,_d5,_d532;
-ld.relaxed.gpu.global.u64 _d523,[_d524];cvt.u32.u64 _r708,_d509;max.u32 _r17,_r3,32;and.b32 _r709,_r823,_r17;setp.ne.b32 _p326,_r709,0;selp.b32 _r710,-1,0,_p326;xor.b32 _r711,_r708,_r710;
-and.b32 _r712,_r823,31;shr.u32 _r713,_r711,_r712;not.b32 _r18,_r713;setp.eq.b32 _p327,_r18,0;mov.b32 _r819,32;@_p327 bra _L229;add.s32 _r714,_r18,-1;not.b32 _r715,_r18;and.b32 _r716,_r715,_r714;
-popc.b32 _r819,_r716;_L229: and.b32 _r16,_r823,-32;add.s32 _r823,_r819,_r823;sub.s32 _r717,_r823,_r16;add.s32 _r718,_r717,-32;setp.lt.s32 _p328,_r718,0;@_p328 bra _L230;cvt.u32.u64 _r719,_d511;
-and.b32 _r720,_r823,_r17;setp.ne.b32 _p329,_r720,0;selp.b32 _r721,-1,0,_p329;xor.b32 _r722,_r719,_r721;and.b32 _r723,_r823,31;shr.u32 _r724,_r722,_r723;not.b32 _r20,_r724;setp.eq.b32 _p330,_r20,0;
-mov.b32 _r822,32;@_p330 bra _L231;add.s32 _r725,_r20,-1;not.b32 _r726,_r20;and.b32 _r727,_r726,_r725;popc.b32 _r822,_r727;_L231: add.s32 _r823,_r822,_r823;_L230: sub.s32 _r728,_r823,_r16;
-add.s32 _r729,_r728,-64;setp.lt.s32 _p331,_r729,0;@_p331 bra _L232;cvt.u32.u64 _r10,_d513;and.b32 _r730,_r823,_r17;setp.ne.b32 _p332,_r730,0;selp.b32 _r731,-1,0,_p332;xor.b32 _r732,_r10,_r731;
-and.b32 _r733,_r823,31;shr.u32 _r734,_r732,_r733;not.b32 _r21,_r734;setp.eq.b32 _p333,_r21,0;mov.b32 _r824,32;@_p333 bra _L233;add.s32 _r735,_r21,-1;not.b32 _r736,_r21;and.b32 _r737,_r736,_r735;
-popc.b32 _r824,_r737;_L233: add.s32 _r823,_r824,_r823;_L232: sub.s32 _r738,_r823,_r16;add.s32 _r739,_r738,-96;setp.lt.s32 _p334,_r739,0;@_p334 bra _L234;cvt.u32.u64 _r11,_d515;
-and.b32 _r740,_r823,_r17;setp.ne.b32 _p335,_r740,0;selp.b32 _r741,-1,0,_p335;xor.b32 _r742,_r11,_r741;and.b32 _r743,_r823,31;shr.u32 _r744,_r742,_r743;not.b32 _r22,_r744;setp.eq.b32 _p336,_r22,0;
-mov.b32 _r825,32;@_p336 bra _L235;add.s32 _r745,_r22,-1;not.b32 _r746,_r22;and.b32 _r747,_r746,_r745;popc.b32 _r825,_r747;_L235: add.s32 _r823,_r825,_r823;_L234: sub.s32 _r748,_r823,_r16;
-add.s32 _r749,_r748,-128;setp.lt.s32 _p337,_r749,0;@_p337 bra _L236;cvt.u32.u64 _r12,_d517;and.b32 _r750,_r823,_r17;setp.ne.b32 _p338,_r750,0;selp.b32 _r751,-1,0,_p338;xor.b32 _r752,_r12,_r751;
-and.b32 _r753,_r823,31;shr.u32 _r754,_r752,_r753;not.b32 _r23,_r754;setp.eq.b32 _p339,_r23,0;mov.b32 _r826,32;@_p339 bra _L237;add.s32 _r755,_r23,-1;not.b32 _r756,_r23;and.b32 _r757,_r756,_r755;
-popc.b32 _r826,_r757;_L237: add.s32 _r823,_r826,_r823;_L236: sub.s32 _r758,_r823,_r16;add.s32 _r759,_r758,-160;setp.lt.s32 _p340,_r759,0;@_p340 bra _L238;cvt.u32.u64 _r13,_d519;
-and.b32 _r760,_r823,_r17;setp.ne.b32 _p341,_r760,0;selp.b32 _r761,-1,0,_p341;xor.b32 _r762,_r13,_r761;and.b32 _r763,_r823,31;shr.u32 _r764,_r762,_r763;not.b32 _r24,_r764;setp.eq.b32 _p342,_r24,0;
-mov.b32 _r827,32;@_p342 bra _L239;add.s32 _r765,_r24,-1;not.b32 _r766,_r24;and.b32 _r767,_r766,_r765;popc.b32 _r827,_r767;_L239: add.s32 _r823,_r827,_r823;_L238: sub.s32 _r768,_r823,_r16;
-add.s32 _r769,_r768,-192;setp.lt.s32 _p343,_r769,0;@_p343 bra _L240;cvt.u32.u64 _r14,_d521;and.b32 _r770,_r823,_r17;setp.ne.b32 _p344,_r770,0;selp.b32 _r771,-1,0,_p344;xor.b32 _r772,_r14,_r771;
-and.b32 _r773,_r823,31;shr.u32 _r774,_r772,_r773;not.b32 _r25,_r774;setp.eq.b32 _p345,_r25,0;mov.b32 _r828,32;@_p345 bra _L241;add.s32 _r775,_r25,-1;not.b32 _r776,_r25;and.b32 _r777,_r776,_r775;
-popc.b32 _r828,_r777;_L241: add.s32 _r823,_r828,_r823;_L240: sub.s32 _r778,_r823,_r16;add.s32 _r779,_r778,-224;setp.lt.s32 _p346,_r779,0;@_p346 bra _L242;cvt.u32.u64 _r15,_d523;
-and.b32 _r780,_r823,_r17;setp.ne.b32 _p347,_r780,0;selp.b32 _r781,-1,0,_p347;xor.b32 _r782,_r15,_r781;and.b32 _r783,_r823,31;shr.u32 _r784,_r782,_r783;not.b32 _r26,_r784;setp.eq.b32 _p348,_r26,0;
-mov.b32 _r829,32;@_p348 bra _L243;add.s32 _r785,_r26,-1;not.b32 _r786,_r26;and.b32 _r787,_r786,_r785;popc.b32 _r829,_r787;_L243: add.s32 _r823,_r829,_r823;_L242: add.s32 _r788,_r16,256;
-setp.ne.b32 _p349,_r823,_r788;sub.s32 _r821,_r823,_r6;setp.lt.s32 _p350,_r821,0;and.pred _p351,_p349,_p350;@_p351 bra _L244;bra.uni _L228;_L244: and.b32 _r789,_r823,31;or.b32 _r790,_r789,32;
-mov.b64 _d536,1;shl.b64 _d535,_d536,_r790;and.b32 _r791,_r823,_r9;shr.u32 _r792,_r791,5;mul.wide.u32 _d537,_r792,8;add.s64 _d534,_d5,_d537;atom.relaxed.gpu.global.or.b64 _d533,[_d534],_d535;
-and.b32 _r793,_r823,_r17;setp.ne.b32 _p352,_r793,0;cvt.u32.u64 _r794,_d533;selp.b32 _r795,-1,0,_p352;xor.b32 _r796,_r794,_r795;shr.u32 _r797,_r796,_r789;not.b32 _r19,_r797;setp.eq.b32 _p353,_r19,0;
-mov.b32 _r820,32;@_p353 bra _L227;add.s32 _r798,_r19,-1;not.b32 _r799,_r19;and.b32 _r800,_r799,_r798;popc.b32 _r820,_r800;bra.uni _L227;_L220: mov.b32 _r818,0;bra.uni _L245;_L246:
-ld.relaxed.gpu.global.u64 _d500,[_d481];and.b64 _d501,_d500,1;setp.ne.b64 _p316,_d501,0;not.pred _p317,_p316;@_p317 bra _L219;_L245: .pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d550;
-ld.b64 _d495,[_d481+192];ld.b64 _d496,[_d495];shr.u64 _d497,_d496,3;setp.le.u64 _p313,_d9,_d497;@_p313 bra _L247;add.s32 _r818,_r818,1;setp.eq.b32 _p314,_r818,8;mov.b64 _d550,_d8;@_p314 bra _L248;
-_L247: setp.gt.u64 _p315,_d9,32000;@_p315 bra _L249;bra.uni _L246;_L249: shr.u64 _d498,_d9,7;min.u64 _d499,_d498,4000;cvt.u32.u64 _r681,_d499;nanosleep.u32 _r681;bra.uni _L246;_L225: fence.acq_rel.sys;
-_L226: and.b32 _r802,_r823,65535;prmt.b32 _r801,_r802,0,0x123U;st.relaxed.sys.global.u32 [_d6],_r801;setp.eq.b64 _p358,_d7,0;@_p358 bra _L223;@_p357 bra _L250;bra.uni _L251;_L250: fence.acq_rel.gpu;
-bra.uni _L252;_L251: fence.acq_rel.sys;_L252: shr.u32 _r803,_r801,8;prmt.b32 _r804,_r4,0,0x123U;shr.u32 _r805,_r804,8;cvt.u64.u32 _d539,_r805;shl.b64 _d540,_d539,32;cvt.u64.u32 _d541,_r803;
-or.b64 _d538,_d540,_d541;st.mmio.relaxed.sys.global.u64 [_d7],_d538;_L223: sub.s32 _r807,_r823,_r7;mul.wide.u32 _d544,_r807,8;not.b64 _d545,_d544;mov.u32 _r806,%%lanemask_lt; shr.u32 _r806,_r806,31;
-cvt.u64.u32 _d546,_r806;or.b64 _d543,_d546,_d545;atom.release.gpu.global.add.u64 _d542,[_d481],_d543;mov.b32 _r873,_r678;_L2: setp.eq.b32 _p359,_r873,26;selp.b32 _r808,0,_r873,_p359;mov.b32 _v0,_r808;
-bra _end;_L248: ld.relaxed.gpu.global.u64 _d551,[_d483];_L253: .pragma "nounroll";shr.u64 _d10,_d551,32;setp.ne.b64 _p318,_d10,0;@_p318 bra _L254;or.b64 _d502,_d551,25769803776;
-atom.release.gpu.global.cas.b64 _d11,[_d483],_d551,_d502;setp.eq.b64 _p322,_d11,_d551;mov.b32 _r873,6;mov.b64 _d551,_d11;@_p322 bra _L255;bra.uni _L253;_L254: cvt.u32.u64 _r682,_d10;
-setp.gt.u64 _p319,_d551,111669149695;selp.b32 _r8,24,_r682,_p319;mov.b32 _r873,7;setp.eq.b32 _p320,_r8,6;@_p320 bra _L255;setp.eq.b32 _p321,_r8,10;@_p321 bra _L255;mov.b32 _r873,_r8;_L255:
-mov.b64 _d504,4;atom.relaxed.gpu.global.or.b64 _d503,[_d481],_d504;bra.uni _L2;_end: mov.b32 %0,_v0;})ptx"
+st.global.v4.u32 [_d161],{_r211,_r212,_r213,_r860};add.s64 _d162,_d161,16;prmt.b32 _r214,_r816,0,0x123U;prmt.b32 _r215,_r815,0,0x123U;st.global.v4.u32 [_d162],{_r214,_r215,_r817,_r860};
+add.s64 _d163,_d161,32;mov.b32 _r216,134217856;st.global.v4.u32 [_d163],{_r216,_r33,_r124,_r860};bar.warp.sync _r205;mov.pred _p362,0;@_p58 bra _L26;add.s32 _r87,_r830,32;and.b16 _s3,_s12,_s13;
+setp.ne.b16 _p68,_s3,0;@_p68 bra _L149;bra.uni _L150;_L149: cvt.u64.u32 _d165,_r830;shl.b64 _d166,_d165,32;add.s64 _d47,_d166,137438953728;or.b64 _d168,_d47,1;
+atom.relaxed.gpu.global.cas.b64 _d167,[_d14],_d47,_d168;and.b32 _r92,_r48,1;setp.eq.b32 _p69,_r92,0;@_p69 bra _L151;bra.uni _L152;_L151: fence.acq_rel.gpu;bra.uni _L153;_L143: fence.acq_rel.sys;_L144:
+cvt.u32.u64 _r538,_d18;and.b32 _r539,_r538,31;mov.b64 _d401,1;shl.b64 _d400,_d401,_r539;shr.u32 _r540,_r38,5;mul.wide.u32 _d402,_r540,8;add.s64 _d399,_d22,_d402;
+atom.relaxed.gpu.global.xor.b64 _d398,[_d399],_d400;shr.u64 _d403,_d398,32;and.b64 _d20,_d403,_d400;setp.ne.b64 _p231,_d20,0;@_p231 bra _L154;bra.uni _L155;_L154: shl.b64 _d404,_d20,32;
+not.b64 _d406,_d404;atom.relaxed.gpu.global.and.b64 _d405,[_d399],_d406;_L155: setp.eq.b32 _p232,_r30,0;or.pred _p362,_p232,_p231;mov.b32 _r860,0;bra.uni _L26;_L147: fence.acq_rel.sys;_L148:
+shr.u32 _r534,_r528,8;prmt.b32 _r535,_r47,0,0x123U;shr.u32 _r536,_r535,8;cvt.u64.u32 _d393,_r536;shl.b64 _d394,_d393,32;cvt.u64.u32 _d395,_r534;or.b64 _d392,_d394,_d395;
+st.mmio.relaxed.sys.global.u64 [_d24],_d392;_L145: or.b64 _d397,_d17,-9;atom.release.gpu.global.add.u64 _d396,[_d14],_d397;mov.pred _p362,0;mov.b32 _r860,0;bra.uni _L26;_L28: setp.ne.b32 _p53,_r813,0;
+not.pred _p54,_p53;@_p54 bra _L156;bra.uni _L157;_L156: fence.acq_rel.gpu;bra.uni _L158;_L30: fence.acq_rel.sys;_L31: setp.ne.b64 _p50,_d121,_d51;@_p50 bra _L158;mov.b32 _r180,-1;
+shr.u32 _r181,_r180,_r809;cvt.u64.u32 _d126,_r181;shl.b64 _d127,_d126,_r810;shr.u64 _d132,_d127,32;shr.u32 _r182,_r811,5;mul.wide.u32 _d128,_r182,8;add.s64 _d124,_d22,_d128;
+and.b64 _d125,_d127,4294967295;atom.relaxed.gpu.global.xor.b64 _d123,[_d124],_d125;setp.eq.b64 _p51,_d132,0;@_p51 bra _L159;and.b32 _r183,_r812,_r95;shr.u32 _r184,_r183,5;mul.wide.u32 _d129,_r184,8;
+add.s64 _d131,_d22,_d129;atom.relaxed.gpu.global.xor.b64 _d130,[_d131],_d132;_L159: { .reg .b32 tmp; mov.b64 {tmp,_r186},_d51; }and.b32 _r187,_r186,65535;prmt.b32 _r185,_r187,0,0x123U;
+st.relaxed.sys.global.u32 [_d23],_r185;setp.eq.b64 _p52,_d24,0;@_p52 bra _L160;@_p49 bra _L161;bra.uni _L162;_L161: fence.acq_rel.gpu;bra.uni _L163;_L150: and.b32 _r236,_r48,1;
+setp.ne.b32 _p73,_r236,0;not.pred _p74,_p73;@_p74 bra _L164;bra.uni _L165;_L164: fence.acq_rel.gpu;bra.uni _L166;_L152: fence.acq_rel.sys;_L153: setp.ne.b64 _p70,_d167,_d47;@_p70 bra _L166;
+and.b32 _r224,_r830,31;mov.b64 _d172,4294967295;shl.b64 _d173,_d172,_r224;shr.u64 _d178,_d173,32;and.b32 _r225,_r830,_r91;shr.u32 _r226,_r225,5;mul.wide.u32 _d174,_r226,8;add.s64 _d170,_d22,_d174;
+and.b64 _d171,_d173,4294967295;atom.relaxed.gpu.global.xor.b64 _d169,[_d170],_d171;setp.eq.b64 _p71,_d178,0;@_p71 bra _L167;and.b32 _r227,_r87,_r91;shr.u32 _r228,_r227,5;mul.wide.u32 _d175,_r228,8;
+add.s64 _d177,_d22,_d175;atom.relaxed.gpu.global.xor.b64 _d176,[_d177],_d178;_L167: { .reg .b32 tmp; mov.b64 {tmp,_r230},_d47; }and.b32 _r231,_r230,65535;prmt.b32 _r229,_r231,0,0x123U;
+st.relaxed.sys.global.u32 [_d23],_r229;setp.eq.b64 _p72,_d24,0;@_p72 bra _L168;@_p69 bra _L169;bra.uni _L170;_L169: fence.acq_rel.gpu;bra.uni _L171;_L157: fence.acq_rel.sys;_L158: mov.b32 _r192,-1;
+shr.u32 _r193,_r192,_r809;cvt.u64.u32 _d145,_r193;shl.b64 _d52,_d145,_r810;shr.u64 _d53,_d52,32;shr.u32 _r194,_r811,5;mul.wide.u32 _d146,_r194,8;add.s64 _d143,_d22,_d146;and.b64 _d144,_d52,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d142,[_d143],_d144;setp.eq.b64 _p55,_d53,0;and.b32 _r195,_r812,_r95;shr.u32 _r196,_r195,5;mul.wide.u32 _d147,_r196,8;add.s64 _d155,_d22,_d147;mov.b32 _r859,0;
+@_p55 bra _L172;atom.relaxed.gpu.global.xor.b64 _d148,[_d155],_d53;{ .reg .b32 tmp; mov.b64 {tmp,_r859},_d148; }_L172: shr.u64 _d149,_d142,32;and.b64 _d150,_d149,_d52;setp.ne.b64 _p56,_d150,0;
+@_p56 bra _L173;bra.uni _L174;_L173: shl.b64 _d151,_d150,32;not.b64 _d153,_d151;atom.relaxed.gpu.global.and.b64 _d152,[_d143],_d153;_L174: cvt.u32.u64 _r197,_d53;and.b32 _r97,_r859,_r197;
+setp.eq.b32 _p57,_r97,0;@_p57 bra _L175;cvt.u64.u32 _d157,_r97;shl.b64 _d158,_d157,32;not.b64 _d156,_d158;atom.relaxed.gpu.global.and.b64 _d154,[_d155],_d156;_L175: cvt.u32.u64 _r96,_d150;
+or.b32 _r198,_r97,_r96;or.b32 _r199,_r198,_r155;setp.ne.b32 _p362,_r199,0;mov.b32 _r860,0;bra.uni _L26;_L165: fence.acq_rel.sys;_L166: and.b32 _r237,_r830,31;mov.b64 _d189,4294967295;
+shl.b64 _d48,_d189,_r237;shr.u64 _d49,_d48,32;and.b32 _r238,_r830,_r91;shr.u32 _r239,_r238,5;mul.wide.u32 _d190,_r239,8;add.s64 _d187,_d22,_d190;and.b64 _d188,_d48,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d186,[_d187],_d188;setp.eq.b64 _p75,_d49,0;and.b32 _r240,_r87,_r91;shr.u32 _r241,_r240,5;mul.wide.u32 _d191,_r241,8;add.s64 _d199,_d22,_d191;mov.b32 _r858,0;
+@_p75 bra _L176;atom.relaxed.gpu.global.xor.b64 _d192,[_d199],_d49;{ .reg .b32 tmp; mov.b64 {tmp,_r858},_d192; }_L176: shr.u64 _d193,_d186,32;and.b64 _d194,_d193,_d48;setp.ne.b64 _p76,_d194,0;
+@_p76 bra _L177;bra.uni _L178;_L177: shl.b64 _d195,_d194,32;not.b64 _d197,_d195;atom.relaxed.gpu.global.and.b64 _d196,[_d187],_d197;_L178: cvt.u32.u64 _r242,_d49;and.b32 _r94,_r858,_r242;
+setp.eq.b32 _p77,_r94,0;@_p77 bra _L179;cvt.u64.u32 _d201,_r94;shl.b64 _d202,_d201,32;not.b64 _d200,_d202;atom.relaxed.gpu.global.and.b64 _d198,[_d199],_d200;_L179: cvt.u32.u64 _r93,_d194;
+or.b32 _r243,_r94,_r93;or.b32 _r244,_r243,_r201;setp.ne.b32 _p362,_r244,0;mov.b32 _r860,0;bra.uni _L26;_L162: fence.acq_rel.sys;_L163: shr.u32 _r188,_r185,8;prmt.b32 _r189,_r47,0,0x123U;
+shr.u32 _r190,_r189,8;cvt.u64.u32 _d134,_r190;shl.b64 _d135,_d134,32;cvt.u64.u32 _d136,_r188;or.b64 _d133,_d135,_d136;st.mmio.relaxed.sys.global.u64 [_d24],_d133;_L160: shl.b64 _d139,_d50,3;
+not.b64 _d140,_d139;mov.u32 _r191,%%lanemask_lt; shr.u32 _r191,_r191,31;cvt.u64.u32 _d141,_r191;or.b64 _d138,_d141,_d140;atom.release.gpu.global.add.u64 _d137,[_d14],_d138;bra.uni _L26;_L170:
+fence.acq_rel.sys;_L171: shr.u32 _r232,_r229,8;prmt.b32 _r233,_r47,0,0x123U;shr.u32 _r234,_r233,8;cvt.u64.u32 _d180,_r234;shl.b64 _d181,_d180,32;cvt.u64.u32 _d182,_r232;or.b64 _d179,_d181,_d182;
+st.mmio.relaxed.sys.global.u64 [_d24],_d179;_L168: mov.u32 _r235,%%lanemask_lt; shr.u32 _r235,_r235,31;cvt.u64.u32 _d185,_r235;or.b64 _d184,_d185,-257;
+atom.release.gpu.global.add.u64 _d183,[_d14],_d184;_L26: setp.eq.b32 _p233,_r860,0;@_p233 bra _L141;bra.uni _L8;_L141: mov.b32 _r860,26;@_p362 bra _L180;bra.uni _L8;_L180: ld.b64 _d54,[_d14+136];
+ld.v2.b64 {_d55,_d56},[_d14+144];ld.v4.b32 {_r99,_r100,_r101,_r549},[_d14+160];mov.b64 _d422,2;atom.release.gpu.global.or.b64 _d421,[_d14],_d422;and.b64 _d423,_d421,2;setp.ne.b64 _p241,_d423,0;
+@_p241 bra _L8;and.b64 _d424,_d421,1;setp.ne.b64 _p242,_d424,0;not.pred _p243,_p242;@_p243 bra _L181;mov.u64 _d564,%%globaltimer;ld.relaxed.gpu.global.u64 _d425,[_d14];and.b64 _d426,_d425,1;
+setp.ne.b64 _p244,_d426,0;not.pred _p245,_p244;@_p245 bra _L181;bra.uni _L182;_L181: mov.b64 _d438,3;atom.acquire.gpu.global.xor.b64 _d437,[_d14],_d438;{ .reg .b32 tmp; mov.b64 {tmp,_r102},_d437; }
+cvt.u32.u64 _r552,_d437;shr.u32 _r553,_r552,3;sub.s32 _r103,_r102,_r553;shr.u64 _d439,_d437,2;and.b64 _d440,_d439,1;setp.ne.b64 _p256,_d440,0;setp.eq.b32 _p257,_r553,0;or.pred _p258,_p256,_p257;
+mov.b32 _r866,_r103;@_p258 bra _L183;bra.uni _L184;_L183: setp.eq.b32 _p289,_r866,_r103;@_p289 bra _L185;and.b32 _r123,_r101,1;setp.eq.b32 _p290,_r123,0;@_p290 bra _L186;bra.uni _L187;_L186:
+fence.acq_rel.gpu;bra.uni _L188;_L189: setp.eq.b32 _p287,_r863,0;@_p287 bra _L183;add.s32 _r866,_r863,_r866;sub.s32 _r864,_r866,_r102;_L190: setp.lt.s32 _p288,_r864,0;@_p288 bra _L184;bra.uni _L183;
+_L184: .pragma "nounroll";add.s32 _r105,_r99,-1;and.b32 _r554,_r866,_r105;shr.u32 _r555,_r554,5;mul.wide.u32 _d457,_r555,8;add.s64 _d442,_d54,_d457;ld.relaxed.gpu.global.u64 _d441,[_d442];
+add.s32 _r556,_r866,32;and.b32 _r557,_r556,_r105;shr.u32 _r558,_r557,5;mul.wide.u32 _d458,_r558,8;add.s64 _d444,_d54,_d458;ld.relaxed.gpu.global.u64 _d443,[_d444];add.s32 _r559,_r866,64;
+and.b32 _r560,_r559,_r105;shr.u32 _r561,_r560,5;mul.wide.u32 _d459,_r561,8;add.s64 _d446,_d54,_d459;ld.relaxed.gpu.global.u64 _d445,[_d446];add.s32 _r562,_r866,96;and.b32 _r563,_r562,_r105;
+shr.u32 _r564,_r563,5;mul.wide.u32 _d460,_r564,8;add.s64 _d448,_d54,_d460;ld.relaxed.gpu.global.u64 _d447,[_d448];add.s32 _r565,_r866,128;and.b32 _r566,_r565,_r105;shr.u32 _r567,_r566,5;
+mul.wide.u32 _d461,_r567,8;add.s64 _d450,_d54,_d461;ld.relaxed.gpu.global.u64 _d449,[_d450];add.s32 _r568,_r866,160;and.b32 _r569,_r568,_r105;shr.u32 _r570,_r569,5;mul.wide.u32 _d462,_r570,8;
+add.s64 _d452,_d54,_d462;ld.relaxed.gpu.global.u64 _d451,[_d452];add.s32 _r571,_r866,192;and.b32 _r572,_r571,_r105;shr.u32 _r573,_r572,5;mul.wide.u32 _d463,_r573,8;add.s64 _d454,_d54,_d463;
+ld.relaxed.gpu.global.u64 _d453,[_d454];add.s32 _r574,_r866,224;and.b32 _r575,_r574,_r105;shr.u32 _r576,_r575,5;mul.wide.u32 _d464,_r576,8;add.s64 _d456,_d54,_d464;
+ld.relaxed.gpu.global.u64 _d455,[_d456];cvt.u32.u64 _r577,_d441;max.u32 _r113,_r99,32;and.b32 _r578,_r866,_r113;setp.ne.b32 _p259,_r578,0;selp.b32 _r579,-1,0,_p259;xor.b32 _r580,_r577,_r579;
+and.b32 _r581,_r866,31;shr.u32 _r582,_r580,_r581;not.b32 _r114,_r582;setp.eq.b32 _p260,_r114,0;mov.b32 _r862,32;@_p260 bra _L191;add.s32 _r583,_r114,-1;not.b32 _r584,_r114;and.b32 _r585,_r584,_r583;
+popc.b32 _r862,_r585;_L191: and.b32 _r112,_r866,-32;add.s32 _r866,_r862,_r866;sub.s32 _r586,_r866,_r112;add.s32 _r587,_r586,-32;setp.lt.s32 _p261,_r587,0;@_p261 bra _L192;cvt.u32.u64 _r588,_d443;
+and.b32 _r589,_r866,_r113;setp.ne.b32 _p262,_r589,0;selp.b32 _r590,-1,0,_p262;xor.b32 _r591,_r588,_r590;and.b32 _r592,_r866,31;shr.u32 _r593,_r591,_r592;not.b32 _r116,_r593;setp.eq.b32 _p263,_r116,0;
+mov.b32 _r865,32;@_p263 bra _L193;add.s32 _r594,_r116,-1;not.b32 _r595,_r116;and.b32 _r596,_r595,_r594;popc.b32 _r865,_r596;_L193: add.s32 _r866,_r865,_r866;_L192: sub.s32 _r597,_r866,_r112;
+add.s32 _r598,_r597,-64;setp.lt.s32 _p264,_r598,0;@_p264 bra _L194;cvt.u32.u64 _r106,_d445;and.b32 _r599,_r866,_r113;setp.ne.b32 _p265,_r599,0;selp.b32 _r600,-1,0,_p265;xor.b32 _r601,_r106,_r600;
+and.b32 _r602,_r866,31;shr.u32 _r603,_r601,_r602;not.b32 _r117,_r603;setp.eq.b32 _p266,_r117,0;mov.b32 _r867,32;@_p266 bra _L195;add.s32 _r604,_r117,-1;not.b32 _r605,_r117;and.b32 _r606,_r605,_r604;
+popc.b32 _r867,_r606;_L195: add.s32 _r866,_r867,_r866;_L194: sub.s32 _r607,_r866,_r112;add.s32 _r608,_r607,-96;setp.lt.s32 _p267,_r608,0;@_p267 bra _L196;cvt.u32.u64 _r107,_d447;
+and.b32 _r609,_r866,_r113;setp.ne.b32 _p268,_r609,0;selp.b32 _r610,-1,0,_p268;xor.b32 _r611,_r107,_r610;and.b32 _r612,_r866,31;shr.u32 _r613,_r611,_r612;not.b32 _r118,_r613;setp.eq.b32 _p269,_r118,0;
+mov.b32 _r868,32;@_p269 bra _L197;add.s32 _r614,_r118,-1;not.b32 _r615,_r118;and.b32 _r616,_r615,_r614;popc.b32 _r868,_r616;_L197: add.s32 _r866,_r868,_r866;_L196: sub.s32 _r617,_r866,_r112;
+add.s32 _r618,_r617,-128;setp.lt.s32 _p270,_r618,0;@_p270 bra _L198;cvt.u32.u64 _r108,_d449;and.b32 _r619,_r866,_r113;setp.ne.b32 _p271,_r619,0;selp.b32 _r620,-1,0,_p271;xor.b32 _r621,_r108,_r620;
+and.b32 _r622,_r866,31;shr.u32 _r623,_r621,_r622;not.b32 _r119,_r623;setp.eq.b32 _p272,_r119,0;mov.b32 _r869,32;@_p272 bra _L199;add.s32 _r624,_r119,-1;not.b32 _r625,_r119;and.b32 _r626,_r625,_r624;
+popc.b32 _r869,_r626;_L199: add.s32 _r866,_r869,_r866;_L198: sub.s32 _r627,_r866,_r112;add.s32 _r628,_r627,-160;setp.lt.s32 _p273,_r628,0;@_p273 bra _L200;cvt.u32.u64 _r109,_d451;
+and.b32 _r629,_r866,_r113;setp.ne.b32 _p274,_r629,0;selp.b32 _r630,-1,0,_p274;xor.b32 _r631,_r109,_r630;and.b32 _r632,_r866,31;shr.u32 _r633,_r631,_r632;not.b32 _r120,_r633;setp.eq.b32 _p275,_r120,0;
+mov.b32 _r870,32;@_p275 bra _L201;add.s32 _r634,_r120,-1;not.b32 _r635,_r120;and.b32 _r636,_r635,_r634;popc.b32 _r870,_r636;_L201: add.s32 _r866,_r870,_r866;_L200: sub.s32 _r637,_r866,_r112;
+add.s32 _r638,_r637,-192;setp.lt.s32 _p276,_r638,0;@_p276 bra _L202;cvt.u32.u64 _r110,_d453;and.b32 _r639,_r866,_r113;setp.ne.b32 _p277,_r639,0;selp.b32 _r640,-1,0,_p277;xor.b32 _r641,_r110,_r640;
+and.b32 _r642,_r866,31;shr.u32 _r643,_r641,_r642;not.b32 _r121,_r643;setp.eq.b32 _p278,_r121,0;mov.b32 _r871,32;@_p278 bra _L203;add.s32 _r644,_r121,-1;not.b32 _r645,_r121;and.b32 _r646,_r645,_r644;
+popc.b32 _r871,_r646;_L203: add.s32 _r866,_r871,_r866;_L202: sub.s32 _r647,_r866,_r112;add.s32 _r648,_r647,-224;setp.lt.s32 _p279,_r648,0;@_p279 bra _L204;cvt.u32.u64 _r111,_d455;
+and.b32 _r649,_r866,_r113;setp.ne.b32 _p280,_r649,0;selp.b32 _r650,-1,0,_p280;xor.b32 _r651,_r111,_r650;and.b32 _r652,_r866,31;shr.u32 _r653,_r651,_r652;not.b32 _r122,_r653;setp.eq.b32 _p281,_r122,0;
+mov.b32 _r872,32;@_p281 bra _L205;add.s32 _r654,_r122,-1;not.b32 _r655,_r122;and.b32 _r656,_r655,_r654;popc.b32 _r872,_r656;_L205: add.s32 _r866,_r872,_r866;_L204: add.s32 _r657,_r112,256;
+setp.ne.b32 _p282,_r866,_r657;sub.s32 _r864,_r866,_r102;setp.lt.s32 _p283,_r864,0;and.pred _p284,_p282,_p283;@_p284 bra _L206;bra.uni _L190;_L206: and.b32 _r658,_r866,31;or.b32 _r659,_r658,32;
+mov.b64 _d468,1;shl.b64 _d467,_d468,_r659;and.b32 _r660,_r866,_r105;shr.u32 _r661,_r660,5;mul.wide.u32 _d469,_r661,8;add.s64 _d466,_d54,_d469;atom.relaxed.gpu.global.or.b64 _d465,[_d466],_d467;
+and.b32 _r662,_r866,_r113;setp.ne.b32 _p285,_r662,0;cvt.u32.u64 _r663,_d465;selp.b32 _r664,-1,0,_p285;xor.b32 _r665,_r663,_r664;shr.u32 _r666,_r665,_r658;not.b32 _r115,_r666;setp.eq.b32 _p286,_r115,0;
+mov.b32 _r863,32;@_p286 bra _L189;add.s32 _r667,_r115,-1;not.b32 _r668,_r115;and.b32 _r669,_r668,_r667;popc.b32 _r863,_r669;bra.uni _L189;_L182: mov.b32 _r861,0;bra.uni _L207;_L208:
+ld.relaxed.gpu.global.u64 _d432,[_d14];and.b64 _d433,_d432,1;setp.ne.b64 _p249,_d433,0;not.pred _p250,_p249;@_p250 bra _L181;_L207: .pragma "nounroll";mov.u64 _d57,%%globaltimer;
+sub.s64 _d58,_d57,_d564;ld.b64 _d427,[_d14+192];ld.b64 _d428,[_d427];shr.u64 _d429,_d428,3;setp.le.u64 _p246,_d58,_d429;@_p246 bra _L209;add.s32 _r861,_r861,1;setp.eq.b32 _p247,_r861,8;
+mov.b64 _d564,_d57;@_p247 bra _L210;_L209: setp.gt.u64 _p248,_d58,32000;@_p248 bra _L211;bra.uni _L208;_L211: shr.u64 _d430,_d58,7;min.u64 _d431,_d430,4000;cvt.u32.u64 _r550,_d431;nanosleep.u32 _r550;
+bra.uni _L208;_L187: fence.acq_rel.sys;_L188: and.b32 _r671,_r866,65535;prmt.b32 _r670,_r671,0,0x123U;st.relaxed.sys.global.u32 [_d55],_r670;setp.eq.b64 _p291,_d56,0;@_p291 bra _L185;@_p290 bra _L212;
+bra.uni _L213;_L212: fence.acq_rel.gpu;bra.uni _L214;_L213: fence.acq_rel.sys;_L214: shr.u32 _r672,_r670,8;prmt.b32 _r673,_r100,0,0x123U;shr.u32 _r674,_r673,8;cvt.u64.u32 _d471,_r674;
+shl.b64 _d472,_d471,32;cvt.u64.u32 _d473,_r672;or.b64 _d470,_d472,_d473;st.mmio.relaxed.sys.global.u64 [_d56],_d470;_L185: sub.s32 _r676,_r866,_r103;mul.wide.u32 _d476,_r676,8;not.b64 _d477,_d476;
+mov.u32 _r675,%%lanemask_lt; shr.u32 _r675,_r675,31;cvt.u64.u32 _d478,_r675;or.b64 _d475,_d478,_d477;atom.release.gpu.global.add.u64 _d474,[_d14],_d475;_L8: setp.eq.b32 _p292,_r860,26;
+selp.b32 _r677,0,_r860,_p292;setp.gt.u32 _p293,_r677,25;selp.b32 _r873,24,_r677,_p293;setp.ne.b32 _p294,_r873,0;@_p294 bra _L2;setp.ne.b64 _p295,_d553,_d64;mov.b32 _r873,26;@_p295 bra _L2;
+add.s64 _d553,_d64,8;mov.b64 _d12,_d3;mov.b32 _r30,_r126;bra.uni _L7;_L210: ld.relaxed.gpu.global.u64 _d565,[_d548];_L215: .pragma "nounroll";shr.u64 _d59,_d565,32;setp.ne.b64 _p251,_d59,0;
+@_p251 bra _L216;or.b64 _d434,_d565,25769803776;atom.release.gpu.global.cas.b64 _d60,[_d548],_d565,_d434;setp.eq.b64 _p255,_d60,_d565;mov.b32 _r860,6;mov.b64 _d565,_d60;@_p255 bra _L217;bra.uni _L215;
+_L216: cvt.u32.u64 _r551,_d59;setp.gt.u64 _p252,_d565,111669149695;selp.b32 _r104,24,_r551,_p252;mov.b32 _r860,7;setp.eq.b32 _p253,_r104,6;@_p253 bra _L217;setp.eq.b32 _p254,_r104,10;@_p254 bra _L217;
+mov.b32 _r860,_r104;_L217: mov.b64 _d436,4;atom.relaxed.gpu.global.or.b64 _d435,[_d14],_d436;bra.uni _L8;_L3: mov.b32 _r873,26;_L4: setp.eq.b32 _p305,_r873,26;@_p305 bra _L218;bra.uni _L2;_L218:
+ld.b64 _d5,[_d482+136];ld.v2.b64 {_d6,_d7},[_d482+144];ld.v4.b32 {_r3,_r4,_r5,_r680},[_d482+160];mov.b64 _d491,2;atom.release.gpu.global.or.b64 _d490,[_d482],_d491;and.b64 _d492,_d490,2;
+setp.ne.b64 _p306,_d492,0;mov.b32 _r873,_r678;@_p306 bra _L2;and.b64 _d493,_d490,1;setp.ne.b64 _p307,_d493,0;not.pred _p308,_p307;@_p308 bra _L219;mov.u64 _d551,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d494,[_d482];and.b64 _d495,_d494,1;setp.ne.b64 _p309,_d495,0;not.pred _p310,_p309;@_p310 bra _L219;bra.uni _L220;_L219: mov.b64 _d507,3;
+atom.acquire.gpu.global.xor.b64 _d506,[_d482],_d507;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d506; }cvt.u32.u64 _r683,_d506;shr.u32 _r684,_r683,3;sub.s32 _r7,_r6,_r684;shr.u64 _d508,_d506,2;
+and.b64 _d509,_d508,1;setp.ne.b64 _p321,_d509,0;setp.eq.b32 _p322,_r684,0;or.pred _p323,_p321,_p322;mov.b32 _r823,_r7;@_p323 bra _L221;bra.uni _L222;_L221: setp.eq.b32 _p354,_r823,_r7;
+@_p354 bra _L223;and.b32 _r27,_r5,1;setp.eq.b32 _p355,_r27,0;@_p355 bra _L224;bra.uni _L225;_L224: fence.acq_rel.gpu;bra.uni _L226;_L227: setp.eq.b32 _p352,_r820,0;@_p352 bra _L221;
+add.s32 _r823,_r820,_r823;sub.s32 _r821,_r823,_r6;_L228: setp.lt.s32 _p353,_r821,0;@_p353 bra _L222;bra.uni _L221;_L222: .pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r685,_r823,_r9;
+shr.u32 _r686,_r685,5;mul.wide.u32 _d526,_r686,8;add.s64 _d511,_d5,_d526;ld.relaxed.gpu.global.u64 _d510,[_d511];add.s32 _r687,_r823,32;and.b32 _r688,_r687,_r9;shr.u32 _r689,_r688,5;
+mul.wide.u32 _d527,_r689,8;add.s64 _d513,_d5,_d527;ld.relaxed.gpu.global.u64 _d512,[_d513];add.s32 _r690,_r823,64;and.b32 _r691,_r690,_r9;shr.u32 _r692,_r691,5;mul.wide.u32 _d528,_r692,8;
+add.s64 _d515,_d5,_d528;ld.relaxed.gpu.global.u64 _d514,[_d515];add.s32 _r693,_r823,96;and.b32 _r694,_r693,_r9;shr.u32 _r695,_r694,5;mul.wide.u32 _d529,_r695,8;add.s64 _d517,_d5,_d529;
+ld.relaxed.gpu.global.u64 _d516,[_d517];add.s32 _r696,_r823,128;and.b32 _r697,_r696,_r9;shr.u32 _r698,_r697,5;mul.wide.u32 _d530,_r698,8;add.s64 _d519,_d5,_d530;
+ld.relaxed.gpu.global.u64 _d518,[_d519];add.s32 _r699,_r823,160;and.b32 _r700,_r699,_r9;shr.u32 _r701,_r700,5;mul.wide.u32 _d531,_r701,8;add.s64 _d521,_d5,_d531;
+ld.relaxed.gpu.global.u64 _d520,[_d521];add.s32 _r702,_r823,192;and.b32 _r703,_r702,_r9;shr.u32 _r704,_r703,5;mul.wide.u32 _d532,_r704,8;add.s64 _d523,_d5,_d532;
+ld.relaxed.gpu.global.u64 _d522,[_d523];add.s32 _r705,_r823,224;and.b32 _r706,_r705,_r9;shr.u32 _r707,_r706,5;mul.wide.u32 _d533,_r707,8;add.s64 _d525,_d5,_d533;
+ld.relaxed.gpu.global.u64 _d524,[_d525];cvt.u32.u64 _r708,_d510;max.u32 _r17,_r3,32;and.b32 _r709,_r823,_r17;setp.ne.b32 _p324,_r709,0;selp.b32 _r710,-1,0,_p324;xor.b32 _r711,_r708,_r710;
+and.b32 _r712,_r823,31;shr.u32 _r713,_r711,_r712;not.b32 _r18,_r713;setp.eq.b32 _p325,_r18,0;mov.b32 _r819,32;@_p325 bra _L229;add.s32 _r714,_r18,-1;not.b32 _r715,_r18;and.b32 _r716,_r715,_r714;
+popc.b32 _r819,_r716;_L229: and.b32 _r16,_r823,-32;add.s32 _r823,_r819,_r823;sub.s32 _r717,_r823,_r16;add.s32 _r718,_r717,-32;setp.lt.s32 _p326,_r718,0;@_p326 bra _L230;cvt.u32.u64 _r719,_d512;
+and.b32 _r720,_r823,_r17;setp.ne.b32 _p327,_r720,0;selp.b32 _r721,-1,0,_p327;xor.b32 _r722,_r719,_r721;and.b32 _r723,_r823,31;shr.u32 _r724,_r722,_r723;not.b32 _r20,_r724;setp.eq.b32 _p328,_r20,0;
+mov.b32 _r822,32;@_p328 bra _L231;add.s32 _r725,_r20,-1;not.b32 _r726,_r20;and.b32 _r727,_r726,_r725;popc.b32 _r822,_r727;_L231: add.s32 _r823,_r822,_r823;_L230: sub.s32 _r728,_r823,_r16;
+add.s32 _r729,_r728,-64;setp.lt.s32 _p329,_r729,0;@_p329 bra _L232;cvt.u32.u64 _r10,_d514;and.b32 _r730,_r823,_r17;setp.ne.b32 _p330,_r730,0;selp.b32 _r731,-1,0,_p330;xor.b32 _r732,_r10,_r731;
+and.b32 _r733,_r823,31;shr.u32 _r734,_r732,_r733;not.b32 _r21,_r734;setp.eq.b32 _p331,_r21,0;mov.b32 _r824,32;@_p331 bra _L233;add.s32 _r735,_r21,-1;not.b32 _r736,_r21;and.b32 _r737,_r736,_r735;
+popc.b32 _r824,_r737;_L233: add.s32 _r823,_r824,_r823;_L232: sub.s32 _r738,_r823,_r16;add.s32 _r739,_r738,-96;setp.lt.s32 _p332,_r739,0;@_p332 bra _L234;cvt.u32.u64 _r11,_d516;
+and.b32 _r740,_r823,_r17;setp.ne.b32 _p333,_r740,0;selp.b32 _r741,-1,0,_p333;xor.b32 _r742,_r11,_r741;and.b32 _r743,_r823,31;shr.u32 _r744,_r742,_r743;not.b32 _r22,_r744;setp.eq.b32 _p334,_r22,0;
+mov.b32 _r825,32;@_p334 bra _L235;add.s32 _r745,_r22,-1;not.b32 _r746,_r22;and.b32 _r747,_r746,_r745;popc.b32 _r825,_r747;_L235: add.s32 _r823,_r825,_r823;_L234: sub.s32 _r748,_r823,_r16;
+add.s32 _r749,_r748,-128;setp.lt.s32 _p335,_r749,0;@_p335 bra _L236;cvt.u32.u64 _r12,_d518;and.b32 _r750,_r823,_r17;setp.ne.b32 _p336,_r750,0;selp.b32 _r751,-1,0,_p336;xor.b32 _r752,_r12,_r751;
+and.b32 _r753,_r823,31;shr.u32 _r754,_r752,_r753;not.b32 _r23,_r754;setp.eq.b32 _p337,_r23,0;mov.b32 _r826,32;@_p337 bra _L237;add.s32 _r755,_r23,-1;not.b32 _r756,_r23;and.b32 _r757,_r756,_r755;
+popc.b32 _r826,_r757;_L237: add.s32 _r823,_r826,_r823;_L236: sub.s32 _r758,_r823,_r16;add.s32 _r759,_r758,-160;setp.lt.s32 _p338,_r759,0;@_p338 bra _L238;cvt.u32.u64 _r13,_d520;
+and.b32 _r760,_r823,_r17;setp.ne.b32 _p339,_r760,0;selp.b32 _r761,-1,0,_p339;xor.b32 _r762,_r13,_r761;and.b32 _r763,_r823,31;shr.u32 _r764,_r762,_r763;not.b32 _r24,_r764;setp.eq.b32 _p340,_r24,0;
+mov.b32 _r827,32;@_p340 bra _L239;add.s32 _r765,_r24,-1;not.b32 _r766,_r24;and.b32 _r767,_r766,_r765;popc.b32 _r827,_r767;_L239: add.s32 _r823,_r827,_r823;_L238: sub.s32 _r768,_r823,_r16;
+add.s32 _r769,_r768,-192;setp.lt.s32 _p341,_r769,0;@_p341 bra _L240;cvt.u32.u64 _r14,_d522;and.b32 _r770,_r823,_r17;setp.ne.b32 _p342,_r770,0;selp.b32 _r771,-1,0,_p342;xor.b32 _r772,_r14,_r771;
+and.b32 _r773,_r823,31;shr.u32 _r774,_r772,_r773;not.b32 _r25,_r774;setp.eq.b32 _p343,_r25,0;mov.b32 _r828,32;@_p343 bra _L241;add.s32 _r775,_r25,-1;not.b32 _r776,_r25;and.b32 _r777,_r776,_r775;
+popc.b32 _r828,_r777;_L241: add.s32 _r823,_r828,_r823;_L240: sub.s32 _r778,_r823,_r16;add.s32 _r779,_r778,-224;setp.lt.s32 _p344,_r779,0;@_p344 bra _L242;cvt.u32.u64 _r15,_d524;
+and.b32 _r780,_r823,_r17;setp.ne.b32 _p345,_r780,0;selp.b32 _r781,-1,0,_p345;xor.b32 _r782,_r15,_r781;and.b32 _r783,_r823,31;shr.u32 _r784,_r782,_r783;not.b32 _r26,_r784;setp.eq.b32 _p346,_r26,0;
+mov.b32 _r829,32;@_p346 bra _L243;add.s32 _r785,_r26,-1;not.b32 _r786,_r26;and.b32 _r787,_r786,_r785;popc.b32 _r829,_r787;_L243: add.s32 _r823,_r829,_r823;_L242: add.s32 _r788,_r16,256;
+setp.ne.b32 _p347,_r823,_r788;sub.s32 _r821,_r823,_r6;setp.lt.s32 _p348,_r821,0;and.pred _p349,_p347,_p348;@_p349 bra _L244;bra.uni _L228;_L244: and.b32 _r789,_r823,31;or.b32 _r790,_r789,32;
+mov.b64 _d537,1;shl.b64 _d536,_d537,_r790;and.b32 _r791,_r823,_r9;shr.u32 _r792,_r791,5;mul.wide.u32 _d538,_r792,8;add.s64 _d535,_d5,_d538;atom.relaxed.gpu.global.or.b64 _d534,[_d535],_d536;
+and.b32 _r793,_r823,_r17;setp.ne.b32 _p350,_r793,0;cvt.u32.u64 _r794,_d534;selp.b32 _r795,-1,0,_p350;xor.b32 _r796,_r794,_r795;shr.u32 _r797,_r796,_r789;not.b32 _r19,_r797;setp.eq.b32 _p351,_r19,0;
+mov.b32 _r820,32;@_p351 bra _L227;add.s32 _r798,_r19,-1;not.b32 _r799,_r19;and.b32 _r800,_r799,_r798;popc.b32 _r820,_r800;bra.uni _L227;_L220: mov.b32 _r818,0;bra.uni _L245;_L246:
+ld.relaxed.gpu.global.u64 _d501,[_d482];and.b64 _d502,_d501,1;setp.ne.b64 _p314,_d502,0;not.pred _p315,_p314;@_p315 bra _L219;_L245: .pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d551;
+ld.b64 _d496,[_d482+192];ld.b64 _d497,[_d496];shr.u64 _d498,_d497,3;setp.le.u64 _p311,_d9,_d498;@_p311 bra _L247;add.s32 _r818,_r818,1;setp.eq.b32 _p312,_r818,8;mov.b64 _d551,_d8;@_p312 bra _L248;
+_L247: setp.gt.u64 _p313,_d9,32000;@_p313 bra _L249;bra.uni _L246;_L249: shr.u64 _d499,_d9,7;min.u64 _d500,_d499,4000;cvt.u32.u64 _r681,_d500;nanosleep.u32 _r681;bra.uni _L246;_L225: fence.acq_rel.sys;
+_L226: and.b32 _r802,_r823,65535;prmt.b32 _r801,_r802,0,0x123U;st.relaxed.sys.global.u32 [_d6],_r801;setp.eq.b64 _p356,_d7,0;@_p356 bra _L223;@_p355 bra _L250;bra.uni _L251;_L250: fence.acq_rel.gpu;
+bra.uni _L252;_L251: fence.acq_rel.sys;_L252: shr.u32 _r803,_r801,8;prmt.b32 _r804,_r4,0,0x123U;shr.u32 _r805,_r804,8;cvt.u64.u32 _d540,_r805;shl.b64 _d541,_d540,32;cvt.u64.u32 _d542,_r803;
+or.b64 _d539,_d541,_d542;st.mmio.relaxed.sys.global.u64 [_d7],_d539;_L223: sub.s32 _r807,_r823,_r7;mul.wide.u32 _d545,_r807,8;not.b64 _d546,_d545;mov.u32 _r806,%%lanemask_lt; shr.u32 _r806,_r806,31;
+cvt.u64.u32 _d547,_r806;or.b64 _d544,_d547,_d546;atom.release.gpu.global.add.u64 _d543,[_d482],_d544;mov.b32 _r873,_r678;_L2: setp.eq.b32 _p357,_r873,26;selp.b32 _r808,0,_r873,_p357;mov.b32 _v0,_r808;
+bra _end;_L248: ld.relaxed.gpu.global.u64 _d552,[_d484];_L253: .pragma "nounroll";shr.u64 _d10,_d552,32;setp.ne.b64 _p316,_d10,0;@_p316 bra _L254;or.b64 _d503,_d552,25769803776;
+atom.release.gpu.global.cas.b64 _d11,[_d484],_d552,_d503;setp.eq.b64 _p320,_d11,_d552;mov.b32 _r873,6;mov.b64 _d552,_d11;@_p320 bra _L255;bra.uni _L253;_L254: cvt.u32.u64 _r682,_d10;
+setp.gt.u64 _p317,_d552,111669149695;selp.b32 _r8,24,_r682,_p317;mov.b32 _r873,7;setp.eq.b32 _p318,_r8,6;@_p318 bra _L255;setp.eq.b32 _p319,_r8,10;@_p319 bra _L255;mov.b32 _r873,_r8;_L255:
+mov.b64 _d505,4;atom.relaxed.gpu.global.or.b64 _d504,[_d482],_d505;bra.uni _L2;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)flag), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -3903,145 +3904,146 @@ mov.b64 _d504,4;atom.relaxed.gpu.global.or.b64 _d503,[_d481],_d504;bra.uni _L2;_
 
 PEAL_DEVICE peal_status_t peal_put(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<67>;.reg .b32 _r<148>;.reg .b64 _d<76>;mov.b64 _d11,%5;mov.b64 _d9,%2;mov.b64 _d8,%1;mov.b32 _r28,%14;mov.b32 _r27,%13;mov.b64 _d75,%12;mov.b64 _d12,%6;mov.b64 _d13,%10;
-mov.b64 _d14,%8;mov.b64 _d15,%7;mov.b64 _d16,%11;add.s64 _d73,_d8,_d12;add.s64 _d74,_d15,_d16;sub.s64 _d17,_d73,_d74;setp.gt.u64 _p1,_d9,_d12;sub.s64 _d18,_d9,_d12;setp.lt.u64 _p2,_d75,_d18;
-and.pred _p3,_p1,_p2;shr.u64 _d19,_d11,48;cvt.u32.u64 _r29,_d19;and.b32 _r30,_r29,255;setp.le.u32 _p4,_r27,_r30;and.pred _p5,_p3,_p4;setp.gt.u64 _p6,_d14,_d16;sub.s64 _d20,_d14,_d16;
-setp.lt.u64 _p7,_d75,_d20;and.pred _p8,_p6,_p7;and.pred _p9,_p8,_p5;xor.b64 _d21,_d13,_d11;and.b64 _d22,_d21,281470681743360;setp.eq.b64 _p10,_d22,0;and.pred _p11,_p10,_p9;setp.ge.u64 _p12,_d17,_d75;
-and.pred _p13,_p12,_p11;neg.s64 _d23,_d17;setp.le.u64 _p14,_d75,_d23;and.pred _p15,_p14,_p13;or.b64 _d1,_d74,_d73;or.b64 _d24,_d1,_d75;and.b32 _r1,_r28,2;setp.eq.b32 _p16,_r1,0;and.b64 _d25,_d24,15;
-setp.eq.b64 _p17,_d25,0;or.pred _p18,_p16,_p17;setp.lt.u32 _p19,_r28,8;and.pred _p20,_p19,_p18;and.pred _p21,_p20,_p15;not.pred _p22,_p21;@_p22 bra _L0;mov.b64 _d10,%3;and.b64 _d30,_d10,-4;
-mul.wide.u32 _d31,_r27,640;add.s64 _d27,_d30,_d31;ld.relaxed.gpu.global.u64 _d26,[_d27];add.s64 _d29,_d27,384;ld.relaxed.gpu.global.u64 _d28,[_d29];setp.eq.b64 _p23,_d75,8;and.b64 _d32,_d1,7;
-setp.eq.b64 _p24,_d32,0;and.pred _p25,_p23,_p24;setp.lt.u32 _p26,_r28,4;and.pred _p27,_p26,_p25;@_p27 bra _L1;bra.uni _L2;_L1: ld.global.u64 _d67,[_d74];st.global.u64 [_d73],_d67;bra.uni _L3;_L2:
-@_p26 bra _L4;bra.uni _L3;_L4: setp.ne.b32 _p28,_r1,0;@_p28 bra _L5;_L6: .pragma "nounroll";min.u64 _d2,_d75,1073741824;sub.s64 _d39,_d74,_d73;cvt.u32.u64 _r35,_d39;and.b32 _r2,_r35,15;
-cvt.u32.u64 _r3,_d2;cvt.u32.u64 _r36,_d73;neg.s32 _r37,_r36;and.b32 _r4,_r37,15;setp.lt.u32 _p34,_r4,_r2;selp.b32 _r5,16,0,_p34;or.b32 _r38,_r5,_r4;min.u32 _r6,_r38,_r3;sub.s32 _r39,_r3,_r6;
-neg.s32 _r40,_r35;and.b32 _r7,_r40,15;max.u32 _r41,_r39,_r7;sub.s32 _r8,_r41,_r7;and.b32 _r9,_r8,-16;or.b64 _d41,_d2,_d74;or.b64 _d42,_d41,_d73;cvt.u32.u64 _r10,_d42;and.b32 _r42,_r10,7;
-setp.ne.b32 _p35,_r42,0;setp.eq.b32 _p66,_r3,_r9;@_p35 bra _L7;bra.uni _L8;_L7: and.b32 _r43,_r10,3;setp.eq.b32 _p36,_r43,0;@_p36 bra _L9;@_p66 bra _L10;add.s32 _r44,_r5,_r4;min.u32 _r45,_r44,_r3;
-sub.s32 _r46,_r3,_r45;min.u32 _r47,_r46,_r7;add.s32 _r48,_r47,_r45;sub.s32 _r49,_r3,_r48;and.b32 _r50,_r49,-16;sub.s32 _r51,_r3,_r50;max.u32 _r12,_r51,1;mov.b32 _r90,0;_L11: .pragma "nounroll";
-setp.lt.u32 _p37,_r90,_r6;selp.b32 _r53,0,_r9,_p37;add.s32 _r54,_r53,_r90;cvt.u64.u32 _d45,_r54;add.s64 _d44,_d73,_d45;add.s64 _d43,_d74,_d45;ld.global.u8 _r52,[_d43];st.global.u8 [_d44],_r52;
-add.s32 _r90,_r90,1;setp.eq.b32 _p38,_r12,_r90;@_p38 bra _L10;bra.uni _L11;_L8: @_p66 bra _L10;sub.s32 _r11,_r3,_r9;mov.b32 _r89,0;_L12: .pragma "nounroll";setp.lt.u32 _p41,_r89,_r6;
-selp.b32 _r58,0,_r9,_p41;add.s32 _r59,_r58,_r89;cvt.u64.u32 _d52,_r59;add.s64 _d51,_d73,_d52;add.s64 _d50,_d74,_d52;ld.global.u64 _d49,[_d50];st.global.u64 [_d51],_d49;add.s32 _r89,_r89,8;
-setp.lt.u32 _p42,_r89,_r11;@_p42 bra _L12;bra.uni _L10;_L9: @_p66 bra _L10;sub.s32 _r13,_r3,_r9;mov.b32 _r91,0;_L13: .pragma "nounroll";setp.lt.u32 _p39,_r91,_r6;selp.b32 _r56,0,_r9,_p39;
-add.s32 _r57,_r56,_r91;cvt.u64.u32 _d48,_r57;add.s64 _d47,_d73,_d48;add.s64 _d46,_d74,_d48;ld.global.u32 _r55,[_d46];st.global.u32 [_d47],_r55;add.s32 _r91,_r91,4;setp.lt.u32 _p40,_r91,_r13;
-@_p40 bra _L13;_L10: setp.ne.b32 _p43,_r2,0;@_p43 bra _L14;bra.uni _L15;_L14: setp.gt.s32 _p44,_r8,15;@_p44 bra _L16;bra.uni _L17;_L16: cvt.u64.u32 _d40,_r6;add.s64 _d72,_d73,_d40;
-add.s64 _d3,_d74,_d40;cvt.u32.u64 _r16,_d3;add.s32 _r60,_r5,_r4;cvt.u64.u32 _d53,_r60;min.u64 _d54,_d75,_d53;add.s64 _d55,_d74,_d54;and.b64 _d56,_d55,-16;add.s64 _d71,_d56,16;min.u32 _r61,_r60,_r3;
-sub.s32 _r62,_r3,_r61;min.u32 _r63,_r62,_r7;sub.s32 _r64,_r3,_r63;sub.s32 _r65,_r64,_r61;and.b32 _r66,_r65,-16;add.s32 _r109,_r66,-16;bra.uni _L18;_L19: add.s64 _d59,_d72,16;
-shf.r.wrap.b32 _r73,_r118,_r117,_r71;shf.r.wrap.b32 _r74,_r117,_r116,_r71;shf.r.wrap.b32 _r75,_r116,_r115,_r71;shf.r.wrap.b32 _r76,_r115,_r114,_r71;st.global.v4.u32 [_d59],{_r73,_r74,_r75,_r76};_L20:
-add.s64 _d72,_d72,32;add.s64 _d71,_d71,32;add.s32 _r18,_r109,-32;add.s32 _r77,_r109,-16;setp.gt.s32 _p50,_r77,0;mov.b32 _r109,_r18;@_p50 bra _L18;bra.uni _L17;_L18: .pragma "nounroll";
-add.s32 _r17,_r109,16;setp.gt.s32 _p45,_r17,0;mov.b32 _r135,0;mov.b32 _r129,_r135;mov.b32 _r130,_r135;mov.b32 _r131,_r135;mov.b32 _r132,_r135;mov.b32 _r133,_r135;mov.b32 _r134,_r135;
-mov.b32 _r123,_r135;mov.b32 _r128,_r135;@_p45 bra _L21;bra.uni _L22;_L21: add.s64 _d57,_d71,-16;ld.global.v4.u32 {_r128,_r123,_r134,_r133},[_d57];ld.global.v4.u32 {_r132,_r131,_r130,_r129},[_d71];
-_L22: setp.lt.s32 _p46,_r17,17;mov.b32 _r20,_r135;mov.b32 _r21,_r135;mov.b32 _r22,_r135;mov.b32 _r23,_r135;mov.b32 _r24,_r135;mov.b32 _r25,_r135;mov.b32 _r118,_r135;@_p46 bra _L23;
-ld.global.v4.u32 {_r118,_r25,_r24,_r23},[_d71];add.s64 _d58,_d71,16;ld.global.v4.u32 {_r22,_r21,_r20,_r135},[_d58];_L23: and.b32 _r26,_r16,8;setp.eq.b32 _p47,_r26,0;mov.b32 _r119,_r131;
-mov.b32 _r120,_r132;mov.b32 _r121,_r133;mov.b32 _r122,_r134;@_p47 bra _L24;mov.b32 _r119,_r129;mov.b32 _r120,_r130;mov.b32 _r121,_r131;mov.b32 _r122,_r132;mov.b32 _r123,_r133;mov.b32 _r128,_r134;_L24:
-and.b32 _r19,_r16,4;setp.eq.b32 _p48,_r19,0;mov.b32 _r124,_r120;mov.b32 _r125,_r121;mov.b32 _r126,_r122;mov.b32 _r127,_r123;@_p48 bra _L25;mov.b32 _r124,_r119;mov.b32 _r125,_r120;mov.b32 _r126,_r121;
-mov.b32 _r127,_r122;mov.b32 _r128,_r123;_L25: shl.b32 _r72,_r16,3;and.b32 _r71,_r72,24;shf.r.wrap.b32 _r67,_r128,_r127,_r71;shf.r.wrap.b32 _r68,_r127,_r126,_r71;shf.r.wrap.b32 _r69,_r126,_r125,_r71;
-shf.r.wrap.b32 _r70,_r125,_r124,_r71;st.global.v4.u32 [_d72],{_r67,_r68,_r69,_r70};setp.gt.s32 _p49,_r109,0;@_p49 bra _L26;bra.uni _L20;_L26: mov.b32 _r110,_r21;mov.b32 _r111,_r22;mov.b32 _r112,_r23;
-mov.b32 _r113,_r24;@_p47 bra _L27;mov.b32 _r110,_r135;mov.b32 _r111,_r20;mov.b32 _r112,_r21;mov.b32 _r113,_r22;mov.b32 _r25,_r23;mov.b32 _r118,_r24;_L27: mov.b32 _r114,_r111;mov.b32 _r115,_r112;
-mov.b32 _r116,_r113;mov.b32 _r117,_r25;@_p48 bra _L19;mov.b32 _r114,_r110;mov.b32 _r115,_r111;mov.b32 _r116,_r112;mov.b32 _r117,_r113;mov.b32 _r118,_r25;bra.uni _L19;_L15: setp.lt.s32 _p51,_r8,16;
-@_p51 bra _L17;add.s32 _r78,_r5,_r4;cvt.u64.u32 _d60,_r78;min.u64 _d4,_d75,_d60;min.u32 _r79,_r78,_r3;sub.s32 _r80,_r3,_r79;min.u32 _r81,_r80,_r7;sub.s32 _r82,_r3,_r81;sub.s32 _r83,_r82,_r79;
-and.b32 _r84,_r83,-16;add.s32 _r92,_r84,-48;mov.b64 _d69,_d74;mov.b64 _d70,_d73;bra.uni _L28;_L29: add.s64 _d70,_d70,64;add.s64 _d69,_d69,64;add.s32 _r15,_r92,-64;add.s32 _r87,_r92,-16;
-setp.gt.s32 _p59,_r87,0;mov.b32 _r92,_r15;@_p59 bra _L28;bra.uni _L17;_L28: .pragma "nounroll";add.s64 _d6,_d4,_d69;add.s32 _r14,_r92,48;setp.gt.s32 _p52,_r14,0;mov.b32 _r97,0;mov.b32 _r93,_r97;
-mov.b32 _r94,_r97;mov.b32 _r95,_r97;mov.b32 _r96,_r97;@_p52 bra _L30;bra.uni _L31;_L30: ld.global.v4.u32 {_r93,_r94,_r95,_r96},[_d6];_L31: setp.lt.s32 _p53,_r14,17;mov.b32 _r98,_r97;mov.b32 _r99,_r97;
-mov.b32 _r100,_r97;@_p53 bra _L32;add.s64 _d61,_d6,16;ld.global.v4.u32 {_r97,_r98,_r99,_r100},[_d61];_L32: setp.lt.s32 _p54,_r14,33;mov.b32 _r105,0;mov.b32 _r101,_r105;mov.b32 _r102,_r105;
-mov.b32 _r103,_r105;mov.b32 _r104,_r105;@_p54 bra _L33;add.s64 _d62,_d6,32;ld.global.v4.u32 {_r101,_r102,_r103,_r104},[_d62];_L33: setp.lt.s32 _p55,_r14,49;mov.b32 _r106,_r105;mov.b32 _r107,_r105;
-mov.b32 _r108,_r105;@_p55 bra _L34;add.s64 _d63,_d6,48;ld.global.v4.u32 {_r105,_r106,_r107,_r108},[_d63];_L34: add.s64 _d5,_d4,_d70;st.global.v4.u32 [_d5],{_r93,_r94,_r95,_r96};add.s32 _r85,_r92,32;
-setp.gt.s32 _p56,_r85,0;@_p56 bra _L35;bra.uni _L36;_L35: add.s64 _d64,_d5,16;st.global.v4.u32 [_d64],{_r97,_r98,_r99,_r100};_L36: add.s32 _r86,_r92,16;setp.lt.s32 _p57,_r86,1;@_p57 bra _L37;
-add.s64 _d65,_d5,32;st.global.v4.u32 [_d65],{_r101,_r102,_r103,_r104};_L37: setp.lt.s32 _p58,_r92,1;@_p58 bra _L29;add.s64 _d66,_d5,48;st.global.v4.u32 [_d66],{_r105,_r106,_r107,_r108};bra.uni _L29;
-_L17: sub.s64 _d75,_d75,_d2;setp.eq.b64 _p60,_d75,0;@_p60 bra _L3;add.s64 _d73,_d73,_d2;add.s64 _d74,_d74,_d2;bra.uni _L6;_L5: setp.lt.s64 _p29,_d75,1;@_p29 bra _L3;bra.uni _L38;_L3:
-and.b32 _r88,_r28,1;setp.ne.b32 _p61,_r88,0;setp.lt.u64 _p62,_d28,4294967296;and.b64 _d68,_d26,4294967288;setp.eq.b64 _p63,_d68,0;or.pred _p64,_p61,_p63;and.pred _p65,_p62,_p64;@_p65 bra _L39;_L0:
-mov.b32 _v0,0xffffffff;bra _end;_L39: mov.b32 _v0,0;bra _end;_L40: add.s64 _d73,_d73,64;mov.b64 _d73,_d73;add.s64 _d74,_d74,64;mov.b64 _d74,_d74;add.s64 _d7,_d75,-64;setp.gt.u64 _p33,_d75,64;
-mov.b64 _d75,_d7;@_p33 bra _L38;bra.uni _L3;_L38: .pragma "nounroll";ld.global.v4.u32 {_r31,_r32,_r33,_r34},[_d74];setp.gt.u64 _p30,_d75,16;mov.b32 _r140,0;mov.b32 _r136,_r140;mov.b32 _r137,_r140;
-mov.b32 _r138,_r140;mov.b32 _r139,_r140;@_p30 bra _L41;bra.uni _L42;_L41: add.s64 _d33,_d74,16;ld.global.v4.u32 {_r136,_r137,_r138,_r139},[_d33];_L42: setp.lt.u64 _p31,_d75,33;mov.b32 _r141,_r140;
-mov.b32 _r142,_r140;mov.b32 _r143,_r140;@_p31 bra _L43;add.s64 _d34,_d74,32;ld.global.v4.u32 {_r140,_r141,_r142,_r143},[_d34];_L43: setp.lt.u64 _p32,_d75,49;mov.b32 _r144,0;mov.b32 _r145,_r144;
-mov.b32 _r146,_r144;mov.b32 _r147,_r144;@_p32 bra _L44;add.s64 _d35,_d74,48;ld.global.v4.u32 {_r144,_r145,_r146,_r147},[_d35];_L44: st.global.v4.u32 [_d73],{_r31,_r32,_r33,_r34};@_p30 bra _L45;
-bra.uni _L46;_L45: add.s64 _d36,_d73,16;st.global.v4.u32 [_d36],{_r136,_r137,_r138,_r139};_L46: @_p31 bra _L47;add.s64 _d37,_d73,32;st.global.v4.u32 [_d37],{_r140,_r141,_r142,_r143};_L47:
-@_p32 bra _L40;add.s64 _d38,_d73,48;st.global.v4.u32 [_d38],{_r144,_r145,_r146,_r147};bra.uni _L40;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<63>;.reg .b32 _r<148>;.reg .b64 _d<78>;mov.b64 _d11,%5;mov.b64 _d9,%2;mov.b64 _d8,%1;mov.b32 _r28,%14;mov.b32 _r27,%13;mov.b64 _d77,%12;mov.b64 _d12,%6;mov.b64 _d13,%10;
+mov.b64 _d14,%8;mov.b64 _d15,%7;mov.b64 _d16,%11;add.s64 _d75,_d8,_d12;add.s64 _d76,_d15,_d16;sub.s64 _d17,_d75,_d76;max.u64 _d18,_d9,_d77;sub.s64 _d19,_d18,_d77;setp.lt.u64 _p1,_d12,_d19;
+shr.u64 _d20,_d11,48;cvt.u32.u64 _r29,_d20;and.b32 _r30,_r29,255;setp.le.u32 _p2,_r27,_r30;max.u64 _d21,_d14,_d77;sub.s64 _d22,_d21,_d77;setp.lt.u64 _p3,_d16,_d22;and.pred _p4,_p1,_p3;
+and.pred _p5,_p4,_p2;xor.b64 _d23,_d13,_d11;and.b64 _d24,_d23,281470681743360;setp.eq.b64 _p6,_d24,0;and.pred _p7,_p6,_p5;setp.ge.u64 _p8,_d17,_d77;and.pred _p9,_p8,_p7;neg.s64 _d25,_d17;
+setp.le.u64 _p10,_d77,_d25;and.pred _p11,_p10,_p9;or.b64 _d1,_d76,_d75;or.b64 _d26,_d1,_d77;and.b32 _r1,_r28,2;setp.eq.b32 _p12,_r1,0;and.b64 _d27,_d26,15;setp.eq.b64 _p13,_d27,0;
+or.pred _p14,_p12,_p13;setp.lt.u32 _p15,_r28,8;and.pred _p16,_p15,_p14;and.pred _p17,_p16,_p11;not.pred _p18,_p17;@_p18 bra _L0;mov.b64 _d10,%3;and.b64 _d32,_d10,-4;mul.wide.u32 _d33,_r27,640;
+add.s64 _d29,_d32,_d33;ld.relaxed.gpu.global.u64 _d28,[_d29];add.s64 _d31,_d29,384;ld.relaxed.gpu.global.u64 _d30,[_d31];setp.eq.b64 _p19,_d77,8;and.b64 _d34,_d1,7;setp.eq.b64 _p20,_d34,0;
+and.pred _p21,_p19,_p20;setp.lt.u32 _p22,_r28,4;and.pred _p23,_p22,_p21;@_p23 bra _L1;bra.uni _L2;_L1: ld.global.u64 _d69,[_d76];st.global.u64 [_d75],_d69;bra.uni _L3;_L2: @_p22 bra _L4;bra.uni _L3;
+_L4: setp.ne.b32 _p24,_r1,0;@_p24 bra _L5;_L6: .pragma "nounroll";min.u64 _d2,_d77,1073741824;sub.s64 _d41,_d76,_d75;cvt.u32.u64 _r35,_d41;and.b32 _r2,_r35,15;cvt.u32.u64 _r3,_d2;
+cvt.u32.u64 _r36,_d75;neg.s32 _r37,_r36;and.b32 _r4,_r37,15;setp.lt.u32 _p30,_r4,_r2;selp.b32 _r5,16,0,_p30;or.b32 _r38,_r5,_r4;min.u32 _r6,_r38,_r3;sub.s32 _r39,_r3,_r6;neg.s32 _r40,_r35;
+and.b32 _r7,_r40,15;max.u32 _r41,_r39,_r7;sub.s32 _r8,_r41,_r7;and.b32 _r9,_r8,-16;or.b64 _d43,_d2,_d76;or.b64 _d44,_d43,_d75;cvt.u32.u64 _r10,_d44;and.b32 _r42,_r10,7;setp.ne.b32 _p31,_r42,0;
+setp.eq.b32 _p62,_r3,_r9;@_p31 bra _L7;bra.uni _L8;_L7: and.b32 _r43,_r10,3;setp.eq.b32 _p32,_r43,0;@_p32 bra _L9;@_p62 bra _L10;add.s32 _r44,_r5,_r4;min.u32 _r45,_r44,_r3;sub.s32 _r46,_r3,_r45;
+min.u32 _r47,_r46,_r7;add.s32 _r48,_r47,_r45;sub.s32 _r49,_r3,_r48;and.b32 _r50,_r49,-16;sub.s32 _r51,_r3,_r50;max.u32 _r12,_r51,1;mov.b32 _r90,0;_L11: .pragma "nounroll";setp.lt.u32 _p33,_r90,_r6;
+selp.b32 _r53,0,_r9,_p33;add.s32 _r54,_r53,_r90;cvt.u64.u32 _d47,_r54;add.s64 _d46,_d75,_d47;add.s64 _d45,_d76,_d47;ld.global.u8 _r52,[_d45];st.global.u8 [_d46],_r52;add.s32 _r90,_r90,1;
+setp.eq.b32 _p34,_r12,_r90;@_p34 bra _L10;bra.uni _L11;_L8: @_p62 bra _L10;sub.s32 _r11,_r3,_r9;mov.b32 _r89,0;_L12: .pragma "nounroll";setp.lt.u32 _p37,_r89,_r6;selp.b32 _r58,0,_r9,_p37;
+add.s32 _r59,_r58,_r89;cvt.u64.u32 _d54,_r59;add.s64 _d53,_d75,_d54;add.s64 _d52,_d76,_d54;ld.global.u64 _d51,[_d52];st.global.u64 [_d53],_d51;add.s32 _r89,_r89,8;setp.lt.u32 _p38,_r89,_r11;
+@_p38 bra _L12;bra.uni _L10;_L9: @_p62 bra _L10;sub.s32 _r13,_r3,_r9;mov.b32 _r91,0;_L13: .pragma "nounroll";setp.lt.u32 _p35,_r91,_r6;selp.b32 _r56,0,_r9,_p35;add.s32 _r57,_r56,_r91;
+cvt.u64.u32 _d50,_r57;add.s64 _d49,_d75,_d50;add.s64 _d48,_d76,_d50;ld.global.u32 _r55,[_d48];st.global.u32 [_d49],_r55;add.s32 _r91,_r91,4;setp.lt.u32 _p36,_r91,_r13;@_p36 bra _L13;_L10:
+setp.ne.b32 _p39,_r2,0;@_p39 bra _L14;bra.uni _L15;_L14: setp.gt.s32 _p40,_r8,15;@_p40 bra _L16;bra.uni _L17;_L16: cvt.u64.u32 _d42,_r6;add.s64 _d74,_d75,_d42;add.s64 _d3,_d76,_d42;
+cvt.u32.u64 _r16,_d3;add.s32 _r60,_r5,_r4;cvt.u64.u32 _d55,_r60;min.u64 _d56,_d77,_d55;add.s64 _d57,_d76,_d56;and.b64 _d58,_d57,-16;add.s64 _d73,_d58,16;min.u32 _r61,_r60,_r3;sub.s32 _r62,_r3,_r61;
+min.u32 _r63,_r62,_r7;sub.s32 _r64,_r3,_r63;sub.s32 _r65,_r64,_r61;and.b32 _r66,_r65,-16;add.s32 _r109,_r66,-16;bra.uni _L18;_L19: add.s64 _d61,_d74,16;shf.r.wrap.b32 _r73,_r118,_r117,_r71;
+shf.r.wrap.b32 _r74,_r117,_r116,_r71;shf.r.wrap.b32 _r75,_r116,_r115,_r71;shf.r.wrap.b32 _r76,_r115,_r114,_r71;st.global.v4.u32 [_d61],{_r73,_r74,_r75,_r76};_L20: add.s64 _d74,_d74,32;
+add.s64 _d73,_d73,32;add.s32 _r18,_r109,-32;add.s32 _r77,_r109,-16;setp.gt.s32 _p46,_r77,0;mov.b32 _r109,_r18;@_p46 bra _L18;bra.uni _L17;_L18: .pragma "nounroll";add.s32 _r17,_r109,16;
+setp.gt.s32 _p41,_r17,0;mov.b32 _r135,0;mov.b32 _r129,_r135;mov.b32 _r130,_r135;mov.b32 _r131,_r135;mov.b32 _r132,_r135;mov.b32 _r133,_r135;mov.b32 _r134,_r135;mov.b32 _r123,_r135;mov.b32 _r128,_r135;
+@_p41 bra _L21;bra.uni _L22;_L21: add.s64 _d59,_d73,-16;ld.global.v4.u32 {_r128,_r123,_r134,_r133},[_d59];ld.global.v4.u32 {_r132,_r131,_r130,_r129},[_d73];_L22: setp.lt.s32 _p42,_r17,17;
+mov.b32 _r20,_r135;mov.b32 _r21,_r135;mov.b32 _r22,_r135;mov.b32 _r23,_r135;mov.b32 _r24,_r135;mov.b32 _r25,_r135;mov.b32 _r118,_r135;@_p42 bra _L23;ld.global.v4.u32 {_r118,_r25,_r24,_r23},[_d73];
+add.s64 _d60,_d73,16;ld.global.v4.u32 {_r22,_r21,_r20,_r135},[_d60];_L23: and.b32 _r26,_r16,8;setp.eq.b32 _p43,_r26,0;mov.b32 _r119,_r131;mov.b32 _r120,_r132;mov.b32 _r121,_r133;mov.b32 _r122,_r134;
+@_p43 bra _L24;mov.b32 _r119,_r129;mov.b32 _r120,_r130;mov.b32 _r121,_r131;mov.b32 _r122,_r132;mov.b32 _r123,_r133;mov.b32 _r128,_r134;_L24: and.b32 _r19,_r16,4;setp.eq.b32 _p44,_r19,0;
+mov.b32 _r124,_r120;mov.b32 _r125,_r121;mov.b32 _r126,_r122;mov.b32 _r127,_r123;@_p44 bra _L25;mov.b32 _r124,_r119;mov.b32 _r125,_r120;mov.b32 _r126,_r121;mov.b32 _r127,_r122;mov.b32 _r128,_r123;_L25:
+shl.b32 _r72,_r16,3;and.b32 _r71,_r72,24;shf.r.wrap.b32 _r67,_r128,_r127,_r71;shf.r.wrap.b32 _r68,_r127,_r126,_r71;shf.r.wrap.b32 _r69,_r126,_r125,_r71;shf.r.wrap.b32 _r70,_r125,_r124,_r71;
+st.global.v4.u32 [_d74],{_r67,_r68,_r69,_r70};setp.gt.s32 _p45,_r109,0;@_p45 bra _L26;bra.uni _L20;_L26: mov.b32 _r110,_r21;mov.b32 _r111,_r22;mov.b32 _r112,_r23;mov.b32 _r113,_r24;@_p43 bra _L27;
+mov.b32 _r110,_r135;mov.b32 _r111,_r20;mov.b32 _r112,_r21;mov.b32 _r113,_r22;mov.b32 _r25,_r23;mov.b32 _r118,_r24;_L27: mov.b32 _r114,_r111;mov.b32 _r115,_r112;mov.b32 _r116,_r113;mov.b32 _r117,_r25;
+@_p44 bra _L19;mov.b32 _r114,_r110;mov.b32 _r115,_r111;mov.b32 _r116,_r112;mov.b32 _r117,_r113;mov.b32 _r118,_r25;bra.uni _L19;_L15: setp.lt.s32 _p47,_r8,16;@_p47 bra _L17;add.s32 _r78,_r5,_r4;
+cvt.u64.u32 _d62,_r78;min.u64 _d4,_d77,_d62;min.u32 _r79,_r78,_r3;sub.s32 _r80,_r3,_r79;min.u32 _r81,_r80,_r7;sub.s32 _r82,_r3,_r81;sub.s32 _r83,_r82,_r79;and.b32 _r84,_r83,-16;add.s32 _r92,_r84,-48;
+mov.b64 _d71,_d76;mov.b64 _d72,_d75;bra.uni _L28;_L29: add.s64 _d72,_d72,64;add.s64 _d71,_d71,64;add.s32 _r15,_r92,-64;add.s32 _r87,_r92,-16;setp.gt.s32 _p55,_r87,0;mov.b32 _r92,_r15;@_p55 bra _L28;
+bra.uni _L17;_L28: .pragma "nounroll";add.s64 _d6,_d4,_d71;add.s32 _r14,_r92,48;setp.gt.s32 _p48,_r14,0;mov.b32 _r97,0;mov.b32 _r93,_r97;mov.b32 _r94,_r97;mov.b32 _r95,_r97;mov.b32 _r96,_r97;
+@_p48 bra _L30;bra.uni _L31;_L30: ld.global.v4.u32 {_r93,_r94,_r95,_r96},[_d6];_L31: setp.lt.s32 _p49,_r14,17;mov.b32 _r98,_r97;mov.b32 _r99,_r97;mov.b32 _r100,_r97;@_p49 bra _L32;add.s64 _d63,_d6,16;
+ld.global.v4.u32 {_r97,_r98,_r99,_r100},[_d63];_L32: setp.lt.s32 _p50,_r14,33;mov.b32 _r105,0;mov.b32 _r101,_r105;mov.b32 _r102,_r105;mov.b32 _r103,_r105;mov.b32 _r104,_r105;@_p50 bra _L33;
+add.s64 _d64,_d6,32;ld.global.v4.u32 {_r101,_r102,_r103,_r104},[_d64];_L33: setp.lt.s32 _p51,_r14,49;mov.b32 _r106,_r105;mov.b32 _r107,_r105;mov.b32 _r108,_r105;@_p51 bra _L34;add.s64 _d65,_d6,48;
+ld.global.v4.u32 {_r105,_r106,_r107,_r108},[_d65];_L34: add.s64 _d5,_d4,_d72;st.global.v4.u32 [_d5],{_r93,_r94,_r95,_r96};add.s32 _r85,_r92,32;setp.gt.s32 _p52,_r85,0;@_p52 bra _L35;bra.uni _L36;_L35:
+add.s64 _d66,_d5,16;st.global.v4.u32 [_d66],{_r97,_r98,_r99,_r100};_L36: add.s32 _r86,_r92,16;setp.lt.s32 _p53,_r86,1;@_p53 bra _L37;add.s64 _d67,_d5,32;
+st.global.v4.u32 [_d67],{_r101,_r102,_r103,_r104};_L37: setp.lt.s32 _p54,_r92,1;@_p54 bra _L29;add.s64 _d68,_d5,48;st.global.v4.u32 [_d68],{_r105,_r106,_r107,_r108};bra.uni _L29;_L17:
+sub.s64 _d77,_d77,_d2;setp.eq.b64 _p56,_d77,0;@_p56 bra _L3;add.s64 _d75,_d75,_d2;add.s64 _d76,_d76,_d2;bra.uni _L6;_L5: setp.lt.s64 _p25,_d77,1;@_p25 bra _L3;bra.uni _L38;_L3: and.b32 _r88,_r28,1;
+setp.ne.b32 _p57,_r88,0;setp.lt.u64 _p58,_d30,4294967296;and.b64 _d70,_d28,4294967288;setp.eq.b64 _p59,_d70,0;or.pred _p60,_p57,_p59;and.pred _p61,_p58,_p60;@_p61 bra _L39;_L0:
+mov.b32 _v0,0xffffffff;bra _end;_L39: mov.b32 _v0,0;bra _end;_L40: add.s64 _d75,_d75,64;mov.b64 _d75,_d75;add.s64 _d76,_d76,64;mov.b64 _d76,_d76;add.s64 _d7,_d77,-64;setp.gt.u64 _p29,_d77,64;
+mov.b64 _d77,_d7;@_p29 bra _L38;bra.uni _L3;_L38: .pragma "nounroll";ld.global.v4.u32 {_r31,_r32,_r33,_r34},[_d76];setp.gt.u64 _p26,_d77,16;mov.b32 _r140,0;mov.b32 _r136,_r140;mov.b32 _r137,_r140;
+mov.b32 _r138,_r140;mov.b32 _r139,_r140;@_p26 bra _L41;bra.uni _L42;_L41: add.s64 _d35,_d76,16;ld.global.v4.u32 {_r136,_r137,_r138,_r139},[_d35];_L42: setp.lt.u64 _p27,_d77,33;mov.b32 _r141,_r140;
+mov.b32 _r142,_r140;mov.b32 _r143,_r140;@_p27 bra _L43;add.s64 _d36,_d76,32;ld.global.v4.u32 {_r140,_r141,_r142,_r143},[_d36];_L43: setp.lt.u64 _p28,_d77,49;mov.b32 _r144,0;mov.b32 _r145,_r144;
+mov.b32 _r146,_r144;mov.b32 _r147,_r144;@_p28 bra _L44;add.s64 _d37,_d76,48;ld.global.v4.u32 {_r144,_r145,_r146,_r147},[_d37];_L44: st.global.v4.u32 [_d75],{_r31,_r32,_r33,_r34};@_p26 bra _L45;
+bra.uni _L46;_L45: add.s64 _d38,_d75,16;st.global.v4.u32 [_d38],{_r136,_r137,_r138,_r139};_L46: @_p27 bra _L47;add.s64 _d39,_d75,32;st.global.v4.u32 [_d39],{_r140,_r141,_r142,_r143};_L47:
+@_p28 bra _L40;add.s64 _d40,_d75,48;st.global.v4.u32 [_d40],{_r144,_r145,_r146,_r147};bra.uni _L40;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_put(dst.handle, dst_offset, src.handle, src_offset, bytes, channel, flags);
     return (peal_status_t)result_;
 }
 
 PEAL_DEVICE peal_status_t peal_put_warp(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<87>;.reg .b32 _r<211>;.reg .b64 _d<118>;mov.b32 _r37,%14;mov.b32 _r36,%13;mov.b64 _d105,%12;mov.b64 _d20,%5;mov.b64 _d21,%2;mov.b64 _d22,%1;mov.b64 _d23,%6;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<83>;.reg .b32 _r<211>;.reg .b64 _d<120>;mov.b32 _r37,%14;mov.b32 _r36,%13;mov.b64 _d107,%12;mov.b64 _d20,%5;mov.b64 _d21,%2;mov.b64 _d22,%1;mov.b64 _d23,%6;
 mov.b64 _d24,%10;mov.b64 _d25,%8;mov.b64 _d26,%7;mov.b64 _d27,%11;mov.b32 _r38,1;mov.b32 _r39,-1;{ .reg .pred vote; setp.ne.u32 vote,_r38,0; vote.sync.ballot.b32 _r40,vote,_r39; }
-add.s64 _d2,_d22,_d23;add.s64 _d3,_d26,_d27;sub.s64 _d28,_d2,_d3;setp.gt.u64 _p1,_d21,_d23;sub.s64 _d29,_d21,_d23;setp.lt.u64 _p2,_d105,_d29;and.pred _p3,_p1,_p2;shr.u64 _d30,_d20,48;
-cvt.u32.u64 _r43,_d30;and.b32 _r44,_r43,255;setp.le.u32 _p4,_r36,_r44;and.pred _p5,_p3,_p4;setp.gt.u64 _p6,_d25,_d27;sub.s64 _d31,_d25,_d27;setp.lt.u64 _p7,_d105,_d31;and.pred _p8,_p6,_p7;
-and.pred _p9,_p8,_p5;xor.b64 _d32,_d24,_d20;and.b64 _d33,_d32,281470681743360;setp.eq.b64 _p10,_d33,0;and.pred _p11,_p10,_p9;setp.ge.u64 _p12,_d28,_d105;and.pred _p13,_p12,_p11;neg.s64 _d34,_d28;
-setp.le.u64 _p14,_d105,_d34;and.pred _p15,_p14,_p13;or.b64 _d35,_d3,_d2;or.b64 _d36,_d35,_d105;and.b32 _r1,_r37,2;setp.eq.b32 _p16,_r1,0;and.b64 _d37,_d36,15;setp.eq.b64 _p17,_d37,0;
-or.pred _p18,_p16,_p17;setp.lt.u32 _p19,_r37,8;and.pred _p20,_p19,_p18;and.pred _p21,_p20,_p15;not.pred _p22,_p21;bar.warp.sync _r40;selp.b32 _r42,1,0,_p22;
-{ .reg .pred vote; setp.ne.u32 vote,_r42,0; vote.sync.ballot.b32 _r41,vote,_r40; }setp.ne.b32 _p23,_r41,0;@_p23 bra _L0;mov.u32 _r45,%%lanemask_lt;and.b32 _r46,_r45,_r40;setp.ne.b32 _p24,_r46,0;
-mov.pred _p85,0;mov.pred _p86,_p85;@_p24 bra _L1;mov.b64 _d1,%3;and.b64 _d42,_d1,-4;mul.wide.u32 _d43,_r36,640;add.s64 _d39,_d42,_d43;ld.relaxed.gpu.global.u64 _d38,[_d39];add.s64 _d41,_d39,384;
-ld.relaxed.gpu.global.u64 _d40,[_d41];setp.gt.u64 _p86,_d40,4294967295;and.b64 _d44,_d38,4294967288;setp.ne.b64 _p85,_d44,0;_L1: and.b32 _r47,_r37,4;setp.ne.b32 _p25,_r47,0;@_p25 bra _L2;
-popc.b32 _r2,_r46;setp.ne.b32 _p26,_r1,0;@_p26 bra _L3;setp.ne.b32 _p35,_r40,-1;@_p35 bra _L4;bra.uni _L5;_L4: shl.b32 _r145,_r2,2;shl.b32 _r147,_r2,3;popc.b32 _r24,_r40;shl.b32 _r25,_r24,2;
-shl.b32 _r26,_r24,3;mul.wide.u32 _d9,_r2,16;mul.wide.u32 _d10,_r24,16;_L6: .pragma "nounroll";min.u64 _d11,_d105,1073741824;sub.s64 _d51,_d3,_d2;cvt.u32.u64 _r57,_d51;and.b32 _r27,_r57,15;
-cvt.u32.u64 _r28,_d11;cvt.u32.u64 _r58,_d2;neg.s32 _r59,_r58;and.b32 _r29,_r59,15;setp.lt.u32 _p36,_r29,_r27;selp.b32 _r30,16,0,_p36;or.b32 _r60,_r30,_r29;min.u32 _r31,_r60,_r28;
-sub.s32 _r61,_r28,_r31;neg.s32 _r62,_r57;and.b32 _r63,_r62,15;max.u32 _r64,_r61,_r63;sub.s32 _r65,_r64,_r63;shr.u32 _r32,_r65,4;and.b32 _r33,_r65,-16;or.b64 _d53,_d11,_d3;or.b64 _d54,_d53,_d2;
-cvt.u32.u64 _r34,_d54;and.b32 _r66,_r34,7;setp.eq.b32 _p37,_r66,0;sub.s32 _r144,_r28,_r33;@_p37 bra _L7;and.b32 _r67,_r34,3;setp.eq.b32 _p38,_r67,0;@_p38 bra _L8;setp.ge.u32 _p39,_r2,_r144;
-mov.b32 _r185,_r2;@_p39 bra _L9;_L10: .pragma "nounroll";setp.lt.u32 _p40,_r185,_r31;selp.b32 _r69,0,_r33,_p40;add.s32 _r70,_r69,_r185;cvt.u64.u32 _d57,_r70;add.s64 _d56,_d2,_d57;
-add.s64 _d55,_d3,_d57;ld.global.u8 _r68,[_d55];st.global.u8 [_d56],_r68;add.s32 _r185,_r185,_r24;setp.lt.u32 _p41,_r185,_r144;@_p41 bra _L10;bra.uni _L9;_L7: setp.ge.u32 _p45,_r147,_r144;
-@_p45 bra _L9;mov.b32 _r184,_r147;_L11: .pragma "nounroll";setp.lt.u32 _p46,_r184,_r31;selp.b32 _r74,0,_r33,_p46;add.s32 _r75,_r74,_r184;cvt.u64.u32 _d64,_r75;add.s64 _d63,_d2,_d64;
-add.s64 _d62,_d3,_d64;ld.global.u64 _d61,[_d62];st.global.u64 [_d63],_d61;add.s32 _r184,_r184,_r26;setp.lt.u32 _p47,_r184,_r144;@_p47 bra _L11;bra.uni _L9;_L8: setp.ge.u32 _p42,_r145,_r144;
-@_p42 bra _L9;mov.b32 _r186,_r145;_L12: .pragma "nounroll";setp.lt.u32 _p43,_r186,_r31;selp.b32 _r72,0,_r33,_p43;add.s32 _r73,_r72,_r186;cvt.u64.u32 _d60,_r73;add.s64 _d59,_d2,_d60;
-add.s64 _d58,_d3,_d60;ld.global.u32 _r71,[_d58];st.global.u32 [_d59],_r71;add.s32 _r186,_r186,_r25;setp.lt.u32 _p44,_r186,_r144;@_p44 bra _L12;_L9: setp.ne.b32 _p48,_r27,0;shl.b32 _r142,_r24,4;
-sub.s32 _r143,_r32,_r2;@_p48 bra _L13;bra.uni _L14;_L13: shl.b32 _r188,_r143,4;setp.gt.s32 _p49,_r188,0;@_p49 bra _L15;bra.uni _L16;_L15: cvt.u64.u32 _d52,_r31;add.s64 _d12,_d3,_d52;
-cvt.u32.u64 _r35,_d12;add.s32 _r76,_r30,_r29;cvt.u64.u32 _d65,_r76;min.u64 _d66,_d105,_d65;add.s64 _d13,_d2,_d66;add.s64 _d67,_d3,_d66;and.b64 _d14,_d67,-16;mov.b64 _d111,_d9;bra.uni _L17;_L18:
-add.s64 _d15,_d13,_d111;shl.b32 _r90,_r35,3;and.b32 _r86,_r90,24;shf.r.wrap.b32 _r85,_r198,_r197,_r86;shf.r.wrap.b32 _r87,_r197,_r196,_r86;shf.r.wrap.b32 _r88,_r196,_r195,_r86;
-shf.r.wrap.b32 _r89,_r195,_r194,_r86;st.global.v4.u32 [_d15],{_r85,_r87,_r88,_r89};sub.s32 _r188,_r188,_r142;add.s64 _d111,_d111,_d10;setp.gt.s32 _p52,_r188,0;@_p52 bra _L17;bra.uni _L16;_L17:
-.pragma "nounroll";add.s64 _d68,_d14,_d111;ld.global.v4.u32 {_r198,_r193,_r77,_r78},[_d68];add.s64 _d69,_d68,16;ld.global.v4.u32 {_r79,_r80,_r81,_r82},[_d69];and.b32 _r83,_r35,8;
-setp.eq.b32 _p50,_r83,0;mov.b32 _r189,_r80;mov.b32 _r190,_r79;mov.b32 _r191,_r78;mov.b32 _r192,_r77;@_p50 bra _L19;mov.b32 _r189,_r82;mov.b32 _r190,_r81;mov.b32 _r191,_r80;mov.b32 _r192,_r79;
-mov.b32 _r193,_r78;mov.b32 _r198,_r77;_L19: and.b32 _r84,_r35,4;setp.eq.b32 _p51,_r84,0;mov.b32 _r194,_r190;mov.b32 _r195,_r191;mov.b32 _r196,_r192;mov.b32 _r197,_r193;@_p51 bra _L18;
-mov.b32 _r194,_r189;mov.b32 _r195,_r190;mov.b32 _r196,_r191;mov.b32 _r197,_r192;mov.b32 _r198,_r193;bra.uni _L18;_L14: shl.b32 _r187,_r143,4;setp.lt.s32 _p53,_r187,1;@_p53 bra _L16;
-add.s32 _r91,_r30,_r29;cvt.u64.u32 _d70,_r91;min.u64 _d71,_d105,_d70;add.s64 _d110,_d9,_d71;_L20: .pragma "nounroll";add.s64 _d73,_d2,_d110;add.s64 _d72,_d3,_d110;
-ld.global.v4.u32 {_r92,_r93,_r94,_r95},[_d72];st.global.v4.u32 [_d73],{_r92,_r93,_r94,_r95};sub.s32 _r187,_r187,_r142;add.s64 _d110,_d110,_d10;setp.gt.s32 _p54,_r187,0;@_p54 bra _L20;_L16:
-sub.s64 _d105,_d105,_d11;setp.eq.b64 _p55,_d105,0;@_p55 bra _L2;add.s64 _d2,_d2,_d11;add.s64 _d3,_d3,_d11;bra.uni _L6;_L3: setp.ne.b32 _p27,_r40,-1;@_p27 bra _L21;bra.uni _L22;_L21:
-mul.wide.u32 _d19,_r2,16;sub.s64 _d117,_d105,_d19;setp.lt.s64 _p28,_d117,1;@_p28 bra _L2;popc.b32 _r48,_r40;mul.wide.u32 _d18,_r48,16;add.s64 _d116,_d3,_d19;add.s64 _d115,_d2,_d19;_L23:
-.pragma "nounroll";ld.global.v4.u32 {_r49,_r50,_r51,_r52},[_d116];st.global.v4.u32 [_d115],{_r49,_r50,_r51,_r52};add.s64 _d115,_d115,_d18;mov.b64 _d115,_d115;add.s64 _d116,_d116,_d18;
-mov.b64 _d116,_d116;sub.s64 _d117,_d117,_d18;setp.gt.s64 _p29,_d117,0;@_p29 bra _L23;bra.uni _L2;_L5: mul.wide.u32 _d4,_r2,16;_L24: .pragma "nounroll";min.u64 _d5,_d105,1073741824;
-sub.s64 _d74,_d3,_d2;cvt.u32.u64 _r96,_d74;and.b32 _r3,_r96,15;cvt.u32.u64 _r4,_d5;cvt.u32.u64 _r97,_d2;neg.s32 _r98,_r97;and.b32 _r5,_r98,15;setp.lt.u32 _p56,_r5,_r3;selp.b32 _r6,16,0,_p56;
-or.b32 _r99,_r6,_r5;min.u32 _r7,_r99,_r4;sub.s32 _r100,_r4,_r7;neg.s32 _r101,_r96;and.b32 _r102,_r101,15;max.u32 _r103,_r100,_r102;sub.s32 _r104,_r103,_r102;and.b32 _r9,_r104,-16;or.b64 _d76,_d5,_d3;
-or.b64 _d77,_d76,_d2;cvt.u32.u64 _r10,_d77;and.b32 _r105,_r10,7;setp.eq.b32 _p57,_r105,0;@_p57 bra _L25;and.b32 _r106,_r10,3;setp.eq.b32 _p58,_r106,0;sub.s32 _r146,_r4,_r9;@_p58 bra _L26;
-setp.ge.u32 _p59,_r2,_r146;mov.b32 _r149,_r2;@_p59 bra _L27;_L28: .pragma "nounroll";setp.lt.u32 _p60,_r149,_r7;selp.b32 _r108,0,_r9,_p60;add.s32 _r109,_r108,_r149;cvt.u64.u32 _d80,_r109;
-add.s64 _d79,_d2,_d80;add.s64 _d78,_d3,_d80;ld.global.u8 _r107,[_d78];st.global.u8 [_d79],_r107;add.s32 _r149,_r149,32;setp.lt.u32 _p61,_r149,_r146;@_p61 bra _L28;bra.uni _L27;_L25:
-shl.b32 _r148,_r2,3;sub.s32 _r11,_r4,_r9;setp.ge.u32 _p65,_r148,_r11;@_p65 bra _L27;_L29: .pragma "nounroll";setp.lt.u32 _p66,_r148,_r7;selp.b32 _r113,0,_r9,_p66;add.s32 _r114,_r113,_r148;
-cvt.u64.u32 _d87,_r114;add.s64 _d86,_d2,_d87;add.s64 _d85,_d3,_d87;ld.global.u64 _d84,[_d85];st.global.u64 [_d86],_d84;add.s32 _r148,_r148,256;setp.lt.u32 _p67,_r148,_r11;@_p67 bra _L29;bra.uni _L27;
-_L26: shl.b32 _r150,_r2,2;setp.ge.u32 _p62,_r150,_r146;@_p62 bra _L27;_L30: .pragma "nounroll";setp.lt.u32 _p63,_r150,_r7;selp.b32 _r111,0,_r9,_p63;add.s32 _r112,_r111,_r150;cvt.u64.u32 _d83,_r112;
-add.s64 _d82,_d2,_d83;add.s64 _d81,_d3,_d83;ld.global.u32 _r110,[_d81];st.global.u32 [_d82],_r110;add.s32 _r150,_r150,128;setp.lt.u32 _p64,_r150,_r146;@_p64 bra _L30;_L27: shr.u32 _r8,_r104,4;
-setp.ne.b32 _p68,_r3,0;@_p68 bra _L31;bra.uni _L32;_L31: sub.s32 _r115,_r8,_r2;shl.b32 _r164,_r115,4;setp.gt.s32 _p69,_r164,0;@_p69 bra _L33;bra.uni _L34;_L33: cvt.u64.u32 _d75,_r7;
-add.s64 _d6,_d3,_d75;cvt.u32.u64 _r13,_d6;add.s32 _r116,_r6,_r5;cvt.u64.u32 _d88,_r116;min.u64 _d89,_d105,_d88;add.s64 _d109,_d2,_d89;add.s64 _d90,_d3,_d89;and.b64 _d108,_d90,-16;bra.uni _L35;_L36:
-add.s64 _d95,_d8,512;shf.r.wrap.b32 _r129,_r173,_r172,_r127;shf.r.wrap.b32 _r130,_r172,_r171,_r127;shf.r.wrap.b32 _r131,_r171,_r170,_r127;shf.r.wrap.b32 _r132,_r170,_r169,_r127;
-st.global.v4.u32 [_d95],{_r129,_r130,_r131,_r132};_L37: add.s32 _r14,_r164,-1024;add.s64 _d109,_d109,1024;add.s64 _d108,_d108,1024;setp.gt.u32 _p73,_r164,1024;mov.b32 _r164,_r14;@_p73 bra _L35;
-bra.uni _L34;_L35: .pragma "nounroll";add.s64 _d91,_d4,_d108;ld.global.v4.u32 {_r183,_r178,_r117,_r118},[_d91];add.s64 _d92,_d91,16;ld.global.v4.u32 {_r119,_r120,_r121,_r122},[_d92];
-setp.gt.u32 _p70,_r164,512;mov.b32 _r173,0;mov.b32 _r16,_r173;mov.b32 _r17,_r173;mov.b32 _r18,_r173;mov.b32 _r19,_r173;mov.b32 _r20,_r173;mov.b32 _r21,_r173;mov.b32 _r22,_r173;@_p70 bra _L38;
-bra.uni _L39;_L38: add.s64 _d93,_d91,512;ld.global.v4.u32 {_r173,_r16,_r17,_r18},[_d93];add.s64 _d94,_d91,528;ld.global.v4.u32 {_r19,_r20,_r21,_r22},[_d94];_L39: and.b32 _r23,_r13,8;
-setp.eq.b32 _p71,_r23,0;mov.b32 _r174,_r120;mov.b32 _r175,_r119;mov.b32 _r176,_r118;mov.b32 _r177,_r117;@_p71 bra _L40;mov.b32 _r174,_r122;mov.b32 _r175,_r121;mov.b32 _r176,_r120;mov.b32 _r177,_r119;
-mov.b32 _r178,_r118;mov.b32 _r183,_r117;_L40: and.b32 _r15,_r13,4;setp.eq.b32 _p72,_r15,0;mov.b32 _r179,_r175;mov.b32 _r180,_r176;mov.b32 _r181,_r177;mov.b32 _r182,_r178;@_p72 bra _L41;
-mov.b32 _r179,_r174;mov.b32 _r180,_r175;mov.b32 _r181,_r176;mov.b32 _r182,_r177;mov.b32 _r183,_r178;_L41: add.s64 _d8,_d4,_d109;shl.b32 _r128,_r13,3;and.b32 _r127,_r128,24;
+add.s64 _d2,_d22,_d23;add.s64 _d3,_d26,_d27;sub.s64 _d28,_d2,_d3;max.u64 _d29,_d21,_d107;sub.s64 _d30,_d29,_d107;setp.lt.u64 _p1,_d23,_d30;shr.u64 _d31,_d20,48;cvt.u32.u64 _r43,_d31;
+and.b32 _r44,_r43,255;setp.le.u32 _p2,_r36,_r44;max.u64 _d32,_d25,_d107;sub.s64 _d33,_d32,_d107;setp.lt.u64 _p3,_d27,_d33;and.pred _p4,_p1,_p3;and.pred _p5,_p4,_p2;xor.b64 _d34,_d24,_d20;
+and.b64 _d35,_d34,281470681743360;setp.eq.b64 _p6,_d35,0;and.pred _p7,_p6,_p5;setp.ge.u64 _p8,_d28,_d107;and.pred _p9,_p8,_p7;neg.s64 _d36,_d28;setp.le.u64 _p10,_d107,_d36;and.pred _p11,_p10,_p9;
+or.b64 _d37,_d3,_d2;or.b64 _d38,_d37,_d107;and.b32 _r1,_r37,2;setp.eq.b32 _p12,_r1,0;and.b64 _d39,_d38,15;setp.eq.b64 _p13,_d39,0;or.pred _p14,_p12,_p13;setp.lt.u32 _p15,_r37,8;
+and.pred _p16,_p15,_p14;and.pred _p17,_p16,_p11;not.pred _p18,_p17;bar.warp.sync _r40;selp.b32 _r42,1,0,_p18;{ .reg .pred vote; setp.ne.u32 vote,_r42,0; vote.sync.ballot.b32 _r41,vote,_r40; }
+setp.ne.b32 _p19,_r41,0;@_p19 bra _L0;mov.u32 _r45,%%lanemask_lt;and.b32 _r46,_r45,_r40;setp.ne.b32 _p20,_r46,0;mov.pred _p81,0;mov.pred _p82,_p81;@_p20 bra _L1;mov.b64 _d1,%3;and.b64 _d44,_d1,-4;
+mul.wide.u32 _d45,_r36,640;add.s64 _d41,_d44,_d45;ld.relaxed.gpu.global.u64 _d40,[_d41];add.s64 _d43,_d41,384;ld.relaxed.gpu.global.u64 _d42,[_d43];setp.gt.u64 _p81,_d42,4294967295;
+and.b64 _d46,_d40,4294967288;setp.ne.b64 _p82,_d46,0;_L1: and.b32 _r47,_r37,4;setp.ne.b32 _p21,_r47,0;@_p21 bra _L2;popc.b32 _r2,_r46;setp.ne.b32 _p22,_r1,0;@_p22 bra _L3;setp.ne.b32 _p31,_r40,-1;
+@_p31 bra _L4;bra.uni _L5;_L4: shl.b32 _r145,_r2,2;shl.b32 _r147,_r2,3;popc.b32 _r24,_r40;shl.b32 _r25,_r24,2;shl.b32 _r26,_r24,3;mul.wide.u32 _d9,_r2,16;mul.wide.u32 _d10,_r24,16;_L6:
+.pragma "nounroll";min.u64 _d11,_d107,1073741824;sub.s64 _d53,_d3,_d2;cvt.u32.u64 _r57,_d53;and.b32 _r27,_r57,15;cvt.u32.u64 _r28,_d11;cvt.u32.u64 _r58,_d2;neg.s32 _r59,_r58;and.b32 _r29,_r59,15;
+setp.lt.u32 _p32,_r29,_r27;selp.b32 _r30,16,0,_p32;or.b32 _r60,_r30,_r29;min.u32 _r31,_r60,_r28;sub.s32 _r61,_r28,_r31;neg.s32 _r62,_r57;and.b32 _r63,_r62,15;max.u32 _r64,_r61,_r63;
+sub.s32 _r65,_r64,_r63;shr.u32 _r32,_r65,4;and.b32 _r33,_r65,-16;or.b64 _d55,_d11,_d3;or.b64 _d56,_d55,_d2;cvt.u32.u64 _r34,_d56;and.b32 _r66,_r34,7;setp.eq.b32 _p33,_r66,0;sub.s32 _r144,_r28,_r33;
+@_p33 bra _L7;and.b32 _r67,_r34,3;setp.eq.b32 _p34,_r67,0;@_p34 bra _L8;setp.ge.u32 _p35,_r2,_r144;mov.b32 _r185,_r2;@_p35 bra _L9;_L10: .pragma "nounroll";setp.lt.u32 _p36,_r185,_r31;
+selp.b32 _r69,0,_r33,_p36;add.s32 _r70,_r69,_r185;cvt.u64.u32 _d59,_r70;add.s64 _d58,_d2,_d59;add.s64 _d57,_d3,_d59;ld.global.u8 _r68,[_d57];st.global.u8 [_d58],_r68;add.s32 _r185,_r185,_r24;
+setp.lt.u32 _p37,_r185,_r144;@_p37 bra _L10;bra.uni _L9;_L7: setp.ge.u32 _p41,_r147,_r144;@_p41 bra _L9;mov.b32 _r184,_r147;_L11: .pragma "nounroll";setp.lt.u32 _p42,_r184,_r31;
+selp.b32 _r74,0,_r33,_p42;add.s32 _r75,_r74,_r184;cvt.u64.u32 _d66,_r75;add.s64 _d65,_d2,_d66;add.s64 _d64,_d3,_d66;ld.global.u64 _d63,[_d64];st.global.u64 [_d65],_d63;add.s32 _r184,_r184,_r26;
+setp.lt.u32 _p43,_r184,_r144;@_p43 bra _L11;bra.uni _L9;_L8: setp.ge.u32 _p38,_r145,_r144;@_p38 bra _L9;mov.b32 _r186,_r145;_L12: .pragma "nounroll";setp.lt.u32 _p39,_r186,_r31;
+selp.b32 _r72,0,_r33,_p39;add.s32 _r73,_r72,_r186;cvt.u64.u32 _d62,_r73;add.s64 _d61,_d2,_d62;add.s64 _d60,_d3,_d62;ld.global.u32 _r71,[_d60];st.global.u32 [_d61],_r71;add.s32 _r186,_r186,_r25;
+setp.lt.u32 _p40,_r186,_r144;@_p40 bra _L12;_L9: setp.ne.b32 _p44,_r27,0;shl.b32 _r142,_r24,4;sub.s32 _r143,_r32,_r2;@_p44 bra _L13;bra.uni _L14;_L13: shl.b32 _r188,_r143,4;setp.gt.s32 _p45,_r188,0;
+@_p45 bra _L15;bra.uni _L16;_L15: cvt.u64.u32 _d54,_r31;add.s64 _d12,_d3,_d54;cvt.u32.u64 _r35,_d12;add.s32 _r76,_r30,_r29;cvt.u64.u32 _d67,_r76;min.u64 _d68,_d107,_d67;add.s64 _d13,_d2,_d68;
+add.s64 _d69,_d3,_d68;and.b64 _d14,_d69,-16;mov.b64 _d113,_d9;bra.uni _L17;_L18: add.s64 _d15,_d13,_d113;shl.b32 _r90,_r35,3;and.b32 _r86,_r90,24;shf.r.wrap.b32 _r85,_r198,_r197,_r86;
+shf.r.wrap.b32 _r87,_r197,_r196,_r86;shf.r.wrap.b32 _r88,_r196,_r195,_r86;shf.r.wrap.b32 _r89,_r195,_r194,_r86;st.global.v4.u32 [_d15],{_r85,_r87,_r88,_r89};sub.s32 _r188,_r188,_r142;
+add.s64 _d113,_d113,_d10;setp.gt.s32 _p48,_r188,0;@_p48 bra _L17;bra.uni _L16;_L17: .pragma "nounroll";add.s64 _d70,_d14,_d113;ld.global.v4.u32 {_r198,_r193,_r77,_r78},[_d70];add.s64 _d71,_d70,16;
+ld.global.v4.u32 {_r79,_r80,_r81,_r82},[_d71];and.b32 _r83,_r35,8;setp.eq.b32 _p46,_r83,0;mov.b32 _r189,_r80;mov.b32 _r190,_r79;mov.b32 _r191,_r78;mov.b32 _r192,_r77;@_p46 bra _L19;mov.b32 _r189,_r82;
+mov.b32 _r190,_r81;mov.b32 _r191,_r80;mov.b32 _r192,_r79;mov.b32 _r193,_r78;mov.b32 _r198,_r77;_L19: and.b32 _r84,_r35,4;setp.eq.b32 _p47,_r84,0;mov.b32 _r194,_r190;mov.b32 _r195,_r191;
+mov.b32 _r196,_r192;mov.b32 _r197,_r193;@_p47 bra _L18;mov.b32 _r194,_r189;mov.b32 _r195,_r190;mov.b32 _r196,_r191;mov.b32 _r197,_r192;mov.b32 _r198,_r193;bra.uni _L18;_L14: shl.b32 _r187,_r143,4;
+setp.lt.s32 _p49,_r187,1;@_p49 bra _L16;add.s32 _r91,_r30,_r29;cvt.u64.u32 _d72,_r91;min.u64 _d73,_d107,_d72;add.s64 _d112,_d9,_d73;_L20: .pragma "nounroll";add.s64 _d75,_d2,_d112;
+add.s64 _d74,_d3,_d112;ld.global.v4.u32 {_r92,_r93,_r94,_r95},[_d74];st.global.v4.u32 [_d75],{_r92,_r93,_r94,_r95};sub.s32 _r187,_r187,_r142;add.s64 _d112,_d112,_d10;setp.gt.s32 _p50,_r187,0;
+@_p50 bra _L20;_L16: sub.s64 _d107,_d107,_d11;setp.eq.b64 _p51,_d107,0;@_p51 bra _L2;add.s64 _d2,_d2,_d11;add.s64 _d3,_d3,_d11;bra.uni _L6;_L3: setp.ne.b32 _p23,_r40,-1;@_p23 bra _L21;bra.uni _L22;
+_L21: mul.wide.u32 _d19,_r2,16;sub.s64 _d119,_d107,_d19;setp.lt.s64 _p24,_d119,1;@_p24 bra _L2;popc.b32 _r48,_r40;mul.wide.u32 _d18,_r48,16;add.s64 _d118,_d3,_d19;add.s64 _d117,_d2,_d19;_L23:
+.pragma "nounroll";ld.global.v4.u32 {_r49,_r50,_r51,_r52},[_d118];st.global.v4.u32 [_d117],{_r49,_r50,_r51,_r52};add.s64 _d117,_d117,_d18;mov.b64 _d117,_d117;add.s64 _d118,_d118,_d18;
+mov.b64 _d118,_d118;sub.s64 _d119,_d119,_d18;setp.gt.s64 _p25,_d119,0;@_p25 bra _L23;bra.uni _L2;_L5: mul.wide.u32 _d4,_r2,16;_L24: .pragma "nounroll";min.u64 _d5,_d107,1073741824;
+sub.s64 _d76,_d3,_d2;cvt.u32.u64 _r96,_d76;and.b32 _r3,_r96,15;cvt.u32.u64 _r4,_d5;cvt.u32.u64 _r97,_d2;neg.s32 _r98,_r97;and.b32 _r5,_r98,15;setp.lt.u32 _p52,_r5,_r3;selp.b32 _r6,16,0,_p52;
+or.b32 _r99,_r6,_r5;min.u32 _r7,_r99,_r4;sub.s32 _r100,_r4,_r7;neg.s32 _r101,_r96;and.b32 _r102,_r101,15;max.u32 _r103,_r100,_r102;sub.s32 _r104,_r103,_r102;and.b32 _r9,_r104,-16;or.b64 _d78,_d5,_d3;
+or.b64 _d79,_d78,_d2;cvt.u32.u64 _r10,_d79;and.b32 _r105,_r10,7;setp.eq.b32 _p53,_r105,0;@_p53 bra _L25;and.b32 _r106,_r10,3;setp.eq.b32 _p54,_r106,0;sub.s32 _r146,_r4,_r9;@_p54 bra _L26;
+setp.ge.u32 _p55,_r2,_r146;mov.b32 _r149,_r2;@_p55 bra _L27;_L28: .pragma "nounroll";setp.lt.u32 _p56,_r149,_r7;selp.b32 _r108,0,_r9,_p56;add.s32 _r109,_r108,_r149;cvt.u64.u32 _d82,_r109;
+add.s64 _d81,_d2,_d82;add.s64 _d80,_d3,_d82;ld.global.u8 _r107,[_d80];st.global.u8 [_d81],_r107;add.s32 _r149,_r149,32;setp.lt.u32 _p57,_r149,_r146;@_p57 bra _L28;bra.uni _L27;_L25:
+shl.b32 _r148,_r2,3;sub.s32 _r11,_r4,_r9;setp.ge.u32 _p61,_r148,_r11;@_p61 bra _L27;_L29: .pragma "nounroll";setp.lt.u32 _p62,_r148,_r7;selp.b32 _r113,0,_r9,_p62;add.s32 _r114,_r113,_r148;
+cvt.u64.u32 _d89,_r114;add.s64 _d88,_d2,_d89;add.s64 _d87,_d3,_d89;ld.global.u64 _d86,[_d87];st.global.u64 [_d88],_d86;add.s32 _r148,_r148,256;setp.lt.u32 _p63,_r148,_r11;@_p63 bra _L29;bra.uni _L27;
+_L26: shl.b32 _r150,_r2,2;setp.ge.u32 _p58,_r150,_r146;@_p58 bra _L27;_L30: .pragma "nounroll";setp.lt.u32 _p59,_r150,_r7;selp.b32 _r111,0,_r9,_p59;add.s32 _r112,_r111,_r150;cvt.u64.u32 _d85,_r112;
+add.s64 _d84,_d2,_d85;add.s64 _d83,_d3,_d85;ld.global.u32 _r110,[_d83];st.global.u32 [_d84],_r110;add.s32 _r150,_r150,128;setp.lt.u32 _p60,_r150,_r146;@_p60 bra _L30;_L27: shr.u32 _r8,_r104,4;
+setp.ne.b32 _p64,_r3,0;@_p64 bra _L31;bra.uni _L32;_L31: sub.s32 _r115,_r8,_r2;shl.b32 _r164,_r115,4;setp.gt.s32 _p65,_r164,0;@_p65 bra _L33;bra.uni _L34;_L33: cvt.u64.u32 _d77,_r7;
+add.s64 _d6,_d3,_d77;cvt.u32.u64 _r13,_d6;add.s32 _r116,_r6,_r5;cvt.u64.u32 _d90,_r116;min.u64 _d91,_d107,_d90;add.s64 _d111,_d2,_d91;add.s64 _d92,_d3,_d91;and.b64 _d110,_d92,-16;bra.uni _L35;_L36:
+add.s64 _d97,_d8,512;shf.r.wrap.b32 _r129,_r173,_r172,_r127;shf.r.wrap.b32 _r130,_r172,_r171,_r127;shf.r.wrap.b32 _r131,_r171,_r170,_r127;shf.r.wrap.b32 _r132,_r170,_r169,_r127;
+st.global.v4.u32 [_d97],{_r129,_r130,_r131,_r132};_L37: add.s32 _r14,_r164,-1024;add.s64 _d111,_d111,1024;add.s64 _d110,_d110,1024;setp.gt.u32 _p69,_r164,1024;mov.b32 _r164,_r14;@_p69 bra _L35;
+bra.uni _L34;_L35: .pragma "nounroll";add.s64 _d93,_d4,_d110;ld.global.v4.u32 {_r183,_r178,_r117,_r118},[_d93];add.s64 _d94,_d93,16;ld.global.v4.u32 {_r119,_r120,_r121,_r122},[_d94];
+setp.gt.u32 _p66,_r164,512;mov.b32 _r173,0;mov.b32 _r16,_r173;mov.b32 _r17,_r173;mov.b32 _r18,_r173;mov.b32 _r19,_r173;mov.b32 _r20,_r173;mov.b32 _r21,_r173;mov.b32 _r22,_r173;@_p66 bra _L38;
+bra.uni _L39;_L38: add.s64 _d95,_d93,512;ld.global.v4.u32 {_r173,_r16,_r17,_r18},[_d95];add.s64 _d96,_d93,528;ld.global.v4.u32 {_r19,_r20,_r21,_r22},[_d96];_L39: and.b32 _r23,_r13,8;
+setp.eq.b32 _p67,_r23,0;mov.b32 _r174,_r120;mov.b32 _r175,_r119;mov.b32 _r176,_r118;mov.b32 _r177,_r117;@_p67 bra _L40;mov.b32 _r174,_r122;mov.b32 _r175,_r121;mov.b32 _r176,_r120;mov.b32 _r177,_r119;
+mov.b32 _r178,_r118;mov.b32 _r183,_r117;_L40: and.b32 _r15,_r13,4;setp.eq.b32 _p68,_r15,0;mov.b32 _r179,_r175;mov.b32 _r180,_r176;mov.b32 _r181,_r177;mov.b32 _r182,_r178;@_p68 bra _L41;
+mov.b32 _r179,_r174;mov.b32 _r180,_r175;mov.b32 _r181,_r176;mov.b32 _r182,_r177;mov.b32 _r183,_r178;_L41: add.s64 _d8,_d4,_d111;shl.b32 _r128,_r13,3;and.b32 _r127,_r128,24;
 shf.r.wrap.b32 _r123,_r183,_r182,_r127;shf.r.wrap.b32 _r124,_r182,_r181,_r127;shf.r.wrap.b32 _r125,_r181,_r180,_r127;shf.r.wrap.b32 _r126,_r180,_r179,_r127;
-st.global.v4.u32 [_d8],{_r123,_r124,_r125,_r126};@_p70 bra _L42;bra.uni _L37;_L42: mov.b32 _r165,_r20;mov.b32 _r166,_r19;mov.b32 _r167,_r18;mov.b32 _r168,_r17;@_p71 bra _L43;mov.b32 _r165,_r22;
-mov.b32 _r166,_r21;mov.b32 _r167,_r20;mov.b32 _r168,_r19;mov.b32 _r16,_r18;mov.b32 _r173,_r17;_L43: mov.b32 _r169,_r166;mov.b32 _r170,_r167;mov.b32 _r171,_r168;mov.b32 _r172,_r16;@_p72 bra _L36;
-mov.b32 _r169,_r165;mov.b32 _r170,_r166;mov.b32 _r171,_r167;mov.b32 _r172,_r168;mov.b32 _r173,_r16;bra.uni _L36;_L32: sub.s32 _r133,_r8,_r2;shl.b32 _r151,_r133,4;setp.lt.s32 _p74,_r151,1;
-@_p74 bra _L34;add.s32 _r134,_r6,_r5;cvt.u64.u32 _d96,_r134;min.u64 _d97,_d105,_d96;add.s64 _d107,_d2,_d97;add.s64 _d106,_d3,_d97;bra.uni _L44;_L45: add.s32 _r12,_r151,-2048;add.s64 _d107,_d107,2048;
-add.s64 _d106,_d106,2048;setp.gt.u32 _p78,_r151,2048;mov.b32 _r151,_r12;@_p78 bra _L44;bra.uni _L34;_L44: .pragma "nounroll";add.s64 _d98,_d4,_d106;ld.global.v4.u32 {_r135,_r136,_r137,_r138},[_d98];
-setp.gt.u32 _p75,_r151,512;mov.b32 _r156,0;mov.b32 _r152,_r156;mov.b32 _r153,_r156;mov.b32 _r154,_r156;mov.b32 _r155,_r156;@_p75 bra _L46;bra.uni _L47;_L46: add.s64 _d99,_d98,512;
-ld.global.v4.u32 {_r152,_r153,_r154,_r155},[_d99];_L47: setp.lt.u32 _p76,_r151,1025;mov.b32 _r157,_r156;mov.b32 _r158,_r156;mov.b32 _r159,_r156;@_p76 bra _L48;add.s64 _d100,_d98,1024;
-ld.global.v4.u32 {_r156,_r157,_r158,_r159},[_d100];_L48: setp.lt.u32 _p77,_r151,1537;mov.b32 _r160,0;mov.b32 _r161,_r160;mov.b32 _r162,_r160;mov.b32 _r163,_r160;@_p77 bra _L49;add.s64 _d101,_d98,1536;
-ld.global.v4.u32 {_r160,_r161,_r162,_r163},[_d101];_L49: add.s64 _d7,_d4,_d107;st.global.v4.u32 [_d7],{_r135,_r136,_r137,_r138};@_p75 bra _L50;bra.uni _L51;_L50: add.s64 _d102,_d7,512;
-st.global.v4.u32 [_d102],{_r152,_r153,_r154,_r155};_L51: @_p76 bra _L52;add.s64 _d103,_d7,1024;st.global.v4.u32 [_d103],{_r156,_r157,_r158,_r159};_L52: @_p77 bra _L45;add.s64 _d104,_d7,1536;
-st.global.v4.u32 [_d104],{_r160,_r161,_r162,_r163};bra.uni _L45;_L34: sub.s64 _d105,_d105,_d5;setp.eq.b64 _p79,_d105,0;@_p79 bra _L2;add.s64 _d2,_d2,_d5;add.s64 _d3,_d3,_d5;bra.uni _L24;_L22:
-mul.wide.u32 _d16,_r2,16;sub.s64 _d114,_d105,_d16;setp.lt.s64 _p30,_d114,1;@_p30 bra _L2;add.s64 _d113,_d3,_d16;add.s64 _d112,_d2,_d16;bra.uni _L53;_L54: add.s64 _d112,_d112,2048;mov.b64 _d112,_d112;
-add.s64 _d113,_d113,2048;mov.b64 _d113,_d113;add.s64 _d17,_d114,-2048;setp.gt.u64 _p34,_d114,2048;mov.b64 _d114,_d17;@_p34 bra _L53;bra.uni _L2;_L53: .pragma "nounroll";
-ld.global.v4.u32 {_r53,_r54,_r55,_r56},[_d113];setp.gt.u64 _p31,_d114,512;mov.b32 _r203,0;mov.b32 _r199,_r203;mov.b32 _r200,_r203;mov.b32 _r201,_r203;mov.b32 _r202,_r203;@_p31 bra _L55;bra.uni _L56;
-_L55: add.s64 _d45,_d113,512;ld.global.v4.u32 {_r199,_r200,_r201,_r202},[_d45];_L56: setp.lt.u64 _p32,_d114,1025;mov.b32 _r204,_r203;mov.b32 _r205,_r203;mov.b32 _r206,_r203;@_p32 bra _L57;
-add.s64 _d46,_d113,1024;ld.global.v4.u32 {_r203,_r204,_r205,_r206},[_d46];_L57: setp.lt.u64 _p33,_d114,1537;mov.b32 _r207,0;mov.b32 _r208,_r207;mov.b32 _r209,_r207;mov.b32 _r210,_r207;@_p33 bra _L58;
-add.s64 _d47,_d113,1536;ld.global.v4.u32 {_r207,_r208,_r209,_r210},[_d47];_L58: st.global.v4.u32 [_d112],{_r53,_r54,_r55,_r56};@_p31 bra _L59;bra.uni _L60;_L59: add.s64 _d48,_d112,512;
-st.global.v4.u32 [_d48],{_r199,_r200,_r201,_r202};_L60: @_p32 bra _L61;add.s64 _d49,_d112,1024;st.global.v4.u32 [_d49],{_r203,_r204,_r205,_r206};_L61: @_p33 bra _L54;add.s64 _d50,_d112,1536;
-st.global.v4.u32 [_d50],{_r207,_r208,_r209,_r210};bra.uni _L54;_L2: and.b32 _r141,_r37,1;setp.ne.b32 _p80,_r141,0;not.pred _p81,_p80;and.pred _p82,_p81,_p85;or.pred _p83,_p82,_p86;bar.warp.sync _r40;
-selp.b32 _r140,1,0,_p83;{ .reg .pred vote; setp.ne.u32 vote,_r140,0; vote.sync.ballot.b32 _r139,vote,_r40; }setp.eq.b32 _p84,_r139,0;@_p84 bra _L62;_L0: mov.b32 _v0,0xffffffff;bra _end;_L62:
+st.global.v4.u32 [_d8],{_r123,_r124,_r125,_r126};@_p66 bra _L42;bra.uni _L37;_L42: mov.b32 _r165,_r20;mov.b32 _r166,_r19;mov.b32 _r167,_r18;mov.b32 _r168,_r17;@_p67 bra _L43;mov.b32 _r165,_r22;
+mov.b32 _r166,_r21;mov.b32 _r167,_r20;mov.b32 _r168,_r19;mov.b32 _r16,_r18;mov.b32 _r173,_r17;_L43: mov.b32 _r169,_r166;mov.b32 _r170,_r167;mov.b32 _r171,_r168;mov.b32 _r172,_r16;@_p68 bra _L36;
+mov.b32 _r169,_r165;mov.b32 _r170,_r166;mov.b32 _r171,_r167;mov.b32 _r172,_r168;mov.b32 _r173,_r16;bra.uni _L36;_L32: sub.s32 _r133,_r8,_r2;shl.b32 _r151,_r133,4;setp.lt.s32 _p70,_r151,1;
+@_p70 bra _L34;add.s32 _r134,_r6,_r5;cvt.u64.u32 _d98,_r134;min.u64 _d99,_d107,_d98;add.s64 _d109,_d2,_d99;add.s64 _d108,_d3,_d99;bra.uni _L44;_L45: add.s32 _r12,_r151,-2048;add.s64 _d109,_d109,2048;
+add.s64 _d108,_d108,2048;setp.gt.u32 _p74,_r151,2048;mov.b32 _r151,_r12;@_p74 bra _L44;bra.uni _L34;_L44: .pragma "nounroll";add.s64 _d100,_d4,_d108;ld.global.v4.u32 {_r135,_r136,_r137,_r138},[_d100];
+setp.gt.u32 _p71,_r151,512;mov.b32 _r156,0;mov.b32 _r152,_r156;mov.b32 _r153,_r156;mov.b32 _r154,_r156;mov.b32 _r155,_r156;@_p71 bra _L46;bra.uni _L47;_L46: add.s64 _d101,_d100,512;
+ld.global.v4.u32 {_r152,_r153,_r154,_r155},[_d101];_L47: setp.lt.u32 _p72,_r151,1025;mov.b32 _r157,_r156;mov.b32 _r158,_r156;mov.b32 _r159,_r156;@_p72 bra _L48;add.s64 _d102,_d100,1024;
+ld.global.v4.u32 {_r156,_r157,_r158,_r159},[_d102];_L48: setp.lt.u32 _p73,_r151,1537;mov.b32 _r160,0;mov.b32 _r161,_r160;mov.b32 _r162,_r160;mov.b32 _r163,_r160;@_p73 bra _L49;
+add.s64 _d103,_d100,1536;ld.global.v4.u32 {_r160,_r161,_r162,_r163},[_d103];_L49: add.s64 _d7,_d4,_d109;st.global.v4.u32 [_d7],{_r135,_r136,_r137,_r138};@_p71 bra _L50;bra.uni _L51;_L50:
+add.s64 _d104,_d7,512;st.global.v4.u32 [_d104],{_r152,_r153,_r154,_r155};_L51: @_p72 bra _L52;add.s64 _d105,_d7,1024;st.global.v4.u32 [_d105],{_r156,_r157,_r158,_r159};_L52: @_p73 bra _L45;
+add.s64 _d106,_d7,1536;st.global.v4.u32 [_d106],{_r160,_r161,_r162,_r163};bra.uni _L45;_L34: sub.s64 _d107,_d107,_d5;setp.eq.b64 _p75,_d107,0;@_p75 bra _L2;add.s64 _d2,_d2,_d5;add.s64 _d3,_d3,_d5;
+bra.uni _L24;_L22: mul.wide.u32 _d16,_r2,16;sub.s64 _d116,_d107,_d16;setp.lt.s64 _p26,_d116,1;@_p26 bra _L2;add.s64 _d115,_d3,_d16;add.s64 _d114,_d2,_d16;bra.uni _L53;_L54: add.s64 _d114,_d114,2048;
+mov.b64 _d114,_d114;add.s64 _d115,_d115,2048;mov.b64 _d115,_d115;add.s64 _d17,_d116,-2048;setp.gt.u64 _p30,_d116,2048;mov.b64 _d116,_d17;@_p30 bra _L53;bra.uni _L2;_L53: .pragma "nounroll";
+ld.global.v4.u32 {_r53,_r54,_r55,_r56},[_d115];setp.gt.u64 _p27,_d116,512;mov.b32 _r203,0;mov.b32 _r199,_r203;mov.b32 _r200,_r203;mov.b32 _r201,_r203;mov.b32 _r202,_r203;@_p27 bra _L55;bra.uni _L56;
+_L55: add.s64 _d47,_d115,512;ld.global.v4.u32 {_r199,_r200,_r201,_r202},[_d47];_L56: setp.lt.u64 _p28,_d116,1025;mov.b32 _r204,_r203;mov.b32 _r205,_r203;mov.b32 _r206,_r203;@_p28 bra _L57;
+add.s64 _d48,_d115,1024;ld.global.v4.u32 {_r203,_r204,_r205,_r206},[_d48];_L57: setp.lt.u64 _p29,_d116,1537;mov.b32 _r207,0;mov.b32 _r208,_r207;mov.b32 _r209,_r207;mov.b32 _r210,_r207;@_p29 bra _L58;
+add.s64 _d49,_d115,1536;ld.global.v4.u32 {_r207,_r208,_r209,_r210},[_d49];_L58: st.global.v4.u32 [_d114],{_r53,_r54,_r55,_r56};@_p27 bra _L59;bra.uni _L60;_L59: add.s64 _d50,_d114,512;
+st.global.v4.u32 [_d50],{_r199,_r200,_r201,_r202};_L60: @_p28 bra _L61;add.s64 _d51,_d114,1024;st.global.v4.u32 [_d51],{_r203,_r204,_r205,_r206};_L61: @_p29 bra _L54;add.s64 _d52,_d114,1536;
+st.global.v4.u32 [_d52],{_r207,_r208,_r209,_r210};bra.uni _L54;_L2: and.b32 _r141,_r37,1;setp.ne.b32 _p76,_r141,0;not.pred _p77,_p76;and.pred _p78,_p77,_p82;or.pred _p79,_p81,_p78;bar.warp.sync _r40;
+selp.b32 _r140,1,0,_p79;{ .reg .pred vote; setp.ne.u32 vote,_r140,0; vote.sync.ballot.b32 _r139,vote,_r40; }setp.eq.b32 _p80,_r139,0;@_p80 bra _L62;_L0: mov.b32 _v0,0xffffffff;bra _end;_L62:
 mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_put_warp(dst.handle, dst_offset, src.handle, src_offset, bytes, channel, flags);
     return (peal_status_t)result_;
 }
@@ -4049,95 +4051,91 @@ mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_block_view(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<116>;.reg .b32 _r<215>;.reg .b64 _d<125>;mov.b32 _r40,%14;mov.b64 _d109,%12;mov.b64 _d25,%11;mov.b64 _d24,%6;mov.b64 _d1,%1;mov.b64 _d5,%7;mov.u32 _r41,%15;
-setp.ne.b32 _p1,_r41,0;mov.u32 _r42,%%ntid.x;mov.u32 _r43,%%ntid.y;mov.u32 _r44,%%tid.z;mov.u32 _r45,%%tid.y;mad.lo.s32 _r48,_r44,_r43,_r45;mov.u32 _r46,%%tid.x;mad.lo.s32 _r1,_r48,_r42,_r46;
-mul.lo.s32 _r49,_r43,_r42;mov.u32 _r47,%%ntid.z;mul.lo.s32 _r2,_r49,_r47;@_p1 bra _L0;bra.uni _L1;_L0: and.b32 _r50,_r1,-128;sub.s32 _r51,_r2,_r50;min.u32 _r149,_r51,128;and.b32 _r52,_r149,31;
-setp.eq.b32 _p2,_r52,0;and.b32 _r53,_r149,224;add.s32 _r54,_r53,32;selp.b32 _r147,_r149,_r54,_p2;shr.u32 _r55,_r1,7;sub.s32 _r148,15,_r55;and.b32 _r150,_r1,127;bra.uni _L2;_L1: mov.b32 _r57,1;
-mov.b32 _r147,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r57,0; setp.ne.u32 part,_r147,0;@part barrier.red.popc.u32 _r56,_r147,_r147,vote; @!part barrier.red.popc.u32 _r56,0,vote; }
-setp.eq.b32 _p3,_r56,_r2;mov.b32 _r148,_r147;mov.b32 _r149,_r2;mov.b32 _r150,_r1;@_p3 bra _L2;mov.b32 _r149,_r56;mov.b32 _r59,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r57,0; vote.sync.ballot.b32 _r58,vote,_r59; }mov.u32 _r60,%%lanemask_lt;and.b32 _r61,_r60,_r58;popc.b32 _r150,_r61;setp.eq.b32 _p4,_r2,0;mov.b32 _r148,_r147;
-@_p4 bra _L2;shr.u32 _r3,_r1,5;mov.b32 _r147,0;mov.b32 _r145,_r147;mov.b32 _r146,_r147;_L3: .pragma "nounroll";setp.eq.b32 _p5,_r3,_r146;selp.b32 _r63,1,0,_p5;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r63,0; setp.ne.u32 part,_r147,0;@part barrier.red.popc.u32 _r62,_r147,_r147,vote; @!part barrier.red.popc.u32 _r62,0,vote; }setp.lt.u32 _p6,_r146,_r3;
-selp.b32 _r64,_r62,0,_p6;add.s32 _r150,_r64,_r150;add.s32 _r146,_r146,1;add.s32 _r145,_r145,32;setp.lt.u32 _p7,_r145,_r2;mov.b32 _r148,_r147;@_p7 bra _L3;_L2: mov.b32 _r39,%13;mov.b64 _d2,%2;
-mov.b64 _d3,%3;mov.b64 _d4,%5;mov.b64 _d6,%8;mov.b64 _d7,%10;add.s64 _d8,_d1,_d24;add.s64 _d9,_d5,_d25;and.b32 _r65,_r40,-2;setp.eq.b32 _p8,_r65,2;and.b32 _r66,_r149,31;setp.eq.b32 _p9,_r66,0;
-and.pred _p10,_p8,_p9;setp.lt.u64 _p11,_d109,1073741825;and.pred _p12,_p11,_p10;@_p12 bra _L4;bra.uni _L5;_L4: shl.b32 _r5,_r150,6;cvt.u32.u64 _r7,_d109;setp.lt.u32 _p76,_r5,_r7;@_p76 bra _L6;
-bra.uni _L7;_L6: setp.le.u64 _p77,_d6,_d25;sub.s64 _d81,_d6,_d25;setp.ge.u64 _p78,_d109,_d81;or.pred _p79,_p77,_p78;@_p79 bra _L7;cvt.u64.u32 _d82,_r5;add.s64 _d83,_d9,_d82;prefetch.global.L2 [_d83];
-_L7: add.s32 _r6,_r150,1;setp.eq.b32 _p80,_r41,0;@_p80 bra _L8;mov.b32 _r128,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r128,0; setp.ne.u32 part,_r147,0;
-@part barrier.red.popc.u32 _r127,_r148,_r147,vote; @!part barrier.red.popc.u32 _r127,0,vote; }_L8: setp.eq.b32 _p81,_r6,_r149;and.b32 _r36,_r5,-2048;setp.lt.u32 _p82,_r36,_r7;or.pred _p83,_p81,_p82;
-mov.b32 _r129,0;mov.b32 _r199,_r129;@_p83 bra _L9;bra.uni _L10;_L9: sub.s64 _d84,_d8,_d9;setp.gt.u64 _p84,_d2,_d24;sub.s64 _d85,_d2,_d24;setp.lt.u64 _p85,_d109,_d85;and.pred _p86,_p84,_p85;
-shr.u64 _d86,_d4,48;cvt.u32.u64 _r130,_d86;and.b32 _r131,_r130,255;setp.le.u32 _p87,_r39,_r131;and.pred _p88,_p86,_p87;setp.gt.u64 _p89,_d6,_d25;sub.s64 _d87,_d6,_d25;setp.lt.u64 _p90,_d109,_d87;
-and.pred _p91,_p89,_p90;and.pred _p92,_p91,_p88;xor.b64 _d88,_d7,_d4;and.b64 _d89,_d88,281470681743360;setp.eq.b64 _p93,_d89,0;and.pred _p94,_p93,_p92;setp.ge.u64 _p95,_d84,_d109;
-and.pred _p96,_p95,_p94;neg.s64 _d90,_d84;setp.le.u64 _p97,_d109,_d90;and.pred _p98,_p97,_p96;or.b64 _d91,_d9,_d8;or.b64 _d92,_d91,_d109;and.b64 _d93,_d92,15;setp.eq.b64 _p99,_d93,0;
-and.pred _p100,_p99,_p98;mov.b32 _r199,1;@_p100 bra _L11;bra.uni _L10;_L11: shl.b32 _r132,_r150,4;and.b32 _r37,_r132,496;or.b32 _r201,_r36,_r37;setp.ge.u32 _p101,_r201,_r7;@_p101 bra _L12;
-shl.b32 _r38,_r149,6;sub.s32 _r133,_r7,_r37;sub.s32 _r200,_r133,_r36;bra.uni _L13;_L14: cvt.u32.u64 _r138,_d23;add.s32 _r201,_r138,_r38;sub.s32 _r200,_r200,_r38;setp.lt.u32 _p105,_r201,_r7;
-@_p105 bra _L13;bra.uni _L12;_L13: .pragma "nounroll";cvt.u64.u32 _d23,_r201;add.s64 _d94,_d9,_d23;ld.global.v4.u32 {_r134,_r135,_r136,_r137},[_d94];setp.gt.u32 _p102,_r200,512;mov.b32 _r206,0;
-mov.b32 _r202,_r206;mov.b32 _r203,_r206;mov.b32 _r204,_r206;mov.b32 _r205,_r206;@_p102 bra _L15;bra.uni _L16;_L15: add.s64 _d95,_d94,512;ld.global.v4.u32 {_r205,_r204,_r203,_r202},[_d95];_L16:
-setp.lt.u32 _p103,_r200,1025;mov.b32 _r207,_r206;mov.b32 _r208,_r206;mov.b32 _r209,_r206;@_p103 bra _L17;add.s64 _d96,_d94,1024;ld.global.v4.u32 {_r209,_r208,_r207,_r206},[_d96];_L17:
-setp.lt.u32 _p104,_r200,1537;mov.b32 _r210,0;mov.b32 _r211,_r210;mov.b32 _r212,_r210;mov.b32 _r213,_r210;@_p104 bra _L18;add.s64 _d97,_d94,1536;ld.global.v4.u32 {_r213,_r212,_r211,_r210},[_d97];_L18:
-add.s64 _d98,_d8,_d23;st.global.v4.u32 [_d98],{_r134,_r135,_r136,_r137};@_p102 bra _L19;bra.uni _L20;_L19: add.s64 _d99,_d98,512;st.global.v4.u32 [_d99],{_r205,_r204,_r203,_r202};_L20: @_p103 bra _L21;
-add.s64 _d100,_d98,1024;st.global.v4.u32 [_d100],{_r209,_r208,_r207,_r206};_L21: @_p104 bra _L14;add.s64 _d101,_d98,1536;st.global.v4.u32 [_d101],{_r213,_r212,_r211,_r210};bra.uni _L14;_L5:
-sub.s64 _d26,_d8,_d9;setp.gt.u64 _p13,_d2,_d24;sub.s64 _d27,_d2,_d24;setp.lt.u64 _p14,_d109,_d27;and.pred _p15,_p13,_p14;shr.u64 _d28,_d4,48;cvt.u32.u64 _r69,_d28;and.b32 _r70,_r69,255;
-setp.le.u32 _p16,_r39,_r70;and.pred _p17,_p15,_p16;setp.gt.u64 _p18,_d6,_d25;sub.s64 _d29,_d6,_d25;setp.lt.u64 _p19,_d109,_d29;and.pred _p20,_p18,_p19;and.pred _p21,_p20,_p17;xor.b64 _d30,_d7,_d4;
-and.b64 _d31,_d30,281470681743360;setp.eq.b64 _p22,_d31,0;and.pred _p23,_p22,_p21;setp.ge.u64 _p24,_d26,_d109;and.pred _p25,_p24,_p23;neg.s64 _d32,_d26;setp.le.u64 _p26,_d109,_d32;
-and.pred _p27,_p26,_p25;or.b64 _d33,_d9,_d8;or.b64 _d34,_d33,_d109;and.b32 _r4,_r40,2;setp.eq.b32 _p28,_r4,0;and.b64 _d35,_d34,15;setp.eq.b64 _p29,_d35,0;or.pred _p30,_p28,_p29;
-setp.lt.u32 _p31,_r40,8;and.pred _p32,_p31,_p30;and.pred _p33,_p32,_p27;not.pred _p34,_p33;selp.b32 _r68,1,0,_p34;{ .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r147,0;
-@part barrier.red.popc.u32 _r67,_r148,_r147,vote; @!part barrier.red.popc.u32 _r67,0,vote; }setp.eq.b32 _p35,_r67,0;@_p35 bra _L22;bra.uni _L23;_L22: setp.ne.b32 _p36,_r150,0;mov.pred _p114,0;
-mov.pred _p115,_p114;@_p36 bra _L24;and.b64 _d40,_d3,-4;mul.wide.u32 _d41,_r39,640;add.s64 _d37,_d40,_d41;ld.relaxed.gpu.global.u64 _d36,[_d37];add.s64 _d39,_d37,384;
-ld.relaxed.gpu.global.u64 _d38,[_d39];setp.gt.u64 _p115,_d38,4294967295;and.b64 _d42,_d36,4294967288;setp.ne.b64 _p114,_d42,0;_L24: and.b32 _r71,_r40,4;setp.ne.b32 _p37,_r71,0;@_p37 bra _L25;
-setp.ne.b32 _p38,_r4,0;shl.b32 _r140,_r149,5;mul.lo.s32 _r143,_r149,48;@_p38 bra _L26;shl.b32 _r8,_r150,2;shl.b32 _r9,_r149,2;shl.b32 _r10,_r150,3;shl.b32 _r11,_r149,3;shl.b32 _r78,_r150,4;
-cvt.u64.u32 _d10,_r78;shl.b32 _r79,_r149,4;cvt.u64.u32 _d11,_r79;mul.wide.u32 _d12,_r79,2;neg.s32 _r12,_r79;mul.wide.u32 _d13,_r79,4;mul.wide.u32 _d14,_r79,3;shl.b32 _r13,_r149,6;
-mul.lo.s32 _r14,_r149,-48;neg.s32 _r15,_r140;_L27: .pragma "nounroll";min.u64 _d15,_d109,1073741824;sub.s64 _d50,_d9,_d8;cvt.u32.u64 _r80,_d50;and.b32 _r16,_r80,15;cvt.u32.u64 _r17,_d15;
-cvt.u32.u64 _r81,_d8;neg.s32 _r82,_r81;and.b32 _r18,_r82,15;setp.lt.u32 _p44,_r18,_r16;selp.b32 _r19,16,0,_p44;or.b32 _r83,_r19,_r18;min.u32 _r20,_r83,_r17;sub.s32 _r84,_r17,_r20;neg.s32 _r85,_r80;
-and.b32 _r86,_r85,15;max.u32 _r87,_r84,_r86;sub.s32 _r88,_r87,_r86;and.b32 _r22,_r88,-16;or.b64 _d52,_d15,_d9;or.b64 _d53,_d52,_d8;cvt.u32.u64 _r23,_d53;and.b32 _r89,_r23,7;setp.eq.b32 _p45,_r89,0;
-sub.s32 _r144,_r17,_r22;@_p45 bra _L28;and.b32 _r90,_r23,3;setp.eq.b32 _p46,_r90,0;@_p46 bra _L29;setp.ge.u32 _p47,_r150,_r144;mov.b32 _r152,_r150;@_p47 bra _L30;_L31: .pragma "nounroll";
-setp.lt.u32 _p48,_r152,_r20;selp.b32 _r92,0,_r22,_p48;add.s32 _r93,_r92,_r152;cvt.u64.u32 _d56,_r93;add.s64 _d55,_d8,_d56;add.s64 _d54,_d9,_d56;ld.global.u8 _r91,[_d54];st.global.u8 [_d55],_r91;
-add.s32 _r152,_r152,_r149;setp.lt.u32 _p49,_r152,_r144;@_p49 bra _L31;bra.uni _L30;_L28: setp.ge.u32 _p53,_r10,_r144;@_p53 bra _L30;mov.b32 _r151,_r10;_L32: .pragma "nounroll";
-setp.lt.u32 _p54,_r151,_r20;selp.b32 _r97,0,_r22,_p54;add.s32 _r98,_r97,_r151;cvt.u64.u32 _d63,_r98;add.s64 _d62,_d8,_d63;add.s64 _d61,_d9,_d63;ld.global.u64 _d60,[_d61];st.global.u64 [_d62],_d60;
-add.s32 _r151,_r151,_r11;setp.lt.u32 _p55,_r151,_r144;@_p55 bra _L32;bra.uni _L30;_L29: setp.ge.u32 _p50,_r8,_r144;@_p50 bra _L30;mov.b32 _r153,_r8;_L33: .pragma "nounroll";
-setp.lt.u32 _p51,_r153,_r20;selp.b32 _r95,0,_r22,_p51;add.s32 _r96,_r95,_r153;cvt.u64.u32 _d59,_r96;add.s64 _d58,_d8,_d59;add.s64 _d57,_d9,_d59;ld.global.u32 _r94,[_d57];st.global.u32 [_d58],_r94;
-add.s32 _r153,_r153,_r9;setp.lt.u32 _p52,_r153,_r144;@_p52 bra _L33;_L30: shr.u32 _r21,_r88,4;setp.ne.b32 _p56,_r16,0;sub.s32 _r141,_r21,_r150;cvt.u32.u64 _r142,_d11;@_p56 bra _L34;bra.uni _L35;_L34:
-shl.b32 _r167,_r141,4;setp.gt.s32 _p57,_r167,0;@_p57 bra _L36;bra.uni _L37;_L36: cvt.u64.u32 _d51,_r20;add.s64 _d16,_d9,_d51;cvt.u32.u64 _r24,_d16;add.s32 _r99,_r19,_r18;cvt.u64.u32 _d64,_r99;
-min.u64 _d65,_d109,_d64;add.s64 _d121,_d8,_d65;add.s64 _d120,_d121,_d11;add.s64 _d66,_d9,_d65;and.b64 _d119,_d66,-16;add.s64 _d118,_d11,_d119;bra.uni _L38;_L39: add.s64 _d71,_d10,_d120;
-shf.r.wrap.b32 _r113,_r176,_r175,_r110;shf.r.wrap.b32 _r114,_r175,_r174,_r110;shf.r.wrap.b32 _r115,_r174,_r173,_r110;shf.r.wrap.b32 _r116,_r173,_r172,_r110;
-st.global.v4.u32 [_d71],{_r113,_r114,_r115,_r116};_L40: add.s64 _d121,_d121,_d12;add.s64 _d120,_d120,_d12;add.s64 _d119,_d119,_d12;add.s64 _d118,_d118,_d12;sub.s32 _r167,_r167,_r140;
-setp.gt.s32 _p62,_r167,0;@_p62 bra _L38;bra.uni _L37;_L38: .pragma "nounroll";add.s64 _d67,_d10,_d119;ld.global.v4.u32 {_r186,_r181,_r100,_r101},[_d67];add.s64 _d68,_d67,16;
-ld.global.v4.u32 {_r102,_r103,_r104,_r105},[_d68];setp.gt.s32 _p58,_r167,_r142;mov.b32 _r26,0;mov.b32 _r27,_r26;mov.b32 _r28,_r26;mov.b32 _r29,_r26;mov.b32 _r30,_r26;mov.b32 _r31,_r26;
-mov.b32 _r32,_r26;mov.b32 _r176,_r26;@_p58 bra _L41;bra.uni _L42;_L41: add.s64 _d69,_d10,_d118;ld.global.v4.u32 {_r176,_r32,_r31,_r30},[_d69];add.s64 _d70,_d69,16;
-ld.global.v4.u32 {_r29,_r28,_r27,_r26},[_d70];_L42: and.b32 _r33,_r24,8;setp.eq.b32 _p59,_r33,0;mov.b32 _r177,_r103;mov.b32 _r178,_r102;mov.b32 _r179,_r101;mov.b32 _r180,_r100;@_p59 bra _L43;
-mov.b32 _r177,_r105;mov.b32 _r178,_r104;mov.b32 _r179,_r103;mov.b32 _r180,_r102;mov.b32 _r181,_r101;mov.b32 _r186,_r100;_L43: and.b32 _r25,_r24,4;setp.eq.b32 _p60,_r25,0;mov.b32 _r182,_r178;
-mov.b32 _r183,_r179;mov.b32 _r184,_r180;mov.b32 _r185,_r181;@_p60 bra _L44;mov.b32 _r182,_r177;mov.b32 _r183,_r178;mov.b32 _r184,_r179;mov.b32 _r185,_r180;mov.b32 _r186,_r181;_L44:
-add.s64 _d18,_d10,_d121;shl.b32 _r111,_r24,3;and.b32 _r110,_r111,24;shf.r.wrap.b32 _r106,_r186,_r185,_r110;shf.r.wrap.b32 _r107,_r185,_r184,_r110;shf.r.wrap.b32 _r108,_r184,_r183,_r110;
-shf.r.wrap.b32 _r109,_r183,_r182,_r110;st.global.v4.u32 [_d18],{_r106,_r107,_r108,_r109};add.s32 _r112,_r12,_r167;setp.gt.s32 _p61,_r112,0;@_p61 bra _L45;bra.uni _L40;_L45: mov.b32 _r168,_r28;
-mov.b32 _r169,_r29;mov.b32 _r170,_r30;mov.b32 _r171,_r31;@_p59 bra _L46;mov.b32 _r168,_r26;mov.b32 _r169,_r27;mov.b32 _r170,_r28;mov.b32 _r171,_r29;mov.b32 _r32,_r30;mov.b32 _r176,_r31;_L46:
-mov.b32 _r172,_r169;mov.b32 _r173,_r170;mov.b32 _r174,_r171;mov.b32 _r175,_r32;@_p60 bra _L39;mov.b32 _r172,_r168;mov.b32 _r173,_r169;mov.b32 _r174,_r170;mov.b32 _r175,_r171;mov.b32 _r176,_r32;
-bra.uni _L39;_L35: shl.b32 _r154,_r141,4;setp.lt.s32 _p63,_r154,1;@_p63 bra _L37;add.s32 _r117,_r19,_r18;cvt.u64.u32 _d72,_r117;min.u64 _d73,_d109,_d72;add.s64 _d117,_d8,_d73;add.s64 _d116,_d117,_d14;
-add.s64 _d115,_d117,_d12;add.s64 _d114,_d117,_d11;add.s64 _d113,_d9,_d73;add.s64 _d112,_d113,_d14;add.s64 _d111,_d113,_d12;add.s64 _d110,_d113,_d11;bra.uni _L47;_L48: add.s64 _d117,_d117,_d13;
-add.s64 _d116,_d116,_d13;add.s64 _d115,_d115,_d13;add.s64 _d114,_d114,_d13;add.s64 _d113,_d113,_d13;add.s64 _d112,_d112,_d13;add.s64 _d111,_d111,_d13;add.s64 _d110,_d110,_d13;sub.s32 _r154,_r154,_r13;
-setp.gt.s32 _p70,_r154,0;@_p70 bra _L47;bra.uni _L37;_L47: .pragma "nounroll";add.s64 _d74,_d10,_d113;ld.global.v4.u32 {_r118,_r119,_r120,_r121},[_d74];setp.gt.s32 _p64,_r154,_r142;mov.b32 _r159,0;
-mov.b32 _r155,_r159;mov.b32 _r156,_r159;mov.b32 _r157,_r159;mov.b32 _r158,_r159;@_p64 bra _L49;bra.uni _L50;_L49: add.s64 _d75,_d10,_d110;ld.global.v4.u32 {_r155,_r156,_r157,_r158},[_d75];_L50:
-setp.le.s32 _p65,_r154,_r140;mov.b32 _r160,_r159;mov.b32 _r161,_r159;mov.b32 _r162,_r159;@_p65 bra _L51;add.s64 _d76,_d10,_d111;ld.global.v4.u32 {_r159,_r160,_r161,_r162},[_d76];_L51:
-setp.le.s32 _p66,_r154,_r143;mov.b32 _r163,0;mov.b32 _r164,_r163;mov.b32 _r165,_r163;mov.b32 _r166,_r163;@_p66 bra _L52;add.s64 _d77,_d10,_d112;ld.global.v4.u32 {_r163,_r164,_r165,_r166},[_d77];_L52:
-add.s64 _d17,_d10,_d117;st.global.v4.u32 [_d17],{_r118,_r119,_r120,_r121};add.s32 _r122,_r12,_r154;setp.gt.s32 _p67,_r122,0;@_p67 bra _L53;bra.uni _L54;_L53: add.s64 _d78,_d10,_d114;
-st.global.v4.u32 [_d78],{_r155,_r156,_r157,_r158};_L54: add.s32 _r123,_r15,_r154;setp.lt.s32 _p68,_r123,1;@_p68 bra _L55;add.s64 _d79,_d10,_d115;st.global.v4.u32 [_d79],{_r159,_r160,_r161,_r162};_L55:
-add.s32 _r124,_r14,_r154;setp.lt.s32 _p69,_r124,1;@_p69 bra _L48;add.s64 _d80,_d10,_d116;st.global.v4.u32 [_d80],{_r163,_r164,_r165,_r166};bra.uni _L48;_L37: sub.s64 _d109,_d109,_d15;
-setp.eq.b64 _p71,_d109,0;@_p71 bra _L25;add.s64 _d8,_d8,_d15;add.s64 _d9,_d9,_d15;bra.uni _L27;_L12: setp.ne.b32 _p106,_r6,_r149;mov.b32 _r199,_r129;@_p106 bra _L10;and.b64 _d106,_d3,-4;
-mul.wide.u32 _d107,_r39,640;add.s64 _d103,_d106,_d107;ld.relaxed.gpu.global.u64 _d102,[_d103];add.s64 _d105,_d103,384;ld.relaxed.gpu.global.u64 _d104,[_d105];and.b32 _r139,_r40,1;
-setp.ne.b32 _p107,_r139,0;not.pred _p108,_p107;setp.gt.u64 _p109,_d104,4294967295;and.b64 _d108,_d102,4294967288;setp.ne.b64 _p110,_d108,0;and.pred _p111,_p108,_p110;or.pred _p112,_p109,_p111;
-selp.b32 _r199,1,0,_p112;_L10: { .reg .pred vote,part; setp.ne.u32 vote,_r199,0; setp.ne.u32 part,_r147,0;@part barrier.red.popc.u32 _r214,_r148,_r147,vote; @!part barrier.red.popc.u32 _r214,0,vote; }
-bra.uni _L56;_L26: shl.b32 _r73,_r150,4;cvt.u64.u32 _d20,_r73;sub.s64 _d124,_d109,_d20;setp.lt.s64 _p39,_d124,1;@_p39 bra _L25;shl.b32 _r72,_r149,4;cvt.u64.u32 _d19,_r72;add.s64 _d123,_d9,_d20;
-add.s64 _d122,_d8,_d20;shl.b64 _d21,_d19,2;bra.uni _L57;_L58: add.s64 _d122,_d49,_d19;mov.b64 _d122,_d122;add.s64 _d123,_d123,_d21;mov.b64 _d123,_d123;sub.s64 _d124,_d124,_d21;
-setp.gt.s64 _p43,_d124,0;@_p43 bra _L57;bra.uni _L25;_L57: .pragma "nounroll";cvt.u32.u64 _r34,_d19;min.u64 _d43,_d124,1073741824;cvt.u32.u64 _r35,_d43;ld.global.v4.u32 {_r74,_r75,_r76,_r77},[_d123];
-setp.lt.u32 _p40,_r34,_r35;mov.b32 _r191,0;mov.b32 _r187,_r191;mov.b32 _r188,_r191;mov.b32 _r189,_r191;mov.b32 _r190,_r191;@_p40 bra _L59;bra.uni _L60;_L59: add.s64 _d44,_d123,_d19;
-ld.global.v4.u32 {_r187,_r188,_r189,_r190},[_d44];_L60: setp.ge.u32 _p41,_r140,_r35;mov.b32 _r192,_r191;mov.b32 _r193,_r191;mov.b32 _r194,_r191;@_p41 bra _L61;shl.b64 _d46,_d19,1;
-add.s64 _d45,_d46,_d123;ld.global.v4.u32 {_r191,_r192,_r193,_r194},[_d45];_L61: setp.ge.u32 _p42,_r143,_r35;mov.b32 _r195,0;mov.b32 _r196,_r195;mov.b32 _r197,_r195;mov.b32 _r198,_r195;@_p42 bra _L62;
-mad.lo.s64 _d47,_d19,3,_d123;ld.global.v4.u32 {_r195,_r196,_r197,_r198},[_d47];_L62: st.global.v4.u32 [_d122],{_r74,_r75,_r76,_r77};add.s64 _d22,_d122,_d19;@_p40 bra _L63;bra.uni _L64;_L63:
-st.global.v4.u32 [_d22],{_r187,_r188,_r189,_r190};_L64: add.s64 _d48,_d22,_d19;@_p41 bra _L65;st.global.v4.u32 [_d48],{_r191,_r192,_r193,_r194};_L65: add.s64 _d49,_d48,_d19;@_p42 bra _L58;
-st.global.v4.u32 [_d49],{_r195,_r196,_r197,_r198};bra.uni _L58;_L25: and.b32 _r126,_r40,1;setp.ne.b32 _p72,_r126,0;not.pred _p73,_p72;and.pred _p74,_p73,_p114;or.pred _p75,_p74,_p115;
-selp.b32 _r125,1,0,_p75;{ .reg .pred vote,part; setp.ne.u32 vote,_r125,0; setp.ne.u32 part,_r147,0;@part barrier.red.popc.u32 _r214,_r148,_r147,vote; @!part barrier.red.popc.u32 _r214,0,vote; }_L56:
-setp.eq.b32 _p113,_r214,0;@_p113 bra _L66;_L23: mov.b32 _v0,0xffffffff;bra _end;_L66: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<99>;.reg .b32 _r<204>;.reg .b64 _d<131>;mov.b32 _r35,%14;mov.b64 _d111,%12;mov.b64 _d24,%11;mov.b64 _d23,%6;mov.b64 _d1,%1;mov.b64 _d5,%7;mov.u32 _r36,%15;
+setp.eq.b32 _p1,_r36,0;mov.u32 _r37,%%ntid.x;mov.u32 _r38,%%ntid.y;mov.u32 _r39,%%tid.z;mov.u32 _r40,%%tid.y;mad.lo.s32 _r43,_r39,_r38,_r40;mov.u32 _r41,%%tid.x;mad.lo.s32 _r141,_r43,_r37,_r41;
+mul.lo.s32 _r44,_r38,_r37;mov.u32 _r42,%%ntid.z;mul.lo.s32 _r140,_r44,_r42;mov.b32 _r138,0;mov.b32 _r139,_r138;@_p1 bra _L0;and.b32 _r45,_r141,-128;sub.s32 _r46,_r140,_r45;min.u32 _r140,_r46,128;
+and.b32 _r47,_r140,31;setp.eq.b32 _p2,_r47,0;and.b32 _r48,_r140,224;add.s32 _r49,_r48,32;selp.b32 _r138,_r140,_r49,_p2;shr.u32 _r50,_r141,7;sub.s32 _r139,15,_r50;and.b32 _r141,_r141,127;_L0:
+mov.b32 _r34,%13;mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;mov.b64 _d6,%8;mov.b64 _d7,%10;add.s64 _d113,_d1,_d23;add.s64 _d112,_d5,_d24;and.b32 _r51,_r35,-2;setp.eq.b32 _p3,_r51,2;
+and.b32 _r52,_r140,31;setp.eq.b32 _p4,_r52,0;and.pred _p5,_p3,_p4;setp.lt.u64 _p6,_d111,1073741825;and.pred _p7,_p6,_p5;@_p7 bra _L1;bra.uni _L2;_L1: setp.lt.u32 _p66,_r141,32;@_p66 bra _L3;
+bra.uni _L4;_L3: mov.b64 _d23,_d23;sub.s64 _d85,_d1,_d112;add.s64 _d86,_d85,_d23;max.u64 _d87,_d2,_d111;sub.s64 _d88,_d87,_d111;setp.lt.u64 _p71,_d23,_d88;shr.u64 _d89,_d4,48;cvt.u32.u64 _r117,_d89;
+and.b32 _r118,_r117,255;setp.le.u32 _p72,_r34,_r118;max.u64 _d90,_d6,_d111;sub.s64 _d91,_d90,_d111;setp.lt.u64 _p73,_d24,_d91;and.pred _p74,_p71,_p73;and.pred _p75,_p74,_p72;xor.b64 _d92,_d7,_d4;
+and.b64 _d93,_d92,281470681743360;setp.eq.b64 _p76,_d93,0;and.pred _p77,_p76,_p75;setp.ge.u64 _p78,_d86,_d111;and.pred _p79,_p78,_p77;neg.s64 _d94,_d86;setp.le.u64 _p80,_d111,_d94;
+and.pred _p81,_p80,_p79;or.b64 _d95,_d112,_d113;or.b64 _d96,_d95,_d111;and.b64 _d97,_d96,15;setp.eq.b64 _p82,_d97,0;and.pred _p97,_p82,_p81;bra.uni _L5;_L2: sub.s64 _d25,_d113,_d112;
+max.u64 _d26,_d2,_d111;sub.s64 _d27,_d26,_d111;setp.lt.u64 _p8,_d23,_d27;shr.u64 _d28,_d4,48;cvt.u32.u64 _r55,_d28;and.b32 _r56,_r55,255;setp.le.u32 _p9,_r34,_r56;max.u64 _d29,_d6,_d111;
+sub.s64 _d30,_d29,_d111;setp.lt.u64 _p10,_d24,_d30;and.pred _p11,_p8,_p10;and.pred _p12,_p11,_p9;xor.b64 _d31,_d7,_d4;and.b64 _d32,_d31,281470681743360;setp.eq.b64 _p13,_d32,0;and.pred _p14,_p13,_p12;
+setp.ge.u64 _p15,_d25,_d111;and.pred _p16,_p15,_p14;neg.s64 _d33,_d25;setp.le.u64 _p17,_d111,_d33;and.pred _p18,_p17,_p16;or.b64 _d34,_d112,_d113;or.b64 _d35,_d34,_d111;and.b32 _r1,_r35,2;
+setp.eq.b32 _p19,_r1,0;and.b64 _d36,_d35,15;setp.eq.b64 _p20,_d36,0;or.pred _p21,_p19,_p20;setp.lt.u32 _p22,_r35,8;and.pred _p23,_p22,_p21;and.pred _p24,_p23,_p18;selp.b32 _r54,1,0,_p24;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r54,0; setp.ne.u32 part,_r138,0;@part barrier.red.popc.u32 _r53,_r139,_r138,vote; @!part barrier.red.popc.u32 _r53,0,vote; }setp.eq.b32 _p25,_r53,_r140;
+@_p25 bra _L6;bra.uni _L7;_L6: setp.ne.b32 _p26,_r141,0;mov.pred _p95,0;mov.pred _p96,_p95;@_p26 bra _L8;and.b64 _d41,_d3,-4;mul.wide.u32 _d42,_r34,640;add.s64 _d38,_d41,_d42;
+ld.relaxed.gpu.global.u64 _d37,[_d38];add.s64 _d40,_d38,384;ld.relaxed.gpu.global.u64 _d39,[_d40];setp.gt.u64 _p95,_d39,4294967295;and.b64 _d43,_d37,4294967288;setp.ne.b64 _p96,_d43,0;_L8:
+and.b32 _r57,_r35,4;setp.ne.b32 _p27,_r57,0;@_p27 bra _L9;setp.ne.b32 _p28,_r1,0;shl.b32 _r133,_r140,5;mul.lo.s32 _r136,_r140,48;@_p28 bra _L10;shl.b32 _r2,_r141,2;shl.b32 _r3,_r140,2;
+shl.b32 _r4,_r141,3;shl.b32 _r5,_r140,3;shl.b32 _r64,_r141,4;cvt.u64.u32 _d8,_r64;shl.b32 _r65,_r140,4;cvt.u64.u32 _d9,_r65;mul.wide.u32 _d10,_r65,2;neg.s32 _r6,_r65;mul.wide.u32 _d11,_r65,4;
+mul.wide.u32 _d12,_r65,3;shl.b32 _r7,_r140,6;mul.lo.s32 _r8,_r140,-48;neg.s32 _r9,_r133;_L11: .pragma "nounroll";min.u64 _d13,_d111,1073741824;sub.s64 _d51,_d112,_d113;cvt.u32.u64 _r66,_d51;
+and.b32 _r10,_r66,15;cvt.u32.u64 _r11,_d13;cvt.u32.u64 _r67,_d113;neg.s32 _r68,_r67;and.b32 _r12,_r68,15;setp.lt.u32 _p34,_r12,_r10;selp.b32 _r13,16,0,_p34;or.b32 _r69,_r13,_r12;
+min.u32 _r14,_r69,_r11;sub.s32 _r70,_r11,_r14;neg.s32 _r71,_r66;and.b32 _r72,_r71,15;max.u32 _r73,_r70,_r72;sub.s32 _r74,_r73,_r72;and.b32 _r16,_r74,-16;or.b64 _d53,_d13,_d112;or.b64 _d54,_d53,_d113;
+cvt.u32.u64 _r17,_d54;and.b32 _r75,_r17,7;setp.eq.b32 _p35,_r75,0;sub.s32 _r137,_r11,_r16;@_p35 bra _L12;and.b32 _r76,_r17,3;setp.eq.b32 _p36,_r76,0;@_p36 bra _L13;setp.ge.u32 _p37,_r141,_r137;
+mov.b32 _r143,_r141;@_p37 bra _L14;_L15: .pragma "nounroll";setp.lt.u32 _p38,_r143,_r14;selp.b32 _r78,0,_r16,_p38;add.s32 _r79,_r78,_r143;cvt.u64.u32 _d57,_r79;add.s64 _d56,_d113,_d57;
+add.s64 _d55,_d112,_d57;ld.global.u8 _r77,[_d55];st.global.u8 [_d56],_r77;add.s32 _r143,_r143,_r140;setp.lt.u32 _p39,_r143,_r137;@_p39 bra _L15;bra.uni _L14;_L12: setp.ge.u32 _p43,_r4,_r137;
+@_p43 bra _L14;mov.b32 _r142,_r4;_L16: .pragma "nounroll";setp.lt.u32 _p44,_r142,_r14;selp.b32 _r83,0,_r16,_p44;add.s32 _r84,_r83,_r142;cvt.u64.u32 _d64,_r84;add.s64 _d63,_d113,_d64;
+add.s64 _d62,_d112,_d64;ld.global.u64 _d61,[_d62];st.global.u64 [_d63],_d61;add.s32 _r142,_r142,_r5;setp.lt.u32 _p45,_r142,_r137;@_p45 bra _L16;bra.uni _L14;_L13: setp.ge.u32 _p40,_r2,_r137;
+@_p40 bra _L14;mov.b32 _r144,_r2;_L17: .pragma "nounroll";setp.lt.u32 _p41,_r144,_r14;selp.b32 _r81,0,_r16,_p41;add.s32 _r82,_r81,_r144;cvt.u64.u32 _d60,_r82;add.s64 _d59,_d113,_d60;
+add.s64 _d58,_d112,_d60;ld.global.u32 _r80,[_d58];st.global.u32 [_d59],_r80;add.s32 _r144,_r144,_r3;setp.lt.u32 _p42,_r144,_r137;@_p42 bra _L17;_L14: shr.u32 _r15,_r74,4;setp.ne.b32 _p46,_r10,0;
+sub.s32 _r134,_r15,_r141;cvt.u32.u64 _r135,_d9;@_p46 bra _L18;bra.uni _L19;_L18: shl.b32 _r158,_r134,4;setp.gt.s32 _p47,_r158,0;@_p47 bra _L20;bra.uni _L21;_L20: cvt.u64.u32 _d52,_r14;
+add.s64 _d14,_d112,_d52;cvt.u32.u64 _r18,_d14;add.s32 _r85,_r13,_r12;cvt.u64.u32 _d65,_r85;min.u64 _d66,_d111,_d65;add.s64 _d125,_d113,_d66;add.s64 _d124,_d125,_d9;add.s64 _d67,_d112,_d66;
+and.b64 _d123,_d67,-16;add.s64 _d122,_d9,_d123;bra.uni _L22;_L23: add.s64 _d72,_d8,_d124;shf.r.wrap.b32 _r99,_r167,_r166,_r96;shf.r.wrap.b32 _r100,_r166,_r165,_r96;
+shf.r.wrap.b32 _r101,_r165,_r164,_r96;shf.r.wrap.b32 _r102,_r164,_r163,_r96;st.global.v4.u32 [_d72],{_r99,_r100,_r101,_r102};_L24: add.s64 _d125,_d125,_d10;add.s64 _d124,_d124,_d10;
+add.s64 _d123,_d123,_d10;add.s64 _d122,_d122,_d10;sub.s32 _r158,_r158,_r133;setp.gt.s32 _p52,_r158,0;@_p52 bra _L22;bra.uni _L21;_L22: .pragma "nounroll";add.s64 _d68,_d8,_d123;
+ld.global.v4.u32 {_r177,_r172,_r86,_r87},[_d68];add.s64 _d69,_d68,16;ld.global.v4.u32 {_r88,_r89,_r90,_r91},[_d69];setp.gt.s32 _p48,_r158,_r135;mov.b32 _r20,0;mov.b32 _r21,_r20;mov.b32 _r22,_r20;
+mov.b32 _r23,_r20;mov.b32 _r24,_r20;mov.b32 _r25,_r20;mov.b32 _r26,_r20;mov.b32 _r167,_r20;@_p48 bra _L25;bra.uni _L26;_L25: add.s64 _d70,_d8,_d122;ld.global.v4.u32 {_r167,_r26,_r25,_r24},[_d70];
+add.s64 _d71,_d70,16;ld.global.v4.u32 {_r23,_r22,_r21,_r20},[_d71];_L26: and.b32 _r27,_r18,8;setp.eq.b32 _p49,_r27,0;mov.b32 _r168,_r89;mov.b32 _r169,_r88;mov.b32 _r170,_r87;mov.b32 _r171,_r86;
+@_p49 bra _L27;mov.b32 _r168,_r91;mov.b32 _r169,_r90;mov.b32 _r170,_r89;mov.b32 _r171,_r88;mov.b32 _r172,_r87;mov.b32 _r177,_r86;_L27: and.b32 _r19,_r18,4;setp.eq.b32 _p50,_r19,0;mov.b32 _r173,_r169;
+mov.b32 _r174,_r170;mov.b32 _r175,_r171;mov.b32 _r176,_r172;@_p50 bra _L28;mov.b32 _r173,_r168;mov.b32 _r174,_r169;mov.b32 _r175,_r170;mov.b32 _r176,_r171;mov.b32 _r177,_r172;_L28:
+add.s64 _d16,_d8,_d125;shl.b32 _r97,_r18,3;and.b32 _r96,_r97,24;shf.r.wrap.b32 _r92,_r177,_r176,_r96;shf.r.wrap.b32 _r93,_r176,_r175,_r96;shf.r.wrap.b32 _r94,_r175,_r174,_r96;
+shf.r.wrap.b32 _r95,_r174,_r173,_r96;st.global.v4.u32 [_d16],{_r92,_r93,_r94,_r95};add.s32 _r98,_r6,_r158;setp.gt.s32 _p51,_r98,0;@_p51 bra _L29;bra.uni _L24;_L29: mov.b32 _r159,_r22;
+mov.b32 _r160,_r23;mov.b32 _r161,_r24;mov.b32 _r162,_r25;@_p49 bra _L30;mov.b32 _r159,_r20;mov.b32 _r160,_r21;mov.b32 _r161,_r22;mov.b32 _r162,_r23;mov.b32 _r26,_r24;mov.b32 _r167,_r25;_L30:
+mov.b32 _r163,_r160;mov.b32 _r164,_r161;mov.b32 _r165,_r162;mov.b32 _r166,_r26;@_p50 bra _L23;mov.b32 _r163,_r159;mov.b32 _r164,_r160;mov.b32 _r165,_r161;mov.b32 _r166,_r162;mov.b32 _r167,_r26;
+bra.uni _L23;_L19: shl.b32 _r145,_r134,4;setp.lt.s32 _p53,_r145,1;@_p53 bra _L21;add.s32 _r103,_r13,_r12;cvt.u64.u32 _d73,_r103;min.u64 _d74,_d111,_d73;add.s64 _d121,_d113,_d74;
+add.s64 _d120,_d121,_d12;add.s64 _d119,_d121,_d10;add.s64 _d118,_d121,_d9;add.s64 _d117,_d112,_d74;add.s64 _d116,_d117,_d12;add.s64 _d115,_d117,_d10;add.s64 _d114,_d117,_d9;bra.uni _L31;_L32:
+add.s64 _d121,_d121,_d11;add.s64 _d120,_d120,_d11;add.s64 _d119,_d119,_d11;add.s64 _d118,_d118,_d11;add.s64 _d117,_d117,_d11;add.s64 _d116,_d116,_d11;add.s64 _d115,_d115,_d11;add.s64 _d114,_d114,_d11;
+sub.s32 _r145,_r145,_r7;setp.gt.s32 _p60,_r145,0;@_p60 bra _L31;bra.uni _L21;_L31: .pragma "nounroll";add.s64 _d75,_d8,_d117;ld.global.v4.u32 {_r104,_r105,_r106,_r107},[_d75];
+setp.gt.s32 _p54,_r145,_r135;mov.b32 _r150,0;mov.b32 _r146,_r150;mov.b32 _r147,_r150;mov.b32 _r148,_r150;mov.b32 _r149,_r150;@_p54 bra _L33;bra.uni _L34;_L33: add.s64 _d76,_d8,_d114;
+ld.global.v4.u32 {_r146,_r147,_r148,_r149},[_d76];_L34: setp.le.s32 _p55,_r145,_r133;mov.b32 _r151,_r150;mov.b32 _r152,_r150;mov.b32 _r153,_r150;@_p55 bra _L35;add.s64 _d77,_d8,_d115;
+ld.global.v4.u32 {_r150,_r151,_r152,_r153},[_d77];_L35: setp.le.s32 _p56,_r145,_r136;mov.b32 _r154,0;mov.b32 _r155,_r154;mov.b32 _r156,_r154;mov.b32 _r157,_r154;@_p56 bra _L36;add.s64 _d78,_d8,_d116;
+ld.global.v4.u32 {_r154,_r155,_r156,_r157},[_d78];_L36: add.s64 _d15,_d8,_d121;st.global.v4.u32 [_d15],{_r104,_r105,_r106,_r107};add.s32 _r108,_r6,_r145;setp.gt.s32 _p57,_r108,0;@_p57 bra _L37;
+bra.uni _L38;_L37: add.s64 _d79,_d8,_d118;st.global.v4.u32 [_d79],{_r146,_r147,_r148,_r149};_L38: add.s32 _r109,_r9,_r145;setp.lt.s32 _p58,_r109,1;@_p58 bra _L39;add.s64 _d80,_d8,_d119;
+st.global.v4.u32 [_d80],{_r150,_r151,_r152,_r153};_L39: add.s32 _r110,_r8,_r145;setp.lt.s32 _p59,_r110,1;@_p59 bra _L32;add.s64 _d81,_d8,_d120;st.global.v4.u32 [_d81],{_r154,_r155,_r156,_r157};
+bra.uni _L32;_L21: sub.s64 _d111,_d111,_d13;setp.eq.b64 _p61,_d111,0;@_p61 bra _L9;add.s64 _d113,_d113,_d13;add.s64 _d112,_d112,_d13;bra.uni _L11;_L4: max.u64 _d82,_d6,_d111;sub.s64 _d21,_d82,_d111;
+setp.lt.u64 _p67,_d24,_d21;shl.b32 _r114,_r141,6;add.s32 _r115,_r114,-2048;cvt.u32.u64 _r116,_d111;setp.lt.u32 _p68,_r115,_r116;and.pred _p69,_p67,_p68;@_p69 bra _L40;bra.uni _L41;_L40:
+cvt.u64.u32 _d83,_r115;add.s64 _d84,_d112,_d83;prefetch.global.L2 [_d84];_L41: setp.ne.b64 _p70,_d2,0;and.pred _p97,_p70,_p67;_L5: selp.b32 _r120,1,0,_p97;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r120,0; setp.ne.u32 part,_r138,0;@part barrier.red.popc.u32 _r119,_r139,_r138,vote; @!part barrier.red.popc.u32 _r119,0,vote; }setp.ne.b32 _p83,_r119,_r140;
+@_p83 bra _L7;add.s32 _r121,_r141,1;setp.ne.b32 _p84,_r121,_r140;mov.b64 _d129,0;mov.b64 _d130,_d129;@_p84 bra _L42;and.b64 _d98,_d3,-4;mul.wide.u32 _d99,_r34,640;add.s64 _d100,_d98,_d99;
+add.s64 _d101,_d100,384;ld.relaxed.gpu.global.u64 _d130,[_d100];ld.relaxed.gpu.global.u64 _d129,[_d101];_L42: cvt.u32.u64 _r30,_d111;shl.b32 _r122,_r141,6;and.b32 _r31,_r122,-2048;
+shl.b32 _r123,_r141,4;and.b32 _r32,_r123,496;or.b32 _r191,_r31,_r32;setp.ge.u32 _p85,_r191,_r30;@_p85 bra _L43;shl.b32 _r33,_r140,6;sub.s32 _r124,_r30,_r32;sub.s32 _r190,_r124,_r31;bra.uni _L44;_L45:
+cvt.u32.u64 _r129,_d22;add.s32 _r191,_r129,_r33;sub.s32 _r190,_r190,_r33;setp.lt.u32 _p89,_r191,_r30;@_p89 bra _L44;bra.uni _L43;_L44: .pragma "nounroll";cvt.u64.u32 _d22,_r191;
+add.s64 _d102,_d112,_d22;ld.global.v4.u32 {_r125,_r126,_r127,_r128},[_d102];setp.gt.u32 _p86,_r190,512;mov.b32 _r196,0;mov.b32 _r192,_r196;mov.b32 _r193,_r196;mov.b32 _r194,_r196;mov.b32 _r195,_r196;
+@_p86 bra _L46;bra.uni _L47;_L46: add.s64 _d103,_d102,512;ld.global.v4.u32 {_r195,_r194,_r193,_r192},[_d103];_L47: setp.lt.u32 _p87,_r190,1025;mov.b32 _r197,_r196;mov.b32 _r198,_r196;
+mov.b32 _r199,_r196;@_p87 bra _L48;add.s64 _d104,_d102,1024;ld.global.v4.u32 {_r199,_r198,_r197,_r196},[_d104];_L48: setp.lt.u32 _p88,_r190,1537;mov.b32 _r200,0;mov.b32 _r201,_r200;
+mov.b32 _r202,_r200;mov.b32 _r203,_r200;@_p88 bra _L49;add.s64 _d105,_d102,1536;ld.global.v4.u32 {_r203,_r202,_r201,_r200},[_d105];_L49: add.s64 _d106,_d113,_d22;
+st.global.v4.u32 [_d106],{_r125,_r126,_r127,_r128};@_p86 bra _L50;bra.uni _L51;_L50: add.s64 _d107,_d106,512;st.global.v4.u32 [_d107],{_r195,_r194,_r193,_r192};_L51: @_p87 bra _L52;
+add.s64 _d108,_d106,1024;st.global.v4.u32 [_d108],{_r199,_r198,_r197,_r196};_L52: @_p88 bra _L45;add.s64 _d109,_d106,1536;st.global.v4.u32 [_d109],{_r203,_r202,_r201,_r200};bra.uni _L45;_L43:
+mov.b64 _d130,_d130;mov.b64 _d129,_d129;and.b32 _r132,_r35,1;setp.ne.b32 _p90,_r132,0;setp.lt.u64 _p91,_d129,4294967296;and.b64 _d110,_d130,4294967288;setp.eq.b64 _p92,_d110,0;or.pred _p93,_p90,_p92;
+and.pred _p94,_p91,_p93;selp.b32 _r131,1,0,_p94;{ .reg .pred vote,part; setp.ne.u32 vote,_r131,0; setp.ne.u32 part,_r138,0;
+@part barrier.red.popc.u32 _r130,_r139,_r138,vote; @!part barrier.red.popc.u32 _r130,0,vote; }setp.eq.b32 _p98,_r130,_r140;bra.uni _L53;_L10: shl.b32 _r59,_r141,4;cvt.u64.u32 _d18,_r59;
+sub.s64 _d128,_d111,_d18;setp.lt.s64 _p29,_d128,1;@_p29 bra _L9;shl.b32 _r58,_r140,4;cvt.u64.u32 _d17,_r58;add.s64 _d127,_d112,_d18;add.s64 _d126,_d113,_d18;shl.b64 _d19,_d17,2;bra.uni _L54;_L55:
+add.s64 _d126,_d50,_d17;mov.b64 _d126,_d126;add.s64 _d127,_d127,_d19;mov.b64 _d127,_d127;sub.s64 _d128,_d128,_d19;setp.gt.s64 _p33,_d128,0;@_p33 bra _L54;bra.uni _L9;_L54: .pragma "nounroll";
+cvt.u32.u64 _r28,_d17;min.u64 _d44,_d128,1073741824;cvt.u32.u64 _r29,_d44;ld.global.v4.u32 {_r60,_r61,_r62,_r63},[_d127];setp.lt.u32 _p30,_r28,_r29;mov.b32 _r182,0;mov.b32 _r178,_r182;
+mov.b32 _r179,_r182;mov.b32 _r180,_r182;mov.b32 _r181,_r182;@_p30 bra _L56;bra.uni _L57;_L56: add.s64 _d45,_d127,_d17;ld.global.v4.u32 {_r178,_r179,_r180,_r181},[_d45];_L57:
+setp.ge.u32 _p31,_r133,_r29;mov.b32 _r183,_r182;mov.b32 _r184,_r182;mov.b32 _r185,_r182;@_p31 bra _L58;shl.b64 _d47,_d17,1;add.s64 _d46,_d47,_d127;ld.global.v4.u32 {_r182,_r183,_r184,_r185},[_d46];
+_L58: setp.ge.u32 _p32,_r136,_r29;mov.b32 _r186,0;mov.b32 _r187,_r186;mov.b32 _r188,_r186;mov.b32 _r189,_r186;@_p32 bra _L59;mad.lo.s64 _d48,_d17,3,_d127;
+ld.global.v4.u32 {_r186,_r187,_r188,_r189},[_d48];_L59: st.global.v4.u32 [_d126],{_r60,_r61,_r62,_r63};add.s64 _d20,_d126,_d17;@_p30 bra _L60;bra.uni _L61;_L60:
+st.global.v4.u32 [_d20],{_r178,_r179,_r180,_r181};_L61: add.s64 _d49,_d20,_d17;@_p31 bra _L62;st.global.v4.u32 [_d49],{_r182,_r183,_r184,_r185};_L62: add.s64 _d50,_d49,_d17;@_p32 bra _L55;
+st.global.v4.u32 [_d50],{_r186,_r187,_r188,_r189};bra.uni _L55;_L9: and.b32 _r113,_r35,1;setp.ne.b32 _p62,_r113,0;not.pred _p63,_p62;and.pred _p64,_p63,_p96;or.pred _p65,_p95,_p64;
+selp.b32 _r112,1,0,_p65;{ .reg .pred vote,part; setp.ne.u32 vote,_r112,0; setp.ne.u32 part,_r138,0;@part barrier.red.popc.u32 _r111,_r139,_r138,vote; @!part barrier.red.popc.u32 _r111,0,vote; }
+setp.eq.b32 _p98,_r111,0;_L53: @_p98 bra _L63;_L7: mov.b32 _v0,0xffffffff;bra _end;_L63: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags), "r"((unsigned)WARPGROUP)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_detail::peal_put_block<WARPGROUP>(dst.handle, dst_offset, src.handle, src_offset, bytes, channel, flags);
     return (peal_status_t)result_;
 }
@@ -4151,193 +4149,194 @@ PEAL_DEVICE peal_status_t peal_put_warpgroup(peal_remote_view_t dst, uint64_t ds
 
 PEAL_DEVICE peal_status_t peal_put_shared(peal_remote_view_t dst, uint64_t dst_offset, const void *shared, peal_local_view_t src, uint64_t src_offset, uint32_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<133>;.reg .b32 _r<215>;.reg .b64 _d<146>;mov.b32 _r30,%14;mov.b32 _r29,%13;mov.b64 _d16,%12;mov.b64 _d15,%6;mov.b64 _d2,%4;mov.b64 _d17,%1;mov.b64 _d3,%5;mov.b64 _d18,%2;
-mov.b64 _d4,%11;mov.b64 _d19,%9;mov.b64 _d20,%8;cvt.u64.u32 _d140,_r29;setp.gt.u64 _p2,_d18,_d15;sub.s64 _d21,_d18,_d15;setp.gt.u64 _p3,_d21,_d140;and.pred _p4,_p2,_p3;shr.u64 _d22,_d3,48;
-cvt.u32.u64 _r32,_d22;and.b32 _r1,_r32,255;setp.le.u32 _p5,_r30,_r1;add.s64 _d139,_d17,_d15;add.s64 _d23,_d16,_d20;sub.s64 _d24,_d139,_d23;setp.gt.u64 _p6,_d19,_d16;sub.s64 _d25,_d19,_d16;
-setp.gt.u64 _p7,_d25,_d140;and.pred _p8,_p6,_p7;xor.b64 _d26,_d4,_d3;and.b64 _d5,_d26,281470681743360;setp.eq.b64 _p9,_d5,0;setp.ge.u64 _p10,_d24,_d140;and.pred _p11,_p10,_p8;neg.s64 _d27,_d24;
-setp.le.u64 _p12,_d140,_d27;and.pred _p13,_p12,_p11;and.pred _p14,_p4,_p13;and.pred _p15,_p9,_p14;mov.pred _p132,0;mov.pred _p131,_p132;mov.b32 _r200,0;@_p15 bra _L0;mov.b64 _d42,%10;
-shr.u64 _d28,_d3,59;setp.ne.b64 _p16,_d28,5;setp.ne.b64 _p17,_d28,0;selp.b32 _r33,11,1,_p17;selp.b32 _r34,_r33,1,_p16;and.b64 _d29,_d3,-72057594037927936;setp.eq.b64 _p18,_d29,3314649325744685056;
-setp.ne.b64 _p19,_d2,0;and.pred _p20,_p18,_p19;shr.u64 _d30,_d4,59;setp.ne.b64 _p21,_d30,5;setp.ne.b64 _p22,_d30,0;selp.b32 _r35,11,1,_p22;selp.b32 _r36,_r35,1,_p21;
-and.b64 _d31,_d4,-72057594037927936;setp.eq.b64 _p23,_d31,3242591731706757120;setp.ne.b64 _p24,_d42,0;and.pred _p25,_p23,_p24;selp.b32 _r37,26,_r36,_p25;selp.b32 _r200,_r37,_r34,_p20;
-and.pred _p26,_p20,_p25;mov.pred _p131,-1;not.pred _p27,_p26;mov.b64 _d139,0;@_p27 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d2];add.s64 _d36,_d2,16;
-ld.relaxed.gpu.global.v2.u64 {_d34,_d35},[_d36];add.s64 _d39,_d2,32;ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];{ .reg .b32 tmp; mov.b64 {tmp,_r38},_d35; }
-ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];add.s64 _d45,_d42,16;ld.relaxed.gpu.global.v2.u64 {_d43,_d44},[_d45];setp.eq.b64 _p28,_d37,0;add.s64 _d46,_d37,_d15;selp.b64 _d6,0,_d46,_p28;
-shr.u64 _d47,_d35,40;cvt.u32.u64 _r39,_d47;cvt.u32.u64 _r40,_d3;setp.eq.b32 _p29,_r39,_r40;shr.u64 _d48,_d35,39;cvt.u32.u64 _r41,_d48;shl.b32 _r42,_r40,1;setp.eq.b32 _p30,_r41,_r42;
-selp.b32 _r43,3,1,_p30;setp.ge.u64 _p31,_d33,_d15;sub.s64 _d49,_d33,_d15;setp.ge.u64 _p32,_d49,_d140;selp.b32 _r44,_r43,2,_p29;setp.eq.b64 _p33,_d6,0;setp.ne.b64 _p34,_d6,0;shr.u64 _d50,_d44,40;
-cvt.u32.u64 _r45,_d50;cvt.u32.u64 _r46,_d4;setp.eq.b32 _p35,_r45,_r46;shr.u64 _d51,_d44,39;cvt.u32.u64 _r47,_d51;shl.b32 _r48,_r46,1;setp.eq.b32 _p36,_r47,_r48;and.pred _p37,_p34,_p35;
-and.pred _p38,_p33,_p36;or.pred _p39,_p38,_p37;selp.b32 _r49,3,1,_p39;setp.ge.u64 _p40,_d41,_d16;sub.s64 _d52,_d41,_d16;setp.ge.u64 _p41,_d52,_d140;selp.b32 _r50,_r49,2,_p35;
-selp.b32 _r51,26,_r50,_p39;selp.b32 _r52,_r51,_r50,_p41;selp.b32 _r53,_r52,_r50,_p40;selp.b32 _r54,_r53,_r44,_p30;selp.b32 _r55,_r54,_r44,_p32;selp.b32 _r56,_r55,_r44,_p31;selp.b32 _r2,_r56,1,_p9;
-and.b32 _r57,_r38,16;setp.ne.b32 _p42,_r57,0;@_p42 bra _L1;add.s64 _d138,_d40,_d16;mov.b32 _r199,26;bra.uni _L2;_L1: add.s64 _d53,_d38,_d15;add.s64 _d138,_d40,_d16;sub.s64 _d54,_d53,_d138;
-setp.eq.b64 _p43,_d53,_d138;abs.s64 _d55,_d54;setp.ge.u64 _p44,_d55,_d140;selp.b32 _r58,26,1,_p44;selp.b32 _r199,26,_r58,_p43;_L2: setp.eq.b32 _p45,_r2,26;selp.b32 _r200,_r199,_r2,_p45;
-setp.ne.b32 _p46,_r200,26;mov.b64 _d139,0;@_p46 bra _L0;selp.b64 _d139,_d138,_d6,_p33;mov.pred _p131,_p132;mov.b32 _r200,0;_L0: mov.b32 _r31,%15;mov.b64 _d141,%7;and.pred _p1,_p5,_p4;@_p131 bra _L3;
-not.pred _p47,_p1;@_p47 bra _L4;bra.uni _L5;_L4: ld.relaxed.gpu.global.v2.u64 {_d56,_d57},[_d2];add.s64 _d60,_d2,16;ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d60];add.s64 _d63,_d2,32;
-ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d63];setp.ne.b64 _p48,_d61,0;and.b64 _d64,_d59,171798691840;setp.eq.b64 _p49,_d64,0;or.pred _p50,_p48,_p49;mov.b32 _r200,25;@_p50 bra _L5;bra.uni _L3;_L5:
-setp.gt.u32 _p51,_r30,_r1;setp.gt.u32 _p52,_r31,1;selp.b32 _r59,1,26,_p52;selp.b32 _r200,5,_r59,_p51;setp.eq.b32 _p53,_r200,26;@_p53 bra _L6;bra.uni _L3;_L6: setp.ne.b64 _p132,_d141,0;
-selp.b32 _r200,26,1,_p132;_L3: )ptx" PEAL_ON_SM_90_("fence.proxy.async.shared::cta;") R"ptx( not.pred _p54,_p132;@_p54 bra _L7;or.b64 _d65,_d140,_d141;or.b64 _d7,_d65,_d139;and.b64 _d66,_d7,3;
-setp.eq.b64 _p55,_d66,0;@_p55 bra _L8;setp.eq.b32 _p56,_r29,0;@_p56 bra _L9;_L10: .pragma "nounroll";ld.b8 _r60,[_d141];st.global.u8 [_d139],_r60;add.s64 _d139,_d139,1;add.s64 _d141,_d141,1;
-add.s64 _d140,_d140,-1;setp.eq.b64 _p57,_d140,0;@_p57 bra _L9;bra.uni _L10;_L8: and.b64 _d67,_d7,12;setp.eq.b64 _p58,_d67,0;@_p58 bra _L11;setp.eq.b32 _p59,_r29,0;@_p59 bra _L9;mov.b64 _d142,0;_L12:
-.pragma "nounroll";add.s64 _d68,_d139,_d142;add.s64 _d69,_d141,_d142;ld.b32 _r61,[_d69];st.global.u32 [_d68],_r61;add.s64 _d142,_d142,4;setp.lt.u64 _p60,_d142,_d140;@_p60 bra _L12;bra.uni _L9;_L11:
-mov.u32 _r62,0;)ptx" PEAL_ON_SM_90_("{ .reg .pred is; isspacep.shared is,_d141; selp.u32 _r62,1,0,is; }") R"ptx( setp.ne.b32 _p61,_r62,0;@_p61 bra _L13;bra.uni _L14;_L13: setp.eq.b32 _p62,_r29,0;
-@_p62 bra _L9;)ptx" PEAL_ON_SM_90_("fence.proxy.async.global;") R"ptx( )ptx" PEAL_ON_SM_90_("{ .reg .b64 from; cvta.to.shared.u64 from,_d141;") R"ptx(
-)ptx" PEAL_ON_SM_90_("cp.async.bulk.global.shared::cta.bulk_group [_d139],[from],_r29; }") R"ptx( )ptx" PEAL_ON_SM_90_("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;") R"ptx( bra.uni _L9;
-_L14: setp.eq.b32 _p63,_r29,0;@_p63 bra _L9;mov.b64 _d143,0;_L15: .pragma "nounroll";add.s64 _d70,_d139,_d143;add.s64 _d71,_d141,_d143;ld.v4.b32 {_r63,_r64,_r65,_r66},[_d71];
-st.global.v4.u32 [_d70],{_r63,_r64,_r65,_r66};add.s64 _d143,_d143,16;setp.lt.u64 _p64,_d143,_d140;@_p64 bra _L15;_L9: mov.b32 _r200,27;not.pred _p65,_p1;@_p65 bra _L7;mov.b64 _d1,%3;
-and.b64 _d76,_d1,-4;mul.wide.u32 _d77,_r30,640;add.s64 _d73,_d76,_d77;ld.relaxed.gpu.global.u64 _d72,[_d73];add.s64 _d75,_d73,384;ld.relaxed.gpu.global.u64 _d74,[_d75];and.b32 _r68,_r31,1;
-setp.ne.b32 _p66,_r68,0;setp.lt.u64 _p67,_d74,4294967296;and.b64 _d78,_d72,4294967288;setp.eq.b64 _p68,_d78,0;or.pred _p69,_p66,_p68;and.pred _p70,_p67,_p69;mov.b32 _r67,26;mov.b32 _r213,_r67;
-@_p70 bra _L16;ld.relaxed.gpu.global.u64 _d79,[_d75];{ .reg .b32 tmp; mov.b64 {tmp,_r69},_d79; }setp.gt.u64 _p71,_d79,111669149695;selp.b32 _r3,24,_r69,_p71;setp.eq.b32 _p72,_r3,0;@_p72 bra _L17;
-mov.b32 _r213,7;setp.eq.b32 _p73,_r3,10;@_p73 bra _L18;setp.ne.b32 _p74,_r3,6;@_p74 bra _L19;bra.uni _L18;_L19: mov.b32 _r213,_r3;bra.uni _L18;_L17: mov.b32 _r213,26;_L18: setp.eq.b32 _p75,_r213,26;
-@_p75 bra _L20;bra.uni _L16;_L20: ld.b64 _d8,[_d73+136];ld.v2.b64 {_d9,_d10},[_d73+144];ld.v4.b32 {_r4,_r5,_r6,_r70},[_d73+160];mov.b64 _d81,2;atom.release.gpu.global.or.b64 _d80,[_d73],_d81;
-and.b64 _d82,_d80,2;setp.ne.b64 _p76,_d82,0;mov.b32 _r213,_r67;@_p76 bra _L16;and.b64 _d83,_d80,1;setp.ne.b64 _p77,_d83,0;not.pred _p78,_p77;@_p78 bra _L21;mov.u64 _d144,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d84,[_d73];and.b64 _d85,_d84,1;setp.ne.b64 _p79,_d85,0;not.pred _p80,_p79;@_p80 bra _L21;bra.uni _L22;_L21: mov.b64 _d97,3;atom.acquire.gpu.global.xor.b64 _d96,[_d73],_d97;
-{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d96; }cvt.u32.u64 _r73,_d96;shr.u32 _r74,_r73,3;sub.s32 _r8,_r7,_r74;shr.u64 _d98,_d96,2;and.b64 _d99,_d98,1;setp.ne.b64 _p91,_d99,0;setp.eq.b32 _p92,_r74,0;
-or.pred _p93,_p91,_p92;mov.b32 _r206,_r8;@_p93 bra _L23;bra.uni _L24;_L23: setp.eq.b32 _p124,_r206,_r8;@_p124 bra _L25;and.b32 _r28,_r6,1;setp.eq.b32 _p125,_r28,0;@_p125 bra _L26;bra.uni _L27;_L26:
-fence.acq_rel.gpu;bra.uni _L28;_L29: setp.eq.b32 _p122,_r203,0;@_p122 bra _L23;add.s32 _r206,_r203,_r206;sub.s32 _r204,_r206,_r7;_L30: setp.lt.s32 _p123,_r204,0;@_p123 bra _L24;bra.uni _L23;_L24:
-.pragma "nounroll";add.s32 _r10,_r4,-1;and.b32 _r75,_r206,_r10;shr.u32 _r76,_r75,5;mul.wide.u32 _d116,_r76,8;add.s64 _d101,_d8,_d116;ld.relaxed.gpu.global.u64 _d100,[_d101];add.s32 _r77,_r206,32;
-and.b32 _r78,_r77,_r10;shr.u32 _r79,_r78,5;mul.wide.u32 _d117,_r79,8;add.s64 _d103,_d8,_d117;ld.relaxed.gpu.global.u64 _d102,[_d103];add.s32 _r80,_r206,64;and.b32 _r81,_r80,_r10;shr.u32 _r82,_r81,5;
-mul.wide.u32 _d118,_r82,8;add.s64 _d105,_d8,_d118;ld.relaxed.gpu.global.u64 _d104,[_d105];add.s32 _r83,_r206,96;and.b32 _r84,_r83,_r10;shr.u32 _r85,_r84,5;mul.wide.u32 _d119,_r85,8;
-add.s64 _d107,_d8,_d119;ld.relaxed.gpu.global.u64 _d106,[_d107];add.s32 _r86,_r206,128;and.b32 _r87,_r86,_r10;shr.u32 _r88,_r87,5;mul.wide.u32 _d120,_r88,8;add.s64 _d109,_d8,_d120;
-ld.relaxed.gpu.global.u64 _d108,[_d109];add.s32 _r89,_r206,160;and.b32 _r90,_r89,_r10;shr.u32 _r91,_r90,5;mul.wide.u32 _d121,_r91,8;add.s64 _d111,_d8,_d121;ld.relaxed.gpu.global.u64 _d110,[_d111];
-add.s32 _r92,_r206,192;and.b32 _r93,_r92,_r10;shr.u32 _r94,_r93,5;mul.wide.u32 _d122,_r94,8;add.s64 _d113,_d8,_d122;ld.relaxed.gpu.global.u64 _d112,[_d113];add.s32 _r95,_r206,224;
-and.b32 _r96,_r95,_r10;shr.u32 _r97,_r96,5;mul.wide.u32 _d123,_r97,8;add.s64 _d115,_d8,_d123;ld.relaxed.gpu.global.u64 _d114,[_d115];cvt.u32.u64 _r98,_d100;max.u32 _r18,_r4,32;and.b32 _r99,_r206,_r18;
-setp.ne.b32 _p94,_r99,0;selp.b32 _r100,-1,0,_p94;xor.b32 _r101,_r98,_r100;and.b32 _r102,_r206,31;shr.u32 _r103,_r101,_r102;not.b32 _r19,_r103;setp.eq.b32 _p95,_r19,0;mov.b32 _r202,32;@_p95 bra _L31;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<129>;.reg .b32 _r<215>;.reg .b64 _d<148>;mov.b32 _r30,%14;mov.b32 _r29,%13;mov.b64 _d16,%12;mov.b64 _d15,%6;mov.b64 _d2,%4;mov.b64 _d17,%1;mov.b64 _d3,%5;mov.b64 _d18,%2;
+mov.b64 _d4,%11;mov.b64 _d19,%9;mov.b64 _d20,%8;cvt.u64.u32 _d142,_r29;max.u64 _d21,_d18,_d142;sub.s64 _d22,_d21,_d142;setp.lt.u64 _p2,_d15,_d22;shr.u64 _d23,_d3,48;cvt.u32.u64 _r32,_d23;
+and.b32 _r1,_r32,255;setp.le.u32 _p3,_r30,_r1;add.s64 _d141,_d17,_d15;add.s64 _d24,_d16,_d20;sub.s64 _d25,_d141,_d24;max.u64 _d26,_d19,_d142;sub.s64 _d27,_d26,_d142;setp.lt.u64 _p4,_d16,_d27;
+xor.b64 _d28,_d4,_d3;and.b64 _d5,_d28,281470681743360;setp.eq.b64 _p5,_d5,0;setp.ge.u64 _p6,_d25,_d142;and.pred _p7,_p6,_p4;neg.s64 _d29,_d25;setp.le.u64 _p8,_d142,_d29;and.pred _p9,_p8,_p7;
+and.pred _p10,_p2,_p9;and.pred _p11,_p5,_p10;mov.pred _p128,0;mov.pred _p127,_p128;mov.b32 _r200,0;@_p11 bra _L0;mov.b64 _d44,%10;shr.u64 _d30,_d3,59;setp.ne.b64 _p12,_d30,5;setp.ne.b64 _p13,_d30,0;
+selp.b32 _r33,11,1,_p13;selp.b32 _r34,_r33,1,_p12;and.b64 _d31,_d3,-72057594037927936;setp.eq.b64 _p14,_d31,3314649325744685056;setp.ne.b64 _p15,_d2,0;and.pred _p16,_p14,_p15;shr.u64 _d32,_d4,59;
+setp.ne.b64 _p17,_d32,5;setp.ne.b64 _p18,_d32,0;selp.b32 _r35,11,1,_p18;selp.b32 _r36,_r35,1,_p17;and.b64 _d33,_d4,-72057594037927936;setp.eq.b64 _p19,_d33,3242591731706757120;setp.ne.b64 _p20,_d44,0;
+and.pred _p21,_p19,_p20;selp.b32 _r37,26,_r36,_p21;selp.b32 _r200,_r37,_r34,_p16;and.pred _p22,_p16,_p21;mov.pred _p127,-1;not.pred _p23,_p22;mov.b64 _d141,0;@_p23 bra _L0;
+ld.relaxed.gpu.global.v2.u64 {_d34,_d35},[_d2];add.s64 _d38,_d2,16;ld.relaxed.gpu.global.v2.u64 {_d36,_d37},[_d38];add.s64 _d41,_d2,32;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d41];
+{ .reg .b32 tmp; mov.b64 {tmp,_r38},_d37; }ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d44];add.s64 _d47,_d44,16;ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d47];setp.eq.b64 _p24,_d39,0;
+add.s64 _d48,_d39,_d15;selp.b64 _d6,0,_d48,_p24;shr.u64 _d49,_d37,40;cvt.u32.u64 _r39,_d49;cvt.u32.u64 _r40,_d3;setp.eq.b32 _p25,_r39,_r40;shr.u64 _d50,_d37,39;cvt.u32.u64 _r41,_d50;
+shl.b32 _r42,_r40,1;setp.eq.b32 _p26,_r41,_r42;selp.b32 _r43,3,1,_p26;setp.ge.u64 _p27,_d35,_d15;sub.s64 _d51,_d35,_d15;setp.ge.u64 _p28,_d51,_d142;selp.b32 _r44,_r43,2,_p25;setp.eq.b64 _p29,_d6,0;
+setp.ne.b64 _p30,_d6,0;shr.u64 _d52,_d46,40;cvt.u32.u64 _r45,_d52;cvt.u32.u64 _r46,_d4;setp.eq.b32 _p31,_r45,_r46;shr.u64 _d53,_d46,39;cvt.u32.u64 _r47,_d53;shl.b32 _r48,_r46,1;
+setp.eq.b32 _p32,_r47,_r48;and.pred _p33,_p30,_p31;and.pred _p34,_p29,_p32;or.pred _p35,_p34,_p33;selp.b32 _r49,3,1,_p35;setp.ge.u64 _p36,_d43,_d16;sub.s64 _d54,_d43,_d16;setp.ge.u64 _p37,_d54,_d142;
+selp.b32 _r50,_r49,2,_p31;selp.b32 _r51,26,_r50,_p35;selp.b32 _r52,_r51,_r50,_p37;selp.b32 _r53,_r52,_r50,_p36;selp.b32 _r54,_r53,_r44,_p26;selp.b32 _r55,_r54,_r44,_p28;selp.b32 _r56,_r55,_r44,_p27;
+selp.b32 _r2,_r56,1,_p5;and.b32 _r57,_r38,16;setp.ne.b32 _p38,_r57,0;@_p38 bra _L1;add.s64 _d140,_d42,_d16;mov.b32 _r199,26;bra.uni _L2;_L1: add.s64 _d55,_d40,_d15;add.s64 _d140,_d42,_d16;
+sub.s64 _d56,_d55,_d140;setp.eq.b64 _p39,_d55,_d140;abs.s64 _d57,_d56;setp.ge.u64 _p40,_d57,_d142;selp.b32 _r58,26,1,_p40;selp.b32 _r199,26,_r58,_p39;_L2: setp.eq.b32 _p41,_r2,26;
+selp.b32 _r200,_r199,_r2,_p41;setp.ne.b32 _p42,_r200,26;mov.b64 _d141,0;@_p42 bra _L0;selp.b64 _d141,_d140,_d6,_p29;mov.pred _p127,_p128;mov.b32 _r200,0;_L0: mov.b32 _r31,%15;mov.b64 _d143,%7;
+and.pred _p1,_p3,_p2;@_p127 bra _L3;not.pred _p43,_p1;@_p43 bra _L4;bra.uni _L5;_L4: ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d2];add.s64 _d62,_d2,16;ld.relaxed.gpu.global.v2.u64 {_d60,_d61},[_d62];
+add.s64 _d65,_d2,32;ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d65];setp.ne.b64 _p44,_d63,0;and.b64 _d66,_d61,171798691840;setp.eq.b64 _p45,_d66,0;or.pred _p46,_p44,_p45;mov.b32 _r200,25;
+@_p46 bra _L5;bra.uni _L3;_L5: setp.gt.u32 _p47,_r30,_r1;setp.gt.u32 _p48,_r31,1;selp.b32 _r59,1,26,_p48;selp.b32 _r200,5,_r59,_p47;setp.eq.b32 _p49,_r200,26;@_p49 bra _L6;bra.uni _L3;_L6:
+setp.ne.b64 _p128,_d143,0;selp.b32 _r200,26,1,_p128;_L3: )ptx" PEAL_ON_SM_90_("fence.proxy.async.shared::cta;") R"ptx( not.pred _p50,_p128;@_p50 bra _L7;or.b64 _d67,_d142,_d143;or.b64 _d7,_d67,_d141;
+and.b64 _d68,_d7,3;setp.eq.b64 _p51,_d68,0;@_p51 bra _L8;setp.eq.b32 _p52,_r29,0;@_p52 bra _L9;_L10: .pragma "nounroll";ld.b8 _r60,[_d143];st.global.u8 [_d141],_r60;add.s64 _d141,_d141,1;
+add.s64 _d143,_d143,1;add.s64 _d142,_d142,-1;setp.eq.b64 _p53,_d142,0;@_p53 bra _L9;bra.uni _L10;_L8: and.b64 _d69,_d7,12;setp.eq.b64 _p54,_d69,0;@_p54 bra _L11;setp.eq.b32 _p55,_r29,0;@_p55 bra _L9;
+mov.b64 _d144,0;_L12: .pragma "nounroll";add.s64 _d70,_d141,_d144;add.s64 _d71,_d143,_d144;ld.b32 _r61,[_d71];st.global.u32 [_d70],_r61;add.s64 _d144,_d144,4;setp.lt.u64 _p56,_d144,_d142;
+@_p56 bra _L12;bra.uni _L9;_L11: mov.u32 _r62,0;)ptx" PEAL_ON_SM_90_("{ .reg .pred is; isspacep.shared is,_d143; selp.u32 _r62,1,0,is; }") R"ptx( setp.ne.b32 _p57,_r62,0;@_p57 bra _L13;bra.uni _L14;
+_L13: setp.eq.b32 _p58,_r29,0;@_p58 bra _L9;)ptx" PEAL_ON_SM_90_("fence.proxy.async.global;") R"ptx( )ptx" PEAL_ON_SM_90_("{ .reg .b64 from; cvta.to.shared.u64 from,_d143;") R"ptx(
+)ptx" PEAL_ON_SM_90_("cp.async.bulk.global.shared::cta.bulk_group [_d141],[from],_r29; }") R"ptx( )ptx" PEAL_ON_SM_90_("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;") R"ptx( bra.uni _L9;
+_L14: setp.eq.b32 _p59,_r29,0;@_p59 bra _L9;mov.b64 _d145,0;_L15: .pragma "nounroll";add.s64 _d72,_d141,_d145;add.s64 _d73,_d143,_d145;ld.v4.b32 {_r63,_r64,_r65,_r66},[_d73];
+st.global.v4.u32 [_d72],{_r63,_r64,_r65,_r66};add.s64 _d145,_d145,16;setp.lt.u64 _p60,_d145,_d142;@_p60 bra _L15;_L9: mov.b32 _r200,27;not.pred _p61,_p1;@_p61 bra _L7;mov.b64 _d1,%3;
+and.b64 _d78,_d1,-4;mul.wide.u32 _d79,_r30,640;add.s64 _d75,_d78,_d79;ld.relaxed.gpu.global.u64 _d74,[_d75];add.s64 _d77,_d75,384;ld.relaxed.gpu.global.u64 _d76,[_d77];and.b32 _r68,_r31,1;
+setp.ne.b32 _p62,_r68,0;setp.lt.u64 _p63,_d76,4294967296;and.b64 _d80,_d74,4294967288;setp.eq.b64 _p64,_d80,0;or.pred _p65,_p62,_p64;and.pred _p66,_p63,_p65;mov.b32 _r67,26;mov.b32 _r213,_r67;
+@_p66 bra _L16;ld.relaxed.gpu.global.u64 _d81,[_d77];{ .reg .b32 tmp; mov.b64 {tmp,_r69},_d81; }setp.gt.u64 _p67,_d81,111669149695;selp.b32 _r3,24,_r69,_p67;setp.eq.b32 _p68,_r3,0;@_p68 bra _L17;
+mov.b32 _r213,7;setp.eq.b32 _p69,_r3,10;@_p69 bra _L18;setp.ne.b32 _p70,_r3,6;@_p70 bra _L19;bra.uni _L18;_L19: mov.b32 _r213,_r3;bra.uni _L18;_L17: mov.b32 _r213,26;_L18: setp.eq.b32 _p71,_r213,26;
+@_p71 bra _L20;bra.uni _L16;_L20: ld.b64 _d8,[_d75+136];ld.v2.b64 {_d9,_d10},[_d75+144];ld.v4.b32 {_r4,_r5,_r6,_r70},[_d75+160];mov.b64 _d83,2;atom.release.gpu.global.or.b64 _d82,[_d75],_d83;
+and.b64 _d84,_d82,2;setp.ne.b64 _p72,_d84,0;mov.b32 _r213,_r67;@_p72 bra _L16;and.b64 _d85,_d82,1;setp.ne.b64 _p73,_d85,0;not.pred _p74,_p73;@_p74 bra _L21;mov.u64 _d146,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d86,[_d75];and.b64 _d87,_d86,1;setp.ne.b64 _p75,_d87,0;not.pred _p76,_p75;@_p76 bra _L21;bra.uni _L22;_L21: mov.b64 _d99,3;atom.acquire.gpu.global.xor.b64 _d98,[_d75],_d99;
+{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d98; }cvt.u32.u64 _r73,_d98;shr.u32 _r74,_r73,3;sub.s32 _r8,_r7,_r74;shr.u64 _d100,_d98,2;and.b64 _d101,_d100,1;setp.ne.b64 _p87,_d101,0;setp.eq.b32 _p88,_r74,0;
+or.pred _p89,_p87,_p88;mov.b32 _r206,_r8;@_p89 bra _L23;bra.uni _L24;_L23: setp.eq.b32 _p120,_r206,_r8;@_p120 bra _L25;and.b32 _r28,_r6,1;setp.eq.b32 _p121,_r28,0;@_p121 bra _L26;bra.uni _L27;_L26:
+fence.acq_rel.gpu;bra.uni _L28;_L29: setp.eq.b32 _p118,_r203,0;@_p118 bra _L23;add.s32 _r206,_r203,_r206;sub.s32 _r204,_r206,_r7;_L30: setp.lt.s32 _p119,_r204,0;@_p119 bra _L24;bra.uni _L23;_L24:
+.pragma "nounroll";add.s32 _r10,_r4,-1;and.b32 _r75,_r206,_r10;shr.u32 _r76,_r75,5;mul.wide.u32 _d118,_r76,8;add.s64 _d103,_d8,_d118;ld.relaxed.gpu.global.u64 _d102,[_d103];add.s32 _r77,_r206,32;
+and.b32 _r78,_r77,_r10;shr.u32 _r79,_r78,5;mul.wide.u32 _d119,_r79,8;add.s64 _d105,_d8,_d119;ld.relaxed.gpu.global.u64 _d104,[_d105];add.s32 _r80,_r206,64;and.b32 _r81,_r80,_r10;shr.u32 _r82,_r81,5;
+mul.wide.u32 _d120,_r82,8;add.s64 _d107,_d8,_d120;ld.relaxed.gpu.global.u64 _d106,[_d107];add.s32 _r83,_r206,96;and.b32 _r84,_r83,_r10;shr.u32 _r85,_r84,5;mul.wide.u32 _d121,_r85,8;
+add.s64 _d109,_d8,_d121;ld.relaxed.gpu.global.u64 _d108,[_d109];add.s32 _r86,_r206,128;and.b32 _r87,_r86,_r10;shr.u32 _r88,_r87,5;mul.wide.u32 _d122,_r88,8;add.s64 _d111,_d8,_d122;
+ld.relaxed.gpu.global.u64 _d110,[_d111];add.s32 _r89,_r206,160;and.b32 _r90,_r89,_r10;shr.u32 _r91,_r90,5;mul.wide.u32 _d123,_r91,8;add.s64 _d113,_d8,_d123;ld.relaxed.gpu.global.u64 _d112,[_d113];
+add.s32 _r92,_r206,192;and.b32 _r93,_r92,_r10;shr.u32 _r94,_r93,5;mul.wide.u32 _d124,_r94,8;add.s64 _d115,_d8,_d124;ld.relaxed.gpu.global.u64 _d114,[_d115];add.s32 _r95,_r206,224;
+and.b32 _r96,_r95,_r10;shr.u32 _r97,_r96,5;mul.wide.u32 _d125,_r97,8;add.s64 _d117,_d8,_d125;ld.relaxed.gpu.global.u64 _d116,[_d117];cvt.u32.u64 _r98,_d102;max.u32 _r18,_r4,32;and.b32 _r99,_r206,_r18;
+setp.ne.b32 _p90,_r99,0;selp.b32 _r100,-1,0,_p90;xor.b32 _r101,_r98,_r100;and.b32 _r102,_r206,31;shr.u32 _r103,_r101,_r102;not.b32 _r19,_r103;setp.eq.b32 _p91,_r19,0;mov.b32 _r202,32;@_p91 bra _L31;
 add.s32 _r104,_r19,-1;not.b32 _r105,_r19;and.b32 _r106,_r105,_r104;popc.b32 _r202,_r106;_L31: and.b32 _r17,_r206,-32;add.s32 _r206,_r202,_r206;sub.s32 _r107,_r206,_r17;add.s32 _r108,_r107,-32;
-setp.lt.s32 _p96,_r108,0;@_p96 bra _L32;cvt.u32.u64 _r109,_d102;and.b32 _r110,_r206,_r18;setp.ne.b32 _p97,_r110,0;selp.b32 _r111,-1,0,_p97;xor.b32 _r112,_r109,_r111;and.b32 _r113,_r206,31;
-shr.u32 _r114,_r112,_r113;not.b32 _r21,_r114;setp.eq.b32 _p98,_r21,0;mov.b32 _r205,32;@_p98 bra _L33;add.s32 _r115,_r21,-1;not.b32 _r116,_r21;and.b32 _r117,_r116,_r115;popc.b32 _r205,_r117;_L33:
-add.s32 _r206,_r205,_r206;_L32: sub.s32 _r118,_r206,_r17;add.s32 _r119,_r118,-64;setp.lt.s32 _p99,_r119,0;@_p99 bra _L34;cvt.u32.u64 _r11,_d104;and.b32 _r120,_r206,_r18;setp.ne.b32 _p100,_r120,0;
-selp.b32 _r121,-1,0,_p100;xor.b32 _r122,_r11,_r121;and.b32 _r123,_r206,31;shr.u32 _r124,_r122,_r123;not.b32 _r22,_r124;setp.eq.b32 _p101,_r22,0;mov.b32 _r207,32;@_p101 bra _L35;add.s32 _r125,_r22,-1;
-not.b32 _r126,_r22;and.b32 _r127,_r126,_r125;popc.b32 _r207,_r127;_L35: add.s32 _r206,_r207,_r206;_L34: sub.s32 _r128,_r206,_r17;add.s32 _r129,_r128,-96;setp.lt.s32 _p102,_r129,0;@_p102 bra _L36;
-cvt.u32.u64 _r12,_d106;and.b32 _r130,_r206,_r18;setp.ne.b32 _p103,_r130,0;selp.b32 _r131,-1,0,_p103;xor.b32 _r132,_r12,_r131;and.b32 _r133,_r206,31;shr.u32 _r134,_r132,_r133;not.b32 _r23,_r134;
-setp.eq.b32 _p104,_r23,0;mov.b32 _r208,32;@_p104 bra _L37;add.s32 _r135,_r23,-1;not.b32 _r136,_r23;and.b32 _r137,_r136,_r135;popc.b32 _r208,_r137;_L37: add.s32 _r206,_r208,_r206;_L36:
-sub.s32 _r138,_r206,_r17;add.s32 _r139,_r138,-128;setp.lt.s32 _p105,_r139,0;@_p105 bra _L38;cvt.u32.u64 _r13,_d108;and.b32 _r140,_r206,_r18;setp.ne.b32 _p106,_r140,0;selp.b32 _r141,-1,0,_p106;
-xor.b32 _r142,_r13,_r141;and.b32 _r143,_r206,31;shr.u32 _r144,_r142,_r143;not.b32 _r24,_r144;setp.eq.b32 _p107,_r24,0;mov.b32 _r209,32;@_p107 bra _L39;add.s32 _r145,_r24,-1;not.b32 _r146,_r24;
-and.b32 _r147,_r146,_r145;popc.b32 _r209,_r147;_L39: add.s32 _r206,_r209,_r206;_L38: sub.s32 _r148,_r206,_r17;add.s32 _r149,_r148,-160;setp.lt.s32 _p108,_r149,0;@_p108 bra _L40;cvt.u32.u64 _r14,_d110;
-and.b32 _r150,_r206,_r18;setp.ne.b32 _p109,_r150,0;selp.b32 _r151,-1,0,_p109;xor.b32 _r152,_r14,_r151;and.b32 _r153,_r206,31;shr.u32 _r154,_r152,_r153;not.b32 _r25,_r154;setp.eq.b32 _p110,_r25,0;
-mov.b32 _r210,32;@_p110 bra _L41;add.s32 _r155,_r25,-1;not.b32 _r156,_r25;and.b32 _r157,_r156,_r155;popc.b32 _r210,_r157;_L41: add.s32 _r206,_r210,_r206;_L40: sub.s32 _r158,_r206,_r17;
-add.s32 _r159,_r158,-192;setp.lt.s32 _p111,_r159,0;@_p111 bra _L42;cvt.u32.u64 _r15,_d112;and.b32 _r160,_r206,_r18;setp.ne.b32 _p112,_r160,0;selp.b32 _r161,-1,0,_p112;xor.b32 _r162,_r15,_r161;
-and.b32 _r163,_r206,31;shr.u32 _r164,_r162,_r163;not.b32 _r26,_r164;setp.eq.b32 _p113,_r26,0;mov.b32 _r211,32;@_p113 bra _L43;add.s32 _r165,_r26,-1;not.b32 _r166,_r26;and.b32 _r167,_r166,_r165;
-popc.b32 _r211,_r167;_L43: add.s32 _r206,_r211,_r206;_L42: sub.s32 _r168,_r206,_r17;add.s32 _r169,_r168,-224;setp.lt.s32 _p114,_r169,0;@_p114 bra _L44;cvt.u32.u64 _r16,_d114;and.b32 _r170,_r206,_r18;
-setp.ne.b32 _p115,_r170,0;selp.b32 _r171,-1,0,_p115;xor.b32 _r172,_r16,_r171;and.b32 _r173,_r206,31;shr.u32 _r174,_r172,_r173;not.b32 _r27,_r174;setp.eq.b32 _p116,_r27,0;mov.b32 _r212,32;
-@_p116 bra _L45;add.s32 _r175,_r27,-1;not.b32 _r176,_r27;and.b32 _r177,_r176,_r175;popc.b32 _r212,_r177;_L45: add.s32 _r206,_r212,_r206;_L44: add.s32 _r178,_r17,256;setp.ne.b32 _p117,_r206,_r178;
-sub.s32 _r204,_r206,_r7;setp.lt.s32 _p118,_r204,0;and.pred _p119,_p117,_p118;@_p119 bra _L46;bra.uni _L30;_L46: and.b32 _r179,_r206,31;or.b32 _r180,_r179,32;mov.b64 _d127,1;shl.b64 _d126,_d127,_r180;
-and.b32 _r181,_r206,_r10;shr.u32 _r182,_r181,5;mul.wide.u32 _d128,_r182,8;add.s64 _d125,_d8,_d128;atom.relaxed.gpu.global.or.b64 _d124,[_d125],_d126;and.b32 _r183,_r206,_r18;setp.ne.b32 _p120,_r183,0;
-cvt.u32.u64 _r184,_d124;selp.b32 _r185,-1,0,_p120;xor.b32 _r186,_r184,_r185;shr.u32 _r187,_r186,_r179;not.b32 _r20,_r187;setp.eq.b32 _p121,_r20,0;mov.b32 _r203,32;@_p121 bra _L29;
-add.s32 _r188,_r20,-1;not.b32 _r189,_r20;and.b32 _r190,_r189,_r188;popc.b32 _r203,_r190;bra.uni _L29;_L22: mov.b32 _r201,0;bra.uni _L47;_L48: ld.relaxed.gpu.global.u64 _d91,[_d73];and.b64 _d92,_d91,1;
-setp.ne.b64 _p84,_d92,0;not.pred _p85,_p84;@_p85 bra _L21;_L47: .pragma "nounroll";mov.u64 _d11,%%globaltimer;sub.s64 _d12,_d11,_d144;ld.b64 _d86,[_d73+192];ld.b64 _d87,[_d86];shr.u64 _d88,_d87,3;
-setp.le.u64 _p81,_d12,_d88;@_p81 bra _L49;add.s32 _r201,_r201,1;setp.eq.b32 _p82,_r201,8;mov.b64 _d144,_d11;@_p82 bra _L50;_L49: setp.gt.u64 _p83,_d12,32000;@_p83 bra _L51;bra.uni _L48;_L51:
-shr.u64 _d89,_d12,7;min.u64 _d90,_d89,4000;cvt.u32.u64 _r71,_d90;nanosleep.u32 _r71;bra.uni _L48;_L27: fence.acq_rel.sys;_L28: and.b32 _r192,_r206,65535;prmt.b32 _r191,_r192,0,0x123U;
-st.relaxed.sys.global.u32 [_d9],_r191;setp.eq.b64 _p126,_d10,0;@_p126 bra _L25;@_p125 bra _L52;bra.uni _L53;_L52: fence.acq_rel.gpu;bra.uni _L54;_L53: fence.acq_rel.sys;_L54: shr.u32 _r193,_r191,8;
-prmt.b32 _r194,_r5,0,0x123U;shr.u32 _r195,_r194,8;cvt.u64.u32 _d130,_r195;shl.b64 _d131,_d130,32;cvt.u64.u32 _d132,_r193;or.b64 _d129,_d131,_d132;st.mmio.relaxed.sys.global.u64 [_d10],_d129;_L25:
-sub.s32 _r197,_r206,_r8;mul.wide.u32 _d135,_r197,8;not.b64 _d136,_d135;mov.u32 _r196,%%lanemask_lt; shr.u32 _r196,_r196,31;cvt.u64.u32 _d137,_r196;or.b64 _d134,_d137,_d136;
-atom.release.gpu.global.add.u64 _d133,[_d73],_d134;mov.b32 _r213,_r67;_L16: setp.eq.b32 _p127,_r213,26;selp.b32 _r198,0,_r213,_p127;setp.eq.b32 _p128,_r198,0;selp.b32 _r200,26,_r198,_p128;_L7:
-setp.ne.b32 _p129,_r200,27;@_p129 bra _L55;mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r214,0;bra.uni _L56;_L55: setp.eq.b32 _p130,_r200,26;selp.b32 _r214,0,_r200,_p130;_L56: mov.b32 _v0,_r214;bra _end;
-_L50: ld.relaxed.gpu.global.u64 _d145,[_d75];_L57: .pragma "nounroll";shr.u64 _d13,_d145,32;setp.ne.b64 _p86,_d13,0;@_p86 bra _L58;or.b64 _d93,_d145,25769803776;
-atom.release.gpu.global.cas.b64 _d14,[_d75],_d145,_d93;setp.eq.b64 _p90,_d14,_d145;mov.b32 _r213,6;mov.b64 _d145,_d14;@_p90 bra _L59;bra.uni _L57;_L58: cvt.u32.u64 _r72,_d13;
-setp.gt.u64 _p87,_d145,111669149695;selp.b32 _r9,24,_r72,_p87;mov.b32 _r213,7;setp.eq.b32 _p88,_r9,6;@_p88 bra _L59;setp.eq.b32 _p89,_r9,10;@_p89 bra _L59;mov.b32 _r213,_r9;_L59: mov.b64 _d95,4;
-atom.relaxed.gpu.global.or.b64 _d94,[_d73],_d95;bra.uni _L16;_end: mov.b32 %0,_v0;})ptx"
+setp.lt.s32 _p92,_r108,0;@_p92 bra _L32;cvt.u32.u64 _r109,_d104;and.b32 _r110,_r206,_r18;setp.ne.b32 _p93,_r110,0;selp.b32 _r111,-1,0,_p93;xor.b32 _r112,_r109,_r111;and.b32 _r113,_r206,31;
+shr.u32 _r114,_r112,_r113;not.b32 _r21,_r114;setp.eq.b32 _p94,_r21,0;mov.b32 _r205,32;@_p94 bra _L33;add.s32 _r115,_r21,-1;not.b32 _r116,_r21;and.b32 _r117,_r116,_r115;popc.b32 _r205,_r117;_L33:
+add.s32 _r206,_r205,_r206;_L32: sub.s32 _r118,_r206,_r17;add.s32 _r119,_r118,-64;setp.lt.s32 _p95,_r119,0;@_p95 bra _L34;cvt.u32.u64 _r11,_d106;and.b32 _r120,_r206,_r18;setp.ne.b32 _p96,_r120,0;
+selp.b32 _r121,-1,0,_p96;xor.b32 _r122,_r11,_r121;and.b32 _r123,_r206,31;shr.u32 _r124,_r122,_r123;not.b32 _r22,_r124;setp.eq.b32 _p97,_r22,0;mov.b32 _r207,32;@_p97 bra _L35;add.s32 _r125,_r22,-1;
+not.b32 _r126,_r22;and.b32 _r127,_r126,_r125;popc.b32 _r207,_r127;_L35: add.s32 _r206,_r207,_r206;_L34: sub.s32 _r128,_r206,_r17;add.s32 _r129,_r128,-96;setp.lt.s32 _p98,_r129,0;@_p98 bra _L36;
+cvt.u32.u64 _r12,_d108;and.b32 _r130,_r206,_r18;setp.ne.b32 _p99,_r130,0;selp.b32 _r131,-1,0,_p99;xor.b32 _r132,_r12,_r131;and.b32 _r133,_r206,31;shr.u32 _r134,_r132,_r133;not.b32 _r23,_r134;
+setp.eq.b32 _p100,_r23,0;mov.b32 _r208,32;@_p100 bra _L37;add.s32 _r135,_r23,-1;not.b32 _r136,_r23;and.b32 _r137,_r136,_r135;popc.b32 _r208,_r137;_L37: add.s32 _r206,_r208,_r206;_L36:
+sub.s32 _r138,_r206,_r17;add.s32 _r139,_r138,-128;setp.lt.s32 _p101,_r139,0;@_p101 bra _L38;cvt.u32.u64 _r13,_d110;and.b32 _r140,_r206,_r18;setp.ne.b32 _p102,_r140,0;selp.b32 _r141,-1,0,_p102;
+xor.b32 _r142,_r13,_r141;and.b32 _r143,_r206,31;shr.u32 _r144,_r142,_r143;not.b32 _r24,_r144;setp.eq.b32 _p103,_r24,0;mov.b32 _r209,32;@_p103 bra _L39;add.s32 _r145,_r24,-1;not.b32 _r146,_r24;
+and.b32 _r147,_r146,_r145;popc.b32 _r209,_r147;_L39: add.s32 _r206,_r209,_r206;_L38: sub.s32 _r148,_r206,_r17;add.s32 _r149,_r148,-160;setp.lt.s32 _p104,_r149,0;@_p104 bra _L40;cvt.u32.u64 _r14,_d112;
+and.b32 _r150,_r206,_r18;setp.ne.b32 _p105,_r150,0;selp.b32 _r151,-1,0,_p105;xor.b32 _r152,_r14,_r151;and.b32 _r153,_r206,31;shr.u32 _r154,_r152,_r153;not.b32 _r25,_r154;setp.eq.b32 _p106,_r25,0;
+mov.b32 _r210,32;@_p106 bra _L41;add.s32 _r155,_r25,-1;not.b32 _r156,_r25;and.b32 _r157,_r156,_r155;popc.b32 _r210,_r157;_L41: add.s32 _r206,_r210,_r206;_L40: sub.s32 _r158,_r206,_r17;
+add.s32 _r159,_r158,-192;setp.lt.s32 _p107,_r159,0;@_p107 bra _L42;cvt.u32.u64 _r15,_d114;and.b32 _r160,_r206,_r18;setp.ne.b32 _p108,_r160,0;selp.b32 _r161,-1,0,_p108;xor.b32 _r162,_r15,_r161;
+and.b32 _r163,_r206,31;shr.u32 _r164,_r162,_r163;not.b32 _r26,_r164;setp.eq.b32 _p109,_r26,0;mov.b32 _r211,32;@_p109 bra _L43;add.s32 _r165,_r26,-1;not.b32 _r166,_r26;and.b32 _r167,_r166,_r165;
+popc.b32 _r211,_r167;_L43: add.s32 _r206,_r211,_r206;_L42: sub.s32 _r168,_r206,_r17;add.s32 _r169,_r168,-224;setp.lt.s32 _p110,_r169,0;@_p110 bra _L44;cvt.u32.u64 _r16,_d116;and.b32 _r170,_r206,_r18;
+setp.ne.b32 _p111,_r170,0;selp.b32 _r171,-1,0,_p111;xor.b32 _r172,_r16,_r171;and.b32 _r173,_r206,31;shr.u32 _r174,_r172,_r173;not.b32 _r27,_r174;setp.eq.b32 _p112,_r27,0;mov.b32 _r212,32;
+@_p112 bra _L45;add.s32 _r175,_r27,-1;not.b32 _r176,_r27;and.b32 _r177,_r176,_r175;popc.b32 _r212,_r177;_L45: add.s32 _r206,_r212,_r206;_L44: add.s32 _r178,_r17,256;setp.ne.b32 _p113,_r206,_r178;
+sub.s32 _r204,_r206,_r7;setp.lt.s32 _p114,_r204,0;and.pred _p115,_p113,_p114;@_p115 bra _L46;bra.uni _L30;_L46: and.b32 _r179,_r206,31;or.b32 _r180,_r179,32;mov.b64 _d129,1;shl.b64 _d128,_d129,_r180;
+and.b32 _r181,_r206,_r10;shr.u32 _r182,_r181,5;mul.wide.u32 _d130,_r182,8;add.s64 _d127,_d8,_d130;atom.relaxed.gpu.global.or.b64 _d126,[_d127],_d128;and.b32 _r183,_r206,_r18;setp.ne.b32 _p116,_r183,0;
+cvt.u32.u64 _r184,_d126;selp.b32 _r185,-1,0,_p116;xor.b32 _r186,_r184,_r185;shr.u32 _r187,_r186,_r179;not.b32 _r20,_r187;setp.eq.b32 _p117,_r20,0;mov.b32 _r203,32;@_p117 bra _L29;
+add.s32 _r188,_r20,-1;not.b32 _r189,_r20;and.b32 _r190,_r189,_r188;popc.b32 _r203,_r190;bra.uni _L29;_L22: mov.b32 _r201,0;bra.uni _L47;_L48: ld.relaxed.gpu.global.u64 _d93,[_d75];and.b64 _d94,_d93,1;
+setp.ne.b64 _p80,_d94,0;not.pred _p81,_p80;@_p81 bra _L21;_L47: .pragma "nounroll";mov.u64 _d11,%%globaltimer;sub.s64 _d12,_d11,_d146;ld.b64 _d88,[_d75+192];ld.b64 _d89,[_d88];shr.u64 _d90,_d89,3;
+setp.le.u64 _p77,_d12,_d90;@_p77 bra _L49;add.s32 _r201,_r201,1;setp.eq.b32 _p78,_r201,8;mov.b64 _d146,_d11;@_p78 bra _L50;_L49: setp.gt.u64 _p79,_d12,32000;@_p79 bra _L51;bra.uni _L48;_L51:
+shr.u64 _d91,_d12,7;min.u64 _d92,_d91,4000;cvt.u32.u64 _r71,_d92;nanosleep.u32 _r71;bra.uni _L48;_L27: fence.acq_rel.sys;_L28: and.b32 _r192,_r206,65535;prmt.b32 _r191,_r192,0,0x123U;
+st.relaxed.sys.global.u32 [_d9],_r191;setp.eq.b64 _p122,_d10,0;@_p122 bra _L25;@_p121 bra _L52;bra.uni _L53;_L52: fence.acq_rel.gpu;bra.uni _L54;_L53: fence.acq_rel.sys;_L54: shr.u32 _r193,_r191,8;
+prmt.b32 _r194,_r5,0,0x123U;shr.u32 _r195,_r194,8;cvt.u64.u32 _d132,_r195;shl.b64 _d133,_d132,32;cvt.u64.u32 _d134,_r193;or.b64 _d131,_d133,_d134;st.mmio.relaxed.sys.global.u64 [_d10],_d131;_L25:
+sub.s32 _r197,_r206,_r8;mul.wide.u32 _d137,_r197,8;not.b64 _d138,_d137;mov.u32 _r196,%%lanemask_lt; shr.u32 _r196,_r196,31;cvt.u64.u32 _d139,_r196;or.b64 _d136,_d139,_d138;
+atom.release.gpu.global.add.u64 _d135,[_d75],_d136;mov.b32 _r213,_r67;_L16: setp.eq.b32 _p123,_r213,26;selp.b32 _r198,0,_r213,_p123;setp.eq.b32 _p124,_r198,0;selp.b32 _r200,26,_r198,_p124;_L7:
+setp.ne.b32 _p125,_r200,27;@_p125 bra _L55;mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r214,0;bra.uni _L56;_L55: setp.eq.b32 _p126,_r200,26;selp.b32 _r214,0,_r200,_p126;_L56: mov.b32 _v0,_r214;bra _end;
+_L50: ld.relaxed.gpu.global.u64 _d147,[_d77];_L57: .pragma "nounroll";shr.u64 _d13,_d147,32;setp.ne.b64 _p82,_d13,0;@_p82 bra _L58;or.b64 _d95,_d147,25769803776;
+atom.release.gpu.global.cas.b64 _d14,[_d77],_d147,_d95;setp.eq.b64 _p86,_d14,_d147;mov.b32 _r213,6;mov.b64 _d147,_d14;@_p86 bra _L59;bra.uni _L57;_L58: cvt.u32.u64 _r72,_d13;
+setp.gt.u64 _p83,_d147,111669149695;selp.b32 _r9,24,_r72,_p83;mov.b32 _r213,7;setp.eq.b32 _p84,_r9,6;@_p84 bra _L59;setp.eq.b32 _p85,_r9,10;@_p85 bra _L59;mov.b32 _r213,_r9;_L59: mov.b64 _d97,4;
+atom.relaxed.gpu.global.or.b64 _d96,[_d75],_d97;bra.uni _L16;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)shared), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "r"((unsigned)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_put(dst.handle, dst_offset, src.handle, src_offset, bytes, channel, flags);
     return (peal_status_t)result_;
 }
 
 PEAL_DEVICE peal_status_t peal_put_shared_warp(peal_remote_view_t dst, uint64_t dst_offset, const void *shared, peal_local_view_t src, uint64_t src_offset, uint32_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<145>;.reg .b32 _r<242>;.reg .b64 _d<154>;mov.b32 _r36,%14;mov.b32 _r35,%13;mov.b64 _d22,%12;mov.b64 _d20,%6;mov.b64 _d2,%4;mov.b64 _d23,%1;mov.b64 _d3,%5;mov.b64 _d24,%2;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<141>;.reg .b32 _r<242>;.reg .b64 _d<156>;mov.b32 _r36,%14;mov.b32 _r35,%13;mov.b64 _d22,%12;mov.b64 _d20,%6;mov.b64 _d2,%4;mov.b64 _d23,%1;mov.b64 _d3,%5;mov.b64 _d24,%2;
 mov.b64 _d4,%11;mov.b64 _d25,%9;mov.b64 _d26,%8;mov.b32 _r222,1;mov.b32 _r38,-1;{ .reg .pred vote; setp.ne.u32 vote,_r222,0; vote.sync.ballot.b32 _r1,vote,_r38; }cvt.u64.u32 _d5,_r35;
-setp.gt.u64 _p4,_d24,_d20;sub.s64 _d27,_d24,_d20;setp.gt.u64 _p5,_d27,_d5;and.pred _p6,_p4,_p5;shr.u64 _d28,_d3,48;cvt.u32.u64 _r39,_d28;and.b32 _r2,_r39,255;setp.le.u32 _p7,_r36,_r2;
-add.s64 _d148,_d23,_d20;add.s64 _d29,_d22,_d26;sub.s64 _d30,_d148,_d29;setp.gt.u64 _p8,_d25,_d22;sub.s64 _d31,_d25,_d22;setp.gt.u64 _p9,_d31,_d5;and.pred _p10,_p8,_p9;xor.b64 _d32,_d4,_d3;
-and.b64 _d6,_d32,281470681743360;setp.eq.b64 _p11,_d6,0;setp.ge.u64 _p12,_d30,_d5;and.pred _p13,_p12,_p10;neg.s64 _d33,_d30;setp.le.u64 _p14,_d5,_d33;and.pred _p15,_p14,_p13;and.pred _p16,_p6,_p15;
-and.pred _p17,_p11,_p16;mov.pred _p3,0;mov.pred _p144,_p3;mov.b32 _r223,0;@_p17 bra _L0;mov.b64 _d48,%10;shr.u64 _d34,_d3,59;setp.ne.b64 _p18,_d34,5;setp.ne.b64 _p19,_d34,0;selp.b32 _r40,11,1,_p19;
-selp.b32 _r41,_r40,1,_p18;and.b64 _d35,_d3,-72057594037927936;setp.eq.b64 _p20,_d35,3314649325744685056;setp.ne.b64 _p21,_d2,0;and.pred _p22,_p20,_p21;shr.u64 _d36,_d4,59;setp.ne.b64 _p23,_d36,5;
-setp.ne.b64 _p24,_d36,0;selp.b32 _r42,11,1,_p24;selp.b32 _r43,_r42,1,_p23;and.b64 _d37,_d4,-72057594037927936;setp.eq.b64 _p25,_d37,3242591731706757120;setp.ne.b64 _p26,_d48,0;and.pred _p27,_p25,_p26;
-selp.b32 _r44,26,_r43,_p27;selp.b32 _r223,_r44,_r41,_p22;and.pred _p28,_p22,_p27;mov.pred _p144,-1;not.pred _p29,_p28;mov.b64 _d148,0;@_p29 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d38,_d39},[_d2];
-add.s64 _d42,_d2,16;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];add.s64 _d45,_d2,32;ld.relaxed.gpu.global.v2.u64 {_d43,_d44},[_d45];{ .reg .b32 tmp; mov.b64 {tmp,_r45},_d41; }
-ld.relaxed.gpu.global.v2.u64 {_d46,_d47},[_d48];add.s64 _d51,_d48,16;ld.relaxed.gpu.global.v2.u64 {_d49,_d50},[_d51];setp.eq.b64 _p30,_d43,0;add.s64 _d52,_d43,_d20;selp.b64 _d7,0,_d52,_p30;
-shr.u64 _d53,_d41,40;cvt.u32.u64 _r46,_d53;cvt.u32.u64 _r47,_d3;setp.eq.b32 _p31,_r46,_r47;shr.u64 _d54,_d41,39;cvt.u32.u64 _r48,_d54;shl.b32 _r49,_r47,1;setp.eq.b32 _p32,_r48,_r49;
-selp.b32 _r50,3,1,_p32;setp.ge.u64 _p33,_d39,_d20;sub.s64 _d55,_d39,_d20;setp.ge.u64 _p34,_d55,_d5;selp.b32 _r51,_r50,2,_p31;setp.eq.b64 _p35,_d7,0;setp.ne.b64 _p36,_d7,0;shr.u64 _d56,_d50,40;
-cvt.u32.u64 _r52,_d56;cvt.u32.u64 _r53,_d4;setp.eq.b32 _p37,_r52,_r53;shr.u64 _d57,_d50,39;cvt.u32.u64 _r54,_d57;shl.b32 _r55,_r53,1;setp.eq.b32 _p38,_r54,_r55;and.pred _p39,_p36,_p37;
-and.pred _p40,_p35,_p38;or.pred _p41,_p40,_p39;selp.b32 _r56,3,1,_p41;setp.ge.u64 _p42,_d47,_d22;sub.s64 _d58,_d47,_d22;setp.ge.u64 _p43,_d58,_d5;selp.b32 _r57,_r56,2,_p37;selp.b32 _r58,26,_r57,_p41;
-selp.b32 _r59,_r58,_r57,_p43;selp.b32 _r60,_r59,_r57,_p42;selp.b32 _r61,_r60,_r51,_p32;selp.b32 _r62,_r61,_r51,_p34;selp.b32 _r63,_r62,_r51,_p33;selp.b32 _r3,_r63,1,_p11;and.b32 _r64,_r45,16;
-setp.ne.b32 _p44,_r64,0;add.s64 _d147,_d46,_d22;@_p44 bra _L1;mov.b32 _r221,26;bra.uni _L2;_L1: add.s64 _d59,_d44,_d20;sub.s64 _d60,_d59,_d147;setp.eq.b64 _p45,_d59,_d147;abs.s64 _d61,_d60;
-setp.ge.u64 _p46,_d61,_d5;selp.b32 _r65,26,1,_p46;selp.b32 _r221,26,_r65,_p45;_L2: setp.eq.b32 _p47,_r3,26;selp.b32 _r223,_r221,_r3,_p47;setp.ne.b32 _p48,_r223,26;mov.b64 _d148,0;@_p48 bra _L0;
-selp.b64 _d148,_d147,_d7,_p35;mov.pred _p144,_p3;mov.b32 _r223,0;_L0: mov.b32 _r37,%15;mov.b64 _d21,%7;and.pred _p1,_p7,_p6;@_p144 bra _L3;not.pred _p49,_p1;@_p49 bra _L4;bra.uni _L5;_L4:
-ld.relaxed.gpu.global.v2.u64 {_d62,_d63},[_d2];add.s64 _d66,_d2,16;ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d66];add.s64 _d69,_d2,32;ld.relaxed.gpu.global.v2.u64 {_d67,_d68},[_d69];
-setp.ne.b64 _p50,_d67,0;and.b64 _d70,_d65,171798691840;setp.eq.b64 _p51,_d70,0;or.pred _p52,_p50,_p51;mov.b32 _r223,25;@_p52 bra _L5;bra.uni _L3;_L5: setp.gt.u32 _p53,_r36,_r2;setp.gt.u32 _p54,_r37,1;
-selp.b32 _r66,1,26,_p54;selp.b32 _r223,5,_r66,_p53;setp.eq.b32 _p55,_r223,26;@_p55 bra _L6;bra.uni _L3;_L6: setp.eq.b64 _p56,_d21,0;selp.b32 _r223,1,26,_p56;selp.b32 _r222,1,0,_p56;_L3:
-)ptx" PEAL_ON_SM_90_("fence.proxy.async.shared::cta;") R"ptx( bar.warp.sync _r1;{ .reg .pred vote; setp.ne.u32 vote,_r222,0; vote.sync.ballot.b32 _r67,vote,_r1; }setp.ne.b32 _p57,_r67,0;
-and.b32 _r68,_r222,1;setp.ne.b32 _p2,_r68,0;@_p57 bra _L7;bra.uni _L8;_L7: selp.b32 _r240,_r223,26,_p2;{ .reg .pred vote; setp.ne.u32 vote,_r222,0; vote.sync.ballot.b32 _r69,vote,_r1; }
-setp.eq.b32 _p58,_r69,0;@_p58 bra _L9;setp.eq.b32 _p59,_r240,26;selp.b32 _r74,2,_r240,_p59;setp.eq.b32 _p60,_r1,0;mov.b32 _r224,32;@_p60 bra _L10;add.s32 _r70,_r1,-1;not.b32 _r71,_r1;
-and.b32 _r72,_r71,_r70;popc.b32 _r224,_r72;_L10: shfl.sync.idx.b32 _r73,_r74,_r224,31,_r1;setp.gt.u32 _p61,_r73,25;selp.b32 _r240,24,_r73,_p61;bra.uni _L9;_L8: selp.b64 _d78,0,_d148,_p2;
-mov.u32 _r75,%%lanemask_lt;and.b32 _r4,_r75,_r1;popc.b32 _r5,_r4;popc.b32 _r6,_r1;or.b64 _d71,_d5,_d21;or.b64 _d8,_d71,_d78;and.b64 _d72,_d8,3;setp.eq.b64 _p62,_d72,0;@_p62 bra _L11;
-setp.ge.u32 _p63,_r5,_r35;@_p63 bra _L12;cvt.u64.u32 _d149,_r5;cvt.u64.u32 _d9,_r6;_L13: .pragma "nounroll";add.s64 _d73,_d78,_d149;add.s64 _d74,_d21,_d149;ld.b8 _r76,[_d74];st.global.u8 [_d73],_r76;
-add.s64 _d149,_d149,_d9;setp.lt.u64 _p64,_d149,_d5;@_p64 bra _L13;bra.uni _L12;_L11: and.b64 _d75,_d8,12;setp.eq.b64 _p65,_d75,0;@_p65 bra _L14;shl.b32 _r7,_r5,2;setp.ge.u32 _p66,_r7,_r35;
-@_p66 bra _L12;cvt.u64.u32 _d150,_r7;mul.wide.u32 _d10,_r6,4;_L15: .pragma "nounroll";add.s64 _d76,_d78,_d150;add.s64 _d77,_d21,_d150;ld.b32 _r77,[_d77];st.global.u32 [_d76],_r77;
-add.s64 _d150,_d150,_d10;setp.lt.u64 _p67,_d150,_d5;@_p67 bra _L15;bra.uni _L12;_L14: mov.u32 _r78,0;)ptx" PEAL_ON_SM_90_("{ .reg .pred is; isspacep.shared is,_d21; selp.u32 _r78,1,0,is; }") R"ptx(
-setp.ne.b32 _p68,_r78,0;@_p68 bra _L16;bra.uni _L17;_L16: setp.ne.b32 _p69,_r4,0;setp.eq.b32 _p70,_r35,0;or.pred _p71,_p70,_p69;@_p71 bra _L12;)ptx" PEAL_ON_SM_90_("fence.proxy.async.global;") R"ptx(
-)ptx" PEAL_ON_SM_90_("{ .reg .b64 from; cvta.to.shared.u64 from,_d21;") R"ptx( )ptx" PEAL_ON_SM_90_("cp.async.bulk.global.shared::cta.bulk_group [_d78],[from],_r35; }") R"ptx(
-)ptx" PEAL_ON_SM_90_("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;") R"ptx( bra.uni _L12;_L17: shl.b32 _r8,_r5,4;setp.ge.u32 _p72,_r8,_r35;@_p72 bra _L12;cvt.u64.u32 _d151,_r8;
-mul.wide.u32 _d11,_r6,16;add.s64 _d12,_d21,8;_L18: .pragma "nounroll";add.s64 _d79,_d78,_d151;add.s64 _d80,_d12,_d151;ld.v4.b32 {_r79,_r80,_r81,_r82},[_d80+-8];
-st.global.v4.u32 [_d79],{_r79,_r80,_r81,_r82};add.s64 _d151,_d151,_d11;setp.lt.u64 _p73,_d151,_d5;@_p73 bra _L18;_L12: not.pred _p74,_p1;bar.warp.sync _r1;selp.b32 _r84,1,0,_p74;
-{ .reg .pred vote; setp.ne.u32 vote,_r84,0; vote.sync.ballot.b32 _r83,vote,_r1; }setp.eq.b32 _p75,_r83,0;mov.b32 _r240,27;@_p75 bra _L19;bra.uni _L9;_L19: setp.ne.b32 _p76,_r4,0;mov.b32 _r238,0;
-@_p76 bra _L20;mov.b64 _d1,%3;and.b64 _d85,_d1,-4;mul.wide.u32 _d86,_r36,640;add.s64 _d82,_d85,_d86;ld.relaxed.gpu.global.u64 _d81,[_d82];add.s64 _d84,_d82,384;ld.relaxed.gpu.global.u64 _d83,[_d84];
-and.b32 _r86,_r37,1;setp.ne.b32 _p77,_r86,0;setp.lt.u64 _p78,_d83,4294967296;and.b64 _d87,_d81,4294967288;setp.eq.b64 _p79,_d87,0;or.pred _p80,_p77,_p79;and.pred _p81,_p78,_p80;mov.b32 _r85,26;
-mov.b32 _r237,_r85;@_p81 bra _L21;ld.relaxed.gpu.global.u64 _d88,[_d84];{ .reg .b32 tmp; mov.b64 {tmp,_r87},_d88; }setp.gt.u64 _p82,_d88,111669149695;selp.b32 _r9,24,_r87,_p82;setp.eq.b32 _p83,_r9,0;
-@_p83 bra _L22;mov.b32 _r237,7;setp.eq.b32 _p84,_r9,10;@_p84 bra _L23;setp.ne.b32 _p85,_r9,6;@_p85 bra _L24;bra.uni _L23;_L24: mov.b32 _r237,_r9;bra.uni _L23;_L22: mov.b32 _r237,26;_L23:
-setp.eq.b32 _p86,_r237,26;@_p86 bra _L25;bra.uni _L21;_L25: ld.b64 _d13,[_d82+136];ld.v2.b64 {_d14,_d15},[_d82+144];ld.v4.b32 {_r10,_r11,_r12,_r88},[_d82+160];mov.b64 _d90,2;
-atom.release.gpu.global.or.b64 _d89,[_d82],_d90;and.b64 _d91,_d89,2;setp.ne.b64 _p87,_d91,0;mov.b32 _r237,_r85;@_p87 bra _L21;and.b64 _d92,_d89,1;setp.ne.b64 _p88,_d92,0;not.pred _p89,_p88;
-@_p89 bra _L26;mov.u64 _d152,%%globaltimer;ld.relaxed.gpu.global.u64 _d93,[_d82];and.b64 _d94,_d93,1;setp.ne.b64 _p90,_d94,0;not.pred _p91,_p90;@_p91 bra _L26;bra.uni _L27;_L26: mov.b64 _d106,3;
-atom.acquire.gpu.global.xor.b64 _d105,[_d82],_d106;{ .reg .b32 tmp; mov.b64 {tmp,_r13},_d105; }cvt.u32.u64 _r91,_d105;shr.u32 _r92,_r91,3;sub.s32 _r14,_r13,_r92;shr.u64 _d107,_d105,2;
-and.b64 _d108,_d107,1;setp.ne.b64 _p102,_d108,0;setp.eq.b32 _p103,_r92,0;or.pred _p104,_p102,_p103;mov.b32 _r230,_r14;@_p104 bra _L28;bra.uni _L29;_L28: setp.eq.b32 _p135,_r230,_r14;@_p135 bra _L30;
-and.b32 _r34,_r12,1;setp.eq.b32 _p136,_r34,0;@_p136 bra _L31;bra.uni _L32;_L31: fence.acq_rel.gpu;bra.uni _L33;_L34: setp.eq.b32 _p133,_r227,0;@_p133 bra _L28;add.s32 _r230,_r227,_r230;
-sub.s32 _r228,_r230,_r13;_L35: setp.lt.s32 _p134,_r228,0;@_p134 bra _L29;bra.uni _L28;_L29: .pragma "nounroll";add.s32 _r16,_r10,-1;and.b32 _r93,_r230,_r16;shr.u32 _r94,_r93,5;
-mul.wide.u32 _d125,_r94,8;add.s64 _d110,_d13,_d125;ld.relaxed.gpu.global.u64 _d109,[_d110];add.s32 _r95,_r230,32;and.b32 _r96,_r95,_r16;shr.u32 _r97,_r96,5;mul.wide.u32 _d126,_r97,8;
-add.s64 _d112,_d13,_d126;ld.relaxed.gpu.global.u64 _d111,[_d112];add.s32 _r98,_r230,64;and.b32 _r99,_r98,_r16;shr.u32 _r100,_r99,5;mul.wide.u32 _d127,_r100,8;add.s64 _d114,_d13,_d127;
-ld.relaxed.gpu.global.u64 _d113,[_d114];add.s32 _r101,_r230,96;and.b32 _r102,_r101,_r16;shr.u32 _r103,_r102,5;mul.wide.u32 _d128,_r103,8;add.s64 _d116,_d13,_d128;
-ld.relaxed.gpu.global.u64 _d115,[_d116];add.s32 _r104,_r230,128;and.b32 _r105,_r104,_r16;shr.u32 _r106,_r105,5;mul.wide.u32 _d129,_r106,8;add.s64 _d118,_d13,_d129;
-ld.relaxed.gpu.global.u64 _d117,[_d118];add.s32 _r107,_r230,160;and.b32 _r108,_r107,_r16;shr.u32 _r109,_r108,5;mul.wide.u32 _d130,_r109,8;add.s64 _d120,_d13,_d130;
-ld.relaxed.gpu.global.u64 _d119,[_d120];add.s32 _r110,_r230,192;and.b32 _r111,_r110,_r16;shr.u32 _r112,_r111,5;mul.wide.u32 _d131,_r112,8;add.s64 _d122,_d13,_d131;
-ld.relaxed.gpu.global.u64 _d121,[_d122];add.s32 _r113,_r230,224;and.b32 _r114,_r113,_r16;shr.u32 _r115,_r114,5;mul.wide.u32 _d132,_r115,8;add.s64 _d124,_d13,_d132;
-ld.relaxed.gpu.global.u64 _d123,[_d124];cvt.u32.u64 _r116,_d109;max.u32 _r24,_r10,32;and.b32 _r117,_r230,_r24;setp.ne.b32 _p105,_r117,0;selp.b32 _r118,-1,0,_p105;xor.b32 _r119,_r116,_r118;
-and.b32 _r120,_r230,31;shr.u32 _r121,_r119,_r120;not.b32 _r25,_r121;setp.eq.b32 _p106,_r25,0;mov.b32 _r226,32;@_p106 bra _L36;add.s32 _r122,_r25,-1;not.b32 _r123,_r25;and.b32 _r124,_r123,_r122;
-popc.b32 _r226,_r124;_L36: and.b32 _r23,_r230,-32;add.s32 _r230,_r226,_r230;sub.s32 _r125,_r230,_r23;add.s32 _r126,_r125,-32;setp.lt.s32 _p107,_r126,0;@_p107 bra _L37;cvt.u32.u64 _r127,_d111;
-and.b32 _r128,_r230,_r24;setp.ne.b32 _p108,_r128,0;selp.b32 _r129,-1,0,_p108;xor.b32 _r130,_r127,_r129;and.b32 _r131,_r230,31;shr.u32 _r132,_r130,_r131;not.b32 _r27,_r132;setp.eq.b32 _p109,_r27,0;
-mov.b32 _r229,32;@_p109 bra _L38;add.s32 _r133,_r27,-1;not.b32 _r134,_r27;and.b32 _r135,_r134,_r133;popc.b32 _r229,_r135;_L38: add.s32 _r230,_r229,_r230;_L37: sub.s32 _r136,_r230,_r23;
-add.s32 _r137,_r136,-64;setp.lt.s32 _p110,_r137,0;@_p110 bra _L39;cvt.u32.u64 _r17,_d113;and.b32 _r138,_r230,_r24;setp.ne.b32 _p111,_r138,0;selp.b32 _r139,-1,0,_p111;xor.b32 _r140,_r17,_r139;
-and.b32 _r141,_r230,31;shr.u32 _r142,_r140,_r141;not.b32 _r28,_r142;setp.eq.b32 _p112,_r28,0;mov.b32 _r231,32;@_p112 bra _L40;add.s32 _r143,_r28,-1;not.b32 _r144,_r28;and.b32 _r145,_r144,_r143;
-popc.b32 _r231,_r145;_L40: add.s32 _r230,_r231,_r230;_L39: sub.s32 _r146,_r230,_r23;add.s32 _r147,_r146,-96;setp.lt.s32 _p113,_r147,0;@_p113 bra _L41;cvt.u32.u64 _r18,_d115;and.b32 _r148,_r230,_r24;
-setp.ne.b32 _p114,_r148,0;selp.b32 _r149,-1,0,_p114;xor.b32 _r150,_r18,_r149;and.b32 _r151,_r230,31;shr.u32 _r152,_r150,_r151;not.b32 _r29,_r152;setp.eq.b32 _p115,_r29,0;mov.b32 _r232,32;
-@_p115 bra _L42;add.s32 _r153,_r29,-1;not.b32 _r154,_r29;and.b32 _r155,_r154,_r153;popc.b32 _r232,_r155;_L42: add.s32 _r230,_r232,_r230;_L41: sub.s32 _r156,_r230,_r23;add.s32 _r157,_r156,-128;
-setp.lt.s32 _p116,_r157,0;@_p116 bra _L43;cvt.u32.u64 _r19,_d117;and.b32 _r158,_r230,_r24;setp.ne.b32 _p117,_r158,0;selp.b32 _r159,-1,0,_p117;xor.b32 _r160,_r19,_r159;and.b32 _r161,_r230,31;
-shr.u32 _r162,_r160,_r161;not.b32 _r30,_r162;setp.eq.b32 _p118,_r30,0;mov.b32 _r233,32;@_p118 bra _L44;add.s32 _r163,_r30,-1;not.b32 _r164,_r30;and.b32 _r165,_r164,_r163;popc.b32 _r233,_r165;_L44:
-add.s32 _r230,_r233,_r230;_L43: sub.s32 _r166,_r230,_r23;add.s32 _r167,_r166,-160;setp.lt.s32 _p119,_r167,0;@_p119 bra _L45;cvt.u32.u64 _r20,_d119;and.b32 _r168,_r230,_r24;setp.ne.b32 _p120,_r168,0;
-selp.b32 _r169,-1,0,_p120;xor.b32 _r170,_r20,_r169;and.b32 _r171,_r230,31;shr.u32 _r172,_r170,_r171;not.b32 _r31,_r172;setp.eq.b32 _p121,_r31,0;mov.b32 _r234,32;@_p121 bra _L46;add.s32 _r173,_r31,-1;
-not.b32 _r174,_r31;and.b32 _r175,_r174,_r173;popc.b32 _r234,_r175;_L46: add.s32 _r230,_r234,_r230;_L45: sub.s32 _r176,_r230,_r23;add.s32 _r177,_r176,-192;setp.lt.s32 _p122,_r177,0;@_p122 bra _L47;
-cvt.u32.u64 _r21,_d121;and.b32 _r178,_r230,_r24;setp.ne.b32 _p123,_r178,0;selp.b32 _r179,-1,0,_p123;xor.b32 _r180,_r21,_r179;and.b32 _r181,_r230,31;shr.u32 _r182,_r180,_r181;not.b32 _r32,_r182;
-setp.eq.b32 _p124,_r32,0;mov.b32 _r235,32;@_p124 bra _L48;add.s32 _r183,_r32,-1;not.b32 _r184,_r32;and.b32 _r185,_r184,_r183;popc.b32 _r235,_r185;_L48: add.s32 _r230,_r235,_r230;_L47:
-sub.s32 _r186,_r230,_r23;add.s32 _r187,_r186,-224;setp.lt.s32 _p125,_r187,0;@_p125 bra _L49;cvt.u32.u64 _r22,_d123;and.b32 _r188,_r230,_r24;setp.ne.b32 _p126,_r188,0;selp.b32 _r189,-1,0,_p126;
-xor.b32 _r190,_r22,_r189;and.b32 _r191,_r230,31;shr.u32 _r192,_r190,_r191;not.b32 _r33,_r192;setp.eq.b32 _p127,_r33,0;mov.b32 _r236,32;@_p127 bra _L50;add.s32 _r193,_r33,-1;not.b32 _r194,_r33;
-and.b32 _r195,_r194,_r193;popc.b32 _r236,_r195;_L50: add.s32 _r230,_r236,_r230;_L49: add.s32 _r196,_r23,256;setp.ne.b32 _p128,_r230,_r196;sub.s32 _r228,_r230,_r13;setp.lt.s32 _p129,_r228,0;
-and.pred _p130,_p128,_p129;@_p130 bra _L51;bra.uni _L35;_L51: and.b32 _r197,_r230,31;or.b32 _r198,_r197,32;mov.b64 _d136,1;shl.b64 _d135,_d136,_r198;and.b32 _r199,_r230,_r16;shr.u32 _r200,_r199,5;
-mul.wide.u32 _d137,_r200,8;add.s64 _d134,_d13,_d137;atom.relaxed.gpu.global.or.b64 _d133,[_d134],_d135;and.b32 _r201,_r230,_r24;setp.ne.b32 _p131,_r201,0;cvt.u32.u64 _r202,_d133;
-selp.b32 _r203,-1,0,_p131;xor.b32 _r204,_r202,_r203;shr.u32 _r205,_r204,_r197;not.b32 _r26,_r205;setp.eq.b32 _p132,_r26,0;mov.b32 _r227,32;@_p132 bra _L34;add.s32 _r206,_r26,-1;not.b32 _r207,_r26;
-and.b32 _r208,_r207,_r206;popc.b32 _r227,_r208;bra.uni _L34;_L27: mov.b32 _r225,0;bra.uni _L52;_L53: ld.relaxed.gpu.global.u64 _d100,[_d82];and.b64 _d101,_d100,1;setp.ne.b64 _p95,_d101,0;
-not.pred _p96,_p95;@_p96 bra _L26;_L52: .pragma "nounroll";mov.u64 _d16,%%globaltimer;sub.s64 _d17,_d16,_d152;ld.b64 _d95,[_d82+192];ld.b64 _d96,[_d95];shr.u64 _d97,_d96,3;setp.le.u64 _p92,_d17,_d97;
-@_p92 bra _L54;add.s32 _r225,_r225,1;setp.eq.b32 _p93,_r225,8;mov.b64 _d152,_d16;@_p93 bra _L55;_L54: setp.gt.u64 _p94,_d17,32000;@_p94 bra _L56;bra.uni _L53;_L56: shr.u64 _d98,_d17,7;
-min.u64 _d99,_d98,4000;cvt.u32.u64 _r89,_d99;nanosleep.u32 _r89;bra.uni _L53;_L32: fence.acq_rel.sys;_L33: and.b32 _r210,_r230,65535;prmt.b32 _r209,_r210,0,0x123U;
-st.relaxed.sys.global.u32 [_d14],_r209;setp.eq.b64 _p137,_d15,0;@_p137 bra _L30;@_p136 bra _L57;bra.uni _L58;_L57: fence.acq_rel.gpu;bra.uni _L59;_L58: fence.acq_rel.sys;_L59: shr.u32 _r211,_r209,8;
-prmt.b32 _r212,_r11,0,0x123U;shr.u32 _r213,_r212,8;cvt.u64.u32 _d139,_r213;shl.b64 _d140,_d139,32;cvt.u64.u32 _d141,_r211;or.b64 _d138,_d140,_d141;st.mmio.relaxed.sys.global.u64 [_d15],_d138;_L30:
-sub.s32 _r215,_r230,_r14;mul.wide.u32 _d144,_r215,8;not.b64 _d145,_d144;mov.u32 _r214,%%lanemask_lt; shr.u32 _r214,_r214,31;cvt.u64.u32 _d146,_r214;or.b64 _d143,_d146,_d145;
-atom.release.gpu.global.add.u64 _d142,[_d82],_d143;mov.b32 _r237,_r85;_L21: setp.eq.b32 _p138,_r237,26;selp.b32 _r238,0,_r237,_p138;_L20: bar.warp.sync _r1;setp.eq.b32 _p139,_r1,0;mov.b32 _r239,32;
-@_p139 bra _L60;add.s32 _r216,_r1,-1;not.b32 _r217,_r1;and.b32 _r218,_r217,_r216;popc.b32 _r239,_r218;_L60: shfl.sync.idx.b32 _r219,_r238,_r239,31,_r1;setp.gt.u32 _p140,_r219,25;
-selp.b32 _r220,24,_r219,_p140;setp.eq.b32 _p141,_r220,0;selp.b32 _r240,26,_r220,_p141;_L9: setp.ne.b32 _p142,_r240,27;@_p142 bra _L61;mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r241,0;bra.uni _L62;_L61:
-setp.eq.b32 _p143,_r240,26;selp.b32 _r241,0,_r240,_p143;_L62: mov.b32 _v0,_r241;bra _end;_L55: ld.relaxed.gpu.global.u64 _d153,[_d84];_L63: .pragma "nounroll";shr.u64 _d18,_d153,32;
-setp.ne.b64 _p97,_d18,0;@_p97 bra _L64;or.b64 _d102,_d153,25769803776;atom.release.gpu.global.cas.b64 _d19,[_d84],_d153,_d102;setp.eq.b64 _p101,_d19,_d153;mov.b32 _r237,6;mov.b64 _d153,_d19;
-@_p101 bra _L65;bra.uni _L63;_L64: cvt.u32.u64 _r90,_d18;setp.gt.u64 _p98,_d153,111669149695;selp.b32 _r15,24,_r90,_p98;mov.b32 _r237,7;setp.eq.b32 _p99,_r15,6;@_p99 bra _L65;
-setp.eq.b32 _p100,_r15,10;@_p100 bra _L65;mov.b32 _r237,_r15;_L65: mov.b64 _d104,4;atom.relaxed.gpu.global.or.b64 _d103,[_d82],_d104;bra.uni _L21;_end: mov.b32 %0,_v0;})ptx"
+max.u64 _d27,_d24,_d5;sub.s64 _d28,_d27,_d5;setp.lt.u64 _p4,_d20,_d28;shr.u64 _d29,_d3,48;cvt.u32.u64 _r39,_d29;and.b32 _r2,_r39,255;setp.le.u32 _p5,_r36,_r2;add.s64 _d150,_d23,_d20;
+add.s64 _d30,_d22,_d26;sub.s64 _d31,_d150,_d30;max.u64 _d32,_d25,_d5;sub.s64 _d33,_d32,_d5;setp.lt.u64 _p6,_d22,_d33;xor.b64 _d34,_d4,_d3;and.b64 _d6,_d34,281470681743360;setp.eq.b64 _p7,_d6,0;
+setp.ge.u64 _p8,_d31,_d5;and.pred _p9,_p8,_p6;neg.s64 _d35,_d31;setp.le.u64 _p10,_d5,_d35;and.pred _p11,_p10,_p9;and.pred _p12,_p4,_p11;and.pred _p13,_p7,_p12;mov.pred _p3,0;mov.pred _p140,_p3;
+mov.b32 _r223,0;@_p13 bra _L0;mov.b64 _d50,%10;shr.u64 _d36,_d3,59;setp.ne.b64 _p14,_d36,5;setp.ne.b64 _p15,_d36,0;selp.b32 _r40,11,1,_p15;selp.b32 _r41,_r40,1,_p14;
+and.b64 _d37,_d3,-72057594037927936;setp.eq.b64 _p16,_d37,3314649325744685056;setp.ne.b64 _p17,_d2,0;and.pred _p18,_p16,_p17;shr.u64 _d38,_d4,59;setp.ne.b64 _p19,_d38,5;setp.ne.b64 _p20,_d38,0;
+selp.b32 _r42,11,1,_p20;selp.b32 _r43,_r42,1,_p19;and.b64 _d39,_d4,-72057594037927936;setp.eq.b64 _p21,_d39,3242591731706757120;setp.ne.b64 _p22,_d50,0;and.pred _p23,_p21,_p22;
+selp.b32 _r44,26,_r43,_p23;selp.b32 _r223,_r44,_r41,_p18;and.pred _p24,_p18,_p23;mov.pred _p140,-1;not.pred _p25,_p24;mov.b64 _d150,0;@_p25 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d2];
+add.s64 _d44,_d2,16;ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d44];add.s64 _d47,_d2,32;ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d47];{ .reg .b32 tmp; mov.b64 {tmp,_r45},_d43; }
+ld.relaxed.gpu.global.v2.u64 {_d48,_d49},[_d50];add.s64 _d53,_d50,16;ld.relaxed.gpu.global.v2.u64 {_d51,_d52},[_d53];setp.eq.b64 _p26,_d45,0;add.s64 _d54,_d45,_d20;selp.b64 _d7,0,_d54,_p26;
+shr.u64 _d55,_d43,40;cvt.u32.u64 _r46,_d55;cvt.u32.u64 _r47,_d3;setp.eq.b32 _p27,_r46,_r47;shr.u64 _d56,_d43,39;cvt.u32.u64 _r48,_d56;shl.b32 _r49,_r47,1;setp.eq.b32 _p28,_r48,_r49;
+selp.b32 _r50,3,1,_p28;setp.ge.u64 _p29,_d41,_d20;sub.s64 _d57,_d41,_d20;setp.ge.u64 _p30,_d57,_d5;selp.b32 _r51,_r50,2,_p27;setp.eq.b64 _p31,_d7,0;setp.ne.b64 _p32,_d7,0;shr.u64 _d58,_d52,40;
+cvt.u32.u64 _r52,_d58;cvt.u32.u64 _r53,_d4;setp.eq.b32 _p33,_r52,_r53;shr.u64 _d59,_d52,39;cvt.u32.u64 _r54,_d59;shl.b32 _r55,_r53,1;setp.eq.b32 _p34,_r54,_r55;and.pred _p35,_p32,_p33;
+and.pred _p36,_p31,_p34;or.pred _p37,_p36,_p35;selp.b32 _r56,3,1,_p37;setp.ge.u64 _p38,_d49,_d22;sub.s64 _d60,_d49,_d22;setp.ge.u64 _p39,_d60,_d5;selp.b32 _r57,_r56,2,_p33;selp.b32 _r58,26,_r57,_p37;
+selp.b32 _r59,_r58,_r57,_p39;selp.b32 _r60,_r59,_r57,_p38;selp.b32 _r61,_r60,_r51,_p28;selp.b32 _r62,_r61,_r51,_p30;selp.b32 _r63,_r62,_r51,_p29;selp.b32 _r3,_r63,1,_p7;and.b32 _r64,_r45,16;
+setp.ne.b32 _p40,_r64,0;add.s64 _d149,_d48,_d22;@_p40 bra _L1;mov.b32 _r221,26;bra.uni _L2;_L1: add.s64 _d61,_d46,_d20;sub.s64 _d62,_d61,_d149;setp.eq.b64 _p41,_d61,_d149;abs.s64 _d63,_d62;
+setp.ge.u64 _p42,_d63,_d5;selp.b32 _r65,26,1,_p42;selp.b32 _r221,26,_r65,_p41;_L2: setp.eq.b32 _p43,_r3,26;selp.b32 _r223,_r221,_r3,_p43;setp.ne.b32 _p44,_r223,26;mov.b64 _d150,0;@_p44 bra _L0;
+selp.b64 _d150,_d149,_d7,_p31;mov.pred _p140,_p3;mov.b32 _r223,0;_L0: mov.b32 _r37,%15;mov.b64 _d21,%7;and.pred _p1,_p5,_p4;@_p140 bra _L3;not.pred _p45,_p1;@_p45 bra _L4;bra.uni _L5;_L4:
+ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d2];add.s64 _d68,_d2,16;ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d68];add.s64 _d71,_d2,32;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];
+setp.ne.b64 _p46,_d69,0;and.b64 _d72,_d67,171798691840;setp.eq.b64 _p47,_d72,0;or.pred _p48,_p46,_p47;mov.b32 _r223,25;@_p48 bra _L5;bra.uni _L3;_L5: setp.gt.u32 _p49,_r36,_r2;setp.gt.u32 _p50,_r37,1;
+selp.b32 _r66,1,26,_p50;selp.b32 _r223,5,_r66,_p49;setp.eq.b32 _p51,_r223,26;@_p51 bra _L6;bra.uni _L3;_L6: setp.eq.b64 _p52,_d21,0;selp.b32 _r223,1,26,_p52;selp.b32 _r222,1,0,_p52;_L3:
+)ptx" PEAL_ON_SM_90_("fence.proxy.async.shared::cta;") R"ptx( bar.warp.sync _r1;{ .reg .pred vote; setp.ne.u32 vote,_r222,0; vote.sync.ballot.b32 _r67,vote,_r1; }setp.ne.b32 _p53,_r67,0;
+and.b32 _r68,_r222,1;setp.ne.b32 _p2,_r68,0;@_p53 bra _L7;bra.uni _L8;_L7: selp.b32 _r240,_r223,26,_p2;{ .reg .pred vote; setp.ne.u32 vote,_r222,0; vote.sync.ballot.b32 _r69,vote,_r1; }
+setp.eq.b32 _p54,_r69,0;@_p54 bra _L9;setp.eq.b32 _p55,_r240,26;selp.b32 _r74,2,_r240,_p55;setp.eq.b32 _p56,_r1,0;mov.b32 _r224,32;@_p56 bra _L10;add.s32 _r70,_r1,-1;not.b32 _r71,_r1;
+and.b32 _r72,_r71,_r70;popc.b32 _r224,_r72;_L10: shfl.sync.idx.b32 _r73,_r74,_r224,31,_r1;setp.gt.u32 _p57,_r73,25;selp.b32 _r240,24,_r73,_p57;bra.uni _L9;_L8: selp.b64 _d80,0,_d150,_p2;
+mov.u32 _r75,%%lanemask_lt;and.b32 _r4,_r75,_r1;popc.b32 _r5,_r4;popc.b32 _r6,_r1;or.b64 _d73,_d5,_d21;or.b64 _d8,_d73,_d80;and.b64 _d74,_d8,3;setp.eq.b64 _p58,_d74,0;@_p58 bra _L11;
+setp.ge.u32 _p59,_r5,_r35;@_p59 bra _L12;cvt.u64.u32 _d151,_r5;cvt.u64.u32 _d9,_r6;_L13: .pragma "nounroll";add.s64 _d75,_d80,_d151;add.s64 _d76,_d21,_d151;ld.b8 _r76,[_d76];st.global.u8 [_d75],_r76;
+add.s64 _d151,_d151,_d9;setp.lt.u64 _p60,_d151,_d5;@_p60 bra _L13;bra.uni _L12;_L11: and.b64 _d77,_d8,12;setp.eq.b64 _p61,_d77,0;@_p61 bra _L14;shl.b32 _r7,_r5,2;setp.ge.u32 _p62,_r7,_r35;
+@_p62 bra _L12;cvt.u64.u32 _d152,_r7;mul.wide.u32 _d10,_r6,4;_L15: .pragma "nounroll";add.s64 _d78,_d80,_d152;add.s64 _d79,_d21,_d152;ld.b32 _r77,[_d79];st.global.u32 [_d78],_r77;
+add.s64 _d152,_d152,_d10;setp.lt.u64 _p63,_d152,_d5;@_p63 bra _L15;bra.uni _L12;_L14: mov.u32 _r78,0;)ptx" PEAL_ON_SM_90_("{ .reg .pred is; isspacep.shared is,_d21; selp.u32 _r78,1,0,is; }") R"ptx(
+setp.ne.b32 _p64,_r78,0;@_p64 bra _L16;bra.uni _L17;_L16: setp.ne.b32 _p65,_r4,0;setp.eq.b32 _p66,_r35,0;or.pred _p67,_p66,_p65;@_p67 bra _L12;)ptx" PEAL_ON_SM_90_("fence.proxy.async.global;") R"ptx(
+)ptx" PEAL_ON_SM_90_("{ .reg .b64 from; cvta.to.shared.u64 from,_d21;") R"ptx( )ptx" PEAL_ON_SM_90_("cp.async.bulk.global.shared::cta.bulk_group [_d80],[from],_r35; }") R"ptx(
+)ptx" PEAL_ON_SM_90_("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;") R"ptx( bra.uni _L12;_L17: shl.b32 _r8,_r5,4;setp.ge.u32 _p68,_r8,_r35;@_p68 bra _L12;cvt.u64.u32 _d153,_r8;
+mul.wide.u32 _d11,_r6,16;add.s64 _d12,_d21,8;_L18: .pragma "nounroll";add.s64 _d81,_d80,_d153;add.s64 _d82,_d12,_d153;ld.v4.b32 {_r79,_r80,_r81,_r82},[_d82+-8];
+st.global.v4.u32 [_d81],{_r79,_r80,_r81,_r82};add.s64 _d153,_d153,_d11;setp.lt.u64 _p69,_d153,_d5;@_p69 bra _L18;_L12: not.pred _p70,_p1;bar.warp.sync _r1;selp.b32 _r84,1,0,_p70;
+{ .reg .pred vote; setp.ne.u32 vote,_r84,0; vote.sync.ballot.b32 _r83,vote,_r1; }setp.eq.b32 _p71,_r83,0;mov.b32 _r240,27;@_p71 bra _L19;bra.uni _L9;_L19: setp.ne.b32 _p72,_r4,0;mov.b32 _r238,0;
+@_p72 bra _L20;mov.b64 _d1,%3;and.b64 _d87,_d1,-4;mul.wide.u32 _d88,_r36,640;add.s64 _d84,_d87,_d88;ld.relaxed.gpu.global.u64 _d83,[_d84];add.s64 _d86,_d84,384;ld.relaxed.gpu.global.u64 _d85,[_d86];
+and.b32 _r86,_r37,1;setp.ne.b32 _p73,_r86,0;setp.lt.u64 _p74,_d85,4294967296;and.b64 _d89,_d83,4294967288;setp.eq.b64 _p75,_d89,0;or.pred _p76,_p73,_p75;and.pred _p77,_p74,_p76;mov.b32 _r85,26;
+mov.b32 _r237,_r85;@_p77 bra _L21;ld.relaxed.gpu.global.u64 _d90,[_d86];{ .reg .b32 tmp; mov.b64 {tmp,_r87},_d90; }setp.gt.u64 _p78,_d90,111669149695;selp.b32 _r9,24,_r87,_p78;setp.eq.b32 _p79,_r9,0;
+@_p79 bra _L22;mov.b32 _r237,7;setp.eq.b32 _p80,_r9,10;@_p80 bra _L23;setp.ne.b32 _p81,_r9,6;@_p81 bra _L24;bra.uni _L23;_L24: mov.b32 _r237,_r9;bra.uni _L23;_L22: mov.b32 _r237,26;_L23:
+setp.eq.b32 _p82,_r237,26;@_p82 bra _L25;bra.uni _L21;_L25: ld.b64 _d13,[_d84+136];ld.v2.b64 {_d14,_d15},[_d84+144];ld.v4.b32 {_r10,_r11,_r12,_r88},[_d84+160];mov.b64 _d92,2;
+atom.release.gpu.global.or.b64 _d91,[_d84],_d92;and.b64 _d93,_d91,2;setp.ne.b64 _p83,_d93,0;mov.b32 _r237,_r85;@_p83 bra _L21;and.b64 _d94,_d91,1;setp.ne.b64 _p84,_d94,0;not.pred _p85,_p84;
+@_p85 bra _L26;mov.u64 _d154,%%globaltimer;ld.relaxed.gpu.global.u64 _d95,[_d84];and.b64 _d96,_d95,1;setp.ne.b64 _p86,_d96,0;not.pred _p87,_p86;@_p87 bra _L26;bra.uni _L27;_L26: mov.b64 _d108,3;
+atom.acquire.gpu.global.xor.b64 _d107,[_d84],_d108;{ .reg .b32 tmp; mov.b64 {tmp,_r13},_d107; }cvt.u32.u64 _r91,_d107;shr.u32 _r92,_r91,3;sub.s32 _r14,_r13,_r92;shr.u64 _d109,_d107,2;
+and.b64 _d110,_d109,1;setp.ne.b64 _p98,_d110,0;setp.eq.b32 _p99,_r92,0;or.pred _p100,_p98,_p99;mov.b32 _r230,_r14;@_p100 bra _L28;bra.uni _L29;_L28: setp.eq.b32 _p131,_r230,_r14;@_p131 bra _L30;
+and.b32 _r34,_r12,1;setp.eq.b32 _p132,_r34,0;@_p132 bra _L31;bra.uni _L32;_L31: fence.acq_rel.gpu;bra.uni _L33;_L34: setp.eq.b32 _p129,_r227,0;@_p129 bra _L28;add.s32 _r230,_r227,_r230;
+sub.s32 _r228,_r230,_r13;_L35: setp.lt.s32 _p130,_r228,0;@_p130 bra _L29;bra.uni _L28;_L29: .pragma "nounroll";add.s32 _r16,_r10,-1;and.b32 _r93,_r230,_r16;shr.u32 _r94,_r93,5;
+mul.wide.u32 _d127,_r94,8;add.s64 _d112,_d13,_d127;ld.relaxed.gpu.global.u64 _d111,[_d112];add.s32 _r95,_r230,32;and.b32 _r96,_r95,_r16;shr.u32 _r97,_r96,5;mul.wide.u32 _d128,_r97,8;
+add.s64 _d114,_d13,_d128;ld.relaxed.gpu.global.u64 _d113,[_d114];add.s32 _r98,_r230,64;and.b32 _r99,_r98,_r16;shr.u32 _r100,_r99,5;mul.wide.u32 _d129,_r100,8;add.s64 _d116,_d13,_d129;
+ld.relaxed.gpu.global.u64 _d115,[_d116];add.s32 _r101,_r230,96;and.b32 _r102,_r101,_r16;shr.u32 _r103,_r102,5;mul.wide.u32 _d130,_r103,8;add.s64 _d118,_d13,_d130;
+ld.relaxed.gpu.global.u64 _d117,[_d118];add.s32 _r104,_r230,128;and.b32 _r105,_r104,_r16;shr.u32 _r106,_r105,5;mul.wide.u32 _d131,_r106,8;add.s64 _d120,_d13,_d131;
+ld.relaxed.gpu.global.u64 _d119,[_d120];add.s32 _r107,_r230,160;and.b32 _r108,_r107,_r16;shr.u32 _r109,_r108,5;mul.wide.u32 _d132,_r109,8;add.s64 _d122,_d13,_d132;
+ld.relaxed.gpu.global.u64 _d121,[_d122];add.s32 _r110,_r230,192;and.b32 _r111,_r110,_r16;shr.u32 _r112,_r111,5;mul.wide.u32 _d133,_r112,8;add.s64 _d124,_d13,_d133;
+ld.relaxed.gpu.global.u64 _d123,[_d124];add.s32 _r113,_r230,224;and.b32 _r114,_r113,_r16;shr.u32 _r115,_r114,5;mul.wide.u32 _d134,_r115,8;add.s64 _d126,_d13,_d134;
+ld.relaxed.gpu.global.u64 _d125,[_d126];cvt.u32.u64 _r116,_d111;max.u32 _r24,_r10,32;and.b32 _r117,_r230,_r24;setp.ne.b32 _p101,_r117,0;selp.b32 _r118,-1,0,_p101;xor.b32 _r119,_r116,_r118;
+and.b32 _r120,_r230,31;shr.u32 _r121,_r119,_r120;not.b32 _r25,_r121;setp.eq.b32 _p102,_r25,0;mov.b32 _r226,32;@_p102 bra _L36;add.s32 _r122,_r25,-1;not.b32 _r123,_r25;and.b32 _r124,_r123,_r122;
+popc.b32 _r226,_r124;_L36: and.b32 _r23,_r230,-32;add.s32 _r230,_r226,_r230;sub.s32 _r125,_r230,_r23;add.s32 _r126,_r125,-32;setp.lt.s32 _p103,_r126,0;@_p103 bra _L37;cvt.u32.u64 _r127,_d113;
+and.b32 _r128,_r230,_r24;setp.ne.b32 _p104,_r128,0;selp.b32 _r129,-1,0,_p104;xor.b32 _r130,_r127,_r129;and.b32 _r131,_r230,31;shr.u32 _r132,_r130,_r131;not.b32 _r27,_r132;setp.eq.b32 _p105,_r27,0;
+mov.b32 _r229,32;@_p105 bra _L38;add.s32 _r133,_r27,-1;not.b32 _r134,_r27;and.b32 _r135,_r134,_r133;popc.b32 _r229,_r135;_L38: add.s32 _r230,_r229,_r230;_L37: sub.s32 _r136,_r230,_r23;
+add.s32 _r137,_r136,-64;setp.lt.s32 _p106,_r137,0;@_p106 bra _L39;cvt.u32.u64 _r17,_d115;and.b32 _r138,_r230,_r24;setp.ne.b32 _p107,_r138,0;selp.b32 _r139,-1,0,_p107;xor.b32 _r140,_r17,_r139;
+and.b32 _r141,_r230,31;shr.u32 _r142,_r140,_r141;not.b32 _r28,_r142;setp.eq.b32 _p108,_r28,0;mov.b32 _r231,32;@_p108 bra _L40;add.s32 _r143,_r28,-1;not.b32 _r144,_r28;and.b32 _r145,_r144,_r143;
+popc.b32 _r231,_r145;_L40: add.s32 _r230,_r231,_r230;_L39: sub.s32 _r146,_r230,_r23;add.s32 _r147,_r146,-96;setp.lt.s32 _p109,_r147,0;@_p109 bra _L41;cvt.u32.u64 _r18,_d117;and.b32 _r148,_r230,_r24;
+setp.ne.b32 _p110,_r148,0;selp.b32 _r149,-1,0,_p110;xor.b32 _r150,_r18,_r149;and.b32 _r151,_r230,31;shr.u32 _r152,_r150,_r151;not.b32 _r29,_r152;setp.eq.b32 _p111,_r29,0;mov.b32 _r232,32;
+@_p111 bra _L42;add.s32 _r153,_r29,-1;not.b32 _r154,_r29;and.b32 _r155,_r154,_r153;popc.b32 _r232,_r155;_L42: add.s32 _r230,_r232,_r230;_L41: sub.s32 _r156,_r230,_r23;add.s32 _r157,_r156,-128;
+setp.lt.s32 _p112,_r157,0;@_p112 bra _L43;cvt.u32.u64 _r19,_d119;and.b32 _r158,_r230,_r24;setp.ne.b32 _p113,_r158,0;selp.b32 _r159,-1,0,_p113;xor.b32 _r160,_r19,_r159;and.b32 _r161,_r230,31;
+shr.u32 _r162,_r160,_r161;not.b32 _r30,_r162;setp.eq.b32 _p114,_r30,0;mov.b32 _r233,32;@_p114 bra _L44;add.s32 _r163,_r30,-1;not.b32 _r164,_r30;and.b32 _r165,_r164,_r163;popc.b32 _r233,_r165;_L44:
+add.s32 _r230,_r233,_r230;_L43: sub.s32 _r166,_r230,_r23;add.s32 _r167,_r166,-160;setp.lt.s32 _p115,_r167,0;@_p115 bra _L45;cvt.u32.u64 _r20,_d121;and.b32 _r168,_r230,_r24;setp.ne.b32 _p116,_r168,0;
+selp.b32 _r169,-1,0,_p116;xor.b32 _r170,_r20,_r169;and.b32 _r171,_r230,31;shr.u32 _r172,_r170,_r171;not.b32 _r31,_r172;setp.eq.b32 _p117,_r31,0;mov.b32 _r234,32;@_p117 bra _L46;add.s32 _r173,_r31,-1;
+not.b32 _r174,_r31;and.b32 _r175,_r174,_r173;popc.b32 _r234,_r175;_L46: add.s32 _r230,_r234,_r230;_L45: sub.s32 _r176,_r230,_r23;add.s32 _r177,_r176,-192;setp.lt.s32 _p118,_r177,0;@_p118 bra _L47;
+cvt.u32.u64 _r21,_d123;and.b32 _r178,_r230,_r24;setp.ne.b32 _p119,_r178,0;selp.b32 _r179,-1,0,_p119;xor.b32 _r180,_r21,_r179;and.b32 _r181,_r230,31;shr.u32 _r182,_r180,_r181;not.b32 _r32,_r182;
+setp.eq.b32 _p120,_r32,0;mov.b32 _r235,32;@_p120 bra _L48;add.s32 _r183,_r32,-1;not.b32 _r184,_r32;and.b32 _r185,_r184,_r183;popc.b32 _r235,_r185;_L48: add.s32 _r230,_r235,_r230;_L47:
+sub.s32 _r186,_r230,_r23;add.s32 _r187,_r186,-224;setp.lt.s32 _p121,_r187,0;@_p121 bra _L49;cvt.u32.u64 _r22,_d125;and.b32 _r188,_r230,_r24;setp.ne.b32 _p122,_r188,0;selp.b32 _r189,-1,0,_p122;
+xor.b32 _r190,_r22,_r189;and.b32 _r191,_r230,31;shr.u32 _r192,_r190,_r191;not.b32 _r33,_r192;setp.eq.b32 _p123,_r33,0;mov.b32 _r236,32;@_p123 bra _L50;add.s32 _r193,_r33,-1;not.b32 _r194,_r33;
+and.b32 _r195,_r194,_r193;popc.b32 _r236,_r195;_L50: add.s32 _r230,_r236,_r230;_L49: add.s32 _r196,_r23,256;setp.ne.b32 _p124,_r230,_r196;sub.s32 _r228,_r230,_r13;setp.lt.s32 _p125,_r228,0;
+and.pred _p126,_p124,_p125;@_p126 bra _L51;bra.uni _L35;_L51: and.b32 _r197,_r230,31;or.b32 _r198,_r197,32;mov.b64 _d138,1;shl.b64 _d137,_d138,_r198;and.b32 _r199,_r230,_r16;shr.u32 _r200,_r199,5;
+mul.wide.u32 _d139,_r200,8;add.s64 _d136,_d13,_d139;atom.relaxed.gpu.global.or.b64 _d135,[_d136],_d137;and.b32 _r201,_r230,_r24;setp.ne.b32 _p127,_r201,0;cvt.u32.u64 _r202,_d135;
+selp.b32 _r203,-1,0,_p127;xor.b32 _r204,_r202,_r203;shr.u32 _r205,_r204,_r197;not.b32 _r26,_r205;setp.eq.b32 _p128,_r26,0;mov.b32 _r227,32;@_p128 bra _L34;add.s32 _r206,_r26,-1;not.b32 _r207,_r26;
+and.b32 _r208,_r207,_r206;popc.b32 _r227,_r208;bra.uni _L34;_L27: mov.b32 _r225,0;bra.uni _L52;_L53: ld.relaxed.gpu.global.u64 _d102,[_d84];and.b64 _d103,_d102,1;setp.ne.b64 _p91,_d103,0;
+not.pred _p92,_p91;@_p92 bra _L26;_L52: .pragma "nounroll";mov.u64 _d16,%%globaltimer;sub.s64 _d17,_d16,_d154;ld.b64 _d97,[_d84+192];ld.b64 _d98,[_d97];shr.u64 _d99,_d98,3;setp.le.u64 _p88,_d17,_d99;
+@_p88 bra _L54;add.s32 _r225,_r225,1;setp.eq.b32 _p89,_r225,8;mov.b64 _d154,_d16;@_p89 bra _L55;_L54: setp.gt.u64 _p90,_d17,32000;@_p90 bra _L56;bra.uni _L53;_L56: shr.u64 _d100,_d17,7;
+min.u64 _d101,_d100,4000;cvt.u32.u64 _r89,_d101;nanosleep.u32 _r89;bra.uni _L53;_L32: fence.acq_rel.sys;_L33: and.b32 _r210,_r230,65535;prmt.b32 _r209,_r210,0,0x123U;
+st.relaxed.sys.global.u32 [_d14],_r209;setp.eq.b64 _p133,_d15,0;@_p133 bra _L30;@_p132 bra _L57;bra.uni _L58;_L57: fence.acq_rel.gpu;bra.uni _L59;_L58: fence.acq_rel.sys;_L59: shr.u32 _r211,_r209,8;
+prmt.b32 _r212,_r11,0,0x123U;shr.u32 _r213,_r212,8;cvt.u64.u32 _d141,_r213;shl.b64 _d142,_d141,32;cvt.u64.u32 _d143,_r211;or.b64 _d140,_d142,_d143;st.mmio.relaxed.sys.global.u64 [_d15],_d140;_L30:
+sub.s32 _r215,_r230,_r14;mul.wide.u32 _d146,_r215,8;not.b64 _d147,_d146;mov.u32 _r214,%%lanemask_lt; shr.u32 _r214,_r214,31;cvt.u64.u32 _d148,_r214;or.b64 _d145,_d148,_d147;
+atom.release.gpu.global.add.u64 _d144,[_d84],_d145;mov.b32 _r237,_r85;_L21: setp.eq.b32 _p134,_r237,26;selp.b32 _r238,0,_r237,_p134;_L20: bar.warp.sync _r1;setp.eq.b32 _p135,_r1,0;mov.b32 _r239,32;
+@_p135 bra _L60;add.s32 _r216,_r1,-1;not.b32 _r217,_r1;and.b32 _r218,_r217,_r216;popc.b32 _r239,_r218;_L60: shfl.sync.idx.b32 _r219,_r238,_r239,31,_r1;setp.gt.u32 _p136,_r219,25;
+selp.b32 _r220,24,_r219,_p136;setp.eq.b32 _p137,_r220,0;selp.b32 _r240,26,_r220,_p137;_L9: setp.ne.b32 _p138,_r240,27;@_p138 bra _L61;mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r241,0;bra.uni _L62;_L61:
+setp.eq.b32 _p139,_r240,26;selp.b32 _r241,0,_r240,_p139;_L62: mov.b32 _v0,_r241;bra _end;_L55: ld.relaxed.gpu.global.u64 _d155,[_d86];_L63: .pragma "nounroll";shr.u64 _d18,_d155,32;
+setp.ne.b64 _p93,_d18,0;@_p93 bra _L64;or.b64 _d104,_d155,25769803776;atom.release.gpu.global.cas.b64 _d19,[_d86],_d155,_d104;setp.eq.b64 _p97,_d19,_d155;mov.b32 _r237,6;mov.b64 _d155,_d19;
+@_p97 bra _L65;bra.uni _L63;_L64: cvt.u32.u64 _r90,_d18;setp.gt.u64 _p94,_d155,111669149695;selp.b32 _r15,24,_r90,_p94;mov.b32 _r237,7;setp.eq.b32 _p95,_r15,6;@_p95 bra _L65;setp.eq.b32 _p96,_r15,10;
+@_p96 bra _L65;mov.b32 _r237,_r15;_L65: mov.b64 _d106,4;atom.relaxed.gpu.global.or.b64 _d105,[_d84],_d106;bra.uni _L21;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)shared), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "r"((unsigned)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_put_warp(dst.handle, dst_offset, src.handle, src_offset, bytes, channel, flags);
     return (peal_status_t)result_;
 }
@@ -4345,114 +4344,117 @@ setp.eq.b32 _p100,_r15,10;@_p100 bra _L65;mov.b32 _r237,_r15;_L65: mov.b64 _d104
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_shared_block(peal_remote_view_t dst, uint64_t dst_offset, const void *shared, peal_local_view_t src, uint64_t src_offset, uint32_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<150>;.reg .b32 _r<272>;.reg .b64 _d<154>;mov.b32 _r33,%14;mov.b32 _r32,%13;mov.b64 _d25,%12;mov.b64 _d23,%6;mov.b64 _d1,%1;mov.b64 _d2,%2;mov.b64 _d4,%5;mov.b64 _d5,%8;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<148>;.reg .b32 _r<274>;.reg .b64 _d<156>;mov.b32 _r33,%14;mov.b32 _r32,%13;mov.b64 _d25,%12;mov.b64 _d23,%6;mov.b64 _d1,%1;mov.b64 _d2,%2;mov.b64 _d4,%5;mov.b64 _d5,%8;
 mov.b64 _d6,%9;mov.b64 _d7,%11;mov.u32 _r35,%17;setp.ne.b32 _p3,_r35,0;mov.u32 _r36,%%ntid.x;mov.u32 _r37,%%ntid.y;mov.u32 _r38,%%tid.z;mov.u32 _r39,%%tid.y;mad.lo.s32 _r42,_r38,_r37,_r39;
 mov.u32 _r40,%%tid.x;mad.lo.s32 _r1,_r42,_r36,_r40;mul.lo.s32 _r43,_r37,_r36;mov.u32 _r41,%%ntid.z;mul.lo.s32 _r2,_r43,_r41;@_p3 bra _L0;bra.uni _L1;_L0: and.b32 _r45,_r1,-128;sub.s32 _r46,_r2,_r45;
-min.u32 _r253,_r46,128;and.b32 _r47,_r253,31;setp.eq.b32 _p4,_r47,0;and.b32 _r48,_r253,224;add.s32 _r49,_r48,32;selp.b32 _r251,_r253,_r49,_p4;shr.u32 _r50,_r1,7;sub.s32 _r252,15,_r50;
-and.b32 _r249,_r1,127;mov.u32 _r44,%16;shl.b32 _r51,_r50,3;add.s32 _r250,_r51,_r44;bra.uni _L2;_L1: mov.b32 _r52,1;mov.b32 _r251,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r52,0; setp.ne.u32 part,_r251,0;@part barrier.red.popc.u32 _r253,_r251,_r251,vote; @!part barrier.red.popc.u32 _r253,0,vote; }setp.eq.b32 _p5,_r253,_r2;
-mov.b32 _r249,_r1;@_p5 bra _L3;mov.b32 _r54,-1;{ .reg .pred vote; setp.ne.u32 vote,_r52,0; vote.sync.ballot.b32 _r53,vote,_r54; }mov.u32 _r55,%%lanemask_lt;and.b32 _r56,_r55,_r53;popc.b32 _r249,_r56;
-setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r59,0;mov.b32 _r247,_r59;mov.b32 _r248,_r59;_L4: .pragma "nounroll";setp.eq.b32 _p7,_r3,_r248;selp.b32 _r58,1,0,_p7;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r58,0; setp.ne.u32 part,_r59,0;@part barrier.red.popc.u32 _r57,_r59,_r59,vote; @!part barrier.red.popc.u32 _r57,0,vote; }setp.lt.u32 _p8,_r248,_r3;
-selp.b32 _r60,_r57,0,_p8;add.s32 _r249,_r60,_r249;add.s32 _r248,_r248,1;add.s32 _r247,_r247,32;setp.lt.u32 _p9,_r247,_r2;@_p9 bra _L4;_L3: mov.u32 _r250,%16;mov.b32 _r252,_r251;_L2: mov.b64 _d63,%4;
-cvt.u64.u32 _d8,_r32;setp.gt.u64 _p11,_d2,_d23;sub.s64 _d26,_d2,_d23;setp.gt.u64 _p12,_d26,_d8;and.pred _p13,_p11,_p12;shr.u64 _d27,_d4,48;cvt.u32.u64 _r61,_d27;and.b32 _r4,_r61,255;
-setp.le.u32 _p14,_r33,_r4;add.s64 _d148,_d1,_d23;add.s64 _d28,_d25,_d5;sub.s64 _d29,_d148,_d28;setp.gt.u64 _p15,_d6,_d25;sub.s64 _d30,_d6,_d25;setp.gt.u64 _p16,_d30,_d8;and.pred _p17,_p15,_p16;
-xor.b64 _d31,_d7,_d4;and.b64 _d9,_d31,281470681743360;setp.eq.b64 _p18,_d9,0;setp.ge.u64 _p19,_d29,_d8;and.pred _p20,_p19,_p17;neg.s64 _d32,_d29;setp.le.u64 _p21,_d8,_d32;and.pred _p22,_p21,_p20;
-and.pred _p23,_p13,_p22;and.pred _p24,_p18,_p23;mov.pred _p10,0;mov.pred _p149,_p10;mov.b32 _r256,0;@_p24 bra _L5;mov.b64 _d47,%10;shr.u64 _d33,_d4,59;setp.ne.b64 _p25,_d33,5;setp.ne.b64 _p26,_d33,0;
-selp.b32 _r62,11,1,_p26;selp.b32 _r63,_r62,1,_p25;and.b64 _d34,_d4,-72057594037927936;setp.eq.b64 _p27,_d34,3314649325744685056;setp.ne.b64 _p28,_d63,0;and.pred _p29,_p27,_p28;shr.u64 _d35,_d7,59;
-setp.ne.b64 _p30,_d35,5;setp.ne.b64 _p31,_d35,0;selp.b32 _r64,11,1,_p31;selp.b32 _r65,_r64,1,_p30;and.b64 _d36,_d7,-72057594037927936;setp.eq.b64 _p32,_d36,3242591731706757120;setp.ne.b64 _p33,_d47,0;
-and.pred _p34,_p32,_p33;selp.b32 _r66,26,_r65,_p34;selp.b32 _r256,_r66,_r63,_p29;and.pred _p35,_p29,_p34;mov.pred _p149,-1;not.pred _p36,_p35;mov.b64 _d148,0;@_p36 bra _L5;
-ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d63];add.s64 _d41,_d63,16;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d41];add.s64 _d44,_d63,32;ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d44];
-{ .reg .b32 tmp; mov.b64 {tmp,_r67},_d40; }ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d47];add.s64 _d50,_d47,16;ld.relaxed.gpu.global.v2.u64 {_d48,_d49},[_d50];setp.eq.b64 _p37,_d42,0;
-add.s64 _d51,_d42,_d23;selp.b64 _d10,0,_d51,_p37;shr.u64 _d52,_d40,40;cvt.u32.u64 _r68,_d52;cvt.u32.u64 _r69,_d4;setp.eq.b32 _p38,_r68,_r69;shr.u64 _d53,_d40,39;cvt.u32.u64 _r70,_d53;
-shl.b32 _r71,_r69,1;setp.eq.b32 _p39,_r70,_r71;selp.b32 _r72,3,1,_p39;setp.ge.u64 _p40,_d38,_d23;sub.s64 _d54,_d38,_d23;setp.ge.u64 _p41,_d54,_d8;selp.b32 _r73,_r72,2,_p38;setp.eq.b64 _p42,_d10,0;
-setp.ne.b64 _p43,_d10,0;shr.u64 _d55,_d49,40;cvt.u32.u64 _r74,_d55;cvt.u32.u64 _r75,_d7;setp.eq.b32 _p44,_r74,_r75;shr.u64 _d56,_d49,39;cvt.u32.u64 _r76,_d56;shl.b32 _r77,_r75,1;
-setp.eq.b32 _p45,_r76,_r77;and.pred _p46,_p43,_p44;and.pred _p47,_p42,_p45;or.pred _p48,_p47,_p46;selp.b32 _r78,3,1,_p48;setp.ge.u64 _p49,_d46,_d25;sub.s64 _d57,_d46,_d25;setp.ge.u64 _p50,_d57,_d8;
-selp.b32 _r79,_r78,2,_p44;selp.b32 _r80,26,_r79,_p48;selp.b32 _r81,_r80,_r79,_p50;selp.b32 _r82,_r81,_r79,_p49;selp.b32 _r83,_r82,_r73,_p39;selp.b32 _r84,_r83,_r73,_p41;selp.b32 _r85,_r84,_r73,_p40;
-selp.b32 _r5,_r85,1,_p18;and.b32 _r86,_r67,16;setp.ne.b32 _p51,_r86,0;add.s64 _d147,_d45,_d25;@_p51 bra _L6;mov.b32 _r254,26;bra.uni _L7;_L6: add.s64 _d58,_d43,_d23;sub.s64 _d59,_d58,_d147;
-setp.eq.b64 _p52,_d58,_d147;abs.s64 _d60,_d59;setp.ge.u64 _p53,_d60,_d8;selp.b32 _r87,26,1,_p53;selp.b32 _r254,26,_r87,_p52;_L7: setp.eq.b32 _p54,_r5,26;selp.b32 _r256,_r254,_r5,_p54;
-setp.ne.b32 _p55,_r256,26;mov.b64 _d148,0;@_p55 bra _L5;selp.b64 _d148,_d147,_d10,_p42;mov.pred _p149,_p10;mov.b32 _r256,0;_L5: mov.b32 _r34,%15;mov.b64 _d24,%7;and.pred _p1,_p14,_p13;mov.b32 _r255,1;
-@_p149 bra _L8;@_p1 bra _L9;ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d63];add.s64 _d66,_d63,16;ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d66];add.s64 _d69,_d63,32;
-ld.relaxed.gpu.global.v2.u64 {_d67,_d68},[_d69];setp.eq.b64 _p56,_d67,0;and.b64 _d70,_d65,171798691840;setp.ne.b64 _p57,_d70,0;mov.b32 _r256,25;and.pred _p58,_p56,_p57;@_p58 bra _L8;_L9:
-setp.gt.u32 _p59,_r33,_r4;setp.gt.u32 _p60,_r34,1;selp.b32 _r88,1,26,_p60;selp.b32 _r256,5,_r88,_p59;setp.ne.b32 _p61,_r256,26;@_p61 bra _L8;setp.eq.b64 _p62,_d24,0;selp.b32 _r256,1,26,_p62;
-selp.b32 _r255,1,0,_p62;_L8: )ptx" PEAL_ON_SM_90_("fence.proxy.async.shared::cta;") R"ptx( { .reg .pred vote,part; setp.ne.u32 vote,_r255,0; setp.ne.u32 part,_r251,0;
-@part barrier.red.popc.u32 _r89,_r252,_r251,vote; @!part barrier.red.popc.u32 _r89,0,vote; }setp.ne.b32 _p63,_r89,0;and.b32 _r90,_r255,1;setp.ne.b32 _p2,_r90,0;@_p63 bra _L10;bra.uni _L11;_L10:
-selp.b32 _r270,_r256,26,_p2;{ .reg .pred vote,part; setp.ne.u32 vote,_r255,0; setp.ne.u32 part,_r251,0;@part barrier.red.popc.u32 _r91,_r252,_r251,vote; @!part barrier.red.popc.u32 _r91,0,vote; }
-setp.eq.b32 _p64,_r91,0;@_p64 bra _L12;setp.ne.b32 _p65,_r249,0;@_p65 bra _L13;setp.eq.b32 _p66,_r270,26;selp.b32 _r92,2,_r270,_p66;st.shared.u32 [_r250],_r92;_L13: mov.b32 _r94,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r94,0; setp.ne.u32 part,_r251,0;@part barrier.red.popc.u32 _r93,_r252,_r251,vote; @!part barrier.red.popc.u32 _r93,0,vote; }ld.shared.u32 _r95,[_r250];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r94,0; setp.ne.u32 part,_r251,0;@part barrier.red.popc.u32 _r96,_r252,_r251,vote; @!part barrier.red.popc.u32 _r96,0,vote; }setp.gt.u32 _p67,_r95,25;
-selp.b32 _r270,24,_r95,_p67;bra.uni _L12;_L11: cvt.u64.u32 _d11,_r253;cvt.u64.u32 _d149,_r249;selp.b64 _d78,0,_d148,_p2;or.b64 _d71,_d8,_d24;or.b64 _d12,_d71,_d78;and.b64 _d72,_d12,3;
-setp.eq.b64 _p68,_d72,0;@_p68 bra _L14;setp.ge.u32 _p69,_r249,_r32;@_p69 bra _L15;_L16: .pragma "nounroll";add.s64 _d73,_d78,_d149;add.s64 _d74,_d24,_d149;ld.b8 _r97,[_d74];st.global.u8 [_d73],_r97;
-add.s64 _d149,_d149,_d11;setp.lt.u64 _p70,_d149,_d8;@_p70 bra _L16;bra.uni _L15;_L14: and.b64 _d75,_d12,12;setp.eq.b64 _p71,_d75,0;@_p71 bra _L17;shl.b64 _d150,_d149,2;setp.ge.u64 _p72,_d150,_d8;
-@_p72 bra _L15;shl.b64 _d13,_d11,2;_L18: .pragma "nounroll";add.s64 _d76,_d78,_d150;add.s64 _d77,_d24,_d150;ld.b32 _r98,[_d77];st.global.u32 [_d76],_r98;add.s64 _d150,_d150,_d13;
-setp.lt.u64 _p73,_d150,_d8;@_p73 bra _L18;bra.uni _L15;_L17: mov.u32 _r99,0;)ptx" PEAL_ON_SM_90_("{ .reg .pred is; isspacep.shared is,_d24; selp.u32 _r99,1,0,is; }") R"ptx( setp.ne.b32 _p74,_r99,0;
-@_p74 bra _L19;bra.uni _L20;_L19: setp.ne.b32 _p75,_r249,0;setp.eq.b32 _p76,_r32,0;or.pred _p77,_p76,_p75;@_p77 bra _L15;)ptx" PEAL_ON_SM_90_("fence.proxy.async.global;") R"ptx(
-)ptx" PEAL_ON_SM_90_("{ .reg .b64 from; cvta.to.shared.u64 from,_d24;") R"ptx( )ptx" PEAL_ON_SM_90_("cp.async.bulk.global.shared::cta.bulk_group [_d78],[from],_r32; }") R"ptx(
-)ptx" PEAL_ON_SM_90_("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;") R"ptx( bra.uni _L15;_L20: shl.b64 _d151,_d149,4;setp.ge.u64 _p78,_d151,_d8;@_p78 bra _L15;shl.b64 _d14,_d11,4;
-add.s64 _d15,_d24,8;_L21: .pragma "nounroll";add.s64 _d79,_d78,_d151;add.s64 _d80,_d15,_d151;ld.v4.b32 {_r100,_r101,_r102,_r103},[_d80+-8];st.global.v4.u32 [_d79],{_r100,_r101,_r102,_r103};
-add.s64 _d151,_d151,_d14;setp.lt.u64 _p79,_d151,_d8;@_p79 bra _L21;_L15: not.pred _p80,_p1;selp.b32 _r105,1,0,_p80;{ .reg .pred vote,part; setp.ne.u32 vote,_r105,0; setp.ne.u32 part,_r251,0;
-@part barrier.red.popc.u32 _r104,_r252,_r251,vote; @!part barrier.red.popc.u32 _r104,0,vote; }setp.eq.b32 _p81,_r104,0;mov.b32 _r270,27;@_p81 bra _L22;bra.uni _L12;_L22: setp.ne.b32 _p82,_r249,0;
-@_p82 bra _L23;bra.uni _L24;_L23: mov.b32 _r107,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r107,0; setp.ne.u32 part,_r251,0;
-@part barrier.red.popc.u32 _r106,_r252,_r251,vote; @!part barrier.red.popc.u32 _r106,0,vote; }bra.uni _L25;_L24: mov.b64 _d3,%3;and.b64 _d85,_d3,-4;mul.wide.u32 _d86,_r33,640;add.s64 _d82,_d85,_d86;
-ld.relaxed.gpu.global.u64 _d81,[_d82];add.s64 _d84,_d82,384;ld.relaxed.gpu.global.u64 _d83,[_d84];and.b32 _r109,_r34,1;setp.ne.b32 _p83,_r109,0;setp.lt.u64 _p84,_d83,4294967296;
-and.b64 _d87,_d81,4294967288;setp.eq.b64 _p85,_d87,0;or.pred _p86,_p83,_p85;and.pred _p87,_p84,_p86;mov.b32 _r108,26;mov.b32 _r269,_r108;@_p87 bra _L26;ld.relaxed.gpu.global.u64 _d88,[_d84];
-{ .reg .b32 tmp; mov.b64 {tmp,_r110},_d88; }setp.gt.u64 _p88,_d88,111669149695;selp.b32 _r6,24,_r110,_p88;setp.eq.b32 _p89,_r6,0;@_p89 bra _L27;mov.b32 _r269,7;setp.eq.b32 _p90,_r6,10;@_p90 bra _L28;
-setp.ne.b32 _p91,_r6,6;@_p91 bra _L29;bra.uni _L28;_L29: mov.b32 _r269,_r6;bra.uni _L28;_L27: mov.b32 _r269,26;_L28: setp.eq.b32 _p92,_r269,26;@_p92 bra _L30;bra.uni _L26;_L30: ld.b64 _d16,[_d82+136];
-ld.v2.b64 {_d17,_d18},[_d82+144];ld.v4.b32 {_r7,_r8,_r9,_r111},[_d82+160];mov.b64 _d90,2;atom.release.gpu.global.or.b64 _d89,[_d82],_d90;and.b64 _d91,_d89,2;setp.ne.b64 _p93,_d91,0;
-mov.b32 _r269,_r108;@_p93 bra _L26;and.b64 _d92,_d89,1;setp.ne.b64 _p94,_d92,0;not.pred _p95,_p94;@_p95 bra _L31;mov.u64 _d152,%%globaltimer;ld.relaxed.gpu.global.u64 _d93,[_d82];and.b64 _d94,_d93,1;
-setp.ne.b64 _p96,_d94,0;not.pred _p97,_p96;@_p97 bra _L31;bra.uni _L32;_L31: mov.b64 _d106,3;atom.acquire.gpu.global.xor.b64 _d105,[_d82],_d106;{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d105; }
-cvt.u32.u64 _r114,_d105;shr.u32 _r115,_r114,3;sub.s32 _r11,_r10,_r115;shr.u64 _d107,_d105,2;and.b64 _d108,_d107,1;setp.ne.b64 _p108,_d108,0;setp.eq.b32 _p109,_r115,0;or.pred _p110,_p108,_p109;
-mov.b32 _r262,_r11;@_p110 bra _L33;bra.uni _L34;_L33: setp.eq.b32 _p141,_r262,_r11;@_p141 bra _L35;and.b32 _r31,_r9,1;setp.eq.b32 _p142,_r31,0;@_p142 bra _L36;bra.uni _L37;_L36: fence.acq_rel.gpu;
-bra.uni _L38;_L39: setp.eq.b32 _p139,_r259,0;@_p139 bra _L33;add.s32 _r262,_r259,_r262;sub.s32 _r260,_r262,_r10;_L40: setp.lt.s32 _p140,_r260,0;@_p140 bra _L34;bra.uni _L33;_L34: .pragma "nounroll";
-add.s32 _r13,_r7,-1;and.b32 _r116,_r262,_r13;shr.u32 _r117,_r116,5;mul.wide.u32 _d125,_r117,8;add.s64 _d110,_d16,_d125;ld.relaxed.gpu.global.u64 _d109,[_d110];add.s32 _r118,_r262,32;
-and.b32 _r119,_r118,_r13;shr.u32 _r120,_r119,5;mul.wide.u32 _d126,_r120,8;add.s64 _d112,_d16,_d126;ld.relaxed.gpu.global.u64 _d111,[_d112];add.s32 _r121,_r262,64;and.b32 _r122,_r121,_r13;
-shr.u32 _r123,_r122,5;mul.wide.u32 _d127,_r123,8;add.s64 _d114,_d16,_d127;ld.relaxed.gpu.global.u64 _d113,[_d114];add.s32 _r124,_r262,96;and.b32 _r125,_r124,_r13;shr.u32 _r126,_r125,5;
-mul.wide.u32 _d128,_r126,8;add.s64 _d116,_d16,_d128;ld.relaxed.gpu.global.u64 _d115,[_d116];add.s32 _r127,_r262,128;and.b32 _r128,_r127,_r13;shr.u32 _r129,_r128,5;mul.wide.u32 _d129,_r129,8;
-add.s64 _d118,_d16,_d129;ld.relaxed.gpu.global.u64 _d117,[_d118];add.s32 _r130,_r262,160;and.b32 _r131,_r130,_r13;shr.u32 _r132,_r131,5;mul.wide.u32 _d130,_r132,8;add.s64 _d120,_d16,_d130;
-ld.relaxed.gpu.global.u64 _d119,[_d120];add.s32 _r133,_r262,192;and.b32 _r134,_r133,_r13;shr.u32 _r135,_r134,5;mul.wide.u32 _d131,_r135,8;add.s64 _d122,_d16,_d131;
-ld.relaxed.gpu.global.u64 _d121,[_d122];add.s32 _r136,_r262,224;and.b32 _r137,_r136,_r13;shr.u32 _r138,_r137,5;mul.wide.u32 _d132,_r138,8;add.s64 _d124,_d16,_d132;
-ld.relaxed.gpu.global.u64 _d123,[_d124];cvt.u32.u64 _r139,_d109;max.u32 _r21,_r7,32;and.b32 _r140,_r262,_r21;setp.ne.b32 _p111,_r140,0;selp.b32 _r141,-1,0,_p111;xor.b32 _r142,_r139,_r141;
-and.b32 _r143,_r262,31;shr.u32 _r144,_r142,_r143;not.b32 _r22,_r144;setp.eq.b32 _p112,_r22,0;mov.b32 _r258,32;@_p112 bra _L41;add.s32 _r145,_r22,-1;not.b32 _r146,_r22;and.b32 _r147,_r146,_r145;
-popc.b32 _r258,_r147;_L41: and.b32 _r20,_r262,-32;add.s32 _r262,_r258,_r262;sub.s32 _r148,_r262,_r20;add.s32 _r149,_r148,-32;setp.lt.s32 _p113,_r149,0;@_p113 bra _L42;cvt.u32.u64 _r150,_d111;
-and.b32 _r151,_r262,_r21;setp.ne.b32 _p114,_r151,0;selp.b32 _r152,-1,0,_p114;xor.b32 _r153,_r150,_r152;and.b32 _r154,_r262,31;shr.u32 _r155,_r153,_r154;not.b32 _r24,_r155;setp.eq.b32 _p115,_r24,0;
-mov.b32 _r261,32;@_p115 bra _L43;add.s32 _r156,_r24,-1;not.b32 _r157,_r24;and.b32 _r158,_r157,_r156;popc.b32 _r261,_r158;_L43: add.s32 _r262,_r261,_r262;_L42: sub.s32 _r159,_r262,_r20;
-add.s32 _r160,_r159,-64;setp.lt.s32 _p116,_r160,0;@_p116 bra _L44;cvt.u32.u64 _r14,_d113;and.b32 _r161,_r262,_r21;setp.ne.b32 _p117,_r161,0;selp.b32 _r162,-1,0,_p117;xor.b32 _r163,_r14,_r162;
-and.b32 _r164,_r262,31;shr.u32 _r165,_r163,_r164;not.b32 _r25,_r165;setp.eq.b32 _p118,_r25,0;mov.b32 _r263,32;@_p118 bra _L45;add.s32 _r166,_r25,-1;not.b32 _r167,_r25;and.b32 _r168,_r167,_r166;
-popc.b32 _r263,_r168;_L45: add.s32 _r262,_r263,_r262;_L44: sub.s32 _r169,_r262,_r20;add.s32 _r170,_r169,-96;setp.lt.s32 _p119,_r170,0;@_p119 bra _L46;cvt.u32.u64 _r15,_d115;and.b32 _r171,_r262,_r21;
-setp.ne.b32 _p120,_r171,0;selp.b32 _r172,-1,0,_p120;xor.b32 _r173,_r15,_r172;and.b32 _r174,_r262,31;shr.u32 _r175,_r173,_r174;not.b32 _r26,_r175;setp.eq.b32 _p121,_r26,0;mov.b32 _r264,32;
-@_p121 bra _L47;add.s32 _r176,_r26,-1;not.b32 _r177,_r26;and.b32 _r178,_r177,_r176;popc.b32 _r264,_r178;_L47: add.s32 _r262,_r264,_r262;_L46: sub.s32 _r179,_r262,_r20;add.s32 _r180,_r179,-128;
-setp.lt.s32 _p122,_r180,0;@_p122 bra _L48;cvt.u32.u64 _r16,_d117;and.b32 _r181,_r262,_r21;setp.ne.b32 _p123,_r181,0;selp.b32 _r182,-1,0,_p123;xor.b32 _r183,_r16,_r182;and.b32 _r184,_r262,31;
-shr.u32 _r185,_r183,_r184;not.b32 _r27,_r185;setp.eq.b32 _p124,_r27,0;mov.b32 _r265,32;@_p124 bra _L49;add.s32 _r186,_r27,-1;not.b32 _r187,_r27;and.b32 _r188,_r187,_r186;popc.b32 _r265,_r188;_L49:
-add.s32 _r262,_r265,_r262;_L48: sub.s32 _r189,_r262,_r20;add.s32 _r190,_r189,-160;setp.lt.s32 _p125,_r190,0;@_p125 bra _L50;cvt.u32.u64 _r17,_d119;and.b32 _r191,_r262,_r21;setp.ne.b32 _p126,_r191,0;
-selp.b32 _r192,-1,0,_p126;xor.b32 _r193,_r17,_r192;and.b32 _r194,_r262,31;shr.u32 _r195,_r193,_r194;not.b32 _r28,_r195;setp.eq.b32 _p127,_r28,0;mov.b32 _r266,32;@_p127 bra _L51;add.s32 _r196,_r28,-1;
-not.b32 _r197,_r28;and.b32 _r198,_r197,_r196;popc.b32 _r266,_r198;_L51: add.s32 _r262,_r266,_r262;_L50: sub.s32 _r199,_r262,_r20;add.s32 _r200,_r199,-192;setp.lt.s32 _p128,_r200,0;@_p128 bra _L52;
-cvt.u32.u64 _r18,_d121;and.b32 _r201,_r262,_r21;setp.ne.b32 _p129,_r201,0;selp.b32 _r202,-1,0,_p129;xor.b32 _r203,_r18,_r202;and.b32 _r204,_r262,31;shr.u32 _r205,_r203,_r204;not.b32 _r29,_r205;
-setp.eq.b32 _p130,_r29,0;mov.b32 _r267,32;@_p130 bra _L53;add.s32 _r206,_r29,-1;not.b32 _r207,_r29;and.b32 _r208,_r207,_r206;popc.b32 _r267,_r208;_L53: add.s32 _r262,_r267,_r262;_L52:
-sub.s32 _r209,_r262,_r20;add.s32 _r210,_r209,-224;setp.lt.s32 _p131,_r210,0;@_p131 bra _L54;cvt.u32.u64 _r19,_d123;and.b32 _r211,_r262,_r21;setp.ne.b32 _p132,_r211,0;selp.b32 _r212,-1,0,_p132;
-xor.b32 _r213,_r19,_r212;and.b32 _r214,_r262,31;shr.u32 _r215,_r213,_r214;not.b32 _r30,_r215;setp.eq.b32 _p133,_r30,0;mov.b32 _r268,32;@_p133 bra _L55;add.s32 _r216,_r30,-1;not.b32 _r217,_r30;
-and.b32 _r218,_r217,_r216;popc.b32 _r268,_r218;_L55: add.s32 _r262,_r268,_r262;_L54: add.s32 _r219,_r20,256;setp.ne.b32 _p134,_r262,_r219;sub.s32 _r260,_r262,_r10;setp.lt.s32 _p135,_r260,0;
-and.pred _p136,_p134,_p135;@_p136 bra _L56;bra.uni _L40;_L56: and.b32 _r220,_r262,31;or.b32 _r221,_r220,32;mov.b64 _d136,1;shl.b64 _d135,_d136,_r221;and.b32 _r222,_r262,_r13;shr.u32 _r223,_r222,5;
-mul.wide.u32 _d137,_r223,8;add.s64 _d134,_d16,_d137;atom.relaxed.gpu.global.or.b64 _d133,[_d134],_d135;and.b32 _r224,_r262,_r21;setp.ne.b32 _p137,_r224,0;cvt.u32.u64 _r225,_d133;
-selp.b32 _r226,-1,0,_p137;xor.b32 _r227,_r225,_r226;shr.u32 _r228,_r227,_r220;not.b32 _r23,_r228;setp.eq.b32 _p138,_r23,0;mov.b32 _r259,32;@_p138 bra _L39;add.s32 _r229,_r23,-1;not.b32 _r230,_r23;
-and.b32 _r231,_r230,_r229;popc.b32 _r259,_r231;bra.uni _L39;_L32: mov.b32 _r257,0;bra.uni _L57;_L58: ld.relaxed.gpu.global.u64 _d100,[_d82];and.b64 _d101,_d100,1;setp.ne.b64 _p101,_d101,0;
-not.pred _p102,_p101;@_p102 bra _L31;_L57: .pragma "nounroll";mov.u64 _d19,%%globaltimer;sub.s64 _d20,_d19,_d152;ld.b64 _d95,[_d82+192];ld.b64 _d96,[_d95];shr.u64 _d97,_d96,3;
-setp.le.u64 _p98,_d20,_d97;@_p98 bra _L59;add.s32 _r257,_r257,1;setp.eq.b32 _p99,_r257,8;mov.b64 _d152,_d19;@_p99 bra _L60;_L59: setp.gt.u64 _p100,_d20,32000;@_p100 bra _L61;bra.uni _L58;_L61:
-shr.u64 _d98,_d20,7;min.u64 _d99,_d98,4000;cvt.u32.u64 _r112,_d99;nanosleep.u32 _r112;bra.uni _L58;_L37: fence.acq_rel.sys;_L38: and.b32 _r233,_r262,65535;prmt.b32 _r232,_r233,0,0x123U;
-st.relaxed.sys.global.u32 [_d17],_r232;setp.eq.b64 _p143,_d18,0;@_p143 bra _L35;@_p142 bra _L62;bra.uni _L63;_L62: fence.acq_rel.gpu;bra.uni _L64;_L63: fence.acq_rel.sys;_L64: shr.u32 _r234,_r232,8;
-prmt.b32 _r235,_r8,0,0x123U;shr.u32 _r236,_r235,8;cvt.u64.u32 _d139,_r236;shl.b64 _d140,_d139,32;cvt.u64.u32 _d141,_r234;or.b64 _d138,_d140,_d141;st.mmio.relaxed.sys.global.u64 [_d18],_d138;_L35:
-sub.s32 _r238,_r262,_r11;mul.wide.u32 _d144,_r238,8;not.b64 _d145,_d144;mov.u32 _r237,%%lanemask_lt; shr.u32 _r237,_r237,31;cvt.u64.u32 _d146,_r237;or.b64 _d143,_d146,_d145;
-atom.release.gpu.global.add.u64 _d142,[_d82],_d143;mov.b32 _r269,_r108;_L26: setp.eq.b32 _p144,_r269,26;selp.b32 _r241,0,_r269,_p144;mov.b32 _r240,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r240,0; setp.ne.u32 part,_r251,0;@part barrier.red.popc.u32 _r239,_r252,_r251,vote; @!part barrier.red.popc.u32 _r239,0,vote; }st.shared.u32 [_r250],_r241;
-_L25: mov.b32 _r243,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r243,0; setp.ne.u32 part,_r251,0;@part barrier.red.popc.u32 _r242,_r252,_r251,vote; @!part barrier.red.popc.u32 _r242,0,vote; }
-ld.shared.u32 _r244,[_r250];{ .reg .pred vote,part; setp.ne.u32 vote,_r243,0; setp.ne.u32 part,_r251,0;@part barrier.red.popc.u32 _r245,_r252,_r251,vote; @!part barrier.red.popc.u32 _r245,0,vote; }
-setp.gt.u32 _p145,_r244,25;selp.b32 _r246,24,_r244,_p145;setp.eq.b32 _p146,_r246,0;selp.b32 _r270,26,_r246,_p146;_L12: setp.ne.b32 _p147,_r270,27;@_p147 bra _L65;mov.b32 _v0,0xffffffff;bra _end;
-mov.b32 _r271,0;bra.uni _L66;_L65: setp.eq.b32 _p148,_r270,26;selp.b32 _r271,0,_r270,_p148;_L66: mov.b32 _v0,_r271;bra _end;_L60: ld.relaxed.gpu.global.u64 _d153,[_d84];_L67: .pragma "nounroll";
-shr.u64 _d21,_d153,32;setp.ne.b64 _p103,_d21,0;@_p103 bra _L68;or.b64 _d102,_d153,25769803776;atom.release.gpu.global.cas.b64 _d22,[_d84],_d153,_d102;setp.eq.b64 _p107,_d22,_d153;mov.b32 _r269,6;
-mov.b64 _d153,_d22;@_p107 bra _L69;bra.uni _L67;_L68: cvt.u32.u64 _r113,_d21;setp.gt.u64 _p104,_d153,111669149695;selp.b32 _r12,24,_r113,_p104;mov.b32 _r269,7;setp.eq.b32 _p105,_r12,6;@_p105 bra _L69;
-setp.eq.b32 _p106,_r12,10;@_p106 bra _L69;mov.b32 _r269,_r12;_L69: mov.b64 _d104,4;atom.relaxed.gpu.global.or.b64 _d103,[_d82],_d104;bra.uni _L26;_end: mov.b32 %0,_v0;})ptx"
+min.u32 _r255,_r46,128;and.b32 _r47,_r255,31;setp.eq.b32 _p4,_r47,0;and.b32 _r48,_r255,224;add.s32 _r49,_r48,32;selp.b32 _r253,_r255,_r49,_p4;shr.u32 _r50,_r1,7;sub.s32 _r254,15,_r50;
+and.b32 _r251,_r1,127;mov.u32 _r44,%16;shl.b32 _r51,_r50,3;add.s32 _r252,_r51,_r44;bra.uni _L2;_L1: mov.b32 _r52,1;mov.b32 _r253,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r52,0; setp.ne.u32 part,_r253,0;@part barrier.red.popc.u32 _r255,_r253,_r253,vote; @!part barrier.red.popc.u32 _r255,0,vote; }setp.eq.b32 _p5,_r255,_r2;
+mov.b32 _r251,_r1;@_p5 bra _L3;mov.b32 _r54,-1;{ .reg .pred vote; setp.ne.u32 vote,_r52,0; vote.sync.ballot.b32 _r53,vote,_r54; }mov.u32 _r55,%%lanemask_lt;and.b32 _r56,_r55,_r53;popc.b32 _r251,_r56;
+setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r59,0;mov.b32 _r249,_r59;mov.b32 _r250,_r59;_L4: .pragma "nounroll";setp.eq.b32 _p7,_r3,_r250;selp.b32 _r58,1,0,_p7;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r58,0; setp.ne.u32 part,_r59,0;@part barrier.red.popc.u32 _r57,_r59,_r59,vote; @!part barrier.red.popc.u32 _r57,0,vote; }setp.lt.u32 _p8,_r250,_r3;
+selp.b32 _r60,_r57,0,_p8;add.s32 _r251,_r60,_r251;add.s32 _r250,_r250,1;add.s32 _r249,_r249,32;setp.lt.u32 _p9,_r249,_r2;@_p9 bra _L4;_L3: mov.u32 _r252,%16;mov.b32 _r254,_r253;_L2: mov.b64 _d65,%4;
+cvt.u64.u32 _d8,_r32;max.u64 _d26,_d2,_d8;sub.s64 _d27,_d26,_d8;setp.lt.u64 _p11,_d23,_d27;shr.u64 _d28,_d4,48;cvt.u32.u64 _r61,_d28;and.b32 _r4,_r61,255;setp.le.u32 _p12,_r33,_r4;
+add.s64 _d150,_d1,_d23;add.s64 _d29,_d25,_d5;sub.s64 _d30,_d150,_d29;max.u64 _d31,_d6,_d8;sub.s64 _d32,_d31,_d8;setp.lt.u64 _p13,_d25,_d32;xor.b64 _d33,_d7,_d4;and.b64 _d9,_d33,281470681743360;
+setp.eq.b64 _p14,_d9,0;setp.ge.u64 _p15,_d30,_d8;and.pred _p16,_p15,_p13;neg.s64 _d34,_d30;setp.le.u64 _p17,_d8,_d34;and.pred _p18,_p17,_p16;and.pred _p19,_p11,_p18;and.pred _p20,_p14,_p19;
+mov.pred _p10,0;mov.pred _p147,_p10;mov.b32 _r258,0;@_p20 bra _L5;mov.b64 _d49,%10;shr.u64 _d35,_d4,59;setp.ne.b64 _p21,_d35,5;setp.ne.b64 _p22,_d35,0;selp.b32 _r62,11,1,_p22;
+selp.b32 _r63,_r62,1,_p21;and.b64 _d36,_d4,-72057594037927936;setp.eq.b64 _p23,_d36,3314649325744685056;setp.ne.b64 _p24,_d65,0;and.pred _p25,_p23,_p24;shr.u64 _d37,_d7,59;setp.ne.b64 _p26,_d37,5;
+setp.ne.b64 _p27,_d37,0;selp.b32 _r64,11,1,_p27;selp.b32 _r65,_r64,1,_p26;and.b64 _d38,_d7,-72057594037927936;setp.eq.b64 _p28,_d38,3242591731706757120;setp.ne.b64 _p29,_d49,0;and.pred _p30,_p28,_p29;
+selp.b32 _r66,26,_r65,_p30;selp.b32 _r258,_r66,_r63,_p25;and.pred _p31,_p25,_p30;mov.pred _p147,-1;not.pred _p32,_p31;mov.b64 _d150,0;@_p32 bra _L5;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d65];
+add.s64 _d43,_d65,16;ld.relaxed.gpu.global.v2.u64 {_d41,_d42},[_d43];add.s64 _d46,_d65,32;ld.relaxed.gpu.global.v2.u64 {_d44,_d45},[_d46];{ .reg .b32 tmp; mov.b64 {tmp,_r67},_d42; }
+ld.relaxed.gpu.global.v2.u64 {_d47,_d48},[_d49];add.s64 _d52,_d49,16;ld.relaxed.gpu.global.v2.u64 {_d50,_d51},[_d52];setp.eq.b64 _p33,_d44,0;add.s64 _d53,_d44,_d23;selp.b64 _d10,0,_d53,_p33;
+shr.u64 _d54,_d42,40;cvt.u32.u64 _r68,_d54;cvt.u32.u64 _r69,_d4;setp.eq.b32 _p34,_r68,_r69;shr.u64 _d55,_d42,39;cvt.u32.u64 _r70,_d55;shl.b32 _r71,_r69,1;setp.eq.b32 _p35,_r70,_r71;
+selp.b32 _r72,3,1,_p35;setp.ge.u64 _p36,_d40,_d23;sub.s64 _d56,_d40,_d23;setp.ge.u64 _p37,_d56,_d8;selp.b32 _r73,_r72,2,_p34;setp.eq.b64 _p38,_d10,0;setp.ne.b64 _p39,_d10,0;shr.u64 _d57,_d51,40;
+cvt.u32.u64 _r74,_d57;cvt.u32.u64 _r75,_d7;setp.eq.b32 _p40,_r74,_r75;shr.u64 _d58,_d51,39;cvt.u32.u64 _r76,_d58;shl.b32 _r77,_r75,1;setp.eq.b32 _p41,_r76,_r77;and.pred _p42,_p39,_p40;
+and.pred _p43,_p38,_p41;or.pred _p44,_p43,_p42;selp.b32 _r78,3,1,_p44;setp.ge.u64 _p45,_d48,_d25;sub.s64 _d59,_d48,_d25;setp.ge.u64 _p46,_d59,_d8;selp.b32 _r79,_r78,2,_p40;selp.b32 _r80,26,_r79,_p44;
+selp.b32 _r81,_r80,_r79,_p46;selp.b32 _r82,_r81,_r79,_p45;selp.b32 _r83,_r82,_r73,_p35;selp.b32 _r84,_r83,_r73,_p37;selp.b32 _r85,_r84,_r73,_p36;selp.b32 _r5,_r85,1,_p14;and.b32 _r86,_r67,16;
+setp.ne.b32 _p47,_r86,0;add.s64 _d149,_d47,_d25;@_p47 bra _L6;mov.b32 _r256,26;bra.uni _L7;_L6: add.s64 _d60,_d45,_d23;sub.s64 _d61,_d60,_d149;setp.eq.b64 _p48,_d60,_d149;abs.s64 _d62,_d61;
+setp.ge.u64 _p49,_d62,_d8;selp.b32 _r87,26,1,_p49;selp.b32 _r256,26,_r87,_p48;_L7: setp.eq.b32 _p50,_r5,26;selp.b32 _r258,_r256,_r5,_p50;setp.ne.b32 _p51,_r258,26;mov.b64 _d150,0;@_p51 bra _L5;
+selp.b64 _d150,_d149,_d10,_p38;mov.pred _p147,_p10;mov.b32 _r258,0;_L5: mov.b32 _r34,%15;mov.b64 _d24,%7;and.pred _p1,_p12,_p11;mov.b32 _r257,1;@_p147 bra _L8;@_p1 bra _L9;
+ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d65];add.s64 _d68,_d65,16;ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d68];add.s64 _d71,_d65,32;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];
+setp.eq.b64 _p52,_d69,0;and.b64 _d72,_d67,171798691840;setp.ne.b64 _p53,_d72,0;mov.b32 _r258,25;and.pred _p54,_p52,_p53;@_p54 bra _L8;_L9: setp.gt.u32 _p55,_r33,_r4;setp.gt.u32 _p56,_r34,1;
+selp.b32 _r88,1,26,_p56;selp.b32 _r258,5,_r88,_p55;setp.ne.b32 _p57,_r258,26;@_p57 bra _L8;setp.eq.b64 _p58,_d24,0;selp.b32 _r258,1,26,_p58;selp.b32 _r257,1,0,_p58;_L8:
+)ptx" PEAL_ON_SM_90_("fence.proxy.async.shared::cta;") R"ptx( { .reg .pred vote,part; setp.ne.u32 vote,_r257,0; setp.ne.u32 part,_r253,0;
+@part barrier.red.popc.u32 _r89,_r254,_r253,vote; @!part barrier.red.popc.u32 _r89,0,vote; }setp.ne.b32 _p59,_r89,0;and.b32 _r90,_r257,1;setp.ne.b32 _p2,_r90,0;@_p59 bra _L10;bra.uni _L11;_L10:
+selp.b32 _r272,_r258,26,_p2;{ .reg .pred vote,part; setp.ne.u32 vote,_r257,0; setp.ne.u32 part,_r253,0;@part barrier.red.popc.u32 _r91,_r254,_r253,vote; @!part barrier.red.popc.u32 _r91,0,vote; }
+setp.eq.b32 _p60,_r91,0;@_p60 bra _L12;setp.ne.b32 _p61,_r251,0;@_p61 bra _L13;setp.eq.b32 _p62,_r272,26;selp.b32 _r92,2,_r272,_p62;st.shared.u32 [_r252],_r92;_L13: setp.eq.b32 _p63,_r251,0;
+selp.b32 _r94,1,0,_p63;{ .reg .pred vote,part; setp.ne.u32 vote,_r94,0; setp.ne.u32 part,_r253,0;@part barrier.red.popc.u32 _r93,_r254,_r253,vote; @!part barrier.red.popc.u32 _r93,0,vote; }
+ld.shared.u32 _r95,[_r252];mov.b32 _r97,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r97,0; setp.ne.u32 part,_r253,0;
+@part barrier.red.popc.u32 _r96,_r254,_r253,vote; @!part barrier.red.popc.u32 _r96,0,vote; }setp.gt.u32 _p64,_r95,25;selp.b32 _r272,24,_r95,_p64;bra.uni _L12;_L11: cvt.u64.u32 _d11,_r255;
+cvt.u64.u32 _d151,_r251;selp.b64 _d80,0,_d150,_p2;or.b64 _d73,_d8,_d24;or.b64 _d12,_d73,_d80;and.b64 _d74,_d12,3;setp.eq.b64 _p65,_d74,0;@_p65 bra _L14;setp.ge.u32 _p66,_r251,_r32;@_p66 bra _L15;_L16:
+.pragma "nounroll";add.s64 _d75,_d80,_d151;add.s64 _d76,_d24,_d151;ld.b8 _r98,[_d76];st.global.u8 [_d75],_r98;add.s64 _d151,_d151,_d11;setp.lt.u64 _p67,_d151,_d8;@_p67 bra _L16;bra.uni _L15;_L14:
+and.b64 _d77,_d12,12;setp.eq.b64 _p68,_d77,0;@_p68 bra _L17;shl.b64 _d152,_d151,2;setp.ge.u64 _p69,_d152,_d8;@_p69 bra _L15;shl.b64 _d13,_d11,2;_L18: .pragma "nounroll";add.s64 _d78,_d80,_d152;
+add.s64 _d79,_d24,_d152;ld.b32 _r99,[_d79];st.global.u32 [_d78],_r99;add.s64 _d152,_d152,_d13;setp.lt.u64 _p70,_d152,_d8;@_p70 bra _L18;bra.uni _L15;_L17: mov.u32 _r100,0;
+)ptx" PEAL_ON_SM_90_("{ .reg .pred is; isspacep.shared is,_d24; selp.u32 _r100,1,0,is; }") R"ptx( setp.ne.b32 _p71,_r100,0;@_p71 bra _L19;bra.uni _L20;_L19: setp.ne.b32 _p72,_r251,0;
+setp.eq.b32 _p73,_r32,0;or.pred _p74,_p73,_p72;@_p74 bra _L15;)ptx" PEAL_ON_SM_90_("fence.proxy.async.global;") R"ptx( )ptx" PEAL_ON_SM_90_("{ .reg .b64 from; cvta.to.shared.u64 from,_d24;") R"ptx(
+)ptx" PEAL_ON_SM_90_("cp.async.bulk.global.shared::cta.bulk_group [_d80],[from],_r32; }") R"ptx( )ptx" PEAL_ON_SM_90_("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;") R"ptx( bra.uni _L15;
+_L20: shl.b64 _d153,_d151,4;setp.ge.u64 _p75,_d153,_d8;@_p75 bra _L15;shl.b64 _d14,_d11,4;add.s64 _d15,_d24,8;_L21: .pragma "nounroll";add.s64 _d81,_d80,_d153;add.s64 _d82,_d15,_d153;
+ld.v4.b32 {_r101,_r102,_r103,_r104},[_d82+-8];st.global.v4.u32 [_d81],{_r101,_r102,_r103,_r104};add.s64 _d153,_d153,_d14;setp.lt.u64 _p76,_d153,_d8;@_p76 bra _L21;_L15: not.pred _p77,_p1;
+selp.b32 _r106,1,0,_p77;{ .reg .pred vote,part; setp.ne.u32 vote,_r106,0; setp.ne.u32 part,_r253,0;@part barrier.red.popc.u32 _r105,_r254,_r253,vote; @!part barrier.red.popc.u32 _r105,0,vote; }
+setp.eq.b32 _p78,_r105,0;mov.b32 _r272,27;@_p78 bra _L22;bra.uni _L12;_L22: setp.ne.b32 _p79,_r251,0;@_p79 bra _L23;bra.uni _L24;_L23: mov.b32 _r108,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r108,0; setp.ne.u32 part,_r253,0;@part barrier.red.popc.u32 _r107,_r254,_r253,vote; @!part barrier.red.popc.u32 _r107,0,vote; }bra.uni _L25;_L24:
+mov.b64 _d3,%3;and.b64 _d87,_d3,-4;mul.wide.u32 _d88,_r33,640;add.s64 _d84,_d87,_d88;ld.relaxed.gpu.global.u64 _d83,[_d84];add.s64 _d86,_d84,384;ld.relaxed.gpu.global.u64 _d85,[_d86];
+and.b32 _r110,_r34,1;setp.ne.b32 _p80,_r110,0;setp.lt.u64 _p81,_d85,4294967296;and.b64 _d89,_d83,4294967288;setp.eq.b64 _p82,_d89,0;or.pred _p83,_p80,_p82;and.pred _p84,_p81,_p83;mov.b32 _r109,26;
+mov.b32 _r271,_r109;@_p84 bra _L26;ld.relaxed.gpu.global.u64 _d90,[_d86];{ .reg .b32 tmp; mov.b64 {tmp,_r111},_d90; }setp.gt.u64 _p85,_d90,111669149695;selp.b32 _r6,24,_r111,_p85;
+setp.eq.b32 _p86,_r6,0;@_p86 bra _L27;mov.b32 _r271,7;setp.eq.b32 _p87,_r6,10;@_p87 bra _L28;setp.ne.b32 _p88,_r6,6;@_p88 bra _L29;bra.uni _L28;_L29: mov.b32 _r271,_r6;bra.uni _L28;_L27:
+mov.b32 _r271,26;_L28: setp.eq.b32 _p89,_r271,26;@_p89 bra _L30;bra.uni _L26;_L30: ld.b64 _d16,[_d84+136];ld.v2.b64 {_d17,_d18},[_d84+144];ld.v4.b32 {_r7,_r8,_r9,_r112},[_d84+160];mov.b64 _d92,2;
+atom.release.gpu.global.or.b64 _d91,[_d84],_d92;and.b64 _d93,_d91,2;setp.ne.b64 _p90,_d93,0;mov.b32 _r271,_r109;@_p90 bra _L26;and.b64 _d94,_d91,1;setp.ne.b64 _p91,_d94,0;not.pred _p92,_p91;
+@_p92 bra _L31;mov.u64 _d154,%%globaltimer;ld.relaxed.gpu.global.u64 _d95,[_d84];and.b64 _d96,_d95,1;setp.ne.b64 _p93,_d96,0;not.pred _p94,_p93;@_p94 bra _L31;bra.uni _L32;_L31: mov.b64 _d108,3;
+atom.acquire.gpu.global.xor.b64 _d107,[_d84],_d108;{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d107; }cvt.u32.u64 _r115,_d107;shr.u32 _r116,_r115,3;sub.s32 _r11,_r10,_r116;shr.u64 _d109,_d107,2;
+and.b64 _d110,_d109,1;setp.ne.b64 _p105,_d110,0;setp.eq.b32 _p106,_r116,0;or.pred _p107,_p105,_p106;mov.b32 _r264,_r11;@_p107 bra _L33;bra.uni _L34;_L33: setp.eq.b32 _p138,_r264,_r11;@_p138 bra _L35;
+and.b32 _r31,_r9,1;setp.eq.b32 _p139,_r31,0;@_p139 bra _L36;bra.uni _L37;_L36: fence.acq_rel.gpu;bra.uni _L38;_L39: setp.eq.b32 _p136,_r261,0;@_p136 bra _L33;add.s32 _r264,_r261,_r264;
+sub.s32 _r262,_r264,_r10;_L40: setp.lt.s32 _p137,_r262,0;@_p137 bra _L34;bra.uni _L33;_L34: .pragma "nounroll";add.s32 _r13,_r7,-1;and.b32 _r117,_r264,_r13;shr.u32 _r118,_r117,5;
+mul.wide.u32 _d127,_r118,8;add.s64 _d112,_d16,_d127;ld.relaxed.gpu.global.u64 _d111,[_d112];add.s32 _r119,_r264,32;and.b32 _r120,_r119,_r13;shr.u32 _r121,_r120,5;mul.wide.u32 _d128,_r121,8;
+add.s64 _d114,_d16,_d128;ld.relaxed.gpu.global.u64 _d113,[_d114];add.s32 _r122,_r264,64;and.b32 _r123,_r122,_r13;shr.u32 _r124,_r123,5;mul.wide.u32 _d129,_r124,8;add.s64 _d116,_d16,_d129;
+ld.relaxed.gpu.global.u64 _d115,[_d116];add.s32 _r125,_r264,96;and.b32 _r126,_r125,_r13;shr.u32 _r127,_r126,5;mul.wide.u32 _d130,_r127,8;add.s64 _d118,_d16,_d130;
+ld.relaxed.gpu.global.u64 _d117,[_d118];add.s32 _r128,_r264,128;and.b32 _r129,_r128,_r13;shr.u32 _r130,_r129,5;mul.wide.u32 _d131,_r130,8;add.s64 _d120,_d16,_d131;
+ld.relaxed.gpu.global.u64 _d119,[_d120];add.s32 _r131,_r264,160;and.b32 _r132,_r131,_r13;shr.u32 _r133,_r132,5;mul.wide.u32 _d132,_r133,8;add.s64 _d122,_d16,_d132;
+ld.relaxed.gpu.global.u64 _d121,[_d122];add.s32 _r134,_r264,192;and.b32 _r135,_r134,_r13;shr.u32 _r136,_r135,5;mul.wide.u32 _d133,_r136,8;add.s64 _d124,_d16,_d133;
+ld.relaxed.gpu.global.u64 _d123,[_d124];add.s32 _r137,_r264,224;and.b32 _r138,_r137,_r13;shr.u32 _r139,_r138,5;mul.wide.u32 _d134,_r139,8;add.s64 _d126,_d16,_d134;
+ld.relaxed.gpu.global.u64 _d125,[_d126];cvt.u32.u64 _r140,_d111;max.u32 _r21,_r7,32;and.b32 _r141,_r264,_r21;setp.ne.b32 _p108,_r141,0;selp.b32 _r142,-1,0,_p108;xor.b32 _r143,_r140,_r142;
+and.b32 _r144,_r264,31;shr.u32 _r145,_r143,_r144;not.b32 _r22,_r145;setp.eq.b32 _p109,_r22,0;mov.b32 _r260,32;@_p109 bra _L41;add.s32 _r146,_r22,-1;not.b32 _r147,_r22;and.b32 _r148,_r147,_r146;
+popc.b32 _r260,_r148;_L41: and.b32 _r20,_r264,-32;add.s32 _r264,_r260,_r264;sub.s32 _r149,_r264,_r20;add.s32 _r150,_r149,-32;setp.lt.s32 _p110,_r150,0;@_p110 bra _L42;cvt.u32.u64 _r151,_d113;
+and.b32 _r152,_r264,_r21;setp.ne.b32 _p111,_r152,0;selp.b32 _r153,-1,0,_p111;xor.b32 _r154,_r151,_r153;and.b32 _r155,_r264,31;shr.u32 _r156,_r154,_r155;not.b32 _r24,_r156;setp.eq.b32 _p112,_r24,0;
+mov.b32 _r263,32;@_p112 bra _L43;add.s32 _r157,_r24,-1;not.b32 _r158,_r24;and.b32 _r159,_r158,_r157;popc.b32 _r263,_r159;_L43: add.s32 _r264,_r263,_r264;_L42: sub.s32 _r160,_r264,_r20;
+add.s32 _r161,_r160,-64;setp.lt.s32 _p113,_r161,0;@_p113 bra _L44;cvt.u32.u64 _r14,_d115;and.b32 _r162,_r264,_r21;setp.ne.b32 _p114,_r162,0;selp.b32 _r163,-1,0,_p114;xor.b32 _r164,_r14,_r163;
+and.b32 _r165,_r264,31;shr.u32 _r166,_r164,_r165;not.b32 _r25,_r166;setp.eq.b32 _p115,_r25,0;mov.b32 _r265,32;@_p115 bra _L45;add.s32 _r167,_r25,-1;not.b32 _r168,_r25;and.b32 _r169,_r168,_r167;
+popc.b32 _r265,_r169;_L45: add.s32 _r264,_r265,_r264;_L44: sub.s32 _r170,_r264,_r20;add.s32 _r171,_r170,-96;setp.lt.s32 _p116,_r171,0;@_p116 bra _L46;cvt.u32.u64 _r15,_d117;and.b32 _r172,_r264,_r21;
+setp.ne.b32 _p117,_r172,0;selp.b32 _r173,-1,0,_p117;xor.b32 _r174,_r15,_r173;and.b32 _r175,_r264,31;shr.u32 _r176,_r174,_r175;not.b32 _r26,_r176;setp.eq.b32 _p118,_r26,0;mov.b32 _r266,32;
+@_p118 bra _L47;add.s32 _r177,_r26,-1;not.b32 _r178,_r26;and.b32 _r179,_r178,_r177;popc.b32 _r266,_r179;_L47: add.s32 _r264,_r266,_r264;_L46: sub.s32 _r180,_r264,_r20;add.s32 _r181,_r180,-128;
+setp.lt.s32 _p119,_r181,0;@_p119 bra _L48;cvt.u32.u64 _r16,_d119;and.b32 _r182,_r264,_r21;setp.ne.b32 _p120,_r182,0;selp.b32 _r183,-1,0,_p120;xor.b32 _r184,_r16,_r183;and.b32 _r185,_r264,31;
+shr.u32 _r186,_r184,_r185;not.b32 _r27,_r186;setp.eq.b32 _p121,_r27,0;mov.b32 _r267,32;@_p121 bra _L49;add.s32 _r187,_r27,-1;not.b32 _r188,_r27;and.b32 _r189,_r188,_r187;popc.b32 _r267,_r189;_L49:
+add.s32 _r264,_r267,_r264;_L48: sub.s32 _r190,_r264,_r20;add.s32 _r191,_r190,-160;setp.lt.s32 _p122,_r191,0;@_p122 bra _L50;cvt.u32.u64 _r17,_d121;and.b32 _r192,_r264,_r21;setp.ne.b32 _p123,_r192,0;
+selp.b32 _r193,-1,0,_p123;xor.b32 _r194,_r17,_r193;and.b32 _r195,_r264,31;shr.u32 _r196,_r194,_r195;not.b32 _r28,_r196;setp.eq.b32 _p124,_r28,0;mov.b32 _r268,32;@_p124 bra _L51;add.s32 _r197,_r28,-1;
+not.b32 _r198,_r28;and.b32 _r199,_r198,_r197;popc.b32 _r268,_r199;_L51: add.s32 _r264,_r268,_r264;_L50: sub.s32 _r200,_r264,_r20;add.s32 _r201,_r200,-192;setp.lt.s32 _p125,_r201,0;@_p125 bra _L52;
+cvt.u32.u64 _r18,_d123;and.b32 _r202,_r264,_r21;setp.ne.b32 _p126,_r202,0;selp.b32 _r203,-1,0,_p126;xor.b32 _r204,_r18,_r203;and.b32 _r205,_r264,31;shr.u32 _r206,_r204,_r205;not.b32 _r29,_r206;
+setp.eq.b32 _p127,_r29,0;mov.b32 _r269,32;@_p127 bra _L53;add.s32 _r207,_r29,-1;not.b32 _r208,_r29;and.b32 _r209,_r208,_r207;popc.b32 _r269,_r209;_L53: add.s32 _r264,_r269,_r264;_L52:
+sub.s32 _r210,_r264,_r20;add.s32 _r211,_r210,-224;setp.lt.s32 _p128,_r211,0;@_p128 bra _L54;cvt.u32.u64 _r19,_d125;and.b32 _r212,_r264,_r21;setp.ne.b32 _p129,_r212,0;selp.b32 _r213,-1,0,_p129;
+xor.b32 _r214,_r19,_r213;and.b32 _r215,_r264,31;shr.u32 _r216,_r214,_r215;not.b32 _r30,_r216;setp.eq.b32 _p130,_r30,0;mov.b32 _r270,32;@_p130 bra _L55;add.s32 _r217,_r30,-1;not.b32 _r218,_r30;
+and.b32 _r219,_r218,_r217;popc.b32 _r270,_r219;_L55: add.s32 _r264,_r270,_r264;_L54: add.s32 _r220,_r20,256;setp.ne.b32 _p131,_r264,_r220;sub.s32 _r262,_r264,_r10;setp.lt.s32 _p132,_r262,0;
+and.pred _p133,_p131,_p132;@_p133 bra _L56;bra.uni _L40;_L56: and.b32 _r221,_r264,31;or.b32 _r222,_r221,32;mov.b64 _d138,1;shl.b64 _d137,_d138,_r222;and.b32 _r223,_r264,_r13;shr.u32 _r224,_r223,5;
+mul.wide.u32 _d139,_r224,8;add.s64 _d136,_d16,_d139;atom.relaxed.gpu.global.or.b64 _d135,[_d136],_d137;and.b32 _r225,_r264,_r21;setp.ne.b32 _p134,_r225,0;cvt.u32.u64 _r226,_d135;
+selp.b32 _r227,-1,0,_p134;xor.b32 _r228,_r226,_r227;shr.u32 _r229,_r228,_r221;not.b32 _r23,_r229;setp.eq.b32 _p135,_r23,0;mov.b32 _r261,32;@_p135 bra _L39;add.s32 _r230,_r23,-1;not.b32 _r231,_r23;
+and.b32 _r232,_r231,_r230;popc.b32 _r261,_r232;bra.uni _L39;_L32: mov.b32 _r259,0;bra.uni _L57;_L58: ld.relaxed.gpu.global.u64 _d102,[_d84];and.b64 _d103,_d102,1;setp.ne.b64 _p98,_d103,0;
+not.pred _p99,_p98;@_p99 bra _L31;_L57: .pragma "nounroll";mov.u64 _d19,%%globaltimer;sub.s64 _d20,_d19,_d154;ld.b64 _d97,[_d84+192];ld.b64 _d98,[_d97];shr.u64 _d99,_d98,3;setp.le.u64 _p95,_d20,_d99;
+@_p95 bra _L59;add.s32 _r259,_r259,1;setp.eq.b32 _p96,_r259,8;mov.b64 _d154,_d19;@_p96 bra _L60;_L59: setp.gt.u64 _p97,_d20,32000;@_p97 bra _L61;bra.uni _L58;_L61: shr.u64 _d100,_d20,7;
+min.u64 _d101,_d100,4000;cvt.u32.u64 _r113,_d101;nanosleep.u32 _r113;bra.uni _L58;_L37: fence.acq_rel.sys;_L38: and.b32 _r234,_r264,65535;prmt.b32 _r233,_r234,0,0x123U;
+st.relaxed.sys.global.u32 [_d17],_r233;setp.eq.b64 _p140,_d18,0;@_p140 bra _L35;@_p139 bra _L62;bra.uni _L63;_L62: fence.acq_rel.gpu;bra.uni _L64;_L63: fence.acq_rel.sys;_L64: shr.u32 _r235,_r233,8;
+prmt.b32 _r236,_r8,0,0x123U;shr.u32 _r237,_r236,8;cvt.u64.u32 _d141,_r237;shl.b64 _d142,_d141,32;cvt.u64.u32 _d143,_r235;or.b64 _d140,_d142,_d143;st.mmio.relaxed.sys.global.u64 [_d18],_d140;_L35:
+sub.s32 _r239,_r264,_r11;mul.wide.u32 _d146,_r239,8;not.b64 _d147,_d146;mov.u32 _r238,%%lanemask_lt; shr.u32 _r238,_r238,31;cvt.u64.u32 _d148,_r238;or.b64 _d145,_d148,_d147;
+atom.release.gpu.global.add.u64 _d144,[_d84],_d145;mov.b32 _r271,_r109;_L26: setp.eq.b32 _p141,_r271,26;selp.b32 _r242,0,_r271,_p141;mov.b32 _r241,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r241,0; setp.ne.u32 part,_r253,0;@part barrier.red.popc.u32 _r240,_r254,_r253,vote; @!part barrier.red.popc.u32 _r240,0,vote; }st.shared.u32 [_r252],_r242;
+_L25: setp.eq.b32 _p142,_r251,0;selp.b32 _r244,1,0,_p142;{ .reg .pred vote,part; setp.ne.u32 vote,_r244,0; setp.ne.u32 part,_r253,0;
+@part barrier.red.popc.u32 _r243,_r254,_r253,vote; @!part barrier.red.popc.u32 _r243,0,vote; }ld.shared.u32 _r245,[_r252];mov.b32 _r247,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r247,0; setp.ne.u32 part,_r253,0;@part barrier.red.popc.u32 _r246,_r254,_r253,vote; @!part barrier.red.popc.u32 _r246,0,vote; }setp.gt.u32 _p143,_r245,25;
+selp.b32 _r248,24,_r245,_p143;setp.eq.b32 _p144,_r248,0;selp.b32 _r272,26,_r248,_p144;_L12: setp.ne.b32 _p145,_r272,27;@_p145 bra _L65;mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r273,0;bra.uni _L66;
+_L65: setp.eq.b32 _p146,_r272,26;selp.b32 _r273,0,_r272,_p146;_L66: mov.b32 _v0,_r273;bra _end;_L60: ld.relaxed.gpu.global.u64 _d155,[_d86];_L67: .pragma "nounroll";shr.u64 _d21,_d155,32;
+setp.ne.b64 _p100,_d21,0;@_p100 bra _L68;or.b64 _d104,_d155,25769803776;atom.release.gpu.global.cas.b64 _d22,[_d86],_d155,_d104;setp.eq.b64 _p104,_d22,_d155;mov.b32 _r271,6;mov.b64 _d155,_d22;
+@_p104 bra _L69;bra.uni _L67;_L68: cvt.u32.u64 _r114,_d21;setp.gt.u64 _p101,_d155,111669149695;selp.b32 _r12,24,_r114,_p101;mov.b32 _r271,7;setp.eq.b32 _p102,_r12,6;@_p102 bra _L69;
+setp.eq.b32 _p103,_r12,10;@_p103 bra _L69;mov.b32 _r271,_r12;_L69: mov.b64 _d106,4;atom.relaxed.gpu.global.or.b64 _d105,[_d84],_d106;bra.uni _L26;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)shared), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "r"((unsigned)bytes), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_detail::peal_put_block<WARPGROUP>(dst.handle, dst_offset, src.handle, src_offset, bytes, channel, flags);
     return (peal_status_t)result_;
 }

@@ -1778,18 +1778,18 @@ atom.relaxed.gpu.global.or.b64 _d1071,[_d11],_d1072;bra.uni _L444;_end: mov.b32 
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_signal_block(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<909>;.reg .b16 _s<21>;.reg .b32 _r<2213>;.reg .b64 _d<1161>;mov.b32 _r290,%11;mov.b32 _r2005,1;setp.eq.b32 _p16,_r290,1;@_p16 bra _L0;mov.pred _p891,0;mov.pred _p890,-1;
-setp.ne.b32 _p17,_r290,0;@_p17 bra _L1;mov.b32 _r2005,0;mov.pred _p891,-1;mov.pred _p890,0;bra.uni _L1;_L0: mov.pred _p890,0;mov.pred _p891,_p890;_L1: mov.b32 _r2212,_r2005;@_p890 bra _L2;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<913>;.reg .b16 _s<21>;.reg .b32 _r<2218>;.reg .b64 _d<1161>;mov.b32 _r290,%11;mov.b32 _r2010,1;setp.eq.b32 _p16,_r290,1;@_p16 bra _L0;mov.pred _p895,0;mov.pred _p894,-1;
+setp.ne.b32 _p17,_r290,0;@_p17 bra _L1;mov.b32 _r2010,0;mov.pred _p895,-1;mov.pred _p894,0;bra.uni _L1;_L0: mov.pred _p894,0;mov.pred _p895,_p894;_L1: mov.b32 _r2217,_r2010;@_p894 bra _L2;
 mov.b64 _d162,%1;mov.b64 _d1,%2;mov.b64 _d171,%4;mov.b64 _d2,%5;mov.b64 _d176,%8;mov.b64 _d3,%9;mov.u32 _r293,%16;setp.ne.b32 _p18,_r293,0;mov.u32 _r294,%%ntid.x;mov.u32 _r295,%%ntid.y;
 mov.u32 _r296,%%tid.z;mov.u32 _r297,%%tid.y;mad.lo.s32 _r300,_r296,_r295,_r297;mov.u32 _r298,%%tid.x;mad.lo.s32 _r1,_r300,_r294,_r298;mul.lo.s32 _r301,_r295,_r294;mov.u32 _r299,%%ntid.z;
 mul.lo.s32 _r2,_r301,_r299;@_p18 bra _L3;bra.uni _L4;_L3: and.b32 _r303,_r1,-128;sub.s32 _r304,_r2,_r303;min.u32 _r7,_r304,128;and.b32 _r305,_r7,31;setp.eq.b32 _p19,_r305,0;and.b32 _r306,_r7,224;
-add.s32 _r307,_r306,32;selp.b32 _r5,_r7,_r307,_p19;shr.u32 _r308,_r1,7;sub.s32 _r6,15,_r308;and.b32 _r2008,_r1,127;mov.u32 _r302,%15;shl.b32 _r309,_r308,3;add.s32 _r4,_r309,_r302;bra.uni _L5;_L4:
+add.s32 _r307,_r306,32;selp.b32 _r5,_r7,_r307,_p19;shr.u32 _r308,_r1,7;sub.s32 _r6,15,_r308;and.b32 _r2013,_r1,127;mov.u32 _r302,%15;shl.b32 _r309,_r308,3;add.s32 _r4,_r309,_r302;bra.uni _L5;_L4:
 mov.b32 _r310,1;mov.b32 _r5,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r310,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r7,_r5,_r5,vote; @!part barrier.red.popc.u32 _r7,0,vote; }
-setp.eq.b32 _p20,_r7,_r2;mov.b32 _r2008,_r1;@_p20 bra _L6;mov.b32 _r312,-1;{ .reg .pred vote; setp.ne.u32 vote,_r310,0; vote.sync.ballot.b32 _r311,vote,_r312; }mov.u32 _r313,%%lanemask_lt;
-and.b32 _r314,_r313,_r311;popc.b32 _r2008,_r314;setp.eq.b32 _p21,_r2,0;@_p21 bra _L6;shr.u32 _r3,_r1,5;mov.b32 _r317,0;mov.b32 _r2006,_r317;mov.b32 _r2007,_r317;_L7: .pragma "nounroll";
-setp.eq.b32 _p22,_r3,_r2007;selp.b32 _r316,1,0,_p22;{ .reg .pred vote,part; setp.ne.u32 vote,_r316,0; setp.ne.u32 part,_r317,0;
-@part barrier.red.popc.u32 _r315,_r317,_r317,vote; @!part barrier.red.popc.u32 _r315,0,vote; }setp.lt.u32 _p23,_r2007,_r3;selp.b32 _r318,_r315,0,_p23;add.s32 _r2008,_r318,_r2008;
-add.s32 _r2007,_r2007,1;add.s32 _r2006,_r2006,32;setp.lt.u32 _p24,_r2006,_r2;@_p24 bra _L7;_L6: mov.u32 _r4,%15;mov.b32 _r6,_r5;_L5: mov.b32 _r320,0;
+setp.eq.b32 _p20,_r7,_r2;mov.b32 _r2013,_r1;@_p20 bra _L6;mov.b32 _r312,-1;{ .reg .pred vote; setp.ne.u32 vote,_r310,0; vote.sync.ballot.b32 _r311,vote,_r312; }mov.u32 _r313,%%lanemask_lt;
+and.b32 _r314,_r313,_r311;popc.b32 _r2013,_r314;setp.eq.b32 _p21,_r2,0;@_p21 bra _L6;shr.u32 _r3,_r1,5;mov.b32 _r317,0;mov.b32 _r2011,_r317;mov.b32 _r2012,_r317;_L7: .pragma "nounroll";
+setp.eq.b32 _p22,_r3,_r2012;selp.b32 _r316,1,0,_p22;{ .reg .pred vote,part; setp.ne.u32 vote,_r316,0; setp.ne.u32 part,_r317,0;
+@part barrier.red.popc.u32 _r315,_r317,_r317,vote; @!part barrier.red.popc.u32 _r315,0,vote; }setp.lt.u32 _p23,_r2012,_r3;selp.b32 _r318,_r315,0,_p23;add.s32 _r2013,_r318,_r2013;
+add.s32 _r2012,_r2012,1;add.s32 _r2011,_r2011,32;setp.lt.u32 _p24,_r2011,_r2;@_p24 bra _L7;_L6: mov.u32 _r4,%15;mov.b32 _r6,_r5;_L5: mov.b32 _r320,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r320,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r319,_r6,_r5,vote; @!part barrier.red.popc.u32 _r319,0,vote; }and.b64 _d154,_d1,-72057594037927936;
 setp.eq.b64 _p25,_d154,3314649325744685056;setp.ne.b64 _p26,_d162,0;and.pred _p1,_p25,_p26;and.b64 _d155,_d2,-72057594037927936;setp.eq.b64 _p27,_d155,3242591731706757120;setp.ne.b64 _p28,_d171,0;
 and.pred _p2,_p27,_p28;and.pred _p29,_p1,_p2;and.b64 _d156,_d3,-72057594037927936;setp.eq.b64 _p30,_d156,3314649325744685056;setp.ne.b64 _p31,_d176,0;and.pred _p3,_p30,_p31;and.pred _p32,_p29,_p3;
@@ -1802,804 +1802,808 @@ cvt.u32.u64 _r332,_d1;shr.u64 _d186,_d1,48;cvt.u32.u64 _r333,_d186;and.b32 _r11,
 setp.ge.u64 _p44,_d170,_d151;sub.s64 _d188,_d170,_d151;shr.u64 _d189,_d164,39;cvt.u32.u64 _r334,_d189;shl.b32 _r335,_r332,1;setp.eq.b32 _p46,_r334,_r335;setp.ge.u64 _p47,_d161,_d150;
 sub.s64 _d190,_d161,_d150;setp.le.u64 _p48,_d25,_d190;and.pred _p49,_p47,_p48;and.pred _p5,_p49,_p46;setp.le.u64 _p50,_d25,_d188;and.pred _p6,_p44,_p50;and.b64 _d9,_d4,7;setp.eq.b64 _p51,_d9,0;
 cvt.u32.u64 _r339,_d3;shr.u32 _r340,_r10,7;shl.b32 _r341,_r339,1;setp.eq.b32 _p53,_r340,_r341;setp.ge.u64 _p54,_d175,_d152;sub.s64 _d191,_d175,_d152;setp.gt.u64 _p55,_d191,7;and.pred _p56,_p54,_p55;
-and.pred _p7,_p56,_p53;and.pred _p8,_p7,_p51;setp.ne.b64 _p57,_d177,_d163;setp.eq.b64 _p893,_d177,_d163;and.b32 _r343,_r10,32;setp.eq.b32 _p58,_r343,0;or.pred _p59,_p893,_p58;or.pred _p892,_p57,_p58;
-add.s64 _d10,_d177,264;@_p59 bra _L9;ld.relaxed.gpu.global.u64 _d192,[_d10];and.b64 _d193,_d192,-2;setp.eq.b64 _p893,_d193,_d163;mov.pred _p892,0;_L9: setp.le.u32 _p60,_r291,_r11;
+and.pred _p7,_p56,_p53;and.pred _p8,_p7,_p51;setp.ne.b64 _p57,_d177,_d163;setp.eq.b64 _p897,_d177,_d163;and.b32 _r343,_r10,32;setp.eq.b32 _p58,_r343,0;or.pred _p59,_p897,_p58;or.pred _p896,_p57,_p58;
+add.s64 _d10,_d177,264;@_p59 bra _L9;ld.relaxed.gpu.global.u64 _d192,[_d10];and.b64 _d193,_d192,-2;setp.eq.b64 _p897,_d193,_d163;mov.pred _p896,0;_L9: setp.le.u32 _p60,_r291,_r11;
 setp.eq.b64 _p61,_d8,0;or.b64 _d194,_d1118,_d25;or.b64 _d195,_d194,_d7;or.b64 _d196,_d195,_d1119;and.b32 _r17,_r292,2;setp.eq.b32 _p62,_r17,0;and.b64 _d197,_d196,15;setp.eq.b64 _p63,_d197,0;
-or.pred _p64,_p62,_p63;setp.lt.u32 _p65,_r292,8;and.pred _p66,_p65,_p64;and.pred _p67,_p66,_p8;and.pred _p68,_p67,_p893;and.pred _p69,_p6,_p68;and.pred _p70,_p43,_p69;and.pred _p71,_p5,_p70;
+or.pred _p64,_p62,_p63;setp.lt.u32 _p65,_r292,8;and.pred _p66,_p65,_p64;and.pred _p67,_p66,_p8;and.pred _p68,_p67,_p897;and.pred _p69,_p6,_p68;and.pred _p70,_p43,_p69;and.pred _p71,_p5,_p70;
 and.pred _p72,_p61,_p71;and.pred _p73,_p60,_p72;setp.ne.b64 _p74,_d166,0;and.b32 _r347,_r8,40;setp.eq.b32 _p75,_r347,0;or.pred _p9,_p74,_p75;and.pred _p76,_p9,_p73;and.b32 _r348,_r10,34;
 setp.eq.b32 _p77,_r348,2;and.b32 _r349,_r10,40;setp.eq.b32 _p78,_r349,0;or.pred _p10,_p78,_p77;and.pred _p79,_p10,_p76;not.pred _p80,_p79;selp.b32 _r345,1,0,_p80;
 { .reg .pred vote,part; setp.ne.u32 vote,_r345,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r344,_r6,_r5,vote; @!part barrier.red.popc.u32 _r344,0,vote; }setp.ne.b32 _p81,_r344,0;
 @_p81 bra _L10;bra.uni _L11;_L10: shr.u64 _d185,_d164,40;cvt.u32.u64 _r331,_d185;shr.u32 _r338,_r10,8;setp.eq.b32 _p45,_r331,_r332;selp.b32 _r336,3,1,_p46;selp.b32 _r337,26,3,_p6;
 setp.eq.b32 _p52,_r338,_r339;selp.b32 _r342,3,1,_p53;selp.b32 _r14,_r336,2,_p45;selp.b32 _r15,_r337,2,_p43;selp.b32 _r16,_r342,2,_p52;selp.b32 _r346,26,4,_p64;selp.b32 _r18,_r346,1,_p65;
 setp.eq.b64 _p82,_d177,_d163;selp.b32 _r350,_r15,_r14,_p5;selp.b32 _r351,_r350,1,_p61;setp.eq.b32 _p83,_r351,26;selp.b32 _r352,26,4,_p51;selp.b32 _r353,_r352,_r16,_p7;selp.b32 _r354,_r353,5,_p60;
-selp.b32 _r19,_r354,_r351,_p83;or.pred _p84,_p82,_p892;selp.b32 _r2210,26,1,_p82;@_p84 bra _L12;ld.relaxed.gpu.global.u64 _d198,[_d10];and.b64 _d199,_d198,-2;setp.eq.b64 _p85,_d199,_d163;
-selp.b32 _r2210,26,1,_p85;_L12: setp.eq.b32 _p86,_r19,26;selp.b32 _r357,_r2210,_r19,_p86;setp.eq.b32 _p87,_r357,26;selp.b32 _r289,_r18,_r357,_p87;setp.eq.b32 _p88,_r289,26;and.pred _p15,_p9,_p10;
-selp.b32 _r358,26,25,_p15;selp.b32 _r2211,_r358,_r289,_p88;setp.ne.b32 _p89,_r2211,26;selp.b32 _r356,1,0,_p89;{ .reg .pred vote,part; setp.ne.u32 vote,_r356,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r355,_r6,_r5,vote; @!part barrier.red.popc.u32 _r355,0,vote; }setp.eq.b32 _p90,_r355,0;@_p90 bra _L13;setp.ne.b32 _p91,_r2008,0;@_p91 bra _L14;selp.b32 _r359,2,25,_p15;
-selp.b32 _r360,_r359,_r289,_p88;st.shared.u32 [_r4],_r360;_L14: mov.b32 _r362,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r362,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r361,_r6,_r5,vote; @!part barrier.red.popc.u32 _r361,0,vote; }ld.shared.u32 _r363,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r362,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r364,_r6,_r5,vote; @!part barrier.red.popc.u32 _r364,0,vote; }setp.gt.u32 _p92,_r363,25;selp.b32 _r2211,24,_r363,_p92;_L13: setp.eq.b32 _p93,_r2211,26;
-selp.b32 _r2212,0,_r2211,_p93;bra.uni _L2;_L8: shr.u64 _d157,_d3,59;setp.ne.b64 _p34,_d157,0;setp.ne.b64 _p35,_d157,5;shr.u64 _d158,_d2,59;setp.ne.b64 _p36,_d158,0;setp.ne.b64 _p37,_d158,5;
-shr.u64 _d159,_d1,59;setp.ne.b64 _p38,_d159,0;setp.ne.b64 _p39,_d159,5;selp.b32 _r321,11,1,_p38;selp.b32 _r322,_r321,1,_p39;selp.b32 _r323,11,1,_p36;selp.b32 _r324,_r323,1,_p37;
-selp.b32 _r325,11,1,_p34;selp.b32 _r326,_r325,1,_p35;selp.b32 _r327,26,_r326,_p3;selp.b32 _r328,_r327,_r324,_p2;selp.b32 _r329,_r328,_r322,_p1;setp.eq.b32 _p40,_r329,26;selp.b32 _r2212,0,_r329,_p40;
-_L2: setp.eq.b32 _p888,_r2212,26;selp.b32 _r1982,0,_r2212,_p888;mov.b32 _v0,_r1982;bra _end;_L11: and.b32 _r365,_r8,16;setp.eq.b32 _p94,_r365,0;mov.b32 _r2212,26;mov.pred _p894,-1;@_p94 bra _L15;
-add.s64 _d200,_d167,_d150;sub.s64 _d201,_d200,_d1119;setp.eq.b64 _p95,_d200,_d1119;abs.s64 _d202,_d201;setp.ge.u64 _p96,_d202,_d25;or.pred _p894,_p95,_p96;selp.b32 _r2212,26,1,_p894;_L15:
-not.pred _p97,_p894;@_p97 bra _L2;cvt.u32.u64 _r2059,_d164;{ .reg .b32 tmp; mov.b64 {tmp,_r52},_d1117; }mul.wide.u32 _d203,_r291,640;add.s64 _d11,_d163,_d203;setp.eq.b64 _p98,_d7,0;mov.pred _p895,0;
-@_p98 bra _L16;setp.ne.b32 _p99,_r2008,0;mov.b32 _r2009,0;@_p99 bra _L17;add.s64 _d204,_d11,260;ld.relaxed.gpu.global.u32 _r366,[_d204];ld.relaxed.gpu.global.u64 _d205,[_d11];add.s64 _d207,_d11,384;
-ld.acquire.gpu.global.u64 _d206,[_d207];setp.lt.u64 _p100,_d206,4294967296;{ .reg .b32 tmp; mov.b64 {tmp,_r367},_d205; }cvt.u32.u64 _r368,_d206;sub.s32 _r369,_r368,_r367;setp.gt.s32 _p101,_r369,-1;
-and.pred _p102,_p100,_p101;setp.eq.b32 _p103,_r366,0;and.b32 _r370,_r10,4;setp.eq.b32 _p104,_r370,0;or.pred _p105,_p104,_p103;and.pred _p106,_p105,_p102;selp.b32 _r2009,1,0,_p106;_L17:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r2009,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r371,_r6,_r5,vote; @!part barrier.red.popc.u32 _r371,0,vote; }setp.ne.b32 _p107,_r371,0;
-@_p107 bra _L18;bra.uni _L19;_L18: and.b32 _r20,_r292,4;setp.ne.b32 _p115,_r20,0;@_p115 bra _L20;setp.ne.b32 _p116,_r17,0;shl.b32 _r1983,_r2008,4;shl.b32 _r1984,_r7,4;shl.b32 _r1985,_r7,5;
-mul.lo.s32 _r1988,_r7,48;@_p116 bra _L21;shl.b32 _r23,_r2008,2;shl.b32 _r24,_r7,2;shl.b32 _r25,_r2008,3;shl.b32 _r26,_r7,3;cvt.u64.u32 _d12,_r1983;cvt.u64.u32 _d13,_r1984;mul.wide.u32 _d14,_r1984,2;
-neg.s32 _r27,_r1984;mul.wide.u32 _d15,_r1984,4;mul.wide.u32 _d16,_r1984,3;shl.b32 _r28,_r7,6;mul.lo.s32 _r29,_r7,-48;neg.s32 _r30,_r1985;_L22: .pragma "nounroll";min.u64 _d17,_d25,1073741824;
-sub.s64 _d219,_d1119,_d6;cvt.u32.u64 _r386,_d219;and.b32 _r31,_r386,15;cvt.u32.u64 _r32,_d17;cvt.u32.u64 _r387,_d6;neg.s32 _r388,_r387;and.b32 _r33,_r388,15;setp.lt.u32 _p122,_r33,_r31;
-selp.b32 _r34,16,0,_p122;or.b32 _r389,_r34,_r33;min.u32 _r35,_r389,_r32;sub.s32 _r390,_r32,_r35;neg.s32 _r391,_r386;and.b32 _r392,_r391,15;max.u32 _r393,_r390,_r392;sub.s32 _r394,_r393,_r392;
-and.b32 _r37,_r394,-16;or.b64 _d221,_d17,_d1119;or.b64 _d222,_d221,_d6;cvt.u32.u64 _r38,_d222;and.b32 _r395,_r38,7;setp.eq.b32 _p123,_r395,0;@_p123 bra _L23;and.b32 _r396,_r38,3;
-setp.eq.b32 _p124,_r396,0;sub.s32 _r1986,_r32,_r37;@_p124 bra _L24;setp.ge.u32 _p125,_r2008,_r1986;mov.b32 _r2012,_r2008;@_p125 bra _L25;_L26: .pragma "nounroll";setp.lt.u32 _p126,_r2012,_r35;
-selp.b32 _r398,0,_r37,_p126;add.s32 _r399,_r398,_r2012;cvt.u64.u32 _d225,_r399;add.s64 _d224,_d6,_d225;add.s64 _d223,_d1119,_d225;ld.global.u8 _r397,[_d223];st.global.u8 [_d224],_r397;
-add.s32 _r2012,_r2012,_r7;setp.lt.u32 _p127,_r2012,_r1986;@_p127 bra _L26;bra.uni _L25;_L23: sub.s32 _r39,_r32,_r37;setp.ge.u32 _p131,_r25,_r39;@_p131 bra _L25;mov.b32 _r2011,_r25;_L27:
-.pragma "nounroll";setp.lt.u32 _p132,_r2011,_r35;selp.b32 _r403,0,_r37,_p132;add.s32 _r404,_r403,_r2011;cvt.u64.u32 _d232,_r404;add.s64 _d231,_d6,_d232;add.s64 _d230,_d1119,_d232;
-ld.global.u64 _d229,[_d230];st.global.u64 [_d231],_d229;add.s32 _r2011,_r2011,_r26;setp.lt.u32 _p133,_r2011,_r39;@_p133 bra _L27;bra.uni _L25;_L24: setp.ge.u32 _p128,_r23,_r1986;@_p128 bra _L25;
-mov.b32 _r2013,_r23;_L28: .pragma "nounroll";setp.lt.u32 _p129,_r2013,_r35;selp.b32 _r401,0,_r37,_p129;add.s32 _r402,_r401,_r2013;cvt.u64.u32 _d228,_r402;add.s64 _d227,_d6,_d228;
-add.s64 _d226,_d1119,_d228;ld.global.u32 _r400,[_d226];st.global.u32 [_d227],_r400;add.s32 _r2013,_r2013,_r24;setp.lt.u32 _p130,_r2013,_r1986;@_p130 bra _L28;_L25: shr.u32 _r36,_r394,4;
-setp.ne.b32 _p134,_r31,0;cvt.u32.u64 _r1987,_d13;@_p134 bra _L29;bra.uni _L30;_L29: sub.s32 _r405,_r36,_r2008;shl.b32 _r2027,_r405,4;setp.gt.s32 _p135,_r2027,0;@_p135 bra _L31;bra.uni _L32;_L31:
-cvt.u64.u32 _d220,_r35;add.s64 _d18,_d1119,_d220;cvt.u32.u64 _r40,_d18;add.s32 _r406,_r34,_r33;cvt.u64.u32 _d233,_r406;min.u64 _d234,_d25,_d233;add.s64 _d1112,_d6,_d234;add.s64 _d1111,_d1112,_d13;
-add.s64 _d235,_d1119,_d234;and.b64 _d1110,_d235,-16;add.s64 _d1109,_d13,_d1110;bra.uni _L33;_L34: add.s64 _d240,_d12,_d1111;shf.r.wrap.b32 _r420,_r2036,_r2035,_r417;
-shf.r.wrap.b32 _r421,_r2035,_r2034,_r417;shf.r.wrap.b32 _r422,_r2034,_r2033,_r417;shf.r.wrap.b32 _r423,_r2033,_r2032,_r417;st.global.v4.u32 [_d240],{_r420,_r421,_r422,_r423};_L35:
-add.s64 _d1112,_d1112,_d14;add.s64 _d1111,_d1111,_d14;add.s64 _d1110,_d1110,_d14;add.s64 _d1109,_d1109,_d14;sub.s32 _r2027,_r2027,_r1985;setp.gt.s32 _p140,_r2027,0;@_p140 bra _L33;bra.uni _L32;_L33:
-.pragma "nounroll";add.s64 _d236,_d12,_d1110;ld.global.v4.u32 {_r2046,_r2041,_r407,_r408},[_d236];add.s64 _d237,_d236,16;ld.global.v4.u32 {_r409,_r410,_r411,_r412},[_d237];
-setp.gt.s32 _p136,_r2027,_r1987;mov.b32 _r42,0;mov.b32 _r43,_r42;mov.b32 _r44,_r42;mov.b32 _r45,_r42;mov.b32 _r46,_r42;mov.b32 _r47,_r42;mov.b32 _r48,_r42;mov.b32 _r2036,_r42;@_p136 bra _L36;
-bra.uni _L37;_L36: add.s64 _d238,_d12,_d1109;ld.global.v4.u32 {_r2036,_r48,_r47,_r46},[_d238];add.s64 _d239,_d238,16;ld.global.v4.u32 {_r45,_r44,_r43,_r42},[_d239];_L37: and.b32 _r49,_r40,8;
-setp.eq.b32 _p137,_r49,0;mov.b32 _r2037,_r410;mov.b32 _r2038,_r409;mov.b32 _r2039,_r408;mov.b32 _r2040,_r407;@_p137 bra _L38;mov.b32 _r2037,_r412;mov.b32 _r2038,_r411;mov.b32 _r2039,_r410;
-mov.b32 _r2040,_r409;mov.b32 _r2041,_r408;mov.b32 _r2046,_r407;_L38: and.b32 _r41,_r40,4;setp.eq.b32 _p138,_r41,0;mov.b32 _r2042,_r2038;mov.b32 _r2043,_r2039;mov.b32 _r2044,_r2040;
-mov.b32 _r2045,_r2041;@_p138 bra _L39;mov.b32 _r2042,_r2037;mov.b32 _r2043,_r2038;mov.b32 _r2044,_r2039;mov.b32 _r2045,_r2040;mov.b32 _r2046,_r2041;_L39: add.s64 _d20,_d12,_d1112;shl.b32 _r418,_r40,3;
-and.b32 _r417,_r418,24;shf.r.wrap.b32 _r413,_r2046,_r2045,_r417;shf.r.wrap.b32 _r414,_r2045,_r2044,_r417;shf.r.wrap.b32 _r415,_r2044,_r2043,_r417;shf.r.wrap.b32 _r416,_r2043,_r2042,_r417;
-st.global.v4.u32 [_d20],{_r413,_r414,_r415,_r416};add.s32 _r419,_r27,_r2027;setp.gt.s32 _p139,_r419,0;@_p139 bra _L40;bra.uni _L35;_L40: mov.b32 _r2028,_r44;mov.b32 _r2029,_r45;mov.b32 _r2030,_r46;
-mov.b32 _r2031,_r47;@_p137 bra _L41;mov.b32 _r2028,_r42;mov.b32 _r2029,_r43;mov.b32 _r2030,_r44;mov.b32 _r2031,_r45;mov.b32 _r48,_r46;mov.b32 _r2036,_r47;_L41: mov.b32 _r2032,_r2029;
-mov.b32 _r2033,_r2030;mov.b32 _r2034,_r2031;mov.b32 _r2035,_r48;@_p138 bra _L34;mov.b32 _r2032,_r2028;mov.b32 _r2033,_r2029;mov.b32 _r2034,_r2030;mov.b32 _r2035,_r2031;mov.b32 _r2036,_r48;
-bra.uni _L34;_L30: sub.s32 _r424,_r36,_r2008;shl.b32 _r2014,_r424,4;setp.lt.s32 _p141,_r2014,1;@_p141 bra _L32;add.s32 _r425,_r34,_r33;cvt.u64.u32 _d241,_r425;min.u64 _d242,_d25,_d241;
+selp.b32 _r19,_r354,_r351,_p83;or.pred _p84,_p82,_p896;selp.b32 _r2215,26,1,_p82;@_p84 bra _L12;ld.relaxed.gpu.global.u64 _d198,[_d10];and.b64 _d199,_d198,-2;setp.eq.b64 _p85,_d199,_d163;
+selp.b32 _r2215,26,1,_p85;_L12: setp.eq.b32 _p86,_r19,26;selp.b32 _r357,_r2215,_r19,_p86;setp.eq.b32 _p87,_r357,26;selp.b32 _r289,_r18,_r357,_p87;setp.eq.b32 _p88,_r289,26;and.pred _p15,_p9,_p10;
+selp.b32 _r358,26,25,_p15;selp.b32 _r2216,_r358,_r289,_p88;setp.ne.b32 _p89,_r2216,26;selp.b32 _r356,1,0,_p89;{ .reg .pred vote,part; setp.ne.u32 vote,_r356,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r355,_r6,_r5,vote; @!part barrier.red.popc.u32 _r355,0,vote; }setp.eq.b32 _p90,_r355,0;@_p90 bra _L13;setp.ne.b32 _p91,_r2013,0;@_p91 bra _L14;selp.b32 _r359,2,25,_p15;
+selp.b32 _r360,_r359,_r289,_p88;st.shared.u32 [_r4],_r360;_L14: setp.eq.b32 _p92,_r2013,0;selp.b32 _r362,1,0,_p92;{ .reg .pred vote,part; setp.ne.u32 vote,_r362,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r361,_r6,_r5,vote; @!part barrier.red.popc.u32 _r361,0,vote; }ld.shared.u32 _r363,[_r4];mov.b32 _r365,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r365,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r364,_r6,_r5,vote; @!part barrier.red.popc.u32 _r364,0,vote; }setp.gt.u32 _p93,_r363,25;
+selp.b32 _r2216,24,_r363,_p93;_L13: setp.eq.b32 _p94,_r2216,26;selp.b32 _r2217,0,_r2216,_p94;bra.uni _L2;_L8: shr.u64 _d157,_d3,59;setp.ne.b64 _p34,_d157,0;setp.ne.b64 _p35,_d157,5;
+shr.u64 _d158,_d2,59;setp.ne.b64 _p36,_d158,0;setp.ne.b64 _p37,_d158,5;shr.u64 _d159,_d1,59;setp.ne.b64 _p38,_d159,0;setp.ne.b64 _p39,_d159,5;selp.b32 _r321,11,1,_p38;selp.b32 _r322,_r321,1,_p39;
+selp.b32 _r323,11,1,_p36;selp.b32 _r324,_r323,1,_p37;selp.b32 _r325,11,1,_p34;selp.b32 _r326,_r325,1,_p35;selp.b32 _r327,26,_r326,_p3;selp.b32 _r328,_r327,_r324,_p2;selp.b32 _r329,_r328,_r322,_p1;
+setp.eq.b32 _p40,_r329,26;selp.b32 _r2217,0,_r329,_p40;_L2: setp.eq.b32 _p892,_r2217,26;selp.b32 _r1987,0,_r2217,_p892;mov.b32 _v0,_r1987;bra _end;_L11: and.b32 _r366,_r8,16;setp.eq.b32 _p95,_r366,0;
+mov.b32 _r2217,26;mov.pred _p898,-1;@_p95 bra _L15;add.s64 _d200,_d167,_d150;sub.s64 _d201,_d200,_d1119;setp.eq.b64 _p96,_d200,_d1119;abs.s64 _d202,_d201;setp.ge.u64 _p97,_d202,_d25;
+or.pred _p898,_p96,_p97;selp.b32 _r2217,26,1,_p898;_L15: not.pred _p98,_p898;@_p98 bra _L2;cvt.u32.u64 _r2064,_d164;{ .reg .b32 tmp; mov.b64 {tmp,_r52},_d1117; }mul.wide.u32 _d203,_r291,640;
+add.s64 _d11,_d163,_d203;setp.eq.b64 _p99,_d7,0;mov.pred _p899,0;@_p99 bra _L16;setp.ne.b32 _p100,_r2013,0;mov.b32 _r2014,0;@_p100 bra _L17;add.s64 _d204,_d11,260;
+ld.relaxed.gpu.global.u32 _r367,[_d204];ld.relaxed.gpu.global.u64 _d205,[_d11];add.s64 _d207,_d11,384;ld.acquire.gpu.global.u64 _d206,[_d207];setp.lt.u64 _p101,_d206,4294967296;
+{ .reg .b32 tmp; mov.b64 {tmp,_r368},_d205; }cvt.u32.u64 _r369,_d206;sub.s32 _r370,_r369,_r368;setp.gt.s32 _p102,_r370,-1;and.pred _p103,_p101,_p102;setp.eq.b32 _p104,_r367,0;and.b32 _r371,_r10,4;
+setp.eq.b32 _p105,_r371,0;or.pred _p106,_p105,_p104;and.pred _p107,_p106,_p103;selp.b32 _r2014,1,0,_p107;_L17: { .reg .pred vote,part; setp.ne.u32 vote,_r2014,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r372,_r6,_r5,vote; @!part barrier.red.popc.u32 _r372,0,vote; }setp.ne.b32 _p108,_r372,0;@_p108 bra _L18;bra.uni _L19;_L18: and.b32 _r20,_r292,4;setp.ne.b32 _p117,_r20,0;
+@_p117 bra _L20;setp.ne.b32 _p118,_r17,0;shl.b32 _r1988,_r2013,4;shl.b32 _r1989,_r7,4;shl.b32 _r1990,_r7,5;mul.lo.s32 _r1993,_r7,48;@_p118 bra _L21;shl.b32 _r23,_r2013,2;shl.b32 _r24,_r7,2;
+shl.b32 _r25,_r2013,3;shl.b32 _r26,_r7,3;cvt.u64.u32 _d12,_r1988;cvt.u64.u32 _d13,_r1989;mul.wide.u32 _d14,_r1989,2;neg.s32 _r27,_r1989;mul.wide.u32 _d15,_r1989,4;mul.wide.u32 _d16,_r1989,3;
+shl.b32 _r28,_r7,6;mul.lo.s32 _r29,_r7,-48;neg.s32 _r30,_r1990;_L22: .pragma "nounroll";min.u64 _d17,_d25,1073741824;sub.s64 _d219,_d1119,_d6;cvt.u32.u64 _r388,_d219;and.b32 _r31,_r388,15;
+cvt.u32.u64 _r32,_d17;cvt.u32.u64 _r389,_d6;neg.s32 _r390,_r389;and.b32 _r33,_r390,15;setp.lt.u32 _p124,_r33,_r31;selp.b32 _r34,16,0,_p124;or.b32 _r391,_r34,_r33;min.u32 _r35,_r391,_r32;
+sub.s32 _r392,_r32,_r35;neg.s32 _r393,_r388;and.b32 _r394,_r393,15;max.u32 _r395,_r392,_r394;sub.s32 _r396,_r395,_r394;and.b32 _r37,_r396,-16;or.b64 _d221,_d17,_d1119;or.b64 _d222,_d221,_d6;
+cvt.u32.u64 _r38,_d222;and.b32 _r397,_r38,7;setp.eq.b32 _p125,_r397,0;@_p125 bra _L23;and.b32 _r398,_r38,3;setp.eq.b32 _p126,_r398,0;sub.s32 _r1991,_r32,_r37;@_p126 bra _L24;
+setp.ge.u32 _p127,_r2013,_r1991;mov.b32 _r2017,_r2013;@_p127 bra _L25;_L26: .pragma "nounroll";setp.lt.u32 _p128,_r2017,_r35;selp.b32 _r400,0,_r37,_p128;add.s32 _r401,_r400,_r2017;
+cvt.u64.u32 _d225,_r401;add.s64 _d224,_d6,_d225;add.s64 _d223,_d1119,_d225;ld.global.u8 _r399,[_d223];st.global.u8 [_d224],_r399;add.s32 _r2017,_r2017,_r7;setp.lt.u32 _p129,_r2017,_r1991;
+@_p129 bra _L26;bra.uni _L25;_L23: sub.s32 _r39,_r32,_r37;setp.ge.u32 _p133,_r25,_r39;@_p133 bra _L25;mov.b32 _r2016,_r25;_L27: .pragma "nounroll";setp.lt.u32 _p134,_r2016,_r35;
+selp.b32 _r405,0,_r37,_p134;add.s32 _r406,_r405,_r2016;cvt.u64.u32 _d232,_r406;add.s64 _d231,_d6,_d232;add.s64 _d230,_d1119,_d232;ld.global.u64 _d229,[_d230];st.global.u64 [_d231],_d229;
+add.s32 _r2016,_r2016,_r26;setp.lt.u32 _p135,_r2016,_r39;@_p135 bra _L27;bra.uni _L25;_L24: setp.ge.u32 _p130,_r23,_r1991;@_p130 bra _L25;mov.b32 _r2018,_r23;_L28: .pragma "nounroll";
+setp.lt.u32 _p131,_r2018,_r35;selp.b32 _r403,0,_r37,_p131;add.s32 _r404,_r403,_r2018;cvt.u64.u32 _d228,_r404;add.s64 _d227,_d6,_d228;add.s64 _d226,_d1119,_d228;ld.global.u32 _r402,[_d226];
+st.global.u32 [_d227],_r402;add.s32 _r2018,_r2018,_r24;setp.lt.u32 _p132,_r2018,_r1991;@_p132 bra _L28;_L25: shr.u32 _r36,_r396,4;setp.ne.b32 _p136,_r31,0;cvt.u32.u64 _r1992,_d13;@_p136 bra _L29;
+bra.uni _L30;_L29: sub.s32 _r407,_r36,_r2013;shl.b32 _r2032,_r407,4;setp.gt.s32 _p137,_r2032,0;@_p137 bra _L31;bra.uni _L32;_L31: cvt.u64.u32 _d220,_r35;add.s64 _d18,_d1119,_d220;
+cvt.u32.u64 _r40,_d18;add.s32 _r408,_r34,_r33;cvt.u64.u32 _d233,_r408;min.u64 _d234,_d25,_d233;add.s64 _d1112,_d6,_d234;add.s64 _d1111,_d1112,_d13;add.s64 _d235,_d1119,_d234;and.b64 _d1110,_d235,-16;
+add.s64 _d1109,_d13,_d1110;bra.uni _L33;_L34: add.s64 _d240,_d12,_d1111;shf.r.wrap.b32 _r422,_r2041,_r2040,_r419;shf.r.wrap.b32 _r423,_r2040,_r2039,_r419;shf.r.wrap.b32 _r424,_r2039,_r2038,_r419;
+shf.r.wrap.b32 _r425,_r2038,_r2037,_r419;st.global.v4.u32 [_d240],{_r422,_r423,_r424,_r425};_L35: add.s64 _d1112,_d1112,_d14;add.s64 _d1111,_d1111,_d14;add.s64 _d1110,_d1110,_d14;
+add.s64 _d1109,_d1109,_d14;sub.s32 _r2032,_r2032,_r1990;setp.gt.s32 _p142,_r2032,0;@_p142 bra _L33;bra.uni _L32;_L33: .pragma "nounroll";add.s64 _d236,_d12,_d1110;
+ld.global.v4.u32 {_r2051,_r2046,_r409,_r410},[_d236];add.s64 _d237,_d236,16;ld.global.v4.u32 {_r411,_r412,_r413,_r414},[_d237];setp.gt.s32 _p138,_r2032,_r1992;mov.b32 _r42,0;mov.b32 _r43,_r42;
+mov.b32 _r44,_r42;mov.b32 _r45,_r42;mov.b32 _r46,_r42;mov.b32 _r47,_r42;mov.b32 _r48,_r42;mov.b32 _r2041,_r42;@_p138 bra _L36;bra.uni _L37;_L36: add.s64 _d238,_d12,_d1109;
+ld.global.v4.u32 {_r2041,_r48,_r47,_r46},[_d238];add.s64 _d239,_d238,16;ld.global.v4.u32 {_r45,_r44,_r43,_r42},[_d239];_L37: and.b32 _r49,_r40,8;setp.eq.b32 _p139,_r49,0;mov.b32 _r2042,_r412;
+mov.b32 _r2043,_r411;mov.b32 _r2044,_r410;mov.b32 _r2045,_r409;@_p139 bra _L38;mov.b32 _r2042,_r414;mov.b32 _r2043,_r413;mov.b32 _r2044,_r412;mov.b32 _r2045,_r411;mov.b32 _r2046,_r410;
+mov.b32 _r2051,_r409;_L38: and.b32 _r41,_r40,4;setp.eq.b32 _p140,_r41,0;mov.b32 _r2047,_r2043;mov.b32 _r2048,_r2044;mov.b32 _r2049,_r2045;mov.b32 _r2050,_r2046;@_p140 bra _L39;mov.b32 _r2047,_r2042;
+mov.b32 _r2048,_r2043;mov.b32 _r2049,_r2044;mov.b32 _r2050,_r2045;mov.b32 _r2051,_r2046;_L39: add.s64 _d20,_d12,_d1112;shl.b32 _r420,_r40,3;and.b32 _r419,_r420,24;
+shf.r.wrap.b32 _r415,_r2051,_r2050,_r419;shf.r.wrap.b32 _r416,_r2050,_r2049,_r419;shf.r.wrap.b32 _r417,_r2049,_r2048,_r419;shf.r.wrap.b32 _r418,_r2048,_r2047,_r419;
+st.global.v4.u32 [_d20],{_r415,_r416,_r417,_r418};add.s32 _r421,_r27,_r2032;setp.gt.s32 _p141,_r421,0;@_p141 bra _L40;bra.uni _L35;_L40: mov.b32 _r2033,_r44;mov.b32 _r2034,_r45;mov.b32 _r2035,_r46;
+mov.b32 _r2036,_r47;@_p139 bra _L41;mov.b32 _r2033,_r42;mov.b32 _r2034,_r43;mov.b32 _r2035,_r44;mov.b32 _r2036,_r45;mov.b32 _r48,_r46;mov.b32 _r2041,_r47;_L41: mov.b32 _r2037,_r2034;
+mov.b32 _r2038,_r2035;mov.b32 _r2039,_r2036;mov.b32 _r2040,_r48;@_p140 bra _L34;mov.b32 _r2037,_r2033;mov.b32 _r2038,_r2034;mov.b32 _r2039,_r2035;mov.b32 _r2040,_r2036;mov.b32 _r2041,_r48;
+bra.uni _L34;_L30: sub.s32 _r426,_r36,_r2013;shl.b32 _r2019,_r426,4;setp.lt.s32 _p143,_r2019,1;@_p143 bra _L32;add.s32 _r427,_r34,_r33;cvt.u64.u32 _d241,_r427;min.u64 _d242,_d25,_d241;
 add.s64 _d1108,_d6,_d242;add.s64 _d1107,_d1108,_d16;add.s64 _d1106,_d1108,_d14;add.s64 _d1105,_d1108,_d13;add.s64 _d1104,_d1119,_d242;add.s64 _d1103,_d1104,_d16;add.s64 _d1102,_d1104,_d14;
 add.s64 _d1101,_d1104,_d13;bra.uni _L42;_L43: add.s64 _d1108,_d1108,_d15;add.s64 _d1107,_d1107,_d15;add.s64 _d1106,_d1106,_d15;add.s64 _d1105,_d1105,_d15;add.s64 _d1104,_d1104,_d15;
-add.s64 _d1103,_d1103,_d15;add.s64 _d1102,_d1102,_d15;add.s64 _d1101,_d1101,_d15;sub.s32 _r2014,_r2014,_r28;setp.gt.s32 _p148,_r2014,0;@_p148 bra _L42;bra.uni _L32;_L42: .pragma "nounroll";
-add.s64 _d243,_d12,_d1104;ld.global.v4.u32 {_r426,_r427,_r428,_r429},[_d243];setp.gt.s32 _p142,_r2014,_r1987;mov.b32 _r2019,0;mov.b32 _r2015,_r2019;mov.b32 _r2016,_r2019;mov.b32 _r2017,_r2019;
-mov.b32 _r2018,_r2019;@_p142 bra _L44;bra.uni _L45;_L44: add.s64 _d244,_d12,_d1101;ld.global.v4.u32 {_r2015,_r2016,_r2017,_r2018},[_d244];_L45: setp.le.s32 _p143,_r2014,_r1985;mov.b32 _r2020,_r2019;
-mov.b32 _r2021,_r2019;mov.b32 _r2022,_r2019;@_p143 bra _L46;add.s64 _d245,_d12,_d1102;ld.global.v4.u32 {_r2019,_r2020,_r2021,_r2022},[_d245];_L46: setp.le.s32 _p144,_r2014,_r1988;mov.b32 _r2023,0;
-mov.b32 _r2024,_r2023;mov.b32 _r2025,_r2023;mov.b32 _r2026,_r2023;@_p144 bra _L47;add.s64 _d246,_d12,_d1103;ld.global.v4.u32 {_r2023,_r2024,_r2025,_r2026},[_d246];_L47: add.s64 _d19,_d12,_d1108;
-st.global.v4.u32 [_d19],{_r426,_r427,_r428,_r429};add.s32 _r430,_r27,_r2014;setp.gt.s32 _p145,_r430,0;@_p145 bra _L48;bra.uni _L49;_L48: add.s64 _d247,_d12,_d1105;
-st.global.v4.u32 [_d247],{_r2015,_r2016,_r2017,_r2018};_L49: add.s32 _r431,_r30,_r2014;setp.lt.s32 _p146,_r431,1;@_p146 bra _L50;add.s64 _d248,_d12,_d1106;
-st.global.v4.u32 [_d248],{_r2019,_r2020,_r2021,_r2022};_L50: add.s32 _r432,_r29,_r2014;setp.lt.s32 _p147,_r432,1;@_p147 bra _L43;add.s64 _d249,_d12,_d1107;
-st.global.v4.u32 [_d249],{_r2023,_r2024,_r2025,_r2026};bra.uni _L43;_L32: sub.s64 _d25,_d25,_d17;setp.eq.b64 _p149,_d25,0;@_p149 bra _L20;add.s64 _d6,_d6,_d17;add.s64 _d1119,_d1119,_d17;bra.uni _L22;
-_L19: @_p99 bra _L51;bra.uni _L52;_L51: mov.b32 _r373,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r373,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r372,_r6,_r5,vote; @!part barrier.red.popc.u32 _r372,0,vote; }bra.uni _L53;_L21: cvt.u64.u32 _d22,_r1983;sub.s64 _d1115,_d25,_d22;setp.lt.s64 _p117,_d1115,1;
-@_p117 bra _L20;cvt.u64.u32 _d21,_r1984;add.s64 _d1114,_d1119,_d22;add.s64 _d1113,_d7,_d22;shl.b64 _d23,_d21,2;bra.uni _L54;_L55: add.s64 _d1113,_d218,_d21;mov.b64 _d1113,_d1113;
-add.s64 _d1114,_d1114,_d23;mov.b64 _d1114,_d1114;sub.s64 _d1115,_d1115,_d23;setp.gt.s64 _p121,_d1115,0;@_p121 bra _L54;bra.uni _L20;_L54: .pragma "nounroll";cvt.u32.u64 _r50,_d21;
-min.u64 _d212,_d1115,1073741824;cvt.u32.u64 _r51,_d212;ld.global.v4.u32 {_r382,_r383,_r384,_r385},[_d1114];setp.lt.u32 _p118,_r50,_r51;mov.b32 _r2051,0;mov.b32 _r2047,_r2051;mov.b32 _r2048,_r2051;
-mov.b32 _r2049,_r2051;mov.b32 _r2050,_r2051;@_p118 bra _L56;bra.uni _L57;_L56: add.s64 _d213,_d1114,_d21;ld.global.v4.u32 {_r2047,_r2048,_r2049,_r2050},[_d213];_L57: setp.ge.u32 _p119,_r1985,_r51;
-mov.b32 _r2052,_r2051;mov.b32 _r2053,_r2051;mov.b32 _r2054,_r2051;@_p119 bra _L58;shl.b64 _d215,_d21,1;add.s64 _d214,_d215,_d1114;ld.global.v4.u32 {_r2051,_r2052,_r2053,_r2054},[_d214];_L58:
-setp.ge.u32 _p120,_r1988,_r51;mov.b32 _r2055,0;mov.b32 _r2056,_r2055;mov.b32 _r2057,_r2055;mov.b32 _r2058,_r2055;@_p120 bra _L59;mad.lo.s64 _d216,_d21,3,_d1114;
-ld.global.v4.u32 {_r2055,_r2056,_r2057,_r2058},[_d216];_L59: st.global.v4.u32 [_d1113],{_r382,_r383,_r384,_r385};add.s64 _d24,_d1113,_d21;@_p118 bra _L60;bra.uni _L61;_L60:
-st.global.v4.u32 [_d24],{_r2047,_r2048,_r2049,_r2050};_L61: add.s64 _d217,_d24,_d21;@_p119 bra _L62;st.global.v4.u32 [_d217],{_r2051,_r2052,_r2053,_r2054};_L62: add.s64 _d218,_d217,_d21;
-@_p120 bra _L55;st.global.v4.u32 [_d218],{_r2055,_r2056,_r2057,_r2058};bra.uni _L55;_L20: setp.eq.b32 _p150,_r371,0;mov.b32 _r434,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r434,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r433,_r6,_r5,vote; @!part barrier.red.popc.u32 _r433,0,vote; }selp.b64 _d1116,0,256,_p150;
-bra.uni _L63;_L52: add.s64 _d209,_d11,384;ld.relaxed.gpu.global.u64 _d208,[_d209];{ .reg .b32 tmp; mov.b64 {tmp,_r374},_d208; }setp.gt.u64 _p108,_d208,111669149695;selp.b32 _r21,24,_r374,_p108;
-mov.b32 _r2010,7;setp.eq.b32 _p109,_r21,10;@_p109 bra _L64;setp.eq.b32 _p110,_r21,6;@_p110 bra _L64;setp.ne.b32 _p111,_r21,0;@_p111 bra _L65;mov.b32 _r2010,26;bra.uni _L64;_L65: mov.b32 _r2010,_r21;
-_L64: mov.b32 _r376,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r376,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r375,_r6,_r5,vote; @!part barrier.red.popc.u32 _r375,0,vote; }
-setp.eq.b32 _p112,_r2010,26;selp.b32 _r377,0,_r2010,_p112;st.shared.u32 [_r4],_r377;_L53: mov.b32 _r379,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r379,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r378,_r6,_r5,vote; @!part barrier.red.popc.u32 _r378,0,vote; }ld.shared.u32 _r380,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r379,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r381,_r6,_r5,vote; @!part barrier.red.popc.u32 _r381,0,vote; }setp.gt.u32 _p113,_r380,25;selp.b32 _r22,24,_r380,_p113;setp.eq.b32 _p114,_r22,0;@_p114 bra _L18;
-cvt.u64.u32 _d210,_r22;shl.b64 _d211,_d210,32;or.b64 _d1116,_d211,1;_L63: { .reg .b32 tmp; mov.b64 {tmp,_r2212},_d1116; }and.b64 _d250,_d1116,1;setp.ne.b64 _p151,_d250,0;@_p151 bra _L2;
-shr.u64 _d251,_d1116,8;and.b64 _d252,_d251,1;setp.ne.b64 _p895,_d252,0;mov.b64 _d25,0;mov.b32 _r52,0;mov.b64 _d1117,_d25;mov.b64 _d1119,_d25;mov.b32 _r2059,_r52;mov.b64 _d1118,_d25;_L16:
-and.b32 _r53,_r10,2;setp.ne.b32 _p152,_r53,0;mov.pred _p896,-1;@_p152 bra _L66;mov.b32 _r436,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r436,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r435,_r6,_r5,vote; @!part barrier.red.popc.u32 _r435,0,vote; }setp.ne.b32 _p896,_r435,0;_L66: mov.b64 _d153,%12;cvt.u32.u64 _r9,_d178;setp.eq.b64 _p153,_d25,0;
-and.pred _p154,_p153,_p896;add.s64 _d1099,_d11,528;add.s64 _d1100,_d11,520;@_p154 bra _L67;and.b32 _r55,_r292,1;setp.lt.u64 _p155,_d25,1073741825;and.b32 _r437,_r52,65;setp.eq.b32 _p156,_r437,0;
-and.pred _p157,_p156,_p155;cvt.u32.u64 _r1994,_d1117;prmt.b32 _r1995,_r2059,0,0x123U;mov.b64 _d1120,_d25;@_p157 bra _L68;shr.u32 _r438,_r52,6;and.b32 _r439,_r438,1;setp.ne.b32 _p158,_r439,0;
-setp.ne.b64 _p159,_d25,0;and.pred _p160,_p158,_p159;mov.b32 _r2212,16;@_p160 bra _L69;and.b32 _r56,_r52,1;setp.ne.b32 _p161,_r56,0;setp.eq.b32 _p162,_r2008,0;and.pred _p163,_p161,_p162;
-@_p163 bra _L70;bra.uni _L71;_L70: ld.b32 _r440,[_d11+168];and.b32 _r441,_r440,1;setp.ne.b32 _p164,_r441,0;@_p164 bra _L71;fence.acq_rel.sys;_L71: min.u64 _d1120,_d25,1073741824;@_p155 bra _L68;
-bra.uni _L72;_L68: setp.ne.b32 _p354,_r2008,0;@_p354 bra _L73;bra.uni _L74;_L73: mov.b32 _r814,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r814,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r813,_r6,_r5,vote; @!part barrier.red.popc.u32 _r813,0,vote; }bra.uni _L75;_L72: .pragma "nounroll";setp.ne.b32 _p165,_r2008,0;@_p165 bra _L76;bra.uni _L77;_L76:
-mov.b32 _r443,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r443,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r442,_r6,_r5,vote; @!part barrier.red.popc.u32 _r442,0,vote; }bra.uni _L78;_L77:
-add.s64 _d253,_d11,128;ld.global.v4.u32 {_r444,_r445,_r446,_r447},[_d253];add.s64 _d254,_d11,144;ld.global.v4.u32 {_r448,_r449,_r450,_r451},[_d254];add.s64 _d255,_d11,160;
-ld.global.v4.u32 {_r2104,_r129,_r2105,_r452},[_d255];cvt.u64.u32 _d260,_r444;cvt.u64.u32 _d261,_r445;shl.b64 _d262,_d261,32;or.b64 _d1132,_d262,_d260;cvt.u64.u32 _d263,_r446;cvt.u64.u32 _d264,_r447;
-shl.b64 _d265,_d264,32;or.b64 _d65,_d265,_d263;cvt.u64.u32 _d266,_r448;cvt.u64.u32 _d267,_r449;shl.b64 _d268,_d267,32;or.b64 _d66,_d268,_d266;cvt.u64.u32 _d269,_r450;cvt.u64.u32 _d270,_r451;
-shl.b64 _d271,_d270,32;or.b64 _d67,_d271,_d269;mov.u32 _r453,%%lanemask_lt; shr.u32 _r453,_r453,31;cvt.u64.u32 _d62,_r453;or.b64 _d257,_d62,4294967304;
-atom.relaxed.gpu.global.add.u64 _d256,[_d11],_d257;add.s64 _d259,_d11,384;ld.acquire.gpu.global.u64 _d258,[_d259];{ .reg .b32 tmp; mov.b64 {tmp,_r126},_d256; }setp.gt.u64 _p166,_d258,4294967295;
-cvt.u32.u64 _r454,_d258;sub.s32 _r127,_r126,_r2104;add.s32 _r128,_r127,1;sub.s32 _r455,_r454,_r128;setp.lt.s32 _p167,_r455,0;or.pred _p13,_p166,_p167;mov.b32 _r2106,0;not.pred _p168,_p13;
-@_p168 bra _L79;mov.b32 _r2107,0;mov.b64 _d1133,100000;_L80: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d272,[_d11];cvt.u32.u64 _r456,_d272;shr.u32 _r457,_r456,3;setp.ne.b32 _p169,_r457,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r458},_d272; }sub.s32 _r459,_r458,_r457;and.b32 _r460,_r459,31;setp.eq.b32 _p170,_r460,0;selp.b32 _r461,-31,0,_p170;selp.b32 _r462,_r461,0,_p169;not.b32 _r463,_r127;
-add.s32 _r464,_r458,_r463;sub.s32 _r465,_r464,_r457;add.s32 _r466,_r465,_r462;setp.gt.s32 _p171,_r466,-1;mov.b32 _r2120,26;@_p171 bra _L81;ld.b64 _d68,[_d11+136];ld.v2.b64 {_d69,_d70},[_d11+144];
-ld.v4.b32 {_r130,_r131,_r132,_r467},[_d11+160];mov.b64 _d274,2;atom.release.gpu.global.or.b64 _d273,[_d11],_d274;and.b64 _d275,_d273,2;setp.ne.b64 _p172,_d275,0;@_p172 bra _L81;and.b64 _d276,_d273,1;
-setp.ne.b64 _p173,_d276,0;not.pred _p174,_p173;@_p174 bra _L82;mov.u64 _d1134,%%globaltimer;ld.relaxed.gpu.global.u64 _d277,[_d11];and.b64 _d278,_d277,1;setp.ne.b64 _p175,_d278,0;not.pred _p176,_p175;
-@_p176 bra _L82;bra.uni _L83;_L82: mov.b64 _d290,3;atom.acquire.gpu.global.xor.b64 _d289,[_d11],_d290;{ .reg .b32 tmp; mov.b64 {tmp,_r133},_d289; }cvt.u32.u64 _r470,_d289;shr.u32 _r471,_r470,3;
-sub.s32 _r134,_r133,_r471;shr.u64 _d291,_d289,2;and.b64 _d292,_d291,1;setp.ne.b64 _p187,_d292,0;setp.eq.b32 _p188,_r471,0;or.pred _p189,_p187,_p188;mov.b32 _r2113,_r134;@_p189 bra _L84;bra.uni _L85;
-_L84: setp.eq.b32 _p220,_r2113,_r134;@_p220 bra _L86;and.b32 _r154,_r132,1;setp.eq.b32 _p221,_r154,0;@_p221 bra _L87;bra.uni _L88;_L87: fence.acq_rel.gpu;bra.uni _L89;_L90: setp.eq.b32 _p218,_r2110,0;
-@_p218 bra _L84;add.s32 _r2113,_r2110,_r2113;sub.s32 _r2111,_r2113,_r133;_L91: setp.lt.s32 _p219,_r2111,0;@_p219 bra _L85;bra.uni _L84;_L85: .pragma "nounroll";add.s32 _r136,_r130,-1;
-and.b32 _r472,_r2113,_r136;shr.u32 _r473,_r472,5;mul.wide.u32 _d309,_r473,8;add.s64 _d294,_d68,_d309;ld.relaxed.gpu.global.u64 _d293,[_d294];add.s32 _r474,_r2113,32;and.b32 _r475,_r474,_r136;
-shr.u32 _r476,_r475,5;mul.wide.u32 _d310,_r476,8;add.s64 _d296,_d68,_d310;ld.relaxed.gpu.global.u64 _d295,[_d296];add.s32 _r477,_r2113,64;and.b32 _r478,_r477,_r136;shr.u32 _r479,_r478,5;
-mul.wide.u32 _d311,_r479,8;add.s64 _d298,_d68,_d311;ld.relaxed.gpu.global.u64 _d297,[_d298];add.s32 _r480,_r2113,96;and.b32 _r481,_r480,_r136;shr.u32 _r482,_r481,5;mul.wide.u32 _d312,_r482,8;
-add.s64 _d300,_d68,_d312;ld.relaxed.gpu.global.u64 _d299,[_d300];add.s32 _r483,_r2113,128;and.b32 _r484,_r483,_r136;shr.u32 _r485,_r484,5;mul.wide.u32 _d313,_r485,8;add.s64 _d302,_d68,_d313;
-ld.relaxed.gpu.global.u64 _d301,[_d302];add.s32 _r486,_r2113,160;and.b32 _r487,_r486,_r136;shr.u32 _r488,_r487,5;mul.wide.u32 _d314,_r488,8;add.s64 _d304,_d68,_d314;
-ld.relaxed.gpu.global.u64 _d303,[_d304];add.s32 _r489,_r2113,192;and.b32 _r490,_r489,_r136;shr.u32 _r491,_r490,5;mul.wide.u32 _d315,_r491,8;add.s64 _d306,_d68,_d315;
-ld.relaxed.gpu.global.u64 _d305,[_d306];add.s32 _r492,_r2113,224;and.b32 _r493,_r492,_r136;shr.u32 _r494,_r493,5;mul.wide.u32 _d316,_r494,8;add.s64 _d308,_d68,_d316;
-ld.relaxed.gpu.global.u64 _d307,[_d308];cvt.u32.u64 _r495,_d293;max.u32 _r144,_r130,32;and.b32 _r496,_r2113,_r144;setp.ne.b32 _p190,_r496,0;selp.b32 _r497,-1,0,_p190;xor.b32 _r498,_r495,_r497;
-and.b32 _r499,_r2113,31;shr.u32 _r500,_r498,_r499;not.b32 _r145,_r500;setp.eq.b32 _p191,_r145,0;mov.b32 _r2109,32;@_p191 bra _L92;add.s32 _r501,_r145,-1;not.b32 _r502,_r145;and.b32 _r503,_r502,_r501;
-popc.b32 _r2109,_r503;_L92: and.b32 _r143,_r2113,-32;add.s32 _r2113,_r2109,_r2113;sub.s32 _r504,_r2113,_r143;add.s32 _r505,_r504,-32;setp.lt.s32 _p192,_r505,0;@_p192 bra _L93;cvt.u32.u64 _r506,_d295;
-and.b32 _r507,_r2113,_r144;setp.ne.b32 _p193,_r507,0;selp.b32 _r508,-1,0,_p193;xor.b32 _r509,_r506,_r508;and.b32 _r510,_r2113,31;shr.u32 _r511,_r509,_r510;not.b32 _r147,_r511;
-setp.eq.b32 _p194,_r147,0;mov.b32 _r2112,32;@_p194 bra _L94;add.s32 _r512,_r147,-1;not.b32 _r513,_r147;and.b32 _r514,_r513,_r512;popc.b32 _r2112,_r514;_L94: add.s32 _r2113,_r2112,_r2113;_L93:
-sub.s32 _r515,_r2113,_r143;add.s32 _r516,_r515,-64;setp.lt.s32 _p195,_r516,0;@_p195 bra _L95;cvt.u32.u64 _r137,_d297;and.b32 _r517,_r2113,_r144;setp.ne.b32 _p196,_r517,0;selp.b32 _r518,-1,0,_p196;
-xor.b32 _r519,_r137,_r518;and.b32 _r520,_r2113,31;shr.u32 _r521,_r519,_r520;not.b32 _r148,_r521;setp.eq.b32 _p197,_r148,0;mov.b32 _r2114,32;@_p197 bra _L96;add.s32 _r522,_r148,-1;not.b32 _r523,_r148;
-and.b32 _r524,_r523,_r522;popc.b32 _r2114,_r524;_L96: add.s32 _r2113,_r2114,_r2113;_L95: sub.s32 _r525,_r2113,_r143;add.s32 _r526,_r525,-96;setp.lt.s32 _p198,_r526,0;@_p198 bra _L97;
-cvt.u32.u64 _r138,_d299;and.b32 _r527,_r2113,_r144;setp.ne.b32 _p199,_r527,0;selp.b32 _r528,-1,0,_p199;xor.b32 _r529,_r138,_r528;and.b32 _r530,_r2113,31;shr.u32 _r531,_r529,_r530;not.b32 _r149,_r531;
-setp.eq.b32 _p200,_r149,0;mov.b32 _r2115,32;@_p200 bra _L98;add.s32 _r532,_r149,-1;not.b32 _r533,_r149;and.b32 _r534,_r533,_r532;popc.b32 _r2115,_r534;_L98: add.s32 _r2113,_r2115,_r2113;_L97:
-sub.s32 _r535,_r2113,_r143;add.s32 _r536,_r535,-128;setp.lt.s32 _p201,_r536,0;@_p201 bra _L99;cvt.u32.u64 _r139,_d301;and.b32 _r537,_r2113,_r144;setp.ne.b32 _p202,_r537,0;selp.b32 _r538,-1,0,_p202;
-xor.b32 _r539,_r139,_r538;and.b32 _r540,_r2113,31;shr.u32 _r541,_r539,_r540;not.b32 _r150,_r541;setp.eq.b32 _p203,_r150,0;mov.b32 _r2116,32;@_p203 bra _L100;add.s32 _r542,_r150,-1;not.b32 _r543,_r150;
-and.b32 _r544,_r543,_r542;popc.b32 _r2116,_r544;_L100: add.s32 _r2113,_r2116,_r2113;_L99: sub.s32 _r545,_r2113,_r143;add.s32 _r546,_r545,-160;setp.lt.s32 _p204,_r546,0;@_p204 bra _L101;
-cvt.u32.u64 _r140,_d303;and.b32 _r547,_r2113,_r144;setp.ne.b32 _p205,_r547,0;selp.b32 _r548,-1,0,_p205;xor.b32 _r549,_r140,_r548;and.b32 _r550,_r2113,31;shr.u32 _r551,_r549,_r550;not.b32 _r151,_r551;
-setp.eq.b32 _p206,_r151,0;mov.b32 _r2117,32;@_p206 bra _L102;add.s32 _r552,_r151,-1;not.b32 _r553,_r151;and.b32 _r554,_r553,_r552;popc.b32 _r2117,_r554;_L102: add.s32 _r2113,_r2117,_r2113;_L101:
-sub.s32 _r555,_r2113,_r143;add.s32 _r556,_r555,-192;setp.lt.s32 _p207,_r556,0;@_p207 bra _L103;cvt.u32.u64 _r141,_d305;and.b32 _r557,_r2113,_r144;setp.ne.b32 _p208,_r557,0;selp.b32 _r558,-1,0,_p208;
-xor.b32 _r559,_r141,_r558;and.b32 _r560,_r2113,31;shr.u32 _r561,_r559,_r560;not.b32 _r152,_r561;setp.eq.b32 _p209,_r152,0;mov.b32 _r2118,32;@_p209 bra _L104;add.s32 _r562,_r152,-1;not.b32 _r563,_r152;
-and.b32 _r564,_r563,_r562;popc.b32 _r2118,_r564;_L104: add.s32 _r2113,_r2118,_r2113;_L103: sub.s32 _r565,_r2113,_r143;add.s32 _r566,_r565,-224;setp.lt.s32 _p210,_r566,0;@_p210 bra _L105;
-cvt.u32.u64 _r142,_d307;and.b32 _r567,_r2113,_r144;setp.ne.b32 _p211,_r567,0;selp.b32 _r568,-1,0,_p211;xor.b32 _r569,_r142,_r568;and.b32 _r570,_r2113,31;shr.u32 _r571,_r569,_r570;not.b32 _r153,_r571;
-setp.eq.b32 _p212,_r153,0;mov.b32 _r2119,32;@_p212 bra _L106;add.s32 _r572,_r153,-1;not.b32 _r573,_r153;and.b32 _r574,_r573,_r572;popc.b32 _r2119,_r574;_L106: add.s32 _r2113,_r2119,_r2113;_L105:
-add.s32 _r575,_r143,256;setp.ne.b32 _p213,_r2113,_r575;sub.s32 _r2111,_r2113,_r133;setp.lt.s32 _p214,_r2111,0;and.pred _p215,_p213,_p214;@_p215 bra _L107;bra.uni _L91;_L107: and.b32 _r576,_r2113,31;
-or.b32 _r577,_r576,32;mov.b64 _d320,1;shl.b64 _d319,_d320,_r577;and.b32 _r578,_r2113,_r136;shr.u32 _r579,_r578,5;mul.wide.u32 _d321,_r579,8;add.s64 _d318,_d68,_d321;
-atom.relaxed.gpu.global.or.b64 _d317,[_d318],_d319;and.b32 _r580,_r2113,_r144;setp.ne.b32 _p216,_r580,0;cvt.u32.u64 _r581,_d317;selp.b32 _r582,-1,0,_p216;xor.b32 _r583,_r581,_r582;
-shr.u32 _r584,_r583,_r576;not.b32 _r146,_r584;setp.eq.b32 _p217,_r146,0;mov.b32 _r2110,32;@_p217 bra _L90;add.s32 _r585,_r146,-1;not.b32 _r586,_r146;and.b32 _r587,_r586,_r585;popc.b32 _r2110,_r587;
-bra.uni _L90;_L83: mov.b32 _r2108,0;bra.uni _L108;_L109: ld.relaxed.gpu.global.u64 _d284,[_d11];and.b64 _d285,_d284,1;setp.ne.b64 _p180,_d285,0;not.pred _p181,_p180;@_p181 bra _L82;_L108:
-.pragma "nounroll";mov.u64 _d71,%%globaltimer;sub.s64 _d72,_d71,_d1134;ld.b64 _d279,[_d11+192];ld.b64 _d280,[_d279];shr.u64 _d281,_d280,3;setp.le.u64 _p177,_d72,_d281;@_p177 bra _L110;
-add.s32 _r2108,_r2108,1;setp.eq.b32 _p178,_r2108,8;mov.b64 _d1134,_d71;@_p178 bra _L111;_L110: setp.gt.u64 _p179,_d72,32000;@_p179 bra _L112;bra.uni _L109;_L112: shr.u64 _d282,_d72,7;
-min.u64 _d283,_d282,4000;cvt.u32.u64 _r468,_d283;nanosleep.u32 _r468;bra.uni _L109;_L88: fence.acq_rel.sys;_L89: and.b32 _r589,_r2113,65535;prmt.b32 _r588,_r589,0,0x123U;
-st.relaxed.sys.global.u32 [_d69],_r588;setp.eq.b64 _p222,_d70,0;@_p222 bra _L86;@_p221 bra _L113;bra.uni _L114;_L113: fence.acq_rel.gpu;bra.uni _L115;_L114: fence.acq_rel.sys;_L115:
-shr.u32 _r590,_r588,8;prmt.b32 _r591,_r131,0,0x123U;shr.u32 _r592,_r591,8;cvt.u64.u32 _d323,_r592;shl.b64 _d324,_d323,32;cvt.u64.u32 _d325,_r590;or.b64 _d322,_d324,_d325;
-st.mmio.relaxed.sys.global.u64 [_d70],_d322;_L86: sub.s32 _r593,_r2113,_r134;mul.wide.u32 _d328,_r593,8;not.b64 _d329,_d328;or.b64 _d327,_d329,_d62;atom.release.gpu.global.add.u64 _d326,[_d11],_d327;
-_L81: mov.u64 _d330,%%globaltimer;ld.b64 _d75,[_d11+192];mov.pred _p900,0;_L116: .pragma "nounroll";setp.ne.b32 _p223,_r2120,26;mov.b32 _r2123,_r2120;@_p223 bra _L117;
-ld.acquire.gpu.global.u64 _d1138,[_d259];setp.gt.u64 _p224,_d1138,4294967295;cvt.u32.u64 _r594,_d1138;sub.s32 _r2121,_r594,_r128;setp.gt.s32 _p225,_r2121,-1;or.pred _p226,_p224,_p225;@_p226 bra _L118;
-ld.b32 _r595,[_d11+168];and.b32 _r155,_r595,1;setp.eq.b32 _p227,_r155,0;@_p227 bra _L119;bra.uni _L120;_L119: ld.b64 _d76,[_d11+176];add.s64 _d331,_d76,60;ld.acquire.sys.global.u32 _r599,[_d331];
-prmt.b32 _r156,_r599,0,0x123U;and.b32 _r600,_r156,240;setp.ne.b32 _p230,_r600,208;@_p230 bra _L121;add.s64 _d336,_d76,52;ld.relaxed.sys.global.u32 _r602,[_d336];ld.b64 _d77,[_d11+248];
-setp.eq.b64 _p232,_d77,0;@_p232 bra _L122;ld.acquire.sys.global.u32 _r604,[_d77];setp.ne.b32 _p233,_r604,0;mov.b64 _d1136,34359738368;@_p233 bra _L123;_L122: shr.u32 _r603,_r602,24;
-cvt.u16.u32 _s2,_r603;add.s16 _s8,_s2,-18;setp.lt.u16 _p234,_s8,2;@_p234 bra _L124;mov.b64 _d1136,34359738368;setp.eq.b16 _p235,_s2,240;@_p235 bra _L123;setp.ne.b16 _p236,_s2,21;@_p236 bra _L125;
-bra.uni _L123;_L125: mov.b64 _d1136,30064771072;bra.uni _L123;_L120: ld.relaxed.gpu.global.u32 _r596,[_d1099];setp.eq.b32 _p228,_r596,0;@_p228 bra _L126;bra.uni _L127;_L126: mov.b32 _r598,1;
-atom.relaxed.gpu.global.or.b32 _r597,[_d1099],_r598;setp.eq.b32 _p229,_r597,0;@_p229 bra _L119;bra.uni _L127;_L121: add.s32 _r601,_r156,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r601; }
-cvt.u16.u64 _s6,_d1138;setp.eq.b16 _p231,_s5,_s6;@_p231 bra _L128;sub.s16 _s7,_s5,_s6;cvt.u64.u16 _d332,_s7;add.s64 _d333,_d1138,_d332;and.b64 _d335,_d333,4294967295;
+add.s64 _d1103,_d1103,_d15;add.s64 _d1102,_d1102,_d15;add.s64 _d1101,_d1101,_d15;sub.s32 _r2019,_r2019,_r28;setp.gt.s32 _p150,_r2019,0;@_p150 bra _L42;bra.uni _L32;_L42: .pragma "nounroll";
+add.s64 _d243,_d12,_d1104;ld.global.v4.u32 {_r428,_r429,_r430,_r431},[_d243];setp.gt.s32 _p144,_r2019,_r1992;mov.b32 _r2024,0;mov.b32 _r2020,_r2024;mov.b32 _r2021,_r2024;mov.b32 _r2022,_r2024;
+mov.b32 _r2023,_r2024;@_p144 bra _L44;bra.uni _L45;_L44: add.s64 _d244,_d12,_d1101;ld.global.v4.u32 {_r2020,_r2021,_r2022,_r2023},[_d244];_L45: setp.le.s32 _p145,_r2019,_r1990;mov.b32 _r2025,_r2024;
+mov.b32 _r2026,_r2024;mov.b32 _r2027,_r2024;@_p145 bra _L46;add.s64 _d245,_d12,_d1102;ld.global.v4.u32 {_r2024,_r2025,_r2026,_r2027},[_d245];_L46: setp.le.s32 _p146,_r2019,_r1993;mov.b32 _r2028,0;
+mov.b32 _r2029,_r2028;mov.b32 _r2030,_r2028;mov.b32 _r2031,_r2028;@_p146 bra _L47;add.s64 _d246,_d12,_d1103;ld.global.v4.u32 {_r2028,_r2029,_r2030,_r2031},[_d246];_L47: add.s64 _d19,_d12,_d1108;
+st.global.v4.u32 [_d19],{_r428,_r429,_r430,_r431};add.s32 _r432,_r27,_r2019;setp.gt.s32 _p147,_r432,0;@_p147 bra _L48;bra.uni _L49;_L48: add.s64 _d247,_d12,_d1105;
+st.global.v4.u32 [_d247],{_r2020,_r2021,_r2022,_r2023};_L49: add.s32 _r433,_r30,_r2019;setp.lt.s32 _p148,_r433,1;@_p148 bra _L50;add.s64 _d248,_d12,_d1106;
+st.global.v4.u32 [_d248],{_r2024,_r2025,_r2026,_r2027};_L50: add.s32 _r434,_r29,_r2019;setp.lt.s32 _p149,_r434,1;@_p149 bra _L43;add.s64 _d249,_d12,_d1107;
+st.global.v4.u32 [_d249],{_r2028,_r2029,_r2030,_r2031};bra.uni _L43;_L32: sub.s64 _d25,_d25,_d17;setp.eq.b64 _p151,_d25,0;@_p151 bra _L20;add.s64 _d6,_d6,_d17;add.s64 _d1119,_d1119,_d17;bra.uni _L22;
+_L19: @_p100 bra _L51;bra.uni _L52;_L51: mov.b32 _r374,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r374,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r373,_r6,_r5,vote; @!part barrier.red.popc.u32 _r373,0,vote; }bra.uni _L53;_L21: cvt.u64.u32 _d22,_r1988;sub.s64 _d1115,_d25,_d22;setp.lt.s64 _p119,_d1115,1;
+@_p119 bra _L20;cvt.u64.u32 _d21,_r1989;add.s64 _d1114,_d1119,_d22;add.s64 _d1113,_d7,_d22;shl.b64 _d23,_d21,2;bra.uni _L54;_L55: add.s64 _d1113,_d218,_d21;mov.b64 _d1113,_d1113;
+add.s64 _d1114,_d1114,_d23;mov.b64 _d1114,_d1114;sub.s64 _d1115,_d1115,_d23;setp.gt.s64 _p123,_d1115,0;@_p123 bra _L54;bra.uni _L20;_L54: .pragma "nounroll";cvt.u32.u64 _r50,_d21;
+min.u64 _d212,_d1115,1073741824;cvt.u32.u64 _r51,_d212;ld.global.v4.u32 {_r384,_r385,_r386,_r387},[_d1114];setp.lt.u32 _p120,_r50,_r51;mov.b32 _r2056,0;mov.b32 _r2052,_r2056;mov.b32 _r2053,_r2056;
+mov.b32 _r2054,_r2056;mov.b32 _r2055,_r2056;@_p120 bra _L56;bra.uni _L57;_L56: add.s64 _d213,_d1114,_d21;ld.global.v4.u32 {_r2052,_r2053,_r2054,_r2055},[_d213];_L57: setp.ge.u32 _p121,_r1990,_r51;
+mov.b32 _r2057,_r2056;mov.b32 _r2058,_r2056;mov.b32 _r2059,_r2056;@_p121 bra _L58;shl.b64 _d215,_d21,1;add.s64 _d214,_d215,_d1114;ld.global.v4.u32 {_r2056,_r2057,_r2058,_r2059},[_d214];_L58:
+setp.ge.u32 _p122,_r1993,_r51;mov.b32 _r2060,0;mov.b32 _r2061,_r2060;mov.b32 _r2062,_r2060;mov.b32 _r2063,_r2060;@_p122 bra _L59;mad.lo.s64 _d216,_d21,3,_d1114;
+ld.global.v4.u32 {_r2060,_r2061,_r2062,_r2063},[_d216];_L59: st.global.v4.u32 [_d1113],{_r384,_r385,_r386,_r387};add.s64 _d24,_d1113,_d21;@_p120 bra _L60;bra.uni _L61;_L60:
+st.global.v4.u32 [_d24],{_r2052,_r2053,_r2054,_r2055};_L61: add.s64 _d217,_d24,_d21;@_p121 bra _L62;st.global.v4.u32 [_d217],{_r2056,_r2057,_r2058,_r2059};_L62: add.s64 _d218,_d217,_d21;
+@_p122 bra _L55;st.global.v4.u32 [_d218],{_r2060,_r2061,_r2062,_r2063};bra.uni _L55;_L20: setp.eq.b32 _p152,_r372,0;mov.b32 _r436,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r436,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r435,_r6,_r5,vote; @!part barrier.red.popc.u32 _r435,0,vote; }selp.b64 _d1116,0,256,_p152;
+bra.uni _L63;_L52: add.s64 _d209,_d11,384;ld.relaxed.gpu.global.u64 _d208,[_d209];{ .reg .b32 tmp; mov.b64 {tmp,_r375},_d208; }setp.gt.u64 _p109,_d208,111669149695;selp.b32 _r21,24,_r375,_p109;
+mov.b32 _r2015,7;setp.eq.b32 _p110,_r21,10;@_p110 bra _L64;setp.eq.b32 _p111,_r21,6;@_p111 bra _L64;setp.ne.b32 _p112,_r21,0;@_p112 bra _L65;mov.b32 _r2015,26;bra.uni _L64;_L65: mov.b32 _r2015,_r21;
+_L64: mov.b32 _r377,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r377,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r376,_r6,_r5,vote; @!part barrier.red.popc.u32 _r376,0,vote; }
+setp.eq.b32 _p113,_r2015,26;selp.b32 _r378,0,_r2015,_p113;st.shared.u32 [_r4],_r378;_L53: setp.eq.b32 _p114,_r2013,0;selp.b32 _r380,1,0,_p114;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r380,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r379,_r6,_r5,vote; @!part barrier.red.popc.u32 _r379,0,vote; }ld.shared.u32 _r381,[_r4];
+mov.b32 _r383,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r383,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r382,_r6,_r5,vote; @!part barrier.red.popc.u32 _r382,0,vote; }
+setp.gt.u32 _p115,_r381,25;selp.b32 _r22,24,_r381,_p115;setp.eq.b32 _p116,_r22,0;@_p116 bra _L18;cvt.u64.u32 _d210,_r22;shl.b64 _d211,_d210,32;or.b64 _d1116,_d211,1;_L63:
+{ .reg .b32 tmp; mov.b64 {tmp,_r2217},_d1116; }and.b64 _d250,_d1116,1;setp.ne.b64 _p153,_d250,0;@_p153 bra _L2;shr.u64 _d251,_d1116,8;and.b64 _d252,_d251,1;setp.ne.b64 _p899,_d252,0;mov.b64 _d25,0;
+mov.b32 _r52,0;mov.b64 _d1117,_d25;mov.b64 _d1119,_d25;mov.b32 _r2064,_r52;mov.b64 _d1118,_d25;_L16: and.b32 _r53,_r10,2;setp.ne.b32 _p154,_r53,0;mov.pred _p900,-1;@_p154 bra _L66;mov.b32 _r438,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r438,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r437,_r6,_r5,vote; @!part barrier.red.popc.u32 _r437,0,vote; }setp.ne.b32 _p900,_r437,0;_L66:
+mov.b64 _d153,%12;cvt.u32.u64 _r9,_d178;setp.eq.b64 _p155,_d25,0;and.pred _p156,_p155,_p900;add.s64 _d1099,_d11,528;add.s64 _d1100,_d11,520;@_p156 bra _L67;and.b32 _r55,_r292,1;
+setp.lt.u64 _p157,_d25,1073741825;and.b32 _r439,_r52,65;setp.eq.b32 _p158,_r439,0;and.pred _p159,_p158,_p157;cvt.u32.u64 _r1999,_d1117;prmt.b32 _r2000,_r2064,0,0x123U;mov.b64 _d1120,_d25;
+@_p159 bra _L68;shr.u32 _r440,_r52,6;and.b32 _r441,_r440,1;setp.ne.b32 _p160,_r441,0;setp.ne.b64 _p161,_d25,0;and.pred _p162,_p160,_p161;mov.b32 _r2217,16;@_p162 bra _L69;and.b32 _r56,_r52,1;
+setp.ne.b32 _p163,_r56,0;setp.eq.b32 _p164,_r2013,0;and.pred _p165,_p163,_p164;@_p165 bra _L70;bra.uni _L71;_L70: ld.b32 _r442,[_d11+168];and.b32 _r443,_r442,1;setp.ne.b32 _p166,_r443,0;
+@_p166 bra _L71;fence.acq_rel.sys;_L71: min.u64 _d1120,_d25,1073741824;@_p157 bra _L68;bra.uni _L72;_L68: setp.ne.b32 _p356,_r2013,0;@_p356 bra _L73;bra.uni _L74;_L73: mov.b32 _r817,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r817,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r816,_r6,_r5,vote; @!part barrier.red.popc.u32 _r816,0,vote; }bra.uni _L75;_L72: .pragma "nounroll";
+setp.ne.b32 _p167,_r2013,0;@_p167 bra _L76;bra.uni _L77;_L76: mov.b32 _r445,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r445,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r444,_r6,_r5,vote; @!part barrier.red.popc.u32 _r444,0,vote; }bra.uni _L78;_L77: add.s64 _d253,_d11,128;ld.global.v4.u32 {_r446,_r447,_r448,_r449},[_d253];
+add.s64 _d254,_d11,144;ld.global.v4.u32 {_r450,_r451,_r452,_r453},[_d254];add.s64 _d255,_d11,160;ld.global.v4.u32 {_r2109,_r129,_r2110,_r454},[_d255];cvt.u64.u32 _d260,_r446;cvt.u64.u32 _d261,_r447;
+shl.b64 _d262,_d261,32;or.b64 _d1132,_d262,_d260;cvt.u64.u32 _d263,_r448;cvt.u64.u32 _d264,_r449;shl.b64 _d265,_d264,32;or.b64 _d65,_d265,_d263;cvt.u64.u32 _d266,_r450;cvt.u64.u32 _d267,_r451;
+shl.b64 _d268,_d267,32;or.b64 _d66,_d268,_d266;cvt.u64.u32 _d269,_r452;cvt.u64.u32 _d270,_r453;shl.b64 _d271,_d270,32;or.b64 _d67,_d271,_d269;mov.u32 _r455,%%lanemask_lt; shr.u32 _r455,_r455,31;
+cvt.u64.u32 _d62,_r455;or.b64 _d257,_d62,4294967304;atom.relaxed.gpu.global.add.u64 _d256,[_d11],_d257;add.s64 _d259,_d11,384;ld.acquire.gpu.global.u64 _d258,[_d259];
+{ .reg .b32 tmp; mov.b64 {tmp,_r126},_d256; }setp.gt.u64 _p168,_d258,4294967295;cvt.u32.u64 _r456,_d258;sub.s32 _r127,_r126,_r2109;add.s32 _r128,_r127,1;sub.s32 _r457,_r456,_r128;
+setp.lt.s32 _p169,_r457,0;or.pred _p13,_p168,_p169;mov.b32 _r2111,0;not.pred _p170,_p13;@_p170 bra _L79;mov.b32 _r2112,0;mov.b64 _d1133,100000;_L80: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d272,[_d11];cvt.u32.u64 _r458,_d272;shr.u32 _r459,_r458,3;setp.ne.b32 _p171,_r459,0;{ .reg .b32 tmp; mov.b64 {tmp,_r460},_d272; }sub.s32 _r461,_r460,_r459;
+and.b32 _r462,_r461,31;setp.eq.b32 _p172,_r462,0;selp.b32 _r463,-31,0,_p172;selp.b32 _r464,_r463,0,_p171;not.b32 _r465,_r127;add.s32 _r466,_r460,_r465;sub.s32 _r467,_r466,_r459;
+add.s32 _r468,_r467,_r464;setp.gt.s32 _p173,_r468,-1;mov.b32 _r2125,26;@_p173 bra _L81;ld.b64 _d68,[_d11+136];ld.v2.b64 {_d69,_d70},[_d11+144];ld.v4.b32 {_r130,_r131,_r132,_r469},[_d11+160];
+mov.b64 _d274,2;atom.release.gpu.global.or.b64 _d273,[_d11],_d274;and.b64 _d275,_d273,2;setp.ne.b64 _p174,_d275,0;@_p174 bra _L81;and.b64 _d276,_d273,1;setp.ne.b64 _p175,_d276,0;not.pred _p176,_p175;
+@_p176 bra _L82;mov.u64 _d1134,%%globaltimer;ld.relaxed.gpu.global.u64 _d277,[_d11];and.b64 _d278,_d277,1;setp.ne.b64 _p177,_d278,0;not.pred _p178,_p177;@_p178 bra _L82;bra.uni _L83;_L82:
+mov.b64 _d290,3;atom.acquire.gpu.global.xor.b64 _d289,[_d11],_d290;{ .reg .b32 tmp; mov.b64 {tmp,_r133},_d289; }cvt.u32.u64 _r472,_d289;shr.u32 _r473,_r472,3;sub.s32 _r134,_r133,_r473;
+shr.u64 _d291,_d289,2;and.b64 _d292,_d291,1;setp.ne.b64 _p189,_d292,0;setp.eq.b32 _p190,_r473,0;or.pred _p191,_p189,_p190;mov.b32 _r2118,_r134;@_p191 bra _L84;bra.uni _L85;_L84:
+setp.eq.b32 _p222,_r2118,_r134;@_p222 bra _L86;and.b32 _r154,_r132,1;setp.eq.b32 _p223,_r154,0;@_p223 bra _L87;bra.uni _L88;_L87: fence.acq_rel.gpu;bra.uni _L89;_L90: setp.eq.b32 _p220,_r2115,0;
+@_p220 bra _L84;add.s32 _r2118,_r2115,_r2118;sub.s32 _r2116,_r2118,_r133;_L91: setp.lt.s32 _p221,_r2116,0;@_p221 bra _L85;bra.uni _L84;_L85: .pragma "nounroll";add.s32 _r136,_r130,-1;
+and.b32 _r474,_r2118,_r136;shr.u32 _r475,_r474,5;mul.wide.u32 _d309,_r475,8;add.s64 _d294,_d68,_d309;ld.relaxed.gpu.global.u64 _d293,[_d294];add.s32 _r476,_r2118,32;and.b32 _r477,_r476,_r136;
+shr.u32 _r478,_r477,5;mul.wide.u32 _d310,_r478,8;add.s64 _d296,_d68,_d310;ld.relaxed.gpu.global.u64 _d295,[_d296];add.s32 _r479,_r2118,64;and.b32 _r480,_r479,_r136;shr.u32 _r481,_r480,5;
+mul.wide.u32 _d311,_r481,8;add.s64 _d298,_d68,_d311;ld.relaxed.gpu.global.u64 _d297,[_d298];add.s32 _r482,_r2118,96;and.b32 _r483,_r482,_r136;shr.u32 _r484,_r483,5;mul.wide.u32 _d312,_r484,8;
+add.s64 _d300,_d68,_d312;ld.relaxed.gpu.global.u64 _d299,[_d300];add.s32 _r485,_r2118,128;and.b32 _r486,_r485,_r136;shr.u32 _r487,_r486,5;mul.wide.u32 _d313,_r487,8;add.s64 _d302,_d68,_d313;
+ld.relaxed.gpu.global.u64 _d301,[_d302];add.s32 _r488,_r2118,160;and.b32 _r489,_r488,_r136;shr.u32 _r490,_r489,5;mul.wide.u32 _d314,_r490,8;add.s64 _d304,_d68,_d314;
+ld.relaxed.gpu.global.u64 _d303,[_d304];add.s32 _r491,_r2118,192;and.b32 _r492,_r491,_r136;shr.u32 _r493,_r492,5;mul.wide.u32 _d315,_r493,8;add.s64 _d306,_d68,_d315;
+ld.relaxed.gpu.global.u64 _d305,[_d306];add.s32 _r494,_r2118,224;and.b32 _r495,_r494,_r136;shr.u32 _r496,_r495,5;mul.wide.u32 _d316,_r496,8;add.s64 _d308,_d68,_d316;
+ld.relaxed.gpu.global.u64 _d307,[_d308];cvt.u32.u64 _r497,_d293;max.u32 _r144,_r130,32;and.b32 _r498,_r2118,_r144;setp.ne.b32 _p192,_r498,0;selp.b32 _r499,-1,0,_p192;xor.b32 _r500,_r497,_r499;
+and.b32 _r501,_r2118,31;shr.u32 _r502,_r500,_r501;not.b32 _r145,_r502;setp.eq.b32 _p193,_r145,0;mov.b32 _r2114,32;@_p193 bra _L92;add.s32 _r503,_r145,-1;not.b32 _r504,_r145;and.b32 _r505,_r504,_r503;
+popc.b32 _r2114,_r505;_L92: and.b32 _r143,_r2118,-32;add.s32 _r2118,_r2114,_r2118;sub.s32 _r506,_r2118,_r143;add.s32 _r507,_r506,-32;setp.lt.s32 _p194,_r507,0;@_p194 bra _L93;cvt.u32.u64 _r508,_d295;
+and.b32 _r509,_r2118,_r144;setp.ne.b32 _p195,_r509,0;selp.b32 _r510,-1,0,_p195;xor.b32 _r511,_r508,_r510;and.b32 _r512,_r2118,31;shr.u32 _r513,_r511,_r512;not.b32 _r147,_r513;
+setp.eq.b32 _p196,_r147,0;mov.b32 _r2117,32;@_p196 bra _L94;add.s32 _r514,_r147,-1;not.b32 _r515,_r147;and.b32 _r516,_r515,_r514;popc.b32 _r2117,_r516;_L94: add.s32 _r2118,_r2117,_r2118;_L93:
+sub.s32 _r517,_r2118,_r143;add.s32 _r518,_r517,-64;setp.lt.s32 _p197,_r518,0;@_p197 bra _L95;cvt.u32.u64 _r137,_d297;and.b32 _r519,_r2118,_r144;setp.ne.b32 _p198,_r519,0;selp.b32 _r520,-1,0,_p198;
+xor.b32 _r521,_r137,_r520;and.b32 _r522,_r2118,31;shr.u32 _r523,_r521,_r522;not.b32 _r148,_r523;setp.eq.b32 _p199,_r148,0;mov.b32 _r2119,32;@_p199 bra _L96;add.s32 _r524,_r148,-1;not.b32 _r525,_r148;
+and.b32 _r526,_r525,_r524;popc.b32 _r2119,_r526;_L96: add.s32 _r2118,_r2119,_r2118;_L95: sub.s32 _r527,_r2118,_r143;add.s32 _r528,_r527,-96;setp.lt.s32 _p200,_r528,0;@_p200 bra _L97;
+cvt.u32.u64 _r138,_d299;and.b32 _r529,_r2118,_r144;setp.ne.b32 _p201,_r529,0;selp.b32 _r530,-1,0,_p201;xor.b32 _r531,_r138,_r530;and.b32 _r532,_r2118,31;shr.u32 _r533,_r531,_r532;not.b32 _r149,_r533;
+setp.eq.b32 _p202,_r149,0;mov.b32 _r2120,32;@_p202 bra _L98;add.s32 _r534,_r149,-1;not.b32 _r535,_r149;and.b32 _r536,_r535,_r534;popc.b32 _r2120,_r536;_L98: add.s32 _r2118,_r2120,_r2118;_L97:
+sub.s32 _r537,_r2118,_r143;add.s32 _r538,_r537,-128;setp.lt.s32 _p203,_r538,0;@_p203 bra _L99;cvt.u32.u64 _r139,_d301;and.b32 _r539,_r2118,_r144;setp.ne.b32 _p204,_r539,0;selp.b32 _r540,-1,0,_p204;
+xor.b32 _r541,_r139,_r540;and.b32 _r542,_r2118,31;shr.u32 _r543,_r541,_r542;not.b32 _r150,_r543;setp.eq.b32 _p205,_r150,0;mov.b32 _r2121,32;@_p205 bra _L100;add.s32 _r544,_r150,-1;not.b32 _r545,_r150;
+and.b32 _r546,_r545,_r544;popc.b32 _r2121,_r546;_L100: add.s32 _r2118,_r2121,_r2118;_L99: sub.s32 _r547,_r2118,_r143;add.s32 _r548,_r547,-160;setp.lt.s32 _p206,_r548,0;@_p206 bra _L101;
+cvt.u32.u64 _r140,_d303;and.b32 _r549,_r2118,_r144;setp.ne.b32 _p207,_r549,0;selp.b32 _r550,-1,0,_p207;xor.b32 _r551,_r140,_r550;and.b32 _r552,_r2118,31;shr.u32 _r553,_r551,_r552;not.b32 _r151,_r553;
+setp.eq.b32 _p208,_r151,0;mov.b32 _r2122,32;@_p208 bra _L102;add.s32 _r554,_r151,-1;not.b32 _r555,_r151;and.b32 _r556,_r555,_r554;popc.b32 _r2122,_r556;_L102: add.s32 _r2118,_r2122,_r2118;_L101:
+sub.s32 _r557,_r2118,_r143;add.s32 _r558,_r557,-192;setp.lt.s32 _p209,_r558,0;@_p209 bra _L103;cvt.u32.u64 _r141,_d305;and.b32 _r559,_r2118,_r144;setp.ne.b32 _p210,_r559,0;selp.b32 _r560,-1,0,_p210;
+xor.b32 _r561,_r141,_r560;and.b32 _r562,_r2118,31;shr.u32 _r563,_r561,_r562;not.b32 _r152,_r563;setp.eq.b32 _p211,_r152,0;mov.b32 _r2123,32;@_p211 bra _L104;add.s32 _r564,_r152,-1;not.b32 _r565,_r152;
+and.b32 _r566,_r565,_r564;popc.b32 _r2123,_r566;_L104: add.s32 _r2118,_r2123,_r2118;_L103: sub.s32 _r567,_r2118,_r143;add.s32 _r568,_r567,-224;setp.lt.s32 _p212,_r568,0;@_p212 bra _L105;
+cvt.u32.u64 _r142,_d307;and.b32 _r569,_r2118,_r144;setp.ne.b32 _p213,_r569,0;selp.b32 _r570,-1,0,_p213;xor.b32 _r571,_r142,_r570;and.b32 _r572,_r2118,31;shr.u32 _r573,_r571,_r572;not.b32 _r153,_r573;
+setp.eq.b32 _p214,_r153,0;mov.b32 _r2124,32;@_p214 bra _L106;add.s32 _r574,_r153,-1;not.b32 _r575,_r153;and.b32 _r576,_r575,_r574;popc.b32 _r2124,_r576;_L106: add.s32 _r2118,_r2124,_r2118;_L105:
+add.s32 _r577,_r143,256;setp.ne.b32 _p215,_r2118,_r577;sub.s32 _r2116,_r2118,_r133;setp.lt.s32 _p216,_r2116,0;and.pred _p217,_p215,_p216;@_p217 bra _L107;bra.uni _L91;_L107: and.b32 _r578,_r2118,31;
+or.b32 _r579,_r578,32;mov.b64 _d320,1;shl.b64 _d319,_d320,_r579;and.b32 _r580,_r2118,_r136;shr.u32 _r581,_r580,5;mul.wide.u32 _d321,_r581,8;add.s64 _d318,_d68,_d321;
+atom.relaxed.gpu.global.or.b64 _d317,[_d318],_d319;and.b32 _r582,_r2118,_r144;setp.ne.b32 _p218,_r582,0;cvt.u32.u64 _r583,_d317;selp.b32 _r584,-1,0,_p218;xor.b32 _r585,_r583,_r584;
+shr.u32 _r586,_r585,_r578;not.b32 _r146,_r586;setp.eq.b32 _p219,_r146,0;mov.b32 _r2115,32;@_p219 bra _L90;add.s32 _r587,_r146,-1;not.b32 _r588,_r146;and.b32 _r589,_r588,_r587;popc.b32 _r2115,_r589;
+bra.uni _L90;_L83: mov.b32 _r2113,0;bra.uni _L108;_L109: ld.relaxed.gpu.global.u64 _d284,[_d11];and.b64 _d285,_d284,1;setp.ne.b64 _p182,_d285,0;not.pred _p183,_p182;@_p183 bra _L82;_L108:
+.pragma "nounroll";mov.u64 _d71,%%globaltimer;sub.s64 _d72,_d71,_d1134;ld.b64 _d279,[_d11+192];ld.b64 _d280,[_d279];shr.u64 _d281,_d280,3;setp.le.u64 _p179,_d72,_d281;@_p179 bra _L110;
+add.s32 _r2113,_r2113,1;setp.eq.b32 _p180,_r2113,8;mov.b64 _d1134,_d71;@_p180 bra _L111;_L110: setp.gt.u64 _p181,_d72,32000;@_p181 bra _L112;bra.uni _L109;_L112: shr.u64 _d282,_d72,7;
+min.u64 _d283,_d282,4000;cvt.u32.u64 _r470,_d283;nanosleep.u32 _r470;bra.uni _L109;_L88: fence.acq_rel.sys;_L89: and.b32 _r591,_r2118,65535;prmt.b32 _r590,_r591,0,0x123U;
+st.relaxed.sys.global.u32 [_d69],_r590;setp.eq.b64 _p224,_d70,0;@_p224 bra _L86;@_p223 bra _L113;bra.uni _L114;_L113: fence.acq_rel.gpu;bra.uni _L115;_L114: fence.acq_rel.sys;_L115:
+shr.u32 _r592,_r590,8;prmt.b32 _r593,_r131,0,0x123U;shr.u32 _r594,_r593,8;cvt.u64.u32 _d323,_r594;shl.b64 _d324,_d323,32;cvt.u64.u32 _d325,_r592;or.b64 _d322,_d324,_d325;
+st.mmio.relaxed.sys.global.u64 [_d70],_d322;_L86: sub.s32 _r595,_r2118,_r134;mul.wide.u32 _d328,_r595,8;not.b64 _d329,_d328;or.b64 _d327,_d329,_d62;atom.release.gpu.global.add.u64 _d326,[_d11],_d327;
+_L81: mov.u64 _d330,%%globaltimer;ld.b64 _d75,[_d11+192];mov.pred _p904,0;_L116: .pragma "nounroll";setp.ne.b32 _p225,_r2125,26;mov.b32 _r2128,_r2125;@_p225 bra _L117;
+ld.acquire.gpu.global.u64 _d1138,[_d259];setp.gt.u64 _p226,_d1138,4294967295;cvt.u32.u64 _r596,_d1138;sub.s32 _r2126,_r596,_r128;setp.gt.s32 _p227,_r2126,-1;or.pred _p228,_p226,_p227;@_p228 bra _L118;
+ld.b32 _r597,[_d11+168];and.b32 _r155,_r597,1;setp.eq.b32 _p229,_r155,0;@_p229 bra _L119;bra.uni _L120;_L119: ld.b64 _d76,[_d11+176];add.s64 _d331,_d76,60;ld.acquire.sys.global.u32 _r601,[_d331];
+prmt.b32 _r156,_r601,0,0x123U;and.b32 _r602,_r156,240;setp.ne.b32 _p232,_r602,208;@_p232 bra _L121;add.s64 _d336,_d76,52;ld.relaxed.sys.global.u32 _r604,[_d336];ld.b64 _d77,[_d11+248];
+setp.eq.b64 _p234,_d77,0;@_p234 bra _L122;ld.acquire.sys.global.u32 _r606,[_d77];setp.ne.b32 _p235,_r606,0;mov.b64 _d1136,34359738368;@_p235 bra _L123;_L122: shr.u32 _r605,_r604,24;
+cvt.u16.u32 _s2,_r605;add.s16 _s8,_s2,-18;setp.lt.u16 _p236,_s8,2;@_p236 bra _L124;mov.b64 _d1136,34359738368;setp.eq.b16 _p237,_s2,240;@_p237 bra _L123;setp.ne.b16 _p238,_s2,21;@_p238 bra _L125;
+bra.uni _L123;_L125: mov.b64 _d1136,30064771072;bra.uni _L123;_L120: ld.relaxed.gpu.global.u32 _r598,[_d1099];setp.eq.b32 _p230,_r598,0;@_p230 bra _L126;bra.uni _L127;_L126: mov.b32 _r600,1;
+atom.relaxed.gpu.global.or.b32 _r599,[_d1099],_r600;setp.eq.b32 _p231,_r599,0;@_p231 bra _L119;bra.uni _L127;_L121: add.s32 _r603,_r156,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r603; }
+cvt.u16.u64 _s6,_d1138;setp.eq.b16 _p233,_s5,_s6;@_p233 bra _L128;sub.s16 _s7,_s5,_s6;cvt.u64.u16 _d332,_s7;add.s64 _d333,_d1138,_d332;and.b64 _d335,_d333,4294967295;
 atom.release.gpu.global.cas.b64 _d334,[_d259],_d1138,_d335;bra.uni _L128;_L124: mov.b64 _d1136,38654705664;_L123: ld.relaxed.gpu.global.u64 _d1137,[_d259];_L129: .pragma "nounroll";
-setp.gt.u64 _p237,_d1137,4294967295;@_p237 bra _L128;or.b64 _d337,_d1137,_d1136;atom.release.gpu.global.cas.b64 _d78,[_d259],_d1137,_d337;setp.eq.b64 _p238,_d78,_d1137;mov.b64 _d1137,_d78;
-@_p238 bra _L128;bra.uni _L129;_L128: @_p227 bra _L127;mov.b32 _r605,0;st.relaxed.gpu.global.u32 [_d1099],_r605;_L127: ld.acquire.gpu.global.u64 _d1138,[_d259];cvt.u32.u64 _r606,_d1138;
-sub.s32 _r2121,_r606,_r128;_L118: setp.lt.u64 _p239,_d1138,4294967296;setp.lt.s32 _p240,_r2121,0;mov.b32 _r2123,26;and.pred _p241,_p239,_p240;@_p241 bra _L117;
-{ .reg .b32 tmp; mov.b64 {tmp,_r607},_d1138; }setp.gt.u64 _p242,_d1138,111669149695;selp.b32 _r157,24,_r607,_p242;mov.b32 _r2122,7;setp.eq.b32 _p243,_r157,10;@_p243 bra _L130;
-setp.eq.b32 _p244,_r157,6;@_p244 bra _L130;setp.ne.b32 _p245,_r157,0;@_p245 bra _L131;mov.b32 _r2122,26;bra.uni _L130;_L131: mov.b32 _r2122,_r157;_L130: setp.eq.b32 _p246,_r2122,26;
-selp.b32 _r2123,0,_r2122,_p246;_L117: setp.ne.b32 _p247,_r2123,26;or.pred _p248,_p900,_p247;selp.b32 _r2124,_r2123,6,_p247;@_p248 bra _L132;mov.u64 _d338,%%globaltimer;sub.s64 _d79,_d338,_d330;
-min.u64 _d339,_d1133,3000;setp.gt.u64 _p249,_d339,_d79;@_p249 bra _L133;shr.u64 _d340,_d338,17;cvt.u32.u64 _r608,_d340;or.b32 _r612,_r608,1;add.s64 _d341,_d75,32;
-ld.relaxed.gpu.global.u32 _r611,[_d341];sub.s32 _r609,_r611,_r612;setp.lt.u32 _p250,_r609,3;@_p250 bra _L133;setp.ne.b32 _p251,_r611,0;@_p251 bra _L134;bra.uni _L135;_L134:
-atom.relaxed.gpu.global.cas.b32 _r610,[_d341],_r611,_r612;setp.eq.b32 _p252,_r610,_r611;@_p252 bra _L135;bra.uni _L133;_L135: ld.b64 _d80,[_d75+24];setp.eq.b64 _p253,_d80,0;mov.pred _p901,0;
-@_p253 bra _L136;ld.relaxed.sys.global.u32 _r613,[_d80];setp.ne.b32 _p901,_r613,0;_L136: setp.eq.b32 _p254,_r611,0;xor.pred _p255,_p254,_p901;not.pred _p256,_p255;@_p256 bra _L137;
-selp.b32 _r614,0,_r612,_p901;st.relaxed.gpu.global.u32 [_d341],_r614;_L137: mov.b32 _r2124,10;@_p901 bra _L132;_L133: setp.ge.u64 _p900,_d79,_d1133;setp.lt.u64 _p257,_d79,32001;@_p257 bra _L116;
-shr.u64 _d342,_d79,7;min.u64 _d343,_d342,4000;cvt.u32.u64 _r615,_d343;nanosleep.u32 _r615;bra.uni _L116;_L132: mov.u64 _d344,%%globaltimer;sub.s64 _d346,_d344,_d330;setp.lt.u64 _p259,_d346,50000;
-@_p259 bra _L138;atom.relaxed.gpu.global.add.u64 _d345,[_d1100],_d346;_L138: setp.gt.u32 _p258,_r2124,25;selp.b32 _r2128,24,_r2124,_p258;setp.eq.b32 _p260,_r2128,0;mov.b32 _r2106,0;@_p260 bra _L139;
-ld.b64 _d347,[_d11+184];setp.eq.b64 _p261,_d347,0;mov.b32 _r2126,0;mov.b32 _r2125,_r2126;@_p261 bra _L140;ld.relaxed.sys.global.u32 _r2125,[_d347];_L140: ld.b64 _d348,[_d11+192];
-ld.b64 _d349,[_d348+8];setp.eq.b64 _p262,_d349,0;@_p262 bra _L141;ld.relaxed.sys.global.u32 _r616,[_d349];shl.b32 _r617,_r616,4;and.b32 _r2126,_r617,65520;_L141:
-ld.acquire.gpu.global.u64 _d350,[_d259];cvt.u32.u64 _r618,_d350;add.s32 _r619,_r2125,_r618;shl.b32 _r620,_r619,17;or.b32 _r621,_r620,_r2126;or.b32 _r2127,_r621,65536;xor.b32 _r622,_r2127,_r2107;
-setp.gt.u32 _p263,_r622,65535;@_p263 bra _L142;setp.gt.u32 _p264,_r622,15;or.pred _p265,_p262,_p264;and.b32 _r623,_r2107,15;selp.b32 _r624,1,0,_p265;add.s32 _r625,_r623,_r624;
-or.b32 _r2127,_r625,_r2127;_L142: shr.u32 _r626,_r2127,3;and.b32 _r627,_r626,1;setp.ne.b32 _p266,_r627,0;setp.ne.b32 _p267,_r2128,6;or.pred _p268,_p267,_p266;ld.b64 _d81,[_d11+192];@_p268 bra _L143;
-ld.b64 _d351,[_d81];shr.u64 _d1133,_d351,3;mov.b32 _r2107,_r2127;bra.uni _L80;_L111: ld.relaxed.gpu.global.u64 _d1135,[_d259];_L144: .pragma "nounroll";shr.u64 _d73,_d1135,32;setp.ne.b64 _p182,_d73,0;
-@_p182 bra _L145;or.b64 _d286,_d1135,25769803776;atom.release.gpu.global.cas.b64 _d74,[_d259],_d1135,_d286;setp.eq.b64 _p186,_d74,_d1135;mov.b32 _r2120,6;mov.b64 _d1135,_d74;@_p186 bra _L146;
-bra.uni _L144;_L145: cvt.u32.u64 _r469,_d73;setp.gt.u64 _p183,_d1135,111669149695;selp.b32 _r135,24,_r469,_p183;mov.b32 _r2120,7;setp.eq.b32 _p184,_r135,6;@_p184 bra _L146;setp.eq.b32 _p185,_r135,10;
-@_p185 bra _L146;mov.b32 _r2120,_r135;_L146: mov.b64 _d288,4;atom.relaxed.gpu.global.or.b64 _d287,[_d11],_d288;bra.uni _L81;_L143: ld.b64 _d352,[_d81+96];setp.eq.b64 _p269,_d352,0;@_p269 bra _L147;
-add.s64 _d353,_d81,104;mov.b32 _r629,1;atom.relaxed.gpu.global.add.u32 _r628,[_d353],_r629;add.s32 _r158,_r628,1;and.b32 _r159,_r158,15;shl.b32 _r631,_r629,_r159;add.s64 _d367,_d81,108;
-atom.acquire.gpu.global.or.b32 _r630,[_d367],_r631;and.b32 _r632,_r631,_r630;setp.ne.b32 _p270,_r632,0;@_p270 bra _L147;ld.b64 _d368,[_d81+96];mul.wide.u32 _d369,_r159,64;add.s64 _d354,_d368,_d369;
+setp.gt.u64 _p239,_d1137,4294967295;@_p239 bra _L128;or.b64 _d337,_d1137,_d1136;atom.release.gpu.global.cas.b64 _d78,[_d259],_d1137,_d337;setp.eq.b64 _p240,_d78,_d1137;mov.b64 _d1137,_d78;
+@_p240 bra _L128;bra.uni _L129;_L128: @_p229 bra _L127;mov.b32 _r607,0;st.relaxed.gpu.global.u32 [_d1099],_r607;_L127: ld.acquire.gpu.global.u64 _d1138,[_d259];cvt.u32.u64 _r608,_d1138;
+sub.s32 _r2126,_r608,_r128;_L118: setp.lt.u64 _p241,_d1138,4294967296;setp.lt.s32 _p242,_r2126,0;mov.b32 _r2128,26;and.pred _p243,_p241,_p242;@_p243 bra _L117;
+{ .reg .b32 tmp; mov.b64 {tmp,_r609},_d1138; }setp.gt.u64 _p244,_d1138,111669149695;selp.b32 _r157,24,_r609,_p244;mov.b32 _r2127,7;setp.eq.b32 _p245,_r157,10;@_p245 bra _L130;
+setp.eq.b32 _p246,_r157,6;@_p246 bra _L130;setp.ne.b32 _p247,_r157,0;@_p247 bra _L131;mov.b32 _r2127,26;bra.uni _L130;_L131: mov.b32 _r2127,_r157;_L130: setp.eq.b32 _p248,_r2127,26;
+selp.b32 _r2128,0,_r2127,_p248;_L117: setp.ne.b32 _p249,_r2128,26;or.pred _p250,_p904,_p249;selp.b32 _r2129,_r2128,6,_p249;@_p250 bra _L132;mov.u64 _d338,%%globaltimer;sub.s64 _d79,_d338,_d330;
+min.u64 _d339,_d1133,3000;setp.gt.u64 _p251,_d339,_d79;@_p251 bra _L133;shr.u64 _d340,_d338,17;cvt.u32.u64 _r610,_d340;or.b32 _r614,_r610,1;add.s64 _d341,_d75,32;
+ld.relaxed.gpu.global.u32 _r613,[_d341];sub.s32 _r611,_r613,_r614;setp.lt.u32 _p252,_r611,3;@_p252 bra _L133;setp.ne.b32 _p253,_r613,0;@_p253 bra _L134;bra.uni _L135;_L134:
+atom.relaxed.gpu.global.cas.b32 _r612,[_d341],_r613,_r614;setp.eq.b32 _p254,_r612,_r613;@_p254 bra _L135;bra.uni _L133;_L135: ld.b64 _d80,[_d75+24];setp.eq.b64 _p255,_d80,0;mov.pred _p905,0;
+@_p255 bra _L136;ld.relaxed.sys.global.u32 _r615,[_d80];setp.ne.b32 _p905,_r615,0;_L136: setp.eq.b32 _p256,_r613,0;xor.pred _p257,_p256,_p905;not.pred _p258,_p257;@_p258 bra _L137;
+selp.b32 _r616,0,_r614,_p905;st.relaxed.gpu.global.u32 [_d341],_r616;_L137: mov.b32 _r2129,10;@_p905 bra _L132;_L133: setp.ge.u64 _p904,_d79,_d1133;setp.lt.u64 _p259,_d79,32001;@_p259 bra _L116;
+shr.u64 _d342,_d79,7;min.u64 _d343,_d342,4000;cvt.u32.u64 _r617,_d343;nanosleep.u32 _r617;bra.uni _L116;_L132: mov.u64 _d344,%%globaltimer;sub.s64 _d346,_d344,_d330;setp.lt.u64 _p261,_d346,50000;
+@_p261 bra _L138;atom.relaxed.gpu.global.add.u64 _d345,[_d1100],_d346;_L138: setp.gt.u32 _p260,_r2129,25;selp.b32 _r2133,24,_r2129,_p260;setp.eq.b32 _p262,_r2133,0;mov.b32 _r2111,0;@_p262 bra _L139;
+ld.b64 _d347,[_d11+184];setp.eq.b64 _p263,_d347,0;mov.b32 _r2131,0;mov.b32 _r2130,_r2131;@_p263 bra _L140;ld.relaxed.sys.global.u32 _r2130,[_d347];_L140: ld.b64 _d348,[_d11+192];
+ld.b64 _d349,[_d348+8];setp.eq.b64 _p264,_d349,0;@_p264 bra _L141;ld.relaxed.sys.global.u32 _r618,[_d349];shl.b32 _r619,_r618,4;and.b32 _r2131,_r619,65520;_L141:
+ld.acquire.gpu.global.u64 _d350,[_d259];cvt.u32.u64 _r620,_d350;add.s32 _r621,_r2130,_r620;shl.b32 _r622,_r621,17;or.b32 _r623,_r622,_r2131;or.b32 _r2132,_r623,65536;xor.b32 _r624,_r2132,_r2112;
+setp.gt.u32 _p265,_r624,65535;@_p265 bra _L142;setp.gt.u32 _p266,_r624,15;or.pred _p267,_p264,_p266;and.b32 _r625,_r2112,15;selp.b32 _r626,1,0,_p267;add.s32 _r627,_r625,_r626;
+or.b32 _r2132,_r627,_r2132;_L142: shr.u32 _r628,_r2132,3;and.b32 _r629,_r628,1;setp.ne.b32 _p268,_r629,0;setp.ne.b32 _p269,_r2133,6;or.pred _p270,_p269,_p268;ld.b64 _d81,[_d11+192];@_p270 bra _L143;
+ld.b64 _d351,[_d81];shr.u64 _d1133,_d351,3;mov.b32 _r2112,_r2132;bra.uni _L80;_L111: ld.relaxed.gpu.global.u64 _d1135,[_d259];_L144: .pragma "nounroll";shr.u64 _d73,_d1135,32;setp.ne.b64 _p184,_d73,0;
+@_p184 bra _L145;or.b64 _d286,_d1135,25769803776;atom.release.gpu.global.cas.b64 _d74,[_d259],_d1135,_d286;setp.eq.b64 _p188,_d74,_d1135;mov.b32 _r2125,6;mov.b64 _d1135,_d74;@_p188 bra _L146;
+bra.uni _L144;_L145: cvt.u32.u64 _r471,_d73;setp.gt.u64 _p185,_d1135,111669149695;selp.b32 _r135,24,_r471,_p185;mov.b32 _r2125,7;setp.eq.b32 _p186,_r135,6;@_p186 bra _L146;setp.eq.b32 _p187,_r135,10;
+@_p187 bra _L146;mov.b32 _r2125,_r135;_L146: mov.b64 _d288,4;atom.relaxed.gpu.global.or.b64 _d287,[_d11],_d288;bra.uni _L81;_L143: ld.b64 _d352,[_d81+96];setp.eq.b64 _p271,_d352,0;@_p271 bra _L147;
+add.s64 _d353,_d81,104;mov.b32 _r631,1;atom.relaxed.gpu.global.add.u32 _r630,[_d353],_r631;add.s32 _r158,_r630,1;and.b32 _r159,_r158,15;shl.b32 _r633,_r631,_r159;add.s64 _d367,_d81,108;
+atom.acquire.gpu.global.or.b32 _r632,[_d367],_r633;and.b32 _r634,_r633,_r632;setp.ne.b32 _p272,_r634,0;@_p272 bra _L147;ld.b64 _d368,[_d81+96];mul.wide.u32 _d369,_r159,64;add.s64 _d354,_d368,_d369;
 mov.b64 _d355,0;st.relaxed.sys.global.u64 [_d354],_d355;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d356,[_d11];shr.u64 _d361,_d356,32;ld.acquire.gpu.global.u64 _d357,[_d259];
 and.b64 _d359,_d357,4294967295;add.s64 _d358,_d354,40;st.relaxed.sys.global.u64 [_d358],_d359;add.s64 _d360,_d354,32;st.relaxed.sys.global.u64 [_d360],_d361;add.s64 _d362,_d354,24;
-st.relaxed.sys.global.u64 [_d362],_d355;add.s64 _d363,_d354,16;st.relaxed.sys.global.u64 [_d363],_d11;shl.b32 _r640,_r2128,16;or.b32 _r641,_r640,774;mov.u32 _r633,%%ctaid.x;mov.u32 _r634,%%ctaid.y;
-mov.u32 _r635,%%ctaid.z;mov.u32 _r636,%%nctaid.y;mad.lo.s32 _r642,_r636,_r635,_r634;mov.u32 _r637,%%nctaid.x;mad.lo.s32 _r643,_r642,_r637,_r633;cvt.u64.u32 _d370,_r643;shl.b64 _d371,_d370,32;
-cvt.u64.u32 _d372,_r641;or.b64 _d365,_d371,_d372;add.s64 _d364,_d354,8;st.relaxed.sys.global.u64 [_d364],_d365;cvt.u64.u32 _d366,_r158;st.release.sys.global.u64 [_d354],_d366;not.b32 _r639,_r631;
-atom.release.gpu.global.and.b32 _r638,[_d367],_r639;_L147: ld.relaxed.gpu.global.u64 _d1139,[_d259];_L148: .pragma "nounroll";shr.u64 _d82,_d1139,32;setp.ne.b64 _p271,_d82,0;@_p271 bra _L149;
-cvt.u64.u32 _d374,_r2128;shl.b64 _d375,_d374,32;or.b64 _d373,_d1139,_d375;atom.release.gpu.global.cas.b64 _d83,[_d259],_d1139,_d373;setp.eq.b64 _p275,_d83,_d1139;mov.b64 _d1139,_d83;@_p275 bra _L150;
-bra.uni _L148;_L149: cvt.u32.u64 _r644,_d82;setp.gt.u64 _p272,_d1139,111669149695;selp.b32 _r160,24,_r644,_p272;mov.b32 _r2128,7;setp.eq.b32 _p273,_r160,6;@_p273 bra _L150;setp.eq.b32 _p274,_r160,10;
-@_p274 bra _L150;mov.b32 _r2128,_r160;_L150: mov.b64 _d377,4;atom.relaxed.gpu.global.or.b64 _d376,[_d11],_d377;mov.b32 _r2106,_r2128;_L139: ld.v2.b64 {_d1132,_d65},[_d11+128];
-ld.v2.b64 {_d66,_d67},[_d11+144];ld.v4.b32 {_r2104,_r129,_r2105,_r645},[_d11+160];_L79: setp.gt.u32 _p276,_r2106,25;selp.b32 _r2130,24,_r2106,_p276;setp.eq.b32 _p277,_r2130,0;mov.pred _p902,0;
-@_p277 bra _L151;bra.uni _L152;_L151: shr.u64 _d63,_d256,32;and.b64 _d64,_d256,4294967295;setp.eq.b64 _p278,_d64,0;add.s32 _r656,_r2104,-1;and.b32 _r161,_r656,_r126;mul.wide.u32 _d381,_r161,64;
-add.s64 _d378,_d1132,_d381;cvt.u32.u64 _r657,_d1120;cvt.u32.u64 _r658,_d1119;{ .reg .b32 tmp; mov.b64 {tmp,_r659},_d1119; }prmt.b32 _r652,_r657,0,0x123U;prmt.b32 _r653,_r1994,0,0x123U;
-prmt.b32 _r654,_r659,0,0x123U;prmt.b32 _r655,_r658,0,0x123U;shl.b32 _r660,_r126,8;and.b32 _r661,_r660,16776960;or.b32 _r662,_r661,8;cvt.u32.u64 _r663,_d1118;
-{ .reg .b32 tmp; mov.b64 {tmp,_r664},_d1118; }shl.b32 _r665,_r129,8;or.b32 _r666,_r665,3;prmt.b32 _r646,_r662,0,0x123U;prmt.b32 _r647,_r666,0,0x123U;mov.b32 _r648,134217728;mov.b32 _r649,0;
-st.global.v4.u32 [_d378],{_r646,_r647,_r648,_r649};add.s64 _d379,_d378,16;prmt.b32 _r650,_r664,0,0x123U;prmt.b32 _r651,_r663,0,0x123U;st.global.v4.u32 [_d379],{_r650,_r651,_r1995,_r649};
-add.s64 _d380,_d378,32;st.global.v4.u32 [_d380],{_r652,_r653,_r654,_r655};setp.eq.b32 _p279,_r55,0;and.pred _p280,_p279,_p278;cvt.u32.u64 _r1996,_d63;shr.u32 _r1997,_r161,5;and.b32 _r1998,_r2105,1;
-@_p280 bra _L153;setp.ne.b32 _p284,_r1998,0;not.pred _p285,_p284;@_p285 bra _L154;bra.uni _L155;_L154: fence.acq_rel.gpu;bra.uni _L156;_L153: and.b64 _d382,_d256,-4294967296;
-add.s64 _d84,_d382,4294967304;or.b64 _d384,_d84,1;atom.relaxed.gpu.global.cas.b64 _d383,[_d11],_d84,_d384;setp.eq.b32 _p281,_r1998,0;@_p281 bra _L157;bra.uni _L158;_L157: fence.acq_rel.gpu;
-bra.uni _L159;_L155: fence.acq_rel.sys;bra.uni _L156;_L158: fence.acq_rel.sys;_L159: setp.ne.b64 _p282,_d383,_d84;@_p282 bra _L156;and.b32 _r668,_r1996,31;mov.b64 _d388,1;shl.b64 _d387,_d388,_r668;
-mul.wide.u32 _d389,_r1997,8;add.s64 _d386,_d65,_d389;atom.relaxed.gpu.global.xor.b64 _d385,[_d386],_d387;{ .reg .b32 tmp; mov.b64 {tmp,_r669},_d84; }and.b32 _r670,_r669,65535;
-prmt.b32 _r667,_r670,0,0x123U;st.relaxed.sys.global.u32 [_d66],_r667;setp.eq.b64 _p283,_d67,0;@_p283 bra _L160;@_p281 bra _L161;bra.uni _L162;_L161: fence.acq_rel.gpu;bra.uni _L163;_L156:
-and.b32 _r674,_r1996,31;mov.b64 _d399,1;shl.b64 _d398,_d399,_r674;mul.wide.u32 _d400,_r1997,8;add.s64 _d397,_d65,_d400;atom.relaxed.gpu.global.xor.b64 _d396,[_d397],_d398;shr.u64 _d401,_d396,32;
-and.b64 _d85,_d401,_d398;setp.ne.b64 _p286,_d85,0;@_p286 bra _L164;bra.uni _L165;_L164: shl.b64 _d402,_d85,32;not.b64 _d404,_d402;atom.relaxed.gpu.global.and.b64 _d403,[_d397],_d404;_L165:
-or.pred _p902,_p279,_p286;bra.uni _L166;_L162: fence.acq_rel.sys;_L163: shr.u32 _r671,_r667,8;prmt.b32 _r672,_r129,0,0x123U;shr.u32 _r673,_r672,8;cvt.u64.u32 _d391,_r673;shl.b64 _d392,_d391,32;
-cvt.u64.u32 _d393,_r671;or.b64 _d390,_d392,_d393;st.mmio.relaxed.sys.global.u64 [_d67],_d390;_L160: or.b64 _d395,_d62,-9;atom.release.gpu.global.add.u64 _d394,[_d11],_d395;mov.pred _p902,0;_L166:
-mov.b32 _r2130,0;@_p168 bra _L152;ld.b32 _r675,[_d11+240];setp.eq.b32 _p287,_r675,0;@_p287 bra _L152;mov.u64 _d1140,%%globaltimer;add.s64 _d410,_d11,540;ld.relaxed.gpu.global.u32 _r676,[_d410];
-setp.eq.b32 _p288,_r676,0;@_p288 bra _L152;mov.b32 _r2129,0;bra.uni _L167;_L168: ld.relaxed.gpu.global.u32 _r678,[_d410];setp.eq.b32 _p292,_r678,0;mov.b32 _r2130,0;@_p292 bra _L152;_L167:
-.pragma "nounroll";mov.u64 _d86,%%globaltimer;sub.s64 _d87,_d86,_d1140;ld.b64 _d405,[_d11+192];ld.b64 _d406,[_d405];shr.u64 _d407,_d406,3;setp.le.u64 _p289,_d87,_d407;@_p289 bra _L169;
-add.s32 _r2129,_r2129,1;setp.eq.b32 _p290,_r2129,8;mov.b32 _r2130,0;mov.b64 _d1140,_d86;@_p290 bra _L152;_L169: setp.gt.u64 _p291,_d87,32000;@_p291 bra _L170;bra.uni _L168;_L170: shr.u64 _d408,_d87,7;
-min.u64 _d409,_d408,4000;cvt.u32.u64 _r677,_d409;nanosleep.u32 _r677;bra.uni _L168;_L152: setp.eq.b32 _p293,_r2130,0;setp.eq.b32 _p294,_r2130,26;or.pred _p295,_p293,_p294;and.pred _p296,_p295,_p902;
-selp.b32 _r2143,26,_r2130,_p293;not.pred _p297,_p296;@_p297 bra _L171;ld.b64 _d88,[_d11+136];ld.v2.b64 {_d89,_d90},[_d11+144];ld.v4.b32 {_r162,_r163,_r164,_r679},[_d11+160];mov.b64 _d412,2;
-atom.release.gpu.global.or.b64 _d411,[_d11],_d412;and.b64 _d413,_d411,2;setp.ne.b64 _p298,_d413,0;mov.b32 _r2143,26;@_p298 bra _L171;and.b64 _d414,_d411,1;setp.ne.b64 _p299,_d414,0;
-not.pred _p300,_p299;@_p300 bra _L172;mov.u64 _d1141,%%globaltimer;ld.relaxed.gpu.global.u64 _d415,[_d11];and.b64 _d416,_d415,1;setp.ne.b64 _p301,_d416,0;not.pred _p302,_p301;@_p302 bra _L172;
-bra.uni _L173;_L172: mov.b64 _d428,3;atom.acquire.gpu.global.xor.b64 _d427,[_d11],_d428;{ .reg .b32 tmp; mov.b64 {tmp,_r165},_d427; }cvt.u32.u64 _r682,_d427;shr.u32 _r683,_r682,3;
-sub.s32 _r166,_r165,_r683;shr.u64 _d429,_d427,2;and.b64 _d430,_d429,1;setp.ne.b64 _p313,_d430,0;setp.eq.b32 _p314,_r683,0;or.pred _p315,_p313,_p314;mov.b32 _r2136,_r166;@_p315 bra _L174;bra.uni _L175;
-_L174: setp.eq.b32 _p346,_r2136,_r166;@_p346 bra _L176;and.b32 _r186,_r164,1;setp.eq.b32 _p347,_r186,0;@_p347 bra _L177;bra.uni _L178;_L177: fence.acq_rel.gpu;bra.uni _L179;_L180:
-setp.eq.b32 _p344,_r2133,0;@_p344 bra _L174;add.s32 _r2136,_r2133,_r2136;sub.s32 _r2134,_r2136,_r165;_L181: setp.lt.s32 _p345,_r2134,0;@_p345 bra _L175;bra.uni _L174;_L175: .pragma "nounroll";
-add.s32 _r168,_r162,-1;and.b32 _r684,_r2136,_r168;shr.u32 _r685,_r684,5;mul.wide.u32 _d447,_r685,8;add.s64 _d432,_d88,_d447;ld.relaxed.gpu.global.u64 _d431,[_d432];add.s32 _r686,_r2136,32;
-and.b32 _r687,_r686,_r168;shr.u32 _r688,_r687,5;mul.wide.u32 _d448,_r688,8;add.s64 _d434,_d88,_d448;ld.relaxed.gpu.global.u64 _d433,[_d434];add.s32 _r689,_r2136,64;and.b32 _r690,_r689,_r168;
-shr.u32 _r691,_r690,5;mul.wide.u32 _d449,_r691,8;add.s64 _d436,_d88,_d449;ld.relaxed.gpu.global.u64 _d435,[_d436];add.s32 _r692,_r2136,96;and.b32 _r693,_r692,_r168;shr.u32 _r694,_r693,5;
-mul.wide.u32 _d450,_r694,8;add.s64 _d438,_d88,_d450;ld.relaxed.gpu.global.u64 _d437,[_d438];add.s32 _r695,_r2136,128;and.b32 _r696,_r695,_r168;shr.u32 _r697,_r696,5;mul.wide.u32 _d451,_r697,8;
-add.s64 _d440,_d88,_d451;ld.relaxed.gpu.global.u64 _d439,[_d440];add.s32 _r698,_r2136,160;and.b32 _r699,_r698,_r168;shr.u32 _r700,_r699,5;mul.wide.u32 _d452,_r700,8;add.s64 _d442,_d88,_d452;
-ld.relaxed.gpu.global.u64 _d441,[_d442];add.s32 _r701,_r2136,192;and.b32 _r702,_r701,_r168;shr.u32 _r703,_r702,5;mul.wide.u32 _d453,_r703,8;add.s64 _d444,_d88,_d453;
-ld.relaxed.gpu.global.u64 _d443,[_d444];add.s32 _r704,_r2136,224;and.b32 _r705,_r704,_r168;shr.u32 _r706,_r705,5;mul.wide.u32 _d454,_r706,8;add.s64 _d446,_d88,_d454;
-ld.relaxed.gpu.global.u64 _d445,[_d446];cvt.u32.u64 _r707,_d431;max.u32 _r176,_r162,32;and.b32 _r708,_r2136,_r176;setp.ne.b32 _p316,_r708,0;selp.b32 _r709,-1,0,_p316;xor.b32 _r710,_r707,_r709;
-and.b32 _r711,_r2136,31;shr.u32 _r712,_r710,_r711;not.b32 _r177,_r712;setp.eq.b32 _p317,_r177,0;mov.b32 _r2132,32;@_p317 bra _L182;add.s32 _r713,_r177,-1;not.b32 _r714,_r177;and.b32 _r715,_r714,_r713;
-popc.b32 _r2132,_r715;_L182: and.b32 _r175,_r2136,-32;add.s32 _r2136,_r2132,_r2136;sub.s32 _r716,_r2136,_r175;add.s32 _r717,_r716,-32;setp.lt.s32 _p318,_r717,0;@_p318 bra _L183;
-cvt.u32.u64 _r718,_d433;and.b32 _r719,_r2136,_r176;setp.ne.b32 _p319,_r719,0;selp.b32 _r720,-1,0,_p319;xor.b32 _r721,_r718,_r720;and.b32 _r722,_r2136,31;shr.u32 _r723,_r721,_r722;not.b32 _r179,_r723;
-setp.eq.b32 _p320,_r179,0;mov.b32 _r2135,32;@_p320 bra _L184;add.s32 _r724,_r179,-1;not.b32 _r725,_r179;and.b32 _r726,_r725,_r724;popc.b32 _r2135,_r726;_L184: add.s32 _r2136,_r2135,_r2136;_L183:
-sub.s32 _r727,_r2136,_r175;add.s32 _r728,_r727,-64;setp.lt.s32 _p321,_r728,0;@_p321 bra _L185;cvt.u32.u64 _r169,_d435;and.b32 _r729,_r2136,_r176;setp.ne.b32 _p322,_r729,0;selp.b32 _r730,-1,0,_p322;
-xor.b32 _r731,_r169,_r730;and.b32 _r732,_r2136,31;shr.u32 _r733,_r731,_r732;not.b32 _r180,_r733;setp.eq.b32 _p323,_r180,0;mov.b32 _r2137,32;@_p323 bra _L186;add.s32 _r734,_r180,-1;not.b32 _r735,_r180;
-and.b32 _r736,_r735,_r734;popc.b32 _r2137,_r736;_L186: add.s32 _r2136,_r2137,_r2136;_L185: sub.s32 _r737,_r2136,_r175;add.s32 _r738,_r737,-96;setp.lt.s32 _p324,_r738,0;@_p324 bra _L187;
-cvt.u32.u64 _r170,_d437;and.b32 _r739,_r2136,_r176;setp.ne.b32 _p325,_r739,0;selp.b32 _r740,-1,0,_p325;xor.b32 _r741,_r170,_r740;and.b32 _r742,_r2136,31;shr.u32 _r743,_r741,_r742;not.b32 _r181,_r743;
-setp.eq.b32 _p326,_r181,0;mov.b32 _r2138,32;@_p326 bra _L188;add.s32 _r744,_r181,-1;not.b32 _r745,_r181;and.b32 _r746,_r745,_r744;popc.b32 _r2138,_r746;_L188: add.s32 _r2136,_r2138,_r2136;_L187:
-sub.s32 _r747,_r2136,_r175;add.s32 _r748,_r747,-128;setp.lt.s32 _p327,_r748,0;@_p327 bra _L189;cvt.u32.u64 _r171,_d439;and.b32 _r749,_r2136,_r176;setp.ne.b32 _p328,_r749,0;selp.b32 _r750,-1,0,_p328;
-xor.b32 _r751,_r171,_r750;and.b32 _r752,_r2136,31;shr.u32 _r753,_r751,_r752;not.b32 _r182,_r753;setp.eq.b32 _p329,_r182,0;mov.b32 _r2139,32;@_p329 bra _L190;add.s32 _r754,_r182,-1;not.b32 _r755,_r182;
-and.b32 _r756,_r755,_r754;popc.b32 _r2139,_r756;_L190: add.s32 _r2136,_r2139,_r2136;_L189: sub.s32 _r757,_r2136,_r175;add.s32 _r758,_r757,-160;setp.lt.s32 _p330,_r758,0;@_p330 bra _L191;
-cvt.u32.u64 _r172,_d441;and.b32 _r759,_r2136,_r176;setp.ne.b32 _p331,_r759,0;selp.b32 _r760,-1,0,_p331;xor.b32 _r761,_r172,_r760;and.b32 _r762,_r2136,31;shr.u32 _r763,_r761,_r762;not.b32 _r183,_r763;
-setp.eq.b32 _p332,_r183,0;mov.b32 _r2140,32;@_p332 bra _L192;add.s32 _r764,_r183,-1;not.b32 _r765,_r183;and.b32 _r766,_r765,_r764;popc.b32 _r2140,_r766;_L192: add.s32 _r2136,_r2140,_r2136;_L191:
-sub.s32 _r767,_r2136,_r175;add.s32 _r768,_r767,-192;setp.lt.s32 _p333,_r768,0;@_p333 bra _L193;cvt.u32.u64 _r173,_d443;and.b32 _r769,_r2136,_r176;setp.ne.b32 _p334,_r769,0;selp.b32 _r770,-1,0,_p334;
-xor.b32 _r771,_r173,_r770;and.b32 _r772,_r2136,31;shr.u32 _r773,_r771,_r772;not.b32 _r184,_r773;setp.eq.b32 _p335,_r184,0;mov.b32 _r2141,32;@_p335 bra _L194;add.s32 _r774,_r184,-1;not.b32 _r775,_r184;
-and.b32 _r776,_r775,_r774;popc.b32 _r2141,_r776;_L194: add.s32 _r2136,_r2141,_r2136;_L193: sub.s32 _r777,_r2136,_r175;add.s32 _r778,_r777,-224;setp.lt.s32 _p336,_r778,0;@_p336 bra _L195;
-cvt.u32.u64 _r174,_d445;and.b32 _r779,_r2136,_r176;setp.ne.b32 _p337,_r779,0;selp.b32 _r780,-1,0,_p337;xor.b32 _r781,_r174,_r780;and.b32 _r782,_r2136,31;shr.u32 _r783,_r781,_r782;not.b32 _r185,_r783;
-setp.eq.b32 _p338,_r185,0;mov.b32 _r2142,32;@_p338 bra _L196;add.s32 _r784,_r185,-1;not.b32 _r785,_r185;and.b32 _r786,_r785,_r784;popc.b32 _r2142,_r786;_L196: add.s32 _r2136,_r2142,_r2136;_L195:
-add.s32 _r787,_r175,256;setp.ne.b32 _p339,_r2136,_r787;sub.s32 _r2134,_r2136,_r165;setp.lt.s32 _p340,_r2134,0;and.pred _p341,_p339,_p340;@_p341 bra _L197;bra.uni _L181;_L197: and.b32 _r788,_r2136,31;
-or.b32 _r789,_r788,32;mov.b64 _d458,1;shl.b64 _d457,_d458,_r789;and.b32 _r790,_r2136,_r168;shr.u32 _r791,_r790,5;mul.wide.u32 _d459,_r791,8;add.s64 _d456,_d88,_d459;
-atom.relaxed.gpu.global.or.b64 _d455,[_d456],_d457;and.b32 _r792,_r2136,_r176;setp.ne.b32 _p342,_r792,0;cvt.u32.u64 _r793,_d455;selp.b32 _r794,-1,0,_p342;xor.b32 _r795,_r793,_r794;
-shr.u32 _r796,_r795,_r788;not.b32 _r178,_r796;setp.eq.b32 _p343,_r178,0;mov.b32 _r2133,32;@_p343 bra _L180;add.s32 _r797,_r178,-1;not.b32 _r798,_r178;and.b32 _r799,_r798,_r797;popc.b32 _r2133,_r799;
-bra.uni _L180;_L173: mov.b32 _r2131,0;bra.uni _L198;_L199: ld.relaxed.gpu.global.u64 _d422,[_d11];and.b64 _d423,_d422,1;setp.ne.b64 _p306,_d423,0;not.pred _p307,_p306;@_p307 bra _L172;_L198:
-.pragma "nounroll";mov.u64 _d91,%%globaltimer;sub.s64 _d92,_d91,_d1141;ld.b64 _d417,[_d11+192];ld.b64 _d418,[_d417];shr.u64 _d419,_d418,3;setp.le.u64 _p303,_d92,_d419;@_p303 bra _L200;
-add.s32 _r2131,_r2131,1;setp.eq.b32 _p304,_r2131,8;mov.b64 _d1141,_d91;@_p304 bra _L201;_L200: setp.gt.u64 _p305,_d92,32000;@_p305 bra _L202;bra.uni _L199;_L202: shr.u64 _d420,_d92,7;
-min.u64 _d421,_d420,4000;cvt.u32.u64 _r680,_d421;nanosleep.u32 _r680;bra.uni _L199;_L178: fence.acq_rel.sys;_L179: and.b32 _r801,_r2136,65535;prmt.b32 _r800,_r801,0,0x123U;
-st.relaxed.sys.global.u32 [_d89],_r800;setp.eq.b64 _p348,_d90,0;@_p348 bra _L176;@_p347 bra _L203;bra.uni _L204;_L203: fence.acq_rel.gpu;bra.uni _L205;_L204: fence.acq_rel.sys;_L205:
-shr.u32 _r802,_r800,8;prmt.b32 _r803,_r163,0,0x123U;shr.u32 _r804,_r803,8;cvt.u64.u32 _d461,_r804;shl.b64 _d462,_d461,32;cvt.u64.u32 _d463,_r802;or.b64 _d460,_d462,_d463;
-st.mmio.relaxed.sys.global.u64 [_d90],_d460;_L176: sub.s32 _r805,_r2136,_r166;mul.wide.u32 _d466,_r805,8;not.b64 _d467,_d466;or.b64 _d465,_d467,_d62;atom.release.gpu.global.add.u64 _d464,[_d11],_d465;
-_L171: mov.b32 _r807,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r807,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r806,_r6,_r5,vote; @!part barrier.red.popc.u32 _r806,0,vote; }
-setp.eq.b32 _p349,_r2143,26;selp.b32 _r808,0,_r2143,_p349;st.shared.u32 [_r4],_r808;_L78: mov.b32 _r810,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r810,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r809,_r6,_r5,vote; @!part barrier.red.popc.u32 _r809,0,vote; }ld.shared.u32 _r811,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r810,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r812,_r6,_r5,vote; @!part barrier.red.popc.u32 _r812,0,vote; }setp.gt.u32 _p350,_r811,25;selp.b32 _r2212,24,_r811,_p350;setp.ne.b32 _p351,_r2212,0;@_p351 bra _L69;
-sub.s64 _d25,_d25,_d1120;add.s64 _d1119,_d1119,_d1120;add.s64 _d1118,_d1118,_d1120;min.u64 _d1120,_d25,1073741824;setp.lt.u64 _p352,_d25,1073741825;@_p352 bra _L68;bra.uni _L72;_L201:
-ld.relaxed.gpu.global.u64 _d1142,[_d259];_L206: .pragma "nounroll";shr.u64 _d93,_d1142,32;setp.ne.b64 _p308,_d93,0;@_p308 bra _L207;or.b64 _d424,_d1142,25769803776;
-atom.release.gpu.global.cas.b64 _d94,[_d259],_d1142,_d424;setp.eq.b64 _p312,_d94,_d1142;mov.b32 _r2143,6;mov.b64 _d1142,_d94;@_p312 bra _L208;bra.uni _L206;_L207: cvt.u32.u64 _r681,_d93;
-setp.gt.u64 _p309,_d1142,111669149695;selp.b32 _r167,24,_r681,_p309;mov.b32 _r2143,7;setp.eq.b32 _p310,_r167,6;@_p310 bra _L208;setp.eq.b32 _p311,_r167,10;@_p311 bra _L208;mov.b32 _r2143,_r167;_L208:
-mov.b64 _d426,4;atom.relaxed.gpu.global.or.b64 _d425,[_d11],_d426;bra.uni _L171;_L74: setp.ne.b64 _p355,_d1120,0;selp.b32 _r57,1,0,_p355;mov.b32 _r58,_r57;@_p896 bra _L209;add.s64 _d468,_d11,256;
-ld.relaxed.gpu.global.u32 _r815,[_d468];selp.b32 _r816,1,0,_p891;add.s32 _r817,_r815,_r816;setp.gt.u32 _p356,_r817,1;selp.b32 _r818,3,1,_p356;add.s32 _r58,_r818,_r57;_L209: setp.ne.b32 _p357,_r58,0;
-@_p357 bra _L210;bra.uni _L211;_L210: @_p896 bra _L212;ld.b32 _r819,[_d11+168];and.b32 _r820,_r819,1;setp.ne.b32 _p358,_r820,0;not.pred _p359,_p358;@_p359 bra _L213;bra.uni _L212;_L213:
-fence.acq_rel.sys;_L212: add.s64 _d469,_d11,128;ld.global.v4.u32 {_r821,_r822,_r823,_r824},[_d469];add.s64 _d470,_d11,144;ld.global.v4.u32 {_r825,_r826,_r827,_r828},[_d470];add.s64 _d471,_d11,160;
-ld.global.v4.u32 {_r2061,_r62,_r2062,_r829},[_d471];cvt.u64.u32 _d476,_r821;cvt.u64.u32 _d477,_r822;shl.b64 _d478,_d477,32;or.b64 _d1121,_d478,_d476;cvt.u64.u32 _d479,_r823;cvt.u64.u32 _d480,_r824;
-shl.b64 _d481,_d480,32;or.b64 _d31,_d481,_d479;cvt.u64.u32 _d482,_r825;cvt.u64.u32 _d483,_r826;shl.b64 _d484,_d483,32;or.b64 _d32,_d484,_d482;cvt.u64.u32 _d485,_r827;cvt.u64.u32 _d486,_r828;
-shl.b64 _d487,_d486,32;or.b64 _d33,_d487,_d485;cvt.u64.u32 _d26,_r58;mul.lo.s64 _d27,_d26,4294967304;mov.u32 _r830,%%lanemask_lt; shr.u32 _r830,_r830,31;cvt.u64.u32 _d28,_r830;or.b64 _d473,_d27,_d28;
-atom.relaxed.gpu.global.add.u64 _d472,[_d11],_d473;add.s64 _d475,_d11,384;ld.acquire.gpu.global.u64 _d474,[_d475];{ .reg .b32 tmp; mov.b64 {tmp,_r60},_d472; }setp.gt.u64 _p360,_d474,4294967295;
-cvt.u32.u64 _r831,_d474;sub.s32 _r832,_r60,_r2061;add.s32 _r61,_r832,_r58;sub.s32 _r833,_r831,_r61;setp.lt.s32 _p361,_r833,0;or.pred _p12,_p360,_p361;mov.b32 _r2063,0;not.pred _p362,_p12;
-@_p362 bra _L214;mov.b32 _r2064,0;mov.b64 _d1122,100000;_L215: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d488,[_d11];cvt.u32.u64 _r834,_d488;shr.u32 _r835,_r834,3;setp.ne.b32 _p363,_r835,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r836},_d488; }sub.s32 _r837,_r836,_r835;and.b32 _r838,_r837,31;setp.eq.b32 _p364,_r838,0;selp.b32 _r839,-31,0,_p364;selp.b32 _r840,_r839,0,_p363;
-add.s32 _r841,_r61,_r835;sub.s32 _r842,_r836,_r841;add.s32 _r843,_r842,_r840;setp.gt.s32 _p365,_r843,-1;mov.b32 _r2077,26;@_p365 bra _L216;ld.b64 _d34,[_d11+136];ld.v2.b64 {_d35,_d36},[_d11+144];
-ld.v4.b32 {_r66,_r67,_r68,_r844},[_d11+160];mov.b64 _d490,2;atom.release.gpu.global.or.b64 _d489,[_d11],_d490;and.b64 _d491,_d489,2;setp.ne.b64 _p366,_d491,0;@_p366 bra _L216;and.b64 _d492,_d489,1;
-setp.ne.b64 _p367,_d492,0;not.pred _p368,_p367;@_p368 bra _L217;mov.u64 _d1123,%%globaltimer;ld.relaxed.gpu.global.u64 _d493,[_d11];and.b64 _d494,_d493,1;setp.ne.b64 _p369,_d494,0;
-not.pred _p370,_p369;@_p370 bra _L217;bra.uni _L218;_L217: mov.b64 _d506,3;atom.acquire.gpu.global.xor.b64 _d505,[_d11],_d506;{ .reg .b32 tmp; mov.b64 {tmp,_r69},_d505; }cvt.u32.u64 _r847,_d505;
-shr.u32 _r848,_r847,3;sub.s32 _r70,_r69,_r848;shr.u64 _d507,_d505,2;and.b64 _d508,_d507,1;setp.ne.b64 _p381,_d508,0;setp.eq.b32 _p382,_r848,0;or.pred _p383,_p381,_p382;mov.b32 _r2070,_r70;
-@_p383 bra _L219;bra.uni _L220;_L219: setp.eq.b32 _p414,_r2070,_r70;@_p414 bra _L221;and.b32 _r90,_r68,1;setp.eq.b32 _p415,_r90,0;@_p415 bra _L222;bra.uni _L223;_L222: fence.acq_rel.gpu;bra.uni _L224;
-_L225: setp.lt.s32 _p413,_r2068,0;@_p413 bra _L220;bra.uni _L219;_L220: .pragma "nounroll";add.s32 _r72,_r66,-1;and.b32 _r849,_r2070,_r72;shr.u32 _r850,_r849,5;mul.wide.u32 _d525,_r850,8;
-add.s64 _d510,_d34,_d525;ld.relaxed.gpu.global.u64 _d509,[_d510];add.s32 _r851,_r2070,32;and.b32 _r852,_r851,_r72;shr.u32 _r853,_r852,5;mul.wide.u32 _d526,_r853,8;add.s64 _d512,_d34,_d526;
-ld.relaxed.gpu.global.u64 _d511,[_d512];add.s32 _r854,_r2070,64;and.b32 _r855,_r854,_r72;shr.u32 _r856,_r855,5;mul.wide.u32 _d527,_r856,8;add.s64 _d514,_d34,_d527;
-ld.relaxed.gpu.global.u64 _d513,[_d514];add.s32 _r857,_r2070,96;and.b32 _r858,_r857,_r72;shr.u32 _r859,_r858,5;mul.wide.u32 _d528,_r859,8;add.s64 _d516,_d34,_d528;
-ld.relaxed.gpu.global.u64 _d515,[_d516];add.s32 _r860,_r2070,128;and.b32 _r861,_r860,_r72;shr.u32 _r862,_r861,5;mul.wide.u32 _d529,_r862,8;add.s64 _d518,_d34,_d529;
-ld.relaxed.gpu.global.u64 _d517,[_d518];add.s32 _r863,_r2070,160;and.b32 _r864,_r863,_r72;shr.u32 _r865,_r864,5;mul.wide.u32 _d530,_r865,8;add.s64 _d520,_d34,_d530;
-ld.relaxed.gpu.global.u64 _d519,[_d520];add.s32 _r866,_r2070,192;and.b32 _r867,_r866,_r72;shr.u32 _r868,_r867,5;mul.wide.u32 _d531,_r868,8;add.s64 _d522,_d34,_d531;
-ld.relaxed.gpu.global.u64 _d521,[_d522];add.s32 _r869,_r2070,224;and.b32 _r870,_r869,_r72;shr.u32 _r871,_r870,5;mul.wide.u32 _d532,_r871,8;add.s64 _d524,_d34,_d532;
-ld.relaxed.gpu.global.u64 _d523,[_d524];cvt.u32.u64 _r872,_d509;max.u32 _r80,_r66,32;and.b32 _r873,_r2070,_r80;setp.ne.b32 _p384,_r873,0;selp.b32 _r874,-1,0,_p384;xor.b32 _r875,_r872,_r874;
-and.b32 _r876,_r2070,31;shr.u32 _r877,_r875,_r876;not.b32 _r81,_r877;setp.eq.b32 _p385,_r81,0;mov.b32 _r2066,32;@_p385 bra _L226;add.s32 _r878,_r81,-1;not.b32 _r879,_r81;and.b32 _r880,_r879,_r878;
-popc.b32 _r2066,_r880;_L226: and.b32 _r79,_r2070,-32;add.s32 _r2070,_r2066,_r2070;sub.s32 _r881,_r2070,_r79;add.s32 _r882,_r881,-32;setp.lt.s32 _p386,_r882,0;@_p386 bra _L227;cvt.u32.u64 _r883,_d511;
-and.b32 _r884,_r2070,_r80;setp.ne.b32 _p387,_r884,0;selp.b32 _r885,-1,0,_p387;xor.b32 _r886,_r883,_r885;and.b32 _r887,_r2070,31;shr.u32 _r888,_r886,_r887;not.b32 _r83,_r888;setp.eq.b32 _p388,_r83,0;
-mov.b32 _r2069,32;@_p388 bra _L228;add.s32 _r889,_r83,-1;not.b32 _r890,_r83;and.b32 _r891,_r890,_r889;popc.b32 _r2069,_r891;_L228: add.s32 _r2070,_r2069,_r2070;_L227: sub.s32 _r892,_r2070,_r79;
-add.s32 _r893,_r892,-64;setp.lt.s32 _p389,_r893,0;@_p389 bra _L229;cvt.u32.u64 _r73,_d513;and.b32 _r894,_r2070,_r80;setp.ne.b32 _p390,_r894,0;selp.b32 _r895,-1,0,_p390;xor.b32 _r896,_r73,_r895;
-and.b32 _r897,_r2070,31;shr.u32 _r898,_r896,_r897;not.b32 _r84,_r898;setp.eq.b32 _p391,_r84,0;mov.b32 _r2071,32;@_p391 bra _L230;add.s32 _r899,_r84,-1;not.b32 _r900,_r84;and.b32 _r901,_r900,_r899;
-popc.b32 _r2071,_r901;_L230: add.s32 _r2070,_r2071,_r2070;_L229: sub.s32 _r902,_r2070,_r79;add.s32 _r903,_r902,-96;setp.lt.s32 _p392,_r903,0;@_p392 bra _L231;cvt.u32.u64 _r74,_d515;
-and.b32 _r904,_r2070,_r80;setp.ne.b32 _p393,_r904,0;selp.b32 _r905,-1,0,_p393;xor.b32 _r906,_r74,_r905;and.b32 _r907,_r2070,31;shr.u32 _r908,_r906,_r907;not.b32 _r85,_r908;setp.eq.b32 _p394,_r85,0;
-mov.b32 _r2072,32;@_p394 bra _L232;add.s32 _r909,_r85,-1;not.b32 _r910,_r85;and.b32 _r911,_r910,_r909;popc.b32 _r2072,_r911;_L232: add.s32 _r2070,_r2072,_r2070;_L231: sub.s32 _r912,_r2070,_r79;
-add.s32 _r913,_r912,-128;setp.lt.s32 _p395,_r913,0;@_p395 bra _L233;cvt.u32.u64 _r75,_d517;and.b32 _r914,_r2070,_r80;setp.ne.b32 _p396,_r914,0;selp.b32 _r915,-1,0,_p396;xor.b32 _r916,_r75,_r915;
-and.b32 _r917,_r2070,31;shr.u32 _r918,_r916,_r917;not.b32 _r86,_r918;setp.eq.b32 _p397,_r86,0;mov.b32 _r2073,32;@_p397 bra _L234;add.s32 _r919,_r86,-1;not.b32 _r920,_r86;and.b32 _r921,_r920,_r919;
-popc.b32 _r2073,_r921;_L234: add.s32 _r2070,_r2073,_r2070;_L233: sub.s32 _r922,_r2070,_r79;add.s32 _r923,_r922,-160;setp.lt.s32 _p398,_r923,0;@_p398 bra _L235;cvt.u32.u64 _r76,_d519;
-and.b32 _r924,_r2070,_r80;setp.ne.b32 _p399,_r924,0;selp.b32 _r925,-1,0,_p399;xor.b32 _r926,_r76,_r925;and.b32 _r927,_r2070,31;shr.u32 _r928,_r926,_r927;not.b32 _r87,_r928;setp.eq.b32 _p400,_r87,0;
-mov.b32 _r2074,32;@_p400 bra _L236;add.s32 _r929,_r87,-1;not.b32 _r930,_r87;and.b32 _r931,_r930,_r929;popc.b32 _r2074,_r931;_L236: add.s32 _r2070,_r2074,_r2070;_L235: sub.s32 _r932,_r2070,_r79;
-add.s32 _r933,_r932,-192;setp.lt.s32 _p401,_r933,0;@_p401 bra _L237;cvt.u32.u64 _r77,_d521;and.b32 _r934,_r2070,_r80;setp.ne.b32 _p402,_r934,0;selp.b32 _r935,-1,0,_p402;xor.b32 _r936,_r77,_r935;
-and.b32 _r937,_r2070,31;shr.u32 _r938,_r936,_r937;not.b32 _r88,_r938;setp.eq.b32 _p403,_r88,0;mov.b32 _r2075,32;@_p403 bra _L238;add.s32 _r939,_r88,-1;not.b32 _r940,_r88;and.b32 _r941,_r940,_r939;
-popc.b32 _r2075,_r941;_L238: add.s32 _r2070,_r2075,_r2070;_L237: sub.s32 _r942,_r2070,_r79;add.s32 _r943,_r942,-224;setp.lt.s32 _p404,_r943,0;@_p404 bra _L239;cvt.u32.u64 _r78,_d523;
-and.b32 _r944,_r2070,_r80;setp.ne.b32 _p405,_r944,0;selp.b32 _r945,-1,0,_p405;xor.b32 _r946,_r78,_r945;and.b32 _r947,_r2070,31;shr.u32 _r948,_r946,_r947;not.b32 _r89,_r948;setp.eq.b32 _p406,_r89,0;
-mov.b32 _r2076,32;@_p406 bra _L240;add.s32 _r949,_r89,-1;not.b32 _r950,_r89;and.b32 _r951,_r950,_r949;popc.b32 _r2076,_r951;_L240: add.s32 _r2070,_r2076,_r2070;_L239: add.s32 _r952,_r79,256;
-setp.ne.b32 _p407,_r2070,_r952;sub.s32 _r2068,_r2070,_r69;setp.lt.s32 _p408,_r2068,0;and.pred _p409,_p407,_p408;@_p409 bra _L241;bra.uni _L225;_L241: and.b32 _r953,_r2070,31;or.b32 _r954,_r953,32;
-mov.b64 _d536,1;shl.b64 _d535,_d536,_r954;and.b32 _r955,_r2070,_r72;shr.u32 _r956,_r955,5;mul.wide.u32 _d537,_r956,8;add.s64 _d534,_d34,_d537;atom.relaxed.gpu.global.or.b64 _d533,[_d534],_d535;
-and.b32 _r957,_r2070,_r80;setp.ne.b32 _p410,_r957,0;cvt.u32.u64 _r958,_d533;selp.b32 _r959,-1,0,_p410;xor.b32 _r960,_r958,_r959;shr.u32 _r961,_r960,_r953;not.b32 _r82,_r961;setp.eq.b32 _p411,_r82,0;
-mov.b32 _r2067,32;@_p411 bra _L242;add.s32 _r962,_r82,-1;not.b32 _r963,_r82;and.b32 _r964,_r963,_r962;popc.b32 _r2067,_r964;_L242: setp.eq.b32 _p412,_r2067,0;@_p412 bra _L219;
-add.s32 _r2070,_r2067,_r2070;sub.s32 _r2068,_r2070,_r69;bra.uni _L225;_L218: mov.b32 _r2065,0;bra.uni _L243;_L244: ld.relaxed.gpu.global.u64 _d500,[_d11];and.b64 _d501,_d500,1;
-setp.ne.b64 _p374,_d501,0;not.pred _p375,_p374;@_p375 bra _L217;_L243: .pragma "nounroll";mov.u64 _d37,%%globaltimer;sub.s64 _d38,_d37,_d1123;ld.b64 _d495,[_d11+192];ld.b64 _d496,[_d495];
-shr.u64 _d497,_d496,3;setp.le.u64 _p371,_d38,_d497;@_p371 bra _L245;add.s32 _r2065,_r2065,1;setp.eq.b32 _p372,_r2065,8;mov.b64 _d1123,_d37;@_p372 bra _L246;_L245: setp.gt.u64 _p373,_d38,32000;
-@_p373 bra _L247;bra.uni _L244;_L247: shr.u64 _d498,_d38,7;min.u64 _d499,_d498,4000;cvt.u32.u64 _r845,_d499;nanosleep.u32 _r845;bra.uni _L244;_L223: fence.acq_rel.sys;_L224: and.b32 _r966,_r2070,65535;
-prmt.b32 _r965,_r966,0,0x123U;st.relaxed.sys.global.u32 [_d35],_r965;setp.eq.b64 _p416,_d36,0;@_p416 bra _L221;@_p415 bra _L248;bra.uni _L249;_L248: fence.acq_rel.gpu;bra.uni _L250;_L249:
-fence.acq_rel.sys;_L250: shr.u32 _r967,_r965,8;prmt.b32 _r968,_r67,0,0x123U;shr.u32 _r969,_r968,8;cvt.u64.u32 _d539,_r969;shl.b64 _d540,_d539,32;cvt.u64.u32 _d541,_r967;or.b64 _d538,_d540,_d541;
-st.mmio.relaxed.sys.global.u64 [_d36],_d538;_L221: sub.s32 _r970,_r2070,_r70;mul.wide.u32 _d544,_r970,8;not.b64 _d545,_d544;or.b64 _d543,_d545,_d28;atom.release.gpu.global.add.u64 _d542,[_d11],_d543;
-_L216: mov.u64 _d546,%%globaltimer;ld.b64 _d41,[_d11+192];mov.pred _p897,0;_L251: .pragma "nounroll";setp.ne.b32 _p417,_r2077,26;mov.b32 _r2080,_r2077;@_p417 bra _L252;
-ld.acquire.gpu.global.u64 _d1127,[_d475];setp.gt.u64 _p418,_d1127,4294967295;cvt.u32.u64 _r971,_d1127;sub.s32 _r2078,_r971,_r61;setp.gt.s32 _p419,_r2078,-1;or.pred _p420,_p418,_p419;@_p420 bra _L253;
-ld.b32 _r972,[_d11+168];and.b32 _r91,_r972,1;setp.eq.b32 _p421,_r91,0;@_p421 bra _L254;bra.uni _L255;_L254: ld.b64 _d42,[_d11+176];add.s64 _d547,_d42,60;ld.acquire.sys.global.u32 _r976,[_d547];
-prmt.b32 _r92,_r976,0,0x123U;and.b32 _r977,_r92,240;setp.ne.b32 _p424,_r977,208;@_p424 bra _L256;add.s64 _d552,_d42,52;ld.relaxed.sys.global.u32 _r979,[_d552];ld.b64 _d43,[_d11+248];
-setp.eq.b64 _p426,_d43,0;@_p426 bra _L257;ld.acquire.sys.global.u32 _r981,[_d43];setp.ne.b32 _p427,_r981,0;mov.b64 _d1125,34359738368;@_p427 bra _L258;_L257: shr.u32 _r980,_r979,24;
-cvt.u16.u32 _s1,_r980;add.s16 _s12,_s1,-18;setp.lt.u16 _p428,_s12,2;@_p428 bra _L259;mov.b64 _d1125,34359738368;setp.eq.b16 _p429,_s1,240;@_p429 bra _L258;setp.ne.b16 _p430,_s1,21;@_p430 bra _L260;
-bra.uni _L258;_L260: mov.b64 _d1125,30064771072;bra.uni _L258;_L255: ld.relaxed.gpu.global.u32 _r973,[_d1099];setp.eq.b32 _p422,_r973,0;@_p422 bra _L261;bra.uni _L262;_L261: mov.b32 _r975,1;
-atom.relaxed.gpu.global.or.b32 _r974,[_d1099],_r975;setp.eq.b32 _p423,_r974,0;@_p423 bra _L254;bra.uni _L262;_L256: add.s32 _r978,_r92,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s9},_r978; }
-cvt.u16.u64 _s10,_d1127;setp.eq.b16 _p425,_s9,_s10;@_p425 bra _L263;sub.s16 _s11,_s9,_s10;cvt.u64.u16 _d548,_s11;add.s64 _d549,_d1127,_d548;and.b64 _d551,_d549,4294967295;
+st.relaxed.sys.global.u64 [_d362],_d355;add.s64 _d363,_d354,16;st.relaxed.sys.global.u64 [_d363],_d11;shl.b32 _r642,_r2133,16;or.b32 _r643,_r642,774;mov.u32 _r635,%%ctaid.x;mov.u32 _r636,%%ctaid.y;
+mov.u32 _r637,%%ctaid.z;mov.u32 _r638,%%nctaid.y;mad.lo.s32 _r644,_r638,_r637,_r636;mov.u32 _r639,%%nctaid.x;mad.lo.s32 _r645,_r644,_r639,_r635;cvt.u64.u32 _d370,_r645;shl.b64 _d371,_d370,32;
+cvt.u64.u32 _d372,_r643;or.b64 _d365,_d371,_d372;add.s64 _d364,_d354,8;st.relaxed.sys.global.u64 [_d364],_d365;cvt.u64.u32 _d366,_r158;st.release.sys.global.u64 [_d354],_d366;not.b32 _r641,_r633;
+atom.release.gpu.global.and.b32 _r640,[_d367],_r641;_L147: ld.relaxed.gpu.global.u64 _d1139,[_d259];_L148: .pragma "nounroll";shr.u64 _d82,_d1139,32;setp.ne.b64 _p273,_d82,0;@_p273 bra _L149;
+cvt.u64.u32 _d374,_r2133;shl.b64 _d375,_d374,32;or.b64 _d373,_d1139,_d375;atom.release.gpu.global.cas.b64 _d83,[_d259],_d1139,_d373;setp.eq.b64 _p277,_d83,_d1139;mov.b64 _d1139,_d83;@_p277 bra _L150;
+bra.uni _L148;_L149: cvt.u32.u64 _r646,_d82;setp.gt.u64 _p274,_d1139,111669149695;selp.b32 _r160,24,_r646,_p274;mov.b32 _r2133,7;setp.eq.b32 _p275,_r160,6;@_p275 bra _L150;setp.eq.b32 _p276,_r160,10;
+@_p276 bra _L150;mov.b32 _r2133,_r160;_L150: mov.b64 _d377,4;atom.relaxed.gpu.global.or.b64 _d376,[_d11],_d377;mov.b32 _r2111,_r2133;_L139: ld.v2.b64 {_d1132,_d65},[_d11+128];
+ld.v2.b64 {_d66,_d67},[_d11+144];ld.v4.b32 {_r2109,_r129,_r2110,_r647},[_d11+160];_L79: setp.gt.u32 _p278,_r2111,25;selp.b32 _r2135,24,_r2111,_p278;setp.eq.b32 _p279,_r2135,0;mov.pred _p906,0;
+@_p279 bra _L151;bra.uni _L152;_L151: shr.u64 _d63,_d256,32;and.b64 _d64,_d256,4294967295;setp.eq.b64 _p280,_d64,0;add.s32 _r658,_r2109,-1;and.b32 _r161,_r658,_r126;mul.wide.u32 _d381,_r161,64;
+add.s64 _d378,_d1132,_d381;cvt.u32.u64 _r659,_d1120;cvt.u32.u64 _r660,_d1119;{ .reg .b32 tmp; mov.b64 {tmp,_r661},_d1119; }prmt.b32 _r654,_r659,0,0x123U;prmt.b32 _r655,_r1999,0,0x123U;
+prmt.b32 _r656,_r661,0,0x123U;prmt.b32 _r657,_r660,0,0x123U;shl.b32 _r662,_r126,8;and.b32 _r663,_r662,16776960;or.b32 _r664,_r663,8;cvt.u32.u64 _r665,_d1118;
+{ .reg .b32 tmp; mov.b64 {tmp,_r666},_d1118; }shl.b32 _r667,_r129,8;or.b32 _r668,_r667,3;prmt.b32 _r648,_r664,0,0x123U;prmt.b32 _r649,_r668,0,0x123U;mov.b32 _r650,134217728;mov.b32 _r651,0;
+st.global.v4.u32 [_d378],{_r648,_r649,_r650,_r651};add.s64 _d379,_d378,16;prmt.b32 _r652,_r666,0,0x123U;prmt.b32 _r653,_r665,0,0x123U;st.global.v4.u32 [_d379],{_r652,_r653,_r2000,_r651};
+add.s64 _d380,_d378,32;st.global.v4.u32 [_d380],{_r654,_r655,_r656,_r657};setp.eq.b32 _p281,_r55,0;and.pred _p282,_p281,_p280;cvt.u32.u64 _r2001,_d63;shr.u32 _r2002,_r161,5;and.b32 _r2003,_r2110,1;
+@_p282 bra _L153;setp.ne.b32 _p286,_r2003,0;not.pred _p287,_p286;@_p287 bra _L154;bra.uni _L155;_L154: fence.acq_rel.gpu;bra.uni _L156;_L153: and.b64 _d382,_d256,-4294967296;
+add.s64 _d84,_d382,4294967304;or.b64 _d384,_d84,1;atom.relaxed.gpu.global.cas.b64 _d383,[_d11],_d84,_d384;setp.eq.b32 _p283,_r2003,0;@_p283 bra _L157;bra.uni _L158;_L157: fence.acq_rel.gpu;
+bra.uni _L159;_L155: fence.acq_rel.sys;bra.uni _L156;_L158: fence.acq_rel.sys;_L159: setp.ne.b64 _p284,_d383,_d84;@_p284 bra _L156;and.b32 _r670,_r2001,31;mov.b64 _d388,1;shl.b64 _d387,_d388,_r670;
+mul.wide.u32 _d389,_r2002,8;add.s64 _d386,_d65,_d389;atom.relaxed.gpu.global.xor.b64 _d385,[_d386],_d387;{ .reg .b32 tmp; mov.b64 {tmp,_r671},_d84; }and.b32 _r672,_r671,65535;
+prmt.b32 _r669,_r672,0,0x123U;st.relaxed.sys.global.u32 [_d66],_r669;setp.eq.b64 _p285,_d67,0;@_p285 bra _L160;@_p283 bra _L161;bra.uni _L162;_L161: fence.acq_rel.gpu;bra.uni _L163;_L156:
+and.b32 _r676,_r2001,31;mov.b64 _d399,1;shl.b64 _d398,_d399,_r676;mul.wide.u32 _d400,_r2002,8;add.s64 _d397,_d65,_d400;atom.relaxed.gpu.global.xor.b64 _d396,[_d397],_d398;shr.u64 _d401,_d396,32;
+and.b64 _d85,_d401,_d398;setp.ne.b64 _p288,_d85,0;@_p288 bra _L164;bra.uni _L165;_L164: shl.b64 _d402,_d85,32;not.b64 _d404,_d402;atom.relaxed.gpu.global.and.b64 _d403,[_d397],_d404;_L165:
+or.pred _p906,_p281,_p288;bra.uni _L166;_L162: fence.acq_rel.sys;_L163: shr.u32 _r673,_r669,8;prmt.b32 _r674,_r129,0,0x123U;shr.u32 _r675,_r674,8;cvt.u64.u32 _d391,_r675;shl.b64 _d392,_d391,32;
+cvt.u64.u32 _d393,_r673;or.b64 _d390,_d392,_d393;st.mmio.relaxed.sys.global.u64 [_d67],_d390;_L160: or.b64 _d395,_d62,-9;atom.release.gpu.global.add.u64 _d394,[_d11],_d395;mov.pred _p906,0;_L166:
+mov.b32 _r2135,0;@_p170 bra _L152;ld.b32 _r677,[_d11+240];setp.eq.b32 _p289,_r677,0;@_p289 bra _L152;mov.u64 _d1140,%%globaltimer;add.s64 _d410,_d11,540;ld.relaxed.gpu.global.u32 _r678,[_d410];
+setp.eq.b32 _p290,_r678,0;@_p290 bra _L152;mov.b32 _r2134,0;bra.uni _L167;_L168: ld.relaxed.gpu.global.u32 _r680,[_d410];setp.eq.b32 _p294,_r680,0;mov.b32 _r2135,0;@_p294 bra _L152;_L167:
+.pragma "nounroll";mov.u64 _d86,%%globaltimer;sub.s64 _d87,_d86,_d1140;ld.b64 _d405,[_d11+192];ld.b64 _d406,[_d405];shr.u64 _d407,_d406,3;setp.le.u64 _p291,_d87,_d407;@_p291 bra _L169;
+add.s32 _r2134,_r2134,1;setp.eq.b32 _p292,_r2134,8;mov.b32 _r2135,0;mov.b64 _d1140,_d86;@_p292 bra _L152;_L169: setp.gt.u64 _p293,_d87,32000;@_p293 bra _L170;bra.uni _L168;_L170: shr.u64 _d408,_d87,7;
+min.u64 _d409,_d408,4000;cvt.u32.u64 _r679,_d409;nanosleep.u32 _r679;bra.uni _L168;_L152: setp.eq.b32 _p295,_r2135,0;setp.eq.b32 _p296,_r2135,26;or.pred _p297,_p295,_p296;and.pred _p298,_p297,_p906;
+selp.b32 _r2148,26,_r2135,_p295;not.pred _p299,_p298;@_p299 bra _L171;ld.b64 _d88,[_d11+136];ld.v2.b64 {_d89,_d90},[_d11+144];ld.v4.b32 {_r162,_r163,_r164,_r681},[_d11+160];mov.b64 _d412,2;
+atom.release.gpu.global.or.b64 _d411,[_d11],_d412;and.b64 _d413,_d411,2;setp.ne.b64 _p300,_d413,0;mov.b32 _r2148,26;@_p300 bra _L171;and.b64 _d414,_d411,1;setp.ne.b64 _p301,_d414,0;
+not.pred _p302,_p301;@_p302 bra _L172;mov.u64 _d1141,%%globaltimer;ld.relaxed.gpu.global.u64 _d415,[_d11];and.b64 _d416,_d415,1;setp.ne.b64 _p303,_d416,0;not.pred _p304,_p303;@_p304 bra _L172;
+bra.uni _L173;_L172: mov.b64 _d428,3;atom.acquire.gpu.global.xor.b64 _d427,[_d11],_d428;{ .reg .b32 tmp; mov.b64 {tmp,_r165},_d427; }cvt.u32.u64 _r684,_d427;shr.u32 _r685,_r684,3;
+sub.s32 _r166,_r165,_r685;shr.u64 _d429,_d427,2;and.b64 _d430,_d429,1;setp.ne.b64 _p315,_d430,0;setp.eq.b32 _p316,_r685,0;or.pred _p317,_p315,_p316;mov.b32 _r2141,_r166;@_p317 bra _L174;bra.uni _L175;
+_L174: setp.eq.b32 _p348,_r2141,_r166;@_p348 bra _L176;and.b32 _r186,_r164,1;setp.eq.b32 _p349,_r186,0;@_p349 bra _L177;bra.uni _L178;_L177: fence.acq_rel.gpu;bra.uni _L179;_L180:
+setp.eq.b32 _p346,_r2138,0;@_p346 bra _L174;add.s32 _r2141,_r2138,_r2141;sub.s32 _r2139,_r2141,_r165;_L181: setp.lt.s32 _p347,_r2139,0;@_p347 bra _L175;bra.uni _L174;_L175: .pragma "nounroll";
+add.s32 _r168,_r162,-1;and.b32 _r686,_r2141,_r168;shr.u32 _r687,_r686,5;mul.wide.u32 _d447,_r687,8;add.s64 _d432,_d88,_d447;ld.relaxed.gpu.global.u64 _d431,[_d432];add.s32 _r688,_r2141,32;
+and.b32 _r689,_r688,_r168;shr.u32 _r690,_r689,5;mul.wide.u32 _d448,_r690,8;add.s64 _d434,_d88,_d448;ld.relaxed.gpu.global.u64 _d433,[_d434];add.s32 _r691,_r2141,64;and.b32 _r692,_r691,_r168;
+shr.u32 _r693,_r692,5;mul.wide.u32 _d449,_r693,8;add.s64 _d436,_d88,_d449;ld.relaxed.gpu.global.u64 _d435,[_d436];add.s32 _r694,_r2141,96;and.b32 _r695,_r694,_r168;shr.u32 _r696,_r695,5;
+mul.wide.u32 _d450,_r696,8;add.s64 _d438,_d88,_d450;ld.relaxed.gpu.global.u64 _d437,[_d438];add.s32 _r697,_r2141,128;and.b32 _r698,_r697,_r168;shr.u32 _r699,_r698,5;mul.wide.u32 _d451,_r699,8;
+add.s64 _d440,_d88,_d451;ld.relaxed.gpu.global.u64 _d439,[_d440];add.s32 _r700,_r2141,160;and.b32 _r701,_r700,_r168;shr.u32 _r702,_r701,5;mul.wide.u32 _d452,_r702,8;add.s64 _d442,_d88,_d452;
+ld.relaxed.gpu.global.u64 _d441,[_d442];add.s32 _r703,_r2141,192;and.b32 _r704,_r703,_r168;shr.u32 _r705,_r704,5;mul.wide.u32 _d453,_r705,8;add.s64 _d444,_d88,_d453;
+ld.relaxed.gpu.global.u64 _d443,[_d444];add.s32 _r706,_r2141,224;and.b32 _r707,_r706,_r168;shr.u32 _r708,_r707,5;mul.wide.u32 _d454,_r708,8;add.s64 _d446,_d88,_d454;
+ld.relaxed.gpu.global.u64 _d445,[_d446];cvt.u32.u64 _r709,_d431;max.u32 _r176,_r162,32;and.b32 _r710,_r2141,_r176;setp.ne.b32 _p318,_r710,0;selp.b32 _r711,-1,0,_p318;xor.b32 _r712,_r709,_r711;
+and.b32 _r713,_r2141,31;shr.u32 _r714,_r712,_r713;not.b32 _r177,_r714;setp.eq.b32 _p319,_r177,0;mov.b32 _r2137,32;@_p319 bra _L182;add.s32 _r715,_r177,-1;not.b32 _r716,_r177;and.b32 _r717,_r716,_r715;
+popc.b32 _r2137,_r717;_L182: and.b32 _r175,_r2141,-32;add.s32 _r2141,_r2137,_r2141;sub.s32 _r718,_r2141,_r175;add.s32 _r719,_r718,-32;setp.lt.s32 _p320,_r719,0;@_p320 bra _L183;
+cvt.u32.u64 _r720,_d433;and.b32 _r721,_r2141,_r176;setp.ne.b32 _p321,_r721,0;selp.b32 _r722,-1,0,_p321;xor.b32 _r723,_r720,_r722;and.b32 _r724,_r2141,31;shr.u32 _r725,_r723,_r724;not.b32 _r179,_r725;
+setp.eq.b32 _p322,_r179,0;mov.b32 _r2140,32;@_p322 bra _L184;add.s32 _r726,_r179,-1;not.b32 _r727,_r179;and.b32 _r728,_r727,_r726;popc.b32 _r2140,_r728;_L184: add.s32 _r2141,_r2140,_r2141;_L183:
+sub.s32 _r729,_r2141,_r175;add.s32 _r730,_r729,-64;setp.lt.s32 _p323,_r730,0;@_p323 bra _L185;cvt.u32.u64 _r169,_d435;and.b32 _r731,_r2141,_r176;setp.ne.b32 _p324,_r731,0;selp.b32 _r732,-1,0,_p324;
+xor.b32 _r733,_r169,_r732;and.b32 _r734,_r2141,31;shr.u32 _r735,_r733,_r734;not.b32 _r180,_r735;setp.eq.b32 _p325,_r180,0;mov.b32 _r2142,32;@_p325 bra _L186;add.s32 _r736,_r180,-1;not.b32 _r737,_r180;
+and.b32 _r738,_r737,_r736;popc.b32 _r2142,_r738;_L186: add.s32 _r2141,_r2142,_r2141;_L185: sub.s32 _r739,_r2141,_r175;add.s32 _r740,_r739,-96;setp.lt.s32 _p326,_r740,0;@_p326 bra _L187;
+cvt.u32.u64 _r170,_d437;and.b32 _r741,_r2141,_r176;setp.ne.b32 _p327,_r741,0;selp.b32 _r742,-1,0,_p327;xor.b32 _r743,_r170,_r742;and.b32 _r744,_r2141,31;shr.u32 _r745,_r743,_r744;not.b32 _r181,_r745;
+setp.eq.b32 _p328,_r181,0;mov.b32 _r2143,32;@_p328 bra _L188;add.s32 _r746,_r181,-1;not.b32 _r747,_r181;and.b32 _r748,_r747,_r746;popc.b32 _r2143,_r748;_L188: add.s32 _r2141,_r2143,_r2141;_L187:
+sub.s32 _r749,_r2141,_r175;add.s32 _r750,_r749,-128;setp.lt.s32 _p329,_r750,0;@_p329 bra _L189;cvt.u32.u64 _r171,_d439;and.b32 _r751,_r2141,_r176;setp.ne.b32 _p330,_r751,0;selp.b32 _r752,-1,0,_p330;
+xor.b32 _r753,_r171,_r752;and.b32 _r754,_r2141,31;shr.u32 _r755,_r753,_r754;not.b32 _r182,_r755;setp.eq.b32 _p331,_r182,0;mov.b32 _r2144,32;@_p331 bra _L190;add.s32 _r756,_r182,-1;not.b32 _r757,_r182;
+and.b32 _r758,_r757,_r756;popc.b32 _r2144,_r758;_L190: add.s32 _r2141,_r2144,_r2141;_L189: sub.s32 _r759,_r2141,_r175;add.s32 _r760,_r759,-160;setp.lt.s32 _p332,_r760,0;@_p332 bra _L191;
+cvt.u32.u64 _r172,_d441;and.b32 _r761,_r2141,_r176;setp.ne.b32 _p333,_r761,0;selp.b32 _r762,-1,0,_p333;xor.b32 _r763,_r172,_r762;and.b32 _r764,_r2141,31;shr.u32 _r765,_r763,_r764;not.b32 _r183,_r765;
+setp.eq.b32 _p334,_r183,0;mov.b32 _r2145,32;@_p334 bra _L192;add.s32 _r766,_r183,-1;not.b32 _r767,_r183;and.b32 _r768,_r767,_r766;popc.b32 _r2145,_r768;_L192: add.s32 _r2141,_r2145,_r2141;_L191:
+sub.s32 _r769,_r2141,_r175;add.s32 _r770,_r769,-192;setp.lt.s32 _p335,_r770,0;@_p335 bra _L193;cvt.u32.u64 _r173,_d443;and.b32 _r771,_r2141,_r176;setp.ne.b32 _p336,_r771,0;selp.b32 _r772,-1,0,_p336;
+xor.b32 _r773,_r173,_r772;and.b32 _r774,_r2141,31;shr.u32 _r775,_r773,_r774;not.b32 _r184,_r775;setp.eq.b32 _p337,_r184,0;mov.b32 _r2146,32;@_p337 bra _L194;add.s32 _r776,_r184,-1;not.b32 _r777,_r184;
+and.b32 _r778,_r777,_r776;popc.b32 _r2146,_r778;_L194: add.s32 _r2141,_r2146,_r2141;_L193: sub.s32 _r779,_r2141,_r175;add.s32 _r780,_r779,-224;setp.lt.s32 _p338,_r780,0;@_p338 bra _L195;
+cvt.u32.u64 _r174,_d445;and.b32 _r781,_r2141,_r176;setp.ne.b32 _p339,_r781,0;selp.b32 _r782,-1,0,_p339;xor.b32 _r783,_r174,_r782;and.b32 _r784,_r2141,31;shr.u32 _r785,_r783,_r784;not.b32 _r185,_r785;
+setp.eq.b32 _p340,_r185,0;mov.b32 _r2147,32;@_p340 bra _L196;add.s32 _r786,_r185,-1;not.b32 _r787,_r185;and.b32 _r788,_r787,_r786;popc.b32 _r2147,_r788;_L196: add.s32 _r2141,_r2147,_r2141;_L195:
+add.s32 _r789,_r175,256;setp.ne.b32 _p341,_r2141,_r789;sub.s32 _r2139,_r2141,_r165;setp.lt.s32 _p342,_r2139,0;and.pred _p343,_p341,_p342;@_p343 bra _L197;bra.uni _L181;_L197: and.b32 _r790,_r2141,31;
+or.b32 _r791,_r790,32;mov.b64 _d458,1;shl.b64 _d457,_d458,_r791;and.b32 _r792,_r2141,_r168;shr.u32 _r793,_r792,5;mul.wide.u32 _d459,_r793,8;add.s64 _d456,_d88,_d459;
+atom.relaxed.gpu.global.or.b64 _d455,[_d456],_d457;and.b32 _r794,_r2141,_r176;setp.ne.b32 _p344,_r794,0;cvt.u32.u64 _r795,_d455;selp.b32 _r796,-1,0,_p344;xor.b32 _r797,_r795,_r796;
+shr.u32 _r798,_r797,_r790;not.b32 _r178,_r798;setp.eq.b32 _p345,_r178,0;mov.b32 _r2138,32;@_p345 bra _L180;add.s32 _r799,_r178,-1;not.b32 _r800,_r178;and.b32 _r801,_r800,_r799;popc.b32 _r2138,_r801;
+bra.uni _L180;_L173: mov.b32 _r2136,0;bra.uni _L198;_L199: ld.relaxed.gpu.global.u64 _d422,[_d11];and.b64 _d423,_d422,1;setp.ne.b64 _p308,_d423,0;not.pred _p309,_p308;@_p309 bra _L172;_L198:
+.pragma "nounroll";mov.u64 _d91,%%globaltimer;sub.s64 _d92,_d91,_d1141;ld.b64 _d417,[_d11+192];ld.b64 _d418,[_d417];shr.u64 _d419,_d418,3;setp.le.u64 _p305,_d92,_d419;@_p305 bra _L200;
+add.s32 _r2136,_r2136,1;setp.eq.b32 _p306,_r2136,8;mov.b64 _d1141,_d91;@_p306 bra _L201;_L200: setp.gt.u64 _p307,_d92,32000;@_p307 bra _L202;bra.uni _L199;_L202: shr.u64 _d420,_d92,7;
+min.u64 _d421,_d420,4000;cvt.u32.u64 _r682,_d421;nanosleep.u32 _r682;bra.uni _L199;_L178: fence.acq_rel.sys;_L179: and.b32 _r803,_r2141,65535;prmt.b32 _r802,_r803,0,0x123U;
+st.relaxed.sys.global.u32 [_d89],_r802;setp.eq.b64 _p350,_d90,0;@_p350 bra _L176;@_p349 bra _L203;bra.uni _L204;_L203: fence.acq_rel.gpu;bra.uni _L205;_L204: fence.acq_rel.sys;_L205:
+shr.u32 _r804,_r802,8;prmt.b32 _r805,_r163,0,0x123U;shr.u32 _r806,_r805,8;cvt.u64.u32 _d461,_r806;shl.b64 _d462,_d461,32;cvt.u64.u32 _d463,_r804;or.b64 _d460,_d462,_d463;
+st.mmio.relaxed.sys.global.u64 [_d90],_d460;_L176: sub.s32 _r807,_r2141,_r166;mul.wide.u32 _d466,_r807,8;not.b64 _d467,_d466;or.b64 _d465,_d467,_d62;atom.release.gpu.global.add.u64 _d464,[_d11],_d465;
+_L171: mov.b32 _r809,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r809,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r808,_r6,_r5,vote; @!part barrier.red.popc.u32 _r808,0,vote; }
+setp.eq.b32 _p351,_r2148,26;selp.b32 _r810,0,_r2148,_p351;st.shared.u32 [_r4],_r810;_L78: selp.b32 _r812,1,0,_p164;{ .reg .pred vote,part; setp.ne.u32 vote,_r812,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r811,_r6,_r5,vote; @!part barrier.red.popc.u32 _r811,0,vote; }ld.shared.u32 _r813,[_r4];mov.b32 _r815,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r815,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r814,_r6,_r5,vote; @!part barrier.red.popc.u32 _r814,0,vote; }setp.gt.u32 _p352,_r813,25;
+selp.b32 _r2217,24,_r813,_p352;setp.ne.b32 _p353,_r2217,0;@_p353 bra _L69;sub.s64 _d25,_d25,_d1120;add.s64 _d1119,_d1119,_d1120;add.s64 _d1118,_d1118,_d1120;min.u64 _d1120,_d25,1073741824;
+setp.lt.u64 _p354,_d25,1073741825;@_p354 bra _L68;bra.uni _L72;_L201: ld.relaxed.gpu.global.u64 _d1142,[_d259];_L206: .pragma "nounroll";shr.u64 _d93,_d1142,32;setp.ne.b64 _p310,_d93,0;
+@_p310 bra _L207;or.b64 _d424,_d1142,25769803776;atom.release.gpu.global.cas.b64 _d94,[_d259],_d1142,_d424;setp.eq.b64 _p314,_d94,_d1142;mov.b32 _r2148,6;mov.b64 _d1142,_d94;@_p314 bra _L208;
+bra.uni _L206;_L207: cvt.u32.u64 _r683,_d93;setp.gt.u64 _p311,_d1142,111669149695;selp.b32 _r167,24,_r683,_p311;mov.b32 _r2148,7;setp.eq.b32 _p312,_r167,6;@_p312 bra _L208;setp.eq.b32 _p313,_r167,10;
+@_p313 bra _L208;mov.b32 _r2148,_r167;_L208: mov.b64 _d426,4;atom.relaxed.gpu.global.or.b64 _d425,[_d11],_d426;bra.uni _L171;_L74: setp.ne.b64 _p357,_d1120,0;selp.b32 _r57,1,0,_p357;mov.b32 _r58,_r57;
+@_p900 bra _L209;add.s64 _d468,_d11,256;ld.relaxed.gpu.global.u32 _r818,[_d468];selp.b32 _r819,1,0,_p895;add.s32 _r820,_r818,_r819;setp.gt.u32 _p358,_r820,1;selp.b32 _r821,3,1,_p358;
+add.s32 _r58,_r821,_r57;_L209: setp.ne.b32 _p359,_r58,0;@_p359 bra _L210;bra.uni _L211;_L210: @_p900 bra _L212;ld.b32 _r822,[_d11+168];and.b32 _r823,_r822,1;setp.ne.b32 _p360,_r823,0;
+not.pred _p361,_p360;@_p361 bra _L213;bra.uni _L212;_L213: fence.acq_rel.sys;_L212: add.s64 _d469,_d11,128;ld.global.v4.u32 {_r824,_r825,_r826,_r827},[_d469];add.s64 _d470,_d11,144;
+ld.global.v4.u32 {_r828,_r829,_r830,_r831},[_d470];add.s64 _d471,_d11,160;ld.global.v4.u32 {_r2066,_r62,_r2067,_r832},[_d471];cvt.u64.u32 _d476,_r824;cvt.u64.u32 _d477,_r825;shl.b64 _d478,_d477,32;
+or.b64 _d1121,_d478,_d476;cvt.u64.u32 _d479,_r826;cvt.u64.u32 _d480,_r827;shl.b64 _d481,_d480,32;or.b64 _d31,_d481,_d479;cvt.u64.u32 _d482,_r828;cvt.u64.u32 _d483,_r829;shl.b64 _d484,_d483,32;
+or.b64 _d32,_d484,_d482;cvt.u64.u32 _d485,_r830;cvt.u64.u32 _d486,_r831;shl.b64 _d487,_d486,32;or.b64 _d33,_d487,_d485;cvt.u64.u32 _d26,_r58;mul.lo.s64 _d27,_d26,4294967304;
+mov.u32 _r833,%%lanemask_lt; shr.u32 _r833,_r833,31;cvt.u64.u32 _d28,_r833;or.b64 _d473,_d27,_d28;atom.relaxed.gpu.global.add.u64 _d472,[_d11],_d473;add.s64 _d475,_d11,384;
+ld.acquire.gpu.global.u64 _d474,[_d475];{ .reg .b32 tmp; mov.b64 {tmp,_r60},_d472; }setp.gt.u64 _p362,_d474,4294967295;cvt.u32.u64 _r834,_d474;sub.s32 _r835,_r60,_r2066;add.s32 _r61,_r835,_r58;
+sub.s32 _r836,_r834,_r61;setp.lt.s32 _p363,_r836,0;or.pred _p12,_p362,_p363;mov.b32 _r2068,0;not.pred _p364,_p12;@_p364 bra _L214;mov.b32 _r2069,0;mov.b64 _d1122,100000;_L215: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d488,[_d11];cvt.u32.u64 _r837,_d488;shr.u32 _r838,_r837,3;setp.ne.b32 _p365,_r838,0;{ .reg .b32 tmp; mov.b64 {tmp,_r839},_d488; }sub.s32 _r840,_r839,_r838;
+and.b32 _r841,_r840,31;setp.eq.b32 _p366,_r841,0;selp.b32 _r842,-31,0,_p366;selp.b32 _r843,_r842,0,_p365;add.s32 _r844,_r61,_r838;sub.s32 _r845,_r839,_r844;add.s32 _r846,_r845,_r843;
+setp.gt.s32 _p367,_r846,-1;mov.b32 _r2082,26;@_p367 bra _L216;ld.b64 _d34,[_d11+136];ld.v2.b64 {_d35,_d36},[_d11+144];ld.v4.b32 {_r66,_r67,_r68,_r847},[_d11+160];mov.b64 _d490,2;
+atom.release.gpu.global.or.b64 _d489,[_d11],_d490;and.b64 _d491,_d489,2;setp.ne.b64 _p368,_d491,0;@_p368 bra _L216;and.b64 _d492,_d489,1;setp.ne.b64 _p369,_d492,0;not.pred _p370,_p369;
+@_p370 bra _L217;mov.u64 _d1123,%%globaltimer;ld.relaxed.gpu.global.u64 _d493,[_d11];and.b64 _d494,_d493,1;setp.ne.b64 _p371,_d494,0;not.pred _p372,_p371;@_p372 bra _L217;bra.uni _L218;_L217:
+mov.b64 _d506,3;atom.acquire.gpu.global.xor.b64 _d505,[_d11],_d506;{ .reg .b32 tmp; mov.b64 {tmp,_r69},_d505; }cvt.u32.u64 _r850,_d505;shr.u32 _r851,_r850,3;sub.s32 _r70,_r69,_r851;
+shr.u64 _d507,_d505,2;and.b64 _d508,_d507,1;setp.ne.b64 _p383,_d508,0;setp.eq.b32 _p384,_r851,0;or.pred _p385,_p383,_p384;mov.b32 _r2075,_r70;@_p385 bra _L219;bra.uni _L220;_L219:
+setp.eq.b32 _p416,_r2075,_r70;@_p416 bra _L221;and.b32 _r90,_r68,1;setp.eq.b32 _p417,_r90,0;@_p417 bra _L222;bra.uni _L223;_L222: fence.acq_rel.gpu;bra.uni _L224;_L225: setp.lt.s32 _p415,_r2073,0;
+@_p415 bra _L220;bra.uni _L219;_L220: .pragma "nounroll";add.s32 _r72,_r66,-1;and.b32 _r852,_r2075,_r72;shr.u32 _r853,_r852,5;mul.wide.u32 _d525,_r853,8;add.s64 _d510,_d34,_d525;
+ld.relaxed.gpu.global.u64 _d509,[_d510];add.s32 _r854,_r2075,32;and.b32 _r855,_r854,_r72;shr.u32 _r856,_r855,5;mul.wide.u32 _d526,_r856,8;add.s64 _d512,_d34,_d526;
+ld.relaxed.gpu.global.u64 _d511,[_d512];add.s32 _r857,_r2075,64;and.b32 _r858,_r857,_r72;shr.u32 _r859,_r858,5;mul.wide.u32 _d527,_r859,8;add.s64 _d514,_d34,_d527;
+ld.relaxed.gpu.global.u64 _d513,[_d514];add.s32 _r860,_r2075,96;and.b32 _r861,_r860,_r72;shr.u32 _r862,_r861,5;mul.wide.u32 _d528,_r862,8;add.s64 _d516,_d34,_d528;
+ld.relaxed.gpu.global.u64 _d515,[_d516];add.s32 _r863,_r2075,128;and.b32 _r864,_r863,_r72;shr.u32 _r865,_r864,5;mul.wide.u32 _d529,_r865,8;add.s64 _d518,_d34,_d529;
+ld.relaxed.gpu.global.u64 _d517,[_d518];add.s32 _r866,_r2075,160;and.b32 _r867,_r866,_r72;shr.u32 _r868,_r867,5;mul.wide.u32 _d530,_r868,8;add.s64 _d520,_d34,_d530;
+ld.relaxed.gpu.global.u64 _d519,[_d520];add.s32 _r869,_r2075,192;and.b32 _r870,_r869,_r72;shr.u32 _r871,_r870,5;mul.wide.u32 _d531,_r871,8;add.s64 _d522,_d34,_d531;
+ld.relaxed.gpu.global.u64 _d521,[_d522];add.s32 _r872,_r2075,224;and.b32 _r873,_r872,_r72;shr.u32 _r874,_r873,5;mul.wide.u32 _d532,_r874,8;add.s64 _d524,_d34,_d532;
+ld.relaxed.gpu.global.u64 _d523,[_d524];cvt.u32.u64 _r875,_d509;max.u32 _r80,_r66,32;and.b32 _r876,_r2075,_r80;setp.ne.b32 _p386,_r876,0;selp.b32 _r877,-1,0,_p386;xor.b32 _r878,_r875,_r877;
+and.b32 _r879,_r2075,31;shr.u32 _r880,_r878,_r879;not.b32 _r81,_r880;setp.eq.b32 _p387,_r81,0;mov.b32 _r2071,32;@_p387 bra _L226;add.s32 _r881,_r81,-1;not.b32 _r882,_r81;and.b32 _r883,_r882,_r881;
+popc.b32 _r2071,_r883;_L226: and.b32 _r79,_r2075,-32;add.s32 _r2075,_r2071,_r2075;sub.s32 _r884,_r2075,_r79;add.s32 _r885,_r884,-32;setp.lt.s32 _p388,_r885,0;@_p388 bra _L227;cvt.u32.u64 _r886,_d511;
+and.b32 _r887,_r2075,_r80;setp.ne.b32 _p389,_r887,0;selp.b32 _r888,-1,0,_p389;xor.b32 _r889,_r886,_r888;and.b32 _r890,_r2075,31;shr.u32 _r891,_r889,_r890;not.b32 _r83,_r891;setp.eq.b32 _p390,_r83,0;
+mov.b32 _r2074,32;@_p390 bra _L228;add.s32 _r892,_r83,-1;not.b32 _r893,_r83;and.b32 _r894,_r893,_r892;popc.b32 _r2074,_r894;_L228: add.s32 _r2075,_r2074,_r2075;_L227: sub.s32 _r895,_r2075,_r79;
+add.s32 _r896,_r895,-64;setp.lt.s32 _p391,_r896,0;@_p391 bra _L229;cvt.u32.u64 _r73,_d513;and.b32 _r897,_r2075,_r80;setp.ne.b32 _p392,_r897,0;selp.b32 _r898,-1,0,_p392;xor.b32 _r899,_r73,_r898;
+and.b32 _r900,_r2075,31;shr.u32 _r901,_r899,_r900;not.b32 _r84,_r901;setp.eq.b32 _p393,_r84,0;mov.b32 _r2076,32;@_p393 bra _L230;add.s32 _r902,_r84,-1;not.b32 _r903,_r84;and.b32 _r904,_r903,_r902;
+popc.b32 _r2076,_r904;_L230: add.s32 _r2075,_r2076,_r2075;_L229: sub.s32 _r905,_r2075,_r79;add.s32 _r906,_r905,-96;setp.lt.s32 _p394,_r906,0;@_p394 bra _L231;cvt.u32.u64 _r74,_d515;
+and.b32 _r907,_r2075,_r80;setp.ne.b32 _p395,_r907,0;selp.b32 _r908,-1,0,_p395;xor.b32 _r909,_r74,_r908;and.b32 _r910,_r2075,31;shr.u32 _r911,_r909,_r910;not.b32 _r85,_r911;setp.eq.b32 _p396,_r85,0;
+mov.b32 _r2077,32;@_p396 bra _L232;add.s32 _r912,_r85,-1;not.b32 _r913,_r85;and.b32 _r914,_r913,_r912;popc.b32 _r2077,_r914;_L232: add.s32 _r2075,_r2077,_r2075;_L231: sub.s32 _r915,_r2075,_r79;
+add.s32 _r916,_r915,-128;setp.lt.s32 _p397,_r916,0;@_p397 bra _L233;cvt.u32.u64 _r75,_d517;and.b32 _r917,_r2075,_r80;setp.ne.b32 _p398,_r917,0;selp.b32 _r918,-1,0,_p398;xor.b32 _r919,_r75,_r918;
+and.b32 _r920,_r2075,31;shr.u32 _r921,_r919,_r920;not.b32 _r86,_r921;setp.eq.b32 _p399,_r86,0;mov.b32 _r2078,32;@_p399 bra _L234;add.s32 _r922,_r86,-1;not.b32 _r923,_r86;and.b32 _r924,_r923,_r922;
+popc.b32 _r2078,_r924;_L234: add.s32 _r2075,_r2078,_r2075;_L233: sub.s32 _r925,_r2075,_r79;add.s32 _r926,_r925,-160;setp.lt.s32 _p400,_r926,0;@_p400 bra _L235;cvt.u32.u64 _r76,_d519;
+and.b32 _r927,_r2075,_r80;setp.ne.b32 _p401,_r927,0;selp.b32 _r928,-1,0,_p401;xor.b32 _r929,_r76,_r928;and.b32 _r930,_r2075,31;shr.u32 _r931,_r929,_r930;not.b32 _r87,_r931;setp.eq.b32 _p402,_r87,0;
+mov.b32 _r2079,32;@_p402 bra _L236;add.s32 _r932,_r87,-1;not.b32 _r933,_r87;and.b32 _r934,_r933,_r932;popc.b32 _r2079,_r934;_L236: add.s32 _r2075,_r2079,_r2075;_L235: sub.s32 _r935,_r2075,_r79;
+add.s32 _r936,_r935,-192;setp.lt.s32 _p403,_r936,0;@_p403 bra _L237;cvt.u32.u64 _r77,_d521;and.b32 _r937,_r2075,_r80;setp.ne.b32 _p404,_r937,0;selp.b32 _r938,-1,0,_p404;xor.b32 _r939,_r77,_r938;
+and.b32 _r940,_r2075,31;shr.u32 _r941,_r939,_r940;not.b32 _r88,_r941;setp.eq.b32 _p405,_r88,0;mov.b32 _r2080,32;@_p405 bra _L238;add.s32 _r942,_r88,-1;not.b32 _r943,_r88;and.b32 _r944,_r943,_r942;
+popc.b32 _r2080,_r944;_L238: add.s32 _r2075,_r2080,_r2075;_L237: sub.s32 _r945,_r2075,_r79;add.s32 _r946,_r945,-224;setp.lt.s32 _p406,_r946,0;@_p406 bra _L239;cvt.u32.u64 _r78,_d523;
+and.b32 _r947,_r2075,_r80;setp.ne.b32 _p407,_r947,0;selp.b32 _r948,-1,0,_p407;xor.b32 _r949,_r78,_r948;and.b32 _r950,_r2075,31;shr.u32 _r951,_r949,_r950;not.b32 _r89,_r951;setp.eq.b32 _p408,_r89,0;
+mov.b32 _r2081,32;@_p408 bra _L240;add.s32 _r952,_r89,-1;not.b32 _r953,_r89;and.b32 _r954,_r953,_r952;popc.b32 _r2081,_r954;_L240: add.s32 _r2075,_r2081,_r2075;_L239: add.s32 _r955,_r79,256;
+setp.ne.b32 _p409,_r2075,_r955;sub.s32 _r2073,_r2075,_r69;setp.lt.s32 _p410,_r2073,0;and.pred _p411,_p409,_p410;@_p411 bra _L241;bra.uni _L225;_L241: and.b32 _r956,_r2075,31;or.b32 _r957,_r956,32;
+mov.b64 _d536,1;shl.b64 _d535,_d536,_r957;and.b32 _r958,_r2075,_r72;shr.u32 _r959,_r958,5;mul.wide.u32 _d537,_r959,8;add.s64 _d534,_d34,_d537;atom.relaxed.gpu.global.or.b64 _d533,[_d534],_d535;
+and.b32 _r960,_r2075,_r80;setp.ne.b32 _p412,_r960,0;cvt.u32.u64 _r961,_d533;selp.b32 _r962,-1,0,_p412;xor.b32 _r963,_r961,_r962;shr.u32 _r964,_r963,_r956;not.b32 _r82,_r964;setp.eq.b32 _p413,_r82,0;
+mov.b32 _r2072,32;@_p413 bra _L242;add.s32 _r965,_r82,-1;not.b32 _r966,_r82;and.b32 _r967,_r966,_r965;popc.b32 _r2072,_r967;_L242: setp.eq.b32 _p414,_r2072,0;@_p414 bra _L219;
+add.s32 _r2075,_r2072,_r2075;sub.s32 _r2073,_r2075,_r69;bra.uni _L225;_L218: mov.b32 _r2070,0;bra.uni _L243;_L244: ld.relaxed.gpu.global.u64 _d500,[_d11];and.b64 _d501,_d500,1;
+setp.ne.b64 _p376,_d501,0;not.pred _p377,_p376;@_p377 bra _L217;_L243: .pragma "nounroll";mov.u64 _d37,%%globaltimer;sub.s64 _d38,_d37,_d1123;ld.b64 _d495,[_d11+192];ld.b64 _d496,[_d495];
+shr.u64 _d497,_d496,3;setp.le.u64 _p373,_d38,_d497;@_p373 bra _L245;add.s32 _r2070,_r2070,1;setp.eq.b32 _p374,_r2070,8;mov.b64 _d1123,_d37;@_p374 bra _L246;_L245: setp.gt.u64 _p375,_d38,32000;
+@_p375 bra _L247;bra.uni _L244;_L247: shr.u64 _d498,_d38,7;min.u64 _d499,_d498,4000;cvt.u32.u64 _r848,_d499;nanosleep.u32 _r848;bra.uni _L244;_L223: fence.acq_rel.sys;_L224: and.b32 _r969,_r2075,65535;
+prmt.b32 _r968,_r969,0,0x123U;st.relaxed.sys.global.u32 [_d35],_r968;setp.eq.b64 _p418,_d36,0;@_p418 bra _L221;@_p417 bra _L248;bra.uni _L249;_L248: fence.acq_rel.gpu;bra.uni _L250;_L249:
+fence.acq_rel.sys;_L250: shr.u32 _r970,_r968,8;prmt.b32 _r971,_r67,0,0x123U;shr.u32 _r972,_r971,8;cvt.u64.u32 _d539,_r972;shl.b64 _d540,_d539,32;cvt.u64.u32 _d541,_r970;or.b64 _d538,_d540,_d541;
+st.mmio.relaxed.sys.global.u64 [_d36],_d538;_L221: sub.s32 _r973,_r2075,_r70;mul.wide.u32 _d544,_r973,8;not.b64 _d545,_d544;or.b64 _d543,_d545,_d28;atom.release.gpu.global.add.u64 _d542,[_d11],_d543;
+_L216: mov.u64 _d546,%%globaltimer;ld.b64 _d41,[_d11+192];mov.pred _p901,0;_L251: .pragma "nounroll";setp.ne.b32 _p419,_r2082,26;mov.b32 _r2085,_r2082;@_p419 bra _L252;
+ld.acquire.gpu.global.u64 _d1127,[_d475];setp.gt.u64 _p420,_d1127,4294967295;cvt.u32.u64 _r974,_d1127;sub.s32 _r2083,_r974,_r61;setp.gt.s32 _p421,_r2083,-1;or.pred _p422,_p420,_p421;@_p422 bra _L253;
+ld.b32 _r975,[_d11+168];and.b32 _r91,_r975,1;setp.eq.b32 _p423,_r91,0;@_p423 bra _L254;bra.uni _L255;_L254: ld.b64 _d42,[_d11+176];add.s64 _d547,_d42,60;ld.acquire.sys.global.u32 _r979,[_d547];
+prmt.b32 _r92,_r979,0,0x123U;and.b32 _r980,_r92,240;setp.ne.b32 _p426,_r980,208;@_p426 bra _L256;add.s64 _d552,_d42,52;ld.relaxed.sys.global.u32 _r982,[_d552];ld.b64 _d43,[_d11+248];
+setp.eq.b64 _p428,_d43,0;@_p428 bra _L257;ld.acquire.sys.global.u32 _r984,[_d43];setp.ne.b32 _p429,_r984,0;mov.b64 _d1125,34359738368;@_p429 bra _L258;_L257: shr.u32 _r983,_r982,24;
+cvt.u16.u32 _s1,_r983;add.s16 _s12,_s1,-18;setp.lt.u16 _p430,_s12,2;@_p430 bra _L259;mov.b64 _d1125,34359738368;setp.eq.b16 _p431,_s1,240;@_p431 bra _L258;setp.ne.b16 _p432,_s1,21;@_p432 bra _L260;
+bra.uni _L258;_L260: mov.b64 _d1125,30064771072;bra.uni _L258;_L255: ld.relaxed.gpu.global.u32 _r976,[_d1099];setp.eq.b32 _p424,_r976,0;@_p424 bra _L261;bra.uni _L262;_L261: mov.b32 _r978,1;
+atom.relaxed.gpu.global.or.b32 _r977,[_d1099],_r978;setp.eq.b32 _p425,_r977,0;@_p425 bra _L254;bra.uni _L262;_L256: add.s32 _r981,_r92,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s9},_r981; }
+cvt.u16.u64 _s10,_d1127;setp.eq.b16 _p427,_s9,_s10;@_p427 bra _L263;sub.s16 _s11,_s9,_s10;cvt.u64.u16 _d548,_s11;add.s64 _d549,_d1127,_d548;and.b64 _d551,_d549,4294967295;
 atom.release.gpu.global.cas.b64 _d550,[_d475],_d1127,_d551;bra.uni _L263;_L259: mov.b64 _d1125,38654705664;_L258: ld.relaxed.gpu.global.u64 _d1126,[_d475];_L264: .pragma "nounroll";
-setp.gt.u64 _p431,_d1126,4294967295;@_p431 bra _L263;or.b64 _d553,_d1126,_d1125;atom.release.gpu.global.cas.b64 _d44,[_d475],_d1126,_d553;setp.eq.b64 _p432,_d44,_d1126;mov.b64 _d1126,_d44;
-@_p432 bra _L263;bra.uni _L264;_L263: @_p421 bra _L262;mov.b32 _r982,0;st.relaxed.gpu.global.u32 [_d1099],_r982;_L262: ld.acquire.gpu.global.u64 _d1127,[_d475];cvt.u32.u64 _r983,_d1127;
-sub.s32 _r2078,_r983,_r61;_L253: setp.lt.u64 _p433,_d1127,4294967296;setp.lt.s32 _p434,_r2078,0;mov.b32 _r2080,26;and.pred _p435,_p433,_p434;@_p435 bra _L252;
-{ .reg .b32 tmp; mov.b64 {tmp,_r984},_d1127; }setp.gt.u64 _p436,_d1127,111669149695;selp.b32 _r93,24,_r984,_p436;mov.b32 _r2079,7;setp.eq.b32 _p437,_r93,10;@_p437 bra _L265;setp.eq.b32 _p438,_r93,6;
-@_p438 bra _L265;setp.ne.b32 _p439,_r93,0;@_p439 bra _L266;mov.b32 _r2079,26;bra.uni _L265;_L266: mov.b32 _r2079,_r93;_L265: setp.eq.b32 _p440,_r2079,26;selp.b32 _r2080,0,_r2079,_p440;_L252:
-setp.ne.b32 _p441,_r2080,26;or.pred _p442,_p897,_p441;selp.b32 _r2081,_r2080,6,_p441;@_p442 bra _L267;mov.u64 _d554,%%globaltimer;sub.s64 _d45,_d554,_d546;min.u64 _d555,_d1122,3000;
-setp.gt.u64 _p443,_d555,_d45;@_p443 bra _L268;shr.u64 _d556,_d554,17;cvt.u32.u64 _r985,_d556;or.b32 _r989,_r985,1;add.s64 _d557,_d41,32;ld.relaxed.gpu.global.u32 _r988,[_d557];
-sub.s32 _r986,_r988,_r989;setp.lt.u32 _p444,_r986,3;@_p444 bra _L268;setp.ne.b32 _p445,_r988,0;@_p445 bra _L269;bra.uni _L270;_L269: atom.relaxed.gpu.global.cas.b32 _r987,[_d557],_r988,_r989;
-setp.eq.b32 _p446,_r987,_r988;@_p446 bra _L270;bra.uni _L268;_L270: ld.b64 _d46,[_d41+24];setp.eq.b64 _p447,_d46,0;mov.pred _p898,0;@_p447 bra _L271;ld.relaxed.sys.global.u32 _r990,[_d46];
-setp.ne.b32 _p898,_r990,0;_L271: setp.eq.b32 _p448,_r988,0;xor.pred _p449,_p448,_p898;not.pred _p450,_p449;@_p450 bra _L272;selp.b32 _r991,0,_r989,_p898;st.relaxed.gpu.global.u32 [_d557],_r991;_L272:
-mov.b32 _r2081,10;@_p898 bra _L267;_L268: setp.ge.u64 _p897,_d45,_d1122;setp.lt.u64 _p451,_d45,32001;@_p451 bra _L251;shr.u64 _d558,_d45,7;min.u64 _d559,_d558,4000;cvt.u32.u64 _r992,_d559;
-nanosleep.u32 _r992;bra.uni _L251;_L267: mov.u64 _d560,%%globaltimer;sub.s64 _d562,_d560,_d546;setp.lt.u64 _p453,_d562,50000;@_p453 bra _L273;atom.relaxed.gpu.global.add.u64 _d561,[_d1100],_d562;
-_L273: setp.gt.u32 _p452,_r2081,25;selp.b32 _r2085,24,_r2081,_p452;setp.eq.b32 _p454,_r2085,0;mov.b32 _r2063,0;@_p454 bra _L274;ld.b64 _d563,[_d11+184];setp.eq.b64 _p455,_d563,0;mov.b32 _r2083,0;
-mov.b32 _r2082,_r2083;@_p455 bra _L275;ld.relaxed.sys.global.u32 _r2082,[_d563];_L275: ld.b64 _d564,[_d11+192];ld.b64 _d565,[_d564+8];setp.eq.b64 _p456,_d565,0;@_p456 bra _L276;
-ld.relaxed.sys.global.u32 _r993,[_d565];shl.b32 _r994,_r993,4;and.b32 _r2083,_r994,65520;_L276: ld.acquire.gpu.global.u64 _d566,[_d475];cvt.u32.u64 _r995,_d566;add.s32 _r996,_r2082,_r995;
-shl.b32 _r997,_r996,17;or.b32 _r998,_r997,_r2083;or.b32 _r2084,_r998,65536;xor.b32 _r999,_r2084,_r2064;setp.gt.u32 _p457,_r999,65535;@_p457 bra _L277;setp.gt.u32 _p458,_r999,15;
-or.pred _p459,_p456,_p458;and.b32 _r1000,_r2064,15;selp.b32 _r1001,1,0,_p459;add.s32 _r1002,_r1000,_r1001;or.b32 _r2084,_r1002,_r2084;_L277: shr.u32 _r1003,_r2084,3;and.b32 _r1004,_r1003,1;
-setp.ne.b32 _p460,_r1004,0;setp.ne.b32 _p461,_r2085,6;or.pred _p462,_p461,_p460;ld.b64 _d47,[_d11+192];@_p462 bra _L278;ld.b64 _d567,[_d47];shr.u64 _d1122,_d567,3;mov.b32 _r2064,_r2084;bra.uni _L215;
-_L246: ld.relaxed.gpu.global.u64 _d1124,[_d475];_L279: .pragma "nounroll";shr.u64 _d39,_d1124,32;setp.ne.b64 _p376,_d39,0;@_p376 bra _L280;or.b64 _d502,_d1124,25769803776;
-atom.release.gpu.global.cas.b64 _d40,[_d475],_d1124,_d502;setp.eq.b64 _p380,_d40,_d1124;mov.b32 _r2077,6;mov.b64 _d1124,_d40;@_p380 bra _L281;bra.uni _L279;_L280: cvt.u32.u64 _r846,_d39;
-setp.gt.u64 _p377,_d1124,111669149695;selp.b32 _r71,24,_r846,_p377;mov.b32 _r2077,7;setp.eq.b32 _p378,_r71,6;@_p378 bra _L281;setp.eq.b32 _p379,_r71,10;@_p379 bra _L281;mov.b32 _r2077,_r71;_L281:
-mov.b64 _d504,4;atom.relaxed.gpu.global.or.b64 _d503,[_d11],_d504;bra.uni _L216;_L211: setp.ne.b32 _p353,_r55,0;not.pred _p11,_p353;ld.relaxed.gpu.global.u64 _d657,[_d11];
-and.b64 _d660,_d657,4294967288;setp.ne.b64 _p502,_d660,0;add.s64 _d659,_d11,384;ld.relaxed.gpu.global.u64 _d658,[_d659];{ .reg .b32 tmp; mov.b64 {tmp,_r1141},_d658; }
-setp.gt.u64 _p503,_d658,111669149695;selp.b32 _r59,24,_r1141,_p503;setp.eq.b32 _p504,_r59,0;@_p504 bra _L282;mov.b32 _r2060,7;setp.eq.b32 _p505,_r59,6;@_p505 bra _L283;setp.eq.b32 _p506,_r59,10;
-@_p506 bra _L283;mov.b32 _r2060,_r59;bra.uni _L283;_L278: ld.b64 _d568,[_d47+96];setp.eq.b64 _p463,_d568,0;@_p463 bra _L284;add.s64 _d569,_d47,104;mov.b32 _r1006,1;
-atom.relaxed.gpu.global.add.u32 _r1005,[_d569],_r1006;add.s32 _r94,_r1005,1;and.b32 _r95,_r94,15;shl.b32 _r1008,_r1006,_r95;add.s64 _d583,_d47,108;atom.acquire.gpu.global.or.b32 _r1007,[_d583],_r1008;
-and.b32 _r1009,_r1008,_r1007;setp.ne.b32 _p464,_r1009,0;@_p464 bra _L284;ld.b64 _d584,[_d47+96];mul.wide.u32 _d585,_r95,64;add.s64 _d570,_d584,_d585;mov.b64 _d571,0;
+setp.gt.u64 _p433,_d1126,4294967295;@_p433 bra _L263;or.b64 _d553,_d1126,_d1125;atom.release.gpu.global.cas.b64 _d44,[_d475],_d1126,_d553;setp.eq.b64 _p434,_d44,_d1126;mov.b64 _d1126,_d44;
+@_p434 bra _L263;bra.uni _L264;_L263: @_p423 bra _L262;mov.b32 _r985,0;st.relaxed.gpu.global.u32 [_d1099],_r985;_L262: ld.acquire.gpu.global.u64 _d1127,[_d475];cvt.u32.u64 _r986,_d1127;
+sub.s32 _r2083,_r986,_r61;_L253: setp.lt.u64 _p435,_d1127,4294967296;setp.lt.s32 _p436,_r2083,0;mov.b32 _r2085,26;and.pred _p437,_p435,_p436;@_p437 bra _L252;
+{ .reg .b32 tmp; mov.b64 {tmp,_r987},_d1127; }setp.gt.u64 _p438,_d1127,111669149695;selp.b32 _r93,24,_r987,_p438;mov.b32 _r2084,7;setp.eq.b32 _p439,_r93,10;@_p439 bra _L265;setp.eq.b32 _p440,_r93,6;
+@_p440 bra _L265;setp.ne.b32 _p441,_r93,0;@_p441 bra _L266;mov.b32 _r2084,26;bra.uni _L265;_L266: mov.b32 _r2084,_r93;_L265: setp.eq.b32 _p442,_r2084,26;selp.b32 _r2085,0,_r2084,_p442;_L252:
+setp.ne.b32 _p443,_r2085,26;or.pred _p444,_p901,_p443;selp.b32 _r2086,_r2085,6,_p443;@_p444 bra _L267;mov.u64 _d554,%%globaltimer;sub.s64 _d45,_d554,_d546;min.u64 _d555,_d1122,3000;
+setp.gt.u64 _p445,_d555,_d45;@_p445 bra _L268;shr.u64 _d556,_d554,17;cvt.u32.u64 _r988,_d556;or.b32 _r992,_r988,1;add.s64 _d557,_d41,32;ld.relaxed.gpu.global.u32 _r991,[_d557];
+sub.s32 _r989,_r991,_r992;setp.lt.u32 _p446,_r989,3;@_p446 bra _L268;setp.ne.b32 _p447,_r991,0;@_p447 bra _L269;bra.uni _L270;_L269: atom.relaxed.gpu.global.cas.b32 _r990,[_d557],_r991,_r992;
+setp.eq.b32 _p448,_r990,_r991;@_p448 bra _L270;bra.uni _L268;_L270: ld.b64 _d46,[_d41+24];setp.eq.b64 _p449,_d46,0;mov.pred _p902,0;@_p449 bra _L271;ld.relaxed.sys.global.u32 _r993,[_d46];
+setp.ne.b32 _p902,_r993,0;_L271: setp.eq.b32 _p450,_r991,0;xor.pred _p451,_p450,_p902;not.pred _p452,_p451;@_p452 bra _L272;selp.b32 _r994,0,_r992,_p902;st.relaxed.gpu.global.u32 [_d557],_r994;_L272:
+mov.b32 _r2086,10;@_p902 bra _L267;_L268: setp.ge.u64 _p901,_d45,_d1122;setp.lt.u64 _p453,_d45,32001;@_p453 bra _L251;shr.u64 _d558,_d45,7;min.u64 _d559,_d558,4000;cvt.u32.u64 _r995,_d559;
+nanosleep.u32 _r995;bra.uni _L251;_L267: mov.u64 _d560,%%globaltimer;sub.s64 _d562,_d560,_d546;setp.lt.u64 _p455,_d562,50000;@_p455 bra _L273;atom.relaxed.gpu.global.add.u64 _d561,[_d1100],_d562;
+_L273: setp.gt.u32 _p454,_r2086,25;selp.b32 _r2090,24,_r2086,_p454;setp.eq.b32 _p456,_r2090,0;mov.b32 _r2068,0;@_p456 bra _L274;ld.b64 _d563,[_d11+184];setp.eq.b64 _p457,_d563,0;mov.b32 _r2088,0;
+mov.b32 _r2087,_r2088;@_p457 bra _L275;ld.relaxed.sys.global.u32 _r2087,[_d563];_L275: ld.b64 _d564,[_d11+192];ld.b64 _d565,[_d564+8];setp.eq.b64 _p458,_d565,0;@_p458 bra _L276;
+ld.relaxed.sys.global.u32 _r996,[_d565];shl.b32 _r997,_r996,4;and.b32 _r2088,_r997,65520;_L276: ld.acquire.gpu.global.u64 _d566,[_d475];cvt.u32.u64 _r998,_d566;add.s32 _r999,_r2087,_r998;
+shl.b32 _r1000,_r999,17;or.b32 _r1001,_r1000,_r2088;or.b32 _r2089,_r1001,65536;xor.b32 _r1002,_r2089,_r2069;setp.gt.u32 _p459,_r1002,65535;@_p459 bra _L277;setp.gt.u32 _p460,_r1002,15;
+or.pred _p461,_p458,_p460;and.b32 _r1003,_r2069,15;selp.b32 _r1004,1,0,_p461;add.s32 _r1005,_r1003,_r1004;or.b32 _r2089,_r1005,_r2089;_L277: shr.u32 _r1006,_r2089,3;and.b32 _r1007,_r1006,1;
+setp.ne.b32 _p462,_r1007,0;setp.ne.b32 _p463,_r2090,6;or.pred _p464,_p463,_p462;ld.b64 _d47,[_d11+192];@_p464 bra _L278;ld.b64 _d567,[_d47];shr.u64 _d1122,_d567,3;mov.b32 _r2069,_r2089;bra.uni _L215;
+_L246: ld.relaxed.gpu.global.u64 _d1124,[_d475];_L279: .pragma "nounroll";shr.u64 _d39,_d1124,32;setp.ne.b64 _p378,_d39,0;@_p378 bra _L280;or.b64 _d502,_d1124,25769803776;
+atom.release.gpu.global.cas.b64 _d40,[_d475],_d1124,_d502;setp.eq.b64 _p382,_d40,_d1124;mov.b32 _r2082,6;mov.b64 _d1124,_d40;@_p382 bra _L281;bra.uni _L279;_L280: cvt.u32.u64 _r849,_d39;
+setp.gt.u64 _p379,_d1124,111669149695;selp.b32 _r71,24,_r849,_p379;mov.b32 _r2082,7;setp.eq.b32 _p380,_r71,6;@_p380 bra _L281;setp.eq.b32 _p381,_r71,10;@_p381 bra _L281;mov.b32 _r2082,_r71;_L281:
+mov.b64 _d504,4;atom.relaxed.gpu.global.or.b64 _d503,[_d11],_d504;bra.uni _L216;_L211: setp.ne.b32 _p355,_r55,0;not.pred _p11,_p355;ld.relaxed.gpu.global.u64 _d657,[_d11];
+and.b64 _d660,_d657,4294967288;setp.ne.b64 _p504,_d660,0;add.s64 _d659,_d11,384;ld.relaxed.gpu.global.u64 _d658,[_d659];{ .reg .b32 tmp; mov.b64 {tmp,_r1144},_d658; }
+setp.gt.u64 _p505,_d658,111669149695;selp.b32 _r59,24,_r1144,_p505;setp.eq.b32 _p506,_r59,0;@_p506 bra _L282;mov.b32 _r2065,7;setp.eq.b32 _p507,_r59,6;@_p507 bra _L283;setp.eq.b32 _p508,_r59,10;
+@_p508 bra _L283;mov.b32 _r2065,_r59;bra.uni _L283;_L278: ld.b64 _d568,[_d47+96];setp.eq.b64 _p465,_d568,0;@_p465 bra _L284;add.s64 _d569,_d47,104;mov.b32 _r1009,1;
+atom.relaxed.gpu.global.add.u32 _r1008,[_d569],_r1009;add.s32 _r94,_r1008,1;and.b32 _r95,_r94,15;shl.b32 _r1011,_r1009,_r95;add.s64 _d583,_d47,108;atom.acquire.gpu.global.or.b32 _r1010,[_d583],_r1011;
+and.b32 _r1012,_r1011,_r1010;setp.ne.b32 _p466,_r1012,0;@_p466 bra _L284;ld.b64 _d584,[_d47+96];mul.wide.u32 _d585,_r95,64;add.s64 _d570,_d584,_d585;mov.b64 _d571,0;
 st.relaxed.sys.global.u64 [_d570],_d571;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d572,[_d11];shr.u64 _d577,_d572,32;ld.acquire.gpu.global.u64 _d573,[_d475];and.b64 _d575,_d573,4294967295;
 add.s64 _d574,_d570,40;st.relaxed.sys.global.u64 [_d574],_d575;add.s64 _d576,_d570,32;st.relaxed.sys.global.u64 [_d576],_d577;add.s64 _d578,_d570,24;st.relaxed.sys.global.u64 [_d578],_d571;
-add.s64 _d579,_d570,16;st.relaxed.sys.global.u64 [_d579],_d11;shl.b32 _r1017,_r2085,16;or.b32 _r1018,_r1017,774;mov.u32 _r1010,%%ctaid.x;mov.u32 _r1011,%%ctaid.y;mov.u32 _r1012,%%ctaid.z;
-mov.u32 _r1013,%%nctaid.y;mad.lo.s32 _r1019,_r1013,_r1012,_r1011;mov.u32 _r1014,%%nctaid.x;mad.lo.s32 _r1020,_r1019,_r1014,_r1010;cvt.u64.u32 _d586,_r1020;shl.b64 _d587,_d586,32;
-cvt.u64.u32 _d588,_r1018;or.b64 _d581,_d587,_d588;add.s64 _d580,_d570,8;st.relaxed.sys.global.u64 [_d580],_d581;cvt.u64.u32 _d582,_r94;st.release.sys.global.u64 [_d570],_d582;not.b32 _r1016,_r1008;
-atom.release.gpu.global.and.b32 _r1015,[_d583],_r1016;_L284: ld.relaxed.gpu.global.u64 _d1128,[_d475];_L285: .pragma "nounroll";shr.u64 _d48,_d1128,32;setp.ne.b64 _p465,_d48,0;@_p465 bra _L286;
-cvt.u64.u32 _d590,_r2085;shl.b64 _d591,_d590,32;or.b64 _d589,_d1128,_d591;atom.release.gpu.global.cas.b64 _d49,[_d475],_d1128,_d589;setp.eq.b64 _p469,_d49,_d1128;mov.b64 _d1128,_d49;@_p469 bra _L287;
-bra.uni _L285;_L282: mov.b32 _r2060,26;_L283: and.pred _p899,_p502,_p11;setp.eq.b32 _p507,_r2060,26;selp.b32 _r2090,0,_r2060,_p507;bra.uni _L288;_L286: cvt.u32.u64 _r1021,_d48;
-setp.gt.u64 _p466,_d1128,111669149695;selp.b32 _r96,24,_r1021,_p466;mov.b32 _r2085,7;setp.eq.b32 _p467,_r96,6;@_p467 bra _L287;setp.eq.b32 _p468,_r96,10;@_p468 bra _L287;mov.b32 _r2085,_r96;_L287:
-mov.b64 _d593,4;atom.relaxed.gpu.global.or.b64 _d592,[_d11],_d593;mov.b32 _r2063,_r2085;_L274: ld.v2.b64 {_d1121,_d31},[_d11+128];ld.v2.b64 {_d32,_d33},[_d11+144];
-ld.v4.b32 {_r2061,_r62,_r2062,_r1022},[_d11+160];_L214: setp.gt.u32 _p470,_r2063,25;selp.b32 _r2090,24,_r2063,_p470;setp.ne.b32 _p471,_r2090,0;mov.pred _p899,0;@_p471 bra _L288;
-prmt.b32 _r54,_r9,0,0x123U;shr.u64 _d29,_d472,32;and.b64 _d30,_d472,4294967295;add.s32 _r63,_r2061,-1;neg.s32 _r64,_r58;shl.b32 _r2086,_r60,8;add.s32 _r65,_r58,-1;mov.b32 _r2087,0;bra.uni _L289;_L290:
-cvt.u32.u64 _r1108,_d1120;cvt.u32.u64 _r1109,_d1119;{ .reg .b32 tmp; mov.b64 {tmp,_r1110},_d1119; }prmt.b32 _r1104,_r1108,0,0x123U;prmt.b32 _r1105,_r1994,0,0x123U;prmt.b32 _r1106,_r1110,0,0x123U;
-prmt.b32 _r1107,_r1109,0,0x123U;and.b32 _r1111,_r2086,16776960;or.b32 _r1112,_r1111,8;cvt.u32.u64 _r1113,_d1118;{ .reg .b32 tmp; mov.b64 {tmp,_r1114},_d1118; }shl.b32 _r1115,_r62,8;
-or.b32 _r1116,_r1115,3;prmt.b32 _r1098,_r1112,0,0x123U;prmt.b32 _r1099,_r1116,0,0x123U;shl.b32 _r1100,_r97,24;mov.b32 _r1101,0;st.global.v4.u32 [_d50],{_r1098,_r1099,_r1100,_r1101};
-add.s64 _d610,_d50,16;prmt.b32 _r1102,_r1114,0,0x123U;prmt.b32 _r1103,_r1113,0,0x123U;st.global.v4.u32 [_d610],{_r1102,_r1103,_r1995,_r1101};add.s64 _d611,_d50,32;
-st.global.v4.u32 [_d611],{_r1104,_r1105,_r1106,_r1107};_L291: add.s32 _r2087,_r2087,1;add.s32 _r2086,_r2086,256;setp.ne.b32 _p480,_r58,_r2087;@_p480 bra _L289;bra.uni _L292;_L289: .pragma "nounroll";
-add.s32 _r1023,_r60,_r2087;setp.eq.b32 _p472,_r65,_r2087;selp.b32 _r97,8,0,_p472;and.b32 _r1024,_r1023,_r63;mul.wide.u32 _d594,_r1024,64;add.s64 _d50,_d1121,_d594;setp.lt.u32 _p473,_r2087,_r57;
-or.pred _p474,_p896,_p473;@_p474 bra _L290;add.s32 _r98,_r64,_r2087;setp.ne.b32 _p475,_r98,-1;@_p475 bra _L293;bra.uni _L294;_L293: ld.b32 _r1036,[_d11+240];add.s32 _r1037,_r98,_r1036;
-add.s32 _r1038,_r1037,1;ld.b64 _d597,[_d11+232];mul.wide.u32 _d598,_r1038,32;add.s64 _d599,_d597,_d598;ld.b64 _d600,[_d599];ld.b64 _d601,[_d599+8];ld.v2.b32 {_r1039,_r1040},[_d599+16];
-ld.b32 _r1041,[_d599+24];setp.eq.b32 _p476,_r1041,0;cvt.u32.u64 _r1042,_d601;{ .reg .b32 tmp; mov.b64 {tmp,_r1043},_d601; }prmt.b32 _r1033,_r1040,0,0x123U;prmt.b32 _r1034,_r1043,0,0x123U;
-prmt.b32 _r1035,_r1042,0,0x123U;and.b32 _r1044,_r2086,16776960;selp.b32 _r1045,16,8,_p476;or.b32 _r1046,_r1045,_r1044;cvt.u32.u64 _r1047,_d600;{ .reg .b32 tmp; mov.b64 {tmp,_r1048},_d600; }
-shl.b32 _r1049,_r62,8;or.b32 _r1050,_r1049,3;prmt.b32 _r1025,_r1046,0,0x123U;prmt.b32 _r1026,_r1050,0,0x123U;shl.b32 _r1051,_r97,24;or.b32 _r1052,_r1051,-2147483648;
-selp.b32 _r1027,_r1051,_r1052,_p476;mov.b32 _r1028,0;st.global.v4.u32 [_d50],{_r1025,_r1026,_r1027,_r1028};add.s64 _d595,_d50,16;prmt.b32 _r1029,_r1048,0,0x123U;prmt.b32 _r1030,_r1047,0,0x123U;
-prmt.b32 _r1031,_r1039,0,0x123U;st.global.v4.u32 [_d595],{_r1029,_r1030,_r1031,_r1028};add.s64 _d596,_d50,32;mov.b32 _r1032,134217728;st.global.v4.u32 [_d596],{_r1032,_r1033,_r1034,_r1035};
-bra.uni _L291;_L294: @_p891 bra _L295;bra.uni _L296;_L295: cvt.u32.u64 _r1089,_d153;{ .reg .b32 tmp; mov.b64 {tmp,_r1090},_d153; }and.b32 _r1091,_r2086,16776960;or.b32 _r1092,_r1091,8;
-cvt.u32.u64 _r1093,_d4;{ .reg .b32 tmp; mov.b64 {tmp,_r1094},_d4; }shl.b32 _r1095,_r62,8;or.b32 _r1096,_r1095,3;prmt.b32 _r1082,_r1092,0,0x123U;prmt.b32 _r1083,_r1096,0,0x123U;shl.b32 _r1097,_r97,24;
-or.b32 _r1084,_r1097,-2147483648;mov.b32 _r1085,0;st.global.v4.u32 [_d50],{_r1082,_r1083,_r1084,_r1085};add.s64 _d608,_d50,16;prmt.b32 _r1086,_r1094,0,0x123U;prmt.b32 _r1087,_r1093,0,0x123U;
-st.global.v4.u32 [_d608],{_r1086,_r1087,_r54,_r1085};add.s64 _d609,_d50,32;mov.b32 _r1088,134217856;st.global.v4.u32 [_d609],{_r1088,_r1089,_r1090,_r1085};bra.uni _L291;_L296:
-setp.ne.b32 _p477,_r57,_r2087;ld.b64 _d606,[_d11+216];ld.b32 _r1066,[_d11+224];add.s64 _d602,_d11,544;ld.relaxed.gpu.global.u32 _r1053,[_d602];setp.ne.b32 _p478,_r1053,0;ld.b32 _r1067,[_d11+240];
-setp.eq.b32 _p479,_r1067,0;selp.b32 _r1068,128,0,_p479;selp.b32 _r1069,128,_r1068,_p478;selp.b32 _r1070,128,_r1069,_p477;or.b32 _r1071,_r1070,_r97;cvt.u32.u64 _r1072,_d153;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1073},_d153; }prmt.b32 _r1060,_r1073,0,0x123U;prmt.b32 _r1061,_r1072,0,0x123U;and.b32 _r1074,_r2086,16776960;or.b32 _r1075,_r1074,18;cvt.u32.u64 _r1076,_d4;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1077},_d4; }shl.b32 _r1078,_r62,8;or.b32 _r1079,_r1078,4;prmt.b32 _r1054,_r1075,0,0x123U;prmt.b32 _r1055,_r1079,0,0x123U;shl.b32 _r1056,_r1071,24;mov.b32 _r1057,0;
-st.global.v4.u32 [_d50],{_r1054,_r1055,_r1056,_r1057};add.s64 _d603,_d50,16;prmt.b32 _r1058,_r1077,0,0x123U;prmt.b32 _r1059,_r1076,0,0x123U;st.global.v4.u32 [_d603],{_r1058,_r1059,_r54,_r1057};
-add.s64 _d604,_d50,32;st.global.v4.u32 [_d604],{_r1060,_r1061,_r1057,_r1057};add.s64 _d605,_d50,48;add.s64 _d607,_d606,256;cvt.u32.u64 _r1080,_d607;prmt.b32 _r1065,_r1080,0,0x123U;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1081},_d607; }prmt.b32 _r1064,_r1081,0,0x123U;prmt.b32 _r1063,_r1066,0,0x123U;mov.b32 _r1062,134217728;st.global.v4.u32 [_d605],{_r1062,_r1063,_r1064,_r1065};
-bra.uni _L291;_L292: setp.eq.b64 _p481,_d30,0;setp.eq.b32 _p482,_r55,0;and.pred _p483,_p481,_p482;and.b32 _r1989,_r2062,1;and.b32 _r1990,_r64,31;cvt.u32.u64 _r1991,_d29;and.b32 _r1992,_r63,_r60;
-setp.eq.b32 _p889,_r58,1;add.s32 _r1993,_r60,32;@_p483 bra _L297;bra.uni _L298;_L297: and.b64 _d612,_d472,-4294967296;add.s64 _d51,_d612,_d27;or.b64 _d614,_d51,1;
-atom.relaxed.gpu.global.cas.b64 _d613,[_d11],_d51,_d614;setp.eq.b32 _p486,_r1989,0;@_p486 bra _L299;bra.uni _L300;_L299: fence.acq_rel.gpu;bra.uni _L301;_L298: setp.ne.b32 _p484,_r1989,0;
-not.pred _p485,_p484;@_p485 bra _L302;bra.uni _L303;_L302: fence.acq_rel.gpu;bra.uni _L304;_L300: fence.acq_rel.sys;_L301: setp.ne.b64 _p487,_d613,_d51;@_p487 bra _L304;mov.b32 _r1125,-1;
-shr.u32 _r1126,_r1125,_r1990;cvt.u64.u32 _d636,_r1126;and.b32 _r1127,_r1991,31;shl.b64 _d637,_d636,_r1127;shr.u64 _d642,_d637,32;shr.u32 _r1128,_r1992,5;mul.wide.u32 _d638,_r1128,8;
-add.s64 _d634,_d31,_d638;and.b64 _d635,_d637,4294967295;atom.relaxed.gpu.global.xor.b64 _d633,[_d634],_d635;setp.eq.b64 _p493,_d642,0;or.pred _p494,_p889,_p493;@_p494 bra _L305;
-and.b32 _r1129,_r63,_r1993;shr.u32 _r1130,_r1129,5;mul.wide.u32 _d639,_r1130,8;add.s64 _d641,_d31,_d639;atom.relaxed.gpu.global.xor.b64 _d640,[_d641],_d642;_L305:
-{ .reg .b32 tmp; mov.b64 {tmp,_r1132},_d51; }and.b32 _r1133,_r1132,65535;prmt.b32 _r1131,_r1133,0,0x123U;st.relaxed.sys.global.u32 [_d32],_r1131;setp.eq.b64 _p495,_d33,0;@_p495 bra _L306;
-@_p486 bra _L307;bra.uni _L308;_L307: fence.acq_rel.gpu;bra.uni _L309;_L303: fence.acq_rel.sys;_L304: mov.b32 _r1117,-1;shr.u32 _r1118,_r1117,_r1990;cvt.u64.u32 _d618,_r1118;and.b32 _r1119,_r1991,31;
-shl.b64 _d52,_d618,_r1119;shr.u64 _d622,_d52,32;shr.u32 _r1120,_r1992,5;mul.wide.u32 _d619,_r1120,8;add.s64 _d616,_d31,_d619;and.b64 _d617,_d52,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d615,[_d616],_d617;setp.eq.b64 _p488,_d622,0;or.pred _p489,_p889,_p488;and.b32 _r1121,_r63,_r1993;shr.u32 _r1122,_r1121,5;mul.wide.u32 _d620,_r1122,8;
-add.s64 _d629,_d31,_d620;mov.b32 _r2088,0;@_p489 bra _L310;atom.relaxed.gpu.global.xor.b64 _d621,[_d629],_d622;{ .reg .b32 tmp; mov.b64 {tmp,_r2088},_d621; }_L310: cvt.u32.u64 _r1123,_d622;
-shr.u64 _d623,_d615,32;and.b64 _d624,_d623,_d52;and.b32 _r100,_r2088,_r1123;setp.ne.b64 _p490,_d624,0;@_p490 bra _L311;bra.uni _L312;_L311: shl.b64 _d625,_d624,32;not.b64 _d627,_d625;
-atom.relaxed.gpu.global.and.b64 _d626,[_d616],_d627;_L312: cvt.u32.u64 _r99,_d624;setp.eq.b32 _p491,_r100,0;@_p491 bra _L313;cvt.u64.u32 _d631,_r100;shl.b64 _d632,_d631,32;not.b64 _d630,_d632;
-atom.relaxed.gpu.global.and.b64 _d628,[_d629],_d630;_L313: or.b32 _r1124,_r100,_r99;setp.ne.b32 _p492,_r1124,0;or.pred _p899,_p482,_p492;bra.uni _L314;_L308: fence.acq_rel.sys;_L309:
-shr.u32 _r1134,_r1131,8;prmt.b32 _r1135,_r62,0,0x123U;shr.u32 _r1136,_r1135,8;cvt.u64.u32 _d644,_r1136;shl.b64 _d645,_d644,32;cvt.u64.u32 _d646,_r1134;or.b64 _d643,_d645,_d646;
-st.mmio.relaxed.sys.global.u64 [_d33],_d643;_L306: shl.b64 _d649,_d26,3;not.b64 _d650,_d649;or.b64 _d648,_d28,_d650;atom.release.gpu.global.add.u64 _d647,[_d11],_d648;mov.pred _p899,0;_L314:
-mov.b32 _r2090,0;@_p362 bra _L288;ld.b32 _r1137,[_d11+240];setp.eq.b32 _p496,_r1137,0;@_p496 bra _L288;mov.u64 _d1129,%%globaltimer;add.s64 _d656,_d11,540;ld.relaxed.gpu.global.u32 _r1138,[_d656];
-setp.eq.b32 _p497,_r1138,0;@_p497 bra _L288;mov.b32 _r2089,0;bra.uni _L315;_L316: ld.relaxed.gpu.global.u32 _r1140,[_d656];setp.eq.b32 _p501,_r1140,0;mov.b32 _r2090,0;@_p501 bra _L288;_L315:
-.pragma "nounroll";mov.u64 _d53,%%globaltimer;sub.s64 _d54,_d53,_d1129;ld.b64 _d651,[_d11+192];ld.b64 _d652,[_d651];shr.u64 _d653,_d652,3;setp.le.u64 _p498,_d54,_d653;@_p498 bra _L317;
-add.s32 _r2089,_r2089,1;setp.eq.b32 _p499,_r2089,8;mov.b32 _r2090,0;mov.b64 _d1129,_d53;@_p499 bra _L288;_L317: setp.gt.u64 _p500,_d54,32000;@_p500 bra _L318;bra.uni _L316;_L318: shr.u64 _d654,_d54,7;
-min.u64 _d655,_d654,4000;cvt.u32.u64 _r1139,_d655;nanosleep.u32 _r1139;bra.uni _L316;_L288: setp.eq.b32 _p508,_r2090,0;setp.eq.b32 _p509,_r2090,26;or.pred _p510,_p508,_p509;and.pred _p511,_p510,_p899;
-selp.b32 _r2103,26,_r2090,_p508;not.pred _p512,_p511;@_p512 bra _L319;ld.b64 _d55,[_d11+136];ld.v2.b64 {_d56,_d57},[_d11+144];ld.v4.b32 {_r101,_r102,_r103,_r1142},[_d11+160];mov.b64 _d662,2;
-atom.release.gpu.global.or.b64 _d661,[_d11],_d662;and.b64 _d663,_d661,2;setp.ne.b64 _p513,_d663,0;mov.b32 _r2103,26;@_p513 bra _L319;and.b64 _d664,_d661,1;setp.ne.b64 _p514,_d664,0;
-not.pred _p515,_p514;@_p515 bra _L320;mov.u64 _d1130,%%globaltimer;ld.relaxed.gpu.global.u64 _d665,[_d11];and.b64 _d666,_d665,1;setp.ne.b64 _p516,_d666,0;not.pred _p517,_p516;@_p517 bra _L320;
-bra.uni _L321;_L320: mov.b64 _d679,3;atom.acquire.gpu.global.xor.b64 _d678,[_d11],_d679;{ .reg .b32 tmp; mov.b64 {tmp,_r104},_d678; }cvt.u32.u64 _r1145,_d678;shr.u32 _r1146,_r1145,3;
-sub.s32 _r105,_r104,_r1146;shr.u64 _d680,_d678,2;and.b64 _d681,_d680,1;setp.ne.b64 _p528,_d681,0;setp.eq.b32 _p529,_r1146,0;or.pred _p530,_p528,_p529;mov.b32 _r2096,_r105;@_p530 bra _L322;
-bra.uni _L323;_L322: setp.eq.b32 _p561,_r2096,_r105;@_p561 bra _L324;and.b32 _r125,_r103,1;setp.eq.b32 _p562,_r125,0;@_p562 bra _L325;bra.uni _L326;_L325: fence.acq_rel.gpu;bra.uni _L327;_L328:
-setp.lt.s32 _p560,_r2094,0;@_p560 bra _L323;bra.uni _L322;_L323: .pragma "nounroll";add.s32 _r107,_r101,-1;and.b32 _r1147,_r2096,_r107;shr.u32 _r1148,_r1147,5;mul.wide.u32 _d698,_r1148,8;
-add.s64 _d683,_d55,_d698;ld.relaxed.gpu.global.u64 _d682,[_d683];add.s32 _r1149,_r2096,32;and.b32 _r1150,_r1149,_r107;shr.u32 _r1151,_r1150,5;mul.wide.u32 _d699,_r1151,8;add.s64 _d685,_d55,_d699;
-ld.relaxed.gpu.global.u64 _d684,[_d685];add.s32 _r1152,_r2096,64;and.b32 _r1153,_r1152,_r107;shr.u32 _r1154,_r1153,5;mul.wide.u32 _d700,_r1154,8;add.s64 _d687,_d55,_d700;
-ld.relaxed.gpu.global.u64 _d686,[_d687];add.s32 _r1155,_r2096,96;and.b32 _r1156,_r1155,_r107;shr.u32 _r1157,_r1156,5;mul.wide.u32 _d701,_r1157,8;add.s64 _d689,_d55,_d701;
-ld.relaxed.gpu.global.u64 _d688,[_d689];add.s32 _r1158,_r2096,128;and.b32 _r1159,_r1158,_r107;shr.u32 _r1160,_r1159,5;mul.wide.u32 _d702,_r1160,8;add.s64 _d691,_d55,_d702;
-ld.relaxed.gpu.global.u64 _d690,[_d691];add.s32 _r1161,_r2096,160;and.b32 _r1162,_r1161,_r107;shr.u32 _r1163,_r1162,5;mul.wide.u32 _d703,_r1163,8;add.s64 _d693,_d55,_d703;
-ld.relaxed.gpu.global.u64 _d692,[_d693];add.s32 _r1164,_r2096,192;and.b32 _r1165,_r1164,_r107;shr.u32 _r1166,_r1165,5;mul.wide.u32 _d704,_r1166,8;add.s64 _d695,_d55,_d704;
-ld.relaxed.gpu.global.u64 _d694,[_d695];add.s32 _r1167,_r2096,224;and.b32 _r1168,_r1167,_r107;shr.u32 _r1169,_r1168,5;mul.wide.u32 _d705,_r1169,8;add.s64 _d697,_d55,_d705;
-ld.relaxed.gpu.global.u64 _d696,[_d697];cvt.u32.u64 _r1170,_d682;max.u32 _r115,_r101,32;and.b32 _r1171,_r2096,_r115;setp.ne.b32 _p531,_r1171,0;selp.b32 _r1172,-1,0,_p531;xor.b32 _r1173,_r1170,_r1172;
-and.b32 _r1174,_r2096,31;shr.u32 _r1175,_r1173,_r1174;not.b32 _r116,_r1175;setp.eq.b32 _p532,_r116,0;mov.b32 _r2092,32;@_p532 bra _L329;add.s32 _r1176,_r116,-1;not.b32 _r1177,_r116;
-and.b32 _r1178,_r1177,_r1176;popc.b32 _r2092,_r1178;_L329: and.b32 _r114,_r2096,-32;add.s32 _r2096,_r2092,_r2096;sub.s32 _r1179,_r2096,_r114;add.s32 _r1180,_r1179,-32;setp.lt.s32 _p533,_r1180,0;
-@_p533 bra _L330;cvt.u32.u64 _r1181,_d684;and.b32 _r1182,_r2096,_r115;setp.ne.b32 _p534,_r1182,0;selp.b32 _r1183,-1,0,_p534;xor.b32 _r1184,_r1181,_r1183;and.b32 _r1185,_r2096,31;
-shr.u32 _r1186,_r1184,_r1185;not.b32 _r118,_r1186;setp.eq.b32 _p535,_r118,0;mov.b32 _r2095,32;@_p535 bra _L331;add.s32 _r1187,_r118,-1;not.b32 _r1188,_r118;and.b32 _r1189,_r1188,_r1187;
-popc.b32 _r2095,_r1189;_L331: add.s32 _r2096,_r2095,_r2096;_L330: sub.s32 _r1190,_r2096,_r114;add.s32 _r1191,_r1190,-64;setp.lt.s32 _p536,_r1191,0;@_p536 bra _L332;cvt.u32.u64 _r108,_d686;
-and.b32 _r1192,_r2096,_r115;setp.ne.b32 _p537,_r1192,0;selp.b32 _r1193,-1,0,_p537;xor.b32 _r1194,_r108,_r1193;and.b32 _r1195,_r2096,31;shr.u32 _r1196,_r1194,_r1195;not.b32 _r119,_r1196;
-setp.eq.b32 _p538,_r119,0;mov.b32 _r2097,32;@_p538 bra _L333;add.s32 _r1197,_r119,-1;not.b32 _r1198,_r119;and.b32 _r1199,_r1198,_r1197;popc.b32 _r2097,_r1199;_L333: add.s32 _r2096,_r2097,_r2096;_L332:
-sub.s32 _r1200,_r2096,_r114;add.s32 _r1201,_r1200,-96;setp.lt.s32 _p539,_r1201,0;@_p539 bra _L334;cvt.u32.u64 _r109,_d688;and.b32 _r1202,_r2096,_r115;setp.ne.b32 _p540,_r1202,0;
-selp.b32 _r1203,-1,0,_p540;xor.b32 _r1204,_r109,_r1203;and.b32 _r1205,_r2096,31;shr.u32 _r1206,_r1204,_r1205;not.b32 _r120,_r1206;setp.eq.b32 _p541,_r120,0;mov.b32 _r2098,32;@_p541 bra _L335;
-add.s32 _r1207,_r120,-1;not.b32 _r1208,_r120;and.b32 _r1209,_r1208,_r1207;popc.b32 _r2098,_r1209;_L335: add.s32 _r2096,_r2098,_r2096;_L334: sub.s32 _r1210,_r2096,_r114;add.s32 _r1211,_r1210,-128;
-setp.lt.s32 _p542,_r1211,0;@_p542 bra _L336;cvt.u32.u64 _r110,_d690;and.b32 _r1212,_r2096,_r115;setp.ne.b32 _p543,_r1212,0;selp.b32 _r1213,-1,0,_p543;xor.b32 _r1214,_r110,_r1213;
-and.b32 _r1215,_r2096,31;shr.u32 _r1216,_r1214,_r1215;not.b32 _r121,_r1216;setp.eq.b32 _p544,_r121,0;mov.b32 _r2099,32;@_p544 bra _L337;add.s32 _r1217,_r121,-1;not.b32 _r1218,_r121;
-and.b32 _r1219,_r1218,_r1217;popc.b32 _r2099,_r1219;_L337: add.s32 _r2096,_r2099,_r2096;_L336: sub.s32 _r1220,_r2096,_r114;add.s32 _r1221,_r1220,-160;setp.lt.s32 _p545,_r1221,0;@_p545 bra _L338;
-cvt.u32.u64 _r111,_d692;and.b32 _r1222,_r2096,_r115;setp.ne.b32 _p546,_r1222,0;selp.b32 _r1223,-1,0,_p546;xor.b32 _r1224,_r111,_r1223;and.b32 _r1225,_r2096,31;shr.u32 _r1226,_r1224,_r1225;
-not.b32 _r122,_r1226;setp.eq.b32 _p547,_r122,0;mov.b32 _r2100,32;@_p547 bra _L339;add.s32 _r1227,_r122,-1;not.b32 _r1228,_r122;and.b32 _r1229,_r1228,_r1227;popc.b32 _r2100,_r1229;_L339:
-add.s32 _r2096,_r2100,_r2096;_L338: sub.s32 _r1230,_r2096,_r114;add.s32 _r1231,_r1230,-192;setp.lt.s32 _p548,_r1231,0;@_p548 bra _L340;cvt.u32.u64 _r112,_d694;and.b32 _r1232,_r2096,_r115;
-setp.ne.b32 _p549,_r1232,0;selp.b32 _r1233,-1,0,_p549;xor.b32 _r1234,_r112,_r1233;and.b32 _r1235,_r2096,31;shr.u32 _r1236,_r1234,_r1235;not.b32 _r123,_r1236;setp.eq.b32 _p550,_r123,0;
-mov.b32 _r2101,32;@_p550 bra _L341;add.s32 _r1237,_r123,-1;not.b32 _r1238,_r123;and.b32 _r1239,_r1238,_r1237;popc.b32 _r2101,_r1239;_L341: add.s32 _r2096,_r2101,_r2096;_L340:
-sub.s32 _r1240,_r2096,_r114;add.s32 _r1241,_r1240,-224;setp.lt.s32 _p551,_r1241,0;@_p551 bra _L342;cvt.u32.u64 _r113,_d696;and.b32 _r1242,_r2096,_r115;setp.ne.b32 _p552,_r1242,0;
-selp.b32 _r1243,-1,0,_p552;xor.b32 _r1244,_r113,_r1243;and.b32 _r1245,_r2096,31;shr.u32 _r1246,_r1244,_r1245;not.b32 _r124,_r1246;setp.eq.b32 _p553,_r124,0;mov.b32 _r2102,32;@_p553 bra _L343;
-add.s32 _r1247,_r124,-1;not.b32 _r1248,_r124;and.b32 _r1249,_r1248,_r1247;popc.b32 _r2102,_r1249;_L343: add.s32 _r2096,_r2102,_r2096;_L342: add.s32 _r1250,_r114,256;setp.ne.b32 _p554,_r2096,_r1250;
-sub.s32 _r2094,_r2096,_r104;setp.lt.s32 _p555,_r2094,0;and.pred _p556,_p554,_p555;@_p556 bra _L344;bra.uni _L328;_L344: and.b32 _r1251,_r2096,31;or.b32 _r1252,_r1251,32;mov.b64 _d709,1;
-shl.b64 _d708,_d709,_r1252;and.b32 _r1253,_r2096,_r107;shr.u32 _r1254,_r1253,5;mul.wide.u32 _d710,_r1254,8;add.s64 _d707,_d55,_d710;atom.relaxed.gpu.global.or.b64 _d706,[_d707],_d708;
-and.b32 _r1255,_r2096,_r115;setp.ne.b32 _p557,_r1255,0;cvt.u32.u64 _r1256,_d706;selp.b32 _r1257,-1,0,_p557;xor.b32 _r1258,_r1256,_r1257;shr.u32 _r1259,_r1258,_r1251;not.b32 _r117,_r1259;
-setp.eq.b32 _p558,_r117,0;mov.b32 _r2093,32;@_p558 bra _L345;add.s32 _r1260,_r117,-1;not.b32 _r1261,_r117;and.b32 _r1262,_r1261,_r1260;popc.b32 _r2093,_r1262;_L345: setp.eq.b32 _p559,_r2093,0;
-@_p559 bra _L322;add.s32 _r2096,_r2093,_r2096;sub.s32 _r2094,_r2096,_r104;bra.uni _L328;_L321: mov.b32 _r2091,0;bra.uni _L346;_L347: ld.relaxed.gpu.global.u64 _d672,[_d11];and.b64 _d673,_d672,1;
-setp.ne.b64 _p521,_d673,0;not.pred _p522,_p521;@_p522 bra _L320;_L346: .pragma "nounroll";mov.u64 _d58,%%globaltimer;sub.s64 _d59,_d58,_d1130;ld.b64 _d667,[_d11+192];ld.b64 _d668,[_d667];
-shr.u64 _d669,_d668,3;setp.le.u64 _p518,_d59,_d669;@_p518 bra _L348;add.s32 _r2091,_r2091,1;setp.eq.b32 _p519,_r2091,8;mov.b64 _d1130,_d58;@_p519 bra _L349;_L348: setp.gt.u64 _p520,_d59,32000;
-@_p520 bra _L350;bra.uni _L347;_L350: shr.u64 _d670,_d59,7;min.u64 _d671,_d670,4000;cvt.u32.u64 _r1143,_d671;nanosleep.u32 _r1143;bra.uni _L347;_L326: fence.acq_rel.sys;_L327:
-and.b32 _r1264,_r2096,65535;prmt.b32 _r1263,_r1264,0,0x123U;st.relaxed.sys.global.u32 [_d56],_r1263;setp.eq.b64 _p563,_d57,0;@_p563 bra _L324;@_p562 bra _L351;bra.uni _L352;_L351: fence.acq_rel.gpu;
-bra.uni _L353;_L352: fence.acq_rel.sys;_L353: shr.u32 _r1265,_r1263,8;prmt.b32 _r1266,_r102,0,0x123U;shr.u32 _r1267,_r1266,8;cvt.u64.u32 _d712,_r1267;shl.b64 _d713,_d712,32;cvt.u64.u32 _d714,_r1265;
-or.b64 _d711,_d713,_d714;st.mmio.relaxed.sys.global.u64 [_d57],_d711;_L324: sub.s32 _r1269,_r2096,_r105;mul.wide.u32 _d717,_r1269,8;not.b64 _d718,_d717;
-mov.u32 _r1268,%%lanemask_lt; shr.u32 _r1268,_r1268,31;cvt.u64.u32 _d719,_r1268;or.b64 _d716,_d719,_d718;atom.release.gpu.global.add.u64 _d715,[_d11],_d716;_L319: setp.eq.b32 _p564,_r2103,26;
-selp.b32 _r1272,0,_r2103,_p564;mov.b32 _r1271,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1271,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r1270,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1270,0,vote; }st.shared.u32 [_r4],_r1272;_L75: mov.b32 _r1274,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1274,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1273,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1273,0,vote; }ld.shared.u32 _r1275,[_r4];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1274,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1276,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1276,0,vote; }setp.gt.u32 _p565,_r1275,25;
-selp.b32 _r1277,24,_r1275,_p565;setp.eq.b32 _p566,_r1277,0;selp.b32 _r2212,26,_r1277,_p566;_L69: setp.ne.b32 _p567,_r2212,26;not.pred _p568,_p896;or.pred _p569,_p568,_p567;@_p569 bra _L2;_L67:
-setp.ne.b32 _p570,_r2008,0;@_p570 bra _L354;bra.uni _L355;_L354: mov.b32 _r1279,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1279,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r1278,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1278,0,vote; }bra.uni _L356;_L355: and.b32 _r330,_r2005,1;setp.eq.b64 _p41,_d180,0;add.s64 _d183,_d180,_d152;
-setp.ne.b32 _p4,_r330,0;selp.b64 _d5,0,_d183,_p41;and.pred _p571,_p152,_p895;@_p571 bra _L357;bra.uni _L358;_L357: and.b32 _r1973,_r10,4;setp.eq.b32 _p884,_r1973,0;
-mov.u32 _r1972,%%lanemask_lt; shr.u32 _r1972,_r1972,31;cvt.u64.u32 _d1095,_r1972;@_p884 bra _L359;bra.uni _L360;_L359: fence.acq_rel.sys;bra.uni _L361;_L358: setp.eq.b32 _p572,_r53,0;mov.pred _p903,0;
-@_p572 bra _L362;and.b32 _r187,_r10,4;add.s64 _d720,_d11,260;setp.eq.b32 _p573,_r187,0;ld.relaxed.gpu.global.u32 _r1280,[_d720];setp.ne.b32 _p574,_r1280,0;or.pred _p903,_p573,_p574;_L362:
-mov.b32 _r2209,26;@_p572 bra _L363;ld.relaxed.gpu.global.u64 _d721,[_d11];{ .reg .b32 tmp; mov.b64 {tmp,_r188},_d721; }add.s64 _d810,_d11,384;ld.acquire.gpu.global.u64 _d722,[_d810];
-setp.lt.u64 _p575,_d722,4294967296;cvt.u32.u64 _r1281,_d722;sub.s32 _r1282,_r1281,_r188;setp.gt.s32 _p576,_r1282,-1;and.pred _p577,_p575,_p576;@_p577 bra _L363;mov.b32 _r2144,0;mov.b64 _d1143,100000;
-_L364: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d723,[_d11];cvt.u32.u64 _r1283,_d723;shr.u32 _r1284,_r1283,3;setp.ne.b32 _p578,_r1284,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1285},_d723; }
-sub.s32 _r1286,_r1285,_r1284;and.b32 _r1287,_r1286,31;setp.eq.b32 _p579,_r1287,0;selp.b32 _r1288,-31,0,_p579;selp.b32 _r1289,_r1288,0,_p578;add.s32 _r1290,_r1284,_r188;sub.s32 _r1291,_r1285,_r1290;
-add.s32 _r1292,_r1291,_r1289;setp.gt.s32 _p580,_r1292,-1;mov.b32 _r2157,26;@_p580 bra _L365;ld.b64 _d95,[_d11+136];ld.v2.b64 {_d96,_d97},[_d11+144];ld.v4.b32 {_r189,_r190,_r191,_r1293},[_d11+160];
-mov.b64 _d725,2;atom.release.gpu.global.or.b64 _d724,[_d11],_d725;and.b64 _d726,_d724,2;setp.ne.b64 _p581,_d726,0;@_p581 bra _L365;and.b64 _d727,_d724,1;setp.ne.b64 _p582,_d727,0;not.pred _p583,_p582;
-@_p583 bra _L366;mov.u64 _d1144,%%globaltimer;ld.relaxed.gpu.global.u64 _d728,[_d11];and.b64 _d729,_d728,1;setp.ne.b64 _p584,_d729,0;not.pred _p585,_p584;@_p585 bra _L366;bra.uni _L367;_L366:
-mov.b64 _d741,3;atom.acquire.gpu.global.xor.b64 _d740,[_d11],_d741;{ .reg .b32 tmp; mov.b64 {tmp,_r192},_d740; }cvt.u32.u64 _r1296,_d740;shr.u32 _r1297,_r1296,3;sub.s32 _r193,_r192,_r1297;
-shr.u64 _d742,_d740,2;and.b64 _d743,_d742,1;setp.ne.b64 _p596,_d743,0;setp.eq.b32 _p597,_r1297,0;or.pred _p598,_p596,_p597;mov.b32 _r2150,_r193;@_p598 bra _L368;bra.uni _L369;_L368:
-setp.eq.b32 _p629,_r2150,_r193;@_p629 bra _L370;and.b32 _r213,_r191,1;setp.eq.b32 _p630,_r213,0;@_p630 bra _L371;bra.uni _L372;_L371: fence.acq_rel.gpu;bra.uni _L373;_L374: setp.lt.s32 _p628,_r2148,0;
-@_p628 bra _L369;bra.uni _L368;_L369: .pragma "nounroll";add.s32 _r195,_r189,-1;and.b32 _r1298,_r2150,_r195;shr.u32 _r1299,_r1298,5;mul.wide.u32 _d760,_r1299,8;add.s64 _d745,_d95,_d760;
-ld.relaxed.gpu.global.u64 _d744,[_d745];add.s32 _r1300,_r2150,32;and.b32 _r1301,_r1300,_r195;shr.u32 _r1302,_r1301,5;mul.wide.u32 _d761,_r1302,8;add.s64 _d747,_d95,_d761;
-ld.relaxed.gpu.global.u64 _d746,[_d747];add.s32 _r1303,_r2150,64;and.b32 _r1304,_r1303,_r195;shr.u32 _r1305,_r1304,5;mul.wide.u32 _d762,_r1305,8;add.s64 _d749,_d95,_d762;
-ld.relaxed.gpu.global.u64 _d748,[_d749];add.s32 _r1306,_r2150,96;and.b32 _r1307,_r1306,_r195;shr.u32 _r1308,_r1307,5;mul.wide.u32 _d763,_r1308,8;add.s64 _d751,_d95,_d763;
-ld.relaxed.gpu.global.u64 _d750,[_d751];add.s32 _r1309,_r2150,128;and.b32 _r1310,_r1309,_r195;shr.u32 _r1311,_r1310,5;mul.wide.u32 _d764,_r1311,8;add.s64 _d753,_d95,_d764;
-ld.relaxed.gpu.global.u64 _d752,[_d753];add.s32 _r1312,_r2150,160;and.b32 _r1313,_r1312,_r195;shr.u32 _r1314,_r1313,5;mul.wide.u32 _d765,_r1314,8;add.s64 _d755,_d95,_d765;
-ld.relaxed.gpu.global.u64 _d754,[_d755];add.s32 _r1315,_r2150,192;and.b32 _r1316,_r1315,_r195;shr.u32 _r1317,_r1316,5;mul.wide.u32 _d766,_r1317,8;add.s64 _d757,_d95,_d766;
-ld.relaxed.gpu.global.u64 _d756,[_d757];add.s32 _r1318,_r2150,224;and.b32 _r1319,_r1318,_r195;shr.u32 _r1320,_r1319,5;mul.wide.u32 _d767,_r1320,8;add.s64 _d759,_d95,_d767;
-ld.relaxed.gpu.global.u64 _d758,[_d759];cvt.u32.u64 _r1321,_d744;max.u32 _r203,_r189,32;and.b32 _r1322,_r2150,_r203;setp.ne.b32 _p599,_r1322,0;selp.b32 _r1323,-1,0,_p599;xor.b32 _r1324,_r1321,_r1323;
-and.b32 _r1325,_r2150,31;shr.u32 _r1326,_r1324,_r1325;not.b32 _r204,_r1326;setp.eq.b32 _p600,_r204,0;mov.b32 _r2146,32;@_p600 bra _L375;add.s32 _r1327,_r204,-1;not.b32 _r1328,_r204;
-and.b32 _r1329,_r1328,_r1327;popc.b32 _r2146,_r1329;_L375: and.b32 _r202,_r2150,-32;add.s32 _r2150,_r2146,_r2150;sub.s32 _r1330,_r2150,_r202;add.s32 _r1331,_r1330,-32;setp.lt.s32 _p601,_r1331,0;
-@_p601 bra _L376;cvt.u32.u64 _r1332,_d746;and.b32 _r1333,_r2150,_r203;setp.ne.b32 _p602,_r1333,0;selp.b32 _r1334,-1,0,_p602;xor.b32 _r1335,_r1332,_r1334;and.b32 _r1336,_r2150,31;
-shr.u32 _r1337,_r1335,_r1336;not.b32 _r206,_r1337;setp.eq.b32 _p603,_r206,0;mov.b32 _r2149,32;@_p603 bra _L377;add.s32 _r1338,_r206,-1;not.b32 _r1339,_r206;and.b32 _r1340,_r1339,_r1338;
-popc.b32 _r2149,_r1340;_L377: add.s32 _r2150,_r2149,_r2150;_L376: sub.s32 _r1341,_r2150,_r202;add.s32 _r1342,_r1341,-64;setp.lt.s32 _p604,_r1342,0;@_p604 bra _L378;cvt.u32.u64 _r196,_d748;
-and.b32 _r1343,_r2150,_r203;setp.ne.b32 _p605,_r1343,0;selp.b32 _r1344,-1,0,_p605;xor.b32 _r1345,_r196,_r1344;and.b32 _r1346,_r2150,31;shr.u32 _r1347,_r1345,_r1346;not.b32 _r207,_r1347;
-setp.eq.b32 _p606,_r207,0;mov.b32 _r2151,32;@_p606 bra _L379;add.s32 _r1348,_r207,-1;not.b32 _r1349,_r207;and.b32 _r1350,_r1349,_r1348;popc.b32 _r2151,_r1350;_L379: add.s32 _r2150,_r2151,_r2150;_L378:
-sub.s32 _r1351,_r2150,_r202;add.s32 _r1352,_r1351,-96;setp.lt.s32 _p607,_r1352,0;@_p607 bra _L380;cvt.u32.u64 _r197,_d750;and.b32 _r1353,_r2150,_r203;setp.ne.b32 _p608,_r1353,0;
-selp.b32 _r1354,-1,0,_p608;xor.b32 _r1355,_r197,_r1354;and.b32 _r1356,_r2150,31;shr.u32 _r1357,_r1355,_r1356;not.b32 _r208,_r1357;setp.eq.b32 _p609,_r208,0;mov.b32 _r2152,32;@_p609 bra _L381;
-add.s32 _r1358,_r208,-1;not.b32 _r1359,_r208;and.b32 _r1360,_r1359,_r1358;popc.b32 _r2152,_r1360;_L381: add.s32 _r2150,_r2152,_r2150;_L380: sub.s32 _r1361,_r2150,_r202;add.s32 _r1362,_r1361,-128;
-setp.lt.s32 _p610,_r1362,0;@_p610 bra _L382;cvt.u32.u64 _r198,_d752;and.b32 _r1363,_r2150,_r203;setp.ne.b32 _p611,_r1363,0;selp.b32 _r1364,-1,0,_p611;xor.b32 _r1365,_r198,_r1364;
-and.b32 _r1366,_r2150,31;shr.u32 _r1367,_r1365,_r1366;not.b32 _r209,_r1367;setp.eq.b32 _p612,_r209,0;mov.b32 _r2153,32;@_p612 bra _L383;add.s32 _r1368,_r209,-1;not.b32 _r1369,_r209;
-and.b32 _r1370,_r1369,_r1368;popc.b32 _r2153,_r1370;_L383: add.s32 _r2150,_r2153,_r2150;_L382: sub.s32 _r1371,_r2150,_r202;add.s32 _r1372,_r1371,-160;setp.lt.s32 _p613,_r1372,0;@_p613 bra _L384;
-cvt.u32.u64 _r199,_d754;and.b32 _r1373,_r2150,_r203;setp.ne.b32 _p614,_r1373,0;selp.b32 _r1374,-1,0,_p614;xor.b32 _r1375,_r199,_r1374;and.b32 _r1376,_r2150,31;shr.u32 _r1377,_r1375,_r1376;
-not.b32 _r210,_r1377;setp.eq.b32 _p615,_r210,0;mov.b32 _r2154,32;@_p615 bra _L385;add.s32 _r1378,_r210,-1;not.b32 _r1379,_r210;and.b32 _r1380,_r1379,_r1378;popc.b32 _r2154,_r1380;_L385:
-add.s32 _r2150,_r2154,_r2150;_L384: sub.s32 _r1381,_r2150,_r202;add.s32 _r1382,_r1381,-192;setp.lt.s32 _p616,_r1382,0;@_p616 bra _L386;cvt.u32.u64 _r200,_d756;and.b32 _r1383,_r2150,_r203;
-setp.ne.b32 _p617,_r1383,0;selp.b32 _r1384,-1,0,_p617;xor.b32 _r1385,_r200,_r1384;and.b32 _r1386,_r2150,31;shr.u32 _r1387,_r1385,_r1386;not.b32 _r211,_r1387;setp.eq.b32 _p618,_r211,0;
-mov.b32 _r2155,32;@_p618 bra _L387;add.s32 _r1388,_r211,-1;not.b32 _r1389,_r211;and.b32 _r1390,_r1389,_r1388;popc.b32 _r2155,_r1390;_L387: add.s32 _r2150,_r2155,_r2150;_L386:
-sub.s32 _r1391,_r2150,_r202;add.s32 _r1392,_r1391,-224;setp.lt.s32 _p619,_r1392,0;@_p619 bra _L388;cvt.u32.u64 _r201,_d758;and.b32 _r1393,_r2150,_r203;setp.ne.b32 _p620,_r1393,0;
-selp.b32 _r1394,-1,0,_p620;xor.b32 _r1395,_r201,_r1394;and.b32 _r1396,_r2150,31;shr.u32 _r1397,_r1395,_r1396;not.b32 _r212,_r1397;setp.eq.b32 _p621,_r212,0;mov.b32 _r2156,32;@_p621 bra _L389;
-add.s32 _r1398,_r212,-1;not.b32 _r1399,_r212;and.b32 _r1400,_r1399,_r1398;popc.b32 _r2156,_r1400;_L389: add.s32 _r2150,_r2156,_r2150;_L388: add.s32 _r1401,_r202,256;setp.ne.b32 _p622,_r2150,_r1401;
-sub.s32 _r2148,_r2150,_r192;setp.lt.s32 _p623,_r2148,0;and.pred _p624,_p622,_p623;@_p624 bra _L390;bra.uni _L374;_L390: and.b32 _r1402,_r2150,31;or.b32 _r1403,_r1402,32;mov.b64 _d771,1;
-shl.b64 _d770,_d771,_r1403;and.b32 _r1404,_r2150,_r195;shr.u32 _r1405,_r1404,5;mul.wide.u32 _d772,_r1405,8;add.s64 _d769,_d95,_d772;atom.relaxed.gpu.global.or.b64 _d768,[_d769],_d770;
-and.b32 _r1406,_r2150,_r203;setp.ne.b32 _p625,_r1406,0;cvt.u32.u64 _r1407,_d768;selp.b32 _r1408,-1,0,_p625;xor.b32 _r1409,_r1407,_r1408;shr.u32 _r1410,_r1409,_r1402;not.b32 _r205,_r1410;
-setp.eq.b32 _p626,_r205,0;mov.b32 _r2147,32;@_p626 bra _L391;add.s32 _r1411,_r205,-1;not.b32 _r1412,_r205;and.b32 _r1413,_r1412,_r1411;popc.b32 _r2147,_r1413;_L391: setp.eq.b32 _p627,_r2147,0;
-@_p627 bra _L368;add.s32 _r2150,_r2147,_r2150;sub.s32 _r2148,_r2150,_r192;bra.uni _L374;_L367: mov.b32 _r2145,0;bra.uni _L392;_L393: ld.relaxed.gpu.global.u64 _d735,[_d11];and.b64 _d736,_d735,1;
-setp.ne.b64 _p589,_d736,0;not.pred _p590,_p589;@_p590 bra _L366;_L392: .pragma "nounroll";mov.u64 _d98,%%globaltimer;sub.s64 _d99,_d98,_d1144;ld.b64 _d730,[_d11+192];ld.b64 _d731,[_d730];
-shr.u64 _d732,_d731,3;setp.le.u64 _p586,_d99,_d732;@_p586 bra _L394;add.s32 _r2145,_r2145,1;setp.eq.b32 _p587,_r2145,8;mov.b64 _d1144,_d98;@_p587 bra _L395;_L394: setp.gt.u64 _p588,_d99,32000;
-@_p588 bra _L396;bra.uni _L393;_L396: shr.u64 _d733,_d99,7;min.u64 _d734,_d733,4000;cvt.u32.u64 _r1294,_d734;nanosleep.u32 _r1294;bra.uni _L393;_L372: fence.acq_rel.sys;_L373:
-and.b32 _r1415,_r2150,65535;prmt.b32 _r1414,_r1415,0,0x123U;st.relaxed.sys.global.u32 [_d96],_r1414;setp.eq.b64 _p631,_d97,0;@_p631 bra _L370;@_p630 bra _L397;bra.uni _L398;_L397: fence.acq_rel.gpu;
-bra.uni _L399;_L398: fence.acq_rel.sys;_L399: shr.u32 _r1416,_r1414,8;prmt.b32 _r1417,_r190,0,0x123U;shr.u32 _r1418,_r1417,8;cvt.u64.u32 _d774,_r1418;shl.b64 _d775,_d774,32;cvt.u64.u32 _d776,_r1416;
-or.b64 _d773,_d775,_d776;st.mmio.relaxed.sys.global.u64 [_d97],_d773;_L370: sub.s32 _r1420,_r2150,_r193;mul.wide.u32 _d779,_r1420,8;not.b64 _d780,_d779;
-mov.u32 _r1419,%%lanemask_lt; shr.u32 _r1419,_r1419,31;cvt.u64.u32 _d781,_r1419;or.b64 _d778,_d781,_d780;atom.release.gpu.global.add.u64 _d777,[_d11],_d778;_L365: mov.u64 _d782,%%globaltimer;
-ld.b64 _d102,[_d11+192];mov.pred _p904,0;_L400: .pragma "nounroll";setp.ne.b32 _p632,_r2157,26;mov.b32 _r2160,_r2157;@_p632 bra _L401;ld.acquire.gpu.global.u64 _d1148,[_d810];
-setp.gt.u64 _p633,_d1148,4294967295;cvt.u32.u64 _r1421,_d1148;sub.s32 _r2158,_r1421,_r188;setp.gt.s32 _p634,_r2158,-1;or.pred _p635,_p633,_p634;@_p635 bra _L402;ld.b32 _r1422,[_d11+168];
-and.b32 _r214,_r1422,1;setp.eq.b32 _p636,_r214,0;@_p636 bra _L403;bra.uni _L404;_L403: ld.b64 _d103,[_d11+176];add.s64 _d783,_d103,60;ld.acquire.sys.global.u32 _r1426,[_d783];
-prmt.b32 _r215,_r1426,0,0x123U;and.b32 _r1427,_r215,240;setp.ne.b32 _p639,_r1427,208;@_p639 bra _L405;add.s64 _d788,_d103,52;ld.relaxed.sys.global.u32 _r1429,[_d788];ld.b64 _d104,[_d11+248];
-setp.eq.b64 _p641,_d104,0;@_p641 bra _L406;ld.acquire.sys.global.u32 _r1431,[_d104];setp.ne.b32 _p642,_r1431,0;mov.b64 _d1146,34359738368;@_p642 bra _L407;_L406: shr.u32 _r1430,_r1429,24;
-cvt.u16.u32 _s3,_r1430;add.s16 _s16,_s3,-18;setp.lt.u16 _p643,_s16,2;@_p643 bra _L408;mov.b64 _d1146,34359738368;setp.eq.b16 _p644,_s3,240;@_p644 bra _L407;setp.ne.b16 _p645,_s3,21;@_p645 bra _L409;
-bra.uni _L407;_L409: mov.b64 _d1146,30064771072;bra.uni _L407;_L404: ld.relaxed.gpu.global.u32 _r1423,[_d1099];setp.eq.b32 _p637,_r1423,0;@_p637 bra _L410;bra.uni _L411;_L410: mov.b32 _r1425,1;
-atom.relaxed.gpu.global.or.b32 _r1424,[_d1099],_r1425;setp.eq.b32 _p638,_r1424,0;@_p638 bra _L403;bra.uni _L411;_L405: add.s32 _r1428,_r215,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s13},_r1428; }
-cvt.u16.u64 _s14,_d1148;setp.eq.b16 _p640,_s13,_s14;@_p640 bra _L412;sub.s16 _s15,_s13,_s14;cvt.u64.u16 _d784,_s15;add.s64 _d785,_d1148,_d784;and.b64 _d787,_d785,4294967295;
+add.s64 _d579,_d570,16;st.relaxed.sys.global.u64 [_d579],_d11;shl.b32 _r1020,_r2090,16;or.b32 _r1021,_r1020,774;mov.u32 _r1013,%%ctaid.x;mov.u32 _r1014,%%ctaid.y;mov.u32 _r1015,%%ctaid.z;
+mov.u32 _r1016,%%nctaid.y;mad.lo.s32 _r1022,_r1016,_r1015,_r1014;mov.u32 _r1017,%%nctaid.x;mad.lo.s32 _r1023,_r1022,_r1017,_r1013;cvt.u64.u32 _d586,_r1023;shl.b64 _d587,_d586,32;
+cvt.u64.u32 _d588,_r1021;or.b64 _d581,_d587,_d588;add.s64 _d580,_d570,8;st.relaxed.sys.global.u64 [_d580],_d581;cvt.u64.u32 _d582,_r94;st.release.sys.global.u64 [_d570],_d582;not.b32 _r1019,_r1011;
+atom.release.gpu.global.and.b32 _r1018,[_d583],_r1019;_L284: ld.relaxed.gpu.global.u64 _d1128,[_d475];_L285: .pragma "nounroll";shr.u64 _d48,_d1128,32;setp.ne.b64 _p467,_d48,0;@_p467 bra _L286;
+cvt.u64.u32 _d590,_r2090;shl.b64 _d591,_d590,32;or.b64 _d589,_d1128,_d591;atom.release.gpu.global.cas.b64 _d49,[_d475],_d1128,_d589;setp.eq.b64 _p471,_d49,_d1128;mov.b64 _d1128,_d49;@_p471 bra _L287;
+bra.uni _L285;_L282: mov.b32 _r2065,26;_L283: and.pred _p903,_p504,_p11;setp.eq.b32 _p509,_r2065,26;selp.b32 _r2095,0,_r2065,_p509;bra.uni _L288;_L286: cvt.u32.u64 _r1024,_d48;
+setp.gt.u64 _p468,_d1128,111669149695;selp.b32 _r96,24,_r1024,_p468;mov.b32 _r2090,7;setp.eq.b32 _p469,_r96,6;@_p469 bra _L287;setp.eq.b32 _p470,_r96,10;@_p470 bra _L287;mov.b32 _r2090,_r96;_L287:
+mov.b64 _d593,4;atom.relaxed.gpu.global.or.b64 _d592,[_d11],_d593;mov.b32 _r2068,_r2090;_L274: ld.v2.b64 {_d1121,_d31},[_d11+128];ld.v2.b64 {_d32,_d33},[_d11+144];
+ld.v4.b32 {_r2066,_r62,_r2067,_r1025},[_d11+160];_L214: setp.gt.u32 _p472,_r2068,25;selp.b32 _r2095,24,_r2068,_p472;setp.ne.b32 _p473,_r2095,0;mov.pred _p903,0;@_p473 bra _L288;
+prmt.b32 _r54,_r9,0,0x123U;shr.u64 _d29,_d472,32;and.b64 _d30,_d472,4294967295;add.s32 _r63,_r2066,-1;neg.s32 _r64,_r58;shl.b32 _r2091,_r60,8;add.s32 _r65,_r58,-1;mov.b32 _r2092,0;bra.uni _L289;_L290:
+cvt.u32.u64 _r1111,_d1120;cvt.u32.u64 _r1112,_d1119;{ .reg .b32 tmp; mov.b64 {tmp,_r1113},_d1119; }prmt.b32 _r1107,_r1111,0,0x123U;prmt.b32 _r1108,_r1999,0,0x123U;prmt.b32 _r1109,_r1113,0,0x123U;
+prmt.b32 _r1110,_r1112,0,0x123U;and.b32 _r1114,_r2091,16776960;or.b32 _r1115,_r1114,8;cvt.u32.u64 _r1116,_d1118;{ .reg .b32 tmp; mov.b64 {tmp,_r1117},_d1118; }shl.b32 _r1118,_r62,8;
+or.b32 _r1119,_r1118,3;prmt.b32 _r1101,_r1115,0,0x123U;prmt.b32 _r1102,_r1119,0,0x123U;shl.b32 _r1103,_r97,24;mov.b32 _r1104,0;st.global.v4.u32 [_d50],{_r1101,_r1102,_r1103,_r1104};
+add.s64 _d610,_d50,16;prmt.b32 _r1105,_r1117,0,0x123U;prmt.b32 _r1106,_r1116,0,0x123U;st.global.v4.u32 [_d610],{_r1105,_r1106,_r2000,_r1104};add.s64 _d611,_d50,32;
+st.global.v4.u32 [_d611],{_r1107,_r1108,_r1109,_r1110};_L291: add.s32 _r2092,_r2092,1;add.s32 _r2091,_r2091,256;setp.ne.b32 _p482,_r58,_r2092;@_p482 bra _L289;bra.uni _L292;_L289: .pragma "nounroll";
+add.s32 _r1026,_r60,_r2092;setp.eq.b32 _p474,_r65,_r2092;selp.b32 _r97,8,0,_p474;and.b32 _r1027,_r1026,_r63;mul.wide.u32 _d594,_r1027,64;add.s64 _d50,_d1121,_d594;setp.lt.u32 _p475,_r2092,_r57;
+or.pred _p476,_p900,_p475;@_p476 bra _L290;add.s32 _r98,_r64,_r2092;setp.ne.b32 _p477,_r98,-1;@_p477 bra _L293;bra.uni _L294;_L293: ld.b32 _r1039,[_d11+240];add.s32 _r1040,_r98,_r1039;
+add.s32 _r1041,_r1040,1;ld.b64 _d597,[_d11+232];mul.wide.u32 _d598,_r1041,32;add.s64 _d599,_d597,_d598;ld.b64 _d600,[_d599];ld.b64 _d601,[_d599+8];ld.v2.b32 {_r1042,_r1043},[_d599+16];
+ld.b32 _r1044,[_d599+24];setp.eq.b32 _p478,_r1044,0;cvt.u32.u64 _r1045,_d601;{ .reg .b32 tmp; mov.b64 {tmp,_r1046},_d601; }prmt.b32 _r1036,_r1043,0,0x123U;prmt.b32 _r1037,_r1046,0,0x123U;
+prmt.b32 _r1038,_r1045,0,0x123U;and.b32 _r1047,_r2091,16776960;selp.b32 _r1048,16,8,_p478;or.b32 _r1049,_r1048,_r1047;cvt.u32.u64 _r1050,_d600;{ .reg .b32 tmp; mov.b64 {tmp,_r1051},_d600; }
+shl.b32 _r1052,_r62,8;or.b32 _r1053,_r1052,3;prmt.b32 _r1028,_r1049,0,0x123U;prmt.b32 _r1029,_r1053,0,0x123U;shl.b32 _r1054,_r97,24;or.b32 _r1055,_r1054,-2147483648;
+selp.b32 _r1030,_r1054,_r1055,_p478;mov.b32 _r1031,0;st.global.v4.u32 [_d50],{_r1028,_r1029,_r1030,_r1031};add.s64 _d595,_d50,16;prmt.b32 _r1032,_r1051,0,0x123U;prmt.b32 _r1033,_r1050,0,0x123U;
+prmt.b32 _r1034,_r1042,0,0x123U;st.global.v4.u32 [_d595],{_r1032,_r1033,_r1034,_r1031};add.s64 _d596,_d50,32;mov.b32 _r1035,134217728;st.global.v4.u32 [_d596],{_r1035,_r1036,_r1037,_r1038};
+bra.uni _L291;_L294: @_p895 bra _L295;bra.uni _L296;_L295: cvt.u32.u64 _r1092,_d153;{ .reg .b32 tmp; mov.b64 {tmp,_r1093},_d153; }and.b32 _r1094,_r2091,16776960;or.b32 _r1095,_r1094,8;
+cvt.u32.u64 _r1096,_d4;{ .reg .b32 tmp; mov.b64 {tmp,_r1097},_d4; }shl.b32 _r1098,_r62,8;or.b32 _r1099,_r1098,3;prmt.b32 _r1085,_r1095,0,0x123U;prmt.b32 _r1086,_r1099,0,0x123U;shl.b32 _r1100,_r97,24;
+or.b32 _r1087,_r1100,-2147483648;mov.b32 _r1088,0;st.global.v4.u32 [_d50],{_r1085,_r1086,_r1087,_r1088};add.s64 _d608,_d50,16;prmt.b32 _r1089,_r1097,0,0x123U;prmt.b32 _r1090,_r1096,0,0x123U;
+st.global.v4.u32 [_d608],{_r1089,_r1090,_r54,_r1088};add.s64 _d609,_d50,32;mov.b32 _r1091,134217856;st.global.v4.u32 [_d609],{_r1091,_r1092,_r1093,_r1088};bra.uni _L291;_L296:
+setp.ne.b32 _p479,_r57,_r2092;ld.b64 _d606,[_d11+216];ld.b32 _r1069,[_d11+224];add.s64 _d602,_d11,544;ld.relaxed.gpu.global.u32 _r1056,[_d602];setp.ne.b32 _p480,_r1056,0;ld.b32 _r1070,[_d11+240];
+setp.eq.b32 _p481,_r1070,0;selp.b32 _r1071,128,0,_p481;selp.b32 _r1072,128,_r1071,_p480;selp.b32 _r1073,128,_r1072,_p479;or.b32 _r1074,_r1073,_r97;cvt.u32.u64 _r1075,_d153;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1076},_d153; }prmt.b32 _r1063,_r1076,0,0x123U;prmt.b32 _r1064,_r1075,0,0x123U;and.b32 _r1077,_r2091,16776960;or.b32 _r1078,_r1077,18;cvt.u32.u64 _r1079,_d4;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1080},_d4; }shl.b32 _r1081,_r62,8;or.b32 _r1082,_r1081,4;prmt.b32 _r1057,_r1078,0,0x123U;prmt.b32 _r1058,_r1082,0,0x123U;shl.b32 _r1059,_r1074,24;mov.b32 _r1060,0;
+st.global.v4.u32 [_d50],{_r1057,_r1058,_r1059,_r1060};add.s64 _d603,_d50,16;prmt.b32 _r1061,_r1080,0,0x123U;prmt.b32 _r1062,_r1079,0,0x123U;st.global.v4.u32 [_d603],{_r1061,_r1062,_r54,_r1060};
+add.s64 _d604,_d50,32;st.global.v4.u32 [_d604],{_r1063,_r1064,_r1060,_r1060};add.s64 _d605,_d50,48;add.s64 _d607,_d606,256;cvt.u32.u64 _r1083,_d607;prmt.b32 _r1068,_r1083,0,0x123U;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1084},_d607; }prmt.b32 _r1067,_r1084,0,0x123U;prmt.b32 _r1066,_r1069,0,0x123U;mov.b32 _r1065,134217728;st.global.v4.u32 [_d605],{_r1065,_r1066,_r1067,_r1068};
+bra.uni _L291;_L292: setp.eq.b64 _p483,_d30,0;setp.eq.b32 _p484,_r55,0;and.pred _p485,_p483,_p484;and.b32 _r1994,_r2067,1;and.b32 _r1995,_r64,31;cvt.u32.u64 _r1996,_d29;and.b32 _r1997,_r63,_r60;
+setp.eq.b32 _p893,_r58,1;add.s32 _r1998,_r60,32;@_p485 bra _L297;bra.uni _L298;_L297: and.b64 _d612,_d472,-4294967296;add.s64 _d51,_d612,_d27;or.b64 _d614,_d51,1;
+atom.relaxed.gpu.global.cas.b64 _d613,[_d11],_d51,_d614;setp.eq.b32 _p488,_r1994,0;@_p488 bra _L299;bra.uni _L300;_L299: fence.acq_rel.gpu;bra.uni _L301;_L298: setp.ne.b32 _p486,_r1994,0;
+not.pred _p487,_p486;@_p487 bra _L302;bra.uni _L303;_L302: fence.acq_rel.gpu;bra.uni _L304;_L300: fence.acq_rel.sys;_L301: setp.ne.b64 _p489,_d613,_d51;@_p489 bra _L304;mov.b32 _r1128,-1;
+shr.u32 _r1129,_r1128,_r1995;cvt.u64.u32 _d636,_r1129;and.b32 _r1130,_r1996,31;shl.b64 _d637,_d636,_r1130;shr.u64 _d642,_d637,32;shr.u32 _r1131,_r1997,5;mul.wide.u32 _d638,_r1131,8;
+add.s64 _d634,_d31,_d638;and.b64 _d635,_d637,4294967295;atom.relaxed.gpu.global.xor.b64 _d633,[_d634],_d635;setp.eq.b64 _p495,_d642,0;or.pred _p496,_p893,_p495;@_p496 bra _L305;
+and.b32 _r1132,_r63,_r1998;shr.u32 _r1133,_r1132,5;mul.wide.u32 _d639,_r1133,8;add.s64 _d641,_d31,_d639;atom.relaxed.gpu.global.xor.b64 _d640,[_d641],_d642;_L305:
+{ .reg .b32 tmp; mov.b64 {tmp,_r1135},_d51; }and.b32 _r1136,_r1135,65535;prmt.b32 _r1134,_r1136,0,0x123U;st.relaxed.sys.global.u32 [_d32],_r1134;setp.eq.b64 _p497,_d33,0;@_p497 bra _L306;
+@_p488 bra _L307;bra.uni _L308;_L307: fence.acq_rel.gpu;bra.uni _L309;_L303: fence.acq_rel.sys;_L304: mov.b32 _r1120,-1;shr.u32 _r1121,_r1120,_r1995;cvt.u64.u32 _d618,_r1121;and.b32 _r1122,_r1996,31;
+shl.b64 _d52,_d618,_r1122;shr.u64 _d622,_d52,32;shr.u32 _r1123,_r1997,5;mul.wide.u32 _d619,_r1123,8;add.s64 _d616,_d31,_d619;and.b64 _d617,_d52,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d615,[_d616],_d617;setp.eq.b64 _p490,_d622,0;or.pred _p491,_p893,_p490;and.b32 _r1124,_r63,_r1998;shr.u32 _r1125,_r1124,5;mul.wide.u32 _d620,_r1125,8;
+add.s64 _d629,_d31,_d620;mov.b32 _r2093,0;@_p491 bra _L310;atom.relaxed.gpu.global.xor.b64 _d621,[_d629],_d622;{ .reg .b32 tmp; mov.b64 {tmp,_r2093},_d621; }_L310: cvt.u32.u64 _r1126,_d622;
+shr.u64 _d623,_d615,32;and.b64 _d624,_d623,_d52;and.b32 _r100,_r2093,_r1126;setp.ne.b64 _p492,_d624,0;@_p492 bra _L311;bra.uni _L312;_L311: shl.b64 _d625,_d624,32;not.b64 _d627,_d625;
+atom.relaxed.gpu.global.and.b64 _d626,[_d616],_d627;_L312: cvt.u32.u64 _r99,_d624;setp.eq.b32 _p493,_r100,0;@_p493 bra _L313;cvt.u64.u32 _d631,_r100;shl.b64 _d632,_d631,32;not.b64 _d630,_d632;
+atom.relaxed.gpu.global.and.b64 _d628,[_d629],_d630;_L313: or.b32 _r1127,_r100,_r99;setp.ne.b32 _p494,_r1127,0;or.pred _p903,_p484,_p494;bra.uni _L314;_L308: fence.acq_rel.sys;_L309:
+shr.u32 _r1137,_r1134,8;prmt.b32 _r1138,_r62,0,0x123U;shr.u32 _r1139,_r1138,8;cvt.u64.u32 _d644,_r1139;shl.b64 _d645,_d644,32;cvt.u64.u32 _d646,_r1137;or.b64 _d643,_d645,_d646;
+st.mmio.relaxed.sys.global.u64 [_d33],_d643;_L306: shl.b64 _d649,_d26,3;not.b64 _d650,_d649;or.b64 _d648,_d28,_d650;atom.release.gpu.global.add.u64 _d647,[_d11],_d648;mov.pred _p903,0;_L314:
+mov.b32 _r2095,0;@_p364 bra _L288;ld.b32 _r1140,[_d11+240];setp.eq.b32 _p498,_r1140,0;@_p498 bra _L288;mov.u64 _d1129,%%globaltimer;add.s64 _d656,_d11,540;ld.relaxed.gpu.global.u32 _r1141,[_d656];
+setp.eq.b32 _p499,_r1141,0;@_p499 bra _L288;mov.b32 _r2094,0;bra.uni _L315;_L316: ld.relaxed.gpu.global.u32 _r1143,[_d656];setp.eq.b32 _p503,_r1143,0;mov.b32 _r2095,0;@_p503 bra _L288;_L315:
+.pragma "nounroll";mov.u64 _d53,%%globaltimer;sub.s64 _d54,_d53,_d1129;ld.b64 _d651,[_d11+192];ld.b64 _d652,[_d651];shr.u64 _d653,_d652,3;setp.le.u64 _p500,_d54,_d653;@_p500 bra _L317;
+add.s32 _r2094,_r2094,1;setp.eq.b32 _p501,_r2094,8;mov.b32 _r2095,0;mov.b64 _d1129,_d53;@_p501 bra _L288;_L317: setp.gt.u64 _p502,_d54,32000;@_p502 bra _L318;bra.uni _L316;_L318: shr.u64 _d654,_d54,7;
+min.u64 _d655,_d654,4000;cvt.u32.u64 _r1142,_d655;nanosleep.u32 _r1142;bra.uni _L316;_L288: setp.eq.b32 _p510,_r2095,0;setp.eq.b32 _p511,_r2095,26;or.pred _p512,_p510,_p511;and.pred _p513,_p512,_p903;
+selp.b32 _r2108,26,_r2095,_p510;not.pred _p514,_p513;@_p514 bra _L319;ld.b64 _d55,[_d11+136];ld.v2.b64 {_d56,_d57},[_d11+144];ld.v4.b32 {_r101,_r102,_r103,_r1145},[_d11+160];mov.b64 _d662,2;
+atom.release.gpu.global.or.b64 _d661,[_d11],_d662;and.b64 _d663,_d661,2;setp.ne.b64 _p515,_d663,0;mov.b32 _r2108,26;@_p515 bra _L319;and.b64 _d664,_d661,1;setp.ne.b64 _p516,_d664,0;
+not.pred _p517,_p516;@_p517 bra _L320;mov.u64 _d1130,%%globaltimer;ld.relaxed.gpu.global.u64 _d665,[_d11];and.b64 _d666,_d665,1;setp.ne.b64 _p518,_d666,0;not.pred _p519,_p518;@_p519 bra _L320;
+bra.uni _L321;_L320: mov.b64 _d679,3;atom.acquire.gpu.global.xor.b64 _d678,[_d11],_d679;{ .reg .b32 tmp; mov.b64 {tmp,_r104},_d678; }cvt.u32.u64 _r1148,_d678;shr.u32 _r1149,_r1148,3;
+sub.s32 _r105,_r104,_r1149;shr.u64 _d680,_d678,2;and.b64 _d681,_d680,1;setp.ne.b64 _p530,_d681,0;setp.eq.b32 _p531,_r1149,0;or.pred _p532,_p530,_p531;mov.b32 _r2101,_r105;@_p532 bra _L322;
+bra.uni _L323;_L322: setp.eq.b32 _p563,_r2101,_r105;@_p563 bra _L324;and.b32 _r125,_r103,1;setp.eq.b32 _p564,_r125,0;@_p564 bra _L325;bra.uni _L326;_L325: fence.acq_rel.gpu;bra.uni _L327;_L328:
+setp.lt.s32 _p562,_r2099,0;@_p562 bra _L323;bra.uni _L322;_L323: .pragma "nounroll";add.s32 _r107,_r101,-1;and.b32 _r1150,_r2101,_r107;shr.u32 _r1151,_r1150,5;mul.wide.u32 _d698,_r1151,8;
+add.s64 _d683,_d55,_d698;ld.relaxed.gpu.global.u64 _d682,[_d683];add.s32 _r1152,_r2101,32;and.b32 _r1153,_r1152,_r107;shr.u32 _r1154,_r1153,5;mul.wide.u32 _d699,_r1154,8;add.s64 _d685,_d55,_d699;
+ld.relaxed.gpu.global.u64 _d684,[_d685];add.s32 _r1155,_r2101,64;and.b32 _r1156,_r1155,_r107;shr.u32 _r1157,_r1156,5;mul.wide.u32 _d700,_r1157,8;add.s64 _d687,_d55,_d700;
+ld.relaxed.gpu.global.u64 _d686,[_d687];add.s32 _r1158,_r2101,96;and.b32 _r1159,_r1158,_r107;shr.u32 _r1160,_r1159,5;mul.wide.u32 _d701,_r1160,8;add.s64 _d689,_d55,_d701;
+ld.relaxed.gpu.global.u64 _d688,[_d689];add.s32 _r1161,_r2101,128;and.b32 _r1162,_r1161,_r107;shr.u32 _r1163,_r1162,5;mul.wide.u32 _d702,_r1163,8;add.s64 _d691,_d55,_d702;
+ld.relaxed.gpu.global.u64 _d690,[_d691];add.s32 _r1164,_r2101,160;and.b32 _r1165,_r1164,_r107;shr.u32 _r1166,_r1165,5;mul.wide.u32 _d703,_r1166,8;add.s64 _d693,_d55,_d703;
+ld.relaxed.gpu.global.u64 _d692,[_d693];add.s32 _r1167,_r2101,192;and.b32 _r1168,_r1167,_r107;shr.u32 _r1169,_r1168,5;mul.wide.u32 _d704,_r1169,8;add.s64 _d695,_d55,_d704;
+ld.relaxed.gpu.global.u64 _d694,[_d695];add.s32 _r1170,_r2101,224;and.b32 _r1171,_r1170,_r107;shr.u32 _r1172,_r1171,5;mul.wide.u32 _d705,_r1172,8;add.s64 _d697,_d55,_d705;
+ld.relaxed.gpu.global.u64 _d696,[_d697];cvt.u32.u64 _r1173,_d682;max.u32 _r115,_r101,32;and.b32 _r1174,_r2101,_r115;setp.ne.b32 _p533,_r1174,0;selp.b32 _r1175,-1,0,_p533;xor.b32 _r1176,_r1173,_r1175;
+and.b32 _r1177,_r2101,31;shr.u32 _r1178,_r1176,_r1177;not.b32 _r116,_r1178;setp.eq.b32 _p534,_r116,0;mov.b32 _r2097,32;@_p534 bra _L329;add.s32 _r1179,_r116,-1;not.b32 _r1180,_r116;
+and.b32 _r1181,_r1180,_r1179;popc.b32 _r2097,_r1181;_L329: and.b32 _r114,_r2101,-32;add.s32 _r2101,_r2097,_r2101;sub.s32 _r1182,_r2101,_r114;add.s32 _r1183,_r1182,-32;setp.lt.s32 _p535,_r1183,0;
+@_p535 bra _L330;cvt.u32.u64 _r1184,_d684;and.b32 _r1185,_r2101,_r115;setp.ne.b32 _p536,_r1185,0;selp.b32 _r1186,-1,0,_p536;xor.b32 _r1187,_r1184,_r1186;and.b32 _r1188,_r2101,31;
+shr.u32 _r1189,_r1187,_r1188;not.b32 _r118,_r1189;setp.eq.b32 _p537,_r118,0;mov.b32 _r2100,32;@_p537 bra _L331;add.s32 _r1190,_r118,-1;not.b32 _r1191,_r118;and.b32 _r1192,_r1191,_r1190;
+popc.b32 _r2100,_r1192;_L331: add.s32 _r2101,_r2100,_r2101;_L330: sub.s32 _r1193,_r2101,_r114;add.s32 _r1194,_r1193,-64;setp.lt.s32 _p538,_r1194,0;@_p538 bra _L332;cvt.u32.u64 _r108,_d686;
+and.b32 _r1195,_r2101,_r115;setp.ne.b32 _p539,_r1195,0;selp.b32 _r1196,-1,0,_p539;xor.b32 _r1197,_r108,_r1196;and.b32 _r1198,_r2101,31;shr.u32 _r1199,_r1197,_r1198;not.b32 _r119,_r1199;
+setp.eq.b32 _p540,_r119,0;mov.b32 _r2102,32;@_p540 bra _L333;add.s32 _r1200,_r119,-1;not.b32 _r1201,_r119;and.b32 _r1202,_r1201,_r1200;popc.b32 _r2102,_r1202;_L333: add.s32 _r2101,_r2102,_r2101;_L332:
+sub.s32 _r1203,_r2101,_r114;add.s32 _r1204,_r1203,-96;setp.lt.s32 _p541,_r1204,0;@_p541 bra _L334;cvt.u32.u64 _r109,_d688;and.b32 _r1205,_r2101,_r115;setp.ne.b32 _p542,_r1205,0;
+selp.b32 _r1206,-1,0,_p542;xor.b32 _r1207,_r109,_r1206;and.b32 _r1208,_r2101,31;shr.u32 _r1209,_r1207,_r1208;not.b32 _r120,_r1209;setp.eq.b32 _p543,_r120,0;mov.b32 _r2103,32;@_p543 bra _L335;
+add.s32 _r1210,_r120,-1;not.b32 _r1211,_r120;and.b32 _r1212,_r1211,_r1210;popc.b32 _r2103,_r1212;_L335: add.s32 _r2101,_r2103,_r2101;_L334: sub.s32 _r1213,_r2101,_r114;add.s32 _r1214,_r1213,-128;
+setp.lt.s32 _p544,_r1214,0;@_p544 bra _L336;cvt.u32.u64 _r110,_d690;and.b32 _r1215,_r2101,_r115;setp.ne.b32 _p545,_r1215,0;selp.b32 _r1216,-1,0,_p545;xor.b32 _r1217,_r110,_r1216;
+and.b32 _r1218,_r2101,31;shr.u32 _r1219,_r1217,_r1218;not.b32 _r121,_r1219;setp.eq.b32 _p546,_r121,0;mov.b32 _r2104,32;@_p546 bra _L337;add.s32 _r1220,_r121,-1;not.b32 _r1221,_r121;
+and.b32 _r1222,_r1221,_r1220;popc.b32 _r2104,_r1222;_L337: add.s32 _r2101,_r2104,_r2101;_L336: sub.s32 _r1223,_r2101,_r114;add.s32 _r1224,_r1223,-160;setp.lt.s32 _p547,_r1224,0;@_p547 bra _L338;
+cvt.u32.u64 _r111,_d692;and.b32 _r1225,_r2101,_r115;setp.ne.b32 _p548,_r1225,0;selp.b32 _r1226,-1,0,_p548;xor.b32 _r1227,_r111,_r1226;and.b32 _r1228,_r2101,31;shr.u32 _r1229,_r1227,_r1228;
+not.b32 _r122,_r1229;setp.eq.b32 _p549,_r122,0;mov.b32 _r2105,32;@_p549 bra _L339;add.s32 _r1230,_r122,-1;not.b32 _r1231,_r122;and.b32 _r1232,_r1231,_r1230;popc.b32 _r2105,_r1232;_L339:
+add.s32 _r2101,_r2105,_r2101;_L338: sub.s32 _r1233,_r2101,_r114;add.s32 _r1234,_r1233,-192;setp.lt.s32 _p550,_r1234,0;@_p550 bra _L340;cvt.u32.u64 _r112,_d694;and.b32 _r1235,_r2101,_r115;
+setp.ne.b32 _p551,_r1235,0;selp.b32 _r1236,-1,0,_p551;xor.b32 _r1237,_r112,_r1236;and.b32 _r1238,_r2101,31;shr.u32 _r1239,_r1237,_r1238;not.b32 _r123,_r1239;setp.eq.b32 _p552,_r123,0;
+mov.b32 _r2106,32;@_p552 bra _L341;add.s32 _r1240,_r123,-1;not.b32 _r1241,_r123;and.b32 _r1242,_r1241,_r1240;popc.b32 _r2106,_r1242;_L341: add.s32 _r2101,_r2106,_r2101;_L340:
+sub.s32 _r1243,_r2101,_r114;add.s32 _r1244,_r1243,-224;setp.lt.s32 _p553,_r1244,0;@_p553 bra _L342;cvt.u32.u64 _r113,_d696;and.b32 _r1245,_r2101,_r115;setp.ne.b32 _p554,_r1245,0;
+selp.b32 _r1246,-1,0,_p554;xor.b32 _r1247,_r113,_r1246;and.b32 _r1248,_r2101,31;shr.u32 _r1249,_r1247,_r1248;not.b32 _r124,_r1249;setp.eq.b32 _p555,_r124,0;mov.b32 _r2107,32;@_p555 bra _L343;
+add.s32 _r1250,_r124,-1;not.b32 _r1251,_r124;and.b32 _r1252,_r1251,_r1250;popc.b32 _r2107,_r1252;_L343: add.s32 _r2101,_r2107,_r2101;_L342: add.s32 _r1253,_r114,256;setp.ne.b32 _p556,_r2101,_r1253;
+sub.s32 _r2099,_r2101,_r104;setp.lt.s32 _p557,_r2099,0;and.pred _p558,_p556,_p557;@_p558 bra _L344;bra.uni _L328;_L344: and.b32 _r1254,_r2101,31;or.b32 _r1255,_r1254,32;mov.b64 _d709,1;
+shl.b64 _d708,_d709,_r1255;and.b32 _r1256,_r2101,_r107;shr.u32 _r1257,_r1256,5;mul.wide.u32 _d710,_r1257,8;add.s64 _d707,_d55,_d710;atom.relaxed.gpu.global.or.b64 _d706,[_d707],_d708;
+and.b32 _r1258,_r2101,_r115;setp.ne.b32 _p559,_r1258,0;cvt.u32.u64 _r1259,_d706;selp.b32 _r1260,-1,0,_p559;xor.b32 _r1261,_r1259,_r1260;shr.u32 _r1262,_r1261,_r1254;not.b32 _r117,_r1262;
+setp.eq.b32 _p560,_r117,0;mov.b32 _r2098,32;@_p560 bra _L345;add.s32 _r1263,_r117,-1;not.b32 _r1264,_r117;and.b32 _r1265,_r1264,_r1263;popc.b32 _r2098,_r1265;_L345: setp.eq.b32 _p561,_r2098,0;
+@_p561 bra _L322;add.s32 _r2101,_r2098,_r2101;sub.s32 _r2099,_r2101,_r104;bra.uni _L328;_L321: mov.b32 _r2096,0;bra.uni _L346;_L347: ld.relaxed.gpu.global.u64 _d672,[_d11];and.b64 _d673,_d672,1;
+setp.ne.b64 _p523,_d673,0;not.pred _p524,_p523;@_p524 bra _L320;_L346: .pragma "nounroll";mov.u64 _d58,%%globaltimer;sub.s64 _d59,_d58,_d1130;ld.b64 _d667,[_d11+192];ld.b64 _d668,[_d667];
+shr.u64 _d669,_d668,3;setp.le.u64 _p520,_d59,_d669;@_p520 bra _L348;add.s32 _r2096,_r2096,1;setp.eq.b32 _p521,_r2096,8;mov.b64 _d1130,_d58;@_p521 bra _L349;_L348: setp.gt.u64 _p522,_d59,32000;
+@_p522 bra _L350;bra.uni _L347;_L350: shr.u64 _d670,_d59,7;min.u64 _d671,_d670,4000;cvt.u32.u64 _r1146,_d671;nanosleep.u32 _r1146;bra.uni _L347;_L326: fence.acq_rel.sys;_L327:
+and.b32 _r1267,_r2101,65535;prmt.b32 _r1266,_r1267,0,0x123U;st.relaxed.sys.global.u32 [_d56],_r1266;setp.eq.b64 _p565,_d57,0;@_p565 bra _L324;@_p564 bra _L351;bra.uni _L352;_L351: fence.acq_rel.gpu;
+bra.uni _L353;_L352: fence.acq_rel.sys;_L353: shr.u32 _r1268,_r1266,8;prmt.b32 _r1269,_r102,0,0x123U;shr.u32 _r1270,_r1269,8;cvt.u64.u32 _d712,_r1270;shl.b64 _d713,_d712,32;cvt.u64.u32 _d714,_r1268;
+or.b64 _d711,_d713,_d714;st.mmio.relaxed.sys.global.u64 [_d57],_d711;_L324: sub.s32 _r1272,_r2101,_r105;mul.wide.u32 _d717,_r1272,8;not.b64 _d718,_d717;
+mov.u32 _r1271,%%lanemask_lt; shr.u32 _r1271,_r1271,31;cvt.u64.u32 _d719,_r1271;or.b64 _d716,_d719,_d718;atom.release.gpu.global.add.u64 _d715,[_d11],_d716;_L319: setp.eq.b32 _p566,_r2108,26;
+selp.b32 _r1275,0,_r2108,_p566;mov.b32 _r1274,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1274,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r1273,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1273,0,vote; }st.shared.u32 [_r4],_r1275;_L75: setp.eq.b32 _p567,_r2013,0;selp.b32 _r1277,1,0,_p567;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1277,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1276,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1276,0,vote; }ld.shared.u32 _r1278,[_r4];
+mov.b32 _r1280,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1280,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1279,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1279,0,vote; }
+setp.gt.u32 _p568,_r1278,25;selp.b32 _r1281,24,_r1278,_p568;setp.eq.b32 _p569,_r1281,0;selp.b32 _r2217,26,_r1281,_p569;_L69: setp.ne.b32 _p570,_r2217,26;not.pred _p571,_p900;or.pred _p572,_p571,_p570;
+@_p572 bra _L2;_L67: setp.ne.b32 _p573,_r2013,0;@_p573 bra _L354;bra.uni _L355;_L354: mov.b32 _r1283,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1283,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r1282,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1282,0,vote; }bra.uni _L356;_L355: and.b32 _r330,_r2010,1;setp.eq.b64 _p41,_d180,0;add.s64 _d183,_d180,_d152;
+setp.ne.b32 _p4,_r330,0;selp.b64 _d5,0,_d183,_p41;and.pred _p574,_p154,_p899;@_p574 bra _L357;bra.uni _L358;_L357: and.b32 _r1977,_r10,4;setp.eq.b32 _p887,_r1977,0;
+mov.u32 _r1976,%%lanemask_lt; shr.u32 _r1976,_r1976,31;cvt.u64.u32 _d1095,_r1976;@_p887 bra _L359;bra.uni _L360;_L359: fence.acq_rel.sys;bra.uni _L361;_L358: setp.eq.b32 _p575,_r53,0;mov.pred _p907,0;
+@_p575 bra _L362;and.b32 _r187,_r10,4;add.s64 _d720,_d11,260;setp.eq.b32 _p576,_r187,0;ld.relaxed.gpu.global.u32 _r1284,[_d720];setp.ne.b32 _p577,_r1284,0;or.pred _p907,_p576,_p577;_L362:
+mov.b32 _r2214,26;@_p575 bra _L363;ld.relaxed.gpu.global.u64 _d721,[_d11];{ .reg .b32 tmp; mov.b64 {tmp,_r188},_d721; }add.s64 _d810,_d11,384;ld.acquire.gpu.global.u64 _d722,[_d810];
+setp.lt.u64 _p578,_d722,4294967296;cvt.u32.u64 _r1285,_d722;sub.s32 _r1286,_r1285,_r188;setp.gt.s32 _p579,_r1286,-1;and.pred _p580,_p578,_p579;@_p580 bra _L363;mov.b32 _r2149,0;mov.b64 _d1143,100000;
+_L364: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d723,[_d11];cvt.u32.u64 _r1287,_d723;shr.u32 _r1288,_r1287,3;setp.ne.b32 _p581,_r1288,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1289},_d723; }
+sub.s32 _r1290,_r1289,_r1288;and.b32 _r1291,_r1290,31;setp.eq.b32 _p582,_r1291,0;selp.b32 _r1292,-31,0,_p582;selp.b32 _r1293,_r1292,0,_p581;add.s32 _r1294,_r1288,_r188;sub.s32 _r1295,_r1289,_r1294;
+add.s32 _r1296,_r1295,_r1293;setp.gt.s32 _p583,_r1296,-1;mov.b32 _r2162,26;@_p583 bra _L365;ld.b64 _d95,[_d11+136];ld.v2.b64 {_d96,_d97},[_d11+144];ld.v4.b32 {_r189,_r190,_r191,_r1297},[_d11+160];
+mov.b64 _d725,2;atom.release.gpu.global.or.b64 _d724,[_d11],_d725;and.b64 _d726,_d724,2;setp.ne.b64 _p584,_d726,0;@_p584 bra _L365;and.b64 _d727,_d724,1;setp.ne.b64 _p585,_d727,0;not.pred _p586,_p585;
+@_p586 bra _L366;mov.u64 _d1144,%%globaltimer;ld.relaxed.gpu.global.u64 _d728,[_d11];and.b64 _d729,_d728,1;setp.ne.b64 _p587,_d729,0;not.pred _p588,_p587;@_p588 bra _L366;bra.uni _L367;_L366:
+mov.b64 _d741,3;atom.acquire.gpu.global.xor.b64 _d740,[_d11],_d741;{ .reg .b32 tmp; mov.b64 {tmp,_r192},_d740; }cvt.u32.u64 _r1300,_d740;shr.u32 _r1301,_r1300,3;sub.s32 _r193,_r192,_r1301;
+shr.u64 _d742,_d740,2;and.b64 _d743,_d742,1;setp.ne.b64 _p599,_d743,0;setp.eq.b32 _p600,_r1301,0;or.pred _p601,_p599,_p600;mov.b32 _r2155,_r193;@_p601 bra _L368;bra.uni _L369;_L368:
+setp.eq.b32 _p632,_r2155,_r193;@_p632 bra _L370;and.b32 _r213,_r191,1;setp.eq.b32 _p633,_r213,0;@_p633 bra _L371;bra.uni _L372;_L371: fence.acq_rel.gpu;bra.uni _L373;_L374: setp.lt.s32 _p631,_r2153,0;
+@_p631 bra _L369;bra.uni _L368;_L369: .pragma "nounroll";add.s32 _r195,_r189,-1;and.b32 _r1302,_r2155,_r195;shr.u32 _r1303,_r1302,5;mul.wide.u32 _d760,_r1303,8;add.s64 _d745,_d95,_d760;
+ld.relaxed.gpu.global.u64 _d744,[_d745];add.s32 _r1304,_r2155,32;and.b32 _r1305,_r1304,_r195;shr.u32 _r1306,_r1305,5;mul.wide.u32 _d761,_r1306,8;add.s64 _d747,_d95,_d761;
+ld.relaxed.gpu.global.u64 _d746,[_d747];add.s32 _r1307,_r2155,64;and.b32 _r1308,_r1307,_r195;shr.u32 _r1309,_r1308,5;mul.wide.u32 _d762,_r1309,8;add.s64 _d749,_d95,_d762;
+ld.relaxed.gpu.global.u64 _d748,[_d749];add.s32 _r1310,_r2155,96;and.b32 _r1311,_r1310,_r195;shr.u32 _r1312,_r1311,5;mul.wide.u32 _d763,_r1312,8;add.s64 _d751,_d95,_d763;
+ld.relaxed.gpu.global.u64 _d750,[_d751];add.s32 _r1313,_r2155,128;and.b32 _r1314,_r1313,_r195;shr.u32 _r1315,_r1314,5;mul.wide.u32 _d764,_r1315,8;add.s64 _d753,_d95,_d764;
+ld.relaxed.gpu.global.u64 _d752,[_d753];add.s32 _r1316,_r2155,160;and.b32 _r1317,_r1316,_r195;shr.u32 _r1318,_r1317,5;mul.wide.u32 _d765,_r1318,8;add.s64 _d755,_d95,_d765;
+ld.relaxed.gpu.global.u64 _d754,[_d755];add.s32 _r1319,_r2155,192;and.b32 _r1320,_r1319,_r195;shr.u32 _r1321,_r1320,5;mul.wide.u32 _d766,_r1321,8;add.s64 _d757,_d95,_d766;
+ld.relaxed.gpu.global.u64 _d756,[_d757];add.s32 _r1322,_r2155,224;and.b32 _r1323,_r1322,_r195;shr.u32 _r1324,_r1323,5;mul.wide.u32 _d767,_r1324,8;add.s64 _d759,_d95,_d767;
+ld.relaxed.gpu.global.u64 _d758,[_d759];cvt.u32.u64 _r1325,_d744;max.u32 _r203,_r189,32;and.b32 _r1326,_r2155,_r203;setp.ne.b32 _p602,_r1326,0;selp.b32 _r1327,-1,0,_p602;xor.b32 _r1328,_r1325,_r1327;
+and.b32 _r1329,_r2155,31;shr.u32 _r1330,_r1328,_r1329;not.b32 _r204,_r1330;setp.eq.b32 _p603,_r204,0;mov.b32 _r2151,32;@_p603 bra _L375;add.s32 _r1331,_r204,-1;not.b32 _r1332,_r204;
+and.b32 _r1333,_r1332,_r1331;popc.b32 _r2151,_r1333;_L375: and.b32 _r202,_r2155,-32;add.s32 _r2155,_r2151,_r2155;sub.s32 _r1334,_r2155,_r202;add.s32 _r1335,_r1334,-32;setp.lt.s32 _p604,_r1335,0;
+@_p604 bra _L376;cvt.u32.u64 _r1336,_d746;and.b32 _r1337,_r2155,_r203;setp.ne.b32 _p605,_r1337,0;selp.b32 _r1338,-1,0,_p605;xor.b32 _r1339,_r1336,_r1338;and.b32 _r1340,_r2155,31;
+shr.u32 _r1341,_r1339,_r1340;not.b32 _r206,_r1341;setp.eq.b32 _p606,_r206,0;mov.b32 _r2154,32;@_p606 bra _L377;add.s32 _r1342,_r206,-1;not.b32 _r1343,_r206;and.b32 _r1344,_r1343,_r1342;
+popc.b32 _r2154,_r1344;_L377: add.s32 _r2155,_r2154,_r2155;_L376: sub.s32 _r1345,_r2155,_r202;add.s32 _r1346,_r1345,-64;setp.lt.s32 _p607,_r1346,0;@_p607 bra _L378;cvt.u32.u64 _r196,_d748;
+and.b32 _r1347,_r2155,_r203;setp.ne.b32 _p608,_r1347,0;selp.b32 _r1348,-1,0,_p608;xor.b32 _r1349,_r196,_r1348;and.b32 _r1350,_r2155,31;shr.u32 _r1351,_r1349,_r1350;not.b32 _r207,_r1351;
+setp.eq.b32 _p609,_r207,0;mov.b32 _r2156,32;@_p609 bra _L379;add.s32 _r1352,_r207,-1;not.b32 _r1353,_r207;and.b32 _r1354,_r1353,_r1352;popc.b32 _r2156,_r1354;_L379: add.s32 _r2155,_r2156,_r2155;_L378:
+sub.s32 _r1355,_r2155,_r202;add.s32 _r1356,_r1355,-96;setp.lt.s32 _p610,_r1356,0;@_p610 bra _L380;cvt.u32.u64 _r197,_d750;and.b32 _r1357,_r2155,_r203;setp.ne.b32 _p611,_r1357,0;
+selp.b32 _r1358,-1,0,_p611;xor.b32 _r1359,_r197,_r1358;and.b32 _r1360,_r2155,31;shr.u32 _r1361,_r1359,_r1360;not.b32 _r208,_r1361;setp.eq.b32 _p612,_r208,0;mov.b32 _r2157,32;@_p612 bra _L381;
+add.s32 _r1362,_r208,-1;not.b32 _r1363,_r208;and.b32 _r1364,_r1363,_r1362;popc.b32 _r2157,_r1364;_L381: add.s32 _r2155,_r2157,_r2155;_L380: sub.s32 _r1365,_r2155,_r202;add.s32 _r1366,_r1365,-128;
+setp.lt.s32 _p613,_r1366,0;@_p613 bra _L382;cvt.u32.u64 _r198,_d752;and.b32 _r1367,_r2155,_r203;setp.ne.b32 _p614,_r1367,0;selp.b32 _r1368,-1,0,_p614;xor.b32 _r1369,_r198,_r1368;
+and.b32 _r1370,_r2155,31;shr.u32 _r1371,_r1369,_r1370;not.b32 _r209,_r1371;setp.eq.b32 _p615,_r209,0;mov.b32 _r2158,32;@_p615 bra _L383;add.s32 _r1372,_r209,-1;not.b32 _r1373,_r209;
+and.b32 _r1374,_r1373,_r1372;popc.b32 _r2158,_r1374;_L383: add.s32 _r2155,_r2158,_r2155;_L382: sub.s32 _r1375,_r2155,_r202;add.s32 _r1376,_r1375,-160;setp.lt.s32 _p616,_r1376,0;@_p616 bra _L384;
+cvt.u32.u64 _r199,_d754;and.b32 _r1377,_r2155,_r203;setp.ne.b32 _p617,_r1377,0;selp.b32 _r1378,-1,0,_p617;xor.b32 _r1379,_r199,_r1378;and.b32 _r1380,_r2155,31;shr.u32 _r1381,_r1379,_r1380;
+not.b32 _r210,_r1381;setp.eq.b32 _p618,_r210,0;mov.b32 _r2159,32;@_p618 bra _L385;add.s32 _r1382,_r210,-1;not.b32 _r1383,_r210;and.b32 _r1384,_r1383,_r1382;popc.b32 _r2159,_r1384;_L385:
+add.s32 _r2155,_r2159,_r2155;_L384: sub.s32 _r1385,_r2155,_r202;add.s32 _r1386,_r1385,-192;setp.lt.s32 _p619,_r1386,0;@_p619 bra _L386;cvt.u32.u64 _r200,_d756;and.b32 _r1387,_r2155,_r203;
+setp.ne.b32 _p620,_r1387,0;selp.b32 _r1388,-1,0,_p620;xor.b32 _r1389,_r200,_r1388;and.b32 _r1390,_r2155,31;shr.u32 _r1391,_r1389,_r1390;not.b32 _r211,_r1391;setp.eq.b32 _p621,_r211,0;
+mov.b32 _r2160,32;@_p621 bra _L387;add.s32 _r1392,_r211,-1;not.b32 _r1393,_r211;and.b32 _r1394,_r1393,_r1392;popc.b32 _r2160,_r1394;_L387: add.s32 _r2155,_r2160,_r2155;_L386:
+sub.s32 _r1395,_r2155,_r202;add.s32 _r1396,_r1395,-224;setp.lt.s32 _p622,_r1396,0;@_p622 bra _L388;cvt.u32.u64 _r201,_d758;and.b32 _r1397,_r2155,_r203;setp.ne.b32 _p623,_r1397,0;
+selp.b32 _r1398,-1,0,_p623;xor.b32 _r1399,_r201,_r1398;and.b32 _r1400,_r2155,31;shr.u32 _r1401,_r1399,_r1400;not.b32 _r212,_r1401;setp.eq.b32 _p624,_r212,0;mov.b32 _r2161,32;@_p624 bra _L389;
+add.s32 _r1402,_r212,-1;not.b32 _r1403,_r212;and.b32 _r1404,_r1403,_r1402;popc.b32 _r2161,_r1404;_L389: add.s32 _r2155,_r2161,_r2155;_L388: add.s32 _r1405,_r202,256;setp.ne.b32 _p625,_r2155,_r1405;
+sub.s32 _r2153,_r2155,_r192;setp.lt.s32 _p626,_r2153,0;and.pred _p627,_p625,_p626;@_p627 bra _L390;bra.uni _L374;_L390: and.b32 _r1406,_r2155,31;or.b32 _r1407,_r1406,32;mov.b64 _d771,1;
+shl.b64 _d770,_d771,_r1407;and.b32 _r1408,_r2155,_r195;shr.u32 _r1409,_r1408,5;mul.wide.u32 _d772,_r1409,8;add.s64 _d769,_d95,_d772;atom.relaxed.gpu.global.or.b64 _d768,[_d769],_d770;
+and.b32 _r1410,_r2155,_r203;setp.ne.b32 _p628,_r1410,0;cvt.u32.u64 _r1411,_d768;selp.b32 _r1412,-1,0,_p628;xor.b32 _r1413,_r1411,_r1412;shr.u32 _r1414,_r1413,_r1406;not.b32 _r205,_r1414;
+setp.eq.b32 _p629,_r205,0;mov.b32 _r2152,32;@_p629 bra _L391;add.s32 _r1415,_r205,-1;not.b32 _r1416,_r205;and.b32 _r1417,_r1416,_r1415;popc.b32 _r2152,_r1417;_L391: setp.eq.b32 _p630,_r2152,0;
+@_p630 bra _L368;add.s32 _r2155,_r2152,_r2155;sub.s32 _r2153,_r2155,_r192;bra.uni _L374;_L367: mov.b32 _r2150,0;bra.uni _L392;_L393: ld.relaxed.gpu.global.u64 _d735,[_d11];and.b64 _d736,_d735,1;
+setp.ne.b64 _p592,_d736,0;not.pred _p593,_p592;@_p593 bra _L366;_L392: .pragma "nounroll";mov.u64 _d98,%%globaltimer;sub.s64 _d99,_d98,_d1144;ld.b64 _d730,[_d11+192];ld.b64 _d731,[_d730];
+shr.u64 _d732,_d731,3;setp.le.u64 _p589,_d99,_d732;@_p589 bra _L394;add.s32 _r2150,_r2150,1;setp.eq.b32 _p590,_r2150,8;mov.b64 _d1144,_d98;@_p590 bra _L395;_L394: setp.gt.u64 _p591,_d99,32000;
+@_p591 bra _L396;bra.uni _L393;_L396: shr.u64 _d733,_d99,7;min.u64 _d734,_d733,4000;cvt.u32.u64 _r1298,_d734;nanosleep.u32 _r1298;bra.uni _L393;_L372: fence.acq_rel.sys;_L373:
+and.b32 _r1419,_r2155,65535;prmt.b32 _r1418,_r1419,0,0x123U;st.relaxed.sys.global.u32 [_d96],_r1418;setp.eq.b64 _p634,_d97,0;@_p634 bra _L370;@_p633 bra _L397;bra.uni _L398;_L397: fence.acq_rel.gpu;
+bra.uni _L399;_L398: fence.acq_rel.sys;_L399: shr.u32 _r1420,_r1418,8;prmt.b32 _r1421,_r190,0,0x123U;shr.u32 _r1422,_r1421,8;cvt.u64.u32 _d774,_r1422;shl.b64 _d775,_d774,32;cvt.u64.u32 _d776,_r1420;
+or.b64 _d773,_d775,_d776;st.mmio.relaxed.sys.global.u64 [_d97],_d773;_L370: sub.s32 _r1424,_r2155,_r193;mul.wide.u32 _d779,_r1424,8;not.b64 _d780,_d779;
+mov.u32 _r1423,%%lanemask_lt; shr.u32 _r1423,_r1423,31;cvt.u64.u32 _d781,_r1423;or.b64 _d778,_d781,_d780;atom.release.gpu.global.add.u64 _d777,[_d11],_d778;_L365: mov.u64 _d782,%%globaltimer;
+ld.b64 _d102,[_d11+192];mov.pred _p908,0;_L400: .pragma "nounroll";setp.ne.b32 _p635,_r2162,26;mov.b32 _r2165,_r2162;@_p635 bra _L401;ld.acquire.gpu.global.u64 _d1148,[_d810];
+setp.gt.u64 _p636,_d1148,4294967295;cvt.u32.u64 _r1425,_d1148;sub.s32 _r2163,_r1425,_r188;setp.gt.s32 _p637,_r2163,-1;or.pred _p638,_p636,_p637;@_p638 bra _L402;ld.b32 _r1426,[_d11+168];
+and.b32 _r214,_r1426,1;setp.eq.b32 _p639,_r214,0;@_p639 bra _L403;bra.uni _L404;_L403: ld.b64 _d103,[_d11+176];add.s64 _d783,_d103,60;ld.acquire.sys.global.u32 _r1430,[_d783];
+prmt.b32 _r215,_r1430,0,0x123U;and.b32 _r1431,_r215,240;setp.ne.b32 _p642,_r1431,208;@_p642 bra _L405;add.s64 _d788,_d103,52;ld.relaxed.sys.global.u32 _r1433,[_d788];ld.b64 _d104,[_d11+248];
+setp.eq.b64 _p644,_d104,0;@_p644 bra _L406;ld.acquire.sys.global.u32 _r1435,[_d104];setp.ne.b32 _p645,_r1435,0;mov.b64 _d1146,34359738368;@_p645 bra _L407;_L406: shr.u32 _r1434,_r1433,24;
+cvt.u16.u32 _s3,_r1434;add.s16 _s16,_s3,-18;setp.lt.u16 _p646,_s16,2;@_p646 bra _L408;mov.b64 _d1146,34359738368;setp.eq.b16 _p647,_s3,240;@_p647 bra _L407;setp.ne.b16 _p648,_s3,21;@_p648 bra _L409;
+bra.uni _L407;_L409: mov.b64 _d1146,30064771072;bra.uni _L407;_L404: ld.relaxed.gpu.global.u32 _r1427,[_d1099];setp.eq.b32 _p640,_r1427,0;@_p640 bra _L410;bra.uni _L411;_L410: mov.b32 _r1429,1;
+atom.relaxed.gpu.global.or.b32 _r1428,[_d1099],_r1429;setp.eq.b32 _p641,_r1428,0;@_p641 bra _L403;bra.uni _L411;_L405: add.s32 _r1432,_r215,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s13},_r1432; }
+cvt.u16.u64 _s14,_d1148;setp.eq.b16 _p643,_s13,_s14;@_p643 bra _L412;sub.s16 _s15,_s13,_s14;cvt.u64.u16 _d784,_s15;add.s64 _d785,_d1148,_d784;and.b64 _d787,_d785,4294967295;
 atom.release.gpu.global.cas.b64 _d786,[_d810],_d1148,_d787;bra.uni _L412;_L408: mov.b64 _d1146,38654705664;_L407: ld.relaxed.gpu.global.u64 _d1147,[_d810];_L413: .pragma "nounroll";
-setp.gt.u64 _p646,_d1147,4294967295;@_p646 bra _L412;or.b64 _d789,_d1147,_d1146;atom.release.gpu.global.cas.b64 _d105,[_d810],_d1147,_d789;setp.eq.b64 _p647,_d105,_d1147;mov.b64 _d1147,_d105;
-@_p647 bra _L412;bra.uni _L413;_L412: @_p636 bra _L411;mov.b32 _r1432,0;st.relaxed.gpu.global.u32 [_d1099],_r1432;_L411: ld.acquire.gpu.global.u64 _d1148,[_d810];cvt.u32.u64 _r1433,_d1148;
-sub.s32 _r2158,_r1433,_r188;_L402: setp.lt.u64 _p648,_d1148,4294967296;setp.lt.s32 _p649,_r2158,0;mov.b32 _r2160,26;and.pred _p650,_p648,_p649;@_p650 bra _L401;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1434},_d1148; }setp.gt.u64 _p651,_d1148,111669149695;selp.b32 _r216,24,_r1434,_p651;mov.b32 _r2159,7;setp.eq.b32 _p652,_r216,10;@_p652 bra _L414;
-setp.eq.b32 _p653,_r216,6;@_p653 bra _L414;setp.ne.b32 _p654,_r216,0;@_p654 bra _L415;mov.b32 _r2159,26;bra.uni _L414;_L415: mov.b32 _r2159,_r216;_L414: setp.eq.b32 _p655,_r2159,26;
-selp.b32 _r2160,0,_r2159,_p655;_L401: setp.ne.b32 _p656,_r2160,26;or.pred _p657,_p904,_p656;selp.b32 _r2161,_r2160,6,_p656;@_p657 bra _L416;mov.u64 _d790,%%globaltimer;sub.s64 _d106,_d790,_d782;
-min.u64 _d791,_d1143,3000;setp.gt.u64 _p658,_d791,_d106;@_p658 bra _L417;shr.u64 _d792,_d790,17;cvt.u32.u64 _r1435,_d792;or.b32 _r1439,_r1435,1;add.s64 _d793,_d102,32;
-ld.relaxed.gpu.global.u32 _r1438,[_d793];sub.s32 _r1436,_r1438,_r1439;setp.lt.u32 _p659,_r1436,3;@_p659 bra _L417;setp.ne.b32 _p660,_r1438,0;@_p660 bra _L418;bra.uni _L419;_L418:
-atom.relaxed.gpu.global.cas.b32 _r1437,[_d793],_r1438,_r1439;setp.eq.b32 _p661,_r1437,_r1438;@_p661 bra _L419;bra.uni _L417;_L419: ld.b64 _d107,[_d102+24];setp.eq.b64 _p662,_d107,0;mov.pred _p905,0;
-@_p662 bra _L420;ld.relaxed.sys.global.u32 _r1440,[_d107];setp.ne.b32 _p905,_r1440,0;_L420: setp.eq.b32 _p663,_r1438,0;xor.pred _p664,_p663,_p905;not.pred _p665,_p664;@_p665 bra _L421;
-selp.b32 _r1441,0,_r1439,_p905;st.relaxed.gpu.global.u32 [_d793],_r1441;_L421: mov.b32 _r2161,10;@_p905 bra _L416;_L417: setp.ge.u64 _p904,_d106,_d1143;setp.lt.u64 _p666,_d106,32001;@_p666 bra _L400;
-shr.u64 _d794,_d106,7;min.u64 _d795,_d794,4000;cvt.u32.u64 _r1442,_d795;nanosleep.u32 _r1442;bra.uni _L400;_L416: mov.u64 _d796,%%globaltimer;sub.s64 _d798,_d796,_d782;setp.lt.u64 _p668,_d798,50000;
-@_p668 bra _L422;atom.relaxed.gpu.global.add.u64 _d797,[_d1100],_d798;_L422: setp.gt.u32 _p667,_r2161,25;selp.b32 _r2165,24,_r2161,_p667;setp.eq.b32 _p669,_r2165,0;mov.b32 _r2166,0;@_p669 bra _L423;
-ld.b64 _d799,[_d11+184];setp.eq.b64 _p670,_d799,0;mov.b32 _r2163,0;mov.b32 _r2162,_r2163;@_p670 bra _L424;ld.relaxed.sys.global.u32 _r2162,[_d799];_L424: ld.b64 _d800,[_d11+192];
-ld.b64 _d801,[_d800+8];setp.eq.b64 _p671,_d801,0;@_p671 bra _L425;ld.relaxed.sys.global.u32 _r1443,[_d801];shl.b32 _r1444,_r1443,4;and.b32 _r2163,_r1444,65520;_L425:
-ld.acquire.gpu.global.u64 _d802,[_d810];cvt.u32.u64 _r1445,_d802;add.s32 _r1446,_r2162,_r1445;shl.b32 _r1447,_r1446,17;or.b32 _r1448,_r1447,_r2163;or.b32 _r2164,_r1448,65536;
-xor.b32 _r1449,_r2164,_r2144;setp.gt.u32 _p672,_r1449,65535;@_p672 bra _L426;setp.gt.u32 _p673,_r1449,15;or.pred _p674,_p671,_p673;and.b32 _r1450,_r2144,15;selp.b32 _r1451,1,0,_p674;
-add.s32 _r1452,_r1450,_r1451;or.b32 _r2164,_r1452,_r2164;_L426: shr.u32 _r1453,_r2164,3;and.b32 _r1454,_r1453,1;setp.ne.b32 _p675,_r1454,0;setp.ne.b32 _p676,_r2165,6;or.pred _p677,_p676,_p675;
-ld.b64 _d108,[_d11+192];@_p677 bra _L427;ld.b64 _d803,[_d108];shr.u64 _d1143,_d803,3;mov.b32 _r2144,_r2164;bra.uni _L364;_L395: ld.relaxed.gpu.global.u64 _d1145,[_d810];_L428: .pragma "nounroll";
-shr.u64 _d100,_d1145,32;setp.ne.b64 _p591,_d100,0;@_p591 bra _L429;or.b64 _d737,_d1145,25769803776;atom.release.gpu.global.cas.b64 _d101,[_d810],_d1145,_d737;setp.eq.b64 _p595,_d101,_d1145;
-mov.b32 _r2157,6;mov.b64 _d1145,_d101;@_p595 bra _L430;bra.uni _L428;_L429: cvt.u32.u64 _r1295,_d100;setp.gt.u64 _p592,_d1145,111669149695;selp.b32 _r194,24,_r1295,_p592;mov.b32 _r2157,7;
-setp.eq.b32 _p593,_r194,6;@_p593 bra _L430;setp.eq.b32 _p594,_r194,10;@_p594 bra _L430;mov.b32 _r2157,_r194;_L430: mov.b64 _d739,4;atom.relaxed.gpu.global.or.b64 _d738,[_d11],_d739;bra.uni _L365;
+setp.gt.u64 _p649,_d1147,4294967295;@_p649 bra _L412;or.b64 _d789,_d1147,_d1146;atom.release.gpu.global.cas.b64 _d105,[_d810],_d1147,_d789;setp.eq.b64 _p650,_d105,_d1147;mov.b64 _d1147,_d105;
+@_p650 bra _L412;bra.uni _L413;_L412: @_p639 bra _L411;mov.b32 _r1436,0;st.relaxed.gpu.global.u32 [_d1099],_r1436;_L411: ld.acquire.gpu.global.u64 _d1148,[_d810];cvt.u32.u64 _r1437,_d1148;
+sub.s32 _r2163,_r1437,_r188;_L402: setp.lt.u64 _p651,_d1148,4294967296;setp.lt.s32 _p652,_r2163,0;mov.b32 _r2165,26;and.pred _p653,_p651,_p652;@_p653 bra _L401;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1438},_d1148; }setp.gt.u64 _p654,_d1148,111669149695;selp.b32 _r216,24,_r1438,_p654;mov.b32 _r2164,7;setp.eq.b32 _p655,_r216,10;@_p655 bra _L414;
+setp.eq.b32 _p656,_r216,6;@_p656 bra _L414;setp.ne.b32 _p657,_r216,0;@_p657 bra _L415;mov.b32 _r2164,26;bra.uni _L414;_L415: mov.b32 _r2164,_r216;_L414: setp.eq.b32 _p658,_r2164,26;
+selp.b32 _r2165,0,_r2164,_p658;_L401: setp.ne.b32 _p659,_r2165,26;or.pred _p660,_p908,_p659;selp.b32 _r2166,_r2165,6,_p659;@_p660 bra _L416;mov.u64 _d790,%%globaltimer;sub.s64 _d106,_d790,_d782;
+min.u64 _d791,_d1143,3000;setp.gt.u64 _p661,_d791,_d106;@_p661 bra _L417;shr.u64 _d792,_d790,17;cvt.u32.u64 _r1439,_d792;or.b32 _r1443,_r1439,1;add.s64 _d793,_d102,32;
+ld.relaxed.gpu.global.u32 _r1442,[_d793];sub.s32 _r1440,_r1442,_r1443;setp.lt.u32 _p662,_r1440,3;@_p662 bra _L417;setp.ne.b32 _p663,_r1442,0;@_p663 bra _L418;bra.uni _L419;_L418:
+atom.relaxed.gpu.global.cas.b32 _r1441,[_d793],_r1442,_r1443;setp.eq.b32 _p664,_r1441,_r1442;@_p664 bra _L419;bra.uni _L417;_L419: ld.b64 _d107,[_d102+24];setp.eq.b64 _p665,_d107,0;mov.pred _p909,0;
+@_p665 bra _L420;ld.relaxed.sys.global.u32 _r1444,[_d107];setp.ne.b32 _p909,_r1444,0;_L420: setp.eq.b32 _p666,_r1442,0;xor.pred _p667,_p666,_p909;not.pred _p668,_p667;@_p668 bra _L421;
+selp.b32 _r1445,0,_r1443,_p909;st.relaxed.gpu.global.u32 [_d793],_r1445;_L421: mov.b32 _r2166,10;@_p909 bra _L416;_L417: setp.ge.u64 _p908,_d106,_d1143;setp.lt.u64 _p669,_d106,32001;@_p669 bra _L400;
+shr.u64 _d794,_d106,7;min.u64 _d795,_d794,4000;cvt.u32.u64 _r1446,_d795;nanosleep.u32 _r1446;bra.uni _L400;_L416: mov.u64 _d796,%%globaltimer;sub.s64 _d798,_d796,_d782;setp.lt.u64 _p671,_d798,50000;
+@_p671 bra _L422;atom.relaxed.gpu.global.add.u64 _d797,[_d1100],_d798;_L422: setp.gt.u32 _p670,_r2166,25;selp.b32 _r2170,24,_r2166,_p670;setp.eq.b32 _p672,_r2170,0;mov.b32 _r2171,0;@_p672 bra _L423;
+ld.b64 _d799,[_d11+184];setp.eq.b64 _p673,_d799,0;mov.b32 _r2168,0;mov.b32 _r2167,_r2168;@_p673 bra _L424;ld.relaxed.sys.global.u32 _r2167,[_d799];_L424: ld.b64 _d800,[_d11+192];
+ld.b64 _d801,[_d800+8];setp.eq.b64 _p674,_d801,0;@_p674 bra _L425;ld.relaxed.sys.global.u32 _r1447,[_d801];shl.b32 _r1448,_r1447,4;and.b32 _r2168,_r1448,65520;_L425:
+ld.acquire.gpu.global.u64 _d802,[_d810];cvt.u32.u64 _r1449,_d802;add.s32 _r1450,_r2167,_r1449;shl.b32 _r1451,_r1450,17;or.b32 _r1452,_r1451,_r2168;or.b32 _r2169,_r1452,65536;
+xor.b32 _r1453,_r2169,_r2149;setp.gt.u32 _p675,_r1453,65535;@_p675 bra _L426;setp.gt.u32 _p676,_r1453,15;or.pred _p677,_p674,_p676;and.b32 _r1454,_r2149,15;selp.b32 _r1455,1,0,_p677;
+add.s32 _r1456,_r1454,_r1455;or.b32 _r2169,_r1456,_r2169;_L426: shr.u32 _r1457,_r2169,3;and.b32 _r1458,_r1457,1;setp.ne.b32 _p678,_r1458,0;setp.ne.b32 _p679,_r2170,6;or.pred _p680,_p679,_p678;
+ld.b64 _d108,[_d11+192];@_p680 bra _L427;ld.b64 _d803,[_d108];shr.u64 _d1143,_d803,3;mov.b32 _r2149,_r2169;bra.uni _L364;_L395: ld.relaxed.gpu.global.u64 _d1145,[_d810];_L428: .pragma "nounroll";
+shr.u64 _d100,_d1145,32;setp.ne.b64 _p594,_d100,0;@_p594 bra _L429;or.b64 _d737,_d1145,25769803776;atom.release.gpu.global.cas.b64 _d101,[_d810],_d1145,_d737;setp.eq.b64 _p598,_d101,_d1145;
+mov.b32 _r2162,6;mov.b64 _d1145,_d101;@_p598 bra _L430;bra.uni _L428;_L429: cvt.u32.u64 _r1299,_d100;setp.gt.u64 _p595,_d1145,111669149695;selp.b32 _r194,24,_r1299,_p595;mov.b32 _r2162,7;
+setp.eq.b32 _p596,_r194,6;@_p596 bra _L430;setp.eq.b32 _p597,_r194,10;@_p597 bra _L430;mov.b32 _r2162,_r194;_L430: mov.b64 _d739,4;atom.relaxed.gpu.global.or.b64 _d738,[_d11],_d739;bra.uni _L365;
 _L360: fence.acq_rel.gpu;_L361: or.b64 _d149,_d153,_d1095;@_p4 bra _L431;bra.uni _L432;_L431: atom.relaxed.sys.global.add.u64 _d1096,[_d5],_d149;bra.uni _L433;_L432:
-st.relaxed.sys.global.u64 [_d5],_d149;_L433: add.s64 _d1097,_d11,512;mov.b64 _d1098,0;st.relaxed.gpu.global.u64 [_d1097],_d1098;mov.b32 _r2209,26;bra.uni _L434;_L427: ld.b64 _d804,[_d108+96];
-setp.eq.b64 _p678,_d804,0;@_p678 bra _L435;add.s64 _d805,_d108,104;mov.b32 _r1456,1;atom.relaxed.gpu.global.add.u32 _r1455,[_d805],_r1456;add.s32 _r217,_r1455,1;and.b32 _r218,_r217,15;
-shl.b32 _r1458,_r1456,_r218;add.s64 _d820,_d108,108;atom.acquire.gpu.global.or.b32 _r1457,[_d820],_r1458;and.b32 _r1459,_r1458,_r1457;setp.ne.b32 _p679,_r1459,0;@_p679 bra _L435;
+st.relaxed.sys.global.u64 [_d5],_d149;_L433: add.s64 _d1097,_d11,512;mov.b64 _d1098,0;st.relaxed.gpu.global.u64 [_d1097],_d1098;mov.b32 _r2214,26;bra.uni _L434;_L427: ld.b64 _d804,[_d108+96];
+setp.eq.b64 _p681,_d804,0;@_p681 bra _L435;add.s64 _d805,_d108,104;mov.b32 _r1460,1;atom.relaxed.gpu.global.add.u32 _r1459,[_d805],_r1460;add.s32 _r217,_r1459,1;and.b32 _r218,_r217,15;
+shl.b32 _r1462,_r1460,_r218;add.s64 _d820,_d108,108;atom.acquire.gpu.global.or.b32 _r1461,[_d820],_r1462;and.b32 _r1463,_r1462,_r1461;setp.ne.b32 _p682,_r1463,0;@_p682 bra _L435;
 ld.b64 _d821,[_d108+96];mul.wide.u32 _d822,_r218,64;add.s64 _d806,_d821,_d822;mov.b64 _d807,0;st.relaxed.sys.global.u64 [_d806],_d807;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d808,[_d11];
 shr.u64 _d814,_d808,32;ld.acquire.gpu.global.u64 _d809,[_d810];and.b64 _d812,_d809,4294967295;add.s64 _d811,_d806,40;st.relaxed.sys.global.u64 [_d811],_d812;add.s64 _d813,_d806,32;
-st.relaxed.sys.global.u64 [_d813],_d814;add.s64 _d815,_d806,24;st.relaxed.sys.global.u64 [_d815],_d807;add.s64 _d816,_d806,16;st.relaxed.sys.global.u64 [_d816],_d11;shl.b32 _r1467,_r2165,16;
-or.b32 _r1468,_r1467,774;mov.u32 _r1460,%%ctaid.x;mov.u32 _r1461,%%ctaid.y;mov.u32 _r1462,%%ctaid.z;mov.u32 _r1463,%%nctaid.y;mad.lo.s32 _r1469,_r1463,_r1462,_r1461;mov.u32 _r1464,%%nctaid.x;
-mad.lo.s32 _r1470,_r1469,_r1464,_r1460;cvt.u64.u32 _d823,_r1470;shl.b64 _d824,_d823,32;cvt.u64.u32 _d825,_r1468;or.b64 _d818,_d824,_d825;add.s64 _d817,_d806,8;st.relaxed.sys.global.u64 [_d817],_d818;
-cvt.u64.u32 _d819,_r217;st.release.sys.global.u64 [_d806],_d819;not.b32 _r1466,_r1458;atom.release.gpu.global.and.b32 _r1465,[_d820],_r1466;_L435: ld.relaxed.gpu.global.u64 _d1149,[_d810];_L436:
-.pragma "nounroll";shr.u64 _d109,_d1149,32;setp.ne.b64 _p680,_d109,0;@_p680 bra _L437;cvt.u64.u32 _d827,_r2165;shl.b64 _d828,_d827,32;or.b64 _d826,_d1149,_d828;
-atom.release.gpu.global.cas.b64 _d110,[_d810],_d1149,_d826;setp.eq.b64 _p684,_d110,_d1149;mov.b64 _d1149,_d110;@_p684 bra _L438;bra.uni _L436;_L437: cvt.u32.u64 _r1471,_d109;
-setp.gt.u64 _p681,_d1149,111669149695;selp.b32 _r219,24,_r1471,_p681;mov.b32 _r2165,7;setp.eq.b32 _p682,_r219,6;@_p682 bra _L438;setp.eq.b32 _p683,_r219,10;@_p683 bra _L438;mov.b32 _r2165,_r219;_L438:
-mov.b64 _d830,4;atom.relaxed.gpu.global.or.b64 _d829,[_d11],_d830;mov.b32 _r2166,_r2165;_L423: setp.eq.b32 _p685,_r2166,0;selp.b32 _r2209,26,_r2166,_p685;_L363: setp.ne.b32 _p686,_r2209,26;
-@_p686 bra _L434;@_p152 bra _L439;bra.uni _L440;_L439: mov.u32 _r1971,%%lanemask_lt; shr.u32 _r1971,_r1971,31;cvt.u64.u32 _d1091,_r1971;@_p903 bra _L441;bra.uni _L442;_L441: fence.acq_rel.sys;
-bra.uni _L443;_L440: add.s64 _d831,_d11,256;ld.relaxed.gpu.global.u32 _r1472,[_d831];selp.b32 _r1473,1,0,_p891;add.s32 _r220,_r1472,_r1473;setp.lt.u32 _p687,_r220,2;selp.b32 _r221,1,3,_p687;
-ld.b32 _r1474,[_d11+168];and.b32 _r1475,_r1474,1;setp.ne.b32 _p688,_r1475,0;@_p688 bra _L444;fence.acq_rel.sys;_L444: add.s64 _d832,_d11,128;ld.global.v4.u32 {_r1476,_r1477,_r1478,_r1479},[_d832];
-add.s64 _d833,_d11,144;ld.global.v4.u32 {_r1480,_r1481,_r1482,_r1483},[_d833];add.s64 _d834,_d11,160;ld.global.v4.u32 {_r224,_r225,_r2167,_r1484},[_d834];cvt.u64.u32 _d839,_r1476;
-cvt.u64.u32 _d840,_r1477;shl.b64 _d841,_d840,32;or.b64 _d1150,_d841,_d839;cvt.u64.u32 _d842,_r1478;cvt.u64.u32 _d843,_r1479;shl.b64 _d844,_d843,32;or.b64 _d116,_d844,_d842;cvt.u64.u32 _d845,_r1480;
-cvt.u64.u32 _d846,_r1481;shl.b64 _d847,_d846,32;or.b64 _d117,_d847,_d845;cvt.u64.u32 _d848,_r1482;cvt.u64.u32 _d849,_r1483;shl.b64 _d850,_d849,32;or.b64 _d118,_d850,_d848;cvt.u64.u32 _d111,_r221;
-mul.lo.s64 _d112,_d111,4294967304;mov.u32 _r1485,%%lanemask_lt; shr.u32 _r1485,_r1485,31;cvt.u64.u32 _d113,_r1485;or.b64 _d836,_d112,_d113;atom.relaxed.gpu.global.add.u64 _d835,[_d11],_d836;
-add.s64 _d838,_d11,384;ld.acquire.gpu.global.u64 _d837,[_d838];{ .reg .b32 tmp; mov.b64 {tmp,_r222},_d835; }setp.gt.u64 _p689,_d837,4294967295;cvt.u32.u64 _r1486,_d837;sub.s32 _r1487,_r222,_r224;
-add.s32 _r223,_r1487,_r221;sub.s32 _r1488,_r1486,_r223;setp.lt.s32 _p690,_r1488,0;or.pred _p14,_p689,_p690;mov.b32 _r2168,0;not.pred _p691,_p14;@_p691 bra _L445;mov.b32 _r2169,0;mov.b64 _d1151,100000;
-_L446: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d851,[_d11];cvt.u32.u64 _r1489,_d851;shr.u32 _r1490,_r1489,3;setp.ne.b32 _p692,_r1490,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1491},_d851; }
-sub.s32 _r1492,_r1491,_r1490;and.b32 _r1493,_r1492,31;setp.eq.b32 _p693,_r1493,0;selp.b32 _r1494,-31,0,_p693;selp.b32 _r1495,_r1494,0,_p692;add.s32 _r1496,_r223,_r1490;sub.s32 _r1497,_r1491,_r1496;
-add.s32 _r1498,_r1497,_r1495;setp.gt.s32 _p694,_r1498,-1;mov.b32 _r2182,26;@_p694 bra _L447;ld.b64 _d119,[_d11+136];ld.v2.b64 {_d120,_d121},[_d11+144];ld.v4.b32 {_r226,_r227,_r228,_r1499},[_d11+160];
-mov.b64 _d853,2;atom.release.gpu.global.or.b64 _d852,[_d11],_d853;and.b64 _d854,_d852,2;setp.ne.b64 _p695,_d854,0;@_p695 bra _L447;and.b64 _d855,_d852,1;setp.ne.b64 _p696,_d855,0;not.pred _p697,_p696;
-@_p697 bra _L448;mov.u64 _d1152,%%globaltimer;ld.relaxed.gpu.global.u64 _d856,[_d11];and.b64 _d857,_d856,1;setp.ne.b64 _p698,_d857,0;not.pred _p699,_p698;@_p699 bra _L448;bra.uni _L449;_L448:
-mov.b64 _d869,3;atom.acquire.gpu.global.xor.b64 _d868,[_d11],_d869;{ .reg .b32 tmp; mov.b64 {tmp,_r229},_d868; }cvt.u32.u64 _r1502,_d868;shr.u32 _r1503,_r1502,3;sub.s32 _r230,_r229,_r1503;
-shr.u64 _d870,_d868,2;and.b64 _d871,_d870,1;setp.ne.b64 _p710,_d871,0;setp.eq.b32 _p711,_r1503,0;or.pred _p712,_p710,_p711;mov.b32 _r2175,_r230;@_p712 bra _L450;bra.uni _L451;_L450:
-setp.eq.b32 _p743,_r2175,_r230;@_p743 bra _L452;and.b32 _r250,_r228,1;setp.eq.b32 _p744,_r250,0;@_p744 bra _L453;bra.uni _L454;_L453: fence.acq_rel.gpu;bra.uni _L455;_L456: setp.lt.s32 _p742,_r2173,0;
-@_p742 bra _L451;bra.uni _L450;_L451: .pragma "nounroll";add.s32 _r232,_r226,-1;and.b32 _r1504,_r2175,_r232;shr.u32 _r1505,_r1504,5;mul.wide.u32 _d888,_r1505,8;add.s64 _d873,_d119,_d888;
-ld.relaxed.gpu.global.u64 _d872,[_d873];add.s32 _r1506,_r2175,32;and.b32 _r1507,_r1506,_r232;shr.u32 _r1508,_r1507,5;mul.wide.u32 _d889,_r1508,8;add.s64 _d875,_d119,_d889;
-ld.relaxed.gpu.global.u64 _d874,[_d875];add.s32 _r1509,_r2175,64;and.b32 _r1510,_r1509,_r232;shr.u32 _r1511,_r1510,5;mul.wide.u32 _d890,_r1511,8;add.s64 _d877,_d119,_d890;
-ld.relaxed.gpu.global.u64 _d876,[_d877];add.s32 _r1512,_r2175,96;and.b32 _r1513,_r1512,_r232;shr.u32 _r1514,_r1513,5;mul.wide.u32 _d891,_r1514,8;add.s64 _d879,_d119,_d891;
-ld.relaxed.gpu.global.u64 _d878,[_d879];add.s32 _r1515,_r2175,128;and.b32 _r1516,_r1515,_r232;shr.u32 _r1517,_r1516,5;mul.wide.u32 _d892,_r1517,8;add.s64 _d881,_d119,_d892;
-ld.relaxed.gpu.global.u64 _d880,[_d881];add.s32 _r1518,_r2175,160;and.b32 _r1519,_r1518,_r232;shr.u32 _r1520,_r1519,5;mul.wide.u32 _d893,_r1520,8;add.s64 _d883,_d119,_d893;
-ld.relaxed.gpu.global.u64 _d882,[_d883];add.s32 _r1521,_r2175,192;and.b32 _r1522,_r1521,_r232;shr.u32 _r1523,_r1522,5;mul.wide.u32 _d894,_r1523,8;add.s64 _d885,_d119,_d894;
-ld.relaxed.gpu.global.u64 _d884,[_d885];add.s32 _r1524,_r2175,224;and.b32 _r1525,_r1524,_r232;shr.u32 _r1526,_r1525,5;mul.wide.u32 _d895,_r1526,8;add.s64 _d887,_d119,_d895;
-ld.relaxed.gpu.global.u64 _d886,[_d887];cvt.u32.u64 _r1527,_d872;max.u32 _r240,_r226,32;and.b32 _r1528,_r2175,_r240;setp.ne.b32 _p713,_r1528,0;selp.b32 _r1529,-1,0,_p713;xor.b32 _r1530,_r1527,_r1529;
-and.b32 _r1531,_r2175,31;shr.u32 _r1532,_r1530,_r1531;not.b32 _r241,_r1532;setp.eq.b32 _p714,_r241,0;mov.b32 _r2171,32;@_p714 bra _L457;add.s32 _r1533,_r241,-1;not.b32 _r1534,_r241;
-and.b32 _r1535,_r1534,_r1533;popc.b32 _r2171,_r1535;_L457: and.b32 _r239,_r2175,-32;add.s32 _r2175,_r2171,_r2175;sub.s32 _r1536,_r2175,_r239;add.s32 _r1537,_r1536,-32;setp.lt.s32 _p715,_r1537,0;
-@_p715 bra _L458;cvt.u32.u64 _r1538,_d874;and.b32 _r1539,_r2175,_r240;setp.ne.b32 _p716,_r1539,0;selp.b32 _r1540,-1,0,_p716;xor.b32 _r1541,_r1538,_r1540;and.b32 _r1542,_r2175,31;
-shr.u32 _r1543,_r1541,_r1542;not.b32 _r243,_r1543;setp.eq.b32 _p717,_r243,0;mov.b32 _r2174,32;@_p717 bra _L459;add.s32 _r1544,_r243,-1;not.b32 _r1545,_r243;and.b32 _r1546,_r1545,_r1544;
-popc.b32 _r2174,_r1546;_L459: add.s32 _r2175,_r2174,_r2175;_L458: sub.s32 _r1547,_r2175,_r239;add.s32 _r1548,_r1547,-64;setp.lt.s32 _p718,_r1548,0;@_p718 bra _L460;cvt.u32.u64 _r233,_d876;
-and.b32 _r1549,_r2175,_r240;setp.ne.b32 _p719,_r1549,0;selp.b32 _r1550,-1,0,_p719;xor.b32 _r1551,_r233,_r1550;and.b32 _r1552,_r2175,31;shr.u32 _r1553,_r1551,_r1552;not.b32 _r244,_r1553;
-setp.eq.b32 _p720,_r244,0;mov.b32 _r2176,32;@_p720 bra _L461;add.s32 _r1554,_r244,-1;not.b32 _r1555,_r244;and.b32 _r1556,_r1555,_r1554;popc.b32 _r2176,_r1556;_L461: add.s32 _r2175,_r2176,_r2175;_L460:
-sub.s32 _r1557,_r2175,_r239;add.s32 _r1558,_r1557,-96;setp.lt.s32 _p721,_r1558,0;@_p721 bra _L462;cvt.u32.u64 _r234,_d878;and.b32 _r1559,_r2175,_r240;setp.ne.b32 _p722,_r1559,0;
-selp.b32 _r1560,-1,0,_p722;xor.b32 _r1561,_r234,_r1560;and.b32 _r1562,_r2175,31;shr.u32 _r1563,_r1561,_r1562;not.b32 _r245,_r1563;setp.eq.b32 _p723,_r245,0;mov.b32 _r2177,32;@_p723 bra _L463;
-add.s32 _r1564,_r245,-1;not.b32 _r1565,_r245;and.b32 _r1566,_r1565,_r1564;popc.b32 _r2177,_r1566;_L463: add.s32 _r2175,_r2177,_r2175;_L462: sub.s32 _r1567,_r2175,_r239;add.s32 _r1568,_r1567,-128;
-setp.lt.s32 _p724,_r1568,0;@_p724 bra _L464;cvt.u32.u64 _r235,_d880;and.b32 _r1569,_r2175,_r240;setp.ne.b32 _p725,_r1569,0;selp.b32 _r1570,-1,0,_p725;xor.b32 _r1571,_r235,_r1570;
-and.b32 _r1572,_r2175,31;shr.u32 _r1573,_r1571,_r1572;not.b32 _r246,_r1573;setp.eq.b32 _p726,_r246,0;mov.b32 _r2178,32;@_p726 bra _L465;add.s32 _r1574,_r246,-1;not.b32 _r1575,_r246;
-and.b32 _r1576,_r1575,_r1574;popc.b32 _r2178,_r1576;_L465: add.s32 _r2175,_r2178,_r2175;_L464: sub.s32 _r1577,_r2175,_r239;add.s32 _r1578,_r1577,-160;setp.lt.s32 _p727,_r1578,0;@_p727 bra _L466;
-cvt.u32.u64 _r236,_d882;and.b32 _r1579,_r2175,_r240;setp.ne.b32 _p728,_r1579,0;selp.b32 _r1580,-1,0,_p728;xor.b32 _r1581,_r236,_r1580;and.b32 _r1582,_r2175,31;shr.u32 _r1583,_r1581,_r1582;
-not.b32 _r247,_r1583;setp.eq.b32 _p729,_r247,0;mov.b32 _r2179,32;@_p729 bra _L467;add.s32 _r1584,_r247,-1;not.b32 _r1585,_r247;and.b32 _r1586,_r1585,_r1584;popc.b32 _r2179,_r1586;_L467:
-add.s32 _r2175,_r2179,_r2175;_L466: sub.s32 _r1587,_r2175,_r239;add.s32 _r1588,_r1587,-192;setp.lt.s32 _p730,_r1588,0;@_p730 bra _L468;cvt.u32.u64 _r237,_d884;and.b32 _r1589,_r2175,_r240;
-setp.ne.b32 _p731,_r1589,0;selp.b32 _r1590,-1,0,_p731;xor.b32 _r1591,_r237,_r1590;and.b32 _r1592,_r2175,31;shr.u32 _r1593,_r1591,_r1592;not.b32 _r248,_r1593;setp.eq.b32 _p732,_r248,0;
-mov.b32 _r2180,32;@_p732 bra _L469;add.s32 _r1594,_r248,-1;not.b32 _r1595,_r248;and.b32 _r1596,_r1595,_r1594;popc.b32 _r2180,_r1596;_L469: add.s32 _r2175,_r2180,_r2175;_L468:
-sub.s32 _r1597,_r2175,_r239;add.s32 _r1598,_r1597,-224;setp.lt.s32 _p733,_r1598,0;@_p733 bra _L470;cvt.u32.u64 _r238,_d886;and.b32 _r1599,_r2175,_r240;setp.ne.b32 _p734,_r1599,0;
-selp.b32 _r1600,-1,0,_p734;xor.b32 _r1601,_r238,_r1600;and.b32 _r1602,_r2175,31;shr.u32 _r1603,_r1601,_r1602;not.b32 _r249,_r1603;setp.eq.b32 _p735,_r249,0;mov.b32 _r2181,32;@_p735 bra _L471;
-add.s32 _r1604,_r249,-1;not.b32 _r1605,_r249;and.b32 _r1606,_r1605,_r1604;popc.b32 _r2181,_r1606;_L471: add.s32 _r2175,_r2181,_r2175;_L470: add.s32 _r1607,_r239,256;setp.ne.b32 _p736,_r2175,_r1607;
-sub.s32 _r2173,_r2175,_r229;setp.lt.s32 _p737,_r2173,0;and.pred _p738,_p736,_p737;@_p738 bra _L472;bra.uni _L456;_L472: and.b32 _r1608,_r2175,31;or.b32 _r1609,_r1608,32;mov.b64 _d899,1;
-shl.b64 _d898,_d899,_r1609;and.b32 _r1610,_r2175,_r232;shr.u32 _r1611,_r1610,5;mul.wide.u32 _d900,_r1611,8;add.s64 _d897,_d119,_d900;atom.relaxed.gpu.global.or.b64 _d896,[_d897],_d898;
-and.b32 _r1612,_r2175,_r240;setp.ne.b32 _p739,_r1612,0;cvt.u32.u64 _r1613,_d896;selp.b32 _r1614,-1,0,_p739;xor.b32 _r1615,_r1613,_r1614;shr.u32 _r1616,_r1615,_r1608;not.b32 _r242,_r1616;
-setp.eq.b32 _p740,_r242,0;mov.b32 _r2172,32;@_p740 bra _L473;add.s32 _r1617,_r242,-1;not.b32 _r1618,_r242;and.b32 _r1619,_r1618,_r1617;popc.b32 _r2172,_r1619;_L473: setp.eq.b32 _p741,_r2172,0;
-@_p741 bra _L450;add.s32 _r2175,_r2172,_r2175;sub.s32 _r2173,_r2175,_r229;bra.uni _L456;_L449: mov.b32 _r2170,0;bra.uni _L474;_L475: ld.relaxed.gpu.global.u64 _d863,[_d11];and.b64 _d864,_d863,1;
-setp.ne.b64 _p703,_d864,0;not.pred _p704,_p703;@_p704 bra _L448;_L474: .pragma "nounroll";mov.u64 _d122,%%globaltimer;sub.s64 _d123,_d122,_d1152;ld.b64 _d858,[_d11+192];ld.b64 _d859,[_d858];
-shr.u64 _d860,_d859,3;setp.le.u64 _p700,_d123,_d860;@_p700 bra _L476;add.s32 _r2170,_r2170,1;setp.eq.b32 _p701,_r2170,8;mov.b64 _d1152,_d122;@_p701 bra _L477;_L476: setp.gt.u64 _p702,_d123,32000;
-@_p702 bra _L478;bra.uni _L475;_L478: shr.u64 _d861,_d123,7;min.u64 _d862,_d861,4000;cvt.u32.u64 _r1500,_d862;nanosleep.u32 _r1500;bra.uni _L475;_L454: fence.acq_rel.sys;_L455:
-and.b32 _r1621,_r2175,65535;prmt.b32 _r1620,_r1621,0,0x123U;st.relaxed.sys.global.u32 [_d120],_r1620;setp.eq.b64 _p745,_d121,0;@_p745 bra _L452;@_p744 bra _L479;bra.uni _L480;_L479: fence.acq_rel.gpu;
-bra.uni _L481;_L480: fence.acq_rel.sys;_L481: shr.u32 _r1622,_r1620,8;prmt.b32 _r1623,_r227,0,0x123U;shr.u32 _r1624,_r1623,8;cvt.u64.u32 _d902,_r1624;shl.b64 _d903,_d902,32;cvt.u64.u32 _d904,_r1622;
-or.b64 _d901,_d903,_d904;st.mmio.relaxed.sys.global.u64 [_d121],_d901;_L452: sub.s32 _r1625,_r2175,_r230;mul.wide.u32 _d907,_r1625,8;not.b64 _d908,_d907;or.b64 _d906,_d908,_d113;
-atom.release.gpu.global.add.u64 _d905,[_d11],_d906;_L447: mov.u64 _d909,%%globaltimer;ld.b64 _d126,[_d11+192];mov.pred _p906,0;_L482: .pragma "nounroll";setp.ne.b32 _p746,_r2182,26;
-mov.b32 _r2185,_r2182;@_p746 bra _L483;ld.acquire.gpu.global.u64 _d1156,[_d838];setp.gt.u64 _p747,_d1156,4294967295;cvt.u32.u64 _r1626,_d1156;sub.s32 _r2183,_r1626,_r223;setp.gt.s32 _p748,_r2183,-1;
-or.pred _p749,_p747,_p748;@_p749 bra _L484;ld.b32 _r1627,[_d11+168];and.b32 _r251,_r1627,1;setp.eq.b32 _p750,_r251,0;@_p750 bra _L485;bra.uni _L486;_L485: ld.b64 _d127,[_d11+176];
-add.s64 _d910,_d127,60;ld.acquire.sys.global.u32 _r1631,[_d910];prmt.b32 _r252,_r1631,0,0x123U;and.b32 _r1632,_r252,240;setp.ne.b32 _p753,_r1632,208;@_p753 bra _L487;add.s64 _d915,_d127,52;
-ld.relaxed.sys.global.u32 _r1634,[_d915];ld.b64 _d128,[_d11+248];setp.eq.b64 _p755,_d128,0;@_p755 bra _L488;ld.acquire.sys.global.u32 _r1636,[_d128];setp.ne.b32 _p756,_r1636,0;
-mov.b64 _d1154,34359738368;@_p756 bra _L489;_L488: shr.u32 _r1635,_r1634,24;cvt.u16.u32 _s4,_r1635;add.s16 _s20,_s4,-18;setp.lt.u16 _p757,_s20,2;@_p757 bra _L490;mov.b64 _d1154,34359738368;
-setp.eq.b16 _p758,_s4,240;@_p758 bra _L489;setp.ne.b16 _p759,_s4,21;@_p759 bra _L491;bra.uni _L489;_L491: mov.b64 _d1154,30064771072;bra.uni _L489;_L486: ld.relaxed.gpu.global.u32 _r1628,[_d1099];
-setp.eq.b32 _p751,_r1628,0;@_p751 bra _L492;bra.uni _L493;_L492: mov.b32 _r1630,1;atom.relaxed.gpu.global.or.b32 _r1629,[_d1099],_r1630;setp.eq.b32 _p752,_r1629,0;@_p752 bra _L485;bra.uni _L493;_L487:
-add.s32 _r1633,_r252,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s17},_r1633; }cvt.u16.u64 _s18,_d1156;setp.eq.b16 _p754,_s17,_s18;@_p754 bra _L494;sub.s16 _s19,_s17,_s18;cvt.u64.u16 _d911,_s19;
+st.relaxed.sys.global.u64 [_d813],_d814;add.s64 _d815,_d806,24;st.relaxed.sys.global.u64 [_d815],_d807;add.s64 _d816,_d806,16;st.relaxed.sys.global.u64 [_d816],_d11;shl.b32 _r1471,_r2170,16;
+or.b32 _r1472,_r1471,774;mov.u32 _r1464,%%ctaid.x;mov.u32 _r1465,%%ctaid.y;mov.u32 _r1466,%%ctaid.z;mov.u32 _r1467,%%nctaid.y;mad.lo.s32 _r1473,_r1467,_r1466,_r1465;mov.u32 _r1468,%%nctaid.x;
+mad.lo.s32 _r1474,_r1473,_r1468,_r1464;cvt.u64.u32 _d823,_r1474;shl.b64 _d824,_d823,32;cvt.u64.u32 _d825,_r1472;or.b64 _d818,_d824,_d825;add.s64 _d817,_d806,8;st.relaxed.sys.global.u64 [_d817],_d818;
+cvt.u64.u32 _d819,_r217;st.release.sys.global.u64 [_d806],_d819;not.b32 _r1470,_r1462;atom.release.gpu.global.and.b32 _r1469,[_d820],_r1470;_L435: ld.relaxed.gpu.global.u64 _d1149,[_d810];_L436:
+.pragma "nounroll";shr.u64 _d109,_d1149,32;setp.ne.b64 _p683,_d109,0;@_p683 bra _L437;cvt.u64.u32 _d827,_r2170;shl.b64 _d828,_d827,32;or.b64 _d826,_d1149,_d828;
+atom.release.gpu.global.cas.b64 _d110,[_d810],_d1149,_d826;setp.eq.b64 _p687,_d110,_d1149;mov.b64 _d1149,_d110;@_p687 bra _L438;bra.uni _L436;_L437: cvt.u32.u64 _r1475,_d109;
+setp.gt.u64 _p684,_d1149,111669149695;selp.b32 _r219,24,_r1475,_p684;mov.b32 _r2170,7;setp.eq.b32 _p685,_r219,6;@_p685 bra _L438;setp.eq.b32 _p686,_r219,10;@_p686 bra _L438;mov.b32 _r2170,_r219;_L438:
+mov.b64 _d830,4;atom.relaxed.gpu.global.or.b64 _d829,[_d11],_d830;mov.b32 _r2171,_r2170;_L423: setp.eq.b32 _p688,_r2171,0;selp.b32 _r2214,26,_r2171,_p688;_L363: setp.ne.b32 _p689,_r2214,26;
+@_p689 bra _L434;@_p154 bra _L439;bra.uni _L440;_L439: mov.u32 _r1975,%%lanemask_lt; shr.u32 _r1975,_r1975,31;cvt.u64.u32 _d1091,_r1975;@_p907 bra _L441;bra.uni _L442;_L441: fence.acq_rel.sys;
+bra.uni _L443;_L440: add.s64 _d831,_d11,256;ld.relaxed.gpu.global.u32 _r1476,[_d831];selp.b32 _r1477,1,0,_p895;add.s32 _r220,_r1476,_r1477;setp.lt.u32 _p690,_r220,2;selp.b32 _r221,1,3,_p690;
+ld.b32 _r1478,[_d11+168];and.b32 _r1479,_r1478,1;setp.ne.b32 _p691,_r1479,0;@_p691 bra _L444;fence.acq_rel.sys;_L444: add.s64 _d832,_d11,128;ld.global.v4.u32 {_r1480,_r1481,_r1482,_r1483},[_d832];
+add.s64 _d833,_d11,144;ld.global.v4.u32 {_r1484,_r1485,_r1486,_r1487},[_d833];add.s64 _d834,_d11,160;ld.global.v4.u32 {_r224,_r225,_r2172,_r1488},[_d834];cvt.u64.u32 _d839,_r1480;
+cvt.u64.u32 _d840,_r1481;shl.b64 _d841,_d840,32;or.b64 _d1150,_d841,_d839;cvt.u64.u32 _d842,_r1482;cvt.u64.u32 _d843,_r1483;shl.b64 _d844,_d843,32;or.b64 _d116,_d844,_d842;cvt.u64.u32 _d845,_r1484;
+cvt.u64.u32 _d846,_r1485;shl.b64 _d847,_d846,32;or.b64 _d117,_d847,_d845;cvt.u64.u32 _d848,_r1486;cvt.u64.u32 _d849,_r1487;shl.b64 _d850,_d849,32;or.b64 _d118,_d850,_d848;cvt.u64.u32 _d111,_r221;
+mul.lo.s64 _d112,_d111,4294967304;mov.u32 _r1489,%%lanemask_lt; shr.u32 _r1489,_r1489,31;cvt.u64.u32 _d113,_r1489;or.b64 _d836,_d112,_d113;atom.relaxed.gpu.global.add.u64 _d835,[_d11],_d836;
+add.s64 _d838,_d11,384;ld.acquire.gpu.global.u64 _d837,[_d838];{ .reg .b32 tmp; mov.b64 {tmp,_r222},_d835; }setp.gt.u64 _p692,_d837,4294967295;cvt.u32.u64 _r1490,_d837;sub.s32 _r1491,_r222,_r224;
+add.s32 _r223,_r1491,_r221;sub.s32 _r1492,_r1490,_r223;setp.lt.s32 _p693,_r1492,0;or.pred _p14,_p692,_p693;mov.b32 _r2173,0;not.pred _p694,_p14;@_p694 bra _L445;mov.b32 _r2174,0;mov.b64 _d1151,100000;
+_L446: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d851,[_d11];cvt.u32.u64 _r1493,_d851;shr.u32 _r1494,_r1493,3;setp.ne.b32 _p695,_r1494,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1495},_d851; }
+sub.s32 _r1496,_r1495,_r1494;and.b32 _r1497,_r1496,31;setp.eq.b32 _p696,_r1497,0;selp.b32 _r1498,-31,0,_p696;selp.b32 _r1499,_r1498,0,_p695;add.s32 _r1500,_r223,_r1494;sub.s32 _r1501,_r1495,_r1500;
+add.s32 _r1502,_r1501,_r1499;setp.gt.s32 _p697,_r1502,-1;mov.b32 _r2187,26;@_p697 bra _L447;ld.b64 _d119,[_d11+136];ld.v2.b64 {_d120,_d121},[_d11+144];ld.v4.b32 {_r226,_r227,_r228,_r1503},[_d11+160];
+mov.b64 _d853,2;atom.release.gpu.global.or.b64 _d852,[_d11],_d853;and.b64 _d854,_d852,2;setp.ne.b64 _p698,_d854,0;@_p698 bra _L447;and.b64 _d855,_d852,1;setp.ne.b64 _p699,_d855,0;not.pred _p700,_p699;
+@_p700 bra _L448;mov.u64 _d1152,%%globaltimer;ld.relaxed.gpu.global.u64 _d856,[_d11];and.b64 _d857,_d856,1;setp.ne.b64 _p701,_d857,0;not.pred _p702,_p701;@_p702 bra _L448;bra.uni _L449;_L448:
+mov.b64 _d869,3;atom.acquire.gpu.global.xor.b64 _d868,[_d11],_d869;{ .reg .b32 tmp; mov.b64 {tmp,_r229},_d868; }cvt.u32.u64 _r1506,_d868;shr.u32 _r1507,_r1506,3;sub.s32 _r230,_r229,_r1507;
+shr.u64 _d870,_d868,2;and.b64 _d871,_d870,1;setp.ne.b64 _p713,_d871,0;setp.eq.b32 _p714,_r1507,0;or.pred _p715,_p713,_p714;mov.b32 _r2180,_r230;@_p715 bra _L450;bra.uni _L451;_L450:
+setp.eq.b32 _p746,_r2180,_r230;@_p746 bra _L452;and.b32 _r250,_r228,1;setp.eq.b32 _p747,_r250,0;@_p747 bra _L453;bra.uni _L454;_L453: fence.acq_rel.gpu;bra.uni _L455;_L456: setp.lt.s32 _p745,_r2178,0;
+@_p745 bra _L451;bra.uni _L450;_L451: .pragma "nounroll";add.s32 _r232,_r226,-1;and.b32 _r1508,_r2180,_r232;shr.u32 _r1509,_r1508,5;mul.wide.u32 _d888,_r1509,8;add.s64 _d873,_d119,_d888;
+ld.relaxed.gpu.global.u64 _d872,[_d873];add.s32 _r1510,_r2180,32;and.b32 _r1511,_r1510,_r232;shr.u32 _r1512,_r1511,5;mul.wide.u32 _d889,_r1512,8;add.s64 _d875,_d119,_d889;
+ld.relaxed.gpu.global.u64 _d874,[_d875];add.s32 _r1513,_r2180,64;and.b32 _r1514,_r1513,_r232;shr.u32 _r1515,_r1514,5;mul.wide.u32 _d890,_r1515,8;add.s64 _d877,_d119,_d890;
+ld.relaxed.gpu.global.u64 _d876,[_d877];add.s32 _r1516,_r2180,96;and.b32 _r1517,_r1516,_r232;shr.u32 _r1518,_r1517,5;mul.wide.u32 _d891,_r1518,8;add.s64 _d879,_d119,_d891;
+ld.relaxed.gpu.global.u64 _d878,[_d879];add.s32 _r1519,_r2180,128;and.b32 _r1520,_r1519,_r232;shr.u32 _r1521,_r1520,5;mul.wide.u32 _d892,_r1521,8;add.s64 _d881,_d119,_d892;
+ld.relaxed.gpu.global.u64 _d880,[_d881];add.s32 _r1522,_r2180,160;and.b32 _r1523,_r1522,_r232;shr.u32 _r1524,_r1523,5;mul.wide.u32 _d893,_r1524,8;add.s64 _d883,_d119,_d893;
+ld.relaxed.gpu.global.u64 _d882,[_d883];add.s32 _r1525,_r2180,192;and.b32 _r1526,_r1525,_r232;shr.u32 _r1527,_r1526,5;mul.wide.u32 _d894,_r1527,8;add.s64 _d885,_d119,_d894;
+ld.relaxed.gpu.global.u64 _d884,[_d885];add.s32 _r1528,_r2180,224;and.b32 _r1529,_r1528,_r232;shr.u32 _r1530,_r1529,5;mul.wide.u32 _d895,_r1530,8;add.s64 _d887,_d119,_d895;
+ld.relaxed.gpu.global.u64 _d886,[_d887];cvt.u32.u64 _r1531,_d872;max.u32 _r240,_r226,32;and.b32 _r1532,_r2180,_r240;setp.ne.b32 _p716,_r1532,0;selp.b32 _r1533,-1,0,_p716;xor.b32 _r1534,_r1531,_r1533;
+and.b32 _r1535,_r2180,31;shr.u32 _r1536,_r1534,_r1535;not.b32 _r241,_r1536;setp.eq.b32 _p717,_r241,0;mov.b32 _r2176,32;@_p717 bra _L457;add.s32 _r1537,_r241,-1;not.b32 _r1538,_r241;
+and.b32 _r1539,_r1538,_r1537;popc.b32 _r2176,_r1539;_L457: and.b32 _r239,_r2180,-32;add.s32 _r2180,_r2176,_r2180;sub.s32 _r1540,_r2180,_r239;add.s32 _r1541,_r1540,-32;setp.lt.s32 _p718,_r1541,0;
+@_p718 bra _L458;cvt.u32.u64 _r1542,_d874;and.b32 _r1543,_r2180,_r240;setp.ne.b32 _p719,_r1543,0;selp.b32 _r1544,-1,0,_p719;xor.b32 _r1545,_r1542,_r1544;and.b32 _r1546,_r2180,31;
+shr.u32 _r1547,_r1545,_r1546;not.b32 _r243,_r1547;setp.eq.b32 _p720,_r243,0;mov.b32 _r2179,32;@_p720 bra _L459;add.s32 _r1548,_r243,-1;not.b32 _r1549,_r243;and.b32 _r1550,_r1549,_r1548;
+popc.b32 _r2179,_r1550;_L459: add.s32 _r2180,_r2179,_r2180;_L458: sub.s32 _r1551,_r2180,_r239;add.s32 _r1552,_r1551,-64;setp.lt.s32 _p721,_r1552,0;@_p721 bra _L460;cvt.u32.u64 _r233,_d876;
+and.b32 _r1553,_r2180,_r240;setp.ne.b32 _p722,_r1553,0;selp.b32 _r1554,-1,0,_p722;xor.b32 _r1555,_r233,_r1554;and.b32 _r1556,_r2180,31;shr.u32 _r1557,_r1555,_r1556;not.b32 _r244,_r1557;
+setp.eq.b32 _p723,_r244,0;mov.b32 _r2181,32;@_p723 bra _L461;add.s32 _r1558,_r244,-1;not.b32 _r1559,_r244;and.b32 _r1560,_r1559,_r1558;popc.b32 _r2181,_r1560;_L461: add.s32 _r2180,_r2181,_r2180;_L460:
+sub.s32 _r1561,_r2180,_r239;add.s32 _r1562,_r1561,-96;setp.lt.s32 _p724,_r1562,0;@_p724 bra _L462;cvt.u32.u64 _r234,_d878;and.b32 _r1563,_r2180,_r240;setp.ne.b32 _p725,_r1563,0;
+selp.b32 _r1564,-1,0,_p725;xor.b32 _r1565,_r234,_r1564;and.b32 _r1566,_r2180,31;shr.u32 _r1567,_r1565,_r1566;not.b32 _r245,_r1567;setp.eq.b32 _p726,_r245,0;mov.b32 _r2182,32;@_p726 bra _L463;
+add.s32 _r1568,_r245,-1;not.b32 _r1569,_r245;and.b32 _r1570,_r1569,_r1568;popc.b32 _r2182,_r1570;_L463: add.s32 _r2180,_r2182,_r2180;_L462: sub.s32 _r1571,_r2180,_r239;add.s32 _r1572,_r1571,-128;
+setp.lt.s32 _p727,_r1572,0;@_p727 bra _L464;cvt.u32.u64 _r235,_d880;and.b32 _r1573,_r2180,_r240;setp.ne.b32 _p728,_r1573,0;selp.b32 _r1574,-1,0,_p728;xor.b32 _r1575,_r235,_r1574;
+and.b32 _r1576,_r2180,31;shr.u32 _r1577,_r1575,_r1576;not.b32 _r246,_r1577;setp.eq.b32 _p729,_r246,0;mov.b32 _r2183,32;@_p729 bra _L465;add.s32 _r1578,_r246,-1;not.b32 _r1579,_r246;
+and.b32 _r1580,_r1579,_r1578;popc.b32 _r2183,_r1580;_L465: add.s32 _r2180,_r2183,_r2180;_L464: sub.s32 _r1581,_r2180,_r239;add.s32 _r1582,_r1581,-160;setp.lt.s32 _p730,_r1582,0;@_p730 bra _L466;
+cvt.u32.u64 _r236,_d882;and.b32 _r1583,_r2180,_r240;setp.ne.b32 _p731,_r1583,0;selp.b32 _r1584,-1,0,_p731;xor.b32 _r1585,_r236,_r1584;and.b32 _r1586,_r2180,31;shr.u32 _r1587,_r1585,_r1586;
+not.b32 _r247,_r1587;setp.eq.b32 _p732,_r247,0;mov.b32 _r2184,32;@_p732 bra _L467;add.s32 _r1588,_r247,-1;not.b32 _r1589,_r247;and.b32 _r1590,_r1589,_r1588;popc.b32 _r2184,_r1590;_L467:
+add.s32 _r2180,_r2184,_r2180;_L466: sub.s32 _r1591,_r2180,_r239;add.s32 _r1592,_r1591,-192;setp.lt.s32 _p733,_r1592,0;@_p733 bra _L468;cvt.u32.u64 _r237,_d884;and.b32 _r1593,_r2180,_r240;
+setp.ne.b32 _p734,_r1593,0;selp.b32 _r1594,-1,0,_p734;xor.b32 _r1595,_r237,_r1594;and.b32 _r1596,_r2180,31;shr.u32 _r1597,_r1595,_r1596;not.b32 _r248,_r1597;setp.eq.b32 _p735,_r248,0;
+mov.b32 _r2185,32;@_p735 bra _L469;add.s32 _r1598,_r248,-1;not.b32 _r1599,_r248;and.b32 _r1600,_r1599,_r1598;popc.b32 _r2185,_r1600;_L469: add.s32 _r2180,_r2185,_r2180;_L468:
+sub.s32 _r1601,_r2180,_r239;add.s32 _r1602,_r1601,-224;setp.lt.s32 _p736,_r1602,0;@_p736 bra _L470;cvt.u32.u64 _r238,_d886;and.b32 _r1603,_r2180,_r240;setp.ne.b32 _p737,_r1603,0;
+selp.b32 _r1604,-1,0,_p737;xor.b32 _r1605,_r238,_r1604;and.b32 _r1606,_r2180,31;shr.u32 _r1607,_r1605,_r1606;not.b32 _r249,_r1607;setp.eq.b32 _p738,_r249,0;mov.b32 _r2186,32;@_p738 bra _L471;
+add.s32 _r1608,_r249,-1;not.b32 _r1609,_r249;and.b32 _r1610,_r1609,_r1608;popc.b32 _r2186,_r1610;_L471: add.s32 _r2180,_r2186,_r2180;_L470: add.s32 _r1611,_r239,256;setp.ne.b32 _p739,_r2180,_r1611;
+sub.s32 _r2178,_r2180,_r229;setp.lt.s32 _p740,_r2178,0;and.pred _p741,_p739,_p740;@_p741 bra _L472;bra.uni _L456;_L472: and.b32 _r1612,_r2180,31;or.b32 _r1613,_r1612,32;mov.b64 _d899,1;
+shl.b64 _d898,_d899,_r1613;and.b32 _r1614,_r2180,_r232;shr.u32 _r1615,_r1614,5;mul.wide.u32 _d900,_r1615,8;add.s64 _d897,_d119,_d900;atom.relaxed.gpu.global.or.b64 _d896,[_d897],_d898;
+and.b32 _r1616,_r2180,_r240;setp.ne.b32 _p742,_r1616,0;cvt.u32.u64 _r1617,_d896;selp.b32 _r1618,-1,0,_p742;xor.b32 _r1619,_r1617,_r1618;shr.u32 _r1620,_r1619,_r1612;not.b32 _r242,_r1620;
+setp.eq.b32 _p743,_r242,0;mov.b32 _r2177,32;@_p743 bra _L473;add.s32 _r1621,_r242,-1;not.b32 _r1622,_r242;and.b32 _r1623,_r1622,_r1621;popc.b32 _r2177,_r1623;_L473: setp.eq.b32 _p744,_r2177,0;
+@_p744 bra _L450;add.s32 _r2180,_r2177,_r2180;sub.s32 _r2178,_r2180,_r229;bra.uni _L456;_L449: mov.b32 _r2175,0;bra.uni _L474;_L475: ld.relaxed.gpu.global.u64 _d863,[_d11];and.b64 _d864,_d863,1;
+setp.ne.b64 _p706,_d864,0;not.pred _p707,_p706;@_p707 bra _L448;_L474: .pragma "nounroll";mov.u64 _d122,%%globaltimer;sub.s64 _d123,_d122,_d1152;ld.b64 _d858,[_d11+192];ld.b64 _d859,[_d858];
+shr.u64 _d860,_d859,3;setp.le.u64 _p703,_d123,_d860;@_p703 bra _L476;add.s32 _r2175,_r2175,1;setp.eq.b32 _p704,_r2175,8;mov.b64 _d1152,_d122;@_p704 bra _L477;_L476: setp.gt.u64 _p705,_d123,32000;
+@_p705 bra _L478;bra.uni _L475;_L478: shr.u64 _d861,_d123,7;min.u64 _d862,_d861,4000;cvt.u32.u64 _r1504,_d862;nanosleep.u32 _r1504;bra.uni _L475;_L454: fence.acq_rel.sys;_L455:
+and.b32 _r1625,_r2180,65535;prmt.b32 _r1624,_r1625,0,0x123U;st.relaxed.sys.global.u32 [_d120],_r1624;setp.eq.b64 _p748,_d121,0;@_p748 bra _L452;@_p747 bra _L479;bra.uni _L480;_L479: fence.acq_rel.gpu;
+bra.uni _L481;_L480: fence.acq_rel.sys;_L481: shr.u32 _r1626,_r1624,8;prmt.b32 _r1627,_r227,0,0x123U;shr.u32 _r1628,_r1627,8;cvt.u64.u32 _d902,_r1628;shl.b64 _d903,_d902,32;cvt.u64.u32 _d904,_r1626;
+or.b64 _d901,_d903,_d904;st.mmio.relaxed.sys.global.u64 [_d121],_d901;_L452: sub.s32 _r1629,_r2180,_r230;mul.wide.u32 _d907,_r1629,8;not.b64 _d908,_d907;or.b64 _d906,_d908,_d113;
+atom.release.gpu.global.add.u64 _d905,[_d11],_d906;_L447: mov.u64 _d909,%%globaltimer;ld.b64 _d126,[_d11+192];mov.pred _p910,0;_L482: .pragma "nounroll";setp.ne.b32 _p749,_r2187,26;
+mov.b32 _r2190,_r2187;@_p749 bra _L483;ld.acquire.gpu.global.u64 _d1156,[_d838];setp.gt.u64 _p750,_d1156,4294967295;cvt.u32.u64 _r1630,_d1156;sub.s32 _r2188,_r1630,_r223;setp.gt.s32 _p751,_r2188,-1;
+or.pred _p752,_p750,_p751;@_p752 bra _L484;ld.b32 _r1631,[_d11+168];and.b32 _r251,_r1631,1;setp.eq.b32 _p753,_r251,0;@_p753 bra _L485;bra.uni _L486;_L485: ld.b64 _d127,[_d11+176];
+add.s64 _d910,_d127,60;ld.acquire.sys.global.u32 _r1635,[_d910];prmt.b32 _r252,_r1635,0,0x123U;and.b32 _r1636,_r252,240;setp.ne.b32 _p756,_r1636,208;@_p756 bra _L487;add.s64 _d915,_d127,52;
+ld.relaxed.sys.global.u32 _r1638,[_d915];ld.b64 _d128,[_d11+248];setp.eq.b64 _p758,_d128,0;@_p758 bra _L488;ld.acquire.sys.global.u32 _r1640,[_d128];setp.ne.b32 _p759,_r1640,0;
+mov.b64 _d1154,34359738368;@_p759 bra _L489;_L488: shr.u32 _r1639,_r1638,24;cvt.u16.u32 _s4,_r1639;add.s16 _s20,_s4,-18;setp.lt.u16 _p760,_s20,2;@_p760 bra _L490;mov.b64 _d1154,34359738368;
+setp.eq.b16 _p761,_s4,240;@_p761 bra _L489;setp.ne.b16 _p762,_s4,21;@_p762 bra _L491;bra.uni _L489;_L491: mov.b64 _d1154,30064771072;bra.uni _L489;_L486: ld.relaxed.gpu.global.u32 _r1632,[_d1099];
+setp.eq.b32 _p754,_r1632,0;@_p754 bra _L492;bra.uni _L493;_L492: mov.b32 _r1634,1;atom.relaxed.gpu.global.or.b32 _r1633,[_d1099],_r1634;setp.eq.b32 _p755,_r1633,0;@_p755 bra _L485;bra.uni _L493;_L487:
+add.s32 _r1637,_r252,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s17},_r1637; }cvt.u16.u64 _s18,_d1156;setp.eq.b16 _p757,_s17,_s18;@_p757 bra _L494;sub.s16 _s19,_s17,_s18;cvt.u64.u16 _d911,_s19;
 add.s64 _d912,_d1156,_d911;and.b64 _d914,_d912,4294967295;atom.release.gpu.global.cas.b64 _d913,[_d838],_d1156,_d914;bra.uni _L494;_L490: mov.b64 _d1154,38654705664;_L489:
-ld.relaxed.gpu.global.u64 _d1155,[_d838];_L495: .pragma "nounroll";setp.gt.u64 _p760,_d1155,4294967295;@_p760 bra _L494;or.b64 _d916,_d1155,_d1154;
-atom.release.gpu.global.cas.b64 _d129,[_d838],_d1155,_d916;setp.eq.b64 _p761,_d129,_d1155;mov.b64 _d1155,_d129;@_p761 bra _L494;bra.uni _L495;_L494: @_p750 bra _L493;mov.b32 _r1637,0;
-st.relaxed.gpu.global.u32 [_d1099],_r1637;_L493: ld.acquire.gpu.global.u64 _d1156,[_d838];cvt.u32.u64 _r1638,_d1156;sub.s32 _r2183,_r1638,_r223;_L484: setp.lt.u64 _p762,_d1156,4294967296;
-setp.lt.s32 _p763,_r2183,0;mov.b32 _r2185,26;and.pred _p764,_p762,_p763;@_p764 bra _L483;{ .reg .b32 tmp; mov.b64 {tmp,_r1639},_d1156; }setp.gt.u64 _p765,_d1156,111669149695;
-selp.b32 _r253,24,_r1639,_p765;mov.b32 _r2184,7;setp.eq.b32 _p766,_r253,10;@_p766 bra _L496;setp.eq.b32 _p767,_r253,6;@_p767 bra _L496;setp.ne.b32 _p768,_r253,0;@_p768 bra _L497;mov.b32 _r2184,26;
-bra.uni _L496;_L497: mov.b32 _r2184,_r253;_L496: setp.eq.b32 _p769,_r2184,26;selp.b32 _r2185,0,_r2184,_p769;_L483: setp.ne.b32 _p770,_r2185,26;or.pred _p771,_p906,_p770;selp.b32 _r2186,_r2185,6,_p770;
-@_p771 bra _L498;mov.u64 _d917,%%globaltimer;sub.s64 _d130,_d917,_d909;min.u64 _d918,_d1151,3000;setp.gt.u64 _p772,_d918,_d130;@_p772 bra _L499;shr.u64 _d919,_d917,17;cvt.u32.u64 _r1640,_d919;
-or.b32 _r1644,_r1640,1;add.s64 _d920,_d126,32;ld.relaxed.gpu.global.u32 _r1643,[_d920];sub.s32 _r1641,_r1643,_r1644;setp.lt.u32 _p773,_r1641,3;@_p773 bra _L499;setp.ne.b32 _p774,_r1643,0;
-@_p774 bra _L500;bra.uni _L501;_L500: atom.relaxed.gpu.global.cas.b32 _r1642,[_d920],_r1643,_r1644;setp.eq.b32 _p775,_r1642,_r1643;@_p775 bra _L501;bra.uni _L499;_L501: ld.b64 _d131,[_d126+24];
-setp.eq.b64 _p776,_d131,0;mov.pred _p907,0;@_p776 bra _L502;ld.relaxed.sys.global.u32 _r1645,[_d131];setp.ne.b32 _p907,_r1645,0;_L502: setp.eq.b32 _p777,_r1643,0;xor.pred _p778,_p777,_p907;
-not.pred _p779,_p778;@_p779 bra _L503;selp.b32 _r1646,0,_r1644,_p907;st.relaxed.gpu.global.u32 [_d920],_r1646;_L503: mov.b32 _r2186,10;@_p907 bra _L498;_L499: setp.ge.u64 _p906,_d130,_d1151;
-setp.lt.u64 _p780,_d130,32001;@_p780 bra _L482;shr.u64 _d921,_d130,7;min.u64 _d922,_d921,4000;cvt.u32.u64 _r1647,_d922;nanosleep.u32 _r1647;bra.uni _L482;_L498: mov.u64 _d923,%%globaltimer;
-sub.s64 _d925,_d923,_d909;setp.lt.u64 _p782,_d925,50000;@_p782 bra _L504;atom.relaxed.gpu.global.add.u64 _d924,[_d1100],_d925;_L504: setp.gt.u32 _p781,_r2186,25;selp.b32 _r2190,24,_r2186,_p781;
-setp.eq.b32 _p783,_r2190,0;mov.b32 _r2168,0;@_p783 bra _L505;ld.b64 _d926,[_d11+184];setp.eq.b64 _p784,_d926,0;mov.b32 _r2188,0;mov.b32 _r2187,_r2188;@_p784 bra _L506;
-ld.relaxed.sys.global.u32 _r2187,[_d926];_L506: ld.b64 _d927,[_d11+192];ld.b64 _d928,[_d927+8];setp.eq.b64 _p785,_d928,0;@_p785 bra _L507;ld.relaxed.sys.global.u32 _r1648,[_d928];
-shl.b32 _r1649,_r1648,4;and.b32 _r2188,_r1649,65520;_L507: ld.acquire.gpu.global.u64 _d929,[_d838];cvt.u32.u64 _r1650,_d929;add.s32 _r1651,_r2187,_r1650;shl.b32 _r1652,_r1651,17;
-or.b32 _r1653,_r1652,_r2188;or.b32 _r2189,_r1653,65536;xor.b32 _r1654,_r2189,_r2169;setp.gt.u32 _p786,_r1654,65535;@_p786 bra _L508;setp.gt.u32 _p787,_r1654,15;or.pred _p788,_p785,_p787;
-and.b32 _r1655,_r2169,15;selp.b32 _r1656,1,0,_p788;add.s32 _r1657,_r1655,_r1656;or.b32 _r2189,_r1657,_r2189;_L508: shr.u32 _r1658,_r2189,3;and.b32 _r1659,_r1658,1;setp.ne.b32 _p789,_r1659,0;
-setp.ne.b32 _p790,_r2190,6;or.pred _p791,_p790,_p789;ld.b64 _d132,[_d11+192];@_p791 bra _L509;ld.b64 _d930,[_d132];shr.u64 _d1151,_d930,3;mov.b32 _r2169,_r2189;bra.uni _L446;_L477:
-ld.relaxed.gpu.global.u64 _d1153,[_d838];_L510: .pragma "nounroll";shr.u64 _d124,_d1153,32;setp.ne.b64 _p705,_d124,0;@_p705 bra _L511;or.b64 _d865,_d1153,25769803776;
-atom.release.gpu.global.cas.b64 _d125,[_d838],_d1153,_d865;setp.eq.b64 _p709,_d125,_d1153;mov.b32 _r2182,6;mov.b64 _d1153,_d125;@_p709 bra _L512;bra.uni _L510;_L511: cvt.u32.u64 _r1501,_d124;
-setp.gt.u64 _p706,_d1153,111669149695;selp.b32 _r231,24,_r1501,_p706;mov.b32 _r2182,7;setp.eq.b32 _p707,_r231,6;@_p707 bra _L512;setp.eq.b32 _p708,_r231,10;@_p708 bra _L512;mov.b32 _r2182,_r231;_L512:
+ld.relaxed.gpu.global.u64 _d1155,[_d838];_L495: .pragma "nounroll";setp.gt.u64 _p763,_d1155,4294967295;@_p763 bra _L494;or.b64 _d916,_d1155,_d1154;
+atom.release.gpu.global.cas.b64 _d129,[_d838],_d1155,_d916;setp.eq.b64 _p764,_d129,_d1155;mov.b64 _d1155,_d129;@_p764 bra _L494;bra.uni _L495;_L494: @_p753 bra _L493;mov.b32 _r1641,0;
+st.relaxed.gpu.global.u32 [_d1099],_r1641;_L493: ld.acquire.gpu.global.u64 _d1156,[_d838];cvt.u32.u64 _r1642,_d1156;sub.s32 _r2188,_r1642,_r223;_L484: setp.lt.u64 _p765,_d1156,4294967296;
+setp.lt.s32 _p766,_r2188,0;mov.b32 _r2190,26;and.pred _p767,_p765,_p766;@_p767 bra _L483;{ .reg .b32 tmp; mov.b64 {tmp,_r1643},_d1156; }setp.gt.u64 _p768,_d1156,111669149695;
+selp.b32 _r253,24,_r1643,_p768;mov.b32 _r2189,7;setp.eq.b32 _p769,_r253,10;@_p769 bra _L496;setp.eq.b32 _p770,_r253,6;@_p770 bra _L496;setp.ne.b32 _p771,_r253,0;@_p771 bra _L497;mov.b32 _r2189,26;
+bra.uni _L496;_L497: mov.b32 _r2189,_r253;_L496: setp.eq.b32 _p772,_r2189,26;selp.b32 _r2190,0,_r2189,_p772;_L483: setp.ne.b32 _p773,_r2190,26;or.pred _p774,_p910,_p773;selp.b32 _r2191,_r2190,6,_p773;
+@_p774 bra _L498;mov.u64 _d917,%%globaltimer;sub.s64 _d130,_d917,_d909;min.u64 _d918,_d1151,3000;setp.gt.u64 _p775,_d918,_d130;@_p775 bra _L499;shr.u64 _d919,_d917,17;cvt.u32.u64 _r1644,_d919;
+or.b32 _r1648,_r1644,1;add.s64 _d920,_d126,32;ld.relaxed.gpu.global.u32 _r1647,[_d920];sub.s32 _r1645,_r1647,_r1648;setp.lt.u32 _p776,_r1645,3;@_p776 bra _L499;setp.ne.b32 _p777,_r1647,0;
+@_p777 bra _L500;bra.uni _L501;_L500: atom.relaxed.gpu.global.cas.b32 _r1646,[_d920],_r1647,_r1648;setp.eq.b32 _p778,_r1646,_r1647;@_p778 bra _L501;bra.uni _L499;_L501: ld.b64 _d131,[_d126+24];
+setp.eq.b64 _p779,_d131,0;mov.pred _p911,0;@_p779 bra _L502;ld.relaxed.sys.global.u32 _r1649,[_d131];setp.ne.b32 _p911,_r1649,0;_L502: setp.eq.b32 _p780,_r1647,0;xor.pred _p781,_p780,_p911;
+not.pred _p782,_p781;@_p782 bra _L503;selp.b32 _r1650,0,_r1648,_p911;st.relaxed.gpu.global.u32 [_d920],_r1650;_L503: mov.b32 _r2191,10;@_p911 bra _L498;_L499: setp.ge.u64 _p910,_d130,_d1151;
+setp.lt.u64 _p783,_d130,32001;@_p783 bra _L482;shr.u64 _d921,_d130,7;min.u64 _d922,_d921,4000;cvt.u32.u64 _r1651,_d922;nanosleep.u32 _r1651;bra.uni _L482;_L498: mov.u64 _d923,%%globaltimer;
+sub.s64 _d925,_d923,_d909;setp.lt.u64 _p785,_d925,50000;@_p785 bra _L504;atom.relaxed.gpu.global.add.u64 _d924,[_d1100],_d925;_L504: setp.gt.u32 _p784,_r2191,25;selp.b32 _r2195,24,_r2191,_p784;
+setp.eq.b32 _p786,_r2195,0;mov.b32 _r2173,0;@_p786 bra _L505;ld.b64 _d926,[_d11+184];setp.eq.b64 _p787,_d926,0;mov.b32 _r2193,0;mov.b32 _r2192,_r2193;@_p787 bra _L506;
+ld.relaxed.sys.global.u32 _r2192,[_d926];_L506: ld.b64 _d927,[_d11+192];ld.b64 _d928,[_d927+8];setp.eq.b64 _p788,_d928,0;@_p788 bra _L507;ld.relaxed.sys.global.u32 _r1652,[_d928];
+shl.b32 _r1653,_r1652,4;and.b32 _r2193,_r1653,65520;_L507: ld.acquire.gpu.global.u64 _d929,[_d838];cvt.u32.u64 _r1654,_d929;add.s32 _r1655,_r2192,_r1654;shl.b32 _r1656,_r1655,17;
+or.b32 _r1657,_r1656,_r2193;or.b32 _r2194,_r1657,65536;xor.b32 _r1658,_r2194,_r2174;setp.gt.u32 _p789,_r1658,65535;@_p789 bra _L508;setp.gt.u32 _p790,_r1658,15;or.pred _p791,_p788,_p790;
+and.b32 _r1659,_r2174,15;selp.b32 _r1660,1,0,_p791;add.s32 _r1661,_r1659,_r1660;or.b32 _r2194,_r1661,_r2194;_L508: shr.u32 _r1662,_r2194,3;and.b32 _r1663,_r1662,1;setp.ne.b32 _p792,_r1663,0;
+setp.ne.b32 _p793,_r2195,6;or.pred _p794,_p793,_p792;ld.b64 _d132,[_d11+192];@_p794 bra _L509;ld.b64 _d930,[_d132];shr.u64 _d1151,_d930,3;mov.b32 _r2174,_r2194;bra.uni _L446;_L477:
+ld.relaxed.gpu.global.u64 _d1153,[_d838];_L510: .pragma "nounroll";shr.u64 _d124,_d1153,32;setp.ne.b64 _p708,_d124,0;@_p708 bra _L511;or.b64 _d865,_d1153,25769803776;
+atom.release.gpu.global.cas.b64 _d125,[_d838],_d1153,_d865;setp.eq.b64 _p712,_d125,_d1153;mov.b32 _r2187,6;mov.b64 _d1153,_d125;@_p712 bra _L512;bra.uni _L510;_L511: cvt.u32.u64 _r1505,_d124;
+setp.gt.u64 _p709,_d1153,111669149695;selp.b32 _r231,24,_r1505,_p709;mov.b32 _r2187,7;setp.eq.b32 _p710,_r231,6;@_p710 bra _L512;setp.eq.b32 _p711,_r231,10;@_p711 bra _L512;mov.b32 _r2187,_r231;_L512:
 mov.b64 _d867,4;atom.relaxed.gpu.global.or.b64 _d866,[_d11],_d867;bra.uni _L447;_L442: fence.acq_rel.gpu;_L443: or.b64 _d148,_d153,_d1091;@_p4 bra _L513;bra.uni _L514;_L513:
 atom.relaxed.sys.global.add.u64 _d1092,[_d5],_d148;bra.uni _L515;_L514: st.relaxed.sys.global.u64 [_d5],_d148;_L515: add.s64 _d1093,_d11,512;mov.b64 _d1094,0;st.relaxed.gpu.global.u64 [_d1093],_d1094;
-mov.b32 _r2209,26;bra.uni _L434;_L509: ld.b64 _d931,[_d132+96];setp.eq.b64 _p792,_d931,0;@_p792 bra _L516;add.s64 _d932,_d132,104;mov.b32 _r1661,1;
-atom.relaxed.gpu.global.add.u32 _r1660,[_d932],_r1661;add.s32 _r254,_r1660,1;and.b32 _r255,_r254,15;shl.b32 _r1663,_r1661,_r255;add.s64 _d946,_d132,108;
-atom.acquire.gpu.global.or.b32 _r1662,[_d946],_r1663;and.b32 _r1664,_r1663,_r1662;setp.ne.b32 _p793,_r1664,0;@_p793 bra _L516;ld.b64 _d947,[_d132+96];mul.wide.u32 _d948,_r255,64;
+mov.b32 _r2214,26;bra.uni _L434;_L509: ld.b64 _d931,[_d132+96];setp.eq.b64 _p795,_d931,0;@_p795 bra _L516;add.s64 _d932,_d132,104;mov.b32 _r1665,1;
+atom.relaxed.gpu.global.add.u32 _r1664,[_d932],_r1665;add.s32 _r254,_r1664,1;and.b32 _r255,_r254,15;shl.b32 _r1667,_r1665,_r255;add.s64 _d946,_d132,108;
+atom.acquire.gpu.global.or.b32 _r1666,[_d946],_r1667;and.b32 _r1668,_r1667,_r1666;setp.ne.b32 _p796,_r1668,0;@_p796 bra _L516;ld.b64 _d947,[_d132+96];mul.wide.u32 _d948,_r255,64;
 add.s64 _d933,_d947,_d948;mov.b64 _d934,0;st.relaxed.sys.global.u64 [_d933],_d934;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d935,[_d11];shr.u64 _d940,_d935,32;
 ld.acquire.gpu.global.u64 _d936,[_d838];and.b64 _d938,_d936,4294967295;add.s64 _d937,_d933,40;st.relaxed.sys.global.u64 [_d937],_d938;add.s64 _d939,_d933,32;st.relaxed.sys.global.u64 [_d939],_d940;
-add.s64 _d941,_d933,24;st.relaxed.sys.global.u64 [_d941],_d934;add.s64 _d942,_d933,16;st.relaxed.sys.global.u64 [_d942],_d11;shl.b32 _r1672,_r2190,16;or.b32 _r1673,_r1672,774;mov.u32 _r1665,%%ctaid.x;
-mov.u32 _r1666,%%ctaid.y;mov.u32 _r1667,%%ctaid.z;mov.u32 _r1668,%%nctaid.y;mad.lo.s32 _r1674,_r1668,_r1667,_r1666;mov.u32 _r1669,%%nctaid.x;mad.lo.s32 _r1675,_r1674,_r1669,_r1665;
-cvt.u64.u32 _d949,_r1675;shl.b64 _d950,_d949,32;cvt.u64.u32 _d951,_r1673;or.b64 _d944,_d950,_d951;add.s64 _d943,_d933,8;st.relaxed.sys.global.u64 [_d943],_d944;cvt.u64.u32 _d945,_r254;
-st.release.sys.global.u64 [_d933],_d945;not.b32 _r1671,_r1663;atom.release.gpu.global.and.b32 _r1670,[_d946],_r1671;_L516: ld.relaxed.gpu.global.u64 _d1157,[_d838];_L517: .pragma "nounroll";
-shr.u64 _d133,_d1157,32;setp.ne.b64 _p794,_d133,0;@_p794 bra _L518;cvt.u64.u32 _d953,_r2190;shl.b64 _d954,_d953,32;or.b64 _d952,_d1157,_d954;atom.release.gpu.global.cas.b64 _d134,[_d838],_d1157,_d952;
-setp.eq.b64 _p798,_d134,_d1157;mov.b64 _d1157,_d134;@_p798 bra _L519;bra.uni _L517;_L518: cvt.u32.u64 _r1676,_d133;setp.gt.u64 _p795,_d1157,111669149695;selp.b32 _r256,24,_r1676,_p795;
-mov.b32 _r2190,7;setp.eq.b32 _p796,_r256,6;@_p796 bra _L519;setp.eq.b32 _p797,_r256,10;@_p797 bra _L519;mov.b32 _r2190,_r256;_L519: mov.b64 _d956,4;atom.relaxed.gpu.global.or.b64 _d955,[_d11],_d956;
-mov.b32 _r2168,_r2190;_L505: ld.v2.b64 {_d1150,_d116},[_d11+128];ld.v2.b64 {_d117,_d118},[_d11+144];ld.v4.b32 {_r224,_r225,_r2167,_r1677},[_d11+160];_L445: setp.gt.u32 _p799,_r2168,25;
-selp.b32 _r2196,24,_r2168,_p799;setp.eq.b32 _p800,_r2196,0;mov.pred _p908,0;@_p800 bra _L520;bra.uni _L521;_L520: shl.b32 _r1999,_r225,8;add.s32 _r2192,_r224,-1;cvt.u32.u64 _r2003,_d4;
-{ .reg .b32 tmp; mov.b64 {tmp,_r2004},_d4; }@_p687 bra _L522;bra.uni _L523;_L522: mov.b32 _r2193,0;_L524: shr.u64 _d114,_d835,32;and.b64 _d115,_d835,4294967295;add.s32 _r260,_r2193,_r222;
-add.s32 _r1748,_r2193,1;setp.eq.b32 _p807,_r1748,_r221;selp.b32 _r261,8,0,_p807;and.b32 _r1749,_r260,_r2192;mul.wide.u32 _d973,_r1749,64;add.s64 _d136,_d1150,_d973;not.b32 _r1750,_r2193;
-add.s32 _r262,_r221,_r1750;setp.eq.b32 _p808,_r262,0;@_p808 bra _L525;ld.b32 _r1762,[_d11+240];sub.s32 _r1763,_r1762,_r262;ld.b64 _d976,[_d11+232];mul.wide.u32 _d977,_r1763,32;
-add.s64 _d978,_d976,_d977;ld.b64 _d979,[_d978];ld.b64 _d980,[_d978+8];ld.v2.b32 {_r1764,_r1765},[_d978+16];ld.b32 _r1766,[_d978+24];setp.eq.b32 _p809,_r1766,0;cvt.u32.u64 _r1767,_d980;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1768},_d980; }prmt.b32 _r1759,_r1765,0,0x123U;prmt.b32 _r1760,_r1768,0,0x123U;prmt.b32 _r1761,_r1767,0,0x123U;shl.b32 _r1769,_r260,8;and.b32 _r1770,_r1769,16776960;
-selp.b32 _r1771,16,8,_p809;or.b32 _r1772,_r1771,_r1770;cvt.u32.u64 _r1773,_d979;{ .reg .b32 tmp; mov.b64 {tmp,_r1774},_d979; }or.b32 _r1775,_r1999,3;prmt.b32 _r1751,_r1772,0,0x123U;
-prmt.b32 _r1752,_r1775,0,0x123U;shl.b32 _r1776,_r261,24;or.b32 _r1777,_r1776,-2147483648;selp.b32 _r1753,_r1776,_r1777,_p809;mov.b32 _r1754,0;st.global.v4.u32 [_d136],{_r1751,_r1752,_r1753,_r1754};
-add.s64 _d974,_d136,16;prmt.b32 _r1755,_r1774,0,0x123U;prmt.b32 _r1756,_r1773,0,0x123U;prmt.b32 _r1757,_r1764,0,0x123U;st.global.v4.u32 [_d974],{_r1755,_r1756,_r1757,_r1754};add.s64 _d975,_d136,32;
-mov.b32 _r1758,134217728;st.global.v4.u32 [_d975],{_r1758,_r1759,_r1760,_r1761};bra.uni _L526;_L523: sub.s32 _r257,1,_r221;shl.b32 _r2191,_r222,8;mov.b32 _r2193,0;bra.uni _L527;_L528:
-ld.b32 _r1691,[_d11+240];add.s32 _r1692,_r258,_r1691;ld.b64 _d960,[_d11+232];mul.wide.u32 _d961,_r1692,32;add.s64 _d962,_d960,_d961;ld.b64 _d963,[_d962];ld.b64 _d964,[_d962+8];
-ld.v2.b32 {_r1693,_r1694},[_d962+16];ld.b32 _r1695,[_d962+24];setp.eq.b32 _p803,_r1695,0;cvt.u32.u64 _r1696,_d964;{ .reg .b32 tmp; mov.b64 {tmp,_r1697},_d964; }prmt.b32 _r1688,_r1694,0,0x123U;
-prmt.b32 _r1689,_r1697,0,0x123U;prmt.b32 _r1690,_r1696,0,0x123U;and.b32 _r1698,_r2191,16776960;selp.b32 _r1699,16,8,_p803;or.b32 _r1700,_r1699,_r1698;cvt.u32.u64 _r1701,_d963;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1702},_d963; }or.b32 _r1703,_r1999,3;prmt.b32 _r1680,_r1700,0,0x123U;prmt.b32 _r1681,_r1703,0,0x123U;shl.b32 _r1704,_r259,24;or.b32 _r1705,_r1704,-2147483648;
-selp.b32 _r1682,_r1704,_r1705,_p803;mov.b32 _r1683,0;st.global.v4.u32 [_d135],{_r1680,_r1681,_r1682,_r1683};add.s64 _d958,_d135,16;prmt.b32 _r1684,_r1702,0,0x123U;prmt.b32 _r1685,_r1701,0,0x123U;
-prmt.b32 _r1686,_r1693,0,0x123U;st.global.v4.u32 [_d958],{_r1684,_r1685,_r1686,_r1683};add.s64 _d959,_d135,32;mov.b32 _r1687,134217728;st.global.v4.u32 [_d959],{_r1687,_r1688,_r1689,_r1690};_L529:
-add.s32 _r2193,_r2193,1;add.s32 _r1747,_r257,_r2193;add.s32 _r2191,_r2191,256;setp.ne.b32 _p806,_r1747,0;@_p806 bra _L527;bra.uni _L524;_L527: .pragma "nounroll";add.s32 _r258,_r257,_r2193;
-add.s32 _r1678,_r222,_r2193;setp.ne.b32 _p801,_r258,0;setp.eq.b32 _p802,_r258,0;selp.b32 _r259,8,0,_p802;and.b32 _r1679,_r1678,_r2192;mul.wide.u32 _d957,_r1679,64;add.s64 _d135,_d1150,_d957;
-@_p801 bra _L528;@_p4 bra _L530;bra.uni _L531;_L530: ld.b64 _d971,[_d11+216];ld.b32 _r1734,[_d11+224];add.s64 _d967,_d11,544;ld.relaxed.gpu.global.u32 _r1720,[_d967];ld.b32 _r1735,[_d11+240];
-setp.eq.b32 _p804,_r1735,0;or.b32 _r1736,_r1720,_r2193;setp.ne.b32 _p805,_r1736,0;selp.b32 _r1737,128,0,_p804;selp.b32 _r1738,128,_r1737,_p805;or.b32 _r1739,_r1738,_r259;cvt.u32.u64 _r1740,_d153;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1741},_d153; }prmt.b32 _r1728,_r1741,0,0x123U;prmt.b32 _r1729,_r1740,0,0x123U;and.b32 _r1742,_r2191,16776960;or.b32 _r1743,_r1742,18;or.b32 _r1744,_r1999,4;
-prmt.b32 _r1721,_r1743,0,0x123U;prmt.b32 _r1722,_r1744,0,0x123U;shl.b32 _r1723,_r1739,24;mov.b32 _r1724,0;st.global.v4.u32 [_d135],{_r1721,_r1722,_r1723,_r1724};add.s64 _d968,_d135,16;
-prmt.b32 _r1725,_r2004,0,0x123U;prmt.b32 _r1726,_r2003,0,0x123U;prmt.b32 _r1727,_r9,0,0x123U;st.global.v4.u32 [_d968],{_r1725,_r1726,_r1727,_r1724};add.s64 _d969,_d135,32;
-st.global.v4.u32 [_d969],{_r1728,_r1729,_r1724,_r1724};add.s64 _d970,_d135,48;add.s64 _d972,_d971,256;cvt.u32.u64 _r1745,_d972;prmt.b32 _r1733,_r1745,0,0x123U;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1746},_d972; }prmt.b32 _r1732,_r1746,0,0x123U;prmt.b32 _r1731,_r1734,0,0x123U;mov.b32 _r1730,134217728;st.global.v4.u32 [_d970],{_r1730,_r1731,_r1732,_r1733};
-bra.uni _L529;_L531: cvt.u32.u64 _r1714,_d153;{ .reg .b32 tmp; mov.b64 {tmp,_r1715},_d153; }and.b32 _r1716,_r2191,16776960;or.b32 _r1717,_r1716,8;or.b32 _r1718,_r1999,3;
-prmt.b32 _r1706,_r1717,0,0x123U;prmt.b32 _r1707,_r1718,0,0x123U;shl.b32 _r1719,_r259,24;or.b32 _r1708,_r1719,-2147483648;mov.b32 _r1709,0;st.global.v4.u32 [_d135],{_r1706,_r1707,_r1708,_r1709};
-add.s64 _d965,_d135,16;prmt.b32 _r1710,_r2004,0,0x123U;prmt.b32 _r1711,_r2003,0,0x123U;prmt.b32 _r1712,_r9,0,0x123U;st.global.v4.u32 [_d965],{_r1710,_r1711,_r1712,_r1709};add.s64 _d966,_d135,32;
-mov.b32 _r1713,134217856;st.global.v4.u32 [_d966],{_r1713,_r1714,_r1715,_r1709};bra.uni _L529;_L525: @_p4 bra _L532;bra.uni _L533;_L532: ld.b64 _d987,[_d11+216];ld.b32 _r1807,[_d11+224];
-add.s64 _d983,_d11,544;ld.relaxed.gpu.global.u32 _r1793,[_d983];ld.b32 _r1808,[_d11+240];setp.eq.b32 _p810,_r1808,0;or.b32 _r1809,_r1793,_r2193;setp.ne.b32 _p811,_r1809,0;selp.b32 _r1810,128,0,_p810;
-selp.b32 _r1811,128,_r1810,_p811;or.b32 _r1812,_r1811,_r261;cvt.u32.u64 _r1813,_d153;{ .reg .b32 tmp; mov.b64 {tmp,_r1814},_d153; }prmt.b32 _r1801,_r1814,0,0x123U;prmt.b32 _r1802,_r1813,0,0x123U;
-shl.b32 _r1815,_r260,8;and.b32 _r1816,_r1815,16776960;or.b32 _r1817,_r1816,18;or.b32 _r1818,_r1999,4;prmt.b32 _r1794,_r1817,0,0x123U;prmt.b32 _r1795,_r1818,0,0x123U;shl.b32 _r1796,_r1812,24;
-mov.b32 _r1797,0;st.global.v4.u32 [_d136],{_r1794,_r1795,_r1796,_r1797};add.s64 _d984,_d136,16;prmt.b32 _r1798,_r2004,0,0x123U;prmt.b32 _r1799,_r2003,0,0x123U;prmt.b32 _r1800,_r9,0,0x123U;
-st.global.v4.u32 [_d984],{_r1798,_r1799,_r1800,_r1797};add.s64 _d985,_d136,32;st.global.v4.u32 [_d985],{_r1801,_r1802,_r1797,_r1797};add.s64 _d986,_d136,48;add.s64 _d988,_d987,256;
-cvt.u32.u64 _r1819,_d988;prmt.b32 _r1806,_r1819,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1820},_d988; }prmt.b32 _r1805,_r1820,0,0x123U;prmt.b32 _r1804,_r1807,0,0x123U;mov.b32 _r1803,134217728;
-st.global.v4.u32 [_d986],{_r1803,_r1804,_r1805,_r1806};bra.uni _L526;_L349: add.s64 _d674,_d11,384;ld.relaxed.gpu.global.u64 _d1131,[_d674];_L534: .pragma "nounroll";shr.u64 _d60,_d1131,32;
-setp.ne.b64 _p523,_d60,0;@_p523 bra _L535;or.b64 _d675,_d1131,25769803776;atom.release.gpu.global.cas.b64 _d61,[_d674],_d1131,_d675;setp.eq.b64 _p527,_d61,_d1131;mov.b32 _r2103,6;mov.b64 _d1131,_d61;
-@_p527 bra _L536;bra.uni _L534;_L533: cvt.u32.u64 _r1786,_d153;{ .reg .b32 tmp; mov.b64 {tmp,_r1787},_d153; }shl.b32 _r1788,_r260,8;and.b32 _r1789,_r1788,16776960;or.b32 _r1790,_r1789,8;
-or.b32 _r1791,_r1999,3;prmt.b32 _r1778,_r1790,0,0x123U;prmt.b32 _r1779,_r1791,0,0x123U;shl.b32 _r1792,_r261,24;or.b32 _r1780,_r1792,-2147483648;mov.b32 _r1781,0;
-st.global.v4.u32 [_d136],{_r1778,_r1779,_r1780,_r1781};add.s64 _d981,_d136,16;prmt.b32 _r1782,_r2004,0,0x123U;prmt.b32 _r1783,_r2003,0,0x123U;prmt.b32 _r1784,_r9,0,0x123U;
-st.global.v4.u32 [_d981],{_r1782,_r1783,_r1784,_r1781};add.s64 _d982,_d136,32;mov.b32 _r1785,134217856;st.global.v4.u32 [_d982],{_r1785,_r1786,_r1787,_r1781};_L526: setp.eq.b64 _p812,_d115,0;
-and.b32 _r2000,_r2167,1;cvt.u32.u64 _r2001,_d114;add.s32 _r2002,_r222,32;@_p812 bra _L537;setp.ne.b32 _p813,_r2000,0;not.pred _p814,_p813;@_p814 bra _L538;bra.uni _L539;_L538: fence.acq_rel.gpu;
-bra.uni _L540;_L537: and.b64 _d989,_d835,-4294967296;add.s64 _d137,_d989,_d112;or.b64 _d991,_d137,1;atom.relaxed.gpu.global.cas.b64 _d990,[_d11],_d137,_d991;setp.eq.b32 _p815,_r2000,0;
-@_p815 bra _L541;bra.uni _L542;_L541: fence.acq_rel.gpu;bra.uni _L543;_L539: fence.acq_rel.sys;bra.uni _L540;_L542: fence.acq_rel.sys;_L543: setp.ne.b64 _p816,_d990,_d137;@_p816 bra _L540;
-selp.b64 _d1013,1,7,_p687;and.b32 _r1828,_r2001,31;shl.b64 _d1014,_d1013,_r1828;shr.u64 _d1019,_d1014,32;add.s32 _r1829,_r224,-1;and.b32 _r1830,_r1829,_r222;shr.u32 _r1831,_r1830,5;
-mul.wide.u32 _d1015,_r1831,8;add.s64 _d1011,_d116,_d1015;and.b64 _d1012,_d1014,4294967295;atom.relaxed.gpu.global.xor.b64 _d1010,[_d1011],_d1012;setp.eq.b64 _p821,_d1019,0;or.pred _p822,_p687,_p821;
-@_p822 bra _L544;and.b32 _r1832,_r1829,_r2002;shr.u32 _r1833,_r1832,5;mul.wide.u32 _d1016,_r1833,8;add.s64 _d1018,_d116,_d1016;atom.relaxed.gpu.global.xor.b64 _d1017,[_d1018],_d1019;_L544:
-{ .reg .b32 tmp; mov.b64 {tmp,_r1835},_d137; }and.b32 _r1836,_r1835,65535;prmt.b32 _r1834,_r1836,0,0x123U;st.relaxed.sys.global.u32 [_d117],_r1834;setp.eq.b64 _p823,_d118,0;@_p823 bra _L545;
-@_p815 bra _L546;bra.uni _L547;_L546: fence.acq_rel.gpu;bra.uni _L548;_L540: selp.b64 _d995,1,7,_p687;and.b32 _r1821,_r2001,31;shl.b64 _d138,_d995,_r1821;shr.u64 _d999,_d138,32;
-add.s32 _r1822,_r224,-1;and.b32 _r1823,_r1822,_r222;shr.u32 _r1824,_r1823,5;mul.wide.u32 _d996,_r1824,8;add.s64 _d993,_d116,_d996;and.b64 _d994,_d138,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d992,[_d993],_d994;setp.eq.b64 _p817,_d999,0;or.pred _p818,_p687,_p817;and.b32 _r1825,_r1822,_r2002;shr.u32 _r1826,_r1825,5;mul.wide.u32 _d997,_r1826,8;
-add.s64 _d1006,_d116,_d997;mov.b32 _r2194,0;@_p818 bra _L549;atom.relaxed.gpu.global.xor.b64 _d998,[_d1006],_d999;{ .reg .b32 tmp; mov.b64 {tmp,_r2194},_d998; }_L549: cvt.u32.u64 _r1827,_d999;
-shr.u64 _d1000,_d992,32;and.b64 _d1001,_d1000,_d138;and.b32 _r263,_r2194,_r1827;setp.ne.b64 _p819,_d1001,0;@_p819 bra _L550;bra.uni _L551;_L550: shl.b64 _d1002,_d1001,32;not.b64 _d1004,_d1002;
-atom.relaxed.gpu.global.and.b64 _d1003,[_d993],_d1004;_L551: setp.eq.b32 _p820,_r263,0;mov.pred _p908,-1;@_p820 bra _L552;cvt.u64.u32 _d1008,_r263;shl.b64 _d1009,_d1008,32;not.b64 _d1007,_d1009;
-atom.relaxed.gpu.global.and.b64 _d1005,[_d1006],_d1007;bra.uni _L552;_L535: cvt.u32.u64 _r1144,_d60;setp.gt.u64 _p524,_d1131,111669149695;selp.b32 _r106,24,_r1144,_p524;mov.b32 _r2103,7;
-setp.eq.b32 _p525,_r106,6;@_p525 bra _L536;setp.eq.b32 _p526,_r106,10;@_p526 bra _L536;mov.b32 _r2103,_r106;_L536: mov.b64 _d677,4;atom.relaxed.gpu.global.or.b64 _d676,[_d11],_d677;bra.uni _L319;
-_L547: fence.acq_rel.sys;_L548: shr.u32 _r1837,_r1834,8;prmt.b32 _r1838,_r225,0,0x123U;shr.u32 _r1839,_r1838,8;cvt.u64.u32 _d1021,_r1839;shl.b64 _d1022,_d1021,32;cvt.u64.u32 _d1023,_r1837;
+add.s64 _d941,_d933,24;st.relaxed.sys.global.u64 [_d941],_d934;add.s64 _d942,_d933,16;st.relaxed.sys.global.u64 [_d942],_d11;shl.b32 _r1676,_r2195,16;or.b32 _r1677,_r1676,774;mov.u32 _r1669,%%ctaid.x;
+mov.u32 _r1670,%%ctaid.y;mov.u32 _r1671,%%ctaid.z;mov.u32 _r1672,%%nctaid.y;mad.lo.s32 _r1678,_r1672,_r1671,_r1670;mov.u32 _r1673,%%nctaid.x;mad.lo.s32 _r1679,_r1678,_r1673,_r1669;
+cvt.u64.u32 _d949,_r1679;shl.b64 _d950,_d949,32;cvt.u64.u32 _d951,_r1677;or.b64 _d944,_d950,_d951;add.s64 _d943,_d933,8;st.relaxed.sys.global.u64 [_d943],_d944;cvt.u64.u32 _d945,_r254;
+st.release.sys.global.u64 [_d933],_d945;not.b32 _r1675,_r1667;atom.release.gpu.global.and.b32 _r1674,[_d946],_r1675;_L516: ld.relaxed.gpu.global.u64 _d1157,[_d838];_L517: .pragma "nounroll";
+shr.u64 _d133,_d1157,32;setp.ne.b64 _p797,_d133,0;@_p797 bra _L518;cvt.u64.u32 _d953,_r2195;shl.b64 _d954,_d953,32;or.b64 _d952,_d1157,_d954;atom.release.gpu.global.cas.b64 _d134,[_d838],_d1157,_d952;
+setp.eq.b64 _p801,_d134,_d1157;mov.b64 _d1157,_d134;@_p801 bra _L519;bra.uni _L517;_L518: cvt.u32.u64 _r1680,_d133;setp.gt.u64 _p798,_d1157,111669149695;selp.b32 _r256,24,_r1680,_p798;
+mov.b32 _r2195,7;setp.eq.b32 _p799,_r256,6;@_p799 bra _L519;setp.eq.b32 _p800,_r256,10;@_p800 bra _L519;mov.b32 _r2195,_r256;_L519: mov.b64 _d956,4;atom.relaxed.gpu.global.or.b64 _d955,[_d11],_d956;
+mov.b32 _r2173,_r2195;_L505: ld.v2.b64 {_d1150,_d116},[_d11+128];ld.v2.b64 {_d117,_d118},[_d11+144];ld.v4.b32 {_r224,_r225,_r2172,_r1681},[_d11+160];_L445: setp.gt.u32 _p802,_r2173,25;
+selp.b32 _r2201,24,_r2173,_p802;setp.eq.b32 _p803,_r2201,0;mov.pred _p912,0;@_p803 bra _L520;bra.uni _L521;_L520: shl.b32 _r2004,_r225,8;add.s32 _r2197,_r224,-1;cvt.u32.u64 _r2008,_d4;
+{ .reg .b32 tmp; mov.b64 {tmp,_r2009},_d4; }@_p690 bra _L522;bra.uni _L523;_L522: mov.b32 _r2198,0;_L524: shr.u64 _d114,_d835,32;and.b64 _d115,_d835,4294967295;add.s32 _r260,_r2198,_r222;
+add.s32 _r1752,_r2198,1;setp.eq.b32 _p810,_r1752,_r221;selp.b32 _r261,8,0,_p810;and.b32 _r1753,_r260,_r2197;mul.wide.u32 _d973,_r1753,64;add.s64 _d136,_d1150,_d973;not.b32 _r1754,_r2198;
+add.s32 _r262,_r221,_r1754;setp.eq.b32 _p811,_r262,0;@_p811 bra _L525;ld.b32 _r1766,[_d11+240];sub.s32 _r1767,_r1766,_r262;ld.b64 _d976,[_d11+232];mul.wide.u32 _d977,_r1767,32;
+add.s64 _d978,_d976,_d977;ld.b64 _d979,[_d978];ld.b64 _d980,[_d978+8];ld.v2.b32 {_r1768,_r1769},[_d978+16];ld.b32 _r1770,[_d978+24];setp.eq.b32 _p812,_r1770,0;cvt.u32.u64 _r1771,_d980;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1772},_d980; }prmt.b32 _r1763,_r1769,0,0x123U;prmt.b32 _r1764,_r1772,0,0x123U;prmt.b32 _r1765,_r1771,0,0x123U;shl.b32 _r1773,_r260,8;and.b32 _r1774,_r1773,16776960;
+selp.b32 _r1775,16,8,_p812;or.b32 _r1776,_r1775,_r1774;cvt.u32.u64 _r1777,_d979;{ .reg .b32 tmp; mov.b64 {tmp,_r1778},_d979; }or.b32 _r1779,_r2004,3;prmt.b32 _r1755,_r1776,0,0x123U;
+prmt.b32 _r1756,_r1779,0,0x123U;shl.b32 _r1780,_r261,24;or.b32 _r1781,_r1780,-2147483648;selp.b32 _r1757,_r1780,_r1781,_p812;mov.b32 _r1758,0;st.global.v4.u32 [_d136],{_r1755,_r1756,_r1757,_r1758};
+add.s64 _d974,_d136,16;prmt.b32 _r1759,_r1778,0,0x123U;prmt.b32 _r1760,_r1777,0,0x123U;prmt.b32 _r1761,_r1768,0,0x123U;st.global.v4.u32 [_d974],{_r1759,_r1760,_r1761,_r1758};add.s64 _d975,_d136,32;
+mov.b32 _r1762,134217728;st.global.v4.u32 [_d975],{_r1762,_r1763,_r1764,_r1765};bra.uni _L526;_L523: sub.s32 _r257,1,_r221;shl.b32 _r2196,_r222,8;mov.b32 _r2198,0;bra.uni _L527;_L528:
+ld.b32 _r1695,[_d11+240];add.s32 _r1696,_r258,_r1695;ld.b64 _d960,[_d11+232];mul.wide.u32 _d961,_r1696,32;add.s64 _d962,_d960,_d961;ld.b64 _d963,[_d962];ld.b64 _d964,[_d962+8];
+ld.v2.b32 {_r1697,_r1698},[_d962+16];ld.b32 _r1699,[_d962+24];setp.eq.b32 _p806,_r1699,0;cvt.u32.u64 _r1700,_d964;{ .reg .b32 tmp; mov.b64 {tmp,_r1701},_d964; }prmt.b32 _r1692,_r1698,0,0x123U;
+prmt.b32 _r1693,_r1701,0,0x123U;prmt.b32 _r1694,_r1700,0,0x123U;and.b32 _r1702,_r2196,16776960;selp.b32 _r1703,16,8,_p806;or.b32 _r1704,_r1703,_r1702;cvt.u32.u64 _r1705,_d963;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1706},_d963; }or.b32 _r1707,_r2004,3;prmt.b32 _r1684,_r1704,0,0x123U;prmt.b32 _r1685,_r1707,0,0x123U;shl.b32 _r1708,_r259,24;or.b32 _r1709,_r1708,-2147483648;
+selp.b32 _r1686,_r1708,_r1709,_p806;mov.b32 _r1687,0;st.global.v4.u32 [_d135],{_r1684,_r1685,_r1686,_r1687};add.s64 _d958,_d135,16;prmt.b32 _r1688,_r1706,0,0x123U;prmt.b32 _r1689,_r1705,0,0x123U;
+prmt.b32 _r1690,_r1697,0,0x123U;st.global.v4.u32 [_d958],{_r1688,_r1689,_r1690,_r1687};add.s64 _d959,_d135,32;mov.b32 _r1691,134217728;st.global.v4.u32 [_d959],{_r1691,_r1692,_r1693,_r1694};_L529:
+add.s32 _r2198,_r2198,1;add.s32 _r1751,_r257,_r2198;add.s32 _r2196,_r2196,256;setp.ne.b32 _p809,_r1751,0;@_p809 bra _L527;bra.uni _L524;_L527: .pragma "nounroll";add.s32 _r258,_r257,_r2198;
+add.s32 _r1682,_r222,_r2198;setp.ne.b32 _p804,_r258,0;setp.eq.b32 _p805,_r258,0;selp.b32 _r259,8,0,_p805;and.b32 _r1683,_r1682,_r2197;mul.wide.u32 _d957,_r1683,64;add.s64 _d135,_d1150,_d957;
+@_p804 bra _L528;@_p4 bra _L530;bra.uni _L531;_L530: ld.b64 _d971,[_d11+216];ld.b32 _r1738,[_d11+224];add.s64 _d967,_d11,544;ld.relaxed.gpu.global.u32 _r1724,[_d967];ld.b32 _r1739,[_d11+240];
+setp.eq.b32 _p807,_r1739,0;or.b32 _r1740,_r1724,_r2198;setp.ne.b32 _p808,_r1740,0;selp.b32 _r1741,128,0,_p807;selp.b32 _r1742,128,_r1741,_p808;or.b32 _r1743,_r1742,_r259;cvt.u32.u64 _r1744,_d153;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1745},_d153; }prmt.b32 _r1732,_r1745,0,0x123U;prmt.b32 _r1733,_r1744,0,0x123U;and.b32 _r1746,_r2196,16776960;or.b32 _r1747,_r1746,18;or.b32 _r1748,_r2004,4;
+prmt.b32 _r1725,_r1747,0,0x123U;prmt.b32 _r1726,_r1748,0,0x123U;shl.b32 _r1727,_r1743,24;mov.b32 _r1728,0;st.global.v4.u32 [_d135],{_r1725,_r1726,_r1727,_r1728};add.s64 _d968,_d135,16;
+prmt.b32 _r1729,_r2009,0,0x123U;prmt.b32 _r1730,_r2008,0,0x123U;prmt.b32 _r1731,_r9,0,0x123U;st.global.v4.u32 [_d968],{_r1729,_r1730,_r1731,_r1728};add.s64 _d969,_d135,32;
+st.global.v4.u32 [_d969],{_r1732,_r1733,_r1728,_r1728};add.s64 _d970,_d135,48;add.s64 _d972,_d971,256;cvt.u32.u64 _r1749,_d972;prmt.b32 _r1737,_r1749,0,0x123U;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1750},_d972; }prmt.b32 _r1736,_r1750,0,0x123U;prmt.b32 _r1735,_r1738,0,0x123U;mov.b32 _r1734,134217728;st.global.v4.u32 [_d970],{_r1734,_r1735,_r1736,_r1737};
+bra.uni _L529;_L531: cvt.u32.u64 _r1718,_d153;{ .reg .b32 tmp; mov.b64 {tmp,_r1719},_d153; }and.b32 _r1720,_r2196,16776960;or.b32 _r1721,_r1720,8;or.b32 _r1722,_r2004,3;
+prmt.b32 _r1710,_r1721,0,0x123U;prmt.b32 _r1711,_r1722,0,0x123U;shl.b32 _r1723,_r259,24;or.b32 _r1712,_r1723,-2147483648;mov.b32 _r1713,0;st.global.v4.u32 [_d135],{_r1710,_r1711,_r1712,_r1713};
+add.s64 _d965,_d135,16;prmt.b32 _r1714,_r2009,0,0x123U;prmt.b32 _r1715,_r2008,0,0x123U;prmt.b32 _r1716,_r9,0,0x123U;st.global.v4.u32 [_d965],{_r1714,_r1715,_r1716,_r1713};add.s64 _d966,_d135,32;
+mov.b32 _r1717,134217856;st.global.v4.u32 [_d966],{_r1717,_r1718,_r1719,_r1713};bra.uni _L529;_L525: @_p4 bra _L532;bra.uni _L533;_L532: ld.b64 _d987,[_d11+216];ld.b32 _r1811,[_d11+224];
+add.s64 _d983,_d11,544;ld.relaxed.gpu.global.u32 _r1797,[_d983];ld.b32 _r1812,[_d11+240];setp.eq.b32 _p813,_r1812,0;or.b32 _r1813,_r1797,_r2198;setp.ne.b32 _p814,_r1813,0;selp.b32 _r1814,128,0,_p813;
+selp.b32 _r1815,128,_r1814,_p814;or.b32 _r1816,_r1815,_r261;cvt.u32.u64 _r1817,_d153;{ .reg .b32 tmp; mov.b64 {tmp,_r1818},_d153; }prmt.b32 _r1805,_r1818,0,0x123U;prmt.b32 _r1806,_r1817,0,0x123U;
+shl.b32 _r1819,_r260,8;and.b32 _r1820,_r1819,16776960;or.b32 _r1821,_r1820,18;or.b32 _r1822,_r2004,4;prmt.b32 _r1798,_r1821,0,0x123U;prmt.b32 _r1799,_r1822,0,0x123U;shl.b32 _r1800,_r1816,24;
+mov.b32 _r1801,0;st.global.v4.u32 [_d136],{_r1798,_r1799,_r1800,_r1801};add.s64 _d984,_d136,16;prmt.b32 _r1802,_r2009,0,0x123U;prmt.b32 _r1803,_r2008,0,0x123U;prmt.b32 _r1804,_r9,0,0x123U;
+st.global.v4.u32 [_d984],{_r1802,_r1803,_r1804,_r1801};add.s64 _d985,_d136,32;st.global.v4.u32 [_d985],{_r1805,_r1806,_r1801,_r1801};add.s64 _d986,_d136,48;add.s64 _d988,_d987,256;
+cvt.u32.u64 _r1823,_d988;prmt.b32 _r1810,_r1823,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1824},_d988; }prmt.b32 _r1809,_r1824,0,0x123U;prmt.b32 _r1808,_r1811,0,0x123U;mov.b32 _r1807,134217728;
+st.global.v4.u32 [_d986],{_r1807,_r1808,_r1809,_r1810};bra.uni _L526;_L349: add.s64 _d674,_d11,384;ld.relaxed.gpu.global.u64 _d1131,[_d674];_L534: .pragma "nounroll";shr.u64 _d60,_d1131,32;
+setp.ne.b64 _p525,_d60,0;@_p525 bra _L535;or.b64 _d675,_d1131,25769803776;atom.release.gpu.global.cas.b64 _d61,[_d674],_d1131,_d675;setp.eq.b64 _p529,_d61,_d1131;mov.b32 _r2108,6;mov.b64 _d1131,_d61;
+@_p529 bra _L536;bra.uni _L534;_L533: cvt.u32.u64 _r1790,_d153;{ .reg .b32 tmp; mov.b64 {tmp,_r1791},_d153; }shl.b32 _r1792,_r260,8;and.b32 _r1793,_r1792,16776960;or.b32 _r1794,_r1793,8;
+or.b32 _r1795,_r2004,3;prmt.b32 _r1782,_r1794,0,0x123U;prmt.b32 _r1783,_r1795,0,0x123U;shl.b32 _r1796,_r261,24;or.b32 _r1784,_r1796,-2147483648;mov.b32 _r1785,0;
+st.global.v4.u32 [_d136],{_r1782,_r1783,_r1784,_r1785};add.s64 _d981,_d136,16;prmt.b32 _r1786,_r2009,0,0x123U;prmt.b32 _r1787,_r2008,0,0x123U;prmt.b32 _r1788,_r9,0,0x123U;
+st.global.v4.u32 [_d981],{_r1786,_r1787,_r1788,_r1785};add.s64 _d982,_d136,32;mov.b32 _r1789,134217856;st.global.v4.u32 [_d982],{_r1789,_r1790,_r1791,_r1785};_L526: setp.eq.b64 _p815,_d115,0;
+and.b32 _r2005,_r2172,1;cvt.u32.u64 _r2006,_d114;add.s32 _r2007,_r222,32;@_p815 bra _L537;setp.ne.b32 _p816,_r2005,0;not.pred _p817,_p816;@_p817 bra _L538;bra.uni _L539;_L538: fence.acq_rel.gpu;
+bra.uni _L540;_L537: and.b64 _d989,_d835,-4294967296;add.s64 _d137,_d989,_d112;or.b64 _d991,_d137,1;atom.relaxed.gpu.global.cas.b64 _d990,[_d11],_d137,_d991;setp.eq.b32 _p818,_r2005,0;
+@_p818 bra _L541;bra.uni _L542;_L541: fence.acq_rel.gpu;bra.uni _L543;_L539: fence.acq_rel.sys;bra.uni _L540;_L542: fence.acq_rel.sys;_L543: setp.ne.b64 _p819,_d990,_d137;@_p819 bra _L540;
+selp.b64 _d1013,1,7,_p690;and.b32 _r1832,_r2006,31;shl.b64 _d1014,_d1013,_r1832;shr.u64 _d1019,_d1014,32;add.s32 _r1833,_r224,-1;and.b32 _r1834,_r1833,_r222;shr.u32 _r1835,_r1834,5;
+mul.wide.u32 _d1015,_r1835,8;add.s64 _d1011,_d116,_d1015;and.b64 _d1012,_d1014,4294967295;atom.relaxed.gpu.global.xor.b64 _d1010,[_d1011],_d1012;setp.eq.b64 _p824,_d1019,0;or.pred _p825,_p690,_p824;
+@_p825 bra _L544;and.b32 _r1836,_r1833,_r2007;shr.u32 _r1837,_r1836,5;mul.wide.u32 _d1016,_r1837,8;add.s64 _d1018,_d116,_d1016;atom.relaxed.gpu.global.xor.b64 _d1017,[_d1018],_d1019;_L544:
+{ .reg .b32 tmp; mov.b64 {tmp,_r1839},_d137; }and.b32 _r1840,_r1839,65535;prmt.b32 _r1838,_r1840,0,0x123U;st.relaxed.sys.global.u32 [_d117],_r1838;setp.eq.b64 _p826,_d118,0;@_p826 bra _L545;
+@_p818 bra _L546;bra.uni _L547;_L546: fence.acq_rel.gpu;bra.uni _L548;_L540: selp.b64 _d995,1,7,_p690;and.b32 _r1825,_r2006,31;shl.b64 _d138,_d995,_r1825;shr.u64 _d999,_d138,32;
+add.s32 _r1826,_r224,-1;and.b32 _r1827,_r1826,_r222;shr.u32 _r1828,_r1827,5;mul.wide.u32 _d996,_r1828,8;add.s64 _d993,_d116,_d996;and.b64 _d994,_d138,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d992,[_d993],_d994;setp.eq.b64 _p820,_d999,0;or.pred _p821,_p690,_p820;and.b32 _r1829,_r1826,_r2007;shr.u32 _r1830,_r1829,5;mul.wide.u32 _d997,_r1830,8;
+add.s64 _d1006,_d116,_d997;mov.b32 _r2199,0;@_p821 bra _L549;atom.relaxed.gpu.global.xor.b64 _d998,[_d1006],_d999;{ .reg .b32 tmp; mov.b64 {tmp,_r2199},_d998; }_L549: cvt.u32.u64 _r1831,_d999;
+shr.u64 _d1000,_d992,32;and.b64 _d1001,_d1000,_d138;and.b32 _r263,_r2199,_r1831;setp.ne.b64 _p822,_d1001,0;@_p822 bra _L550;bra.uni _L551;_L550: shl.b64 _d1002,_d1001,32;not.b64 _d1004,_d1002;
+atom.relaxed.gpu.global.and.b64 _d1003,[_d993],_d1004;_L551: setp.eq.b32 _p823,_r263,0;mov.pred _p912,-1;@_p823 bra _L552;cvt.u64.u32 _d1008,_r263;shl.b64 _d1009,_d1008,32;not.b64 _d1007,_d1009;
+atom.relaxed.gpu.global.and.b64 _d1005,[_d1006],_d1007;bra.uni _L552;_L535: cvt.u32.u64 _r1147,_d60;setp.gt.u64 _p526,_d1131,111669149695;selp.b32 _r106,24,_r1147,_p526;mov.b32 _r2108,7;
+setp.eq.b32 _p527,_r106,6;@_p527 bra _L536;setp.eq.b32 _p528,_r106,10;@_p528 bra _L536;mov.b32 _r2108,_r106;_L536: mov.b64 _d677,4;atom.relaxed.gpu.global.or.b64 _d676,[_d11],_d677;bra.uni _L319;
+_L547: fence.acq_rel.sys;_L548: shr.u32 _r1841,_r1838,8;prmt.b32 _r1842,_r225,0,0x123U;shr.u32 _r1843,_r1842,8;cvt.u64.u32 _d1021,_r1843;shl.b64 _d1022,_d1021,32;cvt.u64.u32 _d1023,_r1841;
 or.b64 _d1020,_d1022,_d1023;st.mmio.relaxed.sys.global.u64 [_d118],_d1020;_L545: shl.b64 _d1026,_d111,3;not.b64 _d1027,_d1026;or.b64 _d1025,_d113,_d1027;
-atom.release.gpu.global.add.u64 _d1024,[_d11],_d1025;mov.pred _p908,0;_L552: mov.b32 _r2196,0;@_p691 bra _L521;ld.b32 _r1840,[_d11+240];setp.eq.b32 _p824,_r1840,0;@_p824 bra _L521;
-mov.u64 _d1158,%%globaltimer;add.s64 _d1033,_d11,540;ld.relaxed.gpu.global.u32 _r1841,[_d1033];setp.eq.b32 _p825,_r1841,0;@_p825 bra _L521;mov.b32 _r2195,0;bra.uni _L553;_L554:
-ld.relaxed.gpu.global.u32 _r1843,[_d1033];setp.eq.b32 _p829,_r1843,0;mov.b32 _r2196,0;@_p829 bra _L521;_L553: .pragma "nounroll";mov.u64 _d139,%%globaltimer;sub.s64 _d140,_d139,_d1158;
-ld.b64 _d1028,[_d11+192];ld.b64 _d1029,[_d1028];shr.u64 _d1030,_d1029,3;setp.le.u64 _p826,_d140,_d1030;@_p826 bra _L555;add.s32 _r2195,_r2195,1;setp.eq.b32 _p827,_r2195,8;mov.b32 _r2196,0;
-mov.b64 _d1158,_d139;@_p827 bra _L521;_L555: setp.gt.u64 _p828,_d140,32000;@_p828 bra _L556;bra.uni _L554;_L556: shr.u64 _d1031,_d140,7;min.u64 _d1032,_d1031,4000;cvt.u32.u64 _r1842,_d1032;
-nanosleep.u32 _r1842;bra.uni _L554;_L521: setp.eq.b32 _p830,_r2196,0;and.pred _p831,_p830,_p908;selp.b32 _r2209,26,_r2196,_p830;not.pred _p832,_p831;@_p832 bra _L434;ld.b64 _d141,[_d11+136];
-ld.v2.b64 {_d142,_d143},[_d11+144];ld.v4.b32 {_r264,_r265,_r266,_r1844},[_d11+160];mov.b64 _d1035,2;atom.release.gpu.global.or.b64 _d1034,[_d11],_d1035;and.b64 _d1036,_d1034,2;
-setp.ne.b64 _p833,_d1036,0;mov.b32 _r2209,26;@_p833 bra _L434;and.b64 _d1037,_d1034,1;setp.ne.b64 _p834,_d1037,0;not.pred _p835,_p834;@_p835 bra _L557;mov.u64 _d1159,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d1038,[_d11];and.b64 _d1039,_d1038,1;setp.ne.b64 _p836,_d1039,0;not.pred _p837,_p836;@_p837 bra _L557;bra.uni _L558;_L557: mov.b64 _d1051,3;
-atom.acquire.gpu.global.xor.b64 _d1050,[_d11],_d1051;{ .reg .b32 tmp; mov.b64 {tmp,_r267},_d1050; }cvt.u32.u64 _r1847,_d1050;shr.u32 _r1848,_r1847,3;sub.s32 _r268,_r267,_r1848;shr.u64 _d1052,_d1050,2;
-and.b64 _d1053,_d1052,1;setp.ne.b64 _p848,_d1053,0;setp.eq.b32 _p849,_r1848,0;or.pred _p850,_p848,_p849;mov.b32 _r2202,_r268;@_p850 bra _L559;bra.uni _L560;_L559: setp.eq.b32 _p881,_r2202,_r268;
-@_p881 bra _L561;and.b32 _r288,_r266,1;setp.eq.b32 _p882,_r288,0;@_p882 bra _L562;bra.uni _L563;_L562: fence.acq_rel.gpu;bra.uni _L564;_L565: setp.eq.b32 _p879,_r2199,0;@_p879 bra _L559;
-add.s32 _r2202,_r2199,_r2202;sub.s32 _r2200,_r2202,_r267;_L566: setp.lt.s32 _p880,_r2200,0;@_p880 bra _L560;bra.uni _L559;_L560: .pragma "nounroll";add.s32 _r270,_r264,-1;and.b32 _r1849,_r2202,_r270;
-shr.u32 _r1850,_r1849,5;mul.wide.u32 _d1070,_r1850,8;add.s64 _d1055,_d141,_d1070;ld.relaxed.gpu.global.u64 _d1054,[_d1055];add.s32 _r1851,_r2202,32;and.b32 _r1852,_r1851,_r270;shr.u32 _r1853,_r1852,5;
-mul.wide.u32 _d1071,_r1853,8;add.s64 _d1057,_d141,_d1071;ld.relaxed.gpu.global.u64 _d1056,[_d1057];add.s32 _r1854,_r2202,64;and.b32 _r1855,_r1854,_r270;shr.u32 _r1856,_r1855,5;
-mul.wide.u32 _d1072,_r1856,8;add.s64 _d1059,_d141,_d1072;ld.relaxed.gpu.global.u64 _d1058,[_d1059];add.s32 _r1857,_r2202,96;and.b32 _r1858,_r1857,_r270;shr.u32 _r1859,_r1858,5;
-mul.wide.u32 _d1073,_r1859,8;add.s64 _d1061,_d141,_d1073;ld.relaxed.gpu.global.u64 _d1060,[_d1061];add.s32 _r1860,_r2202,128;and.b32 _r1861,_r1860,_r270;shr.u32 _r1862,_r1861,5;
-mul.wide.u32 _d1074,_r1862,8;add.s64 _d1063,_d141,_d1074;ld.relaxed.gpu.global.u64 _d1062,[_d1063];add.s32 _r1863,_r2202,160;and.b32 _r1864,_r1863,_r270;shr.u32 _r1865,_r1864,5;
-mul.wide.u32 _d1075,_r1865,8;add.s64 _d1065,_d141,_d1075;ld.relaxed.gpu.global.u64 _d1064,[_d1065];add.s32 _r1866,_r2202,192;and.b32 _r1867,_r1866,_r270;shr.u32 _r1868,_r1867,5;
-mul.wide.u32 _d1076,_r1868,8;add.s64 _d1067,_d141,_d1076;ld.relaxed.gpu.global.u64 _d1066,[_d1067];add.s32 _r1869,_r2202,224;and.b32 _r1870,_r1869,_r270;shr.u32 _r1871,_r1870,5;
-mul.wide.u32 _d1077,_r1871,8;add.s64 _d1069,_d141,_d1077;ld.relaxed.gpu.global.u64 _d1068,[_d1069];cvt.u32.u64 _r1872,_d1054;max.u32 _r278,_r264,32;and.b32 _r1873,_r2202,_r278;
-setp.ne.b32 _p851,_r1873,0;selp.b32 _r1874,-1,0,_p851;xor.b32 _r1875,_r1872,_r1874;and.b32 _r1876,_r2202,31;shr.u32 _r1877,_r1875,_r1876;not.b32 _r279,_r1877;setp.eq.b32 _p852,_r279,0;
-mov.b32 _r2198,32;@_p852 bra _L567;add.s32 _r1878,_r279,-1;not.b32 _r1879,_r279;and.b32 _r1880,_r1879,_r1878;popc.b32 _r2198,_r1880;_L567: and.b32 _r277,_r2202,-32;add.s32 _r2202,_r2198,_r2202;
-sub.s32 _r1881,_r2202,_r277;add.s32 _r1882,_r1881,-32;setp.lt.s32 _p853,_r1882,0;@_p853 bra _L568;cvt.u32.u64 _r1883,_d1056;and.b32 _r1884,_r2202,_r278;setp.ne.b32 _p854,_r1884,0;
-selp.b32 _r1885,-1,0,_p854;xor.b32 _r1886,_r1883,_r1885;and.b32 _r1887,_r2202,31;shr.u32 _r1888,_r1886,_r1887;not.b32 _r281,_r1888;setp.eq.b32 _p855,_r281,0;mov.b32 _r2201,32;@_p855 bra _L569;
-add.s32 _r1889,_r281,-1;not.b32 _r1890,_r281;and.b32 _r1891,_r1890,_r1889;popc.b32 _r2201,_r1891;_L569: add.s32 _r2202,_r2201,_r2202;_L568: sub.s32 _r1892,_r2202,_r277;add.s32 _r1893,_r1892,-64;
-setp.lt.s32 _p856,_r1893,0;@_p856 bra _L570;cvt.u32.u64 _r271,_d1058;and.b32 _r1894,_r2202,_r278;setp.ne.b32 _p857,_r1894,0;selp.b32 _r1895,-1,0,_p857;xor.b32 _r1896,_r271,_r1895;
-and.b32 _r1897,_r2202,31;shr.u32 _r1898,_r1896,_r1897;not.b32 _r282,_r1898;setp.eq.b32 _p858,_r282,0;mov.b32 _r2203,32;@_p858 bra _L571;add.s32 _r1899,_r282,-1;not.b32 _r1900,_r282;
-and.b32 _r1901,_r1900,_r1899;popc.b32 _r2203,_r1901;_L571: add.s32 _r2202,_r2203,_r2202;_L570: sub.s32 _r1902,_r2202,_r277;add.s32 _r1903,_r1902,-96;setp.lt.s32 _p859,_r1903,0;@_p859 bra _L572;
-cvt.u32.u64 _r272,_d1060;and.b32 _r1904,_r2202,_r278;setp.ne.b32 _p860,_r1904,0;selp.b32 _r1905,-1,0,_p860;xor.b32 _r1906,_r272,_r1905;and.b32 _r1907,_r2202,31;shr.u32 _r1908,_r1906,_r1907;
-not.b32 _r283,_r1908;setp.eq.b32 _p861,_r283,0;mov.b32 _r2204,32;@_p861 bra _L573;add.s32 _r1909,_r283,-1;not.b32 _r1910,_r283;and.b32 _r1911,_r1910,_r1909;popc.b32 _r2204,_r1911;_L573:
-add.s32 _r2202,_r2204,_r2202;_L572: sub.s32 _r1912,_r2202,_r277;add.s32 _r1913,_r1912,-128;setp.lt.s32 _p862,_r1913,0;@_p862 bra _L574;cvt.u32.u64 _r273,_d1062;and.b32 _r1914,_r2202,_r278;
-setp.ne.b32 _p863,_r1914,0;selp.b32 _r1915,-1,0,_p863;xor.b32 _r1916,_r273,_r1915;and.b32 _r1917,_r2202,31;shr.u32 _r1918,_r1916,_r1917;not.b32 _r284,_r1918;setp.eq.b32 _p864,_r284,0;
-mov.b32 _r2205,32;@_p864 bra _L575;add.s32 _r1919,_r284,-1;not.b32 _r1920,_r284;and.b32 _r1921,_r1920,_r1919;popc.b32 _r2205,_r1921;_L575: add.s32 _r2202,_r2205,_r2202;_L574:
-sub.s32 _r1922,_r2202,_r277;add.s32 _r1923,_r1922,-160;setp.lt.s32 _p865,_r1923,0;@_p865 bra _L576;cvt.u32.u64 _r274,_d1064;and.b32 _r1924,_r2202,_r278;setp.ne.b32 _p866,_r1924,0;
-selp.b32 _r1925,-1,0,_p866;xor.b32 _r1926,_r274,_r1925;and.b32 _r1927,_r2202,31;shr.u32 _r1928,_r1926,_r1927;not.b32 _r285,_r1928;setp.eq.b32 _p867,_r285,0;mov.b32 _r2206,32;@_p867 bra _L577;
-add.s32 _r1929,_r285,-1;not.b32 _r1930,_r285;and.b32 _r1931,_r1930,_r1929;popc.b32 _r2206,_r1931;_L577: add.s32 _r2202,_r2206,_r2202;_L576: sub.s32 _r1932,_r2202,_r277;add.s32 _r1933,_r1932,-192;
-setp.lt.s32 _p868,_r1933,0;@_p868 bra _L578;cvt.u32.u64 _r275,_d1066;and.b32 _r1934,_r2202,_r278;setp.ne.b32 _p869,_r1934,0;selp.b32 _r1935,-1,0,_p869;xor.b32 _r1936,_r275,_r1935;
-and.b32 _r1937,_r2202,31;shr.u32 _r1938,_r1936,_r1937;not.b32 _r286,_r1938;setp.eq.b32 _p870,_r286,0;mov.b32 _r2207,32;@_p870 bra _L579;add.s32 _r1939,_r286,-1;not.b32 _r1940,_r286;
-and.b32 _r1941,_r1940,_r1939;popc.b32 _r2207,_r1941;_L579: add.s32 _r2202,_r2207,_r2202;_L578: sub.s32 _r1942,_r2202,_r277;add.s32 _r1943,_r1942,-224;setp.lt.s32 _p871,_r1943,0;@_p871 bra _L580;
-cvt.u32.u64 _r276,_d1068;and.b32 _r1944,_r2202,_r278;setp.ne.b32 _p872,_r1944,0;selp.b32 _r1945,-1,0,_p872;xor.b32 _r1946,_r276,_r1945;and.b32 _r1947,_r2202,31;shr.u32 _r1948,_r1946,_r1947;
-not.b32 _r287,_r1948;setp.eq.b32 _p873,_r287,0;mov.b32 _r2208,32;@_p873 bra _L581;add.s32 _r1949,_r287,-1;not.b32 _r1950,_r287;and.b32 _r1951,_r1950,_r1949;popc.b32 _r2208,_r1951;_L581:
-add.s32 _r2202,_r2208,_r2202;_L580: add.s32 _r1952,_r277,256;setp.ne.b32 _p874,_r2202,_r1952;sub.s32 _r2200,_r2202,_r267;setp.lt.s32 _p875,_r2200,0;and.pred _p876,_p874,_p875;@_p876 bra _L582;
-bra.uni _L566;_L582: and.b32 _r1953,_r2202,31;or.b32 _r1954,_r1953,32;mov.b64 _d1081,1;shl.b64 _d1080,_d1081,_r1954;and.b32 _r1955,_r2202,_r270;shr.u32 _r1956,_r1955,5;mul.wide.u32 _d1082,_r1956,8;
-add.s64 _d1079,_d141,_d1082;atom.relaxed.gpu.global.or.b64 _d1078,[_d1079],_d1080;and.b32 _r1957,_r2202,_r278;setp.ne.b32 _p877,_r1957,0;cvt.u32.u64 _r1958,_d1078;selp.b32 _r1959,-1,0,_p877;
-xor.b32 _r1960,_r1958,_r1959;shr.u32 _r1961,_r1960,_r1953;not.b32 _r280,_r1961;setp.eq.b32 _p878,_r280,0;mov.b32 _r2199,32;@_p878 bra _L565;add.s32 _r1962,_r280,-1;not.b32 _r1963,_r280;
-and.b32 _r1964,_r1963,_r1962;popc.b32 _r2199,_r1964;bra.uni _L565;_L558: mov.b32 _r2197,0;bra.uni _L583;_L584: ld.relaxed.gpu.global.u64 _d1045,[_d11];and.b64 _d1046,_d1045,1;
-setp.ne.b64 _p841,_d1046,0;not.pred _p842,_p841;@_p842 bra _L557;_L583: .pragma "nounroll";mov.u64 _d144,%%globaltimer;sub.s64 _d145,_d144,_d1159;ld.b64 _d1040,[_d11+192];ld.b64 _d1041,[_d1040];
-shr.u64 _d1042,_d1041,3;setp.le.u64 _p838,_d145,_d1042;@_p838 bra _L585;add.s32 _r2197,_r2197,1;setp.eq.b32 _p839,_r2197,8;mov.b64 _d1159,_d144;@_p839 bra _L586;_L585: setp.gt.u64 _p840,_d145,32000;
-@_p840 bra _L587;bra.uni _L584;_L587: shr.u64 _d1043,_d145,7;min.u64 _d1044,_d1043,4000;cvt.u32.u64 _r1845,_d1044;nanosleep.u32 _r1845;bra.uni _L584;_L563: fence.acq_rel.sys;_L564:
-and.b32 _r1966,_r2202,65535;prmt.b32 _r1965,_r1966,0,0x123U;st.relaxed.sys.global.u32 [_d142],_r1965;setp.eq.b64 _p883,_d143,0;@_p883 bra _L561;@_p882 bra _L588;bra.uni _L589;_L588: fence.acq_rel.gpu;
-bra.uni _L590;_L589: fence.acq_rel.sys;_L590: shr.u32 _r1967,_r1965,8;prmt.b32 _r1968,_r265,0,0x123U;shr.u32 _r1969,_r1968,8;cvt.u64.u32 _d1084,_r1969;shl.b64 _d1085,_d1084,32;
-cvt.u64.u32 _d1086,_r1967;or.b64 _d1083,_d1085,_d1086;st.mmio.relaxed.sys.global.u64 [_d143],_d1083;_L561: sub.s32 _r1970,_r2202,_r268;mul.wide.u32 _d1089,_r1970,8;not.b64 _d1090,_d1089;
-or.b64 _d1088,_d1090,_d113;atom.release.gpu.global.add.u64 _d1087,[_d11],_d1088;_L434: mov.b32 _r1975,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1975,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r1974,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1974,0,vote; }setp.eq.b32 _p885,_r2209,26;selp.b32 _r1976,0,_r2209,_p885;st.shared.u32 [_r4],_r1976;_L356:
-mov.b32 _r1978,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1978,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1977,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1977,0,vote; }
-ld.shared.u32 _r1979,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r1978,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1980,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1980,0,vote; }
-setp.gt.u32 _p886,_r1979,25;selp.b32 _r1981,24,_r1979,_p886;setp.eq.b32 _p887,_r1981,0;selp.b32 _r2212,26,_r1981,_p887;bra.uni _L2;_L586: ld.relaxed.gpu.global.u64 _d1160,[_d838];_L591:
-.pragma "nounroll";shr.u64 _d146,_d1160,32;setp.ne.b64 _p843,_d146,0;@_p843 bra _L592;or.b64 _d1047,_d1160,25769803776;atom.release.gpu.global.cas.b64 _d147,[_d838],_d1160,_d1047;
-setp.eq.b64 _p847,_d147,_d1160;mov.b32 _r2209,6;mov.b64 _d1160,_d147;@_p847 bra _L593;bra.uni _L591;_L592: cvt.u32.u64 _r1846,_d146;setp.gt.u64 _p844,_d1160,111669149695;
-selp.b32 _r269,24,_r1846,_p844;mov.b32 _r2209,7;setp.eq.b32 _p845,_r269,6;@_p845 bra _L593;setp.eq.b32 _p846,_r269,10;@_p846 bra _L593;mov.b32 _r2209,_r269;_L593: mov.b64 _d1049,4;
-atom.relaxed.gpu.global.or.b64 _d1048,[_d11],_d1049;bra.uni _L434;_end: mov.b32 %0,_v0;})ptx"
+atom.release.gpu.global.add.u64 _d1024,[_d11],_d1025;mov.pred _p912,0;_L552: mov.b32 _r2201,0;@_p694 bra _L521;ld.b32 _r1844,[_d11+240];setp.eq.b32 _p827,_r1844,0;@_p827 bra _L521;
+mov.u64 _d1158,%%globaltimer;add.s64 _d1033,_d11,540;ld.relaxed.gpu.global.u32 _r1845,[_d1033];setp.eq.b32 _p828,_r1845,0;@_p828 bra _L521;mov.b32 _r2200,0;bra.uni _L553;_L554:
+ld.relaxed.gpu.global.u32 _r1847,[_d1033];setp.eq.b32 _p832,_r1847,0;mov.b32 _r2201,0;@_p832 bra _L521;_L553: .pragma "nounroll";mov.u64 _d139,%%globaltimer;sub.s64 _d140,_d139,_d1158;
+ld.b64 _d1028,[_d11+192];ld.b64 _d1029,[_d1028];shr.u64 _d1030,_d1029,3;setp.le.u64 _p829,_d140,_d1030;@_p829 bra _L555;add.s32 _r2200,_r2200,1;setp.eq.b32 _p830,_r2200,8;mov.b32 _r2201,0;
+mov.b64 _d1158,_d139;@_p830 bra _L521;_L555: setp.gt.u64 _p831,_d140,32000;@_p831 bra _L556;bra.uni _L554;_L556: shr.u64 _d1031,_d140,7;min.u64 _d1032,_d1031,4000;cvt.u32.u64 _r1846,_d1032;
+nanosleep.u32 _r1846;bra.uni _L554;_L521: setp.eq.b32 _p833,_r2201,0;and.pred _p834,_p833,_p912;selp.b32 _r2214,26,_r2201,_p833;not.pred _p835,_p834;@_p835 bra _L434;ld.b64 _d141,[_d11+136];
+ld.v2.b64 {_d142,_d143},[_d11+144];ld.v4.b32 {_r264,_r265,_r266,_r1848},[_d11+160];mov.b64 _d1035,2;atom.release.gpu.global.or.b64 _d1034,[_d11],_d1035;and.b64 _d1036,_d1034,2;
+setp.ne.b64 _p836,_d1036,0;mov.b32 _r2214,26;@_p836 bra _L434;and.b64 _d1037,_d1034,1;setp.ne.b64 _p837,_d1037,0;not.pred _p838,_p837;@_p838 bra _L557;mov.u64 _d1159,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d1038,[_d11];and.b64 _d1039,_d1038,1;setp.ne.b64 _p839,_d1039,0;not.pred _p840,_p839;@_p840 bra _L557;bra.uni _L558;_L557: mov.b64 _d1051,3;
+atom.acquire.gpu.global.xor.b64 _d1050,[_d11],_d1051;{ .reg .b32 tmp; mov.b64 {tmp,_r267},_d1050; }cvt.u32.u64 _r1851,_d1050;shr.u32 _r1852,_r1851,3;sub.s32 _r268,_r267,_r1852;shr.u64 _d1052,_d1050,2;
+and.b64 _d1053,_d1052,1;setp.ne.b64 _p851,_d1053,0;setp.eq.b32 _p852,_r1852,0;or.pred _p853,_p851,_p852;mov.b32 _r2207,_r268;@_p853 bra _L559;bra.uni _L560;_L559: setp.eq.b32 _p884,_r2207,_r268;
+@_p884 bra _L561;and.b32 _r288,_r266,1;setp.eq.b32 _p885,_r288,0;@_p885 bra _L562;bra.uni _L563;_L562: fence.acq_rel.gpu;bra.uni _L564;_L565: setp.eq.b32 _p882,_r2204,0;@_p882 bra _L559;
+add.s32 _r2207,_r2204,_r2207;sub.s32 _r2205,_r2207,_r267;_L566: setp.lt.s32 _p883,_r2205,0;@_p883 bra _L560;bra.uni _L559;_L560: .pragma "nounroll";add.s32 _r270,_r264,-1;and.b32 _r1853,_r2207,_r270;
+shr.u32 _r1854,_r1853,5;mul.wide.u32 _d1070,_r1854,8;add.s64 _d1055,_d141,_d1070;ld.relaxed.gpu.global.u64 _d1054,[_d1055];add.s32 _r1855,_r2207,32;and.b32 _r1856,_r1855,_r270;shr.u32 _r1857,_r1856,5;
+mul.wide.u32 _d1071,_r1857,8;add.s64 _d1057,_d141,_d1071;ld.relaxed.gpu.global.u64 _d1056,[_d1057];add.s32 _r1858,_r2207,64;and.b32 _r1859,_r1858,_r270;shr.u32 _r1860,_r1859,5;
+mul.wide.u32 _d1072,_r1860,8;add.s64 _d1059,_d141,_d1072;ld.relaxed.gpu.global.u64 _d1058,[_d1059];add.s32 _r1861,_r2207,96;and.b32 _r1862,_r1861,_r270;shr.u32 _r1863,_r1862,5;
+mul.wide.u32 _d1073,_r1863,8;add.s64 _d1061,_d141,_d1073;ld.relaxed.gpu.global.u64 _d1060,[_d1061];add.s32 _r1864,_r2207,128;and.b32 _r1865,_r1864,_r270;shr.u32 _r1866,_r1865,5;
+mul.wide.u32 _d1074,_r1866,8;add.s64 _d1063,_d141,_d1074;ld.relaxed.gpu.global.u64 _d1062,[_d1063];add.s32 _r1867,_r2207,160;and.b32 _r1868,_r1867,_r270;shr.u32 _r1869,_r1868,5;
+mul.wide.u32 _d1075,_r1869,8;add.s64 _d1065,_d141,_d1075;ld.relaxed.gpu.global.u64 _d1064,[_d1065];add.s32 _r1870,_r2207,192;and.b32 _r1871,_r1870,_r270;shr.u32 _r1872,_r1871,5;
+mul.wide.u32 _d1076,_r1872,8;add.s64 _d1067,_d141,_d1076;ld.relaxed.gpu.global.u64 _d1066,[_d1067];add.s32 _r1873,_r2207,224;and.b32 _r1874,_r1873,_r270;shr.u32 _r1875,_r1874,5;
+mul.wide.u32 _d1077,_r1875,8;add.s64 _d1069,_d141,_d1077;ld.relaxed.gpu.global.u64 _d1068,[_d1069];cvt.u32.u64 _r1876,_d1054;max.u32 _r278,_r264,32;and.b32 _r1877,_r2207,_r278;
+setp.ne.b32 _p854,_r1877,0;selp.b32 _r1878,-1,0,_p854;xor.b32 _r1879,_r1876,_r1878;and.b32 _r1880,_r2207,31;shr.u32 _r1881,_r1879,_r1880;not.b32 _r279,_r1881;setp.eq.b32 _p855,_r279,0;
+mov.b32 _r2203,32;@_p855 bra _L567;add.s32 _r1882,_r279,-1;not.b32 _r1883,_r279;and.b32 _r1884,_r1883,_r1882;popc.b32 _r2203,_r1884;_L567: and.b32 _r277,_r2207,-32;add.s32 _r2207,_r2203,_r2207;
+sub.s32 _r1885,_r2207,_r277;add.s32 _r1886,_r1885,-32;setp.lt.s32 _p856,_r1886,0;@_p856 bra _L568;cvt.u32.u64 _r1887,_d1056;and.b32 _r1888,_r2207,_r278;setp.ne.b32 _p857,_r1888,0;
+selp.b32 _r1889,-1,0,_p857;xor.b32 _r1890,_r1887,_r1889;and.b32 _r1891,_r2207,31;shr.u32 _r1892,_r1890,_r1891;not.b32 _r281,_r1892;setp.eq.b32 _p858,_r281,0;mov.b32 _r2206,32;@_p858 bra _L569;
+add.s32 _r1893,_r281,-1;not.b32 _r1894,_r281;and.b32 _r1895,_r1894,_r1893;popc.b32 _r2206,_r1895;_L569: add.s32 _r2207,_r2206,_r2207;_L568: sub.s32 _r1896,_r2207,_r277;add.s32 _r1897,_r1896,-64;
+setp.lt.s32 _p859,_r1897,0;@_p859 bra _L570;cvt.u32.u64 _r271,_d1058;and.b32 _r1898,_r2207,_r278;setp.ne.b32 _p860,_r1898,0;selp.b32 _r1899,-1,0,_p860;xor.b32 _r1900,_r271,_r1899;
+and.b32 _r1901,_r2207,31;shr.u32 _r1902,_r1900,_r1901;not.b32 _r282,_r1902;setp.eq.b32 _p861,_r282,0;mov.b32 _r2208,32;@_p861 bra _L571;add.s32 _r1903,_r282,-1;not.b32 _r1904,_r282;
+and.b32 _r1905,_r1904,_r1903;popc.b32 _r2208,_r1905;_L571: add.s32 _r2207,_r2208,_r2207;_L570: sub.s32 _r1906,_r2207,_r277;add.s32 _r1907,_r1906,-96;setp.lt.s32 _p862,_r1907,0;@_p862 bra _L572;
+cvt.u32.u64 _r272,_d1060;and.b32 _r1908,_r2207,_r278;setp.ne.b32 _p863,_r1908,0;selp.b32 _r1909,-1,0,_p863;xor.b32 _r1910,_r272,_r1909;and.b32 _r1911,_r2207,31;shr.u32 _r1912,_r1910,_r1911;
+not.b32 _r283,_r1912;setp.eq.b32 _p864,_r283,0;mov.b32 _r2209,32;@_p864 bra _L573;add.s32 _r1913,_r283,-1;not.b32 _r1914,_r283;and.b32 _r1915,_r1914,_r1913;popc.b32 _r2209,_r1915;_L573:
+add.s32 _r2207,_r2209,_r2207;_L572: sub.s32 _r1916,_r2207,_r277;add.s32 _r1917,_r1916,-128;setp.lt.s32 _p865,_r1917,0;@_p865 bra _L574;cvt.u32.u64 _r273,_d1062;and.b32 _r1918,_r2207,_r278;
+setp.ne.b32 _p866,_r1918,0;selp.b32 _r1919,-1,0,_p866;xor.b32 _r1920,_r273,_r1919;and.b32 _r1921,_r2207,31;shr.u32 _r1922,_r1920,_r1921;not.b32 _r284,_r1922;setp.eq.b32 _p867,_r284,0;
+mov.b32 _r2210,32;@_p867 bra _L575;add.s32 _r1923,_r284,-1;not.b32 _r1924,_r284;and.b32 _r1925,_r1924,_r1923;popc.b32 _r2210,_r1925;_L575: add.s32 _r2207,_r2210,_r2207;_L574:
+sub.s32 _r1926,_r2207,_r277;add.s32 _r1927,_r1926,-160;setp.lt.s32 _p868,_r1927,0;@_p868 bra _L576;cvt.u32.u64 _r274,_d1064;and.b32 _r1928,_r2207,_r278;setp.ne.b32 _p869,_r1928,0;
+selp.b32 _r1929,-1,0,_p869;xor.b32 _r1930,_r274,_r1929;and.b32 _r1931,_r2207,31;shr.u32 _r1932,_r1930,_r1931;not.b32 _r285,_r1932;setp.eq.b32 _p870,_r285,0;mov.b32 _r2211,32;@_p870 bra _L577;
+add.s32 _r1933,_r285,-1;not.b32 _r1934,_r285;and.b32 _r1935,_r1934,_r1933;popc.b32 _r2211,_r1935;_L577: add.s32 _r2207,_r2211,_r2207;_L576: sub.s32 _r1936,_r2207,_r277;add.s32 _r1937,_r1936,-192;
+setp.lt.s32 _p871,_r1937,0;@_p871 bra _L578;cvt.u32.u64 _r275,_d1066;and.b32 _r1938,_r2207,_r278;setp.ne.b32 _p872,_r1938,0;selp.b32 _r1939,-1,0,_p872;xor.b32 _r1940,_r275,_r1939;
+and.b32 _r1941,_r2207,31;shr.u32 _r1942,_r1940,_r1941;not.b32 _r286,_r1942;setp.eq.b32 _p873,_r286,0;mov.b32 _r2212,32;@_p873 bra _L579;add.s32 _r1943,_r286,-1;not.b32 _r1944,_r286;
+and.b32 _r1945,_r1944,_r1943;popc.b32 _r2212,_r1945;_L579: add.s32 _r2207,_r2212,_r2207;_L578: sub.s32 _r1946,_r2207,_r277;add.s32 _r1947,_r1946,-224;setp.lt.s32 _p874,_r1947,0;@_p874 bra _L580;
+cvt.u32.u64 _r276,_d1068;and.b32 _r1948,_r2207,_r278;setp.ne.b32 _p875,_r1948,0;selp.b32 _r1949,-1,0,_p875;xor.b32 _r1950,_r276,_r1949;and.b32 _r1951,_r2207,31;shr.u32 _r1952,_r1950,_r1951;
+not.b32 _r287,_r1952;setp.eq.b32 _p876,_r287,0;mov.b32 _r2213,32;@_p876 bra _L581;add.s32 _r1953,_r287,-1;not.b32 _r1954,_r287;and.b32 _r1955,_r1954,_r1953;popc.b32 _r2213,_r1955;_L581:
+add.s32 _r2207,_r2213,_r2207;_L580: add.s32 _r1956,_r277,256;setp.ne.b32 _p877,_r2207,_r1956;sub.s32 _r2205,_r2207,_r267;setp.lt.s32 _p878,_r2205,0;and.pred _p879,_p877,_p878;@_p879 bra _L582;
+bra.uni _L566;_L582: and.b32 _r1957,_r2207,31;or.b32 _r1958,_r1957,32;mov.b64 _d1081,1;shl.b64 _d1080,_d1081,_r1958;and.b32 _r1959,_r2207,_r270;shr.u32 _r1960,_r1959,5;mul.wide.u32 _d1082,_r1960,8;
+add.s64 _d1079,_d141,_d1082;atom.relaxed.gpu.global.or.b64 _d1078,[_d1079],_d1080;and.b32 _r1961,_r2207,_r278;setp.ne.b32 _p880,_r1961,0;cvt.u32.u64 _r1962,_d1078;selp.b32 _r1963,-1,0,_p880;
+xor.b32 _r1964,_r1962,_r1963;shr.u32 _r1965,_r1964,_r1957;not.b32 _r280,_r1965;setp.eq.b32 _p881,_r280,0;mov.b32 _r2204,32;@_p881 bra _L565;add.s32 _r1966,_r280,-1;not.b32 _r1967,_r280;
+and.b32 _r1968,_r1967,_r1966;popc.b32 _r2204,_r1968;bra.uni _L565;_L558: mov.b32 _r2202,0;bra.uni _L583;_L584: ld.relaxed.gpu.global.u64 _d1045,[_d11];and.b64 _d1046,_d1045,1;
+setp.ne.b64 _p844,_d1046,0;not.pred _p845,_p844;@_p845 bra _L557;_L583: .pragma "nounroll";mov.u64 _d144,%%globaltimer;sub.s64 _d145,_d144,_d1159;ld.b64 _d1040,[_d11+192];ld.b64 _d1041,[_d1040];
+shr.u64 _d1042,_d1041,3;setp.le.u64 _p841,_d145,_d1042;@_p841 bra _L585;add.s32 _r2202,_r2202,1;setp.eq.b32 _p842,_r2202,8;mov.b64 _d1159,_d144;@_p842 bra _L586;_L585: setp.gt.u64 _p843,_d145,32000;
+@_p843 bra _L587;bra.uni _L584;_L587: shr.u64 _d1043,_d145,7;min.u64 _d1044,_d1043,4000;cvt.u32.u64 _r1849,_d1044;nanosleep.u32 _r1849;bra.uni _L584;_L563: fence.acq_rel.sys;_L564:
+and.b32 _r1970,_r2207,65535;prmt.b32 _r1969,_r1970,0,0x123U;st.relaxed.sys.global.u32 [_d142],_r1969;setp.eq.b64 _p886,_d143,0;@_p886 bra _L561;@_p885 bra _L588;bra.uni _L589;_L588: fence.acq_rel.gpu;
+bra.uni _L590;_L589: fence.acq_rel.sys;_L590: shr.u32 _r1971,_r1969,8;prmt.b32 _r1972,_r265,0,0x123U;shr.u32 _r1973,_r1972,8;cvt.u64.u32 _d1084,_r1973;shl.b64 _d1085,_d1084,32;
+cvt.u64.u32 _d1086,_r1971;or.b64 _d1083,_d1085,_d1086;st.mmio.relaxed.sys.global.u64 [_d143],_d1083;_L561: sub.s32 _r1974,_r2207,_r268;mul.wide.u32 _d1089,_r1974,8;not.b64 _d1090,_d1089;
+or.b64 _d1088,_d1090,_d113;atom.release.gpu.global.add.u64 _d1087,[_d11],_d1088;_L434: mov.b32 _r1979,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1979,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r1978,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1978,0,vote; }setp.eq.b32 _p888,_r2214,26;selp.b32 _r1980,0,_r2214,_p888;st.shared.u32 [_r4],_r1980;_L356:
+setp.eq.b32 _p889,_r2013,0;selp.b32 _r1982,1,0,_p889;{ .reg .pred vote,part; setp.ne.u32 vote,_r1982,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r1981,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1981,0,vote; }ld.shared.u32 _r1983,[_r4];mov.b32 _r1985,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1985,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1984,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1984,0,vote; }setp.gt.u32 _p890,_r1983,25;
+selp.b32 _r1986,24,_r1983,_p890;setp.eq.b32 _p891,_r1986,0;selp.b32 _r2217,26,_r1986,_p891;bra.uni _L2;_L586: ld.relaxed.gpu.global.u64 _d1160,[_d838];_L591: .pragma "nounroll";
+shr.u64 _d146,_d1160,32;setp.ne.b64 _p846,_d146,0;@_p846 bra _L592;or.b64 _d1047,_d1160,25769803776;atom.release.gpu.global.cas.b64 _d147,[_d838],_d1160,_d1047;setp.eq.b64 _p850,_d147,_d1160;
+mov.b32 _r2214,6;mov.b64 _d1160,_d147;@_p850 bra _L593;bra.uni _L591;_L592: cvt.u32.u64 _r1850,_d146;setp.gt.u64 _p847,_d1160,111669149695;selp.b32 _r269,24,_r1850,_p847;mov.b32 _r2214,7;
+setp.eq.b32 _p848,_r269,6;@_p848 bra _L593;setp.eq.b32 _p849,_r269,10;@_p849 bra _L593;mov.b32 _r2214,_r269;_L593: mov.b64 _d1049,4;atom.relaxed.gpu.global.or.b64 _d1048,[_d11],_d1049;bra.uni _L434;
+_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -3912,529 +3916,529 @@ setp.eq.b32 _p530,_r159,10;@_p530 bra _L368;mov.b32 _r1402,_r159;_L368: mov.b64 
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_value_signal_block(peal_remote_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<588>;.reg .b16 _s<16>;.reg .b32 _r<1449>;.reg .b64 _d<762>;mov.b32 _r182,%9;setp.gt.u32 _p7,_r182,1;mov.b32 _r1448,1;@_p7 bra _L0;mov.b32 _r184,%12;mov.b64 _d125,%1;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<589>;.reg .b16 _s<16>;.reg .b32 _r<1451>;.reg .b64 _d<762>;mov.b32 _r182,%9;setp.gt.u32 _p7,_r182,1;mov.b32 _r1450,1;@_p7 bra _L0;mov.b32 _r184,%12;mov.b64 _d125,%1;
 mov.b64 _d1,%2;mov.u32 _r185,%14;setp.ne.b32 _p8,_r185,0;mov.u32 _r186,%%ntid.x;mov.u32 _r187,%%ntid.y;mov.u32 _r188,%%tid.z;mov.u32 _r189,%%tid.y;mad.lo.s32 _r192,_r188,_r187,_r189;
 mov.u32 _r190,%%tid.x;mad.lo.s32 _r1,_r192,_r186,_r190;mul.lo.s32 _r193,_r187,_r186;mov.u32 _r191,%%ntid.z;mul.lo.s32 _r2,_r193,_r191;@_p8 bra _L1;bra.uni _L2;_L1: and.b32 _r195,_r1,-128;
-sub.s32 _r196,_r2,_r195;min.u32 _r197,_r196,128;and.b32 _r198,_r197,31;setp.eq.b32 _p9,_r198,0;and.b32 _r199,_r197,224;add.s32 _r200,_r199,32;selp.b32 _r1336,_r197,_r200,_p9;shr.u32 _r201,_r1,7;
-sub.s32 _r1337,15,_r201;and.b32 _r1334,_r1,127;mov.u32 _r194,%13;shl.b32 _r202,_r201,3;add.s32 _r1335,_r202,_r194;bra.uni _L3;_L2: mov.b32 _r204,1;mov.b32 _r1336,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r204,0; setp.ne.u32 part,_r1336,0;@part barrier.red.popc.u32 _r203,_r1336,_r1336,vote; @!part barrier.red.popc.u32 _r203,0,vote; }setp.eq.b32 _p10,_r203,_r2;
-mov.b32 _r1334,_r1;@_p10 bra _L4;mov.b32 _r206,-1;{ .reg .pred vote; setp.ne.u32 vote,_r204,0; vote.sync.ballot.b32 _r205,vote,_r206; }mov.u32 _r207,%%lanemask_lt;and.b32 _r208,_r207,_r205;
-popc.b32 _r1334,_r208;setp.eq.b32 _p11,_r2,0;@_p11 bra _L4;shr.u32 _r3,_r1,5;mov.b32 _r211,0;mov.b32 _r1332,_r211;mov.b32 _r1333,_r211;_L5: .pragma "nounroll";setp.eq.b32 _p12,_r3,_r1333;
+sub.s32 _r196,_r2,_r195;min.u32 _r197,_r196,128;and.b32 _r198,_r197,31;setp.eq.b32 _p9,_r198,0;and.b32 _r199,_r197,224;add.s32 _r200,_r199,32;selp.b32 _r1338,_r197,_r200,_p9;shr.u32 _r201,_r1,7;
+sub.s32 _r1339,15,_r201;and.b32 _r1336,_r1,127;mov.u32 _r194,%13;shl.b32 _r202,_r201,3;add.s32 _r1337,_r202,_r194;bra.uni _L3;_L2: mov.b32 _r204,1;mov.b32 _r1338,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r204,0; setp.ne.u32 part,_r1338,0;@part barrier.red.popc.u32 _r203,_r1338,_r1338,vote; @!part barrier.red.popc.u32 _r203,0,vote; }setp.eq.b32 _p10,_r203,_r2;
+mov.b32 _r1336,_r1;@_p10 bra _L4;mov.b32 _r206,-1;{ .reg .pred vote; setp.ne.u32 vote,_r204,0; vote.sync.ballot.b32 _r205,vote,_r206; }mov.u32 _r207,%%lanemask_lt;and.b32 _r208,_r207,_r205;
+popc.b32 _r1336,_r208;setp.eq.b32 _p11,_r2,0;@_p11 bra _L4;shr.u32 _r3,_r1,5;mov.b32 _r211,0;mov.b32 _r1334,_r211;mov.b32 _r1335,_r211;_L5: .pragma "nounroll";setp.eq.b32 _p12,_r3,_r1335;
 selp.b32 _r210,1,0,_p12;{ .reg .pred vote,part; setp.ne.u32 vote,_r210,0; setp.ne.u32 part,_r211,0;@part barrier.red.popc.u32 _r209,_r211,_r211,vote; @!part barrier.red.popc.u32 _r209,0,vote; }
-setp.lt.u32 _p13,_r1333,_r3;selp.b32 _r212,_r209,0,_p13;add.s32 _r1334,_r212,_r1334;add.s32 _r1333,_r1333,1;add.s32 _r1332,_r1332,32;setp.lt.u32 _p14,_r1332,_r2;@_p14 bra _L5;_L4: mov.u32 _r1335,%13;
-mov.b32 _r1337,_r1336;_L3: shr.u64 _d97,_d1,59;setp.ne.b64 _p15,_d97,5;setp.ne.b64 _p16,_d97,0;selp.b32 _r213,11,1,_p16;selp.b32 _r4,_r213,1,_p15;and.b64 _d98,_d1,-72057594037927936;
-setp.ne.b64 _p17,_d98,3314649325744685056;setp.eq.b64 _p18,_d125,0;or.pred _p1,_p17,_p18;setp.gt.u32 _p19,_r184,1;selp.b32 _r5,1,26,_p19;selp.b32 _r1447,_r4,_r5,_p1;setp.ne.b32 _p20,_r1447,26;
+setp.lt.u32 _p13,_r1335,_r3;selp.b32 _r212,_r209,0,_p13;add.s32 _r1336,_r212,_r1336;add.s32 _r1335,_r1335,1;add.s32 _r1334,_r1334,32;setp.lt.u32 _p14,_r1334,_r2;@_p14 bra _L5;_L4: mov.u32 _r1337,%13;
+mov.b32 _r1339,_r1338;_L3: shr.u64 _d97,_d1,59;setp.ne.b64 _p15,_d97,5;setp.ne.b64 _p16,_d97,0;selp.b32 _r213,11,1,_p16;selp.b32 _r4,_r213,1,_p15;and.b64 _d98,_d1,-72057594037927936;
+setp.ne.b64 _p17,_d98,3314649325744685056;setp.eq.b64 _p18,_d125,0;or.pred _p1,_p17,_p18;setp.gt.u32 _p19,_r184,1;selp.b32 _r5,1,26,_p19;selp.b32 _r1449,_r4,_r5,_p1;setp.ne.b32 _p20,_r1449,26;
 @_p20 bra _L6;mov.b64 _d95,%8;mov.b64 _d341,%6;mov.b64 _d2,%7;ld.relaxed.gpu.global.v2.u64 {_d99,_d100},[_d125];add.s64 _d128,_d125,16;ld.relaxed.gpu.global.v2.u64 {_d101,_d102},[_d128];
 add.s64 _d131,_d125,32;ld.relaxed.gpu.global.v2.u64 {_d103,_d104},[_d131];shr.u64 _d105,_d102,40;cvt.u32.u64 _r6,_d105;cvt.u32.u64 _r7,_d1;shr.u64 _d106,_d2,59;setp.ne.b64 _p21,_d106,5;
-setp.ne.b64 _p22,_d106,0;selp.b32 _r214,11,1,_p22;selp.b32 _r1446,_r214,1,_p21;and.b64 _d107,_d2,-72057594037927936;setp.eq.b64 _p23,_d107,3314649325744685056;setp.ne.b64 _p24,_d341,0;
-and.pred _p2,_p23,_p24;not.pred _p25,_p2;mov.b32 _r1339,_r1446;@_p25 bra _L7;ld.relaxed.gpu.global.v2.u64 {_d108,_d109},[_d341];add.s64 _d112,_d341,16;
+setp.ne.b64 _p22,_d106,0;selp.b32 _r214,11,1,_p22;selp.b32 _r1448,_r214,1,_p21;and.b64 _d107,_d2,-72057594037927936;setp.eq.b64 _p23,_d107,3314649325744685056;setp.ne.b64 _p24,_d341,0;
+and.pred _p2,_p23,_p24;not.pred _p25,_p2;mov.b32 _r1341,_r1448;@_p25 bra _L7;ld.relaxed.gpu.global.v2.u64 {_d108,_d109},[_d341];add.s64 _d112,_d341,16;
 ld.relaxed.gpu.global.v2.u64 {_d110,_d111},[_d112];add.s64 _d115,_d341,32;ld.relaxed.gpu.global.v2.u64 {_d113,_d114},[_d115];{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d111; }add.s64 _d116,_d108,_d95;
 and.b64 _d3,_d116,7;shr.u64 _d117,_d111,40;cvt.u32.u64 _r215,_d117;cvt.u32.u64 _r216,_d2;setp.eq.b32 _p26,_r215,_r216;shr.u64 _d118,_d111,39;cvt.u32.u64 _r217,_d118;shl.b32 _r218,_r216,1;
 setp.eq.b32 _p27,_r217,_r218;selp.b32 _r219,3,1,_p27;setp.ge.u64 _p28,_d109,_d95;sub.s64 _d119,_d109,_d95;setp.gt.u64 _p29,_d119,7;and.pred _p30,_p28,_p29;and.pred _p3,_p30,_p27;
-selp.b32 _r9,_r219,2,_p26;setp.eq.b64 _p31,_d110,_d101;mov.b32 _r1338,26;@_p31 bra _L8;and.b32 _r220,_r8,32;setp.eq.b32 _p32,_r220,0;mov.b32 _r1338,1;@_p32 bra _L8;add.s64 _d121,_d110,264;
-ld.relaxed.gpu.global.u64 _d120,[_d121];and.b64 _d122,_d120,-2;setp.eq.b64 _p33,_d122,_d101;selp.b32 _r1338,26,1,_p33;_L8: setp.eq.b64 _p34,_d3,0;selp.b32 _r221,_r1338,4,_p34;
+selp.b32 _r9,_r219,2,_p26;setp.eq.b64 _p31,_d110,_d101;mov.b32 _r1340,26;@_p31 bra _L8;and.b32 _r220,_r8,32;setp.eq.b32 _p32,_r220,0;mov.b32 _r1340,1;@_p32 bra _L8;add.s64 _d121,_d110,264;
+ld.relaxed.gpu.global.u64 _d120,[_d121];and.b64 _d122,_d120,-2;setp.eq.b64 _p33,_d122,_d101;selp.b32 _r1340,26,1,_p33;_L8: setp.eq.b64 _p34,_d3,0;selp.b32 _r221,_r1340,4,_p34;
 selp.b32 _r222,_r221,_r9,_p3;and.b32 _r223,_r8,34;setp.eq.b32 _p35,_r223,2;and.b32 _r224,_r8,40;setp.eq.b32 _p36,_r224,0;selp.b32 _r225,26,25,_p36;selp.b32 _r226,26,_r225,_p35;
-setp.eq.b32 _p37,_r222,26;selp.b32 _r1339,_r226,_r222,_p37;_L7: setp.eq.b32 _p38,_r6,_r7;selp.b32 _r1447,_r1339,2,_p38;setp.ne.b32 _p39,_r1447,26;selp.b32 _r228,1,0,_p39;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r228,0; setp.ne.u32 part,_r1336,0;@part barrier.red.popc.u32 _r227,_r1337,_r1336,vote; @!part barrier.red.popc.u32 _r227,0,vote; }setp.eq.b32 _p40,_r227,0;
-setp.ne.b32 _p578,_r1334,0;@_p40 bra _L9;@_p578 bra _L10;setp.eq.b32 _p41,_r1447,26;selp.b32 _r229,2,_r1447,_p41;st.shared.u32 [_r1335],_r229;_L10: mov.b32 _r231,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r231,0; setp.ne.u32 part,_r1336,0;@part barrier.red.popc.u32 _r230,_r1337,_r1336,vote; @!part barrier.red.popc.u32 _r230,0,vote; }
-ld.shared.u32 _r232,[_r1335];{ .reg .pred vote,part; setp.ne.u32 vote,_r231,0; setp.ne.u32 part,_r1336,0;
-@part barrier.red.popc.u32 _r233,_r1337,_r1336,vote; @!part barrier.red.popc.u32 _r233,0,vote; }setp.gt.u32 _p42,_r232,25;selp.b32 _r1447,24,_r232,_p42;_L9: setp.ne.b32 _p43,_r1447,26;@_p43 bra _L6;
-mov.b32 _r183,%11;mov.b32 _r235,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r235,0; setp.ne.u32 part,_r1336,0;
-@part barrier.red.popc.u32 _r234,_r1337,_r1336,vote; @!part barrier.red.popc.u32 _r234,0,vote; }@_p578 bra _L11;bra.uni _L12;_L11:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r235,0; setp.ne.u32 part,_r1336,0;@part barrier.red.popc.u32 _r236,_r1337,_r1336,vote; @!part barrier.red.popc.u32 _r236,0,vote; }bra.uni _L13;_L12:
-mov.b32 _r181,%5;add.s32 _r237,_r181,-9;setp.lt.u32 _p44,_r237,-8;or.pred _p45,_p1,_p44;selp.b32 _r1380,1,_r4,_p44;@_p45 bra _L14;mov.b64 _d93,%3;ld.relaxed.gpu.global.v2.u64 {_d123,_d124},[_d125];
-ld.relaxed.gpu.global.v2.u64 {_d126,_d127},[_d128];ld.relaxed.gpu.global.v2.u64 {_d129,_d130},[_d131];cvt.u64.u32 _d741,_r181;shr.u64 _d132,_d127,40;cvt.u32.u64 _r238,_d132;setp.eq.b32 _p46,_r238,_r7;
-shr.u64 _d133,_d127,39;cvt.u32.u64 _r239,_d133;shl.b32 _r240,_r7,1;setp.eq.b32 _p47,_r239,_r240;selp.b32 _r241,3,1,_p47;setp.ge.u64 _p48,_d124,_d93;sub.s64 _d134,_d124,_d93;
-setp.ge.u64 _p49,_d134,_d741;selp.b32 _r242,_r241,2,_p46;shr.u64 _d135,_d1,48;cvt.u32.u64 _r243,_d135;and.b32 _r244,_r243,255;setp.gt.u32 _p50,_r183,_r244;selp.b32 _r245,5,26,_p50;
-selp.b32 _r246,_r245,_r242,_p47;selp.b32 _r247,_r246,_r242,_p49;selp.b32 _r1380,_r247,_r242,_p48;setp.ne.b32 _p51,_r1380,26;@_p51 bra _L14;{ .reg .b32 tmp; mov.b64 {tmp,_r11},_d127; }
-setp.eq.b64 _p52,_d129,0;and.b32 _r248,_r11,40;setp.ne.b32 _p53,_r248,0;mov.b32 _r1380,25;and.pred _p54,_p52,_p53;@_p54 bra _L14;mov.b64 _d94,%4;setp.ne.b64 _p55,_d129,0;mul.wide.u32 _d136,_r183,640;
+setp.eq.b32 _p37,_r222,26;selp.b32 _r1341,_r226,_r222,_p37;_L7: setp.eq.b32 _p38,_r6,_r7;selp.b32 _r1449,_r1341,2,_p38;setp.ne.b32 _p39,_r1449,26;selp.b32 _r228,1,0,_p39;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r228,0; setp.ne.u32 part,_r1338,0;@part barrier.red.popc.u32 _r227,_r1339,_r1338,vote; @!part barrier.red.popc.u32 _r227,0,vote; }setp.eq.b32 _p40,_r227,0;
+setp.ne.b32 _p578,_r1336,0;setp.eq.b32 _p579,_r1336,0;@_p40 bra _L9;@_p578 bra _L10;setp.eq.b32 _p41,_r1449,26;selp.b32 _r229,2,_r1449,_p41;st.shared.u32 [_r1337],_r229;_L10: selp.b32 _r231,1,0,_p579;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r231,0; setp.ne.u32 part,_r1338,0;@part barrier.red.popc.u32 _r230,_r1339,_r1338,vote; @!part barrier.red.popc.u32 _r230,0,vote; }
+ld.shared.u32 _r232,[_r1337];mov.b32 _r234,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r234,0; setp.ne.u32 part,_r1338,0;
+@part barrier.red.popc.u32 _r233,_r1339,_r1338,vote; @!part barrier.red.popc.u32 _r233,0,vote; }setp.gt.u32 _p42,_r232,25;selp.b32 _r1449,24,_r232,_p42;_L9: setp.ne.b32 _p43,_r1449,26;@_p43 bra _L6;
+mov.b32 _r183,%11;mov.b32 _r236,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r236,0; setp.ne.u32 part,_r1338,0;
+@part barrier.red.popc.u32 _r235,_r1339,_r1338,vote; @!part barrier.red.popc.u32 _r235,0,vote; }@_p578 bra _L11;bra.uni _L12;_L11:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r236,0; setp.ne.u32 part,_r1338,0;@part barrier.red.popc.u32 _r237,_r1339,_r1338,vote; @!part barrier.red.popc.u32 _r237,0,vote; }bra.uni _L13;_L12:
+mov.b32 _r181,%5;add.s32 _r238,_r181,-9;setp.lt.u32 _p44,_r238,-8;or.pred _p45,_p1,_p44;selp.b32 _r1382,1,_r4,_p44;@_p45 bra _L14;mov.b64 _d93,%3;ld.relaxed.gpu.global.v2.u64 {_d123,_d124},[_d125];
+ld.relaxed.gpu.global.v2.u64 {_d126,_d127},[_d128];ld.relaxed.gpu.global.v2.u64 {_d129,_d130},[_d131];cvt.u64.u32 _d741,_r181;shr.u64 _d132,_d127,40;cvt.u32.u64 _r239,_d132;setp.eq.b32 _p46,_r239,_r7;
+shr.u64 _d133,_d127,39;cvt.u32.u64 _r240,_d133;shl.b32 _r241,_r7,1;setp.eq.b32 _p47,_r240,_r241;selp.b32 _r242,3,1,_p47;setp.ge.u64 _p48,_d124,_d93;sub.s64 _d134,_d124,_d93;
+setp.ge.u64 _p49,_d134,_d741;selp.b32 _r243,_r242,2,_p46;shr.u64 _d135,_d1,48;cvt.u32.u64 _r244,_d135;and.b32 _r245,_r244,255;setp.gt.u32 _p50,_r183,_r245;selp.b32 _r246,5,26,_p50;
+selp.b32 _r247,_r246,_r243,_p47;selp.b32 _r248,_r247,_r243,_p49;selp.b32 _r1382,_r248,_r243,_p48;setp.ne.b32 _p51,_r1382,26;@_p51 bra _L14;{ .reg .b32 tmp; mov.b64 {tmp,_r11},_d127; }
+setp.eq.b64 _p52,_d129,0;and.b32 _r249,_r11,40;setp.ne.b32 _p53,_r249,0;mov.b32 _r1382,25;and.pred _p54,_p52,_p53;@_p54 bra _L14;mov.b64 _d94,%4;setp.ne.b64 _p55,_d129,0;mul.wide.u32 _d136,_r183,640;
 add.s64 _d4,_d126,_d136;add.s64 _d6,_d129,_d93;setp.ne.b64 _p56,_d6,0;and.pred _p57,_p55,_p56;@_p57 bra _L15;bra.uni _L16;_L15: add.s64 _d336,_d4,384;ld.relaxed.gpu.global.u64 _d335,[_d336];
-{ .reg .b32 tmp; mov.b64 {tmp,_r605},_d335; }setp.gt.u64 _p233,_d335,111669149695;selp.b32 _r48,24,_r605,_p233;setp.eq.b32 _p234,_r48,0;@_p234 bra _L17;mov.b32 _r1380,7;setp.eq.b32 _p235,_r48,10;
-@_p235 bra _L18;setp.ne.b32 _p236,_r48,6;@_p236 bra _L19;bra.uni _L18;_L19: mov.b32 _r1380,_r48;bra.uni _L18;_L16: add.s64 _d137,_d4,128;ld.global.v4.u32 {_r249,_r250,_r251,_r252},[_d137];
-add.s64 _d138,_d4,144;ld.global.v4.u32 {_r253,_r254,_r255,_r256},[_d138];add.s64 _d139,_d4,160;ld.global.v4.u32 {_r1340,_r1341,_r1342,_r257},[_d139];cvt.u64.u32 _d144,_r249;cvt.u64.u32 _d145,_r250;
-shl.b64 _d146,_d145,32;or.b64 _d731,_d146,_d144;cvt.u64.u32 _d147,_r251;cvt.u64.u32 _d148,_r252;shl.b64 _d149,_d148,32;or.b64 _d732,_d149,_d147;mov.u32 _r258,%%lanemask_lt; shr.u32 _r258,_r258,31;
-cvt.u64.u32 _d8,_r258;or.b64 _d141,_d8,4294967304;atom.relaxed.gpu.global.add.u64 _d140,[_d4],_d141;add.s64 _d143,_d4,384;ld.acquire.gpu.global.u64 _d142,[_d143];
-{ .reg .b32 tmp; mov.b64 {tmp,_r13},_d140; }setp.gt.u64 _p58,_d142,4294967295;cvt.u32.u64 _r259,_d142;sub.s32 _r14,_r13,_r1340;add.s32 _r15,_r14,1;sub.s32 _r260,_r259,_r15;setp.lt.s32 _p59,_r260,0;
-or.pred _p4,_p58,_p59;mov.b32 _r1343,0;not.pred _p60,_p4;@_p60 bra _L20;mov.b32 _r1344,0;mov.b64 _d733,100000;_L21: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d150,[_d4];cvt.u32.u64 _r261,_d150;
-shr.u32 _r262,_r261,3;setp.ne.b32 _p61,_r262,0;{ .reg .b32 tmp; mov.b64 {tmp,_r263},_d150; }sub.s32 _r264,_r263,_r262;and.b32 _r265,_r264,31;setp.eq.b32 _p62,_r265,0;selp.b32 _r266,-31,0,_p62;
-selp.b32 _r267,_r266,0,_p61;not.b32 _r268,_r14;add.s32 _r269,_r263,_r268;sub.s32 _r270,_r269,_r262;add.s32 _r271,_r270,_r267;setp.gt.s32 _p63,_r271,-1;mov.b32 _r1357,26;@_p63 bra _L22;
-ld.b64 _d10,[_d4+136];ld.v2.b64 {_d11,_d12},[_d4+144];ld.v4.b32 {_r16,_r17,_r18,_r272},[_d4+160];mov.b64 _d152,2;atom.release.gpu.global.or.b64 _d151,[_d4],_d152;and.b64 _d153,_d151,2;
+{ .reg .b32 tmp; mov.b64 {tmp,_r606},_d335; }setp.gt.u64 _p233,_d335,111669149695;selp.b32 _r48,24,_r606,_p233;setp.eq.b32 _p234,_r48,0;@_p234 bra _L17;mov.b32 _r1382,7;setp.eq.b32 _p235,_r48,10;
+@_p235 bra _L18;setp.ne.b32 _p236,_r48,6;@_p236 bra _L19;bra.uni _L18;_L19: mov.b32 _r1382,_r48;bra.uni _L18;_L16: add.s64 _d137,_d4,128;ld.global.v4.u32 {_r250,_r251,_r252,_r253},[_d137];
+add.s64 _d138,_d4,144;ld.global.v4.u32 {_r254,_r255,_r256,_r257},[_d138];add.s64 _d139,_d4,160;ld.global.v4.u32 {_r1342,_r1343,_r1344,_r258},[_d139];cvt.u64.u32 _d144,_r250;cvt.u64.u32 _d145,_r251;
+shl.b64 _d146,_d145,32;or.b64 _d731,_d146,_d144;cvt.u64.u32 _d147,_r252;cvt.u64.u32 _d148,_r253;shl.b64 _d149,_d148,32;or.b64 _d732,_d149,_d147;mov.u32 _r259,%%lanemask_lt; shr.u32 _r259,_r259,31;
+cvt.u64.u32 _d8,_r259;or.b64 _d141,_d8,4294967304;atom.relaxed.gpu.global.add.u64 _d140,[_d4],_d141;add.s64 _d143,_d4,384;ld.acquire.gpu.global.u64 _d142,[_d143];
+{ .reg .b32 tmp; mov.b64 {tmp,_r13},_d140; }setp.gt.u64 _p58,_d142,4294967295;cvt.u32.u64 _r260,_d142;sub.s32 _r14,_r13,_r1342;add.s32 _r15,_r14,1;sub.s32 _r261,_r260,_r15;setp.lt.s32 _p59,_r261,0;
+or.pred _p4,_p58,_p59;mov.b32 _r1345,0;not.pred _p60,_p4;@_p60 bra _L20;mov.b32 _r1346,0;mov.b64 _d733,100000;_L21: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d150,[_d4];cvt.u32.u64 _r262,_d150;
+shr.u32 _r263,_r262,3;setp.ne.b32 _p61,_r263,0;{ .reg .b32 tmp; mov.b64 {tmp,_r264},_d150; }sub.s32 _r265,_r264,_r263;and.b32 _r266,_r265,31;setp.eq.b32 _p62,_r266,0;selp.b32 _r267,-31,0,_p62;
+selp.b32 _r268,_r267,0,_p61;not.b32 _r269,_r14;add.s32 _r270,_r264,_r269;sub.s32 _r271,_r270,_r263;add.s32 _r272,_r271,_r268;setp.gt.s32 _p63,_r272,-1;mov.b32 _r1359,26;@_p63 bra _L22;
+ld.b64 _d10,[_d4+136];ld.v2.b64 {_d11,_d12},[_d4+144];ld.v4.b32 {_r16,_r17,_r18,_r273},[_d4+160];mov.b64 _d152,2;atom.release.gpu.global.or.b64 _d151,[_d4],_d152;and.b64 _d153,_d151,2;
 setp.ne.b64 _p64,_d153,0;@_p64 bra _L22;and.b64 _d154,_d151,1;setp.ne.b64 _p65,_d154,0;not.pred _p66,_p65;@_p66 bra _L23;mov.u64 _d734,%%globaltimer;ld.relaxed.gpu.global.u64 _d155,[_d4];
 and.b64 _d156,_d155,1;setp.ne.b64 _p67,_d156,0;not.pred _p68,_p67;@_p68 bra _L23;bra.uni _L24;_L23: mov.b64 _d168,3;atom.acquire.gpu.global.xor.b64 _d167,[_d4],_d168;
-{ .reg .b32 tmp; mov.b64 {tmp,_r19},_d167; }cvt.u32.u64 _r275,_d167;shr.u32 _r276,_r275,3;sub.s32 _r20,_r19,_r276;shr.u64 _d169,_d167,2;and.b64 _d170,_d169,1;setp.ne.b64 _p79,_d170,0;
-setp.eq.b32 _p80,_r276,0;or.pred _p81,_p79,_p80;mov.b32 _r1350,_r20;@_p81 bra _L25;bra.uni _L26;_L25: setp.eq.b32 _p112,_r1350,_r20;@_p112 bra _L27;and.b32 _r40,_r18,1;setp.eq.b32 _p113,_r40,0;
-@_p113 bra _L28;bra.uni _L29;_L28: fence.acq_rel.gpu;bra.uni _L30;_L31: setp.lt.s32 _p111,_r1348,0;@_p111 bra _L26;bra.uni _L25;_L26: .pragma "nounroll";add.s32 _r22,_r16,-1;and.b32 _r277,_r1350,_r22;
-shr.u32 _r278,_r277,5;mul.wide.u32 _d187,_r278,8;add.s64 _d172,_d10,_d187;ld.relaxed.gpu.global.u64 _d171,[_d172];add.s32 _r279,_r1350,32;and.b32 _r280,_r279,_r22;shr.u32 _r281,_r280,5;
-mul.wide.u32 _d188,_r281,8;add.s64 _d174,_d10,_d188;ld.relaxed.gpu.global.u64 _d173,[_d174];add.s32 _r282,_r1350,64;and.b32 _r283,_r282,_r22;shr.u32 _r284,_r283,5;mul.wide.u32 _d189,_r284,8;
-add.s64 _d176,_d10,_d189;ld.relaxed.gpu.global.u64 _d175,[_d176];add.s32 _r285,_r1350,96;and.b32 _r286,_r285,_r22;shr.u32 _r287,_r286,5;mul.wide.u32 _d190,_r287,8;add.s64 _d178,_d10,_d190;
-ld.relaxed.gpu.global.u64 _d177,[_d178];add.s32 _r288,_r1350,128;and.b32 _r289,_r288,_r22;shr.u32 _r290,_r289,5;mul.wide.u32 _d191,_r290,8;add.s64 _d180,_d10,_d191;
-ld.relaxed.gpu.global.u64 _d179,[_d180];add.s32 _r291,_r1350,160;and.b32 _r292,_r291,_r22;shr.u32 _r293,_r292,5;mul.wide.u32 _d192,_r293,8;add.s64 _d182,_d10,_d192;
-ld.relaxed.gpu.global.u64 _d181,[_d182];add.s32 _r294,_r1350,192;and.b32 _r295,_r294,_r22;shr.u32 _r296,_r295,5;mul.wide.u32 _d193,_r296,8;add.s64 _d184,_d10,_d193;
-ld.relaxed.gpu.global.u64 _d183,[_d184];add.s32 _r297,_r1350,224;and.b32 _r298,_r297,_r22;shr.u32 _r299,_r298,5;mul.wide.u32 _d194,_r299,8;add.s64 _d186,_d10,_d194;
-ld.relaxed.gpu.global.u64 _d185,[_d186];cvt.u32.u64 _r300,_d171;max.u32 _r30,_r16,32;and.b32 _r301,_r1350,_r30;setp.ne.b32 _p82,_r301,0;selp.b32 _r302,-1,0,_p82;xor.b32 _r303,_r300,_r302;
-and.b32 _r304,_r1350,31;shr.u32 _r305,_r303,_r304;not.b32 _r31,_r305;setp.eq.b32 _p83,_r31,0;mov.b32 _r1346,32;@_p83 bra _L32;add.s32 _r306,_r31,-1;not.b32 _r307,_r31;and.b32 _r308,_r307,_r306;
-popc.b32 _r1346,_r308;_L32: and.b32 _r29,_r1350,-32;add.s32 _r1350,_r1346,_r1350;sub.s32 _r309,_r1350,_r29;add.s32 _r310,_r309,-32;setp.lt.s32 _p84,_r310,0;@_p84 bra _L33;cvt.u32.u64 _r311,_d173;
-and.b32 _r312,_r1350,_r30;setp.ne.b32 _p85,_r312,0;selp.b32 _r313,-1,0,_p85;xor.b32 _r314,_r311,_r313;and.b32 _r315,_r1350,31;shr.u32 _r316,_r314,_r315;not.b32 _r33,_r316;setp.eq.b32 _p86,_r33,0;
-mov.b32 _r1349,32;@_p86 bra _L34;add.s32 _r317,_r33,-1;not.b32 _r318,_r33;and.b32 _r319,_r318,_r317;popc.b32 _r1349,_r319;_L34: add.s32 _r1350,_r1349,_r1350;_L33: sub.s32 _r320,_r1350,_r29;
-add.s32 _r321,_r320,-64;setp.lt.s32 _p87,_r321,0;@_p87 bra _L35;cvt.u32.u64 _r23,_d175;and.b32 _r322,_r1350,_r30;setp.ne.b32 _p88,_r322,0;selp.b32 _r323,-1,0,_p88;xor.b32 _r324,_r23,_r323;
-and.b32 _r325,_r1350,31;shr.u32 _r326,_r324,_r325;not.b32 _r34,_r326;setp.eq.b32 _p89,_r34,0;mov.b32 _r1351,32;@_p89 bra _L36;add.s32 _r327,_r34,-1;not.b32 _r328,_r34;and.b32 _r329,_r328,_r327;
-popc.b32 _r1351,_r329;_L36: add.s32 _r1350,_r1351,_r1350;_L35: sub.s32 _r330,_r1350,_r29;add.s32 _r331,_r330,-96;setp.lt.s32 _p90,_r331,0;@_p90 bra _L37;cvt.u32.u64 _r24,_d177;
-and.b32 _r332,_r1350,_r30;setp.ne.b32 _p91,_r332,0;selp.b32 _r333,-1,0,_p91;xor.b32 _r334,_r24,_r333;and.b32 _r335,_r1350,31;shr.u32 _r336,_r334,_r335;not.b32 _r35,_r336;setp.eq.b32 _p92,_r35,0;
-mov.b32 _r1352,32;@_p92 bra _L38;add.s32 _r337,_r35,-1;not.b32 _r338,_r35;and.b32 _r339,_r338,_r337;popc.b32 _r1352,_r339;_L38: add.s32 _r1350,_r1352,_r1350;_L37: sub.s32 _r340,_r1350,_r29;
-add.s32 _r341,_r340,-128;setp.lt.s32 _p93,_r341,0;@_p93 bra _L39;cvt.u32.u64 _r25,_d179;and.b32 _r342,_r1350,_r30;setp.ne.b32 _p94,_r342,0;selp.b32 _r343,-1,0,_p94;xor.b32 _r344,_r25,_r343;
-and.b32 _r345,_r1350,31;shr.u32 _r346,_r344,_r345;not.b32 _r36,_r346;setp.eq.b32 _p95,_r36,0;mov.b32 _r1353,32;@_p95 bra _L40;add.s32 _r347,_r36,-1;not.b32 _r348,_r36;and.b32 _r349,_r348,_r347;
-popc.b32 _r1353,_r349;_L40: add.s32 _r1350,_r1353,_r1350;_L39: sub.s32 _r350,_r1350,_r29;add.s32 _r351,_r350,-160;setp.lt.s32 _p96,_r351,0;@_p96 bra _L41;cvt.u32.u64 _r26,_d181;
-and.b32 _r352,_r1350,_r30;setp.ne.b32 _p97,_r352,0;selp.b32 _r353,-1,0,_p97;xor.b32 _r354,_r26,_r353;and.b32 _r355,_r1350,31;shr.u32 _r356,_r354,_r355;not.b32 _r37,_r356;setp.eq.b32 _p98,_r37,0;
-mov.b32 _r1354,32;@_p98 bra _L42;add.s32 _r357,_r37,-1;not.b32 _r358,_r37;and.b32 _r359,_r358,_r357;popc.b32 _r1354,_r359;_L42: add.s32 _r1350,_r1354,_r1350;_L41: sub.s32 _r360,_r1350,_r29;
-add.s32 _r361,_r360,-192;setp.lt.s32 _p99,_r361,0;@_p99 bra _L43;cvt.u32.u64 _r27,_d183;and.b32 _r362,_r1350,_r30;setp.ne.b32 _p100,_r362,0;selp.b32 _r363,-1,0,_p100;xor.b32 _r364,_r27,_r363;
-and.b32 _r365,_r1350,31;shr.u32 _r366,_r364,_r365;not.b32 _r38,_r366;setp.eq.b32 _p101,_r38,0;mov.b32 _r1355,32;@_p101 bra _L44;add.s32 _r367,_r38,-1;not.b32 _r368,_r38;and.b32 _r369,_r368,_r367;
-popc.b32 _r1355,_r369;_L44: add.s32 _r1350,_r1355,_r1350;_L43: sub.s32 _r370,_r1350,_r29;add.s32 _r371,_r370,-224;setp.lt.s32 _p102,_r371,0;@_p102 bra _L45;cvt.u32.u64 _r28,_d185;
-and.b32 _r372,_r1350,_r30;setp.ne.b32 _p103,_r372,0;selp.b32 _r373,-1,0,_p103;xor.b32 _r374,_r28,_r373;and.b32 _r375,_r1350,31;shr.u32 _r376,_r374,_r375;not.b32 _r39,_r376;setp.eq.b32 _p104,_r39,0;
-mov.b32 _r1356,32;@_p104 bra _L46;add.s32 _r377,_r39,-1;not.b32 _r378,_r39;and.b32 _r379,_r378,_r377;popc.b32 _r1356,_r379;_L46: add.s32 _r1350,_r1356,_r1350;_L45: add.s32 _r380,_r29,256;
-setp.ne.b32 _p105,_r1350,_r380;sub.s32 _r1348,_r1350,_r19;setp.lt.s32 _p106,_r1348,0;and.pred _p107,_p105,_p106;@_p107 bra _L47;bra.uni _L31;_L47: and.b32 _r381,_r1350,31;or.b32 _r382,_r381,32;
-mov.b64 _d198,1;shl.b64 _d197,_d198,_r382;and.b32 _r383,_r1350,_r22;shr.u32 _r384,_r383,5;mul.wide.u32 _d199,_r384,8;add.s64 _d196,_d10,_d199;atom.relaxed.gpu.global.or.b64 _d195,[_d196],_d197;
-and.b32 _r385,_r1350,_r30;setp.ne.b32 _p108,_r385,0;cvt.u32.u64 _r386,_d195;selp.b32 _r387,-1,0,_p108;xor.b32 _r388,_r386,_r387;shr.u32 _r389,_r388,_r381;not.b32 _r32,_r389;setp.eq.b32 _p109,_r32,0;
-mov.b32 _r1347,32;@_p109 bra _L48;add.s32 _r390,_r32,-1;not.b32 _r391,_r32;and.b32 _r392,_r391,_r390;popc.b32 _r1347,_r392;_L48: setp.eq.b32 _p110,_r1347,0;@_p110 bra _L25;
-add.s32 _r1350,_r1347,_r1350;sub.s32 _r1348,_r1350,_r19;bra.uni _L31;_L24: mov.b32 _r1345,0;bra.uni _L49;_L50: ld.relaxed.gpu.global.u64 _d162,[_d4];and.b64 _d163,_d162,1;setp.ne.b64 _p72,_d163,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r19},_d167; }cvt.u32.u64 _r276,_d167;shr.u32 _r277,_r276,3;sub.s32 _r20,_r19,_r277;shr.u64 _d169,_d167,2;and.b64 _d170,_d169,1;setp.ne.b64 _p79,_d170,0;
+setp.eq.b32 _p80,_r277,0;or.pred _p81,_p79,_p80;mov.b32 _r1352,_r20;@_p81 bra _L25;bra.uni _L26;_L25: setp.eq.b32 _p112,_r1352,_r20;@_p112 bra _L27;and.b32 _r40,_r18,1;setp.eq.b32 _p113,_r40,0;
+@_p113 bra _L28;bra.uni _L29;_L28: fence.acq_rel.gpu;bra.uni _L30;_L31: setp.lt.s32 _p111,_r1350,0;@_p111 bra _L26;bra.uni _L25;_L26: .pragma "nounroll";add.s32 _r22,_r16,-1;and.b32 _r278,_r1352,_r22;
+shr.u32 _r279,_r278,5;mul.wide.u32 _d187,_r279,8;add.s64 _d172,_d10,_d187;ld.relaxed.gpu.global.u64 _d171,[_d172];add.s32 _r280,_r1352,32;and.b32 _r281,_r280,_r22;shr.u32 _r282,_r281,5;
+mul.wide.u32 _d188,_r282,8;add.s64 _d174,_d10,_d188;ld.relaxed.gpu.global.u64 _d173,[_d174];add.s32 _r283,_r1352,64;and.b32 _r284,_r283,_r22;shr.u32 _r285,_r284,5;mul.wide.u32 _d189,_r285,8;
+add.s64 _d176,_d10,_d189;ld.relaxed.gpu.global.u64 _d175,[_d176];add.s32 _r286,_r1352,96;and.b32 _r287,_r286,_r22;shr.u32 _r288,_r287,5;mul.wide.u32 _d190,_r288,8;add.s64 _d178,_d10,_d190;
+ld.relaxed.gpu.global.u64 _d177,[_d178];add.s32 _r289,_r1352,128;and.b32 _r290,_r289,_r22;shr.u32 _r291,_r290,5;mul.wide.u32 _d191,_r291,8;add.s64 _d180,_d10,_d191;
+ld.relaxed.gpu.global.u64 _d179,[_d180];add.s32 _r292,_r1352,160;and.b32 _r293,_r292,_r22;shr.u32 _r294,_r293,5;mul.wide.u32 _d192,_r294,8;add.s64 _d182,_d10,_d192;
+ld.relaxed.gpu.global.u64 _d181,[_d182];add.s32 _r295,_r1352,192;and.b32 _r296,_r295,_r22;shr.u32 _r297,_r296,5;mul.wide.u32 _d193,_r297,8;add.s64 _d184,_d10,_d193;
+ld.relaxed.gpu.global.u64 _d183,[_d184];add.s32 _r298,_r1352,224;and.b32 _r299,_r298,_r22;shr.u32 _r300,_r299,5;mul.wide.u32 _d194,_r300,8;add.s64 _d186,_d10,_d194;
+ld.relaxed.gpu.global.u64 _d185,[_d186];cvt.u32.u64 _r301,_d171;max.u32 _r30,_r16,32;and.b32 _r302,_r1352,_r30;setp.ne.b32 _p82,_r302,0;selp.b32 _r303,-1,0,_p82;xor.b32 _r304,_r301,_r303;
+and.b32 _r305,_r1352,31;shr.u32 _r306,_r304,_r305;not.b32 _r31,_r306;setp.eq.b32 _p83,_r31,0;mov.b32 _r1348,32;@_p83 bra _L32;add.s32 _r307,_r31,-1;not.b32 _r308,_r31;and.b32 _r309,_r308,_r307;
+popc.b32 _r1348,_r309;_L32: and.b32 _r29,_r1352,-32;add.s32 _r1352,_r1348,_r1352;sub.s32 _r310,_r1352,_r29;add.s32 _r311,_r310,-32;setp.lt.s32 _p84,_r311,0;@_p84 bra _L33;cvt.u32.u64 _r312,_d173;
+and.b32 _r313,_r1352,_r30;setp.ne.b32 _p85,_r313,0;selp.b32 _r314,-1,0,_p85;xor.b32 _r315,_r312,_r314;and.b32 _r316,_r1352,31;shr.u32 _r317,_r315,_r316;not.b32 _r33,_r317;setp.eq.b32 _p86,_r33,0;
+mov.b32 _r1351,32;@_p86 bra _L34;add.s32 _r318,_r33,-1;not.b32 _r319,_r33;and.b32 _r320,_r319,_r318;popc.b32 _r1351,_r320;_L34: add.s32 _r1352,_r1351,_r1352;_L33: sub.s32 _r321,_r1352,_r29;
+add.s32 _r322,_r321,-64;setp.lt.s32 _p87,_r322,0;@_p87 bra _L35;cvt.u32.u64 _r23,_d175;and.b32 _r323,_r1352,_r30;setp.ne.b32 _p88,_r323,0;selp.b32 _r324,-1,0,_p88;xor.b32 _r325,_r23,_r324;
+and.b32 _r326,_r1352,31;shr.u32 _r327,_r325,_r326;not.b32 _r34,_r327;setp.eq.b32 _p89,_r34,0;mov.b32 _r1353,32;@_p89 bra _L36;add.s32 _r328,_r34,-1;not.b32 _r329,_r34;and.b32 _r330,_r329,_r328;
+popc.b32 _r1353,_r330;_L36: add.s32 _r1352,_r1353,_r1352;_L35: sub.s32 _r331,_r1352,_r29;add.s32 _r332,_r331,-96;setp.lt.s32 _p90,_r332,0;@_p90 bra _L37;cvt.u32.u64 _r24,_d177;
+and.b32 _r333,_r1352,_r30;setp.ne.b32 _p91,_r333,0;selp.b32 _r334,-1,0,_p91;xor.b32 _r335,_r24,_r334;and.b32 _r336,_r1352,31;shr.u32 _r337,_r335,_r336;not.b32 _r35,_r337;setp.eq.b32 _p92,_r35,0;
+mov.b32 _r1354,32;@_p92 bra _L38;add.s32 _r338,_r35,-1;not.b32 _r339,_r35;and.b32 _r340,_r339,_r338;popc.b32 _r1354,_r340;_L38: add.s32 _r1352,_r1354,_r1352;_L37: sub.s32 _r341,_r1352,_r29;
+add.s32 _r342,_r341,-128;setp.lt.s32 _p93,_r342,0;@_p93 bra _L39;cvt.u32.u64 _r25,_d179;and.b32 _r343,_r1352,_r30;setp.ne.b32 _p94,_r343,0;selp.b32 _r344,-1,0,_p94;xor.b32 _r345,_r25,_r344;
+and.b32 _r346,_r1352,31;shr.u32 _r347,_r345,_r346;not.b32 _r36,_r347;setp.eq.b32 _p95,_r36,0;mov.b32 _r1355,32;@_p95 bra _L40;add.s32 _r348,_r36,-1;not.b32 _r349,_r36;and.b32 _r350,_r349,_r348;
+popc.b32 _r1355,_r350;_L40: add.s32 _r1352,_r1355,_r1352;_L39: sub.s32 _r351,_r1352,_r29;add.s32 _r352,_r351,-160;setp.lt.s32 _p96,_r352,0;@_p96 bra _L41;cvt.u32.u64 _r26,_d181;
+and.b32 _r353,_r1352,_r30;setp.ne.b32 _p97,_r353,0;selp.b32 _r354,-1,0,_p97;xor.b32 _r355,_r26,_r354;and.b32 _r356,_r1352,31;shr.u32 _r357,_r355,_r356;not.b32 _r37,_r357;setp.eq.b32 _p98,_r37,0;
+mov.b32 _r1356,32;@_p98 bra _L42;add.s32 _r358,_r37,-1;not.b32 _r359,_r37;and.b32 _r360,_r359,_r358;popc.b32 _r1356,_r360;_L42: add.s32 _r1352,_r1356,_r1352;_L41: sub.s32 _r361,_r1352,_r29;
+add.s32 _r362,_r361,-192;setp.lt.s32 _p99,_r362,0;@_p99 bra _L43;cvt.u32.u64 _r27,_d183;and.b32 _r363,_r1352,_r30;setp.ne.b32 _p100,_r363,0;selp.b32 _r364,-1,0,_p100;xor.b32 _r365,_r27,_r364;
+and.b32 _r366,_r1352,31;shr.u32 _r367,_r365,_r366;not.b32 _r38,_r367;setp.eq.b32 _p101,_r38,0;mov.b32 _r1357,32;@_p101 bra _L44;add.s32 _r368,_r38,-1;not.b32 _r369,_r38;and.b32 _r370,_r369,_r368;
+popc.b32 _r1357,_r370;_L44: add.s32 _r1352,_r1357,_r1352;_L43: sub.s32 _r371,_r1352,_r29;add.s32 _r372,_r371,-224;setp.lt.s32 _p102,_r372,0;@_p102 bra _L45;cvt.u32.u64 _r28,_d185;
+and.b32 _r373,_r1352,_r30;setp.ne.b32 _p103,_r373,0;selp.b32 _r374,-1,0,_p103;xor.b32 _r375,_r28,_r374;and.b32 _r376,_r1352,31;shr.u32 _r377,_r375,_r376;not.b32 _r39,_r377;setp.eq.b32 _p104,_r39,0;
+mov.b32 _r1358,32;@_p104 bra _L46;add.s32 _r378,_r39,-1;not.b32 _r379,_r39;and.b32 _r380,_r379,_r378;popc.b32 _r1358,_r380;_L46: add.s32 _r1352,_r1358,_r1352;_L45: add.s32 _r381,_r29,256;
+setp.ne.b32 _p105,_r1352,_r381;sub.s32 _r1350,_r1352,_r19;setp.lt.s32 _p106,_r1350,0;and.pred _p107,_p105,_p106;@_p107 bra _L47;bra.uni _L31;_L47: and.b32 _r382,_r1352,31;or.b32 _r383,_r382,32;
+mov.b64 _d198,1;shl.b64 _d197,_d198,_r383;and.b32 _r384,_r1352,_r22;shr.u32 _r385,_r384,5;mul.wide.u32 _d199,_r385,8;add.s64 _d196,_d10,_d199;atom.relaxed.gpu.global.or.b64 _d195,[_d196],_d197;
+and.b32 _r386,_r1352,_r30;setp.ne.b32 _p108,_r386,0;cvt.u32.u64 _r387,_d195;selp.b32 _r388,-1,0,_p108;xor.b32 _r389,_r387,_r388;shr.u32 _r390,_r389,_r382;not.b32 _r32,_r390;setp.eq.b32 _p109,_r32,0;
+mov.b32 _r1349,32;@_p109 bra _L48;add.s32 _r391,_r32,-1;not.b32 _r392,_r32;and.b32 _r393,_r392,_r391;popc.b32 _r1349,_r393;_L48: setp.eq.b32 _p110,_r1349,0;@_p110 bra _L25;
+add.s32 _r1352,_r1349,_r1352;sub.s32 _r1350,_r1352,_r19;bra.uni _L31;_L24: mov.b32 _r1347,0;bra.uni _L49;_L50: ld.relaxed.gpu.global.u64 _d162,[_d4];and.b64 _d163,_d162,1;setp.ne.b64 _p72,_d163,0;
 not.pred _p73,_p72;@_p73 bra _L23;_L49: .pragma "nounroll";mov.u64 _d13,%%globaltimer;sub.s64 _d14,_d13,_d734;ld.b64 _d157,[_d4+192];ld.b64 _d158,[_d157];shr.u64 _d159,_d158,3;
-setp.le.u64 _p69,_d14,_d159;@_p69 bra _L51;add.s32 _r1345,_r1345,1;setp.eq.b32 _p70,_r1345,8;mov.b64 _d734,_d13;@_p70 bra _L52;_L51: setp.gt.u64 _p71,_d14,32000;@_p71 bra _L53;bra.uni _L50;_L53:
-shr.u64 _d160,_d14,7;min.u64 _d161,_d160,4000;cvt.u32.u64 _r273,_d161;nanosleep.u32 _r273;bra.uni _L50;_L29: fence.acq_rel.sys;_L30: and.b32 _r394,_r1350,65535;prmt.b32 _r393,_r394,0,0x123U;
-st.relaxed.sys.global.u32 [_d11],_r393;setp.eq.b64 _p114,_d12,0;@_p114 bra _L27;@_p113 bra _L54;bra.uni _L55;_L54: fence.acq_rel.gpu;bra.uni _L56;_L55: fence.acq_rel.sys;_L56: shr.u32 _r395,_r393,8;
-prmt.b32 _r396,_r17,0,0x123U;shr.u32 _r397,_r396,8;cvt.u64.u32 _d201,_r397;shl.b64 _d202,_d201,32;cvt.u64.u32 _d203,_r395;or.b64 _d200,_d202,_d203;st.mmio.relaxed.sys.global.u64 [_d12],_d200;_L27:
-sub.s32 _r398,_r1350,_r20;mul.wide.u32 _d206,_r398,8;not.b64 _d207,_d206;or.b64 _d205,_d207,_d8;atom.release.gpu.global.add.u64 _d204,[_d4],_d205;_L22: mov.u64 _d208,%%globaltimer;
-ld.b64 _d17,[_d4+192];mov.pred _p579,0;_L57: .pragma "nounroll";setp.ne.b32 _p115,_r1357,26;mov.b32 _r1360,_r1357;@_p115 bra _L58;ld.acquire.gpu.global.u64 _d738,[_d143];
-setp.gt.u64 _p116,_d738,4294967295;cvt.u32.u64 _r399,_d738;sub.s32 _r1358,_r399,_r15;setp.gt.s32 _p117,_r1358,-1;or.pred _p118,_p116,_p117;@_p118 bra _L59;ld.b32 _r400,[_d4+168];and.b32 _r41,_r400,1;
-setp.eq.b32 _p119,_r41,0;add.s64 _d216,_d4,528;@_p119 bra _L60;bra.uni _L61;_L60: ld.b64 _d18,[_d4+176];add.s64 _d209,_d18,60;ld.acquire.sys.global.u32 _r404,[_d209];prmt.b32 _r42,_r404,0,0x123U;
-and.b32 _r405,_r42,240;setp.ne.b32 _p122,_r405,208;@_p122 bra _L62;add.s64 _d214,_d18,52;ld.relaxed.sys.global.u32 _r407,[_d214];ld.b64 _d19,[_d4+248];setp.eq.b64 _p124,_d19,0;@_p124 bra _L63;
-ld.acquire.sys.global.u32 _r409,[_d19];setp.ne.b32 _p125,_r409,0;mov.b64 _d736,34359738368;@_p125 bra _L64;_L63: shr.u32 _r408,_r407,24;cvt.u16.u32 _s1,_r408;add.s16 _s7,_s1,-18;
+setp.le.u64 _p69,_d14,_d159;@_p69 bra _L51;add.s32 _r1347,_r1347,1;setp.eq.b32 _p70,_r1347,8;mov.b64 _d734,_d13;@_p70 bra _L52;_L51: setp.gt.u64 _p71,_d14,32000;@_p71 bra _L53;bra.uni _L50;_L53:
+shr.u64 _d160,_d14,7;min.u64 _d161,_d160,4000;cvt.u32.u64 _r274,_d161;nanosleep.u32 _r274;bra.uni _L50;_L29: fence.acq_rel.sys;_L30: and.b32 _r395,_r1352,65535;prmt.b32 _r394,_r395,0,0x123U;
+st.relaxed.sys.global.u32 [_d11],_r394;setp.eq.b64 _p114,_d12,0;@_p114 bra _L27;@_p113 bra _L54;bra.uni _L55;_L54: fence.acq_rel.gpu;bra.uni _L56;_L55: fence.acq_rel.sys;_L56: shr.u32 _r396,_r394,8;
+prmt.b32 _r397,_r17,0,0x123U;shr.u32 _r398,_r397,8;cvt.u64.u32 _d201,_r398;shl.b64 _d202,_d201,32;cvt.u64.u32 _d203,_r396;or.b64 _d200,_d202,_d203;st.mmio.relaxed.sys.global.u64 [_d12],_d200;_L27:
+sub.s32 _r399,_r1352,_r20;mul.wide.u32 _d206,_r399,8;not.b64 _d207,_d206;or.b64 _d205,_d207,_d8;atom.release.gpu.global.add.u64 _d204,[_d4],_d205;_L22: mov.u64 _d208,%%globaltimer;
+ld.b64 _d17,[_d4+192];mov.pred _p580,0;_L57: .pragma "nounroll";setp.ne.b32 _p115,_r1359,26;mov.b32 _r1362,_r1359;@_p115 bra _L58;ld.acquire.gpu.global.u64 _d738,[_d143];
+setp.gt.u64 _p116,_d738,4294967295;cvt.u32.u64 _r400,_d738;sub.s32 _r1360,_r400,_r15;setp.gt.s32 _p117,_r1360,-1;or.pred _p118,_p116,_p117;@_p118 bra _L59;ld.b32 _r401,[_d4+168];and.b32 _r41,_r401,1;
+setp.eq.b32 _p119,_r41,0;add.s64 _d216,_d4,528;@_p119 bra _L60;bra.uni _L61;_L60: ld.b64 _d18,[_d4+176];add.s64 _d209,_d18,60;ld.acquire.sys.global.u32 _r405,[_d209];prmt.b32 _r42,_r405,0,0x123U;
+and.b32 _r406,_r42,240;setp.ne.b32 _p122,_r406,208;@_p122 bra _L62;add.s64 _d214,_d18,52;ld.relaxed.sys.global.u32 _r408,[_d214];ld.b64 _d19,[_d4+248];setp.eq.b64 _p124,_d19,0;@_p124 bra _L63;
+ld.acquire.sys.global.u32 _r410,[_d19];setp.ne.b32 _p125,_r410,0;mov.b64 _d736,34359738368;@_p125 bra _L64;_L63: shr.u32 _r409,_r408,24;cvt.u16.u32 _s1,_r409;add.s16 _s7,_s1,-18;
 setp.lt.u16 _p126,_s7,2;@_p126 bra _L65;mov.b64 _d736,34359738368;setp.eq.b16 _p127,_s1,240;@_p127 bra _L64;setp.ne.b16 _p128,_s1,21;@_p128 bra _L66;bra.uni _L64;_L66: mov.b64 _d736,30064771072;
-bra.uni _L64;_L61: ld.relaxed.gpu.global.u32 _r401,[_d216];setp.eq.b32 _p120,_r401,0;@_p120 bra _L67;bra.uni _L68;_L67: mov.b32 _r403,1;atom.relaxed.gpu.global.or.b32 _r402,[_d216],_r403;
-setp.eq.b32 _p121,_r402,0;@_p121 bra _L60;bra.uni _L68;_L62: add.s32 _r406,_r42,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s4},_r406; }cvt.u16.u64 _s5,_d738;setp.eq.b16 _p123,_s4,_s5;@_p123 bra _L69;
+bra.uni _L64;_L61: ld.relaxed.gpu.global.u32 _r402,[_d216];setp.eq.b32 _p120,_r402,0;@_p120 bra _L67;bra.uni _L68;_L67: mov.b32 _r404,1;atom.relaxed.gpu.global.or.b32 _r403,[_d216],_r404;
+setp.eq.b32 _p121,_r403,0;@_p121 bra _L60;bra.uni _L68;_L62: add.s32 _r407,_r42,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s4},_r407; }cvt.u16.u64 _s5,_d738;setp.eq.b16 _p123,_s4,_s5;@_p123 bra _L69;
 sub.s16 _s6,_s4,_s5;cvt.u64.u16 _d210,_s6;add.s64 _d211,_d738,_d210;and.b64 _d213,_d211,4294967295;atom.release.gpu.global.cas.b64 _d212,[_d143],_d738,_d213;bra.uni _L69;_L65:
 mov.b64 _d736,38654705664;_L64: ld.relaxed.gpu.global.u64 _d737,[_d143];_L70: .pragma "nounroll";setp.gt.u64 _p129,_d737,4294967295;@_p129 bra _L69;or.b64 _d215,_d737,_d736;
-atom.release.gpu.global.cas.b64 _d20,[_d143],_d737,_d215;setp.eq.b64 _p130,_d20,_d737;mov.b64 _d737,_d20;@_p130 bra _L69;bra.uni _L70;_L69: @_p119 bra _L68;mov.b32 _r410,0;
-st.relaxed.gpu.global.u32 [_d216],_r410;_L68: ld.acquire.gpu.global.u64 _d738,[_d143];cvt.u32.u64 _r411,_d738;sub.s32 _r1358,_r411,_r15;_L59: setp.lt.u64 _p131,_d738,4294967296;
-setp.lt.s32 _p132,_r1358,0;mov.b32 _r1360,26;and.pred _p133,_p131,_p132;@_p133 bra _L58;{ .reg .b32 tmp; mov.b64 {tmp,_r412},_d738; }setp.gt.u64 _p134,_d738,111669149695;selp.b32 _r43,24,_r412,_p134;
-mov.b32 _r1359,7;setp.eq.b32 _p135,_r43,10;@_p135 bra _L71;setp.eq.b32 _p136,_r43,6;@_p136 bra _L71;setp.ne.b32 _p137,_r43,0;@_p137 bra _L72;mov.b32 _r1359,26;bra.uni _L71;_L72: mov.b32 _r1359,_r43;
-_L71: setp.eq.b32 _p138,_r1359,26;selp.b32 _r1360,0,_r1359,_p138;_L58: setp.ne.b32 _p139,_r1360,26;or.pred _p140,_p579,_p139;selp.b32 _r1361,_r1360,6,_p139;@_p140 bra _L73;mov.u64 _d217,%%globaltimer;
-sub.s64 _d21,_d217,_d208;min.u64 _d218,_d733,3000;setp.gt.u64 _p141,_d218,_d21;@_p141 bra _L74;shr.u64 _d219,_d217,17;cvt.u32.u64 _r413,_d219;or.b32 _r417,_r413,1;add.s64 _d220,_d17,32;
-ld.relaxed.gpu.global.u32 _r416,[_d220];sub.s32 _r414,_r416,_r417;setp.lt.u32 _p142,_r414,3;@_p142 bra _L74;setp.ne.b32 _p143,_r416,0;@_p143 bra _L75;bra.uni _L76;_L75:
-atom.relaxed.gpu.global.cas.b32 _r415,[_d220],_r416,_r417;setp.eq.b32 _p144,_r415,_r416;@_p144 bra _L76;bra.uni _L74;_L76: ld.b64 _d22,[_d17+24];setp.eq.b64 _p145,_d22,0;mov.pred _p580,0;
-@_p145 bra _L77;ld.relaxed.sys.global.u32 _r418,[_d22];setp.ne.b32 _p580,_r418,0;_L77: setp.eq.b32 _p146,_r416,0;xor.pred _p147,_p146,_p580;not.pred _p148,_p147;@_p148 bra _L78;
-selp.b32 _r419,0,_r417,_p580;st.relaxed.gpu.global.u32 [_d220],_r419;_L78: mov.b32 _r1361,10;@_p580 bra _L73;_L74: setp.ge.u64 _p579,_d21,_d733;setp.lt.u64 _p149,_d21,32001;@_p149 bra _L57;
-shr.u64 _d221,_d21,7;min.u64 _d222,_d221,4000;cvt.u32.u64 _r420,_d222;nanosleep.u32 _r420;bra.uni _L57;_L73: mov.u64 _d223,%%globaltimer;sub.s64 _d226,_d223,_d208;setp.lt.u64 _p151,_d226,50000;
-@_p151 bra _L79;add.s64 _d225,_d4,520;atom.relaxed.gpu.global.add.u64 _d224,[_d225],_d226;_L79: setp.gt.u32 _p150,_r1361,25;selp.b32 _r1365,24,_r1361,_p150;setp.eq.b32 _p152,_r1365,0;mov.b32 _r1343,0;
-@_p152 bra _L80;ld.b64 _d227,[_d4+184];setp.eq.b64 _p153,_d227,0;mov.b32 _r1363,0;mov.b32 _r1362,_r1363;@_p153 bra _L81;ld.relaxed.sys.global.u32 _r1362,[_d227];_L81: ld.b64 _d228,[_d4+192];
-ld.b64 _d229,[_d228+8];setp.eq.b64 _p154,_d229,0;@_p154 bra _L82;ld.relaxed.sys.global.u32 _r421,[_d229];shl.b32 _r422,_r421,4;and.b32 _r1363,_r422,65520;_L82: ld.acquire.gpu.global.u64 _d230,[_d143];
-cvt.u32.u64 _r423,_d230;add.s32 _r424,_r1362,_r423;shl.b32 _r425,_r424,17;or.b32 _r426,_r425,_r1363;or.b32 _r1364,_r426,65536;xor.b32 _r427,_r1364,_r1344;setp.gt.u32 _p155,_r427,65535;@_p155 bra _L83;
-setp.gt.u32 _p156,_r427,15;or.pred _p157,_p154,_p156;and.b32 _r428,_r1344,15;selp.b32 _r429,1,0,_p157;add.s32 _r430,_r428,_r429;or.b32 _r1364,_r430,_r1364;_L83: shr.u32 _r431,_r1364,3;
-and.b32 _r432,_r431,1;setp.ne.b32 _p158,_r432,0;setp.ne.b32 _p159,_r1365,6;or.pred _p160,_p159,_p158;ld.b64 _d23,[_d4+192];@_p160 bra _L84;ld.b64 _d231,[_d23];shr.u64 _d733,_d231,3;
-mov.b32 _r1344,_r1364;bra.uni _L21;_L52: ld.relaxed.gpu.global.u64 _d735,[_d143];_L85: .pragma "nounroll";shr.u64 _d15,_d735,32;setp.ne.b64 _p74,_d15,0;@_p74 bra _L86;or.b64 _d164,_d735,25769803776;
-atom.release.gpu.global.cas.b64 _d16,[_d143],_d735,_d164;setp.eq.b64 _p78,_d16,_d735;mov.b32 _r1357,6;mov.b64 _d735,_d16;@_p78 bra _L87;bra.uni _L85;_L86: cvt.u32.u64 _r274,_d15;
-setp.gt.u64 _p75,_d735,111669149695;selp.b32 _r21,24,_r274,_p75;mov.b32 _r1357,7;setp.eq.b32 _p76,_r21,6;@_p76 bra _L87;setp.eq.b32 _p77,_r21,10;@_p77 bra _L87;mov.b32 _r1357,_r21;_L87:
-mov.b64 _d166,4;atom.relaxed.gpu.global.or.b64 _d165,[_d4],_d166;bra.uni _L22;_L17: mov.b32 _r1380,26;_L18: setp.eq.b32 _p237,_r1380,26;@_p237 bra _L88;bra.uni _L14;_L88: setp.eq.b32 _p238,_r181,4;
-@_p238 bra _L89;setp.ne.b32 _p239,_r181,8;@_p239 bra _L90;and.b64 _d338,_d6,7;setp.ne.b64 _p241,_d338,0;@_p241 bra _L90;st.global.u64 [_d6],_d94;mov.b32 _r1380,26;bra.uni _L14;_L84:
-ld.b64 _d232,[_d23+96];setp.eq.b64 _p161,_d232,0;@_p161 bra _L91;add.s64 _d233,_d23,104;mov.b32 _r434,1;atom.relaxed.gpu.global.add.u32 _r433,[_d233],_r434;add.s32 _r44,_r433,1;and.b32 _r45,_r44,15;
-shl.b32 _r436,_r434,_r45;add.s64 _d247,_d23,108;atom.acquire.gpu.global.or.b32 _r435,[_d247],_r436;and.b32 _r437,_r436,_r435;setp.ne.b32 _p162,_r437,0;@_p162 bra _L91;ld.b64 _d248,[_d23+96];
+atom.release.gpu.global.cas.b64 _d20,[_d143],_d737,_d215;setp.eq.b64 _p130,_d20,_d737;mov.b64 _d737,_d20;@_p130 bra _L69;bra.uni _L70;_L69: @_p119 bra _L68;mov.b32 _r411,0;
+st.relaxed.gpu.global.u32 [_d216],_r411;_L68: ld.acquire.gpu.global.u64 _d738,[_d143];cvt.u32.u64 _r412,_d738;sub.s32 _r1360,_r412,_r15;_L59: setp.lt.u64 _p131,_d738,4294967296;
+setp.lt.s32 _p132,_r1360,0;mov.b32 _r1362,26;and.pred _p133,_p131,_p132;@_p133 bra _L58;{ .reg .b32 tmp; mov.b64 {tmp,_r413},_d738; }setp.gt.u64 _p134,_d738,111669149695;selp.b32 _r43,24,_r413,_p134;
+mov.b32 _r1361,7;setp.eq.b32 _p135,_r43,10;@_p135 bra _L71;setp.eq.b32 _p136,_r43,6;@_p136 bra _L71;setp.ne.b32 _p137,_r43,0;@_p137 bra _L72;mov.b32 _r1361,26;bra.uni _L71;_L72: mov.b32 _r1361,_r43;
+_L71: setp.eq.b32 _p138,_r1361,26;selp.b32 _r1362,0,_r1361,_p138;_L58: setp.ne.b32 _p139,_r1362,26;or.pred _p140,_p580,_p139;selp.b32 _r1363,_r1362,6,_p139;@_p140 bra _L73;mov.u64 _d217,%%globaltimer;
+sub.s64 _d21,_d217,_d208;min.u64 _d218,_d733,3000;setp.gt.u64 _p141,_d218,_d21;@_p141 bra _L74;shr.u64 _d219,_d217,17;cvt.u32.u64 _r414,_d219;or.b32 _r418,_r414,1;add.s64 _d220,_d17,32;
+ld.relaxed.gpu.global.u32 _r417,[_d220];sub.s32 _r415,_r417,_r418;setp.lt.u32 _p142,_r415,3;@_p142 bra _L74;setp.ne.b32 _p143,_r417,0;@_p143 bra _L75;bra.uni _L76;_L75:
+atom.relaxed.gpu.global.cas.b32 _r416,[_d220],_r417,_r418;setp.eq.b32 _p144,_r416,_r417;@_p144 bra _L76;bra.uni _L74;_L76: ld.b64 _d22,[_d17+24];setp.eq.b64 _p145,_d22,0;mov.pred _p581,0;
+@_p145 bra _L77;ld.relaxed.sys.global.u32 _r419,[_d22];setp.ne.b32 _p581,_r419,0;_L77: setp.eq.b32 _p146,_r417,0;xor.pred _p147,_p146,_p581;not.pred _p148,_p147;@_p148 bra _L78;
+selp.b32 _r420,0,_r418,_p581;st.relaxed.gpu.global.u32 [_d220],_r420;_L78: mov.b32 _r1363,10;@_p581 bra _L73;_L74: setp.ge.u64 _p580,_d21,_d733;setp.lt.u64 _p149,_d21,32001;@_p149 bra _L57;
+shr.u64 _d221,_d21,7;min.u64 _d222,_d221,4000;cvt.u32.u64 _r421,_d222;nanosleep.u32 _r421;bra.uni _L57;_L73: mov.u64 _d223,%%globaltimer;sub.s64 _d226,_d223,_d208;setp.lt.u64 _p151,_d226,50000;
+@_p151 bra _L79;add.s64 _d225,_d4,520;atom.relaxed.gpu.global.add.u64 _d224,[_d225],_d226;_L79: setp.gt.u32 _p150,_r1363,25;selp.b32 _r1367,24,_r1363,_p150;setp.eq.b32 _p152,_r1367,0;mov.b32 _r1345,0;
+@_p152 bra _L80;ld.b64 _d227,[_d4+184];setp.eq.b64 _p153,_d227,0;mov.b32 _r1365,0;mov.b32 _r1364,_r1365;@_p153 bra _L81;ld.relaxed.sys.global.u32 _r1364,[_d227];_L81: ld.b64 _d228,[_d4+192];
+ld.b64 _d229,[_d228+8];setp.eq.b64 _p154,_d229,0;@_p154 bra _L82;ld.relaxed.sys.global.u32 _r422,[_d229];shl.b32 _r423,_r422,4;and.b32 _r1365,_r423,65520;_L82: ld.acquire.gpu.global.u64 _d230,[_d143];
+cvt.u32.u64 _r424,_d230;add.s32 _r425,_r1364,_r424;shl.b32 _r426,_r425,17;or.b32 _r427,_r426,_r1365;or.b32 _r1366,_r427,65536;xor.b32 _r428,_r1366,_r1346;setp.gt.u32 _p155,_r428,65535;@_p155 bra _L83;
+setp.gt.u32 _p156,_r428,15;or.pred _p157,_p154,_p156;and.b32 _r429,_r1346,15;selp.b32 _r430,1,0,_p157;add.s32 _r431,_r429,_r430;or.b32 _r1366,_r431,_r1366;_L83: shr.u32 _r432,_r1366,3;
+and.b32 _r433,_r432,1;setp.ne.b32 _p158,_r433,0;setp.ne.b32 _p159,_r1367,6;or.pred _p160,_p159,_p158;ld.b64 _d23,[_d4+192];@_p160 bra _L84;ld.b64 _d231,[_d23];shr.u64 _d733,_d231,3;
+mov.b32 _r1346,_r1366;bra.uni _L21;_L52: ld.relaxed.gpu.global.u64 _d735,[_d143];_L85: .pragma "nounroll";shr.u64 _d15,_d735,32;setp.ne.b64 _p74,_d15,0;@_p74 bra _L86;or.b64 _d164,_d735,25769803776;
+atom.release.gpu.global.cas.b64 _d16,[_d143],_d735,_d164;setp.eq.b64 _p78,_d16,_d735;mov.b32 _r1359,6;mov.b64 _d735,_d16;@_p78 bra _L87;bra.uni _L85;_L86: cvt.u32.u64 _r275,_d15;
+setp.gt.u64 _p75,_d735,111669149695;selp.b32 _r21,24,_r275,_p75;mov.b32 _r1359,7;setp.eq.b32 _p76,_r21,6;@_p76 bra _L87;setp.eq.b32 _p77,_r21,10;@_p77 bra _L87;mov.b32 _r1359,_r21;_L87:
+mov.b64 _d166,4;atom.relaxed.gpu.global.or.b64 _d165,[_d4],_d166;bra.uni _L22;_L17: mov.b32 _r1382,26;_L18: setp.eq.b32 _p237,_r1382,26;@_p237 bra _L88;bra.uni _L14;_L88: setp.eq.b32 _p238,_r181,4;
+@_p238 bra _L89;setp.ne.b32 _p239,_r181,8;@_p239 bra _L90;and.b64 _d338,_d6,7;setp.ne.b64 _p241,_d338,0;@_p241 bra _L90;st.global.u64 [_d6],_d94;mov.b32 _r1382,26;bra.uni _L14;_L84:
+ld.b64 _d232,[_d23+96];setp.eq.b64 _p161,_d232,0;@_p161 bra _L91;add.s64 _d233,_d23,104;mov.b32 _r435,1;atom.relaxed.gpu.global.add.u32 _r434,[_d233],_r435;add.s32 _r44,_r434,1;and.b32 _r45,_r44,15;
+shl.b32 _r437,_r435,_r45;add.s64 _d247,_d23,108;atom.acquire.gpu.global.or.b32 _r436,[_d247],_r437;and.b32 _r438,_r437,_r436;setp.ne.b32 _p162,_r438,0;@_p162 bra _L91;ld.b64 _d248,[_d23+96];
 mul.wide.u32 _d249,_r45,64;add.s64 _d234,_d248,_d249;mov.b64 _d235,0;st.relaxed.sys.global.u64 [_d234],_d235;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d236,[_d4];shr.u64 _d241,_d236,32;
 ld.acquire.gpu.global.u64 _d237,[_d143];and.b64 _d239,_d237,4294967295;add.s64 _d238,_d234,40;st.relaxed.sys.global.u64 [_d238],_d239;add.s64 _d240,_d234,32;st.relaxed.sys.global.u64 [_d240],_d241;
-add.s64 _d242,_d234,24;st.relaxed.sys.global.u64 [_d242],_d235;add.s64 _d243,_d234,16;st.relaxed.sys.global.u64 [_d243],_d4;shl.b32 _r445,_r1365,16;or.b32 _r446,_r445,774;mov.u32 _r438,%%ctaid.x;
-mov.u32 _r439,%%ctaid.y;mov.u32 _r440,%%ctaid.z;mov.u32 _r441,%%nctaid.y;mad.lo.s32 _r447,_r441,_r440,_r439;mov.u32 _r442,%%nctaid.x;mad.lo.s32 _r448,_r447,_r442,_r438;cvt.u64.u32 _d250,_r448;
-shl.b64 _d251,_d250,32;cvt.u64.u32 _d252,_r446;or.b64 _d245,_d251,_d252;add.s64 _d244,_d234,8;st.relaxed.sys.global.u64 [_d244],_d245;cvt.u64.u32 _d246,_r44;st.release.sys.global.u64 [_d234],_d246;
-not.b32 _r444,_r436;atom.release.gpu.global.and.b32 _r443,[_d247],_r444;_L91: ld.relaxed.gpu.global.u64 _d739,[_d143];_L92: .pragma "nounroll";shr.u64 _d24,_d739,32;setp.ne.b64 _p163,_d24,0;
-@_p163 bra _L93;cvt.u64.u32 _d254,_r1365;shl.b64 _d255,_d254,32;or.b64 _d253,_d739,_d255;atom.release.gpu.global.cas.b64 _d25,[_d143],_d739,_d253;setp.eq.b64 _p167,_d25,_d739;mov.b64 _d739,_d25;
-@_p167 bra _L94;bra.uni _L92;_L89: and.b64 _d337,_d6,3;setp.eq.b64 _p240,_d337,0;@_p240 bra _L95;_L90: .pragma "nounroll";cvt.u32.u64 _r607,_d94;st.global.u8 [_d6],_r607;add.s64 _d6,_d6,1;
-shr.u64 _d94,_d94,8;add.s64 _d741,_d741,-1;setp.eq.b64 _p242,_d741,0;mov.b32 _r1380,26;@_p242 bra _L14;bra.uni _L90;_L93: cvt.u32.u64 _r449,_d24;setp.gt.u64 _p164,_d739,111669149695;
-selp.b32 _r46,24,_r449,_p164;mov.b32 _r1365,7;setp.eq.b32 _p165,_r46,6;@_p165 bra _L94;setp.eq.b32 _p166,_r46,10;@_p166 bra _L94;mov.b32 _r1365,_r46;_L94: mov.b64 _d257,4;
-atom.relaxed.gpu.global.or.b64 _d256,[_d4],_d257;mov.b32 _r1343,_r1365;_L80: ld.v2.b64 {_d731,_d732},[_d4+128];ld.v4.b32 {_r1340,_r1341,_r1342,_r450},[_d4+160];_L20: setp.gt.u32 _p168,_r1343,25;
-selp.b32 _r1367,24,_r1343,_p168;setp.eq.b32 _p169,_r1367,0;mov.pred _p581,0;@_p169 bra _L96;bra.uni _L97;_L96: cvt.u32.u64 _r10,_d127;add.s64 _d5,_d123,_d93;cvt.u32.u64 _r12,_d94;shr.u64 _d7,_d94,32;
-add.s32 _r459,_r1340,-1;and.b32 _r47,_r459,_r13;mul.wide.u32 _d261,_r47,64;add.s64 _d258,_d731,_d261;cvt.u32.u64 _r458,_d7;setp.lt.u32 _p170,_r181,13;setp.gt.u32 _p171,_r181,12;
-selp.b32 _r460,4,3,_p171;or.b32 _r461,_r181,-2147483648;prmt.b32 _r457,_r461,0,0x123U;shl.b32 _r462,_r13,8;and.b32 _r463,_r462,16776960;or.b32 _r464,_r463,8;cvt.u32.u64 _r465,_d5;
-{ .reg .b32 tmp; mov.b64 {tmp,_r466},_d5; }shl.b32 _r467,_r1341,8;or.b32 _r468,_r467,_r460;prmt.b32 _r451,_r464,0,0x123U;prmt.b32 _r452,_r468,0,0x123U;mov.b32 _r453,134217728;mov.b32 _r469,0;
-st.global.v4.u32 [_d258],{_r451,_r452,_r453,_r469};add.s64 _d259,_d258,16;prmt.b32 _r454,_r466,0,0x123U;prmt.b32 _r455,_r465,0,0x123U;prmt.b32 _r456,_r10,0,0x123U;
-st.global.v4.u32 [_d259],{_r454,_r455,_r456,_r469};add.s64 _d260,_d258,32;st.global.v4.u32 [_d260],{_r457,_r12,_r458,_r469};@_p170 bra _L98;add.s64 _d262,_d258,48;
-st.global.v4.u32 [_d262],{_r469,_r469,_r469,_r469};_L98: shr.u64 _d9,_d140,32;and.b32 _r470,_r1342,1;setp.ne.b32 _p172,_r470,0;not.pred _p173,_p172;@_p173 bra _L99;bra.uni _L100;_L99:
-fence.acq_rel.gpu;bra.uni _L101;_L100: fence.acq_rel.sys;_L101: cvt.u32.u64 _r471,_d9;and.b32 _r472,_r471,31;mov.b64 _d266,1;shl.b64 _d265,_d266,_r472;shr.u32 _r473,_r47,5;mul.wide.u32 _d267,_r473,8;
-add.s64 _d264,_d732,_d267;atom.relaxed.gpu.global.xor.b64 _d263,[_d264],_d265;shr.u64 _d268,_d263,32;and.b64 _d26,_d268,_d265;setp.ne.b64 _p581,_d26,0;@_p581 bra _L102;bra.uni _L103;_L102:
-shl.b64 _d269,_d26,32;not.b64 _d271,_d269;atom.relaxed.gpu.global.and.b64 _d270,[_d264],_d271;_L103: mov.b32 _r1367,0;@_p4 bra _L104;bra.uni _L97;_L104: ld.b32 _r474,[_d4+240];
-setp.eq.b32 _p174,_r474,0;@_p174 bra _L97;mov.u64 _d740,%%globaltimer;add.s64 _d277,_d4,540;ld.relaxed.gpu.global.u32 _r475,[_d277];setp.eq.b32 _p175,_r475,0;@_p175 bra _L97;mov.b32 _r1366,0;
-bra.uni _L105;_L106: ld.relaxed.gpu.global.u32 _r477,[_d277];setp.eq.b32 _p179,_r477,0;mov.b32 _r1367,0;@_p179 bra _L97;_L105: .pragma "nounroll";mov.u64 _d27,%%globaltimer;sub.s64 _d28,_d27,_d740;
-ld.b64 _d272,[_d4+192];ld.b64 _d273,[_d272];shr.u64 _d274,_d273,3;setp.le.u64 _p176,_d28,_d274;@_p176 bra _L107;add.s32 _r1366,_r1366,1;setp.eq.b32 _p177,_r1366,8;mov.b32 _r1367,0;mov.b64 _d740,_d27;
-@_p177 bra _L97;_L107: setp.gt.u64 _p178,_d28,32000;@_p178 bra _L108;bra.uni _L106;_L108: shr.u64 _d275,_d28,7;min.u64 _d276,_d275,4000;cvt.u32.u64 _r476,_d276;nanosleep.u32 _r476;bra.uni _L106;_L97:
-setp.eq.b32 _p180,_r1367,0;and.pred _p181,_p180,_p581;selp.b32 _r1380,26,_r1367,_p180;@_p181 bra _L109;bra.uni _L14;_L109: ld.b64 _d29,[_d4+136];ld.v2.b64 {_d30,_d31},[_d4+144];
-ld.v4.b32 {_r49,_r50,_r51,_r478},[_d4+160];mov.b64 _d279,2;atom.release.gpu.global.or.b64 _d278,[_d4],_d279;and.b64 _d280,_d278,2;setp.ne.b64 _p182,_d280,0;mov.b32 _r1380,26;@_p182 bra _L14;
+add.s64 _d242,_d234,24;st.relaxed.sys.global.u64 [_d242],_d235;add.s64 _d243,_d234,16;st.relaxed.sys.global.u64 [_d243],_d4;shl.b32 _r446,_r1367,16;or.b32 _r447,_r446,774;mov.u32 _r439,%%ctaid.x;
+mov.u32 _r440,%%ctaid.y;mov.u32 _r441,%%ctaid.z;mov.u32 _r442,%%nctaid.y;mad.lo.s32 _r448,_r442,_r441,_r440;mov.u32 _r443,%%nctaid.x;mad.lo.s32 _r449,_r448,_r443,_r439;cvt.u64.u32 _d250,_r449;
+shl.b64 _d251,_d250,32;cvt.u64.u32 _d252,_r447;or.b64 _d245,_d251,_d252;add.s64 _d244,_d234,8;st.relaxed.sys.global.u64 [_d244],_d245;cvt.u64.u32 _d246,_r44;st.release.sys.global.u64 [_d234],_d246;
+not.b32 _r445,_r437;atom.release.gpu.global.and.b32 _r444,[_d247],_r445;_L91: ld.relaxed.gpu.global.u64 _d739,[_d143];_L92: .pragma "nounroll";shr.u64 _d24,_d739,32;setp.ne.b64 _p163,_d24,0;
+@_p163 bra _L93;cvt.u64.u32 _d254,_r1367;shl.b64 _d255,_d254,32;or.b64 _d253,_d739,_d255;atom.release.gpu.global.cas.b64 _d25,[_d143],_d739,_d253;setp.eq.b64 _p167,_d25,_d739;mov.b64 _d739,_d25;
+@_p167 bra _L94;bra.uni _L92;_L89: and.b64 _d337,_d6,3;setp.eq.b64 _p240,_d337,0;@_p240 bra _L95;_L90: .pragma "nounroll";cvt.u32.u64 _r608,_d94;st.global.u8 [_d6],_r608;add.s64 _d6,_d6,1;
+shr.u64 _d94,_d94,8;add.s64 _d741,_d741,-1;setp.eq.b64 _p242,_d741,0;mov.b32 _r1382,26;@_p242 bra _L14;bra.uni _L90;_L93: cvt.u32.u64 _r450,_d24;setp.gt.u64 _p164,_d739,111669149695;
+selp.b32 _r46,24,_r450,_p164;mov.b32 _r1367,7;setp.eq.b32 _p165,_r46,6;@_p165 bra _L94;setp.eq.b32 _p166,_r46,10;@_p166 bra _L94;mov.b32 _r1367,_r46;_L94: mov.b64 _d257,4;
+atom.relaxed.gpu.global.or.b64 _d256,[_d4],_d257;mov.b32 _r1345,_r1367;_L80: ld.v2.b64 {_d731,_d732},[_d4+128];ld.v4.b32 {_r1342,_r1343,_r1344,_r451},[_d4+160];_L20: setp.gt.u32 _p168,_r1345,25;
+selp.b32 _r1369,24,_r1345,_p168;setp.eq.b32 _p169,_r1369,0;mov.pred _p582,0;@_p169 bra _L96;bra.uni _L97;_L96: cvt.u32.u64 _r10,_d127;add.s64 _d5,_d123,_d93;cvt.u32.u64 _r12,_d94;shr.u64 _d7,_d94,32;
+add.s32 _r460,_r1342,-1;and.b32 _r47,_r460,_r13;mul.wide.u32 _d261,_r47,64;add.s64 _d258,_d731,_d261;cvt.u32.u64 _r459,_d7;setp.lt.u32 _p170,_r181,13;setp.gt.u32 _p171,_r181,12;
+selp.b32 _r461,4,3,_p171;or.b32 _r462,_r181,-2147483648;prmt.b32 _r458,_r462,0,0x123U;shl.b32 _r463,_r13,8;and.b32 _r464,_r463,16776960;or.b32 _r465,_r464,8;cvt.u32.u64 _r466,_d5;
+{ .reg .b32 tmp; mov.b64 {tmp,_r467},_d5; }shl.b32 _r468,_r1343,8;or.b32 _r469,_r468,_r461;prmt.b32 _r452,_r465,0,0x123U;prmt.b32 _r453,_r469,0,0x123U;mov.b32 _r454,134217728;mov.b32 _r470,0;
+st.global.v4.u32 [_d258],{_r452,_r453,_r454,_r470};add.s64 _d259,_d258,16;prmt.b32 _r455,_r467,0,0x123U;prmt.b32 _r456,_r466,0,0x123U;prmt.b32 _r457,_r10,0,0x123U;
+st.global.v4.u32 [_d259],{_r455,_r456,_r457,_r470};add.s64 _d260,_d258,32;st.global.v4.u32 [_d260],{_r458,_r12,_r459,_r470};@_p170 bra _L98;add.s64 _d262,_d258,48;
+st.global.v4.u32 [_d262],{_r470,_r470,_r470,_r470};_L98: shr.u64 _d9,_d140,32;and.b32 _r471,_r1344,1;setp.ne.b32 _p172,_r471,0;not.pred _p173,_p172;@_p173 bra _L99;bra.uni _L100;_L99:
+fence.acq_rel.gpu;bra.uni _L101;_L100: fence.acq_rel.sys;_L101: cvt.u32.u64 _r472,_d9;and.b32 _r473,_r472,31;mov.b64 _d266,1;shl.b64 _d265,_d266,_r473;shr.u32 _r474,_r47,5;mul.wide.u32 _d267,_r474,8;
+add.s64 _d264,_d732,_d267;atom.relaxed.gpu.global.xor.b64 _d263,[_d264],_d265;shr.u64 _d268,_d263,32;and.b64 _d26,_d268,_d265;setp.ne.b64 _p582,_d26,0;@_p582 bra _L102;bra.uni _L103;_L102:
+shl.b64 _d269,_d26,32;not.b64 _d271,_d269;atom.relaxed.gpu.global.and.b64 _d270,[_d264],_d271;_L103: mov.b32 _r1369,0;@_p4 bra _L104;bra.uni _L97;_L104: ld.b32 _r475,[_d4+240];
+setp.eq.b32 _p174,_r475,0;@_p174 bra _L97;mov.u64 _d740,%%globaltimer;add.s64 _d277,_d4,540;ld.relaxed.gpu.global.u32 _r476,[_d277];setp.eq.b32 _p175,_r476,0;@_p175 bra _L97;mov.b32 _r1368,0;
+bra.uni _L105;_L106: ld.relaxed.gpu.global.u32 _r478,[_d277];setp.eq.b32 _p179,_r478,0;mov.b32 _r1369,0;@_p179 bra _L97;_L105: .pragma "nounroll";mov.u64 _d27,%%globaltimer;sub.s64 _d28,_d27,_d740;
+ld.b64 _d272,[_d4+192];ld.b64 _d273,[_d272];shr.u64 _d274,_d273,3;setp.le.u64 _p176,_d28,_d274;@_p176 bra _L107;add.s32 _r1368,_r1368,1;setp.eq.b32 _p177,_r1368,8;mov.b32 _r1369,0;mov.b64 _d740,_d27;
+@_p177 bra _L97;_L107: setp.gt.u64 _p178,_d28,32000;@_p178 bra _L108;bra.uni _L106;_L108: shr.u64 _d275,_d28,7;min.u64 _d276,_d275,4000;cvt.u32.u64 _r477,_d276;nanosleep.u32 _r477;bra.uni _L106;_L97:
+setp.eq.b32 _p180,_r1369,0;and.pred _p181,_p180,_p582;selp.b32 _r1382,26,_r1369,_p180;@_p181 bra _L109;bra.uni _L14;_L109: ld.b64 _d29,[_d4+136];ld.v2.b64 {_d30,_d31},[_d4+144];
+ld.v4.b32 {_r49,_r50,_r51,_r479},[_d4+160];mov.b64 _d279,2;atom.release.gpu.global.or.b64 _d278,[_d4],_d279;and.b64 _d280,_d278,2;setp.ne.b64 _p182,_d280,0;mov.b32 _r1382,26;@_p182 bra _L14;
 and.b64 _d281,_d278,1;setp.ne.b64 _p183,_d281,0;not.pred _p184,_p183;@_p184 bra _L110;mov.u64 _d742,%%globaltimer;ld.relaxed.gpu.global.u64 _d282,[_d4];and.b64 _d283,_d282,1;setp.ne.b64 _p185,_d283,0;
-not.pred _p186,_p185;@_p186 bra _L110;bra.uni _L111;_L110: mov.b64 _d295,3;atom.acquire.gpu.global.xor.b64 _d294,[_d4],_d295;{ .reg .b32 tmp; mov.b64 {tmp,_r52},_d294; }cvt.u32.u64 _r481,_d294;
-shr.u32 _r482,_r481,3;sub.s32 _r53,_r52,_r482;shr.u64 _d296,_d294,2;and.b64 _d297,_d296,1;setp.ne.b64 _p197,_d297,0;setp.eq.b32 _p198,_r482,0;or.pred _p199,_p197,_p198;mov.b32 _r1373,_r53;
-@_p199 bra _L112;bra.uni _L113;_L112: setp.eq.b32 _p230,_r1373,_r53;@_p230 bra _L114;and.b32 _r73,_r51,1;setp.eq.b32 _p231,_r73,0;@_p231 bra _L115;bra.uni _L116;_L115: fence.acq_rel.gpu;bra.uni _L117;
-_L118: setp.lt.s32 _p229,_r1371,0;@_p229 bra _L113;bra.uni _L112;_L113: .pragma "nounroll";add.s32 _r55,_r49,-1;and.b32 _r483,_r1373,_r55;shr.u32 _r484,_r483,5;mul.wide.u32 _d314,_r484,8;
-add.s64 _d299,_d29,_d314;ld.relaxed.gpu.global.u64 _d298,[_d299];add.s32 _r485,_r1373,32;and.b32 _r486,_r485,_r55;shr.u32 _r487,_r486,5;mul.wide.u32 _d315,_r487,8;add.s64 _d301,_d29,_d315;
-ld.relaxed.gpu.global.u64 _d300,[_d301];add.s32 _r488,_r1373,64;and.b32 _r489,_r488,_r55;shr.u32 _r490,_r489,5;mul.wide.u32 _d316,_r490,8;add.s64 _d303,_d29,_d316;
-ld.relaxed.gpu.global.u64 _d302,[_d303];add.s32 _r491,_r1373,96;and.b32 _r492,_r491,_r55;shr.u32 _r493,_r492,5;mul.wide.u32 _d317,_r493,8;add.s64 _d305,_d29,_d317;
-ld.relaxed.gpu.global.u64 _d304,[_d305];add.s32 _r494,_r1373,128;and.b32 _r495,_r494,_r55;shr.u32 _r496,_r495,5;mul.wide.u32 _d318,_r496,8;add.s64 _d307,_d29,_d318;
-ld.relaxed.gpu.global.u64 _d306,[_d307];add.s32 _r497,_r1373,160;and.b32 _r498,_r497,_r55;shr.u32 _r499,_r498,5;mul.wide.u32 _d319,_r499,8;add.s64 _d309,_d29,_d319;
-ld.relaxed.gpu.global.u64 _d308,[_d309];add.s32 _r500,_r1373,192;and.b32 _r501,_r500,_r55;shr.u32 _r502,_r501,5;mul.wide.u32 _d320,_r502,8;add.s64 _d311,_d29,_d320;
-ld.relaxed.gpu.global.u64 _d310,[_d311];add.s32 _r503,_r1373,224;and.b32 _r504,_r503,_r55;shr.u32 _r505,_r504,5;mul.wide.u32 _d321,_r505,8;add.s64 _d313,_d29,_d321;
-ld.relaxed.gpu.global.u64 _d312,[_d313];cvt.u32.u64 _r506,_d298;max.u32 _r63,_r49,32;and.b32 _r507,_r1373,_r63;setp.ne.b32 _p200,_r507,0;selp.b32 _r508,-1,0,_p200;xor.b32 _r509,_r506,_r508;
-and.b32 _r510,_r1373,31;shr.u32 _r511,_r509,_r510;not.b32 _r64,_r511;setp.eq.b32 _p201,_r64,0;mov.b32 _r1369,32;@_p201 bra _L119;add.s32 _r512,_r64,-1;not.b32 _r513,_r64;and.b32 _r514,_r513,_r512;
-popc.b32 _r1369,_r514;_L119: and.b32 _r62,_r1373,-32;add.s32 _r1373,_r1369,_r1373;sub.s32 _r515,_r1373,_r62;add.s32 _r516,_r515,-32;setp.lt.s32 _p202,_r516,0;@_p202 bra _L120;cvt.u32.u64 _r517,_d300;
-and.b32 _r518,_r1373,_r63;setp.ne.b32 _p203,_r518,0;selp.b32 _r519,-1,0,_p203;xor.b32 _r520,_r517,_r519;and.b32 _r521,_r1373,31;shr.u32 _r522,_r520,_r521;not.b32 _r66,_r522;setp.eq.b32 _p204,_r66,0;
-mov.b32 _r1372,32;@_p204 bra _L121;add.s32 _r523,_r66,-1;not.b32 _r524,_r66;and.b32 _r525,_r524,_r523;popc.b32 _r1372,_r525;_L121: add.s32 _r1373,_r1372,_r1373;_L120: sub.s32 _r526,_r1373,_r62;
-add.s32 _r527,_r526,-64;setp.lt.s32 _p205,_r527,0;@_p205 bra _L122;cvt.u32.u64 _r56,_d302;and.b32 _r528,_r1373,_r63;setp.ne.b32 _p206,_r528,0;selp.b32 _r529,-1,0,_p206;xor.b32 _r530,_r56,_r529;
-and.b32 _r531,_r1373,31;shr.u32 _r532,_r530,_r531;not.b32 _r67,_r532;setp.eq.b32 _p207,_r67,0;mov.b32 _r1374,32;@_p207 bra _L123;add.s32 _r533,_r67,-1;not.b32 _r534,_r67;and.b32 _r535,_r534,_r533;
-popc.b32 _r1374,_r535;_L123: add.s32 _r1373,_r1374,_r1373;_L122: sub.s32 _r536,_r1373,_r62;add.s32 _r537,_r536,-96;setp.lt.s32 _p208,_r537,0;@_p208 bra _L124;cvt.u32.u64 _r57,_d304;
-and.b32 _r538,_r1373,_r63;setp.ne.b32 _p209,_r538,0;selp.b32 _r539,-1,0,_p209;xor.b32 _r540,_r57,_r539;and.b32 _r541,_r1373,31;shr.u32 _r542,_r540,_r541;not.b32 _r68,_r542;setp.eq.b32 _p210,_r68,0;
-mov.b32 _r1375,32;@_p210 bra _L125;add.s32 _r543,_r68,-1;not.b32 _r544,_r68;and.b32 _r545,_r544,_r543;popc.b32 _r1375,_r545;_L125: add.s32 _r1373,_r1375,_r1373;_L124: sub.s32 _r546,_r1373,_r62;
-add.s32 _r547,_r546,-128;setp.lt.s32 _p211,_r547,0;@_p211 bra _L126;cvt.u32.u64 _r58,_d306;and.b32 _r548,_r1373,_r63;setp.ne.b32 _p212,_r548,0;selp.b32 _r549,-1,0,_p212;xor.b32 _r550,_r58,_r549;
-and.b32 _r551,_r1373,31;shr.u32 _r552,_r550,_r551;not.b32 _r69,_r552;setp.eq.b32 _p213,_r69,0;mov.b32 _r1376,32;@_p213 bra _L127;add.s32 _r553,_r69,-1;not.b32 _r554,_r69;and.b32 _r555,_r554,_r553;
-popc.b32 _r1376,_r555;_L127: add.s32 _r1373,_r1376,_r1373;_L126: sub.s32 _r556,_r1373,_r62;add.s32 _r557,_r556,-160;setp.lt.s32 _p214,_r557,0;@_p214 bra _L128;cvt.u32.u64 _r59,_d308;
-and.b32 _r558,_r1373,_r63;setp.ne.b32 _p215,_r558,0;selp.b32 _r559,-1,0,_p215;xor.b32 _r560,_r59,_r559;and.b32 _r561,_r1373,31;shr.u32 _r562,_r560,_r561;not.b32 _r70,_r562;setp.eq.b32 _p216,_r70,0;
-mov.b32 _r1377,32;@_p216 bra _L129;add.s32 _r563,_r70,-1;not.b32 _r564,_r70;and.b32 _r565,_r564,_r563;popc.b32 _r1377,_r565;_L129: add.s32 _r1373,_r1377,_r1373;_L128: sub.s32 _r566,_r1373,_r62;
-add.s32 _r567,_r566,-192;setp.lt.s32 _p217,_r567,0;@_p217 bra _L130;cvt.u32.u64 _r60,_d310;and.b32 _r568,_r1373,_r63;setp.ne.b32 _p218,_r568,0;selp.b32 _r569,-1,0,_p218;xor.b32 _r570,_r60,_r569;
-and.b32 _r571,_r1373,31;shr.u32 _r572,_r570,_r571;not.b32 _r71,_r572;setp.eq.b32 _p219,_r71,0;mov.b32 _r1378,32;@_p219 bra _L131;add.s32 _r573,_r71,-1;not.b32 _r574,_r71;and.b32 _r575,_r574,_r573;
-popc.b32 _r1378,_r575;_L131: add.s32 _r1373,_r1378,_r1373;_L130: sub.s32 _r576,_r1373,_r62;add.s32 _r577,_r576,-224;setp.lt.s32 _p220,_r577,0;@_p220 bra _L132;cvt.u32.u64 _r61,_d312;
-and.b32 _r578,_r1373,_r63;setp.ne.b32 _p221,_r578,0;selp.b32 _r579,-1,0,_p221;xor.b32 _r580,_r61,_r579;and.b32 _r581,_r1373,31;shr.u32 _r582,_r580,_r581;not.b32 _r72,_r582;setp.eq.b32 _p222,_r72,0;
-mov.b32 _r1379,32;@_p222 bra _L133;add.s32 _r583,_r72,-1;not.b32 _r584,_r72;and.b32 _r585,_r584,_r583;popc.b32 _r1379,_r585;_L133: add.s32 _r1373,_r1379,_r1373;_L132: add.s32 _r586,_r62,256;
-setp.ne.b32 _p223,_r1373,_r586;sub.s32 _r1371,_r1373,_r52;setp.lt.s32 _p224,_r1371,0;and.pred _p225,_p223,_p224;@_p225 bra _L134;bra.uni _L118;_L134: and.b32 _r587,_r1373,31;or.b32 _r588,_r587,32;
-mov.b64 _d325,1;shl.b64 _d324,_d325,_r588;and.b32 _r589,_r1373,_r55;shr.u32 _r590,_r589,5;mul.wide.u32 _d326,_r590,8;add.s64 _d323,_d29,_d326;atom.relaxed.gpu.global.or.b64 _d322,[_d323],_d324;
-and.b32 _r591,_r1373,_r63;setp.ne.b32 _p226,_r591,0;cvt.u32.u64 _r592,_d322;selp.b32 _r593,-1,0,_p226;xor.b32 _r594,_r592,_r593;shr.u32 _r595,_r594,_r587;not.b32 _r65,_r595;setp.eq.b32 _p227,_r65,0;
-mov.b32 _r1370,32;@_p227 bra _L135;add.s32 _r596,_r65,-1;not.b32 _r597,_r65;and.b32 _r598,_r597,_r596;popc.b32 _r1370,_r598;_L135: setp.eq.b32 _p228,_r1370,0;@_p228 bra _L112;
-add.s32 _r1373,_r1370,_r1373;sub.s32 _r1371,_r1373,_r52;bra.uni _L118;_L95: cvt.u32.u64 _r606,_d94;st.global.u32 [_d6],_r606;mov.b32 _r1380,26;bra.uni _L14;_L111: mov.b32 _r1368,0;bra.uni _L136;_L137:
+not.pred _p186,_p185;@_p186 bra _L110;bra.uni _L111;_L110: mov.b64 _d295,3;atom.acquire.gpu.global.xor.b64 _d294,[_d4],_d295;{ .reg .b32 tmp; mov.b64 {tmp,_r52},_d294; }cvt.u32.u64 _r482,_d294;
+shr.u32 _r483,_r482,3;sub.s32 _r53,_r52,_r483;shr.u64 _d296,_d294,2;and.b64 _d297,_d296,1;setp.ne.b64 _p197,_d297,0;setp.eq.b32 _p198,_r483,0;or.pred _p199,_p197,_p198;mov.b32 _r1375,_r53;
+@_p199 bra _L112;bra.uni _L113;_L112: setp.eq.b32 _p230,_r1375,_r53;@_p230 bra _L114;and.b32 _r73,_r51,1;setp.eq.b32 _p231,_r73,0;@_p231 bra _L115;bra.uni _L116;_L115: fence.acq_rel.gpu;bra.uni _L117;
+_L118: setp.lt.s32 _p229,_r1373,0;@_p229 bra _L113;bra.uni _L112;_L113: .pragma "nounroll";add.s32 _r55,_r49,-1;and.b32 _r484,_r1375,_r55;shr.u32 _r485,_r484,5;mul.wide.u32 _d314,_r485,8;
+add.s64 _d299,_d29,_d314;ld.relaxed.gpu.global.u64 _d298,[_d299];add.s32 _r486,_r1375,32;and.b32 _r487,_r486,_r55;shr.u32 _r488,_r487,5;mul.wide.u32 _d315,_r488,8;add.s64 _d301,_d29,_d315;
+ld.relaxed.gpu.global.u64 _d300,[_d301];add.s32 _r489,_r1375,64;and.b32 _r490,_r489,_r55;shr.u32 _r491,_r490,5;mul.wide.u32 _d316,_r491,8;add.s64 _d303,_d29,_d316;
+ld.relaxed.gpu.global.u64 _d302,[_d303];add.s32 _r492,_r1375,96;and.b32 _r493,_r492,_r55;shr.u32 _r494,_r493,5;mul.wide.u32 _d317,_r494,8;add.s64 _d305,_d29,_d317;
+ld.relaxed.gpu.global.u64 _d304,[_d305];add.s32 _r495,_r1375,128;and.b32 _r496,_r495,_r55;shr.u32 _r497,_r496,5;mul.wide.u32 _d318,_r497,8;add.s64 _d307,_d29,_d318;
+ld.relaxed.gpu.global.u64 _d306,[_d307];add.s32 _r498,_r1375,160;and.b32 _r499,_r498,_r55;shr.u32 _r500,_r499,5;mul.wide.u32 _d319,_r500,8;add.s64 _d309,_d29,_d319;
+ld.relaxed.gpu.global.u64 _d308,[_d309];add.s32 _r501,_r1375,192;and.b32 _r502,_r501,_r55;shr.u32 _r503,_r502,5;mul.wide.u32 _d320,_r503,8;add.s64 _d311,_d29,_d320;
+ld.relaxed.gpu.global.u64 _d310,[_d311];add.s32 _r504,_r1375,224;and.b32 _r505,_r504,_r55;shr.u32 _r506,_r505,5;mul.wide.u32 _d321,_r506,8;add.s64 _d313,_d29,_d321;
+ld.relaxed.gpu.global.u64 _d312,[_d313];cvt.u32.u64 _r507,_d298;max.u32 _r63,_r49,32;and.b32 _r508,_r1375,_r63;setp.ne.b32 _p200,_r508,0;selp.b32 _r509,-1,0,_p200;xor.b32 _r510,_r507,_r509;
+and.b32 _r511,_r1375,31;shr.u32 _r512,_r510,_r511;not.b32 _r64,_r512;setp.eq.b32 _p201,_r64,0;mov.b32 _r1371,32;@_p201 bra _L119;add.s32 _r513,_r64,-1;not.b32 _r514,_r64;and.b32 _r515,_r514,_r513;
+popc.b32 _r1371,_r515;_L119: and.b32 _r62,_r1375,-32;add.s32 _r1375,_r1371,_r1375;sub.s32 _r516,_r1375,_r62;add.s32 _r517,_r516,-32;setp.lt.s32 _p202,_r517,0;@_p202 bra _L120;cvt.u32.u64 _r518,_d300;
+and.b32 _r519,_r1375,_r63;setp.ne.b32 _p203,_r519,0;selp.b32 _r520,-1,0,_p203;xor.b32 _r521,_r518,_r520;and.b32 _r522,_r1375,31;shr.u32 _r523,_r521,_r522;not.b32 _r66,_r523;setp.eq.b32 _p204,_r66,0;
+mov.b32 _r1374,32;@_p204 bra _L121;add.s32 _r524,_r66,-1;not.b32 _r525,_r66;and.b32 _r526,_r525,_r524;popc.b32 _r1374,_r526;_L121: add.s32 _r1375,_r1374,_r1375;_L120: sub.s32 _r527,_r1375,_r62;
+add.s32 _r528,_r527,-64;setp.lt.s32 _p205,_r528,0;@_p205 bra _L122;cvt.u32.u64 _r56,_d302;and.b32 _r529,_r1375,_r63;setp.ne.b32 _p206,_r529,0;selp.b32 _r530,-1,0,_p206;xor.b32 _r531,_r56,_r530;
+and.b32 _r532,_r1375,31;shr.u32 _r533,_r531,_r532;not.b32 _r67,_r533;setp.eq.b32 _p207,_r67,0;mov.b32 _r1376,32;@_p207 bra _L123;add.s32 _r534,_r67,-1;not.b32 _r535,_r67;and.b32 _r536,_r535,_r534;
+popc.b32 _r1376,_r536;_L123: add.s32 _r1375,_r1376,_r1375;_L122: sub.s32 _r537,_r1375,_r62;add.s32 _r538,_r537,-96;setp.lt.s32 _p208,_r538,0;@_p208 bra _L124;cvt.u32.u64 _r57,_d304;
+and.b32 _r539,_r1375,_r63;setp.ne.b32 _p209,_r539,0;selp.b32 _r540,-1,0,_p209;xor.b32 _r541,_r57,_r540;and.b32 _r542,_r1375,31;shr.u32 _r543,_r541,_r542;not.b32 _r68,_r543;setp.eq.b32 _p210,_r68,0;
+mov.b32 _r1377,32;@_p210 bra _L125;add.s32 _r544,_r68,-1;not.b32 _r545,_r68;and.b32 _r546,_r545,_r544;popc.b32 _r1377,_r546;_L125: add.s32 _r1375,_r1377,_r1375;_L124: sub.s32 _r547,_r1375,_r62;
+add.s32 _r548,_r547,-128;setp.lt.s32 _p211,_r548,0;@_p211 bra _L126;cvt.u32.u64 _r58,_d306;and.b32 _r549,_r1375,_r63;setp.ne.b32 _p212,_r549,0;selp.b32 _r550,-1,0,_p212;xor.b32 _r551,_r58,_r550;
+and.b32 _r552,_r1375,31;shr.u32 _r553,_r551,_r552;not.b32 _r69,_r553;setp.eq.b32 _p213,_r69,0;mov.b32 _r1378,32;@_p213 bra _L127;add.s32 _r554,_r69,-1;not.b32 _r555,_r69;and.b32 _r556,_r555,_r554;
+popc.b32 _r1378,_r556;_L127: add.s32 _r1375,_r1378,_r1375;_L126: sub.s32 _r557,_r1375,_r62;add.s32 _r558,_r557,-160;setp.lt.s32 _p214,_r558,0;@_p214 bra _L128;cvt.u32.u64 _r59,_d308;
+and.b32 _r559,_r1375,_r63;setp.ne.b32 _p215,_r559,0;selp.b32 _r560,-1,0,_p215;xor.b32 _r561,_r59,_r560;and.b32 _r562,_r1375,31;shr.u32 _r563,_r561,_r562;not.b32 _r70,_r563;setp.eq.b32 _p216,_r70,0;
+mov.b32 _r1379,32;@_p216 bra _L129;add.s32 _r564,_r70,-1;not.b32 _r565,_r70;and.b32 _r566,_r565,_r564;popc.b32 _r1379,_r566;_L129: add.s32 _r1375,_r1379,_r1375;_L128: sub.s32 _r567,_r1375,_r62;
+add.s32 _r568,_r567,-192;setp.lt.s32 _p217,_r568,0;@_p217 bra _L130;cvt.u32.u64 _r60,_d310;and.b32 _r569,_r1375,_r63;setp.ne.b32 _p218,_r569,0;selp.b32 _r570,-1,0,_p218;xor.b32 _r571,_r60,_r570;
+and.b32 _r572,_r1375,31;shr.u32 _r573,_r571,_r572;not.b32 _r71,_r573;setp.eq.b32 _p219,_r71,0;mov.b32 _r1380,32;@_p219 bra _L131;add.s32 _r574,_r71,-1;not.b32 _r575,_r71;and.b32 _r576,_r575,_r574;
+popc.b32 _r1380,_r576;_L131: add.s32 _r1375,_r1380,_r1375;_L130: sub.s32 _r577,_r1375,_r62;add.s32 _r578,_r577,-224;setp.lt.s32 _p220,_r578,0;@_p220 bra _L132;cvt.u32.u64 _r61,_d312;
+and.b32 _r579,_r1375,_r63;setp.ne.b32 _p221,_r579,0;selp.b32 _r580,-1,0,_p221;xor.b32 _r581,_r61,_r580;and.b32 _r582,_r1375,31;shr.u32 _r583,_r581,_r582;not.b32 _r72,_r583;setp.eq.b32 _p222,_r72,0;
+mov.b32 _r1381,32;@_p222 bra _L133;add.s32 _r584,_r72,-1;not.b32 _r585,_r72;and.b32 _r586,_r585,_r584;popc.b32 _r1381,_r586;_L133: add.s32 _r1375,_r1381,_r1375;_L132: add.s32 _r587,_r62,256;
+setp.ne.b32 _p223,_r1375,_r587;sub.s32 _r1373,_r1375,_r52;setp.lt.s32 _p224,_r1373,0;and.pred _p225,_p223,_p224;@_p225 bra _L134;bra.uni _L118;_L134: and.b32 _r588,_r1375,31;or.b32 _r589,_r588,32;
+mov.b64 _d325,1;shl.b64 _d324,_d325,_r589;and.b32 _r590,_r1375,_r55;shr.u32 _r591,_r590,5;mul.wide.u32 _d326,_r591,8;add.s64 _d323,_d29,_d326;atom.relaxed.gpu.global.or.b64 _d322,[_d323],_d324;
+and.b32 _r592,_r1375,_r63;setp.ne.b32 _p226,_r592,0;cvt.u32.u64 _r593,_d322;selp.b32 _r594,-1,0,_p226;xor.b32 _r595,_r593,_r594;shr.u32 _r596,_r595,_r588;not.b32 _r65,_r596;setp.eq.b32 _p227,_r65,0;
+mov.b32 _r1372,32;@_p227 bra _L135;add.s32 _r597,_r65,-1;not.b32 _r598,_r65;and.b32 _r599,_r598,_r597;popc.b32 _r1372,_r599;_L135: setp.eq.b32 _p228,_r1372,0;@_p228 bra _L112;
+add.s32 _r1375,_r1372,_r1375;sub.s32 _r1373,_r1375,_r52;bra.uni _L118;_L95: cvt.u32.u64 _r607,_d94;st.global.u32 [_d6],_r607;mov.b32 _r1382,26;bra.uni _L14;_L111: mov.b32 _r1370,0;bra.uni _L136;_L137:
 ld.relaxed.gpu.global.u64 _d289,[_d4];and.b64 _d290,_d289,1;setp.ne.b64 _p190,_d290,0;not.pred _p191,_p190;@_p191 bra _L110;_L136: .pragma "nounroll";mov.u64 _d32,%%globaltimer;
-sub.s64 _d33,_d32,_d742;ld.b64 _d284,[_d4+192];ld.b64 _d285,[_d284];shr.u64 _d286,_d285,3;setp.le.u64 _p187,_d33,_d286;@_p187 bra _L138;add.s32 _r1368,_r1368,1;setp.eq.b32 _p188,_r1368,8;
-mov.b64 _d742,_d32;@_p188 bra _L139;_L138: setp.gt.u64 _p189,_d33,32000;@_p189 bra _L140;bra.uni _L137;_L140: shr.u64 _d287,_d33,7;min.u64 _d288,_d287,4000;cvt.u32.u64 _r479,_d288;nanosleep.u32 _r479;
-bra.uni _L137;_L116: fence.acq_rel.sys;_L117: and.b32 _r600,_r1373,65535;prmt.b32 _r599,_r600,0,0x123U;st.relaxed.sys.global.u32 [_d30],_r599;setp.eq.b64 _p232,_d31,0;@_p232 bra _L114;
-@_p231 bra _L141;bra.uni _L142;_L141: fence.acq_rel.gpu;bra.uni _L143;_L142: fence.acq_rel.sys;_L143: shr.u32 _r601,_r599,8;prmt.b32 _r602,_r50,0,0x123U;shr.u32 _r603,_r602,8;cvt.u64.u32 _d328,_r603;
-shl.b64 _d329,_d328,32;cvt.u64.u32 _d330,_r601;or.b64 _d327,_d329,_d330;st.mmio.relaxed.sys.global.u64 [_d31],_d327;_L114: sub.s32 _r604,_r1373,_r53;mul.wide.u32 _d333,_r604,8;not.b64 _d334,_d333;
-or.b64 _d332,_d8,_d334;atom.release.gpu.global.add.u64 _d331,[_d4],_d332;_L14: setp.eq.b32 _p243,_r1380,26;selp.b32 _r610,0,_r1380,_p243;mov.b32 _r609,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r609,0; setp.ne.u32 part,_r1336,0;@part barrier.red.popc.u32 _r608,_r1337,_r1336,vote; @!part barrier.red.popc.u32 _r608,0,vote; }
-st.shared.u32 [_r1335],_r610;_L13: mov.b32 _r612,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r612,0; setp.ne.u32 part,_r1336,0;
-@part barrier.red.popc.u32 _r611,_r1337,_r1336,vote; @!part barrier.red.popc.u32 _r611,0,vote; }ld.shared.u32 _r613,[_r1335];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r612,0; setp.ne.u32 part,_r1336,0;@part barrier.red.popc.u32 _r614,_r1337,_r1336,vote; @!part barrier.red.popc.u32 _r614,0,vote; }setp.gt.u32 _p244,_r613,25;
-selp.b32 _r1447,24,_r613,_p244;setp.ne.b32 _p245,_r1447,0;@_p245 bra _L6;{ .reg .pred vote,part; setp.ne.u32 vote,_r612,0; setp.ne.u32 part,_r1336,0;
-@part barrier.red.popc.u32 _r615,_r1337,_r1336,vote; @!part barrier.red.popc.u32 _r615,0,vote; }@_p578 bra _L144;bra.uni _L145;_L144: mov.b32 _r618,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r618,0; setp.ne.u32 part,_r1336,0;@part barrier.red.popc.u32 _r617,_r1337,_r1336,vote; @!part barrier.red.popc.u32 _r617,0,vote; }bra.uni _L146;_L145:
+sub.s64 _d33,_d32,_d742;ld.b64 _d284,[_d4+192];ld.b64 _d285,[_d284];shr.u64 _d286,_d285,3;setp.le.u64 _p187,_d33,_d286;@_p187 bra _L138;add.s32 _r1370,_r1370,1;setp.eq.b32 _p188,_r1370,8;
+mov.b64 _d742,_d32;@_p188 bra _L139;_L138: setp.gt.u64 _p189,_d33,32000;@_p189 bra _L140;bra.uni _L137;_L140: shr.u64 _d287,_d33,7;min.u64 _d288,_d287,4000;cvt.u32.u64 _r480,_d288;nanosleep.u32 _r480;
+bra.uni _L137;_L116: fence.acq_rel.sys;_L117: and.b32 _r601,_r1375,65535;prmt.b32 _r600,_r601,0,0x123U;st.relaxed.sys.global.u32 [_d30],_r600;setp.eq.b64 _p232,_d31,0;@_p232 bra _L114;
+@_p231 bra _L141;bra.uni _L142;_L141: fence.acq_rel.gpu;bra.uni _L143;_L142: fence.acq_rel.sys;_L143: shr.u32 _r602,_r600,8;prmt.b32 _r603,_r50,0,0x123U;shr.u32 _r604,_r603,8;cvt.u64.u32 _d328,_r604;
+shl.b64 _d329,_d328,32;cvt.u64.u32 _d330,_r602;or.b64 _d327,_d329,_d330;st.mmio.relaxed.sys.global.u64 [_d31],_d327;_L114: sub.s32 _r605,_r1375,_r53;mul.wide.u32 _d333,_r605,8;not.b64 _d334,_d333;
+or.b64 _d332,_d8,_d334;atom.release.gpu.global.add.u64 _d331,[_d4],_d332;_L14: setp.eq.b32 _p243,_r1382,26;selp.b32 _r611,0,_r1382,_p243;mov.b32 _r610,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r610,0; setp.ne.u32 part,_r1338,0;@part barrier.red.popc.u32 _r609,_r1339,_r1338,vote; @!part barrier.red.popc.u32 _r609,0,vote; }
+st.shared.u32 [_r1337],_r611;_L13: selp.b32 _r1320,1,0,_p579;{ .reg .pred vote,part; setp.ne.u32 vote,_r1320,0; setp.ne.u32 part,_r1338,0;
+@part barrier.red.popc.u32 _r612,_r1339,_r1338,vote; @!part barrier.red.popc.u32 _r612,0,vote; }ld.shared.u32 _r613,[_r1337];mov.b32 _r615,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r615,0; setp.ne.u32 part,_r1338,0;@part barrier.red.popc.u32 _r614,_r1339,_r1338,vote; @!part barrier.red.popc.u32 _r614,0,vote; }setp.gt.u32 _p244,_r613,25;
+selp.b32 _r1449,24,_r613,_p244;setp.ne.b32 _p245,_r1449,0;@_p245 bra _L6;{ .reg .pred vote,part; setp.ne.u32 vote,_r615,0; setp.ne.u32 part,_r1338,0;
+@part barrier.red.popc.u32 _r616,_r1339,_r1338,vote; @!part barrier.red.popc.u32 _r616,0,vote; }@_p578 bra _L144;bra.uni _L145;_L144: mov.b32 _r619,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r619,0; setp.ne.u32 part,_r1338,0;@part barrier.red.popc.u32 _r618,_r1339,_r1338,vote; @!part barrier.red.popc.u32 _r618,0,vote; }bra.uni _L146;_L145:
 @_p25 bra _L147;ld.relaxed.gpu.global.v2.u64 {_d339,_d340},[_d341];add.s64 _d344,_d341,16;ld.relaxed.gpu.global.v2.u64 {_d342,_d343},[_d344];add.s64 _d347,_d341,32;
-ld.relaxed.gpu.global.v2.u64 {_d345,_d346},[_d347];add.s64 _d36,_d339,_d95;and.b64 _d348,_d36,7;setp.eq.b64 _p246,_d348,0;shr.u64 _d349,_d343,40;cvt.u32.u64 _r619,_d349;cvt.u32.u64 _r620,_d2;
-setp.eq.b32 _p247,_r619,_r620;shr.u64 _d350,_d343,39;cvt.u32.u64 _r621,_d350;shl.b32 _r622,_r620,1;setp.eq.b32 _p248,_r621,_r622;selp.b32 _r623,3,1,_p248;setp.ge.u64 _p249,_d340,_d95;
-sub.s64 _d351,_d340,_d95;setp.gt.u64 _p250,_d351,7;selp.b32 _r624,_r623,2,_p247;shr.u64 _d352,_d2,48;cvt.u32.u64 _r625,_d352;and.b32 _r626,_r625,255;setp.gt.u32 _p251,_r183,_r626;
-selp.b32 _r627,5,26,_p251;selp.b32 _r628,_r627,4,_p246;selp.b32 _r629,_r628,_r624,_p248;selp.b32 _r630,_r629,_r624,_p250;selp.b32 _r631,_r630,_r624,_p249;setp.eq.b32 _p252,_r631,26;
-selp.b32 _r1446,_r5,_r631,_p252;setp.ne.b32 _p253,_r1446,26;@_p253 bra _L147;{ .reg .b32 tmp; mov.b64 {tmp,_r75},_d343; }and.b32 _r632,_r75,34;setp.ne.b32 _p254,_r632,2;and.b32 _r633,_r75,40;
-setp.ne.b32 _p255,_r633,0;mov.b32 _r1446,25;and.pred _p256,_p254,_p255;@_p256 bra _L147;mul.wide.u32 _d353,_r183,640;add.s64 _d37,_d342,_d353;and.b32 _r77,_r75,2;setp.eq.b32 _p258,_r77,0;
-mov.pred _p582,0;@_p258 bra _L148;and.b32 _r78,_r75,4;add.s64 _d355,_d37,260;setp.eq.b32 _p259,_r78,0;ld.relaxed.gpu.global.u32 _r634,[_d355];setp.ne.b32 _p260,_r634,0;or.pred _p582,_p259,_p260;_L148:
-mov.b32 _r1446,26;add.s64 _d729,_d37,520;add.s64 _d730,_d37,528;@_p258 bra _L149;ld.relaxed.gpu.global.u64 _d356,[_d37];{ .reg .b32 tmp; mov.b64 {tmp,_r79},_d356; }add.s64 _d445,_d37,384;
-ld.acquire.gpu.global.u64 _d357,[_d445];setp.lt.u64 _p261,_d357,4294967296;cvt.u32.u64 _r635,_d357;sub.s32 _r636,_r635,_r79;setp.gt.s32 _p262,_r636,-1;and.pred _p263,_p261,_p262;@_p263 bra _L149;
-mov.b32 _r1381,0;mov.b64 _d744,100000;_L150: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d358,[_d37];cvt.u32.u64 _r637,_d358;shr.u32 _r638,_r637,3;setp.ne.b32 _p264,_r638,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r639},_d358; }sub.s32 _r640,_r639,_r638;and.b32 _r641,_r640,31;setp.eq.b32 _p265,_r641,0;selp.b32 _r642,-31,0,_p265;selp.b32 _r643,_r642,0,_p264;
-add.s32 _r644,_r638,_r79;sub.s32 _r645,_r639,_r644;add.s32 _r646,_r645,_r643;setp.gt.s32 _p266,_r646,-1;mov.b32 _r1394,26;@_p266 bra _L151;ld.b64 _d39,[_d37+136];ld.v2.b64 {_d40,_d41},[_d37+144];
-ld.v4.b32 {_r80,_r81,_r82,_r647},[_d37+160];mov.b64 _d360,2;atom.release.gpu.global.or.b64 _d359,[_d37],_d360;and.b64 _d361,_d359,2;setp.ne.b64 _p267,_d361,0;@_p267 bra _L151;and.b64 _d362,_d359,1;
+ld.relaxed.gpu.global.v2.u64 {_d345,_d346},[_d347];add.s64 _d36,_d339,_d95;and.b64 _d348,_d36,7;setp.eq.b64 _p246,_d348,0;shr.u64 _d349,_d343,40;cvt.u32.u64 _r620,_d349;cvt.u32.u64 _r621,_d2;
+setp.eq.b32 _p247,_r620,_r621;shr.u64 _d350,_d343,39;cvt.u32.u64 _r622,_d350;shl.b32 _r623,_r621,1;setp.eq.b32 _p248,_r622,_r623;selp.b32 _r624,3,1,_p248;setp.ge.u64 _p249,_d340,_d95;
+sub.s64 _d351,_d340,_d95;setp.gt.u64 _p250,_d351,7;selp.b32 _r625,_r624,2,_p247;shr.u64 _d352,_d2,48;cvt.u32.u64 _r626,_d352;and.b32 _r627,_r626,255;setp.gt.u32 _p251,_r183,_r627;
+selp.b32 _r628,5,26,_p251;selp.b32 _r629,_r628,4,_p246;selp.b32 _r630,_r629,_r625,_p248;selp.b32 _r631,_r630,_r625,_p250;selp.b32 _r632,_r631,_r625,_p249;setp.eq.b32 _p252,_r632,26;
+selp.b32 _r1448,_r5,_r632,_p252;setp.ne.b32 _p253,_r1448,26;@_p253 bra _L147;{ .reg .b32 tmp; mov.b64 {tmp,_r75},_d343; }and.b32 _r633,_r75,34;setp.ne.b32 _p254,_r633,2;and.b32 _r634,_r75,40;
+setp.ne.b32 _p255,_r634,0;mov.b32 _r1448,25;and.pred _p256,_p254,_p255;@_p256 bra _L147;mul.wide.u32 _d353,_r183,640;add.s64 _d37,_d342,_d353;and.b32 _r77,_r75,2;setp.eq.b32 _p258,_r77,0;
+mov.pred _p583,0;@_p258 bra _L148;and.b32 _r78,_r75,4;add.s64 _d355,_d37,260;setp.eq.b32 _p259,_r78,0;ld.relaxed.gpu.global.u32 _r635,[_d355];setp.ne.b32 _p260,_r635,0;or.pred _p583,_p259,_p260;_L148:
+mov.b32 _r1448,26;add.s64 _d729,_d37,520;add.s64 _d730,_d37,528;@_p258 bra _L149;ld.relaxed.gpu.global.u64 _d356,[_d37];{ .reg .b32 tmp; mov.b64 {tmp,_r79},_d356; }add.s64 _d445,_d37,384;
+ld.acquire.gpu.global.u64 _d357,[_d445];setp.lt.u64 _p261,_d357,4294967296;cvt.u32.u64 _r636,_d357;sub.s32 _r637,_r636,_r79;setp.gt.s32 _p262,_r637,-1;and.pred _p263,_p261,_p262;@_p263 bra _L149;
+mov.b32 _r1383,0;mov.b64 _d744,100000;_L150: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d358,[_d37];cvt.u32.u64 _r638,_d358;shr.u32 _r639,_r638,3;setp.ne.b32 _p264,_r639,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r640},_d358; }sub.s32 _r641,_r640,_r639;and.b32 _r642,_r641,31;setp.eq.b32 _p265,_r642,0;selp.b32 _r643,-31,0,_p265;selp.b32 _r644,_r643,0,_p264;
+add.s32 _r645,_r639,_r79;sub.s32 _r646,_r640,_r645;add.s32 _r647,_r646,_r644;setp.gt.s32 _p266,_r647,-1;mov.b32 _r1396,26;@_p266 bra _L151;ld.b64 _d39,[_d37+136];ld.v2.b64 {_d40,_d41},[_d37+144];
+ld.v4.b32 {_r80,_r81,_r82,_r648},[_d37+160];mov.b64 _d360,2;atom.release.gpu.global.or.b64 _d359,[_d37],_d360;and.b64 _d361,_d359,2;setp.ne.b64 _p267,_d361,0;@_p267 bra _L151;and.b64 _d362,_d359,1;
 setp.ne.b64 _p268,_d362,0;not.pred _p269,_p268;@_p269 bra _L152;mov.u64 _d745,%%globaltimer;ld.relaxed.gpu.global.u64 _d363,[_d37];and.b64 _d364,_d363,1;setp.ne.b64 _p270,_d364,0;not.pred _p271,_p270;
-@_p271 bra _L152;bra.uni _L153;_L152: mov.b64 _d376,3;atom.acquire.gpu.global.xor.b64 _d375,[_d37],_d376;{ .reg .b32 tmp; mov.b64 {tmp,_r83},_d375; }cvt.u32.u64 _r650,_d375;shr.u32 _r651,_r650,3;
-sub.s32 _r84,_r83,_r651;shr.u64 _d377,_d375,2;and.b64 _d378,_d377,1;setp.ne.b64 _p282,_d378,0;setp.eq.b32 _p283,_r651,0;or.pred _p284,_p282,_p283;mov.b32 _r1387,_r84;@_p284 bra _L154;bra.uni _L155;
-_L154: setp.eq.b32 _p315,_r1387,_r84;@_p315 bra _L156;and.b32 _r104,_r82,1;setp.eq.b32 _p316,_r104,0;@_p316 bra _L157;bra.uni _L158;_L157: fence.acq_rel.gpu;bra.uni _L159;_L160:
-setp.lt.s32 _p314,_r1385,0;@_p314 bra _L155;bra.uni _L154;_L155: .pragma "nounroll";add.s32 _r86,_r80,-1;and.b32 _r652,_r1387,_r86;shr.u32 _r653,_r652,5;mul.wide.u32 _d395,_r653,8;
-add.s64 _d380,_d39,_d395;ld.relaxed.gpu.global.u64 _d379,[_d380];add.s32 _r654,_r1387,32;and.b32 _r655,_r654,_r86;shr.u32 _r656,_r655,5;mul.wide.u32 _d396,_r656,8;add.s64 _d382,_d39,_d396;
-ld.relaxed.gpu.global.u64 _d381,[_d382];add.s32 _r657,_r1387,64;and.b32 _r658,_r657,_r86;shr.u32 _r659,_r658,5;mul.wide.u32 _d397,_r659,8;add.s64 _d384,_d39,_d397;
-ld.relaxed.gpu.global.u64 _d383,[_d384];add.s32 _r660,_r1387,96;and.b32 _r661,_r660,_r86;shr.u32 _r662,_r661,5;mul.wide.u32 _d398,_r662,8;add.s64 _d386,_d39,_d398;
-ld.relaxed.gpu.global.u64 _d385,[_d386];add.s32 _r663,_r1387,128;and.b32 _r664,_r663,_r86;shr.u32 _r665,_r664,5;mul.wide.u32 _d399,_r665,8;add.s64 _d388,_d39,_d399;
-ld.relaxed.gpu.global.u64 _d387,[_d388];add.s32 _r666,_r1387,160;and.b32 _r667,_r666,_r86;shr.u32 _r668,_r667,5;mul.wide.u32 _d400,_r668,8;add.s64 _d390,_d39,_d400;
-ld.relaxed.gpu.global.u64 _d389,[_d390];add.s32 _r669,_r1387,192;and.b32 _r670,_r669,_r86;shr.u32 _r671,_r670,5;mul.wide.u32 _d401,_r671,8;add.s64 _d392,_d39,_d401;
-ld.relaxed.gpu.global.u64 _d391,[_d392];add.s32 _r672,_r1387,224;and.b32 _r673,_r672,_r86;shr.u32 _r674,_r673,5;mul.wide.u32 _d402,_r674,8;add.s64 _d394,_d39,_d402;
-ld.relaxed.gpu.global.u64 _d393,[_d394];cvt.u32.u64 _r675,_d379;max.u32 _r94,_r80,32;and.b32 _r676,_r1387,_r94;setp.ne.b32 _p285,_r676,0;selp.b32 _r677,-1,0,_p285;xor.b32 _r678,_r675,_r677;
-and.b32 _r679,_r1387,31;shr.u32 _r680,_r678,_r679;not.b32 _r95,_r680;setp.eq.b32 _p286,_r95,0;mov.b32 _r1383,32;@_p286 bra _L161;add.s32 _r681,_r95,-1;not.b32 _r682,_r95;and.b32 _r683,_r682,_r681;
-popc.b32 _r1383,_r683;_L161: and.b32 _r93,_r1387,-32;add.s32 _r1387,_r1383,_r1387;sub.s32 _r684,_r1387,_r93;add.s32 _r685,_r684,-32;setp.lt.s32 _p287,_r685,0;@_p287 bra _L162;cvt.u32.u64 _r686,_d381;
-and.b32 _r687,_r1387,_r94;setp.ne.b32 _p288,_r687,0;selp.b32 _r688,-1,0,_p288;xor.b32 _r689,_r686,_r688;and.b32 _r690,_r1387,31;shr.u32 _r691,_r689,_r690;not.b32 _r97,_r691;setp.eq.b32 _p289,_r97,0;
-mov.b32 _r1386,32;@_p289 bra _L163;add.s32 _r692,_r97,-1;not.b32 _r693,_r97;and.b32 _r694,_r693,_r692;popc.b32 _r1386,_r694;_L163: add.s32 _r1387,_r1386,_r1387;_L162: sub.s32 _r695,_r1387,_r93;
-add.s32 _r696,_r695,-64;setp.lt.s32 _p290,_r696,0;@_p290 bra _L164;cvt.u32.u64 _r87,_d383;and.b32 _r697,_r1387,_r94;setp.ne.b32 _p291,_r697,0;selp.b32 _r698,-1,0,_p291;xor.b32 _r699,_r87,_r698;
-and.b32 _r700,_r1387,31;shr.u32 _r701,_r699,_r700;not.b32 _r98,_r701;setp.eq.b32 _p292,_r98,0;mov.b32 _r1388,32;@_p292 bra _L165;add.s32 _r702,_r98,-1;not.b32 _r703,_r98;and.b32 _r704,_r703,_r702;
-popc.b32 _r1388,_r704;_L165: add.s32 _r1387,_r1388,_r1387;_L164: sub.s32 _r705,_r1387,_r93;add.s32 _r706,_r705,-96;setp.lt.s32 _p293,_r706,0;@_p293 bra _L166;cvt.u32.u64 _r88,_d385;
-and.b32 _r707,_r1387,_r94;setp.ne.b32 _p294,_r707,0;selp.b32 _r708,-1,0,_p294;xor.b32 _r709,_r88,_r708;and.b32 _r710,_r1387,31;shr.u32 _r711,_r709,_r710;not.b32 _r99,_r711;setp.eq.b32 _p295,_r99,0;
-mov.b32 _r1389,32;@_p295 bra _L167;add.s32 _r712,_r99,-1;not.b32 _r713,_r99;and.b32 _r714,_r713,_r712;popc.b32 _r1389,_r714;_L167: add.s32 _r1387,_r1389,_r1387;_L166: sub.s32 _r715,_r1387,_r93;
-add.s32 _r716,_r715,-128;setp.lt.s32 _p296,_r716,0;@_p296 bra _L168;cvt.u32.u64 _r89,_d387;and.b32 _r717,_r1387,_r94;setp.ne.b32 _p297,_r717,0;selp.b32 _r718,-1,0,_p297;xor.b32 _r719,_r89,_r718;
-and.b32 _r720,_r1387,31;shr.u32 _r721,_r719,_r720;not.b32 _r100,_r721;setp.eq.b32 _p298,_r100,0;mov.b32 _r1390,32;@_p298 bra _L169;add.s32 _r722,_r100,-1;not.b32 _r723,_r100;and.b32 _r724,_r723,_r722;
-popc.b32 _r1390,_r724;_L169: add.s32 _r1387,_r1390,_r1387;_L168: sub.s32 _r725,_r1387,_r93;add.s32 _r726,_r725,-160;setp.lt.s32 _p299,_r726,0;@_p299 bra _L170;cvt.u32.u64 _r90,_d389;
-and.b32 _r727,_r1387,_r94;setp.ne.b32 _p300,_r727,0;selp.b32 _r728,-1,0,_p300;xor.b32 _r729,_r90,_r728;and.b32 _r730,_r1387,31;shr.u32 _r731,_r729,_r730;not.b32 _r101,_r731;setp.eq.b32 _p301,_r101,0;
-mov.b32 _r1391,32;@_p301 bra _L171;add.s32 _r732,_r101,-1;not.b32 _r733,_r101;and.b32 _r734,_r733,_r732;popc.b32 _r1391,_r734;_L171: add.s32 _r1387,_r1391,_r1387;_L170: sub.s32 _r735,_r1387,_r93;
-add.s32 _r736,_r735,-192;setp.lt.s32 _p302,_r736,0;@_p302 bra _L172;cvt.u32.u64 _r91,_d391;and.b32 _r737,_r1387,_r94;setp.ne.b32 _p303,_r737,0;selp.b32 _r738,-1,0,_p303;xor.b32 _r739,_r91,_r738;
-and.b32 _r740,_r1387,31;shr.u32 _r741,_r739,_r740;not.b32 _r102,_r741;setp.eq.b32 _p304,_r102,0;mov.b32 _r1392,32;@_p304 bra _L173;add.s32 _r742,_r102,-1;not.b32 _r743,_r102;and.b32 _r744,_r743,_r742;
-popc.b32 _r1392,_r744;_L173: add.s32 _r1387,_r1392,_r1387;_L172: sub.s32 _r745,_r1387,_r93;add.s32 _r746,_r745,-224;setp.lt.s32 _p305,_r746,0;@_p305 bra _L174;cvt.u32.u64 _r92,_d393;
-and.b32 _r747,_r1387,_r94;setp.ne.b32 _p306,_r747,0;selp.b32 _r748,-1,0,_p306;xor.b32 _r749,_r92,_r748;and.b32 _r750,_r1387,31;shr.u32 _r751,_r749,_r750;not.b32 _r103,_r751;setp.eq.b32 _p307,_r103,0;
-mov.b32 _r1393,32;@_p307 bra _L175;add.s32 _r752,_r103,-1;not.b32 _r753,_r103;and.b32 _r754,_r753,_r752;popc.b32 _r1393,_r754;_L175: add.s32 _r1387,_r1393,_r1387;_L174: add.s32 _r755,_r93,256;
-setp.ne.b32 _p308,_r1387,_r755;sub.s32 _r1385,_r1387,_r83;setp.lt.s32 _p309,_r1385,0;and.pred _p310,_p308,_p309;@_p310 bra _L176;bra.uni _L160;_L176: and.b32 _r756,_r1387,31;or.b32 _r757,_r756,32;
-mov.b64 _d406,1;shl.b64 _d405,_d406,_r757;and.b32 _r758,_r1387,_r86;shr.u32 _r759,_r758,5;mul.wide.u32 _d407,_r759,8;add.s64 _d404,_d39,_d407;atom.relaxed.gpu.global.or.b64 _d403,[_d404],_d405;
-and.b32 _r760,_r1387,_r94;setp.ne.b32 _p311,_r760,0;cvt.u32.u64 _r761,_d403;selp.b32 _r762,-1,0,_p311;xor.b32 _r763,_r761,_r762;shr.u32 _r764,_r763,_r756;not.b32 _r96,_r764;setp.eq.b32 _p312,_r96,0;
-mov.b32 _r1384,32;@_p312 bra _L177;add.s32 _r765,_r96,-1;not.b32 _r766,_r96;and.b32 _r767,_r766,_r765;popc.b32 _r1384,_r767;_L177: setp.eq.b32 _p313,_r1384,0;@_p313 bra _L154;
-add.s32 _r1387,_r1384,_r1387;sub.s32 _r1385,_r1387,_r83;bra.uni _L160;_L153: mov.b32 _r1382,0;bra.uni _L178;_L179: ld.relaxed.gpu.global.u64 _d370,[_d37];and.b64 _d371,_d370,1;
+@_p271 bra _L152;bra.uni _L153;_L152: mov.b64 _d376,3;atom.acquire.gpu.global.xor.b64 _d375,[_d37],_d376;{ .reg .b32 tmp; mov.b64 {tmp,_r83},_d375; }cvt.u32.u64 _r651,_d375;shr.u32 _r652,_r651,3;
+sub.s32 _r84,_r83,_r652;shr.u64 _d377,_d375,2;and.b64 _d378,_d377,1;setp.ne.b64 _p282,_d378,0;setp.eq.b32 _p283,_r652,0;or.pred _p284,_p282,_p283;mov.b32 _r1389,_r84;@_p284 bra _L154;bra.uni _L155;
+_L154: setp.eq.b32 _p315,_r1389,_r84;@_p315 bra _L156;and.b32 _r104,_r82,1;setp.eq.b32 _p316,_r104,0;@_p316 bra _L157;bra.uni _L158;_L157: fence.acq_rel.gpu;bra.uni _L159;_L160:
+setp.lt.s32 _p314,_r1387,0;@_p314 bra _L155;bra.uni _L154;_L155: .pragma "nounroll";add.s32 _r86,_r80,-1;and.b32 _r653,_r1389,_r86;shr.u32 _r654,_r653,5;mul.wide.u32 _d395,_r654,8;
+add.s64 _d380,_d39,_d395;ld.relaxed.gpu.global.u64 _d379,[_d380];add.s32 _r655,_r1389,32;and.b32 _r656,_r655,_r86;shr.u32 _r657,_r656,5;mul.wide.u32 _d396,_r657,8;add.s64 _d382,_d39,_d396;
+ld.relaxed.gpu.global.u64 _d381,[_d382];add.s32 _r658,_r1389,64;and.b32 _r659,_r658,_r86;shr.u32 _r660,_r659,5;mul.wide.u32 _d397,_r660,8;add.s64 _d384,_d39,_d397;
+ld.relaxed.gpu.global.u64 _d383,[_d384];add.s32 _r661,_r1389,96;and.b32 _r662,_r661,_r86;shr.u32 _r663,_r662,5;mul.wide.u32 _d398,_r663,8;add.s64 _d386,_d39,_d398;
+ld.relaxed.gpu.global.u64 _d385,[_d386];add.s32 _r664,_r1389,128;and.b32 _r665,_r664,_r86;shr.u32 _r666,_r665,5;mul.wide.u32 _d399,_r666,8;add.s64 _d388,_d39,_d399;
+ld.relaxed.gpu.global.u64 _d387,[_d388];add.s32 _r667,_r1389,160;and.b32 _r668,_r667,_r86;shr.u32 _r669,_r668,5;mul.wide.u32 _d400,_r669,8;add.s64 _d390,_d39,_d400;
+ld.relaxed.gpu.global.u64 _d389,[_d390];add.s32 _r670,_r1389,192;and.b32 _r671,_r670,_r86;shr.u32 _r672,_r671,5;mul.wide.u32 _d401,_r672,8;add.s64 _d392,_d39,_d401;
+ld.relaxed.gpu.global.u64 _d391,[_d392];add.s32 _r673,_r1389,224;and.b32 _r674,_r673,_r86;shr.u32 _r675,_r674,5;mul.wide.u32 _d402,_r675,8;add.s64 _d394,_d39,_d402;
+ld.relaxed.gpu.global.u64 _d393,[_d394];cvt.u32.u64 _r676,_d379;max.u32 _r94,_r80,32;and.b32 _r677,_r1389,_r94;setp.ne.b32 _p285,_r677,0;selp.b32 _r678,-1,0,_p285;xor.b32 _r679,_r676,_r678;
+and.b32 _r680,_r1389,31;shr.u32 _r681,_r679,_r680;not.b32 _r95,_r681;setp.eq.b32 _p286,_r95,0;mov.b32 _r1385,32;@_p286 bra _L161;add.s32 _r682,_r95,-1;not.b32 _r683,_r95;and.b32 _r684,_r683,_r682;
+popc.b32 _r1385,_r684;_L161: and.b32 _r93,_r1389,-32;add.s32 _r1389,_r1385,_r1389;sub.s32 _r685,_r1389,_r93;add.s32 _r686,_r685,-32;setp.lt.s32 _p287,_r686,0;@_p287 bra _L162;cvt.u32.u64 _r687,_d381;
+and.b32 _r688,_r1389,_r94;setp.ne.b32 _p288,_r688,0;selp.b32 _r689,-1,0,_p288;xor.b32 _r690,_r687,_r689;and.b32 _r691,_r1389,31;shr.u32 _r692,_r690,_r691;not.b32 _r97,_r692;setp.eq.b32 _p289,_r97,0;
+mov.b32 _r1388,32;@_p289 bra _L163;add.s32 _r693,_r97,-1;not.b32 _r694,_r97;and.b32 _r695,_r694,_r693;popc.b32 _r1388,_r695;_L163: add.s32 _r1389,_r1388,_r1389;_L162: sub.s32 _r696,_r1389,_r93;
+add.s32 _r697,_r696,-64;setp.lt.s32 _p290,_r697,0;@_p290 bra _L164;cvt.u32.u64 _r87,_d383;and.b32 _r698,_r1389,_r94;setp.ne.b32 _p291,_r698,0;selp.b32 _r699,-1,0,_p291;xor.b32 _r700,_r87,_r699;
+and.b32 _r701,_r1389,31;shr.u32 _r702,_r700,_r701;not.b32 _r98,_r702;setp.eq.b32 _p292,_r98,0;mov.b32 _r1390,32;@_p292 bra _L165;add.s32 _r703,_r98,-1;not.b32 _r704,_r98;and.b32 _r705,_r704,_r703;
+popc.b32 _r1390,_r705;_L165: add.s32 _r1389,_r1390,_r1389;_L164: sub.s32 _r706,_r1389,_r93;add.s32 _r707,_r706,-96;setp.lt.s32 _p293,_r707,0;@_p293 bra _L166;cvt.u32.u64 _r88,_d385;
+and.b32 _r708,_r1389,_r94;setp.ne.b32 _p294,_r708,0;selp.b32 _r709,-1,0,_p294;xor.b32 _r710,_r88,_r709;and.b32 _r711,_r1389,31;shr.u32 _r712,_r710,_r711;not.b32 _r99,_r712;setp.eq.b32 _p295,_r99,0;
+mov.b32 _r1391,32;@_p295 bra _L167;add.s32 _r713,_r99,-1;not.b32 _r714,_r99;and.b32 _r715,_r714,_r713;popc.b32 _r1391,_r715;_L167: add.s32 _r1389,_r1391,_r1389;_L166: sub.s32 _r716,_r1389,_r93;
+add.s32 _r717,_r716,-128;setp.lt.s32 _p296,_r717,0;@_p296 bra _L168;cvt.u32.u64 _r89,_d387;and.b32 _r718,_r1389,_r94;setp.ne.b32 _p297,_r718,0;selp.b32 _r719,-1,0,_p297;xor.b32 _r720,_r89,_r719;
+and.b32 _r721,_r1389,31;shr.u32 _r722,_r720,_r721;not.b32 _r100,_r722;setp.eq.b32 _p298,_r100,0;mov.b32 _r1392,32;@_p298 bra _L169;add.s32 _r723,_r100,-1;not.b32 _r724,_r100;and.b32 _r725,_r724,_r723;
+popc.b32 _r1392,_r725;_L169: add.s32 _r1389,_r1392,_r1389;_L168: sub.s32 _r726,_r1389,_r93;add.s32 _r727,_r726,-160;setp.lt.s32 _p299,_r727,0;@_p299 bra _L170;cvt.u32.u64 _r90,_d389;
+and.b32 _r728,_r1389,_r94;setp.ne.b32 _p300,_r728,0;selp.b32 _r729,-1,0,_p300;xor.b32 _r730,_r90,_r729;and.b32 _r731,_r1389,31;shr.u32 _r732,_r730,_r731;not.b32 _r101,_r732;setp.eq.b32 _p301,_r101,0;
+mov.b32 _r1393,32;@_p301 bra _L171;add.s32 _r733,_r101,-1;not.b32 _r734,_r101;and.b32 _r735,_r734,_r733;popc.b32 _r1393,_r735;_L171: add.s32 _r1389,_r1393,_r1389;_L170: sub.s32 _r736,_r1389,_r93;
+add.s32 _r737,_r736,-192;setp.lt.s32 _p302,_r737,0;@_p302 bra _L172;cvt.u32.u64 _r91,_d391;and.b32 _r738,_r1389,_r94;setp.ne.b32 _p303,_r738,0;selp.b32 _r739,-1,0,_p303;xor.b32 _r740,_r91,_r739;
+and.b32 _r741,_r1389,31;shr.u32 _r742,_r740,_r741;not.b32 _r102,_r742;setp.eq.b32 _p304,_r102,0;mov.b32 _r1394,32;@_p304 bra _L173;add.s32 _r743,_r102,-1;not.b32 _r744,_r102;and.b32 _r745,_r744,_r743;
+popc.b32 _r1394,_r745;_L173: add.s32 _r1389,_r1394,_r1389;_L172: sub.s32 _r746,_r1389,_r93;add.s32 _r747,_r746,-224;setp.lt.s32 _p305,_r747,0;@_p305 bra _L174;cvt.u32.u64 _r92,_d393;
+and.b32 _r748,_r1389,_r94;setp.ne.b32 _p306,_r748,0;selp.b32 _r749,-1,0,_p306;xor.b32 _r750,_r92,_r749;and.b32 _r751,_r1389,31;shr.u32 _r752,_r750,_r751;not.b32 _r103,_r752;setp.eq.b32 _p307,_r103,0;
+mov.b32 _r1395,32;@_p307 bra _L175;add.s32 _r753,_r103,-1;not.b32 _r754,_r103;and.b32 _r755,_r754,_r753;popc.b32 _r1395,_r755;_L175: add.s32 _r1389,_r1395,_r1389;_L174: add.s32 _r756,_r93,256;
+setp.ne.b32 _p308,_r1389,_r756;sub.s32 _r1387,_r1389,_r83;setp.lt.s32 _p309,_r1387,0;and.pred _p310,_p308,_p309;@_p310 bra _L176;bra.uni _L160;_L176: and.b32 _r757,_r1389,31;or.b32 _r758,_r757,32;
+mov.b64 _d406,1;shl.b64 _d405,_d406,_r758;and.b32 _r759,_r1389,_r86;shr.u32 _r760,_r759,5;mul.wide.u32 _d407,_r760,8;add.s64 _d404,_d39,_d407;atom.relaxed.gpu.global.or.b64 _d403,[_d404],_d405;
+and.b32 _r761,_r1389,_r94;setp.ne.b32 _p311,_r761,0;cvt.u32.u64 _r762,_d403;selp.b32 _r763,-1,0,_p311;xor.b32 _r764,_r762,_r763;shr.u32 _r765,_r764,_r757;not.b32 _r96,_r765;setp.eq.b32 _p312,_r96,0;
+mov.b32 _r1386,32;@_p312 bra _L177;add.s32 _r766,_r96,-1;not.b32 _r767,_r96;and.b32 _r768,_r767,_r766;popc.b32 _r1386,_r768;_L177: setp.eq.b32 _p313,_r1386,0;@_p313 bra _L154;
+add.s32 _r1389,_r1386,_r1389;sub.s32 _r1387,_r1389,_r83;bra.uni _L160;_L153: mov.b32 _r1384,0;bra.uni _L178;_L179: ld.relaxed.gpu.global.u64 _d370,[_d37];and.b64 _d371,_d370,1;
 setp.ne.b64 _p275,_d371,0;not.pred _p276,_p275;@_p276 bra _L152;_L178: .pragma "nounroll";mov.u64 _d42,%%globaltimer;sub.s64 _d43,_d42,_d745;ld.b64 _d365,[_d37+192];ld.b64 _d366,[_d365];
-shr.u64 _d367,_d366,3;setp.le.u64 _p272,_d43,_d367;@_p272 bra _L180;add.s32 _r1382,_r1382,1;setp.eq.b32 _p273,_r1382,8;mov.b64 _d745,_d42;@_p273 bra _L181;_L180: setp.gt.u64 _p274,_d43,32000;
-@_p274 bra _L182;bra.uni _L179;_L182: shr.u64 _d368,_d43,7;min.u64 _d369,_d368,4000;cvt.u32.u64 _r648,_d369;nanosleep.u32 _r648;bra.uni _L179;_L158: fence.acq_rel.sys;_L159: and.b32 _r769,_r1387,65535;
-prmt.b32 _r768,_r769,0,0x123U;st.relaxed.sys.global.u32 [_d40],_r768;setp.eq.b64 _p317,_d41,0;@_p317 bra _L156;@_p316 bra _L183;bra.uni _L184;_L183: fence.acq_rel.gpu;bra.uni _L185;_L184:
-fence.acq_rel.sys;_L185: shr.u32 _r770,_r768,8;prmt.b32 _r771,_r81,0,0x123U;shr.u32 _r772,_r771,8;cvt.u64.u32 _d409,_r772;shl.b64 _d410,_d409,32;cvt.u64.u32 _d411,_r770;or.b64 _d408,_d410,_d411;
-st.mmio.relaxed.sys.global.u64 [_d41],_d408;_L156: sub.s32 _r774,_r1387,_r84;mul.wide.u32 _d414,_r774,8;not.b64 _d415,_d414;mov.u32 _r773,%%lanemask_lt; shr.u32 _r773,_r773,31;cvt.u64.u32 _d416,_r773;
-or.b64 _d413,_d416,_d415;atom.release.gpu.global.add.u64 _d412,[_d37],_d413;_L151: mov.u64 _d417,%%globaltimer;ld.b64 _d46,[_d37+192];mov.pred _p583,0;_L186: .pragma "nounroll";
-setp.ne.b32 _p318,_r1394,26;mov.b32 _r1397,_r1394;@_p318 bra _L187;ld.acquire.gpu.global.u64 _d749,[_d445];setp.gt.u64 _p319,_d749,4294967295;cvt.u32.u64 _r775,_d749;sub.s32 _r1395,_r775,_r79;
-setp.gt.s32 _p320,_r1395,-1;or.pred _p321,_p319,_p320;@_p321 bra _L188;ld.b32 _r776,[_d37+168];and.b32 _r105,_r776,1;setp.eq.b32 _p322,_r105,0;@_p322 bra _L189;bra.uni _L190;_L189:
-ld.b64 _d47,[_d37+176];add.s64 _d418,_d47,60;ld.acquire.sys.global.u32 _r780,[_d418];prmt.b32 _r106,_r780,0,0x123U;and.b32 _r781,_r106,240;setp.ne.b32 _p325,_r781,208;@_p325 bra _L191;
-add.s64 _d423,_d47,52;ld.relaxed.sys.global.u32 _r783,[_d423];ld.b64 _d48,[_d37+248];setp.eq.b64 _p327,_d48,0;@_p327 bra _L192;ld.acquire.sys.global.u32 _r785,[_d48];setp.ne.b32 _p328,_r785,0;
-mov.b64 _d747,34359738368;@_p328 bra _L193;_L192: shr.u32 _r784,_r783,24;cvt.u16.u32 _s2,_r784;add.s16 _s11,_s2,-18;setp.lt.u16 _p329,_s11,2;@_p329 bra _L194;mov.b64 _d747,34359738368;
-setp.eq.b16 _p330,_s2,240;@_p330 bra _L193;setp.ne.b16 _p331,_s2,21;@_p331 bra _L195;bra.uni _L193;_L195: mov.b64 _d747,30064771072;bra.uni _L193;_L190: ld.relaxed.gpu.global.u32 _r777,[_d730];
-setp.eq.b32 _p323,_r777,0;@_p323 bra _L196;bra.uni _L197;_L196: mov.b32 _r779,1;atom.relaxed.gpu.global.or.b32 _r778,[_d730],_r779;setp.eq.b32 _p324,_r778,0;@_p324 bra _L189;bra.uni _L197;_L191:
-add.s32 _r782,_r106,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s8},_r782; }cvt.u16.u64 _s9,_d749;setp.eq.b16 _p326,_s8,_s9;@_p326 bra _L198;sub.s16 _s10,_s8,_s9;cvt.u64.u16 _d419,_s10;
+shr.u64 _d367,_d366,3;setp.le.u64 _p272,_d43,_d367;@_p272 bra _L180;add.s32 _r1384,_r1384,1;setp.eq.b32 _p273,_r1384,8;mov.b64 _d745,_d42;@_p273 bra _L181;_L180: setp.gt.u64 _p274,_d43,32000;
+@_p274 bra _L182;bra.uni _L179;_L182: shr.u64 _d368,_d43,7;min.u64 _d369,_d368,4000;cvt.u32.u64 _r649,_d369;nanosleep.u32 _r649;bra.uni _L179;_L158: fence.acq_rel.sys;_L159: and.b32 _r770,_r1389,65535;
+prmt.b32 _r769,_r770,0,0x123U;st.relaxed.sys.global.u32 [_d40],_r769;setp.eq.b64 _p317,_d41,0;@_p317 bra _L156;@_p316 bra _L183;bra.uni _L184;_L183: fence.acq_rel.gpu;bra.uni _L185;_L184:
+fence.acq_rel.sys;_L185: shr.u32 _r771,_r769,8;prmt.b32 _r772,_r81,0,0x123U;shr.u32 _r773,_r772,8;cvt.u64.u32 _d409,_r773;shl.b64 _d410,_d409,32;cvt.u64.u32 _d411,_r771;or.b64 _d408,_d410,_d411;
+st.mmio.relaxed.sys.global.u64 [_d41],_d408;_L156: sub.s32 _r775,_r1389,_r84;mul.wide.u32 _d414,_r775,8;not.b64 _d415,_d414;mov.u32 _r774,%%lanemask_lt; shr.u32 _r774,_r774,31;cvt.u64.u32 _d416,_r774;
+or.b64 _d413,_d416,_d415;atom.release.gpu.global.add.u64 _d412,[_d37],_d413;_L151: mov.u64 _d417,%%globaltimer;ld.b64 _d46,[_d37+192];mov.pred _p584,0;_L186: .pragma "nounroll";
+setp.ne.b32 _p318,_r1396,26;mov.b32 _r1399,_r1396;@_p318 bra _L187;ld.acquire.gpu.global.u64 _d749,[_d445];setp.gt.u64 _p319,_d749,4294967295;cvt.u32.u64 _r776,_d749;sub.s32 _r1397,_r776,_r79;
+setp.gt.s32 _p320,_r1397,-1;or.pred _p321,_p319,_p320;@_p321 bra _L188;ld.b32 _r777,[_d37+168];and.b32 _r105,_r777,1;setp.eq.b32 _p322,_r105,0;@_p322 bra _L189;bra.uni _L190;_L189:
+ld.b64 _d47,[_d37+176];add.s64 _d418,_d47,60;ld.acquire.sys.global.u32 _r781,[_d418];prmt.b32 _r106,_r781,0,0x123U;and.b32 _r782,_r106,240;setp.ne.b32 _p325,_r782,208;@_p325 bra _L191;
+add.s64 _d423,_d47,52;ld.relaxed.sys.global.u32 _r784,[_d423];ld.b64 _d48,[_d37+248];setp.eq.b64 _p327,_d48,0;@_p327 bra _L192;ld.acquire.sys.global.u32 _r786,[_d48];setp.ne.b32 _p328,_r786,0;
+mov.b64 _d747,34359738368;@_p328 bra _L193;_L192: shr.u32 _r785,_r784,24;cvt.u16.u32 _s2,_r785;add.s16 _s11,_s2,-18;setp.lt.u16 _p329,_s11,2;@_p329 bra _L194;mov.b64 _d747,34359738368;
+setp.eq.b16 _p330,_s2,240;@_p330 bra _L193;setp.ne.b16 _p331,_s2,21;@_p331 bra _L195;bra.uni _L193;_L195: mov.b64 _d747,30064771072;bra.uni _L193;_L190: ld.relaxed.gpu.global.u32 _r778,[_d730];
+setp.eq.b32 _p323,_r778,0;@_p323 bra _L196;bra.uni _L197;_L196: mov.b32 _r780,1;atom.relaxed.gpu.global.or.b32 _r779,[_d730],_r780;setp.eq.b32 _p324,_r779,0;@_p324 bra _L189;bra.uni _L197;_L191:
+add.s32 _r783,_r106,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s8},_r783; }cvt.u16.u64 _s9,_d749;setp.eq.b16 _p326,_s8,_s9;@_p326 bra _L198;sub.s16 _s10,_s8,_s9;cvt.u64.u16 _d419,_s10;
 add.s64 _d420,_d749,_d419;and.b64 _d422,_d420,4294967295;atom.release.gpu.global.cas.b64 _d421,[_d445],_d749,_d422;bra.uni _L198;_L194: mov.b64 _d747,38654705664;_L193:
 ld.relaxed.gpu.global.u64 _d748,[_d445];_L199: .pragma "nounroll";setp.gt.u64 _p332,_d748,4294967295;@_p332 bra _L198;or.b64 _d424,_d748,_d747;atom.release.gpu.global.cas.b64 _d49,[_d445],_d748,_d424;
-setp.eq.b64 _p333,_d49,_d748;mov.b64 _d748,_d49;@_p333 bra _L198;bra.uni _L199;_L198: @_p322 bra _L197;mov.b32 _r786,0;st.relaxed.gpu.global.u32 [_d730],_r786;_L197:
-ld.acquire.gpu.global.u64 _d749,[_d445];cvt.u32.u64 _r787,_d749;sub.s32 _r1395,_r787,_r79;_L188: setp.lt.u64 _p334,_d749,4294967296;setp.lt.s32 _p335,_r1395,0;mov.b32 _r1397,26;
-and.pred _p336,_p334,_p335;@_p336 bra _L187;{ .reg .b32 tmp; mov.b64 {tmp,_r788},_d749; }setp.gt.u64 _p337,_d749,111669149695;selp.b32 _r107,24,_r788,_p337;mov.b32 _r1396,7;setp.eq.b32 _p338,_r107,10;
-@_p338 bra _L200;setp.eq.b32 _p339,_r107,6;@_p339 bra _L200;setp.ne.b32 _p340,_r107,0;@_p340 bra _L201;mov.b32 _r1396,26;bra.uni _L200;_L201: mov.b32 _r1396,_r107;_L200: setp.eq.b32 _p341,_r1396,26;
-selp.b32 _r1397,0,_r1396,_p341;_L187: setp.ne.b32 _p342,_r1397,26;or.pred _p343,_p583,_p342;selp.b32 _r1398,_r1397,6,_p342;@_p343 bra _L202;mov.u64 _d425,%%globaltimer;sub.s64 _d50,_d425,_d417;
-min.u64 _d426,_d744,3000;setp.gt.u64 _p344,_d426,_d50;@_p344 bra _L203;shr.u64 _d427,_d425,17;cvt.u32.u64 _r789,_d427;or.b32 _r793,_r789,1;add.s64 _d428,_d46,32;
-ld.relaxed.gpu.global.u32 _r792,[_d428];sub.s32 _r790,_r792,_r793;setp.lt.u32 _p345,_r790,3;@_p345 bra _L203;setp.ne.b32 _p346,_r792,0;@_p346 bra _L204;bra.uni _L205;_L204:
-atom.relaxed.gpu.global.cas.b32 _r791,[_d428],_r792,_r793;setp.eq.b32 _p347,_r791,_r792;@_p347 bra _L205;bra.uni _L203;_L205: ld.b64 _d51,[_d46+24];setp.eq.b64 _p348,_d51,0;mov.pred _p584,0;
-@_p348 bra _L206;ld.relaxed.sys.global.u32 _r794,[_d51];setp.ne.b32 _p584,_r794,0;_L206: setp.eq.b32 _p349,_r792,0;xor.pred _p350,_p349,_p584;not.pred _p351,_p350;@_p351 bra _L207;
-selp.b32 _r795,0,_r793,_p584;st.relaxed.gpu.global.u32 [_d428],_r795;_L207: mov.b32 _r1398,10;@_p584 bra _L202;_L203: setp.ge.u64 _p583,_d50,_d744;setp.lt.u64 _p352,_d50,32001;@_p352 bra _L186;
-shr.u64 _d429,_d50,7;min.u64 _d430,_d429,4000;cvt.u32.u64 _r796,_d430;nanosleep.u32 _r796;bra.uni _L186;_L202: mov.u64 _d431,%%globaltimer;sub.s64 _d433,_d431,_d417;setp.lt.u64 _p354,_d433,50000;
-@_p354 bra _L208;atom.relaxed.gpu.global.add.u64 _d432,[_d729],_d433;_L208: setp.gt.u32 _p353,_r1398,25;selp.b32 _r1402,24,_r1398,_p353;setp.eq.b32 _p355,_r1402,0;mov.b32 _r1403,0;@_p355 bra _L209;
-ld.b64 _d434,[_d37+184];setp.eq.b64 _p356,_d434,0;mov.b32 _r1400,0;mov.b32 _r1399,_r1400;@_p356 bra _L210;ld.relaxed.sys.global.u32 _r1399,[_d434];_L210: ld.b64 _d435,[_d37+192];
-ld.b64 _d436,[_d435+8];setp.eq.b64 _p357,_d436,0;@_p357 bra _L211;ld.relaxed.sys.global.u32 _r797,[_d436];shl.b32 _r798,_r797,4;and.b32 _r1400,_r798,65520;_L211:
-ld.acquire.gpu.global.u64 _d437,[_d445];cvt.u32.u64 _r799,_d437;add.s32 _r800,_r1399,_r799;shl.b32 _r801,_r800,17;or.b32 _r802,_r801,_r1400;or.b32 _r1401,_r802,65536;xor.b32 _r803,_r1401,_r1381;
-setp.gt.u32 _p358,_r803,65535;@_p358 bra _L212;setp.gt.u32 _p359,_r803,15;or.pred _p360,_p357,_p359;and.b32 _r804,_r1381,15;selp.b32 _r805,1,0,_p360;add.s32 _r806,_r804,_r805;
-or.b32 _r1401,_r806,_r1401;_L212: shr.u32 _r807,_r1401,3;and.b32 _r808,_r807,1;setp.ne.b32 _p361,_r808,0;setp.ne.b32 _p362,_r1402,6;or.pred _p363,_p362,_p361;ld.b64 _d52,[_d37+192];@_p363 bra _L213;
-ld.b64 _d438,[_d52];shr.u64 _d744,_d438,3;mov.b32 _r1381,_r1401;bra.uni _L150;_L181: ld.relaxed.gpu.global.u64 _d746,[_d445];_L214: .pragma "nounroll";shr.u64 _d44,_d746,32;setp.ne.b64 _p277,_d44,0;
-@_p277 bra _L215;or.b64 _d372,_d746,25769803776;atom.release.gpu.global.cas.b64 _d45,[_d445],_d746,_d372;setp.eq.b64 _p281,_d45,_d746;mov.b32 _r1394,6;mov.b64 _d746,_d45;@_p281 bra _L216;
-bra.uni _L214;_L215: cvt.u32.u64 _r649,_d44;setp.gt.u64 _p278,_d746,111669149695;selp.b32 _r85,24,_r649,_p278;mov.b32 _r1394,7;setp.eq.b32 _p279,_r85,6;@_p279 bra _L216;setp.eq.b32 _p280,_r85,10;
-@_p280 bra _L216;mov.b32 _r1394,_r85;_L216: mov.b64 _d374,4;atom.relaxed.gpu.global.or.b64 _d373,[_d37],_d374;bra.uni _L151;_L213: ld.b64 _d439,[_d52+96];setp.eq.b64 _p364,_d439,0;@_p364 bra _L217;
-add.s64 _d440,_d52,104;mov.b32 _r810,1;atom.relaxed.gpu.global.add.u32 _r809,[_d440],_r810;add.s32 _r108,_r809,1;and.b32 _r109,_r108,15;shl.b32 _r812,_r810,_r109;add.s64 _d455,_d52,108;
-atom.acquire.gpu.global.or.b32 _r811,[_d455],_r812;and.b32 _r813,_r812,_r811;setp.ne.b32 _p365,_r813,0;@_p365 bra _L217;ld.b64 _d456,[_d52+96];mul.wide.u32 _d457,_r109,64;add.s64 _d441,_d456,_d457;
+setp.eq.b64 _p333,_d49,_d748;mov.b64 _d748,_d49;@_p333 bra _L198;bra.uni _L199;_L198: @_p322 bra _L197;mov.b32 _r787,0;st.relaxed.gpu.global.u32 [_d730],_r787;_L197:
+ld.acquire.gpu.global.u64 _d749,[_d445];cvt.u32.u64 _r788,_d749;sub.s32 _r1397,_r788,_r79;_L188: setp.lt.u64 _p334,_d749,4294967296;setp.lt.s32 _p335,_r1397,0;mov.b32 _r1399,26;
+and.pred _p336,_p334,_p335;@_p336 bra _L187;{ .reg .b32 tmp; mov.b64 {tmp,_r789},_d749; }setp.gt.u64 _p337,_d749,111669149695;selp.b32 _r107,24,_r789,_p337;mov.b32 _r1398,7;setp.eq.b32 _p338,_r107,10;
+@_p338 bra _L200;setp.eq.b32 _p339,_r107,6;@_p339 bra _L200;setp.ne.b32 _p340,_r107,0;@_p340 bra _L201;mov.b32 _r1398,26;bra.uni _L200;_L201: mov.b32 _r1398,_r107;_L200: setp.eq.b32 _p341,_r1398,26;
+selp.b32 _r1399,0,_r1398,_p341;_L187: setp.ne.b32 _p342,_r1399,26;or.pred _p343,_p584,_p342;selp.b32 _r1400,_r1399,6,_p342;@_p343 bra _L202;mov.u64 _d425,%%globaltimer;sub.s64 _d50,_d425,_d417;
+min.u64 _d426,_d744,3000;setp.gt.u64 _p344,_d426,_d50;@_p344 bra _L203;shr.u64 _d427,_d425,17;cvt.u32.u64 _r790,_d427;or.b32 _r794,_r790,1;add.s64 _d428,_d46,32;
+ld.relaxed.gpu.global.u32 _r793,[_d428];sub.s32 _r791,_r793,_r794;setp.lt.u32 _p345,_r791,3;@_p345 bra _L203;setp.ne.b32 _p346,_r793,0;@_p346 bra _L204;bra.uni _L205;_L204:
+atom.relaxed.gpu.global.cas.b32 _r792,[_d428],_r793,_r794;setp.eq.b32 _p347,_r792,_r793;@_p347 bra _L205;bra.uni _L203;_L205: ld.b64 _d51,[_d46+24];setp.eq.b64 _p348,_d51,0;mov.pred _p585,0;
+@_p348 bra _L206;ld.relaxed.sys.global.u32 _r795,[_d51];setp.ne.b32 _p585,_r795,0;_L206: setp.eq.b32 _p349,_r793,0;xor.pred _p350,_p349,_p585;not.pred _p351,_p350;@_p351 bra _L207;
+selp.b32 _r796,0,_r794,_p585;st.relaxed.gpu.global.u32 [_d428],_r796;_L207: mov.b32 _r1400,10;@_p585 bra _L202;_L203: setp.ge.u64 _p584,_d50,_d744;setp.lt.u64 _p352,_d50,32001;@_p352 bra _L186;
+shr.u64 _d429,_d50,7;min.u64 _d430,_d429,4000;cvt.u32.u64 _r797,_d430;nanosleep.u32 _r797;bra.uni _L186;_L202: mov.u64 _d431,%%globaltimer;sub.s64 _d433,_d431,_d417;setp.lt.u64 _p354,_d433,50000;
+@_p354 bra _L208;atom.relaxed.gpu.global.add.u64 _d432,[_d729],_d433;_L208: setp.gt.u32 _p353,_r1400,25;selp.b32 _r1404,24,_r1400,_p353;setp.eq.b32 _p355,_r1404,0;mov.b32 _r1405,0;@_p355 bra _L209;
+ld.b64 _d434,[_d37+184];setp.eq.b64 _p356,_d434,0;mov.b32 _r1402,0;mov.b32 _r1401,_r1402;@_p356 bra _L210;ld.relaxed.sys.global.u32 _r1401,[_d434];_L210: ld.b64 _d435,[_d37+192];
+ld.b64 _d436,[_d435+8];setp.eq.b64 _p357,_d436,0;@_p357 bra _L211;ld.relaxed.sys.global.u32 _r798,[_d436];shl.b32 _r799,_r798,4;and.b32 _r1402,_r799,65520;_L211:
+ld.acquire.gpu.global.u64 _d437,[_d445];cvt.u32.u64 _r800,_d437;add.s32 _r801,_r1401,_r800;shl.b32 _r802,_r801,17;or.b32 _r803,_r802,_r1402;or.b32 _r1403,_r803,65536;xor.b32 _r804,_r1403,_r1383;
+setp.gt.u32 _p358,_r804,65535;@_p358 bra _L212;setp.gt.u32 _p359,_r804,15;or.pred _p360,_p357,_p359;and.b32 _r805,_r1383,15;selp.b32 _r806,1,0,_p360;add.s32 _r807,_r805,_r806;
+or.b32 _r1403,_r807,_r1403;_L212: shr.u32 _r808,_r1403,3;and.b32 _r809,_r808,1;setp.ne.b32 _p361,_r809,0;setp.ne.b32 _p362,_r1404,6;or.pred _p363,_p362,_p361;ld.b64 _d52,[_d37+192];@_p363 bra _L213;
+ld.b64 _d438,[_d52];shr.u64 _d744,_d438,3;mov.b32 _r1383,_r1403;bra.uni _L150;_L181: ld.relaxed.gpu.global.u64 _d746,[_d445];_L214: .pragma "nounroll";shr.u64 _d44,_d746,32;setp.ne.b64 _p277,_d44,0;
+@_p277 bra _L215;or.b64 _d372,_d746,25769803776;atom.release.gpu.global.cas.b64 _d45,[_d445],_d746,_d372;setp.eq.b64 _p281,_d45,_d746;mov.b32 _r1396,6;mov.b64 _d746,_d45;@_p281 bra _L216;
+bra.uni _L214;_L215: cvt.u32.u64 _r650,_d44;setp.gt.u64 _p278,_d746,111669149695;selp.b32 _r85,24,_r650,_p278;mov.b32 _r1396,7;setp.eq.b32 _p279,_r85,6;@_p279 bra _L216;setp.eq.b32 _p280,_r85,10;
+@_p280 bra _L216;mov.b32 _r1396,_r85;_L216: mov.b64 _d374,4;atom.relaxed.gpu.global.or.b64 _d373,[_d37],_d374;bra.uni _L151;_L213: ld.b64 _d439,[_d52+96];setp.eq.b64 _p364,_d439,0;@_p364 bra _L217;
+add.s64 _d440,_d52,104;mov.b32 _r811,1;atom.relaxed.gpu.global.add.u32 _r810,[_d440],_r811;add.s32 _r108,_r810,1;and.b32 _r109,_r108,15;shl.b32 _r813,_r811,_r109;add.s64 _d455,_d52,108;
+atom.acquire.gpu.global.or.b32 _r812,[_d455],_r813;and.b32 _r814,_r813,_r812;setp.ne.b32 _p365,_r814,0;@_p365 bra _L217;ld.b64 _d456,[_d52+96];mul.wide.u32 _d457,_r109,64;add.s64 _d441,_d456,_d457;
 mov.b64 _d442,0;st.relaxed.sys.global.u64 [_d441],_d442;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d443,[_d37];shr.u64 _d449,_d443,32;ld.acquire.gpu.global.u64 _d444,[_d445];
 and.b64 _d447,_d444,4294967295;add.s64 _d446,_d441,40;st.relaxed.sys.global.u64 [_d446],_d447;add.s64 _d448,_d441,32;st.relaxed.sys.global.u64 [_d448],_d449;add.s64 _d450,_d441,24;
-st.relaxed.sys.global.u64 [_d450],_d442;add.s64 _d451,_d441,16;st.relaxed.sys.global.u64 [_d451],_d37;shl.b32 _r821,_r1402,16;or.b32 _r822,_r821,774;mov.u32 _r814,%%ctaid.x;mov.u32 _r815,%%ctaid.y;
-mov.u32 _r816,%%ctaid.z;mov.u32 _r817,%%nctaid.y;mad.lo.s32 _r823,_r817,_r816,_r815;mov.u32 _r818,%%nctaid.x;mad.lo.s32 _r824,_r823,_r818,_r814;cvt.u64.u32 _d458,_r824;shl.b64 _d459,_d458,32;
-cvt.u64.u32 _d460,_r822;or.b64 _d453,_d459,_d460;add.s64 _d452,_d441,8;st.relaxed.sys.global.u64 [_d452],_d453;cvt.u64.u32 _d454,_r108;st.release.sys.global.u64 [_d441],_d454;not.b32 _r820,_r812;
-atom.release.gpu.global.and.b32 _r819,[_d455],_r820;_L217: ld.relaxed.gpu.global.u64 _d750,[_d445];_L218: .pragma "nounroll";shr.u64 _d53,_d750,32;setp.ne.b64 _p366,_d53,0;@_p366 bra _L219;
-cvt.u64.u32 _d462,_r1402;shl.b64 _d463,_d462,32;or.b64 _d461,_d750,_d463;atom.release.gpu.global.cas.b64 _d54,[_d445],_d750,_d461;setp.eq.b64 _p370,_d54,_d750;mov.b64 _d750,_d54;@_p370 bra _L220;
-bra.uni _L218;_L219: cvt.u32.u64 _r825,_d53;setp.gt.u64 _p367,_d750,111669149695;selp.b32 _r110,24,_r825,_p367;mov.b32 _r1402,7;setp.eq.b32 _p368,_r110,6;@_p368 bra _L220;setp.eq.b32 _p369,_r110,10;
-@_p369 bra _L220;mov.b32 _r1402,_r110;_L220: mov.b64 _d465,4;atom.relaxed.gpu.global.or.b64 _d464,[_d37],_d465;mov.b32 _r1403,_r1402;_L209: setp.eq.b32 _p371,_r1403,0;selp.b32 _r1446,26,_r1403,_p371;
-_L149: setp.ne.b32 _p372,_r1446,26;@_p372 bra _L147;and.b32 _r616,_r182,1;mov.b64 _d96,%10;setp.ne.b32 _p5,_r616,0;setp.ne.b32 _p373,_r77,0;@_p373 bra _L221;add.s64 _d470,_d37,256;
-ld.relaxed.gpu.global.u32 _r827,[_d470];xor.b32 _r828,_r182,1;add.s32 _r111,_r827,_r828;setp.lt.u32 _p374,_r111,2;selp.b32 _r112,1,3,_p374;ld.b32 _r829,[_d37+168];and.b32 _r830,_r829,1;
-setp.ne.b32 _p375,_r830,0;@_p375 bra _L222;fence.acq_rel.sys;_L222: add.s64 _d471,_d37,128;ld.global.v4.u32 {_r831,_r832,_r833,_r834},[_d471];add.s64 _d472,_d37,144;
-ld.global.v4.u32 {_r835,_r836,_r837,_r838},[_d472];add.s64 _d473,_d37,160;ld.global.v4.u32 {_r115,_r116,_r1404,_r839},[_d473];cvt.u64.u32 _d478,_r831;cvt.u64.u32 _d479,_r832;shl.b64 _d480,_d479,32;
-or.b64 _d751,_d480,_d478;cvt.u64.u32 _d481,_r833;cvt.u64.u32 _d482,_r834;shl.b64 _d483,_d482,32;or.b64 _d60,_d483,_d481;cvt.u64.u32 _d484,_r835;cvt.u64.u32 _d485,_r836;shl.b64 _d486,_d485,32;
-or.b64 _d61,_d486,_d484;cvt.u64.u32 _d487,_r837;cvt.u64.u32 _d488,_r838;shl.b64 _d489,_d488,32;or.b64 _d62,_d489,_d487;cvt.u64.u32 _d55,_r112;mul.lo.s64 _d56,_d55,4294967304;
-mov.u32 _r840,%%lanemask_lt; shr.u32 _r840,_r840,31;cvt.u64.u32 _d57,_r840;or.b64 _d475,_d56,_d57;atom.relaxed.gpu.global.add.u64 _d474,[_d37],_d475;add.s64 _d477,_d37,384;
-ld.acquire.gpu.global.u64 _d476,[_d477];{ .reg .b32 tmp; mov.b64 {tmp,_r113},_d474; }setp.gt.u64 _p376,_d476,4294967295;cvt.u32.u64 _r841,_d476;sub.s32 _r842,_r113,_r115;add.s32 _r114,_r842,_r112;
-sub.s32 _r843,_r841,_r114;setp.lt.s32 _p377,_r843,0;or.pred _p6,_p376,_p377;mov.b32 _r1405,0;not.pred _p378,_p6;@_p378 bra _L223;mov.b32 _r1406,0;mov.b64 _d752,100000;_L224: .pragma "nounroll";
-ld.relaxed.gpu.global.u64 _d490,[_d37];cvt.u32.u64 _r844,_d490;shr.u32 _r845,_r844,3;setp.ne.b32 _p379,_r845,0;{ .reg .b32 tmp; mov.b64 {tmp,_r846},_d490; }sub.s32 _r847,_r846,_r845;
-and.b32 _r848,_r847,31;setp.eq.b32 _p380,_r848,0;selp.b32 _r849,-31,0,_p380;selp.b32 _r850,_r849,0,_p379;add.s32 _r851,_r114,_r845;sub.s32 _r852,_r846,_r851;add.s32 _r853,_r852,_r850;
-setp.gt.s32 _p381,_r853,-1;mov.b32 _r1419,26;@_p381 bra _L225;ld.b64 _d63,[_d37+136];ld.v2.b64 {_d64,_d65},[_d37+144];ld.v4.b32 {_r117,_r118,_r119,_r854},[_d37+160];mov.b64 _d492,2;
+st.relaxed.sys.global.u64 [_d450],_d442;add.s64 _d451,_d441,16;st.relaxed.sys.global.u64 [_d451],_d37;shl.b32 _r822,_r1404,16;or.b32 _r823,_r822,774;mov.u32 _r815,%%ctaid.x;mov.u32 _r816,%%ctaid.y;
+mov.u32 _r817,%%ctaid.z;mov.u32 _r818,%%nctaid.y;mad.lo.s32 _r824,_r818,_r817,_r816;mov.u32 _r819,%%nctaid.x;mad.lo.s32 _r825,_r824,_r819,_r815;cvt.u64.u32 _d458,_r825;shl.b64 _d459,_d458,32;
+cvt.u64.u32 _d460,_r823;or.b64 _d453,_d459,_d460;add.s64 _d452,_d441,8;st.relaxed.sys.global.u64 [_d452],_d453;cvt.u64.u32 _d454,_r108;st.release.sys.global.u64 [_d441],_d454;not.b32 _r821,_r813;
+atom.release.gpu.global.and.b32 _r820,[_d455],_r821;_L217: ld.relaxed.gpu.global.u64 _d750,[_d445];_L218: .pragma "nounroll";shr.u64 _d53,_d750,32;setp.ne.b64 _p366,_d53,0;@_p366 bra _L219;
+cvt.u64.u32 _d462,_r1404;shl.b64 _d463,_d462,32;or.b64 _d461,_d750,_d463;atom.release.gpu.global.cas.b64 _d54,[_d445],_d750,_d461;setp.eq.b64 _p370,_d54,_d750;mov.b64 _d750,_d54;@_p370 bra _L220;
+bra.uni _L218;_L219: cvt.u32.u64 _r826,_d53;setp.gt.u64 _p367,_d750,111669149695;selp.b32 _r110,24,_r826,_p367;mov.b32 _r1404,7;setp.eq.b32 _p368,_r110,6;@_p368 bra _L220;setp.eq.b32 _p369,_r110,10;
+@_p369 bra _L220;mov.b32 _r1404,_r110;_L220: mov.b64 _d465,4;atom.relaxed.gpu.global.or.b64 _d464,[_d37],_d465;mov.b32 _r1405,_r1404;_L209: setp.eq.b32 _p371,_r1405,0;selp.b32 _r1448,26,_r1405,_p371;
+_L149: setp.ne.b32 _p372,_r1448,26;@_p372 bra _L147;and.b32 _r617,_r182,1;mov.b64 _d96,%10;setp.ne.b32 _p5,_r617,0;setp.ne.b32 _p373,_r77,0;@_p373 bra _L221;add.s64 _d470,_d37,256;
+ld.relaxed.gpu.global.u32 _r828,[_d470];xor.b32 _r829,_r182,1;add.s32 _r111,_r828,_r829;setp.lt.u32 _p374,_r111,2;selp.b32 _r112,1,3,_p374;ld.b32 _r830,[_d37+168];and.b32 _r831,_r830,1;
+setp.ne.b32 _p375,_r831,0;@_p375 bra _L222;fence.acq_rel.sys;_L222: add.s64 _d471,_d37,128;ld.global.v4.u32 {_r832,_r833,_r834,_r835},[_d471];add.s64 _d472,_d37,144;
+ld.global.v4.u32 {_r836,_r837,_r838,_r839},[_d472];add.s64 _d473,_d37,160;ld.global.v4.u32 {_r115,_r116,_r1406,_r840},[_d473];cvt.u64.u32 _d478,_r832;cvt.u64.u32 _d479,_r833;shl.b64 _d480,_d479,32;
+or.b64 _d751,_d480,_d478;cvt.u64.u32 _d481,_r834;cvt.u64.u32 _d482,_r835;shl.b64 _d483,_d482,32;or.b64 _d60,_d483,_d481;cvt.u64.u32 _d484,_r836;cvt.u64.u32 _d485,_r837;shl.b64 _d486,_d485,32;
+or.b64 _d61,_d486,_d484;cvt.u64.u32 _d487,_r838;cvt.u64.u32 _d488,_r839;shl.b64 _d489,_d488,32;or.b64 _d62,_d489,_d487;cvt.u64.u32 _d55,_r112;mul.lo.s64 _d56,_d55,4294967304;
+mov.u32 _r841,%%lanemask_lt; shr.u32 _r841,_r841,31;cvt.u64.u32 _d57,_r841;or.b64 _d475,_d56,_d57;atom.relaxed.gpu.global.add.u64 _d474,[_d37],_d475;add.s64 _d477,_d37,384;
+ld.acquire.gpu.global.u64 _d476,[_d477];{ .reg .b32 tmp; mov.b64 {tmp,_r113},_d474; }setp.gt.u64 _p376,_d476,4294967295;cvt.u32.u64 _r842,_d476;sub.s32 _r843,_r113,_r115;add.s32 _r114,_r843,_r112;
+sub.s32 _r844,_r842,_r114;setp.lt.s32 _p377,_r844,0;or.pred _p6,_p376,_p377;mov.b32 _r1407,0;not.pred _p378,_p6;@_p378 bra _L223;mov.b32 _r1408,0;mov.b64 _d752,100000;_L224: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d490,[_d37];cvt.u32.u64 _r845,_d490;shr.u32 _r846,_r845,3;setp.ne.b32 _p379,_r846,0;{ .reg .b32 tmp; mov.b64 {tmp,_r847},_d490; }sub.s32 _r848,_r847,_r846;
+and.b32 _r849,_r848,31;setp.eq.b32 _p380,_r849,0;selp.b32 _r850,-31,0,_p380;selp.b32 _r851,_r850,0,_p379;add.s32 _r852,_r114,_r846;sub.s32 _r853,_r847,_r852;add.s32 _r854,_r853,_r851;
+setp.gt.s32 _p381,_r854,-1;mov.b32 _r1421,26;@_p381 bra _L225;ld.b64 _d63,[_d37+136];ld.v2.b64 {_d64,_d65},[_d37+144];ld.v4.b32 {_r117,_r118,_r119,_r855},[_d37+160];mov.b64 _d492,2;
 atom.release.gpu.global.or.b64 _d491,[_d37],_d492;and.b64 _d493,_d491,2;setp.ne.b64 _p382,_d493,0;@_p382 bra _L225;and.b64 _d494,_d491,1;setp.ne.b64 _p383,_d494,0;not.pred _p384,_p383;
 @_p384 bra _L226;mov.u64 _d753,%%globaltimer;ld.relaxed.gpu.global.u64 _d495,[_d37];and.b64 _d496,_d495,1;setp.ne.b64 _p385,_d496,0;not.pred _p386,_p385;@_p386 bra _L226;bra.uni _L227;_L226:
-mov.b64 _d508,3;atom.acquire.gpu.global.xor.b64 _d507,[_d37],_d508;{ .reg .b32 tmp; mov.b64 {tmp,_r120},_d507; }cvt.u32.u64 _r857,_d507;shr.u32 _r858,_r857,3;sub.s32 _r121,_r120,_r858;
-shr.u64 _d509,_d507,2;and.b64 _d510,_d509,1;setp.ne.b64 _p397,_d510,0;setp.eq.b32 _p398,_r858,0;or.pred _p399,_p397,_p398;mov.b32 _r1412,_r121;@_p399 bra _L228;bra.uni _L229;_L228:
-setp.eq.b32 _p430,_r1412,_r121;@_p430 bra _L230;and.b32 _r141,_r119,1;setp.eq.b32 _p431,_r141,0;@_p431 bra _L231;bra.uni _L232;_L231: fence.acq_rel.gpu;bra.uni _L233;_L234: setp.lt.s32 _p429,_r1410,0;
-@_p429 bra _L229;bra.uni _L228;_L229: .pragma "nounroll";add.s32 _r123,_r117,-1;and.b32 _r859,_r1412,_r123;shr.u32 _r860,_r859,5;mul.wide.u32 _d527,_r860,8;add.s64 _d512,_d63,_d527;
-ld.relaxed.gpu.global.u64 _d511,[_d512];add.s32 _r861,_r1412,32;and.b32 _r862,_r861,_r123;shr.u32 _r863,_r862,5;mul.wide.u32 _d528,_r863,8;add.s64 _d514,_d63,_d528;
-ld.relaxed.gpu.global.u64 _d513,[_d514];add.s32 _r864,_r1412,64;and.b32 _r865,_r864,_r123;shr.u32 _r866,_r865,5;mul.wide.u32 _d529,_r866,8;add.s64 _d516,_d63,_d529;
-ld.relaxed.gpu.global.u64 _d515,[_d516];add.s32 _r867,_r1412,96;and.b32 _r868,_r867,_r123;shr.u32 _r869,_r868,5;mul.wide.u32 _d530,_r869,8;add.s64 _d518,_d63,_d530;
-ld.relaxed.gpu.global.u64 _d517,[_d518];add.s32 _r870,_r1412,128;and.b32 _r871,_r870,_r123;shr.u32 _r872,_r871,5;mul.wide.u32 _d531,_r872,8;add.s64 _d520,_d63,_d531;
-ld.relaxed.gpu.global.u64 _d519,[_d520];add.s32 _r873,_r1412,160;and.b32 _r874,_r873,_r123;shr.u32 _r875,_r874,5;mul.wide.u32 _d532,_r875,8;add.s64 _d522,_d63,_d532;
-ld.relaxed.gpu.global.u64 _d521,[_d522];add.s32 _r876,_r1412,192;and.b32 _r877,_r876,_r123;shr.u32 _r878,_r877,5;mul.wide.u32 _d533,_r878,8;add.s64 _d524,_d63,_d533;
-ld.relaxed.gpu.global.u64 _d523,[_d524];add.s32 _r879,_r1412,224;and.b32 _r880,_r879,_r123;shr.u32 _r881,_r880,5;mul.wide.u32 _d534,_r881,8;add.s64 _d526,_d63,_d534;
-ld.relaxed.gpu.global.u64 _d525,[_d526];cvt.u32.u64 _r882,_d511;max.u32 _r131,_r117,32;and.b32 _r883,_r1412,_r131;setp.ne.b32 _p400,_r883,0;selp.b32 _r884,-1,0,_p400;xor.b32 _r885,_r882,_r884;
-and.b32 _r886,_r1412,31;shr.u32 _r887,_r885,_r886;not.b32 _r132,_r887;setp.eq.b32 _p401,_r132,0;mov.b32 _r1408,32;@_p401 bra _L235;add.s32 _r888,_r132,-1;not.b32 _r889,_r132;and.b32 _r890,_r889,_r888;
-popc.b32 _r1408,_r890;_L235: and.b32 _r130,_r1412,-32;add.s32 _r1412,_r1408,_r1412;sub.s32 _r891,_r1412,_r130;add.s32 _r892,_r891,-32;setp.lt.s32 _p402,_r892,0;@_p402 bra _L236;
-cvt.u32.u64 _r893,_d513;and.b32 _r894,_r1412,_r131;setp.ne.b32 _p403,_r894,0;selp.b32 _r895,-1,0,_p403;xor.b32 _r896,_r893,_r895;and.b32 _r897,_r1412,31;shr.u32 _r898,_r896,_r897;not.b32 _r134,_r898;
-setp.eq.b32 _p404,_r134,0;mov.b32 _r1411,32;@_p404 bra _L237;add.s32 _r899,_r134,-1;not.b32 _r900,_r134;and.b32 _r901,_r900,_r899;popc.b32 _r1411,_r901;_L237: add.s32 _r1412,_r1411,_r1412;_L236:
-sub.s32 _r902,_r1412,_r130;add.s32 _r903,_r902,-64;setp.lt.s32 _p405,_r903,0;@_p405 bra _L238;cvt.u32.u64 _r124,_d515;and.b32 _r904,_r1412,_r131;setp.ne.b32 _p406,_r904,0;selp.b32 _r905,-1,0,_p406;
-xor.b32 _r906,_r124,_r905;and.b32 _r907,_r1412,31;shr.u32 _r908,_r906,_r907;not.b32 _r135,_r908;setp.eq.b32 _p407,_r135,0;mov.b32 _r1413,32;@_p407 bra _L239;add.s32 _r909,_r135,-1;not.b32 _r910,_r135;
-and.b32 _r911,_r910,_r909;popc.b32 _r1413,_r911;_L239: add.s32 _r1412,_r1413,_r1412;_L238: sub.s32 _r912,_r1412,_r130;add.s32 _r913,_r912,-96;setp.lt.s32 _p408,_r913,0;@_p408 bra _L240;
-cvt.u32.u64 _r125,_d517;and.b32 _r914,_r1412,_r131;setp.ne.b32 _p409,_r914,0;selp.b32 _r915,-1,0,_p409;xor.b32 _r916,_r125,_r915;and.b32 _r917,_r1412,31;shr.u32 _r918,_r916,_r917;not.b32 _r136,_r918;
-setp.eq.b32 _p410,_r136,0;mov.b32 _r1414,32;@_p410 bra _L241;add.s32 _r919,_r136,-1;not.b32 _r920,_r136;and.b32 _r921,_r920,_r919;popc.b32 _r1414,_r921;_L241: add.s32 _r1412,_r1414,_r1412;_L240:
-sub.s32 _r922,_r1412,_r130;add.s32 _r923,_r922,-128;setp.lt.s32 _p411,_r923,0;@_p411 bra _L242;cvt.u32.u64 _r126,_d519;and.b32 _r924,_r1412,_r131;setp.ne.b32 _p412,_r924,0;selp.b32 _r925,-1,0,_p412;
-xor.b32 _r926,_r126,_r925;and.b32 _r927,_r1412,31;shr.u32 _r928,_r926,_r927;not.b32 _r137,_r928;setp.eq.b32 _p413,_r137,0;mov.b32 _r1415,32;@_p413 bra _L243;add.s32 _r929,_r137,-1;not.b32 _r930,_r137;
-and.b32 _r931,_r930,_r929;popc.b32 _r1415,_r931;_L243: add.s32 _r1412,_r1415,_r1412;_L242: sub.s32 _r932,_r1412,_r130;add.s32 _r933,_r932,-160;setp.lt.s32 _p414,_r933,0;@_p414 bra _L244;
-cvt.u32.u64 _r127,_d521;and.b32 _r934,_r1412,_r131;setp.ne.b32 _p415,_r934,0;selp.b32 _r935,-1,0,_p415;xor.b32 _r936,_r127,_r935;and.b32 _r937,_r1412,31;shr.u32 _r938,_r936,_r937;not.b32 _r138,_r938;
-setp.eq.b32 _p416,_r138,0;mov.b32 _r1416,32;@_p416 bra _L245;add.s32 _r939,_r138,-1;not.b32 _r940,_r138;and.b32 _r941,_r940,_r939;popc.b32 _r1416,_r941;_L245: add.s32 _r1412,_r1416,_r1412;_L244:
-sub.s32 _r942,_r1412,_r130;add.s32 _r943,_r942,-192;setp.lt.s32 _p417,_r943,0;@_p417 bra _L246;cvt.u32.u64 _r128,_d523;and.b32 _r944,_r1412,_r131;setp.ne.b32 _p418,_r944,0;selp.b32 _r945,-1,0,_p418;
-xor.b32 _r946,_r128,_r945;and.b32 _r947,_r1412,31;shr.u32 _r948,_r946,_r947;not.b32 _r139,_r948;setp.eq.b32 _p419,_r139,0;mov.b32 _r1417,32;@_p419 bra _L247;add.s32 _r949,_r139,-1;not.b32 _r950,_r139;
-and.b32 _r951,_r950,_r949;popc.b32 _r1417,_r951;_L247: add.s32 _r1412,_r1417,_r1412;_L246: sub.s32 _r952,_r1412,_r130;add.s32 _r953,_r952,-224;setp.lt.s32 _p420,_r953,0;@_p420 bra _L248;
-cvt.u32.u64 _r129,_d525;and.b32 _r954,_r1412,_r131;setp.ne.b32 _p421,_r954,0;selp.b32 _r955,-1,0,_p421;xor.b32 _r956,_r129,_r955;and.b32 _r957,_r1412,31;shr.u32 _r958,_r956,_r957;not.b32 _r140,_r958;
-setp.eq.b32 _p422,_r140,0;mov.b32 _r1418,32;@_p422 bra _L249;add.s32 _r959,_r140,-1;not.b32 _r960,_r140;and.b32 _r961,_r960,_r959;popc.b32 _r1418,_r961;_L249: add.s32 _r1412,_r1418,_r1412;_L248:
-add.s32 _r962,_r130,256;setp.ne.b32 _p423,_r1412,_r962;sub.s32 _r1410,_r1412,_r120;setp.lt.s32 _p424,_r1410,0;and.pred _p425,_p423,_p424;@_p425 bra _L250;bra.uni _L234;_L250: and.b32 _r963,_r1412,31;
-or.b32 _r964,_r963,32;mov.b64 _d538,1;shl.b64 _d537,_d538,_r964;and.b32 _r965,_r1412,_r123;shr.u32 _r966,_r965,5;mul.wide.u32 _d539,_r966,8;add.s64 _d536,_d63,_d539;
-atom.relaxed.gpu.global.or.b64 _d535,[_d536],_d537;and.b32 _r967,_r1412,_r131;setp.ne.b32 _p426,_r967,0;cvt.u32.u64 _r968,_d535;selp.b32 _r969,-1,0,_p426;xor.b32 _r970,_r968,_r969;
-shr.u32 _r971,_r970,_r963;not.b32 _r133,_r971;setp.eq.b32 _p427,_r133,0;mov.b32 _r1409,32;@_p427 bra _L251;add.s32 _r972,_r133,-1;not.b32 _r973,_r133;and.b32 _r974,_r973,_r972;popc.b32 _r1409,_r974;
-_L251: setp.eq.b32 _p428,_r1409,0;@_p428 bra _L228;add.s32 _r1412,_r1409,_r1412;sub.s32 _r1410,_r1412,_r120;bra.uni _L234;_L227: mov.b32 _r1407,0;bra.uni _L252;_L253:
+mov.b64 _d508,3;atom.acquire.gpu.global.xor.b64 _d507,[_d37],_d508;{ .reg .b32 tmp; mov.b64 {tmp,_r120},_d507; }cvt.u32.u64 _r858,_d507;shr.u32 _r859,_r858,3;sub.s32 _r121,_r120,_r859;
+shr.u64 _d509,_d507,2;and.b64 _d510,_d509,1;setp.ne.b64 _p397,_d510,0;setp.eq.b32 _p398,_r859,0;or.pred _p399,_p397,_p398;mov.b32 _r1414,_r121;@_p399 bra _L228;bra.uni _L229;_L228:
+setp.eq.b32 _p430,_r1414,_r121;@_p430 bra _L230;and.b32 _r141,_r119,1;setp.eq.b32 _p431,_r141,0;@_p431 bra _L231;bra.uni _L232;_L231: fence.acq_rel.gpu;bra.uni _L233;_L234: setp.lt.s32 _p429,_r1412,0;
+@_p429 bra _L229;bra.uni _L228;_L229: .pragma "nounroll";add.s32 _r123,_r117,-1;and.b32 _r860,_r1414,_r123;shr.u32 _r861,_r860,5;mul.wide.u32 _d527,_r861,8;add.s64 _d512,_d63,_d527;
+ld.relaxed.gpu.global.u64 _d511,[_d512];add.s32 _r862,_r1414,32;and.b32 _r863,_r862,_r123;shr.u32 _r864,_r863,5;mul.wide.u32 _d528,_r864,8;add.s64 _d514,_d63,_d528;
+ld.relaxed.gpu.global.u64 _d513,[_d514];add.s32 _r865,_r1414,64;and.b32 _r866,_r865,_r123;shr.u32 _r867,_r866,5;mul.wide.u32 _d529,_r867,8;add.s64 _d516,_d63,_d529;
+ld.relaxed.gpu.global.u64 _d515,[_d516];add.s32 _r868,_r1414,96;and.b32 _r869,_r868,_r123;shr.u32 _r870,_r869,5;mul.wide.u32 _d530,_r870,8;add.s64 _d518,_d63,_d530;
+ld.relaxed.gpu.global.u64 _d517,[_d518];add.s32 _r871,_r1414,128;and.b32 _r872,_r871,_r123;shr.u32 _r873,_r872,5;mul.wide.u32 _d531,_r873,8;add.s64 _d520,_d63,_d531;
+ld.relaxed.gpu.global.u64 _d519,[_d520];add.s32 _r874,_r1414,160;and.b32 _r875,_r874,_r123;shr.u32 _r876,_r875,5;mul.wide.u32 _d532,_r876,8;add.s64 _d522,_d63,_d532;
+ld.relaxed.gpu.global.u64 _d521,[_d522];add.s32 _r877,_r1414,192;and.b32 _r878,_r877,_r123;shr.u32 _r879,_r878,5;mul.wide.u32 _d533,_r879,8;add.s64 _d524,_d63,_d533;
+ld.relaxed.gpu.global.u64 _d523,[_d524];add.s32 _r880,_r1414,224;and.b32 _r881,_r880,_r123;shr.u32 _r882,_r881,5;mul.wide.u32 _d534,_r882,8;add.s64 _d526,_d63,_d534;
+ld.relaxed.gpu.global.u64 _d525,[_d526];cvt.u32.u64 _r883,_d511;max.u32 _r131,_r117,32;and.b32 _r884,_r1414,_r131;setp.ne.b32 _p400,_r884,0;selp.b32 _r885,-1,0,_p400;xor.b32 _r886,_r883,_r885;
+and.b32 _r887,_r1414,31;shr.u32 _r888,_r886,_r887;not.b32 _r132,_r888;setp.eq.b32 _p401,_r132,0;mov.b32 _r1410,32;@_p401 bra _L235;add.s32 _r889,_r132,-1;not.b32 _r890,_r132;and.b32 _r891,_r890,_r889;
+popc.b32 _r1410,_r891;_L235: and.b32 _r130,_r1414,-32;add.s32 _r1414,_r1410,_r1414;sub.s32 _r892,_r1414,_r130;add.s32 _r893,_r892,-32;setp.lt.s32 _p402,_r893,0;@_p402 bra _L236;
+cvt.u32.u64 _r894,_d513;and.b32 _r895,_r1414,_r131;setp.ne.b32 _p403,_r895,0;selp.b32 _r896,-1,0,_p403;xor.b32 _r897,_r894,_r896;and.b32 _r898,_r1414,31;shr.u32 _r899,_r897,_r898;not.b32 _r134,_r899;
+setp.eq.b32 _p404,_r134,0;mov.b32 _r1413,32;@_p404 bra _L237;add.s32 _r900,_r134,-1;not.b32 _r901,_r134;and.b32 _r902,_r901,_r900;popc.b32 _r1413,_r902;_L237: add.s32 _r1414,_r1413,_r1414;_L236:
+sub.s32 _r903,_r1414,_r130;add.s32 _r904,_r903,-64;setp.lt.s32 _p405,_r904,0;@_p405 bra _L238;cvt.u32.u64 _r124,_d515;and.b32 _r905,_r1414,_r131;setp.ne.b32 _p406,_r905,0;selp.b32 _r906,-1,0,_p406;
+xor.b32 _r907,_r124,_r906;and.b32 _r908,_r1414,31;shr.u32 _r909,_r907,_r908;not.b32 _r135,_r909;setp.eq.b32 _p407,_r135,0;mov.b32 _r1415,32;@_p407 bra _L239;add.s32 _r910,_r135,-1;not.b32 _r911,_r135;
+and.b32 _r912,_r911,_r910;popc.b32 _r1415,_r912;_L239: add.s32 _r1414,_r1415,_r1414;_L238: sub.s32 _r913,_r1414,_r130;add.s32 _r914,_r913,-96;setp.lt.s32 _p408,_r914,0;@_p408 bra _L240;
+cvt.u32.u64 _r125,_d517;and.b32 _r915,_r1414,_r131;setp.ne.b32 _p409,_r915,0;selp.b32 _r916,-1,0,_p409;xor.b32 _r917,_r125,_r916;and.b32 _r918,_r1414,31;shr.u32 _r919,_r917,_r918;not.b32 _r136,_r919;
+setp.eq.b32 _p410,_r136,0;mov.b32 _r1416,32;@_p410 bra _L241;add.s32 _r920,_r136,-1;not.b32 _r921,_r136;and.b32 _r922,_r921,_r920;popc.b32 _r1416,_r922;_L241: add.s32 _r1414,_r1416,_r1414;_L240:
+sub.s32 _r923,_r1414,_r130;add.s32 _r924,_r923,-128;setp.lt.s32 _p411,_r924,0;@_p411 bra _L242;cvt.u32.u64 _r126,_d519;and.b32 _r925,_r1414,_r131;setp.ne.b32 _p412,_r925,0;selp.b32 _r926,-1,0,_p412;
+xor.b32 _r927,_r126,_r926;and.b32 _r928,_r1414,31;shr.u32 _r929,_r927,_r928;not.b32 _r137,_r929;setp.eq.b32 _p413,_r137,0;mov.b32 _r1417,32;@_p413 bra _L243;add.s32 _r930,_r137,-1;not.b32 _r931,_r137;
+and.b32 _r932,_r931,_r930;popc.b32 _r1417,_r932;_L243: add.s32 _r1414,_r1417,_r1414;_L242: sub.s32 _r933,_r1414,_r130;add.s32 _r934,_r933,-160;setp.lt.s32 _p414,_r934,0;@_p414 bra _L244;
+cvt.u32.u64 _r127,_d521;and.b32 _r935,_r1414,_r131;setp.ne.b32 _p415,_r935,0;selp.b32 _r936,-1,0,_p415;xor.b32 _r937,_r127,_r936;and.b32 _r938,_r1414,31;shr.u32 _r939,_r937,_r938;not.b32 _r138,_r939;
+setp.eq.b32 _p416,_r138,0;mov.b32 _r1418,32;@_p416 bra _L245;add.s32 _r940,_r138,-1;not.b32 _r941,_r138;and.b32 _r942,_r941,_r940;popc.b32 _r1418,_r942;_L245: add.s32 _r1414,_r1418,_r1414;_L244:
+sub.s32 _r943,_r1414,_r130;add.s32 _r944,_r943,-192;setp.lt.s32 _p417,_r944,0;@_p417 bra _L246;cvt.u32.u64 _r128,_d523;and.b32 _r945,_r1414,_r131;setp.ne.b32 _p418,_r945,0;selp.b32 _r946,-1,0,_p418;
+xor.b32 _r947,_r128,_r946;and.b32 _r948,_r1414,31;shr.u32 _r949,_r947,_r948;not.b32 _r139,_r949;setp.eq.b32 _p419,_r139,0;mov.b32 _r1419,32;@_p419 bra _L247;add.s32 _r950,_r139,-1;not.b32 _r951,_r139;
+and.b32 _r952,_r951,_r950;popc.b32 _r1419,_r952;_L247: add.s32 _r1414,_r1419,_r1414;_L246: sub.s32 _r953,_r1414,_r130;add.s32 _r954,_r953,-224;setp.lt.s32 _p420,_r954,0;@_p420 bra _L248;
+cvt.u32.u64 _r129,_d525;and.b32 _r955,_r1414,_r131;setp.ne.b32 _p421,_r955,0;selp.b32 _r956,-1,0,_p421;xor.b32 _r957,_r129,_r956;and.b32 _r958,_r1414,31;shr.u32 _r959,_r957,_r958;not.b32 _r140,_r959;
+setp.eq.b32 _p422,_r140,0;mov.b32 _r1420,32;@_p422 bra _L249;add.s32 _r960,_r140,-1;not.b32 _r961,_r140;and.b32 _r962,_r961,_r960;popc.b32 _r1420,_r962;_L249: add.s32 _r1414,_r1420,_r1414;_L248:
+add.s32 _r963,_r130,256;setp.ne.b32 _p423,_r1414,_r963;sub.s32 _r1412,_r1414,_r120;setp.lt.s32 _p424,_r1412,0;and.pred _p425,_p423,_p424;@_p425 bra _L250;bra.uni _L234;_L250: and.b32 _r964,_r1414,31;
+or.b32 _r965,_r964,32;mov.b64 _d538,1;shl.b64 _d537,_d538,_r965;and.b32 _r966,_r1414,_r123;shr.u32 _r967,_r966,5;mul.wide.u32 _d539,_r967,8;add.s64 _d536,_d63,_d539;
+atom.relaxed.gpu.global.or.b64 _d535,[_d536],_d537;and.b32 _r968,_r1414,_r131;setp.ne.b32 _p426,_r968,0;cvt.u32.u64 _r969,_d535;selp.b32 _r970,-1,0,_p426;xor.b32 _r971,_r969,_r970;
+shr.u32 _r972,_r971,_r964;not.b32 _r133,_r972;setp.eq.b32 _p427,_r133,0;mov.b32 _r1411,32;@_p427 bra _L251;add.s32 _r973,_r133,-1;not.b32 _r974,_r133;and.b32 _r975,_r974,_r973;popc.b32 _r1411,_r975;
+_L251: setp.eq.b32 _p428,_r1411,0;@_p428 bra _L228;add.s32 _r1414,_r1411,_r1414;sub.s32 _r1412,_r1414,_r120;bra.uni _L234;_L227: mov.b32 _r1409,0;bra.uni _L252;_L253:
 ld.relaxed.gpu.global.u64 _d502,[_d37];and.b64 _d503,_d502,1;setp.ne.b64 _p390,_d503,0;not.pred _p391,_p390;@_p391 bra _L226;_L252: .pragma "nounroll";mov.u64 _d66,%%globaltimer;
-sub.s64 _d67,_d66,_d753;ld.b64 _d497,[_d37+192];ld.b64 _d498,[_d497];shr.u64 _d499,_d498,3;setp.le.u64 _p387,_d67,_d499;@_p387 bra _L254;add.s32 _r1407,_r1407,1;setp.eq.b32 _p388,_r1407,8;
-mov.b64 _d753,_d66;@_p388 bra _L255;_L254: setp.gt.u64 _p389,_d67,32000;@_p389 bra _L256;bra.uni _L253;_L256: shr.u64 _d500,_d67,7;min.u64 _d501,_d500,4000;cvt.u32.u64 _r855,_d501;nanosleep.u32 _r855;
-bra.uni _L253;_L232: fence.acq_rel.sys;_L233: and.b32 _r976,_r1412,65535;prmt.b32 _r975,_r976,0,0x123U;st.relaxed.sys.global.u32 [_d64],_r975;setp.eq.b64 _p432,_d65,0;@_p432 bra _L230;
-@_p431 bra _L257;bra.uni _L258;_L257: fence.acq_rel.gpu;bra.uni _L259;_L258: fence.acq_rel.sys;_L259: shr.u32 _r977,_r975,8;prmt.b32 _r978,_r118,0,0x123U;shr.u32 _r979,_r978,8;cvt.u64.u32 _d541,_r979;
-shl.b64 _d542,_d541,32;cvt.u64.u32 _d543,_r977;or.b64 _d540,_d542,_d543;st.mmio.relaxed.sys.global.u64 [_d65],_d540;_L230: sub.s32 _r980,_r1412,_r121;mul.wide.u32 _d546,_r980,8;not.b64 _d547,_d546;
-or.b64 _d545,_d547,_d57;atom.release.gpu.global.add.u64 _d544,[_d37],_d545;_L225: mov.u64 _d548,%%globaltimer;ld.b64 _d70,[_d37+192];mov.pred _p585,0;_L260: .pragma "nounroll";
-setp.ne.b32 _p433,_r1419,26;mov.b32 _r1422,_r1419;@_p433 bra _L261;ld.acquire.gpu.global.u64 _d757,[_d477];setp.gt.u64 _p434,_d757,4294967295;cvt.u32.u64 _r981,_d757;sub.s32 _r1420,_r981,_r114;
-setp.gt.s32 _p435,_r1420,-1;or.pred _p436,_p434,_p435;@_p436 bra _L262;ld.b32 _r982,[_d37+168];and.b32 _r142,_r982,1;setp.eq.b32 _p437,_r142,0;@_p437 bra _L263;bra.uni _L264;_L263:
-ld.b64 _d71,[_d37+176];add.s64 _d549,_d71,60;ld.acquire.sys.global.u32 _r986,[_d549];prmt.b32 _r143,_r986,0,0x123U;and.b32 _r987,_r143,240;setp.ne.b32 _p440,_r987,208;@_p440 bra _L265;
-add.s64 _d554,_d71,52;ld.relaxed.sys.global.u32 _r989,[_d554];ld.b64 _d72,[_d37+248];setp.eq.b64 _p442,_d72,0;@_p442 bra _L266;ld.acquire.sys.global.u32 _r991,[_d72];setp.ne.b32 _p443,_r991,0;
-mov.b64 _d755,34359738368;@_p443 bra _L267;_L266: shr.u32 _r990,_r989,24;cvt.u16.u32 _s3,_r990;add.s16 _s15,_s3,-18;setp.lt.u16 _p444,_s15,2;@_p444 bra _L268;mov.b64 _d755,34359738368;
-setp.eq.b16 _p445,_s3,240;@_p445 bra _L267;setp.ne.b16 _p446,_s3,21;@_p446 bra _L269;bra.uni _L267;_L269: mov.b64 _d755,30064771072;bra.uni _L267;_L264: ld.relaxed.gpu.global.u32 _r983,[_d730];
-setp.eq.b32 _p438,_r983,0;@_p438 bra _L270;bra.uni _L271;_L270: mov.b32 _r985,1;atom.relaxed.gpu.global.or.b32 _r984,[_d730],_r985;setp.eq.b32 _p439,_r984,0;@_p439 bra _L263;bra.uni _L271;_L265:
-add.s32 _r988,_r143,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s12},_r988; }cvt.u16.u64 _s13,_d757;setp.eq.b16 _p441,_s12,_s13;@_p441 bra _L272;sub.s16 _s14,_s12,_s13;cvt.u64.u16 _d550,_s14;
+sub.s64 _d67,_d66,_d753;ld.b64 _d497,[_d37+192];ld.b64 _d498,[_d497];shr.u64 _d499,_d498,3;setp.le.u64 _p387,_d67,_d499;@_p387 bra _L254;add.s32 _r1409,_r1409,1;setp.eq.b32 _p388,_r1409,8;
+mov.b64 _d753,_d66;@_p388 bra _L255;_L254: setp.gt.u64 _p389,_d67,32000;@_p389 bra _L256;bra.uni _L253;_L256: shr.u64 _d500,_d67,7;min.u64 _d501,_d500,4000;cvt.u32.u64 _r856,_d501;nanosleep.u32 _r856;
+bra.uni _L253;_L232: fence.acq_rel.sys;_L233: and.b32 _r977,_r1414,65535;prmt.b32 _r976,_r977,0,0x123U;st.relaxed.sys.global.u32 [_d64],_r976;setp.eq.b64 _p432,_d65,0;@_p432 bra _L230;
+@_p431 bra _L257;bra.uni _L258;_L257: fence.acq_rel.gpu;bra.uni _L259;_L258: fence.acq_rel.sys;_L259: shr.u32 _r978,_r976,8;prmt.b32 _r979,_r118,0,0x123U;shr.u32 _r980,_r979,8;cvt.u64.u32 _d541,_r980;
+shl.b64 _d542,_d541,32;cvt.u64.u32 _d543,_r978;or.b64 _d540,_d542,_d543;st.mmio.relaxed.sys.global.u64 [_d65],_d540;_L230: sub.s32 _r981,_r1414,_r121;mul.wide.u32 _d546,_r981,8;not.b64 _d547,_d546;
+or.b64 _d545,_d547,_d57;atom.release.gpu.global.add.u64 _d544,[_d37],_d545;_L225: mov.u64 _d548,%%globaltimer;ld.b64 _d70,[_d37+192];mov.pred _p586,0;_L260: .pragma "nounroll";
+setp.ne.b32 _p433,_r1421,26;mov.b32 _r1424,_r1421;@_p433 bra _L261;ld.acquire.gpu.global.u64 _d757,[_d477];setp.gt.u64 _p434,_d757,4294967295;cvt.u32.u64 _r982,_d757;sub.s32 _r1422,_r982,_r114;
+setp.gt.s32 _p435,_r1422,-1;or.pred _p436,_p434,_p435;@_p436 bra _L262;ld.b32 _r983,[_d37+168];and.b32 _r142,_r983,1;setp.eq.b32 _p437,_r142,0;@_p437 bra _L263;bra.uni _L264;_L263:
+ld.b64 _d71,[_d37+176];add.s64 _d549,_d71,60;ld.acquire.sys.global.u32 _r987,[_d549];prmt.b32 _r143,_r987,0,0x123U;and.b32 _r988,_r143,240;setp.ne.b32 _p440,_r988,208;@_p440 bra _L265;
+add.s64 _d554,_d71,52;ld.relaxed.sys.global.u32 _r990,[_d554];ld.b64 _d72,[_d37+248];setp.eq.b64 _p442,_d72,0;@_p442 bra _L266;ld.acquire.sys.global.u32 _r992,[_d72];setp.ne.b32 _p443,_r992,0;
+mov.b64 _d755,34359738368;@_p443 bra _L267;_L266: shr.u32 _r991,_r990,24;cvt.u16.u32 _s3,_r991;add.s16 _s15,_s3,-18;setp.lt.u16 _p444,_s15,2;@_p444 bra _L268;mov.b64 _d755,34359738368;
+setp.eq.b16 _p445,_s3,240;@_p445 bra _L267;setp.ne.b16 _p446,_s3,21;@_p446 bra _L269;bra.uni _L267;_L269: mov.b64 _d755,30064771072;bra.uni _L267;_L264: ld.relaxed.gpu.global.u32 _r984,[_d730];
+setp.eq.b32 _p438,_r984,0;@_p438 bra _L270;bra.uni _L271;_L270: mov.b32 _r986,1;atom.relaxed.gpu.global.or.b32 _r985,[_d730],_r986;setp.eq.b32 _p439,_r985,0;@_p439 bra _L263;bra.uni _L271;_L265:
+add.s32 _r989,_r143,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s12},_r989; }cvt.u16.u64 _s13,_d757;setp.eq.b16 _p441,_s12,_s13;@_p441 bra _L272;sub.s16 _s14,_s12,_s13;cvt.u64.u16 _d550,_s14;
 add.s64 _d551,_d757,_d550;and.b64 _d553,_d551,4294967295;atom.release.gpu.global.cas.b64 _d552,[_d477],_d757,_d553;bra.uni _L272;_L268: mov.b64 _d755,38654705664;_L267:
 ld.relaxed.gpu.global.u64 _d756,[_d477];_L273: .pragma "nounroll";setp.gt.u64 _p447,_d756,4294967295;@_p447 bra _L272;or.b64 _d555,_d756,_d755;atom.release.gpu.global.cas.b64 _d73,[_d477],_d756,_d555;
-setp.eq.b64 _p448,_d73,_d756;mov.b64 _d756,_d73;@_p448 bra _L272;bra.uni _L273;_L272: @_p437 bra _L271;mov.b32 _r992,0;st.relaxed.gpu.global.u32 [_d730],_r992;_L271:
-ld.acquire.gpu.global.u64 _d757,[_d477];cvt.u32.u64 _r993,_d757;sub.s32 _r1420,_r993,_r114;_L262: setp.lt.u64 _p449,_d757,4294967296;setp.lt.s32 _p450,_r1420,0;mov.b32 _r1422,26;
-and.pred _p451,_p449,_p450;@_p451 bra _L261;{ .reg .b32 tmp; mov.b64 {tmp,_r994},_d757; }setp.gt.u64 _p452,_d757,111669149695;selp.b32 _r144,24,_r994,_p452;mov.b32 _r1421,7;setp.eq.b32 _p453,_r144,10;
-@_p453 bra _L274;setp.eq.b32 _p454,_r144,6;@_p454 bra _L274;setp.ne.b32 _p455,_r144,0;@_p455 bra _L275;mov.b32 _r1421,26;bra.uni _L274;_L275: mov.b32 _r1421,_r144;_L274: setp.eq.b32 _p456,_r1421,26;
-selp.b32 _r1422,0,_r1421,_p456;_L261: setp.ne.b32 _p457,_r1422,26;or.pred _p458,_p585,_p457;selp.b32 _r1423,_r1422,6,_p457;@_p458 bra _L276;mov.u64 _d556,%%globaltimer;sub.s64 _d74,_d556,_d548;
-min.u64 _d557,_d752,3000;setp.gt.u64 _p459,_d557,_d74;@_p459 bra _L277;shr.u64 _d558,_d556,17;cvt.u32.u64 _r995,_d558;or.b32 _r999,_r995,1;add.s64 _d559,_d70,32;
-ld.relaxed.gpu.global.u32 _r998,[_d559];sub.s32 _r996,_r998,_r999;setp.lt.u32 _p460,_r996,3;@_p460 bra _L277;setp.ne.b32 _p461,_r998,0;@_p461 bra _L278;bra.uni _L279;_L278:
-atom.relaxed.gpu.global.cas.b32 _r997,[_d559],_r998,_r999;setp.eq.b32 _p462,_r997,_r998;@_p462 bra _L279;bra.uni _L277;_L279: ld.b64 _d75,[_d70+24];setp.eq.b64 _p463,_d75,0;mov.pred _p586,0;
-@_p463 bra _L280;ld.relaxed.sys.global.u32 _r1000,[_d75];setp.ne.b32 _p586,_r1000,0;_L280: setp.eq.b32 _p464,_r998,0;xor.pred _p465,_p464,_p586;not.pred _p466,_p465;@_p466 bra _L281;
-selp.b32 _r1001,0,_r999,_p586;st.relaxed.gpu.global.u32 [_d559],_r1001;_L281: mov.b32 _r1423,10;@_p586 bra _L276;_L277: setp.ge.u64 _p585,_d74,_d752;setp.lt.u64 _p467,_d74,32001;@_p467 bra _L260;
-shr.u64 _d560,_d74,7;min.u64 _d561,_d560,4000;cvt.u32.u64 _r1002,_d561;nanosleep.u32 _r1002;bra.uni _L260;_L276: mov.u64 _d562,%%globaltimer;sub.s64 _d564,_d562,_d548;setp.lt.u64 _p469,_d564,50000;
-@_p469 bra _L282;atom.relaxed.gpu.global.add.u64 _d563,[_d729],_d564;_L282: setp.gt.u32 _p468,_r1423,25;selp.b32 _r1427,24,_r1423,_p468;setp.eq.b32 _p470,_r1427,0;mov.b32 _r1405,0;@_p470 bra _L283;
-ld.b64 _d565,[_d37+184];setp.eq.b64 _p471,_d565,0;mov.b32 _r1425,0;mov.b32 _r1424,_r1425;@_p471 bra _L284;ld.relaxed.sys.global.u32 _r1424,[_d565];_L284: ld.b64 _d566,[_d37+192];
-ld.b64 _d567,[_d566+8];setp.eq.b64 _p472,_d567,0;@_p472 bra _L285;ld.relaxed.sys.global.u32 _r1003,[_d567];shl.b32 _r1004,_r1003,4;and.b32 _r1425,_r1004,65520;_L285:
-ld.acquire.gpu.global.u64 _d568,[_d477];cvt.u32.u64 _r1005,_d568;add.s32 _r1006,_r1424,_r1005;shl.b32 _r1007,_r1006,17;or.b32 _r1008,_r1007,_r1425;or.b32 _r1426,_r1008,65536;
-xor.b32 _r1009,_r1426,_r1406;setp.gt.u32 _p473,_r1009,65535;@_p473 bra _L286;setp.gt.u32 _p474,_r1009,15;or.pred _p475,_p472,_p474;and.b32 _r1010,_r1406,15;selp.b32 _r1011,1,0,_p475;
-add.s32 _r1012,_r1010,_r1011;or.b32 _r1426,_r1012,_r1426;_L286: shr.u32 _r1013,_r1426,3;and.b32 _r1014,_r1013,1;setp.ne.b32 _p476,_r1014,0;setp.ne.b32 _p477,_r1427,6;or.pred _p478,_p477,_p476;
-ld.b64 _d76,[_d37+192];@_p478 bra _L287;ld.b64 _d569,[_d76];shr.u64 _d752,_d569,3;mov.b32 _r1406,_r1426;bra.uni _L224;_L255: ld.relaxed.gpu.global.u64 _d754,[_d477];_L288: .pragma "nounroll";
-shr.u64 _d68,_d754,32;setp.ne.b64 _p392,_d68,0;@_p392 bra _L289;or.b64 _d504,_d754,25769803776;atom.release.gpu.global.cas.b64 _d69,[_d477],_d754,_d504;setp.eq.b64 _p396,_d69,_d754;mov.b32 _r1419,6;
-mov.b64 _d754,_d69;@_p396 bra _L290;bra.uni _L288;_L289: cvt.u32.u64 _r856,_d68;setp.gt.u64 _p393,_d754,111669149695;selp.b32 _r122,24,_r856,_p393;mov.b32 _r1419,7;setp.eq.b32 _p394,_r122,6;
-@_p394 bra _L290;setp.eq.b32 _p395,_r122,10;@_p395 bra _L290;mov.b32 _r1419,_r122;_L290: mov.b64 _d506,4;atom.relaxed.gpu.global.or.b64 _d505,[_d37],_d506;bra.uni _L225;_L221:
-setp.eq.b64 _p257,_d345,0;add.s64 _d354,_d345,_d95;mov.u32 _r826,%%lanemask_lt; shr.u32 _r826,_r826,31;cvt.u64.u32 _d466,_r826;@_p582 bra _L291;bra.uni _L292;_L291: fence.acq_rel.sys;bra.uni _L293;
+setp.eq.b64 _p448,_d73,_d756;mov.b64 _d756,_d73;@_p448 bra _L272;bra.uni _L273;_L272: @_p437 bra _L271;mov.b32 _r993,0;st.relaxed.gpu.global.u32 [_d730],_r993;_L271:
+ld.acquire.gpu.global.u64 _d757,[_d477];cvt.u32.u64 _r994,_d757;sub.s32 _r1422,_r994,_r114;_L262: setp.lt.u64 _p449,_d757,4294967296;setp.lt.s32 _p450,_r1422,0;mov.b32 _r1424,26;
+and.pred _p451,_p449,_p450;@_p451 bra _L261;{ .reg .b32 tmp; mov.b64 {tmp,_r995},_d757; }setp.gt.u64 _p452,_d757,111669149695;selp.b32 _r144,24,_r995,_p452;mov.b32 _r1423,7;setp.eq.b32 _p453,_r144,10;
+@_p453 bra _L274;setp.eq.b32 _p454,_r144,6;@_p454 bra _L274;setp.ne.b32 _p455,_r144,0;@_p455 bra _L275;mov.b32 _r1423,26;bra.uni _L274;_L275: mov.b32 _r1423,_r144;_L274: setp.eq.b32 _p456,_r1423,26;
+selp.b32 _r1424,0,_r1423,_p456;_L261: setp.ne.b32 _p457,_r1424,26;or.pred _p458,_p586,_p457;selp.b32 _r1425,_r1424,6,_p457;@_p458 bra _L276;mov.u64 _d556,%%globaltimer;sub.s64 _d74,_d556,_d548;
+min.u64 _d557,_d752,3000;setp.gt.u64 _p459,_d557,_d74;@_p459 bra _L277;shr.u64 _d558,_d556,17;cvt.u32.u64 _r996,_d558;or.b32 _r1000,_r996,1;add.s64 _d559,_d70,32;
+ld.relaxed.gpu.global.u32 _r999,[_d559];sub.s32 _r997,_r999,_r1000;setp.lt.u32 _p460,_r997,3;@_p460 bra _L277;setp.ne.b32 _p461,_r999,0;@_p461 bra _L278;bra.uni _L279;_L278:
+atom.relaxed.gpu.global.cas.b32 _r998,[_d559],_r999,_r1000;setp.eq.b32 _p462,_r998,_r999;@_p462 bra _L279;bra.uni _L277;_L279: ld.b64 _d75,[_d70+24];setp.eq.b64 _p463,_d75,0;mov.pred _p587,0;
+@_p463 bra _L280;ld.relaxed.sys.global.u32 _r1001,[_d75];setp.ne.b32 _p587,_r1001,0;_L280: setp.eq.b32 _p464,_r999,0;xor.pred _p465,_p464,_p587;not.pred _p466,_p465;@_p466 bra _L281;
+selp.b32 _r1002,0,_r1000,_p587;st.relaxed.gpu.global.u32 [_d559],_r1002;_L281: mov.b32 _r1425,10;@_p587 bra _L276;_L277: setp.ge.u64 _p586,_d74,_d752;setp.lt.u64 _p467,_d74,32001;@_p467 bra _L260;
+shr.u64 _d560,_d74,7;min.u64 _d561,_d560,4000;cvt.u32.u64 _r1003,_d561;nanosleep.u32 _r1003;bra.uni _L260;_L276: mov.u64 _d562,%%globaltimer;sub.s64 _d564,_d562,_d548;setp.lt.u64 _p469,_d564,50000;
+@_p469 bra _L282;atom.relaxed.gpu.global.add.u64 _d563,[_d729],_d564;_L282: setp.gt.u32 _p468,_r1425,25;selp.b32 _r1429,24,_r1425,_p468;setp.eq.b32 _p470,_r1429,0;mov.b32 _r1407,0;@_p470 bra _L283;
+ld.b64 _d565,[_d37+184];setp.eq.b64 _p471,_d565,0;mov.b32 _r1427,0;mov.b32 _r1426,_r1427;@_p471 bra _L284;ld.relaxed.sys.global.u32 _r1426,[_d565];_L284: ld.b64 _d566,[_d37+192];
+ld.b64 _d567,[_d566+8];setp.eq.b64 _p472,_d567,0;@_p472 bra _L285;ld.relaxed.sys.global.u32 _r1004,[_d567];shl.b32 _r1005,_r1004,4;and.b32 _r1427,_r1005,65520;_L285:
+ld.acquire.gpu.global.u64 _d568,[_d477];cvt.u32.u64 _r1006,_d568;add.s32 _r1007,_r1426,_r1006;shl.b32 _r1008,_r1007,17;or.b32 _r1009,_r1008,_r1427;or.b32 _r1428,_r1009,65536;
+xor.b32 _r1010,_r1428,_r1408;setp.gt.u32 _p473,_r1010,65535;@_p473 bra _L286;setp.gt.u32 _p474,_r1010,15;or.pred _p475,_p472,_p474;and.b32 _r1011,_r1408,15;selp.b32 _r1012,1,0,_p475;
+add.s32 _r1013,_r1011,_r1012;or.b32 _r1428,_r1013,_r1428;_L286: shr.u32 _r1014,_r1428,3;and.b32 _r1015,_r1014,1;setp.ne.b32 _p476,_r1015,0;setp.ne.b32 _p477,_r1429,6;or.pred _p478,_p477,_p476;
+ld.b64 _d76,[_d37+192];@_p478 bra _L287;ld.b64 _d569,[_d76];shr.u64 _d752,_d569,3;mov.b32 _r1408,_r1428;bra.uni _L224;_L255: ld.relaxed.gpu.global.u64 _d754,[_d477];_L288: .pragma "nounroll";
+shr.u64 _d68,_d754,32;setp.ne.b64 _p392,_d68,0;@_p392 bra _L289;or.b64 _d504,_d754,25769803776;atom.release.gpu.global.cas.b64 _d69,[_d477],_d754,_d504;setp.eq.b64 _p396,_d69,_d754;mov.b32 _r1421,6;
+mov.b64 _d754,_d69;@_p396 bra _L290;bra.uni _L288;_L289: cvt.u32.u64 _r857,_d68;setp.gt.u64 _p393,_d754,111669149695;selp.b32 _r122,24,_r857,_p393;mov.b32 _r1421,7;setp.eq.b32 _p394,_r122,6;
+@_p394 bra _L290;setp.eq.b32 _p395,_r122,10;@_p395 bra _L290;mov.b32 _r1421,_r122;_L290: mov.b64 _d506,4;atom.relaxed.gpu.global.or.b64 _d505,[_d37],_d506;bra.uni _L225;_L221:
+setp.eq.b64 _p257,_d345,0;add.s64 _d354,_d345,_d95;mov.u32 _r827,%%lanemask_lt; shr.u32 _r827,_r827,31;cvt.u64.u32 _d466,_r827;@_p583 bra _L291;bra.uni _L292;_L291: fence.acq_rel.sys;bra.uni _L293;
 _L292: fence.acq_rel.gpu;_L293: selp.b64 _d38,0,_d354,_p257;or.b64 _d92,_d96,_d466;@_p5 bra _L294;bra.uni _L295;_L294: atom.relaxed.sys.global.add.u64 _d467,[_d38],_d92;bra.uni _L296;_L295:
-st.relaxed.sys.global.u64 [_d38],_d92;_L296: add.s64 _d468,_d37,512;mov.b64 _d469,0;st.relaxed.gpu.global.u64 [_d468],_d469;mov.b32 _r1446,26;bra.uni _L147;_L287: ld.b64 _d570,[_d76+96];
-setp.eq.b64 _p479,_d570,0;@_p479 bra _L297;add.s64 _d571,_d76,104;mov.b32 _r1016,1;atom.relaxed.gpu.global.add.u32 _r1015,[_d571],_r1016;add.s32 _r145,_r1015,1;and.b32 _r146,_r145,15;
-shl.b32 _r1018,_r1016,_r146;add.s64 _d585,_d76,108;atom.acquire.gpu.global.or.b32 _r1017,[_d585],_r1018;and.b32 _r1019,_r1018,_r1017;setp.ne.b32 _p480,_r1019,0;@_p480 bra _L297;ld.b64 _d586,[_d76+96];
+st.relaxed.sys.global.u64 [_d38],_d92;_L296: add.s64 _d468,_d37,512;mov.b64 _d469,0;st.relaxed.gpu.global.u64 [_d468],_d469;mov.b32 _r1448,26;bra.uni _L147;_L287: ld.b64 _d570,[_d76+96];
+setp.eq.b64 _p479,_d570,0;@_p479 bra _L297;add.s64 _d571,_d76,104;mov.b32 _r1017,1;atom.relaxed.gpu.global.add.u32 _r1016,[_d571],_r1017;add.s32 _r145,_r1016,1;and.b32 _r146,_r145,15;
+shl.b32 _r1019,_r1017,_r146;add.s64 _d585,_d76,108;atom.acquire.gpu.global.or.b32 _r1018,[_d585],_r1019;and.b32 _r1020,_r1019,_r1018;setp.ne.b32 _p480,_r1020,0;@_p480 bra _L297;ld.b64 _d586,[_d76+96];
 mul.wide.u32 _d587,_r146,64;add.s64 _d572,_d586,_d587;mov.b64 _d573,0;st.relaxed.sys.global.u64 [_d572],_d573;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d574,[_d37];shr.u64 _d579,_d574,32;
 ld.acquire.gpu.global.u64 _d575,[_d477];and.b64 _d577,_d575,4294967295;add.s64 _d576,_d572,40;st.relaxed.sys.global.u64 [_d576],_d577;add.s64 _d578,_d572,32;st.relaxed.sys.global.u64 [_d578],_d579;
-add.s64 _d580,_d572,24;st.relaxed.sys.global.u64 [_d580],_d573;add.s64 _d581,_d572,16;st.relaxed.sys.global.u64 [_d581],_d37;shl.b32 _r1027,_r1427,16;or.b32 _r1028,_r1027,774;mov.u32 _r1020,%%ctaid.x;
-mov.u32 _r1021,%%ctaid.y;mov.u32 _r1022,%%ctaid.z;mov.u32 _r1023,%%nctaid.y;mad.lo.s32 _r1029,_r1023,_r1022,_r1021;mov.u32 _r1024,%%nctaid.x;mad.lo.s32 _r1030,_r1029,_r1024,_r1020;
-cvt.u64.u32 _d588,_r1030;shl.b64 _d589,_d588,32;cvt.u64.u32 _d590,_r1028;or.b64 _d583,_d589,_d590;add.s64 _d582,_d572,8;st.relaxed.sys.global.u64 [_d582],_d583;cvt.u64.u32 _d584,_r145;
-st.release.sys.global.u64 [_d572],_d584;not.b32 _r1026,_r1018;atom.release.gpu.global.and.b32 _r1025,[_d585],_r1026;_L297: ld.relaxed.gpu.global.u64 _d758,[_d477];_L298: .pragma "nounroll";
-shr.u64 _d77,_d758,32;setp.ne.b64 _p481,_d77,0;@_p481 bra _L299;cvt.u64.u32 _d592,_r1427;shl.b64 _d593,_d592,32;or.b64 _d591,_d758,_d593;atom.release.gpu.global.cas.b64 _d78,[_d477],_d758,_d591;
-setp.eq.b64 _p485,_d78,_d758;mov.b64 _d758,_d78;@_p485 bra _L300;bra.uni _L298;_L299: cvt.u32.u64 _r1031,_d77;setp.gt.u64 _p482,_d758,111669149695;selp.b32 _r147,24,_r1031,_p482;mov.b32 _r1427,7;
-setp.eq.b32 _p483,_r147,6;@_p483 bra _L300;setp.eq.b32 _p484,_r147,10;@_p484 bra _L300;mov.b32 _r1427,_r147;_L300: mov.b64 _d595,4;atom.relaxed.gpu.global.or.b64 _d594,[_d37],_d595;
-mov.b32 _r1405,_r1427;_L283: ld.v2.b64 {_d751,_d60},[_d37+128];ld.v2.b64 {_d61,_d62},[_d37+144];ld.v4.b32 {_r115,_r116,_r1404,_r1032},[_d37+160];_L223: setp.gt.u32 _p486,_r1405,25;
-selp.b32 _r1433,24,_r1405,_p486;setp.eq.b32 _p487,_r1433,0;mov.pred _p587,0;@_p487 bra _L301;bra.uni _L302;_L301: cvt.u32.u64 _r74,_d343;shl.b32 _r1323,_r116,8;add.s32 _r1429,_r115,-1;
-cvt.u32.u64 _r1327,_d96;{ .reg .b32 tmp; mov.b64 {tmp,_r1328},_d96; }cvt.u32.u64 _r1329,_d36;{ .reg .b32 tmp; mov.b64 {tmp,_r1330},_d36; }prmt.b32 _r1331,_r74,0,0x123U;add.s64 _d728,_d37,544;
-@_p374 bra _L303;bra.uni _L304;_L303: mov.b32 _r1430,0;_L305: and.b32 _r76,_r184,1;shr.u64 _d58,_d474,32;and.b64 _d59,_d474,4294967295;add.s32 _r151,_r1430,_r113;add.s32 _r1097,_r1430,1;
-setp.eq.b32 _p494,_r1097,_r112;selp.b32 _r152,8,0,_p494;and.b32 _r1098,_r151,_r1429;mul.wide.u32 _d611,_r1098,64;add.s64 _d80,_d751,_d611;not.b32 _r1099,_r1430;add.s32 _r153,_r112,_r1099;
-setp.eq.b32 _p495,_r153,0;@_p495 bra _L306;ld.b32 _r1111,[_d37+240];sub.s32 _r1112,_r1111,_r153;ld.b64 _d614,[_d37+232];mul.wide.u32 _d615,_r1112,32;add.s64 _d616,_d614,_d615;ld.b64 _d617,[_d616];
-ld.b64 _d618,[_d616+8];ld.v2.b32 {_r1113,_r1114},[_d616+16];ld.b32 _r1115,[_d616+24];setp.eq.b32 _p496,_r1115,0;cvt.u32.u64 _r1116,_d618;{ .reg .b32 tmp; mov.b64 {tmp,_r1117},_d618; }
-prmt.b32 _r1108,_r1114,0,0x123U;prmt.b32 _r1109,_r1117,0,0x123U;prmt.b32 _r1110,_r1116,0,0x123U;shl.b32 _r1118,_r151,8;and.b32 _r1119,_r1118,16776960;selp.b32 _r1120,16,8,_p496;
-or.b32 _r1121,_r1120,_r1119;cvt.u32.u64 _r1122,_d617;{ .reg .b32 tmp; mov.b64 {tmp,_r1123},_d617; }or.b32 _r1124,_r1323,3;prmt.b32 _r1100,_r1121,0,0x123U;prmt.b32 _r1101,_r1124,0,0x123U;
-shl.b32 _r1125,_r152,24;or.b32 _r1126,_r1125,-2147483648;selp.b32 _r1102,_r1125,_r1126,_p496;mov.b32 _r1103,0;st.global.v4.u32 [_d80],{_r1100,_r1101,_r1102,_r1103};add.s64 _d612,_d80,16;
-prmt.b32 _r1104,_r1123,0,0x123U;prmt.b32 _r1105,_r1122,0,0x123U;prmt.b32 _r1106,_r1113,0,0x123U;st.global.v4.u32 [_d612],{_r1104,_r1105,_r1106,_r1103};add.s64 _d613,_d80,32;mov.b32 _r1107,134217728;
-st.global.v4.u32 [_d613],{_r1107,_r1108,_r1109,_r1110};bra.uni _L307;_L304: sub.s32 _r148,1,_r112;shl.b32 _r1428,_r113,8;mov.b32 _r1430,0;bra.uni _L308;_L309: ld.b32 _r1046,[_d37+240];
-add.s32 _r1047,_r149,_r1046;ld.b64 _d599,[_d37+232];mul.wide.u32 _d600,_r1047,32;add.s64 _d601,_d599,_d600;ld.b64 _d602,[_d601];ld.b64 _d603,[_d601+8];ld.v2.b32 {_r1048,_r1049},[_d601+16];
-ld.b32 _r1050,[_d601+24];setp.eq.b32 _p490,_r1050,0;cvt.u32.u64 _r1051,_d603;{ .reg .b32 tmp; mov.b64 {tmp,_r1052},_d603; }prmt.b32 _r1043,_r1049,0,0x123U;prmt.b32 _r1044,_r1052,0,0x123U;
-prmt.b32 _r1045,_r1051,0,0x123U;and.b32 _r1053,_r1428,16776960;selp.b32 _r1054,16,8,_p490;or.b32 _r1055,_r1054,_r1053;cvt.u32.u64 _r1056,_d602;{ .reg .b32 tmp; mov.b64 {tmp,_r1057},_d602; }
-or.b32 _r1058,_r1323,3;prmt.b32 _r1035,_r1055,0,0x123U;prmt.b32 _r1036,_r1058,0,0x123U;shl.b32 _r1059,_r150,24;or.b32 _r1060,_r1059,-2147483648;selp.b32 _r1037,_r1059,_r1060,_p490;mov.b32 _r1038,0;
-st.global.v4.u32 [_d79],{_r1035,_r1036,_r1037,_r1038};add.s64 _d597,_d79,16;prmt.b32 _r1039,_r1057,0,0x123U;prmt.b32 _r1040,_r1056,0,0x123U;prmt.b32 _r1041,_r1048,0,0x123U;
-st.global.v4.u32 [_d597],{_r1039,_r1040,_r1041,_r1038};add.s64 _d598,_d79,32;mov.b32 _r1042,134217728;st.global.v4.u32 [_d598],{_r1042,_r1043,_r1044,_r1045};_L310: add.s32 _r1430,_r1430,1;
-add.s32 _r1096,_r148,_r1430;add.s32 _r1428,_r1428,256;setp.ne.b32 _p493,_r1096,0;@_p493 bra _L308;bra.uni _L305;_L308: .pragma "nounroll";add.s32 _r149,_r148,_r1430;add.s32 _r1033,_r113,_r1430;
-setp.ne.b32 _p488,_r149,0;setp.eq.b32 _p489,_r149,0;selp.b32 _r150,8,0,_p489;and.b32 _r1034,_r1033,_r1429;mul.wide.u32 _d596,_r1034,64;add.s64 _d79,_d751,_d596;@_p488 bra _L309;@_p5 bra _L311;
-bra.uni _L312;_L311: ld.b64 _d609,[_d37+216];ld.b32 _r1085,[_d37+224];ld.relaxed.gpu.global.u32 _r1072,[_d728];ld.b32 _r1086,[_d37+240];setp.eq.b32 _p491,_r1086,0;or.b32 _r1087,_r1072,_r1430;
-setp.ne.b32 _p492,_r1087,0;selp.b32 _r1088,128,0,_p491;selp.b32 _r1089,128,_r1088,_p492;or.b32 _r1090,_r1089,_r150;prmt.b32 _r1079,_r1328,0,0x123U;prmt.b32 _r1080,_r1327,0,0x123U;
-and.b32 _r1091,_r1428,16776960;or.b32 _r1092,_r1091,18;or.b32 _r1093,_r1323,4;prmt.b32 _r1073,_r1092,0,0x123U;prmt.b32 _r1074,_r1093,0,0x123U;shl.b32 _r1075,_r1090,24;mov.b32 _r1076,0;
-st.global.v4.u32 [_d79],{_r1073,_r1074,_r1075,_r1076};add.s64 _d606,_d79,16;prmt.b32 _r1077,_r1330,0,0x123U;prmt.b32 _r1078,_r1329,0,0x123U;st.global.v4.u32 [_d606],{_r1077,_r1078,_r1331,_r1076};
-add.s64 _d607,_d79,32;st.global.v4.u32 [_d607],{_r1079,_r1080,_r1076,_r1076};add.s64 _d608,_d79,48;add.s64 _d610,_d609,256;cvt.u32.u64 _r1094,_d610;prmt.b32 _r1084,_r1094,0,0x123U;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1095},_d610; }prmt.b32 _r1083,_r1095,0,0x123U;prmt.b32 _r1082,_r1085,0,0x123U;mov.b32 _r1081,134217728;st.global.v4.u32 [_d608],{_r1081,_r1082,_r1083,_r1084};
-bra.uni _L310;_L312: and.b32 _r1068,_r1428,16776960;or.b32 _r1069,_r1068,8;or.b32 _r1070,_r1323,3;prmt.b32 _r1061,_r1069,0,0x123U;prmt.b32 _r1062,_r1070,0,0x123U;shl.b32 _r1071,_r150,24;
-or.b32 _r1063,_r1071,-2147483648;mov.b32 _r1064,0;st.global.v4.u32 [_d79],{_r1061,_r1062,_r1063,_r1064};add.s64 _d604,_d79,16;prmt.b32 _r1065,_r1330,0,0x123U;prmt.b32 _r1066,_r1329,0,0x123U;
-st.global.v4.u32 [_d604],{_r1065,_r1066,_r1331,_r1064};add.s64 _d605,_d79,32;mov.b32 _r1067,134217856;st.global.v4.u32 [_d605],{_r1067,_r1327,_r1328,_r1064};bra.uni _L310;_L306: @_p5 bra _L313;
-bra.uni _L314;_L313: ld.b64 _d624,[_d37+216];ld.b32 _r1152,[_d37+224];ld.relaxed.gpu.global.u32 _r1139,[_d728];ld.b32 _r1153,[_d37+240];setp.eq.b32 _p497,_r1153,0;or.b32 _r1154,_r1139,_r1430;
-setp.ne.b32 _p498,_r1154,0;selp.b32 _r1155,128,0,_p497;selp.b32 _r1156,128,_r1155,_p498;or.b32 _r1157,_r1156,_r152;prmt.b32 _r1146,_r1328,0,0x123U;prmt.b32 _r1147,_r1327,0,0x123U;
-shl.b32 _r1158,_r151,8;and.b32 _r1159,_r1158,16776960;or.b32 _r1160,_r1159,18;or.b32 _r1161,_r1323,4;prmt.b32 _r1140,_r1160,0,0x123U;prmt.b32 _r1141,_r1161,0,0x123U;shl.b32 _r1142,_r1157,24;
-mov.b32 _r1143,0;st.global.v4.u32 [_d80],{_r1140,_r1141,_r1142,_r1143};add.s64 _d621,_d80,16;prmt.b32 _r1144,_r1330,0,0x123U;prmt.b32 _r1145,_r1329,0,0x123U;
-st.global.v4.u32 [_d621],{_r1144,_r1145,_r1331,_r1143};add.s64 _d622,_d80,32;st.global.v4.u32 [_d622],{_r1146,_r1147,_r1143,_r1143};add.s64 _d623,_d80,48;add.s64 _d625,_d624,256;
-cvt.u32.u64 _r1162,_d625;prmt.b32 _r1151,_r1162,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1163},_d625; }prmt.b32 _r1150,_r1163,0,0x123U;prmt.b32 _r1149,_r1152,0,0x123U;mov.b32 _r1148,134217728;
-st.global.v4.u32 [_d623],{_r1148,_r1149,_r1150,_r1151};bra.uni _L307;_L139: ld.relaxed.gpu.global.u64 _d743,[_d143];_L315: .pragma "nounroll";shr.u64 _d34,_d743,32;setp.ne.b64 _p192,_d34,0;
-@_p192 bra _L316;or.b64 _d291,_d743,25769803776;atom.release.gpu.global.cas.b64 _d35,[_d143],_d743,_d291;setp.eq.b64 _p196,_d35,_d743;mov.b32 _r1380,6;mov.b64 _d743,_d35;@_p196 bra _L317;
-bra.uni _L315;_L314: shl.b32 _r1134,_r151,8;and.b32 _r1135,_r1134,16776960;or.b32 _r1136,_r1135,8;or.b32 _r1137,_r1323,3;prmt.b32 _r1127,_r1136,0,0x123U;prmt.b32 _r1128,_r1137,0,0x123U;
-shl.b32 _r1138,_r152,24;or.b32 _r1129,_r1138,-2147483648;mov.b32 _r1130,0;st.global.v4.u32 [_d80],{_r1127,_r1128,_r1129,_r1130};add.s64 _d619,_d80,16;prmt.b32 _r1131,_r1330,0,0x123U;
-prmt.b32 _r1132,_r1329,0,0x123U;st.global.v4.u32 [_d619],{_r1131,_r1132,_r1331,_r1130};add.s64 _d620,_d80,32;mov.b32 _r1133,134217856;st.global.v4.u32 [_d620],{_r1133,_r1327,_r1328,_r1130};_L307:
-setp.eq.b64 _p499,_d59,0;setp.eq.b32 _p500,_r76,0;and.pred _p501,_p499,_p500;and.b32 _r1324,_r1404,1;cvt.u32.u64 _r1325,_d58;add.s32 _r1326,_r113,32;@_p501 bra _L318;bra.uni _L319;_L318:
-and.b64 _d626,_d474,-4294967296;add.s64 _d81,_d626,_d56;or.b64 _d628,_d81,1;atom.relaxed.gpu.global.cas.b64 _d627,[_d37],_d81,_d628;setp.eq.b32 _p504,_r1324,0;@_p504 bra _L320;bra.uni _L321;_L320:
-fence.acq_rel.gpu;bra.uni _L322;_L319: setp.ne.b32 _p502,_r1324,0;not.pred _p503,_p502;@_p503 bra _L323;bra.uni _L324;_L323: fence.acq_rel.gpu;bra.uni _L325;_L321: fence.acq_rel.sys;_L322:
-setp.ne.b64 _p505,_d627,_d81;@_p505 bra _L325;selp.b64 _d650,1,7,_p374;and.b32 _r1172,_r1325,31;shl.b64 _d651,_d650,_r1172;shr.u64 _d656,_d651,32;add.s32 _r1173,_r115,-1;and.b32 _r1174,_r1173,_r113;
-shr.u32 _r1175,_r1174,5;mul.wide.u32 _d652,_r1175,8;add.s64 _d648,_d60,_d652;and.b64 _d649,_d651,4294967295;atom.relaxed.gpu.global.xor.b64 _d647,[_d648],_d649;setp.eq.b64 _p511,_d656,0;
-or.pred _p512,_p374,_p511;@_p512 bra _L326;and.b32 _r1176,_r1173,_r1326;shr.u32 _r1177,_r1176,5;mul.wide.u32 _d653,_r1177,8;add.s64 _d655,_d60,_d653;
-atom.relaxed.gpu.global.xor.b64 _d654,[_d655],_d656;_L326: { .reg .b32 tmp; mov.b64 {tmp,_r1179},_d81; }and.b32 _r1180,_r1179,65535;prmt.b32 _r1178,_r1180,0,0x123U;
-st.relaxed.sys.global.u32 [_d61],_r1178;setp.eq.b64 _p513,_d62,0;@_p513 bra _L327;@_p504 bra _L328;bra.uni _L329;_L328: fence.acq_rel.gpu;bra.uni _L330;_L324: fence.acq_rel.sys;_L325:
-selp.b64 _d632,1,7,_p374;and.b32 _r1164,_r1325,31;shl.b64 _d82,_d632,_r1164;shr.u64 _d636,_d82,32;add.s32 _r1165,_r115,-1;and.b32 _r1166,_r1165,_r113;shr.u32 _r1167,_r1166,5;
-mul.wide.u32 _d633,_r1167,8;add.s64 _d630,_d60,_d633;and.b64 _d631,_d82,4294967295;atom.relaxed.gpu.global.xor.b64 _d629,[_d630],_d631;setp.eq.b64 _p506,_d636,0;or.pred _p507,_p374,_p506;
-and.b32 _r1168,_r1165,_r1326;shr.u32 _r1169,_r1168,5;mul.wide.u32 _d634,_r1169,8;add.s64 _d643,_d60,_d634;mov.b32 _r1431,0;@_p507 bra _L331;atom.relaxed.gpu.global.xor.b64 _d635,[_d643],_d636;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1431},_d635; }_L331: cvt.u32.u64 _r1170,_d636;shr.u64 _d637,_d629,32;and.b64 _d638,_d637,_d82;and.b32 _r155,_r1431,_r1170;setp.ne.b64 _p508,_d638,0;@_p508 bra _L332;
+add.s64 _d580,_d572,24;st.relaxed.sys.global.u64 [_d580],_d573;add.s64 _d581,_d572,16;st.relaxed.sys.global.u64 [_d581],_d37;shl.b32 _r1028,_r1429,16;or.b32 _r1029,_r1028,774;mov.u32 _r1021,%%ctaid.x;
+mov.u32 _r1022,%%ctaid.y;mov.u32 _r1023,%%ctaid.z;mov.u32 _r1024,%%nctaid.y;mad.lo.s32 _r1030,_r1024,_r1023,_r1022;mov.u32 _r1025,%%nctaid.x;mad.lo.s32 _r1031,_r1030,_r1025,_r1021;
+cvt.u64.u32 _d588,_r1031;shl.b64 _d589,_d588,32;cvt.u64.u32 _d590,_r1029;or.b64 _d583,_d589,_d590;add.s64 _d582,_d572,8;st.relaxed.sys.global.u64 [_d582],_d583;cvt.u64.u32 _d584,_r145;
+st.release.sys.global.u64 [_d572],_d584;not.b32 _r1027,_r1019;atom.release.gpu.global.and.b32 _r1026,[_d585],_r1027;_L297: ld.relaxed.gpu.global.u64 _d758,[_d477];_L298: .pragma "nounroll";
+shr.u64 _d77,_d758,32;setp.ne.b64 _p481,_d77,0;@_p481 bra _L299;cvt.u64.u32 _d592,_r1429;shl.b64 _d593,_d592,32;or.b64 _d591,_d758,_d593;atom.release.gpu.global.cas.b64 _d78,[_d477],_d758,_d591;
+setp.eq.b64 _p485,_d78,_d758;mov.b64 _d758,_d78;@_p485 bra _L300;bra.uni _L298;_L299: cvt.u32.u64 _r1032,_d77;setp.gt.u64 _p482,_d758,111669149695;selp.b32 _r147,24,_r1032,_p482;mov.b32 _r1429,7;
+setp.eq.b32 _p483,_r147,6;@_p483 bra _L300;setp.eq.b32 _p484,_r147,10;@_p484 bra _L300;mov.b32 _r1429,_r147;_L300: mov.b64 _d595,4;atom.relaxed.gpu.global.or.b64 _d594,[_d37],_d595;
+mov.b32 _r1407,_r1429;_L283: ld.v2.b64 {_d751,_d60},[_d37+128];ld.v2.b64 {_d61,_d62},[_d37+144];ld.v4.b32 {_r115,_r116,_r1406,_r1033},[_d37+160];_L223: setp.gt.u32 _p486,_r1407,25;
+selp.b32 _r1435,24,_r1407,_p486;setp.eq.b32 _p487,_r1435,0;mov.pred _p588,0;@_p487 bra _L301;bra.uni _L302;_L301: cvt.u32.u64 _r74,_d343;shl.b32 _r1325,_r116,8;add.s32 _r1431,_r115,-1;
+cvt.u32.u64 _r1329,_d96;{ .reg .b32 tmp; mov.b64 {tmp,_r1330},_d96; }cvt.u32.u64 _r1331,_d36;{ .reg .b32 tmp; mov.b64 {tmp,_r1332},_d36; }prmt.b32 _r1333,_r74,0,0x123U;add.s64 _d728,_d37,544;
+@_p374 bra _L303;bra.uni _L304;_L303: mov.b32 _r1432,0;_L305: and.b32 _r76,_r184,1;shr.u64 _d58,_d474,32;and.b64 _d59,_d474,4294967295;add.s32 _r151,_r1432,_r113;add.s32 _r1098,_r1432,1;
+setp.eq.b32 _p494,_r1098,_r112;selp.b32 _r152,8,0,_p494;and.b32 _r1099,_r151,_r1431;mul.wide.u32 _d611,_r1099,64;add.s64 _d80,_d751,_d611;not.b32 _r1100,_r1432;add.s32 _r153,_r112,_r1100;
+setp.eq.b32 _p495,_r153,0;@_p495 bra _L306;ld.b32 _r1112,[_d37+240];sub.s32 _r1113,_r1112,_r153;ld.b64 _d614,[_d37+232];mul.wide.u32 _d615,_r1113,32;add.s64 _d616,_d614,_d615;ld.b64 _d617,[_d616];
+ld.b64 _d618,[_d616+8];ld.v2.b32 {_r1114,_r1115},[_d616+16];ld.b32 _r1116,[_d616+24];setp.eq.b32 _p496,_r1116,0;cvt.u32.u64 _r1117,_d618;{ .reg .b32 tmp; mov.b64 {tmp,_r1118},_d618; }
+prmt.b32 _r1109,_r1115,0,0x123U;prmt.b32 _r1110,_r1118,0,0x123U;prmt.b32 _r1111,_r1117,0,0x123U;shl.b32 _r1119,_r151,8;and.b32 _r1120,_r1119,16776960;selp.b32 _r1121,16,8,_p496;
+or.b32 _r1122,_r1121,_r1120;cvt.u32.u64 _r1123,_d617;{ .reg .b32 tmp; mov.b64 {tmp,_r1124},_d617; }or.b32 _r1125,_r1325,3;prmt.b32 _r1101,_r1122,0,0x123U;prmt.b32 _r1102,_r1125,0,0x123U;
+shl.b32 _r1126,_r152,24;or.b32 _r1127,_r1126,-2147483648;selp.b32 _r1103,_r1126,_r1127,_p496;mov.b32 _r1104,0;st.global.v4.u32 [_d80],{_r1101,_r1102,_r1103,_r1104};add.s64 _d612,_d80,16;
+prmt.b32 _r1105,_r1124,0,0x123U;prmt.b32 _r1106,_r1123,0,0x123U;prmt.b32 _r1107,_r1114,0,0x123U;st.global.v4.u32 [_d612],{_r1105,_r1106,_r1107,_r1104};add.s64 _d613,_d80,32;mov.b32 _r1108,134217728;
+st.global.v4.u32 [_d613],{_r1108,_r1109,_r1110,_r1111};bra.uni _L307;_L304: sub.s32 _r148,1,_r112;shl.b32 _r1430,_r113,8;mov.b32 _r1432,0;bra.uni _L308;_L309: ld.b32 _r1047,[_d37+240];
+add.s32 _r1048,_r149,_r1047;ld.b64 _d599,[_d37+232];mul.wide.u32 _d600,_r1048,32;add.s64 _d601,_d599,_d600;ld.b64 _d602,[_d601];ld.b64 _d603,[_d601+8];ld.v2.b32 {_r1049,_r1050},[_d601+16];
+ld.b32 _r1051,[_d601+24];setp.eq.b32 _p490,_r1051,0;cvt.u32.u64 _r1052,_d603;{ .reg .b32 tmp; mov.b64 {tmp,_r1053},_d603; }prmt.b32 _r1044,_r1050,0,0x123U;prmt.b32 _r1045,_r1053,0,0x123U;
+prmt.b32 _r1046,_r1052,0,0x123U;and.b32 _r1054,_r1430,16776960;selp.b32 _r1055,16,8,_p490;or.b32 _r1056,_r1055,_r1054;cvt.u32.u64 _r1057,_d602;{ .reg .b32 tmp; mov.b64 {tmp,_r1058},_d602; }
+or.b32 _r1059,_r1325,3;prmt.b32 _r1036,_r1056,0,0x123U;prmt.b32 _r1037,_r1059,0,0x123U;shl.b32 _r1060,_r150,24;or.b32 _r1061,_r1060,-2147483648;selp.b32 _r1038,_r1060,_r1061,_p490;mov.b32 _r1039,0;
+st.global.v4.u32 [_d79],{_r1036,_r1037,_r1038,_r1039};add.s64 _d597,_d79,16;prmt.b32 _r1040,_r1058,0,0x123U;prmt.b32 _r1041,_r1057,0,0x123U;prmt.b32 _r1042,_r1049,0,0x123U;
+st.global.v4.u32 [_d597],{_r1040,_r1041,_r1042,_r1039};add.s64 _d598,_d79,32;mov.b32 _r1043,134217728;st.global.v4.u32 [_d598],{_r1043,_r1044,_r1045,_r1046};_L310: add.s32 _r1432,_r1432,1;
+add.s32 _r1097,_r148,_r1432;add.s32 _r1430,_r1430,256;setp.ne.b32 _p493,_r1097,0;@_p493 bra _L308;bra.uni _L305;_L308: .pragma "nounroll";add.s32 _r149,_r148,_r1432;add.s32 _r1034,_r113,_r1432;
+setp.ne.b32 _p488,_r149,0;setp.eq.b32 _p489,_r149,0;selp.b32 _r150,8,0,_p489;and.b32 _r1035,_r1034,_r1431;mul.wide.u32 _d596,_r1035,64;add.s64 _d79,_d751,_d596;@_p488 bra _L309;@_p5 bra _L311;
+bra.uni _L312;_L311: ld.b64 _d609,[_d37+216];ld.b32 _r1086,[_d37+224];ld.relaxed.gpu.global.u32 _r1073,[_d728];ld.b32 _r1087,[_d37+240];setp.eq.b32 _p491,_r1087,0;or.b32 _r1088,_r1073,_r1432;
+setp.ne.b32 _p492,_r1088,0;selp.b32 _r1089,128,0,_p491;selp.b32 _r1090,128,_r1089,_p492;or.b32 _r1091,_r1090,_r150;prmt.b32 _r1080,_r1330,0,0x123U;prmt.b32 _r1081,_r1329,0,0x123U;
+and.b32 _r1092,_r1430,16776960;or.b32 _r1093,_r1092,18;or.b32 _r1094,_r1325,4;prmt.b32 _r1074,_r1093,0,0x123U;prmt.b32 _r1075,_r1094,0,0x123U;shl.b32 _r1076,_r1091,24;mov.b32 _r1077,0;
+st.global.v4.u32 [_d79],{_r1074,_r1075,_r1076,_r1077};add.s64 _d606,_d79,16;prmt.b32 _r1078,_r1332,0,0x123U;prmt.b32 _r1079,_r1331,0,0x123U;st.global.v4.u32 [_d606],{_r1078,_r1079,_r1333,_r1077};
+add.s64 _d607,_d79,32;st.global.v4.u32 [_d607],{_r1080,_r1081,_r1077,_r1077};add.s64 _d608,_d79,48;add.s64 _d610,_d609,256;cvt.u32.u64 _r1095,_d610;prmt.b32 _r1085,_r1095,0,0x123U;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1096},_d610; }prmt.b32 _r1084,_r1096,0,0x123U;prmt.b32 _r1083,_r1086,0,0x123U;mov.b32 _r1082,134217728;st.global.v4.u32 [_d608],{_r1082,_r1083,_r1084,_r1085};
+bra.uni _L310;_L312: and.b32 _r1069,_r1430,16776960;or.b32 _r1070,_r1069,8;or.b32 _r1071,_r1325,3;prmt.b32 _r1062,_r1070,0,0x123U;prmt.b32 _r1063,_r1071,0,0x123U;shl.b32 _r1072,_r150,24;
+or.b32 _r1064,_r1072,-2147483648;mov.b32 _r1065,0;st.global.v4.u32 [_d79],{_r1062,_r1063,_r1064,_r1065};add.s64 _d604,_d79,16;prmt.b32 _r1066,_r1332,0,0x123U;prmt.b32 _r1067,_r1331,0,0x123U;
+st.global.v4.u32 [_d604],{_r1066,_r1067,_r1333,_r1065};add.s64 _d605,_d79,32;mov.b32 _r1068,134217856;st.global.v4.u32 [_d605],{_r1068,_r1329,_r1330,_r1065};bra.uni _L310;_L306: @_p5 bra _L313;
+bra.uni _L314;_L313: ld.b64 _d624,[_d37+216];ld.b32 _r1153,[_d37+224];ld.relaxed.gpu.global.u32 _r1140,[_d728];ld.b32 _r1154,[_d37+240];setp.eq.b32 _p497,_r1154,0;or.b32 _r1155,_r1140,_r1432;
+setp.ne.b32 _p498,_r1155,0;selp.b32 _r1156,128,0,_p497;selp.b32 _r1157,128,_r1156,_p498;or.b32 _r1158,_r1157,_r152;prmt.b32 _r1147,_r1330,0,0x123U;prmt.b32 _r1148,_r1329,0,0x123U;
+shl.b32 _r1159,_r151,8;and.b32 _r1160,_r1159,16776960;or.b32 _r1161,_r1160,18;or.b32 _r1162,_r1325,4;prmt.b32 _r1141,_r1161,0,0x123U;prmt.b32 _r1142,_r1162,0,0x123U;shl.b32 _r1143,_r1158,24;
+mov.b32 _r1144,0;st.global.v4.u32 [_d80],{_r1141,_r1142,_r1143,_r1144};add.s64 _d621,_d80,16;prmt.b32 _r1145,_r1332,0,0x123U;prmt.b32 _r1146,_r1331,0,0x123U;
+st.global.v4.u32 [_d621],{_r1145,_r1146,_r1333,_r1144};add.s64 _d622,_d80,32;st.global.v4.u32 [_d622],{_r1147,_r1148,_r1144,_r1144};add.s64 _d623,_d80,48;add.s64 _d625,_d624,256;
+cvt.u32.u64 _r1163,_d625;prmt.b32 _r1152,_r1163,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1164},_d625; }prmt.b32 _r1151,_r1164,0,0x123U;prmt.b32 _r1150,_r1153,0,0x123U;mov.b32 _r1149,134217728;
+st.global.v4.u32 [_d623],{_r1149,_r1150,_r1151,_r1152};bra.uni _L307;_L139: ld.relaxed.gpu.global.u64 _d743,[_d143];_L315: .pragma "nounroll";shr.u64 _d34,_d743,32;setp.ne.b64 _p192,_d34,0;
+@_p192 bra _L316;or.b64 _d291,_d743,25769803776;atom.release.gpu.global.cas.b64 _d35,[_d143],_d743,_d291;setp.eq.b64 _p196,_d35,_d743;mov.b32 _r1382,6;mov.b64 _d743,_d35;@_p196 bra _L317;
+bra.uni _L315;_L314: shl.b32 _r1135,_r151,8;and.b32 _r1136,_r1135,16776960;or.b32 _r1137,_r1136,8;or.b32 _r1138,_r1325,3;prmt.b32 _r1128,_r1137,0,0x123U;prmt.b32 _r1129,_r1138,0,0x123U;
+shl.b32 _r1139,_r152,24;or.b32 _r1130,_r1139,-2147483648;mov.b32 _r1131,0;st.global.v4.u32 [_d80],{_r1128,_r1129,_r1130,_r1131};add.s64 _d619,_d80,16;prmt.b32 _r1132,_r1332,0,0x123U;
+prmt.b32 _r1133,_r1331,0,0x123U;st.global.v4.u32 [_d619],{_r1132,_r1133,_r1333,_r1131};add.s64 _d620,_d80,32;mov.b32 _r1134,134217856;st.global.v4.u32 [_d620],{_r1134,_r1329,_r1330,_r1131};_L307:
+setp.eq.b64 _p499,_d59,0;setp.eq.b32 _p500,_r76,0;and.pred _p501,_p499,_p500;and.b32 _r1326,_r1406,1;cvt.u32.u64 _r1327,_d58;add.s32 _r1328,_r113,32;@_p501 bra _L318;bra.uni _L319;_L318:
+and.b64 _d626,_d474,-4294967296;add.s64 _d81,_d626,_d56;or.b64 _d628,_d81,1;atom.relaxed.gpu.global.cas.b64 _d627,[_d37],_d81,_d628;setp.eq.b32 _p504,_r1326,0;@_p504 bra _L320;bra.uni _L321;_L320:
+fence.acq_rel.gpu;bra.uni _L322;_L319: setp.ne.b32 _p502,_r1326,0;not.pred _p503,_p502;@_p503 bra _L323;bra.uni _L324;_L323: fence.acq_rel.gpu;bra.uni _L325;_L321: fence.acq_rel.sys;_L322:
+setp.ne.b64 _p505,_d627,_d81;@_p505 bra _L325;selp.b64 _d650,1,7,_p374;and.b32 _r1173,_r1327,31;shl.b64 _d651,_d650,_r1173;shr.u64 _d656,_d651,32;add.s32 _r1174,_r115,-1;and.b32 _r1175,_r1174,_r113;
+shr.u32 _r1176,_r1175,5;mul.wide.u32 _d652,_r1176,8;add.s64 _d648,_d60,_d652;and.b64 _d649,_d651,4294967295;atom.relaxed.gpu.global.xor.b64 _d647,[_d648],_d649;setp.eq.b64 _p511,_d656,0;
+or.pred _p512,_p374,_p511;@_p512 bra _L326;and.b32 _r1177,_r1174,_r1328;shr.u32 _r1178,_r1177,5;mul.wide.u32 _d653,_r1178,8;add.s64 _d655,_d60,_d653;
+atom.relaxed.gpu.global.xor.b64 _d654,[_d655],_d656;_L326: { .reg .b32 tmp; mov.b64 {tmp,_r1180},_d81; }and.b32 _r1181,_r1180,65535;prmt.b32 _r1179,_r1181,0,0x123U;
+st.relaxed.sys.global.u32 [_d61],_r1179;setp.eq.b64 _p513,_d62,0;@_p513 bra _L327;@_p504 bra _L328;bra.uni _L329;_L328: fence.acq_rel.gpu;bra.uni _L330;_L324: fence.acq_rel.sys;_L325:
+selp.b64 _d632,1,7,_p374;and.b32 _r1165,_r1327,31;shl.b64 _d82,_d632,_r1165;shr.u64 _d636,_d82,32;add.s32 _r1166,_r115,-1;and.b32 _r1167,_r1166,_r113;shr.u32 _r1168,_r1167,5;
+mul.wide.u32 _d633,_r1168,8;add.s64 _d630,_d60,_d633;and.b64 _d631,_d82,4294967295;atom.relaxed.gpu.global.xor.b64 _d629,[_d630],_d631;setp.eq.b64 _p506,_d636,0;or.pred _p507,_p374,_p506;
+and.b32 _r1169,_r1166,_r1328;shr.u32 _r1170,_r1169,5;mul.wide.u32 _d634,_r1170,8;add.s64 _d643,_d60,_d634;mov.b32 _r1433,0;@_p507 bra _L331;atom.relaxed.gpu.global.xor.b64 _d635,[_d643],_d636;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1433},_d635; }_L331: cvt.u32.u64 _r1171,_d636;shr.u64 _d637,_d629,32;and.b64 _d638,_d637,_d82;and.b32 _r155,_r1433,_r1171;setp.ne.b64 _p508,_d638,0;@_p508 bra _L332;
 bra.uni _L333;_L332: shl.b64 _d639,_d638,32;not.b64 _d641,_d639;atom.relaxed.gpu.global.and.b64 _d640,[_d630],_d641;_L333: cvt.u32.u64 _r154,_d638;setp.eq.b32 _p509,_r155,0;@_p509 bra _L334;
-cvt.u64.u32 _d645,_r155;shl.b64 _d646,_d645,32;not.b64 _d644,_d646;atom.relaxed.gpu.global.and.b64 _d642,[_d643],_d644;_L334: or.b32 _r1171,_r155,_r154;setp.ne.b32 _p510,_r1171,0;
-or.pred _p587,_p500,_p510;bra.uni _L335;_L316: cvt.u32.u64 _r480,_d34;setp.gt.u64 _p193,_d743,111669149695;selp.b32 _r54,24,_r480,_p193;mov.b32 _r1380,7;setp.eq.b32 _p194,_r54,6;@_p194 bra _L317;
-setp.eq.b32 _p195,_r54,10;@_p195 bra _L317;mov.b32 _r1380,_r54;_L317: mov.b64 _d293,4;atom.relaxed.gpu.global.or.b64 _d292,[_d4],_d293;bra.uni _L14;_L329: fence.acq_rel.sys;_L330:
-shr.u32 _r1181,_r1178,8;prmt.b32 _r1182,_r116,0,0x123U;shr.u32 _r1183,_r1182,8;cvt.u64.u32 _d658,_r1183;shl.b64 _d659,_d658,32;cvt.u64.u32 _d660,_r1181;or.b64 _d657,_d659,_d660;
-st.mmio.relaxed.sys.global.u64 [_d62],_d657;_L327: shl.b64 _d663,_d55,3;not.b64 _d664,_d663;or.b64 _d662,_d57,_d664;atom.release.gpu.global.add.u64 _d661,[_d37],_d662;mov.pred _p587,0;_L335:
-mov.b32 _r1433,0;@_p378 bra _L302;ld.b32 _r1184,[_d37+240];setp.eq.b32 _p514,_r1184,0;@_p514 bra _L302;mov.u64 _d759,%%globaltimer;add.s64 _d670,_d37,540;ld.relaxed.gpu.global.u32 _r1185,[_d670];
-setp.eq.b32 _p515,_r1185,0;@_p515 bra _L302;mov.b32 _r1432,0;bra.uni _L336;_L337: ld.relaxed.gpu.global.u32 _r1187,[_d670];setp.eq.b32 _p519,_r1187,0;mov.b32 _r1433,0;@_p519 bra _L302;_L336:
+cvt.u64.u32 _d645,_r155;shl.b64 _d646,_d645,32;not.b64 _d644,_d646;atom.relaxed.gpu.global.and.b64 _d642,[_d643],_d644;_L334: or.b32 _r1172,_r155,_r154;setp.ne.b32 _p510,_r1172,0;
+or.pred _p588,_p500,_p510;bra.uni _L335;_L316: cvt.u32.u64 _r481,_d34;setp.gt.u64 _p193,_d743,111669149695;selp.b32 _r54,24,_r481,_p193;mov.b32 _r1382,7;setp.eq.b32 _p194,_r54,6;@_p194 bra _L317;
+setp.eq.b32 _p195,_r54,10;@_p195 bra _L317;mov.b32 _r1382,_r54;_L317: mov.b64 _d293,4;atom.relaxed.gpu.global.or.b64 _d292,[_d4],_d293;bra.uni _L14;_L329: fence.acq_rel.sys;_L330:
+shr.u32 _r1182,_r1179,8;prmt.b32 _r1183,_r116,0,0x123U;shr.u32 _r1184,_r1183,8;cvt.u64.u32 _d658,_r1184;shl.b64 _d659,_d658,32;cvt.u64.u32 _d660,_r1182;or.b64 _d657,_d659,_d660;
+st.mmio.relaxed.sys.global.u64 [_d62],_d657;_L327: shl.b64 _d663,_d55,3;not.b64 _d664,_d663;or.b64 _d662,_d57,_d664;atom.release.gpu.global.add.u64 _d661,[_d37],_d662;mov.pred _p588,0;_L335:
+mov.b32 _r1435,0;@_p378 bra _L302;ld.b32 _r1185,[_d37+240];setp.eq.b32 _p514,_r1185,0;@_p514 bra _L302;mov.u64 _d759,%%globaltimer;add.s64 _d670,_d37,540;ld.relaxed.gpu.global.u32 _r1186,[_d670];
+setp.eq.b32 _p515,_r1186,0;@_p515 bra _L302;mov.b32 _r1434,0;bra.uni _L336;_L337: ld.relaxed.gpu.global.u32 _r1188,[_d670];setp.eq.b32 _p519,_r1188,0;mov.b32 _r1435,0;@_p519 bra _L302;_L336:
 .pragma "nounroll";mov.u64 _d83,%%globaltimer;sub.s64 _d84,_d83,_d759;ld.b64 _d665,[_d37+192];ld.b64 _d666,[_d665];shr.u64 _d667,_d666,3;setp.le.u64 _p516,_d84,_d667;@_p516 bra _L338;
-add.s32 _r1432,_r1432,1;setp.eq.b32 _p517,_r1432,8;mov.b32 _r1433,0;mov.b64 _d759,_d83;@_p517 bra _L302;_L338: setp.gt.u64 _p518,_d84,32000;@_p518 bra _L339;bra.uni _L337;_L339: shr.u64 _d668,_d84,7;
-min.u64 _d669,_d668,4000;cvt.u32.u64 _r1186,_d669;nanosleep.u32 _r1186;bra.uni _L337;_L302: setp.eq.b32 _p520,_r1433,0;and.pred _p521,_p520,_p587;selp.b32 _r1446,26,_r1433,_p520;not.pred _p522,_p521;
-@_p522 bra _L147;ld.b64 _d85,[_d37+136];ld.v2.b64 {_d86,_d87},[_d37+144];ld.v4.b32 {_r156,_r157,_r158,_r1188},[_d37+160];mov.b64 _d672,2;atom.release.gpu.global.or.b64 _d671,[_d37],_d672;
-and.b64 _d673,_d671,2;setp.ne.b64 _p523,_d673,0;mov.b32 _r1446,26;@_p523 bra _L147;and.b64 _d674,_d671,1;setp.ne.b64 _p524,_d674,0;not.pred _p525,_p524;@_p525 bra _L340;mov.u64 _d760,%%globaltimer;
+add.s32 _r1434,_r1434,1;setp.eq.b32 _p517,_r1434,8;mov.b32 _r1435,0;mov.b64 _d759,_d83;@_p517 bra _L302;_L338: setp.gt.u64 _p518,_d84,32000;@_p518 bra _L339;bra.uni _L337;_L339: shr.u64 _d668,_d84,7;
+min.u64 _d669,_d668,4000;cvt.u32.u64 _r1187,_d669;nanosleep.u32 _r1187;bra.uni _L337;_L302: setp.eq.b32 _p520,_r1435,0;and.pred _p521,_p520,_p588;selp.b32 _r1448,26,_r1435,_p520;not.pred _p522,_p521;
+@_p522 bra _L147;ld.b64 _d85,[_d37+136];ld.v2.b64 {_d86,_d87},[_d37+144];ld.v4.b32 {_r156,_r157,_r158,_r1189},[_d37+160];mov.b64 _d672,2;atom.release.gpu.global.or.b64 _d671,[_d37],_d672;
+and.b64 _d673,_d671,2;setp.ne.b64 _p523,_d673,0;mov.b32 _r1448,26;@_p523 bra _L147;and.b64 _d674,_d671,1;setp.ne.b64 _p524,_d674,0;not.pred _p525,_p524;@_p525 bra _L340;mov.u64 _d760,%%globaltimer;
 ld.relaxed.gpu.global.u64 _d675,[_d37];and.b64 _d676,_d675,1;setp.ne.b64 _p526,_d676,0;not.pred _p527,_p526;@_p527 bra _L340;bra.uni _L341;_L340: mov.b64 _d688,3;
-atom.acquire.gpu.global.xor.b64 _d687,[_d37],_d688;{ .reg .b32 tmp; mov.b64 {tmp,_r159},_d687; }cvt.u32.u64 _r1191,_d687;shr.u32 _r1192,_r1191,3;sub.s32 _r160,_r159,_r1192;shr.u64 _d689,_d687,2;
-and.b64 _d690,_d689,1;setp.ne.b64 _p538,_d690,0;setp.eq.b32 _p539,_r1192,0;or.pred _p540,_p538,_p539;mov.b32 _r1439,_r160;@_p540 bra _L342;bra.uni _L343;_L342: setp.eq.b32 _p571,_r1439,_r160;
-@_p571 bra _L344;and.b32 _r180,_r158,1;setp.eq.b32 _p572,_r180,0;@_p572 bra _L345;bra.uni _L346;_L345: fence.acq_rel.gpu;bra.uni _L347;_L348: setp.lt.s32 _p570,_r1437,0;@_p570 bra _L343;bra.uni _L342;
-_L343: .pragma "nounroll";add.s32 _r162,_r156,-1;and.b32 _r1193,_r1439,_r162;shr.u32 _r1194,_r1193,5;mul.wide.u32 _d707,_r1194,8;add.s64 _d692,_d85,_d707;ld.relaxed.gpu.global.u64 _d691,[_d692];
-add.s32 _r1195,_r1439,32;and.b32 _r1196,_r1195,_r162;shr.u32 _r1197,_r1196,5;mul.wide.u32 _d708,_r1197,8;add.s64 _d694,_d85,_d708;ld.relaxed.gpu.global.u64 _d693,[_d694];add.s32 _r1198,_r1439,64;
-and.b32 _r1199,_r1198,_r162;shr.u32 _r1200,_r1199,5;mul.wide.u32 _d709,_r1200,8;add.s64 _d696,_d85,_d709;ld.relaxed.gpu.global.u64 _d695,[_d696];add.s32 _r1201,_r1439,96;and.b32 _r1202,_r1201,_r162;
-shr.u32 _r1203,_r1202,5;mul.wide.u32 _d710,_r1203,8;add.s64 _d698,_d85,_d710;ld.relaxed.gpu.global.u64 _d697,[_d698];add.s32 _r1204,_r1439,128;and.b32 _r1205,_r1204,_r162;shr.u32 _r1206,_r1205,5;
-mul.wide.u32 _d711,_r1206,8;add.s64 _d700,_d85,_d711;ld.relaxed.gpu.global.u64 _d699,[_d700];add.s32 _r1207,_r1439,160;and.b32 _r1208,_r1207,_r162;shr.u32 _r1209,_r1208,5;mul.wide.u32 _d712,_r1209,8;
-add.s64 _d702,_d85,_d712;ld.relaxed.gpu.global.u64 _d701,[_d702];add.s32 _r1210,_r1439,192;and.b32 _r1211,_r1210,_r162;shr.u32 _r1212,_r1211,5;mul.wide.u32 _d713,_r1212,8;add.s64 _d704,_d85,_d713;
-ld.relaxed.gpu.global.u64 _d703,[_d704];add.s32 _r1213,_r1439,224;and.b32 _r1214,_r1213,_r162;shr.u32 _r1215,_r1214,5;mul.wide.u32 _d714,_r1215,8;add.s64 _d706,_d85,_d714;
-ld.relaxed.gpu.global.u64 _d705,[_d706];cvt.u32.u64 _r1216,_d691;max.u32 _r170,_r156,32;and.b32 _r1217,_r1439,_r170;setp.ne.b32 _p541,_r1217,0;selp.b32 _r1218,-1,0,_p541;xor.b32 _r1219,_r1216,_r1218;
-and.b32 _r1220,_r1439,31;shr.u32 _r1221,_r1219,_r1220;not.b32 _r171,_r1221;setp.eq.b32 _p542,_r171,0;mov.b32 _r1435,32;@_p542 bra _L349;add.s32 _r1222,_r171,-1;not.b32 _r1223,_r171;
-and.b32 _r1224,_r1223,_r1222;popc.b32 _r1435,_r1224;_L349: and.b32 _r169,_r1439,-32;add.s32 _r1439,_r1435,_r1439;sub.s32 _r1225,_r1439,_r169;add.s32 _r1226,_r1225,-32;setp.lt.s32 _p543,_r1226,0;
-@_p543 bra _L350;cvt.u32.u64 _r1227,_d693;and.b32 _r1228,_r1439,_r170;setp.ne.b32 _p544,_r1228,0;selp.b32 _r1229,-1,0,_p544;xor.b32 _r1230,_r1227,_r1229;and.b32 _r1231,_r1439,31;
-shr.u32 _r1232,_r1230,_r1231;not.b32 _r173,_r1232;setp.eq.b32 _p545,_r173,0;mov.b32 _r1438,32;@_p545 bra _L351;add.s32 _r1233,_r173,-1;not.b32 _r1234,_r173;and.b32 _r1235,_r1234,_r1233;
-popc.b32 _r1438,_r1235;_L351: add.s32 _r1439,_r1438,_r1439;_L350: sub.s32 _r1236,_r1439,_r169;add.s32 _r1237,_r1236,-64;setp.lt.s32 _p546,_r1237,0;@_p546 bra _L352;cvt.u32.u64 _r163,_d695;
-and.b32 _r1238,_r1439,_r170;setp.ne.b32 _p547,_r1238,0;selp.b32 _r1239,-1,0,_p547;xor.b32 _r1240,_r163,_r1239;and.b32 _r1241,_r1439,31;shr.u32 _r1242,_r1240,_r1241;not.b32 _r174,_r1242;
-setp.eq.b32 _p548,_r174,0;mov.b32 _r1440,32;@_p548 bra _L353;add.s32 _r1243,_r174,-1;not.b32 _r1244,_r174;and.b32 _r1245,_r1244,_r1243;popc.b32 _r1440,_r1245;_L353: add.s32 _r1439,_r1440,_r1439;_L352:
-sub.s32 _r1246,_r1439,_r169;add.s32 _r1247,_r1246,-96;setp.lt.s32 _p549,_r1247,0;@_p549 bra _L354;cvt.u32.u64 _r164,_d697;and.b32 _r1248,_r1439,_r170;setp.ne.b32 _p550,_r1248,0;
-selp.b32 _r1249,-1,0,_p550;xor.b32 _r1250,_r164,_r1249;and.b32 _r1251,_r1439,31;shr.u32 _r1252,_r1250,_r1251;not.b32 _r175,_r1252;setp.eq.b32 _p551,_r175,0;mov.b32 _r1441,32;@_p551 bra _L355;
-add.s32 _r1253,_r175,-1;not.b32 _r1254,_r175;and.b32 _r1255,_r1254,_r1253;popc.b32 _r1441,_r1255;_L355: add.s32 _r1439,_r1441,_r1439;_L354: sub.s32 _r1256,_r1439,_r169;add.s32 _r1257,_r1256,-128;
-setp.lt.s32 _p552,_r1257,0;@_p552 bra _L356;cvt.u32.u64 _r165,_d699;and.b32 _r1258,_r1439,_r170;setp.ne.b32 _p553,_r1258,0;selp.b32 _r1259,-1,0,_p553;xor.b32 _r1260,_r165,_r1259;
-and.b32 _r1261,_r1439,31;shr.u32 _r1262,_r1260,_r1261;not.b32 _r176,_r1262;setp.eq.b32 _p554,_r176,0;mov.b32 _r1442,32;@_p554 bra _L357;add.s32 _r1263,_r176,-1;not.b32 _r1264,_r176;
-and.b32 _r1265,_r1264,_r1263;popc.b32 _r1442,_r1265;_L357: add.s32 _r1439,_r1442,_r1439;_L356: sub.s32 _r1266,_r1439,_r169;add.s32 _r1267,_r1266,-160;setp.lt.s32 _p555,_r1267,0;@_p555 bra _L358;
-cvt.u32.u64 _r166,_d701;and.b32 _r1268,_r1439,_r170;setp.ne.b32 _p556,_r1268,0;selp.b32 _r1269,-1,0,_p556;xor.b32 _r1270,_r166,_r1269;and.b32 _r1271,_r1439,31;shr.u32 _r1272,_r1270,_r1271;
-not.b32 _r177,_r1272;setp.eq.b32 _p557,_r177,0;mov.b32 _r1443,32;@_p557 bra _L359;add.s32 _r1273,_r177,-1;not.b32 _r1274,_r177;and.b32 _r1275,_r1274,_r1273;popc.b32 _r1443,_r1275;_L359:
-add.s32 _r1439,_r1443,_r1439;_L358: sub.s32 _r1276,_r1439,_r169;add.s32 _r1277,_r1276,-192;setp.lt.s32 _p558,_r1277,0;@_p558 bra _L360;cvt.u32.u64 _r167,_d703;and.b32 _r1278,_r1439,_r170;
-setp.ne.b32 _p559,_r1278,0;selp.b32 _r1279,-1,0,_p559;xor.b32 _r1280,_r167,_r1279;and.b32 _r1281,_r1439,31;shr.u32 _r1282,_r1280,_r1281;not.b32 _r178,_r1282;setp.eq.b32 _p560,_r178,0;
-mov.b32 _r1444,32;@_p560 bra _L361;add.s32 _r1283,_r178,-1;not.b32 _r1284,_r178;and.b32 _r1285,_r1284,_r1283;popc.b32 _r1444,_r1285;_L361: add.s32 _r1439,_r1444,_r1439;_L360:
-sub.s32 _r1286,_r1439,_r169;add.s32 _r1287,_r1286,-224;setp.lt.s32 _p561,_r1287,0;@_p561 bra _L362;cvt.u32.u64 _r168,_d705;and.b32 _r1288,_r1439,_r170;setp.ne.b32 _p562,_r1288,0;
-selp.b32 _r1289,-1,0,_p562;xor.b32 _r1290,_r168,_r1289;and.b32 _r1291,_r1439,31;shr.u32 _r1292,_r1290,_r1291;not.b32 _r179,_r1292;setp.eq.b32 _p563,_r179,0;mov.b32 _r1445,32;@_p563 bra _L363;
-add.s32 _r1293,_r179,-1;not.b32 _r1294,_r179;and.b32 _r1295,_r1294,_r1293;popc.b32 _r1445,_r1295;_L363: add.s32 _r1439,_r1445,_r1439;_L362: add.s32 _r1296,_r169,256;setp.ne.b32 _p564,_r1439,_r1296;
-sub.s32 _r1437,_r1439,_r159;setp.lt.s32 _p565,_r1437,0;and.pred _p566,_p564,_p565;@_p566 bra _L364;bra.uni _L348;_L364: and.b32 _r1297,_r1439,31;or.b32 _r1298,_r1297,32;mov.b64 _d718,1;
-shl.b64 _d717,_d718,_r1298;and.b32 _r1299,_r1439,_r162;shr.u32 _r1300,_r1299,5;mul.wide.u32 _d719,_r1300,8;add.s64 _d716,_d85,_d719;atom.relaxed.gpu.global.or.b64 _d715,[_d716],_d717;
-and.b32 _r1301,_r1439,_r170;setp.ne.b32 _p567,_r1301,0;cvt.u32.u64 _r1302,_d715;selp.b32 _r1303,-1,0,_p567;xor.b32 _r1304,_r1302,_r1303;shr.u32 _r1305,_r1304,_r1297;not.b32 _r172,_r1305;
-setp.eq.b32 _p568,_r172,0;mov.b32 _r1436,32;@_p568 bra _L365;add.s32 _r1306,_r172,-1;not.b32 _r1307,_r172;and.b32 _r1308,_r1307,_r1306;popc.b32 _r1436,_r1308;_L365: setp.eq.b32 _p569,_r1436,0;
-@_p569 bra _L342;add.s32 _r1439,_r1436,_r1439;sub.s32 _r1437,_r1439,_r159;bra.uni _L348;_L341: mov.b32 _r1434,0;bra.uni _L366;_L367: ld.relaxed.gpu.global.u64 _d682,[_d37];and.b64 _d683,_d682,1;
+atom.acquire.gpu.global.xor.b64 _d687,[_d37],_d688;{ .reg .b32 tmp; mov.b64 {tmp,_r159},_d687; }cvt.u32.u64 _r1192,_d687;shr.u32 _r1193,_r1192,3;sub.s32 _r160,_r159,_r1193;shr.u64 _d689,_d687,2;
+and.b64 _d690,_d689,1;setp.ne.b64 _p538,_d690,0;setp.eq.b32 _p539,_r1193,0;or.pred _p540,_p538,_p539;mov.b32 _r1441,_r160;@_p540 bra _L342;bra.uni _L343;_L342: setp.eq.b32 _p571,_r1441,_r160;
+@_p571 bra _L344;and.b32 _r180,_r158,1;setp.eq.b32 _p572,_r180,0;@_p572 bra _L345;bra.uni _L346;_L345: fence.acq_rel.gpu;bra.uni _L347;_L348: setp.lt.s32 _p570,_r1439,0;@_p570 bra _L343;bra.uni _L342;
+_L343: .pragma "nounroll";add.s32 _r162,_r156,-1;and.b32 _r1194,_r1441,_r162;shr.u32 _r1195,_r1194,5;mul.wide.u32 _d707,_r1195,8;add.s64 _d692,_d85,_d707;ld.relaxed.gpu.global.u64 _d691,[_d692];
+add.s32 _r1196,_r1441,32;and.b32 _r1197,_r1196,_r162;shr.u32 _r1198,_r1197,5;mul.wide.u32 _d708,_r1198,8;add.s64 _d694,_d85,_d708;ld.relaxed.gpu.global.u64 _d693,[_d694];add.s32 _r1199,_r1441,64;
+and.b32 _r1200,_r1199,_r162;shr.u32 _r1201,_r1200,5;mul.wide.u32 _d709,_r1201,8;add.s64 _d696,_d85,_d709;ld.relaxed.gpu.global.u64 _d695,[_d696];add.s32 _r1202,_r1441,96;and.b32 _r1203,_r1202,_r162;
+shr.u32 _r1204,_r1203,5;mul.wide.u32 _d710,_r1204,8;add.s64 _d698,_d85,_d710;ld.relaxed.gpu.global.u64 _d697,[_d698];add.s32 _r1205,_r1441,128;and.b32 _r1206,_r1205,_r162;shr.u32 _r1207,_r1206,5;
+mul.wide.u32 _d711,_r1207,8;add.s64 _d700,_d85,_d711;ld.relaxed.gpu.global.u64 _d699,[_d700];add.s32 _r1208,_r1441,160;and.b32 _r1209,_r1208,_r162;shr.u32 _r1210,_r1209,5;mul.wide.u32 _d712,_r1210,8;
+add.s64 _d702,_d85,_d712;ld.relaxed.gpu.global.u64 _d701,[_d702];add.s32 _r1211,_r1441,192;and.b32 _r1212,_r1211,_r162;shr.u32 _r1213,_r1212,5;mul.wide.u32 _d713,_r1213,8;add.s64 _d704,_d85,_d713;
+ld.relaxed.gpu.global.u64 _d703,[_d704];add.s32 _r1214,_r1441,224;and.b32 _r1215,_r1214,_r162;shr.u32 _r1216,_r1215,5;mul.wide.u32 _d714,_r1216,8;add.s64 _d706,_d85,_d714;
+ld.relaxed.gpu.global.u64 _d705,[_d706];cvt.u32.u64 _r1217,_d691;max.u32 _r170,_r156,32;and.b32 _r1218,_r1441,_r170;setp.ne.b32 _p541,_r1218,0;selp.b32 _r1219,-1,0,_p541;xor.b32 _r1220,_r1217,_r1219;
+and.b32 _r1221,_r1441,31;shr.u32 _r1222,_r1220,_r1221;not.b32 _r171,_r1222;setp.eq.b32 _p542,_r171,0;mov.b32 _r1437,32;@_p542 bra _L349;add.s32 _r1223,_r171,-1;not.b32 _r1224,_r171;
+and.b32 _r1225,_r1224,_r1223;popc.b32 _r1437,_r1225;_L349: and.b32 _r169,_r1441,-32;add.s32 _r1441,_r1437,_r1441;sub.s32 _r1226,_r1441,_r169;add.s32 _r1227,_r1226,-32;setp.lt.s32 _p543,_r1227,0;
+@_p543 bra _L350;cvt.u32.u64 _r1228,_d693;and.b32 _r1229,_r1441,_r170;setp.ne.b32 _p544,_r1229,0;selp.b32 _r1230,-1,0,_p544;xor.b32 _r1231,_r1228,_r1230;and.b32 _r1232,_r1441,31;
+shr.u32 _r1233,_r1231,_r1232;not.b32 _r173,_r1233;setp.eq.b32 _p545,_r173,0;mov.b32 _r1440,32;@_p545 bra _L351;add.s32 _r1234,_r173,-1;not.b32 _r1235,_r173;and.b32 _r1236,_r1235,_r1234;
+popc.b32 _r1440,_r1236;_L351: add.s32 _r1441,_r1440,_r1441;_L350: sub.s32 _r1237,_r1441,_r169;add.s32 _r1238,_r1237,-64;setp.lt.s32 _p546,_r1238,0;@_p546 bra _L352;cvt.u32.u64 _r163,_d695;
+and.b32 _r1239,_r1441,_r170;setp.ne.b32 _p547,_r1239,0;selp.b32 _r1240,-1,0,_p547;xor.b32 _r1241,_r163,_r1240;and.b32 _r1242,_r1441,31;shr.u32 _r1243,_r1241,_r1242;not.b32 _r174,_r1243;
+setp.eq.b32 _p548,_r174,0;mov.b32 _r1442,32;@_p548 bra _L353;add.s32 _r1244,_r174,-1;not.b32 _r1245,_r174;and.b32 _r1246,_r1245,_r1244;popc.b32 _r1442,_r1246;_L353: add.s32 _r1441,_r1442,_r1441;_L352:
+sub.s32 _r1247,_r1441,_r169;add.s32 _r1248,_r1247,-96;setp.lt.s32 _p549,_r1248,0;@_p549 bra _L354;cvt.u32.u64 _r164,_d697;and.b32 _r1249,_r1441,_r170;setp.ne.b32 _p550,_r1249,0;
+selp.b32 _r1250,-1,0,_p550;xor.b32 _r1251,_r164,_r1250;and.b32 _r1252,_r1441,31;shr.u32 _r1253,_r1251,_r1252;not.b32 _r175,_r1253;setp.eq.b32 _p551,_r175,0;mov.b32 _r1443,32;@_p551 bra _L355;
+add.s32 _r1254,_r175,-1;not.b32 _r1255,_r175;and.b32 _r1256,_r1255,_r1254;popc.b32 _r1443,_r1256;_L355: add.s32 _r1441,_r1443,_r1441;_L354: sub.s32 _r1257,_r1441,_r169;add.s32 _r1258,_r1257,-128;
+setp.lt.s32 _p552,_r1258,0;@_p552 bra _L356;cvt.u32.u64 _r165,_d699;and.b32 _r1259,_r1441,_r170;setp.ne.b32 _p553,_r1259,0;selp.b32 _r1260,-1,0,_p553;xor.b32 _r1261,_r165,_r1260;
+and.b32 _r1262,_r1441,31;shr.u32 _r1263,_r1261,_r1262;not.b32 _r176,_r1263;setp.eq.b32 _p554,_r176,0;mov.b32 _r1444,32;@_p554 bra _L357;add.s32 _r1264,_r176,-1;not.b32 _r1265,_r176;
+and.b32 _r1266,_r1265,_r1264;popc.b32 _r1444,_r1266;_L357: add.s32 _r1441,_r1444,_r1441;_L356: sub.s32 _r1267,_r1441,_r169;add.s32 _r1268,_r1267,-160;setp.lt.s32 _p555,_r1268,0;@_p555 bra _L358;
+cvt.u32.u64 _r166,_d701;and.b32 _r1269,_r1441,_r170;setp.ne.b32 _p556,_r1269,0;selp.b32 _r1270,-1,0,_p556;xor.b32 _r1271,_r166,_r1270;and.b32 _r1272,_r1441,31;shr.u32 _r1273,_r1271,_r1272;
+not.b32 _r177,_r1273;setp.eq.b32 _p557,_r177,0;mov.b32 _r1445,32;@_p557 bra _L359;add.s32 _r1274,_r177,-1;not.b32 _r1275,_r177;and.b32 _r1276,_r1275,_r1274;popc.b32 _r1445,_r1276;_L359:
+add.s32 _r1441,_r1445,_r1441;_L358: sub.s32 _r1277,_r1441,_r169;add.s32 _r1278,_r1277,-192;setp.lt.s32 _p558,_r1278,0;@_p558 bra _L360;cvt.u32.u64 _r167,_d703;and.b32 _r1279,_r1441,_r170;
+setp.ne.b32 _p559,_r1279,0;selp.b32 _r1280,-1,0,_p559;xor.b32 _r1281,_r167,_r1280;and.b32 _r1282,_r1441,31;shr.u32 _r1283,_r1281,_r1282;not.b32 _r178,_r1283;setp.eq.b32 _p560,_r178,0;
+mov.b32 _r1446,32;@_p560 bra _L361;add.s32 _r1284,_r178,-1;not.b32 _r1285,_r178;and.b32 _r1286,_r1285,_r1284;popc.b32 _r1446,_r1286;_L361: add.s32 _r1441,_r1446,_r1441;_L360:
+sub.s32 _r1287,_r1441,_r169;add.s32 _r1288,_r1287,-224;setp.lt.s32 _p561,_r1288,0;@_p561 bra _L362;cvt.u32.u64 _r168,_d705;and.b32 _r1289,_r1441,_r170;setp.ne.b32 _p562,_r1289,0;
+selp.b32 _r1290,-1,0,_p562;xor.b32 _r1291,_r168,_r1290;and.b32 _r1292,_r1441,31;shr.u32 _r1293,_r1291,_r1292;not.b32 _r179,_r1293;setp.eq.b32 _p563,_r179,0;mov.b32 _r1447,32;@_p563 bra _L363;
+add.s32 _r1294,_r179,-1;not.b32 _r1295,_r179;and.b32 _r1296,_r1295,_r1294;popc.b32 _r1447,_r1296;_L363: add.s32 _r1441,_r1447,_r1441;_L362: add.s32 _r1297,_r169,256;setp.ne.b32 _p564,_r1441,_r1297;
+sub.s32 _r1439,_r1441,_r159;setp.lt.s32 _p565,_r1439,0;and.pred _p566,_p564,_p565;@_p566 bra _L364;bra.uni _L348;_L364: and.b32 _r1298,_r1441,31;or.b32 _r1299,_r1298,32;mov.b64 _d718,1;
+shl.b64 _d717,_d718,_r1299;and.b32 _r1300,_r1441,_r162;shr.u32 _r1301,_r1300,5;mul.wide.u32 _d719,_r1301,8;add.s64 _d716,_d85,_d719;atom.relaxed.gpu.global.or.b64 _d715,[_d716],_d717;
+and.b32 _r1302,_r1441,_r170;setp.ne.b32 _p567,_r1302,0;cvt.u32.u64 _r1303,_d715;selp.b32 _r1304,-1,0,_p567;xor.b32 _r1305,_r1303,_r1304;shr.u32 _r1306,_r1305,_r1298;not.b32 _r172,_r1306;
+setp.eq.b32 _p568,_r172,0;mov.b32 _r1438,32;@_p568 bra _L365;add.s32 _r1307,_r172,-1;not.b32 _r1308,_r172;and.b32 _r1309,_r1308,_r1307;popc.b32 _r1438,_r1309;_L365: setp.eq.b32 _p569,_r1438,0;
+@_p569 bra _L342;add.s32 _r1441,_r1438,_r1441;sub.s32 _r1439,_r1441,_r159;bra.uni _L348;_L341: mov.b32 _r1436,0;bra.uni _L366;_L367: ld.relaxed.gpu.global.u64 _d682,[_d37];and.b64 _d683,_d682,1;
 setp.ne.b64 _p531,_d683,0;not.pred _p532,_p531;@_p532 bra _L340;_L366: .pragma "nounroll";mov.u64 _d88,%%globaltimer;sub.s64 _d89,_d88,_d760;ld.b64 _d677,[_d37+192];ld.b64 _d678,[_d677];
-shr.u64 _d679,_d678,3;setp.le.u64 _p528,_d89,_d679;@_p528 bra _L368;add.s32 _r1434,_r1434,1;setp.eq.b32 _p529,_r1434,8;mov.b64 _d760,_d88;@_p529 bra _L369;_L368: setp.gt.u64 _p530,_d89,32000;
-@_p530 bra _L370;bra.uni _L367;_L370: shr.u64 _d680,_d89,7;min.u64 _d681,_d680,4000;cvt.u32.u64 _r1189,_d681;nanosleep.u32 _r1189;bra.uni _L367;_L346: fence.acq_rel.sys;_L347:
-and.b32 _r1310,_r1439,65535;prmt.b32 _r1309,_r1310,0,0x123U;st.relaxed.sys.global.u32 [_d86],_r1309;setp.eq.b64 _p573,_d87,0;@_p573 bra _L344;@_p572 bra _L371;bra.uni _L372;_L371: fence.acq_rel.gpu;
-bra.uni _L373;_L372: fence.acq_rel.sys;_L373: shr.u32 _r1311,_r1309,8;prmt.b32 _r1312,_r157,0,0x123U;shr.u32 _r1313,_r1312,8;cvt.u64.u32 _d721,_r1313;shl.b64 _d722,_d721,32;cvt.u64.u32 _d723,_r1311;
-or.b64 _d720,_d722,_d723;st.mmio.relaxed.sys.global.u64 [_d87],_d720;_L344: sub.s32 _r1314,_r1439,_r160;mul.wide.u32 _d726,_r1314,8;not.b64 _d727,_d726;or.b64 _d725,_d727,_d57;
-atom.release.gpu.global.add.u64 _d724,[_d37],_d725;_L147: mov.b32 _r1316,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1316,0; setp.ne.u32 part,_r1336,0;
-@part barrier.red.popc.u32 _r1315,_r1337,_r1336,vote; @!part barrier.red.popc.u32 _r1315,0,vote; }setp.eq.b32 _p574,_r1446,26;selp.b32 _r1317,0,_r1446,_p574;st.shared.u32 [_r1335],_r1317;_L146:
-mov.b32 _r1319,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1319,0; setp.ne.u32 part,_r1336,0;@part barrier.red.popc.u32 _r1318,_r1337,_r1336,vote; @!part barrier.red.popc.u32 _r1318,0,vote; }
-ld.shared.u32 _r1320,[_r1335];{ .reg .pred vote,part; setp.ne.u32 vote,_r1319,0; setp.ne.u32 part,_r1336,0;
-@part barrier.red.popc.u32 _r1321,_r1337,_r1336,vote; @!part barrier.red.popc.u32 _r1321,0,vote; }setp.gt.u32 _p575,_r1320,25;selp.b32 _r1322,24,_r1320,_p575;setp.eq.b32 _p576,_r1322,0;
-selp.b32 _r1447,26,_r1322,_p576;_L6: setp.eq.b32 _p577,_r1447,26;selp.b32 _r1448,0,_r1447,_p577;_L0: mov.b32 _v0,_r1448;bra _end;_L369: ld.relaxed.gpu.global.u64 _d761,[_d477];_L374:
+shr.u64 _d679,_d678,3;setp.le.u64 _p528,_d89,_d679;@_p528 bra _L368;add.s32 _r1436,_r1436,1;setp.eq.b32 _p529,_r1436,8;mov.b64 _d760,_d88;@_p529 bra _L369;_L368: setp.gt.u64 _p530,_d89,32000;
+@_p530 bra _L370;bra.uni _L367;_L370: shr.u64 _d680,_d89,7;min.u64 _d681,_d680,4000;cvt.u32.u64 _r1190,_d681;nanosleep.u32 _r1190;bra.uni _L367;_L346: fence.acq_rel.sys;_L347:
+and.b32 _r1311,_r1441,65535;prmt.b32 _r1310,_r1311,0,0x123U;st.relaxed.sys.global.u32 [_d86],_r1310;setp.eq.b64 _p573,_d87,0;@_p573 bra _L344;@_p572 bra _L371;bra.uni _L372;_L371: fence.acq_rel.gpu;
+bra.uni _L373;_L372: fence.acq_rel.sys;_L373: shr.u32 _r1312,_r1310,8;prmt.b32 _r1313,_r157,0,0x123U;shr.u32 _r1314,_r1313,8;cvt.u64.u32 _d721,_r1314;shl.b64 _d722,_d721,32;cvt.u64.u32 _d723,_r1312;
+or.b64 _d720,_d722,_d723;st.mmio.relaxed.sys.global.u64 [_d87],_d720;_L344: sub.s32 _r1315,_r1441,_r160;mul.wide.u32 _d726,_r1315,8;not.b64 _d727,_d726;or.b64 _d725,_d727,_d57;
+atom.release.gpu.global.add.u64 _d724,[_d37],_d725;_L147: mov.b32 _r1317,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1317,0; setp.ne.u32 part,_r1338,0;
+@part barrier.red.popc.u32 _r1316,_r1339,_r1338,vote; @!part barrier.red.popc.u32 _r1316,0,vote; }setp.eq.b32 _p574,_r1448,26;selp.b32 _r1318,0,_r1448,_p574;st.shared.u32 [_r1337],_r1318;_L146:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1320,0; setp.ne.u32 part,_r1338,0;@part barrier.red.popc.u32 _r1319,_r1339,_r1338,vote; @!part barrier.red.popc.u32 _r1319,0,vote; }
+ld.shared.u32 _r1321,[_r1337];mov.b32 _r1323,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1323,0; setp.ne.u32 part,_r1338,0;
+@part barrier.red.popc.u32 _r1322,_r1339,_r1338,vote; @!part barrier.red.popc.u32 _r1322,0,vote; }setp.gt.u32 _p575,_r1321,25;selp.b32 _r1324,24,_r1321,_p575;setp.eq.b32 _p576,_r1324,0;
+selp.b32 _r1449,26,_r1324,_p576;_L6: setp.eq.b32 _p577,_r1449,26;selp.b32 _r1450,0,_r1449,_p577;_L0: mov.b32 _v0,_r1450;bra _end;_L369: ld.relaxed.gpu.global.u64 _d761,[_d477];_L374:
 .pragma "nounroll";shr.u64 _d90,_d761,32;setp.ne.b64 _p533,_d90,0;@_p533 bra _L375;or.b64 _d684,_d761,25769803776;atom.release.gpu.global.cas.b64 _d91,[_d477],_d761,_d684;setp.eq.b64 _p537,_d91,_d761;
-mov.b32 _r1446,6;mov.b64 _d761,_d91;@_p537 bra _L376;bra.uni _L374;_L375: cvt.u32.u64 _r1190,_d90;setp.gt.u64 _p534,_d761,111669149695;selp.b32 _r161,24,_r1190,_p534;mov.b32 _r1446,7;
-setp.eq.b32 _p535,_r161,6;@_p535 bra _L376;setp.eq.b32 _p536,_r161,10;@_p536 bra _L376;mov.b32 _r1446,_r161;_L376: mov.b64 _d686,4;atom.relaxed.gpu.global.or.b64 _d685,[_d37],_d686;bra.uni _L147;_end:
+mov.b32 _r1448,6;mov.b64 _d761,_d91;@_p537 bra _L376;bra.uni _L374;_L375: cvt.u32.u64 _r1191,_d90;setp.gt.u64 _p534,_d761,111669149695;selp.b32 _r161,24,_r1191,_p534;mov.b32 _r1448,7;
+setp.eq.b32 _p535,_r161,6;@_p535 bra _L376;setp.eq.b32 _p536,_r161,10;@_p536 bra _L376;mov.b32 _r1448,_r161;_L376: mov.b64 _d686,4;atom.relaxed.gpu.global.or.b64 _d685,[_d37],_d686;bra.uni _L147;_end:
 mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)value), "r"((unsigned)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)signal_value), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
@@ -5234,77 +5238,77 @@ mov.b64 _d468,_d56;@_p299 bra _L221;bra.uni _L219;_L220: cvt.u32.u64 _r669,_d55;
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_signal_add_block(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<353>;.reg .b16 _s<11>;.reg .b32 _r<911>;.reg .b64 _d<469>;mov.u32 _r114,%8;setp.ne.b32 _p2,_r114,0;mov.u32 _r115,%%ntid.x;mov.u32 _r116,%%ntid.y;mov.u32 _r117,%%tid.z;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<354>;.reg .b16 _s<11>;.reg .b32 _r<912>;.reg .b64 _d<469>;mov.u32 _r114,%8;setp.ne.b32 _p2,_r114,0;mov.u32 _r115,%%ntid.x;mov.u32 _r116,%%ntid.y;mov.u32 _r117,%%tid.z;
 mov.u32 _r118,%%tid.y;mad.lo.s32 _r121,_r117,_r116,_r118;mov.u32 _r119,%%tid.x;mad.lo.s32 _r1,_r121,_r115,_r119;mul.lo.s32 _r122,_r116,_r115;mov.u32 _r120,%%ntid.z;mul.lo.s32 _r2,_r122,_r120;
 @_p2 bra _L0;bra.uni _L1;_L0: and.b32 _r124,_r1,-128;sub.s32 _r125,_r2,_r124;min.u32 _r126,_r125,128;and.b32 _r127,_r126,31;setp.eq.b32 _p3,_r127,0;and.b32 _r128,_r126,224;add.s32 _r129,_r128,32;
-selp.b32 _r844,_r126,_r129,_p3;shr.u32 _r130,_r1,7;sub.s32 _r845,15,_r130;and.b32 _r842,_r1,127;mov.u32 _r123,%7;shl.b32 _r131,_r130,3;add.s32 _r843,_r131,_r123;bra.uni _L2;_L1: mov.b32 _r133,1;
-mov.b32 _r844,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r133,0; setp.ne.u32 part,_r844,0;@part barrier.red.popc.u32 _r132,_r844,_r844,vote; @!part barrier.red.popc.u32 _r132,0,vote; }
-setp.eq.b32 _p4,_r132,_r2;mov.b32 _r842,_r1;@_p4 bra _L3;mov.b32 _r135,-1;{ .reg .pred vote; setp.ne.u32 vote,_r133,0; vote.sync.ballot.b32 _r134,vote,_r135; }mov.u32 _r136,%%lanemask_lt;
-and.b32 _r137,_r136,_r134;popc.b32 _r842,_r137;setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r140,0;mov.b32 _r840,_r140;mov.b32 _r841,_r140;_L4: .pragma "nounroll";
-setp.eq.b32 _p6,_r3,_r841;selp.b32 _r139,1,0,_p6;{ .reg .pred vote,part; setp.ne.u32 vote,_r139,0; setp.ne.u32 part,_r140,0;
-@part barrier.red.popc.u32 _r138,_r140,_r140,vote; @!part barrier.red.popc.u32 _r138,0,vote; }setp.lt.u32 _p7,_r841,_r3;selp.b32 _r141,_r138,0,_p7;add.s32 _r842,_r141,_r842;add.s32 _r841,_r841,1;
-add.s32 _r840,_r840,32;setp.lt.u32 _p8,_r840,_r2;@_p8 bra _L4;_L3: mov.u32 _r843,%7;mov.b32 _r845,_r844;_L2: mov.b32 _r143,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r143,0; setp.ne.u32 part,_r844,0;
-@part barrier.red.popc.u32 _r142,_r845,_r844,vote; @!part barrier.red.popc.u32 _r142,0,vote; }setp.ne.b32 _p9,_r842,0;@_p9 bra _L5;bra.uni _L6;_L5:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r143,0; setp.ne.u32 part,_r844,0;@part barrier.red.popc.u32 _r144,_r845,_r844,vote; @!part barrier.red.popc.u32 _r144,0,vote; }bra.uni _L7;_L6:
-mov.b64 _d63,%1;mov.b64 _d1,%2;shr.u64 _d59,_d1,59;setp.ne.b64 _p10,_d59,5;setp.ne.b64 _p11,_d59,0;selp.b32 _r145,11,1,_p11;selp.b32 _r910,_r145,1,_p10;and.b64 _d60,_d1,-72057594037927936;
+selp.b32 _r845,_r126,_r129,_p3;shr.u32 _r130,_r1,7;sub.s32 _r846,15,_r130;and.b32 _r843,_r1,127;mov.u32 _r123,%7;shl.b32 _r131,_r130,3;add.s32 _r844,_r131,_r123;bra.uni _L2;_L1: mov.b32 _r133,1;
+mov.b32 _r845,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r133,0; setp.ne.u32 part,_r845,0;@part barrier.red.popc.u32 _r132,_r845,_r845,vote; @!part barrier.red.popc.u32 _r132,0,vote; }
+setp.eq.b32 _p4,_r132,_r2;mov.b32 _r843,_r1;@_p4 bra _L3;mov.b32 _r135,-1;{ .reg .pred vote; setp.ne.u32 vote,_r133,0; vote.sync.ballot.b32 _r134,vote,_r135; }mov.u32 _r136,%%lanemask_lt;
+and.b32 _r137,_r136,_r134;popc.b32 _r843,_r137;setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r140,0;mov.b32 _r841,_r140;mov.b32 _r842,_r140;_L4: .pragma "nounroll";
+setp.eq.b32 _p6,_r3,_r842;selp.b32 _r139,1,0,_p6;{ .reg .pred vote,part; setp.ne.u32 vote,_r139,0; setp.ne.u32 part,_r140,0;
+@part barrier.red.popc.u32 _r138,_r140,_r140,vote; @!part barrier.red.popc.u32 _r138,0,vote; }setp.lt.u32 _p7,_r842,_r3;selp.b32 _r141,_r138,0,_p7;add.s32 _r843,_r141,_r843;add.s32 _r842,_r842,1;
+add.s32 _r841,_r841,32;setp.lt.u32 _p8,_r841,_r2;@_p8 bra _L4;_L3: mov.u32 _r844,%7;mov.b32 _r846,_r845;_L2: mov.b32 _r143,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r143,0; setp.ne.u32 part,_r845,0;
+@part barrier.red.popc.u32 _r142,_r846,_r845,vote; @!part barrier.red.popc.u32 _r142,0,vote; }setp.ne.b32 _p9,_r843,0;@_p9 bra _L5;bra.uni _L6;_L5:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r143,0; setp.ne.u32 part,_r845,0;@part barrier.red.popc.u32 _r144,_r846,_r845,vote; @!part barrier.red.popc.u32 _r144,0,vote; }bra.uni _L7;_L6:
+mov.b64 _d63,%1;mov.b64 _d1,%2;shr.u64 _d59,_d1,59;setp.ne.b64 _p10,_d59,5;setp.ne.b64 _p11,_d59,0;selp.b32 _r145,11,1,_p11;selp.b32 _r911,_r145,1,_p10;and.b64 _d60,_d1,-72057594037927936;
 setp.ne.b64 _p12,_d60,3314649325744685056;setp.eq.b64 _p13,_d63,0;or.pred _p14,_p12,_p13;@_p14 bra _L8;mov.b32 _r113,%6;mov.b32 _r112,%5;mov.b64 _d57,%3;
 ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d63];add.s64 _d66,_d63,16;ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d66];add.s64 _d69,_d63,32;ld.relaxed.gpu.global.v2.u64 {_d67,_d68},[_d69];
 add.s64 _d2,_d61,_d57;and.b64 _d70,_d2,7;setp.eq.b64 _p15,_d70,0;shr.u64 _d71,_d65,40;cvt.u32.u64 _r146,_d71;cvt.u32.u64 _r147,_d1;setp.eq.b32 _p16,_r146,_r147;shr.u64 _d72,_d65,39;
 cvt.u32.u64 _r148,_d72;shl.b32 _r149,_r147,1;setp.eq.b32 _p17,_r148,_r149;selp.b32 _r150,3,1,_p17;setp.ge.u64 _p18,_d62,_d57;sub.s64 _d73,_d62,_d57;setp.gt.u64 _p19,_d73,7;selp.b32 _r151,_r150,2,_p16;
 shr.u64 _d74,_d1,48;cvt.u32.u64 _r152,_d74;and.b32 _r153,_r152,255;setp.gt.u32 _p20,_r112,_r153;selp.b32 _r154,5,26,_p20;selp.b32 _r155,_r154,4,_p15;selp.b32 _r156,_r155,_r151,_p17;
-selp.b32 _r157,_r156,_r151,_p19;selp.b32 _r158,_r157,_r151,_p18;setp.gt.u32 _p21,_r113,1;selp.b32 _r159,1,26,_p21;setp.eq.b32 _p22,_r158,26;selp.b32 _r910,_r159,_r158,_p22;setp.ne.b32 _p23,_r910,26;
-@_p23 bra _L8;{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d65; }and.b32 _r160,_r5,34;setp.ne.b32 _p24,_r160,2;and.b32 _r161,_r5,40;setp.ne.b32 _p25,_r161,0;mov.b32 _r910,25;and.pred _p26,_p24,_p25;
-@_p26 bra _L8;mul.wide.u32 _d75,_r112,640;add.s64 _d3,_d64,_d75;and.b32 _r7,_r5,2;setp.eq.b32 _p28,_r7,0;mov.pred _p347,0;@_p28 bra _L9;and.b32 _r8,_r5,4;add.s64 _d77,_d3,260;setp.eq.b32 _p29,_r8,0;
-ld.relaxed.gpu.global.u32 _r162,[_d77];setp.ne.b32 _p30,_r162,0;or.pred _p347,_p29,_p30;_L9: mov.b32 _r910,26;add.s64 _d449,_d3,520;add.s64 _d450,_d3,528;@_p28 bra _L10;
+selp.b32 _r157,_r156,_r151,_p19;selp.b32 _r158,_r157,_r151,_p18;setp.gt.u32 _p21,_r113,1;selp.b32 _r159,1,26,_p21;setp.eq.b32 _p22,_r158,26;selp.b32 _r911,_r159,_r158,_p22;setp.ne.b32 _p23,_r911,26;
+@_p23 bra _L8;{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d65; }and.b32 _r160,_r5,34;setp.ne.b32 _p24,_r160,2;and.b32 _r161,_r5,40;setp.ne.b32 _p25,_r161,0;mov.b32 _r911,25;and.pred _p26,_p24,_p25;
+@_p26 bra _L8;mul.wide.u32 _d75,_r112,640;add.s64 _d3,_d64,_d75;and.b32 _r7,_r5,2;setp.eq.b32 _p28,_r7,0;mov.pred _p348,0;@_p28 bra _L9;and.b32 _r8,_r5,4;add.s64 _d77,_d3,260;setp.eq.b32 _p29,_r8,0;
+ld.relaxed.gpu.global.u32 _r162,[_d77];setp.ne.b32 _p30,_r162,0;or.pred _p348,_p29,_p30;_L9: mov.b32 _r911,26;add.s64 _d449,_d3,520;add.s64 _d450,_d3,528;@_p28 bra _L10;
 ld.relaxed.gpu.global.u64 _d78,[_d3];{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d78; }add.s64 _d167,_d3,384;ld.acquire.gpu.global.u64 _d79,[_d167];setp.lt.u64 _p31,_d79,4294967296;cvt.u32.u64 _r163,_d79;
-sub.s32 _r164,_r163,_r9;setp.gt.s32 _p32,_r164,-1;and.pred _p33,_p31,_p32;@_p33 bra _L10;mov.b32 _r846,0;mov.b64 _d451,100000;_L11: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d80,[_d3];
+sub.s32 _r164,_r163,_r9;setp.gt.s32 _p32,_r164,-1;and.pred _p33,_p31,_p32;@_p33 bra _L10;mov.b32 _r847,0;mov.b64 _d451,100000;_L11: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d80,[_d3];
 cvt.u32.u64 _r165,_d80;shr.u32 _r166,_r165,3;setp.ne.b32 _p34,_r166,0;{ .reg .b32 tmp; mov.b64 {tmp,_r167},_d80; }sub.s32 _r168,_r167,_r166;and.b32 _r169,_r168,31;setp.eq.b32 _p35,_r169,0;
-selp.b32 _r170,-31,0,_p35;selp.b32 _r171,_r170,0,_p34;add.s32 _r172,_r166,_r9;sub.s32 _r173,_r167,_r172;add.s32 _r174,_r173,_r171;setp.gt.s32 _p36,_r174,-1;mov.b32 _r859,26;@_p36 bra _L12;
+selp.b32 _r170,-31,0,_p35;selp.b32 _r171,_r170,0,_p34;add.s32 _r172,_r166,_r9;sub.s32 _r173,_r167,_r172;add.s32 _r174,_r173,_r171;setp.gt.s32 _p36,_r174,-1;mov.b32 _r860,26;@_p36 bra _L12;
 ld.b64 _d4,[_d3+136];ld.v2.b64 {_d5,_d6},[_d3+144];ld.v4.b32 {_r10,_r11,_r12,_r175},[_d3+160];mov.b64 _d82,2;atom.release.gpu.global.or.b64 _d81,[_d3],_d82;and.b64 _d83,_d81,2;setp.ne.b64 _p37,_d83,0;
 @_p37 bra _L12;and.b64 _d84,_d81,1;setp.ne.b64 _p38,_d84,0;not.pred _p39,_p38;@_p39 bra _L13;mov.u64 _d452,%%globaltimer;ld.relaxed.gpu.global.u64 _d85,[_d3];and.b64 _d86,_d85,1;
 setp.ne.b64 _p40,_d86,0;not.pred _p41,_p40;@_p41 bra _L13;bra.uni _L14;_L13: mov.b64 _d98,3;atom.acquire.gpu.global.xor.b64 _d97,[_d3],_d98;{ .reg .b32 tmp; mov.b64 {tmp,_r13},_d97; }
 cvt.u32.u64 _r178,_d97;shr.u32 _r179,_r178,3;sub.s32 _r14,_r13,_r179;shr.u64 _d99,_d97,2;and.b64 _d100,_d99,1;setp.ne.b64 _p52,_d100,0;setp.eq.b32 _p53,_r179,0;or.pred _p54,_p52,_p53;
-mov.b32 _r852,_r14;@_p54 bra _L15;bra.uni _L16;_L15: setp.eq.b32 _p85,_r852,_r14;@_p85 bra _L17;and.b32 _r34,_r12,1;setp.eq.b32 _p86,_r34,0;@_p86 bra _L18;bra.uni _L19;_L18: fence.acq_rel.gpu;
-bra.uni _L20;_L21: setp.eq.b32 _p83,_r849,0;@_p83 bra _L15;add.s32 _r852,_r849,_r852;sub.s32 _r850,_r852,_r13;_L22: setp.lt.s32 _p84,_r850,0;@_p84 bra _L16;bra.uni _L15;_L16: .pragma "nounroll";
-add.s32 _r16,_r10,-1;and.b32 _r180,_r852,_r16;shr.u32 _r181,_r180,5;mul.wide.u32 _d117,_r181,8;add.s64 _d102,_d4,_d117;ld.relaxed.gpu.global.u64 _d101,[_d102];add.s32 _r182,_r852,32;
-and.b32 _r183,_r182,_r16;shr.u32 _r184,_r183,5;mul.wide.u32 _d118,_r184,8;add.s64 _d104,_d4,_d118;ld.relaxed.gpu.global.u64 _d103,[_d104];add.s32 _r185,_r852,64;and.b32 _r186,_r185,_r16;
-shr.u32 _r187,_r186,5;mul.wide.u32 _d119,_r187,8;add.s64 _d106,_d4,_d119;ld.relaxed.gpu.global.u64 _d105,[_d106];add.s32 _r188,_r852,96;and.b32 _r189,_r188,_r16;shr.u32 _r190,_r189,5;
-mul.wide.u32 _d120,_r190,8;add.s64 _d108,_d4,_d120;ld.relaxed.gpu.global.u64 _d107,[_d108];add.s32 _r191,_r852,128;and.b32 _r192,_r191,_r16;shr.u32 _r193,_r192,5;mul.wide.u32 _d121,_r193,8;
-add.s64 _d110,_d4,_d121;ld.relaxed.gpu.global.u64 _d109,[_d110];add.s32 _r194,_r852,160;and.b32 _r195,_r194,_r16;shr.u32 _r196,_r195,5;mul.wide.u32 _d122,_r196,8;add.s64 _d112,_d4,_d122;
-ld.relaxed.gpu.global.u64 _d111,[_d112];add.s32 _r197,_r852,192;and.b32 _r198,_r197,_r16;shr.u32 _r199,_r198,5;mul.wide.u32 _d123,_r199,8;add.s64 _d114,_d4,_d123;
-ld.relaxed.gpu.global.u64 _d113,[_d114];add.s32 _r200,_r852,224;and.b32 _r201,_r200,_r16;shr.u32 _r202,_r201,5;mul.wide.u32 _d124,_r202,8;add.s64 _d116,_d4,_d124;
-ld.relaxed.gpu.global.u64 _d115,[_d116];cvt.u32.u64 _r203,_d101;max.u32 _r24,_r10,32;and.b32 _r204,_r852,_r24;setp.ne.b32 _p55,_r204,0;selp.b32 _r205,-1,0,_p55;xor.b32 _r206,_r203,_r205;
-and.b32 _r207,_r852,31;shr.u32 _r208,_r206,_r207;not.b32 _r25,_r208;setp.eq.b32 _p56,_r25,0;mov.b32 _r848,32;@_p56 bra _L23;add.s32 _r209,_r25,-1;not.b32 _r210,_r25;and.b32 _r211,_r210,_r209;
-popc.b32 _r848,_r211;_L23: and.b32 _r23,_r852,-32;add.s32 _r852,_r848,_r852;sub.s32 _r212,_r852,_r23;add.s32 _r213,_r212,-32;setp.lt.s32 _p57,_r213,0;@_p57 bra _L24;cvt.u32.u64 _r214,_d103;
-and.b32 _r215,_r852,_r24;setp.ne.b32 _p58,_r215,0;selp.b32 _r216,-1,0,_p58;xor.b32 _r217,_r214,_r216;and.b32 _r218,_r852,31;shr.u32 _r219,_r217,_r218;not.b32 _r27,_r219;setp.eq.b32 _p59,_r27,0;
-mov.b32 _r851,32;@_p59 bra _L25;add.s32 _r220,_r27,-1;not.b32 _r221,_r27;and.b32 _r222,_r221,_r220;popc.b32 _r851,_r222;_L25: add.s32 _r852,_r851,_r852;_L24: sub.s32 _r223,_r852,_r23;
-add.s32 _r224,_r223,-64;setp.lt.s32 _p60,_r224,0;@_p60 bra _L26;cvt.u32.u64 _r17,_d105;and.b32 _r225,_r852,_r24;setp.ne.b32 _p61,_r225,0;selp.b32 _r226,-1,0,_p61;xor.b32 _r227,_r17,_r226;
-and.b32 _r228,_r852,31;shr.u32 _r229,_r227,_r228;not.b32 _r28,_r229;setp.eq.b32 _p62,_r28,0;mov.b32 _r853,32;@_p62 bra _L27;add.s32 _r230,_r28,-1;not.b32 _r231,_r28;and.b32 _r232,_r231,_r230;
-popc.b32 _r853,_r232;_L27: add.s32 _r852,_r853,_r852;_L26: sub.s32 _r233,_r852,_r23;add.s32 _r234,_r233,-96;setp.lt.s32 _p63,_r234,0;@_p63 bra _L28;cvt.u32.u64 _r18,_d107;and.b32 _r235,_r852,_r24;
-setp.ne.b32 _p64,_r235,0;selp.b32 _r236,-1,0,_p64;xor.b32 _r237,_r18,_r236;and.b32 _r238,_r852,31;shr.u32 _r239,_r237,_r238;not.b32 _r29,_r239;setp.eq.b32 _p65,_r29,0;mov.b32 _r854,32;@_p65 bra _L29;
-add.s32 _r240,_r29,-1;not.b32 _r241,_r29;and.b32 _r242,_r241,_r240;popc.b32 _r854,_r242;_L29: add.s32 _r852,_r854,_r852;_L28: sub.s32 _r243,_r852,_r23;add.s32 _r244,_r243,-128;
-setp.lt.s32 _p66,_r244,0;@_p66 bra _L30;cvt.u32.u64 _r19,_d109;and.b32 _r245,_r852,_r24;setp.ne.b32 _p67,_r245,0;selp.b32 _r246,-1,0,_p67;xor.b32 _r247,_r19,_r246;and.b32 _r248,_r852,31;
-shr.u32 _r249,_r247,_r248;not.b32 _r30,_r249;setp.eq.b32 _p68,_r30,0;mov.b32 _r855,32;@_p68 bra _L31;add.s32 _r250,_r30,-1;not.b32 _r251,_r30;and.b32 _r252,_r251,_r250;popc.b32 _r855,_r252;_L31:
-add.s32 _r852,_r855,_r852;_L30: sub.s32 _r253,_r852,_r23;add.s32 _r254,_r253,-160;setp.lt.s32 _p69,_r254,0;@_p69 bra _L32;cvt.u32.u64 _r20,_d111;and.b32 _r255,_r852,_r24;setp.ne.b32 _p70,_r255,0;
-selp.b32 _r256,-1,0,_p70;xor.b32 _r257,_r20,_r256;and.b32 _r258,_r852,31;shr.u32 _r259,_r257,_r258;not.b32 _r31,_r259;setp.eq.b32 _p71,_r31,0;mov.b32 _r856,32;@_p71 bra _L33;add.s32 _r260,_r31,-1;
-not.b32 _r261,_r31;and.b32 _r262,_r261,_r260;popc.b32 _r856,_r262;_L33: add.s32 _r852,_r856,_r852;_L32: sub.s32 _r263,_r852,_r23;add.s32 _r264,_r263,-192;setp.lt.s32 _p72,_r264,0;@_p72 bra _L34;
-cvt.u32.u64 _r21,_d113;and.b32 _r265,_r852,_r24;setp.ne.b32 _p73,_r265,0;selp.b32 _r266,-1,0,_p73;xor.b32 _r267,_r21,_r266;and.b32 _r268,_r852,31;shr.u32 _r269,_r267,_r268;not.b32 _r32,_r269;
-setp.eq.b32 _p74,_r32,0;mov.b32 _r857,32;@_p74 bra _L35;add.s32 _r270,_r32,-1;not.b32 _r271,_r32;and.b32 _r272,_r271,_r270;popc.b32 _r857,_r272;_L35: add.s32 _r852,_r857,_r852;_L34:
-sub.s32 _r273,_r852,_r23;add.s32 _r274,_r273,-224;setp.lt.s32 _p75,_r274,0;@_p75 bra _L36;cvt.u32.u64 _r22,_d115;and.b32 _r275,_r852,_r24;setp.ne.b32 _p76,_r275,0;selp.b32 _r276,-1,0,_p76;
-xor.b32 _r277,_r22,_r276;and.b32 _r278,_r852,31;shr.u32 _r279,_r277,_r278;not.b32 _r33,_r279;setp.eq.b32 _p77,_r33,0;mov.b32 _r858,32;@_p77 bra _L37;add.s32 _r280,_r33,-1;not.b32 _r281,_r33;
-and.b32 _r282,_r281,_r280;popc.b32 _r858,_r282;_L37: add.s32 _r852,_r858,_r852;_L36: add.s32 _r283,_r23,256;setp.ne.b32 _p78,_r852,_r283;sub.s32 _r850,_r852,_r13;setp.lt.s32 _p79,_r850,0;
-and.pred _p80,_p78,_p79;@_p80 bra _L38;bra.uni _L22;_L38: and.b32 _r284,_r852,31;or.b32 _r285,_r284,32;mov.b64 _d128,1;shl.b64 _d127,_d128,_r285;and.b32 _r286,_r852,_r16;shr.u32 _r287,_r286,5;
-mul.wide.u32 _d129,_r287,8;add.s64 _d126,_d4,_d129;atom.relaxed.gpu.global.or.b64 _d125,[_d126],_d127;and.b32 _r288,_r852,_r24;setp.ne.b32 _p81,_r288,0;cvt.u32.u64 _r289,_d125;
-selp.b32 _r290,-1,0,_p81;xor.b32 _r291,_r289,_r290;shr.u32 _r292,_r291,_r284;not.b32 _r26,_r292;setp.eq.b32 _p82,_r26,0;mov.b32 _r849,32;@_p82 bra _L21;add.s32 _r293,_r26,-1;not.b32 _r294,_r26;
-and.b32 _r295,_r294,_r293;popc.b32 _r849,_r295;bra.uni _L21;_L14: mov.b32 _r847,0;bra.uni _L39;_L40: ld.relaxed.gpu.global.u64 _d92,[_d3];and.b64 _d93,_d92,1;setp.ne.b64 _p45,_d93,0;
+mov.b32 _r853,_r14;@_p54 bra _L15;bra.uni _L16;_L15: setp.eq.b32 _p85,_r853,_r14;@_p85 bra _L17;and.b32 _r34,_r12,1;setp.eq.b32 _p86,_r34,0;@_p86 bra _L18;bra.uni _L19;_L18: fence.acq_rel.gpu;
+bra.uni _L20;_L21: setp.eq.b32 _p83,_r850,0;@_p83 bra _L15;add.s32 _r853,_r850,_r853;sub.s32 _r851,_r853,_r13;_L22: setp.lt.s32 _p84,_r851,0;@_p84 bra _L16;bra.uni _L15;_L16: .pragma "nounroll";
+add.s32 _r16,_r10,-1;and.b32 _r180,_r853,_r16;shr.u32 _r181,_r180,5;mul.wide.u32 _d117,_r181,8;add.s64 _d102,_d4,_d117;ld.relaxed.gpu.global.u64 _d101,[_d102];add.s32 _r182,_r853,32;
+and.b32 _r183,_r182,_r16;shr.u32 _r184,_r183,5;mul.wide.u32 _d118,_r184,8;add.s64 _d104,_d4,_d118;ld.relaxed.gpu.global.u64 _d103,[_d104];add.s32 _r185,_r853,64;and.b32 _r186,_r185,_r16;
+shr.u32 _r187,_r186,5;mul.wide.u32 _d119,_r187,8;add.s64 _d106,_d4,_d119;ld.relaxed.gpu.global.u64 _d105,[_d106];add.s32 _r188,_r853,96;and.b32 _r189,_r188,_r16;shr.u32 _r190,_r189,5;
+mul.wide.u32 _d120,_r190,8;add.s64 _d108,_d4,_d120;ld.relaxed.gpu.global.u64 _d107,[_d108];add.s32 _r191,_r853,128;and.b32 _r192,_r191,_r16;shr.u32 _r193,_r192,5;mul.wide.u32 _d121,_r193,8;
+add.s64 _d110,_d4,_d121;ld.relaxed.gpu.global.u64 _d109,[_d110];add.s32 _r194,_r853,160;and.b32 _r195,_r194,_r16;shr.u32 _r196,_r195,5;mul.wide.u32 _d122,_r196,8;add.s64 _d112,_d4,_d122;
+ld.relaxed.gpu.global.u64 _d111,[_d112];add.s32 _r197,_r853,192;and.b32 _r198,_r197,_r16;shr.u32 _r199,_r198,5;mul.wide.u32 _d123,_r199,8;add.s64 _d114,_d4,_d123;
+ld.relaxed.gpu.global.u64 _d113,[_d114];add.s32 _r200,_r853,224;and.b32 _r201,_r200,_r16;shr.u32 _r202,_r201,5;mul.wide.u32 _d124,_r202,8;add.s64 _d116,_d4,_d124;
+ld.relaxed.gpu.global.u64 _d115,[_d116];cvt.u32.u64 _r203,_d101;max.u32 _r24,_r10,32;and.b32 _r204,_r853,_r24;setp.ne.b32 _p55,_r204,0;selp.b32 _r205,-1,0,_p55;xor.b32 _r206,_r203,_r205;
+and.b32 _r207,_r853,31;shr.u32 _r208,_r206,_r207;not.b32 _r25,_r208;setp.eq.b32 _p56,_r25,0;mov.b32 _r849,32;@_p56 bra _L23;add.s32 _r209,_r25,-1;not.b32 _r210,_r25;and.b32 _r211,_r210,_r209;
+popc.b32 _r849,_r211;_L23: and.b32 _r23,_r853,-32;add.s32 _r853,_r849,_r853;sub.s32 _r212,_r853,_r23;add.s32 _r213,_r212,-32;setp.lt.s32 _p57,_r213,0;@_p57 bra _L24;cvt.u32.u64 _r214,_d103;
+and.b32 _r215,_r853,_r24;setp.ne.b32 _p58,_r215,0;selp.b32 _r216,-1,0,_p58;xor.b32 _r217,_r214,_r216;and.b32 _r218,_r853,31;shr.u32 _r219,_r217,_r218;not.b32 _r27,_r219;setp.eq.b32 _p59,_r27,0;
+mov.b32 _r852,32;@_p59 bra _L25;add.s32 _r220,_r27,-1;not.b32 _r221,_r27;and.b32 _r222,_r221,_r220;popc.b32 _r852,_r222;_L25: add.s32 _r853,_r852,_r853;_L24: sub.s32 _r223,_r853,_r23;
+add.s32 _r224,_r223,-64;setp.lt.s32 _p60,_r224,0;@_p60 bra _L26;cvt.u32.u64 _r17,_d105;and.b32 _r225,_r853,_r24;setp.ne.b32 _p61,_r225,0;selp.b32 _r226,-1,0,_p61;xor.b32 _r227,_r17,_r226;
+and.b32 _r228,_r853,31;shr.u32 _r229,_r227,_r228;not.b32 _r28,_r229;setp.eq.b32 _p62,_r28,0;mov.b32 _r854,32;@_p62 bra _L27;add.s32 _r230,_r28,-1;not.b32 _r231,_r28;and.b32 _r232,_r231,_r230;
+popc.b32 _r854,_r232;_L27: add.s32 _r853,_r854,_r853;_L26: sub.s32 _r233,_r853,_r23;add.s32 _r234,_r233,-96;setp.lt.s32 _p63,_r234,0;@_p63 bra _L28;cvt.u32.u64 _r18,_d107;and.b32 _r235,_r853,_r24;
+setp.ne.b32 _p64,_r235,0;selp.b32 _r236,-1,0,_p64;xor.b32 _r237,_r18,_r236;and.b32 _r238,_r853,31;shr.u32 _r239,_r237,_r238;not.b32 _r29,_r239;setp.eq.b32 _p65,_r29,0;mov.b32 _r855,32;@_p65 bra _L29;
+add.s32 _r240,_r29,-1;not.b32 _r241,_r29;and.b32 _r242,_r241,_r240;popc.b32 _r855,_r242;_L29: add.s32 _r853,_r855,_r853;_L28: sub.s32 _r243,_r853,_r23;add.s32 _r244,_r243,-128;
+setp.lt.s32 _p66,_r244,0;@_p66 bra _L30;cvt.u32.u64 _r19,_d109;and.b32 _r245,_r853,_r24;setp.ne.b32 _p67,_r245,0;selp.b32 _r246,-1,0,_p67;xor.b32 _r247,_r19,_r246;and.b32 _r248,_r853,31;
+shr.u32 _r249,_r247,_r248;not.b32 _r30,_r249;setp.eq.b32 _p68,_r30,0;mov.b32 _r856,32;@_p68 bra _L31;add.s32 _r250,_r30,-1;not.b32 _r251,_r30;and.b32 _r252,_r251,_r250;popc.b32 _r856,_r252;_L31:
+add.s32 _r853,_r856,_r853;_L30: sub.s32 _r253,_r853,_r23;add.s32 _r254,_r253,-160;setp.lt.s32 _p69,_r254,0;@_p69 bra _L32;cvt.u32.u64 _r20,_d111;and.b32 _r255,_r853,_r24;setp.ne.b32 _p70,_r255,0;
+selp.b32 _r256,-1,0,_p70;xor.b32 _r257,_r20,_r256;and.b32 _r258,_r853,31;shr.u32 _r259,_r257,_r258;not.b32 _r31,_r259;setp.eq.b32 _p71,_r31,0;mov.b32 _r857,32;@_p71 bra _L33;add.s32 _r260,_r31,-1;
+not.b32 _r261,_r31;and.b32 _r262,_r261,_r260;popc.b32 _r857,_r262;_L33: add.s32 _r853,_r857,_r853;_L32: sub.s32 _r263,_r853,_r23;add.s32 _r264,_r263,-192;setp.lt.s32 _p72,_r264,0;@_p72 bra _L34;
+cvt.u32.u64 _r21,_d113;and.b32 _r265,_r853,_r24;setp.ne.b32 _p73,_r265,0;selp.b32 _r266,-1,0,_p73;xor.b32 _r267,_r21,_r266;and.b32 _r268,_r853,31;shr.u32 _r269,_r267,_r268;not.b32 _r32,_r269;
+setp.eq.b32 _p74,_r32,0;mov.b32 _r858,32;@_p74 bra _L35;add.s32 _r270,_r32,-1;not.b32 _r271,_r32;and.b32 _r272,_r271,_r270;popc.b32 _r858,_r272;_L35: add.s32 _r853,_r858,_r853;_L34:
+sub.s32 _r273,_r853,_r23;add.s32 _r274,_r273,-224;setp.lt.s32 _p75,_r274,0;@_p75 bra _L36;cvt.u32.u64 _r22,_d115;and.b32 _r275,_r853,_r24;setp.ne.b32 _p76,_r275,0;selp.b32 _r276,-1,0,_p76;
+xor.b32 _r277,_r22,_r276;and.b32 _r278,_r853,31;shr.u32 _r279,_r277,_r278;not.b32 _r33,_r279;setp.eq.b32 _p77,_r33,0;mov.b32 _r859,32;@_p77 bra _L37;add.s32 _r280,_r33,-1;not.b32 _r281,_r33;
+and.b32 _r282,_r281,_r280;popc.b32 _r859,_r282;_L37: add.s32 _r853,_r859,_r853;_L36: add.s32 _r283,_r23,256;setp.ne.b32 _p78,_r853,_r283;sub.s32 _r851,_r853,_r13;setp.lt.s32 _p79,_r851,0;
+and.pred _p80,_p78,_p79;@_p80 bra _L38;bra.uni _L22;_L38: and.b32 _r284,_r853,31;or.b32 _r285,_r284,32;mov.b64 _d128,1;shl.b64 _d127,_d128,_r285;and.b32 _r286,_r853,_r16;shr.u32 _r287,_r286,5;
+mul.wide.u32 _d129,_r287,8;add.s64 _d126,_d4,_d129;atom.relaxed.gpu.global.or.b64 _d125,[_d126],_d127;and.b32 _r288,_r853,_r24;setp.ne.b32 _p81,_r288,0;cvt.u32.u64 _r289,_d125;
+selp.b32 _r290,-1,0,_p81;xor.b32 _r291,_r289,_r290;shr.u32 _r292,_r291,_r284;not.b32 _r26,_r292;setp.eq.b32 _p82,_r26,0;mov.b32 _r850,32;@_p82 bra _L21;add.s32 _r293,_r26,-1;not.b32 _r294,_r26;
+and.b32 _r295,_r294,_r293;popc.b32 _r850,_r295;bra.uni _L21;_L14: mov.b32 _r848,0;bra.uni _L39;_L40: ld.relaxed.gpu.global.u64 _d92,[_d3];and.b64 _d93,_d92,1;setp.ne.b64 _p45,_d93,0;
 not.pred _p46,_p45;@_p46 bra _L13;_L39: .pragma "nounroll";mov.u64 _d7,%%globaltimer;sub.s64 _d8,_d7,_d452;ld.b64 _d87,[_d3+192];ld.b64 _d88,[_d87];shr.u64 _d89,_d88,3;setp.le.u64 _p42,_d8,_d89;
-@_p42 bra _L41;add.s32 _r847,_r847,1;setp.eq.b32 _p43,_r847,8;mov.b64 _d452,_d7;@_p43 bra _L42;_L41: setp.gt.u64 _p44,_d8,32000;@_p44 bra _L43;bra.uni _L40;_L43: shr.u64 _d90,_d8,7;
-min.u64 _d91,_d90,4000;cvt.u32.u64 _r176,_d91;nanosleep.u32 _r176;bra.uni _L40;_L19: fence.acq_rel.sys;_L20: and.b32 _r297,_r852,65535;prmt.b32 _r296,_r297,0,0x123U;
+@_p42 bra _L41;add.s32 _r848,_r848,1;setp.eq.b32 _p43,_r848,8;mov.b64 _d452,_d7;@_p43 bra _L42;_L41: setp.gt.u64 _p44,_d8,32000;@_p44 bra _L43;bra.uni _L40;_L43: shr.u64 _d90,_d8,7;
+min.u64 _d91,_d90,4000;cvt.u32.u64 _r176,_d91;nanosleep.u32 _r176;bra.uni _L40;_L19: fence.acq_rel.sys;_L20: and.b32 _r297,_r853,65535;prmt.b32 _r296,_r297,0,0x123U;
 st.relaxed.sys.global.u32 [_d5],_r296;setp.eq.b64 _p87,_d6,0;@_p87 bra _L17;@_p86 bra _L44;bra.uni _L45;_L44: fence.acq_rel.gpu;bra.uni _L46;_L45: fence.acq_rel.sys;_L46: shr.u32 _r298,_r296,8;
 prmt.b32 _r299,_r11,0,0x123U;shr.u32 _r300,_r299,8;cvt.u64.u32 _d131,_r300;shl.b64 _d132,_d131,32;cvt.u64.u32 _d133,_r298;or.b64 _d130,_d132,_d133;st.mmio.relaxed.sys.global.u64 [_d6],_d130;_L17:
-sub.s32 _r302,_r852,_r14;mul.wide.u32 _d136,_r302,8;not.b64 _d137,_d136;mov.u32 _r301,%%lanemask_lt; shr.u32 _r301,_r301,31;cvt.u64.u32 _d138,_r301;or.b64 _d135,_d138,_d137;
-atom.release.gpu.global.add.u64 _d134,[_d3],_d135;_L12: mov.u64 _d139,%%globaltimer;ld.b64 _d11,[_d3+192];mov.pred _p348,0;_L47: .pragma "nounroll";setp.ne.b32 _p88,_r859,26;mov.b32 _r862,_r859;
-@_p88 bra _L48;ld.acquire.gpu.global.u64 _d456,[_d167];setp.gt.u64 _p89,_d456,4294967295;cvt.u32.u64 _r303,_d456;sub.s32 _r860,_r303,_r9;setp.gt.s32 _p90,_r860,-1;or.pred _p91,_p89,_p90;
+sub.s32 _r302,_r853,_r14;mul.wide.u32 _d136,_r302,8;not.b64 _d137,_d136;mov.u32 _r301,%%lanemask_lt; shr.u32 _r301,_r301,31;cvt.u64.u32 _d138,_r301;or.b64 _d135,_d138,_d137;
+atom.release.gpu.global.add.u64 _d134,[_d3],_d135;_L12: mov.u64 _d139,%%globaltimer;ld.b64 _d11,[_d3+192];mov.pred _p349,0;_L47: .pragma "nounroll";setp.ne.b32 _p88,_r860,26;mov.b32 _r863,_r860;
+@_p88 bra _L48;ld.acquire.gpu.global.u64 _d456,[_d167];setp.gt.u64 _p89,_d456,4294967295;cvt.u32.u64 _r303,_d456;sub.s32 _r861,_r303,_r9;setp.gt.s32 _p90,_r861,-1;or.pred _p91,_p89,_p90;
 @_p91 bra _L49;ld.b32 _r304,[_d3+168];and.b32 _r35,_r304,1;setp.eq.b32 _p92,_r35,0;@_p92 bra _L50;bra.uni _L51;_L50: ld.b64 _d12,[_d3+176];add.s64 _d140,_d12,60;
 ld.acquire.sys.global.u32 _r308,[_d140];prmt.b32 _r36,_r308,0,0x123U;and.b32 _r309,_r36,240;setp.ne.b32 _p95,_r309,208;@_p95 bra _L52;add.s64 _d145,_d12,52;ld.relaxed.sys.global.u32 _r311,[_d145];
 ld.b64 _d13,[_d3+248];setp.eq.b64 _p97,_d13,0;@_p97 bra _L53;ld.acquire.sys.global.u32 _r313,[_d13];setp.ne.b32 _p98,_r313,0;mov.b64 _d454,34359738368;@_p98 bra _L54;_L53: shr.u32 _r312,_r311,24;
@@ -5314,37 +5318,37 @@ atom.relaxed.gpu.global.or.b32 _r306,[_d450],_r307;setp.eq.b32 _p94,_r306,0;@_p9
 setp.eq.b16 _p96,_s3,_s4;@_p96 bra _L59;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d141,_s5;add.s64 _d142,_d456,_d141;and.b64 _d144,_d142,4294967295;atom.release.gpu.global.cas.b64 _d143,[_d167],_d456,_d144;
 bra.uni _L59;_L55: mov.b64 _d454,38654705664;_L54: ld.relaxed.gpu.global.u64 _d455,[_d167];_L60: .pragma "nounroll";setp.gt.u64 _p102,_d455,4294967295;@_p102 bra _L59;or.b64 _d146,_d455,_d454;
 atom.release.gpu.global.cas.b64 _d14,[_d167],_d455,_d146;setp.eq.b64 _p103,_d14,_d455;mov.b64 _d455,_d14;@_p103 bra _L59;bra.uni _L60;_L59: @_p92 bra _L58;mov.b32 _r314,0;
-st.relaxed.gpu.global.u32 [_d450],_r314;_L58: ld.acquire.gpu.global.u64 _d456,[_d167];cvt.u32.u64 _r315,_d456;sub.s32 _r860,_r315,_r9;_L49: setp.lt.u64 _p104,_d456,4294967296;
-setp.lt.s32 _p105,_r860,0;mov.b32 _r862,26;and.pred _p106,_p104,_p105;@_p106 bra _L48;{ .reg .b32 tmp; mov.b64 {tmp,_r316},_d456; }setp.gt.u64 _p107,_d456,111669149695;selp.b32 _r37,24,_r316,_p107;
-mov.b32 _r861,7;setp.eq.b32 _p108,_r37,10;@_p108 bra _L61;setp.eq.b32 _p109,_r37,6;@_p109 bra _L61;setp.ne.b32 _p110,_r37,0;@_p110 bra _L62;mov.b32 _r861,26;bra.uni _L61;_L62: mov.b32 _r861,_r37;_L61:
-setp.eq.b32 _p111,_r861,26;selp.b32 _r862,0,_r861,_p111;_L48: setp.ne.b32 _p112,_r862,26;or.pred _p113,_p348,_p112;selp.b32 _r863,_r862,6,_p112;@_p113 bra _L63;mov.u64 _d147,%%globaltimer;
+st.relaxed.gpu.global.u32 [_d450],_r314;_L58: ld.acquire.gpu.global.u64 _d456,[_d167];cvt.u32.u64 _r315,_d456;sub.s32 _r861,_r315,_r9;_L49: setp.lt.u64 _p104,_d456,4294967296;
+setp.lt.s32 _p105,_r861,0;mov.b32 _r863,26;and.pred _p106,_p104,_p105;@_p106 bra _L48;{ .reg .b32 tmp; mov.b64 {tmp,_r316},_d456; }setp.gt.u64 _p107,_d456,111669149695;selp.b32 _r37,24,_r316,_p107;
+mov.b32 _r862,7;setp.eq.b32 _p108,_r37,10;@_p108 bra _L61;setp.eq.b32 _p109,_r37,6;@_p109 bra _L61;setp.ne.b32 _p110,_r37,0;@_p110 bra _L62;mov.b32 _r862,26;bra.uni _L61;_L62: mov.b32 _r862,_r37;_L61:
+setp.eq.b32 _p111,_r862,26;selp.b32 _r863,0,_r862,_p111;_L48: setp.ne.b32 _p112,_r863,26;or.pred _p113,_p349,_p112;selp.b32 _r864,_r863,6,_p112;@_p113 bra _L63;mov.u64 _d147,%%globaltimer;
 sub.s64 _d15,_d147,_d139;min.u64 _d148,_d451,3000;setp.gt.u64 _p114,_d148,_d15;@_p114 bra _L64;shr.u64 _d149,_d147,17;cvt.u32.u64 _r317,_d149;or.b32 _r321,_r317,1;add.s64 _d150,_d11,32;
 ld.relaxed.gpu.global.u32 _r320,[_d150];sub.s32 _r318,_r320,_r321;setp.lt.u32 _p115,_r318,3;@_p115 bra _L64;setp.ne.b32 _p116,_r320,0;@_p116 bra _L65;bra.uni _L66;_L65:
-atom.relaxed.gpu.global.cas.b32 _r319,[_d150],_r320,_r321;setp.eq.b32 _p117,_r319,_r320;@_p117 bra _L66;bra.uni _L64;_L66: ld.b64 _d16,[_d11+24];setp.eq.b64 _p118,_d16,0;mov.pred _p349,0;
-@_p118 bra _L67;ld.relaxed.sys.global.u32 _r322,[_d16];setp.ne.b32 _p349,_r322,0;_L67: setp.eq.b32 _p119,_r320,0;xor.pred _p120,_p119,_p349;not.pred _p121,_p120;@_p121 bra _L68;
-selp.b32 _r323,0,_r321,_p349;st.relaxed.gpu.global.u32 [_d150],_r323;_L68: mov.b32 _r863,10;@_p349 bra _L63;_L64: setp.ge.u64 _p348,_d15,_d451;setp.lt.u64 _p122,_d15,32001;@_p122 bra _L47;
+atom.relaxed.gpu.global.cas.b32 _r319,[_d150],_r320,_r321;setp.eq.b32 _p117,_r319,_r320;@_p117 bra _L66;bra.uni _L64;_L66: ld.b64 _d16,[_d11+24];setp.eq.b64 _p118,_d16,0;mov.pred _p350,0;
+@_p118 bra _L67;ld.relaxed.sys.global.u32 _r322,[_d16];setp.ne.b32 _p350,_r322,0;_L67: setp.eq.b32 _p119,_r320,0;xor.pred _p120,_p119,_p350;not.pred _p121,_p120;@_p121 bra _L68;
+selp.b32 _r323,0,_r321,_p350;st.relaxed.gpu.global.u32 [_d150],_r323;_L68: mov.b32 _r864,10;@_p350 bra _L63;_L64: setp.ge.u64 _p349,_d15,_d451;setp.lt.u64 _p122,_d15,32001;@_p122 bra _L47;
 shr.u64 _d151,_d15,7;min.u64 _d152,_d151,4000;cvt.u32.u64 _r324,_d152;nanosleep.u32 _r324;bra.uni _L47;_L63: mov.u64 _d153,%%globaltimer;sub.s64 _d155,_d153,_d139;setp.lt.u64 _p124,_d155,50000;
-@_p124 bra _L69;atom.relaxed.gpu.global.add.u64 _d154,[_d449],_d155;_L69: setp.gt.u32 _p123,_r863,25;selp.b32 _r867,24,_r863,_p123;setp.eq.b32 _p125,_r867,0;mov.b32 _r868,0;@_p125 bra _L70;
-ld.b64 _d156,[_d3+184];setp.eq.b64 _p126,_d156,0;mov.b32 _r865,0;mov.b32 _r864,_r865;@_p126 bra _L71;ld.relaxed.sys.global.u32 _r864,[_d156];_L71: ld.b64 _d157,[_d3+192];ld.b64 _d158,[_d157+8];
-setp.eq.b64 _p127,_d158,0;@_p127 bra _L72;ld.relaxed.sys.global.u32 _r325,[_d158];shl.b32 _r326,_r325,4;and.b32 _r865,_r326,65520;_L72: ld.acquire.gpu.global.u64 _d159,[_d167];cvt.u32.u64 _r327,_d159;
-add.s32 _r328,_r864,_r327;shl.b32 _r329,_r328,17;or.b32 _r330,_r329,_r865;or.b32 _r866,_r330,65536;xor.b32 _r331,_r866,_r846;setp.gt.u32 _p128,_r331,65535;@_p128 bra _L73;setp.gt.u32 _p129,_r331,15;
-or.pred _p130,_p127,_p129;and.b32 _r332,_r846,15;selp.b32 _r333,1,0,_p130;add.s32 _r334,_r332,_r333;or.b32 _r866,_r334,_r866;_L73: shr.u32 _r335,_r866,3;and.b32 _r336,_r335,1;
-setp.ne.b32 _p131,_r336,0;setp.ne.b32 _p132,_r867,6;or.pred _p133,_p132,_p131;ld.b64 _d17,[_d3+192];@_p133 bra _L74;ld.b64 _d160,[_d17];shr.u64 _d451,_d160,3;mov.b32 _r846,_r866;bra.uni _L11;_L42:
+@_p124 bra _L69;atom.relaxed.gpu.global.add.u64 _d154,[_d449],_d155;_L69: setp.gt.u32 _p123,_r864,25;selp.b32 _r868,24,_r864,_p123;setp.eq.b32 _p125,_r868,0;mov.b32 _r869,0;@_p125 bra _L70;
+ld.b64 _d156,[_d3+184];setp.eq.b64 _p126,_d156,0;mov.b32 _r866,0;mov.b32 _r865,_r866;@_p126 bra _L71;ld.relaxed.sys.global.u32 _r865,[_d156];_L71: ld.b64 _d157,[_d3+192];ld.b64 _d158,[_d157+8];
+setp.eq.b64 _p127,_d158,0;@_p127 bra _L72;ld.relaxed.sys.global.u32 _r325,[_d158];shl.b32 _r326,_r325,4;and.b32 _r866,_r326,65520;_L72: ld.acquire.gpu.global.u64 _d159,[_d167];cvt.u32.u64 _r327,_d159;
+add.s32 _r328,_r865,_r327;shl.b32 _r329,_r328,17;or.b32 _r330,_r329,_r866;or.b32 _r867,_r330,65536;xor.b32 _r331,_r867,_r847;setp.gt.u32 _p128,_r331,65535;@_p128 bra _L73;setp.gt.u32 _p129,_r331,15;
+or.pred _p130,_p127,_p129;and.b32 _r332,_r847,15;selp.b32 _r333,1,0,_p130;add.s32 _r334,_r332,_r333;or.b32 _r867,_r334,_r867;_L73: shr.u32 _r335,_r867,3;and.b32 _r336,_r335,1;
+setp.ne.b32 _p131,_r336,0;setp.ne.b32 _p132,_r868,6;or.pred _p133,_p132,_p131;ld.b64 _d17,[_d3+192];@_p133 bra _L74;ld.b64 _d160,[_d17];shr.u64 _d451,_d160,3;mov.b32 _r847,_r867;bra.uni _L11;_L42:
 ld.relaxed.gpu.global.u64 _d453,[_d167];_L75: .pragma "nounroll";shr.u64 _d9,_d453,32;setp.ne.b64 _p47,_d9,0;@_p47 bra _L76;or.b64 _d94,_d453,25769803776;
-atom.release.gpu.global.cas.b64 _d10,[_d167],_d453,_d94;setp.eq.b64 _p51,_d10,_d453;mov.b32 _r859,6;mov.b64 _d453,_d10;@_p51 bra _L77;bra.uni _L75;_L76: cvt.u32.u64 _r177,_d9;
-setp.gt.u64 _p48,_d453,111669149695;selp.b32 _r15,24,_r177,_p48;mov.b32 _r859,7;setp.eq.b32 _p49,_r15,6;@_p49 bra _L77;setp.eq.b32 _p50,_r15,10;@_p50 bra _L77;mov.b32 _r859,_r15;_L77: mov.b64 _d96,4;
+atom.release.gpu.global.cas.b64 _d10,[_d167],_d453,_d94;setp.eq.b64 _p51,_d10,_d453;mov.b32 _r860,6;mov.b64 _d453,_d10;@_p51 bra _L77;bra.uni _L75;_L76: cvt.u32.u64 _r177,_d9;
+setp.gt.u64 _p48,_d453,111669149695;selp.b32 _r15,24,_r177,_p48;mov.b32 _r860,7;setp.eq.b32 _p49,_r15,6;@_p49 bra _L77;setp.eq.b32 _p50,_r15,10;@_p50 bra _L77;mov.b32 _r860,_r15;_L77: mov.b64 _d96,4;
 atom.relaxed.gpu.global.or.b64 _d95,[_d3],_d96;bra.uni _L12;_L74: ld.b64 _d161,[_d17+96];setp.eq.b64 _p134,_d161,0;@_p134 bra _L78;add.s64 _d162,_d17,104;mov.b32 _r338,1;
 atom.relaxed.gpu.global.add.u32 _r337,[_d162],_r338;add.s32 _r38,_r337,1;and.b32 _r39,_r38,15;shl.b32 _r340,_r338,_r39;add.s64 _d177,_d17,108;atom.acquire.gpu.global.or.b32 _r339,[_d177],_r340;
 and.b32 _r341,_r340,_r339;setp.ne.b32 _p135,_r341,0;@_p135 bra _L78;ld.b64 _d178,[_d17+96];mul.wide.u32 _d179,_r39,64;add.s64 _d163,_d178,_d179;mov.b64 _d164,0;st.relaxed.sys.global.u64 [_d163],_d164;
 fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d165,[_d3];shr.u64 _d171,_d165,32;ld.acquire.gpu.global.u64 _d166,[_d167];and.b64 _d169,_d166,4294967295;add.s64 _d168,_d163,40;
 st.relaxed.sys.global.u64 [_d168],_d169;add.s64 _d170,_d163,32;st.relaxed.sys.global.u64 [_d170],_d171;add.s64 _d172,_d163,24;st.relaxed.sys.global.u64 [_d172],_d164;add.s64 _d173,_d163,16;
-st.relaxed.sys.global.u64 [_d173],_d3;shl.b32 _r349,_r867,16;or.b32 _r350,_r349,774;mov.u32 _r342,%%ctaid.x;mov.u32 _r343,%%ctaid.y;mov.u32 _r344,%%ctaid.z;mov.u32 _r345,%%nctaid.y;
+st.relaxed.sys.global.u64 [_d173],_d3;shl.b32 _r349,_r868,16;or.b32 _r350,_r349,774;mov.u32 _r342,%%ctaid.x;mov.u32 _r343,%%ctaid.y;mov.u32 _r344,%%ctaid.z;mov.u32 _r345,%%nctaid.y;
 mad.lo.s32 _r351,_r345,_r344,_r343;mov.u32 _r346,%%nctaid.x;mad.lo.s32 _r352,_r351,_r346,_r342;cvt.u64.u32 _d180,_r352;shl.b64 _d181,_d180,32;cvt.u64.u32 _d182,_r350;or.b64 _d175,_d181,_d182;
 add.s64 _d174,_d163,8;st.relaxed.sys.global.u64 [_d174],_d175;cvt.u64.u32 _d176,_r38;st.release.sys.global.u64 [_d163],_d176;not.b32 _r348,_r340;atom.release.gpu.global.and.b32 _r347,[_d177],_r348;
-_L78: ld.relaxed.gpu.global.u64 _d457,[_d167];_L79: .pragma "nounroll";shr.u64 _d18,_d457,32;setp.ne.b64 _p136,_d18,0;@_p136 bra _L80;cvt.u64.u32 _d184,_r867;shl.b64 _d185,_d184,32;
+_L78: ld.relaxed.gpu.global.u64 _d457,[_d167];_L79: .pragma "nounroll";shr.u64 _d18,_d457,32;setp.ne.b64 _p136,_d18,0;@_p136 bra _L80;cvt.u64.u32 _d184,_r868;shl.b64 _d185,_d184,32;
 or.b64 _d183,_d457,_d185;atom.release.gpu.global.cas.b64 _d19,[_d167],_d457,_d183;setp.eq.b64 _p140,_d19,_d457;mov.b64 _d457,_d19;@_p140 bra _L81;bra.uni _L79;_L80: cvt.u32.u64 _r353,_d18;
-setp.gt.u64 _p137,_d457,111669149695;selp.b32 _r40,24,_r353,_p137;mov.b32 _r867,7;setp.eq.b32 _p138,_r40,6;@_p138 bra _L81;setp.eq.b32 _p139,_r40,10;@_p139 bra _L81;mov.b32 _r867,_r40;_L81:
-mov.b64 _d187,4;atom.relaxed.gpu.global.or.b64 _d186,[_d3],_d187;mov.b32 _r868,_r867;_L70: setp.eq.b32 _p141,_r868,0;selp.b32 _r910,26,_r868,_p141;_L10: setp.ne.b32 _p142,_r910,26;@_p142 bra _L8;
+setp.gt.u64 _p137,_d457,111669149695;selp.b32 _r40,24,_r353,_p137;mov.b32 _r868,7;setp.eq.b32 _p138,_r40,6;@_p138 bra _L81;setp.eq.b32 _p139,_r40,10;@_p139 bra _L81;mov.b32 _r868,_r40;_L81:
+mov.b64 _d187,4;atom.relaxed.gpu.global.or.b64 _d186,[_d3],_d187;mov.b32 _r869,_r868;_L70: setp.eq.b32 _p141,_r869,0;selp.b32 _r911,26,_r869,_p141;_L10: setp.ne.b32 _p142,_r911,26;@_p142 bra _L8;
 mov.b64 _d58,%4;setp.ne.b32 _p143,_r7,0;@_p143 bra _L82;add.s64 _d194,_d3,256;ld.relaxed.gpu.global.u32 _r355,[_d194];setp.lt.u32 _p144,_r355,2;selp.b32 _r41,1,3,_p144;ld.b32 _r356,[_d3+168];
 and.b32 _r357,_r356,1;setp.ne.b32 _p145,_r357,0;@_p145 bra _L83;fence.acq_rel.sys;_L83: add.s64 _d195,_d3,128;ld.global.v4.u32 {_r358,_r359,_r360,_r361},[_d195];add.s64 _d196,_d3,144;
 ld.global.v4.u32 {_r362,_r363,_r364,_r365},[_d196];add.s64 _d197,_d3,160;ld.global.v4.u32 {_r44,_r45,_r46,_r366},[_d197];cvt.u64.u32 _d202,_r358;cvt.u64.u32 _d203,_r359;shl.b64 _d204,_d203,32;
@@ -5352,55 +5356,55 @@ or.b64 _d458,_d204,_d202;cvt.u64.u32 _d205,_r360;cvt.u64.u32 _d206,_r361;shl.b64
 or.b64 _d26,_d210,_d208;cvt.u64.u32 _d211,_r364;cvt.u64.u32 _d212,_r365;shl.b64 _d213,_d212,32;or.b64 _d27,_d213,_d211;cvt.u64.u32 _d20,_r41;mul.lo.s64 _d21,_d20,4294967304;
 mov.u32 _r367,%%lanemask_lt; shr.u32 _r367,_r367,31;cvt.u64.u32 _d22,_r367;or.b64 _d199,_d21,_d22;atom.relaxed.gpu.global.add.u64 _d198,[_d3],_d199;add.s64 _d201,_d3,384;
 ld.acquire.gpu.global.u64 _d200,[_d201];{ .reg .b32 tmp; mov.b64 {tmp,_r42},_d198; }setp.gt.u64 _p146,_d200,4294967295;cvt.u32.u64 _r368,_d200;sub.s32 _r369,_r42,_r44;add.s32 _r43,_r369,_r41;
-sub.s32 _r370,_r368,_r43;setp.lt.s32 _p147,_r370,0;or.pred _p1,_p146,_p147;mov.b32 _r869,0;not.pred _p148,_p1;@_p148 bra _L84;mov.b32 _r870,0;mov.b64 _d459,100000;_L85: .pragma "nounroll";
+sub.s32 _r370,_r368,_r43;setp.lt.s32 _p147,_r370,0;or.pred _p1,_p146,_p147;mov.b32 _r870,0;not.pred _p148,_p1;@_p148 bra _L84;mov.b32 _r871,0;mov.b64 _d459,100000;_L85: .pragma "nounroll";
 ld.relaxed.gpu.global.u64 _d214,[_d3];cvt.u32.u64 _r371,_d214;shr.u32 _r372,_r371,3;setp.ne.b32 _p149,_r372,0;{ .reg .b32 tmp; mov.b64 {tmp,_r373},_d214; }sub.s32 _r374,_r373,_r372;
 and.b32 _r375,_r374,31;setp.eq.b32 _p150,_r375,0;selp.b32 _r376,-31,0,_p150;selp.b32 _r377,_r376,0,_p149;add.s32 _r378,_r43,_r372;sub.s32 _r379,_r373,_r378;add.s32 _r380,_r379,_r377;
-setp.gt.s32 _p151,_r380,-1;mov.b32 _r883,26;@_p151 bra _L86;ld.b64 _d28,[_d3+136];ld.v2.b64 {_d29,_d30},[_d3+144];ld.v4.b32 {_r47,_r48,_r49,_r381},[_d3+160];mov.b64 _d216,2;
+setp.gt.s32 _p151,_r380,-1;mov.b32 _r884,26;@_p151 bra _L86;ld.b64 _d28,[_d3+136];ld.v2.b64 {_d29,_d30},[_d3+144];ld.v4.b32 {_r47,_r48,_r49,_r381},[_d3+160];mov.b64 _d216,2;
 atom.release.gpu.global.or.b64 _d215,[_d3],_d216;and.b64 _d217,_d215,2;setp.ne.b64 _p152,_d217,0;@_p152 bra _L86;and.b64 _d218,_d215,1;setp.ne.b64 _p153,_d218,0;not.pred _p154,_p153;@_p154 bra _L87;
 mov.u64 _d460,%%globaltimer;ld.relaxed.gpu.global.u64 _d219,[_d3];and.b64 _d220,_d219,1;setp.ne.b64 _p155,_d220,0;not.pred _p156,_p155;@_p156 bra _L87;bra.uni _L88;_L87: mov.b64 _d232,3;
 atom.acquire.gpu.global.xor.b64 _d231,[_d3],_d232;{ .reg .b32 tmp; mov.b64 {tmp,_r50},_d231; }cvt.u32.u64 _r384,_d231;shr.u32 _r385,_r384,3;sub.s32 _r51,_r50,_r385;shr.u64 _d233,_d231,2;
-and.b64 _d234,_d233,1;setp.ne.b64 _p167,_d234,0;setp.eq.b32 _p168,_r385,0;or.pred _p169,_p167,_p168;mov.b32 _r876,_r51;@_p169 bra _L89;bra.uni _L90;_L89: setp.eq.b32 _p200,_r876,_r51;@_p200 bra _L91;
-and.b32 _r71,_r49,1;setp.eq.b32 _p201,_r71,0;@_p201 bra _L92;bra.uni _L93;_L92: fence.acq_rel.gpu;bra.uni _L94;_L95: setp.eq.b32 _p198,_r873,0;@_p198 bra _L89;add.s32 _r876,_r873,_r876;
-sub.s32 _r874,_r876,_r50;_L96: setp.lt.s32 _p199,_r874,0;@_p199 bra _L90;bra.uni _L89;_L90: .pragma "nounroll";add.s32 _r53,_r47,-1;and.b32 _r386,_r876,_r53;shr.u32 _r387,_r386,5;
-mul.wide.u32 _d251,_r387,8;add.s64 _d236,_d28,_d251;ld.relaxed.gpu.global.u64 _d235,[_d236];add.s32 _r388,_r876,32;and.b32 _r389,_r388,_r53;shr.u32 _r390,_r389,5;mul.wide.u32 _d252,_r390,8;
-add.s64 _d238,_d28,_d252;ld.relaxed.gpu.global.u64 _d237,[_d238];add.s32 _r391,_r876,64;and.b32 _r392,_r391,_r53;shr.u32 _r393,_r392,5;mul.wide.u32 _d253,_r393,8;add.s64 _d240,_d28,_d253;
-ld.relaxed.gpu.global.u64 _d239,[_d240];add.s32 _r394,_r876,96;and.b32 _r395,_r394,_r53;shr.u32 _r396,_r395,5;mul.wide.u32 _d254,_r396,8;add.s64 _d242,_d28,_d254;
-ld.relaxed.gpu.global.u64 _d241,[_d242];add.s32 _r397,_r876,128;and.b32 _r398,_r397,_r53;shr.u32 _r399,_r398,5;mul.wide.u32 _d255,_r399,8;add.s64 _d244,_d28,_d255;
-ld.relaxed.gpu.global.u64 _d243,[_d244];add.s32 _r400,_r876,160;and.b32 _r401,_r400,_r53;shr.u32 _r402,_r401,5;mul.wide.u32 _d256,_r402,8;add.s64 _d246,_d28,_d256;
-ld.relaxed.gpu.global.u64 _d245,[_d246];add.s32 _r403,_r876,192;and.b32 _r404,_r403,_r53;shr.u32 _r405,_r404,5;mul.wide.u32 _d257,_r405,8;add.s64 _d248,_d28,_d257;
-ld.relaxed.gpu.global.u64 _d247,[_d248];add.s32 _r406,_r876,224;and.b32 _r407,_r406,_r53;shr.u32 _r408,_r407,5;mul.wide.u32 _d258,_r408,8;add.s64 _d250,_d28,_d258;
-ld.relaxed.gpu.global.u64 _d249,[_d250];cvt.u32.u64 _r409,_d235;max.u32 _r61,_r47,32;and.b32 _r410,_r876,_r61;setp.ne.b32 _p170,_r410,0;selp.b32 _r411,-1,0,_p170;xor.b32 _r412,_r409,_r411;
-and.b32 _r413,_r876,31;shr.u32 _r414,_r412,_r413;not.b32 _r62,_r414;setp.eq.b32 _p171,_r62,0;mov.b32 _r872,32;@_p171 bra _L97;add.s32 _r415,_r62,-1;not.b32 _r416,_r62;and.b32 _r417,_r416,_r415;
-popc.b32 _r872,_r417;_L97: and.b32 _r60,_r876,-32;add.s32 _r876,_r872,_r876;sub.s32 _r418,_r876,_r60;add.s32 _r419,_r418,-32;setp.lt.s32 _p172,_r419,0;@_p172 bra _L98;cvt.u32.u64 _r420,_d237;
-and.b32 _r421,_r876,_r61;setp.ne.b32 _p173,_r421,0;selp.b32 _r422,-1,0,_p173;xor.b32 _r423,_r420,_r422;and.b32 _r424,_r876,31;shr.u32 _r425,_r423,_r424;not.b32 _r64,_r425;setp.eq.b32 _p174,_r64,0;
-mov.b32 _r875,32;@_p174 bra _L99;add.s32 _r426,_r64,-1;not.b32 _r427,_r64;and.b32 _r428,_r427,_r426;popc.b32 _r875,_r428;_L99: add.s32 _r876,_r875,_r876;_L98: sub.s32 _r429,_r876,_r60;
-add.s32 _r430,_r429,-64;setp.lt.s32 _p175,_r430,0;@_p175 bra _L100;cvt.u32.u64 _r54,_d239;and.b32 _r431,_r876,_r61;setp.ne.b32 _p176,_r431,0;selp.b32 _r432,-1,0,_p176;xor.b32 _r433,_r54,_r432;
-and.b32 _r434,_r876,31;shr.u32 _r435,_r433,_r434;not.b32 _r65,_r435;setp.eq.b32 _p177,_r65,0;mov.b32 _r877,32;@_p177 bra _L101;add.s32 _r436,_r65,-1;not.b32 _r437,_r65;and.b32 _r438,_r437,_r436;
-popc.b32 _r877,_r438;_L101: add.s32 _r876,_r877,_r876;_L100: sub.s32 _r439,_r876,_r60;add.s32 _r440,_r439,-96;setp.lt.s32 _p178,_r440,0;@_p178 bra _L102;cvt.u32.u64 _r55,_d241;
-and.b32 _r441,_r876,_r61;setp.ne.b32 _p179,_r441,0;selp.b32 _r442,-1,0,_p179;xor.b32 _r443,_r55,_r442;and.b32 _r444,_r876,31;shr.u32 _r445,_r443,_r444;not.b32 _r66,_r445;setp.eq.b32 _p180,_r66,0;
-mov.b32 _r878,32;@_p180 bra _L103;add.s32 _r446,_r66,-1;not.b32 _r447,_r66;and.b32 _r448,_r447,_r446;popc.b32 _r878,_r448;_L103: add.s32 _r876,_r878,_r876;_L102: sub.s32 _r449,_r876,_r60;
-add.s32 _r450,_r449,-128;setp.lt.s32 _p181,_r450,0;@_p181 bra _L104;cvt.u32.u64 _r56,_d243;and.b32 _r451,_r876,_r61;setp.ne.b32 _p182,_r451,0;selp.b32 _r452,-1,0,_p182;xor.b32 _r453,_r56,_r452;
-and.b32 _r454,_r876,31;shr.u32 _r455,_r453,_r454;not.b32 _r67,_r455;setp.eq.b32 _p183,_r67,0;mov.b32 _r879,32;@_p183 bra _L105;add.s32 _r456,_r67,-1;not.b32 _r457,_r67;and.b32 _r458,_r457,_r456;
-popc.b32 _r879,_r458;_L105: add.s32 _r876,_r879,_r876;_L104: sub.s32 _r459,_r876,_r60;add.s32 _r460,_r459,-160;setp.lt.s32 _p184,_r460,0;@_p184 bra _L106;cvt.u32.u64 _r57,_d245;
-and.b32 _r461,_r876,_r61;setp.ne.b32 _p185,_r461,0;selp.b32 _r462,-1,0,_p185;xor.b32 _r463,_r57,_r462;and.b32 _r464,_r876,31;shr.u32 _r465,_r463,_r464;not.b32 _r68,_r465;setp.eq.b32 _p186,_r68,0;
-mov.b32 _r880,32;@_p186 bra _L107;add.s32 _r466,_r68,-1;not.b32 _r467,_r68;and.b32 _r468,_r467,_r466;popc.b32 _r880,_r468;_L107: add.s32 _r876,_r880,_r876;_L106: sub.s32 _r469,_r876,_r60;
-add.s32 _r470,_r469,-192;setp.lt.s32 _p187,_r470,0;@_p187 bra _L108;cvt.u32.u64 _r58,_d247;and.b32 _r471,_r876,_r61;setp.ne.b32 _p188,_r471,0;selp.b32 _r472,-1,0,_p188;xor.b32 _r473,_r58,_r472;
-and.b32 _r474,_r876,31;shr.u32 _r475,_r473,_r474;not.b32 _r69,_r475;setp.eq.b32 _p189,_r69,0;mov.b32 _r881,32;@_p189 bra _L109;add.s32 _r476,_r69,-1;not.b32 _r477,_r69;and.b32 _r478,_r477,_r476;
-popc.b32 _r881,_r478;_L109: add.s32 _r876,_r881,_r876;_L108: sub.s32 _r479,_r876,_r60;add.s32 _r480,_r479,-224;setp.lt.s32 _p190,_r480,0;@_p190 bra _L110;cvt.u32.u64 _r59,_d249;
-and.b32 _r481,_r876,_r61;setp.ne.b32 _p191,_r481,0;selp.b32 _r482,-1,0,_p191;xor.b32 _r483,_r59,_r482;and.b32 _r484,_r876,31;shr.u32 _r485,_r483,_r484;not.b32 _r70,_r485;setp.eq.b32 _p192,_r70,0;
-mov.b32 _r882,32;@_p192 bra _L111;add.s32 _r486,_r70,-1;not.b32 _r487,_r70;and.b32 _r488,_r487,_r486;popc.b32 _r882,_r488;_L111: add.s32 _r876,_r882,_r876;_L110: add.s32 _r489,_r60,256;
-setp.ne.b32 _p193,_r876,_r489;sub.s32 _r874,_r876,_r50;setp.lt.s32 _p194,_r874,0;and.pred _p195,_p193,_p194;@_p195 bra _L112;bra.uni _L96;_L112: and.b32 _r490,_r876,31;or.b32 _r491,_r490,32;
-mov.b64 _d262,1;shl.b64 _d261,_d262,_r491;and.b32 _r492,_r876,_r53;shr.u32 _r493,_r492,5;mul.wide.u32 _d263,_r493,8;add.s64 _d260,_d28,_d263;atom.relaxed.gpu.global.or.b64 _d259,[_d260],_d261;
-and.b32 _r494,_r876,_r61;setp.ne.b32 _p196,_r494,0;cvt.u32.u64 _r495,_d259;selp.b32 _r496,-1,0,_p196;xor.b32 _r497,_r495,_r496;shr.u32 _r498,_r497,_r490;not.b32 _r63,_r498;setp.eq.b32 _p197,_r63,0;
-mov.b32 _r873,32;@_p197 bra _L95;add.s32 _r499,_r63,-1;not.b32 _r500,_r63;and.b32 _r501,_r500,_r499;popc.b32 _r873,_r501;bra.uni _L95;_L88: mov.b32 _r871,0;bra.uni _L113;_L114:
+and.b64 _d234,_d233,1;setp.ne.b64 _p167,_d234,0;setp.eq.b32 _p168,_r385,0;or.pred _p169,_p167,_p168;mov.b32 _r877,_r51;@_p169 bra _L89;bra.uni _L90;_L89: setp.eq.b32 _p200,_r877,_r51;@_p200 bra _L91;
+and.b32 _r71,_r49,1;setp.eq.b32 _p201,_r71,0;@_p201 bra _L92;bra.uni _L93;_L92: fence.acq_rel.gpu;bra.uni _L94;_L95: setp.eq.b32 _p198,_r874,0;@_p198 bra _L89;add.s32 _r877,_r874,_r877;
+sub.s32 _r875,_r877,_r50;_L96: setp.lt.s32 _p199,_r875,0;@_p199 bra _L90;bra.uni _L89;_L90: .pragma "nounroll";add.s32 _r53,_r47,-1;and.b32 _r386,_r877,_r53;shr.u32 _r387,_r386,5;
+mul.wide.u32 _d251,_r387,8;add.s64 _d236,_d28,_d251;ld.relaxed.gpu.global.u64 _d235,[_d236];add.s32 _r388,_r877,32;and.b32 _r389,_r388,_r53;shr.u32 _r390,_r389,5;mul.wide.u32 _d252,_r390,8;
+add.s64 _d238,_d28,_d252;ld.relaxed.gpu.global.u64 _d237,[_d238];add.s32 _r391,_r877,64;and.b32 _r392,_r391,_r53;shr.u32 _r393,_r392,5;mul.wide.u32 _d253,_r393,8;add.s64 _d240,_d28,_d253;
+ld.relaxed.gpu.global.u64 _d239,[_d240];add.s32 _r394,_r877,96;and.b32 _r395,_r394,_r53;shr.u32 _r396,_r395,5;mul.wide.u32 _d254,_r396,8;add.s64 _d242,_d28,_d254;
+ld.relaxed.gpu.global.u64 _d241,[_d242];add.s32 _r397,_r877,128;and.b32 _r398,_r397,_r53;shr.u32 _r399,_r398,5;mul.wide.u32 _d255,_r399,8;add.s64 _d244,_d28,_d255;
+ld.relaxed.gpu.global.u64 _d243,[_d244];add.s32 _r400,_r877,160;and.b32 _r401,_r400,_r53;shr.u32 _r402,_r401,5;mul.wide.u32 _d256,_r402,8;add.s64 _d246,_d28,_d256;
+ld.relaxed.gpu.global.u64 _d245,[_d246];add.s32 _r403,_r877,192;and.b32 _r404,_r403,_r53;shr.u32 _r405,_r404,5;mul.wide.u32 _d257,_r405,8;add.s64 _d248,_d28,_d257;
+ld.relaxed.gpu.global.u64 _d247,[_d248];add.s32 _r406,_r877,224;and.b32 _r407,_r406,_r53;shr.u32 _r408,_r407,5;mul.wide.u32 _d258,_r408,8;add.s64 _d250,_d28,_d258;
+ld.relaxed.gpu.global.u64 _d249,[_d250];cvt.u32.u64 _r409,_d235;max.u32 _r61,_r47,32;and.b32 _r410,_r877,_r61;setp.ne.b32 _p170,_r410,0;selp.b32 _r411,-1,0,_p170;xor.b32 _r412,_r409,_r411;
+and.b32 _r413,_r877,31;shr.u32 _r414,_r412,_r413;not.b32 _r62,_r414;setp.eq.b32 _p171,_r62,0;mov.b32 _r873,32;@_p171 bra _L97;add.s32 _r415,_r62,-1;not.b32 _r416,_r62;and.b32 _r417,_r416,_r415;
+popc.b32 _r873,_r417;_L97: and.b32 _r60,_r877,-32;add.s32 _r877,_r873,_r877;sub.s32 _r418,_r877,_r60;add.s32 _r419,_r418,-32;setp.lt.s32 _p172,_r419,0;@_p172 bra _L98;cvt.u32.u64 _r420,_d237;
+and.b32 _r421,_r877,_r61;setp.ne.b32 _p173,_r421,0;selp.b32 _r422,-1,0,_p173;xor.b32 _r423,_r420,_r422;and.b32 _r424,_r877,31;shr.u32 _r425,_r423,_r424;not.b32 _r64,_r425;setp.eq.b32 _p174,_r64,0;
+mov.b32 _r876,32;@_p174 bra _L99;add.s32 _r426,_r64,-1;not.b32 _r427,_r64;and.b32 _r428,_r427,_r426;popc.b32 _r876,_r428;_L99: add.s32 _r877,_r876,_r877;_L98: sub.s32 _r429,_r877,_r60;
+add.s32 _r430,_r429,-64;setp.lt.s32 _p175,_r430,0;@_p175 bra _L100;cvt.u32.u64 _r54,_d239;and.b32 _r431,_r877,_r61;setp.ne.b32 _p176,_r431,0;selp.b32 _r432,-1,0,_p176;xor.b32 _r433,_r54,_r432;
+and.b32 _r434,_r877,31;shr.u32 _r435,_r433,_r434;not.b32 _r65,_r435;setp.eq.b32 _p177,_r65,0;mov.b32 _r878,32;@_p177 bra _L101;add.s32 _r436,_r65,-1;not.b32 _r437,_r65;and.b32 _r438,_r437,_r436;
+popc.b32 _r878,_r438;_L101: add.s32 _r877,_r878,_r877;_L100: sub.s32 _r439,_r877,_r60;add.s32 _r440,_r439,-96;setp.lt.s32 _p178,_r440,0;@_p178 bra _L102;cvt.u32.u64 _r55,_d241;
+and.b32 _r441,_r877,_r61;setp.ne.b32 _p179,_r441,0;selp.b32 _r442,-1,0,_p179;xor.b32 _r443,_r55,_r442;and.b32 _r444,_r877,31;shr.u32 _r445,_r443,_r444;not.b32 _r66,_r445;setp.eq.b32 _p180,_r66,0;
+mov.b32 _r879,32;@_p180 bra _L103;add.s32 _r446,_r66,-1;not.b32 _r447,_r66;and.b32 _r448,_r447,_r446;popc.b32 _r879,_r448;_L103: add.s32 _r877,_r879,_r877;_L102: sub.s32 _r449,_r877,_r60;
+add.s32 _r450,_r449,-128;setp.lt.s32 _p181,_r450,0;@_p181 bra _L104;cvt.u32.u64 _r56,_d243;and.b32 _r451,_r877,_r61;setp.ne.b32 _p182,_r451,0;selp.b32 _r452,-1,0,_p182;xor.b32 _r453,_r56,_r452;
+and.b32 _r454,_r877,31;shr.u32 _r455,_r453,_r454;not.b32 _r67,_r455;setp.eq.b32 _p183,_r67,0;mov.b32 _r880,32;@_p183 bra _L105;add.s32 _r456,_r67,-1;not.b32 _r457,_r67;and.b32 _r458,_r457,_r456;
+popc.b32 _r880,_r458;_L105: add.s32 _r877,_r880,_r877;_L104: sub.s32 _r459,_r877,_r60;add.s32 _r460,_r459,-160;setp.lt.s32 _p184,_r460,0;@_p184 bra _L106;cvt.u32.u64 _r57,_d245;
+and.b32 _r461,_r877,_r61;setp.ne.b32 _p185,_r461,0;selp.b32 _r462,-1,0,_p185;xor.b32 _r463,_r57,_r462;and.b32 _r464,_r877,31;shr.u32 _r465,_r463,_r464;not.b32 _r68,_r465;setp.eq.b32 _p186,_r68,0;
+mov.b32 _r881,32;@_p186 bra _L107;add.s32 _r466,_r68,-1;not.b32 _r467,_r68;and.b32 _r468,_r467,_r466;popc.b32 _r881,_r468;_L107: add.s32 _r877,_r881,_r877;_L106: sub.s32 _r469,_r877,_r60;
+add.s32 _r470,_r469,-192;setp.lt.s32 _p187,_r470,0;@_p187 bra _L108;cvt.u32.u64 _r58,_d247;and.b32 _r471,_r877,_r61;setp.ne.b32 _p188,_r471,0;selp.b32 _r472,-1,0,_p188;xor.b32 _r473,_r58,_r472;
+and.b32 _r474,_r877,31;shr.u32 _r475,_r473,_r474;not.b32 _r69,_r475;setp.eq.b32 _p189,_r69,0;mov.b32 _r882,32;@_p189 bra _L109;add.s32 _r476,_r69,-1;not.b32 _r477,_r69;and.b32 _r478,_r477,_r476;
+popc.b32 _r882,_r478;_L109: add.s32 _r877,_r882,_r877;_L108: sub.s32 _r479,_r877,_r60;add.s32 _r480,_r479,-224;setp.lt.s32 _p190,_r480,0;@_p190 bra _L110;cvt.u32.u64 _r59,_d249;
+and.b32 _r481,_r877,_r61;setp.ne.b32 _p191,_r481,0;selp.b32 _r482,-1,0,_p191;xor.b32 _r483,_r59,_r482;and.b32 _r484,_r877,31;shr.u32 _r485,_r483,_r484;not.b32 _r70,_r485;setp.eq.b32 _p192,_r70,0;
+mov.b32 _r883,32;@_p192 bra _L111;add.s32 _r486,_r70,-1;not.b32 _r487,_r70;and.b32 _r488,_r487,_r486;popc.b32 _r883,_r488;_L111: add.s32 _r877,_r883,_r877;_L110: add.s32 _r489,_r60,256;
+setp.ne.b32 _p193,_r877,_r489;sub.s32 _r875,_r877,_r50;setp.lt.s32 _p194,_r875,0;and.pred _p195,_p193,_p194;@_p195 bra _L112;bra.uni _L96;_L112: and.b32 _r490,_r877,31;or.b32 _r491,_r490,32;
+mov.b64 _d262,1;shl.b64 _d261,_d262,_r491;and.b32 _r492,_r877,_r53;shr.u32 _r493,_r492,5;mul.wide.u32 _d263,_r493,8;add.s64 _d260,_d28,_d263;atom.relaxed.gpu.global.or.b64 _d259,[_d260],_d261;
+and.b32 _r494,_r877,_r61;setp.ne.b32 _p196,_r494,0;cvt.u32.u64 _r495,_d259;selp.b32 _r496,-1,0,_p196;xor.b32 _r497,_r495,_r496;shr.u32 _r498,_r497,_r490;not.b32 _r63,_r498;setp.eq.b32 _p197,_r63,0;
+mov.b32 _r874,32;@_p197 bra _L95;add.s32 _r499,_r63,-1;not.b32 _r500,_r63;and.b32 _r501,_r500,_r499;popc.b32 _r874,_r501;bra.uni _L95;_L88: mov.b32 _r872,0;bra.uni _L113;_L114:
 ld.relaxed.gpu.global.u64 _d226,[_d3];and.b64 _d227,_d226,1;setp.ne.b64 _p160,_d227,0;not.pred _p161,_p160;@_p161 bra _L87;_L113: .pragma "nounroll";mov.u64 _d31,%%globaltimer;sub.s64 _d32,_d31,_d460;
-ld.b64 _d221,[_d3+192];ld.b64 _d222,[_d221];shr.u64 _d223,_d222,3;setp.le.u64 _p157,_d32,_d223;@_p157 bra _L115;add.s32 _r871,_r871,1;setp.eq.b32 _p158,_r871,8;mov.b64 _d460,_d31;@_p158 bra _L116;
+ld.b64 _d221,[_d3+192];ld.b64 _d222,[_d221];shr.u64 _d223,_d222,3;setp.le.u64 _p157,_d32,_d223;@_p157 bra _L115;add.s32 _r872,_r872,1;setp.eq.b32 _p158,_r872,8;mov.b64 _d460,_d31;@_p158 bra _L116;
 _L115: setp.gt.u64 _p159,_d32,32000;@_p159 bra _L117;bra.uni _L114;_L117: shr.u64 _d224,_d32,7;min.u64 _d225,_d224,4000;cvt.u32.u64 _r382,_d225;nanosleep.u32 _r382;bra.uni _L114;_L93:
-fence.acq_rel.sys;_L94: and.b32 _r503,_r876,65535;prmt.b32 _r502,_r503,0,0x123U;st.relaxed.sys.global.u32 [_d29],_r502;setp.eq.b64 _p202,_d30,0;@_p202 bra _L91;@_p201 bra _L118;bra.uni _L119;_L118:
+fence.acq_rel.sys;_L94: and.b32 _r503,_r877,65535;prmt.b32 _r502,_r503,0,0x123U;st.relaxed.sys.global.u32 [_d29],_r502;setp.eq.b64 _p202,_d30,0;@_p202 bra _L91;@_p201 bra _L118;bra.uni _L119;_L118:
 fence.acq_rel.gpu;bra.uni _L120;_L119: fence.acq_rel.sys;_L120: shr.u32 _r504,_r502,8;prmt.b32 _r505,_r48,0,0x123U;shr.u32 _r506,_r505,8;cvt.u64.u32 _d265,_r506;shl.b64 _d266,_d265,32;
-cvt.u64.u32 _d267,_r504;or.b64 _d264,_d266,_d267;st.mmio.relaxed.sys.global.u64 [_d30],_d264;_L91: sub.s32 _r507,_r876,_r51;mul.wide.u32 _d270,_r507,8;not.b64 _d271,_d270;or.b64 _d269,_d271,_d22;
-atom.release.gpu.global.add.u64 _d268,[_d3],_d269;_L86: mov.u64 _d272,%%globaltimer;ld.b64 _d35,[_d3+192];mov.pred _p350,0;_L121: .pragma "nounroll";setp.ne.b32 _p203,_r883,26;mov.b32 _r886,_r883;
-@_p203 bra _L122;ld.acquire.gpu.global.u64 _d464,[_d201];setp.gt.u64 _p204,_d464,4294967295;cvt.u32.u64 _r508,_d464;sub.s32 _r884,_r508,_r43;setp.gt.s32 _p205,_r884,-1;or.pred _p206,_p204,_p205;
+cvt.u64.u32 _d267,_r504;or.b64 _d264,_d266,_d267;st.mmio.relaxed.sys.global.u64 [_d30],_d264;_L91: sub.s32 _r507,_r877,_r51;mul.wide.u32 _d270,_r507,8;not.b64 _d271,_d270;or.b64 _d269,_d271,_d22;
+atom.release.gpu.global.add.u64 _d268,[_d3],_d269;_L86: mov.u64 _d272,%%globaltimer;ld.b64 _d35,[_d3+192];mov.pred _p351,0;_L121: .pragma "nounroll";setp.ne.b32 _p203,_r884,26;mov.b32 _r887,_r884;
+@_p203 bra _L122;ld.acquire.gpu.global.u64 _d464,[_d201];setp.gt.u64 _p204,_d464,4294967295;cvt.u32.u64 _r508,_d464;sub.s32 _r885,_r508,_r43;setp.gt.s32 _p205,_r885,-1;or.pred _p206,_p204,_p205;
 @_p206 bra _L123;ld.b32 _r509,[_d3+168];and.b32 _r72,_r509,1;setp.eq.b32 _p207,_r72,0;@_p207 bra _L124;bra.uni _L125;_L124: ld.b64 _d36,[_d3+176];add.s64 _d273,_d36,60;
 ld.acquire.sys.global.u32 _r513,[_d273];prmt.b32 _r73,_r513,0,0x123U;and.b32 _r514,_r73,240;setp.ne.b32 _p210,_r514,208;@_p210 bra _L126;add.s64 _d278,_d36,52;ld.relaxed.sys.global.u32 _r516,[_d278];
 ld.b64 _d37,[_d3+248];setp.eq.b64 _p212,_d37,0;@_p212 bra _L127;ld.acquire.sys.global.u32 _r518,[_d37];setp.ne.b32 _p213,_r518,0;mov.b64 _d462,34359738368;@_p213 bra _L128;_L127:
@@ -5411,67 +5415,67 @@ bra.uni _L132;_L131: mov.b32 _r512,1;atom.relaxed.gpu.global.or.b32 _r511,[_d450
 and.b64 _d277,_d275,4294967295;atom.release.gpu.global.cas.b64 _d276,[_d201],_d464,_d277;bra.uni _L133;_L129: mov.b64 _d462,38654705664;_L128: ld.relaxed.gpu.global.u64 _d463,[_d201];_L134:
 .pragma "nounroll";setp.gt.u64 _p217,_d463,4294967295;@_p217 bra _L133;or.b64 _d279,_d463,_d462;atom.release.gpu.global.cas.b64 _d38,[_d201],_d463,_d279;setp.eq.b64 _p218,_d38,_d463;
 mov.b64 _d463,_d38;@_p218 bra _L133;bra.uni _L134;_L133: @_p207 bra _L132;mov.b32 _r519,0;st.relaxed.gpu.global.u32 [_d450],_r519;_L132: ld.acquire.gpu.global.u64 _d464,[_d201];
-cvt.u32.u64 _r520,_d464;sub.s32 _r884,_r520,_r43;_L123: setp.lt.u64 _p219,_d464,4294967296;setp.lt.s32 _p220,_r884,0;mov.b32 _r886,26;and.pred _p221,_p219,_p220;@_p221 bra _L122;
-{ .reg .b32 tmp; mov.b64 {tmp,_r521},_d464; }setp.gt.u64 _p222,_d464,111669149695;selp.b32 _r74,24,_r521,_p222;mov.b32 _r885,7;setp.eq.b32 _p223,_r74,10;@_p223 bra _L135;setp.eq.b32 _p224,_r74,6;
-@_p224 bra _L135;setp.ne.b32 _p225,_r74,0;@_p225 bra _L136;mov.b32 _r885,26;bra.uni _L135;_L136: mov.b32 _r885,_r74;_L135: setp.eq.b32 _p226,_r885,26;selp.b32 _r886,0,_r885,_p226;_L122:
-setp.ne.b32 _p227,_r886,26;or.pred _p228,_p350,_p227;selp.b32 _r887,_r886,6,_p227;@_p228 bra _L137;mov.u64 _d280,%%globaltimer;sub.s64 _d39,_d280,_d272;min.u64 _d281,_d459,3000;
+cvt.u32.u64 _r520,_d464;sub.s32 _r885,_r520,_r43;_L123: setp.lt.u64 _p219,_d464,4294967296;setp.lt.s32 _p220,_r885,0;mov.b32 _r887,26;and.pred _p221,_p219,_p220;@_p221 bra _L122;
+{ .reg .b32 tmp; mov.b64 {tmp,_r521},_d464; }setp.gt.u64 _p222,_d464,111669149695;selp.b32 _r74,24,_r521,_p222;mov.b32 _r886,7;setp.eq.b32 _p223,_r74,10;@_p223 bra _L135;setp.eq.b32 _p224,_r74,6;
+@_p224 bra _L135;setp.ne.b32 _p225,_r74,0;@_p225 bra _L136;mov.b32 _r886,26;bra.uni _L135;_L136: mov.b32 _r886,_r74;_L135: setp.eq.b32 _p226,_r886,26;selp.b32 _r887,0,_r886,_p226;_L122:
+setp.ne.b32 _p227,_r887,26;or.pred _p228,_p351,_p227;selp.b32 _r888,_r887,6,_p227;@_p228 bra _L137;mov.u64 _d280,%%globaltimer;sub.s64 _d39,_d280,_d272;min.u64 _d281,_d459,3000;
 setp.gt.u64 _p229,_d281,_d39;@_p229 bra _L138;shr.u64 _d282,_d280,17;cvt.u32.u64 _r522,_d282;or.b32 _r526,_r522,1;add.s64 _d283,_d35,32;ld.relaxed.gpu.global.u32 _r525,[_d283];
 sub.s32 _r523,_r525,_r526;setp.lt.u32 _p230,_r523,3;@_p230 bra _L138;setp.ne.b32 _p231,_r525,0;@_p231 bra _L139;bra.uni _L140;_L139: atom.relaxed.gpu.global.cas.b32 _r524,[_d283],_r525,_r526;
-setp.eq.b32 _p232,_r524,_r525;@_p232 bra _L140;bra.uni _L138;_L140: ld.b64 _d40,[_d35+24];setp.eq.b64 _p233,_d40,0;mov.pred _p351,0;@_p233 bra _L141;ld.relaxed.sys.global.u32 _r527,[_d40];
-setp.ne.b32 _p351,_r527,0;_L141: setp.eq.b32 _p234,_r525,0;xor.pred _p235,_p234,_p351;not.pred _p236,_p235;@_p236 bra _L142;selp.b32 _r528,0,_r526,_p351;st.relaxed.gpu.global.u32 [_d283],_r528;_L142:
-mov.b32 _r887,10;@_p351 bra _L137;_L138: setp.ge.u64 _p350,_d39,_d459;setp.lt.u64 _p237,_d39,32001;@_p237 bra _L121;shr.u64 _d284,_d39,7;min.u64 _d285,_d284,4000;cvt.u32.u64 _r529,_d285;
+setp.eq.b32 _p232,_r524,_r525;@_p232 bra _L140;bra.uni _L138;_L140: ld.b64 _d40,[_d35+24];setp.eq.b64 _p233,_d40,0;mov.pred _p352,0;@_p233 bra _L141;ld.relaxed.sys.global.u32 _r527,[_d40];
+setp.ne.b32 _p352,_r527,0;_L141: setp.eq.b32 _p234,_r525,0;xor.pred _p235,_p234,_p352;not.pred _p236,_p235;@_p236 bra _L142;selp.b32 _r528,0,_r526,_p352;st.relaxed.gpu.global.u32 [_d283],_r528;_L142:
+mov.b32 _r888,10;@_p352 bra _L137;_L138: setp.ge.u64 _p351,_d39,_d459;setp.lt.u64 _p237,_d39,32001;@_p237 bra _L121;shr.u64 _d284,_d39,7;min.u64 _d285,_d284,4000;cvt.u32.u64 _r529,_d285;
 nanosleep.u32 _r529;bra.uni _L121;_L137: mov.u64 _d286,%%globaltimer;sub.s64 _d288,_d286,_d272;setp.lt.u64 _p239,_d288,50000;@_p239 bra _L143;atom.relaxed.gpu.global.add.u64 _d287,[_d449],_d288;_L143:
-setp.gt.u32 _p238,_r887,25;selp.b32 _r891,24,_r887,_p238;setp.eq.b32 _p240,_r891,0;mov.b32 _r869,0;@_p240 bra _L144;ld.b64 _d289,[_d3+184];setp.eq.b64 _p241,_d289,0;mov.b32 _r889,0;
-mov.b32 _r888,_r889;@_p241 bra _L145;ld.relaxed.sys.global.u32 _r888,[_d289];_L145: ld.b64 _d290,[_d3+192];ld.b64 _d291,[_d290+8];setp.eq.b64 _p242,_d291,0;@_p242 bra _L146;
-ld.relaxed.sys.global.u32 _r530,[_d291];shl.b32 _r531,_r530,4;and.b32 _r889,_r531,65520;_L146: ld.acquire.gpu.global.u64 _d292,[_d201];cvt.u32.u64 _r532,_d292;add.s32 _r533,_r888,_r532;
-shl.b32 _r534,_r533,17;or.b32 _r535,_r534,_r889;or.b32 _r890,_r535,65536;xor.b32 _r536,_r890,_r870;setp.gt.u32 _p243,_r536,65535;@_p243 bra _L147;setp.gt.u32 _p244,_r536,15;or.pred _p245,_p242,_p244;
-and.b32 _r537,_r870,15;selp.b32 _r538,1,0,_p245;add.s32 _r539,_r537,_r538;or.b32 _r890,_r539,_r890;_L147: shr.u32 _r540,_r890,3;and.b32 _r541,_r540,1;setp.ne.b32 _p246,_r541,0;
-setp.ne.b32 _p247,_r891,6;or.pred _p248,_p247,_p246;ld.b64 _d41,[_d3+192];@_p248 bra _L148;ld.b64 _d293,[_d41];shr.u64 _d459,_d293,3;mov.b32 _r870,_r890;bra.uni _L85;_L116:
+setp.gt.u32 _p238,_r888,25;selp.b32 _r892,24,_r888,_p238;setp.eq.b32 _p240,_r892,0;mov.b32 _r870,0;@_p240 bra _L144;ld.b64 _d289,[_d3+184];setp.eq.b64 _p241,_d289,0;mov.b32 _r890,0;
+mov.b32 _r889,_r890;@_p241 bra _L145;ld.relaxed.sys.global.u32 _r889,[_d289];_L145: ld.b64 _d290,[_d3+192];ld.b64 _d291,[_d290+8];setp.eq.b64 _p242,_d291,0;@_p242 bra _L146;
+ld.relaxed.sys.global.u32 _r530,[_d291];shl.b32 _r531,_r530,4;and.b32 _r890,_r531,65520;_L146: ld.acquire.gpu.global.u64 _d292,[_d201];cvt.u32.u64 _r532,_d292;add.s32 _r533,_r889,_r532;
+shl.b32 _r534,_r533,17;or.b32 _r535,_r534,_r890;or.b32 _r891,_r535,65536;xor.b32 _r536,_r891,_r871;setp.gt.u32 _p243,_r536,65535;@_p243 bra _L147;setp.gt.u32 _p244,_r536,15;or.pred _p245,_p242,_p244;
+and.b32 _r537,_r871,15;selp.b32 _r538,1,0,_p245;add.s32 _r539,_r537,_r538;or.b32 _r891,_r539,_r891;_L147: shr.u32 _r540,_r891,3;and.b32 _r541,_r540,1;setp.ne.b32 _p246,_r541,0;
+setp.ne.b32 _p247,_r892,6;or.pred _p248,_p247,_p246;ld.b64 _d41,[_d3+192];@_p248 bra _L148;ld.b64 _d293,[_d41];shr.u64 _d459,_d293,3;mov.b32 _r871,_r891;bra.uni _L85;_L116:
 ld.relaxed.gpu.global.u64 _d461,[_d201];_L149: .pragma "nounroll";shr.u64 _d33,_d461,32;setp.ne.b64 _p162,_d33,0;@_p162 bra _L150;or.b64 _d228,_d461,25769803776;
-atom.release.gpu.global.cas.b64 _d34,[_d201],_d461,_d228;setp.eq.b64 _p166,_d34,_d461;mov.b32 _r883,6;mov.b64 _d461,_d34;@_p166 bra _L151;bra.uni _L149;_L150: cvt.u32.u64 _r383,_d33;
-setp.gt.u64 _p163,_d461,111669149695;selp.b32 _r52,24,_r383,_p163;mov.b32 _r883,7;setp.eq.b32 _p164,_r52,6;@_p164 bra _L151;setp.eq.b32 _p165,_r52,10;@_p165 bra _L151;mov.b32 _r883,_r52;_L151:
+atom.release.gpu.global.cas.b64 _d34,[_d201],_d461,_d228;setp.eq.b64 _p166,_d34,_d461;mov.b32 _r884,6;mov.b64 _d461,_d34;@_p166 bra _L151;bra.uni _L149;_L150: cvt.u32.u64 _r383,_d33;
+setp.gt.u64 _p163,_d461,111669149695;selp.b32 _r52,24,_r383,_p163;mov.b32 _r884,7;setp.eq.b32 _p164,_r52,6;@_p164 bra _L151;setp.eq.b32 _p165,_r52,10;@_p165 bra _L151;mov.b32 _r884,_r52;_L151:
 mov.b64 _d230,4;atom.relaxed.gpu.global.or.b64 _d229,[_d3],_d230;bra.uni _L86;_L82: setp.eq.b64 _p27,_d67,0;add.s64 _d76,_d67,_d57;selp.b64 _d190,0,_d76,_p27;
-mov.u32 _r354,%%lanemask_lt; shr.u32 _r354,_r354,31;cvt.u64.u32 _d188,_r354;or.b64 _d191,_d58,_d188;@_p347 bra _L152;bra.uni _L153;_L152: fence.acq_rel.sys;bra.uni _L154;_L153: fence.acq_rel.gpu;
-_L154: atom.relaxed.sys.global.add.u64 _d189,[_d190],_d191;add.s64 _d192,_d3,512;mov.b64 _d193,0;st.relaxed.gpu.global.u64 [_d192],_d193;mov.b32 _r910,26;bra.uni _L8;_L148: ld.b64 _d294,[_d41+96];
+mov.u32 _r354,%%lanemask_lt; shr.u32 _r354,_r354,31;cvt.u64.u32 _d188,_r354;or.b64 _d191,_d58,_d188;@_p348 bra _L152;bra.uni _L153;_L152: fence.acq_rel.sys;bra.uni _L154;_L153: fence.acq_rel.gpu;
+_L154: atom.relaxed.sys.global.add.u64 _d189,[_d190],_d191;add.s64 _d192,_d3,512;mov.b64 _d193,0;st.relaxed.gpu.global.u64 [_d192],_d193;mov.b32 _r911,26;bra.uni _L8;_L148: ld.b64 _d294,[_d41+96];
 setp.eq.b64 _p249,_d294,0;@_p249 bra _L155;add.s64 _d295,_d41,104;mov.b32 _r543,1;atom.relaxed.gpu.global.add.u32 _r542,[_d295],_r543;add.s32 _r75,_r542,1;and.b32 _r76,_r75,15;
 shl.b32 _r545,_r543,_r76;add.s64 _d309,_d41,108;atom.acquire.gpu.global.or.b32 _r544,[_d309],_r545;and.b32 _r546,_r545,_r544;setp.ne.b32 _p250,_r546,0;@_p250 bra _L155;ld.b64 _d310,[_d41+96];
 mul.wide.u32 _d311,_r76,64;add.s64 _d296,_d310,_d311;mov.b64 _d297,0;st.relaxed.sys.global.u64 [_d296],_d297;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d298,[_d3];shr.u64 _d303,_d298,32;
 ld.acquire.gpu.global.u64 _d299,[_d201];and.b64 _d301,_d299,4294967295;add.s64 _d300,_d296,40;st.relaxed.sys.global.u64 [_d300],_d301;add.s64 _d302,_d296,32;st.relaxed.sys.global.u64 [_d302],_d303;
-add.s64 _d304,_d296,24;st.relaxed.sys.global.u64 [_d304],_d297;add.s64 _d305,_d296,16;st.relaxed.sys.global.u64 [_d305],_d3;shl.b32 _r554,_r891,16;or.b32 _r555,_r554,774;mov.u32 _r547,%%ctaid.x;
+add.s64 _d304,_d296,24;st.relaxed.sys.global.u64 [_d304],_d297;add.s64 _d305,_d296,16;st.relaxed.sys.global.u64 [_d305],_d3;shl.b32 _r554,_r892,16;or.b32 _r555,_r554,774;mov.u32 _r547,%%ctaid.x;
 mov.u32 _r548,%%ctaid.y;mov.u32 _r549,%%ctaid.z;mov.u32 _r550,%%nctaid.y;mad.lo.s32 _r556,_r550,_r549,_r548;mov.u32 _r551,%%nctaid.x;mad.lo.s32 _r557,_r556,_r551,_r547;cvt.u64.u32 _d312,_r557;
 shl.b64 _d313,_d312,32;cvt.u64.u32 _d314,_r555;or.b64 _d307,_d313,_d314;add.s64 _d306,_d296,8;st.relaxed.sys.global.u64 [_d306],_d307;cvt.u64.u32 _d308,_r75;st.release.sys.global.u64 [_d296],_d308;
 not.b32 _r553,_r545;atom.release.gpu.global.and.b32 _r552,[_d309],_r553;_L155: ld.relaxed.gpu.global.u64 _d465,[_d201];_L156: .pragma "nounroll";shr.u64 _d42,_d465,32;setp.ne.b64 _p251,_d42,0;
-@_p251 bra _L157;cvt.u64.u32 _d316,_r891;shl.b64 _d317,_d316,32;or.b64 _d315,_d465,_d317;atom.release.gpu.global.cas.b64 _d43,[_d201],_d465,_d315;setp.eq.b64 _p255,_d43,_d465;mov.b64 _d465,_d43;
-@_p255 bra _L158;bra.uni _L156;_L157: cvt.u32.u64 _r558,_d42;setp.gt.u64 _p252,_d465,111669149695;selp.b32 _r77,24,_r558,_p252;mov.b32 _r891,7;setp.eq.b32 _p253,_r77,6;@_p253 bra _L158;
-setp.eq.b32 _p254,_r77,10;@_p254 bra _L158;mov.b32 _r891,_r77;_L158: mov.b64 _d319,4;atom.relaxed.gpu.global.or.b64 _d318,[_d3],_d319;mov.b32 _r869,_r891;_L144: ld.v2.b64 {_d458,_d25},[_d3+128];
-ld.v2.b64 {_d26,_d27},[_d3+144];ld.v4.b32 {_r44,_r45,_r46,_r559},[_d3+160];_L84: setp.gt.u32 _p256,_r869,25;selp.b32 _r897,24,_r869,_p256;setp.eq.b32 _p257,_r897,0;mov.pred _p352,0;@_p257 bra _L159;
-bra.uni _L160;_L159: cvt.u32.u64 _r4,_d65;shl.b32 _r834,_r45,8;add.s32 _r893,_r44,-1;add.s64 _d448,_d3,544;cvt.u32.u64 _r835,_d58;{ .reg .b32 tmp; mov.b64 {tmp,_r836},_d58; }cvt.u32.u64 _r837,_d2;
-{ .reg .b32 tmp; mov.b64 {tmp,_r838},_d2; }prmt.b32 _r839,_r4,0,0x123U;@_p144 bra _L161;bra.uni _L162;_L161: mov.b32 _r894,0;_L163: and.b32 _r6,_r113,1;and.b64 _d24,_d198,4294967295;
-add.s32 _r81,_r894,_r42;add.s32 _r613,_r894,1;setp.eq.b32 _p263,_r613,_r41;selp.b32 _r82,8,0,_p263;and.b32 _r614,_r81,_r893;mul.wide.u32 _d333,_r614,64;add.s64 _d45,_d458,_d333;not.b32 _r615,_r894;
+@_p251 bra _L157;cvt.u64.u32 _d316,_r892;shl.b64 _d317,_d316,32;or.b64 _d315,_d465,_d317;atom.release.gpu.global.cas.b64 _d43,[_d201],_d465,_d315;setp.eq.b64 _p255,_d43,_d465;mov.b64 _d465,_d43;
+@_p255 bra _L158;bra.uni _L156;_L157: cvt.u32.u64 _r558,_d42;setp.gt.u64 _p252,_d465,111669149695;selp.b32 _r77,24,_r558,_p252;mov.b32 _r892,7;setp.eq.b32 _p253,_r77,6;@_p253 bra _L158;
+setp.eq.b32 _p254,_r77,10;@_p254 bra _L158;mov.b32 _r892,_r77;_L158: mov.b64 _d319,4;atom.relaxed.gpu.global.or.b64 _d318,[_d3],_d319;mov.b32 _r870,_r892;_L144: ld.v2.b64 {_d458,_d25},[_d3+128];
+ld.v2.b64 {_d26,_d27},[_d3+144];ld.v4.b32 {_r44,_r45,_r46,_r559},[_d3+160];_L84: setp.gt.u32 _p256,_r870,25;selp.b32 _r898,24,_r870,_p256;setp.eq.b32 _p257,_r898,0;mov.pred _p353,0;@_p257 bra _L159;
+bra.uni _L160;_L159: cvt.u32.u64 _r4,_d65;shl.b32 _r835,_r45,8;add.s32 _r894,_r44,-1;add.s64 _d448,_d3,544;cvt.u32.u64 _r836,_d58;{ .reg .b32 tmp; mov.b64 {tmp,_r837},_d58; }cvt.u32.u64 _r838,_d2;
+{ .reg .b32 tmp; mov.b64 {tmp,_r839},_d2; }prmt.b32 _r840,_r4,0,0x123U;@_p144 bra _L161;bra.uni _L162;_L161: mov.b32 _r895,0;_L163: and.b32 _r6,_r113,1;and.b64 _d24,_d198,4294967295;
+add.s32 _r81,_r895,_r42;add.s32 _r613,_r895,1;setp.eq.b32 _p263,_r613,_r41;selp.b32 _r82,8,0,_p263;and.b32 _r614,_r81,_r894;mul.wide.u32 _d333,_r614,64;add.s64 _d45,_d458,_d333;not.b32 _r615,_r895;
 add.s32 _r83,_r41,_r615;setp.eq.b32 _p264,_r83,0;@_p264 bra _L164;ld.b32 _r627,[_d3+240];sub.s32 _r628,_r627,_r83;ld.b64 _d336,[_d3+232];mul.wide.u32 _d337,_r628,32;add.s64 _d338,_d336,_d337;
 ld.b64 _d339,[_d338];ld.b64 _d340,[_d338+8];ld.v2.b32 {_r629,_r630},[_d338+16];ld.b32 _r631,[_d338+24];setp.eq.b32 _p265,_r631,0;cvt.u32.u64 _r632,_d340;{ .reg .b32 tmp; mov.b64 {tmp,_r633},_d340; }
 prmt.b32 _r624,_r630,0,0x123U;prmt.b32 _r625,_r633,0,0x123U;prmt.b32 _r626,_r632,0,0x123U;shl.b32 _r634,_r81,8;and.b32 _r635,_r634,16776960;selp.b32 _r636,16,8,_p265;or.b32 _r637,_r636,_r635;
-cvt.u32.u64 _r638,_d339;{ .reg .b32 tmp; mov.b64 {tmp,_r639},_d339; }or.b32 _r640,_r834,3;prmt.b32 _r616,_r637,0,0x123U;prmt.b32 _r617,_r640,0,0x123U;shl.b32 _r641,_r82,24;
+cvt.u32.u64 _r638,_d339;{ .reg .b32 tmp; mov.b64 {tmp,_r639},_d339; }or.b32 _r640,_r835,3;prmt.b32 _r616,_r637,0,0x123U;prmt.b32 _r617,_r640,0,0x123U;shl.b32 _r641,_r82,24;
 or.b32 _r642,_r641,-2147483648;selp.b32 _r618,_r641,_r642,_p265;mov.b32 _r619,0;st.global.v4.u32 [_d45],{_r616,_r617,_r618,_r619};add.s64 _d334,_d45,16;prmt.b32 _r620,_r639,0,0x123U;
 prmt.b32 _r621,_r638,0,0x123U;prmt.b32 _r622,_r629,0,0x123U;st.global.v4.u32 [_d334],{_r620,_r621,_r622,_r619};add.s64 _d335,_d45,32;mov.b32 _r623,134217728;
-st.global.v4.u32 [_d335],{_r623,_r624,_r625,_r626};bra.uni _L165;_L162: sub.s32 _r78,1,_r41;shl.b32 _r892,_r42,8;mov.b32 _r894,0;bra.uni _L166;_L167: ld.b64 _d331,[_d3+216];ld.b32 _r601,[_d3+224];
-ld.relaxed.gpu.global.u32 _r588,[_d448];ld.b32 _r602,[_d3+240];setp.eq.b32 _p260,_r602,0;or.b32 _r603,_r588,_r894;setp.ne.b32 _p261,_r603,0;selp.b32 _r604,128,0,_p260;selp.b32 _r605,128,_r604,_p261;
-or.b32 _r606,_r605,_r80;prmt.b32 _r595,_r836,0,0x123U;prmt.b32 _r596,_r835,0,0x123U;and.b32 _r607,_r892,16776960;or.b32 _r608,_r607,18;or.b32 _r609,_r834,4;prmt.b32 _r589,_r608,0,0x123U;
-prmt.b32 _r590,_r609,0,0x123U;shl.b32 _r591,_r606,24;mov.b32 _r592,0;st.global.v4.u32 [_d44],{_r589,_r590,_r591,_r592};add.s64 _d328,_d44,16;prmt.b32 _r593,_r838,0,0x123U;
-prmt.b32 _r594,_r837,0,0x123U;st.global.v4.u32 [_d328],{_r593,_r594,_r839,_r592};add.s64 _d329,_d44,32;st.global.v4.u32 [_d329],{_r595,_r596,_r592,_r592};add.s64 _d330,_d44,48;add.s64 _d332,_d331,256;
+st.global.v4.u32 [_d335],{_r623,_r624,_r625,_r626};bra.uni _L165;_L162: sub.s32 _r78,1,_r41;shl.b32 _r893,_r42,8;mov.b32 _r895,0;bra.uni _L166;_L167: ld.b64 _d331,[_d3+216];ld.b32 _r601,[_d3+224];
+ld.relaxed.gpu.global.u32 _r588,[_d448];ld.b32 _r602,[_d3+240];setp.eq.b32 _p260,_r602,0;or.b32 _r603,_r588,_r895;setp.ne.b32 _p261,_r603,0;selp.b32 _r604,128,0,_p260;selp.b32 _r605,128,_r604,_p261;
+or.b32 _r606,_r605,_r80;prmt.b32 _r595,_r837,0,0x123U;prmt.b32 _r596,_r836,0,0x123U;and.b32 _r607,_r893,16776960;or.b32 _r608,_r607,18;or.b32 _r609,_r835,4;prmt.b32 _r589,_r608,0,0x123U;
+prmt.b32 _r590,_r609,0,0x123U;shl.b32 _r591,_r606,24;mov.b32 _r592,0;st.global.v4.u32 [_d44],{_r589,_r590,_r591,_r592};add.s64 _d328,_d44,16;prmt.b32 _r593,_r839,0,0x123U;
+prmt.b32 _r594,_r838,0,0x123U;st.global.v4.u32 [_d328],{_r593,_r594,_r840,_r592};add.s64 _d329,_d44,32;st.global.v4.u32 [_d329],{_r595,_r596,_r592,_r592};add.s64 _d330,_d44,48;add.s64 _d332,_d331,256;
 cvt.u32.u64 _r610,_d332;prmt.b32 _r600,_r610,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r611},_d332; }prmt.b32 _r599,_r611,0,0x123U;prmt.b32 _r598,_r601,0,0x123U;mov.b32 _r597,134217728;
-st.global.v4.u32 [_d330],{_r597,_r598,_r599,_r600};_L168: add.s32 _r894,_r894,1;add.s32 _r612,_r78,_r894;add.s32 _r892,_r892,256;setp.ne.b32 _p262,_r612,0;@_p262 bra _L166;bra.uni _L163;_L166:
-.pragma "nounroll";add.s32 _r79,_r78,_r894;add.s32 _r560,_r42,_r894;setp.eq.b32 _p258,_r79,0;selp.b32 _r80,8,0,_p258;and.b32 _r561,_r560,_r893;mul.wide.u32 _d320,_r561,64;add.s64 _d44,_d458,_d320;
+st.global.v4.u32 [_d330],{_r597,_r598,_r599,_r600};_L168: add.s32 _r895,_r895,1;add.s32 _r612,_r78,_r895;add.s32 _r893,_r893,256;setp.ne.b32 _p262,_r612,0;@_p262 bra _L166;bra.uni _L163;_L166:
+.pragma "nounroll";add.s32 _r79,_r78,_r895;add.s32 _r560,_r42,_r895;setp.eq.b32 _p258,_r79,0;selp.b32 _r80,8,0,_p258;and.b32 _r561,_r560,_r894;mul.wide.u32 _d320,_r561,64;add.s64 _d44,_d458,_d320;
 @_p258 bra _L167;ld.b32 _r573,[_d3+240];add.s32 _r574,_r79,_r573;ld.b64 _d323,[_d3+232];mul.wide.u32 _d324,_r574,32;add.s64 _d325,_d323,_d324;ld.b64 _d326,[_d325];ld.b64 _d327,[_d325+8];
 ld.v2.b32 {_r575,_r576},[_d325+16];ld.b32 _r577,[_d325+24];setp.eq.b32 _p259,_r577,0;cvt.u32.u64 _r578,_d327;{ .reg .b32 tmp; mov.b64 {tmp,_r579},_d327; }prmt.b32 _r570,_r576,0,0x123U;
-prmt.b32 _r571,_r579,0,0x123U;prmt.b32 _r572,_r578,0,0x123U;and.b32 _r580,_r892,16776960;selp.b32 _r581,16,8,_p259;or.b32 _r582,_r581,_r580;cvt.u32.u64 _r583,_d326;
-{ .reg .b32 tmp; mov.b64 {tmp,_r584},_d326; }or.b32 _r585,_r834,3;prmt.b32 _r562,_r582,0,0x123U;prmt.b32 _r563,_r585,0,0x123U;shl.b32 _r586,_r80,24;or.b32 _r587,_r586,-2147483648;
+prmt.b32 _r571,_r579,0,0x123U;prmt.b32 _r572,_r578,0,0x123U;and.b32 _r580,_r893,16776960;selp.b32 _r581,16,8,_p259;or.b32 _r582,_r581,_r580;cvt.u32.u64 _r583,_d326;
+{ .reg .b32 tmp; mov.b64 {tmp,_r584},_d326; }or.b32 _r585,_r835,3;prmt.b32 _r562,_r582,0,0x123U;prmt.b32 _r563,_r585,0,0x123U;shl.b32 _r586,_r80,24;or.b32 _r587,_r586,-2147483648;
 selp.b32 _r564,_r586,_r587,_p259;mov.b32 _r565,0;st.global.v4.u32 [_d44],{_r562,_r563,_r564,_r565};add.s64 _d321,_d44,16;prmt.b32 _r566,_r584,0,0x123U;prmt.b32 _r567,_r583,0,0x123U;
 prmt.b32 _r568,_r575,0,0x123U;st.global.v4.u32 [_d321],{_r566,_r567,_r568,_r565};add.s64 _d322,_d44,32;mov.b32 _r569,134217728;st.global.v4.u32 [_d322],{_r569,_r570,_r571,_r572};bra.uni _L168;_L164:
-ld.b64 _d344,[_d3+216];ld.b32 _r656,[_d3+224];ld.relaxed.gpu.global.u32 _r643,[_d448];ld.b32 _r657,[_d3+240];setp.eq.b32 _p266,_r657,0;or.b32 _r658,_r643,_r894;setp.ne.b32 _p267,_r658,0;
-selp.b32 _r659,128,0,_p266;selp.b32 _r660,128,_r659,_p267;or.b32 _r661,_r660,_r82;prmt.b32 _r650,_r836,0,0x123U;prmt.b32 _r651,_r835,0,0x123U;shl.b32 _r662,_r81,8;and.b32 _r663,_r662,16776960;
-or.b32 _r664,_r663,18;or.b32 _r665,_r834,4;prmt.b32 _r644,_r664,0,0x123U;prmt.b32 _r645,_r665,0,0x123U;shl.b32 _r646,_r661,24;mov.b32 _r647,0;st.global.v4.u32 [_d45],{_r644,_r645,_r646,_r647};
-add.s64 _d341,_d45,16;prmt.b32 _r648,_r838,0,0x123U;prmt.b32 _r649,_r837,0,0x123U;st.global.v4.u32 [_d341],{_r648,_r649,_r839,_r647};add.s64 _d342,_d45,32;
+ld.b64 _d344,[_d3+216];ld.b32 _r656,[_d3+224];ld.relaxed.gpu.global.u32 _r643,[_d448];ld.b32 _r657,[_d3+240];setp.eq.b32 _p266,_r657,0;or.b32 _r658,_r643,_r895;setp.ne.b32 _p267,_r658,0;
+selp.b32 _r659,128,0,_p266;selp.b32 _r660,128,_r659,_p267;or.b32 _r661,_r660,_r82;prmt.b32 _r650,_r837,0,0x123U;prmt.b32 _r651,_r836,0,0x123U;shl.b32 _r662,_r81,8;and.b32 _r663,_r662,16776960;
+or.b32 _r664,_r663,18;or.b32 _r665,_r835,4;prmt.b32 _r644,_r664,0,0x123U;prmt.b32 _r645,_r665,0,0x123U;shl.b32 _r646,_r661,24;mov.b32 _r647,0;st.global.v4.u32 [_d45],{_r644,_r645,_r646,_r647};
+add.s64 _d341,_d45,16;prmt.b32 _r648,_r839,0,0x123U;prmt.b32 _r649,_r838,0,0x123U;st.global.v4.u32 [_d341],{_r648,_r649,_r840,_r647};add.s64 _d342,_d45,32;
 st.global.v4.u32 [_d342],{_r650,_r651,_r647,_r647};add.s64 _d343,_d45,48;add.s64 _d345,_d344,256;cvt.u32.u64 _r666,_d345;prmt.b32 _r655,_r666,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r667},_d345; }
 prmt.b32 _r654,_r667,0,0x123U;prmt.b32 _r653,_r656,0,0x123U;mov.b32 _r652,134217728;st.global.v4.u32 [_d343],{_r652,_r653,_r654,_r655};_L165: shr.u64 _d23,_d198,32;setp.eq.b64 _p268,_d24,0;
 setp.eq.b32 _p269,_r6,0;and.pred _p270,_p268,_p269;@_p270 bra _L169;bra.uni _L170;_L169: and.b64 _d346,_d198,-4294967296;add.s64 _d46,_d346,_d21;or.b64 _d348,_d46,1;
@@ -5484,69 +5488,69 @@ mul.wide.u32 _d372,_r683,8;add.s64 _d368,_d25,_d372;and.b64 _d369,_d371,42949672
 bra.uni _L180;_L179: fence.acq_rel.gpu;bra.uni _L181;_L175: fence.acq_rel.sys;_L176: selp.b64 _d352,1,7,_p144;cvt.u32.u64 _r669,_d23;and.b32 _r670,_r669,31;shl.b64 _d47,_d352,_r670;
 shr.u64 _d356,_d47,32;add.s32 _r671,_r44,-1;and.b32 _r672,_r671,_r42;shr.u32 _r673,_r672,5;mul.wide.u32 _d353,_r673,8;add.s64 _d350,_d25,_d353;and.b64 _d351,_d47,4294967295;
 atom.relaxed.gpu.global.xor.b64 _d349,[_d350],_d351;setp.eq.b64 _p275,_d356,0;or.pred _p276,_p144,_p275;add.s32 _r674,_r42,32;and.b32 _r675,_r671,_r674;shr.u32 _r676,_r675,5;
-mul.wide.u32 _d354,_r676,8;add.s64 _d363,_d25,_d354;mov.b32 _r895,0;@_p276 bra _L182;atom.relaxed.gpu.global.xor.b64 _d355,[_d363],_d356;{ .reg .b32 tmp; mov.b64 {tmp,_r895},_d355; }_L182:
-cvt.u32.u64 _r677,_d356;shr.u64 _d357,_d349,32;and.b64 _d358,_d357,_d47;and.b32 _r86,_r895,_r677;setp.ne.b64 _p277,_d358,0;@_p277 bra _L183;bra.uni _L184;_L183: shl.b64 _d359,_d358,32;
+mul.wide.u32 _d354,_r676,8;add.s64 _d363,_d25,_d354;mov.b32 _r896,0;@_p276 bra _L182;atom.relaxed.gpu.global.xor.b64 _d355,[_d363],_d356;{ .reg .b32 tmp; mov.b64 {tmp,_r896},_d355; }_L182:
+cvt.u32.u64 _r677,_d356;shr.u64 _d357,_d349,32;and.b64 _d358,_d357,_d47;and.b32 _r86,_r896,_r677;setp.ne.b64 _p277,_d358,0;@_p277 bra _L183;bra.uni _L184;_L183: shl.b64 _d359,_d358,32;
 not.b64 _d361,_d359;atom.relaxed.gpu.global.and.b64 _d360,[_d350],_d361;_L184: cvt.u32.u64 _r85,_d358;setp.eq.b32 _p278,_r86,0;@_p278 bra _L185;cvt.u64.u32 _d365,_r86;shl.b64 _d366,_d365,32;
-not.b64 _d364,_d366;atom.relaxed.gpu.global.and.b64 _d362,[_d363],_d364;_L185: or.b32 _r678,_r86,_r85;setp.ne.b32 _p279,_r678,0;or.pred _p352,_p269,_p279;bra.uni _L186;_L180: fence.acq_rel.sys;_L181:
+not.b64 _d364,_d366;atom.relaxed.gpu.global.and.b64 _d362,[_d363],_d364;_L185: or.b32 _r678,_r86,_r85;setp.ne.b32 _p279,_r678,0;or.pred _p353,_p269,_p279;bra.uni _L186;_L180: fence.acq_rel.sys;_L181:
 shr.u32 _r690,_r687,8;prmt.b32 _r691,_r45,0,0x123U;shr.u32 _r692,_r691,8;cvt.u64.u32 _d378,_r692;shl.b64 _d379,_d378,32;cvt.u64.u32 _d380,_r690;or.b64 _d377,_d379,_d380;
-st.mmio.relaxed.sys.global.u64 [_d27],_d377;_L178: shl.b64 _d383,_d20,3;not.b64 _d384,_d383;or.b64 _d382,_d22,_d384;atom.release.gpu.global.add.u64 _d381,[_d3],_d382;mov.pred _p352,0;_L186:
-mov.b32 _r897,0;@_p148 bra _L160;ld.b32 _r693,[_d3+240];setp.eq.b32 _p283,_r693,0;@_p283 bra _L160;mov.u64 _d466,%%globaltimer;add.s64 _d390,_d3,540;ld.relaxed.gpu.global.u32 _r694,[_d390];
-setp.eq.b32 _p284,_r694,0;@_p284 bra _L160;mov.b32 _r896,0;bra.uni _L187;_L188: ld.relaxed.gpu.global.u32 _r696,[_d390];setp.eq.b32 _p288,_r696,0;mov.b32 _r897,0;@_p288 bra _L160;_L187:
+st.mmio.relaxed.sys.global.u64 [_d27],_d377;_L178: shl.b64 _d383,_d20,3;not.b64 _d384,_d383;or.b64 _d382,_d22,_d384;atom.release.gpu.global.add.u64 _d381,[_d3],_d382;mov.pred _p353,0;_L186:
+mov.b32 _r898,0;@_p148 bra _L160;ld.b32 _r693,[_d3+240];setp.eq.b32 _p283,_r693,0;@_p283 bra _L160;mov.u64 _d466,%%globaltimer;add.s64 _d390,_d3,540;ld.relaxed.gpu.global.u32 _r694,[_d390];
+setp.eq.b32 _p284,_r694,0;@_p284 bra _L160;mov.b32 _r897,0;bra.uni _L187;_L188: ld.relaxed.gpu.global.u32 _r696,[_d390];setp.eq.b32 _p288,_r696,0;mov.b32 _r898,0;@_p288 bra _L160;_L187:
 .pragma "nounroll";mov.u64 _d48,%%globaltimer;sub.s64 _d49,_d48,_d466;ld.b64 _d385,[_d3+192];ld.b64 _d386,[_d385];shr.u64 _d387,_d386,3;setp.le.u64 _p285,_d49,_d387;@_p285 bra _L189;
-add.s32 _r896,_r896,1;setp.eq.b32 _p286,_r896,8;mov.b32 _r897,0;mov.b64 _d466,_d48;@_p286 bra _L160;_L189: setp.gt.u64 _p287,_d49,32000;@_p287 bra _L190;bra.uni _L188;_L190: shr.u64 _d388,_d49,7;
-min.u64 _d389,_d388,4000;cvt.u32.u64 _r695,_d389;nanosleep.u32 _r695;bra.uni _L188;_L160: setp.eq.b32 _p289,_r897,0;and.pred _p290,_p289,_p352;selp.b32 _r910,26,_r897,_p289;not.pred _p291,_p290;
+add.s32 _r897,_r897,1;setp.eq.b32 _p286,_r897,8;mov.b32 _r898,0;mov.b64 _d466,_d48;@_p286 bra _L160;_L189: setp.gt.u64 _p287,_d49,32000;@_p287 bra _L190;bra.uni _L188;_L190: shr.u64 _d388,_d49,7;
+min.u64 _d389,_d388,4000;cvt.u32.u64 _r695,_d389;nanosleep.u32 _r695;bra.uni _L188;_L160: setp.eq.b32 _p289,_r898,0;and.pred _p290,_p289,_p353;selp.b32 _r911,26,_r898,_p289;not.pred _p291,_p290;
 @_p291 bra _L8;ld.b64 _d50,[_d3+136];ld.v2.b64 {_d51,_d52},[_d3+144];ld.v4.b32 {_r87,_r88,_r89,_r697},[_d3+160];mov.b64 _d392,2;atom.release.gpu.global.or.b64 _d391,[_d3],_d392;and.b64 _d393,_d391,2;
-setp.ne.b64 _p292,_d393,0;mov.b32 _r910,26;@_p292 bra _L8;and.b64 _d394,_d391,1;setp.ne.b64 _p293,_d394,0;not.pred _p294,_p293;@_p294 bra _L191;mov.u64 _d467,%%globaltimer;
+setp.ne.b64 _p292,_d393,0;mov.b32 _r911,26;@_p292 bra _L8;and.b64 _d394,_d391,1;setp.ne.b64 _p293,_d394,0;not.pred _p294,_p293;@_p294 bra _L191;mov.u64 _d467,%%globaltimer;
 ld.relaxed.gpu.global.u64 _d395,[_d3];and.b64 _d396,_d395,1;setp.ne.b64 _p295,_d396,0;not.pred _p296,_p295;@_p296 bra _L191;bra.uni _L192;_L191: mov.b64 _d408,3;
 atom.acquire.gpu.global.xor.b64 _d407,[_d3],_d408;{ .reg .b32 tmp; mov.b64 {tmp,_r90},_d407; }cvt.u32.u64 _r700,_d407;shr.u32 _r701,_r700,3;sub.s32 _r91,_r90,_r701;shr.u64 _d409,_d407,2;
-and.b64 _d410,_d409,1;setp.ne.b64 _p307,_d410,0;setp.eq.b32 _p308,_r701,0;or.pred _p309,_p307,_p308;mov.b32 _r903,_r91;@_p309 bra _L193;bra.uni _L194;_L193: setp.eq.b32 _p340,_r903,_r91;
-@_p340 bra _L195;and.b32 _r111,_r89,1;setp.eq.b32 _p341,_r111,0;@_p341 bra _L196;bra.uni _L197;_L196: fence.acq_rel.gpu;bra.uni _L198;_L199: setp.lt.s32 _p339,_r901,0;@_p339 bra _L194;bra.uni _L193;
-_L194: .pragma "nounroll";add.s32 _r93,_r87,-1;and.b32 _r702,_r903,_r93;shr.u32 _r703,_r702,5;mul.wide.u32 _d427,_r703,8;add.s64 _d412,_d50,_d427;ld.relaxed.gpu.global.u64 _d411,[_d412];
-add.s32 _r704,_r903,32;and.b32 _r705,_r704,_r93;shr.u32 _r706,_r705,5;mul.wide.u32 _d428,_r706,8;add.s64 _d414,_d50,_d428;ld.relaxed.gpu.global.u64 _d413,[_d414];add.s32 _r707,_r903,64;
-and.b32 _r708,_r707,_r93;shr.u32 _r709,_r708,5;mul.wide.u32 _d429,_r709,8;add.s64 _d416,_d50,_d429;ld.relaxed.gpu.global.u64 _d415,[_d416];add.s32 _r710,_r903,96;and.b32 _r711,_r710,_r93;
-shr.u32 _r712,_r711,5;mul.wide.u32 _d430,_r712,8;add.s64 _d418,_d50,_d430;ld.relaxed.gpu.global.u64 _d417,[_d418];add.s32 _r713,_r903,128;and.b32 _r714,_r713,_r93;shr.u32 _r715,_r714,5;
-mul.wide.u32 _d431,_r715,8;add.s64 _d420,_d50,_d431;ld.relaxed.gpu.global.u64 _d419,[_d420];add.s32 _r716,_r903,160;and.b32 _r717,_r716,_r93;shr.u32 _r718,_r717,5;mul.wide.u32 _d432,_r718,8;
-add.s64 _d422,_d50,_d432;ld.relaxed.gpu.global.u64 _d421,[_d422];add.s32 _r719,_r903,192;and.b32 _r720,_r719,_r93;shr.u32 _r721,_r720,5;mul.wide.u32 _d433,_r721,8;add.s64 _d424,_d50,_d433;
-ld.relaxed.gpu.global.u64 _d423,[_d424];add.s32 _r722,_r903,224;and.b32 _r723,_r722,_r93;shr.u32 _r724,_r723,5;mul.wide.u32 _d434,_r724,8;add.s64 _d426,_d50,_d434;
-ld.relaxed.gpu.global.u64 _d425,[_d426];cvt.u32.u64 _r725,_d411;max.u32 _r101,_r87,32;and.b32 _r726,_r903,_r101;setp.ne.b32 _p310,_r726,0;selp.b32 _r727,-1,0,_p310;xor.b32 _r728,_r725,_r727;
-and.b32 _r729,_r903,31;shr.u32 _r730,_r728,_r729;not.b32 _r102,_r730;setp.eq.b32 _p311,_r102,0;mov.b32 _r899,32;@_p311 bra _L200;add.s32 _r731,_r102,-1;not.b32 _r732,_r102;and.b32 _r733,_r732,_r731;
-popc.b32 _r899,_r733;_L200: and.b32 _r100,_r903,-32;add.s32 _r903,_r899,_r903;sub.s32 _r734,_r903,_r100;add.s32 _r735,_r734,-32;setp.lt.s32 _p312,_r735,0;@_p312 bra _L201;cvt.u32.u64 _r736,_d413;
-and.b32 _r737,_r903,_r101;setp.ne.b32 _p313,_r737,0;selp.b32 _r738,-1,0,_p313;xor.b32 _r739,_r736,_r738;and.b32 _r740,_r903,31;shr.u32 _r741,_r739,_r740;not.b32 _r104,_r741;setp.eq.b32 _p314,_r104,0;
-mov.b32 _r902,32;@_p314 bra _L202;add.s32 _r742,_r104,-1;not.b32 _r743,_r104;and.b32 _r744,_r743,_r742;popc.b32 _r902,_r744;_L202: add.s32 _r903,_r902,_r903;_L201: sub.s32 _r745,_r903,_r100;
-add.s32 _r746,_r745,-64;setp.lt.s32 _p315,_r746,0;@_p315 bra _L203;cvt.u32.u64 _r94,_d415;and.b32 _r747,_r903,_r101;setp.ne.b32 _p316,_r747,0;selp.b32 _r748,-1,0,_p316;xor.b32 _r749,_r94,_r748;
-and.b32 _r750,_r903,31;shr.u32 _r751,_r749,_r750;not.b32 _r105,_r751;setp.eq.b32 _p317,_r105,0;mov.b32 _r904,32;@_p317 bra _L204;add.s32 _r752,_r105,-1;not.b32 _r753,_r105;and.b32 _r754,_r753,_r752;
-popc.b32 _r904,_r754;_L204: add.s32 _r903,_r904,_r903;_L203: sub.s32 _r755,_r903,_r100;add.s32 _r756,_r755,-96;setp.lt.s32 _p318,_r756,0;@_p318 bra _L205;cvt.u32.u64 _r95,_d417;
-and.b32 _r757,_r903,_r101;setp.ne.b32 _p319,_r757,0;selp.b32 _r758,-1,0,_p319;xor.b32 _r759,_r95,_r758;and.b32 _r760,_r903,31;shr.u32 _r761,_r759,_r760;not.b32 _r106,_r761;setp.eq.b32 _p320,_r106,0;
-mov.b32 _r905,32;@_p320 bra _L206;add.s32 _r762,_r106,-1;not.b32 _r763,_r106;and.b32 _r764,_r763,_r762;popc.b32 _r905,_r764;_L206: add.s32 _r903,_r905,_r903;_L205: sub.s32 _r765,_r903,_r100;
-add.s32 _r766,_r765,-128;setp.lt.s32 _p321,_r766,0;@_p321 bra _L207;cvt.u32.u64 _r96,_d419;and.b32 _r767,_r903,_r101;setp.ne.b32 _p322,_r767,0;selp.b32 _r768,-1,0,_p322;xor.b32 _r769,_r96,_r768;
-and.b32 _r770,_r903,31;shr.u32 _r771,_r769,_r770;not.b32 _r107,_r771;setp.eq.b32 _p323,_r107,0;mov.b32 _r906,32;@_p323 bra _L208;add.s32 _r772,_r107,-1;not.b32 _r773,_r107;and.b32 _r774,_r773,_r772;
-popc.b32 _r906,_r774;_L208: add.s32 _r903,_r906,_r903;_L207: sub.s32 _r775,_r903,_r100;add.s32 _r776,_r775,-160;setp.lt.s32 _p324,_r776,0;@_p324 bra _L209;cvt.u32.u64 _r97,_d421;
-and.b32 _r777,_r903,_r101;setp.ne.b32 _p325,_r777,0;selp.b32 _r778,-1,0,_p325;xor.b32 _r779,_r97,_r778;and.b32 _r780,_r903,31;shr.u32 _r781,_r779,_r780;not.b32 _r108,_r781;setp.eq.b32 _p326,_r108,0;
-mov.b32 _r907,32;@_p326 bra _L210;add.s32 _r782,_r108,-1;not.b32 _r783,_r108;and.b32 _r784,_r783,_r782;popc.b32 _r907,_r784;_L210: add.s32 _r903,_r907,_r903;_L209: sub.s32 _r785,_r903,_r100;
-add.s32 _r786,_r785,-192;setp.lt.s32 _p327,_r786,0;@_p327 bra _L211;cvt.u32.u64 _r98,_d423;and.b32 _r787,_r903,_r101;setp.ne.b32 _p328,_r787,0;selp.b32 _r788,-1,0,_p328;xor.b32 _r789,_r98,_r788;
-and.b32 _r790,_r903,31;shr.u32 _r791,_r789,_r790;not.b32 _r109,_r791;setp.eq.b32 _p329,_r109,0;mov.b32 _r908,32;@_p329 bra _L212;add.s32 _r792,_r109,-1;not.b32 _r793,_r109;and.b32 _r794,_r793,_r792;
-popc.b32 _r908,_r794;_L212: add.s32 _r903,_r908,_r903;_L211: sub.s32 _r795,_r903,_r100;add.s32 _r796,_r795,-224;setp.lt.s32 _p330,_r796,0;@_p330 bra _L213;cvt.u32.u64 _r99,_d425;
-and.b32 _r797,_r903,_r101;setp.ne.b32 _p331,_r797,0;selp.b32 _r798,-1,0,_p331;xor.b32 _r799,_r99,_r798;and.b32 _r800,_r903,31;shr.u32 _r801,_r799,_r800;not.b32 _r110,_r801;setp.eq.b32 _p332,_r110,0;
-mov.b32 _r909,32;@_p332 bra _L214;add.s32 _r802,_r110,-1;not.b32 _r803,_r110;and.b32 _r804,_r803,_r802;popc.b32 _r909,_r804;_L214: add.s32 _r903,_r909,_r903;_L213: add.s32 _r805,_r100,256;
-setp.ne.b32 _p333,_r903,_r805;sub.s32 _r901,_r903,_r90;setp.lt.s32 _p334,_r901,0;and.pred _p335,_p333,_p334;@_p335 bra _L215;bra.uni _L199;_L215: and.b32 _r806,_r903,31;or.b32 _r807,_r806,32;
-mov.b64 _d438,1;shl.b64 _d437,_d438,_r807;and.b32 _r808,_r903,_r93;shr.u32 _r809,_r808,5;mul.wide.u32 _d439,_r809,8;add.s64 _d436,_d50,_d439;atom.relaxed.gpu.global.or.b64 _d435,[_d436],_d437;
-and.b32 _r810,_r903,_r101;setp.ne.b32 _p336,_r810,0;cvt.u32.u64 _r811,_d435;selp.b32 _r812,-1,0,_p336;xor.b32 _r813,_r811,_r812;shr.u32 _r814,_r813,_r806;not.b32 _r103,_r814;setp.eq.b32 _p337,_r103,0;
-mov.b32 _r900,32;@_p337 bra _L216;add.s32 _r815,_r103,-1;not.b32 _r816,_r103;and.b32 _r817,_r816,_r815;popc.b32 _r900,_r817;_L216: setp.eq.b32 _p338,_r900,0;@_p338 bra _L193;add.s32 _r903,_r900,_r903;
-sub.s32 _r901,_r903,_r90;bra.uni _L199;_L192: mov.b32 _r898,0;bra.uni _L217;_L218: ld.relaxed.gpu.global.u64 _d402,[_d3];and.b64 _d403,_d402,1;setp.ne.b64 _p300,_d403,0;not.pred _p301,_p300;
+and.b64 _d410,_d409,1;setp.ne.b64 _p307,_d410,0;setp.eq.b32 _p308,_r701,0;or.pred _p309,_p307,_p308;mov.b32 _r904,_r91;@_p309 bra _L193;bra.uni _L194;_L193: setp.eq.b32 _p340,_r904,_r91;
+@_p340 bra _L195;and.b32 _r111,_r89,1;setp.eq.b32 _p341,_r111,0;@_p341 bra _L196;bra.uni _L197;_L196: fence.acq_rel.gpu;bra.uni _L198;_L199: setp.lt.s32 _p339,_r902,0;@_p339 bra _L194;bra.uni _L193;
+_L194: .pragma "nounroll";add.s32 _r93,_r87,-1;and.b32 _r702,_r904,_r93;shr.u32 _r703,_r702,5;mul.wide.u32 _d427,_r703,8;add.s64 _d412,_d50,_d427;ld.relaxed.gpu.global.u64 _d411,[_d412];
+add.s32 _r704,_r904,32;and.b32 _r705,_r704,_r93;shr.u32 _r706,_r705,5;mul.wide.u32 _d428,_r706,8;add.s64 _d414,_d50,_d428;ld.relaxed.gpu.global.u64 _d413,[_d414];add.s32 _r707,_r904,64;
+and.b32 _r708,_r707,_r93;shr.u32 _r709,_r708,5;mul.wide.u32 _d429,_r709,8;add.s64 _d416,_d50,_d429;ld.relaxed.gpu.global.u64 _d415,[_d416];add.s32 _r710,_r904,96;and.b32 _r711,_r710,_r93;
+shr.u32 _r712,_r711,5;mul.wide.u32 _d430,_r712,8;add.s64 _d418,_d50,_d430;ld.relaxed.gpu.global.u64 _d417,[_d418];add.s32 _r713,_r904,128;and.b32 _r714,_r713,_r93;shr.u32 _r715,_r714,5;
+mul.wide.u32 _d431,_r715,8;add.s64 _d420,_d50,_d431;ld.relaxed.gpu.global.u64 _d419,[_d420];add.s32 _r716,_r904,160;and.b32 _r717,_r716,_r93;shr.u32 _r718,_r717,5;mul.wide.u32 _d432,_r718,8;
+add.s64 _d422,_d50,_d432;ld.relaxed.gpu.global.u64 _d421,[_d422];add.s32 _r719,_r904,192;and.b32 _r720,_r719,_r93;shr.u32 _r721,_r720,5;mul.wide.u32 _d433,_r721,8;add.s64 _d424,_d50,_d433;
+ld.relaxed.gpu.global.u64 _d423,[_d424];add.s32 _r722,_r904,224;and.b32 _r723,_r722,_r93;shr.u32 _r724,_r723,5;mul.wide.u32 _d434,_r724,8;add.s64 _d426,_d50,_d434;
+ld.relaxed.gpu.global.u64 _d425,[_d426];cvt.u32.u64 _r725,_d411;max.u32 _r101,_r87,32;and.b32 _r726,_r904,_r101;setp.ne.b32 _p310,_r726,0;selp.b32 _r727,-1,0,_p310;xor.b32 _r728,_r725,_r727;
+and.b32 _r729,_r904,31;shr.u32 _r730,_r728,_r729;not.b32 _r102,_r730;setp.eq.b32 _p311,_r102,0;mov.b32 _r900,32;@_p311 bra _L200;add.s32 _r731,_r102,-1;not.b32 _r732,_r102;and.b32 _r733,_r732,_r731;
+popc.b32 _r900,_r733;_L200: and.b32 _r100,_r904,-32;add.s32 _r904,_r900,_r904;sub.s32 _r734,_r904,_r100;add.s32 _r735,_r734,-32;setp.lt.s32 _p312,_r735,0;@_p312 bra _L201;cvt.u32.u64 _r736,_d413;
+and.b32 _r737,_r904,_r101;setp.ne.b32 _p313,_r737,0;selp.b32 _r738,-1,0,_p313;xor.b32 _r739,_r736,_r738;and.b32 _r740,_r904,31;shr.u32 _r741,_r739,_r740;not.b32 _r104,_r741;setp.eq.b32 _p314,_r104,0;
+mov.b32 _r903,32;@_p314 bra _L202;add.s32 _r742,_r104,-1;not.b32 _r743,_r104;and.b32 _r744,_r743,_r742;popc.b32 _r903,_r744;_L202: add.s32 _r904,_r903,_r904;_L201: sub.s32 _r745,_r904,_r100;
+add.s32 _r746,_r745,-64;setp.lt.s32 _p315,_r746,0;@_p315 bra _L203;cvt.u32.u64 _r94,_d415;and.b32 _r747,_r904,_r101;setp.ne.b32 _p316,_r747,0;selp.b32 _r748,-1,0,_p316;xor.b32 _r749,_r94,_r748;
+and.b32 _r750,_r904,31;shr.u32 _r751,_r749,_r750;not.b32 _r105,_r751;setp.eq.b32 _p317,_r105,0;mov.b32 _r905,32;@_p317 bra _L204;add.s32 _r752,_r105,-1;not.b32 _r753,_r105;and.b32 _r754,_r753,_r752;
+popc.b32 _r905,_r754;_L204: add.s32 _r904,_r905,_r904;_L203: sub.s32 _r755,_r904,_r100;add.s32 _r756,_r755,-96;setp.lt.s32 _p318,_r756,0;@_p318 bra _L205;cvt.u32.u64 _r95,_d417;
+and.b32 _r757,_r904,_r101;setp.ne.b32 _p319,_r757,0;selp.b32 _r758,-1,0,_p319;xor.b32 _r759,_r95,_r758;and.b32 _r760,_r904,31;shr.u32 _r761,_r759,_r760;not.b32 _r106,_r761;setp.eq.b32 _p320,_r106,0;
+mov.b32 _r906,32;@_p320 bra _L206;add.s32 _r762,_r106,-1;not.b32 _r763,_r106;and.b32 _r764,_r763,_r762;popc.b32 _r906,_r764;_L206: add.s32 _r904,_r906,_r904;_L205: sub.s32 _r765,_r904,_r100;
+add.s32 _r766,_r765,-128;setp.lt.s32 _p321,_r766,0;@_p321 bra _L207;cvt.u32.u64 _r96,_d419;and.b32 _r767,_r904,_r101;setp.ne.b32 _p322,_r767,0;selp.b32 _r768,-1,0,_p322;xor.b32 _r769,_r96,_r768;
+and.b32 _r770,_r904,31;shr.u32 _r771,_r769,_r770;not.b32 _r107,_r771;setp.eq.b32 _p323,_r107,0;mov.b32 _r907,32;@_p323 bra _L208;add.s32 _r772,_r107,-1;not.b32 _r773,_r107;and.b32 _r774,_r773,_r772;
+popc.b32 _r907,_r774;_L208: add.s32 _r904,_r907,_r904;_L207: sub.s32 _r775,_r904,_r100;add.s32 _r776,_r775,-160;setp.lt.s32 _p324,_r776,0;@_p324 bra _L209;cvt.u32.u64 _r97,_d421;
+and.b32 _r777,_r904,_r101;setp.ne.b32 _p325,_r777,0;selp.b32 _r778,-1,0,_p325;xor.b32 _r779,_r97,_r778;and.b32 _r780,_r904,31;shr.u32 _r781,_r779,_r780;not.b32 _r108,_r781;setp.eq.b32 _p326,_r108,0;
+mov.b32 _r908,32;@_p326 bra _L210;add.s32 _r782,_r108,-1;not.b32 _r783,_r108;and.b32 _r784,_r783,_r782;popc.b32 _r908,_r784;_L210: add.s32 _r904,_r908,_r904;_L209: sub.s32 _r785,_r904,_r100;
+add.s32 _r786,_r785,-192;setp.lt.s32 _p327,_r786,0;@_p327 bra _L211;cvt.u32.u64 _r98,_d423;and.b32 _r787,_r904,_r101;setp.ne.b32 _p328,_r787,0;selp.b32 _r788,-1,0,_p328;xor.b32 _r789,_r98,_r788;
+and.b32 _r790,_r904,31;shr.u32 _r791,_r789,_r790;not.b32 _r109,_r791;setp.eq.b32 _p329,_r109,0;mov.b32 _r909,32;@_p329 bra _L212;add.s32 _r792,_r109,-1;not.b32 _r793,_r109;and.b32 _r794,_r793,_r792;
+popc.b32 _r909,_r794;_L212: add.s32 _r904,_r909,_r904;_L211: sub.s32 _r795,_r904,_r100;add.s32 _r796,_r795,-224;setp.lt.s32 _p330,_r796,0;@_p330 bra _L213;cvt.u32.u64 _r99,_d425;
+and.b32 _r797,_r904,_r101;setp.ne.b32 _p331,_r797,0;selp.b32 _r798,-1,0,_p331;xor.b32 _r799,_r99,_r798;and.b32 _r800,_r904,31;shr.u32 _r801,_r799,_r800;not.b32 _r110,_r801;setp.eq.b32 _p332,_r110,0;
+mov.b32 _r910,32;@_p332 bra _L214;add.s32 _r802,_r110,-1;not.b32 _r803,_r110;and.b32 _r804,_r803,_r802;popc.b32 _r910,_r804;_L214: add.s32 _r904,_r910,_r904;_L213: add.s32 _r805,_r100,256;
+setp.ne.b32 _p333,_r904,_r805;sub.s32 _r902,_r904,_r90;setp.lt.s32 _p334,_r902,0;and.pred _p335,_p333,_p334;@_p335 bra _L215;bra.uni _L199;_L215: and.b32 _r806,_r904,31;or.b32 _r807,_r806,32;
+mov.b64 _d438,1;shl.b64 _d437,_d438,_r807;and.b32 _r808,_r904,_r93;shr.u32 _r809,_r808,5;mul.wide.u32 _d439,_r809,8;add.s64 _d436,_d50,_d439;atom.relaxed.gpu.global.or.b64 _d435,[_d436],_d437;
+and.b32 _r810,_r904,_r101;setp.ne.b32 _p336,_r810,0;cvt.u32.u64 _r811,_d435;selp.b32 _r812,-1,0,_p336;xor.b32 _r813,_r811,_r812;shr.u32 _r814,_r813,_r806;not.b32 _r103,_r814;setp.eq.b32 _p337,_r103,0;
+mov.b32 _r901,32;@_p337 bra _L216;add.s32 _r815,_r103,-1;not.b32 _r816,_r103;and.b32 _r817,_r816,_r815;popc.b32 _r901,_r817;_L216: setp.eq.b32 _p338,_r901,0;@_p338 bra _L193;add.s32 _r904,_r901,_r904;
+sub.s32 _r902,_r904,_r90;bra.uni _L199;_L192: mov.b32 _r899,0;bra.uni _L217;_L218: ld.relaxed.gpu.global.u64 _d402,[_d3];and.b64 _d403,_d402,1;setp.ne.b64 _p300,_d403,0;not.pred _p301,_p300;
 @_p301 bra _L191;_L217: .pragma "nounroll";mov.u64 _d53,%%globaltimer;sub.s64 _d54,_d53,_d467;ld.b64 _d397,[_d3+192];ld.b64 _d398,[_d397];shr.u64 _d399,_d398,3;setp.le.u64 _p297,_d54,_d399;
-@_p297 bra _L219;add.s32 _r898,_r898,1;setp.eq.b32 _p298,_r898,8;mov.b64 _d467,_d53;@_p298 bra _L220;_L219: setp.gt.u64 _p299,_d54,32000;@_p299 bra _L221;bra.uni _L218;_L221: shr.u64 _d400,_d54,7;
-min.u64 _d401,_d400,4000;cvt.u32.u64 _r698,_d401;nanosleep.u32 _r698;bra.uni _L218;_L197: fence.acq_rel.sys;_L198: and.b32 _r819,_r903,65535;prmt.b32 _r818,_r819,0,0x123U;
+@_p297 bra _L219;add.s32 _r899,_r899,1;setp.eq.b32 _p298,_r899,8;mov.b64 _d467,_d53;@_p298 bra _L220;_L219: setp.gt.u64 _p299,_d54,32000;@_p299 bra _L221;bra.uni _L218;_L221: shr.u64 _d400,_d54,7;
+min.u64 _d401,_d400,4000;cvt.u32.u64 _r698,_d401;nanosleep.u32 _r698;bra.uni _L218;_L197: fence.acq_rel.sys;_L198: and.b32 _r819,_r904,65535;prmt.b32 _r818,_r819,0,0x123U;
 st.relaxed.sys.global.u32 [_d51],_r818;setp.eq.b64 _p342,_d52,0;@_p342 bra _L195;@_p341 bra _L222;bra.uni _L223;_L222: fence.acq_rel.gpu;bra.uni _L224;_L223: fence.acq_rel.sys;_L224:
 shr.u32 _r820,_r818,8;prmt.b32 _r821,_r88,0,0x123U;shr.u32 _r822,_r821,8;cvt.u64.u32 _d441,_r822;shl.b64 _d442,_d441,32;cvt.u64.u32 _d443,_r820;or.b64 _d440,_d442,_d443;
-st.mmio.relaxed.sys.global.u64 [_d52],_d440;_L195: sub.s32 _r823,_r903,_r91;mul.wide.u32 _d446,_r823,8;not.b64 _d447,_d446;or.b64 _d445,_d447,_d22;atom.release.gpu.global.add.u64 _d444,[_d3],_d445;
-_L8: setp.eq.b32 _p343,_r910,26;selp.b32 _r826,0,_r910,_p343;mov.b32 _r825,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r825,0; setp.ne.u32 part,_r844,0;
-@part barrier.red.popc.u32 _r824,_r845,_r844,vote; @!part barrier.red.popc.u32 _r824,0,vote; }st.shared.u32 [_r843],_r826;_L7: mov.b32 _r828,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r828,0; setp.ne.u32 part,_r844,0;@part barrier.red.popc.u32 _r827,_r845,_r844,vote; @!part barrier.red.popc.u32 _r827,0,vote; }ld.shared.u32 _r829,[_r843];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r828,0; setp.ne.u32 part,_r844,0;@part barrier.red.popc.u32 _r830,_r845,_r844,vote; @!part barrier.red.popc.u32 _r830,0,vote; }setp.gt.u32 _p344,_r829,25;
-selp.b32 _r831,24,_r829,_p344;setp.eq.b32 _p345,_r831,0;selp.b32 _r832,26,_r831,_p345;setp.eq.b32 _p346,_r832,26;selp.b32 _r833,0,_r832,_p346;mov.b32 _v0,_r833;bra _end;_L220:
-ld.relaxed.gpu.global.u64 _d468,[_d201];_L225: .pragma "nounroll";shr.u64 _d55,_d468,32;setp.ne.b64 _p302,_d55,0;@_p302 bra _L226;or.b64 _d404,_d468,25769803776;
-atom.release.gpu.global.cas.b64 _d56,[_d201],_d468,_d404;setp.eq.b64 _p306,_d56,_d468;mov.b32 _r910,6;mov.b64 _d468,_d56;@_p306 bra _L227;bra.uni _L225;_L226: cvt.u32.u64 _r699,_d55;
-setp.gt.u64 _p303,_d468,111669149695;selp.b32 _r92,24,_r699,_p303;mov.b32 _r910,7;setp.eq.b32 _p304,_r92,6;@_p304 bra _L227;setp.eq.b32 _p305,_r92,10;@_p305 bra _L227;mov.b32 _r910,_r92;_L227:
+st.mmio.relaxed.sys.global.u64 [_d52],_d440;_L195: sub.s32 _r823,_r904,_r91;mul.wide.u32 _d446,_r823,8;not.b64 _d447,_d446;or.b64 _d445,_d447,_d22;atom.release.gpu.global.add.u64 _d444,[_d3],_d445;
+_L8: setp.eq.b32 _p343,_r911,26;selp.b32 _r826,0,_r911,_p343;mov.b32 _r825,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r825,0; setp.ne.u32 part,_r845,0;
+@part barrier.red.popc.u32 _r824,_r846,_r845,vote; @!part barrier.red.popc.u32 _r824,0,vote; }st.shared.u32 [_r844],_r826;_L7: setp.eq.b32 _p344,_r843,0;selp.b32 _r828,1,0,_p344;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r828,0; setp.ne.u32 part,_r845,0;@part barrier.red.popc.u32 _r827,_r846,_r845,vote; @!part barrier.red.popc.u32 _r827,0,vote; }ld.shared.u32 _r829,[_r844];
+mov.b32 _r831,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r831,0; setp.ne.u32 part,_r845,0;@part barrier.red.popc.u32 _r830,_r846,_r845,vote; @!part barrier.red.popc.u32 _r830,0,vote; }
+setp.gt.u32 _p345,_r829,25;selp.b32 _r832,24,_r829,_p345;setp.eq.b32 _p346,_r832,0;selp.b32 _r833,26,_r832,_p346;setp.eq.b32 _p347,_r833,26;selp.b32 _r834,0,_r833,_p347;mov.b32 _v0,_r834;bra _end;
+_L220: ld.relaxed.gpu.global.u64 _d468,[_d201];_L225: .pragma "nounroll";shr.u64 _d55,_d468,32;setp.ne.b64 _p302,_d55,0;@_p302 bra _L226;or.b64 _d404,_d468,25769803776;
+atom.release.gpu.global.cas.b64 _d56,[_d201],_d468,_d404;setp.eq.b64 _p306,_d56,_d468;mov.b32 _r911,6;mov.b64 _d468,_d56;@_p306 bra _L227;bra.uni _L225;_L226: cvt.u32.u64 _r699,_d55;
+setp.gt.u64 _p303,_d468,111669149695;selp.b32 _r92,24,_r699,_p303;mov.b32 _r911,7;setp.eq.b32 _p304,_r92,6;@_p304 bra _L227;setp.eq.b32 _p305,_r92,10;@_p305 bra _L227;mov.b32 _r911,_r92;_L227:
 mov.b64 _d406,4;atom.relaxed.gpu.global.or.b64 _d405,[_d3],_d406;bra.uni _L8;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
@@ -6315,77 +6319,77 @@ mov.b64 _d460,_d56;@_p295 bra _L221;bra.uni _L219;_L220: cvt.u32.u64 _r644,_d55;
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_signal_set_block(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<349>;.reg .b16 _s<11>;.reg .b32 _r<886>;.reg .b64 _d<461>;mov.u32 _r115,%8;setp.ne.b32 _p2,_r115,0;mov.u32 _r116,%%ntid.x;mov.u32 _r117,%%ntid.y;mov.u32 _r118,%%tid.z;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<350>;.reg .b16 _s<11>;.reg .b32 _r<887>;.reg .b64 _d<461>;mov.u32 _r115,%8;setp.ne.b32 _p2,_r115,0;mov.u32 _r116,%%ntid.x;mov.u32 _r117,%%ntid.y;mov.u32 _r118,%%tid.z;
 mov.u32 _r119,%%tid.y;mad.lo.s32 _r122,_r118,_r117,_r119;mov.u32 _r120,%%tid.x;mad.lo.s32 _r1,_r122,_r116,_r120;mul.lo.s32 _r123,_r117,_r116;mov.u32 _r121,%%ntid.z;mul.lo.s32 _r2,_r123,_r121;
 @_p2 bra _L0;bra.uni _L1;_L0: and.b32 _r125,_r1,-128;sub.s32 _r126,_r2,_r125;min.u32 _r127,_r126,128;and.b32 _r128,_r127,31;setp.eq.b32 _p3,_r128,0;and.b32 _r129,_r127,224;add.s32 _r130,_r129,32;
-selp.b32 _r819,_r127,_r130,_p3;shr.u32 _r131,_r1,7;sub.s32 _r820,15,_r131;and.b32 _r817,_r1,127;mov.u32 _r124,%7;shl.b32 _r132,_r131,3;add.s32 _r818,_r132,_r124;bra.uni _L2;_L1: mov.b32 _r134,1;
-mov.b32 _r819,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r134,0; setp.ne.u32 part,_r819,0;@part barrier.red.popc.u32 _r133,_r819,_r819,vote; @!part barrier.red.popc.u32 _r133,0,vote; }
-setp.eq.b32 _p4,_r133,_r2;mov.b32 _r817,_r1;@_p4 bra _L3;mov.b32 _r136,-1;{ .reg .pred vote; setp.ne.u32 vote,_r134,0; vote.sync.ballot.b32 _r135,vote,_r136; }mov.u32 _r137,%%lanemask_lt;
-and.b32 _r138,_r137,_r135;popc.b32 _r817,_r138;setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r141,0;mov.b32 _r815,_r141;mov.b32 _r816,_r141;_L4: .pragma "nounroll";
-setp.eq.b32 _p6,_r3,_r816;selp.b32 _r140,1,0,_p6;{ .reg .pred vote,part; setp.ne.u32 vote,_r140,0; setp.ne.u32 part,_r141,0;
-@part barrier.red.popc.u32 _r139,_r141,_r141,vote; @!part barrier.red.popc.u32 _r139,0,vote; }setp.lt.u32 _p7,_r816,_r3;selp.b32 _r142,_r139,0,_p7;add.s32 _r817,_r142,_r817;add.s32 _r816,_r816,1;
-add.s32 _r815,_r815,32;setp.lt.u32 _p8,_r815,_r2;@_p8 bra _L4;_L3: mov.u32 _r818,%7;mov.b32 _r820,_r819;_L2: mov.b32 _r144,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r144,0; setp.ne.u32 part,_r819,0;
-@part barrier.red.popc.u32 _r143,_r820,_r819,vote; @!part barrier.red.popc.u32 _r143,0,vote; }setp.ne.b32 _p9,_r817,0;@_p9 bra _L5;bra.uni _L6;_L5:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r144,0; setp.ne.u32 part,_r819,0;@part barrier.red.popc.u32 _r145,_r820,_r819,vote; @!part barrier.red.popc.u32 _r145,0,vote; }bra.uni _L7;_L6:
-mov.b64 _d63,%1;mov.b64 _d1,%2;shr.u64 _d59,_d1,59;setp.ne.b64 _p10,_d59,5;setp.ne.b64 _p11,_d59,0;selp.b32 _r146,11,1,_p11;selp.b32 _r885,_r146,1,_p10;and.b64 _d60,_d1,-72057594037927936;
+selp.b32 _r820,_r127,_r130,_p3;shr.u32 _r131,_r1,7;sub.s32 _r821,15,_r131;and.b32 _r818,_r1,127;mov.u32 _r124,%7;shl.b32 _r132,_r131,3;add.s32 _r819,_r132,_r124;bra.uni _L2;_L1: mov.b32 _r134,1;
+mov.b32 _r820,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r134,0; setp.ne.u32 part,_r820,0;@part barrier.red.popc.u32 _r133,_r820,_r820,vote; @!part barrier.red.popc.u32 _r133,0,vote; }
+setp.eq.b32 _p4,_r133,_r2;mov.b32 _r818,_r1;@_p4 bra _L3;mov.b32 _r136,-1;{ .reg .pred vote; setp.ne.u32 vote,_r134,0; vote.sync.ballot.b32 _r135,vote,_r136; }mov.u32 _r137,%%lanemask_lt;
+and.b32 _r138,_r137,_r135;popc.b32 _r818,_r138;setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r141,0;mov.b32 _r816,_r141;mov.b32 _r817,_r141;_L4: .pragma "nounroll";
+setp.eq.b32 _p6,_r3,_r817;selp.b32 _r140,1,0,_p6;{ .reg .pred vote,part; setp.ne.u32 vote,_r140,0; setp.ne.u32 part,_r141,0;
+@part barrier.red.popc.u32 _r139,_r141,_r141,vote; @!part barrier.red.popc.u32 _r139,0,vote; }setp.lt.u32 _p7,_r817,_r3;selp.b32 _r142,_r139,0,_p7;add.s32 _r818,_r142,_r818;add.s32 _r817,_r817,1;
+add.s32 _r816,_r816,32;setp.lt.u32 _p8,_r816,_r2;@_p8 bra _L4;_L3: mov.u32 _r819,%7;mov.b32 _r821,_r820;_L2: mov.b32 _r144,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r144,0; setp.ne.u32 part,_r820,0;
+@part barrier.red.popc.u32 _r143,_r821,_r820,vote; @!part barrier.red.popc.u32 _r143,0,vote; }setp.ne.b32 _p9,_r818,0;@_p9 bra _L5;bra.uni _L6;_L5:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r144,0; setp.ne.u32 part,_r820,0;@part barrier.red.popc.u32 _r145,_r821,_r820,vote; @!part barrier.red.popc.u32 _r145,0,vote; }bra.uni _L7;_L6:
+mov.b64 _d63,%1;mov.b64 _d1,%2;shr.u64 _d59,_d1,59;setp.ne.b64 _p10,_d59,5;setp.ne.b64 _p11,_d59,0;selp.b32 _r146,11,1,_p11;selp.b32 _r886,_r146,1,_p10;and.b64 _d60,_d1,-72057594037927936;
 setp.ne.b64 _p12,_d60,3314649325744685056;setp.eq.b64 _p13,_d63,0;or.pred _p14,_p12,_p13;@_p14 bra _L8;mov.b32 _r114,%6;mov.b32 _r113,%5;mov.b64 _d57,%3;
 ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d63];add.s64 _d66,_d63,16;ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d66];add.s64 _d69,_d63,32;ld.relaxed.gpu.global.v2.u64 {_d67,_d68},[_d69];
 add.s64 _d2,_d61,_d57;and.b64 _d70,_d2,7;setp.eq.b64 _p15,_d70,0;shr.u64 _d71,_d65,40;cvt.u32.u64 _r147,_d71;cvt.u32.u64 _r148,_d1;setp.eq.b32 _p16,_r147,_r148;shr.u64 _d72,_d65,39;
 cvt.u32.u64 _r149,_d72;shl.b32 _r150,_r148,1;setp.eq.b32 _p17,_r149,_r150;selp.b32 _r151,3,1,_p17;setp.ge.u64 _p18,_d62,_d57;sub.s64 _d73,_d62,_d57;setp.gt.u64 _p19,_d73,7;selp.b32 _r152,_r151,2,_p16;
 shr.u64 _d74,_d1,48;cvt.u32.u64 _r153,_d74;and.b32 _r154,_r153,255;setp.gt.u32 _p20,_r113,_r154;selp.b32 _r155,5,26,_p20;selp.b32 _r156,_r155,4,_p15;selp.b32 _r157,_r156,_r152,_p17;
-selp.b32 _r158,_r157,_r152,_p19;selp.b32 _r159,_r158,_r152,_p18;setp.gt.u32 _p21,_r114,1;selp.b32 _r160,1,26,_p21;setp.eq.b32 _p22,_r159,26;selp.b32 _r885,_r160,_r159,_p22;setp.ne.b32 _p23,_r885,26;
-@_p23 bra _L8;{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d65; }and.b32 _r161,_r5,34;setp.ne.b32 _p24,_r161,2;and.b32 _r162,_r5,40;setp.ne.b32 _p25,_r162,0;mov.b32 _r885,25;and.pred _p26,_p24,_p25;
-@_p26 bra _L8;mul.wide.u32 _d75,_r113,640;add.s64 _d3,_d64,_d75;and.b32 _r7,_r5,2;setp.eq.b32 _p28,_r7,0;mov.pred _p343,0;@_p28 bra _L9;and.b32 _r8,_r5,4;add.s64 _d77,_d3,260;setp.eq.b32 _p29,_r8,0;
-ld.relaxed.gpu.global.u32 _r163,[_d77];setp.ne.b32 _p30,_r163,0;or.pred _p343,_p29,_p30;_L9: mov.b32 _r885,26;add.s64 _d441,_d3,520;add.s64 _d442,_d3,528;@_p28 bra _L10;
+selp.b32 _r158,_r157,_r152,_p19;selp.b32 _r159,_r158,_r152,_p18;setp.gt.u32 _p21,_r114,1;selp.b32 _r160,1,26,_p21;setp.eq.b32 _p22,_r159,26;selp.b32 _r886,_r160,_r159,_p22;setp.ne.b32 _p23,_r886,26;
+@_p23 bra _L8;{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d65; }and.b32 _r161,_r5,34;setp.ne.b32 _p24,_r161,2;and.b32 _r162,_r5,40;setp.ne.b32 _p25,_r162,0;mov.b32 _r886,25;and.pred _p26,_p24,_p25;
+@_p26 bra _L8;mul.wide.u32 _d75,_r113,640;add.s64 _d3,_d64,_d75;and.b32 _r7,_r5,2;setp.eq.b32 _p28,_r7,0;mov.pred _p344,0;@_p28 bra _L9;and.b32 _r8,_r5,4;add.s64 _d77,_d3,260;setp.eq.b32 _p29,_r8,0;
+ld.relaxed.gpu.global.u32 _r163,[_d77];setp.ne.b32 _p30,_r163,0;or.pred _p344,_p29,_p30;_L9: mov.b32 _r886,26;add.s64 _d441,_d3,520;add.s64 _d442,_d3,528;@_p28 bra _L10;
 ld.relaxed.gpu.global.u64 _d78,[_d3];{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d78; }add.s64 _d167,_d3,384;ld.acquire.gpu.global.u64 _d79,[_d167];setp.lt.u64 _p31,_d79,4294967296;cvt.u32.u64 _r164,_d79;
-sub.s32 _r165,_r164,_r9;setp.gt.s32 _p32,_r165,-1;and.pred _p33,_p31,_p32;@_p33 bra _L10;mov.b32 _r821,0;mov.b64 _d443,100000;_L11: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d80,[_d3];
+sub.s32 _r165,_r164,_r9;setp.gt.s32 _p32,_r165,-1;and.pred _p33,_p31,_p32;@_p33 bra _L10;mov.b32 _r822,0;mov.b64 _d443,100000;_L11: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d80,[_d3];
 cvt.u32.u64 _r166,_d80;shr.u32 _r167,_r166,3;setp.ne.b32 _p34,_r167,0;{ .reg .b32 tmp; mov.b64 {tmp,_r168},_d80; }sub.s32 _r169,_r168,_r167;and.b32 _r170,_r169,31;setp.eq.b32 _p35,_r170,0;
-selp.b32 _r171,-31,0,_p35;selp.b32 _r172,_r171,0,_p34;add.s32 _r173,_r167,_r9;sub.s32 _r174,_r168,_r173;add.s32 _r175,_r174,_r172;setp.gt.s32 _p36,_r175,-1;mov.b32 _r834,26;@_p36 bra _L12;
+selp.b32 _r171,-31,0,_p35;selp.b32 _r172,_r171,0,_p34;add.s32 _r173,_r167,_r9;sub.s32 _r174,_r168,_r173;add.s32 _r175,_r174,_r172;setp.gt.s32 _p36,_r175,-1;mov.b32 _r835,26;@_p36 bra _L12;
 ld.b64 _d4,[_d3+136];ld.v2.b64 {_d5,_d6},[_d3+144];ld.v4.b32 {_r10,_r11,_r12,_r176},[_d3+160];mov.b64 _d82,2;atom.release.gpu.global.or.b64 _d81,[_d3],_d82;and.b64 _d83,_d81,2;setp.ne.b64 _p37,_d83,0;
 @_p37 bra _L12;and.b64 _d84,_d81,1;setp.ne.b64 _p38,_d84,0;not.pred _p39,_p38;@_p39 bra _L13;mov.u64 _d444,%%globaltimer;ld.relaxed.gpu.global.u64 _d85,[_d3];and.b64 _d86,_d85,1;
 setp.ne.b64 _p40,_d86,0;not.pred _p41,_p40;@_p41 bra _L13;bra.uni _L14;_L13: mov.b64 _d98,3;atom.acquire.gpu.global.xor.b64 _d97,[_d3],_d98;{ .reg .b32 tmp; mov.b64 {tmp,_r13},_d97; }
 cvt.u32.u64 _r179,_d97;shr.u32 _r180,_r179,3;sub.s32 _r14,_r13,_r180;shr.u64 _d99,_d97,2;and.b64 _d100,_d99,1;setp.ne.b64 _p52,_d100,0;setp.eq.b32 _p53,_r180,0;or.pred _p54,_p52,_p53;
-mov.b32 _r827,_r14;@_p54 bra _L15;bra.uni _L16;_L15: setp.eq.b32 _p85,_r827,_r14;@_p85 bra _L17;and.b32 _r34,_r12,1;setp.eq.b32 _p86,_r34,0;@_p86 bra _L18;bra.uni _L19;_L18: fence.acq_rel.gpu;
-bra.uni _L20;_L21: setp.eq.b32 _p83,_r824,0;@_p83 bra _L15;add.s32 _r827,_r824,_r827;sub.s32 _r825,_r827,_r13;_L22: setp.lt.s32 _p84,_r825,0;@_p84 bra _L16;bra.uni _L15;_L16: .pragma "nounroll";
-add.s32 _r16,_r10,-1;and.b32 _r181,_r827,_r16;shr.u32 _r182,_r181,5;mul.wide.u32 _d117,_r182,8;add.s64 _d102,_d4,_d117;ld.relaxed.gpu.global.u64 _d101,[_d102];add.s32 _r183,_r827,32;
-and.b32 _r184,_r183,_r16;shr.u32 _r185,_r184,5;mul.wide.u32 _d118,_r185,8;add.s64 _d104,_d4,_d118;ld.relaxed.gpu.global.u64 _d103,[_d104];add.s32 _r186,_r827,64;and.b32 _r187,_r186,_r16;
-shr.u32 _r188,_r187,5;mul.wide.u32 _d119,_r188,8;add.s64 _d106,_d4,_d119;ld.relaxed.gpu.global.u64 _d105,[_d106];add.s32 _r189,_r827,96;and.b32 _r190,_r189,_r16;shr.u32 _r191,_r190,5;
-mul.wide.u32 _d120,_r191,8;add.s64 _d108,_d4,_d120;ld.relaxed.gpu.global.u64 _d107,[_d108];add.s32 _r192,_r827,128;and.b32 _r193,_r192,_r16;shr.u32 _r194,_r193,5;mul.wide.u32 _d121,_r194,8;
-add.s64 _d110,_d4,_d121;ld.relaxed.gpu.global.u64 _d109,[_d110];add.s32 _r195,_r827,160;and.b32 _r196,_r195,_r16;shr.u32 _r197,_r196,5;mul.wide.u32 _d122,_r197,8;add.s64 _d112,_d4,_d122;
-ld.relaxed.gpu.global.u64 _d111,[_d112];add.s32 _r198,_r827,192;and.b32 _r199,_r198,_r16;shr.u32 _r200,_r199,5;mul.wide.u32 _d123,_r200,8;add.s64 _d114,_d4,_d123;
-ld.relaxed.gpu.global.u64 _d113,[_d114];add.s32 _r201,_r827,224;and.b32 _r202,_r201,_r16;shr.u32 _r203,_r202,5;mul.wide.u32 _d124,_r203,8;add.s64 _d116,_d4,_d124;
-ld.relaxed.gpu.global.u64 _d115,[_d116];cvt.u32.u64 _r204,_d101;max.u32 _r24,_r10,32;and.b32 _r205,_r827,_r24;setp.ne.b32 _p55,_r205,0;selp.b32 _r206,-1,0,_p55;xor.b32 _r207,_r204,_r206;
-and.b32 _r208,_r827,31;shr.u32 _r209,_r207,_r208;not.b32 _r25,_r209;setp.eq.b32 _p56,_r25,0;mov.b32 _r823,32;@_p56 bra _L23;add.s32 _r210,_r25,-1;not.b32 _r211,_r25;and.b32 _r212,_r211,_r210;
-popc.b32 _r823,_r212;_L23: and.b32 _r23,_r827,-32;add.s32 _r827,_r823,_r827;sub.s32 _r213,_r827,_r23;add.s32 _r214,_r213,-32;setp.lt.s32 _p57,_r214,0;@_p57 bra _L24;cvt.u32.u64 _r215,_d103;
-and.b32 _r216,_r827,_r24;setp.ne.b32 _p58,_r216,0;selp.b32 _r217,-1,0,_p58;xor.b32 _r218,_r215,_r217;and.b32 _r219,_r827,31;shr.u32 _r220,_r218,_r219;not.b32 _r27,_r220;setp.eq.b32 _p59,_r27,0;
-mov.b32 _r826,32;@_p59 bra _L25;add.s32 _r221,_r27,-1;not.b32 _r222,_r27;and.b32 _r223,_r222,_r221;popc.b32 _r826,_r223;_L25: add.s32 _r827,_r826,_r827;_L24: sub.s32 _r224,_r827,_r23;
-add.s32 _r225,_r224,-64;setp.lt.s32 _p60,_r225,0;@_p60 bra _L26;cvt.u32.u64 _r17,_d105;and.b32 _r226,_r827,_r24;setp.ne.b32 _p61,_r226,0;selp.b32 _r227,-1,0,_p61;xor.b32 _r228,_r17,_r227;
-and.b32 _r229,_r827,31;shr.u32 _r230,_r228,_r229;not.b32 _r28,_r230;setp.eq.b32 _p62,_r28,0;mov.b32 _r828,32;@_p62 bra _L27;add.s32 _r231,_r28,-1;not.b32 _r232,_r28;and.b32 _r233,_r232,_r231;
-popc.b32 _r828,_r233;_L27: add.s32 _r827,_r828,_r827;_L26: sub.s32 _r234,_r827,_r23;add.s32 _r235,_r234,-96;setp.lt.s32 _p63,_r235,0;@_p63 bra _L28;cvt.u32.u64 _r18,_d107;and.b32 _r236,_r827,_r24;
-setp.ne.b32 _p64,_r236,0;selp.b32 _r237,-1,0,_p64;xor.b32 _r238,_r18,_r237;and.b32 _r239,_r827,31;shr.u32 _r240,_r238,_r239;not.b32 _r29,_r240;setp.eq.b32 _p65,_r29,0;mov.b32 _r829,32;@_p65 bra _L29;
-add.s32 _r241,_r29,-1;not.b32 _r242,_r29;and.b32 _r243,_r242,_r241;popc.b32 _r829,_r243;_L29: add.s32 _r827,_r829,_r827;_L28: sub.s32 _r244,_r827,_r23;add.s32 _r245,_r244,-128;
-setp.lt.s32 _p66,_r245,0;@_p66 bra _L30;cvt.u32.u64 _r19,_d109;and.b32 _r246,_r827,_r24;setp.ne.b32 _p67,_r246,0;selp.b32 _r247,-1,0,_p67;xor.b32 _r248,_r19,_r247;and.b32 _r249,_r827,31;
-shr.u32 _r250,_r248,_r249;not.b32 _r30,_r250;setp.eq.b32 _p68,_r30,0;mov.b32 _r830,32;@_p68 bra _L31;add.s32 _r251,_r30,-1;not.b32 _r252,_r30;and.b32 _r253,_r252,_r251;popc.b32 _r830,_r253;_L31:
-add.s32 _r827,_r830,_r827;_L30: sub.s32 _r254,_r827,_r23;add.s32 _r255,_r254,-160;setp.lt.s32 _p69,_r255,0;@_p69 bra _L32;cvt.u32.u64 _r20,_d111;and.b32 _r256,_r827,_r24;setp.ne.b32 _p70,_r256,0;
-selp.b32 _r257,-1,0,_p70;xor.b32 _r258,_r20,_r257;and.b32 _r259,_r827,31;shr.u32 _r260,_r258,_r259;not.b32 _r31,_r260;setp.eq.b32 _p71,_r31,0;mov.b32 _r831,32;@_p71 bra _L33;add.s32 _r261,_r31,-1;
-not.b32 _r262,_r31;and.b32 _r263,_r262,_r261;popc.b32 _r831,_r263;_L33: add.s32 _r827,_r831,_r827;_L32: sub.s32 _r264,_r827,_r23;add.s32 _r265,_r264,-192;setp.lt.s32 _p72,_r265,0;@_p72 bra _L34;
-cvt.u32.u64 _r21,_d113;and.b32 _r266,_r827,_r24;setp.ne.b32 _p73,_r266,0;selp.b32 _r267,-1,0,_p73;xor.b32 _r268,_r21,_r267;and.b32 _r269,_r827,31;shr.u32 _r270,_r268,_r269;not.b32 _r32,_r270;
-setp.eq.b32 _p74,_r32,0;mov.b32 _r832,32;@_p74 bra _L35;add.s32 _r271,_r32,-1;not.b32 _r272,_r32;and.b32 _r273,_r272,_r271;popc.b32 _r832,_r273;_L35: add.s32 _r827,_r832,_r827;_L34:
-sub.s32 _r274,_r827,_r23;add.s32 _r275,_r274,-224;setp.lt.s32 _p75,_r275,0;@_p75 bra _L36;cvt.u32.u64 _r22,_d115;and.b32 _r276,_r827,_r24;setp.ne.b32 _p76,_r276,0;selp.b32 _r277,-1,0,_p76;
-xor.b32 _r278,_r22,_r277;and.b32 _r279,_r827,31;shr.u32 _r280,_r278,_r279;not.b32 _r33,_r280;setp.eq.b32 _p77,_r33,0;mov.b32 _r833,32;@_p77 bra _L37;add.s32 _r281,_r33,-1;not.b32 _r282,_r33;
-and.b32 _r283,_r282,_r281;popc.b32 _r833,_r283;_L37: add.s32 _r827,_r833,_r827;_L36: add.s32 _r284,_r23,256;setp.ne.b32 _p78,_r827,_r284;sub.s32 _r825,_r827,_r13;setp.lt.s32 _p79,_r825,0;
-and.pred _p80,_p78,_p79;@_p80 bra _L38;bra.uni _L22;_L38: and.b32 _r285,_r827,31;or.b32 _r286,_r285,32;mov.b64 _d128,1;shl.b64 _d127,_d128,_r286;and.b32 _r287,_r827,_r16;shr.u32 _r288,_r287,5;
-mul.wide.u32 _d129,_r288,8;add.s64 _d126,_d4,_d129;atom.relaxed.gpu.global.or.b64 _d125,[_d126],_d127;and.b32 _r289,_r827,_r24;setp.ne.b32 _p81,_r289,0;cvt.u32.u64 _r290,_d125;
-selp.b32 _r291,-1,0,_p81;xor.b32 _r292,_r290,_r291;shr.u32 _r293,_r292,_r285;not.b32 _r26,_r293;setp.eq.b32 _p82,_r26,0;mov.b32 _r824,32;@_p82 bra _L21;add.s32 _r294,_r26,-1;not.b32 _r295,_r26;
-and.b32 _r296,_r295,_r294;popc.b32 _r824,_r296;bra.uni _L21;_L14: mov.b32 _r822,0;bra.uni _L39;_L40: ld.relaxed.gpu.global.u64 _d92,[_d3];and.b64 _d93,_d92,1;setp.ne.b64 _p45,_d93,0;
+mov.b32 _r828,_r14;@_p54 bra _L15;bra.uni _L16;_L15: setp.eq.b32 _p85,_r828,_r14;@_p85 bra _L17;and.b32 _r34,_r12,1;setp.eq.b32 _p86,_r34,0;@_p86 bra _L18;bra.uni _L19;_L18: fence.acq_rel.gpu;
+bra.uni _L20;_L21: setp.eq.b32 _p83,_r825,0;@_p83 bra _L15;add.s32 _r828,_r825,_r828;sub.s32 _r826,_r828,_r13;_L22: setp.lt.s32 _p84,_r826,0;@_p84 bra _L16;bra.uni _L15;_L16: .pragma "nounroll";
+add.s32 _r16,_r10,-1;and.b32 _r181,_r828,_r16;shr.u32 _r182,_r181,5;mul.wide.u32 _d117,_r182,8;add.s64 _d102,_d4,_d117;ld.relaxed.gpu.global.u64 _d101,[_d102];add.s32 _r183,_r828,32;
+and.b32 _r184,_r183,_r16;shr.u32 _r185,_r184,5;mul.wide.u32 _d118,_r185,8;add.s64 _d104,_d4,_d118;ld.relaxed.gpu.global.u64 _d103,[_d104];add.s32 _r186,_r828,64;and.b32 _r187,_r186,_r16;
+shr.u32 _r188,_r187,5;mul.wide.u32 _d119,_r188,8;add.s64 _d106,_d4,_d119;ld.relaxed.gpu.global.u64 _d105,[_d106];add.s32 _r189,_r828,96;and.b32 _r190,_r189,_r16;shr.u32 _r191,_r190,5;
+mul.wide.u32 _d120,_r191,8;add.s64 _d108,_d4,_d120;ld.relaxed.gpu.global.u64 _d107,[_d108];add.s32 _r192,_r828,128;and.b32 _r193,_r192,_r16;shr.u32 _r194,_r193,5;mul.wide.u32 _d121,_r194,8;
+add.s64 _d110,_d4,_d121;ld.relaxed.gpu.global.u64 _d109,[_d110];add.s32 _r195,_r828,160;and.b32 _r196,_r195,_r16;shr.u32 _r197,_r196,5;mul.wide.u32 _d122,_r197,8;add.s64 _d112,_d4,_d122;
+ld.relaxed.gpu.global.u64 _d111,[_d112];add.s32 _r198,_r828,192;and.b32 _r199,_r198,_r16;shr.u32 _r200,_r199,5;mul.wide.u32 _d123,_r200,8;add.s64 _d114,_d4,_d123;
+ld.relaxed.gpu.global.u64 _d113,[_d114];add.s32 _r201,_r828,224;and.b32 _r202,_r201,_r16;shr.u32 _r203,_r202,5;mul.wide.u32 _d124,_r203,8;add.s64 _d116,_d4,_d124;
+ld.relaxed.gpu.global.u64 _d115,[_d116];cvt.u32.u64 _r204,_d101;max.u32 _r24,_r10,32;and.b32 _r205,_r828,_r24;setp.ne.b32 _p55,_r205,0;selp.b32 _r206,-1,0,_p55;xor.b32 _r207,_r204,_r206;
+and.b32 _r208,_r828,31;shr.u32 _r209,_r207,_r208;not.b32 _r25,_r209;setp.eq.b32 _p56,_r25,0;mov.b32 _r824,32;@_p56 bra _L23;add.s32 _r210,_r25,-1;not.b32 _r211,_r25;and.b32 _r212,_r211,_r210;
+popc.b32 _r824,_r212;_L23: and.b32 _r23,_r828,-32;add.s32 _r828,_r824,_r828;sub.s32 _r213,_r828,_r23;add.s32 _r214,_r213,-32;setp.lt.s32 _p57,_r214,0;@_p57 bra _L24;cvt.u32.u64 _r215,_d103;
+and.b32 _r216,_r828,_r24;setp.ne.b32 _p58,_r216,0;selp.b32 _r217,-1,0,_p58;xor.b32 _r218,_r215,_r217;and.b32 _r219,_r828,31;shr.u32 _r220,_r218,_r219;not.b32 _r27,_r220;setp.eq.b32 _p59,_r27,0;
+mov.b32 _r827,32;@_p59 bra _L25;add.s32 _r221,_r27,-1;not.b32 _r222,_r27;and.b32 _r223,_r222,_r221;popc.b32 _r827,_r223;_L25: add.s32 _r828,_r827,_r828;_L24: sub.s32 _r224,_r828,_r23;
+add.s32 _r225,_r224,-64;setp.lt.s32 _p60,_r225,0;@_p60 bra _L26;cvt.u32.u64 _r17,_d105;and.b32 _r226,_r828,_r24;setp.ne.b32 _p61,_r226,0;selp.b32 _r227,-1,0,_p61;xor.b32 _r228,_r17,_r227;
+and.b32 _r229,_r828,31;shr.u32 _r230,_r228,_r229;not.b32 _r28,_r230;setp.eq.b32 _p62,_r28,0;mov.b32 _r829,32;@_p62 bra _L27;add.s32 _r231,_r28,-1;not.b32 _r232,_r28;and.b32 _r233,_r232,_r231;
+popc.b32 _r829,_r233;_L27: add.s32 _r828,_r829,_r828;_L26: sub.s32 _r234,_r828,_r23;add.s32 _r235,_r234,-96;setp.lt.s32 _p63,_r235,0;@_p63 bra _L28;cvt.u32.u64 _r18,_d107;and.b32 _r236,_r828,_r24;
+setp.ne.b32 _p64,_r236,0;selp.b32 _r237,-1,0,_p64;xor.b32 _r238,_r18,_r237;and.b32 _r239,_r828,31;shr.u32 _r240,_r238,_r239;not.b32 _r29,_r240;setp.eq.b32 _p65,_r29,0;mov.b32 _r830,32;@_p65 bra _L29;
+add.s32 _r241,_r29,-1;not.b32 _r242,_r29;and.b32 _r243,_r242,_r241;popc.b32 _r830,_r243;_L29: add.s32 _r828,_r830,_r828;_L28: sub.s32 _r244,_r828,_r23;add.s32 _r245,_r244,-128;
+setp.lt.s32 _p66,_r245,0;@_p66 bra _L30;cvt.u32.u64 _r19,_d109;and.b32 _r246,_r828,_r24;setp.ne.b32 _p67,_r246,0;selp.b32 _r247,-1,0,_p67;xor.b32 _r248,_r19,_r247;and.b32 _r249,_r828,31;
+shr.u32 _r250,_r248,_r249;not.b32 _r30,_r250;setp.eq.b32 _p68,_r30,0;mov.b32 _r831,32;@_p68 bra _L31;add.s32 _r251,_r30,-1;not.b32 _r252,_r30;and.b32 _r253,_r252,_r251;popc.b32 _r831,_r253;_L31:
+add.s32 _r828,_r831,_r828;_L30: sub.s32 _r254,_r828,_r23;add.s32 _r255,_r254,-160;setp.lt.s32 _p69,_r255,0;@_p69 bra _L32;cvt.u32.u64 _r20,_d111;and.b32 _r256,_r828,_r24;setp.ne.b32 _p70,_r256,0;
+selp.b32 _r257,-1,0,_p70;xor.b32 _r258,_r20,_r257;and.b32 _r259,_r828,31;shr.u32 _r260,_r258,_r259;not.b32 _r31,_r260;setp.eq.b32 _p71,_r31,0;mov.b32 _r832,32;@_p71 bra _L33;add.s32 _r261,_r31,-1;
+not.b32 _r262,_r31;and.b32 _r263,_r262,_r261;popc.b32 _r832,_r263;_L33: add.s32 _r828,_r832,_r828;_L32: sub.s32 _r264,_r828,_r23;add.s32 _r265,_r264,-192;setp.lt.s32 _p72,_r265,0;@_p72 bra _L34;
+cvt.u32.u64 _r21,_d113;and.b32 _r266,_r828,_r24;setp.ne.b32 _p73,_r266,0;selp.b32 _r267,-1,0,_p73;xor.b32 _r268,_r21,_r267;and.b32 _r269,_r828,31;shr.u32 _r270,_r268,_r269;not.b32 _r32,_r270;
+setp.eq.b32 _p74,_r32,0;mov.b32 _r833,32;@_p74 bra _L35;add.s32 _r271,_r32,-1;not.b32 _r272,_r32;and.b32 _r273,_r272,_r271;popc.b32 _r833,_r273;_L35: add.s32 _r828,_r833,_r828;_L34:
+sub.s32 _r274,_r828,_r23;add.s32 _r275,_r274,-224;setp.lt.s32 _p75,_r275,0;@_p75 bra _L36;cvt.u32.u64 _r22,_d115;and.b32 _r276,_r828,_r24;setp.ne.b32 _p76,_r276,0;selp.b32 _r277,-1,0,_p76;
+xor.b32 _r278,_r22,_r277;and.b32 _r279,_r828,31;shr.u32 _r280,_r278,_r279;not.b32 _r33,_r280;setp.eq.b32 _p77,_r33,0;mov.b32 _r834,32;@_p77 bra _L37;add.s32 _r281,_r33,-1;not.b32 _r282,_r33;
+and.b32 _r283,_r282,_r281;popc.b32 _r834,_r283;_L37: add.s32 _r828,_r834,_r828;_L36: add.s32 _r284,_r23,256;setp.ne.b32 _p78,_r828,_r284;sub.s32 _r826,_r828,_r13;setp.lt.s32 _p79,_r826,0;
+and.pred _p80,_p78,_p79;@_p80 bra _L38;bra.uni _L22;_L38: and.b32 _r285,_r828,31;or.b32 _r286,_r285,32;mov.b64 _d128,1;shl.b64 _d127,_d128,_r286;and.b32 _r287,_r828,_r16;shr.u32 _r288,_r287,5;
+mul.wide.u32 _d129,_r288,8;add.s64 _d126,_d4,_d129;atom.relaxed.gpu.global.or.b64 _d125,[_d126],_d127;and.b32 _r289,_r828,_r24;setp.ne.b32 _p81,_r289,0;cvt.u32.u64 _r290,_d125;
+selp.b32 _r291,-1,0,_p81;xor.b32 _r292,_r290,_r291;shr.u32 _r293,_r292,_r285;not.b32 _r26,_r293;setp.eq.b32 _p82,_r26,0;mov.b32 _r825,32;@_p82 bra _L21;add.s32 _r294,_r26,-1;not.b32 _r295,_r26;
+and.b32 _r296,_r295,_r294;popc.b32 _r825,_r296;bra.uni _L21;_L14: mov.b32 _r823,0;bra.uni _L39;_L40: ld.relaxed.gpu.global.u64 _d92,[_d3];and.b64 _d93,_d92,1;setp.ne.b64 _p45,_d93,0;
 not.pred _p46,_p45;@_p46 bra _L13;_L39: .pragma "nounroll";mov.u64 _d7,%%globaltimer;sub.s64 _d8,_d7,_d444;ld.b64 _d87,[_d3+192];ld.b64 _d88,[_d87];shr.u64 _d89,_d88,3;setp.le.u64 _p42,_d8,_d89;
-@_p42 bra _L41;add.s32 _r822,_r822,1;setp.eq.b32 _p43,_r822,8;mov.b64 _d444,_d7;@_p43 bra _L42;_L41: setp.gt.u64 _p44,_d8,32000;@_p44 bra _L43;bra.uni _L40;_L43: shr.u64 _d90,_d8,7;
-min.u64 _d91,_d90,4000;cvt.u32.u64 _r177,_d91;nanosleep.u32 _r177;bra.uni _L40;_L19: fence.acq_rel.sys;_L20: and.b32 _r298,_r827,65535;prmt.b32 _r297,_r298,0,0x123U;
+@_p42 bra _L41;add.s32 _r823,_r823,1;setp.eq.b32 _p43,_r823,8;mov.b64 _d444,_d7;@_p43 bra _L42;_L41: setp.gt.u64 _p44,_d8,32000;@_p44 bra _L43;bra.uni _L40;_L43: shr.u64 _d90,_d8,7;
+min.u64 _d91,_d90,4000;cvt.u32.u64 _r177,_d91;nanosleep.u32 _r177;bra.uni _L40;_L19: fence.acq_rel.sys;_L20: and.b32 _r298,_r828,65535;prmt.b32 _r297,_r298,0,0x123U;
 st.relaxed.sys.global.u32 [_d5],_r297;setp.eq.b64 _p87,_d6,0;@_p87 bra _L17;@_p86 bra _L44;bra.uni _L45;_L44: fence.acq_rel.gpu;bra.uni _L46;_L45: fence.acq_rel.sys;_L46: shr.u32 _r299,_r297,8;
 prmt.b32 _r300,_r11,0,0x123U;shr.u32 _r301,_r300,8;cvt.u64.u32 _d131,_r301;shl.b64 _d132,_d131,32;cvt.u64.u32 _d133,_r299;or.b64 _d130,_d132,_d133;st.mmio.relaxed.sys.global.u64 [_d6],_d130;_L17:
-sub.s32 _r303,_r827,_r14;mul.wide.u32 _d136,_r303,8;not.b64 _d137,_d136;mov.u32 _r302,%%lanemask_lt; shr.u32 _r302,_r302,31;cvt.u64.u32 _d138,_r302;or.b64 _d135,_d138,_d137;
-atom.release.gpu.global.add.u64 _d134,[_d3],_d135;_L12: mov.u64 _d139,%%globaltimer;ld.b64 _d11,[_d3+192];mov.pred _p344,0;_L47: .pragma "nounroll";setp.ne.b32 _p88,_r834,26;mov.b32 _r837,_r834;
-@_p88 bra _L48;ld.acquire.gpu.global.u64 _d448,[_d167];setp.gt.u64 _p89,_d448,4294967295;cvt.u32.u64 _r304,_d448;sub.s32 _r835,_r304,_r9;setp.gt.s32 _p90,_r835,-1;or.pred _p91,_p89,_p90;
+sub.s32 _r303,_r828,_r14;mul.wide.u32 _d136,_r303,8;not.b64 _d137,_d136;mov.u32 _r302,%%lanemask_lt; shr.u32 _r302,_r302,31;cvt.u64.u32 _d138,_r302;or.b64 _d135,_d138,_d137;
+atom.release.gpu.global.add.u64 _d134,[_d3],_d135;_L12: mov.u64 _d139,%%globaltimer;ld.b64 _d11,[_d3+192];mov.pred _p345,0;_L47: .pragma "nounroll";setp.ne.b32 _p88,_r835,26;mov.b32 _r838,_r835;
+@_p88 bra _L48;ld.acquire.gpu.global.u64 _d448,[_d167];setp.gt.u64 _p89,_d448,4294967295;cvt.u32.u64 _r304,_d448;sub.s32 _r836,_r304,_r9;setp.gt.s32 _p90,_r836,-1;or.pred _p91,_p89,_p90;
 @_p91 bra _L49;ld.b32 _r305,[_d3+168];and.b32 _r35,_r305,1;setp.eq.b32 _p92,_r35,0;@_p92 bra _L50;bra.uni _L51;_L50: ld.b64 _d12,[_d3+176];add.s64 _d140,_d12,60;
 ld.acquire.sys.global.u32 _r309,[_d140];prmt.b32 _r36,_r309,0,0x123U;and.b32 _r310,_r36,240;setp.ne.b32 _p95,_r310,208;@_p95 bra _L52;add.s64 _d145,_d12,52;ld.relaxed.sys.global.u32 _r312,[_d145];
 ld.b64 _d13,[_d3+248];setp.eq.b64 _p97,_d13,0;@_p97 bra _L53;ld.acquire.sys.global.u32 _r314,[_d13];setp.ne.b32 _p98,_r314,0;mov.b64 _d446,34359738368;@_p98 bra _L54;_L53: shr.u32 _r313,_r312,24;
@@ -6395,37 +6399,37 @@ atom.relaxed.gpu.global.or.b32 _r307,[_d442],_r308;setp.eq.b32 _p94,_r307,0;@_p9
 setp.eq.b16 _p96,_s3,_s4;@_p96 bra _L59;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d141,_s5;add.s64 _d142,_d448,_d141;and.b64 _d144,_d142,4294967295;atom.release.gpu.global.cas.b64 _d143,[_d167],_d448,_d144;
 bra.uni _L59;_L55: mov.b64 _d446,38654705664;_L54: ld.relaxed.gpu.global.u64 _d447,[_d167];_L60: .pragma "nounroll";setp.gt.u64 _p102,_d447,4294967295;@_p102 bra _L59;or.b64 _d146,_d447,_d446;
 atom.release.gpu.global.cas.b64 _d14,[_d167],_d447,_d146;setp.eq.b64 _p103,_d14,_d447;mov.b64 _d447,_d14;@_p103 bra _L59;bra.uni _L60;_L59: @_p92 bra _L58;mov.b32 _r315,0;
-st.relaxed.gpu.global.u32 [_d442],_r315;_L58: ld.acquire.gpu.global.u64 _d448,[_d167];cvt.u32.u64 _r316,_d448;sub.s32 _r835,_r316,_r9;_L49: setp.lt.u64 _p104,_d448,4294967296;
-setp.lt.s32 _p105,_r835,0;mov.b32 _r837,26;and.pred _p106,_p104,_p105;@_p106 bra _L48;{ .reg .b32 tmp; mov.b64 {tmp,_r317},_d448; }setp.gt.u64 _p107,_d448,111669149695;selp.b32 _r37,24,_r317,_p107;
-mov.b32 _r836,7;setp.eq.b32 _p108,_r37,10;@_p108 bra _L61;setp.eq.b32 _p109,_r37,6;@_p109 bra _L61;setp.ne.b32 _p110,_r37,0;@_p110 bra _L62;mov.b32 _r836,26;bra.uni _L61;_L62: mov.b32 _r836,_r37;_L61:
-setp.eq.b32 _p111,_r836,26;selp.b32 _r837,0,_r836,_p111;_L48: setp.ne.b32 _p112,_r837,26;or.pred _p113,_p344,_p112;selp.b32 _r838,_r837,6,_p112;@_p113 bra _L63;mov.u64 _d147,%%globaltimer;
+st.relaxed.gpu.global.u32 [_d442],_r315;_L58: ld.acquire.gpu.global.u64 _d448,[_d167];cvt.u32.u64 _r316,_d448;sub.s32 _r836,_r316,_r9;_L49: setp.lt.u64 _p104,_d448,4294967296;
+setp.lt.s32 _p105,_r836,0;mov.b32 _r838,26;and.pred _p106,_p104,_p105;@_p106 bra _L48;{ .reg .b32 tmp; mov.b64 {tmp,_r317},_d448; }setp.gt.u64 _p107,_d448,111669149695;selp.b32 _r37,24,_r317,_p107;
+mov.b32 _r837,7;setp.eq.b32 _p108,_r37,10;@_p108 bra _L61;setp.eq.b32 _p109,_r37,6;@_p109 bra _L61;setp.ne.b32 _p110,_r37,0;@_p110 bra _L62;mov.b32 _r837,26;bra.uni _L61;_L62: mov.b32 _r837,_r37;_L61:
+setp.eq.b32 _p111,_r837,26;selp.b32 _r838,0,_r837,_p111;_L48: setp.ne.b32 _p112,_r838,26;or.pred _p113,_p345,_p112;selp.b32 _r839,_r838,6,_p112;@_p113 bra _L63;mov.u64 _d147,%%globaltimer;
 sub.s64 _d15,_d147,_d139;min.u64 _d148,_d443,3000;setp.gt.u64 _p114,_d148,_d15;@_p114 bra _L64;shr.u64 _d149,_d147,17;cvt.u32.u64 _r318,_d149;or.b32 _r322,_r318,1;add.s64 _d150,_d11,32;
 ld.relaxed.gpu.global.u32 _r321,[_d150];sub.s32 _r319,_r321,_r322;setp.lt.u32 _p115,_r319,3;@_p115 bra _L64;setp.ne.b32 _p116,_r321,0;@_p116 bra _L65;bra.uni _L66;_L65:
-atom.relaxed.gpu.global.cas.b32 _r320,[_d150],_r321,_r322;setp.eq.b32 _p117,_r320,_r321;@_p117 bra _L66;bra.uni _L64;_L66: ld.b64 _d16,[_d11+24];setp.eq.b64 _p118,_d16,0;mov.pred _p345,0;
-@_p118 bra _L67;ld.relaxed.sys.global.u32 _r323,[_d16];setp.ne.b32 _p345,_r323,0;_L67: setp.eq.b32 _p119,_r321,0;xor.pred _p120,_p119,_p345;not.pred _p121,_p120;@_p121 bra _L68;
-selp.b32 _r324,0,_r322,_p345;st.relaxed.gpu.global.u32 [_d150],_r324;_L68: mov.b32 _r838,10;@_p345 bra _L63;_L64: setp.ge.u64 _p344,_d15,_d443;setp.lt.u64 _p122,_d15,32001;@_p122 bra _L47;
+atom.relaxed.gpu.global.cas.b32 _r320,[_d150],_r321,_r322;setp.eq.b32 _p117,_r320,_r321;@_p117 bra _L66;bra.uni _L64;_L66: ld.b64 _d16,[_d11+24];setp.eq.b64 _p118,_d16,0;mov.pred _p346,0;
+@_p118 bra _L67;ld.relaxed.sys.global.u32 _r323,[_d16];setp.ne.b32 _p346,_r323,0;_L67: setp.eq.b32 _p119,_r321,0;xor.pred _p120,_p119,_p346;not.pred _p121,_p120;@_p121 bra _L68;
+selp.b32 _r324,0,_r322,_p346;st.relaxed.gpu.global.u32 [_d150],_r324;_L68: mov.b32 _r839,10;@_p346 bra _L63;_L64: setp.ge.u64 _p345,_d15,_d443;setp.lt.u64 _p122,_d15,32001;@_p122 bra _L47;
 shr.u64 _d151,_d15,7;min.u64 _d152,_d151,4000;cvt.u32.u64 _r325,_d152;nanosleep.u32 _r325;bra.uni _L47;_L63: mov.u64 _d153,%%globaltimer;sub.s64 _d155,_d153,_d139;setp.lt.u64 _p124,_d155,50000;
-@_p124 bra _L69;atom.relaxed.gpu.global.add.u64 _d154,[_d441],_d155;_L69: setp.gt.u32 _p123,_r838,25;selp.b32 _r842,24,_r838,_p123;setp.eq.b32 _p125,_r842,0;mov.b32 _r843,0;@_p125 bra _L70;
-ld.b64 _d156,[_d3+184];setp.eq.b64 _p126,_d156,0;mov.b32 _r840,0;mov.b32 _r839,_r840;@_p126 bra _L71;ld.relaxed.sys.global.u32 _r839,[_d156];_L71: ld.b64 _d157,[_d3+192];ld.b64 _d158,[_d157+8];
-setp.eq.b64 _p127,_d158,0;@_p127 bra _L72;ld.relaxed.sys.global.u32 _r326,[_d158];shl.b32 _r327,_r326,4;and.b32 _r840,_r327,65520;_L72: ld.acquire.gpu.global.u64 _d159,[_d167];cvt.u32.u64 _r328,_d159;
-add.s32 _r329,_r839,_r328;shl.b32 _r330,_r329,17;or.b32 _r331,_r330,_r840;or.b32 _r841,_r331,65536;xor.b32 _r332,_r841,_r821;setp.gt.u32 _p128,_r332,65535;@_p128 bra _L73;setp.gt.u32 _p129,_r332,15;
-or.pred _p130,_p127,_p129;and.b32 _r333,_r821,15;selp.b32 _r334,1,0,_p130;add.s32 _r335,_r333,_r334;or.b32 _r841,_r335,_r841;_L73: shr.u32 _r336,_r841,3;and.b32 _r337,_r336,1;
-setp.ne.b32 _p131,_r337,0;setp.ne.b32 _p132,_r842,6;or.pred _p133,_p132,_p131;ld.b64 _d17,[_d3+192];@_p133 bra _L74;ld.b64 _d160,[_d17];shr.u64 _d443,_d160,3;mov.b32 _r821,_r841;bra.uni _L11;_L42:
+@_p124 bra _L69;atom.relaxed.gpu.global.add.u64 _d154,[_d441],_d155;_L69: setp.gt.u32 _p123,_r839,25;selp.b32 _r843,24,_r839,_p123;setp.eq.b32 _p125,_r843,0;mov.b32 _r844,0;@_p125 bra _L70;
+ld.b64 _d156,[_d3+184];setp.eq.b64 _p126,_d156,0;mov.b32 _r841,0;mov.b32 _r840,_r841;@_p126 bra _L71;ld.relaxed.sys.global.u32 _r840,[_d156];_L71: ld.b64 _d157,[_d3+192];ld.b64 _d158,[_d157+8];
+setp.eq.b64 _p127,_d158,0;@_p127 bra _L72;ld.relaxed.sys.global.u32 _r326,[_d158];shl.b32 _r327,_r326,4;and.b32 _r841,_r327,65520;_L72: ld.acquire.gpu.global.u64 _d159,[_d167];cvt.u32.u64 _r328,_d159;
+add.s32 _r329,_r840,_r328;shl.b32 _r330,_r329,17;or.b32 _r331,_r330,_r841;or.b32 _r842,_r331,65536;xor.b32 _r332,_r842,_r822;setp.gt.u32 _p128,_r332,65535;@_p128 bra _L73;setp.gt.u32 _p129,_r332,15;
+or.pred _p130,_p127,_p129;and.b32 _r333,_r822,15;selp.b32 _r334,1,0,_p130;add.s32 _r335,_r333,_r334;or.b32 _r842,_r335,_r842;_L73: shr.u32 _r336,_r842,3;and.b32 _r337,_r336,1;
+setp.ne.b32 _p131,_r337,0;setp.ne.b32 _p132,_r843,6;or.pred _p133,_p132,_p131;ld.b64 _d17,[_d3+192];@_p133 bra _L74;ld.b64 _d160,[_d17];shr.u64 _d443,_d160,3;mov.b32 _r822,_r842;bra.uni _L11;_L42:
 ld.relaxed.gpu.global.u64 _d445,[_d167];_L75: .pragma "nounroll";shr.u64 _d9,_d445,32;setp.ne.b64 _p47,_d9,0;@_p47 bra _L76;or.b64 _d94,_d445,25769803776;
-atom.release.gpu.global.cas.b64 _d10,[_d167],_d445,_d94;setp.eq.b64 _p51,_d10,_d445;mov.b32 _r834,6;mov.b64 _d445,_d10;@_p51 bra _L77;bra.uni _L75;_L76: cvt.u32.u64 _r178,_d9;
-setp.gt.u64 _p48,_d445,111669149695;selp.b32 _r15,24,_r178,_p48;mov.b32 _r834,7;setp.eq.b32 _p49,_r15,6;@_p49 bra _L77;setp.eq.b32 _p50,_r15,10;@_p50 bra _L77;mov.b32 _r834,_r15;_L77: mov.b64 _d96,4;
+atom.release.gpu.global.cas.b64 _d10,[_d167],_d445,_d94;setp.eq.b64 _p51,_d10,_d445;mov.b32 _r835,6;mov.b64 _d445,_d10;@_p51 bra _L77;bra.uni _L75;_L76: cvt.u32.u64 _r178,_d9;
+setp.gt.u64 _p48,_d445,111669149695;selp.b32 _r15,24,_r178,_p48;mov.b32 _r835,7;setp.eq.b32 _p49,_r15,6;@_p49 bra _L77;setp.eq.b32 _p50,_r15,10;@_p50 bra _L77;mov.b32 _r835,_r15;_L77: mov.b64 _d96,4;
 atom.relaxed.gpu.global.or.b64 _d95,[_d3],_d96;bra.uni _L12;_L74: ld.b64 _d161,[_d17+96];setp.eq.b64 _p134,_d161,0;@_p134 bra _L78;add.s64 _d162,_d17,104;mov.b32 _r339,1;
 atom.relaxed.gpu.global.add.u32 _r338,[_d162],_r339;add.s32 _r38,_r338,1;and.b32 _r39,_r38,15;shl.b32 _r341,_r339,_r39;add.s64 _d177,_d17,108;atom.acquire.gpu.global.or.b32 _r340,[_d177],_r341;
 and.b32 _r342,_r341,_r340;setp.ne.b32 _p135,_r342,0;@_p135 bra _L78;ld.b64 _d178,[_d17+96];mul.wide.u32 _d179,_r39,64;add.s64 _d163,_d178,_d179;mov.b64 _d164,0;st.relaxed.sys.global.u64 [_d163],_d164;
 fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d165,[_d3];shr.u64 _d171,_d165,32;ld.acquire.gpu.global.u64 _d166,[_d167];and.b64 _d169,_d166,4294967295;add.s64 _d168,_d163,40;
 st.relaxed.sys.global.u64 [_d168],_d169;add.s64 _d170,_d163,32;st.relaxed.sys.global.u64 [_d170],_d171;add.s64 _d172,_d163,24;st.relaxed.sys.global.u64 [_d172],_d164;add.s64 _d173,_d163,16;
-st.relaxed.sys.global.u64 [_d173],_d3;shl.b32 _r350,_r842,16;or.b32 _r351,_r350,774;mov.u32 _r343,%%ctaid.x;mov.u32 _r344,%%ctaid.y;mov.u32 _r345,%%ctaid.z;mov.u32 _r346,%%nctaid.y;
+st.relaxed.sys.global.u64 [_d173],_d3;shl.b32 _r350,_r843,16;or.b32 _r351,_r350,774;mov.u32 _r343,%%ctaid.x;mov.u32 _r344,%%ctaid.y;mov.u32 _r345,%%ctaid.z;mov.u32 _r346,%%nctaid.y;
 mad.lo.s32 _r352,_r346,_r345,_r344;mov.u32 _r347,%%nctaid.x;mad.lo.s32 _r353,_r352,_r347,_r343;cvt.u64.u32 _d180,_r353;shl.b64 _d181,_d180,32;cvt.u64.u32 _d182,_r351;or.b64 _d175,_d181,_d182;
 add.s64 _d174,_d163,8;st.relaxed.sys.global.u64 [_d174],_d175;cvt.u64.u32 _d176,_r38;st.release.sys.global.u64 [_d163],_d176;not.b32 _r349,_r341;atom.release.gpu.global.and.b32 _r348,[_d177],_r349;
-_L78: ld.relaxed.gpu.global.u64 _d449,[_d167];_L79: .pragma "nounroll";shr.u64 _d18,_d449,32;setp.ne.b64 _p136,_d18,0;@_p136 bra _L80;cvt.u64.u32 _d184,_r842;shl.b64 _d185,_d184,32;
+_L78: ld.relaxed.gpu.global.u64 _d449,[_d167];_L79: .pragma "nounroll";shr.u64 _d18,_d449,32;setp.ne.b64 _p136,_d18,0;@_p136 bra _L80;cvt.u64.u32 _d184,_r843;shl.b64 _d185,_d184,32;
 or.b64 _d183,_d449,_d185;atom.release.gpu.global.cas.b64 _d19,[_d167],_d449,_d183;setp.eq.b64 _p140,_d19,_d449;mov.b64 _d449,_d19;@_p140 bra _L81;bra.uni _L79;_L80: cvt.u32.u64 _r354,_d18;
-setp.gt.u64 _p137,_d449,111669149695;selp.b32 _r40,24,_r354,_p137;mov.b32 _r842,7;setp.eq.b32 _p138,_r40,6;@_p138 bra _L81;setp.eq.b32 _p139,_r40,10;@_p139 bra _L81;mov.b32 _r842,_r40;_L81:
-mov.b64 _d187,4;atom.relaxed.gpu.global.or.b64 _d186,[_d3],_d187;mov.b32 _r843,_r842;_L70: setp.eq.b32 _p141,_r843,0;selp.b32 _r885,26,_r843,_p141;_L10: setp.ne.b32 _p142,_r885,26;@_p142 bra _L8;
+setp.gt.u64 _p137,_d449,111669149695;selp.b32 _r40,24,_r354,_p137;mov.b32 _r843,7;setp.eq.b32 _p138,_r40,6;@_p138 bra _L81;setp.eq.b32 _p139,_r40,10;@_p139 bra _L81;mov.b32 _r843,_r40;_L81:
+mov.b64 _d187,4;atom.relaxed.gpu.global.or.b64 _d186,[_d3],_d187;mov.b32 _r844,_r843;_L70: setp.eq.b32 _p141,_r844,0;selp.b32 _r886,26,_r844,_p141;_L10: setp.ne.b32 _p142,_r886,26;@_p142 bra _L8;
 mov.b64 _d58,%4;setp.ne.b32 _p143,_r7,0;@_p143 bra _L82;add.s64 _d193,_d3,256;ld.relaxed.gpu.global.u32 _r356,[_d193];add.s32 _r41,_r356,1;setp.lt.u32 _p144,_r41,2;selp.b32 _r42,1,3,_p144;
 ld.b32 _r357,[_d3+168];and.b32 _r358,_r357,1;setp.ne.b32 _p145,_r358,0;@_p145 bra _L83;fence.acq_rel.sys;_L83: add.s64 _d194,_d3,128;ld.global.v4.u32 {_r359,_r360,_r361,_r362},[_d194];
 add.s64 _d195,_d3,144;ld.global.v4.u32 {_r363,_r364,_r365,_r366},[_d195];add.s64 _d196,_d3,160;ld.global.v4.u32 {_r45,_r46,_r47,_r367},[_d196];cvt.u64.u32 _d201,_r359;cvt.u64.u32 _d202,_r360;
@@ -6433,55 +6437,55 @@ shl.b64 _d203,_d202,32;or.b64 _d450,_d203,_d201;cvt.u64.u32 _d204,_r361;cvt.u64.
 shl.b64 _d209,_d208,32;or.b64 _d26,_d209,_d207;cvt.u64.u32 _d210,_r365;cvt.u64.u32 _d211,_r366;shl.b64 _d212,_d211,32;or.b64 _d27,_d212,_d210;cvt.u64.u32 _d20,_r42;mul.lo.s64 _d21,_d20,4294967304;
 mov.u32 _r368,%%lanemask_lt; shr.u32 _r368,_r368,31;cvt.u64.u32 _d22,_r368;or.b64 _d198,_d21,_d22;atom.relaxed.gpu.global.add.u64 _d197,[_d3],_d198;add.s64 _d200,_d3,384;
 ld.acquire.gpu.global.u64 _d199,[_d200];{ .reg .b32 tmp; mov.b64 {tmp,_r43},_d197; }setp.gt.u64 _p146,_d199,4294967295;cvt.u32.u64 _r369,_d199;sub.s32 _r370,_r43,_r45;add.s32 _r44,_r370,_r42;
-sub.s32 _r371,_r369,_r44;setp.lt.s32 _p147,_r371,0;or.pred _p1,_p146,_p147;mov.b32 _r844,0;not.pred _p148,_p1;@_p148 bra _L84;mov.b32 _r845,0;mov.b64 _d451,100000;_L85: .pragma "nounroll";
+sub.s32 _r371,_r369,_r44;setp.lt.s32 _p147,_r371,0;or.pred _p1,_p146,_p147;mov.b32 _r845,0;not.pred _p148,_p1;@_p148 bra _L84;mov.b32 _r846,0;mov.b64 _d451,100000;_L85: .pragma "nounroll";
 ld.relaxed.gpu.global.u64 _d213,[_d3];cvt.u32.u64 _r372,_d213;shr.u32 _r373,_r372,3;setp.ne.b32 _p149,_r373,0;{ .reg .b32 tmp; mov.b64 {tmp,_r374},_d213; }sub.s32 _r375,_r374,_r373;
 and.b32 _r376,_r375,31;setp.eq.b32 _p150,_r376,0;selp.b32 _r377,-31,0,_p150;selp.b32 _r378,_r377,0,_p149;add.s32 _r379,_r44,_r373;sub.s32 _r380,_r374,_r379;add.s32 _r381,_r380,_r378;
-setp.gt.s32 _p151,_r381,-1;mov.b32 _r858,26;@_p151 bra _L86;ld.b64 _d28,[_d3+136];ld.v2.b64 {_d29,_d30},[_d3+144];ld.v4.b32 {_r48,_r49,_r50,_r382},[_d3+160];mov.b64 _d215,2;
+setp.gt.s32 _p151,_r381,-1;mov.b32 _r859,26;@_p151 bra _L86;ld.b64 _d28,[_d3+136];ld.v2.b64 {_d29,_d30},[_d3+144];ld.v4.b32 {_r48,_r49,_r50,_r382},[_d3+160];mov.b64 _d215,2;
 atom.release.gpu.global.or.b64 _d214,[_d3],_d215;and.b64 _d216,_d214,2;setp.ne.b64 _p152,_d216,0;@_p152 bra _L86;and.b64 _d217,_d214,1;setp.ne.b64 _p153,_d217,0;not.pred _p154,_p153;@_p154 bra _L87;
 mov.u64 _d452,%%globaltimer;ld.relaxed.gpu.global.u64 _d218,[_d3];and.b64 _d219,_d218,1;setp.ne.b64 _p155,_d219,0;not.pred _p156,_p155;@_p156 bra _L87;bra.uni _L88;_L87: mov.b64 _d231,3;
 atom.acquire.gpu.global.xor.b64 _d230,[_d3],_d231;{ .reg .b32 tmp; mov.b64 {tmp,_r51},_d230; }cvt.u32.u64 _r385,_d230;shr.u32 _r386,_r385,3;sub.s32 _r52,_r51,_r386;shr.u64 _d232,_d230,2;
-and.b64 _d233,_d232,1;setp.ne.b64 _p167,_d233,0;setp.eq.b32 _p168,_r386,0;or.pred _p169,_p167,_p168;mov.b32 _r851,_r52;@_p169 bra _L89;bra.uni _L90;_L89: setp.eq.b32 _p200,_r851,_r52;@_p200 bra _L91;
-and.b32 _r72,_r50,1;setp.eq.b32 _p201,_r72,0;@_p201 bra _L92;bra.uni _L93;_L92: fence.acq_rel.gpu;bra.uni _L94;_L95: setp.eq.b32 _p198,_r848,0;@_p198 bra _L89;add.s32 _r851,_r848,_r851;
-sub.s32 _r849,_r851,_r51;_L96: setp.lt.s32 _p199,_r849,0;@_p199 bra _L90;bra.uni _L89;_L90: .pragma "nounroll";add.s32 _r54,_r48,-1;and.b32 _r387,_r851,_r54;shr.u32 _r388,_r387,5;
-mul.wide.u32 _d250,_r388,8;add.s64 _d235,_d28,_d250;ld.relaxed.gpu.global.u64 _d234,[_d235];add.s32 _r389,_r851,32;and.b32 _r390,_r389,_r54;shr.u32 _r391,_r390,5;mul.wide.u32 _d251,_r391,8;
-add.s64 _d237,_d28,_d251;ld.relaxed.gpu.global.u64 _d236,[_d237];add.s32 _r392,_r851,64;and.b32 _r393,_r392,_r54;shr.u32 _r394,_r393,5;mul.wide.u32 _d252,_r394,8;add.s64 _d239,_d28,_d252;
-ld.relaxed.gpu.global.u64 _d238,[_d239];add.s32 _r395,_r851,96;and.b32 _r396,_r395,_r54;shr.u32 _r397,_r396,5;mul.wide.u32 _d253,_r397,8;add.s64 _d241,_d28,_d253;
-ld.relaxed.gpu.global.u64 _d240,[_d241];add.s32 _r398,_r851,128;and.b32 _r399,_r398,_r54;shr.u32 _r400,_r399,5;mul.wide.u32 _d254,_r400,8;add.s64 _d243,_d28,_d254;
-ld.relaxed.gpu.global.u64 _d242,[_d243];add.s32 _r401,_r851,160;and.b32 _r402,_r401,_r54;shr.u32 _r403,_r402,5;mul.wide.u32 _d255,_r403,8;add.s64 _d245,_d28,_d255;
-ld.relaxed.gpu.global.u64 _d244,[_d245];add.s32 _r404,_r851,192;and.b32 _r405,_r404,_r54;shr.u32 _r406,_r405,5;mul.wide.u32 _d256,_r406,8;add.s64 _d247,_d28,_d256;
-ld.relaxed.gpu.global.u64 _d246,[_d247];add.s32 _r407,_r851,224;and.b32 _r408,_r407,_r54;shr.u32 _r409,_r408,5;mul.wide.u32 _d257,_r409,8;add.s64 _d249,_d28,_d257;
-ld.relaxed.gpu.global.u64 _d248,[_d249];cvt.u32.u64 _r410,_d234;max.u32 _r62,_r48,32;and.b32 _r411,_r851,_r62;setp.ne.b32 _p170,_r411,0;selp.b32 _r412,-1,0,_p170;xor.b32 _r413,_r410,_r412;
-and.b32 _r414,_r851,31;shr.u32 _r415,_r413,_r414;not.b32 _r63,_r415;setp.eq.b32 _p171,_r63,0;mov.b32 _r847,32;@_p171 bra _L97;add.s32 _r416,_r63,-1;not.b32 _r417,_r63;and.b32 _r418,_r417,_r416;
-popc.b32 _r847,_r418;_L97: and.b32 _r61,_r851,-32;add.s32 _r851,_r847,_r851;sub.s32 _r419,_r851,_r61;add.s32 _r420,_r419,-32;setp.lt.s32 _p172,_r420,0;@_p172 bra _L98;cvt.u32.u64 _r421,_d236;
-and.b32 _r422,_r851,_r62;setp.ne.b32 _p173,_r422,0;selp.b32 _r423,-1,0,_p173;xor.b32 _r424,_r421,_r423;and.b32 _r425,_r851,31;shr.u32 _r426,_r424,_r425;not.b32 _r65,_r426;setp.eq.b32 _p174,_r65,0;
-mov.b32 _r850,32;@_p174 bra _L99;add.s32 _r427,_r65,-1;not.b32 _r428,_r65;and.b32 _r429,_r428,_r427;popc.b32 _r850,_r429;_L99: add.s32 _r851,_r850,_r851;_L98: sub.s32 _r430,_r851,_r61;
-add.s32 _r431,_r430,-64;setp.lt.s32 _p175,_r431,0;@_p175 bra _L100;cvt.u32.u64 _r55,_d238;and.b32 _r432,_r851,_r62;setp.ne.b32 _p176,_r432,0;selp.b32 _r433,-1,0,_p176;xor.b32 _r434,_r55,_r433;
-and.b32 _r435,_r851,31;shr.u32 _r436,_r434,_r435;not.b32 _r66,_r436;setp.eq.b32 _p177,_r66,0;mov.b32 _r852,32;@_p177 bra _L101;add.s32 _r437,_r66,-1;not.b32 _r438,_r66;and.b32 _r439,_r438,_r437;
-popc.b32 _r852,_r439;_L101: add.s32 _r851,_r852,_r851;_L100: sub.s32 _r440,_r851,_r61;add.s32 _r441,_r440,-96;setp.lt.s32 _p178,_r441,0;@_p178 bra _L102;cvt.u32.u64 _r56,_d240;
-and.b32 _r442,_r851,_r62;setp.ne.b32 _p179,_r442,0;selp.b32 _r443,-1,0,_p179;xor.b32 _r444,_r56,_r443;and.b32 _r445,_r851,31;shr.u32 _r446,_r444,_r445;not.b32 _r67,_r446;setp.eq.b32 _p180,_r67,0;
-mov.b32 _r853,32;@_p180 bra _L103;add.s32 _r447,_r67,-1;not.b32 _r448,_r67;and.b32 _r449,_r448,_r447;popc.b32 _r853,_r449;_L103: add.s32 _r851,_r853,_r851;_L102: sub.s32 _r450,_r851,_r61;
-add.s32 _r451,_r450,-128;setp.lt.s32 _p181,_r451,0;@_p181 bra _L104;cvt.u32.u64 _r57,_d242;and.b32 _r452,_r851,_r62;setp.ne.b32 _p182,_r452,0;selp.b32 _r453,-1,0,_p182;xor.b32 _r454,_r57,_r453;
-and.b32 _r455,_r851,31;shr.u32 _r456,_r454,_r455;not.b32 _r68,_r456;setp.eq.b32 _p183,_r68,0;mov.b32 _r854,32;@_p183 bra _L105;add.s32 _r457,_r68,-1;not.b32 _r458,_r68;and.b32 _r459,_r458,_r457;
-popc.b32 _r854,_r459;_L105: add.s32 _r851,_r854,_r851;_L104: sub.s32 _r460,_r851,_r61;add.s32 _r461,_r460,-160;setp.lt.s32 _p184,_r461,0;@_p184 bra _L106;cvt.u32.u64 _r58,_d244;
-and.b32 _r462,_r851,_r62;setp.ne.b32 _p185,_r462,0;selp.b32 _r463,-1,0,_p185;xor.b32 _r464,_r58,_r463;and.b32 _r465,_r851,31;shr.u32 _r466,_r464,_r465;not.b32 _r69,_r466;setp.eq.b32 _p186,_r69,0;
-mov.b32 _r855,32;@_p186 bra _L107;add.s32 _r467,_r69,-1;not.b32 _r468,_r69;and.b32 _r469,_r468,_r467;popc.b32 _r855,_r469;_L107: add.s32 _r851,_r855,_r851;_L106: sub.s32 _r470,_r851,_r61;
-add.s32 _r471,_r470,-192;setp.lt.s32 _p187,_r471,0;@_p187 bra _L108;cvt.u32.u64 _r59,_d246;and.b32 _r472,_r851,_r62;setp.ne.b32 _p188,_r472,0;selp.b32 _r473,-1,0,_p188;xor.b32 _r474,_r59,_r473;
-and.b32 _r475,_r851,31;shr.u32 _r476,_r474,_r475;not.b32 _r70,_r476;setp.eq.b32 _p189,_r70,0;mov.b32 _r856,32;@_p189 bra _L109;add.s32 _r477,_r70,-1;not.b32 _r478,_r70;and.b32 _r479,_r478,_r477;
-popc.b32 _r856,_r479;_L109: add.s32 _r851,_r856,_r851;_L108: sub.s32 _r480,_r851,_r61;add.s32 _r481,_r480,-224;setp.lt.s32 _p190,_r481,0;@_p190 bra _L110;cvt.u32.u64 _r60,_d248;
-and.b32 _r482,_r851,_r62;setp.ne.b32 _p191,_r482,0;selp.b32 _r483,-1,0,_p191;xor.b32 _r484,_r60,_r483;and.b32 _r485,_r851,31;shr.u32 _r486,_r484,_r485;not.b32 _r71,_r486;setp.eq.b32 _p192,_r71,0;
-mov.b32 _r857,32;@_p192 bra _L111;add.s32 _r487,_r71,-1;not.b32 _r488,_r71;and.b32 _r489,_r488,_r487;popc.b32 _r857,_r489;_L111: add.s32 _r851,_r857,_r851;_L110: add.s32 _r490,_r61,256;
-setp.ne.b32 _p193,_r851,_r490;sub.s32 _r849,_r851,_r51;setp.lt.s32 _p194,_r849,0;and.pred _p195,_p193,_p194;@_p195 bra _L112;bra.uni _L96;_L112: and.b32 _r491,_r851,31;or.b32 _r492,_r491,32;
-mov.b64 _d261,1;shl.b64 _d260,_d261,_r492;and.b32 _r493,_r851,_r54;shr.u32 _r494,_r493,5;mul.wide.u32 _d262,_r494,8;add.s64 _d259,_d28,_d262;atom.relaxed.gpu.global.or.b64 _d258,[_d259],_d260;
-and.b32 _r495,_r851,_r62;setp.ne.b32 _p196,_r495,0;cvt.u32.u64 _r496,_d258;selp.b32 _r497,-1,0,_p196;xor.b32 _r498,_r496,_r497;shr.u32 _r499,_r498,_r491;not.b32 _r64,_r499;setp.eq.b32 _p197,_r64,0;
-mov.b32 _r848,32;@_p197 bra _L95;add.s32 _r500,_r64,-1;not.b32 _r501,_r64;and.b32 _r502,_r501,_r500;popc.b32 _r848,_r502;bra.uni _L95;_L88: mov.b32 _r846,0;bra.uni _L113;_L114:
+and.b64 _d233,_d232,1;setp.ne.b64 _p167,_d233,0;setp.eq.b32 _p168,_r386,0;or.pred _p169,_p167,_p168;mov.b32 _r852,_r52;@_p169 bra _L89;bra.uni _L90;_L89: setp.eq.b32 _p200,_r852,_r52;@_p200 bra _L91;
+and.b32 _r72,_r50,1;setp.eq.b32 _p201,_r72,0;@_p201 bra _L92;bra.uni _L93;_L92: fence.acq_rel.gpu;bra.uni _L94;_L95: setp.eq.b32 _p198,_r849,0;@_p198 bra _L89;add.s32 _r852,_r849,_r852;
+sub.s32 _r850,_r852,_r51;_L96: setp.lt.s32 _p199,_r850,0;@_p199 bra _L90;bra.uni _L89;_L90: .pragma "nounroll";add.s32 _r54,_r48,-1;and.b32 _r387,_r852,_r54;shr.u32 _r388,_r387,5;
+mul.wide.u32 _d250,_r388,8;add.s64 _d235,_d28,_d250;ld.relaxed.gpu.global.u64 _d234,[_d235];add.s32 _r389,_r852,32;and.b32 _r390,_r389,_r54;shr.u32 _r391,_r390,5;mul.wide.u32 _d251,_r391,8;
+add.s64 _d237,_d28,_d251;ld.relaxed.gpu.global.u64 _d236,[_d237];add.s32 _r392,_r852,64;and.b32 _r393,_r392,_r54;shr.u32 _r394,_r393,5;mul.wide.u32 _d252,_r394,8;add.s64 _d239,_d28,_d252;
+ld.relaxed.gpu.global.u64 _d238,[_d239];add.s32 _r395,_r852,96;and.b32 _r396,_r395,_r54;shr.u32 _r397,_r396,5;mul.wide.u32 _d253,_r397,8;add.s64 _d241,_d28,_d253;
+ld.relaxed.gpu.global.u64 _d240,[_d241];add.s32 _r398,_r852,128;and.b32 _r399,_r398,_r54;shr.u32 _r400,_r399,5;mul.wide.u32 _d254,_r400,8;add.s64 _d243,_d28,_d254;
+ld.relaxed.gpu.global.u64 _d242,[_d243];add.s32 _r401,_r852,160;and.b32 _r402,_r401,_r54;shr.u32 _r403,_r402,5;mul.wide.u32 _d255,_r403,8;add.s64 _d245,_d28,_d255;
+ld.relaxed.gpu.global.u64 _d244,[_d245];add.s32 _r404,_r852,192;and.b32 _r405,_r404,_r54;shr.u32 _r406,_r405,5;mul.wide.u32 _d256,_r406,8;add.s64 _d247,_d28,_d256;
+ld.relaxed.gpu.global.u64 _d246,[_d247];add.s32 _r407,_r852,224;and.b32 _r408,_r407,_r54;shr.u32 _r409,_r408,5;mul.wide.u32 _d257,_r409,8;add.s64 _d249,_d28,_d257;
+ld.relaxed.gpu.global.u64 _d248,[_d249];cvt.u32.u64 _r410,_d234;max.u32 _r62,_r48,32;and.b32 _r411,_r852,_r62;setp.ne.b32 _p170,_r411,0;selp.b32 _r412,-1,0,_p170;xor.b32 _r413,_r410,_r412;
+and.b32 _r414,_r852,31;shr.u32 _r415,_r413,_r414;not.b32 _r63,_r415;setp.eq.b32 _p171,_r63,0;mov.b32 _r848,32;@_p171 bra _L97;add.s32 _r416,_r63,-1;not.b32 _r417,_r63;and.b32 _r418,_r417,_r416;
+popc.b32 _r848,_r418;_L97: and.b32 _r61,_r852,-32;add.s32 _r852,_r848,_r852;sub.s32 _r419,_r852,_r61;add.s32 _r420,_r419,-32;setp.lt.s32 _p172,_r420,0;@_p172 bra _L98;cvt.u32.u64 _r421,_d236;
+and.b32 _r422,_r852,_r62;setp.ne.b32 _p173,_r422,0;selp.b32 _r423,-1,0,_p173;xor.b32 _r424,_r421,_r423;and.b32 _r425,_r852,31;shr.u32 _r426,_r424,_r425;not.b32 _r65,_r426;setp.eq.b32 _p174,_r65,0;
+mov.b32 _r851,32;@_p174 bra _L99;add.s32 _r427,_r65,-1;not.b32 _r428,_r65;and.b32 _r429,_r428,_r427;popc.b32 _r851,_r429;_L99: add.s32 _r852,_r851,_r852;_L98: sub.s32 _r430,_r852,_r61;
+add.s32 _r431,_r430,-64;setp.lt.s32 _p175,_r431,0;@_p175 bra _L100;cvt.u32.u64 _r55,_d238;and.b32 _r432,_r852,_r62;setp.ne.b32 _p176,_r432,0;selp.b32 _r433,-1,0,_p176;xor.b32 _r434,_r55,_r433;
+and.b32 _r435,_r852,31;shr.u32 _r436,_r434,_r435;not.b32 _r66,_r436;setp.eq.b32 _p177,_r66,0;mov.b32 _r853,32;@_p177 bra _L101;add.s32 _r437,_r66,-1;not.b32 _r438,_r66;and.b32 _r439,_r438,_r437;
+popc.b32 _r853,_r439;_L101: add.s32 _r852,_r853,_r852;_L100: sub.s32 _r440,_r852,_r61;add.s32 _r441,_r440,-96;setp.lt.s32 _p178,_r441,0;@_p178 bra _L102;cvt.u32.u64 _r56,_d240;
+and.b32 _r442,_r852,_r62;setp.ne.b32 _p179,_r442,0;selp.b32 _r443,-1,0,_p179;xor.b32 _r444,_r56,_r443;and.b32 _r445,_r852,31;shr.u32 _r446,_r444,_r445;not.b32 _r67,_r446;setp.eq.b32 _p180,_r67,0;
+mov.b32 _r854,32;@_p180 bra _L103;add.s32 _r447,_r67,-1;not.b32 _r448,_r67;and.b32 _r449,_r448,_r447;popc.b32 _r854,_r449;_L103: add.s32 _r852,_r854,_r852;_L102: sub.s32 _r450,_r852,_r61;
+add.s32 _r451,_r450,-128;setp.lt.s32 _p181,_r451,0;@_p181 bra _L104;cvt.u32.u64 _r57,_d242;and.b32 _r452,_r852,_r62;setp.ne.b32 _p182,_r452,0;selp.b32 _r453,-1,0,_p182;xor.b32 _r454,_r57,_r453;
+and.b32 _r455,_r852,31;shr.u32 _r456,_r454,_r455;not.b32 _r68,_r456;setp.eq.b32 _p183,_r68,0;mov.b32 _r855,32;@_p183 bra _L105;add.s32 _r457,_r68,-1;not.b32 _r458,_r68;and.b32 _r459,_r458,_r457;
+popc.b32 _r855,_r459;_L105: add.s32 _r852,_r855,_r852;_L104: sub.s32 _r460,_r852,_r61;add.s32 _r461,_r460,-160;setp.lt.s32 _p184,_r461,0;@_p184 bra _L106;cvt.u32.u64 _r58,_d244;
+and.b32 _r462,_r852,_r62;setp.ne.b32 _p185,_r462,0;selp.b32 _r463,-1,0,_p185;xor.b32 _r464,_r58,_r463;and.b32 _r465,_r852,31;shr.u32 _r466,_r464,_r465;not.b32 _r69,_r466;setp.eq.b32 _p186,_r69,0;
+mov.b32 _r856,32;@_p186 bra _L107;add.s32 _r467,_r69,-1;not.b32 _r468,_r69;and.b32 _r469,_r468,_r467;popc.b32 _r856,_r469;_L107: add.s32 _r852,_r856,_r852;_L106: sub.s32 _r470,_r852,_r61;
+add.s32 _r471,_r470,-192;setp.lt.s32 _p187,_r471,0;@_p187 bra _L108;cvt.u32.u64 _r59,_d246;and.b32 _r472,_r852,_r62;setp.ne.b32 _p188,_r472,0;selp.b32 _r473,-1,0,_p188;xor.b32 _r474,_r59,_r473;
+and.b32 _r475,_r852,31;shr.u32 _r476,_r474,_r475;not.b32 _r70,_r476;setp.eq.b32 _p189,_r70,0;mov.b32 _r857,32;@_p189 bra _L109;add.s32 _r477,_r70,-1;not.b32 _r478,_r70;and.b32 _r479,_r478,_r477;
+popc.b32 _r857,_r479;_L109: add.s32 _r852,_r857,_r852;_L108: sub.s32 _r480,_r852,_r61;add.s32 _r481,_r480,-224;setp.lt.s32 _p190,_r481,0;@_p190 bra _L110;cvt.u32.u64 _r60,_d248;
+and.b32 _r482,_r852,_r62;setp.ne.b32 _p191,_r482,0;selp.b32 _r483,-1,0,_p191;xor.b32 _r484,_r60,_r483;and.b32 _r485,_r852,31;shr.u32 _r486,_r484,_r485;not.b32 _r71,_r486;setp.eq.b32 _p192,_r71,0;
+mov.b32 _r858,32;@_p192 bra _L111;add.s32 _r487,_r71,-1;not.b32 _r488,_r71;and.b32 _r489,_r488,_r487;popc.b32 _r858,_r489;_L111: add.s32 _r852,_r858,_r852;_L110: add.s32 _r490,_r61,256;
+setp.ne.b32 _p193,_r852,_r490;sub.s32 _r850,_r852,_r51;setp.lt.s32 _p194,_r850,0;and.pred _p195,_p193,_p194;@_p195 bra _L112;bra.uni _L96;_L112: and.b32 _r491,_r852,31;or.b32 _r492,_r491,32;
+mov.b64 _d261,1;shl.b64 _d260,_d261,_r492;and.b32 _r493,_r852,_r54;shr.u32 _r494,_r493,5;mul.wide.u32 _d262,_r494,8;add.s64 _d259,_d28,_d262;atom.relaxed.gpu.global.or.b64 _d258,[_d259],_d260;
+and.b32 _r495,_r852,_r62;setp.ne.b32 _p196,_r495,0;cvt.u32.u64 _r496,_d258;selp.b32 _r497,-1,0,_p196;xor.b32 _r498,_r496,_r497;shr.u32 _r499,_r498,_r491;not.b32 _r64,_r499;setp.eq.b32 _p197,_r64,0;
+mov.b32 _r849,32;@_p197 bra _L95;add.s32 _r500,_r64,-1;not.b32 _r501,_r64;and.b32 _r502,_r501,_r500;popc.b32 _r849,_r502;bra.uni _L95;_L88: mov.b32 _r847,0;bra.uni _L113;_L114:
 ld.relaxed.gpu.global.u64 _d225,[_d3];and.b64 _d226,_d225,1;setp.ne.b64 _p160,_d226,0;not.pred _p161,_p160;@_p161 bra _L87;_L113: .pragma "nounroll";mov.u64 _d31,%%globaltimer;sub.s64 _d32,_d31,_d452;
-ld.b64 _d220,[_d3+192];ld.b64 _d221,[_d220];shr.u64 _d222,_d221,3;setp.le.u64 _p157,_d32,_d222;@_p157 bra _L115;add.s32 _r846,_r846,1;setp.eq.b32 _p158,_r846,8;mov.b64 _d452,_d31;@_p158 bra _L116;
+ld.b64 _d220,[_d3+192];ld.b64 _d221,[_d220];shr.u64 _d222,_d221,3;setp.le.u64 _p157,_d32,_d222;@_p157 bra _L115;add.s32 _r847,_r847,1;setp.eq.b32 _p158,_r847,8;mov.b64 _d452,_d31;@_p158 bra _L116;
 _L115: setp.gt.u64 _p159,_d32,32000;@_p159 bra _L117;bra.uni _L114;_L117: shr.u64 _d223,_d32,7;min.u64 _d224,_d223,4000;cvt.u32.u64 _r383,_d224;nanosleep.u32 _r383;bra.uni _L114;_L93:
-fence.acq_rel.sys;_L94: and.b32 _r504,_r851,65535;prmt.b32 _r503,_r504,0,0x123U;st.relaxed.sys.global.u32 [_d29],_r503;setp.eq.b64 _p202,_d30,0;@_p202 bra _L91;@_p201 bra _L118;bra.uni _L119;_L118:
+fence.acq_rel.sys;_L94: and.b32 _r504,_r852,65535;prmt.b32 _r503,_r504,0,0x123U;st.relaxed.sys.global.u32 [_d29],_r503;setp.eq.b64 _p202,_d30,0;@_p202 bra _L91;@_p201 bra _L118;bra.uni _L119;_L118:
 fence.acq_rel.gpu;bra.uni _L120;_L119: fence.acq_rel.sys;_L120: shr.u32 _r505,_r503,8;prmt.b32 _r506,_r49,0,0x123U;shr.u32 _r507,_r506,8;cvt.u64.u32 _d264,_r507;shl.b64 _d265,_d264,32;
-cvt.u64.u32 _d266,_r505;or.b64 _d263,_d265,_d266;st.mmio.relaxed.sys.global.u64 [_d30],_d263;_L91: sub.s32 _r508,_r851,_r52;mul.wide.u32 _d269,_r508,8;not.b64 _d270,_d269;or.b64 _d268,_d270,_d22;
-atom.release.gpu.global.add.u64 _d267,[_d3],_d268;_L86: mov.u64 _d271,%%globaltimer;ld.b64 _d35,[_d3+192];mov.pred _p346,0;_L121: .pragma "nounroll";setp.ne.b32 _p203,_r858,26;mov.b32 _r861,_r858;
-@_p203 bra _L122;ld.acquire.gpu.global.u64 _d456,[_d200];setp.gt.u64 _p204,_d456,4294967295;cvt.u32.u64 _r509,_d456;sub.s32 _r859,_r509,_r44;setp.gt.s32 _p205,_r859,-1;or.pred _p206,_p204,_p205;
+cvt.u64.u32 _d266,_r505;or.b64 _d263,_d265,_d266;st.mmio.relaxed.sys.global.u64 [_d30],_d263;_L91: sub.s32 _r508,_r852,_r52;mul.wide.u32 _d269,_r508,8;not.b64 _d270,_d269;or.b64 _d268,_d270,_d22;
+atom.release.gpu.global.add.u64 _d267,[_d3],_d268;_L86: mov.u64 _d271,%%globaltimer;ld.b64 _d35,[_d3+192];mov.pred _p347,0;_L121: .pragma "nounroll";setp.ne.b32 _p203,_r859,26;mov.b32 _r862,_r859;
+@_p203 bra _L122;ld.acquire.gpu.global.u64 _d456,[_d200];setp.gt.u64 _p204,_d456,4294967295;cvt.u32.u64 _r509,_d456;sub.s32 _r860,_r509,_r44;setp.gt.s32 _p205,_r860,-1;or.pred _p206,_p204,_p205;
 @_p206 bra _L123;ld.b32 _r510,[_d3+168];and.b32 _r73,_r510,1;setp.eq.b32 _p207,_r73,0;@_p207 bra _L124;bra.uni _L125;_L124: ld.b64 _d36,[_d3+176];add.s64 _d272,_d36,60;
 ld.acquire.sys.global.u32 _r514,[_d272];prmt.b32 _r74,_r514,0,0x123U;and.b32 _r515,_r74,240;setp.ne.b32 _p210,_r515,208;@_p210 bra _L126;add.s64 _d277,_d36,52;ld.relaxed.sys.global.u32 _r517,[_d277];
 ld.b64 _d37,[_d3+248];setp.eq.b64 _p212,_d37,0;@_p212 bra _L127;ld.acquire.sys.global.u32 _r519,[_d37];setp.ne.b32 _p213,_r519,0;mov.b64 _d454,34359738368;@_p213 bra _L128;_L127:
@@ -6492,63 +6496,63 @@ bra.uni _L132;_L131: mov.b32 _r513,1;atom.relaxed.gpu.global.or.b32 _r512,[_d442
 and.b64 _d276,_d274,4294967295;atom.release.gpu.global.cas.b64 _d275,[_d200],_d456,_d276;bra.uni _L133;_L129: mov.b64 _d454,38654705664;_L128: ld.relaxed.gpu.global.u64 _d455,[_d200];_L134:
 .pragma "nounroll";setp.gt.u64 _p217,_d455,4294967295;@_p217 bra _L133;or.b64 _d278,_d455,_d454;atom.release.gpu.global.cas.b64 _d38,[_d200],_d455,_d278;setp.eq.b64 _p218,_d38,_d455;
 mov.b64 _d455,_d38;@_p218 bra _L133;bra.uni _L134;_L133: @_p207 bra _L132;mov.b32 _r520,0;st.relaxed.gpu.global.u32 [_d442],_r520;_L132: ld.acquire.gpu.global.u64 _d456,[_d200];
-cvt.u32.u64 _r521,_d456;sub.s32 _r859,_r521,_r44;_L123: setp.lt.u64 _p219,_d456,4294967296;setp.lt.s32 _p220,_r859,0;mov.b32 _r861,26;and.pred _p221,_p219,_p220;@_p221 bra _L122;
-{ .reg .b32 tmp; mov.b64 {tmp,_r522},_d456; }setp.gt.u64 _p222,_d456,111669149695;selp.b32 _r75,24,_r522,_p222;mov.b32 _r860,7;setp.eq.b32 _p223,_r75,10;@_p223 bra _L135;setp.eq.b32 _p224,_r75,6;
-@_p224 bra _L135;setp.ne.b32 _p225,_r75,0;@_p225 bra _L136;mov.b32 _r860,26;bra.uni _L135;_L136: mov.b32 _r860,_r75;_L135: setp.eq.b32 _p226,_r860,26;selp.b32 _r861,0,_r860,_p226;_L122:
-setp.ne.b32 _p227,_r861,26;or.pred _p228,_p346,_p227;selp.b32 _r862,_r861,6,_p227;@_p228 bra _L137;mov.u64 _d279,%%globaltimer;sub.s64 _d39,_d279,_d271;min.u64 _d280,_d451,3000;
+cvt.u32.u64 _r521,_d456;sub.s32 _r860,_r521,_r44;_L123: setp.lt.u64 _p219,_d456,4294967296;setp.lt.s32 _p220,_r860,0;mov.b32 _r862,26;and.pred _p221,_p219,_p220;@_p221 bra _L122;
+{ .reg .b32 tmp; mov.b64 {tmp,_r522},_d456; }setp.gt.u64 _p222,_d456,111669149695;selp.b32 _r75,24,_r522,_p222;mov.b32 _r861,7;setp.eq.b32 _p223,_r75,10;@_p223 bra _L135;setp.eq.b32 _p224,_r75,6;
+@_p224 bra _L135;setp.ne.b32 _p225,_r75,0;@_p225 bra _L136;mov.b32 _r861,26;bra.uni _L135;_L136: mov.b32 _r861,_r75;_L135: setp.eq.b32 _p226,_r861,26;selp.b32 _r862,0,_r861,_p226;_L122:
+setp.ne.b32 _p227,_r862,26;or.pred _p228,_p347,_p227;selp.b32 _r863,_r862,6,_p227;@_p228 bra _L137;mov.u64 _d279,%%globaltimer;sub.s64 _d39,_d279,_d271;min.u64 _d280,_d451,3000;
 setp.gt.u64 _p229,_d280,_d39;@_p229 bra _L138;shr.u64 _d281,_d279,17;cvt.u32.u64 _r523,_d281;or.b32 _r527,_r523,1;add.s64 _d282,_d35,32;ld.relaxed.gpu.global.u32 _r526,[_d282];
 sub.s32 _r524,_r526,_r527;setp.lt.u32 _p230,_r524,3;@_p230 bra _L138;setp.ne.b32 _p231,_r526,0;@_p231 bra _L139;bra.uni _L140;_L139: atom.relaxed.gpu.global.cas.b32 _r525,[_d282],_r526,_r527;
-setp.eq.b32 _p232,_r525,_r526;@_p232 bra _L140;bra.uni _L138;_L140: ld.b64 _d40,[_d35+24];setp.eq.b64 _p233,_d40,0;mov.pred _p347,0;@_p233 bra _L141;ld.relaxed.sys.global.u32 _r528,[_d40];
-setp.ne.b32 _p347,_r528,0;_L141: setp.eq.b32 _p234,_r526,0;xor.pred _p235,_p234,_p347;not.pred _p236,_p235;@_p236 bra _L142;selp.b32 _r529,0,_r527,_p347;st.relaxed.gpu.global.u32 [_d282],_r529;_L142:
-mov.b32 _r862,10;@_p347 bra _L137;_L138: setp.ge.u64 _p346,_d39,_d451;setp.lt.u64 _p237,_d39,32001;@_p237 bra _L121;shr.u64 _d283,_d39,7;min.u64 _d284,_d283,4000;cvt.u32.u64 _r530,_d284;
+setp.eq.b32 _p232,_r525,_r526;@_p232 bra _L140;bra.uni _L138;_L140: ld.b64 _d40,[_d35+24];setp.eq.b64 _p233,_d40,0;mov.pred _p348,0;@_p233 bra _L141;ld.relaxed.sys.global.u32 _r528,[_d40];
+setp.ne.b32 _p348,_r528,0;_L141: setp.eq.b32 _p234,_r526,0;xor.pred _p235,_p234,_p348;not.pred _p236,_p235;@_p236 bra _L142;selp.b32 _r529,0,_r527,_p348;st.relaxed.gpu.global.u32 [_d282],_r529;_L142:
+mov.b32 _r863,10;@_p348 bra _L137;_L138: setp.ge.u64 _p347,_d39,_d451;setp.lt.u64 _p237,_d39,32001;@_p237 bra _L121;shr.u64 _d283,_d39,7;min.u64 _d284,_d283,4000;cvt.u32.u64 _r530,_d284;
 nanosleep.u32 _r530;bra.uni _L121;_L137: mov.u64 _d285,%%globaltimer;sub.s64 _d287,_d285,_d271;setp.lt.u64 _p239,_d287,50000;@_p239 bra _L143;atom.relaxed.gpu.global.add.u64 _d286,[_d441],_d287;_L143:
-setp.gt.u32 _p238,_r862,25;selp.b32 _r866,24,_r862,_p238;setp.eq.b32 _p240,_r866,0;mov.b32 _r844,0;@_p240 bra _L144;ld.b64 _d288,[_d3+184];setp.eq.b64 _p241,_d288,0;mov.b32 _r864,0;
-mov.b32 _r863,_r864;@_p241 bra _L145;ld.relaxed.sys.global.u32 _r863,[_d288];_L145: ld.b64 _d289,[_d3+192];ld.b64 _d290,[_d289+8];setp.eq.b64 _p242,_d290,0;@_p242 bra _L146;
-ld.relaxed.sys.global.u32 _r531,[_d290];shl.b32 _r532,_r531,4;and.b32 _r864,_r532,65520;_L146: ld.acquire.gpu.global.u64 _d291,[_d200];cvt.u32.u64 _r533,_d291;add.s32 _r534,_r863,_r533;
-shl.b32 _r535,_r534,17;or.b32 _r536,_r535,_r864;or.b32 _r865,_r536,65536;xor.b32 _r537,_r865,_r845;setp.gt.u32 _p243,_r537,65535;@_p243 bra _L147;setp.gt.u32 _p244,_r537,15;or.pred _p245,_p242,_p244;
-and.b32 _r538,_r845,15;selp.b32 _r539,1,0,_p245;add.s32 _r540,_r538,_r539;or.b32 _r865,_r540,_r865;_L147: shr.u32 _r541,_r865,3;and.b32 _r542,_r541,1;setp.ne.b32 _p246,_r542,0;
-setp.ne.b32 _p247,_r866,6;or.pred _p248,_p247,_p246;ld.b64 _d41,[_d3+192];@_p248 bra _L148;ld.b64 _d292,[_d41];shr.u64 _d451,_d292,3;mov.b32 _r845,_r865;bra.uni _L85;_L116:
+setp.gt.u32 _p238,_r863,25;selp.b32 _r867,24,_r863,_p238;setp.eq.b32 _p240,_r867,0;mov.b32 _r845,0;@_p240 bra _L144;ld.b64 _d288,[_d3+184];setp.eq.b64 _p241,_d288,0;mov.b32 _r865,0;
+mov.b32 _r864,_r865;@_p241 bra _L145;ld.relaxed.sys.global.u32 _r864,[_d288];_L145: ld.b64 _d289,[_d3+192];ld.b64 _d290,[_d289+8];setp.eq.b64 _p242,_d290,0;@_p242 bra _L146;
+ld.relaxed.sys.global.u32 _r531,[_d290];shl.b32 _r532,_r531,4;and.b32 _r865,_r532,65520;_L146: ld.acquire.gpu.global.u64 _d291,[_d200];cvt.u32.u64 _r533,_d291;add.s32 _r534,_r864,_r533;
+shl.b32 _r535,_r534,17;or.b32 _r536,_r535,_r865;or.b32 _r866,_r536,65536;xor.b32 _r537,_r866,_r846;setp.gt.u32 _p243,_r537,65535;@_p243 bra _L147;setp.gt.u32 _p244,_r537,15;or.pred _p245,_p242,_p244;
+and.b32 _r538,_r846,15;selp.b32 _r539,1,0,_p245;add.s32 _r540,_r538,_r539;or.b32 _r866,_r540,_r866;_L147: shr.u32 _r541,_r866,3;and.b32 _r542,_r541,1;setp.ne.b32 _p246,_r542,0;
+setp.ne.b32 _p247,_r867,6;or.pred _p248,_p247,_p246;ld.b64 _d41,[_d3+192];@_p248 bra _L148;ld.b64 _d292,[_d41];shr.u64 _d451,_d292,3;mov.b32 _r846,_r866;bra.uni _L85;_L116:
 ld.relaxed.gpu.global.u64 _d453,[_d200];_L149: .pragma "nounroll";shr.u64 _d33,_d453,32;setp.ne.b64 _p162,_d33,0;@_p162 bra _L150;or.b64 _d227,_d453,25769803776;
-atom.release.gpu.global.cas.b64 _d34,[_d200],_d453,_d227;setp.eq.b64 _p166,_d34,_d453;mov.b32 _r858,6;mov.b64 _d453,_d34;@_p166 bra _L151;bra.uni _L149;_L150: cvt.u32.u64 _r384,_d33;
-setp.gt.u64 _p163,_d453,111669149695;selp.b32 _r53,24,_r384,_p163;mov.b32 _r858,7;setp.eq.b32 _p164,_r53,6;@_p164 bra _L151;setp.eq.b32 _p165,_r53,10;@_p165 bra _L151;mov.b32 _r858,_r53;_L151:
+atom.release.gpu.global.cas.b64 _d34,[_d200],_d453,_d227;setp.eq.b64 _p166,_d34,_d453;mov.b32 _r859,6;mov.b64 _d453,_d34;@_p166 bra _L151;bra.uni _L149;_L150: cvt.u32.u64 _r384,_d33;
+setp.gt.u64 _p163,_d453,111669149695;selp.b32 _r53,24,_r384,_p163;mov.b32 _r859,7;setp.eq.b32 _p164,_r53,6;@_p164 bra _L151;setp.eq.b32 _p165,_r53,10;@_p165 bra _L151;mov.b32 _r859,_r53;_L151:
 mov.b64 _d229,4;atom.relaxed.gpu.global.or.b64 _d228,[_d3],_d229;bra.uni _L86;_L82: setp.eq.b64 _p27,_d67,0;add.s64 _d76,_d67,_d57;selp.b64 _d189,0,_d76,_p27;
-mov.u32 _r355,%%lanemask_lt; shr.u32 _r355,_r355,31;cvt.u64.u32 _d188,_r355;or.b64 _d190,_d58,_d188;@_p343 bra _L152;bra.uni _L153;_L152: fence.acq_rel.sys;bra.uni _L154;_L153: fence.acq_rel.gpu;
-_L154: st.relaxed.sys.global.u64 [_d189],_d190;add.s64 _d191,_d3,512;mov.b64 _d192,0;st.relaxed.gpu.global.u64 [_d191],_d192;mov.b32 _r885,26;bra.uni _L8;_L148: ld.b64 _d293,[_d41+96];
+mov.u32 _r355,%%lanemask_lt; shr.u32 _r355,_r355,31;cvt.u64.u32 _d188,_r355;or.b64 _d190,_d58,_d188;@_p344 bra _L152;bra.uni _L153;_L152: fence.acq_rel.sys;bra.uni _L154;_L153: fence.acq_rel.gpu;
+_L154: st.relaxed.sys.global.u64 [_d189],_d190;add.s64 _d191,_d3,512;mov.b64 _d192,0;st.relaxed.gpu.global.u64 [_d191],_d192;mov.b32 _r886,26;bra.uni _L8;_L148: ld.b64 _d293,[_d41+96];
 setp.eq.b64 _p249,_d293,0;@_p249 bra _L155;add.s64 _d294,_d41,104;mov.b32 _r544,1;atom.relaxed.gpu.global.add.u32 _r543,[_d294],_r544;add.s32 _r76,_r543,1;and.b32 _r77,_r76,15;
 shl.b32 _r546,_r544,_r77;add.s64 _d308,_d41,108;atom.acquire.gpu.global.or.b32 _r545,[_d308],_r546;and.b32 _r547,_r546,_r545;setp.ne.b32 _p250,_r547,0;@_p250 bra _L155;ld.b64 _d309,[_d41+96];
 mul.wide.u32 _d310,_r77,64;add.s64 _d295,_d309,_d310;mov.b64 _d296,0;st.relaxed.sys.global.u64 [_d295],_d296;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d297,[_d3];shr.u64 _d302,_d297,32;
 ld.acquire.gpu.global.u64 _d298,[_d200];and.b64 _d300,_d298,4294967295;add.s64 _d299,_d295,40;st.relaxed.sys.global.u64 [_d299],_d300;add.s64 _d301,_d295,32;st.relaxed.sys.global.u64 [_d301],_d302;
-add.s64 _d303,_d295,24;st.relaxed.sys.global.u64 [_d303],_d296;add.s64 _d304,_d295,16;st.relaxed.sys.global.u64 [_d304],_d3;shl.b32 _r555,_r866,16;or.b32 _r556,_r555,774;mov.u32 _r548,%%ctaid.x;
+add.s64 _d303,_d295,24;st.relaxed.sys.global.u64 [_d303],_d296;add.s64 _d304,_d295,16;st.relaxed.sys.global.u64 [_d304],_d3;shl.b32 _r555,_r867,16;or.b32 _r556,_r555,774;mov.u32 _r548,%%ctaid.x;
 mov.u32 _r549,%%ctaid.y;mov.u32 _r550,%%ctaid.z;mov.u32 _r551,%%nctaid.y;mad.lo.s32 _r557,_r551,_r550,_r549;mov.u32 _r552,%%nctaid.x;mad.lo.s32 _r558,_r557,_r552,_r548;cvt.u64.u32 _d311,_r558;
 shl.b64 _d312,_d311,32;cvt.u64.u32 _d313,_r556;or.b64 _d306,_d312,_d313;add.s64 _d305,_d295,8;st.relaxed.sys.global.u64 [_d305],_d306;cvt.u64.u32 _d307,_r76;st.release.sys.global.u64 [_d295],_d307;
 not.b32 _r554,_r546;atom.release.gpu.global.and.b32 _r553,[_d308],_r554;_L155: ld.relaxed.gpu.global.u64 _d457,[_d200];_L156: .pragma "nounroll";shr.u64 _d42,_d457,32;setp.ne.b64 _p251,_d42,0;
-@_p251 bra _L157;cvt.u64.u32 _d315,_r866;shl.b64 _d316,_d315,32;or.b64 _d314,_d457,_d316;atom.release.gpu.global.cas.b64 _d43,[_d200],_d457,_d314;setp.eq.b64 _p255,_d43,_d457;mov.b64 _d457,_d43;
-@_p255 bra _L158;bra.uni _L156;_L157: cvt.u32.u64 _r559,_d42;setp.gt.u64 _p252,_d457,111669149695;selp.b32 _r78,24,_r559,_p252;mov.b32 _r866,7;setp.eq.b32 _p253,_r78,6;@_p253 bra _L158;
-setp.eq.b32 _p254,_r78,10;@_p254 bra _L158;mov.b32 _r866,_r78;_L158: mov.b64 _d318,4;atom.relaxed.gpu.global.or.b64 _d317,[_d3],_d318;mov.b32 _r844,_r866;_L144: ld.v2.b64 {_d450,_d25},[_d3+128];
-ld.v2.b64 {_d26,_d27},[_d3+144];ld.v4.b32 {_r45,_r46,_r47,_r560},[_d3+160];_L84: setp.gt.u32 _p256,_r844,25;selp.b32 _r872,24,_r844,_p256;setp.eq.b32 _p257,_r872,0;mov.pred _p348,0;@_p257 bra _L159;
-bra.uni _L160;_L159: cvt.u32.u64 _r4,_d65;shl.b32 _r809,_r46,8;add.s32 _r868,_r45,-1;cvt.u32.u64 _r810,_d58;{ .reg .b32 tmp; mov.b64 {tmp,_r811},_d58; }cvt.u32.u64 _r812,_d2;
-{ .reg .b32 tmp; mov.b64 {tmp,_r813},_d2; }prmt.b32 _r814,_r4,0,0x123U;@_p144 bra _L161;bra.uni _L162;_L161: mov.b32 _r869,0;_L163: and.b32 _r6,_r114,1;and.b64 _d24,_d197,4294967295;
-add.s32 _r82,_r869,_r43;add.s32 _r601,_r869,1;setp.eq.b32 _p261,_r601,_r42;selp.b32 _r83,8,0,_p261;and.b32 _r602,_r82,_r868;mul.wide.u32 _d329,_r602,64;add.s64 _d45,_d450,_d329;not.b32 _r603,_r869;
+@_p251 bra _L157;cvt.u64.u32 _d315,_r867;shl.b64 _d316,_d315,32;or.b64 _d314,_d457,_d316;atom.release.gpu.global.cas.b64 _d43,[_d200],_d457,_d314;setp.eq.b64 _p255,_d43,_d457;mov.b64 _d457,_d43;
+@_p255 bra _L158;bra.uni _L156;_L157: cvt.u32.u64 _r559,_d42;setp.gt.u64 _p252,_d457,111669149695;selp.b32 _r78,24,_r559,_p252;mov.b32 _r867,7;setp.eq.b32 _p253,_r78,6;@_p253 bra _L158;
+setp.eq.b32 _p254,_r78,10;@_p254 bra _L158;mov.b32 _r867,_r78;_L158: mov.b64 _d318,4;atom.relaxed.gpu.global.or.b64 _d317,[_d3],_d318;mov.b32 _r845,_r867;_L144: ld.v2.b64 {_d450,_d25},[_d3+128];
+ld.v2.b64 {_d26,_d27},[_d3+144];ld.v4.b32 {_r45,_r46,_r47,_r560},[_d3+160];_L84: setp.gt.u32 _p256,_r845,25;selp.b32 _r873,24,_r845,_p256;setp.eq.b32 _p257,_r873,0;mov.pred _p349,0;@_p257 bra _L159;
+bra.uni _L160;_L159: cvt.u32.u64 _r4,_d65;shl.b32 _r810,_r46,8;add.s32 _r869,_r45,-1;cvt.u32.u64 _r811,_d58;{ .reg .b32 tmp; mov.b64 {tmp,_r812},_d58; }cvt.u32.u64 _r813,_d2;
+{ .reg .b32 tmp; mov.b64 {tmp,_r814},_d2; }prmt.b32 _r815,_r4,0,0x123U;@_p144 bra _L161;bra.uni _L162;_L161: mov.b32 _r870,0;_L163: and.b32 _r6,_r114,1;and.b64 _d24,_d197,4294967295;
+add.s32 _r82,_r870,_r43;add.s32 _r601,_r870,1;setp.eq.b32 _p261,_r601,_r42;selp.b32 _r83,8,0,_p261;and.b32 _r602,_r82,_r869;mul.wide.u32 _d329,_r602,64;add.s64 _d45,_d450,_d329;not.b32 _r603,_r870;
 add.s32 _r84,_r42,_r603;setp.eq.b32 _p262,_r84,0;@_p262 bra _L164;ld.b32 _r615,[_d3+240];sub.s32 _r616,_r615,_r84;ld.b64 _d332,[_d3+232];mul.wide.u32 _d333,_r616,32;add.s64 _d334,_d332,_d333;
 ld.b64 _d335,[_d334];ld.b64 _d336,[_d334+8];ld.v2.b32 {_r617,_r618},[_d334+16];ld.b32 _r619,[_d334+24];setp.eq.b32 _p263,_r619,0;cvt.u32.u64 _r620,_d336;{ .reg .b32 tmp; mov.b64 {tmp,_r621},_d336; }
 prmt.b32 _r612,_r618,0,0x123U;prmt.b32 _r613,_r621,0,0x123U;prmt.b32 _r614,_r620,0,0x123U;shl.b32 _r622,_r82,8;and.b32 _r623,_r622,16776960;selp.b32 _r624,16,8,_p263;or.b32 _r625,_r624,_r623;
-cvt.u32.u64 _r626,_d335;{ .reg .b32 tmp; mov.b64 {tmp,_r627},_d335; }or.b32 _r628,_r809,3;prmt.b32 _r604,_r625,0,0x123U;prmt.b32 _r605,_r628,0,0x123U;shl.b32 _r629,_r83,24;
+cvt.u32.u64 _r626,_d335;{ .reg .b32 tmp; mov.b64 {tmp,_r627},_d335; }or.b32 _r628,_r810,3;prmt.b32 _r604,_r625,0,0x123U;prmt.b32 _r605,_r628,0,0x123U;shl.b32 _r629,_r83,24;
 or.b32 _r630,_r629,-2147483648;selp.b32 _r606,_r629,_r630,_p263;mov.b32 _r607,0;st.global.v4.u32 [_d45],{_r604,_r605,_r606,_r607};add.s64 _d330,_d45,16;prmt.b32 _r608,_r627,0,0x123U;
 prmt.b32 _r609,_r626,0,0x123U;prmt.b32 _r610,_r617,0,0x123U;st.global.v4.u32 [_d330],{_r608,_r609,_r610,_r607};add.s64 _d331,_d45,32;mov.b32 _r611,134217728;
-st.global.v4.u32 [_d331],{_r611,_r612,_r613,_r614};bra.uni _L165;_L162: sub.s32 _r79,1,_r42;shl.b32 _r867,_r43,8;mov.b32 _r869,0;bra.uni _L166;_L167: and.b32 _r596,_r867,16776960;or.b32 _r597,_r596,8;
-or.b32 _r598,_r809,3;prmt.b32 _r589,_r597,0,0x123U;prmt.b32 _r590,_r598,0,0x123U;shl.b32 _r599,_r81,24;or.b32 _r591,_r599,-2147483648;mov.b32 _r592,0;st.global.v4.u32 [_d44],{_r589,_r590,_r591,_r592};
-add.s64 _d327,_d44,16;prmt.b32 _r593,_r813,0,0x123U;prmt.b32 _r594,_r812,0,0x123U;st.global.v4.u32 [_d327],{_r593,_r594,_r814,_r592};add.s64 _d328,_d44,32;mov.b32 _r595,134217856;
-st.global.v4.u32 [_d328],{_r595,_r810,_r811,_r592};_L168: add.s32 _r869,_r869,1;add.s32 _r600,_r79,_r869;add.s32 _r867,_r867,256;setp.ne.b32 _p260,_r600,0;@_p260 bra _L166;bra.uni _L163;_L166:
-.pragma "nounroll";add.s32 _r80,_r79,_r869;add.s32 _r561,_r43,_r869;setp.eq.b32 _p258,_r80,0;selp.b32 _r81,8,0,_p258;and.b32 _r562,_r561,_r868;mul.wide.u32 _d319,_r562,64;add.s64 _d44,_d450,_d319;
+st.global.v4.u32 [_d331],{_r611,_r612,_r613,_r614};bra.uni _L165;_L162: sub.s32 _r79,1,_r42;shl.b32 _r868,_r43,8;mov.b32 _r870,0;bra.uni _L166;_L167: and.b32 _r596,_r868,16776960;or.b32 _r597,_r596,8;
+or.b32 _r598,_r810,3;prmt.b32 _r589,_r597,0,0x123U;prmt.b32 _r590,_r598,0,0x123U;shl.b32 _r599,_r81,24;or.b32 _r591,_r599,-2147483648;mov.b32 _r592,0;st.global.v4.u32 [_d44],{_r589,_r590,_r591,_r592};
+add.s64 _d327,_d44,16;prmt.b32 _r593,_r814,0,0x123U;prmt.b32 _r594,_r813,0,0x123U;st.global.v4.u32 [_d327],{_r593,_r594,_r815,_r592};add.s64 _d328,_d44,32;mov.b32 _r595,134217856;
+st.global.v4.u32 [_d328],{_r595,_r811,_r812,_r592};_L168: add.s32 _r870,_r870,1;add.s32 _r600,_r79,_r870;add.s32 _r868,_r868,256;setp.ne.b32 _p260,_r600,0;@_p260 bra _L166;bra.uni _L163;_L166:
+.pragma "nounroll";add.s32 _r80,_r79,_r870;add.s32 _r561,_r43,_r870;setp.eq.b32 _p258,_r80,0;selp.b32 _r81,8,0,_p258;and.b32 _r562,_r561,_r869;mul.wide.u32 _d319,_r562,64;add.s64 _d44,_d450,_d319;
 @_p258 bra _L167;ld.b32 _r574,[_d3+240];add.s32 _r575,_r80,_r574;ld.b64 _d322,[_d3+232];mul.wide.u32 _d323,_r575,32;add.s64 _d324,_d322,_d323;ld.b64 _d325,[_d324];ld.b64 _d326,[_d324+8];
 ld.v2.b32 {_r576,_r577},[_d324+16];ld.b32 _r578,[_d324+24];setp.eq.b32 _p259,_r578,0;cvt.u32.u64 _r579,_d326;{ .reg .b32 tmp; mov.b64 {tmp,_r580},_d326; }prmt.b32 _r571,_r577,0,0x123U;
-prmt.b32 _r572,_r580,0,0x123U;prmt.b32 _r573,_r579,0,0x123U;and.b32 _r581,_r867,16776960;selp.b32 _r582,16,8,_p259;or.b32 _r583,_r582,_r581;cvt.u32.u64 _r584,_d325;
-{ .reg .b32 tmp; mov.b64 {tmp,_r585},_d325; }or.b32 _r586,_r809,3;prmt.b32 _r563,_r583,0,0x123U;prmt.b32 _r564,_r586,0,0x123U;shl.b32 _r587,_r81,24;or.b32 _r588,_r587,-2147483648;
+prmt.b32 _r572,_r580,0,0x123U;prmt.b32 _r573,_r579,0,0x123U;and.b32 _r581,_r868,16776960;selp.b32 _r582,16,8,_p259;or.b32 _r583,_r582,_r581;cvt.u32.u64 _r584,_d325;
+{ .reg .b32 tmp; mov.b64 {tmp,_r585},_d325; }or.b32 _r586,_r810,3;prmt.b32 _r563,_r583,0,0x123U;prmt.b32 _r564,_r586,0,0x123U;shl.b32 _r587,_r81,24;or.b32 _r588,_r587,-2147483648;
 selp.b32 _r565,_r587,_r588,_p259;mov.b32 _r566,0;st.global.v4.u32 [_d44],{_r563,_r564,_r565,_r566};add.s64 _d320,_d44,16;prmt.b32 _r567,_r585,0,0x123U;prmt.b32 _r568,_r584,0,0x123U;
 prmt.b32 _r569,_r576,0,0x123U;st.global.v4.u32 [_d320],{_r567,_r568,_r569,_r566};add.s64 _d321,_d44,32;mov.b32 _r570,134217728;st.global.v4.u32 [_d321],{_r570,_r571,_r572,_r573};bra.uni _L168;_L164:
-shl.b32 _r638,_r82,8;and.b32 _r639,_r638,16776960;or.b32 _r640,_r639,8;or.b32 _r641,_r809,3;prmt.b32 _r631,_r640,0,0x123U;prmt.b32 _r632,_r641,0,0x123U;shl.b32 _r642,_r83,24;
-or.b32 _r633,_r642,-2147483648;mov.b32 _r634,0;st.global.v4.u32 [_d45],{_r631,_r632,_r633,_r634};add.s64 _d337,_d45,16;prmt.b32 _r635,_r813,0,0x123U;prmt.b32 _r636,_r812,0,0x123U;
-st.global.v4.u32 [_d337],{_r635,_r636,_r814,_r634};add.s64 _d338,_d45,32;mov.b32 _r637,134217856;st.global.v4.u32 [_d338],{_r637,_r810,_r811,_r634};_L165: shr.u64 _d23,_d197,32;
+shl.b32 _r638,_r82,8;and.b32 _r639,_r638,16776960;or.b32 _r640,_r639,8;or.b32 _r641,_r810,3;prmt.b32 _r631,_r640,0,0x123U;prmt.b32 _r632,_r641,0,0x123U;shl.b32 _r642,_r83,24;
+or.b32 _r633,_r642,-2147483648;mov.b32 _r634,0;st.global.v4.u32 [_d45],{_r631,_r632,_r633,_r634};add.s64 _d337,_d45,16;prmt.b32 _r635,_r814,0,0x123U;prmt.b32 _r636,_r813,0,0x123U;
+st.global.v4.u32 [_d337],{_r635,_r636,_r815,_r634};add.s64 _d338,_d45,32;mov.b32 _r637,134217856;st.global.v4.u32 [_d338],{_r637,_r811,_r812,_r634};_L165: shr.u64 _d23,_d197,32;
 setp.eq.b64 _p264,_d24,0;setp.eq.b32 _p265,_r6,0;and.pred _p266,_p264,_p265;@_p266 bra _L169;bra.uni _L170;_L169: and.b64 _d339,_d197,-4294967296;add.s64 _d46,_d339,_d21;or.b64 _d341,_d46,1;
 atom.relaxed.gpu.global.cas.b64 _d340,[_d3],_d46,_d341;and.b32 _r85,_r47,1;setp.eq.b32 _p269,_r85,0;@_p269 bra _L171;bra.uni _L172;_L171: fence.acq_rel.gpu;bra.uni _L173;_L170: and.b32 _r643,_r47,1;
 setp.ne.b32 _p267,_r643,0;not.pred _p268,_p267;@_p268 bra _L174;bra.uni _L175;_L174: fence.acq_rel.gpu;bra.uni _L176;_L172: fence.acq_rel.sys;_L173: setp.ne.b64 _p270,_d340,_d46;@_p270 bra _L176;
@@ -6559,69 +6563,69 @@ mul.wide.u32 _d365,_r658,8;add.s64 _d361,_d25,_d365;and.b64 _d362,_d364,42949672
 bra.uni _L180;_L179: fence.acq_rel.gpu;bra.uni _L181;_L175: fence.acq_rel.sys;_L176: selp.b64 _d345,1,7,_p144;cvt.u32.u64 _r644,_d23;and.b32 _r645,_r644,31;shl.b64 _d47,_d345,_r645;
 shr.u64 _d349,_d47,32;add.s32 _r646,_r45,-1;and.b32 _r647,_r646,_r43;shr.u32 _r648,_r647,5;mul.wide.u32 _d346,_r648,8;add.s64 _d343,_d25,_d346;and.b64 _d344,_d47,4294967295;
 atom.relaxed.gpu.global.xor.b64 _d342,[_d343],_d344;setp.eq.b64 _p271,_d349,0;or.pred _p272,_p144,_p271;add.s32 _r649,_r43,32;and.b32 _r650,_r646,_r649;shr.u32 _r651,_r650,5;
-mul.wide.u32 _d347,_r651,8;add.s64 _d356,_d25,_d347;mov.b32 _r870,0;@_p272 bra _L182;atom.relaxed.gpu.global.xor.b64 _d348,[_d356],_d349;{ .reg .b32 tmp; mov.b64 {tmp,_r870},_d348; }_L182:
-cvt.u32.u64 _r652,_d349;shr.u64 _d350,_d342,32;and.b64 _d351,_d350,_d47;and.b32 _r87,_r870,_r652;setp.ne.b64 _p273,_d351,0;@_p273 bra _L183;bra.uni _L184;_L183: shl.b64 _d352,_d351,32;
+mul.wide.u32 _d347,_r651,8;add.s64 _d356,_d25,_d347;mov.b32 _r871,0;@_p272 bra _L182;atom.relaxed.gpu.global.xor.b64 _d348,[_d356],_d349;{ .reg .b32 tmp; mov.b64 {tmp,_r871},_d348; }_L182:
+cvt.u32.u64 _r652,_d349;shr.u64 _d350,_d342,32;and.b64 _d351,_d350,_d47;and.b32 _r87,_r871,_r652;setp.ne.b64 _p273,_d351,0;@_p273 bra _L183;bra.uni _L184;_L183: shl.b64 _d352,_d351,32;
 not.b64 _d354,_d352;atom.relaxed.gpu.global.and.b64 _d353,[_d343],_d354;_L184: cvt.u32.u64 _r86,_d351;setp.eq.b32 _p274,_r87,0;@_p274 bra _L185;cvt.u64.u32 _d358,_r87;shl.b64 _d359,_d358,32;
-not.b64 _d357,_d359;atom.relaxed.gpu.global.and.b64 _d355,[_d356],_d357;_L185: or.b32 _r653,_r87,_r86;setp.ne.b32 _p275,_r653,0;or.pred _p348,_p265,_p275;bra.uni _L186;_L180: fence.acq_rel.sys;_L181:
+not.b64 _d357,_d359;atom.relaxed.gpu.global.and.b64 _d355,[_d356],_d357;_L185: or.b32 _r653,_r87,_r86;setp.ne.b32 _p275,_r653,0;or.pred _p349,_p265,_p275;bra.uni _L186;_L180: fence.acq_rel.sys;_L181:
 shr.u32 _r665,_r662,8;prmt.b32 _r666,_r46,0,0x123U;shr.u32 _r667,_r666,8;cvt.u64.u32 _d371,_r667;shl.b64 _d372,_d371,32;cvt.u64.u32 _d373,_r665;or.b64 _d370,_d372,_d373;
-st.mmio.relaxed.sys.global.u64 [_d27],_d370;_L178: shl.b64 _d376,_d20,3;not.b64 _d377,_d376;or.b64 _d375,_d22,_d377;atom.release.gpu.global.add.u64 _d374,[_d3],_d375;mov.pred _p348,0;_L186:
-mov.b32 _r872,0;@_p148 bra _L160;ld.b32 _r668,[_d3+240];setp.eq.b32 _p279,_r668,0;@_p279 bra _L160;mov.u64 _d458,%%globaltimer;add.s64 _d383,_d3,540;ld.relaxed.gpu.global.u32 _r669,[_d383];
-setp.eq.b32 _p280,_r669,0;@_p280 bra _L160;mov.b32 _r871,0;bra.uni _L187;_L188: ld.relaxed.gpu.global.u32 _r671,[_d383];setp.eq.b32 _p284,_r671,0;mov.b32 _r872,0;@_p284 bra _L160;_L187:
+st.mmio.relaxed.sys.global.u64 [_d27],_d370;_L178: shl.b64 _d376,_d20,3;not.b64 _d377,_d376;or.b64 _d375,_d22,_d377;atom.release.gpu.global.add.u64 _d374,[_d3],_d375;mov.pred _p349,0;_L186:
+mov.b32 _r873,0;@_p148 bra _L160;ld.b32 _r668,[_d3+240];setp.eq.b32 _p279,_r668,0;@_p279 bra _L160;mov.u64 _d458,%%globaltimer;add.s64 _d383,_d3,540;ld.relaxed.gpu.global.u32 _r669,[_d383];
+setp.eq.b32 _p280,_r669,0;@_p280 bra _L160;mov.b32 _r872,0;bra.uni _L187;_L188: ld.relaxed.gpu.global.u32 _r671,[_d383];setp.eq.b32 _p284,_r671,0;mov.b32 _r873,0;@_p284 bra _L160;_L187:
 .pragma "nounroll";mov.u64 _d48,%%globaltimer;sub.s64 _d49,_d48,_d458;ld.b64 _d378,[_d3+192];ld.b64 _d379,[_d378];shr.u64 _d380,_d379,3;setp.le.u64 _p281,_d49,_d380;@_p281 bra _L189;
-add.s32 _r871,_r871,1;setp.eq.b32 _p282,_r871,8;mov.b32 _r872,0;mov.b64 _d458,_d48;@_p282 bra _L160;_L189: setp.gt.u64 _p283,_d49,32000;@_p283 bra _L190;bra.uni _L188;_L190: shr.u64 _d381,_d49,7;
-min.u64 _d382,_d381,4000;cvt.u32.u64 _r670,_d382;nanosleep.u32 _r670;bra.uni _L188;_L160: setp.eq.b32 _p285,_r872,0;and.pred _p286,_p285,_p348;selp.b32 _r885,26,_r872,_p285;not.pred _p287,_p286;
+add.s32 _r872,_r872,1;setp.eq.b32 _p282,_r872,8;mov.b32 _r873,0;mov.b64 _d458,_d48;@_p282 bra _L160;_L189: setp.gt.u64 _p283,_d49,32000;@_p283 bra _L190;bra.uni _L188;_L190: shr.u64 _d381,_d49,7;
+min.u64 _d382,_d381,4000;cvt.u32.u64 _r670,_d382;nanosleep.u32 _r670;bra.uni _L188;_L160: setp.eq.b32 _p285,_r873,0;and.pred _p286,_p285,_p349;selp.b32 _r886,26,_r873,_p285;not.pred _p287,_p286;
 @_p287 bra _L8;ld.b64 _d50,[_d3+136];ld.v2.b64 {_d51,_d52},[_d3+144];ld.v4.b32 {_r88,_r89,_r90,_r672},[_d3+160];mov.b64 _d385,2;atom.release.gpu.global.or.b64 _d384,[_d3],_d385;and.b64 _d386,_d384,2;
-setp.ne.b64 _p288,_d386,0;mov.b32 _r885,26;@_p288 bra _L8;and.b64 _d387,_d384,1;setp.ne.b64 _p289,_d387,0;not.pred _p290,_p289;@_p290 bra _L191;mov.u64 _d459,%%globaltimer;
+setp.ne.b64 _p288,_d386,0;mov.b32 _r886,26;@_p288 bra _L8;and.b64 _d387,_d384,1;setp.ne.b64 _p289,_d387,0;not.pred _p290,_p289;@_p290 bra _L191;mov.u64 _d459,%%globaltimer;
 ld.relaxed.gpu.global.u64 _d388,[_d3];and.b64 _d389,_d388,1;setp.ne.b64 _p291,_d389,0;not.pred _p292,_p291;@_p292 bra _L191;bra.uni _L192;_L191: mov.b64 _d401,3;
 atom.acquire.gpu.global.xor.b64 _d400,[_d3],_d401;{ .reg .b32 tmp; mov.b64 {tmp,_r91},_d400; }cvt.u32.u64 _r675,_d400;shr.u32 _r676,_r675,3;sub.s32 _r92,_r91,_r676;shr.u64 _d402,_d400,2;
-and.b64 _d403,_d402,1;setp.ne.b64 _p303,_d403,0;setp.eq.b32 _p304,_r676,0;or.pred _p305,_p303,_p304;mov.b32 _r878,_r92;@_p305 bra _L193;bra.uni _L194;_L193: setp.eq.b32 _p336,_r878,_r92;
-@_p336 bra _L195;and.b32 _r112,_r90,1;setp.eq.b32 _p337,_r112,0;@_p337 bra _L196;bra.uni _L197;_L196: fence.acq_rel.gpu;bra.uni _L198;_L199: setp.lt.s32 _p335,_r876,0;@_p335 bra _L194;bra.uni _L193;
-_L194: .pragma "nounroll";add.s32 _r94,_r88,-1;and.b32 _r677,_r878,_r94;shr.u32 _r678,_r677,5;mul.wide.u32 _d420,_r678,8;add.s64 _d405,_d50,_d420;ld.relaxed.gpu.global.u64 _d404,[_d405];
-add.s32 _r679,_r878,32;and.b32 _r680,_r679,_r94;shr.u32 _r681,_r680,5;mul.wide.u32 _d421,_r681,8;add.s64 _d407,_d50,_d421;ld.relaxed.gpu.global.u64 _d406,[_d407];add.s32 _r682,_r878,64;
-and.b32 _r683,_r682,_r94;shr.u32 _r684,_r683,5;mul.wide.u32 _d422,_r684,8;add.s64 _d409,_d50,_d422;ld.relaxed.gpu.global.u64 _d408,[_d409];add.s32 _r685,_r878,96;and.b32 _r686,_r685,_r94;
-shr.u32 _r687,_r686,5;mul.wide.u32 _d423,_r687,8;add.s64 _d411,_d50,_d423;ld.relaxed.gpu.global.u64 _d410,[_d411];add.s32 _r688,_r878,128;and.b32 _r689,_r688,_r94;shr.u32 _r690,_r689,5;
-mul.wide.u32 _d424,_r690,8;add.s64 _d413,_d50,_d424;ld.relaxed.gpu.global.u64 _d412,[_d413];add.s32 _r691,_r878,160;and.b32 _r692,_r691,_r94;shr.u32 _r693,_r692,5;mul.wide.u32 _d425,_r693,8;
-add.s64 _d415,_d50,_d425;ld.relaxed.gpu.global.u64 _d414,[_d415];add.s32 _r694,_r878,192;and.b32 _r695,_r694,_r94;shr.u32 _r696,_r695,5;mul.wide.u32 _d426,_r696,8;add.s64 _d417,_d50,_d426;
-ld.relaxed.gpu.global.u64 _d416,[_d417];add.s32 _r697,_r878,224;and.b32 _r698,_r697,_r94;shr.u32 _r699,_r698,5;mul.wide.u32 _d427,_r699,8;add.s64 _d419,_d50,_d427;
-ld.relaxed.gpu.global.u64 _d418,[_d419];cvt.u32.u64 _r700,_d404;max.u32 _r102,_r88,32;and.b32 _r701,_r878,_r102;setp.ne.b32 _p306,_r701,0;selp.b32 _r702,-1,0,_p306;xor.b32 _r703,_r700,_r702;
-and.b32 _r704,_r878,31;shr.u32 _r705,_r703,_r704;not.b32 _r103,_r705;setp.eq.b32 _p307,_r103,0;mov.b32 _r874,32;@_p307 bra _L200;add.s32 _r706,_r103,-1;not.b32 _r707,_r103;and.b32 _r708,_r707,_r706;
-popc.b32 _r874,_r708;_L200: and.b32 _r101,_r878,-32;add.s32 _r878,_r874,_r878;sub.s32 _r709,_r878,_r101;add.s32 _r710,_r709,-32;setp.lt.s32 _p308,_r710,0;@_p308 bra _L201;cvt.u32.u64 _r711,_d406;
-and.b32 _r712,_r878,_r102;setp.ne.b32 _p309,_r712,0;selp.b32 _r713,-1,0,_p309;xor.b32 _r714,_r711,_r713;and.b32 _r715,_r878,31;shr.u32 _r716,_r714,_r715;not.b32 _r105,_r716;setp.eq.b32 _p310,_r105,0;
-mov.b32 _r877,32;@_p310 bra _L202;add.s32 _r717,_r105,-1;not.b32 _r718,_r105;and.b32 _r719,_r718,_r717;popc.b32 _r877,_r719;_L202: add.s32 _r878,_r877,_r878;_L201: sub.s32 _r720,_r878,_r101;
-add.s32 _r721,_r720,-64;setp.lt.s32 _p311,_r721,0;@_p311 bra _L203;cvt.u32.u64 _r95,_d408;and.b32 _r722,_r878,_r102;setp.ne.b32 _p312,_r722,0;selp.b32 _r723,-1,0,_p312;xor.b32 _r724,_r95,_r723;
-and.b32 _r725,_r878,31;shr.u32 _r726,_r724,_r725;not.b32 _r106,_r726;setp.eq.b32 _p313,_r106,0;mov.b32 _r879,32;@_p313 bra _L204;add.s32 _r727,_r106,-1;not.b32 _r728,_r106;and.b32 _r729,_r728,_r727;
-popc.b32 _r879,_r729;_L204: add.s32 _r878,_r879,_r878;_L203: sub.s32 _r730,_r878,_r101;add.s32 _r731,_r730,-96;setp.lt.s32 _p314,_r731,0;@_p314 bra _L205;cvt.u32.u64 _r96,_d410;
-and.b32 _r732,_r878,_r102;setp.ne.b32 _p315,_r732,0;selp.b32 _r733,-1,0,_p315;xor.b32 _r734,_r96,_r733;and.b32 _r735,_r878,31;shr.u32 _r736,_r734,_r735;not.b32 _r107,_r736;setp.eq.b32 _p316,_r107,0;
-mov.b32 _r880,32;@_p316 bra _L206;add.s32 _r737,_r107,-1;not.b32 _r738,_r107;and.b32 _r739,_r738,_r737;popc.b32 _r880,_r739;_L206: add.s32 _r878,_r880,_r878;_L205: sub.s32 _r740,_r878,_r101;
-add.s32 _r741,_r740,-128;setp.lt.s32 _p317,_r741,0;@_p317 bra _L207;cvt.u32.u64 _r97,_d412;and.b32 _r742,_r878,_r102;setp.ne.b32 _p318,_r742,0;selp.b32 _r743,-1,0,_p318;xor.b32 _r744,_r97,_r743;
-and.b32 _r745,_r878,31;shr.u32 _r746,_r744,_r745;not.b32 _r108,_r746;setp.eq.b32 _p319,_r108,0;mov.b32 _r881,32;@_p319 bra _L208;add.s32 _r747,_r108,-1;not.b32 _r748,_r108;and.b32 _r749,_r748,_r747;
-popc.b32 _r881,_r749;_L208: add.s32 _r878,_r881,_r878;_L207: sub.s32 _r750,_r878,_r101;add.s32 _r751,_r750,-160;setp.lt.s32 _p320,_r751,0;@_p320 bra _L209;cvt.u32.u64 _r98,_d414;
-and.b32 _r752,_r878,_r102;setp.ne.b32 _p321,_r752,0;selp.b32 _r753,-1,0,_p321;xor.b32 _r754,_r98,_r753;and.b32 _r755,_r878,31;shr.u32 _r756,_r754,_r755;not.b32 _r109,_r756;setp.eq.b32 _p322,_r109,0;
-mov.b32 _r882,32;@_p322 bra _L210;add.s32 _r757,_r109,-1;not.b32 _r758,_r109;and.b32 _r759,_r758,_r757;popc.b32 _r882,_r759;_L210: add.s32 _r878,_r882,_r878;_L209: sub.s32 _r760,_r878,_r101;
-add.s32 _r761,_r760,-192;setp.lt.s32 _p323,_r761,0;@_p323 bra _L211;cvt.u32.u64 _r99,_d416;and.b32 _r762,_r878,_r102;setp.ne.b32 _p324,_r762,0;selp.b32 _r763,-1,0,_p324;xor.b32 _r764,_r99,_r763;
-and.b32 _r765,_r878,31;shr.u32 _r766,_r764,_r765;not.b32 _r110,_r766;setp.eq.b32 _p325,_r110,0;mov.b32 _r883,32;@_p325 bra _L212;add.s32 _r767,_r110,-1;not.b32 _r768,_r110;and.b32 _r769,_r768,_r767;
-popc.b32 _r883,_r769;_L212: add.s32 _r878,_r883,_r878;_L211: sub.s32 _r770,_r878,_r101;add.s32 _r771,_r770,-224;setp.lt.s32 _p326,_r771,0;@_p326 bra _L213;cvt.u32.u64 _r100,_d418;
-and.b32 _r772,_r878,_r102;setp.ne.b32 _p327,_r772,0;selp.b32 _r773,-1,0,_p327;xor.b32 _r774,_r100,_r773;and.b32 _r775,_r878,31;shr.u32 _r776,_r774,_r775;not.b32 _r111,_r776;setp.eq.b32 _p328,_r111,0;
-mov.b32 _r884,32;@_p328 bra _L214;add.s32 _r777,_r111,-1;not.b32 _r778,_r111;and.b32 _r779,_r778,_r777;popc.b32 _r884,_r779;_L214: add.s32 _r878,_r884,_r878;_L213: add.s32 _r780,_r101,256;
-setp.ne.b32 _p329,_r878,_r780;sub.s32 _r876,_r878,_r91;setp.lt.s32 _p330,_r876,0;and.pred _p331,_p329,_p330;@_p331 bra _L215;bra.uni _L199;_L215: and.b32 _r781,_r878,31;or.b32 _r782,_r781,32;
-mov.b64 _d431,1;shl.b64 _d430,_d431,_r782;and.b32 _r783,_r878,_r94;shr.u32 _r784,_r783,5;mul.wide.u32 _d432,_r784,8;add.s64 _d429,_d50,_d432;atom.relaxed.gpu.global.or.b64 _d428,[_d429],_d430;
-and.b32 _r785,_r878,_r102;setp.ne.b32 _p332,_r785,0;cvt.u32.u64 _r786,_d428;selp.b32 _r787,-1,0,_p332;xor.b32 _r788,_r786,_r787;shr.u32 _r789,_r788,_r781;not.b32 _r104,_r789;setp.eq.b32 _p333,_r104,0;
-mov.b32 _r875,32;@_p333 bra _L216;add.s32 _r790,_r104,-1;not.b32 _r791,_r104;and.b32 _r792,_r791,_r790;popc.b32 _r875,_r792;_L216: setp.eq.b32 _p334,_r875,0;@_p334 bra _L193;add.s32 _r878,_r875,_r878;
-sub.s32 _r876,_r878,_r91;bra.uni _L199;_L192: mov.b32 _r873,0;bra.uni _L217;_L218: ld.relaxed.gpu.global.u64 _d395,[_d3];and.b64 _d396,_d395,1;setp.ne.b64 _p296,_d396,0;not.pred _p297,_p296;
+and.b64 _d403,_d402,1;setp.ne.b64 _p303,_d403,0;setp.eq.b32 _p304,_r676,0;or.pred _p305,_p303,_p304;mov.b32 _r879,_r92;@_p305 bra _L193;bra.uni _L194;_L193: setp.eq.b32 _p336,_r879,_r92;
+@_p336 bra _L195;and.b32 _r112,_r90,1;setp.eq.b32 _p337,_r112,0;@_p337 bra _L196;bra.uni _L197;_L196: fence.acq_rel.gpu;bra.uni _L198;_L199: setp.lt.s32 _p335,_r877,0;@_p335 bra _L194;bra.uni _L193;
+_L194: .pragma "nounroll";add.s32 _r94,_r88,-1;and.b32 _r677,_r879,_r94;shr.u32 _r678,_r677,5;mul.wide.u32 _d420,_r678,8;add.s64 _d405,_d50,_d420;ld.relaxed.gpu.global.u64 _d404,[_d405];
+add.s32 _r679,_r879,32;and.b32 _r680,_r679,_r94;shr.u32 _r681,_r680,5;mul.wide.u32 _d421,_r681,8;add.s64 _d407,_d50,_d421;ld.relaxed.gpu.global.u64 _d406,[_d407];add.s32 _r682,_r879,64;
+and.b32 _r683,_r682,_r94;shr.u32 _r684,_r683,5;mul.wide.u32 _d422,_r684,8;add.s64 _d409,_d50,_d422;ld.relaxed.gpu.global.u64 _d408,[_d409];add.s32 _r685,_r879,96;and.b32 _r686,_r685,_r94;
+shr.u32 _r687,_r686,5;mul.wide.u32 _d423,_r687,8;add.s64 _d411,_d50,_d423;ld.relaxed.gpu.global.u64 _d410,[_d411];add.s32 _r688,_r879,128;and.b32 _r689,_r688,_r94;shr.u32 _r690,_r689,5;
+mul.wide.u32 _d424,_r690,8;add.s64 _d413,_d50,_d424;ld.relaxed.gpu.global.u64 _d412,[_d413];add.s32 _r691,_r879,160;and.b32 _r692,_r691,_r94;shr.u32 _r693,_r692,5;mul.wide.u32 _d425,_r693,8;
+add.s64 _d415,_d50,_d425;ld.relaxed.gpu.global.u64 _d414,[_d415];add.s32 _r694,_r879,192;and.b32 _r695,_r694,_r94;shr.u32 _r696,_r695,5;mul.wide.u32 _d426,_r696,8;add.s64 _d417,_d50,_d426;
+ld.relaxed.gpu.global.u64 _d416,[_d417];add.s32 _r697,_r879,224;and.b32 _r698,_r697,_r94;shr.u32 _r699,_r698,5;mul.wide.u32 _d427,_r699,8;add.s64 _d419,_d50,_d427;
+ld.relaxed.gpu.global.u64 _d418,[_d419];cvt.u32.u64 _r700,_d404;max.u32 _r102,_r88,32;and.b32 _r701,_r879,_r102;setp.ne.b32 _p306,_r701,0;selp.b32 _r702,-1,0,_p306;xor.b32 _r703,_r700,_r702;
+and.b32 _r704,_r879,31;shr.u32 _r705,_r703,_r704;not.b32 _r103,_r705;setp.eq.b32 _p307,_r103,0;mov.b32 _r875,32;@_p307 bra _L200;add.s32 _r706,_r103,-1;not.b32 _r707,_r103;and.b32 _r708,_r707,_r706;
+popc.b32 _r875,_r708;_L200: and.b32 _r101,_r879,-32;add.s32 _r879,_r875,_r879;sub.s32 _r709,_r879,_r101;add.s32 _r710,_r709,-32;setp.lt.s32 _p308,_r710,0;@_p308 bra _L201;cvt.u32.u64 _r711,_d406;
+and.b32 _r712,_r879,_r102;setp.ne.b32 _p309,_r712,0;selp.b32 _r713,-1,0,_p309;xor.b32 _r714,_r711,_r713;and.b32 _r715,_r879,31;shr.u32 _r716,_r714,_r715;not.b32 _r105,_r716;setp.eq.b32 _p310,_r105,0;
+mov.b32 _r878,32;@_p310 bra _L202;add.s32 _r717,_r105,-1;not.b32 _r718,_r105;and.b32 _r719,_r718,_r717;popc.b32 _r878,_r719;_L202: add.s32 _r879,_r878,_r879;_L201: sub.s32 _r720,_r879,_r101;
+add.s32 _r721,_r720,-64;setp.lt.s32 _p311,_r721,0;@_p311 bra _L203;cvt.u32.u64 _r95,_d408;and.b32 _r722,_r879,_r102;setp.ne.b32 _p312,_r722,0;selp.b32 _r723,-1,0,_p312;xor.b32 _r724,_r95,_r723;
+and.b32 _r725,_r879,31;shr.u32 _r726,_r724,_r725;not.b32 _r106,_r726;setp.eq.b32 _p313,_r106,0;mov.b32 _r880,32;@_p313 bra _L204;add.s32 _r727,_r106,-1;not.b32 _r728,_r106;and.b32 _r729,_r728,_r727;
+popc.b32 _r880,_r729;_L204: add.s32 _r879,_r880,_r879;_L203: sub.s32 _r730,_r879,_r101;add.s32 _r731,_r730,-96;setp.lt.s32 _p314,_r731,0;@_p314 bra _L205;cvt.u32.u64 _r96,_d410;
+and.b32 _r732,_r879,_r102;setp.ne.b32 _p315,_r732,0;selp.b32 _r733,-1,0,_p315;xor.b32 _r734,_r96,_r733;and.b32 _r735,_r879,31;shr.u32 _r736,_r734,_r735;not.b32 _r107,_r736;setp.eq.b32 _p316,_r107,0;
+mov.b32 _r881,32;@_p316 bra _L206;add.s32 _r737,_r107,-1;not.b32 _r738,_r107;and.b32 _r739,_r738,_r737;popc.b32 _r881,_r739;_L206: add.s32 _r879,_r881,_r879;_L205: sub.s32 _r740,_r879,_r101;
+add.s32 _r741,_r740,-128;setp.lt.s32 _p317,_r741,0;@_p317 bra _L207;cvt.u32.u64 _r97,_d412;and.b32 _r742,_r879,_r102;setp.ne.b32 _p318,_r742,0;selp.b32 _r743,-1,0,_p318;xor.b32 _r744,_r97,_r743;
+and.b32 _r745,_r879,31;shr.u32 _r746,_r744,_r745;not.b32 _r108,_r746;setp.eq.b32 _p319,_r108,0;mov.b32 _r882,32;@_p319 bra _L208;add.s32 _r747,_r108,-1;not.b32 _r748,_r108;and.b32 _r749,_r748,_r747;
+popc.b32 _r882,_r749;_L208: add.s32 _r879,_r882,_r879;_L207: sub.s32 _r750,_r879,_r101;add.s32 _r751,_r750,-160;setp.lt.s32 _p320,_r751,0;@_p320 bra _L209;cvt.u32.u64 _r98,_d414;
+and.b32 _r752,_r879,_r102;setp.ne.b32 _p321,_r752,0;selp.b32 _r753,-1,0,_p321;xor.b32 _r754,_r98,_r753;and.b32 _r755,_r879,31;shr.u32 _r756,_r754,_r755;not.b32 _r109,_r756;setp.eq.b32 _p322,_r109,0;
+mov.b32 _r883,32;@_p322 bra _L210;add.s32 _r757,_r109,-1;not.b32 _r758,_r109;and.b32 _r759,_r758,_r757;popc.b32 _r883,_r759;_L210: add.s32 _r879,_r883,_r879;_L209: sub.s32 _r760,_r879,_r101;
+add.s32 _r761,_r760,-192;setp.lt.s32 _p323,_r761,0;@_p323 bra _L211;cvt.u32.u64 _r99,_d416;and.b32 _r762,_r879,_r102;setp.ne.b32 _p324,_r762,0;selp.b32 _r763,-1,0,_p324;xor.b32 _r764,_r99,_r763;
+and.b32 _r765,_r879,31;shr.u32 _r766,_r764,_r765;not.b32 _r110,_r766;setp.eq.b32 _p325,_r110,0;mov.b32 _r884,32;@_p325 bra _L212;add.s32 _r767,_r110,-1;not.b32 _r768,_r110;and.b32 _r769,_r768,_r767;
+popc.b32 _r884,_r769;_L212: add.s32 _r879,_r884,_r879;_L211: sub.s32 _r770,_r879,_r101;add.s32 _r771,_r770,-224;setp.lt.s32 _p326,_r771,0;@_p326 bra _L213;cvt.u32.u64 _r100,_d418;
+and.b32 _r772,_r879,_r102;setp.ne.b32 _p327,_r772,0;selp.b32 _r773,-1,0,_p327;xor.b32 _r774,_r100,_r773;and.b32 _r775,_r879,31;shr.u32 _r776,_r774,_r775;not.b32 _r111,_r776;setp.eq.b32 _p328,_r111,0;
+mov.b32 _r885,32;@_p328 bra _L214;add.s32 _r777,_r111,-1;not.b32 _r778,_r111;and.b32 _r779,_r778,_r777;popc.b32 _r885,_r779;_L214: add.s32 _r879,_r885,_r879;_L213: add.s32 _r780,_r101,256;
+setp.ne.b32 _p329,_r879,_r780;sub.s32 _r877,_r879,_r91;setp.lt.s32 _p330,_r877,0;and.pred _p331,_p329,_p330;@_p331 bra _L215;bra.uni _L199;_L215: and.b32 _r781,_r879,31;or.b32 _r782,_r781,32;
+mov.b64 _d431,1;shl.b64 _d430,_d431,_r782;and.b32 _r783,_r879,_r94;shr.u32 _r784,_r783,5;mul.wide.u32 _d432,_r784,8;add.s64 _d429,_d50,_d432;atom.relaxed.gpu.global.or.b64 _d428,[_d429],_d430;
+and.b32 _r785,_r879,_r102;setp.ne.b32 _p332,_r785,0;cvt.u32.u64 _r786,_d428;selp.b32 _r787,-1,0,_p332;xor.b32 _r788,_r786,_r787;shr.u32 _r789,_r788,_r781;not.b32 _r104,_r789;setp.eq.b32 _p333,_r104,0;
+mov.b32 _r876,32;@_p333 bra _L216;add.s32 _r790,_r104,-1;not.b32 _r791,_r104;and.b32 _r792,_r791,_r790;popc.b32 _r876,_r792;_L216: setp.eq.b32 _p334,_r876,0;@_p334 bra _L193;add.s32 _r879,_r876,_r879;
+sub.s32 _r877,_r879,_r91;bra.uni _L199;_L192: mov.b32 _r874,0;bra.uni _L217;_L218: ld.relaxed.gpu.global.u64 _d395,[_d3];and.b64 _d396,_d395,1;setp.ne.b64 _p296,_d396,0;not.pred _p297,_p296;
 @_p297 bra _L191;_L217: .pragma "nounroll";mov.u64 _d53,%%globaltimer;sub.s64 _d54,_d53,_d459;ld.b64 _d390,[_d3+192];ld.b64 _d391,[_d390];shr.u64 _d392,_d391,3;setp.le.u64 _p293,_d54,_d392;
-@_p293 bra _L219;add.s32 _r873,_r873,1;setp.eq.b32 _p294,_r873,8;mov.b64 _d459,_d53;@_p294 bra _L220;_L219: setp.gt.u64 _p295,_d54,32000;@_p295 bra _L221;bra.uni _L218;_L221: shr.u64 _d393,_d54,7;
-min.u64 _d394,_d393,4000;cvt.u32.u64 _r673,_d394;nanosleep.u32 _r673;bra.uni _L218;_L197: fence.acq_rel.sys;_L198: and.b32 _r794,_r878,65535;prmt.b32 _r793,_r794,0,0x123U;
+@_p293 bra _L219;add.s32 _r874,_r874,1;setp.eq.b32 _p294,_r874,8;mov.b64 _d459,_d53;@_p294 bra _L220;_L219: setp.gt.u64 _p295,_d54,32000;@_p295 bra _L221;bra.uni _L218;_L221: shr.u64 _d393,_d54,7;
+min.u64 _d394,_d393,4000;cvt.u32.u64 _r673,_d394;nanosleep.u32 _r673;bra.uni _L218;_L197: fence.acq_rel.sys;_L198: and.b32 _r794,_r879,65535;prmt.b32 _r793,_r794,0,0x123U;
 st.relaxed.sys.global.u32 [_d51],_r793;setp.eq.b64 _p338,_d52,0;@_p338 bra _L195;@_p337 bra _L222;bra.uni _L223;_L222: fence.acq_rel.gpu;bra.uni _L224;_L223: fence.acq_rel.sys;_L224:
 shr.u32 _r795,_r793,8;prmt.b32 _r796,_r89,0,0x123U;shr.u32 _r797,_r796,8;cvt.u64.u32 _d434,_r797;shl.b64 _d435,_d434,32;cvt.u64.u32 _d436,_r795;or.b64 _d433,_d435,_d436;
-st.mmio.relaxed.sys.global.u64 [_d52],_d433;_L195: sub.s32 _r798,_r878,_r92;mul.wide.u32 _d439,_r798,8;not.b64 _d440,_d439;or.b64 _d438,_d440,_d22;atom.release.gpu.global.add.u64 _d437,[_d3],_d438;
-_L8: setp.eq.b32 _p339,_r885,26;selp.b32 _r801,0,_r885,_p339;mov.b32 _r800,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r800,0; setp.ne.u32 part,_r819,0;
-@part barrier.red.popc.u32 _r799,_r820,_r819,vote; @!part barrier.red.popc.u32 _r799,0,vote; }st.shared.u32 [_r818],_r801;_L7: mov.b32 _r803,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r803,0; setp.ne.u32 part,_r819,0;@part barrier.red.popc.u32 _r802,_r820,_r819,vote; @!part barrier.red.popc.u32 _r802,0,vote; }ld.shared.u32 _r804,[_r818];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r803,0; setp.ne.u32 part,_r819,0;@part barrier.red.popc.u32 _r805,_r820,_r819,vote; @!part barrier.red.popc.u32 _r805,0,vote; }setp.gt.u32 _p340,_r804,25;
-selp.b32 _r806,24,_r804,_p340;setp.eq.b32 _p341,_r806,0;selp.b32 _r807,26,_r806,_p341;setp.eq.b32 _p342,_r807,26;selp.b32 _r808,0,_r807,_p342;mov.b32 _v0,_r808;bra _end;_L220:
-ld.relaxed.gpu.global.u64 _d460,[_d200];_L225: .pragma "nounroll";shr.u64 _d55,_d460,32;setp.ne.b64 _p298,_d55,0;@_p298 bra _L226;or.b64 _d397,_d460,25769803776;
-atom.release.gpu.global.cas.b64 _d56,[_d200],_d460,_d397;setp.eq.b64 _p302,_d56,_d460;mov.b32 _r885,6;mov.b64 _d460,_d56;@_p302 bra _L227;bra.uni _L225;_L226: cvt.u32.u64 _r674,_d55;
-setp.gt.u64 _p299,_d460,111669149695;selp.b32 _r93,24,_r674,_p299;mov.b32 _r885,7;setp.eq.b32 _p300,_r93,6;@_p300 bra _L227;setp.eq.b32 _p301,_r93,10;@_p301 bra _L227;mov.b32 _r885,_r93;_L227:
+st.mmio.relaxed.sys.global.u64 [_d52],_d433;_L195: sub.s32 _r798,_r879,_r92;mul.wide.u32 _d439,_r798,8;not.b64 _d440,_d439;or.b64 _d438,_d440,_d22;atom.release.gpu.global.add.u64 _d437,[_d3],_d438;
+_L8: setp.eq.b32 _p339,_r886,26;selp.b32 _r801,0,_r886,_p339;mov.b32 _r800,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r800,0; setp.ne.u32 part,_r820,0;
+@part barrier.red.popc.u32 _r799,_r821,_r820,vote; @!part barrier.red.popc.u32 _r799,0,vote; }st.shared.u32 [_r819],_r801;_L7: setp.eq.b32 _p340,_r818,0;selp.b32 _r803,1,0,_p340;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r803,0; setp.ne.u32 part,_r820,0;@part barrier.red.popc.u32 _r802,_r821,_r820,vote; @!part barrier.red.popc.u32 _r802,0,vote; }ld.shared.u32 _r804,[_r819];
+mov.b32 _r806,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r806,0; setp.ne.u32 part,_r820,0;@part barrier.red.popc.u32 _r805,_r821,_r820,vote; @!part barrier.red.popc.u32 _r805,0,vote; }
+setp.gt.u32 _p341,_r804,25;selp.b32 _r807,24,_r804,_p341;setp.eq.b32 _p342,_r807,0;selp.b32 _r808,26,_r807,_p342;setp.eq.b32 _p343,_r808,26;selp.b32 _r809,0,_r808,_p343;mov.b32 _v0,_r809;bra _end;
+_L220: ld.relaxed.gpu.global.u64 _d460,[_d200];_L225: .pragma "nounroll";shr.u64 _d55,_d460,32;setp.ne.b64 _p298,_d55,0;@_p298 bra _L226;or.b64 _d397,_d460,25769803776;
+atom.release.gpu.global.cas.b64 _d56,[_d200],_d460,_d397;setp.eq.b64 _p302,_d56,_d460;mov.b32 _r886,6;mov.b64 _d460,_d56;@_p302 bra _L227;bra.uni _L225;_L226: cvt.u32.u64 _r674,_d55;
+setp.gt.u64 _p299,_d460,111669149695;selp.b32 _r93,24,_r674,_p299;mov.b32 _r886,7;setp.eq.b32 _p300,_r93,6;@_p300 bra _L227;setp.eq.b32 _p301,_r93,10;@_p301 bra _L227;mov.b32 _r886,_r93;_L227:
 mov.b64 _d399,4;atom.relaxed.gpu.global.or.b64 _d398,[_d3],_d399;bra.uni _L8;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
@@ -6638,178 +6642,179 @@ PEAL_DEVICE peal_status_t peal_signal_set_warpgroup(peal_remote_t dst, uint64_t 
 
 PEAL_DEVICE peal_status_t peal_put_signal(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<122>;.reg .b32 _r<165>;.reg .b64 _d<118>;mov.b32 _r28,%19;setp.gt.u32 _p1,_r28,1;mov.b32 _r164,1;@_p1 bra _L0;mov.b64 _d5,%10;mov.b64 _d4,%8;mov.b64 _d25,%7;
-mov.b64 _d3,%5;mov.b64 _d2,%3;mov.b64 _d1,%2;mov.b64 _d23,%1;mov.b32 _r30,%22;mov.b32 _r29,%21;mov.b64 _d28,%20;mov.b64 _d27,%18;mov.b64 _d117,%12;mov.b64 _d26,%11;mov.b64 _d24,%6;mov.b64 _d6,%13;
-mov.b64 _d7,%14;mov.b64 _d8,%15;add.s64 _d115,_d23,_d24;add.s64 _d116,_d25,_d26;setp.eq.b64 _p2,_d117,8;or.b64 _d9,_d116,_d115;and.b64 _d29,_d9,7;setp.eq.b64 _p3,_d29,0;and.pred _p4,_p2,_p3;
-setp.lt.u32 _p5,_r30,2;and.pred _p6,_p4,_p5;shr.u64 _d30,_d3,48;cvt.u32.u64 _r31,_d30;and.b32 _r1,_r31,255;@_p6 bra _L1;bra.uni _L2;_L1: setp.le.u32 _p85,_r29,_r1;setp.gt.u64 _p86,_d4,_d26;
-sub.s64 _d89,_d4,_d26;setp.gt.u64 _p87,_d89,8;and.pred _p88,_p86,_p87;setp.ne.b64 _p89,_d1,0;and.pred _p90,_p89,_p85;and.pred _p91,_p88,_p90;@_p91 bra _L3;bra.uni _L4;_L3: ld.global.u64 _d90,[_d116];
-and.b64 _d94,_d2,-4;mul.wide.u32 _d95,_r29,640;add.s64 _d91,_d94,_d95;ld.relaxed.gpu.global.u64 _d106,[_d91];add.s64 _d92,_d91,384;ld.relaxed.gpu.global.u64 _d107,[_d92];add.s64 _d93,_d91,260;
-ld.relaxed.gpu.global.u32 _r101,[_d93];setp.gt.u64 _p92,_d1,_d24;sub.s64 _d96,_d1,_d24;setp.gt.u64 _p93,_d96,8;and.pred _p94,_p92,_p93;xor.b64 _d97,_d5,_d3;and.b64 _d98,_d97,281470681743360;
-setp.eq.b64 _p95,_d98,0;and.pred _p96,_p94,_p95;setp.gt.u64 _p97,_d7,_d27;sub.s64 _d99,_d7,_d27;setp.gt.u64 _p98,_d99,8;and.pred _p99,_p97,_p98;and.b64 _d100,_d8,-3;or.b64 _d101,_d94,1;
-setp.eq.b64 _p100,_d100,_d101;and.pred _p101,_p100,_p99;add.s64 _d20,_d6,_d27;and.b64 _d102,_d20,7;setp.eq.b64 _p102,_d102,0;and.pred _p103,_p102,_p101;and.pred _p104,_p96,_p103;not.pred _p105,_p104;
-@_p105 bra _L4;st.global.u64 [_d115],_d90;mov.u32 _r97,%%lanemask_lt; shr.u32 _r97,_r97,31;cvt.u64.u32 _d103,_r97;or.b64 _d21,_d28,_d103;and.b64 _d22,_d8,2;setp.ne.b32 _p106,_r28,1;@_p106 bra _L5;
-setp.ne.b64 _p114,_d22,0;@_p114 bra _L6;fence.acq_rel.sys;bra.uni _L7;_L2: setp.le.u32 _p7,_r29,_r1;sub.s64 _d31,_d115,_d116;setp.gt.u64 _p8,_d1,_d24;sub.s64 _d32,_d1,_d24;setp.lt.u64 _p9,_d117,_d32;
-and.pred _p10,_p8,_p9;and.pred _p11,_p10,_p7;setp.gt.u64 _p12,_d4,_d26;sub.s64 _d33,_d4,_d26;setp.lt.u64 _p13,_d117,_d33;and.pred _p14,_p12,_p13;and.pred _p15,_p14,_p11;xor.b64 _d34,_d5,_d3;
-and.b64 _d35,_d34,281470681743360;setp.eq.b64 _p16,_d35,0;and.pred _p17,_p16,_p15;setp.ge.u64 _p18,_d31,_d117;and.pred _p19,_p18,_p17;neg.s64 _d36,_d31;setp.le.u64 _p20,_d117,_d36;
-and.pred _p21,_p20,_p19;or.b64 _d37,_d9,_d117;and.b32 _r2,_r30,2;setp.eq.b32 _p22,_r2,0;and.b64 _d38,_d37,15;setp.eq.b64 _p23,_d38,0;or.pred _p24,_p23,_p22;setp.lt.u32 _p25,_r30,8;
-and.pred _p26,_p25,_p24;and.pred _p27,_p26,_p21;setp.gt.u64 _p28,_d7,_d27;sub.s64 _d39,_d7,_d27;setp.gt.u64 _p29,_d39,8;and.pred _p30,_p28,_p29;and.b64 _d40,_d8,-3;and.b64 _d10,_d2,-4;
-or.b64 _d41,_d10,1;setp.eq.b64 _p31,_d40,_d41;and.pred _p32,_p31,_p30;add.s64 _d11,_d6,_d27;and.b64 _d42,_d11,7;setp.eq.b64 _p33,_d42,0;and.pred _p34,_p33,_p32;and.pred _p35,_p34,_p27;@_p35 bra _L8;
-bra.uni _L4;_L8: mul.wide.u32 _d46,_r29,640;add.s64 _d43,_d10,_d46;ld.relaxed.gpu.global.u64 _d84,[_d43];add.s64 _d44,_d43,384;ld.relaxed.gpu.global.u64 _d85,[_d44];add.s64 _d45,_d43,260;
-ld.relaxed.gpu.global.u32 _r93,[_d45];setp.gt.u32 _p36,_r30,3;@_p36 bra _L9;setp.ne.b32 _p37,_r2,0;@_p37 bra _L10;_L11: .pragma "nounroll";min.u64 _d12,_d117,1073741824;sub.s64 _d53,_d116,_d115;
-cvt.u32.u64 _r36,_d53;and.b32 _r3,_r36,15;cvt.u32.u64 _r4,_d12;cvt.u32.u64 _r37,_d115;neg.s32 _r38,_r37;and.b32 _r5,_r38,15;setp.lt.u32 _p43,_r5,_r3;selp.b32 _r6,16,0,_p43;or.b32 _r39,_r6,_r5;
-min.u32 _r7,_r39,_r4;sub.s32 _r40,_r4,_r7;neg.s32 _r41,_r36;and.b32 _r8,_r41,15;max.u32 _r42,_r40,_r8;sub.s32 _r9,_r42,_r8;and.b32 _r10,_r9,-16;or.b64 _d55,_d12,_d116;or.b64 _d56,_d55,_d115;
-cvt.u32.u64 _r11,_d56;and.b32 _r43,_r11,7;setp.ne.b32 _p44,_r43,0;setp.eq.b32 _p121,_r4,_r10;@_p44 bra _L12;bra.uni _L13;_L12: and.b32 _r44,_r11,3;setp.eq.b32 _p45,_r44,0;@_p45 bra _L14;
-@_p121 bra _L15;add.s32 _r45,_r6,_r5;min.u32 _r46,_r45,_r4;sub.s32 _r47,_r4,_r46;min.u32 _r48,_r47,_r8;add.s32 _r49,_r48,_r46;sub.s32 _r50,_r4,_r49;and.b32 _r51,_r50,-16;sub.s32 _r52,_r4,_r51;
-max.u32 _r13,_r52,1;mov.b32 _r106,0;_L16: .pragma "nounroll";setp.lt.u32 _p46,_r106,_r7;selp.b32 _r54,0,_r10,_p46;add.s32 _r55,_r54,_r106;cvt.u64.u32 _d59,_r55;add.s64 _d58,_d115,_d59;
-add.s64 _d57,_d116,_d59;ld.global.u8 _r53,[_d57];st.global.u8 [_d58],_r53;add.s32 _r106,_r106,1;setp.eq.b32 _p47,_r13,_r106;@_p47 bra _L15;bra.uni _L16;_L13: @_p121 bra _L15;sub.s32 _r12,_r4,_r10;
-mov.b32 _r105,0;_L17: .pragma "nounroll";setp.lt.u32 _p50,_r105,_r7;selp.b32 _r59,0,_r10,_p50;add.s32 _r60,_r59,_r105;cvt.u64.u32 _d66,_r60;add.s64 _d65,_d115,_d66;add.s64 _d64,_d116,_d66;
-ld.global.u64 _d63,[_d64];st.global.u64 [_d65],_d63;add.s32 _r105,_r105,8;setp.lt.u32 _p51,_r105,_r12;@_p51 bra _L17;bra.uni _L15;_L14: @_p121 bra _L15;sub.s32 _r14,_r4,_r10;mov.b32 _r107,0;_L18:
-.pragma "nounroll";setp.lt.u32 _p48,_r107,_r7;selp.b32 _r57,0,_r10,_p48;add.s32 _r58,_r57,_r107;cvt.u64.u32 _d62,_r58;add.s64 _d61,_d115,_d62;add.s64 _d60,_d116,_d62;ld.global.u32 _r56,[_d60];
-st.global.u32 [_d61],_r56;add.s32 _r107,_r107,4;setp.lt.u32 _p49,_r107,_r14;@_p49 bra _L18;_L15: setp.ne.b32 _p52,_r3,0;@_p52 bra _L19;bra.uni _L20;_L19: setp.gt.s32 _p53,_r9,15;@_p53 bra _L21;
-bra.uni _L22;_L21: cvt.u64.u32 _d54,_r7;add.s64 _d114,_d115,_d54;add.s64 _d13,_d116,_d54;cvt.u32.u64 _r17,_d13;add.s32 _r61,_r6,_r5;cvt.u64.u32 _d67,_r61;min.u64 _d68,_d117,_d67;
-add.s64 _d69,_d116,_d68;and.b64 _d70,_d69,-16;add.s64 _d113,_d70,16;min.u32 _r62,_r61,_r4;sub.s32 _r63,_r4,_r62;min.u32 _r64,_r63,_r8;sub.s32 _r65,_r4,_r64;sub.s32 _r66,_r65,_r62;
-and.b32 _r67,_r66,-16;add.s32 _r125,_r67,-16;bra.uni _L23;_L24: add.s64 _d73,_d114,16;shf.r.wrap.b32 _r74,_r134,_r133,_r72;shf.r.wrap.b32 _r75,_r133,_r132,_r72;shf.r.wrap.b32 _r76,_r132,_r131,_r72;
-shf.r.wrap.b32 _r77,_r131,_r130,_r72;st.global.v4.u32 [_d73],{_r74,_r75,_r76,_r77};_L25: add.s64 _d114,_d114,32;add.s64 _d113,_d113,32;add.s32 _r19,_r125,-32;add.s32 _r78,_r125,-16;
-setp.gt.s32 _p59,_r78,0;mov.b32 _r125,_r19;@_p59 bra _L23;bra.uni _L22;_L23: .pragma "nounroll";add.s32 _r18,_r125,16;setp.gt.s32 _p54,_r18,0;mov.b32 _r151,0;mov.b32 _r145,_r151;mov.b32 _r146,_r151;
-mov.b32 _r147,_r151;mov.b32 _r148,_r151;mov.b32 _r149,_r151;mov.b32 _r150,_r151;mov.b32 _r139,_r151;mov.b32 _r144,_r151;@_p54 bra _L26;bra.uni _L27;_L26: add.s64 _d71,_d113,-16;
-ld.global.v4.u32 {_r144,_r139,_r150,_r149},[_d71];ld.global.v4.u32 {_r148,_r147,_r146,_r145},[_d113];_L27: setp.lt.s32 _p55,_r18,17;mov.b32 _r21,_r151;mov.b32 _r22,_r151;mov.b32 _r23,_r151;
-mov.b32 _r24,_r151;mov.b32 _r25,_r151;mov.b32 _r26,_r151;mov.b32 _r134,_r151;@_p55 bra _L28;ld.global.v4.u32 {_r134,_r26,_r25,_r24},[_d113];add.s64 _d72,_d113,16;
-ld.global.v4.u32 {_r23,_r22,_r21,_r151},[_d72];_L28: and.b32 _r27,_r17,8;setp.eq.b32 _p56,_r27,0;mov.b32 _r135,_r147;mov.b32 _r136,_r148;mov.b32 _r137,_r149;mov.b32 _r138,_r150;@_p56 bra _L29;
-mov.b32 _r135,_r145;mov.b32 _r136,_r146;mov.b32 _r137,_r147;mov.b32 _r138,_r148;mov.b32 _r139,_r149;mov.b32 _r144,_r150;_L29: and.b32 _r20,_r17,4;setp.eq.b32 _p57,_r20,0;mov.b32 _r140,_r136;
-mov.b32 _r141,_r137;mov.b32 _r142,_r138;mov.b32 _r143,_r139;@_p57 bra _L30;mov.b32 _r140,_r135;mov.b32 _r141,_r136;mov.b32 _r142,_r137;mov.b32 _r143,_r138;mov.b32 _r144,_r139;_L30: shl.b32 _r73,_r17,3;
-and.b32 _r72,_r73,24;shf.r.wrap.b32 _r68,_r144,_r143,_r72;shf.r.wrap.b32 _r69,_r143,_r142,_r72;shf.r.wrap.b32 _r70,_r142,_r141,_r72;shf.r.wrap.b32 _r71,_r141,_r140,_r72;
-st.global.v4.u32 [_d114],{_r68,_r69,_r70,_r71};setp.gt.s32 _p58,_r125,0;@_p58 bra _L31;bra.uni _L25;_L31: mov.b32 _r126,_r22;mov.b32 _r127,_r23;mov.b32 _r128,_r24;mov.b32 _r129,_r25;@_p56 bra _L32;
-mov.b32 _r126,_r151;mov.b32 _r127,_r21;mov.b32 _r128,_r22;mov.b32 _r129,_r23;mov.b32 _r26,_r24;mov.b32 _r134,_r25;_L32: mov.b32 _r130,_r127;mov.b32 _r131,_r128;mov.b32 _r132,_r129;mov.b32 _r133,_r26;
-@_p57 bra _L24;mov.b32 _r130,_r126;mov.b32 _r131,_r127;mov.b32 _r132,_r128;mov.b32 _r133,_r129;mov.b32 _r134,_r26;bra.uni _L24;_L20: setp.lt.s32 _p60,_r9,16;@_p60 bra _L22;add.s32 _r79,_r6,_r5;
-cvt.u64.u32 _d74,_r79;min.u64 _d14,_d117,_d74;min.u32 _r80,_r79,_r4;sub.s32 _r81,_r4,_r80;min.u32 _r82,_r81,_r8;sub.s32 _r83,_r4,_r82;sub.s32 _r84,_r83,_r80;and.b32 _r85,_r84,-16;
-add.s32 _r108,_r85,-48;mov.b64 _d111,_d116;mov.b64 _d112,_d115;bra.uni _L33;_L34: add.s64 _d112,_d112,64;add.s64 _d111,_d111,64;add.s32 _r16,_r108,-64;add.s32 _r88,_r108,-16;setp.gt.s32 _p68,_r88,0;
-mov.b32 _r108,_r16;@_p68 bra _L33;bra.uni _L22;_L33: .pragma "nounroll";add.s64 _d16,_d14,_d111;add.s32 _r15,_r108,48;setp.gt.s32 _p61,_r15,0;mov.b32 _r113,0;mov.b32 _r109,_r113;mov.b32 _r110,_r113;
-mov.b32 _r111,_r113;mov.b32 _r112,_r113;@_p61 bra _L35;bra.uni _L36;_L35: ld.global.v4.u32 {_r109,_r110,_r111,_r112},[_d16];_L36: setp.lt.s32 _p62,_r15,17;mov.b32 _r114,_r113;mov.b32 _r115,_r113;
-mov.b32 _r116,_r113;@_p62 bra _L37;add.s64 _d75,_d16,16;ld.global.v4.u32 {_r113,_r114,_r115,_r116},[_d75];_L37: setp.lt.s32 _p63,_r15,33;mov.b32 _r121,0;mov.b32 _r117,_r121;mov.b32 _r118,_r121;
-mov.b32 _r119,_r121;mov.b32 _r120,_r121;@_p63 bra _L38;add.s64 _d76,_d16,32;ld.global.v4.u32 {_r117,_r118,_r119,_r120},[_d76];_L38: setp.lt.s32 _p64,_r15,49;mov.b32 _r122,_r121;mov.b32 _r123,_r121;
-mov.b32 _r124,_r121;@_p64 bra _L39;add.s64 _d77,_d16,48;ld.global.v4.u32 {_r121,_r122,_r123,_r124},[_d77];_L39: add.s64 _d15,_d14,_d112;st.global.v4.u32 [_d15],{_r109,_r110,_r111,_r112};
-add.s32 _r86,_r108,32;setp.gt.s32 _p65,_r86,0;@_p65 bra _L40;bra.uni _L41;_L40: add.s64 _d78,_d15,16;st.global.v4.u32 [_d78],{_r113,_r114,_r115,_r116};_L41: add.s32 _r87,_r108,16;
-setp.lt.s32 _p66,_r87,1;@_p66 bra _L42;add.s64 _d79,_d15,32;st.global.v4.u32 [_d79],{_r117,_r118,_r119,_r120};_L42: setp.lt.s32 _p67,_r108,1;@_p67 bra _L34;add.s64 _d80,_d15,48;
-st.global.v4.u32 [_d80],{_r121,_r122,_r123,_r124};bra.uni _L34;_L22: sub.s64 _d117,_d117,_d12;setp.eq.b64 _p69,_d117,0;@_p69 bra _L9;add.s64 _d115,_d115,_d12;add.s64 _d116,_d116,_d12;bra.uni _L11;_L5:
-setp.ne.b64 _p107,_d22,0;@_p107 bra _L43;fence.acq_rel.sys;bra.uni _L44;_L10: setp.lt.s64 _p38,_d117,1;@_p38 bra _L9;bra.uni _L45;_L9: mov.u32 _r89,%%lanemask_lt; shr.u32 _r89,_r89,31;
-cvt.u64.u32 _d81,_r89;or.b64 _d18,_d28,_d81;and.b64 _d19,_d8,2;setp.ne.b32 _p70,_r28,1;@_p70 bra _L46;setp.ne.b64 _p78,_d19,0;@_p78 bra _L47;fence.acq_rel.sys;bra.uni _L48;_L49: add.s64 _d115,_d115,64;
-mov.b64 _d115,_d115;add.s64 _d116,_d116,64;mov.b64 _d116,_d116;add.s64 _d17,_d117,-64;setp.gt.u64 _p42,_d117,64;mov.b64 _d117,_d17;@_p42 bra _L45;bra.uni _L9;_L45: .pragma "nounroll";
-ld.global.v4.u32 {_r32,_r33,_r34,_r35},[_d116];setp.gt.u64 _p39,_d117,16;mov.b32 _r156,0;mov.b32 _r152,_r156;mov.b32 _r153,_r156;mov.b32 _r154,_r156;mov.b32 _r155,_r156;@_p39 bra _L50;bra.uni _L51;
-_L50: add.s64 _d47,_d116,16;ld.global.v4.u32 {_r152,_r153,_r154,_r155},[_d47];_L51: setp.lt.u64 _p40,_d117,33;mov.b32 _r157,_r156;mov.b32 _r158,_r156;mov.b32 _r159,_r156;@_p40 bra _L52;
-add.s64 _d48,_d116,32;ld.global.v4.u32 {_r156,_r157,_r158,_r159},[_d48];_L52: setp.lt.u64 _p41,_d117,49;mov.b32 _r160,0;mov.b32 _r161,_r160;mov.b32 _r162,_r160;mov.b32 _r163,_r160;@_p41 bra _L53;
-add.s64 _d49,_d116,48;ld.global.v4.u32 {_r160,_r161,_r162,_r163},[_d49];_L53: st.global.v4.u32 [_d115],{_r32,_r33,_r34,_r35};@_p39 bra _L54;bra.uni _L55;_L54: add.s64 _d50,_d115,16;
-st.global.v4.u32 [_d50],{_r152,_r153,_r154,_r155};_L55: @_p40 bra _L56;add.s64 _d51,_d115,32;st.global.v4.u32 [_d51],{_r156,_r157,_r158,_r159};_L56: @_p41 bra _L49;add.s64 _d52,_d115,48;
-st.global.v4.u32 [_d52],{_r160,_r161,_r162,_r163};bra.uni _L49;_L46: setp.ne.b64 _p71,_d19,0;@_p71 bra _L57;fence.acq_rel.sys;bra.uni _L58;_L47: fence.acq_rel.gpu;_L48: mov.b64 _d84,_d84;
-mov.b64 _d85,_d85;mov.b32 _r93,_r93;setp.eq.b32 _p79,_r93,0;setp.eq.b64 _p80,_d19,0;or.pred _p81,_p80,_p79;@_p81 bra _L59;fence.acq_rel.sys;_L59: setp.gt.u64 _p82,_d85,4294967295;
-cvt.u32.u64 _r94,_d85;{ .reg .b32 tmp; mov.b64 {tmp,_r95},_d84; }sub.s32 _r96,_r94,_r95;setp.lt.s32 _p83,_r96,0;or.pred _p84,_p82,_p83;@_p84 bra _L4;add.s64 _d87,_d43,512;
-atom.relaxed.sys.global.add.u64 _d86,[_d11],_d18;mov.b64 _d88,0;st.relaxed.gpu.global.u64 [_d87],_d88;mov.b32 _r164,0;bra.uni _L0;_L57: fence.acq_rel.gpu;_L58: mov.b64 _d84,_d84;mov.b64 _d85,_d85;
-mov.b32 _r93,_r93;setp.eq.b32 _p72,_r93,0;setp.eq.b64 _p73,_d19,0;or.pred _p74,_p73,_p72;@_p74 bra _L60;fence.acq_rel.sys;_L60: setp.gt.u64 _p75,_d85,4294967295;cvt.u32.u64 _r90,_d85;
-{ .reg .b32 tmp; mov.b64 {tmp,_r91},_d84; }sub.s32 _r92,_r90,_r91;setp.lt.s32 _p76,_r92,0;or.pred _p77,_p75,_p76;@_p77 bra _L4;add.s64 _d82,_d43,512;st.relaxed.sys.global.u64 [_d11],_d18;
-mov.b64 _d83,0;st.relaxed.gpu.global.u64 [_d82],_d83;mov.b32 _r164,0;bra.uni _L0;_L6: fence.acq_rel.gpu;_L7: mov.b64 _d106,_d106;mov.b64 _d107,_d107;mov.b32 _r101,_r101;setp.eq.b32 _p115,_r101,0;
-setp.eq.b64 _p116,_d22,0;or.pred _p117,_p116,_p115;@_p117 bra _L61;fence.acq_rel.sys;_L61: setp.gt.u64 _p118,_d107,4294967295;cvt.u32.u64 _r102,_d107;{ .reg .b32 tmp; mov.b64 {tmp,_r103},_d106; }
-sub.s32 _r104,_r102,_r103;setp.lt.s32 _p119,_r104,0;or.pred _p120,_p118,_p119;@_p120 bra _L4;add.s64 _d109,_d91,512;atom.relaxed.sys.global.add.u64 _d108,[_d20],_d21;mov.b64 _d110,0;
-st.relaxed.gpu.global.u64 [_d109],_d110;mov.b32 _r164,0;bra.uni _L0;_L43: fence.acq_rel.gpu;_L44: mov.b64 _d106,_d106;mov.b64 _d107,_d107;mov.b32 _r101,_r101;setp.eq.b32 _p108,_r101,0;
-setp.eq.b64 _p109,_d22,0;or.pred _p110,_p109,_p108;@_p110 bra _L62;fence.acq_rel.sys;_L62: setp.gt.u64 _p111,_d107,4294967295;cvt.u32.u64 _r98,_d107;{ .reg .b32 tmp; mov.b64 {tmp,_r99},_d106; }
-sub.s32 _r100,_r98,_r99;setp.lt.s32 _p112,_r100,0;or.pred _p113,_p111,_p112;@_p113 bra _L4;add.s64 _d104,_d91,512;st.relaxed.sys.global.u64 [_d20],_d21;mov.b64 _d105,0;
-st.relaxed.gpu.global.u64 [_d104],_d105;mov.b32 _r164,0;bra.uni _L0;_L4: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r164,0;_L0: mov.b32 _v0,_r164;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<108>;.reg .b32 _r<167>;.reg .b64 _d<121>;mov.b32 _r27,%19;setp.gt.u32 _p5,_r27,1;mov.b32 _r166,1;@_p5 bra _L0;mov.b64 _d5,%10;mov.b64 _d4,%8;mov.b64 _d24,%7;
+mov.b64 _d3,%5;mov.b64 _d2,%3;mov.b64 _d1,%2;mov.b64 _d22,%1;mov.b32 _r29,%22;mov.b32 _r28,%21;mov.b64 _d27,%20;mov.b64 _d26,%18;mov.b64 _d120,%12;mov.b64 _d25,%11;mov.b64 _d23,%6;mov.b64 _d6,%13;
+mov.b64 _d7,%14;mov.b64 _d8,%15;add.s64 _d118,_d22,_d23;add.s64 _d119,_d24,_d25;setp.eq.b64 _p6,_d120,8;setp.lt.u32 _p7,_r29,2;and.pred _p8,_p6,_p7;@_p8 bra _L1;bra.uni _L2;_L1: max.u64 _d88,_d4,8;
+add.s64 _d89,_d88,-8;setp.lt.u64 _p78,_d25,_d89;and.b64 _d90,_d119,7;setp.eq.b64 _p79,_d90,0;and.pred _p80,_p78,_p79;setp.ne.b64 _p81,_d1,0;shr.u64 _d91,_d3,48;cvt.u32.u64 _r97,_d91;
+and.b32 _r98,_r97,255;setp.le.u32 _p82,_r28,_r98;and.pred _p83,_p81,_p82;and.pred _p84,_p80,_p83;@_p84 bra _L3;bra.uni _L4;_L3: ld.global.u64 _d92,[_d119];and.b64 _d96,_d2,-4;
+mul.wide.u32 _d97,_r28,640;add.s64 _d93,_d96,_d97;ld.relaxed.gpu.global.u64 _d110,[_d93];add.s64 _d94,_d93,384;ld.relaxed.gpu.global.u64 _d111,[_d94];add.s64 _d95,_d93,260;
+ld.relaxed.gpu.global.u32 _r100,[_d95];max.u64 _d98,_d1,8;add.s64 _d99,_d98,-8;setp.lt.u64 _p85,_d23,_d99;and.b64 _d100,_d118,7;xor.b64 _d101,_d5,_d3;and.b64 _d102,_d101,281470681743360;
+or.b64 _d103,_d102,_d100;setp.eq.b64 _p86,_d103,0;and.pred _p87,_p85,_p86;max.u64 _d104,_d7,8;add.s64 _d105,_d104,-8;setp.lt.u64 _p88,_d26,_d105;and.b64 _d106,_d8,-3;or.b64 _d107,_d96,1;
+setp.eq.b64 _p89,_d106,_d107;add.s64 _d19,_d6,_d26;and.b64 _d108,_d19,7;setp.eq.b64 _p90,_d108,0;and.pred _p91,_p89,_p90;and.pred _p92,_p91,_p88;and.pred _p93,_p87,_p92;not.pred _p94,_p93;
+@_p94 bra _L4;st.global.u64 [_d118],_d92;mov.u32 _r99,%%lanemask_lt; shr.u32 _r99,_r99,31;cvt.u64.u32 _d109,_r99;or.b64 _d20,_d19,_d109;and.b64 _d21,_d8,2;setp.ne.b64 _p95,_d21,0;@_p95 bra _L5;
+fence.acq_rel.sys;bra.uni _L6;_L2: sub.s64 _d28,_d118,_d119;max.u64 _d29,_d1,_d120;sub.s64 _d30,_d29,_d120;setp.lt.u64 _p9,_d23,_d30;shr.u64 _d31,_d3,48;cvt.u32.u64 _r30,_d31;and.b32 _r31,_r30,255;
+setp.le.u32 _p10,_r28,_r31;max.u64 _d32,_d4,_d120;sub.s64 _d33,_d32,_d120;setp.lt.u64 _p11,_d25,_d33;and.pred _p12,_p9,_p11;and.pred _p13,_p12,_p10;xor.b64 _d34,_d5,_d3;
+and.b64 _d35,_d34,281470681743360;setp.eq.b64 _p14,_d35,0;and.pred _p15,_p14,_p13;setp.ge.u64 _p16,_d28,_d120;and.pred _p17,_p16,_p15;neg.s64 _d36,_d28;setp.le.u64 _p18,_d120,_d36;
+and.pred _p19,_p18,_p17;or.b64 _d37,_d119,_d118;or.b64 _d38,_d37,_d120;and.b32 _r1,_r29,2;setp.eq.b32 _p20,_r1,0;and.b64 _d39,_d38,15;setp.eq.b64 _p21,_d39,0;or.pred _p22,_p21,_p20;
+setp.lt.u32 _p23,_r29,8;and.pred _p24,_p23,_p22;and.pred _p25,_p24,_p19;max.u64 _d40,_d7,8;add.s64 _d41,_d40,-8;setp.lt.u64 _p26,_d26,_d41;and.b64 _d42,_d8,-3;and.b64 _d9,_d2,-4;or.b64 _d43,_d9,1;
+setp.eq.b64 _p27,_d42,_d43;add.s64 _d10,_d6,_d26;and.b64 _d44,_d10,7;setp.eq.b64 _p28,_d44,0;and.pred _p29,_p27,_p28;and.pred _p30,_p29,_p26;and.pred _p31,_p30,_p25;@_p31 bra _L7;bra.uni _L4;_L7:
+mul.wide.u32 _d48,_r28,640;add.s64 _d45,_d9,_d48;ld.relaxed.gpu.global.u64 _d84,[_d45];add.s64 _d46,_d45,384;ld.relaxed.gpu.global.u64 _d85,[_d46];add.s64 _d47,_d45,260;
+ld.relaxed.gpu.global.u32 _r90,[_d47];setp.gt.u32 _p32,_r29,3;@_p32 bra _L8;setp.ne.b32 _p33,_r1,0;@_p33 bra _L9;_L10: .pragma "nounroll";min.u64 _d11,_d120,1073741824;sub.s64 _d55,_d119,_d118;
+cvt.u32.u64 _r36,_d55;and.b32 _r2,_r36,15;cvt.u32.u64 _r3,_d11;cvt.u32.u64 _r37,_d118;neg.s32 _r38,_r37;and.b32 _r4,_r38,15;setp.lt.u32 _p39,_r4,_r2;selp.b32 _r5,16,0,_p39;or.b32 _r39,_r5,_r4;
+min.u32 _r6,_r39,_r3;sub.s32 _r40,_r3,_r6;neg.s32 _r41,_r36;and.b32 _r7,_r41,15;max.u32 _r42,_r40,_r7;sub.s32 _r8,_r42,_r7;and.b32 _r9,_r8,-16;or.b64 _d57,_d11,_d119;or.b64 _d58,_d57,_d118;
+cvt.u32.u64 _r10,_d58;and.b32 _r43,_r10,7;setp.ne.b32 _p40,_r43,0;setp.eq.b32 _p107,_r3,_r9;@_p40 bra _L11;bra.uni _L12;_L11: and.b32 _r44,_r10,3;setp.eq.b32 _p41,_r44,0;@_p41 bra _L13;
+@_p107 bra _L14;add.s32 _r45,_r5,_r4;min.u32 _r46,_r45,_r3;sub.s32 _r47,_r3,_r46;min.u32 _r48,_r47,_r7;add.s32 _r49,_r48,_r46;sub.s32 _r50,_r3,_r49;and.b32 _r51,_r50,-16;sub.s32 _r52,_r3,_r51;
+max.u32 _r12,_r52,1;mov.b32 _r108,0;_L15: .pragma "nounroll";setp.lt.u32 _p42,_r108,_r6;selp.b32 _r54,0,_r9,_p42;add.s32 _r55,_r54,_r108;cvt.u64.u32 _d61,_r55;add.s64 _d60,_d118,_d61;
+add.s64 _d59,_d119,_d61;ld.global.u8 _r53,[_d59];st.global.u8 [_d60],_r53;add.s32 _r108,_r108,1;setp.eq.b32 _p43,_r12,_r108;@_p43 bra _L14;bra.uni _L15;_L12: @_p107 bra _L14;sub.s32 _r11,_r3,_r9;
+mov.b32 _r107,0;_L16: .pragma "nounroll";setp.lt.u32 _p46,_r107,_r6;selp.b32 _r59,0,_r9,_p46;add.s32 _r60,_r59,_r107;cvt.u64.u32 _d68,_r60;add.s64 _d67,_d118,_d68;add.s64 _d66,_d119,_d68;
+ld.global.u64 _d65,[_d66];st.global.u64 [_d67],_d65;add.s32 _r107,_r107,8;setp.lt.u32 _p47,_r107,_r11;@_p47 bra _L16;bra.uni _L14;_L13: @_p107 bra _L14;sub.s32 _r13,_r3,_r9;mov.b32 _r109,0;_L17:
+.pragma "nounroll";setp.lt.u32 _p44,_r109,_r6;selp.b32 _r57,0,_r9,_p44;add.s32 _r58,_r57,_r109;cvt.u64.u32 _d64,_r58;add.s64 _d63,_d118,_d64;add.s64 _d62,_d119,_d64;ld.global.u32 _r56,[_d62];
+st.global.u32 [_d63],_r56;add.s32 _r109,_r109,4;setp.lt.u32 _p45,_r109,_r13;@_p45 bra _L17;_L14: setp.ne.b32 _p48,_r2,0;@_p48 bra _L18;bra.uni _L19;_L18: setp.gt.s32 _p49,_r8,15;@_p49 bra _L20;
+bra.uni _L21;_L20: cvt.u64.u32 _d56,_r6;add.s64 _d117,_d118,_d56;add.s64 _d12,_d119,_d56;cvt.u32.u64 _r16,_d12;add.s32 _r61,_r5,_r4;cvt.u64.u32 _d69,_r61;min.u64 _d70,_d120,_d69;
+add.s64 _d71,_d119,_d70;and.b64 _d72,_d71,-16;add.s64 _d116,_d72,16;min.u32 _r62,_r61,_r3;sub.s32 _r63,_r3,_r62;min.u32 _r64,_r63,_r7;sub.s32 _r65,_r3,_r64;sub.s32 _r66,_r65,_r62;
+and.b32 _r67,_r66,-16;add.s32 _r127,_r67,-16;bra.uni _L22;_L23: add.s64 _d75,_d117,16;shf.r.wrap.b32 _r74,_r136,_r135,_r72;shf.r.wrap.b32 _r75,_r135,_r134,_r72;shf.r.wrap.b32 _r76,_r134,_r133,_r72;
+shf.r.wrap.b32 _r77,_r133,_r132,_r72;st.global.v4.u32 [_d75],{_r74,_r75,_r76,_r77};_L24: add.s64 _d117,_d117,32;add.s64 _d116,_d116,32;add.s32 _r18,_r127,-32;add.s32 _r78,_r127,-16;
+setp.gt.s32 _p55,_r78,0;mov.b32 _r127,_r18;@_p55 bra _L22;bra.uni _L21;_L22: .pragma "nounroll";add.s32 _r17,_r127,16;setp.gt.s32 _p50,_r17,0;mov.b32 _r153,0;mov.b32 _r147,_r153;mov.b32 _r148,_r153;
+mov.b32 _r149,_r153;mov.b32 _r150,_r153;mov.b32 _r151,_r153;mov.b32 _r152,_r153;mov.b32 _r141,_r153;mov.b32 _r146,_r153;@_p50 bra _L25;bra.uni _L26;_L25: add.s64 _d73,_d116,-16;
+ld.global.v4.u32 {_r146,_r141,_r152,_r151},[_d73];ld.global.v4.u32 {_r150,_r149,_r148,_r147},[_d116];_L26: setp.lt.s32 _p51,_r17,17;mov.b32 _r20,_r153;mov.b32 _r21,_r153;mov.b32 _r22,_r153;
+mov.b32 _r23,_r153;mov.b32 _r24,_r153;mov.b32 _r25,_r153;mov.b32 _r136,_r153;@_p51 bra _L27;ld.global.v4.u32 {_r136,_r25,_r24,_r23},[_d116];add.s64 _d74,_d116,16;
+ld.global.v4.u32 {_r22,_r21,_r20,_r153},[_d74];_L27: and.b32 _r26,_r16,8;setp.eq.b32 _p52,_r26,0;mov.b32 _r137,_r149;mov.b32 _r138,_r150;mov.b32 _r139,_r151;mov.b32 _r140,_r152;@_p52 bra _L28;
+mov.b32 _r137,_r147;mov.b32 _r138,_r148;mov.b32 _r139,_r149;mov.b32 _r140,_r150;mov.b32 _r141,_r151;mov.b32 _r146,_r152;_L28: and.b32 _r19,_r16,4;setp.eq.b32 _p53,_r19,0;mov.b32 _r142,_r138;
+mov.b32 _r143,_r139;mov.b32 _r144,_r140;mov.b32 _r145,_r141;@_p53 bra _L29;mov.b32 _r142,_r137;mov.b32 _r143,_r138;mov.b32 _r144,_r139;mov.b32 _r145,_r140;mov.b32 _r146,_r141;_L29: shl.b32 _r73,_r16,3;
+and.b32 _r72,_r73,24;shf.r.wrap.b32 _r68,_r146,_r145,_r72;shf.r.wrap.b32 _r69,_r145,_r144,_r72;shf.r.wrap.b32 _r70,_r144,_r143,_r72;shf.r.wrap.b32 _r71,_r143,_r142,_r72;
+st.global.v4.u32 [_d117],{_r68,_r69,_r70,_r71};setp.gt.s32 _p54,_r127,0;@_p54 bra _L30;bra.uni _L24;_L30: mov.b32 _r128,_r21;mov.b32 _r129,_r22;mov.b32 _r130,_r23;mov.b32 _r131,_r24;@_p52 bra _L31;
+mov.b32 _r128,_r153;mov.b32 _r129,_r20;mov.b32 _r130,_r21;mov.b32 _r131,_r22;mov.b32 _r25,_r23;mov.b32 _r136,_r24;_L31: mov.b32 _r132,_r129;mov.b32 _r133,_r130;mov.b32 _r134,_r131;mov.b32 _r135,_r25;
+@_p53 bra _L23;mov.b32 _r132,_r128;mov.b32 _r133,_r129;mov.b32 _r134,_r130;mov.b32 _r135,_r131;mov.b32 _r136,_r25;bra.uni _L23;_L19: setp.lt.s32 _p56,_r8,16;@_p56 bra _L21;add.s32 _r79,_r5,_r4;
+cvt.u64.u32 _d76,_r79;min.u64 _d13,_d120,_d76;min.u32 _r80,_r79,_r3;sub.s32 _r81,_r3,_r80;min.u32 _r82,_r81,_r7;sub.s32 _r83,_r3,_r82;sub.s32 _r84,_r83,_r80;and.b32 _r85,_r84,-16;
+add.s32 _r110,_r85,-48;mov.b64 _d114,_d119;mov.b64 _d115,_d118;bra.uni _L32;_L33: add.s64 _d115,_d115,64;add.s64 _d114,_d114,64;add.s32 _r15,_r110,-64;add.s32 _r88,_r110,-16;setp.gt.s32 _p64,_r88,0;
+mov.b32 _r110,_r15;@_p64 bra _L32;bra.uni _L21;_L32: .pragma "nounroll";add.s64 _d15,_d13,_d114;add.s32 _r14,_r110,48;setp.gt.s32 _p57,_r14,0;mov.b32 _r115,0;mov.b32 _r111,_r115;mov.b32 _r112,_r115;
+mov.b32 _r113,_r115;mov.b32 _r114,_r115;@_p57 bra _L34;bra.uni _L35;_L34: ld.global.v4.u32 {_r111,_r112,_r113,_r114},[_d15];_L35: setp.lt.s32 _p58,_r14,17;mov.b32 _r116,_r115;mov.b32 _r117,_r115;
+mov.b32 _r118,_r115;@_p58 bra _L36;add.s64 _d77,_d15,16;ld.global.v4.u32 {_r115,_r116,_r117,_r118},[_d77];_L36: setp.lt.s32 _p59,_r14,33;mov.b32 _r123,0;mov.b32 _r119,_r123;mov.b32 _r120,_r123;
+mov.b32 _r121,_r123;mov.b32 _r122,_r123;@_p59 bra _L37;add.s64 _d78,_d15,32;ld.global.v4.u32 {_r119,_r120,_r121,_r122},[_d78];_L37: setp.lt.s32 _p60,_r14,49;mov.b32 _r124,_r123;mov.b32 _r125,_r123;
+mov.b32 _r126,_r123;@_p60 bra _L38;add.s64 _d79,_d15,48;ld.global.v4.u32 {_r123,_r124,_r125,_r126},[_d79];_L38: add.s64 _d14,_d13,_d115;st.global.v4.u32 [_d14],{_r111,_r112,_r113,_r114};
+add.s32 _r86,_r110,32;setp.gt.s32 _p61,_r86,0;@_p61 bra _L39;bra.uni _L40;_L39: add.s64 _d80,_d14,16;st.global.v4.u32 [_d80],{_r115,_r116,_r117,_r118};_L40: add.s32 _r87,_r110,16;
+setp.lt.s32 _p62,_r87,1;@_p62 bra _L41;add.s64 _d81,_d14,32;st.global.v4.u32 [_d81],{_r119,_r120,_r121,_r122};_L41: setp.lt.s32 _p63,_r110,1;@_p63 bra _L33;add.s64 _d82,_d14,48;
+st.global.v4.u32 [_d82],{_r123,_r124,_r125,_r126};bra.uni _L33;_L21: sub.s64 _d120,_d120,_d11;setp.eq.b64 _p65,_d120,0;@_p65 bra _L8;add.s64 _d118,_d118,_d11;add.s64 _d119,_d119,_d11;bra.uni _L10;_L5:
+fence.acq_rel.gpu;_L6: setp.eq.b64 _p96,_d21,0;mov.b64 _d110,_d110;mov.b64 _d111,_d111;mov.b32 _r100,_r100;setp.eq.b32 _p97,_r100,0;setp.eq.b32 _p4,_r27,0;setp.ne.b32 _p98,_r27,0;
+or.pred _p3,_p96,_p97;setp.lt.u64 _p99,_d111,4294967296;cvt.u32.u64 _r103,_d111;{ .reg .b32 tmp; mov.b64 {tmp,_r104},_d110; }sub.s32 _r105,_r103,_r104;setp.gt.s32 _p100,_r105,-1;
+and.pred _p101,_p99,_p100;and.pred _p102,_p3,_p101;and.pred _p103,_p98,_p102;selp.b32 _r101,1,0,_p103;and.pred _p104,_p102,_p4;selp.b32 _r102,1,0,_p104;
+{ .reg .pred add,set; setp.ne.u32 add,_r101,0; setp.ne.u32 set,_r102,0;@add red.relaxed.sys.global.add.u64 [_d20],_d27; @set st.relaxed.sys.global.u64 [_d20],_d27; }not.pred _p105,_p101;
+@_p105 bra _L4;not.pred _p106,_p3;@_p106 bra _L42;bra.uni _L43;_L42: selp.b32 _r106,1,0,_p4;fence.acq_rel.sys;{ .reg .pred add,set; setp.ne.u32 add,_r27,0; setp.ne.u32 set,_r106,0;
+@add red.relaxed.sys.global.add.u64 [_d20],_d27; @set st.relaxed.sys.global.u64 [_d20],_d27; }_L43: add.s64 _d112,_d93,512;mov.b64 _d113,0;st.relaxed.gpu.global.u64 [_d112],_d113;mov.b32 _r166,0;
+bra.uni _L0;_L9: setp.lt.s64 _p34,_d120,1;@_p34 bra _L8;bra.uni _L44;_L8: mov.u32 _r89,%%lanemask_lt; shr.u32 _r89,_r89,31;cvt.u64.u32 _d83,_r89;or.b64 _d17,_d10,_d83;and.b64 _d18,_d8,2;
+setp.ne.b64 _p66,_d18,0;@_p66 bra _L45;fence.acq_rel.sys;bra.uni _L46;_L47: add.s64 _d118,_d118,64;mov.b64 _d118,_d118;add.s64 _d119,_d119,64;mov.b64 _d119,_d119;add.s64 _d16,_d120,-64;
+setp.gt.u64 _p38,_d120,64;mov.b64 _d120,_d16;@_p38 bra _L44;bra.uni _L8;_L44: .pragma "nounroll";ld.global.v4.u32 {_r32,_r33,_r34,_r35},[_d119];setp.gt.u64 _p35,_d120,16;mov.b32 _r158,0;
+mov.b32 _r154,_r158;mov.b32 _r155,_r158;mov.b32 _r156,_r158;mov.b32 _r157,_r158;@_p35 bra _L48;bra.uni _L49;_L48: add.s64 _d49,_d119,16;ld.global.v4.u32 {_r154,_r155,_r156,_r157},[_d49];_L49:
+setp.lt.u64 _p36,_d120,33;mov.b32 _r159,_r158;mov.b32 _r160,_r158;mov.b32 _r161,_r158;@_p36 bra _L50;add.s64 _d50,_d119,32;ld.global.v4.u32 {_r158,_r159,_r160,_r161},[_d50];_L50:
+setp.lt.u64 _p37,_d120,49;mov.b32 _r162,0;mov.b32 _r163,_r162;mov.b32 _r164,_r162;mov.b32 _r165,_r162;@_p37 bra _L51;add.s64 _d51,_d119,48;ld.global.v4.u32 {_r162,_r163,_r164,_r165},[_d51];_L51:
+st.global.v4.u32 [_d118],{_r32,_r33,_r34,_r35};@_p35 bra _L52;bra.uni _L53;_L52: add.s64 _d52,_d118,16;st.global.v4.u32 [_d52],{_r154,_r155,_r156,_r157};_L53: @_p36 bra _L54;add.s64 _d53,_d118,32;
+st.global.v4.u32 [_d53],{_r158,_r159,_r160,_r161};_L54: @_p37 bra _L47;add.s64 _d54,_d118,48;st.global.v4.u32 [_d54],{_r162,_r163,_r164,_r165};bra.uni _L47;_L45: fence.acq_rel.gpu;_L46:
+setp.eq.b64 _p67,_d18,0;mov.b64 _d84,_d84;mov.b64 _d85,_d85;mov.b32 _r90,_r90;setp.eq.b32 _p68,_r90,0;setp.eq.b32 _p2,_r27,0;setp.ne.b32 _p69,_r27,0;or.pred _p1,_p67,_p68;
+setp.lt.u64 _p70,_d85,4294967296;cvt.u32.u64 _r93,_d85;{ .reg .b32 tmp; mov.b64 {tmp,_r94},_d84; }sub.s32 _r95,_r93,_r94;setp.gt.s32 _p71,_r95,-1;and.pred _p72,_p70,_p71;and.pred _p73,_p1,_p72;
+and.pred _p74,_p69,_p73;selp.b32 _r91,1,0,_p74;and.pred _p75,_p73,_p2;selp.b32 _r92,1,0,_p75;{ .reg .pred add,set; setp.ne.u32 add,_r91,0; setp.ne.u32 set,_r92,0;
+@add red.relaxed.sys.global.add.u64 [_d17],_d27; @set st.relaxed.sys.global.u64 [_d17],_d27; }not.pred _p76,_p72;@_p76 bra _L4;not.pred _p77,_p1;@_p77 bra _L55;bra.uni _L56;_L55: selp.b32 _r96,1,0,_p2;
+fence.acq_rel.sys;{ .reg .pred add,set; setp.ne.u32 add,_r27,0; setp.ne.u32 set,_r96,0;@add red.relaxed.sys.global.add.u64 [_d17],_d27; @set st.relaxed.sys.global.u64 [_d17],_d27; }_L56:
+add.s64 _d86,_d45,512;mov.b64 _d87,0;st.relaxed.gpu.global.u64 [_d86],_d87;mov.b32 _r166,0;bra.uni _L0;_L4: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r166,0;_L0: mov.b32 _v0,_r166;_end: mov.b32 %0,_v0;
+})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"(peal_detail::word(signal, 4)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_put_signal(dst.handle, dst_offset, src.handle, src_offset, bytes, signal.handle, signal_offset, op, value, channel, flags);
     return (peal_status_t)result_;
 }
 
 PEAL_DEVICE peal_status_t peal_put_signal_warp(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<106>;.reg .b32 _r<220>;.reg .b64 _d<136>;mov.b32 _r38,%19;setp.gt.u32 _p1,_r38,1;mov.b32 _r219,1;@_p1 bra _L0;mov.b64 _d1,%15;mov.b64 _d37,%14;mov.b64 _d36,%13;
-mov.b64 _d34,%10;mov.b64 _d33,%8;mov.b64 _d32,%7;mov.b64 _d30,%5;mov.b64 _d29,%3;mov.b64 _d28,%2;mov.b64 _d27,%1;mov.b32 _r40,%22;mov.b32 _r39,%21;mov.b64 _d38,%18;mov.b64 _d123,%12;mov.b64 _d35,%11;
-mov.b64 _d31,%6;mov.b32 _r42,1;mov.b32 _r43,-1;{ .reg .pred vote; setp.ne.u32 vote,_r42,0; vote.sync.ballot.b32 _r41,vote,_r43; }add.s64 _d2,_d27,_d31;add.s64 _d3,_d32,_d35;or.b64 _d40,_d3,_d2;
-sub.s64 _d41,_d2,_d3;setp.gt.u64 _p2,_d28,_d31;sub.s64 _d42,_d28,_d31;setp.lt.u64 _p3,_d123,_d42;and.pred _p4,_p2,_p3;shr.u64 _d43,_d30,48;cvt.u32.u64 _r46,_d43;and.b32 _r47,_r46,255;
-setp.le.u32 _p5,_r39,_r47;and.pred _p6,_p4,_p5;setp.gt.u64 _p7,_d33,_d35;sub.s64 _d44,_d33,_d35;setp.lt.u64 _p8,_d123,_d44;and.pred _p9,_p7,_p8;and.pred _p10,_p9,_p6;xor.b64 _d45,_d34,_d30;
-and.b64 _d46,_d45,281470681743360;setp.eq.b64 _p11,_d46,0;and.pred _p12,_p11,_p10;setp.ge.u64 _p13,_d41,_d123;and.pred _p14,_p13,_p12;neg.s64 _d47,_d41;setp.le.u64 _p15,_d123,_d47;
-and.pred _p16,_p15,_p14;or.b64 _d48,_d40,_d123;and.b32 _r1,_r40,2;setp.eq.b32 _p17,_r1,0;and.b64 _d49,_d48,15;setp.eq.b64 _p18,_d49,0;or.pred _p19,_p18,_p17;setp.lt.u32 _p20,_r40,8;
-and.pred _p21,_p20,_p19;and.pred _p22,_p21,_p16;setp.gt.u64 _p23,_d37,_d38;sub.s64 _d50,_d37,_d38;setp.gt.u64 _p24,_d50,8;and.pred _p25,_p23,_p24;and.b64 _d51,_d1,-3;and.b64 _d4,_d29,-4;
-or.b64 _d52,_d4,1;setp.eq.b64 _p26,_d51,_d52;and.pred _p27,_p26,_p25;add.s64 _d5,_d36,_d38;and.b64 _d53,_d5,7;setp.eq.b64 _p28,_d53,0;and.pred _p29,_p28,_p27;and.pred _p30,_p29,_p22;
-not.pred _p31,_p30;bar.warp.sync _r41;selp.b32 _r45,1,0,_p31;{ .reg .pred vote; setp.ne.u32 vote,_r45,0; vote.sync.ballot.b32 _r44,vote,_r41; }setp.ne.b32 _p32,_r44,0;@_p32 bra _L1;
-mul.wide.u32 _d54,_r39,640;add.s64 _d6,_d4,_d54;mov.u32 _r48,%%lanemask_lt;and.b32 _r2,_r48,_r41;setp.ne.b32 _p33,_r2,0;mov.b32 _r4,0;mov.b64 _d7,0;mov.b64 _d8,_d7;@_p33 bra _L2;add.s64 _d56,_d6,260;
-add.s64 _d55,_d6,384;ld.relaxed.gpu.global.u64 _d7,[_d6];ld.relaxed.gpu.global.u64 _d8,[_d55];ld.relaxed.gpu.global.u32 _r4,[_d56];_L2: and.b32 _r49,_r40,4;setp.ne.b32 _p34,_r49,0;@_p34 bra _L3;
-popc.b32 _r3,_r2;setp.ne.b32 _p35,_r1,0;@_p35 bra _L4;setp.ne.b32 _p44,_r41,-1;@_p44 bra _L5;bra.uni _L6;_L5: shl.b32 _r152,_r3,2;shl.b32 _r154,_r3,3;popc.b32 _r26,_r41;shl.b32 _r27,_r26,2;
-shl.b32 _r28,_r26,3;mul.wide.u32 _d14,_r3,16;mul.wide.u32 _d15,_r26,16;_L7: .pragma "nounroll";min.u64 _d16,_d123,1073741824;sub.s64 _d63,_d3,_d2;cvt.u32.u64 _r59,_d63;and.b32 _r29,_r59,15;
-cvt.u32.u64 _r30,_d16;cvt.u32.u64 _r60,_d2;neg.s32 _r61,_r60;and.b32 _r31,_r61,15;setp.lt.u32 _p45,_r31,_r29;selp.b32 _r32,16,0,_p45;or.b32 _r62,_r32,_r31;min.u32 _r33,_r62,_r30;
-sub.s32 _r63,_r30,_r33;neg.s32 _r64,_r59;and.b32 _r65,_r64,15;max.u32 _r66,_r63,_r65;sub.s32 _r67,_r66,_r65;shr.u32 _r34,_r67,4;and.b32 _r35,_r67,-16;or.b64 _d65,_d16,_d3;or.b64 _d66,_d65,_d2;
-cvt.u32.u64 _r36,_d66;and.b32 _r68,_r36,7;setp.eq.b32 _p46,_r68,0;sub.s32 _r151,_r30,_r35;@_p46 bra _L8;and.b32 _r69,_r36,3;setp.eq.b32 _p47,_r69,0;@_p47 bra _L9;setp.ge.u32 _p48,_r3,_r151;
-mov.b32 _r192,_r3;@_p48 bra _L10;_L11: .pragma "nounroll";setp.lt.u32 _p49,_r192,_r33;selp.b32 _r71,0,_r35,_p49;add.s32 _r72,_r71,_r192;cvt.u64.u32 _d69,_r72;add.s64 _d68,_d2,_d69;
-add.s64 _d67,_d3,_d69;ld.global.u8 _r70,[_d67];st.global.u8 [_d68],_r70;add.s32 _r192,_r192,_r26;setp.lt.u32 _p50,_r192,_r151;@_p50 bra _L11;bra.uni _L10;_L8: setp.ge.u32 _p54,_r154,_r151;
-@_p54 bra _L10;mov.b32 _r191,_r154;_L12: .pragma "nounroll";setp.lt.u32 _p55,_r191,_r33;selp.b32 _r76,0,_r35,_p55;add.s32 _r77,_r76,_r191;cvt.u64.u32 _d76,_r77;add.s64 _d75,_d2,_d76;
-add.s64 _d74,_d3,_d76;ld.global.u64 _d73,[_d74];st.global.u64 [_d75],_d73;add.s32 _r191,_r191,_r28;setp.lt.u32 _p56,_r191,_r151;@_p56 bra _L12;bra.uni _L10;_L9: setp.ge.u32 _p51,_r152,_r151;
-@_p51 bra _L10;mov.b32 _r193,_r152;_L13: .pragma "nounroll";setp.lt.u32 _p52,_r193,_r33;selp.b32 _r74,0,_r35,_p52;add.s32 _r75,_r74,_r193;cvt.u64.u32 _d72,_r75;add.s64 _d71,_d2,_d72;
-add.s64 _d70,_d3,_d72;ld.global.u32 _r73,[_d70];st.global.u32 [_d71],_r73;add.s32 _r193,_r193,_r27;setp.lt.u32 _p53,_r193,_r151;@_p53 bra _L13;_L10: setp.ne.b32 _p57,_r29,0;shl.b32 _r149,_r26,4;
-sub.s32 _r150,_r34,_r3;@_p57 bra _L14;bra.uni _L15;_L14: shl.b32 _r195,_r150,4;setp.gt.s32 _p58,_r195,0;@_p58 bra _L16;bra.uni _L17;_L16: cvt.u64.u32 _d64,_r33;add.s64 _d17,_d3,_d64;
-cvt.u32.u64 _r37,_d17;add.s32 _r78,_r32,_r31;cvt.u64.u32 _d77,_r78;min.u64 _d78,_d123,_d77;add.s64 _d18,_d2,_d78;add.s64 _d79,_d3,_d78;and.b64 _d19,_d79,-16;mov.b64 _d129,_d14;bra.uni _L18;_L19:
-add.s64 _d20,_d18,_d129;shl.b32 _r92,_r37,3;and.b32 _r88,_r92,24;shf.r.wrap.b32 _r87,_r205,_r204,_r88;shf.r.wrap.b32 _r89,_r204,_r203,_r88;shf.r.wrap.b32 _r90,_r203,_r202,_r88;
-shf.r.wrap.b32 _r91,_r202,_r201,_r88;st.global.v4.u32 [_d20],{_r87,_r89,_r90,_r91};sub.s32 _r195,_r195,_r149;add.s64 _d129,_d129,_d15;setp.gt.s32 _p61,_r195,0;@_p61 bra _L18;bra.uni _L17;_L18:
-.pragma "nounroll";add.s64 _d80,_d19,_d129;ld.global.v4.u32 {_r205,_r200,_r79,_r80},[_d80];add.s64 _d81,_d80,16;ld.global.v4.u32 {_r81,_r82,_r83,_r84},[_d81];and.b32 _r85,_r37,8;
-setp.eq.b32 _p59,_r85,0;mov.b32 _r196,_r82;mov.b32 _r197,_r81;mov.b32 _r198,_r80;mov.b32 _r199,_r79;@_p59 bra _L20;mov.b32 _r196,_r84;mov.b32 _r197,_r83;mov.b32 _r198,_r82;mov.b32 _r199,_r81;
-mov.b32 _r200,_r80;mov.b32 _r205,_r79;_L20: and.b32 _r86,_r37,4;setp.eq.b32 _p60,_r86,0;mov.b32 _r201,_r197;mov.b32 _r202,_r198;mov.b32 _r203,_r199;mov.b32 _r204,_r200;@_p60 bra _L19;
-mov.b32 _r201,_r196;mov.b32 _r202,_r197;mov.b32 _r203,_r198;mov.b32 _r204,_r199;mov.b32 _r205,_r200;bra.uni _L19;_L15: shl.b32 _r194,_r150,4;setp.lt.s32 _p62,_r194,1;@_p62 bra _L17;
-add.s32 _r93,_r32,_r31;cvt.u64.u32 _d82,_r93;min.u64 _d83,_d123,_d82;add.s64 _d128,_d14,_d83;_L21: .pragma "nounroll";add.s64 _d85,_d2,_d128;add.s64 _d84,_d3,_d128;
-ld.global.v4.u32 {_r94,_r95,_r96,_r97},[_d84];st.global.v4.u32 [_d85],{_r94,_r95,_r96,_r97};sub.s32 _r194,_r194,_r149;add.s64 _d128,_d128,_d15;setp.gt.s32 _p63,_r194,0;@_p63 bra _L21;_L17:
-sub.s64 _d123,_d123,_d16;setp.eq.b64 _p64,_d123,0;@_p64 bra _L3;add.s64 _d2,_d2,_d16;add.s64 _d3,_d3,_d16;bra.uni _L7;_L4: setp.ne.b32 _p36,_r41,-1;@_p36 bra _L22;bra.uni _L23;_L22:
-mul.wide.u32 _d24,_r3,16;sub.s64 _d135,_d123,_d24;setp.lt.s64 _p37,_d135,1;@_p37 bra _L3;popc.b32 _r50,_r41;mul.wide.u32 _d23,_r50,16;add.s64 _d134,_d3,_d24;add.s64 _d133,_d2,_d24;_L24:
-.pragma "nounroll";ld.global.v4.u32 {_r51,_r52,_r53,_r54},[_d134];st.global.v4.u32 [_d133],{_r51,_r52,_r53,_r54};add.s64 _d133,_d133,_d23;mov.b64 _d133,_d133;add.s64 _d134,_d134,_d23;
-mov.b64 _d134,_d134;sub.s64 _d135,_d135,_d23;setp.gt.s64 _p38,_d135,0;@_p38 bra _L24;bra.uni _L3;_L6: mul.wide.u32 _d9,_r3,16;_L25: .pragma "nounroll";min.u64 _d10,_d123,1073741824;
-sub.s64 _d86,_d3,_d2;cvt.u32.u64 _r98,_d86;and.b32 _r5,_r98,15;cvt.u32.u64 _r6,_d10;cvt.u32.u64 _r99,_d2;neg.s32 _r100,_r99;and.b32 _r7,_r100,15;setp.lt.u32 _p65,_r7,_r5;selp.b32 _r8,16,0,_p65;
-or.b32 _r101,_r8,_r7;min.u32 _r9,_r101,_r6;sub.s32 _r102,_r6,_r9;neg.s32 _r103,_r98;and.b32 _r104,_r103,15;max.u32 _r105,_r102,_r104;sub.s32 _r106,_r105,_r104;and.b32 _r11,_r106,-16;
-or.b64 _d88,_d10,_d3;or.b64 _d89,_d88,_d2;cvt.u32.u64 _r12,_d89;and.b32 _r107,_r12,7;setp.eq.b32 _p66,_r107,0;@_p66 bra _L26;and.b32 _r108,_r12,3;setp.eq.b32 _p67,_r108,0;sub.s32 _r153,_r6,_r11;
-@_p67 bra _L27;setp.ge.u32 _p68,_r3,_r153;mov.b32 _r156,_r3;@_p68 bra _L28;_L29: .pragma "nounroll";setp.lt.u32 _p69,_r156,_r9;selp.b32 _r110,0,_r11,_p69;add.s32 _r111,_r110,_r156;
-cvt.u64.u32 _d92,_r111;add.s64 _d91,_d2,_d92;add.s64 _d90,_d3,_d92;ld.global.u8 _r109,[_d90];st.global.u8 [_d91],_r109;add.s32 _r156,_r156,32;setp.lt.u32 _p70,_r156,_r153;@_p70 bra _L29;bra.uni _L28;
-_L26: shl.b32 _r155,_r3,3;sub.s32 _r13,_r6,_r11;setp.ge.u32 _p74,_r155,_r13;@_p74 bra _L28;_L30: .pragma "nounroll";setp.lt.u32 _p75,_r155,_r9;selp.b32 _r115,0,_r11,_p75;add.s32 _r116,_r115,_r155;
-cvt.u64.u32 _d99,_r116;add.s64 _d98,_d2,_d99;add.s64 _d97,_d3,_d99;ld.global.u64 _d96,[_d97];st.global.u64 [_d98],_d96;add.s32 _r155,_r155,256;setp.lt.u32 _p76,_r155,_r13;@_p76 bra _L30;bra.uni _L28;
-_L27: shl.b32 _r157,_r3,2;setp.ge.u32 _p71,_r157,_r153;@_p71 bra _L28;_L31: .pragma "nounroll";setp.lt.u32 _p72,_r157,_r9;selp.b32 _r113,0,_r11,_p72;add.s32 _r114,_r113,_r157;cvt.u64.u32 _d95,_r114;
-add.s64 _d94,_d2,_d95;add.s64 _d93,_d3,_d95;ld.global.u32 _r112,[_d93];st.global.u32 [_d94],_r112;add.s32 _r157,_r157,128;setp.lt.u32 _p73,_r157,_r153;@_p73 bra _L31;_L28: shr.u32 _r10,_r106,4;
-setp.ne.b32 _p77,_r5,0;@_p77 bra _L32;bra.uni _L33;_L32: sub.s32 _r117,_r10,_r3;shl.b32 _r171,_r117,4;setp.gt.s32 _p78,_r171,0;@_p78 bra _L34;bra.uni _L35;_L34: cvt.u64.u32 _d87,_r9;
-add.s64 _d11,_d3,_d87;cvt.u32.u64 _r15,_d11;add.s32 _r118,_r8,_r7;cvt.u64.u32 _d100,_r118;min.u64 _d101,_d123,_d100;add.s64 _d127,_d2,_d101;add.s64 _d102,_d3,_d101;and.b64 _d126,_d102,-16;
-bra.uni _L36;_L37: add.s64 _d107,_d13,512;shf.r.wrap.b32 _r131,_r180,_r179,_r129;shf.r.wrap.b32 _r132,_r179,_r178,_r129;shf.r.wrap.b32 _r133,_r178,_r177,_r129;shf.r.wrap.b32 _r134,_r177,_r176,_r129;
-st.global.v4.u32 [_d107],{_r131,_r132,_r133,_r134};_L38: add.s32 _r16,_r171,-1024;add.s64 _d127,_d127,1024;add.s64 _d126,_d126,1024;setp.gt.u32 _p82,_r171,1024;mov.b32 _r171,_r16;@_p82 bra _L36;
-bra.uni _L35;_L36: .pragma "nounroll";add.s64 _d103,_d9,_d126;ld.global.v4.u32 {_r190,_r185,_r119,_r120},[_d103];add.s64 _d104,_d103,16;ld.global.v4.u32 {_r121,_r122,_r123,_r124},[_d104];
-setp.gt.u32 _p79,_r171,512;mov.b32 _r180,0;mov.b32 _r18,_r180;mov.b32 _r19,_r180;mov.b32 _r20,_r180;mov.b32 _r21,_r180;mov.b32 _r22,_r180;mov.b32 _r23,_r180;mov.b32 _r24,_r180;@_p79 bra _L39;
-bra.uni _L40;_L39: add.s64 _d105,_d103,512;ld.global.v4.u32 {_r180,_r18,_r19,_r20},[_d105];add.s64 _d106,_d103,528;ld.global.v4.u32 {_r21,_r22,_r23,_r24},[_d106];_L40: and.b32 _r25,_r15,8;
-setp.eq.b32 _p80,_r25,0;mov.b32 _r181,_r122;mov.b32 _r182,_r121;mov.b32 _r183,_r120;mov.b32 _r184,_r119;@_p80 bra _L41;mov.b32 _r181,_r124;mov.b32 _r182,_r123;mov.b32 _r183,_r122;mov.b32 _r184,_r121;
-mov.b32 _r185,_r120;mov.b32 _r190,_r119;_L41: and.b32 _r17,_r15,4;setp.eq.b32 _p81,_r17,0;mov.b32 _r186,_r182;mov.b32 _r187,_r183;mov.b32 _r188,_r184;mov.b32 _r189,_r185;@_p81 bra _L42;
-mov.b32 _r186,_r181;mov.b32 _r187,_r182;mov.b32 _r188,_r183;mov.b32 _r189,_r184;mov.b32 _r190,_r185;_L42: add.s64 _d13,_d9,_d127;shl.b32 _r130,_r15,3;and.b32 _r129,_r130,24;
-shf.r.wrap.b32 _r125,_r190,_r189,_r129;shf.r.wrap.b32 _r126,_r189,_r188,_r129;shf.r.wrap.b32 _r127,_r188,_r187,_r129;shf.r.wrap.b32 _r128,_r187,_r186,_r129;
-st.global.v4.u32 [_d13],{_r125,_r126,_r127,_r128};@_p79 bra _L43;bra.uni _L38;_L43: mov.b32 _r172,_r22;mov.b32 _r173,_r21;mov.b32 _r174,_r20;mov.b32 _r175,_r19;@_p80 bra _L44;mov.b32 _r172,_r24;
-mov.b32 _r173,_r23;mov.b32 _r174,_r22;mov.b32 _r175,_r21;mov.b32 _r18,_r20;mov.b32 _r180,_r19;_L44: mov.b32 _r176,_r173;mov.b32 _r177,_r174;mov.b32 _r178,_r175;mov.b32 _r179,_r18;@_p81 bra _L37;
-mov.b32 _r176,_r172;mov.b32 _r177,_r173;mov.b32 _r178,_r174;mov.b32 _r179,_r175;mov.b32 _r180,_r18;bra.uni _L37;_L33: sub.s32 _r135,_r10,_r3;shl.b32 _r158,_r135,4;setp.lt.s32 _p83,_r158,1;
-@_p83 bra _L35;add.s32 _r136,_r8,_r7;cvt.u64.u32 _d108,_r136;min.u64 _d109,_d123,_d108;add.s64 _d125,_d2,_d109;add.s64 _d124,_d3,_d109;bra.uni _L45;_L46: add.s32 _r14,_r158,-2048;
-add.s64 _d125,_d125,2048;add.s64 _d124,_d124,2048;setp.gt.u32 _p87,_r158,2048;mov.b32 _r158,_r14;@_p87 bra _L45;bra.uni _L35;_L45: .pragma "nounroll";add.s64 _d110,_d9,_d124;
-ld.global.v4.u32 {_r137,_r138,_r139,_r140},[_d110];setp.gt.u32 _p84,_r158,512;mov.b32 _r163,0;mov.b32 _r159,_r163;mov.b32 _r160,_r163;mov.b32 _r161,_r163;mov.b32 _r162,_r163;@_p84 bra _L47;
-bra.uni _L48;_L47: add.s64 _d111,_d110,512;ld.global.v4.u32 {_r159,_r160,_r161,_r162},[_d111];_L48: setp.lt.u32 _p85,_r158,1025;mov.b32 _r164,_r163;mov.b32 _r165,_r163;mov.b32 _r166,_r163;
-@_p85 bra _L49;add.s64 _d112,_d110,1024;ld.global.v4.u32 {_r163,_r164,_r165,_r166},[_d112];_L49: setp.lt.u32 _p86,_r158,1537;mov.b32 _r167,0;mov.b32 _r168,_r167;mov.b32 _r169,_r167;
-mov.b32 _r170,_r167;@_p86 bra _L50;add.s64 _d113,_d110,1536;ld.global.v4.u32 {_r167,_r168,_r169,_r170},[_d113];_L50: add.s64 _d12,_d9,_d125;st.global.v4.u32 [_d12],{_r137,_r138,_r139,_r140};
-@_p84 bra _L51;bra.uni _L52;_L51: add.s64 _d114,_d12,512;st.global.v4.u32 [_d114],{_r159,_r160,_r161,_r162};_L52: @_p85 bra _L53;add.s64 _d115,_d12,1024;
-st.global.v4.u32 [_d115],{_r163,_r164,_r165,_r166};_L53: @_p86 bra _L46;add.s64 _d116,_d12,1536;st.global.v4.u32 [_d116],{_r167,_r168,_r169,_r170};bra.uni _L46;_L35: sub.s64 _d123,_d123,_d10;
-setp.eq.b64 _p88,_d123,0;@_p88 bra _L3;add.s64 _d2,_d2,_d10;add.s64 _d3,_d3,_d10;bra.uni _L25;_L23: mul.wide.u32 _d21,_r3,16;sub.s64 _d132,_d123,_d21;setp.lt.s64 _p39,_d132,1;@_p39 bra _L3;
-add.s64 _d131,_d3,_d21;add.s64 _d130,_d2,_d21;bra.uni _L54;_L55: add.s64 _d130,_d130,2048;mov.b64 _d130,_d130;add.s64 _d131,_d131,2048;mov.b64 _d131,_d131;add.s64 _d22,_d132,-2048;
-setp.gt.u64 _p43,_d132,2048;mov.b64 _d132,_d22;@_p43 bra _L54;bra.uni _L3;_L54: .pragma "nounroll";ld.global.v4.u32 {_r55,_r56,_r57,_r58},[_d131];setp.gt.u64 _p40,_d132,512;mov.b32 _r210,0;
-mov.b32 _r206,_r210;mov.b32 _r207,_r210;mov.b32 _r208,_r210;mov.b32 _r209,_r210;@_p40 bra _L56;bra.uni _L57;_L56: add.s64 _d57,_d131,512;ld.global.v4.u32 {_r206,_r207,_r208,_r209},[_d57];_L57:
-setp.lt.u64 _p41,_d132,1025;mov.b32 _r211,_r210;mov.b32 _r212,_r210;mov.b32 _r213,_r210;@_p41 bra _L58;add.s64 _d58,_d131,1024;ld.global.v4.u32 {_r210,_r211,_r212,_r213},[_d58];_L58:
-setp.lt.u64 _p42,_d132,1537;mov.b32 _r214,0;mov.b32 _r215,_r214;mov.b32 _r216,_r214;mov.b32 _r217,_r214;@_p42 bra _L59;add.s64 _d59,_d131,1536;ld.global.v4.u32 {_r214,_r215,_r216,_r217},[_d59];_L59:
-st.global.v4.u32 [_d130],{_r55,_r56,_r57,_r58};@_p40 bra _L60;bra.uni _L61;_L60: add.s64 _d60,_d130,512;st.global.v4.u32 [_d60],{_r206,_r207,_r208,_r209};_L61: @_p41 bra _L62;add.s64 _d61,_d130,1024;
-st.global.v4.u32 [_d61],{_r210,_r211,_r212,_r213};_L62: @_p42 bra _L55;add.s64 _d62,_d130,1536;st.global.v4.u32 [_d62],{_r214,_r215,_r216,_r217};bra.uni _L55;_L3: setp.eq.b32 _p89,_r2,0;
-bar.warp.sync _r41;mov.b32 _r219,0;mov.b32 _r218,_r219;@_p89 bra _L63;_L64: bar.warp.sync _r41;{ .reg .pred vote; setp.ne.u32 vote,_r218,0; vote.sync.ballot.b32 _r148,vote,_r41; }
-setp.eq.b32 _p105,_r148,0;@_p105 bra _L0;_L1: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r219,0;_L0: mov.b32 _v0,_r219;bra _end;_L63: mov.b64 _d39,%20;
-mov.u32 _r141,%%lanemask_lt; shr.u32 _r141,_r141,31;cvt.u64.u32 _d117,_r141;or.b64 _d25,_d39,_d117;and.b64 _d26,_d1,2;setp.ne.b32 _p90,_r38,1;@_p90 bra _L65;setp.ne.b64 _p98,_d26,0;@_p98 bra _L66;
-fence.acq_rel.sys;bra.uni _L67;_L65: setp.ne.b64 _p91,_d26,0;@_p91 bra _L68;fence.acq_rel.sys;bra.uni _L69;_L66: fence.acq_rel.gpu;_L67: mov.b64 _d7,_d7;mov.b64 _d8,_d8;mov.b32 _r4,_r4;
-setp.eq.b32 _p99,_r4,0;setp.eq.b64 _p100,_d26,0;or.pred _p101,_p100,_p99;@_p101 bra _L70;fence.acq_rel.sys;_L70: setp.gt.u64 _p102,_d8,4294967295;cvt.u32.u64 _r145,_d8;
-{ .reg .b32 tmp; mov.b64 {tmp,_r146},_d7; }sub.s32 _r147,_r145,_r146;setp.lt.s32 _p103,_r147,0;mov.b32 _r218,1;or.pred _p104,_p102,_p103;@_p104 bra _L64;add.s64 _d121,_d6,512;
-atom.relaxed.sys.global.add.u64 _d120,[_d5],_d25;mov.b64 _d122,0;st.relaxed.gpu.global.u64 [_d121],_d122;mov.b32 _r218,_r219;bra.uni _L64;_L68: fence.acq_rel.gpu;_L69: mov.b64 _d7,_d7;mov.b64 _d8,_d8;
-mov.b32 _r4,_r4;setp.eq.b32 _p92,_r4,0;setp.eq.b64 _p93,_d26,0;or.pred _p94,_p93,_p92;@_p94 bra _L71;fence.acq_rel.sys;_L71: setp.gt.u64 _p95,_d8,4294967295;cvt.u32.u64 _r142,_d8;
-{ .reg .b32 tmp; mov.b64 {tmp,_r143},_d7; }sub.s32 _r144,_r142,_r143;setp.lt.s32 _p96,_r144,0;mov.b32 _r218,1;or.pred _p97,_p95,_p96;@_p97 bra _L64;add.s64 _d118,_d6,512;
-st.relaxed.sys.global.u64 [_d5],_d25;mov.b64 _d119,0;st.relaxed.gpu.global.u64 [_d118],_d119;mov.b32 _r218,_r219;bra.uni _L64;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<99>;.reg .b32 _r<220>;.reg .b64 _d<136>;mov.b32 _r37,%19;setp.gt.u32 _p4,_r37,1;mov.b32 _r219,1;@_p4 bra _L0;mov.b64 _d1,%15;mov.b64 _d35,%14;mov.b64 _d34,%13;
+mov.b64 _d32,%10;mov.b64 _d31,%8;mov.b64 _d30,%7;mov.b64 _d28,%5;mov.b64 _d27,%3;mov.b64 _d26,%2;mov.b64 _d25,%1;mov.b32 _r39,%22;mov.b32 _r38,%21;mov.b64 _d36,%18;mov.b64 _d123,%12;mov.b64 _d33,%11;
+mov.b64 _d29,%6;mov.b32 _r41,1;mov.b32 _r42,-1;{ .reg .pred vote; setp.ne.u32 vote,_r41,0; vote.sync.ballot.b32 _r40,vote,_r42; }add.s64 _d2,_d25,_d29;add.s64 _d3,_d30,_d33;sub.s64 _d38,_d2,_d3;
+max.u64 _d39,_d26,_d123;sub.s64 _d40,_d39,_d123;setp.lt.u64 _p5,_d29,_d40;shr.u64 _d41,_d28,48;cvt.u32.u64 _r45,_d41;and.b32 _r46,_r45,255;setp.le.u32 _p6,_r38,_r46;max.u64 _d42,_d31,_d123;
+sub.s64 _d43,_d42,_d123;setp.lt.u64 _p7,_d33,_d43;and.pred _p8,_p5,_p7;and.pred _p9,_p8,_p6;xor.b64 _d44,_d32,_d28;and.b64 _d45,_d44,281470681743360;setp.eq.b64 _p10,_d45,0;and.pred _p11,_p10,_p9;
+setp.ge.u64 _p12,_d38,_d123;and.pred _p13,_p12,_p11;neg.s64 _d46,_d38;setp.le.u64 _p14,_d123,_d46;and.pred _p15,_p14,_p13;or.b64 _d47,_d3,_d2;or.b64 _d48,_d47,_d123;and.b32 _r1,_r39,2;
+setp.eq.b32 _p16,_r1,0;and.b64 _d49,_d48,15;setp.eq.b64 _p17,_d49,0;or.pred _p18,_p17,_p16;setp.lt.u32 _p19,_r39,8;and.pred _p20,_p19,_p18;and.pred _p21,_p20,_p15;max.u64 _d50,_d35,8;
+add.s64 _d51,_d50,-8;setp.lt.u64 _p22,_d36,_d51;and.b64 _d52,_d1,-3;and.b64 _d4,_d27,-4;or.b64 _d53,_d4,1;setp.eq.b64 _p23,_d52,_d53;add.s64 _d5,_d34,_d36;and.b64 _d54,_d5,7;setp.eq.b64 _p24,_d54,0;
+and.pred _p25,_p23,_p24;and.pred _p26,_p25,_p22;and.pred _p27,_p26,_p21;not.pred _p28,_p27;bar.warp.sync _r40;selp.b32 _r44,1,0,_p28;
+{ .reg .pred vote; setp.ne.u32 vote,_r44,0; vote.sync.ballot.b32 _r43,vote,_r40; }setp.ne.b32 _p29,_r43,0;@_p29 bra _L1;mul.wide.u32 _d55,_r38,640;add.s64 _d6,_d4,_d55;mov.u32 _r47,%%lanemask_lt;
+and.b32 _r2,_r47,_r40;setp.ne.b32 _p30,_r2,0;mov.b32 _r154,0;mov.b64 _d121,0;mov.b64 _d122,_d121;@_p30 bra _L2;add.s64 _d57,_d6,260;add.s64 _d56,_d6,384;ld.relaxed.gpu.global.u64 _d121,[_d6];
+ld.relaxed.gpu.global.u64 _d122,[_d56];ld.relaxed.gpu.global.u32 _r154,[_d57];_L2: and.b32 _r48,_r39,4;setp.ne.b32 _p31,_r48,0;@_p31 bra _L3;popc.b32 _r3,_r2;setp.ne.b32 _p32,_r1,0;@_p32 bra _L4;
+setp.ne.b32 _p41,_r40,-1;@_p41 bra _L5;bra.uni _L6;_L5: shl.b32 _r151,_r3,2;shl.b32 _r153,_r3,3;popc.b32 _r25,_r40;shl.b32 _r26,_r25,2;shl.b32 _r27,_r25,3;mul.wide.u32 _d12,_r3,16;
+mul.wide.u32 _d13,_r25,16;_L7: .pragma "nounroll";min.u64 _d14,_d123,1073741824;sub.s64 _d64,_d3,_d2;cvt.u32.u64 _r58,_d64;and.b32 _r28,_r58,15;cvt.u32.u64 _r29,_d14;cvt.u32.u64 _r59,_d2;
+neg.s32 _r60,_r59;and.b32 _r30,_r60,15;setp.lt.u32 _p42,_r30,_r28;selp.b32 _r31,16,0,_p42;or.b32 _r61,_r31,_r30;min.u32 _r32,_r61,_r29;sub.s32 _r62,_r29,_r32;neg.s32 _r63,_r58;and.b32 _r64,_r63,15;
+max.u32 _r65,_r62,_r64;sub.s32 _r66,_r65,_r64;shr.u32 _r33,_r66,4;and.b32 _r34,_r66,-16;or.b64 _d66,_d14,_d3;or.b64 _d67,_d66,_d2;cvt.u32.u64 _r35,_d67;and.b32 _r67,_r35,7;setp.eq.b32 _p43,_r67,0;
+sub.s32 _r150,_r29,_r34;@_p43 bra _L8;and.b32 _r68,_r35,3;setp.eq.b32 _p44,_r68,0;@_p44 bra _L9;setp.ge.u32 _p45,_r3,_r150;mov.b32 _r192,_r3;@_p45 bra _L10;_L11: .pragma "nounroll";
+setp.lt.u32 _p46,_r192,_r32;selp.b32 _r70,0,_r34,_p46;add.s32 _r71,_r70,_r192;cvt.u64.u32 _d70,_r71;add.s64 _d69,_d2,_d70;add.s64 _d68,_d3,_d70;ld.global.u8 _r69,[_d68];st.global.u8 [_d69],_r69;
+add.s32 _r192,_r192,_r25;setp.lt.u32 _p47,_r192,_r150;@_p47 bra _L11;bra.uni _L10;_L8: setp.ge.u32 _p51,_r153,_r150;@_p51 bra _L10;mov.b32 _r191,_r153;_L12: .pragma "nounroll";
+setp.lt.u32 _p52,_r191,_r32;selp.b32 _r75,0,_r34,_p52;add.s32 _r76,_r75,_r191;cvt.u64.u32 _d77,_r76;add.s64 _d76,_d2,_d77;add.s64 _d75,_d3,_d77;ld.global.u64 _d74,[_d75];st.global.u64 [_d76],_d74;
+add.s32 _r191,_r191,_r27;setp.lt.u32 _p53,_r191,_r150;@_p53 bra _L12;bra.uni _L10;_L9: setp.ge.u32 _p48,_r151,_r150;@_p48 bra _L10;mov.b32 _r193,_r151;_L13: .pragma "nounroll";
+setp.lt.u32 _p49,_r193,_r32;selp.b32 _r73,0,_r34,_p49;add.s32 _r74,_r73,_r193;cvt.u64.u32 _d73,_r74;add.s64 _d72,_d2,_d73;add.s64 _d71,_d3,_d73;ld.global.u32 _r72,[_d71];st.global.u32 [_d72],_r72;
+add.s32 _r193,_r193,_r26;setp.lt.u32 _p50,_r193,_r150;@_p50 bra _L13;_L10: setp.ne.b32 _p54,_r28,0;shl.b32 _r148,_r25,4;sub.s32 _r149,_r33,_r3;@_p54 bra _L14;bra.uni _L15;_L14: shl.b32 _r195,_r149,4;
+setp.gt.s32 _p55,_r195,0;@_p55 bra _L16;bra.uni _L17;_L16: cvt.u64.u32 _d65,_r32;add.s64 _d15,_d3,_d65;cvt.u32.u64 _r36,_d15;add.s32 _r77,_r31,_r30;cvt.u64.u32 _d78,_r77;min.u64 _d79,_d123,_d78;
+add.s64 _d16,_d2,_d79;add.s64 _d80,_d3,_d79;and.b64 _d17,_d80,-16;mov.b64 _d129,_d12;bra.uni _L18;_L19: add.s64 _d18,_d16,_d129;shl.b32 _r91,_r36,3;and.b32 _r87,_r91,24;
+shf.r.wrap.b32 _r86,_r205,_r204,_r87;shf.r.wrap.b32 _r88,_r204,_r203,_r87;shf.r.wrap.b32 _r89,_r203,_r202,_r87;shf.r.wrap.b32 _r90,_r202,_r201,_r87;st.global.v4.u32 [_d18],{_r86,_r88,_r89,_r90};
+sub.s32 _r195,_r195,_r148;add.s64 _d129,_d129,_d13;setp.gt.s32 _p58,_r195,0;@_p58 bra _L18;bra.uni _L17;_L18: .pragma "nounroll";add.s64 _d81,_d17,_d129;
+ld.global.v4.u32 {_r205,_r200,_r78,_r79},[_d81];add.s64 _d82,_d81,16;ld.global.v4.u32 {_r80,_r81,_r82,_r83},[_d82];and.b32 _r84,_r36,8;setp.eq.b32 _p56,_r84,0;mov.b32 _r196,_r81;mov.b32 _r197,_r80;
+mov.b32 _r198,_r79;mov.b32 _r199,_r78;@_p56 bra _L20;mov.b32 _r196,_r83;mov.b32 _r197,_r82;mov.b32 _r198,_r81;mov.b32 _r199,_r80;mov.b32 _r200,_r79;mov.b32 _r205,_r78;_L20: and.b32 _r85,_r36,4;
+setp.eq.b32 _p57,_r85,0;mov.b32 _r201,_r197;mov.b32 _r202,_r198;mov.b32 _r203,_r199;mov.b32 _r204,_r200;@_p57 bra _L19;mov.b32 _r201,_r196;mov.b32 _r202,_r197;mov.b32 _r203,_r198;mov.b32 _r204,_r199;
+mov.b32 _r205,_r200;bra.uni _L19;_L15: shl.b32 _r194,_r149,4;setp.lt.s32 _p59,_r194,1;@_p59 bra _L17;add.s32 _r92,_r31,_r30;cvt.u64.u32 _d83,_r92;min.u64 _d84,_d123,_d83;add.s64 _d128,_d12,_d84;_L21:
+.pragma "nounroll";add.s64 _d86,_d2,_d128;add.s64 _d85,_d3,_d128;ld.global.v4.u32 {_r93,_r94,_r95,_r96},[_d85];st.global.v4.u32 [_d86],{_r93,_r94,_r95,_r96};sub.s32 _r194,_r194,_r148;
+add.s64 _d128,_d128,_d13;setp.gt.s32 _p60,_r194,0;@_p60 bra _L21;_L17: sub.s64 _d123,_d123,_d14;setp.eq.b64 _p61,_d123,0;@_p61 bra _L3;add.s64 _d2,_d2,_d14;add.s64 _d3,_d3,_d14;bra.uni _L7;_L4:
+setp.ne.b32 _p33,_r40,-1;@_p33 bra _L22;bra.uni _L23;_L22: mul.wide.u32 _d22,_r3,16;sub.s64 _d135,_d123,_d22;setp.lt.s64 _p34,_d135,1;@_p34 bra _L3;popc.b32 _r49,_r40;mul.wide.u32 _d21,_r49,16;
+add.s64 _d134,_d3,_d22;add.s64 _d133,_d2,_d22;_L24: .pragma "nounroll";ld.global.v4.u32 {_r50,_r51,_r52,_r53},[_d134];st.global.v4.u32 [_d133],{_r50,_r51,_r52,_r53};add.s64 _d133,_d133,_d21;
+mov.b64 _d133,_d133;add.s64 _d134,_d134,_d21;mov.b64 _d134,_d134;sub.s64 _d135,_d135,_d21;setp.gt.s64 _p35,_d135,0;@_p35 bra _L24;bra.uni _L3;_L6: mul.wide.u32 _d7,_r3,16;_L25: .pragma "nounroll";
+min.u64 _d8,_d123,1073741824;sub.s64 _d87,_d3,_d2;cvt.u32.u64 _r97,_d87;and.b32 _r4,_r97,15;cvt.u32.u64 _r5,_d8;cvt.u32.u64 _r98,_d2;neg.s32 _r99,_r98;and.b32 _r6,_r99,15;setp.lt.u32 _p62,_r6,_r4;
+selp.b32 _r7,16,0,_p62;or.b32 _r100,_r7,_r6;min.u32 _r8,_r100,_r5;sub.s32 _r101,_r5,_r8;neg.s32 _r102,_r97;and.b32 _r103,_r102,15;max.u32 _r104,_r101,_r103;sub.s32 _r105,_r104,_r103;
+and.b32 _r10,_r105,-16;or.b64 _d89,_d8,_d3;or.b64 _d90,_d89,_d2;cvt.u32.u64 _r11,_d90;and.b32 _r106,_r11,7;setp.eq.b32 _p63,_r106,0;@_p63 bra _L26;and.b32 _r107,_r11,3;setp.eq.b32 _p64,_r107,0;
+sub.s32 _r152,_r5,_r10;@_p64 bra _L27;setp.ge.u32 _p65,_r3,_r152;mov.b32 _r156,_r3;@_p65 bra _L28;_L29: .pragma "nounroll";setp.lt.u32 _p66,_r156,_r8;selp.b32 _r109,0,_r10,_p66;
+add.s32 _r110,_r109,_r156;cvt.u64.u32 _d93,_r110;add.s64 _d92,_d2,_d93;add.s64 _d91,_d3,_d93;ld.global.u8 _r108,[_d91];st.global.u8 [_d92],_r108;add.s32 _r156,_r156,32;setp.lt.u32 _p67,_r156,_r152;
+@_p67 bra _L29;bra.uni _L28;_L26: shl.b32 _r155,_r3,3;sub.s32 _r12,_r5,_r10;setp.ge.u32 _p71,_r155,_r12;@_p71 bra _L28;_L30: .pragma "nounroll";setp.lt.u32 _p72,_r155,_r8;selp.b32 _r114,0,_r10,_p72;
+add.s32 _r115,_r114,_r155;cvt.u64.u32 _d100,_r115;add.s64 _d99,_d2,_d100;add.s64 _d98,_d3,_d100;ld.global.u64 _d97,[_d98];st.global.u64 [_d99],_d97;add.s32 _r155,_r155,256;setp.lt.u32 _p73,_r155,_r12;
+@_p73 bra _L30;bra.uni _L28;_L27: shl.b32 _r157,_r3,2;setp.ge.u32 _p68,_r157,_r152;@_p68 bra _L28;_L31: .pragma "nounroll";setp.lt.u32 _p69,_r157,_r8;selp.b32 _r112,0,_r10,_p69;
+add.s32 _r113,_r112,_r157;cvt.u64.u32 _d96,_r113;add.s64 _d95,_d2,_d96;add.s64 _d94,_d3,_d96;ld.global.u32 _r111,[_d94];st.global.u32 [_d95],_r111;add.s32 _r157,_r157,128;setp.lt.u32 _p70,_r157,_r152;
+@_p70 bra _L31;_L28: shr.u32 _r9,_r105,4;setp.ne.b32 _p74,_r4,0;@_p74 bra _L32;bra.uni _L33;_L32: sub.s32 _r116,_r9,_r3;shl.b32 _r171,_r116,4;setp.gt.s32 _p75,_r171,0;@_p75 bra _L34;bra.uni _L35;_L34:
+cvt.u64.u32 _d88,_r8;add.s64 _d9,_d3,_d88;cvt.u32.u64 _r14,_d9;add.s32 _r117,_r7,_r6;cvt.u64.u32 _d101,_r117;min.u64 _d102,_d123,_d101;add.s64 _d127,_d2,_d102;add.s64 _d103,_d3,_d102;
+and.b64 _d126,_d103,-16;bra.uni _L36;_L37: add.s64 _d108,_d11,512;shf.r.wrap.b32 _r130,_r180,_r179,_r128;shf.r.wrap.b32 _r131,_r179,_r178,_r128;shf.r.wrap.b32 _r132,_r178,_r177,_r128;
+shf.r.wrap.b32 _r133,_r177,_r176,_r128;st.global.v4.u32 [_d108],{_r130,_r131,_r132,_r133};_L38: add.s32 _r15,_r171,-1024;add.s64 _d127,_d127,1024;add.s64 _d126,_d126,1024;setp.gt.u32 _p79,_r171,1024;
+mov.b32 _r171,_r15;@_p79 bra _L36;bra.uni _L35;_L36: .pragma "nounroll";add.s64 _d104,_d7,_d126;ld.global.v4.u32 {_r190,_r185,_r118,_r119},[_d104];add.s64 _d105,_d104,16;
+ld.global.v4.u32 {_r120,_r121,_r122,_r123},[_d105];setp.gt.u32 _p76,_r171,512;mov.b32 _r180,0;mov.b32 _r17,_r180;mov.b32 _r18,_r180;mov.b32 _r19,_r180;mov.b32 _r20,_r180;mov.b32 _r21,_r180;
+mov.b32 _r22,_r180;mov.b32 _r23,_r180;@_p76 bra _L39;bra.uni _L40;_L39: add.s64 _d106,_d104,512;ld.global.v4.u32 {_r180,_r17,_r18,_r19},[_d106];add.s64 _d107,_d104,528;
+ld.global.v4.u32 {_r20,_r21,_r22,_r23},[_d107];_L40: and.b32 _r24,_r14,8;setp.eq.b32 _p77,_r24,0;mov.b32 _r181,_r121;mov.b32 _r182,_r120;mov.b32 _r183,_r119;mov.b32 _r184,_r118;@_p77 bra _L41;
+mov.b32 _r181,_r123;mov.b32 _r182,_r122;mov.b32 _r183,_r121;mov.b32 _r184,_r120;mov.b32 _r185,_r119;mov.b32 _r190,_r118;_L41: and.b32 _r16,_r14,4;setp.eq.b32 _p78,_r16,0;mov.b32 _r186,_r182;
+mov.b32 _r187,_r183;mov.b32 _r188,_r184;mov.b32 _r189,_r185;@_p78 bra _L42;mov.b32 _r186,_r181;mov.b32 _r187,_r182;mov.b32 _r188,_r183;mov.b32 _r189,_r184;mov.b32 _r190,_r185;_L42:
+add.s64 _d11,_d7,_d127;shl.b32 _r129,_r14,3;and.b32 _r128,_r129,24;shf.r.wrap.b32 _r124,_r190,_r189,_r128;shf.r.wrap.b32 _r125,_r189,_r188,_r128;shf.r.wrap.b32 _r126,_r188,_r187,_r128;
+shf.r.wrap.b32 _r127,_r187,_r186,_r128;st.global.v4.u32 [_d11],{_r124,_r125,_r126,_r127};@_p76 bra _L43;bra.uni _L38;_L43: mov.b32 _r172,_r21;mov.b32 _r173,_r20;mov.b32 _r174,_r19;mov.b32 _r175,_r18;
+@_p77 bra _L44;mov.b32 _r172,_r23;mov.b32 _r173,_r22;mov.b32 _r174,_r21;mov.b32 _r175,_r20;mov.b32 _r17,_r19;mov.b32 _r180,_r18;_L44: mov.b32 _r176,_r173;mov.b32 _r177,_r174;mov.b32 _r178,_r175;
+mov.b32 _r179,_r17;@_p78 bra _L37;mov.b32 _r176,_r172;mov.b32 _r177,_r173;mov.b32 _r178,_r174;mov.b32 _r179,_r175;mov.b32 _r180,_r17;bra.uni _L37;_L33: sub.s32 _r134,_r9,_r3;shl.b32 _r158,_r134,4;
+setp.lt.s32 _p80,_r158,1;@_p80 bra _L35;add.s32 _r135,_r7,_r6;cvt.u64.u32 _d109,_r135;min.u64 _d110,_d123,_d109;add.s64 _d125,_d2,_d110;add.s64 _d124,_d3,_d110;bra.uni _L45;_L46:
+add.s32 _r13,_r158,-2048;add.s64 _d125,_d125,2048;add.s64 _d124,_d124,2048;setp.gt.u32 _p84,_r158,2048;mov.b32 _r158,_r13;@_p84 bra _L45;bra.uni _L35;_L45: .pragma "nounroll";add.s64 _d111,_d7,_d124;
+ld.global.v4.u32 {_r136,_r137,_r138,_r139},[_d111];setp.gt.u32 _p81,_r158,512;mov.b32 _r163,0;mov.b32 _r159,_r163;mov.b32 _r160,_r163;mov.b32 _r161,_r163;mov.b32 _r162,_r163;@_p81 bra _L47;
+bra.uni _L48;_L47: add.s64 _d112,_d111,512;ld.global.v4.u32 {_r159,_r160,_r161,_r162},[_d112];_L48: setp.lt.u32 _p82,_r158,1025;mov.b32 _r164,_r163;mov.b32 _r165,_r163;mov.b32 _r166,_r163;
+@_p82 bra _L49;add.s64 _d113,_d111,1024;ld.global.v4.u32 {_r163,_r164,_r165,_r166},[_d113];_L49: setp.lt.u32 _p83,_r158,1537;mov.b32 _r167,0;mov.b32 _r168,_r167;mov.b32 _r169,_r167;
+mov.b32 _r170,_r167;@_p83 bra _L50;add.s64 _d114,_d111,1536;ld.global.v4.u32 {_r167,_r168,_r169,_r170},[_d114];_L50: add.s64 _d10,_d7,_d125;st.global.v4.u32 [_d10],{_r136,_r137,_r138,_r139};
+@_p81 bra _L51;bra.uni _L52;_L51: add.s64 _d115,_d10,512;st.global.v4.u32 [_d115],{_r159,_r160,_r161,_r162};_L52: @_p82 bra _L53;add.s64 _d116,_d10,1024;
+st.global.v4.u32 [_d116],{_r163,_r164,_r165,_r166};_L53: @_p83 bra _L46;add.s64 _d117,_d10,1536;st.global.v4.u32 [_d117],{_r167,_r168,_r169,_r170};bra.uni _L46;_L35: sub.s64 _d123,_d123,_d8;
+setp.eq.b64 _p85,_d123,0;@_p85 bra _L3;add.s64 _d2,_d2,_d8;add.s64 _d3,_d3,_d8;bra.uni _L25;_L23: mul.wide.u32 _d19,_r3,16;sub.s64 _d132,_d123,_d19;setp.lt.s64 _p36,_d132,1;@_p36 bra _L3;
+add.s64 _d131,_d3,_d19;add.s64 _d130,_d2,_d19;bra.uni _L54;_L55: add.s64 _d130,_d130,2048;mov.b64 _d130,_d130;add.s64 _d131,_d131,2048;mov.b64 _d131,_d131;add.s64 _d20,_d132,-2048;
+setp.gt.u64 _p40,_d132,2048;mov.b64 _d132,_d20;@_p40 bra _L54;bra.uni _L3;_L54: .pragma "nounroll";ld.global.v4.u32 {_r54,_r55,_r56,_r57},[_d131];setp.gt.u64 _p37,_d132,512;mov.b32 _r210,0;
+mov.b32 _r206,_r210;mov.b32 _r207,_r210;mov.b32 _r208,_r210;mov.b32 _r209,_r210;@_p37 bra _L56;bra.uni _L57;_L56: add.s64 _d58,_d131,512;ld.global.v4.u32 {_r206,_r207,_r208,_r209},[_d58];_L57:
+setp.lt.u64 _p38,_d132,1025;mov.b32 _r211,_r210;mov.b32 _r212,_r210;mov.b32 _r213,_r210;@_p38 bra _L58;add.s64 _d59,_d131,1024;ld.global.v4.u32 {_r210,_r211,_r212,_r213},[_d59];_L58:
+setp.lt.u64 _p39,_d132,1537;mov.b32 _r214,0;mov.b32 _r215,_r214;mov.b32 _r216,_r214;mov.b32 _r217,_r214;@_p39 bra _L59;add.s64 _d60,_d131,1536;ld.global.v4.u32 {_r214,_r215,_r216,_r217},[_d60];_L59:
+st.global.v4.u32 [_d130],{_r54,_r55,_r56,_r57};@_p37 bra _L60;bra.uni _L61;_L60: add.s64 _d61,_d130,512;st.global.v4.u32 [_d61],{_r206,_r207,_r208,_r209};_L61: @_p38 bra _L62;add.s64 _d62,_d130,1024;
+st.global.v4.u32 [_d62],{_r210,_r211,_r212,_r213};_L62: @_p39 bra _L55;add.s64 _d63,_d130,1536;st.global.v4.u32 [_d63],{_r214,_r215,_r216,_r217};bra.uni _L55;_L3: setp.eq.b32 _p86,_r2,0;
+bar.warp.sync _r40;mov.b32 _r219,0;mov.b32 _r218,_r219;@_p86 bra _L63;bra.uni _L64;_L63: mov.b64 _d37,%20;mov.u32 _r140,%%lanemask_lt; shr.u32 _r140,_r140,31;cvt.u64.u32 _d118,_r140;
+or.b64 _d23,_d5,_d118;and.b64 _d24,_d1,2;setp.ne.b64 _p87,_d24,0;@_p87 bra _L65;fence.acq_rel.sys;bra.uni _L66;_L65: fence.acq_rel.gpu;_L66: setp.eq.b64 _p88,_d24,0;mov.b64 _d121,_d121;
+mov.b64 _d122,_d122;mov.b32 _r154,_r154;setp.eq.b32 _p89,_r154,0;setp.eq.b32 _p3,_r37,0;setp.ne.b32 _p90,_r37,0;or.pred _p1,_p88,_p89;setp.lt.u64 _p91,_d122,4294967296;cvt.u32.u64 _r143,_d122;
+{ .reg .b32 tmp; mov.b64 {tmp,_r144},_d121; }sub.s32 _r145,_r143,_r144;setp.gt.s32 _p92,_r145,-1;and.pred _p2,_p91,_p92;and.pred _p93,_p1,_p2;and.pred _p94,_p90,_p93;selp.b32 _r141,1,0,_p94;
+and.pred _p95,_p93,_p3;selp.b32 _r142,1,0,_p95;{ .reg .pred add,set; setp.ne.u32 add,_r141,0; setp.ne.u32 set,_r142,0;
+@add red.relaxed.sys.global.add.u64 [_d23],_d37; @set st.relaxed.sys.global.u64 [_d23],_d37; }not.pred _p96,_p2;@_p96 bra _L67;not.pred _p97,_p1;@_p97 bra _L68;bra.uni _L69;_L68:
+selp.b32 _r146,1,0,_p3;fence.acq_rel.sys;{ .reg .pred add,set; setp.ne.u32 add,_r37,0; setp.ne.u32 set,_r146,0;
+@add red.relaxed.sys.global.add.u64 [_d23],_d37; @set st.relaxed.sys.global.u64 [_d23],_d37; }_L69: add.s64 _d119,_d6,512;mov.b64 _d120,0;st.relaxed.gpu.global.u64 [_d119],_d120;_L67:
+selp.b32 _r218,1,0,_p96;_L64: bar.warp.sync _r40;{ .reg .pred vote; setp.ne.u32 vote,_r218,0; vote.sync.ballot.b32 _r147,vote,_r40; }setp.eq.b32 _p98,_r147,0;@_p98 bra _L0;_L1:
+mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r219,0;_L0: mov.b32 _v0,_r219;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"(peal_detail::word(signal, 4)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_put_signal_warp(dst.handle, dst_offset, src.handle, src_offset, bytes, signal.handle, signal_offset, op, value, channel, flags);
     return (peal_status_t)result_;
 }
@@ -6817,86 +6822,79 @@ st.relaxed.sys.global.u64 [_d5],_d25;mov.b64 _d119,0;st.relaxed.gpu.global.u64 [
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_signal_block_view(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<93>;.reg .b32 _r<189>;.reg .b64 _d<114>;mov.b32 _r34,%19;setp.gt.u32 _p1,_r34,1;mov.b32 _r188,1;@_p1 bra _L0;mov.b32 _r36,%22;mov.b32 _r35,%21;mov.b64 _d33,%18;
-mov.b64 _d96,%12;mov.b64 _d32,%11;mov.b64 _d31,%6;mov.b64 _d1,%1;mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;mov.b64 _d5,%7;mov.b64 _d6,%8;mov.b64 _d7,%10;mov.b64 _d8,%13;mov.b64 _d9,%14;
-mov.b64 _d10,%15;mov.u32 _r37,%23;setp.ne.b32 _p2,_r37,0;mov.u32 _r38,%%ntid.x;mov.u32 _r39,%%ntid.y;mov.u32 _r40,%%tid.z;mov.u32 _r41,%%tid.y;mad.lo.s32 _r44,_r40,_r39,_r41;mov.u32 _r42,%%tid.x;
-mad.lo.s32 _r1,_r44,_r38,_r42;mul.lo.s32 _r45,_r39,_r38;mov.u32 _r43,%%ntid.z;mul.lo.s32 _r2,_r45,_r43;@_p2 bra _L1;bra.uni _L2;_L1: and.b32 _r46,_r1,-128;sub.s32 _r47,_r2,_r46;min.u32 _r136,_r47,128;
-and.b32 _r48,_r136,31;setp.eq.b32 _p3,_r48,0;and.b32 _r49,_r136,224;add.s32 _r50,_r49,32;selp.b32 _r138,_r136,_r50,_p3;shr.u32 _r51,_r1,7;sub.s32 _r137,15,_r51;and.b32 _r135,_r1,127;bra.uni _L3;_L2:
-mov.b32 _r53,1;mov.b32 _r137,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r53,0; setp.ne.u32 part,_r137,0;@part barrier.red.popc.u32 _r52,_r137,_r137,vote; @!part barrier.red.popc.u32 _r52,0,vote; }
-setp.eq.b32 _p4,_r52,_r2;mov.b32 _r135,_r1;mov.b32 _r136,_r2;mov.b32 _r138,_r137;@_p4 bra _L3;mov.b32 _r136,_r52;mov.b32 _r55,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r53,0; vote.sync.ballot.b32 _r54,vote,_r55; }mov.u32 _r56,%%lanemask_lt;and.b32 _r57,_r56,_r54;popc.b32 _r135,_r57;setp.eq.b32 _p5,_r2,0;mov.b32 _r138,_r137;
-@_p5 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r137,0;mov.b32 _r133,_r137;mov.b32 _r134,_r137;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r134;selp.b32 _r59,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r59,0; setp.ne.u32 part,_r137,0;@part barrier.red.popc.u32 _r58,_r137,_r137,vote; @!part barrier.red.popc.u32 _r58,0,vote; }setp.lt.u32 _p7,_r134,_r3;
-selp.b32 _r60,_r58,0,_p7;add.s32 _r135,_r60,_r135;add.s32 _r134,_r134,1;add.s32 _r133,_r133,32;setp.lt.u32 _p8,_r133,_r2;mov.b32 _r138,_r137;@_p8 bra _L4;_L3: add.s64 _d98,_d1,_d31;
-add.s64 _d97,_d5,_d32;or.b64 _d35,_d97,_d98;sub.s64 _d36,_d98,_d97;setp.gt.u64 _p9,_d2,_d31;sub.s64 _d37,_d2,_d31;setp.lt.u64 _p10,_d96,_d37;and.pred _p11,_p9,_p10;shr.u64 _d38,_d4,48;
-cvt.u32.u64 _r63,_d38;and.b32 _r64,_r63,255;setp.le.u32 _p12,_r35,_r64;and.pred _p13,_p11,_p12;setp.gt.u64 _p14,_d6,_d32;sub.s64 _d39,_d6,_d32;setp.lt.u64 _p15,_d96,_d39;and.pred _p16,_p14,_p15;
-and.pred _p17,_p16,_p13;xor.b64 _d40,_d7,_d4;and.b64 _d41,_d40,281470681743360;setp.eq.b64 _p18,_d41,0;and.pred _p19,_p18,_p17;setp.ge.u64 _p20,_d36,_d96;and.pred _p21,_p20,_p19;neg.s64 _d42,_d36;
-setp.le.u64 _p22,_d96,_d42;and.pred _p23,_p22,_p21;or.b64 _d43,_d35,_d96;and.b32 _r4,_r36,2;setp.eq.b32 _p24,_r4,0;and.b64 _d44,_d43,15;setp.eq.b64 _p25,_d44,0;or.pred _p26,_p25,_p24;
-setp.lt.u32 _p27,_r36,8;and.pred _p28,_p27,_p26;and.pred _p29,_p28,_p23;setp.gt.u64 _p30,_d9,_d33;sub.s64 _d45,_d9,_d33;setp.gt.u64 _p31,_d45,8;and.pred _p32,_p30,_p31;and.b64 _d46,_d10,-3;
-and.b64 _d11,_d3,-4;or.b64 _d47,_d11,1;setp.eq.b64 _p33,_d46,_d47;and.pred _p34,_p33,_p32;add.s64 _d12,_d8,_d33;and.b64 _d48,_d12,7;setp.eq.b64 _p35,_d48,0;and.pred _p36,_p35,_p34;
-and.pred _p37,_p36,_p29;not.pred _p38,_p37;selp.b32 _r62,1,0,_p38;{ .reg .pred vote,part; setp.ne.u32 vote,_r62,0; setp.ne.u32 part,_r138,0;
-@part barrier.red.popc.u32 _r61,_r137,_r138,vote; @!part barrier.red.popc.u32 _r61,0,vote; }setp.ne.b32 _p39,_r61,0;@_p39 bra _L5;mul.wide.u32 _d49,_r35,640;add.s64 _d13,_d11,_d49;
-setp.ne.b32 _p40,_r135,0;mov.b32 _r5,0;mov.b64 _d14,0;mov.b64 _d15,_d14;@_p40 bra _L6;add.s64 _d51,_d13,260;add.s64 _d50,_d13,384;ld.relaxed.gpu.global.u64 _d14,[_d13];
-ld.relaxed.gpu.global.u64 _d15,[_d50];ld.relaxed.gpu.global.u32 _r5,[_d51];_L6: and.b32 _r65,_r36,4;setp.ne.b32 _p41,_r65,0;@_p41 bra _L7;setp.ne.b32 _p42,_r4,0;shl.b32 _r128,_r136,5;
-mul.lo.s32 _r131,_r136,48;@_p42 bra _L8;shl.b32 _r6,_r135,2;shl.b32 _r7,_r136,2;shl.b32 _r8,_r135,3;shl.b32 _r9,_r136,3;shl.b32 _r72,_r135,4;cvt.u64.u32 _d16,_r72;shl.b32 _r73,_r136,4;
-cvt.u64.u32 _d17,_r73;mul.wide.u32 _d18,_r73,2;neg.s32 _r10,_r73;mul.wide.u32 _d19,_r73,4;mul.wide.u32 _d20,_r73,3;shl.b32 _r11,_r136,6;mul.lo.s32 _r12,_r136,-48;neg.s32 _r13,_r128;_L9:
-.pragma "nounroll";min.u64 _d21,_d96,1073741824;sub.s64 _d59,_d97,_d98;cvt.u32.u64 _r74,_d59;and.b32 _r14,_r74,15;cvt.u32.u64 _r15,_d21;cvt.u32.u64 _r75,_d98;neg.s32 _r76,_r75;and.b32 _r16,_r76,15;
-setp.lt.u32 _p48,_r16,_r14;selp.b32 _r17,16,0,_p48;or.b32 _r77,_r17,_r16;min.u32 _r18,_r77,_r15;sub.s32 _r78,_r15,_r18;neg.s32 _r79,_r74;and.b32 _r80,_r79,15;max.u32 _r81,_r78,_r80;
-sub.s32 _r82,_r81,_r80;and.b32 _r20,_r82,-16;or.b64 _d61,_d21,_d97;or.b64 _d62,_d61,_d98;cvt.u32.u64 _r21,_d62;and.b32 _r83,_r21,7;setp.eq.b32 _p49,_r83,0;sub.s32 _r132,_r15,_r20;@_p49 bra _L10;
-and.b32 _r84,_r21,3;setp.eq.b32 _p50,_r84,0;@_p50 bra _L11;setp.ge.u32 _p51,_r135,_r132;mov.b32 _r140,_r135;@_p51 bra _L12;_L13: .pragma "nounroll";setp.lt.u32 _p52,_r140,_r18;
-selp.b32 _r86,0,_r20,_p52;add.s32 _r87,_r86,_r140;cvt.u64.u32 _d65,_r87;add.s64 _d64,_d98,_d65;add.s64 _d63,_d97,_d65;ld.global.u8 _r85,[_d63];st.global.u8 [_d64],_r85;add.s32 _r140,_r140,_r136;
-setp.lt.u32 _p53,_r140,_r132;@_p53 bra _L13;bra.uni _L12;_L10: setp.ge.u32 _p57,_r8,_r132;@_p57 bra _L12;mov.b32 _r139,_r8;_L14: .pragma "nounroll";setp.lt.u32 _p58,_r139,_r18;
-selp.b32 _r91,0,_r20,_p58;add.s32 _r92,_r91,_r139;cvt.u64.u32 _d72,_r92;add.s64 _d71,_d98,_d72;add.s64 _d70,_d97,_d72;ld.global.u64 _d69,[_d70];st.global.u64 [_d71],_d69;add.s32 _r139,_r139,_r9;
-setp.lt.u32 _p59,_r139,_r132;@_p59 bra _L14;bra.uni _L12;_L11: setp.ge.u32 _p54,_r6,_r132;@_p54 bra _L12;mov.b32 _r141,_r6;_L15: .pragma "nounroll";setp.lt.u32 _p55,_r141,_r18;
-selp.b32 _r89,0,_r20,_p55;add.s32 _r90,_r89,_r141;cvt.u64.u32 _d68,_r90;add.s64 _d67,_d98,_d68;add.s64 _d66,_d97,_d68;ld.global.u32 _r88,[_d66];st.global.u32 [_d67],_r88;add.s32 _r141,_r141,_r7;
-setp.lt.u32 _p56,_r141,_r132;@_p56 bra _L15;_L12: shr.u32 _r19,_r82,4;setp.ne.b32 _p60,_r14,0;sub.s32 _r129,_r19,_r135;cvt.u32.u64 _r130,_d17;@_p60 bra _L16;bra.uni _L17;_L16: shl.b32 _r155,_r129,4;
-setp.gt.s32 _p61,_r155,0;@_p61 bra _L18;bra.uni _L19;_L18: cvt.u64.u32 _d60,_r18;add.s64 _d22,_d97,_d60;cvt.u32.u64 _r22,_d22;add.s32 _r93,_r17,_r16;cvt.u64.u32 _d73,_r93;min.u64 _d74,_d96,_d73;
-add.s64 _d110,_d98,_d74;add.s64 _d109,_d110,_d17;add.s64 _d75,_d97,_d74;and.b64 _d108,_d75,-16;add.s64 _d107,_d17,_d108;bra.uni _L20;_L21: add.s64 _d80,_d16,_d109;
-shf.r.wrap.b32 _r107,_r164,_r163,_r104;shf.r.wrap.b32 _r108,_r163,_r162,_r104;shf.r.wrap.b32 _r109,_r162,_r161,_r104;shf.r.wrap.b32 _r110,_r161,_r160,_r104;
-st.global.v4.u32 [_d80],{_r107,_r108,_r109,_r110};_L22: add.s64 _d110,_d110,_d18;add.s64 _d109,_d109,_d18;add.s64 _d108,_d108,_d18;add.s64 _d107,_d107,_d18;sub.s32 _r155,_r155,_r128;
-setp.gt.s32 _p66,_r155,0;@_p66 bra _L20;bra.uni _L19;_L20: .pragma "nounroll";add.s64 _d76,_d16,_d108;ld.global.v4.u32 {_r174,_r169,_r94,_r95},[_d76];add.s64 _d77,_d76,16;
-ld.global.v4.u32 {_r96,_r97,_r98,_r99},[_d77];setp.gt.s32 _p62,_r155,_r130;mov.b32 _r24,0;mov.b32 _r25,_r24;mov.b32 _r26,_r24;mov.b32 _r27,_r24;mov.b32 _r28,_r24;mov.b32 _r29,_r24;mov.b32 _r30,_r24;
-mov.b32 _r164,_r24;@_p62 bra _L23;bra.uni _L24;_L23: add.s64 _d78,_d16,_d107;ld.global.v4.u32 {_r164,_r30,_r29,_r28},[_d78];add.s64 _d79,_d78,16;ld.global.v4.u32 {_r27,_r26,_r25,_r24},[_d79];_L24:
-and.b32 _r31,_r22,8;setp.eq.b32 _p63,_r31,0;mov.b32 _r165,_r97;mov.b32 _r166,_r96;mov.b32 _r167,_r95;mov.b32 _r168,_r94;@_p63 bra _L25;mov.b32 _r165,_r99;mov.b32 _r166,_r98;mov.b32 _r167,_r97;
-mov.b32 _r168,_r96;mov.b32 _r169,_r95;mov.b32 _r174,_r94;_L25: and.b32 _r23,_r22,4;setp.eq.b32 _p64,_r23,0;mov.b32 _r170,_r166;mov.b32 _r171,_r167;mov.b32 _r172,_r168;mov.b32 _r173,_r169;
-@_p64 bra _L26;mov.b32 _r170,_r165;mov.b32 _r171,_r166;mov.b32 _r172,_r167;mov.b32 _r173,_r168;mov.b32 _r174,_r169;_L26: add.s64 _d24,_d16,_d110;shl.b32 _r105,_r22,3;and.b32 _r104,_r105,24;
-shf.r.wrap.b32 _r100,_r174,_r173,_r104;shf.r.wrap.b32 _r101,_r173,_r172,_r104;shf.r.wrap.b32 _r102,_r172,_r171,_r104;shf.r.wrap.b32 _r103,_r171,_r170,_r104;
-st.global.v4.u32 [_d24],{_r100,_r101,_r102,_r103};add.s32 _r106,_r10,_r155;setp.gt.s32 _p65,_r106,0;@_p65 bra _L27;bra.uni _L22;_L27: mov.b32 _r156,_r26;mov.b32 _r157,_r27;mov.b32 _r158,_r28;
-mov.b32 _r159,_r29;@_p63 bra _L28;mov.b32 _r156,_r24;mov.b32 _r157,_r25;mov.b32 _r158,_r26;mov.b32 _r159,_r27;mov.b32 _r30,_r28;mov.b32 _r164,_r29;_L28: mov.b32 _r160,_r157;mov.b32 _r161,_r158;
-mov.b32 _r162,_r159;mov.b32 _r163,_r30;@_p64 bra _L21;mov.b32 _r160,_r156;mov.b32 _r161,_r157;mov.b32 _r162,_r158;mov.b32 _r163,_r159;mov.b32 _r164,_r30;bra.uni _L21;_L17: shl.b32 _r142,_r129,4;
-setp.lt.s32 _p67,_r142,1;@_p67 bra _L19;add.s32 _r111,_r17,_r16;cvt.u64.u32 _d81,_r111;min.u64 _d82,_d96,_d81;add.s64 _d106,_d98,_d82;add.s64 _d105,_d106,_d20;add.s64 _d104,_d106,_d18;
-add.s64 _d103,_d106,_d17;add.s64 _d102,_d97,_d82;add.s64 _d101,_d102,_d20;add.s64 _d100,_d102,_d18;add.s64 _d99,_d102,_d17;bra.uni _L29;_L30: add.s64 _d106,_d106,_d19;add.s64 _d105,_d105,_d19;
-add.s64 _d104,_d104,_d19;add.s64 _d103,_d103,_d19;add.s64 _d102,_d102,_d19;add.s64 _d101,_d101,_d19;add.s64 _d100,_d100,_d19;add.s64 _d99,_d99,_d19;sub.s32 _r142,_r142,_r11;setp.gt.s32 _p74,_r142,0;
-@_p74 bra _L29;bra.uni _L19;_L29: .pragma "nounroll";add.s64 _d83,_d16,_d102;ld.global.v4.u32 {_r112,_r113,_r114,_r115},[_d83];setp.gt.s32 _p68,_r142,_r130;mov.b32 _r147,0;mov.b32 _r143,_r147;
-mov.b32 _r144,_r147;mov.b32 _r145,_r147;mov.b32 _r146,_r147;@_p68 bra _L31;bra.uni _L32;_L31: add.s64 _d84,_d16,_d99;ld.global.v4.u32 {_r143,_r144,_r145,_r146},[_d84];_L32:
-setp.le.s32 _p69,_r142,_r128;mov.b32 _r148,_r147;mov.b32 _r149,_r147;mov.b32 _r150,_r147;@_p69 bra _L33;add.s64 _d85,_d16,_d100;ld.global.v4.u32 {_r147,_r148,_r149,_r150},[_d85];_L33:
-setp.le.s32 _p70,_r142,_r131;mov.b32 _r151,0;mov.b32 _r152,_r151;mov.b32 _r153,_r151;mov.b32 _r154,_r151;@_p70 bra _L34;add.s64 _d86,_d16,_d101;ld.global.v4.u32 {_r151,_r152,_r153,_r154},[_d86];_L34:
-add.s64 _d23,_d16,_d106;st.global.v4.u32 [_d23],{_r112,_r113,_r114,_r115};add.s32 _r116,_r10,_r142;setp.gt.s32 _p71,_r116,0;@_p71 bra _L35;bra.uni _L36;_L35: add.s64 _d87,_d16,_d103;
-st.global.v4.u32 [_d87],{_r143,_r144,_r145,_r146};_L36: add.s32 _r117,_r13,_r142;setp.lt.s32 _p72,_r117,1;@_p72 bra _L37;add.s64 _d88,_d16,_d104;st.global.v4.u32 [_d88],{_r147,_r148,_r149,_r150};_L37:
-add.s32 _r118,_r12,_r142;setp.lt.s32 _p73,_r118,1;@_p73 bra _L30;add.s64 _d89,_d16,_d105;st.global.v4.u32 [_d89],{_r151,_r152,_r153,_r154};bra.uni _L30;_L19: sub.s64 _d96,_d96,_d21;
-setp.eq.b64 _p75,_d96,0;@_p75 bra _L7;add.s64 _d98,_d98,_d21;add.s64 _d97,_d97,_d21;bra.uni _L9;_L8: shl.b32 _r67,_r135,4;cvt.u64.u32 _d26,_r67;sub.s64 _d113,_d96,_d26;setp.lt.s64 _p43,_d113,1;
-@_p43 bra _L7;shl.b32 _r66,_r136,4;cvt.u64.u32 _d25,_r66;add.s64 _d112,_d97,_d26;add.s64 _d111,_d98,_d26;shl.b64 _d27,_d25,2;bra.uni _L38;_L39: add.s64 _d111,_d58,_d25;mov.b64 _d111,_d111;
-add.s64 _d112,_d112,_d27;mov.b64 _d112,_d112;sub.s64 _d113,_d113,_d27;setp.gt.s64 _p47,_d113,0;@_p47 bra _L38;bra.uni _L7;_L38: .pragma "nounroll";cvt.u32.u64 _r32,_d25;min.u64 _d52,_d113,1073741824;
-cvt.u32.u64 _r33,_d52;ld.global.v4.u32 {_r68,_r69,_r70,_r71},[_d112];setp.lt.u32 _p44,_r32,_r33;mov.b32 _r179,0;mov.b32 _r175,_r179;mov.b32 _r176,_r179;mov.b32 _r177,_r179;mov.b32 _r178,_r179;
-@_p44 bra _L40;bra.uni _L41;_L40: add.s64 _d53,_d112,_d25;ld.global.v4.u32 {_r175,_r176,_r177,_r178},[_d53];_L41: setp.ge.u32 _p45,_r128,_r33;mov.b32 _r180,_r179;mov.b32 _r181,_r179;
-mov.b32 _r182,_r179;@_p45 bra _L42;shl.b64 _d55,_d25,1;add.s64 _d54,_d55,_d112;ld.global.v4.u32 {_r179,_r180,_r181,_r182},[_d54];_L42: setp.ge.u32 _p46,_r131,_r33;mov.b32 _r183,0;mov.b32 _r184,_r183;
-mov.b32 _r185,_r183;mov.b32 _r186,_r183;@_p46 bra _L43;mad.lo.s64 _d56,_d25,3,_d112;ld.global.v4.u32 {_r183,_r184,_r185,_r186},[_d56];_L43: st.global.v4.u32 [_d111],{_r68,_r69,_r70,_r71};
-add.s64 _d28,_d111,_d25;@_p44 bra _L44;bra.uni _L45;_L44: st.global.v4.u32 [_d28],{_r175,_r176,_r177,_r178};_L45: add.s64 _d57,_d28,_d25;@_p45 bra _L46;
-st.global.v4.u32 [_d57],{_r179,_r180,_r181,_r182};_L46: add.s64 _d58,_d57,_d25;@_p46 bra _L39;st.global.v4.u32 [_d58],{_r183,_r184,_r185,_r186};bra.uni _L39;_L7: setp.eq.b32 _p76,_r135,0;
-mov.b32 _r188,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r188,0; setp.ne.u32 part,_r138,0;@part barrier.red.popc.u32 _r119,_r137,_r138,vote; @!part barrier.red.popc.u32 _r119,0,vote; }
-mov.b32 _r187,_r188;@_p76 bra _L47;_L48: { .reg .pred vote,part; setp.ne.u32 vote,_r187,0; setp.ne.u32 part,_r138,0;
-@part barrier.red.popc.u32 _r127,_r137,_r138,vote; @!part barrier.red.popc.u32 _r127,0,vote; }setp.eq.b32 _p92,_r127,0;@_p92 bra _L0;_L5: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r188,0;_L0:
-mov.b32 _v0,_r188;bra _end;_L47: mov.b64 _d34,%20;mov.u32 _r120,%%lanemask_lt; shr.u32 _r120,_r120,31;cvt.u64.u32 _d90,_r120;or.b64 _d29,_d34,_d90;and.b64 _d30,_d10,2;setp.ne.b32 _p77,_r34,1;
-@_p77 bra _L49;setp.ne.b64 _p85,_d30,0;@_p85 bra _L50;fence.acq_rel.sys;bra.uni _L51;_L49: setp.ne.b64 _p78,_d30,0;@_p78 bra _L52;fence.acq_rel.sys;bra.uni _L53;_L50: fence.acq_rel.gpu;_L51:
-mov.b64 _d14,_d14;mov.b64 _d15,_d15;mov.b32 _r5,_r5;setp.eq.b32 _p86,_r5,0;setp.eq.b64 _p87,_d30,0;or.pred _p88,_p87,_p86;@_p88 bra _L54;fence.acq_rel.sys;_L54: setp.gt.u64 _p89,_d15,4294967295;
-cvt.u32.u64 _r124,_d15;{ .reg .b32 tmp; mov.b64 {tmp,_r125},_d14; }sub.s32 _r126,_r124,_r125;setp.lt.s32 _p90,_r126,0;mov.b32 _r187,1;or.pred _p91,_p89,_p90;@_p91 bra _L48;add.s64 _d94,_d13,512;
-atom.relaxed.sys.global.add.u64 _d93,[_d12],_d29;mov.b64 _d95,0;st.relaxed.gpu.global.u64 [_d94],_d95;mov.b32 _r187,_r188;bra.uni _L48;_L52: fence.acq_rel.gpu;_L53: mov.b64 _d14,_d14;
-mov.b64 _d15,_d15;mov.b32 _r5,_r5;setp.eq.b32 _p79,_r5,0;setp.eq.b64 _p80,_d30,0;or.pred _p81,_p80,_p79;@_p81 bra _L55;fence.acq_rel.sys;_L55: setp.gt.u64 _p82,_d15,4294967295;cvt.u32.u64 _r121,_d15;
-{ .reg .b32 tmp; mov.b64 {tmp,_r122},_d14; }sub.s32 _r123,_r121,_r122;setp.lt.s32 _p83,_r123,0;mov.b32 _r187,1;or.pred _p84,_p82,_p83;@_p84 bra _L48;add.s64 _d91,_d13,512;
-st.relaxed.sys.global.u64 [_d12],_d29;mov.b64 _d92,0;st.relaxed.gpu.global.u64 [_d91],_d92;mov.b32 _r187,_r188;bra.uni _L48;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<80>;.reg .b32 _r<175>;.reg .b64 _d<114>;mov.b32 _r30,%19;setp.gt.u32 _p4,_r30,1;mov.b32 _r174,1;@_p4 bra _L0;mov.b32 _r32,%22;mov.b32 _r31,%21;mov.b64 _d31,%18;
+mov.b64 _d96,%12;mov.b64 _d30,%11;mov.b64 _d29,%6;mov.b64 _d1,%1;mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;mov.b64 _d5,%7;mov.b64 _d6,%8;mov.b64 _d7,%10;mov.b64 _d8,%13;mov.b64 _d9,%14;
+mov.b64 _d10,%15;mov.u32 _r33,%23;setp.eq.b32 _p5,_r33,0;mov.u32 _r34,%%ntid.x;mov.u32 _r35,%%ntid.y;mov.u32 _r36,%%tid.z;mov.u32 _r37,%%tid.y;mad.lo.s32 _r40,_r36,_r35,_r37;mov.u32 _r38,%%tid.x;
+mad.lo.s32 _r120,_r40,_r34,_r38;mul.lo.s32 _r41,_r35,_r34;mov.u32 _r39,%%ntid.z;mul.lo.s32 _r121,_r41,_r39;mov.b32 _r122,0;mov.b32 _r123,_r122;@_p5 bra _L1;and.b32 _r42,_r120,-128;
+sub.s32 _r43,_r121,_r42;min.u32 _r121,_r43,128;and.b32 _r44,_r121,31;setp.eq.b32 _p6,_r44,0;and.b32 _r45,_r121,224;add.s32 _r46,_r45,32;selp.b32 _r123,_r121,_r46,_p6;shr.u32 _r47,_r120,7;
+sub.s32 _r122,15,_r47;and.b32 _r120,_r120,127;_L1: add.s64 _d98,_d1,_d29;add.s64 _d97,_d5,_d30;sub.s64 _d33,_d98,_d97;max.u64 _d34,_d2,_d96;sub.s64 _d35,_d34,_d96;setp.lt.u64 _p7,_d29,_d35;
+shr.u64 _d36,_d4,48;cvt.u32.u64 _r50,_d36;and.b32 _r51,_r50,255;setp.le.u32 _p8,_r31,_r51;max.u64 _d37,_d6,_d96;sub.s64 _d38,_d37,_d96;setp.lt.u64 _p9,_d30,_d38;and.pred _p10,_p7,_p9;
+and.pred _p11,_p10,_p8;xor.b64 _d39,_d7,_d4;and.b64 _d40,_d39,281470681743360;setp.eq.b64 _p12,_d40,0;and.pred _p13,_p12,_p11;setp.ge.u64 _p14,_d33,_d96;and.pred _p15,_p14,_p13;neg.s64 _d41,_d33;
+setp.le.u64 _p16,_d96,_d41;and.pred _p17,_p16,_p15;or.b64 _d42,_d97,_d98;or.b64 _d43,_d42,_d96;and.b32 _r1,_r32,2;setp.eq.b32 _p18,_r1,0;and.b64 _d44,_d43,15;setp.eq.b64 _p19,_d44,0;
+or.pred _p20,_p19,_p18;setp.lt.u32 _p21,_r32,8;and.pred _p22,_p21,_p20;and.pred _p23,_p22,_p17;max.u64 _d45,_d9,8;add.s64 _d46,_d45,-8;setp.lt.u64 _p24,_d31,_d46;and.b64 _d47,_d10,-3;
+and.b64 _d11,_d3,-4;or.b64 _d48,_d11,1;setp.eq.b64 _p25,_d47,_d48;add.s64 _d12,_d8,_d31;and.b64 _d49,_d12,7;setp.eq.b64 _p26,_d49,0;and.pred _p27,_p25,_p26;and.pred _p28,_p27,_p24;
+and.pred _p29,_p28,_p23;selp.b32 _r49,1,0,_p29;{ .reg .pred vote,part; setp.ne.u32 vote,_r49,0; setp.ne.u32 part,_r123,0;
+@part barrier.red.popc.u32 _r48,_r122,_r123,vote; @!part barrier.red.popc.u32 _r48,0,vote; }setp.ne.b32 _p30,_r48,_r121;@_p30 bra _L2;mul.wide.u32 _d50,_r31,640;add.s64 _d13,_d11,_d50;
+setp.ne.b32 _p31,_r120,0;mov.b32 _r124,0;mov.b64 _d94,0;mov.b64 _d95,_d94;@_p31 bra _L3;add.s64 _d52,_d13,260;add.s64 _d51,_d13,384;ld.relaxed.gpu.global.u64 _d94,[_d13];
+ld.relaxed.gpu.global.u64 _d95,[_d51];ld.relaxed.gpu.global.u32 _r124,[_d52];_L3: and.b32 _r52,_r32,4;setp.ne.b32 _p32,_r52,0;@_p32 bra _L4;setp.ne.b32 _p33,_r1,0;shl.b32 _r115,_r121,5;
+mul.lo.s32 _r118,_r121,48;@_p33 bra _L5;shl.b32 _r2,_r120,2;shl.b32 _r3,_r121,2;shl.b32 _r4,_r120,3;shl.b32 _r5,_r121,3;shl.b32 _r59,_r120,4;cvt.u64.u32 _d14,_r59;shl.b32 _r60,_r121,4;
+cvt.u64.u32 _d15,_r60;mul.wide.u32 _d16,_r60,2;neg.s32 _r6,_r60;mul.wide.u32 _d17,_r60,4;mul.wide.u32 _d18,_r60,3;shl.b32 _r7,_r121,6;mul.lo.s32 _r8,_r121,-48;neg.s32 _r9,_r115;_L6: .pragma "nounroll";
+min.u64 _d19,_d96,1073741824;sub.s64 _d60,_d97,_d98;cvt.u32.u64 _r61,_d60;and.b32 _r10,_r61,15;cvt.u32.u64 _r11,_d19;cvt.u32.u64 _r62,_d98;neg.s32 _r63,_r62;and.b32 _r12,_r63,15;
+setp.lt.u32 _p39,_r12,_r10;selp.b32 _r13,16,0,_p39;or.b32 _r64,_r13,_r12;min.u32 _r14,_r64,_r11;sub.s32 _r65,_r11,_r14;neg.s32 _r66,_r61;and.b32 _r67,_r66,15;max.u32 _r68,_r65,_r67;
+sub.s32 _r69,_r68,_r67;and.b32 _r16,_r69,-16;or.b64 _d62,_d19,_d97;or.b64 _d63,_d62,_d98;cvt.u32.u64 _r17,_d63;and.b32 _r70,_r17,7;setp.eq.b32 _p40,_r70,0;sub.s32 _r119,_r11,_r16;@_p40 bra _L7;
+and.b32 _r71,_r17,3;setp.eq.b32 _p41,_r71,0;@_p41 bra _L8;setp.ge.u32 _p42,_r120,_r119;mov.b32 _r126,_r120;@_p42 bra _L9;_L10: .pragma "nounroll";setp.lt.u32 _p43,_r126,_r14;selp.b32 _r73,0,_r16,_p43;
+add.s32 _r74,_r73,_r126;cvt.u64.u32 _d66,_r74;add.s64 _d65,_d98,_d66;add.s64 _d64,_d97,_d66;ld.global.u8 _r72,[_d64];st.global.u8 [_d65],_r72;add.s32 _r126,_r126,_r121;setp.lt.u32 _p44,_r126,_r119;
+@_p44 bra _L10;bra.uni _L9;_L7: setp.ge.u32 _p48,_r4,_r119;@_p48 bra _L9;mov.b32 _r125,_r4;_L11: .pragma "nounroll";setp.lt.u32 _p49,_r125,_r14;selp.b32 _r78,0,_r16,_p49;add.s32 _r79,_r78,_r125;
+cvt.u64.u32 _d73,_r79;add.s64 _d72,_d98,_d73;add.s64 _d71,_d97,_d73;ld.global.u64 _d70,[_d71];st.global.u64 [_d72],_d70;add.s32 _r125,_r125,_r5;setp.lt.u32 _p50,_r125,_r119;@_p50 bra _L11;bra.uni _L9;
+_L8: setp.ge.u32 _p45,_r2,_r119;@_p45 bra _L9;mov.b32 _r127,_r2;_L12: .pragma "nounroll";setp.lt.u32 _p46,_r127,_r14;selp.b32 _r76,0,_r16,_p46;add.s32 _r77,_r76,_r127;cvt.u64.u32 _d69,_r77;
+add.s64 _d68,_d98,_d69;add.s64 _d67,_d97,_d69;ld.global.u32 _r75,[_d67];st.global.u32 [_d68],_r75;add.s32 _r127,_r127,_r3;setp.lt.u32 _p47,_r127,_r119;@_p47 bra _L12;_L9: shr.u32 _r15,_r69,4;
+setp.ne.b32 _p51,_r10,0;sub.s32 _r116,_r15,_r120;cvt.u32.u64 _r117,_d15;@_p51 bra _L13;bra.uni _L14;_L13: shl.b32 _r141,_r116,4;setp.gt.s32 _p52,_r141,0;@_p52 bra _L15;bra.uni _L16;_L15:
+cvt.u64.u32 _d61,_r14;add.s64 _d20,_d97,_d61;cvt.u32.u64 _r18,_d20;add.s32 _r80,_r13,_r12;cvt.u64.u32 _d74,_r80;min.u64 _d75,_d96,_d74;add.s64 _d110,_d98,_d75;add.s64 _d109,_d110,_d15;
+add.s64 _d76,_d97,_d75;and.b64 _d108,_d76,-16;add.s64 _d107,_d15,_d108;bra.uni _L17;_L18: add.s64 _d81,_d14,_d109;shf.r.wrap.b32 _r94,_r150,_r149,_r91;shf.r.wrap.b32 _r95,_r149,_r148,_r91;
+shf.r.wrap.b32 _r96,_r148,_r147,_r91;shf.r.wrap.b32 _r97,_r147,_r146,_r91;st.global.v4.u32 [_d81],{_r94,_r95,_r96,_r97};_L19: add.s64 _d110,_d110,_d16;add.s64 _d109,_d109,_d16;
+add.s64 _d108,_d108,_d16;add.s64 _d107,_d107,_d16;sub.s32 _r141,_r141,_r115;setp.gt.s32 _p57,_r141,0;@_p57 bra _L17;bra.uni _L16;_L17: .pragma "nounroll";add.s64 _d77,_d14,_d108;
+ld.global.v4.u32 {_r160,_r155,_r81,_r82},[_d77];add.s64 _d78,_d77,16;ld.global.v4.u32 {_r83,_r84,_r85,_r86},[_d78];setp.gt.s32 _p53,_r141,_r117;mov.b32 _r20,0;mov.b32 _r21,_r20;mov.b32 _r22,_r20;
+mov.b32 _r23,_r20;mov.b32 _r24,_r20;mov.b32 _r25,_r20;mov.b32 _r26,_r20;mov.b32 _r150,_r20;@_p53 bra _L20;bra.uni _L21;_L20: add.s64 _d79,_d14,_d107;ld.global.v4.u32 {_r150,_r26,_r25,_r24},[_d79];
+add.s64 _d80,_d79,16;ld.global.v4.u32 {_r23,_r22,_r21,_r20},[_d80];_L21: and.b32 _r27,_r18,8;setp.eq.b32 _p54,_r27,0;mov.b32 _r151,_r84;mov.b32 _r152,_r83;mov.b32 _r153,_r82;mov.b32 _r154,_r81;
+@_p54 bra _L22;mov.b32 _r151,_r86;mov.b32 _r152,_r85;mov.b32 _r153,_r84;mov.b32 _r154,_r83;mov.b32 _r155,_r82;mov.b32 _r160,_r81;_L22: and.b32 _r19,_r18,4;setp.eq.b32 _p55,_r19,0;mov.b32 _r156,_r152;
+mov.b32 _r157,_r153;mov.b32 _r158,_r154;mov.b32 _r159,_r155;@_p55 bra _L23;mov.b32 _r156,_r151;mov.b32 _r157,_r152;mov.b32 _r158,_r153;mov.b32 _r159,_r154;mov.b32 _r160,_r155;_L23:
+add.s64 _d22,_d14,_d110;shl.b32 _r92,_r18,3;and.b32 _r91,_r92,24;shf.r.wrap.b32 _r87,_r160,_r159,_r91;shf.r.wrap.b32 _r88,_r159,_r158,_r91;shf.r.wrap.b32 _r89,_r158,_r157,_r91;
+shf.r.wrap.b32 _r90,_r157,_r156,_r91;st.global.v4.u32 [_d22],{_r87,_r88,_r89,_r90};add.s32 _r93,_r6,_r141;setp.gt.s32 _p56,_r93,0;@_p56 bra _L24;bra.uni _L19;_L24: mov.b32 _r142,_r22;
+mov.b32 _r143,_r23;mov.b32 _r144,_r24;mov.b32 _r145,_r25;@_p54 bra _L25;mov.b32 _r142,_r20;mov.b32 _r143,_r21;mov.b32 _r144,_r22;mov.b32 _r145,_r23;mov.b32 _r26,_r24;mov.b32 _r150,_r25;_L25:
+mov.b32 _r146,_r143;mov.b32 _r147,_r144;mov.b32 _r148,_r145;mov.b32 _r149,_r26;@_p55 bra _L18;mov.b32 _r146,_r142;mov.b32 _r147,_r143;mov.b32 _r148,_r144;mov.b32 _r149,_r145;mov.b32 _r150,_r26;
+bra.uni _L18;_L14: shl.b32 _r128,_r116,4;setp.lt.s32 _p58,_r128,1;@_p58 bra _L16;add.s32 _r98,_r13,_r12;cvt.u64.u32 _d82,_r98;min.u64 _d83,_d96,_d82;add.s64 _d106,_d98,_d83;add.s64 _d105,_d106,_d18;
+add.s64 _d104,_d106,_d16;add.s64 _d103,_d106,_d15;add.s64 _d102,_d97,_d83;add.s64 _d101,_d102,_d18;add.s64 _d100,_d102,_d16;add.s64 _d99,_d102,_d15;bra.uni _L26;_L27: add.s64 _d106,_d106,_d17;
+add.s64 _d105,_d105,_d17;add.s64 _d104,_d104,_d17;add.s64 _d103,_d103,_d17;add.s64 _d102,_d102,_d17;add.s64 _d101,_d101,_d17;add.s64 _d100,_d100,_d17;add.s64 _d99,_d99,_d17;sub.s32 _r128,_r128,_r7;
+setp.gt.s32 _p65,_r128,0;@_p65 bra _L26;bra.uni _L16;_L26: .pragma "nounroll";add.s64 _d84,_d14,_d102;ld.global.v4.u32 {_r99,_r100,_r101,_r102},[_d84];setp.gt.s32 _p59,_r128,_r117;mov.b32 _r133,0;
+mov.b32 _r129,_r133;mov.b32 _r130,_r133;mov.b32 _r131,_r133;mov.b32 _r132,_r133;@_p59 bra _L28;bra.uni _L29;_L28: add.s64 _d85,_d14,_d99;ld.global.v4.u32 {_r129,_r130,_r131,_r132},[_d85];_L29:
+setp.le.s32 _p60,_r128,_r115;mov.b32 _r134,_r133;mov.b32 _r135,_r133;mov.b32 _r136,_r133;@_p60 bra _L30;add.s64 _d86,_d14,_d100;ld.global.v4.u32 {_r133,_r134,_r135,_r136},[_d86];_L30:
+setp.le.s32 _p61,_r128,_r118;mov.b32 _r137,0;mov.b32 _r138,_r137;mov.b32 _r139,_r137;mov.b32 _r140,_r137;@_p61 bra _L31;add.s64 _d87,_d14,_d101;ld.global.v4.u32 {_r137,_r138,_r139,_r140},[_d87];_L31:
+add.s64 _d21,_d14,_d106;st.global.v4.u32 [_d21],{_r99,_r100,_r101,_r102};add.s32 _r103,_r6,_r128;setp.gt.s32 _p62,_r103,0;@_p62 bra _L32;bra.uni _L33;_L32: add.s64 _d88,_d14,_d103;
+st.global.v4.u32 [_d88],{_r129,_r130,_r131,_r132};_L33: add.s32 _r104,_r9,_r128;setp.lt.s32 _p63,_r104,1;@_p63 bra _L34;add.s64 _d89,_d14,_d104;st.global.v4.u32 [_d89],{_r133,_r134,_r135,_r136};_L34:
+add.s32 _r105,_r8,_r128;setp.lt.s32 _p64,_r105,1;@_p64 bra _L27;add.s64 _d90,_d14,_d105;st.global.v4.u32 [_d90],{_r137,_r138,_r139,_r140};bra.uni _L27;_L16: sub.s64 _d96,_d96,_d19;
+setp.eq.b64 _p66,_d96,0;@_p66 bra _L4;add.s64 _d98,_d98,_d19;add.s64 _d97,_d97,_d19;bra.uni _L6;_L5: shl.b32 _r54,_r120,4;cvt.u64.u32 _d24,_r54;sub.s64 _d113,_d96,_d24;setp.lt.s64 _p34,_d113,1;
+@_p34 bra _L4;shl.b32 _r53,_r121,4;cvt.u64.u32 _d23,_r53;add.s64 _d112,_d97,_d24;add.s64 _d111,_d98,_d24;shl.b64 _d25,_d23,2;bra.uni _L35;_L36: add.s64 _d111,_d59,_d23;mov.b64 _d111,_d111;
+add.s64 _d112,_d112,_d25;mov.b64 _d112,_d112;sub.s64 _d113,_d113,_d25;setp.gt.s64 _p38,_d113,0;@_p38 bra _L35;bra.uni _L4;_L35: .pragma "nounroll";cvt.u32.u64 _r28,_d23;min.u64 _d53,_d113,1073741824;
+cvt.u32.u64 _r29,_d53;ld.global.v4.u32 {_r55,_r56,_r57,_r58},[_d112];setp.lt.u32 _p35,_r28,_r29;mov.b32 _r165,0;mov.b32 _r161,_r165;mov.b32 _r162,_r165;mov.b32 _r163,_r165;mov.b32 _r164,_r165;
+@_p35 bra _L37;bra.uni _L38;_L37: add.s64 _d54,_d112,_d23;ld.global.v4.u32 {_r161,_r162,_r163,_r164},[_d54];_L38: setp.ge.u32 _p36,_r115,_r29;mov.b32 _r166,_r165;mov.b32 _r167,_r165;
+mov.b32 _r168,_r165;@_p36 bra _L39;shl.b64 _d56,_d23,1;add.s64 _d55,_d56,_d112;ld.global.v4.u32 {_r165,_r166,_r167,_r168},[_d55];_L39: setp.ge.u32 _p37,_r118,_r29;mov.b32 _r169,0;mov.b32 _r170,_r169;
+mov.b32 _r171,_r169;mov.b32 _r172,_r169;@_p37 bra _L40;mad.lo.s64 _d57,_d23,3,_d112;ld.global.v4.u32 {_r169,_r170,_r171,_r172},[_d57];_L40: st.global.v4.u32 [_d111],{_r55,_r56,_r57,_r58};
+add.s64 _d26,_d111,_d23;@_p35 bra _L41;bra.uni _L42;_L41: st.global.v4.u32 [_d26],{_r161,_r162,_r163,_r164};_L42: add.s64 _d58,_d26,_d23;@_p36 bra _L43;
+st.global.v4.u32 [_d58],{_r165,_r166,_r167,_r168};_L43: add.s64 _d59,_d58,_d23;@_p37 bra _L36;st.global.v4.u32 [_d59],{_r169,_r170,_r171,_r172};bra.uni _L36;_L4: setp.eq.b32 _p67,_r120,0;
+mov.b32 _r174,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r174,0; setp.ne.u32 part,_r123,0;@part barrier.red.popc.u32 _r106,_r122,_r123,vote; @!part barrier.red.popc.u32 _r106,0,vote; }
+mov.b32 _r173,_r174;@_p67 bra _L44;bra.uni _L45;_L44: mov.b64 _d32,%20;mov.u32 _r107,%%lanemask_lt; shr.u32 _r107,_r107,31;cvt.u64.u32 _d91,_r107;or.b64 _d27,_d12,_d91;and.b64 _d28,_d10,2;
+setp.ne.b64 _p68,_d28,0;@_p68 bra _L46;fence.acq_rel.sys;bra.uni _L47;_L46: fence.acq_rel.gpu;_L47: setp.eq.b64 _p69,_d28,0;mov.b64 _d94,_d94;mov.b64 _d95,_d95;mov.b32 _r124,_r124;
+setp.eq.b32 _p70,_r124,0;setp.eq.b32 _p3,_r30,0;setp.ne.b32 _p71,_r30,0;or.pred _p1,_p69,_p70;setp.lt.u64 _p72,_d95,4294967296;cvt.u32.u64 _r110,_d95;{ .reg .b32 tmp; mov.b64 {tmp,_r111},_d94; }
+sub.s32 _r112,_r110,_r111;setp.gt.s32 _p73,_r112,-1;and.pred _p2,_p72,_p73;and.pred _p74,_p1,_p2;and.pred _p75,_p71,_p74;selp.b32 _r108,1,0,_p75;and.pred _p76,_p74,_p3;selp.b32 _r109,1,0,_p76;
+{ .reg .pred add,set; setp.ne.u32 add,_r108,0; setp.ne.u32 set,_r109,0;@add red.relaxed.sys.global.add.u64 [_d27],_d32; @set st.relaxed.sys.global.u64 [_d27],_d32; }not.pred _p77,_p2;@_p77 bra _L48;
+not.pred _p78,_p1;@_p78 bra _L49;bra.uni _L50;_L49: selp.b32 _r113,1,0,_p3;fence.acq_rel.sys;{ .reg .pred add,set; setp.ne.u32 add,_r30,0; setp.ne.u32 set,_r113,0;
+@add red.relaxed.sys.global.add.u64 [_d27],_d32; @set st.relaxed.sys.global.u64 [_d27],_d32; }_L50: add.s64 _d92,_d13,512;mov.b64 _d93,0;st.relaxed.gpu.global.u64 [_d92],_d93;_L48:
+selp.b32 _r173,1,0,_p77;_L45: { .reg .pred vote,part; setp.ne.u32 vote,_r173,0; setp.ne.u32 part,_r123,0;@part barrier.red.popc.u32 _r114,_r122,_r123,vote; @!part barrier.red.popc.u32 _r114,0,vote; }
+setp.eq.b32 _p79,_r114,0;@_p79 bra _L0;_L2: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r174,0;_L0: mov.b32 _v0,_r174;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"(peal_detail::word(signal, 4)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"((unsigned)WARPGROUP)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_detail::peal_put_signal_block<WARPGROUP>(dst.handle, dst_offset, src.handle, src_offset, bytes, signal.handle, signal_offset, op, value, channel, flags);
     return (peal_status_t)result_;
 }
@@ -6910,55 +6908,54 @@ PEAL_DEVICE peal_status_t peal_put_signal_warpgroup(peal_remote_view_t dst, uint
 
 PEAL_DEVICE peal_status_t peal_put_value_signal(peal_remote_view_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<40>;.reg .b32 _r<19>;.reg .b64 _d<38>;mov.b32 _r2,%15;setp.gt.u32 _p1,_r2,1;mov.b32 _r18,1;@_p1 bra _L0;mov.b64 _d2,%11;mov.b64 _d12,%10;mov.b64 _d11,%9;mov.b64 _d9,%5;
-mov.b64 _d8,%3;mov.b64 _d7,%2;mov.b32 _r4,%18;mov.b32 _r3,%17;mov.b64 _d13,%14;mov.b32 _r1,%8;mov.b64 _d10,%6;cvt.u64.u32 _d35,_r1;setp.gt.u64 _p2,_d7,_d10;sub.s64 _d15,_d7,_d10;
-setp.gt.u64 _p3,_d15,_d35;and.pred _p4,_p2,_p3;shr.u64 _d16,_d9,48;cvt.u32.u64 _r5,_d16;and.b32 _r6,_r5,255;setp.le.u32 _p5,_r3,_r6;and.pred _p6,_p4,_p5;add.s32 _r7,_r1,-1;setp.lt.u32 _p7,_r7,8;
-and.pred _p8,_p7,_p6;setp.gt.u32 _p9,_r4,1;setp.gt.u64 _p10,_d12,_d13;sub.s64 _d17,_d12,_d13;setp.gt.u64 _p11,_d17,8;and.pred _p12,_p10,_p11;and.b64 _d18,_d2,-3;and.b64 _d3,_d8,-4;or.b64 _d19,_d3,1;
-setp.eq.b64 _p13,_d18,_d19;and.pred _p14,_p13,_p12;add.s64 _d4,_d11,_d13;and.b64 _d20,_d4,7;setp.eq.b64 _p15,_d20,0;and.pred _p16,_p15,_p14;and.pred _p17,_p16,_p8;not.pred _p18,_p17;
-or.pred _p19,_p9,_p18;@_p19 bra _L1;mov.b64 _d1,%1;mov.b64 _d14,%16;mov.b64 _d37,%7;mul.wide.u32 _d24,_r3,640;add.s64 _d21,_d3,_d24;ld.relaxed.gpu.global.u64 _d30,[_d21];add.s64 _d22,_d21,384;
-ld.relaxed.gpu.global.u64 _d31,[_d22];add.s64 _d23,_d21,260;ld.relaxed.gpu.global.u32 _r14,[_d23];add.s64 _d36,_d1,_d10;setp.eq.b32 _p20,_r1,4;@_p20 bra _L2;setp.ne.b32 _p21,_r1,8;@_p21 bra _L3;
-and.b64 _d26,_d36,7;setp.ne.b64 _p23,_d26,0;@_p23 bra _L3;st.global.u64 [_d36],_d37;bra.uni _L4;_L2: and.b64 _d25,_d36,3;setp.eq.b64 _p22,_d25,0;@_p22 bra _L5;_L3: .pragma "nounroll";
-cvt.u32.u64 _r9,_d37;st.global.u8 [_d36],_r9;add.s64 _d36,_d36,1;shr.u64 _d37,_d37,8;add.s64 _d35,_d35,-1;setp.ne.b64 _p24,_d35,0;@_p24 bra _L3;_L4: mov.u32 _r10,%%lanemask_lt; shr.u32 _r10,_r10,31;
-cvt.u64.u32 _d27,_r10;or.b64 _d5,_d14,_d27;and.b64 _d6,_d2,2;setp.ne.b32 _p25,_r2,1;@_p25 bra _L6;setp.ne.b64 _p33,_d6,0;@_p33 bra _L7;fence.acq_rel.sys;bra.uni _L8;_L6: setp.ne.b64 _p26,_d6,0;
-@_p26 bra _L9;fence.acq_rel.sys;bra.uni _L10;_L7: fence.acq_rel.gpu;_L8: mov.b64 _d30,_d30;mov.b64 _d31,_d31;mov.b32 _r14,_r14;setp.eq.b32 _p34,_r14,0;setp.eq.b64 _p35,_d6,0;or.pred _p36,_p35,_p34;
-@_p36 bra _L11;fence.acq_rel.sys;_L11: setp.gt.u64 _p37,_d31,4294967295;cvt.u32.u64 _r15,_d31;{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d30; }sub.s32 _r17,_r15,_r16;setp.lt.s32 _p38,_r17,0;
-or.pred _p39,_p37,_p38;@_p39 bra _L1;add.s64 _d33,_d21,512;atom.relaxed.sys.global.add.u64 _d32,[_d4],_d5;mov.b64 _d34,0;st.relaxed.gpu.global.u64 [_d33],_d34;mov.b32 _r18,0;bra.uni _L0;_L9:
-fence.acq_rel.gpu;_L10: mov.b64 _d30,_d30;mov.b64 _d31,_d31;mov.b32 _r14,_r14;setp.eq.b32 _p27,_r14,0;setp.eq.b64 _p28,_d6,0;or.pred _p29,_p28,_p27;@_p29 bra _L12;fence.acq_rel.sys;_L12:
-setp.gt.u64 _p30,_d31,4294967295;cvt.u32.u64 _r11,_d31;{ .reg .b32 tmp; mov.b64 {tmp,_r12},_d30; }sub.s32 _r13,_r11,_r12;setp.lt.s32 _p31,_r13,0;or.pred _p32,_p30,_p31;@_p32 bra _L1;
-add.s64 _d28,_d21,512;st.relaxed.sys.global.u64 [_d4],_d5;mov.b64 _d29,0;st.relaxed.gpu.global.u64 [_d28],_d29;mov.b32 _r18,0;bra.uni _L0;_L1: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r18,0;_L0:
-mov.b32 _v0,_r18;bra _end;_L5: cvt.u32.u64 _r8,_d37;st.global.u32 [_d36],_r8;bra.uni _L4;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<35>;.reg .b32 _r<19>;.reg .b64 _d<37>;mov.b32 _r2,%15;setp.gt.u32 _p3,_r2,1;mov.b32 _r18,1;@_p3 bra _L0;mov.b64 _d2,%11;mov.b64 _d12,%10;mov.b64 _d11,%9;mov.b64 _d9,%5;
+mov.b64 _d8,%3;mov.b64 _d7,%2;mov.b32 _r4,%18;mov.b32 _r3,%17;mov.b64 _d13,%14;mov.b32 _r1,%8;mov.b64 _d10,%6;cvt.u64.u32 _d34,_r1;max.u64 _d15,_d7,_d34;sub.s64 _d16,_d15,_d34;
+setp.lt.u64 _p4,_d10,_d16;shr.u64 _d17,_d9,48;cvt.u32.u64 _r5,_d17;and.b32 _r6,_r5,255;setp.le.u32 _p5,_r3,_r6;add.s32 _r7,_r1,-1;setp.lt.u32 _p6,_r7,8;and.pred _p7,_p4,_p6;and.pred _p8,_p7,_p5;
+setp.gt.u32 _p9,_r4,1;max.u64 _d18,_d12,8;add.s64 _d19,_d18,-8;setp.lt.u64 _p10,_d13,_d19;and.b64 _d20,_d2,-3;and.b64 _d3,_d8,-4;or.b64 _d21,_d3,1;setp.eq.b64 _p11,_d20,_d21;add.s64 _d4,_d11,_d13;
+and.b64 _d22,_d4,7;setp.eq.b64 _p12,_d22,0;and.pred _p13,_p11,_p12;and.pred _p14,_p13,_p10;and.pred _p15,_p14,_p8;not.pred _p16,_p15;or.pred _p17,_p9,_p16;@_p17 bra _L1;mov.b64 _d1,%1;mov.b64 _d36,%7;
+mul.wide.u32 _d26,_r3,640;add.s64 _d23,_d3,_d26;ld.relaxed.gpu.global.u64 _d30,[_d23];add.s64 _d24,_d23,384;ld.relaxed.gpu.global.u64 _d31,[_d24];add.s64 _d25,_d23,260;
+ld.relaxed.gpu.global.u32 _r11,[_d25];add.s64 _d35,_d1,_d10;setp.eq.b32 _p18,_r1,4;@_p18 bra _L2;setp.ne.b32 _p19,_r1,8;@_p19 bra _L3;and.b64 _d28,_d35,7;setp.ne.b64 _p21,_d28,0;@_p21 bra _L3;
+st.global.u64 [_d35],_d36;bra.uni _L4;_L2: and.b64 _d27,_d35,3;setp.eq.b64 _p20,_d27,0;@_p20 bra _L5;_L3: .pragma "nounroll";cvt.u32.u64 _r9,_d36;st.global.u8 [_d35],_r9;add.s64 _d35,_d35,1;
+shr.u64 _d36,_d36,8;add.s64 _d34,_d34,-1;setp.ne.b64 _p22,_d34,0;@_p22 bra _L3;_L4: mov.b64 _d14,%16;mov.u32 _r10,%%lanemask_lt; shr.u32 _r10,_r10,31;cvt.u64.u32 _d29,_r10;or.b64 _d5,_d4,_d29;
+and.b64 _d6,_d2,2;setp.ne.b64 _p23,_d6,0;@_p23 bra _L6;fence.acq_rel.sys;bra.uni _L7;_L6: fence.acq_rel.gpu;_L7: setp.eq.b64 _p24,_d6,0;mov.b64 _d30,_d30;mov.b64 _d31,_d31;mov.b32 _r11,_r11;
+setp.eq.b32 _p25,_r11,0;setp.eq.b32 _p2,_r2,0;setp.ne.b32 _p26,_r2,0;or.pred _p1,_p24,_p25;setp.lt.u64 _p27,_d31,4294967296;cvt.u32.u64 _r14,_d31;{ .reg .b32 tmp; mov.b64 {tmp,_r15},_d30; }
+sub.s32 _r16,_r14,_r15;setp.gt.s32 _p28,_r16,-1;and.pred _p29,_p27,_p28;and.pred _p30,_p1,_p29;and.pred _p31,_p26,_p30;selp.b32 _r12,1,0,_p31;and.pred _p32,_p30,_p2;selp.b32 _r13,1,0,_p32;
+{ .reg .pred add,set; setp.ne.u32 add,_r12,0; setp.ne.u32 set,_r13,0;@add red.relaxed.sys.global.add.u64 [_d5],_d14; @set st.relaxed.sys.global.u64 [_d5],_d14; }not.pred _p33,_p29;@_p33 bra _L1;
+not.pred _p34,_p1;@_p34 bra _L8;bra.uni _L9;_L8: selp.b32 _r17,1,0,_p2;fence.acq_rel.sys;{ .reg .pred add,set; setp.ne.u32 add,_r2,0; setp.ne.u32 set,_r17,0;
+@add red.relaxed.sys.global.add.u64 [_d5],_d14; @set st.relaxed.sys.global.u64 [_d5],_d14; }_L9: add.s64 _d32,_d23,512;mov.b64 _d33,0;st.relaxed.gpu.global.u64 [_d32],_d33;mov.b32 _r18,0;bra.uni _L0;
+_L1: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r18,0;_L0: mov.b32 _v0,_r18;bra _end;_L5: cvt.u32.u64 _r8,_d36;st.global.u32 [_d35],_r8;bra.uni _L4;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)value), "r"((unsigned)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"(peal_detail::word(signal, 4)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)signal_value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_put_value_signal(dst.handle, dst_offset, value, bytes, signal.handle, signal_offset, op, signal_value, channel, flags);
     return (peal_status_t)result_;
 }
 
 PEAL_DEVICE peal_status_t peal_put_value_signal_warp(peal_remote_view_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<43>;.reg .b32 _r<26>;.reg .b64 _d<38>;mov.b32 _r3,%15;setp.gt.u32 _p1,_r3,1;mov.b32 _r25,1;@_p1 bra _L0;mov.b64 _d2,%11;mov.b64 _d12,%10;mov.b64 _d11,%9;mov.b64 _d9,%5;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<38>;.reg .b32 _r<26>;.reg .b64 _d<37>;mov.b32 _r3,%15;setp.gt.u32 _p3,_r3,1;mov.b32 _r25,1;@_p3 bra _L0;mov.b64 _d2,%11;mov.b64 _d12,%10;mov.b64 _d11,%9;mov.b64 _d9,%5;
 mov.b64 _d8,%3;mov.b64 _d7,%2;mov.b32 _r5,%18;mov.b32 _r4,%17;mov.b64 _d13,%14;mov.b32 _r2,%8;mov.b64 _d10,%6;mov.b32 _r6,1;mov.b32 _r7,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r6,0; vote.sync.ballot.b32 _r1,vote,_r7; }cvt.u64.u32 _d35,_r2;setp.gt.u64 _p2,_d7,_d10;sub.s64 _d15,_d7,_d10;setp.gt.u64 _p3,_d15,_d35;and.pred _p4,_p2,_p3;
-shr.u64 _d16,_d9,48;cvt.u32.u64 _r9,_d16;and.b32 _r10,_r9,255;setp.le.u32 _p5,_r4,_r10;and.pred _p6,_p4,_p5;add.s32 _r11,_r2,-1;setp.lt.u32 _p7,_r11,8;and.pred _p8,_p7,_p6;setp.gt.u32 _p9,_r5,1;
-setp.gt.u64 _p10,_d12,_d13;sub.s64 _d17,_d12,_d13;setp.gt.u64 _p11,_d17,8;and.pred _p12,_p10,_p11;and.b64 _d18,_d2,-3;and.b64 _d3,_d8,-4;or.b64 _d19,_d3,1;setp.eq.b64 _p13,_d18,_d19;
-and.pred _p14,_p13,_p12;add.s64 _d4,_d11,_d13;and.b64 _d20,_d4,7;setp.eq.b64 _p15,_d20,0;and.pred _p16,_p15,_p14;and.pred _p17,_p16,_p8;not.pred _p18,_p17;bar.warp.sync _r1;mov.u32 _r8,%%lanemask_lt;
-and.b32 _r12,_r8,_r1;setp.ne.b32 _p19,_r12,0;or.pred _p20,_p18,_p19;mov.b32 _r25,0;or.pred _p21,_p9,_p20;mov.b32 _r24,_r25;@_p21 bra _L1;mov.b64 _d1,%1;mov.b64 _d14,%16;mov.b64 _d37,%7;
-mul.wide.u32 _d24,_r4,640;add.s64 _d21,_d3,_d24;ld.relaxed.gpu.global.u64 _d30,[_d21];add.s64 _d22,_d21,384;ld.relaxed.gpu.global.u64 _d31,[_d22];add.s64 _d23,_d21,260;
-ld.relaxed.gpu.global.u32 _r19,[_d23];add.s64 _d36,_d1,_d10;setp.eq.b32 _p22,_r2,4;@_p22 bra _L2;setp.ne.b32 _p23,_r2,8;@_p23 bra _L3;and.b64 _d26,_d36,7;setp.ne.b64 _p25,_d26,0;@_p25 bra _L3;
-st.global.u64 [_d36],_d37;bra.uni _L4;_L2: and.b64 _d25,_d36,3;setp.eq.b64 _p24,_d25,0;@_p24 bra _L5;_L3: .pragma "nounroll";cvt.u32.u64 _r14,_d37;st.global.u8 [_d36],_r14;add.s64 _d36,_d36,1;
-shr.u64 _d37,_d37,8;add.s64 _d35,_d35,-1;setp.ne.b64 _p26,_d35,0;@_p26 bra _L3;_L4: mov.u32 _r15,%%lanemask_lt; shr.u32 _r15,_r15,31;cvt.u64.u32 _d27,_r15;or.b64 _d5,_d14,_d27;and.b64 _d6,_d2,2;
-setp.ne.b32 _p27,_r3,1;@_p27 bra _L6;setp.ne.b64 _p35,_d6,0;@_p35 bra _L7;fence.acq_rel.sys;bra.uni _L8;_L6: setp.ne.b64 _p28,_d6,0;@_p28 bra _L9;fence.acq_rel.sys;bra.uni _L10;_L7: fence.acq_rel.gpu;
-_L8: mov.b64 _d30,_d30;mov.b64 _d31,_d31;mov.b32 _r19,_r19;setp.eq.b32 _p36,_r19,0;setp.eq.b64 _p37,_d6,0;or.pred _p38,_p37,_p36;@_p38 bra _L11;fence.acq_rel.sys;_L11: setp.gt.u64 _p39,_d31,4294967295;
-cvt.u32.u64 _r20,_d31;{ .reg .b32 tmp; mov.b64 {tmp,_r21},_d30; }sub.s32 _r22,_r20,_r21;setp.lt.s32 _p40,_r22,0;or.pred _p41,_p39,_p40;mov.b32 _r24,_r25;@_p41 bra _L1;add.s64 _d33,_d21,512;
-atom.relaxed.sys.global.add.u64 _d32,[_d4],_d5;mov.b64 _d34,0;st.relaxed.gpu.global.u64 [_d33],_d34;mov.b32 _r24,1;bra.uni _L1;_L9: fence.acq_rel.gpu;_L10: mov.b64 _d30,_d30;mov.b64 _d31,_d31;
-mov.b32 _r19,_r19;setp.eq.b32 _p29,_r19,0;setp.eq.b64 _p30,_d6,0;or.pred _p31,_p30,_p29;@_p31 bra _L12;fence.acq_rel.sys;_L12: setp.gt.u64 _p32,_d31,4294967295;cvt.u32.u64 _r16,_d31;
-{ .reg .b32 tmp; mov.b64 {tmp,_r17},_d30; }sub.s32 _r18,_r16,_r17;setp.lt.s32 _p33,_r18,0;or.pred _p34,_p32,_p33;mov.b32 _r24,_r25;@_p34 bra _L1;add.s64 _d28,_d21,512;
-st.relaxed.sys.global.u64 [_d4],_d5;mov.b64 _d29,0;st.relaxed.gpu.global.u64 [_d28],_d29;mov.b32 _r24,1;_L1: bar.warp.sync _r1;
-{ .reg .pred vote; setp.ne.u32 vote,_r24,0; vote.sync.ballot.b32 _r23,vote,_r1; }setp.ne.b32 _p42,_r23,0;@_p42 bra _L0;mov.b32 _v0,0xffffffff;bra _end;_L0: mov.b32 _v0,_r25;bra _end;_L5:
-cvt.u32.u64 _r13,_d37;st.global.u32 [_d36],_r13;bra.uni _L4;_end: mov.b32 %0,_v0;})ptx"
+{ .reg .pred vote; setp.ne.u32 vote,_r6,0; vote.sync.ballot.b32 _r1,vote,_r7; }cvt.u64.u32 _d34,_r2;max.u64 _d15,_d7,_d34;sub.s64 _d16,_d15,_d34;setp.lt.u64 _p4,_d10,_d16;shr.u64 _d17,_d9,48;
+cvt.u32.u64 _r9,_d17;and.b32 _r10,_r9,255;setp.le.u32 _p5,_r4,_r10;add.s32 _r11,_r2,-1;setp.lt.u32 _p6,_r11,8;and.pred _p7,_p4,_p6;and.pred _p8,_p7,_p5;setp.gt.u32 _p9,_r5,1;max.u64 _d18,_d12,8;
+add.s64 _d19,_d18,-8;setp.lt.u64 _p10,_d13,_d19;and.b64 _d20,_d2,-3;and.b64 _d3,_d8,-4;or.b64 _d21,_d3,1;setp.eq.b64 _p11,_d20,_d21;add.s64 _d4,_d11,_d13;and.b64 _d22,_d4,7;setp.eq.b64 _p12,_d22,0;
+and.pred _p13,_p11,_p12;and.pred _p14,_p13,_p10;and.pred _p15,_p14,_p8;not.pred _p16,_p15;bar.warp.sync _r1;mov.u32 _r8,%%lanemask_lt;and.b32 _r12,_r8,_r1;setp.ne.b32 _p17,_r12,0;
+or.pred _p18,_p16,_p17;mov.b32 _r25,0;or.pred _p19,_p9,_p18;mov.b32 _r24,_r25;@_p19 bra _L1;mov.b64 _d1,%1;mov.b64 _d36,%7;mul.wide.u32 _d26,_r4,640;add.s64 _d23,_d3,_d26;
+ld.relaxed.gpu.global.u64 _d30,[_d23];add.s64 _d24,_d23,384;ld.relaxed.gpu.global.u64 _d31,[_d24];add.s64 _d25,_d23,260;ld.relaxed.gpu.global.u32 _r16,[_d25];add.s64 _d35,_d1,_d10;
+setp.eq.b32 _p20,_r2,4;@_p20 bra _L2;setp.ne.b32 _p21,_r2,8;@_p21 bra _L3;and.b64 _d28,_d35,7;setp.ne.b64 _p23,_d28,0;@_p23 bra _L3;st.global.u64 [_d35],_d36;bra.uni _L4;_L2: and.b64 _d27,_d35,3;
+setp.eq.b64 _p22,_d27,0;@_p22 bra _L5;_L3: .pragma "nounroll";cvt.u32.u64 _r14,_d36;st.global.u8 [_d35],_r14;add.s64 _d35,_d35,1;shr.u64 _d36,_d36,8;add.s64 _d34,_d34,-1;setp.ne.b64 _p24,_d34,0;
+@_p24 bra _L3;_L4: mov.b64 _d14,%16;mov.u32 _r15,%%lanemask_lt; shr.u32 _r15,_r15,31;cvt.u64.u32 _d29,_r15;or.b64 _d5,_d4,_d29;and.b64 _d6,_d2,2;setp.ne.b64 _p25,_d6,0;@_p25 bra _L6;fence.acq_rel.sys;
+bra.uni _L7;_L6: fence.acq_rel.gpu;_L7: setp.eq.b64 _p26,_d6,0;mov.b64 _d30,_d30;mov.b64 _d31,_d31;mov.b32 _r16,_r16;setp.eq.b32 _p27,_r16,0;setp.eq.b32 _p2,_r3,0;setp.ne.b32 _p28,_r3,0;
+or.pred _p1,_p26,_p27;setp.lt.u64 _p29,_d31,4294967296;cvt.u32.u64 _r19,_d31;{ .reg .b32 tmp; mov.b64 {tmp,_r20},_d30; }sub.s32 _r21,_r19,_r20;setp.gt.s32 _p30,_r21,-1;and.pred _p31,_p29,_p30;
+and.pred _p32,_p1,_p31;and.pred _p33,_p28,_p32;selp.b32 _r17,1,0,_p33;and.pred _p34,_p32,_p2;selp.b32 _r18,1,0,_p34;{ .reg .pred add,set; setp.ne.u32 add,_r17,0; setp.ne.u32 set,_r18,0;
+@add red.relaxed.sys.global.add.u64 [_d5],_d14; @set st.relaxed.sys.global.u64 [_d5],_d14; }not.pred _p35,_p31;mov.b32 _r24,_r25;@_p35 bra _L1;not.pred _p36,_p1;@_p36 bra _L8;bra.uni _L9;_L8:
+selp.b32 _r22,1,0,_p2;fence.acq_rel.sys;{ .reg .pred add,set; setp.ne.u32 add,_r3,0; setp.ne.u32 set,_r22,0;@add red.relaxed.sys.global.add.u64 [_d5],_d14; @set st.relaxed.sys.global.u64 [_d5],_d14; }
+_L9: add.s64 _d32,_d23,512;mov.b64 _d33,0;st.relaxed.gpu.global.u64 [_d32],_d33;mov.b32 _r24,1;_L1: bar.warp.sync _r1;{ .reg .pred vote; setp.ne.u32 vote,_r24,0; vote.sync.ballot.b32 _r23,vote,_r1; }
+setp.ne.b32 _p37,_r23,0;@_p37 bra _L0;mov.b32 _v0,0xffffffff;bra _end;_L0: mov.b32 _v0,_r25;bra _end;_L5: cvt.u32.u64 _r13,_d36;st.global.u32 [_d35],_r13;bra.uni _L4;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)value), "r"((unsigned)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"(peal_detail::word(signal, 4)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)signal_value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_put_value_signal_warp(dst.handle, dst_offset, value, bytes, signal.handle, signal_offset, op, signal_value, channel, flags);
     return (peal_status_t)result_;
 }
@@ -6966,38 +6963,32 @@ cvt.u32.u64 _r13,_d37;st.global.u32 [_d36],_r13;bra.uni _L4;_end: mov.b32 %0,_v0
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_value_signal_block_view(peal_remote_view_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<51>;.reg .b32 _r<56>;.reg .b64 _d<38>;mov.b32 _r5,%15;setp.gt.u32 _p2,_r5,1;mov.b32 _r55,1;@_p2 bra _L0;mov.b32 _r6,%17;mov.b64 _d13,%14;mov.b32 _r4,%8;mov.b64 _d12,%6;
-mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;mov.b64 _d5,%9;mov.b64 _d6,%10;mov.b64 _d7,%11;mov.u32 _r8,%19;setp.ne.b32 _p3,_r8,0;mov.u32 _r9,%%ntid.x;mov.u32 _r10,%%ntid.y;mov.u32 _r11,%%tid.z;
-mov.u32 _r12,%%tid.y;mad.lo.s32 _r15,_r11,_r10,_r12;mov.u32 _r13,%%tid.x;mad.lo.s32 _r1,_r15,_r9,_r13;mul.lo.s32 _r16,_r10,_r9;mov.u32 _r14,%%ntid.z;mul.lo.s32 _r2,_r16,_r14;@_p3 bra _L1;bra.uni _L2;
-_L1: and.b32 _r17,_r1,-128;sub.s32 _r18,_r2,_r17;min.u32 _r19,_r18,128;and.b32 _r20,_r19,31;setp.eq.b32 _p4,_r20,0;and.b32 _r21,_r19,224;add.s32 _r22,_r21,32;selp.b32 _r53,_r19,_r22,_p4;
-shr.u32 _r23,_r1,7;sub.s32 _r52,15,_r23;and.b32 _r51,_r1,127;bra.uni _L3;_L2: mov.b32 _r25,1;mov.b32 _r52,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r25,0; setp.ne.u32 part,_r52,0;
-@part barrier.red.popc.u32 _r24,_r52,_r52,vote; @!part barrier.red.popc.u32 _r24,0,vote; }setp.eq.b32 _p5,_r24,_r2;mov.b32 _r51,_r1;mov.b32 _r53,_r52;@_p5 bra _L3;mov.b32 _r27,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r25,0; vote.sync.ballot.b32 _r26,vote,_r27; }mov.u32 _r28,%%lanemask_lt;and.b32 _r29,_r28,_r26;popc.b32 _r51,_r29;setp.eq.b32 _p6,_r2,0;mov.b32 _r53,_r52;
-@_p6 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r52,0;mov.b32 _r49,_r52;mov.b32 _r50,_r52;_L4: .pragma "nounroll";setp.eq.b32 _p7,_r3,_r50;selp.b32 _r31,1,0,_p7;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r31,0; setp.ne.u32 part,_r52,0;@part barrier.red.popc.u32 _r30,_r52,_r52,vote; @!part barrier.red.popc.u32 _r30,0,vote; }setp.lt.u32 _p8,_r50,_r3;
-selp.b32 _r32,_r30,0,_p8;add.s32 _r51,_r32,_r51;add.s32 _r50,_r50,1;add.s32 _r49,_r49,32;setp.lt.u32 _p9,_r49,_r2;mov.b32 _r53,_r52;@_p9 bra _L4;_L3: mov.b32 _r7,%18;setp.eq.b32 _p10,_r8,0;
-cvt.u64.u32 _d35,_r4;setp.gt.u64 _p11,_d2,_d12;sub.s64 _d15,_d2,_d12;setp.gt.u64 _p12,_d15,_d35;and.pred _p13,_p11,_p12;shr.u64 _d16,_d4,48;cvt.u32.u64 _r33,_d16;and.b32 _r34,_r33,255;
-setp.le.u32 _p14,_r6,_r34;and.pred _p15,_p13,_p14;add.s32 _r35,_r4,-1;setp.lt.u32 _p16,_r35,8;and.pred _p17,_p16,_p15;setp.gt.u64 _p18,_d6,_d13;sub.s64 _d17,_d6,_d13;setp.gt.u64 _p19,_d17,8;
-and.pred _p20,_p18,_p19;and.b64 _d18,_d7,-3;and.b64 _d8,_d3,-4;or.b64 _d19,_d8,1;setp.eq.b64 _p21,_d18,_d19;and.pred _p22,_p21,_p20;add.s64 _d9,_d5,_d13;and.b64 _d20,_d9,7;setp.eq.b64 _p23,_d20,0;
-and.pred _p24,_p23,_p22;and.pred _p1,_p24,_p17;@_p10 bra _L5;mov.b32 _r37,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r37,0; setp.ne.u32 part,_r53,0;
-@part barrier.red.popc.u32 _r36,_r52,_r53,vote; @!part barrier.red.popc.u32 _r36,0,vote; }_L5: setp.gt.u32 _p25,_r7,1;setp.ne.b32 _p26,_r51,0;not.pred _p27,_p1;or.pred _p28,_p27,_p26;mov.b32 _r55,0;
-or.pred _p29,_p25,_p28;mov.b32 _r54,_r55;@_p29 bra _L6;mov.b64 _d14,%16;mov.b64 _d37,%7;mov.b64 _d1,%1;mul.wide.u32 _d24,_r6,640;add.s64 _d21,_d8,_d24;ld.relaxed.gpu.global.u64 _d30,[_d21];
-add.s64 _d22,_d21,384;ld.relaxed.gpu.global.u64 _d31,[_d22];add.s64 _d23,_d21,260;ld.relaxed.gpu.global.u32 _r44,[_d23];add.s64 _d36,_d1,_d12;setp.eq.b32 _p30,_r4,4;@_p30 bra _L7;
-setp.ne.b32 _p31,_r4,8;@_p31 bra _L8;and.b64 _d26,_d36,7;setp.ne.b64 _p33,_d26,0;@_p33 bra _L8;st.global.u64 [_d36],_d37;bra.uni _L9;_L7: and.b64 _d25,_d36,3;setp.eq.b64 _p32,_d25,0;@_p32 bra _L10;
-_L8: .pragma "nounroll";cvt.u32.u64 _r39,_d37;st.global.u8 [_d36],_r39;add.s64 _d36,_d36,1;shr.u64 _d37,_d37,8;add.s64 _d35,_d35,-1;setp.ne.b64 _p34,_d35,0;@_p34 bra _L8;_L9:
-mov.u32 _r40,%%lanemask_lt; shr.u32 _r40,_r40,31;cvt.u64.u32 _d27,_r40;or.b64 _d10,_d14,_d27;and.b64 _d11,_d7,2;setp.ne.b32 _p35,_r5,1;@_p35 bra _L11;setp.ne.b64 _p43,_d11,0;@_p43 bra _L12;
-fence.acq_rel.sys;bra.uni _L13;_L11: setp.ne.b64 _p36,_d11,0;@_p36 bra _L14;fence.acq_rel.sys;bra.uni _L15;_L12: fence.acq_rel.gpu;_L13: mov.b64 _d30,_d30;mov.b64 _d31,_d31;mov.b32 _r44,_r44;
-setp.eq.b32 _p44,_r44,0;setp.eq.b64 _p45,_d11,0;or.pred _p46,_p45,_p44;@_p46 bra _L16;fence.acq_rel.sys;_L16: setp.gt.u64 _p47,_d31,4294967295;cvt.u32.u64 _r45,_d31;
-{ .reg .b32 tmp; mov.b64 {tmp,_r46},_d30; }sub.s32 _r47,_r45,_r46;setp.lt.s32 _p48,_r47,0;or.pred _p49,_p47,_p48;mov.b32 _r54,_r55;@_p49 bra _L6;add.s64 _d33,_d21,512;
-atom.relaxed.sys.global.add.u64 _d32,[_d9],_d10;mov.b64 _d34,0;st.relaxed.gpu.global.u64 [_d33],_d34;mov.b32 _r54,1;bra.uni _L6;_L14: fence.acq_rel.gpu;_L15: mov.b64 _d30,_d30;mov.b64 _d31,_d31;
-mov.b32 _r44,_r44;setp.eq.b32 _p37,_r44,0;setp.eq.b64 _p38,_d11,0;or.pred _p39,_p38,_p37;@_p39 bra _L17;fence.acq_rel.sys;_L17: setp.gt.u64 _p40,_d31,4294967295;cvt.u32.u64 _r41,_d31;
-{ .reg .b32 tmp; mov.b64 {tmp,_r42},_d30; }sub.s32 _r43,_r41,_r42;setp.lt.s32 _p41,_r43,0;or.pred _p42,_p40,_p41;mov.b32 _r54,_r55;@_p42 bra _L6;add.s64 _d28,_d21,512;
-st.relaxed.sys.global.u64 [_d9],_d10;mov.b64 _d29,0;st.relaxed.gpu.global.u64 [_d28],_d29;mov.b32 _r54,1;_L6: { .reg .pred vote,part; setp.ne.u32 vote,_r54,0; setp.ne.u32 part,_r53,0;
-@part barrier.red.popc.u32 _r48,_r52,_r53,vote; @!part barrier.red.popc.u32 _r48,0,vote; }setp.ne.b32 _p50,_r48,0;@_p50 bra _L0;mov.b32 _v0,0xffffffff;bra _end;_L0: mov.b32 _v0,_r55;bra _end;_L10:
-cvt.u32.u64 _r38,_d37;st.global.u32 [_d36],_r38;bra.uni _L9;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<40>;.reg .b32 _r<42>;.reg .b64 _d<37>;mov.b32 _r2,%15;setp.gt.u32 _p3,_r2,1;mov.b32 _r41,1;@_p3 bra _L0;mov.b32 _r4,%18;mov.b32 _r3,%17;mov.b64 _d13,%14;mov.b32 _r1,%8;
+mov.b64 _d12,%6;mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;mov.b64 _d5,%9;mov.b64 _d6,%10;mov.b64 _d7,%11;mov.u32 _r5,%19;setp.eq.b32 _p4,_r5,0;mov.u32 _r6,%%ntid.x;mov.u32 _r7,%%ntid.y;
+mov.u32 _r8,%%tid.z;mov.u32 _r9,%%tid.y;mad.lo.s32 _r11,_r8,_r7,_r9;mov.u32 _r10,%%tid.x;mad.lo.s32 _r37,_r11,_r6,_r10;mov.b32 _r40,0;mov.b32 _r38,_r40;mov.b32 _r39,_r40;@_p4 bra _L1;
+mul.lo.s32 _r13,_r7,_r6;mov.u32 _r12,%%ntid.z;mul.lo.s32 _r14,_r13,_r12;and.b32 _r15,_r37,-128;sub.s32 _r16,_r14,_r15;min.u32 _r17,_r16,128;and.b32 _r18,_r17,31;setp.eq.b32 _p5,_r18,0;
+and.b32 _r19,_r17,224;add.s32 _r20,_r19,32;selp.b32 _r39,_r17,_r20,_p5;shr.u32 _r21,_r37,7;sub.s32 _r38,15,_r21;and.b32 _r37,_r37,127;_L1: cvt.u64.u32 _d34,_r1;max.u64 _d15,_d2,_d34;
+sub.s64 _d16,_d15,_d34;setp.lt.u64 _p6,_d12,_d16;shr.u64 _d17,_d4,48;cvt.u32.u64 _r23,_d17;and.b32 _r24,_r23,255;setp.le.u32 _p7,_r3,_r24;add.s32 _r25,_r1,-1;setp.lt.u32 _p8,_r25,8;
+and.pred _p9,_p6,_p8;and.pred _p10,_p9,_p7;setp.gt.u32 _p11,_r4,1;max.u64 _d18,_d6,8;add.s64 _d19,_d18,-8;setp.lt.u64 _p12,_d13,_d19;and.b64 _d20,_d7,-3;and.b64 _d8,_d3,-4;or.b64 _d21,_d8,1;
+setp.eq.b64 _p13,_d20,_d21;add.s64 _d9,_d5,_d13;and.b64 _d22,_d9,7;setp.eq.b64 _p14,_d22,0;and.pred _p15,_p13,_p14;and.pred _p16,_p15,_p12;and.pred _p17,_p16,_p10;not.pred _p18,_p17;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r40,0; setp.ne.u32 part,_r39,0;@part barrier.red.popc.u32 _r22,_r38,_r39,vote; @!part barrier.red.popc.u32 _r22,0,vote; }setp.ne.b32 _p19,_r37,0;
+or.pred _p20,_p18,_p19;or.pred _p21,_p11,_p20;@_p21 bra _L2;mov.b64 _d36,%7;mov.b64 _d1,%1;mul.wide.u32 _d26,_r3,640;add.s64 _d23,_d8,_d26;ld.relaxed.gpu.global.u64 _d30,[_d23];add.s64 _d24,_d23,384;
+ld.relaxed.gpu.global.u64 _d31,[_d24];add.s64 _d25,_d23,260;ld.relaxed.gpu.global.u32 _r29,[_d25];add.s64 _d35,_d1,_d12;setp.eq.b32 _p22,_r1,4;@_p22 bra _L3;setp.ne.b32 _p23,_r1,8;@_p23 bra _L4;
+and.b64 _d28,_d35,7;setp.ne.b64 _p25,_d28,0;@_p25 bra _L4;st.global.u64 [_d35],_d36;bra.uni _L5;_L3: and.b64 _d27,_d35,3;setp.eq.b64 _p24,_d27,0;@_p24 bra _L6;_L4: .pragma "nounroll";
+cvt.u32.u64 _r27,_d36;st.global.u8 [_d35],_r27;add.s64 _d35,_d35,1;shr.u64 _d36,_d36,8;add.s64 _d34,_d34,-1;setp.ne.b64 _p26,_d34,0;@_p26 bra _L4;_L5: mov.b64 _d14,%16;
+mov.u32 _r28,%%lanemask_lt; shr.u32 _r28,_r28,31;cvt.u64.u32 _d29,_r28;or.b64 _d10,_d9,_d29;and.b64 _d11,_d7,2;setp.ne.b64 _p27,_d11,0;@_p27 bra _L7;fence.acq_rel.sys;bra.uni _L8;_L7:
+fence.acq_rel.gpu;_L8: setp.eq.b64 _p28,_d11,0;mov.b64 _d30,_d30;mov.b64 _d31,_d31;mov.b32 _r29,_r29;setp.eq.b32 _p29,_r29,0;setp.eq.b32 _p2,_r2,0;setp.ne.b32 _p30,_r2,0;or.pred _p1,_p28,_p29;
+setp.lt.u64 _p31,_d31,4294967296;cvt.u32.u64 _r32,_d31;{ .reg .b32 tmp; mov.b64 {tmp,_r33},_d30; }sub.s32 _r34,_r32,_r33;setp.gt.s32 _p32,_r34,-1;and.pred _p33,_p31,_p32;and.pred _p34,_p1,_p33;
+and.pred _p35,_p30,_p34;selp.b32 _r30,1,0,_p35;and.pred _p36,_p34,_p2;selp.b32 _r31,1,0,_p36;{ .reg .pred add,set; setp.ne.u32 add,_r30,0; setp.ne.u32 set,_r31,0;
+@add red.relaxed.sys.global.add.u64 [_d10],_d14; @set st.relaxed.sys.global.u64 [_d10],_d14; }not.pred _p37,_p33;@_p37 bra _L2;not.pred _p38,_p1;@_p38 bra _L9;bra.uni _L10;_L9: selp.b32 _r35,1,0,_p2;
+fence.acq_rel.sys;{ .reg .pred add,set; setp.ne.u32 add,_r2,0; setp.ne.u32 set,_r35,0;@add red.relaxed.sys.global.add.u64 [_d10],_d14; @set st.relaxed.sys.global.u64 [_d10],_d14; }_L10:
+add.s64 _d32,_d23,512;mov.b64 _d33,0;st.relaxed.gpu.global.u64 [_d32],_d33;mov.b32 _r40,1;_L2: { .reg .pred vote,part; setp.ne.u32 vote,_r40,0; setp.ne.u32 part,_r39,0;
+@part barrier.red.popc.u32 _r36,_r38,_r39,vote; @!part barrier.red.popc.u32 _r36,0,vote; }setp.ne.b32 _p39,_r36,0;mov.b32 _r41,0;@_p39 bra _L0;mov.b32 _v0,0xffffffff;bra _end;_L0: mov.b32 _v0,_r41;
+bra _end;_L6: cvt.u32.u64 _r26,_d36;st.global.u32 [_d35],_r26;bra.uni _L5;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)value), "r"((unsigned)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"(peal_detail::word(signal, 4)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)signal_value), "r"((unsigned)channel), "r"((unsigned)flags), "r"((unsigned)WARPGROUP)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_detail::peal_put_value_signal_block<WARPGROUP>(dst.handle, dst_offset, value, bytes, signal.handle, signal_offset, op, signal_value, channel, flags);
     return (peal_status_t)result_;
 }
@@ -7011,38 +7002,44 @@ PEAL_DEVICE peal_status_t peal_put_value_signal_warpgroup(peal_remote_view_t dst
 
 PEAL_DEVICE peal_status_t peal_signal_add(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<20>;.reg .b32 _r<9>;.reg .b64 _d<23>;mov.b32 _r1,%8;mov.b64 _d4,%1;mov.b64 _d1,%3;{.reg .b64 _t;shr.u64 _t,%5,48;cvt.u32.u8 _r2,_t;}mov.b64 _d5,%2;mov.b64 _d6,%6;
-mov.b32 _r3,%9;setp.gt.u64 _p1,_d5,_d6;sub.s64 _d7,_d5,_d6;setp.gt.u64 _p2,_d7,8;and.pred _p3,_p1,_p2;setp.le.u32 _p4,_r1,_r2;and.pred _p5,_p3,_p4;setp.lt.u32 _p6,_r3,2;and.pred _p7,_p6,_p5;
-and.b64 _d8,_d1,1;setp.ne.b64 _p8,_d8,0;add.s64 _d19,_d4,_d6;and.b64 _d9,_d19,7;setp.eq.b64 _p9,_d9,0;and.pred _p10,_p8,_p9;and.pred _p11,_p10,_p7;not.pred _p12,_p11;@_p12 bra _L0;and.b64 _d13,_d1,-4;
-mul.wide.u32 _d14,_r1,640;add.s64 _d10,_d13,_d14;ld.relaxed.gpu.global.u64 _d16,[_d10];add.s64 _d11,_d10,384;ld.relaxed.gpu.global.u64 _d17,[_d11];add.s64 _d12,_d10,260;
-ld.relaxed.gpu.global.u32 _r5,[_d12];mov.u32 _r4,%%lanemask_lt; shr.u32 _r4,_r4,31;and.b64 _d2,_d1,2;setp.ne.b64 _p13,_d2,0;@_p13 bra _L1;fence.acq_rel.sys;bra.uni _L2;_L1: fence.acq_rel.gpu;_L2:
-mov.b64 _d16,_d16;mov.b64 _d17,_d17;mov.b32 _r5,_r5;setp.eq.b32 _p14,_r5,0;setp.eq.b64 _p15,_d2,0;or.pred _p16,_p15,_p14;@_p16 bra _L3;fence.acq_rel.sys;_L3: setp.gt.u64 _p17,_d17,4294967295;
-cvt.u32.u64 _r6,_d17;{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d16; }sub.s32 _r8,_r6,_r7;setp.lt.s32 _p18,_r8,0;or.pred _p19,_p17,_p18;@_p19 bra _L0;mov.b64 _d3,%7;cvt.u64.u32 _d15,_r4;or.b64 _d20,_d3,_d15;
-add.s64 _d21,_d10,512;atom.relaxed.sys.global.add.u64 _d18,[_d19],_d20;mov.b64 _d22,0;st.relaxed.gpu.global.u64 [_d21],_d22;bra.uni _L4;_L0: mov.b32 _v0,0xffffffff;bra _end;_L4: mov.b32 _v0,0;_end:
-mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<21>;.reg .b32 _r<13>;.reg .b64 _d<23>;mov.b32 _r1,%8;mov.b64 _d6,%1;mov.b64 _d1,%3;{.reg .b64 _t;shr.u64 _t,%5,48;cvt.u32.u8 _r2,_t;}mov.b64 _d7,%2;mov.b64 _d8,%6;
+mov.b32 _r3,%9;max.u64 _d9,_d7,8;add.s64 _d10,_d9,-8;setp.lt.u64 _p2,_d8,_d10;setp.le.u32 _p3,_r1,_r2;setp.lt.u32 _p4,_r3,2;and.pred _p5,_p2,_p4;and.pred _p6,_p5,_p3;and.b64 _d11,_d1,1;
+setp.ne.b64 _p7,_d11,0;add.s64 _d2,_d6,_d8;and.b64 _d12,_d2,7;setp.eq.b64 _p8,_d12,0;and.pred _p9,_p7,_p8;and.pred _p10,_p9,_p6;not.pred _p11,_p10;@_p11 bra _L0;mov.b64 _d5,%7;and.b64 _d16,_d1,-4;
+mul.wide.u32 _d17,_r1,640;add.s64 _d13,_d16,_d17;ld.relaxed.gpu.global.u64 _d19,[_d13];add.s64 _d14,_d13,384;ld.relaxed.gpu.global.u64 _d20,[_d14];add.s64 _d15,_d13,260;
+ld.relaxed.gpu.global.u32 _r5,[_d15];mov.u32 _r4,%%lanemask_lt; shr.u32 _r4,_r4,31;cvt.u64.u32 _d18,_r4;or.b64 _d3,_d2,_d18;and.b64 _d4,_d1,2;setp.ne.b64 _p12,_d4,0;@_p12 bra _L1;fence.acq_rel.sys;
+bra.uni _L2;_L1: fence.acq_rel.gpu;_L2: setp.eq.b64 _p13,_d4,0;mov.b64 _d19,_d19;mov.b64 _d20,_d20;mov.b32 _r5,_r5;setp.eq.b32 _p14,_r5,0;or.pred _p1,_p13,_p14;setp.lt.u64 _p15,_d20,4294967296;
+cvt.u32.u64 _r8,_d20;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d19; }sub.s32 _r10,_r8,_r9;setp.gt.s32 _p16,_r10,-1;and.pred _p17,_p15,_p16;and.pred _p18,_p1,_p17;selp.b32 _r6,1,0,_p18;mov.b32 _r7,0;
+{ .reg .pred add,set; setp.ne.u32 add,_r6,0; setp.ne.u32 set,_r7,0;@add red.relaxed.sys.global.add.u64 [_d3],_d5; @set st.relaxed.sys.global.u64 [_d3],_d5; }not.pred _p19,_p17;@_p19 bra _L0;
+not.pred _p20,_p1;@_p20 bra _L3;bra.uni _L4;_L3: fence.acq_rel.sys;mov.b32 _r11,1;mov.b32 _r12,0;{ .reg .pred add,set; setp.ne.u32 add,_r11,0; setp.ne.u32 set,_r12,0;
+@add red.relaxed.sys.global.add.u64 [_d3],_d5; @set st.relaxed.sys.global.u64 [_d3],_d5; }_L4: add.s64 _d21,_d13,512;mov.b64 _d22,0;st.relaxed.gpu.global.u64 [_d21],_d22;bra.uni _L5;_L0:
+mov.b32 _v0,0xffffffff;bra _end;_L5: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_signal_add(dst.handle, offset, value, channel, flags);
     return (peal_status_t)result_;
 }
 
 PEAL_DEVICE peal_status_t peal_signal_add_warp(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<22>;.reg .b32 _r<17>;.reg .b64 _d<25>;mov.b32 _r4,1;mov.b32 _r5,-1;{ .reg .pred vote; setp.ne.u32 vote,_r4,0; vote.sync.ballot.b32 _r1,vote,_r5; }bar.warp.sync _r1;
-mov.u32 _r6,%%lanemask_lt;and.b32 _r7,_r6,_r1;setp.ne.b32 _p1,_r7,0;mov.b32 _r16,0;@_p1 bra _L0;mov.b64 _d5,%5;mov.b64 _d1,%3;mov.b64 _d4,%2;mov.b64 _d3,%1;mov.b32 _r3,%9;mov.b32 _r2,%8;
-mov.b64 _d6,%6;setp.gt.u64 _p2,_d4,_d6;sub.s64 _d8,_d4,_d6;setp.gt.u64 _p3,_d8,8;and.pred _p4,_p2,_p3;shr.u64 _d9,_d5,48;cvt.u32.u64 _r8,_d9;and.b32 _r9,_r8,255;setp.le.u32 _p5,_r2,_r9;
-and.pred _p6,_p4,_p5;setp.lt.u32 _p7,_r3,2;and.pred _p8,_p7,_p6;and.b64 _d10,_d1,1;setp.ne.b64 _p9,_d10,0;add.s64 _d21,_d3,_d6;and.b64 _d11,_d21,7;setp.eq.b64 _p10,_d11,0;and.pred _p11,_p9,_p10;
-and.pred _p12,_p11,_p8;not.pred _p13,_p12;@_p13 bra _L0;and.b64 _d15,_d1,-4;mul.wide.u32 _d16,_r2,640;add.s64 _d12,_d15,_d16;ld.relaxed.gpu.global.u64 _d18,[_d12];add.s64 _d13,_d12,384;
-ld.relaxed.gpu.global.u64 _d19,[_d13];add.s64 _d14,_d12,260;ld.relaxed.gpu.global.u32 _r11,[_d14];mov.u32 _r10,%%lanemask_lt; shr.u32 _r10,_r10,31;and.b64 _d2,_d1,2;setp.ne.b64 _p14,_d2,0;
-@_p14 bra _L1;fence.acq_rel.sys;bra.uni _L2;_L1: fence.acq_rel.gpu;_L2: mov.b64 _d18,_d18;mov.b64 _d19,_d19;mov.b32 _r11,_r11;setp.eq.b32 _p15,_r11,0;setp.eq.b64 _p16,_d2,0;or.pred _p17,_p16,_p15;
-@_p17 bra _L3;fence.acq_rel.sys;_L3: setp.gt.u64 _p18,_d19,4294967295;cvt.u32.u64 _r12,_d19;{ .reg .b32 tmp; mov.b64 {tmp,_r13},_d18; }sub.s32 _r14,_r12,_r13;setp.lt.s32 _p19,_r14,0;
-or.pred _p20,_p18,_p19;@_p20 bra _L0;mov.b64 _d7,%7;cvt.u64.u32 _d17,_r10;or.b64 _d22,_d7,_d17;add.s64 _d23,_d12,512;atom.relaxed.sys.global.add.u64 _d20,[_d21],_d22;mov.b64 _d24,0;
-st.relaxed.gpu.global.u64 [_d23],_d24;mov.b32 _r16,1;_L0: bar.warp.sync _r1;{ .reg .pred vote; setp.ne.u32 vote,_r16,0; vote.sync.ballot.b32 _r15,vote,_r1; }setp.ne.b32 _p21,_r15,0;@_p21 bra _L4;
-mov.b32 _v0,0xffffffff;bra _end;_L4: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<23>;.reg .b32 _r<20>;.reg .b64 _d<25>;mov.b32 _r4,1;mov.b32 _r5,-1;{ .reg .pred vote; setp.ne.u32 vote,_r4,0; vote.sync.ballot.b32 _r1,vote,_r5; }bar.warp.sync _r1;
+mov.u32 _r6,%%lanemask_lt;and.b32 _r7,_r6,_r1;setp.ne.b32 _p2,_r7,0;mov.b32 _r19,0;@_p2 bra _L0;mov.b64 _d7,%5;mov.b64 _d1,%3;mov.b64 _d6,%2;mov.b64 _d5,%1;mov.b32 _r3,%9;mov.b32 _r2,%8;
+mov.b64 _d8,%6;max.u64 _d10,_d6,8;add.s64 _d11,_d10,-8;setp.lt.u64 _p3,_d8,_d11;shr.u64 _d12,_d7,48;cvt.u32.u64 _r8,_d12;and.b32 _r9,_r8,255;setp.le.u32 _p4,_r2,_r9;setp.lt.u32 _p5,_r3,2;
+and.pred _p6,_p3,_p5;and.pred _p7,_p6,_p4;and.b64 _d13,_d1,1;setp.ne.b64 _p8,_d13,0;add.s64 _d2,_d5,_d8;and.b64 _d14,_d2,7;setp.eq.b64 _p9,_d14,0;and.pred _p10,_p8,_p9;and.pred _p11,_p10,_p7;
+not.pred _p12,_p11;@_p12 bra _L0;mov.b64 _d9,%7;and.b64 _d18,_d1,-4;mul.wide.u32 _d19,_r2,640;add.s64 _d15,_d18,_d19;ld.relaxed.gpu.global.u64 _d21,[_d15];add.s64 _d16,_d15,384;
+ld.relaxed.gpu.global.u64 _d22,[_d16];add.s64 _d17,_d15,260;ld.relaxed.gpu.global.u32 _r11,[_d17];mov.u32 _r10,%%lanemask_lt; shr.u32 _r10,_r10,31;cvt.u64.u32 _d20,_r10;or.b64 _d3,_d2,_d20;
+and.b64 _d4,_d1,2;setp.ne.b64 _p13,_d4,0;@_p13 bra _L1;fence.acq_rel.sys;bra.uni _L2;_L1: fence.acq_rel.gpu;_L2: setp.eq.b64 _p14,_d4,0;mov.b64 _d21,_d21;mov.b64 _d22,_d22;mov.b32 _r11,_r11;
+setp.eq.b32 _p15,_r11,0;or.pred _p1,_p14,_p15;setp.lt.u64 _p16,_d22,4294967296;cvt.u32.u64 _r13,_d22;{ .reg .b32 tmp; mov.b64 {tmp,_r14},_d21; }sub.s32 _r15,_r13,_r14;setp.gt.s32 _p17,_r15,-1;
+and.pred _p18,_p16,_p17;and.pred _p19,_p1,_p18;selp.b32 _r12,1,0,_p19;mov.b32 _r19,0;{ .reg .pred add,set; setp.ne.u32 add,_r12,0; setp.ne.u32 set,_r19,0;
+@add red.relaxed.sys.global.add.u64 [_d3],_d9; @set st.relaxed.sys.global.u64 [_d3],_d9; }not.pred _p20,_p18;@_p20 bra _L0;not.pred _p21,_p1;@_p21 bra _L3;bra.uni _L4;_L3: fence.acq_rel.sys;
+mov.b32 _r16,1;mov.b32 _r17,0;{ .reg .pred add,set; setp.ne.u32 add,_r16,0; setp.ne.u32 set,_r17,0;@add red.relaxed.sys.global.add.u64 [_d3],_d9; @set st.relaxed.sys.global.u64 [_d3],_d9; }_L4:
+add.s64 _d23,_d15,512;mov.b64 _d24,0;st.relaxed.gpu.global.u64 [_d23],_d24;mov.b32 _r19,1;_L0: bar.warp.sync _r1;{ .reg .pred vote; setp.ne.u32 vote,_r19,0; vote.sync.ballot.b32 _r18,vote,_r1; }
+setp.ne.b32 _p22,_r18,0;@_p22 bra _L5;mov.b32 _v0,0xffffffff;bra _end;_L5: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_signal_add_warp(dst.handle, offset, value, channel, flags);
     return (peal_status_t)result_;
 }
@@ -7050,29 +7047,27 @@ mov.b32 _v0,0xffffffff;bra _end;_L4: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_signal_add_block_view(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<30>;.reg .b32 _r<47>;.reg .b64 _d<25>;mov.u32 _r6,%10;setp.ne.b32 _p1,_r6,0;mov.u32 _r7,%%ntid.x;mov.u32 _r8,%%ntid.y;mov.u32 _r9,%%tid.z;mov.u32 _r10,%%tid.y;
-mad.lo.s32 _r13,_r9,_r8,_r10;mov.u32 _r11,%%tid.x;mad.lo.s32 _r1,_r13,_r7,_r11;mul.lo.s32 _r14,_r8,_r7;mov.u32 _r12,%%ntid.z;mul.lo.s32 _r2,_r14,_r12;@_p1 bra _L0;bra.uni _L1;_L0:
-and.b32 _r15,_r1,-128;sub.s32 _r16,_r2,_r15;min.u32 _r17,_r16,128;and.b32 _r18,_r17,31;setp.eq.b32 _p2,_r18,0;and.b32 _r19,_r17,224;add.s32 _r20,_r19,32;selp.b32 _r45,_r17,_r20,_p2;shr.u32 _r21,_r1,7;
-sub.s32 _r44,15,_r21;and.b32 _r43,_r1,127;bra.uni _L2;_L1: mov.b32 _r23,1;mov.b32 _r44,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r23,0; setp.ne.u32 part,_r44,0;
-@part barrier.red.popc.u32 _r22,_r44,_r44,vote; @!part barrier.red.popc.u32 _r22,0,vote; }setp.eq.b32 _p3,_r22,_r2;mov.b32 _r43,_r1;mov.b32 _r45,_r44;@_p3 bra _L2;mov.b32 _r25,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r23,0; vote.sync.ballot.b32 _r24,vote,_r25; }mov.u32 _r26,%%lanemask_lt;and.b32 _r27,_r26,_r24;popc.b32 _r43,_r27;setp.eq.b32 _p4,_r2,0;mov.b32 _r45,_r44;
-@_p4 bra _L2;shr.u32 _r3,_r1,5;mov.b32 _r44,0;mov.b32 _r41,_r44;mov.b32 _r42,_r44;_L3: .pragma "nounroll";setp.eq.b32 _p5,_r3,_r42;selp.b32 _r29,1,0,_p5;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r29,0; setp.ne.u32 part,_r44,0;@part barrier.red.popc.u32 _r28,_r44,_r44,vote; @!part barrier.red.popc.u32 _r28,0,vote; }setp.lt.u32 _p6,_r42,_r3;
-selp.b32 _r30,_r28,0,_p6;add.s32 _r43,_r30,_r43;add.s32 _r42,_r42,1;add.s32 _r41,_r41,32;setp.lt.u32 _p7,_r41,_r2;mov.b32 _r45,_r44;@_p7 bra _L3;_L2: setp.eq.b32 _p8,_r6,0;@_p8 bra _L4;mov.b32 _r32,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r32,0; setp.ne.u32 part,_r45,0;@part barrier.red.popc.u32 _r31,_r44,_r45,vote; @!part barrier.red.popc.u32 _r31,0,vote; }_L4: setp.ne.b32 _p9,_r43,0;
-mov.b32 _r46,0;@_p9 bra _L5;mov.b32 _r5,%9;mov.b32 _r4,%8;mov.b64 _d6,%6;mov.b64 _d1,%1;mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;setp.gt.u64 _p10,_d2,_d6;sub.s64 _d8,_d2,_d6;
-setp.gt.u64 _p11,_d8,8;and.pred _p12,_p10,_p11;shr.u64 _d9,_d4,48;cvt.u32.u64 _r33,_d9;and.b32 _r34,_r33,255;setp.le.u32 _p13,_r4,_r34;and.pred _p14,_p12,_p13;setp.lt.u32 _p15,_r5,2;
-and.pred _p16,_p15,_p14;and.b64 _d10,_d3,1;setp.ne.b64 _p17,_d10,0;add.s64 _d21,_d1,_d6;and.b64 _d11,_d21,7;setp.eq.b64 _p18,_d11,0;and.pred _p19,_p17,_p18;and.pred _p20,_p19,_p16;not.pred _p21,_p20;
-@_p21 bra _L5;and.b64 _d15,_d3,-4;mul.wide.u32 _d16,_r4,640;add.s64 _d12,_d15,_d16;ld.relaxed.gpu.global.u64 _d18,[_d12];add.s64 _d13,_d12,384;ld.relaxed.gpu.global.u64 _d19,[_d13];
-add.s64 _d14,_d12,260;ld.relaxed.gpu.global.u32 _r36,[_d14];mov.u32 _r35,%%lanemask_lt; shr.u32 _r35,_r35,31;and.b64 _d5,_d3,2;setp.ne.b64 _p22,_d5,0;@_p22 bra _L6;fence.acq_rel.sys;bra.uni _L7;_L6:
-fence.acq_rel.gpu;_L7: mov.b64 _d18,_d18;mov.b64 _d19,_d19;mov.b32 _r36,_r36;setp.eq.b32 _p23,_r36,0;setp.eq.b64 _p24,_d5,0;or.pred _p25,_p24,_p23;@_p25 bra _L8;fence.acq_rel.sys;_L8:
-setp.gt.u64 _p26,_d19,4294967295;cvt.u32.u64 _r37,_d19;{ .reg .b32 tmp; mov.b64 {tmp,_r38},_d18; }sub.s32 _r39,_r37,_r38;setp.lt.s32 _p27,_r39,0;or.pred _p28,_p26,_p27;@_p28 bra _L5;mov.b64 _d7,%7;
-cvt.u64.u32 _d17,_r35;or.b64 _d22,_d7,_d17;add.s64 _d23,_d12,512;atom.relaxed.sys.global.add.u64 _d20,[_d21],_d22;mov.b64 _d24,0;st.relaxed.gpu.global.u64 [_d23],_d24;mov.b32 _r46,1;_L5:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r46,0; setp.ne.u32 part,_r45,0;@part barrier.red.popc.u32 _r40,_r44,_r45,vote; @!part barrier.red.popc.u32 _r40,0,vote; }setp.ne.b32 _p29,_r40,0;
-@_p29 bra _L9;mov.b32 _v0,0xffffffff;bra _end;_L9: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<25>;.reg .b32 _r<36>;.reg .b64 _d<25>;mov.u32 _r3,%10;setp.eq.b32 _p2,_r3,0;mov.u32 _r4,%%ntid.x;mov.u32 _r5,%%ntid.y;mov.u32 _r6,%%tid.z;mov.u32 _r7,%%tid.y;
+mad.lo.s32 _r9,_r6,_r5,_r7;mov.u32 _r8,%%tid.x;mad.lo.s32 _r32,_r9,_r4,_r8;mov.b32 _r35,0;mov.b32 _r33,_r35;mov.b32 _r34,_r35;@_p2 bra _L0;mul.lo.s32 _r11,_r5,_r4;mov.u32 _r10,%%ntid.z;
+mul.lo.s32 _r12,_r11,_r10;and.b32 _r13,_r32,-128;sub.s32 _r14,_r12,_r13;min.u32 _r15,_r14,128;and.b32 _r16,_r15,31;setp.eq.b32 _p3,_r16,0;and.b32 _r17,_r15,224;add.s32 _r18,_r17,32;
+selp.b32 _r34,_r15,_r18,_p3;shr.u32 _r19,_r32,7;sub.s32 _r33,15,_r19;and.b32 _r32,_r32,127;_L0: { .reg .pred vote,part; setp.ne.u32 vote,_r35,0; setp.ne.u32 part,_r34,0;
+@part barrier.red.popc.u32 _r20,_r33,_r34,vote; @!part barrier.red.popc.u32 _r20,0,vote; }setp.ne.b32 _p4,_r32,0;@_p4 bra _L1;mov.b32 _r2,%9;mov.b32 _r1,%8;mov.b64 _d8,%6;mov.b64 _d1,%1;
+mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;max.u64 _d10,_d2,8;add.s64 _d11,_d10,-8;setp.lt.u64 _p5,_d8,_d11;shr.u64 _d12,_d4,48;cvt.u32.u64 _r21,_d12;and.b32 _r22,_r21,255;setp.le.u32 _p6,_r1,_r22;
+setp.lt.u32 _p7,_r2,2;and.pred _p8,_p5,_p7;and.pred _p9,_p8,_p6;and.b64 _d13,_d3,1;setp.ne.b64 _p10,_d13,0;add.s64 _d5,_d1,_d8;and.b64 _d14,_d5,7;setp.eq.b64 _p11,_d14,0;and.pred _p12,_p10,_p11;
+and.pred _p13,_p12,_p9;not.pred _p14,_p13;@_p14 bra _L1;mov.b64 _d9,%7;and.b64 _d18,_d3,-4;mul.wide.u32 _d19,_r1,640;add.s64 _d15,_d18,_d19;ld.relaxed.gpu.global.u64 _d21,[_d15];add.s64 _d16,_d15,384;
+ld.relaxed.gpu.global.u64 _d22,[_d16];add.s64 _d17,_d15,260;ld.relaxed.gpu.global.u32 _r24,[_d17];mov.u32 _r23,%%lanemask_lt; shr.u32 _r23,_r23,31;cvt.u64.u32 _d20,_r23;or.b64 _d6,_d5,_d20;
+and.b64 _d7,_d3,2;setp.ne.b64 _p15,_d7,0;@_p15 bra _L2;fence.acq_rel.sys;bra.uni _L3;_L2: fence.acq_rel.gpu;_L3: setp.eq.b64 _p16,_d7,0;mov.b64 _d21,_d21;mov.b64 _d22,_d22;mov.b32 _r24,_r24;
+setp.eq.b32 _p17,_r24,0;or.pred _p1,_p16,_p17;setp.lt.u64 _p18,_d22,4294967296;cvt.u32.u64 _r26,_d22;{ .reg .b32 tmp; mov.b64 {tmp,_r27},_d21; }sub.s32 _r28,_r26,_r27;setp.gt.s32 _p19,_r28,-1;
+and.pred _p20,_p18,_p19;and.pred _p21,_p1,_p20;selp.b32 _r25,1,0,_p21;mov.b32 _r35,0;{ .reg .pred add,set; setp.ne.u32 add,_r25,0; setp.ne.u32 set,_r35,0;
+@add red.relaxed.sys.global.add.u64 [_d6],_d9; @set st.relaxed.sys.global.u64 [_d6],_d9; }not.pred _p22,_p20;@_p22 bra _L1;not.pred _p23,_p1;@_p23 bra _L4;bra.uni _L5;_L4: fence.acq_rel.sys;
+mov.b32 _r29,1;mov.b32 _r30,0;{ .reg .pred add,set; setp.ne.u32 add,_r29,0; setp.ne.u32 set,_r30,0;@add red.relaxed.sys.global.add.u64 [_d6],_d9; @set st.relaxed.sys.global.u64 [_d6],_d9; }_L5:
+add.s64 _d23,_d15,512;mov.b64 _d24,0;st.relaxed.gpu.global.u64 [_d23],_d24;mov.b32 _r35,1;_L1: { .reg .pred vote,part; setp.ne.u32 vote,_r35,0; setp.ne.u32 part,_r34,0;
+@part barrier.red.popc.u32 _r31,_r33,_r34,vote; @!part barrier.red.popc.u32 _r31,0,vote; }setp.ne.b32 _p24,_r31,0;@_p24 bra _L6;mov.b32 _v0,0xffffffff;bra _end;_L6: mov.b32 _v0,0;_end: mov.b32 %0,_v0;
+})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"((unsigned)WARPGROUP)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_detail::peal_signal_add_block<WARPGROUP>(dst.handle, offset, value, channel, flags);
     return (peal_status_t)result_;
 }
@@ -7086,38 +7081,44 @@ PEAL_DEVICE peal_status_t peal_signal_add_warpgroup(peal_remote_view_t dst, uint
 
 PEAL_DEVICE peal_status_t peal_signal_set(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<20>;.reg .b32 _r<9>;.reg .b64 _d<22>;mov.b32 _r1,%8;mov.b64 _d4,%1;mov.b64 _d1,%3;{.reg .b64 _t;shr.u64 _t,%5,48;cvt.u32.u8 _r2,_t;}mov.b64 _d5,%2;mov.b64 _d6,%6;
-mov.b32 _r3,%9;setp.gt.u64 _p1,_d5,_d6;sub.s64 _d7,_d5,_d6;setp.gt.u64 _p2,_d7,8;and.pred _p3,_p1,_p2;setp.le.u32 _p4,_r1,_r2;and.pred _p5,_p3,_p4;setp.lt.u32 _p6,_r3,2;and.pred _p7,_p6,_p5;
-and.b64 _d8,_d1,1;setp.ne.b64 _p8,_d8,0;add.s64 _d18,_d4,_d6;and.b64 _d9,_d18,7;setp.eq.b64 _p9,_d9,0;and.pred _p10,_p8,_p9;and.pred _p11,_p10,_p7;not.pred _p12,_p11;@_p12 bra _L0;and.b64 _d13,_d1,-4;
-mul.wide.u32 _d14,_r1,640;add.s64 _d10,_d13,_d14;ld.relaxed.gpu.global.u64 _d16,[_d10];add.s64 _d11,_d10,384;ld.relaxed.gpu.global.u64 _d17,[_d11];add.s64 _d12,_d10,260;
-ld.relaxed.gpu.global.u32 _r5,[_d12];mov.u32 _r4,%%lanemask_lt; shr.u32 _r4,_r4,31;and.b64 _d2,_d1,2;setp.ne.b64 _p13,_d2,0;@_p13 bra _L1;fence.acq_rel.sys;bra.uni _L2;_L1: fence.acq_rel.gpu;_L2:
-mov.b64 _d16,_d16;mov.b64 _d17,_d17;mov.b32 _r5,_r5;setp.eq.b32 _p14,_r5,0;setp.eq.b64 _p15,_d2,0;or.pred _p16,_p15,_p14;@_p16 bra _L3;fence.acq_rel.sys;_L3: setp.gt.u64 _p17,_d17,4294967295;
-cvt.u32.u64 _r6,_d17;{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d16; }sub.s32 _r8,_r6,_r7;setp.lt.s32 _p18,_r8,0;or.pred _p19,_p17,_p18;@_p19 bra _L0;mov.b64 _d3,%7;cvt.u64.u32 _d15,_r4;or.b64 _d19,_d3,_d15;
-add.s64 _d20,_d10,512;st.relaxed.sys.global.u64 [_d18],_d19;mov.b64 _d21,0;st.relaxed.gpu.global.u64 [_d20],_d21;bra.uni _L4;_L0: mov.b32 _v0,0xffffffff;bra _end;_L4: mov.b32 _v0,0;_end:
-mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<21>;.reg .b32 _r<13>;.reg .b64 _d<23>;mov.b32 _r1,%8;mov.b64 _d6,%1;mov.b64 _d1,%3;{.reg .b64 _t;shr.u64 _t,%5,48;cvt.u32.u8 _r2,_t;}mov.b64 _d7,%2;mov.b64 _d8,%6;
+mov.b32 _r3,%9;max.u64 _d9,_d7,8;add.s64 _d10,_d9,-8;setp.lt.u64 _p2,_d8,_d10;setp.le.u32 _p3,_r1,_r2;setp.lt.u32 _p4,_r3,2;and.pred _p5,_p2,_p4;and.pred _p6,_p5,_p3;and.b64 _d11,_d1,1;
+setp.ne.b64 _p7,_d11,0;add.s64 _d2,_d6,_d8;and.b64 _d12,_d2,7;setp.eq.b64 _p8,_d12,0;and.pred _p9,_p7,_p8;and.pred _p10,_p9,_p6;not.pred _p11,_p10;@_p11 bra _L0;mov.b64 _d5,%7;and.b64 _d16,_d1,-4;
+mul.wide.u32 _d17,_r1,640;add.s64 _d13,_d16,_d17;ld.relaxed.gpu.global.u64 _d19,[_d13];add.s64 _d14,_d13,384;ld.relaxed.gpu.global.u64 _d20,[_d14];add.s64 _d15,_d13,260;
+ld.relaxed.gpu.global.u32 _r5,[_d15];mov.u32 _r4,%%lanemask_lt; shr.u32 _r4,_r4,31;cvt.u64.u32 _d18,_r4;or.b64 _d3,_d2,_d18;and.b64 _d4,_d1,2;setp.ne.b64 _p12,_d4,0;@_p12 bra _L1;fence.acq_rel.sys;
+bra.uni _L2;_L1: fence.acq_rel.gpu;_L2: setp.eq.b64 _p13,_d4,0;mov.b64 _d19,_d19;mov.b64 _d20,_d20;mov.b32 _r5,_r5;setp.eq.b32 _p14,_r5,0;or.pred _p1,_p13,_p14;setp.lt.u64 _p15,_d20,4294967296;
+cvt.u32.u64 _r8,_d20;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d19; }sub.s32 _r10,_r8,_r9;setp.gt.s32 _p16,_r10,-1;and.pred _p17,_p15,_p16;and.pred _p18,_p1,_p17;selp.b32 _r7,1,0,_p18;mov.b32 _r6,0;
+{ .reg .pred add,set; setp.ne.u32 add,_r6,0; setp.ne.u32 set,_r7,0;@add red.relaxed.sys.global.add.u64 [_d3],_d5; @set st.relaxed.sys.global.u64 [_d3],_d5; }not.pred _p19,_p17;@_p19 bra _L0;
+not.pred _p20,_p1;@_p20 bra _L3;bra.uni _L4;_L3: fence.acq_rel.sys;mov.b32 _r11,0;mov.b32 _r12,1;{ .reg .pred add,set; setp.ne.u32 add,_r11,0; setp.ne.u32 set,_r12,0;
+@add red.relaxed.sys.global.add.u64 [_d3],_d5; @set st.relaxed.sys.global.u64 [_d3],_d5; }_L4: add.s64 _d21,_d13,512;mov.b64 _d22,0;st.relaxed.gpu.global.u64 [_d21],_d22;bra.uni _L5;_L0:
+mov.b32 _v0,0xffffffff;bra _end;_L5: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_signal_set(dst.handle, offset, value, channel, flags);
     return (peal_status_t)result_;
 }
 
 PEAL_DEVICE peal_status_t peal_signal_set_warp(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<22>;.reg .b32 _r<17>;.reg .b64 _d<24>;mov.b32 _r4,1;mov.b32 _r5,-1;{ .reg .pred vote; setp.ne.u32 vote,_r4,0; vote.sync.ballot.b32 _r1,vote,_r5; }bar.warp.sync _r1;
-mov.u32 _r6,%%lanemask_lt;and.b32 _r7,_r6,_r1;setp.ne.b32 _p1,_r7,0;mov.b32 _r16,0;@_p1 bra _L0;mov.b64 _d5,%5;mov.b64 _d1,%3;mov.b64 _d4,%2;mov.b64 _d3,%1;mov.b32 _r3,%9;mov.b32 _r2,%8;
-mov.b64 _d6,%6;setp.gt.u64 _p2,_d4,_d6;sub.s64 _d8,_d4,_d6;setp.gt.u64 _p3,_d8,8;and.pred _p4,_p2,_p3;shr.u64 _d9,_d5,48;cvt.u32.u64 _r8,_d9;and.b32 _r9,_r8,255;setp.le.u32 _p5,_r2,_r9;
-and.pred _p6,_p4,_p5;setp.lt.u32 _p7,_r3,2;and.pred _p8,_p7,_p6;and.b64 _d10,_d1,1;setp.ne.b64 _p9,_d10,0;add.s64 _d20,_d3,_d6;and.b64 _d11,_d20,7;setp.eq.b64 _p10,_d11,0;and.pred _p11,_p9,_p10;
-and.pred _p12,_p11,_p8;not.pred _p13,_p12;@_p13 bra _L0;and.b64 _d15,_d1,-4;mul.wide.u32 _d16,_r2,640;add.s64 _d12,_d15,_d16;ld.relaxed.gpu.global.u64 _d18,[_d12];add.s64 _d13,_d12,384;
-ld.relaxed.gpu.global.u64 _d19,[_d13];add.s64 _d14,_d12,260;ld.relaxed.gpu.global.u32 _r11,[_d14];mov.u32 _r10,%%lanemask_lt; shr.u32 _r10,_r10,31;and.b64 _d2,_d1,2;setp.ne.b64 _p14,_d2,0;
-@_p14 bra _L1;fence.acq_rel.sys;bra.uni _L2;_L1: fence.acq_rel.gpu;_L2: mov.b64 _d18,_d18;mov.b64 _d19,_d19;mov.b32 _r11,_r11;setp.eq.b32 _p15,_r11,0;setp.eq.b64 _p16,_d2,0;or.pred _p17,_p16,_p15;
-@_p17 bra _L3;fence.acq_rel.sys;_L3: setp.gt.u64 _p18,_d19,4294967295;cvt.u32.u64 _r12,_d19;{ .reg .b32 tmp; mov.b64 {tmp,_r13},_d18; }sub.s32 _r14,_r12,_r13;setp.lt.s32 _p19,_r14,0;
-or.pred _p20,_p18,_p19;@_p20 bra _L0;mov.b64 _d7,%7;cvt.u64.u32 _d17,_r10;or.b64 _d21,_d7,_d17;add.s64 _d22,_d12,512;st.relaxed.sys.global.u64 [_d20],_d21;mov.b64 _d23,0;
-st.relaxed.gpu.global.u64 [_d22],_d23;mov.b32 _r16,1;_L0: bar.warp.sync _r1;{ .reg .pred vote; setp.ne.u32 vote,_r16,0; vote.sync.ballot.b32 _r15,vote,_r1; }setp.ne.b32 _p21,_r15,0;@_p21 bra _L4;
-mov.b32 _v0,0xffffffff;bra _end;_L4: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<23>;.reg .b32 _r<20>;.reg .b64 _d<25>;mov.b32 _r4,1;mov.b32 _r5,-1;{ .reg .pred vote; setp.ne.u32 vote,_r4,0; vote.sync.ballot.b32 _r1,vote,_r5; }bar.warp.sync _r1;
+mov.u32 _r6,%%lanemask_lt;and.b32 _r7,_r6,_r1;setp.ne.b32 _p2,_r7,0;mov.b32 _r19,0;@_p2 bra _L0;mov.b64 _d7,%5;mov.b64 _d1,%3;mov.b64 _d6,%2;mov.b64 _d5,%1;mov.b32 _r3,%9;mov.b32 _r2,%8;
+mov.b64 _d8,%6;max.u64 _d10,_d6,8;add.s64 _d11,_d10,-8;setp.lt.u64 _p3,_d8,_d11;shr.u64 _d12,_d7,48;cvt.u32.u64 _r8,_d12;and.b32 _r9,_r8,255;setp.le.u32 _p4,_r2,_r9;setp.lt.u32 _p5,_r3,2;
+and.pred _p6,_p3,_p5;and.pred _p7,_p6,_p4;and.b64 _d13,_d1,1;setp.ne.b64 _p8,_d13,0;add.s64 _d2,_d5,_d8;and.b64 _d14,_d2,7;setp.eq.b64 _p9,_d14,0;and.pred _p10,_p8,_p9;and.pred _p11,_p10,_p7;
+not.pred _p12,_p11;@_p12 bra _L0;mov.b64 _d9,%7;and.b64 _d18,_d1,-4;mul.wide.u32 _d19,_r2,640;add.s64 _d15,_d18,_d19;ld.relaxed.gpu.global.u64 _d21,[_d15];add.s64 _d16,_d15,384;
+ld.relaxed.gpu.global.u64 _d22,[_d16];add.s64 _d17,_d15,260;ld.relaxed.gpu.global.u32 _r11,[_d17];mov.u32 _r10,%%lanemask_lt; shr.u32 _r10,_r10,31;cvt.u64.u32 _d20,_r10;or.b64 _d3,_d2,_d20;
+and.b64 _d4,_d1,2;setp.ne.b64 _p13,_d4,0;@_p13 bra _L1;fence.acq_rel.sys;bra.uni _L2;_L1: fence.acq_rel.gpu;_L2: setp.eq.b64 _p14,_d4,0;mov.b64 _d21,_d21;mov.b64 _d22,_d22;mov.b32 _r11,_r11;
+setp.eq.b32 _p15,_r11,0;or.pred _p1,_p14,_p15;setp.lt.u64 _p16,_d22,4294967296;cvt.u32.u64 _r13,_d22;{ .reg .b32 tmp; mov.b64 {tmp,_r14},_d21; }sub.s32 _r15,_r13,_r14;setp.gt.s32 _p17,_r15,-1;
+and.pred _p18,_p16,_p17;and.pred _p19,_p1,_p18;selp.b32 _r12,1,0,_p19;mov.b32 _r19,0;{ .reg .pred add,set; setp.ne.u32 add,_r19,0; setp.ne.u32 set,_r12,0;
+@add red.relaxed.sys.global.add.u64 [_d3],_d9; @set st.relaxed.sys.global.u64 [_d3],_d9; }not.pred _p20,_p18;@_p20 bra _L0;not.pred _p21,_p1;@_p21 bra _L3;bra.uni _L4;_L3: fence.acq_rel.sys;
+mov.b32 _r16,0;mov.b32 _r17,1;{ .reg .pred add,set; setp.ne.u32 add,_r16,0; setp.ne.u32 set,_r17,0;@add red.relaxed.sys.global.add.u64 [_d3],_d9; @set st.relaxed.sys.global.u64 [_d3],_d9; }_L4:
+add.s64 _d23,_d15,512;mov.b64 _d24,0;st.relaxed.gpu.global.u64 [_d23],_d24;mov.b32 _r19,1;_L0: bar.warp.sync _r1;{ .reg .pred vote; setp.ne.u32 vote,_r19,0; vote.sync.ballot.b32 _r18,vote,_r1; }
+setp.ne.b32 _p22,_r18,0;@_p22 bra _L5;mov.b32 _v0,0xffffffff;bra _end;_L5: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_signal_set_warp(dst.handle, offset, value, channel, flags);
     return (peal_status_t)result_;
 }
@@ -7125,29 +7126,27 @@ mov.b32 _v0,0xffffffff;bra _end;_L4: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_signal_set_block_view(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<30>;.reg .b32 _r<47>;.reg .b64 _d<24>;mov.u32 _r6,%10;setp.ne.b32 _p1,_r6,0;mov.u32 _r7,%%ntid.x;mov.u32 _r8,%%ntid.y;mov.u32 _r9,%%tid.z;mov.u32 _r10,%%tid.y;
-mad.lo.s32 _r13,_r9,_r8,_r10;mov.u32 _r11,%%tid.x;mad.lo.s32 _r1,_r13,_r7,_r11;mul.lo.s32 _r14,_r8,_r7;mov.u32 _r12,%%ntid.z;mul.lo.s32 _r2,_r14,_r12;@_p1 bra _L0;bra.uni _L1;_L0:
-and.b32 _r15,_r1,-128;sub.s32 _r16,_r2,_r15;min.u32 _r17,_r16,128;and.b32 _r18,_r17,31;setp.eq.b32 _p2,_r18,0;and.b32 _r19,_r17,224;add.s32 _r20,_r19,32;selp.b32 _r45,_r17,_r20,_p2;shr.u32 _r21,_r1,7;
-sub.s32 _r44,15,_r21;and.b32 _r43,_r1,127;bra.uni _L2;_L1: mov.b32 _r23,1;mov.b32 _r44,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r23,0; setp.ne.u32 part,_r44,0;
-@part barrier.red.popc.u32 _r22,_r44,_r44,vote; @!part barrier.red.popc.u32 _r22,0,vote; }setp.eq.b32 _p3,_r22,_r2;mov.b32 _r43,_r1;mov.b32 _r45,_r44;@_p3 bra _L2;mov.b32 _r25,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r23,0; vote.sync.ballot.b32 _r24,vote,_r25; }mov.u32 _r26,%%lanemask_lt;and.b32 _r27,_r26,_r24;popc.b32 _r43,_r27;setp.eq.b32 _p4,_r2,0;mov.b32 _r45,_r44;
-@_p4 bra _L2;shr.u32 _r3,_r1,5;mov.b32 _r44,0;mov.b32 _r41,_r44;mov.b32 _r42,_r44;_L3: .pragma "nounroll";setp.eq.b32 _p5,_r3,_r42;selp.b32 _r29,1,0,_p5;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r29,0; setp.ne.u32 part,_r44,0;@part barrier.red.popc.u32 _r28,_r44,_r44,vote; @!part barrier.red.popc.u32 _r28,0,vote; }setp.lt.u32 _p6,_r42,_r3;
-selp.b32 _r30,_r28,0,_p6;add.s32 _r43,_r30,_r43;add.s32 _r42,_r42,1;add.s32 _r41,_r41,32;setp.lt.u32 _p7,_r41,_r2;mov.b32 _r45,_r44;@_p7 bra _L3;_L2: setp.eq.b32 _p8,_r6,0;@_p8 bra _L4;mov.b32 _r32,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r32,0; setp.ne.u32 part,_r45,0;@part barrier.red.popc.u32 _r31,_r44,_r45,vote; @!part barrier.red.popc.u32 _r31,0,vote; }_L4: setp.ne.b32 _p9,_r43,0;
-mov.b32 _r46,0;@_p9 bra _L5;mov.b32 _r5,%9;mov.b32 _r4,%8;mov.b64 _d6,%6;mov.b64 _d1,%1;mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;setp.gt.u64 _p10,_d2,_d6;sub.s64 _d8,_d2,_d6;
-setp.gt.u64 _p11,_d8,8;and.pred _p12,_p10,_p11;shr.u64 _d9,_d4,48;cvt.u32.u64 _r33,_d9;and.b32 _r34,_r33,255;setp.le.u32 _p13,_r4,_r34;and.pred _p14,_p12,_p13;setp.lt.u32 _p15,_r5,2;
-and.pred _p16,_p15,_p14;and.b64 _d10,_d3,1;setp.ne.b64 _p17,_d10,0;add.s64 _d20,_d1,_d6;and.b64 _d11,_d20,7;setp.eq.b64 _p18,_d11,0;and.pred _p19,_p17,_p18;and.pred _p20,_p19,_p16;not.pred _p21,_p20;
-@_p21 bra _L5;and.b64 _d15,_d3,-4;mul.wide.u32 _d16,_r4,640;add.s64 _d12,_d15,_d16;ld.relaxed.gpu.global.u64 _d18,[_d12];add.s64 _d13,_d12,384;ld.relaxed.gpu.global.u64 _d19,[_d13];
-add.s64 _d14,_d12,260;ld.relaxed.gpu.global.u32 _r36,[_d14];mov.u32 _r35,%%lanemask_lt; shr.u32 _r35,_r35,31;and.b64 _d5,_d3,2;setp.ne.b64 _p22,_d5,0;@_p22 bra _L6;fence.acq_rel.sys;bra.uni _L7;_L6:
-fence.acq_rel.gpu;_L7: mov.b64 _d18,_d18;mov.b64 _d19,_d19;mov.b32 _r36,_r36;setp.eq.b32 _p23,_r36,0;setp.eq.b64 _p24,_d5,0;or.pred _p25,_p24,_p23;@_p25 bra _L8;fence.acq_rel.sys;_L8:
-setp.gt.u64 _p26,_d19,4294967295;cvt.u32.u64 _r37,_d19;{ .reg .b32 tmp; mov.b64 {tmp,_r38},_d18; }sub.s32 _r39,_r37,_r38;setp.lt.s32 _p27,_r39,0;or.pred _p28,_p26,_p27;@_p28 bra _L5;mov.b64 _d7,%7;
-cvt.u64.u32 _d17,_r35;or.b64 _d21,_d7,_d17;add.s64 _d22,_d12,512;st.relaxed.sys.global.u64 [_d20],_d21;mov.b64 _d23,0;st.relaxed.gpu.global.u64 [_d22],_d23;mov.b32 _r46,1;_L5:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r46,0; setp.ne.u32 part,_r45,0;@part barrier.red.popc.u32 _r40,_r44,_r45,vote; @!part barrier.red.popc.u32 _r40,0,vote; }setp.ne.b32 _p29,_r40,0;
-@_p29 bra _L9;mov.b32 _v0,0xffffffff;bra _end;_L9: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<25>;.reg .b32 _r<36>;.reg .b64 _d<25>;mov.u32 _r3,%10;setp.eq.b32 _p2,_r3,0;mov.u32 _r4,%%ntid.x;mov.u32 _r5,%%ntid.y;mov.u32 _r6,%%tid.z;mov.u32 _r7,%%tid.y;
+mad.lo.s32 _r9,_r6,_r5,_r7;mov.u32 _r8,%%tid.x;mad.lo.s32 _r32,_r9,_r4,_r8;mov.b32 _r35,0;mov.b32 _r33,_r35;mov.b32 _r34,_r35;@_p2 bra _L0;mul.lo.s32 _r11,_r5,_r4;mov.u32 _r10,%%ntid.z;
+mul.lo.s32 _r12,_r11,_r10;and.b32 _r13,_r32,-128;sub.s32 _r14,_r12,_r13;min.u32 _r15,_r14,128;and.b32 _r16,_r15,31;setp.eq.b32 _p3,_r16,0;and.b32 _r17,_r15,224;add.s32 _r18,_r17,32;
+selp.b32 _r34,_r15,_r18,_p3;shr.u32 _r19,_r32,7;sub.s32 _r33,15,_r19;and.b32 _r32,_r32,127;_L0: { .reg .pred vote,part; setp.ne.u32 vote,_r35,0; setp.ne.u32 part,_r34,0;
+@part barrier.red.popc.u32 _r20,_r33,_r34,vote; @!part barrier.red.popc.u32 _r20,0,vote; }setp.ne.b32 _p4,_r32,0;@_p4 bra _L1;mov.b32 _r2,%9;mov.b32 _r1,%8;mov.b64 _d8,%6;mov.b64 _d1,%1;
+mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;max.u64 _d10,_d2,8;add.s64 _d11,_d10,-8;setp.lt.u64 _p5,_d8,_d11;shr.u64 _d12,_d4,48;cvt.u32.u64 _r21,_d12;and.b32 _r22,_r21,255;setp.le.u32 _p6,_r1,_r22;
+setp.lt.u32 _p7,_r2,2;and.pred _p8,_p5,_p7;and.pred _p9,_p8,_p6;and.b64 _d13,_d3,1;setp.ne.b64 _p10,_d13,0;add.s64 _d5,_d1,_d8;and.b64 _d14,_d5,7;setp.eq.b64 _p11,_d14,0;and.pred _p12,_p10,_p11;
+and.pred _p13,_p12,_p9;not.pred _p14,_p13;@_p14 bra _L1;mov.b64 _d9,%7;and.b64 _d18,_d3,-4;mul.wide.u32 _d19,_r1,640;add.s64 _d15,_d18,_d19;ld.relaxed.gpu.global.u64 _d21,[_d15];add.s64 _d16,_d15,384;
+ld.relaxed.gpu.global.u64 _d22,[_d16];add.s64 _d17,_d15,260;ld.relaxed.gpu.global.u32 _r24,[_d17];mov.u32 _r23,%%lanemask_lt; shr.u32 _r23,_r23,31;cvt.u64.u32 _d20,_r23;or.b64 _d6,_d5,_d20;
+and.b64 _d7,_d3,2;setp.ne.b64 _p15,_d7,0;@_p15 bra _L2;fence.acq_rel.sys;bra.uni _L3;_L2: fence.acq_rel.gpu;_L3: setp.eq.b64 _p16,_d7,0;mov.b64 _d21,_d21;mov.b64 _d22,_d22;mov.b32 _r24,_r24;
+setp.eq.b32 _p17,_r24,0;or.pred _p1,_p16,_p17;setp.lt.u64 _p18,_d22,4294967296;cvt.u32.u64 _r26,_d22;{ .reg .b32 tmp; mov.b64 {tmp,_r27},_d21; }sub.s32 _r28,_r26,_r27;setp.gt.s32 _p19,_r28,-1;
+and.pred _p20,_p18,_p19;and.pred _p21,_p1,_p20;selp.b32 _r25,1,0,_p21;mov.b32 _r35,0;{ .reg .pred add,set; setp.ne.u32 add,_r35,0; setp.ne.u32 set,_r25,0;
+@add red.relaxed.sys.global.add.u64 [_d6],_d9; @set st.relaxed.sys.global.u64 [_d6],_d9; }not.pred _p22,_p20;@_p22 bra _L1;not.pred _p23,_p1;@_p23 bra _L4;bra.uni _L5;_L4: fence.acq_rel.sys;
+mov.b32 _r29,0;mov.b32 _r30,1;{ .reg .pred add,set; setp.ne.u32 add,_r29,0; setp.ne.u32 set,_r30,0;@add red.relaxed.sys.global.add.u64 [_d6],_d9; @set st.relaxed.sys.global.u64 [_d6],_d9; }_L5:
+add.s64 _d23,_d15,512;mov.b64 _d24,0;st.relaxed.gpu.global.u64 [_d23],_d24;mov.b32 _r35,1;_L1: { .reg .pred vote,part; setp.ne.u32 vote,_r35,0; setp.ne.u32 part,_r34,0;
+@part barrier.red.popc.u32 _r31,_r33,_r34,vote; @!part barrier.red.popc.u32 _r31,0,vote; }setp.ne.b32 _p24,_r31,0;@_p24 bra _L6;mov.b32 _v0,0xffffffff;bra _end;_L6: mov.b32 _v0,0;_end: mov.b32 %0,_v0;
+})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"((unsigned)WARPGROUP)
         : "memory");
+    if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;
     if (result_ == 0xffffffff) return peal_detail::peal_signal_set_block<WARPGROUP>(dst.handle, offset, value, channel, flags);
     return (peal_status_t)result_;
 }

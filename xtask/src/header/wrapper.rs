@@ -108,6 +108,8 @@ fn define(function: &Function, signature: &Signature, all: &[Signature]) -> Resu
         inputs.push(r#""r"((unsigned)WARPGROUP)"#.to_owned());
     }
     if let Some(name) = continues_as(function) {
+        // With the constant, the compiler can drop the caller's own test of the status from the likely path.
+        after.push("if (__builtin_expect(result_ == 0, 1)) return PEAL_OK;".to_owned());
         after.push(format!("if (result_ == {CONTINUE}) return {};", continuation(signature, name, all)?));
     }
     after.extend(template.result.map(|shape| match shape {

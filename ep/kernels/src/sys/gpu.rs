@@ -20,6 +20,14 @@ pub fn with_shared(work: impl FnOnce(*mut Shared)) {
     work(address as *mut Shared)
 }
 
+/// Waits until the stream's earlier kernels have ended, and their writes can be seen. On a GPU that has programmatic
+/// dependent launch, the launcher puts the instruction in this comment's place.
+#[inline(always)]
+pub fn await_earlier_kernels() {
+    // SAFETY: it only waits.
+    unsafe { asm!("/* peal_ep.dependent_launch */") }
+}
+
 /// The caller's block, and how many there are.
 #[inline(always)]
 pub fn grid_position() -> (u32, u32) {
