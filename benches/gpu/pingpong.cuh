@@ -24,10 +24,11 @@ template <Level level, bool FIRST, class Device> __device__ void play(const Side
         // After the answer has gone, so that the load is not part of the trip.
         wrong += arrival != pattern(trip);
     }
+    if (threadIdx.x == 0) outcome->ended();
+    // The first side's last put must land before the next sample clears its target.
+    if (!FIRST && status == 0) status = side.in.template wait<level>(ROUND_TRIPS + 1);
     outcome->check(status);
-    if (threadIdx.x != 0) return;
-    outcome->ended();
-    atomicAdd(&outcome->wrong, wrong);
+    if (threadIdx.x == 0) atomicAdd(&outcome->wrong, wrong);
 }
 
 template <Level level, class Device> __global__ void bounce(Side<Device> *sides, Outcome *outcome) {

@@ -88,6 +88,7 @@ impl Model {
             activity: null(),
             rank: at_home!(context).cast(),
             credit: null(),
+            first_rail: core::ptr::null(),
             peer_inbox: null(),
             results: at_home!(results).cast(),
             results_key: local_key,
@@ -105,6 +106,7 @@ impl Model {
             length: REGION_BYTES,
             owner: owner as u64,
             key,
+            signal_keys: [key; _],
             gen_flags: gen_flags(GENERATION, flags),
             ..Descriptor::default()
         };

@@ -40,7 +40,9 @@ const CONNECTION: QpParams = QpParams {
     initiator_depth: 1,
     responder_depth: 1,
     grants_access: true,
-    forces_order: false,
+    pkey_index: 0,
+    is_out_of_order: false,
+    lag_port: 0,
 };
 
 type Words = BTreeMap<u32, u32>;
@@ -99,7 +101,6 @@ fn what_that_capture_leaves_at_zero_lands_in_its_place() {
     assert_eq!(qp, parse(&[GPUNETIO[1], "bc=00002080 100=00000001 104=00002000"]));
     assert_eq!(words(&command::reset(0x109)), parse(&["0=050a0000 8=00000109"]));
     assert_eq!(words(&command::fail(0x109)), parse(&["0=05070000 8=00000109"]));
-    assert_eq!(words(&command::query_qp(0x109)), parse(&["0=050b0000 8=00000109"]));
 
     let global = Global { source_index: 3, traffic_class: 106, ..GLOBAL };
     let roce = QpParams {
@@ -111,13 +112,15 @@ fn what_that_capture_leaves_at_zero_lands_in_its_place() {
         initiator_depth: 16,
         responder_depth: 8,
         grants_access: false,
-        forces_order: true,
+        pkey_index: 3,
+        is_out_of_order: true,
+        lag_port: 2,
         ..CONNECTION
     };
     let [to_init, to_receive, to_send] = roce.commands().map(|(_, body)| words(&body));
-    assert_eq!(to_init, parse(&[GPUNETIO[2], "a8=00010000"]));
-    // In UCX's header the bit that forces an ordering is the last before `pd`.
-    let either = "1c=01000000 38=00030040 a8=00610000 ac=0c123456";
+    assert_eq!(to_init, parse(&[GPUNETIO[2], "30=00000003 a8=00010000"]));
+    // In UCX's header the bit for reads and writes out of order is the last but one before `pd`.
+    let either = "10=00008000 18=02000000 1c=02000000 38=00030040 a8=00610000 ac=0c123456";
     assert_eq!(to_receive, parse(&[GPUNETIO[3], either, "50=001ac123 54=50010211"]));
     assert_eq!(to_send, parse(&[GPUNETIO[4], "38=90000000 88=0087e000 90=00abcdef a8=00010000"]));
 
@@ -127,16 +130,6 @@ fn what_that_capture_leaves_at_zero_lands_in_its_place() {
     let routed = "34=0080002a 3c=06a00000 54=05010000 58=0";
     assert_eq!(infiniband(Some(global)), parse(&[GPUNETIO[3], either, routed]));
     assert_eq!(infiniband(None), parse(&[GPUNETIO[3], either, routed, "34=0000002a 38=0 3c=0 48=0 4c=0"]));
-}
-
-#[test]
-fn either_bit_of_a_queue_pairs_ordering_is_read_back() {
-    // As UCX's header has them: two bits before `pd`, and the one before `cd_slave_receive`.
-    for (byte, bit, is_out_of_order) in [(0x1c, 2, true), (0xab, 8, true), (0x1c, 1, false)] {
-        let mut reply = [0; 272];
-        reply[byte] = bit;
-        assert_eq!(command::places_out_of_order(&mut reply), is_out_of_order);
-    }
 }
 
 /// Compiles `source`, if the variable names a folder of headers.

@@ -16,7 +16,7 @@ use crate::{GroupHandle, LocalHandle, PathSet, PeerHandle, RemoteHandle, Status}
 
 /// Changes whenever a structure that device code reads does, so that a kernel built from another release's header is
 /// refused.
-pub const LAYOUT: u32 = 5;
+pub const LAYOUT: u32 = 6;
 
 /// The flags in the low bits of [`Descriptor::gen_flags`].
 #[repr(transparent)]
@@ -41,15 +41,20 @@ bitflags::bitflags! {
         const TWO_PATHS = 32;
         /// The context has a NIC, which could not register the local region.
         const NIC_REFUSED = 64;
+        /// The import's channels are spread over several NICs, each with keys of its own.
+        const RAILS = 128;
         /// Nothing may write the local region or import. This bit is next to the generation, so that one comparison
         /// checks both.
         const READ_ONLY = 1 << (FLAG_BITS - 1);
     }
 }
 
-const FLAG_BITS: u32 = 8;
+const FLAG_BITS: u32 = 9;
 /// Generations count from 1 to this; 0 marks a descriptor that is not in use.
 pub const LAST_GENERATION: u32 = u32::MAX >> FLAG_BITS;
+
+/// The most NICs that one context uses. A channel's keys and its NIC go by its number modulo this.
+pub const MAX_RAILS: usize = 4;
 
 /// A region, an import or a peer. Each has a cache line to itself: every post reads two, and one shared line would
 /// cap the whole GPU's rate.
@@ -62,7 +67,7 @@ pub struct Descriptor {
     pub length: u64,
     /// The [`DeviceContext`] of a local region; otherwise the peer's first [`Queue`].
     pub owner: u64,
-    /// The lkey of a local region or the rkey of an import, as WQEs carry it.
+    /// The first of `keys`, which is here so that a post needs no further load.
     pub key: u32,
     /// See [`gen_flags`].
     pub gen_flags: u32,
@@ -70,11 +75,17 @@ pub struct Descriptor {
     pub mapped: u64,
     /// With [`DescriptorFlags::HAS_ALIAS`], the address that a local region of the same memory would have.
     pub alias: u64,
+    /// By channel, the lkey of a local region or the rkey of an import, for puts and gets.
+    pub keys: [u32; MAX_RAILS],
+    /// By channel, an import's rkey for signals and atomics. It never has relaxed ordering.
+    pub signal_keys: [u32; MAX_RAILS],
 }
 
 const_assert_eq!(offset_of!(Descriptor, gen_flags), 28);
 const_assert_eq!(offset_of!(Descriptor, mapped), 32);
 const_assert_eq!(offset_of!(Descriptor, alias), 40);
+const_assert_eq!(offset_of!(Descriptor, keys), 48);
+const_assert_eq!(offset_of!(Descriptor, signal_keys), 64);
 
 /// A descriptor's generation and flags.
 pub const fn gen_flags(generation: u32, flags: DescriptorFlags) -> u32 {
@@ -171,7 +182,10 @@ impl GroupHandle {
 /// A copy of a descriptor that one thread has loaded. It has not yet been checked against the handle's generation.
 #[derive(Clone, Copy)]
 pub(crate) struct DescriptorSnapshot {
+    /// All but its tables of keys.
     descriptor: Descriptor,
+    /// Where it was loaded from.
+    at: u64,
     tag: u64,
     pub paths: PathSet,
 }
@@ -202,6 +216,12 @@ impl Span {
     #[inline(always)]
     pub fn is_mapped(&self) -> bool {
         (self.paths == PathSet::Mapped) | (self.mapped != 0)
+    }
+
+    /// The same word of an import, for an update that goes through its mapping.
+    #[inline(always)]
+    pub fn with_mapped_atomics(self) -> Self {
+        Self { gen_flags: self.gen_flags | DescriptorFlags::MAPPED_ATOMICS.0, ..self }
     }
 
     /// Whether `DEFER` is ignored. A later operation rings the doorbell only of its own queue, so a channel with two
@@ -250,9 +270,9 @@ unsafe fn read(address: u64, tag: u64, kind: HandleKind) -> DescriptorSnapshot {
             if is_import { sys::load_fresh_pair(address + 32) } else { [0; 2] },
         )
     };
-    let [key, gen_flags] = split(key_and_gen_flags);
-    let descriptor = Descriptor { address: base, length, owner, key, gen_flags, mapped, alias };
-    DescriptorSnapshot { descriptor, tag, paths: PathSet::All }
+    let ([key, gen_flags], keys, signal_keys) = (split(key_and_gen_flags), [0; MAX_RAILS], [0; MAX_RAILS]);
+    let descriptor = Descriptor { address: base, length, owner, key, gen_flags, mapped, alias, keys, signal_keys };
+    DescriptorSnapshot { descriptor, at: address, tag, paths: PathSet::All }
 }
 
 macro_rules! readable {
@@ -412,6 +432,34 @@ impl DescriptorSnapshot {
             key,
             gen_flags,
             paths: self.paths,
+        }
+    }
+
+    #[inline(always)]
+    fn load_key(&self, table_offset: usize, channel: u32) -> u32 {
+        // SAFETY: the word is in one of the descriptor's tables.
+        unsafe { sys::load_fresh(self.at + u64::from(table_offset as u32 + channel % MAX_RAILS as u32 * 4)) }
+    }
+
+    /// Whether it is an import whose keys depend on the channel.
+    #[inline(always)]
+    pub fn has_rails(&self) -> bool {
+        (self.paths != PathSet::Mapped) & self.has(DescriptorFlags::RAILS)
+    }
+
+    /// The key for puts and gets on a channel of an import that [has rails](Self::has_rails).
+    #[inline(always)]
+    pub fn key_on(&self, channel: u32) -> u32 {
+        self.load_key(offset_of!(Descriptor, keys), channel)
+    }
+
+    /// The span of a word of an import, for a signal or an atomic that is posted on this channel.
+    #[inline(always)]
+    pub fn word(&self, offset: u64, channel: u32) -> Span {
+        let is_mapped = self.paths == PathSet::Mapped;
+        Span {
+            key: if is_mapped { 0 } else { self.load_key(offset_of!(Descriptor, signal_keys), channel) },
+            ..self.span(offset)
         }
     }
 

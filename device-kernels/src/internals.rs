@@ -14,7 +14,7 @@ pub mod copy_list {
 
 pub mod descriptor {
     pub use crate::descriptor::{
-        Descriptor, DescriptorFlags, HandleEncoder, LAST_GENERATION, LAYOUT, gen_flags, group_handle,
+        Descriptor, DescriptorFlags, HandleEncoder, LAST_GENERATION, LAYOUT, MAX_RAILS, gen_flags, group_handle,
     };
 }
 

@@ -4,7 +4,7 @@ use crate::copy_list::{CopyCounters, CopyList, LaunchWords};
 use crate::inbox::{Counts, Inbox};
 use crate::ops::{StreamFinish, StreamPages, StreamPut, StreamWait};
 use crate::queue::Queue;
-use crate::sys::{self, Order, Word32};
+use crate::sys::{self, Order, Word32, Word64};
 use crate::{Block, GroupHandle, Status, Team, Thread, Warp};
 
 /// How long the delivery kernel spins for more entries. Another launch would cost about as much.
@@ -80,6 +80,16 @@ pub unsafe extern "ptx-kernel" fn peal_copy_list(
 pub unsafe extern "ptx-kernel" fn peal_ring_doorbell(queue: *const Queue) {
     // SAFETY: `queue` is valid. A failure stays in the queue, where the host finds it.
     _ = unsafe { &*queue }.publish();
+}
+
+/// Stores a doorbell as a posting thread would, to find out whether it reaches the NIC. It runs as one thread.
+///
+/// # Safety
+/// `register` is a NIC's doorbell register, as this GPU addresses it.
+#[unsafe(no_mangle)]
+pub unsafe extern "ptx-kernel" fn peal_probe_doorbell(register: *const Word64, doorbell: u64) {
+    // SAFETY: the caller upholds this function's contract.
+    unsafe { &*register }.store_mmio(doorbell);
 }
 
 /// Where stream-ordered operations keep their first failure.

@@ -54,7 +54,7 @@ pub use failure_log::WaitKind;
 pub use group::{BARRIERS, WindowHandle};
 pub use handle::{GroupHandle, LocalHandle, PeerHandle, RemoteHandle};
 pub use ops::{
-    ALIGNED, ALL_CHANNELS, Compare, DEFER, FOREVER, GetElement, IN_PLACE, ListElement, LocalView, OneThread,
+    ALIGNED, ALL_CHANNELS, Compare, DEFER, FOREVER, GetElement, IN_PLACE, ListElement, LocalView, ONLY_SETS, OneThread,
     RemoteView, Signal, SignalOp, Strides, barrier, compare_swap, fetch_add, flush, flush_group, get, get_list,
     numbered_barrier, peer_pointer, put, put_list, put_signal, put_strided, put_value, put_value_signal, signal_add,
     signal_read, signal_reset, signal_set, wait_any, wait_signal, wait_signal_from_peer, wait_signal_from_window,

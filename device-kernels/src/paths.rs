@@ -26,7 +26,12 @@ impl PathSet {
     /// folds away.
     #[inline(always)]
     pub(crate) fn possible(self, flags: DescriptorFlags) -> DescriptorFlags {
-        if self == Self::All { flags } else { flags.difference(DescriptorFlags::STAGED | DescriptorFlags::TWO_PATHS) }
+        let by_nic = flags.difference(DescriptorFlags::STAGED | DescriptorFlags::TWO_PATHS);
+        match self {
+            Self::All => flags,
+            Self::MappedAndNic => by_nic,
+            Self::Mapped => by_nic.difference(DescriptorFlags::RAILS),
+        }
     }
 }
 
@@ -87,8 +92,8 @@ impl<T: Team> Team for WithPaths<T> {
     }
 
     #[inline(always)]
-    fn sync_and_share(self, value: Option<u64>) -> Option<u64> {
-        self.team.sync_and_share(value)
+    fn sync_and_share(self, has_value: bool, value: u64) -> Option<u64> {
+        self.team.sync_and_share(has_value, value)
     }
 
     #[inline(always)]

@@ -88,11 +88,12 @@ pub trait Team: Copy + Sealed {
         join(self.share(low), self.share(high))
     }
 
-    /// Synchronises the team, and gives it the leader's `value`, if that has one. The other threads pass none.
+    /// Synchronises the team, and gives it the leader's `value`, if that passes true. The other threads pass false. With
+    /// an `Option` as the argument, LLVM would copy the vote into both of the branches that make it.
     #[doc(hidden)]
     #[inline(always)]
-    fn sync_and_share(self, value: Option<u64>) -> Option<u64> {
-        if self.sync_any(value.is_some()) { Some(self.share_wide(value.unwrap_or(0))) } else { None }
+    fn sync_and_share(self, has_value: bool, value: u64) -> Option<u64> {
+        if self.sync_any(has_value) { Some(self.share_wide(value)) } else { None }
     }
 
     /// Whether the caller acts for the team: its rank is 0.
@@ -442,8 +443,8 @@ impl Team for Block {
     }
 
     #[inline(always)]
-    fn sync_and_share(self, value: Option<u64>) -> Option<u64> {
-        let (shared, is_shared) = self.scratch.share_wide(self.barrier, value.is_some(), value.unwrap_or(0));
+    fn sync_and_share(self, has_value: bool, value: u64) -> Option<u64> {
+        let (shared, is_shared) = self.scratch.share_wide(self.barrier, has_value, value);
         is_shared.then_some(shared)
     }
 

@@ -21,7 +21,7 @@ fn put_to(rig: &Rig, mapped: u64, bytes: u64, flags: u32) -> Result<(), Status> 
         key: KEY,
         gen_flags: gen_flags(1, flags),
         mapped,
-        alias: 0,
+        ..Descriptor::default()
     };
     let import = region(0x1000, from_ref(&*rig.queue) as u64, DescriptorFlags::STAGED);
     let local = region(SOURCE.as_ptr() as u64, from_ref(&rig.memory.context) as u64, DescriptorFlags::CONSUMER_READS);
@@ -93,7 +93,7 @@ fn a_handle_of_another_layout_is_refused_and_nothing_is_written() {
         key: KEY,
         gen_flags: gen_flags(1, DescriptorFlags::empty()),
         mapped,
-        alias: 0,
+        ..Descriptor::default()
     };
     let (import, local) = (region(queue, start + 8), region(context, 0));
     let encoder = HandleEncoder { on_gpu: false, channels: 1, context: 1 };

@@ -105,7 +105,7 @@ fn a_barrier_learns_of_a_lost_rank_from_the_cqe() {
         key: 0,
         gen_flags: gen_flags(1, DescriptorFlags::MAPPED_ATOMICS),
         mapped: address,
-        alias: 0,
+        ..Descriptor::default()
     };
     let (context, queue) = (address(&rig.memory.context), address(&*rig.queue));
     let remote = describe(address(&theirs), queue);

@@ -1,9 +1,7 @@
 // Firmware commands: they alone make the NIC's queues, and move a queue pair from state to state.
 #include "model.h"
 
-#include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 // In Linux's header a byte stands for a bit.
 typedef uint8_t u8;
@@ -35,13 +33,13 @@ static void set_bits(uint8_t *zeros, size_t offset, size_t width, uint64_t value
 // The id of a record's umem is the second word of a completion queue's context, and the last of a queue pair's.
 #define CQ_RECORD_UMEM(context) get_bits(context, 32, 32)
 #define QP_RECORD_UMEM(context) get_bits(context, sizeof(BITS(qpc)) - 32, 32)
-// Linux 6.1 has no names for the bits of data-placement ordering. These are the places that UCX's header gives them.
+// Linux 6.1 has no names for the bits of ordering. These are the places that UCX's header gives them.
 #define OUT_OF_ORDER_WRITES offsetof(BITS(qpc), pd) - 2, 1
-#define FORCES_ORDERING offsetof(BITS(qpc), pd) - 1, 1
-#define ALL_OUT_OF_ORDER offsetof(BITS(qpc), cd_slave_receive) - 1, 1
-#define CAN_FORCE_ORDERING offsetof(BITS(cmd_hca_cap_2), max_reformat_insert_size) - 24, 1
+#define CAN_TAKE_OUT_OF_ORDER offsetof(BITS(cmd_hca_cap), max_tc) - 2, 1
+#define HAS_ONLY_RELAXED_KEYS 0x3a9, 1
+#define OOO_SL_MASK offsetof(BITS(hca_vport_context), lid) - 16, 16
 
-enum { GENERAL_2 = 0x20 };
+enum { OPTION_LAG_AFFINITY = 1 << 15 };
 enum { NO_RECEIVE_QUEUE = 3, BAD_PARAMETER = 3, LOG_MOST_BYTES = 30 };
 
 void firmware_refuse(uint8_t *out) {
@@ -50,6 +48,18 @@ void firmware_refuse(uint8_t *out) {
 }
 
 void firmware_query(const uint8_t *in, uint8_t *out, size_t out_length) {
+    if (GET(query_lag_in, in, opcode) == MLX5_CMD_OP_QUERY_LAG && out_length == LENGTH(query_lag_out)) {
+        SET(lagc, PART(query_lag_out, out, ctx), lag_state, model_options.is_bonded);
+        return;
+    }
+    if (GET(query_lag_in, in, opcode) == MLX5_CMD_OP_QUERY_HCA_VPORT_CONTEXT) {
+        REQUIRE(model_options.is_infiniband && GET(query_hca_vport_context_in, in, port_num) == PORT &&
+                    out_length == LENGTH(query_hca_vport_context_out),
+                "a malformed query of a port");
+        set_bits(PART(query_hca_vport_context_out, out, hca_vport_context), OOO_SL_MASK,
+                 model_options.routes_adaptively ? ADAPTIVE_LEVELS : 0);
+        return;
+    }
     REQUIRE(GET(query_hca_cap_in, in, opcode) == MLX5_CMD_OP_QUERY_HCA_CAP, "an unknown general command");
     REQUIRE(out_length == LENGTH(query_hca_cap_out), "a reply of the wrong length");
     uint8_t *page = PART(query_hca_cap_out, out, capability);
@@ -60,14 +70,15 @@ void firmware_query(const uint8_t *in, uint8_t *out, size_t out_length) {
         SET(cmd_hca_cap, page, log_max_qp_sz, LOG_MOST_SLOTS);
         SET(cmd_hca_cap, page, log_max_msg, LOG_MOST_BYTES);
         SET(cmd_hca_cap, page, atomic, 1);
-        SET(cmd_hca_cap, page, hca_cap_2, model_options.can_force_order);
+        set_bits(page, CAN_TAKE_OUT_OF_ORDER, model_options.has_out_of_order);
+        set_bits(page, HAS_ONLY_RELAXED_KEYS, model_options.has_only_relaxed_keys);
+        SET(cmd_hca_cap, page, lag_tx_port_affinity, model_options.is_bonded);
+        SET(cmd_hca_cap, page, num_lag_ports, BOND_LINKS);
         SET(cmd_hca_cap, page, roce, !model_options.is_infiniband);
         // With RoCE, queue pairs go by its page alone.
         SET(cmd_hca_cap, page, sq_ts_format, model_options.is_infiniband ? stamps : 0);
     } else if (mode >> 1 == MLX5_SET_HCA_CAP_OP_MOD_ROCE && !model_options.is_infiniband) {
         SET(roce_cap, page, qp_ts_format, stamps);
-    } else if (mode >> 1 == GENERAL_2 && model_options.can_force_order) {
-        set_bits(page, CAN_FORCE_ORDERING, 1);
     } else if (mode >> 1 == MLX5_SET_HCA_CAP_OP_MOD_ATOMIC) {
         SET(atomic_caps, page, atomic_req_8B_endianness_mode, !model_options.has_big_endian_atomics);
         SET(atomic_caps, page, atomic_operations, 0xf);
@@ -75,15 +86,6 @@ void firmware_query(const uint8_t *in, uint8_t *out, size_t out_length) {
     } else {
         misuse("the NIC has no page %#x of capabilities", mode >> 1);
     }
-}
-
-void firmware_describe(struct object *object, const uint8_t *in, uint8_t *out, size_t out_length) {
-    // They end the reply. Newer headers add an extension after them, which peal does not ask for.
-    enum { RESERVED_BYTES = 16 };
-    REQUIRE(GET(query_qp_in, in, opcode) == MLX5_CMD_OP_QUERY_QP && GET(query_qp_in, in, qpn) == object->number &&
-                out_length == offsetof(BITS(query_qp_out), qpc) / 8 + LENGTH(qpc) + RESERVED_BYTES,
-            "a malformed query of a queue pair");
-    set_bits(PART(query_qp_out, out, qpc), OUT_OF_ORDER_WRITES, object->qp.is_out_of_order);
 }
 
 static struct object *depend(struct object *user, uint64_t number, enum kind kind) {
@@ -106,7 +108,7 @@ static struct object *create_cq(struct context *context, const uint8_t *in) {
     REQUIRE(GET(cqc, cqc, c_eqn_or_apu_element) == EVENT_QUEUE, "no such event queue");
     struct object *made = object_make(context, COMPLETION_QUEUE);
     uint64_t umem = UMEM_ID(create_cq_in, in, cq_umem_valid), length = SLOT << GET(cqc, cqc, log_cq_size);
-    made->cq_entry = locate(made, umem, UMEM_OFFSET(create_cq_in, in, cq_umem_valid), length, PAGE);
+    made->cq.entries = locate(made, umem, UMEM_OFFSET(create_cq_in, in, cq_umem_valid), length, PAGE);
     locate(made, CQ_RECORD_UMEM(cqc), GET(cqc, cqc, dbr_addr), 8, 8);
     depend(made, GET(cqc, cqc, uar_page), UAR);
     return made;
@@ -120,16 +122,12 @@ static struct object *create_qp(struct context *context, const uint8_t *in) {
     REQUIRE((GET(qpc, qpc, ts_format) == MLX5_TIMESTAMP_FORMAT_FREE_RUNNING) ==
                 !model_options.has_only_real_time_stamps,
             "a queue pair asks for time stamps that the NIC lacks");
-    struct object *made = object_make(context, QUEUE_PAIR);
+    struct object *made = qp_make(context, GET(qpc, qpc, pd), GET(qpc, qpc, uar_page), GET(qpc, qpc, cqn_snd),
+                                  1u << GET(qpc, qpc, log_sq_size));
     struct queue_pair *qp = &made->qp;
-    qp->depth = 1u << GET(qpc, qpc, log_sq_size);
     qp->ring = locate(made, UMEM_ID(create_qp_in, in, wq_umem_valid), UMEM_OFFSET(create_qp_in, in, wq_umem_valid),
                       qp->depth * SLOT, PAGE);
     qp->records = locate(made, QP_RECORD_UMEM(qpc), GET(qpc, qpc, dbr_addr), 8, 8);
-    qp->domain = depend(made, GET(qpc, qpc, pd), DOMAIN)->number;
-    qp->uar = depend(made, GET(qpc, qpc, uar_page), UAR)->number;
-    qp->cq = depend(made, GET(qpc, qpc, cqn_snd), COMPLETION_QUEUE)->number;
-    qp->fetched = malloc(qp->depth * SLOT);
     return made;
 }
 
@@ -153,18 +151,13 @@ static void note_route(const uint8_t *path) {
     model_options.has_global_route = !is_infiniband || GET(ads, path, grh);
 }
 
-// The host that a path leads to, or 0. On InfiniBand there is only this one.
-static uint32_t follow(const uint8_t *path) {
-    if (model_options.is_infiniband) return GET(ads, path, rlid) == LID ? getpid() : 0;
+// The host that a path leads to, or 0.
+static uint32_t follow(const struct queue_pair *qp, const uint8_t *path) {
+    if (model_options.is_infiniband) return qp_follow_lid(qp, GET(ads, path, rlid));
     bool is_routed = !memcmp(PART(ads, path, rmac_47_32), port_mac, sizeof port_mac) &&
                      GET(ads, path, src_addr_index) == GID_INDEX && GET(ads, path, hop_limit) &&
                      GET(ads, path, udp_sport) >= 0xc000;
     return is_routed ? host_of_gid(PART(ads, path, rgid_rip)) : 0;
-}
-
-static void advance(struct queue_pair *qp, uint32_t from, uint32_t to) {
-    REQUIRE(qp->state == from, "a queue pair in state %u is taken to state %u", qp->state, to);
-    qp->state = to;
 }
 
 bool firmware_modify(struct object *object, const uint8_t *in, size_t in_length) {
@@ -173,25 +166,19 @@ bool firmware_modify(struct object *object, const uint8_t *in, size_t in_length)
     REQUIRE(GET(qp_2rst_in, in, qpn) == object->number, "a command names another queue pair than its handle");
     if (opcode == model_options.refused_command) return false;
     if (opcode == MLX5_CMD_OP_2ERR_QP && in_length == LENGTH(qp_2err_in)) {
-        REQUIRE(qp->state != MLX5_QPC_STATE_RST, "a queue pair that is reset is taken to the error state");
-        qp->state = MLX5_QPC_STATE_ERR;
-        qp->retry_at = 0;
+        qp_fail(object);
         return true;
     }
     if (opcode == MLX5_CMD_OP_2RST_QP && in_length == LENGTH(qp_2rst_in)) {
-        nic_forget(object);
-        // A firmware command takes far longer than a write that is on its way over PCIe.
-        for (int kind = 0; kind < MEMORY_KINDS; kind++) pcie_push(object->context, kind);
-        qp->state = MLX5_QPC_STATE_RST;
-        qp->rung = qp->next = qp->freed = 0;
-        qp->is_out_of_order = false;
+        qp_reset(object);
         return true;
     }
     REQUIRE(in_length == LENGTH(init2rtr_qp_in), "command %#x has the wrong length", opcode);
     const uint8_t *qpc = PART(init2rtr_qp_in, in, qpc), *path = PART(qpc, qpc, primary_address_path);
     switch (opcode) {
     case MLX5_CMD_OP_RST2INIT_QP:
-        advance(qp, MLX5_QPC_STATE_RST, MLX5_QPC_STATE_INIT);
+        qp_advance(qp, STATE_RESET, STATE_INIT);
+        qp->pkey_index = GET(ads, path, pkey_index);
         REQUIRE(GET(ads, path, vhca_port_num) == PORT, "no such port");
         REQUIRE(GET(qpc, qpc, pm_state) == MLX5_QPC_PM_STATE_MIGRATED, "a queue pair has no second path to migrate to");
         qp->allows_write = GET(qpc, qpc, rwe);
@@ -199,30 +186,28 @@ bool firmware_modify(struct object *object, const uint8_t *in, size_t in_length)
         qp->allows_atomics = GET(qpc, qpc, rae) && GET(qpc, qpc, atomic_mode);
         return true;
     case MLX5_CMD_OP_INIT2RTR_QP:
-        advance(qp, MLX5_QPC_STATE_INIT, MLX5_QPC_STATE_RTR);
+        qp_advance(qp, STATE_INIT, STATE_RTR);
         REQUIRE(GET(qpc, qpc, log_msg_max) <= LOG_MOST_BYTES && 1 << GET(qpc, qpc, log_rra_max) <= READ_DEPTH,
                 "a queue pair asks for more than the NIC has");
         qp->peer = GET(qpc, qpc, remote_qpn);
         qp->receive_psn = GET(qpc, qpc, next_rcv_psn);
         qp->mtu = GET(qpc, qpc, mtu);
         qp->max_bytes = 1u << GET(qpc, qpc, log_msg_max);
-        qp->peer_host = follow(path);
+        qp->peer_host = follow(qp, path);
         note_route(path);
-        qp->is_out_of_order = model_options.routes_adaptively;
-        if (get_bits(qpc, FORCES_ORDERING)) {
-            REQUIRE(model_options.can_force_order, "the firmware cannot be told how to order data");
-            qp->is_out_of_order = get_bits(qpc, OUT_OF_ORDER_WRITES) || get_bits(qpc, ALL_OUT_OF_ORDER);
+        bool asks_for_disorder = get_bits(qpc, OUT_OF_ORDER_WRITES);
+        REQUIRE(!asks_for_disorder || model_options.has_out_of_order, "the NIC cannot take data out of order");
+        qp->is_out_of_order = model_options.routes_adaptively || asks_for_disorder;
+        model_options.out_of_order_queue_pairs += qp->is_out_of_order;
+        if (GET(init2rtr_qp_in, in, opt_param_mask) & OPTION_LAG_AFFINITY) {
+            uint32_t link = GET(qpc, qpc, lag_tx_port_affinity);
+            REQUIRE(model_options.is_bonded && link >= 1 && link <= BOND_LINKS, "the NIC has no bonded link %u", link);
+            model_options.bond_links_used |= 1 << link;
         }
+        nic_watch(object);
         return true;
     case MLX5_CMD_OP_RTR2RTS_QP:
-        advance(qp, MLX5_QPC_STATE_RTR, MLX5_QPC_STATE_RTS);
-        REQUIRE(GET(ads, path, ack_timeout), "a queue pair would wait for an answer for ever");
-        REQUIRE(!nic_read_record(qp), "a new connection's record is not 0");
-        qp->timeout_ns = 4096ull << GET(ads, path, ack_timeout);
-        qp->retries = GET(qpc, qpc, retry_count);
-        qp->retry_at = qp->retried = 0;
-        qp->send_psn = GET(qpc, qpc, next_send_psn);
-        nic_watch(object);
+        qp_start(object, GET(ads, path, ack_timeout), GET(qpc, qpc, retry_count), GET(qpc, qpc, next_send_psn));
         return true;
     }
     misuse("an unknown command %#x", opcode);

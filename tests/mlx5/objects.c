@@ -8,7 +8,6 @@
 #include <sys/mman.h>
 
 const uint8_t port_mac[6] = {2, 0x11, 0x22, 0x33, 0x44, 0x55};
-volatile struct options model_options = {.placement_ns = 200000};
 pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 // Numbers are never reused, so a stale one is always noticed.
@@ -25,13 +24,17 @@ void misuse(const char *format, ...) {
     abort();
 }
 
-// An IPv4 address in 10.0.0.0/8, which ends with the id of the process. No packet of a real network carries it.
+uint32_t host_of(const struct context *context) { return context->device << 24 | context->pid; }
+
+// An IPv4 address in 10.0.0.0/8. It ends with the id of the process, which has 22 bits, under the device's number. No
+// packet of a real network carries it.
 void gid_of_host(uint32_t host, uint8_t gid[16]) {
-    memcpy(gid, (uint8_t[16]){[10] = 0xff, 0xff, 10, host >> 16, host >> 8, host}, 16);
+    memcpy(gid, (uint8_t[16]){[10] = 0xff, 0xff, 10, device_of(host) << 7 | (uint8_t)(host >> 16), host >> 8, host},
+           16);
 }
 
 uint32_t host_of_gid(const uint8_t gid[16]) {
-    uint32_t host = gid[13] << 16 | gid[14] << 8 | gid[15];
+    uint32_t host = gid[13] >> 7 << 24 | (gid[13] & 0x7f) << 16 | gid[14] << 8 | gid[15];
     uint8_t wanted[16];
     gid_of_host(host, wanted);
     return memcmp(gid, wanted, sizeof wanted) ? 0 : host;
@@ -64,12 +67,23 @@ void object_use(struct object *user, struct object *used) {
     used->users++;
 }
 
+static uint64_t pinned;
+
+void object_pin(struct object *object, struct memory memory) {
+    if (memory.kind != HOST_MEMORY) return;
+    object->pinned = (memory.address + memory.length + PAGE - 1) / PAGE * PAGE - memory.address / PAGE * PAGE;
+    pinned += object->pinned;
+    if (pinned > model_options.pinned_bytes) model_options.pinned_bytes = pinned;
+}
+
 void object_destroy(struct object *object) {
     REQUIRE(!object->users, "object %#x of kind %d is destroyed while in use", object->number, object->kind);
     for (size_t i = 0; i < sizeof object->uses / sizeof *object->uses; i++)
         if (object->uses[i]) object->uses[i]->users--;
-    nic_forget(object);
-    if (object->kind == REGION) pcie_push(object->context, object->region.memory.kind);
+    if (object->kind == QUEUE_PAIR) qp_reset(object);
+    if (object->kind == UAR) nic_forget(object);
+    if (object->kind == REGION) nic_drain(object->context), pcie_push(object->context, object->region.memory.kind);
+    pinned -= object->pinned;
     if (object->kind == UAR) munmap((void *)((uintptr_t)object->doorbell / PAGE * PAGE), PAGE);
     if (object->kind == QUEUE_PAIR) free(object->qp.fetched);
     table[object->number] = NULL;

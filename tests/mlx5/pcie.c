@@ -1,4 +1,5 @@
-// The ways from a NIC to memory. Each keeps its order, but a write takes its time there unless something pushes it.
+// The ways from a NIC to memory. Each keeps its order, but for writes with relaxed ordering. A write takes its time
+// there unless something pushes it.
 #include "model.h"
 
 #include <stdlib.h>
@@ -12,6 +13,8 @@ struct arrival {
     struct arrival *next;
     uint64_t made, delay, to;
     size_t length;
+    enum memory_kind kind;
+    bool is_relaxed;
     _Alignas(8) uint8_t bytes[];
 };
 
@@ -44,12 +47,11 @@ void pcie_place(struct context *context, enum memory_kind kind, bool all) {
     }
 }
 
-void pcie_write(struct range range, struct spot from, size_t length) {
-    struct context *context = range.context;
+void pcie_hold(struct arrival **list, struct range range, struct spot from, size_t length) {
     struct spot to = range.start;
     size_t early = length > MOST_HELD ? length - MOST_HELD : 0;
     if (early) {
-        pcie_push(context, to.kind);
+        pcie_push(range.context, to.kind);
         pcie_move(to, from, early);
     }
     struct arrival *arrival = malloc(sizeof *arrival + length - early);
@@ -57,8 +59,26 @@ void pcie_write(struct range range, struct spot from, size_t length) {
     // Delays differ, so that either way can overtake the other.
     static unsigned seed;
     uint64_t delay = model_options.placement_ns / 4 * (1 + rand_r(&seed) % 4);
-    *arrival = (struct arrival){.made = now_ns(), .delay = delay, .to = to.address + early, .length = length - early};
+    *arrival = (struct arrival){*list, now_ns(), delay, to.address + early, length - early, to.kind, range.is_relaxed};
     pcie_move(in_host(arrival->bytes), past(from, early), length - early);
-    *(context->first[to.kind] ? &context->last[to.kind]->next : &context->first[to.kind]) = arrival;
-    context->last[to.kind] = arrival;
+    *list = arrival;
+}
+
+void pcie_release(struct context *context, struct arrival **list, bool all) {
+    if (!*list || (!all && now_ns() - (*list)->made < (*list)->delay)) return;
+    for (struct arrival *arrival; (arrival = *list);) {
+        struct arrival **first = &context->first[arrival->kind], **last = &context->last[arrival->kind];
+        *list = arrival->next;
+        arrival->made = now_ns();
+        model_options.relaxed_writes += arrival->is_relaxed;
+        arrival->next = arrival->is_relaxed ? *first : NULL;
+        *(*first && !arrival->is_relaxed ? &(*last)->next : first) = arrival;
+        if (!arrival->next) *last = arrival;
+    }
+}
+
+void pcie_write(struct range range, struct spot from, size_t length) {
+    struct arrival *one = NULL;
+    pcie_hold(&one, range, from, length);
+    pcie_release(range.context, &one, true);
 }

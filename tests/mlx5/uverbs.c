@@ -1,4 +1,4 @@
-// The kernel's methods that libibverbs and libmlx5 call on the way to a DEVX queue pair. Verbs queue pairs are refused.
+// The kernel's methods that libibverbs and libmlx5 call on the way to a queue pair.
 #include "model.h"
 
 #include <errno.h>
@@ -50,12 +50,14 @@ static int answer(int id, const void *value, size_t length) {
 static bool is_made_to_fail(void) { return model_options.failing_call && !--model_options.failing_call; }
 
 static int destroy(uint64_t handle, enum kind kind) {
+    // The count is of what it takes to start.
+    model_options.commands--;
     object_destroy(object_owned(caller, handle, kind));
     return 0;
 }
 
 static struct memory by_address(uint64_t address, uint64_t length, bool for_firmware) {
-    enum memory_kind kind = model_options.classify ? model_options.classify(address, for_firmware)
+    enum memory_kind kind = model_options.classify ? ((classifier)model_options.classify)(address, for_firmware)
                             : gpu_is_real()        ? gpu_classify(address)
                                                    : HOST_MEMORY;
     return (struct memory){address, length, kind};
@@ -75,14 +77,17 @@ static struct memory by_dma_buf(int fd, uint64_t offset, uint64_t length, bool f
 
 static struct object *make_region(uint32_t domain, struct memory memory, uint32_t access) {
     if (memory.kind == REFUSED || is_made_to_fail()) return NULL;
+    if (model_options.has_only_relaxed_keys && !(access & IB_UVERBS_ACCESS_RELAXED_ORDERING)) return NULL;
     struct object *object = object_make(caller, REGION);
     object_use(object, object_owned(caller, domain, DOMAIN));
     object->region = (struct region){memory, domain, access};
+    object_pin(object, memory);
     return object;
 }
 
 // The older commands, which come wrapped in one method.
 static int invoke_write(void) {
+    bool is_extended = number(UVERBS_ATTR_WRITE_CMD) & IB_USER_VERBS_CMD_FLAG_EXTENDED;
     switch (number(UVERBS_ATTR_WRITE_CMD) & IB_USER_VERBS_CMD_COMMAND_MASK) {
     case IB_USER_VERBS_CMD_QUERY_DEVICE:
         // This is how libibverbs asks whether the method exists.
@@ -92,6 +97,11 @@ static int invoke_write(void) {
                       .base = {.vendor_id = 0x2c9,
                                .vendor_part_id = 4129,
                                .atomic_cap = 1,
+                               .max_qp = 1 << 17,
+                               .max_qp_wr = 1 << LOG_MOST_SLOTS,
+                               .max_sge = 1,
+                               .max_cq = 1 << 24,
+                               .max_cqe = (1 << 22) - 1,
                                .phys_port_cnt = 1,
                                .max_qp_rd_atom = READ_DEPTH,
                                .max_qp_init_rd_atom = READ_DEPTH});
@@ -109,6 +119,31 @@ static int invoke_write(void) {
         return ANSWER(UVERBS_ATTR_CORE_OUT, struct ib_uverbs_reg_mr_resp, made->number, made->number << 8 | LOCAL_TAG,
                       made->number << 8 | REMOTE_TAG);
     }
+    case IB_USER_VERBS_CMD_CREATE_CQ: {
+        if (is_made_to_fail()) return ENOMEM;
+        // The extended command has no address for its answer, so its fields start that much sooner.
+        const uint8_t *in = (uint8_t *)input(UVERBS_ATTR_CORE_IN) - (is_extended ? sizeof(uint64_t) : 0);
+        struct object *made = verbs_create_cq(caller, in, input(UVERBS_ATTR_UHW_IN));
+        ANSWER(UVERBS_ATTR_UHW_OUT, struct mlx5_ib_create_cq_resp, .cqn = made->number);
+        return ANSWER(UVERBS_ATTR_CORE_OUT, struct ib_uverbs_ex_create_cq_resp,
+                      .base = {made->number, made->cq.size - 1},
+                      .response_length = sizeof(struct ib_uverbs_ex_create_cq_resp));
+    }
+    case IB_USER_VERBS_CMD_CREATE_QP: {
+        if (is_made_to_fail()) return ENOMEM;
+        const struct ib_uverbs_ex_create_qp *in =
+            (void *)((uint8_t *)input(UVERBS_ATTR_CORE_IN) + (is_extended ? 0 : sizeof(uint64_t)));
+        uint32_t made = verbs_create_qp(caller, in, input(UVERBS_ATTR_UHW_IN))->number;
+        ANSWER(UVERBS_ATTR_UHW_OUT, struct mlx5_ib_create_qp_resp, .bfreg_index = 0);
+        return ANSWER(UVERBS_ATTR_CORE_OUT, struct ib_uverbs_ex_create_qp_resp,
+                      .base = {made, made, in->max_send_wr, in->max_recv_wr, in->max_send_sge, in->max_recv_sge,
+                               in->max_inline_data},
+                      .response_length = sizeof(struct ib_uverbs_ex_create_qp_resp));
+    }
+    case IB_USER_VERBS_CMD_MODIFY_QP:
+        if (is_made_to_fail() || !verbs_modify_qp(caller, input(UVERBS_ATTR_CORE_IN))) return EINVAL;
+        ANSWER(UVERBS_ATTR_UHW_OUT, struct mlx5_ib_modify_qp_resp, .response_length = 0);
+        return ANSWER(UVERBS_ATTR_CORE_OUT, struct ib_uverbs_ex_modify_qp_resp, .response_length = 0);
     case IB_USER_VERBS_CMD_CREATE_AH: {
         struct ib_uverbs_create_ah *in = input(UVERBS_ATTR_CORE_IN);
         if (!host_of_gid(in->attr.grh.dgid) || is_made_to_fail()) return EHOSTUNREACH;
@@ -144,6 +179,7 @@ static int register_umem(void) {
     REQUIRE(number(MLX5_IB_ATTR_DEVX_UMEM_REG_ACCESS) & IB_UVERBS_ACCESS_LOCAL_WRITE, "a umem is not writable");
     struct object *made = object_make(caller, UMEM);
     made->umem = memory;
+    object_pin(made, memory);
     attribute(MLX5_IB_ATTR_DEVX_UMEM_REG_HANDLE)->data = made->number;
     return ANSWER(MLX5_IB_ATTR_DEVX_UMEM_REG_OUT_ID, uint32_t, made->number);
 }
@@ -167,7 +203,7 @@ static int query_gid(void) {
     if (index != (model_options.is_infiniband ? 0 : GID_INDEX)) return ENODATA;
     struct ib_uverbs_gid_entry entry = {.gid_index = index, .port_num = PORT};
     entry.gid_type = model_options.is_infiniband ? IB_UVERBS_GID_TYPE_IB : IB_UVERBS_GID_TYPE_ROCE_V2;
-    gid_of_host(getpid(), (uint8_t *)entry.gid);
+    gid_of_host(host_of(caller), (uint8_t *)entry.gid);
     return answer(UVERBS_ATTR_QUERY_GID_ENTRY_RESP_ENTRY, &entry, sizeof entry);
 }
 
@@ -181,6 +217,7 @@ static int refuse_command(int out) {
 int uverbs_ioctl(struct context *context, void *header) {
     call = header;
     caller = context;
+    model_options.commands++;
     switch (METHOD(call->object_id, call->method_id)) {
     case METHOD(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_INVOKE_WRITE):
         return invoke_write();
@@ -203,7 +240,10 @@ int uverbs_ioctl(struct context *context, void *header) {
                                       .active_mtu = MTU_4096,
                                       .gid_tbl_len = 4,
                                       .max_msg_sz = 1 << 30,
-                                      .lid = model_options.is_infiniband ? LID : 0,
+                                      .pkey_tbl_len = FULL_PKEY_INDEX + 1,
+                                      .active_width = 2,
+                                      .active_speed = 64,
+                                      .lid = model_options.is_infiniband ? LID + caller->device : 0,
                                       .flags = model_options.needs_global_route ? IB_UVERBS_QPF_GRH_REQUIRED : 0,
                                       .link_layer = model_options.is_infiniband ? INFINIBAND : ETHERNET});
     case METHOD(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_ENTRY):
@@ -235,13 +275,12 @@ int uverbs_ioctl(struct context *context, void *header) {
         output(out);
         return 0;
     }
-    case METHOD(MLX5_IB_OBJECT_DEVX_OBJ, MLX5_IB_METHOD_DEVX_OBJ_QUERY): {
-        int in = MLX5_IB_ATTR_DEVX_OBJ_QUERY_CMD_IN, out = MLX5_IB_ATTR_DEVX_OBJ_QUERY_CMD_OUT;
-        if (is_made_to_fail()) return refuse_command(out);
-        struct object *qp = object_owned(caller, number(MLX5_IB_ATTR_DEVX_OBJ_QUERY_HANDLE), QUEUE_PAIR);
-        firmware_describe(qp, input(in), output(out), attribute(out)->len);
-        return 0;
-    }
+    case METHOD(UVERBS_OBJECT_QP, UVERBS_METHOD_QP_DESTROY):
+        output(UVERBS_ATTR_DESTROY_QP_RESP);
+        return destroy(number(UVERBS_ATTR_DESTROY_QP_HANDLE), QUEUE_PAIR);
+    case METHOD(UVERBS_OBJECT_CQ, UVERBS_METHOD_CQ_DESTROY):
+        output(UVERBS_ATTR_DESTROY_CQ_RESP);
+        return destroy(number(UVERBS_ATTR_DESTROY_CQ_HANDLE), COMPLETION_QUEUE);
     case METHOD(MLX5_IB_OBJECT_DEVX_OBJ, MLX5_IB_METHOD_DEVX_OBJ_DESTROY): {
         uint64_t handle = number(MLX5_IB_ATTR_DEVX_OBJ_DESTROY_HANDLE);
         return destroy(handle, object_find(handle, QUEUE_PAIR) ? QUEUE_PAIR : COMPLETION_QUEUE);

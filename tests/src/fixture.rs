@@ -70,7 +70,8 @@ const LISTED: &[Setup] = &[
     Setup { name: "verbs_mapped", placement: Placement::OneProcess, path: Path::Mapped, queued: Path::Verbs },
 ];
 
-/// The RDMA device of the setups that need one. `cargo xtask test verbs` runs them in a guest that has Soft-RoCE.
+/// The RDMA device of the setups that need one. `cargo xtask test verbs` runs them in a guest that has Soft-RoCE, and
+/// `cargo xtask test mlx5` over a model NIC.
 static NIC: LazyLock<Option<String>> = LazyLock::new(|| std::env::var("PEAL_TEST_NIC").ok());
 
 /// The two ends of the veth pair, in a range that is reserved for documentation.
@@ -109,6 +110,11 @@ impl Setup {
     /// Whether its queued path carries active messages, and so takes faults.
     pub fn has_messages(&self) -> bool {
         !matches!(self.queued, Path::Verbs | Path::Mlx5)
+    }
+
+    /// Whether its NIC is, or may be, the model.
+    pub fn has_model_nic(&self) -> bool {
+        !self.has_messages() && MLX5.is_some()
     }
 
     /// Whether its NIC is Soft-RoCE, which is slow, and whose guest has little memory to pin.
@@ -179,7 +185,7 @@ impl Fixture {
 
     /// The model NIC calls the driver for each access to a GPU, and waits for each answer of another process.
     fn has_slow_model(&self) -> bool {
-        self.setup.queued == Path::Mlx5 && (self.device == Device::Gpu || self.setup.placement != Placement::OneProcess)
+        self.setup.has_model_nic() && (self.device == Device::Gpu || self.setup.placement != Placement::OneProcess)
     }
 
     /// How many round trips to make where `wanted` would do at full speed.
@@ -246,6 +252,9 @@ impl Fixture {
         match MLX5.as_deref().filter(|_| self.setup.queued == Path::Mlx5) {
             Some(nic) => all.extend([("mlx5", "yes"), ("nic", nic)]),
             None => all.push(("mlx5", "no")),
+        }
+        if self.setup.has_model_nic() {
+            all.push(("relaxed_ordering", "yes"));
         }
         all.extend(settings);
         if self.setup.is_emulated() {

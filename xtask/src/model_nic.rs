@@ -9,16 +9,23 @@ use anyhow::{Context, Result};
 use crate::process::Run;
 use crate::{debian, workspace};
 
-/// What libibverbs reads of sysfs, for one ConnectX-7.
+/// What libibverbs reads of sysfs for each of two ConnectX-7s, where `#` is the device's number.
 const SYSFS: &[(&str, &str)] = &[
-    ("infiniband/mlx5_0/device/modalias", PCI_IDS),
-    ("infiniband/mlx5_0/node_guid", "0002:c903:0000:0001"),
-    ("infiniband/mlx5_0/node_type", "1: CA"),
+    ("infiniband/mlx5_#/device/modalias", PCI_IDS),
+    ("infiniband/mlx5_#/node_guid", "0002:c903:0000:00#1"),
+    ("infiniband/mlx5_#/node_type", "1: CA"),
+    ("infiniband/mlx5_#/ports/1/pkeys/0", "0x7fff"),
+    ("infiniband/mlx5_#/ports/1/pkeys/1", "0x8001"),
     ("infiniband_verbs/abi_version", "6"),
-    ("infiniband_verbs/uverbs0/abi_version", "1"),
+    ("infiniband_verbs/uverbs#/abi_version", "1"),
+    ("infiniband_verbs/uverbs#/device/modalias", PCI_IDS),
+    ("infiniband_verbs/uverbs#/ibdev", "mlx5_#"),
+];
+/// The files that differ between them. An administrator has given the second a traffic class.
+const OWN_SYSFS: &[(&str, &str)] = &[
     ("infiniband_verbs/uverbs0/dev", "231:192"),
-    ("infiniband_verbs/uverbs0/device/modalias", PCI_IDS),
-    ("infiniband_verbs/uverbs0/ibdev", "mlx5_0"),
+    ("infiniband_verbs/uverbs1/dev", "231:193"),
+    ("infiniband/mlx5_1/tc/1/traffic_class", "Global tclass=104"),
 ];
 const PCI_IDS: &str = "pci:v000015B3d00001021sv000015B3sd00000001bc02sc07i00";
 /// What the node of a GPU bundle may lack, or have in another release.
@@ -38,8 +45,9 @@ pub fn linux_include() -> Result<PathBuf> {
 pub fn add_to(top: &Path) -> Result<PathBuf> {
     let (rdma_core, folder, sources) =
         (debian::rdma_core()?, top.join("model-nic"), workspace::root().join("tests/mlx5"));
-    for (path, line) in SYSFS {
-        workspace::write_if_changed(&folder.join("sys/class").join(path), &format!("{line}\n"))?;
+    for ((path, line), device) in SYSFS.iter().chain(OWN_SYSFS).flat_map(|file| [(file, "0"), (file, "1")]) {
+        let path = folder.join("sys/class").join(path.replace('#', device));
+        workspace::write_if_changed(&path, &format!("{}\n", line.replace('#', device)))?;
     }
     let mut cc = Command::new("cc");
     cc.args(FLAGS.split(' ')).arg("-isystem").arg(rdma_core.join("usr/include")).arg("-isystem").arg(linux_include()?);

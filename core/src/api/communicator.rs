@@ -2,85 +2,20 @@
 
 use std::fmt;
 use std::mem::offset_of;
-use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
 use peal_device::internals::descriptor::group_handle;
 use peal_device::internals::group::{BarrierState, MEMBERS_OFFSET, Member};
 use peal_device::{ALL_CHANNELS, BARRIERS, GroupHandle, Thread, WaitKind};
 
+use super::collective::{AllGather, Collective};
+use super::mesh::connect_all;
 use super::{Connection, Context, Import, Region};
-use crate::proto::text::Escaped;
-use crate::proto::wire::Address;
 use crate::runtime::work_queue::log_failure;
 use crate::sys::profiler;
 use crate::sys::stopwatch::nanoseconds;
 use crate::sys::sync::Mutex;
-use crate::transport::{Caps, PROVIDERS};
 use crate::{Error, Result, Status};
-
-/// Longer than any address or key. It keeps a broken all-gather from causing a huge allocation.
-const LONGEST_PART: u32 = 16 << 20;
-/// How long a closed connection may still hold its slot at the peer, if a packet is lost.
-const VACATING: Duration = Duration::from_secs(1);
-
-pub type AllGather = Box<dyn FnMut(&[u8], &mut [u8]) -> Result<()> + Send>;
-
-/// The launcher's all-gather, for parts of any length.
-struct Collective {
-    size: u32,
-    all_gather: AllGather,
-}
-
-impl Collective {
-    fn gather_equal(&mut self, mine: &[u8]) -> Result<Vec<u8>> {
-        let mut all = vec![0; mine.len() * self.size as usize];
-        (self.all_gather)(mine, &mut all).map_err(|error| error.during("the all-gather"))?;
-        Ok(all)
-    }
-
-    /// Every rank's part. A rank that failed takes part all the same, so that the others fail too and do not hang.
-    fn gather(&mut self, mine: Result<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
-        let (status, mut part) = match &mine {
-            Ok(part) => (Status::Ok, part.clone()),
-            Err(error) => (error.status(), error.to_string().into_bytes()),
-        };
-        let heads = self.gather_equal([status as u32, part.len() as u32].map(u32::to_le_bytes).as_flattened())?;
-        let heads: Vec<u32> = heads.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word)).collect();
-        let heads = heads.as_chunks::<2>().0;
-        let longest = heads.iter().map(|&[_, len]| len).max().unwrap_or(0);
-        if longest > LONGEST_PART {
-            return Err(Error::new(Status::InvalidArgument, "the all-gather returned bytes that no rank sent"));
-        }
-        part.resize(longest as usize, 0);
-        let parts = if longest == 0 { Vec::new() } else { self.gather_equal(&part)? };
-        mine?;
-        let parts = heads.iter().enumerate().map(|(rank, &[status, len])| {
-            let part = &parts[rank * longest as usize..][..len as usize];
-            match Status::from_code(status) {
-                Status::Ok => Ok(part.to_vec()),
-                status => Err(Error::new(status, format_args!("rank {rank} failed: {}", Escaped::new(part)))),
-            }
-        });
-        parts.collect()
-    }
-
-    /// Succeeds on every rank, or on none.
-    fn agree<T>(&mut self, mine: Result<T>) -> Result<T> {
-        self.gather(mine.as_ref().map(|_| Vec::new()).map_err(Error::clone))?;
-        mine
-    }
-
-    fn import_all(
-        &mut self,
-        peers: &[Connection],
-        key: Result<Vec<u8>>,
-        import: fn(&Connection, &[u8]) -> Result<Import>,
-    ) -> Result<Vec<Import>> {
-        let keys = self.gather(key)?;
-        self.agree(peers.iter().zip(keys).map(|(peer, key)| import(peer, &key)).collect())
-    }
-}
 
 /// What one kind of thread needs for barriers.
 struct Barrier {
@@ -114,7 +49,7 @@ impl Barrier {
     fn new(rank: u32, peers: &[Connection], collective: &mut Collective, count: u32, on_gpu: bool) -> Result<Self> {
         let words = u64::from(count) * peers.len() as u64;
         let arrivals = collective.agree(alloc_for(&peers[0].context, words * 8, on_gpu))?;
-        let imports = collective.import_all(peers, arrivals.key(), Import::for_barrier)?;
+        let imports = collective.import_all(peers, arrivals.key_for_signals(), Import::for_barrier)?;
         let fill = || {
             let table = member_table(peers, &imports, MEMBERS_OFFSET, on_gpu)?;
             let fields = [
@@ -144,62 +79,13 @@ pub struct Communicator {
     peers: Vec<Connection>,
 }
 
-/// Equal for contexts that share a loopback interface.
-fn network(context: &Context) -> Vec<u8> {
-    let namespace = std::fs::metadata("/proc/thread-self/ns/net").map_or(0, |file| file.ino());
-    [&context.runtime().identity.host.to_le_bytes()[..], &namespace.to_le_bytes()].concat()
-}
-
-/// Connects to one rank. It retries while the rank has no free slot, because a path that was tried and abandoned holds
-/// a slot there until its close has crossed the network.
-fn connect(context: &Context, (address, rank): (&Vec<u8>, u32), no_nic: Option<&str>) -> Result<Connection> {
-    let mut refused_at = None;
-    loop {
-        match Address::from_bytes(address).and_then(|address| Connection::connect(context, &address, no_nic)) {
-            Err(error)
-                if error.status() == Status::LimitReached
-                    && refused_at.get_or_insert_with(Instant::now).elapsed() < VACATING =>
-            {
-                std::thread::sleep(VACATING / 50);
-            }
-            connected => return connected.map_err(|error| error.during(format_args!("connecting to rank {rank}"))),
-        }
-    }
-}
-
-/// Connects to every rank, through NICs only if every pair of ranks can use them: either a NIC makes all the atomics on
-/// a region, or it makes none.
-fn connect_all(context: &Context, collective: &mut Collective, addresses: &[Vec<u8>]) -> Result<Vec<Connection>> {
-    let ranks = || addresses.iter().zip(0..);
-    let peers: Vec<Connection> = collective.agree(ranks().map(|rank| connect(context, rank, None)).collect())?;
-    let without_nic = peers.iter().zip(0..).find(|(peer, _): &(_, u32)| !peer.session.has(Caps::NIC_ATOMICS));
-    let mine = without_nic.map(|(peer, rank)| {
-        // The last NIC path has the fewest requirements, so its failure is the most informative.
-        let last_by_nic = PROVIDERS.iter().rfind(|provider| provider.caps.contains(Caps::NIC_ATOMICS));
-        let why = last_by_nic.and_then(|provider| peer.why_not(provider.path));
-        format!("rank {rank} by {} ({})", peer.path(), why.unwrap_or_default())
-    });
-    let reasons = collective.gather(Ok(mine.unwrap_or_default().into_bytes()))?;
-    let Some(odd) = reasons.iter().position(|reason| !reason.is_empty()) else { return Ok(peers) };
-    let why = format!("must serve all of a group or none, and rank {odd} reaches {}", Escaped::new(&reasons[odd]));
-    let again = peers.into_iter().zip(ranks()).map(|(peer, rank)| {
-        if !peer.session.has(Caps::NIC_ATOMICS) {
-            return Ok(peer);
-        }
-        log::warn!("passing over {} for rank {}: it {why}", peer.path(), rank.1);
-        peer.disconnect()?;
-        connect(context, rank, Some(&why))
-    });
-    collective.agree(again.collect())
-}
-
 impl Communicator {
     /// Connects `size` ranks, each of which calls this with its own context and number.
     ///
     /// `all_gather(mine, all)` is the launcher's: it fills `all` with every rank's `mine`, which are equally long, in
     /// the order of their numbers. It is called only from here and from the other collective calls. If the ranks span
-    /// hosts, each starts to listen on all its interfaces, unless `PEAL_LISTEN` says where. Either all its connections
-    /// go through a NIC, or none does.
+    /// hosts, each starts to listen on all its interfaces, unless `PEAL_LISTEN` says where. Each pair of ranks goes
+    /// through its NICs if those reach each other. It fails if the hosts have NICs and no two reach each other.
     pub fn new(
         context: &Context,
         rank: u32,
@@ -225,15 +111,7 @@ impl Communicator {
         }
         let context =
             collective.agree(context.and_then(|context| context.runtime().owner.check().map(|()| context)))?;
-        let (size, room) = (collective.size, context.config().peers);
-        let too_many =
-            || Error::new(Status::LimitReached, format_args!("it has {size} ranks, and PEAL_PEERS is {room}"));
-        let networks = collective.gather((size <= room).then(|| network(context)).ok_or_else(too_many))?;
-        let spans_hosts = networks.iter().any(|network| *network != networks[0]);
-        let listens = spans_hosts && context.control().why_no_tcp().is_none();
-        let widened = if listens { context.control().listen_on_all_interfaces() } else { Ok(()) };
-        let addresses = collective.gather(widened.map(|()| context.address()))?;
-        let peers = connect_all(context, &mut collective, &addresses)?;
+        let peers = connect_all(context, rank as usize, &mut collective)?;
         (0..).zip(&peers).for_each(|(rank, peer)| _ = peer.session.rank.set(rank));
         let host_barrier = Mutex::new(Barrier::new(rank, &peers, &mut collective, 1, false)?);
         let kernel_barrier = Barrier::new(rank, &peers, &mut collective, BARRIERS, context.gpu().is_some())?;

@@ -9,7 +9,7 @@ use peal_device::{PeerHandle, Thread};
 use super::{Context, Import};
 use crate::proto::wire::Address;
 use crate::queues::PerSide;
-use crate::runtime::connect::connect;
+use crate::runtime::connect::{ConnectOptions, Connector};
 use crate::runtime::drain::Drain;
 use crate::runtime::failure::{Failure, deliver};
 use crate::runtime::session::Session;
@@ -35,16 +35,24 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub(super) fn connect(context: &Context, address: &Address, no_nic: Option<&str>) -> Result<Self> {
-        let runtime = context.runtime();
-        runtime.owner.check()?;
+    pub(super) fn connect(context: &Context, address: &Address, options: ConnectOptions) -> Result<Self> {
         let _range = profiler::range("connect");
-        let session = connect(context.sessions(), context.control(), address, no_nic)?;
+        Self::finish(context, &mut Self::start(context, address.clone(), options)?)
+    }
+
+    pub(super) fn start(context: &Context, address: Address, options: ConnectOptions) -> Result<Connector<'_>> {
+        context.runtime().owner.check()?;
+        Connector::start(context.sessions(), context.control(), address, options)
+    }
+
+    pub(super) fn finish(context: &Context, connector: &mut Connector) -> Result<Self> {
+        let (runtime, session) = (context.runtime(), connector.finish()?);
         let handles = runtime.sides.try_map(|side| side.peer(session.slot.index).describe(&**side, session.slot))?;
         _ = session.handles.set(handles);
         session.set_open(true);
-        let (address, fallback, is_linked) = (address.clone(), OnceLock::new(), Mutex::new(false));
-        Ok(Self { session, handles, address, fallback, is_linked, context: context.clone() })
+        let (address, fallback, is_linked) = (connector.address.clone(), OnceLock::new(), Mutex::new(false));
+        let connection = Self { session, handles, address, fallback, is_linked, context: context.clone() };
+        context.sessions().fence_signals_if_needed(&connection.session).map(|()| connection)
     }
 
     /// The connection by messages to the same peer, which is made on first use. Flushes and signals cover both.
@@ -53,10 +61,10 @@ impl Connection {
         let fallback = match self.fallback.get() {
             Some(fallback) => fallback,
             None => {
-                let fallback =
-                    Self::connect(&self.context, &self.address, Some("cannot reach the region")).map_err(|error| {
-                        error.during("the peer's NIC could not register the region, so it needs messages")
-                    })?;
+                let options = ConnectOptions { no_nic: Some("cannot reach the region"), ..Default::default() };
+                let fallback = Self::connect(&self.context, &self.address, options).map_err(|error| {
+                    error.during("the peer's NIC could not register the region, so it needs messages")
+                })?;
                 self.fallback.get_or_init(|| Box::new(fallback))
             }
         };

@@ -42,8 +42,8 @@ pub struct Import {
     pub(super) mapped: Addresses,
     /// Its address in this process, if it has one: it is mapped, or is a region of one of the process's contexts.
     pub(super) alias: Addresses,
-    /// The key by which WQEs name it.
-    remote_key: u32,
+    /// How WQEs name it.
+    access: RemoteAccess,
     /// Whether the signals and atomics of the context's kernels go through the mapping.
     has_mapped_atomics: bool,
     pub(super) is_read_only: bool,
@@ -91,7 +91,7 @@ impl Import {
             handles: PerSide { host: RemoteHandle::default(), gpu: None },
             mapped: Addresses { cpu: 0, gpu: 0 },
             alias: Addresses { cpu: 0, gpu: 0 },
-            remote_key: 0,
+            access: RemoteAccess::default(),
             has_mapped_atomics: false,
             is_read_only: key.share.is_read_only,
             why_not_mapped: None,
@@ -137,9 +137,8 @@ impl Import {
         let (number, address, is_in_gpu) = (key.region, key.address, key.share.gpu.is_some());
         let region = RemoteRegion { number, address, is_in_gpu, rkeys: &rkeys, holds_data: may_hold_data };
         remote.handles = session.admit_import(number, id, |flags| {
-            let RemoteAccess { address, key: remote_key } = session.endpoint.import(&region)?;
-            remote.remote_key = remote_key;
-            remote.describe(&key, id, flags, address, may_hold_data)
+            remote.access = session.endpoint.import(&region)?;
+            remote.describe(&key, id, flags, may_hold_data)
         })?;
         Ok(remote)
     }
@@ -180,13 +179,12 @@ impl Import {
         is_owners_kind && self.mapping.as_ref().is_some_and(reaches)
     }
 
-    /// Writes its descriptors. WQEs name its first byte by `address`.
+    /// Writes its descriptors.
     fn describe(
         &self,
         key: &Key,
         id: Id,
         session_flags: DescriptorFlags,
-        address: u64,
         may_hold_data: bool,
     ) -> Result<PerSide<RemoteHandle>> {
         let has_gpu_scope =
@@ -200,12 +198,14 @@ impl Import {
                 (DescriptorFlags::STAGED, !self.session.has(Caps::ZERO_COPY)),
                 (DescriptorFlags::HAS_ALIAS, alias != 0),
                 (DescriptorFlags::READ_ONLY, self.is_read_only),
+                (DescriptorFlags::RAILS, self.access.has_rails),
             ];
             let flags = flags
                 .into_iter()
                 .fold(session_flags, |flags, (flag, is_set)| if is_set { flags | flag } else { flags });
+            let RemoteAccess { address, keys, signal_keys, .. } = self.access;
             let descriptor =
-                Descriptor { address, length: key.length, key: self.remote_key, mapped, alias, ..Default::default() };
+                Descriptor { address, length: key.length, keys, signal_keys, mapped, alias, ..Default::default() };
             side.describe_import(id, self.session.slot.index, flags, descriptor, may_hold_data)
         })
     }
@@ -281,7 +281,7 @@ impl Import {
     /// Sends the owner a release, once the WQEs that name the region have completed.
     fn give_up_hold(&self) -> Result<()> {
         let (session, region) = (&self.session, self.region);
-        let names_it = |request: &Wqe| request.header.remote_key == self.remote_key;
+        let names_it = |request: &Wqe| self.access.has_key(request.header.remote_key);
         let mut drain = Drain::of(Some(session).filter(|session| session.is_open()), names_it)?;
         if drain.wait(&session.runtime, SHORT_TIMEOUT)? {
             session.outbound.release(region);

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use super::communicator::AllGather;
+use super::collective::AllGather;
 pub use super::trial::{only, real_cause};
 pub use super::window::{window_from_parts, window_into_parts};
 use super::{

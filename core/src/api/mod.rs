@@ -2,6 +2,7 @@
 
 mod abort;
 mod checks;
+mod collective;
 mod communicator;
 mod connection;
 mod diagnosis;
@@ -10,6 +11,7 @@ mod host_ops;
 mod import;
 pub(crate) mod internals;
 mod list;
+mod mesh;
 mod peers;
 mod prepared;
 mod probe;
@@ -242,7 +244,7 @@ impl Context {
     /// Connects to the context at `address`, in bytes or as text, which may be this one. That lets this context send to
     /// it, and needs no call on its part; to send back, it connects too.
     pub fn connect(&self, address: &[u8]) -> Result<Connection> {
-        Connection::connect(self, &Address::from_either(address)?, None)
+        Connection::connect(self, &Address::from_either(address)?, Default::default())
             .map_err(|error| error.during("connecting to a peer"))
     }
 

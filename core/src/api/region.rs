@@ -58,7 +58,9 @@ fn select_short_copy(runtime: &Runtime, registration: &Registration) -> Result<O
         _ => gdrcopy::PinKind::Device,
     };
     let range = GpuRange { address, len: registration.len() as usize, allocation: registration.allocation() };
-    let quiet = runtime.config.quiet_registration;
+    // GDRCopy exports a dma-buf under the current context.
+    let (quiet, _entered) =
+        (runtime.config.quiet_registration, runtime.gdr.runtime().is_ok().then(|| gpu.enter()).transpose()?);
     // SAFETY: the range is registered GPU memory, and `Memory` releases the pin first.
     unsafe { ShortCopy::select(&runtime.gdr, kind, Some(gpu.driver_version()), &range, quiet) }.map(Some)
 }
@@ -74,20 +76,24 @@ impl Region {
         let start = Addresses { cpu: registration.cpu_addr().unwrap_or(0), gpu: registration.gpu_addr().unwrap_or(0) };
         let (address, len, kind) = (registration.addr(), registration.len(), registration.kind());
         let is_read_only = registration.is_read_only();
-        let short_copy = select_short_copy(runtime, &registration)?;
         // SAFETY: `Memory` drops the MRs first.
         let mrs = match unsafe { runtime.transports.register(&registration) } {
             Ok(mrs) => Ok(mrs),
             Err(Refusal::Skip(why)) => Err(why).inspect_err(|why| log::warn!("{why}")),
             Err(Refusal::Fatal(error)) => return Err(error),
         };
+        // After the NIC, which has the better claim to the GPU's BAR.
+        let short_copy = select_short_copy(runtime, &registration)?;
         let (may_be_posted, has_ended, owner) = (false.into(), Arc::default(), owner.take().map(Mutex::new));
         let memory = Arc::new(Memory { mrs, short_copy, registration, may_be_posted, has_ended, owner });
         let id = runtime.exports.insert(memory.clone())?;
-        let (lkeys, alias) =
-            (memory.mrs().iter().map(|mr| mr.lkey()).collect(), runtime.transports.gdaki_lkey(memory.mrs()));
+        let (lkeys, gdaki_lkeys) =
+            (memory.mrs().iter().map(|mr| mr.lkey()).collect(), runtime.transports.gdaki_lkeys(memory.mrs()));
+        let (alias, first_rkey) = (gdaki_lkeys.map(|lkeys| lkeys[0]), memory.mrs().first().map(|mr| mr.rkey()));
         // SAFETY: the export table keeps the id and the memory until the proxy has removed the region.
-        unsafe { runtime.proxy.regions.insert(id, RegionInfo { start, length: len, is_read_only, lkeys, alias }) };
+        unsafe {
+            runtime.proxy.regions.insert(id, RegionInfo { start, length: len, is_read_only, lkeys, first_rkey, alias })
+        };
 
         let mut flags = DescriptorFlags::empty();
         flags.set(DescriptorFlags::CONSUMER_READS, start.cpu != 0);
@@ -97,12 +103,12 @@ impl Region {
         let (is_ready, context) = (AtomicBool::new(false), context.clone());
         let mut region = Self { id, secret, handles, start, address, len, kind, memory, is_ready, context };
         region.handles = runtime.sides.try_map(|side| {
-            let (address, key) = (start.for_threads(side.is_on_gpu()), alias.unwrap_or(region_number(id)));
+            let (address, keys) = (start.for_threads(side.is_on_gpu()), gdaki_lkeys.unwrap_or([region_number(id); _]));
             side.memory.describe_region(
                 &**side,
                 id,
                 flags,
-                Descriptor { address, length: len, key, ..Default::default() },
+                Descriptor { address, length: len, keys, ..Default::default() },
             )
         })?;
         region.set_findable(0);
@@ -187,6 +193,15 @@ impl Region {
     /// The bytes that a peer passes to [`Connection::import`](crate::Connection::import). They let it read the region,
     /// and write it unless its memory is read-only.
     pub fn key(&self) -> Result<Vec<u8>> {
+        self.memory()?;
+        if self.start.cpu != 0 && self.start.gpu != 0 {
+            self.context.sessions().share_host_memory()?;
+        }
+        self.key_for_signals()
+    }
+
+    /// The same, for a region that peers will not read.
+    pub(super) fn key_for_signals(&self) -> Result<Vec<u8>> {
         let (runtime, share) = (self.context.runtime(), self.memory()?.registration.share()?);
         let mut flags = KeyFlags::empty();
         flags.set(KeyFlags::OWNER_HAS_GPU, runtime.gpu.is_some());

@@ -24,7 +24,7 @@ pub fn self_test(config: &Config) -> Result<Vec<Capability>> {
         return Err(Error::new(Status::Unsupported, "this machine has no RDMA device"));
     }
     names.sort();
-    let names = config.nic.clone().map_or(names, |name| vec![name]);
+    let names = config.nic.as_ref().map_or(names, |named| named.split(',').map(String::from).collect());
     let entry = |nic: &String, &&Provider { path, caps, .. }: &&Provider| {
         let config = Config { nic: Some(nic.clone()), queue_depth: QUEUE_DEPTH, timeout: TIMEOUT, ..config.clone() };
         let outcome = trial_context(path, &config).and_then(|context| exercise(&context));

@@ -10,7 +10,7 @@ use super::mailbox::Mailbox;
 use super::reader::Reader;
 use super::state::{ControlState, InboundState, OutboundState, check_extra, out_of_turn};
 use crate::proto::wire::Token;
-use crate::proto::wire::control::{Hello, Message, VERSION};
+use crate::proto::wire::control::{Hello, Message, VERSION, Welcome};
 use crate::proto::wire::notification::Notice;
 use crate::{Error, Identity, Result, Status};
 
@@ -19,6 +19,8 @@ pub(super) enum ConnectionRole {
     Stranger,
     /// Has shown the token, and has yet to say what it wants.
     Admitted,
+    /// Its hello has yet to be answered. This has its session's state and nonce.
+    Accepting(Arc<InboundState>, Token),
     Inbound {
         slot: u32,
         nonce: Token,
@@ -50,6 +52,8 @@ pub(super) enum Step {
     Progressed,
     /// The connection showed the token.
     Admitted,
+    /// The connection sent a hello that is for the acceptor.
+    Accept(Identity, Hello),
     /// The connection became an inbound session.
     Opened,
     /// The connection asks to be a data stream of the session with this nonce.
@@ -77,7 +81,7 @@ impl ControlConnection {
         match &self.role {
             ConnectionRole::Outbound(session) if session.needs_ticks => true,
             ConnectionRole::Inbound { .. } | ConnectionRole::Outbound(_) => self.link.transport == SocketKind::Tcp,
-            ConnectionRole::Stranger | ConnectionRole::Admitted => false,
+            ConnectionRole::Stranger | ConnectionRole::Admitted | ConnectionRole::Accepting(..) => false,
         }
     }
 
@@ -110,7 +114,7 @@ impl ControlConnection {
             (ConnectionRole::Admitted, Message::Attach { nonce }) => {
                 return Ok(Step::Attach(nonce));
             }
-            (ConnectionRole::Admitted, _) => return Err(out_of_turn()),
+            (ConnectionRole::Admitted | ConnectionRole::Accepting(..), _) => return Err(out_of_turn()),
             (role, Message::Probe { number }) => {
                 self.link.send(&Message::Alive { number });
                 if let ConnectionRole::Outbound(session) = role {
@@ -151,14 +155,25 @@ impl ControlConnection {
         (from, name): (Identity, &str),
         hello: Hello,
     ) -> Result<Step> {
-        let nonce = Token::random()?;
         self.link.expire_when_silent(shared.peer_timeout)?;
+        if handler.is_by_nic(hello.path) {
+            self.link.outlast_nic(shared.peer_timeout)?;
+        }
         shared.check_not_evicted(from)?;
         shared.mailboxes.check_room().and_then(|()| self.reader.reserve())?;
         let mailbox = Mailbox::new(from, name, &self.link)?;
         let state = Arc::new(InboundState { link: self.link.clone(), mailbox, is_evicted: false.into() });
-        let welcome = handler.accept(from, hello)?;
-        let slot = welcome.slot;
+        self.role = ConnectionRole::Accepting(state, Token::random()?);
+        if handler.is_slow_to_accept(&hello) {
+            return Ok(Step::Accept(from, hello));
+        }
+        self.welcome(shared, handler.accept(from, hello)?).map(|()| Step::Opened)
+    }
+
+    /// Makes a connection whose hello has been accepted a session.
+    pub fn welcome(&mut self, shared: &ControlState, welcome: Welcome) -> Result<()> {
+        let ConnectionRole::Accepting(state, nonce) = &self.role else { return Err(out_of_turn()) };
+        let (slot, nonce, state) = (welcome.slot, *nonce, state.clone());
         // From here on, closing the connection calls `inbound_closed`.
         self.role = ConnectionRole::Inbound { slot, nonce, state: state.clone() };
         check_extra(&welcome.extra)?;
@@ -166,9 +181,9 @@ impl ControlConnection {
         // that no revoke is missed.
         self.link.queue_with(&[], &Message::Welcome { nonce, name: shared.name.clone(), welcome });
         let mut inbound = shared.inbound.lock();
-        shared.check_not_evicted(from)?;
+        shared.check_not_evicted(state.mailbox.identity)?;
         inbound.insert(slot, state);
-        Ok(Step::Opened)
+        Ok(())
     }
 
     fn respond(&self, handler: &dyn Handler, slot: u32, message: Message) -> Result<()> {

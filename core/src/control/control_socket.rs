@@ -13,6 +13,7 @@ use rustix::net::{self, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Sh
 use zerocopy::FromZeros;
 
 use super::probe::ProbeState;
+use crate::proto::config::NIC_TIMEOUT_FACTOR;
 use crate::proto::wire::control::Message;
 use crate::proto::wire::notification::Notice;
 use crate::sys::sync::Mutex;
@@ -43,6 +44,8 @@ struct Output {
     /// moved.
     acknowledged: u64,
     silent_beats: u32,
+    /// How many more than [`SILENT_BEATS`] it may be.
+    extra_beats: u32,
     failure: Option<Error>,
 }
 
@@ -165,7 +168,7 @@ impl ControlSocket {
         let is_stuck = unacknowledged > 0 && acknowledged == output.acknowledged && !is_only_full();
         output.silent_beats = if is_stuck { output.silent_beats + 1 } else { 0 };
         output.acknowledged = acknowledged;
-        if output.silent_beats >= SILENT_BEATS {
+        if output.silent_beats >= SILENT_BEATS + output.extra_beats {
             self.end(&mut output, broken(Errno::TIMEDOUT));
         }
         drop(output);
@@ -180,6 +183,14 @@ impl ControlSocket {
             sockopt::set_tcp_user_timeout(&self.socket, millis)?;
         }
         Ok(())
+    }
+
+    /// Lets the link outlast any silence that the session's NIC does, since it may take the same cable. TCP doubles its
+    /// pause after each loss, so it may resume twice as late as the cable.
+    pub fn outlast_nic(&self, peer_timeout: Duration) -> io::Result<()> {
+        const FACTOR: u32 = 2 * NIC_TIMEOUT_FACTOR;
+        self.output.lock().extra_beats = (FACTOR - 1) * (SILENT_BEATS + 2);
+        self.expire_when_silent(peer_timeout * FACTOR)
     }
 
     /// `None` before Linux 5.4, and in sandboxes that emulate an older one.

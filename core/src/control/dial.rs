@@ -190,6 +190,8 @@ fn exchange(socket: &OwnedFd, mut bytes: &[u8], clock: &mut Stopwatch) -> Result
     loop {
         match reader.message(socket.as_fd()) {
             Ok(Some(Message::Crowded)) => return Err(Miss::Crowded),
+            // The listener is working through the hellos before this one.
+            Ok(Some(Message::Heartbeat)) => clock.restart(),
             Ok(Some(message)) => return Ok(message),
             Ok(None) => wait(socket, PollFlags::IN, clock, Duration::MAX)?,
             Err(error) => {

@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use crate::proto::wire::control::{Hello, Welcome};
-use crate::{Error, Identity, Result};
+use crate::{Error, Identity, Path, Result};
 
 /// The most file descriptors that one import carries.
 pub const MAX_DESCRIPTORS: usize = 1 << 16;
@@ -20,12 +20,20 @@ pub struct Grant<Fd> {
 
 /// What a context does about its peers' messages.
 ///
-/// Every call is made on the control thread, in the order of the session's messages and with no control lock held. A
+/// Every call but a slow accept is made on the control thread, in the order of the session's messages and with no control lock held. A
 /// call may use the one-way sends, but must not wait for a peer. None is made once the [`Control`](super::Control) has
 /// been dropped, not even for the sessions that this closes.
 pub trait Handler: Send + Sync + 'static {
     /// A peer with the token asks for a session. The slot names it until [`Handler::inbound_closed`].
     fn accept(&self, from: Identity, hello: Hello) -> Result<Welcome>;
+    /// Whether accepting this hello takes so long that another thread should do it.
+    fn is_slow_to_accept(&self, _hello: &Hello) -> bool {
+        false
+    }
+    /// Whether sessions on this path go through an RDMA NIC, and so outlast a longer silence.
+    fn is_by_nic(&self, _path: Path) -> bool {
+        false
+    }
     /// The peer asks for a hold on a region. The grant's descriptors go to it if the session can carry them.
     fn import(&self, slot: u32, region: u32, secret: u128) -> Result<Grant<Arc<OwnedFd>>>;
     /// The peer gives up one hold. `region` is untrusted, and may be one that the peer does not hold.

@@ -3,6 +3,7 @@
 //! A session is one-way. [`Control::connect`] makes this context its initiator; the other context's control thread
 //! accepts it, given the token, and is its responder. Two contexts that send to each other have two sessions.
 
+mod acceptor;
 mod connection;
 mod control_socket;
 mod dial;

@@ -35,6 +35,7 @@ impl Outbound {
         hello: Hello,
         needs_ticks: bool,
     ) -> Result<(Self, Welcome)> {
+        let path = hello.path;
         let opening = Message::Hello { from: shared.identity, name: shared.name.clone(), hello };
         let Answer { socket, route, message, failures } =
             dial(shared, address, &DialRoute::all(shared, address), &opening)?;
@@ -44,7 +45,7 @@ impl Outbound {
         // A notification takes a byte more in the socket than in the mailbox.
         link.reserve(WINDOW + WINDOW / 4)?;
         let session =
-            Arc::new(OutboundState { id, link, needs_ticks, requests: Mutex::default(), flow: Mutex::default() });
+            Arc::new(OutboundState { id, path, link, needs_ticks, requests: Mutex::default(), flow: Mutex::default() });
         shared.command(ReactorCommand::Adopt(session.clone()))?;
         let why_no_fds = (route.transport() == SocketKind::Tcp).then(|| explain_tcp(shared, address, &failures));
         Ok((

@@ -12,16 +12,17 @@ use mio::{Events, Interest, Poll};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 
+use super::acceptor::Acceptor;
 use super::connection::{ConnectionRole, ControlConnection, Step};
 use super::control_socket::heartbeat_period;
 use super::handler::Handler;
 use super::listener::Listener;
 use super::state::{ControlState, ReactorCommand, out_of_descriptors};
 use crate::proto::wire::Token;
-use crate::proto::wire::control::Message;
+use crate::proto::wire::control::{Hello, Message, Welcome};
 use crate::sys::stopwatch::Stopwatch;
 use crate::sys::thread::StopFlag;
-use crate::{Config, Error, Result, Status};
+use crate::{Config, Error, Identity, Result, Status};
 
 pub(super) const WAKER: mio::Token = mio::Token(0);
 /// The messages or accepts that one socket gets before the others have their turn.
@@ -34,6 +35,10 @@ pub(super) struct Reactor {
     poll: Poll,
     shared: Arc<ControlState>,
     handler: Arc<dyn Handler>,
+    /// Started by the first slow accept.
+    acceptor: Option<Acceptor>,
+    /// The connections whose hellos are with it.
+    accepting: BTreeSet<usize>,
     stop: StopFlag,
     last_id: usize,
     listeners: HashMap<usize, Listener>,
@@ -59,6 +64,8 @@ impl Reactor {
             poll,
             shared,
             handler,
+            acceptor: None,
+            accepting: BTreeSet::new(),
             stop: StopFlag::default(),
             last_id: WAKER.0,
             listeners: HashMap::new(),
@@ -96,6 +103,7 @@ impl Reactor {
             }
             self.run_timers();
         }
+        self.acceptor = None;
         commands.try_iter().for_each(|command| self.obey(command));
         for id in Vec::from_iter(self.connections.keys().copied()) {
             self.close(id, Error::new(Status::PeerLost, "this context has shut down"));
@@ -117,12 +125,50 @@ impl Reactor {
     fn obey(&mut self, command: ReactorCommand) {
         match command {
             ReactorCommand::Adopt(session) => {
+                if self.handler.is_by_nic(session.path) {
+                    // If this fails, the socket is broken, which the next read reports.
+                    _ = session.link.outlast_nic(self.shared.peer_timeout);
+                }
                 let id = self.add_connection(ControlConnection::outbound(session));
                 self.watch_peer(id);
             }
             ReactorCommand::Listen(listener) => {
                 self.add_listener(listener).unwrap_or_else(|error| log::error!("cannot serve a listener: {error}"));
             }
+            ReactorCommand::Accepted(id, outcome) => self.finish_accept(id, outcome),
+        }
+    }
+
+    fn accept_slowly(&mut self, id: usize, from: Identity, hello: Hello) -> Result<()> {
+        let acceptor =
+            self.acceptor.take().map_or_else(|| Acceptor::start(self.shared.clone(), self.handler.clone()), Ok)?;
+        self.acceptor.insert(acceptor).accept(id, from, hello)?;
+        self.pending.remove(&id);
+        self.accepting.insert(id);
+        Ok(())
+    }
+
+    fn finish_accept(&mut self, id: usize, outcome: Result<Welcome>) {
+        self.accepting.remove(&id);
+        // Those in the queue start their timeouts again, so that none covers more than one accept.
+        let waiting = self.accepting.iter().filter_map(|id| self.connections.get(id));
+        waiting.for_each(|connection| connection.link.send(&Message::Heartbeat));
+        let Some(connection) = self.connections.get_mut(&id) else {
+            if let Some(welcome) = outcome.ok().filter(|_| !self.is_stopping()) {
+                _ = guarded(|| self.handler.inbound_closed(welcome.slot));
+            }
+            return;
+        };
+        match outcome
+            .and_then(|welcome| connection.welcome(&self.shared, welcome))
+            .map_err(|error| connection.refuse(error))
+        {
+            Ok(()) => {
+                self.watch_peer(id);
+                // This sends the welcome.
+                self.ready.insert(id);
+            }
+            Err(error) => self.close(id, error),
         }
     }
 
@@ -217,6 +263,11 @@ impl Reactor {
                     self.pending.remove(&id);
                     self.watch_peer(id);
                 }
+                Ok(Step::Accept(from, hello)) => {
+                    if let Err(error) = self.accept_slowly(id, from, hello) {
+                        return self.close(id, error);
+                    }
+                }
                 Ok(Step::Attach(nonce)) => return self.attach(id, nonce),
                 Err(error) => return self.close(id, error),
             }
@@ -227,7 +278,7 @@ impl Reactor {
     /// Closes the sessions whose peers have hung up, if all slots are taken. A peer that reconnects at once must find
     /// its old slot free, even before the poller has reported the hang-up.
     fn make_room(&mut self) {
-        if self.shared.inbound.lock().len() < self.session_limit {
+        if self.shared.inbound.lock().len() + self.accepting.len() < self.session_limit {
             return;
         }
         let has_left = |connection: &ControlConnection| {
@@ -308,6 +359,6 @@ fn new_spare() -> io::Result<OwnedFd> {
 }
 
 /// Contains a handler's panic, so that it closes one connection and does not kill the control thread.
-fn guarded<T>(work: impl FnOnce() -> T) -> Result<T> {
+pub(super) fn guarded<T>(work: impl FnOnce() -> T) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work)).map_err(|_| Error::new(Status::Internal, "a control handler panicked"))
 }

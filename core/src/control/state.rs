@@ -13,14 +13,16 @@ use super::handler::Grant;
 use super::listener::Listener;
 use super::mailbox::{Flow, Mailbox, Mailboxes};
 use crate::proto::wire::Token;
-use crate::proto::wire::control::MAX_EXTRA;
+use crate::proto::wire::control::{MAX_EXTRA, Welcome};
 use crate::sys::fork::Owner;
 use crate::sys::sync::Mutex;
-use crate::{Error, Identity, Result, Status};
+use crate::{Error, Identity, Path, Result, Status};
 
 pub(super) enum ReactorCommand {
     Adopt(Arc<OutboundState>),
     Listen(Listener),
+    /// The outcome of a slow accept, for the connection of this number.
+    Accepted(usize, Result<Welcome>),
 }
 
 /// What callers and the control thread both use.
@@ -73,6 +75,7 @@ pub(super) struct PendingImports {
 /// What an [`Outbound`](super::Outbound) shares with the control thread.
 pub(super) struct OutboundState {
     pub id: u64,
+    pub path: Path,
     pub link: Arc<ControlSocket>,
     /// Whether the handler checks its data path at each heartbeat.
     pub needs_ticks: bool,

@@ -9,6 +9,7 @@ mod delivery;
 mod inbox;
 mod inbox_memory;
 mod inbox_rings;
+mod nic_atomics;
 mod region_pins;
 mod region_table;
 mod scanner;
@@ -19,6 +20,7 @@ mod task;
 mod task_set;
 mod wakeup;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -28,6 +30,7 @@ use self::delivery::DeliveryLauncher;
 use self::inbox::InboxProducer;
 pub(crate) use self::inbox_memory::InboxMemory;
 use self::inbox_rings::InboxRings;
+pub(crate) use self::nic_atomics::{NicAtomic, NicAtomics};
 pub(crate) use self::region_pins::RegionPins;
 pub(crate) use self::region_table::{
     Addresses, DEREGISTERED, NO_REGION, RegionAddr, RegionInfo, RegionTable, region_number,
@@ -42,6 +45,7 @@ use crate::memory::MemoryBlock;
 use crate::proto::layout::Id;
 use crate::queues::QueueSet;
 use crate::sys::cuda::{Gpu, Kernel};
+use crate::sys::sync::Mutex;
 use crate::sys::thread::Worker;
 use crate::{Config, Error, Result};
 
@@ -72,6 +76,8 @@ pub(crate) struct Proxy {
     pub regions: Arc<RegionTable>,
     /// How many buffers a shard has for the answers to gets and atomics.
     pub reply_buffers: usize,
+    /// By inbound slot, until a task takes them.
+    nic_atomics: Mutex<HashMap<u32, Box<dyn NicAtomics>>>,
     shards: Vec<Shard>,
 }
 
@@ -96,7 +102,7 @@ impl Proxy {
             Shard::new(config, ShardState { inbox, regions: RegionPins::new(regions.clone())?, replies }, tick.take())
         };
         let shards = (0..config.proxy_threads).map(shard).collect::<Result<_>>()?;
-        Ok(Arc::new(Self { regions, reply_buffers, shards }))
+        Ok(Arc::new(Self { regions, reply_buffers, nic_atomics: Mutex::default(), shards }))
     }
 
     /// Starts the shards' threads.
@@ -211,6 +217,18 @@ impl Proxy {
     /// Notes that a handle has been given out, so posts may now come without a wake-up.
     pub fn expect_device_posts(&self) {
         self.shards.iter().for_each(|shard| shard.wakeup.expect_device_posts());
+    }
+
+    /// Says who makes the atomics of the next task that serves an inbound slot: a NIC, or with `None` this rank itself.
+    pub fn set_nic_atomics(&self, slot: u32, nic: Option<Box<dyn NicAtomics>>) {
+        let _replaced = match nic {
+            Some(nic) => self.nic_atomics.lock().insert(slot, nic),
+            None => self.nic_atomics.lock().remove(&slot),
+        };
+    }
+
+    pub fn take_nic_atomics(&self, slot: u32) -> Option<Box<dyn NicAtomics>> {
+        self.nic_atomics.lock().remove(&slot)
     }
 
     /// What a host thread does between the polls of a wait that has lasted this long.

@@ -42,6 +42,11 @@ impl RegionPins {
         self.table.for_wqe(on_gpu, key, address, bytes)
     }
 
+    /// [`RegionInfo::first_rkey`](super::RegionInfo::first_rkey) of a region that is pinned, or was found in this pass.
+    pub fn first_rkey(&self, region: u32) -> Option<u64> {
+        self.table.first_rkey(region)
+    }
+
     /// Whether a pinned region has begun to end.
     #[inline]
     pub fn is_closed(&self, region: u32) -> bool {

@@ -58,6 +58,8 @@ pub(crate) struct RegionInfo {
     pub is_read_only: bool,
     /// By memory domain. It is empty if a NIC could not register the region.
     pub lkeys: Vec<u32>,
+    /// What peers name it by in the first memory domain, if it has MRs.
+    pub first_rkey: Option<u64>,
     /// The lkey by which our own WQEs name it, in place of its number, in a context whose threads drive a NIC.
     pub alias: Option<u32>,
 }
@@ -237,6 +239,12 @@ impl RegionTable {
         };
         // A key may be one region's alias and another's number. If both hold the range, they are the same memory.
         place(self.with_alias(key)).or_else(|| place(self.find(key)))
+    }
+
+    /// For a region that the calling shard has found, and has pinned if it has released its lock since.
+    pub(super) fn first_rkey(&self, index: u32) -> Option<u64> {
+        // SAFETY: an entry is rewritten only after every shard has let go of its region.
+        unsafe { &*self.entries[index as usize].region.get() }.info.first_rkey
     }
 
     /// Whether the region at this index has begun to end.

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use peal_device::RemoteHandle;
-use peal_device::internals::descriptor::{Descriptor, DescriptorFlags};
+use peal_device::internals::descriptor::{Descriptor, DescriptorFlags, MAX_RAILS};
 use peal_device::internals::inbox::Inbox;
 use peal_device::internals::queue::{Queue, SignalFlush};
 use peal_device::internals::staging::{CHUNK_BYTES, CHUNKS_PER_WORD};
@@ -13,7 +13,7 @@ use peal_device::internals::sys::{Order, split};
 use crate::memory::MemoryBlock;
 use crate::proto::config::PEERS_PER_BLOCK;
 use crate::proto::layout::{
-    Blocks, ContextMemory, CpuStore, DescriptorSlot, Id, NicQueue, PeerMemory, QueueSizes, Store,
+    Blocks, ContextMemory, CpuStore, DescriptorSlot, Id, NicQueue, OtherRails, PeerMemory, QueueSizes, Store,
 };
 use crate::sys::cuda::Gpu;
 use crate::sys::page_size;
@@ -63,7 +63,7 @@ impl BlockPair {
 
 struct PeerBlock {
     blocks: BlockPair,
-    /// For each peer, whether its queues have been told that memory outside this GPU is mapped.
+    /// For each peer, whether its queues have been told that signals need a system-scope fence.
     needs_sys_fence: [AtomicBool; PEERS_PER_BLOCK as usize],
 }
 
@@ -171,22 +171,29 @@ impl QueueSet {
         peer: u32,
         start: u32,
         peer_inbox: *const Inbox,
-        results_key: u32,
+        results_keys: [u32; MAX_RAILS],
+        other_rails: OtherRails,
     ) -> Result<()> {
         self.needs_sys_fence(peer).store(false, Ordering::Relaxed);
         // SAFETY: no thread uses the slot, its staging has been returned, and the inbox outlasts the new peer's
         // threads.
-        unsafe { self.peer(peer).open_for_proxy(self, start, peer_inbox, results_key) }
+        unsafe { self.peer(peer).open_for_proxy(self, start, peer_inbox, results_keys, other_rails) }
     }
 
     /// [`PeerMemory::open_for_nic`].
     ///
     /// # Safety
     /// As for [`PeerMemory::open_for_nic`].
-    pub unsafe fn open_for_nic(&self, peer: u32, start: u32, queues: impl Iterator<Item = NicQueue>) -> Result<()> {
+    pub unsafe fn open_for_nic(
+        &self,
+        peer: u32,
+        start: u32,
+        queues: impl Iterator<Item = NicQueue>,
+        other_rails: OtherRails,
+    ) -> Result<()> {
         self.needs_sys_fence(peer).store(false, Ordering::Relaxed);
         // SAFETY: no thread uses the slot, and each channel has an SQ that is set for `start` and outlasts its threads.
-        unsafe { self.peer(peer).open_for_nic(self, start, queues) }
+        unsafe { self.peer(peer).open_for_nic(self, start, queues, other_rails) }
     }
 
     fn descriptor(&self, table: DescriptorTable, id: Id) -> DescriptorSlot {
@@ -212,8 +219,8 @@ impl QueueSet {
         }
     }
 
-    /// Describes an import from `peer`, but for its `owner`. If it `may_hold_data` and is mapped outside this GPU,
-    /// all of the peer's mapped signals take a system-scope fence from now on.
+    /// Describes an import from `peer`, but for its `owner`. If it `may_hold_data`, and is mapped outside this GPU or has
+    /// its signals go through a NIC, all of the peer's signals take a system-scope fence from now on.
     pub fn describe_import(
         &self,
         id: Id,
@@ -222,13 +229,21 @@ impl QueueSet {
         descriptor: Descriptor,
         may_hold_data: bool,
     ) -> Result<RemoteHandle> {
-        let leaves_gpu = self.is_on_gpu() && descriptor.mapped != 0 && !flags.contains(DescriptorFlags::SAME_GPU);
-        if may_hold_data && leaves_gpu && !self.needs_sys_fence(peer).load(Ordering::Acquire) {
+        let has_nic_signals = !flags.intersects(DescriptorFlags::MAPPED_ATOMICS | DescriptorFlags::STAGED);
+        if may_hold_data && descriptor.mapped != 0 && (has_nic_signals || !flags.contains(DescriptorFlags::SAME_GPU)) {
+            self.require_sys_fence(peer)?;
+        }
+        self.peer(peer).describe_import(self, id, flags, descriptor)
+    }
+
+    /// Makes a GPU's signals to the peer take a system-scope fence from now on.
+    pub fn require_sys_fence(&self, peer: u32) -> Result<()> {
+        if self.is_on_gpu() && !self.needs_sys_fence(peer).load(Ordering::Acquire) {
             self.channels()
                 .try_for_each(|channel| self.set_field(peer, channel, Queue::NEEDS_SYS_FENCE_OFFSET, &[1]))?;
             self.needs_sys_fence(peer).store(true, Ordering::Release);
         }
-        self.peer(peer).describe_import(self, id, flags, descriptor)
+        Ok(())
     }
 
     fn needs_sys_fence(&self, peer: u32) -> &AtomicBool {

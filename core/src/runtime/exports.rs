@@ -20,7 +20,7 @@ use crate::proxy::region_number;
 use crate::queues::Ids;
 use crate::sys::gdrcopy::ShortCopy;
 use crate::sys::sync::Mutex;
-use crate::transport::{Caps, Mr};
+use crate::transport::Mr;
 use crate::{Config, Error, Result, Status};
 
 /// A region's memory. Importers in this process share it, so that it outlives their mappings whatever the owner does.
@@ -77,9 +77,10 @@ pub(crate) fn proof_of(key: &[u8]) -> u128 {
 }
 
 /// An inbound session.
+#[derive(Default)]
 pub(crate) struct InboundPeer {
-    /// The capabilities of its path.
-    pub caps: Caps,
+    /// Whether our NIC makes its atomics, on the regions that the NIC has registered.
+    pub has_nic_atomics: bool,
     /// The memory domains of its path.
     pub domains: Vec<usize>,
     pub may_map: bool,
@@ -217,7 +218,7 @@ impl Exports {
         let rkeys = rkeys.map_err(|why| Error::new(Status::Unsupported, why))?;
         let needs_fd = peer.may_map && peer.is_on_host && !peer.is_in_process;
         let fd = if needs_fd { export.memory.registration.descriptor()? } else { None };
-        let (has_nic_atomics, reach) = (peer.caps.contains(Caps::NIC_ATOMICS), peer.reach(offer.method));
+        let (has_nic_atomics, reach) = (peer.has_nic_atomics && export.memory.mrs.is_ok(), peer.reach(offer.method));
         self.holds.update(|holds| holds.grant(slot, number, has_nic_atomics, reach))?;
         Ok((export.id, Grant { rkeys, fds: Vec::from_iter(fd) }))
     }

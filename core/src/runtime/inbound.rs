@@ -1,4 +1,5 @@
-//! What a context does about its peers' control messages. All of it runs on the control thread, so none of it waits.
+//! What a context does about its peers' control messages. It runs on the control thread, so none of it waits, but for
+//! accepting a peer that needs the NIC.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -15,7 +16,7 @@ use crate::proto::revocation::LONG_TIMEOUT;
 use crate::proto::wire::Token;
 use crate::sys::sync::Mutex;
 use crate::transport::{Caps, Inbound};
-use crate::{Error, Identity, Mode, Result, Status};
+use crate::{Error, Identity, Mode, Path, Result, Status};
 
 /// An accepted session.
 struct InboundSession {
@@ -37,9 +38,18 @@ impl ControlHandler {
         Self { runtime: sessions.runtime.clone(), outbound: sessions.clone(), inbound: Mutex::default() }
     }
 
+    /// The token by which a peer in this process introduces itself, whether the NIC is to make the peer's atomics, and
+    /// what is for the transport.
+    fn parts(hello: &Hello) -> (&[u8], bool, &[u8]) {
+        match hello.extra.split_at_checked(Token::LEN) {
+            Some((token, [has_nic_atomics, details @ ..])) => (token, *has_nic_atomics != 0, details),
+            _ => Default::default(),
+        }
+    }
+
     /// Has the transport of the hello's path answer it.
     fn open(&self, slot: u32, from: Identity, hello: &Hello) -> Attempt<(InboundSession, Vec<u8>)> {
-        let (runtime, Hello { path, channels, extra }) = (&self.runtime, hello);
+        let (runtime, Hello { path, channels, .. }) = (&self.runtime, hello);
         let Some(entry) = runtime.transports.entry(*path).filter(|entry| entry.mode != Mode::No) else {
             return Err(Error::new(Status::Unreachable, format_args!("it does not offer {path} to this peer")).into());
         };
@@ -48,7 +58,8 @@ impl ControlHandler {
         if caps.contains(Caps::ZERO_COPY) {
             runtime.exports.check_nic_reaches_all().map_err(Refusal::Skip)?;
         }
-        let (token, details) = extra.split_at_checked(Token::LEN).unwrap_or_default();
+        let (token, has_nic_atomics, details) = Self::parts(hello);
+        runtime.proxy.set_nic_atomics(slot, has_nic_atomics.then(|| runtime.transports.nic_atomics()).transpose()?);
         let (welcome, inbound) = transport.accept(slot, *channels, details)?;
         LocalPeer::introduce(token, || LocalPeer {
             exports: Arc::downgrade(&runtime.exports),
@@ -56,7 +67,7 @@ impl ControlHandler {
             inbox: runtime.sides.gpu.clone().zip(runtime.inbox.clone()),
         });
         let peer = InboundPeer {
-            caps,
+            has_nic_atomics: has_nic_atomics || caps.contains(Caps::NIC_ATOMICS),
             domains: transport.domains().into(),
             may_map: runtime.config.mapped != Mode::No,
             is_in_process: from.process == runtime.identity.process,
@@ -91,22 +102,44 @@ impl Handler for ControlHandler {
         if !(1..=2 * MOST_CHANNELS).contains(&channels) {
             return Err(Error::new(Status::InvalidArgument, format_args!("a peer cannot have {channels} channels")));
         }
-        let mut inbound = self.inbound.lock();
-        let slot = inbound.iter().position(Option::is_none).unwrap_or(inbound.len());
-        if slot == limit as usize {
-            let why = format_args!("{limit} peers are connected to it already; raise its PEAL_PEERS");
-            return Err(Error::new(Status::LimitReached, why));
+        let slot = {
+            let mut inbound = self.inbound.lock();
+            let slot = inbound.iter().position(Option::is_none).unwrap_or(inbound.len());
+            if slot == limit as usize {
+                let why = format_args!("{limit} peers are connected to it already; raise its PEAL_PEERS");
+                return Err(Error::new(Status::LimitReached, why));
+            }
+            // This holds the slot, and serves nothing.
+            let reserved = Some(InboundSession { identity: from, peer: InboundPeer::default(), inbound: None });
+            if slot == inbound.len() {
+                inbound.push(reserved)
+            } else {
+                inbound[slot] = reserved
+            }
+            slot as u32
+        };
+        match self.open(slot, from, &hello) {
+            Ok((session, extra)) => {
+                self.inbound.lock()[slot as usize] = Some(session);
+                Ok(Welcome { slot, extra })
+            }
+            Err(refusal) => {
+                self.inbound_closed(slot);
+                Err(match refusal {
+                    // This status tells the peer that another path may work.
+                    Refusal::Skip(why) => Error::new(Status::Unsupported, format_args!("at the peer: {why}")),
+                    Refusal::Fatal(error) => error,
+                })
+            }
         }
-        let (session, extra) = self.open(slot as u32, from, &hello).map_err(|refusal| match refusal {
-            // This status tells the peer that another path may work.
-            Refusal::Skip(why) => Error::new(Status::Unsupported, format_args!("at the peer: {why}")),
-            Refusal::Fatal(error) => error,
-        })?;
-        match inbound.get_mut(slot) {
-            Some(entry) => *entry = Some(session),
-            None => inbound.push(Some(session)),
-        }
-        Ok(Welcome { slot: slot as u32, extra })
+    }
+
+    fn is_slow_to_accept(&self, hello: &Hello) -> bool {
+        self.is_by_nic(hello.path) || Self::parts(hello).1
+    }
+
+    fn is_by_nic(&self, path: Path) -> bool {
+        self.runtime.transports.entry(path).is_some_and(|entry| entry.provider.caps.contains(Caps::ZERO_COPY))
     }
 
     fn import(&self, slot: u32, region: u32, secret: u128) -> Result<Grant<Arc<OwnedFd>>> {
@@ -139,11 +172,14 @@ impl Handler for ControlHandler {
     fn inbound_closed(&self, slot: u32) {
         // Stop serving the peer first: once its holds are gone, another kind of processor may make its regions'
         // atomics.
-        self.inbound.lock()[slot as usize] = None;
+        drop(self.inbound.lock()[slot as usize].as_mut().and_then(|session| session.inbound.take()));
+        self.runtime.proxy.set_nic_atomics(slot, None);
         self.runtime.proxy.regions.forget_session(slot);
         for region in self.runtime.exports.holds.update(|holds| holds.forget_session(slot)) {
             withdraw_later(&self.outbound, region);
         }
+        // Only now may an accept on the other thread take the slot.
+        self.inbound.lock()[slot as usize] = None;
     }
 
     fn revoked(&self, outbound: u64, region: u32) {

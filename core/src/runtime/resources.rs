@@ -100,7 +100,8 @@ impl Runtime {
 
         let (queues, ibverbs) = (SendQueues { sides, proxy, first_index }, LazyCell::new(ibverbs));
         let ibverbs = &|| (*ibverbs).clone();
-        let env = Env { config, gpu: gpu.as_ref(), queues: &queues, ibverbs, domains: Vec::new() };
+        let ring_from_gpu = stream_kernels.as_ref().map(StreamKernels::ring_from_gpu);
+        let env = Env { config, gpu: gpu.as_ref(), queues: &queues, ibverbs, ring_from_gpu, domains: Vec::new() };
         let list_bytes = u64::from(config.list_length) * size_of::<FeedElement>() as u64 + MAX_NOTIFICATION as u64;
         Ok(Self {
             config: config.clone(),

@@ -22,7 +22,7 @@ use crate::proto::wire::key::Key;
 use crate::proxy::{AsyncError, ErrorSink, Wakeup};
 use crate::queues::{DescriptorTable, PerSide};
 use crate::sys::sync::Mutex;
-use crate::transport::{Caps, Endpoint, Provider};
+use crate::transport::{Caps, Endpoint};
 use crate::{Error, Identity, Path, Result, Status};
 
 /// Why channels failed, in words.
@@ -46,12 +46,13 @@ pub(crate) struct Sessions {
     table: Mutex<HashMap<u64, SessionEntry>>,
     /// The most chunks of staging that one peer may hold, as posting threads were last told.
     staging_share: Mutex<u32>,
+    shares_host_memory: AtomicBool,
 }
 
 impl Sessions {
     pub fn new(runtime: Arc<Runtime>) -> Arc<Self> {
         let staging_share = Mutex::new(runtime.sides.host.memory.staging_share(0));
-        Arc::new(Self { runtime, table: Mutex::default(), staging_share })
+        Arc::new(Self { runtime, table: Mutex::default(), staging_share, shares_host_memory: false.into() })
     }
 
     /// The sessions that may have been posted to.
@@ -70,6 +71,19 @@ impl Sessions {
     pub fn later(&self, id: u64, job: impl FnOnce(&Session) -> Result<()> + Send + 'static) {
         let session = self.table.lock().get(&id).map(|(session, _)| session.clone()).unwrap_or_default();
         self.runtime.work_queue.run(move || session.upgrade().map_or(Ok(()), |session| job(&session)));
+    }
+
+    /// Notes that peers can read host memory which kernels write. A signal may announce those stores.
+    pub fn share_host_memory(&self) -> Result<()> {
+        // Pairs with the load in `fence_signals_if_needed`: either finds the other's session or flag.
+        self.shares_host_memory.store(true, Ordering::SeqCst);
+        self.open().iter().try_for_each(|session| self.fence_signals_if_needed(session))
+    }
+
+    /// For a session that has been opened. A proxy's queues have that fence anyway.
+    pub fn fence_signals_if_needed(&self, session: &Session) -> Result<()> {
+        let is_needed = self.shares_host_memory.load(Ordering::SeqCst) && session.has(Caps::GDAKI);
+        if is_needed { self.runtime.sides.for_kernels().require_sys_fence(session.slot.index) } else { Ok(()) }
     }
 
     /// Divides the staging among the sessions that there are now.
@@ -154,7 +168,8 @@ pub(crate) struct Session {
 
 /// A path that has been opened to a peer.
 pub(crate) struct OpenPath {
-    pub provider: &'static Provider,
+    pub path: Path,
+    pub caps: Caps,
     pub endpoint: Box<dyn Endpoint>,
     pub causes: Arc<Mutex<Causes>>,
     pub local_peer: Option<LocalPeer>,
@@ -171,15 +186,15 @@ impl Session {
         passed_over: Vec<(Path, String)>,
         why_never_mapped: Option<&'static str>,
     ) -> Arc<Self> {
-        let (OpenPath { provider, endpoint, causes, local_peer, outbound }, runtime) = (path, &sessions.runtime);
+        let (OpenPath { path, caps, endpoint, causes, local_peer, outbound }, runtime) = (path, &sessions.runtime);
         let session = Arc::new(Self {
             wakeup: runtime.proxy.wakeup(slot.index).clone(),
             runtime: runtime.clone(),
             sessions: sessions.clone(),
             slot,
             identity,
-            path: provider.path,
-            caps: provider.caps,
+            path,
+            caps,
             endpoint: endpoint.into(),
             passed_over,
             local_peer,
@@ -208,12 +223,12 @@ impl Session {
 
     /// Whether its queues are open, and it has not been disconnected.
     pub fn is_open(&self) -> bool {
-        // Pairs with the release in `set_open`.
-        self.is_open.load(Ordering::Acquire)
+        // Pairs with the store in `set_open`.
+        self.is_open.load(Ordering::SeqCst)
     }
 
     pub fn set_open(&self, is_open: bool) {
-        self.is_open.store(is_open, Ordering::Release);
+        self.is_open.store(is_open, Ordering::SeqCst);
     }
 
     /// The host's queue of a channel.

@@ -9,6 +9,7 @@ use peal_device::internals::sys::{Order, Word32};
 
 use crate::memory::MemoryBlock;
 use crate::sys::cuda::{Gpu, Kernel, Module, Stream};
+use crate::transport::RingFromGpu;
 use crate::{Error, Mode, Result, Status};
 
 pub(crate) struct StreamKernels {
@@ -20,7 +21,8 @@ pub(crate) struct StreamKernels {
     pub finish: Kernel,
     pub barrier: Kernel,
     ring: Kernel,
-    ring_stream: Stream,
+    probe_doorbell: Kernel,
+    ring_stream: Arc<Stream>,
     pub failure: Arc<StreamFailure>,
     /// Two words by which the kernels tell whether they need to read `failure`.
     failure_counts: MemoryBlock,
@@ -77,7 +79,8 @@ impl StreamKernels {
             finish: module.kernel("peal_run_finish")?,
             barrier: module.kernel("peal_run_barrier")?,
             ring: module.kernel("peal_ring_doorbell")?,
-            ring_stream: Stream::new(gpu)?,
+            probe_doorbell: module.kernel("peal_probe_doorbell")?,
+            ring_stream: Arc::new(Stream::new(gpu)?),
             failure: Arc::new(StreamFailure { block: MemoryBlock::pinned(gpu, 4)?, is_logged: AtomicBool::new(false) }),
             failure_counts: MemoryBlock::device(gpu, 8, 128, Mode::No)?,
         })
@@ -86,6 +89,15 @@ impl StreamKernels {
     /// The last parameter of each stream-ordered kernel.
     pub fn failure_parameter(&self) -> [u64; 2] {
         [self.failure.block.addr(), self.failure_counts.addr()]
+    }
+
+    /// What a transport probes a doorbell with.
+    pub fn ring_from_gpu(&self) -> RingFromGpu {
+        let (kernel, stream) = (self.probe_doorbell.clone(), self.ring_stream.clone());
+        // SAFETY: these are the kernel's parameters, and the caller keeps the register mapped.
+        Arc::new(move |mut register, mut doorbell| unsafe {
+            kernel.launch(stream.raw(), 1, 1, &mut [argument(&mut register), argument(&mut doorbell)])
+        })
     }
 
     /// Has a kernel ring for what is deferred on a queue of the GPU's threads, without waiting for it.

@@ -20,13 +20,13 @@ use crate::{Error, Result, Status};
 fn begin(sessions: &Sessions, id: Id) -> Result<Drain> {
     let (runtime, number) = (&sessions.runtime, region_number(id));
     runtime.sides.try_each(|side| side.retire(DescriptorTable::Regions, id))?;
-    let own_key = match runtime.exports.find(number) {
+    let own_keys = match runtime.exports.find(number) {
         Some((_, memory)) if memory.may_be_posted.load(Ordering::Relaxed) => {
-            runtime.transports.gdaki_lkey(memory.mrs()).unwrap_or(number)
+            runtime.transports.gdaki_lkeys(memory.mrs()).unwrap_or([number; _])
         }
         _ => return Ok(Drain::default()),
     };
-    let names_it = |wqe: &Wqe| matches!(wqe.operands, Operands::Buffer { key, .. } if key == own_key);
+    let names_it = |wqe: &Wqe| matches!(wqe.operands, Operands::Buffer { key, .. } if own_keys.contains(&key));
     Drain::of(&sessions.open(), names_it)
 }
 

@@ -19,6 +19,10 @@ impl Stopwatch {
         Self { timeout, elapsed: Duration::ZERO, read_at: Instant::now() }
     }
 
+    pub fn restart(&mut self) {
+        *self = Self::new(self.timeout);
+    }
+
     /// The longest that its user may wait between two readings.
     pub fn step(&self) -> Duration {
         LONGEST_STEP.min(self.timeout / FEWEST_STEPS)

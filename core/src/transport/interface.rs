@@ -9,6 +9,7 @@ use std::fmt::Display;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use peal_device::internals::descriptor::MAX_RAILS;
 use peal_device::internals::inbox::Inbox;
 
 use super::fault_injector::Faults;
@@ -83,6 +84,10 @@ pub(crate) struct SendQueues {
     pub first_index: u32,
 }
 
+/// Launches a kernel that stores a doorbell in a register, as the GPU addresses it, and does not wait for the kernel.
+/// The register must stay mapped until that has run.
+pub(crate) type RingFromGpu = Arc<dyn Fn(u64, u64) -> Result<()> + Send + Sync>;
+
 /// What a provider may use to open its transport.
 pub(crate) struct Env<'a> {
     pub config: &'a Config,
@@ -90,14 +95,19 @@ pub(crate) struct Env<'a> {
     pub queues: &'a SendQueues,
     /// Loads libibverbs, once.
     pub ibverbs: &'a dyn Fn() -> Result<Arc<dyn Verbs>>,
+    /// `None` without a GPU.
+    pub ring_from_gpu: Option<RingFromGpu>,
     /// The memory domains of the transports that are open so far.
     pub domains: Vec<Arc<dyn MemoryDomain>>,
 }
 
 impl Env<'_> {
-    /// A domain of this type that an earlier transport has opened.
-    pub fn shared_domain<D: MemoryDomain>(&self) -> Option<Arc<D>> {
-        self.domains.iter().find_map(|domain| (domain.clone() as Arc<dyn Any + Send + Sync>).downcast().ok())
+    /// The domains of this type that an earlier transport has opened.
+    pub fn shared_domains<D: MemoryDomain>(&self) -> Vec<Arc<D>> {
+        self.domains
+            .iter()
+            .filter_map(|domain| (domain.clone() as Arc<dyn Any + Send + Sync>).downcast().ok())
+            .collect()
     }
 
     /// Has the context register its regions with this domain, and gives the domain's index.
@@ -122,15 +132,14 @@ pub(crate) trait Transport: Any + Display + Send + Sync {
     /// No thread can still post to the slot's last peer.
     unsafe fn connect(&self, slot: u32) -> Attempt<(Vec<u8>, Box<dyn Connecting>)>;
 
-    /// Answers the hello of a peer with so many send queues, and gives the bytes of the welcome. It runs on the control
-    /// thread, so it must not wait for a peer or call the CUDA driver.
+    /// Answers the hello of a peer with so many send queues, and gives the bytes of the welcome. It must not wait for a
+    /// peer or call the CUDA driver. It runs on the control thread, unless the path is [`Caps::ZERO_COPY`].
     fn accept(&self, slot: u32, channels: u32, hello: &[u8]) -> Attempt<(Vec<u8>, Box<dyn Inbound>)>;
 }
 
 /// What is known once the peer has accepted.
 pub(crate) struct Opening<'a> {
     pub slot: u32,
-    pub welcome: &'a [u8],
     pub control: &'a Outbound,
     pub queues: &'a SendQueues,
     /// The peer's inbox if our kernels can apply it, or null. It outlasts the slot's use.
@@ -140,7 +149,12 @@ pub(crate) struct Opening<'a> {
 
 /// A connection whose hello has been sent.
 pub(crate) trait Connecting {
-    /// Opens the slot's send queues: over a NIC's own rings, or with a task in the proxy.
+    /// Takes the welcome, and sends whatever probes the path needs. A group does this for every rank before it waits.
+    fn probe(&mut self, _welcome: &[u8]) -> Result<()> {
+        Ok(())
+    }
+
+    /// Waits for those probes, and opens the slot's send queues: over a NIC's own rings, or with a task in the proxy.
     fn finish(self: Box<Self>, opening: Opening) -> Attempt<Box<dyn Endpoint>>;
 }
 
@@ -157,9 +171,24 @@ pub(crate) struct RemoteRegion<'a> {
 }
 
 /// How WQEs name the first byte of a peer's region.
+#[derive(Clone, Copy, Default)]
 pub(crate) struct RemoteAccess {
     pub address: u64,
-    pub key: u32,
+    /// By channel: the keys for puts and gets, and those for signals and atomics.
+    pub keys: [u32; MAX_RAILS],
+    pub signal_keys: [u32; MAX_RAILS],
+    /// Whether the channels leave by several NICs.
+    pub has_rails: bool,
+}
+
+impl RemoteAccess {
+    pub fn with_one_key(address: u64, key: u32) -> Self {
+        Self { address, keys: [key; MAX_RAILS], signal_keys: [key; MAX_RAILS], has_rails: false }
+    }
+
+    pub fn has_key(&self, key: u32) -> bool {
+        self.keys.contains(&key) || self.signal_keys.contains(&key)
+    }
 }
 
 /// The initiator's end of a session.

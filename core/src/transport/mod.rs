@@ -16,7 +16,8 @@ mod verbs;
 
 pub use fault_injector::Faults;
 pub(crate) use interface::{
-    Caps, Endpoint, Env, Finding, Inbound, Lack, Opening, Provider, RemoteAccess, RemoteRegion, SendQueues, Transport,
+    Caps, Connecting, Endpoint, Env, Finding, Inbound, Lack, Opening, Provider, RemoteAccess, RemoteRegion,
+    RingFromGpu, SendQueues, Transport,
 };
 pub(crate) use memory_domain::Mr;
 pub(crate) use set::{TransportEntry, Transports};

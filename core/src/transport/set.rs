@@ -2,10 +2,13 @@
 
 use std::sync::Arc;
 
+use peal_device::internals::descriptor::MAX_RAILS;
+
 use super::interface::{Caps, Env, Provider, Transport};
-use super::memory_domain::{MemoryDomain, Mr};
+use super::memory_domain::{MemoryDomain, Mr, rail_of};
 use crate::memory::Registration;
 use crate::proto::error::{Attempt, Refusal};
+use crate::proxy::NicAtomics;
 use crate::{Error, Mode, Path, Result, Status};
 
 /// What became of one provider.
@@ -79,10 +82,16 @@ impl Transports {
         })
     }
 
-    /// The lkey by which all of the context's WQEs name a region with these MRs, if its threads drive a NIC. A region
-    /// has one descriptor for all peers, and no proxy stands between such threads and the NIC to translate a key.
-    pub fn gdaki_lkey(&self, mrs: &[Box<dyn Mr>]) -> Option<u32> {
-        let transport = self.with(Caps::GDAKI)?.transport.as_ref().ok()?;
-        Some(mrs.get(*transport.domains().first()?)?.lkey())
+    /// By channel, the lkeys by which the context's WQEs name a region with these MRs, if its threads drive a NIC. A
+    /// region has one descriptor for all peers, and no proxy stands between such threads and the NIC to translate a key.
+    /// WQEs for a proxy have the first.
+    pub fn gdaki_lkeys(&self, mrs: &[Box<dyn Mr>]) -> Option<[u32; MAX_RAILS]> {
+        let domains = self.with(Caps::GDAKI)?.transport.as_ref().ok().filter(|_| !mrs.is_empty())?.domains();
+        Some(std::array::from_fn(|channel| mrs[domains[rail_of(channel, domains.len())]].lkey()))
+    }
+
+    /// Has the first NIC, which makes the atomics of peers that reach it, make those of a peer that does not.
+    pub fn nic_atomics(&self) -> Result<Box<dyn NicAtomics>> {
+        self.domains.first().ok_or_else(|| Error::new(Status::Unsupported, "it has no NIC"))?.clone().atomics()
     }
 }

@@ -1,7 +1,7 @@
 //! Signals and atomics on a peer's 64-bit words. Each follows everything before it on its channel.
 
-use super::{check_flags, rings_db};
-use crate::descriptor::{DescriptorFlags, Span};
+use super::{ONLY_SETS, check_flags, rings_db};
+use crate::descriptor::{DescriptorFlags, DescriptorSnapshot, Span};
 use crate::inbox::AtomicOp;
 use crate::queue::{Queue, RESULT_CELLS, WqeSlot};
 use crate::sys::{self, Word64, split};
@@ -51,6 +51,35 @@ pub(super) struct Update {
 }
 
 impl Update {
+    /// An update of the word at `offset`, which may be checked later.
+    #[inline(always)]
+    pub fn new(import: &DescriptorSnapshot, offset: u64, channel: u32, op: AtomicOp, operand: u64) -> Self {
+        // Every atomic goes by the first rail, which is channel 0's.
+        Self { op, word: import.word(offset, if op == AtomicOp::Set { channel } else { 0 }), operand, compare: 0 }
+    }
+
+    /// Whether these flags let it go through the mapping, although atomics on its import do not.
+    #[inline(always)]
+    pub fn may_map(&self, flags: u32) -> bool {
+        (flags & ONLY_SETS != 0) & (self.op == AtomicOp::Set) & (self.word.mapped != 0)
+    }
+
+    /// The same update, through the mapping if it [may](Self::may_map) and no queued operation is still on its way.
+    #[inline(always)]
+    pub fn mapped_if_allowed(self, queue: &Queue, flags: u32) -> Self {
+        if self.may_map(flags) && !self.word.has(DescriptorFlags::TWO_PATHS) && queue.is_settled() {
+            Self { word: self.word.with_mapped_atomics(), ..self }
+        } else {
+            self
+        }
+    }
+
+    /// The queue that must carry it, if it is an atomic and its channel leads to another NIC than the peer's first.
+    #[inline(always)]
+    pub fn first_rail<'a>(&self, queue: &'a Queue) -> Option<&'a Queue> {
+        if self.word.has(DescriptorFlags::RAILS) & (self.op != AtomicOp::Set) { queue.first_rail() } else { None }
+    }
+
     #[inline(always)]
     pub fn is_mapped(&self) -> bool {
         (self.word.paths == PathSet::Mapped) | self.word.has(DescriptorFlags::MAPPED_ATOMICS)
@@ -89,17 +118,16 @@ impl Update {
     }
 
     /// Waits for the WQEs that the update would not follow by itself: those of the channel's other queue, if it has
-    /// two, and for a mapped update those of `queue`. A wait is much code, so both go through one.
+    /// two, and those of `queue` if the update is mapped or `changes_rail`. A wait is much code, so all go through one.
     #[inline(always)]
-    fn await_earlier_wqes(&self, queue: &Queue) -> Result<(), Status> {
-        let mut next = queue;
-        if self.word.has(DescriptorFlags::TWO_PATHS) {
-            next = queue.twin();
-            next.post_flush_or_fail().into_result()?;
-        }
+    fn await_earlier_wqes(&self, queue: &Queue, changes_rail: bool) -> Result<(), Status> {
+        let mut is_own = !self.word.has(DescriptorFlags::TWO_PATHS);
+        let mut next = if is_own { queue } else { queue.twin() };
         loop {
-            let is_own = core::ptr::eq(next, queue);
-            if (self.is_mapped() | !is_own)
+            if changes_rail | !is_own {
+                next.post_flush_or_fail().into_result()?;
+            }
+            if (self.is_mapped() | changes_rail | !is_own)
                 && let Some(end) = next.unfinished()
             {
                 next.finish_or_fail(self.word.paths, end).into_result()?;
@@ -107,21 +135,51 @@ impl Update {
             if is_own {
                 return Ok(());
             }
-            next = queue;
+            (next, is_own) = (queue, true);
+        }
+    }
+
+    /// Applies the update after everything before it on the channel. With `fetches`, it waits for the old value.
+    ///
+    /// An atomic that changes rail is flushed on both sides, since nothing else orders two NICs' writes.
+    #[inline(always)]
+    fn apply(&self, mut queue: &Queue, gather: bool, fetches: bool, ring_db: bool) -> Result<u64, Status> {
+        let needs_sys_scope = self.is_mapped() && self.covers_other_memory(queue);
+        let (changes_rail, mut is_posted, mut old) = (self.first_rail(queue).is_some(), false, 0);
+        loop {
+            self.await_earlier_wqes(queue, changes_rail)?;
+            if is_posted {
+                return Ok(old);
+            } else if self.is_mapped() {
+                old = self.apply_mapped(queue, needs_sys_scope);
+                if fetches {
+                    // Pairs with the fence before the update that `old` came from, so that atomics can make a lock.
+                    sys::fence(needs_sys_scope);
+                }
+                return Ok(old);
+            }
+            if changes_rail {
+                queue = queue.first_rail().unwrap_or(queue);
+            }
+            // After a failure the consumer may still write the cell, so it stays claimed until the peer is
+            // disconnected.
+            let cell = if fetches { queue.claim_cell(self.word.paths)? } else { RESULT_CELLS };
+            let end = self.post(queue, gather, cell, ring_db | self.word.never_defers())?;
+            if fetches {
+                queue.finish_or_fail(self.word.paths, end).into_result()?;
+                old = queue.release_cell(cell);
+            }
+            if !changes_rail {
+                return Ok(old);
+            }
+            is_posted = true;
         }
     }
 
     /// Applies the update as a signal, after everything before it on the channel.
     #[inline(always)]
-    pub fn signal(&self, queue: &Queue, gather: bool, ring_db: bool) -> Result<(), Status> {
-        let needs_sys_scope = self.is_mapped() && self.covers_other_memory(queue);
-        self.await_earlier_wqes(queue)?;
-        if self.is_mapped() {
-            self.apply_mapped(queue, needs_sys_scope);
-            Ok(())
-        } else {
-            self.post(queue, gather, RESULT_CELLS, ring_db | self.word.never_defers()).map(drop)
-        }
+    pub fn signal(self, queue: &Queue, gather: bool, flags: u32) -> Result<(), Status> {
+        self.mapped_if_allowed(queue, flags).apply(queue, gather, false, rings_db(flags)).map(drop)
     }
 
     /// Applies the update through the mapping. Earlier WQEs on the channel must have completed.
@@ -144,18 +202,19 @@ impl Update {
 
     /// Writes one of those WQEs, which are numbers `first..count` of a post. An atomic's old value goes to `cell`.
     ///
-    /// The fence bit orders the update after earlier RDMA READs. It also lets a proxy tell a signal from an 8-byte put.
+    /// A set is a write, which only strong ordering keeps behind earlier ones. That flag also lets a proxy tell it from
+    /// an 8-byte put. An atomic stays behind writes by itself, and the fence bit orders it after RDMA READs.
     #[inline(always)]
     pub fn fill(&self, slot: WqeSlot, (first, count): (u32, u32), queue: &Queue, cell: u32) {
         let (flushes_left, is_behind_flush) = (count - 1 - slot.nth, slot.nth != first);
         if flushes_left != 0 {
-            return queue.fill_flush_wqe(slot, flushes_left);
+            return queue.fill_flush_wqe(slot, flushes_left, !is_behind_flush);
         }
         let Self { operand, compare, .. } = *self;
         if self.op == AtomicOp::Set {
             let [low, high] = split(operand);
             let operands = Operands::Inline { words: [low, high, 0, 0, 0, 0, 0], bytes: 8 };
-            return slot.fill(Opcode::Write, WqeFlags::FENCE, &self.word, operands);
+            return slot.fill(Opcode::Write, WqeFlags::STRONG_ORDER, &self.word, operands);
         }
         let opcode = if self.op == AtomicOp::Add { Opcode::FetchAdd } else { Opcode::CompareSwap };
         let (result, result_key) = queue.result_cell(cell);
@@ -169,7 +228,7 @@ impl Update {
     pub fn post(&self, queue: &Queue, gather: bool, cell: u32, ring_db: bool) -> Result<u32, Status> {
         let count = self.wqe_count(queue);
         let flushes_after = if cell == RESULT_CELLS { 0 } else { queue.flushes_after_fetch() };
-        queue.fence_sys_before_post();
+        queue.fence_before_signal();
         let posted = queue.post(
             self.word.paths,
             gather,
@@ -178,7 +237,7 @@ impl Update {
             #[inline(always)]
             |slot| {
                 if flushes_after != 0 && slot.nth == count {
-                    queue.fill_nth_flush_wqe(slot, 0);
+                    queue.fill_nth_flush_wqe(slot, 0, false);
                 } else {
                     self.fill(slot, (0, count), queue, cell);
                 }
@@ -202,7 +261,8 @@ unsafe fn with_word(
     (dst, offset): (RemoteHandle, u64),
     channel: u32,
     flags: u32,
-    work: impl FnOnce(&Queue, Span) -> Result<(), Status>,
+    (op, operand): (AtomicOp, u64),
+    work: impl FnOnce(&Queue, Update) -> Result<(), Status>,
 ) -> Result<(), Status> {
     team.sync();
     team.by_leader(
@@ -212,9 +272,10 @@ unsafe fn with_word(
             // SAFETY: the crate's contract covers the handle, and `check_word` finds it live.
             unsafe {
                 let dst = dst.read().within(team.paths());
+                let update = Update::new(&dst, offset, channel, op, operand);
                 dst.check_word(offset, true).and(dst.check_channel(channel)).and(check_flags(flags))?;
                 dst.check_word_path()?;
-                work(dst.queue(channel), dst.span(offset))
+                work(dst.queue(channel), update)
             }
         },
     )
@@ -238,8 +299,9 @@ pub(super) unsafe fn signal<T: Team>(
             dst,
             channel,
             flags,
+            (op, operand),
             #[inline(always)]
-            |queue, word| Update { op, word, operand, compare: 0 }.signal(queue, T::ALONE, rings_db(flags)),
+            |queue, update| update.signal(queue, T::ALONE, flags),
         )
     }
 }
@@ -263,24 +325,9 @@ unsafe fn fetch<T: Team>(
             dst,
             channel,
             0,
+            (op, operand),
             #[inline(always)]
-            |queue, word| {
-                let update = Update { op, word, operand, compare };
-                let needs_sys_scope = update.is_mapped() && update.covers_other_memory(queue);
-                update.await_earlier_wqes(queue)?;
-                if update.is_mapped() {
-                    old = update.apply_mapped(queue, needs_sys_scope);
-                    // Pairs with the fence before the update that `old` came from, so that atomics can make a lock.
-                    sys::fence(needs_sys_scope);
-                } else {
-                    // After a failure the consumer may still write the cell, so it stays claimed until the peer is
-                    // disconnected.
-                    let cell = queue.claim_cell(word.paths)?;
-                    queue.finish_or_fail(word.paths, update.post(queue, T::ALONE, cell, true)?).into_result()?;
-                    old = queue.release_cell(cell);
-                }
-                Ok(())
-            },
+            |queue, update| Update { compare, ..update }.apply(queue, T::ALONE, true, true).map(|found| old = found),
         )
     }?;
     Ok(team.share_wide(old))

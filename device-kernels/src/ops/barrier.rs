@@ -11,7 +11,7 @@ use crate::queue::RESULT_CELLS;
 use crate::sys::{self, Order, Word64};
 use crate::team::flushing;
 use crate::wait::{DeviceContext, wait_for_arrival};
-use crate::{Compare, GroupHandle, PathSet, Status, Team};
+use crate::{Compare, GroupHandle, ONLY_SETS, PathSet, Status, Team};
 
 /// The low bits of a word of [`BarrierState::steps`], and what finishing a barrier adds to it.
 const ENTERED: u64 = 1;
@@ -199,15 +199,21 @@ impl Barrier<'_> {
             // The group is live, so a stale import means that its owner has left and revoked it.
             arrivals.check_word(offset, true).map_err(|_| Status::PeerLost)?;
             // SAFETY: the import was found live, and every peer has a channel 0.
-            let (queue, word) = (unsafe { arrivals.queue(0) }, arrivals.span(offset));
+            let queue = unsafe { arrivals.queue(0) };
             if survey.is_busy {
                 queue.check()?;
             }
-            let update = Update { op: AtomicOp::Set, word, operand: count, compare: 0 };
+            let update = Update::new(&arrivals, offset, 0, AtomicOp::Set, count);
+            let word = update.word.mapped as *const Word64;
             if update.is_mapped() {
                 // A maximum, so that the arrival at an earlier barrier, by another team, cannot land on top of it.
                 // SAFETY: the span is a checked, aligned word of a mapping.
-                unsafe { &*(word.mapped as *const Word64) }.fetch_max(count, Order::SysRelaxed);
+                unsafe { &*word }.fetch_max(count, Order::SysRelaxed);
+                queue.note_mapped_signal();
+            } else if update.mapped_if_allowed(queue, ONLY_SETS).is_mapped() {
+                // The mapping may have no atomics. The fence that keeps queued arrivals in order keeps these so too.
+                // SAFETY: as above.
+                unsafe { &*word }.store(count, Order::SysRelaxed);
                 queue.note_mapped_signal();
             } else {
                 update.post(queue, false, RESULT_CELLS, true)?;

@@ -54,7 +54,9 @@ pub unsafe fn try_post_piece(
         }
         let most = if is_staged { CHUNK_BYTES - local.address as u32 % 16 } else { MAX_REQUEST_BYTES };
         let bytes = bytes.min(most.into());
-        send(team, queue, Transfer { opcode, remote, local, bytes }, None, false).map(|()| bytes)
+        let mut transfer = Transfer { opcode, remote, local, bytes };
+        transfer.take_rail_keys([&import, &region], queue, channel);
+        send(team, queue, transfer, None, false).map(|()| bytes)
     }
 }
 
@@ -90,7 +92,7 @@ pub unsafe fn can_signal_at_once(signal: RemoteHandle, channel: u32) -> Result<b
         Some(status) => status.into_result().map(|()| true),
         None => ring(queue).map(|()| false),
     };
-    let is_clear = match import.has(DescriptorFlags::MAPPED_ATOMICS) {
+    let is_clear = match import.has(DescriptorFlags::MAPPED_ATOMICS) || queue.first_rail().is_some() {
         true => has_finished(queue)?,
         false => queue.has_room(SIGNAL_WQES)? || ring(queue).map(|()| false)?,
     };

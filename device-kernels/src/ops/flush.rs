@@ -48,8 +48,17 @@ pub(super) unsafe fn flush_recording(
     // SAFETY: the peer was found live.
     let busy = if first == last { u32::MAX } else { unsafe { share_busy_channels(team, &peer) } };
     fence_for_flush(team);
+    let deadline = (sys::now_ns().saturating_add(timeout_ns), is_recorded);
     // SAFETY: the peer was found live, and has every channel up to `last`.
-    unsafe { flush_channels(team, &peer, (first, last), busy, (sys::now_ns().saturating_add(timeout_ns), is_recorded)) }
+    unsafe {
+        let mut only_posts = first != last && peer.queue(0).has_flush_wqes();
+        loop {
+            let flushed = flush_channels(team, &peer, (first, last), busy, deadline, only_posts);
+            if !core::mem::take(&mut only_posts) {
+                return flushed;
+            }
+        }
+    }
 }
 
 /// Flushes every channel to every rank of a group, or returns the first failure. Timing out harms nothing.
@@ -118,7 +127,7 @@ pub(super) unsafe fn flush_idle_channels(peer: &DescriptorSnapshot) -> u32 {
 #[inline(always)]
 unsafe fn share_busy_channels(team: impl Team, peer: &DescriptorSnapshot) -> u32 {
     // SAFETY: the caller upholds this function's contract.
-    team.share(if team.leads() { unsafe { flush_idle_channels(peer) } } else { 0 })
+    team.share(if team.leads() { unsafe { ring_busy_channels(peer) } } else { 0 })
 }
 
 /// Flushes every channel to every member, but for the fence. Each thread looks at a rank, and rings for what is
@@ -133,7 +142,8 @@ pub(super) unsafe fn flush_members(
     may_be_lost: bool,
     deadline: Deadline,
 ) -> Result<(), Status> {
-    let mut first = 0;
+    // The second pass is only for the ranks that a NIC reaches.
+    let (mut first, mut is_second_pass, mut needs_second_pass) = (0, false, false);
     while first < members.size {
         let mut busy = 0;
         if first + team.rank() < members.size {
@@ -147,7 +157,20 @@ pub(super) unsafe fn flush_members(
                 let flushed = unsafe {
                     let peer = members.at(first + nth).peer.read();
                     team.agree(peer.check_live())?;
-                    flush_channels(team, &peer, (0, peer.channels() - 1), share_busy_channels(team, &peer), deadline)
+                    let is_by_nic = peer.queue(0).has_flush_wqes();
+                    let (channels, only_posts) = ((0, peer.channels() - 1), is_by_nic & !is_second_pass);
+                    needs_second_pass |= only_posts;
+                    match is_by_nic | !is_second_pass {
+                        true => flush_channels(
+                            team,
+                            &peer,
+                            channels,
+                            share_busy_channels(team, &peer),
+                            deadline,
+                            only_posts,
+                        ),
+                        false => Ok(()),
+                    }
                 };
                 if !(may_be_lost & (flushed == Err(Status::PeerLost))) {
                     flushed?;
@@ -156,6 +179,9 @@ pub(super) unsafe fn flush_members(
             nth += 1;
         }
         first += team.size();
+        if (first >= members.size) & needs_second_pass {
+            (first, is_second_pass, needs_second_pass) = (0, true, false);
+        }
     }
     Ok(())
 }
@@ -186,6 +212,9 @@ unsafe fn ring_busy_channels(peer: &DescriptorSnapshot) -> u32 {
 
 /// Flushes those channels from `channel` to `last` whose bit is set in `busy`, but for the fence.
 ///
+/// With `only_posts` it goes no further than posting a NIC's flush WQEs, and leaves any failure to a second call. The
+/// round trips of all channels then overlap.
+///
 /// # Safety
 /// The peer was found live, and has those channels.
 #[inline(always)]
@@ -195,6 +224,7 @@ unsafe fn flush_channels(
     (mut channel, last): (u32, u32),
     busy: u32,
     (deadline, is_recorded): Deadline,
+    only_posts: bool,
 ) -> Result<(), Status> {
     // The host may set the flag between two threads' reads of it.
     let has_twins = team.any(peer.has(DescriptorFlags::TWO_PATHS));
@@ -204,7 +234,8 @@ unsafe fn flush_channels(
             // SAFETY: the caller upholds this function's contract.
             let queue = unsafe { peer.queue(channel) };
             let queue = if is_on_twin { queue.twin() } else { queue };
-            let (status, found) = flush_queue(flushing(team), queue, || deadline.saturating_sub(sys::now_ns()));
+            let (status, found) =
+                flush_queue(flushing(team), queue, only_posts, || deadline.saturating_sub(sys::now_ns()));
             if status != Status::Ok && team.any(found == Flushed::Failed) {
                 if is_recorded & team.leads() {
                     queue.record_failure(WaitKind::Flush, status);
@@ -225,7 +256,7 @@ unsafe fn flush_channels(
 
 /// Flushes one queue. Every thread gets the status of the waits, and the leader also gets the queue's outcome.
 #[inline(always)]
-fn flush_queue(team: impl Team, queue: &Queue, left_ns: impl Fn() -> u64) -> (Status, Flushed) {
+fn flush_queue(team: impl Team, queue: &Queue, only_posts: bool, left_ns: impl Fn() -> u64) -> (Status, Flushed) {
     let (mut status, mut has_posted_flush) = (Status::Ok, false);
     loop {
         let end = if team.leads() { queue.reserved() } else { 0 };
@@ -233,13 +264,14 @@ fn flush_queue(team: impl Team, queue: &Queue, left_ns: impl Fn() -> u64) -> (St
             status = queue.wait_until_finished(team, end, left_ns());
         }
         if status != Status::Ok || has_posted_flush || !queue.has_flush_wqes() {
-            return (
-                status,
-                if team.leads() { queue.end_flush(status, end, has_posted_flush) } else { Flushed::Finished },
-            );
+            let is_ended = team.leads() & !only_posts;
+            return (status, if is_ended { queue.end_flush(status, end, has_posted_flush) } else { Flushed::Finished });
         }
         // The flush WQEs are posted only now, so that the send queue has room for them, and so that their errors cannot
         // hide an earlier one.
         (status, has_posted_flush) = (queue.post_flush(team, left_ns()), true);
+        if only_posts {
+            return (status, Flushed::Finished);
+        }
     }
 }

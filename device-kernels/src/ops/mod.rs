@@ -48,12 +48,16 @@ pub const ALIGNED: u32 = 2;
 /// memory, nothing is left to copy.
 pub const IN_PLACE: u32 = 4;
 
+/// Flag of a signal set: no peer adds to this word, or makes any other atomic on it. A set may then go through the
+/// mapping even where atomics must go through a NIC. Other operations ignore it.
+pub const ONLY_SETS: u32 = 8;
+
 /// A timeout that never passes.
 pub const FOREVER: u64 = u64::MAX;
 
 #[inline(always)]
 fn check_flags(flags: u32) -> Result<(), Status> {
-    require(flags & !DEFER == 0, Status::InvalidArgument)
+    require(flags & !(DEFER | ONLY_SETS) == 0, Status::InvalidArgument)
 }
 
 /// Checks the flags of a copy, whose addresses and length are or-ed together in `alignment`.

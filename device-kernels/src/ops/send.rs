@@ -1,7 +1,7 @@
 //! The queued half of a put or a get: staging, splitting and posting.
 
 use super::atomic::Update;
-use crate::descriptor::{DescriptorFlags, Span};
+use crate::descriptor::{DescriptorFlags, DescriptorSnapshot, Span};
 use crate::queue::{PostOutcome, Queue, RESULT_CELLS, WqeSlot};
 use crate::staging::{CHUNK_BYTES, STAGING_KEY};
 use crate::sys::{self, Unit};
@@ -27,6 +27,17 @@ enum PayloadMode {
 }
 
 impl Transfer {
+    /// Gives it the keys of the channel's NICs, if its import has rails. A proxy translates the lkey itself.
+    #[inline(always)]
+    pub fn take_rail_keys(&mut self, [remote, local]: [&DescriptorSnapshot; 2], queue: &Queue, channel: u32) {
+        if remote.has_rails() {
+            self.remote.key = remote.key_on(channel);
+            if queue.has_flush_wqes() {
+                self.local.key = local.key_on(channel);
+            }
+        }
+    }
+
     /// The first fragment: as many bytes as one WQE can move.
     #[inline(always)]
     fn first_fragment(&self) -> Fragment {
@@ -161,7 +172,7 @@ pub(super) unsafe fn send<T: Team>(
                 PostOutcome { status: Status::of(queue.check()), end: 0, must_publish }
             } else {
                 if signal.is_some() {
-                    queue.fence_sys_before_post();
+                    queue.fence_before_signal();
                 }
                 queue.post(
                     team.paths(),

@@ -107,9 +107,10 @@ pub(super) unsafe fn transfer(
             remote.check_data_path(),
         );
         let queue = remote.queue(channel);
-        // A post to another process passes both with one branch.
-        if transfer.remote.is_mapped() | remote.has(DescriptorFlags::HAS_ALIAS) {
+        // A post to another process by one NIC passes all three with one branch.
+        if transfer.remote.is_mapped() | remote.has(DescriptorFlags::HAS_ALIAS | DescriptorFlags::RAILS) {
             remote.check_apart(remote_offset, &local, local_offset, bytes)?;
+            transfer.take_rail_keys([&remote, &local], queue, channel);
             let is_clear = || queue.check().is_ok() & !(queue.has_backlog() & rings_db(flags));
             if transfer.remote.is_mapped() && copy_mapped(team, queue, &mut transfer, flags, is_clear)? {
                 return Ok(());
@@ -183,7 +184,7 @@ pub unsafe fn put_signal(
     // SAFETY: the crate's contract covers the handles; the rest acts on checked spans, in a synchronised team.
     unsafe {
         let (dst, src, signal) = (dst.read().within(team.paths()), src.read(), signal.read().within(team.paths()));
-        let update = Update { op: op.into(), word: signal.span(signal_offset), operand: value, compare: 0 };
+        let update = Update::new(&signal, signal_offset, channel, op.into(), value);
         let mut transfer =
             Transfer { opcode: Opcode::Write, remote: dst.span(dst_offset), local: src.span(src_offset), bytes };
         // Fast path: a single thread's mapped word and signal are all latency, so they go before every other branch.
@@ -220,10 +221,14 @@ pub unsafe fn put_signal(
         );
         dst.check_apart(dst_offset, &src, src_offset, bytes)?;
         let queue = dst.queue(channel);
+        transfer.take_rail_keys([&dst, &src], queue, channel);
         let is_clear =
             transfer.remote.is_mapped() && copy_mapped(team, queue, &mut transfer, flags, || update.is_clear(queue))?;
         // The host may set the flag between two threads' reads of it.
-        let is_separate = update.is_mapped() || team.any(update.word.has(DescriptorFlags::TWO_PATHS));
+        let is_separate = update.is_mapped()
+            || update.may_map(flags)
+            || update.first_rail(queue).is_some()
+            || team.any(update.word.has(DescriptorFlags::TWO_PATHS));
         if transfer.bytes != 0 || !is_separate {
             send(team, queue, transfer, (!is_separate).then_some(update), rings_db(flags))?;
         }
@@ -237,7 +242,7 @@ pub unsafe fn put_signal(
                     update.apply_mapped(queue, update.needs_sys_scope());
                     return Ok(());
                 }
-                update.signal(update.own_queue(queue), false, true)
+                update.signal(update.own_queue(queue), false, flags & !DEFER)
             },
         )
     }
@@ -270,7 +275,10 @@ pub unsafe fn put_value<T: Team>(
             dst.check_write(dst_offset, u64::from(bytes)).and(check_flags(flags)).and(dst.check_channel(channel))?;
             dst.check_data_path()?;
             // SAFETY: `check_write` found the import live.
-            let (queue, span) = (unsafe { dst.queue(channel) }, dst.span(dst_offset));
+            let (queue, mut span) = (unsafe { dst.queue(channel) }, dst.span(dst_offset));
+            if dst.has_rails() {
+                span.key = dst.key_on(channel);
+            }
             let ring_db = rings_db(flags) | span.never_defers();
             let must_publish = if !span.is_mapped() {
                 let [low, high] = split(value);

@@ -195,16 +195,9 @@ impl RemoteView {
         if T::IS_BLOCK & (flags & !DEFER == ALIGNED) & team.size().is_multiple_of(32) & (bytes <= ROUND_BYTES) {
             let is_valid = match team.rank() {
                 0..32 => is_valid(sys::not_before_wide(dst_offset)),
-                rank => {
-                    // The source is on its way to the L2 cache meanwhile.
-                    let (is_there, start) = (src.holds(src_offset, bytes), (rank - 32) * 64);
-                    if is_there & (start < bytes as u32) {
-                        sys::prefetch(from + u64::from(start));
-                    }
-                    is_there & (self.limit != 0)
-                }
+                _ => (self.limit != 0) & (src.limit != 0),
             };
-            if !team.sync_all(is_valid) {
+            if !team.sync_all(sys::not_before(is_valid.into()) != 0) {
                 return false;
             }
             // SAFETY: both ranges and the channel are checked, and the team is synchronised.
@@ -556,9 +549,9 @@ impl LocalView {
         value: u64,
         timeout_ns: u64,
     ) -> Option<u64> {
-        let poll = |leads: bool, offset: u64| {
+        let poll = |offset: u64| {
             let address = self.pointer.wrapping_add(offset);
-            let (polls, word) = (leads & self.holds(offset, 8) & address.is_multiple_of(8), sys::unshared(address));
+            let (polls, word) = (self.holds(offset, 8) & address.is_multiple_of(8), sys::unshared(address));
             // After a branch round the loop, the warp would have to converge, which delays what waits for the signal.
             let mut left = if polls { eager_polls(team.paths(), timeout_ns) } else { 1 };
             loop {
@@ -572,14 +565,14 @@ impl LocalView {
             }
         };
         team.enter();
-        // A block's other warps would all run the checks, in the leader's way.
-        let (is_met, seen) = match (T::IS_BLOCK, team.leads()) {
-            (true, true) => poll(true, sys::not_before_wide(offset)),
-            (true, false) => (false, 0),
-            (false, leads) => poll(leads, offset),
+        // A team's other threads would all run the checks, in the leader's way.
+        let (is_met, seen) = match (T::ALONE, team.leads()) {
+            (true, _) => poll(offset),
+            (false, true) => poll(sys::not_before_wide(offset)),
+            (false, false) => (false, 0),
         };
         // Passes the leader's acquire on to the team.
-        team.sync_and_share(is_met.then_some(seen))
+        team.sync_and_share(if T::ALONE { is_met } else { sys::not_before(is_met.into()) != 0 }, seen)
     }
 
     /// [`wait_signal`](crate::wait_signal), through a view.

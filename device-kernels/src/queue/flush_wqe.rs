@@ -5,7 +5,7 @@
 
 use super::state::QueueState;
 use super::{Queue, WqeSlot};
-use crate::sys::{self, Order, Word32};
+use crate::sys::{self, Order, Word32, join, split};
 use crate::wqe::{Header, Opcode, Operands, Wqe, WqeFlags};
 use crate::{Status, Team};
 
@@ -24,11 +24,15 @@ pub struct FlushWqe {
 }
 
 impl FlushWqe {
-    /// The WQE for this index of a QP.
+    /// The WQE for this index of a QP. The first of a set is strongly ordered: under adaptive routing a read could
+    /// otherwise pass the writes that it is to flush.
     #[inline(always)]
-    pub fn request(self, index: u32, qp_number: u32, flags: WqeFlags) -> Wqe {
-        let (opcode, flags) =
-            if self.is_write != 0 { (Opcode::Write, flags | WqeFlags::FENCE) } else { (Opcode::Read, flags) };
+    pub fn request(self, index: u32, qp_number: u32, flags: WqeFlags, is_first: bool) -> Wqe {
+        let (opcode, order) = match self.is_write {
+            0 => (Opcode::Read, WqeFlags::empty()),
+            _ => (Opcode::Write, WqeFlags::FENCE),
+        };
+        let flags = flags | if is_first { WqeFlags::STRONG_ORDER } else { order };
         let Self { remote_address, remote_key, local_address: address, local_key: key, .. } = self;
         let header = Header { opcode, index, qp_number, flags, remote_address, remote_key };
         Wqe { header, operands: Operands::Buffer { address, key, bytes: 8 } }
@@ -41,16 +45,12 @@ impl FlushWqe {
 pub enum SignalFlush {
     /// All writes take one PCIe route to the peer's memory, which keeps them in order.
     Never = 0,
-    /// The peer's GPU may make a NIC's writes visible out of order. Only sets need the READs: an atomic begins with a
+    /// The peer's GPU or NIC may make writes visible out of order. Only sets need the READs: an atomic begins with a
     /// read, which flushes earlier writes by itself.
     BeforeSets = 1,
     /// Some imports lie in the peer's host memory and some in its GPU's.
     Always = 2,
 }
-
-/// The flush READs before a signal: one of the peer's host memory and one of its GPU's. They are the last flush WQEs
-/// for a peer that has both.
-const FLUSH_READS: u32 = 2;
 
 /// The state that a queue has only if a NIC consumes it.
 #[repr(C)]
@@ -60,6 +60,9 @@ pub struct NicState {
     pub flush_wqes: *const FlushWqe,
     /// How many flush WQEs there are: at most four, and no more than the ring's depth.
     pub flush_wqe_count: u32,
+    /// How many of the last of them are READs: one of the peer's host memory, and one of its GPU's if it has one. The
+    /// others serve only gets.
+    pub flush_read_count: u32,
     /// 1 if the posting threads' GPU may see an atomic's CQE before its result. The first flush WQE then follows each
     /// fetching atomic.
     pub flushes_after_fetch: u32,
@@ -68,8 +71,13 @@ pub struct NicState {
 }
 
 impl NicState {
-    pub(super) const NONE: Self =
-        Self { flush_wqes: core::ptr::null(), flush_wqe_count: 0, flushes_after_fetch: 0, is_lost: core::ptr::null() };
+    pub(super) const NONE: Self = Self {
+        flush_wqes: core::ptr::null(),
+        flush_wqe_count: 0,
+        flush_read_count: 0,
+        flushes_after_fetch: 0,
+        is_lost: core::ptr::null(),
+    };
 }
 
 impl Queue {
@@ -79,7 +87,8 @@ impl Queue {
     /// The fields are as described, and readable, for the threads that will post, for as long as those use the queue.
     pub unsafe fn set_nic(&mut self, nic: NicState) {
         self.nic = nic;
-        self.claims.flush_end.store(self.reserved(), Order::Relaxed);
+        let end = self.reserved();
+        self.claims.last_flush.store(join(end.wrapping_sub(nic.flush_wqe_count), end), Order::Relaxed);
     }
 
     /// Whether a NIC consumes it, so that a flush must end with flush WQEs.
@@ -90,15 +99,43 @@ impl Queue {
 
     /// Writes the flush WQE that has `left - 1` others after it.
     #[inline(always)]
-    pub(crate) fn fill_flush_wqe(&self, at: WqeSlot, left: u32) {
-        self.fill_nth_flush_wqe(at, self.nic.flush_wqe_count - left);
+    pub(crate) fn fill_flush_wqe(&self, at: WqeSlot, left: u32, is_first: bool) {
+        self.fill_nth_flush_wqe(at, self.nic.flush_wqe_count - left, is_first);
     }
 
     #[inline(always)]
-    pub(crate) fn fill_nth_flush_wqe(&self, at: WqeSlot, nth: u32) {
-        // SAFETY: the slot is reserved and free. `set_nic` guarantees `flush_wqe_count` WQEs, and the host asks for
-        // `FLUSH_READS` of them only if the peer has a GPU, when there are that many.
-        unsafe { at.slot.write((*self.nic.flush_wqes.add(nth as usize)).request(at.index, at.qp_number, at.flags)) };
+    pub(crate) fn fill_nth_flush_wqe(&self, at: WqeSlot, nth: u32, is_first: bool) {
+        // SAFETY: the slot is reserved and free, and `set_nic` guarantees `flush_wqe_count` WQEs.
+        unsafe {
+            at.slot.write((*self.nic.flush_wqes.add(nth as usize)).request(at.index, at.qp_number, at.flags, is_first));
+        }
+    }
+
+    /// How many flush WQEs a flush by this thread needs.
+    #[inline(always)]
+    fn flush_length(&self) -> u32 {
+        let has_carried_get = self.claims.has_carried_get.load(Order::Relaxed) != 0;
+        if has_carried_get { self.nic.flush_wqe_count } else { self.nic.flush_read_count }
+    }
+
+    /// The indices of the first of the last set of flush WQEs, and after its last.
+    #[inline(always)]
+    pub(super) fn last_flush(&self) -> [u32; 2] {
+        split(self.claims.last_flush.load(Order::Relaxed))
+    }
+
+    /// Whether the WQEs below `end` finish with all the flush WQEs that they need.
+    #[inline(always)]
+    pub(super) fn ends_with_flush(&self, end: u32) -> bool {
+        let [flush_start, flush_end] = self.last_flush();
+        (flush_end == end) & (flush_end.wrapping_sub(flush_start) >= self.flush_length())
+    }
+
+    /// Whether all that was posted is in place at the peer.
+    #[inline(always)]
+    pub(crate) fn is_settled(&self) -> bool {
+        let end = self.reserved();
+        self.has_finished(end) && (!self.has_flush_wqes() || self.ends_with_flush(end))
     }
 
     #[inline(always)]
@@ -121,13 +158,13 @@ impl Queue {
         (self.claims.has_carried_get.load(Order::Relaxed) != 0) | !self.has_flush_wqes()
     }
 
-    /// How many flush READs must go directly before a signal or an atomic. Its fence bit holds it until they complete.
+    /// How many flush READs must go directly before a signal or an atomic. Its flags hold it until they complete.
     #[inline(always)]
     pub(crate) fn flushes_before(&self, is_set: bool) -> u32 {
         // The host raises `signal_flush` before it hands out the import that needs it, and so before any put to that
         // import.
         let is_needed = self.signal_flush.load(Order::Relaxed) + u32::from(is_set) >= SignalFlush::Always as u32;
-        if is_needed { FLUSH_READS } else { 0 }
+        if is_needed { self.nic.flush_read_count } else { 0 }
     }
 
     /// Ensures that a set of flush WQEs follows everything posted so far. The caller then waits for their completion.
@@ -161,9 +198,11 @@ impl Queue {
     /// Posts the flush WQEs if there is room, unless a set of them already ends at `since` or later.
     #[inline(always)]
     fn try_post_flush(&self, since: u32) -> Option<Status> {
-        let (flush_end, count) = (self.claims.flush_end.load(Order::Relaxed), self.nic.flush_wqe_count);
+        let ([flush_start, flush_end], count) = (self.last_flush(), self.flush_length());
         let (state, progress) = (QueueState(self.state.load(Order::Relaxed)), self.progress());
-        if progress.has_failed() || flush_end.wrapping_sub(since) <= state.reserved().wrapping_sub(since) {
+        // The thread that posted that set may not have seen this thread's get.
+        let is_whole = flush_end.wrapping_sub(flush_start) >= count;
+        if progress.has_failed() || is_whole & (flush_end.wrapping_sub(since) <= state.reserved().wrapping_sub(since)) {
             return Some(Status::of(progress.check()));
         }
         let end = state.reserved().wrapping_add(count);
@@ -174,14 +213,14 @@ impl Queue {
             if self.state.compare_swap(state.0, state.after_reserving(count).0, Order::Relaxed) != state.0 {
                 return None;
             }
-            self.claims.flush_end.store(end, Order::Relaxed);
+            self.claims.last_flush.store(join(state.reserved(), end), Order::Relaxed);
             self.post_reserved(
                 (state, progress),
                 count,
                 #[inline(always)]
                 |at| {
                     let nth = at.nth;
-                    self.fill_nth_flush_wqe(at, nth);
+                    self.fill_flush_wqe(at, count - nth, nth == 0);
                 },
             )
         } else {

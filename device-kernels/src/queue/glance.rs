@@ -47,7 +47,7 @@ impl Queue {
     pub(crate) fn flush_if_idle(&self, glance: Glance, is_by_nic: bool) -> bool {
         let end = glance.state.reserved();
         // A NIC's completion does not show that the data is in place, so there an earlier flush must have covered it.
-        let is_idle = glance.has_finished() && (!is_by_nic || self.is_flushed(end));
+        let is_idle = glance.has_finished() && (!is_by_nic || self.ends_with_flush(end));
         if is_idle {
             self.end_flush(crate::Status::Ok, end, false);
         }

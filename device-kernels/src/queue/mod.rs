@@ -86,6 +86,9 @@ pub struct Links {
     pub activity: *const Word32,
     /// The context whose threads post here.
     pub rank: *const DeviceContext,
+    /// Null if this queue leads to the peer's first NIC, which makes all of the peer's atomics. Otherwise channel 0's
+    /// queue, which does.
+    pub first_rail: *const Queue,
     /// The peer's share of staging. Needed if its imports are staged.
     pub credit: *const Credit,
     /// The peer's inbox if this rank's threads can apply it, or null.
@@ -106,7 +109,7 @@ pub struct Queue {
     nic: NicState,
     /// A [`SignalFlush`], which the host may raise at any time.
     signal_flush: Word32,
-    /// Set by the host once it has mapped memory of the peer that is outside the posting threads' GPU.
+    /// Set by the host once a signal may announce stores that a fence of the GPU's scope does not cover.
     needs_sys_fence: Word32,
     /// See [`Queue::twin`].
     twin: Word64,
@@ -121,14 +124,14 @@ struct Claims {
     polling: Word32,
     /// A bit for each result cell in use.
     result_cells: Word32,
-    /// The index after the last set of flush WQEs, or the queue's first index.
-    flush_end: Word32,
     /// How many flushes are waiting for room for their WQEs.
     flush_waiters: Word32,
     /// Set by the first get, and never cleared.
     has_carried_get: Word32,
     /// Set once a flush, or a post that waited, has returned the channel's failure.
     is_reported: Word32,
+    /// `[the index after the last set of flush WQEs:32][the index of its first:32]`
+    last_flush: Word64,
     /// `[1:32][the index that the last flush reached:32]`, or 0 after a mapped signal.
     flushed: Word64,
     /// See [`Queue::stalled_ns`].
@@ -146,7 +149,8 @@ impl Queue {
     /// Where its [`SignalFlush`] lies, as a `u32`.
     pub const SIGNAL_FLUSH_OFFSET: usize = offset_of!(Self, signal_flush);
 
-    /// Where the host stores 1, as a `u32`, before it hands out a mapping of memory outside the posting threads' GPU.
+    /// Where the host stores 1, as a `u32`, before it hands out a mapping of memory outside the posting threads' GPU,
+    /// or lets a NIC read what those threads write there.
     pub const NEEDS_SYS_FENCE_OFFSET: usize = offset_of!(Self, needs_sys_fence);
 
     /// An empty queue whose first index is `start`.
@@ -182,6 +186,21 @@ impl Queue {
             // Pairs with the consumer's read of the source, and by way of it with the acquire of a signal's waiter.
             sys::fence(true);
         }
+    }
+
+    /// The same before a signal, if there may be such stores for it to announce.
+    #[inline(always)]
+    pub(crate) fn fence_before_signal(&self) {
+        if self.needs_sys_fence() {
+            self.fence_sys_before_post();
+        }
+    }
+
+    /// The queue that carries this channel's atomics, if that is another.
+    #[inline(always)]
+    pub(crate) fn first_rail(&self) -> Option<&Self> {
+        // SAFETY: null, or valid by the contract of `new`.
+        unsafe { self.links.first_rail.as_ref() }
     }
 
     /// Whether a mapped put to this peer may have gone where a fence of the GPU's scope does not reach.

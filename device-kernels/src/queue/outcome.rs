@@ -52,8 +52,10 @@ impl Queue {
             flushed.store(join(end, 1), Order::Relaxed);
             return Flushed::Finished;
         }
-        let mut found = Flushed::Failed;
-        if status == Status::PeerLost && !self.has_refused_a_post() && (has_finished || self.has_arrived(end)) {
+        let (mut found, [flush_start, flush_end]) = (Flushed::Failed, self.last_flush());
+        // Flush WQEs carry nothing that could be lost.
+        let data_end = if self.has_flush_wqes() & (flush_end == end) { flush_start } else { end };
+        if status == Status::PeerLost && !self.has_refused_a_post() && (has_finished || self.has_arrived(data_end)) {
             found = if self.is_flushed(end) { Flushed::LostWhileIdle } else { Flushed::LostAfterwards };
             flushed.store(join(end, 1), Order::Relaxed);
         }

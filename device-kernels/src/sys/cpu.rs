@@ -122,6 +122,14 @@ pub unsafe fn load_fresh_pair(address: u64) -> [u64; 2] {
     [a.load(Ordering::Relaxed), b.load(Ordering::Relaxed)]
 }
 
+/// # Safety
+/// `address` is 4 aligned, readable bytes.
+#[inline(always)]
+pub unsafe fn load_fresh(address: u64) -> u32 {
+    // SAFETY: the address is aligned and readable, and the host writes this word atomically.
+    unsafe { &*(address as *const core::sync::atomic::AtomicU32) }.load(Ordering::Relaxed)
+}
+
 /// Starts to fetch a line that the caller will soon read.
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]

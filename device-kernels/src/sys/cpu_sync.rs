@@ -20,7 +20,11 @@ macro_rules! word {
 
             #[inline(always)]
             pub fn load(&self, order: Order) -> $int {
-                self.0.load(order.on_cpu())
+                let value = self.0.load(order.on_cpu());
+                if order == Order::SysAcquire {
+                    fence_after_device_write();
+                }
+                value
             }
 
             #[inline(always)]
@@ -80,7 +84,24 @@ impl Quad {
 
 #[inline(always)]
 pub fn fence(_system: bool) {
+    // A NIC is outside Arm's inner-shareable domain, which is all that an atomic fence orders. Its rings are a host
+    // thread's own kind of memory, so this does not go by the scope.
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a barrier changes no memory.
+    unsafe {
+        core::arch::asm!("dmb osh", options(nostack, preserves_flags));
+    }
     atomic::fence(Ordering::AcqRel);
+}
+
+/// Keeps later accesses behind the load of a word that a device may have written, such as a CQE.
+#[inline(always)]
+fn fence_after_device_write() {
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a barrier changes no memory.
+    unsafe {
+        core::arch::asm!("dmb oshld", options(nostack, preserves_flags));
+    }
 }
 
 #[inline(always)]

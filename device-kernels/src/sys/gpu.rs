@@ -84,13 +84,6 @@ pub unsafe fn store_vector(address: u64, [a, b, c, d]: [u32; 4]) {
     }
 }
 
-/// Asks for the line at this address of global memory to be brought into the L2 cache.
-#[inline(always)]
-pub fn prefetch(address: u64) {
-    // SAFETY: a hint, which changes no memory.
-    unsafe { asm!("prefetch.global.L2 [{}];", in(reg64) address) }
-}
-
 /// Reads two words past the L1 cache, so that a running kernel sees what the host has written since it began.
 ///
 /// # Safety
@@ -101,6 +94,18 @@ pub unsafe fn load_fresh_pair(address: u64) -> [u64; 2] {
     // SAFETY: the caller upholds this function's contract.
     unsafe { asm!("ld.relaxed.gpu.global.v2.u64 {{{}, {}}}, [{}];", out(reg64) a, out(reg64) b, in(reg64) address) };
     [a, b]
+}
+
+/// The same for one word of 32 bits.
+///
+/// # Safety
+/// `address` is 4 aligned, readable bytes of global memory.
+#[inline(always)]
+pub unsafe fn load_fresh(address: u64) -> u32 {
+    let word;
+    // SAFETY: the caller upholds this function's contract.
+    unsafe { asm!("ld.relaxed.gpu.global.u32 {}, [{}];", out(reg32) word, in(reg64) address) };
+    word
 }
 
 /// The low word of `high:low >> bits`, for `bits` under 32.

@@ -18,6 +18,8 @@ bitflags::bitflags! {
         const SIGNALLED = 0x08;
         /// This WQE starts only when earlier RDMA READs and atomics have completed.
         const FENCE = 0x80;
+        /// This WQE takes effect only after all earlier ones, even under adaptive routing. It excludes `FENCE`.
+        const STRONG_ORDER = 0x60;
     }
 }
 
@@ -43,7 +45,7 @@ pub struct Header {
     pub index: u32,
     /// The QP's number.
     pub qp_number: u32,
-    /// [`WqeFlags::SIGNALLED`] and [`WqeFlags::FENCE`].
+    /// Whether it is signalled, and what it must follow.
     pub flags: WqeFlags,
     /// The address in the peer's memory.
     pub remote_address: u64,
@@ -169,7 +171,7 @@ impl Wqebb {
     }
 
     /// The rkey, remote address, value and length of WQE `index`, if it is an inline write of up to eight bytes and
-    /// not a signal, which is a fenced one of eight. For these it takes half the instructions of [`Wqebb::read`].
+    /// not a signal, which is strongly ordered. For these it takes half the instructions of [`Wqebb::read`].
     ///
     /// # Safety
     /// No posting thread is writing the slot.
@@ -181,7 +183,7 @@ impl Wqebb {
         let ([first_word, second_word, flags, _], [high, low, key, _]) = (big_endian(control), big_endian(remote));
         let bytes = u32::from_be(length) ^ INLINE;
         let is_write = first_word == (index & 0xffff) << 8 | Opcode::Write as u32 && second_word & 0xff == 3;
-        let is_value = (1..=8).contains(&bytes) && (!WqeFlags(flags).contains(WqeFlags::FENCE) || bytes != 8);
+        let is_value = (1..=8).contains(&bytes) && !WqeFlags(flags).contains(WqeFlags::STRONG_ORDER);
         (is_write && is_value).then_some((key, join(low, high), join(first, second), bytes))
     }
 

@@ -115,6 +115,7 @@ impl Rig {
             activity: &memory.activity,
             rank: &memory.context,
             credit: null(),
+            first_rail: core::ptr::null(),
             peer_inbox: null(),
             results: memory.results.as_ptr(),
             results_key: 0,

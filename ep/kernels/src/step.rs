@@ -34,7 +34,7 @@ unsafe fn signal(peer: *const Peer, mask: *const i32, sender: u32, progress: Opt
     unsafe {
         let (view, offset) = ((&raw const (*peer).view).read_volatile(), u64::from(sender) * SIGNAL_STRIDE);
         match (mask.read_volatile(), progress) {
-            (0, Some(value)) => view.signal_set(Thread, offset, value, CHANNEL, 0),
+            (0, Some(value)) => view.signal_set(Thread, offset, value, CHANNEL, peal_device::ONLY_SETS),
             (0, None) => view.signal_add(Thread, offset + HEARTBEAT, 1, CHANNEL, 0),
             _ => Ok(()),
         }

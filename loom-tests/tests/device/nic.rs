@@ -22,7 +22,13 @@ fn rig(depth: u32) -> Rc<Rig> {
     let mut rig = Rig::new(Shape::new(depth, 0));
     // SAFETY: the flush WQE is static, and the ring holds it.
     unsafe {
-        rig.queue.set_nic(NicState { flush_wqes: &READ, flush_wqe_count: 1, flushes_after_fetch: 0, is_lost: null() })
+        rig.queue.set_nic(NicState {
+            flush_wqes: &READ,
+            flush_wqe_count: 1,
+            flush_read_count: 1,
+            flushes_after_fetch: 0,
+            is_lost: null(),
+        })
     };
     Rc::new(rig)
 }

@@ -55,10 +55,11 @@ extern "C" fn main() -> c_int {
     let records = umem + u64::from_be_bytes(command[0xb8..0xc0].try_into().unwrap());
 
     let id = Id { index: 0, generation: 1 };
-    let describe = |address, key| Descriptor { address, length: 0x1000, key, ..Descriptor::default() };
+    let describe = |address, key| Descriptor { address, length: 0x1000, keys: [key; _], ..Descriptor::default() };
     let nic = NicState {
         flush_wqes: qp.flush_wqes(),
         flush_wqe_count: 1,
+        flush_read_count: 1,
         flushes_after_fetch: 0,
         is_lost: loss_word as *const Word32,
     };
@@ -71,7 +72,7 @@ extern "C" fn main() -> c_int {
         let peer = PeerMemory::new(&context, for_peer, 0);
         let Ok(()) = context.start(&CpuStore, 1_000_000_000, None, None);
         let Ok(()) = qp.clear(&CpuStore);
-        let Ok(()) = peer.open_for_nic(&CpuStore, 0, [queue].into_iter());
+        let Ok(()) = peer.open_for_nic(&CpuStore, 0, [queue].into_iter(), Default::default());
         let Ok(source) =
             context.describe_region(&CpuStore, id, DescriptorFlags::CONSUMER_READS, describe(0xa000, 0xaabb));
         let Ok(target) = peer.describe_import(&CpuStore, id, DescriptorFlags::empty(), describe(0xb000, 0xccdd));

@@ -87,7 +87,7 @@ fn a_bad_call_through_views_gives_the_handles_status_and_writes_nothing(f: &Fixt
             p.put(stale.at(0), from, 0).gives(Status::StaleHandle);
             p.put(from, from, 8).gives(Status::InvalidArgument);
             p.put(to, from, 8).channel(200).gives(Status::BadChannel);
-            p.put(to, from, 8).flags(8).gives(Status::InvalidArgument);
+            p.put(to, from, 8).flags(16).gives(Status::InvalidArgument);
             for (there, here, bytes) in [(8, 0, 16), (0, 8, 16), (0, 0, 24)] {
                 p.put(to_data.at(there), source.at(here), bytes).flags(ALIGNED).gives(Status::Misaligned);
                 p.put_signal(to_data.at(there), source.at(here), bytes, signal)

@@ -193,19 +193,24 @@ fn insisting_on_mapping_binds_the_users_imports_and_not_a_barriers_words() {
 }
 
 #[test]
-fn a_group_takes_the_nic_only_if_every_rank_can() {
-    for (last, path) in [("try", Path::Verbs), ("no", Path::Tcp)] {
+fn a_rank_with_no_nic_takes_tcp_and_leaves_the_others_theirs() {
+    for (modes, nic_paths) in [(["try"; 3], 3), (["try", "try", "no"], 2), (["try", "no", "no"], 0)] {
         // Every peer slot is taken, so the second connections need the slots of the first.
-        let (rig, modes) = (Rig::new(), ["try", "try", last]);
+        let rig = Rig::new();
         let open = |number: usize| rig.context(&[REACHABLE, ("verbs", modes[number]), ("peers", "3")]);
-        let reasons = launch_with(3, open, |context, group| {
-            let group = group.unwrap();
-            assert_eq!(add_to_all(context, &group), path);
-            group.connections()[0].why_not(Path::Verbs).map(String::from)
+        launch_with(3, open, |context, group| {
+            let (group, mine) = (group.unwrap(), context.alloc(8).unwrap());
+            let theirs = group.import_all(&mine).unwrap();
+            theirs.iter().for_each(|remote| remote.signal_add(0, 1, 1, PROMPT).unwrap());
+            group.barrier(PATIENCE).unwrap();
+            assert_eq!(mine.signal_read(0), Ok(3));
+            let path = |rank: u32| if rank.max(group.rank()) < nic_paths { Path::Verbs } else { Path::Tcp };
+            assert_eq!(Vec::from_iter(theirs.iter().map(crate::Import::path)), [0, 1, 2].map(path));
+            if (group.rank(), nic_paths) == (2, 2) {
+                assert_eq!(group.connections()[0].why_not(Path::Verbs), Some("verbs is turned off here"));
+            }
+            group.barrier(PATIENCE).unwrap();
         });
-        let why = "verbs must serve all of a group or none, and rank 0 reaches rank 2 by tcp (verbs is not offered by \
-                   the peer)";
-        assert_eq!(reasons[1].as_deref(), (path == Path::Tcp).then_some(why));
     }
 }
 

@@ -31,6 +31,10 @@ impl Rig {
     }
 
     fn with(attributes: &[(Attribute, i32)], peer_memory: bool) -> Self {
+        Self::with_nic(attributes, NicHardware { peer_memory, ..Default::default() })
+    }
+
+    fn with_nic(attributes: &[(Attribute, i32)], hardware: NicHardware) -> Self {
         let attributes = attributes.iter().map(|&(attribute, value)| (attribute, Some(value))).collect();
         let process = Machine::new(cuda::Hardware { attributes, ..Default::default() }).process();
         process.define_library_kernels();
@@ -38,8 +42,7 @@ impl Rig {
         let is_gpu_memory = Arc::new(move |address| {
             driver.pointer_info(address).unwrap().is_some_and(|info| info.location != Location::Host)
         });
-        let mut hardware =
-            NicHardware { holds_writes: true, reorders_writes: true, peer_memory, is_gpu_memory, ..Default::default() };
+        let mut hardware = NicHardware { holds_writes: true, reorders_writes: true, is_gpu_memory, ..hardware };
         hardware.ports[0].max_msg_sz = MAX_MESSAGE;
         let (fabric, verbs) = Fabric::new(hardware);
         Self { fabric, verbs, process }
@@ -211,7 +214,7 @@ fn a_peer_with_fewer_channels_is_reached_on_all_of_ours() {
 }
 
 #[test]
-fn a_refusal_fails_one_channel_and_its_queue_pair_serves_the_next_peer() {
+fn a_refusal_fails_one_channel_and_the_next_connection_works() {
     let rig = Rig::new();
     let (near, far, peer) = rig.pair(&[("peers", "1")]);
     let (doomed, target) = (registered(&far, 8), far.alloc(8).unwrap());
@@ -229,19 +232,43 @@ fn a_refusal_fails_one_channel_and_its_queue_pair_serves_the_next_peer() {
 }
 
 #[test]
-fn queue_pairs_are_made_a_block_at_a_time_as_peers_come() {
+fn queue_pairs_are_made_as_peers_come_and_go_with_them() {
     let rig = Rig::new();
     let [near, far] = [(); 2].map(|()| rig.context(&[("peers", "100")]));
-    // Each context starts with 16 peers of two channels in each direction.
-    assert_eq!(rig.fabric.made(ObjectKind::QueuePair), 128);
-    let (target, mut peers) = (far.alloc(8).unwrap(), Vec::new());
-    for (count, made) in [(16, 128), (17, 192), (32, 192), (33, 256)] {
-        peers.resize_with(count, || near.connect(&far.address()).unwrap());
-        assert_eq!(rig.fabric.made(ObjectKind::QueuePair), made, "with {count} peers");
-    }
+    assert_eq!(rig.fabric.made(ObjectKind::QueuePair), 0);
+    let (target, mut peers) = (far.alloc(8).unwrap(), vec![near.connect(&far.address()).unwrap()]);
+    let with_one = rig.fabric.live_objects();
+    peers.resize_with(10, || near.connect(&far.address()).unwrap());
+    // There are two channels, with a queue pair at each end.
+    assert_eq!(rig.fabric.made(ObjectKind::QueuePair), 40);
     for (peer, nth) in peers.iter().zip(0..) {
         let remote = peer.import(&target.key().unwrap()).unwrap();
         assert_eq!((remote.path(), remote.fetch_add(0, 1, 1)), (Path::Verbs, Ok(nth)));
+    }
+    peers.truncate(1);
+    super::eventually(|| rig.fabric.live_objects() == with_one);
+}
+
+#[test]
+fn gpu_memory_goes_by_data_direct_where_the_nic_has_it_and_the_driver_allows() {
+    for (settings, has_dma_buf, is_used) in
+        [(&[ON_GPU][..], 1, true), (&[ON_GPU], 0, false), (&[ON_GPU, ("dma_buf", "no")], 1, false)]
+    {
+        let rig = Rig::with_nic(
+            &[(Attribute::DmaBuf, has_dma_buf)],
+            NicHardware { has_data_direct: true, ..Default::default() },
+        );
+        let (near, far, peer) = rig.pair(settings);
+        let (source, memory) = (near.alloc(8).unwrap(), rig.process.malloc(0, 8192));
+        // SAFETY: the allocation outlives the contexts.
+        let target = unsafe { far.register((memory.addr + 24) as *mut u8, 5000) }.unwrap();
+        let remote = peer.import(&target.key().unwrap()).unwrap();
+        source.write(0, &7_u64.to_ne_bytes()).unwrap();
+        remote.put(4992, &source, 0, 8, 0, NOW).and_then(|()| peer.flush(0, PATIENCE)).unwrap();
+        assert_eq!(target.signal_read(4992), Ok(7));
+        // Each context has a flush page, and each region two MRs.
+        assert_eq!(rig.fabric.data_direct_regions(), if is_used { 6 } else { 0 });
+        assert_eq!(near.describe_path(Path::Verbs).unwrap().ends_with("Data Direct"), is_used);
     }
 }
 
@@ -283,10 +310,11 @@ fn falls_back(near: &Context, far: &Context, words: &str) {
 #[test]
 fn a_silent_nic_is_found_at_connect() {
     let rig = Rig::new();
-    let (hopeful, strict) = (rig.context(&[("verbs", "try")]), rig.context(&[]));
+    let (hopeful, strict) =
+        (rig.context(&[("verbs", "try"), ("peer_timeout", "1s")]), rig.context(&[("peer_timeout", "1s")]));
     let far = rig.context(&[REACHABLE]);
     rig.fabric.set_silent(true);
-    falls_back(&hopeful, &far, "no answer in 2s");
+    falls_back(&hopeful, &far, "no answer in 2.0s");
     let error = strict.connect(&far.address()).unwrap_err();
     assert!(error.status() == Status::Unreachable && error.to_string().contains("no answer"), "{error}");
 }
@@ -368,12 +396,13 @@ fn a_failure_at_any_step_is_an_error_and_leaves_nothing_behind() {
     for skip in 0.. {
         let rig = Rig::new();
         rig.fabric.fail_after(skip, libc::EIO);
-        let outcome = rig.try_context(&[("peers", "1"), ("channels", "1"), ("gid_index", "1")]).and_then(|context| {
-            let (peer, region) = (context.connect(&context.address())?, context.alloc(8)?);
-            let added = peer.import(&region.key()?)?.fetch_add(0, 1, 0);
-            // What is left are resets, which have no caller to fail.
-            added.map(|_| rig.fabric.clear_fault())
-        });
+        let outcome = rig
+            .try_context(&[("peers", "1"), ("channels", "1"), ("gid_index", "1"), ("relaxed_ordering", "yes")])
+            .and_then(|context| {
+                let (peer, region) = (context.connect(&context.address())?, context.alloc(8)?);
+                let added = peer.import(&region.key()?)?.fetch_add(0, 1, 0);
+                added.map(|_| rig.fabric.clear_fault())
+            });
         if let Ok(was_spared) = outcome {
             assert!(was_spared && skip > 20, "failure {skip} went unnoticed");
             break;

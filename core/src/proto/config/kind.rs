@@ -267,17 +267,24 @@ impl ValueKind for NicName {
     type Value = String;
 
     fn parse(&self, text: &str) -> Option<String> {
-        Some(text.into())
+        let names = text.split(|c: char| c == ',' || c.is_whitespace()).filter(|name| !name.is_empty());
+        Some(names.collect::<alloc::vec::Vec<_>>().join(","))
     }
     fn show(&self, value: &String) -> String {
         value.clone()
     }
     fn accepts(&self) -> String {
-        "the name of one RDMA device, such as mlx5_0".into()
+        "the names of up to four different RDMA devices, such as mlx5_0 or mlx5_0,mlx5_1".into()
     }
     fn allows(&self, value: &String) -> bool {
-        (1..64).contains(&value.len())
-            && value.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte))
+        let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte);
+        let is_new = |nth, name: &str| !value.split(',').take(nth).any(|earlier| earlier.eq_ignore_ascii_case(name));
+        value.split(',').enumerate().all(|(nth, name)| {
+            nth < peal_device::internals::descriptor::MAX_RAILS
+                && (1..64).contains(&name.len())
+                && name.bytes().all(is_plain)
+                && is_new(nth, name)
+        })
     }
 }
 

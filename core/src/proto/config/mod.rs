@@ -25,6 +25,11 @@ const PREFIX: &str = "PEAL_";
 #[cfg(all(feature = "std", not(loom)))]
 pub(crate) const PEERS_PER_BLOCK: u32 = 16;
 
+/// A link between RDMA NICs may be silent for so many times `PEAL_PEER_TIMEOUT`. By default it then outlasts the same
+/// link flaps as NCCL's.
+#[cfg(all(feature = "std", not(loom)))]
+pub(crate) const NIC_TIMEOUT_FACTOR: u32 = 3;
+
 /// The most that `PEAL_CHANNELS` can be.
 pub(crate) const MOST_CHANNELS: u32 = 256;
 

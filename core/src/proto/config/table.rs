@@ -74,7 +74,7 @@ settings! {
     timeout: Duration = Duration::from_secs(10), Time(MILLISECOND, DAY);
     /// How long a connect or an import waits for the peer, and how long a new connection has to show its token.
     connect_timeout: Duration = Duration::from_secs(10), Time(MILLISECOND, DAY);
-    /// How long a network link may stay silent before its peer counts as lost.
+    /// How long a network link may stay silent before its peer counts as lost. A link between RDMA NICs gets three times as long.
     peer_timeout: Duration = Duration::from_secs(10), Time(Duration::from_secs(1), DAY);
     /// Threads that serve `tcp`, `loopback` and `verbs`. Each connection is served by one of them.
     proxy_threads: u32 = 1, Count(1, 16);
@@ -110,18 +110,22 @@ settings! {
     cache_entries: Option<u64> = None, Limit::Entries;
     /// The most mapped bytes that the cache keeps.
     cache_bytes: Option<u64> = None, Limit::Bytes;
-    /// The RDMA device. `auto` takes the nearest to the GPU on PCIe that has an active port.
+    /// The RDMA device, or several, over which channels are then spread. `auto` takes the GPU's share of the nearest on PCIe.
     nic: Option<String> = None, OrAuto(NicName);
     /// The NIC's port. `auto` takes the first that is active.
     nic_port: Option<u32> = None, OrAuto(Count(1, 255));
     /// The entry of the port's GID table. `auto` takes 0 on InfiniBand, and a routable RoCE v2 address on Ethernet.
     gid_index: Option<u32> = None, OrAuto(Count(0, 255));
+    /// The entry of the port's partition table. `auto` takes the first full membership.
+    pkey_index: Option<u32> = None, OrAuto(Count(0, 65535));
     /// The service level of the NIC's packets.
     service_level: u32 = 0, Count(0, 15);
-    /// The traffic class of the NIC's packets. On RoCE its upper six bits are the DSCP.
+    /// The traffic class of the NIC's packets. On RoCE its upper six bits are the DSCP. 0 takes the class that is set for the port, if one is.
     traffic_class: u32 = 0, Count(0, 255);
     /// Whether a NIC is given GPU memory as a dma-buf. The other way needs the `nvidia-peermem` module.
     dma_buf: Mode = Mode::Try, ModeName;
+    /// Whether a NIC writes puts and gets to memory with PCIe relaxed ordering. `try` does for host memory only if `ulimit -l` is unlimited.
+    relaxed_ordering: Mode = Mode::Try, ModeName;
     /// Where the TCP listener binds. Unset, it binds loopback until a group finds that it spans hosts.
     listen: Option<String> = None, ListenName;
     /// A folder that containers of one host share. Through a socket there they map each other's memory, though each has

@@ -151,7 +151,7 @@ impl QpBuffers {
         unsafe {
             for (index, flush_wqe) in flush_wqes.iter().enumerate() {
                 let flags = if index + 1 == count { WqeFlags::SIGNALLED } else { WqeFlags::empty() };
-                slots[index].write(flush_wqe.request(index as u32, qp_number, flags));
+                slots[index].write(flush_wqe.request(index as u32, qp_number, flags, index == 0));
             }
             store.write(self.flush_wqes(), flush_wqes)?;
             store.write(self.sq().slots, &slots[..count])?;

@@ -3,10 +3,11 @@
 use peal_device::internals::wqe::MAX_REQUEST_BYTES;
 
 use super::field::{
-    ads, cqc, create_cq_in, create_qp_in, init2rtr_qp_in as transition, qpc, query_hca_cap_in, query_qp_out,
+    ads, cqc, create_cq_in, create_qp_in, init2rtr_qp_in as transition, qpc, query_hca_cap_in,
+    query_hca_vport_context_in,
 };
 
-/// The body of a command that carries a context, and the reply to a query of a queue pair.
+/// The body of a command that carries a context.
 pub type DevxCommand = [u8; 272];
 /// The body of a command with no context, and the reply to any command but a query.
 pub type Short = [u8; 16];
@@ -19,7 +20,8 @@ const INIT2RTR_QP: u16 = 0x503;
 const RTR2RTS_QP: u16 = 0x504;
 const TO_ERR_QP: u16 = 0x507;
 const TO_RST_QP: u16 = 0x50a;
-const QUERY_QP: u16 = 0x50b;
+const QUERY_HCA_VPORT_CONTEXT: u16 = 0x762;
+const QUERY_LAG: u16 = 0x842;
 
 const MIGRATED: u8 = 3;
 const NO_RECEIVE_QUEUE: u8 = 3;
@@ -27,6 +29,7 @@ const NO_RECEIVE_QUEUE: u8 = 3;
 const STANDARD_ATOMICS: u8 = 1;
 const RETRIES: u8 = 7;
 const RNR_TIMER: u8 = 12;
+const OPTPAR_LAG_TX_AFFINITY: u32 = 1 << 15;
 
 fn begin<const LEN: usize>(opcode: u16) -> [u8; LEN] {
     let mut body = [0; LEN];
@@ -102,17 +105,6 @@ pub fn fail(qp: u32) -> Short {
     about(qp, TO_ERR_QP)
 }
 
-/// Asks for a queue pair's context.
-pub fn query_qp(qp: u32) -> Short {
-    about(qp, QUERY_QP)
-}
-
-/// Whether the reply to [`query_qp`] shows that a WQE's data may be placed before an earlier one's.
-pub fn places_out_of_order(reply: &mut DevxCommand) -> bool {
-    let context = query_qp_out::CONTEXT.part(reply);
-    qpc::DP_ORDERING_0.get(context) | qpc::DP_ORDERING_1.get(context) != 0
-}
-
 /// The fields of the global route header (GRH), which RoCE always has.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
@@ -151,8 +143,12 @@ pub struct QpParams {
     pub responder_depth: u8,
     /// Whether the other end may write, read and do atomics.
     pub grants_access: bool,
-    /// Whether to demand that data is placed in order. Otherwise the firmware chooses.
-    pub forces_order: bool,
+    pub pkey_index: u16,
+    /// Whether to ask that reads and writes may arrive out of order, so that switches can route them adaptively.
+    /// Otherwise the firmware chooses.
+    pub is_out_of_order: bool,
+    /// The link of a bond that its packets leave by, counted from 1; or 0.
+    pub lag_port: u8,
 }
 
 impl QpParams {
@@ -161,17 +157,20 @@ impl QpParams {
         let to_init = self.transition(RST2INIT_QP, |context| {
             qpc::PM_STATE.set(context, MIGRATED);
             ads::PORT.set(qpc::PATH.part(context), self.port);
+            ads::PKEY_INDEX.set(qpc::PATH.part(context), self.pkey_index);
         });
-        let to_receive = self.transition(INIT2RTR_QP, |context| {
+        let mut to_receive = self.transition(INIT2RTR_QP, |context| {
             qpc::MTU.set(context, self.mtu);
             qpc::LOG_MSG_MAX.set(context, MAX_REQUEST_BYTES.ilog2());
             qpc::REMOTE_QPN.set(context, self.peer_qp);
             qpc::NEXT_RCV_PSN.set(context, self.peer_psn);
             qpc::LOG_RRA_MAX.set(context, self.responder_depth.max(1).ilog2());
             qpc::MIN_RNR_NAK.set(context, RNR_TIMER);
-            qpc::DP_ORDERING_FORCE.set(context, self.forces_order);
+            qpc::DP_ORDERING_0.set(context, self.is_out_of_order);
+            qpc::LAG_TX_PORT_AFFINITY.set(context, self.lag_port);
             self.describe_path(qpc::PATH.part(context));
         });
+        transition::OPT_PARAM_MASK.set(&mut to_receive, if self.lag_port == 0 { 0 } else { OPTPAR_LAG_TX_AFFINITY });
         let to_send = self.transition(RTR2RTS_QP, |context| {
             qpc::NEXT_SEND_PSN.set(context, self.psn);
             qpc::LOG_SRA_MAX.set(context, self.initiator_depth.max(1).ilog2());
@@ -226,5 +225,17 @@ impl QpParams {
 pub fn query_capabilities(page: u16) -> Short {
     let mut body = begin(QUERY_HCA_CAP);
     query_hca_cap_in::OP_MOD.set(&mut body, page << 1 | 1);
+    body
+}
+
+/// Asks whether the NIC's links are bonded.
+pub fn query_lag() -> Short {
+    begin(QUERY_LAG)
+}
+
+/// Asks for an InfiniBand port's context.
+pub fn query_port(port: u8) -> Short {
+    let mut body = begin(QUERY_HCA_VPORT_CONTEXT);
+    query_hca_vport_context_in::PORT.set(&mut body, port & 0xf);
     body
 }

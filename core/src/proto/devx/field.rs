@@ -56,9 +56,15 @@ fields! {
     }
     cmd_hca_cap {
         LOG_MAX_QP_SZ "log_max_qp_sz" = 0x88 / 8, LOG_MAX_MSG "log_max_msg" = 0x1c3 / 5, ATOMIC "atomic" = 0x21e / 1,
-        HAS_SECOND_PAGE "hca_cap_2" = 0x20 / 1, ROCE "roce" = 0x21d / 1, TS_FORMAT "sq_ts_format" = 0x440 / 2,
+        ROCE "roce" = 0x21d / 1, TS_FORMAT "sq_ts_format" = 0x440 / 2,
+        LAG_TX_PORT_AFFINITY "lag_tx_port_affinity" = 0x278 / 1, NUM_LAG_PORTS "num_lag_ports" = 0x27c / 4,
+        DP_ORDERING_OOO_RW_RC = 0x1ca / 1, ONLY_RELAXED_ORDERING = 0x3a9 / 1,
     }
-    cmd_hca_cap_2 { DP_ORDERING_FORCE = 0x88 / 1 }
+    query_lag_out { CONTEXT "ctx" = 0x40 / 64 }
+    lagc { LAG_STATE "lag_state" = 0x1d / 3 }
+    query_hca_vport_context_in { PORT "port_num" = 0x4c / 4 }
+    query_hca_vport_context_out { CONTEXT "hca_vport_context" = 0x80 / 4096 }
+    hca_vport_context { OOO_SL_MASK = 0x290 / 16 }
     roce_cap { TS_FORMAT "qp_ts_format" = 0x1e / 2 }
     atomic_caps {
         ENDIANNESS "atomic_req_8B_endianness_mode" = 0x40 / 2, OPERATIONS "atomic_operations" = 0x90 / 16,
@@ -79,8 +85,7 @@ fields! {
         UMEM_VALID "wq_umem_valid" = 0x860 / 1,
     }
     create_qp_out { QPN "qpn" = 0x48 / 24 }
-    init2rtr_qp_in { QPN "qpn" = 0x48 / 24, CONTEXT "qpc" = 0xc0 / 1856 }
-    query_qp_out { CONTEXT "qpc" = 0xc0 / 1856 }
+    init2rtr_qp_in { QPN "qpn" = 0x48 / 24, OPT_PARAM_MASK "opt_param_mask" = 0x80 / 32, CONTEXT "qpc" = 0xc0 / 1856 }
     qpc {
         PM_STATE "pm_state" = 0x13 / 2, PD "pd" = 0x28 / 24, MTU "mtu" = 0x40 / 3, LOG_MSG_MAX "log_msg_max" = 0x43 / 5,
         LOG_SQ_SIZE "log_sq_size" = 0x51 / 4, UAR_PAGE "uar_page" = 0x68 / 24, REMOTE_QPN "remote_qpn" = 0xa8 / 24,
@@ -92,13 +97,13 @@ fields! {
         MIN_RNR_NAK "min_rnr_nak" = 0x4a3 / 5, NEXT_RCV_PSN "next_rcv_psn" = 0x4a8 / 24,
         DBR_ADDR "dbr_addr" = 0x500 / 64, RQ_TYPE "rq_type" = 0x565 / 3, DBR_UMEM_VALID "dbr_umem_valid" = 0x683 / 1,
         DBR_UMEM_ID = 0x720 / 32, TS_FORMAT "ts_format" = 0x58 / 2,
-        DP_ORDERING_0 = 0x26 / 1, DP_ORDERING_FORCE = 0x27 / 1, DP_ORDERING_1 = 0x49c / 1,
+        DP_ORDERING_0 = 0x26 / 1, LAG_TX_PORT_AFFINITY "lag_tx_port_affinity" = 0x4 / 4,
     }
     ads {
         GRH "grh" = 0x28 / 1, RLID "rlid" = 0x30 / 16, ACK_TIMEOUT "ack_timeout" = 0x40 / 5,
         SRC_ADDR_INDEX "src_addr_index" = 0x48 / 8, HOP_LIMIT "hop_limit" = 0x58 / 8, TCLASS "tclass" = 0x64 / 8,
         RGID "rgid_rip" = 0x80 / 128, DSCP "dscp" = 0x10a / 6, UDP_SPORT "udp_sport" = 0x110 / 16,
         ETH_PRIO "eth_prio" = 0x121 / 3, SL "sl" = 0x124 / 4, PORT "vhca_port_num" = 0x128 / 8,
-        RMAC_HIGH "rmac_47_32" = 0x130 / 16, RMAC_LOW "rmac_31_0" = 0x140 / 32,
+        RMAC_HIGH "rmac_47_32" = 0x130 / 16, RMAC_LOW "rmac_31_0" = 0x140 / 32, PKEY_INDEX "pkey_index" = 0x10 / 16,
     }
 }

@@ -187,7 +187,7 @@ impl ContextMemory {
 pub struct DescriptorSlot(pub(super) u64);
 
 impl DescriptorSlot {
-    /// Makes the descriptor live. Only stale handles can be reading it, and they fail their check at every stage of the
+    /// Makes the descriptor live, with the first of its `keys` as its `key`. Only stale handles can be reading it, and they fail their check at every stage of the
     /// write.
     pub(super) fn describe<S: Store>(
         self,
@@ -196,10 +196,24 @@ impl DescriptorSlot {
         flags: DescriptorFlags,
         descriptor: Descriptor,
     ) -> Result<(), S::Error> {
-        let Descriptor { address, length, owner, key, mapped, alias, .. } = descriptor;
-        let words = [address, length, owner, join(key, gen_flags(id.generation, flags)), mapped, alias].map(split);
+        let Descriptor {
+            address, length, owner, mapped, alias, keys: [key, a, b, c], signal_keys: [d, e, f, g], ..
+        } = descriptor;
+        let key_and_gen_flags = join(key, gen_flags(id.generation, flags));
+        let words = [
+            address,
+            length,
+            owner,
+            key_and_gen_flags,
+            mapped,
+            alias,
+            join(key, a),
+            join(b, c),
+            join(d, e),
+            join(f, g),
+        ];
         // SAFETY: these are the fields of a descriptor in a local block, in their order.
-        unsafe { store.store_words(self.0, words.as_flattened()) }
+        unsafe { store.store_words(self.0, words.map(split).as_flattened()) }
     }
 
     /// Where its generation and flags lie.

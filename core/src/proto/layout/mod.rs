@@ -10,5 +10,5 @@ mod store;
 pub use blocks::{Blocks, QueueSizes, Results};
 pub use builder::LayoutBuilder;
 pub use context::{ContextMemory, DescriptorSlot, Id, peer_share};
-pub use peer::{NicQueue, PeerMemory, SqBuffers};
+pub use peer::{NicQueue, OtherRails, PeerMemory, SqBuffers};
 pub use store::{CpuStore, Store};

@@ -1,6 +1,6 @@
 //! One peer slot: its send queues, with their rings, doorbell records and CQEs.
 
-use peal_device::internals::descriptor::{Descriptor, DescriptorFlags};
+use peal_device::internals::descriptor::{Descriptor, DescriptorFlags, MAX_RAILS};
 use peal_device::internals::inbox::Inbox;
 use peal_device::internals::queue::{Links, NicState, Queue, Ring, RingFlags, initial_ready_bits, ready_words};
 use peal_device::internals::staging::Credit;
@@ -38,6 +38,10 @@ pub struct NicQueue {
     /// What flushes need.
     pub nic: NicState,
 }
+
+/// The channels that lead to another NIC than the peer's first, as a bit for each channel number modulo [`MAX_RAILS`].
+#[derive(Clone, Copy, Debug, Default)]
+pub struct OtherRails(pub u8);
 
 /// One slot in a pair of peer blocks.
 #[derive(Clone, Copy)]
@@ -80,7 +84,7 @@ impl<'a> PeerMemory<'a> {
         DescriptorSlot(self.context.peer_local.descriptors.at(self.at.local, self.nth))
     }
 
-    /// A count that the proxy changes whenever the peer makes progress.
+    /// A count that the host changes whenever the peer makes progress, and while a NIC waits for its link to return.
     pub fn activity(self) -> &'a Word32 {
         // SAFETY: the word is in the host block, which outlasts the context's memory.
         unsafe { &*self.context.peer_host.activity.ptr(self.at.host, self.nth) }
@@ -120,17 +124,18 @@ impl<'a> PeerMemory<'a> {
         store: &S,
         start: u32,
         peer_inbox: *const Inbox,
-        results_key: u32,
+        results_keys: [u32; MAX_RAILS],
+        other_rails: OtherRails,
     ) -> Result<(), S::Error> {
         let flags = if self.context.encoder.on_gpu { RingFlags::IN_HOST_MEMORY } else { RingFlags::empty() };
         let queue = |channel| {
             let buffers = self.buffers(channel);
-            let (ring, links) = self.parts(channel, buffers, results_key);
+            let (ring, links) = self.parts(channel, buffers, results_keys[channel as usize % MAX_RAILS], other_rails);
             // SAFETY: all but the inbox is in the blocks, and nobody uses the record or the CQE yet.
             unsafe {
                 (*buffers.record).store(wqe::record(start), Order::SysRelaxed);
                 (*buffers.completion).reset(start);
-                Queue::new(Ring { flags, ..ring }, Links { activity: self.activity(), peer_inbox, ..links }, start)
+                Queue::new(Ring { flags, ..ring }, Links { peer_inbox, ..links }, start)
             }
         };
         // SAFETY: no posting thread or consumer uses the slot, and there is one queue for each channel.
@@ -147,9 +152,10 @@ impl<'a> PeerMemory<'a> {
         store: &S,
         start: u32,
         queues: impl Iterator<Item = NicQueue>,
+        other_rails: OtherRails,
     ) -> Result<(), S::Error> {
         let queues = queues.zip(0..).map(|(NicQueue { buffers, doorbell, qp_number, results_key, nic }, channel)| {
-            let (ring, links) = self.parts(channel, buffers, results_key);
+            let (ring, links) = self.parts(channel, buffers, results_key, other_rails);
             // SAFETY: the SQ is set for `start` and outlasts the posting threads, and the rest is in the blocks.
             unsafe {
                 let mut queue = Queue::new(Ring { doorbell, qp_number, ..ring }, links, start);
@@ -162,7 +168,7 @@ impl<'a> PeerMemory<'a> {
     }
 
     /// The parts of a channel's queue that are the same for a proxy and for a NIC.
-    fn parts(self, channel: u32, buffers: SqBuffers, results_key: u32) -> (Ring, Links) {
+    fn parts(self, channel: u32, buffers: SqBuffers, results_key: u32, other_rails: OtherRails) -> (Ring, Links) {
         let SqBuffers { slots, record, completion, results } = buffers;
         let ring = Ring {
             slots,
@@ -175,7 +181,11 @@ impl<'a> PeerMemory<'a> {
         };
         let links = Links {
             completion,
-            activity: core::ptr::null(),
+            activity: self.activity(),
+            first_rail: match other_rails.0 >> (channel as usize % MAX_RAILS) & 1 {
+                0 => core::ptr::null(),
+                _ => self.queue(0),
+            },
             rank: self.context.device_context(),
             credit: self.credit(),
             peer_inbox: core::ptr::null(),

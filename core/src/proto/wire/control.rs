@@ -14,7 +14,7 @@ use crate::proto::text::{Escaped, MAX_NAME, is_name};
 use crate::{Error, Identity, Path, Result, Status};
 
 /// The version of the messages, and of what the paths send once a session is open.
-pub const VERSION: u16 = 2;
+pub const VERSION: u16 = 3;
 /// The size of a message's length prefix.
 pub const HEADER_LEN: usize = 4;
 /// The most bytes in the `extra` of a [`Hello`] or a [`Welcome`].

@@ -287,8 +287,9 @@ pub unsafe trait Driver: Send + Sync {
     fn address_range(&self, addr: u64) -> DriverResult<(u64, u64)>;
     /// `cuPointerSetAttribute(SYNC_MEMOPS, 1)`
     fn set_sync_memops(&self, addr: u64) -> DriverResult;
-    /// `cuMemGetHandleForAddressRange`. The range is in whole host pages.
-    fn export_dma_buf(&self, addr: u64, len: u64) -> DriverResult<OwnedFd>;
+    /// `cuMemGetHandleForAddressRange`. The range is in whole host pages. With `over_pcie` it is mapped through the
+    /// GPU's PCIe BAR, even where the GPU has a coherent link.
+    fn export_dma_buf(&self, addr: u64, len: u64, over_pcie: bool) -> DriverResult<OwnedFd>;
 
     /// `cuIpcGetMemHandle`
     fn export_legacy(&self, base: u64) -> DriverResult<Opaque>;

@@ -40,6 +40,10 @@ impl ShortCopy {
         quiet: bool,
     ) -> Result<Self> {
         let qualified = gdr.runtime().and_then(|runtime| match kind {
+            // Several VMM handles make an ordinary region, which is no error to log.
+            PinKind::Device if range.address.saturating_add(range.len as u64) > range.allocation.end => {
+                Err(Error::new(Status::Unsupported, "GDRCopy cannot map a range that is not inside one allocation"))
+            }
             PinKind::Device => Ok(()),
             PinKind::StreamOrdered => qualify_stream_ordered(runtime, cuda_driver)
                 .map_err(|why| Error::new(Status::Unsupported, why).during("GDRCopy cannot map stream-ordered memory")),

@@ -52,6 +52,8 @@ pub struct Pages<'a> {
     pub len: u64,
     /// A dma-buf that holds it, and where in that it starts.
     pub dma_buf: Option<(BorrowedFd<'a>, u64)>,
+    /// Whether the NIC reaches the dma-buf through its Data Direct device. The memory must then start the dma-buf.
+    pub is_data_direct: bool,
 }
 
 /// The keys of an MR.
@@ -78,9 +80,13 @@ pub trait Verbs: Send + Sync {
     unsafe fn query_port(&self, context: Raw, port: u8) -> Result<abi::PortAttributes>;
     /// `ibv_query_gid_ex`. An empty entry gives `None`.
     unsafe fn query_gid(&self, context: Raw, port: u8, index: u8) -> Result<Option<abi::GidEntry>>;
+    /// `ibv_query_pkey`
+    unsafe fn query_pkey(&self, context: Raw, port: u8, index: u16) -> Result<u16>;
+    /// `mlx5dv_get_data_direct_sysfs_path`: the folder of the NIC's second PCIe device, which is beside a GPU.
+    unsafe fn data_direct_device(&self, context: Raw) -> Option<PathBuf>;
     /// `ibv_alloc_pd`
     unsafe fn alloc_domain(&self, context: Raw) -> Result<Raw>;
-    /// `ibv_reg_mr` or `ibv_reg_dmabuf_mr`. The NIC may use the memory until the registration is destroyed.
+    /// `ibv_reg_mr`, `ibv_reg_dmabuf_mr` or `mlx5dv_reg_dmabuf_mr`. The NIC may use the memory until the registration is destroyed.
     unsafe fn register(&self, domain: Raw, pages: Pages<'_>, access: u32) -> Result<(Raw, Keys)>;
     /// `ibv_create_cq`
     unsafe fn create_cq(&self, context: Raw, entries: u32) -> Result<Raw>;

@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, c_int, c_void};
 use std::os::fd::AsRawFd;
+use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::{io, mem, ptr, slice};
 
@@ -10,6 +11,8 @@ use libloading::os::unix as dl;
 use super::abi;
 use super::api::{Keys, Listed, ObjectKind, Opener, Pages, Raw, Verbs, failure};
 use crate::{Error, Result, Status};
+
+const SONAME: &str = "libibverbs.so.1";
 
 type VerbsObject = *mut c_void;
 type Destroy = unsafe extern "C" fn(VerbsObject) -> c_int;
@@ -46,15 +49,57 @@ impl SharedObject {
     }
 }
 
+/// The calls of libmlx5 for Data Direct, which came with rdma-core 54.
+#[derive(Clone, Copy)]
+struct DataDirect {
+    is_mlx5: unsafe extern "C" fn(*mut abi::IbvDevice) -> bool,
+    sysfs_path: unsafe extern "C" fn(VerbsObject, *mut u8, usize) -> c_int,
+    reg_dmabuf_mr: unsafe extern "C" fn(VerbsObject, u64, usize, u64, c_int, u32, c_int) -> *mut abi::Mr,
+}
+
+impl DataDirect {
+    /// `MLX5DV_REG_DMABUF_ACCESS_DATA_DIRECT`
+    const ACCESS: c_int = 1;
+
+    fn load() -> Result<Self> {
+        let (library, version) = (SharedObject::open("libmlx5.so.1")?, c"MLX5_1.25");
+        // SAFETY: each field has the type that the header gives its function.
+        unsafe {
+            Ok(Self {
+                is_mlx5: library.function(c"mlx5dv_is_supported", c"MLX5_1.8")?,
+                sysfs_path: library.function(c"mlx5dv_get_data_direct_sysfs_path", version)?,
+                reg_dmabuf_mr: library.function(c"mlx5dv_reg_dmabuf_mr", version)?,
+            })
+        }
+    }
+}
+
+/// Before Linux 5.12 a fork makes pinned pages copy-on-write, which detaches them from the NIC at the parent's next
+/// store. libibverbs can keep them out of children instead.
+fn prepare_for_forks(library: &SharedObject) -> Result<()> {
+    // SAFETY: both have these types in the header, and neither has a precondition.
+    unsafe {
+        let status = library.function::<extern "C" fn() -> u32>(c"ibv_is_fork_initialized", c"IBVERBS_1.13");
+        if status.is_ok_and(|status| status() != abi::FORK_DISABLED) {
+            return Ok(());
+        }
+        check("ibv_fork_init", library.function::<extern "C" fn() -> c_int>(c"ibv_fork_init", c"IBVERBS_1.1")?())
+    }
+}
+
 struct VerbsLibrary {
+    /// Run when the first device is opened: it changes what later forks inherit.
+    before_first_open: std::sync::Once,
     get_device_list: unsafe extern "C" fn(*mut c_int) -> *mut *mut abi::IbvDevice,
     free_device_list: unsafe extern "C" fn(*mut *mut abi::IbvDevice),
     open_device: unsafe extern "C" fn(VerbsObject) -> VerbsObject,
     query_device: unsafe extern "C" fn(VerbsObject, *mut abi::DeviceAttributes) -> c_int,
     query_port: unsafe extern "C" fn(VerbsObject, u8, *mut abi::PortAttributes) -> c_int,
     query_gid: unsafe extern "C" fn(VerbsObject, u32, u32, *mut abi::GidEntry, u32, usize) -> c_int,
+    query_pkey: unsafe extern "C" fn(VerbsObject, u8, c_int, *mut u16) -> c_int,
     alloc_pd: unsafe extern "C" fn(VerbsObject) -> VerbsObject,
-    reg_mr: unsafe extern "C" fn(VerbsObject, u64, usize, u32) -> *mut abi::Mr,
+    reg_mr: unsafe extern "C" fn(VerbsObject, u64, usize, u64, u32) -> *mut abi::Mr,
+    data_direct: Result<DataDirect>,
     reg_dmabuf_mr: Result<unsafe extern "C" fn(VerbsObject, u64, usize, u64, c_int, u32) -> *mut abi::Mr>,
     create_cq: unsafe extern "C" fn(VerbsObject, u32, VerbsObject, VerbsObject, c_int) -> VerbsObject,
     create_qp: unsafe extern "C" fn(VerbsObject, *mut abi::QpInitAttributes) -> *mut abi::Qp,
@@ -74,10 +119,13 @@ pub fn load() -> Result<Arc<dyn Verbs>> {
 
 impl VerbsLibrary {
     fn load() -> Result<Self> {
-        let (library, base) = (SharedObject::open("libibverbs.so.1")?, c"IBVERBS_1.1");
+        let (library, base) = (SharedObject::open(SONAME)?, c"IBVERBS_1.1");
         // SAFETY: each field has the type that the header gives its function.
         unsafe {
             Ok(Self {
+                before_first_open: std::sync::Once::new(),
+                data_direct: DataDirect::load(),
+                query_pkey: library.function(c"ibv_query_pkey", base)?,
                 get_device_list: library.function(c"ibv_get_device_list", base)?,
                 free_device_list: library.function(c"ibv_free_device_list", base)?,
                 open_device: library.function(c"ibv_open_device", base)?,
@@ -85,7 +133,7 @@ impl VerbsLibrary {
                 query_port: library.function(c"ibv_query_port", base)?,
                 query_gid: library.function(c"_ibv_query_gid_ex", c"IBVERBS_1.11")?,
                 alloc_pd: library.function(c"ibv_alloc_pd", base)?,
-                reg_mr: library.function(c"ibv_reg_mr", base)?,
+                reg_mr: library.function(c"ibv_reg_mr_iova2", c"IBVERBS_1.8")?,
                 reg_dmabuf_mr: library.function(c"ibv_reg_dmabuf_mr", c"IBVERBS_1.12"),
                 create_cq: library.function(c"ibv_create_cq", base)?,
                 create_qp: library.function(c"ibv_create_qp", base)?,
@@ -152,6 +200,11 @@ impl Verbs for VerbsLibrary {
     }
 
     unsafe fn open(&self, name: &str, opener: Option<Opener<'_>>) -> Result<Raw> {
+        self.before_first_open.call_once(|| {
+            if let Err(why) = SharedObject::open(SONAME).and_then(|library| prepare_for_forks(&library)) {
+                log::warn!("a fork may detach host regions from the NIC; set RDMAV_FORK_SAFE=1: {why}");
+            }
+        });
         self.with_devices(|devices| {
             // SAFETY: the list keeps its devices alive.
             let device = devices.iter().find(|&&device| text(unsafe { &(*device).name }) == name);
@@ -184,6 +237,23 @@ impl Verbs for VerbsLibrary {
         }
     }
 
+    unsafe fn query_pkey(&self, context: Raw, port: u8, index: u16) -> Result<u16> {
+        let mut pkey = 0;
+        // SAFETY: the context is open, and the call writes one key.
+        check("ibv_query_pkey", unsafe { (self.query_pkey)(context.as_ptr(), port, index.into(), &raw mut pkey) })?;
+        Ok(u16::from_be(pkey))
+    }
+
+    unsafe fn data_direct_device(&self, context: Raw) -> Option<PathBuf> {
+        let (calls, mut path) = (self.data_direct.as_ref().ok()?, [0; libc::PATH_MAX as usize]);
+        // SAFETY: the context is open and is libmlx5's, and the call is told the buffer's length.
+        let is_found = unsafe {
+            (calls.is_mlx5)((*context.as_ptr::<abi::IbvContext>()).device)
+                && (calls.sysfs_path)(context.as_ptr(), path.as_mut_ptr(), path.len()) == 0
+        };
+        is_found.then(|| format!("/sys{}", text(&path)).into())
+    }
+
     unsafe fn alloc_domain(&self, context: Raw) -> Result<Raw> {
         // SAFETY: the context is open.
         made("ibv_alloc_pd", unsafe { (self.alloc_pd)(context.as_ptr()) })
@@ -194,7 +264,14 @@ impl Verbs for VerbsLibrary {
         // SAFETY: the PD is live, the NIC may use the memory while the MR lives, and what the call made is an `ibv_mr`.
         unsafe {
             let raw = match pages.dma_buf {
-                None => made("ibv_reg_mr", (self.reg_mr)(domain, address, len, access))?,
+                None => made("ibv_reg_mr", (self.reg_mr)(domain, address, len, address, access))?,
+                Some((fd, offset)) if pages.is_data_direct => {
+                    let (register, fd) = (self.data_direct.clone()?.reg_dmabuf_mr, fd.as_raw_fd());
+                    made(
+                        "mlx5dv_reg_dmabuf_mr",
+                        register(domain, offset, len, address, fd, access, DataDirect::ACCESS),
+                    )?
+                }
                 Some((fd, offset)) => {
                     let register = self.reg_dmabuf_mr.clone()?;
                     made("ibv_reg_dmabuf_mr", register(domain, offset, len, address, fd.as_raw_fd(), access))?

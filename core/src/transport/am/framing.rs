@@ -58,7 +58,7 @@ pub(super) fn take_piece(sq: &mut SqReader, number: u16, regions: &mut RegionPin
     let put =
         |bytes: u32, payload, hold| OutgoingFrame { frame: frame(FrameKind::Put, bytes.into(), 0), payload, hold };
     let piece = match operands {
-        Operands::Inline { words, bytes: 8 } if header.flags.contains(WqeFlags::FENCE) => {
+        Operands::Inline { words, bytes: 8 } if header.flags.contains(WqeFlags::STRONG_ORDER) => {
             bare(frame(FrameKind::Set, 0, join(words[0], words[1])), FrameResource::Nothing)
         }
         Operands::Inline { bytes: bytes @ 9.., .. } => {

@@ -6,11 +6,13 @@ mod initiator;
 mod payload;
 mod replies;
 mod responder;
+mod updater;
 
 use std::sync::Arc;
 
 use self::initiator::Initiator;
 use self::responder::Responder;
+use self::updater::Updater;
 use super::fault_injector::{FaultInjector, Faults};
 use super::interface::{Endpoint, Inbound, Opening, RemoteAccess, RemoteRegion};
 use super::link::Link;
@@ -24,9 +26,9 @@ pub(crate) fn connect(link: impl Link + 'static, opening: Opening) -> Result<Box
     let mut link = Box::new(FaultInjector::new(link, &faults));
     link.set_waker(opening.queues.proxy.waker(SessionToken::outbound(opening.slot)));
     // A frame names a byte by its region's number, and by its distance from the 8-byte boundary before the region.
-    let import = |region: &RemoteRegion| Ok(RemoteAccess { address: region.address % 16, key: region.number });
+    let import = |region: &RemoteRegion| Ok(RemoteAccess::with_one_key(region.address % 16, region.number));
     let task = |queues, errors| Initiator::new(link, queues, errors);
-    ProxiedEndpoint::open(opening, |_| Ok(0), task, import, Some(faults))
+    ProxiedEndpoint::open(opening, |_| Ok(Default::default()), Default::default(), task, import, Some(faults))
 }
 
 /// A peer whose requests the proxy serves until this is dropped.
@@ -39,7 +41,8 @@ pub(crate) struct ServedPeer {
 pub(crate) fn serve(mut link: impl Link + 'static, proxy: &Arc<Proxy>, slot: u32, channels: u32) -> ServedPeer {
     let token = SessionToken::inbound(slot);
     link.set_waker(proxy.waker(token));
-    proxy.add_task(token, Box::new(Responder::new(Box::new(link), slot, channels, proxy.reply_buffers)));
+    let updater = Updater::new(proxy.take_nic_atomics(slot));
+    proxy.add_task(token, Box::new(Responder::new(Box::new(link), slot, channels, proxy.reply_buffers, updater)));
     ServedPeer { proxy: proxy.clone(), slot }
 }
 

@@ -10,6 +10,7 @@ use peal_device::internals::inbox::AtomicOp;
 
 use super::payload::Payload;
 use super::replies::Replies;
+use super::updater::Updater;
 use crate::proto::wire::frame::{Frame, FrameKind};
 use crate::proxy::{ProxyTask, RegionAddr, ShardState};
 use crate::transport::link::Link;
@@ -40,11 +41,12 @@ pub(super) struct Responder {
     /// The count of requests that have been carried out, or are among the signals.
     taken: u64,
     signals: VecDeque<PendingSignal>,
+    updater: Updater,
     replies: Replies,
 }
 
 impl Responder {
-    pub(super) fn new(link: Box<dyn Link>, slot: u32, channels: u32, reply_buffers: usize) -> Self {
+    pub(super) fn new(link: Box<dyn Link>, slot: u32, channels: u32, reply_buffers: usize, updater: Updater) -> Self {
         Self {
             link: Some(link),
             slot,
@@ -52,6 +54,7 @@ impl Responder {
             incoming: None,
             taken: 0,
             signals: VecDeque::with_capacity(FRAMES_PER_PASS as usize),
+            updater,
             replies: Replies::new(reply_buffers),
         }
     }
@@ -59,7 +62,7 @@ impl Responder {
 
 impl ProxyTask for Responder {
     fn close(&mut self, shard: &mut ShardState) {
-        self.apply_signals(shard);
+        self.apply_last_signals(shard);
         if let Some(mut link) = self.link.take() {
             // Send any delayed acknowledgement. If the link no longer takes it, nobody is waiting for it.
             _ = self.replies.send(&mut *link, shard);
@@ -96,7 +99,7 @@ impl ProxyTask for Responder {
     fn progress(&mut self, shard: &mut ShardState, may_delay_ack: bool) -> bool {
         let Some(mut link) = self.link.take() else {
             self.replies.discard(shard);
-            return self.apply_signals(shard);
+            return self.apply_last_signals(shard);
         };
         let may_delay_ack = may_delay_ack && self.replies.is_empty();
         let took = self.take_requests(&mut *link, shard);
@@ -156,6 +159,7 @@ impl Responder {
     /// Applies the signals if it may, and replies. Returns whether it did either.
     fn finish_pass(&mut self, link: &mut dyn Link, shard: &mut ShardState, may_delay_ack: bool) -> Result<bool> {
         let signalled = !self.signals.is_empty() && self.replies.accept(self.taken, link)? && self.apply_signals(shard);
+        self.check_updater()?;
         if self.signals.is_empty() && self.replies.covered < self.taken && self.replies.room() > 0 {
             self.replies.queue(Frame::reply(FrameKind::Done, self.taken), None, shard);
         }
@@ -169,10 +173,25 @@ impl Responder {
     /// Applies as many as the inbox takes, and says whether that was any.
     fn apply_signals(&mut self, shard: &mut ShardState) -> bool {
         let before = self.signals.len();
-        while let Some(signal) = self.signals.pop_front_if(|next| shard.update(next.place, next.op, next.value, 0, 0)) {
+        while let Some(signal) =
+            self.signals.pop_front_if(|next| self.updater.update(shard, next.place, next.op, [next.value, 0], 0))
+        {
             shard.regions.unpin(signal.place.region);
         }
         self.signals.len() != before
+    }
+
+    /// The same, for a session that has ended.
+    fn apply_last_signals(&mut self, shard: &mut ShardState) -> bool {
+        let has_applied = self.apply_signals(shard);
+        if self.signals.is_empty() {
+            self.updater.close(shard);
+        }
+        has_applied
+    }
+
+    fn check_updater(&self) -> Result<()> {
+        self.updater.failure.clone().inspect(|error| log::error!("{error}")).map_or(Ok(()), Err)
     }
 
     /// Applies the leading `Value` frames that are valid and share one channel and region, and returns their count.
@@ -213,6 +232,8 @@ impl Responder {
         let window = shard.regions.for_peer(self.slot, frame.region, frame.kind != FrameKind::Get);
         let place = window.and_then(|window| window.place(frame.position, bytes));
         let place = place.filter(|_| !failed && (op.is_none() || frame.position.is_multiple_of(8)));
+        // With no signal pending, an unfinished update is this request's, and goes on even if its region has begun to end.
+        let place = self.updater.unfinished().filter(|_| self.signals.is_empty()).or(place);
         // A reply says that all earlier requests have finished, so only a request with no reply of its own may overtake
         // signals.
         let passes = matches!(frame.kind, FrameKind::Put | FrameKind::Set | FrameKind::Add) && bytes <= PASSING_BYTES;
@@ -252,12 +273,12 @@ impl Responder {
             }
         }
         let answer = buffer.pooled.and_then(|to| match op {
-            Some(op) => shard.update(place, op, frame.value, frame.size, to).then_some(to),
+            Some(op) => self.updater.update(shard, place, op, [frame.value, frame.size], to).then_some(to),
             None => shard.read(place, bytes as usize, to),
         });
         let Some(answer) = answer else {
             self.replies.give_back(buffer, &mut shard.replies);
-            return Ok(false);
+            return self.check_updater().map(|()| false);
         };
         self.replies.queue(reply, Some((buffer, answer)), shard);
         Ok(true)

@@ -1,11 +1,12 @@
 //! An open device, and a protection domain on it.
 
 use std::fmt;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::Result;
 use crate::sys::ibverbs::abi;
-use crate::sys::ibverbs::{ObjectKind, Opener, Raw, Verbs};
+use crate::sys::ibverbs::{Listed, ObjectKind, Opener, Raw, Verbs};
 
 /// Destroys one of the library's objects when dropped. An owner lists it before what the object depends on.
 pub(crate) struct OwnedVerbs {
@@ -32,27 +33,27 @@ impl Drop for OwnedVerbs {
 /// An open RDMA device.
 pub struct IbDevice {
     context: OwnedVerbs,
-    name: String,
+    listed: Listed,
     attributes: abi::DeviceAttributes,
 }
 
 impl IbDevice {
-    /// Opens the device of this name.
-    pub fn open(verbs: &Arc<dyn Verbs>, name: &str) -> Result<Arc<Self>> {
+    /// Opens a device.
+    pub fn open(verbs: &Arc<dyn Verbs>, listed: &Listed) -> Result<Arc<Self>> {
         // SAFETY: there is no opener.
-        unsafe { Self::open_with(verbs, name, None) }
+        unsafe { Self::open_with(verbs, listed, None) }
     }
 
     /// Opens it with another function, such as `mlx5dv_open_device`.
     ///
     /// # Safety
     /// The opener does what [`Opener`] says, and `ibv_close_device` closes what it gives.
-    pub unsafe fn open_with(verbs: &Arc<dyn Verbs>, name: &str, opener: Option<Opener<'_>>) -> Result<Arc<Self>> {
+    pub unsafe fn open_with(verbs: &Arc<dyn Verbs>, listed: &Listed, opener: Option<Opener<'_>>) -> Result<Arc<Self>> {
         // SAFETY: the opener, if any, gives an `ibv_context` that `ibv_close_device` closes, or null.
-        let context = OwnedVerbs::new(verbs, ObjectKind::Context, unsafe { verbs.open(name, opener) }?);
+        let context = OwnedVerbs::new(verbs, ObjectKind::Context, unsafe { verbs.open(&listed.name, opener) }?);
         // SAFETY: it was just opened.
         let attributes = unsafe { verbs.query_device(context.raw) }?;
-        Ok(Arc::new(Self { context, name: name.into(), attributes }))
+        Ok(Arc::new(Self { context, listed: listed.clone(), attributes }))
     }
 
     /// The library that it was opened with.
@@ -67,7 +68,18 @@ impl IbDevice {
 
     /// Such as `mlx5_0`.
     pub fn name(&self) -> &str {
-        &self.name
+        &self.listed.name
+    }
+
+    /// Its folder in sysfs.
+    pub fn folder(&self) -> &Path {
+        &self.listed.folder
+    }
+
+    /// The folder of its Data Direct device, if it has one.
+    pub fn data_direct_device(&self) -> Option<PathBuf> {
+        // SAFETY: the device is open.
+        unsafe { self.verbs().data_direct_device(self.raw()) }
     }
 
     /// Its limits.
@@ -78,7 +90,7 @@ impl IbDevice {
 
 impl fmt::Debug for IbDevice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.name)
+        f.write_str(self.name())
     }
 }
 

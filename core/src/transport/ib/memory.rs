@@ -5,15 +5,15 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use super::device::{Domain, OwnedVerbs};
+use super::nic::Nic;
 use crate::memory::MemoryBlock;
 use crate::sys::cuda::{Attribute, Gpu};
 use crate::sys::ibverbs::abi;
 use crate::sys::ibverbs::{Keys, ObjectKind, Pages};
 use crate::sys::page_size;
-use crate::transport::memory_domain::Mr;
 use crate::{Backing, Error, Mode, Result, Status};
 
-/// Who may use an MR. No MR has relaxed ordering, which would let a signal pass the data before it.
+/// Who may use an MR.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     /// Only this side's requests.
@@ -59,12 +59,18 @@ impl fmt::Display for MrMethod {
     }
 }
 
+/// Memory that a NIC is given by its address.
+pub fn by_address(address: u64, len: u64) -> Pages<'static> {
+    Pages { address, len, dma_buf: None, is_data_direct: false }
+}
+
 /// Hands GPU memory to `register` as a dma-buf, and failing that by its address, as far as `dma_buf` allows.
 /// The memory must not be managed: the driver can crash in exporting that.
 pub fn offer_gpu_memory<T>(
     gpu: &Gpu,
     (address, len): (u64, u64),
     dma_buf: Mode,
+    is_data_direct: bool,
     mut register: impl FnMut(Pages<'_>) -> Result<T>,
 ) -> Result<(T, MrMethod)> {
     let mut as_dma_buf = || {
@@ -75,15 +81,20 @@ pub fn offer_gpu_memory<T>(
         }
         let _entered = gpu.enter()?;
         let offset = address % page_size();
-        let fd = gpu.driver().export_dma_buf(address - offset, (offset + len).next_multiple_of(page_size()))?;
-        register(Pages { address, len, dma_buf: Some((fd.as_fd(), offset)) })
+        let (start, pages_len) = (address - offset, (offset + len).next_multiple_of(page_size()));
+        let fd = gpu.driver().export_dma_buf(start, pages_len, is_data_direct)?;
+        // Data Direct maps only whole pages, from the start of a dma-buf.
+        let (address, len, offset) = if is_data_direct { (start, pages_len, 0) } else { (address, len, offset) };
+        register(Pages { address, len, dma_buf: Some((fd.as_fd(), offset)), is_data_direct })
     };
     let why = match as_dma_buf() {
         Ok(registered) => return Ok((registered, MrMethod::DmaBuf)),
+        // A flush pushes in only the writes that have taken its own PCIe route.
+        Err(error) if is_data_direct => return Err(error.during("Data Direct needs a dma-buf")),
         Err(error) if dma_buf == Mode::Yes => return Err(error.during("dma-buf is required")),
         Err(error) => format!("no dma-buf: {error}"),
     };
-    match register(Pages { address, len, dma_buf: None }) {
+    match register(by_address(address, len)) {
         Ok(registered) => Ok((registered, MrMethod::PeerMemory { why })),
         Err(error) => {
             let message = format!("the NIC cannot reach GPU memory: {why}; no peer memory (nvidia-peermem): {error}");
@@ -124,48 +135,35 @@ impl MemoryRegion {
     ///
     /// # Safety
     /// Until this is dropped the memory stays allocated, and whoever has a key may change it at any time.
-    pub unsafe fn host(domain: &Arc<Domain>, address: u64, len: u64, access: Access) -> Result<Self> {
+    pub unsafe fn host(nic: &Nic, address: u64, len: u64, access: Access) -> Result<Self> {
         // SAFETY: the memory stays allocated while the MR lives, and may be changed through its keys.
-        unsafe { Self::register(domain, Pages { address, len, dma_buf: None }, access) }
+        unsafe { Self::register(nic, by_address(address, len), access, false) }
     }
 
     /// Registers GPU memory that is not managed.
     ///
     /// # Safety
     /// As for [`MemoryRegion::host`].
-    pub unsafe fn gpu(
-        domain: &Arc<Domain>,
-        gpu: &Gpu,
-        range: (u64, u64),
-        access: Access,
-        dma_buf: Mode,
-    ) -> Result<Self> {
+    pub unsafe fn gpu(nic: &Nic, gpu: &Gpu, range: (u64, u64), access: Access, dma_buf: Mode) -> Result<Self> {
         // SAFETY: the memory stays allocated while the MR lives, and may be changed through its keys.
-        let register = |pages: Pages<'_>| unsafe { Self::register(domain, pages, access) };
-        offer_gpu_memory(gpu, range, dma_buf, register).map(|(region, _)| region)
+        let register = |pages: Pages<'_>| unsafe { Self::register(nic, pages, access, false) };
+        offer_gpu_memory(gpu, range, dma_buf, nic.data_direct.is_some(), register).map(|(region, _)| region)
     }
 
+    /// With `is_relaxed`, writes through its keys may pass earlier ones on PCIe.
+    ///
     /// # Safety
     /// As for [`MemoryRegion::host`].
-    unsafe fn register(domain: &Arc<Domain>, pages: Pages<'_>, access: Access) -> Result<Self> {
-        let verbs = domain.device().verbs();
+    pub unsafe fn register(nic: &Nic, pages: Pages<'_>, access: Access, is_relaxed: bool) -> Result<Self> {
+        let (domain, verbs) = (&nic.domain, nic.device().verbs());
+        let order = if is_relaxed || nic.is_only_relaxed { abi::ACCESS_RELAXED_ORDERING } else { 0 };
         // SAFETY: the PD is live, and the memory stays allocated while the MR lives.
-        let (raw, keys) = unsafe { verbs.register(domain.raw(), pages, access.flags()) }?;
+        let (raw, keys) = unsafe { verbs.register(domain.raw(), pages, access.flags() | order) }?;
         Ok(Self { _region: OwnedVerbs::new(verbs, ObjectKind::Memory, raw), _domain: domain.clone(), keys })
     }
 
     /// Its keys.
     pub fn keys(&self) -> Keys {
         self.keys
-    }
-}
-
-impl Mr for MemoryRegion {
-    fn lkey(&self) -> u32 {
-        self.keys.local
-    }
-
-    fn rkey(&self) -> u64 {
-        self.keys.remote.into()
     }
 }

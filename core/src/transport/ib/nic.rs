@@ -1,27 +1,36 @@
-//! Chooses a NIC.
+//! Chooses a context's NICs.
 
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::device::{Domain, IbDevice};
 use super::port::Port;
-use crate::sys::cuda::{Attribute, Gpu};
+use super::topology::GpuPlace;
+use crate::sys::cuda::Gpu;
 use crate::sys::ibverbs::abi;
 use crate::sys::ibverbs::{Listed, Verbs};
-use crate::{Config, Error, Result, Status};
+use crate::{Config, Error, Mode, Result, Status};
 
 /// A device with an active port and a protection domain.
 #[derive(Clone)]
 pub struct Nic {
     pub domain: Arc<Domain>,
     pub port: Port,
+    /// The folder of the Data Direct device through which it reaches GPU memory, if it does.
+    pub data_direct: Option<PathBuf>,
+    /// Whether all of its keys have relaxed ordering.
+    pub is_only_relaxed: bool,
+}
+
+fn unusable<T>(why: String) -> Result<T> {
+    Err(Error::new(Status::Unsupported, why))
 }
 
 impl Nic {
-    /// The NIC that the settings name, or else the nearest to the GPU that can be used.
-    pub fn choose(verbs: &Arc<dyn Verbs>, config: &Config, gpu: Option<&Gpu>) -> Result<Self> {
-        Self::choose_with(verbs, config, gpu, |listed| IbDevice::open(verbs, &listed.name))
+    /// The NICs that the settings name, or else the GPU's share of the nearest that can be used.
+    pub fn choose(verbs: &Arc<dyn Verbs>, config: &Config, gpu: Option<&Gpu>) -> Result<Vec<Self>> {
+        Self::choose_with(verbs, config, gpu, |listed| Self::on(&IbDevice::open(verbs, listed)?, config))
     }
 
     /// The same, among the devices that `open` accepts.
@@ -29,45 +38,70 @@ impl Nic {
         verbs: &Arc<dyn Verbs>,
         config: &Config,
         gpu: Option<&Gpu>,
-        open: impl Fn(&Listed) -> Result<Arc<IbDevice>>,
-    ) -> Result<Self> {
+        open: impl Fn(&Listed) -> Result<Self>,
+    ) -> Result<Vec<Self>> {
         let mut devices = verbs.devices()?;
-        let unusable = |why: String| Err(Error::new(Status::Unsupported, why));
         if devices.is_empty() {
             return unusable("this machine has no RDMA device".into());
         }
         devices.sort_by(|a, b| a.name.cmp(&b.name));
-        if let Some(wanted) = &config.nic {
-            let names = devices.iter().map(|device| &*device.name).collect::<Vec<_>>().join(", ");
-            devices.retain(|device| device.name.eq_ignore_ascii_case(wanted));
-            if devices.is_empty() {
-                return unusable(format!("no RDMA device is named {wanted}; there are {names}"));
-            }
-        }
-        if let Some((gpu, place)) = gpu.and_then(|gpu| Some((gpu, place_of(gpu)?))) {
-            sort_by_distance(&mut devices, &place, gpu.ordinal() as usize);
-        }
-        let mut reasons = Vec::new();
-        for listed in &devices {
-            let device = if listed.infiniband_transport {
+        let open = |listed: &Listed| {
+            let nic = if listed.infiniband_transport {
                 open(listed)
             } else {
-                Err(Error::new(Status::Unsupported, "it is neither InfiniBand nor RoCE"))
+                unusable("it is neither InfiniBand nor RoCE".into())
             };
-            match device.and_then(|device| Self::on(&device, config)) {
-                Ok(nic) => return Ok(nic),
-                Err(why) => reasons.push(format!("{}: {why}", listed.name)),
-            }
+            let data_direct =
+                |nic: &Self| gpu.filter(|_| config.dma_buf != Mode::No).and_then(|_| nic.device().data_direct_device());
+            nic.map(|nic| Self { data_direct: data_direct(&nic), ..nic })
+                .or_else(|why| unusable(format!("{}: {why}", listed.name)))
+        };
+        if let Some(wanted) = &config.nic {
+            let named = |name: &str| match devices.iter().find(|device| device.name.eq_ignore_ascii_case(name)) {
+                Some(listed) => open(listed),
+                None => {
+                    let names = devices.iter().map(|device| &*device.name).collect::<Vec<_>>().join(", ");
+                    unusable(format!("no RDMA device is named {name}; there are {names}"))
+                }
+            };
+            return wanted.split(',').map(named).collect();
         }
-        unusable(reasons.join("; "))
+        // Only an open device tells of its Data Direct device, which decides how near it is.
+        let (place, mut reasons) = (gpu.and_then(GpuPlace::of), Vec::new());
+        let usable = devices.iter().filter_map(|listed| open(listed).map_err(|why| reasons.push(why.to_string())).ok());
+        let usable: Vec<_> = usable.take(if place.is_some() { usize::MAX } else { 1 }).collect();
+        match place {
+            _ if usable.is_empty() => unusable(reasons.join("; ")),
+            Some(place) => Ok(Self::nearest(usable, &place)),
+            None => Ok(usable),
+        }
+    }
+
+    fn nearest(mut nics: Vec<Self>, gpu: &GpuPlace) -> Vec<Self> {
+        nics.sort_by_cached_key(|nic| gpu.distance(&nic.pci_device()));
+        // A NIC on another kind of network, or of another speed, is there for something else.
+        let kind = |nic: &Self| (gpu.distance(&nic.pci_device()), nic.port.address.network(), nic.port.rate);
+        let best = kind(&nics[0]);
+        nics.retain(|nic| kind(nic) == best);
+        gpu.share(&nics[0].pci_device(), nics.len()).into_iter().map(|nth| nics[nth].clone()).collect()
+    }
+
+    /// The folder of the PCI device through which it reaches a GPU.
+    fn pci_device(&self) -> PathBuf {
+        self.data_direct.clone().unwrap_or_else(|| self.device().folder().join("device"))
     }
 
     /// The NIC of one open device.
     pub fn on(device: &Arc<IbDevice>, config: &Config) -> Result<Self> {
         if device.attributes().atomic_cap == abi::ATOMIC_NONE {
-            return Err(Error::new(Status::Unsupported, "it has no atomics, which signals need"));
+            return unusable("it has no atomics, which signals need".into());
         }
-        Ok(Self { port: Port::choose(device, config)?, domain: Domain::new(device)? })
+        Ok(Self {
+            port: Port::choose(device, config)?,
+            domain: Domain::new(device)?,
+            data_direct: None,
+            is_only_relaxed: false,
+        })
     }
 
     /// Its device.
@@ -78,70 +112,7 @@ impl Nic {
 
 impl fmt::Display for Nic {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", self.device().name(), self.port)
-    }
-}
-
-/// The GPU's folder in sysfs, whose path names every bridge above it.
-fn place_of(gpu: &Gpu) -> Option<PathBuf> {
-    let [domain, bus, device] =
-        [Attribute::PciDomain, Attribute::PciBus, Attribute::PciDevice].map(|part| gpu.attribute(part).ok());
-    Path::new(&format!("/sys/bus/pci/devices/{:04x}:{:02x}:{:02x}.0", domain?, bus?, device?)).canonicalize().ok()
-}
-
-/// Nearest first: under the deepest bridge in common, then on the same NUMA node. Ties are rotated by `turn`, so that
-/// GPUs under one switch spread over its NICs.
-fn sort_by_distance(devices: &mut [Listed], gpu: &Path, turn: usize) {
-    let node = |folder: &Path| std::fs::read_to_string(folder.join("numa_node")).ok();
-    let distance = |device: &Listed| {
-        let Ok(nic) = device.folder.join("device").canonicalize() else { return (usize::MAX, true) };
-        let shared = gpu.components().zip(nic.components()).take_while(|(a, b)| a == b).count();
-        (gpu.components().count() - shared, node(gpu) != node(&nic))
-    };
-    devices.sort_by_cached_key(distance);
-    for equals in devices.chunk_by_mut(|a, b| distance(a) == distance(b)) {
-        equals.rotate_left(turn % equals.len());
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::fs;
-
-    use super::*;
-
-    #[test]
-    fn the_nic_under_the_same_switch_comes_first() {
-        let sysfs = tempfile::tempdir().unwrap();
-        let root = sysfs.path().canonicalize().unwrap();
-        let function = |path: &str, node: &str| {
-            fs::create_dir_all(root.join(path)).unwrap();
-            fs::write(root.join(path).join("numa_node"), node).unwrap();
-            root.join(path)
-        };
-        let gpu = function("pci0000:10/bridge/switch/down0/gpu", "0");
-        let nics = [
-            ("software", None),
-            ("other_socket", Some(function("pci0000:80/bridge/nic", "1"))),
-            ("same_socket", Some(function("pci0000:20/bridge/nic", "0"))),
-            ("same_root", Some(function("pci0000:10/other/nic", "0"))),
-            ("switch_a", Some(function("pci0000:10/bridge/switch/down1/nic", "0"))),
-            ("switch_b", Some(function("pci0000:10/bridge/switch/down2/nic", "0"))),
-        ];
-        let devices = nics.map(|(name, function)| {
-            let folder = root.join(name);
-            fs::create_dir(&folder).unwrap();
-            if let Some(function) = function {
-                std::os::unix::fs::symlink(function, folder.join("device")).unwrap();
-            }
-            Listed { name: name.into(), folder, infiniband_transport: true }
-        });
-        let order = |turn| {
-            let mut devices = devices.clone();
-            sort_by_distance(&mut devices, &gpu, turn);
-            devices.map(|device| device.name)
-        };
-        assert_eq!(order(0), ["switch_a", "switch_b", "same_root", "same_socket", "other_socket", "software"]);
-        assert_eq!(order(1)[..3], ["switch_b", "switch_a", "same_root"]);
+        write!(f, "{} {}", self.device().name(), self.port)?;
+        self.data_direct.as_ref().map_or(Ok(()), |_| f.write_str(", Data Direct"))
     }
 }

@@ -1,6 +1,7 @@
 //! A ConnectX NIC that takes firmware commands.
 
 use std::cell::Cell;
+use std::fmt;
 use std::sync::Arc;
 
 use peal_device::internals::sys::{self, Word64};
@@ -12,17 +13,17 @@ use crate::sys::cuda::Gpu;
 use crate::sys::ibverbs::Verbs;
 use crate::sys::mlx5dv::abi;
 use crate::sys::mlx5dv::library::{self, DevxObject, Mlx5Library, OwnedDevx, check, made};
-use crate::transport::ib::{IbDevice, Nic, Route};
+use crate::transport::ib::{ConnFlags, ConnInfo, IbDevice, IbDomain, Nic, Route};
 use crate::{Config, Error, Result, Status};
 
 fn unusable<T>(why: &str) -> Result<T> {
     Err(Error::new(Status::Unsupported, why))
 }
 
-/// The NIC that the settings name, or else the nearest to the GPU that can serve this path. It serves `verbs` too.
-pub(crate) fn choose_nic(verbs: &Arc<dyn Verbs>, config: &Config, gpu: Option<&Gpu>) -> Result<Nic> {
-    if !cfg!(target_arch = "x86_64") {
-        return unusable("the order of a CPU's stores to a doorbell is relied on only for x86-64");
+/// [`Nic::choose`], among the NICs that can serve this path. They serve `verbs` too.
+pub(crate) fn choose_nics(verbs: &Arc<dyn Verbs>, config: &Config, gpu: Option<&Gpu>) -> Result<Vec<Nic>> {
+    if !cfg!(any(target_arch = "x86_64", target_arch = "aarch64")) {
+        return unusable("peal has barriers for a device's memory only on x86-64 and Arm");
     }
     Nic::choose_with(verbs, config, gpu, |listed| {
         let (library, is_mlx5) = (library::load()?, Cell::new(false));
@@ -35,12 +36,13 @@ pub(crate) fn choose_nic(verbs: &Arc<dyn Verbs>, config: &Config, gpu: Option<&G
             }
         };
         // SAFETY: `mlx5dv_open_device` gives an ordinary context.
-        let opened = unsafe { IbDevice::open_with(verbs, &listed.name, Some(&open)) };
+        let opened = unsafe { IbDevice::open_with(verbs, listed, Some(&open)) };
         if !is_mlx5.get() {
             return unusable("it is not a ConnectX NIC");
         }
         let device = opened.map_err(|error| error.during("opening it for firmware commands (DEVX)"))?;
-        capabilities::why_unusable(library, &device, config.queue_depth)?.map_or(Ok(device), unusable)
+        capabilities::why_unusable(library, &device, config.queue_depth)?.map_or(Ok(()), unusable)?;
+        Ok(Nic { is_only_relaxed: capabilities::is_only_relaxed(library, &device)?, ..Nic::on(&device, config)? })
     })
 }
 
@@ -53,15 +55,18 @@ pub(super) struct Adapter {
     /// The user access region (UAR): the page of the NIC's registers that holds the doorbell. All queue pairs share it.
     pub uar: abi::Uar,
     uar_object: usize,
-    pub nic: Nic,
+    pub conn_info: ConnInfo,
+    pub ib: Arc<IbDomain>,
 }
 
 impl Adapter {
     /// # Safety
-    /// The NIC came from [`choose_nic`].
-    pub unsafe fn new(nic: &Nic) -> Result<Arc<Self>> {
+    /// The NIC came from [`choose_nics`].
+    pub unsafe fn new(ib: &Arc<IbDomain>) -> Result<Arc<Self>> {
+        let (nic, mut conn_info) = (&ib.nic, ib.conn_info);
         let (library, context) = (library::load()?, nic.device().raw().as_ptr());
-        let features = Features::of(library, nic.device())?;
+        let features = Features::of(library, nic)?;
+        conn_info.flags.set(ConnFlags::OUT_OF_ORDER, features.has_out_of_order);
         let (mut domain, mut event_queue) = (abi::DvPd::default(), 0);
         let mut objects = abi::Objects { pd: [nic.domain.raw().0, (&raw mut domain) as usize], ..Default::default() };
         // SAFETY: the context and the domain are libmlx5's, and the structures are the header's.
@@ -70,13 +75,17 @@ impl Adapter {
             check("mlx5dv_devx_query_eqn", (library.query_eqn)(context, 0, &raw mut event_queue))?;
             // A write-combining page would need a fence after each doorbell.
             let uar = made("mlx5dv_devx_alloc_uar", (library.alloc_uar)(context, abi::UAR_NOT_CACHED))?;
-            let (domain_number, uar_object, nic) = (domain.pdn, uar as usize, nic.clone());
-            Ok(Arc::new(Self { library, domain_number, event_queue, features, uar: *uar, uar_object, nic }))
+            let (domain_number, uar_object, ib) = (domain.pdn, uar as usize, ib.clone());
+            Ok(Arc::new(Self { library, domain_number, event_queue, features, uar: *uar, uar_object, conn_info, ib }))
         }
     }
 
+    pub fn rail(&self) -> usize {
+        self.conn_info.rail.into()
+    }
+
     pub fn context(&self) -> DevxObject {
-        self.nic.device().raw().as_ptr()
+        self.ib.nic.device().raw().as_ptr()
     }
 
     /// Rings from the CPU, for a QP whose doorbell record says `head`.
@@ -96,13 +105,14 @@ impl Adapter {
             hop_limit: grh.hop_limit,
             traffic_class: grh.traffic_class,
         };
-        if !self.nic.port.address.is_roce() {
+        if !self.ib.nic.port.address.is_roce() {
             return Ok(PrimaryPath::InfiniBand { lid: vector.dlid, global: (vector.is_global != 0).then_some(global) });
         }
         // SAFETY: the PD is live, the structures are the header's, and the handle outlives the read of its vector.
         let found = unsafe {
-            let raw = made("ibv_create_ah", (self.library.create_ah)(self.nic.domain.raw().as_ptr(), &raw mut vector))
-                .map_err(|error| error.during("finding a route to the peer's NIC"))?;
+            let raw =
+                made("ibv_create_ah", (self.library.create_ah)(self.ib.nic.domain.raw().as_ptr(), &raw mut vector))
+                    .map_err(|error| error.during("finding a route to the peer's NIC"))?;
             let (_handle, mut inside) =
                 (OwnedDevx { raw, destroy: self.library.destroy_ah }, abi::AddressHandle::default());
             let mut objects = abi::Objects { ah: [raw as usize, (&raw mut inside) as usize], ..Default::default() };
@@ -111,6 +121,18 @@ impl Adapter {
         };
         // In `rlid` libmlx5 leaves a UDP source port for RoCE v2, and 0 for v1.
         Ok(PrimaryPath::Roce { mac: found.rmac, udp_source_port: u16::from_be(found.rlid), global })
+    }
+}
+
+impl fmt::Display for Adapter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.ib.nic.fmt(f)?;
+        match self.features {
+            Features { ooo_sl_mask: Some(mask), .. } => write!(f, ", ooo_sl_mask {mask:#x}")?,
+            Features { has_out_of_order: true, .. } => f.write_str(", out-of-order placement")?,
+            _ => {}
+        }
+        if self.features.lag_ports == 0 { Ok(()) } else { write!(f, ", a bond of {} links", self.features.lag_ports) }
     }
 }
 

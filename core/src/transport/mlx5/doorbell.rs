@@ -9,40 +9,35 @@ use peal_device::internals::sys::Order;
 use peal_device::internals::wqe;
 
 use super::adapter::Adapter;
-use super::queue_pair::DevxQp;
+use super::adapters::Adapters;
+use super::peer_qps::flush_wqe;
+use super::queue_pair::{DevxQp, connect_all, rail_info};
 use super::rings::Rings;
+use crate::proxy::Wakeup;
 use crate::sys::cuda::{Gpu, Owned, Resource};
 use crate::sys::page_size;
 use crate::sys::sync::Mutex;
 use crate::sys::thread::{StopFlag, Worker};
-use crate::{Config, Error, Mode, Result, Status};
+use crate::transport::ib::Access;
+use crate::{Error, Mode, Result, Status};
 
 const DRIVER_OPTION: &str = "NVreg_RegistryDwords=\"PeerMappingOverride=1;\"";
 /// How often the thread looks at the records once it has stopped spinning.
 const SHORT_SLEEP: Duration = Duration::from_micros(100);
+/// How long a kernel's doorbell has to be heard, if a CPU thread may ring instead.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub(super) enum GpuDoorbell {
-    Mapped { address: u64, _page: Owned, _adapter: Arc<Adapter> },
-    ByCpu { why: Error, cpu_doorbell: CpuDoorbellThread },
+/// A NIC's doorbell register in a GPU's address space.
+struct MappedRegister {
+    address: u64,
+    /// Unmapping it waits for running kernels, so a probe that is late still finds the page and its QP.
+    _page: Owned,
+    probe: Option<DevxQp>,
+    adapter: Arc<Adapter>,
 }
 
-impl GpuDoorbell {
-    pub fn new(adapter: &Arc<Adapter>, gpu: &Arc<Gpu>, config: &Config) -> Result<Self> {
-        let why = match config.gpu_doorbell {
-            Mode::No => Error::new(Status::Unsupported, "PEAL_GPU_DOORBELL is no"),
-            mode => match Self::map(adapter, gpu) {
-                Ok(mapped) => return Ok(mapped),
-                Err(why) => {
-                    let why = format!("{why}; the nvidia module needs the option {DRIVER_OPTION}");
-                    let why = Error::new(Status::Unsupported, why).during("mapping the doorbell into the GPU");
-                    if mode == Mode::Yes { return Err(why.during("PEAL_GPU_DOORBELL is yes")) } else { why }
-                }
-            },
-        };
-        Ok(Self::ByCpu { why, cpu_doorbell: CpuDoorbellThread::start(config.proxy_spin)? })
-    }
-
-    fn map(adapter: &Arc<Adapter>, gpu: &Arc<Gpu>) -> Result<Self> {
+impl MappedRegister {
+    fn new(adapter: &Arc<Adapter>, gpu: &Arc<Gpu>) -> Result<Self> {
         let (_entered, register) = (gpu.enter()?, adapter.uar.reg_addr);
         let page = register - register % page_size();
         // SAFETY: the page stays mapped, since the adapter is kept.
@@ -50,24 +45,82 @@ impl GpuDoorbell {
         let owned = Owned::of(gpu, Resource::HostRegistration(page));
         let found = gpu.driver().pointer_info(page)?.map(|info| info.device_pointer).filter(|&address| address != 0);
         let found = found.ok_or_else(|| Error::new(Status::Driver, "the driver gave it no address"))?;
-        Ok(Self::Mapped { address: found + (register - page), _page: owned, _adapter: adapter.clone() })
+        Ok(Self { address: found + (register - page), _page: owned, probe: None, adapter: adapter.clone() })
     }
 
-    /// The register as kernels address it, or 0.
-    pub fn address(&self) -> u64 {
-        if let Self::Mapped { address, .. } = self { *address } else { 0 }
+    /// Has a kernel ring for one read on a QP that is connected to itself. A PCIe switch or an IOMMU can drop a GPU's
+    /// stores to a page that the driver has mapped without complaint.
+    fn probe(&mut self, adapters: &Adapters, timeout: Duration) -> Result<()> {
+        let (pair, ib) = (&*self.probe.insert(DevxQp::new(&Rings::small(&self.adapter, 1)?, 0)?), &self.adapter.ib);
+        let read = heapless::Vec::from_array([flush_wqe(ib.conn_info.in_host, ib.in_host.segment(), false)]);
+        // SAFETY: the QP is new, and nothing else posts to it.
+        unsafe {
+            pair.buffers().clear(&*pair.rings)?;
+            connect_all(&[pair], &rail_info(&[pair]), Access::Remote)?;
+            pair.buffers().post_probe(&*pair.rings, pair.number(), &read)?;
+        }
+        adapters.ring_from_gpu.as_ref().ok_or(Status::Internal)?(self.address, wqe::doorbell(1, pair.number()))?;
+        if !pair.wait_until_idle(Instant::now() + timeout, || false)? {
+            let why = format!(
+                "{} did not hear a kernel's doorbell in {timeout:?}; check PCIe ACS and the IOMMU",
+                ib.nic.device().name()
+            );
+            return Err(Error::new(Status::Unsupported, why));
+        }
+        self.probe = None;
+        Ok(())
+    }
+}
+
+pub(super) struct GpuDoorbell {
+    /// Why a CPU thread rings, if one does.
+    by_cpu: Option<(Error, CpuDoorbellThread)>,
+    /// By rail.
+    registers: Vec<MappedRegister>,
+}
+
+impl GpuDoorbell {
+    pub fn new(adapters: &Adapters, gpu: &Arc<Gpu>) -> Result<Self> {
+        let (config, mut registers) = (&adapters.config, Vec::new());
+        let timeout = if config.gpu_doorbell == Mode::Yes { config.connect_timeout } else { PROBE_TIMEOUT };
+        let mut map = |(adapter, _)| {
+            let mut register = MappedRegister::new(adapter, gpu).map_err(|why| {
+                let why = format!("{why}; the nvidia module needs the option {DRIVER_OPTION}");
+                Error::new(Status::Unsupported, why).during("mapping the doorbell into the GPU")
+            })?;
+            let probed = register.probe(adapters, timeout);
+            registers.push(register);
+            probed.inspect_err(|why| log::warn!("probing the GPU's doorbell: {why}"))
+        };
+        let why = match config.gpu_doorbell {
+            Mode::No => Some(Error::new(Status::Unsupported, "PEAL_GPU_DOORBELL is no")),
+            Mode::Try => adapters.in_use().try_for_each(&mut map).err(),
+            Mode::Yes => adapters
+                .in_use()
+                .try_for_each(&mut map)
+                .map(|()| None)
+                .map_err(|why| why.during("PEAL_GPU_DOORBELL is yes"))?,
+        };
+        let start =
+            |why| CpuDoorbellThread::start(config.proxy_spin, adapters.wakeup.clone()).map(|thread| (why, thread));
+        Ok(Self { by_cpu: why.map(start).transpose()?, registers })
+    }
+
+    /// A rail's register as kernels address it, or 0.
+    pub fn address(&self, rail: usize) -> u64 {
+        if self.by_cpu.is_some() { 0 } else { self.registers[rail].address }
     }
 
     pub fn cpu_doorbell(&self) -> Option<&CpuDoorbellThread> {
-        if let Self::ByCpu { cpu_doorbell, .. } = self { Some(cpu_doorbell) } else { None }
+        self.by_cpu.as_ref().map(|(_, thread)| thread)
     }
 }
 
 impl fmt::Display for GpuDoorbell {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Mapped { .. } => f.write_str("the GPU rings the doorbell"),
-            Self::ByCpu { why, .. } => write!(f, "a CPU thread rings the doorbell ({why})"),
+        match &self.by_cpu {
+            None => f.write_str("the GPU rings the doorbell"),
+            Some((why, _)) => write!(f, "a CPU thread rings the doorbell ({why})"),
         }
     }
 }
@@ -93,7 +146,7 @@ impl WatchedQp {
     }
 }
 
-fn ring_for(watched: &Mutex<Vec<WatchedQp>>, spin: Duration, stop: &StopFlag) {
+fn ring_for(watched: &Mutex<Vec<WatchedQp>>, spin: Duration, wakeup: &Wakeup, stop: &StopFlag) {
     let mut last_rung = Instant::now();
     while !stop.is_set() {
         let mut all = watched.lock();
@@ -102,7 +155,8 @@ fn ring_for(watched: &Mutex<Vec<WatchedQp>>, spin: Duration, stop: &StopFlag) {
         match () {
             () if is_empty => thread::park(),
             () if rang => last_rung = Instant::now(),
-            () if last_rung.elapsed() < spin => thread::yield_now(),
+            // A kernel cannot wake this thread, and may post at any time once it has a handle.
+            () if wakeup.has_device_posters() || last_rung.elapsed() < spin => thread::yield_now(),
             () => thread::sleep(SHORT_SLEEP),
         }
     }
@@ -115,10 +169,13 @@ pub(super) struct CpuDoorbellThread {
 }
 
 impl CpuDoorbellThread {
-    fn start(spin: Duration) -> Result<Self> {
+    fn start(spin: Duration, wakeup: Arc<Wakeup>) -> Result<Self> {
         let watched = Arc::<Mutex<_>>::default();
         let served = watched.clone();
-        Ok(Self { watched, thread: Worker::spawn("peal-doorbell", || {}, move |stop| ring_for(&served, spin, &stop))? })
+        Ok(Self {
+            watched,
+            thread: Worker::spawn("peal-doorbell", || {}, move |stop| ring_for(&served, spin, &wakeup, &stop))?,
+        })
     }
 
     /// Starts to ring for a QP whose doorbell record holds `db_index`.
@@ -129,6 +186,6 @@ impl CpuDoorbellThread {
     }
 
     pub fn forget(&self, pair: &DevxQp) {
-        self.watched.lock().retain(|watch| watch.qp_number != pair.number());
+        self.watched.lock().retain(|watch| !Arc::ptr_eq(&watch.rings, &pair.rings) || watch.index != pair.index);
     }
 }

@@ -7,27 +7,34 @@ use peal_device::internals::sys::Order;
 use super::keepalive::Keepalive;
 use super::peer_qps::PeerQps;
 use super::target_memory::TargetMemory;
-use crate::proto::error::{Attempt, Refusal};
+use crate::proto::error::Attempt;
 use crate::proxy::{AsyncError, ClosedTask, ErrorSink};
 use crate::queues::{PerSide, QueueSet};
 use crate::sys::sync::Mutex;
-use crate::transport::ib::only_rkey;
+use crate::transport::ib::RailMap;
 use crate::transport::interface::{Connecting, Endpoint, Opening, RemoteAccess, RemoteRegion};
-use crate::{Error, Result};
+use crate::{Error, Result, Status};
 
 impl Connecting for PeerQps {
+    fn probe(&mut self, welcome: &[u8]) -> Result<()> {
+        self.connect(welcome)
+    }
+
     fn finish(mut self: Box<Self>, opening: Opening) -> Attempt<Box<dyn Endpoint>> {
-        let Opening { slot, welcome, queues, errors, .. } = opening;
-        let (target_memory, keepalive) = self.connect(welcome).map_err(Refusal::Skip)?;
+        let (Opening { slot, queues, errors, .. }, welcomed) = (opening, self.welcomed.take().ok_or(Status::Internal)?);
+        let (keepalives, map) = (self.await_probes(&welcomed)?, welcomed.map);
         let start = self.first_index(queues.first_index);
-        // SAFETY: `PeerQps::new` was given an unused slot, and the pool keeps the rings as long as the context lasts.
-        queues.sides.try_each(|side| unsafe { side.open_for_nic(slot, start, self.queues(side.is_on_gpu())) })?;
+        // SAFETY: `PeerQps::new` was given an unused slot, which keeps its rings as long as the context lasts.
+        queues.sides.try_each(|side| unsafe {
+            side.open_for_nic(slot, start, self.queues(side.is_on_gpu()), map.other_rails())
+        })?;
         let qps = Arc::<PeerQps>::from(self);
         Ok(Box::new(Mlx5Endpoint {
-            monitor: Mutex::new(Some(Monitor { qps: qps.clone(), keepalive, errors })),
+            monitor: Mutex::new(Some(Monitor { qps: qps.clone(), keepalives, errors })),
             qps: Mutex::new(Some(qps)),
-            target_memory: Mutex::new(target_memory),
+            target_memory: Mutex::new(TargetMemory::of(&welcomed.rails)),
             sides: queues.sides.clone(),
+            map,
             slot,
             start,
         }))
@@ -37,7 +44,8 @@ impl Connecting for PeerQps {
 /// What the control thread needs to notice a lost peer, and to tell the posting threads.
 struct Monitor {
     qps: Arc<PeerQps>,
-    keepalive: Keepalive,
+    /// By rail.
+    keepalives: Vec<Keepalive>,
     errors: ErrorSink,
 }
 
@@ -56,6 +64,7 @@ pub(crate) struct Mlx5Endpoint {
     qps: Mutex<Option<Arc<PeerQps>>>,
     target_memory: Mutex<TargetMemory>,
     sides: PerSide<Arc<QueueSet>>,
+    map: RailMap,
     slot: u32,
     start: u32,
 }
@@ -64,7 +73,7 @@ pub(crate) struct Mlx5Endpoint {
 impl Mlx5Endpoint {
     /// Waits until all that was rung has finished or failed, and says whether it did.
     pub fn wait_until_idle(&self, timeout: std::time::Duration) -> Result<bool> {
-        self.qps.lock().as_ref().map_or(Ok(true), |qps| qps.wait_for(qps.channels(), timeout))
+        self.qps.lock().as_ref().map_or(Ok(true), |qps| qps.wait_until_idle(std::time::Instant::now() + timeout))
     }
 }
 
@@ -74,12 +83,12 @@ impl Endpoint for Mlx5Endpoint {
     }
 
     fn import(&self, region: &RemoteRegion) -> Result<RemoteAccess> {
-        let key = only_rkey(region.rkeys)?;
+        let access = self.map.access(region.address, region.rkeys)?;
         if region.holds_data {
             let tell = |flush| self.sides.try_each(|side| side.set_signal_flush(self.slot, flush));
             self.target_memory.lock().note_import(region.is_in_gpu, tell)?;
         }
-        Ok(RemoteAccess { address: region.address, key })
+        Ok(access)
     }
 
     fn fail(&self) {
@@ -92,12 +101,21 @@ impl Endpoint for Mlx5Endpoint {
     /// A loss that this finds leaves the control connection open, so the holds on memory that is mapped here remain.
     fn keepalive(&self) {
         let mut monitor = self.monitor.lock();
-        let Some(Monitor { qps, keepalive, errors }) = &mut *monitor else { return };
-        // SAFETY: the QP is connected, no posting thread has it, and the lock keeps other ticks out.
-        if let Err(error) = unsafe { keepalive.tick(qps.keepalive_qp()) } {
-            errors(AsyncError::Link(error));
-            drop(monitor);
-            self.fail();
+        let Some(Monitor { qps, keepalives, errors }) = &mut *monitor else { return };
+        // SAFETY: the QPs are connected, no posting thread has them, and the lock keeps other ticks out.
+        let mut ticks =
+            keepalives.iter_mut().zip(qps.keepalive_qps()).map(|(keepalive, qp)| unsafe { keepalive.tick(qp) });
+        match ticks.try_fold(true, |all, is_answered| is_answered.map(|is_answered| all & is_answered)) {
+            Ok(true) => {}
+            // The link may return, so posts that wait must not time out yet.
+            Ok(false) => {
+                self.sides.iter().for_each(|side| _ = side.peer(self.slot).activity().fetch_add(1, Order::SysRelaxed))
+            }
+            Err(error) => {
+                errors(AsyncError::Link(error));
+                drop(monitor);
+                self.fail();
+            }
         }
     }
 
@@ -105,7 +123,7 @@ impl Endpoint for Mlx5Endpoint {
         self.qps.lock().as_ref().map_or(Ok(Vec::new()), |qps| qps.failed_channels())
     }
 
-    /// Resets the QPs, and returns them to the pool.
+    /// Resets the QPs, and returns them to their slot.
     fn disconnect(&self) {
         *self.monitor.lock() = None;
         *self.qps.lock() = None;

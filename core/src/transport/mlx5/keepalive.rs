@@ -1,7 +1,7 @@
 //! Noticing that the NICs' link is cut while the control connection, which may take another network, is not.
 //!
 //! A channel's own CQ cannot show the cut: later error CQEs overwrite the first, and an idle channel has none. So each
-//! peer has one more QP, with a single RDMA READ in flight at a time.
+//! peer has one more QP on each rail, with a single RDMA READ in flight at a time.
 
 use std::time::Duration;
 
@@ -13,9 +13,6 @@ use super::queue_pair::{DevxQp, explain};
 use crate::sys::stopwatch::nanoseconds;
 use crate::{Error, Result, Status};
 
-/// A channel gives up after seven of the NIC's timeouts or more. The keepalive must give up first, to report the cause.
-const TIMEOUTS: u64 = 6;
-
 pub(super) struct Keepalive {
     read: FlushWqe,
     /// How many WQEs have been posted to the QP.
@@ -26,22 +23,23 @@ pub(super) struct Keepalive {
 
 impl Keepalive {
     /// For a QP in host memory that has had `head` WQEs, with a tick in each `period`.
-    pub fn new(read: FlushWqe, head: u32, ack_timeout: u8, period: Duration) -> Self {
-        // One period may pass between a cut and the first read that is lost.
-        let most_silent_ticks = TIMEOUTS * (4096 << ack_timeout) / nanoseconds(period) - 1;
+    pub fn new(read: FlushWqe, head: u32, link_timeout: Duration, period: Duration) -> Self {
+        // This comes after the NIC's last retry, and before the channels give up, so that it can report the cause.
+        let most_silent_ticks = nanoseconds(link_timeout).div_ceil(nanoseconds(period));
         Self { read, head: head as u16, silent_ticks: 0, most_silent_ticks }
     }
 
-    /// Posts the next read if the last was answered. It fails once the peer's NIC counts as gone.
+    /// Posts the next read if the last was answered, and says whether it was. It fails once the peer's NIC counts as gone.
     ///
     /// # Safety
     /// The queue pair is connected, and nothing else posts to it.
-    pub unsafe fn tick(&mut self, pair: &DevxQp) -> Result<()> {
+    pub unsafe fn tick(&mut self, pair: &DevxQp) -> Result<bool> {
         let finished = pair.finished()?.map_err(|syndrome| Error::new(Status::PeerLost, explain(syndrome)))?;
         if finished != self.head {
             self.silent_ticks += 1;
-            let silent = || Error::new(Status::PeerLost, "the peer's NIC does not answer within PEAL_PEER_TIMEOUT");
-            return if self.silent_ticks < self.most_silent_ticks { Ok(()) } else { Err(silent()) };
+            let silent =
+                || Error::new(Status::PeerLost, "the peer's NIC does not answer within three times PEAL_PEER_TIMEOUT");
+            return if self.silent_ticks < self.most_silent_ticks { Ok(false) } else { Err(silent()) };
         }
         self.silent_ticks = 0;
         let (rings, index) = (&pair.rings, u32::from(self.head));
@@ -49,12 +47,12 @@ impl Keepalive {
         // SAFETY: the slot is in the ring, which is in host memory and empty, and nothing else posts to the QP.
         unsafe {
             let slot = &*pair.buffers().sq().slots.add((index % rings.depth) as usize);
-            slot.write(self.read.request(index, pair.number(), WqeFlags::SIGNALLED));
+            slot.write(self.read.request(index, pair.number(), WqeFlags::SIGNALLED, false));
             // Pairs with the NIC's read of the slot, which the doorbell record alone can trigger.
             sys::fence(true);
             pair.buffers().set_record(&**rings, self.head.into())?;
         }
         rings.adapter.ring_doorbell(pair.number(), self.head.into());
-        Ok(())
+        Ok(true)
     }
 }

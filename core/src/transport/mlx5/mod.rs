@@ -2,12 +2,12 @@
 //! its doorbell. The queue pairs (QPs) are made by firmware commands (DEVX), over buffers that peal lays out.
 
 mod adapter;
+mod adapters;
 mod capabilities;
 mod doorbell;
 mod endpoint;
 mod keepalive;
 mod peer_qps;
-mod pool;
 mod queue_pair;
 mod rings;
 mod slots;
@@ -16,15 +16,16 @@ mod target_memory;
 use std::fmt;
 use std::sync::Arc;
 
-use self::adapter::choose_nic;
+use self::adapter::choose_nics;
+use self::adapters::Adapters;
 #[cfg(test)]
 pub(crate) use self::endpoint::Mlx5Endpoint;
 use self::peer_qps::PeerQps;
-use self::pool::{DevxQpPool, Responders};
-use super::ib::IbDomain;
+use self::queue_pair::DevxQp;
+use super::ib::Rails;
 use super::interface::{Caps, Connecting, Env, Finding, Inbound, Lack, Provider, SelfConnect, Transport};
 use crate::proto::error::{Attempt, Refusal};
-use crate::{Config, Path, Result};
+use crate::{Config, Mode, Path, Result};
 
 pub(super) const PROVIDER: Provider = Provider {
     path: Path::Mlx5,
@@ -36,10 +37,15 @@ pub(super) const PROVIDER: Provider = Provider {
 
 fn open(env: &mut Env) -> Result<Box<dyn Transport>> {
     let (config, gpu) = (env.config, env.gpu);
-    let ib = IbDomain::on(choose_nic(&(env.ibverbs)()?, config, gpu.map(Arc::as_ref))?, config, gpu)?;
-    // SAFETY: the NIC came from `choose_nic`.
-    let pool = unsafe { DevxQpPool::new(&ib, config, gpu) }?;
-    Ok(Box::new(Mlx5Transport { pool, domain: [env.use_domain(ib)] }))
+    let rails = Rails::new(choose_nics(&(env.ibverbs)()?, config, gpu.map(Arc::as_ref))?, config, gpu)?;
+    // SAFETY: the NICs came from `choose_nics`.
+    let adapters = unsafe { Adapters::new(rails, env) }?;
+    if config.mlx5 == Mode::Yes || config.gpu_doorbell == Mode::Yes {
+        // What is required fails now, and not at the first connect.
+        adapters.block_of(0)?;
+    }
+    let domains = adapters.rails.0.iter().map(|ib| env.use_domain(ib.clone())).collect();
+    Ok(Box::new(Mlx5Transport { adapters, domains }))
 }
 
 fn probe(config: &Config, connect_to_self: SelfConnect) -> Finding {
@@ -48,41 +54,34 @@ fn probe(config: &Config, connect_to_self: SelfConnect) -> Finding {
     Ok(format!("the calling threads post to a ConnectX NIC, which answers itself: {how}"))
 }
 
-pub(crate) struct Mlx5Transport {
-    pool: Arc<DevxQpPool>,
-    domain: [usize; 1],
-}
-
-#[cfg(test)]
-impl Mlx5Transport {
-    /// How many sessions, in either direction, have QPs of its pool.
-    pub fn sessions(&self) -> usize {
-        Arc::strong_count(&self.pool) - 1
-    }
+struct Mlx5Transport {
+    adapters: Arc<Adapters>,
+    /// By rail.
+    domains: Vec<usize>,
 }
 
 impl Transport for Mlx5Transport {
     fn domains(&self) -> &[usize] {
-        &self.domain
+        &self.domains
     }
 
     unsafe fn connect(&self, slot: u32) -> Attempt<(Vec<u8>, Box<dyn Connecting>)> {
         // SAFETY: no thread can still post to the slot's last peer.
-        let qps = unsafe { PeerQps::new(&self.pool, slot) }.map_err(Refusal::Skip)?;
-        Ok((qps.conn_info(), Box::new(qps)))
+        let qps = unsafe { PeerQps::new(&self.adapters, slot) }.map_err(Refusal::Skip)?;
+        Ok((qps.hello(), Box::new(qps)))
     }
 
     fn accept(&self, _slot: u32, _channels: u32, hello: &[u8]) -> Attempt<(Vec<u8>, Box<dyn Inbound>)> {
-        let (responders, welcome) = self.pool.accept(hello).map_err(Refusal::Skip)?;
+        let (responders, welcome) = self.adapters.accept(hello).map_err(Refusal::Skip)?;
         Ok((welcome, Box::new(responders)))
     }
 }
 
-/// Its NIC, where its rings lie, and who rings the doorbell.
 impl fmt::Display for Mlx5Transport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.pool.fmt(f)
+        self.adapters.fmt(f)
     }
 }
 
-impl Inbound for Responders {}
+/// The queue pairs that answer one peer.
+impl Inbound for Vec<DevxQp> {}

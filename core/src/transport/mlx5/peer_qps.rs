@@ -1,38 +1,43 @@
 //! The queue pairs (QPs) to one peer, from the probe to the reset.
 
 use std::sync::Arc;
-use std::thread;
-use std::time::Duration;
+use std::time::Instant;
 
 use peal_device::internals::queue::{FlushWqe, NicState};
 use peal_device::internals::sys::{Order, Word32};
 use peal_device::internals::wqe::Syndrome;
 
+use super::adapters::Adapters;
 use super::doorbell::{CpuDoorbellThread, GpuDoorbell};
 use super::keepalive::Keepalive;
-use super::pool::DevxQpPool;
-use super::queue_pair::{DevxQp, explain, reset_all};
+use super::queue_pair::{DevxQp, connect_all, explain, rail_info, reset_all};
 use super::slots::PeerSlot;
-use super::target_memory::TargetMemory;
 use crate::control::heartbeat_period;
 use crate::proto::devx::buffers::MAX_FLUSH_WQES;
+use crate::proto::error::{Attempt, Refusal};
 use crate::proto::layout::NicQueue;
 use crate::sys::ibverbs::abi::Segment;
-use crate::sys::stopwatch::Stopwatch;
-use crate::transport::ib::{Access, ConnInfo, FlushBuffer};
+use crate::transport::ib::{Access, ConnFlags, ConnInfo, FlushBuffer, IbDomain, RailInfo, RailMap, no_answer};
 use crate::{Error, Result, Status};
 
-const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
-const SHORT_SLEEP: Duration = Duration::from_micros(100);
+/// What the peer has answered.
+pub(super) struct Welcomed {
+    /// By the rail that leads there.
+    pub rails: Vec<RailInfo>,
+    pub map: RailMap,
+    probed_at: Instant,
+}
 
-/// Dropping it stops the QPs, and returns them to the pool fit for another session, failed or not.
+/// Dropping it stops the QPs, and returns them to their slot fit for another session, failed or not.
 pub(super) struct PeerQps {
-    /// The channels' QPs, and then the keepalive's.
+    /// As in [`PeerSlot::pairs`].
     pairs: Vec<DevxQp>,
     slot: Arc<PeerSlot>,
-    /// How many WQEs end each flush. The probe posts them once.
+    /// How many WQEs can end a flush, and how many of those are reads. The probe posts them all once.
     flush_wqes: u32,
-    pool: Arc<DevxQpPool>,
+    flush_reads: u32,
+    pub welcomed: Option<Welcomed>,
+    adapters: Arc<Adapters>,
 }
 
 impl PeerQps {
@@ -40,57 +45,71 @@ impl PeerQps {
     ///
     /// # Safety
     /// No thread can still post to the slot's last peer.
-    pub unsafe fn new(pool: &Arc<DevxQpPool>, slot: u32) -> Result<Self> {
-        let slot = pool.slot(slot)?;
+    pub unsafe fn new(adapters: &Arc<Adapters>, slot: u32) -> Result<Self> {
+        let slot = adapters.slot(slot)?;
         let pairs = std::mem::take(&mut *slot.pairs.lock());
         slot.loss_word().store(0, Order::SysRelaxed);
-        let qps = Self { pairs, slot, flush_wqes: 0, pool: pool.clone() };
-        if qps.pairs.len() != pool.config.channels as usize * qps.slot.rings.len() + 1 {
+        let qps = Self { pairs, slot, flush_wqes: 0, flush_reads: 0, welcomed: None, adapters: adapters.clone() };
+        if qps.pairs.len() != qps.slot.pair_count {
             return Err(Error::new(Status::Driver, "a queue pair of an earlier peer could not be reset"));
         }
-        // SAFETY: no thread posts to them, and the pool holds only reset QPs.
+        // SAFETY: no thread posts to them, and a slot holds only reset QPs.
         qps.pairs.iter().try_for_each(|pair| unsafe { pair.buffers().clear(&*pair.rings) }).map(|()| qps)
     }
 
-    /// What to send to the other end.
-    pub fn conn_info(&self) -> Vec<u8> {
-        self.pool.conn_info(&self.pairs)
+    fn by_rail(&self) -> Vec<Vec<&DevxQp>> {
+        let on = |rail| self.pairs.iter().filter(|pair| pair.rings.adapter.rail() == rail).collect();
+        (0..self.adapters.in_use().count()).map(on).collect()
     }
 
-    /// Connects to the QPs that a welcome describes, and checks that each reaches the peer's memory.
-    pub fn connect(&mut self, welcome: &[u8]) -> Result<(TargetMemory, Keepalive)> {
-        let peer = self.pool.connect(&self.pairs, welcome, Access::Local)?;
-        let flush_wqes = self.flush_wqes_for(&peer);
-        self.flush_wqes = flush_wqes.len() as u32;
+    /// What to send to the other end.
+    pub fn hello(&self) -> Vec<u8> {
+        RailInfo::encode(self.by_rail().iter().map(|pairs| rail_info(pairs)))
+    }
+
+    /// Connects to the QPs that a welcome describes, and posts a probe of the peer's memory on each.
+    pub fn connect(&mut self, welcome: &[u8]) -> Result<()> {
+        let by_rail = self.by_rail();
+        let (rails, map) = self.adapters.rails.read_welcome(welcome, by_rail.iter().map(Vec::len))?;
+        let flushes =
+            Vec::from_iter(self.adapters.rails.0.iter().zip(&rails).map(|(ib, peer)| flush_wqes(ib, &peer.nic)));
+        let count = flushes[0].len();
+        if flushes.iter().any(|flush| flush.len() != count) {
+            return Err(Error::new(Status::Unreachable, "only some of the peer's NICs reach its GPU"));
+        }
+        for ((pairs, theirs), flush) in by_rail.iter().zip(&rails).zip(&flushes) {
+            connect_all(pairs, theirs, Access::Local)?;
+            for pair in pairs {
+                // SAFETY: the buffers were cleared, and no posting thread has them yet.
+                unsafe { pair.buffers().post_probe(&*pair.rings, pair.number(), flush) }?;
+                pair.rings.adapter.ring_doorbell(pair.number(), count as u32);
+            }
+        }
+        (self.flush_wqes, self.flush_reads) =
+            (count as u32, flushes[0].iter().filter(|wqe| wqe.is_write == 0).count() as u32);
+        self.welcomed = Some(Welcomed { rails, map, probed_at: Instant::now() });
+        Ok(())
+    }
+
+    /// Waits for the probes, and gives each rail's keepalive.
+    pub fn await_probes(&self, welcomed: &Welcomed) -> Attempt<Vec<Keepalive>> {
         for pair in &self.pairs {
-            // SAFETY: the buffers were cleared, and no posting thread has them yet.
-            unsafe { pair.buffers().post_probe(&*pair.rings, pair.number(), &flush_wqes) }?;
-            pair.rings.adapter.ring_doorbell(pair.number(), self.flush_wqes);
-        }
-        let nic = &self.pool.adapter.nic;
-        let no_answer = |why| Err(Error::new(Status::Unreachable, format_args!("probing the peer's NIC: {why}")));
-        if !self.wait_for(&self.pairs, PROBE_TIMEOUT)? {
-            return no_answer(format!("no answer in {PROBE_TIMEOUT:?} to {nic}"));
-        }
-        if let Some((_, syndrome)) = failures(&self.pairs)?.first() {
-            return no_answer(explain(*syndrome).to_string());
+            let nic = &pair.rings.adapter.ib.nic;
+            let timeout = nic.port.probe_timeout();
+            if !pair.wait_until_idle(welcomed.probed_at + timeout, || false).map_err(Refusal::Skip)? {
+                return Err(no_answer(nic, format_args!("no answer in {timeout:.1?}")));
+            }
+            pair.finished().map_err(Refusal::Skip)?.map_err(|syndrome| no_answer(nic, explain(syndrome)))?;
         }
         if let Some(cpu_doorbell) = self.cpu_doorbell() {
             self.side(true).for_each(|pair| cpu_doorbell.watch(pair, self.flush_wqes as u16));
         }
-        let read = flush_wqe(peer.in_host, self.pool.ib.in_host.segment(), false);
-        let period = heartbeat_period(self.pool.config.peer_timeout);
-        Ok((TargetMemory::of(&peer), Keepalive::new(read, self.flush_wqes, nic.port.ack_timeout, period)))
-    }
-
-    /// Host and GPU memory lie behind different PCIe routes, so a flush has the NICs read each kind: the peer's for
-    /// puts, and this rank's for gets. If this rank has only host memory, a get's CQE follows its data on one route.
-    fn flush_wqes_for(&self, peer: &ConnInfo) -> heapless::Vec<FlushWqe, MAX_FLUSH_WQES> {
-        let ib = &self.pool.ib;
-        let own = ib.in_gpu.iter().flat_map(|in_gpu| [in_gpu, &ib.in_host]);
-        let theirs = [peer.in_host].into_iter().chain(Some(peer.in_gpu).filter(|in_gpu| in_gpu.address != 0));
-        let reads = theirs.map(|buffer| flush_wqe(buffer, ib.in_host.segment(), false));
-        own.map(|page| flush_wqe(peer.in_host, page.segment(), true)).chain(reads).collect()
+        let period = heartbeat_period(self.adapters.config.peer_timeout);
+        let keepalives = self.adapters.rails.0.iter().zip(&welcomed.rails).map(|(ib, peer)| {
+            let read = flush_wqe(peer.nic.in_host, ib.in_host.segment(), false);
+            Keepalive::new(read, self.flush_wqes, ib.nic.port.link_timeout(), period)
+        });
+        Ok(keepalives.collect())
     }
 
     /// It is not 0 once the peer is lost.
@@ -109,16 +128,22 @@ impl PeerQps {
         }
     }
 
+    fn gpu_doorbell(&self) -> Option<&GpuDoorbell> {
+        // A slot exists only if that succeeds.
+        self.adapters.doorbell().ok()?
+    }
+
     fn cpu_doorbell(&self) -> Option<&CpuDoorbellThread> {
-        self.pool.doorbell.as_ref()?.cpu_doorbell()
+        self.gpu_doorbell()?.cpu_doorbell()
     }
 
-    pub fn channels(&self) -> &[DevxQp] {
-        self.pairs.split_last().map_or(&[], |(_keepalive, channels)| channels)
+    fn channels(&self) -> &[DevxQp] {
+        &self.pairs[..self.pairs.len().saturating_sub(self.adapters.in_use().count())]
     }
 
-    pub fn keepalive_qp(&self) -> &DevxQp {
-        &self.pairs[self.channels().len()]
+    /// By rail.
+    pub fn keepalive_qps(&self) -> &[DevxQp] {
+        &self.pairs[self.channels().len()..]
     }
 
     fn side(&self, on_gpu: bool) -> impl Iterator<Item = &DevxQp> {
@@ -130,46 +155,39 @@ impl PeerQps {
         wanted & !0xffff | self.flush_wqes
     }
 
-    /// What one side's posting threads use, by channel. It stays allocated as long as the pool.
+    /// What one side's posting threads use, by channel. It stays allocated as long as the transport.
     pub fn queues(&self, on_gpu: bool) -> impl Iterator<Item = NicQueue> {
-        let on_cpu = self.pool.adapter.uar.reg_addr;
-        let doorbell = self.pool.doorbell.as_ref().filter(|_| on_gpu).map_or(on_cpu, GpuDoorbell::address);
-        self.side(on_gpu).map(move |pair| NicQueue {
-            buffers: pair.buffers().sq(),
-            doorbell: doorbell as _,
-            qp_number: pair.number(),
-            results_key: pair.rings.results_key(),
-            nic: NicState {
-                flush_wqes: pair.buffers().flush_wqes(),
-                flush_wqe_count: self.flush_wqes,
-                flushes_after_fetch: (on_gpu && self.pool.ib.conn_info.gpu_orders_writes == 0).into(),
-                is_lost: self.loss_word(),
-            },
+        self.side(on_gpu).map(move |pair| {
+            let adapter = &pair.rings.adapter;
+            let for_gpu = self.gpu_doorbell().filter(|_| on_gpu).map(|doorbell| doorbell.address(adapter.rail()));
+            NicQueue {
+                buffers: pair.buffers().sq(),
+                doorbell: for_gpu.unwrap_or(adapter.uar.reg_addr) as _,
+                qp_number: pair.number(),
+                results_key: pair.rings.results_key(),
+                nic: NicState {
+                    flush_wqes: pair.buffers().flush_wqes(),
+                    flush_wqe_count: self.flush_wqes,
+                    flush_read_count: self.flush_reads,
+                    flushes_after_fetch: (on_gpu && !adapter.conn_info.flags.contains(ConnFlags::GPU_ORDERS_WRITES))
+                        .into(),
+                    is_lost: self.loss_word(),
+                },
+            }
         })
     }
 
-    /// Waits until all that was rung on these QPs has finished or failed, and says whether it did.
-    pub fn wait_for(&self, pairs: &[DevxQp], timeout: Duration) -> Result<bool> {
-        let mut clock = Stopwatch::new(timeout);
-        for pair in pairs {
-            loop {
-                // Read the clock before the poll, so that a descheduled thread does not report a false timeout.
-                let is_late = clock.is_over();
-                match self.is_lost() || pair.is_idle()? {
-                    true => break,
-                    false if is_late => return Ok(false),
-                    false => thread::sleep(SHORT_SLEEP),
-                }
-            }
-        }
-        Ok(true)
+    /// Waits until all that was rung on the channels has finished or failed, and says whether it did.
+    #[cfg(test)]
+    pub fn wait_until_idle(&self, deadline: Instant) -> Result<bool> {
+        self.channels().iter().try_fold(true, |all, pair| Ok(all && pair.wait_until_idle(deadline, || self.is_lost())?))
     }
 
     /// The channels that the NIC has failed, each with whether it is the GPU's. A posting thread learns of it only in a
     /// wait.
     pub fn failed_channels(&self) -> Result<Vec<(bool, u32, Error)>> {
         let describe = |(nth, syndrome): (usize, Syndrome)| {
-            (self.pairs[nth].rings.gpu.is_some(), nth as u32 % self.pool.config.channels, explain(syndrome))
+            (self.pairs[nth].rings.gpu.is_some(), nth as u32 % self.adapters.config.channels, explain(syndrome))
         };
         let failures = failures(self.channels())?;
         // Error CQEs on QPs that were stopped because the peer was lost are an effect, not a cause.
@@ -187,7 +205,17 @@ impl Drop for PeerQps {
     }
 }
 
-fn flush_wqe(theirs: FlushBuffer, ours: Segment, is_write: bool) -> FlushWqe {
+/// Host and GPU memory lie behind different PCIe routes, so a flush has the NICs read each kind: the peer's for puts, and
+/// this rank's for gets. If this rank has only host memory, a get's CQE follows its data on one route, unless the CQE too
+/// has relaxed ordering.
+fn flush_wqes(ib: &IbDomain, peer: &ConnInfo) -> heapless::Vec<FlushWqe, MAX_FLUSH_WQES> {
+    let own = ib.in_gpu.iter().chain(Some(&ib.in_host).filter(|_| ib.in_gpu.is_some() || ib.nic.is_only_relaxed));
+    let theirs = [peer.in_host].into_iter().chain(Some(peer.in_gpu).filter(|in_gpu| in_gpu.address != 0));
+    let reads = theirs.map(|buffer| flush_wqe(buffer, ib.in_host.segment(), false));
+    own.map(|page| flush_wqe(peer.in_host, page.segment(), true)).chain(reads).collect()
+}
+
+pub(super) fn flush_wqe(theirs: FlushBuffer, ours: Segment, is_write: bool) -> FlushWqe {
     FlushWqe {
         remote_address: theirs.address.get(),
         remote_key: theirs.key.get(),

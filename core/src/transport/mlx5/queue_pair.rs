@@ -1,17 +1,18 @@
-//! A reliable-connection queue pair (QP) with a collapsed completion queue (CQ) of its own.
+//! A reliable-connection queue pair (QP) with a collapsed completion queue (CQ).
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use peal_device::internals::sys::{Order, Word32};
-use peal_device::internals::wqe::{self, Completion, Syndrome};
+use peal_device::internals::wqe::{self, Completion, MAX_REQUEST_BYTES, Syndrome};
 
 use super::rings::Rings;
 use crate::proto::devx::buffers::QpBuffers;
 use crate::proto::devx::command::{self, DevxCommand, PrimaryPath, QpParams, Short};
 use crate::proto::devx::field::{Field, create_cq_out, create_qp_out};
 use crate::sys::mlx5dv::library::{OwnedDevx, check, made, with_reply};
-use crate::transport::ib::{Access, QpInfo, Route, random_psn};
-use crate::{Error, Result};
+use crate::transport::ib::{Access, ConnFlags, QpInfo, RailInfo, Route, random_psn};
+use crate::{Error, Result, Status};
 
 /// Packet sequence numbers and queue pair numbers have 24 bits.
 const FIELD_MASK: u32 = (1 << 24) - 1;
@@ -20,7 +21,8 @@ const PORT_MASK: u32 = 0x3fff;
 
 pub(super) struct DevxQp {
     pair: OwnedDevx,
-    _completions: OwnedDevx,
+    /// The CQ, and its number.
+    completions: Arc<(OwnedDevx, u32)>,
     pub qp_info: QpInfo,
     /// Its index in `rings`.
     pub index: u32,
@@ -38,15 +40,24 @@ fn create(rings: &Rings, name: &str, body: &DevxCommand, number: Field) -> Resul
 }
 
 impl DevxQp {
-    /// An unconnected one.
+    /// An unconnected one, with a CQ of its own.
     pub fn new(rings: &Arc<Rings>, index: u32) -> Result<Self> {
-        let (adapter, page, buffers) = (&rings.adapter, rings.adapter.uar.page_id, rings.buffers(index));
-        let body = buffers.create_cq(page, adapter.event_queue);
-        let (completions, cq) = create(rings, "CREATE_CQ", &body, create_cq_out::CQN)?;
-        let body = buffers.create_qp(page, adapter.domain_number, cq, adapter.features.ts_format);
+        let body = rings.buffers(index).create_cq(rings.adapter.uar.page_id, rings.adapter.event_queue);
+        Self::on(rings, index, Arc::new(create(rings, "CREATE_CQ", &body, create_cq_out::CQN)?))
+    }
+
+    /// Another in the same rings, which shares this one's CQ. Neither may post.
+    pub fn beside(&self, index: u32) -> Result<Self> {
+        Self::on(&self.rings, index, self.completions.clone())
+    }
+
+    fn on(rings: &Arc<Rings>, index: u32, completions: Arc<(OwnedDevx, u32)>) -> Result<Self> {
+        let (adapter, buffers) = (&rings.adapter, rings.buffers(index));
+        let body =
+            buffers.create_qp(adapter.uar.page_id, adapter.domain_number, completions.1, adapter.features.ts_format);
         let (pair, number) = create(rings, "CREATE_QP", &body, create_qp_out::QPN)?;
         let qp_info = QpInfo { number: number.into(), psn: random_psn() };
-        Ok(Self { pair, _completions: completions, qp_info, index, rings: rings.clone() })
+        Ok(Self { pair, completions, qp_info, index, rings: rings.clone() })
     }
 
     pub fn number(&self) -> u32 {
@@ -64,20 +75,38 @@ impl DevxQp {
     }
 
     /// Whether all that was rung has finished or failed.
-    pub fn is_idle(&self) -> Result<bool> {
+    fn is_idle(&self) -> Result<bool> {
         let read = |record: &Word32| wqe::recorded(record.load(Order::SysRelaxed));
         // SAFETY: that is this QP's doorbell record.
         let db_index = unsafe { self.rings.inspect(self.buffers().sq().record, read) }?;
         Ok(self.finished()?.ok().is_none_or(|finished| finished == db_index))
     }
 
-    /// Connects a new or reset queue pair. With [`Access::Remote`] the other end may use this domain's memory.
-    pub fn connect(&self, route: &Route, mut primary_path: PrimaryPath, peer: QpInfo, access: Access) -> Result<()> {
+    /// Waits until the QP is idle or `is_lost`, and says whether that came before the deadline.
+    pub fn wait_until_idle(&self, deadline: Instant, is_lost: impl Fn() -> bool) -> Result<bool> {
+        loop {
+            // Read the clock before the poll, so that a descheduled thread does not report a false timeout.
+            let is_late = Instant::now() > deadline;
+            match is_lost() || self.is_idle()? {
+                false if !is_late => std::thread::sleep(Duration::from_micros(100)),
+                is_idle => return Ok(is_idle),
+            }
+        }
+    }
+
+    fn connect(
+        &self,
+        route: &Route,
+        mut primary_path: PrimaryPath,
+        (peer, flags): (QpInfo, ConnFlags),
+        access: Access,
+    ) -> Result<()> {
         if let PrimaryPath::Roce { udp_source_port: port @ 1.., .. } = &mut primary_path {
             // Switches hash the UDP source port to choose a link, so this spreads the channels over links.
             *port ^= (self.number() & PORT_MASK) as u16;
         }
-        let port = &self.rings.adapter.nic.port;
+        let adapter = &self.rings.adapter;
+        let port = &adapter.ib.nic.port;
         let connection = QpParams {
             qp: self.number(),
             psn: self.qp_info.psn.get(),
@@ -91,20 +120,12 @@ impl DevxQp {
             initiator_depth: route.read_depth,
             responder_depth: port.address.responder_depth,
             grants_access: access == Access::Remote,
-            forces_order: self.rings.adapter.features.can_force_order,
+            pkey_index: port.pkey_index,
+            is_out_of_order: (flags & adapter.conn_info.flags).contains(ConnFlags::OUT_OF_ORDER),
+            // Left alone, the firmware may put all of them on one link.
+            lag_port: self.index.checked_rem(adapter.features.lag_ports.into()).map_or(0, |link| link as u8 + 1),
         };
         connection.commands().iter().try_for_each(|(name, body)| self.modify(name, body))
-    }
-
-    /// Whether the firmware lets this connected queue pair place data out of order.
-    pub fn places_out_of_order(&self) -> Result<bool> {
-        let (query, body, mut reply) = (self.rings.adapter.library.obj_query, command::query_qp(self.number()), [0; _]);
-        // SAFETY: the queue pair is ours, and the lengths are those of the buffers.
-        let code = unsafe {
-            query(self.pair.raw, body.as_ptr(), body.len(), (&raw mut reply).cast(), size_of::<DevxCommand>())
-        };
-        let is_out_of_order = command::places_out_of_order(&mut reply);
-        check("QUERY_QP", code).map(|()| is_out_of_order).map_err(|error| with_reply(error, &reply))
     }
 
     /// Moves the QP to the error state. Each WQE, posted now or later, ends with an error CQE.
@@ -124,6 +145,25 @@ impl DevxQp {
         let code = unsafe { modify(self.pair.raw, body.as_ptr(), body.len(), reply.as_mut_ptr(), reply.len()) };
         check(name, code).map_err(|error| with_reply(error, &reply))
     }
+}
+
+/// What to send to the other end of these QPs, which are on one NIC.
+pub(super) fn rail_info(pairs: &[&DevxQp]) -> RailInfo {
+    RailInfo { nic: pairs[0].rings.adapter.conn_info, qps: pairs.iter().map(|pair| pair.qp_info).collect() }
+}
+
+/// Connects new or reset QPs of one NIC to as many of a peer's. With [`Access::Remote`] those may use this domain's memory.
+pub(super) fn connect_all(pairs: &[&DevxQp], theirs: &RailInfo, access: Access) -> Result<()> {
+    let adapter = &pairs[0].rings.adapter;
+    let route = adapter.ib.nic.port.route_to(&theirs.nic.port)?;
+    if route.max_message < MAX_REQUEST_BYTES {
+        return Err(Error::new(Status::Unreachable, "the peer's longest request is under 1 GiB"));
+    }
+    let primary_path = adapter.resolve(&route)?;
+    pairs
+        .iter()
+        .zip(&theirs.qps)
+        .try_for_each(|(pair, &peer)| pair.connect(&route, primary_path, (peer, theirs.nic.flags), access))
 }
 
 /// Resets them all. One that cannot be reset is destroyed instead, which stops it too.

@@ -13,25 +13,25 @@ use crate::sys::ibverbs::Pages;
 use crate::sys::ibverbs::abi::ACCESS_LOCAL_WRITE;
 use crate::sys::mlx5dv::abi;
 use crate::sys::mlx5dv::library::{OwnedDevx, made};
-use crate::transport::ib::{Access, MemoryRegion, MrMethod, allocate_for_nic, offer_gpu_memory};
+use crate::transport::ib::{Access, MemoryRegion, MrMethod, allocate_for_nic, by_address, offer_gpu_memory};
 use crate::{Config, Error, Mode, Result};
 
 /// The depth of a responder's SQ, which posts nothing, and of a keepalive's, which has one WQE at a time. An SQ takes
 /// a whole page anyway.
-pub(super) const SMALL_DEPTH: u32 = 64;
+const SMALL_DEPTH: u32 = 64;
 
 /// A block that the firmware knows by number.
 struct UmemBlock {
     _umem: OwnedDevx,
     number: u32,
     method: MrMethod,
-    /// The MR through which atomics write their results to the block.
-    region: MemoryRegion,
+    /// The MR through which atomics write their results to the block, if any do.
+    region: Option<MemoryRegion>,
     block: MemoryBlock,
 }
 
 impl UmemBlock {
-    fn new(adapter: &Adapter, block: MemoryBlock, on: Option<(&Gpu, Mode)>) -> Result<Self> {
+    fn new(adapter: &Adapter, block: MemoryBlock, on: Option<(&Gpu, Mode)>, has_results: bool) -> Result<Self> {
         let register = |pages: Pages<'_>| {
             let mut request = abi::UmemRequest {
                 addr: pages.dma_buf.map_or(pages.address, |(_, offset)| offset),
@@ -48,19 +48,19 @@ impl UmemBlock {
                 Ok((OwnedDevx { raw: umem.cast(), destroy: adapter.library.umem_dereg }, (*umem).umem_id))
             }
         };
-        let (domain, address, len) = (&adapter.nic.domain, block.addr(), block.len());
+        let (nic, address, len) = (&adapter.ib.nic, block.addr(), block.len());
         let ((umem, number), method) = match on {
-            Some((gpu, dma_buf)) => offer_gpu_memory(gpu, (address, len), dma_buf, register)?,
-            None => (register(Pages { address, len, dma_buf: None })?, MrMethod::Host),
+            Some((gpu, dma_buf)) => offer_gpu_memory(gpu, (address, len), dma_buf, false, register)?,
+            None => (register(by_address(address, len))?, MrMethod::Host),
         };
         // SAFETY: the block is dropped after the region, and is there for the NIC to write.
-        let region = unsafe {
+        let region = has_results.then(|| unsafe {
             match on {
-                Some((gpu, dma_buf)) => MemoryRegion::gpu(domain, gpu, (address, len), Access::Local, dma_buf),
-                None => MemoryRegion::host(domain, address, len, Access::Local),
+                Some((gpu, dma_buf)) => MemoryRegion::gpu(nic, gpu, (address, len), Access::Local, dma_buf),
+                None => MemoryRegion::host(nic, address, len, Access::Local),
             }
-        }?;
-        Ok(Self { _umem: umem, number, method, region, block })
+        });
+        Ok(Self { _umem: umem, number, method, region: region.transpose()?, block })
     }
 
     fn start(&self) -> UmemAddr {
@@ -68,7 +68,7 @@ impl UmemBlock {
     }
 
     fn on_gpu(adapter: &Adapter, gpu: &Arc<Gpu>, len: u64, config: &Config) -> Result<Self> {
-        let register = |block| Self::new(adapter, block, Some((gpu, config.dma_buf)));
+        let register = |block| Self::new(adapter, block, Some((gpu, config.dma_buf)), true);
         Ok(allocate_for_nic(gpu, len, PAGE, config.fabric, register)?.0)
     }
 }
@@ -84,8 +84,17 @@ pub(super) struct Rings {
 }
 
 impl Rings {
+    /// For QPs that post no atomics, and at most a few other WQEs at a time.
+    pub fn small(adapter: &Arc<Adapter>, count: u32) -> Result<Arc<Self>> {
+        Self::host_block(adapter, count, SMALL_DEPTH, false)
+    }
+
     pub fn in_host(adapter: &Arc<Adapter>, count: u32, depth: u32) -> Result<Arc<Self>> {
-        let main = UmemBlock::new(adapter, MemoryBlock::host(QpBuffers::umem_bytes(count, depth))?, None)?;
+        Self::host_block(adapter, count, depth, true)
+    }
+
+    fn host_block(adapter: &Arc<Adapter>, count: u32, depth: u32, has_results: bool) -> Result<Arc<Self>> {
+        let main = UmemBlock::new(adapter, MemoryBlock::host(QpBuffers::umem_bytes(count, depth))?, None, has_results)?;
         Ok(Arc::new(Self { main, records: None, count, gpu: None, depth, adapter: adapter.clone() }))
     }
 
@@ -98,7 +107,8 @@ impl Rings {
     ) -> Result<Arc<Self>> {
         let depth = config.queue_depth;
         let main = UmemBlock::on_gpu(adapter, gpu, QpBuffers::umem_bytes(count, depth), config)?;
-        let in_host = || UmemBlock::new(adapter, MemoryBlock::pinned(gpu, QpBuffers::record_bytes(count))?, None);
+        let in_host =
+            || UmemBlock::new(adapter, MemoryBlock::pinned(gpu, QpBuffers::record_bytes(count))?, None, false);
         let records = cpu_rings.then(in_host).transpose()?;
         Ok(Arc::new(Self { main, records, count, gpu: Some(gpu.clone()), depth, adapter: adapter.clone() }))
     }
@@ -110,7 +120,7 @@ impl Rings {
     }
 
     pub fn results_key(&self) -> u32 {
-        self.main.region.keys().local
+        self.main.region.as_ref().map_or(0, |region| region.keys().local)
     }
 
     fn gpu_that_holds(&self, address: u64) -> Option<&Gpu> {
@@ -160,9 +170,6 @@ impl Store for Rings {
 impl fmt::Display for Rings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let UmemBlock { block, method, .. } = &self.main;
-        match self.gpu {
-            Some(_) => write!(f, "rings in {} by {method}", block.backing()),
-            None => f.write_str("rings in host memory"),
-        }
+        write!(f, "rings in {} by {method}", block.backing())
     }
 }

@@ -1,58 +1,79 @@
-//! The queue pairs that this context posts to, which are made for a block of peer slots at a time.
+//! The queue pairs that this context posts to. A peer slot gets them when it first takes this path.
 
 use std::sync::Arc;
 
 use peal_device::internals::sys::Word32;
 
-use super::adapter::Adapter;
+use super::adapters::Adapters;
 use super::queue_pair::DevxQp;
-use super::rings::{Rings, SMALL_DEPTH};
+use super::rings::Rings;
 use crate::memory::MemoryBlock;
-use crate::sys::cuda::Gpu;
+use crate::proto::config::PEERS_PER_BLOCK;
 use crate::sys::sync::Mutex;
-use crate::{Config, Error, Result};
+use crate::{Error, Result};
+
+/// What [`PEERS_PER_BLOCK`] slots share: the memory that the CUDA driver gives only in large pieces.
+pub(super) struct SlotBlock {
+    /// By rail. It is empty without a GPU.
+    pub gpu_rings: Vec<Arc<Rings>>,
+    /// A word for each slot, in host memory that kernels can read.
+    loss_words: MemoryBlock,
+}
+
+impl SlotBlock {
+    /// For `count` slots. With a GPU this calls the CUDA driver.
+    pub fn new(adapters: &Adapters, count: u32) -> Result<Self> {
+        let (config, len) = (&adapters.config, u64::from(count) * size_of::<Word32>() as u64);
+        let Some(gpu) = &adapters.gpu else {
+            return Ok(Self { gpu_rings: Vec::new(), loss_words: MemoryBlock::host(len)? });
+        };
+        let is_watched = adapters.doorbell()?.is_some_and(|doorbell| doorbell.cpu_doorbell().is_some());
+        let rings =
+            adapters.in_use().map(|(adapter, each)| Rings::in_gpu(adapter, gpu, count * each, config, is_watched));
+        Ok(Self { gpu_rings: rings.collect::<Result<_>>()?, loss_words: MemoryBlock::pinned(gpu, len)? })
+    }
+}
 
 /// What belongs to one peer slot, so that a ring is reused only when its slot is.
 pub(super) struct PeerSlot {
-    /// The QPs of the GPU's channels, the host's channels and the keepalive. Empty while a session has them.
+    /// The QPs of the GPU's channels, of the host's channels, and of each rail's keepalive. Empty while a session has them.
     pub pairs: Mutex<Vec<DevxQp>>,
-    /// The GPU's and the host's rings. Kept even if QPs are destroyed, since a kernel may still be writing there.
-    pub rings: Vec<Arc<Rings>>,
-    /// A word for each slot of the block, in host memory that kernels can read.
-    loss_words: Arc<MemoryBlock>,
+    /// How many there are, unless one could not be reset.
+    pub pair_count: usize,
+    /// Kept even if QPs are destroyed, since a thread may still be writing there.
+    _host_rings: Vec<Arc<Rings>>,
+    block: Arc<SlotBlock>,
     index: u32,
 }
 
 impl PeerSlot {
-    /// Makes `count` of them. With a GPU this calls the CUDA driver.
-    pub fn block(
-        adapter: &Arc<Adapter>,
-        config: &Config,
-        gpu: Option<&Arc<Gpu>>,
-        is_watched: bool,
-        count: u32,
-    ) -> Result<Vec<Arc<Self>>> {
-        let (channels, each_side) = (config.channels, count * config.channels);
-        let in_gpu = gpu.map(|gpu| Rings::in_gpu(adapter, gpu, each_side, config, is_watched)).transpose()?;
-        let rings: Vec<_> =
-            in_gpu.into_iter().chain([Rings::in_host(adapter, each_side, config.queue_depth)?]).collect();
-        let keepalives = Rings::in_host(adapter, count, SMALL_DEPTH)?;
-        let len = u64::from(count) * size_of::<Word32>() as u64;
-        let loss_words = Arc::new(gpu.map_or_else(|| MemoryBlock::host(len), |gpu| MemoryBlock::pinned(gpu, len))?);
-        let slot = |index| {
-            let indices = index * channels..(index + 1) * channels;
-            let pairs = rings.iter().flat_map(|rings| indices.clone().map(|index| DevxQp::new(rings, index)));
-            let pairs = Mutex::new(pairs.chain([DevxQp::new(&keepalives, index)]).collect::<Result<_>>()?);
-            Ok(Arc::new(Self { pairs, rings: rings.clone(), loss_words: loss_words.clone(), index }))
+    pub fn new(adapters: &Adapters, block: Arc<SlotBlock>, slot: u32) -> Result<Self> {
+        let (config, rails, index) = (&adapters.config, &adapters.rails, slot % PEERS_PER_BLOCK);
+        let make = || {
+            let rings = adapters.in_use().map(|(adapter, each)| Rings::in_host(adapter, each, config.queue_depth));
+            let (host_rings, mut pairs): (Vec<_>, _) = (rings.collect::<Result<_>>()?, Vec::new());
+            for (rings, nth_peer) in [(&block.gpu_rings, index), (&host_rings, 0)] {
+                let mut next: Vec<_> = adapters.in_use().map(|(_, each)| nth_peer * each).collect();
+                for rail in (0..config.channels).map(|channel| rails.of_channel(channel)).filter(|_| !rings.is_empty())
+                {
+                    pairs.push(DevxQp::new(&rings[rail], next[rail])?);
+                    next[rail] += 1;
+                }
+            }
+            for (adapter, _) in adapters.in_use() {
+                pairs.push(DevxQp::new(&Rings::small(adapter, 1)?, 0)?);
+            }
+            Ok((host_rings, pairs))
         };
-        (0..count).map(slot).collect::<Result<_>>().map_err(|error: Error| {
-            error.during(format_args!("making queue pairs for {count} peers with {channels} channels (PEAL_CHANNELS)"))
-        })
+        let (_host_rings, pairs) = make().map_err(|error: Error| {
+            error.during(format_args!("making queue pairs for a peer's {} channels (PEAL_CHANNELS)", config.channels))
+        })?;
+        Ok(Self { pair_count: pairs.len(), pairs: Mutex::new(pairs), _host_rings, block, index })
     }
 
     /// It is not 0 once the slot's peer is lost.
     pub fn loss_word(&self) -> &Word32 {
         // SAFETY: it is in the block, which was zeroed and which the CPU can address.
-        unsafe { &*(self.loss_words.addr() as *const Word32).add(self.index as usize) }
+        unsafe { &*(self.block.loss_words.addr() as *const Word32).add(self.index as usize) }
     }
 }

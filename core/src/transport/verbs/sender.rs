@@ -10,14 +10,14 @@
 
 use std::collections::VecDeque;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use peal_device::internals::wqe::{Header, Opcode, Syndrome, WqeFlags};
 
-use super::pool::{DEPTH, QpSetGuard};
+use super::qp_set::{DEPTH, QpSet};
+use crate::proto::error::Attempt;
 use crate::sys::ibverbs::abi;
-use crate::sys::stopwatch::Stopwatch;
-use crate::transport::ib::{ConnInfo, FlushBuffer};
+use crate::transport::ib::{Access, ConnFlags, ConnInfo, FlushBuffer, RailInfo, no_answer};
 use crate::{Error, Result, Status};
 
 /// Set in a request's remote address if that is in GPU memory. No address of a process has this bit.
@@ -28,7 +28,13 @@ const CHAIN: usize = 64;
 const CLOSING: usize = 3;
 /// A chain ends at this many bytes, so that a slow link still frees room in the queue often.
 const CHAIN_BYTES: u64 = 4 << 20;
-const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
+/// How often a link that is silent, but that the NIC has not given up on, counts as progress in each of its tries.
+const BEATS_PER_TRY: u32 = 4;
+
+/// Whether a WQE is a signal or an atomic, as opposed to a put or a get.
+pub(crate) fn is_signal(header: &Header) -> bool {
+    header.flags.intersects(WqeFlags::FENCE | WqeFlags::STRONG_ORDER)
+}
 
 /// The local end of a request.
 #[derive(Clone, Copy)]
@@ -98,7 +104,9 @@ impl<T> QpState<T> {
 
 /// Connected queue pairs. One chain is built at a time, and `T` is the caller's tag for it.
 pub(crate) struct ChainSender<T> {
-    qp_set: QpSetGuard,
+    qp_set: QpSet,
+    /// When the present wait for the peer began, and the count of completions then.
+    last_answer: (Instant, u32),
     peer: ConnInfo,
     max_message: u32,
     qps: Vec<QpState<T>>,
@@ -118,12 +126,13 @@ pub(crate) struct ChainSender<T> {
 unsafe impl<T: Send> Send for ChainSender<T> {}
 
 impl<T: Default> ChainSender<T> {
-    /// Connects to the queue pairs that a welcome describes, and checks that each reaches the peer's memory.
-    pub fn connect(mut qp_set: QpSetGuard, welcome: &[u8]) -> Result<Self> {
-        let (peer, route) = qp_set.connect(welcome)?;
+    /// Connects to the peer's queue pairs, and posts a probe of its memory on each.
+    pub fn connect(qp_set: QpSet, theirs: &RailInfo) -> Result<Self> {
+        let (peer, route) = (theirs.nic, qp_set.connect(theirs, Access::Local)?);
         let mut sender = Self {
-            qps: qp_set.pairs().iter().map(|_| QpState::new()).collect(),
+            qps: qp_set.pairs.iter().map(|_| QpState::new()).collect(),
             qp_set,
+            last_answer: (Instant::now(), 0),
             peer,
             max_message: route.max_message,
             under_way: 0,
@@ -135,27 +144,26 @@ impl<T: Default> ChainSender<T> {
             written: [false; 2],
             fills_own_gpu: false,
         };
-        let no_answer = |why| Error::new(Status::Unreachable, format_args!("probing the peer's NIC: {why}"));
-        sender.probe().map_err(no_answer)?;
+        for qp in 0..sender.qps.len() {
+            (sender.written, sender.fills_own_gpu) = ([true; 2], true);
+            sender.push_flush_read(sender.peer.in_host);
+            sender.post(qp, T::default())?;
+        }
         Ok(sender)
     }
 
-    fn probe(&mut self) -> Result<(), String> {
-        for qp in 0..self.qps.len() {
-            (self.written, self.fills_own_gpu) = ([true; 2], true);
-            self.push_flush_read(self.peer.in_host);
-            self.post(qp, T::default()).map_err(|error| error.to_string())?;
-        }
-        let mut timeout = Stopwatch::new(PROBE_TIMEOUT);
+    pub fn await_probe(&mut self) -> Attempt<()> {
+        let nic = self.qp_set.ib.nic.clone();
+        let (timeout, mut answered) = (nic.port.probe_timeout(), (self.last_answer.0, 0));
         while !self.is_idle() {
             // Read the clock before the poll, so that a descheduled thread does not report a false timeout.
-            let is_late = timeout.is_over();
-            match self.poll().map_err(|error| error.to_string())? {
-                Some(ChainOutcome::Failed { why, .. } | ChainOutcome::Lost(why)) => return Err(why.into()),
+            let is_late = answered.0.elapsed() > timeout;
+            match self.poll().map_err(|error| no_answer(&nic, error))? {
+                Some(ChainOutcome::Failed { why, .. } | ChainOutcome::Lost(why)) => return Err(no_answer(&nic, why)),
                 Some(ChainOutcome::Finished(_)) => {}
-                None if is_late => {
-                    return Err(format!("no answer in {PROBE_TIMEOUT:?} to {}", self.qp_set.ib().nic));
-                }
+                // The poll may have posted flush reads only now.
+                None if self.completions != answered.1 => answered = (Instant::now(), self.completions),
+                None if is_late => return Err(no_answer(&nic, format_args!("no answer in {timeout:.1?}"))),
                 None => thread::sleep(Duration::from_micros(50)),
             }
         }
@@ -164,11 +172,6 @@ impl<T: Default> ChainSender<T> {
 }
 
 impl<T> ChainSender<T> {
-    /// How many queue pairs there are.
-    pub fn qps(&self) -> usize {
-        self.qps.len()
-    }
-
     /// The most bytes in one request.
     pub fn max_message(&self) -> u32 {
         self.max_message
@@ -190,15 +193,29 @@ impl<T> ChainSender<T> {
         self.completions
     }
 
+    /// A count that changes with each completion, and also while the NIC still retries over a silent link, so that posts
+    /// outlast a link flap.
+    pub fn activity(&mut self) -> u32 {
+        if self.last_answer.1 != self.completions {
+            self.last_answer = (Instant::now(), self.completions);
+        }
+        if self.is_idle() {
+            return self.completions;
+        }
+        let port = &self.qp_set.ib.nic.port;
+        let beats =
+            self.last_answer.0.elapsed().min(port.link_timeout()).div_duration_f32(port.try_time() / BEATS_PER_TRY);
+        self.completions.wrapping_add(beats as u32)
+    }
+
     /// Whether the request is a signal that could pass a write of its channel, and so cannot be added yet.
     #[inline]
     pub fn must_wait(&self, qp: usize, header: &Header, Writes(writes): Writes) -> bool {
         // An atomic stays behind writes that take the same PCIe route. Other writes need their flush reads, which the
         // atomic's fence flag waits for.
         let (is_set, to_gpu) = (header.opcode == Opcode::Write, header.remote_address & IN_GPU != 0);
-        let awaits = [is_set || to_gpu, is_set || !to_gpu || self.peer.gpu_orders_writes == 0];
-        header.flags.contains(WqeFlags::FENCE)
-            && (0..2).any(|kind| awaits[kind] && writes[kind] > self.qps[qp].completed)
+        let awaits = [is_set || to_gpu, is_set || !to_gpu || !self.peer.flags.contains(ConnFlags::GPU_ORDERS_WRITES)];
+        is_signal(header) && (0..2).any(|kind| awaits[kind] && writes[kind] > self.qps[qp].completed)
     }
 
     /// Adds a request that need not wait to a chain that has room, and that is to go on this QP.
@@ -208,7 +225,7 @@ impl<T> ChainSender<T> {
     #[inline]
     pub unsafe fn add(&mut self, qp: usize, header: &Header, local: Local, writes: &mut Writes) {
         let (remote_addr, rkey) = (header.remote_address & !IN_GPU, header.remote_key);
-        let (to_gpu, is_fenced) = (header.remote_address & IN_GPU != 0, header.flags.contains(WqeFlags::FENCE));
+        let (to_gpu, is_fenced) = (header.remote_address & IN_GPU != 0, is_signal(header));
         let (is_get, mut flags) = (header.opcode == Opcode::Read, if is_fenced { abi::SEND_FENCE } else { 0 });
         let mut opcode = if is_get { abi::WR_RDMA_READ } else { abi::WR_RDMA_WRITE };
         let mut target = abi::WrTarget { rdma: abi::RdmaTarget { remote_addr, rkey } };
@@ -251,13 +268,13 @@ impl<T> ChainSender<T> {
     }
 
     fn push_flush_read(&mut self, flush_buffer: FlushBuffer) {
-        self.push_flush(abi::WR_RDMA_READ, 0, flush_buffer, self.qp_set.ib().in_host.segment());
+        self.push_flush(abi::WR_RDMA_READ, 0, flush_buffer, self.qp_set.ib.in_host.segment());
     }
 
     /// Ends the chain and posts it with one call, and says whether it had anything. After an error the peer is lost.
     pub fn post(&mut self, qp: usize, tag: T) -> Result<bool> {
         let (mut written, fills_own_gpu) = (std::mem::take(&mut self.written), std::mem::take(&mut self.fills_own_gpu));
-        if let Some(ours) = self.qp_set.ib().in_gpu.as_ref().filter(|_| fills_own_gpu) {
+        if let Some(ours) = self.qp_set.ib.in_gpu.as_ref().filter(|_| fills_own_gpu) {
             // Once the gets have completed, this write makes our NIC read our GPU, which flushes their data into it.
             self.push_flush(abi::WR_RDMA_WRITE, abi::SEND_FENCE, self.peer.in_host, ours.segment());
         }
@@ -268,6 +285,9 @@ impl<T> ChainSender<T> {
         let length = self.requests.len() + written.iter().filter(|&&is_written| is_written).count();
         self.qps[qp].room -= length;
         self.qps[qp].chains.push_back(Chain { tag, length, written, is_visible: false });
+        if self.is_idle() {
+            self.last_answer = (Instant::now(), self.completions);
+        }
         self.under_way += 1;
         self.send(qp, None).map(|()| true)
     }
@@ -280,7 +300,7 @@ impl<T> ChainSender<T> {
         // Any request may be the one that reports a failure.
         self.requests.iter_mut().for_each(|request| request.wr_id = qp as u64);
         // SAFETY: the caller of `add` keeps inline bytes readable until now.
-        let posted = unsafe { self.qp_set.pairs()[qp].post(&mut self.requests, &mut self.segments) };
+        let posted = unsafe { self.qp_set.pairs[qp].post(&mut self.requests, &mut self.segments) };
         self.qps[qp].awaited.push_back(reads_of);
         self.requests.clear();
         self.segments.clear();
@@ -317,7 +337,7 @@ impl<T> ChainSender<T> {
                 self.under_way -= 1;
                 return Ok(Some(ChainOutcome::Finished(tag)));
             }
-            let polled = self.qp_set.completions().poll(&mut room);
+            let polled = self.qp_set.completions.poll(&mut room);
             let polled = polled.map_err(|error| Error::new(Status::PeerLost, format_args!("ibv_poll_cq: {error}")))?;
             let &[abi::WorkCompletion { wr_id, status, .. }] = polled else { break };
             let Some(qp) = self.qps.get_mut(wr_id as usize).filter(|qp| !qp.has_failed) else { continue };

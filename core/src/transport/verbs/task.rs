@@ -1,12 +1,13 @@
 //! The initiator's end of a session on the `verbs` path: it turns the WQEs of its send queues into work requests.
 
-use peal_device::internals::wqe::{Header, Operands, Syndrome, Wqe, WqeFlags};
+use peal_device::internals::wqe::{Header, Operands, Syndrome, Wqe};
 
-use super::sender::{ChainOutcome, ChainSender, Local, Writes};
+use super::sender::{ChainOutcome, ChainSender, Local, Writes, is_signal};
 use crate::proxy::{
     AsyncError, DEREGISTERED, ErrorSink, ProxyTask, RegionPins, ShardState, SqReader, publish_activity,
 };
 use crate::sys::ibverbs::abi::Segment;
+use crate::transport::ib::Rails;
 use crate::{Error, Result, Status};
 
 /// What a chain finishes: the WQEs of this channel below this index.
@@ -20,10 +21,12 @@ pub(crate) struct ChainTag {
 type BadWqe = (Syndrome, &'static str);
 
 pub(crate) struct VerbsTask {
-    /// `None` once the peer is lost.
-    sender: Option<Box<ChainSender<ChainTag>>>,
-    /// The index of the NIC's memory domain.
-    domain: usize,
+    /// By rail. It is empty once the peer is lost.
+    senders: Vec<ChainSender<ChainTag>>,
+    /// The index of each rail's memory domain.
+    domains: Vec<usize>,
+    /// By channel: its rail, and its QP among that rail's. The host's and the GPU's channels of one number share a QP.
+    qps: Vec<(usize, usize)>,
     channels: Vec<SqReader>,
     /// By channel.
     writes: Vec<Writes>,
@@ -32,15 +35,20 @@ pub(crate) struct VerbsTask {
     report: ErrorSink,
 }
 
-/// The host's and the GPU's channels of one number share a QP. If the peer has fewer QPs, more channels share each.
-fn qp_of(channel: &SqReader, sender: &ChainSender<ChainTag>) -> usize {
-    channel.end.channel() as usize % sender.qps()
-}
-
 impl VerbsTask {
-    pub fn new(sender: Box<ChainSender<ChainTag>>, domain: usize, channels: Vec<SqReader>, report: ErrorSink) -> Self {
-        let writes = vec![Writes::default(); channels.len()];
-        Self { sender: Some(sender), domain, channels, writes, turn: 0, report }
+    pub fn new(
+        senders: Vec<ChainSender<ChainTag>>,
+        rails: &Rails,
+        domains: Vec<usize>,
+        channels: Vec<SqReader>,
+        report: ErrorSink,
+    ) -> Self {
+        let qp_of = |channel: &SqReader| {
+            let (number, rail) = (channel.end.channel(), rails.of_channel(channel.end.channel()));
+            (rail, (0..number).filter(|&earlier| rails.of_channel(earlier) == rail).count())
+        };
+        let (qps, writes) = (channels.iter().map(qp_of).collect(), vec![Writes::default(); channels.len()]);
+        Self { senders, domains, qps, channels, writes, turn: 0, report }
     }
 
     fn fail(&mut self, number: usize, (syndrome, why): BadWqe) {
@@ -48,7 +56,7 @@ impl VerbsTask {
     }
 
     /// Posts one chain for each channel that has requests. Returns whether there was any.
-    fn post(&mut self, sender: &mut ChainSender<ChainTag>, regions: &RegionPins) -> Result<bool> {
+    fn post(&mut self, senders: &mut [ChainSender<ChainTag>], regions: &RegionPins) -> Result<bool> {
         let (first, mut posted) = (self.turn, false);
         for number in (first..self.channels.len()).chain(0..first) {
             let channel = &mut self.channels[number];
@@ -58,13 +66,14 @@ impl VerbsTask {
                 channel.discard();
                 continue;
             }
-            let qp = qp_of(channel, sender);
+            let (rail, qp) = self.qps[number];
+            let sender = &mut senders[rail];
             if !sender.has_room(qp) {
                 continue;
             }
             let mut added = Ok(true);
             while added == Ok(true) && sender.has_room(qp) && channel.has_request() {
-                added = add_piece(channel, &mut self.writes[number], sender, regions, self.domain);
+                added = add_piece(channel, &mut self.writes[number], (sender, qp), regions, self.domains[rail]);
             }
             if sender.post(qp, ChainTag { channel: number, finishes: channel.next })? {
                 (self.turn, posted) = ((number + 1) % self.channels.len(), true);
@@ -84,32 +93,37 @@ impl VerbsTask {
 
     /// Passes the NIC's completions on, and returns whether there were any. It fails if the peer is lost, as `loss` or
     /// the NIC says.
-    fn complete(&mut self, sender: &mut ChainSender<ChainTag>, mut loss: Option<Error>) -> Result<bool> {
-        let before = sender.progress();
-        while let Some(outcome) = sender.poll()? {
-            match outcome {
-                ChainOutcome::Finished(progress) => self.finish(progress),
-                ChainOutcome::Lost(why) => _ = loss.get_or_insert_with(|| Error::new(Status::PeerLost, why)),
-                ChainOutcome::Failed { qp, syndrome, why } => {
-                    let on_qp = self.channels.iter_mut().filter(|channel| qp_of(channel, sender) == qp);
-                    on_qp.for_each(|channel| channel.fail(syndrome, why, &self.report));
+    fn complete(&mut self, senders: &mut [ChainSender<ChainTag>], mut loss: Option<Error>) -> Result<bool> {
+        let mut has_progressed = false;
+        for (rail, sender) in senders.iter_mut().enumerate() {
+            let before = sender.progress();
+            while let Some(outcome) = sender.poll()? {
+                match outcome {
+                    ChainOutcome::Finished(progress) => self.finish(progress),
+                    ChainOutcome::Lost(why) => _ = loss.get_or_insert_with(|| Error::new(Status::PeerLost, why)),
+                    ChainOutcome::Failed { qp, syndrome, why } => {
+                        let on_qp = self.channels.iter_mut().zip(&self.qps).filter(|(_, its)| **its == (rail, qp));
+                        on_qp.for_each(|(channel, _)| channel.fail(syndrome, why, &self.report));
+                    }
                 }
             }
+            has_progressed |= sender.progress() != before;
         }
-        let Some(loss) = loss else { return Ok(sender.progress() != before) };
-        sender.take_acknowledged().for_each(|progress| self.finish(progress));
+        let Some(loss) = loss else { return Ok(has_progressed) };
+        senders.iter_mut().flat_map(ChainSender::take_acknowledged).for_each(|progress| self.finish(progress));
         Err(loss)
     }
 
     /// Makes one pass, which is the last if there is a `loss`.
     fn serve(&mut self, shard: &mut ShardState, loss: Option<Error>) -> bool {
-        let Some(mut sender) = self.sender.take() else {
+        let mut senders = std::mem::take(&mut self.senders);
+        if senders.is_empty() {
             self.channels.iter_mut().for_each(SqReader::discard);
             return false;
-        };
-        let posted = if loss.is_none() { self.post(&mut sender, &shard.regions) } else { Ok(false) };
-        let worked = posted.and_then(|posted| Ok(self.complete(&mut sender, loss)? | posted));
-        self.sender = Some(sender);
+        }
+        let posted = if loss.is_none() { self.post(&mut senders, &shard.regions) } else { Ok(false) };
+        let worked = posted.and_then(|posted| Ok(self.complete(&mut senders, loss)? | posted));
+        self.senders = senders;
         worked.unwrap_or_else(|error| {
             (self.report)(AsyncError::Link(error));
             self.close(shard);
@@ -124,13 +138,12 @@ impl VerbsTask {
 fn add_piece(
     channel: &mut SqReader,
     writes: &mut Writes,
-    sender: &mut ChainSender<ChainTag>,
+    (sender, qp): (&mut ChainSender<ChainTag>, usize),
     regions: &RegionPins,
     domain: usize,
 ) -> Result<bool, BadWqe> {
     let malformed = (Syndrome::LOCAL_OPERATION, "the queue holds a malformed request");
     let Wqe { header, operands } = channel.request().ok_or(malformed)?;
-    let qp = qp_of(channel, sender);
     if sender.must_wait(qp, &header, *writes) {
         return Ok(false);
     }
@@ -159,7 +172,7 @@ fn add_piece(
     };
     channel.bytes += match local {
         Local::Registered { segment, .. } => segment.length.into(),
-        Local::Inline { length, .. } if !header.flags.contains(WqeFlags::FENCE) => length.into(),
+        Local::Inline { length, .. } if !is_signal(&header) => length.into(),
         _ => 0,
     };
     // SAFETY: inline bytes are in the slot, which is not reused before its request completes.
@@ -171,18 +184,17 @@ fn add_piece(
 impl ProxyTask for VerbsTask {
     fn progress(&mut self, shard: &mut ShardState, _: bool) -> bool {
         let worked = self.serve(shard, None);
-        publish_activity(&self.channels, self.sender.as_ref().map_or(0, |sender| sender.progress()));
+        publish_activity(&self.channels, self.senders.iter_mut().map(ChainSender::activity).fold(0, u32::wrapping_add));
         worked
     }
 
     fn is_idle(&mut self) -> bool {
-        self.sender.as_ref().is_none_or(|sender| sender.is_idle())
-            && !self.channels.iter_mut().any(SqReader::has_request)
+        self.senders.iter().all(ChainSender::is_idle) && !self.channels.iter_mut().any(SqReader::has_request)
     }
 
     fn close(&mut self, _: &mut ShardState) {
         // This stops the QPs, before any posting thread is told that its buffers are its own again.
-        self.sender = None;
+        self.senders.clear();
         self.channels.iter_mut().for_each(SqReader::lose);
     }
 

@@ -6,11 +6,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{env, fs};
 
-use super::queue_pair::{CompletionQueue, QueuePair};
 use crate::memory::MemoryBlock;
 use crate::sys::ibverbs::fake::{Fabric, NicHardware};
 use crate::sys::ibverbs::{self, abi};
-use crate::transport::ib::{Access, MemoryRegion, Nic, PortAddress};
+use crate::transport::ib::{Access, CompletionQueue, MemoryRegion, Nic, PortAddress, QueuePair};
 use crate::{Config, Result, Status};
 
 fn with(settings: &[(&str, &str)]) -> Config {
@@ -24,7 +23,7 @@ fn nic() -> Nic {
         Ok(name) => (ibverbs::load().unwrap(), name),
         Err(_) => (Fabric::new(NicHardware::default()).1, "fake0".into()),
     };
-    let nic = Nic::choose(&verbs, &with(&[("nic", &name)]), None).unwrap();
+    let nic = Nic::choose(&verbs, &with(&[("nic", &name)]), None).unwrap().remove(0);
     println!("on {nic}");
     assert_eq!(nic.device().name(), name);
     nic
@@ -44,7 +43,7 @@ impl Loop {
     fn new(nic: Nic) -> Result<Self> {
         let (block, completions) = (MemoryBlock::host(32)?, CompletionQueue::new(nic.device(), 16)?);
         // SAFETY: the block is dropped after the region, and is only used through raw pointers.
-        let region = unsafe { MemoryRegion::host(&nic.domain, block.addr(), 32, Access::Remote) }?;
+        let region = unsafe { MemoryRegion::host(&nic, block.addr(), 32, Access::Remote) }?;
         let (initiator, responder) = (QueuePair::new(&nic, &completions, 8)?, QueuePair::new(&nic, &completions, 1)?);
         let this = Self { initiator, responder, completions, region, block, nic };
         this.connect().map(|()| this)
@@ -105,15 +104,11 @@ fn writes_reads_and_both_atomics_work_on_the_nic() {
 }
 
 #[test]
-fn a_failed_queue_pair_on_the_nic_works_again_after_a_reset() {
-    let mut link = Loop::new(nic()).unwrap();
+fn a_failed_queue_pair_on_the_nic_carries_out_nothing_more() {
+    let link = Loop::new(nic()).unwrap();
     assert_eq!(link.request(abi::WR_RDMA_WRITE, abi::SEND_INLINE, (0, 4), (0, 1)), abi::WC_REM_ACCESS_ERR);
     assert_eq!(link.request(abi::WR_RDMA_WRITE, abi::SEND_INLINE, (0, 2), (0, 2)), abi::WC_WR_FLUSH_ERR);
-    link.initiator.reset().unwrap();
-    link.responder.reset().unwrap();
-    link.connect().unwrap();
-    assert_eq!(link.request(abi::WR_RDMA_WRITE, abi::SEND_INLINE, (0, 3), (0, 3)), abi::WC_SUCCESS);
-    assert_eq!(link.words(), [0, 0, 0, 3]);
+    assert_eq!(link.words(), [0; 4]);
 }
 
 #[test]
@@ -122,7 +117,9 @@ fn a_failure_at_any_step_leaves_nothing_behind() {
     for skip in 0.. {
         let (fabric, verbs) = Fabric::new(NicHardware::default());
         fabric.fail_after(skip, libc::EIO);
-        if let Err(error) = Nic::choose(&verbs, &with(&[("gid_index", "1")]), None).and_then(Loop::new) {
+        if let Err(error) =
+            Nic::choose(&verbs, &with(&[("gid_index", "1")]), None).and_then(|mut nics| Loop::new(nics.remove(0)))
+        {
             assert!(error.to_string().contains("ibv_"), "{error}");
             failures += 1;
         }
@@ -136,7 +133,7 @@ fn a_failure_at_any_step_leaves_nothing_behind() {
 }
 
 fn choose(hardware: &NicHardware, settings: &[(&str, &str)]) -> Result<Nic> {
-    Nic::choose(&Fabric::new(hardware.clone()).1, &with(settings), None)
+    Nic::choose(&Fabric::new(hardware.clone()).1, &with(settings), None).map(|mut nics| nics.remove(0))
 }
 
 #[test]
@@ -167,7 +164,7 @@ fn the_default_is_an_active_port_and_a_routable_version_2_gid() {
 fn a_route_carries_the_settings_and_has_a_global_header_only_if_it_must() {
     let settings = [("service_level", "3"), ("traffic_class", "106")];
     let roce = choose(&NicHardware::default(), &settings).unwrap().port;
-    assert_eq!(roce.ack_timeout, 18, "eight tries of 1.07 s are the most that fit in the default of 10 s");
+    assert_eq!(roce.ack_timeout, 20, "as in NCCL and NVSHMEM, seven retries of 4.3 s outlast 30 s");
     let route = roce.route_to(&PortAddress { mtu: abi::MTU_256 as u8, ..roce.address }).unwrap();
     let abi::AddressVector { grh, sl, is_global, .. } = route.vector;
     assert_eq!((is_global, sl, grh.traffic_class, grh.sgid_index, route.mtu), (1, 3, 106, 1, abi::MTU_256 as u8));
@@ -180,8 +177,25 @@ fn a_route_carries_the_settings_and_has_a_global_header_only_if_it_must() {
     assert_eq!((vector.is_global, vector.dlid, vector.sl), (0, 34, 3));
     peer.gid[7] ^= 1;
     let vector = infiniband.route_to(&peer).unwrap().vector;
-    assert_eq!((vector.is_global, vector.grh.dgid), (1, peer.gid));
+    assert_eq!((vector.is_global, vector.grh.dgid, vector.dlid), (1, peer.gid, 34));
+    peer.gid[4..6].copy_from_slice(&[0x12, 0x34]);
+    assert_eq!(infiniband.route_to(&peer).unwrap().vector.dlid, 0x1234, "another subnet is reached by the FLID");
+    peer.gid[7] ^= 1;
+    assert_eq!(infiniband.route_to(&peer).unwrap().vector.dlid, 34);
     assert_eq!(infiniband.route_to(&roce.address).err().unwrap().status(), Status::Unreachable);
+}
+
+#[test]
+fn infiniband_takes_the_gid_with_an_flid_and_the_first_full_membership() {
+    let mut hardware = NicHardware::default();
+    hardware.ports[0].link_layer = abi::LINK_LAYER_INFINIBAND as u8;
+    for (second_gid, pkeys, wanted) in
+        [("fe80:0:12:1::1", [0x7fff, 0x8000, 0x8001], (1, 2)), ("fe80::2", [0, 0x7fff, 1], (0, 1))]
+    {
+        (hardware.gids, hardware.pkeys) = (vec![("fe80::1", 0), (second_gid, 0)], pkeys.into());
+        let port = choose(&hardware, &[]).unwrap().port;
+        assert_eq!((port.gid_index, port.pkey_index), wanted);
+    }
 }
 
 #[test]

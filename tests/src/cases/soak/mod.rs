@@ -199,6 +199,10 @@ fn random_operations_match_the_model_and_leak_nothing(f: &Fixture) {
     let (seed, operations) = (number("PEAL_TEST_SEED").unwrap_or(1), number("PEAL_TEST_SOAK").unwrap_or(brief));
     let ranks = [(); 3].map(|()| f.rank_with(SETTINGS));
     let mut soak = Soak { f, dice: Dice(seed), ranks, routes: Vec::new(), rounds: 0, operations: 0, mishaps: 0 };
+    // A peer slot gets its rings on `mlx5` when it is first used, and keeps them.
+    for rank in &soak.ranks[..2] {
+        (0..5).for_each(|_| rank.connect(rank).disconnect());
+    }
     soak.run_until(operations / 10);
     let before = soak.held();
     assert!(before[0].2 > 0, "nothing counts the heap in this program");

@@ -36,6 +36,7 @@ __all__ = [
     "LE",
     "LT",
     "NE",
+    "ONLY_SETS",
     "SET",
     "barrier",
     "flush",
@@ -57,7 +58,7 @@ __all__ = [
 
 SET, ADD = (tl.constexpr(op) for op in range(2))
 EQ, NE, GT, GE, LT, LE = (tl.constexpr(compare) for compare in range(6))
-DEFER, IN_PLACE = tl.constexpr(1), tl.constexpr(4)
+DEFER, IN_PLACE, ONLY_SETS = tl.constexpr(1), tl.constexpr(4), tl.constexpr(8)
 ALL_CHANNELS = tl.constexpr(_core.ALL_CHANNELS)
 
 

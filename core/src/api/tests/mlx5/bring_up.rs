@@ -9,13 +9,48 @@ use crate::sys::cuda::fake::GRANULE;
 #[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
 fn infiniband_and_roce_both_connect() {
     let roce = format!("RoCE over IPv4, GID 1 ({})", std::net::Ipv4Addr::from(10 << 24 | std::process::id()));
-    for (is_infiniband, network) in [(1, "InfiniBand, LID 42"), (0, &roce)] {
+    for (is_infiniband, network) in [(1, "InfiniBand, LID 42, partition index 1, ooo_sl_mask 0x0"), (0, &roce)] {
         let rig = Rig::new(Hardware::default());
         rig.nic.is_infiniband.store(is_infiniband, SeqCst);
         let pair = Pair::new(&rig, &on(CPU));
         let expected = format!("mlx5_0 port 1, {network}; rings in host memory");
         assert_eq!(pair.peer.context.describe_path(Path::Mlx5), Ok(expected));
         pair.assert_works();
+        Pair::new(&rig, &by(Path::Verbs, CPU)).assert_works();
+    }
+}
+
+#[test]
+#[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
+fn a_limited_partition_is_taken_only_if_it_is_named() {
+    let rig = Rig::new(Hardware::default());
+    rig.nic.is_infiniband.store(1, SeqCst);
+    let open = |index| rig.open(&Config { pkey_index: Some(index), peer_timeout: Duration::from_secs(1), ..on(CPU) });
+    let limited = open(0).unwrap();
+    assert_eq!(limited.connect(&limited.address()).unwrap_err().status(), Status::Unreachable);
+    assert!(open(2).unwrap_err().to_string().contains("no partition key at index 2"));
+}
+
+#[test]
+#[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
+fn the_traffic_class_of_the_port_is_the_default() {
+    for path in NIC_PATHS {
+        for (nic, traffic_class, asked) in [("mlx5_0", 0, 0), ("mlx5_1", 0, 104), ("mlx5_1", 32, 32)] {
+            let rig = Rig::new(Hardware::default());
+            Pair::new(&rig, &Config { nic: Some(nic.into()), traffic_class, ..by(path, CPU) }).assert_works();
+            assert_eq!(rig.nic.traffic_class.load(SeqCst), asked, "{path} on {nic}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
+fn the_channels_of_a_bond_take_all_its_links() {
+    for (is_bonded, links) in [(0, 0), (1, 0b110)] {
+        let rig = Rig::new(Hardware::default());
+        rig.nic.is_bonded.store(is_bonded, SeqCst);
+        Pair::new(&rig, &on(CPU)).assert_works();
+        assert_eq!(rig.nic.bond_links_used.load(SeqCst), links);
     }
 }
 
@@ -107,9 +142,29 @@ fn a_cpu_thread_rings_where_the_gpu_may_not() {
 
 #[test]
 #[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
+fn a_cpu_thread_rings_where_a_kernels_doorbell_is_not_heard() {
+    let rig = Rig::new(Hardware::default());
+    rig.process.define_kernel("peal_probe_doorbell", |_| {});
+    let context = rig.open(&Config { mlx5: Mode::Try, tcp: Mode::No, ..on(FAKE_GPU) }).unwrap();
+    Pair::between(&context, &context).unwrap().assert_works();
+    let told = context.describe_path(Path::Mlx5).unwrap();
+    assert!(told.contains("a CPU thread rings the doorbell (mlx5_0 did not hear a kernel's doorbell"), "{told}");
+    let required = Config { gpu_doorbell: Mode::Yes, connect_timeout: Duration::from_millis(50), ..on(FAKE_GPU) };
+    assert!(rig.open(&required).unwrap_err().to_string().contains("did not hear"));
+}
+
+#[test]
+#[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
 fn a_failure_of_the_nic_at_any_step_leaves_nothing_behind() {
     let (rig, mut errors) = (Rig::new(Hardware::default()), String::new());
-    let config = Config { channels: 1, dma_buf: Mode::Yes, gpu_doorbell: Mode::No, ..on(FAKE_GPU) };
+    let config = Config {
+        channels: 1,
+        nic: Some("mlx5_0".into()),
+        relaxed_ordering: Mode::Yes,
+        dma_buf: Mode::Yes,
+        gpu_doorbell: Mode::No,
+        ..on(FAKE_GPU)
+    };
     for step in 1.. {
         rig.nic.failing_call.store(step, SeqCst);
         let outcome = rig.open(&config).and_then(|context| Pair::between(&context, &context));
@@ -126,7 +181,7 @@ fn a_failure_of_the_nic_at_any_step_leaves_nothing_behind() {
         }
     }
     let steps = "QUERY_HCA_CAP ibv_alloc_pd ibv_reg_mr ibv_reg_dmabuf_mr query_eqn umem_reg CREATE_CQ \
-                 CREATE_QP ibv_create_ah RST2INIT_QP INIT2RTR_QP RTR2RTS_QP QUERY_QP 0xbad5eed";
+                 CREATE_QP ibv_create_ah RST2INIT_QP INIT2RTR_QP RTR2RTS_QP 0xbad5eed";
     steps.split(' ').for_each(|step| assert!(errors.contains(step), "no error names {step}: {errors}"));
 }
 
@@ -148,9 +203,9 @@ fn queue_pairs_that_cannot_be_reset_are_destroyed_and_never_used_again() {
     let (peer, before) = (near.connect(&far.address()).unwrap(), rig.nic.live_objects.load(SeqCst));
     rig.nic.refused_command.store(TO_RST_QP, SeqCst);
     peer.disconnect().unwrap();
-    // Two channels and the keepalive, each with a QP and its CQ at both ends. The keepalive's ring, which no posting
-    // thread writes, goes too, with its two registrations.
-    eventually(|| rig.nic.live_objects.load(SeqCst) == before - 14);
+    // Two channels and the keepalive each have a QP and a CQ, and the keepalive has its ring. The other end has three QPs,
+    // one CQ and their rings.
+    eventually(|| rig.nic.live_objects.load(SeqCst) == before - 12);
     let why = near.connect(&far.address()).unwrap_err().to_string();
     assert!(why.contains("could not be reset"), "{why}");
 }
@@ -212,10 +267,11 @@ fn a_nic_with_big_endian_atomics_is_passed_over() {
 #[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
 fn a_nic_that_does_not_answer_is_found_at_connect() {
     let rig = Rig::new(Hardware::default());
-    let (near, far) = (rig.open(&on(CPU)).unwrap(), rig.open(&Config { peers: 2, ..on(CPU) }).unwrap());
+    let brief = Config { peer_timeout: Duration::from_secs(1), ..on(CPU) };
+    let (near, far) = (rig.open(&brief).unwrap(), rig.open(&Config { peers: 2, ..on(CPU) }).unwrap());
     rig.nic.is_silent.store(1, SeqCst);
     let error = near.connect(&far.address()).unwrap_err();
-    assert!(error.status() == Status::Unreachable && error.to_string().contains("no answer in 2s"), "{error}");
+    assert!(error.status() == Status::Unreachable && error.to_string().contains("no answer in 2.0s"), "{error}");
     rig.nic.is_silent.store(0, SeqCst);
     Pair::between(&near, &far).unwrap().assert_works();
 }
@@ -227,10 +283,9 @@ fn the_probe_and_the_self_test_report_the_nic() {
     let found = crate::probe_path(Path::Mlx5, &on(CPU));
     assert!(found.available && found.detail.contains("mlx5_0 port 1"), "{found:?}");
     let rows = crate::api::self_test(&Config { device: CPU, ..Config::default() }).unwrap();
-    // The model has no queue pairs of the ordinary kind.
     assert_eq!(
-        rows.iter().map(|row| (row.name, row.available)).collect::<Vec<_>>(),
-        [("mlx5", true), ("verbs", false)]
+        Vec::from_iter(rows.iter().map(|row| (row.name, row.available))),
+        [("mlx5", true), ("verbs", true)].repeat(2)
     );
     rig.nic.has_big_endian_atomics.store(1, SeqCst);
     assert!(
@@ -269,21 +324,43 @@ fn the_self_tests_kernels_add_and_set_on_both_connections() {
 
 #[test]
 #[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
-fn queue_pairs_are_made_a_block_at_a_time_as_peers_come() {
+fn queue_pairs_are_made_only_for_the_peers_and_the_path_that_are_used() {
     let rig = Rig::new(Hardware::default());
-    let live = || rig.nic.live_objects.load(SeqCst);
-    for (device, gpu_doorbell) in [(CPU, Mode::Try), (FAKE_GPU, Mode::Try), (FAKE_GPU, Mode::No)] {
-        let open = |peers| rig.open(&Config { peers, gpu_doorbell, imports: 32, ..on(device) }).unwrap();
-        let [one_block, roomy] = [16, 100].map(|peers| (open(peers), live()).1);
-        assert_eq!(roomy, one_block, "the limit costs queue pairs");
-        let (near, far) = (open(100), open(100));
-        let before = live();
-        let mut peers: Vec<_> = (0..16).map(|_| near.connect(&far.address()).unwrap()).collect();
-        assert_eq!(live(), before);
-        peers.extend((16..27).map(|_| near.connect(&far.address()).unwrap()));
-        assert!(live() > before);
+    let made = || (rig.nic.queue_pairs.swap(0, SeqCst), rig.nic.verbs_queue_pairs.swap(0, SeqCst));
+    let open = |device, listen: &str| {
+        let either = Config { mlx5: Mode::Try, verbs: Mode::Try, listen: Some(listen.into()), ..on(device) };
+        rig.open(&Config { peers: 100, ..either }).unwrap()
+    };
+    let alone = open(FAKE_GPU, "127.0.0.1");
+    assert_eq!(alone.connect(&alone.address()).unwrap().path(), Path::Loopback);
+    assert_eq!(made(), (0, 0));
+    // Each side has two channels, and there is a keepalive. A GPU's first connect probes its doorbell.
+    for (device, each_end, probe) in [(CPU, 3, 0), (FAKE_GPU, 5, 1)] {
+        let (near, far) = (open(device, "127.0.0.2"), open(device, "127.0.0.2"));
+        assert_eq!(made(), (0, 0));
+        let _peers: Vec<_> = (0..20).map(|_| near.connect(&far.address()).unwrap()).collect();
+        assert_eq!(made(), (20 * 2 * each_end + probe, 0));
         Pair::between(&near, &far).unwrap().assert_works();
+        made();
     }
+}
+
+#[test]
+#[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
+fn no_connect_times_out_behind_others_that_a_slow_nic_is_accepting() {
+    let rig = Rig::new(Hardware::default());
+    let config = Config { channels: 1, peers: 24, connect_timeout: Duration::from_millis(1500), ..on(CPU) };
+    let (far, callers) = (rig.open(&config).unwrap(), Vec::from_iter((0..24).map(|_| rig.open(&config).unwrap())));
+    // Each then has its own queue pairs, so that the commands are the acceptor's.
+    callers.iter().for_each(|near| drop(near.connect(&near.address()).unwrap()));
+    rig.nic.command_ns.store(8_000_000, SeqCst);
+    let started = std::time::Instant::now();
+    let peers: Vec<_> = std::thread::scope(|scope| {
+        let threads = Vec::from_iter(callers.iter().map(|near| scope.spawn(|| near.connect(&far.address()))));
+        threads.into_iter().map(|thread| thread.join().unwrap().unwrap()).collect()
+    });
+    rig.nic.command_ns.store(0, SeqCst);
+    assert!(started.elapsed() > config.connect_timeout && peers.iter().all(|peer| peer.path() == Path::Mlx5));
 }
 
 #[test]

@@ -6,10 +6,10 @@ use super::*;
 use crate::SignalOp;
 use crate::sys::stopwatch::nanoseconds;
 
-/// With this the channels give up a second after the keepalive, so a slow machine does not let them report first.
-const PEER_TIMEOUT: Duration = Duration::from_millis(4400);
-/// The shortest with which the model's thread may be half a second late.
-const BRIEF: Duration = Duration::from_millis(1100);
+/// A try is then 1.07 s, and the channels give up most of one after the keepalive, so a slow machine does not let them
+/// report first.
+const PEER_TIMEOUT: Duration = Duration::from_millis(1300);
+const BRIEF: Duration = Duration::from_secs(1);
 
 #[test]
 #[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
@@ -71,10 +71,35 @@ fn a_cut_leaves_a_mapped_import_its_hold() {
 
 #[test]
 #[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
-fn a_probe_that_ends_with_an_error_refuses_the_path() {
+fn a_link_flap_of_three_peer_timeouts_loses_nothing_and_fails_no_post() {
+    for path in NIC_PATHS {
+        let rig = Rig::new(Hardware::default());
+        let config = Config { peer_timeout: BRIEF, timeout: BRIEF, ..by(path, CPU) };
+        let Pair { to, peer, target, .. } = &Pair::new(&rig, &config);
+        rig.nic.is_cut.store(1, SeqCst);
+        std::thread::scope(|scope| {
+            // These are more than the queue and the NIC hold, so one waits through the flap.
+            let posts = scope.spawn(|| (0..300).try_for_each(|_| to.signal_add(0, 1, 0, PROMPT)));
+            std::thread::sleep(3 * BRIEF);
+            assert!(!posts.is_finished(), "{path}: {:?}", posts.join());
+            rig.nic.is_cut.store(0, SeqCst);
+            assert_eq!(posts.join().unwrap(), Ok(()), "{path}");
+        });
+        assert_eq!((peer.flush(0, PATIENCE), target.signal_read(0), peer.failure()), (Ok(()), Ok(300), Ok(None)));
+    }
+}
+
+#[test]
+#[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
+fn a_probe_outlasts_two_lost_tries() {
     let rig = Rig::new(Hardware::default());
-    let context = rig.open(&Config { peer_timeout: Duration::from_secs(1), ..on(CPU) }).unwrap();
+    // A try is 2.15 s.
+    let context = rig.open(&Config { peer_timeout: Duration::from_secs(5), ..on(CPU) }).unwrap();
     rig.nic.is_cut.store(1, SeqCst);
-    let error = context.connect(&context.address()).unwrap_err();
-    assert!(error.status() == Status::Unreachable && error.to_string().contains("syndrome 0x15"), "{error}");
+    std::thread::scope(|scope| {
+        let connecting = scope.spawn(|| context.connect(&context.address()));
+        std::thread::sleep(Duration::from_secs(3));
+        rig.nic.is_cut.store(0, SeqCst);
+        assert_eq!(connecting.join().unwrap().unwrap().path(), Path::Mlx5);
+    });
 }

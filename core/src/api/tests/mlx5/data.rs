@@ -57,10 +57,6 @@ fn an_error_completion_fails_one_channel_and_its_queue_pair_is_used_again() {
             assert_eq!(failure, Some((1, Status::RemoteAccess)));
             assert_eq!(pair.to.fetch_add(0, 0, 0), Ok(8));
             drop((to, pair));
-            near.connect(&far.address()).unwrap();
-            let transport: &dyn Any =
-                &**far.runtime().transports.entry(Path::Mlx5).unwrap().transport.as_ref().unwrap();
-            eventually(|| transport.downcast_ref::<Mlx5Transport>().unwrap().sessions() == 0);
         }
     }
 }

@@ -1,11 +1,13 @@
-//! The `mlx5` path on the real libibverbs and libmlx5, over the model NIC of `tests/mlx5`, with CPU ranks and the fake
+//! The `mlx5` and `verbs` paths on the real libibverbs and libmlx5, over the model NIC of `tests/mlx5`, with CPU ranks and the fake
 //! GPU. `cargo xtask test mlx5` preloads the model and runs these.
 
 mod as_on_every_path;
 mod bring_up;
 mod cuts;
 mod data;
+mod groups;
 mod order;
+mod rails;
 mod stalls;
 
 use std::any::Any;
@@ -16,34 +18,36 @@ use super::*;
 use crate::sys::cuda::fake::{Hardware, Machine, Process};
 use crate::sys::cuda::{Driver, Location, Sharing};
 use crate::sys::stopwatch::nanoseconds;
-use crate::transport::mlx5::{Mlx5Endpoint, Mlx5Transport};
+use crate::transport::mlx5::Mlx5Endpoint;
 use crate::{Connection, Import, Region, Result, Status};
 
-/// `struct options` of the model.
-#[repr(C)]
-struct Options {
-    is_infiniband: AtomicU64,
-    needs_global_route: AtomicU64,
-    has_big_endian_atomics: AtomicU64,
-    lacks_dma_buf: AtomicU64,
-    has_only_real_time_stamps: AtomicU64,
-    lacks_uars: AtomicU64,
-    routes_adaptively: AtomicU64,
-    can_force_order: AtomicU64,
-    gpu_keeps_no_order: AtomicU64,
-    is_silent: AtomicU64,
-    is_cut: AtomicU64,
-    last_request: AtomicU64,
-    refused_command: AtomicU64,
-    placement_ns: AtomicU64,
-    failing_call: AtomicU64,
-    live_objects: AtomicU64,
-    requests: AtomicU64,
-    fenced_requests: AtomicU64,
-    service_level: AtomicU64,
-    traffic_class: AtomicU64,
-    has_global_route: AtomicU64,
-    classify: AtomicU64,
+macro_rules! options {
+    ($($name:ident)+) => {
+        /// The model's options and counts, which `tests/mlx5/model.h` describes.
+        struct Options { $($name: &'static AtomicU64,)+ }
+
+        impl Options {
+            /// Gives each its default.
+            fn reset() -> Self {
+                // SAFETY: the model exports these functions, and its options last as long as the process.
+                unsafe {
+                    let model = libloading::os::unix::Library::this();
+                    let reset = model.get::<extern "C" fn()>(c"model_reset");
+                    reset.expect("the model NIC is not loaded: run `cargo xtask test mlx5`")();
+                    let find = model.get::<extern "C" fn(*const u8) -> Option<&'static AtomicU64>>(c"model_option").unwrap();
+                    Self { $($name: find(concat!(stringify!($name), "\0").as_ptr()).unwrap(),)+ }
+                }
+            }
+        }
+    };
+}
+
+options! {
+    is_infiniband needs_global_route has_big_endian_atomics lacks_dma_buf has_only_real_time_stamps lacks_uars is_bonded
+    routes_adaptively has_out_of_order relaxes has_only_relaxed_keys ignores_strong_order gpu_keeps_no_order is_silent
+    is_cut has_rails_apart last_request refused_command placement_ns failing_call command_ns live_objects requests
+    second_device_requests fenced_requests relaxed_writes verbs_queue_pairs out_of_order_queue_pairs bond_links_used
+    service_level traffic_class has_global_route classify queue_pairs
 }
 
 /// What the NIC does not take fabric memory for.
@@ -68,7 +72,7 @@ extern "C" fn classify(address: u64, for_firmware: bool) -> i32 {
 
 /// Sole use of the model, and a fake GPU. Dropping it checks that nothing is left on either.
 struct Rig {
-    nic: &'static Options,
+    nic: Options,
     machine: Machine,
     process: Arc<Process>,
     _turn: MutexGuard<'static, ()>,
@@ -78,14 +82,7 @@ impl Rig {
     fn new(hardware: Hardware) -> Self {
         static TURN: Mutex<()> = Mutex::new(());
         let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-        // SAFETY: the symbol is that structure, and lasts as long as the process.
-        let nic = unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"model_options".as_ptr()).cast::<Options>().as_ref() };
-        let nic = nic.expect("the model NIC is not loaded: run `cargo xtask test mlx5`");
-        let kind = [&nic.is_infiniband, &nic.has_big_endian_atomics, &nic.has_only_real_time_stamps, &nic.classify];
-        let order = [&nic.routes_adaptively, &nic.can_force_order, &nic.gpu_keeps_no_order];
-        let lacks = [&nic.lacks_dma_buf, &nic.lacks_uars, &nic.needs_global_route];
-        let faults = [&nic.is_silent, &nic.is_cut, &nic.last_request, &nic.refused_command, &nic.failing_call];
-        [&kind[..], &order, &lacks, &faults].concat().iter().for_each(|option| option.store(0, SeqCst));
+        let nic = Options::reset();
         // No write reaches memory until it is flushed.
         nic.placement_ns.store(u64::MAX, SeqCst);
         let machine = Machine::new(hardware);
@@ -127,6 +124,12 @@ fn on(device: Device) -> Config {
     Config { device, gdrcopy: Mode::No, peers: 1, channels: 2, queue_depth: 8, timeout: PATIENCE, ..paths }
 }
 
+/// The same for either path through the NIC.
+fn by(path: Path, device: Device) -> Config {
+    if path == Path::Mlx5 { on(device) } else { Config { mlx5: Mode::No, verbs: Mode::Yes, ..on(device) } }
+}
+
+const NIC_PATHS: [Path; 2] = [Path::Mlx5, Path::Verbs];
 const CPU: Device = Device::Cpu;
 const FAKE_GPU: Device = Device::Gpu(0);
 const LEN: u64 = 4096;
@@ -144,7 +147,7 @@ impl Pair {
         let (source, target, peer) = (near.alloc(LEN)?, far.alloc(LEN)?, near.connect(&far.address())?);
         source.write(0, &pattern(LEN as usize, 0))?;
         let to = peer.import(&target.key()?)?;
-        assert_eq!(to.path(), Path::Mlx5);
+        assert_eq!(to.path(), if near.config().verbs == Mode::Yes { Path::Verbs } else { Path::Mlx5 });
         Ok(Self { to, peer, source, target })
     }
 

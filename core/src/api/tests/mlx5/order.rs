@@ -122,20 +122,101 @@ fn a_fetched_value_is_flushed_if_the_gpu_keeps_no_order() {
 
 #[test]
 #[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
-fn adaptive_routing_is_told_to_keep_order_or_else_the_nic_is_passed_over() {
+fn out_of_order_placement_is_asked_for_if_both_nics_have_it() {
     let rig = Rig::new(Hardware::default());
-    rig.nic.routes_adaptively.store(1, SeqCst);
-    let either = Config { mlx5: Mode::Try, tcp: Mode::No, peers: 2, ..on(CPU) };
-    let unable = rig.open(&either).unwrap();
-    rig.nic.can_force_order.store(1, SeqCst);
-    let able = rig.open(&either).unwrap();
-    for (near, far) in [(&able, &unable), (&unable, &able)] {
-        let peer = near.connect(&far.address()).unwrap();
-        assert!(peer.why_not(Path::Mlx5).unwrap().contains("places data out of order"));
+    let unable = rig.open(&Config { peers: 2, ..on(CPU) }).unwrap();
+    rig.nic.has_out_of_order.store(1, SeqCst);
+    let able = rig.open(&Config { peers: 3, ..on(CPU) }).unwrap();
+    for (near, far, queue_pairs) in [(&able, &unable, 0), (&unable, &able, 0), (&able, &able, 6)] {
+        Pair::between(near, far).unwrap().assert_works();
+        assert_eq!(rig.nic.out_of_order_queue_pairs.load(SeqCst), queue_pairs);
     }
+}
 
-    let Pair { to, peer, source, target } = &Pair::new(&rig, &on(CPU));
-    to.put_signal(8, source, 0, 64, to, 0, SignalOp::Set, 7, 0, PROMPT).unwrap();
+/// Whether a signal set came before its data, on a NIC that reorders all it may.
+fn passes_data(rig: &Rig, path: Path) -> bool {
+    [rig.nic.routes_adaptively, rig.nic.relaxes].iter().for_each(|option| option.store(1, SeqCst));
+    rig.nic.placement_ns.store(20_000_000, SeqCst);
+    let Pair { to, peer, source, target } = &Pair::new(rig, &Config { relaxed_ordering: Mode::Yes, ..by(path, CPU) });
+    let is_late = |round: u64| {
+        source.write(0, &pattern(64, round as usize)).unwrap();
+        to.put_signal(8, source, 0, 64, to, 0, SignalOp::Set, round, 0, PROMPT).unwrap();
+        target.wait_signal(0, crate::Compare::Eq, round, PATIENCE).unwrap();
+        let is_late = bytes(target, 8, 64) != pattern(64, round as usize);
+        peer.flush(0, PATIENCE).unwrap();
+        is_late
+    };
+    let is_passed = (1..=10).any(is_late);
+    assert!(rig.nic.relaxed_writes.load(SeqCst) > 0, "the data did not go by a key with relaxed ordering");
+    is_passed
+}
+
+#[test]
+#[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
+fn a_signal_set_stays_behind_data_that_is_routed_adaptively_and_relaxed() {
+    for path in NIC_PATHS {
+        for has_only_relaxed_keys in [0, u64::from(path == Path::Mlx5)] {
+            let rig = Rig::new(Hardware::default());
+            rig.nic.has_only_relaxed_keys.store(has_only_relaxed_keys, SeqCst);
+            assert!(!passes_data(&rig, path), "{path}, with only relaxed keys: {has_only_relaxed_keys}");
+        }
+    }
+    let rig = Rig::new(Hardware::default());
+    rig.nic.ignores_strong_order.store(1, SeqCst);
+    assert!(passes_data(&rig, Path::Mlx5), "the model shows nothing");
+}
+
+#[test]
+#[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
+fn a_flush_of_all_channels_posts_every_channels_reads_before_it_waits_for_any() {
+    let rig = Rig::new(Hardware::default());
+    let Pair { to, peer, .. } = &Pair::new(&rig, &Config { channels: 4, ..on(FAKE_GPU) });
+    (0..4).for_each(|channel| to.put_value(0, 1, 8, channel, PROMPT).unwrap());
     assert_eq!(wait_until_idle(peer), Ok(true));
-    assert_eq!(bytes(target, 0, 72), [0; 72], "the signal overtook its data");
+    let posted = || [0, 1, 2, 3].map(|channel| peer.session.host_queue(channel).reserved());
+    let before = posted();
+    rig.nic.is_silent.store(1, SeqCst);
+    assert_eq!(peer.flush(crate::ALL_CHANNELS, Duration::from_millis(20)).unwrap_err().status(), Status::TimedOut);
+    // No get has gone, so there are only the reads of the peer's two kinds of memory.
+    assert_eq!(posted(), before.map(|index| index + 2));
+    rig.nic.is_silent.store(0, SeqCst);
+    assert_eq!((peer.flush(crate::ALL_CHANNELS, PATIENCE), posted()), (Ok(()), before.map(|index| index + 2)));
+}
+
+#[test]
+#[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
+fn a_word_that_takes_only_sets_is_stored_through_the_mapping_once_the_queue_is_flushed() {
+    use peal_device::{ONLY_SETS, Thread, signal_add, signal_set};
+    let rig = Rig::new(Hardware::default());
+    let [near, far] = [(); 2].map(|()| rig.open(&Config { mapped: Mode::Try, ..on(CPU) }).unwrap());
+    let (peer, target) = (near.connect(&far.address()).unwrap(), far.alloc(16).unwrap());
+    let to = peer.import(&target.key().unwrap()).unwrap();
+    let requests_of = |post: &dyn Fn() -> Result<(), Status>| {
+        let before = rig.nic.requests.load(SeqCst);
+        assert_eq!((post(), wait_until_idle(&peer)), (Ok(()), Ok(true)));
+        (rig.nic.requests.load(SeqCst) - before, target.signal_read(0).unwrap())
+    };
+    // SAFETY: the import is alive, and its memory is this process's.
+    let set = |value, flags| requests_of(&|| unsafe { signal_set(Thread, to.handle(), 0, value, 0, flags) });
+    assert_eq!([set(1, ONLY_SETS), set(2, 0), set(3, ONLY_SETS)], [(0, 1), (1, 1), (1, 1)]);
+    peer.flush(0, PATIENCE).unwrap();
+    assert_eq!(set(4, ONLY_SETS), (0, 4));
+    // SAFETY: as above.
+    assert_eq!(requests_of(&|| unsafe { signal_add(Thread, to.handle(), 8, 1, 0, ONLY_SETS) }), (1, 4));
+}
+
+#[test]
+#[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
+fn a_kernels_signals_fence_the_system_only_once_they_may_announce_stores_outside_its_gpu() {
+    let rig = Rig::new(Hardware::default());
+    let context = rig.open(&Config { peers: 3, ..on(FAKE_GPU) }).unwrap();
+    let fences = |peer: &Connection| {
+        let queue = context.runtime().sides.for_kernels().peer(peer.session.slot.index).queue(1);
+        // SAFETY: the queue is open, and the fake GPU's memory is the host's.
+        unsafe { &*queue }.needs_sys_fence()
+    };
+    let (earlier, in_host) = (Pair::between(&context, &context).unwrap(), context.alloc_host(8).unwrap());
+    assert!(!fences(&earlier.peer));
+    in_host.key().unwrap();
+    assert!(fences(&earlier.peer) && fences(&context.connect(&context.address()).unwrap()));
 }

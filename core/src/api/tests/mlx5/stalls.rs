@@ -113,7 +113,7 @@ fn a_kernel_learns_of_a_lost_peer_while_the_driver_is_blocked() {
 fn a_barrier_with_nothing_under_way_learns_of_a_lost_rank_without_the_work_queue() {
     let rig = Rig::new(Hardware::default());
     let open = |_| rig.open(&Config { peers: 2, ..on(CPU) }).unwrap();
-    let [near, far] = groups::launch_with(2, open, |_, group| group.unwrap()).try_into().unwrap();
+    let [near, far] = crate::api::tests::groups::launch_with(2, open, |_, group| group.unwrap()).try_into().unwrap();
     // The work queue's thread would fail the queues, but is blocked here, as when it waits for the driver.
     let (release, held) = std::sync::mpsc::channel::<()>();
     near.connections()[1].session.runtime.work_queue.run(move || held.recv().or(Ok(())));

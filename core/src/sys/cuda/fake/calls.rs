@@ -264,7 +264,7 @@ unsafe impl Driver for Process {
         })
     }
 
-    fn export_dma_buf(&self, addr: u64, len: u64) -> DriverResult<OwnedFd> {
+    fn export_dma_buf(&self, addr: u64, len: u64, over_pcie: bool) -> DriverResult<OwnedFd> {
         self.act("cuMemGetHandleForAddressRange", |state, shared| {
             state.device().and(valid(len > 0 && (addr | len).is_multiple_of(page_size())))?;
             let (_, region) = state.regions.range(..addr + len).next_back().ok_or(Code::INVALID_VALUE)?;
@@ -275,8 +275,8 @@ unsafe impl Driver for Process {
                 matches!(region.kind, FakeMemory::Legacy | FakeMemory::Vmm { .. }) && region.base + region.len > addr;
             let object = region.object.as_ref().filter(|_| exportable).ok_or(Code::INVALID_VALUE)?;
             shared.publish(object);
-            // The model NIC reads the exported range from the file.
-            let (mut file, range) = (pages::file(object.id)?, [addr, len].map(u64::to_ne_bytes));
+            // The model NIC and the fake one read what was exported from the file.
+            let (mut file, range) = (pages::file(object.id)?, [addr, len, over_pcie.into()].map(u64::to_ne_bytes));
             std::io::Write::write_all(&mut file, range.as_flattened()).map_err(|_| Code::OPERATING_SYSTEM)?;
             Ok(file.into())
         })

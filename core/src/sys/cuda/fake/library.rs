@@ -6,7 +6,7 @@ use peal_device::internals::copy_list::{CopyCounters, CopyList, LaunchWords, Pag
 use peal_device::internals::inbox::Inbox;
 use peal_device::internals::queue::Queue;
 use peal_device::internals::stream::{StreamFinish, StreamPages, StreamPut, StreamWait};
-use peal_device::internals::sys::{Order, Word32};
+use peal_device::internals::sys::{Order, Word32, Word64};
 use peal_device::{GroupHandle, Thread};
 
 use super::Process;
@@ -100,6 +100,9 @@ impl Process {
                 inbox.control().deliveries.store(number, Order::SysRelease);
             });
             self.define_kernel("peal_ring_doorbell", |arguments| _ = (**arguments[0].cast::<*const Queue>()).publish());
+            self.define_kernel("peal_probe_doorbell", |arguments| {
+                (**arguments[0].cast::<*const Word64>()).store_mmio(*arguments[1].cast());
+            });
             self.define_kernel("peal_copy_list", |arguments| _ = CopyLaunch::new(arguments).run());
             self.define_stream_kernel("peal_run_put", |arguments| {
                 let (put, slice) = (put_for_host(*arguments[0].cast()), *arguments[1].cast::<u64>());

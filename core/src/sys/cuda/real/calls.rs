@@ -292,9 +292,11 @@ unsafe impl Driver for Installed {
         call!(cuPointerSetAttribute(&1 => *const u64, attribute => CUpointer_attribute, addr => u64))
     }
 
-    fn export_dma_buf(&self, addr: u64, len: u64) -> DriverResult<OwnedFd> {
+    fn export_dma_buf(&self, addr: u64, len: u64, over_pcie: bool) -> DriverResult<OwnedFd> {
+        // `CU_MEM_RANGE_FLAG_DMA_BUF_MAPPING_TYPE_PCIE` is 1.
+        let flags = u64::from(over_pcie);
         let kind = sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD as u32;
-        let fd = get!(cuMemGetHandleForAddressRange(addr => u64, len => u64, kind => u32, 0 => u64) -> i32)?;
+        let fd = get!(cuMemGetHandleForAddressRange(addr => u64, len => u64, kind => u32, flags => u64) -> i32)?;
         // SAFETY: the driver has opened it for us.
         Ok(unsafe { abi::adopt_fd(fd) })
     }

@@ -42,7 +42,10 @@ impl Verbs for Fabric {
     }
 
     unsafe fn query_port(&self, _: Raw, port: u8) -> Result<abi::PortAttributes> {
-        self.call("ibv_query_port", |_| Ok(self.hardware.ports[usize::from(port) - 1]))
+        let pkey_tbl_len = self.hardware.pkeys.len() as u16;
+        self.call("ibv_query_port", |_| {
+            Ok(abi::PortAttributes { pkey_tbl_len, ..self.hardware.ports[usize::from(port) - 1] })
+        })
     }
 
     unsafe fn query_gid(&self, _: Raw, port: u8, index: u8) -> Result<Option<abi::GidEntry>> {
@@ -53,12 +56,20 @@ impl Verbs for Fabric {
         self.call("ibv_query_gid_ex", |_| Ok(self.hardware.gids.get(usize::from(index)).map(entry)))
     }
 
+    unsafe fn query_pkey(&self, _: Raw, _: u8, index: u16) -> Result<u16> {
+        self.call("ibv_query_pkey", |_| Ok(self.hardware.pkeys[usize::from(index)]))
+    }
+
+    unsafe fn data_direct_device(&self, _: Raw) -> Option<std::path::PathBuf> {
+        self.hardware.has_data_direct.then(|| "/nonexistent".into())
+    }
+
     unsafe fn alloc_domain(&self, context: Raw) -> Result<Raw> {
         self.call("ibv_alloc_pd", |state| Ok(state.make(ObjectKind::Domain, &[context])))
     }
 
     unsafe fn register(&self, domain: Raw, pages: Pages<'_>, access: u32) -> Result<(Raw, Keys)> {
-        let Pages { address, len, dma_buf } = pages;
+        let Pages { address, len, dma_buf, is_data_direct } = pages;
         let on_gpu = (self.hardware.is_gpu_memory)(address);
         self.call(if dma_buf.is_some() { "ibv_reg_dmabuf_mr" } else { "ibv_reg_mr" }, |state| {
             match dma_buf {
@@ -66,8 +77,11 @@ impl Verbs for Fabric {
                 None => require(!on_gpu || self.hardware.peer_memory, libc::EFAULT)?,
             }
             require(len > 0, libc::EINVAL)?;
-            if access & abi::ACCESS_RELAXED_ORDERING != 0 {
-                state.violations.push("memory was registered with relaxed ordering".into());
+            if is_data_direct {
+                let ((fd, offset), mut over_pcie) = (dma_buf.ok_or(io::ErrorKind::InvalidInput)?, [0]);
+                rustix::io::pread(fd, &mut over_pcie, 16)?;
+                require(self.hardware.has_data_direct && offset == 0 && over_pcie == [1], libc::EOPNOTSUPP)?;
+                state.data_direct_regions += 1;
             }
             let raw = state.make(ObjectKind::Memory, &[domain]);
             state.regions.insert(raw, FakeMr { domain, address, len, access, on_gpu });
@@ -116,13 +130,6 @@ impl Verbs for Fabric {
                     (pair.peer, pair.packets.1) = (Raw(attributes.dest_qp_num as usize), attributes.rq_psn);
                 }
                 (abi::QPS_RTR, abi::QPS_RTS) => pair.packets.0 = attributes.sq_psn,
-                // Completions stay, as they do with some providers.
-                (_, abi::QPS_RESET) => {
-                    pair.waiting.clear();
-                    pair.late.clear();
-                    pair.completions.iter_mut().for_each(|(_, _, freed)| *freed = 0);
-                    (pair.occupied, pair.unreported) = (0, 0);
-                }
                 _ => require(false, libc::EINVAL)?,
             }
             pair.state = attributes.qp_state;
@@ -147,6 +154,11 @@ impl Verbs for Fabric {
                     (_, target) => target.atomic,
                 };
                 let (id, opcode, flags, mut inline) = (request.wr_id, request.opcode, request.send_flags, [0; 64]);
+                let target = state.regions.get(&Raw((remote.rkey ^ REMOTE_KEY) as usize));
+                let is_relaxed = target.is_some_and(|target| target.access & abi::ACCESS_RELAXED_ORDERING != 0);
+                if is_relaxed && flags & abi::SEND_FENCE != 0 {
+                    state.violations.push("a signal names a key with relaxed ordering".into());
+                }
                 if flags & abi::SEND_INLINE != 0 && local.length > 0 {
                     require(local.length <= pair.capacity.max_inline_data, libc::EINVAL)?;
                     inline.as_mut_ptr().copy_from(local.addr as *const u8, local.length as usize);

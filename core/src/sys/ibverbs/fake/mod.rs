@@ -27,6 +27,10 @@ pub struct NicHardware {
     pub ports: Vec<abi::PortAttributes>,
     /// The GID table of each port: an address and an `IBV_GID_TYPE_*`.
     pub gids: Vec<(&'static str, u32)>,
+    /// The partition table of each port.
+    pub pkeys: Vec<u16>,
+    /// Whether each has a Data Direct device.
+    pub has_data_direct: bool,
     /// Whether an address is of GPU memory.
     pub is_gpu_memory: Arc<dyn Fn(u64) -> bool + Send + Sync>,
     /// Whether GPU memory can be registered by its address.
@@ -63,6 +67,8 @@ impl Default for NicHardware {
             device,
             ports: vec![port],
             gids,
+            pkeys: vec![0xffff],
+            has_data_direct: false,
             is_gpu_memory,
             peer_memory: true,
             holds_writes: false,
@@ -102,6 +108,7 @@ struct FabricState {
     observer: Option<Box<dyn FnMut() + Send>>,
     made: HashMap<ObjectKind, usize>,
     posted: PostLog,
+    data_direct_regions: usize,
     violations: Vec<String>,
 }
 
@@ -194,6 +201,11 @@ impl Fabric {
     /// How many objects of a kind have ever been made.
     pub fn made(&self, kind: ObjectKind) -> usize {
         self.state().made.get(&kind).copied().unwrap_or(0)
+    }
+
+    /// How many MRs have ever been made for Data Direct.
+    pub fn data_direct_regions(&self) -> usize {
+        self.state().data_direct_regions
     }
 
     /// What has been posted since this was last called.

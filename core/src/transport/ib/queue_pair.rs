@@ -5,15 +5,14 @@ use std::sync::Arc;
 
 use peal_device::internals::wqe::MAX_INLINE_BYTES;
 
+use super::port::RETRIES;
+use super::{Access, IbDevice, Nic, OwnedVerbs, QpInfo, Route, random_psn};
 use crate::Result;
 use crate::sys::ibverbs::ObjectKind;
 use crate::sys::ibverbs::abi::{self, QpAttributes};
-use crate::transport::ib::{Access, IbDevice, Nic, OwnedVerbs, QpInfo, Route, random_psn};
 
 /// Packet sequence numbers and queue pair numbers have 24 bits.
 const FIELD_MASK: u32 = (1 << 24) - 1;
-/// Seven retries make eight tries.
-const RETRIES: u8 = 7;
 
 /// A completion queue.
 pub struct CompletionQueue {
@@ -66,16 +65,17 @@ impl QueuePair {
         Ok(Self { pair, _completions: completions.clone(), nic: nic.clone(), qp_info })
     }
 
-    /// What to tell the other end, for the next connection.
+    /// What to tell the other end.
     pub fn qp_info(&self) -> QpInfo {
         self.qp_info
     }
 
-    /// Connects a new or reset queue pair. With [`Access::Remote`] the other end may use this domain's memory.
+    /// Connects a new queue pair. With [`Access::Remote`] the other end may use this domain's memory.
     pub fn connect(&self, route: &Route, peer: QpInfo, access: Access) -> Result<()> {
         let port = &self.nic.port;
         let attributes = QpAttributes {
             port_num: port.number,
+            pkey_index: port.pkey_index,
             qp_access_flags: access.flags(),
             ah_attr: route.vector,
             path_mtu: route.mtu.into(),
@@ -100,12 +100,6 @@ impl QueuePair {
         )
         .map_err(|error| error.during("finding a route to the peer's NIC"))?;
         self.enter(abi::QPS_RTS, attributes, retries | abi::QP_SQ_PSN | abi::QP_MAX_QP_RD_ATOMIC)
-    }
-
-    /// Stops it, in whatever state, and drops its requests. It can then be connected again.
-    pub fn reset(&mut self) -> Result<()> {
-        self.qp_info.psn = random_psn();
-        self.enter(abi::QPS_RESET, QpAttributes::default(), 0)
     }
 
     fn enter(&self, qp_state: u32, attributes: QpAttributes, mask: u32) -> Result<()> {
