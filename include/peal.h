@@ -45,7 +45,7 @@ typedef peal_detail::declared<void(int(int64_t)), long long>::type int64_t;
  * Changes whenever a structure that device code reads does, so that a kernel built from another release's header is
  * refused.
  */
-#define PEAL_LAYOUT 5
+#define PEAL_LAYOUT 6
 
 /**
  * How many numbered barriers a group has for its kernels.
@@ -69,6 +69,12 @@ typedef peal_detail::declared<void(int(int64_t)), long long>::type int64_t;
  * memory, nothing is left to copy.
  */
 #define PEAL_IN_PLACE 4
+
+/**
+ * Flag of a signal set: no peer adds to this word, or makes any other atomic on it. A set may then go through the
+ * mapping even where atomics must go through a NIC. Other operations ignore it.
+ */
+#define PEAL_ONLY_SETS 8
 
 /**
  * A timeout that never passes.

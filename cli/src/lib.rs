@@ -1,6 +1,7 @@
 //! The `peal` command, which is a program and also `python -m peal`.
 
 mod bench;
+mod check;
 mod demo;
 mod info;
 
@@ -24,6 +25,8 @@ enum Command {
     Demo(demo::DemoOptions),
     /// Measure latency, bandwidth and message rate between two terminals or hosts
     Bench(bench::BenchOptions),
+    /// Verify and time every pair of a job's ranks; run it on each, by torchrun, mpirun or srun, or with --rank
+    Check(check::CheckOptions),
     /// Show which paths and features this machine has, and what to do about those that it lacks
     Info(info::InfoOptions),
 }
@@ -36,6 +39,7 @@ fn run(command: Command) -> anyhow::Result<()> {
     match command {
         Command::Demo(options) => demo::run(&options, config, out),
         Command::Bench(options) => bench::run(&options, config, out),
+        Command::Check(options) => check::run(&options, config, out),
         Command::Info(options) => info::run(&options, &config, out),
     }
 }

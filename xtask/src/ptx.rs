@@ -60,8 +60,15 @@ pub const PRODUCTS: &[Product] = &[
     Product {
         name: "demo",
         package: "peal-demo-kernels",
-        features: "peal-device/panic-handler",
+        features: "demo,peal-device/panic-handler",
         committed: Some("cli/src/demo/kernels.ptx"),
+        ..Product::PLAIN
+    },
+    Product {
+        name: "check",
+        package: "peal-demo-kernels",
+        features: "check,peal-device/panic-handler",
+        committed: Some("cli/src/check/kernels.ptx"),
         ..Product::PLAIN
     },
     Product {

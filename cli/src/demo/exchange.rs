@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use peal::{Config, Connection, Context, Device, Import, Path, Region, Status};
-use peal_demo_kernels::{Plan, Receiver, Report, SIGNAL_STRIDE, SOURCE_SLACK, Sender, Side, pattern};
+use peal_demo_kernels::demo::{Plan, Receiver, Report, SIGNAL_STRIDE, SOURCE_SLACK, Sender, Side};
+use peal_demo_kernels::pattern;
 use zerocopy::IntoBytes;
 
 use super::processor::{Processor, Shape};

@@ -6,7 +6,7 @@ use std::{fmt, thread};
 use anyhow::Result;
 use peal::internals::cuda::{self, Attribute, Gpu, Kernel, Module, Stream};
 use peal::{Config, Context, Device, Mode};
-use peal_demo_kernels::{Receiver, Sender, receive, send};
+use peal_demo_kernels::demo::{Receiver, Sender, receive, send};
 
 const PTX: &[u8] = include_bytes!("kernels.ptx");
 

@@ -2,442 +2,518 @@
 
 PEAL_DEVICE peal_status_t peal_flush(peal_peer_t peer, uint32_t channel, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<481>;.reg .b16 _s<25>;.reg .b32 _r<950>;.reg .b64 _d<856>;mov.b64 _d103,%1;mov.b64 _d1,%2;shr.u64 _d99,_d1,59;setp.ne.b64 _p3,_d99,5;setp.ne.b64 _p4,_d99,0;
-selp.b32 _r109,11,1,_p4;selp.b32 _r903,_r109,1,_p3;and.b64 _d100,_d1,-72057594037927936;setp.ne.b64 _p5,_d100,3386706919782612992;setp.eq.b64 _p6,_d103,0;or.pred _p7,_p5,_p6;@_p7 bra _L0;
-mov.b32 _r108,%3;ld.relaxed.gpu.global.v2.u64 {_d101,_d102},[_d103];add.s64 _d106,_d103,16;ld.relaxed.gpu.global.v2.u64 {_d104,_d105},[_d106];setp.eq.b32 _p8,_r108,-1;shr.u64 _d107,_d1,48;
-cvt.u32.u64 _r110,_d107;and.b32 _r2,_r110,255;selp.b32 _r3,_r2,_r108,_p8;shr.u64 _d108,_d105,40;cvt.u32.u64 _r111,_d108;cvt.u32.u64 _r112,_d1;setp.eq.b32 _p9,_r111,_r112;setp.gt.u32 _p10,_r3,_r2;
-selp.b32 _r113,5,26,_p10;selp.b32 _r903,_r113,2,_p9;setp.ne.b32 _p11,_r903,26;@_p11 bra _L0;mov.b64 _d98,%4;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d105; }selp.b32 _r862,0,_r108,_p8;
-setp.eq.b32 _p12,_r862,_r3;shr.u32 _r114,_r1,5;and.b32 _r115,_r114,1;setp.ne.b32 _p13,_r115,0;mov.b32 _r861,-1;or.pred _p14,_p12,_p13;@_p14 bra _L1;ld.b32 _r5,[_d104+240];mov.b32 _r861,0;
-mov.b32 _r860,_r861;bra.uni _L2;_L3: selp.b32 _r140,1,0,_p35;and.b32 _r141,_r9,31;shl.b32 _r142,_r140,_r141;or.b32 _r861,_r142,_r12;add.s32 _r860,_r860,4;setp.le.u32 _p36,_r860,_r2;@_p36 bra _L2;
-bra.uni _L1;_L2: .pragma "nounroll";setp.ne.b32 _p15,_r5,0;min.u32 _r6,_r2,_r860;mul.wide.u32 _d125,_r6,640;add.s64 _d110,_d104,_d125;ld.relaxed.gpu.global.u64 _d109,[_d110];add.s64 _d112,_d110,384;
-ld.relaxed.gpu.global.u64 _d111,[_d112];add.s32 _r116,_r860,1;min.u32 _r7,_r2,_r116;mul.wide.u32 _d126,_r7,640;add.s64 _d114,_d104,_d126;ld.relaxed.gpu.global.u64 _d113,[_d114];
-add.s64 _d116,_d114,384;ld.relaxed.gpu.global.u64 _d115,[_d116];add.s32 _r117,_r860,2;min.u32 _r8,_r2,_r117;mul.wide.u32 _d127,_r8,640;add.s64 _d118,_d104,_d127;
-ld.relaxed.gpu.global.u64 _d117,[_d118];add.s64 _d120,_d118,384;ld.relaxed.gpu.global.u64 _d119,[_d120];add.s32 _r118,_r860,3;min.u32 _r9,_r2,_r118;mul.wide.u32 _d128,_r9,640;
-add.s64 _d122,_d104,_d128;ld.relaxed.gpu.global.u64 _d121,[_d122];add.s64 _d124,_d122,384;ld.relaxed.gpu.global.u64 _d123,[_d124];shr.u64 _d129,_d109,32;{ .reg .b32 tmp; mov.b64 {tmp,_r119},_d109; }
-setp.lt.u64 _p16,_d111,4294967296;cvt.u32.u64 _r120,_d111;sub.s32 _r121,_r120,_r119;setp.gt.s32 _p17,_r121,-1;and.pred _p464,_p16,_p17;or.b64 _d132,_d129,4294967296;add.s64 _d131,_d110,512;
-and.pred _p18,_p15,_p464;@_p18 bra _L4;bra.uni _L5;_L4: ld.relaxed.gpu.global.u64 _d130,[_d131];setp.eq.b64 _p464,_d130,_d132;_L5: @_p464 bra _L6;bra.uni _L7;_L6:
-st.relaxed.gpu.global.u64 [_d131],_d132;_L7: setp.eq.b32 _p19,_r5,0;shr.u64 _d133,_d113,32;{ .reg .b32 tmp; mov.b64 {tmp,_r125},_d113; }setp.gt.u64 _p21,_d115,4294967295;cvt.u32.u64 _r126,_d115;
-sub.s32 _r127,_r126,_r125;setp.lt.s32 _p22,_r127,0;or.pred _p23,_p21,_p22;or.pred _p24,_p19,_p23;not.pred _p465,_p23;or.b64 _d136,_d133,4294967296;add.s64 _d135,_d114,512;@_p24 bra _L8;
-ld.relaxed.gpu.global.u64 _d134,[_d135];setp.eq.b64 _p465,_d134,_d136;_L8: not.pred _p25,_p465;@_p25 bra _L9;st.relaxed.gpu.global.u64 [_d135],_d136;_L9: shr.u64 _d137,_d117,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r131},_d117; }setp.gt.u64 _p26,_d119,4294967295;cvt.u32.u64 _r132,_d119;sub.s32 _r133,_r132,_r131;setp.lt.s32 _p27,_r133,0;or.pred _p28,_p26,_p27;or.pred _p29,_p19,_p28;
-not.pred _p466,_p28;or.b64 _d140,_d137,4294967296;add.s64 _d139,_d118,512;@_p29 bra _L10;ld.relaxed.gpu.global.u64 _d138,[_d139];setp.eq.b64 _p466,_d138,_d140;_L10: not.pred _p30,_p466;@_p30 bra _L11;
-st.relaxed.gpu.global.u64 [_d139],_d140;_L11: shr.u64 _d141,_d121,32;{ .reg .b32 tmp; mov.b64 {tmp,_r137},_d121; }setp.gt.u64 _p31,_d123,4294967295;cvt.u32.u64 _r138,_d123;sub.s32 _r139,_r138,_r137;
-setp.lt.s32 _p32,_r139,0;or.pred _p33,_p31,_p32;or.pred _p34,_p19,_p33;not.pred _p467,_p33;or.b64 _d144,_d141,4294967296;add.s64 _d143,_d122,512;@_p34 bra _L12;ld.relaxed.gpu.global.u64 _d142,[_d143];
-setp.eq.b64 _p467,_d142,_d144;_L12: not.pred _p20,_p464;selp.b32 _r122,1,0,_p20;and.b32 _r123,_r6,31;shl.b32 _r124,_r122,_r123;or.b32 _r10,_r124,_r861;selp.b32 _r128,1,0,_p25;and.b32 _r129,_r7,31;
-shl.b32 _r130,_r128,_r129;or.b32 _r11,_r130,_r10;selp.b32 _r134,1,0,_p30;and.b32 _r135,_r8,31;shl.b32 _r136,_r134,_r135;or.b32 _r12,_r136,_r11;not.pred _p35,_p467;@_p35 bra _L3;
-st.relaxed.gpu.global.u64 [_d143],_d144;bra.uni _L3;_L1: and.b32 _r4,_r1,32;fence.acq_rel.sys;mov.u64 _d145,%%globaltimer;not.b64 _d146,_d98;min.u64 _d147,_d145,_d146;add.s64 _d2,_d147,_d98;
-mov.b32 _r863,0;_L13: .pragma "nounroll";mov.pred _p468,0;bra.uni _L14;_L15: mov.pred _p1,_p468;mov.pred _p468,-1;@_p1 bra _L14;bra.uni _L16;_L14: .pragma "nounroll";and.b32 _r143,_r862,31;
-shr.u32 _r144,_r861,_r143;and.b32 _r145,_r144,1;setp.ne.b32 _p37,_r145,0;not.pred _p38,_p37;@_p38 bra _L15;mul.wide.u32 _d148,_r862,640;add.s64 _d811,_d104,_d148;@_p468 bra _L17;bra.uni _L18;_L17:
-add.s64 _d150,_d811,264;ld.relaxed.gpu.global.u64 _d149,[_d150];and.b64 _d811,_d149,-2;_L18: mov.pred _p469,0;mov.b32 _r903,0;_L19: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d151,[_d811];
-{ .reg .b32 tmp; mov.b64 {tmp,_r13},_d151; }setp.ne.b32 _p39,_r903,0;add.s64 _d808,_d811,384;add.s64 _d809,_d811,208;add.s64 _d773,_d811,520;add.s64 _d810,_d811,528;@_p39 bra _L20;
-ld.acquire.gpu.global.u64 _d152,[_d808];setp.lt.u64 _p40,_d152,4294967296;cvt.u32.u64 _r146,_d152;sub.s32 _r147,_r146,_r13;setp.gt.s32 _p41,_r147,-1;mov.b32 _r903,0;and.pred _p42,_p40,_p41;
-@_p42 bra _L20;mov.u64 _d153,%%globaltimer;max.u64 _d155,_d2,_d153;ld.relaxed.gpu.global.u64 _d154,[_d811];cvt.u32.u64 _r148,_d154;shr.u32 _r149,_r148,3;setp.ne.b32 _p43,_r149,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r150},_d154; }sub.s32 _r151,_r150,_r149;and.b32 _r152,_r151,31;setp.eq.b32 _p44,_r152,0;selp.b32 _r153,-31,0,_p44;selp.b32 _r154,_r153,0,_p43;add.s32 _r155,_r149,_r13;
-sub.s32 _r156,_r150,_r155;add.s32 _r157,_r156,_r154;setp.gt.s32 _p45,_r157,-1;mov.b32 _r876,26;@_p45 bra _L21;ld.b64 _d5,[_d811+136];ld.v2.b64 {_d6,_d7},[_d811+144];
-ld.v4.b32 {_r14,_r15,_r16,_r158},[_d811+160];mov.b64 _d157,2;atom.release.gpu.global.or.b64 _d156,[_d811],_d157;and.b64 _d158,_d156,2;setp.ne.b64 _p46,_d158,0;@_p46 bra _L21;and.b64 _d159,_d156,1;
-setp.ne.b64 _p47,_d159,0;not.pred _p48,_p47;@_p48 bra _L22;mov.u64 _d812,%%globaltimer;ld.relaxed.gpu.global.u64 _d160,[_d811];and.b64 _d161,_d160,1;setp.ne.b64 _p49,_d161,0;not.pred _p50,_p49;
-@_p50 bra _L22;bra.uni _L23;_L22: mov.b64 _d173,3;atom.acquire.gpu.global.xor.b64 _d172,[_d811],_d173;{ .reg .b32 tmp; mov.b64 {tmp,_r17},_d172; }cvt.u32.u64 _r161,_d172;shr.u32 _r162,_r161,3;
-sub.s32 _r18,_r17,_r162;shr.u64 _d174,_d172,2;and.b64 _d175,_d174,1;setp.ne.b64 _p61,_d175,0;setp.eq.b32 _p62,_r162,0;or.pred _p63,_p61,_p62;mov.b32 _r869,_r18;@_p63 bra _L24;bra.uni _L25;_L24:
-setp.eq.b32 _p94,_r869,_r18;@_p94 bra _L26;and.b32 _r38,_r16,1;setp.eq.b32 _p95,_r38,0;@_p95 bra _L27;bra.uni _L28;_L27: fence.acq_rel.gpu;bra.uni _L29;_L30: setp.lt.s32 _p93,_r867,0;@_p93 bra _L25;
-bra.uni _L24;_L25: .pragma "nounroll";add.s32 _r20,_r14,-1;and.b32 _r163,_r869,_r20;shr.u32 _r164,_r163,5;mul.wide.u32 _d192,_r164,8;add.s64 _d177,_d5,_d192;ld.relaxed.gpu.global.u64 _d176,[_d177];
-add.s32 _r165,_r869,32;and.b32 _r166,_r165,_r20;shr.u32 _r167,_r166,5;mul.wide.u32 _d193,_r167,8;add.s64 _d179,_d5,_d193;ld.relaxed.gpu.global.u64 _d178,[_d179];add.s32 _r168,_r869,64;
-and.b32 _r169,_r168,_r20;shr.u32 _r170,_r169,5;mul.wide.u32 _d194,_r170,8;add.s64 _d181,_d5,_d194;ld.relaxed.gpu.global.u64 _d180,[_d181];add.s32 _r171,_r869,96;and.b32 _r172,_r171,_r20;
-shr.u32 _r173,_r172,5;mul.wide.u32 _d195,_r173,8;add.s64 _d183,_d5,_d195;ld.relaxed.gpu.global.u64 _d182,[_d183];add.s32 _r174,_r869,128;and.b32 _r175,_r174,_r20;shr.u32 _r176,_r175,5;
-mul.wide.u32 _d196,_r176,8;add.s64 _d185,_d5,_d196;ld.relaxed.gpu.global.u64 _d184,[_d185];add.s32 _r177,_r869,160;and.b32 _r178,_r177,_r20;shr.u32 _r179,_r178,5;mul.wide.u32 _d197,_r179,8;
-add.s64 _d187,_d5,_d197;ld.relaxed.gpu.global.u64 _d186,[_d187];add.s32 _r180,_r869,192;and.b32 _r181,_r180,_r20;shr.u32 _r182,_r181,5;mul.wide.u32 _d198,_r182,8;add.s64 _d189,_d5,_d198;
-ld.relaxed.gpu.global.u64 _d188,[_d189];add.s32 _r183,_r869,224;and.b32 _r184,_r183,_r20;shr.u32 _r185,_r184,5;mul.wide.u32 _d199,_r185,8;add.s64 _d191,_d5,_d199;
-ld.relaxed.gpu.global.u64 _d190,[_d191];cvt.u32.u64 _r186,_d176;max.u32 _r28,_r14,32;and.b32 _r187,_r869,_r28;setp.ne.b32 _p64,_r187,0;selp.b32 _r188,-1,0,_p64;xor.b32 _r189,_r186,_r188;
-and.b32 _r190,_r869,31;shr.u32 _r191,_r189,_r190;not.b32 _r29,_r191;setp.eq.b32 _p65,_r29,0;mov.b32 _r865,32;@_p65 bra _L31;add.s32 _r192,_r29,-1;not.b32 _r193,_r29;and.b32 _r194,_r193,_r192;
-popc.b32 _r865,_r194;_L31: and.b32 _r27,_r869,-32;add.s32 _r869,_r865,_r869;sub.s32 _r195,_r869,_r27;add.s32 _r196,_r195,-32;setp.lt.s32 _p66,_r196,0;@_p66 bra _L32;cvt.u32.u64 _r197,_d178;
-and.b32 _r198,_r869,_r28;setp.ne.b32 _p67,_r198,0;selp.b32 _r199,-1,0,_p67;xor.b32 _r200,_r197,_r199;and.b32 _r201,_r869,31;shr.u32 _r202,_r200,_r201;not.b32 _r31,_r202;setp.eq.b32 _p68,_r31,0;
-mov.b32 _r868,32;@_p68 bra _L33;add.s32 _r203,_r31,-1;not.b32 _r204,_r31;and.b32 _r205,_r204,_r203;popc.b32 _r868,_r205;_L33: add.s32 _r869,_r868,_r869;_L32: sub.s32 _r206,_r869,_r27;
-add.s32 _r207,_r206,-64;setp.lt.s32 _p69,_r207,0;@_p69 bra _L34;cvt.u32.u64 _r21,_d180;and.b32 _r208,_r869,_r28;setp.ne.b32 _p70,_r208,0;selp.b32 _r209,-1,0,_p70;xor.b32 _r210,_r21,_r209;
-and.b32 _r211,_r869,31;shr.u32 _r212,_r210,_r211;not.b32 _r32,_r212;setp.eq.b32 _p71,_r32,0;mov.b32 _r870,32;@_p71 bra _L35;add.s32 _r213,_r32,-1;not.b32 _r214,_r32;and.b32 _r215,_r214,_r213;
-popc.b32 _r870,_r215;_L35: add.s32 _r869,_r870,_r869;_L34: sub.s32 _r216,_r869,_r27;add.s32 _r217,_r216,-96;setp.lt.s32 _p72,_r217,0;@_p72 bra _L36;cvt.u32.u64 _r22,_d182;and.b32 _r218,_r869,_r28;
-setp.ne.b32 _p73,_r218,0;selp.b32 _r219,-1,0,_p73;xor.b32 _r220,_r22,_r219;and.b32 _r221,_r869,31;shr.u32 _r222,_r220,_r221;not.b32 _r33,_r222;setp.eq.b32 _p74,_r33,0;mov.b32 _r871,32;@_p74 bra _L37;
-add.s32 _r223,_r33,-1;not.b32 _r224,_r33;and.b32 _r225,_r224,_r223;popc.b32 _r871,_r225;_L37: add.s32 _r869,_r871,_r869;_L36: sub.s32 _r226,_r869,_r27;add.s32 _r227,_r226,-128;
-setp.lt.s32 _p75,_r227,0;@_p75 bra _L38;cvt.u32.u64 _r23,_d184;and.b32 _r228,_r869,_r28;setp.ne.b32 _p76,_r228,0;selp.b32 _r229,-1,0,_p76;xor.b32 _r230,_r23,_r229;and.b32 _r231,_r869,31;
-shr.u32 _r232,_r230,_r231;not.b32 _r34,_r232;setp.eq.b32 _p77,_r34,0;mov.b32 _r872,32;@_p77 bra _L39;add.s32 _r233,_r34,-1;not.b32 _r234,_r34;and.b32 _r235,_r234,_r233;popc.b32 _r872,_r235;_L39:
-add.s32 _r869,_r872,_r869;_L38: sub.s32 _r236,_r869,_r27;add.s32 _r237,_r236,-160;setp.lt.s32 _p78,_r237,0;@_p78 bra _L40;cvt.u32.u64 _r24,_d186;and.b32 _r238,_r869,_r28;setp.ne.b32 _p79,_r238,0;
-selp.b32 _r239,-1,0,_p79;xor.b32 _r240,_r24,_r239;and.b32 _r241,_r869,31;shr.u32 _r242,_r240,_r241;not.b32 _r35,_r242;setp.eq.b32 _p80,_r35,0;mov.b32 _r873,32;@_p80 bra _L41;add.s32 _r243,_r35,-1;
-not.b32 _r244,_r35;and.b32 _r245,_r244,_r243;popc.b32 _r873,_r245;_L41: add.s32 _r869,_r873,_r869;_L40: sub.s32 _r246,_r869,_r27;add.s32 _r247,_r246,-192;setp.lt.s32 _p81,_r247,0;@_p81 bra _L42;
-cvt.u32.u64 _r25,_d188;and.b32 _r248,_r869,_r28;setp.ne.b32 _p82,_r248,0;selp.b32 _r249,-1,0,_p82;xor.b32 _r250,_r25,_r249;and.b32 _r251,_r869,31;shr.u32 _r252,_r250,_r251;not.b32 _r36,_r252;
-setp.eq.b32 _p83,_r36,0;mov.b32 _r874,32;@_p83 bra _L43;add.s32 _r253,_r36,-1;not.b32 _r254,_r36;and.b32 _r255,_r254,_r253;popc.b32 _r874,_r255;_L43: add.s32 _r869,_r874,_r869;_L42:
-sub.s32 _r256,_r869,_r27;add.s32 _r257,_r256,-224;setp.lt.s32 _p84,_r257,0;@_p84 bra _L44;cvt.u32.u64 _r26,_d190;and.b32 _r258,_r869,_r28;setp.ne.b32 _p85,_r258,0;selp.b32 _r259,-1,0,_p85;
-xor.b32 _r260,_r26,_r259;and.b32 _r261,_r869,31;shr.u32 _r262,_r260,_r261;not.b32 _r37,_r262;setp.eq.b32 _p86,_r37,0;mov.b32 _r875,32;@_p86 bra _L45;add.s32 _r263,_r37,-1;not.b32 _r264,_r37;
-and.b32 _r265,_r264,_r263;popc.b32 _r875,_r265;_L45: add.s32 _r869,_r875,_r869;_L44: add.s32 _r266,_r27,256;setp.ne.b32 _p87,_r869,_r266;sub.s32 _r867,_r869,_r17;setp.lt.s32 _p88,_r867,0;
-and.pred _p89,_p87,_p88;@_p89 bra _L46;bra.uni _L30;_L46: and.b32 _r267,_r869,31;or.b32 _r268,_r267,32;mov.b64 _d203,1;shl.b64 _d202,_d203,_r268;and.b32 _r269,_r869,_r20;shr.u32 _r270,_r269,5;
-mul.wide.u32 _d204,_r270,8;add.s64 _d201,_d5,_d204;atom.relaxed.gpu.global.or.b64 _d200,[_d201],_d202;and.b32 _r271,_r869,_r28;setp.ne.b32 _p90,_r271,0;cvt.u32.u64 _r272,_d200;
-selp.b32 _r273,-1,0,_p90;xor.b32 _r274,_r272,_r273;shr.u32 _r275,_r274,_r267;not.b32 _r30,_r275;setp.eq.b32 _p91,_r30,0;mov.b32 _r866,32;@_p91 bra _L47;add.s32 _r276,_r30,-1;not.b32 _r277,_r30;
-and.b32 _r278,_r277,_r276;popc.b32 _r866,_r278;_L47: setp.eq.b32 _p92,_r866,0;@_p92 bra _L24;add.s32 _r869,_r866,_r869;sub.s32 _r867,_r869,_r17;bra.uni _L30;_L23: mov.b32 _r864,0;bra.uni _L48;_L49:
-ld.relaxed.gpu.global.u64 _d167,[_d811];and.b64 _d168,_d167,1;setp.ne.b64 _p54,_d168,0;not.pred _p55,_p54;@_p55 bra _L22;_L48: .pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d812;
-ld.b64 _d162,[_d811+192];ld.b64 _d163,[_d162];shr.u64 _d164,_d163,3;setp.le.u64 _p51,_d9,_d164;@_p51 bra _L50;add.s32 _r864,_r864,1;setp.eq.b32 _p52,_r864,8;mov.b64 _d812,_d8;@_p52 bra _L51;_L50:
-setp.gt.u64 _p53,_d9,32000;@_p53 bra _L52;bra.uni _L49;_L52: shr.u64 _d165,_d9,7;min.u64 _d166,_d165,4000;cvt.u32.u64 _r159,_d166;nanosleep.u32 _r159;bra.uni _L49;_L28: fence.acq_rel.sys;_L29:
-and.b32 _r280,_r869,65535;prmt.b32 _r279,_r280,0,0x123U;st.relaxed.sys.global.u32 [_d6],_r279;setp.eq.b64 _p96,_d7,0;@_p96 bra _L26;@_p95 bra _L53;bra.uni _L54;_L53: fence.acq_rel.gpu;bra.uni _L55;
-_L54: fence.acq_rel.sys;_L55: shr.u32 _r281,_r279,8;prmt.b32 _r282,_r15,0,0x123U;shr.u32 _r283,_r282,8;cvt.u64.u32 _d206,_r283;shl.b64 _d207,_d206,32;cvt.u64.u32 _d208,_r281;or.b64 _d205,_d207,_d208;
-st.mmio.relaxed.sys.global.u64 [_d7],_d205;_L26: sub.s32 _r285,_r869,_r18;mul.wide.u32 _d211,_r285,8;not.b64 _d212,_d211;mov.u32 _r284,%%lanemask_lt; shr.u32 _r284,_r284,31;cvt.u64.u32 _d213,_r284;
-or.b64 _d210,_d213,_d212;atom.release.gpu.global.add.u64 _d209,[_d811],_d210;_L21: sub.s64 _d4,_d155,_d153;mov.u64 _d214,%%globaltimer;ld.b64 _d12,[_d811+192];mov.b64 _d818,0;mov.b32 _r881,1;
-mov.b32 _r880,0;mov.pred _p470,0;bra.uni _L56;_L57: or.b64 _d817,_d823,4611686018427387904;_L58: setp.eq.b64 _p161,_d824,1;@_p161 bra _L56;bra.uni _L59;_L56: .pragma "nounroll";
-setp.ne.b32 _p97,_r876,26;mov.b32 _r879,_r876;@_p97 bra _L60;ld.acquire.gpu.global.u64 _d816,[_d808];setp.gt.u64 _p98,_d816,4294967295;cvt.u32.u64 _r286,_d816;sub.s32 _r877,_r286,_r13;
-setp.gt.s32 _p99,_r877,-1;or.pred _p100,_p98,_p99;@_p100 bra _L61;ld.b32 _r287,[_d811+168];and.b32 _r39,_r287,1;setp.eq.b32 _p101,_r39,0;@_p101 bra _L62;bra.uni _L63;_L62: ld.b64 _d13,[_d811+176];
-add.s64 _d215,_d13,60;ld.acquire.sys.global.u32 _r291,[_d215];prmt.b32 _r40,_r291,0,0x123U;and.b32 _r292,_r40,240;setp.ne.b32 _p104,_r292,208;@_p104 bra _L64;add.s64 _d220,_d13,52;
-ld.relaxed.sys.global.u32 _r294,[_d220];ld.b64 _d14,[_d811+248];setp.eq.b64 _p106,_d14,0;@_p106 bra _L65;ld.acquire.sys.global.u32 _r296,[_d14];setp.ne.b32 _p107,_r296,0;mov.b64 _d814,34359738368;
-@_p107 bra _L66;_L65: shr.u32 _r295,_r294,24;cvt.u16.u32 _s1,_r295;add.s16 _s12,_s1,-18;setp.lt.u16 _p108,_s12,2;@_p108 bra _L67;mov.b64 _d814,34359738368;setp.eq.b16 _p109,_s1,240;@_p109 bra _L66;
-setp.ne.b16 _p110,_s1,21;@_p110 bra _L68;bra.uni _L66;_L68: mov.b64 _d814,30064771072;bra.uni _L66;_L63: ld.relaxed.gpu.global.u32 _r288,[_d810];setp.eq.b32 _p102,_r288,0;@_p102 bra _L69;bra.uni _L70;
-_L69: mov.b32 _r290,1;atom.relaxed.gpu.global.or.b32 _r289,[_d810],_r290;setp.eq.b32 _p103,_r289,0;@_p103 bra _L62;bra.uni _L70;_L64: add.s32 _r293,_r40,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s9},_r293; }cvt.u16.u64 _s10,_d816;setp.eq.b16 _p105,_s9,_s10;@_p105 bra _L71;sub.s16 _s11,_s9,_s10;cvt.u64.u16 _d216,_s11;add.s64 _d217,_d816,_d216;
-and.b64 _d219,_d217,4294967295;atom.release.gpu.global.cas.b64 _d218,[_d808],_d816,_d219;bra.uni _L71;_L59: setp.eq.b64 _p162,_d824,2;@_p162 bra _L72;ld.b64 _d21,[_d809];setp.eq.b64 _p163,_d21,0;
-@_p163 bra _L73;shr.u64 _d298,_d16,18;cvt.u32.u64 _r42,_d298;setp.eq.b32 _p165,_r880,_r42;mov.pred _p164,0;mov.b64 _d826,0;mov.pred _p474,_p164;@_p165 bra _L74;and.b32 _r331,_r881,1;
-setp.ne.b32 _p166,_r331,0;@_p166 bra _L75;or.b32 _r333,_r881,1;atom.acquire.gpu.global.cas.b32 _r332,[_d21],_r881,_r333;setp.ne.b32 _p167,_r332,_r881;@_p167 bra _L75;ld.b64 _d303,[_d21+24];
-add.s64 _d299,_d303,384;st.relaxed.sys.global.u32 [_d299],_r333;add.s64 _d301,_d21,8;ld.relaxed.gpu.global.u64 _d300,[_d301];add.s64 _d305,_d21,16;ld.relaxed.gpu.global.u64 _d825,[_d305];
-ld.b64 _d302,[_d21+24];ld.acquire.sys.global.u64 _d306,[_d302];and.b64 _d304,_d300,281474976710656;setp.ne.b64 _p168,_d304,0;@_p168 bra _L76;setp.eq.b64 _p169,_d306,_d300;mov.pred _p473,0;
-mov.b64 _d826,0;@_p169 bra _L77;st.relaxed.gpu.global.u64 [_d305],_d306;mov.b64 _d825,_d306;_L76: cvt.u32.u64 _r334,_d825;cvt.u32.u64 _r335,_d300;sub.s32 _r336,_r334,_r335;and.b32 _r337,_r336,65535;
-min.u32 _r338,_r337,512;shr.u32 _r339,_r334,16;shr.u64 _d307,_d300,16;cvt.u32.u64 _r340,_d307;sub.s32 _r341,_r339,_r340;and.b32 _r342,_r341,65535;min.u32 _r343,_r342,8;setp.lt.u32 _p170,_r337,513;
-setp.lt.u32 _p171,_r342,9;{ .reg .b32 tmp; mov.b64 {tmp,_r344},_d825; }{ .reg .b32 tmp; mov.b64 {tmp,_r345},_d300; }sub.s32 _r346,_r344,_r345;and.b32 _r347,_r346,65535;min.u32 _r348,_r347,512;
-cvt.u64.u32 _d308,_r348;shl.b64 _d309,_d308,32;selp.b64 _d310,_d309,0,_p171;selp.b64 _d311,_d310,0,_p170;cvt.u64.u32 _d312,_r338;add.s64 _d313,_d300,_d312;and.b64 _d314,_d313,65535;
-cvt.u64.u32 _d315,_r343;add.s64 _d316,_d307,_d315;shl.b64 _d317,_d316,16;and.b64 _d318,_d317,4294901760;or.b64 _d319,_d318,_d314;add.s64 _d320,_d311,_d300;and.b64 _d321,_d320,281470681743360;
-or.b64 _d322,_d319,_d321;setp.eq.b64 _p172,_d322,_d825;or.b64 _d323,_d322,281474976710656;selp.b64 _d826,_d322,_d323,_p172;mov.pred _p473,-1;_L77: mov.pred _p474,-1;mov.b32 _r880,_r42;@_p473 bra _L74;
-mov.u64 _d324,%%globaltimer;shr.u64 _d327,_d324,18;cvt.u32.u64 _r349,_d327;add.s64 _d325,_d21,44;st.relaxed.gpu.global.u32 [_d325],_r349;ld.relaxed.gpu.global.u32 _r350,[_d21];add.s32 _r351,_r350,1;
-ld.b64 _d328,[_d21+24];add.s64 _d326,_d328,384;st.relaxed.sys.global.u32 [_d326],_r351;st.release.gpu.global.u32 [_d21],_r351;_L75: ld.relaxed.gpu.global.u32 _r881,[_d21];mov.b32 _r880,_r42;
-mov.b64 _d826,0;mov.pred _p474,_p164;_L74: not.pred _p173,_p474;@_p173 bra _L73;or.b64 _d817,_d826,-9223372036854775808;bra.uni _L78;_L67: mov.b64 _d814,38654705664;_L66:
-ld.relaxed.gpu.global.u64 _d815,[_d808];_L79: .pragma "nounroll";setp.gt.u64 _p111,_d815,4294967295;@_p111 bra _L71;or.b64 _d221,_d815,_d814;atom.release.gpu.global.cas.b64 _d15,[_d808],_d815,_d221;
-setp.eq.b64 _p112,_d15,_d815;mov.b64 _d815,_d15;@_p112 bra _L71;bra.uni _L79;_L71: @_p101 bra _L70;mov.b32 _r297,0;st.relaxed.gpu.global.u32 [_d810],_r297;_L70: ld.acquire.gpu.global.u64 _d816,[_d808];
-cvt.u32.u64 _r298,_d816;sub.s32 _r877,_r298,_r13;_L61: setp.lt.u64 _p113,_d816,4294967296;setp.lt.s32 _p114,_r877,0;mov.b32 _r879,26;and.pred _p115,_p113,_p114;@_p115 bra _L60;
-{ .reg .b32 tmp; mov.b64 {tmp,_r299},_d816; }setp.gt.u64 _p116,_d816,111669149695;selp.b32 _r41,24,_r299,_p116;mov.b32 _r878,7;setp.eq.b32 _p117,_r41,10;@_p117 bra _L80;setp.eq.b32 _p118,_r41,6;
-@_p118 bra _L80;setp.ne.b32 _p119,_r41,0;@_p119 bra _L81;mov.b32 _r878,26;bra.uni _L80;_L81: mov.b32 _r878,_r41;_L80: setp.eq.b32 _p120,_r878,26;selp.b32 _r879,0,_r878,_p120;_L60:
-setp.eq.b32 _p121,_r879,26;@_p121 bra _L82;bra.uni _L83;_L82: mov.b64 _d817,6;mov.pred _p122,-1;not.pred _p123,_p470;mov.pred _p470,_p122;@_p123 bra _L84;bra.uni _L78;_L84: mov.u64 _d222,%%globaltimer;
-sub.s64 _d16,_d222,_d214;mov.pred _p470,0;min.u64 _d223,_d4,3000;setp.gt.u64 _p124,_d223,_d16;@_p124 bra _L73;setp.ge.u64 _p470,_d16,_d4;shr.u64 _d224,_d222,17;cvt.u32.u64 _r300,_d224;
-or.b32 _r304,_r300,1;add.s64 _d225,_d12,32;ld.relaxed.gpu.global.u32 _r303,[_d225];sub.s32 _r301,_r303,_r304;setp.lt.u32 _p125,_r301,3;@_p125 bra _L85;setp.ne.b32 _p126,_r303,0;@_p126 bra _L86;
-bra.uni _L87;_L86: atom.relaxed.gpu.global.cas.b32 _r302,[_d225],_r303,_r304;setp.eq.b32 _p127,_r302,_r303;@_p127 bra _L87;bra.uni _L85;_L87: ld.b64 _d17,[_d12+24];setp.eq.b64 _p128,_d17,0;
-mov.pred _p471,0;@_p128 bra _L88;ld.relaxed.sys.global.u32 _r305,[_d17];setp.ne.b32 _p471,_r305,0;_L88: setp.eq.b32 _p129,_r303,0;xor.pred _p130,_p129,_p471;not.pred _p131,_p130;@_p131 bra _L89;
-selp.b32 _r306,0,_r304,_p471;st.relaxed.gpu.global.u32 [_d225],_r306;_L89: mov.b64 _d817,10;@_p471 bra _L78;_L85: setp.eq.b64 _p132,_d818,0;@_p132 bra _L90;_L91: setp.eq.b64 _p136,_d818,0;
-mov.b64 _d824,0;mov.b64 _d817,-1;@_p136 bra _L58;add.s64 _d292,_d818,8;ld.relaxed.gpu.global.u64 _d229,[_d292];ld.b64 _d240,[_d818+24];add.s64 _d232,_d240,128;
-ld.relaxed.sys.global.v2.u64 {_d230,_d231},[_d232];add.s64 _d235,_d240,160;ld.relaxed.sys.global.v2.u64 {_d233,_d234},[_d235];add.s64 _d238,_d240,192;
-ld.relaxed.sys.global.v2.u64 {_d236,_d237},[_d238];add.s64 _d242,_d818,16;ld.relaxed.gpu.global.u64 _d819,[_d242];ld.b64 _d239,[_d818+24];ld.acquire.sys.global.u64 _d243,[_d239];
-and.b64 _d241,_d229,281474976710656;setp.ne.b64 _p137,_d241,0;@_p137 bra _L92;setp.eq.b64 _p138,_d243,_d229;mov.pred _p472,0;mov.b64 _d823,0;@_p138 bra _L93;st.relaxed.gpu.global.u64 [_d242],_d243;
-mov.b64 _d819,_d243;_L92: cvt.u32.u64 _r311,_d819;cvt.u32.u64 _r312,_d229;sub.s32 _r313,_r311,_r312;and.b32 _r314,_r313,65535;min.u32 _r315,_r314,512;shr.u32 _r316,_r311,16;shr.u64 _d244,_d229,16;
-cvt.u32.u64 _r317,_d244;sub.s32 _r318,_r316,_r317;and.b32 _r319,_r318,65535;min.u32 _r320,_r319,8;setp.lt.u32 _p139,_r314,513;setp.lt.u32 _p140,_r319,9;{ .reg .b32 tmp; mov.b64 {tmp,_r321},_d819; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r322},_d229; }sub.s32 _r323,_r321,_r322;and.b32 _r324,_r323,65535;min.u32 _r325,_r324,512;cvt.u64.u32 _d245,_r325;shl.b64 _d246,_d245,32;selp.b64 _d247,_d246,0,_p140;
-selp.b64 _d248,_d247,0,_p139;cvt.u64.u32 _d249,_r315;add.s64 _d250,_d229,_d249;and.b64 _d251,_d250,65535;cvt.u64.u32 _d252,_r320;add.s64 _d253,_d244,_d252;shl.b64 _d254,_d253,16;
-and.b64 _d255,_d254,4294901760;or.b64 _d256,_d255,_d251;add.s64 _d257,_d248,_d229;and.b64 _d258,_d257,281470681743360;or.b64 _d259,_d256,_d258;setp.eq.b64 _p141,_d259,_d819;
-or.b64 _d260,_d259,281474976710656;selp.b64 _d823,_d259,_d260,_p141;mov.pred _p472,-1;_L93: mov.b64 _d824,0;not.pred _p142,_p472;@_p142 bra _L57;xor.b64 _d261,_d230,_d231;xor.b64 _d262,_d233,_d230;
-or.b64 _d263,_d262,_d261;xor.b64 _d264,_d234,_d230;or.b64 _d265,_d263,_d264;xor.b64 _d266,_d236,_d230;or.b64 _d267,_d265,_d266;xor.b64 _d268,_d237,_d230;or.b64 _d269,_d267,_d268;
-setp.lt.s64 _p143,_d269,0;and.b64 _d270,_d230,144396663052566527;or.b64 _d271,_d229,144115188075855872;setp.ne.b64 _p144,_d270,_d271;mov.b64 _d824,2;or.pred _p145,_p144,_p143;@_p145 bra _L57;
-and.b64 _d821,_d233,9223372036854775807;and.b64 _d272,_d234,9223372036854775807;shl.b64 _d273,_d230,8;and.b64 _d274,_d273,-9223372036854775808;or.b64 _d822,_d272,_d274;shr.u64 _d18,_d230,48;
-cvt.u32.u64 _r327,_d18;and.b32 _r326,_r327,15;setp.eq.b32 _p146,_r326,4;@_p146 bra _L94;setp.ne.b32 _p147,_r326,8;@_p147 bra _L95;and.b64 _d276,_d233,7;setp.ne.b64 _p149,_d276,0;@_p149 bra _L95;
-st.global.u64 [_d821],_d822;bra.uni _L96;_L90: ld.b64 _d226,[_d12+16];setp.eq.b64 _p133,_d226,0;mov.b64 _d818,0;@_p133 bra _L91;ld.relaxed.gpu.global.u32 _r309,[_d226];and.b32 _r307,_r309,1;
-setp.ne.b32 _p134,_r307,0;@_p134 bra _L91;or.b32 _r310,_r309,1;atom.acquire.gpu.global.cas.b32 _r308,[_d226],_r309,_r310;setp.ne.b32 _p135,_r308,_r309;@_p135 bra _L91;ld.b64 _d228,[_d226+24];
-add.s64 _d227,_d228,384;st.relaxed.sys.global.u32 [_d227],_r310;mov.b64 _d818,_d226;bra.uni _L91;_L73: setp.gt.u64 _p174,_d16,32000;@_p174 bra _L97;bra.uni _L56;_L97: shr.u64 _d329,_d16,7;
-min.u64 _d330,_d329,4000;cvt.u32.u64 _r352,_d330;nanosleep.u32 _r352;bra.uni _L56;_L94: and.b64 _d275,_d233,3;setp.eq.b64 _p148,_d275,0;@_p148 bra _L98;_L95: and.b64 _d820,_d18,15;
-setp.eq.b64 _p150,_d820,0;@_p150 bra _L96;_L99: .pragma "nounroll";cvt.u32.u64 _r329,_d822;st.global.u8 [_d821],_r329;add.s64 _d821,_d821,1;shr.u64 _d822,_d822,8;add.s64 _d820,_d820,-1;
-setp.ne.b64 _p151,_d820,0;@_p151 bra _L99;bra.uni _L96;_L83: cvt.u64.u32 _d817,_r879;_L78: setp.eq.b64 _p175,_d818,0;@_p175 bra _L72;mov.u64 _d331,%%globaltimer;shr.u64 _d334,_d331,18;
-cvt.u32.u64 _r353,_d334;add.s64 _d332,_d818,44;st.relaxed.gpu.global.u32 [_d332],_r353;ld.relaxed.gpu.global.u32 _r354,[_d818];add.s32 _r355,_r354,1;ld.b64 _d335,[_d818+24];add.s64 _d333,_d335,384;
-st.relaxed.sys.global.u32 [_d333],_r355;st.release.gpu.global.u32 [_d818],_r355;_L72: setp.eq.b64 _p176,_d817,0;mov.b32 _r903,0;@_p176 bra _L100;setp.gt.u64 _p177,_d817,4611686018427387903;
-cvt.u32.u64 _r859,_d817;@_p177 bra _L101;bra.uni _L102;_L101: and.b64 _d338,_d817,4611686018427387904;setp.eq.b64 _p178,_d338,0;add.s64 _d339,_d12,16;selp.b64 _d340,_d809,_d339,_p178;
-ld.b64 _d424,[_d340];add.s64 _d337,_d424,8;ld.relaxed.gpu.global.u64 _d336,[_d337];shr.u32 _r356,_r859,16;shr.u64 _d341,_d336,16;cvt.u32.u64 _r43,_d341;sub.s32 _r357,_r356,_r43;
-and.b32 _r44,_r357,65535;setp.eq.b32 _p179,_r44,0;@_p179 bra _L103;mov.b32 _r882,0;bra.uni _L104;_L105: add.s32 _r882,_r882,1;setp.ne.b32 _p197,_r882,_r44;@_p197 bra _L104;bra.uni _L103;_L104:
-.pragma "nounroll";ld.b32 _r366,[_d424+4];and.b32 _r367,_r43,65535;add.s32 _r368,_r882,_r367;add.s32 _r369,_r366,2147483647;and.b32 _r370,_r369,_r368;add.s32 _r371,_r370,_r366;ld.b64 _d344,[_d424+32];
-mul.wide.u32 _d345,_r371,32;add.s64 _d342,_d344,_d345;ld.global.v4.u32 {_r358,_r359,_r360,_r361},[_d342];add.s64 _d343,_d342,16;ld.global.v4.u32 {_r362,_r363,_r364,_r365},[_d343];
-cvt.u64.u32 _d346,_r359;shl.b64 _d23,_d346,32;cvt.u64.u32 _d24,_r358;or.b64 _d25,_d23,_d24;cvt.u64.u32 _d347,_r361;shl.b64 _d26,_d347,32;cvt.u64.u32 _d27,_r360;or.b64 _d28,_d26,_d27;
-neg.s32 _r372,_r358;and.b32 _r373,_r372,15;min.u32 _r45,_r362,_r373;sub.s32 _r46,_r362,_r45;and.b32 _r886,_r46,-16;or.b32 _r374,_r358,_r360;or.b32 _r47,_r374,_r362;and.b32 _r375,_r47,7;
-setp.ne.b32 _p180,_r375,0;@_p180 bra _L106;bra.uni _L107;_L106: and.b32 _r376,_r47,3;setp.eq.b32 _p181,_r376,0;setp.eq.b32 _p462,_r362,_r886;@_p181 bra _L108;@_p462 bra _L109;sub.s32 _r49,_r362,_r886;
-mov.b32 _r884,0;_L110: .pragma "nounroll";setp.lt.u32 _p182,_r884,_r45;selp.b32 _r378,0,_r886,_p182;add.s32 _r379,_r378,_r884;cvt.u64.u32 _d350,_r379;add.s64 _d349,_d25,_d350;add.s64 _d348,_d28,_d350;
-ld.global.u8 _r377,[_d348];st.global.u8 [_d349],_r377;add.s32 _r884,_r884,1;setp.eq.b32 _p183,_r49,_r884;@_p183 bra _L109;bra.uni _L110;_L107: setp.eq.b32 _p186,_r362,_r886;@_p186 bra _L109;
-sub.s32 _r48,_r362,_r886;mov.b32 _r883,0;_L111: .pragma "nounroll";setp.lt.u32 _p187,_r883,_r45;selp.b32 _r383,0,_r886,_p187;add.s32 _r384,_r383,_r883;cvt.u64.u32 _d357,_r384;add.s64 _d356,_d25,_d357;
-add.s64 _d355,_d28,_d357;ld.global.u64 _d354,[_d355];st.global.u64 [_d356],_d354;add.s32 _r883,_r883,8;setp.lt.u32 _p188,_r883,_r48;@_p188 bra _L111;bra.uni _L109;_L108: @_p462 bra _L109;
-sub.s32 _r50,_r362,_r886;mov.b32 _r885,0;_L112: .pragma "nounroll";setp.lt.u32 _p184,_r885,_r45;selp.b32 _r381,0,_r886,_p184;add.s32 _r382,_r381,_r885;cvt.u64.u32 _d353,_r382;add.s64 _d352,_d25,_d353;
-add.s64 _d351,_d28,_d353;ld.global.u32 _r380,[_d351];st.global.u32 [_d352],_r380;add.s32 _r885,_r885,4;setp.lt.u32 _p185,_r885,_r50;@_p185 bra _L112;_L109: setp.lt.s32 _p189,_r46,16;@_p189 bra _L105;
-cvt.u64.u32 _d827,_r45;add.s64 _d29,_d23,_d24;add.s64 _d30,_d26,_d27;bra.uni _L113;_L114: add.s32 _r886,_r886,-64;add.s64 _d827,_d827,64;setp.gt.s32 _p196,_r886,0;@_p196 bra _L113;bra.uni _L105;_L113:
-.pragma "nounroll";add.s64 _d358,_d30,_d827;ld.global.v4.u32 {_r385,_r386,_r387,_r388},[_d358];setp.gt.s32 _p190,_r886,16;mov.b32 _r891,0;mov.b32 _r887,_r891;mov.b32 _r888,_r891;mov.b32 _r889,_r891;
-mov.b32 _r890,_r891;@_p190 bra _L115;bra.uni _L116;_L115: add.s64 _d359,_d358,16;ld.global.v4.u32 {_r890,_r889,_r888,_r887},[_d359];_L116: setp.lt.s32 _p191,_r886,33;mov.b32 _r892,_r891;
-mov.b32 _r893,_r891;mov.b32 _r894,_r891;@_p191 bra _L117;add.s64 _d360,_d358,32;ld.global.v4.u32 {_r894,_r893,_r892,_r891},[_d360];_L117: setp.lt.s32 _p192,_r886,49;mov.b32 _r895,0;
-mov.b32 _r896,_r895;mov.b32 _r897,_r895;mov.b32 _r898,_r895;@_p192 bra _L118;add.s64 _d361,_d358,48;ld.global.v4.u32 {_r898,_r897,_r896,_r895},[_d361];_L118: add.s64 _d31,_d29,_d827;
-st.global.v4.u32 [_d31],{_r385,_r386,_r387,_r388};add.s32 _r389,_r886,-16;setp.gt.s32 _p193,_r389,0;@_p193 bra _L119;bra.uni _L120;_L119: add.s64 _d362,_d31,16;
-st.global.v4.u32 [_d362],{_r890,_r889,_r888,_r887};_L120: add.s32 _r390,_r886,-32;setp.lt.s32 _p194,_r390,1;@_p194 bra _L121;add.s64 _d363,_d31,32;st.global.v4.u32 [_d363],{_r894,_r893,_r892,_r891};
-_L121: add.s32 _r391,_r886,-48;setp.lt.s32 _p195,_r391,1;@_p195 bra _L114;add.s64 _d364,_d31,48;st.global.v4.u32 [_d364],{_r898,_r897,_r896,_r895};bra.uni _L114;_L103:
-and.b64 _d22,_d817,4611686018427387903;mov.b32 _r392,0;mov.b64 _d365,0;mov.b64 _d829,_d365;mov.b64 _d34,_d365;mov.b64 _d828,_d365;mov.b64 _d830,_d365;mov.b32 _r899,_r392;bra.uni _L122;_L123:
-st.global.u64 [_d33],_d32;_L124: add.s32 _r899,_r899,1;setp.lt.u32 _p207,_r899,_r52;@_p207 bra _L122;bra.uni _L125;_L122: .pragma "nounroll";cvt.u32.u64 _r51,_d336;sub.s32 _r393,_r859,_r51;
-and.b32 _r52,_r393,65535;setp.ge.u32 _p198,_r899,_r52;mov.b64 _d32,_d365;mov.b64 _d33,_d365;mov.b32 _r900,_r392;@_p198 bra _L126;and.b32 _r401,_r51,65535;add.s32 _r402,_r899,_r401;
-ld.b32 _r403,[_d424+4];add.s32 _r404,_r403,2147483647;and.b32 _r405,_r404,_r402;ld.b64 _d368,[_d424+32];mul.wide.u32 _d369,_r405,32;add.s64 _d366,_d368,_d369;
-ld.global.v4.u32 {_r394,_r395,_r396,_r397},[_d366];add.s64 _d367,_d366,16;ld.global.v4.u32 {_r900,_r398,_r399,_r400},[_d367];cvt.u64.u32 _d370,_r395;shl.b64 _d371,_d370,32;cvt.u64.u32 _d372,_r394;
-or.b64 _d33,_d371,_d372;cvt.u64.u32 _d373,_r397;shl.b64 _d374,_d373,32;cvt.u64.u32 _d375,_r396;or.b64 _d32,_d374,_d375;_L126: setp.ne.b32 _p199,_r899,0;@_p199 bra _L127;
-{ .reg .b32 tmp; mov.b64 {tmp,_r406},_d817; }{ .reg .b32 tmp; mov.b64 {tmp,_r53},_d336; }sub.s32 _r407,_r406,_r53;cvt.u16.u32 _s14,_r407;setp.eq.b16 _p200,_s14,0;@_p200 bra _L127;
-ld.b32 _r416,[_d424+4];shl.b32 _r417,_r416,1;add.s32 _r418,_r416,-1;and.b32 _r419,_r53,_r418;and.b32 _r420,_r419,65535;add.s32 _r421,_r420,_r417;ld.b64 _d378,[_d424+32];mul.wide.u32 _d379,_r421,32;
-add.s64 _d376,_d378,_d379;ld.global.v4.u32 {_r408,_r409,_r410,_r411},[_d376];add.s64 _d377,_d376,16;ld.global.v4.u32 {_r412,_r413,_r414,_r415},[_d377];cvt.u64.u32 _d380,_r409;shl.b64 _d381,_d380,32;
-cvt.u64.u32 _d382,_r408;or.b64 _d829,_d381,_d382;cvt.u64.u32 _d383,_r411;shl.b64 _d384,_d383,32;cvt.u64.u32 _d385,_r410;or.b64 _d34,_d384,_d385;cvt.u64.u32 _d386,_r413;shl.b64 _d387,_d386,32;
-cvt.u64.u32 _d388,_r412;or.b64 _d828,_d387,_d388;cvt.u64.u32 _d389,_r415;shl.b64 _d390,_d389,32;cvt.u64.u32 _d391,_r414;or.b64 _d830,_d390,_d391;_L127: setp.eq.b32 _p201,_r900,4;@_p201 bra _L128;
-setp.ne.b32 _p202,_r900,8;@_p202 bra _L129;and.b64 _d393,_d33,7;setp.ne.b64 _p204,_d393,0;@_p204 bra _L129;bra.uni _L123;_L128: and.b64 _d392,_d33,3;setp.eq.b64 _p203,_d392,0;@_p203 bra _L130;_L129:
-setp.eq.b32 _p205,_r900,0;@_p205 bra _L124;cvt.u64.u32 _d831,_r900;_L131: .pragma "nounroll";cvt.u32.u64 _r423,_d32;st.global.u8 [_d33],_r423;add.s64 _d33,_d33,1;shr.u64 _d32,_d32,8;
-add.s64 _d831,_d831,-1;setp.ne.b64 _p206,_d831,0;@_p206 bra _L131;bra.uni _L124;_L130: cvt.u32.u64 _r422,_d32;st.global.u32 [_d33],_r422;bra.uni _L124;_L125:
-{ .reg .b32 tmp; mov.b64 {tmp,_r424},_d817; }{ .reg .b32 tmp; mov.b64 {tmp,_r425},_d336; }sub.s32 _r426,_r424,_r425;and.b32 _r54,_r426,65535;setp.eq.b32 _p208,_r54,0;@_p208 bra _L132;
-and.b64 _d395,_d830,4;setp.eq.b64 _p211,_d395,0;@_p211 bra _L133;bra.uni _L134;_L133: fence.acq_rel.gpu;bra.uni _L135;_L134: fence.acq_rel.sys;_L135: and.b64 _d394,_d830,3;setp.eq.b64 _p209,_d394,1;
-selp.b16 _s15,1,2,_p209;setp.eq.b64 _p210,_d394,0;selp.b16 _s3,0,_s15,_p210;and.b64 _d36,_d829,-2;and.b64 _d396,_d829,1;setp.ne.b64 _p212,_d396,0;not.pred _p213,_p212;setp.eq.b16 _p463,_s3,0;
-@_p213 bra _L136;bra.uni _L137;_L136: @_p463 bra _L138;setp.eq.b16 _p215,_s3,1;@_p215 bra _L139;bra.uni _L140;_L139: atom.relaxed.sys.global.add.u64 _d832,[_d36],_d34;bra.uni _L141;_L137:
-@_p463 bra _L142;setp.eq.b16 _p214,_s3,1;@_p214 bra _L143;bra.uni _L144;_L143: atom.relaxed.gpu.global.add.u64 _d832,[_d36],_d34;bra.uni _L141;_L98: cvt.u32.u64 _r328,_d234;
-st.global.u32 [_d821],_r328;_L96: and.b64 _d282,_d230,18014398509481984;setp.ne.b64 _p154,_d282,0;@_p154 bra _L145;fence.acq_rel.gpu;bra.uni _L146;_L145: fence.acq_rel.sys;_L146:
-and.b64 _d277,_d237,9223372036854775807;shl.b64 _d278,_d230,7;and.b64 _d279,_d278,-9223372036854775808;or.b64 _d19,_d277,_d279;shr.u64 _d280,_d230,52;and.b64 _d281,_d280,3;setp.eq.b64 _p152,_d281,1;
-selp.b16 _s13,1,2,_p152;setp.eq.b64 _p153,_d281,0;selp.b16 _s2,0,_s13,_p153;and.b64 _d20,_d236,9223372036854775806;and.b64 _d283,_d236,1;setp.ne.b64 _p155,_d283,0;@_p155 bra _L147;
-setp.eq.b16 _p158,_s2,0;@_p158 bra _L148;setp.eq.b16 _p159,_s2,1;@_p159 bra _L149;bra.uni _L150;_L149: atom.relaxed.sys.global.add.u64 _d289,[_d20],_d19;bra.uni _L151;_L147: setp.eq.b16 _p156,_s2,2;
-@_p156 bra _L152;setp.eq.b16 _p157,_s2,1;@_p157 bra _L153;bra.uni _L154;_L153: atom.relaxed.gpu.global.add.u64 _d286,[_d20],_d19;bra.uni _L151;_L148: st.relaxed.sys.global.u64 [_d20],_d19;
-bra.uni _L151;_L152: mov.b64 _d285,0;atom.relaxed.gpu.global.cas.b64 _d284,[_d20],_d285,_d19;bra.uni _L151;_L150: mov.b64 _d288,0;atom.relaxed.sys.global.cas.b64 _d287,[_d20],_d288,_d19;bra.uni _L151;
-_L154: st.relaxed.sys.global.u64 [_d20],_d19;_L151: and.b64 _d296,_d231,9223372036854775807;mov.u64 _d290,%%globaltimer;shr.u64 _d293,_d290,18;cvt.u32.u64 _r330,_d293;add.s64 _d291,_d818,40;
-st.relaxed.gpu.global.u32 [_d291],_r330;st.relaxed.gpu.global.u64 [_d292],_d296;and.b64 _d294,_d231,281474976710656;setp.ne.b64 _p160,_d294,0;mov.b64 _d824,1;mov.b64 _d823,0;@_p160 bra _L57;
-fence.acq_rel.sys;ld.b64 _d297,[_d818+24];add.s64 _d295,_d297,256;st.relaxed.sys.global.u64 [_d295],_d296;mov.b64 _d823,0;bra.uni _L57;_L138: st.relaxed.sys.global.u64 [_d36],_d34;mov.b64 _d832,0;
-bra.uni _L141;_L142: st.relaxed.sys.global.u64 [_d36],_d34;mov.b64 _d832,0;bra.uni _L141;_L140: atom.relaxed.sys.global.cas.b64 _d832,[_d36],_d828,_d34;bra.uni _L141;_L144:
-atom.relaxed.gpu.global.cas.b64 _d832,[_d36],_d828,_d34;_L141: and.b64 _d397,_d830,-8;setp.eq.b64 _p216,_d397,0;@_p216 bra _L155;st.relaxed.sys.global.u64 [_d397],_d832;_L155: setp.eq.b32 _p217,_r54,1;
-@_p217 bra _L132;bra.uni _L156;_L132: mov.u64 _d416,%%globaltimer;shr.u64 _d418,_d416,18;cvt.u32.u64 _r442,_d418;add.s64 _d417,_d424,40;st.relaxed.gpu.global.u32 [_d417],_r442;
-st.relaxed.gpu.global.u64 [_d337],_d22;and.b64 _d419,_d817,281474976710656;setp.eq.b64 _p228,_d419,0;@_p228 bra _L157;bra.uni _L158;_L157: fence.acq_rel.sys;ld.b64 _d421,[_d424+24];
-add.s64 _d420,_d421,256;st.relaxed.sys.global.u64 [_d420],_d22;_L158: mov.u64 _d422,%%globaltimer;shr.u64 _d426,_d422,18;cvt.u32.u64 _r443,_d426;add.s64 _d423,_d424,44;
-st.relaxed.gpu.global.u32 [_d423],_r443;ld.relaxed.gpu.global.u32 _r444,[_d424];add.s32 _r445,_r444,1;ld.b64 _d427,[_d424+24];add.s64 _d425,_d427,384;st.relaxed.sys.global.u32 [_d425],_r445;
-st.release.gpu.global.u32 [_d424],_r445;and.b64 _d428,_d817,-9223090561878065152;setp.eq.b64 _p229,_d428,-9223090561878065152;selp.b32 _r881,_r445,1,_p229;mov.b64 _d818,0;mov.b32 _r880,0;bra.uni _L56;
-_L156: shr.u64 _d35,_d336,32;sub.s32 _r902,1,_r54;cvt.u32.u64 _r427,_d35;and.b32 _r428,_r427,65535;add.s32 _r901,_r428,1;bra.uni _L159;_L160: add.s32 _r902,_r902,1;setp.eq.b32 _p227,_r902,0;
-add.s32 _r901,_r901,1;@_p227 bra _L132;_L159: .pragma "nounroll";ld.b32 _r437,[_d424+4];shl.b32 _r438,_r437,1;add.s32 _r439,_r437,2147483647;and.b32 _r440,_r439,_r901;add.s32 _r441,_r440,_r438;
-ld.b64 _d400,[_d424+32];mul.wide.u32 _d401,_r441,32;add.s64 _d398,_d400,_d401;ld.global.v4.u32 {_r429,_r430,_r431,_r432},[_d398];add.s64 _d399,_d398,16;
-ld.global.v4.u32 {_r433,_r434,_r435,_r436},[_d399];cvt.u64.u32 _d42,_r435;and.b64 _d411,_d42,4;setp.eq.b64 _p220,_d411,0;@_p220 bra _L161;bra.uni _L162;_L161: fence.acq_rel.gpu;bra.uni _L163;_L162:
-fence.acq_rel.sys;_L163: cvt.u64.u32 _d402,_r430;shl.b64 _d37,_d402,32;cvt.u64.u32 _d38,_r429;cvt.u64.u32 _d403,_r432;shl.b64 _d404,_d403,32;cvt.u64.u32 _d405,_r431;or.b64 _d39,_d404,_d405;
-cvt.u64.u32 _d406,_r434;shl.b64 _d407,_d406,32;cvt.u64.u32 _d408,_r433;or.b64 _d40,_d407,_d408;cvt.u64.u32 _d409,_r436;shl.b64 _d41,_d409,32;and.b64 _d410,_d42,3;setp.eq.b64 _p218,_d410,1;
-selp.b16 _s16,1,2,_p218;setp.eq.b64 _p219,_d410,0;selp.b16 _s4,0,_s16,_p219;and.b64 _d412,_d38,4294967294;or.b64 _d43,_d37,_d412;and.b64 _d413,_d38,1;setp.ne.b64 _p221,_d413,0;@_p221 bra _L164;
-setp.eq.b16 _p224,_s4,2;@_p224 bra _L165;setp.eq.b16 _p225,_s4,1;@_p225 bra _L166;bra.uni _L167;_L166: atom.relaxed.sys.global.add.u64 _d833,[_d43],_d39;bra.uni _L168;_L164: setp.eq.b16 _p222,_s4,2;
-@_p222 bra _L169;setp.eq.b16 _p223,_s4,1;@_p223 bra _L170;bra.uni _L171;_L170: atom.relaxed.gpu.global.add.u64 _d833,[_d43],_d39;bra.uni _L168;_L165:
-atom.relaxed.sys.global.cas.b64 _d833,[_d43],_d40,_d39;bra.uni _L168;_L169: atom.relaxed.gpu.global.cas.b64 _d833,[_d43],_d40,_d39;bra.uni _L168;_L167: st.relaxed.sys.global.u64 [_d43],_d39;
-mov.b64 _d833,0;bra.uni _L168;_L171: st.relaxed.sys.global.u64 [_d43],_d39;mov.b64 _d833,0;_L168: and.b64 _d414,_d42,4294967288;or.b64 _d415,_d41,_d414;setp.eq.b64 _p226,_d415,0;@_p226 bra _L160;
-st.relaxed.sys.global.u64 [_d415],_d833;bra.uni _L160;_L102: setp.gt.u64 _p230,_d817,25;selp.b32 _r903,24,_r859,_p230;_L100: mov.u64 _d429,%%globaltimer;sub.s64 _d431,_d429,_d214;
-setp.lt.u64 _p231,_d431,50000;@_p231 bra _L20;atom.relaxed.gpu.global.add.u64 _d430,[_d773],_d431;_L20: setp.ne.b32 _p232,_r903,0;or.pred _p233,_p469,_p232;@_p233 bra _L172;ld.b32 _r446,[_d811+240];
-setp.eq.b32 _p234,_r446,0;mov.pred _p469,0;mov.b32 _r903,0;@_p234 bra _L172;mov.u64 _d432,%%globaltimer;max.u64 _d435,_d2,_d432;sub.s64 _d44,_d435,_d432;ld.relaxed.gpu.global.u64 _d433,[_d811];
-{ .reg .b32 tmp; mov.b64 {tmp,_r55},_d433; }mov.u64 _d434,%%globaltimer;ld.b64 _d45,[_d811+192];mov.b64 _d840,0;mov.b32 _r926,1;mov.b32 _r925,0;mov.pred _p475,0;mov.pred _p2,_p475;bra.uni _L173;_L174:
-or.b64 _d839,_d845,4611686018427387904;_L175: setp.eq.b64 _p371,_d846,1;@_p371 bra _L173;bra.uni _L176;_L173: .pragma "nounroll";add.s64 _d436,_d811,536;ld.relaxed.gpu.global.u32 _r447,[_d436];
-ld.b32 _d46,[_d811+240];ld.relaxed.gpu.global.u64 _d437,[_d811];ld.acquire.gpu.global.u64 _d438,[_d808];shr.u64 _d439,_d438,32;setp.ne.b64 _p235,_d439,0;@_p235 bra _L177;sub.s32 _r448,_r447,_r55;
-{ .reg .b32 tmp; mov.b64 {tmp,_r57},_d437; }sub.s32 _r449,_r57,_r55;setp.gt.u32 _p236,_r448,_r449;@_p236 bra _L178;bra.uni _L177;_L178: cvt.u32.u64 _r450,_d46;add.s32 _r59,_r450,_r57;
-cvt.u32.u64 _r451,_d438;add.s64 _d48,_d811,160;ld.b32 _r452,[_d811+160];sub.s32 _r453,_r451,_r59;add.s32 _r60,_r453,_r452;setp.gt.s32 _p242,_r60,-1;@_p242 bra _L179;bra.uni _L180;_L179:
-mul.lo.s64 _d52,_d46,4294967304;add.s64 _d449,_d52,_d437;atom.relaxed.gpu.global.cas.b64 _d448,[_d811],_d437,_d449;setp.ne.b64 _p256,_d448,_d437;mov.b32 _r924,26;@_p256 bra _L181;
-st.relaxed.gpu.global.u32 [_d436],_r59;ld.v2.b64 {_d53,_d54},[_d811+128];ld.v2.b64 {_d55,_d56},[_d811+144];ld.v4.b32 {_r63,_r64,_r65,_r465},[_d48];setp.eq.b32 _p257,_r450,0;@_p257 bra _L182;
-add.s32 _r907,_r63,-1;setp.eq.b32 _p258,_r450,1;shl.b32 _r855,_r64,8;@_p258 bra _L183;bra.uni _L184;_L183: or.b32 _r466,_r855,3;prmt.b32 _r906,_r466,0,0x123U;mov.b32 _r908,0;bra.uni _L185;_L177:
-{ .reg .b32 tmp; mov.b64 {tmp,_r56},_d438; }setp.gt.u64 _p237,_d438,111669149695;selp.b32 _r58,24,_r56,_p237;setp.eq.b32 _p238,_r58,0;@_p238 bra _L186;mov.b32 _r923,7;setp.eq.b32 _p239,_r58,6;
-@_p239 bra _L187;setp.eq.b32 _p240,_r58,10;@_p240 bra _L187;mov.b32 _r923,_r58;bra.uni _L187;_L186: mov.b32 _r923,26;_L187: setp.eq.b32 _p241,_r923,26;selp.b32 _r924,0,_r923,_p241;_L181:
-setp.eq.b32 _p329,_r924,26;setp.ne.b32 _p330,_r924,26;or.pred _p331,_p330,_p2;or.pred _p2,_p329,_p2;add.s64 _d68,_d811,540;@_p331 bra _L188;mov.b32 _r674,1;
-atom.relaxed.gpu.global.add.u32 _r673,[_d68],_r674;mov.pred _p2,-1;_L188: @_p329 bra _L189;bra.uni _L190;_L189: mov.b64 _d839,6;mov.pred _p332,-1;not.pred _p333,_p475;mov.pred _p475,_p332;
-@_p333 bra _L191;bra.uni _L192;_L191: mov.u64 _d564,%%globaltimer;sub.s64 _d69,_d564,_d434;mov.pred _p475,0;min.u64 _d565,_d44,3000;setp.gt.u64 _p334,_d565,_d69;@_p334 bra _L193;
-setp.ge.u64 _p475,_d69,_d44;shr.u64 _d566,_d564,17;cvt.u32.u64 _r675,_d566;or.b32 _r679,_r675,1;add.s64 _d567,_d45,32;ld.relaxed.gpu.global.u32 _r678,[_d567];sub.s32 _r676,_r678,_r679;
-setp.lt.u32 _p335,_r676,3;@_p335 bra _L194;setp.ne.b32 _p336,_r678,0;@_p336 bra _L195;bra.uni _L196;_L195: atom.relaxed.gpu.global.cas.b32 _r677,[_d567],_r678,_r679;setp.eq.b32 _p337,_r677,_r678;
-@_p337 bra _L196;bra.uni _L194;_L196: ld.b64 _d70,[_d45+24];setp.eq.b64 _p338,_d70,0;mov.pred _p476,0;@_p338 bra _L197;ld.relaxed.sys.global.u32 _r680,[_d70];setp.ne.b32 _p476,_r680,0;_L197:
-setp.eq.b32 _p339,_r678,0;xor.pred _p340,_p339,_p476;not.pred _p341,_p340;@_p341 bra _L198;selp.b32 _r681,0,_r679,_p476;st.relaxed.gpu.global.u32 [_d567],_r681;_L198: mov.b64 _d839,10;
-@_p476 bra _L192;_L194: setp.eq.b64 _p342,_d840,0;@_p342 bra _L199;_L200: setp.eq.b64 _p346,_d840,0;mov.b64 _d846,0;mov.b64 _d839,-1;@_p346 bra _L175;add.s64 _d634,_d840,8;
-ld.relaxed.gpu.global.u64 _d571,[_d634];ld.b64 _d582,[_d840+24];add.s64 _d574,_d582,128;ld.relaxed.sys.global.v2.u64 {_d572,_d573},[_d574];add.s64 _d577,_d582,160;
-ld.relaxed.sys.global.v2.u64 {_d575,_d576},[_d577];add.s64 _d580,_d582,192;ld.relaxed.sys.global.v2.u64 {_d578,_d579},[_d580];add.s64 _d584,_d840,16;ld.relaxed.gpu.global.u64 _d841,[_d584];
-ld.b64 _d581,[_d840+24];ld.acquire.sys.global.u64 _d585,[_d581];and.b64 _d583,_d571,281474976710656;setp.ne.b64 _p347,_d583,0;@_p347 bra _L201;setp.eq.b64 _p348,_d585,_d571;mov.pred _p477,0;
-mov.b64 _d845,0;@_p348 bra _L202;st.relaxed.gpu.global.u64 [_d584],_d585;mov.b64 _d841,_d585;_L201: cvt.u32.u64 _r686,_d841;cvt.u32.u64 _r687,_d571;sub.s32 _r688,_r686,_r687;and.b32 _r689,_r688,65535;
-min.u32 _r690,_r689,512;shr.u32 _r691,_r686,16;shr.u64 _d586,_d571,16;cvt.u32.u64 _r692,_d586;sub.s32 _r693,_r691,_r692;and.b32 _r694,_r693,65535;min.u32 _r695,_r694,8;setp.lt.u32 _p349,_r689,513;
-setp.lt.u32 _p350,_r694,9;{ .reg .b32 tmp; mov.b64 {tmp,_r696},_d841; }{ .reg .b32 tmp; mov.b64 {tmp,_r697},_d571; }sub.s32 _r698,_r696,_r697;and.b32 _r699,_r698,65535;min.u32 _r700,_r699,512;
-cvt.u64.u32 _d587,_r700;shl.b64 _d588,_d587,32;selp.b64 _d589,_d588,0,_p350;selp.b64 _d590,_d589,0,_p349;cvt.u64.u32 _d591,_r690;add.s64 _d592,_d571,_d591;and.b64 _d593,_d592,65535;
-cvt.u64.u32 _d594,_r695;add.s64 _d595,_d586,_d594;shl.b64 _d596,_d595,16;and.b64 _d597,_d596,4294901760;or.b64 _d598,_d597,_d593;add.s64 _d599,_d590,_d571;and.b64 _d600,_d599,281470681743360;
-or.b64 _d601,_d598,_d600;setp.eq.b64 _p351,_d601,_d841;or.b64 _d602,_d601,281474976710656;selp.b64 _d845,_d601,_d602,_p351;mov.pred _p477,-1;_L202: mov.b64 _d846,0;not.pred _p352,_p477;
-@_p352 bra _L174;xor.b64 _d603,_d572,_d573;xor.b64 _d604,_d575,_d572;or.b64 _d605,_d604,_d603;xor.b64 _d606,_d576,_d572;or.b64 _d607,_d605,_d606;xor.b64 _d608,_d578,_d572;or.b64 _d609,_d607,_d608;
-xor.b64 _d610,_d579,_d572;or.b64 _d611,_d609,_d610;setp.lt.s64 _p353,_d611,0;and.b64 _d612,_d572,144396663052566527;or.b64 _d613,_d571,144115188075855872;setp.ne.b64 _p354,_d612,_d613;mov.b64 _d846,2;
-or.pred _p355,_p354,_p353;@_p355 bra _L174;and.b64 _d843,_d575,9223372036854775807;and.b64 _d614,_d576,9223372036854775807;shl.b64 _d615,_d572,8;and.b64 _d616,_d615,-9223372036854775808;
-or.b64 _d844,_d614,_d616;shr.u64 _d71,_d572,48;cvt.u32.u64 _r702,_d71;and.b32 _r701,_r702,15;setp.eq.b32 _p356,_r701,4;@_p356 bra _L203;setp.ne.b32 _p357,_r701,8;@_p357 bra _L204;
-and.b64 _d618,_d575,7;setp.ne.b64 _p359,_d618,0;@_p359 bra _L204;st.global.u64 [_d843],_d844;bra.uni _L205;_L199: ld.b64 _d568,[_d45+16];setp.eq.b64 _p343,_d568,0;mov.b64 _d840,0;@_p343 bra _L200;
-ld.relaxed.gpu.global.u32 _r684,[_d568];and.b32 _r682,_r684,1;setp.ne.b32 _p344,_r682,0;@_p344 bra _L200;or.b32 _r685,_r684,1;atom.acquire.gpu.global.cas.b32 _r683,[_d568],_r684,_r685;
-setp.ne.b32 _p345,_r683,_r684;@_p345 bra _L200;ld.b64 _d570,[_d568+24];add.s64 _d569,_d570,384;st.relaxed.sys.global.u32 [_d569],_r685;mov.b64 _d840,_d568;bra.uni _L200;_L180: ld.b32 _r454,[_d811+168];
-and.b32 _r61,_r454,1;setp.eq.b32 _p243,_r61,0;@_p243 bra _L206;bra.uni _L207;_L206: ld.b64 _d49,[_d811+176];add.s64 _d440,_d49,60;ld.acquire.sys.global.u32 _r458,[_d440];prmt.b32 _r62,_r458,0,0x123U;
-and.b32 _r459,_r62,240;setp.ne.b32 _p246,_r459,208;@_p246 bra _L208;add.s64 _d445,_d49,52;ld.relaxed.sys.global.u32 _r461,[_d445];ld.b64 _d50,[_d811+248];setp.eq.b64 _p248,_d50,0;@_p248 bra _L209;
-ld.acquire.sys.global.u32 _r463,[_d50];setp.ne.b32 _p249,_r463,0;mov.b64 _d834,34359738368;@_p249 bra _L210;_L209: shr.u32 _r462,_r461,24;cvt.u16.u32 _s5,_r462;add.s16 _s20,_s5,-18;
-setp.lt.u16 _p250,_s20,2;@_p250 bra _L211;mov.b64 _d834,34359738368;setp.eq.b16 _p251,_s5,240;@_p251 bra _L210;setp.ne.b16 _p252,_s5,21;@_p252 bra _L212;bra.uni _L210;_L212: mov.b64 _d834,30064771072;
-bra.uni _L210;_L176: setp.eq.b64 _p372,_d846,2;@_p372 bra _L213;ld.b64 _d74,[_d809];setp.eq.b64 _p373,_d74,0;@_p373 bra _L193;shr.u64 _d640,_d69,18;cvt.u32.u64 _r92,_d640;setp.eq.b32 _p375,_r925,_r92;
-mov.pred _p374,0;mov.b64 _d848,0;mov.pred _p479,_p374;@_p375 bra _L214;and.b32 _r706,_r926,1;setp.ne.b32 _p376,_r706,0;@_p376 bra _L215;or.b32 _r708,_r926,1;
-atom.acquire.gpu.global.cas.b32 _r707,[_d74],_r926,_r708;setp.ne.b32 _p377,_r707,_r926;@_p377 bra _L215;ld.b64 _d645,[_d74+24];add.s64 _d641,_d645,384;st.relaxed.sys.global.u32 [_d641],_r708;
-add.s64 _d643,_d74,8;ld.relaxed.gpu.global.u64 _d642,[_d643];add.s64 _d647,_d74,16;ld.relaxed.gpu.global.u64 _d847,[_d647];ld.b64 _d644,[_d74+24];ld.acquire.sys.global.u64 _d648,[_d644];
-and.b64 _d646,_d642,281474976710656;setp.ne.b64 _p378,_d646,0;@_p378 bra _L216;setp.eq.b64 _p379,_d648,_d642;mov.pred _p478,0;mov.b64 _d848,0;@_p379 bra _L217;st.relaxed.gpu.global.u64 [_d647],_d648;
-mov.b64 _d847,_d648;_L216: cvt.u32.u64 _r709,_d847;cvt.u32.u64 _r710,_d642;sub.s32 _r711,_r709,_r710;and.b32 _r712,_r711,65535;min.u32 _r713,_r712,512;shr.u32 _r714,_r709,16;shr.u64 _d649,_d642,16;
-cvt.u32.u64 _r715,_d649;sub.s32 _r716,_r714,_r715;and.b32 _r717,_r716,65535;min.u32 _r718,_r717,8;setp.lt.u32 _p380,_r712,513;setp.lt.u32 _p381,_r717,9;{ .reg .b32 tmp; mov.b64 {tmp,_r719},_d847; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r720},_d642; }sub.s32 _r721,_r719,_r720;and.b32 _r722,_r721,65535;min.u32 _r723,_r722,512;cvt.u64.u32 _d650,_r723;shl.b64 _d651,_d650,32;selp.b64 _d652,_d651,0,_p381;
-selp.b64 _d653,_d652,0,_p380;cvt.u64.u32 _d654,_r713;add.s64 _d655,_d642,_d654;and.b64 _d656,_d655,65535;cvt.u64.u32 _d657,_r718;add.s64 _d658,_d649,_d657;shl.b64 _d659,_d658,16;
-and.b64 _d660,_d659,4294901760;or.b64 _d661,_d660,_d656;add.s64 _d662,_d653,_d642;and.b64 _d663,_d662,281470681743360;or.b64 _d664,_d661,_d663;setp.eq.b64 _p382,_d664,_d847;
-or.b64 _d665,_d664,281474976710656;selp.b64 _d848,_d664,_d665,_p382;mov.pred _p478,-1;_L217: mov.pred _p479,-1;mov.b32 _r925,_r92;@_p478 bra _L214;mov.u64 _d666,%%globaltimer;shr.u64 _d669,_d666,18;
-cvt.u32.u64 _r724,_d669;add.s64 _d667,_d74,44;st.relaxed.gpu.global.u32 [_d667],_r724;ld.relaxed.gpu.global.u32 _r725,[_d74];add.s32 _r726,_r725,1;ld.b64 _d670,[_d74+24];add.s64 _d668,_d670,384;
-st.relaxed.sys.global.u32 [_d668],_r726;st.release.gpu.global.u32 [_d74],_r726;_L215: ld.relaxed.gpu.global.u32 _r926,[_d74];mov.b32 _r925,_r92;mov.b64 _d848,0;mov.pred _p479,_p374;_L214:
-not.pred _p383,_p479;@_p383 bra _L193;or.b64 _d839,_d848,-9223372036854775808;bra.uni _L192;_L193: setp.gt.u64 _p384,_d69,32000;@_p384 bra _L218;bra.uni _L173;_L218: shr.u64 _d671,_d69,7;
-min.u64 _d672,_d671,4000;cvt.u32.u64 _r727,_d672;nanosleep.u32 _r727;bra.uni _L173;_L203: and.b64 _d617,_d575,3;setp.eq.b64 _p358,_d617,0;@_p358 bra _L219;_L204: and.b64 _d842,_d71,15;
-setp.eq.b64 _p360,_d842,0;@_p360 bra _L205;_L220: .pragma "nounroll";cvt.u32.u64 _r704,_d844;st.global.u8 [_d843],_r704;add.s64 _d843,_d843,1;shr.u64 _d844,_d844,8;add.s64 _d842,_d842,-1;
-setp.ne.b64 _p361,_d842,0;@_p361 bra _L220;bra.uni _L205;_L207: ld.relaxed.gpu.global.u32 _r455,[_d810];setp.eq.b32 _p244,_r455,0;@_p244 bra _L221;bra.uni _L222;_L221: mov.b32 _r457,1;
-atom.relaxed.gpu.global.or.b32 _r456,[_d810],_r457;setp.eq.b32 _p245,_r456,0;@_p245 bra _L206;bra.uni _L222;_L190: cvt.u64.u32 _d839,_r924;_L192: setp.eq.b64 _p385,_d840,0;@_p385 bra _L213;
-mov.u64 _d673,%%globaltimer;shr.u64 _d676,_d673,18;cvt.u32.u64 _r728,_d676;add.s64 _d674,_d840,44;st.relaxed.gpu.global.u32 [_d674],_r728;ld.relaxed.gpu.global.u32 _r729,[_d840];add.s32 _r730,_r729,1;
-ld.b64 _d677,[_d840+24];add.s64 _d675,_d677,384;st.relaxed.sys.global.u32 [_d675],_r730;st.release.gpu.global.u32 [_d840],_r730;_L213: setp.eq.b64 _p386,_d839,0;mov.b32 _r903,0;@_p386 bra _L223;
-setp.gt.u64 _p387,_d839,4611686018427387903;cvt.u32.u64 _r903,_d839;@_p387 bra _L224;bra.uni _L223;_L224: and.b64 _d680,_d839,4611686018427387904;setp.eq.b64 _p388,_d680,0;add.s64 _d681,_d45,16;
-selp.b64 _d682,_d809,_d681,_p388;ld.b64 _d766,[_d682];add.s64 _d679,_d766,8;ld.relaxed.gpu.global.u64 _d678,[_d679];shr.u32 _r731,_r903,16;shr.u64 _d683,_d678,16;cvt.u32.u64 _r93,_d683;
-sub.s32 _r732,_r731,_r93;and.b32 _r94,_r732,65535;setp.eq.b32 _p389,_r94,0;@_p389 bra _L225;mov.b32 _r927,0;bra.uni _L226;_L227: add.s32 _r927,_r927,1;setp.ne.b32 _p407,_r927,_r94;@_p407 bra _L226;
-bra.uni _L225;_L226: .pragma "nounroll";ld.b32 _r741,[_d766+4];and.b32 _r742,_r93,65535;add.s32 _r743,_r927,_r742;add.s32 _r744,_r741,2147483647;and.b32 _r745,_r744,_r743;add.s32 _r746,_r745,_r741;
-ld.b64 _d686,[_d766+32];mul.wide.u32 _d687,_r746,32;add.s64 _d684,_d686,_d687;ld.global.v4.u32 {_r733,_r734,_r735,_r736},[_d684];add.s64 _d685,_d684,16;
-ld.global.v4.u32 {_r737,_r738,_r739,_r740},[_d685];cvt.u64.u32 _d688,_r734;shl.b64 _d76,_d688,32;cvt.u64.u32 _d77,_r733;or.b64 _d78,_d76,_d77;cvt.u64.u32 _d689,_r736;shl.b64 _d79,_d689,32;
-cvt.u64.u32 _d80,_r735;or.b64 _d81,_d79,_d80;neg.s32 _r747,_r733;and.b32 _r748,_r747,15;min.u32 _r95,_r737,_r748;sub.s32 _r96,_r737,_r95;and.b32 _r931,_r96,-16;or.b32 _r749,_r733,_r735;
-or.b32 _r97,_r749,_r737;and.b32 _r750,_r97,7;setp.ne.b32 _p390,_r750,0;@_p390 bra _L228;bra.uni _L229;_L228: and.b32 _r751,_r97,3;setp.eq.b32 _p391,_r751,0;setp.eq.b32 _p459,_r737,_r931;
-@_p391 bra _L230;@_p459 bra _L231;sub.s32 _r99,_r737,_r931;mov.b32 _r929,0;_L232: .pragma "nounroll";setp.lt.u32 _p392,_r929,_r95;selp.b32 _r753,0,_r931,_p392;add.s32 _r754,_r753,_r929;
-cvt.u64.u32 _d692,_r754;add.s64 _d691,_d78,_d692;add.s64 _d690,_d81,_d692;ld.global.u8 _r752,[_d690];st.global.u8 [_d691],_r752;add.s32 _r929,_r929,1;setp.eq.b32 _p393,_r99,_r929;@_p393 bra _L231;
-bra.uni _L232;_L229: setp.eq.b32 _p396,_r737,_r931;@_p396 bra _L231;sub.s32 _r98,_r737,_r931;mov.b32 _r928,0;_L233: .pragma "nounroll";setp.lt.u32 _p397,_r928,_r95;selp.b32 _r758,0,_r931,_p397;
-add.s32 _r759,_r758,_r928;cvt.u64.u32 _d699,_r759;add.s64 _d698,_d78,_d699;add.s64 _d697,_d81,_d699;ld.global.u64 _d696,[_d697];st.global.u64 [_d698],_d696;add.s32 _r928,_r928,8;
-setp.lt.u32 _p398,_r928,_r98;@_p398 bra _L233;bra.uni _L231;_L230: @_p459 bra _L231;sub.s32 _r100,_r737,_r931;mov.b32 _r930,0;_L234: .pragma "nounroll";setp.lt.u32 _p394,_r930,_r95;
-selp.b32 _r756,0,_r931,_p394;add.s32 _r757,_r756,_r930;cvt.u64.u32 _d695,_r757;add.s64 _d694,_d78,_d695;add.s64 _d693,_d81,_d695;ld.global.u32 _r755,[_d693];st.global.u32 [_d694],_r755;
-add.s32 _r930,_r930,4;setp.lt.u32 _p395,_r930,_r100;@_p395 bra _L234;_L231: setp.lt.s32 _p399,_r96,16;@_p399 bra _L227;cvt.u64.u32 _d849,_r95;add.s64 _d82,_d76,_d77;add.s64 _d83,_d79,_d80;
-bra.uni _L235;_L236: add.s32 _r931,_r931,-64;add.s64 _d849,_d849,64;setp.gt.s32 _p406,_r931,0;@_p406 bra _L235;bra.uni _L227;_L235: .pragma "nounroll";add.s64 _d700,_d83,_d849;
-ld.global.v4.u32 {_r760,_r761,_r762,_r763},[_d700];setp.gt.s32 _p400,_r931,16;mov.b32 _r936,0;mov.b32 _r932,_r936;mov.b32 _r933,_r936;mov.b32 _r934,_r936;mov.b32 _r935,_r936;@_p400 bra _L237;
-bra.uni _L238;_L237: add.s64 _d701,_d700,16;ld.global.v4.u32 {_r935,_r934,_r933,_r932},[_d701];_L238: setp.lt.s32 _p401,_r931,33;mov.b32 _r937,_r936;mov.b32 _r938,_r936;mov.b32 _r939,_r936;
-@_p401 bra _L239;add.s64 _d702,_d700,32;ld.global.v4.u32 {_r936,_r937,_r938,_r939},[_d702];_L239: setp.lt.s32 _p402,_r931,49;mov.b32 _r940,0;mov.b32 _r941,_r940;mov.b32 _r942,_r940;
-mov.b32 _r943,_r940;@_p402 bra _L240;add.s64 _d703,_d700,48;ld.global.v4.u32 {_r940,_r941,_r942,_r943},[_d703];_L240: add.s64 _d84,_d82,_d849;st.global.v4.u32 [_d84],{_r760,_r761,_r762,_r763};
-add.s32 _r764,_r931,-16;setp.gt.s32 _p403,_r764,0;@_p403 bra _L241;bra.uni _L242;_L241: add.s64 _d704,_d84,16;st.global.v4.u32 [_d704],{_r935,_r934,_r933,_r932};_L242: add.s32 _r765,_r931,-32;
-setp.lt.s32 _p404,_r765,1;@_p404 bra _L243;add.s64 _d705,_d84,32;st.global.v4.u32 [_d705],{_r936,_r937,_r938,_r939};_L243: add.s32 _r766,_r931,-48;setp.lt.s32 _p405,_r766,1;@_p405 bra _L236;
-add.s64 _d706,_d84,48;st.global.v4.u32 [_d706],{_r940,_r941,_r942,_r943};bra.uni _L236;_L225: and.b64 _d75,_d839,4611686018427387903;mov.b32 _r767,0;mov.b64 _d707,0;mov.b64 _d851,_d707;
-mov.b64 _d87,_d707;mov.b64 _d850,_d707;mov.b64 _d852,_d707;mov.b32 _r944,_r767;bra.uni _L244;_L245: st.global.u64 [_d86],_d85;_L246: add.s32 _r944,_r944,1;setp.lt.u32 _p417,_r944,_r102;
-@_p417 bra _L244;bra.uni _L247;_L244: .pragma "nounroll";cvt.u32.u64 _r101,_d678;sub.s32 _r768,_r903,_r101;and.b32 _r102,_r768,65535;setp.ge.u32 _p408,_r944,_r102;mov.b64 _d85,_d707;
-mov.b64 _d86,_d707;mov.b32 _r945,_r767;@_p408 bra _L248;and.b32 _r776,_r101,65535;add.s32 _r777,_r944,_r776;ld.b32 _r778,[_d766+4];add.s32 _r779,_r778,2147483647;and.b32 _r780,_r779,_r777;
-ld.b64 _d710,[_d766+32];mul.wide.u32 _d711,_r780,32;add.s64 _d708,_d710,_d711;ld.global.v4.u32 {_r769,_r770,_r771,_r772},[_d708];add.s64 _d709,_d708,16;
-ld.global.v4.u32 {_r945,_r773,_r774,_r775},[_d709];cvt.u64.u32 _d712,_r770;shl.b64 _d713,_d712,32;cvt.u64.u32 _d714,_r769;or.b64 _d86,_d713,_d714;cvt.u64.u32 _d715,_r772;shl.b64 _d716,_d715,32;
-cvt.u64.u32 _d717,_r771;or.b64 _d85,_d716,_d717;_L248: setp.ne.b32 _p409,_r944,0;@_p409 bra _L249;{ .reg .b32 tmp; mov.b64 {tmp,_r781},_d839; }{ .reg .b32 tmp; mov.b64 {tmp,_r103},_d678; }
-sub.s32 _r782,_r781,_r103;cvt.u16.u32 _s22,_r782;setp.eq.b16 _p410,_s22,0;@_p410 bra _L249;ld.b32 _r791,[_d766+4];shl.b32 _r792,_r791,1;add.s32 _r793,_r791,-1;and.b32 _r794,_r103,_r793;
-and.b32 _r795,_r794,65535;add.s32 _r796,_r795,_r792;ld.b64 _d720,[_d766+32];mul.wide.u32 _d721,_r796,32;add.s64 _d718,_d720,_d721;ld.global.v4.u32 {_r783,_r784,_r785,_r786},[_d718];
-add.s64 _d719,_d718,16;ld.global.v4.u32 {_r787,_r788,_r789,_r790},[_d719];cvt.u64.u32 _d722,_r784;shl.b64 _d723,_d722,32;cvt.u64.u32 _d724,_r783;or.b64 _d851,_d723,_d724;cvt.u64.u32 _d725,_r786;
-shl.b64 _d726,_d725,32;cvt.u64.u32 _d727,_r785;or.b64 _d87,_d726,_d727;cvt.u64.u32 _d728,_r788;shl.b64 _d729,_d728,32;cvt.u64.u32 _d730,_r787;or.b64 _d850,_d729,_d730;cvt.u64.u32 _d731,_r790;
-shl.b64 _d732,_d731,32;cvt.u64.u32 _d733,_r789;or.b64 _d852,_d732,_d733;_L249: setp.eq.b32 _p411,_r945,4;@_p411 bra _L250;setp.ne.b32 _p412,_r945,8;@_p412 bra _L251;and.b64 _d735,_d86,7;
-setp.ne.b64 _p414,_d735,0;@_p414 bra _L251;bra.uni _L245;_L250: and.b64 _d734,_d86,3;setp.eq.b64 _p413,_d734,0;@_p413 bra _L252;_L251: setp.eq.b32 _p415,_r945,0;@_p415 bra _L246;
-cvt.u64.u32 _d853,_r945;_L253: .pragma "nounroll";cvt.u32.u64 _r798,_d85;st.global.u8 [_d86],_r798;add.s64 _d86,_d86,1;shr.u64 _d85,_d85,8;add.s64 _d853,_d853,-1;setp.ne.b64 _p416,_d853,0;
-@_p416 bra _L253;bra.uni _L246;_L252: cvt.u32.u64 _r797,_d85;st.global.u32 [_d86],_r797;bra.uni _L246;_L247: { .reg .b32 tmp; mov.b64 {tmp,_r799},_d839; }{ .reg .b32 tmp; mov.b64 {tmp,_r800},_d678; }
-sub.s32 _r801,_r799,_r800;and.b32 _r104,_r801,65535;setp.eq.b32 _p418,_r104,0;@_p418 bra _L254;and.b64 _d737,_d852,4;setp.eq.b64 _p421,_d737,0;@_p421 bra _L255;bra.uni _L256;_L255: fence.acq_rel.gpu;
-bra.uni _L257;_L256: fence.acq_rel.sys;_L257: and.b64 _d736,_d852,3;setp.eq.b64 _p419,_d736,1;selp.b16 _s23,1,2,_p419;setp.eq.b64 _p420,_d736,0;selp.b16 _s7,0,_s23,_p420;and.b64 _d89,_d851,-2;
-and.b64 _d738,_d851,1;setp.ne.b64 _p422,_d738,0;not.pred _p423,_p422;setp.eq.b16 _p460,_s7,0;@_p423 bra _L258;bra.uni _L259;_L258: @_p460 bra _L260;setp.eq.b16 _p425,_s7,1;@_p425 bra _L261;
-bra.uni _L262;_L261: atom.relaxed.sys.global.add.u64 _d854,[_d89],_d87;bra.uni _L263;_L259: @_p460 bra _L264;setp.eq.b16 _p424,_s7,1;@_p424 bra _L265;bra.uni _L266;_L265:
-atom.relaxed.gpu.global.add.u64 _d854,[_d89],_d87;bra.uni _L263;_L208: add.s32 _r460,_r62,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s17},_r460; }cvt.u16.u64 _s18,_d438;setp.eq.b16 _p247,_s17,_s18;
-@_p247 bra _L267;sub.s16 _s19,_s17,_s18;cvt.u64.u16 _d441,_s19;add.s64 _d442,_d438,_d441;and.b64 _d444,_d442,4294967295;atom.release.gpu.global.cas.b64 _d443,[_d808],_d438,_d444;bra.uni _L267;_L184:
-add.s32 _r908,_r450,-1;shl.b32 _r904,_r57,8;mov.b32 _r467,0;mov.b64 _d836,0;mov.b32 _r905,_r467;_L268: .pragma "nounroll";add.s32 _r477,_r57,_r905;add.s32 _r905,_r905,1;and.b32 _r478,_r477,_r907;
-mul.wide.u32 _d453,_r478,64;add.s64 _d450,_d53,_d453;ld.b64 _d454,[_d811+232];add.s64 _d455,_d454,_d836;ld.b64 _d456,[_d455];ld.b64 _d457,[_d455+8];ld.v2.b32 {_r479,_r480},[_d455+16];
-ld.b32 _r481,[_d455+24];setp.eq.b32 _p259,_r481,0;cvt.u32.u64 _r482,_d457;{ .reg .b32 tmp; mov.b64 {tmp,_r483},_d457; }prmt.b32 _r474,_r480,0,0x123U;prmt.b32 _r475,_r483,0,0x123U;
-prmt.b32 _r476,_r482,0,0x123U;and.b32 _r484,_r904,16776960;selp.b32 _r485,16,8,_p259;or.b32 _r486,_r485,_r484;cvt.u32.u64 _r487,_d456;{ .reg .b32 tmp; mov.b64 {tmp,_r488},_d456; }or.b32 _r489,_r855,3;
-prmt.b32 _r468,_r486,0,0x123U;prmt.b32 _r906,_r489,0,0x123U;selp.b32 _r469,0,-2147483648,_p259;st.global.v4.u32 [_d450],{_r468,_r906,_r469,_r467};add.s64 _d451,_d450,16;prmt.b32 _r470,_r488,0,0x123U;
-prmt.b32 _r471,_r487,0,0x123U;prmt.b32 _r472,_r479,0,0x123U;st.global.v4.u32 [_d451],{_r470,_r471,_r472,_r467};add.s64 _d452,_d450,32;mov.b32 _r473,134217728;
-st.global.v4.u32 [_d452],{_r473,_r474,_r475,_r476};add.s32 _r904,_r904,256;add.s64 _d836,_d836,32;setp.ne.b32 _p260,_r908,_r905;@_p260 bra _L268;_L185: add.s32 _r500,_r908,_r57;add.s32 _r501,_r908,1;
-setp.eq.b32 _p261,_r501,_r450;selp.b32 _r502,134217728,0,_p261;and.b32 _r503,_r500,_r907;mul.wide.u32 _d461,_r503,64;add.s64 _d458,_d53,_d461;ld.b64 _d462,[_d811+232];mul.wide.u32 _d463,_r908,32;
-add.s64 _d464,_d462,_d463;ld.b64 _d465,[_d464];ld.b64 _d466,[_d464+8];ld.v2.b32 {_r504,_r505},[_d464+16];ld.b32 _r506,[_d464+24];setp.eq.b32 _p262,_r506,0;cvt.u32.u64 _r507,_d466;
-{ .reg .b32 tmp; mov.b64 {tmp,_r508},_d466; }prmt.b32 _r497,_r505,0,0x123U;prmt.b32 _r498,_r508,0,0x123U;prmt.b32 _r499,_r507,0,0x123U;shl.b32 _r509,_r500,8;and.b32 _r510,_r509,16776960;
-selp.b32 _r511,16,8,_p262;or.b32 _r512,_r511,_r510;cvt.u32.u64 _r513,_d465;{ .reg .b32 tmp; mov.b64 {tmp,_r514},_d465; }prmt.b32 _r490,_r512,0,0x123U;or.b32 _r515,_r502,-2147483648;
-selp.b32 _r491,_r502,_r515,_p262;mov.b32 _r492,0;st.global.v4.u32 [_d458],{_r490,_r906,_r491,_r492};add.s64 _d459,_d458,16;prmt.b32 _r493,_r514,0,0x123U;prmt.b32 _r494,_r513,0,0x123U;
-prmt.b32 _r495,_r504,0,0x123U;st.global.v4.u32 [_d459],{_r493,_r494,_r495,_r492};add.s64 _d460,_d458,32;mov.b32 _r496,134217728;st.global.v4.u32 [_d460],{_r496,_r497,_r498,_r499};_L182:
-shr.u64 _d47,_d437,32;and.b64 _d57,_d437,4294967295;setp.eq.b64 _p263,_d57,0;and.b32 _r856,_r65,1;cvt.u32.u64 _r857,_d47;add.s32 _r858,_r57,32;@_p263 bra _L269;setp.ne.b32 _p264,_r856,0;
-not.pred _p265,_p264;@_p265 bra _L270;bra.uni _L271;_L270: fence.acq_rel.gpu;bra.uni _L272;_L269: and.b64 _d467,_d437,-4294967296;add.s64 _d58,_d467,_d52;or.b64 _d469,_d58,1;
-atom.relaxed.gpu.global.cas.b64 _d468,[_d811],_d58,_d469;setp.eq.b32 _p266,_r856,0;@_p266 bra _L273;bra.uni _L274;_L273: fence.acq_rel.gpu;bra.uni _L275;_L271: fence.acq_rel.sys;bra.uni _L272;_L219:
-cvt.u32.u64 _r703,_d576;st.global.u32 [_d843],_r703;_L205: and.b64 _d624,_d572,18014398509481984;setp.ne.b64 _p364,_d624,0;@_p364 bra _L276;fence.acq_rel.gpu;bra.uni _L277;_L276: fence.acq_rel.sys;
-_L277: and.b64 _d619,_d579,9223372036854775807;shl.b64 _d620,_d572,7;and.b64 _d621,_d620,-9223372036854775808;or.b64 _d72,_d619,_d621;shr.u64 _d622,_d572,52;and.b64 _d623,_d622,3;
-setp.eq.b64 _p362,_d623,1;selp.b16 _s21,1,2,_p362;setp.eq.b64 _p363,_d623,0;selp.b16 _s6,0,_s21,_p363;and.b64 _d73,_d578,9223372036854775806;and.b64 _d625,_d578,1;setp.ne.b64 _p365,_d625,0;
-@_p365 bra _L278;setp.eq.b16 _p368,_s6,2;@_p368 bra _L279;setp.eq.b16 _p369,_s6,1;@_p369 bra _L280;bra.uni _L281;_L280: atom.relaxed.sys.global.add.u64 _d631,[_d73],_d72;bra.uni _L282;_L278:
-setp.eq.b16 _p366,_s6,2;@_p366 bra _L283;setp.eq.b16 _p367,_s6,1;@_p367 bra _L284;bra.uni _L285;_L284: atom.relaxed.gpu.global.add.u64 _d628,[_d73],_d72;bra.uni _L282;_L279: mov.b64 _d630,0;
-atom.relaxed.sys.global.cas.b64 _d629,[_d73],_d630,_d72;bra.uni _L282;_L283: mov.b64 _d627,0;atom.relaxed.gpu.global.cas.b64 _d626,[_d73],_d627,_d72;bra.uni _L282;_L281:
-st.relaxed.sys.global.u64 [_d73],_d72;bra.uni _L282;_L285: st.relaxed.sys.global.u64 [_d73],_d72;_L282: and.b64 _d638,_d573,9223372036854775807;mov.u64 _d632,%%globaltimer;shr.u64 _d635,_d632,18;
-cvt.u32.u64 _r705,_d635;add.s64 _d633,_d840,40;st.relaxed.gpu.global.u32 [_d633],_r705;st.relaxed.gpu.global.u64 [_d634],_d638;and.b64 _d636,_d573,281474976710656;setp.ne.b64 _p370,_d636,0;
-mov.b64 _d846,1;mov.b64 _d845,0;@_p370 bra _L174;fence.acq_rel.sys;ld.b64 _d639,[_d840+24];add.s64 _d637,_d639,256;st.relaxed.sys.global.u64 [_d637],_d638;mov.b64 _d845,0;bra.uni _L174;_L274:
-fence.acq_rel.sys;_L275: setp.ne.b64 _p267,_d468,_d58;@_p267 bra _L272;neg.s32 _r655,_r450;and.b32 _r656,_r655,31;mov.b32 _r657,-1;shr.u32 _r658,_r657,_r656;cvt.u64.u32 _d548,_r658;
-and.b32 _r659,_r857,31;shl.b64 _d549,_d548,_r659;shr.u64 _d554,_d549,32;add.s32 _r660,_r63,-1;and.b32 _r661,_r660,_r57;shr.u32 _r662,_r661,5;mul.wide.u32 _d550,_r662,8;add.s64 _d546,_d54,_d550;
-and.b64 _d547,_d549,4294967295;atom.relaxed.gpu.global.xor.b64 _d545,[_d546],_d547;setp.lt.u32 _p324,_r450,2;setp.eq.b64 _p325,_d554,0;or.pred _p326,_p324,_p325;@_p326 bra _L286;
-and.b32 _r663,_r660,_r858;shr.u32 _r664,_r663,5;mul.wide.u32 _d551,_r664,8;add.s64 _d553,_d54,_d551;atom.relaxed.gpu.global.xor.b64 _d552,[_d553],_d554;_L286:
-{ .reg .b32 tmp; mov.b64 {tmp,_r666},_d58; }and.b32 _r667,_r666,65535;prmt.b32 _r665,_r667,0,0x123U;st.relaxed.sys.global.u32 [_d55],_r665;setp.eq.b64 _p327,_d56,0;@_p327 bra _L287;@_p266 bra _L288;
-bra.uni _L289;_L288: fence.acq_rel.gpu;bra.uni _L290;_L272: neg.s32 _r516,_r450;and.b32 _r517,_r516,31;mov.b32 _r518,-1;shr.u32 _r519,_r518,_r517;cvt.u64.u32 _d473,_r519;and.b32 _r520,_r857,31;
-shl.b64 _d59,_d473,_r520;shr.u64 _d60,_d59,32;add.s32 _r521,_r63,-1;and.b32 _r522,_r521,_r57;shr.u32 _r523,_r522,5;mul.wide.u32 _d474,_r523,8;add.s64 _d471,_d54,_d474;and.b64 _d472,_d59,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d470,[_d471],_d472;setp.lt.u32 _p268,_r450,2;setp.eq.b64 _p269,_d60,0;or.pred _p270,_p268,_p269;and.b32 _r524,_r521,_r858;shr.u32 _r525,_r524,5;
-mul.wide.u32 _d475,_r525,8;add.s64 _d483,_d54,_d475;mov.b32 _r909,0;@_p270 bra _L291;atom.relaxed.gpu.global.xor.b64 _d476,[_d483],_d60;{ .reg .b32 tmp; mov.b64 {tmp,_r909},_d476; }_L291:
-shr.u64 _d477,_d470,32;and.b64 _d478,_d477,_d59;setp.ne.b64 _p271,_d478,0;@_p271 bra _L292;bra.uni _L293;_L292: shl.b64 _d479,_d478,32;not.b64 _d481,_d479;
-atom.relaxed.gpu.global.and.b64 _d480,[_d471],_d481;_L293: cvt.u32.u64 _r526,_d60;and.b32 _r66,_r909,_r526;setp.eq.b32 _p272,_r66,0;@_p272 bra _L294;cvt.u64.u32 _d485,_r66;shl.b64 _d486,_d485,32;
-not.b64 _d484,_d486;atom.relaxed.gpu.global.and.b64 _d482,[_d483],_d484;bra.uni _L294;_L260: st.relaxed.sys.global.u64 [_d89],_d87;mov.b64 _d854,0;bra.uni _L263;_L264:
-st.relaxed.sys.global.u64 [_d89],_d87;mov.b64 _d854,0;bra.uni _L263;_L262: atom.relaxed.sys.global.cas.b64 _d854,[_d89],_d850,_d87;bra.uni _L263;_L266:
-atom.relaxed.gpu.global.cas.b64 _d854,[_d89],_d850,_d87;_L263: and.b64 _d739,_d852,-8;setp.eq.b64 _p426,_d739,0;@_p426 bra _L295;st.relaxed.sys.global.u64 [_d739],_d854;_L295:
-setp.eq.b32 _p427,_r104,1;@_p427 bra _L254;bra.uni _L296;_L254: mov.u64 _d758,%%globaltimer;shr.u64 _d760,_d758,18;cvt.u32.u64 _r817,_d760;add.s64 _d759,_d766,40;
-st.relaxed.gpu.global.u32 [_d759],_r817;st.relaxed.gpu.global.u64 [_d679],_d75;and.b64 _d761,_d839,281474976710656;setp.eq.b64 _p438,_d761,0;@_p438 bra _L297;bra.uni _L298;_L297: fence.acq_rel.sys;
-ld.b64 _d763,[_d766+24];add.s64 _d762,_d763,256;st.relaxed.sys.global.u64 [_d762],_d75;_L298: mov.u64 _d764,%%globaltimer;shr.u64 _d768,_d764,18;cvt.u32.u64 _r818,_d768;add.s64 _d765,_d766,44;
-st.relaxed.gpu.global.u32 [_d765],_r818;ld.relaxed.gpu.global.u32 _r819,[_d766];add.s32 _r820,_r819,1;ld.b64 _d769,[_d766+24];add.s64 _d767,_d769,384;st.relaxed.sys.global.u32 [_d767],_r820;
-st.release.gpu.global.u32 [_d766],_r820;and.b64 _d770,_d839,-9223090561878065152;setp.eq.b64 _p439,_d770,-9223090561878065152;selp.b32 _r926,_r820,1,_p439;mov.b64 _d840,0;mov.b32 _r925,0;
-bra.uni _L173;_L296: shr.u64 _d88,_d678,32;sub.s32 _r947,1,_r104;cvt.u32.u64 _r802,_d88;and.b32 _r803,_r802,65535;add.s32 _r946,_r803,1;bra.uni _L299;_L300: add.s32 _r947,_r947,1;
-setp.eq.b32 _p437,_r947,0;add.s32 _r946,_r946,1;@_p437 bra _L254;_L299: .pragma "nounroll";ld.b32 _r812,[_d766+4];shl.b32 _r813,_r812,1;add.s32 _r814,_r812,2147483647;and.b32 _r815,_r814,_r946;
-add.s32 _r816,_r815,_r813;ld.b64 _d742,[_d766+32];mul.wide.u32 _d743,_r816,32;add.s64 _d740,_d742,_d743;ld.global.v4.u32 {_r804,_r805,_r806,_r807},[_d740];add.s64 _d741,_d740,16;
-ld.global.v4.u32 {_r808,_r809,_r810,_r811},[_d741];cvt.u64.u32 _d95,_r810;and.b64 _d753,_d95,4;setp.eq.b64 _p430,_d753,0;@_p430 bra _L301;bra.uni _L302;_L301: fence.acq_rel.gpu;bra.uni _L303;_L302:
-fence.acq_rel.sys;_L303: cvt.u64.u32 _d744,_r805;shl.b64 _d90,_d744,32;cvt.u64.u32 _d91,_r804;cvt.u64.u32 _d745,_r807;shl.b64 _d746,_d745,32;cvt.u64.u32 _d747,_r806;or.b64 _d92,_d746,_d747;
-cvt.u64.u32 _d748,_r809;shl.b64 _d749,_d748,32;cvt.u64.u32 _d750,_r808;or.b64 _d93,_d749,_d750;cvt.u64.u32 _d751,_r811;shl.b64 _d94,_d751,32;and.b64 _d752,_d95,3;setp.eq.b64 _p428,_d752,1;
-selp.b16 _s24,1,2,_p428;setp.eq.b64 _p429,_d752,0;selp.b16 _s8,0,_s24,_p429;and.b64 _d754,_d91,4294967294;or.b64 _d96,_d90,_d754;and.b64 _d755,_d91,1;setp.ne.b64 _p431,_d755,0;@_p431 bra _L304;
-setp.eq.b16 _p434,_s8,2;@_p434 bra _L305;setp.eq.b16 _p435,_s8,1;@_p435 bra _L306;bra.uni _L307;_L306: atom.relaxed.sys.global.add.u64 _d855,[_d96],_d92;bra.uni _L308;_L304: setp.eq.b16 _p432,_s8,2;
-@_p432 bra _L309;setp.eq.b16 _p433,_s8,1;@_p433 bra _L310;bra.uni _L311;_L310: atom.relaxed.gpu.global.add.u64 _d855,[_d96],_d92;bra.uni _L308;_L305:
-atom.relaxed.sys.global.cas.b64 _d855,[_d96],_d93,_d92;bra.uni _L308;_L309: atom.relaxed.gpu.global.cas.b64 _d855,[_d96],_d93,_d92;bra.uni _L308;_L307: st.relaxed.sys.global.u64 [_d96],_d92;
-mov.b64 _d855,0;bra.uni _L308;_L311: st.relaxed.sys.global.u64 [_d96],_d92;mov.b64 _d855,0;_L308: and.b64 _d756,_d95,4294967288;or.b64 _d757,_d94,_d756;setp.eq.b64 _p436,_d757,0;@_p436 bra _L300;
-st.relaxed.sys.global.u64 [_d757],_d855;bra.uni _L300;_L211: mov.b64 _d834,38654705664;_L210: ld.relaxed.gpu.global.u64 _d835,[_d808];_L312: .pragma "nounroll";setp.gt.u64 _p253,_d835,4294967295;
-@_p253 bra _L267;or.b64 _d446,_d835,_d834;atom.release.gpu.global.cas.b64 _d51,[_d808],_d835,_d446;setp.eq.b64 _p254,_d51,_d835;mov.b64 _d835,_d51;@_p254 bra _L267;bra.uni _L312;_L267:
-@_p243 bra _L222;mov.b32 _r464,0;st.relaxed.gpu.global.u32 [_d810],_r464;_L222: and.b64 _d447,_d437,4294967288;setp.eq.b64 _p255,_d447,0;mov.b32 _r922,26;@_p255 bra _L313;_L294:
-ld.b64 _d61,[_d811+136];ld.v2.b64 {_d62,_d63},[_d811+144];ld.v4.b32 {_r67,_r68,_r69,_r527},[_d48];mov.b64 _d488,2;atom.release.gpu.global.or.b64 _d487,[_d811],_d488;and.b64 _d489,_d487,2;
-setp.ne.b64 _p273,_d489,0;mov.b32 _r922,26;@_p273 bra _L313;and.b64 _d490,_d487,1;setp.ne.b64 _p274,_d490,0;not.pred _p275,_p274;@_p275 bra _L314;mov.u64 _d837,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d491,[_d811];and.b64 _d492,_d491,1;setp.ne.b64 _p276,_d492,0;not.pred _p277,_p276;@_p277 bra _L314;bra.uni _L315;_L314: mov.b64 _d504,3;
-atom.acquire.gpu.global.xor.b64 _d503,[_d811],_d504;{ .reg .b32 tmp; mov.b64 {tmp,_r70},_d503; }cvt.u32.u64 _r530,_d503;shr.u32 _r531,_r530,3;sub.s32 _r71,_r70,_r531;shr.u64 _d505,_d503,2;
-and.b64 _d506,_d505,1;setp.ne.b64 _p288,_d506,0;setp.eq.b32 _p289,_r531,0;or.pred _p290,_p288,_p289;mov.b32 _r915,_r71;@_p290 bra _L316;bra.uni _L317;_L316: setp.eq.b32 _p321,_r915,_r71;
-@_p321 bra _L318;and.b32 _r91,_r69,1;setp.eq.b32 _p322,_r91,0;@_p322 bra _L319;bra.uni _L320;_L319: fence.acq_rel.gpu;bra.uni _L321;_L322: setp.eq.b32 _p319,_r912,0;@_p319 bra _L316;
-add.s32 _r915,_r912,_r915;sub.s32 _r913,_r915,_r70;_L323: setp.lt.s32 _p320,_r913,0;@_p320 bra _L317;bra.uni _L316;_L317: .pragma "nounroll";add.s32 _r73,_r67,-1;and.b32 _r532,_r915,_r73;
-shr.u32 _r533,_r532,5;mul.wide.u32 _d523,_r533,8;add.s64 _d508,_d61,_d523;ld.relaxed.gpu.global.u64 _d507,[_d508];add.s32 _r534,_r915,32;and.b32 _r535,_r534,_r73;shr.u32 _r536,_r535,5;
-mul.wide.u32 _d524,_r536,8;add.s64 _d510,_d61,_d524;ld.relaxed.gpu.global.u64 _d509,[_d510];add.s32 _r537,_r915,64;and.b32 _r538,_r537,_r73;shr.u32 _r539,_r538,5;mul.wide.u32 _d525,_r539,8;
-add.s64 _d512,_d61,_d525;ld.relaxed.gpu.global.u64 _d511,[_d512];add.s32 _r540,_r915,96;and.b32 _r541,_r540,_r73;shr.u32 _r542,_r541,5;mul.wide.u32 _d526,_r542,8;add.s64 _d514,_d61,_d526;
-ld.relaxed.gpu.global.u64 _d513,[_d514];add.s32 _r543,_r915,128;and.b32 _r544,_r543,_r73;shr.u32 _r545,_r544,5;mul.wide.u32 _d527,_r545,8;add.s64 _d516,_d61,_d527;
-ld.relaxed.gpu.global.u64 _d515,[_d516];add.s32 _r546,_r915,160;and.b32 _r547,_r546,_r73;shr.u32 _r548,_r547,5;mul.wide.u32 _d528,_r548,8;add.s64 _d518,_d61,_d528;
-ld.relaxed.gpu.global.u64 _d517,[_d518];add.s32 _r549,_r915,192;and.b32 _r550,_r549,_r73;shr.u32 _r551,_r550,5;mul.wide.u32 _d529,_r551,8;add.s64 _d520,_d61,_d529;
-ld.relaxed.gpu.global.u64 _d519,[_d520];add.s32 _r552,_r915,224;and.b32 _r553,_r552,_r73;shr.u32 _r554,_r553,5;mul.wide.u32 _d530,_r554,8;add.s64 _d522,_d61,_d530;
-ld.relaxed.gpu.global.u64 _d521,[_d522];cvt.u32.u64 _r555,_d507;max.u32 _r81,_r67,32;and.b32 _r556,_r915,_r81;setp.ne.b32 _p291,_r556,0;selp.b32 _r557,-1,0,_p291;xor.b32 _r558,_r555,_r557;
-and.b32 _r559,_r915,31;shr.u32 _r560,_r558,_r559;not.b32 _r82,_r560;setp.eq.b32 _p292,_r82,0;mov.b32 _r911,32;@_p292 bra _L324;add.s32 _r561,_r82,-1;not.b32 _r562,_r82;and.b32 _r563,_r562,_r561;
-popc.b32 _r911,_r563;_L324: and.b32 _r80,_r915,-32;add.s32 _r915,_r911,_r915;sub.s32 _r564,_r915,_r80;add.s32 _r565,_r564,-32;setp.lt.s32 _p293,_r565,0;@_p293 bra _L325;cvt.u32.u64 _r566,_d509;
-and.b32 _r567,_r915,_r81;setp.ne.b32 _p294,_r567,0;selp.b32 _r568,-1,0,_p294;xor.b32 _r569,_r566,_r568;and.b32 _r570,_r915,31;shr.u32 _r571,_r569,_r570;not.b32 _r84,_r571;setp.eq.b32 _p295,_r84,0;
-mov.b32 _r914,32;@_p295 bra _L326;add.s32 _r572,_r84,-1;not.b32 _r573,_r84;and.b32 _r574,_r573,_r572;popc.b32 _r914,_r574;_L326: add.s32 _r915,_r914,_r915;_L325: sub.s32 _r575,_r915,_r80;
-add.s32 _r576,_r575,-64;setp.lt.s32 _p296,_r576,0;@_p296 bra _L327;cvt.u32.u64 _r74,_d511;and.b32 _r577,_r915,_r81;setp.ne.b32 _p297,_r577,0;selp.b32 _r578,-1,0,_p297;xor.b32 _r579,_r74,_r578;
-and.b32 _r580,_r915,31;shr.u32 _r581,_r579,_r580;not.b32 _r85,_r581;setp.eq.b32 _p298,_r85,0;mov.b32 _r916,32;@_p298 bra _L328;add.s32 _r582,_r85,-1;not.b32 _r583,_r85;and.b32 _r584,_r583,_r582;
-popc.b32 _r916,_r584;_L328: add.s32 _r915,_r916,_r915;_L327: sub.s32 _r585,_r915,_r80;add.s32 _r586,_r585,-96;setp.lt.s32 _p299,_r586,0;@_p299 bra _L329;cvt.u32.u64 _r75,_d513;
-and.b32 _r587,_r915,_r81;setp.ne.b32 _p300,_r587,0;selp.b32 _r588,-1,0,_p300;xor.b32 _r589,_r75,_r588;and.b32 _r590,_r915,31;shr.u32 _r591,_r589,_r590;not.b32 _r86,_r591;setp.eq.b32 _p301,_r86,0;
-mov.b32 _r917,32;@_p301 bra _L330;add.s32 _r592,_r86,-1;not.b32 _r593,_r86;and.b32 _r594,_r593,_r592;popc.b32 _r917,_r594;_L330: add.s32 _r915,_r917,_r915;_L329: sub.s32 _r595,_r915,_r80;
-add.s32 _r596,_r595,-128;setp.lt.s32 _p302,_r596,0;@_p302 bra _L331;cvt.u32.u64 _r76,_d515;and.b32 _r597,_r915,_r81;setp.ne.b32 _p303,_r597,0;selp.b32 _r598,-1,0,_p303;xor.b32 _r599,_r76,_r598;
-and.b32 _r600,_r915,31;shr.u32 _r601,_r599,_r600;not.b32 _r87,_r601;setp.eq.b32 _p304,_r87,0;mov.b32 _r918,32;@_p304 bra _L332;add.s32 _r602,_r87,-1;not.b32 _r603,_r87;and.b32 _r604,_r603,_r602;
-popc.b32 _r918,_r604;_L332: add.s32 _r915,_r918,_r915;_L331: sub.s32 _r605,_r915,_r80;add.s32 _r606,_r605,-160;setp.lt.s32 _p305,_r606,0;@_p305 bra _L333;cvt.u32.u64 _r77,_d517;
-and.b32 _r607,_r915,_r81;setp.ne.b32 _p306,_r607,0;selp.b32 _r608,-1,0,_p306;xor.b32 _r609,_r77,_r608;and.b32 _r610,_r915,31;shr.u32 _r611,_r609,_r610;not.b32 _r88,_r611;setp.eq.b32 _p307,_r88,0;
-mov.b32 _r919,32;@_p307 bra _L334;add.s32 _r612,_r88,-1;not.b32 _r613,_r88;and.b32 _r614,_r613,_r612;popc.b32 _r919,_r614;_L334: add.s32 _r915,_r919,_r915;_L333: sub.s32 _r615,_r915,_r80;
-add.s32 _r616,_r615,-192;setp.lt.s32 _p308,_r616,0;@_p308 bra _L335;cvt.u32.u64 _r78,_d519;and.b32 _r617,_r915,_r81;setp.ne.b32 _p309,_r617,0;selp.b32 _r618,-1,0,_p309;xor.b32 _r619,_r78,_r618;
-and.b32 _r620,_r915,31;shr.u32 _r621,_r619,_r620;not.b32 _r89,_r621;setp.eq.b32 _p310,_r89,0;mov.b32 _r920,32;@_p310 bra _L336;add.s32 _r622,_r89,-1;not.b32 _r623,_r89;and.b32 _r624,_r623,_r622;
-popc.b32 _r920,_r624;_L336: add.s32 _r915,_r920,_r915;_L335: sub.s32 _r625,_r915,_r80;add.s32 _r626,_r625,-224;setp.lt.s32 _p311,_r626,0;@_p311 bra _L337;cvt.u32.u64 _r79,_d521;
-and.b32 _r627,_r915,_r81;setp.ne.b32 _p312,_r627,0;selp.b32 _r628,-1,0,_p312;xor.b32 _r629,_r79,_r628;and.b32 _r630,_r915,31;shr.u32 _r631,_r629,_r630;not.b32 _r90,_r631;setp.eq.b32 _p313,_r90,0;
-mov.b32 _r921,32;@_p313 bra _L338;add.s32 _r632,_r90,-1;not.b32 _r633,_r90;and.b32 _r634,_r633,_r632;popc.b32 _r921,_r634;_L338: add.s32 _r915,_r921,_r915;_L337: add.s32 _r635,_r80,256;
-setp.ne.b32 _p314,_r915,_r635;sub.s32 _r913,_r915,_r70;setp.lt.s32 _p315,_r913,0;and.pred _p316,_p314,_p315;@_p316 bra _L339;bra.uni _L323;_L339: and.b32 _r636,_r915,31;or.b32 _r637,_r636,32;
-mov.b64 _d534,1;shl.b64 _d533,_d534,_r637;and.b32 _r638,_r915,_r73;shr.u32 _r639,_r638,5;mul.wide.u32 _d535,_r639,8;add.s64 _d532,_d61,_d535;atom.relaxed.gpu.global.or.b64 _d531,[_d532],_d533;
-and.b32 _r640,_r915,_r81;setp.ne.b32 _p317,_r640,0;cvt.u32.u64 _r641,_d531;selp.b32 _r642,-1,0,_p317;xor.b32 _r643,_r641,_r642;shr.u32 _r644,_r643,_r636;not.b32 _r83,_r644;setp.eq.b32 _p318,_r83,0;
-mov.b32 _r912,32;@_p318 bra _L322;add.s32 _r645,_r83,-1;not.b32 _r646,_r83;and.b32 _r647,_r646,_r645;popc.b32 _r912,_r647;bra.uni _L322;_L315: mov.b32 _r910,0;bra.uni _L340;_L341:
-ld.relaxed.gpu.global.u64 _d498,[_d811];and.b64 _d499,_d498,1;setp.ne.b64 _p281,_d499,0;not.pred _p282,_p281;@_p282 bra _L314;_L340: .pragma "nounroll";mov.u64 _d64,%%globaltimer;
-sub.s64 _d65,_d64,_d837;ld.b64 _d493,[_d811+192];ld.b64 _d494,[_d493];shr.u64 _d495,_d494,3;setp.le.u64 _p278,_d65,_d495;@_p278 bra _L342;add.s32 _r910,_r910,1;setp.eq.b32 _p279,_r910,8;
-mov.b64 _d837,_d64;@_p279 bra _L343;_L342: setp.gt.u64 _p280,_d65,32000;@_p280 bra _L344;bra.uni _L341;_L344: shr.u64 _d496,_d65,7;min.u64 _d497,_d496,4000;cvt.u32.u64 _r528,_d497;nanosleep.u32 _r528;
-bra.uni _L341;_L320: fence.acq_rel.sys;_L321: and.b32 _r649,_r915,65535;prmt.b32 _r648,_r649,0,0x123U;st.relaxed.sys.global.u32 [_d62],_r648;setp.eq.b64 _p323,_d63,0;@_p323 bra _L318;@_p322 bra _L345;
-bra.uni _L346;_L345: fence.acq_rel.gpu;bra.uni _L347;_L346: fence.acq_rel.sys;_L347: shr.u32 _r650,_r648,8;prmt.b32 _r651,_r68,0,0x123U;shr.u32 _r652,_r651,8;cvt.u64.u32 _d537,_r652;
-shl.b64 _d538,_d537,32;cvt.u64.u32 _d539,_r650;or.b64 _d536,_d538,_d539;st.mmio.relaxed.sys.global.u64 [_d63],_d536;_L318: sub.s32 _r654,_r915,_r71;mul.wide.u32 _d542,_r654,8;not.b64 _d543,_d542;
-mov.u32 _r653,%%lanemask_lt; shr.u32 _r653,_r653,31;cvt.u64.u32 _d544,_r653;or.b64 _d541,_d544,_d543;atom.release.gpu.global.add.u64 _d540,[_d811],_d541;bra.uni _L313;_L343:
-ld.relaxed.gpu.global.u64 _d838,[_d808];_L348: .pragma "nounroll";shr.u64 _d66,_d838,32;setp.ne.b64 _p283,_d66,0;@_p283 bra _L349;or.b64 _d500,_d838,25769803776;
-atom.release.gpu.global.cas.b64 _d67,[_d808],_d838,_d500;setp.eq.b64 _p287,_d67,_d838;mov.b32 _r922,6;mov.b64 _d838,_d67;@_p287 bra _L350;bra.uni _L348;_L289: fence.acq_rel.sys;_L290:
-shr.u32 _r668,_r665,8;prmt.b32 _r669,_r64,0,0x123U;shr.u32 _r670,_r669,8;cvt.u64.u32 _d556,_r670;shl.b64 _d557,_d556,32;cvt.u64.u32 _d558,_r668;or.b64 _d555,_d557,_d558;
-st.mmio.relaxed.sys.global.u64 [_d56],_d555;_L287: shl.b64 _d561,_d46,3;not.b64 _d562,_d561;mov.u32 _r671,%%lanemask_lt; shr.u32 _r671,_r671,31;cvt.u64.u32 _d563,_r671;or.b64 _d560,_d563,_d562;
-atom.release.gpu.global.add.u64 _d559,[_d811],_d560;mov.b32 _r922,26;bra.uni _L313;_L349: cvt.u32.u64 _r529,_d66;setp.gt.u64 _p284,_d838,111669149695;selp.b32 _r72,24,_r529,_p284;mov.b32 _r922,7;
-setp.eq.b32 _p285,_r72,6;@_p285 bra _L350;setp.eq.b32 _p286,_r72,10;@_p286 bra _L350;mov.b32 _r922,_r72;_L350: mov.b64 _d502,4;atom.relaxed.gpu.global.or.b64 _d501,[_d811],_d502;_L313:
-selp.b32 _r672,0,26,_p242;setp.eq.b32 _p328,_r922,26;selp.b32 _r924,_r672,_r922,_p328;bra.uni _L181;_L223: mov.u64 _d771,%%globaltimer;sub.s64 _d774,_d771,_d434;setp.lt.u64 _p440,_d774,50000;
-@_p440 bra _L351;atom.relaxed.gpu.global.add.u64 _d772,[_d773],_d774;_L351: mov.pred _p469,-1;not.pred _p441,_p2;@_p441 bra _L19;mov.b32 _r822,-1;atom.relaxed.gpu.global.add.u32 _r821,[_d68],_r822;
-bra.uni _L19;_L51: ld.relaxed.gpu.global.u64 _d813,[_d808];_L352: .pragma "nounroll";shr.u64 _d10,_d813,32;setp.ne.b64 _p56,_d10,0;@_p56 bra _L353;or.b64 _d169,_d813,25769803776;
-atom.release.gpu.global.cas.b64 _d11,[_d808],_d813,_d169;setp.eq.b64 _p60,_d11,_d813;mov.b32 _r876,6;mov.b64 _d813,_d11;@_p60 bra _L354;bra.uni _L352;_L353: cvt.u32.u64 _r160,_d10;
-setp.gt.u64 _p57,_d813,111669149695;selp.b32 _r19,24,_r160,_p57;mov.b32 _r876,7;setp.eq.b32 _p58,_r19,6;@_p58 bra _L354;setp.eq.b32 _p59,_r19,10;@_p59 bra _L354;mov.b32 _r876,_r19;_L354:
-mov.b64 _d171,4;atom.relaxed.gpu.global.or.b64 _d170,[_d811],_d171;bra.uni _L21;_L172: shr.u64 _d3,_d151,32;mov.b32 _r948,3;setp.eq.b32 _p442,_r903,8;setp.ne.b32 _p461,_r903,0;@_p442 bra _L355;
-@_p461 bra _L356;or.b64 _d785,_d3,4294967296;add.s64 _d784,_d811,512;st.relaxed.gpu.global.u64 [_d784],_d785;mov.b32 _r949,0;bra.uni _L357;_L355: ld.relaxed.gpu.global.u64 _d775,[_d811];
-and.b64 _d776,_d775,4;setp.eq.b64 _p443,_d776,0;@_p443 bra _L358;bra.uni _L356;_L358: @_p469 bra _L359;ld.acquire.gpu.global.u64 _d777,[_d808];ld.b64 _d779,[_d811+176];add.s64 _d778,_d779,60;
-ld.acquire.sys.global.u32 _r823,[_d778];prmt.b32 _r105,_r823,0,0x123U;and.b32 _r824,_r105,240;setp.ne.b32 _p444,_r824,208;mov.pred _p480,-1;@_p444 bra _L360;add.s64 _d780,_d779,52;
-ld.relaxed.sys.global.u32 _r825,[_d780];and.b32 _r826,_r825,-16777216;setp.eq.b32 _p480,_r826,-268435456;_L360: add.s32 _r827,_r105,65536;shr.u32 _r828,_r827,16;cvt.u32.u64 _r829,_d777;
-sub.s32 _r830,_r828,_r829;and.b32 _r831,_r830,65535;selp.b32 _r832,_r831,0,_p480;sub.s32 _r833,_r829,_r13;add.s32 _r834,_r833,_r832;setp.lt.s32 _p445,_r834,0;@_p445 bra _L356;_L359:
-add.s64 _d782,_d811,512;ld.relaxed.gpu.global.u64 _d781,[_d782];or.b64 _d783,_d3,4294967296;setp.eq.b64 _p446,_d781,_d783;selp.b32 _r948,1,2,_p446;st.relaxed.gpu.global.u64 [_d782],_d783;_L356:
-setp.eq.b32 _p447,_r948,2;mov.b32 _r949,2;@_p447 bra _L357;add.s32 _r835,_r903,-6;and.b32 _r836,_r835,-5;setp.eq.b32 _p448,_r836,0;mov.b32 _r949,_r948;@_p448 bra _L357;add.s64 _d786,_d811,548;
-mov.b32 _r837,1;st.relaxed.gpu.global.u32 [_d786],_r837;mov.b32 _r949,_r948;_L357: setp.eq.b32 _p449,_r949,3;and.pred _p450,_p461,_p449;@_p450 bra _L361;setp.ne.b32 _p451,_r4,0;
-max.u32 _r863,_r949,_r863;not.pred _p452,_p468;and.pred _p468,_p451,_p452;bra.uni _L15;_L16: setp.eq.b32 _p456,_r862,_r3;@_p456 bra _L362;add.s32 _r862,_r862,1;bra.uni _L13;_L361:
-setp.eq.b64 _p453,_d98,0;@_p453 bra _L0;ld.b64 _d97,[_d811+192];ld.b64 _d787,[_d97+96];setp.eq.b64 _p454,_d787,0;@_p454 bra _L0;add.s64 _d788,_d97,104;mov.b32 _r839,1;
-atom.relaxed.gpu.global.add.u32 _r838,[_d788],_r839;add.s32 _r106,_r838,1;and.b32 _r107,_r106,15;shl.b32 _r841,_r839,_r107;add.s64 _d802,_d97,108;atom.acquire.gpu.global.or.b32 _r840,[_d802],_r841;
-and.b32 _r842,_r841,_r840;setp.ne.b32 _p455,_r842,0;@_p455 bra _L0;ld.b64 _d803,[_d97+96];mul.wide.u32 _d804,_r107,64;add.s64 _d789,_d803,_d804;mov.b64 _d790,0;st.relaxed.sys.global.u64 [_d789],_d790;
-fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d791,[_d811];shr.u64 _d796,_d791,32;ld.acquire.gpu.global.u64 _d792,[_d808];and.b64 _d794,_d792,4294967295;add.s64 _d793,_d789,40;
-st.relaxed.sys.global.u64 [_d793],_d794;add.s64 _d795,_d789,32;st.relaxed.sys.global.u64 [_d795],_d796;add.s64 _d797,_d789,24;st.relaxed.sys.global.u64 [_d797],_d790;add.s64 _d798,_d789,16;
-st.relaxed.sys.global.u64 [_d798],_d811;shl.b32 _r850,_r903,16;or.b32 _r851,_r850,773;mov.u32 _r843,%%ctaid.x;mov.u32 _r844,%%ctaid.y;mov.u32 _r845,%%ctaid.z;mov.u32 _r846,%%nctaid.y;
-mad.lo.s32 _r852,_r846,_r845,_r844;mov.u32 _r847,%%nctaid.x;mad.lo.s32 _r853,_r852,_r847,_r843;cvt.u64.u32 _d805,_r853;shl.b64 _d806,_d805,32;cvt.u64.u32 _d807,_r851;or.b64 _d800,_d806,_d807;
-add.s64 _d799,_d789,8;st.relaxed.sys.global.u64 [_d799],_d800;cvt.u64.u32 _d801,_r106;st.release.sys.global.u64 [_d789],_d801;not.b32 _r849,_r841;atom.release.gpu.global.and.b32 _r848,[_d802],_r849;
-bra.uni _L0;_L362: setp.eq.b32 _p457,_r863,1;selp.b32 _r903,8,26,_p457;_L0: setp.eq.b32 _p458,_r903,26;selp.b32 _r854,0,_r903,_p458;mov.b32 _v0,_r854;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<557>;.reg .b16 _s<25>;.reg .b32 _r<1174>;.reg .b64 _d<965>;mov.b64 _d114,%1;mov.b64 _d1,%2;shr.u64 _d110,_d1,59;setp.ne.b64 _p4,_d110,6;setp.ne.b64 _p5,_d110,0;
+selp.b32 _r140,11,1,_p5;selp.b32 _r1129,_r140,1,_p4;and.b64 _d111,_d1,-72057594037927936;setp.ne.b64 _p6,_d111,3963167672086036480;setp.eq.b64 _p7,_d114,0;or.pred _p8,_p6,_p7;@_p8 bra _L0;
+mov.b32 _r139,%3;ld.relaxed.gpu.global.v2.u64 {_d112,_d113},[_d114];add.s64 _d116,_d114,16;ld.relaxed.gpu.global.v2.u64 {_d2,_d115},[_d116];setp.eq.b32 _p9,_r139,-1;shr.u64 _d117,_d1,48;
+cvt.u32.u64 _r141,_d117;and.b32 _r2,_r141,255;selp.b32 _r4,_r2,_r139,_p9;shr.u64 _d118,_d115,41;cvt.u32.u64 _r5,_d118;cvt.u32.u64 _r6,_d1;setp.ne.b32 _p10,_r5,_r6;setp.gt.u32 _p11,_r4,_r2;
+selp.b32 _r142,5,26,_p11;selp.b32 _r1129,2,_r142,_p10;setp.ne.b32 _p12,_r1129,26;@_p12 bra _L0;mov.b64 _d109,%4;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d115; }selp.b32 _r3,0,_r139,_p9;
+setp.eq.b32 _p13,_r3,_r4;or.pred _p14,_p13,_p10;mov.b32 _r1087,-1;and.b32 _r1065,_r1,32;@_p14 bra _L1;setp.ne.b32 _p15,_r1065,0;mov.b32 _r1073,-1;@_p15 bra _L2;ld.b32 _r7,[_d2+248];mov.b32 _r1073,0;
+mov.b32 _r1072,_r1073;bra.uni _L3;_L4: selp.b32 _r187,1,0,_p48;and.b32 _r188,_r11,31;shl.b32 _r189,_r187,_r188;or.b32 _r1073,_r189,_r14;add.s32 _r1072,_r1072,4;setp.le.u32 _p49,_r1072,_r2;
+@_p49 bra _L3;bra.uni _L2;_L3: .pragma "nounroll";setp.ne.b32 _p16,_r7,0;min.u32 _r8,_r2,_r1072;mul.wide.u32 _d135,_r8,640;add.s64 _d120,_d2,_d135;ld.relaxed.gpu.global.u64 _d119,[_d120];
+add.s64 _d122,_d120,384;ld.relaxed.gpu.global.u64 _d121,[_d122];add.s32 _r143,_r1072,1;min.u32 _r9,_r2,_r143;mul.wide.u32 _d136,_r9,640;add.s64 _d124,_d2,_d136;ld.relaxed.gpu.global.u64 _d123,[_d124];
+add.s64 _d126,_d124,384;ld.relaxed.gpu.global.u64 _d125,[_d126];add.s32 _r144,_r1072,2;min.u32 _r10,_r2,_r144;mul.wide.u32 _d137,_r10,640;add.s64 _d128,_d2,_d137;
+ld.relaxed.gpu.global.u64 _d127,[_d128];add.s64 _d130,_d128,384;ld.relaxed.gpu.global.u64 _d129,[_d130];add.s32 _r145,_r1072,3;min.u32 _r11,_r2,_r145;mul.wide.u32 _d138,_r11,640;
+add.s64 _d132,_d2,_d138;ld.relaxed.gpu.global.u64 _d131,[_d132];add.s64 _d134,_d132,384;ld.relaxed.gpu.global.u64 _d133,[_d134];shr.u64 _d3,_d119,32;{ .reg .b32 tmp; mov.b64 {tmp,_r146},_d119; }
+setp.lt.u64 _p17,_d121,4294967296;cvt.u32.u64 _r147,_d121;sub.s32 _r148,_r147,_r146;setp.gt.s32 _p18,_r148,-1;and.pred _p539,_p17,_p18;and.pred _p19,_p16,_p539;@_p19 bra _L5;bra.uni _L6;_L5:
+add.s64 _d140,_d120,512;ld.relaxed.gpu.global.u64 _d139,[_d140];cvt.u32.u64 _r150,_d139;shr.u64 _d142,_d139,32;{ .reg .b32 tmp; mov.b64 {tmp,_r151},_d139; }setp.eq.b64 _p20,_d142,_d3;
+sub.s32 _r152,_r151,_r150;add.s64 _d141,_d120,548;ld.relaxed.gpu.global.u32 _r149,[_d141];setp.eq.b32 _p21,_r149,0;selp.b64 _d143,252,248,_p21;add.s64 _d144,_d120,_d143;ld.b32 _r153,[_d144];
+setp.ge.u32 _p22,_r152,_r153;and.pred _p539,_p20,_p22;_L6: @_p539 bra _L7;bra.uni _L8;_L7: add.s64 _d145,_d120,520;or.b64 _d146,_d3,4294967296;st.relaxed.gpu.global.u64 [_d145],_d146;_L8:
+setp.eq.b32 _p23,_r7,0;shr.u64 _d4,_d123,32;{ .reg .b32 tmp; mov.b64 {tmp,_r157},_d123; }setp.gt.u64 _p25,_d125,4294967295;cvt.u32.u64 _r158,_d125;sub.s32 _r159,_r158,_r157;setp.lt.s32 _p26,_r159,0;
+or.pred _p27,_p25,_p26;or.pred _p28,_p23,_p27;not.pred _p540,_p27;@_p28 bra _L9;add.s64 _d148,_d124,512;ld.relaxed.gpu.global.u64 _d147,[_d148];cvt.u32.u64 _r161,_d147;shr.u64 _d150,_d147,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r162},_d147; }setp.eq.b64 _p29,_d150,_d4;sub.s32 _r163,_r162,_r161;add.s64 _d149,_d124,548;ld.relaxed.gpu.global.u32 _r160,[_d149];setp.eq.b32 _p30,_r160,0;
+selp.b64 _d151,252,248,_p30;add.s64 _d152,_d124,_d151;ld.b32 _r164,[_d152];setp.ge.u32 _p31,_r163,_r164;and.pred _p540,_p29,_p31;_L9: not.pred _p32,_p540;@_p32 bra _L10;add.s64 _d153,_d124,520;
+or.b64 _d154,_d4,4294967296;st.relaxed.gpu.global.u64 [_d153],_d154;_L10: shr.u64 _d5,_d127,32;{ .reg .b32 tmp; mov.b64 {tmp,_r168},_d127; }setp.gt.u64 _p33,_d129,4294967295;cvt.u32.u64 _r169,_d129;
+sub.s32 _r170,_r169,_r168;setp.lt.s32 _p34,_r170,0;or.pred _p35,_p33,_p34;or.pred _p36,_p23,_p35;not.pred _p541,_p35;@_p36 bra _L11;add.s64 _d156,_d128,512;ld.relaxed.gpu.global.u64 _d155,[_d156];
+cvt.u32.u64 _r172,_d155;shr.u64 _d158,_d155,32;{ .reg .b32 tmp; mov.b64 {tmp,_r173},_d155; }setp.eq.b64 _p37,_d158,_d5;sub.s32 _r174,_r173,_r172;add.s64 _d157,_d128,548;
+ld.relaxed.gpu.global.u32 _r171,[_d157];setp.eq.b32 _p38,_r171,0;selp.b64 _d159,252,248,_p38;add.s64 _d160,_d128,_d159;ld.b32 _r175,[_d160];setp.ge.u32 _p39,_r174,_r175;and.pred _p541,_p37,_p39;_L11:
+not.pred _p40,_p541;@_p40 bra _L12;add.s64 _d161,_d128,520;or.b64 _d162,_d5,4294967296;st.relaxed.gpu.global.u64 [_d161],_d162;_L12: shr.u64 _d6,_d131,32;{ .reg .b32 tmp; mov.b64 {tmp,_r179},_d131; }
+setp.gt.u64 _p41,_d133,4294967295;cvt.u32.u64 _r180,_d133;sub.s32 _r181,_r180,_r179;setp.lt.s32 _p42,_r181,0;or.pred _p43,_p41,_p42;or.pred _p44,_p23,_p43;not.pred _p542,_p43;@_p44 bra _L13;
+add.s64 _d164,_d132,512;ld.relaxed.gpu.global.u64 _d163,[_d164];cvt.u32.u64 _r183,_d163;shr.u64 _d166,_d163,32;{ .reg .b32 tmp; mov.b64 {tmp,_r184},_d163; }setp.eq.b64 _p45,_d166,_d6;
+sub.s32 _r185,_r184,_r183;add.s64 _d165,_d132,548;ld.relaxed.gpu.global.u32 _r182,[_d165];setp.eq.b32 _p46,_r182,0;selp.b64 _d167,252,248,_p46;add.s64 _d168,_d132,_d167;ld.b32 _r186,[_d168];
+setp.ge.u32 _p47,_r185,_r186;and.pred _p542,_p45,_p47;_L13: not.pred _p24,_p539;selp.b32 _r154,1,0,_p24;and.b32 _r155,_r8,31;shl.b32 _r156,_r154,_r155;or.b32 _r12,_r156,_r1073;selp.b32 _r165,1,0,_p32;
+and.b32 _r166,_r9,31;shl.b32 _r167,_r165,_r166;or.b32 _r13,_r167,_r12;selp.b32 _r176,1,0,_p40;and.b32 _r177,_r10,31;shl.b32 _r178,_r176,_r177;or.b32 _r14,_r178,_r13;not.pred _p48,_p542;@_p48 bra _L4;
+add.s64 _d169,_d132,520;or.b64 _d170,_d6,4294967296;st.relaxed.gpu.global.u64 [_d169],_d170;bra.uni _L4;_L2: setp.eq.b32 _p50,_r1073,0;mov.b32 _r1087,0;@_p50 bra _L1;mov.b32 _r1074,0;bra.uni _L14;
+_L15: fence.acq_rel.gpu;_L16: shr.u32 _r315,_r313,8;prmt.b32 _r316,_r17,0,0x123U;shr.u32 _r317,_r316,8;cvt.u64.u32 _d226,_r317;shl.b64 _d227,_d226,32;cvt.u64.u32 _d228,_r315;or.b64 _d225,_d227,_d228;
+st.mmio.relaxed.sys.global.u64 [_d9],_d225;_L17: sub.s32 _r319,_r1080,_r20;mul.wide.u32 _d231,_r319,8;not.b64 _d232,_d231;mov.u32 _r318,%%lanemask_lt; shr.u32 _r318,_r318,31;cvt.u64.u32 _d233,_r318;
+or.b64 _d230,_d233,_d232;atom.release.gpu.global.add.u64 _d229,[_d172],_d230;_L18: add.s32 _r1074,_r15,1;setp.eq.b32 _p102,_r15,_r2;mov.b32 _r1087,_r1073;@_p102 bra _L1;_L14: .pragma "nounroll";
+mov.b32 _r15,_r1074;and.b32 _r190,_r15,31;shr.u32 _r191,_r1073,_r190;and.b32 _r192,_r191,1;setp.ne.b32 _p51,_r192,0;not.pred _p52,_p51;@_p52 bra _L18;mul.wide.u32 _d173,_r15,640;
+add.s64 _d172,_d2,_d173;ld.relaxed.gpu.global.u64 _d171,[_d172];and.b64 _d174,_d171,4294967288;setp.ne.b64 _p53,_d174,0;@_p53 bra _L19;bra.uni _L18;_L19: ld.b64 _d7,[_d172+136];
+ld.v2.b64 {_d8,_d9},[_d172+144];ld.v4.b32 {_r16,_r17,_r18,_r193},[_d172+160];mov.b64 _d176,2;atom.release.gpu.global.or.b64 _d175,[_d172],_d176;and.b64 _d177,_d175,2;setp.ne.b64 _p54,_d177,0;
+@_p54 bra _L18;and.b64 _d178,_d175,1;setp.ne.b64 _p55,_d178,0;not.pred _p56,_p55;@_p56 bra _L20;mov.u64 _d919,%%globaltimer;ld.relaxed.gpu.global.u64 _d179,[_d172];and.b64 _d180,_d179,1;
+setp.ne.b64 _p57,_d180,0;not.pred _p58,_p57;@_p58 bra _L20;bra.uni _L21;_L20: mov.b64 _d193,3;atom.acquire.gpu.global.xor.b64 _d192,[_d172],_d193;{ .reg .b32 tmp; mov.b64 {tmp,_r19},_d192; }
+cvt.u32.u64 _r195,_d192;shr.u32 _r196,_r195,3;sub.s32 _r20,_r19,_r196;shr.u64 _d194,_d192,2;and.b64 _d195,_d194,1;setp.ne.b64 _p66,_d195,0;setp.eq.b32 _p67,_r196,0;or.pred _p68,_p66,_p67;
+mov.b32 _r1080,_r20;@_p68 bra _L22;bra.uni _L23;_L22: setp.eq.b32 _p99,_r1080,_r20;@_p99 bra _L17;and.b32 _r39,_r18,1;setp.eq.b32 _p100,_r39,0;@_p100 bra _L24;bra.uni _L25;_L24: fence.acq_rel.gpu;
+bra.uni _L26;_L27: setp.eq.b32 _p97,_r1077,0;@_p97 bra _L22;add.s32 _r1080,_r1077,_r1080;sub.s32 _r1078,_r1080,_r19;_L28: setp.lt.s32 _p98,_r1078,0;@_p98 bra _L23;bra.uni _L22;_L23: .pragma "nounroll";
+add.s32 _r21,_r16,-1;and.b32 _r197,_r1080,_r21;shr.u32 _r198,_r197,5;mul.wide.u32 _d212,_r198,8;add.s64 _d197,_d7,_d212;ld.relaxed.gpu.global.u64 _d196,[_d197];add.s32 _r199,_r1080,32;
+and.b32 _r200,_r199,_r21;shr.u32 _r201,_r200,5;mul.wide.u32 _d213,_r201,8;add.s64 _d199,_d7,_d213;ld.relaxed.gpu.global.u64 _d198,[_d199];add.s32 _r202,_r1080,64;and.b32 _r203,_r202,_r21;
+shr.u32 _r204,_r203,5;mul.wide.u32 _d214,_r204,8;add.s64 _d201,_d7,_d214;ld.relaxed.gpu.global.u64 _d200,[_d201];add.s32 _r205,_r1080,96;and.b32 _r206,_r205,_r21;shr.u32 _r207,_r206,5;
+mul.wide.u32 _d215,_r207,8;add.s64 _d203,_d7,_d215;ld.relaxed.gpu.global.u64 _d202,[_d203];add.s32 _r208,_r1080,128;and.b32 _r209,_r208,_r21;shr.u32 _r210,_r209,5;mul.wide.u32 _d216,_r210,8;
+add.s64 _d205,_d7,_d216;ld.relaxed.gpu.global.u64 _d204,[_d205];add.s32 _r211,_r1080,160;and.b32 _r212,_r211,_r21;shr.u32 _r213,_r212,5;mul.wide.u32 _d217,_r213,8;add.s64 _d207,_d7,_d217;
+ld.relaxed.gpu.global.u64 _d206,[_d207];add.s32 _r214,_r1080,192;and.b32 _r215,_r214,_r21;shr.u32 _r216,_r215,5;mul.wide.u32 _d218,_r216,8;add.s64 _d209,_d7,_d218;
+ld.relaxed.gpu.global.u64 _d208,[_d209];add.s32 _r217,_r1080,224;and.b32 _r218,_r217,_r21;shr.u32 _r219,_r218,5;mul.wide.u32 _d219,_r219,8;add.s64 _d211,_d7,_d219;
+ld.relaxed.gpu.global.u64 _d210,[_d211];cvt.u32.u64 _r220,_d196;max.u32 _r29,_r16,32;and.b32 _r221,_r1080,_r29;setp.ne.b32 _p69,_r221,0;selp.b32 _r222,-1,0,_p69;xor.b32 _r223,_r220,_r222;
+and.b32 _r224,_r1080,31;shr.u32 _r225,_r223,_r224;not.b32 _r30,_r225;setp.eq.b32 _p70,_r30,0;mov.b32 _r1076,32;@_p70 bra _L29;add.s32 _r226,_r30,-1;not.b32 _r227,_r30;and.b32 _r228,_r227,_r226;
+popc.b32 _r1076,_r228;_L29: and.b32 _r28,_r1080,-32;add.s32 _r1080,_r1076,_r1080;sub.s32 _r229,_r1080,_r28;add.s32 _r230,_r229,-32;setp.lt.s32 _p71,_r230,0;@_p71 bra _L30;cvt.u32.u64 _r231,_d198;
+and.b32 _r232,_r1080,_r29;setp.ne.b32 _p72,_r232,0;selp.b32 _r233,-1,0,_p72;xor.b32 _r234,_r231,_r233;and.b32 _r235,_r1080,31;shr.u32 _r236,_r234,_r235;not.b32 _r32,_r236;setp.eq.b32 _p73,_r32,0;
+mov.b32 _r1079,32;@_p73 bra _L31;add.s32 _r237,_r32,-1;not.b32 _r238,_r32;and.b32 _r239,_r238,_r237;popc.b32 _r1079,_r239;_L31: add.s32 _r1080,_r1079,_r1080;_L30: sub.s32 _r240,_r1080,_r28;
+add.s32 _r241,_r240,-64;setp.lt.s32 _p74,_r241,0;@_p74 bra _L32;cvt.u32.u64 _r22,_d200;and.b32 _r242,_r1080,_r29;setp.ne.b32 _p75,_r242,0;selp.b32 _r243,-1,0,_p75;xor.b32 _r244,_r22,_r243;
+and.b32 _r245,_r1080,31;shr.u32 _r246,_r244,_r245;not.b32 _r33,_r246;setp.eq.b32 _p76,_r33,0;mov.b32 _r1081,32;@_p76 bra _L33;add.s32 _r247,_r33,-1;not.b32 _r248,_r33;and.b32 _r249,_r248,_r247;
+popc.b32 _r1081,_r249;_L33: add.s32 _r1080,_r1081,_r1080;_L32: sub.s32 _r250,_r1080,_r28;add.s32 _r251,_r250,-96;setp.lt.s32 _p77,_r251,0;@_p77 bra _L34;cvt.u32.u64 _r23,_d202;
+and.b32 _r252,_r1080,_r29;setp.ne.b32 _p78,_r252,0;selp.b32 _r253,-1,0,_p78;xor.b32 _r254,_r23,_r253;and.b32 _r255,_r1080,31;shr.u32 _r256,_r254,_r255;not.b32 _r34,_r256;setp.eq.b32 _p79,_r34,0;
+mov.b32 _r1082,32;@_p79 bra _L35;add.s32 _r257,_r34,-1;not.b32 _r258,_r34;and.b32 _r259,_r258,_r257;popc.b32 _r1082,_r259;_L35: add.s32 _r1080,_r1082,_r1080;_L34: sub.s32 _r260,_r1080,_r28;
+add.s32 _r261,_r260,-128;setp.lt.s32 _p80,_r261,0;@_p80 bra _L36;cvt.u32.u64 _r24,_d204;and.b32 _r262,_r1080,_r29;setp.ne.b32 _p81,_r262,0;selp.b32 _r263,-1,0,_p81;xor.b32 _r264,_r24,_r263;
+and.b32 _r265,_r1080,31;shr.u32 _r266,_r264,_r265;not.b32 _r35,_r266;setp.eq.b32 _p82,_r35,0;mov.b32 _r1083,32;@_p82 bra _L37;add.s32 _r267,_r35,-1;not.b32 _r268,_r35;and.b32 _r269,_r268,_r267;
+popc.b32 _r1083,_r269;_L37: add.s32 _r1080,_r1083,_r1080;_L36: sub.s32 _r270,_r1080,_r28;add.s32 _r271,_r270,-160;setp.lt.s32 _p83,_r271,0;@_p83 bra _L38;cvt.u32.u64 _r25,_d206;
+and.b32 _r272,_r1080,_r29;setp.ne.b32 _p84,_r272,0;selp.b32 _r273,-1,0,_p84;xor.b32 _r274,_r25,_r273;and.b32 _r275,_r1080,31;shr.u32 _r276,_r274,_r275;not.b32 _r36,_r276;setp.eq.b32 _p85,_r36,0;
+mov.b32 _r1084,32;@_p85 bra _L39;add.s32 _r277,_r36,-1;not.b32 _r278,_r36;and.b32 _r279,_r278,_r277;popc.b32 _r1084,_r279;_L39: add.s32 _r1080,_r1084,_r1080;_L38: sub.s32 _r280,_r1080,_r28;
+add.s32 _r281,_r280,-192;setp.lt.s32 _p86,_r281,0;@_p86 bra _L40;cvt.u32.u64 _r26,_d208;and.b32 _r282,_r1080,_r29;setp.ne.b32 _p87,_r282,0;selp.b32 _r283,-1,0,_p87;xor.b32 _r284,_r26,_r283;
+and.b32 _r285,_r1080,31;shr.u32 _r286,_r284,_r285;not.b32 _r37,_r286;setp.eq.b32 _p88,_r37,0;mov.b32 _r1085,32;@_p88 bra _L41;add.s32 _r287,_r37,-1;not.b32 _r288,_r37;and.b32 _r289,_r288,_r287;
+popc.b32 _r1085,_r289;_L41: add.s32 _r1080,_r1085,_r1080;_L40: sub.s32 _r290,_r1080,_r28;add.s32 _r291,_r290,-224;setp.lt.s32 _p89,_r291,0;@_p89 bra _L42;cvt.u32.u64 _r27,_d210;
+and.b32 _r292,_r1080,_r29;setp.ne.b32 _p90,_r292,0;selp.b32 _r293,-1,0,_p90;xor.b32 _r294,_r27,_r293;and.b32 _r295,_r1080,31;shr.u32 _r296,_r294,_r295;not.b32 _r38,_r296;setp.eq.b32 _p91,_r38,0;
+mov.b32 _r1086,32;@_p91 bra _L43;add.s32 _r297,_r38,-1;not.b32 _r298,_r38;and.b32 _r299,_r298,_r297;popc.b32 _r1086,_r299;_L43: add.s32 _r1080,_r1086,_r1080;_L42: add.s32 _r300,_r28,256;
+setp.ne.b32 _p92,_r1080,_r300;sub.s32 _r1078,_r1080,_r19;setp.lt.s32 _p93,_r1078,0;and.pred _p94,_p92,_p93;@_p94 bra _L44;bra.uni _L28;_L44: and.b32 _r301,_r1080,31;or.b32 _r302,_r301,32;
+mov.b64 _d223,1;shl.b64 _d222,_d223,_r302;and.b32 _r303,_r1080,_r21;shr.u32 _r304,_r303,5;mul.wide.u32 _d224,_r304,8;add.s64 _d221,_d7,_d224;atom.relaxed.gpu.global.or.b64 _d220,[_d221],_d222;
+and.b32 _r305,_r1080,_r29;setp.ne.b32 _p95,_r305,0;cvt.u32.u64 _r306,_d220;selp.b32 _r307,-1,0,_p95;xor.b32 _r308,_r306,_r307;shr.u32 _r309,_r308,_r301;not.b32 _r31,_r309;setp.eq.b32 _p96,_r31,0;
+mov.b32 _r1077,32;@_p96 bra _L27;add.s32 _r310,_r31,-1;not.b32 _r311,_r31;and.b32 _r312,_r311,_r310;popc.b32 _r1077,_r312;bra.uni _L27;_L21: mov.b32 _r1075,0;bra.uni _L45;_L46:
+ld.relaxed.gpu.global.u64 _d186,[_d172];and.b64 _d187,_d186,1;setp.ne.b64 _p62,_d187,0;not.pred _p63,_p62;@_p63 bra _L20;_L45: .pragma "nounroll";mov.u64 _d10,%%globaltimer;sub.s64 _d11,_d10,_d919;
+ld.b64 _d181,[_d172+192];ld.b64 _d182,[_d181];shr.u64 _d183,_d182,3;setp.le.u64 _p59,_d11,_d183;@_p59 bra _L47;add.s32 _r1075,_r1075,1;setp.eq.b32 _p60,_r1075,8;mov.b64 _d919,_d10;@_p60 bra _L48;_L47:
+setp.gt.u64 _p61,_d11,32000;@_p61 bra _L49;bra.uni _L46;_L49: shr.u64 _d184,_d11,7;min.u64 _d185,_d184,4000;cvt.u32.u64 _r194,_d185;nanosleep.u32 _r194;bra.uni _L46;_L25: fence.acq_rel.sys;_L26:
+and.b32 _r314,_r1080,65535;prmt.b32 _r313,_r314,0,0x123U;st.relaxed.sys.global.u32 [_d8],_r313;setp.eq.b64 _p101,_d9,0;@_p101 bra _L17;@_p100 bra _L15;fence.acq_rel.sys;bra.uni _L16;_L48:
+add.s64 _d188,_d172,384;ld.relaxed.gpu.global.u64 _d920,[_d188];_L50: .pragma "nounroll";setp.gt.u64 _p64,_d920,4294967295;@_p64 bra _L51;or.b64 _d189,_d920,25769803776;
+atom.release.gpu.global.cas.b64 _d12,[_d188],_d920,_d189;setp.ne.b64 _p65,_d12,_d920;mov.b64 _d920,_d12;@_p65 bra _L50;_L51: mov.b64 _d191,4;atom.relaxed.gpu.global.or.b64 _d190,[_d172],_d191;
+bra.uni _L18;_L1: fence.acq_rel.sys;mov.u64 _d234,%%globaltimer;not.b64 _d235,_d109;min.u64 _d236,_d234,_d235;mov.pred _p543,0;@_p13 bra _L52;ld.b32 _r320,[_d2+248];setp.ne.b32 _p543,_r320,0;_L52:
+add.s64 _d13,_d236,_d109;bra.uni _L53;_L54: setp.eq.b32 _p533,_r1089,1;selp.b32 _r1129,8,26,_p533;_L55: mov.pred _p543,0;@_p1 bra _L53;bra.uni _L0;_L53: .pragma "nounroll";mov.pred _p1,_p543;
+mov.b32 _r1089,0;mov.b32 _r1088,_r3;_L56: .pragma "nounroll";mov.pred _p544,0;bra.uni _L57;_L58: or.b64 _d892,_d14,4294967296;add.s64 _d891,_d921,520;st.relaxed.gpu.global.u64 [_d891],_d892;
+mov.b32 _r1173,0;mov.b32 _r1129,_r1173;_L59: setp.ne.b32 _p524,_r1129,0;setp.eq.b32 _p525,_r1173,3;and.pred _p526,_p525,_p524;@_p526 bra _L60;setp.ne.b32 _p527,_r1065,0;max.u32 _r1089,_r1173,_r1089;
+not.pred _p528,_p544;and.pred _p544,_p527,_p528;_L61: mov.pred _p2,_p544;mov.pred _p544,-1;@_p2 bra _L57;bra.uni _L62;_L57: .pragma "nounroll";and.b32 _r321,_r1088,31;shr.u32 _r322,_r1087,_r321;
+and.b32 _r323,_r322,1;setp.ne.b32 _p103,_r323,0;not.pred _p104,_p103;@_p104 bra _L61;mul.wide.u32 _d237,_r1088,640;add.s64 _d921,_d2,_d237;@_p544 bra _L63;bra.uni _L64;_L63: add.s64 _d239,_d921,280;
+ld.relaxed.gpu.global.u64 _d238,[_d239];and.b64 _d921,_d238,-2;_L64: mov.pred _p550,0;mov.b32 _r1129,0;bra.uni _L65;_L66: mov.pred _p550,-1;mov.b32 _r1173,0;@_p1 bra _L59;_L65: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d240,[_d921];{ .reg .b32 tmp; mov.b64 {tmp,_r40},_d240; }setp.ne.b32 _p105,_r1129,0;add.s64 _d915,_d921,384;add.s64 _d916,_d921,216;add.s64 _d917,_d921,528;
+add.s64 _d918,_d921,536;@_p105 bra _L67;ld.acquire.gpu.global.u64 _d241,[_d915];setp.lt.u64 _p106,_d241,4294967296;cvt.u32.u64 _r324,_d241;sub.s32 _r325,_r324,_r40;setp.gt.s32 _p107,_r325,-1;
+mov.b32 _r1129,0;and.pred _p108,_p106,_p107;@_p108 bra _L67;mov.u64 _d242,%%globaltimer;max.u64 _d244,_d13,_d242;ld.relaxed.gpu.global.u64 _d243,[_d921];cvt.u32.u64 _r326,_d243;shr.u32 _r327,_r326,3;
+setp.ne.b32 _p109,_r327,0;{ .reg .b32 tmp; mov.b64 {tmp,_r328},_d243; }sub.s32 _r329,_r328,_r327;and.b32 _r330,_r329,31;setp.eq.b32 _p110,_r330,0;selp.b32 _r331,-31,0,_p110;
+selp.b32 _r332,_r331,0,_p109;add.s32 _r333,_r327,_r40;sub.s32 _r334,_r328,_r333;add.s32 _r335,_r334,_r332;setp.gt.s32 _p111,_r335,-1;mov.b32 _r1102,26;@_p111 bra _L68;ld.b64 _d16,[_d921+136];
+ld.v2.b64 {_d17,_d18},[_d921+144];ld.v4.b32 {_r41,_r42,_r43,_r336},[_d921+160];mov.b64 _d246,2;atom.release.gpu.global.or.b64 _d245,[_d921],_d246;and.b64 _d247,_d245,2;setp.ne.b64 _p112,_d247,0;
+@_p112 bra _L68;and.b64 _d248,_d245,1;setp.ne.b64 _p113,_d248,0;not.pred _p114,_p113;@_p114 bra _L69;mov.u64 _d922,%%globaltimer;ld.relaxed.gpu.global.u64 _d249,[_d921];and.b64 _d250,_d249,1;
+setp.ne.b64 _p115,_d250,0;not.pred _p116,_p115;@_p116 bra _L69;bra.uni _L70;_L69: mov.b64 _d262,3;atom.acquire.gpu.global.xor.b64 _d261,[_d921],_d262;{ .reg .b32 tmp; mov.b64 {tmp,_r44},_d261; }
+cvt.u32.u64 _r339,_d261;shr.u32 _r340,_r339,3;sub.s32 _r45,_r44,_r340;shr.u64 _d263,_d261,2;and.b64 _d264,_d263,1;setp.ne.b64 _p127,_d264,0;setp.eq.b32 _p128,_r340,0;or.pred _p129,_p127,_p128;
+mov.b32 _r1095,_r45;@_p129 bra _L71;bra.uni _L72;_L71: setp.eq.b32 _p160,_r1095,_r45;@_p160 bra _L73;and.b32 _r65,_r43,1;setp.eq.b32 _p161,_r65,0;@_p161 bra _L74;bra.uni _L75;_L74: fence.acq_rel.gpu;
+bra.uni _L76;_L77: setp.lt.s32 _p159,_r1093,0;@_p159 bra _L72;bra.uni _L71;_L72: .pragma "nounroll";add.s32 _r47,_r41,-1;and.b32 _r341,_r1095,_r47;shr.u32 _r342,_r341,5;mul.wide.u32 _d281,_r342,8;
+add.s64 _d266,_d16,_d281;ld.relaxed.gpu.global.u64 _d265,[_d266];add.s32 _r343,_r1095,32;and.b32 _r344,_r343,_r47;shr.u32 _r345,_r344,5;mul.wide.u32 _d282,_r345,8;add.s64 _d268,_d16,_d282;
+ld.relaxed.gpu.global.u64 _d267,[_d268];add.s32 _r346,_r1095,64;and.b32 _r347,_r346,_r47;shr.u32 _r348,_r347,5;mul.wide.u32 _d283,_r348,8;add.s64 _d270,_d16,_d283;
+ld.relaxed.gpu.global.u64 _d269,[_d270];add.s32 _r349,_r1095,96;and.b32 _r350,_r349,_r47;shr.u32 _r351,_r350,5;mul.wide.u32 _d284,_r351,8;add.s64 _d272,_d16,_d284;
+ld.relaxed.gpu.global.u64 _d271,[_d272];add.s32 _r352,_r1095,128;and.b32 _r353,_r352,_r47;shr.u32 _r354,_r353,5;mul.wide.u32 _d285,_r354,8;add.s64 _d274,_d16,_d285;
+ld.relaxed.gpu.global.u64 _d273,[_d274];add.s32 _r355,_r1095,160;and.b32 _r356,_r355,_r47;shr.u32 _r357,_r356,5;mul.wide.u32 _d286,_r357,8;add.s64 _d276,_d16,_d286;
+ld.relaxed.gpu.global.u64 _d275,[_d276];add.s32 _r358,_r1095,192;and.b32 _r359,_r358,_r47;shr.u32 _r360,_r359,5;mul.wide.u32 _d287,_r360,8;add.s64 _d278,_d16,_d287;
+ld.relaxed.gpu.global.u64 _d277,[_d278];add.s32 _r361,_r1095,224;and.b32 _r362,_r361,_r47;shr.u32 _r363,_r362,5;mul.wide.u32 _d288,_r363,8;add.s64 _d280,_d16,_d288;
+ld.relaxed.gpu.global.u64 _d279,[_d280];cvt.u32.u64 _r364,_d265;max.u32 _r55,_r41,32;and.b32 _r365,_r1095,_r55;setp.ne.b32 _p130,_r365,0;selp.b32 _r366,-1,0,_p130;xor.b32 _r367,_r364,_r366;
+and.b32 _r368,_r1095,31;shr.u32 _r369,_r367,_r368;not.b32 _r56,_r369;setp.eq.b32 _p131,_r56,0;mov.b32 _r1091,32;@_p131 bra _L78;add.s32 _r370,_r56,-1;not.b32 _r371,_r56;and.b32 _r372,_r371,_r370;
+popc.b32 _r1091,_r372;_L78: and.b32 _r54,_r1095,-32;add.s32 _r1095,_r1091,_r1095;sub.s32 _r373,_r1095,_r54;add.s32 _r374,_r373,-32;setp.lt.s32 _p132,_r374,0;@_p132 bra _L79;cvt.u32.u64 _r375,_d267;
+and.b32 _r376,_r1095,_r55;setp.ne.b32 _p133,_r376,0;selp.b32 _r377,-1,0,_p133;xor.b32 _r378,_r375,_r377;and.b32 _r379,_r1095,31;shr.u32 _r380,_r378,_r379;not.b32 _r58,_r380;setp.eq.b32 _p134,_r58,0;
+mov.b32 _r1094,32;@_p134 bra _L80;add.s32 _r381,_r58,-1;not.b32 _r382,_r58;and.b32 _r383,_r382,_r381;popc.b32 _r1094,_r383;_L80: add.s32 _r1095,_r1094,_r1095;_L79: sub.s32 _r384,_r1095,_r54;
+add.s32 _r385,_r384,-64;setp.lt.s32 _p135,_r385,0;@_p135 bra _L81;cvt.u32.u64 _r48,_d269;and.b32 _r386,_r1095,_r55;setp.ne.b32 _p136,_r386,0;selp.b32 _r387,-1,0,_p136;xor.b32 _r388,_r48,_r387;
+and.b32 _r389,_r1095,31;shr.u32 _r390,_r388,_r389;not.b32 _r59,_r390;setp.eq.b32 _p137,_r59,0;mov.b32 _r1096,32;@_p137 bra _L82;add.s32 _r391,_r59,-1;not.b32 _r392,_r59;and.b32 _r393,_r392,_r391;
+popc.b32 _r1096,_r393;_L82: add.s32 _r1095,_r1096,_r1095;_L81: sub.s32 _r394,_r1095,_r54;add.s32 _r395,_r394,-96;setp.lt.s32 _p138,_r395,0;@_p138 bra _L83;cvt.u32.u64 _r49,_d271;
+and.b32 _r396,_r1095,_r55;setp.ne.b32 _p139,_r396,0;selp.b32 _r397,-1,0,_p139;xor.b32 _r398,_r49,_r397;and.b32 _r399,_r1095,31;shr.u32 _r400,_r398,_r399;not.b32 _r60,_r400;setp.eq.b32 _p140,_r60,0;
+mov.b32 _r1097,32;@_p140 bra _L84;add.s32 _r401,_r60,-1;not.b32 _r402,_r60;and.b32 _r403,_r402,_r401;popc.b32 _r1097,_r403;_L84: add.s32 _r1095,_r1097,_r1095;_L83: sub.s32 _r404,_r1095,_r54;
+add.s32 _r405,_r404,-128;setp.lt.s32 _p141,_r405,0;@_p141 bra _L85;cvt.u32.u64 _r50,_d273;and.b32 _r406,_r1095,_r55;setp.ne.b32 _p142,_r406,0;selp.b32 _r407,-1,0,_p142;xor.b32 _r408,_r50,_r407;
+and.b32 _r409,_r1095,31;shr.u32 _r410,_r408,_r409;not.b32 _r61,_r410;setp.eq.b32 _p143,_r61,0;mov.b32 _r1098,32;@_p143 bra _L86;add.s32 _r411,_r61,-1;not.b32 _r412,_r61;and.b32 _r413,_r412,_r411;
+popc.b32 _r1098,_r413;_L86: add.s32 _r1095,_r1098,_r1095;_L85: sub.s32 _r414,_r1095,_r54;add.s32 _r415,_r414,-160;setp.lt.s32 _p144,_r415,0;@_p144 bra _L87;cvt.u32.u64 _r51,_d275;
+and.b32 _r416,_r1095,_r55;setp.ne.b32 _p145,_r416,0;selp.b32 _r417,-1,0,_p145;xor.b32 _r418,_r51,_r417;and.b32 _r419,_r1095,31;shr.u32 _r420,_r418,_r419;not.b32 _r62,_r420;setp.eq.b32 _p146,_r62,0;
+mov.b32 _r1099,32;@_p146 bra _L88;add.s32 _r421,_r62,-1;not.b32 _r422,_r62;and.b32 _r423,_r422,_r421;popc.b32 _r1099,_r423;_L88: add.s32 _r1095,_r1099,_r1095;_L87: sub.s32 _r424,_r1095,_r54;
+add.s32 _r425,_r424,-192;setp.lt.s32 _p147,_r425,0;@_p147 bra _L89;cvt.u32.u64 _r52,_d277;and.b32 _r426,_r1095,_r55;setp.ne.b32 _p148,_r426,0;selp.b32 _r427,-1,0,_p148;xor.b32 _r428,_r52,_r427;
+and.b32 _r429,_r1095,31;shr.u32 _r430,_r428,_r429;not.b32 _r63,_r430;setp.eq.b32 _p149,_r63,0;mov.b32 _r1100,32;@_p149 bra _L90;add.s32 _r431,_r63,-1;not.b32 _r432,_r63;and.b32 _r433,_r432,_r431;
+popc.b32 _r1100,_r433;_L90: add.s32 _r1095,_r1100,_r1095;_L89: sub.s32 _r434,_r1095,_r54;add.s32 _r435,_r434,-224;setp.lt.s32 _p150,_r435,0;@_p150 bra _L91;cvt.u32.u64 _r53,_d279;
+and.b32 _r436,_r1095,_r55;setp.ne.b32 _p151,_r436,0;selp.b32 _r437,-1,0,_p151;xor.b32 _r438,_r53,_r437;and.b32 _r439,_r1095,31;shr.u32 _r440,_r438,_r439;not.b32 _r64,_r440;setp.eq.b32 _p152,_r64,0;
+mov.b32 _r1101,32;@_p152 bra _L92;add.s32 _r441,_r64,-1;not.b32 _r442,_r64;and.b32 _r443,_r442,_r441;popc.b32 _r1101,_r443;_L92: add.s32 _r1095,_r1101,_r1095;_L91: add.s32 _r444,_r54,256;
+setp.ne.b32 _p153,_r1095,_r444;sub.s32 _r1093,_r1095,_r44;setp.lt.s32 _p154,_r1093,0;and.pred _p155,_p153,_p154;@_p155 bra _L93;bra.uni _L77;_L93: and.b32 _r445,_r1095,31;or.b32 _r446,_r445,32;
+mov.b64 _d292,1;shl.b64 _d291,_d292,_r446;and.b32 _r447,_r1095,_r47;shr.u32 _r448,_r447,5;mul.wide.u32 _d293,_r448,8;add.s64 _d290,_d16,_d293;atom.relaxed.gpu.global.or.b64 _d289,[_d290],_d291;
+and.b32 _r449,_r1095,_r55;setp.ne.b32 _p156,_r449,0;cvt.u32.u64 _r450,_d289;selp.b32 _r451,-1,0,_p156;xor.b32 _r452,_r450,_r451;shr.u32 _r453,_r452,_r445;not.b32 _r57,_r453;setp.eq.b32 _p157,_r57,0;
+mov.b32 _r1092,32;@_p157 bra _L94;add.s32 _r454,_r57,-1;not.b32 _r455,_r57;and.b32 _r456,_r455,_r454;popc.b32 _r1092,_r456;_L94: setp.eq.b32 _p158,_r1092,0;@_p158 bra _L71;
+add.s32 _r1095,_r1092,_r1095;sub.s32 _r1093,_r1095,_r44;bra.uni _L77;_L70: mov.b32 _r1090,0;bra.uni _L95;_L96: ld.relaxed.gpu.global.u64 _d256,[_d921];and.b64 _d257,_d256,1;setp.ne.b64 _p120,_d257,0;
+not.pred _p121,_p120;@_p121 bra _L69;_L95: .pragma "nounroll";mov.u64 _d19,%%globaltimer;sub.s64 _d20,_d19,_d922;ld.b64 _d251,[_d921+192];ld.b64 _d252,[_d251];shr.u64 _d253,_d252,3;
+setp.le.u64 _p117,_d20,_d253;@_p117 bra _L97;add.s32 _r1090,_r1090,1;setp.eq.b32 _p118,_r1090,8;mov.b64 _d922,_d19;@_p118 bra _L98;_L97: setp.gt.u64 _p119,_d20,32000;@_p119 bra _L99;bra.uni _L96;_L99:
+shr.u64 _d254,_d20,7;min.u64 _d255,_d254,4000;cvt.u32.u64 _r337,_d255;nanosleep.u32 _r337;bra.uni _L96;_L75: fence.acq_rel.sys;_L76: and.b32 _r458,_r1095,65535;prmt.b32 _r457,_r458,0,0x123U;
+st.relaxed.sys.global.u32 [_d17],_r457;setp.eq.b64 _p162,_d18,0;@_p162 bra _L73;@_p161 bra _L100;bra.uni _L101;_L100: fence.acq_rel.gpu;bra.uni _L102;_L101: fence.acq_rel.sys;_L102:
+shr.u32 _r459,_r457,8;prmt.b32 _r460,_r42,0,0x123U;shr.u32 _r461,_r460,8;cvt.u64.u32 _d295,_r461;shl.b64 _d296,_d295,32;cvt.u64.u32 _d297,_r459;or.b64 _d294,_d296,_d297;
+st.mmio.relaxed.sys.global.u64 [_d18],_d294;_L73: sub.s32 _r463,_r1095,_r45;mul.wide.u32 _d300,_r463,8;not.b64 _d301,_d300;mov.u32 _r462,%%lanemask_lt; shr.u32 _r462,_r462,31;cvt.u64.u32 _d302,_r462;
+or.b64 _d299,_d302,_d301;atom.release.gpu.global.add.u64 _d298,[_d921],_d299;_L68: sub.s64 _d15,_d244,_d242;mov.u64 _d303,%%globaltimer;ld.b64 _d23,[_d921+192];mov.b64 _d928,0;mov.b32 _r1107,1;
+mov.b32 _r1106,0;mov.pred _p545,0;bra.uni _L103;_L104: or.b64 _d927,_d933,4611686018427387904;_L105: setp.eq.b64 _p227,_d934,1;@_p227 bra _L103;bra.uni _L106;_L103: .pragma "nounroll";
+setp.ne.b32 _p163,_r1102,26;mov.b32 _r1105,_r1102;@_p163 bra _L107;ld.acquire.gpu.global.u64 _d926,[_d915];setp.gt.u64 _p164,_d926,4294967295;cvt.u32.u64 _r464,_d926;sub.s32 _r1103,_r464,_r40;
+setp.gt.s32 _p165,_r1103,-1;or.pred _p166,_p164,_p165;@_p166 bra _L108;ld.b32 _r465,[_d921+168];and.b32 _r66,_r465,1;setp.eq.b32 _p167,_r66,0;@_p167 bra _L109;bra.uni _L110;_L109:
+ld.b64 _d24,[_d921+176];add.s64 _d304,_d24,60;ld.acquire.sys.global.u32 _r469,[_d304];prmt.b32 _r67,_r469,0,0x123U;and.b32 _r470,_r67,240;setp.ne.b32 _p170,_r470,208;@_p170 bra _L111;
+add.s64 _d309,_d24,52;ld.relaxed.sys.global.u32 _r472,[_d309];ld.b64 _d25,[_d921+264];setp.eq.b64 _p172,_d25,0;@_p172 bra _L112;ld.acquire.sys.global.u32 _r474,[_d25];setp.ne.b32 _p173,_r474,0;
+mov.b64 _d924,34359738368;@_p173 bra _L113;_L112: shr.u32 _r473,_r472,24;cvt.u16.u32 _s1,_r473;add.s16 _s12,_s1,-18;setp.lt.u16 _p174,_s12,2;@_p174 bra _L114;mov.b64 _d924,34359738368;
+setp.eq.b16 _p175,_s1,240;@_p175 bra _L113;setp.ne.b16 _p176,_s1,21;@_p176 bra _L115;bra.uni _L113;_L115: mov.b64 _d924,30064771072;bra.uni _L113;_L110: ld.relaxed.gpu.global.u32 _r466,[_d918];
+setp.eq.b32 _p168,_r466,0;@_p168 bra _L116;bra.uni _L117;_L116: mov.b32 _r468,1;atom.relaxed.gpu.global.or.b32 _r467,[_d918],_r468;setp.eq.b32 _p169,_r467,0;@_p169 bra _L109;bra.uni _L117;_L111:
+add.s32 _r471,_r67,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s9},_r471; }cvt.u16.u64 _s10,_d926;setp.eq.b16 _p171,_s9,_s10;@_p171 bra _L118;sub.s16 _s11,_s9,_s10;cvt.u64.u16 _d305,_s11;
+add.s64 _d306,_d926,_d305;and.b64 _d308,_d306,4294967295;atom.release.gpu.global.cas.b64 _d307,[_d915],_d926,_d308;bra.uni _L118;_L106: setp.eq.b64 _p228,_d934,2;@_p228 bra _L119;ld.b64 _d32,[_d916];
+setp.eq.b64 _p229,_d32,0;@_p229 bra _L120;shr.u64 _d387,_d27,18;cvt.u32.u64 _r69,_d387;setp.eq.b32 _p231,_r1106,_r69;mov.pred _p230,0;mov.b64 _d936,0;mov.pred _p549,_p230;@_p231 bra _L121;
+and.b32 _r509,_r1107,1;setp.ne.b32 _p232,_r509,0;@_p232 bra _L122;or.b32 _r511,_r1107,1;atom.acquire.gpu.global.cas.b32 _r510,[_d32],_r1107,_r511;setp.ne.b32 _p233,_r510,_r1107;@_p233 bra _L122;
+ld.b64 _d392,[_d32+24];add.s64 _d388,_d392,384;st.relaxed.sys.global.u32 [_d388],_r511;add.s64 _d390,_d32,8;ld.relaxed.gpu.global.u64 _d389,[_d390];add.s64 _d394,_d32,16;
+ld.relaxed.gpu.global.u64 _d935,[_d394];ld.b64 _d391,[_d32+24];ld.acquire.sys.global.u64 _d395,[_d391];and.b64 _d393,_d389,281474976710656;setp.ne.b64 _p234,_d393,0;@_p234 bra _L123;
+setp.eq.b64 _p235,_d395,_d389;mov.pred _p548,0;mov.b64 _d936,0;@_p235 bra _L124;st.relaxed.gpu.global.u64 [_d394],_d395;mov.b64 _d935,_d395;_L123: cvt.u32.u64 _r512,_d935;cvt.u32.u64 _r513,_d389;
+sub.s32 _r514,_r512,_r513;and.b32 _r515,_r514,65535;min.u32 _r516,_r515,512;shr.u32 _r517,_r512,16;shr.u64 _d396,_d389,16;cvt.u32.u64 _r518,_d396;sub.s32 _r519,_r517,_r518;and.b32 _r520,_r519,65535;
+min.u32 _r521,_r520,8;setp.lt.u32 _p236,_r515,513;setp.lt.u32 _p237,_r520,9;{ .reg .b32 tmp; mov.b64 {tmp,_r522},_d935; }{ .reg .b32 tmp; mov.b64 {tmp,_r523},_d389; }sub.s32 _r524,_r522,_r523;
+and.b32 _r525,_r524,65535;min.u32 _r526,_r525,512;cvt.u64.u32 _d397,_r526;shl.b64 _d398,_d397,32;selp.b64 _d399,_d398,0,_p237;selp.b64 _d400,_d399,0,_p236;cvt.u64.u32 _d401,_r516;
+add.s64 _d402,_d389,_d401;and.b64 _d403,_d402,65535;cvt.u64.u32 _d404,_r521;add.s64 _d405,_d396,_d404;shl.b64 _d406,_d405,16;and.b64 _d407,_d406,4294901760;or.b64 _d408,_d407,_d403;
+add.s64 _d409,_d400,_d389;and.b64 _d410,_d409,281470681743360;or.b64 _d411,_d408,_d410;setp.eq.b64 _p238,_d411,_d935;or.b64 _d412,_d411,281474976710656;selp.b64 _d936,_d411,_d412,_p238;
+mov.pred _p548,-1;_L124: mov.pred _p549,-1;mov.b32 _r1106,_r69;@_p548 bra _L121;mov.u64 _d413,%%globaltimer;shr.u64 _d416,_d413,18;cvt.u32.u64 _r527,_d416;add.s64 _d414,_d32,44;
+st.relaxed.gpu.global.u32 [_d414],_r527;ld.relaxed.gpu.global.u32 _r528,[_d32];add.s32 _r529,_r528,1;ld.b64 _d417,[_d32+24];add.s64 _d415,_d417,384;st.relaxed.sys.global.u32 [_d415],_r529;
+st.release.gpu.global.u32 [_d32],_r529;_L122: ld.relaxed.gpu.global.u32 _r1107,[_d32];mov.b32 _r1106,_r69;mov.b64 _d936,0;mov.pred _p549,_p230;_L121: not.pred _p239,_p549;@_p239 bra _L120;
+or.b64 _d927,_d936,-9223372036854775808;bra.uni _L125;_L114: mov.b64 _d924,38654705664;_L113: ld.relaxed.gpu.global.u64 _d925,[_d915];_L126: .pragma "nounroll";setp.gt.u64 _p177,_d925,4294967295;
+@_p177 bra _L118;or.b64 _d310,_d925,_d924;atom.release.gpu.global.cas.b64 _d26,[_d915],_d925,_d310;setp.eq.b64 _p178,_d26,_d925;mov.b64 _d925,_d26;@_p178 bra _L118;bra.uni _L126;_L118:
+@_p167 bra _L117;mov.b32 _r475,0;st.relaxed.gpu.global.u32 [_d918],_r475;_L117: ld.acquire.gpu.global.u64 _d926,[_d915];cvt.u32.u64 _r476,_d926;sub.s32 _r1103,_r476,_r40;_L108:
+setp.lt.u64 _p179,_d926,4294967296;setp.lt.s32 _p180,_r1103,0;mov.b32 _r1105,26;and.pred _p181,_p179,_p180;@_p181 bra _L107;{ .reg .b32 tmp; mov.b64 {tmp,_r477},_d926; }
+setp.gt.u64 _p182,_d926,111669149695;selp.b32 _r68,24,_r477,_p182;mov.b32 _r1104,7;setp.eq.b32 _p183,_r68,10;@_p183 bra _L127;setp.eq.b32 _p184,_r68,6;@_p184 bra _L127;setp.ne.b32 _p185,_r68,0;
+@_p185 bra _L128;mov.b32 _r1104,26;bra.uni _L127;_L128: mov.b32 _r1104,_r68;_L127: setp.eq.b32 _p186,_r1104,26;selp.b32 _r1105,0,_r1104,_p186;_L107: setp.eq.b32 _p187,_r1105,26;@_p187 bra _L129;
+bra.uni _L130;_L129: mov.b64 _d927,6;mov.pred _p188,-1;not.pred _p189,_p545;mov.pred _p545,_p188;@_p189 bra _L131;bra.uni _L125;_L131: mov.u64 _d311,%%globaltimer;sub.s64 _d27,_d311,_d303;
+mov.pred _p545,0;min.u64 _d312,_d15,3000;setp.gt.u64 _p190,_d312,_d27;@_p190 bra _L120;setp.ge.u64 _p545,_d27,_d15;shr.u64 _d313,_d311,17;cvt.u32.u64 _r478,_d313;or.b32 _r482,_r478,1;
+add.s64 _d314,_d23,32;ld.relaxed.gpu.global.u32 _r481,[_d314];sub.s32 _r479,_r481,_r482;setp.lt.u32 _p191,_r479,3;@_p191 bra _L132;setp.ne.b32 _p192,_r481,0;@_p192 bra _L133;bra.uni _L134;_L133:
+atom.relaxed.gpu.global.cas.b32 _r480,[_d314],_r481,_r482;setp.eq.b32 _p193,_r480,_r481;@_p193 bra _L134;bra.uni _L132;_L134: ld.b64 _d28,[_d23+24];setp.eq.b64 _p194,_d28,0;mov.pred _p546,0;
+@_p194 bra _L135;ld.relaxed.sys.global.u32 _r483,[_d28];setp.ne.b32 _p546,_r483,0;_L135: setp.eq.b32 _p195,_r481,0;xor.pred _p196,_p195,_p546;not.pred _p197,_p196;@_p197 bra _L136;
+selp.b32 _r484,0,_r482,_p546;st.relaxed.gpu.global.u32 [_d314],_r484;_L136: mov.b64 _d927,10;@_p546 bra _L125;_L132: setp.eq.b64 _p198,_d928,0;@_p198 bra _L137;_L138: setp.eq.b64 _p202,_d928,0;
+mov.b64 _d934,0;mov.b64 _d927,-1;@_p202 bra _L105;add.s64 _d381,_d928,8;ld.relaxed.gpu.global.u64 _d318,[_d381];ld.b64 _d329,[_d928+24];add.s64 _d321,_d329,128;
+ld.relaxed.sys.global.v2.u64 {_d319,_d320},[_d321];add.s64 _d324,_d329,160;ld.relaxed.sys.global.v2.u64 {_d322,_d323},[_d324];add.s64 _d327,_d329,192;
+ld.relaxed.sys.global.v2.u64 {_d325,_d326},[_d327];add.s64 _d331,_d928,16;ld.relaxed.gpu.global.u64 _d929,[_d331];ld.b64 _d328,[_d928+24];ld.acquire.sys.global.u64 _d332,[_d328];
+and.b64 _d330,_d318,281474976710656;setp.ne.b64 _p203,_d330,0;@_p203 bra _L139;setp.eq.b64 _p204,_d332,_d318;mov.pred _p547,0;mov.b64 _d933,0;@_p204 bra _L140;st.relaxed.gpu.global.u64 [_d331],_d332;
+mov.b64 _d929,_d332;_L139: cvt.u32.u64 _r489,_d929;cvt.u32.u64 _r490,_d318;sub.s32 _r491,_r489,_r490;and.b32 _r492,_r491,65535;min.u32 _r493,_r492,512;shr.u32 _r494,_r489,16;shr.u64 _d333,_d318,16;
+cvt.u32.u64 _r495,_d333;sub.s32 _r496,_r494,_r495;and.b32 _r497,_r496,65535;min.u32 _r498,_r497,8;setp.lt.u32 _p205,_r492,513;setp.lt.u32 _p206,_r497,9;{ .reg .b32 tmp; mov.b64 {tmp,_r499},_d929; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r500},_d318; }sub.s32 _r501,_r499,_r500;and.b32 _r502,_r501,65535;min.u32 _r503,_r502,512;cvt.u64.u32 _d334,_r503;shl.b64 _d335,_d334,32;selp.b64 _d336,_d335,0,_p206;
+selp.b64 _d337,_d336,0,_p205;cvt.u64.u32 _d338,_r493;add.s64 _d339,_d318,_d338;and.b64 _d340,_d339,65535;cvt.u64.u32 _d341,_r498;add.s64 _d342,_d333,_d341;shl.b64 _d343,_d342,16;
+and.b64 _d344,_d343,4294901760;or.b64 _d345,_d344,_d340;add.s64 _d346,_d337,_d318;and.b64 _d347,_d346,281470681743360;or.b64 _d348,_d345,_d347;setp.eq.b64 _p207,_d348,_d929;
+or.b64 _d349,_d348,281474976710656;selp.b64 _d933,_d348,_d349,_p207;mov.pred _p547,-1;_L140: mov.b64 _d934,0;not.pred _p208,_p547;@_p208 bra _L104;xor.b64 _d350,_d319,_d320;xor.b64 _d351,_d322,_d319;
+or.b64 _d352,_d351,_d350;xor.b64 _d353,_d323,_d319;or.b64 _d354,_d352,_d353;xor.b64 _d355,_d325,_d319;or.b64 _d356,_d354,_d355;xor.b64 _d357,_d326,_d319;or.b64 _d358,_d356,_d357;
+setp.lt.s64 _p209,_d358,0;and.b64 _d359,_d319,144396663052566527;or.b64 _d360,_d318,144115188075855872;setp.ne.b64 _p210,_d359,_d360;mov.b64 _d934,2;or.pred _p211,_p210,_p209;@_p211 bra _L104;
+and.b64 _d931,_d322,9223372036854775807;and.b64 _d361,_d323,9223372036854775807;shl.b64 _d362,_d319,8;and.b64 _d363,_d362,-9223372036854775808;or.b64 _d932,_d361,_d363;shr.u64 _d29,_d319,48;
+cvt.u32.u64 _r505,_d29;and.b32 _r504,_r505,15;setp.eq.b32 _p212,_r504,4;@_p212 bra _L141;setp.ne.b32 _p213,_r504,8;@_p213 bra _L142;and.b64 _d365,_d322,7;setp.ne.b64 _p215,_d365,0;@_p215 bra _L142;
+st.global.u64 [_d931],_d932;bra.uni _L143;_L137: ld.b64 _d315,[_d23+16];setp.eq.b64 _p199,_d315,0;mov.b64 _d928,0;@_p199 bra _L138;ld.relaxed.gpu.global.u32 _r487,[_d315];and.b32 _r485,_r487,1;
+setp.ne.b32 _p200,_r485,0;@_p200 bra _L138;or.b32 _r488,_r487,1;atom.acquire.gpu.global.cas.b32 _r486,[_d315],_r487,_r488;setp.ne.b32 _p201,_r486,_r487;@_p201 bra _L138;ld.b64 _d317,[_d315+24];
+add.s64 _d316,_d317,384;st.relaxed.sys.global.u32 [_d316],_r488;mov.b64 _d928,_d315;bra.uni _L138;_L120: setp.gt.u64 _p240,_d27,32000;@_p240 bra _L144;bra.uni _L103;_L144: shr.u64 _d418,_d27,7;
+min.u64 _d419,_d418,4000;cvt.u32.u64 _r530,_d419;nanosleep.u32 _r530;bra.uni _L103;_L141: and.b64 _d364,_d322,3;setp.eq.b64 _p214,_d364,0;@_p214 bra _L145;_L142: and.b64 _d930,_d29,15;
+setp.eq.b64 _p216,_d930,0;@_p216 bra _L143;_L146: .pragma "nounroll";cvt.u32.u64 _r507,_d932;st.global.u8 [_d931],_r507;add.s64 _d931,_d931,1;shr.u64 _d932,_d932,8;add.s64 _d930,_d930,-1;
+setp.ne.b64 _p217,_d930,0;@_p217 bra _L146;bra.uni _L143;_L130: cvt.u64.u32 _d927,_r1105;_L125: setp.eq.b64 _p241,_d928,0;@_p241 bra _L119;mov.u64 _d420,%%globaltimer;shr.u64 _d423,_d420,18;
+cvt.u32.u64 _r531,_d423;add.s64 _d421,_d928,44;st.relaxed.gpu.global.u32 [_d421],_r531;ld.relaxed.gpu.global.u32 _r532,[_d928];add.s32 _r533,_r532,1;ld.b64 _d424,[_d928+24];add.s64 _d422,_d424,384;
+st.relaxed.sys.global.u32 [_d422],_r533;st.release.gpu.global.u32 [_d928],_r533;_L119: setp.eq.b64 _p242,_d927,0;mov.b32 _r1129,0;@_p242 bra _L147;setp.gt.u64 _p243,_d927,4611686018427387903;
+cvt.u32.u64 _r1071,_d927;@_p243 bra _L148;bra.uni _L149;_L148: and.b64 _d427,_d927,4611686018427387904;setp.eq.b64 _p244,_d427,0;add.s64 _d428,_d23,16;selp.b64 _d429,_d916,_d428,_p244;
+ld.b64 _d513,[_d429];add.s64 _d426,_d513,8;ld.relaxed.gpu.global.u64 _d425,[_d426];shr.u32 _r534,_r1071,16;shr.u64 _d430,_d425,16;cvt.u32.u64 _r70,_d430;sub.s32 _r535,_r534,_r70;
+and.b32 _r71,_r535,65535;setp.eq.b32 _p245,_r71,0;@_p245 bra _L150;mov.b32 _r1108,0;bra.uni _L151;_L152: add.s32 _r1108,_r1108,1;setp.ne.b32 _p263,_r1108,_r71;@_p263 bra _L151;bra.uni _L150;_L151:
+.pragma "nounroll";ld.b32 _r544,[_d513+4];and.b32 _r545,_r70,65535;add.s32 _r546,_r1108,_r545;add.s32 _r547,_r544,2147483647;and.b32 _r548,_r547,_r546;add.s32 _r549,_r548,_r544;
+ld.b64 _d433,[_d513+32];mul.wide.u32 _d434,_r549,32;add.s64 _d431,_d433,_d434;ld.global.v4.u32 {_r536,_r537,_r538,_r539},[_d431];add.s64 _d432,_d431,16;
+ld.global.v4.u32 {_r540,_r541,_r542,_r543},[_d432];cvt.u64.u32 _d435,_r537;shl.b64 _d34,_d435,32;cvt.u64.u32 _d35,_r536;or.b64 _d36,_d34,_d35;cvt.u64.u32 _d436,_r539;shl.b64 _d37,_d436,32;
+cvt.u64.u32 _d38,_r538;or.b64 _d39,_d37,_d38;neg.s32 _r550,_r536;and.b32 _r551,_r550,15;min.u32 _r72,_r540,_r551;sub.s32 _r73,_r540,_r72;and.b32 _r1112,_r73,-16;or.b32 _r552,_r536,_r538;
+or.b32 _r74,_r552,_r540;and.b32 _r553,_r74,7;setp.ne.b32 _p246,_r553,0;@_p246 bra _L153;bra.uni _L154;_L153: and.b32 _r554,_r74,3;setp.eq.b32 _p247,_r554,0;setp.eq.b32 _p537,_r540,_r1112;
+@_p247 bra _L155;@_p537 bra _L156;sub.s32 _r76,_r540,_r1112;mov.b32 _r1110,0;_L157: .pragma "nounroll";setp.lt.u32 _p248,_r1110,_r72;selp.b32 _r556,0,_r1112,_p248;add.s32 _r557,_r556,_r1110;
+cvt.u64.u32 _d439,_r557;add.s64 _d438,_d36,_d439;add.s64 _d437,_d39,_d439;ld.global.u8 _r555,[_d437];st.global.u8 [_d438],_r555;add.s32 _r1110,_r1110,1;setp.eq.b32 _p249,_r76,_r1110;@_p249 bra _L156;
+bra.uni _L157;_L154: setp.eq.b32 _p252,_r540,_r1112;@_p252 bra _L156;sub.s32 _r75,_r540,_r1112;mov.b32 _r1109,0;_L158: .pragma "nounroll";setp.lt.u32 _p253,_r1109,_r72;selp.b32 _r561,0,_r1112,_p253;
+add.s32 _r562,_r561,_r1109;cvt.u64.u32 _d446,_r562;add.s64 _d445,_d36,_d446;add.s64 _d444,_d39,_d446;ld.global.u64 _d443,[_d444];st.global.u64 [_d445],_d443;add.s32 _r1109,_r1109,8;
+setp.lt.u32 _p254,_r1109,_r75;@_p254 bra _L158;bra.uni _L156;_L155: @_p537 bra _L156;sub.s32 _r77,_r540,_r1112;mov.b32 _r1111,0;_L159: .pragma "nounroll";setp.lt.u32 _p250,_r1111,_r72;
+selp.b32 _r559,0,_r1112,_p250;add.s32 _r560,_r559,_r1111;cvt.u64.u32 _d442,_r560;add.s64 _d441,_d36,_d442;add.s64 _d440,_d39,_d442;ld.global.u32 _r558,[_d440];st.global.u32 [_d441],_r558;
+add.s32 _r1111,_r1111,4;setp.lt.u32 _p251,_r1111,_r77;@_p251 bra _L159;_L156: setp.lt.s32 _p255,_r73,16;@_p255 bra _L152;cvt.u64.u32 _d937,_r72;add.s64 _d40,_d34,_d35;add.s64 _d41,_d37,_d38;
+bra.uni _L160;_L161: add.s32 _r1112,_r1112,-64;add.s64 _d937,_d937,64;setp.gt.s32 _p262,_r1112,0;@_p262 bra _L160;bra.uni _L152;_L160: .pragma "nounroll";add.s64 _d447,_d41,_d937;
+ld.global.v4.u32 {_r563,_r564,_r565,_r566},[_d447];setp.gt.s32 _p256,_r1112,16;mov.b32 _r1117,0;mov.b32 _r1113,_r1117;mov.b32 _r1114,_r1117;mov.b32 _r1115,_r1117;mov.b32 _r1116,_r1117;
+@_p256 bra _L162;bra.uni _L163;_L162: add.s64 _d448,_d447,16;ld.global.v4.u32 {_r1116,_r1115,_r1114,_r1113},[_d448];_L163: setp.lt.s32 _p257,_r1112,33;mov.b32 _r1118,_r1117;mov.b32 _r1119,_r1117;
+mov.b32 _r1120,_r1117;@_p257 bra _L164;add.s64 _d449,_d447,32;ld.global.v4.u32 {_r1120,_r1119,_r1118,_r1117},[_d449];_L164: setp.lt.s32 _p258,_r1112,49;mov.b32 _r1121,0;mov.b32 _r1122,_r1121;
+mov.b32 _r1123,_r1121;mov.b32 _r1124,_r1121;@_p258 bra _L165;add.s64 _d450,_d447,48;ld.global.v4.u32 {_r1124,_r1123,_r1122,_r1121},[_d450];_L165: add.s64 _d42,_d40,_d937;
+st.global.v4.u32 [_d42],{_r563,_r564,_r565,_r566};add.s32 _r567,_r1112,-16;setp.gt.s32 _p259,_r567,0;@_p259 bra _L166;bra.uni _L167;_L166: add.s64 _d451,_d42,16;
+st.global.v4.u32 [_d451],{_r1116,_r1115,_r1114,_r1113};_L167: add.s32 _r568,_r1112,-32;setp.lt.s32 _p260,_r568,1;@_p260 bra _L168;add.s64 _d452,_d42,32;
+st.global.v4.u32 [_d452],{_r1120,_r1119,_r1118,_r1117};_L168: add.s32 _r569,_r1112,-48;setp.lt.s32 _p261,_r569,1;@_p261 bra _L161;add.s64 _d453,_d42,48;
+st.global.v4.u32 [_d453],{_r1124,_r1123,_r1122,_r1121};bra.uni _L161;_L150: and.b64 _d33,_d927,4611686018427387903;mov.b32 _r570,0;mov.b64 _d454,0;mov.b64 _d939,_d454;mov.b64 _d45,_d454;
+mov.b64 _d938,_d454;mov.b64 _d940,_d454;mov.b32 _r1125,_r570;bra.uni _L169;_L170: st.global.u64 [_d44],_d43;_L171: add.s32 _r1125,_r1125,1;setp.lt.u32 _p273,_r1125,_r79;@_p273 bra _L169;bra.uni _L172;
+_L169: .pragma "nounroll";cvt.u32.u64 _r78,_d425;sub.s32 _r571,_r1071,_r78;and.b32 _r79,_r571,65535;setp.ge.u32 _p264,_r1125,_r79;mov.b64 _d43,_d454;mov.b64 _d44,_d454;mov.b32 _r1126,_r570;
+@_p264 bra _L173;and.b32 _r579,_r78,65535;add.s32 _r580,_r1125,_r579;ld.b32 _r581,[_d513+4];add.s32 _r582,_r581,2147483647;and.b32 _r583,_r582,_r580;ld.b64 _d457,[_d513+32];
+mul.wide.u32 _d458,_r583,32;add.s64 _d455,_d457,_d458;ld.global.v4.u32 {_r572,_r573,_r574,_r575},[_d455];add.s64 _d456,_d455,16;ld.global.v4.u32 {_r1126,_r576,_r577,_r578},[_d456];
+cvt.u64.u32 _d459,_r573;shl.b64 _d460,_d459,32;cvt.u64.u32 _d461,_r572;or.b64 _d44,_d460,_d461;cvt.u64.u32 _d462,_r575;shl.b64 _d463,_d462,32;cvt.u64.u32 _d464,_r574;or.b64 _d43,_d463,_d464;_L173:
+setp.ne.b32 _p265,_r1125,0;@_p265 bra _L174;{ .reg .b32 tmp; mov.b64 {tmp,_r584},_d927; }{ .reg .b32 tmp; mov.b64 {tmp,_r80},_d425; }sub.s32 _r585,_r584,_r80;cvt.u16.u32 _s14,_r585;
+setp.eq.b16 _p266,_s14,0;@_p266 bra _L174;ld.b32 _r594,[_d513+4];shl.b32 _r595,_r594,1;add.s32 _r596,_r594,-1;and.b32 _r597,_r80,_r596;and.b32 _r598,_r597,65535;add.s32 _r599,_r598,_r595;
+ld.b64 _d467,[_d513+32];mul.wide.u32 _d468,_r599,32;add.s64 _d465,_d467,_d468;ld.global.v4.u32 {_r586,_r587,_r588,_r589},[_d465];add.s64 _d466,_d465,16;
+ld.global.v4.u32 {_r590,_r591,_r592,_r593},[_d466];cvt.u64.u32 _d469,_r587;shl.b64 _d470,_d469,32;cvt.u64.u32 _d471,_r586;or.b64 _d939,_d470,_d471;cvt.u64.u32 _d472,_r589;shl.b64 _d473,_d472,32;
+cvt.u64.u32 _d474,_r588;or.b64 _d45,_d473,_d474;cvt.u64.u32 _d475,_r591;shl.b64 _d476,_d475,32;cvt.u64.u32 _d477,_r590;or.b64 _d938,_d476,_d477;cvt.u64.u32 _d478,_r593;shl.b64 _d479,_d478,32;
+cvt.u64.u32 _d480,_r592;or.b64 _d940,_d479,_d480;_L174: setp.eq.b32 _p267,_r1126,4;@_p267 bra _L175;setp.ne.b32 _p268,_r1126,8;@_p268 bra _L176;and.b64 _d482,_d44,7;setp.ne.b64 _p270,_d482,0;
+@_p270 bra _L176;bra.uni _L170;_L175: and.b64 _d481,_d44,3;setp.eq.b64 _p269,_d481,0;@_p269 bra _L177;_L176: setp.eq.b32 _p271,_r1126,0;@_p271 bra _L171;cvt.u64.u32 _d941,_r1126;_L178:
+.pragma "nounroll";cvt.u32.u64 _r601,_d43;st.global.u8 [_d44],_r601;add.s64 _d44,_d44,1;shr.u64 _d43,_d43,8;add.s64 _d941,_d941,-1;setp.ne.b64 _p272,_d941,0;@_p272 bra _L178;bra.uni _L171;_L177:
+cvt.u32.u64 _r600,_d43;st.global.u32 [_d44],_r600;bra.uni _L171;_L172: { .reg .b32 tmp; mov.b64 {tmp,_r602},_d927; }{ .reg .b32 tmp; mov.b64 {tmp,_r603},_d425; }sub.s32 _r604,_r602,_r603;
+and.b32 _r81,_r604,65535;setp.eq.b32 _p274,_r81,0;@_p274 bra _L179;and.b64 _d484,_d940,4;setp.eq.b64 _p277,_d484,0;@_p277 bra _L180;bra.uni _L181;_L180: fence.acq_rel.gpu;bra.uni _L182;_L181:
+fence.acq_rel.sys;_L182: and.b64 _d483,_d940,3;setp.eq.b64 _p275,_d483,1;selp.b16 _s15,1,2,_p275;setp.eq.b64 _p276,_d483,0;selp.b16 _s3,0,_s15,_p276;and.b64 _d47,_d939,-2;and.b64 _d485,_d939,1;
+setp.ne.b64 _p278,_d485,0;not.pred _p279,_p278;setp.eq.b16 _p538,_s3,0;@_p279 bra _L183;bra.uni _L184;_L183: @_p538 bra _L185;setp.eq.b16 _p281,_s3,1;@_p281 bra _L186;bra.uni _L187;_L186:
+atom.relaxed.sys.global.add.u64 _d942,[_d47],_d45;bra.uni _L188;_L184: @_p538 bra _L189;setp.eq.b16 _p280,_s3,1;@_p280 bra _L190;bra.uni _L191;_L190: atom.relaxed.gpu.global.add.u64 _d942,[_d47],_d45;
+bra.uni _L188;_L145: cvt.u32.u64 _r506,_d323;st.global.u32 [_d931],_r506;_L143: and.b64 _d371,_d319,18014398509481984;setp.ne.b64 _p220,_d371,0;@_p220 bra _L192;fence.acq_rel.gpu;bra.uni _L193;_L192:
+fence.acq_rel.sys;_L193: and.b64 _d366,_d326,9223372036854775807;shl.b64 _d367,_d319,7;and.b64 _d368,_d367,-9223372036854775808;or.b64 _d30,_d366,_d368;shr.u64 _d369,_d319,52;and.b64 _d370,_d369,3;
+setp.eq.b64 _p218,_d370,1;selp.b16 _s13,1,2,_p218;setp.eq.b64 _p219,_d370,0;selp.b16 _s2,0,_s13,_p219;and.b64 _d31,_d325,9223372036854775806;and.b64 _d372,_d325,1;setp.ne.b64 _p221,_d372,0;
+@_p221 bra _L194;setp.eq.b16 _p224,_s2,0;@_p224 bra _L195;setp.eq.b16 _p225,_s2,1;@_p225 bra _L196;bra.uni _L197;_L196: atom.relaxed.sys.global.add.u64 _d378,[_d31],_d30;bra.uni _L198;_L194:
+setp.eq.b16 _p222,_s2,2;@_p222 bra _L199;setp.eq.b16 _p223,_s2,1;@_p223 bra _L200;bra.uni _L201;_L200: atom.relaxed.gpu.global.add.u64 _d375,[_d31],_d30;bra.uni _L198;_L195:
+st.relaxed.sys.global.u64 [_d31],_d30;bra.uni _L198;_L199: mov.b64 _d374,0;atom.relaxed.gpu.global.cas.b64 _d373,[_d31],_d374,_d30;bra.uni _L198;_L197: mov.b64 _d377,0;
+atom.relaxed.sys.global.cas.b64 _d376,[_d31],_d377,_d30;bra.uni _L198;_L201: st.relaxed.sys.global.u64 [_d31],_d30;_L198: and.b64 _d385,_d320,9223372036854775807;mov.u64 _d379,%%globaltimer;
+shr.u64 _d382,_d379,18;cvt.u32.u64 _r508,_d382;add.s64 _d380,_d928,40;st.relaxed.gpu.global.u32 [_d380],_r508;st.relaxed.gpu.global.u64 [_d381],_d385;and.b64 _d383,_d320,281474976710656;
+setp.ne.b64 _p226,_d383,0;mov.b64 _d934,1;mov.b64 _d933,0;@_p226 bra _L104;fence.acq_rel.sys;ld.b64 _d386,[_d928+24];add.s64 _d384,_d386,256;st.relaxed.sys.global.u64 [_d384],_d385;mov.b64 _d933,0;
+bra.uni _L104;_L185: st.relaxed.sys.global.u64 [_d47],_d45;mov.b64 _d942,0;bra.uni _L188;_L189: st.relaxed.sys.global.u64 [_d47],_d45;mov.b64 _d942,0;bra.uni _L188;_L187:
+atom.relaxed.sys.global.cas.b64 _d942,[_d47],_d938,_d45;bra.uni _L188;_L191: atom.relaxed.gpu.global.cas.b64 _d942,[_d47],_d938,_d45;_L188: and.b64 _d486,_d940,-8;setp.eq.b64 _p282,_d486,0;
+@_p282 bra _L202;st.relaxed.sys.global.u64 [_d486],_d942;_L202: setp.eq.b32 _p283,_r81,1;@_p283 bra _L179;bra.uni _L203;_L179: mov.u64 _d505,%%globaltimer;shr.u64 _d507,_d505,18;
+cvt.u32.u64 _r620,_d507;add.s64 _d506,_d513,40;st.relaxed.gpu.global.u32 [_d506],_r620;st.relaxed.gpu.global.u64 [_d426],_d33;and.b64 _d508,_d927,281474976710656;setp.eq.b64 _p294,_d508,0;
+@_p294 bra _L204;bra.uni _L205;_L204: fence.acq_rel.sys;ld.b64 _d510,[_d513+24];add.s64 _d509,_d510,256;st.relaxed.sys.global.u64 [_d509],_d33;_L205: mov.u64 _d511,%%globaltimer;
+shr.u64 _d515,_d511,18;cvt.u32.u64 _r621,_d515;add.s64 _d512,_d513,44;st.relaxed.gpu.global.u32 [_d512],_r621;ld.relaxed.gpu.global.u32 _r622,[_d513];add.s32 _r623,_r622,1;ld.b64 _d516,[_d513+24];
+add.s64 _d514,_d516,384;st.relaxed.sys.global.u32 [_d514],_r623;st.release.gpu.global.u32 [_d513],_r623;and.b64 _d517,_d927,-9223090561878065152;setp.eq.b64 _p295,_d517,-9223090561878065152;
+selp.b32 _r1107,_r623,1,_p295;mov.b64 _d928,0;mov.b32 _r1106,0;bra.uni _L103;_L203: shr.u64 _d46,_d425,32;sub.s32 _r1128,1,_r81;cvt.u32.u64 _r605,_d46;and.b32 _r606,_r605,65535;add.s32 _r1127,_r606,1;
+bra.uni _L206;_L207: add.s32 _r1128,_r1128,1;setp.eq.b32 _p293,_r1128,0;add.s32 _r1127,_r1127,1;@_p293 bra _L179;_L206: .pragma "nounroll";ld.b32 _r615,[_d513+4];shl.b32 _r616,_r615,1;
+add.s32 _r617,_r615,2147483647;and.b32 _r618,_r617,_r1127;add.s32 _r619,_r618,_r616;ld.b64 _d489,[_d513+32];mul.wide.u32 _d490,_r619,32;add.s64 _d487,_d489,_d490;
+ld.global.v4.u32 {_r607,_r608,_r609,_r610},[_d487];add.s64 _d488,_d487,16;ld.global.v4.u32 {_r611,_r612,_r613,_r614},[_d488];cvt.u64.u32 _d53,_r613;and.b64 _d500,_d53,4;setp.eq.b64 _p286,_d500,0;
+@_p286 bra _L208;bra.uni _L209;_L208: fence.acq_rel.gpu;bra.uni _L210;_L209: fence.acq_rel.sys;_L210: cvt.u64.u32 _d491,_r608;shl.b64 _d48,_d491,32;cvt.u64.u32 _d49,_r607;cvt.u64.u32 _d492,_r610;
+shl.b64 _d493,_d492,32;cvt.u64.u32 _d494,_r609;or.b64 _d50,_d493,_d494;cvt.u64.u32 _d495,_r612;shl.b64 _d496,_d495,32;cvt.u64.u32 _d497,_r611;or.b64 _d51,_d496,_d497;cvt.u64.u32 _d498,_r614;
+shl.b64 _d52,_d498,32;and.b64 _d499,_d53,3;setp.eq.b64 _p284,_d499,1;selp.b16 _s16,1,2,_p284;setp.eq.b64 _p285,_d499,0;selp.b16 _s4,0,_s16,_p285;and.b64 _d501,_d49,4294967294;or.b64 _d54,_d48,_d501;
+and.b64 _d502,_d49,1;setp.ne.b64 _p287,_d502,0;@_p287 bra _L211;setp.eq.b16 _p290,_s4,2;@_p290 bra _L212;setp.eq.b16 _p291,_s4,1;@_p291 bra _L213;bra.uni _L214;_L213:
+atom.relaxed.sys.global.add.u64 _d943,[_d54],_d50;bra.uni _L215;_L211: setp.eq.b16 _p288,_s4,2;@_p288 bra _L216;setp.eq.b16 _p289,_s4,1;@_p289 bra _L217;bra.uni _L218;_L217:
+atom.relaxed.gpu.global.add.u64 _d943,[_d54],_d50;bra.uni _L215;_L212: atom.relaxed.sys.global.cas.b64 _d943,[_d54],_d51,_d50;bra.uni _L215;_L216:
+atom.relaxed.gpu.global.cas.b64 _d943,[_d54],_d51,_d50;bra.uni _L215;_L214: st.relaxed.sys.global.u64 [_d54],_d50;mov.b64 _d943,0;bra.uni _L215;_L218: st.relaxed.sys.global.u64 [_d54],_d50;
+mov.b64 _d943,0;_L215: and.b64 _d503,_d53,4294967288;or.b64 _d504,_d52,_d503;setp.eq.b64 _p292,_d504,0;@_p292 bra _L207;st.relaxed.sys.global.u64 [_d504],_d943;bra.uni _L207;_L149:
+setp.gt.u64 _p296,_d927,25;selp.b32 _r1129,24,_r1071,_p296;_L147: mov.u64 _d518,%%globaltimer;sub.s64 _d520,_d518,_d303;setp.lt.u64 _p297,_d520,50000;@_p297 bra _L67;
+atom.relaxed.gpu.global.add.u64 _d519,[_d917],_d520;_L67: setp.eq.b32 _p298,_r1129,0;not.pred _p299,_p550;and.pred _p300,_p299,_p298;add.s64 _d914,_d921,512;@_p300 bra _L219;bra.uni _L220;_L219:
+ld.b32 _r624,[_d921+248];setp.eq.b32 _p301,_r624,0;mov.pred _p550,0;mov.b32 _r1129,0;@_p301 bra _L220;mov.u64 _d521,%%globaltimer;max.u64 _d524,_d13,_d521;sub.s64 _d55,_d524,_d521;
+ld.relaxed.gpu.global.u64 _d522,[_d921];{ .reg .b32 tmp; mov.b64 {tmp,_r82},_d522; }mov.u64 _d523,%%globaltimer;ld.b64 _d56,[_d921+192];mov.b64 _d949,0;mov.b32 _r1150,1;mov.b32 _r1149,0;
+mov.pred _p551,0;mov.pred _p3,_p551;bra.uni _L221;_L222: or.b64 _d948,_d954,4611686018427387904;_L223: setp.eq.b64 _p444,_d955,1;@_p444 bra _L221;bra.uni _L224;_L221: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d525,[_d914];add.s64 _d526,_d921,548;ld.relaxed.gpu.global.u32 _r625,[_d526];setp.eq.b32 _p302,_r625,0;selp.b64 _d529,252,248,_p302;add.s64 _d530,_d921,_d529;
+ld.b32 _r626,[_d530];ld.relaxed.gpu.global.u64 _d527,[_d921];ld.acquire.gpu.global.u64 _d528,[_d915];shr.u64 _d531,_d528,32;setp.ne.b64 _p303,_d531,0;@_p303 bra _L225;cvt.u64.u32 _d57,_r626;
+cvt.u32.u64 _r627,_d57;{ .reg .b32 tmp; mov.b64 {tmp,_r628},_d525; }cvt.u32.u64 _r629,_d525;sub.s32 _r630,_r628,_r629;setp.lt.u32 _p304,_r630,_r627;sub.s32 _r631,_r628,_r82;
+{ .reg .b32 tmp; mov.b64 {tmp,_r85},_d527; }sub.s32 _r632,_r85,_r82;setp.gt.u32 _p305,_r631,_r632;or.pred _p306,_p304,_p305;@_p306 bra _L226;_L225: { .reg .b32 tmp; mov.b64 {tmp,_r84},_d528; }
+setp.gt.u64 _p397,_d528,111669149695;selp.b32 _r86,24,_r84,_p397;setp.eq.b32 _p398,_r86,0;@_p398 bra _L227;mov.b32 _r1147,7;setp.eq.b32 _p399,_r86,6;@_p399 bra _L228;setp.eq.b32 _p400,_r86,10;
+@_p400 bra _L228;mov.b32 _r1147,_r86;bra.uni _L228;_L227: mov.b32 _r1147,26;_L228: setp.eq.b32 _p401,_r1147,26;selp.b32 _r1148,0,_r1147,_p401;_L229: setp.eq.b32 _p402,_r1148,26;
+setp.ne.b32 _p403,_r1148,26;or.pred _p404,_p403,_p3;or.pred _p3,_p402,_p3;add.s64 _d79,_d921,544;@_p404 bra _L230;mov.b32 _r881,1;atom.relaxed.gpu.global.add.u32 _r880,[_d79],_r881;mov.pred _p3,-1;
+_L230: @_p402 bra _L231;bra.uni _L232;_L231: mov.b64 _d948,6;mov.pred _p405,-1;not.pred _p406,_p551;mov.pred _p551,_p405;@_p406 bra _L233;bra.uni _L234;_L233: mov.u64 _d669,%%globaltimer;
+sub.s64 _d80,_d669,_d523;mov.pred _p551,0;min.u64 _d670,_d55,3000;setp.gt.u64 _p407,_d670,_d80;@_p407 bra _L235;setp.ge.u64 _p551,_d80,_d55;shr.u64 _d671,_d669,17;cvt.u32.u64 _r882,_d671;
+or.b32 _r886,_r882,1;add.s64 _d672,_d56,32;ld.relaxed.gpu.global.u32 _r885,[_d672];sub.s32 _r883,_r885,_r886;setp.lt.u32 _p408,_r883,3;@_p408 bra _L236;setp.ne.b32 _p409,_r885,0;@_p409 bra _L237;
+bra.uni _L238;_L237: atom.relaxed.gpu.global.cas.b32 _r884,[_d672],_r885,_r886;setp.eq.b32 _p410,_r884,_r885;@_p410 bra _L238;bra.uni _L236;_L238: ld.b64 _d81,[_d56+24];setp.eq.b64 _p411,_d81,0;
+mov.pred _p552,0;@_p411 bra _L239;ld.relaxed.sys.global.u32 _r887,[_d81];setp.ne.b32 _p552,_r887,0;_L239: setp.eq.b32 _p412,_r885,0;xor.pred _p413,_p412,_p552;not.pred _p414,_p413;@_p414 bra _L240;
+selp.b32 _r888,0,_r886,_p552;st.relaxed.gpu.global.u32 [_d672],_r888;_L240: mov.b64 _d948,10;@_p552 bra _L234;_L236: setp.eq.b64 _p415,_d949,0;@_p415 bra _L241;_L242: setp.eq.b64 _p419,_d949,0;
+mov.b64 _d955,0;mov.b64 _d948,-1;@_p419 bra _L223;add.s64 _d739,_d949,8;ld.relaxed.gpu.global.u64 _d676,[_d739];ld.b64 _d687,[_d949+24];add.s64 _d679,_d687,128;
+ld.relaxed.sys.global.v2.u64 {_d677,_d678},[_d679];add.s64 _d682,_d687,160;ld.relaxed.sys.global.v2.u64 {_d680,_d681},[_d682];add.s64 _d685,_d687,192;
+ld.relaxed.sys.global.v2.u64 {_d683,_d684},[_d685];add.s64 _d689,_d949,16;ld.relaxed.gpu.global.u64 _d950,[_d689];ld.b64 _d686,[_d949+24];ld.acquire.sys.global.u64 _d690,[_d686];
+and.b64 _d688,_d676,281474976710656;setp.ne.b64 _p420,_d688,0;@_p420 bra _L243;setp.eq.b64 _p421,_d690,_d676;mov.pred _p553,0;mov.b64 _d954,0;@_p421 bra _L244;st.relaxed.gpu.global.u64 [_d689],_d690;
+mov.b64 _d950,_d690;_L243: cvt.u32.u64 _r893,_d950;cvt.u32.u64 _r894,_d676;sub.s32 _r895,_r893,_r894;and.b32 _r896,_r895,65535;min.u32 _r897,_r896,512;shr.u32 _r898,_r893,16;shr.u64 _d691,_d676,16;
+cvt.u32.u64 _r899,_d691;sub.s32 _r900,_r898,_r899;and.b32 _r901,_r900,65535;min.u32 _r902,_r901,8;setp.lt.u32 _p422,_r896,513;setp.lt.u32 _p423,_r901,9;{ .reg .b32 tmp; mov.b64 {tmp,_r903},_d950; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r904},_d676; }sub.s32 _r905,_r903,_r904;and.b32 _r906,_r905,65535;min.u32 _r907,_r906,512;cvt.u64.u32 _d692,_r907;shl.b64 _d693,_d692,32;selp.b64 _d694,_d693,0,_p423;
+selp.b64 _d695,_d694,0,_p422;cvt.u64.u32 _d696,_r897;add.s64 _d697,_d676,_d696;and.b64 _d698,_d697,65535;cvt.u64.u32 _d699,_r902;add.s64 _d700,_d691,_d699;shl.b64 _d701,_d700,16;
+and.b64 _d702,_d701,4294901760;or.b64 _d703,_d702,_d698;add.s64 _d704,_d695,_d676;and.b64 _d705,_d704,281470681743360;or.b64 _d706,_d703,_d705;setp.eq.b64 _p424,_d706,_d950;
+or.b64 _d707,_d706,281474976710656;selp.b64 _d954,_d706,_d707,_p424;mov.pred _p553,-1;_L244: mov.b64 _d955,0;not.pred _p425,_p553;@_p425 bra _L222;xor.b64 _d708,_d677,_d678;xor.b64 _d709,_d680,_d677;
+or.b64 _d710,_d709,_d708;xor.b64 _d711,_d681,_d677;or.b64 _d712,_d710,_d711;xor.b64 _d713,_d683,_d677;or.b64 _d714,_d712,_d713;xor.b64 _d715,_d684,_d677;or.b64 _d716,_d714,_d715;
+setp.lt.s64 _p426,_d716,0;and.b64 _d717,_d677,144396663052566527;or.b64 _d718,_d676,144115188075855872;setp.ne.b64 _p427,_d717,_d718;mov.b64 _d955,2;or.pred _p428,_p427,_p426;@_p428 bra _L222;
+and.b64 _d952,_d680,9223372036854775807;and.b64 _d719,_d681,9223372036854775807;shl.b64 _d720,_d677,8;and.b64 _d721,_d720,-9223372036854775808;or.b64 _d953,_d719,_d721;shr.u64 _d82,_d677,48;
+cvt.u32.u64 _r909,_d82;and.b32 _r908,_r909,15;setp.eq.b32 _p429,_r908,4;@_p429 bra _L245;setp.ne.b32 _p430,_r908,8;@_p430 bra _L246;and.b64 _d723,_d680,7;setp.ne.b64 _p432,_d723,0;@_p432 bra _L246;
+st.global.u64 [_d952],_d953;bra.uni _L247;_L241: ld.b64 _d673,[_d56+16];setp.eq.b64 _p416,_d673,0;mov.b64 _d949,0;@_p416 bra _L242;ld.relaxed.gpu.global.u32 _r891,[_d673];and.b32 _r889,_r891,1;
+setp.ne.b32 _p417,_r889,0;@_p417 bra _L242;or.b32 _r892,_r891,1;atom.acquire.gpu.global.cas.b32 _r890,[_d673],_r891,_r892;setp.ne.b32 _p418,_r890,_r891;@_p418 bra _L242;ld.b64 _d675,[_d673+24];
+add.s64 _d674,_d675,384;st.relaxed.sys.global.u32 [_d674],_r892;mov.b64 _d949,_d673;bra.uni _L242;_L226: add.s32 _r87,_r627,_r85;cvt.u32.u64 _r633,_d528;add.s64 _d59,_d921,160;
+ld.b32 _r634,[_d921+160];sub.s32 _r635,_r633,_r87;add.s32 _r88,_r635,_r634;setp.gt.s32 _p307,_r88,-1;@_p307 bra _L248;bra.uni _L249;_L248: mul.lo.s64 _d63,_d57,4294967304;add.s64 _d541,_d63,_d527;
+atom.relaxed.gpu.global.cas.b64 _d540,[_d921],_d527,_d541;setp.ne.b64 _p321,_d540,_d527;mov.b32 _r1148,26;@_p321 bra _L229;neg.s32 _r83,_r626;shr.u64 _d58,_d527,32;cvt.u64.u32 _d543,_r87;
+shl.b64 _d544,_d543,32;or.b64 _d542,_d544,_d58;st.relaxed.gpu.global.u64 [_d914],_d542;ld.v2.b64 {_d64,_d65},[_d921+128];ld.v2.b64 {_d66,_d67},[_d921+144];ld.v4.b32 {_r91,_r92,_r93,_r647},[_d59];
+setp.eq.b32 _p322,_r627,0;add.s32 _r1066,_r91,-1;@_p322 bra _L250;setp.eq.b32 _p323,_r627,1;and.b32 _r658,_r1066,_r85;mul.wide.u32 _d548,_r658,64;add.s64 _d545,_d64,_d548;ld.b32 _r659,[_d921+248];
+sub.s32 _r660,_r659,_r627;ld.b64 _d549,[_d921+240];mul.wide.u32 _d550,_r660,32;add.s64 _d551,_d549,_d550;ld.b64 _d552,[_d551];ld.b64 _d553,[_d551+8];ld.v2.b32 {_r661,_r662},[_d551+16];
+ld.b32 _r663,[_d551+24];setp.eq.b32 _p324,_r663,0;selp.b32 _r649,1744830464,1610612736,_p323;cvt.u32.u64 _r664,_d553;{ .reg .b32 tmp; mov.b64 {tmp,_r665},_d553; }prmt.b32 _r655,_r662,0,0x123U;
+prmt.b32 _r656,_r665,0,0x123U;prmt.b32 _r657,_r664,0,0x123U;shl.b32 _r94,_r85,8;and.b32 _r666,_r94,16776960;selp.b32 _r667,16,8,_p324;or.b32 _r668,_r667,_r666;cvt.u32.u64 _r669,_d552;
+{ .reg .b32 tmp; mov.b64 {tmp,_r670},_d552; }shl.b32 _r671,_r92,8;or.b32 _r672,_r671,3;prmt.b32 _r648,_r668,0,0x123U;prmt.b32 _r700,_r672,0,0x123U;mov.b32 _r650,0;
+st.global.v4.u32 [_d545],{_r648,_r700,_r649,_r650};add.s64 _d546,_d545,16;prmt.b32 _r651,_r670,0,0x123U;prmt.b32 _r652,_r669,0,0x123U;prmt.b32 _r653,_r661,0,0x123U;
+st.global.v4.u32 [_d546],{_r651,_r652,_r653,_r650};add.s64 _d547,_d545,32;mov.b32 _r654,134217728;st.global.v4.u32 [_d547],{_r654,_r655,_r656,_r657};@_p323 bra _L250;mov.b32 _r1132,1;
+setp.eq.b32 _p325,_r627,2;@_p325 bra _L251;sub.s32 _r1131,1,_r627;add.s32 _r1130,_r94,256;mov.b32 _r1132,1;_L252: .pragma "nounroll";add.s32 _r683,_r85,_r1132;add.s32 _r1132,_r1132,1;
+add.s32 _r95,_r1131,1;setp.eq.b32 _p326,_r95,0;selp.b32 _r684,134217728,0,_p326;and.b32 _r685,_r683,_r1066;mul.wide.u32 _d557,_r685,64;add.s64 _d554,_d64,_d557;ld.b32 _r686,[_d921+248];
+add.s32 _r687,_r1131,_r686;ld.b64 _d558,[_d921+240];mul.wide.u32 _d559,_r687,32;add.s64 _d560,_d558,_d559;ld.b64 _d561,[_d560];ld.b64 _d562,[_d560+8];ld.v2.b32 {_r688,_r689},[_d560+16];
+ld.b32 _r690,[_d560+24];setp.eq.b32 _p327,_r690,0;selp.b32 _r691,0,-2147483648,_p327;or.b32 _r674,_r691,_r684;cvt.u32.u64 _r692,_d562;{ .reg .b32 tmp; mov.b64 {tmp,_r693},_d562; }
+prmt.b32 _r680,_r689,0,0x123U;prmt.b32 _r681,_r693,0,0x123U;prmt.b32 _r682,_r692,0,0x123U;and.b32 _r694,_r1130,16776960;selp.b32 _r695,16,8,_p327;or.b32 _r696,_r695,_r694;cvt.u32.u64 _r697,_d561;
+{ .reg .b32 tmp; mov.b64 {tmp,_r698},_d561; }prmt.b32 _r673,_r696,0,0x123U;mov.b32 _r675,0;st.global.v4.u32 [_d554],{_r673,_r700,_r674,_r675};add.s64 _d555,_d554,16;prmt.b32 _r676,_r698,0,0x123U;
+prmt.b32 _r677,_r697,0,0x123U;prmt.b32 _r678,_r688,0,0x123U;st.global.v4.u32 [_d555],{_r676,_r677,_r678,_r675};add.s64 _d556,_d554,32;mov.b32 _r679,134217728;
+st.global.v4.u32 [_d556],{_r679,_r680,_r681,_r682};add.s32 _r1130,_r1130,256;setp.ne.b32 _p328,_r95,-1;mov.b32 _r1131,_r95;@_p328 bra _L252;_L251: add.s32 _r710,_r1132,_r85;add.s32 _r711,_r1132,1;
+setp.eq.b32 _p329,_r711,_r627;selp.b32 _r712,134217728,0,_p329;and.b32 _r713,_r710,_r1066;mul.wide.u32 _d566,_r713,64;add.s64 _d563,_d64,_d566;sub.s32 _r714,_r1132,_r627;ld.b32 _r715,[_d921+248];
+add.s32 _r716,_r714,_r715;ld.b64 _d567,[_d921+240];mul.wide.u32 _d568,_r716,32;add.s64 _d569,_d567,_d568;ld.b64 _d570,[_d569];ld.b64 _d571,[_d569+8];ld.v2.b32 {_r717,_r718},[_d569+16];
+ld.b32 _r719,[_d569+24];setp.eq.b32 _p330,_r719,0;selp.b32 _r720,0,-2147483648,_p330;or.b32 _r701,_r720,_r712;cvt.u32.u64 _r721,_d571;{ .reg .b32 tmp; mov.b64 {tmp,_r722},_d571; }
+prmt.b32 _r707,_r718,0,0x123U;prmt.b32 _r708,_r722,0,0x123U;prmt.b32 _r709,_r721,0,0x123U;shl.b32 _r723,_r710,8;and.b32 _r724,_r723,16776960;selp.b32 _r725,16,8,_p330;or.b32 _r726,_r725,_r724;
+cvt.u32.u64 _r727,_d570;{ .reg .b32 tmp; mov.b64 {tmp,_r728},_d570; }prmt.b32 _r699,_r726,0,0x123U;mov.b32 _r702,0;st.global.v4.u32 [_d563],{_r699,_r700,_r701,_r702};add.s64 _d564,_d563,16;
+prmt.b32 _r703,_r728,0,0x123U;prmt.b32 _r704,_r727,0,0x123U;prmt.b32 _r705,_r717,0,0x123U;st.global.v4.u32 [_d564],{_r703,_r704,_r705,_r702};add.s64 _d565,_d563,32;mov.b32 _r706,134217728;
+st.global.v4.u32 [_d565],{_r706,_r707,_r708,_r709};_L250: and.b64 _d68,_d527,4294967295;setp.eq.b64 _p331,_d68,0;and.b32 _r1067,_r93,1;and.b32 _r1068,_r83,31;cvt.u32.u64 _r1069,_d58;
+add.s32 _r1070,_r85,32;@_p331 bra _L253;setp.ne.b32 _p332,_r1067,0;not.pred _p333,_p332;@_p333 bra _L254;bra.uni _L255;_L254: fence.acq_rel.gpu;bra.uni _L256;_L249: ld.b32 _r636,[_d921+168];
+and.b32 _r89,_r636,1;setp.eq.b32 _p308,_r89,0;@_p308 bra _L257;bra.uni _L258;_L257: ld.b64 _d60,[_d921+176];add.s64 _d532,_d60,60;ld.acquire.sys.global.u32 _r640,[_d532];prmt.b32 _r90,_r640,0,0x123U;
+and.b32 _r641,_r90,240;setp.ne.b32 _p311,_r641,208;@_p311 bra _L259;add.s64 _d537,_d60,52;ld.relaxed.sys.global.u32 _r643,[_d537];ld.b64 _d61,[_d921+264];setp.eq.b64 _p313,_d61,0;@_p313 bra _L260;
+ld.acquire.sys.global.u32 _r645,[_d61];setp.ne.b32 _p314,_r645,0;mov.b64 _d944,34359738368;@_p314 bra _L261;_L260: shr.u32 _r644,_r643,24;cvt.u16.u32 _s5,_r644;add.s16 _s20,_s5,-18;
+setp.lt.u16 _p315,_s20,2;@_p315 bra _L262;mov.b64 _d944,34359738368;setp.eq.b16 _p316,_s5,240;@_p316 bra _L261;setp.ne.b16 _p317,_s5,21;@_p317 bra _L263;bra.uni _L261;_L263: mov.b64 _d944,30064771072;
+bra.uni _L261;_L224: setp.eq.b64 _p445,_d955,2;@_p445 bra _L264;ld.b64 _d85,[_d916];setp.eq.b64 _p446,_d85,0;@_p446 bra _L235;shr.u64 _d745,_d80,18;cvt.u32.u64 _r122,_d745;
+setp.eq.b32 _p448,_r1149,_r122;mov.pred _p447,0;mov.b64 _d957,0;mov.pred _p555,_p447;@_p448 bra _L265;and.b32 _r913,_r1150,1;setp.ne.b32 _p449,_r913,0;@_p449 bra _L266;or.b32 _r915,_r1150,1;
+atom.acquire.gpu.global.cas.b32 _r914,[_d85],_r1150,_r915;setp.ne.b32 _p450,_r914,_r1150;@_p450 bra _L266;ld.b64 _d750,[_d85+24];add.s64 _d746,_d750,384;st.relaxed.sys.global.u32 [_d746],_r915;
+add.s64 _d748,_d85,8;ld.relaxed.gpu.global.u64 _d747,[_d748];add.s64 _d752,_d85,16;ld.relaxed.gpu.global.u64 _d956,[_d752];ld.b64 _d749,[_d85+24];ld.acquire.sys.global.u64 _d753,[_d749];
+and.b64 _d751,_d747,281474976710656;setp.ne.b64 _p451,_d751,0;@_p451 bra _L267;setp.eq.b64 _p452,_d753,_d747;mov.pred _p554,0;mov.b64 _d957,0;@_p452 bra _L268;st.relaxed.gpu.global.u64 [_d752],_d753;
+mov.b64 _d956,_d753;_L267: cvt.u32.u64 _r916,_d956;cvt.u32.u64 _r917,_d747;sub.s32 _r918,_r916,_r917;and.b32 _r919,_r918,65535;min.u32 _r920,_r919,512;shr.u32 _r921,_r916,16;shr.u64 _d754,_d747,16;
+cvt.u32.u64 _r922,_d754;sub.s32 _r923,_r921,_r922;and.b32 _r924,_r923,65535;min.u32 _r925,_r924,8;setp.lt.u32 _p453,_r919,513;setp.lt.u32 _p454,_r924,9;{ .reg .b32 tmp; mov.b64 {tmp,_r926},_d956; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r927},_d747; }sub.s32 _r928,_r926,_r927;and.b32 _r929,_r928,65535;min.u32 _r930,_r929,512;cvt.u64.u32 _d755,_r930;shl.b64 _d756,_d755,32;selp.b64 _d757,_d756,0,_p454;
+selp.b64 _d758,_d757,0,_p453;cvt.u64.u32 _d759,_r920;add.s64 _d760,_d747,_d759;and.b64 _d761,_d760,65535;cvt.u64.u32 _d762,_r925;add.s64 _d763,_d754,_d762;shl.b64 _d764,_d763,16;
+and.b64 _d765,_d764,4294901760;or.b64 _d766,_d765,_d761;add.s64 _d767,_d758,_d747;and.b64 _d768,_d767,281470681743360;or.b64 _d769,_d766,_d768;setp.eq.b64 _p455,_d769,_d956;
+or.b64 _d770,_d769,281474976710656;selp.b64 _d957,_d769,_d770,_p455;mov.pred _p554,-1;_L268: mov.pred _p555,-1;mov.b32 _r1149,_r122;@_p554 bra _L265;mov.u64 _d771,%%globaltimer;shr.u64 _d774,_d771,18;
+cvt.u32.u64 _r931,_d774;add.s64 _d772,_d85,44;st.relaxed.gpu.global.u32 [_d772],_r931;ld.relaxed.gpu.global.u32 _r932,[_d85];add.s32 _r933,_r932,1;ld.b64 _d775,[_d85+24];add.s64 _d773,_d775,384;
+st.relaxed.sys.global.u32 [_d773],_r933;st.release.gpu.global.u32 [_d85],_r933;_L266: ld.relaxed.gpu.global.u32 _r1150,[_d85];mov.b32 _r1149,_r122;mov.b64 _d957,0;mov.pred _p555,_p447;_L265:
+not.pred _p456,_p555;@_p456 bra _L235;or.b64 _d948,_d957,-9223372036854775808;bra.uni _L234;_L235: setp.gt.u64 _p457,_d80,32000;@_p457 bra _L269;bra.uni _L221;_L269: shr.u64 _d776,_d80,7;
+min.u64 _d777,_d776,4000;cvt.u32.u64 _r934,_d777;nanosleep.u32 _r934;bra.uni _L221;_L245: and.b64 _d722,_d680,3;setp.eq.b64 _p431,_d722,0;@_p431 bra _L270;_L246: and.b64 _d951,_d82,15;
+setp.eq.b64 _p433,_d951,0;@_p433 bra _L247;_L271: .pragma "nounroll";cvt.u32.u64 _r911,_d953;st.global.u8 [_d952],_r911;add.s64 _d952,_d952,1;shr.u64 _d953,_d953,8;add.s64 _d951,_d951,-1;
+setp.ne.b64 _p434,_d951,0;@_p434 bra _L271;bra.uni _L247;_L258: ld.relaxed.gpu.global.u32 _r637,[_d918];setp.eq.b32 _p309,_r637,0;@_p309 bra _L272;bra.uni _L273;_L272: mov.b32 _r639,1;
+atom.relaxed.gpu.global.or.b32 _r638,[_d918],_r639;setp.eq.b32 _p310,_r638,0;@_p310 bra _L257;bra.uni _L273;_L232: cvt.u64.u32 _d948,_r1148;_L234: setp.eq.b64 _p458,_d949,0;@_p458 bra _L264;
+mov.u64 _d778,%%globaltimer;shr.u64 _d781,_d778,18;cvt.u32.u64 _r935,_d781;add.s64 _d779,_d949,44;st.relaxed.gpu.global.u32 [_d779],_r935;ld.relaxed.gpu.global.u32 _r936,[_d949];add.s32 _r937,_r936,1;
+ld.b64 _d782,[_d949+24];add.s64 _d780,_d782,384;st.relaxed.sys.global.u32 [_d780],_r937;st.release.gpu.global.u32 [_d949],_r937;_L264: setp.eq.b64 _p459,_d948,0;mov.b32 _r1129,0;@_p459 bra _L274;
+setp.gt.u64 _p460,_d948,4611686018427387903;cvt.u32.u64 _r1129,_d948;@_p460 bra _L275;bra.uni _L274;_L275: and.b64 _d785,_d948,4611686018427387904;setp.eq.b64 _p461,_d785,0;add.s64 _d786,_d56,16;
+selp.b64 _d787,_d916,_d786,_p461;ld.b64 _d871,[_d787];add.s64 _d784,_d871,8;ld.relaxed.gpu.global.u64 _d783,[_d784];shr.u32 _r938,_r1129,16;shr.u64 _d788,_d783,16;cvt.u32.u64 _r123,_d788;
+sub.s32 _r939,_r938,_r123;and.b32 _r124,_r939,65535;setp.eq.b32 _p462,_r124,0;@_p462 bra _L276;mov.b32 _r1151,0;bra.uni _L277;_L278: add.s32 _r1151,_r1151,1;setp.ne.b32 _p480,_r1151,_r124;
+@_p480 bra _L277;bra.uni _L276;_L277: .pragma "nounroll";ld.b32 _r948,[_d871+4];and.b32 _r949,_r123,65535;add.s32 _r950,_r1151,_r949;add.s32 _r951,_r948,2147483647;and.b32 _r952,_r951,_r950;
+add.s32 _r953,_r952,_r948;ld.b64 _d791,[_d871+32];mul.wide.u32 _d792,_r953,32;add.s64 _d789,_d791,_d792;ld.global.v4.u32 {_r940,_r941,_r942,_r943},[_d789];add.s64 _d790,_d789,16;
+ld.global.v4.u32 {_r944,_r945,_r946,_r947},[_d790];cvt.u64.u32 _d793,_r941;shl.b64 _d87,_d793,32;cvt.u64.u32 _d88,_r940;or.b64 _d89,_d87,_d88;cvt.u64.u32 _d794,_r943;shl.b64 _d90,_d794,32;
+cvt.u64.u32 _d91,_r942;or.b64 _d92,_d90,_d91;neg.s32 _r954,_r940;and.b32 _r955,_r954,15;min.u32 _r125,_r944,_r955;sub.s32 _r126,_r944,_r125;and.b32 _r1155,_r126,-16;or.b32 _r956,_r940,_r942;
+or.b32 _r127,_r956,_r944;and.b32 _r957,_r127,7;setp.ne.b32 _p463,_r957,0;@_p463 bra _L279;bra.uni _L280;_L279: and.b32 _r958,_r127,3;setp.eq.b32 _p464,_r958,0;setp.eq.b32 _p535,_r944,_r1155;
+@_p464 bra _L281;@_p535 bra _L282;sub.s32 _r129,_r944,_r1155;mov.b32 _r1153,0;_L283: .pragma "nounroll";setp.lt.u32 _p465,_r1153,_r125;selp.b32 _r960,0,_r1155,_p465;add.s32 _r961,_r960,_r1153;
+cvt.u64.u32 _d797,_r961;add.s64 _d796,_d89,_d797;add.s64 _d795,_d92,_d797;ld.global.u8 _r959,[_d795];st.global.u8 [_d796],_r959;add.s32 _r1153,_r1153,1;setp.eq.b32 _p466,_r129,_r1153;@_p466 bra _L282;
+bra.uni _L283;_L280: setp.eq.b32 _p469,_r944,_r1155;@_p469 bra _L282;sub.s32 _r128,_r944,_r1155;mov.b32 _r1152,0;_L284: .pragma "nounroll";setp.lt.u32 _p470,_r1152,_r125;selp.b32 _r965,0,_r1155,_p470;
+add.s32 _r966,_r965,_r1152;cvt.u64.u32 _d804,_r966;add.s64 _d803,_d89,_d804;add.s64 _d802,_d92,_d804;ld.global.u64 _d801,[_d802];st.global.u64 [_d803],_d801;add.s32 _r1152,_r1152,8;
+setp.lt.u32 _p471,_r1152,_r128;@_p471 bra _L284;bra.uni _L282;_L281: @_p535 bra _L282;sub.s32 _r130,_r944,_r1155;mov.b32 _r1154,0;_L285: .pragma "nounroll";setp.lt.u32 _p467,_r1154,_r125;
+selp.b32 _r963,0,_r1155,_p467;add.s32 _r964,_r963,_r1154;cvt.u64.u32 _d800,_r964;add.s64 _d799,_d89,_d800;add.s64 _d798,_d92,_d800;ld.global.u32 _r962,[_d798];st.global.u32 [_d799],_r962;
+add.s32 _r1154,_r1154,4;setp.lt.u32 _p468,_r1154,_r130;@_p468 bra _L285;_L282: setp.lt.s32 _p472,_r126,16;@_p472 bra _L278;cvt.u64.u32 _d958,_r125;add.s64 _d93,_d87,_d88;add.s64 _d94,_d90,_d91;
+bra.uni _L286;_L287: add.s32 _r1155,_r1155,-64;add.s64 _d958,_d958,64;setp.gt.s32 _p479,_r1155,0;@_p479 bra _L286;bra.uni _L278;_L286: .pragma "nounroll";add.s64 _d805,_d94,_d958;
+ld.global.v4.u32 {_r967,_r968,_r969,_r970},[_d805];setp.gt.s32 _p473,_r1155,16;mov.b32 _r1160,0;mov.b32 _r1156,_r1160;mov.b32 _r1157,_r1160;mov.b32 _r1158,_r1160;mov.b32 _r1159,_r1160;
+@_p473 bra _L288;bra.uni _L289;_L288: add.s64 _d806,_d805,16;ld.global.v4.u32 {_r1159,_r1158,_r1157,_r1156},[_d806];_L289: setp.lt.s32 _p474,_r1155,33;mov.b32 _r1161,_r1160;mov.b32 _r1162,_r1160;
+mov.b32 _r1163,_r1160;@_p474 bra _L290;add.s64 _d807,_d805,32;ld.global.v4.u32 {_r1163,_r1162,_r1161,_r1160},[_d807];_L290: setp.lt.s32 _p475,_r1155,49;mov.b32 _r1164,0;mov.b32 _r1165,_r1164;
+mov.b32 _r1166,_r1164;mov.b32 _r1167,_r1164;@_p475 bra _L291;add.s64 _d808,_d805,48;ld.global.v4.u32 {_r1167,_r1166,_r1165,_r1164},[_d808];_L291: add.s64 _d95,_d93,_d958;
+st.global.v4.u32 [_d95],{_r967,_r968,_r969,_r970};add.s32 _r971,_r1155,-16;setp.gt.s32 _p476,_r971,0;@_p476 bra _L292;bra.uni _L293;_L292: add.s64 _d809,_d95,16;
+st.global.v4.u32 [_d809],{_r1159,_r1158,_r1157,_r1156};_L293: add.s32 _r972,_r1155,-32;setp.lt.s32 _p477,_r972,1;@_p477 bra _L294;add.s64 _d810,_d95,32;
+st.global.v4.u32 [_d810],{_r1163,_r1162,_r1161,_r1160};_L294: add.s32 _r973,_r1155,-48;setp.lt.s32 _p478,_r973,1;@_p478 bra _L287;add.s64 _d811,_d95,48;
+st.global.v4.u32 [_d811],{_r1167,_r1166,_r1165,_r1164};bra.uni _L287;_L276: and.b64 _d86,_d948,4611686018427387903;mov.b32 _r974,0;mov.b64 _d812,0;mov.b64 _d960,_d812;mov.b64 _d98,_d812;
+mov.b64 _d959,_d812;mov.b64 _d961,_d812;mov.b32 _r1168,_r974;bra.uni _L295;_L296: st.global.u64 [_d97],_d96;_L297: add.s32 _r1168,_r1168,1;setp.lt.u32 _p490,_r1168,_r132;@_p490 bra _L295;
+bra.uni _L298;_L295: .pragma "nounroll";cvt.u32.u64 _r131,_d783;sub.s32 _r975,_r1129,_r131;and.b32 _r132,_r975,65535;setp.ge.u32 _p481,_r1168,_r132;mov.b64 _d96,_d812;mov.b64 _d97,_d812;
+mov.b32 _r1169,_r974;@_p481 bra _L299;and.b32 _r983,_r131,65535;add.s32 _r984,_r1168,_r983;ld.b32 _r985,[_d871+4];add.s32 _r986,_r985,2147483647;and.b32 _r987,_r986,_r984;ld.b64 _d815,[_d871+32];
+mul.wide.u32 _d816,_r987,32;add.s64 _d813,_d815,_d816;ld.global.v4.u32 {_r976,_r977,_r978,_r979},[_d813];add.s64 _d814,_d813,16;ld.global.v4.u32 {_r1169,_r980,_r981,_r982},[_d814];
+cvt.u64.u32 _d817,_r977;shl.b64 _d818,_d817,32;cvt.u64.u32 _d819,_r976;or.b64 _d97,_d818,_d819;cvt.u64.u32 _d820,_r979;shl.b64 _d821,_d820,32;cvt.u64.u32 _d822,_r978;or.b64 _d96,_d821,_d822;_L299:
+setp.ne.b32 _p482,_r1168,0;@_p482 bra _L300;{ .reg .b32 tmp; mov.b64 {tmp,_r988},_d948; }{ .reg .b32 tmp; mov.b64 {tmp,_r133},_d783; }sub.s32 _r989,_r988,_r133;cvt.u16.u32 _s22,_r989;
+setp.eq.b16 _p483,_s22,0;@_p483 bra _L300;ld.b32 _r998,[_d871+4];shl.b32 _r999,_r998,1;add.s32 _r1000,_r998,-1;and.b32 _r1001,_r133,_r1000;and.b32 _r1002,_r1001,65535;add.s32 _r1003,_r1002,_r999;
+ld.b64 _d825,[_d871+32];mul.wide.u32 _d826,_r1003,32;add.s64 _d823,_d825,_d826;ld.global.v4.u32 {_r990,_r991,_r992,_r993},[_d823];add.s64 _d824,_d823,16;
+ld.global.v4.u32 {_r994,_r995,_r996,_r997},[_d824];cvt.u64.u32 _d827,_r991;shl.b64 _d828,_d827,32;cvt.u64.u32 _d829,_r990;or.b64 _d960,_d828,_d829;cvt.u64.u32 _d830,_r993;shl.b64 _d831,_d830,32;
+cvt.u64.u32 _d832,_r992;or.b64 _d98,_d831,_d832;cvt.u64.u32 _d833,_r995;shl.b64 _d834,_d833,32;cvt.u64.u32 _d835,_r994;or.b64 _d959,_d834,_d835;cvt.u64.u32 _d836,_r997;shl.b64 _d837,_d836,32;
+cvt.u64.u32 _d838,_r996;or.b64 _d961,_d837,_d838;_L300: setp.eq.b32 _p484,_r1169,4;@_p484 bra _L301;setp.ne.b32 _p485,_r1169,8;@_p485 bra _L302;and.b64 _d840,_d97,7;setp.ne.b64 _p487,_d840,0;
+@_p487 bra _L302;bra.uni _L296;_L301: and.b64 _d839,_d97,3;setp.eq.b64 _p486,_d839,0;@_p486 bra _L303;_L302: setp.eq.b32 _p488,_r1169,0;@_p488 bra _L297;cvt.u64.u32 _d962,_r1169;_L304:
+.pragma "nounroll";cvt.u32.u64 _r1005,_d96;st.global.u8 [_d97],_r1005;add.s64 _d97,_d97,1;shr.u64 _d96,_d96,8;add.s64 _d962,_d962,-1;setp.ne.b64 _p489,_d962,0;@_p489 bra _L304;bra.uni _L297;_L303:
+cvt.u32.u64 _r1004,_d96;st.global.u32 [_d97],_r1004;bra.uni _L297;_L298: { .reg .b32 tmp; mov.b64 {tmp,_r1006},_d948; }{ .reg .b32 tmp; mov.b64 {tmp,_r1007},_d783; }sub.s32 _r1008,_r1006,_r1007;
+and.b32 _r134,_r1008,65535;setp.eq.b32 _p491,_r134,0;@_p491 bra _L305;and.b64 _d842,_d961,4;setp.eq.b64 _p494,_d842,0;@_p494 bra _L306;bra.uni _L307;_L306: fence.acq_rel.gpu;bra.uni _L308;_L307:
+fence.acq_rel.sys;_L308: and.b64 _d841,_d961,3;setp.eq.b64 _p492,_d841,1;selp.b16 _s23,1,2,_p492;setp.eq.b64 _p493,_d841,0;selp.b16 _s7,0,_s23,_p493;and.b64 _d100,_d960,-2;and.b64 _d843,_d960,1;
+setp.ne.b64 _p495,_d843,0;not.pred _p496,_p495;setp.eq.b16 _p536,_s7,0;@_p496 bra _L309;bra.uni _L310;_L309: @_p536 bra _L311;setp.eq.b16 _p498,_s7,1;@_p498 bra _L312;bra.uni _L313;_L312:
+atom.relaxed.sys.global.add.u64 _d963,[_d100],_d98;bra.uni _L314;_L310: @_p536 bra _L315;setp.eq.b16 _p497,_s7,1;@_p497 bra _L316;bra.uni _L317;_L316:
+atom.relaxed.gpu.global.add.u64 _d963,[_d100],_d98;bra.uni _L314;_L253: and.b64 _d572,_d527,-4294967296;add.s64 _d69,_d572,_d63;or.b64 _d574,_d69,1;
+atom.relaxed.gpu.global.cas.b64 _d573,[_d921],_d69,_d574;setp.eq.b32 _p334,_r1067,0;@_p334 bra _L318;bra.uni _L319;_L318: fence.acq_rel.gpu;bra.uni _L320;_L259: add.s32 _r642,_r90,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s17},_r642; }cvt.u16.u64 _s18,_d528;setp.eq.b16 _p312,_s17,_s18;@_p312 bra _L321;sub.s16 _s19,_s17,_s18;cvt.u64.u16 _d533,_s19;add.s64 _d534,_d528,_d533;
+and.b64 _d536,_d534,4294967295;atom.release.gpu.global.cas.b64 _d535,[_d915],_d528,_d536;bra.uni _L321;_L255: fence.acq_rel.sys;bra.uni _L256;_L270: cvt.u32.u64 _r910,_d681;
+st.global.u32 [_d952],_r910;_L247: and.b64 _d729,_d677,18014398509481984;setp.ne.b64 _p437,_d729,0;@_p437 bra _L322;fence.acq_rel.gpu;bra.uni _L323;_L322: fence.acq_rel.sys;_L323:
+and.b64 _d724,_d684,9223372036854775807;shl.b64 _d725,_d677,7;and.b64 _d726,_d725,-9223372036854775808;or.b64 _d83,_d724,_d726;shr.u64 _d727,_d677,52;and.b64 _d728,_d727,3;setp.eq.b64 _p435,_d728,1;
+selp.b16 _s21,1,2,_p435;setp.eq.b64 _p436,_d728,0;selp.b16 _s6,0,_s21,_p436;and.b64 _d84,_d683,9223372036854775806;and.b64 _d730,_d683,1;setp.ne.b64 _p438,_d730,0;@_p438 bra _L324;
+setp.eq.b16 _p441,_s6,2;@_p441 bra _L325;setp.eq.b16 _p442,_s6,1;@_p442 bra _L326;bra.uni _L327;_L326: atom.relaxed.sys.global.add.u64 _d736,[_d84],_d83;bra.uni _L328;_L324: setp.eq.b16 _p439,_s6,2;
+@_p439 bra _L329;setp.eq.b16 _p440,_s6,1;@_p440 bra _L330;bra.uni _L331;_L330: atom.relaxed.gpu.global.add.u64 _d733,[_d84],_d83;bra.uni _L328;_L325: mov.b64 _d735,0;
+atom.relaxed.sys.global.cas.b64 _d734,[_d84],_d735,_d83;bra.uni _L328;_L329: mov.b64 _d732,0;atom.relaxed.gpu.global.cas.b64 _d731,[_d84],_d732,_d83;bra.uni _L328;_L327:
+st.relaxed.sys.global.u64 [_d84],_d83;bra.uni _L328;_L331: st.relaxed.sys.global.u64 [_d84],_d83;_L328: and.b64 _d743,_d678,9223372036854775807;mov.u64 _d737,%%globaltimer;shr.u64 _d740,_d737,18;
+cvt.u32.u64 _r912,_d740;add.s64 _d738,_d949,40;st.relaxed.gpu.global.u32 [_d738],_r912;st.relaxed.gpu.global.u64 [_d739],_d743;and.b64 _d741,_d678,281474976710656;setp.ne.b64 _p443,_d741,0;
+mov.b64 _d955,1;mov.b64 _d954,0;@_p443 bra _L222;fence.acq_rel.sys;ld.b64 _d744,[_d949+24];add.s64 _d742,_d744,256;st.relaxed.sys.global.u64 [_d742],_d743;mov.b64 _d954,0;bra.uni _L222;_L319:
+fence.acq_rel.sys;_L320: setp.ne.b64 _p335,_d573,_d69;@_p335 bra _L256;mov.b32 _r865,-1;shr.u32 _r866,_r865,_r1068;cvt.u64.u32 _d653,_r866;and.b32 _r867,_r1069,31;shl.b64 _d654,_d653,_r867;
+shr.u64 _d659,_d654,32;and.b32 _r868,_r1066,_r85;shr.u32 _r869,_r868,5;mul.wide.u32 _d655,_r869,8;add.s64 _d651,_d65,_d655;and.b64 _d652,_d654,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d650,[_d651],_d652;setp.lt.u32 _p392,_r627,2;setp.eq.b64 _p393,_d659,0;or.pred _p394,_p392,_p393;@_p394 bra _L332;and.b32 _r870,_r1066,_r1070;shr.u32 _r871,_r870,5;
+mul.wide.u32 _d656,_r871,8;add.s64 _d658,_d65,_d656;atom.relaxed.gpu.global.xor.b64 _d657,[_d658],_d659;_L332: { .reg .b32 tmp; mov.b64 {tmp,_r873},_d69; }and.b32 _r874,_r873,65535;
+prmt.b32 _r872,_r874,0,0x123U;st.relaxed.sys.global.u32 [_d66],_r872;setp.eq.b64 _p395,_d67,0;@_p395 bra _L333;@_p334 bra _L334;bra.uni _L335;_L334: fence.acq_rel.gpu;bra.uni _L336;_L256:
+mov.b32 _r729,-1;shr.u32 _r730,_r729,_r1068;cvt.u64.u32 _d578,_r730;and.b32 _r731,_r1069,31;shl.b64 _d70,_d578,_r731;shr.u64 _d71,_d70,32;and.b32 _r732,_r1066,_r85;shr.u32 _r733,_r732,5;
+mul.wide.u32 _d579,_r733,8;add.s64 _d576,_d65,_d579;and.b64 _d577,_d70,4294967295;atom.relaxed.gpu.global.xor.b64 _d575,[_d576],_d577;setp.lt.u32 _p336,_r627,2;setp.eq.b64 _p337,_d71,0;
+or.pred _p338,_p336,_p337;and.b32 _r734,_r1066,_r1070;shr.u32 _r735,_r734,5;mul.wide.u32 _d580,_r735,8;add.s64 _d588,_d65,_d580;mov.b32 _r1133,0;@_p338 bra _L337;
+atom.relaxed.gpu.global.xor.b64 _d581,[_d588],_d71;{ .reg .b32 tmp; mov.b64 {tmp,_r1133},_d581; }_L337: shr.u64 _d582,_d575,32;and.b64 _d583,_d582,_d70;setp.ne.b64 _p339,_d583,0;@_p339 bra _L338;
+bra.uni _L339;_L338: shl.b64 _d584,_d583,32;not.b64 _d586,_d584;atom.relaxed.gpu.global.and.b64 _d585,[_d576],_d586;_L339: cvt.u32.u64 _r736,_d71;and.b32 _r96,_r1133,_r736;setp.eq.b32 _p340,_r96,0;
+@_p340 bra _L340;cvt.u64.u32 _d590,_r96;shl.b64 _d591,_d590,32;not.b64 _d589,_d591;atom.relaxed.gpu.global.and.b64 _d587,[_d588],_d589;bra.uni _L340;_L311: st.relaxed.sys.global.u64 [_d100],_d98;
+mov.b64 _d963,0;bra.uni _L314;_L315: st.relaxed.sys.global.u64 [_d100],_d98;mov.b64 _d963,0;bra.uni _L314;_L313: atom.relaxed.sys.global.cas.b64 _d963,[_d100],_d959,_d98;bra.uni _L314;_L317:
+atom.relaxed.gpu.global.cas.b64 _d963,[_d100],_d959,_d98;_L314: and.b64 _d844,_d961,-8;setp.eq.b64 _p499,_d844,0;@_p499 bra _L341;st.relaxed.sys.global.u64 [_d844],_d963;_L341:
+setp.eq.b32 _p500,_r134,1;@_p500 bra _L305;bra.uni _L342;_L305: mov.u64 _d863,%%globaltimer;shr.u64 _d865,_d863,18;cvt.u32.u64 _r1024,_d865;add.s64 _d864,_d871,40;
+st.relaxed.gpu.global.u32 [_d864],_r1024;st.relaxed.gpu.global.u64 [_d784],_d86;and.b64 _d866,_d948,281474976710656;setp.eq.b64 _p511,_d866,0;@_p511 bra _L343;bra.uni _L344;_L343: fence.acq_rel.sys;
+ld.b64 _d868,[_d871+24];add.s64 _d867,_d868,256;st.relaxed.sys.global.u64 [_d867],_d86;_L344: mov.u64 _d869,%%globaltimer;shr.u64 _d873,_d869,18;cvt.u32.u64 _r1025,_d873;add.s64 _d870,_d871,44;
+st.relaxed.gpu.global.u32 [_d870],_r1025;ld.relaxed.gpu.global.u32 _r1026,[_d871];add.s32 _r1027,_r1026,1;ld.b64 _d874,[_d871+24];add.s64 _d872,_d874,384;st.relaxed.sys.global.u32 [_d872],_r1027;
+st.release.gpu.global.u32 [_d871],_r1027;and.b64 _d875,_d948,-9223090561878065152;setp.eq.b64 _p512,_d875,-9223090561878065152;selp.b32 _r1150,_r1027,1,_p512;mov.b64 _d949,0;mov.b32 _r1149,0;
+bra.uni _L221;_L342: shr.u64 _d99,_d783,32;sub.s32 _r1171,1,_r134;cvt.u32.u64 _r1009,_d99;and.b32 _r1010,_r1009,65535;add.s32 _r1170,_r1010,1;bra.uni _L345;_L346: add.s32 _r1171,_r1171,1;
+setp.eq.b32 _p510,_r1171,0;add.s32 _r1170,_r1170,1;@_p510 bra _L305;_L345: .pragma "nounroll";ld.b32 _r1019,[_d871+4];shl.b32 _r1020,_r1019,1;add.s32 _r1021,_r1019,2147483647;
+and.b32 _r1022,_r1021,_r1170;add.s32 _r1023,_r1022,_r1020;ld.b64 _d847,[_d871+32];mul.wide.u32 _d848,_r1023,32;add.s64 _d845,_d847,_d848;ld.global.v4.u32 {_r1011,_r1012,_r1013,_r1014},[_d845];
+add.s64 _d846,_d845,16;ld.global.v4.u32 {_r1015,_r1016,_r1017,_r1018},[_d846];cvt.u64.u32 _d106,_r1017;and.b64 _d858,_d106,4;setp.eq.b64 _p503,_d858,0;@_p503 bra _L347;bra.uni _L348;_L347:
+fence.acq_rel.gpu;bra.uni _L349;_L348: fence.acq_rel.sys;_L349: cvt.u64.u32 _d849,_r1012;shl.b64 _d101,_d849,32;cvt.u64.u32 _d102,_r1011;cvt.u64.u32 _d850,_r1014;shl.b64 _d851,_d850,32;
+cvt.u64.u32 _d852,_r1013;or.b64 _d103,_d851,_d852;cvt.u64.u32 _d853,_r1016;shl.b64 _d854,_d853,32;cvt.u64.u32 _d855,_r1015;or.b64 _d104,_d854,_d855;cvt.u64.u32 _d856,_r1018;shl.b64 _d105,_d856,32;
+and.b64 _d857,_d106,3;setp.eq.b64 _p501,_d857,1;selp.b16 _s24,1,2,_p501;setp.eq.b64 _p502,_d857,0;selp.b16 _s8,0,_s24,_p502;and.b64 _d859,_d102,4294967294;or.b64 _d107,_d101,_d859;
+and.b64 _d860,_d102,1;setp.ne.b64 _p504,_d860,0;@_p504 bra _L350;setp.eq.b16 _p507,_s8,2;@_p507 bra _L351;setp.eq.b16 _p508,_s8,1;@_p508 bra _L352;bra.uni _L353;_L352:
+atom.relaxed.sys.global.add.u64 _d964,[_d107],_d103;bra.uni _L354;_L350: setp.eq.b16 _p505,_s8,2;@_p505 bra _L355;setp.eq.b16 _p506,_s8,1;@_p506 bra _L356;bra.uni _L357;_L356:
+atom.relaxed.gpu.global.add.u64 _d964,[_d107],_d103;bra.uni _L354;_L351: atom.relaxed.sys.global.cas.b64 _d964,[_d107],_d104,_d103;bra.uni _L354;_L355:
+atom.relaxed.gpu.global.cas.b64 _d964,[_d107],_d104,_d103;bra.uni _L354;_L353: st.relaxed.sys.global.u64 [_d107],_d103;mov.b64 _d964,0;bra.uni _L354;_L357: st.relaxed.sys.global.u64 [_d107],_d103;
+mov.b64 _d964,0;_L354: and.b64 _d861,_d106,4294967288;or.b64 _d862,_d105,_d861;setp.eq.b64 _p509,_d862,0;@_p509 bra _L346;st.relaxed.sys.global.u64 [_d862],_d964;bra.uni _L346;_L262:
+mov.b64 _d944,38654705664;_L261: ld.relaxed.gpu.global.u64 _d945,[_d915];_L358: .pragma "nounroll";setp.gt.u64 _p318,_d945,4294967295;@_p318 bra _L321;or.b64 _d538,_d945,_d944;
+atom.release.gpu.global.cas.b64 _d62,[_d915],_d945,_d538;setp.eq.b64 _p319,_d62,_d945;mov.b64 _d945,_d62;@_p319 bra _L321;bra.uni _L358;_L321: @_p308 bra _L273;mov.b32 _r646,0;
+st.relaxed.gpu.global.u32 [_d918],_r646;_L273: and.b64 _d539,_d527,4294967288;setp.eq.b64 _p320,_d539,0;mov.b32 _r1146,26;@_p320 bra _L359;_L340: ld.b64 _d72,[_d921+136];
+ld.v2.b64 {_d73,_d74},[_d921+144];ld.v4.b32 {_r97,_r98,_r99,_r737},[_d59];mov.b64 _d593,2;atom.release.gpu.global.or.b64 _d592,[_d921],_d593;and.b64 _d594,_d592,2;setp.ne.b64 _p341,_d594,0;
+mov.b32 _r1146,26;@_p341 bra _L359;and.b64 _d595,_d592,1;setp.ne.b64 _p342,_d595,0;not.pred _p343,_p342;@_p343 bra _L360;mov.u64 _d946,%%globaltimer;ld.relaxed.gpu.global.u64 _d596,[_d921];
+and.b64 _d597,_d596,1;setp.ne.b64 _p344,_d597,0;not.pred _p345,_p344;@_p345 bra _L360;bra.uni _L361;_L360: mov.b64 _d609,3;atom.acquire.gpu.global.xor.b64 _d608,[_d921],_d609;
+{ .reg .b32 tmp; mov.b64 {tmp,_r100},_d608; }cvt.u32.u64 _r740,_d608;shr.u32 _r741,_r740,3;sub.s32 _r101,_r100,_r741;shr.u64 _d610,_d608,2;and.b64 _d611,_d610,1;setp.ne.b64 _p356,_d611,0;
+setp.eq.b32 _p357,_r741,0;or.pred _p358,_p356,_p357;mov.b32 _r1139,_r101;@_p358 bra _L362;bra.uni _L363;_L362: setp.eq.b32 _p389,_r1139,_r101;@_p389 bra _L364;and.b32 _r121,_r99,1;
+setp.eq.b32 _p390,_r121,0;@_p390 bra _L365;bra.uni _L366;_L365: fence.acq_rel.gpu;bra.uni _L367;_L368: setp.eq.b32 _p387,_r1136,0;@_p387 bra _L362;add.s32 _r1139,_r1136,_r1139;
+sub.s32 _r1137,_r1139,_r100;_L369: setp.lt.s32 _p388,_r1137,0;@_p388 bra _L363;bra.uni _L362;_L363: .pragma "nounroll";add.s32 _r103,_r97,-1;and.b32 _r742,_r1139,_r103;shr.u32 _r743,_r742,5;
+mul.wide.u32 _d628,_r743,8;add.s64 _d613,_d72,_d628;ld.relaxed.gpu.global.u64 _d612,[_d613];add.s32 _r744,_r1139,32;and.b32 _r745,_r744,_r103;shr.u32 _r746,_r745,5;mul.wide.u32 _d629,_r746,8;
+add.s64 _d615,_d72,_d629;ld.relaxed.gpu.global.u64 _d614,[_d615];add.s32 _r747,_r1139,64;and.b32 _r748,_r747,_r103;shr.u32 _r749,_r748,5;mul.wide.u32 _d630,_r749,8;add.s64 _d617,_d72,_d630;
+ld.relaxed.gpu.global.u64 _d616,[_d617];add.s32 _r750,_r1139,96;and.b32 _r751,_r750,_r103;shr.u32 _r752,_r751,5;mul.wide.u32 _d631,_r752,8;add.s64 _d619,_d72,_d631;
+ld.relaxed.gpu.global.u64 _d618,[_d619];add.s32 _r753,_r1139,128;and.b32 _r754,_r753,_r103;shr.u32 _r755,_r754,5;mul.wide.u32 _d632,_r755,8;add.s64 _d621,_d72,_d632;
+ld.relaxed.gpu.global.u64 _d620,[_d621];add.s32 _r756,_r1139,160;and.b32 _r757,_r756,_r103;shr.u32 _r758,_r757,5;mul.wide.u32 _d633,_r758,8;add.s64 _d623,_d72,_d633;
+ld.relaxed.gpu.global.u64 _d622,[_d623];add.s32 _r759,_r1139,192;and.b32 _r760,_r759,_r103;shr.u32 _r761,_r760,5;mul.wide.u32 _d634,_r761,8;add.s64 _d625,_d72,_d634;
+ld.relaxed.gpu.global.u64 _d624,[_d625];add.s32 _r762,_r1139,224;and.b32 _r763,_r762,_r103;shr.u32 _r764,_r763,5;mul.wide.u32 _d635,_r764,8;add.s64 _d627,_d72,_d635;
+ld.relaxed.gpu.global.u64 _d626,[_d627];cvt.u32.u64 _r765,_d612;max.u32 _r111,_r97,32;and.b32 _r766,_r1139,_r111;setp.ne.b32 _p359,_r766,0;selp.b32 _r767,-1,0,_p359;xor.b32 _r768,_r765,_r767;
+and.b32 _r769,_r1139,31;shr.u32 _r770,_r768,_r769;not.b32 _r112,_r770;setp.eq.b32 _p360,_r112,0;mov.b32 _r1135,32;@_p360 bra _L370;add.s32 _r771,_r112,-1;not.b32 _r772,_r112;and.b32 _r773,_r772,_r771;
+popc.b32 _r1135,_r773;_L370: and.b32 _r110,_r1139,-32;add.s32 _r1139,_r1135,_r1139;sub.s32 _r774,_r1139,_r110;add.s32 _r775,_r774,-32;setp.lt.s32 _p361,_r775,0;@_p361 bra _L371;
+cvt.u32.u64 _r776,_d614;and.b32 _r777,_r1139,_r111;setp.ne.b32 _p362,_r777,0;selp.b32 _r778,-1,0,_p362;xor.b32 _r779,_r776,_r778;and.b32 _r780,_r1139,31;shr.u32 _r781,_r779,_r780;not.b32 _r114,_r781;
+setp.eq.b32 _p363,_r114,0;mov.b32 _r1138,32;@_p363 bra _L372;add.s32 _r782,_r114,-1;not.b32 _r783,_r114;and.b32 _r784,_r783,_r782;popc.b32 _r1138,_r784;_L372: add.s32 _r1139,_r1138,_r1139;_L371:
+sub.s32 _r785,_r1139,_r110;add.s32 _r786,_r785,-64;setp.lt.s32 _p364,_r786,0;@_p364 bra _L373;cvt.u32.u64 _r104,_d616;and.b32 _r787,_r1139,_r111;setp.ne.b32 _p365,_r787,0;selp.b32 _r788,-1,0,_p365;
+xor.b32 _r789,_r104,_r788;and.b32 _r790,_r1139,31;shr.u32 _r791,_r789,_r790;not.b32 _r115,_r791;setp.eq.b32 _p366,_r115,0;mov.b32 _r1140,32;@_p366 bra _L374;add.s32 _r792,_r115,-1;not.b32 _r793,_r115;
+and.b32 _r794,_r793,_r792;popc.b32 _r1140,_r794;_L374: add.s32 _r1139,_r1140,_r1139;_L373: sub.s32 _r795,_r1139,_r110;add.s32 _r796,_r795,-96;setp.lt.s32 _p367,_r796,0;@_p367 bra _L375;
+cvt.u32.u64 _r105,_d618;and.b32 _r797,_r1139,_r111;setp.ne.b32 _p368,_r797,0;selp.b32 _r798,-1,0,_p368;xor.b32 _r799,_r105,_r798;and.b32 _r800,_r1139,31;shr.u32 _r801,_r799,_r800;not.b32 _r116,_r801;
+setp.eq.b32 _p369,_r116,0;mov.b32 _r1141,32;@_p369 bra _L376;add.s32 _r802,_r116,-1;not.b32 _r803,_r116;and.b32 _r804,_r803,_r802;popc.b32 _r1141,_r804;_L376: add.s32 _r1139,_r1141,_r1139;_L375:
+sub.s32 _r805,_r1139,_r110;add.s32 _r806,_r805,-128;setp.lt.s32 _p370,_r806,0;@_p370 bra _L377;cvt.u32.u64 _r106,_d620;and.b32 _r807,_r1139,_r111;setp.ne.b32 _p371,_r807,0;selp.b32 _r808,-1,0,_p371;
+xor.b32 _r809,_r106,_r808;and.b32 _r810,_r1139,31;shr.u32 _r811,_r809,_r810;not.b32 _r117,_r811;setp.eq.b32 _p372,_r117,0;mov.b32 _r1142,32;@_p372 bra _L378;add.s32 _r812,_r117,-1;not.b32 _r813,_r117;
+and.b32 _r814,_r813,_r812;popc.b32 _r1142,_r814;_L378: add.s32 _r1139,_r1142,_r1139;_L377: sub.s32 _r815,_r1139,_r110;add.s32 _r816,_r815,-160;setp.lt.s32 _p373,_r816,0;@_p373 bra _L379;
+cvt.u32.u64 _r107,_d622;and.b32 _r817,_r1139,_r111;setp.ne.b32 _p374,_r817,0;selp.b32 _r818,-1,0,_p374;xor.b32 _r819,_r107,_r818;and.b32 _r820,_r1139,31;shr.u32 _r821,_r819,_r820;not.b32 _r118,_r821;
+setp.eq.b32 _p375,_r118,0;mov.b32 _r1143,32;@_p375 bra _L380;add.s32 _r822,_r118,-1;not.b32 _r823,_r118;and.b32 _r824,_r823,_r822;popc.b32 _r1143,_r824;_L380: add.s32 _r1139,_r1143,_r1139;_L379:
+sub.s32 _r825,_r1139,_r110;add.s32 _r826,_r825,-192;setp.lt.s32 _p376,_r826,0;@_p376 bra _L381;cvt.u32.u64 _r108,_d624;and.b32 _r827,_r1139,_r111;setp.ne.b32 _p377,_r827,0;selp.b32 _r828,-1,0,_p377;
+xor.b32 _r829,_r108,_r828;and.b32 _r830,_r1139,31;shr.u32 _r831,_r829,_r830;not.b32 _r119,_r831;setp.eq.b32 _p378,_r119,0;mov.b32 _r1144,32;@_p378 bra _L382;add.s32 _r832,_r119,-1;not.b32 _r833,_r119;
+and.b32 _r834,_r833,_r832;popc.b32 _r1144,_r834;_L382: add.s32 _r1139,_r1144,_r1139;_L381: sub.s32 _r835,_r1139,_r110;add.s32 _r836,_r835,-224;setp.lt.s32 _p379,_r836,0;@_p379 bra _L383;
+cvt.u32.u64 _r109,_d626;and.b32 _r837,_r1139,_r111;setp.ne.b32 _p380,_r837,0;selp.b32 _r838,-1,0,_p380;xor.b32 _r839,_r109,_r838;and.b32 _r840,_r1139,31;shr.u32 _r841,_r839,_r840;not.b32 _r120,_r841;
+setp.eq.b32 _p381,_r120,0;mov.b32 _r1145,32;@_p381 bra _L384;add.s32 _r842,_r120,-1;not.b32 _r843,_r120;and.b32 _r844,_r843,_r842;popc.b32 _r1145,_r844;_L384: add.s32 _r1139,_r1145,_r1139;_L383:
+add.s32 _r845,_r110,256;setp.ne.b32 _p382,_r1139,_r845;sub.s32 _r1137,_r1139,_r100;setp.lt.s32 _p383,_r1137,0;and.pred _p384,_p382,_p383;@_p384 bra _L385;bra.uni _L369;_L385: and.b32 _r846,_r1139,31;
+or.b32 _r847,_r846,32;mov.b64 _d639,1;shl.b64 _d638,_d639,_r847;and.b32 _r848,_r1139,_r103;shr.u32 _r849,_r848,5;mul.wide.u32 _d640,_r849,8;add.s64 _d637,_d72,_d640;
+atom.relaxed.gpu.global.or.b64 _d636,[_d637],_d638;and.b32 _r850,_r1139,_r111;setp.ne.b32 _p385,_r850,0;cvt.u32.u64 _r851,_d636;selp.b32 _r852,-1,0,_p385;xor.b32 _r853,_r851,_r852;
+shr.u32 _r854,_r853,_r846;not.b32 _r113,_r854;setp.eq.b32 _p386,_r113,0;mov.b32 _r1136,32;@_p386 bra _L368;add.s32 _r855,_r113,-1;not.b32 _r856,_r113;and.b32 _r857,_r856,_r855;popc.b32 _r1136,_r857;
+bra.uni _L368;_L361: mov.b32 _r1134,0;bra.uni _L386;_L387: ld.relaxed.gpu.global.u64 _d603,[_d921];and.b64 _d604,_d603,1;setp.ne.b64 _p349,_d604,0;not.pred _p350,_p349;@_p350 bra _L360;_L386:
+.pragma "nounroll";mov.u64 _d75,%%globaltimer;sub.s64 _d76,_d75,_d946;ld.b64 _d598,[_d921+192];ld.b64 _d599,[_d598];shr.u64 _d600,_d599,3;setp.le.u64 _p346,_d76,_d600;@_p346 bra _L388;
+add.s32 _r1134,_r1134,1;setp.eq.b32 _p347,_r1134,8;mov.b64 _d946,_d75;@_p347 bra _L389;_L388: setp.gt.u64 _p348,_d76,32000;@_p348 bra _L390;bra.uni _L387;_L390: shr.u64 _d601,_d76,7;
+min.u64 _d602,_d601,4000;cvt.u32.u64 _r738,_d602;nanosleep.u32 _r738;bra.uni _L387;_L366: fence.acq_rel.sys;_L367: and.b32 _r859,_r1139,65535;prmt.b32 _r858,_r859,0,0x123U;
+st.relaxed.sys.global.u32 [_d73],_r858;setp.eq.b64 _p391,_d74,0;@_p391 bra _L364;@_p390 bra _L391;bra.uni _L392;_L391: fence.acq_rel.gpu;bra.uni _L393;_L392: fence.acq_rel.sys;_L393:
+shr.u32 _r860,_r858,8;prmt.b32 _r861,_r98,0,0x123U;shr.u32 _r862,_r861,8;cvt.u64.u32 _d642,_r862;shl.b64 _d643,_d642,32;cvt.u64.u32 _d644,_r860;or.b64 _d641,_d643,_d644;
+st.mmio.relaxed.sys.global.u64 [_d74],_d641;_L364: sub.s32 _r864,_r1139,_r101;mul.wide.u32 _d647,_r864,8;not.b64 _d648,_d647;mov.u32 _r863,%%lanemask_lt; shr.u32 _r863,_r863,31;
+cvt.u64.u32 _d649,_r863;or.b64 _d646,_d649,_d648;atom.release.gpu.global.add.u64 _d645,[_d921],_d646;bra.uni _L359;_L389: ld.relaxed.gpu.global.u64 _d947,[_d915];_L394: .pragma "nounroll";
+shr.u64 _d77,_d947,32;setp.ne.b64 _p351,_d77,0;@_p351 bra _L395;or.b64 _d605,_d947,25769803776;atom.release.gpu.global.cas.b64 _d78,[_d915],_d947,_d605;setp.eq.b64 _p355,_d78,_d947;mov.b32 _r1146,6;
+mov.b64 _d947,_d78;@_p355 bra _L396;bra.uni _L394;_L335: fence.acq_rel.sys;_L336: shr.u32 _r875,_r872,8;prmt.b32 _r876,_r92,0,0x123U;shr.u32 _r877,_r876,8;cvt.u64.u32 _d661,_r877;
+shl.b64 _d662,_d661,32;cvt.u64.u32 _d663,_r875;or.b64 _d660,_d662,_d663;st.mmio.relaxed.sys.global.u64 [_d67],_d660;_L333: shl.b64 _d666,_d57,3;not.b64 _d667,_d666;
+mov.u32 _r878,%%lanemask_lt; shr.u32 _r878,_r878,31;cvt.u64.u32 _d668,_r878;or.b64 _d665,_d668,_d667;atom.release.gpu.global.add.u64 _d664,[_d921],_d665;mov.b32 _r1146,26;bra.uni _L359;_L395:
+cvt.u32.u64 _r739,_d77;setp.gt.u64 _p352,_d947,111669149695;selp.b32 _r102,24,_r739,_p352;mov.b32 _r1146,7;setp.eq.b32 _p353,_r102,6;@_p353 bra _L396;setp.eq.b32 _p354,_r102,10;@_p354 bra _L396;
+mov.b32 _r1146,_r102;_L396: mov.b64 _d607,4;atom.relaxed.gpu.global.or.b64 _d606,[_d921],_d607;_L359: selp.b32 _r879,0,26,_p307;setp.eq.b32 _p396,_r1146,26;selp.b32 _r1148,_r879,_r1146,_p396;
+bra.uni _L229;_L274: mov.u64 _d876,%%globaltimer;sub.s64 _d878,_d876,_d523;setp.lt.u64 _p513,_d878,50000;@_p513 bra _L397;atom.relaxed.gpu.global.add.u64 _d877,[_d917],_d878;_L397: @_p3 bra _L398;
+bra.uni _L66;_L398: mov.b32 _r1029,-1;atom.relaxed.gpu.global.add.u32 _r1028,[_d79],_r1029;bra.uni _L66;_L98: ld.relaxed.gpu.global.u64 _d923,[_d915];_L399: .pragma "nounroll";shr.u64 _d21,_d923,32;
+setp.ne.b64 _p122,_d21,0;@_p122 bra _L400;or.b64 _d258,_d923,25769803776;atom.release.gpu.global.cas.b64 _d22,[_d915],_d923,_d258;setp.eq.b64 _p126,_d22,_d923;mov.b32 _r1102,6;mov.b64 _d923,_d22;
+@_p126 bra _L401;bra.uni _L399;_L400: cvt.u32.u64 _r338,_d21;setp.gt.u64 _p123,_d923,111669149695;selp.b32 _r46,24,_r338,_p123;mov.b32 _r1102,7;setp.eq.b32 _p124,_r46,6;@_p124 bra _L401;
+setp.eq.b32 _p125,_r46,10;@_p125 bra _L401;mov.b32 _r1102,_r46;_L401: mov.b64 _d260,4;atom.relaxed.gpu.global.or.b64 _d259,[_d921],_d260;bra.uni _L68;_L220: mov.b32 _r1173,0;@_p1 bra _L59;
+shr.u64 _d14,_d240,32;setp.ne.b32 _p514,_r1129,0;@_p514 bra _L402;bra.uni _L58;_L402: ld.relaxed.gpu.global.u64 _d879,[_d914];setp.ne.b32 _p517,_r1129,8;mov.b32 _r1172,3;@_p517 bra _L403;
+ld.b32 _r1031,[_d921+248];ld.relaxed.gpu.global.u64 _d881,[_d921];and.b64 _d882,_d881,4;setp.eq.b64 _p518,_d882,0;@_p518 bra _L404;bra.uni _L403;_L404: @_p550 bra _L405;
+ld.acquire.gpu.global.u64 _d883,[_d915];ld.b64 _d885,[_d921+176];add.s64 _d884,_d885,60;ld.acquire.sys.global.u32 _r1033,[_d884];prmt.b32 _r136,_r1033,0,0x123U;and.b32 _r1034,_r136,240;
+setp.ne.b32 _p519,_r1034,208;mov.pred _p556,-1;@_p519 bra _L406;add.s64 _d886,_d885,52;ld.relaxed.sys.global.u32 _r1035,[_d886];and.b32 _r1036,_r1035,-16777216;setp.eq.b32 _p556,_r1036,-268435456;
+_L406: cvt.u32.u64 _r1030,_d879;shr.u64 _d880,_d879,32;setp.ne.b32 _p515,_r1031,0;setp.eq.b64 _p516,_d14,_d880;selp.b32 _r1032,_r1030,_r40,_p516;selp.b32 _r135,_r1032,_r40,_p515;
+add.s32 _r1037,_r136,65536;shr.u32 _r1038,_r1037,16;cvt.u32.u64 _r1039,_d883;sub.s32 _r1040,_r1038,_r1039;and.b32 _r1041,_r1040,65535;selp.b32 _r1042,_r1041,0,_p556;sub.s32 _r1043,_r1039,_r135;
+add.s32 _r1044,_r1043,_r1042;setp.lt.s32 _p520,_r1044,0;@_p520 bra _L403;_L405: add.s64 _d888,_d921,520;ld.relaxed.gpu.global.u64 _d887,[_d888];or.b64 _d889,_d14,4294967296;
+setp.eq.b64 _p521,_d887,_d889;selp.b32 _r1172,1,2,_p521;st.relaxed.gpu.global.u64 [_d888],_d889;_L403: setp.eq.b32 _p522,_r1172,2;mov.b32 _r1173,2;@_p522 bra _L59;add.s32 _r1045,_r1129,-6;
+and.b32 _r1046,_r1045,-5;setp.eq.b32 _p523,_r1046,0;mov.b32 _r1173,_r1172;@_p523 bra _L59;add.s64 _d890,_d921,552;mov.b32 _r1047,1;st.relaxed.gpu.global.u32 [_d890],_r1047;mov.b32 _r1173,_r1172;
+bra.uni _L59;_L62: setp.eq.b32 _p532,_r1088,_r4;@_p532 bra _L54;add.s32 _r1088,_r1088,1;bra.uni _L56;_L60: setp.eq.b64 _p529,_d109,0;@_p529 bra _L55;ld.b64 _d108,[_d921+192];ld.b64 _d893,[_d108+96];
+setp.eq.b64 _p530,_d893,0;@_p530 bra _L55;add.s64 _d894,_d108,104;mov.b32 _r1049,1;atom.relaxed.gpu.global.add.u32 _r1048,[_d894],_r1049;add.s32 _r137,_r1048,1;and.b32 _r138,_r137,15;
+shl.b32 _r1051,_r1049,_r138;add.s64 _d908,_d108,108;atom.acquire.gpu.global.or.b32 _r1050,[_d908],_r1051;and.b32 _r1052,_r1051,_r1050;setp.ne.b32 _p531,_r1052,0;@_p531 bra _L55;
+ld.b64 _d909,[_d108+96];mul.wide.u32 _d910,_r138,64;add.s64 _d895,_d909,_d910;mov.b64 _d896,0;st.relaxed.sys.global.u64 [_d895],_d896;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d897,[_d921];
+shr.u64 _d902,_d897,32;ld.acquire.gpu.global.u64 _d898,[_d915];and.b64 _d900,_d898,4294967295;add.s64 _d899,_d895,40;st.relaxed.sys.global.u64 [_d899],_d900;add.s64 _d901,_d895,32;
+st.relaxed.sys.global.u64 [_d901],_d902;add.s64 _d903,_d895,24;st.relaxed.sys.global.u64 [_d903],_d896;add.s64 _d904,_d895,16;st.relaxed.sys.global.u64 [_d904],_d921;shl.b32 _r1060,_r1129,16;
+or.b32 _r1061,_r1060,773;mov.u32 _r1053,%%ctaid.x;mov.u32 _r1054,%%ctaid.y;mov.u32 _r1055,%%ctaid.z;mov.u32 _r1056,%%nctaid.y;mad.lo.s32 _r1062,_r1056,_r1055,_r1054;mov.u32 _r1057,%%nctaid.x;
+mad.lo.s32 _r1063,_r1062,_r1057,_r1053;cvt.u64.u32 _d911,_r1063;shl.b64 _d912,_d911,32;cvt.u64.u32 _d913,_r1061;or.b64 _d906,_d912,_d913;add.s64 _d905,_d895,8;st.relaxed.sys.global.u64 [_d905],_d906;
+cvt.u64.u32 _d907,_r137;st.release.sys.global.u64 [_d895],_d907;not.b32 _r1059,_r1051;atom.release.gpu.global.and.b32 _r1058,[_d908],_r1059;bra.uni _L55;_L0: setp.eq.b32 _p534,_r1129,26;
+selp.b32 _r1064,0,_r1129,_p534;mov.b32 _v0,_r1064;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(peer, 0)), "l"(peal_detail::word(peer, 1)), "r"((unsigned)channel), "l"((unsigned long long)timeout_ns)
         : "memory");
@@ -446,402 +522,479 @@ bra.uni _L0;_L362: setp.eq.b32 _p457,_r863,1;selp.b32 _r903,8,26,_p457;_L0: setp
 
 PEAL_DEVICE peal_status_t peal_flush_warp(peal_peer_t peer, uint32_t channel, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<437>;.reg .b16 _s<17>;.reg .b32 _r<977>;.reg .b64 _d<699>;mov.b64 _d81,%1;mov.b64 _d1,%2;mov.b32 _r142,1;mov.b32 _r143,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r142,0; vote.sync.ballot.b32 _r1,vote,_r143; }bar.warp.sync _r1;shr.u64 _d77,_d1,59;setp.ne.b64 _p3,_d77,5;setp.ne.b64 _p4,_d77,0;selp.b32 _r144,11,1,_p4;
-selp.b32 _r941,_r144,1,_p3;and.b64 _d78,_d1,-72057594037927936;setp.ne.b64 _p5,_d78,3386706919782612992;setp.eq.b64 _p6,_d81,0;or.pred _p7,_p5,_p6;@_p7 bra _L0;mov.b32 _r141,%3;
-ld.relaxed.gpu.global.v2.u64 {_d79,_d80},[_d81];add.s64 _d84,_d81,16;ld.relaxed.gpu.global.v2.u64 {_d82,_d83},[_d84];setp.eq.b32 _p8,_r141,-1;shr.u64 _d85,_d1,48;cvt.u32.u64 _r147,_d85;
-and.b32 _r3,_r147,255;selp.b32 _r4,_r3,_r141,_p8;shr.u64 _d86,_d83,40;cvt.u32.u64 _r148,_d86;cvt.u32.u64 _r149,_d1;setp.ne.b32 _p9,_r148,_r149;setp.gt.u32 _p10,_r4,_r3;selp.b32 _r150,5,26,_p10;
-selp.b32 _r941,2,_r150,_p9;or.pred _p11,_p9,_p10;selp.b32 _r146,1,0,_p11;{ .reg .pred vote; setp.ne.u32 vote,_r146,0; vote.sync.ballot.b32 _r145,vote,_r1; }setp.eq.b32 _p12,_r145,0;
-setp.eq.b32 _p416,_r1,0;@_p12 bra _L1;setp.eq.b32 _p13,_r941,26;selp.b32 _r155,2,_r941,_p13;mov.b32 _r907,32;@_p416 bra _L2;add.s32 _r151,_r1,-1;not.b32 _r152,_r1;and.b32 _r153,_r152,_r151;
-popc.b32 _r907,_r153;_L2: shfl.sync.idx.b32 _r154,_r155,_r907,31,_r1;setp.gt.u32 _p14,_r154,25;selp.b32 _r941,24,_r154,_p14;_L1: setp.ne.b32 _p15,_r941,26;@_p15 bra _L0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d83; }selp.b32 _r911,0,_r141,_p8;setp.eq.b32 _p16,_r911,_r4;mov.b32 _r13,-1;@_p16 bra _L3;mov.u32 _r156,%%lanemask_lt;and.b32 _r157,_r156,_r1;
-setp.ne.b32 _p17,_r157,0;mov.b32 _r909,0;@_p17 bra _L4;and.b32 _r158,_r2,32;setp.ne.b32 _p18,_r158,0;mov.b32 _r909,-1;@_p18 bra _L4;ld.b32 _r5,[_d82+240];mov.b32 _r909,0;mov.b32 _r908,_r909;
-bra.uni _L5;_L6: selp.b32 _r183,1,0,_p39;and.b32 _r184,_r9,31;shl.b32 _r185,_r183,_r184;or.b32 _r909,_r185,_r12;add.s32 _r908,_r908,4;setp.le.u32 _p40,_r908,_r3;@_p40 bra _L5;bra.uni _L4;_L5:
-.pragma "nounroll";setp.ne.b32 _p19,_r5,0;min.u32 _r6,_r3,_r908;mul.wide.u32 _d103,_r6,640;add.s64 _d88,_d82,_d103;ld.relaxed.gpu.global.u64 _d87,[_d88];add.s64 _d90,_d88,384;
-ld.relaxed.gpu.global.u64 _d89,[_d90];add.s32 _r159,_r908,1;min.u32 _r7,_r3,_r159;mul.wide.u32 _d104,_r7,640;add.s64 _d92,_d82,_d104;ld.relaxed.gpu.global.u64 _d91,[_d92];add.s64 _d94,_d92,384;
-ld.relaxed.gpu.global.u64 _d93,[_d94];add.s32 _r160,_r908,2;min.u32 _r8,_r3,_r160;mul.wide.u32 _d105,_r8,640;add.s64 _d96,_d82,_d105;ld.relaxed.gpu.global.u64 _d95,[_d96];add.s64 _d98,_d96,384;
-ld.relaxed.gpu.global.u64 _d97,[_d98];add.s32 _r161,_r908,3;min.u32 _r9,_r3,_r161;mul.wide.u32 _d106,_r9,640;add.s64 _d100,_d82,_d106;ld.relaxed.gpu.global.u64 _d99,[_d100];add.s64 _d102,_d100,384;
-ld.relaxed.gpu.global.u64 _d101,[_d102];shr.u64 _d107,_d87,32;{ .reg .b32 tmp; mov.b64 {tmp,_r162},_d87; }setp.lt.u64 _p20,_d89,4294967296;cvt.u32.u64 _r163,_d89;sub.s32 _r164,_r163,_r162;
-setp.gt.s32 _p21,_r164,-1;and.pred _p420,_p20,_p21;or.b64 _d110,_d107,4294967296;add.s64 _d109,_d88,512;and.pred _p22,_p19,_p420;@_p22 bra _L7;bra.uni _L8;_L7: ld.relaxed.gpu.global.u64 _d108,[_d109];
-setp.eq.b64 _p420,_d108,_d110;_L8: @_p420 bra _L9;bra.uni _L10;_L9: st.relaxed.gpu.global.u64 [_d109],_d110;_L10: setp.eq.b32 _p23,_r5,0;shr.u64 _d111,_d91,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r168},_d91; }setp.gt.u64 _p25,_d93,4294967295;cvt.u32.u64 _r169,_d93;sub.s32 _r170,_r169,_r168;setp.lt.s32 _p26,_r170,0;or.pred _p27,_p25,_p26;or.pred _p28,_p23,_p27;
-not.pred _p421,_p27;or.b64 _d114,_d111,4294967296;add.s64 _d113,_d92,512;@_p28 bra _L11;ld.relaxed.gpu.global.u64 _d112,[_d113];setp.eq.b64 _p421,_d112,_d114;_L11: not.pred _p29,_p421;@_p29 bra _L12;
-st.relaxed.gpu.global.u64 [_d113],_d114;_L12: shr.u64 _d115,_d95,32;{ .reg .b32 tmp; mov.b64 {tmp,_r174},_d95; }setp.gt.u64 _p30,_d97,4294967295;cvt.u32.u64 _r175,_d97;sub.s32 _r176,_r175,_r174;
-setp.lt.s32 _p31,_r176,0;or.pred _p32,_p30,_p31;or.pred _p33,_p23,_p32;not.pred _p422,_p32;or.b64 _d118,_d115,4294967296;add.s64 _d117,_d96,512;@_p33 bra _L13;ld.relaxed.gpu.global.u64 _d116,[_d117];
-setp.eq.b64 _p422,_d116,_d118;_L13: not.pred _p34,_p422;@_p34 bra _L14;st.relaxed.gpu.global.u64 [_d117],_d118;_L14: shr.u64 _d119,_d99,32;{ .reg .b32 tmp; mov.b64 {tmp,_r180},_d99; }
-setp.gt.u64 _p35,_d101,4294967295;cvt.u32.u64 _r181,_d101;sub.s32 _r182,_r181,_r180;setp.lt.s32 _p36,_r182,0;or.pred _p37,_p35,_p36;or.pred _p38,_p23,_p37;not.pred _p423,_p37;
-or.b64 _d122,_d119,4294967296;add.s64 _d121,_d100,512;@_p38 bra _L15;ld.relaxed.gpu.global.u64 _d120,[_d121];setp.eq.b64 _p423,_d120,_d122;_L15: not.pred _p24,_p420;selp.b32 _r165,1,0,_p24;
-and.b32 _r166,_r6,31;shl.b32 _r167,_r165,_r166;or.b32 _r10,_r167,_r909;selp.b32 _r171,1,0,_p29;and.b32 _r172,_r7,31;shl.b32 _r173,_r171,_r172;or.b32 _r11,_r173,_r10;selp.b32 _r177,1,0,_p34;
-and.b32 _r178,_r8,31;shl.b32 _r179,_r177,_r178;or.b32 _r12,_r179,_r11;not.pred _p39,_p423;@_p39 bra _L6;st.relaxed.gpu.global.u64 [_d121],_d122;bra.uni _L6;_L4: mov.b32 _r910,32;@_p416 bra _L16;
-add.s32 _r186,_r1,-1;not.b32 _r187,_r1;and.b32 _r188,_r187,_r186;popc.b32 _r910,_r188;_L16: shfl.sync.idx.b32 _r13,_r909,_r910,31,_r1;_L3: mov.b64 _d76,%4;mov.u32 _r189,%%lanemask_lt;
-and.b32 _r14,_r189,_r1;popc.b32 _r15,_r14;setp.eq.b32 _p41,_r14,0;@_p41 bra _L17;bra.uni _L18;_L17: fence.acq_rel.sys;_L18: mov.u64 _d123,%%globaltimer;not.b64 _d124,_d76;min.u64 _d125,_d123,_d124;
-add.s64 _d2,_d125,_d76;bfe.u32 _r191,_r2,5,1;{ .reg .pred vote; setp.ne.u32 vote,_r191,0; vote.sync.ballot.b32 _r190,vote,_r1; }cvt.u16.u32 _s5,_r15;and.b16 _s6,_s5,31;mul.wide.u16 _r16,_s6,4;
-mul.wide.u16 _r17,_s6,8;mul.wide.u16 _r18,_s6,16;mov.b32 _r19,0;_L19: .pragma "nounroll";mov.pred _p1,0;bra.uni _L20;_L21: setp.ne.b32 _p410,_r190,0;max.u32 _r19,_r976,_r19;not.pred _p411,_p1;
-and.pred _p1,_p410,_p411;_L22: mov.pred _p2,_p1;mov.pred _p1,-1;@_p2 bra _L20;bra.uni _L23;_L20: .pragma "nounroll";and.b32 _r192,_r911,31;shr.u32 _r193,_r13,_r192;and.b32 _r194,_r193,1;
-setp.ne.b32 _p42,_r194,0;not.pred _p43,_p42;@_p43 bra _L22;mul.wide.u32 _d126,_r911,640;add.s64 _d664,_d82,_d126;@_p1 bra _L24;bra.uni _L25;_L24: add.s64 _d128,_d664,264;
-ld.relaxed.gpu.global.u64 _d127,[_d128];and.b64 _d664,_d127,-2;_L25: mov.pred _p424,0;mov.b32 _r195,0;mov.b32 _r941,_r195;_L26: .pragma "nounroll";setp.ne.b32 _p44,_r14,0;mov.b32 _r20,_r195;
-@_p44 bra _L27;ld.relaxed.gpu.global.u64 _d129,[_d664];{ .reg .b32 tmp; mov.b64 {tmp,_r20},_d129; }_L27: setp.ne.b32 _p45,_r941,0;add.s64 _d660,_d664,208;popc.b32 _r904,_r1;setp.eq.b32 _p418,_r14,-1;
-setp.eq.b32 _p419,_r1,-1;add.s64 _d661,_d664,520;add.s64 _d662,_d664,384;add.s64 _d663,_d664,528;@_p45 bra _L28;bra.uni _L29;_L28: setp.eq.b32 _p212,_r941,0;not.pred _p213,_p424;
-and.pred _p214,_p213,_p212;@_p214 bra _L30;bra.uni _L31;_L30: ld.b32 _r491,[_d664+240];setp.eq.b32 _p215,_r491,0;mov.pred _p424,0;mov.b32 _r941,0;@_p215 bra _L31;and.b32 _r905,_r15,31;
-mov.u64 _d346,%%globaltimer;max.u64 _d349,_d2,_d346;sub.s64 _d33,_d349,_d346;ld.relaxed.gpu.global.u64 _d347,[_d664];{ .reg .b32 tmp; mov.b64 {tmp,_r74},_d347; }mov.u64 _d348,%%globaltimer;
-ld.b64 _d34,[_d664+192];mov.b32 _r492,1;mov.pred _p431,0;mov.pred _p430,_p431;mov.b32 _r76,_r492;bra.uni _L32;_L33: mov.u64 _d614,%%globaltimer;shr.u64 _d618,_d614,18;cvt.u32.u64 _r862,_d618;
-add.s64 _d615,_d616,44;st.relaxed.gpu.global.u32 [_d615],_r862;ld.relaxed.gpu.global.u32 _r863,[_d616];add.s32 _r864,_r863,1;ld.b64 _d619,[_d616+24];add.s64 _d617,_d619,384;
-st.relaxed.sys.global.u32 [_d617],_r864;st.release.gpu.global.u32 [_d616],_r864;and.b64 _d620,_d61,2147549184;setp.eq.b64 _p392,_d620,2147549184;selp.b32 _r76,_r864,1,_p392;_L32: .pragma "nounroll";
-mov.b64 _d682,0;add.s64 _d659,_d664,540;@_p41 bra _L34;bra.uni _L35;_L34: mov.b64 _d35,0;mov.b32 _r75,0;_L36: .pragma "nounroll";add.s64 _d350,_d664,536;ld.relaxed.gpu.global.u32 _r493,[_d350];
-ld.b32 _d36,[_d664+240];ld.relaxed.gpu.global.u64 _d351,[_d664];ld.acquire.gpu.global.u64 _d352,[_d662];shr.u64 _d353,_d352,32;setp.ne.b64 _p216,_d353,0;@_p216 bra _L37;sub.s32 _r494,_r493,_r74;
-{ .reg .b32 tmp; mov.b64 {tmp,_r78},_d351; }sub.s32 _r495,_r78,_r74;setp.gt.u32 _p217,_r494,_r495;@_p217 bra _L38;bra.uni _L37;_L38: cvt.u32.u64 _r496,_d36;add.s32 _r80,_r496,_r78;
-cvt.u32.u64 _r497,_d352;add.s64 _d38,_d664,160;ld.b32 _r498,[_d664+160];sub.s32 _r499,_r497,_r80;add.s32 _r81,_r499,_r498;setp.gt.s32 _p223,_r81,-1;@_p223 bra _L39;bra.uni _L40;_L39:
-mul.lo.s64 _d42,_d36,4294967304;add.s64 _d363,_d42,_d351;atom.relaxed.gpu.global.cas.b64 _d362,[_d664],_d351,_d363;setp.ne.b64 _p237,_d362,_d351;mov.b32 _r962,26;@_p237 bra _L41;
-st.relaxed.gpu.global.u32 [_d350],_r80;ld.v2.b64 {_d43,_d44},[_d664+128];ld.v2.b64 {_d45,_d46},[_d664+144];ld.v4.b32 {_r84,_r85,_r86,_r511},[_d38];setp.eq.b32 _p238,_r496,0;@_p238 bra _L42;
-add.s32 _r945,_r84,-1;setp.eq.b32 _p239,_r496,1;shl.b32 _r903,_r85,8;@_p239 bra _L43;bra.uni _L44;_L43: or.b32 _r512,_r903,3;prmt.b32 _r944,_r512,0,0x123U;mov.b32 _r946,0;bra.uni _L45;_L37:
-{ .reg .b32 tmp; mov.b64 {tmp,_r77},_d352; }setp.gt.u64 _p218,_d352,111669149695;selp.b32 _r79,24,_r77,_p218;setp.eq.b32 _p219,_r79,0;@_p219 bra _L46;mov.b32 _r961,7;setp.eq.b32 _p220,_r79,6;
-@_p220 bra _L47;setp.eq.b32 _p221,_r79,10;@_p221 bra _L47;mov.b32 _r961,_r79;bra.uni _L47;_L46: mov.b32 _r961,26;_L47: setp.eq.b32 _p222,_r961,26;selp.b32 _r962,0,_r961,_p222;_L41:
-setp.eq.b32 _p310,_r962,26;setp.ne.b32 _p311,_r962,26;or.pred _p312,_p311,_p430;or.pred _p430,_p310,_p430;@_p312 bra _L48;mov.b32 _r725,1;atom.relaxed.gpu.global.add.u32 _r724,[_d659],_r725;
-mov.pred _p430,-1;_L48: @_p310 bra _L49;bra.uni _L50;_L49: mov.b64 _d682,6;mov.pred _p313,-1;not.pred _p314,_p431;mov.pred _p431,_p313;@_p314 bra _L51;bra.uni _L52;_L51: mov.u64 _d478,%%globaltimer;
-sub.s64 _d58,_d478,_d348;setp.ge.u64 _p431,_d58,_d33;min.u64 _d479,_d33,3000;setp.gt.u64 _p315,_d479,_d58;@_p315 bra _L53;shr.u64 _d480,_d478,17;cvt.u32.u64 _r726,_d480;or.b32 _r730,_r726,1;
-add.s64 _d481,_d34,32;ld.relaxed.gpu.global.u32 _r729,[_d481];sub.s32 _r727,_r729,_r730;setp.lt.u32 _p316,_r727,3;@_p316 bra _L54;setp.ne.b32 _p317,_r729,0;@_p317 bra _L55;bra.uni _L56;_L55:
-atom.relaxed.gpu.global.cas.b32 _r728,[_d481],_r729,_r730;setp.eq.b32 _p318,_r728,_r729;@_p318 bra _L56;bra.uni _L54;_L56: ld.b64 _d59,[_d34+24];setp.eq.b64 _p319,_d59,0;mov.pred _p432,0;
-@_p319 bra _L57;ld.relaxed.sys.global.u32 _r731,[_d59];setp.ne.b32 _p432,_r731,0;_L57: setp.eq.b32 _p320,_r729,0;xor.pred _p321,_p320,_p432;not.pred _p322,_p321;@_p322 bra _L58;
-selp.b32 _r732,0,_r730,_p432;st.relaxed.gpu.global.u32 [_d481],_r732;_L58: mov.b64 _d682,10;@_p432 bra _L52;_L54: setp.eq.b64 _p323,_d35,0;@_p323 bra _L59;_L60: setp.eq.b64 _p327,_d35,0;
-mov.pred _p433,0;mov.b64 _d682,-1;@_p327 bra _L61;add.s64 _d486,_d35,8;ld.relaxed.gpu.global.u64 _d485,[_d486];add.s64 _d489,_d35,16;ld.relaxed.gpu.global.u64 _d688,[_d489];ld.b64 _d487,[_d35+24];
-ld.acquire.sys.global.u64 _d490,[_d487];and.b64 _d488,_d485,281474976710656;setp.ne.b64 _p328,_d488,0;@_p328 bra _L62;setp.eq.b64 _p329,_d490,_d485;@_p329 bra _L61;
-st.relaxed.gpu.global.u64 [_d489],_d490;mov.b64 _d688,_d490;_L62: cvt.u32.u64 _r737,_d688;cvt.u32.u64 _r738,_d485;sub.s32 _r739,_r737,_r738;and.b32 _r740,_r739,65535;shl.b32 _r741,_r904,9;
-min.u32 _r742,_r741,_r740;shr.u32 _r743,_r737,16;shr.u64 _d491,_d485,16;cvt.u32.u64 _r744,_d491;sub.s32 _r745,_r743,_r744;and.b32 _r746,_r745,65535;shl.b32 _r747,_r904,3;min.u32 _r748,_r747,_r746;
-setp.ge.u32 _p330,_r741,_r740;setp.ge.u32 _p331,_r747,_r746;{ .reg .b32 tmp; mov.b64 {tmp,_r749},_d688; }{ .reg .b32 tmp; mov.b64 {tmp,_r750},_d485; }sub.s32 _r751,_r749,_r750;
-and.b32 _r752,_r751,65535;min.u32 _r753,_r752,512;cvt.u64.u32 _d492,_r753;shl.b64 _d493,_d492,32;selp.b64 _d494,_d493,0,_p331;selp.b64 _d495,_d494,0,_p330;cvt.u64.u32 _d496,_r742;
-add.s64 _d497,_d485,_d496;and.b64 _d498,_d497,65535;cvt.u64.u32 _d499,_r748;add.s64 _d500,_d491,_d499;shl.b64 _d501,_d500,16;and.b64 _d502,_d501,4294901760;or.b64 _d503,_d502,_d498;
-add.s64 _d504,_d495,_d485;and.b64 _d505,_d504,281470681743360;or.b64 _d506,_d503,_d505;setp.eq.b64 _p332,_d506,_d688;selp.b64 _d507,4611686018427387904,4611967493404098560,_p332;
-or.b64 _d682,_d507,_d506;mov.pred _p433,-1;_L61: @_p433 bra _L35;ld.b64 _d60,[_d660];setp.eq.b64 _p333,_d60,0;@_p333 bra _L53;shr.u64 _d508,_d58,18;cvt.u32.u64 _r114,_d508;
-setp.eq.b32 _p335,_r75,_r114;mov.pred _p334,0;mov.b64 _d690,0;mov.pred _p435,_p334;@_p335 bra _L63;and.b32 _r754,_r76,1;setp.ne.b32 _p336,_r754,0;@_p336 bra _L64;or.b32 _r756,_r76,1;
-atom.acquire.gpu.global.cas.b32 _r755,[_d60],_r76,_r756;setp.ne.b32 _p337,_r755,_r76;@_p337 bra _L64;ld.b64 _d513,[_d60+24];add.s64 _d509,_d513,384;st.relaxed.sys.global.u32 [_d509],_r756;
-add.s64 _d511,_d60,8;ld.relaxed.gpu.global.u64 _d510,[_d511];add.s64 _d515,_d60,16;ld.relaxed.gpu.global.u64 _d689,[_d515];ld.b64 _d512,[_d60+24];ld.acquire.sys.global.u64 _d516,[_d512];
-and.b64 _d514,_d510,281474976710656;setp.ne.b64 _p338,_d514,0;@_p338 bra _L65;setp.eq.b64 _p339,_d516,_d510;mov.pred _p434,0;mov.b64 _d690,0;@_p339 bra _L66;st.relaxed.gpu.global.u64 [_d515],_d516;
-mov.b64 _d689,_d516;_L65: cvt.u32.u64 _r757,_d689;cvt.u32.u64 _r758,_d510;sub.s32 _r759,_r757,_r758;and.b32 _r760,_r759,65535;shl.b32 _r761,_r904,9;min.u32 _r762,_r761,_r760;shr.u32 _r763,_r757,16;
-shr.u64 _d517,_d510,16;cvt.u32.u64 _r764,_d517;sub.s32 _r765,_r763,_r764;and.b32 _r766,_r765,65535;shl.b32 _r767,_r904,3;min.u32 _r768,_r767,_r766;setp.ge.u32 _p340,_r761,_r760;
-setp.ge.u32 _p341,_r767,_r766;{ .reg .b32 tmp; mov.b64 {tmp,_r769},_d689; }{ .reg .b32 tmp; mov.b64 {tmp,_r770},_d510; }sub.s32 _r771,_r769,_r770;and.b32 _r772,_r771,65535;min.u32 _r773,_r772,512;
-cvt.u64.u32 _d518,_r773;shl.b64 _d519,_d518,32;selp.b64 _d520,_d519,0,_p341;selp.b64 _d521,_d520,0,_p340;cvt.u64.u32 _d522,_r762;add.s64 _d523,_d510,_d522;and.b64 _d524,_d523,65535;
-cvt.u64.u32 _d525,_r768;add.s64 _d526,_d517,_d525;shl.b64 _d527,_d526,16;and.b64 _d528,_d527,4294901760;or.b64 _d529,_d528,_d524;add.s64 _d530,_d521,_d510;and.b64 _d531,_d530,281470681743360;
-or.b64 _d532,_d529,_d531;setp.eq.b64 _p342,_d532,_d689;or.b64 _d533,_d532,281474976710656;selp.b64 _d690,_d532,_d533,_p342;mov.pred _p434,-1;_L66: mov.pred _p435,-1;mov.b32 _r75,_r114;@_p434 bra _L63;
-mov.u64 _d534,%%globaltimer;shr.u64 _d537,_d534,18;cvt.u32.u64 _r774,_d537;add.s64 _d535,_d60,44;st.relaxed.gpu.global.u32 [_d535],_r774;ld.relaxed.gpu.global.u32 _r775,[_d60];add.s32 _r776,_r775,1;
-ld.b64 _d538,[_d60+24];add.s64 _d536,_d538,384;st.relaxed.sys.global.u32 [_d536],_r776;st.release.gpu.global.u32 [_d60],_r776;_L64: ld.relaxed.gpu.global.u32 _r76,[_d60];mov.b32 _r75,_r114;
-mov.b64 _d690,0;mov.pred _p435,_p334;_L63: not.pred _p343,_p435;@_p343 bra _L53;bra.uni _L67;_L53: setp.gt.u64 _p344,_d58,32000;@_p344 bra _L68;bra.uni _L36;_L68: shr.u64 _d539,_d58,7;
-min.u64 _d540,_d539,4000;cvt.u32.u64 _r777,_d540;nanosleep.u32 _r777;bra.uni _L36;_L59: ld.b64 _d482,[_d34+16];setp.eq.b64 _p324,_d482,0;mov.b64 _d35,0;@_p324 bra _L60;
-ld.relaxed.gpu.global.u32 _r735,[_d482];and.b32 _r733,_r735,1;setp.ne.b32 _p325,_r733,0;@_p325 bra _L60;or.b32 _r736,_r735,1;atom.acquire.gpu.global.cas.b32 _r734,[_d482],_r735,_r736;
-setp.ne.b32 _p326,_r734,_r735;@_p326 bra _L60;ld.b64 _d484,[_d482+24];add.s64 _d483,_d484,384;st.relaxed.sys.global.u32 [_d483],_r736;mov.b64 _d35,_d482;bra.uni _L60;_L40: ld.b32 _r500,[_d664+168];
-and.b32 _r82,_r500,1;setp.eq.b32 _p224,_r82,0;@_p224 bra _L69;bra.uni _L70;_L69: ld.b64 _d39,[_d664+176];add.s64 _d354,_d39,60;ld.acquire.sys.global.u32 _r504,[_d354];prmt.b32 _r83,_r504,0,0x123U;
-and.b32 _r505,_r83,240;setp.ne.b32 _p227,_r505,208;@_p227 bra _L71;add.s64 _d359,_d39,52;ld.relaxed.sys.global.u32 _r507,[_d359];ld.b64 _d40,[_d664+248];setp.eq.b64 _p229,_d40,0;@_p229 bra _L72;
-ld.acquire.sys.global.u32 _r509,[_d40];setp.ne.b32 _p230,_r509,0;mov.b64 _d683,34359738368;@_p230 bra _L73;_L72: shr.u32 _r508,_r507,24;cvt.u16.u32 _s3,_r508;add.s16 _s15,_s3,-18;
-setp.lt.u16 _p231,_s15,2;@_p231 bra _L74;mov.b64 _d683,34359738368;setp.eq.b16 _p232,_s3,240;@_p232 bra _L73;setp.ne.b16 _p233,_s3,21;@_p233 bra _L75;bra.uni _L73;_L75: mov.b64 _d683,30064771072;
-bra.uni _L73;_L70: ld.relaxed.gpu.global.u32 _r501,[_d663];setp.eq.b32 _p225,_r501,0;@_p225 bra _L76;bra.uni _L77;_L76: mov.b32 _r503,1;atom.relaxed.gpu.global.or.b32 _r502,[_d663],_r503;
-setp.eq.b32 _p226,_r502,0;@_p226 bra _L69;bra.uni _L77;_L71: add.s32 _r506,_r83,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s12},_r506; }cvt.u16.u64 _s13,_d352;setp.eq.b16 _p228,_s12,_s13;@_p228 bra _L78;
-sub.s16 _s14,_s12,_s13;cvt.u64.u16 _d355,_s14;add.s64 _d356,_d352,_d355;and.b64 _d358,_d356,4294967295;atom.release.gpu.global.cas.b64 _d357,[_d662],_d352,_d358;bra.uni _L78;_L44:
-add.s32 _r946,_r496,-1;shl.b32 _r942,_r78,8;mov.b32 _r513,0;mov.b64 _d685,0;mov.b32 _r943,_r513;_L79: .pragma "nounroll";add.s32 _r523,_r78,_r943;add.s32 _r943,_r943,1;and.b32 _r524,_r523,_r945;
-mul.wide.u32 _d367,_r524,64;add.s64 _d364,_d43,_d367;ld.b64 _d368,[_d664+232];add.s64 _d369,_d368,_d685;ld.b64 _d370,[_d369];ld.b64 _d371,[_d369+8];ld.v2.b32 {_r525,_r526},[_d369+16];
-ld.b32 _r527,[_d369+24];setp.eq.b32 _p240,_r527,0;cvt.u32.u64 _r528,_d371;{ .reg .b32 tmp; mov.b64 {tmp,_r529},_d371; }prmt.b32 _r520,_r526,0,0x123U;prmt.b32 _r521,_r529,0,0x123U;
-prmt.b32 _r522,_r528,0,0x123U;and.b32 _r530,_r942,16776960;selp.b32 _r531,16,8,_p240;or.b32 _r532,_r531,_r530;cvt.u32.u64 _r533,_d370;{ .reg .b32 tmp; mov.b64 {tmp,_r534},_d370; }or.b32 _r535,_r903,3;
-prmt.b32 _r514,_r532,0,0x123U;prmt.b32 _r944,_r535,0,0x123U;selp.b32 _r515,0,-2147483648,_p240;st.global.v4.u32 [_d364],{_r514,_r944,_r515,_r513};add.s64 _d365,_d364,16;prmt.b32 _r516,_r534,0,0x123U;
-prmt.b32 _r517,_r533,0,0x123U;prmt.b32 _r518,_r525,0,0x123U;st.global.v4.u32 [_d365],{_r516,_r517,_r518,_r513};add.s64 _d366,_d364,32;mov.b32 _r519,134217728;
-st.global.v4.u32 [_d366],{_r519,_r520,_r521,_r522};add.s32 _r942,_r942,256;add.s64 _d685,_d685,32;setp.ne.b32 _p241,_r946,_r943;@_p241 bra _L79;_L45: add.s32 _r546,_r946,_r78;add.s32 _r547,_r946,1;
-setp.eq.b32 _p242,_r547,_r496;selp.b32 _r548,134217728,0,_p242;and.b32 _r549,_r546,_r945;mul.wide.u32 _d375,_r549,64;add.s64 _d372,_d43,_d375;ld.b64 _d376,[_d664+232];mul.wide.u32 _d377,_r946,32;
-add.s64 _d378,_d376,_d377;ld.b64 _d379,[_d378];ld.b64 _d380,[_d378+8];ld.v2.b32 {_r550,_r551},[_d378+16];ld.b32 _r552,[_d378+24];setp.eq.b32 _p243,_r552,0;cvt.u32.u64 _r553,_d380;
-{ .reg .b32 tmp; mov.b64 {tmp,_r554},_d380; }prmt.b32 _r543,_r551,0,0x123U;prmt.b32 _r544,_r554,0,0x123U;prmt.b32 _r545,_r553,0,0x123U;shl.b32 _r555,_r546,8;and.b32 _r556,_r555,16776960;
-selp.b32 _r557,16,8,_p243;or.b32 _r558,_r557,_r556;cvt.u32.u64 _r559,_d379;{ .reg .b32 tmp; mov.b64 {tmp,_r560},_d379; }prmt.b32 _r536,_r558,0,0x123U;or.b32 _r561,_r548,-2147483648;
-selp.b32 _r537,_r548,_r561,_p243;mov.b32 _r538,0;st.global.v4.u32 [_d372],{_r536,_r944,_r537,_r538};add.s64 _d373,_d372,16;prmt.b32 _r539,_r560,0,0x123U;prmt.b32 _r540,_r559,0,0x123U;
-prmt.b32 _r541,_r550,0,0x123U;st.global.v4.u32 [_d373],{_r539,_r540,_r541,_r538};add.s64 _d374,_d372,32;mov.b32 _r542,134217728;st.global.v4.u32 [_d374],{_r542,_r543,_r544,_r545};_L42:
-shr.u64 _d37,_d351,32;and.b64 _d47,_d351,4294967295;setp.eq.b64 _p244,_d47,0;@_p244 bra _L80;and.b32 _r562,_r86,1;setp.ne.b32 _p245,_r562,0;not.pred _p246,_p245;@_p246 bra _L81;bra.uni _L82;_L81:
-fence.acq_rel.gpu;bra.uni _L83;_L80: and.b64 _d381,_d351,-4294967296;add.s64 _d48,_d381,_d42;or.b64 _d383,_d48,1;atom.relaxed.gpu.global.cas.b64 _d382,[_d664],_d48,_d383;and.b32 _r87,_r86,1;
-setp.eq.b32 _p247,_r87,0;@_p247 bra _L84;bra.uni _L85;_L84: fence.acq_rel.gpu;bra.uni _L86;_L82: fence.acq_rel.sys;bra.uni _L83;_L85: fence.acq_rel.sys;_L86: setp.ne.b64 _p248,_d382,_d48;
-@_p248 bra _L83;neg.s32 _r704,_r496;and.b32 _r705,_r704,31;mov.b32 _r706,-1;shr.u32 _r707,_r706,_r705;cvt.u64.u32 _d462,_r707;cvt.u32.u64 _r708,_d37;and.b32 _r709,_r708,31;shl.b64 _d463,_d462,_r709;
-shr.u64 _d468,_d463,32;add.s32 _r710,_r84,-1;and.b32 _r711,_r710,_r78;shr.u32 _r712,_r711,5;mul.wide.u32 _d464,_r712,8;add.s64 _d460,_d44,_d464;and.b64 _d461,_d463,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d459,[_d460],_d461;setp.lt.u32 _p305,_r496,2;setp.eq.b64 _p306,_d468,0;or.pred _p307,_p305,_p306;@_p307 bra _L87;add.s32 _r713,_r78,32;and.b32 _r714,_r710,_r713;
-shr.u32 _r715,_r714,5;mul.wide.u32 _d465,_r715,8;add.s64 _d467,_d44,_d465;atom.relaxed.gpu.global.xor.b64 _d466,[_d467],_d468;_L87: { .reg .b32 tmp; mov.b64 {tmp,_r717},_d48; }
-and.b32 _r718,_r717,65535;prmt.b32 _r716,_r718,0,0x123U;st.relaxed.sys.global.u32 [_d45],_r716;setp.eq.b64 _p308,_d46,0;@_p308 bra _L88;@_p247 bra _L89;bra.uni _L90;_L89: fence.acq_rel.gpu;
-bra.uni _L91;_L83: neg.s32 _r563,_r496;and.b32 _r564,_r563,31;mov.b32 _r565,-1;shr.u32 _r566,_r565,_r564;cvt.u64.u32 _d387,_r566;cvt.u32.u64 _r567,_d37;and.b32 _r568,_r567,31;shl.b64 _d49,_d387,_r568;
-shr.u64 _d50,_d49,32;add.s32 _r569,_r84,-1;and.b32 _r570,_r569,_r78;shr.u32 _r571,_r570,5;mul.wide.u32 _d388,_r571,8;add.s64 _d385,_d44,_d388;and.b64 _d386,_d49,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d384,[_d385],_d386;setp.lt.u32 _p249,_r496,2;setp.eq.b64 _p250,_d50,0;or.pred _p251,_p249,_p250;add.s32 _r572,_r78,32;and.b32 _r573,_r569,_r572;shr.u32 _r574,_r573,5;
-mul.wide.u32 _d389,_r574,8;add.s64 _d397,_d44,_d389;mov.b32 _r947,0;@_p251 bra _L92;atom.relaxed.gpu.global.xor.b64 _d390,[_d397],_d50;{ .reg .b32 tmp; mov.b64 {tmp,_r947},_d390; }_L92:
-shr.u64 _d391,_d384,32;and.b64 _d392,_d391,_d49;setp.ne.b64 _p252,_d392,0;@_p252 bra _L93;bra.uni _L94;_L93: shl.b64 _d393,_d392,32;not.b64 _d395,_d393;
-atom.relaxed.gpu.global.and.b64 _d394,[_d385],_d395;_L94: cvt.u32.u64 _r575,_d50;and.b32 _r88,_r947,_r575;setp.eq.b32 _p253,_r88,0;@_p253 bra _L95;cvt.u64.u32 _d399,_r88;shl.b64 _d400,_d399,32;
-not.b64 _d398,_d400;atom.relaxed.gpu.global.and.b64 _d396,[_d397],_d398;bra.uni _L95;_L74: mov.b64 _d683,38654705664;_L73: ld.relaxed.gpu.global.u64 _d684,[_d662];_L96: .pragma "nounroll";
-setp.gt.u64 _p234,_d684,4294967295;@_p234 bra _L78;or.b64 _d360,_d684,_d683;atom.release.gpu.global.cas.b64 _d41,[_d662],_d684,_d360;setp.eq.b64 _p235,_d41,_d684;mov.b64 _d684,_d41;@_p235 bra _L78;
-bra.uni _L96;_L78: @_p224 bra _L77;mov.b32 _r510,0;st.relaxed.gpu.global.u32 [_d663],_r510;_L77: and.b64 _d361,_d351,4294967288;setp.eq.b64 _p236,_d361,0;mov.b32 _r960,26;@_p236 bra _L97;_L95:
-ld.b64 _d51,[_d664+136];ld.v2.b64 {_d52,_d53},[_d664+144];ld.v4.b32 {_r89,_r90,_r91,_r576},[_d38];mov.b64 _d402,2;atom.release.gpu.global.or.b64 _d401,[_d664],_d402;and.b64 _d403,_d401,2;
-setp.ne.b64 _p254,_d403,0;mov.b32 _r960,26;@_p254 bra _L97;and.b64 _d404,_d401,1;setp.ne.b64 _p255,_d404,0;not.pred _p256,_p255;@_p256 bra _L98;mov.u64 _d686,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d405,[_d664];and.b64 _d406,_d405,1;setp.ne.b64 _p257,_d406,0;not.pred _p258,_p257;@_p258 bra _L98;bra.uni _L99;_L98: mov.b64 _d418,3;
-atom.acquire.gpu.global.xor.b64 _d417,[_d664],_d418;{ .reg .b32 tmp; mov.b64 {tmp,_r92},_d417; }cvt.u32.u64 _r579,_d417;shr.u32 _r580,_r579,3;sub.s32 _r93,_r92,_r580;shr.u64 _d419,_d417,2;
-and.b64 _d420,_d419,1;setp.ne.b64 _p269,_d420,0;setp.eq.b32 _p270,_r580,0;or.pred _p271,_p269,_p270;mov.b32 _r953,_r93;@_p271 bra _L100;bra.uni _L101;_L100: setp.eq.b32 _p302,_r953,_r93;
-@_p302 bra _L102;and.b32 _r113,_r91,1;setp.eq.b32 _p303,_r113,0;@_p303 bra _L103;bra.uni _L104;_L103: fence.acq_rel.gpu;bra.uni _L105;_L106: setp.lt.s32 _p301,_r951,0;@_p301 bra _L101;bra.uni _L100;
-_L101: .pragma "nounroll";add.s32 _r95,_r89,-1;and.b32 _r581,_r953,_r95;shr.u32 _r582,_r581,5;mul.wide.u32 _d437,_r582,8;add.s64 _d422,_d51,_d437;ld.relaxed.gpu.global.u64 _d421,[_d422];
-add.s32 _r583,_r953,32;and.b32 _r584,_r583,_r95;shr.u32 _r585,_r584,5;mul.wide.u32 _d438,_r585,8;add.s64 _d424,_d51,_d438;ld.relaxed.gpu.global.u64 _d423,[_d424];add.s32 _r586,_r953,64;
-and.b32 _r587,_r586,_r95;shr.u32 _r588,_r587,5;mul.wide.u32 _d439,_r588,8;add.s64 _d426,_d51,_d439;ld.relaxed.gpu.global.u64 _d425,[_d426];add.s32 _r589,_r953,96;and.b32 _r590,_r589,_r95;
-shr.u32 _r591,_r590,5;mul.wide.u32 _d440,_r591,8;add.s64 _d428,_d51,_d440;ld.relaxed.gpu.global.u64 _d427,[_d428];add.s32 _r592,_r953,128;and.b32 _r593,_r592,_r95;shr.u32 _r594,_r593,5;
-mul.wide.u32 _d441,_r594,8;add.s64 _d430,_d51,_d441;ld.relaxed.gpu.global.u64 _d429,[_d430];add.s32 _r595,_r953,160;and.b32 _r596,_r595,_r95;shr.u32 _r597,_r596,5;mul.wide.u32 _d442,_r597,8;
-add.s64 _d432,_d51,_d442;ld.relaxed.gpu.global.u64 _d431,[_d432];add.s32 _r598,_r953,192;and.b32 _r599,_r598,_r95;shr.u32 _r600,_r599,5;mul.wide.u32 _d443,_r600,8;add.s64 _d434,_d51,_d443;
-ld.relaxed.gpu.global.u64 _d433,[_d434];add.s32 _r601,_r953,224;and.b32 _r602,_r601,_r95;shr.u32 _r603,_r602,5;mul.wide.u32 _d444,_r603,8;add.s64 _d436,_d51,_d444;
-ld.relaxed.gpu.global.u64 _d435,[_d436];cvt.u32.u64 _r604,_d421;max.u32 _r103,_r89,32;and.b32 _r605,_r953,_r103;setp.ne.b32 _p272,_r605,0;selp.b32 _r606,-1,0,_p272;xor.b32 _r607,_r604,_r606;
-and.b32 _r608,_r953,31;shr.u32 _r609,_r607,_r608;not.b32 _r104,_r609;setp.eq.b32 _p273,_r104,0;mov.b32 _r949,32;@_p273 bra _L107;add.s32 _r610,_r104,-1;not.b32 _r611,_r104;and.b32 _r612,_r611,_r610;
-popc.b32 _r949,_r612;_L107: and.b32 _r102,_r953,-32;add.s32 _r953,_r949,_r953;sub.s32 _r613,_r953,_r102;add.s32 _r614,_r613,-32;setp.lt.s32 _p274,_r614,0;@_p274 bra _L108;cvt.u32.u64 _r615,_d423;
-and.b32 _r616,_r953,_r103;setp.ne.b32 _p275,_r616,0;selp.b32 _r617,-1,0,_p275;xor.b32 _r618,_r615,_r617;and.b32 _r619,_r953,31;shr.u32 _r620,_r618,_r619;not.b32 _r106,_r620;setp.eq.b32 _p276,_r106,0;
-mov.b32 _r952,32;@_p276 bra _L109;add.s32 _r621,_r106,-1;not.b32 _r622,_r106;and.b32 _r623,_r622,_r621;popc.b32 _r952,_r623;_L109: add.s32 _r953,_r952,_r953;_L108: sub.s32 _r624,_r953,_r102;
-add.s32 _r625,_r624,-64;setp.lt.s32 _p277,_r625,0;@_p277 bra _L110;cvt.u32.u64 _r96,_d425;and.b32 _r626,_r953,_r103;setp.ne.b32 _p278,_r626,0;selp.b32 _r627,-1,0,_p278;xor.b32 _r628,_r96,_r627;
-and.b32 _r629,_r953,31;shr.u32 _r630,_r628,_r629;not.b32 _r107,_r630;setp.eq.b32 _p279,_r107,0;mov.b32 _r954,32;@_p279 bra _L111;add.s32 _r631,_r107,-1;not.b32 _r632,_r107;and.b32 _r633,_r632,_r631;
-popc.b32 _r954,_r633;_L111: add.s32 _r953,_r954,_r953;_L110: sub.s32 _r634,_r953,_r102;add.s32 _r635,_r634,-96;setp.lt.s32 _p280,_r635,0;@_p280 bra _L112;cvt.u32.u64 _r97,_d427;
-and.b32 _r636,_r953,_r103;setp.ne.b32 _p281,_r636,0;selp.b32 _r637,-1,0,_p281;xor.b32 _r638,_r97,_r637;and.b32 _r639,_r953,31;shr.u32 _r640,_r638,_r639;not.b32 _r108,_r640;setp.eq.b32 _p282,_r108,0;
-mov.b32 _r955,32;@_p282 bra _L113;add.s32 _r641,_r108,-1;not.b32 _r642,_r108;and.b32 _r643,_r642,_r641;popc.b32 _r955,_r643;_L113: add.s32 _r953,_r955,_r953;_L112: sub.s32 _r644,_r953,_r102;
-add.s32 _r645,_r644,-128;setp.lt.s32 _p283,_r645,0;@_p283 bra _L114;cvt.u32.u64 _r98,_d429;and.b32 _r646,_r953,_r103;setp.ne.b32 _p284,_r646,0;selp.b32 _r647,-1,0,_p284;xor.b32 _r648,_r98,_r647;
-and.b32 _r649,_r953,31;shr.u32 _r650,_r648,_r649;not.b32 _r109,_r650;setp.eq.b32 _p285,_r109,0;mov.b32 _r956,32;@_p285 bra _L115;add.s32 _r651,_r109,-1;not.b32 _r652,_r109;and.b32 _r653,_r652,_r651;
-popc.b32 _r956,_r653;_L115: add.s32 _r953,_r956,_r953;_L114: sub.s32 _r654,_r953,_r102;add.s32 _r655,_r654,-160;setp.lt.s32 _p286,_r655,0;@_p286 bra _L116;cvt.u32.u64 _r99,_d431;
-and.b32 _r656,_r953,_r103;setp.ne.b32 _p287,_r656,0;selp.b32 _r657,-1,0,_p287;xor.b32 _r658,_r99,_r657;and.b32 _r659,_r953,31;shr.u32 _r660,_r658,_r659;not.b32 _r110,_r660;setp.eq.b32 _p288,_r110,0;
-mov.b32 _r957,32;@_p288 bra _L117;add.s32 _r661,_r110,-1;not.b32 _r662,_r110;and.b32 _r663,_r662,_r661;popc.b32 _r957,_r663;_L117: add.s32 _r953,_r957,_r953;_L116: sub.s32 _r664,_r953,_r102;
-add.s32 _r665,_r664,-192;setp.lt.s32 _p289,_r665,0;@_p289 bra _L118;cvt.u32.u64 _r100,_d433;and.b32 _r666,_r953,_r103;setp.ne.b32 _p290,_r666,0;selp.b32 _r667,-1,0,_p290;xor.b32 _r668,_r100,_r667;
-and.b32 _r669,_r953,31;shr.u32 _r670,_r668,_r669;not.b32 _r111,_r670;setp.eq.b32 _p291,_r111,0;mov.b32 _r958,32;@_p291 bra _L119;add.s32 _r671,_r111,-1;not.b32 _r672,_r111;and.b32 _r673,_r672,_r671;
-popc.b32 _r958,_r673;_L119: add.s32 _r953,_r958,_r953;_L118: sub.s32 _r674,_r953,_r102;add.s32 _r675,_r674,-224;setp.lt.s32 _p292,_r675,0;@_p292 bra _L120;cvt.u32.u64 _r101,_d435;
-and.b32 _r676,_r953,_r103;setp.ne.b32 _p293,_r676,0;selp.b32 _r677,-1,0,_p293;xor.b32 _r678,_r101,_r677;and.b32 _r679,_r953,31;shr.u32 _r680,_r678,_r679;not.b32 _r112,_r680;setp.eq.b32 _p294,_r112,0;
-mov.b32 _r959,32;@_p294 bra _L121;add.s32 _r681,_r112,-1;not.b32 _r682,_r112;and.b32 _r683,_r682,_r681;popc.b32 _r959,_r683;_L121: add.s32 _r953,_r959,_r953;_L120: add.s32 _r684,_r102,256;
-setp.ne.b32 _p295,_r953,_r684;sub.s32 _r951,_r953,_r92;setp.lt.s32 _p296,_r951,0;and.pred _p297,_p295,_p296;@_p297 bra _L122;bra.uni _L106;_L122: and.b32 _r685,_r953,31;or.b32 _r686,_r685,32;
-mov.b64 _d448,1;shl.b64 _d447,_d448,_r686;and.b32 _r687,_r953,_r95;shr.u32 _r688,_r687,5;mul.wide.u32 _d449,_r688,8;add.s64 _d446,_d51,_d449;atom.relaxed.gpu.global.or.b64 _d445,[_d446],_d447;
-and.b32 _r689,_r953,_r103;setp.ne.b32 _p298,_r689,0;cvt.u32.u64 _r690,_d445;selp.b32 _r691,-1,0,_p298;xor.b32 _r692,_r690,_r691;shr.u32 _r693,_r692,_r685;not.b32 _r105,_r693;setp.eq.b32 _p299,_r105,0;
-mov.b32 _r950,32;@_p299 bra _L123;add.s32 _r694,_r105,-1;not.b32 _r695,_r105;and.b32 _r696,_r695,_r694;popc.b32 _r950,_r696;_L123: setp.eq.b32 _p300,_r950,0;@_p300 bra _L100;add.s32 _r953,_r950,_r953;
-sub.s32 _r951,_r953,_r92;bra.uni _L106;_L99: mov.b32 _r948,0;bra.uni _L124;_L125: ld.relaxed.gpu.global.u64 _d412,[_d664];and.b64 _d413,_d412,1;setp.ne.b64 _p262,_d413,0;not.pred _p263,_p262;
-@_p263 bra _L98;_L124: .pragma "nounroll";mov.u64 _d54,%%globaltimer;sub.s64 _d55,_d54,_d686;ld.b64 _d407,[_d664+192];ld.b64 _d408,[_d407];shr.u64 _d409,_d408,3;setp.le.u64 _p259,_d55,_d409;
-@_p259 bra _L126;add.s32 _r948,_r948,1;setp.eq.b32 _p260,_r948,8;mov.b64 _d686,_d54;@_p260 bra _L127;_L126: setp.gt.u64 _p261,_d55,32000;@_p261 bra _L128;bra.uni _L125;_L128: shr.u64 _d410,_d55,7;
-min.u64 _d411,_d410,4000;cvt.u32.u64 _r577,_d411;nanosleep.u32 _r577;bra.uni _L125;_L104: fence.acq_rel.sys;_L105: and.b32 _r698,_r953,65535;prmt.b32 _r697,_r698,0,0x123U;
-st.relaxed.sys.global.u32 [_d52],_r697;setp.eq.b64 _p304,_d53,0;@_p304 bra _L102;@_p303 bra _L129;bra.uni _L130;_L129: fence.acq_rel.gpu;bra.uni _L131;_L130: fence.acq_rel.sys;_L131:
-shr.u32 _r699,_r697,8;prmt.b32 _r700,_r90,0,0x123U;shr.u32 _r701,_r700,8;cvt.u64.u32 _d451,_r701;shl.b64 _d452,_d451,32;cvt.u64.u32 _d453,_r699;or.b64 _d450,_d452,_d453;
-st.mmio.relaxed.sys.global.u64 [_d53],_d450;_L102: sub.s32 _r703,_r953,_r93;mul.wide.u32 _d456,_r703,8;not.b64 _d457,_d456;mov.u32 _r702,%%lanemask_lt; shr.u32 _r702,_r702,31;cvt.u64.u32 _d458,_r702;
-or.b64 _d455,_d458,_d457;atom.release.gpu.global.add.u64 _d454,[_d664],_d455;bra.uni _L97;_L127: ld.relaxed.gpu.global.u64 _d687,[_d662];_L132: .pragma "nounroll";shr.u64 _d56,_d687,32;
-setp.ne.b64 _p264,_d56,0;@_p264 bra _L133;or.b64 _d414,_d687,25769803776;atom.release.gpu.global.cas.b64 _d57,[_d662],_d687,_d414;setp.eq.b64 _p268,_d57,_d687;mov.b32 _r960,6;mov.b64 _d687,_d57;
-@_p268 bra _L134;bra.uni _L132;_L90: fence.acq_rel.sys;_L91: shr.u32 _r719,_r716,8;prmt.b32 _r720,_r85,0,0x123U;shr.u32 _r721,_r720,8;cvt.u64.u32 _d470,_r721;shl.b64 _d471,_d470,32;
-cvt.u64.u32 _d472,_r719;or.b64 _d469,_d471,_d472;st.mmio.relaxed.sys.global.u64 [_d46],_d469;_L88: shl.b64 _d475,_d36,3;not.b64 _d476,_d475;mov.u32 _r722,%%lanemask_lt; shr.u32 _r722,_r722,31;
-cvt.u64.u32 _d477,_r722;or.b64 _d474,_d477,_d476;atom.release.gpu.global.add.u64 _d473,[_d664],_d474;mov.b32 _r960,26;bra.uni _L97;_L133: cvt.u32.u64 _r578,_d56;setp.gt.u64 _p265,_d687,111669149695;
-selp.b32 _r94,24,_r578,_p265;mov.b32 _r960,7;setp.eq.b32 _p266,_r94,6;@_p266 bra _L134;setp.eq.b32 _p267,_r94,10;@_p267 bra _L134;mov.b32 _r960,_r94;_L134: mov.b64 _d416,4;
-atom.relaxed.gpu.global.or.b64 _d415,[_d664],_d416;_L97: selp.b32 _r723,0,26,_p223;setp.eq.b32 _p309,_r960,26;selp.b32 _r962,_r723,_r960,_p309;bra.uni _L41;_L50: cvt.u64.u32 _d682,_r962;bra.uni _L52;
-_L67: or.b64 _d682,_d690,-9223372036854775808;_L52: setp.eq.b64 _p345,_d35,0;@_p345 bra _L35;mov.u64 _d541,%%globaltimer;shr.u64 _d544,_d541,18;cvt.u32.u64 _r778,_d544;add.s64 _d542,_d35,44;
-st.relaxed.gpu.global.u32 [_d542],_r778;ld.relaxed.gpu.global.u32 _r779,[_d35];add.s32 _r780,_r779,1;ld.b64 _d545,[_d35+24];add.s64 _d543,_d545,384;st.relaxed.sys.global.u32 [_d543],_r780;
-st.release.gpu.global.u32 [_d35],_r780;_L35: setp.ne.b64 _p346,_d682,0;bar.warp.sync _r1;selp.b32 _r782,1,0,_p346;{ .reg .pred vote; setp.ne.u32 vote,_r782,0; vote.sync.ballot.b32 _r781,vote,_r1; }
-setp.eq.b32 _p347,_r781,0;mov.b32 _r941,0;@_p347 bra _L135;mov.b32 _r963,32;@_p416 bra _L136;add.s32 _r783,_r1,-1;not.b32 _r784,_r1;and.b32 _r785,_r784,_r783;popc.b32 _r963,_r785;_L136:
-cvt.u32.u64 _r115,_d682;{ .reg .b32 tmp; mov.b64 {tmp,_r116},_d682; }shfl.sync.idx.b32 _r786,_r115,_r963,31,_r1;shfl.sync.idx.b32 _r787,_r116,_r963,31,_r1;setp.gt.u32 _p348,_r787,1073741823;
-@_p348 bra _L137;bra.uni _L138;_L137: cvt.u64.u32 _d61,_r787;and.b64 _d550,_d61,1073741824;setp.eq.b64 _p349,_d550,0;add.s64 _d551,_d34,16;selp.b64 _d552,_d660,_d551,_p349;ld.b64 _d616,[_d552];
-add.s64 _d547,_d616,8;ld.relaxed.gpu.global.u64 _d546,[_d547];selp.b32 _r964,1,0,_p418;shr.u32 _r788,_r786,16;shr.u64 _d554,_d546,16;cvt.u32.u64 _r117,_d554;sub.s32 _r789,_r788,_r117;
-and.b32 _r118,_r789,65535;setp.le.u32 _p350,_r118,_r964;or.pred _p351,_p418,_p350;@_p351 bra _L139;bra.uni _L140;_L139: cvt.u64.u32 _d548,_r786;shl.b64 _d549,_d61,32;
-and.b64 _d553,_d549,4611686014132420608;or.b64 _d62,_d553,_d548;mov.b32 _r973,_r15;bra.uni _L141;_L142: st.global.u64 [_d72],_d71;_L143: add.s32 _r973,_r973,_r904;setp.lt.u32 _p374,_r973,_r132;
-@_p374 bra _L141;bra.uni _L144;_L141: .pragma "nounroll";cvt.u32.u64 _r131,_d546;sub.s32 _r825,_r786,_r131;and.b32 _r132,_r825,65535;setp.ge.u32 _p367,_r973,_r132;mov.b32 _r974,0;mov.b64 _d71,0;
-mov.b64 _d72,_d71;@_p367 bra _L145;and.b32 _r833,_r131,65535;add.s32 _r834,_r973,_r833;ld.b32 _r835,[_d616+4];add.s32 _r836,_r835,-1;and.b32 _r837,_r836,_r834;ld.b64 _d578,[_d616+32];
-mul.wide.u32 _d579,_r837,32;add.s64 _d576,_d578,_d579;ld.global.v4.u32 {_r826,_r827,_r828,_r829},[_d576];add.s64 _d577,_d576,16;ld.global.v4.u32 {_r974,_r830,_r831,_r832},[_d577];
-cvt.u64.u32 _d580,_r827;shl.b64 _d581,_d580,32;cvt.u64.u32 _d582,_r826;or.b64 _d72,_d581,_d582;cvt.u64.u32 _d583,_r829;shl.b64 _d584,_d583,32;cvt.u64.u32 _d585,_r828;or.b64 _d71,_d584,_d585;_L145:
-setp.eq.b32 _p368,_r974,4;@_p368 bra _L146;setp.ne.b32 _p369,_r974,8;@_p369 bra _L147;and.b64 _d587,_d72,7;setp.ne.b64 _p371,_d587,0;@_p371 bra _L147;bra.uni _L142;_L146: and.b64 _d586,_d72,3;
-setp.eq.b64 _p370,_d586,0;@_p370 bra _L148;_L147: setp.eq.b32 _p372,_r974,0;@_p372 bra _L143;cvt.u64.u32 _d693,_r974;_L149: .pragma "nounroll";cvt.u32.u64 _r839,_d71;st.global.u8 [_d72],_r839;
-add.s64 _d72,_d72,1;shr.u64 _d71,_d71,8;add.s64 _d693,_d693,-1;setp.ne.b64 _p373,_d693,0;@_p373 bra _L149;bra.uni _L143;_L148: cvt.u32.u64 _r838,_d71;st.global.u32 [_d72],_r838;bra.uni _L143;_L144:
-cvt.u32.u64 _r840,_d61;{ .reg .b32 tmp; mov.b64 {tmp,_r841},_d546; }sub.s32 _r842,_r840,_r841;and.b32 _r134,_r842,65535;setp.eq.b32 _p375,_r134,0;@_p375 bra _L150;selp.b32 _r133,32,1,_p419;
-shr.u64 _d73,_d546,32;cvt.u32.u64 _r843,_d73;and.b32 _r844,_r843,65535;add.s32 _r135,_r15,_r844;mov.b64 _d697,0;mov.b32 _r136,0;mov.b64 _d696,_d697;mov.b64 _d695,_d697;mov.b64 _d694,_d697;
-bra.uni _L151;_L152: add.s32 _r136,_r136,1;setp.eq.b32 _p390,_r134,_r136;@_p390 bra _L150;_L151: .pragma "nounroll";add.s32 _r845,_r133,-1;and.b32 _r137,_r136,_r845;setp.eq.b32 _p376,_r137,0;
-setp.lt.u32 _p377,_r15,_r133;and.pred _p378,_p376,_p377;@_p378 bra _L153;bra.uni _L154;_L153: add.s32 _r846,_r15,_r136;setp.ge.u32 _p379,_r846,_r134;@_p379 bra _L154;ld.b32 _r855,[_d616+4];
-shl.b32 _r856,_r855,1;add.s32 _r857,_r135,_r136;add.s32 _r858,_r855,2147483647;and.b32 _r859,_r858,_r857;add.s32 _r860,_r859,_r856;ld.b64 _d590,[_d616+32];mul.wide.u32 _d591,_r860,32;
-add.s64 _d588,_d590,_d591;ld.global.v4.u32 {_r847,_r848,_r849,_r850},[_d588];add.s64 _d589,_d588,16;ld.global.v4.u32 {_r851,_r852,_r853,_r854},[_d589];cvt.u64.u32 _d592,_r848;shl.b64 _d593,_d592,32;
-cvt.u64.u32 _d594,_r847;or.b64 _d694,_d593,_d594;cvt.u64.u32 _d595,_r850;shl.b64 _d596,_d595,32;cvt.u64.u32 _d597,_r849;or.b64 _d695,_d596,_d597;cvt.u64.u32 _d598,_r852;shl.b64 _d599,_d598,32;
-cvt.u64.u32 _d600,_r851;or.b64 _d696,_d599,_d600;cvt.u64.u32 _d601,_r854;shl.b64 _d602,_d601,32;cvt.u64.u32 _d603,_r853;or.b64 _d697,_d602,_d603;_L154: bar.warp.sync _r1;setp.eq.b32 _p380,_r15,_r137;
-@_p380 bra _L155;bra.uni _L152;_L155: and.b64 _d605,_d697,4;setp.ne.b64 _p383,_d605,0;@_p383 bra _L156;fence.acq_rel.gpu;bra.uni _L157;_L156: fence.acq_rel.sys;_L157: and.b64 _d604,_d697,3;
-setp.eq.b64 _p381,_d604,1;selp.b16 _s16,1,2,_p381;setp.eq.b64 _p382,_d604,0;selp.b16 _s4,0,_s16,_p382;and.b64 _d74,_d694,-2;and.b64 _d606,_d694,1;setp.ne.b64 _p384,_d606,0;@_p384 bra _L158;
-setp.eq.b16 _p387,_s4,2;@_p387 bra _L159;setp.eq.b16 _p388,_s4,1;@_p388 bra _L160;bra.uni _L161;_L160: atom.relaxed.sys.global.add.u64 _d698,[_d74],_d695;bra.uni _L162;_L158: setp.eq.b16 _p385,_s4,2;
-@_p385 bra _L163;setp.eq.b16 _p386,_s4,1;@_p386 bra _L164;bra.uni _L165;_L164: atom.relaxed.gpu.global.add.u64 _d698,[_d74],_d695;bra.uni _L162;_L159:
-atom.relaxed.sys.global.cas.b64 _d698,[_d74],_d696,_d695;bra.uni _L162;_L163: atom.relaxed.gpu.global.cas.b64 _d698,[_d74],_d696,_d695;bra.uni _L162;_L161: st.relaxed.sys.global.u64 [_d74],_d695;
-mov.b64 _d698,0;bra.uni _L162;_L165: st.relaxed.sys.global.u64 [_d74],_d695;mov.b64 _d698,0;_L162: and.b64 _d607,_d697,-8;setp.eq.b64 _p389,_d607,0;@_p389 bra _L152;
-st.relaxed.sys.global.u64 [_d607],_d698;bra.uni _L152;_L150: bar.warp.sync _r1;mov.b32 _r76,_r492;@_p41 bra _L166;bra.uni _L32;_L166: mov.u64 _d608,%%globaltimer;shr.u64 _d610,_d608,18;
-cvt.u32.u64 _r861,_d610;add.s64 _d609,_d616,40;st.relaxed.gpu.global.u32 [_d609],_r861;st.relaxed.gpu.global.u64 [_d547],_d62;and.b64 _d611,_d61,65536;setp.ne.b64 _p391,_d611,0;@_p391 bra _L33;
-fence.acq_rel.sys;ld.b64 _d613,[_d616+24];add.s64 _d612,_d613,256;st.relaxed.sys.global.u64 [_d612],_d62;bra.uni _L33;_L140: shl.b32 _r119,_r904,2;shl.b32 _r120,_r904,3;mul.wide.u32 _d63,_r904,32;
-mul.wide.u32 _d64,_r904,16;shl.b32 _r121,_r904,5;bra.uni _L167;_L168: add.s32 _r964,_r964,1;setp.ne.b32 _p366,_r964,_r118;@_p366 bra _L167;bra.uni _L139;_L167: .pragma "nounroll";
-ld.b32 _r798,[_d616+4];and.b32 _r799,_r117,65535;add.s32 _r800,_r964,_r799;add.s32 _r801,_r798,2147483647;and.b32 _r802,_r801,_r800;add.s32 _r803,_r802,_r798;ld.b64 _d557,[_d616+32];
-mul.wide.u32 _d558,_r803,32;add.s64 _d555,_d557,_d558;ld.global.v4.u32 {_r790,_r791,_r792,_r793},[_d555];add.s64 _d556,_d555,16;ld.global.v4.u32 {_r794,_r795,_r796,_r797},[_d556];
-cvt.u64.u32 _d559,_r791;shl.b64 _d65,_d559,32;cvt.u64.u32 _d66,_r790;or.b64 _d67,_d65,_d66;cvt.u64.u32 _d560,_r793;shl.b64 _d68,_d560,32;cvt.u64.u32 _d69,_r792;or.b64 _d70,_d68,_d69;
-neg.s32 _r804,_r790;and.b32 _r805,_r804,15;min.u32 _r122,_r794,_r805;sub.s32 _r123,_r794,_r122;and.b32 _r124,_r123,-16;or.b32 _r806,_r790,_r792;or.b32 _r125,_r806,_r794;and.b32 _r807,_r125,7;
-setp.eq.b32 _p352,_r807,0;@_p352 bra _L169;and.b32 _r808,_r125,3;setp.eq.b32 _p353,_r808,0;@_p353 bra _L170;sub.s32 _r126,_r794,_r124;setp.ge.u32 _p354,_r905,_r126;mov.b32 _r966,_r905;
-@_p354 bra _L171;_L172: .pragma "nounroll";setp.lt.u32 _p355,_r966,_r122;selp.b32 _r810,0,_r124,_p355;add.s32 _r811,_r810,_r966;cvt.u64.u32 _d563,_r811;add.s64 _d562,_d67,_d563;
-add.s64 _d561,_d70,_d563;ld.global.u8 _r809,[_d561];st.global.u8 [_d562],_r809;add.s32 _r966,_r966,_r904;setp.lt.u32 _p356,_r966,_r126;@_p356 bra _L172;bra.uni _L171;_L169: shl.b32 _r816,_r905,3;
-sub.s32 _r127,_r794,_r124;setp.ge.u32 _p360,_r816,_r127;@_p360 bra _L171;mov.b32 _r965,_r17;_L173: .pragma "nounroll";setp.lt.u32 _p361,_r965,_r122;selp.b32 _r817,0,_r124,_p361;
-add.s32 _r818,_r817,_r965;cvt.u64.u32 _d570,_r818;add.s64 _d569,_d67,_d570;add.s64 _d568,_d70,_d570;ld.global.u64 _d567,[_d568];st.global.u64 [_d569],_d567;add.s32 _r965,_r965,_r120;
-setp.lt.u32 _p362,_r965,_r127;@_p362 bra _L173;bra.uni _L171;_L170: shl.b32 _r812,_r905,2;sub.s32 _r128,_r794,_r124;setp.ge.u32 _p357,_r812,_r128;@_p357 bra _L171;mov.b32 _r967,_r16;_L174:
-.pragma "nounroll";setp.lt.u32 _p358,_r967,_r122;selp.b32 _r814,0,_r124,_p358;add.s32 _r815,_r814,_r967;cvt.u64.u32 _d566,_r815;add.s64 _d565,_d67,_d566;add.s64 _d564,_d70,_d566;
-ld.global.u32 _r813,[_d564];st.global.u32 [_d565],_r813;add.s32 _r967,_r967,_r119;setp.lt.u32 _p359,_r967,_r128;@_p359 bra _L174;_L171: shl.b32 _r819,_r905,4;sub.s32 _r130,_r123,_r819;
-setp.lt.s32 _p363,_r130,16;@_p363 bra _L168;shl.b32 _r129,_r904,4;and.b32 _r968,_r130,2147483632;add.s64 _d571,_d65,_d66;add.s32 _r820,_r18,_r122;cvt.u64.u32 _d572,_r820;add.s64 _d692,_d571,_d572;
-add.s64 _d573,_d68,_d69;add.s64 _d691,_d573,_d572;bra.uni _L175;_L176: add.s64 _d692,_d692,_d63;add.s64 _d691,_d691,_d63;sub.s32 _r968,_r968,_r121;setp.gt.s32 _p365,_r968,0;@_p365 bra _L175;
-bra.uni _L168;_L175: .pragma "nounroll";ld.global.v4.u32 {_r821,_r822,_r823,_r824},[_d691];setp.gt.s32 _p364,_r968,_r129;mov.b32 _r969,0;mov.b32 _r970,_r969;mov.b32 _r971,_r969;mov.b32 _r972,_r969;
-@_p364 bra _L177;bra.uni _L178;_L177: add.s64 _d574,_d64,_d691;ld.global.v4.u32 {_r969,_r970,_r971,_r972},[_d574];_L178: st.global.v4.u32 [_d692],{_r821,_r822,_r823,_r824};@_p364 bra _L179;
-bra.uni _L176;_L179: add.s64 _d575,_d64,_d692;st.global.v4.u32 [_d575],{_r969,_r970,_r971,_r972};bra.uni _L176;_L138: setp.gt.u32 _p393,_r786,25;selp.b32 _r941,24,_r786,_p393;_L135:
-mov.u64 _d621,%%globaltimer;sub.s64 _d623,_d621,_d348;setp.lt.u64 _p394,_d623,50000;or.pred _p395,_p44,_p394;@_p395 bra _L180;atom.relaxed.gpu.global.add.u64 _d622,[_d661],_d623;_L180:
-mov.pred _p424,-1;not.pred _p396,_p430;@_p396 bra _L26;mov.b32 _r866,-1;atom.relaxed.gpu.global.add.u32 _r865,[_d659],_r866;bra.uni _L26;_L29: mov.b32 _r941,0;mov.b32 _r912,_r941;@_p44 bra _L181;
-ld.acquire.gpu.global.u64 _d130,[_d662];setp.gt.u64 _p46,_d130,4294967295;cvt.u32.u64 _r196,_d130;sub.s32 _r197,_r196,_r20;setp.lt.s32 _p47,_r197,0;or.pred _p48,_p46,_p47;selp.b32 _r912,1,0,_p48;
-_L181: { .reg .pred vote; setp.ne.u32 vote,_r912,0; vote.sync.ballot.b32 _r198,vote,_r1; }setp.eq.b32 _p49,_r198,0;@_p49 bra _L28;mov.u64 _d131,%%globaltimer;mov.b32 _r925,26;@_p44 bra _L182;
-ld.relaxed.gpu.global.u64 _d133,[_d664];cvt.u32.u64 _r199,_d133;shr.u32 _r200,_r199,3;setp.ne.b32 _p50,_r200,0;{ .reg .b32 tmp; mov.b64 {tmp,_r201},_d133; }sub.s32 _r202,_r201,_r200;
-and.b32 _r203,_r202,31;setp.eq.b32 _p51,_r203,0;selp.b32 _r204,-31,0,_p51;selp.b32 _r205,_r204,0,_p50;add.s32 _r206,_r20,_r200;sub.s32 _r207,_r201,_r206;add.s32 _r208,_r207,_r205;
-setp.gt.s32 _p52,_r208,-1;@_p52 bra _L182;ld.b64 _d4,[_d664+136];ld.v2.b64 {_d5,_d6},[_d664+144];ld.v4.b32 {_r21,_r22,_r23,_r209},[_d664+160];mov.b64 _d135,2;
-atom.release.gpu.global.or.b64 _d134,[_d664],_d135;and.b64 _d136,_d134,2;setp.ne.b64 _p53,_d136,0;@_p53 bra _L182;and.b64 _d137,_d134,1;setp.ne.b64 _p54,_d137,0;not.pred _p55,_p54;@_p55 bra _L183;
-mov.u64 _d665,%%globaltimer;ld.relaxed.gpu.global.u64 _d138,[_d664];and.b64 _d139,_d138,1;setp.ne.b64 _p56,_d139,0;not.pred _p57,_p56;@_p57 bra _L183;bra.uni _L184;_L183: mov.b64 _d151,3;
-atom.acquire.gpu.global.xor.b64 _d150,[_d664],_d151;{ .reg .b32 tmp; mov.b64 {tmp,_r24},_d150; }cvt.u32.u64 _r212,_d150;shr.u32 _r213,_r212,3;sub.s32 _r25,_r24,_r213;shr.u64 _d152,_d150,2;
-and.b64 _d153,_d152,1;setp.ne.b64 _p68,_d153,0;setp.eq.b32 _p69,_r213,0;or.pred _p70,_p68,_p69;mov.b32 _r918,_r25;@_p70 bra _L185;bra.uni _L186;_L185: setp.eq.b32 _p101,_r918,_r25;@_p101 bra _L187;
-and.b32 _r45,_r23,1;setp.eq.b32 _p102,_r45,0;@_p102 bra _L188;bra.uni _L189;_L188: fence.acq_rel.gpu;bra.uni _L190;_L191: setp.lt.s32 _p100,_r916,0;@_p100 bra _L186;bra.uni _L185;_L186:
-.pragma "nounroll";add.s32 _r27,_r21,-1;and.b32 _r214,_r918,_r27;shr.u32 _r215,_r214,5;mul.wide.u32 _d170,_r215,8;add.s64 _d155,_d4,_d170;ld.relaxed.gpu.global.u64 _d154,[_d155];
-add.s32 _r216,_r918,32;and.b32 _r217,_r216,_r27;shr.u32 _r218,_r217,5;mul.wide.u32 _d171,_r218,8;add.s64 _d157,_d4,_d171;ld.relaxed.gpu.global.u64 _d156,[_d157];add.s32 _r219,_r918,64;
-and.b32 _r220,_r219,_r27;shr.u32 _r221,_r220,5;mul.wide.u32 _d172,_r221,8;add.s64 _d159,_d4,_d172;ld.relaxed.gpu.global.u64 _d158,[_d159];add.s32 _r222,_r918,96;and.b32 _r223,_r222,_r27;
-shr.u32 _r224,_r223,5;mul.wide.u32 _d173,_r224,8;add.s64 _d161,_d4,_d173;ld.relaxed.gpu.global.u64 _d160,[_d161];add.s32 _r225,_r918,128;and.b32 _r226,_r225,_r27;shr.u32 _r227,_r226,5;
-mul.wide.u32 _d174,_r227,8;add.s64 _d163,_d4,_d174;ld.relaxed.gpu.global.u64 _d162,[_d163];add.s32 _r228,_r918,160;and.b32 _r229,_r228,_r27;shr.u32 _r230,_r229,5;mul.wide.u32 _d175,_r230,8;
-add.s64 _d165,_d4,_d175;ld.relaxed.gpu.global.u64 _d164,[_d165];add.s32 _r231,_r918,192;and.b32 _r232,_r231,_r27;shr.u32 _r233,_r232,5;mul.wide.u32 _d176,_r233,8;add.s64 _d167,_d4,_d176;
-ld.relaxed.gpu.global.u64 _d166,[_d167];add.s32 _r234,_r918,224;and.b32 _r235,_r234,_r27;shr.u32 _r236,_r235,5;mul.wide.u32 _d177,_r236,8;add.s64 _d169,_d4,_d177;
-ld.relaxed.gpu.global.u64 _d168,[_d169];cvt.u32.u64 _r237,_d154;max.u32 _r35,_r21,32;and.b32 _r238,_r918,_r35;setp.ne.b32 _p71,_r238,0;selp.b32 _r239,-1,0,_p71;xor.b32 _r240,_r237,_r239;
-and.b32 _r241,_r918,31;shr.u32 _r242,_r240,_r241;not.b32 _r36,_r242;setp.eq.b32 _p72,_r36,0;mov.b32 _r914,32;@_p72 bra _L192;add.s32 _r243,_r36,-1;not.b32 _r244,_r36;and.b32 _r245,_r244,_r243;
-popc.b32 _r914,_r245;_L192: and.b32 _r34,_r918,-32;add.s32 _r918,_r914,_r918;sub.s32 _r246,_r918,_r34;add.s32 _r247,_r246,-32;setp.lt.s32 _p73,_r247,0;@_p73 bra _L193;cvt.u32.u64 _r248,_d156;
-and.b32 _r249,_r918,_r35;setp.ne.b32 _p74,_r249,0;selp.b32 _r250,-1,0,_p74;xor.b32 _r251,_r248,_r250;and.b32 _r252,_r918,31;shr.u32 _r253,_r251,_r252;not.b32 _r38,_r253;setp.eq.b32 _p75,_r38,0;
-mov.b32 _r917,32;@_p75 bra _L194;add.s32 _r254,_r38,-1;not.b32 _r255,_r38;and.b32 _r256,_r255,_r254;popc.b32 _r917,_r256;_L194: add.s32 _r918,_r917,_r918;_L193: sub.s32 _r257,_r918,_r34;
-add.s32 _r258,_r257,-64;setp.lt.s32 _p76,_r258,0;@_p76 bra _L195;cvt.u32.u64 _r28,_d158;and.b32 _r259,_r918,_r35;setp.ne.b32 _p77,_r259,0;selp.b32 _r260,-1,0,_p77;xor.b32 _r261,_r28,_r260;
-and.b32 _r262,_r918,31;shr.u32 _r263,_r261,_r262;not.b32 _r39,_r263;setp.eq.b32 _p78,_r39,0;mov.b32 _r919,32;@_p78 bra _L196;add.s32 _r264,_r39,-1;not.b32 _r265,_r39;and.b32 _r266,_r265,_r264;
-popc.b32 _r919,_r266;_L196: add.s32 _r918,_r919,_r918;_L195: sub.s32 _r267,_r918,_r34;add.s32 _r268,_r267,-96;setp.lt.s32 _p79,_r268,0;@_p79 bra _L197;cvt.u32.u64 _r29,_d160;and.b32 _r269,_r918,_r35;
-setp.ne.b32 _p80,_r269,0;selp.b32 _r270,-1,0,_p80;xor.b32 _r271,_r29,_r270;and.b32 _r272,_r918,31;shr.u32 _r273,_r271,_r272;not.b32 _r40,_r273;setp.eq.b32 _p81,_r40,0;mov.b32 _r920,32;@_p81 bra _L198;
-add.s32 _r274,_r40,-1;not.b32 _r275,_r40;and.b32 _r276,_r275,_r274;popc.b32 _r920,_r276;_L198: add.s32 _r918,_r920,_r918;_L197: sub.s32 _r277,_r918,_r34;add.s32 _r278,_r277,-128;
-setp.lt.s32 _p82,_r278,0;@_p82 bra _L199;cvt.u32.u64 _r30,_d162;and.b32 _r279,_r918,_r35;setp.ne.b32 _p83,_r279,0;selp.b32 _r280,-1,0,_p83;xor.b32 _r281,_r30,_r280;and.b32 _r282,_r918,31;
-shr.u32 _r283,_r281,_r282;not.b32 _r41,_r283;setp.eq.b32 _p84,_r41,0;mov.b32 _r921,32;@_p84 bra _L200;add.s32 _r284,_r41,-1;not.b32 _r285,_r41;and.b32 _r286,_r285,_r284;popc.b32 _r921,_r286;_L200:
-add.s32 _r918,_r921,_r918;_L199: sub.s32 _r287,_r918,_r34;add.s32 _r288,_r287,-160;setp.lt.s32 _p85,_r288,0;@_p85 bra _L201;cvt.u32.u64 _r31,_d164;and.b32 _r289,_r918,_r35;setp.ne.b32 _p86,_r289,0;
-selp.b32 _r290,-1,0,_p86;xor.b32 _r291,_r31,_r290;and.b32 _r292,_r918,31;shr.u32 _r293,_r291,_r292;not.b32 _r42,_r293;setp.eq.b32 _p87,_r42,0;mov.b32 _r922,32;@_p87 bra _L202;add.s32 _r294,_r42,-1;
-not.b32 _r295,_r42;and.b32 _r296,_r295,_r294;popc.b32 _r922,_r296;_L202: add.s32 _r918,_r922,_r918;_L201: sub.s32 _r297,_r918,_r34;add.s32 _r298,_r297,-192;setp.lt.s32 _p88,_r298,0;@_p88 bra _L203;
-cvt.u32.u64 _r32,_d166;and.b32 _r299,_r918,_r35;setp.ne.b32 _p89,_r299,0;selp.b32 _r300,-1,0,_p89;xor.b32 _r301,_r32,_r300;and.b32 _r302,_r918,31;shr.u32 _r303,_r301,_r302;not.b32 _r43,_r303;
-setp.eq.b32 _p90,_r43,0;mov.b32 _r923,32;@_p90 bra _L204;add.s32 _r304,_r43,-1;not.b32 _r305,_r43;and.b32 _r306,_r305,_r304;popc.b32 _r923,_r306;_L204: add.s32 _r918,_r923,_r918;_L203:
-sub.s32 _r307,_r918,_r34;add.s32 _r308,_r307,-224;setp.lt.s32 _p91,_r308,0;@_p91 bra _L205;cvt.u32.u64 _r33,_d168;and.b32 _r309,_r918,_r35;setp.ne.b32 _p92,_r309,0;selp.b32 _r310,-1,0,_p92;
-xor.b32 _r311,_r33,_r310;and.b32 _r312,_r918,31;shr.u32 _r313,_r311,_r312;not.b32 _r44,_r313;setp.eq.b32 _p93,_r44,0;mov.b32 _r924,32;@_p93 bra _L206;add.s32 _r314,_r44,-1;not.b32 _r315,_r44;
-and.b32 _r316,_r315,_r314;popc.b32 _r924,_r316;_L206: add.s32 _r918,_r924,_r918;_L205: add.s32 _r317,_r34,256;setp.ne.b32 _p94,_r918,_r317;sub.s32 _r916,_r918,_r24;setp.lt.s32 _p95,_r916,0;
-and.pred _p96,_p94,_p95;@_p96 bra _L207;bra.uni _L191;_L207: and.b32 _r318,_r918,31;or.b32 _r319,_r318,32;mov.b64 _d181,1;shl.b64 _d180,_d181,_r319;and.b32 _r320,_r918,_r27;shr.u32 _r321,_r320,5;
-mul.wide.u32 _d182,_r321,8;add.s64 _d179,_d4,_d182;atom.relaxed.gpu.global.or.b64 _d178,[_d179],_d180;and.b32 _r322,_r918,_r35;setp.ne.b32 _p97,_r322,0;cvt.u32.u64 _r323,_d178;
-selp.b32 _r324,-1,0,_p97;xor.b32 _r325,_r323,_r324;shr.u32 _r326,_r325,_r318;not.b32 _r37,_r326;setp.eq.b32 _p98,_r37,0;mov.b32 _r915,32;@_p98 bra _L208;add.s32 _r327,_r37,-1;not.b32 _r328,_r37;
-and.b32 _r329,_r328,_r327;popc.b32 _r915,_r329;_L208: setp.eq.b32 _p99,_r915,0;@_p99 bra _L185;add.s32 _r918,_r915,_r918;sub.s32 _r916,_r918,_r24;bra.uni _L191;_L184: mov.b32 _r913,0;bra.uni _L209;
-_L210: ld.relaxed.gpu.global.u64 _d145,[_d664];and.b64 _d146,_d145,1;setp.ne.b64 _p61,_d146,0;not.pred _p62,_p61;@_p62 bra _L183;_L209: .pragma "nounroll";mov.u64 _d7,%%globaltimer;
-sub.s64 _d8,_d7,_d665;ld.b64 _d140,[_d664+192];ld.b64 _d141,[_d140];shr.u64 _d142,_d141,3;setp.le.u64 _p58,_d8,_d142;@_p58 bra _L211;add.s32 _r913,_r913,1;setp.eq.b32 _p59,_r913,8;mov.b64 _d665,_d7;
-@_p59 bra _L212;_L211: setp.gt.u64 _p60,_d8,32000;@_p60 bra _L213;bra.uni _L210;_L213: shr.u64 _d143,_d8,7;min.u64 _d144,_d143,4000;cvt.u32.u64 _r210,_d144;nanosleep.u32 _r210;bra.uni _L210;_L189:
-fence.acq_rel.sys;_L190: and.b32 _r331,_r918,65535;prmt.b32 _r330,_r331,0,0x123U;st.relaxed.sys.global.u32 [_d5],_r330;setp.eq.b64 _p103,_d6,0;@_p103 bra _L187;@_p102 bra _L214;bra.uni _L215;_L214:
-fence.acq_rel.gpu;bra.uni _L216;_L215: fence.acq_rel.sys;_L216: shr.u32 _r332,_r330,8;prmt.b32 _r333,_r22,0,0x123U;shr.u32 _r334,_r333,8;cvt.u64.u32 _d184,_r334;shl.b64 _d185,_d184,32;
-cvt.u64.u32 _d186,_r332;or.b64 _d183,_d185,_d186;st.mmio.relaxed.sys.global.u64 [_d6],_d183;_L187: sub.s32 _r336,_r918,_r25;mul.wide.u32 _d189,_r336,8;not.b64 _d190,_d189;
-mov.u32 _r335,%%lanemask_lt; shr.u32 _r335,_r335,31;cvt.u64.u32 _d191,_r335;or.b64 _d188,_d191,_d190;atom.release.gpu.global.add.u64 _d187,[_d664],_d188;_L182: max.u64 _d132,_d2,_d131;
-sub.s64 _d3,_d132,_d131;mov.u64 _d192,%%globaltimer;ld.b64 _d11,[_d664+192];mov.b32 _r337,1;mov.pred _p425,0;mov.b32 _r47,_r337;bra.uni _L217;_L218: mov.u64 _d336,%%globaltimer;shr.u64 _d340,_d336,18;
-cvt.u32.u64 _r488,_d340;add.s64 _d337,_d338,44;st.relaxed.gpu.global.u32 [_d337],_r488;ld.relaxed.gpu.global.u32 _r489,[_d338];add.s32 _r490,_r489,1;ld.b64 _d341,[_d338+24];add.s64 _d339,_d341,384;
-st.relaxed.sys.global.u32 [_d339],_r490;st.release.gpu.global.u32 [_d338],_r490;and.b64 _d342,_d19,2147549184;setp.eq.b64 _p208,_d342,2147549184;selp.b32 _r47,_r490,1,_p208;_L217: .pragma "nounroll";
-mov.b64 _d667,0;@_p41 bra _L219;bra.uni _L220;_L219: mov.b64 _d12,0;mov.b32 _r46,0;_L221: .pragma "nounroll";setp.ne.b32 _p104,_r925,26;mov.b32 _r928,_r925;@_p104 bra _L222;
-ld.acquire.gpu.global.u64 _d670,[_d662];setp.gt.u64 _p105,_d670,4294967295;cvt.u32.u64 _r338,_d670;sub.s32 _r926,_r338,_r20;setp.gt.s32 _p106,_r926,-1;or.pred _p107,_p105,_p106;@_p107 bra _L223;
-ld.b32 _r339,[_d664+168];and.b32 _r48,_r339,1;setp.eq.b32 _p108,_r48,0;@_p108 bra _L224;bra.uni _L225;_L224: ld.b64 _d13,[_d664+176];add.s64 _d193,_d13,60;ld.acquire.sys.global.u32 _r343,[_d193];
-prmt.b32 _r49,_r343,0,0x123U;and.b32 _r344,_r49,240;setp.ne.b32 _p111,_r344,208;@_p111 bra _L226;add.s64 _d198,_d13,52;ld.relaxed.sys.global.u32 _r346,[_d198];ld.b64 _d14,[_d664+248];
-setp.eq.b64 _p113,_d14,0;@_p113 bra _L227;ld.acquire.sys.global.u32 _r348,[_d14];setp.ne.b32 _p114,_r348,0;mov.b64 _d668,34359738368;@_p114 bra _L228;_L227: shr.u32 _r347,_r346,24;
-cvt.u16.u32 _s1,_r347;add.s16 _s10,_s1,-18;setp.lt.u16 _p115,_s10,2;@_p115 bra _L229;mov.b64 _d668,34359738368;setp.eq.b16 _p116,_s1,240;@_p116 bra _L228;setp.ne.b16 _p117,_s1,21;@_p117 bra _L230;
-bra.uni _L228;_L230: mov.b64 _d668,30064771072;bra.uni _L228;_L225: ld.relaxed.gpu.global.u32 _r340,[_d663];setp.eq.b32 _p109,_r340,0;@_p109 bra _L231;bra.uni _L232;_L231: mov.b32 _r342,1;
-atom.relaxed.gpu.global.or.b32 _r341,[_d663],_r342;setp.eq.b32 _p110,_r341,0;@_p110 bra _L224;bra.uni _L232;_L226: add.s32 _r345,_r49,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r345; }
-cvt.u16.u64 _s8,_d670;setp.eq.b16 _p112,_s7,_s8;@_p112 bra _L233;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d194,_s9;add.s64 _d195,_d670,_d194;and.b64 _d197,_d195,4294967295;
-atom.release.gpu.global.cas.b64 _d196,[_d662],_d670,_d197;bra.uni _L233;_L229: mov.b64 _d668,38654705664;_L228: ld.relaxed.gpu.global.u64 _d669,[_d662];_L234: .pragma "nounroll";
-setp.gt.u64 _p118,_d669,4294967295;@_p118 bra _L233;or.b64 _d199,_d669,_d668;atom.release.gpu.global.cas.b64 _d15,[_d662],_d669,_d199;setp.eq.b64 _p119,_d15,_d669;mov.b64 _d669,_d15;@_p119 bra _L233;
-bra.uni _L234;_L233: @_p108 bra _L232;mov.b32 _r349,0;st.relaxed.gpu.global.u32 [_d663],_r349;_L232: ld.acquire.gpu.global.u64 _d670,[_d662];cvt.u32.u64 _r350,_d670;sub.s32 _r926,_r350,_r20;_L223:
-setp.lt.u64 _p120,_d670,4294967296;setp.lt.s32 _p121,_r926,0;mov.b32 _r928,26;and.pred _p122,_p120,_p121;@_p122 bra _L222;{ .reg .b32 tmp; mov.b64 {tmp,_r351},_d670; }
-setp.gt.u64 _p123,_d670,111669149695;selp.b32 _r50,24,_r351,_p123;mov.b32 _r927,7;setp.eq.b32 _p124,_r50,10;@_p124 bra _L235;setp.eq.b32 _p125,_r50,6;@_p125 bra _L235;setp.ne.b32 _p126,_r50,0;
-@_p126 bra _L236;mov.b32 _r927,26;bra.uni _L235;_L236: mov.b32 _r927,_r50;_L235: setp.eq.b32 _p127,_r927,26;selp.b32 _r928,0,_r927,_p127;_L222: setp.eq.b32 _p128,_r928,26;@_p128 bra _L237;
-bra.uni _L238;_L237: mov.b64 _d667,6;mov.pred _p129,-1;not.pred _p130,_p425;mov.pred _p425,_p129;@_p130 bra _L239;bra.uni _L240;_L239: mov.u64 _d200,%%globaltimer;sub.s64 _d16,_d200,_d192;
-setp.ge.u64 _p425,_d16,_d3;min.u64 _d201,_d3,3000;setp.gt.u64 _p131,_d201,_d16;@_p131 bra _L241;shr.u64 _d202,_d200,17;cvt.u32.u64 _r352,_d202;or.b32 _r356,_r352,1;add.s64 _d203,_d11,32;
-ld.relaxed.gpu.global.u32 _r355,[_d203];sub.s32 _r353,_r355,_r356;setp.lt.u32 _p132,_r353,3;@_p132 bra _L242;setp.ne.b32 _p133,_r355,0;@_p133 bra _L243;bra.uni _L244;_L243:
-atom.relaxed.gpu.global.cas.b32 _r354,[_d203],_r355,_r356;setp.eq.b32 _p134,_r354,_r355;@_p134 bra _L244;bra.uni _L242;_L244: ld.b64 _d17,[_d11+24];setp.eq.b64 _p135,_d17,0;mov.pred _p426,0;
-@_p135 bra _L245;ld.relaxed.sys.global.u32 _r357,[_d17];setp.ne.b32 _p426,_r357,0;_L245: setp.eq.b32 _p136,_r355,0;xor.pred _p137,_p136,_p426;not.pred _p138,_p137;@_p138 bra _L246;
-selp.b32 _r358,0,_r356,_p426;st.relaxed.gpu.global.u32 [_d203],_r358;_L246: mov.b64 _d667,10;@_p426 bra _L240;_L242: setp.eq.b64 _p139,_d12,0;@_p139 bra _L247;_L248: setp.eq.b64 _p143,_d12,0;
-mov.pred _p427,0;mov.b64 _d667,-1;@_p143 bra _L249;add.s64 _d208,_d12,8;ld.relaxed.gpu.global.u64 _d207,[_d208];add.s64 _d211,_d12,16;ld.relaxed.gpu.global.u64 _d671,[_d211];ld.b64 _d209,[_d12+24];
-ld.acquire.sys.global.u64 _d212,[_d209];and.b64 _d210,_d207,281474976710656;setp.ne.b64 _p144,_d210,0;@_p144 bra _L250;setp.eq.b64 _p145,_d212,_d207;@_p145 bra _L249;
-st.relaxed.gpu.global.u64 [_d211],_d212;mov.b64 _d671,_d212;_L250: cvt.u32.u64 _r363,_d671;cvt.u32.u64 _r364,_d207;sub.s32 _r365,_r363,_r364;and.b32 _r366,_r365,65535;shl.b32 _r367,_r904,9;
-min.u32 _r368,_r367,_r366;shr.u32 _r369,_r363,16;shr.u64 _d213,_d207,16;cvt.u32.u64 _r370,_d213;sub.s32 _r371,_r369,_r370;and.b32 _r372,_r371,65535;shl.b32 _r373,_r904,3;min.u32 _r374,_r373,_r372;
-setp.ge.u32 _p146,_r367,_r366;setp.ge.u32 _p147,_r373,_r372;{ .reg .b32 tmp; mov.b64 {tmp,_r375},_d671; }{ .reg .b32 tmp; mov.b64 {tmp,_r376},_d207; }sub.s32 _r377,_r375,_r376;
-and.b32 _r378,_r377,65535;min.u32 _r379,_r378,512;cvt.u64.u32 _d214,_r379;shl.b64 _d215,_d214,32;selp.b64 _d216,_d215,0,_p147;selp.b64 _d217,_d216,0,_p146;cvt.u64.u32 _d218,_r368;
-add.s64 _d219,_d207,_d218;and.b64 _d220,_d219,65535;cvt.u64.u32 _d221,_r374;add.s64 _d222,_d213,_d221;shl.b64 _d223,_d222,16;and.b64 _d224,_d223,4294901760;or.b64 _d225,_d224,_d220;
-add.s64 _d226,_d217,_d207;and.b64 _d227,_d226,281470681743360;or.b64 _d228,_d225,_d227;setp.eq.b64 _p148,_d228,_d671;selp.b64 _d229,4611686018427387904,4611967493404098560,_p148;
-or.b64 _d667,_d229,_d228;mov.pred _p427,-1;_L249: @_p427 bra _L220;ld.b64 _d18,[_d660];setp.eq.b64 _p149,_d18,0;@_p149 bra _L241;shr.u64 _d230,_d16,18;cvt.u32.u64 _r51,_d230;
-setp.eq.b32 _p151,_r46,_r51;mov.pred _p150,0;mov.b64 _d673,0;mov.pred _p429,_p150;@_p151 bra _L251;and.b32 _r380,_r47,1;setp.ne.b32 _p152,_r380,0;@_p152 bra _L252;or.b32 _r382,_r47,1;
-atom.acquire.gpu.global.cas.b32 _r381,[_d18],_r47,_r382;setp.ne.b32 _p153,_r381,_r47;@_p153 bra _L252;ld.b64 _d235,[_d18+24];add.s64 _d231,_d235,384;st.relaxed.sys.global.u32 [_d231],_r382;
-add.s64 _d233,_d18,8;ld.relaxed.gpu.global.u64 _d232,[_d233];add.s64 _d237,_d18,16;ld.relaxed.gpu.global.u64 _d672,[_d237];ld.b64 _d234,[_d18+24];ld.acquire.sys.global.u64 _d238,[_d234];
-and.b64 _d236,_d232,281474976710656;setp.ne.b64 _p154,_d236,0;@_p154 bra _L253;setp.eq.b64 _p155,_d238,_d232;mov.pred _p428,0;mov.b64 _d673,0;@_p155 bra _L254;st.relaxed.gpu.global.u64 [_d237],_d238;
-mov.b64 _d672,_d238;_L253: cvt.u32.u64 _r383,_d672;cvt.u32.u64 _r384,_d232;sub.s32 _r385,_r383,_r384;and.b32 _r386,_r385,65535;shl.b32 _r387,_r904,9;min.u32 _r388,_r387,_r386;shr.u32 _r389,_r383,16;
-shr.u64 _d239,_d232,16;cvt.u32.u64 _r390,_d239;sub.s32 _r391,_r389,_r390;and.b32 _r392,_r391,65535;shl.b32 _r393,_r904,3;min.u32 _r394,_r393,_r392;setp.ge.u32 _p156,_r387,_r386;
-setp.ge.u32 _p157,_r393,_r392;{ .reg .b32 tmp; mov.b64 {tmp,_r395},_d672; }{ .reg .b32 tmp; mov.b64 {tmp,_r396},_d232; }sub.s32 _r397,_r395,_r396;and.b32 _r398,_r397,65535;min.u32 _r399,_r398,512;
-cvt.u64.u32 _d240,_r399;shl.b64 _d241,_d240,32;selp.b64 _d242,_d241,0,_p157;selp.b64 _d243,_d242,0,_p156;cvt.u64.u32 _d244,_r388;add.s64 _d245,_d232,_d244;and.b64 _d246,_d245,65535;
-cvt.u64.u32 _d247,_r394;add.s64 _d248,_d239,_d247;shl.b64 _d249,_d248,16;and.b64 _d250,_d249,4294901760;or.b64 _d251,_d250,_d246;add.s64 _d252,_d243,_d232;and.b64 _d253,_d252,281470681743360;
-or.b64 _d254,_d251,_d253;setp.eq.b64 _p158,_d254,_d672;or.b64 _d255,_d254,281474976710656;selp.b64 _d673,_d254,_d255,_p158;mov.pred _p428,-1;_L254: mov.pred _p429,-1;mov.b32 _r46,_r51;
-@_p428 bra _L251;mov.u64 _d256,%%globaltimer;shr.u64 _d259,_d256,18;cvt.u32.u64 _r400,_d259;add.s64 _d257,_d18,44;st.relaxed.gpu.global.u32 [_d257],_r400;ld.relaxed.gpu.global.u32 _r401,[_d18];
-add.s32 _r402,_r401,1;ld.b64 _d260,[_d18+24];add.s64 _d258,_d260,384;st.relaxed.sys.global.u32 [_d258],_r402;st.release.gpu.global.u32 [_d18],_r402;_L252: ld.relaxed.gpu.global.u32 _r47,[_d18];
-mov.b32 _r46,_r51;mov.b64 _d673,0;mov.pred _p429,_p150;_L251: not.pred _p159,_p429;@_p159 bra _L241;bra.uni _L255;_L241: setp.gt.u64 _p160,_d16,32000;@_p160 bra _L256;bra.uni _L221;_L256:
-shr.u64 _d261,_d16,7;min.u64 _d262,_d261,4000;cvt.u32.u64 _r403,_d262;nanosleep.u32 _r403;bra.uni _L221;_L247: ld.b64 _d204,[_d11+16];setp.eq.b64 _p140,_d204,0;mov.b64 _d12,0;@_p140 bra _L248;
-ld.relaxed.gpu.global.u32 _r361,[_d204];and.b32 _r359,_r361,1;setp.ne.b32 _p141,_r359,0;@_p141 bra _L248;or.b32 _r362,_r361,1;atom.acquire.gpu.global.cas.b32 _r360,[_d204],_r361,_r362;
-setp.ne.b32 _p142,_r360,_r361;@_p142 bra _L248;ld.b64 _d206,[_d204+24];add.s64 _d205,_d206,384;st.relaxed.sys.global.u32 [_d205],_r362;mov.b64 _d12,_d204;bra.uni _L248;_L238: cvt.u64.u32 _d667,_r928;
-bra.uni _L240;_L255: or.b64 _d667,_d673,-9223372036854775808;_L240: setp.eq.b64 _p161,_d12,0;@_p161 bra _L220;mov.u64 _d263,%%globaltimer;shr.u64 _d266,_d263,18;cvt.u32.u64 _r404,_d266;
-add.s64 _d264,_d12,44;st.relaxed.gpu.global.u32 [_d264],_r404;ld.relaxed.gpu.global.u32 _r405,[_d12];add.s32 _r406,_r405,1;ld.b64 _d267,[_d12+24];add.s64 _d265,_d267,384;
-st.relaxed.sys.global.u32 [_d265],_r406;st.release.gpu.global.u32 [_d12],_r406;_L220: setp.ne.b64 _p162,_d667,0;bar.warp.sync _r1;selp.b32 _r408,1,0,_p162;
-{ .reg .pred vote; setp.ne.u32 vote,_r408,0; vote.sync.ballot.b32 _r407,vote,_r1; }setp.eq.b32 _p163,_r407,0;mov.b32 _r941,0;@_p163 bra _L257;mov.b32 _r929,32;@_p416 bra _L258;add.s32 _r409,_r1,-1;
-not.b32 _r410,_r1;and.b32 _r411,_r410,_r409;popc.b32 _r929,_r411;_L258: cvt.u32.u64 _r52,_d667;{ .reg .b32 tmp; mov.b64 {tmp,_r53},_d667; }shfl.sync.idx.b32 _r412,_r52,_r929,31,_r1;
-shfl.sync.idx.b32 _r413,_r53,_r929,31,_r1;setp.gt.u32 _p164,_r413,1073741823;@_p164 bra _L259;bra.uni _L260;_L259: cvt.u64.u32 _d19,_r413;and.b64 _d272,_d19,1073741824;setp.eq.b64 _p165,_d272,0;
-add.s64 _d273,_d11,16;selp.b64 _d274,_d660,_d273,_p165;ld.b64 _d338,[_d274];add.s64 _d269,_d338,8;ld.relaxed.gpu.global.u64 _d268,[_d269];selp.b32 _r930,1,0,_p418;shr.u32 _r414,_r412,16;
-shr.u64 _d276,_d268,16;cvt.u32.u64 _r55,_d276;sub.s32 _r415,_r414,_r55;and.b32 _r56,_r415,65535;setp.le.u32 _p166,_r56,_r930;or.pred _p167,_p418,_p166;@_p167 bra _L261;bra.uni _L262;_L261:
-cvt.u64.u32 _d270,_r412;shl.b64 _d271,_d19,32;and.b64 _d275,_d271,4611686014132420608;or.b64 _d20,_d275,_d270;mov.b32 _r939,_r15;bra.uni _L263;_L264: st.global.u64 [_d30],_d29;_L265:
-add.s32 _r939,_r939,_r904;setp.lt.u32 _p190,_r939,_r68;@_p190 bra _L263;bra.uni _L266;_L263: .pragma "nounroll";cvt.u32.u64 _r67,_d268;sub.s32 _r451,_r412,_r67;and.b32 _r68,_r451,65535;
-setp.ge.u32 _p183,_r939,_r68;mov.b32 _r940,0;mov.b64 _d29,0;mov.b64 _d30,_d29;@_p183 bra _L267;and.b32 _r459,_r67,65535;add.s32 _r460,_r939,_r459;ld.b32 _r461,[_d338+4];add.s32 _r462,_r461,-1;
-and.b32 _r463,_r462,_r460;ld.b64 _d300,[_d338+32];mul.wide.u32 _d301,_r463,32;add.s64 _d298,_d300,_d301;ld.global.v4.u32 {_r452,_r453,_r454,_r455},[_d298];add.s64 _d299,_d298,16;
-ld.global.v4.u32 {_r940,_r456,_r457,_r458},[_d299];cvt.u64.u32 _d302,_r453;shl.b64 _d303,_d302,32;cvt.u64.u32 _d304,_r452;or.b64 _d30,_d303,_d304;cvt.u64.u32 _d305,_r455;shl.b64 _d306,_d305,32;
-cvt.u64.u32 _d307,_r454;or.b64 _d29,_d306,_d307;_L267: setp.eq.b32 _p184,_r940,4;@_p184 bra _L268;setp.ne.b32 _p185,_r940,8;@_p185 bra _L269;and.b64 _d309,_d30,7;setp.ne.b64 _p187,_d309,0;
-@_p187 bra _L269;bra.uni _L264;_L268: and.b64 _d308,_d30,3;setp.eq.b64 _p186,_d308,0;@_p186 bra _L270;_L269: setp.eq.b32 _p188,_r940,0;@_p188 bra _L265;cvt.u64.u32 _d676,_r940;_L271:
-.pragma "nounroll";cvt.u32.u64 _r465,_d29;st.global.u8 [_d30],_r465;add.s64 _d30,_d30,1;shr.u64 _d29,_d29,8;add.s64 _d676,_d676,-1;setp.ne.b64 _p189,_d676,0;@_p189 bra _L271;bra.uni _L265;_L270:
-cvt.u32.u64 _r464,_d29;st.global.u32 [_d30],_r464;bra.uni _L265;_L266: cvt.u32.u64 _r466,_d19;{ .reg .b32 tmp; mov.b64 {tmp,_r467},_d268; }sub.s32 _r468,_r466,_r467;and.b32 _r70,_r468,65535;
-setp.eq.b32 _p191,_r70,0;@_p191 bra _L272;selp.b32 _r69,32,1,_p419;shr.u64 _d31,_d268,32;cvt.u32.u64 _r469,_d31;and.b32 _r470,_r469,65535;add.s32 _r71,_r15,_r470;mov.b64 _d680,0;mov.b32 _r72,0;
-mov.b64 _d679,_d680;mov.b64 _d678,_d680;mov.b64 _d677,_d680;bra.uni _L273;_L274: add.s32 _r72,_r72,1;setp.eq.b32 _p206,_r70,_r72;@_p206 bra _L272;_L273: .pragma "nounroll";add.s32 _r471,_r69,-1;
-and.b32 _r73,_r72,_r471;setp.eq.b32 _p192,_r73,0;setp.lt.u32 _p193,_r15,_r69;and.pred _p194,_p192,_p193;@_p194 bra _L275;bra.uni _L276;_L275: add.s32 _r472,_r15,_r72;setp.ge.u32 _p195,_r472,_r70;
-@_p195 bra _L276;ld.b32 _r481,[_d338+4];shl.b32 _r482,_r481,1;add.s32 _r483,_r71,_r72;add.s32 _r484,_r481,2147483647;and.b32 _r485,_r484,_r483;add.s32 _r486,_r485,_r482;ld.b64 _d312,[_d338+32];
-mul.wide.u32 _d313,_r486,32;add.s64 _d310,_d312,_d313;ld.global.v4.u32 {_r473,_r474,_r475,_r476},[_d310];add.s64 _d311,_d310,16;ld.global.v4.u32 {_r477,_r478,_r479,_r480},[_d311];
-cvt.u64.u32 _d314,_r474;shl.b64 _d315,_d314,32;cvt.u64.u32 _d316,_r473;or.b64 _d677,_d315,_d316;cvt.u64.u32 _d317,_r476;shl.b64 _d318,_d317,32;cvt.u64.u32 _d319,_r475;or.b64 _d678,_d318,_d319;
-cvt.u64.u32 _d320,_r478;shl.b64 _d321,_d320,32;cvt.u64.u32 _d322,_r477;or.b64 _d679,_d321,_d322;cvt.u64.u32 _d323,_r480;shl.b64 _d324,_d323,32;cvt.u64.u32 _d325,_r479;or.b64 _d680,_d324,_d325;_L276:
-bar.warp.sync _r1;setp.eq.b32 _p196,_r15,_r73;@_p196 bra _L277;bra.uni _L274;_L277: and.b64 _d327,_d680,4;setp.ne.b64 _p199,_d327,0;@_p199 bra _L278;fence.acq_rel.gpu;bra.uni _L279;_L278:
-fence.acq_rel.sys;_L279: and.b64 _d326,_d680,3;setp.eq.b64 _p197,_d326,1;selp.b16 _s11,1,2,_p197;setp.eq.b64 _p198,_d326,0;selp.b16 _s2,0,_s11,_p198;and.b64 _d32,_d677,-2;and.b64 _d328,_d677,1;
-setp.ne.b64 _p200,_d328,0;@_p200 bra _L280;setp.eq.b16 _p203,_s2,0;@_p203 bra _L281;setp.eq.b16 _p204,_s2,1;@_p204 bra _L282;bra.uni _L283;_L282: atom.relaxed.sys.global.add.u64 _d681,[_d32],_d678;
-bra.uni _L284;_L280: setp.eq.b16 _p201,_s2,2;@_p201 bra _L285;setp.eq.b16 _p202,_s2,1;@_p202 bra _L286;bra.uni _L287;_L286: atom.relaxed.gpu.global.add.u64 _d681,[_d32],_d678;bra.uni _L284;_L281:
-st.relaxed.sys.global.u64 [_d32],_d678;mov.b64 _d681,0;bra.uni _L284;_L285: atom.relaxed.gpu.global.cas.b64 _d681,[_d32],_d679,_d678;bra.uni _L284;_L283:
-atom.relaxed.sys.global.cas.b64 _d681,[_d32],_d679,_d678;bra.uni _L284;_L287: st.relaxed.sys.global.u64 [_d32],_d678;mov.b64 _d681,0;_L284: and.b64 _d329,_d680,-8;setp.eq.b64 _p205,_d329,0;
-@_p205 bra _L274;st.relaxed.sys.global.u64 [_d329],_d681;bra.uni _L274;_L272: bar.warp.sync _r1;mov.b32 _r47,_r337;@_p41 bra _L288;bra.uni _L217;_L288: mov.u64 _d330,%%globaltimer;
-shr.u64 _d332,_d330,18;cvt.u32.u64 _r487,_d332;add.s64 _d331,_d338,40;st.relaxed.gpu.global.u32 [_d331],_r487;st.relaxed.gpu.global.u64 [_d269],_d20;and.b64 _d333,_d19,65536;setp.ne.b64 _p207,_d333,0;
-@_p207 bra _L218;fence.acq_rel.sys;ld.b64 _d335,[_d338+24];add.s64 _d334,_d335,256;st.relaxed.sys.global.u64 [_d334],_d20;bra.uni _L218;_L262: and.b32 _r54,_r15,31;shl.b32 _r57,_r904,2;
-shl.b32 _r58,_r904,3;mul.wide.u32 _d21,_r904,32;mul.wide.u32 _d22,_r904,16;shl.b32 _r59,_r904,5;bra.uni _L289;_L290: add.s32 _r930,_r930,1;setp.ne.b32 _p182,_r930,_r56;@_p182 bra _L289;bra.uni _L261;
-_L289: .pragma "nounroll";ld.b32 _r424,[_d338+4];and.b32 _r425,_r55,65535;add.s32 _r426,_r930,_r425;add.s32 _r427,_r424,2147483647;and.b32 _r428,_r427,_r426;add.s32 _r429,_r428,_r424;
-ld.b64 _d279,[_d338+32];mul.wide.u32 _d280,_r429,32;add.s64 _d277,_d279,_d280;ld.global.v4.u32 {_r416,_r417,_r418,_r419},[_d277];add.s64 _d278,_d277,16;
-ld.global.v4.u32 {_r420,_r421,_r422,_r423},[_d278];cvt.u64.u32 _d281,_r417;shl.b64 _d23,_d281,32;cvt.u64.u32 _d24,_r416;or.b64 _d25,_d23,_d24;cvt.u64.u32 _d282,_r419;shl.b64 _d26,_d282,32;
-cvt.u64.u32 _d27,_r418;or.b64 _d28,_d26,_d27;neg.s32 _r430,_r416;and.b32 _r431,_r430,15;min.u32 _r60,_r420,_r431;sub.s32 _r61,_r420,_r60;and.b32 _r62,_r61,-16;or.b32 _r432,_r416,_r418;
-or.b32 _r63,_r432,_r420;and.b32 _r433,_r63,7;setp.eq.b32 _p168,_r433,0;@_p168 bra _L291;and.b32 _r434,_r63,3;setp.eq.b32 _p169,_r434,0;sub.s32 _r906,_r420,_r62;@_p169 bra _L292;
-setp.ge.u32 _p170,_r54,_r906;mov.b32 _r932,_r54;@_p170 bra _L293;_L294: .pragma "nounroll";setp.lt.u32 _p171,_r932,_r60;selp.b32 _r436,0,_r62,_p171;add.s32 _r437,_r436,_r932;cvt.u64.u32 _d285,_r437;
-add.s64 _d284,_d25,_d285;add.s64 _d283,_d28,_d285;ld.global.u8 _r435,[_d283];st.global.u8 [_d284],_r435;add.s32 _r932,_r932,_r904;setp.lt.u32 _p172,_r932,_r906;@_p172 bra _L294;bra.uni _L293;_L291:
-shl.b32 _r442,_r54,3;sub.s32 _r64,_r420,_r62;setp.ge.u32 _p176,_r442,_r64;@_p176 bra _L293;mov.b32 _r931,_r17;_L295: .pragma "nounroll";setp.lt.u32 _p177,_r931,_r60;selp.b32 _r443,0,_r62,_p177;
-add.s32 _r444,_r443,_r931;cvt.u64.u32 _d292,_r444;add.s64 _d291,_d25,_d292;add.s64 _d290,_d28,_d292;ld.global.u64 _d289,[_d290];st.global.u64 [_d291],_d289;add.s32 _r931,_r931,_r58;
-setp.lt.u32 _p178,_r931,_r64;@_p178 bra _L295;bra.uni _L293;_L292: shl.b32 _r438,_r54,2;setp.ge.u32 _p173,_r438,_r906;@_p173 bra _L293;mov.b32 _r933,_r16;_L296: .pragma "nounroll";
-setp.lt.u32 _p174,_r933,_r60;selp.b32 _r440,0,_r62,_p174;add.s32 _r441,_r440,_r933;cvt.u64.u32 _d288,_r441;add.s64 _d287,_d25,_d288;add.s64 _d286,_d28,_d288;ld.global.u32 _r439,[_d286];
-st.global.u32 [_d287],_r439;add.s32 _r933,_r933,_r57;setp.lt.u32 _p175,_r933,_r906;@_p175 bra _L296;_L293: shl.b32 _r445,_r54,4;sub.s32 _r66,_r61,_r445;setp.lt.s32 _p179,_r66,16;@_p179 bra _L290;
-shl.b32 _r65,_r904,4;and.b32 _r934,_r66,2147483632;add.s64 _d293,_d23,_d24;add.s32 _r446,_r18,_r60;cvt.u64.u32 _d294,_r446;add.s64 _d675,_d293,_d294;add.s64 _d295,_d26,_d27;add.s64 _d674,_d295,_d294;
-bra.uni _L297;_L298: add.s64 _d675,_d675,_d21;add.s64 _d674,_d674,_d21;sub.s32 _r934,_r934,_r59;setp.gt.s32 _p181,_r934,0;@_p181 bra _L297;bra.uni _L290;_L297: .pragma "nounroll";
-ld.global.v4.u32 {_r447,_r448,_r449,_r450},[_d674];setp.gt.s32 _p180,_r934,_r65;mov.b32 _r935,0;mov.b32 _r936,_r935;mov.b32 _r937,_r935;mov.b32 _r938,_r935;@_p180 bra _L299;bra.uni _L300;_L299:
-add.s64 _d296,_d22,_d674;ld.global.v4.u32 {_r938,_r937,_r936,_r935},[_d296];_L300: st.global.v4.u32 [_d675],{_r447,_r448,_r449,_r450};@_p180 bra _L301;bra.uni _L298;_L301: add.s64 _d297,_d22,_d675;
-st.global.v4.u32 [_d297],{_r938,_r937,_r936,_r935};bra.uni _L298;_L260: setp.gt.u32 _p209,_r412,25;selp.b32 _r941,24,_r412,_p209;_L257: mov.u64 _d343,%%globaltimer;sub.s64 _d345,_d343,_d192;
-setp.lt.u64 _p210,_d345,50000;or.pred _p211,_p44,_p210;@_p211 bra _L28;atom.relaxed.gpu.global.add.u64 _d344,[_d661],_d345;bra.uni _L28;_L212: ld.relaxed.gpu.global.u64 _d666,[_d662];_L302:
-.pragma "nounroll";shr.u64 _d9,_d666,32;setp.ne.b64 _p63,_d9,0;@_p63 bra _L303;or.b64 _d147,_d666,25769803776;atom.release.gpu.global.cas.b64 _d10,[_d662],_d666,_d147;setp.eq.b64 _p67,_d10,_d666;
-mov.b32 _r925,6;mov.b64 _d666,_d10;@_p67 bra _L304;bra.uni _L302;_L303: cvt.u32.u64 _r211,_d9;setp.gt.u64 _p64,_d666,111669149695;selp.b32 _r26,24,_r211,_p64;mov.b32 _r925,7;setp.eq.b32 _p65,_r26,6;
-@_p65 bra _L304;setp.eq.b32 _p66,_r26,10;@_p66 bra _L304;mov.b32 _r925,_r26;_L304: mov.b64 _d149,4;atom.relaxed.gpu.global.or.b64 _d148,[_d664],_d149;bra.uni _L182;_L31: mov.b32 _r976,0;
-setp.ne.b32 _p417,_r941,0;@_p41 bra _L305;_L306: @_p417 bra _L307;bra.uni _L21;_L307: setp.eq.b32 _p404,_r976,3;selp.b32 _r883,1,0,_p404;
-{ .reg .pred vote; setp.ne.u32 vote,_r883,0; vote.sync.ballot.b32 _r882,vote,_r1; }setp.eq.b32 _p405,_r882,0;@_p405 bra _L21;bra.uni _L308;_L305: mov.b32 _r975,3;setp.eq.b32 _p397,_r941,8;
-@_p397 bra _L309;@_p417 bra _L310;cvt.u64.u32 _d636,_r20;or.b64 _d635,_d636,4294967296;add.s64 _d634,_d664,512;st.relaxed.gpu.global.u64 [_d634],_d635;bra.uni _L306;_L309:
-ld.relaxed.gpu.global.u64 _d624,[_d664];and.b64 _d625,_d624,4;setp.eq.b64 _p398,_d625,0;@_p398 bra _L311;bra.uni _L310;_L311: @_p424 bra _L312;ld.acquire.gpu.global.u64 _d626,[_d662];
-ld.b64 _d628,[_d664+176];add.s64 _d627,_d628,60;ld.acquire.sys.global.u32 _r867,[_d627];prmt.b32 _r138,_r867,0,0x123U;and.b32 _r868,_r138,240;setp.ne.b32 _p399,_r868,208;mov.pred _p436,-1;
-@_p399 bra _L313;add.s64 _d629,_d628,52;ld.relaxed.sys.global.u32 _r869,[_d629];and.b32 _r870,_r869,-16777216;setp.eq.b32 _p436,_r870,-268435456;_L313: add.s32 _r871,_r138,65536;
-shr.u32 _r872,_r871,16;cvt.u32.u64 _r873,_d626;sub.s32 _r874,_r872,_r873;and.b32 _r875,_r874,65535;selp.b32 _r876,_r875,0,_p436;sub.s32 _r877,_r873,_r20;add.s32 _r878,_r877,_r876;
-setp.lt.s32 _p400,_r878,0;@_p400 bra _L310;_L312: add.s64 _d631,_d664,512;ld.relaxed.gpu.global.u64 _d630,[_d631];cvt.u64.u32 _d633,_r20;or.b64 _d632,_d633,4294967296;setp.eq.b64 _p401,_d630,_d632;
-selp.b32 _r975,1,2,_p401;st.relaxed.gpu.global.u64 [_d631],_d632;_L310: setp.eq.b32 _p402,_r975,2;mov.b32 _r976,2;@_p402 bra _L306;add.s32 _r879,_r941,-6;and.b32 _r880,_r879,-5;
-setp.eq.b32 _p403,_r880,0;mov.b32 _r976,_r975;@_p403 bra _L306;add.s64 _d637,_d664,548;mov.b32 _r881,1;st.relaxed.gpu.global.u32 [_d637],_r881;mov.b32 _r976,_r975;bra.uni _L306;_L23:
-setp.eq.b32 _p412,_r911,_r4;@_p412 bra _L314;add.s32 _r911,_r911,1;bra.uni _L19;_L308: setp.ne.b64 _p406,_d76,0;and.pred _p407,_p406,_p41;@_p407 bra _L315;bra.uni _L0;_L315: ld.b64 _d75,[_d664+192];
-ld.b64 _d638,[_d75+96];setp.eq.b64 _p408,_d638,0;@_p408 bra _L0;add.s64 _d639,_d75,104;mov.b32 _r885,1;atom.relaxed.gpu.global.add.u32 _r884,[_d639],_r885;add.s32 _r139,_r884,1;and.b32 _r140,_r139,15;
-shl.b32 _r887,_r885,_r140;add.s64 _d653,_d75,108;atom.acquire.gpu.global.or.b32 _r886,[_d653],_r887;and.b32 _r888,_r887,_r886;setp.ne.b32 _p409,_r888,0;@_p409 bra _L0;ld.b64 _d654,[_d75+96];
-mul.wide.u32 _d655,_r140,64;add.s64 _d640,_d654,_d655;mov.b64 _d641,0;st.relaxed.sys.global.u64 [_d640],_d641;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d642,[_d664];shr.u64 _d647,_d642,32;
-ld.acquire.gpu.global.u64 _d643,[_d662];and.b64 _d645,_d643,4294967295;add.s64 _d644,_d640,40;st.relaxed.sys.global.u64 [_d644],_d645;add.s64 _d646,_d640,32;st.relaxed.sys.global.u64 [_d646],_d647;
-add.s64 _d648,_d640,24;st.relaxed.sys.global.u64 [_d648],_d641;add.s64 _d649,_d640,16;st.relaxed.sys.global.u64 [_d649],_d664;shl.b32 _r896,_r941,16;or.b32 _r897,_r896,773;mov.u32 _r889,%%ctaid.x;
-mov.u32 _r890,%%ctaid.y;mov.u32 _r891,%%ctaid.z;mov.u32 _r892,%%nctaid.y;mad.lo.s32 _r898,_r892,_r891,_r890;mov.u32 _r893,%%nctaid.x;mad.lo.s32 _r899,_r898,_r893,_r889;cvt.u64.u32 _d656,_r899;
-shl.b64 _d657,_d656,32;cvt.u64.u32 _d658,_r897;or.b64 _d651,_d657,_d658;add.s64 _d650,_d640,8;st.relaxed.sys.global.u64 [_d650],_d651;cvt.u64.u32 _d652,_r139;st.release.sys.global.u64 [_d640],_d652;
-not.b32 _r895,_r887;atom.release.gpu.global.and.b32 _r894,[_d653],_r895;bra.uni _L0;_L314: setp.eq.b32 _p413,_r19,1;bar.warp.sync _r1;selp.b32 _r901,1,0,_p413;
-{ .reg .pred vote; setp.ne.u32 vote,_r901,0; vote.sync.ballot.b32 _r900,vote,_r1; }setp.eq.b32 _p414,_r900,0;selp.b32 _r941,26,8,_p414;_L0: setp.eq.b32 _p415,_r941,26;selp.b32 _r902,0,_r941,_p415;
-mov.b32 _v0,_r902;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<516>;.reg .b16 _s<17>;.reg .b32 _r<1205>;.reg .b64 _d<807>;mov.b64 _d92,%1;mov.b64 _d1,%2;mov.b32 _r172,1;mov.b32 _r173,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r172,0; vote.sync.ballot.b32 _r174,vote,_r173; }bar.warp.sync _r174;shr.u64 _d88,_d1,59;setp.ne.b64 _p4,_d88,6;setp.ne.b64 _p5,_d88,0;selp.b32 _r175,11,1,_p5;
+selp.b32 _r1171,_r175,1,_p4;and.b64 _d89,_d1,-72057594037927936;setp.ne.b64 _p6,_d89,3963167672086036480;setp.eq.b64 _p7,_d92,0;or.pred _p8,_p6,_p7;@_p8 bra _L0;mov.b32 _r171,%3;
+ld.relaxed.gpu.global.v2.u64 {_d90,_d91},[_d92];add.s64 _d94,_d92,16;ld.relaxed.gpu.global.v2.u64 {_d2,_d93},[_d94];setp.eq.b32 _p9,_r171,-1;shr.u64 _d95,_d1,48;cvt.u32.u64 _r178,_d95;
+and.b32 _r2,_r178,255;selp.b32 _r4,_r2,_r171,_p9;shr.u64 _d96,_d93,41;cvt.u32.u64 _r5,_d96;cvt.u32.u64 _r6,_d1;setp.ne.b32 _p10,_r5,_r6;setp.gt.u32 _p11,_r4,_r2;selp.b32 _r179,5,26,_p11;
+selp.b32 _r1171,2,_r179,_p10;or.pred _p12,_p10,_p11;selp.b32 _r177,1,0,_p12;{ .reg .pred vote; setp.ne.u32 vote,_r177,0; vote.sync.ballot.b32 _r176,vote,_r174; }setp.eq.b32 _p13,_r176,0;
+setp.eq.b32 _p495,_r174,0;@_p13 bra _L1;setp.eq.b32 _p14,_r1171,26;selp.b32 _r184,2,_r1171,_p14;mov.b32 _r1122,32;@_p495 bra _L2;add.s32 _r180,_r174,-1;not.b32 _r181,_r174;and.b32 _r182,_r181,_r180;
+popc.b32 _r1122,_r182;_L2: shfl.sync.idx.b32 _r183,_r184,_r1122,31,_r174;setp.gt.u32 _p15,_r183,25;selp.b32 _r1171,24,_r183,_p15;_L1: setp.ne.b32 _p16,_r1171,26;@_p16 bra _L0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d93; }selp.b32 _r3,0,_r171,_p9;setp.eq.b32 _p17,_r3,_r4;mov.b32 _r1140,-1;@_p17 bra _L3;mov.u32 _r185,%%lanemask_lt;and.b32 _r186,_r185,_r174;
+setp.eq.b32 _p18,_r186,0;setp.ne.b32 _p19,_r186,0;or.pred _p20,_p19,_p10;selp.b32 _r1138,-1,0,_p18;@_p20 bra _L4;and.b32 _r187,_r1,32;setp.ne.b32 _p21,_r187,0;mov.b32 _r1124,-1;@_p21 bra _L5;
+ld.b32 _r7,[_d2+248];mov.b32 _r1124,0;mov.b32 _r1123,_r1124;bra.uni _L6;_L7: selp.b32 _r232,1,0,_p54;and.b32 _r233,_r11,31;shl.b32 _r234,_r232,_r233;or.b32 _r1124,_r234,_r14;add.s32 _r1123,_r1123,4;
+setp.le.u32 _p55,_r1123,_r2;@_p55 bra _L6;bra.uni _L5;_L6: .pragma "nounroll";setp.ne.b32 _p22,_r7,0;min.u32 _r8,_r2,_r1123;mul.wide.u32 _d113,_r8,640;add.s64 _d98,_d2,_d113;
+ld.relaxed.gpu.global.u64 _d97,[_d98];add.s64 _d100,_d98,384;ld.relaxed.gpu.global.u64 _d99,[_d100];add.s32 _r188,_r1123,1;min.u32 _r9,_r2,_r188;mul.wide.u32 _d114,_r9,640;add.s64 _d102,_d2,_d114;
+ld.relaxed.gpu.global.u64 _d101,[_d102];add.s64 _d104,_d102,384;ld.relaxed.gpu.global.u64 _d103,[_d104];add.s32 _r189,_r1123,2;min.u32 _r10,_r2,_r189;mul.wide.u32 _d115,_r10,640;
+add.s64 _d106,_d2,_d115;ld.relaxed.gpu.global.u64 _d105,[_d106];add.s64 _d108,_d106,384;ld.relaxed.gpu.global.u64 _d107,[_d108];add.s32 _r190,_r1123,3;min.u32 _r11,_r2,_r190;
+mul.wide.u32 _d116,_r11,640;add.s64 _d110,_d2,_d116;ld.relaxed.gpu.global.u64 _d109,[_d110];add.s64 _d112,_d110,384;ld.relaxed.gpu.global.u64 _d111,[_d112];shr.u64 _d3,_d97,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r191},_d97; }setp.lt.u64 _p23,_d99,4294967296;cvt.u32.u64 _r192,_d99;sub.s32 _r193,_r192,_r191;setp.gt.s32 _p24,_r193,-1;and.pred _p498,_p23,_p24;
+and.pred _p25,_p22,_p498;@_p25 bra _L8;bra.uni _L9;_L8: add.s64 _d118,_d98,512;ld.relaxed.gpu.global.u64 _d117,[_d118];cvt.u32.u64 _r195,_d117;shr.u64 _d120,_d117,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r196},_d117; }setp.eq.b64 _p26,_d120,_d3;sub.s32 _r197,_r196,_r195;add.s64 _d119,_d98,548;ld.relaxed.gpu.global.u32 _r194,[_d119];setp.eq.b32 _p27,_r194,0;
+selp.b64 _d121,252,248,_p27;add.s64 _d122,_d98,_d121;ld.b32 _r198,[_d122];setp.ge.u32 _p28,_r197,_r198;and.pred _p498,_p26,_p28;_L9: @_p498 bra _L10;bra.uni _L11;_L10: add.s64 _d123,_d98,520;
+or.b64 _d124,_d3,4294967296;st.relaxed.gpu.global.u64 [_d123],_d124;_L11: setp.eq.b32 _p29,_r7,0;shr.u64 _d4,_d101,32;{ .reg .b32 tmp; mov.b64 {tmp,_r202},_d101; }setp.gt.u64 _p31,_d103,4294967295;
+cvt.u32.u64 _r203,_d103;sub.s32 _r204,_r203,_r202;setp.lt.s32 _p32,_r204,0;or.pred _p33,_p31,_p32;or.pred _p34,_p29,_p33;not.pred _p499,_p33;@_p34 bra _L12;add.s64 _d126,_d102,512;
+ld.relaxed.gpu.global.u64 _d125,[_d126];cvt.u32.u64 _r206,_d125;shr.u64 _d128,_d125,32;{ .reg .b32 tmp; mov.b64 {tmp,_r207},_d125; }setp.eq.b64 _p35,_d128,_d4;sub.s32 _r208,_r207,_r206;
+add.s64 _d127,_d102,548;ld.relaxed.gpu.global.u32 _r205,[_d127];setp.eq.b32 _p36,_r205,0;selp.b64 _d129,252,248,_p36;add.s64 _d130,_d102,_d129;ld.b32 _r209,[_d130];setp.ge.u32 _p37,_r208,_r209;
+and.pred _p499,_p35,_p37;_L12: not.pred _p38,_p499;@_p38 bra _L13;add.s64 _d131,_d102,520;or.b64 _d132,_d4,4294967296;st.relaxed.gpu.global.u64 [_d131],_d132;_L13: shr.u64 _d5,_d105,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r213},_d105; }setp.gt.u64 _p39,_d107,4294967295;cvt.u32.u64 _r214,_d107;sub.s32 _r215,_r214,_r213;setp.lt.s32 _p40,_r215,0;or.pred _p41,_p39,_p40;or.pred _p42,_p29,_p41;
+not.pred _p500,_p41;@_p42 bra _L14;add.s64 _d134,_d106,512;ld.relaxed.gpu.global.u64 _d133,[_d134];cvt.u32.u64 _r217,_d133;shr.u64 _d136,_d133,32;{ .reg .b32 tmp; mov.b64 {tmp,_r218},_d133; }
+setp.eq.b64 _p43,_d136,_d5;sub.s32 _r219,_r218,_r217;add.s64 _d135,_d106,548;ld.relaxed.gpu.global.u32 _r216,[_d135];setp.eq.b32 _p44,_r216,0;selp.b64 _d137,252,248,_p44;add.s64 _d138,_d106,_d137;
+ld.b32 _r220,[_d138];setp.ge.u32 _p45,_r219,_r220;and.pred _p500,_p43,_p45;_L14: not.pred _p46,_p500;@_p46 bra _L15;add.s64 _d139,_d106,520;or.b64 _d140,_d5,4294967296;
+st.relaxed.gpu.global.u64 [_d139],_d140;_L15: shr.u64 _d6,_d109,32;{ .reg .b32 tmp; mov.b64 {tmp,_r224},_d109; }setp.gt.u64 _p47,_d111,4294967295;cvt.u32.u64 _r225,_d111;sub.s32 _r226,_r225,_r224;
+setp.lt.s32 _p48,_r226,0;or.pred _p49,_p47,_p48;or.pred _p50,_p29,_p49;not.pred _p501,_p49;@_p50 bra _L16;add.s64 _d142,_d110,512;ld.relaxed.gpu.global.u64 _d141,[_d142];cvt.u32.u64 _r228,_d141;
+shr.u64 _d144,_d141,32;{ .reg .b32 tmp; mov.b64 {tmp,_r229},_d141; }setp.eq.b64 _p51,_d144,_d6;sub.s32 _r230,_r229,_r228;add.s64 _d143,_d110,548;ld.relaxed.gpu.global.u32 _r227,[_d143];
+setp.eq.b32 _p52,_r227,0;selp.b64 _d145,252,248,_p52;add.s64 _d146,_d110,_d145;ld.b32 _r231,[_d146];setp.ge.u32 _p53,_r230,_r231;and.pred _p501,_p51,_p53;_L16: not.pred _p30,_p498;
+selp.b32 _r199,1,0,_p30;and.b32 _r200,_r8,31;shl.b32 _r201,_r199,_r200;or.b32 _r12,_r201,_r1124;selp.b32 _r210,1,0,_p38;and.b32 _r211,_r9,31;shl.b32 _r212,_r210,_r211;or.b32 _r13,_r212,_r12;
+selp.b32 _r221,1,0,_p46;and.b32 _r222,_r10,31;shl.b32 _r223,_r221,_r222;or.b32 _r14,_r223,_r13;not.pred _p54,_p501;@_p54 bra _L7;add.s64 _d147,_d110,520;or.b64 _d148,_d6,4294967296;
+st.relaxed.gpu.global.u64 [_d147],_d148;bra.uni _L7;_L5: setp.eq.b32 _p56,_r1124,0;mov.b32 _r1138,0;@_p56 bra _L4;mov.b32 _r1125,0;bra.uni _L17;_L18: fence.acq_rel.gpu;_L19: shr.u32 _r360,_r358,8;
+prmt.b32 _r361,_r17,0,0x123U;shr.u32 _r362,_r361,8;cvt.u64.u32 _d204,_r362;shl.b64 _d205,_d204,32;cvt.u64.u32 _d206,_r360;or.b64 _d203,_d205,_d206;st.mmio.relaxed.sys.global.u64 [_d9],_d203;_L20:
+sub.s32 _r364,_r1131,_r20;mul.wide.u32 _d209,_r364,8;not.b64 _d210,_d209;mov.u32 _r363,%%lanemask_lt; shr.u32 _r363,_r363,31;cvt.u64.u32 _d211,_r363;or.b64 _d208,_d211,_d210;
+atom.release.gpu.global.add.u64 _d207,[_d150],_d208;_L21: add.s32 _r1125,_r15,1;setp.eq.b32 _p108,_r15,_r2;mov.b32 _r1138,_r1124;@_p108 bra _L4;_L17: .pragma "nounroll";mov.b32 _r15,_r1125;
+and.b32 _r235,_r15,31;shr.u32 _r236,_r1124,_r235;and.b32 _r237,_r236,1;setp.ne.b32 _p57,_r237,0;not.pred _p58,_p57;@_p58 bra _L21;mul.wide.u32 _d151,_r15,640;add.s64 _d150,_d2,_d151;
+ld.relaxed.gpu.global.u64 _d149,[_d150];and.b64 _d152,_d149,4294967288;setp.ne.b64 _p59,_d152,0;@_p59 bra _L22;bra.uni _L21;_L22: ld.b64 _d7,[_d150+136];ld.v2.b64 {_d8,_d9},[_d150+144];
+ld.v4.b32 {_r16,_r17,_r18,_r238},[_d150+160];mov.b64 _d154,2;atom.release.gpu.global.or.b64 _d153,[_d150],_d154;and.b64 _d155,_d153,2;setp.ne.b64 _p60,_d155,0;@_p60 bra _L21;and.b64 _d156,_d153,1;
+setp.ne.b64 _p61,_d156,0;not.pred _p62,_p61;@_p62 bra _L23;mov.u64 _d771,%%globaltimer;ld.relaxed.gpu.global.u64 _d157,[_d150];and.b64 _d158,_d157,1;setp.ne.b64 _p63,_d158,0;not.pred _p64,_p63;
+@_p64 bra _L23;bra.uni _L24;_L23: mov.b64 _d171,3;atom.acquire.gpu.global.xor.b64 _d170,[_d150],_d171;{ .reg .b32 tmp; mov.b64 {tmp,_r19},_d170; }cvt.u32.u64 _r240,_d170;shr.u32 _r241,_r240,3;
+sub.s32 _r20,_r19,_r241;shr.u64 _d172,_d170,2;and.b64 _d173,_d172,1;setp.ne.b64 _p72,_d173,0;setp.eq.b32 _p73,_r241,0;or.pred _p74,_p72,_p73;mov.b32 _r1131,_r20;@_p74 bra _L25;bra.uni _L26;_L25:
+setp.eq.b32 _p105,_r1131,_r20;@_p105 bra _L20;and.b32 _r39,_r18,1;setp.eq.b32 _p106,_r39,0;@_p106 bra _L27;bra.uni _L28;_L27: fence.acq_rel.gpu;bra.uni _L29;_L30: setp.lt.s32 _p104,_r1129,0;
+@_p104 bra _L26;bra.uni _L25;_L26: .pragma "nounroll";add.s32 _r21,_r16,-1;and.b32 _r242,_r1131,_r21;shr.u32 _r243,_r242,5;mul.wide.u32 _d190,_r243,8;add.s64 _d175,_d7,_d190;
+ld.relaxed.gpu.global.u64 _d174,[_d175];add.s32 _r244,_r1131,32;and.b32 _r245,_r244,_r21;shr.u32 _r246,_r245,5;mul.wide.u32 _d191,_r246,8;add.s64 _d177,_d7,_d191;
+ld.relaxed.gpu.global.u64 _d176,[_d177];add.s32 _r247,_r1131,64;and.b32 _r248,_r247,_r21;shr.u32 _r249,_r248,5;mul.wide.u32 _d192,_r249,8;add.s64 _d179,_d7,_d192;
+ld.relaxed.gpu.global.u64 _d178,[_d179];add.s32 _r250,_r1131,96;and.b32 _r251,_r250,_r21;shr.u32 _r252,_r251,5;mul.wide.u32 _d193,_r252,8;add.s64 _d181,_d7,_d193;
+ld.relaxed.gpu.global.u64 _d180,[_d181];add.s32 _r253,_r1131,128;and.b32 _r254,_r253,_r21;shr.u32 _r255,_r254,5;mul.wide.u32 _d194,_r255,8;add.s64 _d183,_d7,_d194;
+ld.relaxed.gpu.global.u64 _d182,[_d183];add.s32 _r256,_r1131,160;and.b32 _r257,_r256,_r21;shr.u32 _r258,_r257,5;mul.wide.u32 _d195,_r258,8;add.s64 _d185,_d7,_d195;
+ld.relaxed.gpu.global.u64 _d184,[_d185];add.s32 _r259,_r1131,192;and.b32 _r260,_r259,_r21;shr.u32 _r261,_r260,5;mul.wide.u32 _d196,_r261,8;add.s64 _d187,_d7,_d196;
+ld.relaxed.gpu.global.u64 _d186,[_d187];add.s32 _r262,_r1131,224;and.b32 _r263,_r262,_r21;shr.u32 _r264,_r263,5;mul.wide.u32 _d197,_r264,8;add.s64 _d189,_d7,_d197;
+ld.relaxed.gpu.global.u64 _d188,[_d189];cvt.u32.u64 _r265,_d174;max.u32 _r29,_r16,32;and.b32 _r266,_r1131,_r29;setp.ne.b32 _p75,_r266,0;selp.b32 _r267,-1,0,_p75;xor.b32 _r268,_r265,_r267;
+and.b32 _r269,_r1131,31;shr.u32 _r270,_r268,_r269;not.b32 _r30,_r270;setp.eq.b32 _p76,_r30,0;mov.b32 _r1127,32;@_p76 bra _L31;add.s32 _r271,_r30,-1;not.b32 _r272,_r30;and.b32 _r273,_r272,_r271;
+popc.b32 _r1127,_r273;_L31: and.b32 _r28,_r1131,-32;add.s32 _r1131,_r1127,_r1131;sub.s32 _r274,_r1131,_r28;add.s32 _r275,_r274,-32;setp.lt.s32 _p77,_r275,0;@_p77 bra _L32;cvt.u32.u64 _r276,_d176;
+and.b32 _r277,_r1131,_r29;setp.ne.b32 _p78,_r277,0;selp.b32 _r278,-1,0,_p78;xor.b32 _r279,_r276,_r278;and.b32 _r280,_r1131,31;shr.u32 _r281,_r279,_r280;not.b32 _r32,_r281;setp.eq.b32 _p79,_r32,0;
+mov.b32 _r1130,32;@_p79 bra _L33;add.s32 _r282,_r32,-1;not.b32 _r283,_r32;and.b32 _r284,_r283,_r282;popc.b32 _r1130,_r284;_L33: add.s32 _r1131,_r1130,_r1131;_L32: sub.s32 _r285,_r1131,_r28;
+add.s32 _r286,_r285,-64;setp.lt.s32 _p80,_r286,0;@_p80 bra _L34;cvt.u32.u64 _r22,_d178;and.b32 _r287,_r1131,_r29;setp.ne.b32 _p81,_r287,0;selp.b32 _r288,-1,0,_p81;xor.b32 _r289,_r22,_r288;
+and.b32 _r290,_r1131,31;shr.u32 _r291,_r289,_r290;not.b32 _r33,_r291;setp.eq.b32 _p82,_r33,0;mov.b32 _r1132,32;@_p82 bra _L35;add.s32 _r292,_r33,-1;not.b32 _r293,_r33;and.b32 _r294,_r293,_r292;
+popc.b32 _r1132,_r294;_L35: add.s32 _r1131,_r1132,_r1131;_L34: sub.s32 _r295,_r1131,_r28;add.s32 _r296,_r295,-96;setp.lt.s32 _p83,_r296,0;@_p83 bra _L36;cvt.u32.u64 _r23,_d180;
+and.b32 _r297,_r1131,_r29;setp.ne.b32 _p84,_r297,0;selp.b32 _r298,-1,0,_p84;xor.b32 _r299,_r23,_r298;and.b32 _r300,_r1131,31;shr.u32 _r301,_r299,_r300;not.b32 _r34,_r301;setp.eq.b32 _p85,_r34,0;
+mov.b32 _r1133,32;@_p85 bra _L37;add.s32 _r302,_r34,-1;not.b32 _r303,_r34;and.b32 _r304,_r303,_r302;popc.b32 _r1133,_r304;_L37: add.s32 _r1131,_r1133,_r1131;_L36: sub.s32 _r305,_r1131,_r28;
+add.s32 _r306,_r305,-128;setp.lt.s32 _p86,_r306,0;@_p86 bra _L38;cvt.u32.u64 _r24,_d182;and.b32 _r307,_r1131,_r29;setp.ne.b32 _p87,_r307,0;selp.b32 _r308,-1,0,_p87;xor.b32 _r309,_r24,_r308;
+and.b32 _r310,_r1131,31;shr.u32 _r311,_r309,_r310;not.b32 _r35,_r311;setp.eq.b32 _p88,_r35,0;mov.b32 _r1134,32;@_p88 bra _L39;add.s32 _r312,_r35,-1;not.b32 _r313,_r35;and.b32 _r314,_r313,_r312;
+popc.b32 _r1134,_r314;_L39: add.s32 _r1131,_r1134,_r1131;_L38: sub.s32 _r315,_r1131,_r28;add.s32 _r316,_r315,-160;setp.lt.s32 _p89,_r316,0;@_p89 bra _L40;cvt.u32.u64 _r25,_d184;
+and.b32 _r317,_r1131,_r29;setp.ne.b32 _p90,_r317,0;selp.b32 _r318,-1,0,_p90;xor.b32 _r319,_r25,_r318;and.b32 _r320,_r1131,31;shr.u32 _r321,_r319,_r320;not.b32 _r36,_r321;setp.eq.b32 _p91,_r36,0;
+mov.b32 _r1135,32;@_p91 bra _L41;add.s32 _r322,_r36,-1;not.b32 _r323,_r36;and.b32 _r324,_r323,_r322;popc.b32 _r1135,_r324;_L41: add.s32 _r1131,_r1135,_r1131;_L40: sub.s32 _r325,_r1131,_r28;
+add.s32 _r326,_r325,-192;setp.lt.s32 _p92,_r326,0;@_p92 bra _L42;cvt.u32.u64 _r26,_d186;and.b32 _r327,_r1131,_r29;setp.ne.b32 _p93,_r327,0;selp.b32 _r328,-1,0,_p93;xor.b32 _r329,_r26,_r328;
+and.b32 _r330,_r1131,31;shr.u32 _r331,_r329,_r330;not.b32 _r37,_r331;setp.eq.b32 _p94,_r37,0;mov.b32 _r1136,32;@_p94 bra _L43;add.s32 _r332,_r37,-1;not.b32 _r333,_r37;and.b32 _r334,_r333,_r332;
+popc.b32 _r1136,_r334;_L43: add.s32 _r1131,_r1136,_r1131;_L42: sub.s32 _r335,_r1131,_r28;add.s32 _r336,_r335,-224;setp.lt.s32 _p95,_r336,0;@_p95 bra _L44;cvt.u32.u64 _r27,_d188;
+and.b32 _r337,_r1131,_r29;setp.ne.b32 _p96,_r337,0;selp.b32 _r338,-1,0,_p96;xor.b32 _r339,_r27,_r338;and.b32 _r340,_r1131,31;shr.u32 _r341,_r339,_r340;not.b32 _r38,_r341;setp.eq.b32 _p97,_r38,0;
+mov.b32 _r1137,32;@_p97 bra _L45;add.s32 _r342,_r38,-1;not.b32 _r343,_r38;and.b32 _r344,_r343,_r342;popc.b32 _r1137,_r344;_L45: add.s32 _r1131,_r1137,_r1131;_L44: add.s32 _r345,_r28,256;
+setp.ne.b32 _p98,_r1131,_r345;sub.s32 _r1129,_r1131,_r19;setp.lt.s32 _p99,_r1129,0;and.pred _p100,_p98,_p99;@_p100 bra _L46;bra.uni _L30;_L46: and.b32 _r346,_r1131,31;or.b32 _r347,_r346,32;
+mov.b64 _d201,1;shl.b64 _d200,_d201,_r347;and.b32 _r348,_r1131,_r21;shr.u32 _r349,_r348,5;mul.wide.u32 _d202,_r349,8;add.s64 _d199,_d7,_d202;atom.relaxed.gpu.global.or.b64 _d198,[_d199],_d200;
+and.b32 _r350,_r1131,_r29;setp.ne.b32 _p101,_r350,0;cvt.u32.u64 _r351,_d198;selp.b32 _r352,-1,0,_p101;xor.b32 _r353,_r351,_r352;shr.u32 _r354,_r353,_r346;not.b32 _r31,_r354;setp.eq.b32 _p102,_r31,0;
+mov.b32 _r1128,32;@_p102 bra _L47;add.s32 _r355,_r31,-1;not.b32 _r356,_r31;and.b32 _r357,_r356,_r355;popc.b32 _r1128,_r357;_L47: setp.eq.b32 _p103,_r1128,0;@_p103 bra _L25;
+add.s32 _r1131,_r1128,_r1131;sub.s32 _r1129,_r1131,_r19;bra.uni _L30;_L24: mov.b32 _r1126,0;bra.uni _L48;_L49: ld.relaxed.gpu.global.u64 _d164,[_d150];and.b64 _d165,_d164,1;setp.ne.b64 _p68,_d165,0;
+not.pred _p69,_p68;@_p69 bra _L23;_L48: .pragma "nounroll";mov.u64 _d10,%%globaltimer;sub.s64 _d11,_d10,_d771;ld.b64 _d159,[_d150+192];ld.b64 _d160,[_d159];shr.u64 _d161,_d160,3;
+setp.le.u64 _p65,_d11,_d161;@_p65 bra _L50;add.s32 _r1126,_r1126,1;setp.eq.b32 _p66,_r1126,8;mov.b64 _d771,_d10;@_p66 bra _L51;_L50: setp.gt.u64 _p67,_d11,32000;@_p67 bra _L52;bra.uni _L49;_L52:
+shr.u64 _d162,_d11,7;min.u64 _d163,_d162,4000;cvt.u32.u64 _r239,_d163;nanosleep.u32 _r239;bra.uni _L49;_L28: fence.acq_rel.sys;_L29: and.b32 _r359,_r1131,65535;prmt.b32 _r358,_r359,0,0x123U;
+st.relaxed.sys.global.u32 [_d8],_r358;setp.eq.b64 _p107,_d9,0;@_p107 bra _L20;@_p106 bra _L18;fence.acq_rel.sys;bra.uni _L19;_L51: add.s64 _d166,_d150,384;ld.relaxed.gpu.global.u64 _d772,[_d166];_L53:
+.pragma "nounroll";setp.gt.u64 _p70,_d772,4294967295;@_p70 bra _L54;or.b64 _d167,_d772,25769803776;atom.release.gpu.global.cas.b64 _d12,[_d166],_d772,_d167;setp.ne.b64 _p71,_d12,_d772;
+mov.b64 _d772,_d12;@_p71 bra _L53;_L54: mov.b64 _d169,4;atom.relaxed.gpu.global.or.b64 _d168,[_d150],_d169;bra.uni _L21;_L4: mov.b32 _r1139,32;@_p495 bra _L55;add.s32 _r365,_r174,-1;
+not.b32 _r366,_r174;and.b32 _r367,_r366,_r365;popc.b32 _r1139,_r367;_L55: shfl.sync.idx.b32 _r1140,_r1138,_r1139,31,_r174;_L3: mov.b64 _d87,%4;mov.u32 _r368,%%lanemask_lt;and.b32 _r40,_r368,_r174;
+setp.eq.b32 _p109,_r40,0;@_p109 bra _L56;bra.uni _L57;_L56: fence.acq_rel.sys;_L57: popc.b32 _r41,_r40;mov.u64 _d212,%%globaltimer;not.b64 _d213,_d87;min.u64 _d214,_d212,_d213;mov.pred _p502,0;
+@_p17 bra _L58;ld.b32 _r369,[_d2+248];setp.ne.b32 _p502,_r369,0;_L58: add.s64 _d13,_d214,_d87;cvt.u16.u32 _s5,_r41;and.b16 _s6,_s5,31;mul.wide.u16 _r42,_s6,4;mul.wide.u16 _r43,_s6,8;
+mul.wide.u16 _r44,_s6,16;bra.uni _L59;_L60: setp.eq.b32 _p492,_r45,1;bar.warp.sync _r174;selp.b32 _r1116,1,0,_p492;
+{ .reg .pred vote; setp.ne.u32 vote,_r1116,0; vote.sync.ballot.b32 _r1115,vote,_r174; }setp.eq.b32 _p493,_r1115,0;selp.b32 _r1171,26,8,_p493;_L61: mov.pred _p502,0;@_p1 bra _L59;bra.uni _L0;_L59:
+.pragma "nounroll";mov.pred _p1,_p502;bfe.u32 _r371,_r1,5,1;{ .reg .pred vote; setp.ne.u32 vote,_r371,0; vote.sync.ballot.b32 _r370,vote,_r174; }mov.b32 _r45,0;mov.b32 _r1141,_r3;_L62:
+.pragma "nounroll";mov.pred _p2,0;bra.uni _L63;_L64: setp.ne.b32 _p489,_r370,0;max.u32 _r45,_r1204,_r45;not.pred _p490,_p2;and.pred _p2,_p489,_p490;_L65: mov.pred _p3,_p2;mov.pred _p2,-1;
+@_p3 bra _L63;bra.uni _L66;_L63: .pragma "nounroll";and.b32 _r372,_r1141,31;shr.u32 _r373,_r1140,_r372;and.b32 _r374,_r373,1;setp.ne.b32 _p110,_r374,0;not.pred _p111,_p110;@_p111 bra _L65;
+mul.wide.u32 _d215,_r1141,640;add.s64 _d773,_d2,_d215;@_p2 bra _L67;bra.uni _L68;_L67: add.s64 _d217,_d773,280;ld.relaxed.gpu.global.u64 _d216,[_d217];and.b64 _d773,_d216,-2;_L68: mov.pred _p508,0;
+mov.b32 _r375,0;mov.b32 _r1171,_r375;bra.uni _L69;_L70: mov.pred _p508,-1;mov.b32 _r1204,0;@_p1 bra _L71;_L69: .pragma "nounroll";setp.ne.b32 _p112,_r40,0;mov.b32 _r46,_r375;@_p112 bra _L72;
+ld.relaxed.gpu.global.u64 _d218,[_d773];{ .reg .b32 tmp; mov.b64 {tmp,_r46},_d218; }_L72: setp.ne.b32 _p113,_r1171,0;add.s64 _d767,_d773,216;popc.b32 _r1119,_r174;setp.eq.b32 _p496,_r40,-1;
+setp.eq.b32 _p497,_r174,-1;add.s64 _d768,_d773,528;add.s64 _d769,_d773,384;add.s64 _d770,_d773,536;@_p113 bra _L73;bra.uni _L74;_L73: setp.eq.b32 _p280,_r1171,0;not.pred _p281,_p508;
+and.pred _p282,_p281,_p280;add.s64 _d766,_d773,512;@_p282 bra _L75;bra.uni _L76;_L75: ld.b32 _r671,[_d773+248];setp.eq.b32 _p283,_r671,0;mov.pred _p508,0;mov.b32 _r1171,0;@_p283 bra _L76;
+and.b32 _r1120,_r41,31;mov.u64 _d435,%%globaltimer;max.u64 _d438,_d13,_d435;sub.s64 _d44,_d438,_d435;ld.relaxed.gpu.global.u64 _d436,[_d773];{ .reg .b32 tmp; mov.b64 {tmp,_r100},_d436; }
+mov.u64 _d437,%%globaltimer;ld.b64 _d45,[_d773+192];mov.b32 _r672,1;mov.pred _p510,0;mov.pred _p509,_p510;mov.b32 _r102,_r672;bra.uni _L77;_L78: mov.u64 _d719,%%globaltimer;shr.u64 _d723,_d719,18;
+cvt.u32.u64 _r1073,_d723;add.s64 _d720,_d721,44;st.relaxed.gpu.global.u32 [_d720],_r1073;ld.relaxed.gpu.global.u32 _r1074,[_d721];add.s32 _r1075,_r1074,1;ld.b64 _d724,[_d721+24];
+add.s64 _d722,_d724,384;st.relaxed.sys.global.u32 [_d722],_r1075;st.release.gpu.global.u32 [_d721],_r1075;and.b64 _d725,_d72,2147549184;setp.eq.b64 _p466,_d725,2147549184;
+selp.b32 _r102,_r1075,1,_p466;_L77: .pragma "nounroll";mov.b64 _d791,0;add.s64 _d765,_d773,544;@_p109 bra _L79;bra.uni _L80;_L79: mov.b64 _d46,0;mov.b32 _r101,0;_L81: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d439,[_d766];add.s64 _d440,_d773,548;ld.relaxed.gpu.global.u32 _r673,[_d440];setp.eq.b32 _p284,_r673,0;selp.b64 _d443,252,248,_p284;add.s64 _d444,_d773,_d443;
+ld.b32 _r674,[_d444];ld.relaxed.gpu.global.u64 _d441,[_d773];ld.acquire.gpu.global.u64 _d442,[_d769];shr.u64 _d445,_d442,32;setp.ne.b64 _p285,_d445,0;@_p285 bra _L82;cvt.u64.u32 _d47,_r674;
+cvt.u32.u64 _r675,_d47;{ .reg .b32 tmp; mov.b64 {tmp,_r676},_d439; }cvt.u32.u64 _r677,_d439;sub.s32 _r678,_r676,_r677;setp.lt.u32 _p286,_r678,_r675;sub.s32 _r679,_r676,_r100;
+{ .reg .b32 tmp; mov.b64 {tmp,_r105},_d441; }sub.s32 _r680,_r105,_r100;setp.gt.u32 _p287,_r679,_r680;or.pred _p288,_p286,_p287;@_p288 bra _L83;_L82: { .reg .b32 tmp; mov.b64 {tmp,_r104},_d442; }
+setp.gt.u64 _p379,_d442,111669149695;selp.b32 _r106,24,_r104,_p379;setp.eq.b32 _p380,_r106,0;@_p380 bra _L84;mov.b32 _r1189,7;setp.eq.b32 _p381,_r106,6;@_p381 bra _L85;setp.eq.b32 _p382,_r106,10;
+@_p382 bra _L85;mov.b32 _r1189,_r106;bra.uni _L85;_L84: mov.b32 _r1189,26;_L85: setp.eq.b32 _p383,_r1189,26;selp.b32 _r1190,0,_r1189,_p383;_L86: setp.eq.b32 _p384,_r1190,26;
+setp.ne.b32 _p385,_r1190,26;or.pred _p386,_p385,_p509;or.pred _p509,_p384,_p509;@_p386 bra _L87;mov.b32 _r936,1;atom.relaxed.gpu.global.add.u32 _r935,[_d765],_r936;mov.pred _p509,-1;_L87:
+@_p384 bra _L88;bra.uni _L89;_L88: mov.b64 _d791,6;mov.pred _p387,-1;not.pred _p388,_p510;mov.pred _p510,_p387;@_p388 bra _L90;bra.uni _L91;_L90: mov.u64 _d583,%%globaltimer;sub.s64 _d69,_d583,_d437;
+setp.ge.u64 _p510,_d69,_d44;min.u64 _d584,_d44,3000;setp.gt.u64 _p389,_d584,_d69;@_p389 bra _L92;shr.u64 _d585,_d583,17;cvt.u32.u64 _r937,_d585;or.b32 _r941,_r937,1;add.s64 _d586,_d45,32;
+ld.relaxed.gpu.global.u32 _r940,[_d586];sub.s32 _r938,_r940,_r941;setp.lt.u32 _p390,_r938,3;@_p390 bra _L93;setp.ne.b32 _p391,_r940,0;@_p391 bra _L94;bra.uni _L95;_L94:
+atom.relaxed.gpu.global.cas.b32 _r939,[_d586],_r940,_r941;setp.eq.b32 _p392,_r939,_r940;@_p392 bra _L95;bra.uni _L93;_L95: ld.b64 _d70,[_d45+24];setp.eq.b64 _p393,_d70,0;mov.pred _p511,0;
+@_p393 bra _L96;ld.relaxed.sys.global.u32 _r942,[_d70];setp.ne.b32 _p511,_r942,0;_L96: setp.eq.b32 _p394,_r940,0;xor.pred _p395,_p394,_p511;not.pred _p396,_p395;@_p396 bra _L97;
+selp.b32 _r943,0,_r941,_p511;st.relaxed.gpu.global.u32 [_d586],_r943;_L97: mov.b64 _d791,10;@_p511 bra _L91;_L93: setp.eq.b64 _p397,_d46,0;@_p397 bra _L98;_L99: setp.eq.b64 _p401,_d46,0;
+mov.pred _p512,0;mov.b64 _d791,-1;@_p401 bra _L100;add.s64 _d591,_d46,8;ld.relaxed.gpu.global.u64 _d590,[_d591];add.s64 _d594,_d46,16;ld.relaxed.gpu.global.u64 _d796,[_d594];ld.b64 _d592,[_d46+24];
+ld.acquire.sys.global.u64 _d595,[_d592];and.b64 _d593,_d590,281474976710656;setp.ne.b64 _p402,_d593,0;@_p402 bra _L101;setp.eq.b64 _p403,_d595,_d590;@_p403 bra _L100;
+st.relaxed.gpu.global.u64 [_d594],_d595;mov.b64 _d796,_d595;_L101: cvt.u32.u64 _r948,_d796;cvt.u32.u64 _r949,_d590;sub.s32 _r950,_r948,_r949;and.b32 _r951,_r950,65535;shl.b32 _r952,_r1119,9;
+min.u32 _r953,_r952,_r951;shr.u32 _r954,_r948,16;shr.u64 _d596,_d590,16;cvt.u32.u64 _r955,_d596;sub.s32 _r956,_r954,_r955;and.b32 _r957,_r956,65535;shl.b32 _r958,_r1119,3;min.u32 _r959,_r958,_r957;
+setp.ge.u32 _p404,_r952,_r951;setp.ge.u32 _p405,_r958,_r957;{ .reg .b32 tmp; mov.b64 {tmp,_r960},_d796; }{ .reg .b32 tmp; mov.b64 {tmp,_r961},_d590; }sub.s32 _r962,_r960,_r961;
+and.b32 _r963,_r962,65535;min.u32 _r964,_r963,512;cvt.u64.u32 _d597,_r964;shl.b64 _d598,_d597,32;selp.b64 _d599,_d598,0,_p405;selp.b64 _d600,_d599,0,_p404;cvt.u64.u32 _d601,_r953;
+add.s64 _d602,_d590,_d601;and.b64 _d603,_d602,65535;cvt.u64.u32 _d604,_r959;add.s64 _d605,_d596,_d604;shl.b64 _d606,_d605,16;and.b64 _d607,_d606,4294901760;or.b64 _d608,_d607,_d603;
+add.s64 _d609,_d600,_d590;and.b64 _d610,_d609,281470681743360;or.b64 _d611,_d608,_d610;setp.eq.b64 _p406,_d611,_d796;selp.b64 _d612,4611686018427387904,4611967493404098560,_p406;
+or.b64 _d791,_d612,_d611;mov.pred _p512,-1;_L100: @_p512 bra _L80;ld.b64 _d71,[_d767];setp.eq.b64 _p407,_d71,0;@_p407 bra _L92;shr.u64 _d613,_d69,18;cvt.u32.u64 _r143,_d613;
+setp.eq.b32 _p409,_r101,_r143;mov.pred _p408,0;mov.b64 _d798,0;mov.pred _p514,_p408;@_p409 bra _L102;and.b32 _r965,_r102,1;setp.ne.b32 _p410,_r965,0;@_p410 bra _L103;or.b32 _r967,_r102,1;
+atom.acquire.gpu.global.cas.b32 _r966,[_d71],_r102,_r967;setp.ne.b32 _p411,_r966,_r102;@_p411 bra _L103;ld.b64 _d618,[_d71+24];add.s64 _d614,_d618,384;st.relaxed.sys.global.u32 [_d614],_r967;
+add.s64 _d616,_d71,8;ld.relaxed.gpu.global.u64 _d615,[_d616];add.s64 _d620,_d71,16;ld.relaxed.gpu.global.u64 _d797,[_d620];ld.b64 _d617,[_d71+24];ld.acquire.sys.global.u64 _d621,[_d617];
+and.b64 _d619,_d615,281474976710656;setp.ne.b64 _p412,_d619,0;@_p412 bra _L104;setp.eq.b64 _p413,_d621,_d615;mov.pred _p513,0;mov.b64 _d798,0;@_p413 bra _L105;st.relaxed.gpu.global.u64 [_d620],_d621;
+mov.b64 _d797,_d621;_L104: cvt.u32.u64 _r968,_d797;cvt.u32.u64 _r969,_d615;sub.s32 _r970,_r968,_r969;and.b32 _r971,_r970,65535;shl.b32 _r972,_r1119,9;min.u32 _r973,_r972,_r971;shr.u32 _r974,_r968,16;
+shr.u64 _d622,_d615,16;cvt.u32.u64 _r975,_d622;sub.s32 _r976,_r974,_r975;and.b32 _r977,_r976,65535;shl.b32 _r978,_r1119,3;min.u32 _r979,_r978,_r977;setp.ge.u32 _p414,_r972,_r971;
+setp.ge.u32 _p415,_r978,_r977;{ .reg .b32 tmp; mov.b64 {tmp,_r980},_d797; }{ .reg .b32 tmp; mov.b64 {tmp,_r981},_d615; }sub.s32 _r982,_r980,_r981;and.b32 _r983,_r982,65535;min.u32 _r984,_r983,512;
+cvt.u64.u32 _d623,_r984;shl.b64 _d624,_d623,32;selp.b64 _d625,_d624,0,_p415;selp.b64 _d626,_d625,0,_p414;cvt.u64.u32 _d627,_r973;add.s64 _d628,_d615,_d627;and.b64 _d629,_d628,65535;
+cvt.u64.u32 _d630,_r979;add.s64 _d631,_d622,_d630;shl.b64 _d632,_d631,16;and.b64 _d633,_d632,4294901760;or.b64 _d634,_d633,_d629;add.s64 _d635,_d626,_d615;and.b64 _d636,_d635,281470681743360;
+or.b64 _d637,_d634,_d636;setp.eq.b64 _p416,_d637,_d797;or.b64 _d638,_d637,281474976710656;selp.b64 _d798,_d637,_d638,_p416;mov.pred _p513,-1;_L105: mov.pred _p514,-1;mov.b32 _r101,_r143;
+@_p513 bra _L102;mov.u64 _d639,%%globaltimer;shr.u64 _d642,_d639,18;cvt.u32.u64 _r985,_d642;add.s64 _d640,_d71,44;st.relaxed.gpu.global.u32 [_d640],_r985;ld.relaxed.gpu.global.u32 _r986,[_d71];
+add.s32 _r987,_r986,1;ld.b64 _d643,[_d71+24];add.s64 _d641,_d643,384;st.relaxed.sys.global.u32 [_d641],_r987;st.release.gpu.global.u32 [_d71],_r987;_L103: ld.relaxed.gpu.global.u32 _r102,[_d71];
+mov.b32 _r101,_r143;mov.b64 _d798,0;mov.pred _p514,_p408;_L102: not.pred _p417,_p514;@_p417 bra _L92;bra.uni _L106;_L92: setp.gt.u64 _p418,_d69,32000;@_p418 bra _L107;bra.uni _L81;_L107:
+shr.u64 _d644,_d69,7;min.u64 _d645,_d644,4000;cvt.u32.u64 _r988,_d645;nanosleep.u32 _r988;bra.uni _L81;_L83: add.s32 _r107,_r675,_r105;cvt.u32.u64 _r681,_d442;add.s64 _d49,_d773,160;
+ld.b32 _r682,[_d773+160];sub.s32 _r683,_r681,_r107;add.s32 _r108,_r683,_r682;setp.gt.s32 _p289,_r108,-1;@_p289 bra _L108;bra.uni _L109;_L108: mul.lo.s64 _d53,_d47,4294967304;add.s64 _d455,_d53,_d441;
+atom.relaxed.gpu.global.cas.b64 _d454,[_d773],_d441,_d455;setp.ne.b64 _p303,_d454,_d441;mov.b32 _r1190,26;@_p303 bra _L86;shr.u64 _d48,_d441,32;cvt.u64.u32 _d457,_r107;shl.b64 _d458,_d457,32;
+or.b64 _d456,_d458,_d48;st.relaxed.gpu.global.u64 [_d766],_d456;ld.v2.b64 {_d54,_d55},[_d773+128];ld.v2.b64 {_d56,_d57},[_d773+144];ld.v4.b32 {_r111,_r112,_r113,_r695},[_d49];
+setp.eq.b32 _p304,_r675,0;add.s32 _r1118,_r111,-1;@_p304 bra _L110;setp.eq.b32 _p305,_r675,1;and.b32 _r706,_r1118,_r105;mul.wide.u32 _d462,_r706,64;add.s64 _d459,_d54,_d462;ld.b32 _r707,[_d773+248];
+sub.s32 _r708,_r707,_r675;ld.b64 _d463,[_d773+240];mul.wide.u32 _d464,_r708,32;add.s64 _d465,_d463,_d464;ld.b64 _d466,[_d465];ld.b64 _d467,[_d465+8];ld.v2.b32 {_r709,_r710},[_d465+16];
+ld.b32 _r711,[_d465+24];setp.eq.b32 _p306,_r711,0;selp.b32 _r697,1744830464,1610612736,_p305;cvt.u32.u64 _r712,_d467;{ .reg .b32 tmp; mov.b64 {tmp,_r713},_d467; }prmt.b32 _r703,_r710,0,0x123U;
+prmt.b32 _r704,_r713,0,0x123U;prmt.b32 _r705,_r712,0,0x123U;shl.b32 _r114,_r105,8;and.b32 _r714,_r114,16776960;selp.b32 _r715,16,8,_p306;or.b32 _r716,_r715,_r714;cvt.u32.u64 _r717,_d466;
+{ .reg .b32 tmp; mov.b64 {tmp,_r718},_d466; }shl.b32 _r719,_r112,8;or.b32 _r720,_r719,3;prmt.b32 _r696,_r716,0,0x123U;prmt.b32 _r748,_r720,0,0x123U;mov.b32 _r698,0;
+st.global.v4.u32 [_d459],{_r696,_r748,_r697,_r698};add.s64 _d460,_d459,16;prmt.b32 _r699,_r718,0,0x123U;prmt.b32 _r700,_r717,0,0x123U;prmt.b32 _r701,_r709,0,0x123U;
+st.global.v4.u32 [_d460],{_r699,_r700,_r701,_r698};add.s64 _d461,_d459,32;mov.b32 _r702,134217728;st.global.v4.u32 [_d461],{_r702,_r703,_r704,_r705};@_p305 bra _L110;mov.b32 _r1174,1;
+setp.eq.b32 _p307,_r675,2;@_p307 bra _L111;sub.s32 _r1173,1,_r675;add.s32 _r1172,_r114,256;mov.b32 _r1174,1;_L112: .pragma "nounroll";add.s32 _r731,_r105,_r1174;add.s32 _r1174,_r1174,1;
+add.s32 _r115,_r1173,1;setp.eq.b32 _p308,_r115,0;selp.b32 _r732,134217728,0,_p308;and.b32 _r733,_r731,_r1118;mul.wide.u32 _d471,_r733,64;add.s64 _d468,_d54,_d471;ld.b32 _r734,[_d773+248];
+add.s32 _r735,_r1173,_r734;ld.b64 _d472,[_d773+240];mul.wide.u32 _d473,_r735,32;add.s64 _d474,_d472,_d473;ld.b64 _d475,[_d474];ld.b64 _d476,[_d474+8];ld.v2.b32 {_r736,_r737},[_d474+16];
+ld.b32 _r738,[_d474+24];setp.eq.b32 _p309,_r738,0;selp.b32 _r739,0,-2147483648,_p309;or.b32 _r722,_r739,_r732;cvt.u32.u64 _r740,_d476;{ .reg .b32 tmp; mov.b64 {tmp,_r741},_d476; }
+prmt.b32 _r728,_r737,0,0x123U;prmt.b32 _r729,_r741,0,0x123U;prmt.b32 _r730,_r740,0,0x123U;and.b32 _r742,_r1172,16776960;selp.b32 _r743,16,8,_p309;or.b32 _r744,_r743,_r742;cvt.u32.u64 _r745,_d475;
+{ .reg .b32 tmp; mov.b64 {tmp,_r746},_d475; }prmt.b32 _r721,_r744,0,0x123U;mov.b32 _r723,0;st.global.v4.u32 [_d468],{_r721,_r748,_r722,_r723};add.s64 _d469,_d468,16;prmt.b32 _r724,_r746,0,0x123U;
+prmt.b32 _r725,_r745,0,0x123U;prmt.b32 _r726,_r736,0,0x123U;st.global.v4.u32 [_d469],{_r724,_r725,_r726,_r723};add.s64 _d470,_d468,32;mov.b32 _r727,134217728;
+st.global.v4.u32 [_d470],{_r727,_r728,_r729,_r730};add.s32 _r1172,_r1172,256;setp.ne.b32 _p310,_r115,-1;mov.b32 _r1173,_r115;@_p310 bra _L112;_L111: add.s32 _r758,_r1174,_r105;add.s32 _r759,_r1174,1;
+setp.eq.b32 _p311,_r759,_r675;selp.b32 _r760,134217728,0,_p311;and.b32 _r761,_r758,_r1118;mul.wide.u32 _d480,_r761,64;add.s64 _d477,_d54,_d480;sub.s32 _r762,_r1174,_r675;ld.b32 _r763,[_d773+248];
+add.s32 _r764,_r762,_r763;ld.b64 _d481,[_d773+240];mul.wide.u32 _d482,_r764,32;add.s64 _d483,_d481,_d482;ld.b64 _d484,[_d483];ld.b64 _d485,[_d483+8];ld.v2.b32 {_r765,_r766},[_d483+16];
+ld.b32 _r767,[_d483+24];setp.eq.b32 _p312,_r767,0;selp.b32 _r768,0,-2147483648,_p312;or.b32 _r749,_r768,_r760;cvt.u32.u64 _r769,_d485;{ .reg .b32 tmp; mov.b64 {tmp,_r770},_d485; }
+prmt.b32 _r755,_r766,0,0x123U;prmt.b32 _r756,_r770,0,0x123U;prmt.b32 _r757,_r769,0,0x123U;shl.b32 _r771,_r758,8;and.b32 _r772,_r771,16776960;selp.b32 _r773,16,8,_p312;or.b32 _r774,_r773,_r772;
+cvt.u32.u64 _r775,_d484;{ .reg .b32 tmp; mov.b64 {tmp,_r776},_d484; }prmt.b32 _r747,_r774,0,0x123U;mov.b32 _r750,0;st.global.v4.u32 [_d477],{_r747,_r748,_r749,_r750};add.s64 _d478,_d477,16;
+prmt.b32 _r751,_r776,0,0x123U;prmt.b32 _r752,_r775,0,0x123U;prmt.b32 _r753,_r765,0,0x123U;st.global.v4.u32 [_d478],{_r751,_r752,_r753,_r750};add.s64 _d479,_d477,32;mov.b32 _r754,134217728;
+st.global.v4.u32 [_d479],{_r754,_r755,_r756,_r757};_L110: neg.s32 _r103,_r674;and.b64 _d58,_d441,4294967295;setp.eq.b64 _p313,_d58,0;@_p313 bra _L113;and.b32 _r777,_r113,1;setp.ne.b32 _p314,_r777,0;
+not.pred _p315,_p314;@_p315 bra _L114;bra.uni _L115;_L114: fence.acq_rel.gpu;bra.uni _L116;_L98: ld.b64 _d587,[_d45+16];setp.eq.b64 _p398,_d587,0;mov.b64 _d46,0;@_p398 bra _L99;
+ld.relaxed.gpu.global.u32 _r946,[_d587];and.b32 _r944,_r946,1;setp.ne.b32 _p399,_r944,0;@_p399 bra _L99;or.b32 _r947,_r946,1;atom.acquire.gpu.global.cas.b32 _r945,[_d587],_r946,_r947;
+setp.ne.b32 _p400,_r945,_r946;@_p400 bra _L99;ld.b64 _d589,[_d587+24];add.s64 _d588,_d589,384;st.relaxed.sys.global.u32 [_d588],_r947;mov.b64 _d46,_d587;bra.uni _L99;_L109: ld.b32 _r684,[_d773+168];
+and.b32 _r109,_r684,1;setp.eq.b32 _p290,_r109,0;@_p290 bra _L117;bra.uni _L118;_L117: ld.b64 _d50,[_d773+176];add.s64 _d446,_d50,60;ld.acquire.sys.global.u32 _r688,[_d446];
+prmt.b32 _r110,_r688,0,0x123U;and.b32 _r689,_r110,240;setp.ne.b32 _p293,_r689,208;@_p293 bra _L119;add.s64 _d451,_d50,52;ld.relaxed.sys.global.u32 _r691,[_d451];ld.b64 _d51,[_d773+264];
+setp.eq.b64 _p295,_d51,0;@_p295 bra _L120;ld.acquire.sys.global.u32 _r693,[_d51];setp.ne.b32 _p296,_r693,0;mov.b64 _d792,34359738368;@_p296 bra _L121;_L120: shr.u32 _r692,_r691,24;
+cvt.u16.u32 _s3,_r692;add.s16 _s15,_s3,-18;setp.lt.u16 _p297,_s15,2;@_p297 bra _L122;mov.b64 _d792,34359738368;setp.eq.b16 _p298,_s3,240;@_p298 bra _L121;setp.ne.b16 _p299,_s3,21;@_p299 bra _L123;
+bra.uni _L121;_L123: mov.b64 _d792,30064771072;bra.uni _L121;_L118: ld.relaxed.gpu.global.u32 _r685,[_d770];setp.eq.b32 _p291,_r685,0;@_p291 bra _L124;bra.uni _L125;_L124: mov.b32 _r687,1;
+atom.relaxed.gpu.global.or.b32 _r686,[_d770],_r687;setp.eq.b32 _p292,_r686,0;@_p292 bra _L117;bra.uni _L125;_L113: and.b64 _d486,_d441,-4294967296;add.s64 _d59,_d486,_d53;or.b64 _d488,_d59,1;
+atom.relaxed.gpu.global.cas.b64 _d487,[_d773],_d59,_d488;and.b32 _r116,_r113,1;setp.eq.b32 _p316,_r116,0;@_p316 bra _L126;bra.uni _L127;_L126: fence.acq_rel.gpu;bra.uni _L128;_L119:
+add.s32 _r690,_r110,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s12},_r690; }cvt.u16.u64 _s13,_d442;setp.eq.b16 _p294,_s12,_s13;@_p294 bra _L129;sub.s16 _s14,_s12,_s13;cvt.u64.u16 _d447,_s14;
+add.s64 _d448,_d442,_d447;and.b64 _d450,_d448,4294967295;atom.release.gpu.global.cas.b64 _d449,[_d769],_d442,_d450;bra.uni _L129;_L115: fence.acq_rel.sys;bra.uni _L116;_L127: fence.acq_rel.sys;_L128:
+setp.ne.b64 _p317,_d487,_d59;@_p317 bra _L116;and.b32 _r917,_r103,31;mov.b32 _r918,-1;shr.u32 _r919,_r918,_r917;cvt.u64.u32 _d567,_r919;cvt.u32.u64 _r920,_d48;and.b32 _r921,_r920,31;
+shl.b64 _d568,_d567,_r921;shr.u64 _d573,_d568,32;and.b32 _r922,_r1118,_r105;shr.u32 _r923,_r922,5;mul.wide.u32 _d569,_r923,8;add.s64 _d565,_d55,_d569;and.b64 _d566,_d568,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d564,[_d565],_d566;setp.lt.u32 _p374,_r675,2;setp.eq.b64 _p375,_d573,0;or.pred _p376,_p374,_p375;@_p376 bra _L130;add.s32 _r924,_r105,32;and.b32 _r925,_r1118,_r924;
+shr.u32 _r926,_r925,5;mul.wide.u32 _d570,_r926,8;add.s64 _d572,_d55,_d570;atom.relaxed.gpu.global.xor.b64 _d571,[_d572],_d573;_L130: { .reg .b32 tmp; mov.b64 {tmp,_r928},_d59; }
+and.b32 _r929,_r928,65535;prmt.b32 _r927,_r929,0,0x123U;st.relaxed.sys.global.u32 [_d56],_r927;setp.eq.b64 _p377,_d57,0;@_p377 bra _L131;@_p316 bra _L132;bra.uni _L133;_L132: fence.acq_rel.gpu;
+bra.uni _L134;_L116: and.b32 _r778,_r103,31;mov.b32 _r779,-1;shr.u32 _r780,_r779,_r778;cvt.u64.u32 _d492,_r780;cvt.u32.u64 _r781,_d48;and.b32 _r782,_r781,31;shl.b64 _d60,_d492,_r782;
+shr.u64 _d61,_d60,32;and.b32 _r783,_r1118,_r105;shr.u32 _r784,_r783,5;mul.wide.u32 _d493,_r784,8;add.s64 _d490,_d55,_d493;and.b64 _d491,_d60,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d489,[_d490],_d491;setp.lt.u32 _p318,_r675,2;setp.eq.b64 _p319,_d61,0;or.pred _p320,_p318,_p319;add.s32 _r785,_r105,32;and.b32 _r786,_r1118,_r785;
+shr.u32 _r787,_r786,5;mul.wide.u32 _d494,_r787,8;add.s64 _d502,_d55,_d494;mov.b32 _r1175,0;@_p320 bra _L135;atom.relaxed.gpu.global.xor.b64 _d495,[_d502],_d61;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1175},_d495; }_L135: shr.u64 _d496,_d489,32;and.b64 _d497,_d496,_d60;setp.ne.b64 _p321,_d497,0;@_p321 bra _L136;bra.uni _L137;_L136: shl.b64 _d498,_d497,32;
+not.b64 _d500,_d498;atom.relaxed.gpu.global.and.b64 _d499,[_d490],_d500;_L137: cvt.u32.u64 _r788,_d61;and.b32 _r117,_r1175,_r788;setp.eq.b32 _p322,_r117,0;@_p322 bra _L138;cvt.u64.u32 _d504,_r117;
+shl.b64 _d505,_d504,32;not.b64 _d503,_d505;atom.relaxed.gpu.global.and.b64 _d501,[_d502],_d503;bra.uni _L138;_L122: mov.b64 _d792,38654705664;_L121: ld.relaxed.gpu.global.u64 _d793,[_d769];_L139:
+.pragma "nounroll";setp.gt.u64 _p300,_d793,4294967295;@_p300 bra _L129;or.b64 _d452,_d793,_d792;atom.release.gpu.global.cas.b64 _d52,[_d769],_d793,_d452;setp.eq.b64 _p301,_d52,_d793;
+mov.b64 _d793,_d52;@_p301 bra _L129;bra.uni _L139;_L129: @_p290 bra _L125;mov.b32 _r694,0;st.relaxed.gpu.global.u32 [_d770],_r694;_L125: and.b64 _d453,_d441,4294967288;setp.eq.b64 _p302,_d453,0;
+mov.b32 _r1188,26;@_p302 bra _L140;_L138: ld.b64 _d62,[_d773+136];ld.v2.b64 {_d63,_d64},[_d773+144];ld.v4.b32 {_r118,_r119,_r120,_r789},[_d49];mov.b64 _d507,2;
+atom.release.gpu.global.or.b64 _d506,[_d773],_d507;and.b64 _d508,_d506,2;setp.ne.b64 _p323,_d508,0;mov.b32 _r1188,26;@_p323 bra _L140;and.b64 _d509,_d506,1;setp.ne.b64 _p324,_d509,0;
+not.pred _p325,_p324;@_p325 bra _L141;mov.u64 _d794,%%globaltimer;ld.relaxed.gpu.global.u64 _d510,[_d773];and.b64 _d511,_d510,1;setp.ne.b64 _p326,_d511,0;not.pred _p327,_p326;@_p327 bra _L141;
+bra.uni _L142;_L141: mov.b64 _d523,3;atom.acquire.gpu.global.xor.b64 _d522,[_d773],_d523;{ .reg .b32 tmp; mov.b64 {tmp,_r121},_d522; }cvt.u32.u64 _r792,_d522;shr.u32 _r793,_r792,3;
+sub.s32 _r122,_r121,_r793;shr.u64 _d524,_d522,2;and.b64 _d525,_d524,1;setp.ne.b64 _p338,_d525,0;setp.eq.b32 _p339,_r793,0;or.pred _p340,_p338,_p339;mov.b32 _r1181,_r122;@_p340 bra _L143;bra.uni _L144;
+_L143: setp.eq.b32 _p371,_r1181,_r122;@_p371 bra _L145;and.b32 _r142,_r120,1;setp.eq.b32 _p372,_r142,0;@_p372 bra _L146;bra.uni _L147;_L146: fence.acq_rel.gpu;bra.uni _L148;_L149:
+setp.lt.s32 _p370,_r1179,0;@_p370 bra _L144;bra.uni _L143;_L144: .pragma "nounroll";add.s32 _r124,_r118,-1;and.b32 _r794,_r1181,_r124;shr.u32 _r795,_r794,5;mul.wide.u32 _d542,_r795,8;
+add.s64 _d527,_d62,_d542;ld.relaxed.gpu.global.u64 _d526,[_d527];add.s32 _r796,_r1181,32;and.b32 _r797,_r796,_r124;shr.u32 _r798,_r797,5;mul.wide.u32 _d543,_r798,8;add.s64 _d529,_d62,_d543;
+ld.relaxed.gpu.global.u64 _d528,[_d529];add.s32 _r799,_r1181,64;and.b32 _r800,_r799,_r124;shr.u32 _r801,_r800,5;mul.wide.u32 _d544,_r801,8;add.s64 _d531,_d62,_d544;
+ld.relaxed.gpu.global.u64 _d530,[_d531];add.s32 _r802,_r1181,96;and.b32 _r803,_r802,_r124;shr.u32 _r804,_r803,5;mul.wide.u32 _d545,_r804,8;add.s64 _d533,_d62,_d545;
+ld.relaxed.gpu.global.u64 _d532,[_d533];add.s32 _r805,_r1181,128;and.b32 _r806,_r805,_r124;shr.u32 _r807,_r806,5;mul.wide.u32 _d546,_r807,8;add.s64 _d535,_d62,_d546;
+ld.relaxed.gpu.global.u64 _d534,[_d535];add.s32 _r808,_r1181,160;and.b32 _r809,_r808,_r124;shr.u32 _r810,_r809,5;mul.wide.u32 _d547,_r810,8;add.s64 _d537,_d62,_d547;
+ld.relaxed.gpu.global.u64 _d536,[_d537];add.s32 _r811,_r1181,192;and.b32 _r812,_r811,_r124;shr.u32 _r813,_r812,5;mul.wide.u32 _d548,_r813,8;add.s64 _d539,_d62,_d548;
+ld.relaxed.gpu.global.u64 _d538,[_d539];add.s32 _r814,_r1181,224;and.b32 _r815,_r814,_r124;shr.u32 _r816,_r815,5;mul.wide.u32 _d549,_r816,8;add.s64 _d541,_d62,_d549;
+ld.relaxed.gpu.global.u64 _d540,[_d541];cvt.u32.u64 _r817,_d526;max.u32 _r132,_r118,32;and.b32 _r818,_r1181,_r132;setp.ne.b32 _p341,_r818,0;selp.b32 _r819,-1,0,_p341;xor.b32 _r820,_r817,_r819;
+and.b32 _r821,_r1181,31;shr.u32 _r822,_r820,_r821;not.b32 _r133,_r822;setp.eq.b32 _p342,_r133,0;mov.b32 _r1177,32;@_p342 bra _L150;add.s32 _r823,_r133,-1;not.b32 _r824,_r133;and.b32 _r825,_r824,_r823;
+popc.b32 _r1177,_r825;_L150: and.b32 _r131,_r1181,-32;add.s32 _r1181,_r1177,_r1181;sub.s32 _r826,_r1181,_r131;add.s32 _r827,_r826,-32;setp.lt.s32 _p343,_r827,0;@_p343 bra _L151;
+cvt.u32.u64 _r828,_d528;and.b32 _r829,_r1181,_r132;setp.ne.b32 _p344,_r829,0;selp.b32 _r830,-1,0,_p344;xor.b32 _r831,_r828,_r830;and.b32 _r832,_r1181,31;shr.u32 _r833,_r831,_r832;not.b32 _r135,_r833;
+setp.eq.b32 _p345,_r135,0;mov.b32 _r1180,32;@_p345 bra _L152;add.s32 _r834,_r135,-1;not.b32 _r835,_r135;and.b32 _r836,_r835,_r834;popc.b32 _r1180,_r836;_L152: add.s32 _r1181,_r1180,_r1181;_L151:
+sub.s32 _r837,_r1181,_r131;add.s32 _r838,_r837,-64;setp.lt.s32 _p346,_r838,0;@_p346 bra _L153;cvt.u32.u64 _r125,_d530;and.b32 _r839,_r1181,_r132;setp.ne.b32 _p347,_r839,0;selp.b32 _r840,-1,0,_p347;
+xor.b32 _r841,_r125,_r840;and.b32 _r842,_r1181,31;shr.u32 _r843,_r841,_r842;not.b32 _r136,_r843;setp.eq.b32 _p348,_r136,0;mov.b32 _r1182,32;@_p348 bra _L154;add.s32 _r844,_r136,-1;not.b32 _r845,_r136;
+and.b32 _r846,_r845,_r844;popc.b32 _r1182,_r846;_L154: add.s32 _r1181,_r1182,_r1181;_L153: sub.s32 _r847,_r1181,_r131;add.s32 _r848,_r847,-96;setp.lt.s32 _p349,_r848,0;@_p349 bra _L155;
+cvt.u32.u64 _r126,_d532;and.b32 _r849,_r1181,_r132;setp.ne.b32 _p350,_r849,0;selp.b32 _r850,-1,0,_p350;xor.b32 _r851,_r126,_r850;and.b32 _r852,_r1181,31;shr.u32 _r853,_r851,_r852;not.b32 _r137,_r853;
+setp.eq.b32 _p351,_r137,0;mov.b32 _r1183,32;@_p351 bra _L156;add.s32 _r854,_r137,-1;not.b32 _r855,_r137;and.b32 _r856,_r855,_r854;popc.b32 _r1183,_r856;_L156: add.s32 _r1181,_r1183,_r1181;_L155:
+sub.s32 _r857,_r1181,_r131;add.s32 _r858,_r857,-128;setp.lt.s32 _p352,_r858,0;@_p352 bra _L157;cvt.u32.u64 _r127,_d534;and.b32 _r859,_r1181,_r132;setp.ne.b32 _p353,_r859,0;selp.b32 _r860,-1,0,_p353;
+xor.b32 _r861,_r127,_r860;and.b32 _r862,_r1181,31;shr.u32 _r863,_r861,_r862;not.b32 _r138,_r863;setp.eq.b32 _p354,_r138,0;mov.b32 _r1184,32;@_p354 bra _L158;add.s32 _r864,_r138,-1;not.b32 _r865,_r138;
+and.b32 _r866,_r865,_r864;popc.b32 _r1184,_r866;_L158: add.s32 _r1181,_r1184,_r1181;_L157: sub.s32 _r867,_r1181,_r131;add.s32 _r868,_r867,-160;setp.lt.s32 _p355,_r868,0;@_p355 bra _L159;
+cvt.u32.u64 _r128,_d536;and.b32 _r869,_r1181,_r132;setp.ne.b32 _p356,_r869,0;selp.b32 _r870,-1,0,_p356;xor.b32 _r871,_r128,_r870;and.b32 _r872,_r1181,31;shr.u32 _r873,_r871,_r872;not.b32 _r139,_r873;
+setp.eq.b32 _p357,_r139,0;mov.b32 _r1185,32;@_p357 bra _L160;add.s32 _r874,_r139,-1;not.b32 _r875,_r139;and.b32 _r876,_r875,_r874;popc.b32 _r1185,_r876;_L160: add.s32 _r1181,_r1185,_r1181;_L159:
+sub.s32 _r877,_r1181,_r131;add.s32 _r878,_r877,-192;setp.lt.s32 _p358,_r878,0;@_p358 bra _L161;cvt.u32.u64 _r129,_d538;and.b32 _r879,_r1181,_r132;setp.ne.b32 _p359,_r879,0;selp.b32 _r880,-1,0,_p359;
+xor.b32 _r881,_r129,_r880;and.b32 _r882,_r1181,31;shr.u32 _r883,_r881,_r882;not.b32 _r140,_r883;setp.eq.b32 _p360,_r140,0;mov.b32 _r1186,32;@_p360 bra _L162;add.s32 _r884,_r140,-1;not.b32 _r885,_r140;
+and.b32 _r886,_r885,_r884;popc.b32 _r1186,_r886;_L162: add.s32 _r1181,_r1186,_r1181;_L161: sub.s32 _r887,_r1181,_r131;add.s32 _r888,_r887,-224;setp.lt.s32 _p361,_r888,0;@_p361 bra _L163;
+cvt.u32.u64 _r130,_d540;and.b32 _r889,_r1181,_r132;setp.ne.b32 _p362,_r889,0;selp.b32 _r890,-1,0,_p362;xor.b32 _r891,_r130,_r890;and.b32 _r892,_r1181,31;shr.u32 _r893,_r891,_r892;not.b32 _r141,_r893;
+setp.eq.b32 _p363,_r141,0;mov.b32 _r1187,32;@_p363 bra _L164;add.s32 _r894,_r141,-1;not.b32 _r895,_r141;and.b32 _r896,_r895,_r894;popc.b32 _r1187,_r896;_L164: add.s32 _r1181,_r1187,_r1181;_L163:
+add.s32 _r897,_r131,256;setp.ne.b32 _p364,_r1181,_r897;sub.s32 _r1179,_r1181,_r121;setp.lt.s32 _p365,_r1179,0;and.pred _p366,_p364,_p365;@_p366 bra _L165;bra.uni _L149;_L165: and.b32 _r898,_r1181,31;
+or.b32 _r899,_r898,32;mov.b64 _d553,1;shl.b64 _d552,_d553,_r899;and.b32 _r900,_r1181,_r124;shr.u32 _r901,_r900,5;mul.wide.u32 _d554,_r901,8;add.s64 _d551,_d62,_d554;
+atom.relaxed.gpu.global.or.b64 _d550,[_d551],_d552;and.b32 _r902,_r1181,_r132;setp.ne.b32 _p367,_r902,0;cvt.u32.u64 _r903,_d550;selp.b32 _r904,-1,0,_p367;xor.b32 _r905,_r903,_r904;
+shr.u32 _r906,_r905,_r898;not.b32 _r134,_r906;setp.eq.b32 _p368,_r134,0;mov.b32 _r1178,32;@_p368 bra _L166;add.s32 _r907,_r134,-1;not.b32 _r908,_r134;and.b32 _r909,_r908,_r907;popc.b32 _r1178,_r909;
+_L166: setp.eq.b32 _p369,_r1178,0;@_p369 bra _L143;add.s32 _r1181,_r1178,_r1181;sub.s32 _r1179,_r1181,_r121;bra.uni _L149;_L142: mov.b32 _r1176,0;bra.uni _L167;_L168:
+ld.relaxed.gpu.global.u64 _d517,[_d773];and.b64 _d518,_d517,1;setp.ne.b64 _p331,_d518,0;not.pred _p332,_p331;@_p332 bra _L141;_L167: .pragma "nounroll";mov.u64 _d65,%%globaltimer;
+sub.s64 _d66,_d65,_d794;ld.b64 _d512,[_d773+192];ld.b64 _d513,[_d512];shr.u64 _d514,_d513,3;setp.le.u64 _p328,_d66,_d514;@_p328 bra _L169;add.s32 _r1176,_r1176,1;setp.eq.b32 _p329,_r1176,8;
+mov.b64 _d794,_d65;@_p329 bra _L170;_L169: setp.gt.u64 _p330,_d66,32000;@_p330 bra _L171;bra.uni _L168;_L171: shr.u64 _d515,_d66,7;min.u64 _d516,_d515,4000;cvt.u32.u64 _r790,_d516;nanosleep.u32 _r790;
+bra.uni _L168;_L147: fence.acq_rel.sys;_L148: and.b32 _r911,_r1181,65535;prmt.b32 _r910,_r911,0,0x123U;st.relaxed.sys.global.u32 [_d63],_r910;setp.eq.b64 _p373,_d64,0;@_p373 bra _L145;
+@_p372 bra _L172;bra.uni _L173;_L172: fence.acq_rel.gpu;bra.uni _L174;_L173: fence.acq_rel.sys;_L174: shr.u32 _r912,_r910,8;prmt.b32 _r913,_r119,0,0x123U;shr.u32 _r914,_r913,8;cvt.u64.u32 _d556,_r914;
+shl.b64 _d557,_d556,32;cvt.u64.u32 _d558,_r912;or.b64 _d555,_d557,_d558;st.mmio.relaxed.sys.global.u64 [_d64],_d555;_L145: sub.s32 _r916,_r1181,_r122;mul.wide.u32 _d561,_r916,8;not.b64 _d562,_d561;
+mov.u32 _r915,%%lanemask_lt; shr.u32 _r915,_r915,31;cvt.u64.u32 _d563,_r915;or.b64 _d560,_d563,_d562;atom.release.gpu.global.add.u64 _d559,[_d773],_d560;bra.uni _L140;_L170:
+ld.relaxed.gpu.global.u64 _d795,[_d769];_L175: .pragma "nounroll";shr.u64 _d67,_d795,32;setp.ne.b64 _p333,_d67,0;@_p333 bra _L176;or.b64 _d519,_d795,25769803776;
+atom.release.gpu.global.cas.b64 _d68,[_d769],_d795,_d519;setp.eq.b64 _p337,_d68,_d795;mov.b32 _r1188,6;mov.b64 _d795,_d68;@_p337 bra _L177;bra.uni _L175;_L133: fence.acq_rel.sys;_L134:
+shr.u32 _r930,_r927,8;prmt.b32 _r931,_r112,0,0x123U;shr.u32 _r932,_r931,8;cvt.u64.u32 _d575,_r932;shl.b64 _d576,_d575,32;cvt.u64.u32 _d577,_r930;or.b64 _d574,_d576,_d577;
+st.mmio.relaxed.sys.global.u64 [_d57],_d574;_L131: shl.b64 _d580,_d47,3;not.b64 _d581,_d580;mov.u32 _r933,%%lanemask_lt; shr.u32 _r933,_r933,31;cvt.u64.u32 _d582,_r933;or.b64 _d579,_d582,_d581;
+atom.release.gpu.global.add.u64 _d578,[_d773],_d579;mov.b32 _r1188,26;bra.uni _L140;_L176: cvt.u32.u64 _r791,_d67;setp.gt.u64 _p334,_d795,111669149695;selp.b32 _r123,24,_r791,_p334;mov.b32 _r1188,7;
+setp.eq.b32 _p335,_r123,6;@_p335 bra _L177;setp.eq.b32 _p336,_r123,10;@_p336 bra _L177;mov.b32 _r1188,_r123;_L177: mov.b64 _d521,4;atom.relaxed.gpu.global.or.b64 _d520,[_d773],_d521;_L140:
+selp.b32 _r934,0,26,_p289;setp.eq.b32 _p378,_r1188,26;selp.b32 _r1190,_r934,_r1188,_p378;bra.uni _L86;_L89: cvt.u64.u32 _d791,_r1190;bra.uni _L91;_L106: or.b64 _d791,_d798,-9223372036854775808;_L91:
+setp.eq.b64 _p419,_d46,0;@_p419 bra _L80;mov.u64 _d646,%%globaltimer;shr.u64 _d649,_d646,18;cvt.u32.u64 _r989,_d649;add.s64 _d647,_d46,44;st.relaxed.gpu.global.u32 [_d647],_r989;
+ld.relaxed.gpu.global.u32 _r990,[_d46];add.s32 _r991,_r990,1;ld.b64 _d650,[_d46+24];add.s64 _d648,_d650,384;st.relaxed.sys.global.u32 [_d648],_r991;st.release.gpu.global.u32 [_d46],_r991;_L80:
+setp.ne.b64 _p420,_d791,0;bar.warp.sync _r174;selp.b32 _r993,1,0,_p420;{ .reg .pred vote; setp.ne.u32 vote,_r993,0; vote.sync.ballot.b32 _r992,vote,_r174; }setp.eq.b32 _p421,_r992,0;mov.b32 _r1171,0;
+@_p421 bra _L178;mov.b32 _r1191,32;@_p495 bra _L179;add.s32 _r994,_r174,-1;not.b32 _r995,_r174;and.b32 _r996,_r995,_r994;popc.b32 _r1191,_r996;_L179: cvt.u32.u64 _r144,_d791;
+{ .reg .b32 tmp; mov.b64 {tmp,_r145},_d791; }shfl.sync.idx.b32 _r997,_r144,_r1191,31,_r174;shfl.sync.idx.b32 _r998,_r145,_r1191,31,_r174;setp.gt.u32 _p422,_r998,1073741823;@_p422 bra _L180;
+bra.uni _L181;_L180: cvt.u64.u32 _d72,_r998;and.b64 _d655,_d72,1073741824;setp.eq.b64 _p423,_d655,0;add.s64 _d656,_d45,16;selp.b64 _d657,_d767,_d656,_p423;ld.b64 _d721,[_d657];add.s64 _d652,_d721,8;
+ld.relaxed.gpu.global.u64 _d651,[_d652];selp.b32 _r1192,1,0,_p496;shr.u32 _r999,_r997,16;shr.u64 _d659,_d651,16;cvt.u32.u64 _r146,_d659;sub.s32 _r1000,_r999,_r146;and.b32 _r147,_r1000,65535;
+setp.le.u32 _p424,_r147,_r1192;or.pred _p425,_p496,_p424;@_p425 bra _L182;bra.uni _L183;_L182: cvt.u64.u32 _d653,_r997;shl.b64 _d654,_d72,32;and.b64 _d658,_d654,4611686014132420608;
+or.b64 _d73,_d658,_d653;mov.b32 _r1201,_r41;bra.uni _L184;_L185: st.global.u64 [_d83],_d82;_L186: add.s32 _r1201,_r1201,_r1119;setp.lt.u32 _p448,_r1201,_r161;@_p448 bra _L184;bra.uni _L187;_L184:
+.pragma "nounroll";cvt.u32.u64 _r160,_d651;sub.s32 _r1036,_r997,_r160;and.b32 _r161,_r1036,65535;setp.ge.u32 _p441,_r1201,_r161;mov.b32 _r1202,0;mov.b64 _d82,0;mov.b64 _d83,_d82;@_p441 bra _L188;
+and.b32 _r1044,_r160,65535;add.s32 _r1045,_r1201,_r1044;ld.b32 _r1046,[_d721+4];add.s32 _r1047,_r1046,-1;and.b32 _r1048,_r1047,_r1045;ld.b64 _d683,[_d721+32];mul.wide.u32 _d684,_r1048,32;
+add.s64 _d681,_d683,_d684;ld.global.v4.u32 {_r1037,_r1038,_r1039,_r1040},[_d681];add.s64 _d682,_d681,16;ld.global.v4.u32 {_r1202,_r1041,_r1042,_r1043},[_d682];cvt.u64.u32 _d685,_r1038;
+shl.b64 _d686,_d685,32;cvt.u64.u32 _d687,_r1037;or.b64 _d83,_d686,_d687;cvt.u64.u32 _d688,_r1040;shl.b64 _d689,_d688,32;cvt.u64.u32 _d690,_r1039;or.b64 _d82,_d689,_d690;_L188:
+setp.eq.b32 _p442,_r1202,4;@_p442 bra _L189;setp.ne.b32 _p443,_r1202,8;@_p443 bra _L190;and.b64 _d692,_d83,7;setp.ne.b64 _p445,_d692,0;@_p445 bra _L190;bra.uni _L185;_L189: and.b64 _d691,_d83,3;
+setp.eq.b64 _p444,_d691,0;@_p444 bra _L191;_L190: setp.eq.b32 _p446,_r1202,0;@_p446 bra _L186;cvt.u64.u32 _d801,_r1202;_L192: .pragma "nounroll";cvt.u32.u64 _r1050,_d82;st.global.u8 [_d83],_r1050;
+add.s64 _d83,_d83,1;shr.u64 _d82,_d82,8;add.s64 _d801,_d801,-1;setp.ne.b64 _p447,_d801,0;@_p447 bra _L192;bra.uni _L186;_L191: cvt.u32.u64 _r1049,_d82;st.global.u32 [_d83],_r1049;bra.uni _L186;_L187:
+cvt.u32.u64 _r1051,_d72;{ .reg .b32 tmp; mov.b64 {tmp,_r1052},_d651; }sub.s32 _r1053,_r1051,_r1052;and.b32 _r163,_r1053,65535;setp.eq.b32 _p449,_r163,0;@_p449 bra _L193;selp.b32 _r162,32,1,_p497;
+shr.u64 _d84,_d651,32;cvt.u32.u64 _r1054,_d84;and.b32 _r1055,_r1054,65535;add.s32 _r164,_r41,_r1055;mov.b64 _d805,0;mov.b32 _r165,0;mov.b64 _d804,_d805;mov.b64 _d803,_d805;mov.b64 _d802,_d805;
+bra.uni _L194;_L195: add.s32 _r165,_r165,1;setp.eq.b32 _p464,_r163,_r165;@_p464 bra _L193;_L194: .pragma "nounroll";add.s32 _r1056,_r162,-1;and.b32 _r166,_r165,_r1056;setp.eq.b32 _p450,_r166,0;
+setp.lt.u32 _p451,_r41,_r162;and.pred _p452,_p450,_p451;@_p452 bra _L196;bra.uni _L197;_L196: add.s32 _r1057,_r41,_r165;setp.ge.u32 _p453,_r1057,_r163;@_p453 bra _L197;ld.b32 _r1066,[_d721+4];
+shl.b32 _r1067,_r1066,1;add.s32 _r1068,_r164,_r165;add.s32 _r1069,_r1066,2147483647;and.b32 _r1070,_r1069,_r1068;add.s32 _r1071,_r1070,_r1067;ld.b64 _d695,[_d721+32];mul.wide.u32 _d696,_r1071,32;
+add.s64 _d693,_d695,_d696;ld.global.v4.u32 {_r1058,_r1059,_r1060,_r1061},[_d693];add.s64 _d694,_d693,16;ld.global.v4.u32 {_r1062,_r1063,_r1064,_r1065},[_d694];cvt.u64.u32 _d697,_r1059;
+shl.b64 _d698,_d697,32;cvt.u64.u32 _d699,_r1058;or.b64 _d802,_d698,_d699;cvt.u64.u32 _d700,_r1061;shl.b64 _d701,_d700,32;cvt.u64.u32 _d702,_r1060;or.b64 _d803,_d701,_d702;cvt.u64.u32 _d703,_r1063;
+shl.b64 _d704,_d703,32;cvt.u64.u32 _d705,_r1062;or.b64 _d804,_d704,_d705;cvt.u64.u32 _d706,_r1065;shl.b64 _d707,_d706,32;cvt.u64.u32 _d708,_r1064;or.b64 _d805,_d707,_d708;_L197: bar.warp.sync _r174;
+setp.eq.b32 _p454,_r41,_r166;@_p454 bra _L198;bra.uni _L195;_L198: and.b64 _d710,_d805,4;setp.ne.b64 _p457,_d710,0;@_p457 bra _L199;fence.acq_rel.gpu;bra.uni _L200;_L199: fence.acq_rel.sys;_L200:
+and.b64 _d709,_d805,3;setp.eq.b64 _p455,_d709,1;selp.b16 _s16,1,2,_p455;setp.eq.b64 _p456,_d709,0;selp.b16 _s4,0,_s16,_p456;and.b64 _d85,_d802,-2;and.b64 _d711,_d802,1;setp.ne.b64 _p458,_d711,0;
+@_p458 bra _L201;setp.eq.b16 _p461,_s4,2;@_p461 bra _L202;setp.eq.b16 _p462,_s4,1;@_p462 bra _L203;bra.uni _L204;_L203: atom.relaxed.sys.global.add.u64 _d806,[_d85],_d803;bra.uni _L205;_L201:
+setp.eq.b16 _p459,_s4,2;@_p459 bra _L206;setp.eq.b16 _p460,_s4,1;@_p460 bra _L207;bra.uni _L208;_L207: atom.relaxed.gpu.global.add.u64 _d806,[_d85],_d803;bra.uni _L205;_L202:
+atom.relaxed.sys.global.cas.b64 _d806,[_d85],_d804,_d803;bra.uni _L205;_L206: atom.relaxed.gpu.global.cas.b64 _d806,[_d85],_d804,_d803;bra.uni _L205;_L204: st.relaxed.sys.global.u64 [_d85],_d803;
+mov.b64 _d806,0;bra.uni _L205;_L208: st.relaxed.sys.global.u64 [_d85],_d803;mov.b64 _d806,0;_L205: and.b64 _d712,_d805,-8;setp.eq.b64 _p463,_d712,0;@_p463 bra _L195;
+st.relaxed.sys.global.u64 [_d712],_d806;bra.uni _L195;_L193: bar.warp.sync _r174;mov.b32 _r102,_r672;@_p109 bra _L209;bra.uni _L77;_L209: mov.u64 _d713,%%globaltimer;shr.u64 _d715,_d713,18;
+cvt.u32.u64 _r1072,_d715;add.s64 _d714,_d721,40;st.relaxed.gpu.global.u32 [_d714],_r1072;st.relaxed.gpu.global.u64 [_d652],_d73;and.b64 _d716,_d72,65536;setp.ne.b64 _p465,_d716,0;@_p465 bra _L78;
+fence.acq_rel.sys;ld.b64 _d718,[_d721+24];add.s64 _d717,_d718,256;st.relaxed.sys.global.u64 [_d717],_d73;bra.uni _L78;_L183: shl.b32 _r148,_r1119,2;shl.b32 _r149,_r1119,3;mul.wide.u32 _d74,_r1119,32;
+mul.wide.u32 _d75,_r1119,16;shl.b32 _r150,_r1119,5;bra.uni _L210;_L211: add.s32 _r1192,_r1192,1;setp.ne.b32 _p440,_r1192,_r147;@_p440 bra _L210;bra.uni _L182;_L210: .pragma "nounroll";
+ld.b32 _r1009,[_d721+4];and.b32 _r1010,_r146,65535;add.s32 _r1011,_r1192,_r1010;add.s32 _r1012,_r1009,2147483647;and.b32 _r1013,_r1012,_r1011;add.s32 _r1014,_r1013,_r1009;ld.b64 _d662,[_d721+32];
+mul.wide.u32 _d663,_r1014,32;add.s64 _d660,_d662,_d663;ld.global.v4.u32 {_r1001,_r1002,_r1003,_r1004},[_d660];add.s64 _d661,_d660,16;ld.global.v4.u32 {_r1005,_r1006,_r1007,_r1008},[_d661];
+cvt.u64.u32 _d664,_r1002;shl.b64 _d76,_d664,32;cvt.u64.u32 _d77,_r1001;or.b64 _d78,_d76,_d77;cvt.u64.u32 _d665,_r1004;shl.b64 _d79,_d665,32;cvt.u64.u32 _d80,_r1003;or.b64 _d81,_d79,_d80;
+neg.s32 _r1015,_r1001;and.b32 _r1016,_r1015,15;min.u32 _r151,_r1005,_r1016;sub.s32 _r152,_r1005,_r151;and.b32 _r153,_r152,-16;or.b32 _r1017,_r1001,_r1003;or.b32 _r154,_r1017,_r1005;
+and.b32 _r1018,_r154,7;setp.eq.b32 _p426,_r1018,0;@_p426 bra _L212;and.b32 _r1019,_r154,3;setp.eq.b32 _p427,_r1019,0;@_p427 bra _L213;sub.s32 _r155,_r1005,_r153;setp.ge.u32 _p428,_r1120,_r155;
+mov.b32 _r1194,_r1120;@_p428 bra _L214;_L215: .pragma "nounroll";setp.lt.u32 _p429,_r1194,_r151;selp.b32 _r1021,0,_r153,_p429;add.s32 _r1022,_r1021,_r1194;cvt.u64.u32 _d668,_r1022;
+add.s64 _d667,_d78,_d668;add.s64 _d666,_d81,_d668;ld.global.u8 _r1020,[_d666];st.global.u8 [_d667],_r1020;add.s32 _r1194,_r1194,_r1119;setp.lt.u32 _p430,_r1194,_r155;@_p430 bra _L215;bra.uni _L214;
+_L212: shl.b32 _r1027,_r1120,3;sub.s32 _r156,_r1005,_r153;setp.ge.u32 _p434,_r1027,_r156;@_p434 bra _L214;mov.b32 _r1193,_r43;_L216: .pragma "nounroll";setp.lt.u32 _p435,_r1193,_r151;
+selp.b32 _r1028,0,_r153,_p435;add.s32 _r1029,_r1028,_r1193;cvt.u64.u32 _d675,_r1029;add.s64 _d674,_d78,_d675;add.s64 _d673,_d81,_d675;ld.global.u64 _d672,[_d673];st.global.u64 [_d674],_d672;
+add.s32 _r1193,_r1193,_r149;setp.lt.u32 _p436,_r1193,_r156;@_p436 bra _L216;bra.uni _L214;_L213: shl.b32 _r1023,_r1120,2;sub.s32 _r157,_r1005,_r153;setp.ge.u32 _p431,_r1023,_r157;@_p431 bra _L214;
+mov.b32 _r1195,_r42;_L217: .pragma "nounroll";setp.lt.u32 _p432,_r1195,_r151;selp.b32 _r1025,0,_r153,_p432;add.s32 _r1026,_r1025,_r1195;cvt.u64.u32 _d671,_r1026;add.s64 _d670,_d78,_d671;
+add.s64 _d669,_d81,_d671;ld.global.u32 _r1024,[_d669];st.global.u32 [_d670],_r1024;add.s32 _r1195,_r1195,_r148;setp.lt.u32 _p433,_r1195,_r157;@_p433 bra _L217;_L214: shl.b32 _r1030,_r1120,4;
+sub.s32 _r159,_r152,_r1030;setp.lt.s32 _p437,_r159,16;@_p437 bra _L211;shl.b32 _r158,_r1119,4;and.b32 _r1196,_r159,2147483632;add.s64 _d676,_d76,_d77;add.s32 _r1031,_r44,_r151;
+cvt.u64.u32 _d677,_r1031;add.s64 _d800,_d676,_d677;add.s64 _d678,_d79,_d80;add.s64 _d799,_d678,_d677;bra.uni _L218;_L219: add.s64 _d800,_d800,_d74;add.s64 _d799,_d799,_d74;sub.s32 _r1196,_r1196,_r150;
+setp.gt.s32 _p439,_r1196,0;@_p439 bra _L218;bra.uni _L211;_L218: .pragma "nounroll";ld.global.v4.u32 {_r1032,_r1033,_r1034,_r1035},[_d799];setp.gt.s32 _p438,_r1196,_r158;mov.b32 _r1197,0;
+mov.b32 _r1198,_r1197;mov.b32 _r1199,_r1197;mov.b32 _r1200,_r1197;@_p438 bra _L220;bra.uni _L221;_L220: add.s64 _d679,_d75,_d799;ld.global.v4.u32 {_r1197,_r1198,_r1199,_r1200},[_d679];_L221:
+st.global.v4.u32 [_d800],{_r1032,_r1033,_r1034,_r1035};@_p438 bra _L222;bra.uni _L219;_L222: add.s64 _d680,_d75,_d800;st.global.v4.u32 [_d680],{_r1197,_r1198,_r1199,_r1200};bra.uni _L219;_L181:
+setp.gt.u32 _p467,_r997,25;selp.b32 _r1171,24,_r997,_p467;_L178: mov.u64 _d726,%%globaltimer;sub.s64 _d728,_d726,_d437;setp.lt.u64 _p468,_d728,50000;or.pred _p469,_p112,_p468;@_p469 bra _L223;
+atom.relaxed.gpu.global.add.u64 _d727,[_d768],_d728;_L223: @_p509 bra _L224;bra.uni _L70;_L224: mov.b32 _r1077,-1;atom.relaxed.gpu.global.add.u32 _r1076,[_d765],_r1077;bra.uni _L70;_L74:
+mov.b32 _r1171,0;mov.b32 _r1142,_r1171;@_p112 bra _L225;ld.acquire.gpu.global.u64 _d219,[_d769];setp.gt.u64 _p114,_d219,4294967295;cvt.u32.u64 _r376,_d219;sub.s32 _r377,_r376,_r46;
+setp.lt.s32 _p115,_r377,0;or.pred _p116,_p114,_p115;selp.b32 _r1142,1,0,_p116;_L225: { .reg .pred vote; setp.ne.u32 vote,_r1142,0; vote.sync.ballot.b32 _r378,vote,_r174; }setp.eq.b32 _p117,_r378,0;
+@_p117 bra _L73;mov.u64 _d220,%%globaltimer;mov.b32 _r1155,26;@_p112 bra _L226;ld.relaxed.gpu.global.u64 _d222,[_d773];cvt.u32.u64 _r379,_d222;shr.u32 _r380,_r379,3;setp.ne.b32 _p118,_r380,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r381},_d222; }sub.s32 _r382,_r381,_r380;and.b32 _r383,_r382,31;setp.eq.b32 _p119,_r383,0;selp.b32 _r384,-31,0,_p119;selp.b32 _r385,_r384,0,_p118;
+add.s32 _r386,_r46,_r380;sub.s32 _r387,_r381,_r386;add.s32 _r388,_r387,_r385;setp.gt.s32 _p120,_r388,-1;@_p120 bra _L226;ld.b64 _d15,[_d773+136];ld.v2.b64 {_d16,_d17},[_d773+144];
+ld.v4.b32 {_r47,_r48,_r49,_r389},[_d773+160];mov.b64 _d224,2;atom.release.gpu.global.or.b64 _d223,[_d773],_d224;and.b64 _d225,_d223,2;setp.ne.b64 _p121,_d225,0;@_p121 bra _L226;and.b64 _d226,_d223,1;
+setp.ne.b64 _p122,_d226,0;not.pred _p123,_p122;@_p123 bra _L227;mov.u64 _d774,%%globaltimer;ld.relaxed.gpu.global.u64 _d227,[_d773];and.b64 _d228,_d227,1;setp.ne.b64 _p124,_d228,0;
+not.pred _p125,_p124;@_p125 bra _L227;bra.uni _L228;_L227: mov.b64 _d240,3;atom.acquire.gpu.global.xor.b64 _d239,[_d773],_d240;{ .reg .b32 tmp; mov.b64 {tmp,_r50},_d239; }cvt.u32.u64 _r392,_d239;
+shr.u32 _r393,_r392,3;sub.s32 _r51,_r50,_r393;shr.u64 _d241,_d239,2;and.b64 _d242,_d241,1;setp.ne.b64 _p136,_d242,0;setp.eq.b32 _p137,_r393,0;or.pred _p138,_p136,_p137;mov.b32 _r1148,_r51;
+@_p138 bra _L229;bra.uni _L230;_L229: setp.eq.b32 _p169,_r1148,_r51;@_p169 bra _L231;and.b32 _r71,_r49,1;setp.eq.b32 _p170,_r71,0;@_p170 bra _L232;bra.uni _L233;_L232: fence.acq_rel.gpu;bra.uni _L234;
+_L235: setp.lt.s32 _p168,_r1146,0;@_p168 bra _L230;bra.uni _L229;_L230: .pragma "nounroll";add.s32 _r53,_r47,-1;and.b32 _r394,_r1148,_r53;shr.u32 _r395,_r394,5;mul.wide.u32 _d259,_r395,8;
+add.s64 _d244,_d15,_d259;ld.relaxed.gpu.global.u64 _d243,[_d244];add.s32 _r396,_r1148,32;and.b32 _r397,_r396,_r53;shr.u32 _r398,_r397,5;mul.wide.u32 _d260,_r398,8;add.s64 _d246,_d15,_d260;
+ld.relaxed.gpu.global.u64 _d245,[_d246];add.s32 _r399,_r1148,64;and.b32 _r400,_r399,_r53;shr.u32 _r401,_r400,5;mul.wide.u32 _d261,_r401,8;add.s64 _d248,_d15,_d261;
+ld.relaxed.gpu.global.u64 _d247,[_d248];add.s32 _r402,_r1148,96;and.b32 _r403,_r402,_r53;shr.u32 _r404,_r403,5;mul.wide.u32 _d262,_r404,8;add.s64 _d250,_d15,_d262;
+ld.relaxed.gpu.global.u64 _d249,[_d250];add.s32 _r405,_r1148,128;and.b32 _r406,_r405,_r53;shr.u32 _r407,_r406,5;mul.wide.u32 _d263,_r407,8;add.s64 _d252,_d15,_d263;
+ld.relaxed.gpu.global.u64 _d251,[_d252];add.s32 _r408,_r1148,160;and.b32 _r409,_r408,_r53;shr.u32 _r410,_r409,5;mul.wide.u32 _d264,_r410,8;add.s64 _d254,_d15,_d264;
+ld.relaxed.gpu.global.u64 _d253,[_d254];add.s32 _r411,_r1148,192;and.b32 _r412,_r411,_r53;shr.u32 _r413,_r412,5;mul.wide.u32 _d265,_r413,8;add.s64 _d256,_d15,_d265;
+ld.relaxed.gpu.global.u64 _d255,[_d256];add.s32 _r414,_r1148,224;and.b32 _r415,_r414,_r53;shr.u32 _r416,_r415,5;mul.wide.u32 _d266,_r416,8;add.s64 _d258,_d15,_d266;
+ld.relaxed.gpu.global.u64 _d257,[_d258];cvt.u32.u64 _r417,_d243;max.u32 _r61,_r47,32;and.b32 _r418,_r1148,_r61;setp.ne.b32 _p139,_r418,0;selp.b32 _r419,-1,0,_p139;xor.b32 _r420,_r417,_r419;
+and.b32 _r421,_r1148,31;shr.u32 _r422,_r420,_r421;not.b32 _r62,_r422;setp.eq.b32 _p140,_r62,0;mov.b32 _r1144,32;@_p140 bra _L236;add.s32 _r423,_r62,-1;not.b32 _r424,_r62;and.b32 _r425,_r424,_r423;
+popc.b32 _r1144,_r425;_L236: and.b32 _r60,_r1148,-32;add.s32 _r1148,_r1144,_r1148;sub.s32 _r426,_r1148,_r60;add.s32 _r427,_r426,-32;setp.lt.s32 _p141,_r427,0;@_p141 bra _L237;cvt.u32.u64 _r428,_d245;
+and.b32 _r429,_r1148,_r61;setp.ne.b32 _p142,_r429,0;selp.b32 _r430,-1,0,_p142;xor.b32 _r431,_r428,_r430;and.b32 _r432,_r1148,31;shr.u32 _r433,_r431,_r432;not.b32 _r64,_r433;setp.eq.b32 _p143,_r64,0;
+mov.b32 _r1147,32;@_p143 bra _L238;add.s32 _r434,_r64,-1;not.b32 _r435,_r64;and.b32 _r436,_r435,_r434;popc.b32 _r1147,_r436;_L238: add.s32 _r1148,_r1147,_r1148;_L237: sub.s32 _r437,_r1148,_r60;
+add.s32 _r438,_r437,-64;setp.lt.s32 _p144,_r438,0;@_p144 bra _L239;cvt.u32.u64 _r54,_d247;and.b32 _r439,_r1148,_r61;setp.ne.b32 _p145,_r439,0;selp.b32 _r440,-1,0,_p145;xor.b32 _r441,_r54,_r440;
+and.b32 _r442,_r1148,31;shr.u32 _r443,_r441,_r442;not.b32 _r65,_r443;setp.eq.b32 _p146,_r65,0;mov.b32 _r1149,32;@_p146 bra _L240;add.s32 _r444,_r65,-1;not.b32 _r445,_r65;and.b32 _r446,_r445,_r444;
+popc.b32 _r1149,_r446;_L240: add.s32 _r1148,_r1149,_r1148;_L239: sub.s32 _r447,_r1148,_r60;add.s32 _r448,_r447,-96;setp.lt.s32 _p147,_r448,0;@_p147 bra _L241;cvt.u32.u64 _r55,_d249;
+and.b32 _r449,_r1148,_r61;setp.ne.b32 _p148,_r449,0;selp.b32 _r450,-1,0,_p148;xor.b32 _r451,_r55,_r450;and.b32 _r452,_r1148,31;shr.u32 _r453,_r451,_r452;not.b32 _r66,_r453;setp.eq.b32 _p149,_r66,0;
+mov.b32 _r1150,32;@_p149 bra _L242;add.s32 _r454,_r66,-1;not.b32 _r455,_r66;and.b32 _r456,_r455,_r454;popc.b32 _r1150,_r456;_L242: add.s32 _r1148,_r1150,_r1148;_L241: sub.s32 _r457,_r1148,_r60;
+add.s32 _r458,_r457,-128;setp.lt.s32 _p150,_r458,0;@_p150 bra _L243;cvt.u32.u64 _r56,_d251;and.b32 _r459,_r1148,_r61;setp.ne.b32 _p151,_r459,0;selp.b32 _r460,-1,0,_p151;xor.b32 _r461,_r56,_r460;
+and.b32 _r462,_r1148,31;shr.u32 _r463,_r461,_r462;not.b32 _r67,_r463;setp.eq.b32 _p152,_r67,0;mov.b32 _r1151,32;@_p152 bra _L244;add.s32 _r464,_r67,-1;not.b32 _r465,_r67;and.b32 _r466,_r465,_r464;
+popc.b32 _r1151,_r466;_L244: add.s32 _r1148,_r1151,_r1148;_L243: sub.s32 _r467,_r1148,_r60;add.s32 _r468,_r467,-160;setp.lt.s32 _p153,_r468,0;@_p153 bra _L245;cvt.u32.u64 _r57,_d253;
+and.b32 _r469,_r1148,_r61;setp.ne.b32 _p154,_r469,0;selp.b32 _r470,-1,0,_p154;xor.b32 _r471,_r57,_r470;and.b32 _r472,_r1148,31;shr.u32 _r473,_r471,_r472;not.b32 _r68,_r473;setp.eq.b32 _p155,_r68,0;
+mov.b32 _r1152,32;@_p155 bra _L246;add.s32 _r474,_r68,-1;not.b32 _r475,_r68;and.b32 _r476,_r475,_r474;popc.b32 _r1152,_r476;_L246: add.s32 _r1148,_r1152,_r1148;_L245: sub.s32 _r477,_r1148,_r60;
+add.s32 _r478,_r477,-192;setp.lt.s32 _p156,_r478,0;@_p156 bra _L247;cvt.u32.u64 _r58,_d255;and.b32 _r479,_r1148,_r61;setp.ne.b32 _p157,_r479,0;selp.b32 _r480,-1,0,_p157;xor.b32 _r481,_r58,_r480;
+and.b32 _r482,_r1148,31;shr.u32 _r483,_r481,_r482;not.b32 _r69,_r483;setp.eq.b32 _p158,_r69,0;mov.b32 _r1153,32;@_p158 bra _L248;add.s32 _r484,_r69,-1;not.b32 _r485,_r69;and.b32 _r486,_r485,_r484;
+popc.b32 _r1153,_r486;_L248: add.s32 _r1148,_r1153,_r1148;_L247: sub.s32 _r487,_r1148,_r60;add.s32 _r488,_r487,-224;setp.lt.s32 _p159,_r488,0;@_p159 bra _L249;cvt.u32.u64 _r59,_d257;
+and.b32 _r489,_r1148,_r61;setp.ne.b32 _p160,_r489,0;selp.b32 _r490,-1,0,_p160;xor.b32 _r491,_r59,_r490;and.b32 _r492,_r1148,31;shr.u32 _r493,_r491,_r492;not.b32 _r70,_r493;setp.eq.b32 _p161,_r70,0;
+mov.b32 _r1154,32;@_p161 bra _L250;add.s32 _r494,_r70,-1;not.b32 _r495,_r70;and.b32 _r496,_r495,_r494;popc.b32 _r1154,_r496;_L250: add.s32 _r1148,_r1154,_r1148;_L249: add.s32 _r497,_r60,256;
+setp.ne.b32 _p162,_r1148,_r497;sub.s32 _r1146,_r1148,_r50;setp.lt.s32 _p163,_r1146,0;and.pred _p164,_p162,_p163;@_p164 bra _L251;bra.uni _L235;_L251: and.b32 _r498,_r1148,31;or.b32 _r499,_r498,32;
+mov.b64 _d270,1;shl.b64 _d269,_d270,_r499;and.b32 _r500,_r1148,_r53;shr.u32 _r501,_r500,5;mul.wide.u32 _d271,_r501,8;add.s64 _d268,_d15,_d271;atom.relaxed.gpu.global.or.b64 _d267,[_d268],_d269;
+and.b32 _r502,_r1148,_r61;setp.ne.b32 _p165,_r502,0;cvt.u32.u64 _r503,_d267;selp.b32 _r504,-1,0,_p165;xor.b32 _r505,_r503,_r504;shr.u32 _r506,_r505,_r498;not.b32 _r63,_r506;setp.eq.b32 _p166,_r63,0;
+mov.b32 _r1145,32;@_p166 bra _L252;add.s32 _r507,_r63,-1;not.b32 _r508,_r63;and.b32 _r509,_r508,_r507;popc.b32 _r1145,_r509;_L252: setp.eq.b32 _p167,_r1145,0;@_p167 bra _L229;
+add.s32 _r1148,_r1145,_r1148;sub.s32 _r1146,_r1148,_r50;bra.uni _L235;_L228: mov.b32 _r1143,0;bra.uni _L253;_L254: ld.relaxed.gpu.global.u64 _d234,[_d773];and.b64 _d235,_d234,1;
+setp.ne.b64 _p129,_d235,0;not.pred _p130,_p129;@_p130 bra _L227;_L253: .pragma "nounroll";mov.u64 _d18,%%globaltimer;sub.s64 _d19,_d18,_d774;ld.b64 _d229,[_d773+192];ld.b64 _d230,[_d229];
+shr.u64 _d231,_d230,3;setp.le.u64 _p126,_d19,_d231;@_p126 bra _L255;add.s32 _r1143,_r1143,1;setp.eq.b32 _p127,_r1143,8;mov.b64 _d774,_d18;@_p127 bra _L256;_L255: setp.gt.u64 _p128,_d19,32000;
+@_p128 bra _L257;bra.uni _L254;_L257: shr.u64 _d232,_d19,7;min.u64 _d233,_d232,4000;cvt.u32.u64 _r390,_d233;nanosleep.u32 _r390;bra.uni _L254;_L233: fence.acq_rel.sys;_L234: and.b32 _r511,_r1148,65535;
+prmt.b32 _r510,_r511,0,0x123U;st.relaxed.sys.global.u32 [_d16],_r510;setp.eq.b64 _p171,_d17,0;@_p171 bra _L231;@_p170 bra _L258;bra.uni _L259;_L258: fence.acq_rel.gpu;bra.uni _L260;_L259:
+fence.acq_rel.sys;_L260: shr.u32 _r512,_r510,8;prmt.b32 _r513,_r48,0,0x123U;shr.u32 _r514,_r513,8;cvt.u64.u32 _d273,_r514;shl.b64 _d274,_d273,32;cvt.u64.u32 _d275,_r512;or.b64 _d272,_d274,_d275;
+st.mmio.relaxed.sys.global.u64 [_d17],_d272;_L231: sub.s32 _r516,_r1148,_r51;mul.wide.u32 _d278,_r516,8;not.b64 _d279,_d278;mov.u32 _r515,%%lanemask_lt; shr.u32 _r515,_r515,31;cvt.u64.u32 _d280,_r515;
+or.b64 _d277,_d280,_d279;atom.release.gpu.global.add.u64 _d276,[_d773],_d277;_L226: max.u64 _d221,_d13,_d220;sub.s64 _d14,_d221,_d220;mov.u64 _d281,%%globaltimer;ld.b64 _d22,[_d773+192];
+mov.b32 _r517,1;mov.pred _p503,0;mov.b32 _r73,_r517;bra.uni _L261;_L262: mov.u64 _d425,%%globaltimer;shr.u64 _d429,_d425,18;cvt.u32.u64 _r668,_d429;add.s64 _d426,_d427,44;
+st.relaxed.gpu.global.u32 [_d426],_r668;ld.relaxed.gpu.global.u32 _r669,[_d427];add.s32 _r670,_r669,1;ld.b64 _d430,[_d427+24];add.s64 _d428,_d430,384;st.relaxed.sys.global.u32 [_d428],_r670;
+st.release.gpu.global.u32 [_d427],_r670;and.b64 _d431,_d30,2147549184;setp.eq.b64 _p276,_d431,2147549184;selp.b32 _r73,_r670,1,_p276;_L261: .pragma "nounroll";mov.b64 _d776,0;@_p109 bra _L263;
+bra.uni _L264;_L263: mov.b64 _d23,0;mov.b32 _r72,0;_L265: .pragma "nounroll";setp.ne.b32 _p172,_r1155,26;mov.b32 _r1158,_r1155;@_p172 bra _L266;ld.acquire.gpu.global.u64 _d779,[_d769];
+setp.gt.u64 _p173,_d779,4294967295;cvt.u32.u64 _r518,_d779;sub.s32 _r1156,_r518,_r46;setp.gt.s32 _p174,_r1156,-1;or.pred _p175,_p173,_p174;@_p175 bra _L267;ld.b32 _r519,[_d773+168];
+and.b32 _r74,_r519,1;setp.eq.b32 _p176,_r74,0;@_p176 bra _L268;bra.uni _L269;_L268: ld.b64 _d24,[_d773+176];add.s64 _d282,_d24,60;ld.acquire.sys.global.u32 _r523,[_d282];prmt.b32 _r75,_r523,0,0x123U;
+and.b32 _r524,_r75,240;setp.ne.b32 _p179,_r524,208;@_p179 bra _L270;add.s64 _d287,_d24,52;ld.relaxed.sys.global.u32 _r526,[_d287];ld.b64 _d25,[_d773+264];setp.eq.b64 _p181,_d25,0;@_p181 bra _L271;
+ld.acquire.sys.global.u32 _r528,[_d25];setp.ne.b32 _p182,_r528,0;mov.b64 _d777,34359738368;@_p182 bra _L272;_L271: shr.u32 _r527,_r526,24;cvt.u16.u32 _s1,_r527;add.s16 _s10,_s1,-18;
+setp.lt.u16 _p183,_s10,2;@_p183 bra _L273;mov.b64 _d777,34359738368;setp.eq.b16 _p184,_s1,240;@_p184 bra _L272;setp.ne.b16 _p185,_s1,21;@_p185 bra _L274;bra.uni _L272;_L274: mov.b64 _d777,30064771072;
+bra.uni _L272;_L269: ld.relaxed.gpu.global.u32 _r520,[_d770];setp.eq.b32 _p177,_r520,0;@_p177 bra _L275;bra.uni _L276;_L275: mov.b32 _r522,1;atom.relaxed.gpu.global.or.b32 _r521,[_d770],_r522;
+setp.eq.b32 _p178,_r521,0;@_p178 bra _L268;bra.uni _L276;_L270: add.s32 _r525,_r75,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r525; }cvt.u16.u64 _s8,_d779;setp.eq.b16 _p180,_s7,_s8;@_p180 bra _L277;
+sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d283,_s9;add.s64 _d284,_d779,_d283;and.b64 _d286,_d284,4294967295;atom.release.gpu.global.cas.b64 _d285,[_d769],_d779,_d286;bra.uni _L277;_L273:
+mov.b64 _d777,38654705664;_L272: ld.relaxed.gpu.global.u64 _d778,[_d769];_L278: .pragma "nounroll";setp.gt.u64 _p186,_d778,4294967295;@_p186 bra _L277;or.b64 _d288,_d778,_d777;
+atom.release.gpu.global.cas.b64 _d26,[_d769],_d778,_d288;setp.eq.b64 _p187,_d26,_d778;mov.b64 _d778,_d26;@_p187 bra _L277;bra.uni _L278;_L277: @_p176 bra _L276;mov.b32 _r529,0;
+st.relaxed.gpu.global.u32 [_d770],_r529;_L276: ld.acquire.gpu.global.u64 _d779,[_d769];cvt.u32.u64 _r530,_d779;sub.s32 _r1156,_r530,_r46;_L267: setp.lt.u64 _p188,_d779,4294967296;
+setp.lt.s32 _p189,_r1156,0;mov.b32 _r1158,26;and.pred _p190,_p188,_p189;@_p190 bra _L266;{ .reg .b32 tmp; mov.b64 {tmp,_r531},_d779; }setp.gt.u64 _p191,_d779,111669149695;selp.b32 _r76,24,_r531,_p191;
+mov.b32 _r1157,7;setp.eq.b32 _p192,_r76,10;@_p192 bra _L279;setp.eq.b32 _p193,_r76,6;@_p193 bra _L279;setp.ne.b32 _p194,_r76,0;@_p194 bra _L280;mov.b32 _r1157,26;bra.uni _L279;_L280:
+mov.b32 _r1157,_r76;_L279: setp.eq.b32 _p195,_r1157,26;selp.b32 _r1158,0,_r1157,_p195;_L266: setp.eq.b32 _p196,_r1158,26;@_p196 bra _L281;bra.uni _L282;_L281: mov.b64 _d776,6;mov.pred _p197,-1;
+not.pred _p198,_p503;mov.pred _p503,_p197;@_p198 bra _L283;bra.uni _L284;_L283: mov.u64 _d289,%%globaltimer;sub.s64 _d27,_d289,_d281;setp.ge.u64 _p503,_d27,_d14;min.u64 _d290,_d14,3000;
+setp.gt.u64 _p199,_d290,_d27;@_p199 bra _L285;shr.u64 _d291,_d289,17;cvt.u32.u64 _r532,_d291;or.b32 _r536,_r532,1;add.s64 _d292,_d22,32;ld.relaxed.gpu.global.u32 _r535,[_d292];
+sub.s32 _r533,_r535,_r536;setp.lt.u32 _p200,_r533,3;@_p200 bra _L286;setp.ne.b32 _p201,_r535,0;@_p201 bra _L287;bra.uni _L288;_L287: atom.relaxed.gpu.global.cas.b32 _r534,[_d292],_r535,_r536;
+setp.eq.b32 _p202,_r534,_r535;@_p202 bra _L288;bra.uni _L286;_L288: ld.b64 _d28,[_d22+24];setp.eq.b64 _p203,_d28,0;mov.pred _p504,0;@_p203 bra _L289;ld.relaxed.sys.global.u32 _r537,[_d28];
+setp.ne.b32 _p504,_r537,0;_L289: setp.eq.b32 _p204,_r535,0;xor.pred _p205,_p204,_p504;not.pred _p206,_p205;@_p206 bra _L290;selp.b32 _r538,0,_r536,_p504;st.relaxed.gpu.global.u32 [_d292],_r538;_L290:
+mov.b64 _d776,10;@_p504 bra _L284;_L286: setp.eq.b64 _p207,_d23,0;@_p207 bra _L291;_L292: setp.eq.b64 _p211,_d23,0;mov.pred _p505,0;mov.b64 _d776,-1;@_p211 bra _L293;add.s64 _d297,_d23,8;
+ld.relaxed.gpu.global.u64 _d296,[_d297];add.s64 _d300,_d23,16;ld.relaxed.gpu.global.u64 _d780,[_d300];ld.b64 _d298,[_d23+24];ld.acquire.sys.global.u64 _d301,[_d298];
+and.b64 _d299,_d296,281474976710656;setp.ne.b64 _p212,_d299,0;@_p212 bra _L294;setp.eq.b64 _p213,_d301,_d296;@_p213 bra _L293;st.relaxed.gpu.global.u64 [_d300],_d301;mov.b64 _d780,_d301;_L294:
+cvt.u32.u64 _r543,_d780;cvt.u32.u64 _r544,_d296;sub.s32 _r545,_r543,_r544;and.b32 _r546,_r545,65535;shl.b32 _r547,_r1119,9;min.u32 _r548,_r547,_r546;shr.u32 _r549,_r543,16;shr.u64 _d302,_d296,16;
+cvt.u32.u64 _r550,_d302;sub.s32 _r551,_r549,_r550;and.b32 _r552,_r551,65535;shl.b32 _r553,_r1119,3;min.u32 _r554,_r553,_r552;setp.ge.u32 _p214,_r547,_r546;setp.ge.u32 _p215,_r553,_r552;
+{ .reg .b32 tmp; mov.b64 {tmp,_r555},_d780; }{ .reg .b32 tmp; mov.b64 {tmp,_r556},_d296; }sub.s32 _r557,_r555,_r556;and.b32 _r558,_r557,65535;min.u32 _r559,_r558,512;cvt.u64.u32 _d303,_r559;
+shl.b64 _d304,_d303,32;selp.b64 _d305,_d304,0,_p215;selp.b64 _d306,_d305,0,_p214;cvt.u64.u32 _d307,_r548;add.s64 _d308,_d296,_d307;and.b64 _d309,_d308,65535;cvt.u64.u32 _d310,_r554;
+add.s64 _d311,_d302,_d310;shl.b64 _d312,_d311,16;and.b64 _d313,_d312,4294901760;or.b64 _d314,_d313,_d309;add.s64 _d315,_d306,_d296;and.b64 _d316,_d315,281470681743360;or.b64 _d317,_d314,_d316;
+setp.eq.b64 _p216,_d317,_d780;selp.b64 _d318,4611686018427387904,4611967493404098560,_p216;or.b64 _d776,_d318,_d317;mov.pred _p505,-1;_L293: @_p505 bra _L264;ld.b64 _d29,[_d767];
+setp.eq.b64 _p217,_d29,0;@_p217 bra _L285;shr.u64 _d319,_d27,18;cvt.u32.u64 _r77,_d319;setp.eq.b32 _p219,_r72,_r77;mov.pred _p218,0;mov.b64 _d782,0;mov.pred _p507,_p218;@_p219 bra _L295;
+and.b32 _r560,_r73,1;setp.ne.b32 _p220,_r560,0;@_p220 bra _L296;or.b32 _r562,_r73,1;atom.acquire.gpu.global.cas.b32 _r561,[_d29],_r73,_r562;setp.ne.b32 _p221,_r561,_r73;@_p221 bra _L296;
+ld.b64 _d324,[_d29+24];add.s64 _d320,_d324,384;st.relaxed.sys.global.u32 [_d320],_r562;add.s64 _d322,_d29,8;ld.relaxed.gpu.global.u64 _d321,[_d322];add.s64 _d326,_d29,16;
+ld.relaxed.gpu.global.u64 _d781,[_d326];ld.b64 _d323,[_d29+24];ld.acquire.sys.global.u64 _d327,[_d323];and.b64 _d325,_d321,281474976710656;setp.ne.b64 _p222,_d325,0;@_p222 bra _L297;
+setp.eq.b64 _p223,_d327,_d321;mov.pred _p506,0;mov.b64 _d782,0;@_p223 bra _L298;st.relaxed.gpu.global.u64 [_d326],_d327;mov.b64 _d781,_d327;_L297: cvt.u32.u64 _r563,_d781;cvt.u32.u64 _r564,_d321;
+sub.s32 _r565,_r563,_r564;and.b32 _r566,_r565,65535;shl.b32 _r567,_r1119,9;min.u32 _r568,_r567,_r566;shr.u32 _r569,_r563,16;shr.u64 _d328,_d321,16;cvt.u32.u64 _r570,_d328;sub.s32 _r571,_r569,_r570;
+and.b32 _r572,_r571,65535;shl.b32 _r573,_r1119,3;min.u32 _r574,_r573,_r572;setp.ge.u32 _p224,_r567,_r566;setp.ge.u32 _p225,_r573,_r572;{ .reg .b32 tmp; mov.b64 {tmp,_r575},_d781; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r576},_d321; }sub.s32 _r577,_r575,_r576;and.b32 _r578,_r577,65535;min.u32 _r579,_r578,512;cvt.u64.u32 _d329,_r579;shl.b64 _d330,_d329,32;selp.b64 _d331,_d330,0,_p225;
+selp.b64 _d332,_d331,0,_p224;cvt.u64.u32 _d333,_r568;add.s64 _d334,_d321,_d333;and.b64 _d335,_d334,65535;cvt.u64.u32 _d336,_r574;add.s64 _d337,_d328,_d336;shl.b64 _d338,_d337,16;
+and.b64 _d339,_d338,4294901760;or.b64 _d340,_d339,_d335;add.s64 _d341,_d332,_d321;and.b64 _d342,_d341,281470681743360;or.b64 _d343,_d340,_d342;setp.eq.b64 _p226,_d343,_d781;
+or.b64 _d344,_d343,281474976710656;selp.b64 _d782,_d343,_d344,_p226;mov.pred _p506,-1;_L298: mov.pred _p507,-1;mov.b32 _r72,_r77;@_p506 bra _L295;mov.u64 _d345,%%globaltimer;shr.u64 _d348,_d345,18;
+cvt.u32.u64 _r580,_d348;add.s64 _d346,_d29,44;st.relaxed.gpu.global.u32 [_d346],_r580;ld.relaxed.gpu.global.u32 _r581,[_d29];add.s32 _r582,_r581,1;ld.b64 _d349,[_d29+24];add.s64 _d347,_d349,384;
+st.relaxed.sys.global.u32 [_d347],_r582;st.release.gpu.global.u32 [_d29],_r582;_L296: ld.relaxed.gpu.global.u32 _r73,[_d29];mov.b32 _r72,_r77;mov.b64 _d782,0;mov.pred _p507,_p218;_L295:
+not.pred _p227,_p507;@_p227 bra _L285;bra.uni _L299;_L285: setp.gt.u64 _p228,_d27,32000;@_p228 bra _L300;bra.uni _L265;_L300: shr.u64 _d350,_d27,7;min.u64 _d351,_d350,4000;cvt.u32.u64 _r583,_d351;
+nanosleep.u32 _r583;bra.uni _L265;_L291: ld.b64 _d293,[_d22+16];setp.eq.b64 _p208,_d293,0;mov.b64 _d23,0;@_p208 bra _L292;ld.relaxed.gpu.global.u32 _r541,[_d293];and.b32 _r539,_r541,1;
+setp.ne.b32 _p209,_r539,0;@_p209 bra _L292;or.b32 _r542,_r541,1;atom.acquire.gpu.global.cas.b32 _r540,[_d293],_r541,_r542;setp.ne.b32 _p210,_r540,_r541;@_p210 bra _L292;ld.b64 _d295,[_d293+24];
+add.s64 _d294,_d295,384;st.relaxed.sys.global.u32 [_d294],_r542;mov.b64 _d23,_d293;bra.uni _L292;_L282: cvt.u64.u32 _d776,_r1158;bra.uni _L284;_L299: or.b64 _d776,_d782,-9223372036854775808;_L284:
+setp.eq.b64 _p229,_d23,0;@_p229 bra _L264;mov.u64 _d352,%%globaltimer;shr.u64 _d355,_d352,18;cvt.u32.u64 _r584,_d355;add.s64 _d353,_d23,44;st.relaxed.gpu.global.u32 [_d353],_r584;
+ld.relaxed.gpu.global.u32 _r585,[_d23];add.s32 _r586,_r585,1;ld.b64 _d356,[_d23+24];add.s64 _d354,_d356,384;st.relaxed.sys.global.u32 [_d354],_r586;st.release.gpu.global.u32 [_d23],_r586;_L264:
+setp.ne.b64 _p230,_d776,0;bar.warp.sync _r174;selp.b32 _r588,1,0,_p230;{ .reg .pred vote; setp.ne.u32 vote,_r588,0; vote.sync.ballot.b32 _r587,vote,_r174; }setp.eq.b32 _p231,_r587,0;mov.b32 _r1171,0;
+@_p231 bra _L301;mov.b32 _r1159,32;@_p495 bra _L302;add.s32 _r589,_r174,-1;not.b32 _r590,_r174;and.b32 _r591,_r590,_r589;popc.b32 _r1159,_r591;_L302: cvt.u32.u64 _r78,_d776;
+{ .reg .b32 tmp; mov.b64 {tmp,_r79},_d776; }shfl.sync.idx.b32 _r592,_r78,_r1159,31,_r174;shfl.sync.idx.b32 _r593,_r79,_r1159,31,_r174;setp.gt.u32 _p232,_r593,1073741823;@_p232 bra _L303;bra.uni _L304;
+_L303: cvt.u64.u32 _d30,_r593;and.b64 _d361,_d30,1073741824;setp.eq.b64 _p233,_d361,0;add.s64 _d362,_d22,16;selp.b64 _d363,_d767,_d362,_p233;ld.b64 _d427,[_d363];add.s64 _d358,_d427,8;
+ld.relaxed.gpu.global.u64 _d357,[_d358];selp.b32 _r1160,1,0,_p496;shr.u32 _r594,_r592,16;shr.u64 _d365,_d357,16;cvt.u32.u64 _r81,_d365;sub.s32 _r595,_r594,_r81;and.b32 _r82,_r595,65535;
+setp.le.u32 _p234,_r82,_r1160;or.pred _p235,_p496,_p234;@_p235 bra _L305;bra.uni _L306;_L305: cvt.u64.u32 _d359,_r592;shl.b64 _d360,_d30,32;and.b64 _d364,_d360,4611686014132420608;
+or.b64 _d31,_d364,_d359;mov.b32 _r1169,_r41;bra.uni _L307;_L308: st.global.u64 [_d41],_d40;_L309: add.s32 _r1169,_r1169,_r1119;setp.lt.u32 _p258,_r1169,_r94;@_p258 bra _L307;bra.uni _L310;_L307:
+.pragma "nounroll";cvt.u32.u64 _r93,_d357;sub.s32 _r631,_r592,_r93;and.b32 _r94,_r631,65535;setp.ge.u32 _p251,_r1169,_r94;mov.b32 _r1170,0;mov.b64 _d40,0;mov.b64 _d41,_d40;@_p251 bra _L311;
+and.b32 _r639,_r93,65535;add.s32 _r640,_r1169,_r639;ld.b32 _r641,[_d427+4];add.s32 _r642,_r641,-1;and.b32 _r643,_r642,_r640;ld.b64 _d389,[_d427+32];mul.wide.u32 _d390,_r643,32;
+add.s64 _d387,_d389,_d390;ld.global.v4.u32 {_r632,_r633,_r634,_r635},[_d387];add.s64 _d388,_d387,16;ld.global.v4.u32 {_r1170,_r636,_r637,_r638},[_d388];cvt.u64.u32 _d391,_r633;shl.b64 _d392,_d391,32;
+cvt.u64.u32 _d393,_r632;or.b64 _d41,_d392,_d393;cvt.u64.u32 _d394,_r635;shl.b64 _d395,_d394,32;cvt.u64.u32 _d396,_r634;or.b64 _d40,_d395,_d396;_L311: setp.eq.b32 _p252,_r1170,4;@_p252 bra _L312;
+setp.ne.b32 _p253,_r1170,8;@_p253 bra _L313;and.b64 _d398,_d41,7;setp.ne.b64 _p255,_d398,0;@_p255 bra _L313;bra.uni _L308;_L312: and.b64 _d397,_d41,3;setp.eq.b64 _p254,_d397,0;@_p254 bra _L314;_L313:
+setp.eq.b32 _p256,_r1170,0;@_p256 bra _L309;cvt.u64.u32 _d785,_r1170;_L315: .pragma "nounroll";cvt.u32.u64 _r645,_d40;st.global.u8 [_d41],_r645;add.s64 _d41,_d41,1;shr.u64 _d40,_d40,8;
+add.s64 _d785,_d785,-1;setp.ne.b64 _p257,_d785,0;@_p257 bra _L315;bra.uni _L309;_L314: cvt.u32.u64 _r644,_d40;st.global.u32 [_d41],_r644;bra.uni _L309;_L310: cvt.u32.u64 _r646,_d30;
+{ .reg .b32 tmp; mov.b64 {tmp,_r647},_d357; }sub.s32 _r648,_r646,_r647;and.b32 _r96,_r648,65535;setp.eq.b32 _p259,_r96,0;@_p259 bra _L316;selp.b32 _r95,32,1,_p497;shr.u64 _d42,_d357,32;
+cvt.u32.u64 _r649,_d42;and.b32 _r650,_r649,65535;add.s32 _r97,_r41,_r650;mov.b64 _d789,0;mov.b32 _r98,0;mov.b64 _d788,_d789;mov.b64 _d787,_d789;mov.b64 _d786,_d789;bra.uni _L317;_L318:
+add.s32 _r98,_r98,1;setp.eq.b32 _p274,_r96,_r98;@_p274 bra _L316;_L317: .pragma "nounroll";add.s32 _r651,_r95,-1;and.b32 _r99,_r98,_r651;setp.eq.b32 _p260,_r99,0;setp.lt.u32 _p261,_r41,_r95;
+and.pred _p262,_p260,_p261;@_p262 bra _L319;bra.uni _L320;_L319: add.s32 _r652,_r41,_r98;setp.ge.u32 _p263,_r652,_r96;@_p263 bra _L320;ld.b32 _r661,[_d427+4];shl.b32 _r662,_r661,1;
+add.s32 _r663,_r97,_r98;add.s32 _r664,_r661,2147483647;and.b32 _r665,_r664,_r663;add.s32 _r666,_r665,_r662;ld.b64 _d401,[_d427+32];mul.wide.u32 _d402,_r666,32;add.s64 _d399,_d401,_d402;
+ld.global.v4.u32 {_r653,_r654,_r655,_r656},[_d399];add.s64 _d400,_d399,16;ld.global.v4.u32 {_r657,_r658,_r659,_r660},[_d400];cvt.u64.u32 _d403,_r654;shl.b64 _d404,_d403,32;cvt.u64.u32 _d405,_r653;
+or.b64 _d786,_d404,_d405;cvt.u64.u32 _d406,_r656;shl.b64 _d407,_d406,32;cvt.u64.u32 _d408,_r655;or.b64 _d787,_d407,_d408;cvt.u64.u32 _d409,_r658;shl.b64 _d410,_d409,32;cvt.u64.u32 _d411,_r657;
+or.b64 _d788,_d410,_d411;cvt.u64.u32 _d412,_r660;shl.b64 _d413,_d412,32;cvt.u64.u32 _d414,_r659;or.b64 _d789,_d413,_d414;_L320: bar.warp.sync _r174;setp.eq.b32 _p264,_r41,_r99;@_p264 bra _L321;
+bra.uni _L318;_L321: and.b64 _d416,_d789,4;setp.ne.b64 _p267,_d416,0;@_p267 bra _L322;fence.acq_rel.gpu;bra.uni _L323;_L322: fence.acq_rel.sys;_L323: and.b64 _d415,_d789,3;setp.eq.b64 _p265,_d415,1;
+selp.b16 _s11,1,2,_p265;setp.eq.b64 _p266,_d415,0;selp.b16 _s2,0,_s11,_p266;and.b64 _d43,_d786,-2;and.b64 _d417,_d786,1;setp.ne.b64 _p268,_d417,0;@_p268 bra _L324;setp.eq.b16 _p271,_s2,0;
+@_p271 bra _L325;setp.eq.b16 _p272,_s2,1;@_p272 bra _L326;bra.uni _L327;_L326: atom.relaxed.sys.global.add.u64 _d790,[_d43],_d787;bra.uni _L328;_L324: setp.eq.b16 _p269,_s2,2;@_p269 bra _L329;
+setp.eq.b16 _p270,_s2,1;@_p270 bra _L330;bra.uni _L331;_L330: atom.relaxed.gpu.global.add.u64 _d790,[_d43],_d787;bra.uni _L328;_L325: st.relaxed.sys.global.u64 [_d43],_d787;mov.b64 _d790,0;
+bra.uni _L328;_L329: atom.relaxed.gpu.global.cas.b64 _d790,[_d43],_d788,_d787;bra.uni _L328;_L327: atom.relaxed.sys.global.cas.b64 _d790,[_d43],_d788,_d787;bra.uni _L328;_L331:
+st.relaxed.sys.global.u64 [_d43],_d787;mov.b64 _d790,0;_L328: and.b64 _d418,_d789,-8;setp.eq.b64 _p273,_d418,0;@_p273 bra _L318;st.relaxed.sys.global.u64 [_d418],_d790;bra.uni _L318;_L316:
+bar.warp.sync _r174;mov.b32 _r73,_r517;@_p109 bra _L332;bra.uni _L261;_L332: mov.u64 _d419,%%globaltimer;shr.u64 _d421,_d419,18;cvt.u32.u64 _r667,_d421;add.s64 _d420,_d427,40;
+st.relaxed.gpu.global.u32 [_d420],_r667;st.relaxed.gpu.global.u64 [_d358],_d31;and.b64 _d422,_d30,65536;setp.ne.b64 _p275,_d422,0;@_p275 bra _L262;fence.acq_rel.sys;ld.b64 _d424,[_d427+24];
+add.s64 _d423,_d424,256;st.relaxed.sys.global.u64 [_d423],_d31;bra.uni _L262;_L306: and.b32 _r80,_r41,31;shl.b32 _r83,_r1119,2;shl.b32 _r84,_r1119,3;mul.wide.u32 _d32,_r1119,32;
+mul.wide.u32 _d33,_r1119,16;shl.b32 _r85,_r1119,5;bra.uni _L333;_L334: add.s32 _r1160,_r1160,1;setp.ne.b32 _p250,_r1160,_r82;@_p250 bra _L333;bra.uni _L305;_L333: .pragma "nounroll";
+ld.b32 _r604,[_d427+4];and.b32 _r605,_r81,65535;add.s32 _r606,_r1160,_r605;add.s32 _r607,_r604,2147483647;and.b32 _r608,_r607,_r606;add.s32 _r609,_r608,_r604;ld.b64 _d368,[_d427+32];
+mul.wide.u32 _d369,_r609,32;add.s64 _d366,_d368,_d369;ld.global.v4.u32 {_r596,_r597,_r598,_r599},[_d366];add.s64 _d367,_d366,16;ld.global.v4.u32 {_r600,_r601,_r602,_r603},[_d367];
+cvt.u64.u32 _d370,_r597;shl.b64 _d34,_d370,32;cvt.u64.u32 _d35,_r596;or.b64 _d36,_d34,_d35;cvt.u64.u32 _d371,_r599;shl.b64 _d37,_d371,32;cvt.u64.u32 _d38,_r598;or.b64 _d39,_d37,_d38;
+neg.s32 _r610,_r596;and.b32 _r611,_r610,15;min.u32 _r86,_r600,_r611;sub.s32 _r87,_r600,_r86;and.b32 _r88,_r87,-16;or.b32 _r612,_r596,_r598;or.b32 _r89,_r612,_r600;and.b32 _r613,_r89,7;
+setp.eq.b32 _p236,_r613,0;@_p236 bra _L335;and.b32 _r614,_r89,3;setp.eq.b32 _p237,_r614,0;sub.s32 _r1121,_r600,_r88;@_p237 bra _L336;setp.ge.u32 _p238,_r80,_r1121;mov.b32 _r1162,_r80;@_p238 bra _L337;
+_L338: .pragma "nounroll";setp.lt.u32 _p239,_r1162,_r86;selp.b32 _r616,0,_r88,_p239;add.s32 _r617,_r616,_r1162;cvt.u64.u32 _d374,_r617;add.s64 _d373,_d36,_d374;add.s64 _d372,_d39,_d374;
+ld.global.u8 _r615,[_d372];st.global.u8 [_d373],_r615;add.s32 _r1162,_r1162,_r1119;setp.lt.u32 _p240,_r1162,_r1121;@_p240 bra _L338;bra.uni _L337;_L335: shl.b32 _r622,_r80,3;sub.s32 _r90,_r600,_r88;
+setp.ge.u32 _p244,_r622,_r90;@_p244 bra _L337;mov.b32 _r1161,_r43;_L339: .pragma "nounroll";setp.lt.u32 _p245,_r1161,_r86;selp.b32 _r623,0,_r88,_p245;add.s32 _r624,_r623,_r1161;
+cvt.u64.u32 _d381,_r624;add.s64 _d380,_d36,_d381;add.s64 _d379,_d39,_d381;ld.global.u64 _d378,[_d379];st.global.u64 [_d380],_d378;add.s32 _r1161,_r1161,_r84;setp.lt.u32 _p246,_r1161,_r90;
+@_p246 bra _L339;bra.uni _L337;_L336: shl.b32 _r618,_r80,2;setp.ge.u32 _p241,_r618,_r1121;@_p241 bra _L337;mov.b32 _r1163,_r42;_L340: .pragma "nounroll";setp.lt.u32 _p242,_r1163,_r86;
+selp.b32 _r620,0,_r88,_p242;add.s32 _r621,_r620,_r1163;cvt.u64.u32 _d377,_r621;add.s64 _d376,_d36,_d377;add.s64 _d375,_d39,_d377;ld.global.u32 _r619,[_d375];st.global.u32 [_d376],_r619;
+add.s32 _r1163,_r1163,_r83;setp.lt.u32 _p243,_r1163,_r1121;@_p243 bra _L340;_L337: shl.b32 _r625,_r80,4;sub.s32 _r92,_r87,_r625;setp.lt.s32 _p247,_r92,16;@_p247 bra _L334;shl.b32 _r91,_r1119,4;
+and.b32 _r1164,_r92,2147483632;add.s64 _d382,_d34,_d35;add.s32 _r626,_r44,_r86;cvt.u64.u32 _d383,_r626;add.s64 _d784,_d382,_d383;add.s64 _d384,_d37,_d38;add.s64 _d783,_d384,_d383;bra.uni _L341;_L342:
+add.s64 _d784,_d784,_d32;add.s64 _d783,_d783,_d32;sub.s32 _r1164,_r1164,_r85;setp.gt.s32 _p249,_r1164,0;@_p249 bra _L341;bra.uni _L334;_L341: .pragma "nounroll";
+ld.global.v4.u32 {_r627,_r628,_r629,_r630},[_d783];setp.gt.s32 _p248,_r1164,_r91;mov.b32 _r1165,0;mov.b32 _r1166,_r1165;mov.b32 _r1167,_r1165;mov.b32 _r1168,_r1165;@_p248 bra _L343;bra.uni _L344;
+_L343: add.s64 _d385,_d33,_d783;ld.global.v4.u32 {_r1168,_r1167,_r1166,_r1165},[_d385];_L344: st.global.v4.u32 [_d784],{_r627,_r628,_r629,_r630};@_p248 bra _L345;bra.uni _L342;_L345:
+add.s64 _d386,_d33,_d784;st.global.v4.u32 [_d386],{_r1168,_r1167,_r1166,_r1165};bra.uni _L342;_L304: setp.gt.u32 _p277,_r592,25;selp.b32 _r1171,24,_r592,_p277;_L301: mov.u64 _d432,%%globaltimer;
+sub.s64 _d434,_d432,_d281;setp.lt.u64 _p278,_d434,50000;or.pred _p279,_p112,_p278;@_p279 bra _L73;atom.relaxed.gpu.global.add.u64 _d433,[_d768],_d434;bra.uni _L73;_L256:
+ld.relaxed.gpu.global.u64 _d775,[_d769];_L346: .pragma "nounroll";shr.u64 _d20,_d775,32;setp.ne.b64 _p131,_d20,0;@_p131 bra _L347;or.b64 _d236,_d775,25769803776;
+atom.release.gpu.global.cas.b64 _d21,[_d769],_d775,_d236;setp.eq.b64 _p135,_d21,_d775;mov.b32 _r1155,6;mov.b64 _d775,_d21;@_p135 bra _L348;bra.uni _L346;_L347: cvt.u32.u64 _r391,_d20;
+setp.gt.u64 _p132,_d775,111669149695;selp.b32 _r52,24,_r391,_p132;mov.b32 _r1155,7;setp.eq.b32 _p133,_r52,6;@_p133 bra _L348;setp.eq.b32 _p134,_r52,10;@_p134 bra _L348;mov.b32 _r1155,_r52;_L348:
+mov.b64 _d238,4;atom.relaxed.gpu.global.or.b64 _d237,[_d773],_d238;bra.uni _L226;_L76: not.pred _p470,_p1;and.pred _p471,_p109,_p470;mov.b32 _r1204,0;@_p471 bra _L349;bra.uni _L71;_L349:
+setp.ne.b32 _p472,_r1171,0;@_p472 bra _L350;bra.uni _L351;_L350: ld.relaxed.gpu.global.u64 _d729,[_d766];setp.ne.b32 _p475,_r1171,8;mov.b32 _r1203,3;@_p475 bra _L352;ld.b32 _r1080,[_d773+248];
+ld.relaxed.gpu.global.u64 _d730,[_d773];and.b64 _d731,_d730,4;setp.eq.b64 _p476,_d731,0;@_p476 bra _L353;bra.uni _L352;_L353: @_p508 bra _L354;ld.acquire.gpu.global.u64 _d732,[_d769];
+ld.b64 _d734,[_d773+176];add.s64 _d733,_d734,60;ld.acquire.sys.global.u32 _r1082,[_d733];prmt.b32 _r168,_r1082,0,0x123U;and.b32 _r1083,_r168,240;setp.ne.b32 _p477,_r1083,208;mov.pred _p515,-1;
+@_p477 bra _L355;add.s64 _d735,_d734,52;ld.relaxed.sys.global.u32 _r1084,[_d735];and.b32 _r1085,_r1084,-16777216;setp.eq.b32 _p515,_r1085,-268435456;_L355: cvt.u32.u64 _r1078,_d729;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1079},_d729; }setp.ne.b32 _p473,_r1080,0;setp.eq.b32 _p474,_r46,_r1079;selp.b32 _r1081,_r1078,_r46,_p474;selp.b32 _r167,_r1081,_r46,_p473;add.s32 _r1086,_r168,65536;
+shr.u32 _r1087,_r1086,16;cvt.u32.u64 _r1088,_d732;sub.s32 _r1089,_r1087,_r1088;and.b32 _r1090,_r1089,65535;selp.b32 _r1091,_r1090,0,_p515;sub.s32 _r1092,_r1088,_r167;add.s32 _r1093,_r1092,_r1091;
+setp.lt.s32 _p478,_r1093,0;@_p478 bra _L352;_L354: add.s64 _d737,_d773,520;ld.relaxed.gpu.global.u64 _d736,[_d737];cvt.u64.u32 _d739,_r46;or.b64 _d738,_d739,4294967296;setp.eq.b64 _p479,_d736,_d738;
+selp.b32 _r1203,1,2,_p479;st.relaxed.gpu.global.u64 [_d737],_d738;_L352: setp.eq.b32 _p480,_r1203,2;mov.b32 _r1204,2;@_p480 bra _L71;add.s32 _r1094,_r1171,-6;and.b32 _r1095,_r1094,-5;
+setp.eq.b32 _p481,_r1095,0;mov.b32 _r1204,_r1203;@_p481 bra _L71;add.s64 _d740,_d773,552;mov.b32 _r1096,1;st.relaxed.gpu.global.u32 [_d740],_r1096;mov.b32 _r1204,_r1203;bra.uni _L71;_L351:
+cvt.u64.u32 _d743,_r46;or.b64 _d742,_d743,4294967296;add.s64 _d741,_d773,520;st.relaxed.gpu.global.u64 [_d741],_d742;mov.b32 _r1204,0;mov.b32 _r1171,_r1204;_L71: setp.ne.b32 _p482,_r1171,0;
+@_p482 bra _L356;bra.uni _L64;_L356: setp.eq.b32 _p483,_r1204,3;selp.b32 _r1098,1,0,_p483;{ .reg .pred vote; setp.ne.u32 vote,_r1098,0; vote.sync.ballot.b32 _r1097,vote,_r174; }
+setp.eq.b32 _p484,_r1097,0;@_p484 bra _L64;bra.uni _L357;_L66: setp.eq.b32 _p491,_r1141,_r4;@_p491 bra _L60;add.s32 _r1141,_r1141,1;bra.uni _L62;_L357: setp.ne.b64 _p485,_d87,0;
+and.pred _p486,_p485,_p109;@_p486 bra _L358;bra.uni _L61;_L358: ld.b64 _d86,[_d773+192];ld.b64 _d744,[_d86+96];setp.eq.b64 _p487,_d744,0;@_p487 bra _L61;add.s64 _d745,_d86,104;mov.b32 _r1100,1;
+atom.relaxed.gpu.global.add.u32 _r1099,[_d745],_r1100;add.s32 _r169,_r1099,1;and.b32 _r170,_r169,15;shl.b32 _r1102,_r1100,_r170;add.s64 _d759,_d86,108;
+atom.acquire.gpu.global.or.b32 _r1101,[_d759],_r1102;and.b32 _r1103,_r1102,_r1101;setp.ne.b32 _p488,_r1103,0;@_p488 bra _L61;ld.b64 _d760,[_d86+96];mul.wide.u32 _d761,_r170,64;
+add.s64 _d746,_d760,_d761;mov.b64 _d747,0;st.relaxed.sys.global.u64 [_d746],_d747;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d748,[_d773];shr.u64 _d753,_d748,32;
+ld.acquire.gpu.global.u64 _d749,[_d769];and.b64 _d751,_d749,4294967295;add.s64 _d750,_d746,40;st.relaxed.sys.global.u64 [_d750],_d751;add.s64 _d752,_d746,32;st.relaxed.sys.global.u64 [_d752],_d753;
+add.s64 _d754,_d746,24;st.relaxed.sys.global.u64 [_d754],_d747;add.s64 _d755,_d746,16;st.relaxed.sys.global.u64 [_d755],_d773;shl.b32 _r1111,_r1171,16;or.b32 _r1112,_r1111,773;
+mov.u32 _r1104,%%ctaid.x;mov.u32 _r1105,%%ctaid.y;mov.u32 _r1106,%%ctaid.z;mov.u32 _r1107,%%nctaid.y;mad.lo.s32 _r1113,_r1107,_r1106,_r1105;mov.u32 _r1108,%%nctaid.x;
+mad.lo.s32 _r1114,_r1113,_r1108,_r1104;cvt.u64.u32 _d762,_r1114;shl.b64 _d763,_d762,32;cvt.u64.u32 _d764,_r1112;or.b64 _d757,_d763,_d764;add.s64 _d756,_d746,8;st.relaxed.sys.global.u64 [_d756],_d757;
+cvt.u64.u32 _d758,_r169;st.release.sys.global.u64 [_d746],_d758;not.b32 _r1110,_r1102;atom.release.gpu.global.and.b32 _r1109,[_d759],_r1110;bra.uni _L61;_L0: setp.eq.b32 _p494,_r1171,26;
+selp.b32 _r1117,0,_r1171,_p494;mov.b32 _v0,_r1117;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(peer, 0)), "l"(peal_detail::word(peer, 1)), "r"((unsigned)channel), "l"((unsigned long long)timeout_ns)
         : "memory");
@@ -851,421 +1004,500 @@ mov.b32 _v0,_r902;_end: mov.b32 %0,_v0;})ptx"
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_flush_block(peal_peer_t peer, uint32_t channel, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<439>;.reg .b16 _s<17>;.reg .b32 _r<1005>;.reg .b64 _d<693>;mov.b64 _d77,%1;mov.b64 _d1,%2;mov.u32 _r140,%6;setp.ne.b32 _p3,_r140,0;mov.u32 _r141,%%ntid.x;
-mov.u32 _r142,%%ntid.y;mov.u32 _r143,%%tid.z;mov.u32 _r144,%%tid.y;mad.lo.s32 _r147,_r143,_r142,_r144;mov.u32 _r145,%%tid.x;mad.lo.s32 _r1,_r147,_r141,_r145;mul.lo.s32 _r148,_r142,_r141;
-mov.u32 _r146,%%ntid.z;mul.lo.s32 _r2,_r148,_r146;@_p3 bra _L0;bra.uni _L1;_L0: and.b32 _r150,_r1,-128;sub.s32 _r151,_r2,_r150;min.u32 _r7,_r151,128;and.b32 _r152,_r7,31;setp.eq.b32 _p4,_r152,0;
-and.b32 _r153,_r7,224;add.s32 _r154,_r153,32;selp.b32 _r5,_r7,_r154,_p4;shr.u32 _r155,_r1,7;sub.s32 _r6,15,_r155;and.b32 _r938,_r1,127;mov.u32 _r149,%5;shl.b32 _r156,_r155,3;add.s32 _r4,_r156,_r149;
-bra.uni _L2;_L1: mov.b32 _r157,1;mov.b32 _r5,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r157,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r7,_r5,_r5,vote; @!part barrier.red.popc.u32 _r7,0,vote; }setp.eq.b32 _p5,_r7,_r2;mov.b32 _r938,_r1;@_p5 bra _L3;mov.b32 _r159,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r157,0; vote.sync.ballot.b32 _r158,vote,_r159; }mov.u32 _r160,%%lanemask_lt;and.b32 _r161,_r160,_r158;popc.b32 _r938,_r161;setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;
-shr.u32 _r3,_r1,5;mov.b32 _r164,0;mov.b32 _r936,_r164;mov.b32 _r937,_r164;_L4: .pragma "nounroll";setp.eq.b32 _p7,_r3,_r937;selp.b32 _r163,1,0,_p7;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r163,0; setp.ne.u32 part,_r164,0;@part barrier.red.popc.u32 _r162,_r164,_r164,vote; @!part barrier.red.popc.u32 _r162,0,vote; }setp.lt.u32 _p8,_r937,_r3;
-selp.b32 _r165,_r162,0,_p8;add.s32 _r938,_r165,_r938;add.s32 _r937,_r937,1;add.s32 _r936,_r936,32;setp.lt.u32 _p9,_r936,_r2;@_p9 bra _L4;_L3: mov.u32 _r4,%5;mov.b32 _r6,_r5;_L2: mov.b32 _r167,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r167,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r166,_r6,_r5,vote; @!part barrier.red.popc.u32 _r166,0,vote; }shr.u64 _d73,_d1,59;
-setp.ne.b64 _p10,_d73,5;setp.ne.b64 _p11,_d73,0;selp.b32 _r168,11,1,_p11;selp.b32 _r970,_r168,1,_p10;and.b64 _d74,_d1,-72057594037927936;setp.ne.b64 _p12,_d74,3386706919782612992;
-setp.eq.b64 _p13,_d77,0;or.pred _p14,_p12,_p13;@_p14 bra _L5;mov.b32 _r139,%3;ld.relaxed.gpu.global.v2.u64 {_d75,_d76},[_d77];add.s64 _d80,_d77,16;ld.relaxed.gpu.global.v2.u64 {_d78,_d79},[_d80];
-setp.eq.b32 _p15,_r139,-1;shr.u64 _d81,_d1,48;cvt.u32.u64 _r171,_d81;and.b32 _r9,_r171,255;selp.b32 _r10,_r9,_r139,_p15;shr.u64 _d82,_d79,40;cvt.u32.u64 _r172,_d82;cvt.u32.u64 _r173,_d1;
-setp.ne.b32 _p16,_r172,_r173;setp.gt.u32 _p17,_r10,_r9;selp.b32 _r174,5,26,_p17;selp.b32 _r970,2,_r174,_p16;or.pred _p18,_p16,_p17;selp.b32 _r170,1,0,_p18;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r170,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r169,_r6,_r5,vote; @!part barrier.red.popc.u32 _r169,0,vote; }setp.eq.b32 _p19,_r169,0;
-setp.eq.b32 _p418,_r938,0;setp.ne.b32 _p419,_r938,0;@_p19 bra _L6;@_p419 bra _L7;setp.eq.b32 _p20,_r970,26;selp.b32 _r175,2,_r970,_p20;st.shared.u32 [_r4],_r175;_L7: selp.b32 _r177,1,0,_p418;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r177,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r176,_r6,_r5,vote; @!part barrier.red.popc.u32 _r176,0,vote; }ld.shared.u32 _r178,[_r4];
-mov.b32 _r180,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r180,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r179,_r6,_r5,vote; @!part barrier.red.popc.u32 _r179,0,vote; }
-setp.gt.u32 _p21,_r178,25;selp.b32 _r970,24,_r178,_p21;_L6: setp.ne.b32 _p22,_r970,26;@_p22 bra _L5;{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d79; }selp.b32 _r941,0,_r139,_p15;setp.eq.b32 _p23,_r941,_r10;
-mov.b32 _r19,-1;@_p23 bra _L8;@_p419 bra _L9;and.b32 _r181,_r8,32;setp.ne.b32 _p24,_r181,0;mov.b32 _r940,-1;@_p24 bra _L10;ld.b32 _r11,[_d78+240];mov.b32 _r940,0;mov.b32 _r939,_r940;bra.uni _L11;_L12:
-selp.b32 _r206,1,0,_p45;and.b32 _r207,_r15,31;shl.b32 _r208,_r206,_r207;or.b32 _r940,_r208,_r18;add.s32 _r939,_r939,4;setp.le.u32 _p46,_r939,_r9;@_p46 bra _L11;bra.uni _L10;_L11: .pragma "nounroll";
-setp.ne.b32 _p25,_r11,0;min.u32 _r12,_r9,_r939;mul.wide.u32 _d99,_r12,640;add.s64 _d84,_d78,_d99;ld.relaxed.gpu.global.u64 _d83,[_d84];add.s64 _d86,_d84,384;ld.relaxed.gpu.global.u64 _d85,[_d86];
-add.s32 _r182,_r939,1;min.u32 _r13,_r9,_r182;mul.wide.u32 _d100,_r13,640;add.s64 _d88,_d78,_d100;ld.relaxed.gpu.global.u64 _d87,[_d88];add.s64 _d90,_d88,384;ld.relaxed.gpu.global.u64 _d89,[_d90];
-add.s32 _r183,_r939,2;min.u32 _r14,_r9,_r183;mul.wide.u32 _d101,_r14,640;add.s64 _d92,_d78,_d101;ld.relaxed.gpu.global.u64 _d91,[_d92];add.s64 _d94,_d92,384;ld.relaxed.gpu.global.u64 _d93,[_d94];
-add.s32 _r184,_r939,3;min.u32 _r15,_r9,_r184;mul.wide.u32 _d102,_r15,640;add.s64 _d96,_d78,_d102;ld.relaxed.gpu.global.u64 _d95,[_d96];add.s64 _d98,_d96,384;ld.relaxed.gpu.global.u64 _d97,[_d98];
-shr.u64 _d103,_d83,32;{ .reg .b32 tmp; mov.b64 {tmp,_r185},_d83; }setp.lt.u64 _p26,_d85,4294967296;cvt.u32.u64 _r186,_d85;sub.s32 _r187,_r186,_r185;setp.gt.s32 _p27,_r187,-1;and.pred _p422,_p26,_p27;
-or.b64 _d106,_d103,4294967296;add.s64 _d105,_d84,512;and.pred _p28,_p25,_p422;@_p28 bra _L13;bra.uni _L14;_L13: ld.relaxed.gpu.global.u64 _d104,[_d105];setp.eq.b64 _p422,_d104,_d106;_L14:
-@_p422 bra _L15;bra.uni _L16;_L15: st.relaxed.gpu.global.u64 [_d105],_d106;_L16: setp.eq.b32 _p29,_r11,0;shr.u64 _d107,_d87,32;{ .reg .b32 tmp; mov.b64 {tmp,_r191},_d87; }
-setp.gt.u64 _p31,_d89,4294967295;cvt.u32.u64 _r192,_d89;sub.s32 _r193,_r192,_r191;setp.lt.s32 _p32,_r193,0;or.pred _p33,_p31,_p32;or.pred _p34,_p29,_p33;not.pred _p423,_p33;
-or.b64 _d110,_d107,4294967296;add.s64 _d109,_d88,512;@_p34 bra _L17;ld.relaxed.gpu.global.u64 _d108,[_d109];setp.eq.b64 _p423,_d108,_d110;_L17: not.pred _p35,_p423;@_p35 bra _L18;
-st.relaxed.gpu.global.u64 [_d109],_d110;_L18: shr.u64 _d111,_d91,32;{ .reg .b32 tmp; mov.b64 {tmp,_r197},_d91; }setp.gt.u64 _p36,_d93,4294967295;cvt.u32.u64 _r198,_d93;sub.s32 _r199,_r198,_r197;
-setp.lt.s32 _p37,_r199,0;or.pred _p38,_p36,_p37;or.pred _p39,_p29,_p38;not.pred _p424,_p38;or.b64 _d114,_d111,4294967296;add.s64 _d113,_d92,512;@_p39 bra _L19;ld.relaxed.gpu.global.u64 _d112,[_d113];
-setp.eq.b64 _p424,_d112,_d114;_L19: not.pred _p40,_p424;@_p40 bra _L20;st.relaxed.gpu.global.u64 [_d113],_d114;_L20: shr.u64 _d115,_d95,32;{ .reg .b32 tmp; mov.b64 {tmp,_r203},_d95; }
-setp.gt.u64 _p41,_d97,4294967295;cvt.u32.u64 _r204,_d97;sub.s32 _r205,_r204,_r203;setp.lt.s32 _p42,_r205,0;or.pred _p43,_p41,_p42;or.pred _p44,_p29,_p43;not.pred _p425,_p43;
-or.b64 _d118,_d115,4294967296;add.s64 _d117,_d96,512;@_p44 bra _L21;ld.relaxed.gpu.global.u64 _d116,[_d117];setp.eq.b64 _p425,_d116,_d118;_L21: not.pred _p30,_p422;selp.b32 _r188,1,0,_p30;
-and.b32 _r189,_r12,31;shl.b32 _r190,_r188,_r189;or.b32 _r16,_r190,_r940;selp.b32 _r194,1,0,_p35;and.b32 _r195,_r13,31;shl.b32 _r196,_r194,_r195;or.b32 _r17,_r196,_r16;selp.b32 _r200,1,0,_p40;
-and.b32 _r201,_r14,31;shl.b32 _r202,_r200,_r201;or.b32 _r18,_r202,_r17;not.pred _p45,_p425;@_p45 bra _L12;st.relaxed.gpu.global.u64 [_d117],_d118;bra.uni _L12;_L10: st.shared.u32 [_r4],_r940;_L9:
-selp.b32 _r210,1,0,_p418;{ .reg .pred vote,part; setp.ne.u32 vote,_r210,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r209,_r6,_r5,vote; @!part barrier.red.popc.u32 _r209,0,vote; }
-ld.shared.u32 _r19,[_r4];mov.b32 _r212,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r212,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r211,_r6,_r5,vote; @!part barrier.red.popc.u32 _r211,0,vote; }_L8: mov.b64 _d72,%4;@_p418 bra _L22;bra.uni _L23;_L22: fence.acq_rel.sys;_L23: mov.u64 _d119,%%globaltimer;
-not.b64 _d120,_d72;min.u64 _d121,_d119,_d120;add.s64 _d2,_d121,_d72;bfe.u32 _r214,_r8,5,1;{ .reg .pred vote,part; setp.ne.u32 vote,_r214,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r213,_r6,_r5,vote; @!part barrier.red.popc.u32 _r213,0,vote; }min.u32 _r20,_r7,32;cvt.u16.u32 _s5,_r938;and.b16 _s6,_s5,31;mul.wide.u16 _r21,_s6,4;shl.b32 _r22,_r20,2;
-mul.wide.u16 _r23,_s6,8;shl.b32 _r24,_r20,3;mul.wide.u16 _r25,_s6,16;cvt.u64.u32 _d122,_r7;min.u64 _d123,_d122,32;shl.b64 _d3,_d123,5;shl.b64 _d4,_d123,4;shl.b32 _r26,_r20,5;mov.b32 _r27,0;_L24:
-.pragma "nounroll";mov.pred _p1,0;bra.uni _L25;_L26: setp.ne.b32 _p412,_r213,0;max.u32 _r27,_r1004,_r27;not.pred _p413,_p1;and.pred _p1,_p412,_p413;_L27: mov.pred _p2,_p1;mov.pred _p1,-1;
-@_p2 bra _L25;bra.uni _L28;_L25: .pragma "nounroll";and.b32 _r215,_r941,31;shr.u32 _r216,_r19,_r215;and.b32 _r217,_r216,1;setp.ne.b32 _p47,_r217,0;not.pred _p48,_p47;@_p48 bra _L27;
-mul.wide.u32 _d124,_r941,640;add.s64 _d658,_d78,_d124;@_p1 bra _L29;bra.uni _L30;_L29: add.s64 _d126,_d658,264;ld.relaxed.gpu.global.u64 _d125,[_d126];and.b64 _d658,_d125,-2;_L30: mov.pred _p426,0;
-mov.b32 _r218,0;mov.b32 _r970,_r218;_L31: .pragma "nounroll";mov.b32 _r28,_r218;@_p419 bra _L32;ld.relaxed.gpu.global.u64 _d127,[_d658];{ .reg .b32 tmp; mov.b64 {tmp,_r28},_d127; }_L32:
-setp.ne.b32 _p49,_r970,0;add.s64 _d654,_d658,208;shr.u32 _r928,_r7,5;setp.lt.u32 _p421,_r7,32;shl.b32 _r932,_r20,4;add.s64 _d655,_d658,520;shl.b32 _r934,_r7,9;shl.b32 _r935,_r7,3;
-add.s64 _d656,_d658,384;add.s64 _d657,_d658,528;@_p49 bra _L33;bra.uni _L34;_L33: setp.eq.b32 _p215,_r970,0;not.pred _p216,_p426;and.pred _p217,_p216,_p215;@_p217 bra _L35;bra.uni _L36;_L35:
-ld.b32 _r514,[_d658+240];setp.eq.b32 _p218,_r514,0;mov.pred _p426,0;mov.b32 _r970,0;@_p218 bra _L36;and.b32 _r929,_r938,31;shr.u32 _r930,_r938,5;mov.u64 _d342,%%globaltimer;max.u64 _d345,_d2,_d342;
-sub.s64 _d32,_d345,_d342;ld.relaxed.gpu.global.u64 _d343,[_d658];{ .reg .b32 tmp; mov.b64 {tmp,_r77},_d343; }mov.u64 _d344,%%globaltimer;ld.b64 _d33,[_d658+192];mov.b32 _r515,1;mov.pred _p433,0;
-mov.pred _p432,_p433;mov.b32 _r79,_r515;bra.uni _L37;_L38: mov.u64 _d608,%%globaltimer;shr.u64 _d612,_d608,18;cvt.u32.u64 _r885,_d612;add.s64 _d609,_d610,44;st.relaxed.gpu.global.u32 [_d609],_r885;
-ld.relaxed.gpu.global.u32 _r886,[_d610];add.s32 _r887,_r886,1;ld.b64 _d613,[_d610+24];add.s64 _d611,_d613,384;st.relaxed.sys.global.u32 [_d611],_r887;st.release.gpu.global.u32 [_d610],_r887;
-and.b64 _d614,_d542,-9223090561878065152;setp.eq.b64 _p394,_d614,-9223090561878065152;selp.b32 _r79,_r887,1,_p394;_L37: .pragma "nounroll";mov.b64 _d676,0;add.s64 _d653,_d658,540;@_p419 bra _L39;
-mov.b64 _d34,0;mov.b32 _r78,0;_L40: .pragma "nounroll";add.s64 _d346,_d658,536;ld.relaxed.gpu.global.u32 _r516,[_d346];ld.b32 _d35,[_d658+240];ld.relaxed.gpu.global.u64 _d347,[_d658];
-ld.acquire.gpu.global.u64 _d348,[_d656];shr.u64 _d349,_d348,32;setp.ne.b64 _p219,_d349,0;@_p219 bra _L41;sub.s32 _r517,_r516,_r77;{ .reg .b32 tmp; mov.b64 {tmp,_r81},_d347; }sub.s32 _r518,_r81,_r77;
-setp.gt.u32 _p220,_r517,_r518;@_p220 bra _L42;bra.uni _L41;_L42: cvt.u32.u64 _r519,_d35;add.s32 _r83,_r519,_r81;cvt.u32.u64 _r520,_d348;add.s64 _d37,_d658,160;ld.b32 _r521,[_d658+160];
-sub.s32 _r522,_r520,_r83;add.s32 _r84,_r522,_r521;setp.gt.s32 _p226,_r84,-1;@_p226 bra _L43;bra.uni _L44;_L43: mul.lo.s64 _d41,_d35,4294967304;add.s64 _d359,_d41,_d347;
-atom.relaxed.gpu.global.cas.b64 _d358,[_d658],_d347,_d359;setp.ne.b64 _p240,_d358,_d347;mov.b32 _r991,26;@_p240 bra _L45;st.relaxed.gpu.global.u32 [_d346],_r83;ld.v2.b64 {_d42,_d43},[_d658+128];
-ld.v2.b64 {_d44,_d45},[_d658+144];ld.v4.b32 {_r87,_r88,_r89,_r534},[_d37];setp.eq.b32 _p241,_r519,0;@_p241 bra _L46;add.s32 _r974,_r87,-1;setp.eq.b32 _p242,_r519,1;shl.b32 _r927,_r88,8;
-@_p242 bra _L47;bra.uni _L48;_L47: or.b32 _r535,_r927,3;prmt.b32 _r973,_r535,0,0x123U;mov.b32 _r975,0;bra.uni _L49;_L41: { .reg .b32 tmp; mov.b64 {tmp,_r80},_d348; }
-setp.gt.u64 _p221,_d348,111669149695;selp.b32 _r82,24,_r80,_p221;setp.eq.b32 _p222,_r82,0;@_p222 bra _L50;mov.b32 _r990,7;setp.eq.b32 _p223,_r82,6;@_p223 bra _L51;setp.eq.b32 _p224,_r82,10;
-@_p224 bra _L51;mov.b32 _r990,_r82;bra.uni _L51;_L50: mov.b32 _r990,26;_L51: setp.eq.b32 _p225,_r990,26;selp.b32 _r991,0,_r990,_p225;_L45: setp.eq.b32 _p313,_r991,26;setp.ne.b32 _p314,_r991,26;
-or.pred _p315,_p314,_p432;or.pred _p432,_p313,_p432;@_p315 bra _L52;mov.b32 _r748,1;atom.relaxed.gpu.global.add.u32 _r747,[_d653],_r748;mov.pred _p432,-1;_L52: @_p313 bra _L53;bra.uni _L54;_L53:
-mov.b64 _d676,6;mov.pred _p316,-1;not.pred _p317,_p433;mov.pred _p433,_p316;@_p317 bra _L55;bra.uni _L56;_L55: mov.u64 _d474,%%globaltimer;sub.s64 _d57,_d474,_d344;setp.ge.u64 _p433,_d57,_d32;
-min.u64 _d475,_d32,3000;setp.gt.u64 _p318,_d475,_d57;@_p318 bra _L57;shr.u64 _d476,_d474,17;cvt.u32.u64 _r749,_d476;or.b32 _r753,_r749,1;add.s64 _d477,_d33,32;ld.relaxed.gpu.global.u32 _r752,[_d477];
-sub.s32 _r750,_r752,_r753;setp.lt.u32 _p319,_r750,3;@_p319 bra _L58;setp.ne.b32 _p320,_r752,0;@_p320 bra _L59;bra.uni _L60;_L59: atom.relaxed.gpu.global.cas.b32 _r751,[_d477],_r752,_r753;
-setp.eq.b32 _p321,_r751,_r752;@_p321 bra _L60;bra.uni _L58;_L60: ld.b64 _d58,[_d33+24];setp.eq.b64 _p322,_d58,0;mov.pred _p434,0;@_p322 bra _L61;ld.relaxed.sys.global.u32 _r754,[_d58];
-setp.ne.b32 _p434,_r754,0;_L61: setp.eq.b32 _p323,_r752,0;xor.pred _p324,_p323,_p434;not.pred _p325,_p324;@_p325 bra _L62;selp.b32 _r755,0,_r753,_p434;st.relaxed.gpu.global.u32 [_d477],_r755;_L62:
-mov.b64 _d676,10;@_p434 bra _L56;_L58: setp.eq.b64 _p326,_d34,0;@_p326 bra _L63;_L64: setp.eq.b64 _p330,_d34,0;mov.pred _p435,0;mov.b64 _d676,-1;@_p330 bra _L65;add.s64 _d482,_d34,8;
-ld.relaxed.gpu.global.u64 _d481,[_d482];add.s64 _d485,_d34,16;ld.relaxed.gpu.global.u64 _d682,[_d485];ld.b64 _d483,[_d34+24];ld.acquire.sys.global.u64 _d486,[_d483];
-and.b64 _d484,_d481,281474976710656;setp.ne.b64 _p331,_d484,0;@_p331 bra _L66;setp.eq.b64 _p332,_d486,_d481;@_p332 bra _L65;st.relaxed.gpu.global.u64 [_d485],_d486;mov.b64 _d682,_d486;_L66:
-cvt.u32.u64 _r760,_d682;cvt.u32.u64 _r761,_d481;sub.s32 _r762,_r760,_r761;and.b32 _r763,_r762,65535;min.u32 _r764,_r934,_r763;shr.u32 _r765,_r760,16;shr.u64 _d487,_d481,16;cvt.u32.u64 _r766,_d487;
-sub.s32 _r767,_r765,_r766;and.b32 _r768,_r767,65535;min.u32 _r769,_r935,_r768;setp.ge.u32 _p333,_r934,_r763;setp.ge.u32 _p334,_r935,_r768;{ .reg .b32 tmp; mov.b64 {tmp,_r770},_d682; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r771},_d481; }sub.s32 _r772,_r770,_r771;and.b32 _r773,_r772,65535;min.u32 _r774,_r773,512;cvt.u64.u32 _d488,_r774;shl.b64 _d489,_d488,32;selp.b64 _d490,_d489,0,_p334;
-selp.b64 _d491,_d490,0,_p333;cvt.u64.u32 _d492,_r764;add.s64 _d493,_d481,_d492;and.b64 _d494,_d493,65535;cvt.u64.u32 _d495,_r769;add.s64 _d496,_d487,_d495;shl.b64 _d497,_d496,16;
-and.b64 _d498,_d497,4294901760;or.b64 _d499,_d498,_d494;add.s64 _d500,_d491,_d481;and.b64 _d501,_d500,281470681743360;or.b64 _d502,_d499,_d501;setp.eq.b64 _p335,_d502,_d682;
-selp.b64 _d503,4611686018427387904,4611967493404098560,_p335;or.b64 _d676,_d503,_d502;mov.pred _p435,-1;_L65: @_p435 bra _L39;ld.b64 _d59,[_d654];setp.eq.b64 _p336,_d59,0;@_p336 bra _L57;
-shr.u64 _d504,_d57,18;cvt.u32.u64 _r117,_d504;setp.eq.b32 _p338,_r78,_r117;mov.pred _p337,0;mov.b64 _d684,0;mov.pred _p437,_p337;@_p338 bra _L67;and.b32 _r775,_r79,1;setp.ne.b32 _p339,_r775,0;
-@_p339 bra _L68;or.b32 _r777,_r79,1;atom.acquire.gpu.global.cas.b32 _r776,[_d59],_r79,_r777;setp.ne.b32 _p340,_r776,_r79;@_p340 bra _L68;ld.b64 _d509,[_d59+24];add.s64 _d505,_d509,384;
-st.relaxed.sys.global.u32 [_d505],_r777;add.s64 _d507,_d59,8;ld.relaxed.gpu.global.u64 _d506,[_d507];add.s64 _d511,_d59,16;ld.relaxed.gpu.global.u64 _d683,[_d511];ld.b64 _d508,[_d59+24];
-ld.acquire.sys.global.u64 _d512,[_d508];and.b64 _d510,_d506,281474976710656;setp.ne.b64 _p341,_d510,0;@_p341 bra _L69;setp.eq.b64 _p342,_d512,_d506;mov.pred _p436,0;mov.b64 _d684,0;@_p342 bra _L70;
-st.relaxed.gpu.global.u64 [_d511],_d512;mov.b64 _d683,_d512;_L69: cvt.u32.u64 _r778,_d683;cvt.u32.u64 _r779,_d506;sub.s32 _r780,_r778,_r779;and.b32 _r781,_r780,65535;min.u32 _r782,_r934,_r781;
-shr.u32 _r783,_r778,16;shr.u64 _d513,_d506,16;cvt.u32.u64 _r784,_d513;sub.s32 _r785,_r783,_r784;and.b32 _r786,_r785,65535;min.u32 _r787,_r935,_r786;setp.ge.u32 _p343,_r934,_r781;
-setp.ge.u32 _p344,_r935,_r786;{ .reg .b32 tmp; mov.b64 {tmp,_r788},_d683; }{ .reg .b32 tmp; mov.b64 {tmp,_r789},_d506; }sub.s32 _r790,_r788,_r789;and.b32 _r791,_r790,65535;min.u32 _r792,_r791,512;
-cvt.u64.u32 _d514,_r792;shl.b64 _d515,_d514,32;selp.b64 _d516,_d515,0,_p344;selp.b64 _d517,_d516,0,_p343;cvt.u64.u32 _d518,_r782;add.s64 _d519,_d506,_d518;and.b64 _d520,_d519,65535;
-cvt.u64.u32 _d521,_r787;add.s64 _d522,_d513,_d521;shl.b64 _d523,_d522,16;and.b64 _d524,_d523,4294901760;or.b64 _d525,_d524,_d520;add.s64 _d526,_d517,_d506;and.b64 _d527,_d526,281470681743360;
-or.b64 _d528,_d525,_d527;setp.eq.b64 _p345,_d528,_d683;or.b64 _d529,_d528,281474976710656;selp.b64 _d684,_d528,_d529,_p345;mov.pred _p436,-1;_L70: mov.pred _p437,-1;mov.b32 _r78,_r117;@_p436 bra _L67;
-mov.u64 _d530,%%globaltimer;shr.u64 _d533,_d530,18;cvt.u32.u64 _r793,_d533;add.s64 _d531,_d59,44;st.relaxed.gpu.global.u32 [_d531],_r793;ld.relaxed.gpu.global.u32 _r794,[_d59];add.s32 _r795,_r794,1;
-ld.b64 _d534,[_d59+24];add.s64 _d532,_d534,384;st.relaxed.sys.global.u32 [_d532],_r795;st.release.gpu.global.u32 [_d59],_r795;_L68: ld.relaxed.gpu.global.u32 _r79,[_d59];mov.b32 _r78,_r117;
-mov.b64 _d684,0;mov.pred _p437,_p337;_L67: not.pred _p346,_p437;@_p346 bra _L57;bra.uni _L71;_L57: setp.gt.u64 _p347,_d57,32000;@_p347 bra _L72;bra.uni _L40;_L72: shr.u64 _d535,_d57,7;
-min.u64 _d536,_d535,4000;cvt.u32.u64 _r796,_d536;nanosleep.u32 _r796;bra.uni _L40;_L63: ld.b64 _d478,[_d33+16];setp.eq.b64 _p327,_d478,0;mov.b64 _d34,0;@_p327 bra _L64;
-ld.relaxed.gpu.global.u32 _r758,[_d478];and.b32 _r756,_r758,1;setp.ne.b32 _p328,_r756,0;@_p328 bra _L64;or.b32 _r759,_r758,1;atom.acquire.gpu.global.cas.b32 _r757,[_d478],_r758,_r759;
-setp.ne.b32 _p329,_r757,_r758;@_p329 bra _L64;ld.b64 _d480,[_d478+24];add.s64 _d479,_d480,384;st.relaxed.sys.global.u32 [_d479],_r759;mov.b64 _d34,_d478;bra.uni _L64;_L44: ld.b32 _r523,[_d658+168];
-and.b32 _r85,_r523,1;setp.eq.b32 _p227,_r85,0;@_p227 bra _L73;bra.uni _L74;_L73: ld.b64 _d38,[_d658+176];add.s64 _d350,_d38,60;ld.acquire.sys.global.u32 _r527,[_d350];prmt.b32 _r86,_r527,0,0x123U;
-and.b32 _r528,_r86,240;setp.ne.b32 _p230,_r528,208;@_p230 bra _L75;add.s64 _d355,_d38,52;ld.relaxed.sys.global.u32 _r530,[_d355];ld.b64 _d39,[_d658+248];setp.eq.b64 _p232,_d39,0;@_p232 bra _L76;
-ld.acquire.sys.global.u32 _r532,[_d39];setp.ne.b32 _p233,_r532,0;mov.b64 _d677,34359738368;@_p233 bra _L77;_L76: shr.u32 _r531,_r530,24;cvt.u16.u32 _s3,_r531;add.s16 _s15,_s3,-18;
-setp.lt.u16 _p234,_s15,2;@_p234 bra _L78;mov.b64 _d677,34359738368;setp.eq.b16 _p235,_s3,240;@_p235 bra _L77;setp.ne.b16 _p236,_s3,21;@_p236 bra _L79;bra.uni _L77;_L79: mov.b64 _d677,30064771072;
-bra.uni _L77;_L74: ld.relaxed.gpu.global.u32 _r524,[_d657];setp.eq.b32 _p228,_r524,0;@_p228 bra _L80;bra.uni _L81;_L80: mov.b32 _r526,1;atom.relaxed.gpu.global.or.b32 _r525,[_d657],_r526;
-setp.eq.b32 _p229,_r525,0;@_p229 bra _L73;bra.uni _L81;_L75: add.s32 _r529,_r86,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s12},_r529; }cvt.u16.u64 _s13,_d348;setp.eq.b16 _p231,_s12,_s13;@_p231 bra _L82;
-sub.s16 _s14,_s12,_s13;cvt.u64.u16 _d351,_s14;add.s64 _d352,_d348,_d351;and.b64 _d354,_d352,4294967295;atom.release.gpu.global.cas.b64 _d353,[_d656],_d348,_d354;bra.uni _L82;_L48:
-add.s32 _r975,_r519,-1;shl.b32 _r971,_r81,8;mov.b32 _r536,0;mov.b64 _d679,0;mov.b32 _r972,_r536;_L83: .pragma "nounroll";add.s32 _r546,_r81,_r972;add.s32 _r972,_r972,1;and.b32 _r547,_r546,_r974;
-mul.wide.u32 _d363,_r547,64;add.s64 _d360,_d42,_d363;ld.b64 _d364,[_d658+232];add.s64 _d365,_d364,_d679;ld.b64 _d366,[_d365];ld.b64 _d367,[_d365+8];ld.v2.b32 {_r548,_r549},[_d365+16];
-ld.b32 _r550,[_d365+24];setp.eq.b32 _p243,_r550,0;cvt.u32.u64 _r551,_d367;{ .reg .b32 tmp; mov.b64 {tmp,_r552},_d367; }prmt.b32 _r543,_r549,0,0x123U;prmt.b32 _r544,_r552,0,0x123U;
-prmt.b32 _r545,_r551,0,0x123U;and.b32 _r553,_r971,16776960;selp.b32 _r554,16,8,_p243;or.b32 _r555,_r554,_r553;cvt.u32.u64 _r556,_d366;{ .reg .b32 tmp; mov.b64 {tmp,_r557},_d366; }or.b32 _r558,_r927,3;
-prmt.b32 _r537,_r555,0,0x123U;prmt.b32 _r973,_r558,0,0x123U;selp.b32 _r538,0,-2147483648,_p243;st.global.v4.u32 [_d360],{_r537,_r973,_r538,_r536};add.s64 _d361,_d360,16;prmt.b32 _r539,_r557,0,0x123U;
-prmt.b32 _r540,_r556,0,0x123U;prmt.b32 _r541,_r548,0,0x123U;st.global.v4.u32 [_d361],{_r539,_r540,_r541,_r536};add.s64 _d362,_d360,32;mov.b32 _r542,134217728;
-st.global.v4.u32 [_d362],{_r542,_r543,_r544,_r545};add.s32 _r971,_r971,256;add.s64 _d679,_d679,32;setp.ne.b32 _p244,_r975,_r972;@_p244 bra _L83;_L49: add.s32 _r569,_r975,_r81;add.s32 _r570,_r975,1;
-setp.eq.b32 _p245,_r570,_r519;selp.b32 _r571,134217728,0,_p245;and.b32 _r572,_r569,_r974;mul.wide.u32 _d371,_r572,64;add.s64 _d368,_d42,_d371;ld.b64 _d372,[_d658+232];mul.wide.u32 _d373,_r975,32;
-add.s64 _d374,_d372,_d373;ld.b64 _d375,[_d374];ld.b64 _d376,[_d374+8];ld.v2.b32 {_r573,_r574},[_d374+16];ld.b32 _r575,[_d374+24];setp.eq.b32 _p246,_r575,0;cvt.u32.u64 _r576,_d376;
-{ .reg .b32 tmp; mov.b64 {tmp,_r577},_d376; }prmt.b32 _r566,_r574,0,0x123U;prmt.b32 _r567,_r577,0,0x123U;prmt.b32 _r568,_r576,0,0x123U;shl.b32 _r578,_r569,8;and.b32 _r579,_r578,16776960;
-selp.b32 _r580,16,8,_p246;or.b32 _r581,_r580,_r579;cvt.u32.u64 _r582,_d375;{ .reg .b32 tmp; mov.b64 {tmp,_r583},_d375; }prmt.b32 _r559,_r581,0,0x123U;or.b32 _r584,_r571,-2147483648;
-selp.b32 _r560,_r571,_r584,_p246;mov.b32 _r561,0;st.global.v4.u32 [_d368],{_r559,_r973,_r560,_r561};add.s64 _d369,_d368,16;prmt.b32 _r562,_r583,0,0x123U;prmt.b32 _r563,_r582,0,0x123U;
-prmt.b32 _r564,_r573,0,0x123U;st.global.v4.u32 [_d369],{_r562,_r563,_r564,_r561};add.s64 _d370,_d368,32;mov.b32 _r565,134217728;st.global.v4.u32 [_d370],{_r565,_r566,_r567,_r568};_L46:
-shr.u64 _d36,_d347,32;and.b64 _d46,_d347,4294967295;setp.eq.b64 _p247,_d46,0;@_p247 bra _L84;and.b32 _r585,_r89,1;setp.ne.b32 _p248,_r585,0;not.pred _p249,_p248;@_p249 bra _L85;bra.uni _L86;_L85:
-fence.acq_rel.gpu;bra.uni _L87;_L84: and.b64 _d377,_d347,-4294967296;add.s64 _d47,_d377,_d41;or.b64 _d379,_d47,1;atom.relaxed.gpu.global.cas.b64 _d378,[_d658],_d47,_d379;and.b32 _r90,_r89,1;
-setp.eq.b32 _p250,_r90,0;@_p250 bra _L88;bra.uni _L89;_L88: fence.acq_rel.gpu;bra.uni _L90;_L86: fence.acq_rel.sys;bra.uni _L87;_L89: fence.acq_rel.sys;_L90: setp.ne.b64 _p251,_d378,_d47;
-@_p251 bra _L87;neg.s32 _r727,_r519;and.b32 _r728,_r727,31;mov.b32 _r729,-1;shr.u32 _r730,_r729,_r728;cvt.u64.u32 _d458,_r730;cvt.u32.u64 _r731,_d36;and.b32 _r732,_r731,31;shl.b64 _d459,_d458,_r732;
-shr.u64 _d464,_d459,32;add.s32 _r733,_r87,-1;and.b32 _r734,_r733,_r81;shr.u32 _r735,_r734,5;mul.wide.u32 _d460,_r735,8;add.s64 _d456,_d43,_d460;and.b64 _d457,_d459,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d455,[_d456],_d457;setp.lt.u32 _p308,_r519,2;setp.eq.b64 _p309,_d464,0;or.pred _p310,_p308,_p309;@_p310 bra _L91;add.s32 _r736,_r81,32;and.b32 _r737,_r733,_r736;
-shr.u32 _r738,_r737,5;mul.wide.u32 _d461,_r738,8;add.s64 _d463,_d43,_d461;atom.relaxed.gpu.global.xor.b64 _d462,[_d463],_d464;_L91: { .reg .b32 tmp; mov.b64 {tmp,_r740},_d47; }
-and.b32 _r741,_r740,65535;prmt.b32 _r739,_r741,0,0x123U;st.relaxed.sys.global.u32 [_d44],_r739;setp.eq.b64 _p311,_d45,0;@_p311 bra _L92;@_p250 bra _L93;bra.uni _L94;_L93: fence.acq_rel.gpu;
-bra.uni _L95;_L87: neg.s32 _r586,_r519;and.b32 _r587,_r586,31;mov.b32 _r588,-1;shr.u32 _r589,_r588,_r587;cvt.u64.u32 _d383,_r589;cvt.u32.u64 _r590,_d36;and.b32 _r591,_r590,31;shl.b64 _d48,_d383,_r591;
-shr.u64 _d49,_d48,32;add.s32 _r592,_r87,-1;and.b32 _r593,_r592,_r81;shr.u32 _r594,_r593,5;mul.wide.u32 _d384,_r594,8;add.s64 _d381,_d43,_d384;and.b64 _d382,_d48,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d380,[_d381],_d382;setp.lt.u32 _p252,_r519,2;setp.eq.b64 _p253,_d49,0;or.pred _p254,_p252,_p253;add.s32 _r595,_r81,32;and.b32 _r596,_r592,_r595;shr.u32 _r597,_r596,5;
-mul.wide.u32 _d385,_r597,8;add.s64 _d393,_d43,_d385;mov.b32 _r976,0;@_p254 bra _L96;atom.relaxed.gpu.global.xor.b64 _d386,[_d393],_d49;{ .reg .b32 tmp; mov.b64 {tmp,_r976},_d386; }_L96:
-shr.u64 _d387,_d380,32;and.b64 _d388,_d387,_d48;setp.ne.b64 _p255,_d388,0;@_p255 bra _L97;bra.uni _L98;_L97: shl.b64 _d389,_d388,32;not.b64 _d391,_d389;
-atom.relaxed.gpu.global.and.b64 _d390,[_d381],_d391;_L98: cvt.u32.u64 _r598,_d49;and.b32 _r91,_r976,_r598;setp.eq.b32 _p256,_r91,0;@_p256 bra _L99;cvt.u64.u32 _d395,_r91;shl.b64 _d396,_d395,32;
-not.b64 _d394,_d396;atom.relaxed.gpu.global.and.b64 _d392,[_d393],_d394;bra.uni _L99;_L78: mov.b64 _d677,38654705664;_L77: ld.relaxed.gpu.global.u64 _d678,[_d656];_L100: .pragma "nounroll";
-setp.gt.u64 _p237,_d678,4294967295;@_p237 bra _L82;or.b64 _d356,_d678,_d677;atom.release.gpu.global.cas.b64 _d40,[_d656],_d678,_d356;setp.eq.b64 _p238,_d40,_d678;mov.b64 _d678,_d40;@_p238 bra _L82;
-bra.uni _L100;_L82: @_p227 bra _L81;mov.b32 _r533,0;st.relaxed.gpu.global.u32 [_d657],_r533;_L81: and.b64 _d357,_d347,4294967288;setp.eq.b64 _p239,_d357,0;mov.b32 _r989,26;@_p239 bra _L101;_L99:
-ld.b64 _d50,[_d658+136];ld.v2.b64 {_d51,_d52},[_d658+144];ld.v4.b32 {_r92,_r93,_r94,_r599},[_d37];mov.b64 _d398,2;atom.release.gpu.global.or.b64 _d397,[_d658],_d398;and.b64 _d399,_d397,2;
-setp.ne.b64 _p257,_d399,0;mov.b32 _r989,26;@_p257 bra _L101;and.b64 _d400,_d397,1;setp.ne.b64 _p258,_d400,0;not.pred _p259,_p258;@_p259 bra _L102;mov.u64 _d680,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d401,[_d658];and.b64 _d402,_d401,1;setp.ne.b64 _p260,_d402,0;not.pred _p261,_p260;@_p261 bra _L102;bra.uni _L103;_L102: mov.b64 _d414,3;
-atom.acquire.gpu.global.xor.b64 _d413,[_d658],_d414;{ .reg .b32 tmp; mov.b64 {tmp,_r95},_d413; }cvt.u32.u64 _r602,_d413;shr.u32 _r603,_r602,3;sub.s32 _r96,_r95,_r603;shr.u64 _d415,_d413,2;
-and.b64 _d416,_d415,1;setp.ne.b64 _p272,_d416,0;setp.eq.b32 _p273,_r603,0;or.pred _p274,_p272,_p273;mov.b32 _r982,_r96;@_p274 bra _L104;bra.uni _L105;_L104: setp.eq.b32 _p305,_r982,_r96;
-@_p305 bra _L106;and.b32 _r116,_r94,1;setp.eq.b32 _p306,_r116,0;@_p306 bra _L107;bra.uni _L108;_L107: fence.acq_rel.gpu;bra.uni _L109;_L110: setp.lt.s32 _p304,_r980,0;@_p304 bra _L105;bra.uni _L104;
-_L105: .pragma "nounroll";add.s32 _r98,_r92,-1;and.b32 _r604,_r982,_r98;shr.u32 _r605,_r604,5;mul.wide.u32 _d433,_r605,8;add.s64 _d418,_d50,_d433;ld.relaxed.gpu.global.u64 _d417,[_d418];
-add.s32 _r606,_r982,32;and.b32 _r607,_r606,_r98;shr.u32 _r608,_r607,5;mul.wide.u32 _d434,_r608,8;add.s64 _d420,_d50,_d434;ld.relaxed.gpu.global.u64 _d419,[_d420];add.s32 _r609,_r982,64;
-and.b32 _r610,_r609,_r98;shr.u32 _r611,_r610,5;mul.wide.u32 _d435,_r611,8;add.s64 _d422,_d50,_d435;ld.relaxed.gpu.global.u64 _d421,[_d422];add.s32 _r612,_r982,96;and.b32 _r613,_r612,_r98;
-shr.u32 _r614,_r613,5;mul.wide.u32 _d436,_r614,8;add.s64 _d424,_d50,_d436;ld.relaxed.gpu.global.u64 _d423,[_d424];add.s32 _r615,_r982,128;and.b32 _r616,_r615,_r98;shr.u32 _r617,_r616,5;
-mul.wide.u32 _d437,_r617,8;add.s64 _d426,_d50,_d437;ld.relaxed.gpu.global.u64 _d425,[_d426];add.s32 _r618,_r982,160;and.b32 _r619,_r618,_r98;shr.u32 _r620,_r619,5;mul.wide.u32 _d438,_r620,8;
-add.s64 _d428,_d50,_d438;ld.relaxed.gpu.global.u64 _d427,[_d428];add.s32 _r621,_r982,192;and.b32 _r622,_r621,_r98;shr.u32 _r623,_r622,5;mul.wide.u32 _d439,_r623,8;add.s64 _d430,_d50,_d439;
-ld.relaxed.gpu.global.u64 _d429,[_d430];add.s32 _r624,_r982,224;and.b32 _r625,_r624,_r98;shr.u32 _r626,_r625,5;mul.wide.u32 _d440,_r626,8;add.s64 _d432,_d50,_d440;
-ld.relaxed.gpu.global.u64 _d431,[_d432];cvt.u32.u64 _r627,_d417;max.u32 _r106,_r92,32;and.b32 _r628,_r982,_r106;setp.ne.b32 _p275,_r628,0;selp.b32 _r629,-1,0,_p275;xor.b32 _r630,_r627,_r629;
-and.b32 _r631,_r982,31;shr.u32 _r632,_r630,_r631;not.b32 _r107,_r632;setp.eq.b32 _p276,_r107,0;mov.b32 _r978,32;@_p276 bra _L111;add.s32 _r633,_r107,-1;not.b32 _r634,_r107;and.b32 _r635,_r634,_r633;
-popc.b32 _r978,_r635;_L111: and.b32 _r105,_r982,-32;add.s32 _r982,_r978,_r982;sub.s32 _r636,_r982,_r105;add.s32 _r637,_r636,-32;setp.lt.s32 _p277,_r637,0;@_p277 bra _L112;cvt.u32.u64 _r638,_d419;
-and.b32 _r639,_r982,_r106;setp.ne.b32 _p278,_r639,0;selp.b32 _r640,-1,0,_p278;xor.b32 _r641,_r638,_r640;and.b32 _r642,_r982,31;shr.u32 _r643,_r641,_r642;not.b32 _r109,_r643;setp.eq.b32 _p279,_r109,0;
-mov.b32 _r981,32;@_p279 bra _L113;add.s32 _r644,_r109,-1;not.b32 _r645,_r109;and.b32 _r646,_r645,_r644;popc.b32 _r981,_r646;_L113: add.s32 _r982,_r981,_r982;_L112: sub.s32 _r647,_r982,_r105;
-add.s32 _r648,_r647,-64;setp.lt.s32 _p280,_r648,0;@_p280 bra _L114;cvt.u32.u64 _r99,_d421;and.b32 _r649,_r982,_r106;setp.ne.b32 _p281,_r649,0;selp.b32 _r650,-1,0,_p281;xor.b32 _r651,_r99,_r650;
-and.b32 _r652,_r982,31;shr.u32 _r653,_r651,_r652;not.b32 _r110,_r653;setp.eq.b32 _p282,_r110,0;mov.b32 _r983,32;@_p282 bra _L115;add.s32 _r654,_r110,-1;not.b32 _r655,_r110;and.b32 _r656,_r655,_r654;
-popc.b32 _r983,_r656;_L115: add.s32 _r982,_r983,_r982;_L114: sub.s32 _r657,_r982,_r105;add.s32 _r658,_r657,-96;setp.lt.s32 _p283,_r658,0;@_p283 bra _L116;cvt.u32.u64 _r100,_d423;
-and.b32 _r659,_r982,_r106;setp.ne.b32 _p284,_r659,0;selp.b32 _r660,-1,0,_p284;xor.b32 _r661,_r100,_r660;and.b32 _r662,_r982,31;shr.u32 _r663,_r661,_r662;not.b32 _r111,_r663;setp.eq.b32 _p285,_r111,0;
-mov.b32 _r984,32;@_p285 bra _L117;add.s32 _r664,_r111,-1;not.b32 _r665,_r111;and.b32 _r666,_r665,_r664;popc.b32 _r984,_r666;_L117: add.s32 _r982,_r984,_r982;_L116: sub.s32 _r667,_r982,_r105;
-add.s32 _r668,_r667,-128;setp.lt.s32 _p286,_r668,0;@_p286 bra _L118;cvt.u32.u64 _r101,_d425;and.b32 _r669,_r982,_r106;setp.ne.b32 _p287,_r669,0;selp.b32 _r670,-1,0,_p287;xor.b32 _r671,_r101,_r670;
-and.b32 _r672,_r982,31;shr.u32 _r673,_r671,_r672;not.b32 _r112,_r673;setp.eq.b32 _p288,_r112,0;mov.b32 _r985,32;@_p288 bra _L119;add.s32 _r674,_r112,-1;not.b32 _r675,_r112;and.b32 _r676,_r675,_r674;
-popc.b32 _r985,_r676;_L119: add.s32 _r982,_r985,_r982;_L118: sub.s32 _r677,_r982,_r105;add.s32 _r678,_r677,-160;setp.lt.s32 _p289,_r678,0;@_p289 bra _L120;cvt.u32.u64 _r102,_d427;
-and.b32 _r679,_r982,_r106;setp.ne.b32 _p290,_r679,0;selp.b32 _r680,-1,0,_p290;xor.b32 _r681,_r102,_r680;and.b32 _r682,_r982,31;shr.u32 _r683,_r681,_r682;not.b32 _r113,_r683;setp.eq.b32 _p291,_r113,0;
-mov.b32 _r986,32;@_p291 bra _L121;add.s32 _r684,_r113,-1;not.b32 _r685,_r113;and.b32 _r686,_r685,_r684;popc.b32 _r986,_r686;_L121: add.s32 _r982,_r986,_r982;_L120: sub.s32 _r687,_r982,_r105;
-add.s32 _r688,_r687,-192;setp.lt.s32 _p292,_r688,0;@_p292 bra _L122;cvt.u32.u64 _r103,_d429;and.b32 _r689,_r982,_r106;setp.ne.b32 _p293,_r689,0;selp.b32 _r690,-1,0,_p293;xor.b32 _r691,_r103,_r690;
-and.b32 _r692,_r982,31;shr.u32 _r693,_r691,_r692;not.b32 _r114,_r693;setp.eq.b32 _p294,_r114,0;mov.b32 _r987,32;@_p294 bra _L123;add.s32 _r694,_r114,-1;not.b32 _r695,_r114;and.b32 _r696,_r695,_r694;
-popc.b32 _r987,_r696;_L123: add.s32 _r982,_r987,_r982;_L122: sub.s32 _r697,_r982,_r105;add.s32 _r698,_r697,-224;setp.lt.s32 _p295,_r698,0;@_p295 bra _L124;cvt.u32.u64 _r104,_d431;
-and.b32 _r699,_r982,_r106;setp.ne.b32 _p296,_r699,0;selp.b32 _r700,-1,0,_p296;xor.b32 _r701,_r104,_r700;and.b32 _r702,_r982,31;shr.u32 _r703,_r701,_r702;not.b32 _r115,_r703;setp.eq.b32 _p297,_r115,0;
-mov.b32 _r988,32;@_p297 bra _L125;add.s32 _r704,_r115,-1;not.b32 _r705,_r115;and.b32 _r706,_r705,_r704;popc.b32 _r988,_r706;_L125: add.s32 _r982,_r988,_r982;_L124: add.s32 _r707,_r105,256;
-setp.ne.b32 _p298,_r982,_r707;sub.s32 _r980,_r982,_r95;setp.lt.s32 _p299,_r980,0;and.pred _p300,_p298,_p299;@_p300 bra _L126;bra.uni _L110;_L126: and.b32 _r708,_r982,31;or.b32 _r709,_r708,32;
-mov.b64 _d444,1;shl.b64 _d443,_d444,_r709;and.b32 _r710,_r982,_r98;shr.u32 _r711,_r710,5;mul.wide.u32 _d445,_r711,8;add.s64 _d442,_d50,_d445;atom.relaxed.gpu.global.or.b64 _d441,[_d442],_d443;
-and.b32 _r712,_r982,_r106;setp.ne.b32 _p301,_r712,0;cvt.u32.u64 _r713,_d441;selp.b32 _r714,-1,0,_p301;xor.b32 _r715,_r713,_r714;shr.u32 _r716,_r715,_r708;not.b32 _r108,_r716;setp.eq.b32 _p302,_r108,0;
-mov.b32 _r979,32;@_p302 bra _L127;add.s32 _r717,_r108,-1;not.b32 _r718,_r108;and.b32 _r719,_r718,_r717;popc.b32 _r979,_r719;_L127: setp.eq.b32 _p303,_r979,0;@_p303 bra _L104;add.s32 _r982,_r979,_r982;
-sub.s32 _r980,_r982,_r95;bra.uni _L110;_L103: mov.b32 _r977,0;bra.uni _L128;_L129: ld.relaxed.gpu.global.u64 _d408,[_d658];and.b64 _d409,_d408,1;setp.ne.b64 _p265,_d409,0;not.pred _p266,_p265;
-@_p266 bra _L102;_L128: .pragma "nounroll";mov.u64 _d53,%%globaltimer;sub.s64 _d54,_d53,_d680;ld.b64 _d403,[_d658+192];ld.b64 _d404,[_d403];shr.u64 _d405,_d404,3;setp.le.u64 _p262,_d54,_d405;
-@_p262 bra _L130;add.s32 _r977,_r977,1;setp.eq.b32 _p263,_r977,8;mov.b64 _d680,_d53;@_p263 bra _L131;_L130: setp.gt.u64 _p264,_d54,32000;@_p264 bra _L132;bra.uni _L129;_L132: shr.u64 _d406,_d54,7;
-min.u64 _d407,_d406,4000;cvt.u32.u64 _r600,_d407;nanosleep.u32 _r600;bra.uni _L129;_L108: fence.acq_rel.sys;_L109: and.b32 _r721,_r982,65535;prmt.b32 _r720,_r721,0,0x123U;
-st.relaxed.sys.global.u32 [_d51],_r720;setp.eq.b64 _p307,_d52,0;@_p307 bra _L106;@_p306 bra _L133;bra.uni _L134;_L133: fence.acq_rel.gpu;bra.uni _L135;_L134: fence.acq_rel.sys;_L135:
-shr.u32 _r722,_r720,8;prmt.b32 _r723,_r93,0,0x123U;shr.u32 _r724,_r723,8;cvt.u64.u32 _d447,_r724;shl.b64 _d448,_d447,32;cvt.u64.u32 _d449,_r722;or.b64 _d446,_d448,_d449;
-st.mmio.relaxed.sys.global.u64 [_d52],_d446;_L106: sub.s32 _r726,_r982,_r96;mul.wide.u32 _d452,_r726,8;not.b64 _d453,_d452;mov.u32 _r725,%%lanemask_lt; shr.u32 _r725,_r725,31;cvt.u64.u32 _d454,_r725;
-or.b64 _d451,_d454,_d453;atom.release.gpu.global.add.u64 _d450,[_d658],_d451;bra.uni _L101;_L131: ld.relaxed.gpu.global.u64 _d681,[_d656];_L136: .pragma "nounroll";shr.u64 _d55,_d681,32;
-setp.ne.b64 _p267,_d55,0;@_p267 bra _L137;or.b64 _d410,_d681,25769803776;atom.release.gpu.global.cas.b64 _d56,[_d656],_d681,_d410;setp.eq.b64 _p271,_d56,_d681;mov.b32 _r989,6;mov.b64 _d681,_d56;
-@_p271 bra _L138;bra.uni _L136;_L94: fence.acq_rel.sys;_L95: shr.u32 _r742,_r739,8;prmt.b32 _r743,_r88,0,0x123U;shr.u32 _r744,_r743,8;cvt.u64.u32 _d466,_r744;shl.b64 _d467,_d466,32;
-cvt.u64.u32 _d468,_r742;or.b64 _d465,_d467,_d468;st.mmio.relaxed.sys.global.u64 [_d45],_d465;_L92: shl.b64 _d471,_d35,3;not.b64 _d472,_d471;mov.u32 _r745,%%lanemask_lt; shr.u32 _r745,_r745,31;
-cvt.u64.u32 _d473,_r745;or.b64 _d470,_d473,_d472;atom.release.gpu.global.add.u64 _d469,[_d658],_d470;mov.b32 _r989,26;bra.uni _L101;_L137: cvt.u32.u64 _r601,_d55;setp.gt.u64 _p268,_d681,111669149695;
-selp.b32 _r97,24,_r601,_p268;mov.b32 _r989,7;setp.eq.b32 _p269,_r97,6;@_p269 bra _L138;setp.eq.b32 _p270,_r97,10;@_p270 bra _L138;mov.b32 _r989,_r97;_L138: mov.b64 _d412,4;
-atom.relaxed.gpu.global.or.b64 _d411,[_d658],_d412;_L101: selp.b32 _r746,0,26,_p226;setp.eq.b32 _p312,_r989,26;selp.b32 _r991,_r746,_r989,_p312;bra.uni _L45;_L54: cvt.u64.u32 _d676,_r991;bra.uni _L56;
-_L71: or.b64 _d676,_d684,-9223372036854775808;_L56: setp.eq.b64 _p348,_d34,0;@_p348 bra _L39;mov.u64 _d537,%%globaltimer;shr.u64 _d540,_d537,18;cvt.u32.u64 _r797,_d540;add.s64 _d538,_d34,44;
-st.relaxed.gpu.global.u32 [_d538],_r797;ld.relaxed.gpu.global.u32 _r798,[_d34];add.s32 _r799,_r798,1;ld.b64 _d541,[_d34+24];add.s64 _d539,_d541,384;st.relaxed.sys.global.u32 [_d539],_r799;
-st.release.gpu.global.u32 [_d34],_r799;_L39: setp.ne.b64 _p349,_d676,0;selp.b32 _r801,1,0,_p349;{ .reg .pred vote,part; setp.ne.u32 vote,_r801,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r800,_r6,_r5,vote; @!part barrier.red.popc.u32 _r800,0,vote; }setp.eq.b32 _p350,_r800,0;mov.b32 _r970,0;@_p350 bra _L139;@_p419 bra _L140;st.shared.u64 [_r4],_d676;_L140:
-selp.b32 _r803,1,0,_p418;{ .reg .pred vote,part; setp.ne.u32 vote,_r803,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r802,_r6,_r5,vote; @!part barrier.red.popc.u32 _r802,0,vote; }
-ld.shared.u64 _d542,[_r4];mov.b32 _r805,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r805,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r804,_r6,_r5,vote; @!part barrier.red.popc.u32 _r804,0,vote; }setp.gt.u64 _p351,_d542,4611686018427387903;cvt.u32.u64 _r926,_d542;@_p351 bra _L141;bra.uni _L142;_L141:
-and.b64 _d545,_d542,4611686018427387904;setp.eq.b64 _p352,_d545,0;add.s64 _d546,_d33,16;selp.b64 _d547,_d654,_d546,_p352;ld.b64 _d610,[_d547];add.s64 _d544,_d610,8;
-ld.relaxed.gpu.global.u64 _d543,[_d544];max.u32 _r118,_r928,1;shr.u32 _r806,_r926,16;shr.u64 _d548,_d543,16;cvt.u32.u64 _r119,_d548;sub.s32 _r807,_r806,_r119;and.b32 _r120,_r807,65535;
-min.u32 _r808,_r118,_r120;setp.le.u32 _p353,_r808,_r930;@_p353 bra _L143;mov.b32 _r992,_r930;bra.uni _L144;_L145: add.s32 _r992,_r992,_r118;setp.lt.u32 _p368,_r992,_r120;@_p368 bra _L144;
-bra.uni _L143;_L144: .pragma "nounroll";ld.b32 _r817,[_d610+4];and.b32 _r818,_r119,65535;add.s32 _r819,_r992,_r818;add.s32 _r820,_r817,2147483647;and.b32 _r821,_r820,_r819;add.s32 _r822,_r821,_r817;
-ld.b64 _d551,[_d610+32];mul.wide.u32 _d552,_r822,32;add.s64 _d549,_d551,_d552;ld.global.v4.u32 {_r809,_r810,_r811,_r812},[_d549];add.s64 _d550,_d549,16;
-ld.global.v4.u32 {_r813,_r814,_r815,_r816},[_d550];cvt.u64.u32 _d553,_r810;shl.b64 _d61,_d553,32;cvt.u64.u32 _d62,_r809;or.b64 _d63,_d61,_d62;cvt.u64.u32 _d554,_r812;shl.b64 _d64,_d554,32;
-cvt.u64.u32 _d65,_r811;or.b64 _d66,_d64,_d65;neg.s32 _r823,_r809;and.b32 _r824,_r823,15;min.u32 _r121,_r813,_r824;sub.s32 _r122,_r813,_r121;and.b32 _r123,_r122,-16;or.b32 _r825,_r809,_r811;
-or.b32 _r124,_r825,_r813;and.b32 _r826,_r124,7;setp.eq.b32 _p354,_r826,0;@_p354 bra _L146;and.b32 _r827,_r124,3;setp.eq.b32 _p355,_r827,0;@_p355 bra _L147;sub.s32 _r125,_r813,_r123;
-setp.ge.u32 _p356,_r929,_r125;mov.b32 _r994,_r929;@_p356 bra _L148;_L149: .pragma "nounroll";setp.lt.u32 _p357,_r994,_r121;selp.b32 _r829,0,_r123,_p357;add.s32 _r830,_r829,_r994;
-cvt.u64.u32 _d557,_r830;add.s64 _d556,_d63,_d557;add.s64 _d555,_d66,_d557;ld.global.u8 _r828,[_d555];st.global.u8 [_d556],_r828;add.s32 _r994,_r994,_r20;setp.lt.u32 _p358,_r994,_r125;@_p358 bra _L149;
-bra.uni _L148;_L146: shl.b32 _r835,_r929,3;sub.s32 _r126,_r813,_r123;setp.ge.u32 _p362,_r835,_r126;@_p362 bra _L148;mov.b32 _r993,_r23;_L150: .pragma "nounroll";setp.lt.u32 _p363,_r993,_r121;
-selp.b32 _r836,0,_r123,_p363;add.s32 _r837,_r836,_r993;cvt.u64.u32 _d564,_r837;add.s64 _d563,_d63,_d564;add.s64 _d562,_d66,_d564;ld.global.u64 _d561,[_d562];st.global.u64 [_d563],_d561;
-add.s32 _r993,_r993,_r24;setp.lt.u32 _p364,_r993,_r126;@_p364 bra _L150;bra.uni _L148;_L147: shl.b32 _r831,_r929,2;sub.s32 _r127,_r813,_r123;setp.ge.u32 _p359,_r831,_r127;@_p359 bra _L148;
-mov.b32 _r995,_r21;_L151: .pragma "nounroll";setp.lt.u32 _p360,_r995,_r121;selp.b32 _r833,0,_r123,_p360;add.s32 _r834,_r833,_r995;cvt.u64.u32 _d560,_r834;add.s64 _d559,_d63,_d560;
-add.s64 _d558,_d66,_d560;ld.global.u32 _r832,[_d558];st.global.u32 [_d559],_r832;add.s32 _r995,_r995,_r22;setp.lt.u32 _p361,_r995,_r127;@_p361 bra _L151;_L148: shl.b32 _r838,_r929,4;
-sub.s32 _r128,_r122,_r838;setp.lt.s32 _p365,_r128,16;@_p365 bra _L145;and.b32 _r996,_r128,2147483632;add.s64 _d565,_d61,_d62;add.s32 _r839,_r25,_r121;cvt.u64.u32 _d566,_r839;add.s64 _d686,_d565,_d566;
-add.s64 _d567,_d64,_d65;add.s64 _d685,_d567,_d566;bra.uni _L152;_L153: add.s64 _d686,_d686,_d3;add.s64 _d685,_d685,_d3;sub.s32 _r996,_r996,_r26;setp.gt.s32 _p367,_r996,0;@_p367 bra _L152;
-bra.uni _L145;_L152: .pragma "nounroll";ld.global.v4.u32 {_r840,_r841,_r842,_r843},[_d685];setp.gt.s32 _p366,_r996,_r932;mov.b32 _r997,0;mov.b32 _r998,_r997;mov.b32 _r999,_r997;mov.b32 _r1000,_r997;
-@_p366 bra _L154;bra.uni _L155;_L154: add.s64 _d568,_d4,_d685;ld.global.v4.u32 {_r997,_r998,_r999,_r1000},[_d568];_L155: st.global.v4.u32 [_d686],{_r840,_r841,_r842,_r843};@_p366 bra _L156;
-bra.uni _L153;_L156: add.s64 _d569,_d4,_d686;st.global.v4.u32 [_d569],{_r997,_r998,_r999,_r1000};bra.uni _L153;_L143: and.b64 _d60,_d542,4611686018427387903;mov.b32 _r1001,_r938;bra.uni _L157;_L158:
-st.global.u64 [_d68],_d67;_L159: add.s32 _r1001,_r1001,_r7;setp.lt.u32 _p376,_r1001,_r130;@_p376 bra _L157;bra.uni _L160;_L157: .pragma "nounroll";cvt.u32.u64 _r129,_d543;sub.s32 _r844,_r926,_r129;
-and.b32 _r130,_r844,65535;setp.ge.u32 _p369,_r1001,_r130;mov.b32 _r1002,0;mov.b64 _d67,0;mov.b64 _d68,_d67;@_p369 bra _L161;and.b32 _r852,_r129,65535;add.s32 _r853,_r1001,_r852;ld.b32 _r854,[_d610+4];
-add.s32 _r855,_r854,-1;and.b32 _r856,_r855,_r853;ld.b64 _d572,[_d610+32];mul.wide.u32 _d573,_r856,32;add.s64 _d570,_d572,_d573;ld.global.v4.u32 {_r845,_r846,_r847,_r848},[_d570];
-add.s64 _d571,_d570,16;ld.global.v4.u32 {_r1002,_r849,_r850,_r851},[_d571];cvt.u64.u32 _d574,_r846;shl.b64 _d575,_d574,32;cvt.u64.u32 _d576,_r845;or.b64 _d68,_d575,_d576;cvt.u64.u32 _d577,_r848;
-shl.b64 _d578,_d577,32;cvt.u64.u32 _d579,_r847;or.b64 _d67,_d578,_d579;_L161: setp.eq.b32 _p370,_r1002,4;@_p370 bra _L162;setp.ne.b32 _p371,_r1002,8;@_p371 bra _L163;and.b64 _d581,_d68,7;
-setp.ne.b64 _p373,_d581,0;@_p373 bra _L163;bra.uni _L158;_L162: and.b64 _d580,_d68,3;setp.eq.b64 _p372,_d580,0;@_p372 bra _L164;_L163: setp.eq.b32 _p374,_r1002,0;@_p374 bra _L159;
-cvt.u64.u32 _d687,_r1002;_L165: .pragma "nounroll";cvt.u32.u64 _r858,_d67;st.global.u8 [_d68],_r858;add.s64 _d68,_d68,1;shr.u64 _d67,_d67,8;add.s64 _d687,_d687,-1;setp.ne.b64 _p375,_d687,0;
-@_p375 bra _L165;bra.uni _L159;_L164: cvt.u32.u64 _r857,_d67;st.global.u32 [_d68],_r857;bra.uni _L159;_L160: { .reg .b32 tmp; mov.b64 {tmp,_r859},_d542; }{ .reg .b32 tmp; mov.b64 {tmp,_r860},_d543; }
-sub.s32 _r861,_r859,_r860;and.b32 _r132,_r861,65535;setp.eq.b32 _p377,_r132,0;@_p377 bra _L166;selp.b32 _r131,1,32,_p421;shr.u64 _d69,_d543,32;cvt.u32.u64 _r862,_d69;and.b32 _r863,_r862,65535;
-add.s32 _r133,_r938,_r863;mov.b64 _d691,0;mov.b32 _r134,0;mov.b64 _d690,_d691;mov.b64 _d689,_d691;mov.b64 _d688,_d691;bra.uni _L167;_L168: add.s32 _r134,_r134,1;setp.eq.b32 _p392,_r132,_r134;
-@_p392 bra _L166;_L167: .pragma "nounroll";add.s32 _r864,_r131,-1;and.b32 _r135,_r134,_r864;setp.eq.b32 _p378,_r135,0;setp.lt.u32 _p379,_r938,_r131;and.pred _p380,_p378,_p379;@_p380 bra _L169;
-bra.uni _L170;_L169: add.s32 _r865,_r938,_r134;setp.ge.u32 _p381,_r865,_r132;@_p381 bra _L170;ld.b32 _r874,[_d610+4];shl.b32 _r875,_r874,1;add.s32 _r876,_r133,_r134;add.s32 _r877,_r874,-1;
-and.b32 _r878,_r877,_r876;add.s32 _r879,_r878,_r875;ld.b64 _d584,[_d610+32];mul.wide.u32 _d585,_r879,32;add.s64 _d582,_d584,_d585;ld.global.v4.u32 {_r866,_r867,_r868,_r869},[_d582];
-add.s64 _d583,_d582,16;ld.global.v4.u32 {_r870,_r871,_r872,_r873},[_d583];cvt.u64.u32 _d586,_r867;shl.b64 _d587,_d586,32;cvt.u64.u32 _d588,_r866;or.b64 _d688,_d587,_d588;cvt.u64.u32 _d589,_r869;
-shl.b64 _d590,_d589,32;cvt.u64.u32 _d591,_r868;or.b64 _d689,_d590,_d591;cvt.u64.u32 _d592,_r871;shl.b64 _d593,_d592,32;cvt.u64.u32 _d594,_r870;or.b64 _d690,_d593,_d594;cvt.u64.u32 _d595,_r873;
-shl.b64 _d596,_d595,32;cvt.u64.u32 _d597,_r872;or.b64 _d691,_d596,_d597;_L170: mov.b32 _r881,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r881,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r880,_r6,_r5,vote; @!part barrier.red.popc.u32 _r880,0,vote; }setp.eq.b32 _p382,_r938,_r135;@_p382 bra _L171;bra.uni _L168;_L171: and.b64 _d599,_d691,4;
-setp.ne.b64 _p385,_d599,0;@_p385 bra _L172;fence.acq_rel.gpu;bra.uni _L173;_L172: fence.acq_rel.sys;_L173: and.b64 _d598,_d691,3;setp.eq.b64 _p383,_d598,1;selp.b16 _s16,1,2,_p383;
-setp.eq.b64 _p384,_d598,0;selp.b16 _s4,0,_s16,_p384;and.b64 _d70,_d688,-2;and.b64 _d600,_d688,1;setp.ne.b64 _p386,_d600,0;@_p386 bra _L174;setp.eq.b16 _p389,_s4,2;@_p389 bra _L175;
-setp.eq.b16 _p390,_s4,1;@_p390 bra _L176;bra.uni _L177;_L176: atom.relaxed.sys.global.add.u64 _d692,[_d70],_d689;bra.uni _L178;_L174: setp.eq.b16 _p387,_s4,2;@_p387 bra _L179;setp.eq.b16 _p388,_s4,1;
-@_p388 bra _L180;bra.uni _L181;_L180: atom.relaxed.gpu.global.add.u64 _d692,[_d70],_d689;bra.uni _L178;_L175: atom.relaxed.sys.global.cas.b64 _d692,[_d70],_d690,_d689;bra.uni _L178;_L179:
-atom.relaxed.gpu.global.cas.b64 _d692,[_d70],_d690,_d689;bra.uni _L178;_L177: st.relaxed.sys.global.u64 [_d70],_d689;mov.b64 _d692,0;bra.uni _L178;_L181: st.relaxed.sys.global.u64 [_d70],_d689;
-mov.b64 _d692,0;_L178: and.b64 _d601,_d691,-8;setp.eq.b64 _p391,_d601,0;@_p391 bra _L168;st.relaxed.sys.global.u64 [_d601],_d692;bra.uni _L168;_L166: mov.b32 _r883,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r883,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r882,_r6,_r5,vote; @!part barrier.red.popc.u32 _r882,0,vote; }mov.b32 _r79,_r515;@_p418 bra _L182;
-bra.uni _L37;_L182: mov.u64 _d602,%%globaltimer;shr.u64 _d604,_d602,18;cvt.u32.u64 _r884,_d604;add.s64 _d603,_d610,40;st.relaxed.gpu.global.u32 [_d603],_r884;st.relaxed.gpu.global.u64 [_d544],_d60;
-and.b64 _d605,_d542,281474976710656;setp.ne.b64 _p393,_d605,0;@_p393 bra _L38;fence.acq_rel.sys;ld.b64 _d607,[_d610+24];add.s64 _d606,_d607,256;st.relaxed.sys.global.u64 [_d606],_d60;bra.uni _L38;
-_L142: setp.gt.u32 _p395,_r926,25;selp.b32 _r970,24,_r926,_p395;_L139: mov.u64 _d615,%%globaltimer;sub.s64 _d617,_d615,_d344;setp.lt.u64 _p396,_d617,50000;or.pred _p397,_p419,_p396;@_p397 bra _L183;
-atom.relaxed.gpu.global.add.u64 _d616,[_d655],_d617;_L183: mov.pred _p426,-1;not.pred _p398,_p432;@_p398 bra _L31;mov.b32 _r889,-1;atom.relaxed.gpu.global.add.u32 _r888,[_d653],_r889;bra.uni _L31;
-_L34: mov.b32 _r970,0;mov.b32 _r942,_r970;@_p419 bra _L184;ld.acquire.gpu.global.u64 _d128,[_d656];setp.gt.u64 _p50,_d128,4294967295;cvt.u32.u64 _r219,_d128;sub.s32 _r220,_r219,_r28;
-setp.lt.s32 _p51,_r220,0;or.pred _p52,_p50,_p51;selp.b32 _r942,1,0,_p52;_L184: { .reg .pred vote,part; setp.ne.u32 vote,_r942,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r221,_r6,_r5,vote; @!part barrier.red.popc.u32 _r221,0,vote; }setp.eq.b32 _p53,_r221,0;@_p53 bra _L33;mov.u64 _d129,%%globaltimer;mov.b32 _r955,26;@_p419 bra _L185;
-ld.relaxed.gpu.global.u64 _d131,[_d658];cvt.u32.u64 _r222,_d131;shr.u32 _r223,_r222,3;setp.ne.b32 _p54,_r223,0;{ .reg .b32 tmp; mov.b64 {tmp,_r224},_d131; }sub.s32 _r225,_r224,_r223;
-and.b32 _r226,_r225,31;setp.eq.b32 _p55,_r226,0;selp.b32 _r227,-31,0,_p55;selp.b32 _r228,_r227,0,_p54;add.s32 _r229,_r28,_r223;sub.s32 _r230,_r224,_r229;add.s32 _r231,_r230,_r228;
-setp.gt.s32 _p56,_r231,-1;@_p56 bra _L185;ld.b64 _d6,[_d658+136];ld.v2.b64 {_d7,_d8},[_d658+144];ld.v4.b32 {_r29,_r30,_r31,_r232},[_d658+160];mov.b64 _d133,2;
-atom.release.gpu.global.or.b64 _d132,[_d658],_d133;and.b64 _d134,_d132,2;setp.ne.b64 _p57,_d134,0;@_p57 bra _L185;and.b64 _d135,_d132,1;setp.ne.b64 _p58,_d135,0;not.pred _p59,_p58;@_p59 bra _L186;
-mov.u64 _d659,%%globaltimer;ld.relaxed.gpu.global.u64 _d136,[_d658];and.b64 _d137,_d136,1;setp.ne.b64 _p60,_d137,0;not.pred _p61,_p60;@_p61 bra _L186;bra.uni _L187;_L186: mov.b64 _d149,3;
-atom.acquire.gpu.global.xor.b64 _d148,[_d658],_d149;{ .reg .b32 tmp; mov.b64 {tmp,_r32},_d148; }cvt.u32.u64 _r235,_d148;shr.u32 _r236,_r235,3;sub.s32 _r33,_r32,_r236;shr.u64 _d150,_d148,2;
-and.b64 _d151,_d150,1;setp.ne.b64 _p72,_d151,0;setp.eq.b32 _p73,_r236,0;or.pred _p74,_p72,_p73;mov.b32 _r948,_r33;@_p74 bra _L188;bra.uni _L189;_L188: setp.eq.b32 _p105,_r948,_r33;@_p105 bra _L190;
-and.b32 _r53,_r31,1;setp.eq.b32 _p106,_r53,0;@_p106 bra _L191;bra.uni _L192;_L191: fence.acq_rel.gpu;bra.uni _L193;_L194: setp.lt.s32 _p104,_r946,0;@_p104 bra _L189;bra.uni _L188;_L189:
-.pragma "nounroll";add.s32 _r35,_r29,-1;and.b32 _r237,_r948,_r35;shr.u32 _r238,_r237,5;mul.wide.u32 _d168,_r238,8;add.s64 _d153,_d6,_d168;ld.relaxed.gpu.global.u64 _d152,[_d153];
-add.s32 _r239,_r948,32;and.b32 _r240,_r239,_r35;shr.u32 _r241,_r240,5;mul.wide.u32 _d169,_r241,8;add.s64 _d155,_d6,_d169;ld.relaxed.gpu.global.u64 _d154,[_d155];add.s32 _r242,_r948,64;
-and.b32 _r243,_r242,_r35;shr.u32 _r244,_r243,5;mul.wide.u32 _d170,_r244,8;add.s64 _d157,_d6,_d170;ld.relaxed.gpu.global.u64 _d156,[_d157];add.s32 _r245,_r948,96;and.b32 _r246,_r245,_r35;
-shr.u32 _r247,_r246,5;mul.wide.u32 _d171,_r247,8;add.s64 _d159,_d6,_d171;ld.relaxed.gpu.global.u64 _d158,[_d159];add.s32 _r248,_r948,128;and.b32 _r249,_r248,_r35;shr.u32 _r250,_r249,5;
-mul.wide.u32 _d172,_r250,8;add.s64 _d161,_d6,_d172;ld.relaxed.gpu.global.u64 _d160,[_d161];add.s32 _r251,_r948,160;and.b32 _r252,_r251,_r35;shr.u32 _r253,_r252,5;mul.wide.u32 _d173,_r253,8;
-add.s64 _d163,_d6,_d173;ld.relaxed.gpu.global.u64 _d162,[_d163];add.s32 _r254,_r948,192;and.b32 _r255,_r254,_r35;shr.u32 _r256,_r255,5;mul.wide.u32 _d174,_r256,8;add.s64 _d165,_d6,_d174;
-ld.relaxed.gpu.global.u64 _d164,[_d165];add.s32 _r257,_r948,224;and.b32 _r258,_r257,_r35;shr.u32 _r259,_r258,5;mul.wide.u32 _d175,_r259,8;add.s64 _d167,_d6,_d175;
-ld.relaxed.gpu.global.u64 _d166,[_d167];cvt.u32.u64 _r260,_d152;max.u32 _r43,_r29,32;and.b32 _r261,_r948,_r43;setp.ne.b32 _p75,_r261,0;selp.b32 _r262,-1,0,_p75;xor.b32 _r263,_r260,_r262;
-and.b32 _r264,_r948,31;shr.u32 _r265,_r263,_r264;not.b32 _r44,_r265;setp.eq.b32 _p76,_r44,0;mov.b32 _r944,32;@_p76 bra _L195;add.s32 _r266,_r44,-1;not.b32 _r267,_r44;and.b32 _r268,_r267,_r266;
-popc.b32 _r944,_r268;_L195: and.b32 _r42,_r948,-32;add.s32 _r948,_r944,_r948;sub.s32 _r269,_r948,_r42;add.s32 _r270,_r269,-32;setp.lt.s32 _p77,_r270,0;@_p77 bra _L196;cvt.u32.u64 _r271,_d154;
-and.b32 _r272,_r948,_r43;setp.ne.b32 _p78,_r272,0;selp.b32 _r273,-1,0,_p78;xor.b32 _r274,_r271,_r273;and.b32 _r275,_r948,31;shr.u32 _r276,_r274,_r275;not.b32 _r46,_r276;setp.eq.b32 _p79,_r46,0;
-mov.b32 _r947,32;@_p79 bra _L197;add.s32 _r277,_r46,-1;not.b32 _r278,_r46;and.b32 _r279,_r278,_r277;popc.b32 _r947,_r279;_L197: add.s32 _r948,_r947,_r948;_L196: sub.s32 _r280,_r948,_r42;
-add.s32 _r281,_r280,-64;setp.lt.s32 _p80,_r281,0;@_p80 bra _L198;cvt.u32.u64 _r36,_d156;and.b32 _r282,_r948,_r43;setp.ne.b32 _p81,_r282,0;selp.b32 _r283,-1,0,_p81;xor.b32 _r284,_r36,_r283;
-and.b32 _r285,_r948,31;shr.u32 _r286,_r284,_r285;not.b32 _r47,_r286;setp.eq.b32 _p82,_r47,0;mov.b32 _r949,32;@_p82 bra _L199;add.s32 _r287,_r47,-1;not.b32 _r288,_r47;and.b32 _r289,_r288,_r287;
-popc.b32 _r949,_r289;_L199: add.s32 _r948,_r949,_r948;_L198: sub.s32 _r290,_r948,_r42;add.s32 _r291,_r290,-96;setp.lt.s32 _p83,_r291,0;@_p83 bra _L200;cvt.u32.u64 _r37,_d158;and.b32 _r292,_r948,_r43;
-setp.ne.b32 _p84,_r292,0;selp.b32 _r293,-1,0,_p84;xor.b32 _r294,_r37,_r293;and.b32 _r295,_r948,31;shr.u32 _r296,_r294,_r295;not.b32 _r48,_r296;setp.eq.b32 _p85,_r48,0;mov.b32 _r950,32;@_p85 bra _L201;
-add.s32 _r297,_r48,-1;not.b32 _r298,_r48;and.b32 _r299,_r298,_r297;popc.b32 _r950,_r299;_L201: add.s32 _r948,_r950,_r948;_L200: sub.s32 _r300,_r948,_r42;add.s32 _r301,_r300,-128;
-setp.lt.s32 _p86,_r301,0;@_p86 bra _L202;cvt.u32.u64 _r38,_d160;and.b32 _r302,_r948,_r43;setp.ne.b32 _p87,_r302,0;selp.b32 _r303,-1,0,_p87;xor.b32 _r304,_r38,_r303;and.b32 _r305,_r948,31;
-shr.u32 _r306,_r304,_r305;not.b32 _r49,_r306;setp.eq.b32 _p88,_r49,0;mov.b32 _r951,32;@_p88 bra _L203;add.s32 _r307,_r49,-1;not.b32 _r308,_r49;and.b32 _r309,_r308,_r307;popc.b32 _r951,_r309;_L203:
-add.s32 _r948,_r951,_r948;_L202: sub.s32 _r310,_r948,_r42;add.s32 _r311,_r310,-160;setp.lt.s32 _p89,_r311,0;@_p89 bra _L204;cvt.u32.u64 _r39,_d162;and.b32 _r312,_r948,_r43;setp.ne.b32 _p90,_r312,0;
-selp.b32 _r313,-1,0,_p90;xor.b32 _r314,_r39,_r313;and.b32 _r315,_r948,31;shr.u32 _r316,_r314,_r315;not.b32 _r50,_r316;setp.eq.b32 _p91,_r50,0;mov.b32 _r952,32;@_p91 bra _L205;add.s32 _r317,_r50,-1;
-not.b32 _r318,_r50;and.b32 _r319,_r318,_r317;popc.b32 _r952,_r319;_L205: add.s32 _r948,_r952,_r948;_L204: sub.s32 _r320,_r948,_r42;add.s32 _r321,_r320,-192;setp.lt.s32 _p92,_r321,0;@_p92 bra _L206;
-cvt.u32.u64 _r40,_d164;and.b32 _r322,_r948,_r43;setp.ne.b32 _p93,_r322,0;selp.b32 _r323,-1,0,_p93;xor.b32 _r324,_r40,_r323;and.b32 _r325,_r948,31;shr.u32 _r326,_r324,_r325;not.b32 _r51,_r326;
-setp.eq.b32 _p94,_r51,0;mov.b32 _r953,32;@_p94 bra _L207;add.s32 _r327,_r51,-1;not.b32 _r328,_r51;and.b32 _r329,_r328,_r327;popc.b32 _r953,_r329;_L207: add.s32 _r948,_r953,_r948;_L206:
-sub.s32 _r330,_r948,_r42;add.s32 _r331,_r330,-224;setp.lt.s32 _p95,_r331,0;@_p95 bra _L208;cvt.u32.u64 _r41,_d166;and.b32 _r332,_r948,_r43;setp.ne.b32 _p96,_r332,0;selp.b32 _r333,-1,0,_p96;
-xor.b32 _r334,_r41,_r333;and.b32 _r335,_r948,31;shr.u32 _r336,_r334,_r335;not.b32 _r52,_r336;setp.eq.b32 _p97,_r52,0;mov.b32 _r954,32;@_p97 bra _L209;add.s32 _r337,_r52,-1;not.b32 _r338,_r52;
-and.b32 _r339,_r338,_r337;popc.b32 _r954,_r339;_L209: add.s32 _r948,_r954,_r948;_L208: add.s32 _r340,_r42,256;setp.ne.b32 _p98,_r948,_r340;sub.s32 _r946,_r948,_r32;setp.lt.s32 _p99,_r946,0;
-and.pred _p100,_p98,_p99;@_p100 bra _L210;bra.uni _L194;_L210: and.b32 _r341,_r948,31;or.b32 _r342,_r341,32;mov.b64 _d179,1;shl.b64 _d178,_d179,_r342;and.b32 _r343,_r948,_r35;shr.u32 _r344,_r343,5;
-mul.wide.u32 _d180,_r344,8;add.s64 _d177,_d6,_d180;atom.relaxed.gpu.global.or.b64 _d176,[_d177],_d178;and.b32 _r345,_r948,_r43;setp.ne.b32 _p101,_r345,0;cvt.u32.u64 _r346,_d176;
-selp.b32 _r347,-1,0,_p101;xor.b32 _r348,_r346,_r347;shr.u32 _r349,_r348,_r341;not.b32 _r45,_r349;setp.eq.b32 _p102,_r45,0;mov.b32 _r945,32;@_p102 bra _L211;add.s32 _r350,_r45,-1;not.b32 _r351,_r45;
-and.b32 _r352,_r351,_r350;popc.b32 _r945,_r352;_L211: setp.eq.b32 _p103,_r945,0;@_p103 bra _L188;add.s32 _r948,_r945,_r948;sub.s32 _r946,_r948,_r32;bra.uni _L194;_L187: mov.b32 _r943,0;bra.uni _L212;
-_L213: ld.relaxed.gpu.global.u64 _d143,[_d658];and.b64 _d144,_d143,1;setp.ne.b64 _p65,_d144,0;not.pred _p66,_p65;@_p66 bra _L186;_L212: .pragma "nounroll";mov.u64 _d9,%%globaltimer;
-sub.s64 _d10,_d9,_d659;ld.b64 _d138,[_d658+192];ld.b64 _d139,[_d138];shr.u64 _d140,_d139,3;setp.le.u64 _p62,_d10,_d140;@_p62 bra _L214;add.s32 _r943,_r943,1;setp.eq.b32 _p63,_r943,8;mov.b64 _d659,_d9;
-@_p63 bra _L215;_L214: setp.gt.u64 _p64,_d10,32000;@_p64 bra _L216;bra.uni _L213;_L216: shr.u64 _d141,_d10,7;min.u64 _d142,_d141,4000;cvt.u32.u64 _r233,_d142;nanosleep.u32 _r233;bra.uni _L213;_L192:
-fence.acq_rel.sys;_L193: and.b32 _r354,_r948,65535;prmt.b32 _r353,_r354,0,0x123U;st.relaxed.sys.global.u32 [_d7],_r353;setp.eq.b64 _p107,_d8,0;@_p107 bra _L190;@_p106 bra _L217;bra.uni _L218;_L217:
-fence.acq_rel.gpu;bra.uni _L219;_L218: fence.acq_rel.sys;_L219: shr.u32 _r355,_r353,8;prmt.b32 _r356,_r30,0,0x123U;shr.u32 _r357,_r356,8;cvt.u64.u32 _d182,_r357;shl.b64 _d183,_d182,32;
-cvt.u64.u32 _d184,_r355;or.b64 _d181,_d183,_d184;st.mmio.relaxed.sys.global.u64 [_d8],_d181;_L190: sub.s32 _r359,_r948,_r33;mul.wide.u32 _d187,_r359,8;not.b64 _d188,_d187;
-mov.u32 _r358,%%lanemask_lt; shr.u32 _r358,_r358,31;cvt.u64.u32 _d189,_r358;or.b64 _d186,_d189,_d188;atom.release.gpu.global.add.u64 _d185,[_d658],_d186;_L185: max.u64 _d130,_d2,_d129;
-sub.s64 _d5,_d130,_d129;mov.u64 _d190,%%globaltimer;ld.b64 _d13,[_d658+192];mov.b32 _r360,1;mov.pred _p427,0;mov.b32 _r55,_r360;bra.uni _L220;_L221: mov.u64 _d332,%%globaltimer;shr.u64 _d336,_d332,18;
-cvt.u32.u64 _r511,_d336;add.s64 _d333,_d334,44;st.relaxed.gpu.global.u32 [_d333],_r511;ld.relaxed.gpu.global.u32 _r512,[_d334];add.s32 _r513,_r512,1;ld.b64 _d337,[_d334+24];add.s64 _d335,_d337,384;
-st.relaxed.sys.global.u32 [_d335],_r513;st.release.gpu.global.u32 [_d334],_r513;and.b64 _d338,_d266,-9223090561878065152;setp.eq.b64 _p211,_d338,-9223090561878065152;selp.b32 _r55,_r513,1,_p211;_L220:
-.pragma "nounroll";mov.b64 _d661,0;@_p419 bra _L222;mov.b64 _d14,0;mov.b32 _r54,0;_L223: .pragma "nounroll";setp.ne.b32 _p108,_r955,26;mov.b32 _r958,_r955;@_p108 bra _L224;
-ld.acquire.gpu.global.u64 _d664,[_d656];setp.gt.u64 _p109,_d664,4294967295;cvt.u32.u64 _r361,_d664;sub.s32 _r956,_r361,_r28;setp.gt.s32 _p110,_r956,-1;or.pred _p111,_p109,_p110;@_p111 bra _L225;
-ld.b32 _r362,[_d658+168];and.b32 _r56,_r362,1;setp.eq.b32 _p112,_r56,0;@_p112 bra _L226;bra.uni _L227;_L226: ld.b64 _d15,[_d658+176];add.s64 _d191,_d15,60;ld.acquire.sys.global.u32 _r366,[_d191];
-prmt.b32 _r57,_r366,0,0x123U;and.b32 _r367,_r57,240;setp.ne.b32 _p115,_r367,208;@_p115 bra _L228;add.s64 _d196,_d15,52;ld.relaxed.sys.global.u32 _r369,[_d196];ld.b64 _d16,[_d658+248];
-setp.eq.b64 _p117,_d16,0;@_p117 bra _L229;ld.acquire.sys.global.u32 _r371,[_d16];setp.ne.b32 _p118,_r371,0;mov.b64 _d662,34359738368;@_p118 bra _L230;_L229: shr.u32 _r370,_r369,24;
-cvt.u16.u32 _s1,_r370;add.s16 _s10,_s1,-18;setp.lt.u16 _p119,_s10,2;@_p119 bra _L231;mov.b64 _d662,34359738368;setp.eq.b16 _p120,_s1,240;@_p120 bra _L230;setp.ne.b16 _p121,_s1,21;@_p121 bra _L232;
-bra.uni _L230;_L232: mov.b64 _d662,30064771072;bra.uni _L230;_L227: ld.relaxed.gpu.global.u32 _r363,[_d657];setp.eq.b32 _p113,_r363,0;@_p113 bra _L233;bra.uni _L234;_L233: mov.b32 _r365,1;
-atom.relaxed.gpu.global.or.b32 _r364,[_d657],_r365;setp.eq.b32 _p114,_r364,0;@_p114 bra _L226;bra.uni _L234;_L228: add.s32 _r368,_r57,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r368; }
-cvt.u16.u64 _s8,_d664;setp.eq.b16 _p116,_s7,_s8;@_p116 bra _L235;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d192,_s9;add.s64 _d193,_d664,_d192;and.b64 _d195,_d193,4294967295;
-atom.release.gpu.global.cas.b64 _d194,[_d656],_d664,_d195;bra.uni _L235;_L231: mov.b64 _d662,38654705664;_L230: ld.relaxed.gpu.global.u64 _d663,[_d656];_L236: .pragma "nounroll";
-setp.gt.u64 _p122,_d663,4294967295;@_p122 bra _L235;or.b64 _d197,_d663,_d662;atom.release.gpu.global.cas.b64 _d17,[_d656],_d663,_d197;setp.eq.b64 _p123,_d17,_d663;mov.b64 _d663,_d17;@_p123 bra _L235;
-bra.uni _L236;_L235: @_p112 bra _L234;mov.b32 _r372,0;st.relaxed.gpu.global.u32 [_d657],_r372;_L234: ld.acquire.gpu.global.u64 _d664,[_d656];cvt.u32.u64 _r373,_d664;sub.s32 _r956,_r373,_r28;_L225:
-setp.lt.u64 _p124,_d664,4294967296;setp.lt.s32 _p125,_r956,0;mov.b32 _r958,26;and.pred _p126,_p124,_p125;@_p126 bra _L224;{ .reg .b32 tmp; mov.b64 {tmp,_r374},_d664; }
-setp.gt.u64 _p127,_d664,111669149695;selp.b32 _r58,24,_r374,_p127;mov.b32 _r957,7;setp.eq.b32 _p128,_r58,10;@_p128 bra _L237;setp.eq.b32 _p129,_r58,6;@_p129 bra _L237;setp.ne.b32 _p130,_r58,0;
-@_p130 bra _L238;mov.b32 _r957,26;bra.uni _L237;_L238: mov.b32 _r957,_r58;_L237: setp.eq.b32 _p131,_r957,26;selp.b32 _r958,0,_r957,_p131;_L224: setp.eq.b32 _p132,_r958,26;@_p132 bra _L239;
-bra.uni _L240;_L239: mov.b64 _d661,6;mov.pred _p133,-1;not.pred _p134,_p427;mov.pred _p427,_p133;@_p134 bra _L241;bra.uni _L242;_L241: mov.u64 _d198,%%globaltimer;sub.s64 _d18,_d198,_d190;
-setp.ge.u64 _p427,_d18,_d5;min.u64 _d199,_d5,3000;setp.gt.u64 _p135,_d199,_d18;@_p135 bra _L243;shr.u64 _d200,_d198,17;cvt.u32.u64 _r375,_d200;or.b32 _r379,_r375,1;add.s64 _d201,_d13,32;
-ld.relaxed.gpu.global.u32 _r378,[_d201];sub.s32 _r376,_r378,_r379;setp.lt.u32 _p136,_r376,3;@_p136 bra _L244;setp.ne.b32 _p137,_r378,0;@_p137 bra _L245;bra.uni _L246;_L245:
-atom.relaxed.gpu.global.cas.b32 _r377,[_d201],_r378,_r379;setp.eq.b32 _p138,_r377,_r378;@_p138 bra _L246;bra.uni _L244;_L246: ld.b64 _d19,[_d13+24];setp.eq.b64 _p139,_d19,0;mov.pred _p428,0;
-@_p139 bra _L247;ld.relaxed.sys.global.u32 _r380,[_d19];setp.ne.b32 _p428,_r380,0;_L247: setp.eq.b32 _p140,_r378,0;xor.pred _p141,_p140,_p428;not.pred _p142,_p141;@_p142 bra _L248;
-selp.b32 _r381,0,_r379,_p428;st.relaxed.gpu.global.u32 [_d201],_r381;_L248: mov.b64 _d661,10;@_p428 bra _L242;_L244: setp.eq.b64 _p143,_d14,0;@_p143 bra _L249;_L250: setp.eq.b64 _p147,_d14,0;
-mov.pred _p429,0;mov.b64 _d661,-1;@_p147 bra _L251;add.s64 _d206,_d14,8;ld.relaxed.gpu.global.u64 _d205,[_d206];add.s64 _d209,_d14,16;ld.relaxed.gpu.global.u64 _d665,[_d209];ld.b64 _d207,[_d14+24];
-ld.acquire.sys.global.u64 _d210,[_d207];and.b64 _d208,_d205,281474976710656;setp.ne.b64 _p148,_d208,0;@_p148 bra _L252;setp.eq.b64 _p149,_d210,_d205;@_p149 bra _L251;
-st.relaxed.gpu.global.u64 [_d209],_d210;mov.b64 _d665,_d210;_L252: cvt.u32.u64 _r386,_d665;cvt.u32.u64 _r387,_d205;sub.s32 _r388,_r386,_r387;and.b32 _r389,_r388,65535;min.u32 _r390,_r934,_r389;
-shr.u32 _r391,_r386,16;shr.u64 _d211,_d205,16;cvt.u32.u64 _r392,_d211;sub.s32 _r393,_r391,_r392;and.b32 _r394,_r393,65535;min.u32 _r395,_r935,_r394;setp.ge.u32 _p150,_r934,_r389;
-setp.ge.u32 _p151,_r935,_r394;{ .reg .b32 tmp; mov.b64 {tmp,_r396},_d665; }{ .reg .b32 tmp; mov.b64 {tmp,_r397},_d205; }sub.s32 _r398,_r396,_r397;and.b32 _r399,_r398,65535;min.u32 _r400,_r399,512;
-cvt.u64.u32 _d212,_r400;shl.b64 _d213,_d212,32;selp.b64 _d214,_d213,0,_p151;selp.b64 _d215,_d214,0,_p150;cvt.u64.u32 _d216,_r390;add.s64 _d217,_d205,_d216;and.b64 _d218,_d217,65535;
-cvt.u64.u32 _d219,_r395;add.s64 _d220,_d211,_d219;shl.b64 _d221,_d220,16;and.b64 _d222,_d221,4294901760;or.b64 _d223,_d222,_d218;add.s64 _d224,_d215,_d205;and.b64 _d225,_d224,281470681743360;
-or.b64 _d226,_d223,_d225;setp.eq.b64 _p152,_d226,_d665;selp.b64 _d227,4611686018427387904,4611967493404098560,_p152;or.b64 _d661,_d227,_d226;mov.pred _p429,-1;_L251: @_p429 bra _L222;
-ld.b64 _d20,[_d654];setp.eq.b64 _p153,_d20,0;@_p153 bra _L243;shr.u64 _d228,_d18,18;cvt.u32.u64 _r59,_d228;setp.eq.b32 _p155,_r54,_r59;mov.pred _p154,0;mov.b64 _d667,0;mov.pred _p431,_p154;
-@_p155 bra _L253;and.b32 _r401,_r55,1;setp.ne.b32 _p156,_r401,0;@_p156 bra _L254;or.b32 _r403,_r55,1;atom.acquire.gpu.global.cas.b32 _r402,[_d20],_r55,_r403;setp.ne.b32 _p157,_r402,_r55;
-@_p157 bra _L254;ld.b64 _d233,[_d20+24];add.s64 _d229,_d233,384;st.relaxed.sys.global.u32 [_d229],_r403;add.s64 _d231,_d20,8;ld.relaxed.gpu.global.u64 _d230,[_d231];add.s64 _d235,_d20,16;
-ld.relaxed.gpu.global.u64 _d666,[_d235];ld.b64 _d232,[_d20+24];ld.acquire.sys.global.u64 _d236,[_d232];and.b64 _d234,_d230,281474976710656;setp.ne.b64 _p158,_d234,0;@_p158 bra _L255;
-setp.eq.b64 _p159,_d236,_d230;mov.pred _p430,0;mov.b64 _d667,0;@_p159 bra _L256;st.relaxed.gpu.global.u64 [_d235],_d236;mov.b64 _d666,_d236;_L255: cvt.u32.u64 _r404,_d666;cvt.u32.u64 _r405,_d230;
-sub.s32 _r406,_r404,_r405;and.b32 _r407,_r406,65535;min.u32 _r408,_r934,_r407;shr.u32 _r409,_r404,16;shr.u64 _d237,_d230,16;cvt.u32.u64 _r410,_d237;sub.s32 _r411,_r409,_r410;and.b32 _r412,_r411,65535;
-min.u32 _r413,_r935,_r412;setp.ge.u32 _p160,_r934,_r407;setp.ge.u32 _p161,_r935,_r412;{ .reg .b32 tmp; mov.b64 {tmp,_r414},_d666; }{ .reg .b32 tmp; mov.b64 {tmp,_r415},_d230; }
-sub.s32 _r416,_r414,_r415;and.b32 _r417,_r416,65535;min.u32 _r418,_r417,512;cvt.u64.u32 _d238,_r418;shl.b64 _d239,_d238,32;selp.b64 _d240,_d239,0,_p161;selp.b64 _d241,_d240,0,_p160;
-cvt.u64.u32 _d242,_r408;add.s64 _d243,_d230,_d242;and.b64 _d244,_d243,65535;cvt.u64.u32 _d245,_r413;add.s64 _d246,_d237,_d245;shl.b64 _d247,_d246,16;and.b64 _d248,_d247,4294901760;
-or.b64 _d249,_d248,_d244;add.s64 _d250,_d241,_d230;and.b64 _d251,_d250,281470681743360;or.b64 _d252,_d249,_d251;setp.eq.b64 _p162,_d252,_d666;or.b64 _d253,_d252,281474976710656;
-selp.b64 _d667,_d252,_d253,_p162;mov.pred _p430,-1;_L256: mov.pred _p431,-1;mov.b32 _r54,_r59;@_p430 bra _L253;mov.u64 _d254,%%globaltimer;shr.u64 _d257,_d254,18;cvt.u32.u64 _r419,_d257;
-add.s64 _d255,_d20,44;st.relaxed.gpu.global.u32 [_d255],_r419;ld.relaxed.gpu.global.u32 _r420,[_d20];add.s32 _r421,_r420,1;ld.b64 _d258,[_d20+24];add.s64 _d256,_d258,384;
-st.relaxed.sys.global.u32 [_d256],_r421;st.release.gpu.global.u32 [_d20],_r421;_L254: ld.relaxed.gpu.global.u32 _r55,[_d20];mov.b32 _r54,_r59;mov.b64 _d667,0;mov.pred _p431,_p154;_L253:
-not.pred _p163,_p431;@_p163 bra _L243;bra.uni _L257;_L243: setp.gt.u64 _p164,_d18,32000;@_p164 bra _L258;bra.uni _L223;_L258: shr.u64 _d259,_d18,7;min.u64 _d260,_d259,4000;cvt.u32.u64 _r422,_d260;
-nanosleep.u32 _r422;bra.uni _L223;_L249: ld.b64 _d202,[_d13+16];setp.eq.b64 _p144,_d202,0;mov.b64 _d14,0;@_p144 bra _L250;ld.relaxed.gpu.global.u32 _r384,[_d202];and.b32 _r382,_r384,1;
-setp.ne.b32 _p145,_r382,0;@_p145 bra _L250;or.b32 _r385,_r384,1;atom.acquire.gpu.global.cas.b32 _r383,[_d202],_r384,_r385;setp.ne.b32 _p146,_r383,_r384;@_p146 bra _L250;ld.b64 _d204,[_d202+24];
-add.s64 _d203,_d204,384;st.relaxed.sys.global.u32 [_d203],_r385;mov.b64 _d14,_d202;bra.uni _L250;_L240: cvt.u64.u32 _d661,_r958;bra.uni _L242;_L257: or.b64 _d661,_d667,-9223372036854775808;_L242:
-setp.eq.b64 _p165,_d14,0;@_p165 bra _L222;mov.u64 _d261,%%globaltimer;shr.u64 _d264,_d261,18;cvt.u32.u64 _r423,_d264;add.s64 _d262,_d14,44;st.relaxed.gpu.global.u32 [_d262],_r423;
-ld.relaxed.gpu.global.u32 _r424,[_d14];add.s32 _r425,_r424,1;ld.b64 _d265,[_d14+24];add.s64 _d263,_d265,384;st.relaxed.sys.global.u32 [_d263],_r425;st.release.gpu.global.u32 [_d14],_r425;_L222:
-setp.ne.b64 _p166,_d661,0;selp.b32 _r427,1,0,_p166;{ .reg .pred vote,part; setp.ne.u32 vote,_r427,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r426,_r6,_r5,vote; @!part barrier.red.popc.u32 _r426,0,vote; }setp.eq.b32 _p167,_r426,0;mov.b32 _r970,0;@_p167 bra _L259;@_p419 bra _L260;st.shared.u64 [_r4],_d661;_L260:
-selp.b32 _r429,1,0,_p418;{ .reg .pred vote,part; setp.ne.u32 vote,_r429,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r428,_r6,_r5,vote; @!part barrier.red.popc.u32 _r428,0,vote; }
-ld.shared.u64 _d266,[_r4];mov.b32 _r431,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r431,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r430,_r6,_r5,vote; @!part barrier.red.popc.u32 _r430,0,vote; }setp.gt.u64 _p168,_d266,4611686018427387903;cvt.u32.u64 _r933,_d266;@_p168 bra _L261;bra.uni _L262;_L261:
-and.b64 _d269,_d266,4611686018427387904;setp.eq.b64 _p169,_d269,0;add.s64 _d270,_d13,16;selp.b64 _d271,_d654,_d270,_p169;ld.b64 _d334,[_d271];add.s64 _d268,_d334,8;
-ld.relaxed.gpu.global.u64 _d267,[_d268];max.u32 _r60,_r928,1;shr.u32 _r959,_r938,5;shr.u32 _r432,_r933,16;shr.u64 _d272,_d267,16;cvt.u32.u64 _r62,_d272;sub.s32 _r433,_r432,_r62;
-and.b32 _r63,_r433,65535;min.u32 _r434,_r60,_r63;setp.le.u32 _p170,_r434,_r959;@_p170 bra _L263;and.b32 _r61,_r938,31;bra.uni _L264;_L265: add.s32 _r959,_r959,_r60;setp.lt.u32 _p185,_r959,_r63;
-@_p185 bra _L264;bra.uni _L263;_L264: .pragma "nounroll";ld.b32 _r443,[_d334+4];and.b32 _r444,_r62,65535;add.s32 _r445,_r959,_r444;add.s32 _r446,_r443,2147483647;and.b32 _r447,_r446,_r445;
-add.s32 _r448,_r447,_r443;ld.b64 _d275,[_d334+32];mul.wide.u32 _d276,_r448,32;add.s64 _d273,_d275,_d276;ld.global.v4.u32 {_r435,_r436,_r437,_r438},[_d273];add.s64 _d274,_d273,16;
-ld.global.v4.u32 {_r439,_r440,_r441,_r442},[_d274];cvt.u64.u32 _d277,_r436;shl.b64 _d22,_d277,32;cvt.u64.u32 _d23,_r435;or.b64 _d24,_d22,_d23;cvt.u64.u32 _d278,_r438;shl.b64 _d25,_d278,32;
-cvt.u64.u32 _d26,_r437;or.b64 _d27,_d25,_d26;neg.s32 _r449,_r435;and.b32 _r450,_r449,15;min.u32 _r64,_r439,_r450;sub.s32 _r65,_r439,_r64;and.b32 _r66,_r65,-16;or.b32 _r451,_r435,_r437;
-or.b32 _r67,_r451,_r439;and.b32 _r452,_r67,7;setp.eq.b32 _p171,_r452,0;@_p171 bra _L266;and.b32 _r453,_r67,3;setp.eq.b32 _p172,_r453,0;sub.s32 _r931,_r439,_r66;@_p172 bra _L267;
-setp.ge.u32 _p173,_r61,_r931;mov.b32 _r961,_r61;@_p173 bra _L268;_L269: .pragma "nounroll";setp.lt.u32 _p174,_r961,_r64;selp.b32 _r455,0,_r66,_p174;add.s32 _r456,_r455,_r961;cvt.u64.u32 _d281,_r456;
-add.s64 _d280,_d24,_d281;add.s64 _d279,_d27,_d281;ld.global.u8 _r454,[_d279];st.global.u8 [_d280],_r454;add.s32 _r961,_r961,_r20;setp.lt.u32 _p175,_r961,_r931;@_p175 bra _L269;bra.uni _L268;_L266:
-shl.b32 _r461,_r61,3;sub.s32 _r68,_r439,_r66;setp.ge.u32 _p179,_r461,_r68;@_p179 bra _L268;mov.b32 _r960,_r23;_L270: .pragma "nounroll";setp.lt.u32 _p180,_r960,_r64;selp.b32 _r462,0,_r66,_p180;
-add.s32 _r463,_r462,_r960;cvt.u64.u32 _d288,_r463;add.s64 _d287,_d24,_d288;add.s64 _d286,_d27,_d288;ld.global.u64 _d285,[_d286];st.global.u64 [_d287],_d285;add.s32 _r960,_r960,_r24;
-setp.lt.u32 _p181,_r960,_r68;@_p181 bra _L270;bra.uni _L268;_L267: shl.b32 _r457,_r61,2;setp.ge.u32 _p176,_r457,_r931;@_p176 bra _L268;mov.b32 _r962,_r21;_L271: .pragma "nounroll";
-setp.lt.u32 _p177,_r962,_r64;selp.b32 _r459,0,_r66,_p177;add.s32 _r460,_r459,_r962;cvt.u64.u32 _d284,_r460;add.s64 _d283,_d24,_d284;add.s64 _d282,_d27,_d284;ld.global.u32 _r458,[_d282];
-st.global.u32 [_d283],_r458;add.s32 _r962,_r962,_r22;setp.lt.u32 _p178,_r962,_r931;@_p178 bra _L271;_L268: shl.b32 _r464,_r61,4;sub.s32 _r69,_r65,_r464;setp.lt.s32 _p182,_r69,16;@_p182 bra _L265;
-and.b32 _r963,_r69,2147483632;add.s64 _d289,_d22,_d23;add.s32 _r465,_r25,_r64;cvt.u64.u32 _d290,_r465;add.s64 _d669,_d289,_d290;add.s64 _d291,_d25,_d26;add.s64 _d668,_d291,_d290;bra.uni _L272;_L273:
-add.s64 _d669,_d669,_d3;add.s64 _d668,_d668,_d3;sub.s32 _r963,_r963,_r26;setp.gt.s32 _p184,_r963,0;@_p184 bra _L272;bra.uni _L265;_L272: .pragma "nounroll";
-ld.global.v4.u32 {_r466,_r467,_r468,_r469},[_d668];setp.gt.s32 _p183,_r963,_r932;mov.b32 _r964,0;mov.b32 _r965,_r964;mov.b32 _r966,_r964;mov.b32 _r967,_r964;@_p183 bra _L274;bra.uni _L275;_L274:
-add.s64 _d292,_d4,_d668;ld.global.v4.u32 {_r967,_r966,_r965,_r964},[_d292];_L275: st.global.v4.u32 [_d669],{_r466,_r467,_r468,_r469};@_p183 bra _L276;bra.uni _L273;_L276: add.s64 _d293,_d4,_d669;
-st.global.v4.u32 [_d293],{_r967,_r966,_r965,_r964};bra.uni _L273;_L263: and.b64 _d21,_d266,4611686018427387903;mov.b32 _r968,_r938;bra.uni _L277;_L278: st.global.u64 [_d29],_d28;_L279:
-add.s32 _r968,_r968,_r7;setp.lt.u32 _p193,_r968,_r71;@_p193 bra _L277;bra.uni _L280;_L277: .pragma "nounroll";cvt.u32.u64 _r70,_d267;sub.s32 _r470,_r933,_r70;and.b32 _r71,_r470,65535;
-setp.ge.u32 _p186,_r968,_r71;mov.b32 _r969,0;mov.b64 _d28,0;mov.b64 _d29,_d28;@_p186 bra _L281;and.b32 _r478,_r70,65535;add.s32 _r479,_r968,_r478;ld.b32 _r480,[_d334+4];add.s32 _r481,_r480,-1;
-and.b32 _r482,_r481,_r479;ld.b64 _d296,[_d334+32];mul.wide.u32 _d297,_r482,32;add.s64 _d294,_d296,_d297;ld.global.v4.u32 {_r471,_r472,_r473,_r474},[_d294];add.s64 _d295,_d294,16;
-ld.global.v4.u32 {_r969,_r475,_r476,_r477},[_d295];cvt.u64.u32 _d298,_r472;shl.b64 _d299,_d298,32;cvt.u64.u32 _d300,_r471;or.b64 _d29,_d299,_d300;cvt.u64.u32 _d301,_r474;shl.b64 _d302,_d301,32;
-cvt.u64.u32 _d303,_r473;or.b64 _d28,_d302,_d303;_L281: setp.eq.b32 _p187,_r969,4;@_p187 bra _L282;setp.ne.b32 _p188,_r969,8;@_p188 bra _L283;and.b64 _d305,_d29,7;setp.ne.b64 _p190,_d305,0;
-@_p190 bra _L283;bra.uni _L278;_L282: and.b64 _d304,_d29,3;setp.eq.b64 _p189,_d304,0;@_p189 bra _L284;_L283: setp.eq.b32 _p191,_r969,0;@_p191 bra _L279;cvt.u64.u32 _d670,_r969;_L285:
-.pragma "nounroll";cvt.u32.u64 _r484,_d28;st.global.u8 [_d29],_r484;add.s64 _d29,_d29,1;shr.u64 _d28,_d28,8;add.s64 _d670,_d670,-1;setp.ne.b64 _p192,_d670,0;@_p192 bra _L285;bra.uni _L279;_L284:
-cvt.u32.u64 _r483,_d28;st.global.u32 [_d29],_r483;bra.uni _L279;_L280: { .reg .b32 tmp; mov.b64 {tmp,_r485},_d266; }{ .reg .b32 tmp; mov.b64 {tmp,_r486},_d267; }sub.s32 _r487,_r485,_r486;
-and.b32 _r73,_r487,65535;setp.eq.b32 _p194,_r73,0;@_p194 bra _L286;selp.b32 _r72,1,32,_p421;shr.u64 _d30,_d267,32;cvt.u32.u64 _r488,_d30;and.b32 _r489,_r488,65535;add.s32 _r74,_r938,_r489;
-mov.b64 _d674,0;mov.b32 _r75,0;mov.b64 _d673,_d674;mov.b64 _d672,_d674;mov.b64 _d671,_d674;bra.uni _L287;_L288: add.s32 _r75,_r75,1;setp.eq.b32 _p209,_r73,_r75;@_p209 bra _L286;_L287:
-.pragma "nounroll";add.s32 _r490,_r72,-1;and.b32 _r76,_r75,_r490;setp.eq.b32 _p195,_r76,0;setp.lt.u32 _p196,_r938,_r72;and.pred _p197,_p195,_p196;@_p197 bra _L289;bra.uni _L290;_L289:
-add.s32 _r491,_r938,_r75;setp.ge.u32 _p198,_r491,_r73;@_p198 bra _L290;ld.b32 _r500,[_d334+4];shl.b32 _r501,_r500,1;add.s32 _r502,_r74,_r75;add.s32 _r503,_r500,-1;and.b32 _r504,_r503,_r502;
-add.s32 _r505,_r504,_r501;ld.b64 _d308,[_d334+32];mul.wide.u32 _d309,_r505,32;add.s64 _d306,_d308,_d309;ld.global.v4.u32 {_r492,_r493,_r494,_r495},[_d306];add.s64 _d307,_d306,16;
-ld.global.v4.u32 {_r496,_r497,_r498,_r499},[_d307];cvt.u64.u32 _d310,_r493;shl.b64 _d311,_d310,32;cvt.u64.u32 _d312,_r492;or.b64 _d671,_d311,_d312;cvt.u64.u32 _d313,_r495;shl.b64 _d314,_d313,32;
-cvt.u64.u32 _d315,_r494;or.b64 _d672,_d314,_d315;cvt.u64.u32 _d316,_r497;shl.b64 _d317,_d316,32;cvt.u64.u32 _d318,_r496;or.b64 _d673,_d317,_d318;cvt.u64.u32 _d319,_r499;shl.b64 _d320,_d319,32;
-cvt.u64.u32 _d321,_r498;or.b64 _d674,_d320,_d321;_L290: mov.b32 _r507,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r507,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r506,_r6,_r5,vote; @!part barrier.red.popc.u32 _r506,0,vote; }setp.eq.b32 _p199,_r938,_r76;@_p199 bra _L291;bra.uni _L288;_L291: and.b64 _d323,_d674,4;
-setp.ne.b64 _p202,_d323,0;@_p202 bra _L292;fence.acq_rel.gpu;bra.uni _L293;_L292: fence.acq_rel.sys;_L293: and.b64 _d322,_d674,3;setp.eq.b64 _p200,_d322,1;selp.b16 _s11,1,2,_p200;
-setp.eq.b64 _p201,_d322,0;selp.b16 _s2,0,_s11,_p201;and.b64 _d31,_d671,-2;and.b64 _d324,_d671,1;setp.ne.b64 _p203,_d324,0;@_p203 bra _L294;setp.eq.b16 _p206,_s2,0;@_p206 bra _L295;
-setp.eq.b16 _p207,_s2,1;@_p207 bra _L296;bra.uni _L297;_L296: atom.relaxed.sys.global.add.u64 _d675,[_d31],_d672;bra.uni _L298;_L294: setp.eq.b16 _p204,_s2,2;@_p204 bra _L299;setp.eq.b16 _p205,_s2,1;
-@_p205 bra _L300;bra.uni _L301;_L300: atom.relaxed.gpu.global.add.u64 _d675,[_d31],_d672;bra.uni _L298;_L295: st.relaxed.sys.global.u64 [_d31],_d672;mov.b64 _d675,0;bra.uni _L298;_L299:
-atom.relaxed.gpu.global.cas.b64 _d675,[_d31],_d673,_d672;bra.uni _L298;_L297: atom.relaxed.sys.global.cas.b64 _d675,[_d31],_d673,_d672;bra.uni _L298;_L301: st.relaxed.sys.global.u64 [_d31],_d672;
-mov.b64 _d675,0;_L298: and.b64 _d325,_d674,-8;setp.eq.b64 _p208,_d325,0;@_p208 bra _L288;st.relaxed.sys.global.u64 [_d325],_d675;bra.uni _L288;_L286: mov.b32 _r509,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r509,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r508,_r6,_r5,vote; @!part barrier.red.popc.u32 _r508,0,vote; }mov.b32 _r55,_r360;@_p418 bra _L302;
-bra.uni _L220;_L302: mov.u64 _d326,%%globaltimer;shr.u64 _d328,_d326,18;cvt.u32.u64 _r510,_d328;add.s64 _d327,_d334,40;st.relaxed.gpu.global.u32 [_d327],_r510;st.relaxed.gpu.global.u64 [_d268],_d21;
-and.b64 _d329,_d266,281474976710656;setp.ne.b64 _p210,_d329,0;@_p210 bra _L221;fence.acq_rel.sys;ld.b64 _d331,[_d334+24];add.s64 _d330,_d331,256;st.relaxed.sys.global.u64 [_d330],_d21;bra.uni _L221;
-_L262: setp.gt.u32 _p212,_r933,25;selp.b32 _r970,24,_r933,_p212;_L259: mov.u64 _d339,%%globaltimer;sub.s64 _d341,_d339,_d190;setp.lt.u64 _p213,_d341,50000;or.pred _p214,_p419,_p213;@_p214 bra _L33;
-atom.relaxed.gpu.global.add.u64 _d340,[_d655],_d341;bra.uni _L33;_L215: ld.relaxed.gpu.global.u64 _d660,[_d656];_L303: .pragma "nounroll";shr.u64 _d11,_d660,32;setp.ne.b64 _p67,_d11,0;@_p67 bra _L304;
-or.b64 _d145,_d660,25769803776;atom.release.gpu.global.cas.b64 _d12,[_d656],_d660,_d145;setp.eq.b64 _p71,_d12,_d660;mov.b32 _r955,6;mov.b64 _d660,_d12;@_p71 bra _L305;bra.uni _L303;_L304:
-cvt.u32.u64 _r234,_d11;setp.gt.u64 _p68,_d660,111669149695;selp.b32 _r34,24,_r234,_p68;mov.b32 _r955,7;setp.eq.b32 _p69,_r34,6;@_p69 bra _L305;setp.eq.b32 _p70,_r34,10;@_p70 bra _L305;
-mov.b32 _r955,_r34;_L305: mov.b64 _d147,4;atom.relaxed.gpu.global.or.b64 _d146,[_d658],_d147;bra.uni _L185;_L36: mov.b32 _r1004,0;setp.ne.b32 _p420,_r970,0;@_p418 bra _L306;_L307: @_p420 bra _L308;
-bra.uni _L26;_L308: setp.eq.b32 _p406,_r1004,3;selp.b32 _r906,1,0,_p406;{ .reg .pred vote,part; setp.ne.u32 vote,_r906,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r905,_r6,_r5,vote; @!part barrier.red.popc.u32 _r905,0,vote; }setp.eq.b32 _p407,_r905,0;@_p407 bra _L26;bra.uni _L309;_L306: mov.b32 _r1003,3;setp.eq.b32 _p399,_r970,8;
-@_p399 bra _L310;@_p420 bra _L311;cvt.u64.u32 _d630,_r28;or.b64 _d629,_d630,4294967296;add.s64 _d628,_d658,512;st.relaxed.gpu.global.u64 [_d628],_d629;bra.uni _L307;_L310:
-ld.relaxed.gpu.global.u64 _d618,[_d658];and.b64 _d619,_d618,4;setp.eq.b64 _p400,_d619,0;@_p400 bra _L312;bra.uni _L311;_L312: @_p426 bra _L313;ld.acquire.gpu.global.u64 _d620,[_d656];
-ld.b64 _d622,[_d658+176];add.s64 _d621,_d622,60;ld.acquire.sys.global.u32 _r890,[_d621];prmt.b32 _r136,_r890,0,0x123U;and.b32 _r891,_r136,240;setp.ne.b32 _p401,_r891,208;mov.pred _p438,-1;
-@_p401 bra _L314;add.s64 _d623,_d622,52;ld.relaxed.sys.global.u32 _r892,[_d623];and.b32 _r893,_r892,-16777216;setp.eq.b32 _p438,_r893,-268435456;_L314: add.s32 _r894,_r136,65536;
-shr.u32 _r895,_r894,16;cvt.u32.u64 _r896,_d620;sub.s32 _r897,_r895,_r896;and.b32 _r898,_r897,65535;selp.b32 _r899,_r898,0,_p438;sub.s32 _r900,_r896,_r28;add.s32 _r901,_r900,_r899;
-setp.lt.s32 _p402,_r901,0;@_p402 bra _L311;_L313: add.s64 _d625,_d658,512;ld.relaxed.gpu.global.u64 _d624,[_d625];cvt.u64.u32 _d627,_r28;or.b64 _d626,_d627,4294967296;setp.eq.b64 _p403,_d624,_d626;
-selp.b32 _r1003,1,2,_p403;st.relaxed.gpu.global.u64 [_d625],_d626;_L311: setp.eq.b32 _p404,_r1003,2;mov.b32 _r1004,2;@_p404 bra _L307;add.s32 _r902,_r970,-6;and.b32 _r903,_r902,-5;
-setp.eq.b32 _p405,_r903,0;mov.b32 _r1004,_r1003;@_p405 bra _L307;add.s64 _d631,_d658,548;mov.b32 _r904,1;st.relaxed.gpu.global.u32 [_d631],_r904;mov.b32 _r1004,_r1003;bra.uni _L307;_L28:
-setp.eq.b32 _p414,_r941,_r10;@_p414 bra _L315;add.s32 _r941,_r941,1;bra.uni _L24;_L309: setp.ne.b64 _p408,_d72,0;and.pred _p409,_p408,_p418;@_p409 bra _L316;bra.uni _L5;_L316: ld.b64 _d71,[_d658+192];
-ld.b64 _d632,[_d71+96];setp.eq.b64 _p410,_d632,0;@_p410 bra _L5;add.s64 _d633,_d71,104;mov.b32 _r908,1;atom.relaxed.gpu.global.add.u32 _r907,[_d633],_r908;add.s32 _r137,_r907,1;and.b32 _r138,_r137,15;
-shl.b32 _r910,_r908,_r138;add.s64 _d647,_d71,108;atom.acquire.gpu.global.or.b32 _r909,[_d647],_r910;and.b32 _r911,_r910,_r909;setp.ne.b32 _p411,_r911,0;@_p411 bra _L5;ld.b64 _d648,[_d71+96];
-mul.wide.u32 _d649,_r138,64;add.s64 _d634,_d648,_d649;mov.b64 _d635,0;st.relaxed.sys.global.u64 [_d634],_d635;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d636,[_d658];shr.u64 _d641,_d636,32;
-ld.acquire.gpu.global.u64 _d637,[_d656];and.b64 _d639,_d637,4294967295;add.s64 _d638,_d634,40;st.relaxed.sys.global.u64 [_d638],_d639;add.s64 _d640,_d634,32;st.relaxed.sys.global.u64 [_d640],_d641;
-add.s64 _d642,_d634,24;st.relaxed.sys.global.u64 [_d642],_d635;add.s64 _d643,_d634,16;st.relaxed.sys.global.u64 [_d643],_d658;shl.b32 _r919,_r970,16;or.b32 _r920,_r919,773;mov.u32 _r912,%%ctaid.x;
-mov.u32 _r913,%%ctaid.y;mov.u32 _r914,%%ctaid.z;mov.u32 _r915,%%nctaid.y;mad.lo.s32 _r921,_r915,_r914,_r913;mov.u32 _r916,%%nctaid.x;mad.lo.s32 _r922,_r921,_r916,_r912;cvt.u64.u32 _d650,_r922;
-shl.b64 _d651,_d650,32;cvt.u64.u32 _d652,_r920;or.b64 _d645,_d651,_d652;add.s64 _d644,_d634,8;st.relaxed.sys.global.u64 [_d644],_d645;cvt.u64.u32 _d646,_r137;st.release.sys.global.u64 [_d634],_d646;
-not.b32 _r918,_r910;atom.release.gpu.global.and.b32 _r917,[_d647],_r918;bra.uni _L5;_L315: setp.eq.b32 _p415,_r27,1;selp.b32 _r924,1,0,_p415;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r924,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r923,_r6,_r5,vote; @!part barrier.red.popc.u32 _r923,0,vote; }setp.eq.b32 _p416,_r923,0;
-selp.b32 _r970,26,8,_p416;_L5: setp.eq.b32 _p417,_r970,26;selp.b32 _r925,0,_r970,_p417;mov.b32 _v0,_r925;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<516>;.reg .b16 _s<17>;.reg .b32 _r<1233>;.reg .b64 _d<801>;mov.b64 _d88,%1;mov.b64 _d1,%2;mov.u32 _r167,%6;setp.ne.b32 _p4,_r167,0;mov.u32 _r168,%%ntid.x;
+mov.u32 _r169,%%ntid.y;mov.u32 _r170,%%tid.z;mov.u32 _r171,%%tid.y;mad.lo.s32 _r174,_r170,_r169,_r171;mov.u32 _r172,%%tid.x;mad.lo.s32 _r1,_r174,_r168,_r172;mul.lo.s32 _r175,_r169,_r168;
+mov.u32 _r173,%%ntid.z;mul.lo.s32 _r2,_r175,_r173;@_p4 bra _L0;bra.uni _L1;_L0: and.b32 _r177,_r1,-128;sub.s32 _r178,_r2,_r177;min.u32 _r1153,_r178,128;and.b32 _r179,_r1153,31;setp.eq.b32 _p5,_r179,0;
+and.b32 _r180,_r1153,224;add.s32 _r181,_r180,32;selp.b32 _r1151,_r1153,_r181,_p5;shr.u32 _r182,_r1,7;sub.s32 _r1152,15,_r182;and.b32 _r1149,_r1,127;mov.u32 _r176,%5;shl.b32 _r183,_r182,3;
+add.s32 _r1150,_r183,_r176;bra.uni _L2;_L1: mov.b32 _r184,1;mov.b32 _r1151,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r184,0; setp.ne.u32 part,_r1151,0;
+@part barrier.red.popc.u32 _r1153,_r1151,_r1151,vote; @!part barrier.red.popc.u32 _r1153,0,vote; }setp.eq.b32 _p6,_r1153,_r2;mov.b32 _r1149,_r1;@_p6 bra _L3;mov.b32 _r186,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r184,0; vote.sync.ballot.b32 _r185,vote,_r186; }mov.u32 _r187,%%lanemask_lt;and.b32 _r188,_r187,_r185;popc.b32 _r1149,_r188;setp.eq.b32 _p7,_r2,0;@_p7 bra _L3;
+shr.u32 _r3,_r1,5;mov.b32 _r191,0;mov.b32 _r1147,_r191;mov.b32 _r1148,_r191;_L4: .pragma "nounroll";setp.eq.b32 _p8,_r3,_r1148;selp.b32 _r190,1,0,_p8;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r190,0; setp.ne.u32 part,_r191,0;@part barrier.red.popc.u32 _r189,_r191,_r191,vote; @!part barrier.red.popc.u32 _r189,0,vote; }setp.lt.u32 _p9,_r1148,_r3;
+selp.b32 _r192,_r189,0,_p9;add.s32 _r1149,_r192,_r1149;add.s32 _r1148,_r1148,1;add.s32 _r1147,_r1147,32;setp.lt.u32 _p10,_r1147,_r2;@_p10 bra _L4;_L3: mov.u32 _r1150,%5;mov.b32 _r1152,_r1151;_L2:
+mov.b32 _r194,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r194,0; setp.ne.u32 part,_r1151,0;@part barrier.red.popc.u32 _r193,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r193,0,vote; }
+shr.u64 _d84,_d1,59;setp.ne.b64 _p11,_d84,6;setp.ne.b64 _p12,_d84,0;selp.b32 _r195,11,1,_p12;selp.b32 _r1200,_r195,1,_p11;and.b64 _d85,_d1,-72057594037927936;setp.ne.b64 _p13,_d85,3963167672086036480;
+setp.eq.b64 _p14,_d88,0;or.pred _p15,_p13,_p14;@_p15 bra _L5;mov.b32 _r166,%3;ld.relaxed.gpu.global.v2.u64 {_d86,_d87},[_d88];add.s64 _d90,_d88,16;ld.relaxed.gpu.global.v2.u64 {_d2,_d89},[_d90];
+setp.eq.b32 _p16,_r166,-1;shr.u64 _d91,_d1,48;cvt.u32.u64 _r198,_d91;and.b32 _r5,_r198,255;selp.b32 _r7,_r5,_r166,_p16;shr.u64 _d92,_d89,41;cvt.u32.u64 _r8,_d92;cvt.u32.u64 _r9,_d1;
+setp.ne.b32 _p17,_r8,_r9;setp.gt.u32 _p18,_r7,_r5;selp.b32 _r199,5,26,_p18;selp.b32 _r1200,2,_r199,_p17;or.pred _p19,_p17,_p18;selp.b32 _r197,1,0,_p19;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r197,0; setp.ne.u32 part,_r1151,0;@part barrier.red.popc.u32 _r196,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r196,0,vote; }setp.eq.b32 _p20,_r196,0;
+setp.eq.b32 _p495,_r1149,0;setp.ne.b32 _p496,_r1149,0;@_p20 bra _L6;@_p496 bra _L7;setp.eq.b32 _p21,_r1200,26;selp.b32 _r200,2,_r1200,_p21;st.shared.u32 [_r1150],_r200;_L7: selp.b32 _r202,1,0,_p495;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r202,0; setp.ne.u32 part,_r1151,0;@part barrier.red.popc.u32 _r201,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r201,0,vote; }
+ld.shared.u32 _r203,[_r1150];mov.b32 _r205,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r205,0; setp.ne.u32 part,_r1151,0;
+@part barrier.red.popc.u32 _r204,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r204,0,vote; }setp.gt.u32 _p22,_r203,25;selp.b32 _r1200,24,_r203,_p22;_L6: setp.ne.b32 _p23,_r1200,26;@_p23 bra _L5;
+{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d89; }selp.b32 _r6,0,_r166,_p16;setp.eq.b32 _p24,_r6,_r7;mov.b32 _r1170,-1;@_p24 bra _L8;@_p496 bra _L9;mov.b32 _r1169,-1;@_p17 bra _L10;and.b32 _r206,_r4,32;
+setp.ne.b32 _p25,_r206,0;mov.b32 _r1155,-1;@_p25 bra _L11;ld.b32 _r10,[_d2+248];mov.b32 _r1155,0;mov.b32 _r1154,_r1155;bra.uni _L12;_L13: selp.b32 _r251,1,0,_p58;and.b32 _r252,_r14,31;
+shl.b32 _r253,_r251,_r252;or.b32 _r1155,_r253,_r17;add.s32 _r1154,_r1154,4;setp.le.u32 _p59,_r1154,_r5;@_p59 bra _L12;bra.uni _L11;_L12: .pragma "nounroll";setp.ne.b32 _p26,_r10,0;
+min.u32 _r11,_r5,_r1154;mul.wide.u32 _d109,_r11,640;add.s64 _d94,_d2,_d109;ld.relaxed.gpu.global.u64 _d93,[_d94];add.s64 _d96,_d94,384;ld.relaxed.gpu.global.u64 _d95,[_d96];add.s32 _r207,_r1154,1;
+min.u32 _r12,_r5,_r207;mul.wide.u32 _d110,_r12,640;add.s64 _d98,_d2,_d110;ld.relaxed.gpu.global.u64 _d97,[_d98];add.s64 _d100,_d98,384;ld.relaxed.gpu.global.u64 _d99,[_d100];add.s32 _r208,_r1154,2;
+min.u32 _r13,_r5,_r208;mul.wide.u32 _d111,_r13,640;add.s64 _d102,_d2,_d111;ld.relaxed.gpu.global.u64 _d101,[_d102];add.s64 _d104,_d102,384;ld.relaxed.gpu.global.u64 _d103,[_d104];
+add.s32 _r209,_r1154,3;min.u32 _r14,_r5,_r209;mul.wide.u32 _d112,_r14,640;add.s64 _d106,_d2,_d112;ld.relaxed.gpu.global.u64 _d105,[_d106];add.s64 _d108,_d106,384;
+ld.relaxed.gpu.global.u64 _d107,[_d108];shr.u64 _d3,_d93,32;{ .reg .b32 tmp; mov.b64 {tmp,_r210},_d93; }setp.lt.u64 _p27,_d95,4294967296;cvt.u32.u64 _r211,_d95;sub.s32 _r212,_r211,_r210;
+setp.gt.s32 _p28,_r212,-1;and.pred _p498,_p27,_p28;and.pred _p29,_p26,_p498;@_p29 bra _L14;bra.uni _L15;_L14: add.s64 _d114,_d94,512;ld.relaxed.gpu.global.u64 _d113,[_d114];cvt.u32.u64 _r214,_d113;
+shr.u64 _d116,_d113,32;{ .reg .b32 tmp; mov.b64 {tmp,_r215},_d113; }setp.eq.b64 _p30,_d116,_d3;sub.s32 _r216,_r215,_r214;add.s64 _d115,_d94,548;ld.relaxed.gpu.global.u32 _r213,[_d115];
+setp.eq.b32 _p31,_r213,0;selp.b64 _d117,252,248,_p31;add.s64 _d118,_d94,_d117;ld.b32 _r217,[_d118];setp.ge.u32 _p32,_r216,_r217;and.pred _p498,_p30,_p32;_L15: @_p498 bra _L16;bra.uni _L17;_L16:
+add.s64 _d119,_d94,520;or.b64 _d120,_d3,4294967296;st.relaxed.gpu.global.u64 [_d119],_d120;_L17: setp.eq.b32 _p33,_r10,0;shr.u64 _d4,_d97,32;{ .reg .b32 tmp; mov.b64 {tmp,_r221},_d97; }
+setp.gt.u64 _p35,_d99,4294967295;cvt.u32.u64 _r222,_d99;sub.s32 _r223,_r222,_r221;setp.lt.s32 _p36,_r223,0;or.pred _p37,_p35,_p36;or.pred _p38,_p33,_p37;not.pred _p499,_p37;@_p38 bra _L18;
+add.s64 _d122,_d98,512;ld.relaxed.gpu.global.u64 _d121,[_d122];cvt.u32.u64 _r225,_d121;shr.u64 _d124,_d121,32;{ .reg .b32 tmp; mov.b64 {tmp,_r226},_d121; }setp.eq.b64 _p39,_d124,_d4;
+sub.s32 _r227,_r226,_r225;add.s64 _d123,_d98,548;ld.relaxed.gpu.global.u32 _r224,[_d123];setp.eq.b32 _p40,_r224,0;selp.b64 _d125,252,248,_p40;add.s64 _d126,_d98,_d125;ld.b32 _r228,[_d126];
+setp.ge.u32 _p41,_r227,_r228;and.pred _p499,_p39,_p41;_L18: not.pred _p42,_p499;@_p42 bra _L19;add.s64 _d127,_d98,520;or.b64 _d128,_d4,4294967296;st.relaxed.gpu.global.u64 [_d127],_d128;_L19:
+shr.u64 _d5,_d101,32;{ .reg .b32 tmp; mov.b64 {tmp,_r232},_d101; }setp.gt.u64 _p43,_d103,4294967295;cvt.u32.u64 _r233,_d103;sub.s32 _r234,_r233,_r232;setp.lt.s32 _p44,_r234,0;or.pred _p45,_p43,_p44;
+or.pred _p46,_p33,_p45;not.pred _p500,_p45;@_p46 bra _L20;add.s64 _d130,_d102,512;ld.relaxed.gpu.global.u64 _d129,[_d130];cvt.u32.u64 _r236,_d129;shr.u64 _d132,_d129,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r237},_d129; }setp.eq.b64 _p47,_d132,_d5;sub.s32 _r238,_r237,_r236;add.s64 _d131,_d102,548;ld.relaxed.gpu.global.u32 _r235,[_d131];setp.eq.b32 _p48,_r235,0;
+selp.b64 _d133,252,248,_p48;add.s64 _d134,_d102,_d133;ld.b32 _r239,[_d134];setp.ge.u32 _p49,_r238,_r239;and.pred _p500,_p47,_p49;_L20: not.pred _p50,_p500;@_p50 bra _L21;add.s64 _d135,_d102,520;
+or.b64 _d136,_d5,4294967296;st.relaxed.gpu.global.u64 [_d135],_d136;_L21: shr.u64 _d6,_d105,32;{ .reg .b32 tmp; mov.b64 {tmp,_r243},_d105; }setp.gt.u64 _p51,_d107,4294967295;cvt.u32.u64 _r244,_d107;
+sub.s32 _r245,_r244,_r243;setp.lt.s32 _p52,_r245,0;or.pred _p53,_p51,_p52;or.pred _p54,_p33,_p53;not.pred _p501,_p53;@_p54 bra _L22;add.s64 _d138,_d106,512;ld.relaxed.gpu.global.u64 _d137,[_d138];
+cvt.u32.u64 _r247,_d137;shr.u64 _d140,_d137,32;{ .reg .b32 tmp; mov.b64 {tmp,_r248},_d137; }setp.eq.b64 _p55,_d140,_d6;sub.s32 _r249,_r248,_r247;add.s64 _d139,_d106,548;
+ld.relaxed.gpu.global.u32 _r246,[_d139];setp.eq.b32 _p56,_r246,0;selp.b64 _d141,252,248,_p56;add.s64 _d142,_d106,_d141;ld.b32 _r250,[_d142];setp.ge.u32 _p57,_r249,_r250;and.pred _p501,_p55,_p57;_L22:
+not.pred _p34,_p498;selp.b32 _r218,1,0,_p34;and.b32 _r219,_r11,31;shl.b32 _r220,_r218,_r219;or.b32 _r15,_r220,_r1155;selp.b32 _r229,1,0,_p42;and.b32 _r230,_r12,31;shl.b32 _r231,_r229,_r230;
+or.b32 _r16,_r231,_r15;selp.b32 _r240,1,0,_p50;and.b32 _r241,_r13,31;shl.b32 _r242,_r240,_r241;or.b32 _r17,_r242,_r16;not.pred _p58,_p501;@_p58 bra _L13;add.s64 _d143,_d106,520;
+or.b64 _d144,_d6,4294967296;st.relaxed.gpu.global.u64 [_d143],_d144;bra.uni _L13;_L11: setp.eq.b32 _p60,_r1155,0;mov.b32 _r1169,0;@_p60 bra _L10;mov.b32 _r1156,0;bra.uni _L23;_L24: fence.acq_rel.gpu;
+_L25: shr.u32 _r379,_r377,8;prmt.b32 _r380,_r20,0,0x123U;shr.u32 _r381,_r380,8;cvt.u64.u32 _d200,_r381;shl.b64 _d201,_d200,32;cvt.u64.u32 _d202,_r379;or.b64 _d199,_d201,_d202;
+st.mmio.relaxed.sys.global.u64 [_d9],_d199;_L26: sub.s32 _r383,_r1162,_r23;mul.wide.u32 _d205,_r383,8;not.b64 _d206,_d205;mov.u32 _r382,%%lanemask_lt; shr.u32 _r382,_r382,31;cvt.u64.u32 _d207,_r382;
+or.b64 _d204,_d207,_d206;atom.release.gpu.global.add.u64 _d203,[_d146],_d204;_L27: add.s32 _r1156,_r18,1;setp.eq.b32 _p112,_r18,_r5;mov.b32 _r1169,_r1155;@_p112 bra _L10;_L23: .pragma "nounroll";
+mov.b32 _r18,_r1156;and.b32 _r254,_r18,31;shr.u32 _r255,_r1155,_r254;and.b32 _r256,_r255,1;setp.ne.b32 _p61,_r256,0;not.pred _p62,_p61;@_p62 bra _L27;mul.wide.u32 _d147,_r18,640;
+add.s64 _d146,_d2,_d147;ld.relaxed.gpu.global.u64 _d145,[_d146];and.b64 _d148,_d145,4294967288;setp.ne.b64 _p63,_d148,0;@_p63 bra _L28;bra.uni _L27;_L28: ld.b64 _d7,[_d146+136];
+ld.v2.b64 {_d8,_d9},[_d146+144];ld.v4.b32 {_r19,_r20,_r21,_r257},[_d146+160];mov.b64 _d150,2;atom.release.gpu.global.or.b64 _d149,[_d146],_d150;and.b64 _d151,_d149,2;setp.ne.b64 _p64,_d151,0;
+@_p64 bra _L27;and.b64 _d152,_d149,1;setp.ne.b64 _p65,_d152,0;not.pred _p66,_p65;@_p66 bra _L29;mov.u64 _d765,%%globaltimer;ld.relaxed.gpu.global.u64 _d153,[_d146];and.b64 _d154,_d153,1;
+setp.ne.b64 _p67,_d154,0;not.pred _p68,_p67;@_p68 bra _L29;bra.uni _L30;_L29: mov.b64 _d167,3;atom.acquire.gpu.global.xor.b64 _d166,[_d146],_d167;{ .reg .b32 tmp; mov.b64 {tmp,_r22},_d166; }
+cvt.u32.u64 _r259,_d166;shr.u32 _r260,_r259,3;sub.s32 _r23,_r22,_r260;shr.u64 _d168,_d166,2;and.b64 _d169,_d168,1;setp.ne.b64 _p76,_d169,0;setp.eq.b32 _p77,_r260,0;or.pred _p78,_p76,_p77;
+mov.b32 _r1162,_r23;@_p78 bra _L31;bra.uni _L32;_L31: setp.eq.b32 _p109,_r1162,_r23;@_p109 bra _L26;and.b32 _r42,_r21,1;setp.eq.b32 _p110,_r42,0;@_p110 bra _L33;bra.uni _L34;_L33: fence.acq_rel.gpu;
+bra.uni _L35;_L36: setp.lt.s32 _p108,_r1160,0;@_p108 bra _L32;bra.uni _L31;_L32: .pragma "nounroll";add.s32 _r24,_r19,-1;and.b32 _r261,_r1162,_r24;shr.u32 _r262,_r261,5;mul.wide.u32 _d186,_r262,8;
+add.s64 _d171,_d7,_d186;ld.relaxed.gpu.global.u64 _d170,[_d171];add.s32 _r263,_r1162,32;and.b32 _r264,_r263,_r24;shr.u32 _r265,_r264,5;mul.wide.u32 _d187,_r265,8;add.s64 _d173,_d7,_d187;
+ld.relaxed.gpu.global.u64 _d172,[_d173];add.s32 _r266,_r1162,64;and.b32 _r267,_r266,_r24;shr.u32 _r268,_r267,5;mul.wide.u32 _d188,_r268,8;add.s64 _d175,_d7,_d188;
+ld.relaxed.gpu.global.u64 _d174,[_d175];add.s32 _r269,_r1162,96;and.b32 _r270,_r269,_r24;shr.u32 _r271,_r270,5;mul.wide.u32 _d189,_r271,8;add.s64 _d177,_d7,_d189;
+ld.relaxed.gpu.global.u64 _d176,[_d177];add.s32 _r272,_r1162,128;and.b32 _r273,_r272,_r24;shr.u32 _r274,_r273,5;mul.wide.u32 _d190,_r274,8;add.s64 _d179,_d7,_d190;
+ld.relaxed.gpu.global.u64 _d178,[_d179];add.s32 _r275,_r1162,160;and.b32 _r276,_r275,_r24;shr.u32 _r277,_r276,5;mul.wide.u32 _d191,_r277,8;add.s64 _d181,_d7,_d191;
+ld.relaxed.gpu.global.u64 _d180,[_d181];add.s32 _r278,_r1162,192;and.b32 _r279,_r278,_r24;shr.u32 _r280,_r279,5;mul.wide.u32 _d192,_r280,8;add.s64 _d183,_d7,_d192;
+ld.relaxed.gpu.global.u64 _d182,[_d183];add.s32 _r281,_r1162,224;and.b32 _r282,_r281,_r24;shr.u32 _r283,_r282,5;mul.wide.u32 _d193,_r283,8;add.s64 _d185,_d7,_d193;
+ld.relaxed.gpu.global.u64 _d184,[_d185];cvt.u32.u64 _r284,_d170;max.u32 _r32,_r19,32;and.b32 _r285,_r1162,_r32;setp.ne.b32 _p79,_r285,0;selp.b32 _r286,-1,0,_p79;xor.b32 _r287,_r284,_r286;
+and.b32 _r288,_r1162,31;shr.u32 _r289,_r287,_r288;not.b32 _r33,_r289;setp.eq.b32 _p80,_r33,0;mov.b32 _r1158,32;@_p80 bra _L37;add.s32 _r290,_r33,-1;not.b32 _r291,_r33;and.b32 _r292,_r291,_r290;
+popc.b32 _r1158,_r292;_L37: and.b32 _r31,_r1162,-32;add.s32 _r1162,_r1158,_r1162;sub.s32 _r293,_r1162,_r31;add.s32 _r294,_r293,-32;setp.lt.s32 _p81,_r294,0;@_p81 bra _L38;cvt.u32.u64 _r295,_d172;
+and.b32 _r296,_r1162,_r32;setp.ne.b32 _p82,_r296,0;selp.b32 _r297,-1,0,_p82;xor.b32 _r298,_r295,_r297;and.b32 _r299,_r1162,31;shr.u32 _r300,_r298,_r299;not.b32 _r35,_r300;setp.eq.b32 _p83,_r35,0;
+mov.b32 _r1161,32;@_p83 bra _L39;add.s32 _r301,_r35,-1;not.b32 _r302,_r35;and.b32 _r303,_r302,_r301;popc.b32 _r1161,_r303;_L39: add.s32 _r1162,_r1161,_r1162;_L38: sub.s32 _r304,_r1162,_r31;
+add.s32 _r305,_r304,-64;setp.lt.s32 _p84,_r305,0;@_p84 bra _L40;cvt.u32.u64 _r25,_d174;and.b32 _r306,_r1162,_r32;setp.ne.b32 _p85,_r306,0;selp.b32 _r307,-1,0,_p85;xor.b32 _r308,_r25,_r307;
+and.b32 _r309,_r1162,31;shr.u32 _r310,_r308,_r309;not.b32 _r36,_r310;setp.eq.b32 _p86,_r36,0;mov.b32 _r1163,32;@_p86 bra _L41;add.s32 _r311,_r36,-1;not.b32 _r312,_r36;and.b32 _r313,_r312,_r311;
+popc.b32 _r1163,_r313;_L41: add.s32 _r1162,_r1163,_r1162;_L40: sub.s32 _r314,_r1162,_r31;add.s32 _r315,_r314,-96;setp.lt.s32 _p87,_r315,0;@_p87 bra _L42;cvt.u32.u64 _r26,_d176;
+and.b32 _r316,_r1162,_r32;setp.ne.b32 _p88,_r316,0;selp.b32 _r317,-1,0,_p88;xor.b32 _r318,_r26,_r317;and.b32 _r319,_r1162,31;shr.u32 _r320,_r318,_r319;not.b32 _r37,_r320;setp.eq.b32 _p89,_r37,0;
+mov.b32 _r1164,32;@_p89 bra _L43;add.s32 _r321,_r37,-1;not.b32 _r322,_r37;and.b32 _r323,_r322,_r321;popc.b32 _r1164,_r323;_L43: add.s32 _r1162,_r1164,_r1162;_L42: sub.s32 _r324,_r1162,_r31;
+add.s32 _r325,_r324,-128;setp.lt.s32 _p90,_r325,0;@_p90 bra _L44;cvt.u32.u64 _r27,_d178;and.b32 _r326,_r1162,_r32;setp.ne.b32 _p91,_r326,0;selp.b32 _r327,-1,0,_p91;xor.b32 _r328,_r27,_r327;
+and.b32 _r329,_r1162,31;shr.u32 _r330,_r328,_r329;not.b32 _r38,_r330;setp.eq.b32 _p92,_r38,0;mov.b32 _r1165,32;@_p92 bra _L45;add.s32 _r331,_r38,-1;not.b32 _r332,_r38;and.b32 _r333,_r332,_r331;
+popc.b32 _r1165,_r333;_L45: add.s32 _r1162,_r1165,_r1162;_L44: sub.s32 _r334,_r1162,_r31;add.s32 _r335,_r334,-160;setp.lt.s32 _p93,_r335,0;@_p93 bra _L46;cvt.u32.u64 _r28,_d180;
+and.b32 _r336,_r1162,_r32;setp.ne.b32 _p94,_r336,0;selp.b32 _r337,-1,0,_p94;xor.b32 _r338,_r28,_r337;and.b32 _r339,_r1162,31;shr.u32 _r340,_r338,_r339;not.b32 _r39,_r340;setp.eq.b32 _p95,_r39,0;
+mov.b32 _r1166,32;@_p95 bra _L47;add.s32 _r341,_r39,-1;not.b32 _r342,_r39;and.b32 _r343,_r342,_r341;popc.b32 _r1166,_r343;_L47: add.s32 _r1162,_r1166,_r1162;_L46: sub.s32 _r344,_r1162,_r31;
+add.s32 _r345,_r344,-192;setp.lt.s32 _p96,_r345,0;@_p96 bra _L48;cvt.u32.u64 _r29,_d182;and.b32 _r346,_r1162,_r32;setp.ne.b32 _p97,_r346,0;selp.b32 _r347,-1,0,_p97;xor.b32 _r348,_r29,_r347;
+and.b32 _r349,_r1162,31;shr.u32 _r350,_r348,_r349;not.b32 _r40,_r350;setp.eq.b32 _p98,_r40,0;mov.b32 _r1167,32;@_p98 bra _L49;add.s32 _r351,_r40,-1;not.b32 _r352,_r40;and.b32 _r353,_r352,_r351;
+popc.b32 _r1167,_r353;_L49: add.s32 _r1162,_r1167,_r1162;_L48: sub.s32 _r354,_r1162,_r31;add.s32 _r355,_r354,-224;setp.lt.s32 _p99,_r355,0;@_p99 bra _L50;cvt.u32.u64 _r30,_d184;
+and.b32 _r356,_r1162,_r32;setp.ne.b32 _p100,_r356,0;selp.b32 _r357,-1,0,_p100;xor.b32 _r358,_r30,_r357;and.b32 _r359,_r1162,31;shr.u32 _r360,_r358,_r359;not.b32 _r41,_r360;setp.eq.b32 _p101,_r41,0;
+mov.b32 _r1168,32;@_p101 bra _L51;add.s32 _r361,_r41,-1;not.b32 _r362,_r41;and.b32 _r363,_r362,_r361;popc.b32 _r1168,_r363;_L51: add.s32 _r1162,_r1168,_r1162;_L50: add.s32 _r364,_r31,256;
+setp.ne.b32 _p102,_r1162,_r364;sub.s32 _r1160,_r1162,_r22;setp.lt.s32 _p103,_r1160,0;and.pred _p104,_p102,_p103;@_p104 bra _L52;bra.uni _L36;_L52: and.b32 _r365,_r1162,31;or.b32 _r366,_r365,32;
+mov.b64 _d197,1;shl.b64 _d196,_d197,_r366;and.b32 _r367,_r1162,_r24;shr.u32 _r368,_r367,5;mul.wide.u32 _d198,_r368,8;add.s64 _d195,_d7,_d198;atom.relaxed.gpu.global.or.b64 _d194,[_d195],_d196;
+and.b32 _r369,_r1162,_r32;setp.ne.b32 _p105,_r369,0;cvt.u32.u64 _r370,_d194;selp.b32 _r371,-1,0,_p105;xor.b32 _r372,_r370,_r371;shr.u32 _r373,_r372,_r365;not.b32 _r34,_r373;setp.eq.b32 _p106,_r34,0;
+mov.b32 _r1159,32;@_p106 bra _L53;add.s32 _r374,_r34,-1;not.b32 _r375,_r34;and.b32 _r376,_r375,_r374;popc.b32 _r1159,_r376;_L53: setp.eq.b32 _p107,_r1159,0;@_p107 bra _L31;
+add.s32 _r1162,_r1159,_r1162;sub.s32 _r1160,_r1162,_r22;bra.uni _L36;_L30: mov.b32 _r1157,0;bra.uni _L54;_L55: ld.relaxed.gpu.global.u64 _d160,[_d146];and.b64 _d161,_d160,1;setp.ne.b64 _p72,_d161,0;
+not.pred _p73,_p72;@_p73 bra _L29;_L54: .pragma "nounroll";mov.u64 _d10,%%globaltimer;sub.s64 _d11,_d10,_d765;ld.b64 _d155,[_d146+192];ld.b64 _d156,[_d155];shr.u64 _d157,_d156,3;
+setp.le.u64 _p69,_d11,_d157;@_p69 bra _L56;add.s32 _r1157,_r1157,1;setp.eq.b32 _p70,_r1157,8;mov.b64 _d765,_d10;@_p70 bra _L57;_L56: setp.gt.u64 _p71,_d11,32000;@_p71 bra _L58;bra.uni _L55;_L58:
+shr.u64 _d158,_d11,7;min.u64 _d159,_d158,4000;cvt.u32.u64 _r258,_d159;nanosleep.u32 _r258;bra.uni _L55;_L34: fence.acq_rel.sys;_L35: and.b32 _r378,_r1162,65535;prmt.b32 _r377,_r378,0,0x123U;
+st.relaxed.sys.global.u32 [_d8],_r377;setp.eq.b64 _p111,_d9,0;@_p111 bra _L26;@_p110 bra _L24;fence.acq_rel.sys;bra.uni _L25;_L57: add.s64 _d162,_d146,384;ld.relaxed.gpu.global.u64 _d766,[_d162];_L59:
+.pragma "nounroll";setp.gt.u64 _p74,_d766,4294967295;@_p74 bra _L60;or.b64 _d163,_d766,25769803776;atom.release.gpu.global.cas.b64 _d12,[_d162],_d766,_d163;setp.ne.b64 _p75,_d12,_d766;
+mov.b64 _d766,_d12;@_p75 bra _L59;_L60: mov.b64 _d165,4;atom.relaxed.gpu.global.or.b64 _d164,[_d146],_d165;bra.uni _L27;_L10: st.shared.u32 [_r1150],_r1169;_L9: selp.b32 _r385,1,0,_p495;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r385,0; setp.ne.u32 part,_r1151,0;@part barrier.red.popc.u32 _r384,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r384,0,vote; }
+ld.shared.u32 _r1170,[_r1150];mov.b32 _r387,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r387,0; setp.ne.u32 part,_r1151,0;
+@part barrier.red.popc.u32 _r386,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r386,0,vote; }_L8: mov.b64 _d83,%4;@_p495 bra _L61;bra.uni _L62;_L61: fence.acq_rel.sys;_L62:
+mov.u64 _d208,%%globaltimer;not.b64 _d209,_d83;min.u64 _d210,_d208,_d209;mov.pred _p502,0;@_p24 bra _L63;ld.b32 _r388,[_d2+248];setp.ne.b32 _p502,_r388,0;_L63: add.s64 _d13,_d210,_d83;
+min.u32 _r43,_r1153,32;cvt.u16.u32 _s5,_r1149;and.b16 _s6,_s5,31;mul.wide.u16 _r44,_s6,4;shl.b32 _r45,_r43,2;mul.wide.u16 _r46,_s6,8;shl.b32 _r47,_r43,3;mul.wide.u16 _r48,_s6,16;
+cvt.u64.u32 _d211,_r1153;min.u64 _d212,_d211,32;shl.b64 _d14,_d212,5;shl.b64 _d15,_d212,4;shl.b32 _r49,_r43,5;bra.uni _L64;_L65: setp.eq.b32 _p492,_r50,1;selp.b32 _r1135,1,0,_p492;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1135,0; setp.ne.u32 part,_r1151,0;@part barrier.red.popc.u32 _r1134,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r1134,0,vote; }
+setp.eq.b32 _p493,_r1134,0;selp.b32 _r1200,26,8,_p493;_L66: mov.pred _p502,0;@_p1 bra _L64;bra.uni _L5;_L64: .pragma "nounroll";mov.pred _p1,_p502;bfe.u32 _r390,_r4,5,1;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r390,0; setp.ne.u32 part,_r1151,0;@part barrier.red.popc.u32 _r389,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r389,0,vote; }mov.b32 _r50,0;
+mov.b32 _r1171,_r6;_L67: .pragma "nounroll";mov.pred _p2,0;bra.uni _L68;_L69: setp.ne.b32 _p489,_r389,0;max.u32 _r50,_r1232,_r50;not.pred _p490,_p2;and.pred _p2,_p489,_p490;_L70: mov.pred _p3,_p2;
+mov.pred _p2,-1;@_p3 bra _L68;bra.uni _L71;_L68: .pragma "nounroll";and.b32 _r391,_r1171,31;shr.u32 _r392,_r1170,_r391;and.b32 _r393,_r392,1;setp.ne.b32 _p113,_r393,0;not.pred _p114,_p113;
+@_p114 bra _L70;mul.wide.u32 _d213,_r1171,640;add.s64 _d767,_d2,_d213;@_p2 bra _L72;bra.uni _L73;_L72: add.s64 _d215,_d767,280;ld.relaxed.gpu.global.u64 _d214,[_d215];and.b64 _d767,_d214,-2;_L73:
+mov.pred _p508,0;mov.b32 _r394,0;mov.b32 _r1200,_r394;bra.uni _L74;_L75: mov.pred _p508,-1;mov.b32 _r1232,0;@_p1 bra _L76;_L74: .pragma "nounroll";mov.b32 _r51,_r394;@_p496 bra _L77;
+ld.relaxed.gpu.global.u64 _d216,[_d767];{ .reg .b32 tmp; mov.b64 {tmp,_r51},_d216; }_L77: setp.ne.b32 _p115,_r1200,0;add.s64 _d761,_d767,216;shr.u32 _r1139,_r1153,5;setp.lt.u32 _p497,_r1153,32;
+shl.b32 _r1143,_r43,4;add.s64 _d762,_d767,528;shl.b32 _r1145,_r1153,9;shl.b32 _r1146,_r1153,3;add.s64 _d763,_d767,384;add.s64 _d764,_d767,536;@_p115 bra _L78;bra.uni _L79;_L78:
+setp.eq.b32 _p281,_r1200,0;not.pred _p282,_p508;and.pred _p283,_p282,_p281;add.s64 _d760,_d767,512;@_p283 bra _L80;bra.uni _L81;_L80: ld.b32 _r690,[_d767+248];setp.eq.b32 _p284,_r690,0;
+mov.pred _p508,0;mov.b32 _r1200,0;@_p284 bra _L81;and.b32 _r1140,_r1149,31;shr.u32 _r1141,_r1149,5;mov.u64 _d431,%%globaltimer;max.u64 _d434,_d13,_d431;sub.s64 _d43,_d434,_d431;
+ld.relaxed.gpu.global.u64 _d432,[_d767];{ .reg .b32 tmp; mov.b64 {tmp,_r100},_d432; }mov.u64 _d433,%%globaltimer;ld.b64 _d44,[_d767+192];mov.b32 _r691,1;mov.pred _p510,0;mov.pred _p509,_p510;
+mov.b32 _r102,_r691;bra.uni _L82;_L83: mov.u64 _d713,%%globaltimer;shr.u64 _d717,_d713,18;cvt.u32.u64 _r1092,_d717;add.s64 _d714,_d715,44;st.relaxed.gpu.global.u32 [_d714],_r1092;
+ld.relaxed.gpu.global.u32 _r1093,[_d715];add.s32 _r1094,_r1093,1;ld.b64 _d718,[_d715+24];add.s64 _d716,_d718,384;st.relaxed.sys.global.u32 [_d716],_r1094;st.release.gpu.global.u32 [_d715],_r1094;
+and.b64 _d719,_d647,-9223090561878065152;setp.eq.b64 _p466,_d719,-9223090561878065152;selp.b32 _r102,_r1094,1,_p466;_L82: .pragma "nounroll";mov.b64 _d785,0;add.s64 _d759,_d767,544;@_p496 bra _L84;
+mov.b64 _d45,0;mov.b32 _r101,0;_L85: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d435,[_d760];add.s64 _d436,_d767,548;ld.relaxed.gpu.global.u32 _r692,[_d436];setp.eq.b32 _p285,_r692,0;
+selp.b64 _d439,252,248,_p285;add.s64 _d440,_d767,_d439;ld.b32 _r693,[_d440];ld.relaxed.gpu.global.u64 _d437,[_d767];ld.acquire.gpu.global.u64 _d438,[_d763];shr.u64 _d441,_d438,32;
+setp.ne.b64 _p286,_d441,0;@_p286 bra _L86;cvt.u64.u32 _d46,_r693;cvt.u32.u64 _r694,_d46;{ .reg .b32 tmp; mov.b64 {tmp,_r695},_d435; }cvt.u32.u64 _r696,_d435;sub.s32 _r697,_r695,_r696;
+setp.lt.u32 _p287,_r697,_r694;sub.s32 _r698,_r695,_r100;{ .reg .b32 tmp; mov.b64 {tmp,_r105},_d437; }sub.s32 _r699,_r105,_r100;setp.gt.u32 _p288,_r698,_r699;or.pred _p289,_p287,_p288;@_p289 bra _L87;
+_L86: { .reg .b32 tmp; mov.b64 {tmp,_r104},_d438; }setp.gt.u64 _p380,_d438,111669149695;selp.b32 _r106,24,_r104,_p380;setp.eq.b32 _p381,_r106,0;@_p381 bra _L88;mov.b32 _r1218,7;
+setp.eq.b32 _p382,_r106,6;@_p382 bra _L89;setp.eq.b32 _p383,_r106,10;@_p383 bra _L89;mov.b32 _r1218,_r106;bra.uni _L89;_L88: mov.b32 _r1218,26;_L89: setp.eq.b32 _p384,_r1218,26;
+selp.b32 _r1219,0,_r1218,_p384;_L90: setp.eq.b32 _p385,_r1219,26;setp.ne.b32 _p386,_r1219,26;or.pred _p387,_p386,_p509;or.pred _p509,_p385,_p509;@_p387 bra _L91;mov.b32 _r955,1;
+atom.relaxed.gpu.global.add.u32 _r954,[_d759],_r955;mov.pred _p509,-1;_L91: @_p385 bra _L92;bra.uni _L93;_L92: mov.b64 _d785,6;mov.pred _p388,-1;not.pred _p389,_p510;mov.pred _p510,_p388;
+@_p389 bra _L94;bra.uni _L95;_L94: mov.u64 _d579,%%globaltimer;sub.s64 _d68,_d579,_d433;setp.ge.u64 _p510,_d68,_d43;min.u64 _d580,_d43,3000;setp.gt.u64 _p390,_d580,_d68;@_p390 bra _L96;
+shr.u64 _d581,_d579,17;cvt.u32.u64 _r956,_d581;or.b32 _r960,_r956,1;add.s64 _d582,_d44,32;ld.relaxed.gpu.global.u32 _r959,[_d582];sub.s32 _r957,_r959,_r960;setp.lt.u32 _p391,_r957,3;@_p391 bra _L97;
+setp.ne.b32 _p392,_r959,0;@_p392 bra _L98;bra.uni _L99;_L98: atom.relaxed.gpu.global.cas.b32 _r958,[_d582],_r959,_r960;setp.eq.b32 _p393,_r958,_r959;@_p393 bra _L99;bra.uni _L97;_L99:
+ld.b64 _d69,[_d44+24];setp.eq.b64 _p394,_d69,0;mov.pred _p511,0;@_p394 bra _L100;ld.relaxed.sys.global.u32 _r961,[_d69];setp.ne.b32 _p511,_r961,0;_L100: setp.eq.b32 _p395,_r959,0;
+xor.pred _p396,_p395,_p511;not.pred _p397,_p396;@_p397 bra _L101;selp.b32 _r962,0,_r960,_p511;st.relaxed.gpu.global.u32 [_d582],_r962;_L101: mov.b64 _d785,10;@_p511 bra _L95;_L97:
+setp.eq.b64 _p398,_d45,0;@_p398 bra _L102;_L103: setp.eq.b64 _p402,_d45,0;mov.pred _p512,0;mov.b64 _d785,-1;@_p402 bra _L104;add.s64 _d587,_d45,8;ld.relaxed.gpu.global.u64 _d586,[_d587];
+add.s64 _d590,_d45,16;ld.relaxed.gpu.global.u64 _d790,[_d590];ld.b64 _d588,[_d45+24];ld.acquire.sys.global.u64 _d591,[_d588];and.b64 _d589,_d586,281474976710656;setp.ne.b64 _p403,_d589,0;
+@_p403 bra _L105;setp.eq.b64 _p404,_d591,_d586;@_p404 bra _L104;st.relaxed.gpu.global.u64 [_d590],_d591;mov.b64 _d790,_d591;_L105: cvt.u32.u64 _r967,_d790;cvt.u32.u64 _r968,_d586;
+sub.s32 _r969,_r967,_r968;and.b32 _r970,_r969,65535;min.u32 _r971,_r1145,_r970;shr.u32 _r972,_r967,16;shr.u64 _d592,_d586,16;cvt.u32.u64 _r973,_d592;sub.s32 _r974,_r972,_r973;
+and.b32 _r975,_r974,65535;min.u32 _r976,_r1146,_r975;setp.ge.u32 _p405,_r1145,_r970;setp.ge.u32 _p406,_r1146,_r975;{ .reg .b32 tmp; mov.b64 {tmp,_r977},_d790; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r978},_d586; }sub.s32 _r979,_r977,_r978;and.b32 _r980,_r979,65535;min.u32 _r981,_r980,512;cvt.u64.u32 _d593,_r981;shl.b64 _d594,_d593,32;selp.b64 _d595,_d594,0,_p406;
+selp.b64 _d596,_d595,0,_p405;cvt.u64.u32 _d597,_r971;add.s64 _d598,_d586,_d597;and.b64 _d599,_d598,65535;cvt.u64.u32 _d600,_r976;add.s64 _d601,_d592,_d600;shl.b64 _d602,_d601,16;
+and.b64 _d603,_d602,4294901760;or.b64 _d604,_d603,_d599;add.s64 _d605,_d596,_d586;and.b64 _d606,_d605,281470681743360;or.b64 _d607,_d604,_d606;setp.eq.b64 _p407,_d607,_d790;
+selp.b64 _d608,4611686018427387904,4611967493404098560,_p407;or.b64 _d785,_d608,_d607;mov.pred _p512,-1;_L104: @_p512 bra _L84;ld.b64 _d70,[_d761];setp.eq.b64 _p408,_d70,0;@_p408 bra _L96;
+shr.u64 _d609,_d68,18;cvt.u32.u64 _r143,_d609;setp.eq.b32 _p410,_r101,_r143;mov.pred _p409,0;mov.b64 _d792,0;mov.pred _p514,_p409;@_p410 bra _L106;and.b32 _r982,_r102,1;setp.ne.b32 _p411,_r982,0;
+@_p411 bra _L107;or.b32 _r984,_r102,1;atom.acquire.gpu.global.cas.b32 _r983,[_d70],_r102,_r984;setp.ne.b32 _p412,_r983,_r102;@_p412 bra _L107;ld.b64 _d614,[_d70+24];add.s64 _d610,_d614,384;
+st.relaxed.sys.global.u32 [_d610],_r984;add.s64 _d612,_d70,8;ld.relaxed.gpu.global.u64 _d611,[_d612];add.s64 _d616,_d70,16;ld.relaxed.gpu.global.u64 _d791,[_d616];ld.b64 _d613,[_d70+24];
+ld.acquire.sys.global.u64 _d617,[_d613];and.b64 _d615,_d611,281474976710656;setp.ne.b64 _p413,_d615,0;@_p413 bra _L108;setp.eq.b64 _p414,_d617,_d611;mov.pred _p513,0;mov.b64 _d792,0;@_p414 bra _L109;
+st.relaxed.gpu.global.u64 [_d616],_d617;mov.b64 _d791,_d617;_L108: cvt.u32.u64 _r985,_d791;cvt.u32.u64 _r986,_d611;sub.s32 _r987,_r985,_r986;and.b32 _r988,_r987,65535;min.u32 _r989,_r1145,_r988;
+shr.u32 _r990,_r985,16;shr.u64 _d618,_d611,16;cvt.u32.u64 _r991,_d618;sub.s32 _r992,_r990,_r991;and.b32 _r993,_r992,65535;min.u32 _r994,_r1146,_r993;setp.ge.u32 _p415,_r1145,_r988;
+setp.ge.u32 _p416,_r1146,_r993;{ .reg .b32 tmp; mov.b64 {tmp,_r995},_d791; }{ .reg .b32 tmp; mov.b64 {tmp,_r996},_d611; }sub.s32 _r997,_r995,_r996;and.b32 _r998,_r997,65535;min.u32 _r999,_r998,512;
+cvt.u64.u32 _d619,_r999;shl.b64 _d620,_d619,32;selp.b64 _d621,_d620,0,_p416;selp.b64 _d622,_d621,0,_p415;cvt.u64.u32 _d623,_r989;add.s64 _d624,_d611,_d623;and.b64 _d625,_d624,65535;
+cvt.u64.u32 _d626,_r994;add.s64 _d627,_d618,_d626;shl.b64 _d628,_d627,16;and.b64 _d629,_d628,4294901760;or.b64 _d630,_d629,_d625;add.s64 _d631,_d622,_d611;and.b64 _d632,_d631,281470681743360;
+or.b64 _d633,_d630,_d632;setp.eq.b64 _p417,_d633,_d791;or.b64 _d634,_d633,281474976710656;selp.b64 _d792,_d633,_d634,_p417;mov.pred _p513,-1;_L109: mov.pred _p514,-1;mov.b32 _r101,_r143;
+@_p513 bra _L106;mov.u64 _d635,%%globaltimer;shr.u64 _d638,_d635,18;cvt.u32.u64 _r1000,_d638;add.s64 _d636,_d70,44;st.relaxed.gpu.global.u32 [_d636],_r1000;ld.relaxed.gpu.global.u32 _r1001,[_d70];
+add.s32 _r1002,_r1001,1;ld.b64 _d639,[_d70+24];add.s64 _d637,_d639,384;st.relaxed.sys.global.u32 [_d637],_r1002;st.release.gpu.global.u32 [_d70],_r1002;_L107: ld.relaxed.gpu.global.u32 _r102,[_d70];
+mov.b32 _r101,_r143;mov.b64 _d792,0;mov.pred _p514,_p409;_L106: not.pred _p418,_p514;@_p418 bra _L96;bra.uni _L110;_L96: setp.gt.u64 _p419,_d68,32000;@_p419 bra _L111;bra.uni _L85;_L111:
+shr.u64 _d640,_d68,7;min.u64 _d641,_d640,4000;cvt.u32.u64 _r1003,_d641;nanosleep.u32 _r1003;bra.uni _L85;_L87: add.s32 _r107,_r694,_r105;cvt.u32.u64 _r700,_d438;add.s64 _d48,_d767,160;
+ld.b32 _r701,[_d767+160];sub.s32 _r702,_r700,_r107;add.s32 _r108,_r702,_r701;setp.gt.s32 _p290,_r108,-1;@_p290 bra _L112;bra.uni _L113;_L112: mul.lo.s64 _d52,_d46,4294967304;add.s64 _d451,_d52,_d437;
+atom.relaxed.gpu.global.cas.b64 _d450,[_d767],_d437,_d451;setp.ne.b64 _p304,_d450,_d437;mov.b32 _r1219,26;@_p304 bra _L90;shr.u64 _d47,_d437,32;cvt.u64.u32 _d453,_r107;shl.b64 _d454,_d453,32;
+or.b64 _d452,_d454,_d47;st.relaxed.gpu.global.u64 [_d760],_d452;ld.v2.b64 {_d53,_d54},[_d767+128];ld.v2.b64 {_d55,_d56},[_d767+144];ld.v4.b32 {_r111,_r112,_r113,_r714},[_d48];
+setp.eq.b32 _p305,_r694,0;add.s32 _r1138,_r111,-1;@_p305 bra _L114;setp.eq.b32 _p306,_r694,1;and.b32 _r725,_r1138,_r105;mul.wide.u32 _d458,_r725,64;add.s64 _d455,_d53,_d458;ld.b32 _r726,[_d767+248];
+sub.s32 _r727,_r726,_r694;ld.b64 _d459,[_d767+240];mul.wide.u32 _d460,_r727,32;add.s64 _d461,_d459,_d460;ld.b64 _d462,[_d461];ld.b64 _d463,[_d461+8];ld.v2.b32 {_r728,_r729},[_d461+16];
+ld.b32 _r730,[_d461+24];setp.eq.b32 _p307,_r730,0;selp.b32 _r716,1744830464,1610612736,_p306;cvt.u32.u64 _r731,_d463;{ .reg .b32 tmp; mov.b64 {tmp,_r732},_d463; }prmt.b32 _r722,_r729,0,0x123U;
+prmt.b32 _r723,_r732,0,0x123U;prmt.b32 _r724,_r731,0,0x123U;shl.b32 _r114,_r105,8;and.b32 _r733,_r114,16776960;selp.b32 _r734,16,8,_p307;or.b32 _r735,_r734,_r733;cvt.u32.u64 _r736,_d462;
+{ .reg .b32 tmp; mov.b64 {tmp,_r737},_d462; }shl.b32 _r738,_r112,8;or.b32 _r739,_r738,3;prmt.b32 _r715,_r735,0,0x123U;prmt.b32 _r767,_r739,0,0x123U;mov.b32 _r717,0;
+st.global.v4.u32 [_d455],{_r715,_r767,_r716,_r717};add.s64 _d456,_d455,16;prmt.b32 _r718,_r737,0,0x123U;prmt.b32 _r719,_r736,0,0x123U;prmt.b32 _r720,_r728,0,0x123U;
+st.global.v4.u32 [_d456],{_r718,_r719,_r720,_r717};add.s64 _d457,_d455,32;mov.b32 _r721,134217728;st.global.v4.u32 [_d457],{_r721,_r722,_r723,_r724};@_p306 bra _L114;mov.b32 _r1203,1;
+setp.eq.b32 _p308,_r694,2;@_p308 bra _L115;sub.s32 _r1202,1,_r694;add.s32 _r1201,_r114,256;mov.b32 _r1203,1;_L116: .pragma "nounroll";add.s32 _r750,_r105,_r1203;add.s32 _r1203,_r1203,1;
+add.s32 _r115,_r1202,1;setp.eq.b32 _p309,_r115,0;selp.b32 _r751,134217728,0,_p309;and.b32 _r752,_r750,_r1138;mul.wide.u32 _d467,_r752,64;add.s64 _d464,_d53,_d467;ld.b32 _r753,[_d767+248];
+add.s32 _r754,_r1202,_r753;ld.b64 _d468,[_d767+240];mul.wide.u32 _d469,_r754,32;add.s64 _d470,_d468,_d469;ld.b64 _d471,[_d470];ld.b64 _d472,[_d470+8];ld.v2.b32 {_r755,_r756},[_d470+16];
+ld.b32 _r757,[_d470+24];setp.eq.b32 _p310,_r757,0;selp.b32 _r758,0,-2147483648,_p310;or.b32 _r741,_r758,_r751;cvt.u32.u64 _r759,_d472;{ .reg .b32 tmp; mov.b64 {tmp,_r760},_d472; }
+prmt.b32 _r747,_r756,0,0x123U;prmt.b32 _r748,_r760,0,0x123U;prmt.b32 _r749,_r759,0,0x123U;and.b32 _r761,_r1201,16776960;selp.b32 _r762,16,8,_p310;or.b32 _r763,_r762,_r761;cvt.u32.u64 _r764,_d471;
+{ .reg .b32 tmp; mov.b64 {tmp,_r765},_d471; }prmt.b32 _r740,_r763,0,0x123U;mov.b32 _r742,0;st.global.v4.u32 [_d464],{_r740,_r767,_r741,_r742};add.s64 _d465,_d464,16;prmt.b32 _r743,_r765,0,0x123U;
+prmt.b32 _r744,_r764,0,0x123U;prmt.b32 _r745,_r755,0,0x123U;st.global.v4.u32 [_d465],{_r743,_r744,_r745,_r742};add.s64 _d466,_d464,32;mov.b32 _r746,134217728;
+st.global.v4.u32 [_d466],{_r746,_r747,_r748,_r749};add.s32 _r1201,_r1201,256;setp.ne.b32 _p311,_r115,-1;mov.b32 _r1202,_r115;@_p311 bra _L116;_L115: add.s32 _r777,_r1203,_r105;add.s32 _r778,_r1203,1;
+setp.eq.b32 _p312,_r778,_r694;selp.b32 _r779,134217728,0,_p312;and.b32 _r780,_r777,_r1138;mul.wide.u32 _d476,_r780,64;add.s64 _d473,_d53,_d476;sub.s32 _r781,_r1203,_r694;ld.b32 _r782,[_d767+248];
+add.s32 _r783,_r781,_r782;ld.b64 _d477,[_d767+240];mul.wide.u32 _d478,_r783,32;add.s64 _d479,_d477,_d478;ld.b64 _d480,[_d479];ld.b64 _d481,[_d479+8];ld.v2.b32 {_r784,_r785},[_d479+16];
+ld.b32 _r786,[_d479+24];setp.eq.b32 _p313,_r786,0;selp.b32 _r787,0,-2147483648,_p313;or.b32 _r768,_r787,_r779;cvt.u32.u64 _r788,_d481;{ .reg .b32 tmp; mov.b64 {tmp,_r789},_d481; }
+prmt.b32 _r774,_r785,0,0x123U;prmt.b32 _r775,_r789,0,0x123U;prmt.b32 _r776,_r788,0,0x123U;shl.b32 _r790,_r777,8;and.b32 _r791,_r790,16776960;selp.b32 _r792,16,8,_p313;or.b32 _r793,_r792,_r791;
+cvt.u32.u64 _r794,_d480;{ .reg .b32 tmp; mov.b64 {tmp,_r795},_d480; }prmt.b32 _r766,_r793,0,0x123U;mov.b32 _r769,0;st.global.v4.u32 [_d473],{_r766,_r767,_r768,_r769};add.s64 _d474,_d473,16;
+prmt.b32 _r770,_r795,0,0x123U;prmt.b32 _r771,_r794,0,0x123U;prmt.b32 _r772,_r784,0,0x123U;st.global.v4.u32 [_d474],{_r770,_r771,_r772,_r769};add.s64 _d475,_d473,32;mov.b32 _r773,134217728;
+st.global.v4.u32 [_d475],{_r773,_r774,_r775,_r776};_L114: neg.s32 _r103,_r693;and.b64 _d57,_d437,4294967295;setp.eq.b64 _p314,_d57,0;@_p314 bra _L117;and.b32 _r796,_r113,1;setp.ne.b32 _p315,_r796,0;
+not.pred _p316,_p315;@_p316 bra _L118;bra.uni _L119;_L118: fence.acq_rel.gpu;bra.uni _L120;_L102: ld.b64 _d583,[_d44+16];setp.eq.b64 _p399,_d583,0;mov.b64 _d45,0;@_p399 bra _L103;
+ld.relaxed.gpu.global.u32 _r965,[_d583];and.b32 _r963,_r965,1;setp.ne.b32 _p400,_r963,0;@_p400 bra _L103;or.b32 _r966,_r965,1;atom.acquire.gpu.global.cas.b32 _r964,[_d583],_r965,_r966;
+setp.ne.b32 _p401,_r964,_r965;@_p401 bra _L103;ld.b64 _d585,[_d583+24];add.s64 _d584,_d585,384;st.relaxed.sys.global.u32 [_d584],_r966;mov.b64 _d45,_d583;bra.uni _L103;_L113: ld.b32 _r703,[_d767+168];
+and.b32 _r109,_r703,1;setp.eq.b32 _p291,_r109,0;@_p291 bra _L121;bra.uni _L122;_L121: ld.b64 _d49,[_d767+176];add.s64 _d442,_d49,60;ld.acquire.sys.global.u32 _r707,[_d442];
+prmt.b32 _r110,_r707,0,0x123U;and.b32 _r708,_r110,240;setp.ne.b32 _p294,_r708,208;@_p294 bra _L123;add.s64 _d447,_d49,52;ld.relaxed.sys.global.u32 _r710,[_d447];ld.b64 _d50,[_d767+264];
+setp.eq.b64 _p296,_d50,0;@_p296 bra _L124;ld.acquire.sys.global.u32 _r712,[_d50];setp.ne.b32 _p297,_r712,0;mov.b64 _d786,34359738368;@_p297 bra _L125;_L124: shr.u32 _r711,_r710,24;
+cvt.u16.u32 _s3,_r711;add.s16 _s15,_s3,-18;setp.lt.u16 _p298,_s15,2;@_p298 bra _L126;mov.b64 _d786,34359738368;setp.eq.b16 _p299,_s3,240;@_p299 bra _L125;setp.ne.b16 _p300,_s3,21;@_p300 bra _L127;
+bra.uni _L125;_L127: mov.b64 _d786,30064771072;bra.uni _L125;_L122: ld.relaxed.gpu.global.u32 _r704,[_d764];setp.eq.b32 _p292,_r704,0;@_p292 bra _L128;bra.uni _L129;_L128: mov.b32 _r706,1;
+atom.relaxed.gpu.global.or.b32 _r705,[_d764],_r706;setp.eq.b32 _p293,_r705,0;@_p293 bra _L121;bra.uni _L129;_L117: and.b64 _d482,_d437,-4294967296;add.s64 _d58,_d482,_d52;or.b64 _d484,_d58,1;
+atom.relaxed.gpu.global.cas.b64 _d483,[_d767],_d58,_d484;and.b32 _r116,_r113,1;setp.eq.b32 _p317,_r116,0;@_p317 bra _L130;bra.uni _L131;_L130: fence.acq_rel.gpu;bra.uni _L132;_L123:
+add.s32 _r709,_r110,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s12},_r709; }cvt.u16.u64 _s13,_d438;setp.eq.b16 _p295,_s12,_s13;@_p295 bra _L133;sub.s16 _s14,_s12,_s13;cvt.u64.u16 _d443,_s14;
+add.s64 _d444,_d438,_d443;and.b64 _d446,_d444,4294967295;atom.release.gpu.global.cas.b64 _d445,[_d763],_d438,_d446;bra.uni _L133;_L119: fence.acq_rel.sys;bra.uni _L120;_L131: fence.acq_rel.sys;_L132:
+setp.ne.b64 _p318,_d483,_d58;@_p318 bra _L120;and.b32 _r936,_r103,31;mov.b32 _r937,-1;shr.u32 _r938,_r937,_r936;cvt.u64.u32 _d563,_r938;cvt.u32.u64 _r939,_d47;and.b32 _r940,_r939,31;
+shl.b64 _d564,_d563,_r940;shr.u64 _d569,_d564,32;and.b32 _r941,_r1138,_r105;shr.u32 _r942,_r941,5;mul.wide.u32 _d565,_r942,8;add.s64 _d561,_d54,_d565;and.b64 _d562,_d564,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d560,[_d561],_d562;setp.lt.u32 _p375,_r694,2;setp.eq.b64 _p376,_d569,0;or.pred _p377,_p375,_p376;@_p377 bra _L134;add.s32 _r943,_r105,32;and.b32 _r944,_r1138,_r943;
+shr.u32 _r945,_r944,5;mul.wide.u32 _d566,_r945,8;add.s64 _d568,_d54,_d566;atom.relaxed.gpu.global.xor.b64 _d567,[_d568],_d569;_L134: { .reg .b32 tmp; mov.b64 {tmp,_r947},_d58; }
+and.b32 _r948,_r947,65535;prmt.b32 _r946,_r948,0,0x123U;st.relaxed.sys.global.u32 [_d55],_r946;setp.eq.b64 _p378,_d56,0;@_p378 bra _L135;@_p317 bra _L136;bra.uni _L137;_L136: fence.acq_rel.gpu;
+bra.uni _L138;_L120: and.b32 _r797,_r103,31;mov.b32 _r798,-1;shr.u32 _r799,_r798,_r797;cvt.u64.u32 _d488,_r799;cvt.u32.u64 _r800,_d47;and.b32 _r801,_r800,31;shl.b64 _d59,_d488,_r801;
+shr.u64 _d60,_d59,32;and.b32 _r802,_r1138,_r105;shr.u32 _r803,_r802,5;mul.wide.u32 _d489,_r803,8;add.s64 _d486,_d54,_d489;and.b64 _d487,_d59,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d485,[_d486],_d487;setp.lt.u32 _p319,_r694,2;setp.eq.b64 _p320,_d60,0;or.pred _p321,_p319,_p320;add.s32 _r804,_r105,32;and.b32 _r805,_r1138,_r804;
+shr.u32 _r806,_r805,5;mul.wide.u32 _d490,_r806,8;add.s64 _d498,_d54,_d490;mov.b32 _r1204,0;@_p321 bra _L139;atom.relaxed.gpu.global.xor.b64 _d491,[_d498],_d60;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1204},_d491; }_L139: shr.u64 _d492,_d485,32;and.b64 _d493,_d492,_d59;setp.ne.b64 _p322,_d493,0;@_p322 bra _L140;bra.uni _L141;_L140: shl.b64 _d494,_d493,32;
+not.b64 _d496,_d494;atom.relaxed.gpu.global.and.b64 _d495,[_d486],_d496;_L141: cvt.u32.u64 _r807,_d60;and.b32 _r117,_r1204,_r807;setp.eq.b32 _p323,_r117,0;@_p323 bra _L142;cvt.u64.u32 _d500,_r117;
+shl.b64 _d501,_d500,32;not.b64 _d499,_d501;atom.relaxed.gpu.global.and.b64 _d497,[_d498],_d499;bra.uni _L142;_L126: mov.b64 _d786,38654705664;_L125: ld.relaxed.gpu.global.u64 _d787,[_d763];_L143:
+.pragma "nounroll";setp.gt.u64 _p301,_d787,4294967295;@_p301 bra _L133;or.b64 _d448,_d787,_d786;atom.release.gpu.global.cas.b64 _d51,[_d763],_d787,_d448;setp.eq.b64 _p302,_d51,_d787;
+mov.b64 _d787,_d51;@_p302 bra _L133;bra.uni _L143;_L133: @_p291 bra _L129;mov.b32 _r713,0;st.relaxed.gpu.global.u32 [_d764],_r713;_L129: and.b64 _d449,_d437,4294967288;setp.eq.b64 _p303,_d449,0;
+mov.b32 _r1217,26;@_p303 bra _L144;_L142: ld.b64 _d61,[_d767+136];ld.v2.b64 {_d62,_d63},[_d767+144];ld.v4.b32 {_r118,_r119,_r120,_r808},[_d48];mov.b64 _d503,2;
+atom.release.gpu.global.or.b64 _d502,[_d767],_d503;and.b64 _d504,_d502,2;setp.ne.b64 _p324,_d504,0;mov.b32 _r1217,26;@_p324 bra _L144;and.b64 _d505,_d502,1;setp.ne.b64 _p325,_d505,0;
+not.pred _p326,_p325;@_p326 bra _L145;mov.u64 _d788,%%globaltimer;ld.relaxed.gpu.global.u64 _d506,[_d767];and.b64 _d507,_d506,1;setp.ne.b64 _p327,_d507,0;not.pred _p328,_p327;@_p328 bra _L145;
+bra.uni _L146;_L145: mov.b64 _d519,3;atom.acquire.gpu.global.xor.b64 _d518,[_d767],_d519;{ .reg .b32 tmp; mov.b64 {tmp,_r121},_d518; }cvt.u32.u64 _r811,_d518;shr.u32 _r812,_r811,3;
+sub.s32 _r122,_r121,_r812;shr.u64 _d520,_d518,2;and.b64 _d521,_d520,1;setp.ne.b64 _p339,_d521,0;setp.eq.b32 _p340,_r812,0;or.pred _p341,_p339,_p340;mov.b32 _r1210,_r122;@_p341 bra _L147;bra.uni _L148;
+_L147: setp.eq.b32 _p372,_r1210,_r122;@_p372 bra _L149;and.b32 _r142,_r120,1;setp.eq.b32 _p373,_r142,0;@_p373 bra _L150;bra.uni _L151;_L150: fence.acq_rel.gpu;bra.uni _L152;_L153:
+setp.lt.s32 _p371,_r1208,0;@_p371 bra _L148;bra.uni _L147;_L148: .pragma "nounroll";add.s32 _r124,_r118,-1;and.b32 _r813,_r1210,_r124;shr.u32 _r814,_r813,5;mul.wide.u32 _d538,_r814,8;
+add.s64 _d523,_d61,_d538;ld.relaxed.gpu.global.u64 _d522,[_d523];add.s32 _r815,_r1210,32;and.b32 _r816,_r815,_r124;shr.u32 _r817,_r816,5;mul.wide.u32 _d539,_r817,8;add.s64 _d525,_d61,_d539;
+ld.relaxed.gpu.global.u64 _d524,[_d525];add.s32 _r818,_r1210,64;and.b32 _r819,_r818,_r124;shr.u32 _r820,_r819,5;mul.wide.u32 _d540,_r820,8;add.s64 _d527,_d61,_d540;
+ld.relaxed.gpu.global.u64 _d526,[_d527];add.s32 _r821,_r1210,96;and.b32 _r822,_r821,_r124;shr.u32 _r823,_r822,5;mul.wide.u32 _d541,_r823,8;add.s64 _d529,_d61,_d541;
+ld.relaxed.gpu.global.u64 _d528,[_d529];add.s32 _r824,_r1210,128;and.b32 _r825,_r824,_r124;shr.u32 _r826,_r825,5;mul.wide.u32 _d542,_r826,8;add.s64 _d531,_d61,_d542;
+ld.relaxed.gpu.global.u64 _d530,[_d531];add.s32 _r827,_r1210,160;and.b32 _r828,_r827,_r124;shr.u32 _r829,_r828,5;mul.wide.u32 _d543,_r829,8;add.s64 _d533,_d61,_d543;
+ld.relaxed.gpu.global.u64 _d532,[_d533];add.s32 _r830,_r1210,192;and.b32 _r831,_r830,_r124;shr.u32 _r832,_r831,5;mul.wide.u32 _d544,_r832,8;add.s64 _d535,_d61,_d544;
+ld.relaxed.gpu.global.u64 _d534,[_d535];add.s32 _r833,_r1210,224;and.b32 _r834,_r833,_r124;shr.u32 _r835,_r834,5;mul.wide.u32 _d545,_r835,8;add.s64 _d537,_d61,_d545;
+ld.relaxed.gpu.global.u64 _d536,[_d537];cvt.u32.u64 _r836,_d522;max.u32 _r132,_r118,32;and.b32 _r837,_r1210,_r132;setp.ne.b32 _p342,_r837,0;selp.b32 _r838,-1,0,_p342;xor.b32 _r839,_r836,_r838;
+and.b32 _r840,_r1210,31;shr.u32 _r841,_r839,_r840;not.b32 _r133,_r841;setp.eq.b32 _p343,_r133,0;mov.b32 _r1206,32;@_p343 bra _L154;add.s32 _r842,_r133,-1;not.b32 _r843,_r133;and.b32 _r844,_r843,_r842;
+popc.b32 _r1206,_r844;_L154: and.b32 _r131,_r1210,-32;add.s32 _r1210,_r1206,_r1210;sub.s32 _r845,_r1210,_r131;add.s32 _r846,_r845,-32;setp.lt.s32 _p344,_r846,0;@_p344 bra _L155;
+cvt.u32.u64 _r847,_d524;and.b32 _r848,_r1210,_r132;setp.ne.b32 _p345,_r848,0;selp.b32 _r849,-1,0,_p345;xor.b32 _r850,_r847,_r849;and.b32 _r851,_r1210,31;shr.u32 _r852,_r850,_r851;not.b32 _r135,_r852;
+setp.eq.b32 _p346,_r135,0;mov.b32 _r1209,32;@_p346 bra _L156;add.s32 _r853,_r135,-1;not.b32 _r854,_r135;and.b32 _r855,_r854,_r853;popc.b32 _r1209,_r855;_L156: add.s32 _r1210,_r1209,_r1210;_L155:
+sub.s32 _r856,_r1210,_r131;add.s32 _r857,_r856,-64;setp.lt.s32 _p347,_r857,0;@_p347 bra _L157;cvt.u32.u64 _r125,_d526;and.b32 _r858,_r1210,_r132;setp.ne.b32 _p348,_r858,0;selp.b32 _r859,-1,0,_p348;
+xor.b32 _r860,_r125,_r859;and.b32 _r861,_r1210,31;shr.u32 _r862,_r860,_r861;not.b32 _r136,_r862;setp.eq.b32 _p349,_r136,0;mov.b32 _r1211,32;@_p349 bra _L158;add.s32 _r863,_r136,-1;not.b32 _r864,_r136;
+and.b32 _r865,_r864,_r863;popc.b32 _r1211,_r865;_L158: add.s32 _r1210,_r1211,_r1210;_L157: sub.s32 _r866,_r1210,_r131;add.s32 _r867,_r866,-96;setp.lt.s32 _p350,_r867,0;@_p350 bra _L159;
+cvt.u32.u64 _r126,_d528;and.b32 _r868,_r1210,_r132;setp.ne.b32 _p351,_r868,0;selp.b32 _r869,-1,0,_p351;xor.b32 _r870,_r126,_r869;and.b32 _r871,_r1210,31;shr.u32 _r872,_r870,_r871;not.b32 _r137,_r872;
+setp.eq.b32 _p352,_r137,0;mov.b32 _r1212,32;@_p352 bra _L160;add.s32 _r873,_r137,-1;not.b32 _r874,_r137;and.b32 _r875,_r874,_r873;popc.b32 _r1212,_r875;_L160: add.s32 _r1210,_r1212,_r1210;_L159:
+sub.s32 _r876,_r1210,_r131;add.s32 _r877,_r876,-128;setp.lt.s32 _p353,_r877,0;@_p353 bra _L161;cvt.u32.u64 _r127,_d530;and.b32 _r878,_r1210,_r132;setp.ne.b32 _p354,_r878,0;selp.b32 _r879,-1,0,_p354;
+xor.b32 _r880,_r127,_r879;and.b32 _r881,_r1210,31;shr.u32 _r882,_r880,_r881;not.b32 _r138,_r882;setp.eq.b32 _p355,_r138,0;mov.b32 _r1213,32;@_p355 bra _L162;add.s32 _r883,_r138,-1;not.b32 _r884,_r138;
+and.b32 _r885,_r884,_r883;popc.b32 _r1213,_r885;_L162: add.s32 _r1210,_r1213,_r1210;_L161: sub.s32 _r886,_r1210,_r131;add.s32 _r887,_r886,-160;setp.lt.s32 _p356,_r887,0;@_p356 bra _L163;
+cvt.u32.u64 _r128,_d532;and.b32 _r888,_r1210,_r132;setp.ne.b32 _p357,_r888,0;selp.b32 _r889,-1,0,_p357;xor.b32 _r890,_r128,_r889;and.b32 _r891,_r1210,31;shr.u32 _r892,_r890,_r891;not.b32 _r139,_r892;
+setp.eq.b32 _p358,_r139,0;mov.b32 _r1214,32;@_p358 bra _L164;add.s32 _r893,_r139,-1;not.b32 _r894,_r139;and.b32 _r895,_r894,_r893;popc.b32 _r1214,_r895;_L164: add.s32 _r1210,_r1214,_r1210;_L163:
+sub.s32 _r896,_r1210,_r131;add.s32 _r897,_r896,-192;setp.lt.s32 _p359,_r897,0;@_p359 bra _L165;cvt.u32.u64 _r129,_d534;and.b32 _r898,_r1210,_r132;setp.ne.b32 _p360,_r898,0;selp.b32 _r899,-1,0,_p360;
+xor.b32 _r900,_r129,_r899;and.b32 _r901,_r1210,31;shr.u32 _r902,_r900,_r901;not.b32 _r140,_r902;setp.eq.b32 _p361,_r140,0;mov.b32 _r1215,32;@_p361 bra _L166;add.s32 _r903,_r140,-1;not.b32 _r904,_r140;
+and.b32 _r905,_r904,_r903;popc.b32 _r1215,_r905;_L166: add.s32 _r1210,_r1215,_r1210;_L165: sub.s32 _r906,_r1210,_r131;add.s32 _r907,_r906,-224;setp.lt.s32 _p362,_r907,0;@_p362 bra _L167;
+cvt.u32.u64 _r130,_d536;and.b32 _r908,_r1210,_r132;setp.ne.b32 _p363,_r908,0;selp.b32 _r909,-1,0,_p363;xor.b32 _r910,_r130,_r909;and.b32 _r911,_r1210,31;shr.u32 _r912,_r910,_r911;not.b32 _r141,_r912;
+setp.eq.b32 _p364,_r141,0;mov.b32 _r1216,32;@_p364 bra _L168;add.s32 _r913,_r141,-1;not.b32 _r914,_r141;and.b32 _r915,_r914,_r913;popc.b32 _r1216,_r915;_L168: add.s32 _r1210,_r1216,_r1210;_L167:
+add.s32 _r916,_r131,256;setp.ne.b32 _p365,_r1210,_r916;sub.s32 _r1208,_r1210,_r121;setp.lt.s32 _p366,_r1208,0;and.pred _p367,_p365,_p366;@_p367 bra _L169;bra.uni _L153;_L169: and.b32 _r917,_r1210,31;
+or.b32 _r918,_r917,32;mov.b64 _d549,1;shl.b64 _d548,_d549,_r918;and.b32 _r919,_r1210,_r124;shr.u32 _r920,_r919,5;mul.wide.u32 _d550,_r920,8;add.s64 _d547,_d61,_d550;
+atom.relaxed.gpu.global.or.b64 _d546,[_d547],_d548;and.b32 _r921,_r1210,_r132;setp.ne.b32 _p368,_r921,0;cvt.u32.u64 _r922,_d546;selp.b32 _r923,-1,0,_p368;xor.b32 _r924,_r922,_r923;
+shr.u32 _r925,_r924,_r917;not.b32 _r134,_r925;setp.eq.b32 _p369,_r134,0;mov.b32 _r1207,32;@_p369 bra _L170;add.s32 _r926,_r134,-1;not.b32 _r927,_r134;and.b32 _r928,_r927,_r926;popc.b32 _r1207,_r928;
+_L170: setp.eq.b32 _p370,_r1207,0;@_p370 bra _L147;add.s32 _r1210,_r1207,_r1210;sub.s32 _r1208,_r1210,_r121;bra.uni _L153;_L146: mov.b32 _r1205,0;bra.uni _L171;_L172:
+ld.relaxed.gpu.global.u64 _d513,[_d767];and.b64 _d514,_d513,1;setp.ne.b64 _p332,_d514,0;not.pred _p333,_p332;@_p333 bra _L145;_L171: .pragma "nounroll";mov.u64 _d64,%%globaltimer;
+sub.s64 _d65,_d64,_d788;ld.b64 _d508,[_d767+192];ld.b64 _d509,[_d508];shr.u64 _d510,_d509,3;setp.le.u64 _p329,_d65,_d510;@_p329 bra _L173;add.s32 _r1205,_r1205,1;setp.eq.b32 _p330,_r1205,8;
+mov.b64 _d788,_d64;@_p330 bra _L174;_L173: setp.gt.u64 _p331,_d65,32000;@_p331 bra _L175;bra.uni _L172;_L175: shr.u64 _d511,_d65,7;min.u64 _d512,_d511,4000;cvt.u32.u64 _r809,_d512;nanosleep.u32 _r809;
+bra.uni _L172;_L151: fence.acq_rel.sys;_L152: and.b32 _r930,_r1210,65535;prmt.b32 _r929,_r930,0,0x123U;st.relaxed.sys.global.u32 [_d62],_r929;setp.eq.b64 _p374,_d63,0;@_p374 bra _L149;
+@_p373 bra _L176;bra.uni _L177;_L176: fence.acq_rel.gpu;bra.uni _L178;_L177: fence.acq_rel.sys;_L178: shr.u32 _r931,_r929,8;prmt.b32 _r932,_r119,0,0x123U;shr.u32 _r933,_r932,8;cvt.u64.u32 _d552,_r933;
+shl.b64 _d553,_d552,32;cvt.u64.u32 _d554,_r931;or.b64 _d551,_d553,_d554;st.mmio.relaxed.sys.global.u64 [_d63],_d551;_L149: sub.s32 _r935,_r1210,_r122;mul.wide.u32 _d557,_r935,8;not.b64 _d558,_d557;
+mov.u32 _r934,%%lanemask_lt; shr.u32 _r934,_r934,31;cvt.u64.u32 _d559,_r934;or.b64 _d556,_d559,_d558;atom.release.gpu.global.add.u64 _d555,[_d767],_d556;bra.uni _L144;_L174:
+ld.relaxed.gpu.global.u64 _d789,[_d763];_L179: .pragma "nounroll";shr.u64 _d66,_d789,32;setp.ne.b64 _p334,_d66,0;@_p334 bra _L180;or.b64 _d515,_d789,25769803776;
+atom.release.gpu.global.cas.b64 _d67,[_d763],_d789,_d515;setp.eq.b64 _p338,_d67,_d789;mov.b32 _r1217,6;mov.b64 _d789,_d67;@_p338 bra _L181;bra.uni _L179;_L137: fence.acq_rel.sys;_L138:
+shr.u32 _r949,_r946,8;prmt.b32 _r950,_r112,0,0x123U;shr.u32 _r951,_r950,8;cvt.u64.u32 _d571,_r951;shl.b64 _d572,_d571,32;cvt.u64.u32 _d573,_r949;or.b64 _d570,_d572,_d573;
+st.mmio.relaxed.sys.global.u64 [_d56],_d570;_L135: shl.b64 _d576,_d46,3;not.b64 _d577,_d576;mov.u32 _r952,%%lanemask_lt; shr.u32 _r952,_r952,31;cvt.u64.u32 _d578,_r952;or.b64 _d575,_d578,_d577;
+atom.release.gpu.global.add.u64 _d574,[_d767],_d575;mov.b32 _r1217,26;bra.uni _L144;_L180: cvt.u32.u64 _r810,_d66;setp.gt.u64 _p335,_d789,111669149695;selp.b32 _r123,24,_r810,_p335;mov.b32 _r1217,7;
+setp.eq.b32 _p336,_r123,6;@_p336 bra _L181;setp.eq.b32 _p337,_r123,10;@_p337 bra _L181;mov.b32 _r1217,_r123;_L181: mov.b64 _d517,4;atom.relaxed.gpu.global.or.b64 _d516,[_d767],_d517;_L144:
+selp.b32 _r953,0,26,_p290;setp.eq.b32 _p379,_r1217,26;selp.b32 _r1219,_r953,_r1217,_p379;bra.uni _L90;_L93: cvt.u64.u32 _d785,_r1219;bra.uni _L95;_L110: or.b64 _d785,_d792,-9223372036854775808;_L95:
+setp.eq.b64 _p420,_d45,0;@_p420 bra _L84;mov.u64 _d642,%%globaltimer;shr.u64 _d645,_d642,18;cvt.u32.u64 _r1004,_d645;add.s64 _d643,_d45,44;st.relaxed.gpu.global.u32 [_d643],_r1004;
+ld.relaxed.gpu.global.u32 _r1005,[_d45];add.s32 _r1006,_r1005,1;ld.b64 _d646,[_d45+24];add.s64 _d644,_d646,384;st.relaxed.sys.global.u32 [_d644],_r1006;st.release.gpu.global.u32 [_d45],_r1006;_L84:
+setp.ne.b64 _p421,_d785,0;selp.b32 _r1008,1,0,_p421;{ .reg .pred vote,part; setp.ne.u32 vote,_r1008,0; setp.ne.u32 part,_r1151,0;
+@part barrier.red.popc.u32 _r1007,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r1007,0,vote; }setp.eq.b32 _p422,_r1007,0;mov.b32 _r1200,0;@_p422 bra _L182;@_p496 bra _L183;
+st.shared.u64 [_r1150],_d785;_L183: selp.b32 _r1010,1,0,_p495;{ .reg .pred vote,part; setp.ne.u32 vote,_r1010,0; setp.ne.u32 part,_r1151,0;
+@part barrier.red.popc.u32 _r1009,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r1009,0,vote; }ld.shared.u64 _d647,[_r1150];mov.b32 _r1012,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1012,0; setp.ne.u32 part,_r1151,0;@part barrier.red.popc.u32 _r1011,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r1011,0,vote; }
+setp.gt.u64 _p423,_d647,4611686018427387903;cvt.u32.u64 _r1137,_d647;@_p423 bra _L184;bra.uni _L185;_L184: and.b64 _d650,_d647,4611686018427387904;setp.eq.b64 _p424,_d650,0;add.s64 _d651,_d44,16;
+selp.b64 _d652,_d761,_d651,_p424;ld.b64 _d715,[_d652];add.s64 _d649,_d715,8;ld.relaxed.gpu.global.u64 _d648,[_d649];max.u32 _r144,_r1139,1;shr.u32 _r1013,_r1137,16;shr.u64 _d653,_d648,16;
+cvt.u32.u64 _r145,_d653;sub.s32 _r1014,_r1013,_r145;and.b32 _r146,_r1014,65535;min.u32 _r1015,_r144,_r146;setp.le.u32 _p425,_r1015,_r1141;@_p425 bra _L186;mov.b32 _r1220,_r1141;bra.uni _L187;_L188:
+add.s32 _r1220,_r1220,_r144;setp.lt.u32 _p440,_r1220,_r146;@_p440 bra _L187;bra.uni _L186;_L187: .pragma "nounroll";ld.b32 _r1024,[_d715+4];and.b32 _r1025,_r145,65535;add.s32 _r1026,_r1220,_r1025;
+add.s32 _r1027,_r1024,2147483647;and.b32 _r1028,_r1027,_r1026;add.s32 _r1029,_r1028,_r1024;ld.b64 _d656,[_d715+32];mul.wide.u32 _d657,_r1029,32;add.s64 _d654,_d656,_d657;
+ld.global.v4.u32 {_r1016,_r1017,_r1018,_r1019},[_d654];add.s64 _d655,_d654,16;ld.global.v4.u32 {_r1020,_r1021,_r1022,_r1023},[_d655];cvt.u64.u32 _d658,_r1017;shl.b64 _d72,_d658,32;
+cvt.u64.u32 _d73,_r1016;or.b64 _d74,_d72,_d73;cvt.u64.u32 _d659,_r1019;shl.b64 _d75,_d659,32;cvt.u64.u32 _d76,_r1018;or.b64 _d77,_d75,_d76;neg.s32 _r1030,_r1016;and.b32 _r1031,_r1030,15;
+min.u32 _r147,_r1020,_r1031;sub.s32 _r148,_r1020,_r147;and.b32 _r149,_r148,-16;or.b32 _r1032,_r1016,_r1018;or.b32 _r150,_r1032,_r1020;and.b32 _r1033,_r150,7;setp.eq.b32 _p426,_r1033,0;
+@_p426 bra _L189;and.b32 _r1034,_r150,3;setp.eq.b32 _p427,_r1034,0;@_p427 bra _L190;sub.s32 _r151,_r1020,_r149;setp.ge.u32 _p428,_r1140,_r151;mov.b32 _r1222,_r1140;@_p428 bra _L191;_L192:
+.pragma "nounroll";setp.lt.u32 _p429,_r1222,_r147;selp.b32 _r1036,0,_r149,_p429;add.s32 _r1037,_r1036,_r1222;cvt.u64.u32 _d662,_r1037;add.s64 _d661,_d74,_d662;add.s64 _d660,_d77,_d662;
+ld.global.u8 _r1035,[_d660];st.global.u8 [_d661],_r1035;add.s32 _r1222,_r1222,_r43;setp.lt.u32 _p430,_r1222,_r151;@_p430 bra _L192;bra.uni _L191;_L189: shl.b32 _r1042,_r1140,3;
+sub.s32 _r152,_r1020,_r149;setp.ge.u32 _p434,_r1042,_r152;@_p434 bra _L191;mov.b32 _r1221,_r46;_L193: .pragma "nounroll";setp.lt.u32 _p435,_r1221,_r147;selp.b32 _r1043,0,_r149,_p435;
+add.s32 _r1044,_r1043,_r1221;cvt.u64.u32 _d669,_r1044;add.s64 _d668,_d74,_d669;add.s64 _d667,_d77,_d669;ld.global.u64 _d666,[_d667];st.global.u64 [_d668],_d666;add.s32 _r1221,_r1221,_r47;
+setp.lt.u32 _p436,_r1221,_r152;@_p436 bra _L193;bra.uni _L191;_L190: shl.b32 _r1038,_r1140,2;sub.s32 _r153,_r1020,_r149;setp.ge.u32 _p431,_r1038,_r153;@_p431 bra _L191;mov.b32 _r1223,_r44;_L194:
+.pragma "nounroll";setp.lt.u32 _p432,_r1223,_r147;selp.b32 _r1040,0,_r149,_p432;add.s32 _r1041,_r1040,_r1223;cvt.u64.u32 _d665,_r1041;add.s64 _d664,_d74,_d665;add.s64 _d663,_d77,_d665;
+ld.global.u32 _r1039,[_d663];st.global.u32 [_d664],_r1039;add.s32 _r1223,_r1223,_r45;setp.lt.u32 _p433,_r1223,_r153;@_p433 bra _L194;_L191: shl.b32 _r1045,_r1140,4;sub.s32 _r154,_r148,_r1045;
+setp.lt.s32 _p437,_r154,16;@_p437 bra _L188;and.b32 _r1224,_r154,2147483632;add.s64 _d670,_d72,_d73;add.s32 _r1046,_r48,_r147;cvt.u64.u32 _d671,_r1046;add.s64 _d794,_d670,_d671;
+add.s64 _d672,_d75,_d76;add.s64 _d793,_d672,_d671;bra.uni _L195;_L196: add.s64 _d794,_d794,_d14;add.s64 _d793,_d793,_d14;sub.s32 _r1224,_r1224,_r49;setp.gt.s32 _p439,_r1224,0;@_p439 bra _L195;
+bra.uni _L188;_L195: .pragma "nounroll";ld.global.v4.u32 {_r1047,_r1048,_r1049,_r1050},[_d793];setp.gt.s32 _p438,_r1224,_r1143;mov.b32 _r1225,0;mov.b32 _r1226,_r1225;mov.b32 _r1227,_r1225;
+mov.b32 _r1228,_r1225;@_p438 bra _L197;bra.uni _L198;_L197: add.s64 _d673,_d15,_d793;ld.global.v4.u32 {_r1225,_r1226,_r1227,_r1228},[_d673];_L198:
+st.global.v4.u32 [_d794],{_r1047,_r1048,_r1049,_r1050};@_p438 bra _L199;bra.uni _L196;_L199: add.s64 _d674,_d15,_d794;st.global.v4.u32 [_d674],{_r1225,_r1226,_r1227,_r1228};bra.uni _L196;_L186:
+and.b64 _d71,_d647,4611686018427387903;mov.b32 _r1229,_r1149;bra.uni _L200;_L201: st.global.u64 [_d79],_d78;_L202: add.s32 _r1229,_r1229,_r1153;setp.lt.u32 _p448,_r1229,_r156;@_p448 bra _L200;
+bra.uni _L203;_L200: .pragma "nounroll";cvt.u32.u64 _r155,_d648;sub.s32 _r1051,_r1137,_r155;and.b32 _r156,_r1051,65535;setp.ge.u32 _p441,_r1229,_r156;mov.b32 _r1230,0;mov.b64 _d78,0;mov.b64 _d79,_d78;
+@_p441 bra _L204;and.b32 _r1059,_r155,65535;add.s32 _r1060,_r1229,_r1059;ld.b32 _r1061,[_d715+4];add.s32 _r1062,_r1061,-1;and.b32 _r1063,_r1062,_r1060;ld.b64 _d677,[_d715+32];
+mul.wide.u32 _d678,_r1063,32;add.s64 _d675,_d677,_d678;ld.global.v4.u32 {_r1052,_r1053,_r1054,_r1055},[_d675];add.s64 _d676,_d675,16;ld.global.v4.u32 {_r1230,_r1056,_r1057,_r1058},[_d676];
+cvt.u64.u32 _d679,_r1053;shl.b64 _d680,_d679,32;cvt.u64.u32 _d681,_r1052;or.b64 _d79,_d680,_d681;cvt.u64.u32 _d682,_r1055;shl.b64 _d683,_d682,32;cvt.u64.u32 _d684,_r1054;or.b64 _d78,_d683,_d684;_L204:
+setp.eq.b32 _p442,_r1230,4;@_p442 bra _L205;setp.ne.b32 _p443,_r1230,8;@_p443 bra _L206;and.b64 _d686,_d79,7;setp.ne.b64 _p445,_d686,0;@_p445 bra _L206;bra.uni _L201;_L205: and.b64 _d685,_d79,3;
+setp.eq.b64 _p444,_d685,0;@_p444 bra _L207;_L206: setp.eq.b32 _p446,_r1230,0;@_p446 bra _L202;cvt.u64.u32 _d795,_r1230;_L208: .pragma "nounroll";cvt.u32.u64 _r1065,_d78;st.global.u8 [_d79],_r1065;
+add.s64 _d79,_d79,1;shr.u64 _d78,_d78,8;add.s64 _d795,_d795,-1;setp.ne.b64 _p447,_d795,0;@_p447 bra _L208;bra.uni _L202;_L207: cvt.u32.u64 _r1064,_d78;st.global.u32 [_d79],_r1064;bra.uni _L202;_L203:
+{ .reg .b32 tmp; mov.b64 {tmp,_r1066},_d647; }{ .reg .b32 tmp; mov.b64 {tmp,_r1067},_d648; }sub.s32 _r1068,_r1066,_r1067;and.b32 _r158,_r1068,65535;setp.eq.b32 _p449,_r158,0;@_p449 bra _L209;
+selp.b32 _r157,1,32,_p497;shr.u64 _d80,_d648,32;cvt.u32.u64 _r1069,_d80;and.b32 _r1070,_r1069,65535;add.s32 _r159,_r1149,_r1070;mov.b64 _d799,0;mov.b32 _r160,0;mov.b64 _d798,_d799;mov.b64 _d797,_d799;
+mov.b64 _d796,_d799;bra.uni _L210;_L211: add.s32 _r160,_r160,1;setp.eq.b32 _p464,_r158,_r160;@_p464 bra _L209;_L210: .pragma "nounroll";add.s32 _r1071,_r157,-1;and.b32 _r161,_r160,_r1071;
+setp.eq.b32 _p450,_r161,0;setp.lt.u32 _p451,_r1149,_r157;and.pred _p452,_p450,_p451;@_p452 bra _L212;bra.uni _L213;_L212: add.s32 _r1072,_r1149,_r160;setp.ge.u32 _p453,_r1072,_r158;@_p453 bra _L213;
+ld.b32 _r1081,[_d715+4];shl.b32 _r1082,_r1081,1;add.s32 _r1083,_r159,_r160;add.s32 _r1084,_r1081,-1;and.b32 _r1085,_r1084,_r1083;add.s32 _r1086,_r1085,_r1082;ld.b64 _d689,[_d715+32];
+mul.wide.u32 _d690,_r1086,32;add.s64 _d687,_d689,_d690;ld.global.v4.u32 {_r1073,_r1074,_r1075,_r1076},[_d687];add.s64 _d688,_d687,16;ld.global.v4.u32 {_r1077,_r1078,_r1079,_r1080},[_d688];
+cvt.u64.u32 _d691,_r1074;shl.b64 _d692,_d691,32;cvt.u64.u32 _d693,_r1073;or.b64 _d796,_d692,_d693;cvt.u64.u32 _d694,_r1076;shl.b64 _d695,_d694,32;cvt.u64.u32 _d696,_r1075;or.b64 _d797,_d695,_d696;
+cvt.u64.u32 _d697,_r1078;shl.b64 _d698,_d697,32;cvt.u64.u32 _d699,_r1077;or.b64 _d798,_d698,_d699;cvt.u64.u32 _d700,_r1080;shl.b64 _d701,_d700,32;cvt.u64.u32 _d702,_r1079;or.b64 _d799,_d701,_d702;
+_L213: mov.b32 _r1088,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1088,0; setp.ne.u32 part,_r1151,0;@part barrier.red.popc.u32 _r1087,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r1087,0,vote; }
+setp.eq.b32 _p454,_r1149,_r161;@_p454 bra _L214;bra.uni _L211;_L214: and.b64 _d704,_d799,4;setp.ne.b64 _p457,_d704,0;@_p457 bra _L215;fence.acq_rel.gpu;bra.uni _L216;_L215: fence.acq_rel.sys;_L216:
+and.b64 _d703,_d799,3;setp.eq.b64 _p455,_d703,1;selp.b16 _s16,1,2,_p455;setp.eq.b64 _p456,_d703,0;selp.b16 _s4,0,_s16,_p456;and.b64 _d81,_d796,-2;and.b64 _d705,_d796,1;setp.ne.b64 _p458,_d705,0;
+@_p458 bra _L217;setp.eq.b16 _p461,_s4,2;@_p461 bra _L218;setp.eq.b16 _p462,_s4,1;@_p462 bra _L219;bra.uni _L220;_L219: atom.relaxed.sys.global.add.u64 _d800,[_d81],_d797;bra.uni _L221;_L217:
+setp.eq.b16 _p459,_s4,2;@_p459 bra _L222;setp.eq.b16 _p460,_s4,1;@_p460 bra _L223;bra.uni _L224;_L223: atom.relaxed.gpu.global.add.u64 _d800,[_d81],_d797;bra.uni _L221;_L218:
+atom.relaxed.sys.global.cas.b64 _d800,[_d81],_d798,_d797;bra.uni _L221;_L222: atom.relaxed.gpu.global.cas.b64 _d800,[_d81],_d798,_d797;bra.uni _L221;_L220: st.relaxed.sys.global.u64 [_d81],_d797;
+mov.b64 _d800,0;bra.uni _L221;_L224: st.relaxed.sys.global.u64 [_d81],_d797;mov.b64 _d800,0;_L221: and.b64 _d706,_d799,-8;setp.eq.b64 _p463,_d706,0;@_p463 bra _L211;
+st.relaxed.sys.global.u64 [_d706],_d800;bra.uni _L211;_L209: mov.b32 _r1090,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1090,0; setp.ne.u32 part,_r1151,0;
+@part barrier.red.popc.u32 _r1089,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r1089,0,vote; }mov.b32 _r102,_r691;@_p495 bra _L225;bra.uni _L82;_L225: mov.u64 _d707,%%globaltimer;
+shr.u64 _d709,_d707,18;cvt.u32.u64 _r1091,_d709;add.s64 _d708,_d715,40;st.relaxed.gpu.global.u32 [_d708],_r1091;st.relaxed.gpu.global.u64 [_d649],_d71;and.b64 _d710,_d647,281474976710656;
+setp.ne.b64 _p465,_d710,0;@_p465 bra _L83;fence.acq_rel.sys;ld.b64 _d712,[_d715+24];add.s64 _d711,_d712,256;st.relaxed.sys.global.u64 [_d711],_d71;bra.uni _L83;_L185: setp.gt.u32 _p467,_r1137,25;
+selp.b32 _r1200,24,_r1137,_p467;_L182: mov.u64 _d720,%%globaltimer;sub.s64 _d722,_d720,_d433;setp.lt.u64 _p468,_d722,50000;or.pred _p469,_p496,_p468;@_p469 bra _L226;
+atom.relaxed.gpu.global.add.u64 _d721,[_d762],_d722;_L226: @_p509 bra _L227;bra.uni _L75;_L227: mov.b32 _r1096,-1;atom.relaxed.gpu.global.add.u32 _r1095,[_d759],_r1096;bra.uni _L75;_L79:
+mov.b32 _r1200,0;mov.b32 _r1172,_r1200;@_p496 bra _L228;ld.acquire.gpu.global.u64 _d217,[_d763];setp.gt.u64 _p116,_d217,4294967295;cvt.u32.u64 _r395,_d217;sub.s32 _r396,_r395,_r51;
+setp.lt.s32 _p117,_r396,0;or.pred _p118,_p116,_p117;selp.b32 _r1172,1,0,_p118;_L228: { .reg .pred vote,part; setp.ne.u32 vote,_r1172,0; setp.ne.u32 part,_r1151,0;
+@part barrier.red.popc.u32 _r397,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r397,0,vote; }setp.eq.b32 _p119,_r397,0;@_p119 bra _L78;mov.u64 _d218,%%globaltimer;mov.b32 _r1185,26;
+@_p496 bra _L229;ld.relaxed.gpu.global.u64 _d220,[_d767];cvt.u32.u64 _r398,_d220;shr.u32 _r399,_r398,3;setp.ne.b32 _p120,_r399,0;{ .reg .b32 tmp; mov.b64 {tmp,_r400},_d220; }sub.s32 _r401,_r400,_r399;
+and.b32 _r402,_r401,31;setp.eq.b32 _p121,_r402,0;selp.b32 _r403,-31,0,_p121;selp.b32 _r404,_r403,0,_p120;add.s32 _r405,_r51,_r399;sub.s32 _r406,_r400,_r405;add.s32 _r407,_r406,_r404;
+setp.gt.s32 _p122,_r407,-1;@_p122 bra _L229;ld.b64 _d17,[_d767+136];ld.v2.b64 {_d18,_d19},[_d767+144];ld.v4.b32 {_r52,_r53,_r54,_r408},[_d767+160];mov.b64 _d222,2;
+atom.release.gpu.global.or.b64 _d221,[_d767],_d222;and.b64 _d223,_d221,2;setp.ne.b64 _p123,_d223,0;@_p123 bra _L229;and.b64 _d224,_d221,1;setp.ne.b64 _p124,_d224,0;not.pred _p125,_p124;
+@_p125 bra _L230;mov.u64 _d768,%%globaltimer;ld.relaxed.gpu.global.u64 _d225,[_d767];and.b64 _d226,_d225,1;setp.ne.b64 _p126,_d226,0;not.pred _p127,_p126;@_p127 bra _L230;bra.uni _L231;_L230:
+mov.b64 _d238,3;atom.acquire.gpu.global.xor.b64 _d237,[_d767],_d238;{ .reg .b32 tmp; mov.b64 {tmp,_r55},_d237; }cvt.u32.u64 _r411,_d237;shr.u32 _r412,_r411,3;sub.s32 _r56,_r55,_r412;
+shr.u64 _d239,_d237,2;and.b64 _d240,_d239,1;setp.ne.b64 _p138,_d240,0;setp.eq.b32 _p139,_r412,0;or.pred _p140,_p138,_p139;mov.b32 _r1178,_r56;@_p140 bra _L232;bra.uni _L233;_L232:
+setp.eq.b32 _p171,_r1178,_r56;@_p171 bra _L234;and.b32 _r76,_r54,1;setp.eq.b32 _p172,_r76,0;@_p172 bra _L235;bra.uni _L236;_L235: fence.acq_rel.gpu;bra.uni _L237;_L238: setp.lt.s32 _p170,_r1176,0;
+@_p170 bra _L233;bra.uni _L232;_L233: .pragma "nounroll";add.s32 _r58,_r52,-1;and.b32 _r413,_r1178,_r58;shr.u32 _r414,_r413,5;mul.wide.u32 _d257,_r414,8;add.s64 _d242,_d17,_d257;
+ld.relaxed.gpu.global.u64 _d241,[_d242];add.s32 _r415,_r1178,32;and.b32 _r416,_r415,_r58;shr.u32 _r417,_r416,5;mul.wide.u32 _d258,_r417,8;add.s64 _d244,_d17,_d258;
+ld.relaxed.gpu.global.u64 _d243,[_d244];add.s32 _r418,_r1178,64;and.b32 _r419,_r418,_r58;shr.u32 _r420,_r419,5;mul.wide.u32 _d259,_r420,8;add.s64 _d246,_d17,_d259;
+ld.relaxed.gpu.global.u64 _d245,[_d246];add.s32 _r421,_r1178,96;and.b32 _r422,_r421,_r58;shr.u32 _r423,_r422,5;mul.wide.u32 _d260,_r423,8;add.s64 _d248,_d17,_d260;
+ld.relaxed.gpu.global.u64 _d247,[_d248];add.s32 _r424,_r1178,128;and.b32 _r425,_r424,_r58;shr.u32 _r426,_r425,5;mul.wide.u32 _d261,_r426,8;add.s64 _d250,_d17,_d261;
+ld.relaxed.gpu.global.u64 _d249,[_d250];add.s32 _r427,_r1178,160;and.b32 _r428,_r427,_r58;shr.u32 _r429,_r428,5;mul.wide.u32 _d262,_r429,8;add.s64 _d252,_d17,_d262;
+ld.relaxed.gpu.global.u64 _d251,[_d252];add.s32 _r430,_r1178,192;and.b32 _r431,_r430,_r58;shr.u32 _r432,_r431,5;mul.wide.u32 _d263,_r432,8;add.s64 _d254,_d17,_d263;
+ld.relaxed.gpu.global.u64 _d253,[_d254];add.s32 _r433,_r1178,224;and.b32 _r434,_r433,_r58;shr.u32 _r435,_r434,5;mul.wide.u32 _d264,_r435,8;add.s64 _d256,_d17,_d264;
+ld.relaxed.gpu.global.u64 _d255,[_d256];cvt.u32.u64 _r436,_d241;max.u32 _r66,_r52,32;and.b32 _r437,_r1178,_r66;setp.ne.b32 _p141,_r437,0;selp.b32 _r438,-1,0,_p141;xor.b32 _r439,_r436,_r438;
+and.b32 _r440,_r1178,31;shr.u32 _r441,_r439,_r440;not.b32 _r67,_r441;setp.eq.b32 _p142,_r67,0;mov.b32 _r1174,32;@_p142 bra _L239;add.s32 _r442,_r67,-1;not.b32 _r443,_r67;and.b32 _r444,_r443,_r442;
+popc.b32 _r1174,_r444;_L239: and.b32 _r65,_r1178,-32;add.s32 _r1178,_r1174,_r1178;sub.s32 _r445,_r1178,_r65;add.s32 _r446,_r445,-32;setp.lt.s32 _p143,_r446,0;@_p143 bra _L240;cvt.u32.u64 _r447,_d243;
+and.b32 _r448,_r1178,_r66;setp.ne.b32 _p144,_r448,0;selp.b32 _r449,-1,0,_p144;xor.b32 _r450,_r447,_r449;and.b32 _r451,_r1178,31;shr.u32 _r452,_r450,_r451;not.b32 _r69,_r452;setp.eq.b32 _p145,_r69,0;
+mov.b32 _r1177,32;@_p145 bra _L241;add.s32 _r453,_r69,-1;not.b32 _r454,_r69;and.b32 _r455,_r454,_r453;popc.b32 _r1177,_r455;_L241: add.s32 _r1178,_r1177,_r1178;_L240: sub.s32 _r456,_r1178,_r65;
+add.s32 _r457,_r456,-64;setp.lt.s32 _p146,_r457,0;@_p146 bra _L242;cvt.u32.u64 _r59,_d245;and.b32 _r458,_r1178,_r66;setp.ne.b32 _p147,_r458,0;selp.b32 _r459,-1,0,_p147;xor.b32 _r460,_r59,_r459;
+and.b32 _r461,_r1178,31;shr.u32 _r462,_r460,_r461;not.b32 _r70,_r462;setp.eq.b32 _p148,_r70,0;mov.b32 _r1179,32;@_p148 bra _L243;add.s32 _r463,_r70,-1;not.b32 _r464,_r70;and.b32 _r465,_r464,_r463;
+popc.b32 _r1179,_r465;_L243: add.s32 _r1178,_r1179,_r1178;_L242: sub.s32 _r466,_r1178,_r65;add.s32 _r467,_r466,-96;setp.lt.s32 _p149,_r467,0;@_p149 bra _L244;cvt.u32.u64 _r60,_d247;
+and.b32 _r468,_r1178,_r66;setp.ne.b32 _p150,_r468,0;selp.b32 _r469,-1,0,_p150;xor.b32 _r470,_r60,_r469;and.b32 _r471,_r1178,31;shr.u32 _r472,_r470,_r471;not.b32 _r71,_r472;setp.eq.b32 _p151,_r71,0;
+mov.b32 _r1180,32;@_p151 bra _L245;add.s32 _r473,_r71,-1;not.b32 _r474,_r71;and.b32 _r475,_r474,_r473;popc.b32 _r1180,_r475;_L245: add.s32 _r1178,_r1180,_r1178;_L244: sub.s32 _r476,_r1178,_r65;
+add.s32 _r477,_r476,-128;setp.lt.s32 _p152,_r477,0;@_p152 bra _L246;cvt.u32.u64 _r61,_d249;and.b32 _r478,_r1178,_r66;setp.ne.b32 _p153,_r478,0;selp.b32 _r479,-1,0,_p153;xor.b32 _r480,_r61,_r479;
+and.b32 _r481,_r1178,31;shr.u32 _r482,_r480,_r481;not.b32 _r72,_r482;setp.eq.b32 _p154,_r72,0;mov.b32 _r1181,32;@_p154 bra _L247;add.s32 _r483,_r72,-1;not.b32 _r484,_r72;and.b32 _r485,_r484,_r483;
+popc.b32 _r1181,_r485;_L247: add.s32 _r1178,_r1181,_r1178;_L246: sub.s32 _r486,_r1178,_r65;add.s32 _r487,_r486,-160;setp.lt.s32 _p155,_r487,0;@_p155 bra _L248;cvt.u32.u64 _r62,_d251;
+and.b32 _r488,_r1178,_r66;setp.ne.b32 _p156,_r488,0;selp.b32 _r489,-1,0,_p156;xor.b32 _r490,_r62,_r489;and.b32 _r491,_r1178,31;shr.u32 _r492,_r490,_r491;not.b32 _r73,_r492;setp.eq.b32 _p157,_r73,0;
+mov.b32 _r1182,32;@_p157 bra _L249;add.s32 _r493,_r73,-1;not.b32 _r494,_r73;and.b32 _r495,_r494,_r493;popc.b32 _r1182,_r495;_L249: add.s32 _r1178,_r1182,_r1178;_L248: sub.s32 _r496,_r1178,_r65;
+add.s32 _r497,_r496,-192;setp.lt.s32 _p158,_r497,0;@_p158 bra _L250;cvt.u32.u64 _r63,_d253;and.b32 _r498,_r1178,_r66;setp.ne.b32 _p159,_r498,0;selp.b32 _r499,-1,0,_p159;xor.b32 _r500,_r63,_r499;
+and.b32 _r501,_r1178,31;shr.u32 _r502,_r500,_r501;not.b32 _r74,_r502;setp.eq.b32 _p160,_r74,0;mov.b32 _r1183,32;@_p160 bra _L251;add.s32 _r503,_r74,-1;not.b32 _r504,_r74;and.b32 _r505,_r504,_r503;
+popc.b32 _r1183,_r505;_L251: add.s32 _r1178,_r1183,_r1178;_L250: sub.s32 _r506,_r1178,_r65;add.s32 _r507,_r506,-224;setp.lt.s32 _p161,_r507,0;@_p161 bra _L252;cvt.u32.u64 _r64,_d255;
+and.b32 _r508,_r1178,_r66;setp.ne.b32 _p162,_r508,0;selp.b32 _r509,-1,0,_p162;xor.b32 _r510,_r64,_r509;and.b32 _r511,_r1178,31;shr.u32 _r512,_r510,_r511;not.b32 _r75,_r512;setp.eq.b32 _p163,_r75,0;
+mov.b32 _r1184,32;@_p163 bra _L253;add.s32 _r513,_r75,-1;not.b32 _r514,_r75;and.b32 _r515,_r514,_r513;popc.b32 _r1184,_r515;_L253: add.s32 _r1178,_r1184,_r1178;_L252: add.s32 _r516,_r65,256;
+setp.ne.b32 _p164,_r1178,_r516;sub.s32 _r1176,_r1178,_r55;setp.lt.s32 _p165,_r1176,0;and.pred _p166,_p164,_p165;@_p166 bra _L254;bra.uni _L238;_L254: and.b32 _r517,_r1178,31;or.b32 _r518,_r517,32;
+mov.b64 _d268,1;shl.b64 _d267,_d268,_r518;and.b32 _r519,_r1178,_r58;shr.u32 _r520,_r519,5;mul.wide.u32 _d269,_r520,8;add.s64 _d266,_d17,_d269;atom.relaxed.gpu.global.or.b64 _d265,[_d266],_d267;
+and.b32 _r521,_r1178,_r66;setp.ne.b32 _p167,_r521,0;cvt.u32.u64 _r522,_d265;selp.b32 _r523,-1,0,_p167;xor.b32 _r524,_r522,_r523;shr.u32 _r525,_r524,_r517;not.b32 _r68,_r525;setp.eq.b32 _p168,_r68,0;
+mov.b32 _r1175,32;@_p168 bra _L255;add.s32 _r526,_r68,-1;not.b32 _r527,_r68;and.b32 _r528,_r527,_r526;popc.b32 _r1175,_r528;_L255: setp.eq.b32 _p169,_r1175,0;@_p169 bra _L232;
+add.s32 _r1178,_r1175,_r1178;sub.s32 _r1176,_r1178,_r55;bra.uni _L238;_L231: mov.b32 _r1173,0;bra.uni _L256;_L257: ld.relaxed.gpu.global.u64 _d232,[_d767];and.b64 _d233,_d232,1;
+setp.ne.b64 _p131,_d233,0;not.pred _p132,_p131;@_p132 bra _L230;_L256: .pragma "nounroll";mov.u64 _d20,%%globaltimer;sub.s64 _d21,_d20,_d768;ld.b64 _d227,[_d767+192];ld.b64 _d228,[_d227];
+shr.u64 _d229,_d228,3;setp.le.u64 _p128,_d21,_d229;@_p128 bra _L258;add.s32 _r1173,_r1173,1;setp.eq.b32 _p129,_r1173,8;mov.b64 _d768,_d20;@_p129 bra _L259;_L258: setp.gt.u64 _p130,_d21,32000;
+@_p130 bra _L260;bra.uni _L257;_L260: shr.u64 _d230,_d21,7;min.u64 _d231,_d230,4000;cvt.u32.u64 _r409,_d231;nanosleep.u32 _r409;bra.uni _L257;_L236: fence.acq_rel.sys;_L237: and.b32 _r530,_r1178,65535;
+prmt.b32 _r529,_r530,0,0x123U;st.relaxed.sys.global.u32 [_d18],_r529;setp.eq.b64 _p173,_d19,0;@_p173 bra _L234;@_p172 bra _L261;bra.uni _L262;_L261: fence.acq_rel.gpu;bra.uni _L263;_L262:
+fence.acq_rel.sys;_L263: shr.u32 _r531,_r529,8;prmt.b32 _r532,_r53,0,0x123U;shr.u32 _r533,_r532,8;cvt.u64.u32 _d271,_r533;shl.b64 _d272,_d271,32;cvt.u64.u32 _d273,_r531;or.b64 _d270,_d272,_d273;
+st.mmio.relaxed.sys.global.u64 [_d19],_d270;_L234: sub.s32 _r535,_r1178,_r56;mul.wide.u32 _d276,_r535,8;not.b64 _d277,_d276;mov.u32 _r534,%%lanemask_lt; shr.u32 _r534,_r534,31;cvt.u64.u32 _d278,_r534;
+or.b64 _d275,_d278,_d277;atom.release.gpu.global.add.u64 _d274,[_d767],_d275;_L229: max.u64 _d219,_d13,_d218;sub.s64 _d16,_d219,_d218;mov.u64 _d279,%%globaltimer;ld.b64 _d24,[_d767+192];
+mov.b32 _r536,1;mov.pred _p503,0;mov.b32 _r78,_r536;bra.uni _L264;_L265: mov.u64 _d421,%%globaltimer;shr.u64 _d425,_d421,18;cvt.u32.u64 _r687,_d425;add.s64 _d422,_d423,44;
+st.relaxed.gpu.global.u32 [_d422],_r687;ld.relaxed.gpu.global.u32 _r688,[_d423];add.s32 _r689,_r688,1;ld.b64 _d426,[_d423+24];add.s64 _d424,_d426,384;st.relaxed.sys.global.u32 [_d424],_r689;
+st.release.gpu.global.u32 [_d423],_r689;and.b64 _d427,_d355,-9223090561878065152;setp.eq.b64 _p277,_d427,-9223090561878065152;selp.b32 _r78,_r689,1,_p277;_L264: .pragma "nounroll";mov.b64 _d770,0;
+@_p496 bra _L266;mov.b64 _d25,0;mov.b32 _r77,0;_L267: .pragma "nounroll";setp.ne.b32 _p174,_r1185,26;mov.b32 _r1188,_r1185;@_p174 bra _L268;ld.acquire.gpu.global.u64 _d773,[_d763];
+setp.gt.u64 _p175,_d773,4294967295;cvt.u32.u64 _r537,_d773;sub.s32 _r1186,_r537,_r51;setp.gt.s32 _p176,_r1186,-1;or.pred _p177,_p175,_p176;@_p177 bra _L269;ld.b32 _r538,[_d767+168];
+and.b32 _r79,_r538,1;setp.eq.b32 _p178,_r79,0;@_p178 bra _L270;bra.uni _L271;_L270: ld.b64 _d26,[_d767+176];add.s64 _d280,_d26,60;ld.acquire.sys.global.u32 _r542,[_d280];prmt.b32 _r80,_r542,0,0x123U;
+and.b32 _r543,_r80,240;setp.ne.b32 _p181,_r543,208;@_p181 bra _L272;add.s64 _d285,_d26,52;ld.relaxed.sys.global.u32 _r545,[_d285];ld.b64 _d27,[_d767+264];setp.eq.b64 _p183,_d27,0;@_p183 bra _L273;
+ld.acquire.sys.global.u32 _r547,[_d27];setp.ne.b32 _p184,_r547,0;mov.b64 _d771,34359738368;@_p184 bra _L274;_L273: shr.u32 _r546,_r545,24;cvt.u16.u32 _s1,_r546;add.s16 _s10,_s1,-18;
+setp.lt.u16 _p185,_s10,2;@_p185 bra _L275;mov.b64 _d771,34359738368;setp.eq.b16 _p186,_s1,240;@_p186 bra _L274;setp.ne.b16 _p187,_s1,21;@_p187 bra _L276;bra.uni _L274;_L276: mov.b64 _d771,30064771072;
+bra.uni _L274;_L271: ld.relaxed.gpu.global.u32 _r539,[_d764];setp.eq.b32 _p179,_r539,0;@_p179 bra _L277;bra.uni _L278;_L277: mov.b32 _r541,1;atom.relaxed.gpu.global.or.b32 _r540,[_d764],_r541;
+setp.eq.b32 _p180,_r540,0;@_p180 bra _L270;bra.uni _L278;_L272: add.s32 _r544,_r80,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r544; }cvt.u16.u64 _s8,_d773;setp.eq.b16 _p182,_s7,_s8;@_p182 bra _L279;
+sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d281,_s9;add.s64 _d282,_d773,_d281;and.b64 _d284,_d282,4294967295;atom.release.gpu.global.cas.b64 _d283,[_d763],_d773,_d284;bra.uni _L279;_L275:
+mov.b64 _d771,38654705664;_L274: ld.relaxed.gpu.global.u64 _d772,[_d763];_L280: .pragma "nounroll";setp.gt.u64 _p188,_d772,4294967295;@_p188 bra _L279;or.b64 _d286,_d772,_d771;
+atom.release.gpu.global.cas.b64 _d28,[_d763],_d772,_d286;setp.eq.b64 _p189,_d28,_d772;mov.b64 _d772,_d28;@_p189 bra _L279;bra.uni _L280;_L279: @_p178 bra _L278;mov.b32 _r548,0;
+st.relaxed.gpu.global.u32 [_d764],_r548;_L278: ld.acquire.gpu.global.u64 _d773,[_d763];cvt.u32.u64 _r549,_d773;sub.s32 _r1186,_r549,_r51;_L269: setp.lt.u64 _p190,_d773,4294967296;
+setp.lt.s32 _p191,_r1186,0;mov.b32 _r1188,26;and.pred _p192,_p190,_p191;@_p192 bra _L268;{ .reg .b32 tmp; mov.b64 {tmp,_r550},_d773; }setp.gt.u64 _p193,_d773,111669149695;selp.b32 _r81,24,_r550,_p193;
+mov.b32 _r1187,7;setp.eq.b32 _p194,_r81,10;@_p194 bra _L281;setp.eq.b32 _p195,_r81,6;@_p195 bra _L281;setp.ne.b32 _p196,_r81,0;@_p196 bra _L282;mov.b32 _r1187,26;bra.uni _L281;_L282:
+mov.b32 _r1187,_r81;_L281: setp.eq.b32 _p197,_r1187,26;selp.b32 _r1188,0,_r1187,_p197;_L268: setp.eq.b32 _p198,_r1188,26;@_p198 bra _L283;bra.uni _L284;_L283: mov.b64 _d770,6;mov.pred _p199,-1;
+not.pred _p200,_p503;mov.pred _p503,_p199;@_p200 bra _L285;bra.uni _L286;_L285: mov.u64 _d287,%%globaltimer;sub.s64 _d29,_d287,_d279;setp.ge.u64 _p503,_d29,_d16;min.u64 _d288,_d16,3000;
+setp.gt.u64 _p201,_d288,_d29;@_p201 bra _L287;shr.u64 _d289,_d287,17;cvt.u32.u64 _r551,_d289;or.b32 _r555,_r551,1;add.s64 _d290,_d24,32;ld.relaxed.gpu.global.u32 _r554,[_d290];
+sub.s32 _r552,_r554,_r555;setp.lt.u32 _p202,_r552,3;@_p202 bra _L288;setp.ne.b32 _p203,_r554,0;@_p203 bra _L289;bra.uni _L290;_L289: atom.relaxed.gpu.global.cas.b32 _r553,[_d290],_r554,_r555;
+setp.eq.b32 _p204,_r553,_r554;@_p204 bra _L290;bra.uni _L288;_L290: ld.b64 _d30,[_d24+24];setp.eq.b64 _p205,_d30,0;mov.pred _p504,0;@_p205 bra _L291;ld.relaxed.sys.global.u32 _r556,[_d30];
+setp.ne.b32 _p504,_r556,0;_L291: setp.eq.b32 _p206,_r554,0;xor.pred _p207,_p206,_p504;not.pred _p208,_p207;@_p208 bra _L292;selp.b32 _r557,0,_r555,_p504;st.relaxed.gpu.global.u32 [_d290],_r557;_L292:
+mov.b64 _d770,10;@_p504 bra _L286;_L288: setp.eq.b64 _p209,_d25,0;@_p209 bra _L293;_L294: setp.eq.b64 _p213,_d25,0;mov.pred _p505,0;mov.b64 _d770,-1;@_p213 bra _L295;add.s64 _d295,_d25,8;
+ld.relaxed.gpu.global.u64 _d294,[_d295];add.s64 _d298,_d25,16;ld.relaxed.gpu.global.u64 _d774,[_d298];ld.b64 _d296,[_d25+24];ld.acquire.sys.global.u64 _d299,[_d296];
+and.b64 _d297,_d294,281474976710656;setp.ne.b64 _p214,_d297,0;@_p214 bra _L296;setp.eq.b64 _p215,_d299,_d294;@_p215 bra _L295;st.relaxed.gpu.global.u64 [_d298],_d299;mov.b64 _d774,_d299;_L296:
+cvt.u32.u64 _r562,_d774;cvt.u32.u64 _r563,_d294;sub.s32 _r564,_r562,_r563;and.b32 _r565,_r564,65535;min.u32 _r566,_r1145,_r565;shr.u32 _r567,_r562,16;shr.u64 _d300,_d294,16;cvt.u32.u64 _r568,_d300;
+sub.s32 _r569,_r567,_r568;and.b32 _r570,_r569,65535;min.u32 _r571,_r1146,_r570;setp.ge.u32 _p216,_r1145,_r565;setp.ge.u32 _p217,_r1146,_r570;{ .reg .b32 tmp; mov.b64 {tmp,_r572},_d774; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r573},_d294; }sub.s32 _r574,_r572,_r573;and.b32 _r575,_r574,65535;min.u32 _r576,_r575,512;cvt.u64.u32 _d301,_r576;shl.b64 _d302,_d301,32;selp.b64 _d303,_d302,0,_p217;
+selp.b64 _d304,_d303,0,_p216;cvt.u64.u32 _d305,_r566;add.s64 _d306,_d294,_d305;and.b64 _d307,_d306,65535;cvt.u64.u32 _d308,_r571;add.s64 _d309,_d300,_d308;shl.b64 _d310,_d309,16;
+and.b64 _d311,_d310,4294901760;or.b64 _d312,_d311,_d307;add.s64 _d313,_d304,_d294;and.b64 _d314,_d313,281470681743360;or.b64 _d315,_d312,_d314;setp.eq.b64 _p218,_d315,_d774;
+selp.b64 _d316,4611686018427387904,4611967493404098560,_p218;or.b64 _d770,_d316,_d315;mov.pred _p505,-1;_L295: @_p505 bra _L266;ld.b64 _d31,[_d761];setp.eq.b64 _p219,_d31,0;@_p219 bra _L287;
+shr.u64 _d317,_d29,18;cvt.u32.u64 _r82,_d317;setp.eq.b32 _p221,_r77,_r82;mov.pred _p220,0;mov.b64 _d776,0;mov.pred _p507,_p220;@_p221 bra _L297;and.b32 _r577,_r78,1;setp.ne.b32 _p222,_r577,0;
+@_p222 bra _L298;or.b32 _r579,_r78,1;atom.acquire.gpu.global.cas.b32 _r578,[_d31],_r78,_r579;setp.ne.b32 _p223,_r578,_r78;@_p223 bra _L298;ld.b64 _d322,[_d31+24];add.s64 _d318,_d322,384;
+st.relaxed.sys.global.u32 [_d318],_r579;add.s64 _d320,_d31,8;ld.relaxed.gpu.global.u64 _d319,[_d320];add.s64 _d324,_d31,16;ld.relaxed.gpu.global.u64 _d775,[_d324];ld.b64 _d321,[_d31+24];
+ld.acquire.sys.global.u64 _d325,[_d321];and.b64 _d323,_d319,281474976710656;setp.ne.b64 _p224,_d323,0;@_p224 bra _L299;setp.eq.b64 _p225,_d325,_d319;mov.pred _p506,0;mov.b64 _d776,0;@_p225 bra _L300;
+st.relaxed.gpu.global.u64 [_d324],_d325;mov.b64 _d775,_d325;_L299: cvt.u32.u64 _r580,_d775;cvt.u32.u64 _r581,_d319;sub.s32 _r582,_r580,_r581;and.b32 _r583,_r582,65535;min.u32 _r584,_r1145,_r583;
+shr.u32 _r585,_r580,16;shr.u64 _d326,_d319,16;cvt.u32.u64 _r586,_d326;sub.s32 _r587,_r585,_r586;and.b32 _r588,_r587,65535;min.u32 _r589,_r1146,_r588;setp.ge.u32 _p226,_r1145,_r583;
+setp.ge.u32 _p227,_r1146,_r588;{ .reg .b32 tmp; mov.b64 {tmp,_r590},_d775; }{ .reg .b32 tmp; mov.b64 {tmp,_r591},_d319; }sub.s32 _r592,_r590,_r591;and.b32 _r593,_r592,65535;min.u32 _r594,_r593,512;
+cvt.u64.u32 _d327,_r594;shl.b64 _d328,_d327,32;selp.b64 _d329,_d328,0,_p227;selp.b64 _d330,_d329,0,_p226;cvt.u64.u32 _d331,_r584;add.s64 _d332,_d319,_d331;and.b64 _d333,_d332,65535;
+cvt.u64.u32 _d334,_r589;add.s64 _d335,_d326,_d334;shl.b64 _d336,_d335,16;and.b64 _d337,_d336,4294901760;or.b64 _d338,_d337,_d333;add.s64 _d339,_d330,_d319;and.b64 _d340,_d339,281470681743360;
+or.b64 _d341,_d338,_d340;setp.eq.b64 _p228,_d341,_d775;or.b64 _d342,_d341,281474976710656;selp.b64 _d776,_d341,_d342,_p228;mov.pred _p506,-1;_L300: mov.pred _p507,-1;mov.b32 _r77,_r82;
+@_p506 bra _L297;mov.u64 _d343,%%globaltimer;shr.u64 _d346,_d343,18;cvt.u32.u64 _r595,_d346;add.s64 _d344,_d31,44;st.relaxed.gpu.global.u32 [_d344],_r595;ld.relaxed.gpu.global.u32 _r596,[_d31];
+add.s32 _r597,_r596,1;ld.b64 _d347,[_d31+24];add.s64 _d345,_d347,384;st.relaxed.sys.global.u32 [_d345],_r597;st.release.gpu.global.u32 [_d31],_r597;_L298: ld.relaxed.gpu.global.u32 _r78,[_d31];
+mov.b32 _r77,_r82;mov.b64 _d776,0;mov.pred _p507,_p220;_L297: not.pred _p229,_p507;@_p229 bra _L287;bra.uni _L301;_L287: setp.gt.u64 _p230,_d29,32000;@_p230 bra _L302;bra.uni _L267;_L302:
+shr.u64 _d348,_d29,7;min.u64 _d349,_d348,4000;cvt.u32.u64 _r598,_d349;nanosleep.u32 _r598;bra.uni _L267;_L293: ld.b64 _d291,[_d24+16];setp.eq.b64 _p210,_d291,0;mov.b64 _d25,0;@_p210 bra _L294;
+ld.relaxed.gpu.global.u32 _r560,[_d291];and.b32 _r558,_r560,1;setp.ne.b32 _p211,_r558,0;@_p211 bra _L294;or.b32 _r561,_r560,1;atom.acquire.gpu.global.cas.b32 _r559,[_d291],_r560,_r561;
+setp.ne.b32 _p212,_r559,_r560;@_p212 bra _L294;ld.b64 _d293,[_d291+24];add.s64 _d292,_d293,384;st.relaxed.sys.global.u32 [_d292],_r561;mov.b64 _d25,_d291;bra.uni _L294;_L284: cvt.u64.u32 _d770,_r1188;
+bra.uni _L286;_L301: or.b64 _d770,_d776,-9223372036854775808;_L286: setp.eq.b64 _p231,_d25,0;@_p231 bra _L266;mov.u64 _d350,%%globaltimer;shr.u64 _d353,_d350,18;cvt.u32.u64 _r599,_d353;
+add.s64 _d351,_d25,44;st.relaxed.gpu.global.u32 [_d351],_r599;ld.relaxed.gpu.global.u32 _r600,[_d25];add.s32 _r601,_r600,1;ld.b64 _d354,[_d25+24];add.s64 _d352,_d354,384;
+st.relaxed.sys.global.u32 [_d352],_r601;st.release.gpu.global.u32 [_d25],_r601;_L266: setp.ne.b64 _p232,_d770,0;selp.b32 _r603,1,0,_p232;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r603,0; setp.ne.u32 part,_r1151,0;@part barrier.red.popc.u32 _r602,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r602,0,vote; }setp.eq.b32 _p233,_r602,0;
+mov.b32 _r1200,0;@_p233 bra _L303;@_p496 bra _L304;st.shared.u64 [_r1150],_d770;_L304: selp.b32 _r605,1,0,_p495;{ .reg .pred vote,part; setp.ne.u32 vote,_r605,0; setp.ne.u32 part,_r1151,0;
+@part barrier.red.popc.u32 _r604,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r604,0,vote; }ld.shared.u64 _d355,[_r1150];mov.b32 _r607,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r607,0; setp.ne.u32 part,_r1151,0;@part barrier.red.popc.u32 _r606,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r606,0,vote; }
+setp.gt.u64 _p234,_d355,4611686018427387903;cvt.u32.u64 _r1144,_d355;@_p234 bra _L305;bra.uni _L306;_L305: and.b64 _d358,_d355,4611686018427387904;setp.eq.b64 _p235,_d358,0;add.s64 _d359,_d24,16;
+selp.b64 _d360,_d761,_d359,_p235;ld.b64 _d423,[_d360];add.s64 _d357,_d423,8;ld.relaxed.gpu.global.u64 _d356,[_d357];max.u32 _r83,_r1139,1;shr.u32 _r1189,_r1149,5;shr.u32 _r608,_r1144,16;
+shr.u64 _d361,_d356,16;cvt.u32.u64 _r85,_d361;sub.s32 _r609,_r608,_r85;and.b32 _r86,_r609,65535;min.u32 _r610,_r83,_r86;setp.le.u32 _p236,_r610,_r1189;@_p236 bra _L307;and.b32 _r84,_r1149,31;
+bra.uni _L308;_L309: add.s32 _r1189,_r1189,_r83;setp.lt.u32 _p251,_r1189,_r86;@_p251 bra _L308;bra.uni _L307;_L308: .pragma "nounroll";ld.b32 _r619,[_d423+4];and.b32 _r620,_r85,65535;
+add.s32 _r621,_r1189,_r620;add.s32 _r622,_r619,2147483647;and.b32 _r623,_r622,_r621;add.s32 _r624,_r623,_r619;ld.b64 _d364,[_d423+32];mul.wide.u32 _d365,_r624,32;add.s64 _d362,_d364,_d365;
+ld.global.v4.u32 {_r611,_r612,_r613,_r614},[_d362];add.s64 _d363,_d362,16;ld.global.v4.u32 {_r615,_r616,_r617,_r618},[_d363];cvt.u64.u32 _d366,_r612;shl.b64 _d33,_d366,32;cvt.u64.u32 _d34,_r611;
+or.b64 _d35,_d33,_d34;cvt.u64.u32 _d367,_r614;shl.b64 _d36,_d367,32;cvt.u64.u32 _d37,_r613;or.b64 _d38,_d36,_d37;neg.s32 _r625,_r611;and.b32 _r626,_r625,15;min.u32 _r87,_r615,_r626;
+sub.s32 _r88,_r615,_r87;and.b32 _r89,_r88,-16;or.b32 _r627,_r611,_r613;or.b32 _r90,_r627,_r615;and.b32 _r628,_r90,7;setp.eq.b32 _p237,_r628,0;@_p237 bra _L310;and.b32 _r629,_r90,3;
+setp.eq.b32 _p238,_r629,0;sub.s32 _r1142,_r615,_r89;@_p238 bra _L311;setp.ge.u32 _p239,_r84,_r1142;mov.b32 _r1191,_r84;@_p239 bra _L312;_L313: .pragma "nounroll";setp.lt.u32 _p240,_r1191,_r87;
+selp.b32 _r631,0,_r89,_p240;add.s32 _r632,_r631,_r1191;cvt.u64.u32 _d370,_r632;add.s64 _d369,_d35,_d370;add.s64 _d368,_d38,_d370;ld.global.u8 _r630,[_d368];st.global.u8 [_d369],_r630;
+add.s32 _r1191,_r1191,_r43;setp.lt.u32 _p241,_r1191,_r1142;@_p241 bra _L313;bra.uni _L312;_L310: shl.b32 _r637,_r84,3;sub.s32 _r91,_r615,_r89;setp.ge.u32 _p245,_r637,_r91;@_p245 bra _L312;
+mov.b32 _r1190,_r46;_L314: .pragma "nounroll";setp.lt.u32 _p246,_r1190,_r87;selp.b32 _r638,0,_r89,_p246;add.s32 _r639,_r638,_r1190;cvt.u64.u32 _d377,_r639;add.s64 _d376,_d35,_d377;
+add.s64 _d375,_d38,_d377;ld.global.u64 _d374,[_d375];st.global.u64 [_d376],_d374;add.s32 _r1190,_r1190,_r47;setp.lt.u32 _p247,_r1190,_r91;@_p247 bra _L314;bra.uni _L312;_L311: shl.b32 _r633,_r84,2;
+setp.ge.u32 _p242,_r633,_r1142;@_p242 bra _L312;mov.b32 _r1192,_r44;_L315: .pragma "nounroll";setp.lt.u32 _p243,_r1192,_r87;selp.b32 _r635,0,_r89,_p243;add.s32 _r636,_r635,_r1192;
+cvt.u64.u32 _d373,_r636;add.s64 _d372,_d35,_d373;add.s64 _d371,_d38,_d373;ld.global.u32 _r634,[_d371];st.global.u32 [_d372],_r634;add.s32 _r1192,_r1192,_r45;setp.lt.u32 _p244,_r1192,_r1142;
+@_p244 bra _L315;_L312: shl.b32 _r640,_r84,4;sub.s32 _r92,_r88,_r640;setp.lt.s32 _p248,_r92,16;@_p248 bra _L309;and.b32 _r1193,_r92,2147483632;add.s64 _d378,_d33,_d34;add.s32 _r641,_r48,_r87;
+cvt.u64.u32 _d379,_r641;add.s64 _d778,_d378,_d379;add.s64 _d380,_d36,_d37;add.s64 _d777,_d380,_d379;bra.uni _L316;_L317: add.s64 _d778,_d778,_d14;add.s64 _d777,_d777,_d14;sub.s32 _r1193,_r1193,_r49;
+setp.gt.s32 _p250,_r1193,0;@_p250 bra _L316;bra.uni _L309;_L316: .pragma "nounroll";ld.global.v4.u32 {_r642,_r643,_r644,_r645},[_d777];setp.gt.s32 _p249,_r1193,_r1143;mov.b32 _r1194,0;
+mov.b32 _r1195,_r1194;mov.b32 _r1196,_r1194;mov.b32 _r1197,_r1194;@_p249 bra _L318;bra.uni _L319;_L318: add.s64 _d381,_d15,_d777;ld.global.v4.u32 {_r1197,_r1196,_r1195,_r1194},[_d381];_L319:
+st.global.v4.u32 [_d778],{_r642,_r643,_r644,_r645};@_p249 bra _L320;bra.uni _L317;_L320: add.s64 _d382,_d15,_d778;st.global.v4.u32 [_d382],{_r1197,_r1196,_r1195,_r1194};bra.uni _L317;_L307:
+and.b64 _d32,_d355,4611686018427387903;mov.b32 _r1198,_r1149;bra.uni _L321;_L322: st.global.u64 [_d40],_d39;_L323: add.s32 _r1198,_r1198,_r1153;setp.lt.u32 _p259,_r1198,_r94;@_p259 bra _L321;
+bra.uni _L324;_L321: .pragma "nounroll";cvt.u32.u64 _r93,_d356;sub.s32 _r646,_r1144,_r93;and.b32 _r94,_r646,65535;setp.ge.u32 _p252,_r1198,_r94;mov.b32 _r1199,0;mov.b64 _d39,0;mov.b64 _d40,_d39;
+@_p252 bra _L325;and.b32 _r654,_r93,65535;add.s32 _r655,_r1198,_r654;ld.b32 _r656,[_d423+4];add.s32 _r657,_r656,-1;and.b32 _r658,_r657,_r655;ld.b64 _d385,[_d423+32];mul.wide.u32 _d386,_r658,32;
+add.s64 _d383,_d385,_d386;ld.global.v4.u32 {_r647,_r648,_r649,_r650},[_d383];add.s64 _d384,_d383,16;ld.global.v4.u32 {_r1199,_r651,_r652,_r653},[_d384];cvt.u64.u32 _d387,_r648;shl.b64 _d388,_d387,32;
+cvt.u64.u32 _d389,_r647;or.b64 _d40,_d388,_d389;cvt.u64.u32 _d390,_r650;shl.b64 _d391,_d390,32;cvt.u64.u32 _d392,_r649;or.b64 _d39,_d391,_d392;_L325: setp.eq.b32 _p253,_r1199,4;@_p253 bra _L326;
+setp.ne.b32 _p254,_r1199,8;@_p254 bra _L327;and.b64 _d394,_d40,7;setp.ne.b64 _p256,_d394,0;@_p256 bra _L327;bra.uni _L322;_L326: and.b64 _d393,_d40,3;setp.eq.b64 _p255,_d393,0;@_p255 bra _L328;_L327:
+setp.eq.b32 _p257,_r1199,0;@_p257 bra _L323;cvt.u64.u32 _d779,_r1199;_L329: .pragma "nounroll";cvt.u32.u64 _r660,_d39;st.global.u8 [_d40],_r660;add.s64 _d40,_d40,1;shr.u64 _d39,_d39,8;
+add.s64 _d779,_d779,-1;setp.ne.b64 _p258,_d779,0;@_p258 bra _L329;bra.uni _L323;_L328: cvt.u32.u64 _r659,_d39;st.global.u32 [_d40],_r659;bra.uni _L323;_L324:
+{ .reg .b32 tmp; mov.b64 {tmp,_r661},_d355; }{ .reg .b32 tmp; mov.b64 {tmp,_r662},_d356; }sub.s32 _r663,_r661,_r662;and.b32 _r96,_r663,65535;setp.eq.b32 _p260,_r96,0;@_p260 bra _L330;
+selp.b32 _r95,1,32,_p497;shr.u64 _d41,_d356,32;cvt.u32.u64 _r664,_d41;and.b32 _r665,_r664,65535;add.s32 _r97,_r1149,_r665;mov.b64 _d783,0;mov.b32 _r98,0;mov.b64 _d782,_d783;mov.b64 _d781,_d783;
+mov.b64 _d780,_d783;bra.uni _L331;_L332: add.s32 _r98,_r98,1;setp.eq.b32 _p275,_r96,_r98;@_p275 bra _L330;_L331: .pragma "nounroll";add.s32 _r666,_r95,-1;and.b32 _r99,_r98,_r666;
+setp.eq.b32 _p261,_r99,0;setp.lt.u32 _p262,_r1149,_r95;and.pred _p263,_p261,_p262;@_p263 bra _L333;bra.uni _L334;_L333: add.s32 _r667,_r1149,_r98;setp.ge.u32 _p264,_r667,_r96;@_p264 bra _L334;
+ld.b32 _r676,[_d423+4];shl.b32 _r677,_r676,1;add.s32 _r678,_r97,_r98;add.s32 _r679,_r676,-1;and.b32 _r680,_r679,_r678;add.s32 _r681,_r680,_r677;ld.b64 _d397,[_d423+32];mul.wide.u32 _d398,_r681,32;
+add.s64 _d395,_d397,_d398;ld.global.v4.u32 {_r668,_r669,_r670,_r671},[_d395];add.s64 _d396,_d395,16;ld.global.v4.u32 {_r672,_r673,_r674,_r675},[_d396];cvt.u64.u32 _d399,_r669;shl.b64 _d400,_d399,32;
+cvt.u64.u32 _d401,_r668;or.b64 _d780,_d400,_d401;cvt.u64.u32 _d402,_r671;shl.b64 _d403,_d402,32;cvt.u64.u32 _d404,_r670;or.b64 _d781,_d403,_d404;cvt.u64.u32 _d405,_r673;shl.b64 _d406,_d405,32;
+cvt.u64.u32 _d407,_r672;or.b64 _d782,_d406,_d407;cvt.u64.u32 _d408,_r675;shl.b64 _d409,_d408,32;cvt.u64.u32 _d410,_r674;or.b64 _d783,_d409,_d410;_L334: mov.b32 _r683,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r683,0; setp.ne.u32 part,_r1151,0;@part barrier.red.popc.u32 _r682,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r682,0,vote; }
+setp.eq.b32 _p265,_r1149,_r99;@_p265 bra _L335;bra.uni _L332;_L335: and.b64 _d412,_d783,4;setp.ne.b64 _p268,_d412,0;@_p268 bra _L336;fence.acq_rel.gpu;bra.uni _L337;_L336: fence.acq_rel.sys;_L337:
+and.b64 _d411,_d783,3;setp.eq.b64 _p266,_d411,1;selp.b16 _s11,1,2,_p266;setp.eq.b64 _p267,_d411,0;selp.b16 _s2,0,_s11,_p267;and.b64 _d42,_d780,-2;and.b64 _d413,_d780,1;setp.ne.b64 _p269,_d413,0;
+@_p269 bra _L338;setp.eq.b16 _p272,_s2,0;@_p272 bra _L339;setp.eq.b16 _p273,_s2,1;@_p273 bra _L340;bra.uni _L341;_L340: atom.relaxed.sys.global.add.u64 _d784,[_d42],_d781;bra.uni _L342;_L338:
+setp.eq.b16 _p270,_s2,2;@_p270 bra _L343;setp.eq.b16 _p271,_s2,1;@_p271 bra _L344;bra.uni _L345;_L344: atom.relaxed.gpu.global.add.u64 _d784,[_d42],_d781;bra.uni _L342;_L339:
+st.relaxed.sys.global.u64 [_d42],_d781;mov.b64 _d784,0;bra.uni _L342;_L343: atom.relaxed.gpu.global.cas.b64 _d784,[_d42],_d782,_d781;bra.uni _L342;_L341:
+atom.relaxed.sys.global.cas.b64 _d784,[_d42],_d782,_d781;bra.uni _L342;_L345: st.relaxed.sys.global.u64 [_d42],_d781;mov.b64 _d784,0;_L342: and.b64 _d414,_d783,-8;setp.eq.b64 _p274,_d414,0;
+@_p274 bra _L332;st.relaxed.sys.global.u64 [_d414],_d784;bra.uni _L332;_L330: mov.b32 _r685,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r685,0; setp.ne.u32 part,_r1151,0;
+@part barrier.red.popc.u32 _r684,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r684,0,vote; }mov.b32 _r78,_r536;@_p495 bra _L346;bra.uni _L264;_L346: mov.u64 _d415,%%globaltimer;
+shr.u64 _d417,_d415,18;cvt.u32.u64 _r686,_d417;add.s64 _d416,_d423,40;st.relaxed.gpu.global.u32 [_d416],_r686;st.relaxed.gpu.global.u64 [_d357],_d32;and.b64 _d418,_d355,281474976710656;
+setp.ne.b64 _p276,_d418,0;@_p276 bra _L265;fence.acq_rel.sys;ld.b64 _d420,[_d423+24];add.s64 _d419,_d420,256;st.relaxed.sys.global.u64 [_d419],_d32;bra.uni _L265;_L306: setp.gt.u32 _p278,_r1144,25;
+selp.b32 _r1200,24,_r1144,_p278;_L303: mov.u64 _d428,%%globaltimer;sub.s64 _d430,_d428,_d279;setp.lt.u64 _p279,_d430,50000;or.pred _p280,_p496,_p279;@_p280 bra _L78;
+atom.relaxed.gpu.global.add.u64 _d429,[_d762],_d430;bra.uni _L78;_L259: ld.relaxed.gpu.global.u64 _d769,[_d763];_L347: .pragma "nounroll";shr.u64 _d22,_d769,32;setp.ne.b64 _p133,_d22,0;
+@_p133 bra _L348;or.b64 _d234,_d769,25769803776;atom.release.gpu.global.cas.b64 _d23,[_d763],_d769,_d234;setp.eq.b64 _p137,_d23,_d769;mov.b32 _r1185,6;mov.b64 _d769,_d23;@_p137 bra _L349;
+bra.uni _L347;_L348: cvt.u32.u64 _r410,_d22;setp.gt.u64 _p134,_d769,111669149695;selp.b32 _r57,24,_r410,_p134;mov.b32 _r1185,7;setp.eq.b32 _p135,_r57,6;@_p135 bra _L349;setp.eq.b32 _p136,_r57,10;
+@_p136 bra _L349;mov.b32 _r1185,_r57;_L349: mov.b64 _d236,4;atom.relaxed.gpu.global.or.b64 _d235,[_d767],_d236;bra.uni _L229;_L81: not.pred _p470,_p1;and.pred _p471,_p495,_p470;mov.b32 _r1232,0;
+@_p471 bra _L350;bra.uni _L76;_L350: setp.ne.b32 _p472,_r1200,0;@_p472 bra _L351;bra.uni _L352;_L351: ld.relaxed.gpu.global.u64 _d723,[_d760];setp.ne.b32 _p475,_r1200,8;mov.b32 _r1231,3;
+@_p475 bra _L353;ld.b32 _r1099,[_d767+248];ld.relaxed.gpu.global.u64 _d724,[_d767];and.b64 _d725,_d724,4;setp.eq.b64 _p476,_d725,0;@_p476 bra _L354;bra.uni _L353;_L354: @_p508 bra _L355;
+ld.acquire.gpu.global.u64 _d726,[_d763];ld.b64 _d728,[_d767+176];add.s64 _d727,_d728,60;ld.acquire.sys.global.u32 _r1101,[_d727];prmt.b32 _r163,_r1101,0,0x123U;and.b32 _r1102,_r163,240;
+setp.ne.b32 _p477,_r1102,208;mov.pred _p515,-1;@_p477 bra _L356;add.s64 _d729,_d728,52;ld.relaxed.sys.global.u32 _r1103,[_d729];and.b32 _r1104,_r1103,-16777216;setp.eq.b32 _p515,_r1104,-268435456;
+_L356: cvt.u32.u64 _r1097,_d723;{ .reg .b32 tmp; mov.b64 {tmp,_r1098},_d723; }setp.ne.b32 _p473,_r1099,0;setp.eq.b32 _p474,_r51,_r1098;selp.b32 _r1100,_r1097,_r51,_p474;
+selp.b32 _r162,_r1100,_r51,_p473;add.s32 _r1105,_r163,65536;shr.u32 _r1106,_r1105,16;cvt.u32.u64 _r1107,_d726;sub.s32 _r1108,_r1106,_r1107;and.b32 _r1109,_r1108,65535;selp.b32 _r1110,_r1109,0,_p515;
+sub.s32 _r1111,_r1107,_r162;add.s32 _r1112,_r1111,_r1110;setp.lt.s32 _p478,_r1112,0;@_p478 bra _L353;_L355: add.s64 _d731,_d767,520;ld.relaxed.gpu.global.u64 _d730,[_d731];cvt.u64.u32 _d733,_r51;
+or.b64 _d732,_d733,4294967296;setp.eq.b64 _p479,_d730,_d732;selp.b32 _r1231,1,2,_p479;st.relaxed.gpu.global.u64 [_d731],_d732;_L353: setp.eq.b32 _p480,_r1231,2;mov.b32 _r1232,2;@_p480 bra _L76;
+add.s32 _r1113,_r1200,-6;and.b32 _r1114,_r1113,-5;setp.eq.b32 _p481,_r1114,0;mov.b32 _r1232,_r1231;@_p481 bra _L76;add.s64 _d734,_d767,552;mov.b32 _r1115,1;st.relaxed.gpu.global.u32 [_d734],_r1115;
+mov.b32 _r1232,_r1231;bra.uni _L76;_L352: cvt.u64.u32 _d737,_r51;or.b64 _d736,_d737,4294967296;add.s64 _d735,_d767,520;st.relaxed.gpu.global.u64 [_d735],_d736;mov.b32 _r1232,0;mov.b32 _r1200,_r1232;
+_L76: setp.ne.b32 _p482,_r1200,0;@_p482 bra _L357;bra.uni _L69;_L357: setp.eq.b32 _p483,_r1232,3;selp.b32 _r1117,1,0,_p483;{ .reg .pred vote,part; setp.ne.u32 vote,_r1117,0; setp.ne.u32 part,_r1151,0;
+@part barrier.red.popc.u32 _r1116,_r1152,_r1151,vote; @!part barrier.red.popc.u32 _r1116,0,vote; }setp.eq.b32 _p484,_r1116,0;@_p484 bra _L69;bra.uni _L358;_L71: setp.eq.b32 _p491,_r1171,_r7;
+@_p491 bra _L65;add.s32 _r1171,_r1171,1;bra.uni _L67;_L358: setp.ne.b64 _p485,_d83,0;and.pred _p486,_p485,_p495;@_p486 bra _L359;bra.uni _L66;_L359: ld.b64 _d82,[_d767+192];ld.b64 _d738,[_d82+96];
+setp.eq.b64 _p487,_d738,0;@_p487 bra _L66;add.s64 _d739,_d82,104;mov.b32 _r1119,1;atom.relaxed.gpu.global.add.u32 _r1118,[_d739],_r1119;add.s32 _r164,_r1118,1;and.b32 _r165,_r164,15;
+shl.b32 _r1121,_r1119,_r165;add.s64 _d753,_d82,108;atom.acquire.gpu.global.or.b32 _r1120,[_d753],_r1121;and.b32 _r1122,_r1121,_r1120;setp.ne.b32 _p488,_r1122,0;@_p488 bra _L66;ld.b64 _d754,[_d82+96];
+mul.wide.u32 _d755,_r165,64;add.s64 _d740,_d754,_d755;mov.b64 _d741,0;st.relaxed.sys.global.u64 [_d740],_d741;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d742,[_d767];shr.u64 _d747,_d742,32;
+ld.acquire.gpu.global.u64 _d743,[_d763];and.b64 _d745,_d743,4294967295;add.s64 _d744,_d740,40;st.relaxed.sys.global.u64 [_d744],_d745;add.s64 _d746,_d740,32;st.relaxed.sys.global.u64 [_d746],_d747;
+add.s64 _d748,_d740,24;st.relaxed.sys.global.u64 [_d748],_d741;add.s64 _d749,_d740,16;st.relaxed.sys.global.u64 [_d749],_d767;shl.b32 _r1130,_r1200,16;or.b32 _r1131,_r1130,773;
+mov.u32 _r1123,%%ctaid.x;mov.u32 _r1124,%%ctaid.y;mov.u32 _r1125,%%ctaid.z;mov.u32 _r1126,%%nctaid.y;mad.lo.s32 _r1132,_r1126,_r1125,_r1124;mov.u32 _r1127,%%nctaid.x;
+mad.lo.s32 _r1133,_r1132,_r1127,_r1123;cvt.u64.u32 _d756,_r1133;shl.b64 _d757,_d756,32;cvt.u64.u32 _d758,_r1131;or.b64 _d751,_d757,_d758;add.s64 _d750,_d740,8;st.relaxed.sys.global.u64 [_d750],_d751;
+cvt.u64.u32 _d752,_r164;st.release.sys.global.u64 [_d740],_d752;not.b32 _r1129,_r1121;atom.release.gpu.global.and.b32 _r1128,[_d753],_r1129;bra.uni _L66;_L5: setp.eq.b32 _p494,_r1200,26;
+selp.b32 _r1136,0,_r1200,_p494;mov.b32 _v0,_r1136;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(peer, 0)), "l"(peal_detail::word(peer, 1)), "r"((unsigned)channel), "l"((unsigned long long)timeout_ns), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1284,11 +1516,11 @@ PEAL_DEVICE peal_status_t peal_wait_signal(peal_local_t signal, uint64_t offset,
     unsigned long long out_;
     unsigned wrote_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<166>;.reg .b16 _s<8>;.reg .b32 _r<214>;.reg .b64 _d<269>;mov.b32 _r21,%6;setp.gt.u32 _p1,_r21,5;
-mov.pred _p165,-1;mov.b32 _r213,1;mov.b64 _d252,0;@_p1 bra _L0;mov.b64 _d1,%3;mov.b64 _d2,%4;and.b64 _d34,_d2,-72057594037927936;setp.eq.b64 _p2,_d34,3242591731706757120;setp.ne.b64 _p3,_d1,0;
+mov.pred _p165,-1;mov.b32 _r213,1;mov.b64 _d252,0;@_p1 bra _L0;mov.b64 _d1,%3;mov.b64 _d2,%4;and.b64 _d34,_d2,-72057594037927936;setp.eq.b64 _p2,_d34,3819052484010180608;setp.ne.b64 _p3,_d1,0;
 and.pred _p4,_p2,_p3;@_p4 bra _L1;bra.uni _L2;_L1: mov.b64 _d33,%5;ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d1];add.s64 _d40,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d249,_d39},[_d40];
-add.s64 _d250,_d37,_d33;and.b64 _d41,_d250,7;setp.eq.b64 _p7,_d41,0;shr.u64 _d42,_d39,40;cvt.u32.u64 _r22,_d42;cvt.u32.u64 _r23,_d2;setp.eq.b32 _p8,_r22,_r23;setp.ge.u64 _p9,_d38,_d33;
+add.s64 _d250,_d37,_d33;and.b64 _d41,_d250,7;setp.eq.b64 _p7,_d41,0;shr.u64 _d42,_d39,41;cvt.u32.u64 _r22,_d42;cvt.u32.u64 _r23,_d2;setp.eq.b32 _p8,_r22,_r23;setp.ge.u64 _p9,_d38,_d33;
 sub.s64 _d43,_d38,_d33;setp.gt.u64 _p10,_d43,7;selp.b32 _r24,26,4,_p7;selp.b32 _r25,_r24,3,_p10;selp.b32 _r26,_r25,3,_p9;selp.b32 _r2,_r26,2,_p8;setp.eq.b32 _p11,_r2,26;@_p11 bra _L3;
-cvt.u64.u32 _d249,_r2;mov.b64 _d250,0;bra.uni _L3;_L2: shr.u64 _d35,_d2,59;setp.ne.b64 _p5,_d35,5;setp.ne.b64 _p6,_d35,0;selp.b64 _d36,11,1,_p6;selp.b64 _d249,_d36,1,_p5;mov.b64 _d250,0;_L3:
+cvt.u64.u32 _d249,_r2;mov.b64 _d250,0;bra.uni _L3;_L2: shr.u64 _d35,_d2,59;setp.ne.b64 _p5,_d35,6;setp.ne.b64 _p6,_d35,0;selp.b64 _d36,11,1,_p6;selp.b64 _d249,_d36,1,_p5;mov.b64 _d250,0;_L3:
 setp.ne.b64 _p12,_d250,0;@_p12 bra _L4;bra.uni _L5;_L4: mov.b64 _d253,%8;mov.b64 _d236,%7;ld.acquire.sys.global.u64 _d252,[_d250];mul.lo.s32 _r27,_r21,3;mov.b32 _r28,105770;shr.u32 _r29,_r28,_r27;
 and.b32 _r3,_r29,1;setp.ne.b32 _p15,_r3,0;setp.lt.u64 _p16,_d252,_d236;and.pred _p17,_p15,_p16;shr.u32 _r30,_r29,1;and.b32 _r31,_r30,1;setp.ne.b32 _p18,_r31,0;setp.eq.b64 _p19,_d252,_d236;
 and.pred _p20,_p18,_p19;or.pred _p21,_p17,_p20;shr.u32 _r32,_r29,2;and.b32 _r33,_r32,1;setp.ne.b32 _p22,_r33,0;setp.gt.u64 _p23,_d252,_d236;and.pred _p24,_p22,_p23;or.pred _p25,_p24,_p21;
@@ -1418,13 +1650,13 @@ PEAL_DEVICE peal_status_t peal_wait_signal_warp(peal_local_t signal, uint64_t of
     unsigned wrote_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<186>;.reg .b16 _s<7>;.reg .b32 _r<273>;.reg .b64 _d<283>;mov.b32 _r41,%6;setp.gt.u32 _p1,_r41,5;
 mov.pred _p185,-1;mov.b32 _r272,1;mov.b64 _d282,0;@_p1 bra _L0;mov.b64 _d1,%3;mov.b64 _d2,%4;mov.b32 _r42,1;mov.b32 _r43,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r42,0; vote.sync.ballot.b32 _r2,vote,_r43; }bar.warp.sync _r2;and.b64 _d32,_d2,-72057594037927936;setp.eq.b64 _p2,_d32,3242591731706757120;setp.ne.b64 _p3,_d1,0;
+{ .reg .pred vote; setp.ne.u32 vote,_r42,0; vote.sync.ballot.b32 _r2,vote,_r43; }bar.warp.sync _r2;and.b64 _d32,_d2,-72057594037927936;setp.eq.b64 _p2,_d32,3819052484010180608;setp.ne.b64 _p3,_d1,0;
 and.pred _p4,_p2,_p3;@_p4 bra _L1;bra.uni _L2;_L1: mov.b64 _d31,%5;ld.relaxed.gpu.global.v2.u64 {_d35,_d36},[_d1];add.s64 _d38,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d253,_d37},[_d38];
-add.s64 _d254,_d35,_d31;and.b64 _d39,_d254,7;setp.eq.b64 _p7,_d39,0;shr.u64 _d40,_d37,40;cvt.u32.u64 _r46,_d40;cvt.u32.u64 _r47,_d2;setp.eq.b32 _p8,_r46,_r47;setp.ge.u64 _p9,_d36,_d31;
+add.s64 _d254,_d35,_d31;and.b64 _d39,_d254,7;setp.eq.b64 _p7,_d39,0;shr.u64 _d40,_d37,41;cvt.u32.u64 _r46,_d40;cvt.u32.u64 _r47,_d2;setp.eq.b32 _p8,_r46,_r47;setp.ge.u64 _p9,_d36,_d31;
 sub.s64 _d41,_d36,_d31;setp.gt.u64 _p10,_d41,7;selp.b32 _r48,26,4,_p7;selp.b32 _r49,_r48,3,_p10;selp.b32 _r50,_r49,3,_p9;selp.b32 _r248,_r50,2,_p8;setp.ne.b32 _p11,_r248,26;selp.b32 _r45,1,0,_p11;
 { .reg .pred vote; setp.ne.u32 vote,_r45,0; vote.sync.ballot.b32 _r44,vote,_r2; }setp.eq.b32 _p12,_r44,0;@_p12 bra _L3;setp.eq.b32 _p13,_r248,26;selp.b32 _r55,2,_r248,_p13;setp.eq.b32 _p14,_r2,0;
 mov.b32 _r247,32;@_p14 bra _L4;add.s32 _r51,_r2,-1;not.b32 _r52,_r2;and.b32 _r53,_r52,_r51;popc.b32 _r247,_r53;_L4: shfl.sync.idx.b32 _r54,_r55,_r247,31,_r2;setp.gt.u32 _p15,_r54,25;
-selp.b32 _r248,24,_r54,_p15;_L3: setp.eq.b32 _p16,_r248,26;@_p16 bra _L5;cvt.u64.u32 _d253,_r248;mov.b64 _d254,0;bra.uni _L5;_L2: shr.u64 _d33,_d2,59;setp.ne.b64 _p5,_d33,5;setp.ne.b64 _p6,_d33,0;
+selp.b32 _r248,24,_r54,_p15;_L3: setp.eq.b32 _p16,_r248,26;@_p16 bra _L5;cvt.u64.u32 _d253,_r248;mov.b64 _d254,0;bra.uni _L5;_L2: shr.u64 _d33,_d2,59;setp.ne.b64 _p5,_d33,6;setp.ne.b64 _p6,_d33,0;
 selp.b64 _d34,11,1,_p6;selp.b64 _d253,_d34,1,_p5;mov.b64 _d254,0;_L5: setp.ne.b64 _p17,_d254,0;@_p17 bra _L6;bra.uni _L7;_L6: mov.b64 _d281,%8;mov.b64 _d237,%7;mov.u32 _r56,%%lanemask_lt;
 and.b32 _r3,_r56,_r2;setp.eq.b32 _p19,_r3,0;mov.b32 _r57,0;mov.b64 _d280,0;mov.b32 _r270,_r57;@_p19 bra _L8;bra.uni _L9;_L8: ld.acquire.sys.global.u64 _d280,[_d254];mul.lo.s32 _r59,_r41,3;
 mov.b32 _r60,105770;shr.u32 _r61,_r60,_r59;and.b32 _r36,_r61,1;setp.ne.b32 _p20,_r36,0;setp.lt.u64 _p21,_d280,_d237;and.pred _p22,_p20,_p21;shr.u32 _r62,_r61,1;and.b32 _r63,_r62,1;
@@ -1580,16 +1812,16 @@ setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;shr.u32 _r4,_r2,5;mov.b32 _r70,0;mov.b32 _r28
 { .reg .pred vote,part; setp.ne.u32 vote,_r69,0; setp.ne.u32 part,_r70,0;@part barrier.red.popc.u32 _r68,_r70,_r70,vote; @!part barrier.red.popc.u32 _r68,0,vote; }setp.lt.u32 _p7,_r290,_r4;
 selp.b32 _r71,_r68,0,_p7;add.s32 _r291,_r71,_r291;add.s32 _r290,_r290,1;add.s32 _r289,_r289,32;setp.lt.u32 _p8,_r289,_r3;@_p8 bra _L5;_L4: mov.u32 _r292,%10;mov.b32 _r294,_r293;_L3: mov.b64 _d1,%3;
 mov.b64 _d2,%4;setp.eq.b32 _p9,_r46,0;@_p9 bra _L6;mov.b32 _r73,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r73,0; setp.ne.u32 part,_r293,0;
-@part barrier.red.popc.u32 _r72,_r294,_r293,vote; @!part barrier.red.popc.u32 _r72,0,vote; }_L6: and.b64 _d32,_d2,-72057594037927936;setp.eq.b64 _p10,_d32,3242591731706757120;setp.ne.b64 _p11,_d1,0;
+@part barrier.red.popc.u32 _r72,_r294,_r293,vote; @!part barrier.red.popc.u32 _r72,0,vote; }_L6: and.b64 _d32,_d2,-72057594037927936;setp.eq.b64 _p10,_d32,3819052484010180608;setp.ne.b64 _p11,_d1,0;
 and.pred _p12,_p10,_p11;@_p12 bra _L7;bra.uni _L8;_L7: mov.b64 _d31,%5;ld.relaxed.gpu.global.v2.u64 {_d35,_d36},[_d1];add.s64 _d38,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d259,_d37},[_d38];
-add.s64 _d258,_d35,_d31;and.b64 _d39,_d258,7;setp.eq.b64 _p15,_d39,0;shr.u64 _d40,_d37,40;cvt.u32.u64 _r76,_d40;cvt.u32.u64 _r77,_d2;setp.eq.b32 _p16,_r76,_r77;setp.ge.u64 _p17,_d36,_d31;
+add.s64 _d258,_d35,_d31;and.b64 _d39,_d258,7;setp.eq.b64 _p15,_d39,0;shr.u64 _d40,_d37,41;cvt.u32.u64 _r76,_d40;cvt.u32.u64 _r77,_d2;setp.eq.b32 _p16,_r76,_r77;setp.ge.u64 _p17,_d36,_d31;
 sub.s64 _d41,_d36,_d31;setp.gt.u64 _p18,_d41,7;selp.b32 _r78,26,4,_p15;selp.b32 _r79,_r78,3,_p18;selp.b32 _r80,_r79,3,_p17;selp.b32 _r295,_r80,2,_p16;setp.ne.b32 _p19,_r295,26;selp.b32 _r75,1,0,_p19;
 { .reg .pred vote,part; setp.ne.u32 vote,_r75,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r74,_r294,_r293,vote; @!part barrier.red.popc.u32 _r74,0,vote; }setp.eq.b32 _p20,_r74,0;
 @_p20 bra _L9;setp.ne.b32 _p21,_r291,0;@_p21 bra _L10;setp.eq.b32 _p22,_r295,26;selp.b32 _r81,2,_r295,_p22;st.shared.u32 [_r292],_r81;_L10: setp.eq.b32 _p23,_r291,0;selp.b32 _r83,1,0,_p23;
 { .reg .pred vote,part; setp.ne.u32 vote,_r83,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r82,_r294,_r293,vote; @!part barrier.red.popc.u32 _r82,0,vote; }ld.shared.u32 _r84,[_r292];
 mov.b32 _r86,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r86,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r85,_r294,_r293,vote; @!part barrier.red.popc.u32 _r85,0,vote; }
 setp.gt.u32 _p24,_r84,25;selp.b32 _r295,24,_r84,_p24;_L9: setp.eq.b32 _p25,_r295,26;@_p25 bra _L11;cvt.u64.u32 _d259,_r295;mov.b64 _d258,0;bra.uni _L11;_L8: shr.u64 _d33,_d2,59;
-setp.ne.b64 _p13,_d33,5;setp.ne.b64 _p14,_d33,0;selp.b64 _d34,11,1,_p14;selp.b64 _d259,_d34,1,_p13;mov.b64 _d258,0;_L11: setp.ne.b64 _p26,_d258,0;@_p26 bra _L12;bra.uni _L13;_L12: mov.b64 _d292,%8;
+setp.ne.b64 _p13,_d33,6;setp.ne.b64 _p14,_d33,0;selp.b64 _d34,11,1,_p14;selp.b64 _d259,_d34,1,_p13;mov.b64 _d258,0;_L11: setp.ne.b64 _p26,_d258,0;@_p26 bra _L12;bra.uni _L13;_L12: mov.b64 _d292,%8;
 mov.b64 _d245,%7;setp.eq.b32 _p28,_r291,0;mov.b32 _r87,0;mov.b64 _d291,0;mov.b32 _r328,_r87;@_p28 bra _L14;bra.uni _L15;_L14: ld.acquire.sys.global.u64 _d291,[_d258];mul.lo.s32 _r89,_r45,3;
 mov.b32 _r90,105770;shr.u32 _r91,_r90,_r89;and.b32 _r40,_r91,1;setp.ne.b32 _p29,_r40,0;setp.lt.u64 _p30,_d291,_d245;and.pred _p31,_p29,_p30;shr.u32 _r92,_r91,1;and.b32 _r93,_r92,1;
 setp.ne.b32 _p32,_r93,0;setp.eq.b64 _p33,_d291,_d245;and.pred _p34,_p32,_p33;or.pred _p35,_p31,_p34;shr.u32 _r94,_r91,2;and.b32 _r95,_r94,1;setp.ne.b32 _p36,_r95,0;setp.gt.u64 _p37,_d291,_d245;
@@ -1756,13 +1988,13 @@ PEAL_DEVICE peal_status_t peal_wait_signal(peal_local_t signal, uint64_t offset,
     unsigned long long out_;
     unsigned wrote_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<196>;.reg .b16 _s<13>;.reg .b32 _r<249>;.reg .b64 _d<312>;mov.b32 _r26,%6;setp.gt.u32 _p1,_r26,5;
-mov.b32 _r248,1;@_p1 bra _L0;mov.b64 _d2,%4;mov.b64 _d3,%8;mov.b64 _d4,%9;shr.u64 _d40,_d4,59;setp.ne.b64 _p2,_d40,5;setp.ne.b64 _p3,_d40,0;selp.b32 _r27,11,1,_p3;selp.b32 _r28,_r27,1,_p2;
-and.b64 _d41,_d4,-72057594037927936;setp.eq.b64 _p4,_d41,3386706919782612992;setp.ne.b64 _p5,_d3,0;and.pred _p6,_p4,_p5;xor.b64 _d42,_d4,_d2;and.b64 _d43,_d42,281470681743360;setp.eq.b64 _p7,_d43,0;
+mov.b32 _r248,1;@_p1 bra _L0;mov.b64 _d2,%4;mov.b64 _d3,%8;mov.b64 _d4,%9;shr.u64 _d40,_d4,59;setp.ne.b64 _p2,_d40,6;setp.ne.b64 _p3,_d40,0;selp.b32 _r27,11,1,_p3;selp.b32 _r28,_r27,1,_p2;
+and.b64 _d41,_d4,-72057594037927936;setp.eq.b64 _p4,_d41,3963167672086036480;setp.ne.b64 _p5,_d3,0;and.pred _p6,_p4,_p5;xor.b64 _d42,_d4,_d2;and.b64 _d43,_d42,281470681743360;setp.eq.b64 _p7,_d43,0;
 selp.b32 _r29,26,1,_p7;selp.b32 _r247,_r29,_r28,_p6;and.pred _p8,_p6,_p7;mov.pred _p195,-1;not.pred _p9,_p8;mov.b64 _d291,0;@_p9 bra _L1;mov.b64 _d1,%3;and.b64 _d44,_d2,-72057594037927936;
-setp.eq.b64 _p10,_d44,3242591731706757120;setp.ne.b64 _p11,_d1,0;and.pred _p12,_p10,_p11;@_p12 bra _L2;bra.uni _L3;_L2: mov.b64 _d39,%5;ld.relaxed.gpu.global.v2.u64 {_d47,_d48},[_d1];
-add.s64 _d50,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d288,_d49},[_d50];add.s64 _d289,_d47,_d39;and.b64 _d51,_d289,7;setp.eq.b64 _p15,_d51,0;shr.u64 _d52,_d49,40;cvt.u32.u64 _r30,_d52;
+setp.eq.b64 _p10,_d44,3819052484010180608;setp.ne.b64 _p11,_d1,0;and.pred _p12,_p10,_p11;@_p12 bra _L2;bra.uni _L3;_L2: mov.b64 _d39,%5;ld.relaxed.gpu.global.v2.u64 {_d47,_d48},[_d1];
+add.s64 _d50,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d288,_d49},[_d50];add.s64 _d289,_d47,_d39;and.b64 _d51,_d289,7;setp.eq.b64 _p15,_d51,0;shr.u64 _d52,_d49,41;cvt.u32.u64 _r30,_d52;
 cvt.u32.u64 _r31,_d2;setp.eq.b32 _p16,_r30,_r31;setp.ge.u64 _p17,_d48,_d39;sub.s64 _d53,_d48,_d39;setp.gt.u64 _p18,_d53,7;selp.b32 _r32,26,4,_p15;selp.b32 _r33,_r32,3,_p18;selp.b32 _r34,_r33,3,_p17;
-selp.b32 _r2,_r34,2,_p16;setp.eq.b32 _p19,_r2,26;@_p19 bra _L4;cvt.u64.u32 _d288,_r2;mov.b64 _d289,0;bra.uni _L4;_L3: shr.u64 _d45,_d2,59;setp.ne.b64 _p13,_d45,5;setp.ne.b64 _p14,_d45,0;
+selp.b32 _r2,_r34,2,_p16;setp.eq.b32 _p19,_r2,26;@_p19 bra _L4;cvt.u64.u32 _d288,_r2;mov.b64 _d289,0;bra.uni _L4;_L3: shr.u64 _d45,_d2,59;setp.ne.b64 _p13,_d45,6;setp.ne.b64 _p14,_d45,0;
 selp.b64 _d46,11,1,_p14;selp.b64 _d288,_d46,1,_p13;mov.b64 _d289,0;_L4: setp.ne.b64 _p20,_d289,0;@_p20 bra _L5;bra.uni _L6;_L5: mov.b64 _d292,%10;mov.b64 _d273,%7;
 ld.acquire.sys.global.u64 _d291,[_d289];mul.lo.s32 _r35,_r26,3;mov.b32 _r36,105770;shr.u32 _r37,_r36,_r35;and.b32 _r3,_r37,1;setp.ne.b32 _p23,_r3,0;setp.lt.u64 _p24,_d291,_d273;
 and.pred _p25,_p23,_p24;shr.u32 _r38,_r37,1;and.b32 _r39,_r38,1;setp.ne.b32 _p26,_r39,0;setp.eq.b64 _p27,_d291,_d273;and.pred _p28,_p26,_p27;or.pred _p29,_p25,_p28;shr.u32 _r40,_r37,2;
@@ -1777,18 +2009,18 @@ mov.pred _p191,_p22;@_p49 bra _L10;bra.uni _L7;_L10: mov.u64 _d65,%%globaltimer;
 and.b32 _r6,_r47,255;mov.b64 _d293,0;mov.pred _p192,0;mov.b32 _r222,0;bra.uni _L12;_L13: mov.u64 _d256,%%globaltimer;shr.u64 _d259,_d256,18;cvt.u32.u64 _r199,_d259;add.s64 _d257,_d304,44;
 st.relaxed.gpu.global.u32 [_d257],_r199;ld.relaxed.gpu.global.u32 _r200,[_d304];add.s32 _r201,_r200,1;ld.b64 _d260,[_d304+24];add.s64 _d258,_d260,384;st.relaxed.sys.global.u32 [_d258],_r201;
 st.release.gpu.global.u32 [_d304],_r201;mov.b64 _d293,0;_L12: .pragma "nounroll";add.s32 _r222,_r222,1;and.b32 _r48,_r222,31;setp.ne.b32 _p51,_r48,0;mov.b32 _r224,26;@_p51 bra _L14;
-ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d3];add.s64 _d73,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d71,_d72},[_d73];shr.u64 _d74,_d72,40;cvt.u32.u64 _r49,_d74;cvt.u32.u64 _r50,_d4;
+ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d3];add.s64 _d73,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d71,_d72},[_d73];shr.u64 _d74,_d72,41;cvt.u32.u64 _r49,_d74;cvt.u32.u64 _r50,_d4;
 setp.ne.b32 _p52,_r49,_r50;mov.b32 _r224,2;@_p52 bra _L14;mov.b32 _r223,0;_L15: .pragma "nounroll";mul.wide.u32 _d77,_r223,640;add.s64 _d7,_d71,_d77;add.s64 _d76,_d7,384;
-ld.acquire.gpu.global.u64 _d75,[_d76];ld.b32 _r51,[_d7+168];and.b32 _r7,_r51,1;setp.eq.b32 _p53,_r7,0;add.s64 _d85,_d7,528;@_p53 bra _L16;bra.uni _L17;_L16: ld.b64 _d8,[_d7+176];add.s64 _d78,_d8,60;
+ld.acquire.gpu.global.u64 _d75,[_d76];ld.b32 _r51,[_d7+168];and.b32 _r7,_r51,1;setp.eq.b32 _p53,_r7,0;add.s64 _d85,_d7,536;@_p53 bra _L16;bra.uni _L17;_L16: ld.b64 _d8,[_d7+176];add.s64 _d78,_d8,60;
 ld.acquire.sys.global.u32 _r55,[_d78];prmt.b32 _r8,_r55,0,0x123U;and.b32 _r56,_r8,240;setp.ne.b32 _p56,_r56,208;@_p56 bra _L18;add.s64 _d83,_d8,52;ld.relaxed.sys.global.u32 _r58,[_d83];
-ld.b64 _d9,[_d7+248];setp.eq.b64 _p58,_d9,0;@_p58 bra _L19;ld.acquire.sys.global.u32 _r60,[_d9];setp.ne.b32 _p59,_r60,0;mov.b64 _d294,34359738368;@_p59 bra _L20;_L19: shr.u32 _r59,_r58,24;
+ld.b64 _d9,[_d7+264];setp.eq.b64 _p58,_d9,0;@_p58 bra _L19;ld.acquire.sys.global.u32 _r60,[_d9];setp.ne.b32 _p59,_r60,0;mov.b64 _d294,34359738368;@_p59 bra _L20;_L19: shr.u32 _r59,_r58,24;
 cvt.u16.u32 _s1,_r59;add.s16 _s8,_s1,-18;setp.lt.u16 _p60,_s8,2;@_p60 bra _L21;mov.b64 _d294,34359738368;setp.eq.b16 _p61,_s1,240;@_p61 bra _L20;setp.ne.b16 _p62,_s1,21;@_p62 bra _L22;bra.uni _L20;
 _L22: mov.b64 _d294,30064771072;bra.uni _L20;_L17: ld.relaxed.gpu.global.u32 _r52,[_d85];setp.eq.b32 _p54,_r52,0;@_p54 bra _L23;bra.uni _L24;_L23: mov.b32 _r54,1;
 atom.relaxed.gpu.global.or.b32 _r53,[_d85],_r54;setp.eq.b32 _p55,_r53,0;@_p55 bra _L16;bra.uni _L24;_L18: add.s32 _r57,_r8,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r57; }cvt.u16.u64 _s6,_d75;
 setp.eq.b16 _p57,_s5,_s6;@_p57 bra _L25;sub.s16 _s7,_s5,_s6;cvt.u64.u16 _d79,_s7;add.s64 _d80,_d75,_d79;and.b64 _d82,_d80,4294967295;atom.release.gpu.global.cas.b64 _d81,[_d76],_d75,_d82;bra.uni _L25;
 _L21: mov.b64 _d294,38654705664;_L20: ld.relaxed.gpu.global.u64 _d295,[_d76];_L26: .pragma "nounroll";setp.gt.u64 _p63,_d295,4294967295;@_p63 bra _L25;or.b64 _d84,_d295,_d294;
 atom.release.gpu.global.cas.b64 _d10,[_d76],_d295,_d84;setp.eq.b64 _p64,_d10,_d295;mov.b64 _d295,_d10;@_p64 bra _L25;bra.uni _L26;_L25: @_p53 bra _L24;mov.b32 _r61,0;
-st.relaxed.gpu.global.u32 [_d85],_r61;_L24: ld.b64 _d86,[_d7+248];setp.eq.b64 _p65,_d86,0;@_p65 bra _L27;ld.acquire.sys.global.u32 _r62,[_d86];setp.ne.b32 _p66,_r62,0;@_p66 bra _L28;bra.uni _L27;_L28:
+st.relaxed.gpu.global.u32 [_d85],_r61;_L24: ld.b64 _d86,[_d7+264];setp.eq.b64 _p65,_d86,0;@_p65 bra _L27;ld.acquire.sys.global.u32 _r62,[_d86];setp.ne.b32 _p66,_r62,0;@_p66 bra _L28;bra.uni _L27;_L28:
 ld.relaxed.gpu.global.u64 _d296,[_d76];_L29: .pragma "nounroll";setp.gt.u64 _p67,_d296,4294967295;@_p67 bra _L27;or.b64 _d87,_d296,34359738368;atom.release.gpu.global.cas.b64 _d11,[_d76],_d296,_d87;
 setp.eq.b64 _p68,_d11,_d296;mov.b64 _d296,_d11;@_p68 bra _L27;bra.uni _L29;_L27: ld.acquire.gpu.global.u64 _d88,[_d76];{ .reg .b32 tmp; mov.b64 {tmp,_r63},_d88; }setp.gt.u64 _p69,_d88,111669149695;
 selp.b32 _r9,24,_r63,_p69;setp.eq.b32 _p70,_r9,0;@_p70 bra _L30;mov.b32 _r224,7;setp.eq.b32 _p71,_r9,6;@_p71 bra _L31;setp.eq.b32 _p72,_r9,10;@_p72 bra _L31;mov.b32 _r224,_r9;bra.uni _L31;_L30:
@@ -1893,7 +2125,7 @@ setp.eq.b32 _p179,_r246,0;setp.eq.b64 _p180,_d292,0;or.pred _p181,_p180,_p179;@_
 atom.relaxed.gpu.global.add.u32 _r202,[_d262],_r203;add.s32 _r24,_r202,1;and.b32 _r25,_r24,15;shl.b32 _r205,_r203,_r25;add.s64 _d280,_d5,108;atom.acquire.gpu.global.or.b32 _r204,[_d280],_r205;
 and.b32 _r206,_r205,_r204;setp.ne.b32 _p183,_r206,0;@_p183 bra _L126;ld.b64 _d281,[_d5+96];mul.wide.u32 _d282,_r25,64;add.s64 _d263,_d281,_d282;mov.b64 _d264,0;st.relaxed.sys.global.u64 [_d263],_d264;
 fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d271,[_d289];ld.relaxed.gpu.global.v2.u64 {_d265,_d266},[_d3];add.s64 _d269,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d267,_d268},[_d269];
-shr.u64 _d283,_d268,40;cvt.u32.u64 _r214,_d283;cvt.u32.u64 _r215,_d4;setp.eq.b32 _p184,_r214,_r215;selp.b64 _d276,_d267,0,_p184;add.s64 _d270,_d263,40;st.relaxed.sys.global.u64 [_d270],_d271;
+shr.u64 _d283,_d268,41;cvt.u32.u64 _r214,_d283;cvt.u32.u64 _r215,_d4;setp.eq.b32 _p184,_r214,_r215;selp.b64 _d276,_d267,0,_p184;add.s64 _d270,_d263,40;st.relaxed.sys.global.u64 [_d270],_d271;
 add.s64 _d272,_d263,32;st.relaxed.sys.global.u64 [_d272],_d273;add.s64 _d274,_d263,24;st.relaxed.sys.global.u64 [_d274],_d289;add.s64 _d275,_d263,16;st.relaxed.sys.global.u64 [_d275],_d276;
 shl.b32 _r216,_r1,8;shl.b32 _r217,_r246,16;or.b32 _r218,_r217,_r216;or.b32 _r219,_r218,1;mov.u32 _r207,%%ctaid.x;mov.u32 _r208,%%ctaid.y;mov.u32 _r209,%%ctaid.z;mov.u32 _r210,%%nctaid.y;
 mad.lo.s32 _r220,_r210,_r209,_r208;mov.u32 _r211,%%nctaid.x;mad.lo.s32 _r221,_r220,_r211,_r207;cvt.u64.u32 _d284,_r221;shl.b64 _d285,_d284,32;cvt.u64.u32 _d286,_r219;or.b64 _d278,_d285,_d286;
@@ -1914,16 +2146,16 @@ PEAL_DEVICE peal_status_t peal_wait_signal_warp(peal_local_t signal, uint64_t of
     unsigned wrote_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<215>;.reg .b16 _s<12>;.reg .b32 _r<308>;.reg .b64 _d<325>;mov.b32 _r47,%6;setp.gt.u32 _p1,_r47,5;
 mov.b32 _r307,1;@_p1 bra _L0;mov.b64 _d2,%4;mov.b64 _d3,%8;mov.b64 _d4,%9;mov.b32 _r48,1;mov.b32 _r49,-1;{ .reg .pred vote; setp.ne.u32 vote,_r48,0; vote.sync.ballot.b32 _r2,vote,_r49; }
-bar.warp.sync _r2;shr.u64 _d39,_d4,59;setp.ne.b64 _p2,_d39,5;setp.ne.b64 _p3,_d39,0;selp.b32 _r50,11,1,_p3;selp.b32 _r51,_r50,1,_p2;and.b64 _d40,_d4,-72057594037927936;
-setp.eq.b64 _p4,_d40,3386706919782612992;setp.ne.b64 _p5,_d3,0;and.pred _p6,_p4,_p5;xor.b64 _d41,_d4,_d2;and.b64 _d42,_d41,281470681743360;setp.eq.b64 _p7,_d42,0;selp.b32 _r52,26,1,_p7;
+bar.warp.sync _r2;shr.u64 _d39,_d4,59;setp.ne.b64 _p2,_d39,6;setp.ne.b64 _p3,_d39,0;selp.b32 _r50,11,1,_p3;selp.b32 _r51,_r50,1,_p2;and.b64 _d40,_d4,-72057594037927936;
+setp.eq.b64 _p4,_d40,3963167672086036480;setp.ne.b64 _p5,_d3,0;and.pred _p6,_p4,_p5;xor.b64 _d41,_d4,_d2;and.b64 _d42,_d41,281470681743360;setp.eq.b64 _p7,_d42,0;selp.b32 _r52,26,1,_p7;
 selp.b32 _r306,_r52,_r51,_p6;and.pred _p8,_p6,_p7;mov.pred _p214,-1;not.pred _p9,_p8;mov.b64 _d324,0;@_p9 bra _L1;mov.b64 _d1,%3;and.b64 _d43,_d2,-72057594037927936;
-setp.eq.b64 _p10,_d43,3242591731706757120;setp.ne.b64 _p11,_d1,0;and.pred _p12,_p10,_p11;@_p12 bra _L2;bra.uni _L3;_L2: mov.b64 _d38,%5;ld.relaxed.gpu.global.v2.u64 {_d46,_d47},[_d1];
-add.s64 _d49,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d292,_d48},[_d49];add.s64 _d293,_d46,_d38;and.b64 _d50,_d293,7;setp.eq.b64 _p15,_d50,0;shr.u64 _d51,_d48,40;cvt.u32.u64 _r55,_d51;
+setp.eq.b64 _p10,_d43,3819052484010180608;setp.ne.b64 _p11,_d1,0;and.pred _p12,_p10,_p11;@_p12 bra _L2;bra.uni _L3;_L2: mov.b64 _d38,%5;ld.relaxed.gpu.global.v2.u64 {_d46,_d47},[_d1];
+add.s64 _d49,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d292,_d48},[_d49];add.s64 _d293,_d46,_d38;and.b64 _d50,_d293,7;setp.eq.b64 _p15,_d50,0;shr.u64 _d51,_d48,41;cvt.u32.u64 _r55,_d51;
 cvt.u32.u64 _r56,_d2;setp.eq.b32 _p16,_r55,_r56;setp.ge.u64 _p17,_d47,_d38;sub.s64 _d52,_d47,_d38;setp.gt.u64 _p18,_d52,7;selp.b32 _r57,26,4,_p15;selp.b32 _r58,_r57,3,_p18;selp.b32 _r59,_r58,3,_p17;
 selp.b32 _r279,_r59,2,_p16;setp.ne.b32 _p19,_r279,26;selp.b32 _r54,1,0,_p19;{ .reg .pred vote; setp.ne.u32 vote,_r54,0; vote.sync.ballot.b32 _r53,vote,_r2; }setp.eq.b32 _p20,_r53,0;@_p20 bra _L4;
 setp.eq.b32 _p21,_r279,26;selp.b32 _r64,2,_r279,_p21;setp.eq.b32 _p22,_r2,0;mov.b32 _r278,32;@_p22 bra _L5;add.s32 _r60,_r2,-1;not.b32 _r61,_r2;and.b32 _r62,_r61,_r60;popc.b32 _r278,_r62;_L5:
 shfl.sync.idx.b32 _r63,_r64,_r278,31,_r2;setp.gt.u32 _p23,_r63,25;selp.b32 _r279,24,_r63,_p23;_L4: setp.eq.b32 _p24,_r279,26;@_p24 bra _L6;cvt.u64.u32 _d292,_r279;mov.b64 _d293,0;bra.uni _L6;_L3:
-shr.u64 _d44,_d2,59;setp.ne.b64 _p13,_d44,5;setp.ne.b64 _p14,_d44,0;selp.b64 _d45,11,1,_p14;selp.b64 _d292,_d45,1,_p13;mov.b64 _d293,0;_L6: setp.ne.b64 _p25,_d293,0;@_p25 bra _L7;bra.uni _L8;_L7:
+shr.u64 _d44,_d2,59;setp.ne.b64 _p13,_d44,6;setp.ne.b64 _p14,_d44,0;selp.b64 _d45,11,1,_p14;selp.b64 _d292,_d45,1,_p13;mov.b64 _d293,0;_L6: setp.ne.b64 _p25,_d293,0;@_p25 bra _L7;bra.uni _L8;_L7:
 mov.b64 _d323,%10;mov.b64 _d273,%7;mov.u32 _r65,%%lanemask_lt;and.b32 _r3,_r65,_r2;setp.eq.b32 _p27,_r3,0;mov.b32 _r66,0;mov.b64 _d322,0;mov.b32 _r304,_r66;@_p27 bra _L9;bra.uni _L10;_L9:
 ld.acquire.sys.global.u64 _d322,[_d293];mul.lo.s32 _r68,_r47,3;mov.b32 _r69,105770;shr.u32 _r70,_r69,_r68;and.b32 _r42,_r70,1;setp.ne.b32 _p28,_r42,0;setp.lt.u64 _p29,_d322,_d273;
 and.pred _p30,_p28,_p29;shr.u32 _r71,_r70,1;and.b32 _r72,_r71,1;setp.ne.b32 _p31,_r72,0;setp.eq.b64 _p32,_d322,_d273;and.pred _p33,_p31,_p32;or.pred _p34,_p30,_p33;shr.u32 _r73,_r70,2;
@@ -1940,17 +2172,17 @@ cvt.u32.u64 _r81,_d67;and.b32 _r4,_r81,255;mov.pred _p211,0;mov.b32 _r280,0;bra.
 st.relaxed.gpu.global.u32 [_d258],_r246;ld.relaxed.gpu.global.u32 _r247,[_d305];add.s32 _r248,_r247,1;ld.b64 _d261,[_d305+24];add.s64 _d259,_d261,384;st.relaxed.sys.global.u32 [_d259],_r248;
 st.release.gpu.global.u32 [_d305],_r248;_L16: .pragma "nounroll";mov.b64 _d294,0;popc.b32 _r276,_r2;add.s64 _d291,_d3,16;cvt.u32.u64 _r277,_d4;@_p27 bra _L18;bra.uni _L19;_L18: mov.b64 _d298,0;
 bra.uni _L20;_L21: setp.eq.b64 _p128,_d304,1;@_p128 bra _L20;bra.uni _L19;_L20: .pragma "nounroll";add.s32 _r280,_r280,1;and.b32 _r82,_r280,31;setp.ne.b32 _p56,_r82,0;mov.b32 _r282,26;@_p56 bra _L22;
-ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d3];ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d291];shr.u64 _d72,_d71,40;cvt.u32.u64 _r83,_d72;setp.ne.b32 _p57,_r83,_r277;mov.b32 _r282,2;@_p57 bra _L22;
+ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d3];ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d291];shr.u64 _d72,_d71,41;cvt.u32.u64 _r83,_d72;setp.ne.b32 _p57,_r83,_r277;mov.b32 _r282,2;@_p57 bra _L22;
 mov.b32 _r281,0;_L23: .pragma "nounroll";mul.wide.u32 _d75,_r281,640;add.s64 _d6,_d70,_d75;add.s64 _d74,_d6,384;ld.acquire.gpu.global.u64 _d73,[_d74];ld.b32 _r84,[_d6+168];and.b32 _r6,_r84,1;
-setp.eq.b32 _p58,_r6,0;add.s64 _d83,_d6,528;@_p58 bra _L24;bra.uni _L25;_L24: ld.b64 _d7,[_d6+176];add.s64 _d76,_d7,60;ld.acquire.sys.global.u32 _r88,[_d76];prmt.b32 _r7,_r88,0,0x123U;
-and.b32 _r89,_r7,240;setp.ne.b32 _p61,_r89,208;@_p61 bra _L26;add.s64 _d81,_d7,52;ld.relaxed.sys.global.u32 _r91,[_d81];ld.b64 _d8,[_d6+248];setp.eq.b64 _p63,_d8,0;@_p63 bra _L27;
+setp.eq.b32 _p58,_r6,0;add.s64 _d83,_d6,536;@_p58 bra _L24;bra.uni _L25;_L24: ld.b64 _d7,[_d6+176];add.s64 _d76,_d7,60;ld.acquire.sys.global.u32 _r88,[_d76];prmt.b32 _r7,_r88,0,0x123U;
+and.b32 _r89,_r7,240;setp.ne.b32 _p61,_r89,208;@_p61 bra _L26;add.s64 _d81,_d7,52;ld.relaxed.sys.global.u32 _r91,[_d81];ld.b64 _d8,[_d6+264];setp.eq.b64 _p63,_d8,0;@_p63 bra _L27;
 ld.acquire.sys.global.u32 _r93,[_d8];setp.ne.b32 _p64,_r93,0;mov.b64 _d295,34359738368;@_p64 bra _L28;_L27: shr.u32 _r92,_r91,24;cvt.u16.u32 _s1,_r92;add.s16 _s8,_s1,-18;setp.lt.u16 _p65,_s8,2;
 @_p65 bra _L29;mov.b64 _d295,34359738368;setp.eq.b16 _p66,_s1,240;@_p66 bra _L28;setp.ne.b16 _p67,_s1,21;@_p67 bra _L30;bra.uni _L28;_L30: mov.b64 _d295,30064771072;bra.uni _L28;_L25:
 ld.relaxed.gpu.global.u32 _r85,[_d83];setp.eq.b32 _p59,_r85,0;@_p59 bra _L31;bra.uni _L32;_L31: mov.b32 _r87,1;atom.relaxed.gpu.global.or.b32 _r86,[_d83],_r87;setp.eq.b32 _p60,_r86,0;@_p60 bra _L24;
 bra.uni _L32;_L26: add.s32 _r90,_r7,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r90; }cvt.u16.u64 _s6,_d73;setp.eq.b16 _p62,_s5,_s6;@_p62 bra _L33;sub.s16 _s7,_s5,_s6;cvt.u64.u16 _d77,_s7;
 add.s64 _d78,_d73,_d77;and.b64 _d80,_d78,4294967295;atom.release.gpu.global.cas.b64 _d79,[_d74],_d73,_d80;bra.uni _L33;_L29: mov.b64 _d295,38654705664;_L28: ld.relaxed.gpu.global.u64 _d296,[_d74];
 _L34: .pragma "nounroll";setp.gt.u64 _p68,_d296,4294967295;@_p68 bra _L33;or.b64 _d82,_d296,_d295;atom.release.gpu.global.cas.b64 _d9,[_d74],_d296,_d82;setp.eq.b64 _p69,_d9,_d296;mov.b64 _d296,_d9;
-@_p69 bra _L33;bra.uni _L34;_L33: @_p58 bra _L32;mov.b32 _r94,0;st.relaxed.gpu.global.u32 [_d83],_r94;_L32: ld.b64 _d84,[_d6+248];setp.eq.b64 _p70,_d84,0;@_p70 bra _L35;
+@_p69 bra _L33;bra.uni _L34;_L33: @_p58 bra _L32;mov.b32 _r94,0;st.relaxed.gpu.global.u32 [_d83],_r94;_L32: ld.b64 _d84,[_d6+264];setp.eq.b64 _p70,_d84,0;@_p70 bra _L35;
 ld.acquire.sys.global.u32 _r95,[_d84];setp.ne.b32 _p71,_r95,0;@_p71 bra _L36;bra.uni _L35;_L36: ld.relaxed.gpu.global.u64 _d297,[_d74];_L37: .pragma "nounroll";setp.gt.u64 _p72,_d297,4294967295;
 @_p72 bra _L35;or.b64 _d85,_d297,34359738368;atom.release.gpu.global.cas.b64 _d10,[_d74],_d297,_d85;setp.eq.b64 _p73,_d10,_d297;mov.b64 _d297,_d10;@_p73 bra _L35;bra.uni _L37;_L35:
 ld.acquire.gpu.global.u64 _d86,[_d74];{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d86; }setp.gt.u64 _p74,_d86,111669149695;selp.b32 _r8,24,_r96,_p74;setp.eq.b32 _p75,_r8,0;@_p75 bra _L38;mov.b32 _r282,7;
@@ -2066,7 +2298,7 @@ setp.ne.b32 _p199,_r303,0;setp.ne.b64 _p200,_d323,0;and.pred _p201,_p200,_p199;a
 @_p203 bra _L138;add.s64 _d263,_d5,104;mov.b32 _r250,1;atom.relaxed.gpu.global.add.u32 _r249,[_d263],_r250;add.s32 _r45,_r249,1;and.b32 _r46,_r45,15;shl.b32 _r252,_r250,_r46;add.s64 _d280,_d5,108;
 atom.acquire.gpu.global.or.b32 _r251,[_d280],_r252;and.b32 _r253,_r252,_r251;setp.ne.b32 _p204,_r253,0;@_p204 bra _L138;ld.b64 _d281,[_d5+96];mul.wide.u32 _d282,_r46,64;add.s64 _d264,_d281,_d282;
 mov.b64 _d265,0;st.relaxed.sys.global.u64 [_d264],_d265;fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d271,[_d293];ld.relaxed.gpu.global.v2.u64 {_d266,_d267},[_d3];
-ld.relaxed.gpu.global.v2.u64 {_d268,_d269},[_d291];shr.u64 _d283,_d269,40;cvt.u32.u64 _r261,_d283;setp.eq.b32 _p205,_r261,_r277;selp.b64 _d276,_d268,0,_p205;add.s64 _d270,_d264,40;
+ld.relaxed.gpu.global.v2.u64 {_d268,_d269},[_d291];shr.u64 _d283,_d269,41;cvt.u32.u64 _r261,_d283;setp.eq.b32 _p205,_r261,_r277;selp.b64 _d276,_d268,0,_p205;add.s64 _d270,_d264,40;
 st.relaxed.sys.global.u64 [_d270],_d271;add.s64 _d272,_d264,32;st.relaxed.sys.global.u64 [_d272],_d273;add.s64 _d274,_d264,24;st.relaxed.sys.global.u64 [_d274],_d293;add.s64 _d275,_d264,16;
 st.relaxed.sys.global.u64 [_d275],_d276;shl.b32 _r262,_r1,8;shl.b32 _r263,_r303,16;or.b32 _r264,_r263,_r262;or.b32 _r265,_r264,1;mov.u32 _r254,%%ctaid.x;mov.u32 _r255,%%ctaid.y;
 mov.u32 _r256,%%ctaid.z;mov.u32 _r257,%%nctaid.y;mad.lo.s32 _r266,_r257,_r256,_r255;mov.u32 _r258,%%nctaid.x;mad.lo.s32 _r267,_r266,_r258,_r254;cvt.u64.u32 _d284,_r267;shl.b64 _d285,_d284,32;
@@ -2099,18 +2331,18 @@ setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;shr.u32 _r4,_r2,5;mov.b32 _r76,0;mov.b32 _r32
 { .reg .pred vote,part; setp.ne.u32 vote,_r75,0; setp.ne.u32 part,_r76,0;@part barrier.red.popc.u32 _r74,_r76,_r76,vote; @!part barrier.red.popc.u32 _r74,0,vote; }setp.lt.u32 _p7,_r321,_r4;
 selp.b32 _r77,_r74,0,_p7;add.s32 _r322,_r77,_r322;add.s32 _r321,_r321,1;add.s32 _r320,_r320,32;setp.lt.u32 _p8,_r320,_r3;@_p8 bra _L5;_L4: mov.u32 _r323,%12;mov.b32 _r325,_r324;_L3: mov.b32 _r79,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r79,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r78,_r325,_r324,vote; @!part barrier.red.popc.u32 _r78,0,vote; }shr.u64 _d39,_d4,59;
-setp.ne.b64 _p9,_d39,5;setp.ne.b64 _p10,_d39,0;selp.b32 _r80,11,1,_p10;selp.b32 _r81,_r80,1,_p9;and.b64 _d40,_d4,-72057594037927936;setp.eq.b64 _p11,_d40,3386706919782612992;setp.ne.b64 _p12,_d3,0;
+setp.ne.b64 _p9,_d39,6;setp.ne.b64 _p10,_d39,0;selp.b32 _r80,11,1,_p10;selp.b32 _r81,_r80,1,_p9;and.b64 _d40,_d4,-72057594037927936;setp.eq.b64 _p11,_d40,3963167672086036480;setp.ne.b64 _p12,_d3,0;
 and.pred _p13,_p11,_p12;xor.b64 _d41,_d4,_d2;and.b64 _d42,_d41,281470681743360;setp.eq.b64 _p14,_d42,0;selp.b32 _r82,26,1,_p14;selp.b32 _r363,_r82,_r81,_p13;and.pred _p15,_p13,_p14;mov.pred _p225,-1;
-not.pred _p16,_p15;mov.b64 _d335,0;@_p16 bra _L6;mov.b64 _d1,%3;and.b64 _d43,_d2,-72057594037927936;setp.eq.b64 _p17,_d43,3242591731706757120;setp.ne.b64 _p18,_d1,0;and.pred _p19,_p17,_p18;
+not.pred _p16,_p15;mov.b64 _d335,0;@_p16 bra _L6;mov.b64 _d1,%3;and.b64 _d43,_d2,-72057594037927936;setp.eq.b64 _p17,_d43,3819052484010180608;setp.ne.b64 _p18,_d1,0;and.pred _p19,_p17,_p18;
 @_p19 bra _L7;bra.uni _L8;_L7: mov.b64 _d38,%5;ld.relaxed.gpu.global.v2.u64 {_d46,_d47},[_d1];add.s64 _d49,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d298,_d48},[_d49];add.s64 _d297,_d46,_d38;
-and.b64 _d50,_d297,7;setp.eq.b64 _p22,_d50,0;shr.u64 _d51,_d48,40;cvt.u32.u64 _r85,_d51;cvt.u32.u64 _r86,_d2;setp.eq.b32 _p23,_r85,_r86;setp.ge.u64 _p24,_d47,_d38;sub.s64 _d52,_d47,_d38;
+and.b64 _d50,_d297,7;setp.eq.b64 _p22,_d50,0;shr.u64 _d51,_d48,41;cvt.u32.u64 _r85,_d51;cvt.u32.u64 _r86,_d2;setp.eq.b32 _p23,_r85,_r86;setp.ge.u64 _p24,_d47,_d38;sub.s64 _d52,_d47,_d38;
 setp.gt.u64 _p25,_d52,7;selp.b32 _r87,26,4,_p22;selp.b32 _r88,_r87,3,_p25;selp.b32 _r89,_r88,3,_p24;selp.b32 _r326,_r89,2,_p23;setp.ne.b32 _p26,_r326,26;selp.b32 _r84,1,0,_p26;
 { .reg .pred vote,part; setp.ne.u32 vote,_r84,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r83,_r325,_r324,vote; @!part barrier.red.popc.u32 _r83,0,vote; }setp.eq.b32 _p27,_r83,0;
 @_p27 bra _L9;setp.ne.b32 _p28,_r322,0;@_p28 bra _L10;setp.eq.b32 _p29,_r326,26;selp.b32 _r90,2,_r326,_p29;st.shared.u32 [_r323],_r90;_L10: setp.eq.b32 _p30,_r322,0;selp.b32 _r92,1,0,_p30;
 { .reg .pred vote,part; setp.ne.u32 vote,_r92,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r91,_r325,_r324,vote; @!part barrier.red.popc.u32 _r91,0,vote; }ld.shared.u32 _r93,[_r323];
 mov.b32 _r95,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r95,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r94,_r325,_r324,vote; @!part barrier.red.popc.u32 _r94,0,vote; }
 setp.gt.u32 _p31,_r93,25;selp.b32 _r326,24,_r93,_p31;_L9: setp.eq.b32 _p32,_r326,26;@_p32 bra _L11;cvt.u64.u32 _d298,_r326;mov.b64 _d297,0;bra.uni _L11;_L8: shr.u64 _d44,_d2,59;
-setp.ne.b64 _p20,_d44,5;setp.ne.b64 _p21,_d44,0;selp.b64 _d45,11,1,_p21;selp.b64 _d298,_d45,1,_p20;mov.b64 _d297,0;_L11: setp.ne.b64 _p33,_d297,0;@_p33 bra _L12;bra.uni _L13;_L12: mov.b64 _d334,%10;
+setp.ne.b64 _p20,_d44,6;setp.ne.b64 _p21,_d44,0;selp.b64 _d45,11,1,_p21;selp.b64 _d298,_d45,1,_p20;mov.b64 _d297,0;_L11: setp.ne.b64 _p33,_d297,0;@_p33 bra _L12;bra.uni _L13;_L12: mov.b64 _d334,%10;
 mov.b64 _d281,%7;setp.eq.b32 _p35,_r322,0;mov.b32 _r96,0;mov.b64 _d333,0;mov.b32 _r362,_r96;@_p35 bra _L14;bra.uni _L15;_L14: ld.acquire.sys.global.u64 _d333,[_d297];mul.lo.s32 _r98,_r51,3;
 mov.b32 _r99,105770;shr.u32 _r100,_r99,_r98;and.b32 _r46,_r100,1;setp.ne.b32 _p36,_r46,0;setp.lt.u64 _p37,_d333,_d281;and.pred _p38,_p36,_p37;shr.u32 _r101,_r100,1;and.b32 _r102,_r101,1;
 setp.ne.b32 _p39,_r102,0;setp.eq.b64 _p40,_d333,_d281;and.pred _p41,_p39,_p40;or.pred _p42,_p38,_p41;shr.u32 _r103,_r100,2;and.b32 _r104,_r103,1;setp.ne.b32 _p43,_r104,0;setp.gt.u64 _p44,_d333,_d281;
@@ -2130,10 +2362,10 @@ neg.s32 _r17,_r113;shl.b32 _r114,_r7,4;neg.s32 _r18,_r114;mov.pred _p222,0;mov.b
 add.s64 _d266,_d310,44;st.relaxed.gpu.global.u32 [_d266],_r292;ld.relaxed.gpu.global.u32 _r293,[_d310];add.s32 _r294,_r293,1;ld.b64 _d269,[_d310+24];add.s64 _d267,_d269,384;
 st.relaxed.sys.global.u32 [_d267],_r294;st.release.gpu.global.u32 [_d310],_r294;_L21: .pragma "nounroll";mov.b64 _d299,0;add.s64 _d296,_d3,16;cvt.u32.u64 _r319,_d4;@_p220 bra _L23;mov.b64 _d303,0;
 bra.uni _L24;_L25: setp.eq.b64 _p136,_d309,1;@_p136 bra _L24;bra.uni _L23;_L24: .pragma "nounroll";add.s32 _r327,_r327,1;and.b32 _r115,_r327,31;setp.ne.b32 _p64,_r115,0;mov.b32 _r329,26;
-@_p64 bra _L26;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d3];ld.relaxed.gpu.global.v2.u64 {_d72,_d73},[_d296];shr.u64 _d74,_d73,40;cvt.u32.u64 _r116,_d74;setp.ne.b32 _p65,_r116,_r319;mov.b32 _r329,2;
+@_p64 bra _L26;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d3];ld.relaxed.gpu.global.v2.u64 {_d72,_d73},[_d296];shr.u64 _d74,_d73,41;cvt.u32.u64 _r116,_d74;setp.ne.b32 _p65,_r116,_r319;mov.b32 _r329,2;
 @_p65 bra _L26;mov.b32 _r328,0;_L27: .pragma "nounroll";mul.wide.u32 _d77,_r328,640;add.s64 _d13,_d72,_d77;add.s64 _d76,_d13,384;ld.acquire.gpu.global.u64 _d75,[_d76];ld.b32 _r117,[_d13+168];
-and.b32 _r19,_r117,1;setp.eq.b32 _p66,_r19,0;add.s64 _d85,_d13,528;@_p66 bra _L28;bra.uni _L29;_L28: ld.b64 _d14,[_d13+176];add.s64 _d78,_d14,60;ld.acquire.sys.global.u32 _r121,[_d78];
-prmt.b32 _r20,_r121,0,0x123U;and.b32 _r122,_r20,240;setp.ne.b32 _p69,_r122,208;@_p69 bra _L30;add.s64 _d83,_d14,52;ld.relaxed.sys.global.u32 _r124,[_d83];ld.b64 _d15,[_d13+248];
+and.b32 _r19,_r117,1;setp.eq.b32 _p66,_r19,0;add.s64 _d85,_d13,536;@_p66 bra _L28;bra.uni _L29;_L28: ld.b64 _d14,[_d13+176];add.s64 _d78,_d14,60;ld.acquire.sys.global.u32 _r121,[_d78];
+prmt.b32 _r20,_r121,0,0x123U;and.b32 _r122,_r20,240;setp.ne.b32 _p69,_r122,208;@_p69 bra _L30;add.s64 _d83,_d14,52;ld.relaxed.sys.global.u32 _r124,[_d83];ld.b64 _d15,[_d13+264];
 setp.eq.b64 _p71,_d15,0;@_p71 bra _L31;ld.acquire.sys.global.u32 _r126,[_d15];setp.ne.b32 _p72,_r126,0;mov.b64 _d300,34359738368;@_p72 bra _L32;_L31: shr.u32 _r125,_r124,24;cvt.u16.u32 _s1,_r125;
 add.s16 _s10,_s1,-18;setp.lt.u16 _p73,_s10,2;@_p73 bra _L33;mov.b64 _d300,34359738368;setp.eq.b16 _p74,_s1,240;@_p74 bra _L32;setp.ne.b16 _p75,_s1,21;@_p75 bra _L34;bra.uni _L32;_L34:
 mov.b64 _d300,30064771072;bra.uni _L32;_L29: ld.relaxed.gpu.global.u32 _r118,[_d85];setp.eq.b32 _p67,_r118,0;@_p67 bra _L35;bra.uni _L36;_L35: mov.b32 _r120,1;
@@ -2141,7 +2373,7 @@ atom.relaxed.gpu.global.or.b32 _r119,[_d85],_r120;setp.eq.b32 _p68,_r119,0;@_p68
 setp.eq.b16 _p70,_s7,_s8;@_p70 bra _L37;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d79,_s9;add.s64 _d80,_d75,_d79;and.b64 _d82,_d80,4294967295;atom.release.gpu.global.cas.b64 _d81,[_d76],_d75,_d82;bra.uni _L37;
 _L33: mov.b64 _d300,38654705664;_L32: ld.relaxed.gpu.global.u64 _d301,[_d76];_L38: .pragma "nounroll";setp.gt.u64 _p76,_d301,4294967295;@_p76 bra _L37;or.b64 _d84,_d301,_d300;
 atom.release.gpu.global.cas.b64 _d16,[_d76],_d301,_d84;setp.eq.b64 _p77,_d16,_d301;mov.b64 _d301,_d16;@_p77 bra _L37;bra.uni _L38;_L37: @_p66 bra _L36;mov.b32 _r127,0;
-st.relaxed.gpu.global.u32 [_d85],_r127;_L36: ld.b64 _d86,[_d13+248];setp.eq.b64 _p78,_d86,0;@_p78 bra _L39;ld.acquire.sys.global.u32 _r128,[_d86];setp.ne.b32 _p79,_r128,0;@_p79 bra _L40;bra.uni _L39;
+st.relaxed.gpu.global.u32 [_d85],_r127;_L36: ld.b64 _d86,[_d13+264];setp.eq.b64 _p78,_d86,0;@_p78 bra _L39;ld.acquire.sys.global.u32 _r128,[_d86];setp.ne.b32 _p79,_r128,0;@_p79 bra _L40;bra.uni _L39;
 _L40: ld.relaxed.gpu.global.u64 _d302,[_d76];_L41: .pragma "nounroll";setp.gt.u64 _p80,_d302,4294967295;@_p80 bra _L39;or.b64 _d87,_d302,34359738368;
 atom.release.gpu.global.cas.b64 _d17,[_d76],_d302,_d87;setp.eq.b64 _p81,_d17,_d302;mov.b64 _d302,_d17;@_p81 bra _L39;bra.uni _L41;_L39: ld.acquire.gpu.global.u64 _d88,[_d76];
 { .reg .b32 tmp; mov.b64 {tmp,_r129},_d88; }setp.gt.u64 _p82,_d88,111669149695;selp.b32 _r21,24,_r129,_p82;setp.eq.b32 _p83,_r21,0;@_p83 bra _L42;mov.b32 _r329,7;setp.eq.b32 _p84,_r21,6;
@@ -2267,7 +2499,7 @@ setp.ne.b32 _p210,_r361,0;setp.ne.b64 _p211,_d334,0;and.pred _p212,_p211,_p210;a
 @_p214 bra _L147;add.s64 _d271,_d5,104;mov.b32 _r296,1;atom.relaxed.gpu.global.add.u32 _r295,[_d271],_r296;add.s32 _r49,_r295,1;and.b32 _r50,_r49,15;shl.b32 _r298,_r296,_r50;add.s64 _d288,_d5,108;
 atom.acquire.gpu.global.or.b32 _r297,[_d288],_r298;and.b32 _r299,_r298,_r297;setp.ne.b32 _p215,_r299,0;@_p215 bra _L147;ld.b64 _d289,[_d5+96];mul.wide.u32 _d290,_r50,64;add.s64 _d272,_d289,_d290;
 mov.b64 _d273,0;st.relaxed.sys.global.u64 [_d272],_d273;fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d279,[_d297];ld.relaxed.gpu.global.v2.u64 {_d274,_d275},[_d3];
-ld.relaxed.gpu.global.v2.u64 {_d276,_d277},[_d296];shr.u64 _d291,_d277,40;cvt.u32.u64 _r307,_d291;setp.eq.b32 _p216,_r307,_r319;selp.b64 _d284,_d276,0,_p216;add.s64 _d278,_d272,40;
+ld.relaxed.gpu.global.v2.u64 {_d276,_d277},[_d296];shr.u64 _d291,_d277,41;cvt.u32.u64 _r307,_d291;setp.eq.b32 _p216,_r307,_r319;selp.b64 _d284,_d276,0,_p216;add.s64 _d278,_d272,40;
 st.relaxed.sys.global.u64 [_d278],_d279;add.s64 _d280,_d272,32;st.relaxed.sys.global.u64 [_d280],_d281;add.s64 _d282,_d272,24;st.relaxed.sys.global.u64 [_d282],_d297;add.s64 _d283,_d272,16;
 st.relaxed.sys.global.u64 [_d283],_d284;shl.b32 _r308,_r1,8;shl.b32 _r309,_r361,16;or.b32 _r310,_r309,_r308;or.b32 _r311,_r310,1;mov.u32 _r300,%%ctaid.x;mov.u32 _r301,%%ctaid.y;
 mov.u32 _r302,%%ctaid.z;mov.u32 _r303,%%nctaid.y;mad.lo.s32 _r312,_r303,_r302,_r301;mov.u32 _r304,%%nctaid.x;mad.lo.s32 _r313,_r312,_r304,_r300;cvt.u64.u32 _d292,_r313;shl.b64 _d293,_d292,32;
@@ -2297,11 +2529,11 @@ PEAL_DEVICE peal_status_t peal_wait_signal(peal_window_t window, uint64_t offset
     unsigned long long out_;
     unsigned wrote_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<198>;.reg .b16 _s<13>;.reg .b32 _r<255>;.reg .b64 _d<315>;mov.b32 _r26,%10;setp.gt.u32 _p1,_r26,5;
-mov.b32 _r254,1;@_p1 bra _L0;mov.b64 _d3,%5;mov.b64 _d4,%6;and.b64 _d41,_d4,-72057594037927936;setp.eq.b64 _p2,_d41,3242591731706757120;setp.ne.b64 _p3,_d3,0;and.pred _p4,_p2,_p3;@_p4 bra _L1;
+mov.b32 _r254,1;@_p1 bra _L0;mov.b64 _d3,%5;mov.b64 _d4,%6;and.b64 _d41,_d4,-72057594037927936;setp.eq.b64 _p2,_d41,3819052484010180608;setp.ne.b64 _p3,_d3,0;and.pred _p4,_p2,_p3;@_p4 bra _L1;
 bra.uni _L2;_L1: mov.b64 _d40,%9;ld.relaxed.gpu.global.v2.u64 {_d44,_d45},[_d3];add.s64 _d47,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d290,_d46},[_d47];add.s64 _d291,_d44,_d40;and.b64 _d48,_d291,7;
-setp.eq.b64 _p7,_d48,0;shr.u64 _d49,_d46,40;cvt.u32.u64 _r27,_d49;cvt.u32.u64 _r28,_d4;setp.eq.b32 _p8,_r27,_r28;setp.ge.u64 _p9,_d45,_d40;sub.s64 _d50,_d45,_d40;setp.gt.u64 _p10,_d50,7;
+setp.eq.b64 _p7,_d48,0;shr.u64 _d49,_d46,41;cvt.u32.u64 _r27,_d49;cvt.u32.u64 _r28,_d4;setp.eq.b32 _p8,_r27,_r28;setp.ge.u64 _p9,_d45,_d40;sub.s64 _d50,_d45,_d40;setp.gt.u64 _p10,_d50,7;
 selp.b32 _r29,26,4,_p7;selp.b32 _r30,_r29,3,_p10;selp.b32 _r31,_r30,3,_p9;selp.b32 _r2,_r31,2,_p8;setp.eq.b32 _p11,_r2,26;@_p11 bra _L3;cvt.u64.u32 _d290,_r2;mov.b64 _d291,0;bra.uni _L3;_L2:
-shr.u64 _d42,_d4,59;setp.ne.b64 _p5,_d42,5;setp.ne.b64 _p6,_d42,0;selp.b64 _d43,11,1,_p6;selp.b64 _d290,_d43,1,_p5;mov.b64 _d291,0;_L3: setp.ne.b64 _p12,_d291,0;@_p12 bra _L4;bra.uni _L5;_L4:
+shr.u64 _d42,_d4,59;setp.ne.b64 _p5,_d42,6;setp.ne.b64 _p6,_d42,0;selp.b64 _d43,11,1,_p6;selp.b64 _d290,_d43,1,_p5;mov.b64 _d291,0;_L3: setp.ne.b64 _p12,_d291,0;@_p12 bra _L4;bra.uni _L5;_L4:
 mov.b64 _d294,%12;mov.b64 _d277,%11;ld.acquire.sys.global.u64 _d293,[_d291];mul.lo.s32 _r32,_r26,3;mov.b32 _r33,105770;shr.u32 _r34,_r33,_r32;and.b32 _r3,_r34,1;setp.ne.b32 _p15,_r3,0;
 setp.lt.u64 _p16,_d293,_d277;and.pred _p17,_p15,_p16;shr.u32 _r35,_r34,1;and.b32 _r36,_r35,1;setp.ne.b32 _p18,_r36,0;setp.eq.b64 _p19,_d293,_d277;and.pred _p20,_p18,_p19;or.pred _p21,_p17,_p20;
 shr.u32 _r37,_r34,2;and.b32 _r38,_r37,1;setp.ne.b32 _p22,_r38,0;setp.gt.u64 _p23,_d293,_d277;and.pred _p24,_p22,_p23;or.pred _p25,_p24,_p21;mov.pred _p14,-1;mov.pred _p192,_p14;@_p25 bra _L6;
@@ -2315,24 +2547,24 @@ mov.pred _p192,_p29;@_p42 bra _L6;bra.uni _L8;_L6: mov.b32 _r253,26;@_p192 bra _
 selp.b64 _d5,_d51,_d290,_p13;mov.b64 _d296,0;mov.pred _p193,0;mov.b32 _r223,0;mov.u64 _d64,%%globaltimer;mov.b32 _r224,0;mov.b64 _d295,0;mov.b32 _r225,0;bra.uni _L11;_L12: mov.u64 _d265,%%globaltimer;
 shr.u64 _d268,_d265,18;cvt.u32.u64 _r201,_d268;add.s64 _d266,_d307,44;st.relaxed.gpu.global.u32 [_d266],_r201;ld.relaxed.gpu.global.u32 _r202,[_d307];add.s32 _r203,_r202,1;ld.b64 _d269,[_d307+24];
 add.s64 _d267,_d269,384;st.relaxed.sys.global.u32 [_d267],_r203;st.release.gpu.global.u32 [_d307],_r203;mov.b64 _d296,0;_L11: .pragma "nounroll";add.s32 _r223,_r223,1;and.b32 _r45,_r223,31;
-setp.ne.b32 _p43,_r45,0;mov.b32 _r44,26;mov.b32 _r230,_r44;@_p43 bra _L13;shr.u64 _d65,_d2,59;setp.ne.b64 _p44,_d65,5;setp.ne.b64 _p45,_d65,0;selp.b32 _r46,11,1,_p45;selp.b32 _r226,_r46,1,_p44;
-and.b64 _d66,_d2,-72057594037927936;setp.ne.b64 _p46,_d66,3170534137668829184;setp.eq.b64 _p47,_d1,0;mov.pred _p194,-1;or.pred _p48,_p46,_p47;mov.b32 _r227,_r225;@_p48 bra _L14;
-ld.relaxed.gpu.global.v2.u64 {_d67,_d68},[_d1];add.s64 _d71,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];shr.u64 _d72,_d70,40;cvt.u32.u64 _r47,_d72;cvt.u32.u64 _r48,_d2;
+setp.ne.b32 _p43,_r45,0;mov.b32 _r44,26;mov.b32 _r230,_r44;@_p43 bra _L13;shr.u64 _d65,_d2,59;setp.ne.b64 _p44,_d65,6;setp.ne.b64 _p45,_d65,0;selp.b32 _r46,11,1,_p45;selp.b32 _r226,_r46,1,_p44;
+and.b64 _d66,_d2,-72057594037927936;setp.ne.b64 _p46,_d66,3746994889972252672;setp.eq.b64 _p47,_d1,0;mov.pred _p194,-1;or.pred _p48,_p46,_p47;mov.b32 _r227,_r225;@_p48 bra _L14;
+ld.relaxed.gpu.global.v2.u64 {_d67,_d68},[_d1];add.s64 _d71,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];shr.u64 _d72,_d70,41;cvt.u32.u64 _r47,_d72;cvt.u32.u64 _r48,_d2;
 setp.ne.b32 _p194,_r47,_r48;shr.u64 _d73,_d68,5;cvt.u32.u64 _r49,_d73;selp.b32 _r226,2,_r224,_p194;selp.b64 _d295,_d295,_d67,_p194;selp.b32 _r227,_r225,_r49,_p194;mov.b32 _r225,_r227;_L14:
 mov.b32 _r224,_r226;mov.b32 _r230,_r224;@_p194 bra _L13;setp.eq.b32 _p49,_r227,0;mov.b32 _r225,0;mov.b32 _r230,_r44;@_p49 bra _L13;mov.b32 _r228,0;bra.uni _L15;_L16: setp.eq.b32 _p74,_r230,26;
 add.s32 _r228,_r228,1;setp.ne.b32 _p75,_r228,_r227;and.pred _p76,_p74,_p75;mov.b32 _r225,_r227;@_p76 bra _L15;bra.uni _L13;_L15: .pragma "nounroll";mul.wide.u32 _d80,_r228,32;add.s64 _d81,_d295,_d80;
-ld.v2.b64 {_d76,_d7},[_d81];ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];add.s64 _d79,_d76,16;ld.relaxed.gpu.global.v2.u64 {_d77,_d78},[_d79];shr.u64 _d82,_d78,40;cvt.u32.u64 _r50,_d82;
+ld.v2.b64 {_d76,_d7},[_d81];ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];add.s64 _d79,_d76,16;ld.relaxed.gpu.global.v2.u64 {_d77,_d78},[_d79];shr.u64 _d82,_d78,41;cvt.u32.u64 _r50,_d82;
 cvt.u32.u64 _r51,_d7;setp.ne.b32 _p50,_r50,_r51;mov.b32 _r230,2;@_p50 bra _L16;shr.u64 _d83,_d7,48;cvt.u32.u64 _r52,_d83;and.b32 _r6,_r52,255;mov.b32 _r229,0;_L17: .pragma "nounroll";
-mul.wide.u32 _d86,_r229,640;add.s64 _d8,_d77,_d86;add.s64 _d85,_d8,384;ld.acquire.gpu.global.u64 _d84,[_d85];ld.b32 _r53,[_d8+168];and.b32 _r7,_r53,1;setp.eq.b32 _p51,_r7,0;add.s64 _d94,_d8,528;
+mul.wide.u32 _d86,_r229,640;add.s64 _d8,_d77,_d86;add.s64 _d85,_d8,384;ld.acquire.gpu.global.u64 _d84,[_d85];ld.b32 _r53,[_d8+168];and.b32 _r7,_r53,1;setp.eq.b32 _p51,_r7,0;add.s64 _d94,_d8,536;
 @_p51 bra _L18;bra.uni _L19;_L18: ld.b64 _d9,[_d8+176];add.s64 _d87,_d9,60;ld.acquire.sys.global.u32 _r57,[_d87];prmt.b32 _r8,_r57,0,0x123U;and.b32 _r58,_r8,240;setp.ne.b32 _p54,_r58,208;
-@_p54 bra _L20;add.s64 _d92,_d9,52;ld.relaxed.sys.global.u32 _r60,[_d92];ld.b64 _d10,[_d8+248];setp.eq.b64 _p56,_d10,0;@_p56 bra _L21;ld.acquire.sys.global.u32 _r62,[_d10];setp.ne.b32 _p57,_r62,0;
+@_p54 bra _L20;add.s64 _d92,_d9,52;ld.relaxed.sys.global.u32 _r60,[_d92];ld.b64 _d10,[_d8+264];setp.eq.b64 _p56,_d10,0;@_p56 bra _L21;ld.acquire.sys.global.u32 _r62,[_d10];setp.ne.b32 _p57,_r62,0;
 mov.b64 _d297,34359738368;@_p57 bra _L22;_L21: shr.u32 _r61,_r60,24;cvt.u16.u32 _s1,_r61;add.s16 _s8,_s1,-18;setp.lt.u16 _p58,_s8,2;@_p58 bra _L23;mov.b64 _d297,34359738368;setp.eq.b16 _p59,_s1,240;
 @_p59 bra _L22;setp.ne.b16 _p60,_s1,21;@_p60 bra _L24;bra.uni _L22;_L24: mov.b64 _d297,30064771072;bra.uni _L22;_L19: ld.relaxed.gpu.global.u32 _r54,[_d94];setp.eq.b32 _p52,_r54,0;@_p52 bra _L25;
 bra.uni _L26;_L25: mov.b32 _r56,1;atom.relaxed.gpu.global.or.b32 _r55,[_d94],_r56;setp.eq.b32 _p53,_r55,0;@_p53 bra _L18;bra.uni _L26;_L20: add.s32 _r59,_r8,65536;
 { .reg .b16 tmp; mov.b32 {tmp,_s5},_r59; }cvt.u16.u64 _s6,_d84;setp.eq.b16 _p55,_s5,_s6;@_p55 bra _L27;sub.s16 _s7,_s5,_s6;cvt.u64.u16 _d88,_s7;add.s64 _d89,_d84,_d88;and.b64 _d91,_d89,4294967295;
 atom.release.gpu.global.cas.b64 _d90,[_d85],_d84,_d91;bra.uni _L27;_L23: mov.b64 _d297,38654705664;_L22: ld.relaxed.gpu.global.u64 _d298,[_d85];_L28: .pragma "nounroll";
 setp.gt.u64 _p61,_d298,4294967295;@_p61 bra _L27;or.b64 _d93,_d298,_d297;atom.release.gpu.global.cas.b64 _d11,[_d85],_d298,_d93;setp.eq.b64 _p62,_d11,_d298;mov.b64 _d298,_d11;@_p62 bra _L27;
-bra.uni _L28;_L27: @_p51 bra _L26;mov.b32 _r63,0;st.relaxed.gpu.global.u32 [_d94],_r63;_L26: ld.b64 _d95,[_d8+248];setp.eq.b64 _p63,_d95,0;@_p63 bra _L29;ld.acquire.sys.global.u32 _r64,[_d95];
+bra.uni _L28;_L27: @_p51 bra _L26;mov.b32 _r63,0;st.relaxed.gpu.global.u32 [_d94],_r63;_L26: ld.b64 _d95,[_d8+264];setp.eq.b64 _p63,_d95,0;@_p63 bra _L29;ld.acquire.sys.global.u32 _r64,[_d95];
 setp.ne.b32 _p64,_r64,0;@_p64 bra _L30;bra.uni _L29;_L30: ld.relaxed.gpu.global.u64 _d299,[_d85];_L31: .pragma "nounroll";setp.gt.u64 _p65,_d299,4294967295;@_p65 bra _L29;
 or.b64 _d96,_d299,34359738368;atom.release.gpu.global.cas.b64 _d12,[_d85],_d299,_d96;setp.eq.b64 _p66,_d12,_d299;mov.b64 _d299,_d12;@_p66 bra _L29;bra.uni _L31;_L29:
 ld.acquire.gpu.global.u64 _d97,[_d85];{ .reg .b32 tmp; mov.b64 {tmp,_r65},_d97; }setp.gt.u64 _p67,_d97,111669149695;selp.b32 _r9,24,_r65,_p67;setp.eq.b32 _p68,_r9,0;@_p68 bra _L32;mov.b32 _r230,7;
@@ -2459,13 +2691,13 @@ PEAL_DEVICE peal_status_t peal_wait_signal_warp(peal_window_t window, uint64_t o
     unsigned wrote_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<215>;.reg .b16 _s<12>;.reg .b32 _r<313>;.reg .b64 _d<329>;mov.b32 _r45,%10;setp.gt.u32 _p1,_r45,5;
 mov.b32 _r312,1;@_p1 bra _L0;mov.b64 _d3,%5;mov.b64 _d4,%6;mov.b32 _r46,1;mov.b32 _r47,-1;{ .reg .pred vote; setp.ne.u32 vote,_r46,0; vote.sync.ballot.b32 _r2,vote,_r47; }bar.warp.sync _r2;
-and.b64 _d40,_d4,-72057594037927936;setp.eq.b64 _p2,_d40,3242591731706757120;setp.ne.b64 _p3,_d3,0;and.pred _p4,_p2,_p3;@_p4 bra _L1;bra.uni _L2;_L1: mov.b64 _d39,%9;
+and.b64 _d40,_d4,-72057594037927936;setp.eq.b64 _p2,_d40,3819052484010180608;setp.ne.b64 _p3,_d3,0;and.pred _p4,_p2,_p3;@_p4 bra _L1;bra.uni _L2;_L1: mov.b64 _d39,%9;
 ld.relaxed.gpu.global.v2.u64 {_d43,_d44},[_d3];add.s64 _d46,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d295,_d45},[_d46];add.s64 _d296,_d43,_d39;and.b64 _d47,_d296,7;setp.eq.b64 _p7,_d47,0;
-shr.u64 _d48,_d45,40;cvt.u32.u64 _r50,_d48;cvt.u32.u64 _r51,_d4;setp.eq.b32 _p8,_r50,_r51;setp.ge.u64 _p9,_d44,_d39;sub.s64 _d49,_d44,_d39;setp.gt.u64 _p10,_d49,7;selp.b32 _r52,26,4,_p7;
+shr.u64 _d48,_d45,41;cvt.u32.u64 _r50,_d48;cvt.u32.u64 _r51,_d4;setp.eq.b32 _p8,_r50,_r51;setp.ge.u64 _p9,_d44,_d39;sub.s64 _d49,_d44,_d39;setp.gt.u64 _p10,_d49,7;selp.b32 _r52,26,4,_p7;
 selp.b32 _r53,_r52,3,_p10;selp.b32 _r54,_r53,3,_p9;selp.b32 _r279,_r54,2,_p8;setp.ne.b32 _p11,_r279,26;selp.b32 _r49,1,0,_p11;
 { .reg .pred vote; setp.ne.u32 vote,_r49,0; vote.sync.ballot.b32 _r48,vote,_r2; }setp.eq.b32 _p12,_r48,0;@_p12 bra _L3;setp.eq.b32 _p13,_r279,26;selp.b32 _r59,2,_r279,_p13;setp.eq.b32 _p14,_r2,0;
 mov.b32 _r278,32;@_p14 bra _L4;add.s32 _r55,_r2,-1;not.b32 _r56,_r2;and.b32 _r57,_r56,_r55;popc.b32 _r278,_r57;_L4: shfl.sync.idx.b32 _r58,_r59,_r278,31,_r2;setp.gt.u32 _p15,_r58,25;
-selp.b32 _r279,24,_r58,_p15;_L3: setp.eq.b32 _p16,_r279,26;@_p16 bra _L5;cvt.u64.u32 _d295,_r279;mov.b64 _d296,0;bra.uni _L5;_L2: shr.u64 _d41,_d4,59;setp.ne.b64 _p5,_d41,5;setp.ne.b64 _p6,_d41,0;
+selp.b32 _r279,24,_r58,_p15;_L3: setp.eq.b32 _p16,_r279,26;@_p16 bra _L5;cvt.u64.u32 _d295,_r279;mov.b64 _d296,0;bra.uni _L5;_L2: shr.u64 _d41,_d4,59;setp.ne.b64 _p5,_d41,6;setp.ne.b64 _p6,_d41,0;
 selp.b64 _d42,11,1,_p6;selp.b64 _d295,_d42,1,_p5;mov.b64 _d296,0;_L5: setp.ne.b64 _p17,_d296,0;@_p17 bra _L6;bra.uni _L7;_L6: mov.b64 _d327,%12;mov.b64 _d279,%11;mov.u32 _r60,%%lanemask_lt;
 and.b32 _r3,_r60,_r2;setp.eq.b32 _p19,_r3,0;mov.b32 _r61,0;mov.b64 _d326,0;mov.b32 _r309,_r61;@_p19 bra _L8;bra.uni _L9;_L8: ld.acquire.sys.global.u64 _d326,[_d296];mul.lo.s32 _r63,_r45,3;
 mov.b32 _r64,105770;shr.u32 _r65,_r64,_r63;and.b32 _r40,_r65,1;setp.ne.b32 _p20,_r40,0;setp.lt.u64 _p21,_d326,_d279;and.pred _p22,_p20,_p21;shr.u32 _r66,_r65,1;and.b32 _r67,_r66,1;
@@ -2483,23 +2715,23 @@ mov.b32 _r281,0;mov.b64 _d297,0;mov.b32 _r282,0;bra.uni _L15;_L16: mov.u64 _d267
 st.relaxed.gpu.global.u32 [_d268],_r247;ld.relaxed.gpu.global.u32 _r248,[_d309];add.s32 _r249,_r248,1;ld.b64 _d271,[_d309+24];add.s64 _d269,_d271,384;st.relaxed.sys.global.u32 [_d269],_r249;
 st.release.gpu.global.u32 [_d309],_r249;_L15: .pragma "nounroll";mov.b64 _d298,0;popc.b32 _r277,_r2;@_p19 bra _L17;bra.uni _L18;_L17: mov.b64 _d302,0;bra.uni _L19;_L20: setp.eq.b64 _p129,_d308,1;
 @_p129 bra _L19;bra.uni _L18;_L19: .pragma "nounroll";add.s32 _r280,_r280,1;and.b32 _r77,_r280,31;setp.ne.b32 _p48,_r77,0;mov.b32 _r76,26;mov.b32 _r287,_r76;@_p48 bra _L21;shr.u64 _d64,_d2,59;
-setp.ne.b64 _p49,_d64,5;setp.ne.b64 _p50,_d64,0;selp.b32 _r78,11,1,_p50;selp.b32 _r283,_r78,1,_p49;and.b64 _d65,_d2,-72057594037927936;setp.ne.b64 _p51,_d65,3170534137668829184;setp.eq.b64 _p52,_d1,0;
+setp.ne.b64 _p49,_d64,6;setp.ne.b64 _p50,_d64,0;selp.b32 _r78,11,1,_p50;selp.b32 _r283,_r78,1,_p49;and.b64 _d65,_d2,-72057594037927936;setp.ne.b64 _p51,_d65,3746994889972252672;setp.eq.b64 _p52,_d1,0;
 mov.pred _p211,-1;or.pred _p53,_p51,_p52;mov.b32 _r284,_r282;@_p53 bra _L22;ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d1];add.s64 _d70,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d70];
-shr.u64 _d71,_d69,40;cvt.u32.u64 _r79,_d71;cvt.u32.u64 _r80,_d2;setp.ne.b32 _p211,_r79,_r80;shr.u64 _d72,_d67,5;cvt.u32.u64 _r81,_d72;selp.b32 _r283,2,_r281,_p211;selp.b64 _d297,_d297,_d66,_p211;
+shr.u64 _d71,_d69,41;cvt.u32.u64 _r79,_d71;cvt.u32.u64 _r80,_d2;setp.ne.b32 _p211,_r79,_r80;shr.u64 _d72,_d67,5;cvt.u32.u64 _r81,_d72;selp.b32 _r283,2,_r281,_p211;selp.b64 _d297,_d297,_d66,_p211;
 selp.b32 _r284,_r282,_r81,_p211;mov.b32 _r282,_r284;_L22: mov.b32 _r281,_r283;mov.b32 _r287,_r281;@_p211 bra _L21;setp.eq.b32 _p54,_r284,0;mov.b32 _r282,0;mov.b32 _r287,_r76;@_p54 bra _L21;
 mov.b32 _r285,0;bra.uni _L23;_L24: setp.eq.b32 _p79,_r287,26;add.s32 _r285,_r285,1;setp.ne.b32 _p80,_r285,_r284;and.pred _p81,_p79,_p80;mov.b32 _r282,_r284;@_p81 bra _L23;bra.uni _L21;_L23:
 .pragma "nounroll";mul.wide.u32 _d79,_r285,32;add.s64 _d80,_d297,_d79;ld.v2.b64 {_d75,_d6},[_d80];ld.relaxed.gpu.global.v2.u64 {_d73,_d74},[_d75];add.s64 _d78,_d75,16;
-ld.relaxed.gpu.global.v2.u64 {_d76,_d77},[_d78];shr.u64 _d81,_d77,40;cvt.u32.u64 _r82,_d81;cvt.u32.u64 _r83,_d6;setp.ne.b32 _p55,_r82,_r83;mov.b32 _r287,2;@_p55 bra _L24;shr.u64 _d82,_d6,48;
+ld.relaxed.gpu.global.v2.u64 {_d76,_d77},[_d78];shr.u64 _d81,_d77,41;cvt.u32.u64 _r82,_d81;cvt.u32.u64 _r83,_d6;setp.ne.b32 _p55,_r82,_r83;mov.b32 _r287,2;@_p55 bra _L24;shr.u64 _d82,_d6,48;
 cvt.u32.u64 _r84,_d82;and.b32 _r5,_r84,255;mov.b32 _r286,0;_L25: .pragma "nounroll";mul.wide.u32 _d85,_r286,640;add.s64 _d7,_d76,_d85;add.s64 _d84,_d7,384;ld.acquire.gpu.global.u64 _d83,[_d84];
-ld.b32 _r85,[_d7+168];and.b32 _r6,_r85,1;setp.eq.b32 _p56,_r6,0;add.s64 _d93,_d7,528;@_p56 bra _L26;bra.uni _L27;_L26: ld.b64 _d8,[_d7+176];add.s64 _d86,_d8,60;ld.acquire.sys.global.u32 _r89,[_d86];
-prmt.b32 _r7,_r89,0,0x123U;and.b32 _r90,_r7,240;setp.ne.b32 _p59,_r90,208;@_p59 bra _L28;add.s64 _d91,_d8,52;ld.relaxed.sys.global.u32 _r92,[_d91];ld.b64 _d9,[_d7+248];setp.eq.b64 _p61,_d9,0;
+ld.b32 _r85,[_d7+168];and.b32 _r6,_r85,1;setp.eq.b32 _p56,_r6,0;add.s64 _d93,_d7,536;@_p56 bra _L26;bra.uni _L27;_L26: ld.b64 _d8,[_d7+176];add.s64 _d86,_d8,60;ld.acquire.sys.global.u32 _r89,[_d86];
+prmt.b32 _r7,_r89,0,0x123U;and.b32 _r90,_r7,240;setp.ne.b32 _p59,_r90,208;@_p59 bra _L28;add.s64 _d91,_d8,52;ld.relaxed.sys.global.u32 _r92,[_d91];ld.b64 _d9,[_d7+264];setp.eq.b64 _p61,_d9,0;
 @_p61 bra _L29;ld.acquire.sys.global.u32 _r94,[_d9];setp.ne.b32 _p62,_r94,0;mov.b64 _d299,34359738368;@_p62 bra _L30;_L29: shr.u32 _r93,_r92,24;cvt.u16.u32 _s1,_r93;add.s16 _s8,_s1,-18;
 setp.lt.u16 _p63,_s8,2;@_p63 bra _L31;mov.b64 _d299,34359738368;setp.eq.b16 _p64,_s1,240;@_p64 bra _L30;setp.ne.b16 _p65,_s1,21;@_p65 bra _L32;bra.uni _L30;_L32: mov.b64 _d299,30064771072;
 bra.uni _L30;_L27: ld.relaxed.gpu.global.u32 _r86,[_d93];setp.eq.b32 _p57,_r86,0;@_p57 bra _L33;bra.uni _L34;_L33: mov.b32 _r88,1;atom.relaxed.gpu.global.or.b32 _r87,[_d93],_r88;
 setp.eq.b32 _p58,_r87,0;@_p58 bra _L26;bra.uni _L34;_L28: add.s32 _r91,_r7,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r91; }cvt.u16.u64 _s6,_d83;setp.eq.b16 _p60,_s5,_s6;@_p60 bra _L35;
 sub.s16 _s7,_s5,_s6;cvt.u64.u16 _d87,_s7;add.s64 _d88,_d83,_d87;and.b64 _d90,_d88,4294967295;atom.release.gpu.global.cas.b64 _d89,[_d84],_d83,_d90;bra.uni _L35;_L31: mov.b64 _d299,38654705664;_L30:
 ld.relaxed.gpu.global.u64 _d300,[_d84];_L36: .pragma "nounroll";setp.gt.u64 _p66,_d300,4294967295;@_p66 bra _L35;or.b64 _d92,_d300,_d299;atom.release.gpu.global.cas.b64 _d10,[_d84],_d300,_d92;
-setp.eq.b64 _p67,_d10,_d300;mov.b64 _d300,_d10;@_p67 bra _L35;bra.uni _L36;_L35: @_p56 bra _L34;mov.b32 _r95,0;st.relaxed.gpu.global.u32 [_d93],_r95;_L34: ld.b64 _d94,[_d7+248];
+setp.eq.b64 _p67,_d10,_d300;mov.b64 _d300,_d10;@_p67 bra _L35;bra.uni _L36;_L35: @_p56 bra _L34;mov.b32 _r95,0;st.relaxed.gpu.global.u32 [_d93],_r95;_L34: ld.b64 _d94,[_d7+264];
 setp.eq.b64 _p68,_d94,0;@_p68 bra _L37;ld.acquire.sys.global.u32 _r96,[_d94];setp.ne.b32 _p69,_r96,0;@_p69 bra _L38;bra.uni _L37;_L38: ld.relaxed.gpu.global.u64 _d301,[_d84];_L39: .pragma "nounroll";
 setp.gt.u64 _p70,_d301,4294967295;@_p70 bra _L37;or.b64 _d95,_d301,34359738368;atom.release.gpu.global.cas.b64 _d11,[_d84],_d301,_d95;setp.eq.b64 _p71,_d11,_d301;mov.b64 _d301,_d11;@_p71 bra _L37;
 bra.uni _L39;_L37: ld.acquire.gpu.global.u64 _d96,[_d84];{ .reg .b32 tmp; mov.b64 {tmp,_r97},_d96; }setp.gt.u64 _p72,_d96,111669149695;selp.b32 _r8,24,_r97,_p72;setp.eq.b32 _p73,_r8,0;@_p73 bra _L40;
@@ -2648,16 +2880,16 @@ setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;shr.u32 _r4,_r2,5;mov.b32 _r74,0;mov.b32 _r32
 { .reg .pred vote,part; setp.ne.u32 vote,_r73,0; setp.ne.u32 part,_r74,0;@part barrier.red.popc.u32 _r72,_r74,_r74,vote; @!part barrier.red.popc.u32 _r72,0,vote; }setp.lt.u32 _p7,_r321,_r4;
 selp.b32 _r75,_r72,0,_p7;add.s32 _r322,_r75,_r322;add.s32 _r321,_r321,1;add.s32 _r320,_r320,32;setp.lt.u32 _p8,_r320,_r3;@_p8 bra _L5;_L4: mov.u32 _r323,%14;mov.b32 _r325,_r324;_L3: mov.b32 _r77,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r77,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r76,_r325,_r324,vote; @!part barrier.red.popc.u32 _r76,0,vote; }
-and.b64 _d40,_d4,-72057594037927936;setp.eq.b64 _p9,_d40,3242591731706757120;setp.ne.b64 _p10,_d3,0;and.pred _p11,_p9,_p10;@_p11 bra _L6;bra.uni _L7;_L6: mov.b64 _d39,%9;
+and.b64 _d40,_d4,-72057594037927936;setp.eq.b64 _p9,_d40,3819052484010180608;setp.ne.b64 _p10,_d3,0;and.pred _p11,_p9,_p10;@_p11 bra _L6;bra.uni _L7;_L6: mov.b64 _d39,%9;
 ld.relaxed.gpu.global.v2.u64 {_d43,_d44},[_d3];add.s64 _d46,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d300,_d45},[_d46];add.s64 _d301,_d43,_d39;and.b64 _d47,_d301,7;setp.eq.b64 _p14,_d47,0;
-shr.u64 _d48,_d45,40;cvt.u32.u64 _r80,_d48;cvt.u32.u64 _r81,_d4;setp.eq.b32 _p15,_r80,_r81;setp.ge.u64 _p16,_d44,_d39;sub.s64 _d49,_d44,_d39;setp.gt.u64 _p17,_d49,7;selp.b32 _r82,26,4,_p14;
+shr.u64 _d48,_d45,41;cvt.u32.u64 _r80,_d48;cvt.u32.u64 _r81,_d4;setp.eq.b32 _p15,_r80,_r81;setp.ge.u64 _p16,_d44,_d39;sub.s64 _d49,_d44,_d39;setp.gt.u64 _p17,_d49,7;selp.b32 _r82,26,4,_p14;
 selp.b32 _r83,_r82,3,_p17;selp.b32 _r84,_r83,3,_p16;selp.b32 _r326,_r84,2,_p15;setp.ne.b32 _p18,_r326,26;selp.b32 _r79,1,0,_p18;
 { .reg .pred vote,part; setp.ne.u32 vote,_r79,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r78,_r325,_r324,vote; @!part barrier.red.popc.u32 _r78,0,vote; }setp.eq.b32 _p19,_r78,0;
 @_p19 bra _L8;setp.ne.b32 _p20,_r322,0;@_p20 bra _L9;setp.eq.b32 _p21,_r326,26;selp.b32 _r85,2,_r326,_p21;st.shared.u32 [_r323],_r85;_L9: setp.eq.b32 _p22,_r322,0;selp.b32 _r87,1,0,_p22;
 { .reg .pred vote,part; setp.ne.u32 vote,_r87,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r86,_r325,_r324,vote; @!part barrier.red.popc.u32 _r86,0,vote; }ld.shared.u32 _r88,[_r323];
 mov.b32 _r90,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r90,0; setp.ne.u32 part,_r324,0;@part barrier.red.popc.u32 _r89,_r325,_r324,vote; @!part barrier.red.popc.u32 _r89,0,vote; }
 setp.gt.u32 _p23,_r88,25;selp.b32 _r326,24,_r88,_p23;_L8: setp.eq.b32 _p24,_r326,26;@_p24 bra _L10;cvt.u64.u32 _d300,_r326;mov.b64 _d301,0;bra.uni _L10;_L7: shr.u64 _d41,_d4,59;
-setp.ne.b64 _p12,_d41,5;setp.ne.b64 _p13,_d41,0;selp.b64 _d42,11,1,_p13;selp.b64 _d300,_d42,1,_p12;mov.b64 _d301,0;_L10: setp.ne.b64 _p25,_d301,0;@_p25 bra _L11;bra.uni _L12;_L11: mov.b64 _d338,%12;
+setp.ne.b64 _p12,_d41,6;setp.ne.b64 _p13,_d41,0;selp.b64 _d42,11,1,_p13;selp.b64 _d300,_d42,1,_p12;mov.b64 _d301,0;_L10: setp.ne.b64 _p25,_d301,0;@_p25 bra _L11;bra.uni _L12;_L11: mov.b64 _d338,%12;
 mov.b64 _d287,%11;setp.eq.b32 _p27,_r322,0;mov.b32 _r91,0;mov.b64 _d337,0;mov.b32 _r367,_r91;@_p27 bra _L13;bra.uni _L14;_L13: ld.acquire.sys.global.u64 _d337,[_d301];mul.lo.s32 _r93,_r49,3;
 mov.b32 _r94,105770;shr.u32 _r95,_r94,_r93;and.b32 _r44,_r95,1;setp.ne.b32 _p28,_r44,0;setp.lt.u64 _p29,_d337,_d287;and.pred _p30,_p28,_p29;shr.u32 _r96,_r95,1;and.b32 _r97,_r96,1;
 setp.ne.b32 _p31,_r97,0;setp.eq.b64 _p32,_d337,_d287;and.pred _p33,_p31,_p32;or.pred _p34,_p30,_p33;shr.u32 _r98,_r95,2;and.b32 _r99,_r98,1;setp.ne.b32 _p35,_r99,0;setp.gt.u64 _p36,_d337,_d287;
@@ -2677,24 +2909,24 @@ neg.s32 _r17,_r108;mov.pred _p221,0;mov.b32 _r327,0;mov.b32 _r328,0;mov.b64 _d30
 add.s64 _d276,_d314,44;st.relaxed.gpu.global.u32 [_d276],_r293;ld.relaxed.gpu.global.u32 _r294,[_d314];add.s32 _r295,_r294,1;ld.b64 _d279,[_d314+24];add.s64 _d277,_d279,384;
 st.relaxed.sys.global.u32 [_d277],_r295;st.release.gpu.global.u32 [_d314],_r295;_L20: .pragma "nounroll";mov.b64 _d303,0;@_p218 bra _L22;mov.b64 _d307,0;bra.uni _L23;_L24: setp.eq.b64 _p137,_d313,1;
 @_p137 bra _L23;bra.uni _L22;_L23: .pragma "nounroll";add.s32 _r327,_r327,1;and.b32 _r110,_r327,31;setp.ne.b32 _p56,_r110,0;mov.b32 _r109,26;mov.b32 _r334,_r109;@_p56 bra _L25;shr.u64 _d66,_d2,59;
-setp.ne.b64 _p57,_d66,5;setp.ne.b64 _p58,_d66,0;selp.b32 _r111,11,1,_p58;selp.b32 _r330,_r111,1,_p57;and.b64 _d67,_d2,-72057594037927936;setp.ne.b64 _p59,_d67,3170534137668829184;
+setp.ne.b64 _p57,_d66,6;setp.ne.b64 _p58,_d66,0;selp.b32 _r111,11,1,_p58;selp.b32 _r330,_r111,1,_p57;and.b64 _d67,_d2,-72057594037927936;setp.ne.b64 _p59,_d67,3746994889972252672;
 setp.eq.b64 _p60,_d1,0;mov.pred _p222,-1;or.pred _p61,_p59,_p60;mov.b32 _r331,_r329;@_p61 bra _L26;ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d1];add.s64 _d72,_d1,16;
-ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];shr.u64 _d73,_d71,40;cvt.u32.u64 _r112,_d73;cvt.u32.u64 _r113,_d2;setp.ne.b32 _p222,_r112,_r113;shr.u64 _d74,_d69,5;cvt.u32.u64 _r114,_d74;
+ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];shr.u64 _d73,_d71,41;cvt.u32.u64 _r112,_d73;cvt.u32.u64 _r113,_d2;setp.ne.b32 _p222,_r112,_r113;shr.u64 _d74,_d69,5;cvt.u32.u64 _r114,_d74;
 selp.b32 _r330,2,_r328,_p222;selp.b64 _d302,_d302,_d68,_p222;selp.b32 _r331,_r329,_r114,_p222;mov.b32 _r329,_r331;_L26: mov.b32 _r328,_r330;mov.b32 _r334,_r328;@_p222 bra _L25;
 setp.eq.b32 _p62,_r331,0;mov.b32 _r329,0;mov.b32 _r334,_r109;@_p62 bra _L25;mov.b32 _r332,0;bra.uni _L27;_L28: setp.eq.b32 _p87,_r334,26;add.s32 _r332,_r332,1;setp.ne.b32 _p88,_r332,_r331;
 and.pred _p89,_p87,_p88;mov.b32 _r329,_r331;@_p89 bra _L27;bra.uni _L25;_L27: .pragma "nounroll";mul.wide.u32 _d81,_r332,32;add.s64 _d82,_d302,_d81;ld.v2.b64 {_d77,_d13},[_d82];
-ld.relaxed.gpu.global.v2.u64 {_d75,_d76},[_d77];add.s64 _d80,_d77,16;ld.relaxed.gpu.global.v2.u64 {_d78,_d79},[_d80];shr.u64 _d83,_d79,40;cvt.u32.u64 _r115,_d83;cvt.u32.u64 _r116,_d13;
+ld.relaxed.gpu.global.v2.u64 {_d75,_d76},[_d77];add.s64 _d80,_d77,16;ld.relaxed.gpu.global.v2.u64 {_d78,_d79},[_d80];shr.u64 _d83,_d79,41;cvt.u32.u64 _r115,_d83;cvt.u32.u64 _r116,_d13;
 setp.ne.b32 _p63,_r115,_r116;mov.b32 _r334,2;@_p63 bra _L28;shr.u64 _d84,_d13,48;cvt.u32.u64 _r117,_d84;and.b32 _r18,_r117,255;mov.b32 _r333,0;_L29: .pragma "nounroll";mul.wide.u32 _d87,_r333,640;
-add.s64 _d14,_d78,_d87;add.s64 _d86,_d14,384;ld.acquire.gpu.global.u64 _d85,[_d86];ld.b32 _r118,[_d14+168];and.b32 _r19,_r118,1;setp.eq.b32 _p64,_r19,0;add.s64 _d95,_d14,528;@_p64 bra _L30;
+add.s64 _d14,_d78,_d87;add.s64 _d86,_d14,384;ld.acquire.gpu.global.u64 _d85,[_d86];ld.b32 _r118,[_d14+168];and.b32 _r19,_r118,1;setp.eq.b32 _p64,_r19,0;add.s64 _d95,_d14,536;@_p64 bra _L30;
 bra.uni _L31;_L30: ld.b64 _d15,[_d14+176];add.s64 _d88,_d15,60;ld.acquire.sys.global.u32 _r122,[_d88];prmt.b32 _r20,_r122,0,0x123U;and.b32 _r123,_r20,240;setp.ne.b32 _p67,_r123,208;@_p67 bra _L32;
-add.s64 _d93,_d15,52;ld.relaxed.sys.global.u32 _r125,[_d93];ld.b64 _d16,[_d14+248];setp.eq.b64 _p69,_d16,0;@_p69 bra _L33;ld.acquire.sys.global.u32 _r127,[_d16];setp.ne.b32 _p70,_r127,0;
+add.s64 _d93,_d15,52;ld.relaxed.sys.global.u32 _r125,[_d93];ld.b64 _d16,[_d14+264];setp.eq.b64 _p69,_d16,0;@_p69 bra _L33;ld.acquire.sys.global.u32 _r127,[_d16];setp.ne.b32 _p70,_r127,0;
 mov.b64 _d304,34359738368;@_p70 bra _L34;_L33: shr.u32 _r126,_r125,24;cvt.u16.u32 _s1,_r126;add.s16 _s10,_s1,-18;setp.lt.u16 _p71,_s10,2;@_p71 bra _L35;mov.b64 _d304,34359738368;
 setp.eq.b16 _p72,_s1,240;@_p72 bra _L34;setp.ne.b16 _p73,_s1,21;@_p73 bra _L36;bra.uni _L34;_L36: mov.b64 _d304,30064771072;bra.uni _L34;_L31: ld.relaxed.gpu.global.u32 _r119,[_d95];
 setp.eq.b32 _p65,_r119,0;@_p65 bra _L37;bra.uni _L38;_L37: mov.b32 _r121,1;atom.relaxed.gpu.global.or.b32 _r120,[_d95],_r121;setp.eq.b32 _p66,_r120,0;@_p66 bra _L30;bra.uni _L38;_L32:
 add.s32 _r124,_r20,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r124; }cvt.u16.u64 _s8,_d85;setp.eq.b16 _p68,_s7,_s8;@_p68 bra _L39;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d89,_s9;add.s64 _d90,_d85,_d89;
 and.b64 _d92,_d90,4294967295;atom.release.gpu.global.cas.b64 _d91,[_d86],_d85,_d92;bra.uni _L39;_L35: mov.b64 _d304,38654705664;_L34: ld.relaxed.gpu.global.u64 _d305,[_d86];_L40: .pragma "nounroll";
 setp.gt.u64 _p74,_d305,4294967295;@_p74 bra _L39;or.b64 _d94,_d305,_d304;atom.release.gpu.global.cas.b64 _d17,[_d86],_d305,_d94;setp.eq.b64 _p75,_d17,_d305;mov.b64 _d305,_d17;@_p75 bra _L39;
-bra.uni _L40;_L39: @_p64 bra _L38;mov.b32 _r128,0;st.relaxed.gpu.global.u32 [_d95],_r128;_L38: ld.b64 _d96,[_d14+248];setp.eq.b64 _p76,_d96,0;@_p76 bra _L41;ld.acquire.sys.global.u32 _r129,[_d96];
+bra.uni _L40;_L39: @_p64 bra _L38;mov.b32 _r128,0;st.relaxed.gpu.global.u32 [_d95],_r128;_L38: ld.b64 _d96,[_d14+264];setp.eq.b64 _p76,_d96,0;@_p76 bra _L41;ld.acquire.sys.global.u32 _r129,[_d96];
 setp.ne.b32 _p77,_r129,0;@_p77 bra _L42;bra.uni _L41;_L42: ld.relaxed.gpu.global.u64 _d306,[_d86];_L43: .pragma "nounroll";setp.gt.u64 _p78,_d306,4294967295;@_p78 bra _L41;
 or.b64 _d97,_d306,34359738368;atom.release.gpu.global.cas.b64 _d18,[_d86],_d306,_d97;setp.eq.b64 _p79,_d18,_d306;mov.b64 _d306,_d18;@_p79 bra _L41;bra.uni _L43;_L41:
 ld.acquire.gpu.global.u64 _d98,[_d86];{ .reg .b32 tmp; mov.b64 {tmp,_r130},_d98; }setp.gt.u64 _p80,_d98,111669149695;selp.b32 _r21,24,_r130,_p80;setp.eq.b32 _p81,_r21,0;@_p81 bra _L44;mov.b32 _r334,7;
@@ -2851,11 +3083,11 @@ PEAL_DEVICE peal_status_t peal_wait_any(peal_local_t signals, uint64_t offset, u
     asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<176>;.reg .b16 _s<8>;.reg .b32 _r<247>;.reg .b64 _d<291>;mov.b32 _r25,%7;setp.gt.u32 _p1,_r25,5;
 mov.b32 _r246,1;@_p1 bra _L0;mov.b64 _d36,%10;mov.b64 _d35,%6;setp.eq.b64 _p2,_d35,0;mov.pred _p175,-1;mov.b32 _r245,1;@_p2 bra _L1;mov.b64 _d1,%3;mov.b64 _d2,%4;shr.u64 _d37,_d35,32;
 setp.eq.b64 _p3,_d37,0;{ .reg .b32 tmp; mov.b64 {tmp,_r26},_d35; }clz.b32 _r27,_r26;xor.b32 _r28,_r27,63;cvt.u32.u64 _r29,_d35;clz.b32 _r30,_r29;sub.s32 _r31,31,_r30;selp.b32 _r2,_r31,_r28,_p3;
-and.b64 _d38,_d2,-72057594037927936;setp.eq.b64 _p4,_d38,3242591731706757120;setp.ne.b64 _p5,_d1,0;and.pred _p6,_p4,_p5;@_p6 bra _L2;bra.uni _L3;_L2: mov.b64 _d34,%5;mul.wide.u32 _d45,_r2,8;
+and.b64 _d38,_d2,-72057594037927936;setp.eq.b64 _p4,_d38,3819052484010180608;setp.ne.b64 _p5,_d1,0;and.pred _p6,_p4,_p5;@_p6 bra _L2;bra.uni _L3;_L2: mov.b64 _d34,%5;mul.wide.u32 _d45,_r2,8;
 not.b64 _d46,_d45;min.u64 _d47,_d34,_d46;add.s64 _d48,_d47,_d45;ld.relaxed.gpu.global.v2.u64 {_d41,_d42},[_d1];add.s64 _d44,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d269,_d43},[_d44];
-add.s64 _d270,_d41,_d48;and.b64 _d49,_d270,7;setp.eq.b64 _p9,_d49,0;shr.u64 _d50,_d43,40;cvt.u32.u64 _r32,_d50;cvt.u32.u64 _r33,_d2;setp.eq.b32 _p10,_r32,_r33;setp.ge.u64 _p11,_d42,_d48;
+add.s64 _d270,_d41,_d48;and.b64 _d49,_d270,7;setp.eq.b64 _p9,_d49,0;shr.u64 _d50,_d43,41;cvt.u32.u64 _r32,_d50;cvt.u32.u64 _r33,_d2;setp.eq.b32 _p10,_r32,_r33;setp.ge.u64 _p11,_d42,_d48;
 sub.s64 _d51,_d42,_d48;setp.gt.u64 _p12,_d51,7;selp.b32 _r34,26,4,_p9;selp.b32 _r35,_r34,3,_p12;selp.b32 _r36,_r35,3,_p11;selp.b32 _r3,_r36,2,_p10;setp.eq.b32 _p13,_r3,26;@_p13 bra _L4;
-cvt.u64.u32 _d269,_r3;mov.b64 _d270,0;bra.uni _L4;_L3: shr.u64 _d39,_d2,59;setp.ne.b64 _p7,_d39,5;setp.ne.b64 _p8,_d39,0;selp.b64 _d40,11,1,_p8;selp.b64 _d269,_d40,1,_p7;mov.b64 _d270,0;_L4:
+cvt.u64.u32 _d269,_r3;mov.b64 _d270,0;bra.uni _L4;_L3: shr.u64 _d39,_d2,59;setp.ne.b64 _p7,_d39,6;setp.ne.b64 _p8,_d39,0;selp.b64 _d40,11,1,_p8;selp.b64 _d269,_d40,1,_p7;mov.b64 _d270,0;_L4:
 setp.ne.b64 _p14,_d270,0;@_p14 bra _L5;bra.uni _L6;_L5: mov.b64 _d274,%9;mov.b64 _d257,%8;selp.b32 _r1,1,_r25,_p1;setp.eq.b64 _p15,_d270,0;and.b64 _d52,_d269,4294967295;selp.b64 _d3,_d52,_d269,_p15;
 mov.b64 _d271,_d35;_L7: .pragma "nounroll";cvt.u32.u64 _r4,_d271;setp.ne.b32 _p16,_r4,0;@_p16 bra _L8;bra.uni _L9;_L8: add.s32 _r37,_r4,-1;not.b32 _r38,_r4;and.b32 _r39,_r38,_r37;popc.b32 _r221,_r39;
 bra.uni _L10;_L9: { .reg .b32 tmp; mov.b64 {tmp,_r40},_d271; }add.s32 _r41,_r40,-1;not.b32 _r42,_r40;and.b32 _r43,_r42,_r41;popc.b32 _r44,_r43;or.b32 _r221,_r44,32;_L10: sub.s32 _r45,_r2,_r221;
@@ -2997,14 +3229,14 @@ PEAL_DEVICE peal_status_t peal_wait_any_warp(peal_local_t signals, uint64_t offs
     asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<197>;.reg .b16 _s<7>;.reg .b32 _r<305>;.reg .b64 _d<301>;mov.b32 _r45,%7;setp.gt.u32 _p1,_r45,5;
 mov.b32 _r304,1;@_p1 bra _L0;mov.b64 _d34,%10;mov.b64 _d33,%6;mov.b32 _r303,1;mov.b32 _r46,-1;{ .reg .pred vote; setp.ne.u32 vote,_r303,0; vote.sync.ballot.b32 _r2,vote,_r46; }bar.warp.sync _r2;
 setp.eq.b64 _p2,_d33,0;mov.pred _p196,-1;@_p2 bra _L1;mov.b64 _d1,%3;mov.b64 _d2,%4;shr.u64 _d35,_d33,32;setp.eq.b64 _p3,_d35,0;{ .reg .b32 tmp; mov.b64 {tmp,_r47},_d33; }clz.b32 _r48,_r47;
-xor.b32 _r49,_r48,63;cvt.u32.u64 _r50,_d33;clz.b32 _r51,_r50;sub.s32 _r52,31,_r51;selp.b32 _r3,_r52,_r49,_p3;and.b64 _d36,_d2,-72057594037927936;setp.eq.b64 _p4,_d36,3242591731706757120;
+xor.b32 _r49,_r48,63;cvt.u32.u64 _r50,_d33;clz.b32 _r51,_r50;sub.s32 _r52,31,_r51;selp.b32 _r3,_r52,_r49,_p3;and.b64 _d36,_d2,-72057594037927936;setp.eq.b64 _p4,_d36,3819052484010180608;
 setp.ne.b64 _p5,_d1,0;and.pred _p6,_p4,_p5;@_p6 bra _L2;bra.uni _L3;_L2: mov.b64 _d32,%5;mul.wide.u32 _d43,_r3,8;not.b64 _d44,_d43;min.u64 _d45,_d32,_d44;add.s64 _d46,_d45,_d43;
 ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d1];add.s64 _d42,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d270,_d41},[_d42];add.s64 _d271,_d39,_d46;and.b64 _d47,_d271,7;setp.eq.b64 _p9,_d47,0;
-shr.u64 _d48,_d41,40;cvt.u32.u64 _r55,_d48;cvt.u32.u64 _r56,_d2;setp.eq.b32 _p10,_r55,_r56;setp.ge.u64 _p11,_d40,_d46;sub.s64 _d49,_d40,_d46;setp.gt.u64 _p12,_d49,7;selp.b32 _r57,26,4,_p9;
+shr.u64 _d48,_d41,41;cvt.u32.u64 _r55,_d48;cvt.u32.u64 _r56,_d2;setp.eq.b32 _p10,_r55,_r56;setp.ge.u64 _p11,_d40,_d46;sub.s64 _d49,_d40,_d46;setp.gt.u64 _p12,_d49,7;selp.b32 _r57,26,4,_p9;
 selp.b32 _r58,_r57,3,_p12;selp.b32 _r59,_r58,3,_p11;selp.b32 _r278,_r59,2,_p10;setp.ne.b32 _p13,_r278,26;selp.b32 _r54,1,0,_p13;
 { .reg .pred vote; setp.ne.u32 vote,_r54,0; vote.sync.ballot.b32 _r53,vote,_r2; }setp.eq.b32 _p14,_r53,0;@_p14 bra _L4;setp.eq.b32 _p15,_r278,26;selp.b32 _r64,2,_r278,_p15;setp.eq.b32 _p16,_r2,0;
 mov.b32 _r277,32;@_p16 bra _L5;add.s32 _r60,_r2,-1;not.b32 _r61,_r2;and.b32 _r62,_r61,_r60;popc.b32 _r277,_r62;_L5: shfl.sync.idx.b32 _r63,_r64,_r277,31,_r2;setp.gt.u32 _p17,_r63,25;
-selp.b32 _r278,24,_r63,_p17;_L4: setp.eq.b32 _p18,_r278,26;@_p18 bra _L6;cvt.u64.u32 _d270,_r278;mov.b64 _d271,0;bra.uni _L6;_L3: shr.u64 _d37,_d2,59;setp.ne.b64 _p7,_d37,5;setp.ne.b64 _p8,_d37,0;
+selp.b32 _r278,24,_r63,_p17;_L4: setp.eq.b32 _p18,_r278,26;@_p18 bra _L6;cvt.u64.u32 _d270,_r278;mov.b64 _d271,0;bra.uni _L6;_L3: shr.u64 _d37,_d2,59;setp.ne.b64 _p7,_d37,6;setp.ne.b64 _p8,_d37,0;
 selp.b64 _d38,11,1,_p8;selp.b64 _d270,_d38,1,_p7;mov.b64 _d271,0;_L6: setp.ne.b64 _p19,_d271,0;@_p19 bra _L7;bra.uni _L8;_L7: mov.b64 _d300,%9;mov.b64 _d258,%8;selp.b32 _r1,1,_r45,_p1;
 setp.eq.b64 _p20,_d271,0;and.b64 _d50,_d270,4294967295;selp.b64 _d3,_d50,_d270,_p20;mov.u32 _r65,%%lanemask_lt;and.b32 _r4,_r65,_r2;setp.ne.b32 _p21,_r4,0;mov.b32 _r66,0;mul.lo.s32 _r276,_r1,3;
 mov.b64 _d297,_d33;mov.b32 _r300,_r66;mov.b32 _r301,_r66;@_p21 bra _L9;bra.uni _L10;_L11: add.s64 _d54,_d297,-1;and.b64 _d297,_d54,_d297;setp.ne.b64 _p34,_d297,0;@_p34 bra _L10;bra.uni _L12;_L10:
@@ -3172,16 +3404,16 @@ selp.b32 _r75,_r72,0,_p7;add.s32 _r326,_r75,_r326;add.s32 _r325,_r325,1;add.s32 
 setp.eq.b32 _p9,_r50,0;@_p9 bra _L6;mov.b32 _r77,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r77,0; setp.ne.u32 part,_r328,0;
 @part barrier.red.popc.u32 _r76,_r329,_r328,vote; @!part barrier.red.popc.u32 _r76,0,vote; }_L6: mov.b64 _d34,%10;setp.eq.b64 _p10,_d33,0;mov.pred _p208,-1;mov.b32 _r365,1;@_p10 bra _L7;
 mov.b64 _d1,%3;mov.b64 _d2,%4;shr.u64 _d35,_d33,32;setp.eq.b64 _p11,_d35,0;{ .reg .b32 tmp; mov.b64 {tmp,_r78},_d33; }clz.b32 _r79,_r78;xor.b32 _r80,_r79,63;cvt.u32.u64 _r81,_d33;clz.b32 _r82,_r81;
-sub.s32 _r83,31,_r82;selp.b32 _r6,_r83,_r80,_p11;and.b64 _d36,_d2,-72057594037927936;setp.eq.b64 _p12,_d36,3242591731706757120;setp.ne.b64 _p13,_d1,0;and.pred _p14,_p12,_p13;@_p14 bra _L8;bra.uni _L9;
+sub.s32 _r83,31,_r82;selp.b32 _r6,_r83,_r80,_p11;and.b64 _d36,_d2,-72057594037927936;setp.eq.b64 _p12,_d36,3819052484010180608;setp.ne.b64 _p13,_d1,0;and.pred _p14,_p12,_p13;@_p14 bra _L8;bra.uni _L9;
 _L8: mov.b64 _d32,%5;mul.wide.u32 _d43,_r6,8;not.b64 _d44,_d43;min.u64 _d45,_d32,_d44;add.s64 _d46,_d45,_d43;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d1];add.s64 _d42,_d1,16;
-ld.relaxed.gpu.global.v2.u64 {_d278,_d41},[_d42];add.s64 _d279,_d39,_d46;and.b64 _d47,_d279,7;setp.eq.b64 _p17,_d47,0;shr.u64 _d48,_d41,40;cvt.u32.u64 _r86,_d48;cvt.u32.u64 _r87,_d2;
+ld.relaxed.gpu.global.v2.u64 {_d278,_d41},[_d42];add.s64 _d279,_d39,_d46;and.b64 _d47,_d279,7;setp.eq.b64 _p17,_d47,0;shr.u64 _d48,_d41,41;cvt.u32.u64 _r86,_d48;cvt.u32.u64 _r87,_d2;
 setp.eq.b32 _p18,_r86,_r87;setp.ge.u64 _p19,_d40,_d46;sub.s64 _d49,_d40,_d46;setp.gt.u64 _p20,_d49,7;selp.b32 _r88,26,4,_p17;selp.b32 _r89,_r88,3,_p20;selp.b32 _r90,_r89,3,_p19;
 selp.b32 _r330,_r90,2,_p18;setp.ne.b32 _p21,_r330,26;selp.b32 _r85,1,0,_p21;{ .reg .pred vote,part; setp.ne.u32 vote,_r85,0; setp.ne.u32 part,_r328,0;
 @part barrier.red.popc.u32 _r84,_r329,_r328,vote; @!part barrier.red.popc.u32 _r84,0,vote; }setp.eq.b32 _p22,_r84,0;@_p22 bra _L10;setp.ne.b32 _p23,_r326,0;@_p23 bra _L11;setp.eq.b32 _p24,_r330,26;
 selp.b32 _r91,2,_r330,_p24;st.shared.u32 [_r327],_r91;_L11: setp.eq.b32 _p25,_r326,0;selp.b32 _r93,1,0,_p25;{ .reg .pred vote,part; setp.ne.u32 vote,_r93,0; setp.ne.u32 part,_r328,0;
 @part barrier.red.popc.u32 _r92,_r329,_r328,vote; @!part barrier.red.popc.u32 _r92,0,vote; }ld.shared.u32 _r94,[_r327];mov.b32 _r96,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r96,0; setp.ne.u32 part,_r328,0;@part barrier.red.popc.u32 _r95,_r329,_r328,vote; @!part barrier.red.popc.u32 _r95,0,vote; }setp.gt.u32 _p26,_r94,25;
-selp.b32 _r330,24,_r94,_p26;_L10: setp.eq.b32 _p27,_r330,26;@_p27 bra _L12;cvt.u64.u32 _d278,_r330;mov.b64 _d279,0;bra.uni _L12;_L9: shr.u64 _d37,_d2,59;setp.ne.b64 _p15,_d37,5;
+selp.b32 _r330,24,_r94,_p26;_L10: setp.eq.b32 _p27,_r330,26;@_p27 bra _L12;cvt.u64.u32 _d278,_r330;mov.b64 _d279,0;bra.uni _L12;_L9: shr.u64 _d37,_d2,59;setp.ne.b64 _p15,_d37,6;
 setp.ne.b64 _p16,_d37,0;selp.b64 _d38,11,1,_p16;selp.b64 _d278,_d38,1,_p15;mov.b64 _d279,0;_L12: setp.ne.b64 _p28,_d279,0;@_p28 bra _L13;bra.uni _L14;_L13: mov.b64 _d314,%9;mov.b64 _d266,%8;
 selp.b32 _r1,1,_r49,_p1;setp.eq.b64 _p29,_d279,0;and.b64 _d50,_d278,4294967295;selp.b64 _d3,_d50,_d278,_p29;setp.ne.b32 _p30,_r326,0;mov.b32 _r97,0;mul.lo.s32 _r323,_r1,3;mov.b64 _d311,_d33;
 mov.b32 _r363,_r97;mov.b32 _r364,_r97;@_p30 bra _L15;bra.uni _L16;_L17: add.s64 _d54,_d311,-1;and.b64 _d311,_d54,_d311;setp.ne.b64 _p43,_d311,0;@_p43 bra _L16;bra.uni _L18;_L16: .pragma "nounroll";
@@ -3358,11 +3590,11 @@ PEAL_DEVICE peal_status_t peal_signal_read(peal_local_t signal, uint64_t offset,
     unsigned long long out_;
     unsigned wrote_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<63>;.reg .b16 _s<3>;.reg .b32 _r<123>;.reg .b64 _d<135>;mov.b64 _d17,%6;setp.eq.b64 _p1,_d17,0;
-mov.b32 _r121,1;@_p1 bra _L0;mov.b64 _d15,%4;mov.b64 _d14,%3;and.b64 _d18,_d15,-72057594037927936;setp.eq.b64 _p2,_d18,3242591731706757120;setp.ne.b64 _p3,_d14,0;and.pred _p4,_p2,_p3;@_p4 bra _L1;
+mov.b32 _r121,1;@_p1 bra _L0;mov.b64 _d15,%4;mov.b64 _d14,%3;and.b64 _d18,_d15,-72057594037927936;setp.eq.b64 _p2,_d18,3819052484010180608;setp.ne.b64 _p3,_d14,0;and.pred _p4,_p2,_p3;@_p4 bra _L1;
 bra.uni _L2;_L1: mov.b64 _d16,%5;ld.relaxed.gpu.global.v2.u64 {_d21,_d22},[_d14];add.s64 _d24,_d14,16;ld.relaxed.gpu.global.v2.u64 {_d125,_d23},[_d24];add.s64 _d126,_d21,_d16;and.b64 _d25,_d126,7;
-setp.eq.b64 _p7,_d25,0;shr.u64 _d26,_d23,40;cvt.u32.u64 _r13,_d26;cvt.u32.u64 _r14,_d15;setp.eq.b32 _p8,_r13,_r14;setp.ge.u64 _p9,_d22,_d16;sub.s64 _d27,_d22,_d16;setp.gt.u64 _p10,_d27,7;
+setp.eq.b64 _p7,_d25,0;shr.u64 _d26,_d23,41;cvt.u32.u64 _r13,_d26;cvt.u32.u64 _r14,_d15;setp.eq.b32 _p8,_r13,_r14;setp.ge.u64 _p9,_d22,_d16;sub.s64 _d27,_d22,_d16;setp.gt.u64 _p10,_d27,7;
 selp.b32 _r15,26,4,_p7;selp.b32 _r16,_r15,3,_p10;selp.b32 _r17,_r16,3,_p9;selp.b32 _r1,_r17,2,_p8;setp.eq.b32 _p11,_r1,26;@_p11 bra _L3;cvt.u64.u32 _d125,_r1;mov.b64 _d126,0;bra.uni _L3;_L2:
-shr.u64 _d19,_d15,59;setp.ne.b64 _p5,_d19,5;setp.ne.b64 _p6,_d19,0;selp.b64 _d20,11,1,_p6;selp.b64 _d125,_d20,1,_p5;mov.b64 _d126,0;_L3: setp.ne.b64 _p12,_d126,0;@_p12 bra _L4;bra.uni _L5;_L4:
+shr.u64 _d19,_d15,59;setp.ne.b64 _p5,_d19,6;setp.ne.b64 _p6,_d19,0;selp.b64 _d20,11,1,_p6;selp.b64 _d125,_d20,1,_p5;mov.b64 _d126,0;_L3: setp.ne.b64 _p12,_d126,0;@_p12 bra _L4;bra.uni _L5;_L4:
 ld.b64 _d1,[_d125+16];setp.eq.b64 _p13,_d1,0;mov.b64 _d127,0;@_p13 bra _L6;add.s64 _d30,_d1,48;ld.relaxed.gpu.global.u32 _r19,[_d30];mov.u64 _d28,%%globaltimer;shr.u64 _d29,_d28,18;
 cvt.u32.u64 _r20,_d29;setp.eq.b32 _p14,_r19,_r20;@_p14 bra _L6;atom.relaxed.gpu.global.cas.b32 _r18,[_d30],_r19,_r20;setp.ne.b32 _p15,_r18,_r19;@_p15 bra _L6;add.s64 _d31,_d1,52;
 ld.relaxed.gpu.global.u32 _r21,[_d31];ld.relaxed.gpu.global.u32 _r22,[_d1];ld.b64 _d33,[_d1+24];ld.relaxed.sys.global.u64 _d32,[_d33];add.s64 _d35,_d1,8;ld.relaxed.gpu.global.u64 _d34,[_d35];
@@ -3423,11 +3655,11 @@ mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
 
 PEAL_DEVICE peal_status_t peal_signal_reset(peal_local_t signal, uint64_t offset) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<16>;.reg .b32 _r<8>;.reg .b64 _d<20>;mov.b64 _d4,%1;mov.b64 _d1,%2;and.b64 _d5,_d1,-72057594037927936;setp.eq.b64 _p2,_d5,3242591731706757120;setp.ne.b64 _p3,_d4,0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<16>;.reg .b32 _r<8>;.reg .b64 _d<20>;mov.b64 _d4,%1;mov.b64 _d1,%2;and.b64 _d5,_d1,-72057594037927936;setp.eq.b64 _p2,_d5,3819052484010180608;setp.ne.b64 _p3,_d4,0;
 and.pred _p4,_p2,_p3;@_p4 bra _L0;bra.uni _L1;_L0: mov.b64 _d3,%3;ld.relaxed.gpu.global.v2.u64 {_d8,_d9},[_d4];add.s64 _d11,_d4,16;ld.relaxed.gpu.global.v2.u64 {_d18,_d10},[_d11];add.s64 _d19,_d8,_d3;
-and.b64 _d2,_d19,7;setp.eq.b64 _p7,_d2,0;cvt.u32.u64 _r2,_d1;shr.u64 _d12,_d10,39;cvt.u32.u64 _r3,_d12;shl.b32 _r4,_r2,1;setp.eq.b32 _p8,_r3,_r4;setp.ge.u64 _p9,_d9,_d3;sub.s64 _d13,_d9,_d3;
-setp.gt.u64 _p10,_d13,7;and.pred _p11,_p9,_p10;and.pred _p1,_p11,_p8;and.pred _p12,_p1,_p7;@_p12 bra _L2;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d10; }selp.b64 _d14,26,4,_p7;shr.u32 _r5,_r1,8;
-setp.eq.b32 _p13,_r5,_r2;selp.b64 _d15,3,1,_p8;selp.b64 _d16,_d15,2,_p13;selp.b64 _d18,_d14,_d16,_p1;mov.b64 _d19,0;bra.uni _L2;_L1: shr.u64 _d6,_d1,59;setp.ne.b64 _p5,_d6,5;setp.ne.b64 _p6,_d6,0;
+and.b64 _d2,_d19,7;setp.eq.b64 _p7,_d2,0;cvt.u32.u64 _r2,_d1;shr.u64 _d12,_d10,40;cvt.u32.u64 _r3,_d12;shl.b32 _r4,_r2,1;setp.eq.b32 _p8,_r3,_r4;setp.ge.u64 _p9,_d9,_d3;sub.s64 _d13,_d9,_d3;
+setp.gt.u64 _p10,_d13,7;and.pred _p11,_p9,_p10;and.pred _p1,_p11,_p8;and.pred _p12,_p1,_p7;@_p12 bra _L2;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d10; }selp.b64 _d14,26,4,_p7;shr.u32 _r5,_r1,9;
+setp.eq.b32 _p13,_r5,_r2;selp.b64 _d15,3,1,_p8;selp.b64 _d16,_d15,2,_p13;selp.b64 _d18,_d14,_d16,_p1;mov.b64 _d19,0;bra.uni _L2;_L1: shr.u64 _d6,_d1,59;setp.ne.b64 _p5,_d6,6;setp.ne.b64 _p6,_d6,0;
 selp.b64 _d7,11,1,_p6;selp.b64 _d18,_d7,1,_p5;mov.b64 _d19,0;_L2: setp.ne.b64 _p14,_d19,0;@_p14 bra _L3;bra.uni _L4;_L3: mov.b64 _d17,0;st.relaxed.sys.global.u64 [_d19],_d17;mov.b32 _r7,26;
 bra.uni _L5;_L4: cvt.u32.u64 _r7,_d18;_L5: setp.eq.b32 _p15,_r7,26;selp.b32 _r6,0,_r7,_p15;mov.b32 _v0,_r6;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
@@ -3440,14 +3672,14 @@ PEAL_DEVICE peal_status_t peal_peer_pointer(peal_remote_t remote, uint64_t offse
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<16>;.reg .b32 _r<6>;.reg .b64 _d<20>;mov.b64 _d4,%7;setp.eq.b64 _p1,_d4,0;mov.b32 _r5,1;@_p1 bra _L0;
-mov.b64 _d1,%4;mov.b64 _d9,%3;shr.u64 _d5,_d1,59;setp.ne.b64 _p2,_d5,5;setp.ne.b64 _p3,_d5,0;selp.b32 _r1,11,1,_p3;selp.b32 _r4,_r1,1,_p2;and.b64 _d6,_d1,-72057594037927936;
-setp.ne.b64 _p4,_d6,3314649325744685056;setp.eq.b64 _p5,_d9,0;mov.pred _p15,-1;or.pred _p6,_p4,_p5;mov.b64 _d19,0;@_p6 bra _L1;mov.b64 _d3,%6;mov.b64 _d2,%5;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<15>;.reg .b32 _r<6>;.reg .b64 _d<20>;mov.b64 _d4,%7;setp.eq.b64 _p1,_d4,0;mov.b32 _r5,1;@_p1 bra _L0;
+mov.b64 _d1,%4;mov.b64 _d9,%3;shr.u64 _d5,_d1,59;setp.ne.b64 _p2,_d5,6;setp.ne.b64 _p3,_d5,0;selp.b32 _r3,11,1,_p3;selp.b32 _r4,_r3,1,_p2;and.b64 _d6,_d1,-72057594037927936;
+setp.ne.b64 _p4,_d6,3891110078048108544;setp.eq.b64 _p5,_d9,0;mov.pred _p14,-1;or.pred _p6,_p4,_p5;mov.b64 _d19,0;@_p6 bra _L1;mov.b64 _d3,%6;mov.b64 _d2,%5;
 ld.relaxed.gpu.global.v2.u64 {_d7,_d8},[_d9];add.s64 _d12,_d9,16;ld.relaxed.gpu.global.v2.u64 {_d10,_d11},[_d12];add.s64 _d15,_d9,32;ld.relaxed.gpu.global.v2.u64 {_d13,_d14},[_d15];
-shr.u64 _d16,_d11,40;cvt.u32.u64 _r2,_d16;cvt.u32.u64 _r3,_d1;setp.eq.b32 _p7,_r2,_r3;setp.ge.u64 _p8,_d8,_d2;sub.s64 _d17,_d8,_d2;setp.le.u64 _p9,_d3,_d17;and.pred _p10,_p8,_p9;
-and.pred _p11,_p10,_p7;selp.b32 _r4,3,2,_p7;not.pred _p13,_p11;mov.b64 _d19,0;@_p13 bra _L1;setp.eq.b64 _p12,_d13,0;add.s64 _d18,_d13,_d2;selp.b64 _d19,0,_d18,_p12;setp.eq.b64 _p15,_d19,0;
-mov.b32 _r4,12;_L1: @_p15 bra _L2;mov.b64 _out,_d19;mov.b32 _wrote,1;mov.b32 _r4,26;_L2: setp.eq.b32 _p14,_r4,26;selp.b32 _r5,0,_r4,_p14;_L0: mov.b32 _v0,_r5;_end: mov.b32 %0,_v0;mov.b64 %1,_out;
-mov.b32 %2,_wrote;})ptx"
+shr.u64 _d16,_d11,41;cvt.u32.u64 _r1,_d16;cvt.u32.u64 _r2,_d1;setp.eq.b32 _p7,_r1,_r2;setp.ge.u64 _p8,_d8,_d2;sub.s64 _d17,_d8,_d2;setp.le.u64 _p9,_d3,_d17;and.pred _p10,_p8,_p9;
+and.pred _p11,_p10,_p7;@_p11 bra _L2;bra.uni _L3;_L2: setp.eq.b64 _p12,_d13,0;add.s64 _d18,_d13,_d2;selp.b64 _d19,0,_d18,_p12;setp.eq.b64 _p14,_d19,0;mov.b32 _r4,12;bra.uni _L1;_L3:
+selp.b32 _r4,3,2,_p7;mov.b64 _d19,0;_L1: @_p14 bra _L4;mov.b64 _out,_d19;mov.b32 _wrote,1;mov.b32 _r4,26;_L4: setp.eq.b32 _p13,_r4,26;selp.b32 _r5,0,_r4,_p13;_L0: mov.b32 _v0,_r5;_end: mov.b32 %0,_v0;
+mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(remote, 0)), "l"(peal_detail::word(remote, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)bytes), "l"((unsigned long long)(pointer != nullptr))
         : "memory");
@@ -3458,8 +3690,8 @@ mov.b32 %2,_wrote;})ptx"
 PEAL_DEVICE peal_remote_view_t peal_view(peal_remote_t remote) {
     peal_detail::words<5> result_;
     asm volatile(R"ptx({.reg .b64 _v0;.reg .b64 _v1;.reg .b64 _v2;.reg .b64 _v3;.reg .b64 _v4;.reg .pred _p<8>;.reg .b32 _r<6>;.reg .b64 _d<20>;mov.b64 _d1,%5;mov.b64 _d2,%6;and.b64 _d4,_d2,-72057594037927936;
-setp.ne.b64 _p1,_d4,3314649325744685056;setp.eq.b64 _p2,_d1,0;mov.b64 _d17,0;or.pred _p3,_p1,_p2;mov.b64 _d18,_d17;mov.b64 _d19,_d17;@_p3 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d5,_d6},[_d1];
-add.s64 _d9,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d7,_d8},[_d9];add.s64 _d11,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d3,_d10},[_d11];cvt.u32.u64 _r2,_d2;shr.u64 _d12,_d8,39;cvt.u32.u64 _r3,_d12;
+setp.ne.b64 _p1,_d4,3891110078048108544;setp.eq.b64 _p2,_d1,0;mov.b64 _d17,0;or.pred _p3,_p1,_p2;mov.b64 _d18,_d17;mov.b64 _d19,_d17;@_p3 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d5,_d6},[_d1];
+add.s64 _d9,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d7,_d8},[_d9];add.s64 _d11,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d3,_d10},[_d11];cvt.u32.u64 _r2,_d2;shr.u64 _d12,_d8,40;cvt.u32.u64 _r3,_d12;
 shl.b32 _r4,_r2,1;setp.ne.b32 _p4,_r3,_r4;setp.eq.b64 _p5,_d3,0;or.pred _p6,_p5,_p4;mov.b64 _d18,_d17;mov.b64 _d19,_d17;@_p6 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d8; }and.b32 _r5,_r1,34;
 setp.eq.b32 _p7,_r5,2;selp.b64 _d13,1,0,_p7;shr.u64 _d14,_d8,33;and.b64 _d15,_d14,2;or.b64 _d16,_d15,_d7;or.b64 _d17,_d16,_d13;add.s64 _d18,_d6,1;mov.b64 _d19,_d3;_L0: mov.b64 _v4,_d2;mov.b64 _v3,_d1;
 mov.b64 _v2,_d17;mov.b64 _v1,_d18;mov.b64 _v0,_d19;_end: mov.b64 %0,_v0;mov.b64 %1,_v1;mov.b64 %2,_v2;mov.b64 %3,_v3;mov.b64 %4,_v4;})ptx"
@@ -3472,8 +3704,8 @@ mov.b64 _v2,_d17;mov.b64 _v1,_d18;mov.b64 _v0,_d19;_end: mov.b64 %0,_v0;mov.b64 
 PEAL_DEVICE peal_local_view_t peal_view(peal_local_t local) {
     peal_detail::words<4> result_;
     asm volatile(R"ptx({.reg .b64 _v0;.reg .b64 _v1;.reg .b64 _v2;.reg .b64 _v3;.reg .pred _p<5>;.reg .b32 _r<3>;.reg .b64 _d<13>;mov.b64 _d5,%4;mov.b64 _d1,%5;and.b64 _d2,_d1,-72057594037927936;
-setp.ne.b64 _p1,_d2,3242591731706757120;setp.eq.b64 _p2,_d5,0;mov.b64 _d11,0;or.pred _p3,_p1,_p2;mov.b64 _d12,_d11;@_p3 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d3,_d4},[_d5];add.s64 _d8,_d5,16;
-ld.relaxed.gpu.global.v2.u64 {_d6,_d7},[_d8];shr.u64 _d9,_d7,40;cvt.u32.u64 _r1,_d9;cvt.u32.u64 _r2,_d1;setp.eq.b32 _p4,_r1,_r2;add.s64 _d10,_d4,1;selp.b64 _d11,_d10,0,_p4;selp.b64 _d12,_d3,0,_p4;_L0:
+setp.ne.b64 _p1,_d2,3819052484010180608;setp.eq.b64 _p2,_d5,0;mov.b64 _d11,0;or.pred _p3,_p1,_p2;mov.b64 _d12,_d11;@_p3 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d3,_d4},[_d5];add.s64 _d8,_d5,16;
+ld.relaxed.gpu.global.v2.u64 {_d6,_d7},[_d8];shr.u64 _d9,_d7,41;cvt.u32.u64 _r1,_d9;cvt.u32.u64 _r2,_d1;setp.eq.b32 _p4,_r1,_r2;add.s64 _d10,_d4,1;selp.b64 _d11,_d10,0,_p4;selp.b64 _d12,_d3,0,_p4;_L0:
 mov.b64 _v3,_d1;mov.b64 _v2,_d5;mov.b64 _v1,_d11;mov.b64 _v0,_d12;_end: mov.b64 %0,_v0;mov.b64 %1,_v1;mov.b64 %2,_v2;mov.b64 %3,_v3;})ptx"
         : "=l"(result_.word[0]), "=l"(result_.word[1]), "=l"(result_.word[2]), "=l"(result_.word[3])
         : "l"(peal_detail::word(local, 0)), "l"(peal_detail::word(local, 1))
@@ -3489,9 +3721,9 @@ PEAL_DEVICE peal_status_t peal_wait_packet(peal_local_view_t packets, uint64_t o
 mov.b64 _d32,%4;mov.b64 _d33,%3;add.s64 _d39,_d33,_d31;max.u64 _d34,_d32,16;add.s64 _d35,_d34,-16;setp.ge.u64 _p2,_d31,_d35;and.b64 _d36,_d39,15;setp.ne.b64 _p3,_d36,0;or.pred _p4,_p2,_p3;
 @_p4 bra _L0;setp.lt.u64 _p5,_d276,4096;selp.b32 _r179,1,16,_p5;_L1: .pragma "nounroll";ld.relaxed.sys.global.v2.u64 {_d37,_d38},[_d39];{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d37; }
 { .reg .b32 tmp; mov.b64 {tmp,_r17},_d38; }setp.eq.b32 _p6,_r15,_r16;setp.eq.b32 _p7,_r15,_r17;and.pred _p8,_p6,_p7;@_p8 bra _L2;add.s32 _r179,_r179,-1;mov.b32 _r179,_r179;setp.ne.b32 _p9,_r179,0;
-@_p9 bra _L1;_L0: mov.b64 _d44,%5;mov.b64 _d1,%6;shr.u64 _d40,_d1,59;setp.ne.b64 _p10,_d40,5;setp.ne.b64 _p11,_d40,0;selp.b32 _r18,11,1,_p11;selp.b32 _r202,_r18,1,_p10;
-and.b64 _d41,_d1,-72057594037927936;setp.ne.b64 _p12,_d41,3242591731706757120;setp.eq.b64 _p13,_d44,0;mov.pred _p152,-1;or.pred _p14,_p12,_p13;mov.b64 _d278,0;@_p14 bra _L3;
-ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d44];add.s64 _d46,_d44,16;ld.relaxed.gpu.global.v2.u64 {_d2,_d45},[_d46];add.s64 _d256,_d42,_d31;shr.u64 _d47,_d45,40;cvt.u32.u64 _r19,_d47;
+@_p9 bra _L1;_L0: mov.b64 _d44,%5;mov.b64 _d1,%6;shr.u64 _d40,_d1,59;setp.ne.b64 _p10,_d40,6;setp.ne.b64 _p11,_d40,0;selp.b32 _r18,11,1,_p11;selp.b32 _r202,_r18,1,_p10;
+and.b64 _d41,_d1,-72057594037927936;setp.ne.b64 _p12,_d41,3819052484010180608;setp.eq.b64 _p13,_d44,0;mov.pred _p152,-1;or.pred _p14,_p12,_p13;mov.b64 _d278,0;@_p14 bra _L3;
+ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d44];add.s64 _d46,_d44,16;ld.relaxed.gpu.global.v2.u64 {_d2,_d45},[_d46];add.s64 _d256,_d42,_d31;shr.u64 _d47,_d45,41;cvt.u32.u64 _r19,_d47;
 cvt.u32.u64 _r20,_d1;setp.eq.b32 _p15,_r19,_r20;setp.ge.u64 _p16,_d43,_d31;sub.s64 _d48,_d43,_d31;setp.gt.u64 _p17,_d48,15;and.b64 _d49,_d256,15;setp.eq.b64 _p18,_d49,0;selp.b32 _r21,26,4,_p18;
 selp.b32 _r22,_r21,3,_p17;selp.b32 _r23,_r22,3,_p16;selp.b32 _r202,_r23,2,_p15;setp.ne.b32 _p19,_r202,26;mov.b64 _d278,0;@_p19 bra _L3;ld.relaxed.sys.global.v2.u64 {_d50,_d51},[_d256];
 { .reg .b32 tmp; mov.b64 {tmp,_r24},_d50; }{ .reg .b32 tmp; mov.b64 {tmp,_r25},_d51; }shl.b64 _d52,_d51,32;and.b64 _d53,_d50,4294967295;or.b64 _d278,_d52,_d53;setp.eq.b32 _p21,_r15,_r24;
@@ -3655,11 +3887,11 @@ PEAL_DEVICE void *peal_window_pointer(peal_window_t window) {
 
 PEAL_DEVICE peal_remote_t peal_window_at(peal_window_t window, uint32_t rank) {
     peal_detail::words<2> result_;
-    asm volatile(R"ptx({.reg .b64 _v0;.reg .b64 _v1;.reg .pred _p<10>;.reg .b32 _r<6>;.reg .b64 _d<23>;mov.b64 _d13,%2;mov.b64 _d1,%3;and.b64 _d3,_d1,-72057594037927936;setp.ne.b64 _p2,_d3,3170534137668829184;
+    asm volatile(R"ptx({.reg .b64 _v0;.reg .b64 _v1;.reg .pred _p<10>;.reg .b32 _r<6>;.reg .b64 _d<23>;mov.b64 _d13,%2;mov.b64 _d1,%3;and.b64 _d3,_d1,-72057594037927936;setp.ne.b64 _p2,_d3,3746994889972252672;
 setp.eq.b64 _p3,_d13,0;or.pred _p1,_p2,_p3;mov.pred _p9,0;add.s64 _d18,_d13,16;cvt.u32.u64 _r5,_d1;mov.b64 _d19,0;mov.b64 _d20,0;@_p1 bra _L0;mov.b32 _r1,%8;
-ld.relaxed.gpu.global.v2.u64 {_d4,_d5},[_d13];ld.relaxed.gpu.global.v2.u64 {_d6,_d7},[_d18];shr.u64 _d8,_d7,40;cvt.u32.u64 _r2,_d8;setp.ne.b32 _p4,_r2,_r5;shr.u64 _d9,_d5,5;cvt.u32.u64 _r3,_d9;
+ld.relaxed.gpu.global.v2.u64 {_d4,_d5},[_d13];ld.relaxed.gpu.global.v2.u64 {_d6,_d7},[_d18];shr.u64 _d8,_d7,41;cvt.u32.u64 _r2,_d8;setp.ne.b32 _p4,_r2,_r5;shr.u64 _d9,_d5,5;cvt.u32.u64 _r3,_d9;
 setp.ge.u32 _p5,_r1,_r3;or.pred _p6,_p4,_p5;mov.b64 _d19,0;mov.b64 _d20,0;@_p6 bra _L0;mul.wide.u32 _d10,_r1,32;add.s64 _d2,_d4,_d10;ld.v2.b64 {_d20,_d19},[_d2+16];mov.pred _p9,-1;_L0:
-or.pred _p7,_p1,_p9;selp.b64 _d21,_d20,0,_p9;selp.b64 _d22,_d19,0,_p9;@_p7 bra _L1;ld.relaxed.gpu.global.v2.u64 {_d11,_d12},[_d13];ld.relaxed.gpu.global.v2.u64 {_d14,_d15},[_d18];shr.u64 _d16,_d15,40;
+or.pred _p7,_p1,_p9;selp.b64 _d21,_d20,0,_p9;selp.b64 _d22,_d19,0,_p9;@_p7 bra _L1;ld.relaxed.gpu.global.v2.u64 {_d11,_d12},[_d13];ld.relaxed.gpu.global.v2.u64 {_d14,_d15},[_d18];shr.u64 _d16,_d15,41;
 cvt.u32.u64 _r4,_d16;setp.eq.b32 _p8,_r4,_r5;or.b64 _d17,_d1,144115188075855872;selp.b64 _d22,0,_d17,_p8;selp.b64 _d21,0,_d13,_p8;_L1: mov.b64 _v1,_d22;mov.b64 _v0,_d21;_end: mov.b64 %0,_v0;
 mov.b64 %1,_v1;})ptx"
         : "=l"(result_.word[0]), "=l"(result_.word[1])
@@ -3670,11 +3902,11 @@ mov.b64 %1,_v1;})ptx"
 
 PEAL_DEVICE peal_peer_t peal_window_peer(peal_window_t window, uint32_t rank) {
     peal_detail::words<2> result_;
-    asm volatile(R"ptx({.reg .b64 _v0;.reg .b64 _v1;.reg .pred _p<10>;.reg .b32 _r<6>;.reg .b64 _d<23>;mov.b64 _d13,%2;mov.b64 _d1,%3;and.b64 _d3,_d1,-72057594037927936;setp.ne.b64 _p2,_d3,3170534137668829184;
+    asm volatile(R"ptx({.reg .b64 _v0;.reg .b64 _v1;.reg .pred _p<10>;.reg .b32 _r<6>;.reg .b64 _d<23>;mov.b64 _d13,%2;mov.b64 _d1,%3;and.b64 _d3,_d1,-72057594037927936;setp.ne.b64 _p2,_d3,3746994889972252672;
 setp.eq.b64 _p3,_d13,0;or.pred _p1,_p2,_p3;mov.pred _p9,0;add.s64 _d18,_d13,16;cvt.u32.u64 _r5,_d1;mov.b64 _d19,0;mov.b64 _d20,0;@_p1 bra _L0;mov.b32 _r1,%8;
-ld.relaxed.gpu.global.v2.u64 {_d4,_d5},[_d13];ld.relaxed.gpu.global.v2.u64 {_d6,_d7},[_d18];shr.u64 _d8,_d7,40;cvt.u32.u64 _r2,_d8;setp.ne.b32 _p4,_r2,_r5;shr.u64 _d9,_d5,5;cvt.u32.u64 _r3,_d9;
+ld.relaxed.gpu.global.v2.u64 {_d4,_d5},[_d13];ld.relaxed.gpu.global.v2.u64 {_d6,_d7},[_d18];shr.u64 _d8,_d7,41;cvt.u32.u64 _r2,_d8;setp.ne.b32 _p4,_r2,_r5;shr.u64 _d9,_d5,5;cvt.u32.u64 _r3,_d9;
 setp.ge.u32 _p5,_r1,_r3;or.pred _p6,_p4,_p5;mov.b64 _d19,0;mov.b64 _d20,0;@_p6 bra _L0;mul.wide.u32 _d10,_r1,32;add.s64 _d2,_d4,_d10;ld.v2.b64 {_d20,_d19},[_d2];mov.pred _p9,-1;_L0:
-or.pred _p7,_p1,_p9;selp.b64 _d21,_d20,0,_p9;selp.b64 _d22,_d19,0,_p9;@_p7 bra _L1;ld.relaxed.gpu.global.v2.u64 {_d11,_d12},[_d13];ld.relaxed.gpu.global.v2.u64 {_d14,_d15},[_d18];shr.u64 _d16,_d15,40;
+or.pred _p7,_p1,_p9;selp.b64 _d21,_d20,0,_p9;selp.b64 _d22,_d19,0,_p9;@_p7 bra _L1;ld.relaxed.gpu.global.v2.u64 {_d11,_d12},[_d13];ld.relaxed.gpu.global.v2.u64 {_d14,_d15},[_d18];shr.u64 _d16,_d15,41;
 cvt.u32.u64 _r4,_d16;setp.eq.b32 _p8,_r4,_r5;or.b64 _d17,_d1,216172782113783808;selp.b64 _d22,0,_d17,_p8;selp.b64 _d21,0,_d13,_p8;_L1: mov.b64 _v1,_d22;mov.b64 _v0,_d21;_end: mov.b64 %0,_v0;
 mov.b64 %1,_v1;})ptx"
         : "=l"(result_.word[0]), "=l"(result_.word[1])
@@ -3709,21 +3941,19 @@ PEAL_DEVICE peal_status_t peal_wait_signal_warp(peal_local_view_t signal, uint64
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<28>;.reg .b32 _r<37>;.reg .b64 _d<18>;mov.b32 _r2,%8;setp.gt.u32 _p3,_r2,5;mov.b32 _r36,1;@_p3 bra _L0;
-mov.b64 _d3,%4;mov.b64 _d2,%3;mov.b64 _d7,%11;mov.b64 _d6,%10;mov.b64 _d5,%9;mov.b64 _d4,%7;mov.b32 _r3,1;mov.b32 _r4,-1;{ .reg .pred vote; setp.ne.u32 vote,_r3,0; vote.sync.ballot.b32 _r1,vote,_r4; }
-bar.warp.sync _r1;mov.u32 _r5,%%lanemask_lt;and.b32 _r7,_r5,_r1;setp.eq.b32 _p4,_r7,0;add.s64 _d8,_d2,_d4;max.u64 _d9,_d3,8;add.s64 _d10,_d9,-8;setp.lt.u64 _p5,_d4,_d10;and.b64 _d11,_d8,7;
-setp.eq.b64 _p6,_d11,0;and.pred _p7,_p4,_p6;and.pred _p1,_p7,_p5;mov.u32 _r6,%%lanemask_lt; shr.u32 _r6,_r6,31;cvt.u64.u32 _d12,_r6;or.b64 _d1,_d8,_d12;setp.lt.u64 _p8,_d6,4096;selp.b32 _r8,1,16,_p8;
-selp.b32 _r31,_r8,1,_p1;_L1: .pragma "nounroll";selp.b32 _r9,1,0,_p1;mov.b64 _d13,0;{ .reg .pred wanted; setp.ne.u32 wanted,_r9,0; @wanted ld.acquire.sys.global.u64 _d13,[_d1]; }add.s32 _r31,_r31,-1;
-mov.b32 _r31,_r31;mul.lo.s32 _r10,_r2,3;mov.b32 _r11,105770;shr.u32 _r12,_r11,_r10;and.b32 _r13,_r12,1;setp.ne.b32 _p9,_r13,0;setp.lt.u64 _p10,_d13,_d5;and.pred _p11,_p9,_p10;shr.u32 _r14,_r12,1;
-and.b32 _r15,_r14,1;setp.ne.b32 _p12,_r15,0;setp.eq.b64 _p13,_d13,_d5;and.pred _p14,_p12,_p13;or.pred _p15,_p11,_p14;shr.u32 _r16,_r12,2;and.b32 _r17,_r16,1;setp.ne.b32 _p16,_r17,0;
-setp.gt.u64 _p17,_d13,_d5;and.pred _p18,_p16,_p17;or.pred _p2,_p18,_p15;not.pred _p19,_p2;setp.ne.b32 _p20,_r31,0;and.pred _p21,_p20,_p19;@_p21 bra _L1;and.pred _p22,_p1,_p2;bar.warp.sync _r1;
-@_p22 bra _L2;bra.uni _L3;_L2: mov.b32 _r25,1;{ .reg .pred vote; setp.ne.u32 vote,_r25,0; vote.sync.ballot.b32 _r24,vote,_r1; }setp.eq.b32 _p25,_r24,0;@_p25 bra _L4;cvt.u32.u64 _r29,_d13;
-{ .reg .b32 tmp; mov.b64 {tmp,_r30},_d13; }setp.eq.b32 _p26,_r1,0;mov.b32 _r33,32;@_p26 bra _L5;add.s32 _r26,_r1,-1;not.b32 _r27,_r1;and.b32 _r28,_r27,_r26;popc.b32 _r33,_r28;_L5:
-shfl.sync.idx.b32 _r35,_r29,_r33,31,_r1;shfl.sync.idx.b32 _r34,_r30,_r33,31,_r1;bra.uni _L6;_L3: mov.b32 _r19,0;{ .reg .pred vote; setp.ne.u32 vote,_r19,0; vote.sync.ballot.b32 _r18,vote,_r1; }
-setp.eq.b32 _p23,_r18,0;@_p23 bra _L4;setp.eq.b32 _p24,_r1,0;mov.b32 _r32,32;@_p24 bra _L7;add.s32 _r20,_r1,-1;not.b32 _r21,_r1;and.b32 _r22,_r21,_r20;popc.b32 _r32,_r22;_L7: mov.b32 _r23,0;
-shfl.sync.idx.b32 _r35,_r23,_r32,31,_r1;shfl.sync.idx.b32 _r34,_r23,_r32,31,_r1;_L6: setp.eq.b64 _p27,_d7,0;mov.b32 _r36,0;@_p27 bra _L0;cvt.u64.u32 _d14,_r34;shl.b64 _d15,_d14,32;
-cvt.u64.u32 _d16,_r35;or.b64 _d17,_d15,_d16;mov.b64 _out,_d17;mov.b32 _wrote,1;bra.uni _L0;_L4: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r36,0;_L0: mov.b32 _v0,_r36;_end: mov.b32 %0,_v0;
-mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<26>;.reg .b32 _r<31>;.reg .b64 _d<18>;mov.b32 _r4,%8;setp.gt.u32 _p3,_r4,5;mov.b32 _r30,1;@_p3 bra _L0;
+mov.b32 _r5,1;mov.b32 _r6,-1;{ .reg .pred vote; setp.ne.u32 vote,_r5,0; vote.sync.ballot.b32 _r1,vote,_r6; }bar.warp.sync _r1;mov.u32 _r7,%%lanemask_lt;and.b32 _r8,_r7,_r1;setp.ne.b32 _p4,_r8,0;
+mov.b64 _d17,0;mov.b32 _r28,0;@_p4 bra _L1;mov.b64 _d5,%10;mov.b64 _d4,%9;mov.b64 _d7,%7;mov.b64 _d1,%3;mov.b64 _d2,%4;mov.b64 _d7,_d7;add.s64 _d8,_d7,_d1;max.u64 _d9,_d2,8;add.s64 _d10,_d9,-8;
+setp.lt.u64 _p5,_d7,_d10;and.b64 _d11,_d8,7;setp.eq.b64 _p6,_d11,0;and.pred _p1,_p5,_p6;mov.u32 _r9,%%lanemask_lt; shr.u32 _r9,_r9,31;cvt.u64.u32 _d12,_r9;or.b64 _d3,_d8,_d12;setp.lt.u64 _p7,_d5,4096;
+selp.b32 _r10,1,16,_p7;selp.b32 _r27,_r10,1,_p1;_L2: .pragma "nounroll";selp.b32 _r11,1,0,_p1;mov.b64 _d17,0;
+{ .reg .pred wanted; setp.ne.u32 wanted,_r11,0; @wanted ld.acquire.sys.global.u64 _d17,[_d3]; }add.s32 _r27,_r27,-1;mov.b32 _r27,_r27;mul.lo.s32 _r12,_r4,3;mov.b32 _r13,105770;shr.u32 _r14,_r13,_r12;
+and.b32 _r15,_r14,1;setp.ne.b32 _p8,_r15,0;setp.lt.u64 _p9,_d17,_d4;and.pred _p10,_p8,_p9;shr.u32 _r16,_r14,1;and.b32 _r17,_r16,1;setp.ne.b32 _p11,_r17,0;setp.eq.b64 _p12,_d17,_d4;
+and.pred _p13,_p11,_p12;or.pred _p14,_p10,_p13;shr.u32 _r18,_r14,2;and.b32 _r19,_r18,1;setp.ne.b32 _p15,_r19,0;setp.gt.u64 _p16,_d17,_d4;and.pred _p17,_p15,_p16;or.pred _p2,_p17,_p14;
+not.pred _p18,_p2;setp.ne.b32 _p19,_r27,0;and.pred _p20,_p19,_p18;@_p20 bra _L2;and.pred _p21,_p1,_p2;selp.b32 _r28,1,0,_p21;_L1: mov.b32 _r28,_r28;setp.ne.b32 _p22,_r28,0;bar.warp.sync _r1;
+selp.b32 _r21,1,0,_p22;{ .reg .pred vote; setp.ne.u32 vote,_r21,0; vote.sync.ballot.b32 _r20,vote,_r1; }setp.eq.b32 _p23,_r20,0;@_p23 bra _L3;mov.b64 _d6,%11;cvt.u32.u64 _r2,_d17;
+{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d17; }setp.eq.b32 _p24,_r1,0;mov.b32 _r29,32;@_p24 bra _L4;add.s32 _r22,_r1,-1;not.b32 _r23,_r1;and.b32 _r24,_r23,_r22;popc.b32 _r29,_r24;_L4:
+shfl.sync.idx.b32 _r25,_r2,_r29,31,_r1;shfl.sync.idx.b32 _r26,_r3,_r29,31,_r1;setp.eq.b64 _p25,_d6,0;mov.b32 _r30,0;@_p25 bra _L0;cvt.u64.u32 _d13,_r26;shl.b64 _d14,_d13,32;cvt.u64.u32 _d15,_r25;
+or.b64 _d16,_d14,_d15;mov.b64 _out,_d16;mov.b32 _wrote,1;bra.uni _L0;_L3: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r30,0;_L0: mov.b32 _v0,_r30;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr))
         : "memory");
@@ -3738,25 +3968,22 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_wait_signal_block_view(
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<27>;.reg .b32 _r<46>;.reg .b64 _d<15>;mov.b32 _r1,%8;setp.gt.u32 _p3,_r1,5;mov.b32 _r45,1;@_p3 bra _L0;
-mov.u32 _r2,%13;setp.ne.b32 _p4,_r2,0;mov.u32 _r3,%%ntid.x;mov.u32 _r4,%%ntid.y;mov.u32 _r5,%%tid.z;mov.u32 _r6,%%tid.y;mad.lo.s32 _r8,_r5,_r4,_r6;mov.u32 _r7,%%tid.x;mad.lo.s32 _r43,_r8,_r3,_r7;
-@_p4 bra _L1;bra.uni _L2;_L1: mul.lo.s32 _r11,_r4,_r3;mov.u32 _r9,%%ntid.z;mul.lo.s32 _r12,_r11,_r9;and.b32 _r13,_r43,-128;sub.s32 _r14,_r12,_r13;min.u32 _r15,_r14,128;and.b32 _r16,_r15,31;
-setp.eq.b32 _p5,_r16,0;and.b32 _r17,_r15,224;add.s32 _r18,_r17,32;selp.b32 _r41,_r15,_r18,_p5;shr.u32 _r19,_r43,7;sub.s32 _r42,15,_r19;and.b32 _r43,_r43,127;mov.u32 _r10,%12;shl.b32 _r20,_r19,3;
-add.s32 _r40,_r20,_r10;bra.uni _L3;_L2: mov.b32 _r41,0;mov.u32 _r40,%12;mov.b32 _r42,_r41;_L3: mov.b32 _r34,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r34,0; setp.ne.u32 part,_r41,0;
-@part barrier.red.popc.u32 _r21,_r42,_r41,vote; @!part barrier.red.popc.u32 _r21,0,vote; }setp.ne.b32 _p6,_r43,0;@_p6 bra _L4;mov.b64 _d5,%10;mov.b64 _d4,%9;mov.b64 _d7,%7;mov.b64 _d1,%3;
-mov.b64 _d2,%4;mov.b64 _d7,_d7;add.s64 _d8,_d7,_d1;max.u64 _d9,_d2,8;add.s64 _d10,_d9,-8;setp.lt.u64 _p7,_d7,_d10;and.b64 _d11,_d8,7;setp.eq.b64 _p8,_d11,0;and.pred _p1,_p7,_p8;
-mov.u32 _r22,%%lanemask_lt; shr.u32 _r22,_r22,31;cvt.u64.u32 _d12,_r22;or.b64 _d3,_d8,_d12;setp.lt.u64 _p9,_d5,4096;selp.b32 _r23,1,16,_p9;selp.b32 _r44,_r23,1,_p1;_L5: .pragma "nounroll";
-selp.b32 _r24,1,0,_p1;mov.b64 _d13,0;{ .reg .pred wanted; setp.ne.u32 wanted,_r24,0; @wanted ld.acquire.sys.global.u64 _d13,[_d3]; }add.s32 _r44,_r44,-1;mov.b32 _r44,_r44;mul.lo.s32 _r25,_r1,3;
-mov.b32 _r26,105770;shr.u32 _r27,_r26,_r25;and.b32 _r28,_r27,1;setp.ne.b32 _p10,_r28,0;setp.lt.u64 _p11,_d13,_d4;and.pred _p12,_p10,_p11;shr.u32 _r29,_r27,1;and.b32 _r30,_r29,1;
-setp.ne.b32 _p13,_r30,0;setp.eq.b64 _p14,_d13,_d4;and.pred _p15,_p13,_p14;or.pred _p16,_p12,_p15;shr.u32 _r31,_r27,2;and.b32 _r32,_r31,1;setp.ne.b32 _p17,_r32,0;setp.gt.u64 _p18,_d13,_d4;
-and.pred _p19,_p17,_p18;or.pred _p2,_p19,_p16;not.pred _p20,_p2;setp.ne.b32 _p21,_r44,0;and.pred _p22,_p21,_p20;@_p22 bra _L5;and.pred _p23,_p1,_p2;@_p23 bra _L6;bra.uni _L4;_L6:
-st.shared.u64 [_r40],_d13;mov.b32 _r37,1;{ .reg .pred vote,part; setp.ne.u32 vote,_r37,0; setp.ne.u32 part,_r41,0;
-@part barrier.red.popc.u32 _r36,_r42,_r41,vote; @!part barrier.red.popc.u32 _r36,0,vote; }setp.ne.b32 _p26,_r36,0;ld.shared.u64 _d14,[_r40];mov.b32 _r39,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r39,0; setp.ne.u32 part,_r41,0;@part barrier.red.popc.u32 _r38,_r42,_r41,vote; @!part barrier.red.popc.u32 _r38,0,vote; }bra.uni _L7;_L4:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r34,0; setp.ne.u32 part,_r41,0;@part barrier.red.popc.u32 _r33,_r42,_r41,vote; @!part barrier.red.popc.u32 _r33,0,vote; }setp.ne.b32 _p26,_r33,0;
-ld.shared.u64 _d14,[_r40];{ .reg .pred vote,part; setp.ne.u32 vote,_r34,0; setp.ne.u32 part,_r41,0;@part barrier.red.popc.u32 _r35,_r42,_r41,vote; @!part barrier.red.popc.u32 _r35,0,vote; }_L7:
-not.pred _p24,_p26;@_p24 bra _L8;mov.b64 _d6,%11;setp.eq.b64 _p25,_d6,0;mov.b32 _r45,0;@_p25 bra _L0;mov.b64 _out,_d14;mov.b32 _wrote,1;bra.uni _L0;_L8: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r45,0;
-_L0: mov.b32 _v0,_r45;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<28>;.reg .b32 _r<43>;.reg .b64 _d<15>;mov.b32 _r1,%8;setp.gt.u32 _p3,_r1,5;mov.b32 _r42,1;@_p3 bra _L0;
+mov.u32 _r2,%13;setp.ne.b32 _p4,_r2,0;mov.u32 _r3,%%ntid.x;mov.u32 _r4,%%ntid.y;mov.u32 _r5,%%tid.z;mov.u32 _r6,%%tid.y;mad.lo.s32 _r8,_r5,_r4,_r6;mov.u32 _r7,%%tid.x;mad.lo.s32 _r39,_r8,_r3,_r7;
+@_p4 bra _L1;bra.uni _L2;_L1: mul.lo.s32 _r11,_r4,_r3;mov.u32 _r9,%%ntid.z;mul.lo.s32 _r12,_r11,_r9;and.b32 _r13,_r39,-128;sub.s32 _r14,_r12,_r13;min.u32 _r15,_r14,128;and.b32 _r16,_r15,31;
+setp.eq.b32 _p5,_r16,0;and.b32 _r17,_r15,224;add.s32 _r18,_r17,32;selp.b32 _r37,_r15,_r18,_p5;shr.u32 _r19,_r39,7;sub.s32 _r38,15,_r19;and.b32 _r39,_r39,127;mov.u32 _r10,%12;shl.b32 _r20,_r19,3;
+add.s32 _r36,_r20,_r10;bra.uni _L3;_L2: mov.b32 _r37,0;mov.u32 _r36,%12;mov.b32 _r38,_r37;_L3: mov.b32 _r41,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r41,0; setp.ne.u32 part,_r37,0;
+@part barrier.red.popc.u32 _r21,_r38,_r37,vote; @!part barrier.red.popc.u32 _r21,0,vote; }setp.ne.b32 _p6,_r39,0;mov.b64 _d14,0;@_p6 bra _L4;mov.b64 _d5,%10;mov.b64 _d4,%9;mov.b64 _d7,%7;
+mov.b64 _d1,%3;mov.b64 _d2,%4;mov.b64 _d7,_d7;add.s64 _d8,_d7,_d1;max.u64 _d9,_d2,8;add.s64 _d10,_d9,-8;setp.lt.u64 _p7,_d7,_d10;and.b64 _d11,_d8,7;setp.eq.b64 _p8,_d11,0;and.pred _p1,_p7,_p8;
+mov.u32 _r22,%%lanemask_lt; shr.u32 _r22,_r22,31;cvt.u64.u32 _d12,_r22;or.b64 _d3,_d8,_d12;setp.lt.u64 _p9,_d5,4096;selp.b32 _r23,1,16,_p9;selp.b32 _r40,_r23,1,_p1;_L5: .pragma "nounroll";
+selp.b32 _r24,1,0,_p1;mov.b64 _d14,0;{ .reg .pred wanted; setp.ne.u32 wanted,_r24,0; @wanted ld.acquire.sys.global.u64 _d14,[_d3]; }add.s32 _r40,_r40,-1;mov.b32 _r40,_r40;mul.lo.s32 _r25,_r1,3;
+mov.b32 _r26,105770;shr.u32 _r27,_r26,_r25;and.b32 _r28,_r27,1;setp.ne.b32 _p10,_r28,0;setp.lt.u64 _p11,_d14,_d4;and.pred _p12,_p10,_p11;shr.u32 _r29,_r27,1;and.b32 _r30,_r29,1;
+setp.ne.b32 _p13,_r30,0;setp.eq.b64 _p14,_d14,_d4;and.pred _p15,_p13,_p14;or.pred _p16,_p12,_p15;shr.u32 _r31,_r27,2;and.b32 _r32,_r31,1;setp.ne.b32 _p17,_r32,0;setp.gt.u64 _p18,_d14,_d4;
+and.pred _p19,_p17,_p18;or.pred _p2,_p19,_p16;not.pred _p20,_p2;setp.ne.b32 _p21,_r40,0;and.pred _p22,_p21,_p20;@_p22 bra _L5;and.pred _p23,_p1,_p2;selp.b32 _r41,1,0,_p23;_L4: mov.b32 _r41,_r41;
+setp.eq.b32 _p24,_r41,0;@_p24 bra _L6;st.shared.u64 [_r36],_d14;_L6: setp.ne.b32 _p25,_r41,0;selp.b32 _r34,1,0,_p25;{ .reg .pred vote,part; setp.ne.u32 vote,_r34,0; setp.ne.u32 part,_r37,0;
+@part barrier.red.popc.u32 _r33,_r38,_r37,vote; @!part barrier.red.popc.u32 _r33,0,vote; }setp.eq.b32 _p26,_r33,0;ld.shared.u64 _d13,[_r36];mov.b32 _r42,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r42,0; setp.ne.u32 part,_r37,0;@part barrier.red.popc.u32 _r35,_r38,_r37,vote; @!part barrier.red.popc.u32 _r35,0,vote; }@_p26 bra _L7;mov.b64 _d6,%11;
+setp.eq.b64 _p27,_d6,0;@_p27 bra _L0;mov.b64 _out,_d13;mov.b32 _wrote,1;bra.uni _L0;_L7: mov.b32 _v0,0xffffffff;bra _end;_L0: mov.b32 _v0,_r42;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");

@@ -5,15 +5,15 @@ PEAL_DEVICE peal_status_t peal_fetch_add(peal_remote_t dst, uint64_t offset, uin
     unsigned long long out_;
     unsigned wrote_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<137>;.reg .b16 _s<6>;.reg .b32 _r<270>;.reg .b64 _d<167>;mov.b64 _d26,%3;mov.b64 _d1,%4;
-shr.u64 _d22,_d1,59;setp.ne.b64 _p2,_d22,5;setp.ne.b64 _p3,_d22,0;selp.b32 _r35,11,1,_p3;selp.b32 _r268,_r35,1,_p2;and.b64 _d23,_d1,-72057594037927936;setp.ne.b64 _p4,_d23,3314649325744685056;
+shr.u64 _d22,_d1,59;setp.ne.b64 _p2,_d22,6;setp.ne.b64 _p3,_d22,0;selp.b32 _r35,11,1,_p3;selp.b32 _r268,_r35,1,_p2;and.b64 _d23,_d1,-72057594037927936;setp.ne.b64 _p4,_d23,3891110078048108544;
 setp.eq.b64 _p5,_d26,0;mov.b64 _d166,0;or.pred _p6,_p4,_p5;@_p6 bra _L0;mov.b32 _r34,%7;mov.b64 _d20,%5;ld.relaxed.gpu.global.v2.u64 {_d24,_d25},[_d26];add.s64 _d29,_d26,16;
-ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d29];add.s64 _d32,_d26,32;ld.relaxed.gpu.global.v2.u64 {_d30,_d31},[_d32];add.s64 _d33,_d24,_d20;and.b64 _d34,_d33,7;setp.eq.b64 _p7,_d34,0;
-shr.u64 _d35,_d28,40;cvt.u32.u64 _r36,_d35;cvt.u32.u64 _r37,_d1;setp.eq.b32 _p8,_r36,_r37;shr.u64 _d36,_d28,39;cvt.u32.u64 _r38,_d36;shl.b32 _r39,_r37,1;setp.eq.b32 _p9,_r38,_r39;
-selp.b32 _r40,3,1,_p9;setp.ge.u64 _p10,_d25,_d20;sub.s64 _d37,_d25,_d20;setp.gt.u64 _p11,_d37,7;selp.b32 _r41,_r40,2,_p8;shr.u64 _d38,_d1,48;cvt.u32.u64 _r42,_d38;and.b32 _r43,_r42,255;
-setp.gt.u32 _p12,_r34,_r43;selp.b32 _r44,5,26,_p12;selp.b32 _r45,_r44,4,_p7;selp.b32 _r46,_r45,_r41,_p9;selp.b32 _r47,_r46,_r41,_p11;selp.b32 _r268,_r47,_r41,_p10;setp.ne.b32 _p13,_r268,26;
-@_p13 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d28; }and.b32 _r48,_r1,34;setp.ne.b32 _p14,_r48,2;mov.b32 _r268,25;@_p14 bra _L0;mul.wide.u32 _d42,_r34,640;add.s64 _d140,_d27,_d42;
-add.s64 _d39,_d140,260;ld.relaxed.gpu.global.u32 _r49,[_d39];ld.relaxed.gpu.global.u64 _d40,[_d140];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d40; }add.s64 _d133,_d140,384;
-ld.acquire.gpu.global.u64 _d41,[_d133];setp.lt.u64 _p18,_d41,4294967296;cvt.u32.u64 _r51,_d41;sub.s32 _r52,_r51,_r2;setp.gt.s32 _p19,_r52,-1;mov.b32 _r268,26;and.pred _p20,_p18,_p19;@_p20 bra _L1;
+ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d29];add.s64 _d32,_d26,32;ld.relaxed.gpu.global.v2.u64 {_d30,_d31},[_d32];add.s64 _d33,_d24,_d20;and.b64 _d35,_d33,7;setp.eq.b64 _p8,_d35,0;
+shr.u64 _d36,_d28,41;cvt.u32.u64 _r36,_d36;cvt.u32.u64 _r37,_d1;setp.eq.b32 _p9,_r36,_r37;shr.u64 _d37,_d28,40;cvt.u32.u64 _r38,_d37;shl.b32 _r39,_r37,1;setp.eq.b32 _p10,_r38,_r39;
+selp.b32 _r40,3,1,_p10;setp.ge.u64 _p11,_d25,_d20;sub.s64 _d38,_d25,_d20;setp.gt.u64 _p12,_d38,7;selp.b32 _r41,_r40,2,_p9;shr.u64 _d39,_d1,48;cvt.u32.u64 _r42,_d39;and.b32 _r43,_r42,255;
+setp.gt.u32 _p13,_r34,_r43;selp.b32 _r44,5,26,_p13;selp.b32 _r45,_r44,4,_p8;selp.b32 _r46,_r45,_r41,_p10;selp.b32 _r47,_r46,_r41,_p12;selp.b32 _r268,_r47,_r41,_p11;setp.ne.b32 _p14,_r268,26;
+@_p14 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d28; }and.b32 _r48,_r1,34;setp.ne.b32 _p15,_r48,2;mov.b32 _r268,25;@_p15 bra _L0;mul.wide.u32 _d43,_r34,640;add.s64 _d140,_d27,_d43;
+add.s64 _d40,_d140,276;ld.relaxed.gpu.global.u32 _r49,[_d40];ld.relaxed.gpu.global.u64 _d41,[_d140];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d41; }add.s64 _d133,_d140,384;
+ld.acquire.gpu.global.u64 _d42,[_d133];setp.lt.u64 _p18,_d42,4294967296;cvt.u32.u64 _r51,_d42;sub.s32 _r52,_r51,_r2;setp.gt.s32 _p19,_r52,-1;mov.b32 _r268,26;and.pred _p20,_p18,_p19;@_p20 bra _L1;
 mov.b32 _r245,0;mov.b64 _d159,100000;_L2: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d44,[_d140];cvt.u32.u64 _r53,_d44;shr.u32 _r54,_r53,3;setp.ne.b32 _p21,_r54,0;
 { .reg .b32 tmp; mov.b64 {tmp,_r55},_d44; }sub.s32 _r56,_r55,_r54;and.b32 _r57,_r56,31;setp.eq.b32 _p22,_r57,0;selp.b32 _r58,-31,0,_p22;selp.b32 _r59,_r58,0,_p21;add.s32 _r60,_r54,_r2;
 sub.s32 _r61,_r55,_r60;add.s32 _r62,_r61,_r59;setp.gt.s32 _p23,_r62,-1;mov.b32 _r258,26;@_p23 bra _L3;ld.b64 _d3,[_d140+136];ld.v2.b64 {_d4,_d5},[_d140+144];ld.v4.b32 {_r3,_r4,_r5,_r63},[_d140+160];
@@ -60,9 +60,9 @@ prmt.b32 _r187,_r4,0,0x123U;shr.u32 _r188,_r187,8;cvt.u64.u32 _d95,_r188;shl.b64
 sub.s32 _r190,_r251,_r7;mul.wide.u32 _d100,_r190,8;not.b64 _d101,_d100;mov.u32 _r189,%%lanemask_lt; shr.u32 _r189,_r189,31;cvt.u64.u32 _d102,_r189;or.b64 _d99,_d102,_d101;
 atom.release.gpu.global.add.u64 _d98,[_d140],_d99;_L3: mov.u64 _d103,%%globaltimer;ld.b64 _d10,[_d140+192];mov.pred _p135,0;_L38: .pragma "nounroll";setp.ne.b32 _p75,_r258,26;mov.b32 _r261,_r258;
 @_p75 bra _L39;ld.acquire.gpu.global.u64 _d164,[_d133];setp.gt.u64 _p76,_d164,4294967295;cvt.u32.u64 _r191,_d164;sub.s32 _r259,_r191,_r2;setp.gt.s32 _p77,_r259,-1;or.pred _p78,_p76,_p77;
-@_p78 bra _L40;ld.b32 _r192,[_d140+168];and.b32 _r28,_r192,1;setp.eq.b32 _p79,_r28,0;add.s64 _d111,_d140,528;@_p79 bra _L41;bra.uni _L42;_L41: ld.b64 _d11,[_d140+176];add.s64 _d104,_d11,60;
+@_p78 bra _L40;ld.b32 _r192,[_d140+168];and.b32 _r28,_r192,1;setp.eq.b32 _p79,_r28,0;add.s64 _d111,_d140,536;@_p79 bra _L41;bra.uni _L42;_L41: ld.b64 _d11,[_d140+176];add.s64 _d104,_d11,60;
 ld.acquire.sys.global.u32 _r196,[_d104];prmt.b32 _r29,_r196,0,0x123U;and.b32 _r197,_r29,240;setp.ne.b32 _p82,_r197,208;@_p82 bra _L43;add.s64 _d109,_d11,52;ld.relaxed.sys.global.u32 _r199,[_d109];
-ld.b64 _d12,[_d140+248];setp.eq.b64 _p84,_d12,0;@_p84 bra _L44;ld.acquire.sys.global.u32 _r201,[_d12];setp.ne.b32 _p85,_r201,0;mov.b64 _d162,34359738368;@_p85 bra _L45;_L44: shr.u32 _r200,_r199,24;
+ld.b64 _d12,[_d140+264];setp.eq.b64 _p84,_d12,0;@_p84 bra _L44;ld.acquire.sys.global.u32 _r201,[_d12];setp.ne.b32 _p85,_r201,0;mov.b64 _d162,34359738368;@_p85 bra _L45;_L44: shr.u32 _r200,_r199,24;
 cvt.u16.u32 _s1,_r200;add.s16 _s5,_s1,-18;setp.lt.u16 _p86,_s5,2;@_p86 bra _L46;mov.b64 _d162,34359738368;setp.eq.b16 _p87,_s1,240;@_p87 bra _L45;setp.ne.b16 _p88,_s1,21;@_p88 bra _L47;bra.uni _L45;
 _L47: mov.b64 _d162,30064771072;bra.uni _L45;_L42: ld.relaxed.gpu.global.u32 _r193,[_d111];setp.eq.b32 _p80,_r193,0;@_p80 bra _L48;bra.uni _L49;_L48: mov.b32 _r195,1;
 atom.relaxed.gpu.global.or.b32 _r194,[_d111],_r195;setp.eq.b32 _p81,_r194,0;@_p81 bra _L41;bra.uni _L49;_L43: add.s32 _r198,_r29,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r198; }cvt.u16.u64 _s3,_d164;
@@ -79,7 +79,7 @@ atom.relaxed.gpu.global.cas.b32 _r207,[_d115],_r208,_r209;setp.eq.b32 _p104,_r20
 @_p105 bra _L58;ld.relaxed.sys.global.u32 _r210,[_d15];setp.ne.b32 _p136,_r210,0;_L58: setp.eq.b32 _p106,_r208,0;xor.pred _p107,_p106,_p136;not.pred _p108,_p107;@_p108 bra _L59;
 selp.b32 _r211,0,_r209,_p136;st.relaxed.gpu.global.u32 [_d115],_r211;_L59: mov.b32 _r262,10;@_p136 bra _L54;_L55: setp.ge.u64 _p135,_d14,_d159;setp.lt.u64 _p109,_d14,32001;@_p109 bra _L38;
 shr.u64 _d116,_d14,7;min.u64 _d117,_d116,4000;cvt.u32.u64 _r212,_d117;nanosleep.u32 _r212;bra.uni _L38;_L54: mov.u64 _d118,%%globaltimer;sub.s64 _d121,_d118,_d103;setp.lt.u64 _p111,_d121,50000;
-@_p111 bra _L60;add.s64 _d120,_d140,520;atom.relaxed.gpu.global.add.u64 _d119,[_d120],_d121;_L60: setp.gt.u32 _p110,_r262,25;selp.b32 _r266,24,_r262,_p110;setp.eq.b32 _p112,_r266,0;mov.b32 _r267,0;
+@_p111 bra _L60;add.s64 _d120,_d140,528;atom.relaxed.gpu.global.add.u64 _d119,[_d120],_d121;_L60: setp.gt.u32 _p110,_r262,25;selp.b32 _r266,24,_r262,_p110;setp.eq.b32 _p112,_r266,0;mov.b32 _r267,0;
 @_p112 bra _L61;ld.b64 _d122,[_d140+184];setp.eq.b64 _p113,_d122,0;mov.b32 _r264,0;mov.b32 _r263,_r264;@_p113 bra _L62;ld.relaxed.sys.global.u32 _r263,[_d122];_L62: ld.b64 _d123,[_d140+192];
 ld.b64 _d124,[_d123+8];setp.eq.b64 _p114,_d124,0;@_p114 bra _L63;ld.relaxed.sys.global.u32 _r213,[_d124];shl.b32 _r214,_r213,4;and.b32 _r264,_r214,65520;_L63: ld.acquire.gpu.global.u64 _d125,[_d133];
 cvt.u32.u64 _r215,_d125;add.s32 _r216,_r263,_r215;shl.b32 _r217,_r216,17;or.b32 _r218,_r217,_r264;or.b32 _r265,_r218,65536;xor.b32 _r219,_r265,_r245;setp.gt.u32 _p115,_r219,65535;@_p115 bra _L64;
@@ -100,9 +100,9 @@ _L69: ld.relaxed.gpu.global.u64 _d165,[_d133];_L70: .pragma "nounroll";shr.u64 _
 or.b64 _d150,_d165,_d152;atom.release.gpu.global.cas.b64 _d18,[_d133],_d165,_d150;setp.eq.b64 _p127,_d18,_d165;mov.b64 _d165,_d18;@_p127 bra _L72;bra.uni _L70;_L71: cvt.u32.u64 _r241,_d17;
 setp.gt.u64 _p124,_d165,111669149695;selp.b32 _r33,24,_r241,_p124;mov.b32 _r266,7;setp.eq.b32 _p125,_r33,6;@_p125 bra _L72;setp.eq.b32 _p126,_r33,10;@_p126 bra _L72;mov.b32 _r266,_r33;_L72:
 mov.b64 _d154,4;atom.relaxed.gpu.global.or.b64 _d153,[_d140],_d154;mov.b32 _r267,_r266;_L61: setp.eq.b32 _p128,_r267,0;selp.b32 _r268,26,_r267,_p128;_L1: setp.ne.b32 _p129,_r268,26;@_p129 bra _L0;
-and.b32 _r50,_r1,4;setp.eq.b64 _p15,_d30,0;add.s64 _d43,_d30,_d20;setp.eq.b32 _p16,_r50,0;setp.ne.b32 _p17,_r49,0;mov.b64 _d21,%6;selp.b64 _d2,0,_d43,_p15;or.pred _p1,_p16,_p17;
+and.b32 _r50,_r1,4;setp.eq.b64 _p7,_d30,0;add.s64 _d34,_d30,_d20;setp.eq.b32 _p16,_r50,0;setp.ne.b32 _p17,_r49,0;mov.b64 _d21,%6;selp.b64 _d2,0,_d34,_p7;or.pred _p1,_p16,_p17;
 mov.u32 _r242,%%lanemask_lt; shr.u32 _r242,_r242,31;cvt.u64.u32 _d155,_r242;or.b64 _d19,_d21,_d155;@_p1 bra _L73;bra.uni _L74;_L73: fence.acq_rel.sys;bra.uni _L75;_L74: fence.acq_rel.gpu;_L75:
-atom.relaxed.sys.global.add.u64 _d166,[_d2],_d19;add.s64 _d156,_d140,512;mov.b64 _d157,0;st.relaxed.gpu.global.u64 [_d156],_d157;@_p1 bra _L76;bra.uni _L77;_L76: fence.acq_rel.sys;mov.b32 _r268,26;
+atom.relaxed.sys.global.add.u64 _d166,[_d2],_d19;add.s64 _d156,_d140,520;mov.b64 _d157,0;st.relaxed.gpu.global.u64 [_d156],_d157;@_p1 bra _L76;bra.uni _L77;_L76: fence.acq_rel.sys;mov.b32 _r268,26;
 bra.uni _L0;_L77: fence.acq_rel.gpu;mov.b32 _r268,26;_L0: setp.ne.b32 _p130,_r268,26;setp.eq.b32 _p131,_r268,26;selp.b32 _r243,0,_r268,_p131;setp.lt.u32 _p132,_r243,26;selp.b32 _r269,_r243,24,_p132;
 @_p130 bra _L78;mov.b64 _d158,%8;setp.eq.b64 _p133,_d158,0;mov.b32 _r269,26;@_p133 bra _L78;mov.b64 _out,_d166;mov.b32 _wrote,1;_L78: setp.eq.b32 _p134,_r269,26;selp.b32 _r244,0,_r269,_p134;
 mov.b32 _v0,_r244;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
@@ -119,15 +119,15 @@ PEAL_DEVICE peal_status_t peal_fetch_add_warp(peal_remote_t dst, uint64_t offset
     unsigned wrote_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<139>;.reg .b16 _s<6>;.reg .b32 _r<284>;.reg .b64 _d<171>;mov.b32 _r36,1;mov.b32 _r37,-1;
 { .reg .pred vote; setp.ne.u32 vote,_r36,0; vote.sync.ballot.b32 _r1,vote,_r37; }bar.warp.sync _r1;mov.u32 _r38,%%lanemask_lt;and.b32 _r39,_r38,_r1;setp.ne.b32 _p2,_r39,0;mov.b32 _r281,0;
-mov.b64 _d170,0;@_p2 bra _L0;mov.b64 _d26,%3;mov.b64 _d1,%4;shr.u64 _d22,_d1,59;setp.ne.b64 _p3,_d22,5;setp.ne.b64 _p4,_d22,0;selp.b32 _r40,11,1,_p4;selp.b32 _r280,_r40,1,_p3;
-and.b64 _d23,_d1,-72057594037927936;setp.ne.b64 _p5,_d23,3314649325744685056;setp.eq.b64 _p6,_d26,0;mov.b64 _d170,0;or.pred _p7,_p5,_p6;@_p7 bra _L1;mov.b32 _r35,%7;mov.b64 _d20,%5;
+mov.b64 _d170,0;@_p2 bra _L0;mov.b64 _d26,%3;mov.b64 _d1,%4;shr.u64 _d22,_d1,59;setp.ne.b64 _p3,_d22,6;setp.ne.b64 _p4,_d22,0;selp.b32 _r40,11,1,_p4;selp.b32 _r280,_r40,1,_p3;
+and.b64 _d23,_d1,-72057594037927936;setp.ne.b64 _p5,_d23,3891110078048108544;setp.eq.b64 _p6,_d26,0;mov.b64 _d170,0;or.pred _p7,_p5,_p6;@_p7 bra _L1;mov.b32 _r35,%7;mov.b64 _d20,%5;
 ld.relaxed.gpu.global.v2.u64 {_d24,_d25},[_d26];add.s64 _d29,_d26,16;ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d29];add.s64 _d32,_d26,32;ld.relaxed.gpu.global.v2.u64 {_d30,_d31},[_d32];
-add.s64 _d33,_d24,_d20;and.b64 _d34,_d33,7;setp.eq.b64 _p8,_d34,0;shr.u64 _d35,_d28,40;cvt.u32.u64 _r41,_d35;cvt.u32.u64 _r42,_d1;setp.eq.b32 _p9,_r41,_r42;shr.u64 _d36,_d28,39;cvt.u32.u64 _r43,_d36;
-shl.b32 _r44,_r42,1;setp.eq.b32 _p10,_r43,_r44;selp.b32 _r45,3,1,_p10;setp.ge.u64 _p11,_d25,_d20;sub.s64 _d37,_d25,_d20;setp.gt.u64 _p12,_d37,7;selp.b32 _r46,_r45,2,_p9;shr.u64 _d38,_d1,48;
-cvt.u32.u64 _r47,_d38;and.b32 _r48,_r47,255;setp.gt.u32 _p13,_r35,_r48;selp.b32 _r49,5,26,_p13;selp.b32 _r50,_r49,4,_p8;selp.b32 _r51,_r50,_r46,_p10;selp.b32 _r52,_r51,_r46,_p12;
-selp.b32 _r280,_r52,_r46,_p11;setp.ne.b32 _p14,_r280,26;@_p14 bra _L1;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d28; }and.b32 _r53,_r2,34;setp.ne.b32 _p15,_r53,2;mov.b32 _r280,25;@_p15 bra _L1;
-mul.wide.u32 _d42,_r35,640;add.s64 _d140,_d27,_d42;add.s64 _d39,_d140,260;ld.relaxed.gpu.global.u32 _r54,[_d39];ld.relaxed.gpu.global.u64 _d40,[_d140];{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d40; }
-add.s64 _d133,_d140,384;ld.acquire.gpu.global.u64 _d41,[_d133];setp.lt.u64 _p19,_d41,4294967296;cvt.u32.u64 _r56,_d41;sub.s32 _r57,_r56,_r3;setp.gt.s32 _p20,_r57,-1;mov.b32 _r280,26;
+add.s64 _d33,_d24,_d20;and.b64 _d35,_d33,7;setp.eq.b64 _p9,_d35,0;shr.u64 _d36,_d28,41;cvt.u32.u64 _r41,_d36;cvt.u32.u64 _r42,_d1;setp.eq.b32 _p10,_r41,_r42;shr.u64 _d37,_d28,40;cvt.u32.u64 _r43,_d37;
+shl.b32 _r44,_r42,1;setp.eq.b32 _p11,_r43,_r44;selp.b32 _r45,3,1,_p11;setp.ge.u64 _p12,_d25,_d20;sub.s64 _d38,_d25,_d20;setp.gt.u64 _p13,_d38,7;selp.b32 _r46,_r45,2,_p10;shr.u64 _d39,_d1,48;
+cvt.u32.u64 _r47,_d39;and.b32 _r48,_r47,255;setp.gt.u32 _p14,_r35,_r48;selp.b32 _r49,5,26,_p14;selp.b32 _r50,_r49,4,_p9;selp.b32 _r51,_r50,_r46,_p11;selp.b32 _r52,_r51,_r46,_p13;
+selp.b32 _r280,_r52,_r46,_p12;setp.ne.b32 _p15,_r280,26;@_p15 bra _L1;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d28; }and.b32 _r53,_r2,34;setp.ne.b32 _p16,_r53,2;mov.b32 _r280,25;@_p16 bra _L1;
+mul.wide.u32 _d43,_r35,640;add.s64 _d140,_d27,_d43;add.s64 _d40,_d140,276;ld.relaxed.gpu.global.u32 _r54,[_d40];ld.relaxed.gpu.global.u64 _d41,[_d140];{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d41; }
+add.s64 _d133,_d140,384;ld.acquire.gpu.global.u64 _d42,[_d133];setp.lt.u64 _p19,_d42,4294967296;cvt.u32.u64 _r56,_d42;sub.s32 _r57,_r56,_r3;setp.gt.s32 _p20,_r57,-1;mov.b32 _r280,26;
 and.pred _p21,_p19,_p20;@_p21 bra _L2;mov.b32 _r257,0;mov.b64 _d163,100000;_L3: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d44,[_d140];cvt.u32.u64 _r58,_d44;shr.u32 _r59,_r58,3;
 setp.ne.b32 _p22,_r59,0;{ .reg .b32 tmp; mov.b64 {tmp,_r60},_d44; }sub.s32 _r61,_r60,_r59;and.b32 _r62,_r61,31;setp.eq.b32 _p23,_r62,0;selp.b32 _r63,-31,0,_p23;selp.b32 _r64,_r63,0,_p22;
 add.s32 _r65,_r59,_r3;sub.s32 _r66,_r60,_r65;add.s32 _r67,_r66,_r64;setp.gt.s32 _p24,_r67,-1;mov.b32 _r270,26;@_p24 bra _L4;ld.b64 _d3,[_d140+136];ld.v2.b64 {_d4,_d5},[_d140+144];
@@ -174,9 +174,9 @@ fence.acq_rel.gpu;bra.uni _L38;_L37: fence.acq_rel.sys;_L38: shr.u32 _r191,_r189
 or.b64 _d94,_d96,_d97;st.mmio.relaxed.sys.global.u64 [_d5],_d94;_L9: sub.s32 _r195,_r263,_r8;mul.wide.u32 _d100,_r195,8;not.b64 _d101,_d100;mov.u32 _r194,%%lanemask_lt; shr.u32 _r194,_r194,31;
 cvt.u64.u32 _d102,_r194;or.b64 _d99,_d102,_d101;atom.release.gpu.global.add.u64 _d98,[_d140],_d99;_L4: mov.u64 _d103,%%globaltimer;ld.b64 _d10,[_d140+192];mov.pred _p137,0;_L39: .pragma "nounroll";
 setp.ne.b32 _p76,_r270,26;mov.b32 _r273,_r270;@_p76 bra _L40;ld.acquire.gpu.global.u64 _d168,[_d133];setp.gt.u64 _p77,_d168,4294967295;cvt.u32.u64 _r196,_d168;sub.s32 _r271,_r196,_r3;
-setp.gt.s32 _p78,_r271,-1;or.pred _p79,_p77,_p78;@_p79 bra _L41;ld.b32 _r197,[_d140+168];and.b32 _r29,_r197,1;setp.eq.b32 _p80,_r29,0;add.s64 _d111,_d140,528;@_p80 bra _L42;bra.uni _L43;_L42:
+setp.gt.s32 _p78,_r271,-1;or.pred _p79,_p77,_p78;@_p79 bra _L41;ld.b32 _r197,[_d140+168];and.b32 _r29,_r197,1;setp.eq.b32 _p80,_r29,0;add.s64 _d111,_d140,536;@_p80 bra _L42;bra.uni _L43;_L42:
 ld.b64 _d11,[_d140+176];add.s64 _d104,_d11,60;ld.acquire.sys.global.u32 _r201,[_d104];prmt.b32 _r30,_r201,0,0x123U;and.b32 _r202,_r30,240;setp.ne.b32 _p83,_r202,208;@_p83 bra _L44;
-add.s64 _d109,_d11,52;ld.relaxed.sys.global.u32 _r204,[_d109];ld.b64 _d12,[_d140+248];setp.eq.b64 _p85,_d12,0;@_p85 bra _L45;ld.acquire.sys.global.u32 _r206,[_d12];setp.ne.b32 _p86,_r206,0;
+add.s64 _d109,_d11,52;ld.relaxed.sys.global.u32 _r204,[_d109];ld.b64 _d12,[_d140+264];setp.eq.b64 _p85,_d12,0;@_p85 bra _L45;ld.acquire.sys.global.u32 _r206,[_d12];setp.ne.b32 _p86,_r206,0;
 mov.b64 _d166,34359738368;@_p86 bra _L46;_L45: shr.u32 _r205,_r204,24;cvt.u16.u32 _s1,_r205;add.s16 _s5,_s1,-18;setp.lt.u16 _p87,_s5,2;@_p87 bra _L47;mov.b64 _d166,34359738368;
 setp.eq.b16 _p88,_s1,240;@_p88 bra _L46;setp.ne.b16 _p89,_s1,21;@_p89 bra _L48;bra.uni _L46;_L48: mov.b64 _d166,30064771072;bra.uni _L46;_L43: ld.relaxed.gpu.global.u32 _r198,[_d111];
 setp.eq.b32 _p81,_r198,0;@_p81 bra _L49;bra.uni _L50;_L49: mov.b32 _r200,1;atom.relaxed.gpu.global.or.b32 _r199,[_d111],_r200;setp.eq.b32 _p82,_r199,0;@_p82 bra _L42;bra.uni _L50;_L44:
@@ -193,7 +193,7 @@ setp.ne.b32 _p104,_r213,0;@_p104 bra _L57;bra.uni _L58;_L57: atom.relaxed.gpu.gl
 ld.b64 _d15,[_d10+24];setp.eq.b64 _p106,_d15,0;mov.pred _p138,0;@_p106 bra _L59;ld.relaxed.sys.global.u32 _r215,[_d15];setp.ne.b32 _p138,_r215,0;_L59: setp.eq.b32 _p107,_r213,0;
 xor.pred _p108,_p107,_p138;not.pred _p109,_p108;@_p109 bra _L60;selp.b32 _r216,0,_r214,_p138;st.relaxed.gpu.global.u32 [_d115],_r216;_L60: mov.b32 _r274,10;@_p138 bra _L55;_L56:
 setp.ge.u64 _p137,_d14,_d163;setp.lt.u64 _p110,_d14,32001;@_p110 bra _L39;shr.u64 _d116,_d14,7;min.u64 _d117,_d116,4000;cvt.u32.u64 _r217,_d117;nanosleep.u32 _r217;bra.uni _L39;_L55:
-mov.u64 _d118,%%globaltimer;sub.s64 _d121,_d118,_d103;setp.lt.u64 _p112,_d121,50000;@_p112 bra _L61;add.s64 _d120,_d140,520;atom.relaxed.gpu.global.add.u64 _d119,[_d120],_d121;_L61:
+mov.u64 _d118,%%globaltimer;sub.s64 _d121,_d118,_d103;setp.lt.u64 _p112,_d121,50000;@_p112 bra _L61;add.s64 _d120,_d140,528;atom.relaxed.gpu.global.add.u64 _d119,[_d120],_d121;_L61:
 setp.gt.u32 _p111,_r274,25;selp.b32 _r278,24,_r274,_p111;setp.eq.b32 _p113,_r278,0;mov.b32 _r279,0;@_p113 bra _L62;ld.b64 _d122,[_d140+184];setp.eq.b64 _p114,_d122,0;mov.b32 _r276,0;
 mov.b32 _r275,_r276;@_p114 bra _L63;ld.relaxed.sys.global.u32 _r275,[_d122];_L63: ld.b64 _d123,[_d140+192];ld.b64 _d124,[_d123+8];setp.eq.b64 _p115,_d124,0;@_p115 bra _L64;
 ld.relaxed.sys.global.u32 _r218,[_d124];shl.b32 _r219,_r218,4;and.b32 _r276,_r219,65520;_L64: ld.acquire.gpu.global.u64 _d125,[_d133];cvt.u32.u64 _r220,_d125;add.s32 _r221,_r275,_r220;
@@ -215,9 +215,9 @@ _L70: ld.relaxed.gpu.global.u64 _d169,[_d133];_L71: .pragma "nounroll";shr.u64 _
 or.b64 _d150,_d169,_d152;atom.release.gpu.global.cas.b64 _d18,[_d133],_d169,_d150;setp.eq.b64 _p128,_d18,_d169;mov.b64 _d169,_d18;@_p128 bra _L73;bra.uni _L71;_L72: cvt.u32.u64 _r246,_d17;
 setp.gt.u64 _p125,_d169,111669149695;selp.b32 _r34,24,_r246,_p125;mov.b32 _r278,7;setp.eq.b32 _p126,_r34,6;@_p126 bra _L73;setp.eq.b32 _p127,_r34,10;@_p127 bra _L73;mov.b32 _r278,_r34;_L73:
 mov.b64 _d154,4;atom.relaxed.gpu.global.or.b64 _d153,[_d140],_d154;mov.b32 _r279,_r278;_L62: setp.eq.b32 _p129,_r279,0;selp.b32 _r280,26,_r279,_p129;_L2: setp.ne.b32 _p130,_r280,26;@_p130 bra _L1;
-and.b32 _r55,_r2,4;setp.eq.b64 _p16,_d30,0;add.s64 _d43,_d30,_d20;setp.eq.b32 _p17,_r55,0;setp.ne.b32 _p18,_r54,0;mov.b64 _d21,%6;selp.b64 _d2,0,_d43,_p16;or.pred _p1,_p17,_p18;
+and.b32 _r55,_r2,4;setp.eq.b64 _p8,_d30,0;add.s64 _d34,_d30,_d20;setp.eq.b32 _p17,_r55,0;setp.ne.b32 _p18,_r54,0;mov.b64 _d21,%6;selp.b64 _d2,0,_d34,_p8;or.pred _p1,_p17,_p18;
 mov.u32 _r247,%%lanemask_lt; shr.u32 _r247,_r247,31;cvt.u64.u32 _d155,_r247;or.b64 _d19,_d21,_d155;@_p1 bra _L74;bra.uni _L75;_L74: fence.acq_rel.sys;bra.uni _L76;_L75: fence.acq_rel.gpu;_L76:
-atom.relaxed.sys.global.add.u64 _d170,[_d2],_d19;add.s64 _d156,_d140,512;mov.b64 _d157,0;st.relaxed.gpu.global.u64 [_d156],_d157;@_p1 bra _L77;bra.uni _L78;_L77: fence.acq_rel.sys;mov.b32 _r280,26;
+atom.relaxed.sys.global.add.u64 _d170,[_d2],_d19;add.s64 _d156,_d140,520;mov.b64 _d157,0;st.relaxed.gpu.global.u64 [_d156],_d157;@_p1 bra _L77;bra.uni _L78;_L77: fence.acq_rel.sys;mov.b32 _r280,26;
 bra.uni _L1;_L78: fence.acq_rel.gpu;mov.b32 _r280,26;_L1: setp.eq.b32 _p131,_r280,26;selp.b32 _r281,0,_r280,_p131;_L0: bar.warp.sync _r1;setp.eq.b32 _p132,_r1,0;mov.b32 _r282,32;@_p132 bra _L79;
 add.s32 _r248,_r1,-1;not.b32 _r249,_r1;and.b32 _r250,_r249,_r248;popc.b32 _r282,_r250;_L79: shfl.sync.idx.b32 _r251,_r281,_r282,31,_r1;setp.gt.u32 _p133,_r251,25;selp.b32 _r283,24,_r251,_p133;
 setp.ne.b32 _p134,_r283,0;@_p134 bra _L80;mov.b64 _d161,%8;cvt.u32.u64 _r253,_d170;{ .reg .b32 tmp; mov.b64 {tmp,_r255},_d170; }shfl.sync.idx.b32 _r252,_r253,_r282,31,_r1;
@@ -246,15 +246,15 @@ shr.u32 _r3,_r1,5;mov.b32 _r64,0;mov.b32 _r286,_r64;mov.b32 _r287,_r64;_L4: .pra
 { .reg .pred vote,part; setp.ne.u32 vote,_r63,0; setp.ne.u32 part,_r64,0;@part barrier.red.popc.u32 _r62,_r64,_r64,vote; @!part barrier.red.popc.u32 _r62,0,vote; }setp.lt.u32 _p7,_r287,_r3;
 selp.b32 _r65,_r62,0,_p7;add.s32 _r288,_r65,_r288;add.s32 _r287,_r287,1;add.s32 _r286,_r286,32;setp.lt.u32 _p8,_r286,_r2;@_p8 bra _L4;_L3: mov.u32 _r289,%9;mov.b32 _r291,_r290;_L2: mov.b32 _r67,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r67,0; setp.ne.u32 part,_r290,0;@part barrier.red.popc.u32 _r66,_r291,_r290,vote; @!part barrier.red.popc.u32 _r66,0,vote; }setp.ne.b32 _p9,_r288,0;
-mov.b64 _d167,0;mov.b32 _r316,_r67;@_p9 bra _L5;mov.b64 _d26,%3;mov.b64 _d1,%4;shr.u64 _d22,_d1,59;setp.ne.b64 _p10,_d22,5;setp.ne.b64 _p11,_d22,0;selp.b32 _r68,11,1,_p11;selp.b32 _r315,_r68,1,_p10;
-and.b64 _d23,_d1,-72057594037927936;setp.ne.b64 _p12,_d23,3314649325744685056;setp.eq.b64 _p13,_d26,0;mov.b64 _d167,0;or.pred _p14,_p12,_p13;@_p14 bra _L6;mov.b32 _r37,%7;mov.b64 _d20,%5;
+mov.b64 _d167,0;mov.b32 _r316,_r67;@_p9 bra _L5;mov.b64 _d26,%3;mov.b64 _d1,%4;shr.u64 _d22,_d1,59;setp.ne.b64 _p10,_d22,6;setp.ne.b64 _p11,_d22,0;selp.b32 _r68,11,1,_p11;selp.b32 _r315,_r68,1,_p10;
+and.b64 _d23,_d1,-72057594037927936;setp.ne.b64 _p12,_d23,3891110078048108544;setp.eq.b64 _p13,_d26,0;mov.b64 _d167,0;or.pred _p14,_p12,_p13;@_p14 bra _L6;mov.b32 _r37,%7;mov.b64 _d20,%5;
 ld.relaxed.gpu.global.v2.u64 {_d24,_d25},[_d26];add.s64 _d29,_d26,16;ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d29];add.s64 _d32,_d26,32;ld.relaxed.gpu.global.v2.u64 {_d30,_d31},[_d32];
-add.s64 _d33,_d24,_d20;and.b64 _d34,_d33,7;setp.eq.b64 _p15,_d34,0;shr.u64 _d35,_d28,40;cvt.u32.u64 _r69,_d35;cvt.u32.u64 _r70,_d1;setp.eq.b32 _p16,_r69,_r70;shr.u64 _d36,_d28,39;
-cvt.u32.u64 _r71,_d36;shl.b32 _r72,_r70,1;setp.eq.b32 _p17,_r71,_r72;selp.b32 _r73,3,1,_p17;setp.ge.u64 _p18,_d25,_d20;sub.s64 _d37,_d25,_d20;setp.gt.u64 _p19,_d37,7;selp.b32 _r74,_r73,2,_p16;
-shr.u64 _d38,_d1,48;cvt.u32.u64 _r75,_d38;and.b32 _r76,_r75,255;setp.gt.u32 _p20,_r37,_r76;selp.b32 _r77,5,26,_p20;selp.b32 _r78,_r77,4,_p15;selp.b32 _r79,_r78,_r74,_p17;selp.b32 _r80,_r79,_r74,_p19;
-selp.b32 _r315,_r80,_r74,_p18;setp.ne.b32 _p21,_r315,26;@_p21 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d28; }and.b32 _r81,_r4,34;setp.ne.b32 _p22,_r81,2;mov.b32 _r315,25;@_p22 bra _L6;
-mul.wide.u32 _d42,_r37,640;add.s64 _d140,_d27,_d42;add.s64 _d39,_d140,260;ld.relaxed.gpu.global.u32 _r82,[_d39];ld.relaxed.gpu.global.u64 _d40,[_d140];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d40; }
-add.s64 _d133,_d140,384;ld.acquire.gpu.global.u64 _d41,[_d133];setp.lt.u64 _p26,_d41,4294967296;cvt.u32.u64 _r84,_d41;sub.s32 _r85,_r84,_r5;setp.gt.s32 _p27,_r85,-1;mov.b32 _r315,26;
+add.s64 _d33,_d24,_d20;and.b64 _d35,_d33,7;setp.eq.b64 _p16,_d35,0;shr.u64 _d36,_d28,41;cvt.u32.u64 _r69,_d36;cvt.u32.u64 _r70,_d1;setp.eq.b32 _p17,_r69,_r70;shr.u64 _d37,_d28,40;
+cvt.u32.u64 _r71,_d37;shl.b32 _r72,_r70,1;setp.eq.b32 _p18,_r71,_r72;selp.b32 _r73,3,1,_p18;setp.ge.u64 _p19,_d25,_d20;sub.s64 _d38,_d25,_d20;setp.gt.u64 _p20,_d38,7;selp.b32 _r74,_r73,2,_p17;
+shr.u64 _d39,_d1,48;cvt.u32.u64 _r75,_d39;and.b32 _r76,_r75,255;setp.gt.u32 _p21,_r37,_r76;selp.b32 _r77,5,26,_p21;selp.b32 _r78,_r77,4,_p16;selp.b32 _r79,_r78,_r74,_p18;selp.b32 _r80,_r79,_r74,_p20;
+selp.b32 _r315,_r80,_r74,_p19;setp.ne.b32 _p22,_r315,26;@_p22 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d28; }and.b32 _r81,_r4,34;setp.ne.b32 _p23,_r81,2;mov.b32 _r315,25;@_p23 bra _L6;
+mul.wide.u32 _d43,_r37,640;add.s64 _d140,_d27,_d43;add.s64 _d40,_d140,276;ld.relaxed.gpu.global.u32 _r82,[_d40];ld.relaxed.gpu.global.u64 _d41,[_d140];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d41; }
+add.s64 _d133,_d140,384;ld.acquire.gpu.global.u64 _d42,[_d133];setp.lt.u64 _p26,_d42,4294967296;cvt.u32.u64 _r84,_d42;sub.s32 _r85,_r84,_r5;setp.gt.s32 _p27,_r85,-1;mov.b32 _r315,26;
 and.pred _p28,_p26,_p27;@_p28 bra _L7;mov.b32 _r292,0;mov.b64 _d160,100000;_L8: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d44,[_d140];cvt.u32.u64 _r86,_d44;shr.u32 _r87,_r86,3;
 setp.ne.b32 _p29,_r87,0;{ .reg .b32 tmp; mov.b64 {tmp,_r88},_d44; }sub.s32 _r89,_r88,_r87;and.b32 _r90,_r89,31;setp.eq.b32 _p30,_r90,0;selp.b32 _r91,-31,0,_p30;selp.b32 _r92,_r91,0,_p29;
 add.s32 _r93,_r87,_r5;sub.s32 _r94,_r88,_r93;add.s32 _r95,_r94,_r92;setp.gt.s32 _p31,_r95,-1;mov.b32 _r305,26;@_p31 bra _L9;ld.b64 _d3,[_d140+136];ld.v2.b64 {_d4,_d5},[_d140+144];
@@ -302,9 +302,9 @@ prmt.b32 _r220,_r7,0,0x123U;shr.u32 _r221,_r220,8;cvt.u64.u32 _d95,_r221;shl.b64
 sub.s32 _r223,_r298,_r10;mul.wide.u32 _d100,_r223,8;not.b64 _d101,_d100;mov.u32 _r222,%%lanemask_lt; shr.u32 _r222,_r222,31;cvt.u64.u32 _d102,_r222;or.b64 _d99,_d102,_d101;
 atom.release.gpu.global.add.u64 _d98,[_d140],_d99;_L9: mov.u64 _d103,%%globaltimer;ld.b64 _d10,[_d140+192];mov.pred _p144,0;_L44: .pragma "nounroll";setp.ne.b32 _p83,_r305,26;mov.b32 _r308,_r305;
 @_p83 bra _L45;ld.acquire.gpu.global.u64 _d165,[_d133];setp.gt.u64 _p84,_d165,4294967295;cvt.u32.u64 _r224,_d165;sub.s32 _r306,_r224,_r5;setp.gt.s32 _p85,_r306,-1;or.pred _p86,_p84,_p85;
-@_p86 bra _L46;ld.b32 _r225,[_d140+168];and.b32 _r31,_r225,1;setp.eq.b32 _p87,_r31,0;add.s64 _d111,_d140,528;@_p87 bra _L47;bra.uni _L48;_L47: ld.b64 _d11,[_d140+176];add.s64 _d104,_d11,60;
+@_p86 bra _L46;ld.b32 _r225,[_d140+168];and.b32 _r31,_r225,1;setp.eq.b32 _p87,_r31,0;add.s64 _d111,_d140,536;@_p87 bra _L47;bra.uni _L48;_L47: ld.b64 _d11,[_d140+176];add.s64 _d104,_d11,60;
 ld.acquire.sys.global.u32 _r229,[_d104];prmt.b32 _r32,_r229,0,0x123U;and.b32 _r230,_r32,240;setp.ne.b32 _p90,_r230,208;@_p90 bra _L49;add.s64 _d109,_d11,52;ld.relaxed.sys.global.u32 _r232,[_d109];
-ld.b64 _d12,[_d140+248];setp.eq.b64 _p92,_d12,0;@_p92 bra _L50;ld.acquire.sys.global.u32 _r234,[_d12];setp.ne.b32 _p93,_r234,0;mov.b64 _d163,34359738368;@_p93 bra _L51;_L50: shr.u32 _r233,_r232,24;
+ld.b64 _d12,[_d140+264];setp.eq.b64 _p92,_d12,0;@_p92 bra _L50;ld.acquire.sys.global.u32 _r234,[_d12];setp.ne.b32 _p93,_r234,0;mov.b64 _d163,34359738368;@_p93 bra _L51;_L50: shr.u32 _r233,_r232,24;
 cvt.u16.u32 _s1,_r233;add.s16 _s5,_s1,-18;setp.lt.u16 _p94,_s5,2;@_p94 bra _L52;mov.b64 _d163,34359738368;setp.eq.b16 _p95,_s1,240;@_p95 bra _L51;setp.ne.b16 _p96,_s1,21;@_p96 bra _L53;bra.uni _L51;
 _L53: mov.b64 _d163,30064771072;bra.uni _L51;_L48: ld.relaxed.gpu.global.u32 _r226,[_d111];setp.eq.b32 _p88,_r226,0;@_p88 bra _L54;bra.uni _L55;_L54: mov.b32 _r228,1;
 atom.relaxed.gpu.global.or.b32 _r227,[_d111],_r228;setp.eq.b32 _p89,_r227,0;@_p89 bra _L47;bra.uni _L55;_L49: add.s32 _r231,_r32,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r231; }cvt.u16.u64 _s3,_d165;
@@ -321,7 +321,7 @@ atom.relaxed.gpu.global.cas.b32 _r240,[_d115],_r241,_r242;setp.eq.b32 _p112,_r24
 @_p113 bra _L64;ld.relaxed.sys.global.u32 _r243,[_d15];setp.ne.b32 _p145,_r243,0;_L64: setp.eq.b32 _p114,_r241,0;xor.pred _p115,_p114,_p145;not.pred _p116,_p115;@_p116 bra _L65;
 selp.b32 _r244,0,_r242,_p145;st.relaxed.gpu.global.u32 [_d115],_r244;_L65: mov.b32 _r309,10;@_p145 bra _L60;_L61: setp.ge.u64 _p144,_d14,_d160;setp.lt.u64 _p117,_d14,32001;@_p117 bra _L44;
 shr.u64 _d116,_d14,7;min.u64 _d117,_d116,4000;cvt.u32.u64 _r245,_d117;nanosleep.u32 _r245;bra.uni _L44;_L60: mov.u64 _d118,%%globaltimer;sub.s64 _d121,_d118,_d103;setp.lt.u64 _p119,_d121,50000;
-@_p119 bra _L66;add.s64 _d120,_d140,520;atom.relaxed.gpu.global.add.u64 _d119,[_d120],_d121;_L66: setp.gt.u32 _p118,_r309,25;selp.b32 _r313,24,_r309,_p118;setp.eq.b32 _p120,_r313,0;mov.b32 _r314,0;
+@_p119 bra _L66;add.s64 _d120,_d140,528;atom.relaxed.gpu.global.add.u64 _d119,[_d120],_d121;_L66: setp.gt.u32 _p118,_r309,25;selp.b32 _r313,24,_r309,_p118;setp.eq.b32 _p120,_r313,0;mov.b32 _r314,0;
 @_p120 bra _L67;ld.b64 _d122,[_d140+184];setp.eq.b64 _p121,_d122,0;mov.b32 _r311,0;mov.b32 _r310,_r311;@_p121 bra _L68;ld.relaxed.sys.global.u32 _r310,[_d122];_L68: ld.b64 _d123,[_d140+192];
 ld.b64 _d124,[_d123+8];setp.eq.b64 _p122,_d124,0;@_p122 bra _L69;ld.relaxed.sys.global.u32 _r246,[_d124];shl.b32 _r247,_r246,4;and.b32 _r311,_r247,65520;_L69: ld.acquire.gpu.global.u64 _d125,[_d133];
 cvt.u32.u64 _r248,_d125;add.s32 _r249,_r310,_r248;shl.b32 _r250,_r249,17;or.b32 _r251,_r250,_r311;or.b32 _r312,_r251,65536;xor.b32 _r252,_r312,_r292;setp.gt.u32 _p123,_r252,65535;@_p123 bra _L70;
@@ -342,9 +342,9 @@ _L75: ld.relaxed.gpu.global.u64 _d166,[_d133];_L76: .pragma "nounroll";shr.u64 _
 or.b64 _d150,_d166,_d152;atom.release.gpu.global.cas.b64 _d18,[_d133],_d166,_d150;setp.eq.b64 _p135,_d18,_d166;mov.b64 _d166,_d18;@_p135 bra _L78;bra.uni _L76;_L77: cvt.u32.u64 _r274,_d17;
 setp.gt.u64 _p132,_d166,111669149695;selp.b32 _r36,24,_r274,_p132;mov.b32 _r313,7;setp.eq.b32 _p133,_r36,6;@_p133 bra _L78;setp.eq.b32 _p134,_r36,10;@_p134 bra _L78;mov.b32 _r313,_r36;_L78:
 mov.b64 _d154,4;atom.relaxed.gpu.global.or.b64 _d153,[_d140],_d154;mov.b32 _r314,_r313;_L67: setp.eq.b32 _p136,_r314,0;selp.b32 _r315,26,_r314,_p136;_L7: setp.ne.b32 _p137,_r315,26;@_p137 bra _L6;
-and.b32 _r83,_r4,4;setp.eq.b64 _p23,_d30,0;add.s64 _d43,_d30,_d20;setp.eq.b32 _p24,_r83,0;setp.ne.b32 _p25,_r82,0;mov.b64 _d21,%6;selp.b64 _d2,0,_d43,_p23;or.pred _p1,_p24,_p25;
+and.b32 _r83,_r4,4;setp.eq.b64 _p15,_d30,0;add.s64 _d34,_d30,_d20;setp.eq.b32 _p24,_r83,0;setp.ne.b32 _p25,_r82,0;mov.b64 _d21,%6;selp.b64 _d2,0,_d34,_p15;or.pred _p1,_p24,_p25;
 mov.u32 _r275,%%lanemask_lt; shr.u32 _r275,_r275,31;cvt.u64.u32 _d155,_r275;or.b64 _d19,_d21,_d155;@_p1 bra _L79;bra.uni _L80;_L79: fence.acq_rel.sys;bra.uni _L81;_L80: fence.acq_rel.gpu;_L81:
-atom.relaxed.sys.global.add.u64 _d167,[_d2],_d19;add.s64 _d156,_d140,512;mov.b64 _d157,0;st.relaxed.gpu.global.u64 [_d156],_d157;@_p1 bra _L82;bra.uni _L83;_L82: fence.acq_rel.sys;mov.b32 _r315,26;
+atom.relaxed.sys.global.add.u64 _d167,[_d2],_d19;add.s64 _d156,_d140,520;mov.b64 _d157,0;st.relaxed.gpu.global.u64 [_d156],_d157;@_p1 bra _L82;bra.uni _L83;_L82: fence.acq_rel.sys;mov.b32 _r315,26;
 bra.uni _L6;_L83: fence.acq_rel.gpu;mov.b32 _r315,26;_L6: setp.eq.b32 _p138,_r315,26;selp.b32 _r316,0,_r315,_p138;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r67,0; setp.ne.u32 part,_r290,0;
 @part barrier.red.popc.u32 _r276,_r291,_r290,vote; @!part barrier.red.popc.u32 _r276,0,vote; }@_p9 bra _L84;st.shared.u32 [_r289],_r316;_L84: setp.eq.b32 _p139,_r288,0;selp.b32 _r282,1,0,_p139;
 { .reg .pred vote,part; setp.ne.u32 vote,_r282,0; setp.ne.u32 part,_r290,0;@part barrier.red.popc.u32 _r277,_r291,_r290,vote; @!part barrier.red.popc.u32 _r277,0,vote; }ld.shared.u32 _r278,[_r289];
@@ -373,15 +373,15 @@ PEAL_DEVICE peal_status_t peal_compare_swap(peal_remote_t dst, uint64_t offset, 
     unsigned long long out_;
     unsigned wrote_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<137>;.reg .b16 _s<6>;.reg .b32 _r<270>;.reg .b64 _d<168>;mov.b64 _d27,%3;mov.b64 _d1,%4;
-shr.u64 _d23,_d1,59;setp.ne.b64 _p2,_d23,5;setp.ne.b64 _p3,_d23,0;selp.b32 _r35,11,1,_p3;selp.b32 _r268,_r35,1,_p2;and.b64 _d24,_d1,-72057594037927936;setp.ne.b64 _p4,_d24,3314649325744685056;
+shr.u64 _d23,_d1,59;setp.ne.b64 _p2,_d23,6;setp.ne.b64 _p3,_d23,0;selp.b32 _r35,11,1,_p3;selp.b32 _r268,_r35,1,_p2;and.b64 _d24,_d1,-72057594037927936;setp.ne.b64 _p4,_d24,3891110078048108544;
 setp.eq.b64 _p5,_d27,0;mov.b64 _d167,0;or.pred _p6,_p4,_p5;@_p6 bra _L0;mov.b32 _r34,%8;mov.b64 _d20,%5;ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d27,16;
-ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d33,_d27,32;ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d33];add.s64 _d34,_d25,_d20;and.b64 _d35,_d34,7;setp.eq.b64 _p7,_d35,0;
-shr.u64 _d36,_d29,40;cvt.u32.u64 _r36,_d36;cvt.u32.u64 _r37,_d1;setp.eq.b32 _p8,_r36,_r37;shr.u64 _d37,_d29,39;cvt.u32.u64 _r38,_d37;shl.b32 _r39,_r37,1;setp.eq.b32 _p9,_r38,_r39;
-selp.b32 _r40,3,1,_p9;setp.ge.u64 _p10,_d26,_d20;sub.s64 _d38,_d26,_d20;setp.gt.u64 _p11,_d38,7;selp.b32 _r41,_r40,2,_p8;shr.u64 _d39,_d1,48;cvt.u32.u64 _r42,_d39;and.b32 _r43,_r42,255;
-setp.gt.u32 _p12,_r34,_r43;selp.b32 _r44,5,26,_p12;selp.b32 _r45,_r44,4,_p7;selp.b32 _r46,_r45,_r41,_p9;selp.b32 _r47,_r46,_r41,_p11;selp.b32 _r268,_r47,_r41,_p10;setp.ne.b32 _p13,_r268,26;
-@_p13 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d29; }and.b32 _r48,_r1,34;setp.ne.b32 _p14,_r48,2;mov.b32 _r268,25;@_p14 bra _L0;mul.wide.u32 _d43,_r34,640;add.s64 _d141,_d28,_d43;
-add.s64 _d40,_d141,260;ld.relaxed.gpu.global.u32 _r49,[_d40];ld.relaxed.gpu.global.u64 _d41,[_d141];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d41; }add.s64 _d134,_d141,384;
-ld.acquire.gpu.global.u64 _d42,[_d134];setp.lt.u64 _p18,_d42,4294967296;cvt.u32.u64 _r51,_d42;sub.s32 _r52,_r51,_r2;setp.gt.s32 _p19,_r52,-1;mov.b32 _r268,26;and.pred _p20,_p18,_p19;@_p20 bra _L1;
+ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d33,_d27,32;ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d33];add.s64 _d34,_d25,_d20;and.b64 _d36,_d34,7;setp.eq.b64 _p8,_d36,0;
+shr.u64 _d37,_d29,41;cvt.u32.u64 _r36,_d37;cvt.u32.u64 _r37,_d1;setp.eq.b32 _p9,_r36,_r37;shr.u64 _d38,_d29,40;cvt.u32.u64 _r38,_d38;shl.b32 _r39,_r37,1;setp.eq.b32 _p10,_r38,_r39;
+selp.b32 _r40,3,1,_p10;setp.ge.u64 _p11,_d26,_d20;sub.s64 _d39,_d26,_d20;setp.gt.u64 _p12,_d39,7;selp.b32 _r41,_r40,2,_p9;shr.u64 _d40,_d1,48;cvt.u32.u64 _r42,_d40;and.b32 _r43,_r42,255;
+setp.gt.u32 _p13,_r34,_r43;selp.b32 _r44,5,26,_p13;selp.b32 _r45,_r44,4,_p8;selp.b32 _r46,_r45,_r41,_p10;selp.b32 _r47,_r46,_r41,_p12;selp.b32 _r268,_r47,_r41,_p11;setp.ne.b32 _p14,_r268,26;
+@_p14 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d29; }and.b32 _r48,_r1,34;setp.ne.b32 _p15,_r48,2;mov.b32 _r268,25;@_p15 bra _L0;mul.wide.u32 _d44,_r34,640;add.s64 _d141,_d28,_d44;
+add.s64 _d41,_d141,276;ld.relaxed.gpu.global.u32 _r49,[_d41];ld.relaxed.gpu.global.u64 _d42,[_d141];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d42; }add.s64 _d134,_d141,384;
+ld.acquire.gpu.global.u64 _d43,[_d134];setp.lt.u64 _p18,_d43,4294967296;cvt.u32.u64 _r51,_d43;sub.s32 _r52,_r51,_r2;setp.gt.s32 _p19,_r52,-1;mov.b32 _r268,26;and.pred _p20,_p18,_p19;@_p20 bra _L1;
 mov.b32 _r245,0;mov.b64 _d160,100000;_L2: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d45,[_d141];cvt.u32.u64 _r53,_d45;shr.u32 _r54,_r53,3;setp.ne.b32 _p21,_r54,0;
 { .reg .b32 tmp; mov.b64 {tmp,_r55},_d45; }sub.s32 _r56,_r55,_r54;and.b32 _r57,_r56,31;setp.eq.b32 _p22,_r57,0;selp.b32 _r58,-31,0,_p22;selp.b32 _r59,_r58,0,_p21;add.s32 _r60,_r54,_r2;
 sub.s32 _r61,_r55,_r60;add.s32 _r62,_r61,_r59;setp.gt.s32 _p23,_r62,-1;mov.b32 _r258,26;@_p23 bra _L3;ld.b64 _d3,[_d141+136];ld.v2.b64 {_d4,_d5},[_d141+144];ld.v4.b32 {_r3,_r4,_r5,_r63},[_d141+160];
@@ -428,9 +428,9 @@ prmt.b32 _r187,_r4,0,0x123U;shr.u32 _r188,_r187,8;cvt.u64.u32 _d96,_r188;shl.b64
 sub.s32 _r190,_r251,_r7;mul.wide.u32 _d101,_r190,8;not.b64 _d102,_d101;mov.u32 _r189,%%lanemask_lt; shr.u32 _r189,_r189,31;cvt.u64.u32 _d103,_r189;or.b64 _d100,_d103,_d102;
 atom.release.gpu.global.add.u64 _d99,[_d141],_d100;_L3: mov.u64 _d104,%%globaltimer;ld.b64 _d10,[_d141+192];mov.pred _p135,0;_L38: .pragma "nounroll";setp.ne.b32 _p75,_r258,26;mov.b32 _r261,_r258;
 @_p75 bra _L39;ld.acquire.gpu.global.u64 _d165,[_d134];setp.gt.u64 _p76,_d165,4294967295;cvt.u32.u64 _r191,_d165;sub.s32 _r259,_r191,_r2;setp.gt.s32 _p77,_r259,-1;or.pred _p78,_p76,_p77;
-@_p78 bra _L40;ld.b32 _r192,[_d141+168];and.b32 _r28,_r192,1;setp.eq.b32 _p79,_r28,0;add.s64 _d112,_d141,528;@_p79 bra _L41;bra.uni _L42;_L41: ld.b64 _d11,[_d141+176];add.s64 _d105,_d11,60;
+@_p78 bra _L40;ld.b32 _r192,[_d141+168];and.b32 _r28,_r192,1;setp.eq.b32 _p79,_r28,0;add.s64 _d112,_d141,536;@_p79 bra _L41;bra.uni _L42;_L41: ld.b64 _d11,[_d141+176];add.s64 _d105,_d11,60;
 ld.acquire.sys.global.u32 _r196,[_d105];prmt.b32 _r29,_r196,0,0x123U;and.b32 _r197,_r29,240;setp.ne.b32 _p82,_r197,208;@_p82 bra _L43;add.s64 _d110,_d11,52;ld.relaxed.sys.global.u32 _r199,[_d110];
-ld.b64 _d12,[_d141+248];setp.eq.b64 _p84,_d12,0;@_p84 bra _L44;ld.acquire.sys.global.u32 _r201,[_d12];setp.ne.b32 _p85,_r201,0;mov.b64 _d163,34359738368;@_p85 bra _L45;_L44: shr.u32 _r200,_r199,24;
+ld.b64 _d12,[_d141+264];setp.eq.b64 _p84,_d12,0;@_p84 bra _L44;ld.acquire.sys.global.u32 _r201,[_d12];setp.ne.b32 _p85,_r201,0;mov.b64 _d163,34359738368;@_p85 bra _L45;_L44: shr.u32 _r200,_r199,24;
 cvt.u16.u32 _s1,_r200;add.s16 _s5,_s1,-18;setp.lt.u16 _p86,_s5,2;@_p86 bra _L46;mov.b64 _d163,34359738368;setp.eq.b16 _p87,_s1,240;@_p87 bra _L45;setp.ne.b16 _p88,_s1,21;@_p88 bra _L47;bra.uni _L45;
 _L47: mov.b64 _d163,30064771072;bra.uni _L45;_L42: ld.relaxed.gpu.global.u32 _r193,[_d112];setp.eq.b32 _p80,_r193,0;@_p80 bra _L48;bra.uni _L49;_L48: mov.b32 _r195,1;
 atom.relaxed.gpu.global.or.b32 _r194,[_d112],_r195;setp.eq.b32 _p81,_r194,0;@_p81 bra _L41;bra.uni _L49;_L43: add.s32 _r198,_r29,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r198; }cvt.u16.u64 _s3,_d165;
@@ -447,7 +447,7 @@ atom.relaxed.gpu.global.cas.b32 _r207,[_d116],_r208,_r209;setp.eq.b32 _p104,_r20
 @_p105 bra _L58;ld.relaxed.sys.global.u32 _r210,[_d15];setp.ne.b32 _p136,_r210,0;_L58: setp.eq.b32 _p106,_r208,0;xor.pred _p107,_p106,_p136;not.pred _p108,_p107;@_p108 bra _L59;
 selp.b32 _r211,0,_r209,_p136;st.relaxed.gpu.global.u32 [_d116],_r211;_L59: mov.b32 _r262,10;@_p136 bra _L54;_L55: setp.ge.u64 _p135,_d14,_d160;setp.lt.u64 _p109,_d14,32001;@_p109 bra _L38;
 shr.u64 _d117,_d14,7;min.u64 _d118,_d117,4000;cvt.u32.u64 _r212,_d118;nanosleep.u32 _r212;bra.uni _L38;_L54: mov.u64 _d119,%%globaltimer;sub.s64 _d122,_d119,_d104;setp.lt.u64 _p111,_d122,50000;
-@_p111 bra _L60;add.s64 _d121,_d141,520;atom.relaxed.gpu.global.add.u64 _d120,[_d121],_d122;_L60: setp.gt.u32 _p110,_r262,25;selp.b32 _r266,24,_r262,_p110;setp.eq.b32 _p112,_r266,0;mov.b32 _r267,0;
+@_p111 bra _L60;add.s64 _d121,_d141,528;atom.relaxed.gpu.global.add.u64 _d120,[_d121],_d122;_L60: setp.gt.u32 _p110,_r262,25;selp.b32 _r266,24,_r262,_p110;setp.eq.b32 _p112,_r266,0;mov.b32 _r267,0;
 @_p112 bra _L61;ld.b64 _d123,[_d141+184];setp.eq.b64 _p113,_d123,0;mov.b32 _r264,0;mov.b32 _r263,_r264;@_p113 bra _L62;ld.relaxed.sys.global.u32 _r263,[_d123];_L62: ld.b64 _d124,[_d141+192];
 ld.b64 _d125,[_d124+8];setp.eq.b64 _p114,_d125,0;@_p114 bra _L63;ld.relaxed.sys.global.u32 _r213,[_d125];shl.b32 _r214,_r213,4;and.b32 _r264,_r214,65520;_L63: ld.acquire.gpu.global.u64 _d126,[_d134];
 cvt.u32.u64 _r215,_d126;add.s32 _r216,_r263,_r215;shl.b32 _r217,_r216,17;or.b32 _r218,_r217,_r264;or.b32 _r265,_r218,65536;xor.b32 _r219,_r265,_r245;setp.gt.u32 _p115,_r219,65535;@_p115 bra _L64;
@@ -468,9 +468,9 @@ _L69: ld.relaxed.gpu.global.u64 _d166,[_d134];_L70: .pragma "nounroll";shr.u64 _
 or.b64 _d151,_d166,_d153;atom.release.gpu.global.cas.b64 _d18,[_d134],_d166,_d151;setp.eq.b64 _p127,_d18,_d166;mov.b64 _d166,_d18;@_p127 bra _L72;bra.uni _L70;_L71: cvt.u32.u64 _r241,_d17;
 setp.gt.u64 _p124,_d166,111669149695;selp.b32 _r33,24,_r241,_p124;mov.b32 _r266,7;setp.eq.b32 _p125,_r33,6;@_p125 bra _L72;setp.eq.b32 _p126,_r33,10;@_p126 bra _L72;mov.b32 _r266,_r33;_L72:
 mov.b64 _d155,4;atom.relaxed.gpu.global.or.b64 _d154,[_d141],_d155;mov.b32 _r267,_r266;_L61: setp.eq.b32 _p128,_r267,0;selp.b32 _r268,26,_r267,_p128;_L1: setp.ne.b32 _p129,_r268,26;@_p129 bra _L0;
-and.b32 _r50,_r1,4;setp.eq.b64 _p15,_d31,0;add.s64 _d44,_d31,_d20;setp.eq.b32 _p16,_r50,0;setp.ne.b32 _p17,_r49,0;mov.b64 _d22,%7;mov.b64 _d21,%6;selp.b64 _d2,0,_d44,_p15;or.pred _p1,_p16,_p17;
+and.b32 _r50,_r1,4;setp.eq.b64 _p7,_d31,0;add.s64 _d35,_d31,_d20;setp.eq.b32 _p16,_r50,0;setp.ne.b32 _p17,_r49,0;mov.b64 _d22,%7;mov.b64 _d21,%6;selp.b64 _d2,0,_d35,_p7;or.pred _p1,_p16,_p17;
 mov.u32 _r242,%%lanemask_lt; shr.u32 _r242,_r242,31;cvt.u64.u32 _d156,_r242;or.b64 _d19,_d22,_d156;@_p1 bra _L73;bra.uni _L74;_L73: fence.acq_rel.sys;bra.uni _L75;_L74: fence.acq_rel.gpu;_L75:
-atom.relaxed.sys.global.cas.b64 _d167,[_d2],_d21,_d19;add.s64 _d157,_d141,512;mov.b64 _d158,0;st.relaxed.gpu.global.u64 [_d157],_d158;@_p1 bra _L76;bra.uni _L77;_L76: fence.acq_rel.sys;
+atom.relaxed.sys.global.cas.b64 _d167,[_d2],_d21,_d19;add.s64 _d157,_d141,520;mov.b64 _d158,0;st.relaxed.gpu.global.u64 [_d157],_d158;@_p1 bra _L76;bra.uni _L77;_L76: fence.acq_rel.sys;
 mov.b32 _r268,26;bra.uni _L0;_L77: fence.acq_rel.gpu;mov.b32 _r268,26;_L0: setp.ne.b32 _p130,_r268,26;setp.eq.b32 _p131,_r268,26;selp.b32 _r243,0,_r268,_p131;setp.lt.u32 _p132,_r243,26;
 selp.b32 _r269,_r243,24,_p132;@_p130 bra _L78;mov.b64 _d159,%9;setp.eq.b64 _p133,_d159,0;mov.b32 _r269,26;@_p133 bra _L78;mov.b64 _out,_d167;mov.b32 _wrote,1;_L78: setp.eq.b32 _p134,_r269,26;
 selp.b32 _r244,0,_r269,_p134;mov.b32 _v0,_r244;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
@@ -487,15 +487,15 @@ PEAL_DEVICE peal_status_t peal_compare_swap_warp(peal_remote_t dst, uint64_t off
     unsigned wrote_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<139>;.reg .b16 _s<6>;.reg .b32 _r<284>;.reg .b64 _d<172>;mov.b32 _r36,1;mov.b32 _r37,-1;
 { .reg .pred vote; setp.ne.u32 vote,_r36,0; vote.sync.ballot.b32 _r1,vote,_r37; }bar.warp.sync _r1;mov.u32 _r38,%%lanemask_lt;and.b32 _r39,_r38,_r1;setp.ne.b32 _p2,_r39,0;mov.b32 _r281,0;
-mov.b64 _d171,0;@_p2 bra _L0;mov.b64 _d27,%3;mov.b64 _d1,%4;shr.u64 _d23,_d1,59;setp.ne.b64 _p3,_d23,5;setp.ne.b64 _p4,_d23,0;selp.b32 _r40,11,1,_p4;selp.b32 _r280,_r40,1,_p3;
-and.b64 _d24,_d1,-72057594037927936;setp.ne.b64 _p5,_d24,3314649325744685056;setp.eq.b64 _p6,_d27,0;mov.b64 _d171,0;or.pred _p7,_p5,_p6;@_p7 bra _L1;mov.b32 _r35,%8;mov.b64 _d20,%5;
+mov.b64 _d171,0;@_p2 bra _L0;mov.b64 _d27,%3;mov.b64 _d1,%4;shr.u64 _d23,_d1,59;setp.ne.b64 _p3,_d23,6;setp.ne.b64 _p4,_d23,0;selp.b32 _r40,11,1,_p4;selp.b32 _r280,_r40,1,_p3;
+and.b64 _d24,_d1,-72057594037927936;setp.ne.b64 _p5,_d24,3891110078048108544;setp.eq.b64 _p6,_d27,0;mov.b64 _d171,0;or.pred _p7,_p5,_p6;@_p7 bra _L1;mov.b32 _r35,%8;mov.b64 _d20,%5;
 ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d27,16;ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d33,_d27,32;ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d33];
-add.s64 _d34,_d25,_d20;and.b64 _d35,_d34,7;setp.eq.b64 _p8,_d35,0;shr.u64 _d36,_d29,40;cvt.u32.u64 _r41,_d36;cvt.u32.u64 _r42,_d1;setp.eq.b32 _p9,_r41,_r42;shr.u64 _d37,_d29,39;cvt.u32.u64 _r43,_d37;
-shl.b32 _r44,_r42,1;setp.eq.b32 _p10,_r43,_r44;selp.b32 _r45,3,1,_p10;setp.ge.u64 _p11,_d26,_d20;sub.s64 _d38,_d26,_d20;setp.gt.u64 _p12,_d38,7;selp.b32 _r46,_r45,2,_p9;shr.u64 _d39,_d1,48;
-cvt.u32.u64 _r47,_d39;and.b32 _r48,_r47,255;setp.gt.u32 _p13,_r35,_r48;selp.b32 _r49,5,26,_p13;selp.b32 _r50,_r49,4,_p8;selp.b32 _r51,_r50,_r46,_p10;selp.b32 _r52,_r51,_r46,_p12;
-selp.b32 _r280,_r52,_r46,_p11;setp.ne.b32 _p14,_r280,26;@_p14 bra _L1;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d29; }and.b32 _r53,_r2,34;setp.ne.b32 _p15,_r53,2;mov.b32 _r280,25;@_p15 bra _L1;
-mul.wide.u32 _d43,_r35,640;add.s64 _d141,_d28,_d43;add.s64 _d40,_d141,260;ld.relaxed.gpu.global.u32 _r54,[_d40];ld.relaxed.gpu.global.u64 _d41,[_d141];{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d41; }
-add.s64 _d134,_d141,384;ld.acquire.gpu.global.u64 _d42,[_d134];setp.lt.u64 _p19,_d42,4294967296;cvt.u32.u64 _r56,_d42;sub.s32 _r57,_r56,_r3;setp.gt.s32 _p20,_r57,-1;mov.b32 _r280,26;
+add.s64 _d34,_d25,_d20;and.b64 _d36,_d34,7;setp.eq.b64 _p9,_d36,0;shr.u64 _d37,_d29,41;cvt.u32.u64 _r41,_d37;cvt.u32.u64 _r42,_d1;setp.eq.b32 _p10,_r41,_r42;shr.u64 _d38,_d29,40;cvt.u32.u64 _r43,_d38;
+shl.b32 _r44,_r42,1;setp.eq.b32 _p11,_r43,_r44;selp.b32 _r45,3,1,_p11;setp.ge.u64 _p12,_d26,_d20;sub.s64 _d39,_d26,_d20;setp.gt.u64 _p13,_d39,7;selp.b32 _r46,_r45,2,_p10;shr.u64 _d40,_d1,48;
+cvt.u32.u64 _r47,_d40;and.b32 _r48,_r47,255;setp.gt.u32 _p14,_r35,_r48;selp.b32 _r49,5,26,_p14;selp.b32 _r50,_r49,4,_p9;selp.b32 _r51,_r50,_r46,_p11;selp.b32 _r52,_r51,_r46,_p13;
+selp.b32 _r280,_r52,_r46,_p12;setp.ne.b32 _p15,_r280,26;@_p15 bra _L1;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d29; }and.b32 _r53,_r2,34;setp.ne.b32 _p16,_r53,2;mov.b32 _r280,25;@_p16 bra _L1;
+mul.wide.u32 _d44,_r35,640;add.s64 _d141,_d28,_d44;add.s64 _d41,_d141,276;ld.relaxed.gpu.global.u32 _r54,[_d41];ld.relaxed.gpu.global.u64 _d42,[_d141];{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d42; }
+add.s64 _d134,_d141,384;ld.acquire.gpu.global.u64 _d43,[_d134];setp.lt.u64 _p19,_d43,4294967296;cvt.u32.u64 _r56,_d43;sub.s32 _r57,_r56,_r3;setp.gt.s32 _p20,_r57,-1;mov.b32 _r280,26;
 and.pred _p21,_p19,_p20;@_p21 bra _L2;mov.b32 _r257,0;mov.b64 _d164,100000;_L3: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d45,[_d141];cvt.u32.u64 _r58,_d45;shr.u32 _r59,_r58,3;
 setp.ne.b32 _p22,_r59,0;{ .reg .b32 tmp; mov.b64 {tmp,_r60},_d45; }sub.s32 _r61,_r60,_r59;and.b32 _r62,_r61,31;setp.eq.b32 _p23,_r62,0;selp.b32 _r63,-31,0,_p23;selp.b32 _r64,_r63,0,_p22;
 add.s32 _r65,_r59,_r3;sub.s32 _r66,_r60,_r65;add.s32 _r67,_r66,_r64;setp.gt.s32 _p24,_r67,-1;mov.b32 _r270,26;@_p24 bra _L4;ld.b64 _d3,[_d141+136];ld.v2.b64 {_d4,_d5},[_d141+144];
@@ -542,9 +542,9 @@ fence.acq_rel.gpu;bra.uni _L38;_L37: fence.acq_rel.sys;_L38: shr.u32 _r191,_r189
 or.b64 _d95,_d97,_d98;st.mmio.relaxed.sys.global.u64 [_d5],_d95;_L9: sub.s32 _r195,_r263,_r8;mul.wide.u32 _d101,_r195,8;not.b64 _d102,_d101;mov.u32 _r194,%%lanemask_lt; shr.u32 _r194,_r194,31;
 cvt.u64.u32 _d103,_r194;or.b64 _d100,_d103,_d102;atom.release.gpu.global.add.u64 _d99,[_d141],_d100;_L4: mov.u64 _d104,%%globaltimer;ld.b64 _d10,[_d141+192];mov.pred _p137,0;_L39: .pragma "nounroll";
 setp.ne.b32 _p76,_r270,26;mov.b32 _r273,_r270;@_p76 bra _L40;ld.acquire.gpu.global.u64 _d169,[_d134];setp.gt.u64 _p77,_d169,4294967295;cvt.u32.u64 _r196,_d169;sub.s32 _r271,_r196,_r3;
-setp.gt.s32 _p78,_r271,-1;or.pred _p79,_p77,_p78;@_p79 bra _L41;ld.b32 _r197,[_d141+168];and.b32 _r29,_r197,1;setp.eq.b32 _p80,_r29,0;add.s64 _d112,_d141,528;@_p80 bra _L42;bra.uni _L43;_L42:
+setp.gt.s32 _p78,_r271,-1;or.pred _p79,_p77,_p78;@_p79 bra _L41;ld.b32 _r197,[_d141+168];and.b32 _r29,_r197,1;setp.eq.b32 _p80,_r29,0;add.s64 _d112,_d141,536;@_p80 bra _L42;bra.uni _L43;_L42:
 ld.b64 _d11,[_d141+176];add.s64 _d105,_d11,60;ld.acquire.sys.global.u32 _r201,[_d105];prmt.b32 _r30,_r201,0,0x123U;and.b32 _r202,_r30,240;setp.ne.b32 _p83,_r202,208;@_p83 bra _L44;
-add.s64 _d110,_d11,52;ld.relaxed.sys.global.u32 _r204,[_d110];ld.b64 _d12,[_d141+248];setp.eq.b64 _p85,_d12,0;@_p85 bra _L45;ld.acquire.sys.global.u32 _r206,[_d12];setp.ne.b32 _p86,_r206,0;
+add.s64 _d110,_d11,52;ld.relaxed.sys.global.u32 _r204,[_d110];ld.b64 _d12,[_d141+264];setp.eq.b64 _p85,_d12,0;@_p85 bra _L45;ld.acquire.sys.global.u32 _r206,[_d12];setp.ne.b32 _p86,_r206,0;
 mov.b64 _d167,34359738368;@_p86 bra _L46;_L45: shr.u32 _r205,_r204,24;cvt.u16.u32 _s1,_r205;add.s16 _s5,_s1,-18;setp.lt.u16 _p87,_s5,2;@_p87 bra _L47;mov.b64 _d167,34359738368;
 setp.eq.b16 _p88,_s1,240;@_p88 bra _L46;setp.ne.b16 _p89,_s1,21;@_p89 bra _L48;bra.uni _L46;_L48: mov.b64 _d167,30064771072;bra.uni _L46;_L43: ld.relaxed.gpu.global.u32 _r198,[_d112];
 setp.eq.b32 _p81,_r198,0;@_p81 bra _L49;bra.uni _L50;_L49: mov.b32 _r200,1;atom.relaxed.gpu.global.or.b32 _r199,[_d112],_r200;setp.eq.b32 _p82,_r199,0;@_p82 bra _L42;bra.uni _L50;_L44:
@@ -561,7 +561,7 @@ setp.ne.b32 _p104,_r213,0;@_p104 bra _L57;bra.uni _L58;_L57: atom.relaxed.gpu.gl
 ld.b64 _d15,[_d10+24];setp.eq.b64 _p106,_d15,0;mov.pred _p138,0;@_p106 bra _L59;ld.relaxed.sys.global.u32 _r215,[_d15];setp.ne.b32 _p138,_r215,0;_L59: setp.eq.b32 _p107,_r213,0;
 xor.pred _p108,_p107,_p138;not.pred _p109,_p108;@_p109 bra _L60;selp.b32 _r216,0,_r214,_p138;st.relaxed.gpu.global.u32 [_d116],_r216;_L60: mov.b32 _r274,10;@_p138 bra _L55;_L56:
 setp.ge.u64 _p137,_d14,_d164;setp.lt.u64 _p110,_d14,32001;@_p110 bra _L39;shr.u64 _d117,_d14,7;min.u64 _d118,_d117,4000;cvt.u32.u64 _r217,_d118;nanosleep.u32 _r217;bra.uni _L39;_L55:
-mov.u64 _d119,%%globaltimer;sub.s64 _d122,_d119,_d104;setp.lt.u64 _p112,_d122,50000;@_p112 bra _L61;add.s64 _d121,_d141,520;atom.relaxed.gpu.global.add.u64 _d120,[_d121],_d122;_L61:
+mov.u64 _d119,%%globaltimer;sub.s64 _d122,_d119,_d104;setp.lt.u64 _p112,_d122,50000;@_p112 bra _L61;add.s64 _d121,_d141,528;atom.relaxed.gpu.global.add.u64 _d120,[_d121],_d122;_L61:
 setp.gt.u32 _p111,_r274,25;selp.b32 _r278,24,_r274,_p111;setp.eq.b32 _p113,_r278,0;mov.b32 _r279,0;@_p113 bra _L62;ld.b64 _d123,[_d141+184];setp.eq.b64 _p114,_d123,0;mov.b32 _r276,0;
 mov.b32 _r275,_r276;@_p114 bra _L63;ld.relaxed.sys.global.u32 _r275,[_d123];_L63: ld.b64 _d124,[_d141+192];ld.b64 _d125,[_d124+8];setp.eq.b64 _p115,_d125,0;@_p115 bra _L64;
 ld.relaxed.sys.global.u32 _r218,[_d125];shl.b32 _r219,_r218,4;and.b32 _r276,_r219,65520;_L64: ld.acquire.gpu.global.u64 _d126,[_d134];cvt.u32.u64 _r220,_d126;add.s32 _r221,_r275,_r220;
@@ -583,9 +583,9 @@ _L70: ld.relaxed.gpu.global.u64 _d170,[_d134];_L71: .pragma "nounroll";shr.u64 _
 or.b64 _d151,_d170,_d153;atom.release.gpu.global.cas.b64 _d18,[_d134],_d170,_d151;setp.eq.b64 _p128,_d18,_d170;mov.b64 _d170,_d18;@_p128 bra _L73;bra.uni _L71;_L72: cvt.u32.u64 _r246,_d17;
 setp.gt.u64 _p125,_d170,111669149695;selp.b32 _r34,24,_r246,_p125;mov.b32 _r278,7;setp.eq.b32 _p126,_r34,6;@_p126 bra _L73;setp.eq.b32 _p127,_r34,10;@_p127 bra _L73;mov.b32 _r278,_r34;_L73:
 mov.b64 _d155,4;atom.relaxed.gpu.global.or.b64 _d154,[_d141],_d155;mov.b32 _r279,_r278;_L62: setp.eq.b32 _p129,_r279,0;selp.b32 _r280,26,_r279,_p129;_L2: setp.ne.b32 _p130,_r280,26;@_p130 bra _L1;
-and.b32 _r55,_r2,4;setp.eq.b64 _p16,_d31,0;add.s64 _d44,_d31,_d20;setp.eq.b32 _p17,_r55,0;setp.ne.b32 _p18,_r54,0;mov.b64 _d22,%7;mov.b64 _d21,%6;selp.b64 _d2,0,_d44,_p16;or.pred _p1,_p17,_p18;
+and.b32 _r55,_r2,4;setp.eq.b64 _p8,_d31,0;add.s64 _d35,_d31,_d20;setp.eq.b32 _p17,_r55,0;setp.ne.b32 _p18,_r54,0;mov.b64 _d22,%7;mov.b64 _d21,%6;selp.b64 _d2,0,_d35,_p8;or.pred _p1,_p17,_p18;
 mov.u32 _r247,%%lanemask_lt; shr.u32 _r247,_r247,31;cvt.u64.u32 _d156,_r247;or.b64 _d19,_d22,_d156;@_p1 bra _L74;bra.uni _L75;_L74: fence.acq_rel.sys;bra.uni _L76;_L75: fence.acq_rel.gpu;_L76:
-atom.relaxed.sys.global.cas.b64 _d171,[_d2],_d21,_d19;add.s64 _d157,_d141,512;mov.b64 _d158,0;st.relaxed.gpu.global.u64 [_d157],_d158;@_p1 bra _L77;bra.uni _L78;_L77: fence.acq_rel.sys;
+atom.relaxed.sys.global.cas.b64 _d171,[_d2],_d21,_d19;add.s64 _d157,_d141,520;mov.b64 _d158,0;st.relaxed.gpu.global.u64 [_d157],_d158;@_p1 bra _L77;bra.uni _L78;_L77: fence.acq_rel.sys;
 mov.b32 _r280,26;bra.uni _L1;_L78: fence.acq_rel.gpu;mov.b32 _r280,26;_L1: setp.eq.b32 _p131,_r280,26;selp.b32 _r281,0,_r280,_p131;_L0: bar.warp.sync _r1;setp.eq.b32 _p132,_r1,0;mov.b32 _r282,32;
 @_p132 bra _L79;add.s32 _r248,_r1,-1;not.b32 _r249,_r1;and.b32 _r250,_r249,_r248;popc.b32 _r282,_r250;_L79: shfl.sync.idx.b32 _r251,_r281,_r282,31,_r1;setp.gt.u32 _p133,_r251,25;
 selp.b32 _r283,24,_r251,_p133;setp.ne.b32 _p134,_r283,0;@_p134 bra _L80;mov.b64 _d162,%9;cvt.u32.u64 _r253,_d171;{ .reg .b32 tmp; mov.b64 {tmp,_r255},_d171; }
@@ -615,15 +615,15 @@ shr.u32 _r3,_r1,5;mov.b32 _r64,0;mov.b32 _r286,_r64;mov.b32 _r287,_r64;_L4: .pra
 { .reg .pred vote,part; setp.ne.u32 vote,_r63,0; setp.ne.u32 part,_r64,0;@part barrier.red.popc.u32 _r62,_r64,_r64,vote; @!part barrier.red.popc.u32 _r62,0,vote; }setp.lt.u32 _p7,_r287,_r3;
 selp.b32 _r65,_r62,0,_p7;add.s32 _r288,_r65,_r288;add.s32 _r287,_r287,1;add.s32 _r286,_r286,32;setp.lt.u32 _p8,_r286,_r2;@_p8 bra _L4;_L3: mov.u32 _r289,%10;mov.b32 _r291,_r290;_L2: mov.b32 _r67,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r67,0; setp.ne.u32 part,_r290,0;@part barrier.red.popc.u32 _r66,_r291,_r290,vote; @!part barrier.red.popc.u32 _r66,0,vote; }setp.ne.b32 _p9,_r288,0;
-mov.b64 _d168,0;mov.b32 _r316,_r67;@_p9 bra _L5;mov.b64 _d27,%3;mov.b64 _d1,%4;shr.u64 _d23,_d1,59;setp.ne.b64 _p10,_d23,5;setp.ne.b64 _p11,_d23,0;selp.b32 _r68,11,1,_p11;selp.b32 _r315,_r68,1,_p10;
-and.b64 _d24,_d1,-72057594037927936;setp.ne.b64 _p12,_d24,3314649325744685056;setp.eq.b64 _p13,_d27,0;mov.b64 _d168,0;or.pred _p14,_p12,_p13;@_p14 bra _L6;mov.b32 _r37,%8;mov.b64 _d20,%5;
+mov.b64 _d168,0;mov.b32 _r316,_r67;@_p9 bra _L5;mov.b64 _d27,%3;mov.b64 _d1,%4;shr.u64 _d23,_d1,59;setp.ne.b64 _p10,_d23,6;setp.ne.b64 _p11,_d23,0;selp.b32 _r68,11,1,_p11;selp.b32 _r315,_r68,1,_p10;
+and.b64 _d24,_d1,-72057594037927936;setp.ne.b64 _p12,_d24,3891110078048108544;setp.eq.b64 _p13,_d27,0;mov.b64 _d168,0;or.pred _p14,_p12,_p13;@_p14 bra _L6;mov.b32 _r37,%8;mov.b64 _d20,%5;
 ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d27,16;ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d33,_d27,32;ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d33];
-add.s64 _d34,_d25,_d20;and.b64 _d35,_d34,7;setp.eq.b64 _p15,_d35,0;shr.u64 _d36,_d29,40;cvt.u32.u64 _r69,_d36;cvt.u32.u64 _r70,_d1;setp.eq.b32 _p16,_r69,_r70;shr.u64 _d37,_d29,39;
-cvt.u32.u64 _r71,_d37;shl.b32 _r72,_r70,1;setp.eq.b32 _p17,_r71,_r72;selp.b32 _r73,3,1,_p17;setp.ge.u64 _p18,_d26,_d20;sub.s64 _d38,_d26,_d20;setp.gt.u64 _p19,_d38,7;selp.b32 _r74,_r73,2,_p16;
-shr.u64 _d39,_d1,48;cvt.u32.u64 _r75,_d39;and.b32 _r76,_r75,255;setp.gt.u32 _p20,_r37,_r76;selp.b32 _r77,5,26,_p20;selp.b32 _r78,_r77,4,_p15;selp.b32 _r79,_r78,_r74,_p17;selp.b32 _r80,_r79,_r74,_p19;
-selp.b32 _r315,_r80,_r74,_p18;setp.ne.b32 _p21,_r315,26;@_p21 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d29; }and.b32 _r81,_r4,34;setp.ne.b32 _p22,_r81,2;mov.b32 _r315,25;@_p22 bra _L6;
-mul.wide.u32 _d43,_r37,640;add.s64 _d141,_d28,_d43;add.s64 _d40,_d141,260;ld.relaxed.gpu.global.u32 _r82,[_d40];ld.relaxed.gpu.global.u64 _d41,[_d141];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d41; }
-add.s64 _d134,_d141,384;ld.acquire.gpu.global.u64 _d42,[_d134];setp.lt.u64 _p26,_d42,4294967296;cvt.u32.u64 _r84,_d42;sub.s32 _r85,_r84,_r5;setp.gt.s32 _p27,_r85,-1;mov.b32 _r315,26;
+add.s64 _d34,_d25,_d20;and.b64 _d36,_d34,7;setp.eq.b64 _p16,_d36,0;shr.u64 _d37,_d29,41;cvt.u32.u64 _r69,_d37;cvt.u32.u64 _r70,_d1;setp.eq.b32 _p17,_r69,_r70;shr.u64 _d38,_d29,40;
+cvt.u32.u64 _r71,_d38;shl.b32 _r72,_r70,1;setp.eq.b32 _p18,_r71,_r72;selp.b32 _r73,3,1,_p18;setp.ge.u64 _p19,_d26,_d20;sub.s64 _d39,_d26,_d20;setp.gt.u64 _p20,_d39,7;selp.b32 _r74,_r73,2,_p17;
+shr.u64 _d40,_d1,48;cvt.u32.u64 _r75,_d40;and.b32 _r76,_r75,255;setp.gt.u32 _p21,_r37,_r76;selp.b32 _r77,5,26,_p21;selp.b32 _r78,_r77,4,_p16;selp.b32 _r79,_r78,_r74,_p18;selp.b32 _r80,_r79,_r74,_p20;
+selp.b32 _r315,_r80,_r74,_p19;setp.ne.b32 _p22,_r315,26;@_p22 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d29; }and.b32 _r81,_r4,34;setp.ne.b32 _p23,_r81,2;mov.b32 _r315,25;@_p23 bra _L6;
+mul.wide.u32 _d44,_r37,640;add.s64 _d141,_d28,_d44;add.s64 _d41,_d141,276;ld.relaxed.gpu.global.u32 _r82,[_d41];ld.relaxed.gpu.global.u64 _d42,[_d141];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d42; }
+add.s64 _d134,_d141,384;ld.acquire.gpu.global.u64 _d43,[_d134];setp.lt.u64 _p26,_d43,4294967296;cvt.u32.u64 _r84,_d43;sub.s32 _r85,_r84,_r5;setp.gt.s32 _p27,_r85,-1;mov.b32 _r315,26;
 and.pred _p28,_p26,_p27;@_p28 bra _L7;mov.b32 _r292,0;mov.b64 _d161,100000;_L8: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d45,[_d141];cvt.u32.u64 _r86,_d45;shr.u32 _r87,_r86,3;
 setp.ne.b32 _p29,_r87,0;{ .reg .b32 tmp; mov.b64 {tmp,_r88},_d45; }sub.s32 _r89,_r88,_r87;and.b32 _r90,_r89,31;setp.eq.b32 _p30,_r90,0;selp.b32 _r91,-31,0,_p30;selp.b32 _r92,_r91,0,_p29;
 add.s32 _r93,_r87,_r5;sub.s32 _r94,_r88,_r93;add.s32 _r95,_r94,_r92;setp.gt.s32 _p31,_r95,-1;mov.b32 _r305,26;@_p31 bra _L9;ld.b64 _d3,[_d141+136];ld.v2.b64 {_d4,_d5},[_d141+144];
@@ -671,9 +671,9 @@ prmt.b32 _r220,_r7,0,0x123U;shr.u32 _r221,_r220,8;cvt.u64.u32 _d96,_r221;shl.b64
 sub.s32 _r223,_r298,_r10;mul.wide.u32 _d101,_r223,8;not.b64 _d102,_d101;mov.u32 _r222,%%lanemask_lt; shr.u32 _r222,_r222,31;cvt.u64.u32 _d103,_r222;or.b64 _d100,_d103,_d102;
 atom.release.gpu.global.add.u64 _d99,[_d141],_d100;_L9: mov.u64 _d104,%%globaltimer;ld.b64 _d10,[_d141+192];mov.pred _p144,0;_L44: .pragma "nounroll";setp.ne.b32 _p83,_r305,26;mov.b32 _r308,_r305;
 @_p83 bra _L45;ld.acquire.gpu.global.u64 _d166,[_d134];setp.gt.u64 _p84,_d166,4294967295;cvt.u32.u64 _r224,_d166;sub.s32 _r306,_r224,_r5;setp.gt.s32 _p85,_r306,-1;or.pred _p86,_p84,_p85;
-@_p86 bra _L46;ld.b32 _r225,[_d141+168];and.b32 _r31,_r225,1;setp.eq.b32 _p87,_r31,0;add.s64 _d112,_d141,528;@_p87 bra _L47;bra.uni _L48;_L47: ld.b64 _d11,[_d141+176];add.s64 _d105,_d11,60;
+@_p86 bra _L46;ld.b32 _r225,[_d141+168];and.b32 _r31,_r225,1;setp.eq.b32 _p87,_r31,0;add.s64 _d112,_d141,536;@_p87 bra _L47;bra.uni _L48;_L47: ld.b64 _d11,[_d141+176];add.s64 _d105,_d11,60;
 ld.acquire.sys.global.u32 _r229,[_d105];prmt.b32 _r32,_r229,0,0x123U;and.b32 _r230,_r32,240;setp.ne.b32 _p90,_r230,208;@_p90 bra _L49;add.s64 _d110,_d11,52;ld.relaxed.sys.global.u32 _r232,[_d110];
-ld.b64 _d12,[_d141+248];setp.eq.b64 _p92,_d12,0;@_p92 bra _L50;ld.acquire.sys.global.u32 _r234,[_d12];setp.ne.b32 _p93,_r234,0;mov.b64 _d164,34359738368;@_p93 bra _L51;_L50: shr.u32 _r233,_r232,24;
+ld.b64 _d12,[_d141+264];setp.eq.b64 _p92,_d12,0;@_p92 bra _L50;ld.acquire.sys.global.u32 _r234,[_d12];setp.ne.b32 _p93,_r234,0;mov.b64 _d164,34359738368;@_p93 bra _L51;_L50: shr.u32 _r233,_r232,24;
 cvt.u16.u32 _s1,_r233;add.s16 _s5,_s1,-18;setp.lt.u16 _p94,_s5,2;@_p94 bra _L52;mov.b64 _d164,34359738368;setp.eq.b16 _p95,_s1,240;@_p95 bra _L51;setp.ne.b16 _p96,_s1,21;@_p96 bra _L53;bra.uni _L51;
 _L53: mov.b64 _d164,30064771072;bra.uni _L51;_L48: ld.relaxed.gpu.global.u32 _r226,[_d112];setp.eq.b32 _p88,_r226,0;@_p88 bra _L54;bra.uni _L55;_L54: mov.b32 _r228,1;
 atom.relaxed.gpu.global.or.b32 _r227,[_d112],_r228;setp.eq.b32 _p89,_r227,0;@_p89 bra _L47;bra.uni _L55;_L49: add.s32 _r231,_r32,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r231; }cvt.u16.u64 _s3,_d166;
@@ -690,7 +690,7 @@ atom.relaxed.gpu.global.cas.b32 _r240,[_d116],_r241,_r242;setp.eq.b32 _p112,_r24
 @_p113 bra _L64;ld.relaxed.sys.global.u32 _r243,[_d15];setp.ne.b32 _p145,_r243,0;_L64: setp.eq.b32 _p114,_r241,0;xor.pred _p115,_p114,_p145;not.pred _p116,_p115;@_p116 bra _L65;
 selp.b32 _r244,0,_r242,_p145;st.relaxed.gpu.global.u32 [_d116],_r244;_L65: mov.b32 _r309,10;@_p145 bra _L60;_L61: setp.ge.u64 _p144,_d14,_d161;setp.lt.u64 _p117,_d14,32001;@_p117 bra _L44;
 shr.u64 _d117,_d14,7;min.u64 _d118,_d117,4000;cvt.u32.u64 _r245,_d118;nanosleep.u32 _r245;bra.uni _L44;_L60: mov.u64 _d119,%%globaltimer;sub.s64 _d122,_d119,_d104;setp.lt.u64 _p119,_d122,50000;
-@_p119 bra _L66;add.s64 _d121,_d141,520;atom.relaxed.gpu.global.add.u64 _d120,[_d121],_d122;_L66: setp.gt.u32 _p118,_r309,25;selp.b32 _r313,24,_r309,_p118;setp.eq.b32 _p120,_r313,0;mov.b32 _r314,0;
+@_p119 bra _L66;add.s64 _d121,_d141,528;atom.relaxed.gpu.global.add.u64 _d120,[_d121],_d122;_L66: setp.gt.u32 _p118,_r309,25;selp.b32 _r313,24,_r309,_p118;setp.eq.b32 _p120,_r313,0;mov.b32 _r314,0;
 @_p120 bra _L67;ld.b64 _d123,[_d141+184];setp.eq.b64 _p121,_d123,0;mov.b32 _r311,0;mov.b32 _r310,_r311;@_p121 bra _L68;ld.relaxed.sys.global.u32 _r310,[_d123];_L68: ld.b64 _d124,[_d141+192];
 ld.b64 _d125,[_d124+8];setp.eq.b64 _p122,_d125,0;@_p122 bra _L69;ld.relaxed.sys.global.u32 _r246,[_d125];shl.b32 _r247,_r246,4;and.b32 _r311,_r247,65520;_L69: ld.acquire.gpu.global.u64 _d126,[_d134];
 cvt.u32.u64 _r248,_d126;add.s32 _r249,_r310,_r248;shl.b32 _r250,_r249,17;or.b32 _r251,_r250,_r311;or.b32 _r312,_r251,65536;xor.b32 _r252,_r312,_r292;setp.gt.u32 _p123,_r252,65535;@_p123 bra _L70;
@@ -711,9 +711,9 @@ _L75: ld.relaxed.gpu.global.u64 _d167,[_d134];_L76: .pragma "nounroll";shr.u64 _
 or.b64 _d151,_d167,_d153;atom.release.gpu.global.cas.b64 _d18,[_d134],_d167,_d151;setp.eq.b64 _p135,_d18,_d167;mov.b64 _d167,_d18;@_p135 bra _L78;bra.uni _L76;_L77: cvt.u32.u64 _r274,_d17;
 setp.gt.u64 _p132,_d167,111669149695;selp.b32 _r36,24,_r274,_p132;mov.b32 _r313,7;setp.eq.b32 _p133,_r36,6;@_p133 bra _L78;setp.eq.b32 _p134,_r36,10;@_p134 bra _L78;mov.b32 _r313,_r36;_L78:
 mov.b64 _d155,4;atom.relaxed.gpu.global.or.b64 _d154,[_d141],_d155;mov.b32 _r314,_r313;_L67: setp.eq.b32 _p136,_r314,0;selp.b32 _r315,26,_r314,_p136;_L7: setp.ne.b32 _p137,_r315,26;@_p137 bra _L6;
-and.b32 _r83,_r4,4;setp.eq.b64 _p23,_d31,0;add.s64 _d44,_d31,_d20;setp.eq.b32 _p24,_r83,0;setp.ne.b32 _p25,_r82,0;mov.b64 _d22,%7;mov.b64 _d21,%6;selp.b64 _d2,0,_d44,_p23;or.pred _p1,_p24,_p25;
+and.b32 _r83,_r4,4;setp.eq.b64 _p15,_d31,0;add.s64 _d35,_d31,_d20;setp.eq.b32 _p24,_r83,0;setp.ne.b32 _p25,_r82,0;mov.b64 _d22,%7;mov.b64 _d21,%6;selp.b64 _d2,0,_d35,_p15;or.pred _p1,_p24,_p25;
 mov.u32 _r275,%%lanemask_lt; shr.u32 _r275,_r275,31;cvt.u64.u32 _d156,_r275;or.b64 _d19,_d22,_d156;@_p1 bra _L79;bra.uni _L80;_L79: fence.acq_rel.sys;bra.uni _L81;_L80: fence.acq_rel.gpu;_L81:
-atom.relaxed.sys.global.cas.b64 _d168,[_d2],_d21,_d19;add.s64 _d157,_d141,512;mov.b64 _d158,0;st.relaxed.gpu.global.u64 [_d157],_d158;@_p1 bra _L82;bra.uni _L83;_L82: fence.acq_rel.sys;
+atom.relaxed.sys.global.cas.b64 _d168,[_d2],_d21,_d19;add.s64 _d157,_d141,520;mov.b64 _d158,0;st.relaxed.gpu.global.u64 [_d157],_d158;@_p1 bra _L82;bra.uni _L83;_L82: fence.acq_rel.sys;
 mov.b32 _r315,26;bra.uni _L6;_L83: fence.acq_rel.gpu;mov.b32 _r315,26;_L6: setp.eq.b32 _p138,_r315,26;selp.b32 _r316,0,_r315,_p138;_L5:
 { .reg .pred vote,part; setp.ne.u32 vote,_r67,0; setp.ne.u32 part,_r290,0;@part barrier.red.popc.u32 _r276,_r291,_r290,vote; @!part barrier.red.popc.u32 _r276,0,vote; }@_p9 bra _L84;
 st.shared.u32 [_r289],_r316;_L84: setp.eq.b32 _p139,_r288,0;selp.b32 _r282,1,0,_p139;{ .reg .pred vote,part; setp.ne.u32 vote,_r282,0; setp.ne.u32 part,_r290,0;

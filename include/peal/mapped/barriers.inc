@@ -2,306 +2,385 @@
 
 PEAL_DEVICE peal_status_t peal_flush(peal_group_t group, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<359>;.reg .b16 _s<11>;.reg .b32 _r<814>;.reg .b64 _d<496>;mov.b64 _d62,%1;mov.b64 _d1,%2;shr.u64 _d58,_d1,59;setp.ne.b64 _p2,_d58,5;setp.ne.b64 _p3,_d58,0;
-selp.b32 _r117,11,1,_p3;selp.b32 _r813,_r117,1,_p2;and.b64 _d59,_d1,-72057594037927936;setp.ne.b64 _p4,_d59,3170534137668829184;setp.eq.b64 _p5,_d62,0;or.pred _p6,_p4,_p5;@_p6 bra _L0;
-ld.relaxed.gpu.global.v2.u64 {_d60,_d61},[_d62];add.s64 _d65,_d62,16;ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d65];shr.u64 _d66,_d64,40;cvt.u32.u64 _r118,_d66;cvt.u32.u64 _r119,_d1;
-setp.ne.b32 _p7,_r118,_r119;mov.b32 _r813,2;@_p7 bra _L0;add.s64 _d68,_d61,137438945264;shr.u64 _d69,_d68,5;cvt.u32.u64 _r1,_d69;mov.u64 _d67,%%globaltimer;setp.eq.b32 _p8,_r1,0;mov.b32 _r120,26;
-mov.b32 _r813,_r120;@_p8 bra _L1;mov.b64 _d57,%3;add.s64 _d2,_d60,8208;not.b64 _d70,_d57;min.u64 _d71,_d67,_d70;add.s64 _d3,_d71,_d57;mov.b32 _r752,0;_L2: .pragma "nounroll";
-mul.wide.u32 _d77,_r752,32;add.s64 _d4,_d2,_d77;ld.v2.b64 {_d74,_d5},[_d4];ld.relaxed.gpu.global.v2.u64 {_d72,_d73},[_d74];add.s64 _d76,_d74,16;ld.relaxed.gpu.global.v2.u64 {_d6,_d75},[_d76];
-shr.u64 _d78,_d75,40;cvt.u32.u64 _r121,_d78;cvt.u32.u64 _r122,_d5;setp.ne.b32 _p9,_r121,_r122;mov.pred _p346,-1;mov.pred _p345,_p346;@_p9 bra _L3;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d75; }
-and.b32 _r123,_r2,32;setp.ne.b32 _p10,_r123,0;shr.u64 _d79,_d5,48;cvt.u32.u64 _r124,_d79;and.b32 _r3,_r124,255;mov.b32 _r754,-1;@_p10 bra _L4;ld.b32 _r4,[_d6+240];mov.b32 _r754,0;mov.b32 _r753,_r754;
-bra.uni _L5;_L6: selp.b32 _r149,1,0,_p31;and.b32 _r150,_r8,31;shl.b32 _r151,_r149,_r150;or.b32 _r754,_r151,_r11;add.s32 _r753,_r753,4;setp.le.u32 _p32,_r753,_r3;@_p32 bra _L5;bra.uni _L4;_L5:
-.pragma "nounroll";setp.ne.b32 _p11,_r4,0;min.u32 _r5,_r3,_r753;mul.wide.u32 _d96,_r5,640;add.s64 _d81,_d6,_d96;ld.relaxed.gpu.global.u64 _d80,[_d81];add.s64 _d83,_d81,384;
-ld.relaxed.gpu.global.u64 _d82,[_d83];add.s32 _r125,_r753,1;min.u32 _r6,_r3,_r125;mul.wide.u32 _d97,_r6,640;add.s64 _d85,_d6,_d97;ld.relaxed.gpu.global.u64 _d84,[_d85];add.s64 _d87,_d85,384;
-ld.relaxed.gpu.global.u64 _d86,[_d87];add.s32 _r126,_r753,2;min.u32 _r7,_r3,_r126;mul.wide.u32 _d98,_r7,640;add.s64 _d89,_d6,_d98;ld.relaxed.gpu.global.u64 _d88,[_d89];add.s64 _d91,_d89,384;
-ld.relaxed.gpu.global.u64 _d90,[_d91];add.s32 _r127,_r753,3;min.u32 _r8,_r3,_r127;mul.wide.u32 _d99,_r8,640;add.s64 _d93,_d6,_d99;ld.relaxed.gpu.global.u64 _d92,[_d93];add.s64 _d95,_d93,384;
-ld.relaxed.gpu.global.u64 _d94,[_d95];shr.u64 _d100,_d80,32;{ .reg .b32 tmp; mov.b64 {tmp,_r128},_d80; }setp.lt.u64 _p12,_d82,4294967296;cvt.u32.u64 _r129,_d82;sub.s32 _r130,_r129,_r128;
-setp.gt.s32 _p13,_r130,-1;and.pred _p341,_p12,_p13;or.b64 _d103,_d100,4294967296;add.s64 _d102,_d81,512;and.pred _p14,_p11,_p341;@_p14 bra _L7;bra.uni _L8;_L7: ld.relaxed.gpu.global.u64 _d101,[_d102];
-setp.eq.b64 _p341,_d101,_d103;_L8: @_p341 bra _L9;bra.uni _L10;_L9: st.relaxed.gpu.global.u64 [_d102],_d103;_L10: setp.eq.b32 _p15,_r4,0;shr.u64 _d104,_d84,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r134},_d84; }setp.gt.u64 _p17,_d86,4294967295;cvt.u32.u64 _r135,_d86;sub.s32 _r136,_r135,_r134;setp.lt.s32 _p18,_r136,0;or.pred _p19,_p17,_p18;or.pred _p20,_p15,_p19;
-not.pred _p342,_p19;or.b64 _d107,_d104,4294967296;add.s64 _d106,_d85,512;@_p20 bra _L11;ld.relaxed.gpu.global.u64 _d105,[_d106];setp.eq.b64 _p342,_d105,_d107;_L11: not.pred _p21,_p342;@_p21 bra _L12;
-st.relaxed.gpu.global.u64 [_d106],_d107;_L12: shr.u64 _d108,_d88,32;{ .reg .b32 tmp; mov.b64 {tmp,_r140},_d88; }setp.gt.u64 _p22,_d90,4294967295;cvt.u32.u64 _r141,_d90;sub.s32 _r142,_r141,_r140;
-setp.lt.s32 _p23,_r142,0;or.pred _p24,_p22,_p23;or.pred _p25,_p15,_p24;not.pred _p343,_p24;or.b64 _d111,_d108,4294967296;add.s64 _d110,_d89,512;@_p25 bra _L13;ld.relaxed.gpu.global.u64 _d109,[_d110];
-setp.eq.b64 _p343,_d109,_d111;_L13: not.pred _p26,_p343;@_p26 bra _L14;st.relaxed.gpu.global.u64 [_d110],_d111;_L14: shr.u64 _d112,_d92,32;{ .reg .b32 tmp; mov.b64 {tmp,_r146},_d92; }
-setp.gt.u64 _p27,_d94,4294967295;cvt.u32.u64 _r147,_d94;sub.s32 _r148,_r147,_r146;setp.lt.s32 _p28,_r148,0;or.pred _p29,_p27,_p28;or.pred _p30,_p15,_p29;not.pred _p344,_p29;
-or.b64 _d115,_d112,4294967296;add.s64 _d114,_d93,512;@_p30 bra _L15;ld.relaxed.gpu.global.u64 _d113,[_d114];setp.eq.b64 _p344,_d113,_d115;_L15: not.pred _p16,_p341;selp.b32 _r131,1,0,_p16;
-and.b32 _r132,_r5,31;shl.b32 _r133,_r131,_r132;or.b32 _r9,_r133,_r754;selp.b32 _r137,1,0,_p21;and.b32 _r138,_r6,31;shl.b32 _r139,_r137,_r138;or.b32 _r10,_r139,_r9;selp.b32 _r143,1,0,_p26;
-and.b32 _r144,_r7,31;shl.b32 _r145,_r143,_r144;or.b32 _r11,_r145,_r10;not.pred _p31,_p344;@_p31 bra _L6;st.relaxed.gpu.global.u64 [_d114],_d115;bra.uni _L6;_L4: setp.eq.b32 _p33,_r754,0;
-mov.pred _p345,0;@_p33 bra _L3;mov.b32 _r755,0;bra.uni _L16;_L17: fence.acq_rel.gpu;_L18: shr.u32 _r277,_r275,8;prmt.b32 _r278,_r14,0,0x123U;shr.u32 _r279,_r278,8;cvt.u64.u32 _d171,_r279;
-shl.b64 _d172,_d171,32;cvt.u64.u32 _d173,_r277;or.b64 _d170,_d172,_d173;st.mmio.relaxed.sys.global.u64 [_d9],_d170;_L19: sub.s32 _r281,_r761,_r17;mul.wide.u32 _d176,_r281,8;not.b64 _d177,_d176;
-mov.u32 _r280,%%lanemask_lt; shr.u32 _r280,_r280,31;cvt.u64.u32 _d178,_r280;or.b64 _d175,_d178,_d177;atom.release.gpu.global.add.u64 _d174,[_d117],_d175;_L20: add.s32 _r755,_r12,1;
-setp.eq.b32 _p85,_r12,_r3;mov.pred _p345,_p346;@_p85 bra _L3;_L16: .pragma "nounroll";mov.b32 _r12,_r755;and.b32 _r152,_r12,31;shr.u32 _r153,_r754,_r152;and.b32 _r154,_r153,1;setp.ne.b32 _p34,_r154,0;
-not.pred _p35,_p34;@_p35 bra _L20;mul.wide.u32 _d118,_r12,640;add.s64 _d117,_d6,_d118;ld.relaxed.gpu.global.u64 _d116,[_d117];and.b64 _d119,_d116,4294967288;setp.ne.b64 _p36,_d119,0;@_p36 bra _L21;
-bra.uni _L20;_L21: ld.b64 _d7,[_d117+136];ld.v2.b64 {_d8,_d9},[_d117+144];ld.v4.b32 {_r13,_r14,_r15,_r155},[_d117+160];mov.b64 _d121,2;atom.release.gpu.global.or.b64 _d120,[_d117],_d121;
-and.b64 _d122,_d120,2;setp.ne.b64 _p37,_d122,0;@_p37 bra _L20;and.b64 _d123,_d120,1;setp.ne.b64 _p38,_d123,0;not.pred _p39,_p38;@_p39 bra _L22;mov.u64 _d483,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d124,[_d117];and.b64 _d125,_d124,1;setp.ne.b64 _p40,_d125,0;not.pred _p41,_p40;@_p41 bra _L22;bra.uni _L23;_L22: mov.b64 _d138,3;
-atom.acquire.gpu.global.xor.b64 _d137,[_d117],_d138;{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d137; }cvt.u32.u64 _r157,_d137;shr.u32 _r158,_r157,3;sub.s32 _r17,_r16,_r158;shr.u64 _d139,_d137,2;
-and.b64 _d140,_d139,1;setp.ne.b64 _p49,_d140,0;setp.eq.b32 _p50,_r158,0;or.pred _p51,_p49,_p50;mov.b32 _r761,_r17;@_p51 bra _L24;bra.uni _L25;_L24: setp.eq.b32 _p82,_r761,_r17;@_p82 bra _L19;
-and.b32 _r36,_r15,1;setp.eq.b32 _p83,_r36,0;@_p83 bra _L26;bra.uni _L27;_L26: fence.acq_rel.gpu;bra.uni _L28;_L29: setp.eq.b32 _p80,_r758,0;@_p80 bra _L24;add.s32 _r761,_r758,_r761;
-sub.s32 _r759,_r761,_r16;_L30: setp.lt.s32 _p81,_r759,0;@_p81 bra _L25;bra.uni _L24;_L25: .pragma "nounroll";add.s32 _r18,_r13,-1;and.b32 _r159,_r761,_r18;shr.u32 _r160,_r159,5;
-mul.wide.u32 _d157,_r160,8;add.s64 _d142,_d7,_d157;ld.relaxed.gpu.global.u64 _d141,[_d142];add.s32 _r161,_r761,32;and.b32 _r162,_r161,_r18;shr.u32 _r163,_r162,5;mul.wide.u32 _d158,_r163,8;
-add.s64 _d144,_d7,_d158;ld.relaxed.gpu.global.u64 _d143,[_d144];add.s32 _r164,_r761,64;and.b32 _r165,_r164,_r18;shr.u32 _r166,_r165,5;mul.wide.u32 _d159,_r166,8;add.s64 _d146,_d7,_d159;
-ld.relaxed.gpu.global.u64 _d145,[_d146];add.s32 _r167,_r761,96;and.b32 _r168,_r167,_r18;shr.u32 _r169,_r168,5;mul.wide.u32 _d160,_r169,8;add.s64 _d148,_d7,_d160;
-ld.relaxed.gpu.global.u64 _d147,[_d148];add.s32 _r170,_r761,128;and.b32 _r171,_r170,_r18;shr.u32 _r172,_r171,5;mul.wide.u32 _d161,_r172,8;add.s64 _d150,_d7,_d161;
-ld.relaxed.gpu.global.u64 _d149,[_d150];add.s32 _r173,_r761,160;and.b32 _r174,_r173,_r18;shr.u32 _r175,_r174,5;mul.wide.u32 _d162,_r175,8;add.s64 _d152,_d7,_d162;
-ld.relaxed.gpu.global.u64 _d151,[_d152];add.s32 _r176,_r761,192;and.b32 _r177,_r176,_r18;shr.u32 _r178,_r177,5;mul.wide.u32 _d163,_r178,8;add.s64 _d154,_d7,_d163;
-ld.relaxed.gpu.global.u64 _d153,[_d154];add.s32 _r179,_r761,224;and.b32 _r180,_r179,_r18;shr.u32 _r181,_r180,5;mul.wide.u32 _d164,_r181,8;add.s64 _d156,_d7,_d164;
-ld.relaxed.gpu.global.u64 _d155,[_d156];cvt.u32.u64 _r182,_d141;max.u32 _r26,_r13,32;and.b32 _r183,_r761,_r26;setp.ne.b32 _p52,_r183,0;selp.b32 _r184,-1,0,_p52;xor.b32 _r185,_r182,_r184;
-and.b32 _r186,_r761,31;shr.u32 _r187,_r185,_r186;not.b32 _r27,_r187;setp.eq.b32 _p53,_r27,0;mov.b32 _r757,32;@_p53 bra _L31;add.s32 _r188,_r27,-1;not.b32 _r189,_r27;and.b32 _r190,_r189,_r188;
-popc.b32 _r757,_r190;_L31: and.b32 _r25,_r761,-32;add.s32 _r761,_r757,_r761;sub.s32 _r191,_r761,_r25;add.s32 _r192,_r191,-32;setp.lt.s32 _p54,_r192,0;@_p54 bra _L32;cvt.u32.u64 _r193,_d143;
-and.b32 _r194,_r761,_r26;setp.ne.b32 _p55,_r194,0;selp.b32 _r195,-1,0,_p55;xor.b32 _r196,_r193,_r195;and.b32 _r197,_r761,31;shr.u32 _r198,_r196,_r197;not.b32 _r29,_r198;setp.eq.b32 _p56,_r29,0;
-mov.b32 _r760,32;@_p56 bra _L33;add.s32 _r199,_r29,-1;not.b32 _r200,_r29;and.b32 _r201,_r200,_r199;popc.b32 _r760,_r201;_L33: add.s32 _r761,_r760,_r761;_L32: sub.s32 _r202,_r761,_r25;
-add.s32 _r203,_r202,-64;setp.lt.s32 _p57,_r203,0;@_p57 bra _L34;cvt.u32.u64 _r19,_d145;and.b32 _r204,_r761,_r26;setp.ne.b32 _p58,_r204,0;selp.b32 _r205,-1,0,_p58;xor.b32 _r206,_r19,_r205;
-and.b32 _r207,_r761,31;shr.u32 _r208,_r206,_r207;not.b32 _r30,_r208;setp.eq.b32 _p59,_r30,0;mov.b32 _r762,32;@_p59 bra _L35;add.s32 _r209,_r30,-1;not.b32 _r210,_r30;and.b32 _r211,_r210,_r209;
-popc.b32 _r762,_r211;_L35: add.s32 _r761,_r762,_r761;_L34: sub.s32 _r212,_r761,_r25;add.s32 _r213,_r212,-96;setp.lt.s32 _p60,_r213,0;@_p60 bra _L36;cvt.u32.u64 _r20,_d147;and.b32 _r214,_r761,_r26;
-setp.ne.b32 _p61,_r214,0;selp.b32 _r215,-1,0,_p61;xor.b32 _r216,_r20,_r215;and.b32 _r217,_r761,31;shr.u32 _r218,_r216,_r217;not.b32 _r31,_r218;setp.eq.b32 _p62,_r31,0;mov.b32 _r763,32;@_p62 bra _L37;
-add.s32 _r219,_r31,-1;not.b32 _r220,_r31;and.b32 _r221,_r220,_r219;popc.b32 _r763,_r221;_L37: add.s32 _r761,_r763,_r761;_L36: sub.s32 _r222,_r761,_r25;add.s32 _r223,_r222,-128;
-setp.lt.s32 _p63,_r223,0;@_p63 bra _L38;cvt.u32.u64 _r21,_d149;and.b32 _r224,_r761,_r26;setp.ne.b32 _p64,_r224,0;selp.b32 _r225,-1,0,_p64;xor.b32 _r226,_r21,_r225;and.b32 _r227,_r761,31;
-shr.u32 _r228,_r226,_r227;not.b32 _r32,_r228;setp.eq.b32 _p65,_r32,0;mov.b32 _r764,32;@_p65 bra _L39;add.s32 _r229,_r32,-1;not.b32 _r230,_r32;and.b32 _r231,_r230,_r229;popc.b32 _r764,_r231;_L39:
-add.s32 _r761,_r764,_r761;_L38: sub.s32 _r232,_r761,_r25;add.s32 _r233,_r232,-160;setp.lt.s32 _p66,_r233,0;@_p66 bra _L40;cvt.u32.u64 _r22,_d151;and.b32 _r234,_r761,_r26;setp.ne.b32 _p67,_r234,0;
-selp.b32 _r235,-1,0,_p67;xor.b32 _r236,_r22,_r235;and.b32 _r237,_r761,31;shr.u32 _r238,_r236,_r237;not.b32 _r33,_r238;setp.eq.b32 _p68,_r33,0;mov.b32 _r765,32;@_p68 bra _L41;add.s32 _r239,_r33,-1;
-not.b32 _r240,_r33;and.b32 _r241,_r240,_r239;popc.b32 _r765,_r241;_L41: add.s32 _r761,_r765,_r761;_L40: sub.s32 _r242,_r761,_r25;add.s32 _r243,_r242,-192;setp.lt.s32 _p69,_r243,0;@_p69 bra _L42;
-cvt.u32.u64 _r23,_d153;and.b32 _r244,_r761,_r26;setp.ne.b32 _p70,_r244,0;selp.b32 _r245,-1,0,_p70;xor.b32 _r246,_r23,_r245;and.b32 _r247,_r761,31;shr.u32 _r248,_r246,_r247;not.b32 _r34,_r248;
-setp.eq.b32 _p71,_r34,0;mov.b32 _r766,32;@_p71 bra _L43;add.s32 _r249,_r34,-1;not.b32 _r250,_r34;and.b32 _r251,_r250,_r249;popc.b32 _r766,_r251;_L43: add.s32 _r761,_r766,_r761;_L42:
-sub.s32 _r252,_r761,_r25;add.s32 _r253,_r252,-224;setp.lt.s32 _p72,_r253,0;@_p72 bra _L44;cvt.u32.u64 _r24,_d155;and.b32 _r254,_r761,_r26;setp.ne.b32 _p73,_r254,0;selp.b32 _r255,-1,0,_p73;
-xor.b32 _r256,_r24,_r255;and.b32 _r257,_r761,31;shr.u32 _r258,_r256,_r257;not.b32 _r35,_r258;setp.eq.b32 _p74,_r35,0;mov.b32 _r767,32;@_p74 bra _L45;add.s32 _r259,_r35,-1;not.b32 _r260,_r35;
-and.b32 _r261,_r260,_r259;popc.b32 _r767,_r261;_L45: add.s32 _r761,_r767,_r761;_L44: add.s32 _r262,_r25,256;setp.ne.b32 _p75,_r761,_r262;sub.s32 _r759,_r761,_r16;setp.lt.s32 _p76,_r759,0;
-and.pred _p77,_p75,_p76;@_p77 bra _L46;bra.uni _L30;_L46: and.b32 _r263,_r761,31;or.b32 _r264,_r263,32;mov.b64 _d168,1;shl.b64 _d167,_d168,_r264;and.b32 _r265,_r761,_r18;shr.u32 _r266,_r265,5;
-mul.wide.u32 _d169,_r266,8;add.s64 _d166,_d7,_d169;atom.relaxed.gpu.global.or.b64 _d165,[_d166],_d167;and.b32 _r267,_r761,_r26;setp.ne.b32 _p78,_r267,0;cvt.u32.u64 _r268,_d165;
-selp.b32 _r269,-1,0,_p78;xor.b32 _r270,_r268,_r269;shr.u32 _r271,_r270,_r263;not.b32 _r28,_r271;setp.eq.b32 _p79,_r28,0;mov.b32 _r758,32;@_p79 bra _L29;add.s32 _r272,_r28,-1;not.b32 _r273,_r28;
-and.b32 _r274,_r273,_r272;popc.b32 _r758,_r274;bra.uni _L29;_L23: mov.b32 _r756,0;bra.uni _L47;_L48: ld.relaxed.gpu.global.u64 _d131,[_d117];and.b64 _d132,_d131,1;setp.ne.b64 _p45,_d132,0;
-not.pred _p46,_p45;@_p46 bra _L22;_L47: .pragma "nounroll";mov.u64 _d10,%%globaltimer;sub.s64 _d11,_d10,_d483;ld.b64 _d126,[_d117+192];ld.b64 _d127,[_d126];shr.u64 _d128,_d127,3;
-setp.le.u64 _p42,_d11,_d128;@_p42 bra _L49;add.s32 _r756,_r756,1;setp.eq.b32 _p43,_r756,8;mov.b64 _d483,_d10;@_p43 bra _L50;_L49: setp.gt.u64 _p44,_d11,32000;@_p44 bra _L51;bra.uni _L48;_L51:
-shr.u64 _d129,_d11,7;min.u64 _d130,_d129,4000;cvt.u32.u64 _r156,_d130;nanosleep.u32 _r156;bra.uni _L48;_L27: fence.acq_rel.sys;_L28: and.b32 _r276,_r761,65535;prmt.b32 _r275,_r276,0,0x123U;
-st.relaxed.sys.global.u32 [_d8],_r275;setp.eq.b64 _p84,_d9,0;@_p84 bra _L19;@_p83 bra _L17;fence.acq_rel.sys;bra.uni _L18;_L50: add.s64 _d133,_d117,384;ld.relaxed.gpu.global.u64 _d484,[_d133];_L52:
-.pragma "nounroll";setp.gt.u64 _p47,_d484,4294967295;@_p47 bra _L53;or.b64 _d134,_d484,25769803776;atom.release.gpu.global.cas.b64 _d12,[_d133],_d484,_d134;setp.ne.b64 _p48,_d12,_d484;
-mov.b64 _d484,_d12;@_p48 bra _L52;_L53: mov.b64 _d136,4;atom.relaxed.gpu.global.or.b64 _d135,[_d117],_d136;bra.uni _L20;_L54: setp.eq.b32 _p336,_r771,1;selp.b32 _r813,8,26,_p336;_L55:
-setp.eq.b32 _p337,_r813,26;mov.pred _p346,0;@_p337 bra _L3;bra.uni _L1;_L3: .pragma "nounroll";and.pred _p86,_p345,_p346;@_p86 bra _L56;bra.uni _L57;_L56: ld.v2.b64 {_d181,_d13},[_d4];
-ld.relaxed.gpu.global.v2.u64 {_d179,_d180},[_d181];add.s64 _d184,_d181,16;ld.relaxed.gpu.global.v2.u64 {_d182,_d183},[_d184];shr.u64 _d185,_d183,40;cvt.u32.u64 _r282,_d185;cvt.u32.u64 _r283,_d13;
-setp.ne.b32 _p88,_r282,_r283;mov.b32 _r813,2;@_p88 bra _L1;{ .reg .b32 tmp; mov.b64 {tmp,_r37},_d183; }shr.u64 _d186,_d13,48;cvt.u32.u64 _r284,_d186;and.b32 _r38,_r284,255;and.b32 _r39,_r37,32;
-setp.ne.b32 _p89,_r39,0;mov.b32 _r769,-1;@_p89 bra _L58;ld.b32 _r40,[_d182+240];mov.b32 _r769,0;mov.b32 _r768,_r769;bra.uni _L59;_L60: selp.b32 _r309,1,0,_p110;and.b32 _r310,_r44,31;
-shl.b32 _r311,_r309,_r310;or.b32 _r769,_r311,_r47;add.s32 _r768,_r768,4;setp.le.u32 _p111,_r768,_r38;@_p111 bra _L59;bra.uni _L58;_L59: .pragma "nounroll";setp.ne.b32 _p90,_r40,0;
-min.u32 _r41,_r38,_r768;mul.wide.u32 _d203,_r41,640;add.s64 _d188,_d182,_d203;ld.relaxed.gpu.global.u64 _d187,[_d188];add.s64 _d190,_d188,384;ld.relaxed.gpu.global.u64 _d189,[_d190];
-add.s32 _r285,_r768,1;min.u32 _r42,_r38,_r285;mul.wide.u32 _d204,_r42,640;add.s64 _d192,_d182,_d204;ld.relaxed.gpu.global.u64 _d191,[_d192];add.s64 _d194,_d192,384;
-ld.relaxed.gpu.global.u64 _d193,[_d194];add.s32 _r286,_r768,2;min.u32 _r43,_r38,_r286;mul.wide.u32 _d205,_r43,640;add.s64 _d196,_d182,_d205;ld.relaxed.gpu.global.u64 _d195,[_d196];
-add.s64 _d198,_d196,384;ld.relaxed.gpu.global.u64 _d197,[_d198];add.s32 _r287,_r768,3;min.u32 _r44,_r38,_r287;mul.wide.u32 _d206,_r44,640;add.s64 _d200,_d182,_d206;
-ld.relaxed.gpu.global.u64 _d199,[_d200];add.s64 _d202,_d200,384;ld.relaxed.gpu.global.u64 _d201,[_d202];shr.u64 _d207,_d187,32;{ .reg .b32 tmp; mov.b64 {tmp,_r288},_d187; }
-setp.lt.u64 _p91,_d189,4294967296;cvt.u32.u64 _r289,_d189;sub.s32 _r290,_r289,_r288;setp.gt.s32 _p92,_r290,-1;and.pred _p347,_p91,_p92;or.b64 _d210,_d207,4294967296;add.s64 _d209,_d188,512;
-and.pred _p93,_p90,_p347;@_p93 bra _L61;bra.uni _L62;_L61: ld.relaxed.gpu.global.u64 _d208,[_d209];setp.eq.b64 _p347,_d208,_d210;_L62: @_p347 bra _L63;bra.uni _L64;_L63:
-st.relaxed.gpu.global.u64 [_d209],_d210;_L64: setp.eq.b32 _p94,_r40,0;shr.u64 _d211,_d191,32;{ .reg .b32 tmp; mov.b64 {tmp,_r294},_d191; }setp.gt.u64 _p96,_d193,4294967295;cvt.u32.u64 _r295,_d193;
-sub.s32 _r296,_r295,_r294;setp.lt.s32 _p97,_r296,0;or.pred _p98,_p96,_p97;or.pred _p99,_p94,_p98;not.pred _p348,_p98;or.b64 _d214,_d211,4294967296;add.s64 _d213,_d192,512;@_p99 bra _L65;
-ld.relaxed.gpu.global.u64 _d212,[_d213];setp.eq.b64 _p348,_d212,_d214;_L65: not.pred _p100,_p348;@_p100 bra _L66;st.relaxed.gpu.global.u64 [_d213],_d214;_L66: shr.u64 _d215,_d195,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r300},_d195; }setp.gt.u64 _p101,_d197,4294967295;cvt.u32.u64 _r301,_d197;sub.s32 _r302,_r301,_r300;setp.lt.s32 _p102,_r302,0;or.pred _p103,_p101,_p102;
-or.pred _p104,_p94,_p103;not.pred _p349,_p103;or.b64 _d218,_d215,4294967296;add.s64 _d217,_d196,512;@_p104 bra _L67;ld.relaxed.gpu.global.u64 _d216,[_d217];setp.eq.b64 _p349,_d216,_d218;_L67:
-not.pred _p105,_p349;@_p105 bra _L68;st.relaxed.gpu.global.u64 [_d217],_d218;_L68: shr.u64 _d219,_d199,32;{ .reg .b32 tmp; mov.b64 {tmp,_r306},_d199; }setp.gt.u64 _p106,_d201,4294967295;
-cvt.u32.u64 _r307,_d201;sub.s32 _r308,_r307,_r306;setp.lt.s32 _p107,_r308,0;or.pred _p108,_p106,_p107;or.pred _p109,_p94,_p108;not.pred _p350,_p108;or.b64 _d222,_d219,4294967296;
-add.s64 _d221,_d200,512;@_p109 bra _L69;ld.relaxed.gpu.global.u64 _d220,[_d221];setp.eq.b64 _p350,_d220,_d222;_L69: not.pred _p95,_p347;selp.b32 _r291,1,0,_p95;and.b32 _r292,_r41,31;
-shl.b32 _r293,_r291,_r292;or.b32 _r45,_r293,_r769;selp.b32 _r297,1,0,_p100;and.b32 _r298,_r42,31;shl.b32 _r299,_r297,_r298;or.b32 _r46,_r299,_r45;selp.b32 _r303,1,0,_p105;and.b32 _r304,_r43,31;
-shl.b32 _r305,_r303,_r304;or.b32 _r47,_r305,_r46;not.pred _p110,_p350;@_p110 bra _L60;st.relaxed.gpu.global.u64 [_d221],_d222;bra.uni _L60;_L58: mov.b32 _r771,0;mov.b32 _r770,_r771;_L70:
-.pragma "nounroll";mov.pred _p351,0;bra.uni _L71;_L72: mov.pred _p1,_p351;mov.pred _p351,-1;@_p1 bra _L71;bra.uni _L73;_L71: .pragma "nounroll";and.b32 _r312,_r770,31;shr.u32 _r313,_r769,_r312;
-and.b32 _r314,_r313,1;setp.ne.b32 _p112,_r314,0;not.pred _p113,_p112;@_p113 bra _L72;mul.wide.u32 _d223,_r770,640;add.s64 _d485,_d182,_d223;@_p351 bra _L74;bra.uni _L75;_L74: add.s64 _d225,_d485,264;
-ld.relaxed.gpu.global.u64 _d224,[_d225];and.b64 _d485,_d224,-2;_L75: mov.pred _p352,0;mov.b32 _r813,0;_L76: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d226,[_d485];
-{ .reg .b32 tmp; mov.b64 {tmp,_r48},_d226; }setp.ne.b32 _p114,_r813,0;add.s64 _d482,_d485,384;add.s64 _d447,_d485,520;add.s64 _d321,_d485,528;@_p114 bra _L77;ld.acquire.gpu.global.u64 _d227,[_d482];
-setp.lt.u64 _p115,_d227,4294967296;cvt.u32.u64 _r315,_d227;sub.s32 _r316,_r315,_r48;setp.gt.s32 _p116,_r316,-1;mov.b32 _r813,0;and.pred _p117,_p115,_p116;@_p117 bra _L77;mov.u64 _d228,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d229,[_d485];cvt.u32.u64 _r317,_d229;shr.u32 _r318,_r317,3;setp.ne.b32 _p118,_r318,0;{ .reg .b32 tmp; mov.b64 {tmp,_r319},_d229; }sub.s32 _r320,_r319,_r318;
-and.b32 _r321,_r320,31;setp.eq.b32 _p119,_r321,0;selp.b32 _r322,-31,0,_p119;selp.b32 _r323,_r322,0,_p118;add.s32 _r324,_r318,_r48;sub.s32 _r325,_r319,_r324;add.s32 _r326,_r325,_r323;
-setp.gt.s32 _p120,_r326,-1;mov.b32 _r784,26;@_p120 bra _L78;ld.b64 _d16,[_d485+136];ld.v2.b64 {_d17,_d18},[_d485+144];ld.v4.b32 {_r49,_r50,_r51,_r327},[_d485+160];mov.b64 _d232,2;
-atom.release.gpu.global.or.b64 _d231,[_d485],_d232;and.b64 _d233,_d231,2;setp.ne.b64 _p121,_d233,0;@_p121 bra _L78;and.b64 _d234,_d231,1;setp.ne.b64 _p122,_d234,0;not.pred _p123,_p122;@_p123 bra _L79;
-mov.u64 _d486,%%globaltimer;ld.relaxed.gpu.global.u64 _d235,[_d485];and.b64 _d236,_d235,1;setp.ne.b64 _p124,_d236,0;not.pred _p125,_p124;@_p125 bra _L79;bra.uni _L80;_L79: mov.b64 _d248,3;
-atom.acquire.gpu.global.xor.b64 _d247,[_d485],_d248;{ .reg .b32 tmp; mov.b64 {tmp,_r52},_d247; }cvt.u32.u64 _r330,_d247;shr.u32 _r331,_r330,3;sub.s32 _r53,_r52,_r331;shr.u64 _d249,_d247,2;
-and.b64 _d250,_d249,1;setp.ne.b64 _p136,_d250,0;setp.eq.b32 _p137,_r331,0;or.pred _p138,_p136,_p137;mov.b32 _r777,_r53;@_p138 bra _L81;bra.uni _L82;_L81: setp.eq.b32 _p169,_r777,_r53;@_p169 bra _L83;
-and.b32 _r73,_r51,1;setp.eq.b32 _p170,_r73,0;@_p170 bra _L84;bra.uni _L85;_L84: fence.acq_rel.gpu;bra.uni _L86;_L87: setp.eq.b32 _p167,_r774,0;@_p167 bra _L81;add.s32 _r777,_r774,_r777;
-sub.s32 _r775,_r777,_r52;_L88: setp.lt.s32 _p168,_r775,0;@_p168 bra _L82;bra.uni _L81;_L82: .pragma "nounroll";add.s32 _r55,_r49,-1;and.b32 _r332,_r777,_r55;shr.u32 _r333,_r332,5;
-mul.wide.u32 _d267,_r333,8;add.s64 _d252,_d16,_d267;ld.relaxed.gpu.global.u64 _d251,[_d252];add.s32 _r334,_r777,32;and.b32 _r335,_r334,_r55;shr.u32 _r336,_r335,5;mul.wide.u32 _d268,_r336,8;
-add.s64 _d254,_d16,_d268;ld.relaxed.gpu.global.u64 _d253,[_d254];add.s32 _r337,_r777,64;and.b32 _r338,_r337,_r55;shr.u32 _r339,_r338,5;mul.wide.u32 _d269,_r339,8;add.s64 _d256,_d16,_d269;
-ld.relaxed.gpu.global.u64 _d255,[_d256];add.s32 _r340,_r777,96;and.b32 _r341,_r340,_r55;shr.u32 _r342,_r341,5;mul.wide.u32 _d270,_r342,8;add.s64 _d258,_d16,_d270;
-ld.relaxed.gpu.global.u64 _d257,[_d258];add.s32 _r343,_r777,128;and.b32 _r344,_r343,_r55;shr.u32 _r345,_r344,5;mul.wide.u32 _d271,_r345,8;add.s64 _d260,_d16,_d271;
-ld.relaxed.gpu.global.u64 _d259,[_d260];add.s32 _r346,_r777,160;and.b32 _r347,_r346,_r55;shr.u32 _r348,_r347,5;mul.wide.u32 _d272,_r348,8;add.s64 _d262,_d16,_d272;
-ld.relaxed.gpu.global.u64 _d261,[_d262];add.s32 _r349,_r777,192;and.b32 _r350,_r349,_r55;shr.u32 _r351,_r350,5;mul.wide.u32 _d273,_r351,8;add.s64 _d264,_d16,_d273;
-ld.relaxed.gpu.global.u64 _d263,[_d264];add.s32 _r352,_r777,224;and.b32 _r353,_r352,_r55;shr.u32 _r354,_r353,5;mul.wide.u32 _d274,_r354,8;add.s64 _d266,_d16,_d274;
-ld.relaxed.gpu.global.u64 _d265,[_d266];cvt.u32.u64 _r355,_d251;max.u32 _r63,_r49,32;and.b32 _r356,_r777,_r63;setp.ne.b32 _p139,_r356,0;selp.b32 _r357,-1,0,_p139;xor.b32 _r358,_r355,_r357;
-and.b32 _r359,_r777,31;shr.u32 _r360,_r358,_r359;not.b32 _r64,_r360;setp.eq.b32 _p140,_r64,0;mov.b32 _r773,32;@_p140 bra _L89;add.s32 _r361,_r64,-1;not.b32 _r362,_r64;and.b32 _r363,_r362,_r361;
-popc.b32 _r773,_r363;_L89: and.b32 _r62,_r777,-32;add.s32 _r777,_r773,_r777;sub.s32 _r364,_r777,_r62;add.s32 _r365,_r364,-32;setp.lt.s32 _p141,_r365,0;@_p141 bra _L90;cvt.u32.u64 _r366,_d253;
-and.b32 _r367,_r777,_r63;setp.ne.b32 _p142,_r367,0;selp.b32 _r368,-1,0,_p142;xor.b32 _r369,_r366,_r368;and.b32 _r370,_r777,31;shr.u32 _r371,_r369,_r370;not.b32 _r66,_r371;setp.eq.b32 _p143,_r66,0;
-mov.b32 _r776,32;@_p143 bra _L91;add.s32 _r372,_r66,-1;not.b32 _r373,_r66;and.b32 _r374,_r373,_r372;popc.b32 _r776,_r374;_L91: add.s32 _r777,_r776,_r777;_L90: sub.s32 _r375,_r777,_r62;
-add.s32 _r376,_r375,-64;setp.lt.s32 _p144,_r376,0;@_p144 bra _L92;cvt.u32.u64 _r56,_d255;and.b32 _r377,_r777,_r63;setp.ne.b32 _p145,_r377,0;selp.b32 _r378,-1,0,_p145;xor.b32 _r379,_r56,_r378;
-and.b32 _r380,_r777,31;shr.u32 _r381,_r379,_r380;not.b32 _r67,_r381;setp.eq.b32 _p146,_r67,0;mov.b32 _r778,32;@_p146 bra _L93;add.s32 _r382,_r67,-1;not.b32 _r383,_r67;and.b32 _r384,_r383,_r382;
-popc.b32 _r778,_r384;_L93: add.s32 _r777,_r778,_r777;_L92: sub.s32 _r385,_r777,_r62;add.s32 _r386,_r385,-96;setp.lt.s32 _p147,_r386,0;@_p147 bra _L94;cvt.u32.u64 _r57,_d257;and.b32 _r387,_r777,_r63;
-setp.ne.b32 _p148,_r387,0;selp.b32 _r388,-1,0,_p148;xor.b32 _r389,_r57,_r388;and.b32 _r390,_r777,31;shr.u32 _r391,_r389,_r390;not.b32 _r68,_r391;setp.eq.b32 _p149,_r68,0;mov.b32 _r779,32;
-@_p149 bra _L95;add.s32 _r392,_r68,-1;not.b32 _r393,_r68;and.b32 _r394,_r393,_r392;popc.b32 _r779,_r394;_L95: add.s32 _r777,_r779,_r777;_L94: sub.s32 _r395,_r777,_r62;add.s32 _r396,_r395,-128;
-setp.lt.s32 _p150,_r396,0;@_p150 bra _L96;cvt.u32.u64 _r58,_d259;and.b32 _r397,_r777,_r63;setp.ne.b32 _p151,_r397,0;selp.b32 _r398,-1,0,_p151;xor.b32 _r399,_r58,_r398;and.b32 _r400,_r777,31;
-shr.u32 _r401,_r399,_r400;not.b32 _r69,_r401;setp.eq.b32 _p152,_r69,0;mov.b32 _r780,32;@_p152 bra _L97;add.s32 _r402,_r69,-1;not.b32 _r403,_r69;and.b32 _r404,_r403,_r402;popc.b32 _r780,_r404;_L97:
-add.s32 _r777,_r780,_r777;_L96: sub.s32 _r405,_r777,_r62;add.s32 _r406,_r405,-160;setp.lt.s32 _p153,_r406,0;@_p153 bra _L98;cvt.u32.u64 _r59,_d261;and.b32 _r407,_r777,_r63;setp.ne.b32 _p154,_r407,0;
-selp.b32 _r408,-1,0,_p154;xor.b32 _r409,_r59,_r408;and.b32 _r410,_r777,31;shr.u32 _r411,_r409,_r410;not.b32 _r70,_r411;setp.eq.b32 _p155,_r70,0;mov.b32 _r781,32;@_p155 bra _L99;add.s32 _r412,_r70,-1;
-not.b32 _r413,_r70;and.b32 _r414,_r413,_r412;popc.b32 _r781,_r414;_L99: add.s32 _r777,_r781,_r777;_L98: sub.s32 _r415,_r777,_r62;add.s32 _r416,_r415,-192;setp.lt.s32 _p156,_r416,0;@_p156 bra _L100;
-cvt.u32.u64 _r60,_d263;and.b32 _r417,_r777,_r63;setp.ne.b32 _p157,_r417,0;selp.b32 _r418,-1,0,_p157;xor.b32 _r419,_r60,_r418;and.b32 _r420,_r777,31;shr.u32 _r421,_r419,_r420;not.b32 _r71,_r421;
-setp.eq.b32 _p158,_r71,0;mov.b32 _r782,32;@_p158 bra _L101;add.s32 _r422,_r71,-1;not.b32 _r423,_r71;and.b32 _r424,_r423,_r422;popc.b32 _r782,_r424;_L101: add.s32 _r777,_r782,_r777;_L100:
-sub.s32 _r425,_r777,_r62;add.s32 _r426,_r425,-224;setp.lt.s32 _p159,_r426,0;@_p159 bra _L102;cvt.u32.u64 _r61,_d265;and.b32 _r427,_r777,_r63;setp.ne.b32 _p160,_r427,0;selp.b32 _r428,-1,0,_p160;
-xor.b32 _r429,_r61,_r428;and.b32 _r430,_r777,31;shr.u32 _r431,_r429,_r430;not.b32 _r72,_r431;setp.eq.b32 _p161,_r72,0;mov.b32 _r783,32;@_p161 bra _L103;add.s32 _r432,_r72,-1;not.b32 _r433,_r72;
-and.b32 _r434,_r433,_r432;popc.b32 _r783,_r434;_L103: add.s32 _r777,_r783,_r777;_L102: add.s32 _r435,_r62,256;setp.ne.b32 _p162,_r777,_r435;sub.s32 _r775,_r777,_r52;setp.lt.s32 _p163,_r775,0;
-and.pred _p164,_p162,_p163;@_p164 bra _L104;bra.uni _L88;_L104: and.b32 _r436,_r777,31;or.b32 _r437,_r436,32;mov.b64 _d278,1;shl.b64 _d277,_d278,_r437;and.b32 _r438,_r777,_r55;shr.u32 _r439,_r438,5;
-mul.wide.u32 _d279,_r439,8;add.s64 _d276,_d16,_d279;atom.relaxed.gpu.global.or.b64 _d275,[_d276],_d277;and.b32 _r440,_r777,_r63;setp.ne.b32 _p165,_r440,0;cvt.u32.u64 _r441,_d275;
-selp.b32 _r442,-1,0,_p165;xor.b32 _r443,_r441,_r442;shr.u32 _r444,_r443,_r436;not.b32 _r65,_r444;setp.eq.b32 _p166,_r65,0;mov.b32 _r774,32;@_p166 bra _L87;add.s32 _r445,_r65,-1;not.b32 _r446,_r65;
-and.b32 _r447,_r446,_r445;popc.b32 _r774,_r447;bra.uni _L87;_L80: mov.b32 _r772,0;bra.uni _L105;_L106: ld.relaxed.gpu.global.u64 _d242,[_d485];and.b64 _d243,_d242,1;setp.ne.b64 _p129,_d243,0;
-not.pred _p130,_p129;@_p130 bra _L79;_L105: .pragma "nounroll";mov.u64 _d19,%%globaltimer;sub.s64 _d20,_d19,_d486;ld.b64 _d237,[_d485+192];ld.b64 _d238,[_d237];shr.u64 _d239,_d238,3;
-setp.le.u64 _p126,_d20,_d239;@_p126 bra _L107;add.s32 _r772,_r772,1;setp.eq.b32 _p127,_r772,8;mov.b64 _d486,_d19;@_p127 bra _L108;_L107: setp.gt.u64 _p128,_d20,32000;@_p128 bra _L109;bra.uni _L106;
-_L109: shr.u64 _d240,_d20,7;min.u64 _d241,_d240,4000;cvt.u32.u64 _r328,_d241;nanosleep.u32 _r328;bra.uni _L106;_L85: fence.acq_rel.sys;_L86: and.b32 _r449,_r777,65535;prmt.b32 _r448,_r449,0,0x123U;
-st.relaxed.sys.global.u32 [_d17],_r448;setp.eq.b64 _p171,_d18,0;@_p171 bra _L83;@_p170 bra _L110;bra.uni _L111;_L110: fence.acq_rel.gpu;bra.uni _L112;_L111: fence.acq_rel.sys;_L112:
-shr.u32 _r450,_r448,8;prmt.b32 _r451,_r50,0,0x123U;shr.u32 _r452,_r451,8;cvt.u64.u32 _d281,_r452;shl.b64 _d282,_d281,32;cvt.u64.u32 _d283,_r450;or.b64 _d280,_d282,_d283;
-st.mmio.relaxed.sys.global.u64 [_d18],_d280;_L83: sub.s32 _r454,_r777,_r53;mul.wide.u32 _d286,_r454,8;not.b64 _d287,_d286;mov.u32 _r453,%%lanemask_lt; shr.u32 _r453,_r453,31;cvt.u64.u32 _d288,_r453;
-or.b64 _d285,_d288,_d287;atom.release.gpu.global.add.u64 _d284,[_d485],_d285;_L78: max.u64 _d230,_d3,_d228;sub.s64 _d15,_d230,_d228;mov.u64 _d289,%%globaltimer;ld.b64 _d23,[_d485+192];
-mov.pred _p353,0;_L113: .pragma "nounroll";setp.ne.b32 _p172,_r784,26;mov.b32 _r787,_r784;@_p172 bra _L114;ld.acquire.gpu.global.u64 _d490,[_d482];setp.gt.u64 _p173,_d490,4294967295;
-cvt.u32.u64 _r455,_d490;sub.s32 _r785,_r455,_r48;setp.gt.s32 _p174,_r785,-1;or.pred _p175,_p173,_p174;@_p175 bra _L115;ld.b32 _r456,[_d485+168];and.b32 _r74,_r456,1;setp.eq.b32 _p176,_r74,0;
-@_p176 bra _L116;bra.uni _L117;_L116: ld.b64 _d24,[_d485+176];add.s64 _d290,_d24,60;ld.acquire.sys.global.u32 _r460,[_d290];prmt.b32 _r75,_r460,0,0x123U;and.b32 _r461,_r75,240;
-setp.ne.b32 _p179,_r461,208;@_p179 bra _L118;add.s64 _d295,_d24,52;ld.relaxed.sys.global.u32 _r463,[_d295];ld.b64 _d25,[_d485+248];setp.eq.b64 _p181,_d25,0;@_p181 bra _L119;
-ld.acquire.sys.global.u32 _r465,[_d25];setp.ne.b32 _p182,_r465,0;mov.b64 _d488,34359738368;@_p182 bra _L120;_L119: shr.u32 _r464,_r463,24;cvt.u16.u32 _s1,_r464;add.s16 _s6,_s1,-18;
-setp.lt.u16 _p183,_s6,2;@_p183 bra _L121;mov.b64 _d488,34359738368;setp.eq.b16 _p184,_s1,240;@_p184 bra _L120;setp.ne.b16 _p185,_s1,21;@_p185 bra _L122;bra.uni _L120;_L122: mov.b64 _d488,30064771072;
-bra.uni _L120;_L117: ld.relaxed.gpu.global.u32 _r457,[_d321];setp.eq.b32 _p177,_r457,0;@_p177 bra _L123;bra.uni _L124;_L123: mov.b32 _r459,1;atom.relaxed.gpu.global.or.b32 _r458,[_d321],_r459;
-setp.eq.b32 _p178,_r458,0;@_p178 bra _L116;bra.uni _L124;_L118: add.s32 _r462,_r75,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r462; }cvt.u16.u64 _s4,_d490;setp.eq.b16 _p180,_s3,_s4;@_p180 bra _L125;
-sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d291,_s5;add.s64 _d292,_d490,_d291;and.b64 _d294,_d292,4294967295;atom.release.gpu.global.cas.b64 _d293,[_d482],_d490,_d294;bra.uni _L125;_L121:
-mov.b64 _d488,38654705664;_L120: ld.relaxed.gpu.global.u64 _d489,[_d482];_L126: .pragma "nounroll";setp.gt.u64 _p186,_d489,4294967295;@_p186 bra _L125;or.b64 _d296,_d489,_d488;
-atom.release.gpu.global.cas.b64 _d26,[_d482],_d489,_d296;setp.eq.b64 _p187,_d26,_d489;mov.b64 _d489,_d26;@_p187 bra _L125;bra.uni _L126;_L125: @_p176 bra _L124;mov.b32 _r466,0;
-st.relaxed.gpu.global.u32 [_d321],_r466;_L124: ld.acquire.gpu.global.u64 _d490,[_d482];cvt.u32.u64 _r467,_d490;sub.s32 _r785,_r467,_r48;_L115: setp.lt.u64 _p188,_d490,4294967296;
-setp.lt.s32 _p189,_r785,0;mov.b32 _r787,26;and.pred _p190,_p188,_p189;@_p190 bra _L114;{ .reg .b32 tmp; mov.b64 {tmp,_r468},_d490; }setp.gt.u64 _p191,_d490,111669149695;selp.b32 _r76,24,_r468,_p191;
-mov.b32 _r786,7;setp.eq.b32 _p192,_r76,10;@_p192 bra _L127;setp.eq.b32 _p193,_r76,6;@_p193 bra _L127;setp.ne.b32 _p194,_r76,0;@_p194 bra _L128;mov.b32 _r786,26;bra.uni _L127;_L128: mov.b32 _r786,_r76;
-_L127: setp.eq.b32 _p195,_r786,26;selp.b32 _r787,0,_r786,_p195;_L114: setp.ne.b32 _p196,_r787,26;or.pred _p197,_p353,_p196;selp.b32 _r788,_r787,6,_p196;@_p197 bra _L129;mov.u64 _d297,%%globaltimer;
-sub.s64 _d27,_d297,_d289;min.u64 _d298,_d15,3000;setp.gt.u64 _p198,_d298,_d27;@_p198 bra _L130;shr.u64 _d299,_d297,17;cvt.u32.u64 _r469,_d299;or.b32 _r473,_r469,1;add.s64 _d300,_d23,32;
-ld.relaxed.gpu.global.u32 _r472,[_d300];sub.s32 _r470,_r472,_r473;setp.lt.u32 _p199,_r470,3;@_p199 bra _L130;setp.ne.b32 _p200,_r472,0;@_p200 bra _L131;bra.uni _L132;_L131:
-atom.relaxed.gpu.global.cas.b32 _r471,[_d300],_r472,_r473;setp.eq.b32 _p201,_r471,_r472;@_p201 bra _L132;bra.uni _L130;_L132: ld.b64 _d28,[_d23+24];setp.eq.b64 _p202,_d28,0;mov.pred _p354,0;
-@_p202 bra _L133;ld.relaxed.sys.global.u32 _r474,[_d28];setp.ne.b32 _p354,_r474,0;_L133: setp.eq.b32 _p203,_r472,0;xor.pred _p204,_p203,_p354;not.pred _p205,_p204;@_p205 bra _L134;
-selp.b32 _r475,0,_r473,_p354;st.relaxed.gpu.global.u32 [_d300],_r475;_L134: mov.b32 _r788,10;@_p354 bra _L129;_L130: setp.ge.u64 _p353,_d27,_d15;setp.lt.u64 _p206,_d27,32001;@_p206 bra _L113;
-shr.u64 _d301,_d27,7;min.u64 _d302,_d301,4000;cvt.u32.u64 _r476,_d302;nanosleep.u32 _r476;bra.uni _L113;_L129: setp.gt.u32 _p207,_r788,25;selp.b32 _r813,24,_r788,_p207;mov.u64 _d303,%%globaltimer;
-sub.s64 _d305,_d303,_d289;setp.lt.u64 _p208,_d305,50000;@_p208 bra _L77;atom.relaxed.gpu.global.add.u64 _d304,[_d447],_d305;_L77: setp.ne.b32 _p209,_r813,0;or.pred _p210,_p352,_p209;@_p210 bra _L135;
-ld.b32 _r477,[_d485+240];setp.eq.b32 _p211,_r477,0;mov.pred _p352,0;mov.b32 _r813,0;@_p211 bra _L135;mov.u64 _d306,%%globaltimer;max.u64 _d309,_d3,_d306;sub.s64 _d29,_d309,_d306;
-ld.relaxed.gpu.global.u64 _d307,[_d485];{ .reg .b32 tmp; mov.b64 {tmp,_r77},_d307; }mov.u64 _d308,%%globaltimer;ld.b64 _d30,[_d485+192];mov.pred _p355,0;mov.pred _p356,_p355;_L136: .pragma "nounroll";
-add.s64 _d310,_d485,536;ld.relaxed.gpu.global.u32 _r478,[_d310];ld.b32 _d31,[_d485+240];ld.relaxed.gpu.global.u64 _d311,[_d485];ld.acquire.gpu.global.u64 _d312,[_d482];shr.u64 _d313,_d312,32;
-setp.ne.b64 _p212,_d313,0;@_p212 bra _L137;sub.s32 _r479,_r478,_r77;{ .reg .b32 tmp; mov.b64 {tmp,_r79},_d311; }sub.s32 _r480,_r79,_r77;setp.gt.u32 _p213,_r479,_r480;@_p213 bra _L138;bra.uni _L137;
-_L138: cvt.u32.u64 _r481,_d31;add.s32 _r81,_r481,_r79;cvt.u32.u64 _r482,_d312;add.s64 _d33,_d485,160;ld.b32 _r483,[_d485+160];sub.s32 _r484,_r482,_r81;add.s32 _r82,_r484,_r483;
-setp.gt.s32 _p219,_r82,-1;@_p219 bra _L139;bra.uni _L140;_L139: mul.lo.s64 _d37,_d31,4294967304;add.s64 _d324,_d37,_d311;atom.relaxed.gpu.global.cas.b64 _d323,[_d485],_d311,_d324;
-setp.ne.b64 _p233,_d323,_d311;mov.b32 _r809,26;@_p233 bra _L141;st.relaxed.gpu.global.u32 [_d310],_r81;ld.v2.b64 {_d38,_d39},[_d485+128];ld.v2.b64 {_d40,_d41},[_d485+144];
-ld.v4.b32 {_r85,_r86,_r87,_r496},[_d33];setp.eq.b32 _p234,_r481,0;@_p234 bra _L142;add.s32 _r792,_r85,-1;setp.eq.b32 _p235,_r481,1;shl.b32 _r748,_r86,8;@_p235 bra _L143;bra.uni _L144;_L143:
-or.b32 _r497,_r748,3;prmt.b32 _r791,_r497,0,0x123U;mov.b32 _r793,0;bra.uni _L145;_L137: { .reg .b32 tmp; mov.b64 {tmp,_r78},_d312; }setp.gt.u64 _p214,_d312,111669149695;selp.b32 _r80,24,_r78,_p214;
-setp.eq.b32 _p215,_r80,0;@_p215 bra _L146;mov.b32 _r808,7;setp.eq.b32 _p216,_r80,6;@_p216 bra _L147;setp.eq.b32 _p217,_r80,10;@_p217 bra _L147;mov.b32 _r808,_r80;bra.uni _L147;_L146: mov.b32 _r808,26;
-_L147: setp.eq.b32 _p218,_r808,26;selp.b32 _r809,0,_r808,_p218;_L141: setp.eq.b32 _p306,_r809,26;setp.ne.b32 _p307,_r809,26;or.pred _p308,_p307,_p355;or.pred _p355,_p306,_p355;add.s64 _d53,_d485,540;
-@_p308 bra _L148;mov.b32 _r705,1;atom.relaxed.gpu.global.add.u32 _r704,[_d53],_r705;mov.pred _p355,-1;_L148: or.pred _p309,_p356,_p307;selp.b32 _r810,_r809,6,_p307;@_p309 bra _L149;
-mov.u64 _d439,%%globaltimer;sub.s64 _d54,_d439,_d308;min.u64 _d440,_d29,3000;setp.gt.u64 _p310,_d440,_d54;@_p310 bra _L150;shr.u64 _d441,_d439,17;cvt.u32.u64 _r706,_d441;or.b32 _r710,_r706,1;
-add.s64 _d442,_d30,32;ld.relaxed.gpu.global.u32 _r709,[_d442];sub.s32 _r707,_r709,_r710;setp.lt.u32 _p311,_r707,3;@_p311 bra _L150;setp.ne.b32 _p312,_r709,0;@_p312 bra _L151;bra.uni _L152;_L151:
-atom.relaxed.gpu.global.cas.b32 _r708,[_d442],_r709,_r710;setp.eq.b32 _p313,_r708,_r709;@_p313 bra _L152;bra.uni _L150;_L152: ld.b64 _d55,[_d30+24];setp.eq.b64 _p314,_d55,0;mov.pred _p357,0;
-@_p314 bra _L153;ld.relaxed.sys.global.u32 _r711,[_d55];setp.ne.b32 _p357,_r711,0;_L153: setp.eq.b32 _p315,_r709,0;xor.pred _p316,_p315,_p357;not.pred _p317,_p316;@_p317 bra _L154;
-selp.b32 _r712,0,_r710,_p357;st.relaxed.gpu.global.u32 [_d442],_r712;_L154: mov.b32 _r810,10;@_p357 bra _L149;_L150: setp.ge.u64 _p356,_d54,_d29;setp.lt.u64 _p318,_d54,32001;@_p318 bra _L136;
-shr.u64 _d443,_d54,7;min.u64 _d444,_d443,4000;cvt.u32.u64 _r713,_d444;nanosleep.u32 _r713;bra.uni _L136;_L140: ld.b32 _r485,[_d485+168];and.b32 _r83,_r485,1;setp.eq.b32 _p220,_r83,0;@_p220 bra _L155;
-bra.uni _L156;_L155: ld.b64 _d34,[_d485+176];add.s64 _d314,_d34,60;ld.acquire.sys.global.u32 _r489,[_d314];prmt.b32 _r84,_r489,0,0x123U;and.b32 _r490,_r84,240;setp.ne.b32 _p223,_r490,208;
-@_p223 bra _L157;add.s64 _d319,_d34,52;ld.relaxed.sys.global.u32 _r492,[_d319];ld.b64 _d35,[_d485+248];setp.eq.b64 _p225,_d35,0;@_p225 bra _L158;ld.acquire.sys.global.u32 _r494,[_d35];
-setp.ne.b32 _p226,_r494,0;mov.b64 _d491,34359738368;@_p226 bra _L159;_L158: shr.u32 _r493,_r492,24;cvt.u16.u32 _s2,_r493;add.s16 _s10,_s2,-18;setp.lt.u16 _p227,_s10,2;@_p227 bra _L160;
-mov.b64 _d491,34359738368;setp.eq.b16 _p228,_s2,240;@_p228 bra _L159;setp.ne.b16 _p229,_s2,21;@_p229 bra _L161;bra.uni _L159;_L161: mov.b64 _d491,30064771072;bra.uni _L159;_L156:
-ld.relaxed.gpu.global.u32 _r486,[_d321];setp.eq.b32 _p221,_r486,0;@_p221 bra _L162;bra.uni _L163;_L162: mov.b32 _r488,1;atom.relaxed.gpu.global.or.b32 _r487,[_d321],_r488;setp.eq.b32 _p222,_r487,0;
-@_p222 bra _L155;bra.uni _L163;_L157: add.s32 _r491,_r84,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r491; }cvt.u16.u64 _s8,_d312;setp.eq.b16 _p224,_s7,_s8;@_p224 bra _L164;sub.s16 _s9,_s7,_s8;
-cvt.u64.u16 _d315,_s9;add.s64 _d316,_d312,_d315;and.b64 _d318,_d316,4294967295;atom.release.gpu.global.cas.b64 _d317,[_d482],_d312,_d318;bra.uni _L164;_L144: add.s32 _r793,_r481,-1;
-shl.b32 _r789,_r79,8;mov.b32 _r498,0;mov.b64 _d493,0;mov.b32 _r790,_r498;_L165: .pragma "nounroll";add.s32 _r508,_r79,_r790;add.s32 _r790,_r790,1;and.b32 _r509,_r508,_r792;mul.wide.u32 _d328,_r509,64;
-add.s64 _d325,_d38,_d328;ld.b64 _d329,[_d485+232];add.s64 _d330,_d329,_d493;ld.b64 _d331,[_d330];ld.b64 _d332,[_d330+8];ld.v2.b32 {_r510,_r511},[_d330+16];ld.b32 _r512,[_d330+24];
-setp.eq.b32 _p236,_r512,0;cvt.u32.u64 _r513,_d332;{ .reg .b32 tmp; mov.b64 {tmp,_r514},_d332; }prmt.b32 _r505,_r511,0,0x123U;prmt.b32 _r506,_r514,0,0x123U;prmt.b32 _r507,_r513,0,0x123U;
-and.b32 _r515,_r789,16776960;selp.b32 _r516,16,8,_p236;or.b32 _r517,_r516,_r515;cvt.u32.u64 _r518,_d331;{ .reg .b32 tmp; mov.b64 {tmp,_r519},_d331; }or.b32 _r520,_r748,3;prmt.b32 _r499,_r517,0,0x123U;
-prmt.b32 _r791,_r520,0,0x123U;selp.b32 _r500,0,-2147483648,_p236;st.global.v4.u32 [_d325],{_r499,_r791,_r500,_r498};add.s64 _d326,_d325,16;prmt.b32 _r501,_r519,0,0x123U;prmt.b32 _r502,_r518,0,0x123U;
-prmt.b32 _r503,_r510,0,0x123U;st.global.v4.u32 [_d326],{_r501,_r502,_r503,_r498};add.s64 _d327,_d325,32;mov.b32 _r504,134217728;st.global.v4.u32 [_d327],{_r504,_r505,_r506,_r507};
-add.s32 _r789,_r789,256;add.s64 _d493,_d493,32;setp.ne.b32 _p237,_r793,_r790;@_p237 bra _L165;_L145: add.s32 _r531,_r793,_r79;add.s32 _r532,_r793,1;setp.eq.b32 _p238,_r532,_r481;
-selp.b32 _r533,134217728,0,_p238;and.b32 _r534,_r531,_r792;mul.wide.u32 _d336,_r534,64;add.s64 _d333,_d38,_d336;ld.b64 _d337,[_d485+232];mul.wide.u32 _d338,_r793,32;add.s64 _d339,_d337,_d338;
-ld.b64 _d340,[_d339];ld.b64 _d341,[_d339+8];ld.v2.b32 {_r535,_r536},[_d339+16];ld.b32 _r537,[_d339+24];setp.eq.b32 _p239,_r537,0;cvt.u32.u64 _r538,_d341;{ .reg .b32 tmp; mov.b64 {tmp,_r539},_d341; }
-prmt.b32 _r528,_r536,0,0x123U;prmt.b32 _r529,_r539,0,0x123U;prmt.b32 _r530,_r538,0,0x123U;shl.b32 _r540,_r531,8;and.b32 _r541,_r540,16776960;selp.b32 _r542,16,8,_p239;or.b32 _r543,_r542,_r541;
-cvt.u32.u64 _r544,_d340;{ .reg .b32 tmp; mov.b64 {tmp,_r545},_d340; }prmt.b32 _r521,_r543,0,0x123U;or.b32 _r546,_r533,-2147483648;selp.b32 _r522,_r533,_r546,_p239;mov.b32 _r523,0;
-st.global.v4.u32 [_d333],{_r521,_r791,_r522,_r523};add.s64 _d334,_d333,16;prmt.b32 _r524,_r545,0,0x123U;prmt.b32 _r525,_r544,0,0x123U;prmt.b32 _r526,_r535,0,0x123U;
-st.global.v4.u32 [_d334],{_r524,_r525,_r526,_r523};add.s64 _d335,_d333,32;mov.b32 _r527,134217728;st.global.v4.u32 [_d335],{_r527,_r528,_r529,_r530};_L142: shr.u64 _d32,_d311,32;
-and.b64 _d42,_d311,4294967295;setp.eq.b64 _p240,_d42,0;and.b32 _r749,_r87,1;cvt.u32.u64 _r750,_d32;add.s32 _r751,_r79,32;@_p240 bra _L166;setp.ne.b32 _p241,_r749,0;not.pred _p242,_p241;
-@_p242 bra _L167;bra.uni _L168;_L167: fence.acq_rel.gpu;bra.uni _L169;_L166: and.b64 _d342,_d311,-4294967296;add.s64 _d43,_d342,_d37;or.b64 _d344,_d43,1;
-atom.relaxed.gpu.global.cas.b64 _d343,[_d485],_d43,_d344;setp.eq.b32 _p243,_r749,0;@_p243 bra _L170;bra.uni _L171;_L170: fence.acq_rel.gpu;bra.uni _L172;_L168: fence.acq_rel.sys;bra.uni _L169;_L171:
-fence.acq_rel.sys;_L172: setp.ne.b64 _p244,_d343,_d43;@_p244 bra _L169;neg.s32 _r686,_r481;and.b32 _r687,_r686,31;mov.b32 _r688,-1;shr.u32 _r689,_r688,_r687;cvt.u64.u32 _d423,_r689;
-and.b32 _r690,_r750,31;shl.b64 _d424,_d423,_r690;shr.u64 _d429,_d424,32;add.s32 _r691,_r85,-1;and.b32 _r692,_r691,_r79;shr.u32 _r693,_r692,5;mul.wide.u32 _d425,_r693,8;add.s64 _d421,_d39,_d425;
-and.b64 _d422,_d424,4294967295;atom.relaxed.gpu.global.xor.b64 _d420,[_d421],_d422;setp.lt.u32 _p301,_r481,2;setp.eq.b64 _p302,_d429,0;or.pred _p303,_p301,_p302;@_p303 bra _L173;
-and.b32 _r694,_r691,_r751;shr.u32 _r695,_r694,5;mul.wide.u32 _d426,_r695,8;add.s64 _d428,_d39,_d426;atom.relaxed.gpu.global.xor.b64 _d427,[_d428],_d429;_L173:
-{ .reg .b32 tmp; mov.b64 {tmp,_r697},_d43; }and.b32 _r698,_r697,65535;prmt.b32 _r696,_r698,0,0x123U;st.relaxed.sys.global.u32 [_d40],_r696;setp.eq.b64 _p304,_d41,0;@_p304 bra _L174;@_p243 bra _L175;
-bra.uni _L176;_L175: fence.acq_rel.gpu;bra.uni _L177;_L169: neg.s32 _r547,_r481;and.b32 _r548,_r547,31;mov.b32 _r549,-1;shr.u32 _r550,_r549,_r548;cvt.u64.u32 _d348,_r550;and.b32 _r551,_r750,31;
-shl.b64 _d44,_d348,_r551;shr.u64 _d45,_d44,32;add.s32 _r552,_r85,-1;and.b32 _r553,_r552,_r79;shr.u32 _r554,_r553,5;mul.wide.u32 _d349,_r554,8;add.s64 _d346,_d39,_d349;and.b64 _d347,_d44,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d345,[_d346],_d347;setp.lt.u32 _p245,_r481,2;setp.eq.b64 _p246,_d45,0;or.pred _p247,_p245,_p246;and.b32 _r555,_r552,_r751;shr.u32 _r556,_r555,5;
-mul.wide.u32 _d350,_r556,8;add.s64 _d358,_d39,_d350;mov.b32 _r794,0;@_p247 bra _L178;atom.relaxed.gpu.global.xor.b64 _d351,[_d358],_d45;{ .reg .b32 tmp; mov.b64 {tmp,_r794},_d351; }_L178:
-shr.u64 _d352,_d345,32;and.b64 _d353,_d352,_d44;setp.ne.b64 _p248,_d353,0;@_p248 bra _L179;bra.uni _L180;_L179: shl.b64 _d354,_d353,32;not.b64 _d356,_d354;
-atom.relaxed.gpu.global.and.b64 _d355,[_d346],_d356;_L180: cvt.u32.u64 _r557,_d45;and.b32 _r88,_r794,_r557;setp.eq.b32 _p249,_r88,0;@_p249 bra _L181;cvt.u64.u32 _d360,_r88;shl.b64 _d361,_d360,32;
-not.b64 _d359,_d361;atom.relaxed.gpu.global.and.b64 _d357,[_d358],_d359;bra.uni _L181;_L160: mov.b64 _d491,38654705664;_L159: ld.relaxed.gpu.global.u64 _d492,[_d482];_L182: .pragma "nounroll";
-setp.gt.u64 _p230,_d492,4294967295;@_p230 bra _L164;or.b64 _d320,_d492,_d491;atom.release.gpu.global.cas.b64 _d36,[_d482],_d492,_d320;setp.eq.b64 _p231,_d36,_d492;mov.b64 _d492,_d36;@_p231 bra _L164;
-bra.uni _L182;_L164: @_p220 bra _L163;mov.b32 _r495,0;st.relaxed.gpu.global.u32 [_d321],_r495;_L163: and.b64 _d322,_d311,4294967288;setp.eq.b64 _p232,_d322,0;mov.b32 _r807,26;@_p232 bra _L183;_L181:
-ld.b64 _d46,[_d485+136];ld.v2.b64 {_d47,_d48},[_d485+144];ld.v4.b32 {_r89,_r90,_r91,_r558},[_d33];mov.b64 _d363,2;atom.release.gpu.global.or.b64 _d362,[_d485],_d363;and.b64 _d364,_d362,2;
-setp.ne.b64 _p250,_d364,0;mov.b32 _r807,26;@_p250 bra _L183;and.b64 _d365,_d362,1;setp.ne.b64 _p251,_d365,0;not.pred _p252,_p251;@_p252 bra _L184;mov.u64 _d494,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d366,[_d485];and.b64 _d367,_d366,1;setp.ne.b64 _p253,_d367,0;not.pred _p254,_p253;@_p254 bra _L184;bra.uni _L185;_L184: mov.b64 _d379,3;
-atom.acquire.gpu.global.xor.b64 _d378,[_d485],_d379;{ .reg .b32 tmp; mov.b64 {tmp,_r92},_d378; }cvt.u32.u64 _r561,_d378;shr.u32 _r562,_r561,3;sub.s32 _r93,_r92,_r562;shr.u64 _d380,_d378,2;
-and.b64 _d381,_d380,1;setp.ne.b64 _p265,_d381,0;setp.eq.b32 _p266,_r562,0;or.pred _p267,_p265,_p266;mov.b32 _r800,_r93;@_p267 bra _L186;bra.uni _L187;_L186: setp.eq.b32 _p298,_r800,_r93;
-@_p298 bra _L188;and.b32 _r113,_r91,1;setp.eq.b32 _p299,_r113,0;@_p299 bra _L189;bra.uni _L190;_L189: fence.acq_rel.gpu;bra.uni _L191;_L192: setp.lt.s32 _p297,_r798,0;@_p297 bra _L187;bra.uni _L186;
-_L187: .pragma "nounroll";add.s32 _r95,_r89,-1;and.b32 _r563,_r800,_r95;shr.u32 _r564,_r563,5;mul.wide.u32 _d398,_r564,8;add.s64 _d383,_d46,_d398;ld.relaxed.gpu.global.u64 _d382,[_d383];
-add.s32 _r565,_r800,32;and.b32 _r566,_r565,_r95;shr.u32 _r567,_r566,5;mul.wide.u32 _d399,_r567,8;add.s64 _d385,_d46,_d399;ld.relaxed.gpu.global.u64 _d384,[_d385];add.s32 _r568,_r800,64;
-and.b32 _r569,_r568,_r95;shr.u32 _r570,_r569,5;mul.wide.u32 _d400,_r570,8;add.s64 _d387,_d46,_d400;ld.relaxed.gpu.global.u64 _d386,[_d387];add.s32 _r571,_r800,96;and.b32 _r572,_r571,_r95;
-shr.u32 _r573,_r572,5;mul.wide.u32 _d401,_r573,8;add.s64 _d389,_d46,_d401;ld.relaxed.gpu.global.u64 _d388,[_d389];add.s32 _r574,_r800,128;and.b32 _r575,_r574,_r95;shr.u32 _r576,_r575,5;
-mul.wide.u32 _d402,_r576,8;add.s64 _d391,_d46,_d402;ld.relaxed.gpu.global.u64 _d390,[_d391];add.s32 _r577,_r800,160;and.b32 _r578,_r577,_r95;shr.u32 _r579,_r578,5;mul.wide.u32 _d403,_r579,8;
-add.s64 _d393,_d46,_d403;ld.relaxed.gpu.global.u64 _d392,[_d393];add.s32 _r580,_r800,192;and.b32 _r581,_r580,_r95;shr.u32 _r582,_r581,5;mul.wide.u32 _d404,_r582,8;add.s64 _d395,_d46,_d404;
-ld.relaxed.gpu.global.u64 _d394,[_d395];add.s32 _r583,_r800,224;and.b32 _r584,_r583,_r95;shr.u32 _r585,_r584,5;mul.wide.u32 _d405,_r585,8;add.s64 _d397,_d46,_d405;
-ld.relaxed.gpu.global.u64 _d396,[_d397];cvt.u32.u64 _r586,_d382;max.u32 _r103,_r89,32;and.b32 _r587,_r800,_r103;setp.ne.b32 _p268,_r587,0;selp.b32 _r588,-1,0,_p268;xor.b32 _r589,_r586,_r588;
-and.b32 _r590,_r800,31;shr.u32 _r591,_r589,_r590;not.b32 _r104,_r591;setp.eq.b32 _p269,_r104,0;mov.b32 _r796,32;@_p269 bra _L193;add.s32 _r592,_r104,-1;not.b32 _r593,_r104;and.b32 _r594,_r593,_r592;
-popc.b32 _r796,_r594;_L193: and.b32 _r102,_r800,-32;add.s32 _r800,_r796,_r800;sub.s32 _r595,_r800,_r102;add.s32 _r596,_r595,-32;setp.lt.s32 _p270,_r596,0;@_p270 bra _L194;cvt.u32.u64 _r597,_d384;
-and.b32 _r598,_r800,_r103;setp.ne.b32 _p271,_r598,0;selp.b32 _r599,-1,0,_p271;xor.b32 _r600,_r597,_r599;and.b32 _r601,_r800,31;shr.u32 _r602,_r600,_r601;not.b32 _r106,_r602;setp.eq.b32 _p272,_r106,0;
-mov.b32 _r799,32;@_p272 bra _L195;add.s32 _r603,_r106,-1;not.b32 _r604,_r106;and.b32 _r605,_r604,_r603;popc.b32 _r799,_r605;_L195: add.s32 _r800,_r799,_r800;_L194: sub.s32 _r606,_r800,_r102;
-add.s32 _r607,_r606,-64;setp.lt.s32 _p273,_r607,0;@_p273 bra _L196;cvt.u32.u64 _r96,_d386;and.b32 _r608,_r800,_r103;setp.ne.b32 _p274,_r608,0;selp.b32 _r609,-1,0,_p274;xor.b32 _r610,_r96,_r609;
-and.b32 _r611,_r800,31;shr.u32 _r612,_r610,_r611;not.b32 _r107,_r612;setp.eq.b32 _p275,_r107,0;mov.b32 _r801,32;@_p275 bra _L197;add.s32 _r613,_r107,-1;not.b32 _r614,_r107;and.b32 _r615,_r614,_r613;
-popc.b32 _r801,_r615;_L197: add.s32 _r800,_r801,_r800;_L196: sub.s32 _r616,_r800,_r102;add.s32 _r617,_r616,-96;setp.lt.s32 _p276,_r617,0;@_p276 bra _L198;cvt.u32.u64 _r97,_d388;
-and.b32 _r618,_r800,_r103;setp.ne.b32 _p277,_r618,0;selp.b32 _r619,-1,0,_p277;xor.b32 _r620,_r97,_r619;and.b32 _r621,_r800,31;shr.u32 _r622,_r620,_r621;not.b32 _r108,_r622;setp.eq.b32 _p278,_r108,0;
-mov.b32 _r802,32;@_p278 bra _L199;add.s32 _r623,_r108,-1;not.b32 _r624,_r108;and.b32 _r625,_r624,_r623;popc.b32 _r802,_r625;_L199: add.s32 _r800,_r802,_r800;_L198: sub.s32 _r626,_r800,_r102;
-add.s32 _r627,_r626,-128;setp.lt.s32 _p279,_r627,0;@_p279 bra _L200;cvt.u32.u64 _r98,_d390;and.b32 _r628,_r800,_r103;setp.ne.b32 _p280,_r628,0;selp.b32 _r629,-1,0,_p280;xor.b32 _r630,_r98,_r629;
-and.b32 _r631,_r800,31;shr.u32 _r632,_r630,_r631;not.b32 _r109,_r632;setp.eq.b32 _p281,_r109,0;mov.b32 _r803,32;@_p281 bra _L201;add.s32 _r633,_r109,-1;not.b32 _r634,_r109;and.b32 _r635,_r634,_r633;
-popc.b32 _r803,_r635;_L201: add.s32 _r800,_r803,_r800;_L200: sub.s32 _r636,_r800,_r102;add.s32 _r637,_r636,-160;setp.lt.s32 _p282,_r637,0;@_p282 bra _L202;cvt.u32.u64 _r99,_d392;
-and.b32 _r638,_r800,_r103;setp.ne.b32 _p283,_r638,0;selp.b32 _r639,-1,0,_p283;xor.b32 _r640,_r99,_r639;and.b32 _r641,_r800,31;shr.u32 _r642,_r640,_r641;not.b32 _r110,_r642;setp.eq.b32 _p284,_r110,0;
-mov.b32 _r804,32;@_p284 bra _L203;add.s32 _r643,_r110,-1;not.b32 _r644,_r110;and.b32 _r645,_r644,_r643;popc.b32 _r804,_r645;_L203: add.s32 _r800,_r804,_r800;_L202: sub.s32 _r646,_r800,_r102;
-add.s32 _r647,_r646,-192;setp.lt.s32 _p285,_r647,0;@_p285 bra _L204;cvt.u32.u64 _r100,_d394;and.b32 _r648,_r800,_r103;setp.ne.b32 _p286,_r648,0;selp.b32 _r649,-1,0,_p286;xor.b32 _r650,_r100,_r649;
-and.b32 _r651,_r800,31;shr.u32 _r652,_r650,_r651;not.b32 _r111,_r652;setp.eq.b32 _p287,_r111,0;mov.b32 _r805,32;@_p287 bra _L205;add.s32 _r653,_r111,-1;not.b32 _r654,_r111;and.b32 _r655,_r654,_r653;
-popc.b32 _r805,_r655;_L205: add.s32 _r800,_r805,_r800;_L204: sub.s32 _r656,_r800,_r102;add.s32 _r657,_r656,-224;setp.lt.s32 _p288,_r657,0;@_p288 bra _L206;cvt.u32.u64 _r101,_d396;
-and.b32 _r658,_r800,_r103;setp.ne.b32 _p289,_r658,0;selp.b32 _r659,-1,0,_p289;xor.b32 _r660,_r101,_r659;and.b32 _r661,_r800,31;shr.u32 _r662,_r660,_r661;not.b32 _r112,_r662;setp.eq.b32 _p290,_r112,0;
-mov.b32 _r806,32;@_p290 bra _L207;add.s32 _r663,_r112,-1;not.b32 _r664,_r112;and.b32 _r665,_r664,_r663;popc.b32 _r806,_r665;_L207: add.s32 _r800,_r806,_r800;_L206: add.s32 _r666,_r102,256;
-setp.ne.b32 _p291,_r800,_r666;sub.s32 _r798,_r800,_r92;setp.lt.s32 _p292,_r798,0;and.pred _p293,_p291,_p292;@_p293 bra _L208;bra.uni _L192;_L208: and.b32 _r667,_r800,31;or.b32 _r668,_r667,32;
-mov.b64 _d409,1;shl.b64 _d408,_d409,_r668;and.b32 _r669,_r800,_r95;shr.u32 _r670,_r669,5;mul.wide.u32 _d410,_r670,8;add.s64 _d407,_d46,_d410;atom.relaxed.gpu.global.or.b64 _d406,[_d407],_d408;
-and.b32 _r671,_r800,_r103;setp.ne.b32 _p294,_r671,0;cvt.u32.u64 _r672,_d406;selp.b32 _r673,-1,0,_p294;xor.b32 _r674,_r672,_r673;shr.u32 _r675,_r674,_r667;not.b32 _r105,_r675;setp.eq.b32 _p295,_r105,0;
-mov.b32 _r797,32;@_p295 bra _L209;add.s32 _r676,_r105,-1;not.b32 _r677,_r105;and.b32 _r678,_r677,_r676;popc.b32 _r797,_r678;_L209: setp.eq.b32 _p296,_r797,0;@_p296 bra _L186;add.s32 _r800,_r797,_r800;
-sub.s32 _r798,_r800,_r92;bra.uni _L192;_L185: mov.b32 _r795,0;bra.uni _L210;_L211: ld.relaxed.gpu.global.u64 _d373,[_d485];and.b64 _d374,_d373,1;setp.ne.b64 _p258,_d374,0;not.pred _p259,_p258;
-@_p259 bra _L184;_L210: .pragma "nounroll";mov.u64 _d49,%%globaltimer;sub.s64 _d50,_d49,_d494;ld.b64 _d368,[_d485+192];ld.b64 _d369,[_d368];shr.u64 _d370,_d369,3;setp.le.u64 _p255,_d50,_d370;
-@_p255 bra _L212;add.s32 _r795,_r795,1;setp.eq.b32 _p256,_r795,8;mov.b64 _d494,_d49;@_p256 bra _L213;_L212: setp.gt.u64 _p257,_d50,32000;@_p257 bra _L214;bra.uni _L211;_L214: shr.u64 _d371,_d50,7;
-min.u64 _d372,_d371,4000;cvt.u32.u64 _r559,_d372;nanosleep.u32 _r559;bra.uni _L211;_L190: fence.acq_rel.sys;_L191: and.b32 _r680,_r800,65535;prmt.b32 _r679,_r680,0,0x123U;
-st.relaxed.sys.global.u32 [_d47],_r679;setp.eq.b64 _p300,_d48,0;@_p300 bra _L188;@_p299 bra _L215;bra.uni _L216;_L215: fence.acq_rel.gpu;bra.uni _L217;_L216: fence.acq_rel.sys;_L217:
-shr.u32 _r681,_r679,8;prmt.b32 _r682,_r90,0,0x123U;shr.u32 _r683,_r682,8;cvt.u64.u32 _d412,_r683;shl.b64 _d413,_d412,32;cvt.u64.u32 _d414,_r681;or.b64 _d411,_d413,_d414;
-st.mmio.relaxed.sys.global.u64 [_d48],_d411;_L188: sub.s32 _r685,_r800,_r93;mul.wide.u32 _d417,_r685,8;not.b64 _d418,_d417;mov.u32 _r684,%%lanemask_lt; shr.u32 _r684,_r684,31;cvt.u64.u32 _d419,_r684;
-or.b64 _d416,_d419,_d418;atom.release.gpu.global.add.u64 _d415,[_d485],_d416;bra.uni _L183;_L213: ld.relaxed.gpu.global.u64 _d495,[_d482];_L218: .pragma "nounroll";shr.u64 _d51,_d495,32;
-setp.ne.b64 _p260,_d51,0;@_p260 bra _L219;or.b64 _d375,_d495,25769803776;atom.release.gpu.global.cas.b64 _d52,[_d482],_d495,_d375;setp.eq.b64 _p264,_d52,_d495;mov.b32 _r807,6;mov.b64 _d495,_d52;
-@_p264 bra _L220;bra.uni _L218;_L176: fence.acq_rel.sys;_L177: shr.u32 _r699,_r696,8;prmt.b32 _r700,_r86,0,0x123U;shr.u32 _r701,_r700,8;cvt.u64.u32 _d431,_r701;shl.b64 _d432,_d431,32;
-cvt.u64.u32 _d433,_r699;or.b64 _d430,_d432,_d433;st.mmio.relaxed.sys.global.u64 [_d41],_d430;_L174: shl.b64 _d436,_d31,3;not.b64 _d437,_d436;mov.u32 _r702,%%lanemask_lt; shr.u32 _r702,_r702,31;
-cvt.u64.u32 _d438,_r702;or.b64 _d435,_d438,_d437;atom.release.gpu.global.add.u64 _d434,[_d485],_d435;mov.b32 _r807,26;bra.uni _L183;_L219: cvt.u32.u64 _r560,_d51;setp.gt.u64 _p261,_d495,111669149695;
-selp.b32 _r94,24,_r560,_p261;mov.b32 _r807,7;setp.eq.b32 _p262,_r94,6;@_p262 bra _L220;setp.eq.b32 _p263,_r94,10;@_p263 bra _L220;mov.b32 _r807,_r94;_L220: mov.b64 _d377,4;
-atom.relaxed.gpu.global.or.b64 _d376,[_d485],_d377;_L183: selp.b32 _r703,0,26,_p219;setp.eq.b32 _p305,_r807,26;selp.b32 _r809,_r703,_r807,_p305;bra.uni _L141;_L149: mov.u64 _d445,%%globaltimer;
-sub.s64 _d448,_d445,_d308;setp.lt.u64 _p320,_d448,50000;@_p320 bra _L221;atom.relaxed.gpu.global.add.u64 _d446,[_d447],_d448;_L221: setp.gt.u32 _p319,_r810,25;selp.b32 _r813,24,_r810,_p319;
-mov.pred _p352,-1;not.pred _p321,_p355;@_p321 bra _L76;mov.b32 _r715,-1;atom.relaxed.gpu.global.add.u32 _r714,[_d53],_r715;bra.uni _L76;_L108: ld.relaxed.gpu.global.u64 _d487,[_d482];_L222:
-.pragma "nounroll";shr.u64 _d21,_d487,32;setp.ne.b64 _p131,_d21,0;@_p131 bra _L223;or.b64 _d244,_d487,25769803776;atom.release.gpu.global.cas.b64 _d22,[_d482],_d487,_d244;setp.eq.b64 _p135,_d22,_d487;
-mov.b32 _r784,6;mov.b64 _d487,_d22;@_p135 bra _L224;bra.uni _L222;_L223: cvt.u32.u64 _r329,_d21;setp.gt.u64 _p132,_d487,111669149695;selp.b32 _r54,24,_r329,_p132;mov.b32 _r784,7;
-setp.eq.b32 _p133,_r54,6;@_p133 bra _L224;setp.eq.b32 _p134,_r54,10;@_p134 bra _L224;mov.b32 _r784,_r54;_L224: mov.b64 _d246,4;atom.relaxed.gpu.global.or.b64 _d245,[_d485],_d246;bra.uni _L78;_L135:
-shr.u64 _d14,_d226,32;mov.b32 _r811,3;setp.eq.b32 _p322,_r813,8;setp.ne.b32 _p340,_r813,0;@_p322 bra _L225;@_p340 bra _L226;or.b64 _d459,_d14,4294967296;add.s64 _d458,_d485,512;
-st.relaxed.gpu.global.u64 [_d458],_d459;mov.b32 _r812,0;bra.uni _L227;_L225: ld.relaxed.gpu.global.u64 _d449,[_d485];and.b64 _d450,_d449,4;setp.eq.b64 _p323,_d450,0;@_p323 bra _L228;bra.uni _L226;
-_L228: @_p352 bra _L229;ld.acquire.gpu.global.u64 _d451,[_d482];ld.b64 _d453,[_d485+176];add.s64 _d452,_d453,60;ld.acquire.sys.global.u32 _r716,[_d452];prmt.b32 _r114,_r716,0,0x123U;
-and.b32 _r717,_r114,240;setp.ne.b32 _p324,_r717,208;mov.pred _p358,-1;@_p324 bra _L230;add.s64 _d454,_d453,52;ld.relaxed.sys.global.u32 _r718,[_d454];and.b32 _r719,_r718,-16777216;
-setp.eq.b32 _p358,_r719,-268435456;_L230: add.s32 _r720,_r114,65536;shr.u32 _r721,_r720,16;cvt.u32.u64 _r722,_d451;sub.s32 _r723,_r721,_r722;and.b32 _r724,_r723,65535;selp.b32 _r725,_r724,0,_p358;
-sub.s32 _r726,_r722,_r48;add.s32 _r727,_r726,_r725;setp.lt.s32 _p325,_r727,0;@_p325 bra _L226;_L229: add.s64 _d456,_d485,512;ld.relaxed.gpu.global.u64 _d455,[_d456];or.b64 _d457,_d14,4294967296;
-setp.eq.b64 _p326,_d455,_d457;selp.b32 _r811,1,2,_p326;st.relaxed.gpu.global.u64 [_d456],_d457;_L226: setp.eq.b32 _p327,_r811,2;mov.b32 _r812,2;@_p327 bra _L227;add.s32 _r728,_r813,-6;
-and.b32 _r729,_r728,-5;setp.eq.b32 _p328,_r729,0;mov.b32 _r812,_r811;@_p328 bra _L227;add.s64 _d460,_d485,548;mov.b32 _r730,1;st.relaxed.gpu.global.u32 [_d460],_r730;mov.b32 _r812,_r811;_L227:
-setp.eq.b32 _p329,_r812,3;and.pred _p330,_p340,_p329;@_p330 bra _L231;max.u32 _r771,_r812,_r771;not.pred _p331,_p351;and.pred _p351,_p89,_p331;bra.uni _L72;_L73: setp.eq.b32 _p335,_r770,_r38;
-@_p335 bra _L54;add.s32 _r770,_r770,1;bra.uni _L70;_L231: setp.eq.b64 _p332,_d57,0;@_p332 bra _L55;ld.b64 _d56,[_d485+192];ld.b64 _d461,[_d56+96];setp.eq.b64 _p333,_d461,0;@_p333 bra _L55;
-add.s64 _d462,_d56,104;mov.b32 _r732,1;atom.relaxed.gpu.global.add.u32 _r731,[_d462],_r732;add.s32 _r115,_r731,1;and.b32 _r116,_r115,15;shl.b32 _r734,_r732,_r116;add.s64 _d476,_d56,108;
-atom.acquire.gpu.global.or.b32 _r733,[_d476],_r734;and.b32 _r735,_r734,_r733;setp.ne.b32 _p334,_r735,0;@_p334 bra _L55;ld.b64 _d477,[_d56+96];mul.wide.u32 _d478,_r116,64;add.s64 _d463,_d477,_d478;
-mov.b64 _d464,0;st.relaxed.sys.global.u64 [_d463],_d464;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d465,[_d485];shr.u64 _d470,_d465,32;ld.acquire.gpu.global.u64 _d466,[_d482];
-and.b64 _d468,_d466,4294967295;add.s64 _d467,_d463,40;st.relaxed.sys.global.u64 [_d467],_d468;add.s64 _d469,_d463,32;st.relaxed.sys.global.u64 [_d469],_d470;add.s64 _d471,_d463,24;
-st.relaxed.sys.global.u64 [_d471],_d464;add.s64 _d472,_d463,16;st.relaxed.sys.global.u64 [_d472],_d485;shl.b32 _r743,_r813,16;or.b32 _r744,_r743,773;mov.u32 _r736,%%ctaid.x;mov.u32 _r737,%%ctaid.y;
-mov.u32 _r738,%%ctaid.z;mov.u32 _r739,%%nctaid.y;mad.lo.s32 _r745,_r739,_r738,_r737;mov.u32 _r740,%%nctaid.x;mad.lo.s32 _r746,_r745,_r740,_r736;cvt.u64.u32 _d479,_r746;shl.b64 _d480,_d479,32;
-cvt.u64.u32 _d481,_r744;or.b64 _d474,_d480,_d481;add.s64 _d473,_d463,8;st.relaxed.sys.global.u64 [_d473],_d474;cvt.u64.u32 _d475,_r115;st.release.sys.global.u64 [_d463],_d475;not.b32 _r742,_r734;
-atom.release.gpu.global.and.b32 _r741,[_d476],_r742;bra.uni _L55;_L57: add.s32 _r752,_r752,1;setp.eq.b32 _p87,_r752,_r1;mov.b32 _r813,_r120;@_p87 bra _L1;bra.uni _L2;_L1: setp.ne.b32 _p338,_r813,26;
-@_p338 bra _L0;fence.acq_rel.sys;mov.b32 _r813,26;_L0: setp.eq.b32 _p339,_r813,26;selp.b32 _r747,0,_r813,_p339;mov.b32 _v0,_r747;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<454>;.reg .b16 _s<11>;.reg .b32 _r<1057>;.reg .b64 _d<625>;mov.b64 _d76,%1;mov.b64 _d1,%2;shr.u64 _d72,_d1,59;setp.ne.b64 _p3,_d72,6;setp.ne.b64 _p4,_d72,0;
+selp.b32 _r146,11,1,_p4;selp.b32 _r1034,_r146,1,_p3;and.b64 _d73,_d1,-72057594037927936;setp.ne.b64 _p5,_d73,3746994889972252672;setp.eq.b64 _p6,_d76,0;or.pred _p7,_p5,_p6;@_p7 bra _L0;
+ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];add.s64 _d79,_d76,16;ld.relaxed.gpu.global.v2.u64 {_d77,_d78},[_d79];shr.u64 _d80,_d78,41;cvt.u32.u64 _r147,_d80;cvt.u32.u64 _r148,_d1;
+setp.ne.b32 _p8,_r147,_r148;mov.b32 _r1034,2;@_p8 bra _L0;add.s64 _d82,_d75,137438945264;shr.u64 _d83,_d82,5;cvt.u32.u64 _r1,_d83;mov.u64 _d81,%%globaltimer;setp.eq.b32 _p9,_r1,0;mov.b32 _r149,26;
+mov.b32 _r1034,_r149;@_p9 bra _L1;mov.b64 _d71,%3;add.s64 _d2,_d74,8208;not.b64 _d84,_d71;min.u64 _d85,_d81,_d84;add.s64 _d3,_d85,_d71;mov.pred _p434,0;mov.b32 _r984,0;mov.pred _p441,_p434;_L2:
+.pragma "nounroll";mul.wide.u32 _d91,_r984,32;add.s64 _d4,_d2,_d91;ld.v2.b64 {_d88,_d5},[_d4];ld.relaxed.gpu.global.v2.u64 {_d86,_d87},[_d88];add.s64 _d90,_d88,16;
+ld.relaxed.gpu.global.v2.u64 {_d6,_d89},[_d90];shr.u64 _d92,_d89,41;cvt.u32.u64 _r150,_d92;cvt.u32.u64 _r151,_d5;setp.ne.b32 _p10,_r150,_r151;mov.pred _p440,-1;mov.pred _p439,_p440;@_p10 bra _L3;
+{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d89; }and.b32 _r152,_r2,32;setp.ne.b32 _p11,_r152,0;shr.u64 _d93,_d5,48;cvt.u32.u64 _r153,_d93;and.b32 _r3,_r153,255;mov.b32 _r986,-1;@_p11 bra _L4;
+ld.b32 _r4,[_d6+248];mov.b32 _r986,0;mov.b32 _r985,_r986;bra.uni _L5;_L6: selp.b32 _r198,1,0,_p44;and.b32 _r199,_r8,31;shl.b32 _r200,_r198,_r199;or.b32 _r986,_r200,_r11;add.s32 _r985,_r985,4;
+setp.le.u32 _p45,_r985,_r3;@_p45 bra _L5;bra.uni _L4;_L5: .pragma "nounroll";setp.ne.b32 _p12,_r4,0;min.u32 _r5,_r3,_r985;mul.wide.u32 _d110,_r5,640;add.s64 _d95,_d6,_d110;
+ld.relaxed.gpu.global.u64 _d94,[_d95];add.s64 _d97,_d95,384;ld.relaxed.gpu.global.u64 _d96,[_d97];add.s32 _r154,_r985,1;min.u32 _r6,_r3,_r154;mul.wide.u32 _d111,_r6,640;add.s64 _d99,_d6,_d111;
+ld.relaxed.gpu.global.u64 _d98,[_d99];add.s64 _d101,_d99,384;ld.relaxed.gpu.global.u64 _d100,[_d101];add.s32 _r155,_r985,2;min.u32 _r7,_r3,_r155;mul.wide.u32 _d112,_r7,640;add.s64 _d103,_d6,_d112;
+ld.relaxed.gpu.global.u64 _d102,[_d103];add.s64 _d105,_d103,384;ld.relaxed.gpu.global.u64 _d104,[_d105];add.s32 _r156,_r985,3;min.u32 _r8,_r3,_r156;mul.wide.u32 _d113,_r8,640;add.s64 _d107,_d6,_d113;
+ld.relaxed.gpu.global.u64 _d106,[_d107];add.s64 _d109,_d107,384;ld.relaxed.gpu.global.u64 _d108,[_d109];shr.u64 _d7,_d94,32;{ .reg .b32 tmp; mov.b64 {tmp,_r157},_d94; }
+setp.lt.u64 _p13,_d96,4294967296;cvt.u32.u64 _r158,_d96;sub.s32 _r159,_r158,_r157;setp.gt.s32 _p14,_r159,-1;and.pred _p435,_p13,_p14;and.pred _p15,_p12,_p435;@_p15 bra _L7;bra.uni _L8;_L7:
+add.s64 _d115,_d95,512;ld.relaxed.gpu.global.u64 _d114,[_d115];cvt.u32.u64 _r161,_d114;shr.u64 _d117,_d114,32;{ .reg .b32 tmp; mov.b64 {tmp,_r162},_d114; }setp.eq.b64 _p16,_d117,_d7;
+sub.s32 _r163,_r162,_r161;add.s64 _d116,_d95,548;ld.relaxed.gpu.global.u32 _r160,[_d116];setp.eq.b32 _p17,_r160,0;selp.b64 _d118,252,248,_p17;add.s64 _d119,_d95,_d118;ld.b32 _r164,[_d119];
+setp.ge.u32 _p18,_r163,_r164;and.pred _p435,_p16,_p18;_L8: @_p435 bra _L9;bra.uni _L10;_L9: add.s64 _d120,_d95,520;or.b64 _d121,_d7,4294967296;st.relaxed.gpu.global.u64 [_d120],_d121;_L10:
+setp.eq.b32 _p19,_r4,0;shr.u64 _d8,_d98,32;{ .reg .b32 tmp; mov.b64 {tmp,_r168},_d98; }setp.gt.u64 _p21,_d100,4294967295;cvt.u32.u64 _r169,_d100;sub.s32 _r170,_r169,_r168;setp.lt.s32 _p22,_r170,0;
+or.pred _p23,_p21,_p22;or.pred _p24,_p19,_p23;not.pred _p436,_p23;@_p24 bra _L11;add.s64 _d123,_d99,512;ld.relaxed.gpu.global.u64 _d122,[_d123];cvt.u32.u64 _r172,_d122;shr.u64 _d125,_d122,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r173},_d122; }setp.eq.b64 _p25,_d125,_d8;sub.s32 _r174,_r173,_r172;add.s64 _d124,_d99,548;ld.relaxed.gpu.global.u32 _r171,[_d124];setp.eq.b32 _p26,_r171,0;
+selp.b64 _d126,252,248,_p26;add.s64 _d127,_d99,_d126;ld.b32 _r175,[_d127];setp.ge.u32 _p27,_r174,_r175;and.pred _p436,_p25,_p27;_L11: not.pred _p28,_p436;@_p28 bra _L12;add.s64 _d128,_d99,520;
+or.b64 _d129,_d8,4294967296;st.relaxed.gpu.global.u64 [_d128],_d129;_L12: shr.u64 _d9,_d102,32;{ .reg .b32 tmp; mov.b64 {tmp,_r179},_d102; }setp.gt.u64 _p29,_d104,4294967295;cvt.u32.u64 _r180,_d104;
+sub.s32 _r181,_r180,_r179;setp.lt.s32 _p30,_r181,0;or.pred _p31,_p29,_p30;or.pred _p32,_p19,_p31;not.pred _p437,_p31;@_p32 bra _L13;add.s64 _d131,_d103,512;ld.relaxed.gpu.global.u64 _d130,[_d131];
+cvt.u32.u64 _r183,_d130;shr.u64 _d133,_d130,32;{ .reg .b32 tmp; mov.b64 {tmp,_r184},_d130; }setp.eq.b64 _p33,_d133,_d9;sub.s32 _r185,_r184,_r183;add.s64 _d132,_d103,548;
+ld.relaxed.gpu.global.u32 _r182,[_d132];setp.eq.b32 _p34,_r182,0;selp.b64 _d134,252,248,_p34;add.s64 _d135,_d103,_d134;ld.b32 _r186,[_d135];setp.ge.u32 _p35,_r185,_r186;and.pred _p437,_p33,_p35;_L13:
+not.pred _p36,_p437;@_p36 bra _L14;add.s64 _d136,_d103,520;or.b64 _d137,_d9,4294967296;st.relaxed.gpu.global.u64 [_d136],_d137;_L14: shr.u64 _d10,_d106,32;{ .reg .b32 tmp; mov.b64 {tmp,_r190},_d106; }
+setp.gt.u64 _p37,_d108,4294967295;cvt.u32.u64 _r191,_d108;sub.s32 _r192,_r191,_r190;setp.lt.s32 _p38,_r192,0;or.pred _p39,_p37,_p38;or.pred _p40,_p19,_p39;not.pred _p438,_p39;@_p40 bra _L15;
+add.s64 _d139,_d107,512;ld.relaxed.gpu.global.u64 _d138,[_d139];cvt.u32.u64 _r194,_d138;shr.u64 _d141,_d138,32;{ .reg .b32 tmp; mov.b64 {tmp,_r195},_d138; }setp.eq.b64 _p41,_d141,_d10;
+sub.s32 _r196,_r195,_r194;add.s64 _d140,_d107,548;ld.relaxed.gpu.global.u32 _r193,[_d140];setp.eq.b32 _p42,_r193,0;selp.b64 _d142,252,248,_p42;add.s64 _d143,_d107,_d142;ld.b32 _r197,[_d143];
+setp.ge.u32 _p43,_r196,_r197;and.pred _p438,_p41,_p43;_L15: not.pred _p20,_p435;selp.b32 _r165,1,0,_p20;and.b32 _r166,_r5,31;shl.b32 _r167,_r165,_r166;or.b32 _r9,_r167,_r986;selp.b32 _r176,1,0,_p28;
+and.b32 _r177,_r6,31;shl.b32 _r178,_r176,_r177;or.b32 _r10,_r178,_r9;selp.b32 _r187,1,0,_p36;and.b32 _r188,_r7,31;shl.b32 _r189,_r187,_r188;or.b32 _r11,_r189,_r10;not.pred _p44,_p438;@_p44 bra _L6;
+add.s64 _d144,_d107,520;or.b64 _d145,_d10,4294967296;st.relaxed.gpu.global.u64 [_d144],_d145;bra.uni _L6;_L4: setp.eq.b32 _p46,_r986,0;mov.pred _p439,0;@_p46 bra _L3;mov.b32 _r987,0;bra.uni _L16;_L17:
+fence.acq_rel.gpu;_L18: shr.u32 _r326,_r324,8;prmt.b32 _r327,_r14,0,0x123U;shr.u32 _r328,_r327,8;cvt.u64.u32 _d201,_r328;shl.b64 _d202,_d201,32;cvt.u64.u32 _d203,_r326;or.b64 _d200,_d202,_d203;
+st.mmio.relaxed.sys.global.u64 [_d13],_d200;_L19: sub.s32 _r330,_r993,_r17;mul.wide.u32 _d206,_r330,8;not.b64 _d207,_d206;mov.u32 _r329,%%lanemask_lt; shr.u32 _r329,_r329,31;cvt.u64.u32 _d208,_r329;
+or.b64 _d205,_d208,_d207;atom.release.gpu.global.add.u64 _d204,[_d147],_d205;_L20: add.s32 _r987,_r12,1;setp.eq.b32 _p98,_r12,_r3;mov.pred _p439,_p440;@_p98 bra _L3;_L16: .pragma "nounroll";
+mov.b32 _r12,_r987;and.b32 _r201,_r12,31;shr.u32 _r202,_r986,_r201;and.b32 _r203,_r202,1;setp.ne.b32 _p47,_r203,0;not.pred _p48,_p47;@_p48 bra _L20;mul.wide.u32 _d148,_r12,640;add.s64 _d147,_d6,_d148;
+ld.relaxed.gpu.global.u64 _d146,[_d147];and.b64 _d149,_d146,4294967288;setp.ne.b64 _p49,_d149,0;@_p49 bra _L21;bra.uni _L20;_L21: ld.b64 _d11,[_d147+136];ld.v2.b64 {_d12,_d13},[_d147+144];
+ld.v4.b32 {_r13,_r14,_r15,_r204},[_d147+160];mov.b64 _d151,2;atom.release.gpu.global.or.b64 _d150,[_d147],_d151;and.b64 _d152,_d150,2;setp.ne.b64 _p50,_d152,0;@_p50 bra _L20;and.b64 _d153,_d150,1;
+setp.ne.b64 _p51,_d153,0;not.pred _p52,_p51;@_p52 bra _L22;mov.u64 _d611,%%globaltimer;ld.relaxed.gpu.global.u64 _d154,[_d147];and.b64 _d155,_d154,1;setp.ne.b64 _p53,_d155,0;not.pred _p54,_p53;
+@_p54 bra _L22;bra.uni _L23;_L22: mov.b64 _d168,3;atom.acquire.gpu.global.xor.b64 _d167,[_d147],_d168;{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d167; }cvt.u32.u64 _r206,_d167;shr.u32 _r207,_r206,3;
+sub.s32 _r17,_r16,_r207;shr.u64 _d169,_d167,2;and.b64 _d170,_d169,1;setp.ne.b64 _p62,_d170,0;setp.eq.b32 _p63,_r207,0;or.pred _p64,_p62,_p63;mov.b32 _r993,_r17;@_p64 bra _L24;bra.uni _L25;_L24:
+setp.eq.b32 _p95,_r993,_r17;@_p95 bra _L19;and.b32 _r36,_r15,1;setp.eq.b32 _p96,_r36,0;@_p96 bra _L26;bra.uni _L27;_L26: fence.acq_rel.gpu;bra.uni _L28;_L29: setp.lt.s32 _p94,_r991,0;@_p94 bra _L25;
+bra.uni _L24;_L25: .pragma "nounroll";add.s32 _r18,_r13,-1;and.b32 _r208,_r993,_r18;shr.u32 _r209,_r208,5;mul.wide.u32 _d187,_r209,8;add.s64 _d172,_d11,_d187;ld.relaxed.gpu.global.u64 _d171,[_d172];
+add.s32 _r210,_r993,32;and.b32 _r211,_r210,_r18;shr.u32 _r212,_r211,5;mul.wide.u32 _d188,_r212,8;add.s64 _d174,_d11,_d188;ld.relaxed.gpu.global.u64 _d173,[_d174];add.s32 _r213,_r993,64;
+and.b32 _r214,_r213,_r18;shr.u32 _r215,_r214,5;mul.wide.u32 _d189,_r215,8;add.s64 _d176,_d11,_d189;ld.relaxed.gpu.global.u64 _d175,[_d176];add.s32 _r216,_r993,96;and.b32 _r217,_r216,_r18;
+shr.u32 _r218,_r217,5;mul.wide.u32 _d190,_r218,8;add.s64 _d178,_d11,_d190;ld.relaxed.gpu.global.u64 _d177,[_d178];add.s32 _r219,_r993,128;and.b32 _r220,_r219,_r18;shr.u32 _r221,_r220,5;
+mul.wide.u32 _d191,_r221,8;add.s64 _d180,_d11,_d191;ld.relaxed.gpu.global.u64 _d179,[_d180];add.s32 _r222,_r993,160;and.b32 _r223,_r222,_r18;shr.u32 _r224,_r223,5;mul.wide.u32 _d192,_r224,8;
+add.s64 _d182,_d11,_d192;ld.relaxed.gpu.global.u64 _d181,[_d182];add.s32 _r225,_r993,192;and.b32 _r226,_r225,_r18;shr.u32 _r227,_r226,5;mul.wide.u32 _d193,_r227,8;add.s64 _d184,_d11,_d193;
+ld.relaxed.gpu.global.u64 _d183,[_d184];add.s32 _r228,_r993,224;and.b32 _r229,_r228,_r18;shr.u32 _r230,_r229,5;mul.wide.u32 _d194,_r230,8;add.s64 _d186,_d11,_d194;
+ld.relaxed.gpu.global.u64 _d185,[_d186];cvt.u32.u64 _r231,_d171;max.u32 _r26,_r13,32;and.b32 _r232,_r993,_r26;setp.ne.b32 _p65,_r232,0;selp.b32 _r233,-1,0,_p65;xor.b32 _r234,_r231,_r233;
+and.b32 _r235,_r993,31;shr.u32 _r236,_r234,_r235;not.b32 _r27,_r236;setp.eq.b32 _p66,_r27,0;mov.b32 _r989,32;@_p66 bra _L30;add.s32 _r237,_r27,-1;not.b32 _r238,_r27;and.b32 _r239,_r238,_r237;
+popc.b32 _r989,_r239;_L30: and.b32 _r25,_r993,-32;add.s32 _r993,_r989,_r993;sub.s32 _r240,_r993,_r25;add.s32 _r241,_r240,-32;setp.lt.s32 _p67,_r241,0;@_p67 bra _L31;cvt.u32.u64 _r242,_d173;
+and.b32 _r243,_r993,_r26;setp.ne.b32 _p68,_r243,0;selp.b32 _r244,-1,0,_p68;xor.b32 _r245,_r242,_r244;and.b32 _r246,_r993,31;shr.u32 _r247,_r245,_r246;not.b32 _r29,_r247;setp.eq.b32 _p69,_r29,0;
+mov.b32 _r992,32;@_p69 bra _L32;add.s32 _r248,_r29,-1;not.b32 _r249,_r29;and.b32 _r250,_r249,_r248;popc.b32 _r992,_r250;_L32: add.s32 _r993,_r992,_r993;_L31: sub.s32 _r251,_r993,_r25;
+add.s32 _r252,_r251,-64;setp.lt.s32 _p70,_r252,0;@_p70 bra _L33;cvt.u32.u64 _r19,_d175;and.b32 _r253,_r993,_r26;setp.ne.b32 _p71,_r253,0;selp.b32 _r254,-1,0,_p71;xor.b32 _r255,_r19,_r254;
+and.b32 _r256,_r993,31;shr.u32 _r257,_r255,_r256;not.b32 _r30,_r257;setp.eq.b32 _p72,_r30,0;mov.b32 _r994,32;@_p72 bra _L34;add.s32 _r258,_r30,-1;not.b32 _r259,_r30;and.b32 _r260,_r259,_r258;
+popc.b32 _r994,_r260;_L34: add.s32 _r993,_r994,_r993;_L33: sub.s32 _r261,_r993,_r25;add.s32 _r262,_r261,-96;setp.lt.s32 _p73,_r262,0;@_p73 bra _L35;cvt.u32.u64 _r20,_d177;and.b32 _r263,_r993,_r26;
+setp.ne.b32 _p74,_r263,0;selp.b32 _r264,-1,0,_p74;xor.b32 _r265,_r20,_r264;and.b32 _r266,_r993,31;shr.u32 _r267,_r265,_r266;not.b32 _r31,_r267;setp.eq.b32 _p75,_r31,0;mov.b32 _r995,32;@_p75 bra _L36;
+add.s32 _r268,_r31,-1;not.b32 _r269,_r31;and.b32 _r270,_r269,_r268;popc.b32 _r995,_r270;_L36: add.s32 _r993,_r995,_r993;_L35: sub.s32 _r271,_r993,_r25;add.s32 _r272,_r271,-128;
+setp.lt.s32 _p76,_r272,0;@_p76 bra _L37;cvt.u32.u64 _r21,_d179;and.b32 _r273,_r993,_r26;setp.ne.b32 _p77,_r273,0;selp.b32 _r274,-1,0,_p77;xor.b32 _r275,_r21,_r274;and.b32 _r276,_r993,31;
+shr.u32 _r277,_r275,_r276;not.b32 _r32,_r277;setp.eq.b32 _p78,_r32,0;mov.b32 _r996,32;@_p78 bra _L38;add.s32 _r278,_r32,-1;not.b32 _r279,_r32;and.b32 _r280,_r279,_r278;popc.b32 _r996,_r280;_L38:
+add.s32 _r993,_r996,_r993;_L37: sub.s32 _r281,_r993,_r25;add.s32 _r282,_r281,-160;setp.lt.s32 _p79,_r282,0;@_p79 bra _L39;cvt.u32.u64 _r22,_d181;and.b32 _r283,_r993,_r26;setp.ne.b32 _p80,_r283,0;
+selp.b32 _r284,-1,0,_p80;xor.b32 _r285,_r22,_r284;and.b32 _r286,_r993,31;shr.u32 _r287,_r285,_r286;not.b32 _r33,_r287;setp.eq.b32 _p81,_r33,0;mov.b32 _r997,32;@_p81 bra _L40;add.s32 _r288,_r33,-1;
+not.b32 _r289,_r33;and.b32 _r290,_r289,_r288;popc.b32 _r997,_r290;_L40: add.s32 _r993,_r997,_r993;_L39: sub.s32 _r291,_r993,_r25;add.s32 _r292,_r291,-192;setp.lt.s32 _p82,_r292,0;@_p82 bra _L41;
+cvt.u32.u64 _r23,_d183;and.b32 _r293,_r993,_r26;setp.ne.b32 _p83,_r293,0;selp.b32 _r294,-1,0,_p83;xor.b32 _r295,_r23,_r294;and.b32 _r296,_r993,31;shr.u32 _r297,_r295,_r296;not.b32 _r34,_r297;
+setp.eq.b32 _p84,_r34,0;mov.b32 _r998,32;@_p84 bra _L42;add.s32 _r298,_r34,-1;not.b32 _r299,_r34;and.b32 _r300,_r299,_r298;popc.b32 _r998,_r300;_L42: add.s32 _r993,_r998,_r993;_L41:
+sub.s32 _r301,_r993,_r25;add.s32 _r302,_r301,-224;setp.lt.s32 _p85,_r302,0;@_p85 bra _L43;cvt.u32.u64 _r24,_d185;and.b32 _r303,_r993,_r26;setp.ne.b32 _p86,_r303,0;selp.b32 _r304,-1,0,_p86;
+xor.b32 _r305,_r24,_r304;and.b32 _r306,_r993,31;shr.u32 _r307,_r305,_r306;not.b32 _r35,_r307;setp.eq.b32 _p87,_r35,0;mov.b32 _r999,32;@_p87 bra _L44;add.s32 _r308,_r35,-1;not.b32 _r309,_r35;
+and.b32 _r310,_r309,_r308;popc.b32 _r999,_r310;_L44: add.s32 _r993,_r999,_r993;_L43: add.s32 _r311,_r25,256;setp.ne.b32 _p88,_r993,_r311;sub.s32 _r991,_r993,_r16;setp.lt.s32 _p89,_r991,0;
+and.pred _p90,_p88,_p89;@_p90 bra _L45;bra.uni _L29;_L45: and.b32 _r312,_r993,31;or.b32 _r313,_r312,32;mov.b64 _d198,1;shl.b64 _d197,_d198,_r313;and.b32 _r314,_r993,_r18;shr.u32 _r315,_r314,5;
+mul.wide.u32 _d199,_r315,8;add.s64 _d196,_d11,_d199;atom.relaxed.gpu.global.or.b64 _d195,[_d196],_d197;and.b32 _r316,_r993,_r26;setp.ne.b32 _p91,_r316,0;cvt.u32.u64 _r317,_d195;
+selp.b32 _r318,-1,0,_p91;xor.b32 _r319,_r317,_r318;shr.u32 _r320,_r319,_r312;not.b32 _r28,_r320;setp.eq.b32 _p92,_r28,0;mov.b32 _r990,32;@_p92 bra _L46;add.s32 _r321,_r28,-1;not.b32 _r322,_r28;
+and.b32 _r323,_r322,_r321;popc.b32 _r990,_r323;_L46: setp.eq.b32 _p93,_r990,0;@_p93 bra _L24;add.s32 _r993,_r990,_r993;sub.s32 _r991,_r993,_r16;bra.uni _L29;_L23: mov.b32 _r988,0;bra.uni _L47;_L48:
+ld.relaxed.gpu.global.u64 _d161,[_d147];and.b64 _d162,_d161,1;setp.ne.b64 _p58,_d162,0;not.pred _p59,_p58;@_p59 bra _L22;_L47: .pragma "nounroll";mov.u64 _d14,%%globaltimer;sub.s64 _d15,_d14,_d611;
+ld.b64 _d156,[_d147+192];ld.b64 _d157,[_d156];shr.u64 _d158,_d157,3;setp.le.u64 _p55,_d15,_d158;@_p55 bra _L49;add.s32 _r988,_r988,1;setp.eq.b32 _p56,_r988,8;mov.b64 _d611,_d14;@_p56 bra _L50;_L49:
+setp.gt.u64 _p57,_d15,32000;@_p57 bra _L51;bra.uni _L48;_L51: shr.u64 _d159,_d15,7;min.u64 _d160,_d159,4000;cvt.u32.u64 _r205,_d160;nanosleep.u32 _r205;bra.uni _L48;_L27: fence.acq_rel.sys;_L28:
+and.b32 _r325,_r993,65535;prmt.b32 _r324,_r325,0,0x123U;st.relaxed.sys.global.u32 [_d12],_r324;setp.eq.b64 _p97,_d13,0;@_p97 bra _L19;@_p96 bra _L17;fence.acq_rel.sys;bra.uni _L18;_L50:
+add.s64 _d163,_d147,384;ld.relaxed.gpu.global.u64 _d612,[_d163];_L52: .pragma "nounroll";setp.gt.u64 _p60,_d612,4294967295;@_p60 bra _L53;or.b64 _d164,_d612,25769803776;
+atom.release.gpu.global.cas.b64 _d16,[_d163],_d612,_d164;setp.ne.b64 _p61,_d16,_d612;mov.b64 _d612,_d16;@_p61 bra _L52;_L53: mov.b64 _d166,4;atom.relaxed.gpu.global.or.b64 _d165,[_d147],_d166;
+bra.uni _L20;_L54: setp.eq.b32 _p430,_r1016,1;selp.b32 _r1034,8,26,_p430;_L55: or.pred _p441,_p441,_p1;setp.eq.b32 _p431,_r1034,26;mov.pred _p440,0;@_p431 bra _L3;bra.uni _L1;_L3: .pragma "nounroll";
+and.pred _p99,_p439,_p440;@_p99 bra _L56;bra.uni _L57;_L56: ld.v2.b64 {_d211,_d17},[_d4];ld.relaxed.gpu.global.v2.u64 {_d209,_d210},[_d211];add.s64 _d214,_d211,16;
+ld.relaxed.gpu.global.v2.u64 {_d212,_d213},[_d214];shr.u64 _d215,_d213,41;cvt.u32.u64 _r331,_d215;cvt.u32.u64 _r332,_d17;setp.ne.b32 _p104,_r331,_r332;mov.b32 _r1034,2;@_p104 bra _L1;
+ld.b32 _r38,[_d212+248];setp.ne.b32 _p105,_r38,0;not.pred _p106,_p434;and.pred _p1,_p105,_p106;or.pred _p107,_p105,_p106;mov.b32 _r1034,26;not.pred _p108,_p107;@_p108 bra _L55;
+{ .reg .b32 tmp; mov.b64 {tmp,_r37},_d213; }shr.u64 _d216,_d17,48;cvt.u32.u64 _r333,_d216;and.b32 _r39,_r333,255;and.b32 _r40,_r37,32;setp.ne.b32 _p109,_r40,0;mov.b32 _r1001,-1;@_p109 bra _L58;
+mov.b32 _r1001,0;mov.b32 _r1000,_r1001;bra.uni _L59;_L60: selp.b32 _r378,1,0,_p141;and.b32 _r379,_r44,31;shl.b32 _r380,_r378,_r379;or.b32 _r1001,_r380,_r47;add.s32 _r1000,_r1000,4;
+setp.le.u32 _p142,_r1000,_r39;@_p142 bra _L59;bra.uni _L58;_L59: .pragma "nounroll";min.u32 _r41,_r39,_r1000;mul.wide.u32 _d233,_r41,640;add.s64 _d218,_d212,_d233;
+ld.relaxed.gpu.global.u64 _d217,[_d218];add.s64 _d220,_d218,384;ld.relaxed.gpu.global.u64 _d219,[_d220];add.s32 _r334,_r1000,1;min.u32 _r42,_r39,_r334;mul.wide.u32 _d234,_r42,640;
+add.s64 _d222,_d212,_d234;ld.relaxed.gpu.global.u64 _d221,[_d222];add.s64 _d224,_d222,384;ld.relaxed.gpu.global.u64 _d223,[_d224];add.s32 _r335,_r1000,2;min.u32 _r43,_r39,_r335;
+mul.wide.u32 _d235,_r43,640;add.s64 _d226,_d212,_d235;ld.relaxed.gpu.global.u64 _d225,[_d226];add.s64 _d228,_d226,384;ld.relaxed.gpu.global.u64 _d227,[_d228];add.s32 _r336,_r1000,3;
+min.u32 _r44,_r39,_r336;mul.wide.u32 _d236,_r44,640;add.s64 _d230,_d212,_d236;ld.relaxed.gpu.global.u64 _d229,[_d230];add.s64 _d232,_d230,384;ld.relaxed.gpu.global.u64 _d231,[_d232];
+shr.u64 _d18,_d217,32;{ .reg .b32 tmp; mov.b64 {tmp,_r337},_d217; }setp.lt.u64 _p110,_d219,4294967296;cvt.u32.u64 _r338,_d219;sub.s32 _r339,_r338,_r337;setp.gt.s32 _p111,_r339,-1;
+and.pred _p442,_p110,_p111;and.pred _p112,_p105,_p442;@_p112 bra _L61;bra.uni _L62;_L61: add.s64 _d238,_d218,512;ld.relaxed.gpu.global.u64 _d237,[_d238];cvt.u32.u64 _r341,_d237;shr.u64 _d240,_d237,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r342},_d237; }setp.eq.b64 _p113,_d240,_d18;sub.s32 _r343,_r342,_r341;add.s64 _d239,_d218,548;ld.relaxed.gpu.global.u32 _r340,[_d239];setp.eq.b32 _p114,_r340,0;
+selp.b64 _d241,252,248,_p114;add.s64 _d242,_d218,_d241;ld.b32 _r344,[_d242];setp.ge.u32 _p115,_r343,_r344;and.pred _p442,_p113,_p115;_L62: @_p442 bra _L63;bra.uni _L64;_L63: add.s64 _d243,_d218,520;
+or.b64 _d244,_d18,4294967296;st.relaxed.gpu.global.u64 [_d243],_d244;_L64: setp.eq.b32 _p116,_r38,0;shr.u64 _d19,_d221,32;{ .reg .b32 tmp; mov.b64 {tmp,_r348},_d221; }
+setp.lt.u64 _p118,_d223,4294967296;cvt.u32.u64 _r349,_d223;sub.s32 _r350,_r349,_r348;setp.gt.s32 _p119,_r350,-1;and.pred _p443,_p118,_p119;not.pred _p120,_p443;or.pred _p121,_p116,_p120;
+@_p121 bra _L65;add.s64 _d246,_d222,512;ld.relaxed.gpu.global.u64 _d245,[_d246];cvt.u32.u64 _r352,_d245;shr.u64 _d248,_d245,32;{ .reg .b32 tmp; mov.b64 {tmp,_r353},_d245; }
+setp.eq.b64 _p122,_d248,_d19;sub.s32 _r354,_r353,_r352;add.s64 _d247,_d222,548;ld.relaxed.gpu.global.u32 _r351,[_d247];setp.eq.b32 _p123,_r351,0;selp.b64 _d249,252,248,_p123;add.s64 _d250,_d222,_d249;
+ld.b32 _r355,[_d250];setp.ge.u32 _p124,_r354,_r355;and.pred _p443,_p122,_p124;_L65: not.pred _p125,_p443;@_p125 bra _L66;add.s64 _d251,_d222,520;or.b64 _d252,_d19,4294967296;
+st.relaxed.gpu.global.u64 [_d251],_d252;_L66: shr.u64 _d20,_d225,32;{ .reg .b32 tmp; mov.b64 {tmp,_r359},_d225; }setp.lt.u64 _p126,_d227,4294967296;cvt.u32.u64 _r360,_d227;sub.s32 _r361,_r360,_r359;
+setp.gt.s32 _p127,_r361,-1;and.pred _p444,_p126,_p127;not.pred _p128,_p444;or.pred _p129,_p116,_p128;@_p129 bra _L67;add.s64 _d254,_d226,512;ld.relaxed.gpu.global.u64 _d253,[_d254];
+cvt.u32.u64 _r363,_d253;shr.u64 _d256,_d253,32;{ .reg .b32 tmp; mov.b64 {tmp,_r364},_d253; }setp.eq.b64 _p130,_d256,_d20;sub.s32 _r365,_r364,_r363;add.s64 _d255,_d226,548;
+ld.relaxed.gpu.global.u32 _r362,[_d255];setp.eq.b32 _p131,_r362,0;selp.b64 _d257,252,248,_p131;add.s64 _d258,_d226,_d257;ld.b32 _r366,[_d258];setp.ge.u32 _p132,_r365,_r366;and.pred _p444,_p130,_p132;
+_L67: not.pred _p133,_p444;@_p133 bra _L68;add.s64 _d259,_d226,520;or.b64 _d260,_d20,4294967296;st.relaxed.gpu.global.u64 [_d259],_d260;_L68: shr.u64 _d21,_d229,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r370},_d229; }setp.lt.u64 _p134,_d231,4294967296;cvt.u32.u64 _r371,_d231;sub.s32 _r372,_r371,_r370;setp.gt.s32 _p135,_r372,-1;and.pred _p445,_p134,_p135;
+not.pred _p136,_p445;or.pred _p137,_p116,_p136;@_p137 bra _L69;add.s64 _d262,_d230,512;ld.relaxed.gpu.global.u64 _d261,[_d262];cvt.u32.u64 _r374,_d261;shr.u64 _d264,_d261,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r375},_d261; }setp.eq.b64 _p138,_d264,_d21;sub.s32 _r376,_r375,_r374;add.s64 _d263,_d230,548;ld.relaxed.gpu.global.u32 _r373,[_d263];setp.eq.b32 _p139,_r373,0;
+selp.b64 _d265,252,248,_p139;add.s64 _d266,_d230,_d265;ld.b32 _r377,[_d266];setp.ge.u32 _p140,_r376,_r377;and.pred _p445,_p138,_p140;_L69: not.pred _p117,_p442;selp.b32 _r345,1,0,_p117;
+and.b32 _r346,_r41,31;shl.b32 _r347,_r345,_r346;or.b32 _r45,_r347,_r1001;selp.b32 _r356,1,0,_p125;and.b32 _r357,_r42,31;shl.b32 _r358,_r356,_r357;or.b32 _r46,_r358,_r45;selp.b32 _r367,1,0,_p133;
+and.b32 _r368,_r43,31;shl.b32 _r369,_r367,_r368;or.b32 _r47,_r369,_r46;not.pred _p141,_p445;@_p141 bra _L60;add.s64 _d267,_d230,520;or.b64 _d268,_d21,4294967296;
+st.relaxed.gpu.global.u64 [_d267],_d268;bra.uni _L60;_L58: setp.eq.b32 _p143,_r1001,0;@_p143 bra _L70;mov.b32 _r1002,0;bra.uni _L71;_L72: fence.acq_rel.gpu;_L73: shr.u32 _r506,_r504,8;
+prmt.b32 _r507,_r50,0,0x123U;shr.u32 _r508,_r507,8;cvt.u64.u32 _d324,_r508;shl.b64 _d325,_d324,32;cvt.u64.u32 _d326,_r506;or.b64 _d323,_d325,_d326;st.mmio.relaxed.sys.global.u64 [_d24],_d323;_L74:
+sub.s32 _r510,_r1008,_r53;mul.wide.u32 _d329,_r510,8;not.b64 _d330,_d329;mov.u32 _r509,%%lanemask_lt; shr.u32 _r509,_r509,31;cvt.u64.u32 _d331,_r509;or.b64 _d328,_d331,_d330;
+atom.release.gpu.global.add.u64 _d327,[_d270],_d328;_L75: add.s32 _r1002,_r48,1;setp.eq.b32 _p195,_r48,_r39;@_p195 bra _L70;_L71: .pragma "nounroll";mov.b32 _r48,_r1002;and.b32 _r381,_r48,31;
+shr.u32 _r382,_r1001,_r381;and.b32 _r383,_r382,1;setp.ne.b32 _p144,_r383,0;not.pred _p145,_p144;@_p145 bra _L75;mul.wide.u32 _d271,_r48,640;add.s64 _d270,_d212,_d271;
+ld.relaxed.gpu.global.u64 _d269,[_d270];and.b64 _d272,_d269,4294967288;setp.ne.b64 _p146,_d272,0;@_p146 bra _L76;bra.uni _L75;_L76: ld.b64 _d22,[_d270+136];ld.v2.b64 {_d23,_d24},[_d270+144];
+ld.v4.b32 {_r49,_r50,_r51,_r384},[_d270+160];mov.b64 _d274,2;atom.release.gpu.global.or.b64 _d273,[_d270],_d274;and.b64 _d275,_d273,2;setp.ne.b64 _p147,_d275,0;@_p147 bra _L75;and.b64 _d276,_d273,1;
+setp.ne.b64 _p148,_d276,0;not.pred _p149,_p148;@_p149 bra _L77;mov.u64 _d613,%%globaltimer;ld.relaxed.gpu.global.u64 _d277,[_d270];and.b64 _d278,_d277,1;setp.ne.b64 _p150,_d278,0;not.pred _p151,_p150;
+@_p151 bra _L77;bra.uni _L78;_L77: mov.b64 _d291,3;atom.acquire.gpu.global.xor.b64 _d290,[_d270],_d291;{ .reg .b32 tmp; mov.b64 {tmp,_r52},_d290; }cvt.u32.u64 _r386,_d290;shr.u32 _r387,_r386,3;
+sub.s32 _r53,_r52,_r387;shr.u64 _d292,_d290,2;and.b64 _d293,_d292,1;setp.ne.b64 _p159,_d293,0;setp.eq.b32 _p160,_r387,0;or.pred _p161,_p159,_p160;mov.b32 _r1008,_r53;@_p161 bra _L79;bra.uni _L80;_L79:
+setp.eq.b32 _p192,_r1008,_r53;@_p192 bra _L74;and.b32 _r72,_r51,1;setp.eq.b32 _p193,_r72,0;@_p193 bra _L81;bra.uni _L82;_L81: fence.acq_rel.gpu;bra.uni _L83;_L84: setp.eq.b32 _p190,_r1005,0;
+@_p190 bra _L79;add.s32 _r1008,_r1005,_r1008;sub.s32 _r1006,_r1008,_r52;_L85: setp.lt.s32 _p191,_r1006,0;@_p191 bra _L80;bra.uni _L79;_L80: .pragma "nounroll";add.s32 _r54,_r49,-1;
+and.b32 _r388,_r1008,_r54;shr.u32 _r389,_r388,5;mul.wide.u32 _d310,_r389,8;add.s64 _d295,_d22,_d310;ld.relaxed.gpu.global.u64 _d294,[_d295];add.s32 _r390,_r1008,32;and.b32 _r391,_r390,_r54;
+shr.u32 _r392,_r391,5;mul.wide.u32 _d311,_r392,8;add.s64 _d297,_d22,_d311;ld.relaxed.gpu.global.u64 _d296,[_d297];add.s32 _r393,_r1008,64;and.b32 _r394,_r393,_r54;shr.u32 _r395,_r394,5;
+mul.wide.u32 _d312,_r395,8;add.s64 _d299,_d22,_d312;ld.relaxed.gpu.global.u64 _d298,[_d299];add.s32 _r396,_r1008,96;and.b32 _r397,_r396,_r54;shr.u32 _r398,_r397,5;mul.wide.u32 _d313,_r398,8;
+add.s64 _d301,_d22,_d313;ld.relaxed.gpu.global.u64 _d300,[_d301];add.s32 _r399,_r1008,128;and.b32 _r400,_r399,_r54;shr.u32 _r401,_r400,5;mul.wide.u32 _d314,_r401,8;add.s64 _d303,_d22,_d314;
+ld.relaxed.gpu.global.u64 _d302,[_d303];add.s32 _r402,_r1008,160;and.b32 _r403,_r402,_r54;shr.u32 _r404,_r403,5;mul.wide.u32 _d315,_r404,8;add.s64 _d305,_d22,_d315;
+ld.relaxed.gpu.global.u64 _d304,[_d305];add.s32 _r405,_r1008,192;and.b32 _r406,_r405,_r54;shr.u32 _r407,_r406,5;mul.wide.u32 _d316,_r407,8;add.s64 _d307,_d22,_d316;
+ld.relaxed.gpu.global.u64 _d306,[_d307];add.s32 _r408,_r1008,224;and.b32 _r409,_r408,_r54;shr.u32 _r410,_r409,5;mul.wide.u32 _d317,_r410,8;add.s64 _d309,_d22,_d317;
+ld.relaxed.gpu.global.u64 _d308,[_d309];cvt.u32.u64 _r411,_d294;max.u32 _r62,_r49,32;and.b32 _r412,_r1008,_r62;setp.ne.b32 _p162,_r412,0;selp.b32 _r413,-1,0,_p162;xor.b32 _r414,_r411,_r413;
+and.b32 _r415,_r1008,31;shr.u32 _r416,_r414,_r415;not.b32 _r63,_r416;setp.eq.b32 _p163,_r63,0;mov.b32 _r1004,32;@_p163 bra _L86;add.s32 _r417,_r63,-1;not.b32 _r418,_r63;and.b32 _r419,_r418,_r417;
+popc.b32 _r1004,_r419;_L86: and.b32 _r61,_r1008,-32;add.s32 _r1008,_r1004,_r1008;sub.s32 _r420,_r1008,_r61;add.s32 _r421,_r420,-32;setp.lt.s32 _p164,_r421,0;@_p164 bra _L87;cvt.u32.u64 _r422,_d296;
+and.b32 _r423,_r1008,_r62;setp.ne.b32 _p165,_r423,0;selp.b32 _r424,-1,0,_p165;xor.b32 _r425,_r422,_r424;and.b32 _r426,_r1008,31;shr.u32 _r427,_r425,_r426;not.b32 _r65,_r427;setp.eq.b32 _p166,_r65,0;
+mov.b32 _r1007,32;@_p166 bra _L88;add.s32 _r428,_r65,-1;not.b32 _r429,_r65;and.b32 _r430,_r429,_r428;popc.b32 _r1007,_r430;_L88: add.s32 _r1008,_r1007,_r1008;_L87: sub.s32 _r431,_r1008,_r61;
+add.s32 _r432,_r431,-64;setp.lt.s32 _p167,_r432,0;@_p167 bra _L89;cvt.u32.u64 _r55,_d298;and.b32 _r433,_r1008,_r62;setp.ne.b32 _p168,_r433,0;selp.b32 _r434,-1,0,_p168;xor.b32 _r435,_r55,_r434;
+and.b32 _r436,_r1008,31;shr.u32 _r437,_r435,_r436;not.b32 _r66,_r437;setp.eq.b32 _p169,_r66,0;mov.b32 _r1009,32;@_p169 bra _L90;add.s32 _r438,_r66,-1;not.b32 _r439,_r66;and.b32 _r440,_r439,_r438;
+popc.b32 _r1009,_r440;_L90: add.s32 _r1008,_r1009,_r1008;_L89: sub.s32 _r441,_r1008,_r61;add.s32 _r442,_r441,-96;setp.lt.s32 _p170,_r442,0;@_p170 bra _L91;cvt.u32.u64 _r56,_d300;
+and.b32 _r443,_r1008,_r62;setp.ne.b32 _p171,_r443,0;selp.b32 _r444,-1,0,_p171;xor.b32 _r445,_r56,_r444;and.b32 _r446,_r1008,31;shr.u32 _r447,_r445,_r446;not.b32 _r67,_r447;setp.eq.b32 _p172,_r67,0;
+mov.b32 _r1010,32;@_p172 bra _L92;add.s32 _r448,_r67,-1;not.b32 _r449,_r67;and.b32 _r450,_r449,_r448;popc.b32 _r1010,_r450;_L92: add.s32 _r1008,_r1010,_r1008;_L91: sub.s32 _r451,_r1008,_r61;
+add.s32 _r452,_r451,-128;setp.lt.s32 _p173,_r452,0;@_p173 bra _L93;cvt.u32.u64 _r57,_d302;and.b32 _r453,_r1008,_r62;setp.ne.b32 _p174,_r453,0;selp.b32 _r454,-1,0,_p174;xor.b32 _r455,_r57,_r454;
+and.b32 _r456,_r1008,31;shr.u32 _r457,_r455,_r456;not.b32 _r68,_r457;setp.eq.b32 _p175,_r68,0;mov.b32 _r1011,32;@_p175 bra _L94;add.s32 _r458,_r68,-1;not.b32 _r459,_r68;and.b32 _r460,_r459,_r458;
+popc.b32 _r1011,_r460;_L94: add.s32 _r1008,_r1011,_r1008;_L93: sub.s32 _r461,_r1008,_r61;add.s32 _r462,_r461,-160;setp.lt.s32 _p176,_r462,0;@_p176 bra _L95;cvt.u32.u64 _r58,_d304;
+and.b32 _r463,_r1008,_r62;setp.ne.b32 _p177,_r463,0;selp.b32 _r464,-1,0,_p177;xor.b32 _r465,_r58,_r464;and.b32 _r466,_r1008,31;shr.u32 _r467,_r465,_r466;not.b32 _r69,_r467;setp.eq.b32 _p178,_r69,0;
+mov.b32 _r1012,32;@_p178 bra _L96;add.s32 _r468,_r69,-1;not.b32 _r469,_r69;and.b32 _r470,_r469,_r468;popc.b32 _r1012,_r470;_L96: add.s32 _r1008,_r1012,_r1008;_L95: sub.s32 _r471,_r1008,_r61;
+add.s32 _r472,_r471,-192;setp.lt.s32 _p179,_r472,0;@_p179 bra _L97;cvt.u32.u64 _r59,_d306;and.b32 _r473,_r1008,_r62;setp.ne.b32 _p180,_r473,0;selp.b32 _r474,-1,0,_p180;xor.b32 _r475,_r59,_r474;
+and.b32 _r476,_r1008,31;shr.u32 _r477,_r475,_r476;not.b32 _r70,_r477;setp.eq.b32 _p181,_r70,0;mov.b32 _r1013,32;@_p181 bra _L98;add.s32 _r478,_r70,-1;not.b32 _r479,_r70;and.b32 _r480,_r479,_r478;
+popc.b32 _r1013,_r480;_L98: add.s32 _r1008,_r1013,_r1008;_L97: sub.s32 _r481,_r1008,_r61;add.s32 _r482,_r481,-224;setp.lt.s32 _p182,_r482,0;@_p182 bra _L99;cvt.u32.u64 _r60,_d308;
+and.b32 _r483,_r1008,_r62;setp.ne.b32 _p183,_r483,0;selp.b32 _r484,-1,0,_p183;xor.b32 _r485,_r60,_r484;and.b32 _r486,_r1008,31;shr.u32 _r487,_r485,_r486;not.b32 _r71,_r487;setp.eq.b32 _p184,_r71,0;
+mov.b32 _r1014,32;@_p184 bra _L100;add.s32 _r488,_r71,-1;not.b32 _r489,_r71;and.b32 _r490,_r489,_r488;popc.b32 _r1014,_r490;_L100: add.s32 _r1008,_r1014,_r1008;_L99: add.s32 _r491,_r61,256;
+setp.ne.b32 _p185,_r1008,_r491;sub.s32 _r1006,_r1008,_r52;setp.lt.s32 _p186,_r1006,0;and.pred _p187,_p185,_p186;@_p187 bra _L101;bra.uni _L85;_L101: and.b32 _r492,_r1008,31;or.b32 _r493,_r492,32;
+mov.b64 _d321,1;shl.b64 _d320,_d321,_r493;and.b32 _r494,_r1008,_r54;shr.u32 _r495,_r494,5;mul.wide.u32 _d322,_r495,8;add.s64 _d319,_d22,_d322;atom.relaxed.gpu.global.or.b64 _d318,[_d319],_d320;
+and.b32 _r496,_r1008,_r62;setp.ne.b32 _p188,_r496,0;cvt.u32.u64 _r497,_d318;selp.b32 _r498,-1,0,_p188;xor.b32 _r499,_r497,_r498;shr.u32 _r500,_r499,_r492;not.b32 _r64,_r500;setp.eq.b32 _p189,_r64,0;
+mov.b32 _r1005,32;@_p189 bra _L84;add.s32 _r501,_r64,-1;not.b32 _r502,_r64;and.b32 _r503,_r502,_r501;popc.b32 _r1005,_r503;bra.uni _L84;_L78: mov.b32 _r1003,0;bra.uni _L102;_L103:
+ld.relaxed.gpu.global.u64 _d284,[_d270];and.b64 _d285,_d284,1;setp.ne.b64 _p155,_d285,0;not.pred _p156,_p155;@_p156 bra _L77;_L102: .pragma "nounroll";mov.u64 _d25,%%globaltimer;
+sub.s64 _d26,_d25,_d613;ld.b64 _d279,[_d270+192];ld.b64 _d280,[_d279];shr.u64 _d281,_d280,3;setp.le.u64 _p152,_d26,_d281;@_p152 bra _L104;add.s32 _r1003,_r1003,1;setp.eq.b32 _p153,_r1003,8;
+mov.b64 _d613,_d25;@_p153 bra _L105;_L104: setp.gt.u64 _p154,_d26,32000;@_p154 bra _L106;bra.uni _L103;_L106: shr.u64 _d282,_d26,7;min.u64 _d283,_d282,4000;cvt.u32.u64 _r385,_d283;nanosleep.u32 _r385;
+bra.uni _L103;_L82: fence.acq_rel.sys;_L83: and.b32 _r505,_r1008,65535;prmt.b32 _r504,_r505,0,0x123U;st.relaxed.sys.global.u32 [_d23],_r504;setp.eq.b64 _p194,_d24,0;@_p194 bra _L74;@_p193 bra _L72;
+fence.acq_rel.sys;bra.uni _L73;_L105: add.s64 _d286,_d270,384;ld.relaxed.gpu.global.u64 _d614,[_d286];_L107: .pragma "nounroll";setp.gt.u64 _p157,_d614,4294967295;@_p157 bra _L108;
+or.b64 _d287,_d614,25769803776;atom.release.gpu.global.cas.b64 _d27,[_d286],_d614,_d287;setp.ne.b64 _p158,_d27,_d614;mov.b64 _d614,_d27;@_p158 bra _L107;_L108: mov.b64 _d289,4;
+atom.relaxed.gpu.global.or.b64 _d288,[_d270],_d289;bra.uni _L75;_L70: mov.b32 _r1016,0;mov.b32 _r1015,_r1016;_L109: .pragma "nounroll";mov.pred _p446,0;bra.uni _L110;_L111: mov.pred _p2,_p446;
+mov.pred _p446,-1;@_p2 bra _L110;bra.uni _L112;_L110: .pragma "nounroll";and.b32 _r511,_r1015,31;shr.u32 _r512,_r1001,_r511;and.b32 _r513,_r512,1;setp.ne.b32 _p196,_r513,0;not.pred _p197,_p196;
+@_p197 bra _L111;mul.wide.u32 _d332,_r1015,640;add.s64 _d615,_d212,_d332;@_p446 bra _L113;bra.uni _L114;_L113: add.s64 _d334,_d615,280;ld.relaxed.gpu.global.u64 _d333,[_d334];and.b64 _d615,_d333,-2;
+_L114: mov.pred _p449,0;mov.b32 _r1034,0;bra.uni _L115;_L116: setp.gt.u32 _p410,_r1054,25;selp.b32 _r1034,24,_r1054,_p410;mov.pred _p449,-1;mov.b32 _r1056,0;@_p1 bra _L117;_L115: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d335,[_d615];{ .reg .b32 tmp; mov.b64 {tmp,_r73},_d335; }setp.ne.b32 _p198,_r1034,0;add.s64 _d608,_d615,384;add.s64 _d609,_d615,528;add.s64 _d610,_d615,536;@_p198 bra _L118;
+ld.acquire.gpu.global.u64 _d336,[_d608];setp.lt.u64 _p199,_d336,4294967296;cvt.u32.u64 _r514,_d336;sub.s32 _r515,_r514,_r73;setp.gt.s32 _p200,_r515,-1;mov.b32 _r1034,0;and.pred _p201,_p199,_p200;
+@_p201 bra _L118;mov.u64 _d337,%%globaltimer;ld.relaxed.gpu.global.u64 _d338,[_d615];cvt.u32.u64 _r516,_d338;shr.u32 _r517,_r516,3;setp.ne.b32 _p202,_r517,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r518},_d338; }sub.s32 _r519,_r518,_r517;and.b32 _r520,_r519,31;setp.eq.b32 _p203,_r520,0;selp.b32 _r521,-31,0,_p203;selp.b32 _r522,_r521,0,_p202;
+add.s32 _r523,_r517,_r73;sub.s32 _r524,_r518,_r523;add.s32 _r525,_r524,_r522;setp.gt.s32 _p204,_r525,-1;mov.b32 _r1029,26;@_p204 bra _L119;ld.b64 _d30,[_d615+136];ld.v2.b64 {_d31,_d32},[_d615+144];
+ld.v4.b32 {_r74,_r75,_r76,_r526},[_d615+160];mov.b64 _d341,2;atom.release.gpu.global.or.b64 _d340,[_d615],_d341;and.b64 _d342,_d340,2;setp.ne.b64 _p205,_d342,0;@_p205 bra _L119;and.b64 _d343,_d340,1;
+setp.ne.b64 _p206,_d343,0;not.pred _p207,_p206;@_p207 bra _L120;mov.u64 _d616,%%globaltimer;ld.relaxed.gpu.global.u64 _d344,[_d615];and.b64 _d345,_d344,1;setp.ne.b64 _p208,_d345,0;
+not.pred _p209,_p208;@_p209 bra _L120;bra.uni _L121;_L120: mov.b64 _d357,3;atom.acquire.gpu.global.xor.b64 _d356,[_d615],_d357;{ .reg .b32 tmp; mov.b64 {tmp,_r77},_d356; }cvt.u32.u64 _r529,_d356;
+shr.u32 _r530,_r529,3;sub.s32 _r78,_r77,_r530;shr.u64 _d358,_d356,2;and.b64 _d359,_d358,1;setp.ne.b64 _p220,_d359,0;setp.eq.b32 _p221,_r530,0;or.pred _p222,_p220,_p221;mov.b32 _r1022,_r78;
+@_p222 bra _L122;bra.uni _L123;_L122: setp.eq.b32 _p253,_r1022,_r78;@_p253 bra _L124;and.b32 _r98,_r76,1;setp.eq.b32 _p254,_r98,0;@_p254 bra _L125;bra.uni _L126;_L125: fence.acq_rel.gpu;bra.uni _L127;
+_L128: setp.eq.b32 _p251,_r1019,0;@_p251 bra _L122;add.s32 _r1022,_r1019,_r1022;sub.s32 _r1020,_r1022,_r77;_L129: setp.lt.s32 _p252,_r1020,0;@_p252 bra _L123;bra.uni _L122;_L123: .pragma "nounroll";
+add.s32 _r80,_r74,-1;and.b32 _r531,_r1022,_r80;shr.u32 _r532,_r531,5;mul.wide.u32 _d376,_r532,8;add.s64 _d361,_d30,_d376;ld.relaxed.gpu.global.u64 _d360,[_d361];add.s32 _r533,_r1022,32;
+and.b32 _r534,_r533,_r80;shr.u32 _r535,_r534,5;mul.wide.u32 _d377,_r535,8;add.s64 _d363,_d30,_d377;ld.relaxed.gpu.global.u64 _d362,[_d363];add.s32 _r536,_r1022,64;and.b32 _r537,_r536,_r80;
+shr.u32 _r538,_r537,5;mul.wide.u32 _d378,_r538,8;add.s64 _d365,_d30,_d378;ld.relaxed.gpu.global.u64 _d364,[_d365];add.s32 _r539,_r1022,96;and.b32 _r540,_r539,_r80;shr.u32 _r541,_r540,5;
+mul.wide.u32 _d379,_r541,8;add.s64 _d367,_d30,_d379;ld.relaxed.gpu.global.u64 _d366,[_d367];add.s32 _r542,_r1022,128;and.b32 _r543,_r542,_r80;shr.u32 _r544,_r543,5;mul.wide.u32 _d380,_r544,8;
+add.s64 _d369,_d30,_d380;ld.relaxed.gpu.global.u64 _d368,[_d369];add.s32 _r545,_r1022,160;and.b32 _r546,_r545,_r80;shr.u32 _r547,_r546,5;mul.wide.u32 _d381,_r547,8;add.s64 _d371,_d30,_d381;
+ld.relaxed.gpu.global.u64 _d370,[_d371];add.s32 _r548,_r1022,192;and.b32 _r549,_r548,_r80;shr.u32 _r550,_r549,5;mul.wide.u32 _d382,_r550,8;add.s64 _d373,_d30,_d382;
+ld.relaxed.gpu.global.u64 _d372,[_d373];add.s32 _r551,_r1022,224;and.b32 _r552,_r551,_r80;shr.u32 _r553,_r552,5;mul.wide.u32 _d383,_r553,8;add.s64 _d375,_d30,_d383;
+ld.relaxed.gpu.global.u64 _d374,[_d375];cvt.u32.u64 _r554,_d360;max.u32 _r88,_r74,32;and.b32 _r555,_r1022,_r88;setp.ne.b32 _p223,_r555,0;selp.b32 _r556,-1,0,_p223;xor.b32 _r557,_r554,_r556;
+and.b32 _r558,_r1022,31;shr.u32 _r559,_r557,_r558;not.b32 _r89,_r559;setp.eq.b32 _p224,_r89,0;mov.b32 _r1018,32;@_p224 bra _L130;add.s32 _r560,_r89,-1;not.b32 _r561,_r89;and.b32 _r562,_r561,_r560;
+popc.b32 _r1018,_r562;_L130: and.b32 _r87,_r1022,-32;add.s32 _r1022,_r1018,_r1022;sub.s32 _r563,_r1022,_r87;add.s32 _r564,_r563,-32;setp.lt.s32 _p225,_r564,0;@_p225 bra _L131;cvt.u32.u64 _r565,_d362;
+and.b32 _r566,_r1022,_r88;setp.ne.b32 _p226,_r566,0;selp.b32 _r567,-1,0,_p226;xor.b32 _r568,_r565,_r567;and.b32 _r569,_r1022,31;shr.u32 _r570,_r568,_r569;not.b32 _r91,_r570;setp.eq.b32 _p227,_r91,0;
+mov.b32 _r1021,32;@_p227 bra _L132;add.s32 _r571,_r91,-1;not.b32 _r572,_r91;and.b32 _r573,_r572,_r571;popc.b32 _r1021,_r573;_L132: add.s32 _r1022,_r1021,_r1022;_L131: sub.s32 _r574,_r1022,_r87;
+add.s32 _r575,_r574,-64;setp.lt.s32 _p228,_r575,0;@_p228 bra _L133;cvt.u32.u64 _r81,_d364;and.b32 _r576,_r1022,_r88;setp.ne.b32 _p229,_r576,0;selp.b32 _r577,-1,0,_p229;xor.b32 _r578,_r81,_r577;
+and.b32 _r579,_r1022,31;shr.u32 _r580,_r578,_r579;not.b32 _r92,_r580;setp.eq.b32 _p230,_r92,0;mov.b32 _r1023,32;@_p230 bra _L134;add.s32 _r581,_r92,-1;not.b32 _r582,_r92;and.b32 _r583,_r582,_r581;
+popc.b32 _r1023,_r583;_L134: add.s32 _r1022,_r1023,_r1022;_L133: sub.s32 _r584,_r1022,_r87;add.s32 _r585,_r584,-96;setp.lt.s32 _p231,_r585,0;@_p231 bra _L135;cvt.u32.u64 _r82,_d366;
+and.b32 _r586,_r1022,_r88;setp.ne.b32 _p232,_r586,0;selp.b32 _r587,-1,0,_p232;xor.b32 _r588,_r82,_r587;and.b32 _r589,_r1022,31;shr.u32 _r590,_r588,_r589;not.b32 _r93,_r590;setp.eq.b32 _p233,_r93,0;
+mov.b32 _r1024,32;@_p233 bra _L136;add.s32 _r591,_r93,-1;not.b32 _r592,_r93;and.b32 _r593,_r592,_r591;popc.b32 _r1024,_r593;_L136: add.s32 _r1022,_r1024,_r1022;_L135: sub.s32 _r594,_r1022,_r87;
+add.s32 _r595,_r594,-128;setp.lt.s32 _p234,_r595,0;@_p234 bra _L137;cvt.u32.u64 _r83,_d368;and.b32 _r596,_r1022,_r88;setp.ne.b32 _p235,_r596,0;selp.b32 _r597,-1,0,_p235;xor.b32 _r598,_r83,_r597;
+and.b32 _r599,_r1022,31;shr.u32 _r600,_r598,_r599;not.b32 _r94,_r600;setp.eq.b32 _p236,_r94,0;mov.b32 _r1025,32;@_p236 bra _L138;add.s32 _r601,_r94,-1;not.b32 _r602,_r94;and.b32 _r603,_r602,_r601;
+popc.b32 _r1025,_r603;_L138: add.s32 _r1022,_r1025,_r1022;_L137: sub.s32 _r604,_r1022,_r87;add.s32 _r605,_r604,-160;setp.lt.s32 _p237,_r605,0;@_p237 bra _L139;cvt.u32.u64 _r84,_d370;
+and.b32 _r606,_r1022,_r88;setp.ne.b32 _p238,_r606,0;selp.b32 _r607,-1,0,_p238;xor.b32 _r608,_r84,_r607;and.b32 _r609,_r1022,31;shr.u32 _r610,_r608,_r609;not.b32 _r95,_r610;setp.eq.b32 _p239,_r95,0;
+mov.b32 _r1026,32;@_p239 bra _L140;add.s32 _r611,_r95,-1;not.b32 _r612,_r95;and.b32 _r613,_r612,_r611;popc.b32 _r1026,_r613;_L140: add.s32 _r1022,_r1026,_r1022;_L139: sub.s32 _r614,_r1022,_r87;
+add.s32 _r615,_r614,-192;setp.lt.s32 _p240,_r615,0;@_p240 bra _L141;cvt.u32.u64 _r85,_d372;and.b32 _r616,_r1022,_r88;setp.ne.b32 _p241,_r616,0;selp.b32 _r617,-1,0,_p241;xor.b32 _r618,_r85,_r617;
+and.b32 _r619,_r1022,31;shr.u32 _r620,_r618,_r619;not.b32 _r96,_r620;setp.eq.b32 _p242,_r96,0;mov.b32 _r1027,32;@_p242 bra _L142;add.s32 _r621,_r96,-1;not.b32 _r622,_r96;and.b32 _r623,_r622,_r621;
+popc.b32 _r1027,_r623;_L142: add.s32 _r1022,_r1027,_r1022;_L141: sub.s32 _r624,_r1022,_r87;add.s32 _r625,_r624,-224;setp.lt.s32 _p243,_r625,0;@_p243 bra _L143;cvt.u32.u64 _r86,_d374;
+and.b32 _r626,_r1022,_r88;setp.ne.b32 _p244,_r626,0;selp.b32 _r627,-1,0,_p244;xor.b32 _r628,_r86,_r627;and.b32 _r629,_r1022,31;shr.u32 _r630,_r628,_r629;not.b32 _r97,_r630;setp.eq.b32 _p245,_r97,0;
+mov.b32 _r1028,32;@_p245 bra _L144;add.s32 _r631,_r97,-1;not.b32 _r632,_r97;and.b32 _r633,_r632,_r631;popc.b32 _r1028,_r633;_L144: add.s32 _r1022,_r1028,_r1022;_L143: add.s32 _r634,_r87,256;
+setp.ne.b32 _p246,_r1022,_r634;sub.s32 _r1020,_r1022,_r77;setp.lt.s32 _p247,_r1020,0;and.pred _p248,_p246,_p247;@_p248 bra _L145;bra.uni _L129;_L145: and.b32 _r635,_r1022,31;or.b32 _r636,_r635,32;
+mov.b64 _d387,1;shl.b64 _d386,_d387,_r636;and.b32 _r637,_r1022,_r80;shr.u32 _r638,_r637,5;mul.wide.u32 _d388,_r638,8;add.s64 _d385,_d30,_d388;atom.relaxed.gpu.global.or.b64 _d384,[_d385],_d386;
+and.b32 _r639,_r1022,_r88;setp.ne.b32 _p249,_r639,0;cvt.u32.u64 _r640,_d384;selp.b32 _r641,-1,0,_p249;xor.b32 _r642,_r640,_r641;shr.u32 _r643,_r642,_r635;not.b32 _r90,_r643;setp.eq.b32 _p250,_r90,0;
+mov.b32 _r1019,32;@_p250 bra _L128;add.s32 _r644,_r90,-1;not.b32 _r645,_r90;and.b32 _r646,_r645,_r644;popc.b32 _r1019,_r646;bra.uni _L128;_L121: mov.b32 _r1017,0;bra.uni _L146;_L147:
+ld.relaxed.gpu.global.u64 _d351,[_d615];and.b64 _d352,_d351,1;setp.ne.b64 _p213,_d352,0;not.pred _p214,_p213;@_p214 bra _L120;_L146: .pragma "nounroll";mov.u64 _d33,%%globaltimer;
+sub.s64 _d34,_d33,_d616;ld.b64 _d346,[_d615+192];ld.b64 _d347,[_d346];shr.u64 _d348,_d347,3;setp.le.u64 _p210,_d34,_d348;@_p210 bra _L148;add.s32 _r1017,_r1017,1;setp.eq.b32 _p211,_r1017,8;
+mov.b64 _d616,_d33;@_p211 bra _L149;_L148: setp.gt.u64 _p212,_d34,32000;@_p212 bra _L150;bra.uni _L147;_L150: shr.u64 _d349,_d34,7;min.u64 _d350,_d349,4000;cvt.u32.u64 _r527,_d350;nanosleep.u32 _r527;
+bra.uni _L147;_L126: fence.acq_rel.sys;_L127: and.b32 _r648,_r1022,65535;prmt.b32 _r647,_r648,0,0x123U;st.relaxed.sys.global.u32 [_d31],_r647;setp.eq.b64 _p255,_d32,0;@_p255 bra _L124;
+@_p254 bra _L151;bra.uni _L152;_L151: fence.acq_rel.gpu;bra.uni _L153;_L152: fence.acq_rel.sys;_L153: shr.u32 _r649,_r647,8;prmt.b32 _r650,_r75,0,0x123U;shr.u32 _r651,_r650,8;cvt.u64.u32 _d390,_r651;
+shl.b64 _d391,_d390,32;cvt.u64.u32 _d392,_r649;or.b64 _d389,_d391,_d392;st.mmio.relaxed.sys.global.u64 [_d32],_d389;_L124: sub.s32 _r653,_r1022,_r78;mul.wide.u32 _d395,_r653,8;not.b64 _d396,_d395;
+mov.u32 _r652,%%lanemask_lt; shr.u32 _r652,_r652,31;cvt.u64.u32 _d397,_r652;or.b64 _d394,_d397,_d396;atom.release.gpu.global.add.u64 _d393,[_d615],_d394;_L119: max.u64 _d339,_d3,_d337;
+sub.s64 _d29,_d339,_d337;mov.u64 _d398,%%globaltimer;ld.b64 _d37,[_d615+192];mov.pred _p447,0;_L154: .pragma "nounroll";setp.ne.b32 _p256,_r1029,26;mov.b32 _r1032,_r1029;@_p256 bra _L155;
+ld.acquire.gpu.global.u64 _d620,[_d608];setp.gt.u64 _p257,_d620,4294967295;cvt.u32.u64 _r654,_d620;sub.s32 _r1030,_r654,_r73;setp.gt.s32 _p258,_r1030,-1;or.pred _p259,_p257,_p258;@_p259 bra _L156;
+ld.b32 _r655,[_d615+168];and.b32 _r99,_r655,1;setp.eq.b32 _p260,_r99,0;@_p260 bra _L157;bra.uni _L158;_L157: ld.b64 _d38,[_d615+176];add.s64 _d399,_d38,60;ld.acquire.sys.global.u32 _r659,[_d399];
+prmt.b32 _r100,_r659,0,0x123U;and.b32 _r660,_r100,240;setp.ne.b32 _p263,_r660,208;@_p263 bra _L159;add.s64 _d404,_d38,52;ld.relaxed.sys.global.u32 _r662,[_d404];ld.b64 _d39,[_d615+264];
+setp.eq.b64 _p265,_d39,0;@_p265 bra _L160;ld.acquire.sys.global.u32 _r664,[_d39];setp.ne.b32 _p266,_r664,0;mov.b64 _d618,34359738368;@_p266 bra _L161;_L160: shr.u32 _r663,_r662,24;
+cvt.u16.u32 _s1,_r663;add.s16 _s6,_s1,-18;setp.lt.u16 _p267,_s6,2;@_p267 bra _L162;mov.b64 _d618,34359738368;setp.eq.b16 _p268,_s1,240;@_p268 bra _L161;setp.ne.b16 _p269,_s1,21;@_p269 bra _L163;
+bra.uni _L161;_L163: mov.b64 _d618,30064771072;bra.uni _L161;_L158: ld.relaxed.gpu.global.u32 _r656,[_d610];setp.eq.b32 _p261,_r656,0;@_p261 bra _L164;bra.uni _L165;_L164: mov.b32 _r658,1;
+atom.relaxed.gpu.global.or.b32 _r657,[_d610],_r658;setp.eq.b32 _p262,_r657,0;@_p262 bra _L157;bra.uni _L165;_L159: add.s32 _r661,_r100,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r661; }
+cvt.u16.u64 _s4,_d620;setp.eq.b16 _p264,_s3,_s4;@_p264 bra _L166;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d400,_s5;add.s64 _d401,_d620,_d400;and.b64 _d403,_d401,4294967295;
+atom.release.gpu.global.cas.b64 _d402,[_d608],_d620,_d403;bra.uni _L166;_L162: mov.b64 _d618,38654705664;_L161: ld.relaxed.gpu.global.u64 _d619,[_d608];_L167: .pragma "nounroll";
+setp.gt.u64 _p270,_d619,4294967295;@_p270 bra _L166;or.b64 _d405,_d619,_d618;atom.release.gpu.global.cas.b64 _d40,[_d608],_d619,_d405;setp.eq.b64 _p271,_d40,_d619;mov.b64 _d619,_d40;@_p271 bra _L166;
+bra.uni _L167;_L166: @_p260 bra _L165;mov.b32 _r665,0;st.relaxed.gpu.global.u32 [_d610],_r665;_L165: ld.acquire.gpu.global.u64 _d620,[_d608];cvt.u32.u64 _r666,_d620;sub.s32 _r1030,_r666,_r73;_L156:
+setp.lt.u64 _p272,_d620,4294967296;setp.lt.s32 _p273,_r1030,0;mov.b32 _r1032,26;and.pred _p274,_p272,_p273;@_p274 bra _L155;{ .reg .b32 tmp; mov.b64 {tmp,_r667},_d620; }
+setp.gt.u64 _p275,_d620,111669149695;selp.b32 _r101,24,_r667,_p275;mov.b32 _r1031,7;setp.eq.b32 _p276,_r101,10;@_p276 bra _L168;setp.eq.b32 _p277,_r101,6;@_p277 bra _L168;setp.ne.b32 _p278,_r101,0;
+@_p278 bra _L169;mov.b32 _r1031,26;bra.uni _L168;_L169: mov.b32 _r1031,_r101;_L168: setp.eq.b32 _p279,_r1031,26;selp.b32 _r1032,0,_r1031,_p279;_L155: setp.ne.b32 _p280,_r1032,26;
+or.pred _p281,_p447,_p280;selp.b32 _r1033,_r1032,6,_p280;@_p281 bra _L170;mov.u64 _d406,%%globaltimer;sub.s64 _d41,_d406,_d398;min.u64 _d407,_d29,3000;setp.gt.u64 _p282,_d407,_d41;@_p282 bra _L171;
+shr.u64 _d408,_d406,17;cvt.u32.u64 _r668,_d408;or.b32 _r672,_r668,1;add.s64 _d409,_d37,32;ld.relaxed.gpu.global.u32 _r671,[_d409];sub.s32 _r669,_r671,_r672;setp.lt.u32 _p283,_r669,3;@_p283 bra _L171;
+setp.ne.b32 _p284,_r671,0;@_p284 bra _L172;bra.uni _L173;_L172: atom.relaxed.gpu.global.cas.b32 _r670,[_d409],_r671,_r672;setp.eq.b32 _p285,_r670,_r671;@_p285 bra _L173;bra.uni _L171;_L173:
+ld.b64 _d42,[_d37+24];setp.eq.b64 _p286,_d42,0;mov.pred _p448,0;@_p286 bra _L174;ld.relaxed.sys.global.u32 _r673,[_d42];setp.ne.b32 _p448,_r673,0;_L174: setp.eq.b32 _p287,_r671,0;
+xor.pred _p288,_p287,_p448;not.pred _p289,_p288;@_p289 bra _L175;selp.b32 _r674,0,_r672,_p448;st.relaxed.gpu.global.u32 [_d409],_r674;_L175: mov.b32 _r1033,10;@_p448 bra _L170;_L171:
+setp.ge.u64 _p447,_d41,_d29;setp.lt.u64 _p290,_d41,32001;@_p290 bra _L154;shr.u64 _d410,_d41,7;min.u64 _d411,_d410,4000;cvt.u32.u64 _r675,_d411;nanosleep.u32 _r675;bra.uni _L154;_L170:
+setp.gt.u32 _p291,_r1033,25;selp.b32 _r1034,24,_r1033,_p291;mov.u64 _d412,%%globaltimer;sub.s64 _d414,_d412,_d398;setp.lt.u64 _p292,_d414,50000;@_p292 bra _L118;
+atom.relaxed.gpu.global.add.u64 _d413,[_d609],_d414;_L118: setp.eq.b32 _p293,_r1034,0;not.pred _p294,_p449;and.pred _p295,_p294,_p293;add.s64 _d607,_d615,512;@_p295 bra _L176;bra.uni _L177;_L176:
+ld.b32 _r676,[_d615+248];setp.eq.b32 _p296,_r676,0;mov.pred _p449,0;mov.b32 _r1034,0;@_p296 bra _L177;mov.u64 _d415,%%globaltimer;max.u64 _d418,_d3,_d415;sub.s64 _d43,_d418,_d415;
+ld.relaxed.gpu.global.u64 _d416,[_d615];{ .reg .b32 tmp; mov.b64 {tmp,_r102},_d416; }mov.u64 _d417,%%globaltimer;ld.b64 _d44,[_d615+192];mov.pred _p450,0;mov.pred _p451,_p450;_L178: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d419,[_d607];add.s64 _d420,_d615,548;ld.relaxed.gpu.global.u32 _r677,[_d420];setp.eq.b32 _p297,_r677,0;selp.b64 _d423,252,248,_p297;add.s64 _d424,_d615,_d423;
+ld.b32 _r678,[_d424];ld.relaxed.gpu.global.u64 _d421,[_d615];ld.acquire.gpu.global.u64 _d422,[_d608];shr.u64 _d425,_d422,32;setp.ne.b64 _p298,_d425,0;@_p298 bra _L179;cvt.u64.u32 _d45,_r678;
+cvt.u32.u64 _r679,_d45;{ .reg .b32 tmp; mov.b64 {tmp,_r680},_d419; }cvt.u32.u64 _r681,_d419;sub.s32 _r682,_r680,_r681;setp.lt.u32 _p299,_r682,_r679;sub.s32 _r683,_r680,_r102;
+{ .reg .b32 tmp; mov.b64 {tmp,_r105},_d421; }sub.s32 _r684,_r105,_r102;setp.gt.u32 _p300,_r683,_r684;or.pred _p301,_p299,_p300;@_p301 bra _L180;_L179: { .reg .b32 tmp; mov.b64 {tmp,_r104},_d422; }
+setp.gt.u64 _p392,_d422,111669149695;selp.b32 _r106,24,_r104,_p392;setp.eq.b32 _p393,_r106,0;@_p393 bra _L181;mov.b32 _r1052,7;setp.eq.b32 _p394,_r106,6;@_p394 bra _L182;setp.eq.b32 _p395,_r106,10;
+@_p395 bra _L182;mov.b32 _r1052,_r106;bra.uni _L182;_L181: mov.b32 _r1052,26;_L182: setp.eq.b32 _p396,_r1052,26;selp.b32 _r1053,0,_r1052,_p396;_L183: setp.eq.b32 _p397,_r1053,26;
+setp.ne.b32 _p398,_r1053,26;or.pred _p399,_p398,_p450;or.pred _p450,_p397,_p450;add.s64 _d67,_d615,544;@_p399 bra _L184;mov.b32 _r933,1;atom.relaxed.gpu.global.add.u32 _r932,[_d67],_r933;
+mov.pred _p450,-1;_L184: or.pred _p400,_p451,_p398;selp.b32 _r1054,_r1053,6,_p398;@_p400 bra _L185;mov.u64 _d563,%%globaltimer;sub.s64 _d68,_d563,_d417;min.u64 _d564,_d43,3000;
+setp.gt.u64 _p401,_d564,_d68;@_p401 bra _L186;shr.u64 _d565,_d563,17;cvt.u32.u64 _r934,_d565;or.b32 _r938,_r934,1;add.s64 _d566,_d44,32;ld.relaxed.gpu.global.u32 _r937,[_d566];
+sub.s32 _r935,_r937,_r938;setp.lt.u32 _p402,_r935,3;@_p402 bra _L186;setp.ne.b32 _p403,_r937,0;@_p403 bra _L187;bra.uni _L188;_L187: atom.relaxed.gpu.global.cas.b32 _r936,[_d566],_r937,_r938;
+setp.eq.b32 _p404,_r936,_r937;@_p404 bra _L188;bra.uni _L186;_L188: ld.b64 _d69,[_d44+24];setp.eq.b64 _p405,_d69,0;mov.pred _p452,0;@_p405 bra _L189;ld.relaxed.sys.global.u32 _r939,[_d69];
+setp.ne.b32 _p452,_r939,0;_L189: setp.eq.b32 _p406,_r937,0;xor.pred _p407,_p406,_p452;not.pred _p408,_p407;@_p408 bra _L190;selp.b32 _r940,0,_r938,_p452;st.relaxed.gpu.global.u32 [_d566],_r940;_L190:
+mov.b32 _r1054,10;@_p452 bra _L185;_L186: setp.ge.u64 _p451,_d68,_d43;setp.lt.u64 _p409,_d68,32001;@_p409 bra _L178;shr.u64 _d567,_d68,7;min.u64 _d568,_d567,4000;cvt.u32.u64 _r941,_d568;
+nanosleep.u32 _r941;bra.uni _L178;_L180: add.s32 _r107,_r679,_r105;cvt.u32.u64 _r685,_d422;add.s64 _d47,_d615,160;ld.b32 _r686,[_d615+160];sub.s32 _r687,_r685,_r107;add.s32 _r108,_r687,_r686;
+setp.gt.s32 _p302,_r108,-1;@_p302 bra _L191;bra.uni _L192;_L191: mul.lo.s64 _d51,_d45,4294967304;add.s64 _d435,_d51,_d421;atom.relaxed.gpu.global.cas.b64 _d434,[_d615],_d421,_d435;
+setp.ne.b64 _p316,_d434,_d421;mov.b32 _r1053,26;@_p316 bra _L183;neg.s32 _r103,_r678;shr.u64 _d46,_d421,32;cvt.u64.u32 _d437,_r107;shl.b64 _d438,_d437,32;or.b64 _d436,_d438,_d46;
+st.relaxed.gpu.global.u64 [_d607],_d436;ld.v2.b64 {_d52,_d53},[_d615+128];ld.v2.b64 {_d54,_d55},[_d615+144];ld.v4.b32 {_r111,_r112,_r113,_r699},[_d47];setp.eq.b32 _p317,_r679,0;add.s32 _r979,_r111,-1;
+@_p317 bra _L193;setp.eq.b32 _p318,_r679,1;and.b32 _r710,_r979,_r105;mul.wide.u32 _d442,_r710,64;add.s64 _d439,_d52,_d442;ld.b32 _r711,[_d615+248];sub.s32 _r712,_r711,_r679;ld.b64 _d443,[_d615+240];
+mul.wide.u32 _d444,_r712,32;add.s64 _d445,_d443,_d444;ld.b64 _d446,[_d445];ld.b64 _d447,[_d445+8];ld.v2.b32 {_r713,_r714},[_d445+16];ld.b32 _r715,[_d445+24];setp.eq.b32 _p319,_r715,0;
+selp.b32 _r701,1744830464,1610612736,_p318;cvt.u32.u64 _r716,_d447;{ .reg .b32 tmp; mov.b64 {tmp,_r717},_d447; }prmt.b32 _r707,_r714,0,0x123U;prmt.b32 _r708,_r717,0,0x123U;
+prmt.b32 _r709,_r716,0,0x123U;shl.b32 _r114,_r105,8;and.b32 _r718,_r114,16776960;selp.b32 _r719,16,8,_p319;or.b32 _r720,_r719,_r718;cvt.u32.u64 _r721,_d446;
+{ .reg .b32 tmp; mov.b64 {tmp,_r722},_d446; }shl.b32 _r723,_r112,8;or.b32 _r724,_r723,3;prmt.b32 _r700,_r720,0,0x123U;prmt.b32 _r752,_r724,0,0x123U;mov.b32 _r702,0;
+st.global.v4.u32 [_d439],{_r700,_r752,_r701,_r702};add.s64 _d440,_d439,16;prmt.b32 _r703,_r722,0,0x123U;prmt.b32 _r704,_r721,0,0x123U;prmt.b32 _r705,_r713,0,0x123U;
+st.global.v4.u32 [_d440],{_r703,_r704,_r705,_r702};add.s64 _d441,_d439,32;mov.b32 _r706,134217728;st.global.v4.u32 [_d441],{_r706,_r707,_r708,_r709};@_p318 bra _L193;mov.b32 _r1037,1;
+setp.eq.b32 _p320,_r679,2;@_p320 bra _L194;sub.s32 _r1036,1,_r679;add.s32 _r1035,_r114,256;mov.b32 _r1037,1;_L195: .pragma "nounroll";add.s32 _r735,_r105,_r1037;add.s32 _r1037,_r1037,1;
+add.s32 _r115,_r1036,1;setp.eq.b32 _p321,_r115,0;selp.b32 _r736,134217728,0,_p321;and.b32 _r737,_r735,_r979;mul.wide.u32 _d451,_r737,64;add.s64 _d448,_d52,_d451;ld.b32 _r738,[_d615+248];
+add.s32 _r739,_r1036,_r738;ld.b64 _d452,[_d615+240];mul.wide.u32 _d453,_r739,32;add.s64 _d454,_d452,_d453;ld.b64 _d455,[_d454];ld.b64 _d456,[_d454+8];ld.v2.b32 {_r740,_r741},[_d454+16];
+ld.b32 _r742,[_d454+24];setp.eq.b32 _p322,_r742,0;selp.b32 _r743,0,-2147483648,_p322;or.b32 _r726,_r743,_r736;cvt.u32.u64 _r744,_d456;{ .reg .b32 tmp; mov.b64 {tmp,_r745},_d456; }
+prmt.b32 _r732,_r741,0,0x123U;prmt.b32 _r733,_r745,0,0x123U;prmt.b32 _r734,_r744,0,0x123U;and.b32 _r746,_r1035,16776960;selp.b32 _r747,16,8,_p322;or.b32 _r748,_r747,_r746;cvt.u32.u64 _r749,_d455;
+{ .reg .b32 tmp; mov.b64 {tmp,_r750},_d455; }prmt.b32 _r725,_r748,0,0x123U;mov.b32 _r727,0;st.global.v4.u32 [_d448],{_r725,_r752,_r726,_r727};add.s64 _d449,_d448,16;prmt.b32 _r728,_r750,0,0x123U;
+prmt.b32 _r729,_r749,0,0x123U;prmt.b32 _r730,_r740,0,0x123U;st.global.v4.u32 [_d449],{_r728,_r729,_r730,_r727};add.s64 _d450,_d448,32;mov.b32 _r731,134217728;
+st.global.v4.u32 [_d450],{_r731,_r732,_r733,_r734};add.s32 _r1035,_r1035,256;setp.ne.b32 _p323,_r115,-1;mov.b32 _r1036,_r115;@_p323 bra _L195;_L194: add.s32 _r762,_r1037,_r105;add.s32 _r763,_r1037,1;
+setp.eq.b32 _p324,_r763,_r679;selp.b32 _r764,134217728,0,_p324;and.b32 _r765,_r762,_r979;mul.wide.u32 _d460,_r765,64;add.s64 _d457,_d52,_d460;sub.s32 _r766,_r1037,_r679;ld.b32 _r767,[_d615+248];
+add.s32 _r768,_r766,_r767;ld.b64 _d461,[_d615+240];mul.wide.u32 _d462,_r768,32;add.s64 _d463,_d461,_d462;ld.b64 _d464,[_d463];ld.b64 _d465,[_d463+8];ld.v2.b32 {_r769,_r770},[_d463+16];
+ld.b32 _r771,[_d463+24];setp.eq.b32 _p325,_r771,0;selp.b32 _r772,0,-2147483648,_p325;or.b32 _r753,_r772,_r764;cvt.u32.u64 _r773,_d465;{ .reg .b32 tmp; mov.b64 {tmp,_r774},_d465; }
+prmt.b32 _r759,_r770,0,0x123U;prmt.b32 _r760,_r774,0,0x123U;prmt.b32 _r761,_r773,0,0x123U;shl.b32 _r775,_r762,8;and.b32 _r776,_r775,16776960;selp.b32 _r777,16,8,_p325;or.b32 _r778,_r777,_r776;
+cvt.u32.u64 _r779,_d464;{ .reg .b32 tmp; mov.b64 {tmp,_r780},_d464; }prmt.b32 _r751,_r778,0,0x123U;mov.b32 _r754,0;st.global.v4.u32 [_d457],{_r751,_r752,_r753,_r754};add.s64 _d458,_d457,16;
+prmt.b32 _r755,_r780,0,0x123U;prmt.b32 _r756,_r779,0,0x123U;prmt.b32 _r757,_r769,0,0x123U;st.global.v4.u32 [_d458],{_r755,_r756,_r757,_r754};add.s64 _d459,_d457,32;mov.b32 _r758,134217728;
+st.global.v4.u32 [_d459],{_r758,_r759,_r760,_r761};_L193: and.b64 _d56,_d421,4294967295;setp.eq.b64 _p326,_d56,0;and.b32 _r980,_r113,1;and.b32 _r981,_r103,31;cvt.u32.u64 _r982,_d46;
+add.s32 _r983,_r105,32;@_p326 bra _L196;setp.ne.b32 _p327,_r980,0;not.pred _p328,_p327;@_p328 bra _L197;bra.uni _L198;_L197: fence.acq_rel.gpu;bra.uni _L199;_L192: ld.b32 _r688,[_d615+168];
+and.b32 _r109,_r688,1;setp.eq.b32 _p303,_r109,0;@_p303 bra _L200;bra.uni _L201;_L200: ld.b64 _d48,[_d615+176];add.s64 _d426,_d48,60;ld.acquire.sys.global.u32 _r692,[_d426];
+prmt.b32 _r110,_r692,0,0x123U;and.b32 _r693,_r110,240;setp.ne.b32 _p306,_r693,208;@_p306 bra _L202;add.s64 _d431,_d48,52;ld.relaxed.sys.global.u32 _r695,[_d431];ld.b64 _d49,[_d615+264];
+setp.eq.b64 _p308,_d49,0;@_p308 bra _L203;ld.acquire.sys.global.u32 _r697,[_d49];setp.ne.b32 _p309,_r697,0;mov.b64 _d621,34359738368;@_p309 bra _L204;_L203: shr.u32 _r696,_r695,24;
+cvt.u16.u32 _s2,_r696;add.s16 _s10,_s2,-18;setp.lt.u16 _p310,_s10,2;@_p310 bra _L205;mov.b64 _d621,34359738368;setp.eq.b16 _p311,_s2,240;@_p311 bra _L204;setp.ne.b16 _p312,_s2,21;@_p312 bra _L206;
+bra.uni _L204;_L206: mov.b64 _d621,30064771072;bra.uni _L204;_L201: ld.relaxed.gpu.global.u32 _r689,[_d610];setp.eq.b32 _p304,_r689,0;@_p304 bra _L207;bra.uni _L208;_L207: mov.b32 _r691,1;
+atom.relaxed.gpu.global.or.b32 _r690,[_d610],_r691;setp.eq.b32 _p305,_r690,0;@_p305 bra _L200;bra.uni _L208;_L196: and.b64 _d466,_d421,-4294967296;add.s64 _d57,_d466,_d51;or.b64 _d468,_d57,1;
+atom.relaxed.gpu.global.cas.b64 _d467,[_d615],_d57,_d468;setp.eq.b32 _p329,_r980,0;@_p329 bra _L209;bra.uni _L210;_L209: fence.acq_rel.gpu;bra.uni _L211;_L202: add.s32 _r694,_r110,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r694; }cvt.u16.u64 _s8,_d422;setp.eq.b16 _p307,_s7,_s8;@_p307 bra _L212;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d427,_s9;add.s64 _d428,_d422,_d427;
+and.b64 _d430,_d428,4294967295;atom.release.gpu.global.cas.b64 _d429,[_d608],_d422,_d430;bra.uni _L212;_L198: fence.acq_rel.sys;bra.uni _L199;_L210: fence.acq_rel.sys;_L211:
+setp.ne.b64 _p330,_d467,_d57;@_p330 bra _L199;mov.b32 _r917,-1;shr.u32 _r918,_r917,_r981;cvt.u64.u32 _d547,_r918;and.b32 _r919,_r982,31;shl.b64 _d548,_d547,_r919;shr.u64 _d553,_d548,32;
+and.b32 _r920,_r979,_r105;shr.u32 _r921,_r920,5;mul.wide.u32 _d549,_r921,8;add.s64 _d545,_d53,_d549;and.b64 _d546,_d548,4294967295;atom.relaxed.gpu.global.xor.b64 _d544,[_d545],_d546;
+setp.lt.u32 _p387,_r679,2;setp.eq.b64 _p388,_d553,0;or.pred _p389,_p387,_p388;@_p389 bra _L213;and.b32 _r922,_r979,_r983;shr.u32 _r923,_r922,5;mul.wide.u32 _d550,_r923,8;add.s64 _d552,_d53,_d550;
+atom.relaxed.gpu.global.xor.b64 _d551,[_d552],_d553;_L213: { .reg .b32 tmp; mov.b64 {tmp,_r925},_d57; }and.b32 _r926,_r925,65535;prmt.b32 _r924,_r926,0,0x123U;st.relaxed.sys.global.u32 [_d54],_r924;
+setp.eq.b64 _p390,_d55,0;@_p390 bra _L214;@_p329 bra _L215;bra.uni _L216;_L215: fence.acq_rel.gpu;bra.uni _L217;_L199: mov.b32 _r781,-1;shr.u32 _r782,_r781,_r981;cvt.u64.u32 _d472,_r782;
+and.b32 _r783,_r982,31;shl.b64 _d58,_d472,_r783;shr.u64 _d59,_d58,32;and.b32 _r784,_r979,_r105;shr.u32 _r785,_r784,5;mul.wide.u32 _d473,_r785,8;add.s64 _d470,_d53,_d473;and.b64 _d471,_d58,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d469,[_d470],_d471;setp.lt.u32 _p331,_r679,2;setp.eq.b64 _p332,_d59,0;or.pred _p333,_p331,_p332;and.b32 _r786,_r979,_r983;shr.u32 _r787,_r786,5;
+mul.wide.u32 _d474,_r787,8;add.s64 _d482,_d53,_d474;mov.b32 _r1038,0;@_p333 bra _L218;atom.relaxed.gpu.global.xor.b64 _d475,[_d482],_d59;{ .reg .b32 tmp; mov.b64 {tmp,_r1038},_d475; }_L218:
+shr.u64 _d476,_d469,32;and.b64 _d477,_d476,_d58;setp.ne.b64 _p334,_d477,0;@_p334 bra _L219;bra.uni _L220;_L219: shl.b64 _d478,_d477,32;not.b64 _d480,_d478;
+atom.relaxed.gpu.global.and.b64 _d479,[_d470],_d480;_L220: cvt.u32.u64 _r788,_d59;and.b32 _r116,_r1038,_r788;setp.eq.b32 _p335,_r116,0;@_p335 bra _L221;cvt.u64.u32 _d484,_r116;shl.b64 _d485,_d484,32;
+not.b64 _d483,_d485;atom.relaxed.gpu.global.and.b64 _d481,[_d482],_d483;bra.uni _L221;_L205: mov.b64 _d621,38654705664;_L204: ld.relaxed.gpu.global.u64 _d622,[_d608];_L222: .pragma "nounroll";
+setp.gt.u64 _p313,_d622,4294967295;@_p313 bra _L212;or.b64 _d432,_d622,_d621;atom.release.gpu.global.cas.b64 _d50,[_d608],_d622,_d432;setp.eq.b64 _p314,_d50,_d622;mov.b64 _d622,_d50;@_p314 bra _L212;
+bra.uni _L222;_L212: @_p303 bra _L208;mov.b32 _r698,0;st.relaxed.gpu.global.u32 [_d610],_r698;_L208: and.b64 _d433,_d421,4294967288;setp.eq.b64 _p315,_d433,0;mov.b32 _r1051,26;@_p315 bra _L223;_L221:
+ld.b64 _d60,[_d615+136];ld.v2.b64 {_d61,_d62},[_d615+144];ld.v4.b32 {_r117,_r118,_r119,_r789},[_d47];mov.b64 _d487,2;atom.release.gpu.global.or.b64 _d486,[_d615],_d487;and.b64 _d488,_d486,2;
+setp.ne.b64 _p336,_d488,0;mov.b32 _r1051,26;@_p336 bra _L223;and.b64 _d489,_d486,1;setp.ne.b64 _p337,_d489,0;not.pred _p338,_p337;@_p338 bra _L224;mov.u64 _d623,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d490,[_d615];and.b64 _d491,_d490,1;setp.ne.b64 _p339,_d491,0;not.pred _p340,_p339;@_p340 bra _L224;bra.uni _L225;_L224: mov.b64 _d503,3;
+atom.acquire.gpu.global.xor.b64 _d502,[_d615],_d503;{ .reg .b32 tmp; mov.b64 {tmp,_r120},_d502; }cvt.u32.u64 _r792,_d502;shr.u32 _r793,_r792,3;sub.s32 _r121,_r120,_r793;shr.u64 _d504,_d502,2;
+and.b64 _d505,_d504,1;setp.ne.b64 _p351,_d505,0;setp.eq.b32 _p352,_r793,0;or.pred _p353,_p351,_p352;mov.b32 _r1044,_r121;@_p353 bra _L226;bra.uni _L227;_L226: setp.eq.b32 _p384,_r1044,_r121;
+@_p384 bra _L228;and.b32 _r141,_r119,1;setp.eq.b32 _p385,_r141,0;@_p385 bra _L229;bra.uni _L230;_L229: fence.acq_rel.gpu;bra.uni _L231;_L232: setp.lt.s32 _p383,_r1042,0;@_p383 bra _L227;bra.uni _L226;
+_L227: .pragma "nounroll";add.s32 _r123,_r117,-1;and.b32 _r794,_r1044,_r123;shr.u32 _r795,_r794,5;mul.wide.u32 _d522,_r795,8;add.s64 _d507,_d60,_d522;ld.relaxed.gpu.global.u64 _d506,[_d507];
+add.s32 _r796,_r1044,32;and.b32 _r797,_r796,_r123;shr.u32 _r798,_r797,5;mul.wide.u32 _d523,_r798,8;add.s64 _d509,_d60,_d523;ld.relaxed.gpu.global.u64 _d508,[_d509];add.s32 _r799,_r1044,64;
+and.b32 _r800,_r799,_r123;shr.u32 _r801,_r800,5;mul.wide.u32 _d524,_r801,8;add.s64 _d511,_d60,_d524;ld.relaxed.gpu.global.u64 _d510,[_d511];add.s32 _r802,_r1044,96;and.b32 _r803,_r802,_r123;
+shr.u32 _r804,_r803,5;mul.wide.u32 _d525,_r804,8;add.s64 _d513,_d60,_d525;ld.relaxed.gpu.global.u64 _d512,[_d513];add.s32 _r805,_r1044,128;and.b32 _r806,_r805,_r123;shr.u32 _r807,_r806,5;
+mul.wide.u32 _d526,_r807,8;add.s64 _d515,_d60,_d526;ld.relaxed.gpu.global.u64 _d514,[_d515];add.s32 _r808,_r1044,160;and.b32 _r809,_r808,_r123;shr.u32 _r810,_r809,5;mul.wide.u32 _d527,_r810,8;
+add.s64 _d517,_d60,_d527;ld.relaxed.gpu.global.u64 _d516,[_d517];add.s32 _r811,_r1044,192;and.b32 _r812,_r811,_r123;shr.u32 _r813,_r812,5;mul.wide.u32 _d528,_r813,8;add.s64 _d519,_d60,_d528;
+ld.relaxed.gpu.global.u64 _d518,[_d519];add.s32 _r814,_r1044,224;and.b32 _r815,_r814,_r123;shr.u32 _r816,_r815,5;mul.wide.u32 _d529,_r816,8;add.s64 _d521,_d60,_d529;
+ld.relaxed.gpu.global.u64 _d520,[_d521];cvt.u32.u64 _r817,_d506;max.u32 _r131,_r117,32;and.b32 _r818,_r1044,_r131;setp.ne.b32 _p354,_r818,0;selp.b32 _r819,-1,0,_p354;xor.b32 _r820,_r817,_r819;
+and.b32 _r821,_r1044,31;shr.u32 _r822,_r820,_r821;not.b32 _r132,_r822;setp.eq.b32 _p355,_r132,0;mov.b32 _r1040,32;@_p355 bra _L233;add.s32 _r823,_r132,-1;not.b32 _r824,_r132;and.b32 _r825,_r824,_r823;
+popc.b32 _r1040,_r825;_L233: and.b32 _r130,_r1044,-32;add.s32 _r1044,_r1040,_r1044;sub.s32 _r826,_r1044,_r130;add.s32 _r827,_r826,-32;setp.lt.s32 _p356,_r827,0;@_p356 bra _L234;
+cvt.u32.u64 _r828,_d508;and.b32 _r829,_r1044,_r131;setp.ne.b32 _p357,_r829,0;selp.b32 _r830,-1,0,_p357;xor.b32 _r831,_r828,_r830;and.b32 _r832,_r1044,31;shr.u32 _r833,_r831,_r832;not.b32 _r134,_r833;
+setp.eq.b32 _p358,_r134,0;mov.b32 _r1043,32;@_p358 bra _L235;add.s32 _r834,_r134,-1;not.b32 _r835,_r134;and.b32 _r836,_r835,_r834;popc.b32 _r1043,_r836;_L235: add.s32 _r1044,_r1043,_r1044;_L234:
+sub.s32 _r837,_r1044,_r130;add.s32 _r838,_r837,-64;setp.lt.s32 _p359,_r838,0;@_p359 bra _L236;cvt.u32.u64 _r124,_d510;and.b32 _r839,_r1044,_r131;setp.ne.b32 _p360,_r839,0;selp.b32 _r840,-1,0,_p360;
+xor.b32 _r841,_r124,_r840;and.b32 _r842,_r1044,31;shr.u32 _r843,_r841,_r842;not.b32 _r135,_r843;setp.eq.b32 _p361,_r135,0;mov.b32 _r1045,32;@_p361 bra _L237;add.s32 _r844,_r135,-1;not.b32 _r845,_r135;
+and.b32 _r846,_r845,_r844;popc.b32 _r1045,_r846;_L237: add.s32 _r1044,_r1045,_r1044;_L236: sub.s32 _r847,_r1044,_r130;add.s32 _r848,_r847,-96;setp.lt.s32 _p362,_r848,0;@_p362 bra _L238;
+cvt.u32.u64 _r125,_d512;and.b32 _r849,_r1044,_r131;setp.ne.b32 _p363,_r849,0;selp.b32 _r850,-1,0,_p363;xor.b32 _r851,_r125,_r850;and.b32 _r852,_r1044,31;shr.u32 _r853,_r851,_r852;not.b32 _r136,_r853;
+setp.eq.b32 _p364,_r136,0;mov.b32 _r1046,32;@_p364 bra _L239;add.s32 _r854,_r136,-1;not.b32 _r855,_r136;and.b32 _r856,_r855,_r854;popc.b32 _r1046,_r856;_L239: add.s32 _r1044,_r1046,_r1044;_L238:
+sub.s32 _r857,_r1044,_r130;add.s32 _r858,_r857,-128;setp.lt.s32 _p365,_r858,0;@_p365 bra _L240;cvt.u32.u64 _r126,_d514;and.b32 _r859,_r1044,_r131;setp.ne.b32 _p366,_r859,0;selp.b32 _r860,-1,0,_p366;
+xor.b32 _r861,_r126,_r860;and.b32 _r862,_r1044,31;shr.u32 _r863,_r861,_r862;not.b32 _r137,_r863;setp.eq.b32 _p367,_r137,0;mov.b32 _r1047,32;@_p367 bra _L241;add.s32 _r864,_r137,-1;not.b32 _r865,_r137;
+and.b32 _r866,_r865,_r864;popc.b32 _r1047,_r866;_L241: add.s32 _r1044,_r1047,_r1044;_L240: sub.s32 _r867,_r1044,_r130;add.s32 _r868,_r867,-160;setp.lt.s32 _p368,_r868,0;@_p368 bra _L242;
+cvt.u32.u64 _r127,_d516;and.b32 _r869,_r1044,_r131;setp.ne.b32 _p369,_r869,0;selp.b32 _r870,-1,0,_p369;xor.b32 _r871,_r127,_r870;and.b32 _r872,_r1044,31;shr.u32 _r873,_r871,_r872;not.b32 _r138,_r873;
+setp.eq.b32 _p370,_r138,0;mov.b32 _r1048,32;@_p370 bra _L243;add.s32 _r874,_r138,-1;not.b32 _r875,_r138;and.b32 _r876,_r875,_r874;popc.b32 _r1048,_r876;_L243: add.s32 _r1044,_r1048,_r1044;_L242:
+sub.s32 _r877,_r1044,_r130;add.s32 _r878,_r877,-192;setp.lt.s32 _p371,_r878,0;@_p371 bra _L244;cvt.u32.u64 _r128,_d518;and.b32 _r879,_r1044,_r131;setp.ne.b32 _p372,_r879,0;selp.b32 _r880,-1,0,_p372;
+xor.b32 _r881,_r128,_r880;and.b32 _r882,_r1044,31;shr.u32 _r883,_r881,_r882;not.b32 _r139,_r883;setp.eq.b32 _p373,_r139,0;mov.b32 _r1049,32;@_p373 bra _L245;add.s32 _r884,_r139,-1;not.b32 _r885,_r139;
+and.b32 _r886,_r885,_r884;popc.b32 _r1049,_r886;_L245: add.s32 _r1044,_r1049,_r1044;_L244: sub.s32 _r887,_r1044,_r130;add.s32 _r888,_r887,-224;setp.lt.s32 _p374,_r888,0;@_p374 bra _L246;
+cvt.u32.u64 _r129,_d520;and.b32 _r889,_r1044,_r131;setp.ne.b32 _p375,_r889,0;selp.b32 _r890,-1,0,_p375;xor.b32 _r891,_r129,_r890;and.b32 _r892,_r1044,31;shr.u32 _r893,_r891,_r892;not.b32 _r140,_r893;
+setp.eq.b32 _p376,_r140,0;mov.b32 _r1050,32;@_p376 bra _L247;add.s32 _r894,_r140,-1;not.b32 _r895,_r140;and.b32 _r896,_r895,_r894;popc.b32 _r1050,_r896;_L247: add.s32 _r1044,_r1050,_r1044;_L246:
+add.s32 _r897,_r130,256;setp.ne.b32 _p377,_r1044,_r897;sub.s32 _r1042,_r1044,_r120;setp.lt.s32 _p378,_r1042,0;and.pred _p379,_p377,_p378;@_p379 bra _L248;bra.uni _L232;_L248: and.b32 _r898,_r1044,31;
+or.b32 _r899,_r898,32;mov.b64 _d533,1;shl.b64 _d532,_d533,_r899;and.b32 _r900,_r1044,_r123;shr.u32 _r901,_r900,5;mul.wide.u32 _d534,_r901,8;add.s64 _d531,_d60,_d534;
+atom.relaxed.gpu.global.or.b64 _d530,[_d531],_d532;and.b32 _r902,_r1044,_r131;setp.ne.b32 _p380,_r902,0;cvt.u32.u64 _r903,_d530;selp.b32 _r904,-1,0,_p380;xor.b32 _r905,_r903,_r904;
+shr.u32 _r906,_r905,_r898;not.b32 _r133,_r906;setp.eq.b32 _p381,_r133,0;mov.b32 _r1041,32;@_p381 bra _L249;add.s32 _r907,_r133,-1;not.b32 _r908,_r133;and.b32 _r909,_r908,_r907;popc.b32 _r1041,_r909;
+_L249: setp.eq.b32 _p382,_r1041,0;@_p382 bra _L226;add.s32 _r1044,_r1041,_r1044;sub.s32 _r1042,_r1044,_r120;bra.uni _L232;_L225: mov.b32 _r1039,0;bra.uni _L250;_L251:
+ld.relaxed.gpu.global.u64 _d497,[_d615];and.b64 _d498,_d497,1;setp.ne.b64 _p344,_d498,0;not.pred _p345,_p344;@_p345 bra _L224;_L250: .pragma "nounroll";mov.u64 _d63,%%globaltimer;
+sub.s64 _d64,_d63,_d623;ld.b64 _d492,[_d615+192];ld.b64 _d493,[_d492];shr.u64 _d494,_d493,3;setp.le.u64 _p341,_d64,_d494;@_p341 bra _L252;add.s32 _r1039,_r1039,1;setp.eq.b32 _p342,_r1039,8;
+mov.b64 _d623,_d63;@_p342 bra _L253;_L252: setp.gt.u64 _p343,_d64,32000;@_p343 bra _L254;bra.uni _L251;_L254: shr.u64 _d495,_d64,7;min.u64 _d496,_d495,4000;cvt.u32.u64 _r790,_d496;nanosleep.u32 _r790;
+bra.uni _L251;_L230: fence.acq_rel.sys;_L231: and.b32 _r911,_r1044,65535;prmt.b32 _r910,_r911,0,0x123U;st.relaxed.sys.global.u32 [_d61],_r910;setp.eq.b64 _p386,_d62,0;@_p386 bra _L228;
+@_p385 bra _L255;bra.uni _L256;_L255: fence.acq_rel.gpu;bra.uni _L257;_L256: fence.acq_rel.sys;_L257: shr.u32 _r912,_r910,8;prmt.b32 _r913,_r118,0,0x123U;shr.u32 _r914,_r913,8;cvt.u64.u32 _d536,_r914;
+shl.b64 _d537,_d536,32;cvt.u64.u32 _d538,_r912;or.b64 _d535,_d537,_d538;st.mmio.relaxed.sys.global.u64 [_d62],_d535;_L228: sub.s32 _r916,_r1044,_r121;mul.wide.u32 _d541,_r916,8;not.b64 _d542,_d541;
+mov.u32 _r915,%%lanemask_lt; shr.u32 _r915,_r915,31;cvt.u64.u32 _d543,_r915;or.b64 _d540,_d543,_d542;atom.release.gpu.global.add.u64 _d539,[_d615],_d540;bra.uni _L223;_L253:
+ld.relaxed.gpu.global.u64 _d624,[_d608];_L258: .pragma "nounroll";shr.u64 _d65,_d624,32;setp.ne.b64 _p346,_d65,0;@_p346 bra _L259;or.b64 _d499,_d624,25769803776;
+atom.release.gpu.global.cas.b64 _d66,[_d608],_d624,_d499;setp.eq.b64 _p350,_d66,_d624;mov.b32 _r1051,6;mov.b64 _d624,_d66;@_p350 bra _L260;bra.uni _L258;_L216: fence.acq_rel.sys;_L217:
+shr.u32 _r927,_r924,8;prmt.b32 _r928,_r112,0,0x123U;shr.u32 _r929,_r928,8;cvt.u64.u32 _d555,_r929;shl.b64 _d556,_d555,32;cvt.u64.u32 _d557,_r927;or.b64 _d554,_d556,_d557;
+st.mmio.relaxed.sys.global.u64 [_d55],_d554;_L214: shl.b64 _d560,_d45,3;not.b64 _d561,_d560;mov.u32 _r930,%%lanemask_lt; shr.u32 _r930,_r930,31;cvt.u64.u32 _d562,_r930;or.b64 _d559,_d562,_d561;
+atom.release.gpu.global.add.u64 _d558,[_d615],_d559;mov.b32 _r1051,26;bra.uni _L223;_L259: cvt.u32.u64 _r791,_d65;setp.gt.u64 _p347,_d624,111669149695;selp.b32 _r122,24,_r791,_p347;mov.b32 _r1051,7;
+setp.eq.b32 _p348,_r122,6;@_p348 bra _L260;setp.eq.b32 _p349,_r122,10;@_p349 bra _L260;mov.b32 _r1051,_r122;_L260: mov.b64 _d501,4;atom.relaxed.gpu.global.or.b64 _d500,[_d615],_d501;_L223:
+selp.b32 _r931,0,26,_p302;setp.eq.b32 _p391,_r1051,26;selp.b32 _r1053,_r931,_r1051,_p391;bra.uni _L183;_L185: mov.u64 _d569,%%globaltimer;sub.s64 _d571,_d569,_d417;setp.lt.u64 _p411,_d571,50000;
+@_p411 bra _L261;atom.relaxed.gpu.global.add.u64 _d570,[_d609],_d571;_L261: @_p450 bra _L262;bra.uni _L116;_L262: mov.b32 _r943,-1;atom.relaxed.gpu.global.add.u32 _r942,[_d67],_r943;bra.uni _L116;
+_L149: ld.relaxed.gpu.global.u64 _d617,[_d608];_L263: .pragma "nounroll";shr.u64 _d35,_d617,32;setp.ne.b64 _p215,_d35,0;@_p215 bra _L264;or.b64 _d353,_d617,25769803776;
+atom.release.gpu.global.cas.b64 _d36,[_d608],_d617,_d353;setp.eq.b64 _p219,_d36,_d617;mov.b32 _r1029,6;mov.b64 _d617,_d36;@_p219 bra _L265;bra.uni _L263;_L264: cvt.u32.u64 _r528,_d35;
+setp.gt.u64 _p216,_d617,111669149695;selp.b32 _r79,24,_r528,_p216;mov.b32 _r1029,7;setp.eq.b32 _p217,_r79,6;@_p217 bra _L265;setp.eq.b32 _p218,_r79,10;@_p218 bra _L265;mov.b32 _r1029,_r79;_L265:
+mov.b64 _d355,4;atom.relaxed.gpu.global.or.b64 _d354,[_d615],_d355;bra.uni _L119;_L177: mov.b32 _r1056,0;@_p1 bra _L117;shr.u64 _d28,_d335,32;setp.ne.b32 _p412,_r1034,0;@_p412 bra _L266;bra.uni _L267;
+_L266: ld.relaxed.gpu.global.u64 _d572,[_d607];setp.ne.b32 _p415,_r1034,8;mov.b32 _r1055,3;@_p415 bra _L268;ld.b32 _r945,[_d615+248];ld.relaxed.gpu.global.u64 _d574,[_d615];and.b64 _d575,_d574,4;
+setp.eq.b64 _p416,_d575,0;@_p416 bra _L269;bra.uni _L268;_L269: @_p449 bra _L270;ld.acquire.gpu.global.u64 _d576,[_d608];ld.b64 _d578,[_d615+176];add.s64 _d577,_d578,60;
+ld.acquire.sys.global.u32 _r947,[_d577];prmt.b32 _r143,_r947,0,0x123U;and.b32 _r948,_r143,240;setp.ne.b32 _p417,_r948,208;mov.pred _p453,-1;@_p417 bra _L271;add.s64 _d579,_d578,52;
+ld.relaxed.sys.global.u32 _r949,[_d579];and.b32 _r950,_r949,-16777216;setp.eq.b32 _p453,_r950,-268435456;_L271: cvt.u32.u64 _r944,_d572;shr.u64 _d573,_d572,32;setp.ne.b32 _p413,_r945,0;
+setp.eq.b64 _p414,_d28,_d573;selp.b32 _r946,_r944,_r73,_p414;selp.b32 _r142,_r946,_r73,_p413;add.s32 _r951,_r143,65536;shr.u32 _r952,_r951,16;cvt.u32.u64 _r953,_d576;sub.s32 _r954,_r952,_r953;
+and.b32 _r955,_r954,65535;selp.b32 _r956,_r955,0,_p453;sub.s32 _r957,_r953,_r142;add.s32 _r958,_r957,_r956;setp.lt.s32 _p418,_r958,0;@_p418 bra _L268;_L270: add.s64 _d581,_d615,520;
+ld.relaxed.gpu.global.u64 _d580,[_d581];or.b64 _d582,_d28,4294967296;setp.eq.b64 _p419,_d580,_d582;selp.b32 _r1055,1,2,_p419;st.relaxed.gpu.global.u64 [_d581],_d582;_L268: setp.eq.b32 _p420,_r1055,2;
+mov.b32 _r1056,2;@_p420 bra _L117;add.s32 _r959,_r1034,-6;and.b32 _r960,_r959,-5;setp.eq.b32 _p421,_r960,0;mov.b32 _r1056,_r1055;@_p421 bra _L117;add.s64 _d583,_d615,552;mov.b32 _r961,1;
+st.relaxed.gpu.global.u32 [_d583],_r961;mov.b32 _r1056,_r1055;bra.uni _L117;_L267: or.b64 _d585,_d28,4294967296;add.s64 _d584,_d615,520;st.relaxed.gpu.global.u64 [_d584],_d585;mov.b32 _r1056,0;
+mov.b32 _r1034,_r1056;_L117: setp.ne.b32 _p422,_r1034,0;setp.eq.b32 _p423,_r1056,3;and.pred _p424,_p423,_p422;@_p424 bra _L272;max.u32 _r1016,_r1056,_r1016;not.pred _p425,_p446;
+and.pred _p446,_p109,_p425;bra.uni _L111;_L112: setp.eq.b32 _p429,_r1015,_r39;@_p429 bra _L54;add.s32 _r1015,_r1015,1;bra.uni _L109;_L272: setp.eq.b64 _p426,_d71,0;@_p426 bra _L55;
+ld.b64 _d70,[_d615+192];ld.b64 _d586,[_d70+96];setp.eq.b64 _p427,_d586,0;@_p427 bra _L55;add.s64 _d587,_d70,104;mov.b32 _r963,1;atom.relaxed.gpu.global.add.u32 _r962,[_d587],_r963;
+add.s32 _r144,_r962,1;and.b32 _r145,_r144,15;shl.b32 _r965,_r963,_r145;add.s64 _d601,_d70,108;atom.acquire.gpu.global.or.b32 _r964,[_d601],_r965;and.b32 _r966,_r965,_r964;setp.ne.b32 _p428,_r966,0;
+@_p428 bra _L55;ld.b64 _d602,[_d70+96];mul.wide.u32 _d603,_r145,64;add.s64 _d588,_d602,_d603;mov.b64 _d589,0;st.relaxed.sys.global.u64 [_d588],_d589;fence.acq_rel.sys;
+ld.relaxed.gpu.global.u64 _d590,[_d615];shr.u64 _d595,_d590,32;ld.acquire.gpu.global.u64 _d591,[_d608];and.b64 _d593,_d591,4294967295;add.s64 _d592,_d588,40;st.relaxed.sys.global.u64 [_d592],_d593;
+add.s64 _d594,_d588,32;st.relaxed.sys.global.u64 [_d594],_d595;add.s64 _d596,_d588,24;st.relaxed.sys.global.u64 [_d596],_d589;add.s64 _d597,_d588,16;st.relaxed.sys.global.u64 [_d597],_d615;
+shl.b32 _r974,_r1034,16;or.b32 _r975,_r974,773;mov.u32 _r967,%%ctaid.x;mov.u32 _r968,%%ctaid.y;mov.u32 _r969,%%ctaid.z;mov.u32 _r970,%%nctaid.y;mad.lo.s32 _r976,_r970,_r969,_r968;
+mov.u32 _r971,%%nctaid.x;mad.lo.s32 _r977,_r976,_r971,_r967;cvt.u64.u32 _d604,_r977;shl.b64 _d605,_d604,32;cvt.u64.u32 _d606,_r975;or.b64 _d599,_d605,_d606;add.s64 _d598,_d588,8;
+st.relaxed.sys.global.u64 [_d598],_d599;cvt.u64.u32 _d600,_r144;st.release.sys.global.u64 [_d588],_d600;not.b32 _r973,_r965;atom.release.gpu.global.and.b32 _r972,[_d601],_r973;bra.uni _L55;_L57:
+add.s32 _r984,_r984,1;setp.lt.u32 _p100,_r984,_r1;not.pred _p101,_p441;or.pred _p102,_p100,_p101;@_p102 bra _L273;mov.b32 _r984,0;mov.pred _p434,-1;mov.pred _p441,0;_L273: setp.lt.u32 _p103,_r984,_r1;
+mov.b32 _r1034,_r149;@_p103 bra _L2;_L1: setp.ne.b32 _p432,_r1034,26;@_p432 bra _L0;fence.acq_rel.sys;mov.b32 _r1034,26;_L0: setp.eq.b32 _p433,_r1034,26;selp.b32 _r978,0,_r1034,_p433;
+mov.b32 _v0,_r978;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "l"((unsigned long long)timeout_ns)
         : "memory");
@@ -310,333 +389,415 @@ atom.release.gpu.global.and.b32 _r741,[_d476],_r742;bra.uni _L55;_L57: add.s32 _
 
 PEAL_DEVICE peal_status_t peal_flush_warp(peal_group_t group, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<390>;.reg .b16 _s<11>;.reg .b32 _r<884>;.reg .b64 _d<502>;mov.b64 _d59,%1;mov.b64 _d1,%2;mov.b32 _r121,1;mov.b32 _r122,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r121,0; vote.sync.ballot.b32 _r120,vote,_r122; }bar.warp.sync _r120;shr.u64 _d55,_d1,59;setp.ne.b64 _p3,_d55,5;setp.ne.b64 _p4,_d55,0;selp.b32 _r123,11,1,_p4;
-selp.b32 _r860,_r123,1,_p3;and.b64 _d56,_d1,-72057594037927936;setp.ne.b64 _p5,_d56,3170534137668829184;setp.eq.b64 _p6,_d59,0;or.pred _p7,_p5,_p6;@_p7 bra _L0;
-ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];add.s64 _d62,_d59,16;ld.relaxed.gpu.global.v2.u64 {_d60,_d61},[_d62];shr.u64 _d63,_d61,40;cvt.u32.u64 _r124,_d63;cvt.u32.u64 _r125,_d1;
-setp.eq.b32 _p8,_r124,_r125;setp.eq.b32 _p372,_r120,0;@_p8 bra _L1;bra.uni _L2;_L1: mov.b32 _r134,0;{ .reg .pred vote; setp.ne.u32 vote,_r134,0; vote.sync.ballot.b32 _r133,vote,_r120; }
-setp.eq.b32 _p11,_r133,0;mov.b32 _r860,26;@_p11 bra _L3;mov.b32 _r819,32;@_p372 bra _L4;add.s32 _r135,_r120,-1;not.b32 _r136,_r120;and.b32 _r137,_r136,_r135;popc.b32 _r819,_r137;_L4: mov.b32 _r139,2;
-shfl.sync.idx.b32 _r138,_r139,_r819,31,_r120;setp.gt.u32 _p12,_r138,25;selp.b32 _r860,24,_r138,_p12;bra.uni _L3;_L2: mov.b32 _r127,1;
-{ .reg .pred vote; setp.ne.u32 vote,_r127,0; vote.sync.ballot.b32 _r126,vote,_r120; }setp.eq.b32 _p9,_r126,0;mov.b32 _r860,2;@_p9 bra _L3;mov.b32 _r818,32;@_p372 bra _L5;add.s32 _r128,_r120,-1;
-not.b32 _r129,_r120;and.b32 _r130,_r129,_r128;popc.b32 _r818,_r130;_L5: mov.b32 _r132,2;shfl.sync.idx.b32 _r131,_r132,_r818,31,_r120;setp.gt.u32 _p10,_r131,25;selp.b32 _r860,24,_r131,_p10;_L3:
-setp.ne.b32 _p13,_r860,26;@_p13 bra _L0;add.s64 _d65,_d58,137438945264;shr.u64 _d66,_d65,5;cvt.u32.u64 _r1,_d66;mov.u64 _d64,%%globaltimer;setp.eq.b32 _p14,_r1,0;mov.b32 _r140,26;mov.b32 _r860,_r140;
-@_p14 bra _L6;mov.b64 _d54,%3;add.s64 _d2,_d57,8208;not.b64 _d67,_d54;min.u64 _d68,_d64,_d67;add.s64 _d3,_d68,_d54;mov.b32 _r820,0;bra.uni _L7;_L8: popc.b32 _r810,_r120;add.s32 _r820,_r820,_r810;
-setp.lt.u32 _p368,_r820,_r1;mov.b32 _r860,_r140;@_p368 bra _L7;bra.uni _L6;_L7: .pragma "nounroll";mov.u32 _r141,%%lanemask_lt;and.b32 _r2,_r141,_r120;popc.b32 _r3,_r2;add.s32 _r4,_r3,_r820;
-setp.ge.u32 _p16,_r4,_r1;mov.pred _p15,0;mov.pred _p378,_p15;@_p16 bra _L9;mul.wide.u32 _d74,_r4,32;add.s64 _d75,_d2,_d74;ld.v2.b64 {_d71,_d4},[_d75];ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];
-add.s64 _d73,_d71,16;ld.relaxed.gpu.global.v2.u64 {_d5,_d72},[_d73];shr.u64 _d76,_d72,40;cvt.u32.u64 _r142,_d76;cvt.u32.u64 _r143,_d4;setp.ne.b32 _p18,_r142,_r143;mov.pred _p17,-1;mov.pred _p378,_p17;
-@_p18 bra _L9;{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d72; }and.b32 _r144,_r5,32;setp.ne.b32 _p19,_r144,0;shr.u64 _d77,_d4,48;cvt.u32.u64 _r145,_d77;and.b32 _r6,_r145,255;mov.b32 _r822,-1;@_p19 bra _L10;
-ld.b32 _r7,[_d5+240];mov.b32 _r822,0;mov.b32 _r821,_r822;bra.uni _L11;_L12: selp.b32 _r170,1,0,_p40;and.b32 _r171,_r11,31;shl.b32 _r172,_r170,_r171;or.b32 _r822,_r172,_r14;add.s32 _r821,_r821,4;
-setp.le.u32 _p41,_r821,_r6;@_p41 bra _L11;bra.uni _L10;_L11: .pragma "nounroll";setp.ne.b32 _p20,_r7,0;min.u32 _r8,_r6,_r821;mul.wide.u32 _d94,_r8,640;add.s64 _d79,_d5,_d94;
-ld.relaxed.gpu.global.u64 _d78,[_d79];add.s64 _d81,_d79,384;ld.relaxed.gpu.global.u64 _d80,[_d81];add.s32 _r146,_r821,1;min.u32 _r9,_r6,_r146;mul.wide.u32 _d95,_r9,640;add.s64 _d83,_d5,_d95;
-ld.relaxed.gpu.global.u64 _d82,[_d83];add.s64 _d85,_d83,384;ld.relaxed.gpu.global.u64 _d84,[_d85];add.s32 _r147,_r821,2;min.u32 _r10,_r6,_r147;mul.wide.u32 _d96,_r10,640;add.s64 _d87,_d5,_d96;
-ld.relaxed.gpu.global.u64 _d86,[_d87];add.s64 _d89,_d87,384;ld.relaxed.gpu.global.u64 _d88,[_d89];add.s32 _r148,_r821,3;min.u32 _r11,_r6,_r148;mul.wide.u32 _d97,_r11,640;add.s64 _d91,_d5,_d97;
-ld.relaxed.gpu.global.u64 _d90,[_d91];add.s64 _d93,_d91,384;ld.relaxed.gpu.global.u64 _d92,[_d93];shr.u64 _d98,_d78,32;{ .reg .b32 tmp; mov.b64 {tmp,_r149},_d78; }setp.lt.u64 _p21,_d80,4294967296;
-cvt.u32.u64 _r150,_d80;sub.s32 _r151,_r150,_r149;setp.gt.s32 _p22,_r151,-1;and.pred _p374,_p21,_p22;or.b64 _d101,_d98,4294967296;add.s64 _d100,_d79,512;and.pred _p23,_p20,_p374;@_p23 bra _L13;
-bra.uni _L14;_L13: ld.relaxed.gpu.global.u64 _d99,[_d100];setp.eq.b64 _p374,_d99,_d101;_L14: @_p374 bra _L15;bra.uni _L16;_L15: st.relaxed.gpu.global.u64 [_d100],_d101;_L16: setp.eq.b32 _p24,_r7,0;
-shr.u64 _d102,_d82,32;{ .reg .b32 tmp; mov.b64 {tmp,_r155},_d82; }setp.gt.u64 _p26,_d84,4294967295;cvt.u32.u64 _r156,_d84;sub.s32 _r157,_r156,_r155;setp.lt.s32 _p27,_r157,0;or.pred _p28,_p26,_p27;
-or.pred _p29,_p24,_p28;not.pred _p375,_p28;or.b64 _d105,_d102,4294967296;add.s64 _d104,_d83,512;@_p29 bra _L17;ld.relaxed.gpu.global.u64 _d103,[_d104];setp.eq.b64 _p375,_d103,_d105;_L17:
-not.pred _p30,_p375;@_p30 bra _L18;st.relaxed.gpu.global.u64 [_d104],_d105;_L18: shr.u64 _d106,_d86,32;{ .reg .b32 tmp; mov.b64 {tmp,_r161},_d86; }setp.gt.u64 _p31,_d88,4294967295;
-cvt.u32.u64 _r162,_d88;sub.s32 _r163,_r162,_r161;setp.lt.s32 _p32,_r163,0;or.pred _p33,_p31,_p32;or.pred _p34,_p24,_p33;not.pred _p376,_p33;or.b64 _d109,_d106,4294967296;add.s64 _d108,_d87,512;
-@_p34 bra _L19;ld.relaxed.gpu.global.u64 _d107,[_d108];setp.eq.b64 _p376,_d107,_d109;_L19: not.pred _p35,_p376;@_p35 bra _L20;st.relaxed.gpu.global.u64 [_d108],_d109;_L20: shr.u64 _d110,_d90,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r167},_d90; }setp.gt.u64 _p36,_d92,4294967295;cvt.u32.u64 _r168,_d92;sub.s32 _r169,_r168,_r167;setp.lt.s32 _p37,_r169,0;or.pred _p38,_p36,_p37;or.pred _p39,_p24,_p38;
-not.pred _p377,_p38;or.b64 _d113,_d110,4294967296;add.s64 _d112,_d91,512;@_p39 bra _L21;ld.relaxed.gpu.global.u64 _d111,[_d112];setp.eq.b64 _p377,_d111,_d113;_L21: not.pred _p25,_p374;
-selp.b32 _r152,1,0,_p25;and.b32 _r153,_r8,31;shl.b32 _r154,_r152,_r153;or.b32 _r12,_r154,_r822;selp.b32 _r158,1,0,_p30;and.b32 _r159,_r9,31;shl.b32 _r160,_r158,_r159;or.b32 _r13,_r160,_r12;
-selp.b32 _r164,1,0,_p35;and.b32 _r165,_r10,31;shl.b32 _r166,_r164,_r165;or.b32 _r14,_r166,_r13;not.pred _p40,_p377;@_p40 bra _L12;st.relaxed.gpu.global.u64 [_d112],_d113;bra.uni _L12;_L10:
-setp.eq.b32 _p42,_r822,0;mov.pred _p378,_p15;@_p42 bra _L9;mov.b32 _r823,0;bra.uni _L22;_L23: fence.acq_rel.gpu;_L24: shr.u32 _r298,_r296,8;prmt.b32 _r299,_r17,0,0x123U;shr.u32 _r300,_r299,8;
-cvt.u64.u32 _d169,_r300;shl.b64 _d170,_d169,32;cvt.u64.u32 _d171,_r298;or.b64 _d168,_d170,_d171;st.mmio.relaxed.sys.global.u64 [_d8],_d168;_L25: sub.s32 _r302,_r829,_r20;mul.wide.u32 _d174,_r302,8;
-not.b64 _d175,_d174;mov.u32 _r301,%%lanemask_lt; shr.u32 _r301,_r301,31;cvt.u64.u32 _d176,_r301;or.b64 _d173,_d176,_d175;atom.release.gpu.global.add.u64 _d172,[_d115],_d173;_L26: add.s32 _r823,_r15,1;
-setp.eq.b32 _p94,_r15,_r6;mov.pred _p378,_p17;@_p94 bra _L9;_L22: .pragma "nounroll";mov.b32 _r15,_r823;and.b32 _r173,_r15,31;shr.u32 _r174,_r822,_r173;and.b32 _r175,_r174,1;setp.ne.b32 _p43,_r175,0;
-not.pred _p44,_p43;@_p44 bra _L26;mul.wide.u32 _d116,_r15,640;add.s64 _d115,_d5,_d116;ld.relaxed.gpu.global.u64 _d114,[_d115];and.b64 _d117,_d114,4294967288;setp.ne.b64 _p45,_d117,0;@_p45 bra _L27;
-bra.uni _L26;_L27: ld.b64 _d6,[_d115+136];ld.v2.b64 {_d7,_d8},[_d115+144];ld.v4.b32 {_r16,_r17,_r18,_r176},[_d115+160];mov.b64 _d119,2;atom.release.gpu.global.or.b64 _d118,[_d115],_d119;
-and.b64 _d120,_d118,2;setp.ne.b64 _p46,_d120,0;@_p46 bra _L26;and.b64 _d121,_d118,1;setp.ne.b64 _p47,_d121,0;not.pred _p48,_p47;@_p48 bra _L28;mov.u64 _d487,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d122,[_d115];and.b64 _d123,_d122,1;setp.ne.b64 _p49,_d123,0;not.pred _p50,_p49;@_p50 bra _L28;bra.uni _L29;_L28: mov.b64 _d136,3;
-atom.acquire.gpu.global.xor.b64 _d135,[_d115],_d136;{ .reg .b32 tmp; mov.b64 {tmp,_r19},_d135; }cvt.u32.u64 _r178,_d135;shr.u32 _r179,_r178,3;sub.s32 _r20,_r19,_r179;shr.u64 _d137,_d135,2;
-and.b64 _d138,_d137,1;setp.ne.b64 _p58,_d138,0;setp.eq.b32 _p59,_r179,0;or.pred _p60,_p58,_p59;mov.b32 _r829,_r20;@_p60 bra _L30;bra.uni _L31;_L30: setp.eq.b32 _p91,_r829,_r20;@_p91 bra _L25;
-and.b32 _r39,_r18,1;setp.eq.b32 _p92,_r39,0;@_p92 bra _L32;bra.uni _L33;_L32: fence.acq_rel.gpu;bra.uni _L34;_L35: setp.eq.b32 _p89,_r826,0;@_p89 bra _L30;add.s32 _r829,_r826,_r829;
-sub.s32 _r827,_r829,_r19;_L36: setp.lt.s32 _p90,_r827,0;@_p90 bra _L31;bra.uni _L30;_L31: .pragma "nounroll";add.s32 _r21,_r16,-1;and.b32 _r180,_r829,_r21;shr.u32 _r181,_r180,5;
-mul.wide.u32 _d155,_r181,8;add.s64 _d140,_d6,_d155;ld.relaxed.gpu.global.u64 _d139,[_d140];add.s32 _r182,_r829,32;and.b32 _r183,_r182,_r21;shr.u32 _r184,_r183,5;mul.wide.u32 _d156,_r184,8;
-add.s64 _d142,_d6,_d156;ld.relaxed.gpu.global.u64 _d141,[_d142];add.s32 _r185,_r829,64;and.b32 _r186,_r185,_r21;shr.u32 _r187,_r186,5;mul.wide.u32 _d157,_r187,8;add.s64 _d144,_d6,_d157;
-ld.relaxed.gpu.global.u64 _d143,[_d144];add.s32 _r188,_r829,96;and.b32 _r189,_r188,_r21;shr.u32 _r190,_r189,5;mul.wide.u32 _d158,_r190,8;add.s64 _d146,_d6,_d158;
-ld.relaxed.gpu.global.u64 _d145,[_d146];add.s32 _r191,_r829,128;and.b32 _r192,_r191,_r21;shr.u32 _r193,_r192,5;mul.wide.u32 _d159,_r193,8;add.s64 _d148,_d6,_d159;
-ld.relaxed.gpu.global.u64 _d147,[_d148];add.s32 _r194,_r829,160;and.b32 _r195,_r194,_r21;shr.u32 _r196,_r195,5;mul.wide.u32 _d160,_r196,8;add.s64 _d150,_d6,_d160;
-ld.relaxed.gpu.global.u64 _d149,[_d150];add.s32 _r197,_r829,192;and.b32 _r198,_r197,_r21;shr.u32 _r199,_r198,5;mul.wide.u32 _d161,_r199,8;add.s64 _d152,_d6,_d161;
-ld.relaxed.gpu.global.u64 _d151,[_d152];add.s32 _r200,_r829,224;and.b32 _r201,_r200,_r21;shr.u32 _r202,_r201,5;mul.wide.u32 _d162,_r202,8;add.s64 _d154,_d6,_d162;
-ld.relaxed.gpu.global.u64 _d153,[_d154];cvt.u32.u64 _r203,_d139;max.u32 _r29,_r16,32;and.b32 _r204,_r829,_r29;setp.ne.b32 _p61,_r204,0;selp.b32 _r205,-1,0,_p61;xor.b32 _r206,_r203,_r205;
-and.b32 _r207,_r829,31;shr.u32 _r208,_r206,_r207;not.b32 _r30,_r208;setp.eq.b32 _p62,_r30,0;mov.b32 _r825,32;@_p62 bra _L37;add.s32 _r209,_r30,-1;not.b32 _r210,_r30;and.b32 _r211,_r210,_r209;
-popc.b32 _r825,_r211;_L37: and.b32 _r28,_r829,-32;add.s32 _r829,_r825,_r829;sub.s32 _r212,_r829,_r28;add.s32 _r213,_r212,-32;setp.lt.s32 _p63,_r213,0;@_p63 bra _L38;cvt.u32.u64 _r214,_d141;
-and.b32 _r215,_r829,_r29;setp.ne.b32 _p64,_r215,0;selp.b32 _r216,-1,0,_p64;xor.b32 _r217,_r214,_r216;and.b32 _r218,_r829,31;shr.u32 _r219,_r217,_r218;not.b32 _r32,_r219;setp.eq.b32 _p65,_r32,0;
-mov.b32 _r828,32;@_p65 bra _L39;add.s32 _r220,_r32,-1;not.b32 _r221,_r32;and.b32 _r222,_r221,_r220;popc.b32 _r828,_r222;_L39: add.s32 _r829,_r828,_r829;_L38: sub.s32 _r223,_r829,_r28;
-add.s32 _r224,_r223,-64;setp.lt.s32 _p66,_r224,0;@_p66 bra _L40;cvt.u32.u64 _r22,_d143;and.b32 _r225,_r829,_r29;setp.ne.b32 _p67,_r225,0;selp.b32 _r226,-1,0,_p67;xor.b32 _r227,_r22,_r226;
-and.b32 _r228,_r829,31;shr.u32 _r229,_r227,_r228;not.b32 _r33,_r229;setp.eq.b32 _p68,_r33,0;mov.b32 _r830,32;@_p68 bra _L41;add.s32 _r230,_r33,-1;not.b32 _r231,_r33;and.b32 _r232,_r231,_r230;
-popc.b32 _r830,_r232;_L41: add.s32 _r829,_r830,_r829;_L40: sub.s32 _r233,_r829,_r28;add.s32 _r234,_r233,-96;setp.lt.s32 _p69,_r234,0;@_p69 bra _L42;cvt.u32.u64 _r23,_d145;and.b32 _r235,_r829,_r29;
-setp.ne.b32 _p70,_r235,0;selp.b32 _r236,-1,0,_p70;xor.b32 _r237,_r23,_r236;and.b32 _r238,_r829,31;shr.u32 _r239,_r237,_r238;not.b32 _r34,_r239;setp.eq.b32 _p71,_r34,0;mov.b32 _r831,32;@_p71 bra _L43;
-add.s32 _r240,_r34,-1;not.b32 _r241,_r34;and.b32 _r242,_r241,_r240;popc.b32 _r831,_r242;_L43: add.s32 _r829,_r831,_r829;_L42: sub.s32 _r243,_r829,_r28;add.s32 _r244,_r243,-128;
-setp.lt.s32 _p72,_r244,0;@_p72 bra _L44;cvt.u32.u64 _r24,_d147;and.b32 _r245,_r829,_r29;setp.ne.b32 _p73,_r245,0;selp.b32 _r246,-1,0,_p73;xor.b32 _r247,_r24,_r246;and.b32 _r248,_r829,31;
-shr.u32 _r249,_r247,_r248;not.b32 _r35,_r249;setp.eq.b32 _p74,_r35,0;mov.b32 _r832,32;@_p74 bra _L45;add.s32 _r250,_r35,-1;not.b32 _r251,_r35;and.b32 _r252,_r251,_r250;popc.b32 _r832,_r252;_L45:
-add.s32 _r829,_r832,_r829;_L44: sub.s32 _r253,_r829,_r28;add.s32 _r254,_r253,-160;setp.lt.s32 _p75,_r254,0;@_p75 bra _L46;cvt.u32.u64 _r25,_d149;and.b32 _r255,_r829,_r29;setp.ne.b32 _p76,_r255,0;
-selp.b32 _r256,-1,0,_p76;xor.b32 _r257,_r25,_r256;and.b32 _r258,_r829,31;shr.u32 _r259,_r257,_r258;not.b32 _r36,_r259;setp.eq.b32 _p77,_r36,0;mov.b32 _r833,32;@_p77 bra _L47;add.s32 _r260,_r36,-1;
-not.b32 _r261,_r36;and.b32 _r262,_r261,_r260;popc.b32 _r833,_r262;_L47: add.s32 _r829,_r833,_r829;_L46: sub.s32 _r263,_r829,_r28;add.s32 _r264,_r263,-192;setp.lt.s32 _p78,_r264,0;@_p78 bra _L48;
-cvt.u32.u64 _r26,_d151;and.b32 _r265,_r829,_r29;setp.ne.b32 _p79,_r265,0;selp.b32 _r266,-1,0,_p79;xor.b32 _r267,_r26,_r266;and.b32 _r268,_r829,31;shr.u32 _r269,_r267,_r268;not.b32 _r37,_r269;
-setp.eq.b32 _p80,_r37,0;mov.b32 _r834,32;@_p80 bra _L49;add.s32 _r270,_r37,-1;not.b32 _r271,_r37;and.b32 _r272,_r271,_r270;popc.b32 _r834,_r272;_L49: add.s32 _r829,_r834,_r829;_L48:
-sub.s32 _r273,_r829,_r28;add.s32 _r274,_r273,-224;setp.lt.s32 _p81,_r274,0;@_p81 bra _L50;cvt.u32.u64 _r27,_d153;and.b32 _r275,_r829,_r29;setp.ne.b32 _p82,_r275,0;selp.b32 _r276,-1,0,_p82;
-xor.b32 _r277,_r27,_r276;and.b32 _r278,_r829,31;shr.u32 _r279,_r277,_r278;not.b32 _r38,_r279;setp.eq.b32 _p83,_r38,0;mov.b32 _r835,32;@_p83 bra _L51;add.s32 _r280,_r38,-1;not.b32 _r281,_r38;
-and.b32 _r282,_r281,_r280;popc.b32 _r835,_r282;_L51: add.s32 _r829,_r835,_r829;_L50: add.s32 _r283,_r28,256;setp.ne.b32 _p84,_r829,_r283;sub.s32 _r827,_r829,_r19;setp.lt.s32 _p85,_r827,0;
-and.pred _p86,_p84,_p85;@_p86 bra _L52;bra.uni _L36;_L52: and.b32 _r284,_r829,31;or.b32 _r285,_r284,32;mov.b64 _d166,1;shl.b64 _d165,_d166,_r285;and.b32 _r286,_r829,_r21;shr.u32 _r287,_r286,5;
-mul.wide.u32 _d167,_r287,8;add.s64 _d164,_d6,_d167;atom.relaxed.gpu.global.or.b64 _d163,[_d164],_d165;and.b32 _r288,_r829,_r29;setp.ne.b32 _p87,_r288,0;cvt.u32.u64 _r289,_d163;
-selp.b32 _r290,-1,0,_p87;xor.b32 _r291,_r289,_r290;shr.u32 _r292,_r291,_r284;not.b32 _r31,_r292;setp.eq.b32 _p88,_r31,0;mov.b32 _r826,32;@_p88 bra _L35;add.s32 _r293,_r31,-1;not.b32 _r294,_r31;
-and.b32 _r295,_r294,_r293;popc.b32 _r826,_r295;bra.uni _L35;_L29: mov.b32 _r824,0;bra.uni _L53;_L54: ld.relaxed.gpu.global.u64 _d129,[_d115];and.b64 _d130,_d129,1;setp.ne.b64 _p54,_d130,0;
-not.pred _p55,_p54;@_p55 bra _L28;_L53: .pragma "nounroll";mov.u64 _d9,%%globaltimer;sub.s64 _d10,_d9,_d487;ld.b64 _d124,[_d115+192];ld.b64 _d125,[_d124];shr.u64 _d126,_d125,3;
-setp.le.u64 _p51,_d10,_d126;@_p51 bra _L55;add.s32 _r824,_r824,1;setp.eq.b32 _p52,_r824,8;mov.b64 _d487,_d9;@_p52 bra _L56;_L55: setp.gt.u64 _p53,_d10,32000;@_p53 bra _L57;bra.uni _L54;_L57:
-shr.u64 _d127,_d10,7;min.u64 _d128,_d127,4000;cvt.u32.u64 _r177,_d128;nanosleep.u32 _r177;bra.uni _L54;_L33: fence.acq_rel.sys;_L34: and.b32 _r297,_r829,65535;prmt.b32 _r296,_r297,0,0x123U;
-st.relaxed.sys.global.u32 [_d7],_r296;setp.eq.b64 _p93,_d8,0;@_p93 bra _L25;@_p92 bra _L23;fence.acq_rel.sys;bra.uni _L24;_L56: add.s64 _d131,_d115,384;ld.relaxed.gpu.global.u64 _d488,[_d131];_L58:
-.pragma "nounroll";setp.gt.u64 _p56,_d488,4294967295;@_p56 bra _L59;or.b64 _d132,_d488,25769803776;atom.release.gpu.global.cas.b64 _d11,[_d131],_d488,_d132;setp.ne.b64 _p57,_d11,_d488;
-mov.b64 _d488,_d11;@_p57 bra _L58;_L59: mov.b64 _d134,4;atom.relaxed.gpu.global.or.b64 _d133,[_d115],_d134;bra.uni _L26;_L9: selp.b32 _r304,1,0,_p378;
-{ .reg .pred vote; setp.ne.u32 vote,_r304,0; vote.sync.ballot.b32 _r303,vote,_r120; }setp.eq.b32 _p95,_r303,0;@_p95 bra _L8;mov.b32 _r836,0;bra.uni _L60;_L61: setp.eq.b32 _p362,_r50,1;
-bar.warp.sync _r120;selp.b32 _r807,1,0,_p362;{ .reg .pred vote; setp.ne.u32 vote,_r807,0; vote.sync.ballot.b32 _r806,vote,_r120; }setp.eq.b32 _p363,_r806,0;selp.b32 _r860,26,8,_p363;_L62:
-setp.eq.b32 _p364,_r860,26;@_p364 bra _L63;bra.uni _L6;_L63: add.s32 _r836,_r836,1;setp.ge.u32 _p365,_r3,_r836;and.pred _p366,_p378,_p365;selp.b32 _r809,1,0,_p366;
-{ .reg .pred vote; setp.ne.u32 vote,_r809,0; vote.sync.ballot.b32 _r808,vote,_r120; }setp.eq.b32 _p367,_r808,0;@_p367 bra _L8;_L60: .pragma "nounroll";setp.eq.b32 _p96,_r3,_r836;
-and.pred _p97,_p378,_p96;selp.b32 _r306,1,0,_p97;{ .reg .pred vote; setp.ne.u32 vote,_r306,0; vote.sync.ballot.b32 _r305,vote,_r120; }setp.eq.b32 _p98,_r305,0;@_p98 bra _L63;add.s32 _r307,_r836,_r820;
-mul.wide.u32 _d183,_r307,32;add.s64 _d184,_d2,_d183;ld.v2.b64 {_d179,_d12},[_d184];ld.relaxed.gpu.global.v2.u64 {_d177,_d178},[_d179];add.s64 _d182,_d179,16;
-ld.relaxed.gpu.global.v2.u64 {_d180,_d181},[_d182];shr.u64 _d185,_d181,40;cvt.u32.u64 _r308,_d185;cvt.u32.u64 _r309,_d12;setp.eq.b32 _p99,_r308,_r309;@_p99 bra _L64;bra.uni _L65;_L64: mov.b32 _r318,0;
-{ .reg .pred vote; setp.ne.u32 vote,_r318,0; vote.sync.ballot.b32 _r317,vote,_r120; }setp.eq.b32 _p102,_r317,0;mov.b32 _r860,26;@_p102 bra _L66;mov.b32 _r838,32;@_p372 bra _L67;add.s32 _r319,_r120,-1;
-not.b32 _r320,_r120;and.b32 _r321,_r320,_r319;popc.b32 _r838,_r321;_L67: mov.b32 _r323,2;shfl.sync.idx.b32 _r322,_r323,_r838,31,_r120;setp.gt.u32 _p103,_r322,25;selp.b32 _r860,24,_r322,_p103;
-bra.uni _L66;_L65: mov.b32 _r311,1;{ .reg .pred vote; setp.ne.u32 vote,_r311,0; vote.sync.ballot.b32 _r310,vote,_r120; }setp.eq.b32 _p100,_r310,0;mov.b32 _r860,2;@_p100 bra _L66;mov.b32 _r837,32;
-@_p372 bra _L68;add.s32 _r312,_r120,-1;not.b32 _r313,_r120;and.b32 _r314,_r313,_r312;popc.b32 _r837,_r314;_L68: mov.b32 _r316,2;shfl.sync.idx.b32 _r315,_r316,_r837,31,_r120;setp.gt.u32 _p101,_r315,25;
-selp.b32 _r860,24,_r315,_p101;_L66: setp.ne.b32 _p104,_r860,26;@_p104 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r40},_d181; }shr.u64 _d186,_d12,48;cvt.u32.u64 _r324,_d186;and.b32 _r41,_r324,255;
-setp.ne.b32 _p105,_r2,0;mov.b32 _r840,0;@_p105 bra _L69;and.b32 _r325,_r40,32;setp.ne.b32 _p106,_r325,0;mov.b32 _r840,-1;@_p106 bra _L69;ld.b32 _r42,[_d180+240];mov.b32 _r840,0;mov.b32 _r839,_r840;
-bra.uni _L70;_L71: selp.b32 _r350,1,0,_p127;and.b32 _r351,_r46,31;shl.b32 _r352,_r350,_r351;or.b32 _r840,_r352,_r49;add.s32 _r839,_r839,4;setp.le.u32 _p128,_r839,_r41;@_p128 bra _L70;bra.uni _L69;
-_L70: .pragma "nounroll";setp.ne.b32 _p107,_r42,0;min.u32 _r43,_r41,_r839;mul.wide.u32 _d203,_r43,640;add.s64 _d188,_d180,_d203;ld.relaxed.gpu.global.u64 _d187,[_d188];add.s64 _d190,_d188,384;
-ld.relaxed.gpu.global.u64 _d189,[_d190];add.s32 _r326,_r839,1;min.u32 _r44,_r41,_r326;mul.wide.u32 _d204,_r44,640;add.s64 _d192,_d180,_d204;ld.relaxed.gpu.global.u64 _d191,[_d192];
-add.s64 _d194,_d192,384;ld.relaxed.gpu.global.u64 _d193,[_d194];add.s32 _r327,_r839,2;min.u32 _r45,_r41,_r327;mul.wide.u32 _d205,_r45,640;add.s64 _d196,_d180,_d205;
-ld.relaxed.gpu.global.u64 _d195,[_d196];add.s64 _d198,_d196,384;ld.relaxed.gpu.global.u64 _d197,[_d198];add.s32 _r328,_r839,3;min.u32 _r46,_r41,_r328;mul.wide.u32 _d206,_r46,640;
-add.s64 _d200,_d180,_d206;ld.relaxed.gpu.global.u64 _d199,[_d200];add.s64 _d202,_d200,384;ld.relaxed.gpu.global.u64 _d201,[_d202];shr.u64 _d207,_d187,32;{ .reg .b32 tmp; mov.b64 {tmp,_r329},_d187; }
-setp.lt.u64 _p108,_d189,4294967296;cvt.u32.u64 _r330,_d189;sub.s32 _r331,_r330,_r329;setp.gt.s32 _p109,_r331,-1;and.pred _p379,_p108,_p109;or.b64 _d210,_d207,4294967296;add.s64 _d209,_d188,512;
-and.pred _p110,_p107,_p379;@_p110 bra _L72;bra.uni _L73;_L72: ld.relaxed.gpu.global.u64 _d208,[_d209];setp.eq.b64 _p379,_d208,_d210;_L73: @_p379 bra _L74;bra.uni _L75;_L74:
-st.relaxed.gpu.global.u64 [_d209],_d210;_L75: setp.eq.b32 _p111,_r42,0;shr.u64 _d211,_d191,32;{ .reg .b32 tmp; mov.b64 {tmp,_r335},_d191; }setp.gt.u64 _p113,_d193,4294967295;cvt.u32.u64 _r336,_d193;
-sub.s32 _r337,_r336,_r335;setp.lt.s32 _p114,_r337,0;or.pred _p115,_p113,_p114;or.pred _p116,_p111,_p115;not.pred _p380,_p115;or.b64 _d214,_d211,4294967296;add.s64 _d213,_d192,512;@_p116 bra _L76;
-ld.relaxed.gpu.global.u64 _d212,[_d213];setp.eq.b64 _p380,_d212,_d214;_L76: not.pred _p117,_p380;@_p117 bra _L77;st.relaxed.gpu.global.u64 [_d213],_d214;_L77: shr.u64 _d215,_d195,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r341},_d195; }setp.gt.u64 _p118,_d197,4294967295;cvt.u32.u64 _r342,_d197;sub.s32 _r343,_r342,_r341;setp.lt.s32 _p119,_r343,0;or.pred _p120,_p118,_p119;
-or.pred _p121,_p111,_p120;not.pred _p381,_p120;or.b64 _d218,_d215,4294967296;add.s64 _d217,_d196,512;@_p121 bra _L78;ld.relaxed.gpu.global.u64 _d216,[_d217];setp.eq.b64 _p381,_d216,_d218;_L78:
-not.pred _p122,_p381;@_p122 bra _L79;st.relaxed.gpu.global.u64 [_d217],_d218;_L79: shr.u64 _d219,_d199,32;{ .reg .b32 tmp; mov.b64 {tmp,_r347},_d199; }setp.gt.u64 _p123,_d201,4294967295;
-cvt.u32.u64 _r348,_d201;sub.s32 _r349,_r348,_r347;setp.lt.s32 _p124,_r349,0;or.pred _p125,_p123,_p124;or.pred _p126,_p111,_p125;not.pred _p382,_p125;or.b64 _d222,_d219,4294967296;
-add.s64 _d221,_d200,512;@_p126 bra _L80;ld.relaxed.gpu.global.u64 _d220,[_d221];setp.eq.b64 _p382,_d220,_d222;_L80: not.pred _p112,_p379;selp.b32 _r332,1,0,_p112;and.b32 _r333,_r43,31;
-shl.b32 _r334,_r332,_r333;or.b32 _r47,_r334,_r840;selp.b32 _r338,1,0,_p117;and.b32 _r339,_r44,31;shl.b32 _r340,_r338,_r339;or.b32 _r48,_r340,_r47;selp.b32 _r344,1,0,_p122;and.b32 _r345,_r45,31;
-shl.b32 _r346,_r344,_r345;or.b32 _r49,_r346,_r48;not.pred _p127,_p382;@_p127 bra _L71;st.relaxed.gpu.global.u64 [_d221],_d222;bra.uni _L71;_L69: mov.b32 _r841,32;@_p372 bra _L81;
-add.s32 _r353,_r120,-1;not.b32 _r354,_r120;and.b32 _r355,_r354,_r353;popc.b32 _r841,_r355;_L81: shfl.sync.idx.b32 _r356,_r840,_r841,31,_r120;bfe.u32 _r358,_r40,5,1;
-{ .reg .pred vote; setp.ne.u32 vote,_r358,0; vote.sync.ballot.b32 _r357,vote,_r120; }mov.b32 _r50,0;mov.b32 _r842,_r50;_L82: .pragma "nounroll";mov.pred _p1,0;bra.uni _L83;_L84:
-setp.ne.b32 _p359,_r357,0;max.u32 _r50,_r883,_r50;not.pred _p360,_p1;and.pred _p1,_p359,_p360;_L85: mov.pred _p2,_p1;mov.pred _p1,-1;@_p2 bra _L83;bra.uni _L86;_L83: .pragma "nounroll";
-and.b32 _r359,_r842,31;shr.u32 _r360,_r356,_r359;and.b32 _r361,_r360,1;setp.ne.b32 _p129,_r361,0;not.pred _p130,_p129;@_p130 bra _L85;mul.wide.u32 _d223,_r842,640;add.s64 _d489,_d180,_d223;
-@_p1 bra _L87;bra.uni _L88;_L87: add.s64 _d225,_d489,264;ld.relaxed.gpu.global.u64 _d224,[_d225];and.b64 _d489,_d224,-2;_L88: mov.pred _p383,0;mov.b32 _r362,0;mov.b32 _r860,_r362;_L89:
-.pragma "nounroll";mov.b32 _r51,_r362;@_p105 bra _L90;ld.relaxed.gpu.global.u64 _d226,[_d489];{ .reg .b32 tmp; mov.b64 {tmp,_r51},_d226; }_L90: setp.ne.b32 _p131,_r860,0;add.s64 _d485,_d489,520;
-add.s64 _d486,_d489,384;@_p131 bra _L91;bra.uni _L92;_L91: setp.eq.b32 _p229,_r860,0;not.pred _p230,_p383;and.pred _p231,_p230,_p229;@_p231 bra _L93;bra.uni _L94;_L93: ld.b32 _r530,[_d489+240];
-setp.eq.b32 _p232,_r530,0;mov.pred _p383,0;mov.b32 _r860,0;@_p232 bra _L94;mov.u64 _d307,%%globaltimer;ld.relaxed.gpu.global.u64 _d308,[_d489];mov.u64 _d309,%%globaltimer;mov.b64 _d496,0;
-mov.pred _p386,0;add.s64 _d449,_d489,540;@_p105 bra _L95;max.u64 _d310,_d3,_d307;sub.s64 _d27,_d310,_d307;{ .reg .b32 tmp; mov.b64 {tmp,_r80},_d308; }ld.b64 _d28,[_d489+192];mov.pred _p386,0;
-mov.pred _p387,_p386;_L96: .pragma "nounroll";add.s64 _d311,_d489,536;ld.relaxed.gpu.global.u32 _r531,[_d311];ld.b32 _d29,[_d489+240];ld.relaxed.gpu.global.u64 _d312,[_d489];
-ld.acquire.gpu.global.u64 _d313,[_d486];shr.u64 _d314,_d313,32;setp.ne.b64 _p233,_d314,0;@_p233 bra _L97;sub.s32 _r532,_r531,_r80;{ .reg .b32 tmp; mov.b64 {tmp,_r82},_d312; }sub.s32 _r533,_r82,_r80;
-setp.gt.u32 _p234,_r532,_r533;@_p234 bra _L98;bra.uni _L97;_L98: cvt.u32.u64 _r534,_d29;add.s32 _r84,_r534,_r82;cvt.u32.u64 _r535,_d313;add.s64 _d31,_d489,160;ld.b32 _r536,[_d489+160];
-sub.s32 _r537,_r535,_r84;add.s32 _r85,_r537,_r536;setp.gt.s32 _p240,_r85,-1;@_p240 bra _L99;bra.uni _L100;_L99: mul.lo.s64 _d35,_d29,4294967304;add.s64 _d325,_d35,_d312;
-atom.relaxed.gpu.global.cas.b64 _d324,[_d489],_d312,_d325;setp.ne.b64 _p254,_d324,_d312;mov.b32 _r881,26;@_p254 bra _L101;st.relaxed.gpu.global.u32 [_d311],_r84;ld.v2.b64 {_d36,_d37},[_d489+128];
-ld.v2.b64 {_d38,_d39},[_d489+144];ld.v4.b32 {_r88,_r89,_r90,_r549},[_d31];setp.eq.b32 _p255,_r534,0;@_p255 bra _L102;add.s32 _r864,_r88,-1;setp.eq.b32 _p256,_r534,1;shl.b32 _r814,_r89,8;
-@_p256 bra _L103;bra.uni _L104;_L103: or.b32 _r550,_r814,3;prmt.b32 _r863,_r550,0,0x123U;mov.b32 _r865,0;bra.uni _L105;_L97: { .reg .b32 tmp; mov.b64 {tmp,_r81},_d313; }
-setp.gt.u64 _p235,_d313,111669149695;selp.b32 _r83,24,_r81,_p235;setp.eq.b32 _p236,_r83,0;@_p236 bra _L106;mov.b32 _r880,7;setp.eq.b32 _p237,_r83,6;@_p237 bra _L107;setp.eq.b32 _p238,_r83,10;
-@_p238 bra _L107;mov.b32 _r880,_r83;bra.uni _L107;_L106: mov.b32 _r880,26;_L107: setp.eq.b32 _p239,_r880,26;selp.b32 _r881,0,_r880,_p239;_L101: setp.eq.b32 _p327,_r881,26;setp.ne.b32 _p328,_r881,26;
-or.pred _p329,_p328,_p386;or.pred _p386,_p327,_p386;@_p329 bra _L108;mov.b32 _r758,1;atom.relaxed.gpu.global.add.u32 _r757,[_d449],_r758;mov.pred _p386,-1;_L108: @_p327 bra _L109;bra.uni _L110;_L109:
-mov.b64 _d496,6;@_p387 bra _L95;mov.u64 _d440,%%globaltimer;sub.s64 _d51,_d440,_d309;min.u64 _d441,_d27,3000;setp.gt.u64 _p330,_d441,_d51;@_p330 bra _L111;shr.u64 _d442,_d440,17;
-cvt.u32.u64 _r759,_d442;or.b32 _r763,_r759,1;add.s64 _d443,_d28,32;ld.relaxed.gpu.global.u32 _r762,[_d443];sub.s32 _r760,_r762,_r763;setp.lt.u32 _p331,_r760,3;@_p331 bra _L111;
-setp.ne.b32 _p332,_r762,0;@_p332 bra _L112;bra.uni _L113;_L112: atom.relaxed.gpu.global.cas.b32 _r761,[_d443],_r762,_r763;setp.eq.b32 _p333,_r761,_r762;@_p333 bra _L113;bra.uni _L111;_L113:
-ld.b64 _d52,[_d28+24];setp.eq.b64 _p334,_d52,0;mov.pred _p388,0;@_p334 bra _L114;ld.relaxed.sys.global.u32 _r764,[_d52];setp.ne.b32 _p388,_r764,0;_L114: setp.eq.b32 _p335,_r762,0;
-xor.pred _p336,_p335,_p388;not.pred _p337,_p336;@_p337 bra _L115;selp.b32 _r765,0,_r763,_p388;st.relaxed.gpu.global.u32 [_d443],_r765;_L115: mov.b64 _d496,10;@_p388 bra _L95;_L111:
-setp.ge.u64 _p387,_d51,_d27;setp.lt.u64 _p338,_d51,32001;@_p338 bra _L96;shr.u64 _d444,_d51,7;min.u64 _d445,_d444,4000;cvt.u32.u64 _r766,_d445;nanosleep.u32 _r766;bra.uni _L96;_L100:
-ld.b32 _r538,[_d489+168];and.b32 _r86,_r538,1;setp.eq.b32 _p241,_r86,0;add.s64 _d322,_d489,528;@_p241 bra _L116;bra.uni _L117;_L116: ld.b64 _d32,[_d489+176];add.s64 _d315,_d32,60;
-ld.acquire.sys.global.u32 _r542,[_d315];prmt.b32 _r87,_r542,0,0x123U;and.b32 _r543,_r87,240;setp.ne.b32 _p244,_r543,208;@_p244 bra _L118;add.s64 _d320,_d32,52;ld.relaxed.sys.global.u32 _r545,[_d320];
-ld.b64 _d33,[_d489+248];setp.eq.b64 _p246,_d33,0;@_p246 bra _L119;ld.acquire.sys.global.u32 _r547,[_d33];setp.ne.b32 _p247,_r547,0;mov.b64 _d497,34359738368;@_p247 bra _L120;_L119:
-shr.u32 _r546,_r545,24;cvt.u16.u32 _s2,_r546;add.s16 _s10,_s2,-18;setp.lt.u16 _p248,_s10,2;@_p248 bra _L121;mov.b64 _d497,34359738368;setp.eq.b16 _p249,_s2,240;@_p249 bra _L120;
-setp.ne.b16 _p250,_s2,21;@_p250 bra _L122;bra.uni _L120;_L122: mov.b64 _d497,30064771072;bra.uni _L120;_L117: ld.relaxed.gpu.global.u32 _r539,[_d322];setp.eq.b32 _p242,_r539,0;@_p242 bra _L123;
-bra.uni _L124;_L123: mov.b32 _r541,1;atom.relaxed.gpu.global.or.b32 _r540,[_d322],_r541;setp.eq.b32 _p243,_r540,0;@_p243 bra _L116;bra.uni _L124;_L118: add.s32 _r544,_r87,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r544; }cvt.u16.u64 _s8,_d313;setp.eq.b16 _p245,_s7,_s8;@_p245 bra _L125;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d316,_s9;add.s64 _d317,_d313,_d316;
-and.b64 _d319,_d317,4294967295;atom.release.gpu.global.cas.b64 _d318,[_d486],_d313,_d319;bra.uni _L125;_L104: add.s32 _r865,_r534,-1;shl.b32 _r861,_r82,8;mov.b32 _r551,0;mov.b64 _d499,0;
-mov.b32 _r862,_r551;_L126: .pragma "nounroll";add.s32 _r561,_r82,_r862;add.s32 _r862,_r862,1;and.b32 _r562,_r561,_r864;mul.wide.u32 _d329,_r562,64;add.s64 _d326,_d36,_d329;ld.b64 _d330,[_d489+232];
-add.s64 _d331,_d330,_d499;ld.b64 _d332,[_d331];ld.b64 _d333,[_d331+8];ld.v2.b32 {_r563,_r564},[_d331+16];ld.b32 _r565,[_d331+24];setp.eq.b32 _p257,_r565,0;cvt.u32.u64 _r566,_d333;
-{ .reg .b32 tmp; mov.b64 {tmp,_r567},_d333; }prmt.b32 _r558,_r564,0,0x123U;prmt.b32 _r559,_r567,0,0x123U;prmt.b32 _r560,_r566,0,0x123U;and.b32 _r568,_r861,16776960;selp.b32 _r569,16,8,_p257;
-or.b32 _r570,_r569,_r568;cvt.u32.u64 _r571,_d332;{ .reg .b32 tmp; mov.b64 {tmp,_r572},_d332; }or.b32 _r573,_r814,3;prmt.b32 _r552,_r570,0,0x123U;prmt.b32 _r863,_r573,0,0x123U;
-selp.b32 _r553,0,-2147483648,_p257;st.global.v4.u32 [_d326],{_r552,_r863,_r553,_r551};add.s64 _d327,_d326,16;prmt.b32 _r554,_r572,0,0x123U;prmt.b32 _r555,_r571,0,0x123U;prmt.b32 _r556,_r563,0,0x123U;
-st.global.v4.u32 [_d327],{_r554,_r555,_r556,_r551};add.s64 _d328,_d326,32;mov.b32 _r557,134217728;st.global.v4.u32 [_d328],{_r557,_r558,_r559,_r560};add.s32 _r861,_r861,256;add.s64 _d499,_d499,32;
-setp.ne.b32 _p258,_r865,_r862;@_p258 bra _L126;_L105: add.s32 _r584,_r865,_r82;add.s32 _r585,_r865,1;setp.eq.b32 _p259,_r585,_r534;selp.b32 _r586,134217728,0,_p259;and.b32 _r587,_r584,_r864;
-mul.wide.u32 _d337,_r587,64;add.s64 _d334,_d36,_d337;ld.b64 _d338,[_d489+232];mul.wide.u32 _d339,_r865,32;add.s64 _d340,_d338,_d339;ld.b64 _d341,[_d340];ld.b64 _d342,[_d340+8];
-ld.v2.b32 {_r588,_r589},[_d340+16];ld.b32 _r590,[_d340+24];setp.eq.b32 _p260,_r590,0;cvt.u32.u64 _r591,_d342;{ .reg .b32 tmp; mov.b64 {tmp,_r592},_d342; }prmt.b32 _r581,_r589,0,0x123U;
-prmt.b32 _r582,_r592,0,0x123U;prmt.b32 _r583,_r591,0,0x123U;shl.b32 _r593,_r584,8;and.b32 _r594,_r593,16776960;selp.b32 _r595,16,8,_p260;or.b32 _r596,_r595,_r594;cvt.u32.u64 _r597,_d341;
-{ .reg .b32 tmp; mov.b64 {tmp,_r598},_d341; }prmt.b32 _r574,_r596,0,0x123U;or.b32 _r599,_r586,-2147483648;selp.b32 _r575,_r586,_r599,_p260;mov.b32 _r576,0;
-st.global.v4.u32 [_d334],{_r574,_r863,_r575,_r576};add.s64 _d335,_d334,16;prmt.b32 _r577,_r598,0,0x123U;prmt.b32 _r578,_r597,0,0x123U;prmt.b32 _r579,_r588,0,0x123U;
-st.global.v4.u32 [_d335],{_r577,_r578,_r579,_r576};add.s64 _d336,_d334,32;mov.b32 _r580,134217728;st.global.v4.u32 [_d336],{_r580,_r581,_r582,_r583};_L102: shr.u64 _d30,_d312,32;
-and.b64 _d40,_d312,4294967295;setp.eq.b64 _p261,_d40,0;and.b32 _r815,_r90,1;cvt.u32.u64 _r816,_d30;add.s32 _r817,_r82,32;@_p261 bra _L127;setp.ne.b32 _p262,_r815,0;not.pred _p263,_p262;
-@_p263 bra _L128;bra.uni _L129;_L128: fence.acq_rel.gpu;bra.uni _L130;_L127: and.b64 _d343,_d312,-4294967296;add.s64 _d41,_d343,_d35;or.b64 _d345,_d41,1;
-atom.relaxed.gpu.global.cas.b64 _d344,[_d489],_d41,_d345;setp.eq.b32 _p264,_r815,0;@_p264 bra _L131;bra.uni _L132;_L131: fence.acq_rel.gpu;bra.uni _L133;_L129: fence.acq_rel.sys;bra.uni _L130;_L132:
-fence.acq_rel.sys;_L133: setp.ne.b64 _p265,_d344,_d41;@_p265 bra _L130;neg.s32 _r739,_r534;and.b32 _r740,_r739,31;mov.b32 _r741,-1;shr.u32 _r742,_r741,_r740;cvt.u64.u32 _d424,_r742;
-and.b32 _r743,_r816,31;shl.b64 _d425,_d424,_r743;shr.u64 _d430,_d425,32;add.s32 _r744,_r88,-1;and.b32 _r745,_r744,_r82;shr.u32 _r746,_r745,5;mul.wide.u32 _d426,_r746,8;add.s64 _d422,_d37,_d426;
-and.b64 _d423,_d425,4294967295;atom.relaxed.gpu.global.xor.b64 _d421,[_d422],_d423;setp.lt.u32 _p322,_r534,2;setp.eq.b64 _p323,_d430,0;or.pred _p324,_p322,_p323;@_p324 bra _L134;
-and.b32 _r747,_r744,_r817;shr.u32 _r748,_r747,5;mul.wide.u32 _d427,_r748,8;add.s64 _d429,_d37,_d427;atom.relaxed.gpu.global.xor.b64 _d428,[_d429],_d430;_L134:
-{ .reg .b32 tmp; mov.b64 {tmp,_r750},_d41; }and.b32 _r751,_r750,65535;prmt.b32 _r749,_r751,0,0x123U;st.relaxed.sys.global.u32 [_d38],_r749;setp.eq.b64 _p325,_d39,0;@_p325 bra _L135;@_p264 bra _L136;
-bra.uni _L137;_L136: fence.acq_rel.gpu;bra.uni _L138;_L130: neg.s32 _r600,_r534;and.b32 _r601,_r600,31;mov.b32 _r602,-1;shr.u32 _r603,_r602,_r601;cvt.u64.u32 _d349,_r603;and.b32 _r604,_r816,31;
-shl.b64 _d42,_d349,_r604;shr.u64 _d43,_d42,32;add.s32 _r605,_r88,-1;and.b32 _r606,_r605,_r82;shr.u32 _r607,_r606,5;mul.wide.u32 _d350,_r607,8;add.s64 _d347,_d37,_d350;and.b64 _d348,_d42,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d346,[_d347],_d348;setp.lt.u32 _p266,_r534,2;setp.eq.b64 _p267,_d43,0;or.pred _p268,_p266,_p267;and.b32 _r608,_r605,_r817;shr.u32 _r609,_r608,5;
-mul.wide.u32 _d351,_r609,8;add.s64 _d359,_d37,_d351;mov.b32 _r866,0;@_p268 bra _L139;atom.relaxed.gpu.global.xor.b64 _d352,[_d359],_d43;{ .reg .b32 tmp; mov.b64 {tmp,_r866},_d352; }_L139:
-shr.u64 _d353,_d346,32;and.b64 _d354,_d353,_d42;setp.ne.b64 _p269,_d354,0;@_p269 bra _L140;bra.uni _L141;_L140: shl.b64 _d355,_d354,32;not.b64 _d357,_d355;
-atom.relaxed.gpu.global.and.b64 _d356,[_d347],_d357;_L141: cvt.u32.u64 _r610,_d43;and.b32 _r91,_r866,_r610;setp.eq.b32 _p270,_r91,0;@_p270 bra _L142;cvt.u64.u32 _d361,_r91;shl.b64 _d362,_d361,32;
-not.b64 _d360,_d362;atom.relaxed.gpu.global.and.b64 _d358,[_d359],_d360;bra.uni _L142;_L121: mov.b64 _d497,38654705664;_L120: ld.relaxed.gpu.global.u64 _d498,[_d486];_L143: .pragma "nounroll";
-setp.gt.u64 _p251,_d498,4294967295;@_p251 bra _L125;or.b64 _d321,_d498,_d497;atom.release.gpu.global.cas.b64 _d34,[_d486],_d498,_d321;setp.eq.b64 _p252,_d34,_d498;mov.b64 _d498,_d34;@_p252 bra _L125;
-bra.uni _L143;_L125: @_p241 bra _L124;mov.b32 _r548,0;st.relaxed.gpu.global.u32 [_d322],_r548;_L124: and.b64 _d323,_d312,4294967288;setp.eq.b64 _p253,_d323,0;mov.b32 _r879,26;@_p253 bra _L144;_L142:
-ld.b64 _d44,[_d489+136];ld.v2.b64 {_d45,_d46},[_d489+144];ld.v4.b32 {_r92,_r93,_r94,_r611},[_d31];mov.b64 _d364,2;atom.release.gpu.global.or.b64 _d363,[_d489],_d364;and.b64 _d365,_d363,2;
-setp.ne.b64 _p271,_d365,0;mov.b32 _r879,26;@_p271 bra _L144;and.b64 _d366,_d363,1;setp.ne.b64 _p272,_d366,0;not.pred _p273,_p272;@_p273 bra _L145;mov.u64 _d500,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d367,[_d489];and.b64 _d368,_d367,1;setp.ne.b64 _p274,_d368,0;not.pred _p275,_p274;@_p275 bra _L145;bra.uni _L146;_L145: mov.b64 _d380,3;
-atom.acquire.gpu.global.xor.b64 _d379,[_d489],_d380;{ .reg .b32 tmp; mov.b64 {tmp,_r95},_d379; }cvt.u32.u64 _r614,_d379;shr.u32 _r615,_r614,3;sub.s32 _r96,_r95,_r615;shr.u64 _d381,_d379,2;
-and.b64 _d382,_d381,1;setp.ne.b64 _p286,_d382,0;setp.eq.b32 _p287,_r615,0;or.pred _p288,_p286,_p287;mov.b32 _r872,_r96;@_p288 bra _L147;bra.uni _L148;_L147: setp.eq.b32 _p319,_r872,_r96;
-@_p319 bra _L149;and.b32 _r116,_r94,1;setp.eq.b32 _p320,_r116,0;@_p320 bra _L150;bra.uni _L151;_L150: fence.acq_rel.gpu;bra.uni _L152;_L153: setp.lt.s32 _p318,_r870,0;@_p318 bra _L148;bra.uni _L147;
-_L148: .pragma "nounroll";add.s32 _r98,_r92,-1;and.b32 _r616,_r872,_r98;shr.u32 _r617,_r616,5;mul.wide.u32 _d399,_r617,8;add.s64 _d384,_d44,_d399;ld.relaxed.gpu.global.u64 _d383,[_d384];
-add.s32 _r618,_r872,32;and.b32 _r619,_r618,_r98;shr.u32 _r620,_r619,5;mul.wide.u32 _d400,_r620,8;add.s64 _d386,_d44,_d400;ld.relaxed.gpu.global.u64 _d385,[_d386];add.s32 _r621,_r872,64;
-and.b32 _r622,_r621,_r98;shr.u32 _r623,_r622,5;mul.wide.u32 _d401,_r623,8;add.s64 _d388,_d44,_d401;ld.relaxed.gpu.global.u64 _d387,[_d388];add.s32 _r624,_r872,96;and.b32 _r625,_r624,_r98;
-shr.u32 _r626,_r625,5;mul.wide.u32 _d402,_r626,8;add.s64 _d390,_d44,_d402;ld.relaxed.gpu.global.u64 _d389,[_d390];add.s32 _r627,_r872,128;and.b32 _r628,_r627,_r98;shr.u32 _r629,_r628,5;
-mul.wide.u32 _d403,_r629,8;add.s64 _d392,_d44,_d403;ld.relaxed.gpu.global.u64 _d391,[_d392];add.s32 _r630,_r872,160;and.b32 _r631,_r630,_r98;shr.u32 _r632,_r631,5;mul.wide.u32 _d404,_r632,8;
-add.s64 _d394,_d44,_d404;ld.relaxed.gpu.global.u64 _d393,[_d394];add.s32 _r633,_r872,192;and.b32 _r634,_r633,_r98;shr.u32 _r635,_r634,5;mul.wide.u32 _d405,_r635,8;add.s64 _d396,_d44,_d405;
-ld.relaxed.gpu.global.u64 _d395,[_d396];add.s32 _r636,_r872,224;and.b32 _r637,_r636,_r98;shr.u32 _r638,_r637,5;mul.wide.u32 _d406,_r638,8;add.s64 _d398,_d44,_d406;
-ld.relaxed.gpu.global.u64 _d397,[_d398];cvt.u32.u64 _r639,_d383;max.u32 _r106,_r92,32;and.b32 _r640,_r872,_r106;setp.ne.b32 _p289,_r640,0;selp.b32 _r641,-1,0,_p289;xor.b32 _r642,_r639,_r641;
-and.b32 _r643,_r872,31;shr.u32 _r644,_r642,_r643;not.b32 _r107,_r644;setp.eq.b32 _p290,_r107,0;mov.b32 _r868,32;@_p290 bra _L154;add.s32 _r645,_r107,-1;not.b32 _r646,_r107;and.b32 _r647,_r646,_r645;
-popc.b32 _r868,_r647;_L154: and.b32 _r105,_r872,-32;add.s32 _r872,_r868,_r872;sub.s32 _r648,_r872,_r105;add.s32 _r649,_r648,-32;setp.lt.s32 _p291,_r649,0;@_p291 bra _L155;cvt.u32.u64 _r650,_d385;
-and.b32 _r651,_r872,_r106;setp.ne.b32 _p292,_r651,0;selp.b32 _r652,-1,0,_p292;xor.b32 _r653,_r650,_r652;and.b32 _r654,_r872,31;shr.u32 _r655,_r653,_r654;not.b32 _r109,_r655;setp.eq.b32 _p293,_r109,0;
-mov.b32 _r871,32;@_p293 bra _L156;add.s32 _r656,_r109,-1;not.b32 _r657,_r109;and.b32 _r658,_r657,_r656;popc.b32 _r871,_r658;_L156: add.s32 _r872,_r871,_r872;_L155: sub.s32 _r659,_r872,_r105;
-add.s32 _r660,_r659,-64;setp.lt.s32 _p294,_r660,0;@_p294 bra _L157;cvt.u32.u64 _r99,_d387;and.b32 _r661,_r872,_r106;setp.ne.b32 _p295,_r661,0;selp.b32 _r662,-1,0,_p295;xor.b32 _r663,_r99,_r662;
-and.b32 _r664,_r872,31;shr.u32 _r665,_r663,_r664;not.b32 _r110,_r665;setp.eq.b32 _p296,_r110,0;mov.b32 _r873,32;@_p296 bra _L158;add.s32 _r666,_r110,-1;not.b32 _r667,_r110;and.b32 _r668,_r667,_r666;
-popc.b32 _r873,_r668;_L158: add.s32 _r872,_r873,_r872;_L157: sub.s32 _r669,_r872,_r105;add.s32 _r670,_r669,-96;setp.lt.s32 _p297,_r670,0;@_p297 bra _L159;cvt.u32.u64 _r100,_d389;
-and.b32 _r671,_r872,_r106;setp.ne.b32 _p298,_r671,0;selp.b32 _r672,-1,0,_p298;xor.b32 _r673,_r100,_r672;and.b32 _r674,_r872,31;shr.u32 _r675,_r673,_r674;not.b32 _r111,_r675;setp.eq.b32 _p299,_r111,0;
-mov.b32 _r874,32;@_p299 bra _L160;add.s32 _r676,_r111,-1;not.b32 _r677,_r111;and.b32 _r678,_r677,_r676;popc.b32 _r874,_r678;_L160: add.s32 _r872,_r874,_r872;_L159: sub.s32 _r679,_r872,_r105;
-add.s32 _r680,_r679,-128;setp.lt.s32 _p300,_r680,0;@_p300 bra _L161;cvt.u32.u64 _r101,_d391;and.b32 _r681,_r872,_r106;setp.ne.b32 _p301,_r681,0;selp.b32 _r682,-1,0,_p301;xor.b32 _r683,_r101,_r682;
-and.b32 _r684,_r872,31;shr.u32 _r685,_r683,_r684;not.b32 _r112,_r685;setp.eq.b32 _p302,_r112,0;mov.b32 _r875,32;@_p302 bra _L162;add.s32 _r686,_r112,-1;not.b32 _r687,_r112;and.b32 _r688,_r687,_r686;
-popc.b32 _r875,_r688;_L162: add.s32 _r872,_r875,_r872;_L161: sub.s32 _r689,_r872,_r105;add.s32 _r690,_r689,-160;setp.lt.s32 _p303,_r690,0;@_p303 bra _L163;cvt.u32.u64 _r102,_d393;
-and.b32 _r691,_r872,_r106;setp.ne.b32 _p304,_r691,0;selp.b32 _r692,-1,0,_p304;xor.b32 _r693,_r102,_r692;and.b32 _r694,_r872,31;shr.u32 _r695,_r693,_r694;not.b32 _r113,_r695;setp.eq.b32 _p305,_r113,0;
-mov.b32 _r876,32;@_p305 bra _L164;add.s32 _r696,_r113,-1;not.b32 _r697,_r113;and.b32 _r698,_r697,_r696;popc.b32 _r876,_r698;_L164: add.s32 _r872,_r876,_r872;_L163: sub.s32 _r699,_r872,_r105;
-add.s32 _r700,_r699,-192;setp.lt.s32 _p306,_r700,0;@_p306 bra _L165;cvt.u32.u64 _r103,_d395;and.b32 _r701,_r872,_r106;setp.ne.b32 _p307,_r701,0;selp.b32 _r702,-1,0,_p307;xor.b32 _r703,_r103,_r702;
-and.b32 _r704,_r872,31;shr.u32 _r705,_r703,_r704;not.b32 _r114,_r705;setp.eq.b32 _p308,_r114,0;mov.b32 _r877,32;@_p308 bra _L166;add.s32 _r706,_r114,-1;not.b32 _r707,_r114;and.b32 _r708,_r707,_r706;
-popc.b32 _r877,_r708;_L166: add.s32 _r872,_r877,_r872;_L165: sub.s32 _r709,_r872,_r105;add.s32 _r710,_r709,-224;setp.lt.s32 _p309,_r710,0;@_p309 bra _L167;cvt.u32.u64 _r104,_d397;
-and.b32 _r711,_r872,_r106;setp.ne.b32 _p310,_r711,0;selp.b32 _r712,-1,0,_p310;xor.b32 _r713,_r104,_r712;and.b32 _r714,_r872,31;shr.u32 _r715,_r713,_r714;not.b32 _r115,_r715;setp.eq.b32 _p311,_r115,0;
-mov.b32 _r878,32;@_p311 bra _L168;add.s32 _r716,_r115,-1;not.b32 _r717,_r115;and.b32 _r718,_r717,_r716;popc.b32 _r878,_r718;_L168: add.s32 _r872,_r878,_r872;_L167: add.s32 _r719,_r105,256;
-setp.ne.b32 _p312,_r872,_r719;sub.s32 _r870,_r872,_r95;setp.lt.s32 _p313,_r870,0;and.pred _p314,_p312,_p313;@_p314 bra _L169;bra.uni _L153;_L169: and.b32 _r720,_r872,31;or.b32 _r721,_r720,32;
-mov.b64 _d410,1;shl.b64 _d409,_d410,_r721;and.b32 _r722,_r872,_r98;shr.u32 _r723,_r722,5;mul.wide.u32 _d411,_r723,8;add.s64 _d408,_d44,_d411;atom.relaxed.gpu.global.or.b64 _d407,[_d408],_d409;
-and.b32 _r724,_r872,_r106;setp.ne.b32 _p315,_r724,0;cvt.u32.u64 _r725,_d407;selp.b32 _r726,-1,0,_p315;xor.b32 _r727,_r725,_r726;shr.u32 _r728,_r727,_r720;not.b32 _r108,_r728;setp.eq.b32 _p316,_r108,0;
-mov.b32 _r869,32;@_p316 bra _L170;add.s32 _r729,_r108,-1;not.b32 _r730,_r108;and.b32 _r731,_r730,_r729;popc.b32 _r869,_r731;_L170: setp.eq.b32 _p317,_r869,0;@_p317 bra _L147;add.s32 _r872,_r869,_r872;
-sub.s32 _r870,_r872,_r95;bra.uni _L153;_L146: mov.b32 _r867,0;bra.uni _L171;_L172: ld.relaxed.gpu.global.u64 _d374,[_d489];and.b64 _d375,_d374,1;setp.ne.b64 _p279,_d375,0;not.pred _p280,_p279;
-@_p280 bra _L145;_L171: .pragma "nounroll";mov.u64 _d47,%%globaltimer;sub.s64 _d48,_d47,_d500;ld.b64 _d369,[_d489+192];ld.b64 _d370,[_d369];shr.u64 _d371,_d370,3;setp.le.u64 _p276,_d48,_d371;
-@_p276 bra _L173;add.s32 _r867,_r867,1;setp.eq.b32 _p277,_r867,8;mov.b64 _d500,_d47;@_p277 bra _L174;_L173: setp.gt.u64 _p278,_d48,32000;@_p278 bra _L175;bra.uni _L172;_L175: shr.u64 _d372,_d48,7;
-min.u64 _d373,_d372,4000;cvt.u32.u64 _r612,_d373;nanosleep.u32 _r612;bra.uni _L172;_L151: fence.acq_rel.sys;_L152: and.b32 _r733,_r872,65535;prmt.b32 _r732,_r733,0,0x123U;
-st.relaxed.sys.global.u32 [_d45],_r732;setp.eq.b64 _p321,_d46,0;@_p321 bra _L149;@_p320 bra _L176;bra.uni _L177;_L176: fence.acq_rel.gpu;bra.uni _L178;_L177: fence.acq_rel.sys;_L178:
-shr.u32 _r734,_r732,8;prmt.b32 _r735,_r93,0,0x123U;shr.u32 _r736,_r735,8;cvt.u64.u32 _d413,_r736;shl.b64 _d414,_d413,32;cvt.u64.u32 _d415,_r734;or.b64 _d412,_d414,_d415;
-st.mmio.relaxed.sys.global.u64 [_d46],_d412;_L149: sub.s32 _r738,_r872,_r96;mul.wide.u32 _d418,_r738,8;not.b64 _d419,_d418;mov.u32 _r737,%%lanemask_lt; shr.u32 _r737,_r737,31;cvt.u64.u32 _d420,_r737;
-or.b64 _d417,_d420,_d419;atom.release.gpu.global.add.u64 _d416,[_d489],_d417;bra.uni _L144;_L174: ld.relaxed.gpu.global.u64 _d501,[_d486];_L179: .pragma "nounroll";shr.u64 _d49,_d501,32;
-setp.ne.b64 _p281,_d49,0;@_p281 bra _L180;or.b64 _d376,_d501,25769803776;atom.release.gpu.global.cas.b64 _d50,[_d486],_d501,_d376;setp.eq.b64 _p285,_d50,_d501;mov.b32 _r879,6;mov.b64 _d501,_d50;
-@_p285 bra _L181;bra.uni _L179;_L137: fence.acq_rel.sys;_L138: shr.u32 _r752,_r749,8;prmt.b32 _r753,_r89,0,0x123U;shr.u32 _r754,_r753,8;cvt.u64.u32 _d432,_r754;shl.b64 _d433,_d432,32;
-cvt.u64.u32 _d434,_r752;or.b64 _d431,_d433,_d434;st.mmio.relaxed.sys.global.u64 [_d39],_d431;_L135: shl.b64 _d437,_d29,3;not.b64 _d438,_d437;mov.u32 _r755,%%lanemask_lt; shr.u32 _r755,_r755,31;
-cvt.u64.u32 _d439,_r755;or.b64 _d436,_d439,_d438;atom.release.gpu.global.add.u64 _d435,[_d489],_d436;mov.b32 _r879,26;bra.uni _L144;_L180: cvt.u32.u64 _r613,_d49;setp.gt.u64 _p282,_d501,111669149695;
-selp.b32 _r97,24,_r613,_p282;mov.b32 _r879,7;setp.eq.b32 _p283,_r97,6;@_p283 bra _L181;setp.eq.b32 _p284,_r97,10;@_p284 bra _L181;mov.b32 _r879,_r97;_L181: mov.b64 _d378,4;
-atom.relaxed.gpu.global.or.b64 _d377,[_d489],_d378;_L144: selp.b32 _r756,0,26,_p240;setp.eq.b32 _p326,_r879,26;selp.b32 _r881,_r756,_r879,_p326;bra.uni _L101;_L92: mov.b32 _r860,0;mov.b32 _r843,_r860;
-@_p105 bra _L182;ld.acquire.gpu.global.u64 _d227,[_d486];setp.gt.u64 _p132,_d227,4294967295;cvt.u32.u64 _r363,_d227;sub.s32 _r364,_r363,_r51;setp.lt.s32 _p133,_r364,0;or.pred _p134,_p132,_p133;
-selp.b32 _r843,1,0,_p134;_L182: { .reg .pred vote; setp.ne.u32 vote,_r843,0; vote.sync.ballot.b32 _r365,vote,_r120; }setp.eq.b32 _p135,_r365,0;@_p135 bra _L91;mov.u64 _d228,%%globaltimer;
-mov.b32 _r856,26;@_p105 bra _L183;ld.relaxed.gpu.global.u64 _d230,[_d489];cvt.u32.u64 _r366,_d230;shr.u32 _r367,_r366,3;setp.ne.b32 _p136,_r367,0;{ .reg .b32 tmp; mov.b64 {tmp,_r368},_d230; }
-sub.s32 _r369,_r368,_r367;and.b32 _r370,_r369,31;setp.eq.b32 _p137,_r370,0;selp.b32 _r371,-31,0,_p137;selp.b32 _r372,_r371,0,_p136;add.s32 _r373,_r51,_r367;sub.s32 _r374,_r368,_r373;
-add.s32 _r375,_r374,_r372;setp.gt.s32 _p138,_r375,-1;@_p138 bra _L183;ld.b64 _d14,[_d489+136];ld.v2.b64 {_d15,_d16},[_d489+144];ld.v4.b32 {_r52,_r53,_r54,_r376},[_d489+160];mov.b64 _d232,2;
-atom.release.gpu.global.or.b64 _d231,[_d489],_d232;and.b64 _d233,_d231,2;setp.ne.b64 _p139,_d233,0;@_p139 bra _L183;and.b64 _d234,_d231,1;setp.ne.b64 _p140,_d234,0;not.pred _p141,_p140;
-@_p141 bra _L184;mov.u64 _d490,%%globaltimer;ld.relaxed.gpu.global.u64 _d235,[_d489];and.b64 _d236,_d235,1;setp.ne.b64 _p142,_d236,0;not.pred _p143,_p142;@_p143 bra _L184;bra.uni _L185;_L184:
-mov.b64 _d248,3;atom.acquire.gpu.global.xor.b64 _d247,[_d489],_d248;{ .reg .b32 tmp; mov.b64 {tmp,_r55},_d247; }cvt.u32.u64 _r379,_d247;shr.u32 _r380,_r379,3;sub.s32 _r56,_r55,_r380;
-shr.u64 _d249,_d247,2;and.b64 _d250,_d249,1;setp.ne.b64 _p154,_d250,0;setp.eq.b32 _p155,_r380,0;or.pred _p156,_p154,_p155;mov.b32 _r849,_r56;@_p156 bra _L186;bra.uni _L187;_L186:
-setp.eq.b32 _p187,_r849,_r56;@_p187 bra _L188;and.b32 _r76,_r54,1;setp.eq.b32 _p188,_r76,0;@_p188 bra _L189;bra.uni _L190;_L189: fence.acq_rel.gpu;bra.uni _L191;_L110: cvt.u64.u32 _d496,_r881;_L95:
-setp.ne.b64 _p339,_d496,0;bar.warp.sync _r120;selp.b32 _r768,1,0,_p339;{ .reg .pred vote; setp.ne.u32 vote,_r768,0; vote.sync.ballot.b32 _r767,vote,_r120; }setp.eq.b32 _p340,_r767,0;mov.b32 _r860,0;
-@_p340 bra _L192;cvt.u32.u64 _r770,_d496;shfl.sync.idx.b32 _r769,_r770,_r841,31,_r120;setp.gt.u32 _p341,_r769,25;selp.b32 _r860,24,_r769,_p341;_L192: mov.u64 _d446,%%globaltimer;
-sub.s64 _d448,_d446,_d309;setp.lt.u64 _p342,_d448,50000;or.pred _p343,_p105,_p342;@_p343 bra _L193;atom.relaxed.gpu.global.add.u64 _d447,[_d485],_d448;_L193: mov.pred _p383,-1;not.pred _p344,_p386;
-@_p344 bra _L89;mov.b32 _r772,-1;atom.relaxed.gpu.global.add.u32 _r771,[_d449],_r772;bra.uni _L89;_L194: setp.eq.b32 _p185,_r846,0;@_p185 bra _L186;add.s32 _r849,_r846,_r849;sub.s32 _r847,_r849,_r55;
-_L195: setp.lt.s32 _p186,_r847,0;@_p186 bra _L187;bra.uni _L186;_L187: .pragma "nounroll";add.s32 _r58,_r52,-1;and.b32 _r381,_r849,_r58;shr.u32 _r382,_r381,5;mul.wide.u32 _d267,_r382,8;
-add.s64 _d252,_d14,_d267;ld.relaxed.gpu.global.u64 _d251,[_d252];add.s32 _r383,_r849,32;and.b32 _r384,_r383,_r58;shr.u32 _r385,_r384,5;mul.wide.u32 _d268,_r385,8;add.s64 _d254,_d14,_d268;
-ld.relaxed.gpu.global.u64 _d253,[_d254];add.s32 _r386,_r849,64;and.b32 _r387,_r386,_r58;shr.u32 _r388,_r387,5;mul.wide.u32 _d269,_r388,8;add.s64 _d256,_d14,_d269;
-ld.relaxed.gpu.global.u64 _d255,[_d256];add.s32 _r389,_r849,96;and.b32 _r390,_r389,_r58;shr.u32 _r391,_r390,5;mul.wide.u32 _d270,_r391,8;add.s64 _d258,_d14,_d270;
-ld.relaxed.gpu.global.u64 _d257,[_d258];add.s32 _r392,_r849,128;and.b32 _r393,_r392,_r58;shr.u32 _r394,_r393,5;mul.wide.u32 _d271,_r394,8;add.s64 _d260,_d14,_d271;
-ld.relaxed.gpu.global.u64 _d259,[_d260];add.s32 _r395,_r849,160;and.b32 _r396,_r395,_r58;shr.u32 _r397,_r396,5;mul.wide.u32 _d272,_r397,8;add.s64 _d262,_d14,_d272;
-ld.relaxed.gpu.global.u64 _d261,[_d262];add.s32 _r398,_r849,192;and.b32 _r399,_r398,_r58;shr.u32 _r400,_r399,5;mul.wide.u32 _d273,_r400,8;add.s64 _d264,_d14,_d273;
-ld.relaxed.gpu.global.u64 _d263,[_d264];add.s32 _r401,_r849,224;and.b32 _r402,_r401,_r58;shr.u32 _r403,_r402,5;mul.wide.u32 _d274,_r403,8;add.s64 _d266,_d14,_d274;
-ld.relaxed.gpu.global.u64 _d265,[_d266];cvt.u32.u64 _r404,_d251;max.u32 _r66,_r52,32;and.b32 _r405,_r849,_r66;setp.ne.b32 _p157,_r405,0;selp.b32 _r406,-1,0,_p157;xor.b32 _r407,_r404,_r406;
-and.b32 _r408,_r849,31;shr.u32 _r409,_r407,_r408;not.b32 _r67,_r409;setp.eq.b32 _p158,_r67,0;mov.b32 _r845,32;@_p158 bra _L196;add.s32 _r410,_r67,-1;not.b32 _r411,_r67;and.b32 _r412,_r411,_r410;
-popc.b32 _r845,_r412;_L196: and.b32 _r65,_r849,-32;add.s32 _r849,_r845,_r849;sub.s32 _r413,_r849,_r65;add.s32 _r414,_r413,-32;setp.lt.s32 _p159,_r414,0;@_p159 bra _L197;cvt.u32.u64 _r415,_d253;
-and.b32 _r416,_r849,_r66;setp.ne.b32 _p160,_r416,0;selp.b32 _r417,-1,0,_p160;xor.b32 _r418,_r415,_r417;and.b32 _r419,_r849,31;shr.u32 _r420,_r418,_r419;not.b32 _r69,_r420;setp.eq.b32 _p161,_r69,0;
-mov.b32 _r848,32;@_p161 bra _L198;add.s32 _r421,_r69,-1;not.b32 _r422,_r69;and.b32 _r423,_r422,_r421;popc.b32 _r848,_r423;_L198: add.s32 _r849,_r848,_r849;_L197: sub.s32 _r424,_r849,_r65;
-add.s32 _r425,_r424,-64;setp.lt.s32 _p162,_r425,0;@_p162 bra _L199;cvt.u32.u64 _r59,_d255;and.b32 _r426,_r849,_r66;setp.ne.b32 _p163,_r426,0;selp.b32 _r427,-1,0,_p163;xor.b32 _r428,_r59,_r427;
-and.b32 _r429,_r849,31;shr.u32 _r430,_r428,_r429;not.b32 _r70,_r430;setp.eq.b32 _p164,_r70,0;mov.b32 _r850,32;@_p164 bra _L200;add.s32 _r431,_r70,-1;not.b32 _r432,_r70;and.b32 _r433,_r432,_r431;
-popc.b32 _r850,_r433;_L200: add.s32 _r849,_r850,_r849;_L199: sub.s32 _r434,_r849,_r65;add.s32 _r435,_r434,-96;setp.lt.s32 _p165,_r435,0;@_p165 bra _L201;cvt.u32.u64 _r60,_d257;
-and.b32 _r436,_r849,_r66;setp.ne.b32 _p166,_r436,0;selp.b32 _r437,-1,0,_p166;xor.b32 _r438,_r60,_r437;and.b32 _r439,_r849,31;shr.u32 _r440,_r438,_r439;not.b32 _r71,_r440;setp.eq.b32 _p167,_r71,0;
-mov.b32 _r851,32;@_p167 bra _L202;add.s32 _r441,_r71,-1;not.b32 _r442,_r71;and.b32 _r443,_r442,_r441;popc.b32 _r851,_r443;_L202: add.s32 _r849,_r851,_r849;_L201: sub.s32 _r444,_r849,_r65;
-add.s32 _r445,_r444,-128;setp.lt.s32 _p168,_r445,0;@_p168 bra _L203;cvt.u32.u64 _r61,_d259;and.b32 _r446,_r849,_r66;setp.ne.b32 _p169,_r446,0;selp.b32 _r447,-1,0,_p169;xor.b32 _r448,_r61,_r447;
-and.b32 _r449,_r849,31;shr.u32 _r450,_r448,_r449;not.b32 _r72,_r450;setp.eq.b32 _p170,_r72,0;mov.b32 _r852,32;@_p170 bra _L204;add.s32 _r451,_r72,-1;not.b32 _r452,_r72;and.b32 _r453,_r452,_r451;
-popc.b32 _r852,_r453;_L204: add.s32 _r849,_r852,_r849;_L203: sub.s32 _r454,_r849,_r65;add.s32 _r455,_r454,-160;setp.lt.s32 _p171,_r455,0;@_p171 bra _L205;cvt.u32.u64 _r62,_d261;
-and.b32 _r456,_r849,_r66;setp.ne.b32 _p172,_r456,0;selp.b32 _r457,-1,0,_p172;xor.b32 _r458,_r62,_r457;and.b32 _r459,_r849,31;shr.u32 _r460,_r458,_r459;not.b32 _r73,_r460;setp.eq.b32 _p173,_r73,0;
-mov.b32 _r853,32;@_p173 bra _L206;add.s32 _r461,_r73,-1;not.b32 _r462,_r73;and.b32 _r463,_r462,_r461;popc.b32 _r853,_r463;_L206: add.s32 _r849,_r853,_r849;_L205: sub.s32 _r464,_r849,_r65;
-add.s32 _r465,_r464,-192;setp.lt.s32 _p174,_r465,0;@_p174 bra _L207;cvt.u32.u64 _r63,_d263;and.b32 _r466,_r849,_r66;setp.ne.b32 _p175,_r466,0;selp.b32 _r467,-1,0,_p175;xor.b32 _r468,_r63,_r467;
-and.b32 _r469,_r849,31;shr.u32 _r470,_r468,_r469;not.b32 _r74,_r470;setp.eq.b32 _p176,_r74,0;mov.b32 _r854,32;@_p176 bra _L208;add.s32 _r471,_r74,-1;not.b32 _r472,_r74;and.b32 _r473,_r472,_r471;
-popc.b32 _r854,_r473;_L208: add.s32 _r849,_r854,_r849;_L207: sub.s32 _r474,_r849,_r65;add.s32 _r475,_r474,-224;setp.lt.s32 _p177,_r475,0;@_p177 bra _L209;cvt.u32.u64 _r64,_d265;
-and.b32 _r476,_r849,_r66;setp.ne.b32 _p178,_r476,0;selp.b32 _r477,-1,0,_p178;xor.b32 _r478,_r64,_r477;and.b32 _r479,_r849,31;shr.u32 _r480,_r478,_r479;not.b32 _r75,_r480;setp.eq.b32 _p179,_r75,0;
-mov.b32 _r855,32;@_p179 bra _L210;add.s32 _r481,_r75,-1;not.b32 _r482,_r75;and.b32 _r483,_r482,_r481;popc.b32 _r855,_r483;_L210: add.s32 _r849,_r855,_r849;_L209: add.s32 _r484,_r65,256;
-setp.ne.b32 _p180,_r849,_r484;sub.s32 _r847,_r849,_r55;setp.lt.s32 _p181,_r847,0;and.pred _p182,_p180,_p181;@_p182 bra _L211;bra.uni _L195;_L211: and.b32 _r485,_r849,31;or.b32 _r486,_r485,32;
-mov.b64 _d278,1;shl.b64 _d277,_d278,_r486;and.b32 _r487,_r849,_r58;shr.u32 _r488,_r487,5;mul.wide.u32 _d279,_r488,8;add.s64 _d276,_d14,_d279;atom.relaxed.gpu.global.or.b64 _d275,[_d276],_d277;
-and.b32 _r489,_r849,_r66;setp.ne.b32 _p183,_r489,0;cvt.u32.u64 _r490,_d275;selp.b32 _r491,-1,0,_p183;xor.b32 _r492,_r490,_r491;shr.u32 _r493,_r492,_r485;not.b32 _r68,_r493;setp.eq.b32 _p184,_r68,0;
-mov.b32 _r846,32;@_p184 bra _L194;add.s32 _r494,_r68,-1;not.b32 _r495,_r68;and.b32 _r496,_r495,_r494;popc.b32 _r846,_r496;bra.uni _L194;_L185: mov.b32 _r844,0;bra.uni _L212;_L213:
-ld.relaxed.gpu.global.u64 _d242,[_d489];and.b64 _d243,_d242,1;setp.ne.b64 _p147,_d243,0;not.pred _p148,_p147;@_p148 bra _L184;_L212: .pragma "nounroll";mov.u64 _d17,%%globaltimer;
-sub.s64 _d18,_d17,_d490;ld.b64 _d237,[_d489+192];ld.b64 _d238,[_d237];shr.u64 _d239,_d238,3;setp.le.u64 _p144,_d18,_d239;@_p144 bra _L214;add.s32 _r844,_r844,1;setp.eq.b32 _p145,_r844,8;
-mov.b64 _d490,_d17;@_p145 bra _L215;_L214: setp.gt.u64 _p146,_d18,32000;@_p146 bra _L216;bra.uni _L213;_L216: shr.u64 _d240,_d18,7;min.u64 _d241,_d240,4000;cvt.u32.u64 _r377,_d241;nanosleep.u32 _r377;
-bra.uni _L213;_L190: fence.acq_rel.sys;_L191: and.b32 _r498,_r849,65535;prmt.b32 _r497,_r498,0,0x123U;st.relaxed.sys.global.u32 [_d15],_r497;setp.eq.b64 _p189,_d16,0;@_p189 bra _L188;@_p188 bra _L217;
-bra.uni _L218;_L217: fence.acq_rel.gpu;bra.uni _L219;_L218: fence.acq_rel.sys;_L219: shr.u32 _r499,_r497,8;prmt.b32 _r500,_r53,0,0x123U;shr.u32 _r501,_r500,8;cvt.u64.u32 _d281,_r501;
-shl.b64 _d282,_d281,32;cvt.u64.u32 _d283,_r499;or.b64 _d280,_d282,_d283;st.mmio.relaxed.sys.global.u64 [_d16],_d280;_L188: sub.s32 _r503,_r849,_r56;mul.wide.u32 _d286,_r503,8;not.b64 _d287,_d286;
-mov.u32 _r502,%%lanemask_lt; shr.u32 _r502,_r502,31;cvt.u64.u32 _d288,_r502;or.b64 _d285,_d288,_d287;atom.release.gpu.global.add.u64 _d284,[_d489],_d285;_L183: mov.u64 _d289,%%globaltimer;
-mov.b64 _d492,0;@_p105 bra _L220;max.u64 _d229,_d3,_d228;sub.s64 _d13,_d229,_d228;ld.b64 _d21,[_d489+192];mov.pred _p384,0;_L221: .pragma "nounroll";setp.ne.b32 _p190,_r856,26;mov.b32 _r859,_r856;
-@_p190 bra _L222;ld.acquire.gpu.global.u64 _d495,[_d486];setp.gt.u64 _p191,_d495,4294967295;cvt.u32.u64 _r504,_d495;sub.s32 _r857,_r504,_r51;setp.gt.s32 _p192,_r857,-1;or.pred _p193,_p191,_p192;
-@_p193 bra _L223;ld.b32 _r505,[_d489+168];and.b32 _r77,_r505,1;setp.eq.b32 _p194,_r77,0;add.s64 _d297,_d489,528;@_p194 bra _L224;bra.uni _L225;_L224: ld.b64 _d22,[_d489+176];add.s64 _d290,_d22,60;
-ld.acquire.sys.global.u32 _r509,[_d290];prmt.b32 _r78,_r509,0,0x123U;and.b32 _r510,_r78,240;setp.ne.b32 _p197,_r510,208;@_p197 bra _L226;add.s64 _d295,_d22,52;ld.relaxed.sys.global.u32 _r512,[_d295];
-ld.b64 _d23,[_d489+248];setp.eq.b64 _p199,_d23,0;@_p199 bra _L227;ld.acquire.sys.global.u32 _r514,[_d23];setp.ne.b32 _p200,_r514,0;mov.b64 _d493,34359738368;@_p200 bra _L228;_L227:
-shr.u32 _r513,_r512,24;cvt.u16.u32 _s1,_r513;add.s16 _s6,_s1,-18;setp.lt.u16 _p201,_s6,2;@_p201 bra _L229;mov.b64 _d493,34359738368;setp.eq.b16 _p202,_s1,240;@_p202 bra _L228;setp.ne.b16 _p203,_s1,21;
-@_p203 bra _L230;bra.uni _L228;_L230: mov.b64 _d493,30064771072;bra.uni _L228;_L225: ld.relaxed.gpu.global.u32 _r506,[_d297];setp.eq.b32 _p195,_r506,0;@_p195 bra _L231;bra.uni _L232;_L231:
-mov.b32 _r508,1;atom.relaxed.gpu.global.or.b32 _r507,[_d297],_r508;setp.eq.b32 _p196,_r507,0;@_p196 bra _L224;bra.uni _L232;_L226: add.s32 _r511,_r78,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r511; }
-cvt.u16.u64 _s4,_d495;setp.eq.b16 _p198,_s3,_s4;@_p198 bra _L233;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d291,_s5;add.s64 _d292,_d495,_d291;and.b64 _d294,_d292,4294967295;
-atom.release.gpu.global.cas.b64 _d293,[_d486],_d495,_d294;bra.uni _L233;_L229: mov.b64 _d493,38654705664;_L228: ld.relaxed.gpu.global.u64 _d494,[_d486];_L234: .pragma "nounroll";
-setp.gt.u64 _p204,_d494,4294967295;@_p204 bra _L233;or.b64 _d296,_d494,_d493;atom.release.gpu.global.cas.b64 _d24,[_d486],_d494,_d296;setp.eq.b64 _p205,_d24,_d494;mov.b64 _d494,_d24;@_p205 bra _L233;
-bra.uni _L234;_L233: @_p194 bra _L232;mov.b32 _r515,0;st.relaxed.gpu.global.u32 [_d297],_r515;_L232: ld.acquire.gpu.global.u64 _d495,[_d486];cvt.u32.u64 _r516,_d495;sub.s32 _r857,_r516,_r51;_L223:
-setp.lt.u64 _p206,_d495,4294967296;setp.lt.s32 _p207,_r857,0;mov.b32 _r859,26;and.pred _p208,_p206,_p207;@_p208 bra _L222;{ .reg .b32 tmp; mov.b64 {tmp,_r517},_d495; }
-setp.gt.u64 _p209,_d495,111669149695;selp.b32 _r79,24,_r517,_p209;mov.b32 _r858,7;setp.eq.b32 _p210,_r79,10;@_p210 bra _L235;setp.eq.b32 _p211,_r79,6;@_p211 bra _L235;setp.ne.b32 _p212,_r79,0;
-@_p212 bra _L236;mov.b32 _r858,26;bra.uni _L235;_L236: mov.b32 _r858,_r79;_L235: setp.eq.b32 _p213,_r858,26;selp.b32 _r859,0,_r858,_p213;_L222: setp.eq.b32 _p214,_r859,26;@_p214 bra _L237;
-bra.uni _L238;_L237: mov.b64 _d492,6;@_p384 bra _L220;mov.u64 _d298,%%globaltimer;sub.s64 _d25,_d298,_d289;min.u64 _d299,_d13,3000;setp.gt.u64 _p215,_d299,_d25;@_p215 bra _L239;shr.u64 _d300,_d298,17;
-cvt.u32.u64 _r518,_d300;or.b32 _r522,_r518,1;add.s64 _d301,_d21,32;ld.relaxed.gpu.global.u32 _r521,[_d301];sub.s32 _r519,_r521,_r522;setp.lt.u32 _p216,_r519,3;@_p216 bra _L239;
-setp.ne.b32 _p217,_r521,0;@_p217 bra _L240;bra.uni _L241;_L240: atom.relaxed.gpu.global.cas.b32 _r520,[_d301],_r521,_r522;setp.eq.b32 _p218,_r520,_r521;@_p218 bra _L241;bra.uni _L239;_L241:
-ld.b64 _d26,[_d21+24];setp.eq.b64 _p219,_d26,0;mov.pred _p385,0;@_p219 bra _L242;ld.relaxed.sys.global.u32 _r523,[_d26];setp.ne.b32 _p385,_r523,0;_L242: setp.eq.b32 _p220,_r521,0;
-xor.pred _p221,_p220,_p385;not.pred _p222,_p221;@_p222 bra _L243;selp.b32 _r524,0,_r522,_p385;st.relaxed.gpu.global.u32 [_d301],_r524;_L243: mov.b64 _d492,10;@_p385 bra _L220;_L239:
-setp.ge.u64 _p384,_d25,_d13;setp.lt.u64 _p223,_d25,32001;@_p223 bra _L221;shr.u64 _d302,_d25,7;min.u64 _d303,_d302,4000;cvt.u32.u64 _r525,_d303;nanosleep.u32 _r525;bra.uni _L221;_L238:
-cvt.u64.u32 _d492,_r859;_L220: setp.ne.b64 _p224,_d492,0;bar.warp.sync _r120;selp.b32 _r527,1,0,_p224;{ .reg .pred vote; setp.ne.u32 vote,_r527,0; vote.sync.ballot.b32 _r526,vote,_r120; }
-setp.eq.b32 _p225,_r526,0;mov.b32 _r860,0;@_p225 bra _L244;cvt.u32.u64 _r529,_d492;shfl.sync.idx.b32 _r528,_r529,_r841,31,_r120;setp.gt.u32 _p226,_r528,25;selp.b32 _r860,24,_r528,_p226;_L244:
-mov.u64 _d304,%%globaltimer;sub.s64 _d306,_d304,_d289;setp.lt.u64 _p227,_d306,50000;or.pred _p228,_p105,_p227;@_p228 bra _L91;atom.relaxed.gpu.global.add.u64 _d305,[_d485],_d306;bra.uni _L91;_L215:
-ld.relaxed.gpu.global.u64 _d491,[_d486];_L245: .pragma "nounroll";shr.u64 _d19,_d491,32;setp.ne.b64 _p149,_d19,0;@_p149 bra _L246;or.b64 _d244,_d491,25769803776;
-atom.release.gpu.global.cas.b64 _d20,[_d486],_d491,_d244;setp.eq.b64 _p153,_d20,_d491;mov.b32 _r856,6;mov.b64 _d491,_d20;@_p153 bra _L247;bra.uni _L245;_L246: cvt.u32.u64 _r378,_d19;
-setp.gt.u64 _p150,_d491,111669149695;selp.b32 _r57,24,_r378,_p150;mov.b32 _r856,7;setp.eq.b32 _p151,_r57,6;@_p151 bra _L247;setp.eq.b32 _p152,_r57,10;@_p152 bra _L247;mov.b32 _r856,_r57;_L247:
-mov.b64 _d246,4;atom.relaxed.gpu.global.or.b64 _d245,[_d489],_d246;bra.uni _L183;_L94: setp.eq.b32 _p345,_r2,0;mov.b32 _r883,0;setp.ne.b32 _p373,_r860,0;@_p345 bra _L248;_L249: @_p373 bra _L250;
-bra.uni _L84;_L250: setp.eq.b32 _p353,_r883,3;selp.b32 _r789,1,0,_p353;{ .reg .pred vote; setp.ne.u32 vote,_r789,0; vote.sync.ballot.b32 _r788,vote,_r120; }setp.eq.b32 _p354,_r788,0;@_p354 bra _L84;
-bra.uni _L251;_L248: mov.b32 _r882,3;setp.eq.b32 _p346,_r860,8;@_p346 bra _L252;@_p373 bra _L253;cvt.u64.u32 _d462,_r51;or.b64 _d461,_d462,4294967296;add.s64 _d460,_d489,512;
-st.relaxed.gpu.global.u64 [_d460],_d461;bra.uni _L249;_L252: ld.relaxed.gpu.global.u64 _d450,[_d489];and.b64 _d451,_d450,4;setp.eq.b64 _p347,_d451,0;@_p347 bra _L254;bra.uni _L253;_L254:
-@_p383 bra _L255;ld.acquire.gpu.global.u64 _d452,[_d486];ld.b64 _d454,[_d489+176];add.s64 _d453,_d454,60;ld.acquire.sys.global.u32 _r773,[_d453];prmt.b32 _r117,_r773,0,0x123U;and.b32 _r774,_r117,240;
-setp.ne.b32 _p348,_r774,208;mov.pred _p389,-1;@_p348 bra _L256;add.s64 _d455,_d454,52;ld.relaxed.sys.global.u32 _r775,[_d455];and.b32 _r776,_r775,-16777216;setp.eq.b32 _p389,_r776,-268435456;_L256:
-add.s32 _r777,_r117,65536;shr.u32 _r778,_r777,16;cvt.u32.u64 _r779,_d452;sub.s32 _r780,_r778,_r779;and.b32 _r781,_r780,65535;selp.b32 _r782,_r781,0,_p389;sub.s32 _r783,_r779,_r51;
-add.s32 _r784,_r783,_r782;setp.lt.s32 _p349,_r784,0;@_p349 bra _L253;_L255: add.s64 _d457,_d489,512;ld.relaxed.gpu.global.u64 _d456,[_d457];cvt.u64.u32 _d459,_r51;or.b64 _d458,_d459,4294967296;
-setp.eq.b64 _p350,_d456,_d458;selp.b32 _r882,1,2,_p350;st.relaxed.gpu.global.u64 [_d457],_d458;_L253: setp.eq.b32 _p351,_r882,2;mov.b32 _r883,2;@_p351 bra _L249;add.s32 _r785,_r860,-6;
-and.b32 _r786,_r785,-5;setp.eq.b32 _p352,_r786,0;mov.b32 _r883,_r882;@_p352 bra _L249;add.s64 _d463,_d489,548;mov.b32 _r787,1;st.relaxed.gpu.global.u32 [_d463],_r787;mov.b32 _r883,_r882;bra.uni _L249;
-_L86: setp.eq.b32 _p361,_r842,_r41;@_p361 bra _L61;add.s32 _r842,_r842,1;bra.uni _L82;_L251: setp.ne.b64 _p355,_d54,0;and.pred _p356,_p355,_p345;@_p356 bra _L257;bra.uni _L62;_L257:
-ld.b64 _d53,[_d489+192];ld.b64 _d464,[_d53+96];setp.eq.b64 _p357,_d464,0;@_p357 bra _L62;add.s64 _d465,_d53,104;mov.b32 _r791,1;atom.relaxed.gpu.global.add.u32 _r790,[_d465],_r791;
-add.s32 _r118,_r790,1;and.b32 _r119,_r118,15;shl.b32 _r793,_r791,_r119;add.s64 _d479,_d53,108;atom.acquire.gpu.global.or.b32 _r792,[_d479],_r793;and.b32 _r794,_r793,_r792;setp.ne.b32 _p358,_r794,0;
-@_p358 bra _L62;ld.b64 _d480,[_d53+96];mul.wide.u32 _d481,_r119,64;add.s64 _d466,_d480,_d481;mov.b64 _d467,0;st.relaxed.sys.global.u64 [_d466],_d467;fence.acq_rel.sys;
-ld.relaxed.gpu.global.u64 _d468,[_d489];shr.u64 _d473,_d468,32;ld.acquire.gpu.global.u64 _d469,[_d486];and.b64 _d471,_d469,4294967295;add.s64 _d470,_d466,40;st.relaxed.sys.global.u64 [_d470],_d471;
-add.s64 _d472,_d466,32;st.relaxed.sys.global.u64 [_d472],_d473;add.s64 _d474,_d466,24;st.relaxed.sys.global.u64 [_d474],_d467;add.s64 _d475,_d466,16;st.relaxed.sys.global.u64 [_d475],_d489;
-shl.b32 _r802,_r860,16;or.b32 _r803,_r802,773;mov.u32 _r795,%%ctaid.x;mov.u32 _r796,%%ctaid.y;mov.u32 _r797,%%ctaid.z;mov.u32 _r798,%%nctaid.y;mad.lo.s32 _r804,_r798,_r797,_r796;
-mov.u32 _r799,%%nctaid.x;mad.lo.s32 _r805,_r804,_r799,_r795;cvt.u64.u32 _d482,_r805;shl.b64 _d483,_d482,32;cvt.u64.u32 _d484,_r803;or.b64 _d477,_d483,_d484;add.s64 _d476,_d466,8;
-st.relaxed.sys.global.u64 [_d476],_d477;cvt.u64.u32 _d478,_r118;st.release.sys.global.u64 [_d466],_d478;not.b32 _r801,_r793;atom.release.gpu.global.and.b32 _r800,[_d479],_r801;bra.uni _L62;_L6:
-setp.ne.b32 _p369,_r860,26;@_p369 bra _L0;bar.warp.sync _r120;mov.u32 _r811,%%lanemask_lt;and.b32 _r812,_r811,_r120;setp.eq.b32 _p370,_r812,0;@_p370 bra _L258;bra.uni _L259;_L258: fence.acq_rel.sys;
-_L259: bar.warp.sync _r120;mov.b32 _r860,26;_L0: setp.eq.b32 _p371,_r860,26;selp.b32 _r813,0,_r860,_p371;mov.b32 _v0,_r813;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<486>;.reg .b16 _s<11>;.reg .b32 _r<1129>;.reg .b64 _d<630>;mov.b64 _d73,%1;mov.b64 _d1,%2;mov.b32 _r154,1;mov.b32 _r155,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r154,0; vote.sync.ballot.b32 _r153,vote,_r155; }bar.warp.sync _r153;shr.u64 _d69,_d1,59;setp.ne.b64 _p6,_d69,6;setp.ne.b64 _p7,_d69,0;selp.b32 _r156,11,1,_p7;
+selp.b32 _r1107,_r156,1,_p6;and.b64 _d70,_d1,-72057594037927936;setp.ne.b64 _p8,_d70,3746994889972252672;setp.eq.b64 _p9,_d73,0;or.pred _p10,_p8,_p9;@_p10 bra _L0;
+ld.relaxed.gpu.global.v2.u64 {_d71,_d72},[_d73];add.s64 _d76,_d73,16;ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];shr.u64 _d77,_d75,41;cvt.u32.u64 _r157,_d77;cvt.u32.u64 _r158,_d1;
+setp.eq.b32 _p11,_r157,_r158;setp.eq.b32 _p469,_r153,0;@_p11 bra _L1;bra.uni _L2;_L1: mov.b32 _r167,0;{ .reg .pred vote; setp.ne.u32 vote,_r167,0; vote.sync.ballot.b32 _r166,vote,_r153; }
+setp.eq.b32 _p14,_r166,0;mov.b32 _r1107,26;@_p14 bra _L3;mov.b32 _r1054,32;@_p469 bra _L4;add.s32 _r168,_r153,-1;not.b32 _r169,_r153;and.b32 _r170,_r169,_r168;popc.b32 _r1054,_r170;_L4:
+mov.b32 _r172,2;shfl.sync.idx.b32 _r171,_r172,_r1054,31,_r153;setp.gt.u32 _p15,_r171,25;selp.b32 _r1107,24,_r171,_p15;bra.uni _L3;_L2: mov.b32 _r160,1;
+{ .reg .pred vote; setp.ne.u32 vote,_r160,0; vote.sync.ballot.b32 _r159,vote,_r153; }setp.eq.b32 _p12,_r159,0;mov.b32 _r1107,2;@_p12 bra _L3;mov.b32 _r1053,32;@_p469 bra _L5;add.s32 _r161,_r153,-1;
+not.b32 _r162,_r153;and.b32 _r163,_r162,_r161;popc.b32 _r1053,_r163;_L5: mov.b32 _r165,2;shfl.sync.idx.b32 _r164,_r165,_r1053,31,_r153;setp.gt.u32 _p13,_r164,25;selp.b32 _r1107,24,_r164,_p13;_L3:
+setp.ne.b32 _p16,_r1107,26;@_p16 bra _L0;add.s64 _d79,_d72,137438945264;shr.u64 _d80,_d79,5;cvt.u32.u64 _r1,_d80;mov.u64 _d78,%%globaltimer;setp.eq.b32 _p17,_r1,0;mov.b32 _r173,26;
+mov.b32 _r1107,_r173;@_p17 bra _L6;mov.b64 _d68,%3;add.s64 _d2,_d71,8208;not.b64 _d81,_d68;min.u64 _d82,_d78,_d81;add.s64 _d3,_d82,_d68;mov.pred _p18,0;mov.b32 _r2,0;mov.pred _p1,_p18;
+mov.pred _p2,_p18;bra.uni _L7;_L8: setp.lt.u32 _p465,_r2,_r1;mov.b32 _r1107,_r173;@_p465 bra _L7;bra.uni _L6;_L7: .pragma "nounroll";mov.u32 _r174,%%lanemask_lt;and.b32 _r3,_r174,_r153;
+popc.b32 _r4,_r3;add.s32 _r5,_r4,_r2;setp.ge.u32 _p19,_r5,_r1;mov.pred _p474,_p18;@_p19 bra _L9;mul.wide.u32 _d88,_r5,32;add.s64 _d89,_d2,_d88;ld.v2.b64 {_d85,_d4},[_d89];
+ld.relaxed.gpu.global.v2.u64 {_d83,_d84},[_d85];add.s64 _d87,_d85,16;ld.relaxed.gpu.global.v2.u64 {_d5,_d86},[_d87];shr.u64 _d90,_d86,41;cvt.u32.u64 _r175,_d90;cvt.u32.u64 _r176,_d4;
+setp.ne.b32 _p21,_r175,_r176;mov.pred _p20,-1;mov.pred _p474,_p20;@_p21 bra _L9;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d86; }and.b32 _r177,_r6,32;setp.ne.b32 _p22,_r177,0;shr.u64 _d91,_d4,48;
+cvt.u32.u64 _r178,_d91;and.b32 _r7,_r178,255;mov.b32 _r1056,-1;@_p22 bra _L10;ld.b32 _r8,[_d5+248];mov.b32 _r1056,0;mov.b32 _r1055,_r1056;bra.uni _L11;_L12: selp.b32 _r223,1,0,_p55;
+and.b32 _r224,_r12,31;shl.b32 _r225,_r223,_r224;or.b32 _r1056,_r225,_r15;add.s32 _r1055,_r1055,4;setp.le.u32 _p56,_r1055,_r7;@_p56 bra _L11;bra.uni _L10;_L11: .pragma "nounroll";
+setp.ne.b32 _p23,_r8,0;min.u32 _r9,_r7,_r1055;mul.wide.u32 _d108,_r9,640;add.s64 _d93,_d5,_d108;ld.relaxed.gpu.global.u64 _d92,[_d93];add.s64 _d95,_d93,384;ld.relaxed.gpu.global.u64 _d94,[_d95];
+add.s32 _r179,_r1055,1;min.u32 _r10,_r7,_r179;mul.wide.u32 _d109,_r10,640;add.s64 _d97,_d5,_d109;ld.relaxed.gpu.global.u64 _d96,[_d97];add.s64 _d99,_d97,384;ld.relaxed.gpu.global.u64 _d98,[_d99];
+add.s32 _r180,_r1055,2;min.u32 _r11,_r7,_r180;mul.wide.u32 _d110,_r11,640;add.s64 _d101,_d5,_d110;ld.relaxed.gpu.global.u64 _d100,[_d101];add.s64 _d103,_d101,384;
+ld.relaxed.gpu.global.u64 _d102,[_d103];add.s32 _r181,_r1055,3;min.u32 _r12,_r7,_r181;mul.wide.u32 _d111,_r12,640;add.s64 _d105,_d5,_d111;ld.relaxed.gpu.global.u64 _d104,[_d105];
+add.s64 _d107,_d105,384;ld.relaxed.gpu.global.u64 _d106,[_d107];shr.u64 _d6,_d92,32;{ .reg .b32 tmp; mov.b64 {tmp,_r182},_d92; }setp.lt.u64 _p24,_d94,4294967296;cvt.u32.u64 _r183,_d94;
+sub.s32 _r184,_r183,_r182;setp.gt.s32 _p25,_r184,-1;and.pred _p470,_p24,_p25;and.pred _p26,_p23,_p470;@_p26 bra _L13;bra.uni _L14;_L13: add.s64 _d113,_d93,512;ld.relaxed.gpu.global.u64 _d112,[_d113];
+cvt.u32.u64 _r186,_d112;shr.u64 _d115,_d112,32;{ .reg .b32 tmp; mov.b64 {tmp,_r187},_d112; }setp.eq.b64 _p27,_d115,_d6;sub.s32 _r188,_r187,_r186;add.s64 _d114,_d93,548;
+ld.relaxed.gpu.global.u32 _r185,[_d114];setp.eq.b32 _p28,_r185,0;selp.b64 _d116,252,248,_p28;add.s64 _d117,_d93,_d116;ld.b32 _r189,[_d117];setp.ge.u32 _p29,_r188,_r189;and.pred _p470,_p27,_p29;_L14:
+@_p470 bra _L15;bra.uni _L16;_L15: add.s64 _d118,_d93,520;or.b64 _d119,_d6,4294967296;st.relaxed.gpu.global.u64 [_d118],_d119;_L16: setp.eq.b32 _p30,_r8,0;shr.u64 _d7,_d96,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r193},_d96; }setp.gt.u64 _p32,_d98,4294967295;cvt.u32.u64 _r194,_d98;sub.s32 _r195,_r194,_r193;setp.lt.s32 _p33,_r195,0;or.pred _p34,_p32,_p33;or.pred _p35,_p30,_p34;
+not.pred _p471,_p34;@_p35 bra _L17;add.s64 _d121,_d97,512;ld.relaxed.gpu.global.u64 _d120,[_d121];cvt.u32.u64 _r197,_d120;shr.u64 _d123,_d120,32;{ .reg .b32 tmp; mov.b64 {tmp,_r198},_d120; }
+setp.eq.b64 _p36,_d123,_d7;sub.s32 _r199,_r198,_r197;add.s64 _d122,_d97,548;ld.relaxed.gpu.global.u32 _r196,[_d122];setp.eq.b32 _p37,_r196,0;selp.b64 _d124,252,248,_p37;add.s64 _d125,_d97,_d124;
+ld.b32 _r200,[_d125];setp.ge.u32 _p38,_r199,_r200;and.pred _p471,_p36,_p38;_L17: not.pred _p39,_p471;@_p39 bra _L18;add.s64 _d126,_d97,520;or.b64 _d127,_d7,4294967296;
+st.relaxed.gpu.global.u64 [_d126],_d127;_L18: shr.u64 _d8,_d100,32;{ .reg .b32 tmp; mov.b64 {tmp,_r204},_d100; }setp.gt.u64 _p40,_d102,4294967295;cvt.u32.u64 _r205,_d102;sub.s32 _r206,_r205,_r204;
+setp.lt.s32 _p41,_r206,0;or.pred _p42,_p40,_p41;or.pred _p43,_p30,_p42;not.pred _p472,_p42;@_p43 bra _L19;add.s64 _d129,_d101,512;ld.relaxed.gpu.global.u64 _d128,[_d129];cvt.u32.u64 _r208,_d128;
+shr.u64 _d131,_d128,32;{ .reg .b32 tmp; mov.b64 {tmp,_r209},_d128; }setp.eq.b64 _p44,_d131,_d8;sub.s32 _r210,_r209,_r208;add.s64 _d130,_d101,548;ld.relaxed.gpu.global.u32 _r207,[_d130];
+setp.eq.b32 _p45,_r207,0;selp.b64 _d132,252,248,_p45;add.s64 _d133,_d101,_d132;ld.b32 _r211,[_d133];setp.ge.u32 _p46,_r210,_r211;and.pred _p472,_p44,_p46;_L19: not.pred _p47,_p472;@_p47 bra _L20;
+add.s64 _d134,_d101,520;or.b64 _d135,_d8,4294967296;st.relaxed.gpu.global.u64 [_d134],_d135;_L20: shr.u64 _d9,_d104,32;{ .reg .b32 tmp; mov.b64 {tmp,_r215},_d104; }setp.gt.u64 _p48,_d106,4294967295;
+cvt.u32.u64 _r216,_d106;sub.s32 _r217,_r216,_r215;setp.lt.s32 _p49,_r217,0;or.pred _p50,_p48,_p49;or.pred _p51,_p30,_p50;not.pred _p473,_p50;@_p51 bra _L21;add.s64 _d137,_d105,512;
+ld.relaxed.gpu.global.u64 _d136,[_d137];cvt.u32.u64 _r219,_d136;shr.u64 _d139,_d136,32;{ .reg .b32 tmp; mov.b64 {tmp,_r220},_d136; }setp.eq.b64 _p52,_d139,_d9;sub.s32 _r221,_r220,_r219;
+add.s64 _d138,_d105,548;ld.relaxed.gpu.global.u32 _r218,[_d138];setp.eq.b32 _p53,_r218,0;selp.b64 _d140,252,248,_p53;add.s64 _d141,_d105,_d140;ld.b32 _r222,[_d141];setp.ge.u32 _p54,_r221,_r222;
+and.pred _p473,_p52,_p54;_L21: not.pred _p31,_p470;selp.b32 _r190,1,0,_p31;and.b32 _r191,_r9,31;shl.b32 _r192,_r190,_r191;or.b32 _r13,_r192,_r1056;selp.b32 _r201,1,0,_p39;and.b32 _r202,_r10,31;
+shl.b32 _r203,_r201,_r202;or.b32 _r14,_r203,_r13;selp.b32 _r212,1,0,_p47;and.b32 _r213,_r11,31;shl.b32 _r214,_r212,_r213;or.b32 _r15,_r214,_r14;not.pred _p55,_p473;@_p55 bra _L12;
+add.s64 _d142,_d105,520;or.b64 _d143,_d9,4294967296;st.relaxed.gpu.global.u64 [_d142],_d143;bra.uni _L12;_L10: setp.eq.b32 _p57,_r1056,0;mov.pred _p474,_p18;@_p57 bra _L9;mov.b32 _r1057,0;
+bra.uni _L22;_L23: fence.acq_rel.gpu;_L24: shr.u32 _r351,_r349,8;prmt.b32 _r352,_r18,0,0x123U;shr.u32 _r353,_r352,8;cvt.u64.u32 _d199,_r353;shl.b64 _d200,_d199,32;cvt.u64.u32 _d201,_r351;
+or.b64 _d198,_d200,_d201;st.mmio.relaxed.sys.global.u64 [_d12],_d198;_L25: sub.s32 _r355,_r1063,_r21;mul.wide.u32 _d204,_r355,8;not.b64 _d205,_d204;mov.u32 _r354,%%lanemask_lt; shr.u32 _r354,_r354,31;
+cvt.u64.u32 _d206,_r354;or.b64 _d203,_d206,_d205;atom.release.gpu.global.add.u64 _d202,[_d145],_d203;_L26: add.s32 _r1057,_r16,1;setp.eq.b32 _p109,_r16,_r7;mov.pred _p474,_p20;@_p109 bra _L9;_L22:
+.pragma "nounroll";mov.b32 _r16,_r1057;and.b32 _r226,_r16,31;shr.u32 _r227,_r1056,_r226;and.b32 _r228,_r227,1;setp.ne.b32 _p58,_r228,0;not.pred _p59,_p58;@_p59 bra _L26;mul.wide.u32 _d146,_r16,640;
+add.s64 _d145,_d5,_d146;ld.relaxed.gpu.global.u64 _d144,[_d145];and.b64 _d147,_d144,4294967288;setp.ne.b64 _p60,_d147,0;@_p60 bra _L27;bra.uni _L26;_L27: ld.b64 _d10,[_d145+136];
+ld.v2.b64 {_d11,_d12},[_d145+144];ld.v4.b32 {_r17,_r18,_r19,_r229},[_d145+160];mov.b64 _d149,2;atom.release.gpu.global.or.b64 _d148,[_d145],_d149;and.b64 _d150,_d148,2;setp.ne.b64 _p61,_d150,0;
+@_p61 bra _L26;and.b64 _d151,_d148,1;setp.ne.b64 _p62,_d151,0;not.pred _p63,_p62;@_p63 bra _L28;mov.u64 _d614,%%globaltimer;ld.relaxed.gpu.global.u64 _d152,[_d145];and.b64 _d153,_d152,1;
+setp.ne.b64 _p64,_d153,0;not.pred _p65,_p64;@_p65 bra _L28;bra.uni _L29;_L28: mov.b64 _d166,3;atom.acquire.gpu.global.xor.b64 _d165,[_d145],_d166;{ .reg .b32 tmp; mov.b64 {tmp,_r20},_d165; }
+cvt.u32.u64 _r231,_d165;shr.u32 _r232,_r231,3;sub.s32 _r21,_r20,_r232;shr.u64 _d167,_d165,2;and.b64 _d168,_d167,1;setp.ne.b64 _p73,_d168,0;setp.eq.b32 _p74,_r232,0;or.pred _p75,_p73,_p74;
+mov.b32 _r1063,_r21;@_p75 bra _L30;bra.uni _L31;_L30: setp.eq.b32 _p106,_r1063,_r21;@_p106 bra _L25;and.b32 _r40,_r19,1;setp.eq.b32 _p107,_r40,0;@_p107 bra _L32;bra.uni _L33;_L32: fence.acq_rel.gpu;
+bra.uni _L34;_L35: setp.lt.s32 _p105,_r1061,0;@_p105 bra _L31;bra.uni _L30;_L31: .pragma "nounroll";add.s32 _r22,_r17,-1;and.b32 _r233,_r1063,_r22;shr.u32 _r234,_r233,5;mul.wide.u32 _d185,_r234,8;
+add.s64 _d170,_d10,_d185;ld.relaxed.gpu.global.u64 _d169,[_d170];add.s32 _r235,_r1063,32;and.b32 _r236,_r235,_r22;shr.u32 _r237,_r236,5;mul.wide.u32 _d186,_r237,8;add.s64 _d172,_d10,_d186;
+ld.relaxed.gpu.global.u64 _d171,[_d172];add.s32 _r238,_r1063,64;and.b32 _r239,_r238,_r22;shr.u32 _r240,_r239,5;mul.wide.u32 _d187,_r240,8;add.s64 _d174,_d10,_d187;
+ld.relaxed.gpu.global.u64 _d173,[_d174];add.s32 _r241,_r1063,96;and.b32 _r242,_r241,_r22;shr.u32 _r243,_r242,5;mul.wide.u32 _d188,_r243,8;add.s64 _d176,_d10,_d188;
+ld.relaxed.gpu.global.u64 _d175,[_d176];add.s32 _r244,_r1063,128;and.b32 _r245,_r244,_r22;shr.u32 _r246,_r245,5;mul.wide.u32 _d189,_r246,8;add.s64 _d178,_d10,_d189;
+ld.relaxed.gpu.global.u64 _d177,[_d178];add.s32 _r247,_r1063,160;and.b32 _r248,_r247,_r22;shr.u32 _r249,_r248,5;mul.wide.u32 _d190,_r249,8;add.s64 _d180,_d10,_d190;
+ld.relaxed.gpu.global.u64 _d179,[_d180];add.s32 _r250,_r1063,192;and.b32 _r251,_r250,_r22;shr.u32 _r252,_r251,5;mul.wide.u32 _d191,_r252,8;add.s64 _d182,_d10,_d191;
+ld.relaxed.gpu.global.u64 _d181,[_d182];add.s32 _r253,_r1063,224;and.b32 _r254,_r253,_r22;shr.u32 _r255,_r254,5;mul.wide.u32 _d192,_r255,8;add.s64 _d184,_d10,_d192;
+ld.relaxed.gpu.global.u64 _d183,[_d184];cvt.u32.u64 _r256,_d169;max.u32 _r30,_r17,32;and.b32 _r257,_r1063,_r30;setp.ne.b32 _p76,_r257,0;selp.b32 _r258,-1,0,_p76;xor.b32 _r259,_r256,_r258;
+and.b32 _r260,_r1063,31;shr.u32 _r261,_r259,_r260;not.b32 _r31,_r261;setp.eq.b32 _p77,_r31,0;mov.b32 _r1059,32;@_p77 bra _L36;add.s32 _r262,_r31,-1;not.b32 _r263,_r31;and.b32 _r264,_r263,_r262;
+popc.b32 _r1059,_r264;_L36: and.b32 _r29,_r1063,-32;add.s32 _r1063,_r1059,_r1063;sub.s32 _r265,_r1063,_r29;add.s32 _r266,_r265,-32;setp.lt.s32 _p78,_r266,0;@_p78 bra _L37;cvt.u32.u64 _r267,_d171;
+and.b32 _r268,_r1063,_r30;setp.ne.b32 _p79,_r268,0;selp.b32 _r269,-1,0,_p79;xor.b32 _r270,_r267,_r269;and.b32 _r271,_r1063,31;shr.u32 _r272,_r270,_r271;not.b32 _r33,_r272;setp.eq.b32 _p80,_r33,0;
+mov.b32 _r1062,32;@_p80 bra _L38;add.s32 _r273,_r33,-1;not.b32 _r274,_r33;and.b32 _r275,_r274,_r273;popc.b32 _r1062,_r275;_L38: add.s32 _r1063,_r1062,_r1063;_L37: sub.s32 _r276,_r1063,_r29;
+add.s32 _r277,_r276,-64;setp.lt.s32 _p81,_r277,0;@_p81 bra _L39;cvt.u32.u64 _r23,_d173;and.b32 _r278,_r1063,_r30;setp.ne.b32 _p82,_r278,0;selp.b32 _r279,-1,0,_p82;xor.b32 _r280,_r23,_r279;
+and.b32 _r281,_r1063,31;shr.u32 _r282,_r280,_r281;not.b32 _r34,_r282;setp.eq.b32 _p83,_r34,0;mov.b32 _r1064,32;@_p83 bra _L40;add.s32 _r283,_r34,-1;not.b32 _r284,_r34;and.b32 _r285,_r284,_r283;
+popc.b32 _r1064,_r285;_L40: add.s32 _r1063,_r1064,_r1063;_L39: sub.s32 _r286,_r1063,_r29;add.s32 _r287,_r286,-96;setp.lt.s32 _p84,_r287,0;@_p84 bra _L41;cvt.u32.u64 _r24,_d175;
+and.b32 _r288,_r1063,_r30;setp.ne.b32 _p85,_r288,0;selp.b32 _r289,-1,0,_p85;xor.b32 _r290,_r24,_r289;and.b32 _r291,_r1063,31;shr.u32 _r292,_r290,_r291;not.b32 _r35,_r292;setp.eq.b32 _p86,_r35,0;
+mov.b32 _r1065,32;@_p86 bra _L42;add.s32 _r293,_r35,-1;not.b32 _r294,_r35;and.b32 _r295,_r294,_r293;popc.b32 _r1065,_r295;_L42: add.s32 _r1063,_r1065,_r1063;_L41: sub.s32 _r296,_r1063,_r29;
+add.s32 _r297,_r296,-128;setp.lt.s32 _p87,_r297,0;@_p87 bra _L43;cvt.u32.u64 _r25,_d177;and.b32 _r298,_r1063,_r30;setp.ne.b32 _p88,_r298,0;selp.b32 _r299,-1,0,_p88;xor.b32 _r300,_r25,_r299;
+and.b32 _r301,_r1063,31;shr.u32 _r302,_r300,_r301;not.b32 _r36,_r302;setp.eq.b32 _p89,_r36,0;mov.b32 _r1066,32;@_p89 bra _L44;add.s32 _r303,_r36,-1;not.b32 _r304,_r36;and.b32 _r305,_r304,_r303;
+popc.b32 _r1066,_r305;_L44: add.s32 _r1063,_r1066,_r1063;_L43: sub.s32 _r306,_r1063,_r29;add.s32 _r307,_r306,-160;setp.lt.s32 _p90,_r307,0;@_p90 bra _L45;cvt.u32.u64 _r26,_d179;
+and.b32 _r308,_r1063,_r30;setp.ne.b32 _p91,_r308,0;selp.b32 _r309,-1,0,_p91;xor.b32 _r310,_r26,_r309;and.b32 _r311,_r1063,31;shr.u32 _r312,_r310,_r311;not.b32 _r37,_r312;setp.eq.b32 _p92,_r37,0;
+mov.b32 _r1067,32;@_p92 bra _L46;add.s32 _r313,_r37,-1;not.b32 _r314,_r37;and.b32 _r315,_r314,_r313;popc.b32 _r1067,_r315;_L46: add.s32 _r1063,_r1067,_r1063;_L45: sub.s32 _r316,_r1063,_r29;
+add.s32 _r317,_r316,-192;setp.lt.s32 _p93,_r317,0;@_p93 bra _L47;cvt.u32.u64 _r27,_d181;and.b32 _r318,_r1063,_r30;setp.ne.b32 _p94,_r318,0;selp.b32 _r319,-1,0,_p94;xor.b32 _r320,_r27,_r319;
+and.b32 _r321,_r1063,31;shr.u32 _r322,_r320,_r321;not.b32 _r38,_r322;setp.eq.b32 _p95,_r38,0;mov.b32 _r1068,32;@_p95 bra _L48;add.s32 _r323,_r38,-1;not.b32 _r324,_r38;and.b32 _r325,_r324,_r323;
+popc.b32 _r1068,_r325;_L48: add.s32 _r1063,_r1068,_r1063;_L47: sub.s32 _r326,_r1063,_r29;add.s32 _r327,_r326,-224;setp.lt.s32 _p96,_r327,0;@_p96 bra _L49;cvt.u32.u64 _r28,_d183;
+and.b32 _r328,_r1063,_r30;setp.ne.b32 _p97,_r328,0;selp.b32 _r329,-1,0,_p97;xor.b32 _r330,_r28,_r329;and.b32 _r331,_r1063,31;shr.u32 _r332,_r330,_r331;not.b32 _r39,_r332;setp.eq.b32 _p98,_r39,0;
+mov.b32 _r1069,32;@_p98 bra _L50;add.s32 _r333,_r39,-1;not.b32 _r334,_r39;and.b32 _r335,_r334,_r333;popc.b32 _r1069,_r335;_L50: add.s32 _r1063,_r1069,_r1063;_L49: add.s32 _r336,_r29,256;
+setp.ne.b32 _p99,_r1063,_r336;sub.s32 _r1061,_r1063,_r20;setp.lt.s32 _p100,_r1061,0;and.pred _p101,_p99,_p100;@_p101 bra _L51;bra.uni _L35;_L51: and.b32 _r337,_r1063,31;or.b32 _r338,_r337,32;
+mov.b64 _d196,1;shl.b64 _d195,_d196,_r338;and.b32 _r339,_r1063,_r22;shr.u32 _r340,_r339,5;mul.wide.u32 _d197,_r340,8;add.s64 _d194,_d10,_d197;atom.relaxed.gpu.global.or.b64 _d193,[_d194],_d195;
+and.b32 _r341,_r1063,_r30;setp.ne.b32 _p102,_r341,0;cvt.u32.u64 _r342,_d193;selp.b32 _r343,-1,0,_p102;xor.b32 _r344,_r342,_r343;shr.u32 _r345,_r344,_r337;not.b32 _r32,_r345;setp.eq.b32 _p103,_r32,0;
+mov.b32 _r1060,32;@_p103 bra _L52;add.s32 _r346,_r32,-1;not.b32 _r347,_r32;and.b32 _r348,_r347,_r346;popc.b32 _r1060,_r348;_L52: setp.eq.b32 _p104,_r1060,0;@_p104 bra _L30;
+add.s32 _r1063,_r1060,_r1063;sub.s32 _r1061,_r1063,_r20;bra.uni _L35;_L29: mov.b32 _r1058,0;bra.uni _L53;_L54: ld.relaxed.gpu.global.u64 _d159,[_d145];and.b64 _d160,_d159,1;setp.ne.b64 _p69,_d160,0;
+not.pred _p70,_p69;@_p70 bra _L28;_L53: .pragma "nounroll";mov.u64 _d13,%%globaltimer;sub.s64 _d14,_d13,_d614;ld.b64 _d154,[_d145+192];ld.b64 _d155,[_d154];shr.u64 _d156,_d155,3;
+setp.le.u64 _p66,_d14,_d156;@_p66 bra _L55;add.s32 _r1058,_r1058,1;setp.eq.b32 _p67,_r1058,8;mov.b64 _d614,_d13;@_p67 bra _L56;_L55: setp.gt.u64 _p68,_d14,32000;@_p68 bra _L57;bra.uni _L54;_L57:
+shr.u64 _d157,_d14,7;min.u64 _d158,_d157,4000;cvt.u32.u64 _r230,_d158;nanosleep.u32 _r230;bra.uni _L54;_L33: fence.acq_rel.sys;_L34: and.b32 _r350,_r1063,65535;prmt.b32 _r349,_r350,0,0x123U;
+st.relaxed.sys.global.u32 [_d11],_r349;setp.eq.b64 _p108,_d12,0;@_p108 bra _L25;@_p107 bra _L23;fence.acq_rel.sys;bra.uni _L24;_L56: add.s64 _d161,_d145,384;ld.relaxed.gpu.global.u64 _d615,[_d161];
+_L58: .pragma "nounroll";setp.gt.u64 _p71,_d615,4294967295;@_p71 bra _L59;or.b64 _d162,_d615,25769803776;atom.release.gpu.global.cas.b64 _d15,[_d161],_d615,_d162;setp.ne.b64 _p72,_d15,_d615;
+mov.b64 _d615,_d15;@_p72 bra _L58;_L59: mov.b64 _d164,4;atom.relaxed.gpu.global.or.b64 _d163,[_d145],_d164;bra.uni _L26;_L9: selp.b32 _r357,1,0,_p474;
+{ .reg .pred vote; setp.ne.u32 vote,_r357,0; vote.sync.ballot.b32 _r356,vote,_r153; }setp.eq.b32 _p110,_r356,0;@_p110 bra _L60;mov.b32 _r41,0;bra.uni _L61;_L62: setp.eq.b32 _p457,_r79,1;
+bar.warp.sync _r153;selp.b32 _r1041,1,0,_p457;{ .reg .pred vote; setp.ne.u32 vote,_r1041,0; vote.sync.ballot.b32 _r1040,vote,_r153; }setp.eq.b32 _p458,_r1040,0;selp.b32 _r1107,26,8,_p458;_L63:
+or.pred _p2,_p2,_p3;setp.eq.b32 _p459,_r1107,26;@_p459 bra _L64;bra.uni _L6;_L64: add.s32 _r41,_r41,1;setp.ge.u32 _p460,_r4,_r41;and.pred _p461,_p474,_p460;selp.b32 _r1043,1,0,_p461;
+{ .reg .pred vote; setp.ne.u32 vote,_r1043,0; vote.sync.ballot.b32 _r1042,vote,_r153; }setp.eq.b32 _p462,_r1042,0;@_p462 bra _L60;_L61: .pragma "nounroll";setp.eq.b32 _p111,_r4,_r41;
+and.pred _p112,_p474,_p111;selp.b32 _r359,1,0,_p112;{ .reg .pred vote; setp.ne.u32 vote,_r359,0; vote.sync.ballot.b32 _r358,vote,_r153; }setp.eq.b32 _p113,_r358,0;@_p113 bra _L64;
+add.s32 _r360,_r41,_r2;mul.wide.u32 _d213,_r360,32;add.s64 _d214,_d2,_d213;ld.v2.b64 {_d209,_d16},[_d214];ld.relaxed.gpu.global.v2.u64 {_d207,_d208},[_d209];add.s64 _d212,_d209,16;
+ld.relaxed.gpu.global.v2.u64 {_d210,_d211},[_d212];shr.u64 _d215,_d211,41;cvt.u32.u64 _r43,_d215;cvt.u32.u64 _r44,_d16;setp.eq.b32 _p114,_r43,_r44;@_p114 bra _L65;bra.uni _L66;_L65: mov.b32 _r369,0;
+{ .reg .pred vote; setp.ne.u32 vote,_r369,0; vote.sync.ballot.b32 _r368,vote,_r153; }setp.eq.b32 _p117,_r368,0;mov.b32 _r1107,26;@_p117 bra _L67;mov.b32 _r1071,32;@_p469 bra _L68;
+add.s32 _r370,_r153,-1;not.b32 _r371,_r153;and.b32 _r372,_r371,_r370;popc.b32 _r1071,_r372;_L68: mov.b32 _r374,2;shfl.sync.idx.b32 _r373,_r374,_r1071,31,_r153;setp.gt.u32 _p118,_r373,25;
+selp.b32 _r1107,24,_r373,_p118;bra.uni _L67;_L66: mov.b32 _r362,1;{ .reg .pred vote; setp.ne.u32 vote,_r362,0; vote.sync.ballot.b32 _r361,vote,_r153; }setp.eq.b32 _p115,_r361,0;mov.b32 _r1107,2;
+@_p115 bra _L67;mov.b32 _r1070,32;@_p469 bra _L69;add.s32 _r363,_r153,-1;not.b32 _r364,_r153;and.b32 _r365,_r364,_r363;popc.b32 _r1070,_r365;_L69: mov.b32 _r367,2;
+shfl.sync.idx.b32 _r366,_r367,_r1070,31,_r153;setp.gt.u32 _p116,_r366,25;selp.b32 _r1107,24,_r366,_p116;_L67: setp.ne.b32 _p119,_r1107,26;@_p119 bra _L6;ld.b32 _r45,[_d210+248];
+setp.ne.b32 _p120,_r45,0;not.pred _p121,_p1;and.pred _p3,_p120,_p121;or.pred _p122,_p120,_p121;mov.b32 _r1107,26;not.pred _p123,_p122;@_p123 bra _L63;{ .reg .b32 tmp; mov.b64 {tmp,_r42},_d211; }
+shr.u64 _d216,_d16,48;cvt.u32.u64 _r375,_d216;and.b32 _r46,_r375,255;setp.eq.b32 _p124,_r3,0;and.pred _p125,_p114,_p124;selp.b32 _r1087,-1,0,_p124;@_p125 bra _L70;bra.uni _L71;_L70:
+and.b32 _r376,_r42,32;setp.ne.b32 _p126,_r376,0;mov.b32 _r1073,-1;@_p126 bra _L72;mov.b32 _r1073,0;mov.b32 _r1072,_r1073;bra.uni _L73;_L74: selp.b32 _r421,1,0,_p158;and.b32 _r422,_r50,31;
+shl.b32 _r423,_r421,_r422;or.b32 _r1073,_r423,_r53;add.s32 _r1072,_r1072,4;setp.le.u32 _p159,_r1072,_r46;@_p159 bra _L73;bra.uni _L72;_L73: .pragma "nounroll";min.u32 _r47,_r46,_r1072;
+mul.wide.u32 _d233,_r47,640;add.s64 _d218,_d210,_d233;ld.relaxed.gpu.global.u64 _d217,[_d218];add.s64 _d220,_d218,384;ld.relaxed.gpu.global.u64 _d219,[_d220];add.s32 _r377,_r1072,1;
+min.u32 _r48,_r46,_r377;mul.wide.u32 _d234,_r48,640;add.s64 _d222,_d210,_d234;ld.relaxed.gpu.global.u64 _d221,[_d222];add.s64 _d224,_d222,384;ld.relaxed.gpu.global.u64 _d223,[_d224];
+add.s32 _r378,_r1072,2;min.u32 _r49,_r46,_r378;mul.wide.u32 _d235,_r49,640;add.s64 _d226,_d210,_d235;ld.relaxed.gpu.global.u64 _d225,[_d226];add.s64 _d228,_d226,384;
+ld.relaxed.gpu.global.u64 _d227,[_d228];add.s32 _r379,_r1072,3;min.u32 _r50,_r46,_r379;mul.wide.u32 _d236,_r50,640;add.s64 _d230,_d210,_d236;ld.relaxed.gpu.global.u64 _d229,[_d230];
+add.s64 _d232,_d230,384;ld.relaxed.gpu.global.u64 _d231,[_d232];shr.u64 _d17,_d217,32;{ .reg .b32 tmp; mov.b64 {tmp,_r380},_d217; }setp.lt.u64 _p127,_d219,4294967296;cvt.u32.u64 _r381,_d219;
+sub.s32 _r382,_r381,_r380;setp.gt.s32 _p128,_r382,-1;and.pred _p475,_p127,_p128;and.pred _p129,_p120,_p475;@_p129 bra _L75;bra.uni _L76;_L75: add.s64 _d238,_d218,512;
+ld.relaxed.gpu.global.u64 _d237,[_d238];cvt.u32.u64 _r384,_d237;shr.u64 _d240,_d237,32;{ .reg .b32 tmp; mov.b64 {tmp,_r385},_d237; }setp.eq.b64 _p130,_d240,_d17;sub.s32 _r386,_r385,_r384;
+add.s64 _d239,_d218,548;ld.relaxed.gpu.global.u32 _r383,[_d239];setp.eq.b32 _p131,_r383,0;selp.b64 _d241,252,248,_p131;add.s64 _d242,_d218,_d241;ld.b32 _r387,[_d242];setp.ge.u32 _p132,_r386,_r387;
+and.pred _p475,_p130,_p132;_L76: @_p475 bra _L77;bra.uni _L78;_L77: add.s64 _d243,_d218,520;or.b64 _d244,_d17,4294967296;st.relaxed.gpu.global.u64 [_d243],_d244;_L78: setp.eq.b32 _p133,_r45,0;
+shr.u64 _d18,_d221,32;{ .reg .b32 tmp; mov.b64 {tmp,_r391},_d221; }setp.lt.u64 _p135,_d223,4294967296;cvt.u32.u64 _r392,_d223;sub.s32 _r393,_r392,_r391;setp.gt.s32 _p136,_r393,-1;
+and.pred _p476,_p135,_p136;not.pred _p137,_p476;or.pred _p138,_p133,_p137;@_p138 bra _L79;add.s64 _d246,_d222,512;ld.relaxed.gpu.global.u64 _d245,[_d246];cvt.u32.u64 _r395,_d245;
+shr.u64 _d248,_d245,32;{ .reg .b32 tmp; mov.b64 {tmp,_r396},_d245; }setp.eq.b64 _p139,_d248,_d18;sub.s32 _r397,_r396,_r395;add.s64 _d247,_d222,548;ld.relaxed.gpu.global.u32 _r394,[_d247];
+setp.eq.b32 _p140,_r394,0;selp.b64 _d249,252,248,_p140;add.s64 _d250,_d222,_d249;ld.b32 _r398,[_d250];setp.ge.u32 _p141,_r397,_r398;and.pred _p476,_p139,_p141;_L79: not.pred _p142,_p476;
+@_p142 bra _L80;add.s64 _d251,_d222,520;or.b64 _d252,_d18,4294967296;st.relaxed.gpu.global.u64 [_d251],_d252;_L80: shr.u64 _d19,_d225,32;{ .reg .b32 tmp; mov.b64 {tmp,_r402},_d225; }
+setp.lt.u64 _p143,_d227,4294967296;cvt.u32.u64 _r403,_d227;sub.s32 _r404,_r403,_r402;setp.gt.s32 _p144,_r404,-1;and.pred _p477,_p143,_p144;not.pred _p145,_p477;or.pred _p146,_p133,_p145;
+@_p146 bra _L81;add.s64 _d254,_d226,512;ld.relaxed.gpu.global.u64 _d253,[_d254];cvt.u32.u64 _r406,_d253;shr.u64 _d256,_d253,32;{ .reg .b32 tmp; mov.b64 {tmp,_r407},_d253; }
+setp.eq.b64 _p147,_d256,_d19;sub.s32 _r408,_r407,_r406;add.s64 _d255,_d226,548;ld.relaxed.gpu.global.u32 _r405,[_d255];setp.eq.b32 _p148,_r405,0;selp.b64 _d257,252,248,_p148;add.s64 _d258,_d226,_d257;
+ld.b32 _r409,[_d258];setp.ge.u32 _p149,_r408,_r409;and.pred _p477,_p147,_p149;_L81: not.pred _p150,_p477;@_p150 bra _L82;add.s64 _d259,_d226,520;or.b64 _d260,_d19,4294967296;
+st.relaxed.gpu.global.u64 [_d259],_d260;_L82: shr.u64 _d20,_d229,32;{ .reg .b32 tmp; mov.b64 {tmp,_r413},_d229; }setp.lt.u64 _p151,_d231,4294967296;cvt.u32.u64 _r414,_d231;sub.s32 _r415,_r414,_r413;
+setp.gt.s32 _p152,_r415,-1;and.pred _p478,_p151,_p152;not.pred _p153,_p478;or.pred _p154,_p133,_p153;@_p154 bra _L83;add.s64 _d262,_d230,512;ld.relaxed.gpu.global.u64 _d261,[_d262];
+cvt.u32.u64 _r417,_d261;shr.u64 _d264,_d261,32;{ .reg .b32 tmp; mov.b64 {tmp,_r418},_d261; }setp.eq.b64 _p155,_d264,_d20;sub.s32 _r419,_r418,_r417;add.s64 _d263,_d230,548;
+ld.relaxed.gpu.global.u32 _r416,[_d263];setp.eq.b32 _p156,_r416,0;selp.b64 _d265,252,248,_p156;add.s64 _d266,_d230,_d265;ld.b32 _r420,[_d266];setp.ge.u32 _p157,_r419,_r420;and.pred _p478,_p155,_p157;
+_L83: not.pred _p134,_p475;selp.b32 _r388,1,0,_p134;and.b32 _r389,_r47,31;shl.b32 _r390,_r388,_r389;or.b32 _r51,_r390,_r1073;selp.b32 _r399,1,0,_p142;and.b32 _r400,_r48,31;shl.b32 _r401,_r399,_r400;
+or.b32 _r52,_r401,_r51;selp.b32 _r410,1,0,_p150;and.b32 _r411,_r49,31;shl.b32 _r412,_r410,_r411;or.b32 _r53,_r412,_r52;not.pred _p158,_p478;@_p158 bra _L74;add.s64 _d267,_d230,520;
+or.b64 _d268,_d20,4294967296;st.relaxed.gpu.global.u64 [_d267],_d268;bra.uni _L74;_L72: setp.eq.b32 _p160,_r1073,0;mov.b32 _r1087,0;@_p160 bra _L71;mov.b32 _r1074,0;bra.uni _L84;_L85:
+fence.acq_rel.gpu;_L86: shr.u32 _r549,_r547,8;prmt.b32 _r550,_r56,0,0x123U;shr.u32 _r551,_r550,8;cvt.u64.u32 _d324,_r551;shl.b64 _d325,_d324,32;cvt.u64.u32 _d326,_r549;or.b64 _d323,_d325,_d326;
+st.mmio.relaxed.sys.global.u64 [_d23],_d323;_L87: sub.s32 _r553,_r1080,_r59;mul.wide.u32 _d329,_r553,8;not.b64 _d330,_d329;mov.u32 _r552,%%lanemask_lt; shr.u32 _r552,_r552,31;cvt.u64.u32 _d331,_r552;
+or.b64 _d328,_d331,_d330;atom.release.gpu.global.add.u64 _d327,[_d270],_d328;_L88: add.s32 _r1074,_r54,1;setp.eq.b32 _p212,_r54,_r46;mov.b32 _r1087,_r1073;@_p212 bra _L71;_L84: .pragma "nounroll";
+mov.b32 _r54,_r1074;and.b32 _r424,_r54,31;shr.u32 _r425,_r1073,_r424;and.b32 _r426,_r425,1;setp.ne.b32 _p161,_r426,0;not.pred _p162,_p161;@_p162 bra _L88;mul.wide.u32 _d271,_r54,640;
+add.s64 _d270,_d210,_d271;ld.relaxed.gpu.global.u64 _d269,[_d270];and.b64 _d272,_d269,4294967288;setp.ne.b64 _p163,_d272,0;@_p163 bra _L89;bra.uni _L88;_L89: ld.b64 _d21,[_d270+136];
+ld.v2.b64 {_d22,_d23},[_d270+144];ld.v4.b32 {_r55,_r56,_r57,_r427},[_d270+160];mov.b64 _d274,2;atom.release.gpu.global.or.b64 _d273,[_d270],_d274;and.b64 _d275,_d273,2;setp.ne.b64 _p164,_d275,0;
+@_p164 bra _L88;and.b64 _d276,_d273,1;setp.ne.b64 _p165,_d276,0;not.pred _p166,_p165;@_p166 bra _L90;mov.u64 _d616,%%globaltimer;ld.relaxed.gpu.global.u64 _d277,[_d270];and.b64 _d278,_d277,1;
+setp.ne.b64 _p167,_d278,0;not.pred _p168,_p167;@_p168 bra _L90;bra.uni _L91;_L90: mov.b64 _d291,3;atom.acquire.gpu.global.xor.b64 _d290,[_d270],_d291;{ .reg .b32 tmp; mov.b64 {tmp,_r58},_d290; }
+cvt.u32.u64 _r429,_d290;shr.u32 _r430,_r429,3;sub.s32 _r59,_r58,_r430;shr.u64 _d292,_d290,2;and.b64 _d293,_d292,1;setp.ne.b64 _p176,_d293,0;setp.eq.b32 _p177,_r430,0;or.pred _p178,_p176,_p177;
+mov.b32 _r1080,_r59;@_p178 bra _L92;bra.uni _L93;_L92: setp.eq.b32 _p209,_r1080,_r59;@_p209 bra _L87;and.b32 _r78,_r57,1;setp.eq.b32 _p210,_r78,0;@_p210 bra _L94;bra.uni _L95;_L94: fence.acq_rel.gpu;
+bra.uni _L96;_L97: setp.eq.b32 _p207,_r1077,0;@_p207 bra _L92;add.s32 _r1080,_r1077,_r1080;sub.s32 _r1078,_r1080,_r58;_L98: setp.lt.s32 _p208,_r1078,0;@_p208 bra _L93;bra.uni _L92;_L93:
+.pragma "nounroll";add.s32 _r60,_r55,-1;and.b32 _r431,_r1080,_r60;shr.u32 _r432,_r431,5;mul.wide.u32 _d310,_r432,8;add.s64 _d295,_d21,_d310;ld.relaxed.gpu.global.u64 _d294,[_d295];
+add.s32 _r433,_r1080,32;and.b32 _r434,_r433,_r60;shr.u32 _r435,_r434,5;mul.wide.u32 _d311,_r435,8;add.s64 _d297,_d21,_d311;ld.relaxed.gpu.global.u64 _d296,[_d297];add.s32 _r436,_r1080,64;
+and.b32 _r437,_r436,_r60;shr.u32 _r438,_r437,5;mul.wide.u32 _d312,_r438,8;add.s64 _d299,_d21,_d312;ld.relaxed.gpu.global.u64 _d298,[_d299];add.s32 _r439,_r1080,96;and.b32 _r440,_r439,_r60;
+shr.u32 _r441,_r440,5;mul.wide.u32 _d313,_r441,8;add.s64 _d301,_d21,_d313;ld.relaxed.gpu.global.u64 _d300,[_d301];add.s32 _r442,_r1080,128;and.b32 _r443,_r442,_r60;shr.u32 _r444,_r443,5;
+mul.wide.u32 _d314,_r444,8;add.s64 _d303,_d21,_d314;ld.relaxed.gpu.global.u64 _d302,[_d303];add.s32 _r445,_r1080,160;and.b32 _r446,_r445,_r60;shr.u32 _r447,_r446,5;mul.wide.u32 _d315,_r447,8;
+add.s64 _d305,_d21,_d315;ld.relaxed.gpu.global.u64 _d304,[_d305];add.s32 _r448,_r1080,192;and.b32 _r449,_r448,_r60;shr.u32 _r450,_r449,5;mul.wide.u32 _d316,_r450,8;add.s64 _d307,_d21,_d316;
+ld.relaxed.gpu.global.u64 _d306,[_d307];add.s32 _r451,_r1080,224;and.b32 _r452,_r451,_r60;shr.u32 _r453,_r452,5;mul.wide.u32 _d317,_r453,8;add.s64 _d309,_d21,_d317;
+ld.relaxed.gpu.global.u64 _d308,[_d309];cvt.u32.u64 _r454,_d294;max.u32 _r68,_r55,32;and.b32 _r455,_r1080,_r68;setp.ne.b32 _p179,_r455,0;selp.b32 _r456,-1,0,_p179;xor.b32 _r457,_r454,_r456;
+and.b32 _r458,_r1080,31;shr.u32 _r459,_r457,_r458;not.b32 _r69,_r459;setp.eq.b32 _p180,_r69,0;mov.b32 _r1076,32;@_p180 bra _L99;add.s32 _r460,_r69,-1;not.b32 _r461,_r69;and.b32 _r462,_r461,_r460;
+popc.b32 _r1076,_r462;_L99: and.b32 _r67,_r1080,-32;add.s32 _r1080,_r1076,_r1080;sub.s32 _r463,_r1080,_r67;add.s32 _r464,_r463,-32;setp.lt.s32 _p181,_r464,0;@_p181 bra _L100;cvt.u32.u64 _r465,_d296;
+and.b32 _r466,_r1080,_r68;setp.ne.b32 _p182,_r466,0;selp.b32 _r467,-1,0,_p182;xor.b32 _r468,_r465,_r467;and.b32 _r469,_r1080,31;shr.u32 _r470,_r468,_r469;not.b32 _r71,_r470;setp.eq.b32 _p183,_r71,0;
+mov.b32 _r1079,32;@_p183 bra _L101;add.s32 _r471,_r71,-1;not.b32 _r472,_r71;and.b32 _r473,_r472,_r471;popc.b32 _r1079,_r473;_L101: add.s32 _r1080,_r1079,_r1080;_L100: sub.s32 _r474,_r1080,_r67;
+add.s32 _r475,_r474,-64;setp.lt.s32 _p184,_r475,0;@_p184 bra _L102;cvt.u32.u64 _r61,_d298;and.b32 _r476,_r1080,_r68;setp.ne.b32 _p185,_r476,0;selp.b32 _r477,-1,0,_p185;xor.b32 _r478,_r61,_r477;
+and.b32 _r479,_r1080,31;shr.u32 _r480,_r478,_r479;not.b32 _r72,_r480;setp.eq.b32 _p186,_r72,0;mov.b32 _r1081,32;@_p186 bra _L103;add.s32 _r481,_r72,-1;not.b32 _r482,_r72;and.b32 _r483,_r482,_r481;
+popc.b32 _r1081,_r483;_L103: add.s32 _r1080,_r1081,_r1080;_L102: sub.s32 _r484,_r1080,_r67;add.s32 _r485,_r484,-96;setp.lt.s32 _p187,_r485,0;@_p187 bra _L104;cvt.u32.u64 _r62,_d300;
+and.b32 _r486,_r1080,_r68;setp.ne.b32 _p188,_r486,0;selp.b32 _r487,-1,0,_p188;xor.b32 _r488,_r62,_r487;and.b32 _r489,_r1080,31;shr.u32 _r490,_r488,_r489;not.b32 _r73,_r490;setp.eq.b32 _p189,_r73,0;
+mov.b32 _r1082,32;@_p189 bra _L105;add.s32 _r491,_r73,-1;not.b32 _r492,_r73;and.b32 _r493,_r492,_r491;popc.b32 _r1082,_r493;_L105: add.s32 _r1080,_r1082,_r1080;_L104: sub.s32 _r494,_r1080,_r67;
+add.s32 _r495,_r494,-128;setp.lt.s32 _p190,_r495,0;@_p190 bra _L106;cvt.u32.u64 _r63,_d302;and.b32 _r496,_r1080,_r68;setp.ne.b32 _p191,_r496,0;selp.b32 _r497,-1,0,_p191;xor.b32 _r498,_r63,_r497;
+and.b32 _r499,_r1080,31;shr.u32 _r500,_r498,_r499;not.b32 _r74,_r500;setp.eq.b32 _p192,_r74,0;mov.b32 _r1083,32;@_p192 bra _L107;add.s32 _r501,_r74,-1;not.b32 _r502,_r74;and.b32 _r503,_r502,_r501;
+popc.b32 _r1083,_r503;_L107: add.s32 _r1080,_r1083,_r1080;_L106: sub.s32 _r504,_r1080,_r67;add.s32 _r505,_r504,-160;setp.lt.s32 _p193,_r505,0;@_p193 bra _L108;cvt.u32.u64 _r64,_d304;
+and.b32 _r506,_r1080,_r68;setp.ne.b32 _p194,_r506,0;selp.b32 _r507,-1,0,_p194;xor.b32 _r508,_r64,_r507;and.b32 _r509,_r1080,31;shr.u32 _r510,_r508,_r509;not.b32 _r75,_r510;setp.eq.b32 _p195,_r75,0;
+mov.b32 _r1084,32;@_p195 bra _L109;add.s32 _r511,_r75,-1;not.b32 _r512,_r75;and.b32 _r513,_r512,_r511;popc.b32 _r1084,_r513;_L109: add.s32 _r1080,_r1084,_r1080;_L108: sub.s32 _r514,_r1080,_r67;
+add.s32 _r515,_r514,-192;setp.lt.s32 _p196,_r515,0;@_p196 bra _L110;cvt.u32.u64 _r65,_d306;and.b32 _r516,_r1080,_r68;setp.ne.b32 _p197,_r516,0;selp.b32 _r517,-1,0,_p197;xor.b32 _r518,_r65,_r517;
+and.b32 _r519,_r1080,31;shr.u32 _r520,_r518,_r519;not.b32 _r76,_r520;setp.eq.b32 _p198,_r76,0;mov.b32 _r1085,32;@_p198 bra _L111;add.s32 _r521,_r76,-1;not.b32 _r522,_r76;and.b32 _r523,_r522,_r521;
+popc.b32 _r1085,_r523;_L111: add.s32 _r1080,_r1085,_r1080;_L110: sub.s32 _r524,_r1080,_r67;add.s32 _r525,_r524,-224;setp.lt.s32 _p199,_r525,0;@_p199 bra _L112;cvt.u32.u64 _r66,_d308;
+and.b32 _r526,_r1080,_r68;setp.ne.b32 _p200,_r526,0;selp.b32 _r527,-1,0,_p200;xor.b32 _r528,_r66,_r527;and.b32 _r529,_r1080,31;shr.u32 _r530,_r528,_r529;not.b32 _r77,_r530;setp.eq.b32 _p201,_r77,0;
+mov.b32 _r1086,32;@_p201 bra _L113;add.s32 _r531,_r77,-1;not.b32 _r532,_r77;and.b32 _r533,_r532,_r531;popc.b32 _r1086,_r533;_L113: add.s32 _r1080,_r1086,_r1080;_L112: add.s32 _r534,_r67,256;
+setp.ne.b32 _p202,_r1080,_r534;sub.s32 _r1078,_r1080,_r58;setp.lt.s32 _p203,_r1078,0;and.pred _p204,_p202,_p203;@_p204 bra _L114;bra.uni _L98;_L114: and.b32 _r535,_r1080,31;or.b32 _r536,_r535,32;
+mov.b64 _d321,1;shl.b64 _d320,_d321,_r536;and.b32 _r537,_r1080,_r60;shr.u32 _r538,_r537,5;mul.wide.u32 _d322,_r538,8;add.s64 _d319,_d21,_d322;atom.relaxed.gpu.global.or.b64 _d318,[_d319],_d320;
+and.b32 _r539,_r1080,_r68;setp.ne.b32 _p205,_r539,0;cvt.u32.u64 _r540,_d318;selp.b32 _r541,-1,0,_p205;xor.b32 _r542,_r540,_r541;shr.u32 _r543,_r542,_r535;not.b32 _r70,_r543;setp.eq.b32 _p206,_r70,0;
+mov.b32 _r1077,32;@_p206 bra _L97;add.s32 _r544,_r70,-1;not.b32 _r545,_r70;and.b32 _r546,_r545,_r544;popc.b32 _r1077,_r546;bra.uni _L97;_L91: mov.b32 _r1075,0;bra.uni _L115;_L116:
+ld.relaxed.gpu.global.u64 _d284,[_d270];and.b64 _d285,_d284,1;setp.ne.b64 _p172,_d285,0;not.pred _p173,_p172;@_p173 bra _L90;_L115: .pragma "nounroll";mov.u64 _d24,%%globaltimer;
+sub.s64 _d25,_d24,_d616;ld.b64 _d279,[_d270+192];ld.b64 _d280,[_d279];shr.u64 _d281,_d280,3;setp.le.u64 _p169,_d25,_d281;@_p169 bra _L117;add.s32 _r1075,_r1075,1;setp.eq.b32 _p170,_r1075,8;
+mov.b64 _d616,_d24;@_p170 bra _L118;_L117: setp.gt.u64 _p171,_d25,32000;@_p171 bra _L119;bra.uni _L116;_L119: shr.u64 _d282,_d25,7;min.u64 _d283,_d282,4000;cvt.u32.u64 _r428,_d283;nanosleep.u32 _r428;
+bra.uni _L116;_L95: fence.acq_rel.sys;_L96: and.b32 _r548,_r1080,65535;prmt.b32 _r547,_r548,0,0x123U;st.relaxed.sys.global.u32 [_d22],_r547;setp.eq.b64 _p211,_d23,0;@_p211 bra _L87;@_p210 bra _L85;
+fence.acq_rel.sys;bra.uni _L86;_L118: add.s64 _d286,_d270,384;ld.relaxed.gpu.global.u64 _d617,[_d286];_L120: .pragma "nounroll";setp.gt.u64 _p174,_d617,4294967295;@_p174 bra _L121;
+or.b64 _d287,_d617,25769803776;atom.release.gpu.global.cas.b64 _d26,[_d286],_d617,_d287;setp.ne.b64 _p175,_d26,_d617;mov.b64 _d617,_d26;@_p175 bra _L120;_L121: mov.b64 _d289,4;
+atom.relaxed.gpu.global.or.b64 _d288,[_d270],_d289;bra.uni _L88;_L71: mov.b32 _r1088,32;@_p469 bra _L122;add.s32 _r554,_r153,-1;not.b32 _r555,_r153;and.b32 _r556,_r555,_r554;popc.b32 _r1088,_r556;
+_L122: shfl.sync.idx.b32 _r557,_r1087,_r1088,31,_r153;bfe.u32 _r559,_r42,5,1;{ .reg .pred vote; setp.ne.u32 vote,_r559,0; vote.sync.ballot.b32 _r558,vote,_r153; }mov.b32 _r79,0;mov.b32 _r1089,_r79;
+_L123: .pragma "nounroll";mov.pred _p4,0;bra.uni _L124;_L125: setp.ne.b32 _p454,_r558,0;max.u32 _r79,_r1128,_r79;not.pred _p455,_p4;and.pred _p4,_p454,_p455;_L126: mov.pred _p5,_p4;mov.pred _p4,-1;
+@_p5 bra _L124;bra.uni _L127;_L124: .pragma "nounroll";and.b32 _r560,_r1089,31;shr.u32 _r561,_r557,_r560;and.b32 _r562,_r561,1;setp.ne.b32 _p213,_r562,0;not.pred _p214,_p213;@_p214 bra _L126;
+mul.wide.u32 _d332,_r1089,640;add.s64 _d618,_d210,_d332;@_p4 bra _L128;bra.uni _L129;_L128: add.s64 _d334,_d618,280;ld.relaxed.gpu.global.u64 _d333,[_d334];and.b64 _d618,_d333,-2;_L129:
+mov.pred _p481,0;mov.b32 _r563,0;mov.b32 _r1107,_r563;bra.uni _L130;_L131: mov.pred _p481,-1;mov.b32 _r1128,0;@_p3 bra _L132;_L130: .pragma "nounroll";setp.ne.b32 _p215,_r3,0;mov.b32 _r80,_r563;
+@_p215 bra _L133;ld.relaxed.gpu.global.u64 _d335,[_d618];{ .reg .b32 tmp; mov.b64 {tmp,_r80},_d335; }_L133: setp.ne.b32 _p216,_r1107,0;add.s64 _d612,_d618,528;add.s64 _d613,_d618,384;@_p216 bra _L134;
+bra.uni _L135;_L134: setp.eq.b32 _p314,_r1107,0;not.pred _p315,_p481;and.pred _p316,_p315,_p314;add.s64 _d611,_d618,512;@_p316 bra _L136;bra.uni _L137;_L136: ld.b32 _r731,[_d618+248];
+setp.eq.b32 _p317,_r731,0;mov.pred _p481,0;mov.b32 _r1107,0;@_p317 bra _L137;mov.u64 _d416,%%globaltimer;ld.relaxed.gpu.global.u64 _d417,[_d618];mov.u64 _d418,%%globaltimer;mov.b64 _d625,0;
+mov.pred _p482,0;add.s64 _d610,_d618,544;@_p215 bra _L138;max.u64 _d419,_d3,_d416;sub.s64 _d41,_d419,_d416;{ .reg .b32 tmp; mov.b64 {tmp,_r109},_d417; }ld.b64 _d42,[_d618+192];mov.pred _p482,0;
+mov.pred _p483,_p482;_L139: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d420,[_d611];add.s64 _d421,_d618,548;ld.relaxed.gpu.global.u32 _r732,[_d421];setp.eq.b32 _p318,_r732,0;
+selp.b64 _d424,252,248,_p318;add.s64 _d425,_d618,_d424;ld.b32 _r733,[_d425];ld.relaxed.gpu.global.u64 _d422,[_d618];ld.acquire.gpu.global.u64 _d423,[_d613];shr.u64 _d426,_d423,32;
+setp.ne.b64 _p319,_d426,0;@_p319 bra _L140;cvt.u64.u32 _d43,_r733;cvt.u32.u64 _r734,_d43;{ .reg .b32 tmp; mov.b64 {tmp,_r735},_d420; }cvt.u32.u64 _r736,_d420;sub.s32 _r737,_r735,_r736;
+setp.lt.u32 _p320,_r737,_r734;sub.s32 _r738,_r735,_r109;{ .reg .b32 tmp; mov.b64 {tmp,_r112},_d422; }sub.s32 _r739,_r112,_r109;setp.gt.u32 _p321,_r738,_r739;or.pred _p322,_p320,_p321;@_p322 bra _L141;
+_L140: { .reg .b32 tmp; mov.b64 {tmp,_r111},_d423; }setp.gt.u64 _p413,_d423,111669149695;selp.b32 _r113,24,_r111,_p413;setp.eq.b32 _p414,_r113,0;@_p414 bra _L142;mov.b32 _r1125,7;
+setp.eq.b32 _p415,_r113,6;@_p415 bra _L143;setp.eq.b32 _p416,_r113,10;@_p416 bra _L143;mov.b32 _r1125,_r113;bra.uni _L143;_L142: mov.b32 _r1125,26;_L143: setp.eq.b32 _p417,_r1125,26;
+selp.b32 _r1126,0,_r1125,_p417;_L144: setp.eq.b32 _p418,_r1126,26;setp.ne.b32 _p419,_r1126,26;or.pred _p420,_p419,_p482;or.pred _p482,_p418,_p482;@_p420 bra _L145;mov.b32 _r988,1;
+atom.relaxed.gpu.global.add.u32 _r987,[_d610],_r988;mov.pred _p482,-1;_L145: @_p418 bra _L146;bra.uni _L147;_L146: mov.b64 _d625,6;@_p483 bra _L138;mov.u64 _d565,%%globaltimer;
+sub.s64 _d65,_d565,_d418;min.u64 _d566,_d41,3000;setp.gt.u64 _p421,_d566,_d65;@_p421 bra _L148;shr.u64 _d567,_d565,17;cvt.u32.u64 _r989,_d567;or.b32 _r993,_r989,1;add.s64 _d568,_d42,32;
+ld.relaxed.gpu.global.u32 _r992,[_d568];sub.s32 _r990,_r992,_r993;setp.lt.u32 _p422,_r990,3;@_p422 bra _L148;setp.ne.b32 _p423,_r992,0;@_p423 bra _L149;bra.uni _L150;_L149:
+atom.relaxed.gpu.global.cas.b32 _r991,[_d568],_r992,_r993;setp.eq.b32 _p424,_r991,_r992;@_p424 bra _L150;bra.uni _L148;_L150: ld.b64 _d66,[_d42+24];setp.eq.b64 _p425,_d66,0;mov.pred _p484,0;
+@_p425 bra _L151;ld.relaxed.sys.global.u32 _r994,[_d66];setp.ne.b32 _p484,_r994,0;_L151: setp.eq.b32 _p426,_r992,0;xor.pred _p427,_p426,_p484;not.pred _p428,_p427;@_p428 bra _L152;
+selp.b32 _r995,0,_r993,_p484;st.relaxed.gpu.global.u32 [_d568],_r995;_L152: mov.b64 _d625,10;@_p484 bra _L138;_L148: setp.ge.u64 _p483,_d65,_d41;setp.lt.u64 _p429,_d65,32001;@_p429 bra _L139;
+shr.u64 _d569,_d65,7;min.u64 _d570,_d569,4000;cvt.u32.u64 _r996,_d570;nanosleep.u32 _r996;bra.uni _L139;_L141: add.s32 _r114,_r734,_r112;cvt.u32.u64 _r740,_d423;add.s64 _d45,_d618,160;
+ld.b32 _r741,[_d618+160];sub.s32 _r742,_r740,_r114;add.s32 _r115,_r742,_r741;setp.gt.s32 _p323,_r115,-1;@_p323 bra _L153;bra.uni _L154;_L153: mul.lo.s64 _d49,_d43,4294967304;add.s64 _d437,_d49,_d422;
+atom.relaxed.gpu.global.cas.b64 _d436,[_d618],_d422,_d437;setp.ne.b64 _p337,_d436,_d422;mov.b32 _r1126,26;@_p337 bra _L144;neg.s32 _r110,_r733;shr.u64 _d44,_d422,32;cvt.u64.u32 _d439,_r114;
+shl.b64 _d440,_d439,32;or.b64 _d438,_d440,_d44;st.relaxed.gpu.global.u64 [_d611],_d438;ld.v2.b64 {_d50,_d51},[_d618+128];ld.v2.b64 {_d52,_d53},[_d618+144];ld.v4.b32 {_r118,_r119,_r120,_r754},[_d45];
+setp.eq.b32 _p338,_r734,0;add.s32 _r1048,_r118,-1;@_p338 bra _L155;setp.eq.b32 _p339,_r734,1;and.b32 _r765,_r1048,_r112;mul.wide.u32 _d444,_r765,64;add.s64 _d441,_d50,_d444;ld.b32 _r766,[_d618+248];
+sub.s32 _r767,_r766,_r734;ld.b64 _d445,[_d618+240];mul.wide.u32 _d446,_r767,32;add.s64 _d447,_d445,_d446;ld.b64 _d448,[_d447];ld.b64 _d449,[_d447+8];ld.v2.b32 {_r768,_r769},[_d447+16];
+ld.b32 _r770,[_d447+24];setp.eq.b32 _p340,_r770,0;selp.b32 _r756,1744830464,1610612736,_p339;cvt.u32.u64 _r771,_d449;{ .reg .b32 tmp; mov.b64 {tmp,_r772},_d449; }prmt.b32 _r762,_r769,0,0x123U;
+prmt.b32 _r763,_r772,0,0x123U;prmt.b32 _r764,_r771,0,0x123U;shl.b32 _r121,_r112,8;and.b32 _r773,_r121,16776960;selp.b32 _r774,16,8,_p340;or.b32 _r775,_r774,_r773;cvt.u32.u64 _r776,_d448;
+{ .reg .b32 tmp; mov.b64 {tmp,_r777},_d448; }shl.b32 _r778,_r119,8;or.b32 _r779,_r778,3;prmt.b32 _r755,_r775,0,0x123U;prmt.b32 _r807,_r779,0,0x123U;mov.b32 _r757,0;
+st.global.v4.u32 [_d441],{_r755,_r807,_r756,_r757};add.s64 _d442,_d441,16;prmt.b32 _r758,_r777,0,0x123U;prmt.b32 _r759,_r776,0,0x123U;prmt.b32 _r760,_r768,0,0x123U;
+st.global.v4.u32 [_d442],{_r758,_r759,_r760,_r757};add.s64 _d443,_d441,32;mov.b32 _r761,134217728;st.global.v4.u32 [_d443],{_r761,_r762,_r763,_r764};@_p339 bra _L155;mov.b32 _r1110,1;
+setp.eq.b32 _p341,_r734,2;@_p341 bra _L156;sub.s32 _r1109,1,_r734;add.s32 _r1108,_r121,256;mov.b32 _r1110,1;_L157: .pragma "nounroll";add.s32 _r790,_r112,_r1110;add.s32 _r1110,_r1110,1;
+add.s32 _r122,_r1109,1;setp.eq.b32 _p342,_r122,0;selp.b32 _r791,134217728,0,_p342;and.b32 _r792,_r790,_r1048;mul.wide.u32 _d453,_r792,64;add.s64 _d450,_d50,_d453;ld.b32 _r793,[_d618+248];
+add.s32 _r794,_r1109,_r793;ld.b64 _d454,[_d618+240];mul.wide.u32 _d455,_r794,32;add.s64 _d456,_d454,_d455;ld.b64 _d457,[_d456];ld.b64 _d458,[_d456+8];ld.v2.b32 {_r795,_r796},[_d456+16];
+ld.b32 _r797,[_d456+24];setp.eq.b32 _p343,_r797,0;selp.b32 _r798,0,-2147483648,_p343;or.b32 _r781,_r798,_r791;cvt.u32.u64 _r799,_d458;{ .reg .b32 tmp; mov.b64 {tmp,_r800},_d458; }
+prmt.b32 _r787,_r796,0,0x123U;prmt.b32 _r788,_r800,0,0x123U;prmt.b32 _r789,_r799,0,0x123U;and.b32 _r801,_r1108,16776960;selp.b32 _r802,16,8,_p343;or.b32 _r803,_r802,_r801;cvt.u32.u64 _r804,_d457;
+{ .reg .b32 tmp; mov.b64 {tmp,_r805},_d457; }prmt.b32 _r780,_r803,0,0x123U;mov.b32 _r782,0;st.global.v4.u32 [_d450],{_r780,_r807,_r781,_r782};add.s64 _d451,_d450,16;prmt.b32 _r783,_r805,0,0x123U;
+prmt.b32 _r784,_r804,0,0x123U;prmt.b32 _r785,_r795,0,0x123U;st.global.v4.u32 [_d451],{_r783,_r784,_r785,_r782};add.s64 _d452,_d450,32;mov.b32 _r786,134217728;
+st.global.v4.u32 [_d452],{_r786,_r787,_r788,_r789};add.s32 _r1108,_r1108,256;setp.ne.b32 _p344,_r122,-1;mov.b32 _r1109,_r122;@_p344 bra _L157;_L156: add.s32 _r817,_r1110,_r112;add.s32 _r818,_r1110,1;
+setp.eq.b32 _p345,_r818,_r734;selp.b32 _r819,134217728,0,_p345;and.b32 _r820,_r817,_r1048;mul.wide.u32 _d462,_r820,64;add.s64 _d459,_d50,_d462;sub.s32 _r821,_r1110,_r734;ld.b32 _r822,[_d618+248];
+add.s32 _r823,_r821,_r822;ld.b64 _d463,[_d618+240];mul.wide.u32 _d464,_r823,32;add.s64 _d465,_d463,_d464;ld.b64 _d466,[_d465];ld.b64 _d467,[_d465+8];ld.v2.b32 {_r824,_r825},[_d465+16];
+ld.b32 _r826,[_d465+24];setp.eq.b32 _p346,_r826,0;selp.b32 _r827,0,-2147483648,_p346;or.b32 _r808,_r827,_r819;cvt.u32.u64 _r828,_d467;{ .reg .b32 tmp; mov.b64 {tmp,_r829},_d467; }
+prmt.b32 _r814,_r825,0,0x123U;prmt.b32 _r815,_r829,0,0x123U;prmt.b32 _r816,_r828,0,0x123U;shl.b32 _r830,_r817,8;and.b32 _r831,_r830,16776960;selp.b32 _r832,16,8,_p346;or.b32 _r833,_r832,_r831;
+cvt.u32.u64 _r834,_d466;{ .reg .b32 tmp; mov.b64 {tmp,_r835},_d466; }prmt.b32 _r806,_r833,0,0x123U;mov.b32 _r809,0;st.global.v4.u32 [_d459],{_r806,_r807,_r808,_r809};add.s64 _d460,_d459,16;
+prmt.b32 _r810,_r835,0,0x123U;prmt.b32 _r811,_r834,0,0x123U;prmt.b32 _r812,_r824,0,0x123U;st.global.v4.u32 [_d460],{_r810,_r811,_r812,_r809};add.s64 _d461,_d459,32;mov.b32 _r813,134217728;
+st.global.v4.u32 [_d461],{_r813,_r814,_r815,_r816};_L155: and.b64 _d54,_d422,4294967295;setp.eq.b64 _p347,_d54,0;and.b32 _r1049,_r120,1;and.b32 _r1050,_r110,31;cvt.u32.u64 _r1051,_d44;
+add.s32 _r1052,_r112,32;@_p347 bra _L158;setp.ne.b32 _p348,_r1049,0;not.pred _p349,_p348;@_p349 bra _L159;bra.uni _L160;_L159: fence.acq_rel.gpu;bra.uni _L161;_L154: ld.b32 _r743,[_d618+168];
+and.b32 _r116,_r743,1;setp.eq.b32 _p324,_r116,0;add.s64 _d434,_d618,536;@_p324 bra _L162;bra.uni _L163;_L162: ld.b64 _d46,[_d618+176];add.s64 _d427,_d46,60;ld.acquire.sys.global.u32 _r747,[_d427];
+prmt.b32 _r117,_r747,0,0x123U;and.b32 _r748,_r117,240;setp.ne.b32 _p327,_r748,208;@_p327 bra _L164;add.s64 _d432,_d46,52;ld.relaxed.sys.global.u32 _r750,[_d432];ld.b64 _d47,[_d618+264];
+setp.eq.b64 _p329,_d47,0;@_p329 bra _L165;ld.acquire.sys.global.u32 _r752,[_d47];setp.ne.b32 _p330,_r752,0;mov.b64 _d626,34359738368;@_p330 bra _L166;_L165: shr.u32 _r751,_r750,24;
+cvt.u16.u32 _s2,_r751;add.s16 _s10,_s2,-18;setp.lt.u16 _p331,_s10,2;@_p331 bra _L167;mov.b64 _d626,34359738368;setp.eq.b16 _p332,_s2,240;@_p332 bra _L166;setp.ne.b16 _p333,_s2,21;@_p333 bra _L168;
+bra.uni _L166;_L168: mov.b64 _d626,30064771072;bra.uni _L166;_L163: ld.relaxed.gpu.global.u32 _r744,[_d434];setp.eq.b32 _p325,_r744,0;@_p325 bra _L169;bra.uni _L170;_L169: mov.b32 _r746,1;
+atom.relaxed.gpu.global.or.b32 _r745,[_d434],_r746;setp.eq.b32 _p326,_r745,0;@_p326 bra _L162;bra.uni _L170;_L158: and.b64 _d468,_d422,-4294967296;add.s64 _d55,_d468,_d49;or.b64 _d470,_d55,1;
+atom.relaxed.gpu.global.cas.b64 _d469,[_d618],_d55,_d470;setp.eq.b32 _p350,_r1049,0;@_p350 bra _L171;bra.uni _L172;_L171: fence.acq_rel.gpu;bra.uni _L173;_L164: add.s32 _r749,_r117,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r749; }cvt.u16.u64 _s8,_d423;setp.eq.b16 _p328,_s7,_s8;@_p328 bra _L174;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d428,_s9;add.s64 _d429,_d423,_d428;
+and.b64 _d431,_d429,4294967295;atom.release.gpu.global.cas.b64 _d430,[_d613],_d423,_d431;bra.uni _L174;_L160: fence.acq_rel.sys;bra.uni _L161;_L172: fence.acq_rel.sys;_L173:
+setp.ne.b64 _p351,_d469,_d55;@_p351 bra _L161;mov.b32 _r972,-1;shr.u32 _r973,_r972,_r1050;cvt.u64.u32 _d549,_r973;and.b32 _r974,_r1051,31;shl.b64 _d550,_d549,_r974;shr.u64 _d555,_d550,32;
+and.b32 _r975,_r1048,_r112;shr.u32 _r976,_r975,5;mul.wide.u32 _d551,_r976,8;add.s64 _d547,_d51,_d551;and.b64 _d548,_d550,4294967295;atom.relaxed.gpu.global.xor.b64 _d546,[_d547],_d548;
+setp.lt.u32 _p408,_r734,2;setp.eq.b64 _p409,_d555,0;or.pred _p410,_p408,_p409;@_p410 bra _L175;and.b32 _r977,_r1048,_r1052;shr.u32 _r978,_r977,5;mul.wide.u32 _d552,_r978,8;add.s64 _d554,_d51,_d552;
+atom.relaxed.gpu.global.xor.b64 _d553,[_d554],_d555;_L175: { .reg .b32 tmp; mov.b64 {tmp,_r980},_d55; }and.b32 _r981,_r980,65535;prmt.b32 _r979,_r981,0,0x123U;st.relaxed.sys.global.u32 [_d52],_r979;
+setp.eq.b64 _p411,_d53,0;@_p411 bra _L176;@_p350 bra _L177;bra.uni _L178;_L177: fence.acq_rel.gpu;bra.uni _L179;_L161: mov.b32 _r836,-1;shr.u32 _r837,_r836,_r1050;cvt.u64.u32 _d474,_r837;
+and.b32 _r838,_r1051,31;shl.b64 _d56,_d474,_r838;shr.u64 _d57,_d56,32;and.b32 _r839,_r1048,_r112;shr.u32 _r840,_r839,5;mul.wide.u32 _d475,_r840,8;add.s64 _d472,_d51,_d475;
+and.b64 _d473,_d56,4294967295;atom.relaxed.gpu.global.xor.b64 _d471,[_d472],_d473;setp.lt.u32 _p352,_r734,2;setp.eq.b64 _p353,_d57,0;or.pred _p354,_p352,_p353;and.b32 _r841,_r1048,_r1052;
+shr.u32 _r842,_r841,5;mul.wide.u32 _d476,_r842,8;add.s64 _d484,_d51,_d476;mov.b32 _r1111,0;@_p354 bra _L180;atom.relaxed.gpu.global.xor.b64 _d477,[_d484],_d57;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1111},_d477; }_L180: shr.u64 _d478,_d471,32;and.b64 _d479,_d478,_d56;setp.ne.b64 _p355,_d479,0;@_p355 bra _L181;bra.uni _L182;_L181: shl.b64 _d480,_d479,32;
+not.b64 _d482,_d480;atom.relaxed.gpu.global.and.b64 _d481,[_d472],_d482;_L182: cvt.u32.u64 _r843,_d57;and.b32 _r123,_r1111,_r843;setp.eq.b32 _p356,_r123,0;@_p356 bra _L183;cvt.u64.u32 _d486,_r123;
+shl.b64 _d487,_d486,32;not.b64 _d485,_d487;atom.relaxed.gpu.global.and.b64 _d483,[_d484],_d485;bra.uni _L183;_L167: mov.b64 _d626,38654705664;_L166: ld.relaxed.gpu.global.u64 _d627,[_d613];_L184:
+.pragma "nounroll";setp.gt.u64 _p334,_d627,4294967295;@_p334 bra _L174;or.b64 _d433,_d627,_d626;atom.release.gpu.global.cas.b64 _d48,[_d613],_d627,_d433;setp.eq.b64 _p335,_d48,_d627;
+mov.b64 _d627,_d48;@_p335 bra _L174;bra.uni _L184;_L174: @_p324 bra _L170;mov.b32 _r753,0;st.relaxed.gpu.global.u32 [_d434],_r753;_L170: and.b64 _d435,_d422,4294967288;setp.eq.b64 _p336,_d435,0;
+mov.b32 _r1124,26;@_p336 bra _L185;_L183: ld.b64 _d58,[_d618+136];ld.v2.b64 {_d59,_d60},[_d618+144];ld.v4.b32 {_r124,_r125,_r126,_r844},[_d45];mov.b64 _d489,2;
+atom.release.gpu.global.or.b64 _d488,[_d618],_d489;and.b64 _d490,_d488,2;setp.ne.b64 _p357,_d490,0;mov.b32 _r1124,26;@_p357 bra _L185;and.b64 _d491,_d488,1;setp.ne.b64 _p358,_d491,0;
+not.pred _p359,_p358;@_p359 bra _L186;mov.u64 _d628,%%globaltimer;ld.relaxed.gpu.global.u64 _d492,[_d618];and.b64 _d493,_d492,1;setp.ne.b64 _p360,_d493,0;not.pred _p361,_p360;@_p361 bra _L186;
+bra.uni _L187;_L186: mov.b64 _d505,3;atom.acquire.gpu.global.xor.b64 _d504,[_d618],_d505;{ .reg .b32 tmp; mov.b64 {tmp,_r127},_d504; }cvt.u32.u64 _r847,_d504;shr.u32 _r848,_r847,3;
+sub.s32 _r128,_r127,_r848;shr.u64 _d506,_d504,2;and.b64 _d507,_d506,1;setp.ne.b64 _p372,_d507,0;setp.eq.b32 _p373,_r848,0;or.pred _p374,_p372,_p373;mov.b32 _r1117,_r128;@_p374 bra _L188;bra.uni _L189;
+_L188: setp.eq.b32 _p405,_r1117,_r128;@_p405 bra _L190;and.b32 _r148,_r126,1;setp.eq.b32 _p406,_r148,0;@_p406 bra _L191;bra.uni _L192;_L191: fence.acq_rel.gpu;bra.uni _L193;_L194:
+setp.lt.s32 _p404,_r1115,0;@_p404 bra _L189;bra.uni _L188;_L189: .pragma "nounroll";add.s32 _r130,_r124,-1;and.b32 _r849,_r1117,_r130;shr.u32 _r850,_r849,5;mul.wide.u32 _d524,_r850,8;
+add.s64 _d509,_d58,_d524;ld.relaxed.gpu.global.u64 _d508,[_d509];add.s32 _r851,_r1117,32;and.b32 _r852,_r851,_r130;shr.u32 _r853,_r852,5;mul.wide.u32 _d525,_r853,8;add.s64 _d511,_d58,_d525;
+ld.relaxed.gpu.global.u64 _d510,[_d511];add.s32 _r854,_r1117,64;and.b32 _r855,_r854,_r130;shr.u32 _r856,_r855,5;mul.wide.u32 _d526,_r856,8;add.s64 _d513,_d58,_d526;
+ld.relaxed.gpu.global.u64 _d512,[_d513];add.s32 _r857,_r1117,96;and.b32 _r858,_r857,_r130;shr.u32 _r859,_r858,5;mul.wide.u32 _d527,_r859,8;add.s64 _d515,_d58,_d527;
+ld.relaxed.gpu.global.u64 _d514,[_d515];add.s32 _r860,_r1117,128;and.b32 _r861,_r860,_r130;shr.u32 _r862,_r861,5;mul.wide.u32 _d528,_r862,8;add.s64 _d517,_d58,_d528;
+ld.relaxed.gpu.global.u64 _d516,[_d517];add.s32 _r863,_r1117,160;and.b32 _r864,_r863,_r130;shr.u32 _r865,_r864,5;mul.wide.u32 _d529,_r865,8;add.s64 _d519,_d58,_d529;
+ld.relaxed.gpu.global.u64 _d518,[_d519];add.s32 _r866,_r1117,192;and.b32 _r867,_r866,_r130;shr.u32 _r868,_r867,5;mul.wide.u32 _d530,_r868,8;add.s64 _d521,_d58,_d530;
+ld.relaxed.gpu.global.u64 _d520,[_d521];add.s32 _r869,_r1117,224;and.b32 _r870,_r869,_r130;shr.u32 _r871,_r870,5;mul.wide.u32 _d531,_r871,8;add.s64 _d523,_d58,_d531;
+ld.relaxed.gpu.global.u64 _d522,[_d523];cvt.u32.u64 _r872,_d508;max.u32 _r138,_r124,32;and.b32 _r873,_r1117,_r138;setp.ne.b32 _p375,_r873,0;selp.b32 _r874,-1,0,_p375;xor.b32 _r875,_r872,_r874;
+and.b32 _r876,_r1117,31;shr.u32 _r877,_r875,_r876;not.b32 _r139,_r877;setp.eq.b32 _p376,_r139,0;mov.b32 _r1113,32;@_p376 bra _L195;add.s32 _r878,_r139,-1;not.b32 _r879,_r139;and.b32 _r880,_r879,_r878;
+popc.b32 _r1113,_r880;_L195: and.b32 _r137,_r1117,-32;add.s32 _r1117,_r1113,_r1117;sub.s32 _r881,_r1117,_r137;add.s32 _r882,_r881,-32;setp.lt.s32 _p377,_r882,0;@_p377 bra _L196;
+cvt.u32.u64 _r883,_d510;and.b32 _r884,_r1117,_r138;setp.ne.b32 _p378,_r884,0;selp.b32 _r885,-1,0,_p378;xor.b32 _r886,_r883,_r885;and.b32 _r887,_r1117,31;shr.u32 _r888,_r886,_r887;not.b32 _r141,_r888;
+setp.eq.b32 _p379,_r141,0;mov.b32 _r1116,32;@_p379 bra _L197;add.s32 _r889,_r141,-1;not.b32 _r890,_r141;and.b32 _r891,_r890,_r889;popc.b32 _r1116,_r891;_L197: add.s32 _r1117,_r1116,_r1117;_L196:
+sub.s32 _r892,_r1117,_r137;add.s32 _r893,_r892,-64;setp.lt.s32 _p380,_r893,0;@_p380 bra _L198;cvt.u32.u64 _r131,_d512;and.b32 _r894,_r1117,_r138;setp.ne.b32 _p381,_r894,0;selp.b32 _r895,-1,0,_p381;
+xor.b32 _r896,_r131,_r895;and.b32 _r897,_r1117,31;shr.u32 _r898,_r896,_r897;not.b32 _r142,_r898;setp.eq.b32 _p382,_r142,0;mov.b32 _r1118,32;@_p382 bra _L199;add.s32 _r899,_r142,-1;not.b32 _r900,_r142;
+and.b32 _r901,_r900,_r899;popc.b32 _r1118,_r901;_L199: add.s32 _r1117,_r1118,_r1117;_L198: sub.s32 _r902,_r1117,_r137;add.s32 _r903,_r902,-96;setp.lt.s32 _p383,_r903,0;@_p383 bra _L200;
+cvt.u32.u64 _r132,_d514;and.b32 _r904,_r1117,_r138;setp.ne.b32 _p384,_r904,0;selp.b32 _r905,-1,0,_p384;xor.b32 _r906,_r132,_r905;and.b32 _r907,_r1117,31;shr.u32 _r908,_r906,_r907;not.b32 _r143,_r908;
+setp.eq.b32 _p385,_r143,0;mov.b32 _r1119,32;@_p385 bra _L201;add.s32 _r909,_r143,-1;not.b32 _r910,_r143;and.b32 _r911,_r910,_r909;popc.b32 _r1119,_r911;_L201: add.s32 _r1117,_r1119,_r1117;_L200:
+sub.s32 _r912,_r1117,_r137;add.s32 _r913,_r912,-128;setp.lt.s32 _p386,_r913,0;@_p386 bra _L202;cvt.u32.u64 _r133,_d516;and.b32 _r914,_r1117,_r138;setp.ne.b32 _p387,_r914,0;selp.b32 _r915,-1,0,_p387;
+xor.b32 _r916,_r133,_r915;and.b32 _r917,_r1117,31;shr.u32 _r918,_r916,_r917;not.b32 _r144,_r918;setp.eq.b32 _p388,_r144,0;mov.b32 _r1120,32;@_p388 bra _L203;add.s32 _r919,_r144,-1;not.b32 _r920,_r144;
+and.b32 _r921,_r920,_r919;popc.b32 _r1120,_r921;_L203: add.s32 _r1117,_r1120,_r1117;_L202: sub.s32 _r922,_r1117,_r137;add.s32 _r923,_r922,-160;setp.lt.s32 _p389,_r923,0;@_p389 bra _L204;
+cvt.u32.u64 _r134,_d518;and.b32 _r924,_r1117,_r138;setp.ne.b32 _p390,_r924,0;selp.b32 _r925,-1,0,_p390;xor.b32 _r926,_r134,_r925;and.b32 _r927,_r1117,31;shr.u32 _r928,_r926,_r927;not.b32 _r145,_r928;
+setp.eq.b32 _p391,_r145,0;mov.b32 _r1121,32;@_p391 bra _L205;add.s32 _r929,_r145,-1;not.b32 _r930,_r145;and.b32 _r931,_r930,_r929;popc.b32 _r1121,_r931;_L205: add.s32 _r1117,_r1121,_r1117;_L204:
+sub.s32 _r932,_r1117,_r137;add.s32 _r933,_r932,-192;setp.lt.s32 _p392,_r933,0;@_p392 bra _L206;cvt.u32.u64 _r135,_d520;and.b32 _r934,_r1117,_r138;setp.ne.b32 _p393,_r934,0;selp.b32 _r935,-1,0,_p393;
+xor.b32 _r936,_r135,_r935;and.b32 _r937,_r1117,31;shr.u32 _r938,_r936,_r937;not.b32 _r146,_r938;setp.eq.b32 _p394,_r146,0;mov.b32 _r1122,32;@_p394 bra _L207;add.s32 _r939,_r146,-1;not.b32 _r940,_r146;
+and.b32 _r941,_r940,_r939;popc.b32 _r1122,_r941;_L207: add.s32 _r1117,_r1122,_r1117;_L206: sub.s32 _r942,_r1117,_r137;add.s32 _r943,_r942,-224;setp.lt.s32 _p395,_r943,0;@_p395 bra _L208;
+cvt.u32.u64 _r136,_d522;and.b32 _r944,_r1117,_r138;setp.ne.b32 _p396,_r944,0;selp.b32 _r945,-1,0,_p396;xor.b32 _r946,_r136,_r945;and.b32 _r947,_r1117,31;shr.u32 _r948,_r946,_r947;not.b32 _r147,_r948;
+setp.eq.b32 _p397,_r147,0;mov.b32 _r1123,32;@_p397 bra _L209;add.s32 _r949,_r147,-1;not.b32 _r950,_r147;and.b32 _r951,_r950,_r949;popc.b32 _r1123,_r951;_L209: add.s32 _r1117,_r1123,_r1117;_L208:
+add.s32 _r952,_r137,256;setp.ne.b32 _p398,_r1117,_r952;sub.s32 _r1115,_r1117,_r127;setp.lt.s32 _p399,_r1115,0;and.pred _p400,_p398,_p399;@_p400 bra _L210;bra.uni _L194;_L210: and.b32 _r953,_r1117,31;
+or.b32 _r954,_r953,32;mov.b64 _d535,1;shl.b64 _d534,_d535,_r954;and.b32 _r955,_r1117,_r130;shr.u32 _r956,_r955,5;mul.wide.u32 _d536,_r956,8;add.s64 _d533,_d58,_d536;
+atom.relaxed.gpu.global.or.b64 _d532,[_d533],_d534;and.b32 _r957,_r1117,_r138;setp.ne.b32 _p401,_r957,0;cvt.u32.u64 _r958,_d532;selp.b32 _r959,-1,0,_p401;xor.b32 _r960,_r958,_r959;
+shr.u32 _r961,_r960,_r953;not.b32 _r140,_r961;setp.eq.b32 _p402,_r140,0;mov.b32 _r1114,32;@_p402 bra _L211;add.s32 _r962,_r140,-1;not.b32 _r963,_r140;and.b32 _r964,_r963,_r962;popc.b32 _r1114,_r964;
+_L211: setp.eq.b32 _p403,_r1114,0;@_p403 bra _L188;add.s32 _r1117,_r1114,_r1117;sub.s32 _r1115,_r1117,_r127;bra.uni _L194;_L187: mov.b32 _r1112,0;bra.uni _L212;_L213:
+ld.relaxed.gpu.global.u64 _d499,[_d618];and.b64 _d500,_d499,1;setp.ne.b64 _p365,_d500,0;not.pred _p366,_p365;@_p366 bra _L186;_L212: .pragma "nounroll";mov.u64 _d61,%%globaltimer;
+sub.s64 _d62,_d61,_d628;ld.b64 _d494,[_d618+192];ld.b64 _d495,[_d494];shr.u64 _d496,_d495,3;setp.le.u64 _p362,_d62,_d496;@_p362 bra _L214;add.s32 _r1112,_r1112,1;setp.eq.b32 _p363,_r1112,8;
+mov.b64 _d628,_d61;@_p363 bra _L215;_L214: setp.gt.u64 _p364,_d62,32000;@_p364 bra _L216;bra.uni _L213;_L216: shr.u64 _d497,_d62,7;min.u64 _d498,_d497,4000;cvt.u32.u64 _r845,_d498;nanosleep.u32 _r845;
+bra.uni _L213;_L192: fence.acq_rel.sys;_L193: and.b32 _r966,_r1117,65535;prmt.b32 _r965,_r966,0,0x123U;st.relaxed.sys.global.u32 [_d59],_r965;setp.eq.b64 _p407,_d60,0;@_p407 bra _L190;
+@_p406 bra _L217;bra.uni _L218;_L217: fence.acq_rel.gpu;bra.uni _L219;_L218: fence.acq_rel.sys;_L219: shr.u32 _r967,_r965,8;prmt.b32 _r968,_r125,0,0x123U;shr.u32 _r969,_r968,8;cvt.u64.u32 _d538,_r969;
+shl.b64 _d539,_d538,32;cvt.u64.u32 _d540,_r967;or.b64 _d537,_d539,_d540;st.mmio.relaxed.sys.global.u64 [_d60],_d537;_L190: sub.s32 _r971,_r1117,_r128;mul.wide.u32 _d543,_r971,8;not.b64 _d544,_d543;
+mov.u32 _r970,%%lanemask_lt; shr.u32 _r970,_r970,31;cvt.u64.u32 _d545,_r970;or.b64 _d542,_d545,_d544;atom.release.gpu.global.add.u64 _d541,[_d618],_d542;bra.uni _L185;_L215:
+ld.relaxed.gpu.global.u64 _d629,[_d613];_L220: .pragma "nounroll";shr.u64 _d63,_d629,32;setp.ne.b64 _p367,_d63,0;@_p367 bra _L221;or.b64 _d501,_d629,25769803776;
+atom.release.gpu.global.cas.b64 _d64,[_d613],_d629,_d501;setp.eq.b64 _p371,_d64,_d629;mov.b32 _r1124,6;mov.b64 _d629,_d64;@_p371 bra _L222;bra.uni _L220;_L178: fence.acq_rel.sys;_L179:
+shr.u32 _r982,_r979,8;prmt.b32 _r983,_r119,0,0x123U;shr.u32 _r984,_r983,8;cvt.u64.u32 _d557,_r984;shl.b64 _d558,_d557,32;cvt.u64.u32 _d559,_r982;or.b64 _d556,_d558,_d559;
+st.mmio.relaxed.sys.global.u64 [_d53],_d556;_L176: shl.b64 _d562,_d43,3;not.b64 _d563,_d562;mov.u32 _r985,%%lanemask_lt; shr.u32 _r985,_r985,31;cvt.u64.u32 _d564,_r985;or.b64 _d561,_d564,_d563;
+atom.release.gpu.global.add.u64 _d560,[_d618],_d561;mov.b32 _r1124,26;bra.uni _L185;_L221: cvt.u32.u64 _r846,_d63;setp.gt.u64 _p368,_d629,111669149695;selp.b32 _r129,24,_r846,_p368;mov.b32 _r1124,7;
+setp.eq.b32 _p369,_r129,6;@_p369 bra _L222;setp.eq.b32 _p370,_r129,10;@_p370 bra _L222;mov.b32 _r1124,_r129;_L222: mov.b64 _d503,4;atom.relaxed.gpu.global.or.b64 _d502,[_d618],_d503;_L185:
+selp.b32 _r986,0,26,_p323;setp.eq.b32 _p412,_r1124,26;selp.b32 _r1126,_r986,_r1124,_p412;bra.uni _L144;_L135: mov.b32 _r1107,0;mov.b32 _r1090,_r1107;@_p215 bra _L223;
+ld.acquire.gpu.global.u64 _d336,[_d613];setp.gt.u64 _p217,_d336,4294967295;cvt.u32.u64 _r564,_d336;sub.s32 _r565,_r564,_r80;setp.lt.s32 _p218,_r565,0;or.pred _p219,_p217,_p218;
+selp.b32 _r1090,1,0,_p219;_L223: { .reg .pred vote; setp.ne.u32 vote,_r1090,0; vote.sync.ballot.b32 _r566,vote,_r153; }setp.eq.b32 _p220,_r566,0;@_p220 bra _L134;mov.u64 _d337,%%globaltimer;
+mov.b32 _r1103,26;@_p215 bra _L224;ld.relaxed.gpu.global.u64 _d339,[_d618];cvt.u32.u64 _r567,_d339;shr.u32 _r568,_r567,3;setp.ne.b32 _p221,_r568,0;{ .reg .b32 tmp; mov.b64 {tmp,_r569},_d339; }
+sub.s32 _r570,_r569,_r568;and.b32 _r571,_r570,31;setp.eq.b32 _p222,_r571,0;selp.b32 _r572,-31,0,_p222;selp.b32 _r573,_r572,0,_p221;add.s32 _r574,_r80,_r568;sub.s32 _r575,_r569,_r574;
+add.s32 _r576,_r575,_r573;setp.gt.s32 _p223,_r576,-1;@_p223 bra _L224;ld.b64 _d28,[_d618+136];ld.v2.b64 {_d29,_d30},[_d618+144];ld.v4.b32 {_r81,_r82,_r83,_r577},[_d618+160];mov.b64 _d341,2;
+atom.release.gpu.global.or.b64 _d340,[_d618],_d341;and.b64 _d342,_d340,2;setp.ne.b64 _p224,_d342,0;@_p224 bra _L224;and.b64 _d343,_d340,1;setp.ne.b64 _p225,_d343,0;not.pred _p226,_p225;
+@_p226 bra _L225;mov.u64 _d619,%%globaltimer;ld.relaxed.gpu.global.u64 _d344,[_d618];and.b64 _d345,_d344,1;setp.ne.b64 _p227,_d345,0;not.pred _p228,_p227;@_p228 bra _L225;bra.uni _L226;_L225:
+mov.b64 _d357,3;atom.acquire.gpu.global.xor.b64 _d356,[_d618],_d357;{ .reg .b32 tmp; mov.b64 {tmp,_r84},_d356; }cvt.u32.u64 _r580,_d356;shr.u32 _r581,_r580,3;sub.s32 _r85,_r84,_r581;
+shr.u64 _d358,_d356,2;and.b64 _d359,_d358,1;setp.ne.b64 _p239,_d359,0;setp.eq.b32 _p240,_r581,0;or.pred _p241,_p239,_p240;mov.b32 _r1096,_r85;@_p241 bra _L227;bra.uni _L228;_L227:
+setp.eq.b32 _p272,_r1096,_r85;@_p272 bra _L229;and.b32 _r105,_r83,1;setp.eq.b32 _p273,_r105,0;@_p273 bra _L230;bra.uni _L231;_L230: fence.acq_rel.gpu;bra.uni _L232;_L147: cvt.u64.u32 _d625,_r1126;
+_L138: setp.ne.b64 _p430,_d625,0;bar.warp.sync _r153;selp.b32 _r998,1,0,_p430;{ .reg .pred vote; setp.ne.u32 vote,_r998,0; vote.sync.ballot.b32 _r997,vote,_r153; }setp.eq.b32 _p431,_r997,0;
+mov.b32 _r1107,0;@_p431 bra _L233;cvt.u32.u64 _r1000,_d625;shfl.sync.idx.b32 _r999,_r1000,_r1088,31,_r153;setp.gt.u32 _p432,_r999,25;selp.b32 _r1107,24,_r999,_p432;_L233: mov.u64 _d571,%%globaltimer;
+sub.s64 _d573,_d571,_d418;setp.lt.u64 _p433,_d573,50000;or.pred _p434,_p215,_p433;@_p434 bra _L234;atom.relaxed.gpu.global.add.u64 _d572,[_d612],_d573;_L234: @_p482 bra _L235;bra.uni _L131;_L235:
+mov.b32 _r1002,-1;atom.relaxed.gpu.global.add.u32 _r1001,[_d610],_r1002;bra.uni _L131;_L236: setp.eq.b32 _p270,_r1093,0;@_p270 bra _L227;add.s32 _r1096,_r1093,_r1096;sub.s32 _r1094,_r1096,_r84;_L237:
+setp.lt.s32 _p271,_r1094,0;@_p271 bra _L228;bra.uni _L227;_L228: .pragma "nounroll";add.s32 _r87,_r81,-1;and.b32 _r582,_r1096,_r87;shr.u32 _r583,_r582,5;mul.wide.u32 _d376,_r583,8;
+add.s64 _d361,_d28,_d376;ld.relaxed.gpu.global.u64 _d360,[_d361];add.s32 _r584,_r1096,32;and.b32 _r585,_r584,_r87;shr.u32 _r586,_r585,5;mul.wide.u32 _d377,_r586,8;add.s64 _d363,_d28,_d377;
+ld.relaxed.gpu.global.u64 _d362,[_d363];add.s32 _r587,_r1096,64;and.b32 _r588,_r587,_r87;shr.u32 _r589,_r588,5;mul.wide.u32 _d378,_r589,8;add.s64 _d365,_d28,_d378;
+ld.relaxed.gpu.global.u64 _d364,[_d365];add.s32 _r590,_r1096,96;and.b32 _r591,_r590,_r87;shr.u32 _r592,_r591,5;mul.wide.u32 _d379,_r592,8;add.s64 _d367,_d28,_d379;
+ld.relaxed.gpu.global.u64 _d366,[_d367];add.s32 _r593,_r1096,128;and.b32 _r594,_r593,_r87;shr.u32 _r595,_r594,5;mul.wide.u32 _d380,_r595,8;add.s64 _d369,_d28,_d380;
+ld.relaxed.gpu.global.u64 _d368,[_d369];add.s32 _r596,_r1096,160;and.b32 _r597,_r596,_r87;shr.u32 _r598,_r597,5;mul.wide.u32 _d381,_r598,8;add.s64 _d371,_d28,_d381;
+ld.relaxed.gpu.global.u64 _d370,[_d371];add.s32 _r599,_r1096,192;and.b32 _r600,_r599,_r87;shr.u32 _r601,_r600,5;mul.wide.u32 _d382,_r601,8;add.s64 _d373,_d28,_d382;
+ld.relaxed.gpu.global.u64 _d372,[_d373];add.s32 _r602,_r1096,224;and.b32 _r603,_r602,_r87;shr.u32 _r604,_r603,5;mul.wide.u32 _d383,_r604,8;add.s64 _d375,_d28,_d383;
+ld.relaxed.gpu.global.u64 _d374,[_d375];cvt.u32.u64 _r605,_d360;max.u32 _r95,_r81,32;and.b32 _r606,_r1096,_r95;setp.ne.b32 _p242,_r606,0;selp.b32 _r607,-1,0,_p242;xor.b32 _r608,_r605,_r607;
+and.b32 _r609,_r1096,31;shr.u32 _r610,_r608,_r609;not.b32 _r96,_r610;setp.eq.b32 _p243,_r96,0;mov.b32 _r1092,32;@_p243 bra _L238;add.s32 _r611,_r96,-1;not.b32 _r612,_r96;and.b32 _r613,_r612,_r611;
+popc.b32 _r1092,_r613;_L238: and.b32 _r94,_r1096,-32;add.s32 _r1096,_r1092,_r1096;sub.s32 _r614,_r1096,_r94;add.s32 _r615,_r614,-32;setp.lt.s32 _p244,_r615,0;@_p244 bra _L239;cvt.u32.u64 _r616,_d362;
+and.b32 _r617,_r1096,_r95;setp.ne.b32 _p245,_r617,0;selp.b32 _r618,-1,0,_p245;xor.b32 _r619,_r616,_r618;and.b32 _r620,_r1096,31;shr.u32 _r621,_r619,_r620;not.b32 _r98,_r621;setp.eq.b32 _p246,_r98,0;
+mov.b32 _r1095,32;@_p246 bra _L240;add.s32 _r622,_r98,-1;not.b32 _r623,_r98;and.b32 _r624,_r623,_r622;popc.b32 _r1095,_r624;_L240: add.s32 _r1096,_r1095,_r1096;_L239: sub.s32 _r625,_r1096,_r94;
+add.s32 _r626,_r625,-64;setp.lt.s32 _p247,_r626,0;@_p247 bra _L241;cvt.u32.u64 _r88,_d364;and.b32 _r627,_r1096,_r95;setp.ne.b32 _p248,_r627,0;selp.b32 _r628,-1,0,_p248;xor.b32 _r629,_r88,_r628;
+and.b32 _r630,_r1096,31;shr.u32 _r631,_r629,_r630;not.b32 _r99,_r631;setp.eq.b32 _p249,_r99,0;mov.b32 _r1097,32;@_p249 bra _L242;add.s32 _r632,_r99,-1;not.b32 _r633,_r99;and.b32 _r634,_r633,_r632;
+popc.b32 _r1097,_r634;_L242: add.s32 _r1096,_r1097,_r1096;_L241: sub.s32 _r635,_r1096,_r94;add.s32 _r636,_r635,-96;setp.lt.s32 _p250,_r636,0;@_p250 bra _L243;cvt.u32.u64 _r89,_d366;
+and.b32 _r637,_r1096,_r95;setp.ne.b32 _p251,_r637,0;selp.b32 _r638,-1,0,_p251;xor.b32 _r639,_r89,_r638;and.b32 _r640,_r1096,31;shr.u32 _r641,_r639,_r640;not.b32 _r100,_r641;setp.eq.b32 _p252,_r100,0;
+mov.b32 _r1098,32;@_p252 bra _L244;add.s32 _r642,_r100,-1;not.b32 _r643,_r100;and.b32 _r644,_r643,_r642;popc.b32 _r1098,_r644;_L244: add.s32 _r1096,_r1098,_r1096;_L243: sub.s32 _r645,_r1096,_r94;
+add.s32 _r646,_r645,-128;setp.lt.s32 _p253,_r646,0;@_p253 bra _L245;cvt.u32.u64 _r90,_d368;and.b32 _r647,_r1096,_r95;setp.ne.b32 _p254,_r647,0;selp.b32 _r648,-1,0,_p254;xor.b32 _r649,_r90,_r648;
+and.b32 _r650,_r1096,31;shr.u32 _r651,_r649,_r650;not.b32 _r101,_r651;setp.eq.b32 _p255,_r101,0;mov.b32 _r1099,32;@_p255 bra _L246;add.s32 _r652,_r101,-1;not.b32 _r653,_r101;and.b32 _r654,_r653,_r652;
+popc.b32 _r1099,_r654;_L246: add.s32 _r1096,_r1099,_r1096;_L245: sub.s32 _r655,_r1096,_r94;add.s32 _r656,_r655,-160;setp.lt.s32 _p256,_r656,0;@_p256 bra _L247;cvt.u32.u64 _r91,_d370;
+and.b32 _r657,_r1096,_r95;setp.ne.b32 _p257,_r657,0;selp.b32 _r658,-1,0,_p257;xor.b32 _r659,_r91,_r658;and.b32 _r660,_r1096,31;shr.u32 _r661,_r659,_r660;not.b32 _r102,_r661;setp.eq.b32 _p258,_r102,0;
+mov.b32 _r1100,32;@_p258 bra _L248;add.s32 _r662,_r102,-1;not.b32 _r663,_r102;and.b32 _r664,_r663,_r662;popc.b32 _r1100,_r664;_L248: add.s32 _r1096,_r1100,_r1096;_L247: sub.s32 _r665,_r1096,_r94;
+add.s32 _r666,_r665,-192;setp.lt.s32 _p259,_r666,0;@_p259 bra _L249;cvt.u32.u64 _r92,_d372;and.b32 _r667,_r1096,_r95;setp.ne.b32 _p260,_r667,0;selp.b32 _r668,-1,0,_p260;xor.b32 _r669,_r92,_r668;
+and.b32 _r670,_r1096,31;shr.u32 _r671,_r669,_r670;not.b32 _r103,_r671;setp.eq.b32 _p261,_r103,0;mov.b32 _r1101,32;@_p261 bra _L250;add.s32 _r672,_r103,-1;not.b32 _r673,_r103;and.b32 _r674,_r673,_r672;
+popc.b32 _r1101,_r674;_L250: add.s32 _r1096,_r1101,_r1096;_L249: sub.s32 _r675,_r1096,_r94;add.s32 _r676,_r675,-224;setp.lt.s32 _p262,_r676,0;@_p262 bra _L251;cvt.u32.u64 _r93,_d374;
+and.b32 _r677,_r1096,_r95;setp.ne.b32 _p263,_r677,0;selp.b32 _r678,-1,0,_p263;xor.b32 _r679,_r93,_r678;and.b32 _r680,_r1096,31;shr.u32 _r681,_r679,_r680;not.b32 _r104,_r681;setp.eq.b32 _p264,_r104,0;
+mov.b32 _r1102,32;@_p264 bra _L252;add.s32 _r682,_r104,-1;not.b32 _r683,_r104;and.b32 _r684,_r683,_r682;popc.b32 _r1102,_r684;_L252: add.s32 _r1096,_r1102,_r1096;_L251: add.s32 _r685,_r94,256;
+setp.ne.b32 _p265,_r1096,_r685;sub.s32 _r1094,_r1096,_r84;setp.lt.s32 _p266,_r1094,0;and.pred _p267,_p265,_p266;@_p267 bra _L253;bra.uni _L237;_L253: and.b32 _r686,_r1096,31;or.b32 _r687,_r686,32;
+mov.b64 _d387,1;shl.b64 _d386,_d387,_r687;and.b32 _r688,_r1096,_r87;shr.u32 _r689,_r688,5;mul.wide.u32 _d388,_r689,8;add.s64 _d385,_d28,_d388;atom.relaxed.gpu.global.or.b64 _d384,[_d385],_d386;
+and.b32 _r690,_r1096,_r95;setp.ne.b32 _p268,_r690,0;cvt.u32.u64 _r691,_d384;selp.b32 _r692,-1,0,_p268;xor.b32 _r693,_r691,_r692;shr.u32 _r694,_r693,_r686;not.b32 _r97,_r694;setp.eq.b32 _p269,_r97,0;
+mov.b32 _r1093,32;@_p269 bra _L236;add.s32 _r695,_r97,-1;not.b32 _r696,_r97;and.b32 _r697,_r696,_r695;popc.b32 _r1093,_r697;bra.uni _L236;_L226: mov.b32 _r1091,0;bra.uni _L254;_L255:
+ld.relaxed.gpu.global.u64 _d351,[_d618];and.b64 _d352,_d351,1;setp.ne.b64 _p232,_d352,0;not.pred _p233,_p232;@_p233 bra _L225;_L254: .pragma "nounroll";mov.u64 _d31,%%globaltimer;
+sub.s64 _d32,_d31,_d619;ld.b64 _d346,[_d618+192];ld.b64 _d347,[_d346];shr.u64 _d348,_d347,3;setp.le.u64 _p229,_d32,_d348;@_p229 bra _L256;add.s32 _r1091,_r1091,1;setp.eq.b32 _p230,_r1091,8;
+mov.b64 _d619,_d31;@_p230 bra _L257;_L256: setp.gt.u64 _p231,_d32,32000;@_p231 bra _L258;bra.uni _L255;_L258: shr.u64 _d349,_d32,7;min.u64 _d350,_d349,4000;cvt.u32.u64 _r578,_d350;nanosleep.u32 _r578;
+bra.uni _L255;_L231: fence.acq_rel.sys;_L232: and.b32 _r699,_r1096,65535;prmt.b32 _r698,_r699,0,0x123U;st.relaxed.sys.global.u32 [_d29],_r698;setp.eq.b64 _p274,_d30,0;@_p274 bra _L229;
+@_p273 bra _L259;bra.uni _L260;_L259: fence.acq_rel.gpu;bra.uni _L261;_L260: fence.acq_rel.sys;_L261: shr.u32 _r700,_r698,8;prmt.b32 _r701,_r82,0,0x123U;shr.u32 _r702,_r701,8;cvt.u64.u32 _d390,_r702;
+shl.b64 _d391,_d390,32;cvt.u64.u32 _d392,_r700;or.b64 _d389,_d391,_d392;st.mmio.relaxed.sys.global.u64 [_d30],_d389;_L229: sub.s32 _r704,_r1096,_r85;mul.wide.u32 _d395,_r704,8;not.b64 _d396,_d395;
+mov.u32 _r703,%%lanemask_lt; shr.u32 _r703,_r703,31;cvt.u64.u32 _d397,_r703;or.b64 _d394,_d397,_d396;atom.release.gpu.global.add.u64 _d393,[_d618],_d394;_L224: mov.u64 _d398,%%globaltimer;
+mov.b64 _d621,0;@_p215 bra _L262;max.u64 _d338,_d3,_d337;sub.s64 _d27,_d338,_d337;ld.b64 _d35,[_d618+192];mov.pred _p479,0;_L263: .pragma "nounroll";setp.ne.b32 _p275,_r1103,26;mov.b32 _r1106,_r1103;
+@_p275 bra _L264;ld.acquire.gpu.global.u64 _d624,[_d613];setp.gt.u64 _p276,_d624,4294967295;cvt.u32.u64 _r705,_d624;sub.s32 _r1104,_r705,_r80;setp.gt.s32 _p277,_r1104,-1;or.pred _p278,_p276,_p277;
+@_p278 bra _L265;ld.b32 _r706,[_d618+168];and.b32 _r106,_r706,1;setp.eq.b32 _p279,_r106,0;add.s64 _d406,_d618,536;@_p279 bra _L266;bra.uni _L267;_L266: ld.b64 _d36,[_d618+176];add.s64 _d399,_d36,60;
+ld.acquire.sys.global.u32 _r710,[_d399];prmt.b32 _r107,_r710,0,0x123U;and.b32 _r711,_r107,240;setp.ne.b32 _p282,_r711,208;@_p282 bra _L268;add.s64 _d404,_d36,52;
+ld.relaxed.sys.global.u32 _r713,[_d404];ld.b64 _d37,[_d618+264];setp.eq.b64 _p284,_d37,0;@_p284 bra _L269;ld.acquire.sys.global.u32 _r715,[_d37];setp.ne.b32 _p285,_r715,0;mov.b64 _d622,34359738368;
+@_p285 bra _L270;_L269: shr.u32 _r714,_r713,24;cvt.u16.u32 _s1,_r714;add.s16 _s6,_s1,-18;setp.lt.u16 _p286,_s6,2;@_p286 bra _L271;mov.b64 _d622,34359738368;setp.eq.b16 _p287,_s1,240;@_p287 bra _L270;
+setp.ne.b16 _p288,_s1,21;@_p288 bra _L272;bra.uni _L270;_L272: mov.b64 _d622,30064771072;bra.uni _L270;_L267: ld.relaxed.gpu.global.u32 _r707,[_d406];setp.eq.b32 _p280,_r707,0;@_p280 bra _L273;
+bra.uni _L274;_L273: mov.b32 _r709,1;atom.relaxed.gpu.global.or.b32 _r708,[_d406],_r709;setp.eq.b32 _p281,_r708,0;@_p281 bra _L266;bra.uni _L274;_L268: add.s32 _r712,_r107,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r712; }cvt.u16.u64 _s4,_d624;setp.eq.b16 _p283,_s3,_s4;@_p283 bra _L275;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d400,_s5;add.s64 _d401,_d624,_d400;
+and.b64 _d403,_d401,4294967295;atom.release.gpu.global.cas.b64 _d402,[_d613],_d624,_d403;bra.uni _L275;_L271: mov.b64 _d622,38654705664;_L270: ld.relaxed.gpu.global.u64 _d623,[_d613];_L276:
+.pragma "nounroll";setp.gt.u64 _p289,_d623,4294967295;@_p289 bra _L275;or.b64 _d405,_d623,_d622;atom.release.gpu.global.cas.b64 _d38,[_d613],_d623,_d405;setp.eq.b64 _p290,_d38,_d623;
+mov.b64 _d623,_d38;@_p290 bra _L275;bra.uni _L276;_L275: @_p279 bra _L274;mov.b32 _r716,0;st.relaxed.gpu.global.u32 [_d406],_r716;_L274: ld.acquire.gpu.global.u64 _d624,[_d613];
+cvt.u32.u64 _r717,_d624;sub.s32 _r1104,_r717,_r80;_L265: setp.lt.u64 _p291,_d624,4294967296;setp.lt.s32 _p292,_r1104,0;mov.b32 _r1106,26;and.pred _p293,_p291,_p292;@_p293 bra _L264;
+{ .reg .b32 tmp; mov.b64 {tmp,_r718},_d624; }setp.gt.u64 _p294,_d624,111669149695;selp.b32 _r108,24,_r718,_p294;mov.b32 _r1105,7;setp.eq.b32 _p295,_r108,10;@_p295 bra _L277;setp.eq.b32 _p296,_r108,6;
+@_p296 bra _L277;setp.ne.b32 _p297,_r108,0;@_p297 bra _L278;mov.b32 _r1105,26;bra.uni _L277;_L278: mov.b32 _r1105,_r108;_L277: setp.eq.b32 _p298,_r1105,26;selp.b32 _r1106,0,_r1105,_p298;_L264:
+setp.eq.b32 _p299,_r1106,26;@_p299 bra _L279;bra.uni _L280;_L279: mov.b64 _d621,6;@_p479 bra _L262;mov.u64 _d407,%%globaltimer;sub.s64 _d39,_d407,_d398;min.u64 _d408,_d27,3000;
+setp.gt.u64 _p300,_d408,_d39;@_p300 bra _L281;shr.u64 _d409,_d407,17;cvt.u32.u64 _r719,_d409;or.b32 _r723,_r719,1;add.s64 _d410,_d35,32;ld.relaxed.gpu.global.u32 _r722,[_d410];
+sub.s32 _r720,_r722,_r723;setp.lt.u32 _p301,_r720,3;@_p301 bra _L281;setp.ne.b32 _p302,_r722,0;@_p302 bra _L282;bra.uni _L283;_L282: atom.relaxed.gpu.global.cas.b32 _r721,[_d410],_r722,_r723;
+setp.eq.b32 _p303,_r721,_r722;@_p303 bra _L283;bra.uni _L281;_L283: ld.b64 _d40,[_d35+24];setp.eq.b64 _p304,_d40,0;mov.pred _p480,0;@_p304 bra _L284;ld.relaxed.sys.global.u32 _r724,[_d40];
+setp.ne.b32 _p480,_r724,0;_L284: setp.eq.b32 _p305,_r722,0;xor.pred _p306,_p305,_p480;not.pred _p307,_p306;@_p307 bra _L285;selp.b32 _r725,0,_r723,_p480;st.relaxed.gpu.global.u32 [_d410],_r725;_L285:
+mov.b64 _d621,10;@_p480 bra _L262;_L281: setp.ge.u64 _p479,_d39,_d27;setp.lt.u64 _p308,_d39,32001;@_p308 bra _L263;shr.u64 _d411,_d39,7;min.u64 _d412,_d411,4000;cvt.u32.u64 _r726,_d412;
+nanosleep.u32 _r726;bra.uni _L263;_L280: cvt.u64.u32 _d621,_r1106;_L262: setp.ne.b64 _p309,_d621,0;bar.warp.sync _r153;selp.b32 _r728,1,0,_p309;
+{ .reg .pred vote; setp.ne.u32 vote,_r728,0; vote.sync.ballot.b32 _r727,vote,_r153; }setp.eq.b32 _p310,_r727,0;mov.b32 _r1107,0;@_p310 bra _L286;cvt.u32.u64 _r730,_d621;
+shfl.sync.idx.b32 _r729,_r730,_r1088,31,_r153;setp.gt.u32 _p311,_r729,25;selp.b32 _r1107,24,_r729,_p311;_L286: mov.u64 _d413,%%globaltimer;sub.s64 _d415,_d413,_d398;setp.lt.u64 _p312,_d415,50000;
+or.pred _p313,_p215,_p312;@_p313 bra _L134;atom.relaxed.gpu.global.add.u64 _d414,[_d612],_d415;bra.uni _L134;_L257: ld.relaxed.gpu.global.u64 _d620,[_d613];_L287: .pragma "nounroll";
+shr.u64 _d33,_d620,32;setp.ne.b64 _p234,_d33,0;@_p234 bra _L288;or.b64 _d353,_d620,25769803776;atom.release.gpu.global.cas.b64 _d34,[_d613],_d620,_d353;setp.eq.b64 _p238,_d34,_d620;mov.b32 _r1103,6;
+mov.b64 _d620,_d34;@_p238 bra _L289;bra.uni _L287;_L288: cvt.u32.u64 _r579,_d33;setp.gt.u64 _p235,_d620,111669149695;selp.b32 _r86,24,_r579,_p235;mov.b32 _r1103,7;setp.eq.b32 _p236,_r86,6;
+@_p236 bra _L289;setp.eq.b32 _p237,_r86,10;@_p237 bra _L289;mov.b32 _r1103,_r86;_L289: mov.b64 _d355,4;atom.relaxed.gpu.global.or.b64 _d354,[_d618],_d355;bra.uni _L224;_L137: not.pred _p435,_p3;
+and.pred _p436,_p124,_p435;mov.b32 _r1128,0;@_p436 bra _L290;bra.uni _L132;_L290: setp.ne.b32 _p437,_r1107,0;@_p437 bra _L291;bra.uni _L292;_L291: ld.relaxed.gpu.global.u64 _d574,[_d611];
+setp.ne.b32 _p440,_r1107,8;mov.b32 _r1127,3;@_p440 bra _L293;ld.b32 _r1005,[_d618+248];ld.relaxed.gpu.global.u64 _d575,[_d618];and.b64 _d576,_d575,4;setp.eq.b64 _p441,_d576,0;@_p441 bra _L294;
+bra.uni _L293;_L294: @_p481 bra _L295;ld.acquire.gpu.global.u64 _d577,[_d613];ld.b64 _d579,[_d618+176];add.s64 _d578,_d579,60;ld.acquire.sys.global.u32 _r1007,[_d578];prmt.b32 _r150,_r1007,0,0x123U;
+and.b32 _r1008,_r150,240;setp.ne.b32 _p442,_r1008,208;mov.pred _p485,-1;@_p442 bra _L296;add.s64 _d580,_d579,52;ld.relaxed.sys.global.u32 _r1009,[_d580];and.b32 _r1010,_r1009,-16777216;
+setp.eq.b32 _p485,_r1010,-268435456;_L296: cvt.u32.u64 _r1003,_d574;{ .reg .b32 tmp; mov.b64 {tmp,_r1004},_d574; }setp.ne.b32 _p438,_r1005,0;setp.eq.b32 _p439,_r80,_r1004;
+selp.b32 _r1006,_r1003,_r80,_p439;selp.b32 _r149,_r1006,_r80,_p438;add.s32 _r1011,_r150,65536;shr.u32 _r1012,_r1011,16;cvt.u32.u64 _r1013,_d577;sub.s32 _r1014,_r1012,_r1013;
+and.b32 _r1015,_r1014,65535;selp.b32 _r1016,_r1015,0,_p485;sub.s32 _r1017,_r1013,_r149;add.s32 _r1018,_r1017,_r1016;setp.lt.s32 _p443,_r1018,0;@_p443 bra _L293;_L295: add.s64 _d582,_d618,520;
+ld.relaxed.gpu.global.u64 _d581,[_d582];cvt.u64.u32 _d584,_r80;or.b64 _d583,_d584,4294967296;setp.eq.b64 _p444,_d581,_d583;selp.b32 _r1127,1,2,_p444;st.relaxed.gpu.global.u64 [_d582],_d583;_L293:
+setp.eq.b32 _p445,_r1127,2;mov.b32 _r1128,2;@_p445 bra _L132;add.s32 _r1019,_r1107,-6;and.b32 _r1020,_r1019,-5;setp.eq.b32 _p446,_r1020,0;mov.b32 _r1128,_r1127;@_p446 bra _L132;
+add.s64 _d585,_d618,552;mov.b32 _r1021,1;st.relaxed.gpu.global.u32 [_d585],_r1021;mov.b32 _r1128,_r1127;bra.uni _L132;_L292: cvt.u64.u32 _d588,_r80;or.b64 _d587,_d588,4294967296;
+add.s64 _d586,_d618,520;st.relaxed.gpu.global.u64 [_d586],_d587;mov.b32 _r1128,0;mov.b32 _r1107,_r1128;_L132: setp.ne.b32 _p447,_r1107,0;@_p447 bra _L297;bra.uni _L125;_L297:
+setp.eq.b32 _p448,_r1128,3;selp.b32 _r1023,1,0,_p448;{ .reg .pred vote; setp.ne.u32 vote,_r1023,0; vote.sync.ballot.b32 _r1022,vote,_r153; }setp.eq.b32 _p449,_r1022,0;@_p449 bra _L125;bra.uni _L298;
+_L127: setp.eq.b32 _p456,_r1089,_r46;@_p456 bra _L62;add.s32 _r1089,_r1089,1;bra.uni _L123;_L298: setp.ne.b64 _p450,_d68,0;and.pred _p451,_p450,_p124;@_p451 bra _L299;bra.uni _L63;_L299:
+ld.b64 _d67,[_d618+192];ld.b64 _d589,[_d67+96];setp.eq.b64 _p452,_d589,0;@_p452 bra _L63;add.s64 _d590,_d67,104;mov.b32 _r1025,1;atom.relaxed.gpu.global.add.u32 _r1024,[_d590],_r1025;
+add.s32 _r151,_r1024,1;and.b32 _r152,_r151,15;shl.b32 _r1027,_r1025,_r152;add.s64 _d604,_d67,108;atom.acquire.gpu.global.or.b32 _r1026,[_d604],_r1027;and.b32 _r1028,_r1027,_r1026;
+setp.ne.b32 _p453,_r1028,0;@_p453 bra _L63;ld.b64 _d605,[_d67+96];mul.wide.u32 _d606,_r152,64;add.s64 _d591,_d605,_d606;mov.b64 _d592,0;st.relaxed.sys.global.u64 [_d591],_d592;fence.acq_rel.sys;
+ld.relaxed.gpu.global.u64 _d593,[_d618];shr.u64 _d598,_d593,32;ld.acquire.gpu.global.u64 _d594,[_d613];and.b64 _d596,_d594,4294967295;add.s64 _d595,_d591,40;st.relaxed.sys.global.u64 [_d595],_d596;
+add.s64 _d597,_d591,32;st.relaxed.sys.global.u64 [_d597],_d598;add.s64 _d599,_d591,24;st.relaxed.sys.global.u64 [_d599],_d592;add.s64 _d600,_d591,16;st.relaxed.sys.global.u64 [_d600],_d618;
+shl.b32 _r1036,_r1107,16;or.b32 _r1037,_r1036,773;mov.u32 _r1029,%%ctaid.x;mov.u32 _r1030,%%ctaid.y;mov.u32 _r1031,%%ctaid.z;mov.u32 _r1032,%%nctaid.y;mad.lo.s32 _r1038,_r1032,_r1031,_r1030;
+mov.u32 _r1033,%%nctaid.x;mad.lo.s32 _r1039,_r1038,_r1033,_r1029;cvt.u64.u32 _d607,_r1039;shl.b64 _d608,_d607,32;cvt.u64.u32 _d609,_r1037;or.b64 _d602,_d608,_d609;add.s64 _d601,_d591,8;
+st.relaxed.sys.global.u64 [_d601],_d602;cvt.u64.u32 _d603,_r151;st.release.sys.global.u64 [_d591],_d603;not.b32 _r1035,_r1027;atom.release.gpu.global.and.b32 _r1034,[_d604],_r1035;bra.uni _L63;_L60:
+popc.b32 _r1044,_r153;add.s32 _r2,_r2,_r1044;setp.ge.u32 _p463,_r2,_r1;and.pred _p464,_p463,_p2;@_p464 bra _L300;bra.uni _L8;_L300: mov.b32 _r2,0;mov.pred _p1,-1;mov.pred _p2,0;bra.uni _L8;_L6:
+setp.ne.b32 _p466,_r1107,26;@_p466 bra _L0;bar.warp.sync _r153;mov.u32 _r1045,%%lanemask_lt;and.b32 _r1046,_r1045,_r153;setp.eq.b32 _p467,_r1046,0;@_p467 bra _L301;bra.uni _L302;_L301:
+fence.acq_rel.sys;_L302: bar.warp.sync _r153;mov.b32 _r1107,26;_L0: setp.eq.b32 _p468,_r1107,26;selp.b32 _r1047,0,_r1107,_p468;mov.b32 _v0,_r1047;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "l"((unsigned long long)timeout_ns)
         : "memory");
@@ -646,355 +807,438 @@ _L259: bar.warp.sync _r120;mov.b32 _r860,26;_L0: setp.eq.b32 _p371,_r860,26;selp
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_flush_block_group(peal_group_t group, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<391>;.reg .b16 _s<11>;.reg .b32 _r<905>;.reg .b64 _d<502>;mov.b64 _d59,%1;mov.b64 _d1,%2;mov.u32 _r121,%5;setp.ne.b32 _p3,_r121,0;mov.u32 _r122,%%ntid.x;
-mov.u32 _r123,%%ntid.y;mov.u32 _r124,%%tid.z;mov.u32 _r125,%%tid.y;mad.lo.s32 _r128,_r124,_r123,_r125;mov.u32 _r126,%%tid.x;mad.lo.s32 _r1,_r128,_r122,_r126;mul.lo.s32 _r129,_r123,_r122;
-mov.u32 _r127,%%ntid.z;mul.lo.s32 _r2,_r129,_r127;@_p3 bra _L0;bra.uni _L1;_L0: and.b32 _r131,_r1,-128;sub.s32 _r132,_r2,_r131;min.u32 _r843,_r132,128;and.b32 _r133,_r843,31;setp.eq.b32 _p4,_r133,0;
-and.b32 _r134,_r843,224;add.s32 _r135,_r134,32;selp.b32 _r841,_r843,_r135,_p4;shr.u32 _r136,_r1,7;sub.s32 _r842,15,_r136;and.b32 _r839,_r1,127;mov.u32 _r130,%4;shl.b32 _r137,_r136,3;
-add.s32 _r840,_r137,_r130;bra.uni _L2;_L1: mov.b32 _r138,1;mov.b32 _r841,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r138,0; setp.ne.u32 part,_r841,0;
-@part barrier.red.popc.u32 _r843,_r841,_r841,vote; @!part barrier.red.popc.u32 _r843,0,vote; }setp.eq.b32 _p5,_r843,_r2;mov.b32 _r839,_r1;@_p5 bra _L3;mov.b32 _r140,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r138,0; vote.sync.ballot.b32 _r139,vote,_r140; }mov.u32 _r141,%%lanemask_lt;and.b32 _r142,_r141,_r139;popc.b32 _r839,_r142;setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;
-shr.u32 _r3,_r1,5;mov.b32 _r145,0;mov.b32 _r837,_r145;mov.b32 _r838,_r145;_L4: .pragma "nounroll";setp.eq.b32 _p7,_r3,_r838;selp.b32 _r144,1,0,_p7;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r144,0; setp.ne.u32 part,_r145,0;@part barrier.red.popc.u32 _r143,_r145,_r145,vote; @!part barrier.red.popc.u32 _r143,0,vote; }setp.lt.u32 _p8,_r838,_r3;
-selp.b32 _r146,_r143,0,_p8;add.s32 _r839,_r146,_r839;add.s32 _r838,_r838,1;add.s32 _r837,_r837,32;setp.lt.u32 _p9,_r837,_r2;@_p9 bra _L4;_L3: mov.u32 _r840,%4;mov.b32 _r842,_r841;_L2: mov.b32 _r148,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r148,0; setp.ne.u32 part,_r841,0;@part barrier.red.popc.u32 _r147,_r842,_r841,vote; @!part barrier.red.popc.u32 _r147,0,vote; }shr.u64 _d55,_d1,59;
-setp.ne.b64 _p10,_d55,5;setp.ne.b64 _p11,_d55,0;selp.b32 _r149,11,1,_p11;selp.b32 _r881,_r149,1,_p10;and.b64 _d56,_d1,-72057594037927936;setp.ne.b64 _p12,_d56,3170534137668829184;
-setp.eq.b64 _p13,_d59,0;or.pred _p14,_p12,_p13;@_p14 bra _L5;ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];add.s64 _d62,_d59,16;ld.relaxed.gpu.global.v2.u64 {_d60,_d61},[_d62];shr.u64 _d63,_d61,40;
-cvt.u32.u64 _r152,_d63;cvt.u32.u64 _r153,_d1;setp.ne.b32 _p15,_r152,_r153;selp.b32 _r881,2,26,_p15;selp.b32 _r151,1,0,_p15;{ .reg .pred vote,part; setp.ne.u32 vote,_r151,0; setp.ne.u32 part,_r841,0;
-@part barrier.red.popc.u32 _r150,_r842,_r841,vote; @!part barrier.red.popc.u32 _r150,0,vote; }setp.eq.b32 _p16,_r150,0;setp.ne.b32 _p372,_r839,0;setp.eq.b32 _p373,_r839,0;@_p16 bra _L6;@_p372 bra _L7;
-mov.b32 _r154,2;st.shared.u32 [_r840],_r154;_L7: selp.b32 _r156,1,0,_p373;{ .reg .pred vote,part; setp.ne.u32 vote,_r156,0; setp.ne.u32 part,_r841,0;
-@part barrier.red.popc.u32 _r155,_r842,_r841,vote; @!part barrier.red.popc.u32 _r155,0,vote; }ld.shared.u32 _r157,[_r840];mov.b32 _r159,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r159,0; setp.ne.u32 part,_r841,0;@part barrier.red.popc.u32 _r158,_r842,_r841,vote; @!part barrier.red.popc.u32 _r158,0,vote; }setp.gt.u32 _p17,_r157,25;
-selp.b32 _r881,24,_r157,_p17;_L6: setp.ne.b32 _p18,_r881,26;@_p18 bra _L5;add.s64 _d65,_d58,137438945264;shr.u64 _d66,_d65,5;cvt.u32.u64 _r4,_d66;mov.u64 _d64,%%globaltimer;setp.eq.b32 _p19,_r4,0;
-mov.b32 _r160,26;mov.b32 _r881,_r160;@_p19 bra _L8;mov.b64 _d54,%3;add.s64 _d2,_d57,8208;not.b64 _d67,_d54;min.u64 _d68,_d64,_d67;add.s64 _d3,_d68,_d54;mov.b32 _r844,0;bra.uni _L9;_L10:
-add.s32 _r844,_r844,_r843;setp.lt.u32 _p369,_r844,_r4;mov.b32 _r881,_r160;@_p369 bra _L9;bra.uni _L8;_L9: .pragma "nounroll";add.s32 _r5,_r844,_r839;setp.ge.u32 _p21,_r5,_r4;mov.pred _p20,0;
-mov.pred _p379,_p20;@_p21 bra _L11;mul.wide.u32 _d74,_r5,32;add.s64 _d75,_d2,_d74;ld.v2.b64 {_d71,_d4},[_d75];ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];add.s64 _d73,_d71,16;
-ld.relaxed.gpu.global.v2.u64 {_d5,_d72},[_d73];shr.u64 _d76,_d72,40;cvt.u32.u64 _r161,_d76;cvt.u32.u64 _r162,_d4;setp.ne.b32 _p23,_r161,_r162;mov.pred _p22,-1;mov.pred _p379,_p22;@_p23 bra _L11;
-{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d72; }and.b32 _r163,_r6,32;setp.ne.b32 _p24,_r163,0;shr.u64 _d77,_d4,48;cvt.u32.u64 _r164,_d77;and.b32 _r7,_r164,255;mov.b32 _r846,-1;@_p24 bra _L12;
-ld.b32 _r8,[_d5+240];mov.b32 _r846,0;mov.b32 _r845,_r846;bra.uni _L13;_L14: selp.b32 _r189,1,0,_p45;and.b32 _r190,_r12,31;shl.b32 _r191,_r189,_r190;or.b32 _r846,_r191,_r15;add.s32 _r845,_r845,4;
-setp.le.u32 _p46,_r845,_r7;@_p46 bra _L13;bra.uni _L12;_L13: .pragma "nounroll";setp.ne.b32 _p25,_r8,0;min.u32 _r9,_r7,_r845;mul.wide.u32 _d94,_r9,640;add.s64 _d79,_d5,_d94;
-ld.relaxed.gpu.global.u64 _d78,[_d79];add.s64 _d81,_d79,384;ld.relaxed.gpu.global.u64 _d80,[_d81];add.s32 _r165,_r845,1;min.u32 _r10,_r7,_r165;mul.wide.u32 _d95,_r10,640;add.s64 _d83,_d5,_d95;
-ld.relaxed.gpu.global.u64 _d82,[_d83];add.s64 _d85,_d83,384;ld.relaxed.gpu.global.u64 _d84,[_d85];add.s32 _r166,_r845,2;min.u32 _r11,_r7,_r166;mul.wide.u32 _d96,_r11,640;add.s64 _d87,_d5,_d96;
-ld.relaxed.gpu.global.u64 _d86,[_d87];add.s64 _d89,_d87,384;ld.relaxed.gpu.global.u64 _d88,[_d89];add.s32 _r167,_r845,3;min.u32 _r12,_r7,_r167;mul.wide.u32 _d97,_r12,640;add.s64 _d91,_d5,_d97;
-ld.relaxed.gpu.global.u64 _d90,[_d91];add.s64 _d93,_d91,384;ld.relaxed.gpu.global.u64 _d92,[_d93];shr.u64 _d98,_d78,32;{ .reg .b32 tmp; mov.b64 {tmp,_r168},_d78; }setp.lt.u64 _p26,_d80,4294967296;
-cvt.u32.u64 _r169,_d80;sub.s32 _r170,_r169,_r168;setp.gt.s32 _p27,_r170,-1;and.pred _p375,_p26,_p27;or.b64 _d101,_d98,4294967296;add.s64 _d100,_d79,512;and.pred _p28,_p25,_p375;@_p28 bra _L15;
-bra.uni _L16;_L15: ld.relaxed.gpu.global.u64 _d99,[_d100];setp.eq.b64 _p375,_d99,_d101;_L16: @_p375 bra _L17;bra.uni _L18;_L17: st.relaxed.gpu.global.u64 [_d100],_d101;_L18: setp.eq.b32 _p29,_r8,0;
-shr.u64 _d102,_d82,32;{ .reg .b32 tmp; mov.b64 {tmp,_r174},_d82; }setp.gt.u64 _p31,_d84,4294967295;cvt.u32.u64 _r175,_d84;sub.s32 _r176,_r175,_r174;setp.lt.s32 _p32,_r176,0;or.pred _p33,_p31,_p32;
-or.pred _p34,_p29,_p33;not.pred _p376,_p33;or.b64 _d105,_d102,4294967296;add.s64 _d104,_d83,512;@_p34 bra _L19;ld.relaxed.gpu.global.u64 _d103,[_d104];setp.eq.b64 _p376,_d103,_d105;_L19:
-not.pred _p35,_p376;@_p35 bra _L20;st.relaxed.gpu.global.u64 [_d104],_d105;_L20: shr.u64 _d106,_d86,32;{ .reg .b32 tmp; mov.b64 {tmp,_r180},_d86; }setp.gt.u64 _p36,_d88,4294967295;
-cvt.u32.u64 _r181,_d88;sub.s32 _r182,_r181,_r180;setp.lt.s32 _p37,_r182,0;or.pred _p38,_p36,_p37;or.pred _p39,_p29,_p38;not.pred _p377,_p38;or.b64 _d109,_d106,4294967296;add.s64 _d108,_d87,512;
-@_p39 bra _L21;ld.relaxed.gpu.global.u64 _d107,[_d108];setp.eq.b64 _p377,_d107,_d109;_L21: not.pred _p40,_p377;@_p40 bra _L22;st.relaxed.gpu.global.u64 [_d108],_d109;_L22: shr.u64 _d110,_d90,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r186},_d90; }setp.gt.u64 _p41,_d92,4294967295;cvt.u32.u64 _r187,_d92;sub.s32 _r188,_r187,_r186;setp.lt.s32 _p42,_r188,0;or.pred _p43,_p41,_p42;or.pred _p44,_p29,_p43;
-not.pred _p378,_p43;or.b64 _d113,_d110,4294967296;add.s64 _d112,_d91,512;@_p44 bra _L23;ld.relaxed.gpu.global.u64 _d111,[_d112];setp.eq.b64 _p378,_d111,_d113;_L23: not.pred _p30,_p375;
-selp.b32 _r171,1,0,_p30;and.b32 _r172,_r9,31;shl.b32 _r173,_r171,_r172;or.b32 _r13,_r173,_r846;selp.b32 _r177,1,0,_p35;and.b32 _r178,_r10,31;shl.b32 _r179,_r177,_r178;or.b32 _r14,_r179,_r13;
-selp.b32 _r183,1,0,_p40;and.b32 _r184,_r11,31;shl.b32 _r185,_r183,_r184;or.b32 _r15,_r185,_r14;not.pred _p45,_p378;@_p45 bra _L14;st.relaxed.gpu.global.u64 [_d112],_d113;bra.uni _L14;_L12:
-setp.eq.b32 _p47,_r846,0;mov.pred _p379,_p20;@_p47 bra _L11;mov.b32 _r847,0;bra.uni _L24;_L25: fence.acq_rel.gpu;_L26: shr.u32 _r317,_r315,8;prmt.b32 _r318,_r18,0,0x123U;shr.u32 _r319,_r318,8;
-cvt.u64.u32 _d169,_r319;shl.b64 _d170,_d169,32;cvt.u64.u32 _d171,_r317;or.b64 _d168,_d170,_d171;st.mmio.relaxed.sys.global.u64 [_d8],_d168;_L27: sub.s32 _r321,_r853,_r21;mul.wide.u32 _d174,_r321,8;
-not.b64 _d175,_d174;mov.u32 _r320,%%lanemask_lt; shr.u32 _r320,_r320,31;cvt.u64.u32 _d176,_r320;or.b64 _d173,_d176,_d175;atom.release.gpu.global.add.u64 _d172,[_d115],_d173;_L28: add.s32 _r847,_r16,1;
-setp.eq.b32 _p99,_r16,_r7;mov.pred _p379,_p22;@_p99 bra _L11;_L24: .pragma "nounroll";mov.b32 _r16,_r847;and.b32 _r192,_r16,31;shr.u32 _r193,_r846,_r192;and.b32 _r194,_r193,1;setp.ne.b32 _p48,_r194,0;
-not.pred _p49,_p48;@_p49 bra _L28;mul.wide.u32 _d116,_r16,640;add.s64 _d115,_d5,_d116;ld.relaxed.gpu.global.u64 _d114,[_d115];and.b64 _d117,_d114,4294967288;setp.ne.b64 _p50,_d117,0;@_p50 bra _L29;
-bra.uni _L28;_L29: ld.b64 _d6,[_d115+136];ld.v2.b64 {_d7,_d8},[_d115+144];ld.v4.b32 {_r17,_r18,_r19,_r195},[_d115+160];mov.b64 _d119,2;atom.release.gpu.global.or.b64 _d118,[_d115],_d119;
-and.b64 _d120,_d118,2;setp.ne.b64 _p51,_d120,0;@_p51 bra _L28;and.b64 _d121,_d118,1;setp.ne.b64 _p52,_d121,0;not.pred _p53,_p52;@_p53 bra _L30;mov.u64 _d487,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d122,[_d115];and.b64 _d123,_d122,1;setp.ne.b64 _p54,_d123,0;not.pred _p55,_p54;@_p55 bra _L30;bra.uni _L31;_L30: mov.b64 _d136,3;
-atom.acquire.gpu.global.xor.b64 _d135,[_d115],_d136;{ .reg .b32 tmp; mov.b64 {tmp,_r20},_d135; }cvt.u32.u64 _r197,_d135;shr.u32 _r198,_r197,3;sub.s32 _r21,_r20,_r198;shr.u64 _d137,_d135,2;
-and.b64 _d138,_d137,1;setp.ne.b64 _p63,_d138,0;setp.eq.b32 _p64,_r198,0;or.pred _p65,_p63,_p64;mov.b32 _r853,_r21;@_p65 bra _L32;bra.uni _L33;_L32: setp.eq.b32 _p96,_r853,_r21;@_p96 bra _L27;
-and.b32 _r40,_r19,1;setp.eq.b32 _p97,_r40,0;@_p97 bra _L34;bra.uni _L35;_L34: fence.acq_rel.gpu;bra.uni _L36;_L37: setp.eq.b32 _p94,_r850,0;@_p94 bra _L32;add.s32 _r853,_r850,_r853;
-sub.s32 _r851,_r853,_r20;_L38: setp.lt.s32 _p95,_r851,0;@_p95 bra _L33;bra.uni _L32;_L33: .pragma "nounroll";add.s32 _r22,_r17,-1;and.b32 _r199,_r853,_r22;shr.u32 _r200,_r199,5;
-mul.wide.u32 _d155,_r200,8;add.s64 _d140,_d6,_d155;ld.relaxed.gpu.global.u64 _d139,[_d140];add.s32 _r201,_r853,32;and.b32 _r202,_r201,_r22;shr.u32 _r203,_r202,5;mul.wide.u32 _d156,_r203,8;
-add.s64 _d142,_d6,_d156;ld.relaxed.gpu.global.u64 _d141,[_d142];add.s32 _r204,_r853,64;and.b32 _r205,_r204,_r22;shr.u32 _r206,_r205,5;mul.wide.u32 _d157,_r206,8;add.s64 _d144,_d6,_d157;
-ld.relaxed.gpu.global.u64 _d143,[_d144];add.s32 _r207,_r853,96;and.b32 _r208,_r207,_r22;shr.u32 _r209,_r208,5;mul.wide.u32 _d158,_r209,8;add.s64 _d146,_d6,_d158;
-ld.relaxed.gpu.global.u64 _d145,[_d146];add.s32 _r210,_r853,128;and.b32 _r211,_r210,_r22;shr.u32 _r212,_r211,5;mul.wide.u32 _d159,_r212,8;add.s64 _d148,_d6,_d159;
-ld.relaxed.gpu.global.u64 _d147,[_d148];add.s32 _r213,_r853,160;and.b32 _r214,_r213,_r22;shr.u32 _r215,_r214,5;mul.wide.u32 _d160,_r215,8;add.s64 _d150,_d6,_d160;
-ld.relaxed.gpu.global.u64 _d149,[_d150];add.s32 _r216,_r853,192;and.b32 _r217,_r216,_r22;shr.u32 _r218,_r217,5;mul.wide.u32 _d161,_r218,8;add.s64 _d152,_d6,_d161;
-ld.relaxed.gpu.global.u64 _d151,[_d152];add.s32 _r219,_r853,224;and.b32 _r220,_r219,_r22;shr.u32 _r221,_r220,5;mul.wide.u32 _d162,_r221,8;add.s64 _d154,_d6,_d162;
-ld.relaxed.gpu.global.u64 _d153,[_d154];cvt.u32.u64 _r222,_d139;max.u32 _r30,_r17,32;and.b32 _r223,_r853,_r30;setp.ne.b32 _p66,_r223,0;selp.b32 _r224,-1,0,_p66;xor.b32 _r225,_r222,_r224;
-and.b32 _r226,_r853,31;shr.u32 _r227,_r225,_r226;not.b32 _r31,_r227;setp.eq.b32 _p67,_r31,0;mov.b32 _r849,32;@_p67 bra _L39;add.s32 _r228,_r31,-1;not.b32 _r229,_r31;and.b32 _r230,_r229,_r228;
-popc.b32 _r849,_r230;_L39: and.b32 _r29,_r853,-32;add.s32 _r853,_r849,_r853;sub.s32 _r231,_r853,_r29;add.s32 _r232,_r231,-32;setp.lt.s32 _p68,_r232,0;@_p68 bra _L40;cvt.u32.u64 _r233,_d141;
-and.b32 _r234,_r853,_r30;setp.ne.b32 _p69,_r234,0;selp.b32 _r235,-1,0,_p69;xor.b32 _r236,_r233,_r235;and.b32 _r237,_r853,31;shr.u32 _r238,_r236,_r237;not.b32 _r33,_r238;setp.eq.b32 _p70,_r33,0;
-mov.b32 _r852,32;@_p70 bra _L41;add.s32 _r239,_r33,-1;not.b32 _r240,_r33;and.b32 _r241,_r240,_r239;popc.b32 _r852,_r241;_L41: add.s32 _r853,_r852,_r853;_L40: sub.s32 _r242,_r853,_r29;
-add.s32 _r243,_r242,-64;setp.lt.s32 _p71,_r243,0;@_p71 bra _L42;cvt.u32.u64 _r23,_d143;and.b32 _r244,_r853,_r30;setp.ne.b32 _p72,_r244,0;selp.b32 _r245,-1,0,_p72;xor.b32 _r246,_r23,_r245;
-and.b32 _r247,_r853,31;shr.u32 _r248,_r246,_r247;not.b32 _r34,_r248;setp.eq.b32 _p73,_r34,0;mov.b32 _r854,32;@_p73 bra _L43;add.s32 _r249,_r34,-1;not.b32 _r250,_r34;and.b32 _r251,_r250,_r249;
-popc.b32 _r854,_r251;_L43: add.s32 _r853,_r854,_r853;_L42: sub.s32 _r252,_r853,_r29;add.s32 _r253,_r252,-96;setp.lt.s32 _p74,_r253,0;@_p74 bra _L44;cvt.u32.u64 _r24,_d145;and.b32 _r254,_r853,_r30;
-setp.ne.b32 _p75,_r254,0;selp.b32 _r255,-1,0,_p75;xor.b32 _r256,_r24,_r255;and.b32 _r257,_r853,31;shr.u32 _r258,_r256,_r257;not.b32 _r35,_r258;setp.eq.b32 _p76,_r35,0;mov.b32 _r855,32;@_p76 bra _L45;
-add.s32 _r259,_r35,-1;not.b32 _r260,_r35;and.b32 _r261,_r260,_r259;popc.b32 _r855,_r261;_L45: add.s32 _r853,_r855,_r853;_L44: sub.s32 _r262,_r853,_r29;add.s32 _r263,_r262,-128;
-setp.lt.s32 _p77,_r263,0;@_p77 bra _L46;cvt.u32.u64 _r25,_d147;and.b32 _r264,_r853,_r30;setp.ne.b32 _p78,_r264,0;selp.b32 _r265,-1,0,_p78;xor.b32 _r266,_r25,_r265;and.b32 _r267,_r853,31;
-shr.u32 _r268,_r266,_r267;not.b32 _r36,_r268;setp.eq.b32 _p79,_r36,0;mov.b32 _r856,32;@_p79 bra _L47;add.s32 _r269,_r36,-1;not.b32 _r270,_r36;and.b32 _r271,_r270,_r269;popc.b32 _r856,_r271;_L47:
-add.s32 _r853,_r856,_r853;_L46: sub.s32 _r272,_r853,_r29;add.s32 _r273,_r272,-160;setp.lt.s32 _p80,_r273,0;@_p80 bra _L48;cvt.u32.u64 _r26,_d149;and.b32 _r274,_r853,_r30;setp.ne.b32 _p81,_r274,0;
-selp.b32 _r275,-1,0,_p81;xor.b32 _r276,_r26,_r275;and.b32 _r277,_r853,31;shr.u32 _r278,_r276,_r277;not.b32 _r37,_r278;setp.eq.b32 _p82,_r37,0;mov.b32 _r857,32;@_p82 bra _L49;add.s32 _r279,_r37,-1;
-not.b32 _r280,_r37;and.b32 _r281,_r280,_r279;popc.b32 _r857,_r281;_L49: add.s32 _r853,_r857,_r853;_L48: sub.s32 _r282,_r853,_r29;add.s32 _r283,_r282,-192;setp.lt.s32 _p83,_r283,0;@_p83 bra _L50;
-cvt.u32.u64 _r27,_d151;and.b32 _r284,_r853,_r30;setp.ne.b32 _p84,_r284,0;selp.b32 _r285,-1,0,_p84;xor.b32 _r286,_r27,_r285;and.b32 _r287,_r853,31;shr.u32 _r288,_r286,_r287;not.b32 _r38,_r288;
-setp.eq.b32 _p85,_r38,0;mov.b32 _r858,32;@_p85 bra _L51;add.s32 _r289,_r38,-1;not.b32 _r290,_r38;and.b32 _r291,_r290,_r289;popc.b32 _r858,_r291;_L51: add.s32 _r853,_r858,_r853;_L50:
-sub.s32 _r292,_r853,_r29;add.s32 _r293,_r292,-224;setp.lt.s32 _p86,_r293,0;@_p86 bra _L52;cvt.u32.u64 _r28,_d153;and.b32 _r294,_r853,_r30;setp.ne.b32 _p87,_r294,0;selp.b32 _r295,-1,0,_p87;
-xor.b32 _r296,_r28,_r295;and.b32 _r297,_r853,31;shr.u32 _r298,_r296,_r297;not.b32 _r39,_r298;setp.eq.b32 _p88,_r39,0;mov.b32 _r859,32;@_p88 bra _L53;add.s32 _r299,_r39,-1;not.b32 _r300,_r39;
-and.b32 _r301,_r300,_r299;popc.b32 _r859,_r301;_L53: add.s32 _r853,_r859,_r853;_L52: add.s32 _r302,_r29,256;setp.ne.b32 _p89,_r853,_r302;sub.s32 _r851,_r853,_r20;setp.lt.s32 _p90,_r851,0;
-and.pred _p91,_p89,_p90;@_p91 bra _L54;bra.uni _L38;_L54: and.b32 _r303,_r853,31;or.b32 _r304,_r303,32;mov.b64 _d166,1;shl.b64 _d165,_d166,_r304;and.b32 _r305,_r853,_r22;shr.u32 _r306,_r305,5;
-mul.wide.u32 _d167,_r306,8;add.s64 _d164,_d6,_d167;atom.relaxed.gpu.global.or.b64 _d163,[_d164],_d165;and.b32 _r307,_r853,_r30;setp.ne.b32 _p92,_r307,0;cvt.u32.u64 _r308,_d163;
-selp.b32 _r309,-1,0,_p92;xor.b32 _r310,_r308,_r309;shr.u32 _r311,_r310,_r303;not.b32 _r32,_r311;setp.eq.b32 _p93,_r32,0;mov.b32 _r850,32;@_p93 bra _L37;add.s32 _r312,_r32,-1;not.b32 _r313,_r32;
-and.b32 _r314,_r313,_r312;popc.b32 _r850,_r314;bra.uni _L37;_L31: mov.b32 _r848,0;bra.uni _L55;_L56: ld.relaxed.gpu.global.u64 _d129,[_d115];and.b64 _d130,_d129,1;setp.ne.b64 _p59,_d130,0;
-not.pred _p60,_p59;@_p60 bra _L30;_L55: .pragma "nounroll";mov.u64 _d9,%%globaltimer;sub.s64 _d10,_d9,_d487;ld.b64 _d124,[_d115+192];ld.b64 _d125,[_d124];shr.u64 _d126,_d125,3;
-setp.le.u64 _p56,_d10,_d126;@_p56 bra _L57;add.s32 _r848,_r848,1;setp.eq.b32 _p57,_r848,8;mov.b64 _d487,_d9;@_p57 bra _L58;_L57: setp.gt.u64 _p58,_d10,32000;@_p58 bra _L59;bra.uni _L56;_L59:
-shr.u64 _d127,_d10,7;min.u64 _d128,_d127,4000;cvt.u32.u64 _r196,_d128;nanosleep.u32 _r196;bra.uni _L56;_L35: fence.acq_rel.sys;_L36: and.b32 _r316,_r853,65535;prmt.b32 _r315,_r316,0,0x123U;
-st.relaxed.sys.global.u32 [_d7],_r315;setp.eq.b64 _p98,_d8,0;@_p98 bra _L27;@_p97 bra _L25;fence.acq_rel.sys;bra.uni _L26;_L58: add.s64 _d131,_d115,384;ld.relaxed.gpu.global.u64 _d488,[_d131];_L60:
-.pragma "nounroll";setp.gt.u64 _p61,_d488,4294967295;@_p61 bra _L61;or.b64 _d132,_d488,25769803776;atom.release.gpu.global.cas.b64 _d11,[_d131],_d488,_d132;setp.ne.b64 _p62,_d11,_d488;
-mov.b64 _d488,_d11;@_p62 bra _L60;_L61: mov.b64 _d134,4;atom.relaxed.gpu.global.or.b64 _d133,[_d115],_d134;bra.uni _L28;_L11: selp.b32 _r323,1,0,_p379;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r323,0; setp.ne.u32 part,_r841,0;@part barrier.red.popc.u32 _r322,_r842,_r841,vote; @!part barrier.red.popc.u32 _r322,0,vote; }setp.eq.b32 _p100,_r322,0;
-@_p100 bra _L10;mov.b32 _r860,0;bra.uni _L62;_L63: setp.eq.b32 _p363,_r51,1;selp.b32 _r826,1,0,_p363;{ .reg .pred vote,part; setp.ne.u32 vote,_r826,0; setp.ne.u32 part,_r841,0;
-@part barrier.red.popc.u32 _r825,_r842,_r841,vote; @!part barrier.red.popc.u32 _r825,0,vote; }setp.eq.b32 _p364,_r825,0;selp.b32 _r881,26,8,_p364;_L64: setp.eq.b32 _p365,_r881,26;@_p365 bra _L65;
-bra.uni _L8;_L65: add.s32 _r860,_r860,1;setp.ge.u32 _p366,_r839,_r860;and.pred _p367,_p379,_p366;selp.b32 _r828,1,0,_p367;{ .reg .pred vote,part; setp.ne.u32 vote,_r828,0; setp.ne.u32 part,_r841,0;
-@part barrier.red.popc.u32 _r827,_r842,_r841,vote; @!part barrier.red.popc.u32 _r827,0,vote; }setp.eq.b32 _p368,_r827,0;@_p368 bra _L10;_L62: .pragma "nounroll";setp.eq.b32 _p101,_r839,_r860;
-and.pred _p102,_p379,_p101;selp.b32 _r325,1,0,_p102;{ .reg .pred vote,part; setp.ne.u32 vote,_r325,0; setp.ne.u32 part,_r841,0;
-@part barrier.red.popc.u32 _r324,_r842,_r841,vote; @!part barrier.red.popc.u32 _r324,0,vote; }setp.eq.b32 _p103,_r324,0;@_p103 bra _L65;add.s32 _r328,_r860,_r844;mul.wide.u32 _d183,_r328,32;
-add.s64 _d184,_d2,_d183;ld.v2.b64 {_d179,_d12},[_d184];ld.relaxed.gpu.global.v2.u64 {_d177,_d178},[_d179];add.s64 _d182,_d179,16;ld.relaxed.gpu.global.v2.u64 {_d180,_d181},[_d182];
-shr.u64 _d185,_d181,40;cvt.u32.u64 _r329,_d185;cvt.u32.u64 _r330,_d12;setp.ne.b32 _p104,_r329,_r330;selp.b32 _r881,2,26,_p104;selp.b32 _r327,1,0,_p104;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r327,0; setp.ne.u32 part,_r841,0;@part barrier.red.popc.u32 _r326,_r842,_r841,vote; @!part barrier.red.popc.u32 _r326,0,vote; }setp.eq.b32 _p105,_r326,0;
-@_p105 bra _L66;@_p372 bra _L67;mov.b32 _r331,2;st.shared.u32 [_r840],_r331;_L67: selp.b32 _r333,1,0,_p373;{ .reg .pred vote,part; setp.ne.u32 vote,_r333,0; setp.ne.u32 part,_r841,0;
-@part barrier.red.popc.u32 _r332,_r842,_r841,vote; @!part barrier.red.popc.u32 _r332,0,vote; }ld.shared.u32 _r334,[_r840];mov.b32 _r336,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r336,0; setp.ne.u32 part,_r841,0;@part barrier.red.popc.u32 _r335,_r842,_r841,vote; @!part barrier.red.popc.u32 _r335,0,vote; }setp.gt.u32 _p106,_r334,25;
-selp.b32 _r881,24,_r334,_p106;_L66: setp.eq.b32 _p107,_r881,26;@_p107 bra _L68;bra.uni _L8;_L68: { .reg .b32 tmp; mov.b64 {tmp,_r41},_d181; }shr.u64 _d186,_d12,48;cvt.u32.u64 _r337,_d186;
-and.b32 _r42,_r337,255;@_p372 bra _L69;and.b32 _r338,_r41,32;setp.ne.b32 _p108,_r338,0;mov.b32 _r862,-1;@_p108 bra _L70;ld.b32 _r43,[_d180+240];mov.b32 _r862,0;mov.b32 _r861,_r862;bra.uni _L71;_L72:
-selp.b32 _r363,1,0,_p129;and.b32 _r364,_r47,31;shl.b32 _r365,_r363,_r364;or.b32 _r862,_r365,_r50;add.s32 _r861,_r861,4;setp.le.u32 _p130,_r861,_r42;@_p130 bra _L71;bra.uni _L70;_L71:
-.pragma "nounroll";setp.ne.b32 _p109,_r43,0;min.u32 _r44,_r42,_r861;mul.wide.u32 _d203,_r44,640;add.s64 _d188,_d180,_d203;ld.relaxed.gpu.global.u64 _d187,[_d188];add.s64 _d190,_d188,384;
-ld.relaxed.gpu.global.u64 _d189,[_d190];add.s32 _r339,_r861,1;min.u32 _r45,_r42,_r339;mul.wide.u32 _d204,_r45,640;add.s64 _d192,_d180,_d204;ld.relaxed.gpu.global.u64 _d191,[_d192];
-add.s64 _d194,_d192,384;ld.relaxed.gpu.global.u64 _d193,[_d194];add.s32 _r340,_r861,2;min.u32 _r46,_r42,_r340;mul.wide.u32 _d205,_r46,640;add.s64 _d196,_d180,_d205;
-ld.relaxed.gpu.global.u64 _d195,[_d196];add.s64 _d198,_d196,384;ld.relaxed.gpu.global.u64 _d197,[_d198];add.s32 _r341,_r861,3;min.u32 _r47,_r42,_r341;mul.wide.u32 _d206,_r47,640;
-add.s64 _d200,_d180,_d206;ld.relaxed.gpu.global.u64 _d199,[_d200];add.s64 _d202,_d200,384;ld.relaxed.gpu.global.u64 _d201,[_d202];shr.u64 _d207,_d187,32;{ .reg .b32 tmp; mov.b64 {tmp,_r342},_d187; }
-setp.lt.u64 _p110,_d189,4294967296;cvt.u32.u64 _r343,_d189;sub.s32 _r344,_r343,_r342;setp.gt.s32 _p111,_r344,-1;and.pred _p380,_p110,_p111;or.b64 _d210,_d207,4294967296;add.s64 _d209,_d188,512;
-and.pred _p112,_p109,_p380;@_p112 bra _L73;bra.uni _L74;_L73: ld.relaxed.gpu.global.u64 _d208,[_d209];setp.eq.b64 _p380,_d208,_d210;_L74: @_p380 bra _L75;bra.uni _L76;_L75:
-st.relaxed.gpu.global.u64 [_d209],_d210;_L76: setp.eq.b32 _p113,_r43,0;shr.u64 _d211,_d191,32;{ .reg .b32 tmp; mov.b64 {tmp,_r348},_d191; }setp.gt.u64 _p115,_d193,4294967295;cvt.u32.u64 _r349,_d193;
-sub.s32 _r350,_r349,_r348;setp.lt.s32 _p116,_r350,0;or.pred _p117,_p115,_p116;or.pred _p118,_p113,_p117;not.pred _p381,_p117;or.b64 _d214,_d211,4294967296;add.s64 _d213,_d192,512;@_p118 bra _L77;
-ld.relaxed.gpu.global.u64 _d212,[_d213];setp.eq.b64 _p381,_d212,_d214;_L77: not.pred _p119,_p381;@_p119 bra _L78;st.relaxed.gpu.global.u64 [_d213],_d214;_L78: shr.u64 _d215,_d195,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r354},_d195; }setp.gt.u64 _p120,_d197,4294967295;cvt.u32.u64 _r355,_d197;sub.s32 _r356,_r355,_r354;setp.lt.s32 _p121,_r356,0;or.pred _p122,_p120,_p121;
-or.pred _p123,_p113,_p122;not.pred _p382,_p122;or.b64 _d218,_d215,4294967296;add.s64 _d217,_d196,512;@_p123 bra _L79;ld.relaxed.gpu.global.u64 _d216,[_d217];setp.eq.b64 _p382,_d216,_d218;_L79:
-not.pred _p124,_p382;@_p124 bra _L80;st.relaxed.gpu.global.u64 [_d217],_d218;_L80: shr.u64 _d219,_d199,32;{ .reg .b32 tmp; mov.b64 {tmp,_r360},_d199; }setp.gt.u64 _p125,_d201,4294967295;
-cvt.u32.u64 _r361,_d201;sub.s32 _r362,_r361,_r360;setp.lt.s32 _p126,_r362,0;or.pred _p127,_p125,_p126;or.pred _p128,_p113,_p127;not.pred _p383,_p127;or.b64 _d222,_d219,4294967296;
-add.s64 _d221,_d200,512;@_p128 bra _L81;ld.relaxed.gpu.global.u64 _d220,[_d221];setp.eq.b64 _p383,_d220,_d222;_L81: not.pred _p114,_p380;selp.b32 _r345,1,0,_p114;and.b32 _r346,_r44,31;
-shl.b32 _r347,_r345,_r346;or.b32 _r48,_r347,_r862;selp.b32 _r351,1,0,_p119;and.b32 _r352,_r45,31;shl.b32 _r353,_r351,_r352;or.b32 _r49,_r353,_r48;selp.b32 _r357,1,0,_p124;and.b32 _r358,_r46,31;
-shl.b32 _r359,_r357,_r358;or.b32 _r50,_r359,_r49;not.pred _p129,_p383;@_p129 bra _L72;st.relaxed.gpu.global.u64 [_d221],_d222;bra.uni _L72;_L70: st.shared.u32 [_r840],_r862;_L69:
-selp.b32 _r367,1,0,_p373;{ .reg .pred vote,part; setp.ne.u32 vote,_r367,0; setp.ne.u32 part,_r841,0;@part barrier.red.popc.u32 _r366,_r842,_r841,vote; @!part barrier.red.popc.u32 _r366,0,vote; }
-ld.shared.u32 _r368,[_r840];mov.b32 _r51,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r51,0; setp.ne.u32 part,_r841,0;
-@part barrier.red.popc.u32 _r369,_r842,_r841,vote; @!part barrier.red.popc.u32 _r369,0,vote; }bfe.u32 _r371,_r41,5,1;{ .reg .pred vote,part; setp.ne.u32 vote,_r371,0; setp.ne.u32 part,_r841,0;
-@part barrier.red.popc.u32 _r370,_r842,_r841,vote; @!part barrier.red.popc.u32 _r370,0,vote; }mov.b32 _r863,_r51;_L82: .pragma "nounroll";mov.pred _p1,0;bra.uni _L83;_L84: setp.ne.b32 _p360,_r370,0;
-max.u32 _r51,_r904,_r51;not.pred _p361,_p1;and.pred _p1,_p360,_p361;_L85: mov.pred _p2,_p1;mov.pred _p1,-1;@_p2 bra _L83;bra.uni _L86;_L83: .pragma "nounroll";and.b32 _r372,_r863,31;
-shr.u32 _r373,_r368,_r372;and.b32 _r374,_r373,1;setp.ne.b32 _p131,_r374,0;not.pred _p132,_p131;@_p132 bra _L85;mul.wide.u32 _d223,_r863,640;add.s64 _d489,_d180,_d223;@_p1 bra _L87;bra.uni _L88;_L87:
-add.s64 _d225,_d489,264;ld.relaxed.gpu.global.u64 _d224,[_d225];and.b64 _d489,_d224,-2;_L88: mov.pred _p384,0;mov.b32 _r375,0;mov.b32 _r881,_r375;_L89: .pragma "nounroll";mov.b32 _r52,_r375;
-@_p372 bra _L90;ld.relaxed.gpu.global.u64 _d226,[_d489];{ .reg .b32 tmp; mov.b64 {tmp,_r52},_d226; }_L90: setp.ne.b32 _p133,_r881,0;add.s64 _d485,_d489,520;add.s64 _d486,_d489,384;@_p133 bra _L91;
-bra.uni _L92;_L91: setp.eq.b32 _p231,_r881,0;not.pred _p232,_p384;and.pred _p233,_p232,_p231;@_p233 bra _L93;bra.uni _L94;_L93: ld.b32 _r546,[_d489+240];setp.eq.b32 _p234,_r546,0;mov.pred _p384,0;
-mov.b32 _r881,0;@_p234 bra _L94;mov.u64 _d307,%%globaltimer;ld.relaxed.gpu.global.u64 _d308,[_d489];mov.u64 _d309,%%globaltimer;mov.b64 _d496,0;mov.pred _p387,0;add.s64 _d449,_d489,540;
-@_p372 bra _L95;max.u64 _d310,_d3,_d307;sub.s64 _d27,_d310,_d307;{ .reg .b32 tmp; mov.b64 {tmp,_r81},_d308; }ld.b64 _d28,[_d489+192];mov.pred _p387,0;mov.pred _p388,_p387;_L96: .pragma "nounroll";
-add.s64 _d311,_d489,536;ld.relaxed.gpu.global.u32 _r547,[_d311];ld.b32 _d29,[_d489+240];ld.relaxed.gpu.global.u64 _d312,[_d489];ld.acquire.gpu.global.u64 _d313,[_d486];shr.u64 _d314,_d313,32;
-setp.ne.b64 _p235,_d314,0;@_p235 bra _L97;sub.s32 _r548,_r547,_r81;{ .reg .b32 tmp; mov.b64 {tmp,_r83},_d312; }sub.s32 _r549,_r83,_r81;setp.gt.u32 _p236,_r548,_r549;@_p236 bra _L98;bra.uni _L97;_L98:
-cvt.u32.u64 _r550,_d29;add.s32 _r85,_r550,_r83;cvt.u32.u64 _r551,_d313;add.s64 _d31,_d489,160;ld.b32 _r552,[_d489+160];sub.s32 _r553,_r551,_r85;add.s32 _r86,_r553,_r552;setp.gt.s32 _p242,_r86,-1;
-@_p242 bra _L99;bra.uni _L100;_L99: mul.lo.s64 _d35,_d29,4294967304;add.s64 _d325,_d35,_d312;atom.relaxed.gpu.global.cas.b64 _d324,[_d489],_d312,_d325;setp.ne.b64 _p256,_d324,_d312;mov.b32 _r902,26;
-@_p256 bra _L101;st.relaxed.gpu.global.u32 [_d311],_r85;ld.v2.b64 {_d36,_d37},[_d489+128];ld.v2.b64 {_d38,_d39},[_d489+144];ld.v4.b32 {_r89,_r90,_r91,_r565},[_d31];setp.eq.b32 _p257,_r550,0;
-@_p257 bra _L102;add.s32 _r885,_r89,-1;setp.eq.b32 _p258,_r550,1;shl.b32 _r833,_r90,8;@_p258 bra _L103;bra.uni _L104;_L103: or.b32 _r566,_r833,3;prmt.b32 _r884,_r566,0,0x123U;mov.b32 _r886,0;
-bra.uni _L105;_L97: { .reg .b32 tmp; mov.b64 {tmp,_r82},_d313; }setp.gt.u64 _p237,_d313,111669149695;selp.b32 _r84,24,_r82,_p237;setp.eq.b32 _p238,_r84,0;@_p238 bra _L106;mov.b32 _r901,7;
-setp.eq.b32 _p239,_r84,6;@_p239 bra _L107;setp.eq.b32 _p240,_r84,10;@_p240 bra _L107;mov.b32 _r901,_r84;bra.uni _L107;_L106: mov.b32 _r901,26;_L107: setp.eq.b32 _p241,_r901,26;
-selp.b32 _r902,0,_r901,_p241;_L101: setp.eq.b32 _p329,_r902,26;setp.ne.b32 _p330,_r902,26;or.pred _p331,_p330,_p387;or.pred _p387,_p329,_p387;@_p331 bra _L108;mov.b32 _r774,1;
-atom.relaxed.gpu.global.add.u32 _r773,[_d449],_r774;mov.pred _p387,-1;_L108: @_p329 bra _L109;bra.uni _L110;_L109: mov.b64 _d496,6;@_p388 bra _L95;mov.u64 _d440,%%globaltimer;sub.s64 _d51,_d440,_d309;
-min.u64 _d441,_d27,3000;setp.gt.u64 _p332,_d441,_d51;@_p332 bra _L111;shr.u64 _d442,_d440,17;cvt.u32.u64 _r775,_d442;or.b32 _r779,_r775,1;add.s64 _d443,_d28,32;ld.relaxed.gpu.global.u32 _r778,[_d443];
-sub.s32 _r776,_r778,_r779;setp.lt.u32 _p333,_r776,3;@_p333 bra _L111;setp.ne.b32 _p334,_r778,0;@_p334 bra _L112;bra.uni _L113;_L112: atom.relaxed.gpu.global.cas.b32 _r777,[_d443],_r778,_r779;
-setp.eq.b32 _p335,_r777,_r778;@_p335 bra _L113;bra.uni _L111;_L113: ld.b64 _d52,[_d28+24];setp.eq.b64 _p336,_d52,0;mov.pred _p389,0;@_p336 bra _L114;ld.relaxed.sys.global.u32 _r780,[_d52];
-setp.ne.b32 _p389,_r780,0;_L114: setp.eq.b32 _p337,_r778,0;xor.pred _p338,_p337,_p389;not.pred _p339,_p338;@_p339 bra _L115;selp.b32 _r781,0,_r779,_p389;st.relaxed.gpu.global.u32 [_d443],_r781;_L115:
-mov.b64 _d496,10;@_p389 bra _L95;_L111: setp.ge.u64 _p388,_d51,_d27;setp.lt.u64 _p340,_d51,32001;@_p340 bra _L96;shr.u64 _d444,_d51,7;min.u64 _d445,_d444,4000;cvt.u32.u64 _r782,_d445;
-nanosleep.u32 _r782;bra.uni _L96;_L100: ld.b32 _r554,[_d489+168];and.b32 _r87,_r554,1;setp.eq.b32 _p243,_r87,0;add.s64 _d322,_d489,528;@_p243 bra _L116;bra.uni _L117;_L116: ld.b64 _d32,[_d489+176];
-add.s64 _d315,_d32,60;ld.acquire.sys.global.u32 _r558,[_d315];prmt.b32 _r88,_r558,0,0x123U;and.b32 _r559,_r88,240;setp.ne.b32 _p246,_r559,208;@_p246 bra _L118;add.s64 _d320,_d32,52;
-ld.relaxed.sys.global.u32 _r561,[_d320];ld.b64 _d33,[_d489+248];setp.eq.b64 _p248,_d33,0;@_p248 bra _L119;ld.acquire.sys.global.u32 _r563,[_d33];setp.ne.b32 _p249,_r563,0;mov.b64 _d497,34359738368;
-@_p249 bra _L120;_L119: shr.u32 _r562,_r561,24;cvt.u16.u32 _s2,_r562;add.s16 _s10,_s2,-18;setp.lt.u16 _p250,_s10,2;@_p250 bra _L121;mov.b64 _d497,34359738368;setp.eq.b16 _p251,_s2,240;
-@_p251 bra _L120;setp.ne.b16 _p252,_s2,21;@_p252 bra _L122;bra.uni _L120;_L122: mov.b64 _d497,30064771072;bra.uni _L120;_L117: ld.relaxed.gpu.global.u32 _r555,[_d322];setp.eq.b32 _p244,_r555,0;
-@_p244 bra _L123;bra.uni _L124;_L123: mov.b32 _r557,1;atom.relaxed.gpu.global.or.b32 _r556,[_d322],_r557;setp.eq.b32 _p245,_r556,0;@_p245 bra _L116;bra.uni _L124;_L118: add.s32 _r560,_r88,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r560; }cvt.u16.u64 _s8,_d313;setp.eq.b16 _p247,_s7,_s8;@_p247 bra _L125;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d316,_s9;add.s64 _d317,_d313,_d316;
-and.b64 _d319,_d317,4294967295;atom.release.gpu.global.cas.b64 _d318,[_d486],_d313,_d319;bra.uni _L125;_L104: add.s32 _r886,_r550,-1;shl.b32 _r882,_r83,8;mov.b32 _r567,0;mov.b64 _d499,0;
-mov.b32 _r883,_r567;_L126: .pragma "nounroll";add.s32 _r577,_r83,_r883;add.s32 _r883,_r883,1;and.b32 _r578,_r577,_r885;mul.wide.u32 _d329,_r578,64;add.s64 _d326,_d36,_d329;ld.b64 _d330,[_d489+232];
-add.s64 _d331,_d330,_d499;ld.b64 _d332,[_d331];ld.b64 _d333,[_d331+8];ld.v2.b32 {_r579,_r580},[_d331+16];ld.b32 _r581,[_d331+24];setp.eq.b32 _p259,_r581,0;cvt.u32.u64 _r582,_d333;
-{ .reg .b32 tmp; mov.b64 {tmp,_r583},_d333; }prmt.b32 _r574,_r580,0,0x123U;prmt.b32 _r575,_r583,0,0x123U;prmt.b32 _r576,_r582,0,0x123U;and.b32 _r584,_r882,16776960;selp.b32 _r585,16,8,_p259;
-or.b32 _r586,_r585,_r584;cvt.u32.u64 _r587,_d332;{ .reg .b32 tmp; mov.b64 {tmp,_r588},_d332; }or.b32 _r589,_r833,3;prmt.b32 _r568,_r586,0,0x123U;prmt.b32 _r884,_r589,0,0x123U;
-selp.b32 _r569,0,-2147483648,_p259;st.global.v4.u32 [_d326],{_r568,_r884,_r569,_r567};add.s64 _d327,_d326,16;prmt.b32 _r570,_r588,0,0x123U;prmt.b32 _r571,_r587,0,0x123U;prmt.b32 _r572,_r579,0,0x123U;
-st.global.v4.u32 [_d327],{_r570,_r571,_r572,_r567};add.s64 _d328,_d326,32;mov.b32 _r573,134217728;st.global.v4.u32 [_d328],{_r573,_r574,_r575,_r576};add.s32 _r882,_r882,256;add.s64 _d499,_d499,32;
-setp.ne.b32 _p260,_r886,_r883;@_p260 bra _L126;_L105: add.s32 _r600,_r886,_r83;add.s32 _r601,_r886,1;setp.eq.b32 _p261,_r601,_r550;selp.b32 _r602,134217728,0,_p261;and.b32 _r603,_r600,_r885;
-mul.wide.u32 _d337,_r603,64;add.s64 _d334,_d36,_d337;ld.b64 _d338,[_d489+232];mul.wide.u32 _d339,_r886,32;add.s64 _d340,_d338,_d339;ld.b64 _d341,[_d340];ld.b64 _d342,[_d340+8];
-ld.v2.b32 {_r604,_r605},[_d340+16];ld.b32 _r606,[_d340+24];setp.eq.b32 _p262,_r606,0;cvt.u32.u64 _r607,_d342;{ .reg .b32 tmp; mov.b64 {tmp,_r608},_d342; }prmt.b32 _r597,_r605,0,0x123U;
-prmt.b32 _r598,_r608,0,0x123U;prmt.b32 _r599,_r607,0,0x123U;shl.b32 _r609,_r600,8;and.b32 _r610,_r609,16776960;selp.b32 _r611,16,8,_p262;or.b32 _r612,_r611,_r610;cvt.u32.u64 _r613,_d341;
-{ .reg .b32 tmp; mov.b64 {tmp,_r614},_d341; }prmt.b32 _r590,_r612,0,0x123U;or.b32 _r615,_r602,-2147483648;selp.b32 _r591,_r602,_r615,_p262;mov.b32 _r592,0;
-st.global.v4.u32 [_d334],{_r590,_r884,_r591,_r592};add.s64 _d335,_d334,16;prmt.b32 _r593,_r614,0,0x123U;prmt.b32 _r594,_r613,0,0x123U;prmt.b32 _r595,_r604,0,0x123U;
-st.global.v4.u32 [_d335],{_r593,_r594,_r595,_r592};add.s64 _d336,_d334,32;mov.b32 _r596,134217728;st.global.v4.u32 [_d336],{_r596,_r597,_r598,_r599};_L102: shr.u64 _d30,_d312,32;
-and.b64 _d40,_d312,4294967295;setp.eq.b64 _p263,_d40,0;and.b32 _r834,_r91,1;cvt.u32.u64 _r835,_d30;add.s32 _r836,_r83,32;@_p263 bra _L127;setp.ne.b32 _p264,_r834,0;not.pred _p265,_p264;
-@_p265 bra _L128;bra.uni _L129;_L128: fence.acq_rel.gpu;bra.uni _L130;_L127: and.b64 _d343,_d312,-4294967296;add.s64 _d41,_d343,_d35;or.b64 _d345,_d41,1;
-atom.relaxed.gpu.global.cas.b64 _d344,[_d489],_d41,_d345;setp.eq.b32 _p266,_r834,0;@_p266 bra _L131;bra.uni _L132;_L131: fence.acq_rel.gpu;bra.uni _L133;_L129: fence.acq_rel.sys;bra.uni _L130;_L132:
-fence.acq_rel.sys;_L133: setp.ne.b64 _p267,_d344,_d41;@_p267 bra _L130;neg.s32 _r755,_r550;and.b32 _r756,_r755,31;mov.b32 _r757,-1;shr.u32 _r758,_r757,_r756;cvt.u64.u32 _d424,_r758;
-and.b32 _r759,_r835,31;shl.b64 _d425,_d424,_r759;shr.u64 _d430,_d425,32;add.s32 _r760,_r89,-1;and.b32 _r761,_r760,_r83;shr.u32 _r762,_r761,5;mul.wide.u32 _d426,_r762,8;add.s64 _d422,_d37,_d426;
-and.b64 _d423,_d425,4294967295;atom.relaxed.gpu.global.xor.b64 _d421,[_d422],_d423;setp.lt.u32 _p324,_r550,2;setp.eq.b64 _p325,_d430,0;or.pred _p326,_p324,_p325;@_p326 bra _L134;
-and.b32 _r763,_r760,_r836;shr.u32 _r764,_r763,5;mul.wide.u32 _d427,_r764,8;add.s64 _d429,_d37,_d427;atom.relaxed.gpu.global.xor.b64 _d428,[_d429],_d430;_L134:
-{ .reg .b32 tmp; mov.b64 {tmp,_r766},_d41; }and.b32 _r767,_r766,65535;prmt.b32 _r765,_r767,0,0x123U;st.relaxed.sys.global.u32 [_d38],_r765;setp.eq.b64 _p327,_d39,0;@_p327 bra _L135;@_p266 bra _L136;
-bra.uni _L137;_L136: fence.acq_rel.gpu;bra.uni _L138;_L130: neg.s32 _r616,_r550;and.b32 _r617,_r616,31;mov.b32 _r618,-1;shr.u32 _r619,_r618,_r617;cvt.u64.u32 _d349,_r619;and.b32 _r620,_r835,31;
-shl.b64 _d42,_d349,_r620;shr.u64 _d43,_d42,32;add.s32 _r621,_r89,-1;and.b32 _r622,_r621,_r83;shr.u32 _r623,_r622,5;mul.wide.u32 _d350,_r623,8;add.s64 _d347,_d37,_d350;and.b64 _d348,_d42,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d346,[_d347],_d348;setp.lt.u32 _p268,_r550,2;setp.eq.b64 _p269,_d43,0;or.pred _p270,_p268,_p269;and.b32 _r624,_r621,_r836;shr.u32 _r625,_r624,5;
-mul.wide.u32 _d351,_r625,8;add.s64 _d359,_d37,_d351;mov.b32 _r887,0;@_p270 bra _L139;atom.relaxed.gpu.global.xor.b64 _d352,[_d359],_d43;{ .reg .b32 tmp; mov.b64 {tmp,_r887},_d352; }_L139:
-shr.u64 _d353,_d346,32;and.b64 _d354,_d353,_d42;setp.ne.b64 _p271,_d354,0;@_p271 bra _L140;bra.uni _L141;_L140: shl.b64 _d355,_d354,32;not.b64 _d357,_d355;
-atom.relaxed.gpu.global.and.b64 _d356,[_d347],_d357;_L141: cvt.u32.u64 _r626,_d43;and.b32 _r92,_r887,_r626;setp.eq.b32 _p272,_r92,0;@_p272 bra _L142;cvt.u64.u32 _d361,_r92;shl.b64 _d362,_d361,32;
-not.b64 _d360,_d362;atom.relaxed.gpu.global.and.b64 _d358,[_d359],_d360;bra.uni _L142;_L121: mov.b64 _d497,38654705664;_L120: ld.relaxed.gpu.global.u64 _d498,[_d486];_L143: .pragma "nounroll";
-setp.gt.u64 _p253,_d498,4294967295;@_p253 bra _L125;or.b64 _d321,_d498,_d497;atom.release.gpu.global.cas.b64 _d34,[_d486],_d498,_d321;setp.eq.b64 _p254,_d34,_d498;mov.b64 _d498,_d34;@_p254 bra _L125;
-bra.uni _L143;_L125: @_p243 bra _L124;mov.b32 _r564,0;st.relaxed.gpu.global.u32 [_d322],_r564;_L124: and.b64 _d323,_d312,4294967288;setp.eq.b64 _p255,_d323,0;mov.b32 _r900,26;@_p255 bra _L144;_L142:
-ld.b64 _d44,[_d489+136];ld.v2.b64 {_d45,_d46},[_d489+144];ld.v4.b32 {_r93,_r94,_r95,_r627},[_d31];mov.b64 _d364,2;atom.release.gpu.global.or.b64 _d363,[_d489],_d364;and.b64 _d365,_d363,2;
-setp.ne.b64 _p273,_d365,0;mov.b32 _r900,26;@_p273 bra _L144;and.b64 _d366,_d363,1;setp.ne.b64 _p274,_d366,0;not.pred _p275,_p274;@_p275 bra _L145;mov.u64 _d500,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d367,[_d489];and.b64 _d368,_d367,1;setp.ne.b64 _p276,_d368,0;not.pred _p277,_p276;@_p277 bra _L145;bra.uni _L146;_L145: mov.b64 _d380,3;
-atom.acquire.gpu.global.xor.b64 _d379,[_d489],_d380;{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d379; }cvt.u32.u64 _r630,_d379;shr.u32 _r631,_r630,3;sub.s32 _r97,_r96,_r631;shr.u64 _d381,_d379,2;
-and.b64 _d382,_d381,1;setp.ne.b64 _p288,_d382,0;setp.eq.b32 _p289,_r631,0;or.pred _p290,_p288,_p289;mov.b32 _r893,_r97;@_p290 bra _L147;bra.uni _L148;_L147: setp.eq.b32 _p321,_r893,_r97;
-@_p321 bra _L149;and.b32 _r117,_r95,1;setp.eq.b32 _p322,_r117,0;@_p322 bra _L150;bra.uni _L151;_L150: fence.acq_rel.gpu;bra.uni _L152;_L153: setp.lt.s32 _p320,_r891,0;@_p320 bra _L148;bra.uni _L147;
-_L148: .pragma "nounroll";add.s32 _r99,_r93,-1;and.b32 _r632,_r893,_r99;shr.u32 _r633,_r632,5;mul.wide.u32 _d399,_r633,8;add.s64 _d384,_d44,_d399;ld.relaxed.gpu.global.u64 _d383,[_d384];
-add.s32 _r634,_r893,32;and.b32 _r635,_r634,_r99;shr.u32 _r636,_r635,5;mul.wide.u32 _d400,_r636,8;add.s64 _d386,_d44,_d400;ld.relaxed.gpu.global.u64 _d385,[_d386];add.s32 _r637,_r893,64;
-and.b32 _r638,_r637,_r99;shr.u32 _r639,_r638,5;mul.wide.u32 _d401,_r639,8;add.s64 _d388,_d44,_d401;ld.relaxed.gpu.global.u64 _d387,[_d388];add.s32 _r640,_r893,96;and.b32 _r641,_r640,_r99;
-shr.u32 _r642,_r641,5;mul.wide.u32 _d402,_r642,8;add.s64 _d390,_d44,_d402;ld.relaxed.gpu.global.u64 _d389,[_d390];add.s32 _r643,_r893,128;and.b32 _r644,_r643,_r99;shr.u32 _r645,_r644,5;
-mul.wide.u32 _d403,_r645,8;add.s64 _d392,_d44,_d403;ld.relaxed.gpu.global.u64 _d391,[_d392];add.s32 _r646,_r893,160;and.b32 _r647,_r646,_r99;shr.u32 _r648,_r647,5;mul.wide.u32 _d404,_r648,8;
-add.s64 _d394,_d44,_d404;ld.relaxed.gpu.global.u64 _d393,[_d394];add.s32 _r649,_r893,192;and.b32 _r650,_r649,_r99;shr.u32 _r651,_r650,5;mul.wide.u32 _d405,_r651,8;add.s64 _d396,_d44,_d405;
-ld.relaxed.gpu.global.u64 _d395,[_d396];add.s32 _r652,_r893,224;and.b32 _r653,_r652,_r99;shr.u32 _r654,_r653,5;mul.wide.u32 _d406,_r654,8;add.s64 _d398,_d44,_d406;
-ld.relaxed.gpu.global.u64 _d397,[_d398];cvt.u32.u64 _r655,_d383;max.u32 _r107,_r93,32;and.b32 _r656,_r893,_r107;setp.ne.b32 _p291,_r656,0;selp.b32 _r657,-1,0,_p291;xor.b32 _r658,_r655,_r657;
-and.b32 _r659,_r893,31;shr.u32 _r660,_r658,_r659;not.b32 _r108,_r660;setp.eq.b32 _p292,_r108,0;mov.b32 _r889,32;@_p292 bra _L154;add.s32 _r661,_r108,-1;not.b32 _r662,_r108;and.b32 _r663,_r662,_r661;
-popc.b32 _r889,_r663;_L154: and.b32 _r106,_r893,-32;add.s32 _r893,_r889,_r893;sub.s32 _r664,_r893,_r106;add.s32 _r665,_r664,-32;setp.lt.s32 _p293,_r665,0;@_p293 bra _L155;cvt.u32.u64 _r666,_d385;
-and.b32 _r667,_r893,_r107;setp.ne.b32 _p294,_r667,0;selp.b32 _r668,-1,0,_p294;xor.b32 _r669,_r666,_r668;and.b32 _r670,_r893,31;shr.u32 _r671,_r669,_r670;not.b32 _r110,_r671;setp.eq.b32 _p295,_r110,0;
-mov.b32 _r892,32;@_p295 bra _L156;add.s32 _r672,_r110,-1;not.b32 _r673,_r110;and.b32 _r674,_r673,_r672;popc.b32 _r892,_r674;_L156: add.s32 _r893,_r892,_r893;_L155: sub.s32 _r675,_r893,_r106;
-add.s32 _r676,_r675,-64;setp.lt.s32 _p296,_r676,0;@_p296 bra _L157;cvt.u32.u64 _r100,_d387;and.b32 _r677,_r893,_r107;setp.ne.b32 _p297,_r677,0;selp.b32 _r678,-1,0,_p297;xor.b32 _r679,_r100,_r678;
-and.b32 _r680,_r893,31;shr.u32 _r681,_r679,_r680;not.b32 _r111,_r681;setp.eq.b32 _p298,_r111,0;mov.b32 _r894,32;@_p298 bra _L158;add.s32 _r682,_r111,-1;not.b32 _r683,_r111;and.b32 _r684,_r683,_r682;
-popc.b32 _r894,_r684;_L158: add.s32 _r893,_r894,_r893;_L157: sub.s32 _r685,_r893,_r106;add.s32 _r686,_r685,-96;setp.lt.s32 _p299,_r686,0;@_p299 bra _L159;cvt.u32.u64 _r101,_d389;
-and.b32 _r687,_r893,_r107;setp.ne.b32 _p300,_r687,0;selp.b32 _r688,-1,0,_p300;xor.b32 _r689,_r101,_r688;and.b32 _r690,_r893,31;shr.u32 _r691,_r689,_r690;not.b32 _r112,_r691;setp.eq.b32 _p301,_r112,0;
-mov.b32 _r895,32;@_p301 bra _L160;add.s32 _r692,_r112,-1;not.b32 _r693,_r112;and.b32 _r694,_r693,_r692;popc.b32 _r895,_r694;_L160: add.s32 _r893,_r895,_r893;_L159: sub.s32 _r695,_r893,_r106;
-add.s32 _r696,_r695,-128;setp.lt.s32 _p302,_r696,0;@_p302 bra _L161;cvt.u32.u64 _r102,_d391;and.b32 _r697,_r893,_r107;setp.ne.b32 _p303,_r697,0;selp.b32 _r698,-1,0,_p303;xor.b32 _r699,_r102,_r698;
-and.b32 _r700,_r893,31;shr.u32 _r701,_r699,_r700;not.b32 _r113,_r701;setp.eq.b32 _p304,_r113,0;mov.b32 _r896,32;@_p304 bra _L162;add.s32 _r702,_r113,-1;not.b32 _r703,_r113;and.b32 _r704,_r703,_r702;
-popc.b32 _r896,_r704;_L162: add.s32 _r893,_r896,_r893;_L161: sub.s32 _r705,_r893,_r106;add.s32 _r706,_r705,-160;setp.lt.s32 _p305,_r706,0;@_p305 bra _L163;cvt.u32.u64 _r103,_d393;
-and.b32 _r707,_r893,_r107;setp.ne.b32 _p306,_r707,0;selp.b32 _r708,-1,0,_p306;xor.b32 _r709,_r103,_r708;and.b32 _r710,_r893,31;shr.u32 _r711,_r709,_r710;not.b32 _r114,_r711;setp.eq.b32 _p307,_r114,0;
-mov.b32 _r897,32;@_p307 bra _L164;add.s32 _r712,_r114,-1;not.b32 _r713,_r114;and.b32 _r714,_r713,_r712;popc.b32 _r897,_r714;_L164: add.s32 _r893,_r897,_r893;_L163: sub.s32 _r715,_r893,_r106;
-add.s32 _r716,_r715,-192;setp.lt.s32 _p308,_r716,0;@_p308 bra _L165;cvt.u32.u64 _r104,_d395;and.b32 _r717,_r893,_r107;setp.ne.b32 _p309,_r717,0;selp.b32 _r718,-1,0,_p309;xor.b32 _r719,_r104,_r718;
-and.b32 _r720,_r893,31;shr.u32 _r721,_r719,_r720;not.b32 _r115,_r721;setp.eq.b32 _p310,_r115,0;mov.b32 _r898,32;@_p310 bra _L166;add.s32 _r722,_r115,-1;not.b32 _r723,_r115;and.b32 _r724,_r723,_r722;
-popc.b32 _r898,_r724;_L166: add.s32 _r893,_r898,_r893;_L165: sub.s32 _r725,_r893,_r106;add.s32 _r726,_r725,-224;setp.lt.s32 _p311,_r726,0;@_p311 bra _L167;cvt.u32.u64 _r105,_d397;
-and.b32 _r727,_r893,_r107;setp.ne.b32 _p312,_r727,0;selp.b32 _r728,-1,0,_p312;xor.b32 _r729,_r105,_r728;and.b32 _r730,_r893,31;shr.u32 _r731,_r729,_r730;not.b32 _r116,_r731;setp.eq.b32 _p313,_r116,0;
-mov.b32 _r899,32;@_p313 bra _L168;add.s32 _r732,_r116,-1;not.b32 _r733,_r116;and.b32 _r734,_r733,_r732;popc.b32 _r899,_r734;_L168: add.s32 _r893,_r899,_r893;_L167: add.s32 _r735,_r106,256;
-setp.ne.b32 _p314,_r893,_r735;sub.s32 _r891,_r893,_r96;setp.lt.s32 _p315,_r891,0;and.pred _p316,_p314,_p315;@_p316 bra _L169;bra.uni _L153;_L169: and.b32 _r736,_r893,31;or.b32 _r737,_r736,32;
-mov.b64 _d410,1;shl.b64 _d409,_d410,_r737;and.b32 _r738,_r893,_r99;shr.u32 _r739,_r738,5;mul.wide.u32 _d411,_r739,8;add.s64 _d408,_d44,_d411;atom.relaxed.gpu.global.or.b64 _d407,[_d408],_d409;
-and.b32 _r740,_r893,_r107;setp.ne.b32 _p317,_r740,0;cvt.u32.u64 _r741,_d407;selp.b32 _r742,-1,0,_p317;xor.b32 _r743,_r741,_r742;shr.u32 _r744,_r743,_r736;not.b32 _r109,_r744;setp.eq.b32 _p318,_r109,0;
-mov.b32 _r890,32;@_p318 bra _L170;add.s32 _r745,_r109,-1;not.b32 _r746,_r109;and.b32 _r747,_r746,_r745;popc.b32 _r890,_r747;_L170: setp.eq.b32 _p319,_r890,0;@_p319 bra _L147;add.s32 _r893,_r890,_r893;
-sub.s32 _r891,_r893,_r96;bra.uni _L153;_L146: mov.b32 _r888,0;bra.uni _L171;_L172: ld.relaxed.gpu.global.u64 _d374,[_d489];and.b64 _d375,_d374,1;setp.ne.b64 _p281,_d375,0;not.pred _p282,_p281;
-@_p282 bra _L145;_L171: .pragma "nounroll";mov.u64 _d47,%%globaltimer;sub.s64 _d48,_d47,_d500;ld.b64 _d369,[_d489+192];ld.b64 _d370,[_d369];shr.u64 _d371,_d370,3;setp.le.u64 _p278,_d48,_d371;
-@_p278 bra _L173;add.s32 _r888,_r888,1;setp.eq.b32 _p279,_r888,8;mov.b64 _d500,_d47;@_p279 bra _L174;_L173: setp.gt.u64 _p280,_d48,32000;@_p280 bra _L175;bra.uni _L172;_L175: shr.u64 _d372,_d48,7;
-min.u64 _d373,_d372,4000;cvt.u32.u64 _r628,_d373;nanosleep.u32 _r628;bra.uni _L172;_L151: fence.acq_rel.sys;_L152: and.b32 _r749,_r893,65535;prmt.b32 _r748,_r749,0,0x123U;
-st.relaxed.sys.global.u32 [_d45],_r748;setp.eq.b64 _p323,_d46,0;@_p323 bra _L149;@_p322 bra _L176;bra.uni _L177;_L176: fence.acq_rel.gpu;bra.uni _L178;_L177: fence.acq_rel.sys;_L178:
-shr.u32 _r750,_r748,8;prmt.b32 _r751,_r94,0,0x123U;shr.u32 _r752,_r751,8;cvt.u64.u32 _d413,_r752;shl.b64 _d414,_d413,32;cvt.u64.u32 _d415,_r750;or.b64 _d412,_d414,_d415;
-st.mmio.relaxed.sys.global.u64 [_d46],_d412;_L149: sub.s32 _r754,_r893,_r97;mul.wide.u32 _d418,_r754,8;not.b64 _d419,_d418;mov.u32 _r753,%%lanemask_lt; shr.u32 _r753,_r753,31;cvt.u64.u32 _d420,_r753;
-or.b64 _d417,_d420,_d419;atom.release.gpu.global.add.u64 _d416,[_d489],_d417;bra.uni _L144;_L174: ld.relaxed.gpu.global.u64 _d501,[_d486];_L179: .pragma "nounroll";shr.u64 _d49,_d501,32;
-setp.ne.b64 _p283,_d49,0;@_p283 bra _L180;or.b64 _d376,_d501,25769803776;atom.release.gpu.global.cas.b64 _d50,[_d486],_d501,_d376;setp.eq.b64 _p287,_d50,_d501;mov.b32 _r900,6;mov.b64 _d501,_d50;
-@_p287 bra _L181;bra.uni _L179;_L137: fence.acq_rel.sys;_L138: shr.u32 _r768,_r765,8;prmt.b32 _r769,_r90,0,0x123U;shr.u32 _r770,_r769,8;cvt.u64.u32 _d432,_r770;shl.b64 _d433,_d432,32;
-cvt.u64.u32 _d434,_r768;or.b64 _d431,_d433,_d434;st.mmio.relaxed.sys.global.u64 [_d39],_d431;_L135: shl.b64 _d437,_d29,3;not.b64 _d438,_d437;mov.u32 _r771,%%lanemask_lt; shr.u32 _r771,_r771,31;
-cvt.u64.u32 _d439,_r771;or.b64 _d436,_d439,_d438;atom.release.gpu.global.add.u64 _d435,[_d489],_d436;mov.b32 _r900,26;bra.uni _L144;_L180: cvt.u32.u64 _r629,_d49;setp.gt.u64 _p284,_d501,111669149695;
-selp.b32 _r98,24,_r629,_p284;mov.b32 _r900,7;setp.eq.b32 _p285,_r98,6;@_p285 bra _L181;setp.eq.b32 _p286,_r98,10;@_p286 bra _L181;mov.b32 _r900,_r98;_L181: mov.b64 _d378,4;
-atom.relaxed.gpu.global.or.b64 _d377,[_d489],_d378;_L144: selp.b32 _r772,0,26,_p242;setp.eq.b32 _p328,_r900,26;selp.b32 _r902,_r772,_r900,_p328;bra.uni _L101;_L92: mov.b32 _r881,0;mov.b32 _r864,_r881;
-@_p372 bra _L182;ld.acquire.gpu.global.u64 _d227,[_d486];setp.gt.u64 _p134,_d227,4294967295;cvt.u32.u64 _r376,_d227;sub.s32 _r377,_r376,_r52;setp.lt.s32 _p135,_r377,0;or.pred _p136,_p134,_p135;
-selp.b32 _r864,1,0,_p136;_L182: { .reg .pred vote,part; setp.ne.u32 vote,_r864,0; setp.ne.u32 part,_r841,0;
-@part barrier.red.popc.u32 _r378,_r842,_r841,vote; @!part barrier.red.popc.u32 _r378,0,vote; }setp.eq.b32 _p137,_r378,0;@_p137 bra _L91;mov.u64 _d228,%%globaltimer;mov.b32 _r877,26;@_p372 bra _L183;
-ld.relaxed.gpu.global.u64 _d230,[_d489];cvt.u32.u64 _r379,_d230;shr.u32 _r380,_r379,3;setp.ne.b32 _p138,_r380,0;{ .reg .b32 tmp; mov.b64 {tmp,_r381},_d230; }sub.s32 _r382,_r381,_r380;
-and.b32 _r383,_r382,31;setp.eq.b32 _p139,_r383,0;selp.b32 _r384,-31,0,_p139;selp.b32 _r385,_r384,0,_p138;add.s32 _r386,_r52,_r380;sub.s32 _r387,_r381,_r386;add.s32 _r388,_r387,_r385;
-setp.gt.s32 _p140,_r388,-1;@_p140 bra _L183;ld.b64 _d14,[_d489+136];ld.v2.b64 {_d15,_d16},[_d489+144];ld.v4.b32 {_r53,_r54,_r55,_r389},[_d489+160];mov.b64 _d232,2;
-atom.release.gpu.global.or.b64 _d231,[_d489],_d232;and.b64 _d233,_d231,2;setp.ne.b64 _p141,_d233,0;@_p141 bra _L183;and.b64 _d234,_d231,1;setp.ne.b64 _p142,_d234,0;not.pred _p143,_p142;
-@_p143 bra _L184;mov.u64 _d490,%%globaltimer;ld.relaxed.gpu.global.u64 _d235,[_d489];and.b64 _d236,_d235,1;setp.ne.b64 _p144,_d236,0;not.pred _p145,_p144;@_p145 bra _L184;bra.uni _L185;_L184:
-mov.b64 _d248,3;atom.acquire.gpu.global.xor.b64 _d247,[_d489],_d248;{ .reg .b32 tmp; mov.b64 {tmp,_r56},_d247; }cvt.u32.u64 _r392,_d247;shr.u32 _r393,_r392,3;sub.s32 _r57,_r56,_r393;
-shr.u64 _d249,_d247,2;and.b64 _d250,_d249,1;setp.ne.b64 _p156,_d250,0;setp.eq.b32 _p157,_r393,0;or.pred _p158,_p156,_p157;mov.b32 _r870,_r57;@_p158 bra _L186;bra.uni _L187;_L186:
-setp.eq.b32 _p189,_r870,_r57;@_p189 bra _L188;and.b32 _r77,_r55,1;setp.eq.b32 _p190,_r77,0;@_p190 bra _L189;bra.uni _L190;_L189: fence.acq_rel.gpu;bra.uni _L191;_L110: cvt.u64.u32 _d496,_r902;_L95:
-setp.ne.b64 _p341,_d496,0;selp.b32 _r784,1,0,_p341;{ .reg .pred vote,part; setp.ne.u32 vote,_r784,0; setp.ne.u32 part,_r841,0;
-@part barrier.red.popc.u32 _r783,_r842,_r841,vote; @!part barrier.red.popc.u32 _r783,0,vote; }setp.eq.b32 _p342,_r783,0;mov.b32 _r881,0;@_p342 bra _L192;@_p372 bra _L193;cvt.u32.u64 _r785,_d496;
-st.shared.u32 [_r840],_r785;_L193: { .reg .pred vote,part; setp.ne.u32 vote,_r367,0; setp.ne.u32 part,_r841,0;
-@part barrier.red.popc.u32 _r786,_r842,_r841,vote; @!part barrier.red.popc.u32 _r786,0,vote; }ld.shared.u32 _r787,[_r840];mov.b32 _r789,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r789,0; setp.ne.u32 part,_r841,0;@part barrier.red.popc.u32 _r788,_r842,_r841,vote; @!part barrier.red.popc.u32 _r788,0,vote; }setp.gt.u32 _p343,_r787,25;
-selp.b32 _r881,24,_r787,_p343;_L192: mov.u64 _d446,%%globaltimer;sub.s64 _d448,_d446,_d309;setp.lt.u64 _p344,_d448,50000;or.pred _p345,_p372,_p344;@_p345 bra _L194;
-atom.relaxed.gpu.global.add.u64 _d447,[_d485],_d448;_L194: mov.pred _p384,-1;not.pred _p346,_p387;@_p346 bra _L89;mov.b32 _r791,-1;atom.relaxed.gpu.global.add.u32 _r790,[_d449],_r791;bra.uni _L89;
-_L195: setp.eq.b32 _p187,_r867,0;@_p187 bra _L186;add.s32 _r870,_r867,_r870;sub.s32 _r868,_r870,_r56;_L196: setp.lt.s32 _p188,_r868,0;@_p188 bra _L187;bra.uni _L186;_L187: .pragma "nounroll";
-add.s32 _r59,_r53,-1;and.b32 _r394,_r870,_r59;shr.u32 _r395,_r394,5;mul.wide.u32 _d267,_r395,8;add.s64 _d252,_d14,_d267;ld.relaxed.gpu.global.u64 _d251,[_d252];add.s32 _r396,_r870,32;
-and.b32 _r397,_r396,_r59;shr.u32 _r398,_r397,5;mul.wide.u32 _d268,_r398,8;add.s64 _d254,_d14,_d268;ld.relaxed.gpu.global.u64 _d253,[_d254];add.s32 _r399,_r870,64;and.b32 _r400,_r399,_r59;
-shr.u32 _r401,_r400,5;mul.wide.u32 _d269,_r401,8;add.s64 _d256,_d14,_d269;ld.relaxed.gpu.global.u64 _d255,[_d256];add.s32 _r402,_r870,96;and.b32 _r403,_r402,_r59;shr.u32 _r404,_r403,5;
-mul.wide.u32 _d270,_r404,8;add.s64 _d258,_d14,_d270;ld.relaxed.gpu.global.u64 _d257,[_d258];add.s32 _r405,_r870,128;and.b32 _r406,_r405,_r59;shr.u32 _r407,_r406,5;mul.wide.u32 _d271,_r407,8;
-add.s64 _d260,_d14,_d271;ld.relaxed.gpu.global.u64 _d259,[_d260];add.s32 _r408,_r870,160;and.b32 _r409,_r408,_r59;shr.u32 _r410,_r409,5;mul.wide.u32 _d272,_r410,8;add.s64 _d262,_d14,_d272;
-ld.relaxed.gpu.global.u64 _d261,[_d262];add.s32 _r411,_r870,192;and.b32 _r412,_r411,_r59;shr.u32 _r413,_r412,5;mul.wide.u32 _d273,_r413,8;add.s64 _d264,_d14,_d273;
-ld.relaxed.gpu.global.u64 _d263,[_d264];add.s32 _r414,_r870,224;and.b32 _r415,_r414,_r59;shr.u32 _r416,_r415,5;mul.wide.u32 _d274,_r416,8;add.s64 _d266,_d14,_d274;
-ld.relaxed.gpu.global.u64 _d265,[_d266];cvt.u32.u64 _r417,_d251;max.u32 _r67,_r53,32;and.b32 _r418,_r870,_r67;setp.ne.b32 _p159,_r418,0;selp.b32 _r419,-1,0,_p159;xor.b32 _r420,_r417,_r419;
-and.b32 _r421,_r870,31;shr.u32 _r422,_r420,_r421;not.b32 _r68,_r422;setp.eq.b32 _p160,_r68,0;mov.b32 _r866,32;@_p160 bra _L197;add.s32 _r423,_r68,-1;not.b32 _r424,_r68;and.b32 _r425,_r424,_r423;
-popc.b32 _r866,_r425;_L197: and.b32 _r66,_r870,-32;add.s32 _r870,_r866,_r870;sub.s32 _r426,_r870,_r66;add.s32 _r427,_r426,-32;setp.lt.s32 _p161,_r427,0;@_p161 bra _L198;cvt.u32.u64 _r428,_d253;
-and.b32 _r429,_r870,_r67;setp.ne.b32 _p162,_r429,0;selp.b32 _r430,-1,0,_p162;xor.b32 _r431,_r428,_r430;and.b32 _r432,_r870,31;shr.u32 _r433,_r431,_r432;not.b32 _r70,_r433;setp.eq.b32 _p163,_r70,0;
-mov.b32 _r869,32;@_p163 bra _L199;add.s32 _r434,_r70,-1;not.b32 _r435,_r70;and.b32 _r436,_r435,_r434;popc.b32 _r869,_r436;_L199: add.s32 _r870,_r869,_r870;_L198: sub.s32 _r437,_r870,_r66;
-add.s32 _r438,_r437,-64;setp.lt.s32 _p164,_r438,0;@_p164 bra _L200;cvt.u32.u64 _r60,_d255;and.b32 _r439,_r870,_r67;setp.ne.b32 _p165,_r439,0;selp.b32 _r440,-1,0,_p165;xor.b32 _r441,_r60,_r440;
-and.b32 _r442,_r870,31;shr.u32 _r443,_r441,_r442;not.b32 _r71,_r443;setp.eq.b32 _p166,_r71,0;mov.b32 _r871,32;@_p166 bra _L201;add.s32 _r444,_r71,-1;not.b32 _r445,_r71;and.b32 _r446,_r445,_r444;
-popc.b32 _r871,_r446;_L201: add.s32 _r870,_r871,_r870;_L200: sub.s32 _r447,_r870,_r66;add.s32 _r448,_r447,-96;setp.lt.s32 _p167,_r448,0;@_p167 bra _L202;cvt.u32.u64 _r61,_d257;
-and.b32 _r449,_r870,_r67;setp.ne.b32 _p168,_r449,0;selp.b32 _r450,-1,0,_p168;xor.b32 _r451,_r61,_r450;and.b32 _r452,_r870,31;shr.u32 _r453,_r451,_r452;not.b32 _r72,_r453;setp.eq.b32 _p169,_r72,0;
-mov.b32 _r872,32;@_p169 bra _L203;add.s32 _r454,_r72,-1;not.b32 _r455,_r72;and.b32 _r456,_r455,_r454;popc.b32 _r872,_r456;_L203: add.s32 _r870,_r872,_r870;_L202: sub.s32 _r457,_r870,_r66;
-add.s32 _r458,_r457,-128;setp.lt.s32 _p170,_r458,0;@_p170 bra _L204;cvt.u32.u64 _r62,_d259;and.b32 _r459,_r870,_r67;setp.ne.b32 _p171,_r459,0;selp.b32 _r460,-1,0,_p171;xor.b32 _r461,_r62,_r460;
-and.b32 _r462,_r870,31;shr.u32 _r463,_r461,_r462;not.b32 _r73,_r463;setp.eq.b32 _p172,_r73,0;mov.b32 _r873,32;@_p172 bra _L205;add.s32 _r464,_r73,-1;not.b32 _r465,_r73;and.b32 _r466,_r465,_r464;
-popc.b32 _r873,_r466;_L205: add.s32 _r870,_r873,_r870;_L204: sub.s32 _r467,_r870,_r66;add.s32 _r468,_r467,-160;setp.lt.s32 _p173,_r468,0;@_p173 bra _L206;cvt.u32.u64 _r63,_d261;
-and.b32 _r469,_r870,_r67;setp.ne.b32 _p174,_r469,0;selp.b32 _r470,-1,0,_p174;xor.b32 _r471,_r63,_r470;and.b32 _r472,_r870,31;shr.u32 _r473,_r471,_r472;not.b32 _r74,_r473;setp.eq.b32 _p175,_r74,0;
-mov.b32 _r874,32;@_p175 bra _L207;add.s32 _r474,_r74,-1;not.b32 _r475,_r74;and.b32 _r476,_r475,_r474;popc.b32 _r874,_r476;_L207: add.s32 _r870,_r874,_r870;_L206: sub.s32 _r477,_r870,_r66;
-add.s32 _r478,_r477,-192;setp.lt.s32 _p176,_r478,0;@_p176 bra _L208;cvt.u32.u64 _r64,_d263;and.b32 _r479,_r870,_r67;setp.ne.b32 _p177,_r479,0;selp.b32 _r480,-1,0,_p177;xor.b32 _r481,_r64,_r480;
-and.b32 _r482,_r870,31;shr.u32 _r483,_r481,_r482;not.b32 _r75,_r483;setp.eq.b32 _p178,_r75,0;mov.b32 _r875,32;@_p178 bra _L209;add.s32 _r484,_r75,-1;not.b32 _r485,_r75;and.b32 _r486,_r485,_r484;
-popc.b32 _r875,_r486;_L209: add.s32 _r870,_r875,_r870;_L208: sub.s32 _r487,_r870,_r66;add.s32 _r488,_r487,-224;setp.lt.s32 _p179,_r488,0;@_p179 bra _L210;cvt.u32.u64 _r65,_d265;
-and.b32 _r489,_r870,_r67;setp.ne.b32 _p180,_r489,0;selp.b32 _r490,-1,0,_p180;xor.b32 _r491,_r65,_r490;and.b32 _r492,_r870,31;shr.u32 _r493,_r491,_r492;not.b32 _r76,_r493;setp.eq.b32 _p181,_r76,0;
-mov.b32 _r876,32;@_p181 bra _L211;add.s32 _r494,_r76,-1;not.b32 _r495,_r76;and.b32 _r496,_r495,_r494;popc.b32 _r876,_r496;_L211: add.s32 _r870,_r876,_r870;_L210: add.s32 _r497,_r66,256;
-setp.ne.b32 _p182,_r870,_r497;sub.s32 _r868,_r870,_r56;setp.lt.s32 _p183,_r868,0;and.pred _p184,_p182,_p183;@_p184 bra _L212;bra.uni _L196;_L212: and.b32 _r498,_r870,31;or.b32 _r499,_r498,32;
-mov.b64 _d278,1;shl.b64 _d277,_d278,_r499;and.b32 _r500,_r870,_r59;shr.u32 _r501,_r500,5;mul.wide.u32 _d279,_r501,8;add.s64 _d276,_d14,_d279;atom.relaxed.gpu.global.or.b64 _d275,[_d276],_d277;
-and.b32 _r502,_r870,_r67;setp.ne.b32 _p185,_r502,0;cvt.u32.u64 _r503,_d275;selp.b32 _r504,-1,0,_p185;xor.b32 _r505,_r503,_r504;shr.u32 _r506,_r505,_r498;not.b32 _r69,_r506;setp.eq.b32 _p186,_r69,0;
-mov.b32 _r867,32;@_p186 bra _L195;add.s32 _r507,_r69,-1;not.b32 _r508,_r69;and.b32 _r509,_r508,_r507;popc.b32 _r867,_r509;bra.uni _L195;_L185: mov.b32 _r865,0;bra.uni _L213;_L214:
-ld.relaxed.gpu.global.u64 _d242,[_d489];and.b64 _d243,_d242,1;setp.ne.b64 _p149,_d243,0;not.pred _p150,_p149;@_p150 bra _L184;_L213: .pragma "nounroll";mov.u64 _d17,%%globaltimer;
-sub.s64 _d18,_d17,_d490;ld.b64 _d237,[_d489+192];ld.b64 _d238,[_d237];shr.u64 _d239,_d238,3;setp.le.u64 _p146,_d18,_d239;@_p146 bra _L215;add.s32 _r865,_r865,1;setp.eq.b32 _p147,_r865,8;
-mov.b64 _d490,_d17;@_p147 bra _L216;_L215: setp.gt.u64 _p148,_d18,32000;@_p148 bra _L217;bra.uni _L214;_L217: shr.u64 _d240,_d18,7;min.u64 _d241,_d240,4000;cvt.u32.u64 _r390,_d241;nanosleep.u32 _r390;
-bra.uni _L214;_L190: fence.acq_rel.sys;_L191: and.b32 _r511,_r870,65535;prmt.b32 _r510,_r511,0,0x123U;st.relaxed.sys.global.u32 [_d15],_r510;setp.eq.b64 _p191,_d16,0;@_p191 bra _L188;@_p190 bra _L218;
-bra.uni _L219;_L218: fence.acq_rel.gpu;bra.uni _L220;_L219: fence.acq_rel.sys;_L220: shr.u32 _r512,_r510,8;prmt.b32 _r513,_r54,0,0x123U;shr.u32 _r514,_r513,8;cvt.u64.u32 _d281,_r514;
-shl.b64 _d282,_d281,32;cvt.u64.u32 _d283,_r512;or.b64 _d280,_d282,_d283;st.mmio.relaxed.sys.global.u64 [_d16],_d280;_L188: sub.s32 _r516,_r870,_r57;mul.wide.u32 _d286,_r516,8;not.b64 _d287,_d286;
-mov.u32 _r515,%%lanemask_lt; shr.u32 _r515,_r515,31;cvt.u64.u32 _d288,_r515;or.b64 _d285,_d288,_d287;atom.release.gpu.global.add.u64 _d284,[_d489],_d285;_L183: mov.u64 _d289,%%globaltimer;
-mov.b64 _d492,0;@_p372 bra _L221;max.u64 _d229,_d3,_d228;sub.s64 _d13,_d229,_d228;ld.b64 _d21,[_d489+192];mov.pred _p385,0;_L222: .pragma "nounroll";setp.ne.b32 _p192,_r877,26;mov.b32 _r880,_r877;
-@_p192 bra _L223;ld.acquire.gpu.global.u64 _d495,[_d486];setp.gt.u64 _p193,_d495,4294967295;cvt.u32.u64 _r517,_d495;sub.s32 _r878,_r517,_r52;setp.gt.s32 _p194,_r878,-1;or.pred _p195,_p193,_p194;
-@_p195 bra _L224;ld.b32 _r518,[_d489+168];and.b32 _r78,_r518,1;setp.eq.b32 _p196,_r78,0;add.s64 _d297,_d489,528;@_p196 bra _L225;bra.uni _L226;_L225: ld.b64 _d22,[_d489+176];add.s64 _d290,_d22,60;
-ld.acquire.sys.global.u32 _r522,[_d290];prmt.b32 _r79,_r522,0,0x123U;and.b32 _r523,_r79,240;setp.ne.b32 _p199,_r523,208;@_p199 bra _L227;add.s64 _d295,_d22,52;ld.relaxed.sys.global.u32 _r525,[_d295];
-ld.b64 _d23,[_d489+248];setp.eq.b64 _p201,_d23,0;@_p201 bra _L228;ld.acquire.sys.global.u32 _r527,[_d23];setp.ne.b32 _p202,_r527,0;mov.b64 _d493,34359738368;@_p202 bra _L229;_L228:
-shr.u32 _r526,_r525,24;cvt.u16.u32 _s1,_r526;add.s16 _s6,_s1,-18;setp.lt.u16 _p203,_s6,2;@_p203 bra _L230;mov.b64 _d493,34359738368;setp.eq.b16 _p204,_s1,240;@_p204 bra _L229;setp.ne.b16 _p205,_s1,21;
-@_p205 bra _L231;bra.uni _L229;_L231: mov.b64 _d493,30064771072;bra.uni _L229;_L226: ld.relaxed.gpu.global.u32 _r519,[_d297];setp.eq.b32 _p197,_r519,0;@_p197 bra _L232;bra.uni _L233;_L232:
-mov.b32 _r521,1;atom.relaxed.gpu.global.or.b32 _r520,[_d297],_r521;setp.eq.b32 _p198,_r520,0;@_p198 bra _L225;bra.uni _L233;_L227: add.s32 _r524,_r79,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r524; }
-cvt.u16.u64 _s4,_d495;setp.eq.b16 _p200,_s3,_s4;@_p200 bra _L234;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d291,_s5;add.s64 _d292,_d495,_d291;and.b64 _d294,_d292,4294967295;
-atom.release.gpu.global.cas.b64 _d293,[_d486],_d495,_d294;bra.uni _L234;_L230: mov.b64 _d493,38654705664;_L229: ld.relaxed.gpu.global.u64 _d494,[_d486];_L235: .pragma "nounroll";
-setp.gt.u64 _p206,_d494,4294967295;@_p206 bra _L234;or.b64 _d296,_d494,_d493;atom.release.gpu.global.cas.b64 _d24,[_d486],_d494,_d296;setp.eq.b64 _p207,_d24,_d494;mov.b64 _d494,_d24;@_p207 bra _L234;
-bra.uni _L235;_L234: @_p196 bra _L233;mov.b32 _r528,0;st.relaxed.gpu.global.u32 [_d297],_r528;_L233: ld.acquire.gpu.global.u64 _d495,[_d486];cvt.u32.u64 _r529,_d495;sub.s32 _r878,_r529,_r52;_L224:
-setp.lt.u64 _p208,_d495,4294967296;setp.lt.s32 _p209,_r878,0;mov.b32 _r880,26;and.pred _p210,_p208,_p209;@_p210 bra _L223;{ .reg .b32 tmp; mov.b64 {tmp,_r530},_d495; }
-setp.gt.u64 _p211,_d495,111669149695;selp.b32 _r80,24,_r530,_p211;mov.b32 _r879,7;setp.eq.b32 _p212,_r80,10;@_p212 bra _L236;setp.eq.b32 _p213,_r80,6;@_p213 bra _L236;setp.ne.b32 _p214,_r80,0;
-@_p214 bra _L237;mov.b32 _r879,26;bra.uni _L236;_L237: mov.b32 _r879,_r80;_L236: setp.eq.b32 _p215,_r879,26;selp.b32 _r880,0,_r879,_p215;_L223: setp.eq.b32 _p216,_r880,26;@_p216 bra _L238;
-bra.uni _L239;_L238: mov.b64 _d492,6;@_p385 bra _L221;mov.u64 _d298,%%globaltimer;sub.s64 _d25,_d298,_d289;min.u64 _d299,_d13,3000;setp.gt.u64 _p217,_d299,_d25;@_p217 bra _L240;shr.u64 _d300,_d298,17;
-cvt.u32.u64 _r531,_d300;or.b32 _r535,_r531,1;add.s64 _d301,_d21,32;ld.relaxed.gpu.global.u32 _r534,[_d301];sub.s32 _r532,_r534,_r535;setp.lt.u32 _p218,_r532,3;@_p218 bra _L240;
-setp.ne.b32 _p219,_r534,0;@_p219 bra _L241;bra.uni _L242;_L241: atom.relaxed.gpu.global.cas.b32 _r533,[_d301],_r534,_r535;setp.eq.b32 _p220,_r533,_r534;@_p220 bra _L242;bra.uni _L240;_L242:
-ld.b64 _d26,[_d21+24];setp.eq.b64 _p221,_d26,0;mov.pred _p386,0;@_p221 bra _L243;ld.relaxed.sys.global.u32 _r536,[_d26];setp.ne.b32 _p386,_r536,0;_L243: setp.eq.b32 _p222,_r534,0;
-xor.pred _p223,_p222,_p386;not.pred _p224,_p223;@_p224 bra _L244;selp.b32 _r537,0,_r535,_p386;st.relaxed.gpu.global.u32 [_d301],_r537;_L244: mov.b64 _d492,10;@_p386 bra _L221;_L240:
-setp.ge.u64 _p385,_d25,_d13;setp.lt.u64 _p225,_d25,32001;@_p225 bra _L222;shr.u64 _d302,_d25,7;min.u64 _d303,_d302,4000;cvt.u32.u64 _r538,_d303;nanosleep.u32 _r538;bra.uni _L222;_L239:
-cvt.u64.u32 _d492,_r880;_L221: setp.ne.b64 _p226,_d492,0;selp.b32 _r540,1,0,_p226;{ .reg .pred vote,part; setp.ne.u32 vote,_r540,0; setp.ne.u32 part,_r841,0;
-@part barrier.red.popc.u32 _r539,_r842,_r841,vote; @!part barrier.red.popc.u32 _r539,0,vote; }setp.eq.b32 _p227,_r539,0;mov.b32 _r881,0;@_p227 bra _L245;@_p372 bra _L246;cvt.u32.u64 _r541,_d492;
-st.shared.u32 [_r840],_r541;_L246: { .reg .pred vote,part; setp.ne.u32 vote,_r367,0; setp.ne.u32 part,_r841,0;
-@part barrier.red.popc.u32 _r542,_r842,_r841,vote; @!part barrier.red.popc.u32 _r542,0,vote; }ld.shared.u32 _r543,[_r840];mov.b32 _r545,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r545,0; setp.ne.u32 part,_r841,0;@part barrier.red.popc.u32 _r544,_r842,_r841,vote; @!part barrier.red.popc.u32 _r544,0,vote; }setp.gt.u32 _p228,_r543,25;
-selp.b32 _r881,24,_r543,_p228;_L245: mov.u64 _d304,%%globaltimer;sub.s64 _d306,_d304,_d289;setp.lt.u64 _p229,_d306,50000;or.pred _p230,_p372,_p229;@_p230 bra _L91;
-atom.relaxed.gpu.global.add.u64 _d305,[_d485],_d306;bra.uni _L91;_L216: ld.relaxed.gpu.global.u64 _d491,[_d486];_L247: .pragma "nounroll";shr.u64 _d19,_d491,32;setp.ne.b64 _p151,_d19,0;
-@_p151 bra _L248;or.b64 _d244,_d491,25769803776;atom.release.gpu.global.cas.b64 _d20,[_d486],_d491,_d244;setp.eq.b64 _p155,_d20,_d491;mov.b32 _r877,6;mov.b64 _d491,_d20;@_p155 bra _L249;bra.uni _L247;
-_L248: cvt.u32.u64 _r391,_d19;setp.gt.u64 _p152,_d491,111669149695;selp.b32 _r58,24,_r391,_p152;mov.b32 _r877,7;setp.eq.b32 _p153,_r58,6;@_p153 bra _L249;setp.eq.b32 _p154,_r58,10;@_p154 bra _L249;
-mov.b32 _r877,_r58;_L249: mov.b64 _d246,4;atom.relaxed.gpu.global.or.b64 _d245,[_d489],_d246;bra.uni _L183;_L94: mov.b32 _r904,0;setp.ne.b32 _p374,_r881,0;@_p373 bra _L250;_L251: @_p374 bra _L252;
-bra.uni _L84;_L252: setp.eq.b32 _p354,_r904,3;selp.b32 _r808,1,0,_p354;{ .reg .pred vote,part; setp.ne.u32 vote,_r808,0; setp.ne.u32 part,_r841,0;
-@part barrier.red.popc.u32 _r807,_r842,_r841,vote; @!part barrier.red.popc.u32 _r807,0,vote; }setp.eq.b32 _p355,_r807,0;@_p355 bra _L84;bra.uni _L253;_L250: mov.b32 _r903,3;setp.eq.b32 _p347,_r881,8;
-@_p347 bra _L254;@_p374 bra _L255;cvt.u64.u32 _d462,_r52;or.b64 _d461,_d462,4294967296;add.s64 _d460,_d489,512;st.relaxed.gpu.global.u64 [_d460],_d461;bra.uni _L251;_L254:
-ld.relaxed.gpu.global.u64 _d450,[_d489];and.b64 _d451,_d450,4;setp.eq.b64 _p348,_d451,0;@_p348 bra _L256;bra.uni _L255;_L256: @_p384 bra _L257;ld.acquire.gpu.global.u64 _d452,[_d486];
-ld.b64 _d454,[_d489+176];add.s64 _d453,_d454,60;ld.acquire.sys.global.u32 _r792,[_d453];prmt.b32 _r118,_r792,0,0x123U;and.b32 _r793,_r118,240;setp.ne.b32 _p349,_r793,208;mov.pred _p390,-1;
-@_p349 bra _L258;add.s64 _d455,_d454,52;ld.relaxed.sys.global.u32 _r794,[_d455];and.b32 _r795,_r794,-16777216;setp.eq.b32 _p390,_r795,-268435456;_L258: add.s32 _r796,_r118,65536;
-shr.u32 _r797,_r796,16;cvt.u32.u64 _r798,_d452;sub.s32 _r799,_r797,_r798;and.b32 _r800,_r799,65535;selp.b32 _r801,_r800,0,_p390;sub.s32 _r802,_r798,_r52;add.s32 _r803,_r802,_r801;
-setp.lt.s32 _p350,_r803,0;@_p350 bra _L255;_L257: add.s64 _d457,_d489,512;ld.relaxed.gpu.global.u64 _d456,[_d457];cvt.u64.u32 _d459,_r52;or.b64 _d458,_d459,4294967296;setp.eq.b64 _p351,_d456,_d458;
-selp.b32 _r903,1,2,_p351;st.relaxed.gpu.global.u64 [_d457],_d458;_L255: setp.eq.b32 _p352,_r903,2;mov.b32 _r904,2;@_p352 bra _L251;add.s32 _r804,_r881,-6;and.b32 _r805,_r804,-5;
-setp.eq.b32 _p353,_r805,0;mov.b32 _r904,_r903;@_p353 bra _L251;add.s64 _d463,_d489,548;mov.b32 _r806,1;st.relaxed.gpu.global.u32 [_d463],_r806;mov.b32 _r904,_r903;bra.uni _L251;_L86:
-setp.eq.b32 _p362,_r863,_r42;@_p362 bra _L63;add.s32 _r863,_r863,1;bra.uni _L82;_L253: setp.ne.b64 _p356,_d54,0;and.pred _p357,_p356,_p373;@_p357 bra _L259;bra.uni _L64;_L259: ld.b64 _d53,[_d489+192];
-ld.b64 _d464,[_d53+96];setp.eq.b64 _p358,_d464,0;@_p358 bra _L64;add.s64 _d465,_d53,104;mov.b32 _r810,1;atom.relaxed.gpu.global.add.u32 _r809,[_d465],_r810;add.s32 _r119,_r809,1;
-and.b32 _r120,_r119,15;shl.b32 _r812,_r810,_r120;add.s64 _d479,_d53,108;atom.acquire.gpu.global.or.b32 _r811,[_d479],_r812;and.b32 _r813,_r812,_r811;setp.ne.b32 _p359,_r813,0;@_p359 bra _L64;
-ld.b64 _d480,[_d53+96];mul.wide.u32 _d481,_r120,64;add.s64 _d466,_d480,_d481;mov.b64 _d467,0;st.relaxed.sys.global.u64 [_d466],_d467;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d468,[_d489];
-shr.u64 _d473,_d468,32;ld.acquire.gpu.global.u64 _d469,[_d486];and.b64 _d471,_d469,4294967295;add.s64 _d470,_d466,40;st.relaxed.sys.global.u64 [_d470],_d471;add.s64 _d472,_d466,32;
-st.relaxed.sys.global.u64 [_d472],_d473;add.s64 _d474,_d466,24;st.relaxed.sys.global.u64 [_d474],_d467;add.s64 _d475,_d466,16;st.relaxed.sys.global.u64 [_d475],_d489;shl.b32 _r821,_r881,16;
-or.b32 _r822,_r821,773;mov.u32 _r814,%%ctaid.x;mov.u32 _r815,%%ctaid.y;mov.u32 _r816,%%ctaid.z;mov.u32 _r817,%%nctaid.y;mad.lo.s32 _r823,_r817,_r816,_r815;mov.u32 _r818,%%nctaid.x;
-mad.lo.s32 _r824,_r823,_r818,_r814;cvt.u64.u32 _d482,_r824;shl.b64 _d483,_d482,32;cvt.u64.u32 _d484,_r822;or.b64 _d477,_d483,_d484;add.s64 _d476,_d466,8;st.relaxed.sys.global.u64 [_d476],_d477;
-cvt.u64.u32 _d478,_r119;st.release.sys.global.u64 [_d466],_d478;not.b32 _r820,_r812;atom.release.gpu.global.and.b32 _r819,[_d479],_r820;bra.uni _L64;_L8: setp.ne.b32 _p370,_r881,26;@_p370 bra _L5;
-mov.b32 _r830,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r830,0; setp.ne.u32 part,_r841,0;@part barrier.red.popc.u32 _r829,_r842,_r841,vote; @!part barrier.red.popc.u32 _r829,0,vote; }
-@_p373 bra _L260;bra.uni _L261;_L260: fence.acq_rel.sys;_L261: { .reg .pred vote,part; setp.ne.u32 vote,_r830,0; setp.ne.u32 part,_r841,0;
-@part barrier.red.popc.u32 _r831,_r842,_r841,vote; @!part barrier.red.popc.u32 _r831,0,vote; }mov.b32 _r881,26;_L5: setp.eq.b32 _p371,_r881,26;selp.b32 _r832,0,_r881,_p371;mov.b32 _v0,_r832;_end:
-mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<486>;.reg .b16 _s<11>;.reg .b32 _r<1150>;.reg .b64 _d<630>;mov.b64 _d73,%1;mov.b64 _d1,%2;mov.u32 _r154,%5;setp.ne.b32 _p6,_r154,0;mov.u32 _r155,%%ntid.x;
+mov.u32 _r156,%%ntid.y;mov.u32 _r157,%%tid.z;mov.u32 _r158,%%tid.y;mad.lo.s32 _r161,_r157,_r156,_r158;mov.u32 _r159,%%tid.x;mad.lo.s32 _r1,_r161,_r155,_r159;mul.lo.s32 _r162,_r156,_r155;
+mov.u32 _r160,%%ntid.z;mul.lo.s32 _r2,_r162,_r160;@_p6 bra _L0;bra.uni _L1;_L0: and.b32 _r164,_r1,-128;sub.s32 _r165,_r2,_r164;min.u32 _r1078,_r165,128;and.b32 _r166,_r1078,31;setp.eq.b32 _p7,_r166,0;
+and.b32 _r167,_r1078,224;add.s32 _r168,_r167,32;selp.b32 _r1076,_r1078,_r168,_p7;shr.u32 _r169,_r1,7;sub.s32 _r1077,15,_r169;and.b32 _r1074,_r1,127;mov.u32 _r163,%4;shl.b32 _r170,_r169,3;
+add.s32 _r1075,_r170,_r163;bra.uni _L2;_L1: mov.b32 _r171,1;mov.b32 _r1076,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r171,0; setp.ne.u32 part,_r1076,0;
+@part barrier.red.popc.u32 _r1078,_r1076,_r1076,vote; @!part barrier.red.popc.u32 _r1078,0,vote; }setp.eq.b32 _p8,_r1078,_r2;mov.b32 _r1074,_r1;@_p8 bra _L3;mov.b32 _r173,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r171,0; vote.sync.ballot.b32 _r172,vote,_r173; }mov.u32 _r174,%%lanemask_lt;and.b32 _r175,_r174,_r172;popc.b32 _r1074,_r175;setp.eq.b32 _p9,_r2,0;@_p9 bra _L3;
+shr.u32 _r3,_r1,5;mov.b32 _r178,0;mov.b32 _r1072,_r178;mov.b32 _r1073,_r178;_L4: .pragma "nounroll";setp.eq.b32 _p10,_r3,_r1073;selp.b32 _r177,1,0,_p10;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r177,0; setp.ne.u32 part,_r178,0;@part barrier.red.popc.u32 _r176,_r178,_r178,vote; @!part barrier.red.popc.u32 _r176,0,vote; }setp.lt.u32 _p11,_r1073,_r3;
+selp.b32 _r179,_r176,0,_p11;add.s32 _r1074,_r179,_r1074;add.s32 _r1073,_r1073,1;add.s32 _r1072,_r1072,32;setp.lt.u32 _p12,_r1072,_r2;@_p12 bra _L4;_L3: mov.u32 _r1075,%4;mov.b32 _r1077,_r1076;_L2:
+mov.b32 _r181,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r181,0; setp.ne.u32 part,_r1076,0;@part barrier.red.popc.u32 _r180,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r180,0,vote; }
+shr.u64 _d69,_d1,59;setp.ne.b64 _p13,_d69,6;setp.ne.b64 _p14,_d69,0;selp.b32 _r182,11,1,_p14;selp.b32 _r1128,_r182,1,_p13;and.b64 _d70,_d1,-72057594037927936;setp.ne.b64 _p15,_d70,3746994889972252672;
+setp.eq.b64 _p16,_d73,0;or.pred _p17,_p15,_p16;@_p17 bra _L5;ld.relaxed.gpu.global.v2.u64 {_d71,_d72},[_d73];add.s64 _d76,_d73,16;ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];shr.u64 _d77,_d75,41;
+cvt.u32.u64 _r185,_d77;cvt.u32.u64 _r186,_d1;setp.ne.b32 _p18,_r185,_r186;selp.b32 _r1128,2,26,_p18;selp.b32 _r184,1,0,_p18;{ .reg .pred vote,part; setp.ne.u32 vote,_r184,0; setp.ne.u32 part,_r1076,0;
+@part barrier.red.popc.u32 _r183,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r183,0,vote; }setp.eq.b32 _p19,_r183,0;setp.ne.b32 _p468,_r1074,0;setp.eq.b32 _p469,_r1074,0;@_p19 bra _L6;
+@_p468 bra _L7;mov.b32 _r187,2;st.shared.u32 [_r1075],_r187;_L7: selp.b32 _r189,1,0,_p469;{ .reg .pred vote,part; setp.ne.u32 vote,_r189,0; setp.ne.u32 part,_r1076,0;
+@part barrier.red.popc.u32 _r188,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r188,0,vote; }ld.shared.u32 _r190,[_r1075];mov.b32 _r192,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r192,0; setp.ne.u32 part,_r1076,0;@part barrier.red.popc.u32 _r191,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r191,0,vote; }setp.gt.u32 _p20,_r190,25;
+selp.b32 _r1128,24,_r190,_p20;_L6: setp.ne.b32 _p21,_r1128,26;@_p21 bra _L5;add.s64 _d79,_d72,137438945264;shr.u64 _d80,_d79,5;cvt.u32.u64 _r4,_d80;mov.u64 _d78,%%globaltimer;setp.eq.b32 _p22,_r4,0;
+mov.b32 _r193,26;mov.b32 _r1128,_r193;@_p22 bra _L8;mov.b64 _d68,%3;add.s64 _d2,_d71,8208;not.b64 _d81,_d68;min.u64 _d82,_d78,_d81;add.s64 _d3,_d82,_d68;mov.pred _p23,0;mov.b32 _r5,0;
+mov.pred _p1,_p23;mov.pred _p2,_p23;bra.uni _L9;_L10: setp.lt.u32 _p465,_r5,_r4;mov.b32 _r1128,_r193;@_p465 bra _L9;bra.uni _L8;_L9: .pragma "nounroll";add.s32 _r6,_r5,_r1074;setp.ge.u32 _p24,_r6,_r4;
+mov.pred _p474,_p23;@_p24 bra _L11;mul.wide.u32 _d88,_r6,32;add.s64 _d89,_d2,_d88;ld.v2.b64 {_d85,_d4},[_d89];ld.relaxed.gpu.global.v2.u64 {_d83,_d84},[_d85];add.s64 _d87,_d85,16;
+ld.relaxed.gpu.global.v2.u64 {_d5,_d86},[_d87];shr.u64 _d90,_d86,41;cvt.u32.u64 _r194,_d90;cvt.u32.u64 _r195,_d4;setp.ne.b32 _p26,_r194,_r195;mov.pred _p25,-1;mov.pred _p474,_p25;@_p26 bra _L11;
+{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d86; }and.b32 _r196,_r7,32;setp.ne.b32 _p27,_r196,0;shr.u64 _d91,_d4,48;cvt.u32.u64 _r197,_d91;and.b32 _r8,_r197,255;mov.b32 _r1080,-1;@_p27 bra _L12;
+ld.b32 _r9,[_d5+248];mov.b32 _r1080,0;mov.b32 _r1079,_r1080;bra.uni _L13;_L14: selp.b32 _r242,1,0,_p60;and.b32 _r243,_r13,31;shl.b32 _r244,_r242,_r243;or.b32 _r1080,_r244,_r16;add.s32 _r1079,_r1079,4;
+setp.le.u32 _p61,_r1079,_r8;@_p61 bra _L13;bra.uni _L12;_L13: .pragma "nounroll";setp.ne.b32 _p28,_r9,0;min.u32 _r10,_r8,_r1079;mul.wide.u32 _d108,_r10,640;add.s64 _d93,_d5,_d108;
+ld.relaxed.gpu.global.u64 _d92,[_d93];add.s64 _d95,_d93,384;ld.relaxed.gpu.global.u64 _d94,[_d95];add.s32 _r198,_r1079,1;min.u32 _r11,_r8,_r198;mul.wide.u32 _d109,_r11,640;add.s64 _d97,_d5,_d109;
+ld.relaxed.gpu.global.u64 _d96,[_d97];add.s64 _d99,_d97,384;ld.relaxed.gpu.global.u64 _d98,[_d99];add.s32 _r199,_r1079,2;min.u32 _r12,_r8,_r199;mul.wide.u32 _d110,_r12,640;add.s64 _d101,_d5,_d110;
+ld.relaxed.gpu.global.u64 _d100,[_d101];add.s64 _d103,_d101,384;ld.relaxed.gpu.global.u64 _d102,[_d103];add.s32 _r200,_r1079,3;min.u32 _r13,_r8,_r200;mul.wide.u32 _d111,_r13,640;
+add.s64 _d105,_d5,_d111;ld.relaxed.gpu.global.u64 _d104,[_d105];add.s64 _d107,_d105,384;ld.relaxed.gpu.global.u64 _d106,[_d107];shr.u64 _d6,_d92,32;{ .reg .b32 tmp; mov.b64 {tmp,_r201},_d92; }
+setp.lt.u64 _p29,_d94,4294967296;cvt.u32.u64 _r202,_d94;sub.s32 _r203,_r202,_r201;setp.gt.s32 _p30,_r203,-1;and.pred _p470,_p29,_p30;and.pred _p31,_p28,_p470;@_p31 bra _L15;bra.uni _L16;_L15:
+add.s64 _d113,_d93,512;ld.relaxed.gpu.global.u64 _d112,[_d113];cvt.u32.u64 _r205,_d112;shr.u64 _d115,_d112,32;{ .reg .b32 tmp; mov.b64 {tmp,_r206},_d112; }setp.eq.b64 _p32,_d115,_d6;
+sub.s32 _r207,_r206,_r205;add.s64 _d114,_d93,548;ld.relaxed.gpu.global.u32 _r204,[_d114];setp.eq.b32 _p33,_r204,0;selp.b64 _d116,252,248,_p33;add.s64 _d117,_d93,_d116;ld.b32 _r208,[_d117];
+setp.ge.u32 _p34,_r207,_r208;and.pred _p470,_p32,_p34;_L16: @_p470 bra _L17;bra.uni _L18;_L17: add.s64 _d118,_d93,520;or.b64 _d119,_d6,4294967296;st.relaxed.gpu.global.u64 [_d118],_d119;_L18:
+setp.eq.b32 _p35,_r9,0;shr.u64 _d7,_d96,32;{ .reg .b32 tmp; mov.b64 {tmp,_r212},_d96; }setp.gt.u64 _p37,_d98,4294967295;cvt.u32.u64 _r213,_d98;sub.s32 _r214,_r213,_r212;setp.lt.s32 _p38,_r214,0;
+or.pred _p39,_p37,_p38;or.pred _p40,_p35,_p39;not.pred _p471,_p39;@_p40 bra _L19;add.s64 _d121,_d97,512;ld.relaxed.gpu.global.u64 _d120,[_d121];cvt.u32.u64 _r216,_d120;shr.u64 _d123,_d120,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r217},_d120; }setp.eq.b64 _p41,_d123,_d7;sub.s32 _r218,_r217,_r216;add.s64 _d122,_d97,548;ld.relaxed.gpu.global.u32 _r215,[_d122];setp.eq.b32 _p42,_r215,0;
+selp.b64 _d124,252,248,_p42;add.s64 _d125,_d97,_d124;ld.b32 _r219,[_d125];setp.ge.u32 _p43,_r218,_r219;and.pred _p471,_p41,_p43;_L19: not.pred _p44,_p471;@_p44 bra _L20;add.s64 _d126,_d97,520;
+or.b64 _d127,_d7,4294967296;st.relaxed.gpu.global.u64 [_d126],_d127;_L20: shr.u64 _d8,_d100,32;{ .reg .b32 tmp; mov.b64 {tmp,_r223},_d100; }setp.gt.u64 _p45,_d102,4294967295;cvt.u32.u64 _r224,_d102;
+sub.s32 _r225,_r224,_r223;setp.lt.s32 _p46,_r225,0;or.pred _p47,_p45,_p46;or.pred _p48,_p35,_p47;not.pred _p472,_p47;@_p48 bra _L21;add.s64 _d129,_d101,512;ld.relaxed.gpu.global.u64 _d128,[_d129];
+cvt.u32.u64 _r227,_d128;shr.u64 _d131,_d128,32;{ .reg .b32 tmp; mov.b64 {tmp,_r228},_d128; }setp.eq.b64 _p49,_d131,_d8;sub.s32 _r229,_r228,_r227;add.s64 _d130,_d101,548;
+ld.relaxed.gpu.global.u32 _r226,[_d130];setp.eq.b32 _p50,_r226,0;selp.b64 _d132,252,248,_p50;add.s64 _d133,_d101,_d132;ld.b32 _r230,[_d133];setp.ge.u32 _p51,_r229,_r230;and.pred _p472,_p49,_p51;_L21:
+not.pred _p52,_p472;@_p52 bra _L22;add.s64 _d134,_d101,520;or.b64 _d135,_d8,4294967296;st.relaxed.gpu.global.u64 [_d134],_d135;_L22: shr.u64 _d9,_d104,32;{ .reg .b32 tmp; mov.b64 {tmp,_r234},_d104; }
+setp.gt.u64 _p53,_d106,4294967295;cvt.u32.u64 _r235,_d106;sub.s32 _r236,_r235,_r234;setp.lt.s32 _p54,_r236,0;or.pred _p55,_p53,_p54;or.pred _p56,_p35,_p55;not.pred _p473,_p55;@_p56 bra _L23;
+add.s64 _d137,_d105,512;ld.relaxed.gpu.global.u64 _d136,[_d137];cvt.u32.u64 _r238,_d136;shr.u64 _d139,_d136,32;{ .reg .b32 tmp; mov.b64 {tmp,_r239},_d136; }setp.eq.b64 _p57,_d139,_d9;
+sub.s32 _r240,_r239,_r238;add.s64 _d138,_d105,548;ld.relaxed.gpu.global.u32 _r237,[_d138];setp.eq.b32 _p58,_r237,0;selp.b64 _d140,252,248,_p58;add.s64 _d141,_d105,_d140;ld.b32 _r241,[_d141];
+setp.ge.u32 _p59,_r240,_r241;and.pred _p473,_p57,_p59;_L23: not.pred _p36,_p470;selp.b32 _r209,1,0,_p36;and.b32 _r210,_r10,31;shl.b32 _r211,_r209,_r210;or.b32 _r14,_r211,_r1080;
+selp.b32 _r220,1,0,_p44;and.b32 _r221,_r11,31;shl.b32 _r222,_r220,_r221;or.b32 _r15,_r222,_r14;selp.b32 _r231,1,0,_p52;and.b32 _r232,_r12,31;shl.b32 _r233,_r231,_r232;or.b32 _r16,_r233,_r15;
+not.pred _p60,_p473;@_p60 bra _L14;add.s64 _d142,_d105,520;or.b64 _d143,_d9,4294967296;st.relaxed.gpu.global.u64 [_d142],_d143;bra.uni _L14;_L12: setp.eq.b32 _p62,_r1080,0;mov.pred _p474,_p23;
+@_p62 bra _L11;mov.b32 _r1081,0;bra.uni _L24;_L25: fence.acq_rel.gpu;_L26: shr.u32 _r370,_r368,8;prmt.b32 _r371,_r19,0,0x123U;shr.u32 _r372,_r371,8;cvt.u64.u32 _d199,_r372;shl.b64 _d200,_d199,32;
+cvt.u64.u32 _d201,_r370;or.b64 _d198,_d200,_d201;st.mmio.relaxed.sys.global.u64 [_d12],_d198;_L27: sub.s32 _r374,_r1087,_r22;mul.wide.u32 _d204,_r374,8;not.b64 _d205,_d204;
+mov.u32 _r373,%%lanemask_lt; shr.u32 _r373,_r373,31;cvt.u64.u32 _d206,_r373;or.b64 _d203,_d206,_d205;atom.release.gpu.global.add.u64 _d202,[_d145],_d203;_L28: add.s32 _r1081,_r17,1;
+setp.eq.b32 _p114,_r17,_r8;mov.pred _p474,_p25;@_p114 bra _L11;_L24: .pragma "nounroll";mov.b32 _r17,_r1081;and.b32 _r245,_r17,31;shr.u32 _r246,_r1080,_r245;and.b32 _r247,_r246,1;
+setp.ne.b32 _p63,_r247,0;not.pred _p64,_p63;@_p64 bra _L28;mul.wide.u32 _d146,_r17,640;add.s64 _d145,_d5,_d146;ld.relaxed.gpu.global.u64 _d144,[_d145];and.b64 _d147,_d144,4294967288;
+setp.ne.b64 _p65,_d147,0;@_p65 bra _L29;bra.uni _L28;_L29: ld.b64 _d10,[_d145+136];ld.v2.b64 {_d11,_d12},[_d145+144];ld.v4.b32 {_r18,_r19,_r20,_r248},[_d145+160];mov.b64 _d149,2;
+atom.release.gpu.global.or.b64 _d148,[_d145],_d149;and.b64 _d150,_d148,2;setp.ne.b64 _p66,_d150,0;@_p66 bra _L28;and.b64 _d151,_d148,1;setp.ne.b64 _p67,_d151,0;not.pred _p68,_p67;@_p68 bra _L30;
+mov.u64 _d614,%%globaltimer;ld.relaxed.gpu.global.u64 _d152,[_d145];and.b64 _d153,_d152,1;setp.ne.b64 _p69,_d153,0;not.pred _p70,_p69;@_p70 bra _L30;bra.uni _L31;_L30: mov.b64 _d166,3;
+atom.acquire.gpu.global.xor.b64 _d165,[_d145],_d166;{ .reg .b32 tmp; mov.b64 {tmp,_r21},_d165; }cvt.u32.u64 _r250,_d165;shr.u32 _r251,_r250,3;sub.s32 _r22,_r21,_r251;shr.u64 _d167,_d165,2;
+and.b64 _d168,_d167,1;setp.ne.b64 _p78,_d168,0;setp.eq.b32 _p79,_r251,0;or.pred _p80,_p78,_p79;mov.b32 _r1087,_r22;@_p80 bra _L32;bra.uni _L33;_L32: setp.eq.b32 _p111,_r1087,_r22;@_p111 bra _L27;
+and.b32 _r41,_r20,1;setp.eq.b32 _p112,_r41,0;@_p112 bra _L34;bra.uni _L35;_L34: fence.acq_rel.gpu;bra.uni _L36;_L37: setp.lt.s32 _p110,_r1085,0;@_p110 bra _L33;bra.uni _L32;_L33: .pragma "nounroll";
+add.s32 _r23,_r18,-1;and.b32 _r252,_r1087,_r23;shr.u32 _r253,_r252,5;mul.wide.u32 _d185,_r253,8;add.s64 _d170,_d10,_d185;ld.relaxed.gpu.global.u64 _d169,[_d170];add.s32 _r254,_r1087,32;
+and.b32 _r255,_r254,_r23;shr.u32 _r256,_r255,5;mul.wide.u32 _d186,_r256,8;add.s64 _d172,_d10,_d186;ld.relaxed.gpu.global.u64 _d171,[_d172];add.s32 _r257,_r1087,64;and.b32 _r258,_r257,_r23;
+shr.u32 _r259,_r258,5;mul.wide.u32 _d187,_r259,8;add.s64 _d174,_d10,_d187;ld.relaxed.gpu.global.u64 _d173,[_d174];add.s32 _r260,_r1087,96;and.b32 _r261,_r260,_r23;shr.u32 _r262,_r261,5;
+mul.wide.u32 _d188,_r262,8;add.s64 _d176,_d10,_d188;ld.relaxed.gpu.global.u64 _d175,[_d176];add.s32 _r263,_r1087,128;and.b32 _r264,_r263,_r23;shr.u32 _r265,_r264,5;mul.wide.u32 _d189,_r265,8;
+add.s64 _d178,_d10,_d189;ld.relaxed.gpu.global.u64 _d177,[_d178];add.s32 _r266,_r1087,160;and.b32 _r267,_r266,_r23;shr.u32 _r268,_r267,5;mul.wide.u32 _d190,_r268,8;add.s64 _d180,_d10,_d190;
+ld.relaxed.gpu.global.u64 _d179,[_d180];add.s32 _r269,_r1087,192;and.b32 _r270,_r269,_r23;shr.u32 _r271,_r270,5;mul.wide.u32 _d191,_r271,8;add.s64 _d182,_d10,_d191;
+ld.relaxed.gpu.global.u64 _d181,[_d182];add.s32 _r272,_r1087,224;and.b32 _r273,_r272,_r23;shr.u32 _r274,_r273,5;mul.wide.u32 _d192,_r274,8;add.s64 _d184,_d10,_d192;
+ld.relaxed.gpu.global.u64 _d183,[_d184];cvt.u32.u64 _r275,_d169;max.u32 _r31,_r18,32;and.b32 _r276,_r1087,_r31;setp.ne.b32 _p81,_r276,0;selp.b32 _r277,-1,0,_p81;xor.b32 _r278,_r275,_r277;
+and.b32 _r279,_r1087,31;shr.u32 _r280,_r278,_r279;not.b32 _r32,_r280;setp.eq.b32 _p82,_r32,0;mov.b32 _r1083,32;@_p82 bra _L38;add.s32 _r281,_r32,-1;not.b32 _r282,_r32;and.b32 _r283,_r282,_r281;
+popc.b32 _r1083,_r283;_L38: and.b32 _r30,_r1087,-32;add.s32 _r1087,_r1083,_r1087;sub.s32 _r284,_r1087,_r30;add.s32 _r285,_r284,-32;setp.lt.s32 _p83,_r285,0;@_p83 bra _L39;cvt.u32.u64 _r286,_d171;
+and.b32 _r287,_r1087,_r31;setp.ne.b32 _p84,_r287,0;selp.b32 _r288,-1,0,_p84;xor.b32 _r289,_r286,_r288;and.b32 _r290,_r1087,31;shr.u32 _r291,_r289,_r290;not.b32 _r34,_r291;setp.eq.b32 _p85,_r34,0;
+mov.b32 _r1086,32;@_p85 bra _L40;add.s32 _r292,_r34,-1;not.b32 _r293,_r34;and.b32 _r294,_r293,_r292;popc.b32 _r1086,_r294;_L40: add.s32 _r1087,_r1086,_r1087;_L39: sub.s32 _r295,_r1087,_r30;
+add.s32 _r296,_r295,-64;setp.lt.s32 _p86,_r296,0;@_p86 bra _L41;cvt.u32.u64 _r24,_d173;and.b32 _r297,_r1087,_r31;setp.ne.b32 _p87,_r297,0;selp.b32 _r298,-1,0,_p87;xor.b32 _r299,_r24,_r298;
+and.b32 _r300,_r1087,31;shr.u32 _r301,_r299,_r300;not.b32 _r35,_r301;setp.eq.b32 _p88,_r35,0;mov.b32 _r1088,32;@_p88 bra _L42;add.s32 _r302,_r35,-1;not.b32 _r303,_r35;and.b32 _r304,_r303,_r302;
+popc.b32 _r1088,_r304;_L42: add.s32 _r1087,_r1088,_r1087;_L41: sub.s32 _r305,_r1087,_r30;add.s32 _r306,_r305,-96;setp.lt.s32 _p89,_r306,0;@_p89 bra _L43;cvt.u32.u64 _r25,_d175;
+and.b32 _r307,_r1087,_r31;setp.ne.b32 _p90,_r307,0;selp.b32 _r308,-1,0,_p90;xor.b32 _r309,_r25,_r308;and.b32 _r310,_r1087,31;shr.u32 _r311,_r309,_r310;not.b32 _r36,_r311;setp.eq.b32 _p91,_r36,0;
+mov.b32 _r1089,32;@_p91 bra _L44;add.s32 _r312,_r36,-1;not.b32 _r313,_r36;and.b32 _r314,_r313,_r312;popc.b32 _r1089,_r314;_L44: add.s32 _r1087,_r1089,_r1087;_L43: sub.s32 _r315,_r1087,_r30;
+add.s32 _r316,_r315,-128;setp.lt.s32 _p92,_r316,0;@_p92 bra _L45;cvt.u32.u64 _r26,_d177;and.b32 _r317,_r1087,_r31;setp.ne.b32 _p93,_r317,0;selp.b32 _r318,-1,0,_p93;xor.b32 _r319,_r26,_r318;
+and.b32 _r320,_r1087,31;shr.u32 _r321,_r319,_r320;not.b32 _r37,_r321;setp.eq.b32 _p94,_r37,0;mov.b32 _r1090,32;@_p94 bra _L46;add.s32 _r322,_r37,-1;not.b32 _r323,_r37;and.b32 _r324,_r323,_r322;
+popc.b32 _r1090,_r324;_L46: add.s32 _r1087,_r1090,_r1087;_L45: sub.s32 _r325,_r1087,_r30;add.s32 _r326,_r325,-160;setp.lt.s32 _p95,_r326,0;@_p95 bra _L47;cvt.u32.u64 _r27,_d179;
+and.b32 _r327,_r1087,_r31;setp.ne.b32 _p96,_r327,0;selp.b32 _r328,-1,0,_p96;xor.b32 _r329,_r27,_r328;and.b32 _r330,_r1087,31;shr.u32 _r331,_r329,_r330;not.b32 _r38,_r331;setp.eq.b32 _p97,_r38,0;
+mov.b32 _r1091,32;@_p97 bra _L48;add.s32 _r332,_r38,-1;not.b32 _r333,_r38;and.b32 _r334,_r333,_r332;popc.b32 _r1091,_r334;_L48: add.s32 _r1087,_r1091,_r1087;_L47: sub.s32 _r335,_r1087,_r30;
+add.s32 _r336,_r335,-192;setp.lt.s32 _p98,_r336,0;@_p98 bra _L49;cvt.u32.u64 _r28,_d181;and.b32 _r337,_r1087,_r31;setp.ne.b32 _p99,_r337,0;selp.b32 _r338,-1,0,_p99;xor.b32 _r339,_r28,_r338;
+and.b32 _r340,_r1087,31;shr.u32 _r341,_r339,_r340;not.b32 _r39,_r341;setp.eq.b32 _p100,_r39,0;mov.b32 _r1092,32;@_p100 bra _L50;add.s32 _r342,_r39,-1;not.b32 _r343,_r39;and.b32 _r344,_r343,_r342;
+popc.b32 _r1092,_r344;_L50: add.s32 _r1087,_r1092,_r1087;_L49: sub.s32 _r345,_r1087,_r30;add.s32 _r346,_r345,-224;setp.lt.s32 _p101,_r346,0;@_p101 bra _L51;cvt.u32.u64 _r29,_d183;
+and.b32 _r347,_r1087,_r31;setp.ne.b32 _p102,_r347,0;selp.b32 _r348,-1,0,_p102;xor.b32 _r349,_r29,_r348;and.b32 _r350,_r1087,31;shr.u32 _r351,_r349,_r350;not.b32 _r40,_r351;setp.eq.b32 _p103,_r40,0;
+mov.b32 _r1093,32;@_p103 bra _L52;add.s32 _r352,_r40,-1;not.b32 _r353,_r40;and.b32 _r354,_r353,_r352;popc.b32 _r1093,_r354;_L52: add.s32 _r1087,_r1093,_r1087;_L51: add.s32 _r355,_r30,256;
+setp.ne.b32 _p104,_r1087,_r355;sub.s32 _r1085,_r1087,_r21;setp.lt.s32 _p105,_r1085,0;and.pred _p106,_p104,_p105;@_p106 bra _L53;bra.uni _L37;_L53: and.b32 _r356,_r1087,31;or.b32 _r357,_r356,32;
+mov.b64 _d196,1;shl.b64 _d195,_d196,_r357;and.b32 _r358,_r1087,_r23;shr.u32 _r359,_r358,5;mul.wide.u32 _d197,_r359,8;add.s64 _d194,_d10,_d197;atom.relaxed.gpu.global.or.b64 _d193,[_d194],_d195;
+and.b32 _r360,_r1087,_r31;setp.ne.b32 _p107,_r360,0;cvt.u32.u64 _r361,_d193;selp.b32 _r362,-1,0,_p107;xor.b32 _r363,_r361,_r362;shr.u32 _r364,_r363,_r356;not.b32 _r33,_r364;setp.eq.b32 _p108,_r33,0;
+mov.b32 _r1084,32;@_p108 bra _L54;add.s32 _r365,_r33,-1;not.b32 _r366,_r33;and.b32 _r367,_r366,_r365;popc.b32 _r1084,_r367;_L54: setp.eq.b32 _p109,_r1084,0;@_p109 bra _L32;
+add.s32 _r1087,_r1084,_r1087;sub.s32 _r1085,_r1087,_r21;bra.uni _L37;_L31: mov.b32 _r1082,0;bra.uni _L55;_L56: ld.relaxed.gpu.global.u64 _d159,[_d145];and.b64 _d160,_d159,1;setp.ne.b64 _p74,_d160,0;
+not.pred _p75,_p74;@_p75 bra _L30;_L55: .pragma "nounroll";mov.u64 _d13,%%globaltimer;sub.s64 _d14,_d13,_d614;ld.b64 _d154,[_d145+192];ld.b64 _d155,[_d154];shr.u64 _d156,_d155,3;
+setp.le.u64 _p71,_d14,_d156;@_p71 bra _L57;add.s32 _r1082,_r1082,1;setp.eq.b32 _p72,_r1082,8;mov.b64 _d614,_d13;@_p72 bra _L58;_L57: setp.gt.u64 _p73,_d14,32000;@_p73 bra _L59;bra.uni _L56;_L59:
+shr.u64 _d157,_d14,7;min.u64 _d158,_d157,4000;cvt.u32.u64 _r249,_d158;nanosleep.u32 _r249;bra.uni _L56;_L35: fence.acq_rel.sys;_L36: and.b32 _r369,_r1087,65535;prmt.b32 _r368,_r369,0,0x123U;
+st.relaxed.sys.global.u32 [_d11],_r368;setp.eq.b64 _p113,_d12,0;@_p113 bra _L27;@_p112 bra _L25;fence.acq_rel.sys;bra.uni _L26;_L58: add.s64 _d161,_d145,384;ld.relaxed.gpu.global.u64 _d615,[_d161];
+_L60: .pragma "nounroll";setp.gt.u64 _p76,_d615,4294967295;@_p76 bra _L61;or.b64 _d162,_d615,25769803776;atom.release.gpu.global.cas.b64 _d15,[_d161],_d615,_d162;setp.ne.b64 _p77,_d15,_d615;
+mov.b64 _d615,_d15;@_p77 bra _L60;_L61: mov.b64 _d164,4;atom.relaxed.gpu.global.or.b64 _d163,[_d145],_d164;bra.uni _L28;_L11: selp.b32 _r376,1,0,_p474;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r376,0; setp.ne.u32 part,_r1076,0;@part barrier.red.popc.u32 _r375,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r375,0,vote; }setp.eq.b32 _p115,_r375,0;
+@_p115 bra _L62;mov.b32 _r42,0;bra.uni _L63;_L64: setp.eq.b32 _p457,_r80,1;selp.b32 _r1060,1,0,_p457;{ .reg .pred vote,part; setp.ne.u32 vote,_r1060,0; setp.ne.u32 part,_r1076,0;
+@part barrier.red.popc.u32 _r1059,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r1059,0,vote; }setp.eq.b32 _p458,_r1059,0;selp.b32 _r1128,26,8,_p458;_L65: or.pred _p2,_p2,_p3;
+setp.eq.b32 _p459,_r1128,26;@_p459 bra _L66;bra.uni _L8;_L66: add.s32 _r42,_r42,1;setp.ge.u32 _p460,_r1074,_r42;and.pred _p461,_p474,_p460;selp.b32 _r1062,1,0,_p461;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1062,0; setp.ne.u32 part,_r1076,0;@part barrier.red.popc.u32 _r1061,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r1061,0,vote; }
+setp.eq.b32 _p462,_r1061,0;@_p462 bra _L62;_L63: .pragma "nounroll";setp.eq.b32 _p116,_r1074,_r42;and.pred _p117,_p474,_p116;selp.b32 _r378,1,0,_p117;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r378,0; setp.ne.u32 part,_r1076,0;@part barrier.red.popc.u32 _r377,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r377,0,vote; }setp.eq.b32 _p118,_r377,0;
+@_p118 bra _L66;add.s32 _r381,_r42,_r5;mul.wide.u32 _d213,_r381,32;add.s64 _d214,_d2,_d213;ld.v2.b64 {_d209,_d16},[_d214];ld.relaxed.gpu.global.v2.u64 {_d207,_d208},[_d209];add.s64 _d212,_d209,16;
+ld.relaxed.gpu.global.v2.u64 {_d210,_d211},[_d212];shr.u64 _d215,_d211,41;cvt.u32.u64 _r44,_d215;cvt.u32.u64 _r45,_d16;setp.ne.b32 _p119,_r44,_r45;selp.b32 _r1128,2,26,_p119;selp.b32 _r380,1,0,_p119;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r380,0; setp.ne.u32 part,_r1076,0;@part barrier.red.popc.u32 _r379,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r379,0,vote; }setp.eq.b32 _p120,_r379,0;
+@_p120 bra _L67;@_p468 bra _L68;mov.b32 _r382,2;st.shared.u32 [_r1075],_r382;_L68: selp.b32 _r384,1,0,_p469;{ .reg .pred vote,part; setp.ne.u32 vote,_r384,0; setp.ne.u32 part,_r1076,0;
+@part barrier.red.popc.u32 _r383,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r383,0,vote; }ld.shared.u32 _r385,[_r1075];mov.b32 _r387,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r387,0; setp.ne.u32 part,_r1076,0;@part barrier.red.popc.u32 _r386,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r386,0,vote; }setp.gt.u32 _p121,_r385,25;
+selp.b32 _r1128,24,_r385,_p121;_L67: setp.eq.b32 _p122,_r1128,26;@_p122 bra _L69;bra.uni _L8;_L69: ld.b32 _r46,[_d210+248];setp.ne.b32 _p123,_r46,0;not.pred _p124,_p1;and.pred _p3,_p123,_p124;
+or.pred _p125,_p123,_p124;mov.b32 _r1128,26;not.pred _p126,_p125;@_p126 bra _L65;{ .reg .b32 tmp; mov.b64 {tmp,_r43},_d211; }shr.u64 _d216,_d16,48;cvt.u32.u64 _r388,_d216;and.b32 _r47,_r388,255;
+@_p469 bra _L70;bra.uni _L71;_L70: mov.b32 _r1109,-1;@_p119 bra _L72;and.b32 _r389,_r43,32;setp.ne.b32 _p127,_r389,0;mov.b32 _r1095,-1;@_p127 bra _L73;mov.b32 _r1095,0;mov.b32 _r1094,_r1095;
+bra.uni _L74;_L75: selp.b32 _r434,1,0,_p159;and.b32 _r435,_r51,31;shl.b32 _r436,_r434,_r435;or.b32 _r1095,_r436,_r54;add.s32 _r1094,_r1094,4;setp.le.u32 _p160,_r1094,_r47;@_p160 bra _L74;bra.uni _L73;
+_L74: .pragma "nounroll";min.u32 _r48,_r47,_r1094;mul.wide.u32 _d233,_r48,640;add.s64 _d218,_d210,_d233;ld.relaxed.gpu.global.u64 _d217,[_d218];add.s64 _d220,_d218,384;
+ld.relaxed.gpu.global.u64 _d219,[_d220];add.s32 _r390,_r1094,1;min.u32 _r49,_r47,_r390;mul.wide.u32 _d234,_r49,640;add.s64 _d222,_d210,_d234;ld.relaxed.gpu.global.u64 _d221,[_d222];
+add.s64 _d224,_d222,384;ld.relaxed.gpu.global.u64 _d223,[_d224];add.s32 _r391,_r1094,2;min.u32 _r50,_r47,_r391;mul.wide.u32 _d235,_r50,640;add.s64 _d226,_d210,_d235;
+ld.relaxed.gpu.global.u64 _d225,[_d226];add.s64 _d228,_d226,384;ld.relaxed.gpu.global.u64 _d227,[_d228];add.s32 _r392,_r1094,3;min.u32 _r51,_r47,_r392;mul.wide.u32 _d236,_r51,640;
+add.s64 _d230,_d210,_d236;ld.relaxed.gpu.global.u64 _d229,[_d230];add.s64 _d232,_d230,384;ld.relaxed.gpu.global.u64 _d231,[_d232];shr.u64 _d17,_d217,32;{ .reg .b32 tmp; mov.b64 {tmp,_r393},_d217; }
+setp.lt.u64 _p128,_d219,4294967296;cvt.u32.u64 _r394,_d219;sub.s32 _r395,_r394,_r393;setp.gt.s32 _p129,_r395,-1;and.pred _p475,_p128,_p129;and.pred _p130,_p123,_p475;@_p130 bra _L76;bra.uni _L77;_L76:
+add.s64 _d238,_d218,512;ld.relaxed.gpu.global.u64 _d237,[_d238];cvt.u32.u64 _r397,_d237;shr.u64 _d240,_d237,32;{ .reg .b32 tmp; mov.b64 {tmp,_r398},_d237; }setp.eq.b64 _p131,_d240,_d17;
+sub.s32 _r399,_r398,_r397;add.s64 _d239,_d218,548;ld.relaxed.gpu.global.u32 _r396,[_d239];setp.eq.b32 _p132,_r396,0;selp.b64 _d241,252,248,_p132;add.s64 _d242,_d218,_d241;ld.b32 _r400,[_d242];
+setp.ge.u32 _p133,_r399,_r400;and.pred _p475,_p131,_p133;_L77: @_p475 bra _L78;bra.uni _L79;_L78: add.s64 _d243,_d218,520;or.b64 _d244,_d17,4294967296;st.relaxed.gpu.global.u64 [_d243],_d244;_L79:
+setp.eq.b32 _p134,_r46,0;shr.u64 _d18,_d221,32;{ .reg .b32 tmp; mov.b64 {tmp,_r404},_d221; }setp.lt.u64 _p136,_d223,4294967296;cvt.u32.u64 _r405,_d223;sub.s32 _r406,_r405,_r404;
+setp.gt.s32 _p137,_r406,-1;and.pred _p476,_p136,_p137;not.pred _p138,_p476;or.pred _p139,_p134,_p138;@_p139 bra _L80;add.s64 _d246,_d222,512;ld.relaxed.gpu.global.u64 _d245,[_d246];
+cvt.u32.u64 _r408,_d245;shr.u64 _d248,_d245,32;{ .reg .b32 tmp; mov.b64 {tmp,_r409},_d245; }setp.eq.b64 _p140,_d248,_d18;sub.s32 _r410,_r409,_r408;add.s64 _d247,_d222,548;
+ld.relaxed.gpu.global.u32 _r407,[_d247];setp.eq.b32 _p141,_r407,0;selp.b64 _d249,252,248,_p141;add.s64 _d250,_d222,_d249;ld.b32 _r411,[_d250];setp.ge.u32 _p142,_r410,_r411;and.pred _p476,_p140,_p142;
+_L80: not.pred _p143,_p476;@_p143 bra _L81;add.s64 _d251,_d222,520;or.b64 _d252,_d18,4294967296;st.relaxed.gpu.global.u64 [_d251],_d252;_L81: shr.u64 _d19,_d225,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r415},_d225; }setp.lt.u64 _p144,_d227,4294967296;cvt.u32.u64 _r416,_d227;sub.s32 _r417,_r416,_r415;setp.gt.s32 _p145,_r417,-1;and.pred _p477,_p144,_p145;
+not.pred _p146,_p477;or.pred _p147,_p134,_p146;@_p147 bra _L82;add.s64 _d254,_d226,512;ld.relaxed.gpu.global.u64 _d253,[_d254];cvt.u32.u64 _r419,_d253;shr.u64 _d256,_d253,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r420},_d253; }setp.eq.b64 _p148,_d256,_d19;sub.s32 _r421,_r420,_r419;add.s64 _d255,_d226,548;ld.relaxed.gpu.global.u32 _r418,[_d255];setp.eq.b32 _p149,_r418,0;
+selp.b64 _d257,252,248,_p149;add.s64 _d258,_d226,_d257;ld.b32 _r422,[_d258];setp.ge.u32 _p150,_r421,_r422;and.pred _p477,_p148,_p150;_L82: not.pred _p151,_p477;@_p151 bra _L83;add.s64 _d259,_d226,520;
+or.b64 _d260,_d19,4294967296;st.relaxed.gpu.global.u64 [_d259],_d260;_L83: shr.u64 _d20,_d229,32;{ .reg .b32 tmp; mov.b64 {tmp,_r426},_d229; }setp.lt.u64 _p152,_d231,4294967296;
+cvt.u32.u64 _r427,_d231;sub.s32 _r428,_r427,_r426;setp.gt.s32 _p153,_r428,-1;and.pred _p478,_p152,_p153;not.pred _p154,_p478;or.pred _p155,_p134,_p154;@_p155 bra _L84;add.s64 _d262,_d230,512;
+ld.relaxed.gpu.global.u64 _d261,[_d262];cvt.u32.u64 _r430,_d261;shr.u64 _d264,_d261,32;{ .reg .b32 tmp; mov.b64 {tmp,_r431},_d261; }setp.eq.b64 _p156,_d264,_d20;sub.s32 _r432,_r431,_r430;
+add.s64 _d263,_d230,548;ld.relaxed.gpu.global.u32 _r429,[_d263];setp.eq.b32 _p157,_r429,0;selp.b64 _d265,252,248,_p157;add.s64 _d266,_d230,_d265;ld.b32 _r433,[_d266];setp.ge.u32 _p158,_r432,_r433;
+and.pred _p478,_p156,_p158;_L84: not.pred _p135,_p475;selp.b32 _r401,1,0,_p135;and.b32 _r402,_r48,31;shl.b32 _r403,_r401,_r402;or.b32 _r52,_r403,_r1095;selp.b32 _r412,1,0,_p143;and.b32 _r413,_r49,31;
+shl.b32 _r414,_r412,_r413;or.b32 _r53,_r414,_r52;selp.b32 _r423,1,0,_p151;and.b32 _r424,_r50,31;shl.b32 _r425,_r423,_r424;or.b32 _r54,_r425,_r53;not.pred _p159,_p478;@_p159 bra _L75;
+add.s64 _d267,_d230,520;or.b64 _d268,_d20,4294967296;st.relaxed.gpu.global.u64 [_d267],_d268;bra.uni _L75;_L73: setp.eq.b32 _p161,_r1095,0;mov.b32 _r1109,0;@_p161 bra _L72;mov.b32 _r1096,0;
+bra.uni _L85;_L86: fence.acq_rel.gpu;_L87: shr.u32 _r562,_r560,8;prmt.b32 _r563,_r57,0,0x123U;shr.u32 _r564,_r563,8;cvt.u64.u32 _d324,_r564;shl.b64 _d325,_d324,32;cvt.u64.u32 _d326,_r562;
+or.b64 _d323,_d325,_d326;st.mmio.relaxed.sys.global.u64 [_d23],_d323;_L88: sub.s32 _r566,_r1102,_r60;mul.wide.u32 _d329,_r566,8;not.b64 _d330,_d329;mov.u32 _r565,%%lanemask_lt; shr.u32 _r565,_r565,31;
+cvt.u64.u32 _d331,_r565;or.b64 _d328,_d331,_d330;atom.release.gpu.global.add.u64 _d327,[_d270],_d328;_L89: add.s32 _r1096,_r55,1;setp.eq.b32 _p213,_r55,_r47;mov.b32 _r1109,_r1095;@_p213 bra _L72;_L85:
+.pragma "nounroll";mov.b32 _r55,_r1096;and.b32 _r437,_r55,31;shr.u32 _r438,_r1095,_r437;and.b32 _r439,_r438,1;setp.ne.b32 _p162,_r439,0;not.pred _p163,_p162;@_p163 bra _L89;
+mul.wide.u32 _d271,_r55,640;add.s64 _d270,_d210,_d271;ld.relaxed.gpu.global.u64 _d269,[_d270];and.b64 _d272,_d269,4294967288;setp.ne.b64 _p164,_d272,0;@_p164 bra _L90;bra.uni _L89;_L90:
+ld.b64 _d21,[_d270+136];ld.v2.b64 {_d22,_d23},[_d270+144];ld.v4.b32 {_r56,_r57,_r58,_r440},[_d270+160];mov.b64 _d274,2;atom.release.gpu.global.or.b64 _d273,[_d270],_d274;and.b64 _d275,_d273,2;
+setp.ne.b64 _p165,_d275,0;@_p165 bra _L89;and.b64 _d276,_d273,1;setp.ne.b64 _p166,_d276,0;not.pred _p167,_p166;@_p167 bra _L91;mov.u64 _d616,%%globaltimer;ld.relaxed.gpu.global.u64 _d277,[_d270];
+and.b64 _d278,_d277,1;setp.ne.b64 _p168,_d278,0;not.pred _p169,_p168;@_p169 bra _L91;bra.uni _L92;_L91: mov.b64 _d291,3;atom.acquire.gpu.global.xor.b64 _d290,[_d270],_d291;
+{ .reg .b32 tmp; mov.b64 {tmp,_r59},_d290; }cvt.u32.u64 _r442,_d290;shr.u32 _r443,_r442,3;sub.s32 _r60,_r59,_r443;shr.u64 _d292,_d290,2;and.b64 _d293,_d292,1;setp.ne.b64 _p177,_d293,0;
+setp.eq.b32 _p178,_r443,0;or.pred _p179,_p177,_p178;mov.b32 _r1102,_r60;@_p179 bra _L93;bra.uni _L94;_L93: setp.eq.b32 _p210,_r1102,_r60;@_p210 bra _L88;and.b32 _r79,_r58,1;setp.eq.b32 _p211,_r79,0;
+@_p211 bra _L95;bra.uni _L96;_L95: fence.acq_rel.gpu;bra.uni _L97;_L98: setp.eq.b32 _p208,_r1099,0;@_p208 bra _L93;add.s32 _r1102,_r1099,_r1102;sub.s32 _r1100,_r1102,_r59;_L99:
+setp.lt.s32 _p209,_r1100,0;@_p209 bra _L94;bra.uni _L93;_L94: .pragma "nounroll";add.s32 _r61,_r56,-1;and.b32 _r444,_r1102,_r61;shr.u32 _r445,_r444,5;mul.wide.u32 _d310,_r445,8;
+add.s64 _d295,_d21,_d310;ld.relaxed.gpu.global.u64 _d294,[_d295];add.s32 _r446,_r1102,32;and.b32 _r447,_r446,_r61;shr.u32 _r448,_r447,5;mul.wide.u32 _d311,_r448,8;add.s64 _d297,_d21,_d311;
+ld.relaxed.gpu.global.u64 _d296,[_d297];add.s32 _r449,_r1102,64;and.b32 _r450,_r449,_r61;shr.u32 _r451,_r450,5;mul.wide.u32 _d312,_r451,8;add.s64 _d299,_d21,_d312;
+ld.relaxed.gpu.global.u64 _d298,[_d299];add.s32 _r452,_r1102,96;and.b32 _r453,_r452,_r61;shr.u32 _r454,_r453,5;mul.wide.u32 _d313,_r454,8;add.s64 _d301,_d21,_d313;
+ld.relaxed.gpu.global.u64 _d300,[_d301];add.s32 _r455,_r1102,128;and.b32 _r456,_r455,_r61;shr.u32 _r457,_r456,5;mul.wide.u32 _d314,_r457,8;add.s64 _d303,_d21,_d314;
+ld.relaxed.gpu.global.u64 _d302,[_d303];add.s32 _r458,_r1102,160;and.b32 _r459,_r458,_r61;shr.u32 _r460,_r459,5;mul.wide.u32 _d315,_r460,8;add.s64 _d305,_d21,_d315;
+ld.relaxed.gpu.global.u64 _d304,[_d305];add.s32 _r461,_r1102,192;and.b32 _r462,_r461,_r61;shr.u32 _r463,_r462,5;mul.wide.u32 _d316,_r463,8;add.s64 _d307,_d21,_d316;
+ld.relaxed.gpu.global.u64 _d306,[_d307];add.s32 _r464,_r1102,224;and.b32 _r465,_r464,_r61;shr.u32 _r466,_r465,5;mul.wide.u32 _d317,_r466,8;add.s64 _d309,_d21,_d317;
+ld.relaxed.gpu.global.u64 _d308,[_d309];cvt.u32.u64 _r467,_d294;max.u32 _r69,_r56,32;and.b32 _r468,_r1102,_r69;setp.ne.b32 _p180,_r468,0;selp.b32 _r469,-1,0,_p180;xor.b32 _r470,_r467,_r469;
+and.b32 _r471,_r1102,31;shr.u32 _r472,_r470,_r471;not.b32 _r70,_r472;setp.eq.b32 _p181,_r70,0;mov.b32 _r1098,32;@_p181 bra _L100;add.s32 _r473,_r70,-1;not.b32 _r474,_r70;and.b32 _r475,_r474,_r473;
+popc.b32 _r1098,_r475;_L100: and.b32 _r68,_r1102,-32;add.s32 _r1102,_r1098,_r1102;sub.s32 _r476,_r1102,_r68;add.s32 _r477,_r476,-32;setp.lt.s32 _p182,_r477,0;@_p182 bra _L101;cvt.u32.u64 _r478,_d296;
+and.b32 _r479,_r1102,_r69;setp.ne.b32 _p183,_r479,0;selp.b32 _r480,-1,0,_p183;xor.b32 _r481,_r478,_r480;and.b32 _r482,_r1102,31;shr.u32 _r483,_r481,_r482;not.b32 _r72,_r483;setp.eq.b32 _p184,_r72,0;
+mov.b32 _r1101,32;@_p184 bra _L102;add.s32 _r484,_r72,-1;not.b32 _r485,_r72;and.b32 _r486,_r485,_r484;popc.b32 _r1101,_r486;_L102: add.s32 _r1102,_r1101,_r1102;_L101: sub.s32 _r487,_r1102,_r68;
+add.s32 _r488,_r487,-64;setp.lt.s32 _p185,_r488,0;@_p185 bra _L103;cvt.u32.u64 _r62,_d298;and.b32 _r489,_r1102,_r69;setp.ne.b32 _p186,_r489,0;selp.b32 _r490,-1,0,_p186;xor.b32 _r491,_r62,_r490;
+and.b32 _r492,_r1102,31;shr.u32 _r493,_r491,_r492;not.b32 _r73,_r493;setp.eq.b32 _p187,_r73,0;mov.b32 _r1103,32;@_p187 bra _L104;add.s32 _r494,_r73,-1;not.b32 _r495,_r73;and.b32 _r496,_r495,_r494;
+popc.b32 _r1103,_r496;_L104: add.s32 _r1102,_r1103,_r1102;_L103: sub.s32 _r497,_r1102,_r68;add.s32 _r498,_r497,-96;setp.lt.s32 _p188,_r498,0;@_p188 bra _L105;cvt.u32.u64 _r63,_d300;
+and.b32 _r499,_r1102,_r69;setp.ne.b32 _p189,_r499,0;selp.b32 _r500,-1,0,_p189;xor.b32 _r501,_r63,_r500;and.b32 _r502,_r1102,31;shr.u32 _r503,_r501,_r502;not.b32 _r74,_r503;setp.eq.b32 _p190,_r74,0;
+mov.b32 _r1104,32;@_p190 bra _L106;add.s32 _r504,_r74,-1;not.b32 _r505,_r74;and.b32 _r506,_r505,_r504;popc.b32 _r1104,_r506;_L106: add.s32 _r1102,_r1104,_r1102;_L105: sub.s32 _r507,_r1102,_r68;
+add.s32 _r508,_r507,-128;setp.lt.s32 _p191,_r508,0;@_p191 bra _L107;cvt.u32.u64 _r64,_d302;and.b32 _r509,_r1102,_r69;setp.ne.b32 _p192,_r509,0;selp.b32 _r510,-1,0,_p192;xor.b32 _r511,_r64,_r510;
+and.b32 _r512,_r1102,31;shr.u32 _r513,_r511,_r512;not.b32 _r75,_r513;setp.eq.b32 _p193,_r75,0;mov.b32 _r1105,32;@_p193 bra _L108;add.s32 _r514,_r75,-1;not.b32 _r515,_r75;and.b32 _r516,_r515,_r514;
+popc.b32 _r1105,_r516;_L108: add.s32 _r1102,_r1105,_r1102;_L107: sub.s32 _r517,_r1102,_r68;add.s32 _r518,_r517,-160;setp.lt.s32 _p194,_r518,0;@_p194 bra _L109;cvt.u32.u64 _r65,_d304;
+and.b32 _r519,_r1102,_r69;setp.ne.b32 _p195,_r519,0;selp.b32 _r520,-1,0,_p195;xor.b32 _r521,_r65,_r520;and.b32 _r522,_r1102,31;shr.u32 _r523,_r521,_r522;not.b32 _r76,_r523;setp.eq.b32 _p196,_r76,0;
+mov.b32 _r1106,32;@_p196 bra _L110;add.s32 _r524,_r76,-1;not.b32 _r525,_r76;and.b32 _r526,_r525,_r524;popc.b32 _r1106,_r526;_L110: add.s32 _r1102,_r1106,_r1102;_L109: sub.s32 _r527,_r1102,_r68;
+add.s32 _r528,_r527,-192;setp.lt.s32 _p197,_r528,0;@_p197 bra _L111;cvt.u32.u64 _r66,_d306;and.b32 _r529,_r1102,_r69;setp.ne.b32 _p198,_r529,0;selp.b32 _r530,-1,0,_p198;xor.b32 _r531,_r66,_r530;
+and.b32 _r532,_r1102,31;shr.u32 _r533,_r531,_r532;not.b32 _r77,_r533;setp.eq.b32 _p199,_r77,0;mov.b32 _r1107,32;@_p199 bra _L112;add.s32 _r534,_r77,-1;not.b32 _r535,_r77;and.b32 _r536,_r535,_r534;
+popc.b32 _r1107,_r536;_L112: add.s32 _r1102,_r1107,_r1102;_L111: sub.s32 _r537,_r1102,_r68;add.s32 _r538,_r537,-224;setp.lt.s32 _p200,_r538,0;@_p200 bra _L113;cvt.u32.u64 _r67,_d308;
+and.b32 _r539,_r1102,_r69;setp.ne.b32 _p201,_r539,0;selp.b32 _r540,-1,0,_p201;xor.b32 _r541,_r67,_r540;and.b32 _r542,_r1102,31;shr.u32 _r543,_r541,_r542;not.b32 _r78,_r543;setp.eq.b32 _p202,_r78,0;
+mov.b32 _r1108,32;@_p202 bra _L114;add.s32 _r544,_r78,-1;not.b32 _r545,_r78;and.b32 _r546,_r545,_r544;popc.b32 _r1108,_r546;_L114: add.s32 _r1102,_r1108,_r1102;_L113: add.s32 _r547,_r68,256;
+setp.ne.b32 _p203,_r1102,_r547;sub.s32 _r1100,_r1102,_r59;setp.lt.s32 _p204,_r1100,0;and.pred _p205,_p203,_p204;@_p205 bra _L115;bra.uni _L99;_L115: and.b32 _r548,_r1102,31;or.b32 _r549,_r548,32;
+mov.b64 _d321,1;shl.b64 _d320,_d321,_r549;and.b32 _r550,_r1102,_r61;shr.u32 _r551,_r550,5;mul.wide.u32 _d322,_r551,8;add.s64 _d319,_d21,_d322;atom.relaxed.gpu.global.or.b64 _d318,[_d319],_d320;
+and.b32 _r552,_r1102,_r69;setp.ne.b32 _p206,_r552,0;cvt.u32.u64 _r553,_d318;selp.b32 _r554,-1,0,_p206;xor.b32 _r555,_r553,_r554;shr.u32 _r556,_r555,_r548;not.b32 _r71,_r556;setp.eq.b32 _p207,_r71,0;
+mov.b32 _r1099,32;@_p207 bra _L98;add.s32 _r557,_r71,-1;not.b32 _r558,_r71;and.b32 _r559,_r558,_r557;popc.b32 _r1099,_r559;bra.uni _L98;_L92: mov.b32 _r1097,0;bra.uni _L116;_L117:
+ld.relaxed.gpu.global.u64 _d284,[_d270];and.b64 _d285,_d284,1;setp.ne.b64 _p173,_d285,0;not.pred _p174,_p173;@_p174 bra _L91;_L116: .pragma "nounroll";mov.u64 _d24,%%globaltimer;
+sub.s64 _d25,_d24,_d616;ld.b64 _d279,[_d270+192];ld.b64 _d280,[_d279];shr.u64 _d281,_d280,3;setp.le.u64 _p170,_d25,_d281;@_p170 bra _L118;add.s32 _r1097,_r1097,1;setp.eq.b32 _p171,_r1097,8;
+mov.b64 _d616,_d24;@_p171 bra _L119;_L118: setp.gt.u64 _p172,_d25,32000;@_p172 bra _L120;bra.uni _L117;_L120: shr.u64 _d282,_d25,7;min.u64 _d283,_d282,4000;cvt.u32.u64 _r441,_d283;nanosleep.u32 _r441;
+bra.uni _L117;_L96: fence.acq_rel.sys;_L97: and.b32 _r561,_r1102,65535;prmt.b32 _r560,_r561,0,0x123U;st.relaxed.sys.global.u32 [_d22],_r560;setp.eq.b64 _p212,_d23,0;@_p212 bra _L88;@_p211 bra _L86;
+fence.acq_rel.sys;bra.uni _L87;_L119: add.s64 _d286,_d270,384;ld.relaxed.gpu.global.u64 _d617,[_d286];_L121: .pragma "nounroll";setp.gt.u64 _p175,_d617,4294967295;@_p175 bra _L122;
+or.b64 _d287,_d617,25769803776;atom.release.gpu.global.cas.b64 _d26,[_d286],_d617,_d287;setp.ne.b64 _p176,_d26,_d617;mov.b64 _d617,_d26;@_p176 bra _L121;_L122: mov.b64 _d289,4;
+atom.relaxed.gpu.global.or.b64 _d288,[_d270],_d289;bra.uni _L89;_L72: st.shared.u32 [_r1075],_r1109;_L71: selp.b32 _r568,1,0,_p469;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r568,0; setp.ne.u32 part,_r1076,0;@part barrier.red.popc.u32 _r567,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r567,0,vote; }
+ld.shared.u32 _r569,[_r1075];mov.b32 _r80,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r80,0; setp.ne.u32 part,_r1076,0;
+@part barrier.red.popc.u32 _r570,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r570,0,vote; }bfe.u32 _r572,_r43,5,1;{ .reg .pred vote,part; setp.ne.u32 vote,_r572,0; setp.ne.u32 part,_r1076,0;
+@part barrier.red.popc.u32 _r571,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r571,0,vote; }mov.b32 _r1110,_r80;_L123: .pragma "nounroll";mov.pred _p4,0;bra.uni _L124;_L125:
+setp.ne.b32 _p454,_r571,0;max.u32 _r80,_r1149,_r80;not.pred _p455,_p4;and.pred _p4,_p454,_p455;_L126: mov.pred _p5,_p4;mov.pred _p4,-1;@_p5 bra _L124;bra.uni _L127;_L124: .pragma "nounroll";
+and.b32 _r573,_r1110,31;shr.u32 _r574,_r569,_r573;and.b32 _r575,_r574,1;setp.ne.b32 _p214,_r575,0;not.pred _p215,_p214;@_p215 bra _L126;mul.wide.u32 _d332,_r1110,640;add.s64 _d618,_d210,_d332;
+@_p4 bra _L128;bra.uni _L129;_L128: add.s64 _d334,_d618,280;ld.relaxed.gpu.global.u64 _d333,[_d334];and.b64 _d618,_d333,-2;_L129: mov.pred _p481,0;mov.b32 _r576,0;mov.b32 _r1128,_r576;bra.uni _L130;
+_L131: mov.pred _p481,-1;mov.b32 _r1149,0;@_p3 bra _L132;_L130: .pragma "nounroll";mov.b32 _r81,_r576;@_p468 bra _L133;ld.relaxed.gpu.global.u64 _d335,[_d618];
+{ .reg .b32 tmp; mov.b64 {tmp,_r81},_d335; }_L133: setp.ne.b32 _p216,_r1128,0;add.s64 _d612,_d618,528;add.s64 _d613,_d618,384;@_p216 bra _L134;bra.uni _L135;_L134: setp.eq.b32 _p314,_r1128,0;
+not.pred _p315,_p481;and.pred _p316,_p315,_p314;add.s64 _d611,_d618,512;@_p316 bra _L136;bra.uni _L137;_L136: ld.b32 _r747,[_d618+248];setp.eq.b32 _p317,_r747,0;mov.pred _p481,0;mov.b32 _r1128,0;
+@_p317 bra _L137;mov.u64 _d416,%%globaltimer;ld.relaxed.gpu.global.u64 _d417,[_d618];mov.u64 _d418,%%globaltimer;mov.b64 _d625,0;mov.pred _p482,0;add.s64 _d610,_d618,544;@_p468 bra _L138;
+max.u64 _d419,_d3,_d416;sub.s64 _d41,_d419,_d416;{ .reg .b32 tmp; mov.b64 {tmp,_r110},_d417; }ld.b64 _d42,[_d618+192];mov.pred _p482,0;mov.pred _p483,_p482;_L139: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d420,[_d611];add.s64 _d421,_d618,548;ld.relaxed.gpu.global.u32 _r748,[_d421];setp.eq.b32 _p318,_r748,0;selp.b64 _d424,252,248,_p318;add.s64 _d425,_d618,_d424;
+ld.b32 _r749,[_d425];ld.relaxed.gpu.global.u64 _d422,[_d618];ld.acquire.gpu.global.u64 _d423,[_d613];shr.u64 _d426,_d423,32;setp.ne.b64 _p319,_d426,0;@_p319 bra _L140;cvt.u64.u32 _d43,_r749;
+cvt.u32.u64 _r750,_d43;{ .reg .b32 tmp; mov.b64 {tmp,_r751},_d420; }cvt.u32.u64 _r752,_d420;sub.s32 _r753,_r751,_r752;setp.lt.u32 _p320,_r753,_r750;sub.s32 _r754,_r751,_r110;
+{ .reg .b32 tmp; mov.b64 {tmp,_r113},_d422; }sub.s32 _r755,_r113,_r110;setp.gt.u32 _p321,_r754,_r755;or.pred _p322,_p320,_p321;@_p322 bra _L141;_L140: { .reg .b32 tmp; mov.b64 {tmp,_r112},_d423; }
+setp.gt.u64 _p413,_d423,111669149695;selp.b32 _r114,24,_r112,_p413;setp.eq.b32 _p414,_r114,0;@_p414 bra _L142;mov.b32 _r1146,7;setp.eq.b32 _p415,_r114,6;@_p415 bra _L143;setp.eq.b32 _p416,_r114,10;
+@_p416 bra _L143;mov.b32 _r1146,_r114;bra.uni _L143;_L142: mov.b32 _r1146,26;_L143: setp.eq.b32 _p417,_r1146,26;selp.b32 _r1147,0,_r1146,_p417;_L144: setp.eq.b32 _p418,_r1147,26;
+setp.ne.b32 _p419,_r1147,26;or.pred _p420,_p419,_p482;or.pred _p482,_p418,_p482;@_p420 bra _L145;mov.b32 _r1004,1;atom.relaxed.gpu.global.add.u32 _r1003,[_d610],_r1004;mov.pred _p482,-1;_L145:
+@_p418 bra _L146;bra.uni _L147;_L146: mov.b64 _d625,6;@_p483 bra _L138;mov.u64 _d565,%%globaltimer;sub.s64 _d65,_d565,_d418;min.u64 _d566,_d41,3000;setp.gt.u64 _p421,_d566,_d65;@_p421 bra _L148;
+shr.u64 _d567,_d565,17;cvt.u32.u64 _r1005,_d567;or.b32 _r1009,_r1005,1;add.s64 _d568,_d42,32;ld.relaxed.gpu.global.u32 _r1008,[_d568];sub.s32 _r1006,_r1008,_r1009;setp.lt.u32 _p422,_r1006,3;
+@_p422 bra _L148;setp.ne.b32 _p423,_r1008,0;@_p423 bra _L149;bra.uni _L150;_L149: atom.relaxed.gpu.global.cas.b32 _r1007,[_d568],_r1008,_r1009;setp.eq.b32 _p424,_r1007,_r1008;@_p424 bra _L150;
+bra.uni _L148;_L150: ld.b64 _d66,[_d42+24];setp.eq.b64 _p425,_d66,0;mov.pred _p484,0;@_p425 bra _L151;ld.relaxed.sys.global.u32 _r1010,[_d66];setp.ne.b32 _p484,_r1010,0;_L151:
+setp.eq.b32 _p426,_r1008,0;xor.pred _p427,_p426,_p484;not.pred _p428,_p427;@_p428 bra _L152;selp.b32 _r1011,0,_r1009,_p484;st.relaxed.gpu.global.u32 [_d568],_r1011;_L152: mov.b64 _d625,10;
+@_p484 bra _L138;_L148: setp.ge.u64 _p483,_d65,_d41;setp.lt.u64 _p429,_d65,32001;@_p429 bra _L139;shr.u64 _d569,_d65,7;min.u64 _d570,_d569,4000;cvt.u32.u64 _r1012,_d570;nanosleep.u32 _r1012;
+bra.uni _L139;_L141: add.s32 _r115,_r750,_r113;cvt.u32.u64 _r756,_d423;add.s64 _d45,_d618,160;ld.b32 _r757,[_d618+160];sub.s32 _r758,_r756,_r115;add.s32 _r116,_r758,_r757;setp.gt.s32 _p323,_r116,-1;
+@_p323 bra _L153;bra.uni _L154;_L153: mul.lo.s64 _d49,_d43,4294967304;add.s64 _d437,_d49,_d422;atom.relaxed.gpu.global.cas.b64 _d436,[_d618],_d422,_d437;setp.ne.b64 _p337,_d436,_d422;
+mov.b32 _r1147,26;@_p337 bra _L144;neg.s32 _r111,_r749;shr.u64 _d44,_d422,32;cvt.u64.u32 _d439,_r115;shl.b64 _d440,_d439,32;or.b64 _d438,_d440,_d44;st.relaxed.gpu.global.u64 [_d611],_d438;
+ld.v2.b64 {_d50,_d51},[_d618+128];ld.v2.b64 {_d52,_d53},[_d618+144];ld.v4.b32 {_r119,_r120,_r121,_r770},[_d45];setp.eq.b32 _p338,_r750,0;add.s32 _r1067,_r119,-1;@_p338 bra _L155;
+setp.eq.b32 _p339,_r750,1;and.b32 _r781,_r1067,_r113;mul.wide.u32 _d444,_r781,64;add.s64 _d441,_d50,_d444;ld.b32 _r782,[_d618+248];sub.s32 _r783,_r782,_r750;ld.b64 _d445,[_d618+240];
+mul.wide.u32 _d446,_r783,32;add.s64 _d447,_d445,_d446;ld.b64 _d448,[_d447];ld.b64 _d449,[_d447+8];ld.v2.b32 {_r784,_r785},[_d447+16];ld.b32 _r786,[_d447+24];setp.eq.b32 _p340,_r786,0;
+selp.b32 _r772,1744830464,1610612736,_p339;cvt.u32.u64 _r787,_d449;{ .reg .b32 tmp; mov.b64 {tmp,_r788},_d449; }prmt.b32 _r778,_r785,0,0x123U;prmt.b32 _r779,_r788,0,0x123U;
+prmt.b32 _r780,_r787,0,0x123U;shl.b32 _r122,_r113,8;and.b32 _r789,_r122,16776960;selp.b32 _r790,16,8,_p340;or.b32 _r791,_r790,_r789;cvt.u32.u64 _r792,_d448;
+{ .reg .b32 tmp; mov.b64 {tmp,_r793},_d448; }shl.b32 _r794,_r120,8;or.b32 _r795,_r794,3;prmt.b32 _r771,_r791,0,0x123U;prmt.b32 _r823,_r795,0,0x123U;mov.b32 _r773,0;
+st.global.v4.u32 [_d441],{_r771,_r823,_r772,_r773};add.s64 _d442,_d441,16;prmt.b32 _r774,_r793,0,0x123U;prmt.b32 _r775,_r792,0,0x123U;prmt.b32 _r776,_r784,0,0x123U;
+st.global.v4.u32 [_d442],{_r774,_r775,_r776,_r773};add.s64 _d443,_d441,32;mov.b32 _r777,134217728;st.global.v4.u32 [_d443],{_r777,_r778,_r779,_r780};@_p339 bra _L155;mov.b32 _r1131,1;
+setp.eq.b32 _p341,_r750,2;@_p341 bra _L156;sub.s32 _r1130,1,_r750;add.s32 _r1129,_r122,256;mov.b32 _r1131,1;_L157: .pragma "nounroll";add.s32 _r806,_r113,_r1131;add.s32 _r1131,_r1131,1;
+add.s32 _r123,_r1130,1;setp.eq.b32 _p342,_r123,0;selp.b32 _r807,134217728,0,_p342;and.b32 _r808,_r806,_r1067;mul.wide.u32 _d453,_r808,64;add.s64 _d450,_d50,_d453;ld.b32 _r809,[_d618+248];
+add.s32 _r810,_r1130,_r809;ld.b64 _d454,[_d618+240];mul.wide.u32 _d455,_r810,32;add.s64 _d456,_d454,_d455;ld.b64 _d457,[_d456];ld.b64 _d458,[_d456+8];ld.v2.b32 {_r811,_r812},[_d456+16];
+ld.b32 _r813,[_d456+24];setp.eq.b32 _p343,_r813,0;selp.b32 _r814,0,-2147483648,_p343;or.b32 _r797,_r814,_r807;cvt.u32.u64 _r815,_d458;{ .reg .b32 tmp; mov.b64 {tmp,_r816},_d458; }
+prmt.b32 _r803,_r812,0,0x123U;prmt.b32 _r804,_r816,0,0x123U;prmt.b32 _r805,_r815,0,0x123U;and.b32 _r817,_r1129,16776960;selp.b32 _r818,16,8,_p343;or.b32 _r819,_r818,_r817;cvt.u32.u64 _r820,_d457;
+{ .reg .b32 tmp; mov.b64 {tmp,_r821},_d457; }prmt.b32 _r796,_r819,0,0x123U;mov.b32 _r798,0;st.global.v4.u32 [_d450],{_r796,_r823,_r797,_r798};add.s64 _d451,_d450,16;prmt.b32 _r799,_r821,0,0x123U;
+prmt.b32 _r800,_r820,0,0x123U;prmt.b32 _r801,_r811,0,0x123U;st.global.v4.u32 [_d451],{_r799,_r800,_r801,_r798};add.s64 _d452,_d450,32;mov.b32 _r802,134217728;
+st.global.v4.u32 [_d452],{_r802,_r803,_r804,_r805};add.s32 _r1129,_r1129,256;setp.ne.b32 _p344,_r123,-1;mov.b32 _r1130,_r123;@_p344 bra _L157;_L156: add.s32 _r833,_r1131,_r113;add.s32 _r834,_r1131,1;
+setp.eq.b32 _p345,_r834,_r750;selp.b32 _r835,134217728,0,_p345;and.b32 _r836,_r833,_r1067;mul.wide.u32 _d462,_r836,64;add.s64 _d459,_d50,_d462;sub.s32 _r837,_r1131,_r750;ld.b32 _r838,[_d618+248];
+add.s32 _r839,_r837,_r838;ld.b64 _d463,[_d618+240];mul.wide.u32 _d464,_r839,32;add.s64 _d465,_d463,_d464;ld.b64 _d466,[_d465];ld.b64 _d467,[_d465+8];ld.v2.b32 {_r840,_r841},[_d465+16];
+ld.b32 _r842,[_d465+24];setp.eq.b32 _p346,_r842,0;selp.b32 _r843,0,-2147483648,_p346;or.b32 _r824,_r843,_r835;cvt.u32.u64 _r844,_d467;{ .reg .b32 tmp; mov.b64 {tmp,_r845},_d467; }
+prmt.b32 _r830,_r841,0,0x123U;prmt.b32 _r831,_r845,0,0x123U;prmt.b32 _r832,_r844,0,0x123U;shl.b32 _r846,_r833,8;and.b32 _r847,_r846,16776960;selp.b32 _r848,16,8,_p346;or.b32 _r849,_r848,_r847;
+cvt.u32.u64 _r850,_d466;{ .reg .b32 tmp; mov.b64 {tmp,_r851},_d466; }prmt.b32 _r822,_r849,0,0x123U;mov.b32 _r825,0;st.global.v4.u32 [_d459],{_r822,_r823,_r824,_r825};add.s64 _d460,_d459,16;
+prmt.b32 _r826,_r851,0,0x123U;prmt.b32 _r827,_r850,0,0x123U;prmt.b32 _r828,_r840,0,0x123U;st.global.v4.u32 [_d460],{_r826,_r827,_r828,_r825};add.s64 _d461,_d459,32;mov.b32 _r829,134217728;
+st.global.v4.u32 [_d461],{_r829,_r830,_r831,_r832};_L155: and.b64 _d54,_d422,4294967295;setp.eq.b64 _p347,_d54,0;and.b32 _r1068,_r121,1;and.b32 _r1069,_r111,31;cvt.u32.u64 _r1070,_d44;
+add.s32 _r1071,_r113,32;@_p347 bra _L158;setp.ne.b32 _p348,_r1068,0;not.pred _p349,_p348;@_p349 bra _L159;bra.uni _L160;_L159: fence.acq_rel.gpu;bra.uni _L161;_L154: ld.b32 _r759,[_d618+168];
+and.b32 _r117,_r759,1;setp.eq.b32 _p324,_r117,0;add.s64 _d434,_d618,536;@_p324 bra _L162;bra.uni _L163;_L162: ld.b64 _d46,[_d618+176];add.s64 _d427,_d46,60;ld.acquire.sys.global.u32 _r763,[_d427];
+prmt.b32 _r118,_r763,0,0x123U;and.b32 _r764,_r118,240;setp.ne.b32 _p327,_r764,208;@_p327 bra _L164;add.s64 _d432,_d46,52;ld.relaxed.sys.global.u32 _r766,[_d432];ld.b64 _d47,[_d618+264];
+setp.eq.b64 _p329,_d47,0;@_p329 bra _L165;ld.acquire.sys.global.u32 _r768,[_d47];setp.ne.b32 _p330,_r768,0;mov.b64 _d626,34359738368;@_p330 bra _L166;_L165: shr.u32 _r767,_r766,24;
+cvt.u16.u32 _s2,_r767;add.s16 _s10,_s2,-18;setp.lt.u16 _p331,_s10,2;@_p331 bra _L167;mov.b64 _d626,34359738368;setp.eq.b16 _p332,_s2,240;@_p332 bra _L166;setp.ne.b16 _p333,_s2,21;@_p333 bra _L168;
+bra.uni _L166;_L168: mov.b64 _d626,30064771072;bra.uni _L166;_L163: ld.relaxed.gpu.global.u32 _r760,[_d434];setp.eq.b32 _p325,_r760,0;@_p325 bra _L169;bra.uni _L170;_L169: mov.b32 _r762,1;
+atom.relaxed.gpu.global.or.b32 _r761,[_d434],_r762;setp.eq.b32 _p326,_r761,0;@_p326 bra _L162;bra.uni _L170;_L158: and.b64 _d468,_d422,-4294967296;add.s64 _d55,_d468,_d49;or.b64 _d470,_d55,1;
+atom.relaxed.gpu.global.cas.b64 _d469,[_d618],_d55,_d470;setp.eq.b32 _p350,_r1068,0;@_p350 bra _L171;bra.uni _L172;_L171: fence.acq_rel.gpu;bra.uni _L173;_L164: add.s32 _r765,_r118,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r765; }cvt.u16.u64 _s8,_d423;setp.eq.b16 _p328,_s7,_s8;@_p328 bra _L174;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d428,_s9;add.s64 _d429,_d423,_d428;
+and.b64 _d431,_d429,4294967295;atom.release.gpu.global.cas.b64 _d430,[_d613],_d423,_d431;bra.uni _L174;_L160: fence.acq_rel.sys;bra.uni _L161;_L172: fence.acq_rel.sys;_L173:
+setp.ne.b64 _p351,_d469,_d55;@_p351 bra _L161;mov.b32 _r988,-1;shr.u32 _r989,_r988,_r1069;cvt.u64.u32 _d549,_r989;and.b32 _r990,_r1070,31;shl.b64 _d550,_d549,_r990;shr.u64 _d555,_d550,32;
+and.b32 _r991,_r1067,_r113;shr.u32 _r992,_r991,5;mul.wide.u32 _d551,_r992,8;add.s64 _d547,_d51,_d551;and.b64 _d548,_d550,4294967295;atom.relaxed.gpu.global.xor.b64 _d546,[_d547],_d548;
+setp.lt.u32 _p408,_r750,2;setp.eq.b64 _p409,_d555,0;or.pred _p410,_p408,_p409;@_p410 bra _L175;and.b32 _r993,_r1067,_r1071;shr.u32 _r994,_r993,5;mul.wide.u32 _d552,_r994,8;add.s64 _d554,_d51,_d552;
+atom.relaxed.gpu.global.xor.b64 _d553,[_d554],_d555;_L175: { .reg .b32 tmp; mov.b64 {tmp,_r996},_d55; }and.b32 _r997,_r996,65535;prmt.b32 _r995,_r997,0,0x123U;st.relaxed.sys.global.u32 [_d52],_r995;
+setp.eq.b64 _p411,_d53,0;@_p411 bra _L176;@_p350 bra _L177;bra.uni _L178;_L177: fence.acq_rel.gpu;bra.uni _L179;_L161: mov.b32 _r852,-1;shr.u32 _r853,_r852,_r1069;cvt.u64.u32 _d474,_r853;
+and.b32 _r854,_r1070,31;shl.b64 _d56,_d474,_r854;shr.u64 _d57,_d56,32;and.b32 _r855,_r1067,_r113;shr.u32 _r856,_r855,5;mul.wide.u32 _d475,_r856,8;add.s64 _d472,_d51,_d475;
+and.b64 _d473,_d56,4294967295;atom.relaxed.gpu.global.xor.b64 _d471,[_d472],_d473;setp.lt.u32 _p352,_r750,2;setp.eq.b64 _p353,_d57,0;or.pred _p354,_p352,_p353;and.b32 _r857,_r1067,_r1071;
+shr.u32 _r858,_r857,5;mul.wide.u32 _d476,_r858,8;add.s64 _d484,_d51,_d476;mov.b32 _r1132,0;@_p354 bra _L180;atom.relaxed.gpu.global.xor.b64 _d477,[_d484],_d57;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1132},_d477; }_L180: shr.u64 _d478,_d471,32;and.b64 _d479,_d478,_d56;setp.ne.b64 _p355,_d479,0;@_p355 bra _L181;bra.uni _L182;_L181: shl.b64 _d480,_d479,32;
+not.b64 _d482,_d480;atom.relaxed.gpu.global.and.b64 _d481,[_d472],_d482;_L182: cvt.u32.u64 _r859,_d57;and.b32 _r124,_r1132,_r859;setp.eq.b32 _p356,_r124,0;@_p356 bra _L183;cvt.u64.u32 _d486,_r124;
+shl.b64 _d487,_d486,32;not.b64 _d485,_d487;atom.relaxed.gpu.global.and.b64 _d483,[_d484],_d485;bra.uni _L183;_L167: mov.b64 _d626,38654705664;_L166: ld.relaxed.gpu.global.u64 _d627,[_d613];_L184:
+.pragma "nounroll";setp.gt.u64 _p334,_d627,4294967295;@_p334 bra _L174;or.b64 _d433,_d627,_d626;atom.release.gpu.global.cas.b64 _d48,[_d613],_d627,_d433;setp.eq.b64 _p335,_d48,_d627;
+mov.b64 _d627,_d48;@_p335 bra _L174;bra.uni _L184;_L174: @_p324 bra _L170;mov.b32 _r769,0;st.relaxed.gpu.global.u32 [_d434],_r769;_L170: and.b64 _d435,_d422,4294967288;setp.eq.b64 _p336,_d435,0;
+mov.b32 _r1145,26;@_p336 bra _L185;_L183: ld.b64 _d58,[_d618+136];ld.v2.b64 {_d59,_d60},[_d618+144];ld.v4.b32 {_r125,_r126,_r127,_r860},[_d45];mov.b64 _d489,2;
+atom.release.gpu.global.or.b64 _d488,[_d618],_d489;and.b64 _d490,_d488,2;setp.ne.b64 _p357,_d490,0;mov.b32 _r1145,26;@_p357 bra _L185;and.b64 _d491,_d488,1;setp.ne.b64 _p358,_d491,0;
+not.pred _p359,_p358;@_p359 bra _L186;mov.u64 _d628,%%globaltimer;ld.relaxed.gpu.global.u64 _d492,[_d618];and.b64 _d493,_d492,1;setp.ne.b64 _p360,_d493,0;not.pred _p361,_p360;@_p361 bra _L186;
+bra.uni _L187;_L186: mov.b64 _d505,3;atom.acquire.gpu.global.xor.b64 _d504,[_d618],_d505;{ .reg .b32 tmp; mov.b64 {tmp,_r128},_d504; }cvt.u32.u64 _r863,_d504;shr.u32 _r864,_r863,3;
+sub.s32 _r129,_r128,_r864;shr.u64 _d506,_d504,2;and.b64 _d507,_d506,1;setp.ne.b64 _p372,_d507,0;setp.eq.b32 _p373,_r864,0;or.pred _p374,_p372,_p373;mov.b32 _r1138,_r129;@_p374 bra _L188;bra.uni _L189;
+_L188: setp.eq.b32 _p405,_r1138,_r129;@_p405 bra _L190;and.b32 _r149,_r127,1;setp.eq.b32 _p406,_r149,0;@_p406 bra _L191;bra.uni _L192;_L191: fence.acq_rel.gpu;bra.uni _L193;_L194:
+setp.lt.s32 _p404,_r1136,0;@_p404 bra _L189;bra.uni _L188;_L189: .pragma "nounroll";add.s32 _r131,_r125,-1;and.b32 _r865,_r1138,_r131;shr.u32 _r866,_r865,5;mul.wide.u32 _d524,_r866,8;
+add.s64 _d509,_d58,_d524;ld.relaxed.gpu.global.u64 _d508,[_d509];add.s32 _r867,_r1138,32;and.b32 _r868,_r867,_r131;shr.u32 _r869,_r868,5;mul.wide.u32 _d525,_r869,8;add.s64 _d511,_d58,_d525;
+ld.relaxed.gpu.global.u64 _d510,[_d511];add.s32 _r870,_r1138,64;and.b32 _r871,_r870,_r131;shr.u32 _r872,_r871,5;mul.wide.u32 _d526,_r872,8;add.s64 _d513,_d58,_d526;
+ld.relaxed.gpu.global.u64 _d512,[_d513];add.s32 _r873,_r1138,96;and.b32 _r874,_r873,_r131;shr.u32 _r875,_r874,5;mul.wide.u32 _d527,_r875,8;add.s64 _d515,_d58,_d527;
+ld.relaxed.gpu.global.u64 _d514,[_d515];add.s32 _r876,_r1138,128;and.b32 _r877,_r876,_r131;shr.u32 _r878,_r877,5;mul.wide.u32 _d528,_r878,8;add.s64 _d517,_d58,_d528;
+ld.relaxed.gpu.global.u64 _d516,[_d517];add.s32 _r879,_r1138,160;and.b32 _r880,_r879,_r131;shr.u32 _r881,_r880,5;mul.wide.u32 _d529,_r881,8;add.s64 _d519,_d58,_d529;
+ld.relaxed.gpu.global.u64 _d518,[_d519];add.s32 _r882,_r1138,192;and.b32 _r883,_r882,_r131;shr.u32 _r884,_r883,5;mul.wide.u32 _d530,_r884,8;add.s64 _d521,_d58,_d530;
+ld.relaxed.gpu.global.u64 _d520,[_d521];add.s32 _r885,_r1138,224;and.b32 _r886,_r885,_r131;shr.u32 _r887,_r886,5;mul.wide.u32 _d531,_r887,8;add.s64 _d523,_d58,_d531;
+ld.relaxed.gpu.global.u64 _d522,[_d523];cvt.u32.u64 _r888,_d508;max.u32 _r139,_r125,32;and.b32 _r889,_r1138,_r139;setp.ne.b32 _p375,_r889,0;selp.b32 _r890,-1,0,_p375;xor.b32 _r891,_r888,_r890;
+and.b32 _r892,_r1138,31;shr.u32 _r893,_r891,_r892;not.b32 _r140,_r893;setp.eq.b32 _p376,_r140,0;mov.b32 _r1134,32;@_p376 bra _L195;add.s32 _r894,_r140,-1;not.b32 _r895,_r140;and.b32 _r896,_r895,_r894;
+popc.b32 _r1134,_r896;_L195: and.b32 _r138,_r1138,-32;add.s32 _r1138,_r1134,_r1138;sub.s32 _r897,_r1138,_r138;add.s32 _r898,_r897,-32;setp.lt.s32 _p377,_r898,0;@_p377 bra _L196;
+cvt.u32.u64 _r899,_d510;and.b32 _r900,_r1138,_r139;setp.ne.b32 _p378,_r900,0;selp.b32 _r901,-1,0,_p378;xor.b32 _r902,_r899,_r901;and.b32 _r903,_r1138,31;shr.u32 _r904,_r902,_r903;not.b32 _r142,_r904;
+setp.eq.b32 _p379,_r142,0;mov.b32 _r1137,32;@_p379 bra _L197;add.s32 _r905,_r142,-1;not.b32 _r906,_r142;and.b32 _r907,_r906,_r905;popc.b32 _r1137,_r907;_L197: add.s32 _r1138,_r1137,_r1138;_L196:
+sub.s32 _r908,_r1138,_r138;add.s32 _r909,_r908,-64;setp.lt.s32 _p380,_r909,0;@_p380 bra _L198;cvt.u32.u64 _r132,_d512;and.b32 _r910,_r1138,_r139;setp.ne.b32 _p381,_r910,0;selp.b32 _r911,-1,0,_p381;
+xor.b32 _r912,_r132,_r911;and.b32 _r913,_r1138,31;shr.u32 _r914,_r912,_r913;not.b32 _r143,_r914;setp.eq.b32 _p382,_r143,0;mov.b32 _r1139,32;@_p382 bra _L199;add.s32 _r915,_r143,-1;not.b32 _r916,_r143;
+and.b32 _r917,_r916,_r915;popc.b32 _r1139,_r917;_L199: add.s32 _r1138,_r1139,_r1138;_L198: sub.s32 _r918,_r1138,_r138;add.s32 _r919,_r918,-96;setp.lt.s32 _p383,_r919,0;@_p383 bra _L200;
+cvt.u32.u64 _r133,_d514;and.b32 _r920,_r1138,_r139;setp.ne.b32 _p384,_r920,0;selp.b32 _r921,-1,0,_p384;xor.b32 _r922,_r133,_r921;and.b32 _r923,_r1138,31;shr.u32 _r924,_r922,_r923;not.b32 _r144,_r924;
+setp.eq.b32 _p385,_r144,0;mov.b32 _r1140,32;@_p385 bra _L201;add.s32 _r925,_r144,-1;not.b32 _r926,_r144;and.b32 _r927,_r926,_r925;popc.b32 _r1140,_r927;_L201: add.s32 _r1138,_r1140,_r1138;_L200:
+sub.s32 _r928,_r1138,_r138;add.s32 _r929,_r928,-128;setp.lt.s32 _p386,_r929,0;@_p386 bra _L202;cvt.u32.u64 _r134,_d516;and.b32 _r930,_r1138,_r139;setp.ne.b32 _p387,_r930,0;selp.b32 _r931,-1,0,_p387;
+xor.b32 _r932,_r134,_r931;and.b32 _r933,_r1138,31;shr.u32 _r934,_r932,_r933;not.b32 _r145,_r934;setp.eq.b32 _p388,_r145,0;mov.b32 _r1141,32;@_p388 bra _L203;add.s32 _r935,_r145,-1;not.b32 _r936,_r145;
+and.b32 _r937,_r936,_r935;popc.b32 _r1141,_r937;_L203: add.s32 _r1138,_r1141,_r1138;_L202: sub.s32 _r938,_r1138,_r138;add.s32 _r939,_r938,-160;setp.lt.s32 _p389,_r939,0;@_p389 bra _L204;
+cvt.u32.u64 _r135,_d518;and.b32 _r940,_r1138,_r139;setp.ne.b32 _p390,_r940,0;selp.b32 _r941,-1,0,_p390;xor.b32 _r942,_r135,_r941;and.b32 _r943,_r1138,31;shr.u32 _r944,_r942,_r943;not.b32 _r146,_r944;
+setp.eq.b32 _p391,_r146,0;mov.b32 _r1142,32;@_p391 bra _L205;add.s32 _r945,_r146,-1;not.b32 _r946,_r146;and.b32 _r947,_r946,_r945;popc.b32 _r1142,_r947;_L205: add.s32 _r1138,_r1142,_r1138;_L204:
+sub.s32 _r948,_r1138,_r138;add.s32 _r949,_r948,-192;setp.lt.s32 _p392,_r949,0;@_p392 bra _L206;cvt.u32.u64 _r136,_d520;and.b32 _r950,_r1138,_r139;setp.ne.b32 _p393,_r950,0;selp.b32 _r951,-1,0,_p393;
+xor.b32 _r952,_r136,_r951;and.b32 _r953,_r1138,31;shr.u32 _r954,_r952,_r953;not.b32 _r147,_r954;setp.eq.b32 _p394,_r147,0;mov.b32 _r1143,32;@_p394 bra _L207;add.s32 _r955,_r147,-1;not.b32 _r956,_r147;
+and.b32 _r957,_r956,_r955;popc.b32 _r1143,_r957;_L207: add.s32 _r1138,_r1143,_r1138;_L206: sub.s32 _r958,_r1138,_r138;add.s32 _r959,_r958,-224;setp.lt.s32 _p395,_r959,0;@_p395 bra _L208;
+cvt.u32.u64 _r137,_d522;and.b32 _r960,_r1138,_r139;setp.ne.b32 _p396,_r960,0;selp.b32 _r961,-1,0,_p396;xor.b32 _r962,_r137,_r961;and.b32 _r963,_r1138,31;shr.u32 _r964,_r962,_r963;not.b32 _r148,_r964;
+setp.eq.b32 _p397,_r148,0;mov.b32 _r1144,32;@_p397 bra _L209;add.s32 _r965,_r148,-1;not.b32 _r966,_r148;and.b32 _r967,_r966,_r965;popc.b32 _r1144,_r967;_L209: add.s32 _r1138,_r1144,_r1138;_L208:
+add.s32 _r968,_r138,256;setp.ne.b32 _p398,_r1138,_r968;sub.s32 _r1136,_r1138,_r128;setp.lt.s32 _p399,_r1136,0;and.pred _p400,_p398,_p399;@_p400 bra _L210;bra.uni _L194;_L210: and.b32 _r969,_r1138,31;
+or.b32 _r970,_r969,32;mov.b64 _d535,1;shl.b64 _d534,_d535,_r970;and.b32 _r971,_r1138,_r131;shr.u32 _r972,_r971,5;mul.wide.u32 _d536,_r972,8;add.s64 _d533,_d58,_d536;
+atom.relaxed.gpu.global.or.b64 _d532,[_d533],_d534;and.b32 _r973,_r1138,_r139;setp.ne.b32 _p401,_r973,0;cvt.u32.u64 _r974,_d532;selp.b32 _r975,-1,0,_p401;xor.b32 _r976,_r974,_r975;
+shr.u32 _r977,_r976,_r969;not.b32 _r141,_r977;setp.eq.b32 _p402,_r141,0;mov.b32 _r1135,32;@_p402 bra _L211;add.s32 _r978,_r141,-1;not.b32 _r979,_r141;and.b32 _r980,_r979,_r978;popc.b32 _r1135,_r980;
+_L211: setp.eq.b32 _p403,_r1135,0;@_p403 bra _L188;add.s32 _r1138,_r1135,_r1138;sub.s32 _r1136,_r1138,_r128;bra.uni _L194;_L187: mov.b32 _r1133,0;bra.uni _L212;_L213:
+ld.relaxed.gpu.global.u64 _d499,[_d618];and.b64 _d500,_d499,1;setp.ne.b64 _p365,_d500,0;not.pred _p366,_p365;@_p366 bra _L186;_L212: .pragma "nounroll";mov.u64 _d61,%%globaltimer;
+sub.s64 _d62,_d61,_d628;ld.b64 _d494,[_d618+192];ld.b64 _d495,[_d494];shr.u64 _d496,_d495,3;setp.le.u64 _p362,_d62,_d496;@_p362 bra _L214;add.s32 _r1133,_r1133,1;setp.eq.b32 _p363,_r1133,8;
+mov.b64 _d628,_d61;@_p363 bra _L215;_L214: setp.gt.u64 _p364,_d62,32000;@_p364 bra _L216;bra.uni _L213;_L216: shr.u64 _d497,_d62,7;min.u64 _d498,_d497,4000;cvt.u32.u64 _r861,_d498;nanosleep.u32 _r861;
+bra.uni _L213;_L192: fence.acq_rel.sys;_L193: and.b32 _r982,_r1138,65535;prmt.b32 _r981,_r982,0,0x123U;st.relaxed.sys.global.u32 [_d59],_r981;setp.eq.b64 _p407,_d60,0;@_p407 bra _L190;
+@_p406 bra _L217;bra.uni _L218;_L217: fence.acq_rel.gpu;bra.uni _L219;_L218: fence.acq_rel.sys;_L219: shr.u32 _r983,_r981,8;prmt.b32 _r984,_r126,0,0x123U;shr.u32 _r985,_r984,8;cvt.u64.u32 _d538,_r985;
+shl.b64 _d539,_d538,32;cvt.u64.u32 _d540,_r983;or.b64 _d537,_d539,_d540;st.mmio.relaxed.sys.global.u64 [_d60],_d537;_L190: sub.s32 _r987,_r1138,_r129;mul.wide.u32 _d543,_r987,8;not.b64 _d544,_d543;
+mov.u32 _r986,%%lanemask_lt; shr.u32 _r986,_r986,31;cvt.u64.u32 _d545,_r986;or.b64 _d542,_d545,_d544;atom.release.gpu.global.add.u64 _d541,[_d618],_d542;bra.uni _L185;_L215:
+ld.relaxed.gpu.global.u64 _d629,[_d613];_L220: .pragma "nounroll";shr.u64 _d63,_d629,32;setp.ne.b64 _p367,_d63,0;@_p367 bra _L221;or.b64 _d501,_d629,25769803776;
+atom.release.gpu.global.cas.b64 _d64,[_d613],_d629,_d501;setp.eq.b64 _p371,_d64,_d629;mov.b32 _r1145,6;mov.b64 _d629,_d64;@_p371 bra _L222;bra.uni _L220;_L178: fence.acq_rel.sys;_L179:
+shr.u32 _r998,_r995,8;prmt.b32 _r999,_r120,0,0x123U;shr.u32 _r1000,_r999,8;cvt.u64.u32 _d557,_r1000;shl.b64 _d558,_d557,32;cvt.u64.u32 _d559,_r998;or.b64 _d556,_d558,_d559;
+st.mmio.relaxed.sys.global.u64 [_d53],_d556;_L176: shl.b64 _d562,_d43,3;not.b64 _d563,_d562;mov.u32 _r1001,%%lanemask_lt; shr.u32 _r1001,_r1001,31;cvt.u64.u32 _d564,_r1001;or.b64 _d561,_d564,_d563;
+atom.release.gpu.global.add.u64 _d560,[_d618],_d561;mov.b32 _r1145,26;bra.uni _L185;_L221: cvt.u32.u64 _r862,_d63;setp.gt.u64 _p368,_d629,111669149695;selp.b32 _r130,24,_r862,_p368;mov.b32 _r1145,7;
+setp.eq.b32 _p369,_r130,6;@_p369 bra _L222;setp.eq.b32 _p370,_r130,10;@_p370 bra _L222;mov.b32 _r1145,_r130;_L222: mov.b64 _d503,4;atom.relaxed.gpu.global.or.b64 _d502,[_d618],_d503;_L185:
+selp.b32 _r1002,0,26,_p323;setp.eq.b32 _p412,_r1145,26;selp.b32 _r1147,_r1002,_r1145,_p412;bra.uni _L144;_L135: mov.b32 _r1128,0;mov.b32 _r1111,_r1128;@_p468 bra _L223;
+ld.acquire.gpu.global.u64 _d336,[_d613];setp.gt.u64 _p217,_d336,4294967295;cvt.u32.u64 _r577,_d336;sub.s32 _r578,_r577,_r81;setp.lt.s32 _p218,_r578,0;or.pred _p219,_p217,_p218;
+selp.b32 _r1111,1,0,_p219;_L223: { .reg .pred vote,part; setp.ne.u32 vote,_r1111,0; setp.ne.u32 part,_r1076,0;
+@part barrier.red.popc.u32 _r579,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r579,0,vote; }setp.eq.b32 _p220,_r579,0;@_p220 bra _L134;mov.u64 _d337,%%globaltimer;mov.b32 _r1124,26;
+@_p468 bra _L224;ld.relaxed.gpu.global.u64 _d339,[_d618];cvt.u32.u64 _r580,_d339;shr.u32 _r581,_r580,3;setp.ne.b32 _p221,_r581,0;{ .reg .b32 tmp; mov.b64 {tmp,_r582},_d339; }sub.s32 _r583,_r582,_r581;
+and.b32 _r584,_r583,31;setp.eq.b32 _p222,_r584,0;selp.b32 _r585,-31,0,_p222;selp.b32 _r586,_r585,0,_p221;add.s32 _r587,_r81,_r581;sub.s32 _r588,_r582,_r587;add.s32 _r589,_r588,_r586;
+setp.gt.s32 _p223,_r589,-1;@_p223 bra _L224;ld.b64 _d28,[_d618+136];ld.v2.b64 {_d29,_d30},[_d618+144];ld.v4.b32 {_r82,_r83,_r84,_r590},[_d618+160];mov.b64 _d341,2;
+atom.release.gpu.global.or.b64 _d340,[_d618],_d341;and.b64 _d342,_d340,2;setp.ne.b64 _p224,_d342,0;@_p224 bra _L224;and.b64 _d343,_d340,1;setp.ne.b64 _p225,_d343,0;not.pred _p226,_p225;
+@_p226 bra _L225;mov.u64 _d619,%%globaltimer;ld.relaxed.gpu.global.u64 _d344,[_d618];and.b64 _d345,_d344,1;setp.ne.b64 _p227,_d345,0;not.pred _p228,_p227;@_p228 bra _L225;bra.uni _L226;_L225:
+mov.b64 _d357,3;atom.acquire.gpu.global.xor.b64 _d356,[_d618],_d357;{ .reg .b32 tmp; mov.b64 {tmp,_r85},_d356; }cvt.u32.u64 _r593,_d356;shr.u32 _r594,_r593,3;sub.s32 _r86,_r85,_r594;
+shr.u64 _d358,_d356,2;and.b64 _d359,_d358,1;setp.ne.b64 _p239,_d359,0;setp.eq.b32 _p240,_r594,0;or.pred _p241,_p239,_p240;mov.b32 _r1117,_r86;@_p241 bra _L227;bra.uni _L228;_L227:
+setp.eq.b32 _p272,_r1117,_r86;@_p272 bra _L229;and.b32 _r106,_r84,1;setp.eq.b32 _p273,_r106,0;@_p273 bra _L230;bra.uni _L231;_L230: fence.acq_rel.gpu;bra.uni _L232;_L147: cvt.u64.u32 _d625,_r1147;
+_L138: setp.ne.b64 _p430,_d625,0;selp.b32 _r1014,1,0,_p430;{ .reg .pred vote,part; setp.ne.u32 vote,_r1014,0; setp.ne.u32 part,_r1076,0;
+@part barrier.red.popc.u32 _r1013,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r1013,0,vote; }setp.eq.b32 _p431,_r1013,0;mov.b32 _r1128,0;@_p431 bra _L233;@_p468 bra _L234;
+cvt.u32.u64 _r1015,_d625;st.shared.u32 [_r1075],_r1015;_L234: { .reg .pred vote,part; setp.ne.u32 vote,_r568,0; setp.ne.u32 part,_r1076,0;
+@part barrier.red.popc.u32 _r1016,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r1016,0,vote; }ld.shared.u32 _r1017,[_r1075];mov.b32 _r1019,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1019,0; setp.ne.u32 part,_r1076,0;@part barrier.red.popc.u32 _r1018,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r1018,0,vote; }
+setp.gt.u32 _p432,_r1017,25;selp.b32 _r1128,24,_r1017,_p432;_L233: mov.u64 _d571,%%globaltimer;sub.s64 _d573,_d571,_d418;setp.lt.u64 _p433,_d573,50000;or.pred _p434,_p468,_p433;@_p434 bra _L235;
+atom.relaxed.gpu.global.add.u64 _d572,[_d612],_d573;_L235: @_p482 bra _L236;bra.uni _L131;_L236: mov.b32 _r1021,-1;atom.relaxed.gpu.global.add.u32 _r1020,[_d610],_r1021;bra.uni _L131;_L237:
+setp.eq.b32 _p270,_r1114,0;@_p270 bra _L227;add.s32 _r1117,_r1114,_r1117;sub.s32 _r1115,_r1117,_r85;_L238: setp.lt.s32 _p271,_r1115,0;@_p271 bra _L228;bra.uni _L227;_L228: .pragma "nounroll";
+add.s32 _r88,_r82,-1;and.b32 _r595,_r1117,_r88;shr.u32 _r596,_r595,5;mul.wide.u32 _d376,_r596,8;add.s64 _d361,_d28,_d376;ld.relaxed.gpu.global.u64 _d360,[_d361];add.s32 _r597,_r1117,32;
+and.b32 _r598,_r597,_r88;shr.u32 _r599,_r598,5;mul.wide.u32 _d377,_r599,8;add.s64 _d363,_d28,_d377;ld.relaxed.gpu.global.u64 _d362,[_d363];add.s32 _r600,_r1117,64;and.b32 _r601,_r600,_r88;
+shr.u32 _r602,_r601,5;mul.wide.u32 _d378,_r602,8;add.s64 _d365,_d28,_d378;ld.relaxed.gpu.global.u64 _d364,[_d365];add.s32 _r603,_r1117,96;and.b32 _r604,_r603,_r88;shr.u32 _r605,_r604,5;
+mul.wide.u32 _d379,_r605,8;add.s64 _d367,_d28,_d379;ld.relaxed.gpu.global.u64 _d366,[_d367];add.s32 _r606,_r1117,128;and.b32 _r607,_r606,_r88;shr.u32 _r608,_r607,5;mul.wide.u32 _d380,_r608,8;
+add.s64 _d369,_d28,_d380;ld.relaxed.gpu.global.u64 _d368,[_d369];add.s32 _r609,_r1117,160;and.b32 _r610,_r609,_r88;shr.u32 _r611,_r610,5;mul.wide.u32 _d381,_r611,8;add.s64 _d371,_d28,_d381;
+ld.relaxed.gpu.global.u64 _d370,[_d371];add.s32 _r612,_r1117,192;and.b32 _r613,_r612,_r88;shr.u32 _r614,_r613,5;mul.wide.u32 _d382,_r614,8;add.s64 _d373,_d28,_d382;
+ld.relaxed.gpu.global.u64 _d372,[_d373];add.s32 _r615,_r1117,224;and.b32 _r616,_r615,_r88;shr.u32 _r617,_r616,5;mul.wide.u32 _d383,_r617,8;add.s64 _d375,_d28,_d383;
+ld.relaxed.gpu.global.u64 _d374,[_d375];cvt.u32.u64 _r618,_d360;max.u32 _r96,_r82,32;and.b32 _r619,_r1117,_r96;setp.ne.b32 _p242,_r619,0;selp.b32 _r620,-1,0,_p242;xor.b32 _r621,_r618,_r620;
+and.b32 _r622,_r1117,31;shr.u32 _r623,_r621,_r622;not.b32 _r97,_r623;setp.eq.b32 _p243,_r97,0;mov.b32 _r1113,32;@_p243 bra _L239;add.s32 _r624,_r97,-1;not.b32 _r625,_r97;and.b32 _r626,_r625,_r624;
+popc.b32 _r1113,_r626;_L239: and.b32 _r95,_r1117,-32;add.s32 _r1117,_r1113,_r1117;sub.s32 _r627,_r1117,_r95;add.s32 _r628,_r627,-32;setp.lt.s32 _p244,_r628,0;@_p244 bra _L240;cvt.u32.u64 _r629,_d362;
+and.b32 _r630,_r1117,_r96;setp.ne.b32 _p245,_r630,0;selp.b32 _r631,-1,0,_p245;xor.b32 _r632,_r629,_r631;and.b32 _r633,_r1117,31;shr.u32 _r634,_r632,_r633;not.b32 _r99,_r634;setp.eq.b32 _p246,_r99,0;
+mov.b32 _r1116,32;@_p246 bra _L241;add.s32 _r635,_r99,-1;not.b32 _r636,_r99;and.b32 _r637,_r636,_r635;popc.b32 _r1116,_r637;_L241: add.s32 _r1117,_r1116,_r1117;_L240: sub.s32 _r638,_r1117,_r95;
+add.s32 _r639,_r638,-64;setp.lt.s32 _p247,_r639,0;@_p247 bra _L242;cvt.u32.u64 _r89,_d364;and.b32 _r640,_r1117,_r96;setp.ne.b32 _p248,_r640,0;selp.b32 _r641,-1,0,_p248;xor.b32 _r642,_r89,_r641;
+and.b32 _r643,_r1117,31;shr.u32 _r644,_r642,_r643;not.b32 _r100,_r644;setp.eq.b32 _p249,_r100,0;mov.b32 _r1118,32;@_p249 bra _L243;add.s32 _r645,_r100,-1;not.b32 _r646,_r100;and.b32 _r647,_r646,_r645;
+popc.b32 _r1118,_r647;_L243: add.s32 _r1117,_r1118,_r1117;_L242: sub.s32 _r648,_r1117,_r95;add.s32 _r649,_r648,-96;setp.lt.s32 _p250,_r649,0;@_p250 bra _L244;cvt.u32.u64 _r90,_d366;
+and.b32 _r650,_r1117,_r96;setp.ne.b32 _p251,_r650,0;selp.b32 _r651,-1,0,_p251;xor.b32 _r652,_r90,_r651;and.b32 _r653,_r1117,31;shr.u32 _r654,_r652,_r653;not.b32 _r101,_r654;setp.eq.b32 _p252,_r101,0;
+mov.b32 _r1119,32;@_p252 bra _L245;add.s32 _r655,_r101,-1;not.b32 _r656,_r101;and.b32 _r657,_r656,_r655;popc.b32 _r1119,_r657;_L245: add.s32 _r1117,_r1119,_r1117;_L244: sub.s32 _r658,_r1117,_r95;
+add.s32 _r659,_r658,-128;setp.lt.s32 _p253,_r659,0;@_p253 bra _L246;cvt.u32.u64 _r91,_d368;and.b32 _r660,_r1117,_r96;setp.ne.b32 _p254,_r660,0;selp.b32 _r661,-1,0,_p254;xor.b32 _r662,_r91,_r661;
+and.b32 _r663,_r1117,31;shr.u32 _r664,_r662,_r663;not.b32 _r102,_r664;setp.eq.b32 _p255,_r102,0;mov.b32 _r1120,32;@_p255 bra _L247;add.s32 _r665,_r102,-1;not.b32 _r666,_r102;and.b32 _r667,_r666,_r665;
+popc.b32 _r1120,_r667;_L247: add.s32 _r1117,_r1120,_r1117;_L246: sub.s32 _r668,_r1117,_r95;add.s32 _r669,_r668,-160;setp.lt.s32 _p256,_r669,0;@_p256 bra _L248;cvt.u32.u64 _r92,_d370;
+and.b32 _r670,_r1117,_r96;setp.ne.b32 _p257,_r670,0;selp.b32 _r671,-1,0,_p257;xor.b32 _r672,_r92,_r671;and.b32 _r673,_r1117,31;shr.u32 _r674,_r672,_r673;not.b32 _r103,_r674;setp.eq.b32 _p258,_r103,0;
+mov.b32 _r1121,32;@_p258 bra _L249;add.s32 _r675,_r103,-1;not.b32 _r676,_r103;and.b32 _r677,_r676,_r675;popc.b32 _r1121,_r677;_L249: add.s32 _r1117,_r1121,_r1117;_L248: sub.s32 _r678,_r1117,_r95;
+add.s32 _r679,_r678,-192;setp.lt.s32 _p259,_r679,0;@_p259 bra _L250;cvt.u32.u64 _r93,_d372;and.b32 _r680,_r1117,_r96;setp.ne.b32 _p260,_r680,0;selp.b32 _r681,-1,0,_p260;xor.b32 _r682,_r93,_r681;
+and.b32 _r683,_r1117,31;shr.u32 _r684,_r682,_r683;not.b32 _r104,_r684;setp.eq.b32 _p261,_r104,0;mov.b32 _r1122,32;@_p261 bra _L251;add.s32 _r685,_r104,-1;not.b32 _r686,_r104;and.b32 _r687,_r686,_r685;
+popc.b32 _r1122,_r687;_L251: add.s32 _r1117,_r1122,_r1117;_L250: sub.s32 _r688,_r1117,_r95;add.s32 _r689,_r688,-224;setp.lt.s32 _p262,_r689,0;@_p262 bra _L252;cvt.u32.u64 _r94,_d374;
+and.b32 _r690,_r1117,_r96;setp.ne.b32 _p263,_r690,0;selp.b32 _r691,-1,0,_p263;xor.b32 _r692,_r94,_r691;and.b32 _r693,_r1117,31;shr.u32 _r694,_r692,_r693;not.b32 _r105,_r694;setp.eq.b32 _p264,_r105,0;
+mov.b32 _r1123,32;@_p264 bra _L253;add.s32 _r695,_r105,-1;not.b32 _r696,_r105;and.b32 _r697,_r696,_r695;popc.b32 _r1123,_r697;_L253: add.s32 _r1117,_r1123,_r1117;_L252: add.s32 _r698,_r95,256;
+setp.ne.b32 _p265,_r1117,_r698;sub.s32 _r1115,_r1117,_r85;setp.lt.s32 _p266,_r1115,0;and.pred _p267,_p265,_p266;@_p267 bra _L254;bra.uni _L238;_L254: and.b32 _r699,_r1117,31;or.b32 _r700,_r699,32;
+mov.b64 _d387,1;shl.b64 _d386,_d387,_r700;and.b32 _r701,_r1117,_r88;shr.u32 _r702,_r701,5;mul.wide.u32 _d388,_r702,8;add.s64 _d385,_d28,_d388;atom.relaxed.gpu.global.or.b64 _d384,[_d385],_d386;
+and.b32 _r703,_r1117,_r96;setp.ne.b32 _p268,_r703,0;cvt.u32.u64 _r704,_d384;selp.b32 _r705,-1,0,_p268;xor.b32 _r706,_r704,_r705;shr.u32 _r707,_r706,_r699;not.b32 _r98,_r707;setp.eq.b32 _p269,_r98,0;
+mov.b32 _r1114,32;@_p269 bra _L237;add.s32 _r708,_r98,-1;not.b32 _r709,_r98;and.b32 _r710,_r709,_r708;popc.b32 _r1114,_r710;bra.uni _L237;_L226: mov.b32 _r1112,0;bra.uni _L255;_L256:
+ld.relaxed.gpu.global.u64 _d351,[_d618];and.b64 _d352,_d351,1;setp.ne.b64 _p232,_d352,0;not.pred _p233,_p232;@_p233 bra _L225;_L255: .pragma "nounroll";mov.u64 _d31,%%globaltimer;
+sub.s64 _d32,_d31,_d619;ld.b64 _d346,[_d618+192];ld.b64 _d347,[_d346];shr.u64 _d348,_d347,3;setp.le.u64 _p229,_d32,_d348;@_p229 bra _L257;add.s32 _r1112,_r1112,1;setp.eq.b32 _p230,_r1112,8;
+mov.b64 _d619,_d31;@_p230 bra _L258;_L257: setp.gt.u64 _p231,_d32,32000;@_p231 bra _L259;bra.uni _L256;_L259: shr.u64 _d349,_d32,7;min.u64 _d350,_d349,4000;cvt.u32.u64 _r591,_d350;nanosleep.u32 _r591;
+bra.uni _L256;_L231: fence.acq_rel.sys;_L232: and.b32 _r712,_r1117,65535;prmt.b32 _r711,_r712,0,0x123U;st.relaxed.sys.global.u32 [_d29],_r711;setp.eq.b64 _p274,_d30,0;@_p274 bra _L229;
+@_p273 bra _L260;bra.uni _L261;_L260: fence.acq_rel.gpu;bra.uni _L262;_L261: fence.acq_rel.sys;_L262: shr.u32 _r713,_r711,8;prmt.b32 _r714,_r83,0,0x123U;shr.u32 _r715,_r714,8;cvt.u64.u32 _d390,_r715;
+shl.b64 _d391,_d390,32;cvt.u64.u32 _d392,_r713;or.b64 _d389,_d391,_d392;st.mmio.relaxed.sys.global.u64 [_d30],_d389;_L229: sub.s32 _r717,_r1117,_r86;mul.wide.u32 _d395,_r717,8;not.b64 _d396,_d395;
+mov.u32 _r716,%%lanemask_lt; shr.u32 _r716,_r716,31;cvt.u64.u32 _d397,_r716;or.b64 _d394,_d397,_d396;atom.release.gpu.global.add.u64 _d393,[_d618],_d394;_L224: mov.u64 _d398,%%globaltimer;
+mov.b64 _d621,0;@_p468 bra _L263;max.u64 _d338,_d3,_d337;sub.s64 _d27,_d338,_d337;ld.b64 _d35,[_d618+192];mov.pred _p479,0;_L264: .pragma "nounroll";setp.ne.b32 _p275,_r1124,26;mov.b32 _r1127,_r1124;
+@_p275 bra _L265;ld.acquire.gpu.global.u64 _d624,[_d613];setp.gt.u64 _p276,_d624,4294967295;cvt.u32.u64 _r718,_d624;sub.s32 _r1125,_r718,_r81;setp.gt.s32 _p277,_r1125,-1;or.pred _p278,_p276,_p277;
+@_p278 bra _L266;ld.b32 _r719,[_d618+168];and.b32 _r107,_r719,1;setp.eq.b32 _p279,_r107,0;add.s64 _d406,_d618,536;@_p279 bra _L267;bra.uni _L268;_L267: ld.b64 _d36,[_d618+176];add.s64 _d399,_d36,60;
+ld.acquire.sys.global.u32 _r723,[_d399];prmt.b32 _r108,_r723,0,0x123U;and.b32 _r724,_r108,240;setp.ne.b32 _p282,_r724,208;@_p282 bra _L269;add.s64 _d404,_d36,52;
+ld.relaxed.sys.global.u32 _r726,[_d404];ld.b64 _d37,[_d618+264];setp.eq.b64 _p284,_d37,0;@_p284 bra _L270;ld.acquire.sys.global.u32 _r728,[_d37];setp.ne.b32 _p285,_r728,0;mov.b64 _d622,34359738368;
+@_p285 bra _L271;_L270: shr.u32 _r727,_r726,24;cvt.u16.u32 _s1,_r727;add.s16 _s6,_s1,-18;setp.lt.u16 _p286,_s6,2;@_p286 bra _L272;mov.b64 _d622,34359738368;setp.eq.b16 _p287,_s1,240;@_p287 bra _L271;
+setp.ne.b16 _p288,_s1,21;@_p288 bra _L273;bra.uni _L271;_L273: mov.b64 _d622,30064771072;bra.uni _L271;_L268: ld.relaxed.gpu.global.u32 _r720,[_d406];setp.eq.b32 _p280,_r720,0;@_p280 bra _L274;
+bra.uni _L275;_L274: mov.b32 _r722,1;atom.relaxed.gpu.global.or.b32 _r721,[_d406],_r722;setp.eq.b32 _p281,_r721,0;@_p281 bra _L267;bra.uni _L275;_L269: add.s32 _r725,_r108,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r725; }cvt.u16.u64 _s4,_d624;setp.eq.b16 _p283,_s3,_s4;@_p283 bra _L276;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d400,_s5;add.s64 _d401,_d624,_d400;
+and.b64 _d403,_d401,4294967295;atom.release.gpu.global.cas.b64 _d402,[_d613],_d624,_d403;bra.uni _L276;_L272: mov.b64 _d622,38654705664;_L271: ld.relaxed.gpu.global.u64 _d623,[_d613];_L277:
+.pragma "nounroll";setp.gt.u64 _p289,_d623,4294967295;@_p289 bra _L276;or.b64 _d405,_d623,_d622;atom.release.gpu.global.cas.b64 _d38,[_d613],_d623,_d405;setp.eq.b64 _p290,_d38,_d623;
+mov.b64 _d623,_d38;@_p290 bra _L276;bra.uni _L277;_L276: @_p279 bra _L275;mov.b32 _r729,0;st.relaxed.gpu.global.u32 [_d406],_r729;_L275: ld.acquire.gpu.global.u64 _d624,[_d613];
+cvt.u32.u64 _r730,_d624;sub.s32 _r1125,_r730,_r81;_L266: setp.lt.u64 _p291,_d624,4294967296;setp.lt.s32 _p292,_r1125,0;mov.b32 _r1127,26;and.pred _p293,_p291,_p292;@_p293 bra _L265;
+{ .reg .b32 tmp; mov.b64 {tmp,_r731},_d624; }setp.gt.u64 _p294,_d624,111669149695;selp.b32 _r109,24,_r731,_p294;mov.b32 _r1126,7;setp.eq.b32 _p295,_r109,10;@_p295 bra _L278;setp.eq.b32 _p296,_r109,6;
+@_p296 bra _L278;setp.ne.b32 _p297,_r109,0;@_p297 bra _L279;mov.b32 _r1126,26;bra.uni _L278;_L279: mov.b32 _r1126,_r109;_L278: setp.eq.b32 _p298,_r1126,26;selp.b32 _r1127,0,_r1126,_p298;_L265:
+setp.eq.b32 _p299,_r1127,26;@_p299 bra _L280;bra.uni _L281;_L280: mov.b64 _d621,6;@_p479 bra _L263;mov.u64 _d407,%%globaltimer;sub.s64 _d39,_d407,_d398;min.u64 _d408,_d27,3000;
+setp.gt.u64 _p300,_d408,_d39;@_p300 bra _L282;shr.u64 _d409,_d407,17;cvt.u32.u64 _r732,_d409;or.b32 _r736,_r732,1;add.s64 _d410,_d35,32;ld.relaxed.gpu.global.u32 _r735,[_d410];
+sub.s32 _r733,_r735,_r736;setp.lt.u32 _p301,_r733,3;@_p301 bra _L282;setp.ne.b32 _p302,_r735,0;@_p302 bra _L283;bra.uni _L284;_L283: atom.relaxed.gpu.global.cas.b32 _r734,[_d410],_r735,_r736;
+setp.eq.b32 _p303,_r734,_r735;@_p303 bra _L284;bra.uni _L282;_L284: ld.b64 _d40,[_d35+24];setp.eq.b64 _p304,_d40,0;mov.pred _p480,0;@_p304 bra _L285;ld.relaxed.sys.global.u32 _r737,[_d40];
+setp.ne.b32 _p480,_r737,0;_L285: setp.eq.b32 _p305,_r735,0;xor.pred _p306,_p305,_p480;not.pred _p307,_p306;@_p307 bra _L286;selp.b32 _r738,0,_r736,_p480;st.relaxed.gpu.global.u32 [_d410],_r738;_L286:
+mov.b64 _d621,10;@_p480 bra _L263;_L282: setp.ge.u64 _p479,_d39,_d27;setp.lt.u64 _p308,_d39,32001;@_p308 bra _L264;shr.u64 _d411,_d39,7;min.u64 _d412,_d411,4000;cvt.u32.u64 _r739,_d412;
+nanosleep.u32 _r739;bra.uni _L264;_L281: cvt.u64.u32 _d621,_r1127;_L263: setp.ne.b64 _p309,_d621,0;selp.b32 _r741,1,0,_p309;{ .reg .pred vote,part; setp.ne.u32 vote,_r741,0; setp.ne.u32 part,_r1076,0;
+@part barrier.red.popc.u32 _r740,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r740,0,vote; }setp.eq.b32 _p310,_r740,0;mov.b32 _r1128,0;@_p310 bra _L287;@_p468 bra _L288;cvt.u32.u64 _r742,_d621;
+st.shared.u32 [_r1075],_r742;_L288: { .reg .pred vote,part; setp.ne.u32 vote,_r568,0; setp.ne.u32 part,_r1076,0;
+@part barrier.red.popc.u32 _r743,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r743,0,vote; }ld.shared.u32 _r744,[_r1075];mov.b32 _r746,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r746,0; setp.ne.u32 part,_r1076,0;@part barrier.red.popc.u32 _r745,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r745,0,vote; }setp.gt.u32 _p311,_r744,25;
+selp.b32 _r1128,24,_r744,_p311;_L287: mov.u64 _d413,%%globaltimer;sub.s64 _d415,_d413,_d398;setp.lt.u64 _p312,_d415,50000;or.pred _p313,_p468,_p312;@_p313 bra _L134;
+atom.relaxed.gpu.global.add.u64 _d414,[_d612],_d415;bra.uni _L134;_L258: ld.relaxed.gpu.global.u64 _d620,[_d613];_L289: .pragma "nounroll";shr.u64 _d33,_d620,32;setp.ne.b64 _p234,_d33,0;
+@_p234 bra _L290;or.b64 _d353,_d620,25769803776;atom.release.gpu.global.cas.b64 _d34,[_d613],_d620,_d353;setp.eq.b64 _p238,_d34,_d620;mov.b32 _r1124,6;mov.b64 _d620,_d34;@_p238 bra _L291;
+bra.uni _L289;_L290: cvt.u32.u64 _r592,_d33;setp.gt.u64 _p235,_d620,111669149695;selp.b32 _r87,24,_r592,_p235;mov.b32 _r1124,7;setp.eq.b32 _p236,_r87,6;@_p236 bra _L291;setp.eq.b32 _p237,_r87,10;
+@_p237 bra _L291;mov.b32 _r1124,_r87;_L291: mov.b64 _d355,4;atom.relaxed.gpu.global.or.b64 _d354,[_d618],_d355;bra.uni _L224;_L137: not.pred _p435,_p3;and.pred _p436,_p469,_p435;mov.b32 _r1149,0;
+@_p436 bra _L292;bra.uni _L132;_L292: setp.ne.b32 _p437,_r1128,0;@_p437 bra _L293;bra.uni _L294;_L293: ld.relaxed.gpu.global.u64 _d574,[_d611];setp.ne.b32 _p440,_r1128,8;mov.b32 _r1148,3;
+@_p440 bra _L295;ld.b32 _r1024,[_d618+248];ld.relaxed.gpu.global.u64 _d575,[_d618];and.b64 _d576,_d575,4;setp.eq.b64 _p441,_d576,0;@_p441 bra _L296;bra.uni _L295;_L296: @_p481 bra _L297;
+ld.acquire.gpu.global.u64 _d577,[_d613];ld.b64 _d579,[_d618+176];add.s64 _d578,_d579,60;ld.acquire.sys.global.u32 _r1026,[_d578];prmt.b32 _r151,_r1026,0,0x123U;and.b32 _r1027,_r151,240;
+setp.ne.b32 _p442,_r1027,208;mov.pred _p485,-1;@_p442 bra _L298;add.s64 _d580,_d579,52;ld.relaxed.sys.global.u32 _r1028,[_d580];and.b32 _r1029,_r1028,-16777216;setp.eq.b32 _p485,_r1029,-268435456;
+_L298: cvt.u32.u64 _r1022,_d574;{ .reg .b32 tmp; mov.b64 {tmp,_r1023},_d574; }setp.ne.b32 _p438,_r1024,0;setp.eq.b32 _p439,_r81,_r1023;selp.b32 _r1025,_r1022,_r81,_p439;
+selp.b32 _r150,_r1025,_r81,_p438;add.s32 _r1030,_r151,65536;shr.u32 _r1031,_r1030,16;cvt.u32.u64 _r1032,_d577;sub.s32 _r1033,_r1031,_r1032;and.b32 _r1034,_r1033,65535;selp.b32 _r1035,_r1034,0,_p485;
+sub.s32 _r1036,_r1032,_r150;add.s32 _r1037,_r1036,_r1035;setp.lt.s32 _p443,_r1037,0;@_p443 bra _L295;_L297: add.s64 _d582,_d618,520;ld.relaxed.gpu.global.u64 _d581,[_d582];cvt.u64.u32 _d584,_r81;
+or.b64 _d583,_d584,4294967296;setp.eq.b64 _p444,_d581,_d583;selp.b32 _r1148,1,2,_p444;st.relaxed.gpu.global.u64 [_d582],_d583;_L295: setp.eq.b32 _p445,_r1148,2;mov.b32 _r1149,2;@_p445 bra _L132;
+add.s32 _r1038,_r1128,-6;and.b32 _r1039,_r1038,-5;setp.eq.b32 _p446,_r1039,0;mov.b32 _r1149,_r1148;@_p446 bra _L132;add.s64 _d585,_d618,552;mov.b32 _r1040,1;st.relaxed.gpu.global.u32 [_d585],_r1040;
+mov.b32 _r1149,_r1148;bra.uni _L132;_L294: cvt.u64.u32 _d588,_r81;or.b64 _d587,_d588,4294967296;add.s64 _d586,_d618,520;st.relaxed.gpu.global.u64 [_d586],_d587;mov.b32 _r1149,0;mov.b32 _r1128,_r1149;
+_L132: setp.ne.b32 _p447,_r1128,0;@_p447 bra _L299;bra.uni _L125;_L299: setp.eq.b32 _p448,_r1149,3;selp.b32 _r1042,1,0,_p448;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1042,0; setp.ne.u32 part,_r1076,0;@part barrier.red.popc.u32 _r1041,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r1041,0,vote; }
+setp.eq.b32 _p449,_r1041,0;@_p449 bra _L125;bra.uni _L300;_L127: setp.eq.b32 _p456,_r1110,_r47;@_p456 bra _L64;add.s32 _r1110,_r1110,1;bra.uni _L123;_L300: setp.ne.b64 _p450,_d68,0;
+and.pred _p451,_p450,_p469;@_p451 bra _L301;bra.uni _L65;_L301: ld.b64 _d67,[_d618+192];ld.b64 _d589,[_d67+96];setp.eq.b64 _p452,_d589,0;@_p452 bra _L65;add.s64 _d590,_d67,104;mov.b32 _r1044,1;
+atom.relaxed.gpu.global.add.u32 _r1043,[_d590],_r1044;add.s32 _r152,_r1043,1;and.b32 _r153,_r152,15;shl.b32 _r1046,_r1044,_r153;add.s64 _d604,_d67,108;
+atom.acquire.gpu.global.or.b32 _r1045,[_d604],_r1046;and.b32 _r1047,_r1046,_r1045;setp.ne.b32 _p453,_r1047,0;@_p453 bra _L65;ld.b64 _d605,[_d67+96];mul.wide.u32 _d606,_r153,64;
+add.s64 _d591,_d605,_d606;mov.b64 _d592,0;st.relaxed.sys.global.u64 [_d591],_d592;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d593,[_d618];shr.u64 _d598,_d593,32;
+ld.acquire.gpu.global.u64 _d594,[_d613];and.b64 _d596,_d594,4294967295;add.s64 _d595,_d591,40;st.relaxed.sys.global.u64 [_d595],_d596;add.s64 _d597,_d591,32;st.relaxed.sys.global.u64 [_d597],_d598;
+add.s64 _d599,_d591,24;st.relaxed.sys.global.u64 [_d599],_d592;add.s64 _d600,_d591,16;st.relaxed.sys.global.u64 [_d600],_d618;shl.b32 _r1055,_r1128,16;or.b32 _r1056,_r1055,773;
+mov.u32 _r1048,%%ctaid.x;mov.u32 _r1049,%%ctaid.y;mov.u32 _r1050,%%ctaid.z;mov.u32 _r1051,%%nctaid.y;mad.lo.s32 _r1057,_r1051,_r1050,_r1049;mov.u32 _r1052,%%nctaid.x;
+mad.lo.s32 _r1058,_r1057,_r1052,_r1048;cvt.u64.u32 _d607,_r1058;shl.b64 _d608,_d607,32;cvt.u64.u32 _d609,_r1056;or.b64 _d602,_d608,_d609;add.s64 _d601,_d591,8;st.relaxed.sys.global.u64 [_d601],_d602;
+cvt.u64.u32 _d603,_r152;st.release.sys.global.u64 [_d591],_d603;not.b32 _r1054,_r1046;atom.release.gpu.global.and.b32 _r1053,[_d604],_r1054;bra.uni _L65;_L62: add.s32 _r5,_r5,_r1078;
+setp.ge.u32 _p463,_r5,_r4;and.pred _p464,_p463,_p2;@_p464 bra _L302;bra.uni _L10;_L302: mov.b32 _r5,0;mov.pred _p1,-1;mov.pred _p2,0;bra.uni _L10;_L8: setp.ne.b32 _p466,_r1128,26;@_p466 bra _L5;
+mov.b32 _r1064,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1064,0; setp.ne.u32 part,_r1076,0;@part barrier.red.popc.u32 _r1063,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r1063,0,vote; }
+@_p469 bra _L303;bra.uni _L304;_L303: fence.acq_rel.sys;_L304: { .reg .pred vote,part; setp.ne.u32 vote,_r1064,0; setp.ne.u32 part,_r1076,0;
+@part barrier.red.popc.u32 _r1065,_r1077,_r1076,vote; @!part barrier.red.popc.u32 _r1065,0,vote; }mov.b32 _r1128,26;_L5: setp.eq.b32 _p467,_r1128,26;selp.b32 _r1066,0,_r1128,_p467;mov.b32 _v0,_r1066;
+_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "l"((unsigned long long)timeout_ns), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1010,413 +1254,508 @@ PEAL_DEVICE peal_status_t peal_flush_warpgroup(peal_group_t group, uint64_t time
 
 PEAL_DEVICE peal_status_t peal_barrier(peal_group_t group, uint32_t number, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<531>;.reg .b16 _s<16>;.reg .b32 _r<957>;.reg .b64 _d<742>;mov.b64 _d89,%1;mov.b32 _r138,%3;mov.b64 _d1,%2;shr.u64 _d86,_d1,59;setp.ne.b64 _p5,_d86,5;
-setp.ne.b64 _p6,_d86,0;selp.b32 _r139,11,1,_p6;selp.b32 _r140,_r139,1,_p5;and.b64 _d87,_d1,-72057594037927936;setp.eq.b64 _p7,_d87,3170534137668829184;setp.ne.b64 _p8,_d89,0;and.pred _p9,_p7,_p8;
-setp.lt.u32 _p10,_r138,1024;selp.b32 _r141,26,1,_p10;selp.b32 _r950,_r141,_r140,_p9;and.pred _p11,_p10,_p9;not.pred _p12,_p11;@_p12 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d2,_d88},[_d89];
-add.s64 _d92,_d89,16;ld.relaxed.gpu.global.v2.u64 {_d90,_d91},[_d92];shr.u64 _d93,_d91,40;cvt.u32.u64 _r142,_d93;cvt.u32.u64 _r143,_d1;setp.ne.b32 _p13,_r142,_r143;mov.b32 _r950,2;@_p13 bra _L0;
-add.s64 _d3,_d2,8208;add.s64 _d96,_d88,137438945264;shr.u64 _d97,_d96,5;cvt.u32.u64 _r1,_d97;ld.b64 _d5,[_d2+8192];ld.b64 _d101,[_d2+8200];mul.wide.u32 _d103,_r138,8;add.s64 _d94,_d2,_d103;
-mov.b64 _d95,1;atom.relaxed.gpu.global.or.b64 _d741,[_d94],_d95;setp.eq.b32 _p14,_r1,0;mov.pred _p500,0;mov.pred _p508,_p500;mov.pred _p509,_p500;mov.pred _p510,_p500;@_p14 bra _L1;
-shr.u64 _d104,_d1,48;cvt.u32.u64 _r144,_d104;and.b32 _r145,_r144,255;clz.b32 _r146,_r145;sub.s32 _r147,32,_r146;mov.b32 _r148,1;shr.u32 _r2,_r148,_r147;mov.pred _p510,0;mov.b32 _r882,0;
-mov.pred _p509,_p510;mov.pred _p508,_p510;mov.pred _p501,_p510;bra.uni _L2;_L3: not.pred _p507,_p506;_L4: and.b32 _r152,_r3,34;setp.ne.b32 _p18,_r152,2;or.pred _p508,_p508,_p18;
-or.pred _p510,_p510,_p18;setp.ne.b32 _p47,_r151,0;or.pred _p500,_p501,_p507;and.b32 _r185,_r3,4;setp.eq.b32 _p48,_r185,0;or.pred _p49,_p48,_p47;or.pred _p509,_p509,_p49;_L5: add.s32 _r882,_r882,1;
-setp.eq.b32 _p50,_r882,_r1;mov.pred _p501,_p500;@_p50 bra _L1;_L2: .pragma "nounroll";mul.wide.u32 _d113,_r882,32;add.s64 _d114,_d3,_d113;ld.v2.b64 {_d107,_d8},[_d114+16];
-ld.relaxed.gpu.global.v2.u64 {_d105,_d106},[_d107];add.s64 _d109,_d107,16;ld.relaxed.gpu.global.v2.u64 {_d9,_d108},[_d109];add.s64 _d112,_d107,32;ld.relaxed.gpu.global.v2.u64 {_d110,_d111},[_d112];
-shr.u64 _d115,_d108,40;cvt.u32.u64 _r149,_d115;cvt.u32.u64 _r150,_d8;setp.ne.b32 _p15,_r149,_r150;mov.pred _p500,-1;@_p15 bra _L5;{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d108; }setp.ge.u32 _p16,_r2,_r1;
-and.b32 _r4,_r3,32;setp.eq.b32 _p17,_r4,0;add.s64 _d116,_d9,260;ld.relaxed.gpu.global.u32 _r151,[_d116];and.pred _p19,_p16,_p17;@_p19 bra _L6;bra.uni _L7;_L6: ld.b32 _r181,[_d9+240];
-setp.ne.b32 _p43,_r181,0;ld.relaxed.gpu.global.u64 _d154,[_d9];add.s64 _d156,_d9,384;ld.acquire.gpu.global.u64 _d155,[_d156];shr.u64 _d157,_d154,32;{ .reg .b32 tmp; mov.b64 {tmp,_r182},_d154; }
-setp.lt.u64 _p44,_d155,4294967296;cvt.u32.u64 _r183,_d155;sub.s32 _r184,_r183,_r182;setp.gt.s32 _p45,_r184,-1;and.pred _p506,_p44,_p45;or.b64 _d160,_d157,4294967296;add.s64 _d159,_d9,512;
-and.pred _p46,_p43,_p506;@_p46 bra _L8;bra.uni _L9;_L8: ld.relaxed.gpu.global.u64 _d158,[_d159];setp.eq.b64 _p506,_d158,_d160;_L9: @_p506 bra _L10;bra.uni _L3;_L10:
-st.relaxed.gpu.global.u64 [_d159],_d160;bra.uni _L3;_L7: setp.ne.b32 _p20,_r4,0;mov.pred _p507,-1;@_p20 bra _L4;shr.u64 _d117,_d8,48;cvt.u32.u64 _r153,_d117;and.b32 _r5,_r153,255;ld.b32 _r6,[_d9+240];
-mov.b32 _r883,0;mov.b32 _r884,_r883;bra.uni _L11;_L12: selp.b32 _r178,1,0,_p41;and.b32 _r179,_r10,31;shl.b32 _r180,_r178,_r179;or.b32 _r883,_r180,_r13;add.s32 _r884,_r884,4;setp.le.u32 _p42,_r884,_r5;
-@_p42 bra _L11;bra.uni _L13;_L11: .pragma "nounroll";setp.ne.b32 _p21,_r6,0;min.u32 _r7,_r5,_r884;mul.wide.u32 _d134,_r7,640;add.s64 _d119,_d9,_d134;ld.relaxed.gpu.global.u64 _d118,[_d119];
-add.s64 _d121,_d119,384;ld.relaxed.gpu.global.u64 _d120,[_d121];add.s32 _r154,_r884,1;min.u32 _r8,_r5,_r154;mul.wide.u32 _d135,_r8,640;add.s64 _d123,_d9,_d135;ld.relaxed.gpu.global.u64 _d122,[_d123];
-add.s64 _d125,_d123,384;ld.relaxed.gpu.global.u64 _d124,[_d125];add.s32 _r155,_r884,2;min.u32 _r9,_r5,_r155;mul.wide.u32 _d136,_r9,640;add.s64 _d127,_d9,_d136;ld.relaxed.gpu.global.u64 _d126,[_d127];
-add.s64 _d129,_d127,384;ld.relaxed.gpu.global.u64 _d128,[_d129];add.s32 _r156,_r884,3;min.u32 _r10,_r5,_r156;mul.wide.u32 _d137,_r10,640;add.s64 _d131,_d9,_d137;
-ld.relaxed.gpu.global.u64 _d130,[_d131];add.s64 _d133,_d131,384;ld.relaxed.gpu.global.u64 _d132,[_d133];shr.u64 _d138,_d118,32;{ .reg .b32 tmp; mov.b64 {tmp,_r157},_d118; }
-setp.lt.u64 _p22,_d120,4294967296;cvt.u32.u64 _r158,_d120;sub.s32 _r159,_r158,_r157;setp.gt.s32 _p23,_r159,-1;and.pred _p502,_p22,_p23;or.b64 _d141,_d138,4294967296;add.s64 _d140,_d119,512;
-and.pred _p24,_p21,_p502;@_p24 bra _L14;bra.uni _L15;_L14: ld.relaxed.gpu.global.u64 _d139,[_d140];setp.eq.b64 _p502,_d139,_d141;_L15: @_p502 bra _L16;bra.uni _L17;_L16:
-st.relaxed.gpu.global.u64 [_d140],_d141;_L17: setp.eq.b32 _p25,_r6,0;shr.u64 _d142,_d122,32;{ .reg .b32 tmp; mov.b64 {tmp,_r163},_d122; }setp.gt.u64 _p27,_d124,4294967295;cvt.u32.u64 _r164,_d124;
-sub.s32 _r165,_r164,_r163;setp.lt.s32 _p28,_r165,0;or.pred _p29,_p27,_p28;or.pred _p30,_p25,_p29;not.pred _p503,_p29;or.b64 _d145,_d142,4294967296;add.s64 _d144,_d123,512;@_p30 bra _L18;
-ld.relaxed.gpu.global.u64 _d143,[_d144];setp.eq.b64 _p503,_d143,_d145;_L18: not.pred _p31,_p503;@_p31 bra _L19;st.relaxed.gpu.global.u64 [_d144],_d145;_L19: shr.u64 _d146,_d126,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r169},_d126; }setp.gt.u64 _p32,_d128,4294967295;cvt.u32.u64 _r170,_d128;sub.s32 _r171,_r170,_r169;setp.lt.s32 _p33,_r171,0;or.pred _p34,_p32,_p33;or.pred _p35,_p25,_p34;
-not.pred _p504,_p34;or.b64 _d149,_d146,4294967296;add.s64 _d148,_d127,512;@_p35 bra _L20;ld.relaxed.gpu.global.u64 _d147,[_d148];setp.eq.b64 _p504,_d147,_d149;_L20: not.pred _p36,_p504;@_p36 bra _L21;
-st.relaxed.gpu.global.u64 [_d148],_d149;_L21: shr.u64 _d150,_d130,32;{ .reg .b32 tmp; mov.b64 {tmp,_r175},_d130; }setp.gt.u64 _p37,_d132,4294967295;cvt.u32.u64 _r176,_d132;sub.s32 _r177,_r176,_r175;
-setp.lt.s32 _p38,_r177,0;or.pred _p39,_p37,_p38;or.pred _p40,_p25,_p39;not.pred _p505,_p39;or.b64 _d153,_d150,4294967296;add.s64 _d152,_d131,512;@_p40 bra _L22;ld.relaxed.gpu.global.u64 _d151,[_d152];
-setp.eq.b64 _p505,_d151,_d153;_L22: not.pred _p26,_p502;selp.b32 _r160,1,0,_p26;and.b32 _r161,_r7,31;shl.b32 _r162,_r160,_r161;or.b32 _r11,_r162,_r883;selp.b32 _r166,1,0,_p31;and.b32 _r167,_r8,31;
-shl.b32 _r168,_r166,_r167;or.b32 _r12,_r168,_r11;selp.b32 _r172,1,0,_p36;and.b32 _r173,_r9,31;shl.b32 _r174,_r172,_r173;or.b32 _r13,_r174,_r12;not.pred _p41,_p505;@_p41 bra _L12;
-st.relaxed.gpu.global.u64 [_d152],_d153;bra.uni _L12;_L13: setp.ne.b32 _p507,_r883,0;bra.uni _L4;_L1: and.b64 _d161,_d741,1;setp.ne.b64 _p51,_d161,0;not.pred _p52,_p51;mov.b32 _r950,13;@_p52 bra _L23;
-bra.uni _L0;_L23: cvt.u64.u32 _d98,_r138;and.b64 _d99,_d97,4294967295;mul.lo.s64 _d4,_d99,_d98;shl.b64 _d100,_d4,3;add.s64 _d102,_d101,_d4;add.s64 _d6,_d5,_d100;shl.b64 _d7,_d102,3;
-or.pred _p2,_p500,_p508;or.pred _p1,_p2,_p509;mov.u64 _d162,%%globaltimer;shr.u64 _d11,_d741,2;add.s64 _d12,_d11,1;@_p2 bra _L24;@_p14 bra _L25;ld.v2.b64 {_d167,_d13},[_d3+16];
-ld.relaxed.gpu.global.v2.u64 {_d165,_d166},[_d167];add.s64 _d170,_d167,16;ld.relaxed.gpu.global.v2.u64 {_d168,_d169},[_d170];add.s64 _d173,_d167,32;ld.relaxed.gpu.global.v2.u64 {_d171,_d172},[_d173];
-@_p1 bra _L26;bra.uni _L27;_L26: fence.acq_rel.sys;bra.uni _L28;_L27: fence.acq_rel.gpu;_L28: and.b64 _d174,_d165,7;setp.ne.b64 _p53,_d174,0;cvt.u32.u64 _r186,_d13;shr.u64 _d175,_d169,39;
-cvt.u32.u64 _r187,_d175;shl.b32 _r188,_r186,1;setp.ne.b32 _p54,_r188,_r187;setp.lt.u64 _p55,_d166,_d7;sub.s64 _d176,_d166,_d7;setp.lt.u64 _p56,_d176,8;or.pred _p57,_p55,_p56;or.pred _p58,_p57,_p54;
-or.pred _p59,_p58,_p53;@_p59 bra _L25;setp.eq.b64 _p60,_d171,0;add.s64 _d181,_d171,_d7;selp.b64 _d178,0,_d181,_p60;atom.relaxed.sys.global.max.u64 _d177,[_d178],_d12;add.s64 _d179,_d168,512;
-mov.b64 _d180,0;st.relaxed.gpu.global.u64 [_d179],_d180;setp.eq.b32 _p61,_r1,1;@_p61 bra _L25;add.s64 _d718,_d3,56;add.s32 _r885,_r1,-1;_L29: .pragma "nounroll";ld.v2.b64 {_d184,_d191},[_d718+-8];
-ld.relaxed.gpu.global.v2.u64 {_d182,_d183},[_d184];add.s64 _d187,_d184,16;ld.relaxed.gpu.global.v2.u64 {_d185,_d186},[_d187];add.s64 _d190,_d184,32;ld.relaxed.gpu.global.v2.u64 {_d188,_d189},[_d190];
-and.b64 _d192,_d182,7;setp.ne.b64 _p62,_d192,0;cvt.u32.u64 _r189,_d191;shr.u64 _d193,_d186,39;cvt.u32.u64 _r190,_d193;shl.b32 _r191,_r189,1;setp.ne.b32 _p63,_r191,_r190;setp.lt.u64 _p64,_d183,_d7;
-sub.s64 _d194,_d183,_d7;setp.lt.u64 _p65,_d194,8;or.pred _p66,_p64,_p65;or.pred _p67,_p66,_p63;or.pred _p68,_p67,_p62;@_p68 bra _L25;setp.eq.b64 _p69,_d188,0;add.s64 _d199,_d188,_d7;
-selp.b64 _d196,0,_d199,_p69;atom.relaxed.sys.global.max.u64 _d195,[_d196],_d12;add.s64 _d197,_d185,512;mov.b64 _d198,0;st.relaxed.gpu.global.u64 [_d197],_d198;add.s64 _d718,_d718,32;
-add.s32 _r885,_r885,-1;setp.ne.b32 _p70,_r885,0;@_p70 bra _L29;_L25: @_p14 bra _L30;or.b64 _d741,_d741,2;mov.b32 _r886,0;mov.b32 _r887,_r886;_L31: .pragma "nounroll";mul.wide.u32 _d202,_r887,8;
-add.s64 _d201,_d6,_d202;ld.acquire.sys.global.u64 _d200,[_d201];setp.le.u64 _p71,_d200,_d11;setp.gt.u64 _p72,_d200,_d11;selp.b32 _r192,1,0,_p72;add.s32 _r887,_r887,_r192;selp.b32 _r193,1,0,_p71;
-add.s32 _r886,_r886,_r193;setp.lt.u32 _p73,_r887,_r1;setp.lt.u32 _p74,_r886,64;and.pred _p75,_p73,_p74;@_p75 bra _L31;setp.ge.u32 _p76,_r887,_r1;@_p76 bra _L30;_L24: and.pred _p3,_p2,_p510;
-mov.b32 _r950,25;@_p3 bra _L32;mov.b64 _d85,%4;not.b64 _d163,_d85;min.u64 _d164,_d162,_d163;add.s64 _d10,_d164,_d85;and.b64 _d14,_d741,2;setp.ne.b64 _p499,_d14,0;@_p500 bra _L33;bra.uni _L34;_L33:
-mov.b32 _r194,26;mov.b32 _r950,_r194;@_p14 bra _L35;mov.b32 _r888,0;_L36: .pragma "nounroll";mul.wide.u32 _d208,_r888,32;add.s64 _d17,_d3,_d208;ld.v2.b64 {_d205,_d18},[_d17];
-ld.relaxed.gpu.global.v2.u64 {_d203,_d204},[_d205];add.s64 _d207,_d205,16;ld.relaxed.gpu.global.v2.u64 {_d19,_d206},[_d207];shr.u64 _d209,_d206,40;cvt.u32.u64 _r195,_d209;cvt.u32.u64 _r196,_d18;
-setp.ne.b32 _p77,_r195,_r196;mov.pred _p516,-1;mov.pred _p515,_p516;@_p77 bra _L37;{ .reg .b32 tmp; mov.b64 {tmp,_r15},_d206; }and.b32 _r197,_r15,32;setp.ne.b32 _p78,_r197,0;shr.u64 _d210,_d18,48;
-cvt.u32.u64 _r198,_d210;and.b32 _r16,_r198,255;mov.b32 _r890,-1;@_p78 bra _L38;ld.b32 _r17,[_d19+240];mov.b32 _r890,0;mov.b32 _r889,_r890;bra.uni _L39;_L40: selp.b32 _r223,1,0,_p99;
-and.b32 _r224,_r21,31;shl.b32 _r225,_r223,_r224;or.b32 _r890,_r225,_r24;add.s32 _r889,_r889,4;setp.le.u32 _p100,_r889,_r16;@_p100 bra _L39;bra.uni _L38;_L39: .pragma "nounroll";
-setp.ne.b32 _p79,_r17,0;min.u32 _r18,_r16,_r889;mul.wide.u32 _d227,_r18,640;add.s64 _d212,_d19,_d227;ld.relaxed.gpu.global.u64 _d211,[_d212];add.s64 _d214,_d212,384;
-ld.relaxed.gpu.global.u64 _d213,[_d214];add.s32 _r199,_r889,1;min.u32 _r19,_r16,_r199;mul.wide.u32 _d228,_r19,640;add.s64 _d216,_d19,_d228;ld.relaxed.gpu.global.u64 _d215,[_d216];
-add.s64 _d218,_d216,384;ld.relaxed.gpu.global.u64 _d217,[_d218];add.s32 _r200,_r889,2;min.u32 _r20,_r16,_r200;mul.wide.u32 _d229,_r20,640;add.s64 _d220,_d19,_d229;
-ld.relaxed.gpu.global.u64 _d219,[_d220];add.s64 _d222,_d220,384;ld.relaxed.gpu.global.u64 _d221,[_d222];add.s32 _r201,_r889,3;min.u32 _r21,_r16,_r201;mul.wide.u32 _d230,_r21,640;
-add.s64 _d224,_d19,_d230;ld.relaxed.gpu.global.u64 _d223,[_d224];add.s64 _d226,_d224,384;ld.relaxed.gpu.global.u64 _d225,[_d226];shr.u64 _d231,_d211,32;{ .reg .b32 tmp; mov.b64 {tmp,_r202},_d211; }
-setp.lt.u64 _p80,_d213,4294967296;cvt.u32.u64 _r203,_d213;sub.s32 _r204,_r203,_r202;setp.gt.s32 _p81,_r204,-1;and.pred _p511,_p80,_p81;or.b64 _d234,_d231,4294967296;add.s64 _d233,_d212,512;
-and.pred _p82,_p79,_p511;@_p82 bra _L41;bra.uni _L42;_L41: ld.relaxed.gpu.global.u64 _d232,[_d233];setp.eq.b64 _p511,_d232,_d234;_L42: @_p511 bra _L43;bra.uni _L44;_L43:
-st.relaxed.gpu.global.u64 [_d233],_d234;_L44: setp.eq.b32 _p83,_r17,0;shr.u64 _d235,_d215,32;{ .reg .b32 tmp; mov.b64 {tmp,_r208},_d215; }setp.gt.u64 _p85,_d217,4294967295;cvt.u32.u64 _r209,_d217;
-sub.s32 _r210,_r209,_r208;setp.lt.s32 _p86,_r210,0;or.pred _p87,_p85,_p86;or.pred _p88,_p83,_p87;not.pred _p512,_p87;or.b64 _d238,_d235,4294967296;add.s64 _d237,_d216,512;@_p88 bra _L45;
-ld.relaxed.gpu.global.u64 _d236,[_d237];setp.eq.b64 _p512,_d236,_d238;_L45: not.pred _p89,_p512;@_p89 bra _L46;st.relaxed.gpu.global.u64 [_d237],_d238;_L46: shr.u64 _d239,_d219,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r214},_d219; }setp.gt.u64 _p90,_d221,4294967295;cvt.u32.u64 _r215,_d221;sub.s32 _r216,_r215,_r214;setp.lt.s32 _p91,_r216,0;or.pred _p92,_p90,_p91;or.pred _p93,_p83,_p92;
-not.pred _p513,_p92;or.b64 _d242,_d239,4294967296;add.s64 _d241,_d220,512;@_p93 bra _L47;ld.relaxed.gpu.global.u64 _d240,[_d241];setp.eq.b64 _p513,_d240,_d242;_L47: not.pred _p94,_p513;@_p94 bra _L48;
-st.relaxed.gpu.global.u64 [_d241],_d242;_L48: shr.u64 _d243,_d223,32;{ .reg .b32 tmp; mov.b64 {tmp,_r220},_d223; }setp.gt.u64 _p95,_d225,4294967295;cvt.u32.u64 _r221,_d225;sub.s32 _r222,_r221,_r220;
-setp.lt.s32 _p96,_r222,0;or.pred _p97,_p95,_p96;or.pred _p98,_p83,_p97;not.pred _p514,_p97;or.b64 _d246,_d243,4294967296;add.s64 _d245,_d224,512;@_p98 bra _L49;ld.relaxed.gpu.global.u64 _d244,[_d245];
-setp.eq.b64 _p514,_d244,_d246;_L49: not.pred _p84,_p511;selp.b32 _r205,1,0,_p84;and.b32 _r206,_r18,31;shl.b32 _r207,_r205,_r206;or.b32 _r22,_r207,_r890;selp.b32 _r211,1,0,_p89;and.b32 _r212,_r19,31;
-shl.b32 _r213,_r211,_r212;or.b32 _r23,_r213,_r22;selp.b32 _r217,1,0,_p94;and.b32 _r218,_r20,31;shl.b32 _r219,_r217,_r218;or.b32 _r24,_r219,_r23;not.pred _p99,_p514;@_p99 bra _L40;
-st.relaxed.gpu.global.u64 [_d245],_d246;bra.uni _L40;_L38: setp.eq.b32 _p101,_r890,0;mov.pred _p515,0;@_p101 bra _L37;mov.b32 _r891,0;bra.uni _L50;_L51: fence.acq_rel.gpu;_L52: shr.u32 _r351,_r349,8;
-prmt.b32 _r352,_r27,0,0x123U;shr.u32 _r353,_r352,8;cvt.u64.u32 _d302,_r353;shl.b64 _d303,_d302,32;cvt.u64.u32 _d304,_r351;or.b64 _d301,_d303,_d304;st.mmio.relaxed.sys.global.u64 [_d22],_d301;_L53:
-sub.s32 _r355,_r897,_r30;mul.wide.u32 _d307,_r355,8;not.b64 _d308,_d307;mov.u32 _r354,%%lanemask_lt; shr.u32 _r354,_r354,31;cvt.u64.u32 _d309,_r354;or.b64 _d306,_d309,_d308;
-atom.release.gpu.global.add.u64 _d305,[_d248],_d306;_L54: add.s32 _r891,_r25,1;setp.eq.b32 _p153,_r25,_r16;mov.pred _p515,_p516;@_p153 bra _L37;_L50: .pragma "nounroll";mov.b32 _r25,_r891;
-and.b32 _r226,_r25,31;shr.u32 _r227,_r890,_r226;and.b32 _r228,_r227,1;setp.ne.b32 _p102,_r228,0;not.pred _p103,_p102;@_p103 bra _L54;mul.wide.u32 _d249,_r25,640;add.s64 _d248,_d19,_d249;
-ld.relaxed.gpu.global.u64 _d247,[_d248];and.b64 _d250,_d247,4294967288;setp.ne.b64 _p104,_d250,0;@_p104 bra _L55;bra.uni _L54;_L55: ld.b64 _d20,[_d248+136];ld.v2.b64 {_d21,_d22},[_d248+144];
-ld.v4.b32 {_r26,_r27,_r28,_r229},[_d248+160];mov.b64 _d252,2;atom.release.gpu.global.or.b64 _d251,[_d248],_d252;and.b64 _d253,_d251,2;setp.ne.b64 _p105,_d253,0;@_p105 bra _L54;and.b64 _d254,_d251,1;
-setp.ne.b64 _p106,_d254,0;not.pred _p107,_p106;@_p107 bra _L56;mov.u64 _d719,%%globaltimer;ld.relaxed.gpu.global.u64 _d255,[_d248];and.b64 _d256,_d255,1;setp.ne.b64 _p108,_d256,0;not.pred _p109,_p108;
-@_p109 bra _L56;bra.uni _L57;_L56: mov.b64 _d269,3;atom.acquire.gpu.global.xor.b64 _d268,[_d248],_d269;{ .reg .b32 tmp; mov.b64 {tmp,_r29},_d268; }cvt.u32.u64 _r231,_d268;shr.u32 _r232,_r231,3;
-sub.s32 _r30,_r29,_r232;shr.u64 _d270,_d268,2;and.b64 _d271,_d270,1;setp.ne.b64 _p117,_d271,0;setp.eq.b32 _p118,_r232,0;or.pred _p119,_p117,_p118;mov.b32 _r897,_r30;@_p119 bra _L58;bra.uni _L59;_L58:
-setp.eq.b32 _p150,_r897,_r30;@_p150 bra _L53;and.b32 _r49,_r28,1;setp.eq.b32 _p151,_r49,0;@_p151 bra _L60;bra.uni _L61;_L60: fence.acq_rel.gpu;bra.uni _L62;_L63: setp.eq.b32 _p148,_r894,0;
-@_p148 bra _L58;add.s32 _r897,_r894,_r897;sub.s32 _r895,_r897,_r29;_L64: setp.lt.s32 _p149,_r895,0;@_p149 bra _L59;bra.uni _L58;_L59: .pragma "nounroll";add.s32 _r31,_r26,-1;and.b32 _r233,_r897,_r31;
-shr.u32 _r234,_r233,5;mul.wide.u32 _d288,_r234,8;add.s64 _d273,_d20,_d288;ld.relaxed.gpu.global.u64 _d272,[_d273];add.s32 _r235,_r897,32;and.b32 _r236,_r235,_r31;shr.u32 _r237,_r236,5;
-mul.wide.u32 _d289,_r237,8;add.s64 _d275,_d20,_d289;ld.relaxed.gpu.global.u64 _d274,[_d275];add.s32 _r238,_r897,64;and.b32 _r239,_r238,_r31;shr.u32 _r240,_r239,5;mul.wide.u32 _d290,_r240,8;
-add.s64 _d277,_d20,_d290;ld.relaxed.gpu.global.u64 _d276,[_d277];add.s32 _r241,_r897,96;and.b32 _r242,_r241,_r31;shr.u32 _r243,_r242,5;mul.wide.u32 _d291,_r243,8;add.s64 _d279,_d20,_d291;
-ld.relaxed.gpu.global.u64 _d278,[_d279];add.s32 _r244,_r897,128;and.b32 _r245,_r244,_r31;shr.u32 _r246,_r245,5;mul.wide.u32 _d292,_r246,8;add.s64 _d281,_d20,_d292;
-ld.relaxed.gpu.global.u64 _d280,[_d281];add.s32 _r247,_r897,160;and.b32 _r248,_r247,_r31;shr.u32 _r249,_r248,5;mul.wide.u32 _d293,_r249,8;add.s64 _d283,_d20,_d293;
-ld.relaxed.gpu.global.u64 _d282,[_d283];add.s32 _r250,_r897,192;and.b32 _r251,_r250,_r31;shr.u32 _r252,_r251,5;mul.wide.u32 _d294,_r252,8;add.s64 _d285,_d20,_d294;
-ld.relaxed.gpu.global.u64 _d284,[_d285];add.s32 _r253,_r897,224;and.b32 _r254,_r253,_r31;shr.u32 _r255,_r254,5;mul.wide.u32 _d295,_r255,8;add.s64 _d287,_d20,_d295;
-ld.relaxed.gpu.global.u64 _d286,[_d287];cvt.u32.u64 _r256,_d272;max.u32 _r39,_r26,32;and.b32 _r257,_r897,_r39;setp.ne.b32 _p120,_r257,0;selp.b32 _r258,-1,0,_p120;xor.b32 _r259,_r256,_r258;
-and.b32 _r260,_r897,31;shr.u32 _r261,_r259,_r260;not.b32 _r40,_r261;setp.eq.b32 _p121,_r40,0;mov.b32 _r893,32;@_p121 bra _L65;add.s32 _r262,_r40,-1;not.b32 _r263,_r40;and.b32 _r264,_r263,_r262;
-popc.b32 _r893,_r264;_L65: and.b32 _r38,_r897,-32;add.s32 _r897,_r893,_r897;sub.s32 _r265,_r897,_r38;add.s32 _r266,_r265,-32;setp.lt.s32 _p122,_r266,0;@_p122 bra _L66;cvt.u32.u64 _r267,_d274;
-and.b32 _r268,_r897,_r39;setp.ne.b32 _p123,_r268,0;selp.b32 _r269,-1,0,_p123;xor.b32 _r270,_r267,_r269;and.b32 _r271,_r897,31;shr.u32 _r272,_r270,_r271;not.b32 _r42,_r272;setp.eq.b32 _p124,_r42,0;
-mov.b32 _r896,32;@_p124 bra _L67;add.s32 _r273,_r42,-1;not.b32 _r274,_r42;and.b32 _r275,_r274,_r273;popc.b32 _r896,_r275;_L67: add.s32 _r897,_r896,_r897;_L66: sub.s32 _r276,_r897,_r38;
-add.s32 _r277,_r276,-64;setp.lt.s32 _p125,_r277,0;@_p125 bra _L68;cvt.u32.u64 _r32,_d276;and.b32 _r278,_r897,_r39;setp.ne.b32 _p126,_r278,0;selp.b32 _r279,-1,0,_p126;xor.b32 _r280,_r32,_r279;
-and.b32 _r281,_r897,31;shr.u32 _r282,_r280,_r281;not.b32 _r43,_r282;setp.eq.b32 _p127,_r43,0;mov.b32 _r898,32;@_p127 bra _L69;add.s32 _r283,_r43,-1;not.b32 _r284,_r43;and.b32 _r285,_r284,_r283;
-popc.b32 _r898,_r285;_L69: add.s32 _r897,_r898,_r897;_L68: sub.s32 _r286,_r897,_r38;add.s32 _r287,_r286,-96;setp.lt.s32 _p128,_r287,0;@_p128 bra _L70;cvt.u32.u64 _r33,_d278;and.b32 _r288,_r897,_r39;
-setp.ne.b32 _p129,_r288,0;selp.b32 _r289,-1,0,_p129;xor.b32 _r290,_r33,_r289;and.b32 _r291,_r897,31;shr.u32 _r292,_r290,_r291;not.b32 _r44,_r292;setp.eq.b32 _p130,_r44,0;mov.b32 _r899,32;
-@_p130 bra _L71;add.s32 _r293,_r44,-1;not.b32 _r294,_r44;and.b32 _r295,_r294,_r293;popc.b32 _r899,_r295;_L71: add.s32 _r897,_r899,_r897;_L70: sub.s32 _r296,_r897,_r38;add.s32 _r297,_r296,-128;
-setp.lt.s32 _p131,_r297,0;@_p131 bra _L72;cvt.u32.u64 _r34,_d280;and.b32 _r298,_r897,_r39;setp.ne.b32 _p132,_r298,0;selp.b32 _r299,-1,0,_p132;xor.b32 _r300,_r34,_r299;and.b32 _r301,_r897,31;
-shr.u32 _r302,_r300,_r301;not.b32 _r45,_r302;setp.eq.b32 _p133,_r45,0;mov.b32 _r900,32;@_p133 bra _L73;add.s32 _r303,_r45,-1;not.b32 _r304,_r45;and.b32 _r305,_r304,_r303;popc.b32 _r900,_r305;_L73:
-add.s32 _r897,_r900,_r897;_L72: sub.s32 _r306,_r897,_r38;add.s32 _r307,_r306,-160;setp.lt.s32 _p134,_r307,0;@_p134 bra _L74;cvt.u32.u64 _r35,_d282;and.b32 _r308,_r897,_r39;setp.ne.b32 _p135,_r308,0;
-selp.b32 _r309,-1,0,_p135;xor.b32 _r310,_r35,_r309;and.b32 _r311,_r897,31;shr.u32 _r312,_r310,_r311;not.b32 _r46,_r312;setp.eq.b32 _p136,_r46,0;mov.b32 _r901,32;@_p136 bra _L75;add.s32 _r313,_r46,-1;
-not.b32 _r314,_r46;and.b32 _r315,_r314,_r313;popc.b32 _r901,_r315;_L75: add.s32 _r897,_r901,_r897;_L74: sub.s32 _r316,_r897,_r38;add.s32 _r317,_r316,-192;setp.lt.s32 _p137,_r317,0;@_p137 bra _L76;
-cvt.u32.u64 _r36,_d284;and.b32 _r318,_r897,_r39;setp.ne.b32 _p138,_r318,0;selp.b32 _r319,-1,0,_p138;xor.b32 _r320,_r36,_r319;and.b32 _r321,_r897,31;shr.u32 _r322,_r320,_r321;not.b32 _r47,_r322;
-setp.eq.b32 _p139,_r47,0;mov.b32 _r902,32;@_p139 bra _L77;add.s32 _r323,_r47,-1;not.b32 _r324,_r47;and.b32 _r325,_r324,_r323;popc.b32 _r902,_r325;_L77: add.s32 _r897,_r902,_r897;_L76:
-sub.s32 _r326,_r897,_r38;add.s32 _r327,_r326,-224;setp.lt.s32 _p140,_r327,0;@_p140 bra _L78;cvt.u32.u64 _r37,_d286;and.b32 _r328,_r897,_r39;setp.ne.b32 _p141,_r328,0;selp.b32 _r329,-1,0,_p141;
-xor.b32 _r330,_r37,_r329;and.b32 _r331,_r897,31;shr.u32 _r332,_r330,_r331;not.b32 _r48,_r332;setp.eq.b32 _p142,_r48,0;mov.b32 _r903,32;@_p142 bra _L79;add.s32 _r333,_r48,-1;not.b32 _r334,_r48;
-and.b32 _r335,_r334,_r333;popc.b32 _r903,_r335;_L79: add.s32 _r897,_r903,_r897;_L78: add.s32 _r336,_r38,256;setp.ne.b32 _p143,_r897,_r336;sub.s32 _r895,_r897,_r29;setp.lt.s32 _p144,_r895,0;
-and.pred _p145,_p143,_p144;@_p145 bra _L80;bra.uni _L64;_L80: and.b32 _r337,_r897,31;or.b32 _r338,_r337,32;mov.b64 _d299,1;shl.b64 _d298,_d299,_r338;and.b32 _r339,_r897,_r31;shr.u32 _r340,_r339,5;
-mul.wide.u32 _d300,_r340,8;add.s64 _d297,_d20,_d300;atom.relaxed.gpu.global.or.b64 _d296,[_d297],_d298;and.b32 _r341,_r897,_r39;setp.ne.b32 _p146,_r341,0;cvt.u32.u64 _r342,_d296;
-selp.b32 _r343,-1,0,_p146;xor.b32 _r344,_r342,_r343;shr.u32 _r345,_r344,_r337;not.b32 _r41,_r345;setp.eq.b32 _p147,_r41,0;mov.b32 _r894,32;@_p147 bra _L63;add.s32 _r346,_r41,-1;not.b32 _r347,_r41;
-and.b32 _r348,_r347,_r346;popc.b32 _r894,_r348;bra.uni _L63;_L57: mov.b32 _r892,0;bra.uni _L81;_L82: ld.relaxed.gpu.global.u64 _d262,[_d248];and.b64 _d263,_d262,1;setp.ne.b64 _p113,_d263,0;
-not.pred _p114,_p113;@_p114 bra _L56;_L81: .pragma "nounroll";mov.u64 _d23,%%globaltimer;sub.s64 _d24,_d23,_d719;ld.b64 _d257,[_d248+192];ld.b64 _d258,[_d257];shr.u64 _d259,_d258,3;
-setp.le.u64 _p110,_d24,_d259;@_p110 bra _L83;add.s32 _r892,_r892,1;setp.eq.b32 _p111,_r892,8;mov.b64 _d719,_d23;@_p111 bra _L84;_L83: setp.gt.u64 _p112,_d24,32000;@_p112 bra _L85;bra.uni _L82;_L85:
-shr.u64 _d260,_d24,7;min.u64 _d261,_d260,4000;cvt.u32.u64 _r230,_d261;nanosleep.u32 _r230;bra.uni _L82;_L61: fence.acq_rel.sys;_L62: and.b32 _r350,_r897,65535;prmt.b32 _r349,_r350,0,0x123U;
-st.relaxed.sys.global.u32 [_d21],_r349;setp.eq.b64 _p152,_d22,0;@_p152 bra _L53;@_p151 bra _L51;fence.acq_rel.sys;bra.uni _L52;_L84: add.s64 _d264,_d248,384;ld.relaxed.gpu.global.u64 _d720,[_d264];
-_L86: .pragma "nounroll";setp.gt.u64 _p115,_d720,4294967295;@_p115 bra _L87;or.b64 _d265,_d720,25769803776;atom.release.gpu.global.cas.b64 _d25,[_d264],_d720,_d265;setp.ne.b64 _p116,_d25,_d720;
-mov.b64 _d720,_d25;@_p116 bra _L86;_L87: mov.b64 _d267,4;atom.relaxed.gpu.global.or.b64 _d266,[_d248],_d267;bra.uni _L54;_L88: setp.eq.b32 _p404,_r907,1;selp.b32 _r950,8,26,_p404;_L89:
-setp.eq.b32 _p405,_r950,8;and.pred _p406,_p499,_p405;setp.eq.b32 _p407,_r950,26;or.pred _p408,_p407,_p406;mov.pred _p516,0;@_p408 bra _L37;bra.uni _L35;_L37: .pragma "nounroll";
-and.pred _p154,_p515,_p516;@_p154 bra _L90;bra.uni _L91;_L90: ld.v2.b64 {_d312,_d26},[_d17];ld.relaxed.gpu.global.v2.u64 {_d310,_d311},[_d312];add.s64 _d315,_d312,16;
-ld.relaxed.gpu.global.v2.u64 {_d313,_d314},[_d315];shr.u64 _d316,_d314,40;cvt.u32.u64 _r356,_d316;cvt.u32.u64 _r357,_d26;setp.ne.b32 _p156,_r356,_r357;mov.b32 _r950,2;@_p156 bra _L35;
-{ .reg .b32 tmp; mov.b64 {tmp,_r50},_d314; }shr.u64 _d317,_d26,48;cvt.u32.u64 _r358,_d317;and.b32 _r51,_r358,255;and.b32 _r52,_r50,32;setp.ne.b32 _p157,_r52,0;mov.b32 _r905,-1;@_p157 bra _L92;
-ld.b32 _r53,[_d313+240];mov.b32 _r905,0;mov.b32 _r904,_r905;bra.uni _L93;_L94: selp.b32 _r383,1,0,_p178;and.b32 _r384,_r57,31;shl.b32 _r385,_r383,_r384;or.b32 _r905,_r385,_r60;add.s32 _r904,_r904,4;
-setp.le.u32 _p179,_r904,_r51;@_p179 bra _L93;bra.uni _L92;_L93: .pragma "nounroll";setp.ne.b32 _p158,_r53,0;min.u32 _r54,_r51,_r904;mul.wide.u32 _d334,_r54,640;add.s64 _d319,_d313,_d334;
-ld.relaxed.gpu.global.u64 _d318,[_d319];add.s64 _d321,_d319,384;ld.relaxed.gpu.global.u64 _d320,[_d321];add.s32 _r359,_r904,1;min.u32 _r55,_r51,_r359;mul.wide.u32 _d335,_r55,640;
-add.s64 _d323,_d313,_d335;ld.relaxed.gpu.global.u64 _d322,[_d323];add.s64 _d325,_d323,384;ld.relaxed.gpu.global.u64 _d324,[_d325];add.s32 _r360,_r904,2;min.u32 _r56,_r51,_r360;
-mul.wide.u32 _d336,_r56,640;add.s64 _d327,_d313,_d336;ld.relaxed.gpu.global.u64 _d326,[_d327];add.s64 _d329,_d327,384;ld.relaxed.gpu.global.u64 _d328,[_d329];add.s32 _r361,_r904,3;
-min.u32 _r57,_r51,_r361;mul.wide.u32 _d337,_r57,640;add.s64 _d331,_d313,_d337;ld.relaxed.gpu.global.u64 _d330,[_d331];add.s64 _d333,_d331,384;ld.relaxed.gpu.global.u64 _d332,[_d333];
-shr.u64 _d338,_d318,32;{ .reg .b32 tmp; mov.b64 {tmp,_r362},_d318; }setp.lt.u64 _p159,_d320,4294967296;cvt.u32.u64 _r363,_d320;sub.s32 _r364,_r363,_r362;setp.gt.s32 _p160,_r364,-1;
-and.pred _p517,_p159,_p160;or.b64 _d341,_d338,4294967296;add.s64 _d340,_d319,512;and.pred _p161,_p158,_p517;@_p161 bra _L95;bra.uni _L96;_L95: ld.relaxed.gpu.global.u64 _d339,[_d340];
-setp.eq.b64 _p517,_d339,_d341;_L96: @_p517 bra _L97;bra.uni _L98;_L97: st.relaxed.gpu.global.u64 [_d340],_d341;_L98: setp.eq.b32 _p162,_r53,0;shr.u64 _d342,_d322,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r368},_d322; }setp.gt.u64 _p164,_d324,4294967295;cvt.u32.u64 _r369,_d324;sub.s32 _r370,_r369,_r368;setp.lt.s32 _p165,_r370,0;or.pred _p166,_p164,_p165;
-or.pred _p167,_p162,_p166;not.pred _p518,_p166;or.b64 _d345,_d342,4294967296;add.s64 _d344,_d323,512;@_p167 bra _L99;ld.relaxed.gpu.global.u64 _d343,[_d344];setp.eq.b64 _p518,_d343,_d345;_L99:
-not.pred _p168,_p518;@_p168 bra _L100;st.relaxed.gpu.global.u64 [_d344],_d345;_L100: shr.u64 _d346,_d326,32;{ .reg .b32 tmp; mov.b64 {tmp,_r374},_d326; }setp.gt.u64 _p169,_d328,4294967295;
-cvt.u32.u64 _r375,_d328;sub.s32 _r376,_r375,_r374;setp.lt.s32 _p170,_r376,0;or.pred _p171,_p169,_p170;or.pred _p172,_p162,_p171;not.pred _p519,_p171;or.b64 _d349,_d346,4294967296;
-add.s64 _d348,_d327,512;@_p172 bra _L101;ld.relaxed.gpu.global.u64 _d347,[_d348];setp.eq.b64 _p519,_d347,_d349;_L101: not.pred _p173,_p519;@_p173 bra _L102;st.relaxed.gpu.global.u64 [_d348],_d349;
-_L102: shr.u64 _d350,_d330,32;{ .reg .b32 tmp; mov.b64 {tmp,_r380},_d330; }setp.gt.u64 _p174,_d332,4294967295;cvt.u32.u64 _r381,_d332;sub.s32 _r382,_r381,_r380;setp.lt.s32 _p175,_r382,0;
-or.pred _p176,_p174,_p175;or.pred _p177,_p162,_p176;not.pred _p520,_p176;or.b64 _d353,_d350,4294967296;add.s64 _d352,_d331,512;@_p177 bra _L103;ld.relaxed.gpu.global.u64 _d351,[_d352];
-setp.eq.b64 _p520,_d351,_d353;_L103: not.pred _p163,_p517;selp.b32 _r365,1,0,_p163;and.b32 _r366,_r54,31;shl.b32 _r367,_r365,_r366;or.b32 _r58,_r367,_r905;selp.b32 _r371,1,0,_p168;
-and.b32 _r372,_r55,31;shl.b32 _r373,_r371,_r372;or.b32 _r59,_r373,_r58;selp.b32 _r377,1,0,_p173;and.b32 _r378,_r56,31;shl.b32 _r379,_r377,_r378;or.b32 _r60,_r379,_r59;not.pred _p178,_p520;
-@_p178 bra _L94;st.relaxed.gpu.global.u64 [_d352],_d353;bra.uni _L94;_L92: mov.b32 _r907,0;mov.b32 _r906,_r907;_L104: .pragma "nounroll";mov.pred _p521,0;bra.uni _L105;_L106: mov.pred _p4,_p521;
-mov.pred _p521,-1;@_p4 bra _L105;bra.uni _L107;_L105: .pragma "nounroll";and.b32 _r386,_r906,31;shr.u32 _r387,_r905,_r386;and.b32 _r388,_r387,1;setp.ne.b32 _p180,_r388,0;not.pred _p181,_p180;
-@_p181 bra _L106;mul.wide.u32 _d354,_r906,640;add.s64 _d721,_d313,_d354;@_p521 bra _L108;bra.uni _L109;_L108: add.s64 _d356,_d721,264;ld.relaxed.gpu.global.u64 _d355,[_d356];and.b64 _d721,_d355,-2;
-_L109: mov.pred _p522,0;mov.b32 _r950,0;_L110: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d357,[_d721];{ .reg .b32 tmp; mov.b64 {tmp,_r61},_d357; }setp.ne.b32 _p182,_r950,0;add.s64 _d717,_d721,384;
-add.s64 _d578,_d721,520;add.s64 _d452,_d721,528;@_p182 bra _L111;ld.acquire.gpu.global.u64 _d358,[_d717];setp.lt.u64 _p183,_d358,4294967296;cvt.u32.u64 _r389,_d358;sub.s32 _r390,_r389,_r61;
-setp.gt.s32 _p184,_r390,-1;mov.b32 _r950,0;and.pred _p185,_p183,_p184;@_p185 bra _L111;mov.u64 _d359,%%globaltimer;ld.relaxed.gpu.global.u64 _d360,[_d721];cvt.u32.u64 _r391,_d360;
-shr.u32 _r392,_r391,3;setp.ne.b32 _p186,_r392,0;{ .reg .b32 tmp; mov.b64 {tmp,_r393},_d360; }sub.s32 _r394,_r393,_r392;and.b32 _r395,_r394,31;setp.eq.b32 _p187,_r395,0;selp.b32 _r396,-31,0,_p187;
-selp.b32 _r397,_r396,0,_p186;add.s32 _r398,_r392,_r61;sub.s32 _r399,_r393,_r398;add.s32 _r400,_r399,_r397;setp.gt.s32 _p188,_r400,-1;mov.b32 _r920,26;@_p188 bra _L112;ld.b64 _d29,[_d721+136];
-ld.v2.b64 {_d30,_d31},[_d721+144];ld.v4.b32 {_r62,_r63,_r64,_r401},[_d721+160];mov.b64 _d363,2;atom.release.gpu.global.or.b64 _d362,[_d721],_d363;and.b64 _d364,_d362,2;setp.ne.b64 _p189,_d364,0;
-@_p189 bra _L112;and.b64 _d365,_d362,1;setp.ne.b64 _p190,_d365,0;not.pred _p191,_p190;@_p191 bra _L113;mov.u64 _d722,%%globaltimer;ld.relaxed.gpu.global.u64 _d366,[_d721];and.b64 _d367,_d366,1;
-setp.ne.b64 _p192,_d367,0;not.pred _p193,_p192;@_p193 bra _L113;bra.uni _L114;_L113: mov.b64 _d379,3;atom.acquire.gpu.global.xor.b64 _d378,[_d721],_d379;{ .reg .b32 tmp; mov.b64 {tmp,_r65},_d378; }
-cvt.u32.u64 _r404,_d378;shr.u32 _r405,_r404,3;sub.s32 _r66,_r65,_r405;shr.u64 _d380,_d378,2;and.b64 _d381,_d380,1;setp.ne.b64 _p204,_d381,0;setp.eq.b32 _p205,_r405,0;or.pred _p206,_p204,_p205;
-mov.b32 _r913,_r66;@_p206 bra _L115;bra.uni _L116;_L115: setp.eq.b32 _p237,_r913,_r66;@_p237 bra _L117;and.b32 _r86,_r64,1;setp.eq.b32 _p238,_r86,0;@_p238 bra _L118;bra.uni _L119;_L118:
-fence.acq_rel.gpu;bra.uni _L120;_L121: setp.eq.b32 _p235,_r910,0;@_p235 bra _L115;add.s32 _r913,_r910,_r913;sub.s32 _r911,_r913,_r65;_L122: setp.lt.s32 _p236,_r911,0;@_p236 bra _L116;bra.uni _L115;
-_L116: .pragma "nounroll";add.s32 _r68,_r62,-1;and.b32 _r406,_r913,_r68;shr.u32 _r407,_r406,5;mul.wide.u32 _d398,_r407,8;add.s64 _d383,_d29,_d398;ld.relaxed.gpu.global.u64 _d382,[_d383];
-add.s32 _r408,_r913,32;and.b32 _r409,_r408,_r68;shr.u32 _r410,_r409,5;mul.wide.u32 _d399,_r410,8;add.s64 _d385,_d29,_d399;ld.relaxed.gpu.global.u64 _d384,[_d385];add.s32 _r411,_r913,64;
-and.b32 _r412,_r411,_r68;shr.u32 _r413,_r412,5;mul.wide.u32 _d400,_r413,8;add.s64 _d387,_d29,_d400;ld.relaxed.gpu.global.u64 _d386,[_d387];add.s32 _r414,_r913,96;and.b32 _r415,_r414,_r68;
-shr.u32 _r416,_r415,5;mul.wide.u32 _d401,_r416,8;add.s64 _d389,_d29,_d401;ld.relaxed.gpu.global.u64 _d388,[_d389];add.s32 _r417,_r913,128;and.b32 _r418,_r417,_r68;shr.u32 _r419,_r418,5;
-mul.wide.u32 _d402,_r419,8;add.s64 _d391,_d29,_d402;ld.relaxed.gpu.global.u64 _d390,[_d391];add.s32 _r420,_r913,160;and.b32 _r421,_r420,_r68;shr.u32 _r422,_r421,5;mul.wide.u32 _d403,_r422,8;
-add.s64 _d393,_d29,_d403;ld.relaxed.gpu.global.u64 _d392,[_d393];add.s32 _r423,_r913,192;and.b32 _r424,_r423,_r68;shr.u32 _r425,_r424,5;mul.wide.u32 _d404,_r425,8;add.s64 _d395,_d29,_d404;
-ld.relaxed.gpu.global.u64 _d394,[_d395];add.s32 _r426,_r913,224;and.b32 _r427,_r426,_r68;shr.u32 _r428,_r427,5;mul.wide.u32 _d405,_r428,8;add.s64 _d397,_d29,_d405;
-ld.relaxed.gpu.global.u64 _d396,[_d397];cvt.u32.u64 _r429,_d382;max.u32 _r76,_r62,32;and.b32 _r430,_r913,_r76;setp.ne.b32 _p207,_r430,0;selp.b32 _r431,-1,0,_p207;xor.b32 _r432,_r429,_r431;
-and.b32 _r433,_r913,31;shr.u32 _r434,_r432,_r433;not.b32 _r77,_r434;setp.eq.b32 _p208,_r77,0;mov.b32 _r909,32;@_p208 bra _L123;add.s32 _r435,_r77,-1;not.b32 _r436,_r77;and.b32 _r437,_r436,_r435;
-popc.b32 _r909,_r437;_L123: and.b32 _r75,_r913,-32;add.s32 _r913,_r909,_r913;sub.s32 _r438,_r913,_r75;add.s32 _r439,_r438,-32;setp.lt.s32 _p209,_r439,0;@_p209 bra _L124;cvt.u32.u64 _r440,_d384;
-and.b32 _r441,_r913,_r76;setp.ne.b32 _p210,_r441,0;selp.b32 _r442,-1,0,_p210;xor.b32 _r443,_r440,_r442;and.b32 _r444,_r913,31;shr.u32 _r445,_r443,_r444;not.b32 _r79,_r445;setp.eq.b32 _p211,_r79,0;
-mov.b32 _r912,32;@_p211 bra _L125;add.s32 _r446,_r79,-1;not.b32 _r447,_r79;and.b32 _r448,_r447,_r446;popc.b32 _r912,_r448;_L125: add.s32 _r913,_r912,_r913;_L124: sub.s32 _r449,_r913,_r75;
-add.s32 _r450,_r449,-64;setp.lt.s32 _p212,_r450,0;@_p212 bra _L126;cvt.u32.u64 _r69,_d386;and.b32 _r451,_r913,_r76;setp.ne.b32 _p213,_r451,0;selp.b32 _r452,-1,0,_p213;xor.b32 _r453,_r69,_r452;
-and.b32 _r454,_r913,31;shr.u32 _r455,_r453,_r454;not.b32 _r80,_r455;setp.eq.b32 _p214,_r80,0;mov.b32 _r914,32;@_p214 bra _L127;add.s32 _r456,_r80,-1;not.b32 _r457,_r80;and.b32 _r458,_r457,_r456;
-popc.b32 _r914,_r458;_L127: add.s32 _r913,_r914,_r913;_L126: sub.s32 _r459,_r913,_r75;add.s32 _r460,_r459,-96;setp.lt.s32 _p215,_r460,0;@_p215 bra _L128;cvt.u32.u64 _r70,_d388;
-and.b32 _r461,_r913,_r76;setp.ne.b32 _p216,_r461,0;selp.b32 _r462,-1,0,_p216;xor.b32 _r463,_r70,_r462;and.b32 _r464,_r913,31;shr.u32 _r465,_r463,_r464;not.b32 _r81,_r465;setp.eq.b32 _p217,_r81,0;
-mov.b32 _r915,32;@_p217 bra _L129;add.s32 _r466,_r81,-1;not.b32 _r467,_r81;and.b32 _r468,_r467,_r466;popc.b32 _r915,_r468;_L129: add.s32 _r913,_r915,_r913;_L128: sub.s32 _r469,_r913,_r75;
-add.s32 _r470,_r469,-128;setp.lt.s32 _p218,_r470,0;@_p218 bra _L130;cvt.u32.u64 _r71,_d390;and.b32 _r471,_r913,_r76;setp.ne.b32 _p219,_r471,0;selp.b32 _r472,-1,0,_p219;xor.b32 _r473,_r71,_r472;
-and.b32 _r474,_r913,31;shr.u32 _r475,_r473,_r474;not.b32 _r82,_r475;setp.eq.b32 _p220,_r82,0;mov.b32 _r916,32;@_p220 bra _L131;add.s32 _r476,_r82,-1;not.b32 _r477,_r82;and.b32 _r478,_r477,_r476;
-popc.b32 _r916,_r478;_L131: add.s32 _r913,_r916,_r913;_L130: sub.s32 _r479,_r913,_r75;add.s32 _r480,_r479,-160;setp.lt.s32 _p221,_r480,0;@_p221 bra _L132;cvt.u32.u64 _r72,_d392;
-and.b32 _r481,_r913,_r76;setp.ne.b32 _p222,_r481,0;selp.b32 _r482,-1,0,_p222;xor.b32 _r483,_r72,_r482;and.b32 _r484,_r913,31;shr.u32 _r485,_r483,_r484;not.b32 _r83,_r485;setp.eq.b32 _p223,_r83,0;
-mov.b32 _r917,32;@_p223 bra _L133;add.s32 _r486,_r83,-1;not.b32 _r487,_r83;and.b32 _r488,_r487,_r486;popc.b32 _r917,_r488;_L133: add.s32 _r913,_r917,_r913;_L132: sub.s32 _r489,_r913,_r75;
-add.s32 _r490,_r489,-192;setp.lt.s32 _p224,_r490,0;@_p224 bra _L134;cvt.u32.u64 _r73,_d394;and.b32 _r491,_r913,_r76;setp.ne.b32 _p225,_r491,0;selp.b32 _r492,-1,0,_p225;xor.b32 _r493,_r73,_r492;
-and.b32 _r494,_r913,31;shr.u32 _r495,_r493,_r494;not.b32 _r84,_r495;setp.eq.b32 _p226,_r84,0;mov.b32 _r918,32;@_p226 bra _L135;add.s32 _r496,_r84,-1;not.b32 _r497,_r84;and.b32 _r498,_r497,_r496;
-popc.b32 _r918,_r498;_L135: add.s32 _r913,_r918,_r913;_L134: sub.s32 _r499,_r913,_r75;add.s32 _r500,_r499,-224;setp.lt.s32 _p227,_r500,0;@_p227 bra _L136;cvt.u32.u64 _r74,_d396;
-and.b32 _r501,_r913,_r76;setp.ne.b32 _p228,_r501,0;selp.b32 _r502,-1,0,_p228;xor.b32 _r503,_r74,_r502;and.b32 _r504,_r913,31;shr.u32 _r505,_r503,_r504;not.b32 _r85,_r505;setp.eq.b32 _p229,_r85,0;
-mov.b32 _r919,32;@_p229 bra _L137;add.s32 _r506,_r85,-1;not.b32 _r507,_r85;and.b32 _r508,_r507,_r506;popc.b32 _r919,_r508;_L137: add.s32 _r913,_r919,_r913;_L136: add.s32 _r509,_r75,256;
-setp.ne.b32 _p230,_r913,_r509;sub.s32 _r911,_r913,_r65;setp.lt.s32 _p231,_r911,0;and.pred _p232,_p230,_p231;@_p232 bra _L138;bra.uni _L122;_L138: and.b32 _r510,_r913,31;or.b32 _r511,_r510,32;
-mov.b64 _d409,1;shl.b64 _d408,_d409,_r511;and.b32 _r512,_r913,_r68;shr.u32 _r513,_r512,5;mul.wide.u32 _d410,_r513,8;add.s64 _d407,_d29,_d410;atom.relaxed.gpu.global.or.b64 _d406,[_d407],_d408;
-and.b32 _r514,_r913,_r76;setp.ne.b32 _p233,_r514,0;cvt.u32.u64 _r515,_d406;selp.b32 _r516,-1,0,_p233;xor.b32 _r517,_r515,_r516;shr.u32 _r518,_r517,_r510;not.b32 _r78,_r518;setp.eq.b32 _p234,_r78,0;
-mov.b32 _r910,32;@_p234 bra _L121;add.s32 _r519,_r78,-1;not.b32 _r520,_r78;and.b32 _r521,_r520,_r519;popc.b32 _r910,_r521;bra.uni _L121;_L114: mov.b32 _r908,0;bra.uni _L139;_L140:
-ld.relaxed.gpu.global.u64 _d373,[_d721];and.b64 _d374,_d373,1;setp.ne.b64 _p197,_d374,0;not.pred _p198,_p197;@_p198 bra _L113;_L139: .pragma "nounroll";mov.u64 _d32,%%globaltimer;
-sub.s64 _d33,_d32,_d722;ld.b64 _d368,[_d721+192];ld.b64 _d369,[_d368];shr.u64 _d370,_d369,3;setp.le.u64 _p194,_d33,_d370;@_p194 bra _L141;add.s32 _r908,_r908,1;setp.eq.b32 _p195,_r908,8;
-mov.b64 _d722,_d32;@_p195 bra _L142;_L141: setp.gt.u64 _p196,_d33,32000;@_p196 bra _L143;bra.uni _L140;_L143: shr.u64 _d371,_d33,7;min.u64 _d372,_d371,4000;cvt.u32.u64 _r402,_d372;nanosleep.u32 _r402;
-bra.uni _L140;_L119: fence.acq_rel.sys;_L120: and.b32 _r523,_r913,65535;prmt.b32 _r522,_r523,0,0x123U;st.relaxed.sys.global.u32 [_d30],_r522;setp.eq.b64 _p239,_d31,0;@_p239 bra _L117;@_p238 bra _L144;
-bra.uni _L145;_L144: fence.acq_rel.gpu;bra.uni _L146;_L145: fence.acq_rel.sys;_L146: shr.u32 _r524,_r522,8;prmt.b32 _r525,_r63,0,0x123U;shr.u32 _r526,_r525,8;cvt.u64.u32 _d412,_r526;
-shl.b64 _d413,_d412,32;cvt.u64.u32 _d414,_r524;or.b64 _d411,_d413,_d414;st.mmio.relaxed.sys.global.u64 [_d31],_d411;_L117: sub.s32 _r528,_r913,_r66;mul.wide.u32 _d417,_r528,8;not.b64 _d418,_d417;
-mov.u32 _r527,%%lanemask_lt; shr.u32 _r527,_r527,31;cvt.u64.u32 _d419,_r527;or.b64 _d416,_d419,_d418;atom.release.gpu.global.add.u64 _d415,[_d721],_d416;_L112: max.u64 _d361,_d10,_d359;
-sub.s64 _d28,_d361,_d359;mov.u64 _d420,%%globaltimer;ld.b64 _d36,[_d721+192];mov.pred _p523,0;_L147: .pragma "nounroll";setp.ne.b32 _p240,_r920,26;mov.b32 _r923,_r920;@_p240 bra _L148;
-ld.acquire.gpu.global.u64 _d726,[_d717];setp.gt.u64 _p241,_d726,4294967295;cvt.u32.u64 _r529,_d726;sub.s32 _r921,_r529,_r61;setp.gt.s32 _p242,_r921,-1;or.pred _p243,_p241,_p242;@_p243 bra _L149;
-ld.b32 _r530,[_d721+168];and.b32 _r87,_r530,1;setp.eq.b32 _p244,_r87,0;@_p244 bra _L150;bra.uni _L151;_L150: ld.b64 _d37,[_d721+176];add.s64 _d421,_d37,60;ld.acquire.sys.global.u32 _r534,[_d421];
-prmt.b32 _r88,_r534,0,0x123U;and.b32 _r535,_r88,240;setp.ne.b32 _p247,_r535,208;@_p247 bra _L152;add.s64 _d426,_d37,52;ld.relaxed.sys.global.u32 _r537,[_d426];ld.b64 _d38,[_d721+248];
-setp.eq.b64 _p249,_d38,0;@_p249 bra _L153;ld.acquire.sys.global.u32 _r539,[_d38];setp.ne.b32 _p250,_r539,0;mov.b64 _d724,34359738368;@_p250 bra _L154;_L153: shr.u32 _r538,_r537,24;
-cvt.u16.u32 _s1,_r538;add.s16 _s7,_s1,-18;setp.lt.u16 _p251,_s7,2;@_p251 bra _L155;mov.b64 _d724,34359738368;setp.eq.b16 _p252,_s1,240;@_p252 bra _L154;setp.ne.b16 _p253,_s1,21;@_p253 bra _L156;
-bra.uni _L154;_L156: mov.b64 _d724,30064771072;bra.uni _L154;_L151: ld.relaxed.gpu.global.u32 _r531,[_d452];setp.eq.b32 _p245,_r531,0;@_p245 bra _L157;bra.uni _L158;_L157: mov.b32 _r533,1;
-atom.relaxed.gpu.global.or.b32 _r532,[_d452],_r533;setp.eq.b32 _p246,_r532,0;@_p246 bra _L150;bra.uni _L158;_L152: add.s32 _r536,_r88,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s4},_r536; }
-cvt.u16.u64 _s5,_d726;setp.eq.b16 _p248,_s4,_s5;@_p248 bra _L159;sub.s16 _s6,_s4,_s5;cvt.u64.u16 _d422,_s6;add.s64 _d423,_d726,_d422;and.b64 _d425,_d423,4294967295;
-atom.release.gpu.global.cas.b64 _d424,[_d717],_d726,_d425;bra.uni _L159;_L155: mov.b64 _d724,38654705664;_L154: ld.relaxed.gpu.global.u64 _d725,[_d717];_L160: .pragma "nounroll";
-setp.gt.u64 _p254,_d725,4294967295;@_p254 bra _L159;or.b64 _d427,_d725,_d724;atom.release.gpu.global.cas.b64 _d39,[_d717],_d725,_d427;setp.eq.b64 _p255,_d39,_d725;mov.b64 _d725,_d39;@_p255 bra _L159;
-bra.uni _L160;_L159: @_p244 bra _L158;mov.b32 _r540,0;st.relaxed.gpu.global.u32 [_d452],_r540;_L158: ld.acquire.gpu.global.u64 _d726,[_d717];cvt.u32.u64 _r541,_d726;sub.s32 _r921,_r541,_r61;_L149:
-setp.lt.u64 _p256,_d726,4294967296;setp.lt.s32 _p257,_r921,0;mov.b32 _r923,26;and.pred _p258,_p256,_p257;@_p258 bra _L148;{ .reg .b32 tmp; mov.b64 {tmp,_r542},_d726; }
-setp.gt.u64 _p259,_d726,111669149695;selp.b32 _r89,24,_r542,_p259;mov.b32 _r922,7;setp.eq.b32 _p260,_r89,10;@_p260 bra _L161;setp.eq.b32 _p261,_r89,6;@_p261 bra _L161;setp.ne.b32 _p262,_r89,0;
-@_p262 bra _L162;mov.b32 _r922,26;bra.uni _L161;_L162: mov.b32 _r922,_r89;_L161: setp.eq.b32 _p263,_r922,26;selp.b32 _r923,0,_r922,_p263;_L148: setp.ne.b32 _p264,_r923,26;or.pred _p265,_p523,_p264;
-selp.b32 _r924,_r923,6,_p264;@_p265 bra _L163;mov.u64 _d428,%%globaltimer;sub.s64 _d40,_d428,_d420;min.u64 _d429,_d28,3000;setp.gt.u64 _p266,_d429,_d40;@_p266 bra _L164;shr.u64 _d430,_d428,17;
-cvt.u32.u64 _r543,_d430;or.b32 _r547,_r543,1;add.s64 _d431,_d36,32;ld.relaxed.gpu.global.u32 _r546,[_d431];sub.s32 _r544,_r546,_r547;setp.lt.u32 _p267,_r544,3;@_p267 bra _L164;
-setp.ne.b32 _p268,_r546,0;@_p268 bra _L165;bra.uni _L166;_L165: atom.relaxed.gpu.global.cas.b32 _r545,[_d431],_r546,_r547;setp.eq.b32 _p269,_r545,_r546;@_p269 bra _L166;bra.uni _L164;_L166:
-ld.b64 _d41,[_d36+24];setp.eq.b64 _p270,_d41,0;mov.pred _p524,0;@_p270 bra _L167;ld.relaxed.sys.global.u32 _r548,[_d41];setp.ne.b32 _p524,_r548,0;_L167: setp.eq.b32 _p271,_r546,0;
-xor.pred _p272,_p271,_p524;not.pred _p273,_p272;@_p273 bra _L168;selp.b32 _r549,0,_r547,_p524;st.relaxed.gpu.global.u32 [_d431],_r549;_L168: mov.b32 _r924,10;@_p524 bra _L163;_L164:
-setp.ge.u64 _p523,_d40,_d28;setp.lt.u64 _p274,_d40,32001;@_p274 bra _L147;shr.u64 _d432,_d40,7;min.u64 _d433,_d432,4000;cvt.u32.u64 _r550,_d433;nanosleep.u32 _r550;bra.uni _L147;_L163:
-setp.gt.u32 _p275,_r924,25;selp.b32 _r950,24,_r924,_p275;mov.u64 _d434,%%globaltimer;sub.s64 _d436,_d434,_d420;setp.lt.u64 _p276,_d436,50000;@_p276 bra _L111;
-atom.relaxed.gpu.global.add.u64 _d435,[_d578],_d436;_L111: setp.ne.b32 _p277,_r950,0;or.pred _p278,_p522,_p277;@_p278 bra _L169;ld.b32 _r551,[_d721+240];setp.eq.b32 _p279,_r551,0;mov.pred _p522,0;
-mov.b32 _r950,0;@_p279 bra _L169;mov.u64 _d437,%%globaltimer;max.u64 _d440,_d10,_d437;sub.s64 _d42,_d440,_d437;ld.relaxed.gpu.global.u64 _d438,[_d721];{ .reg .b32 tmp; mov.b64 {tmp,_r90},_d438; }
-mov.u64 _d439,%%globaltimer;ld.b64 _d43,[_d721+192];mov.pred _p525,0;mov.pred _p526,_p525;_L170: .pragma "nounroll";add.s64 _d441,_d721,536;ld.relaxed.gpu.global.u32 _r552,[_d441];
-ld.b32 _d44,[_d721+240];ld.relaxed.gpu.global.u64 _d442,[_d721];ld.acquire.gpu.global.u64 _d443,[_d717];shr.u64 _d444,_d443,32;setp.ne.b64 _p280,_d444,0;@_p280 bra _L171;sub.s32 _r553,_r552,_r90;
-{ .reg .b32 tmp; mov.b64 {tmp,_r92},_d442; }sub.s32 _r554,_r92,_r90;setp.gt.u32 _p281,_r553,_r554;@_p281 bra _L172;bra.uni _L171;_L172: cvt.u32.u64 _r555,_d44;add.s32 _r94,_r555,_r92;
-cvt.u32.u64 _r556,_d443;add.s64 _d46,_d721,160;ld.b32 _r557,[_d721+160];sub.s32 _r558,_r556,_r94;add.s32 _r95,_r558,_r557;setp.gt.s32 _p287,_r95,-1;@_p287 bra _L173;bra.uni _L174;_L173:
-mul.lo.s64 _d50,_d44,4294967304;add.s64 _d455,_d50,_d442;atom.relaxed.gpu.global.cas.b64 _d454,[_d721],_d442,_d455;setp.ne.b64 _p301,_d454,_d442;mov.b32 _r945,26;@_p301 bra _L175;
-st.relaxed.gpu.global.u32 [_d441],_r94;ld.v2.b64 {_d51,_d52},[_d721+128];ld.v2.b64 {_d53,_d54},[_d721+144];ld.v4.b32 {_r98,_r99,_r100,_r570},[_d46];setp.eq.b32 _p302,_r555,0;@_p302 bra _L176;
-add.s32 _r928,_r98,-1;setp.eq.b32 _p303,_r555,1;shl.b32 _r878,_r99,8;@_p303 bra _L177;bra.uni _L178;_L177: or.b32 _r571,_r878,3;prmt.b32 _r927,_r571,0,0x123U;mov.b32 _r929,0;bra.uni _L179;_L171:
-{ .reg .b32 tmp; mov.b64 {tmp,_r91},_d443; }setp.gt.u64 _p282,_d443,111669149695;selp.b32 _r93,24,_r91,_p282;setp.eq.b32 _p283,_r93,0;@_p283 bra _L180;mov.b32 _r944,7;setp.eq.b32 _p284,_r93,6;
-@_p284 bra _L181;setp.eq.b32 _p285,_r93,10;@_p285 bra _L181;mov.b32 _r944,_r93;bra.uni _L181;_L180: mov.b32 _r944,26;_L181: setp.eq.b32 _p286,_r944,26;selp.b32 _r945,0,_r944,_p286;_L175:
-setp.eq.b32 _p374,_r945,26;setp.ne.b32 _p375,_r945,26;or.pred _p376,_p375,_p525;or.pred _p525,_p374,_p525;add.s64 _d66,_d721,540;@_p376 bra _L182;mov.b32 _r779,1;
-atom.relaxed.gpu.global.add.u32 _r778,[_d66],_r779;mov.pred _p525,-1;_L182: or.pred _p377,_p526,_p375;selp.b32 _r946,_r945,6,_p375;@_p377 bra _L183;mov.u64 _d570,%%globaltimer;
-sub.s64 _d67,_d570,_d439;min.u64 _d571,_d42,3000;setp.gt.u64 _p378,_d571,_d67;@_p378 bra _L184;shr.u64 _d572,_d570,17;cvt.u32.u64 _r780,_d572;or.b32 _r784,_r780,1;add.s64 _d573,_d43,32;
-ld.relaxed.gpu.global.u32 _r783,[_d573];sub.s32 _r781,_r783,_r784;setp.lt.u32 _p379,_r781,3;@_p379 bra _L184;setp.ne.b32 _p380,_r783,0;@_p380 bra _L185;bra.uni _L186;_L185:
-atom.relaxed.gpu.global.cas.b32 _r782,[_d573],_r783,_r784;setp.eq.b32 _p381,_r782,_r783;@_p381 bra _L186;bra.uni _L184;_L186: ld.b64 _d68,[_d43+24];setp.eq.b64 _p382,_d68,0;mov.pred _p527,0;
-@_p382 bra _L187;ld.relaxed.sys.global.u32 _r785,[_d68];setp.ne.b32 _p527,_r785,0;_L187: setp.eq.b32 _p383,_r783,0;xor.pred _p384,_p383,_p527;not.pred _p385,_p384;@_p385 bra _L188;
-selp.b32 _r786,0,_r784,_p527;st.relaxed.gpu.global.u32 [_d573],_r786;_L188: mov.b32 _r946,10;@_p527 bra _L183;_L184: setp.ge.u64 _p526,_d67,_d42;setp.lt.u64 _p386,_d67,32001;@_p386 bra _L170;
-shr.u64 _d574,_d67,7;min.u64 _d575,_d574,4000;cvt.u32.u64 _r787,_d575;nanosleep.u32 _r787;bra.uni _L170;_L174: ld.b32 _r559,[_d721+168];and.b32 _r96,_r559,1;setp.eq.b32 _p288,_r96,0;@_p288 bra _L189;
-bra.uni _L190;_L189: ld.b64 _d47,[_d721+176];add.s64 _d445,_d47,60;ld.acquire.sys.global.u32 _r563,[_d445];prmt.b32 _r97,_r563,0,0x123U;and.b32 _r564,_r97,240;setp.ne.b32 _p291,_r564,208;
-@_p291 bra _L191;add.s64 _d450,_d47,52;ld.relaxed.sys.global.u32 _r566,[_d450];ld.b64 _d48,[_d721+248];setp.eq.b64 _p293,_d48,0;@_p293 bra _L192;ld.acquire.sys.global.u32 _r568,[_d48];
-setp.ne.b32 _p294,_r568,0;mov.b64 _d727,34359738368;@_p294 bra _L193;_L192: shr.u32 _r567,_r566,24;cvt.u16.u32 _s2,_r567;add.s16 _s11,_s2,-18;setp.lt.u16 _p295,_s11,2;@_p295 bra _L194;
-mov.b64 _d727,34359738368;setp.eq.b16 _p296,_s2,240;@_p296 bra _L193;setp.ne.b16 _p297,_s2,21;@_p297 bra _L195;bra.uni _L193;_L195: mov.b64 _d727,30064771072;bra.uni _L193;_L190:
-ld.relaxed.gpu.global.u32 _r560,[_d452];setp.eq.b32 _p289,_r560,0;@_p289 bra _L196;bra.uni _L197;_L196: mov.b32 _r562,1;atom.relaxed.gpu.global.or.b32 _r561,[_d452],_r562;setp.eq.b32 _p290,_r561,0;
-@_p290 bra _L189;bra.uni _L197;_L191: add.s32 _r565,_r97,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s8},_r565; }cvt.u16.u64 _s9,_d443;setp.eq.b16 _p292,_s8,_s9;@_p292 bra _L198;sub.s16 _s10,_s8,_s9;
-cvt.u64.u16 _d446,_s10;add.s64 _d447,_d443,_d446;and.b64 _d449,_d447,4294967295;atom.release.gpu.global.cas.b64 _d448,[_d717],_d443,_d449;bra.uni _L198;_L178: add.s32 _r929,_r555,-1;
-shl.b32 _r925,_r92,8;mov.b32 _r572,0;mov.b64 _d729,0;mov.b32 _r926,_r572;_L199: .pragma "nounroll";add.s32 _r582,_r92,_r926;add.s32 _r926,_r926,1;and.b32 _r583,_r582,_r928;mul.wide.u32 _d459,_r583,64;
-add.s64 _d456,_d51,_d459;ld.b64 _d460,[_d721+232];add.s64 _d461,_d460,_d729;ld.b64 _d462,[_d461];ld.b64 _d463,[_d461+8];ld.v2.b32 {_r584,_r585},[_d461+16];ld.b32 _r586,[_d461+24];
-setp.eq.b32 _p304,_r586,0;cvt.u32.u64 _r587,_d463;{ .reg .b32 tmp; mov.b64 {tmp,_r588},_d463; }prmt.b32 _r579,_r585,0,0x123U;prmt.b32 _r580,_r588,0,0x123U;prmt.b32 _r581,_r587,0,0x123U;
-and.b32 _r589,_r925,16776960;selp.b32 _r590,16,8,_p304;or.b32 _r591,_r590,_r589;cvt.u32.u64 _r592,_d462;{ .reg .b32 tmp; mov.b64 {tmp,_r593},_d462; }or.b32 _r594,_r878,3;prmt.b32 _r573,_r591,0,0x123U;
-prmt.b32 _r927,_r594,0,0x123U;selp.b32 _r574,0,-2147483648,_p304;st.global.v4.u32 [_d456],{_r573,_r927,_r574,_r572};add.s64 _d457,_d456,16;prmt.b32 _r575,_r593,0,0x123U;prmt.b32 _r576,_r592,0,0x123U;
-prmt.b32 _r577,_r584,0,0x123U;st.global.v4.u32 [_d457],{_r575,_r576,_r577,_r572};add.s64 _d458,_d456,32;mov.b32 _r578,134217728;st.global.v4.u32 [_d458],{_r578,_r579,_r580,_r581};
-add.s32 _r925,_r925,256;add.s64 _d729,_d729,32;setp.ne.b32 _p305,_r929,_r926;@_p305 bra _L199;_L179: add.s32 _r605,_r929,_r92;add.s32 _r606,_r929,1;setp.eq.b32 _p306,_r606,_r555;
-selp.b32 _r607,134217728,0,_p306;and.b32 _r608,_r605,_r928;mul.wide.u32 _d467,_r608,64;add.s64 _d464,_d51,_d467;ld.b64 _d468,[_d721+232];mul.wide.u32 _d469,_r929,32;add.s64 _d470,_d468,_d469;
-ld.b64 _d471,[_d470];ld.b64 _d472,[_d470+8];ld.v2.b32 {_r609,_r610},[_d470+16];ld.b32 _r611,[_d470+24];setp.eq.b32 _p307,_r611,0;cvt.u32.u64 _r612,_d472;{ .reg .b32 tmp; mov.b64 {tmp,_r613},_d472; }
-prmt.b32 _r602,_r610,0,0x123U;prmt.b32 _r603,_r613,0,0x123U;prmt.b32 _r604,_r612,0,0x123U;shl.b32 _r614,_r605,8;and.b32 _r615,_r614,16776960;selp.b32 _r616,16,8,_p307;or.b32 _r617,_r616,_r615;
-cvt.u32.u64 _r618,_d471;{ .reg .b32 tmp; mov.b64 {tmp,_r619},_d471; }prmt.b32 _r595,_r617,0,0x123U;or.b32 _r620,_r607,-2147483648;selp.b32 _r596,_r607,_r620,_p307;mov.b32 _r597,0;
-st.global.v4.u32 [_d464],{_r595,_r927,_r596,_r597};add.s64 _d465,_d464,16;prmt.b32 _r598,_r619,0,0x123U;prmt.b32 _r599,_r618,0,0x123U;prmt.b32 _r600,_r609,0,0x123U;
-st.global.v4.u32 [_d465],{_r598,_r599,_r600,_r597};add.s64 _d466,_d464,32;mov.b32 _r601,134217728;st.global.v4.u32 [_d466],{_r601,_r602,_r603,_r604};_L176: shr.u64 _d45,_d442,32;
-and.b64 _d55,_d442,4294967295;setp.eq.b64 _p308,_d55,0;and.b32 _r879,_r100,1;cvt.u32.u64 _r880,_d45;add.s32 _r881,_r92,32;@_p308 bra _L200;setp.ne.b32 _p309,_r879,0;not.pred _p310,_p309;
-@_p310 bra _L201;bra.uni _L202;_L201: fence.acq_rel.gpu;bra.uni _L203;_L200: and.b64 _d473,_d442,-4294967296;add.s64 _d56,_d473,_d50;or.b64 _d475,_d56,1;
-atom.relaxed.gpu.global.cas.b64 _d474,[_d721],_d56,_d475;setp.eq.b32 _p311,_r879,0;@_p311 bra _L204;bra.uni _L205;_L204: fence.acq_rel.gpu;bra.uni _L206;_L202: fence.acq_rel.sys;bra.uni _L203;_L205:
-fence.acq_rel.sys;_L206: setp.ne.b64 _p312,_d474,_d56;@_p312 bra _L203;neg.s32 _r760,_r555;and.b32 _r761,_r760,31;mov.b32 _r762,-1;shr.u32 _r763,_r762,_r761;cvt.u64.u32 _d554,_r763;
-and.b32 _r764,_r880,31;shl.b64 _d555,_d554,_r764;shr.u64 _d560,_d555,32;add.s32 _r765,_r98,-1;and.b32 _r766,_r765,_r92;shr.u32 _r767,_r766,5;mul.wide.u32 _d556,_r767,8;add.s64 _d552,_d52,_d556;
-and.b64 _d553,_d555,4294967295;atom.relaxed.gpu.global.xor.b64 _d551,[_d552],_d553;setp.lt.u32 _p369,_r555,2;setp.eq.b64 _p370,_d560,0;or.pred _p371,_p369,_p370;@_p371 bra _L207;
-and.b32 _r768,_r765,_r881;shr.u32 _r769,_r768,5;mul.wide.u32 _d557,_r769,8;add.s64 _d559,_d52,_d557;atom.relaxed.gpu.global.xor.b64 _d558,[_d559],_d560;_L207:
-{ .reg .b32 tmp; mov.b64 {tmp,_r771},_d56; }and.b32 _r772,_r771,65535;prmt.b32 _r770,_r772,0,0x123U;st.relaxed.sys.global.u32 [_d53],_r770;setp.eq.b64 _p372,_d54,0;@_p372 bra _L208;@_p311 bra _L209;
-bra.uni _L210;_L209: fence.acq_rel.gpu;bra.uni _L211;_L203: neg.s32 _r621,_r555;and.b32 _r622,_r621,31;mov.b32 _r623,-1;shr.u32 _r624,_r623,_r622;cvt.u64.u32 _d479,_r624;and.b32 _r625,_r880,31;
-shl.b64 _d57,_d479,_r625;shr.u64 _d58,_d57,32;add.s32 _r626,_r98,-1;and.b32 _r627,_r626,_r92;shr.u32 _r628,_r627,5;mul.wide.u32 _d480,_r628,8;add.s64 _d477,_d52,_d480;and.b64 _d478,_d57,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d476,[_d477],_d478;setp.lt.u32 _p313,_r555,2;setp.eq.b64 _p314,_d58,0;or.pred _p315,_p313,_p314;and.b32 _r629,_r626,_r881;shr.u32 _r630,_r629,5;
-mul.wide.u32 _d481,_r630,8;add.s64 _d489,_d52,_d481;mov.b32 _r930,0;@_p315 bra _L212;atom.relaxed.gpu.global.xor.b64 _d482,[_d489],_d58;{ .reg .b32 tmp; mov.b64 {tmp,_r930},_d482; }_L212:
-shr.u64 _d483,_d476,32;and.b64 _d484,_d483,_d57;setp.ne.b64 _p316,_d484,0;@_p316 bra _L213;bra.uni _L214;_L213: shl.b64 _d485,_d484,32;not.b64 _d487,_d485;
-atom.relaxed.gpu.global.and.b64 _d486,[_d477],_d487;_L214: cvt.u32.u64 _r631,_d58;and.b32 _r101,_r930,_r631;setp.eq.b32 _p317,_r101,0;@_p317 bra _L215;cvt.u64.u32 _d491,_r101;shl.b64 _d492,_d491,32;
-not.b64 _d490,_d492;atom.relaxed.gpu.global.and.b64 _d488,[_d489],_d490;bra.uni _L215;_L194: mov.b64 _d727,38654705664;_L193: ld.relaxed.gpu.global.u64 _d728,[_d717];_L216: .pragma "nounroll";
-setp.gt.u64 _p298,_d728,4294967295;@_p298 bra _L198;or.b64 _d451,_d728,_d727;atom.release.gpu.global.cas.b64 _d49,[_d717],_d728,_d451;setp.eq.b64 _p299,_d49,_d728;mov.b64 _d728,_d49;@_p299 bra _L198;
-bra.uni _L216;_L198: @_p288 bra _L197;mov.b32 _r569,0;st.relaxed.gpu.global.u32 [_d452],_r569;_L197: and.b64 _d453,_d442,4294967288;setp.eq.b64 _p300,_d453,0;mov.b32 _r943,26;@_p300 bra _L217;_L215:
-ld.b64 _d59,[_d721+136];ld.v2.b64 {_d60,_d61},[_d721+144];ld.v4.b32 {_r102,_r103,_r104,_r632},[_d46];mov.b64 _d494,2;atom.release.gpu.global.or.b64 _d493,[_d721],_d494;and.b64 _d495,_d493,2;
-setp.ne.b64 _p318,_d495,0;mov.b32 _r943,26;@_p318 bra _L217;and.b64 _d496,_d493,1;setp.ne.b64 _p319,_d496,0;not.pred _p320,_p319;@_p320 bra _L218;mov.u64 _d730,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d497,[_d721];and.b64 _d498,_d497,1;setp.ne.b64 _p321,_d498,0;not.pred _p322,_p321;@_p322 bra _L218;bra.uni _L219;_L218: mov.b64 _d510,3;
-atom.acquire.gpu.global.xor.b64 _d509,[_d721],_d510;{ .reg .b32 tmp; mov.b64 {tmp,_r105},_d509; }cvt.u32.u64 _r635,_d509;shr.u32 _r636,_r635,3;sub.s32 _r106,_r105,_r636;shr.u64 _d511,_d509,2;
-and.b64 _d512,_d511,1;setp.ne.b64 _p333,_d512,0;setp.eq.b32 _p334,_r636,0;or.pred _p335,_p333,_p334;mov.b32 _r936,_r106;@_p335 bra _L220;bra.uni _L221;_L220: setp.eq.b32 _p366,_r936,_r106;
-@_p366 bra _L222;and.b32 _r126,_r104,1;setp.eq.b32 _p367,_r126,0;@_p367 bra _L223;bra.uni _L224;_L223: fence.acq_rel.gpu;bra.uni _L225;_L226: setp.lt.s32 _p365,_r934,0;@_p365 bra _L221;bra.uni _L220;
-_L221: .pragma "nounroll";add.s32 _r108,_r102,-1;and.b32 _r637,_r936,_r108;shr.u32 _r638,_r637,5;mul.wide.u32 _d529,_r638,8;add.s64 _d514,_d59,_d529;ld.relaxed.gpu.global.u64 _d513,[_d514];
-add.s32 _r639,_r936,32;and.b32 _r640,_r639,_r108;shr.u32 _r641,_r640,5;mul.wide.u32 _d530,_r641,8;add.s64 _d516,_d59,_d530;ld.relaxed.gpu.global.u64 _d515,[_d516];add.s32 _r642,_r936,64;
-and.b32 _r643,_r642,_r108;shr.u32 _r644,_r643,5;mul.wide.u32 _d531,_r644,8;add.s64 _d518,_d59,_d531;ld.relaxed.gpu.global.u64 _d517,[_d518];add.s32 _r645,_r936,96;and.b32 _r646,_r645,_r108;
-shr.u32 _r647,_r646,5;mul.wide.u32 _d532,_r647,8;add.s64 _d520,_d59,_d532;ld.relaxed.gpu.global.u64 _d519,[_d520];add.s32 _r648,_r936,128;and.b32 _r649,_r648,_r108;shr.u32 _r650,_r649,5;
-mul.wide.u32 _d533,_r650,8;add.s64 _d522,_d59,_d533;ld.relaxed.gpu.global.u64 _d521,[_d522];add.s32 _r651,_r936,160;and.b32 _r652,_r651,_r108;shr.u32 _r653,_r652,5;mul.wide.u32 _d534,_r653,8;
-add.s64 _d524,_d59,_d534;ld.relaxed.gpu.global.u64 _d523,[_d524];add.s32 _r654,_r936,192;and.b32 _r655,_r654,_r108;shr.u32 _r656,_r655,5;mul.wide.u32 _d535,_r656,8;add.s64 _d526,_d59,_d535;
-ld.relaxed.gpu.global.u64 _d525,[_d526];add.s32 _r657,_r936,224;and.b32 _r658,_r657,_r108;shr.u32 _r659,_r658,5;mul.wide.u32 _d536,_r659,8;add.s64 _d528,_d59,_d536;
-ld.relaxed.gpu.global.u64 _d527,[_d528];cvt.u32.u64 _r660,_d513;max.u32 _r116,_r102,32;and.b32 _r661,_r936,_r116;setp.ne.b32 _p336,_r661,0;selp.b32 _r662,-1,0,_p336;xor.b32 _r663,_r660,_r662;
-and.b32 _r664,_r936,31;shr.u32 _r665,_r663,_r664;not.b32 _r117,_r665;setp.eq.b32 _p337,_r117,0;mov.b32 _r932,32;@_p337 bra _L227;add.s32 _r666,_r117,-1;not.b32 _r667,_r117;and.b32 _r668,_r667,_r666;
-popc.b32 _r932,_r668;_L227: and.b32 _r115,_r936,-32;add.s32 _r936,_r932,_r936;sub.s32 _r669,_r936,_r115;add.s32 _r670,_r669,-32;setp.lt.s32 _p338,_r670,0;@_p338 bra _L228;cvt.u32.u64 _r671,_d515;
-and.b32 _r672,_r936,_r116;setp.ne.b32 _p339,_r672,0;selp.b32 _r673,-1,0,_p339;xor.b32 _r674,_r671,_r673;and.b32 _r675,_r936,31;shr.u32 _r676,_r674,_r675;not.b32 _r119,_r676;setp.eq.b32 _p340,_r119,0;
-mov.b32 _r935,32;@_p340 bra _L229;add.s32 _r677,_r119,-1;not.b32 _r678,_r119;and.b32 _r679,_r678,_r677;popc.b32 _r935,_r679;_L229: add.s32 _r936,_r935,_r936;_L228: sub.s32 _r680,_r936,_r115;
-add.s32 _r681,_r680,-64;setp.lt.s32 _p341,_r681,0;@_p341 bra _L230;cvt.u32.u64 _r109,_d517;and.b32 _r682,_r936,_r116;setp.ne.b32 _p342,_r682,0;selp.b32 _r683,-1,0,_p342;xor.b32 _r684,_r109,_r683;
-and.b32 _r685,_r936,31;shr.u32 _r686,_r684,_r685;not.b32 _r120,_r686;setp.eq.b32 _p343,_r120,0;mov.b32 _r937,32;@_p343 bra _L231;add.s32 _r687,_r120,-1;not.b32 _r688,_r120;and.b32 _r689,_r688,_r687;
-popc.b32 _r937,_r689;_L231: add.s32 _r936,_r937,_r936;_L230: sub.s32 _r690,_r936,_r115;add.s32 _r691,_r690,-96;setp.lt.s32 _p344,_r691,0;@_p344 bra _L232;cvt.u32.u64 _r110,_d519;
-and.b32 _r692,_r936,_r116;setp.ne.b32 _p345,_r692,0;selp.b32 _r693,-1,0,_p345;xor.b32 _r694,_r110,_r693;and.b32 _r695,_r936,31;shr.u32 _r696,_r694,_r695;not.b32 _r121,_r696;setp.eq.b32 _p346,_r121,0;
-mov.b32 _r938,32;@_p346 bra _L233;add.s32 _r697,_r121,-1;not.b32 _r698,_r121;and.b32 _r699,_r698,_r697;popc.b32 _r938,_r699;_L233: add.s32 _r936,_r938,_r936;_L232: sub.s32 _r700,_r936,_r115;
-add.s32 _r701,_r700,-128;setp.lt.s32 _p347,_r701,0;@_p347 bra _L234;cvt.u32.u64 _r111,_d521;and.b32 _r702,_r936,_r116;setp.ne.b32 _p348,_r702,0;selp.b32 _r703,-1,0,_p348;xor.b32 _r704,_r111,_r703;
-and.b32 _r705,_r936,31;shr.u32 _r706,_r704,_r705;not.b32 _r122,_r706;setp.eq.b32 _p349,_r122,0;mov.b32 _r939,32;@_p349 bra _L235;add.s32 _r707,_r122,-1;not.b32 _r708,_r122;and.b32 _r709,_r708,_r707;
-popc.b32 _r939,_r709;_L235: add.s32 _r936,_r939,_r936;_L234: sub.s32 _r710,_r936,_r115;add.s32 _r711,_r710,-160;setp.lt.s32 _p350,_r711,0;@_p350 bra _L236;cvt.u32.u64 _r112,_d523;
-and.b32 _r712,_r936,_r116;setp.ne.b32 _p351,_r712,0;selp.b32 _r713,-1,0,_p351;xor.b32 _r714,_r112,_r713;and.b32 _r715,_r936,31;shr.u32 _r716,_r714,_r715;not.b32 _r123,_r716;setp.eq.b32 _p352,_r123,0;
-mov.b32 _r940,32;@_p352 bra _L237;add.s32 _r717,_r123,-1;not.b32 _r718,_r123;and.b32 _r719,_r718,_r717;popc.b32 _r940,_r719;_L237: add.s32 _r936,_r940,_r936;_L236: sub.s32 _r720,_r936,_r115;
-add.s32 _r721,_r720,-192;setp.lt.s32 _p353,_r721,0;@_p353 bra _L238;cvt.u32.u64 _r113,_d525;and.b32 _r722,_r936,_r116;setp.ne.b32 _p354,_r722,0;selp.b32 _r723,-1,0,_p354;xor.b32 _r724,_r113,_r723;
-and.b32 _r725,_r936,31;shr.u32 _r726,_r724,_r725;not.b32 _r124,_r726;setp.eq.b32 _p355,_r124,0;mov.b32 _r941,32;@_p355 bra _L239;add.s32 _r727,_r124,-1;not.b32 _r728,_r124;and.b32 _r729,_r728,_r727;
-popc.b32 _r941,_r729;_L239: add.s32 _r936,_r941,_r936;_L238: sub.s32 _r730,_r936,_r115;add.s32 _r731,_r730,-224;setp.lt.s32 _p356,_r731,0;@_p356 bra _L240;cvt.u32.u64 _r114,_d527;
-and.b32 _r732,_r936,_r116;setp.ne.b32 _p357,_r732,0;selp.b32 _r733,-1,0,_p357;xor.b32 _r734,_r114,_r733;and.b32 _r735,_r936,31;shr.u32 _r736,_r734,_r735;not.b32 _r125,_r736;setp.eq.b32 _p358,_r125,0;
-mov.b32 _r942,32;@_p358 bra _L241;add.s32 _r737,_r125,-1;not.b32 _r738,_r125;and.b32 _r739,_r738,_r737;popc.b32 _r942,_r739;_L241: add.s32 _r936,_r942,_r936;_L240: add.s32 _r740,_r115,256;
-setp.ne.b32 _p359,_r936,_r740;sub.s32 _r934,_r936,_r105;setp.lt.s32 _p360,_r934,0;and.pred _p361,_p359,_p360;@_p361 bra _L242;bra.uni _L226;_L242: and.b32 _r741,_r936,31;or.b32 _r742,_r741,32;
-mov.b64 _d540,1;shl.b64 _d539,_d540,_r742;and.b32 _r743,_r936,_r108;shr.u32 _r744,_r743,5;mul.wide.u32 _d541,_r744,8;add.s64 _d538,_d59,_d541;atom.relaxed.gpu.global.or.b64 _d537,[_d538],_d539;
-and.b32 _r745,_r936,_r116;setp.ne.b32 _p362,_r745,0;cvt.u32.u64 _r746,_d537;selp.b32 _r747,-1,0,_p362;xor.b32 _r748,_r746,_r747;shr.u32 _r749,_r748,_r741;not.b32 _r118,_r749;setp.eq.b32 _p363,_r118,0;
-mov.b32 _r933,32;@_p363 bra _L243;add.s32 _r750,_r118,-1;not.b32 _r751,_r118;and.b32 _r752,_r751,_r750;popc.b32 _r933,_r752;_L243: setp.eq.b32 _p364,_r933,0;@_p364 bra _L220;add.s32 _r936,_r933,_r936;
-sub.s32 _r934,_r936,_r105;bra.uni _L226;_L219: mov.b32 _r931,0;bra.uni _L244;_L245: ld.relaxed.gpu.global.u64 _d504,[_d721];and.b64 _d505,_d504,1;setp.ne.b64 _p326,_d505,0;not.pred _p327,_p326;
-@_p327 bra _L218;_L244: .pragma "nounroll";mov.u64 _d62,%%globaltimer;sub.s64 _d63,_d62,_d730;ld.b64 _d499,[_d721+192];ld.b64 _d500,[_d499];shr.u64 _d501,_d500,3;setp.le.u64 _p323,_d63,_d501;
-@_p323 bra _L246;add.s32 _r931,_r931,1;setp.eq.b32 _p324,_r931,8;mov.b64 _d730,_d62;@_p324 bra _L247;_L246: setp.gt.u64 _p325,_d63,32000;@_p325 bra _L248;bra.uni _L245;_L248: shr.u64 _d502,_d63,7;
-min.u64 _d503,_d502,4000;cvt.u32.u64 _r633,_d503;nanosleep.u32 _r633;bra.uni _L245;_L224: fence.acq_rel.sys;_L225: and.b32 _r754,_r936,65535;prmt.b32 _r753,_r754,0,0x123U;
-st.relaxed.sys.global.u32 [_d60],_r753;setp.eq.b64 _p368,_d61,0;@_p368 bra _L222;@_p367 bra _L249;bra.uni _L250;_L249: fence.acq_rel.gpu;bra.uni _L251;_L250: fence.acq_rel.sys;_L251:
-shr.u32 _r755,_r753,8;prmt.b32 _r756,_r103,0,0x123U;shr.u32 _r757,_r756,8;cvt.u64.u32 _d543,_r757;shl.b64 _d544,_d543,32;cvt.u64.u32 _d545,_r755;or.b64 _d542,_d544,_d545;
-st.mmio.relaxed.sys.global.u64 [_d61],_d542;_L222: sub.s32 _r759,_r936,_r106;mul.wide.u32 _d548,_r759,8;not.b64 _d549,_d548;mov.u32 _r758,%%lanemask_lt; shr.u32 _r758,_r758,31;cvt.u64.u32 _d550,_r758;
-or.b64 _d547,_d550,_d549;atom.release.gpu.global.add.u64 _d546,[_d721],_d547;bra.uni _L217;_L247: ld.relaxed.gpu.global.u64 _d731,[_d717];_L252: .pragma "nounroll";shr.u64 _d64,_d731,32;
-setp.ne.b64 _p328,_d64,0;@_p328 bra _L253;or.b64 _d506,_d731,25769803776;atom.release.gpu.global.cas.b64 _d65,[_d717],_d731,_d506;setp.eq.b64 _p332,_d65,_d731;mov.b32 _r943,6;mov.b64 _d731,_d65;
-@_p332 bra _L254;bra.uni _L252;_L210: fence.acq_rel.sys;_L211: shr.u32 _r773,_r770,8;prmt.b32 _r774,_r99,0,0x123U;shr.u32 _r775,_r774,8;cvt.u64.u32 _d562,_r775;shl.b64 _d563,_d562,32;
-cvt.u64.u32 _d564,_r773;or.b64 _d561,_d563,_d564;st.mmio.relaxed.sys.global.u64 [_d54],_d561;_L208: shl.b64 _d567,_d44,3;not.b64 _d568,_d567;mov.u32 _r776,%%lanemask_lt; shr.u32 _r776,_r776,31;
-cvt.u64.u32 _d569,_r776;or.b64 _d566,_d569,_d568;atom.release.gpu.global.add.u64 _d565,[_d721],_d566;mov.b32 _r943,26;bra.uni _L217;_L253: cvt.u32.u64 _r634,_d64;setp.gt.u64 _p329,_d731,111669149695;
-selp.b32 _r107,24,_r634,_p329;mov.b32 _r943,7;setp.eq.b32 _p330,_r107,6;@_p330 bra _L254;setp.eq.b32 _p331,_r107,10;@_p331 bra _L254;mov.b32 _r943,_r107;_L254: mov.b64 _d508,4;
-atom.relaxed.gpu.global.or.b64 _d507,[_d721],_d508;_L217: selp.b32 _r777,0,26,_p287;setp.eq.b32 _p373,_r943,26;selp.b32 _r945,_r777,_r943,_p373;bra.uni _L175;_L183: mov.u64 _d576,%%globaltimer;
-sub.s64 _d579,_d576,_d439;setp.lt.u64 _p388,_d579,50000;@_p388 bra _L255;atom.relaxed.gpu.global.add.u64 _d577,[_d578],_d579;_L255: setp.gt.u32 _p387,_r946,25;selp.b32 _r950,24,_r946,_p387;
-mov.pred _p522,-1;not.pred _p389,_p525;@_p389 bra _L110;mov.b32 _r789,-1;atom.relaxed.gpu.global.add.u32 _r788,[_d66],_r789;bra.uni _L110;_L142: ld.relaxed.gpu.global.u64 _d723,[_d717];_L256:
-.pragma "nounroll";shr.u64 _d34,_d723,32;setp.ne.b64 _p199,_d34,0;@_p199 bra _L257;or.b64 _d375,_d723,25769803776;atom.release.gpu.global.cas.b64 _d35,[_d717],_d723,_d375;setp.eq.b64 _p203,_d35,_d723;
-mov.b32 _r920,6;mov.b64 _d723,_d35;@_p203 bra _L258;bra.uni _L256;_L257: cvt.u32.u64 _r403,_d34;setp.gt.u64 _p200,_d723,111669149695;selp.b32 _r67,24,_r403,_p200;mov.b32 _r920,7;
-setp.eq.b32 _p201,_r67,6;@_p201 bra _L258;setp.eq.b32 _p202,_r67,10;@_p202 bra _L258;mov.b32 _r920,_r67;_L258: mov.b64 _d377,4;atom.relaxed.gpu.global.or.b64 _d376,[_d721],_d377;bra.uni _L112;_L169:
-shr.u64 _d27,_d357,32;mov.b32 _r947,3;setp.eq.b32 _p390,_r950,8;setp.ne.b32 _p498,_r950,0;@_p390 bra _L259;@_p498 bra _L260;or.b64 _d590,_d27,4294967296;add.s64 _d589,_d721,512;
-st.relaxed.gpu.global.u64 [_d589],_d590;mov.b32 _r948,0;bra.uni _L261;_L259: ld.relaxed.gpu.global.u64 _d580,[_d721];and.b64 _d581,_d580,4;setp.eq.b64 _p391,_d581,0;@_p391 bra _L262;bra.uni _L260;
-_L262: @_p522 bra _L263;ld.acquire.gpu.global.u64 _d582,[_d717];ld.b64 _d584,[_d721+176];add.s64 _d583,_d584,60;ld.acquire.sys.global.u32 _r790,[_d583];prmt.b32 _r127,_r790,0,0x123U;
-and.b32 _r791,_r127,240;setp.ne.b32 _p392,_r791,208;mov.pred _p528,-1;@_p392 bra _L264;add.s64 _d585,_d584,52;ld.relaxed.sys.global.u32 _r792,[_d585];and.b32 _r793,_r792,-16777216;
-setp.eq.b32 _p528,_r793,-268435456;_L264: add.s32 _r794,_r127,65536;shr.u32 _r795,_r794,16;cvt.u32.u64 _r796,_d582;sub.s32 _r797,_r795,_r796;and.b32 _r798,_r797,65535;selp.b32 _r799,_r798,0,_p528;
-sub.s32 _r800,_r796,_r61;add.s32 _r801,_r800,_r799;setp.lt.s32 _p393,_r801,0;@_p393 bra _L260;_L263: add.s64 _d587,_d721,512;ld.relaxed.gpu.global.u64 _d586,[_d587];or.b64 _d588,_d27,4294967296;
-setp.eq.b64 _p394,_d586,_d588;selp.b32 _r947,1,2,_p394;st.relaxed.gpu.global.u64 [_d587],_d588;_L260: setp.eq.b32 _p395,_r947,2;mov.b32 _r948,2;@_p395 bra _L261;add.s32 _r802,_r950,-6;
-and.b32 _r803,_r802,-5;setp.eq.b32 _p396,_r803,0;mov.b32 _r948,_r947;@_p396 bra _L261;add.s64 _d591,_d721,548;mov.b32 _r804,1;st.relaxed.gpu.global.u32 [_d591],_r804;mov.b32 _r948,_r947;_L261:
-setp.eq.b32 _p397,_r948,3;and.pred _p398,_p498,_p397;@_p398 bra _L265;max.u32 _r907,_r948,_r907;not.pred _p399,_p521;and.pred _p521,_p157,_p399;bra.uni _L106;_L107: setp.eq.b32 _p403,_r906,_r51;
-@_p403 bra _L88;add.s32 _r906,_r906,1;bra.uni _L104;_L265: setp.eq.b64 _p400,_d85,0;@_p400 bra _L89;ld.b64 _d69,[_d721+192];ld.b64 _d592,[_d69+96];setp.eq.b64 _p401,_d592,0;@_p401 bra _L89;
-add.s64 _d593,_d69,104;mov.b32 _r806,1;atom.relaxed.gpu.global.add.u32 _r805,[_d593],_r806;add.s32 _r128,_r805,1;and.b32 _r129,_r128,15;shl.b32 _r808,_r806,_r129;add.s64 _d607,_d69,108;
-atom.acquire.gpu.global.or.b32 _r807,[_d607],_r808;and.b32 _r809,_r808,_r807;setp.ne.b32 _p402,_r809,0;@_p402 bra _L89;ld.b64 _d608,[_d69+96];mul.wide.u32 _d609,_r129,64;add.s64 _d594,_d608,_d609;
-mov.b64 _d595,0;st.relaxed.sys.global.u64 [_d594],_d595;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d596,[_d721];shr.u64 _d601,_d596,32;ld.acquire.gpu.global.u64 _d597,[_d717];
-and.b64 _d599,_d597,4294967295;add.s64 _d598,_d594,40;st.relaxed.sys.global.u64 [_d598],_d599;add.s64 _d600,_d594,32;st.relaxed.sys.global.u64 [_d600],_d601;add.s64 _d602,_d594,24;
-st.relaxed.sys.global.u64 [_d602],_d595;add.s64 _d603,_d594,16;st.relaxed.sys.global.u64 [_d603],_d721;shl.b32 _r817,_r950,16;or.b32 _r818,_r817,773;mov.u32 _r810,%%ctaid.x;mov.u32 _r811,%%ctaid.y;
-mov.u32 _r812,%%ctaid.z;mov.u32 _r813,%%nctaid.y;mad.lo.s32 _r819,_r813,_r812,_r811;mov.u32 _r814,%%nctaid.x;mad.lo.s32 _r820,_r819,_r814,_r810;cvt.u64.u32 _d610,_r820;shl.b64 _d611,_d610,32;
-cvt.u64.u32 _d612,_r818;or.b64 _d605,_d611,_d612;add.s64 _d604,_d594,8;st.relaxed.sys.global.u64 [_d604],_d605;cvt.u64.u32 _d606,_r128;st.release.sys.global.u64 [_d594],_d606;not.b32 _r816,_r808;
-atom.release.gpu.global.and.b32 _r815,[_d607],_r816;bra.uni _L89;_L91: add.s32 _r888,_r888,1;setp.eq.b32 _p155,_r888,_r1;mov.b32 _r950,_r194;@_p155 bra _L35;bra.uni _L36;_L35:
-setp.eq.b32 _p409,_r950,26;@_p409 bra _L34;bra.uni _L32;_L34: or.pred _p410,_p499,_p14;mov.b32 _r821,26;mov.b32 _r950,_r821;@_p410 bra _L266;ld.v2.b64 {_d615,_d15},[_d3+16];
-ld.relaxed.gpu.global.v2.u64 {_d613,_d614},[_d615];add.s64 _d618,_d615,16;ld.relaxed.gpu.global.v2.u64 {_d616,_d617},[_d618];add.s64 _d621,_d615,32;ld.relaxed.gpu.global.v2.u64 {_d619,_d620},[_d621];
-@_p1 bra _L267;bra.uni _L268;_L267: fence.acq_rel.sys;bra.uni _L269;_L30: shl.b64 _d741,_d12,2;mov.b32 _r950,26;bra.uni _L32;_L268: fence.acq_rel.gpu;_L269: and.b64 _d622,_d613,7;
-setp.ne.b64 _p411,_d622,0;cvt.u32.u64 _r823,_d15;shr.u64 _d623,_d617,39;cvt.u32.u64 _r824,_d623;shl.b32 _r825,_r823,1;setp.ne.b32 _p412,_r825,_r824;setp.lt.u64 _p413,_d614,_d7;sub.s64 _d624,_d614,_d7;
-setp.lt.u64 _p414,_d624,8;or.pred _p415,_p413,_p414;or.pred _p416,_p415,_p412;mov.b32 _r822,8;or.pred _p417,_p416,_p411;mov.b32 _r950,_r822;@_p417 bra _L266;not.pred _p419,_p500;@_p419 bra _L270;
-add.s64 _d627,_d616,384;ld.relaxed.gpu.global.u64 _d626,[_d627];{ .reg .b32 tmp; mov.b64 {tmp,_r826},_d626; }setp.gt.u64 _p420,_d626,111669149695;selp.b32 _r14,24,_r826,_p420;mov.b32 _r950,7;
-setp.eq.b32 _p421,_r14,10;@_p421 bra _L271;setp.eq.b32 _p422,_r14,6;@_p422 bra _L271;setp.ne.b32 _p423,_r14,0;@_p423 bra _L272;mov.b32 _r950,26;bra.uni _L271;_L272: mov.b32 _r950,_r14;_L271:
-setp.ne.b32 _p424,_r950,26;@_p424 bra _L266;_L270: setp.eq.b64 _p418,_d619,0;add.s64 _d625,_d619,_d7;selp.b64 _d16,0,_d625,_p418;atom.relaxed.sys.global.max.u64 _d628,[_d16],_d12;
-add.s64 _d629,_d616,512;mov.b64 _d630,0;st.relaxed.gpu.global.u64 [_d629],_d630;setp.eq.b32 _p425,_r1,1;mov.b32 _r950,_r821;@_p425 bra _L266;bra.uni _L273;_L266: setp.ne.b32 _p440,_r950,26;
-@_p440 bra _L32;or.b64 _d71,_d741,2;mov.u64 _d650,%%globaltimer;max.u64 _d652,_d10,_d650;sub.s64 _d72,_d652,_d650;mov.u64 _d651,%%globaltimer;add.s64 _d73,_d5,_d100;mov.pred _p529,0;mov.b32 _r953,0;
-mov.b32 _r951,_r953;_L274: .pragma "nounroll";add.s32 _r951,_r951,1;and.b32 _r131,_r951,31;setp.ge.u32 _p441,_r953,_r1;@_p441 bra _L275;mul.wide.u32 _d653,_r953,8;add.s64 _d733,_d73,_d653;
-mov.b32 _r952,_r953;_L276: .pragma "nounroll";ld.acquire.sys.global.u64 _d654,[_d733];setp.gt.u64 _p442,_d654,_d11;mov.b32 _r953,_r952;@_p442 bra _L277;bra.uni _L275;_L277: add.s32 _r952,_r952,1;
-add.s64 _d733,_d733,8;setp.eq.b32 _p443,_r1,_r952;mov.b32 _r953,_r1;@_p443 bra _L275;bra.uni _L276;_L275: setp.ne.b32 _p444,_r131,0;setp.ge.u32 _p445,_r953,_r1;or.pred _p446,_p444,_p445;
-mov.b32 _r954,_r953;@_p446 bra _L278;bra.uni _L279;_L278: setp.eq.b32 _p471,_r953,_r1;selp.b32 _r955,0,26,_p471;_L280: setp.ne.b32 _p472,_r955,26;or.pred _p473,_p529,_p472;
-selp.b32 _r956,_r955,6,_p472;@_p473 bra _L281;mov.u64 _d680,%%globaltimer;sub.s64 _d80,_d680,_d651;min.u64 _d681,_d72,3000;setp.gt.u64 _p474,_d681,_d80;@_p474 bra _L282;shr.u64 _d682,_d680,17;
-cvt.u32.u64 _r847,_d682;or.b32 _r851,_r847,1;add.s64 _d683,_d90,32;ld.relaxed.gpu.global.u32 _r850,[_d683];sub.s32 _r848,_r850,_r851;setp.lt.u32 _p475,_r848,3;@_p475 bra _L282;
-setp.ne.b32 _p476,_r850,0;@_p476 bra _L283;bra.uni _L284;_L283: atom.relaxed.gpu.global.cas.b32 _r849,[_d683],_r850,_r851;setp.eq.b32 _p477,_r849,_r850;@_p477 bra _L284;bra.uni _L282;_L284:
-ld.b64 _d81,[_d90+24];setp.eq.b64 _p478,_d81,0;mov.pred _p530,0;@_p478 bra _L285;ld.relaxed.sys.global.u32 _r852,[_d81];setp.ne.b32 _p530,_r852,0;_L285: setp.eq.b32 _p479,_r850,0;
-xor.pred _p480,_p479,_p530;not.pred _p481,_p480;@_p481 bra _L286;selp.b32 _r853,0,_r851,_p530;st.relaxed.gpu.global.u32 [_d683],_r853;_L286: mov.b32 _r956,10;@_p530 bra _L281;_L282:
-setp.ge.u64 _p529,_d80,_d72;setp.lt.u64 _p482,_d80,32001;@_p482 bra _L274;shr.u64 _d684,_d80,7;min.u64 _d685,_d684,4000;cvt.u32.u64 _r854,_d685;nanosleep.u32 _r854;bra.uni _L274;_L287:
-cvt.u32.u64 _r846,_d74;add.s32 _r954,_r846,1;setp.eq.b32 _p470,_r954,_r1;@_p470 bra _L278;_L279: .pragma "nounroll";mul.wide.u32 _d660,_r954,32;add.s64 _d661,_d3,_d660;ld.v2.b64 {_d657,_d662},[_d661];
-ld.relaxed.gpu.global.v2.u64 {_d655,_d656},[_d657];add.s64 _d659,_d657,16;ld.relaxed.gpu.global.v2.u64 {_d75,_d658},[_d659];shr.u64 _d663,_d658,40;cvt.u32.u64 _r831,_d663;cvt.u32.u64 _r832,_d662;
-setp.ne.b32 _p447,_r831,_r832;mov.b32 _r955,2;@_p447 bra _L288;add.s64 _d665,_d75,384;ld.acquire.gpu.global.u64 _d664,[_d665];ld.b32 _r833,[_d75+168];and.b32 _r132,_r833,1;setp.eq.b32 _p448,_r132,0;
-add.s64 _d673,_d75,528;@_p448 bra _L289;bra.uni _L290;_L289: ld.b64 _d76,[_d75+176];add.s64 _d666,_d76,60;ld.acquire.sys.global.u32 _r837,[_d666];prmt.b32 _r133,_r837,0,0x123U;and.b32 _r838,_r133,240;
-setp.ne.b32 _p451,_r838,208;@_p451 bra _L291;add.s64 _d671,_d76,52;ld.relaxed.sys.global.u32 _r840,[_d671];ld.b64 _d77,[_d75+248];setp.eq.b64 _p453,_d77,0;@_p453 bra _L292;
-ld.acquire.sys.global.u32 _r842,[_d77];setp.ne.b32 _p454,_r842,0;mov.b64 _d734,34359738368;@_p454 bra _L293;_L292: shr.u32 _r841,_r840,24;cvt.u16.u32 _s3,_r841;add.s16 _s15,_s3,-18;
-setp.lt.u16 _p455,_s15,2;@_p455 bra _L294;mov.b64 _d734,34359738368;setp.eq.b16 _p456,_s3,240;@_p456 bra _L293;setp.ne.b16 _p457,_s3,21;@_p457 bra _L295;bra.uni _L293;_L295: mov.b64 _d734,30064771072;
-bra.uni _L293;_L290: ld.relaxed.gpu.global.u32 _r834,[_d673];setp.eq.b32 _p449,_r834,0;@_p449 bra _L296;bra.uni _L297;_L296: mov.b32 _r836,1;atom.relaxed.gpu.global.or.b32 _r835,[_d673],_r836;
-setp.eq.b32 _p450,_r835,0;@_p450 bra _L289;bra.uni _L297;_L291: add.s32 _r839,_r133,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s12},_r839; }cvt.u16.u64 _s13,_d664;setp.eq.b16 _p452,_s12,_s13;
-@_p452 bra _L298;sub.s16 _s14,_s12,_s13;cvt.u64.u16 _d667,_s14;add.s64 _d668,_d664,_d667;and.b64 _d670,_d668,4294967295;atom.release.gpu.global.cas.b64 _d669,[_d665],_d664,_d670;bra.uni _L298;_L294:
-mov.b64 _d734,38654705664;_L293: ld.relaxed.gpu.global.u64 _d735,[_d665];_L299: .pragma "nounroll";setp.gt.u64 _p458,_d735,4294967295;@_p458 bra _L298;or.b64 _d672,_d735,_d734;
-atom.release.gpu.global.cas.b64 _d78,[_d665],_d735,_d672;setp.eq.b64 _p459,_d78,_d735;mov.b64 _d735,_d78;@_p459 bra _L298;bra.uni _L299;_L298: @_p448 bra _L297;mov.b32 _r843,0;
-st.relaxed.gpu.global.u32 [_d673],_r843;_L297: ld.b64 _d674,[_d75+248];setp.eq.b64 _p460,_d674,0;@_p460 bra _L300;ld.acquire.sys.global.u32 _r844,[_d674];setp.ne.b32 _p461,_r844,0;@_p461 bra _L301;
-bra.uni _L300;_L301: ld.relaxed.gpu.global.u64 _d736,[_d665];_L302: .pragma "nounroll";setp.gt.u64 _p462,_d736,4294967295;@_p462 bra _L300;or.b64 _d675,_d736,34359738368;
-atom.release.gpu.global.cas.b64 _d79,[_d665],_d736,_d675;setp.eq.b64 _p463,_d79,_d736;mov.b64 _d736,_d79;@_p463 bra _L300;bra.uni _L302;_L300: ld.acquire.gpu.global.u64 _d676,[_d665];
-{ .reg .b32 tmp; mov.b64 {tmp,_r845},_d676; }setp.gt.u64 _p464,_d676,111669149695;selp.b32 _r134,24,_r845,_p464;setp.eq.b32 _p465,_r134,0;@_p465 bra _L303;mov.b32 _r955,7;setp.eq.b32 _p466,_r134,6;
-@_p466 bra _L288;setp.eq.b32 _p467,_r134,10;@_p467 bra _L288;mov.b32 _r955,_r134;bra.uni _L288;_L303: mov.b32 _r955,26;_L288: cvt.u64.u32 _d74,_r954;setp.eq.b32 _p468,_r955,26;@_p468 bra _L287;
-shl.b64 _d679,_d74,3;add.s64 _d678,_d6,_d679;ld.acquire.sys.global.u64 _d677,[_d678];setp.le.u64 _p469,_d677,_d11;@_p469 bra _L280;bra.uni _L287;_L281: setp.gt.u32 _p483,_r956,25;
-selp.b32 _r135,24,_r956,_p483;setp.eq.b32 _p484,_r135,0;setp.le.u64 _p485,_d10,_d650;or.pred _p486,_p485,_p484;@_p486 bra _L304;ld.b64 _d686,[_d90+96];setp.eq.b64 _p487,_d686,0;@_p487 bra _L304;
-add.s64 _d687,_d90,104;mov.b32 _r856,1;atom.relaxed.gpu.global.add.u32 _r855,[_d687],_r856;add.s32 _r136,_r855,1;and.b32 _r137,_r136,15;shl.b32 _r858,_r856,_r137;add.s64 _d712,_d90,108;
-atom.acquire.gpu.global.or.b32 _r857,[_d712],_r858;and.b32 _r859,_r858,_r857;setp.ne.b32 _p488,_r859,0;@_p488 bra _L304;ld.b64 _d688,[_d90+96];mul.wide.u32 _d689,_r137,64;add.s64 _d710,_d688,_d689;
-mov.b64 _d738,0;st.relaxed.sys.global.u64 [_d710],_d738;fence.acq_rel.sys;max.u32 _r860,_r1,1;add.s32 _r861,_r860,-1;cvt.u64.u32 _d82,_r861;mov.b64 _d737,_d6;_L305: .pragma "nounroll";
-mov.b64 _d83,_d738;cvt.u32.u64 _r862,_d82;cvt.u32.u64 _r863,_d83;setp.eq.b32 _p489,_r862,_r863;mov.b64 _d739,_d82;@_p489 bra _L306;ld.acquire.sys.global.u64 _d690,[_d737];setp.gt.u64 _p490,_d690,_d11;
-add.s64 _d738,_d83,1;add.s64 _d737,_d737,8;mov.b64 _d739,_d83;@_p490 bra _L305;_L306: shl.b64 _d691,_d739,3;add.s64 _d706,_d6,_d691;ld.relaxed.sys.global.u64 _d703,[_d706];shl.b64 _d692,_d739,5;
-add.s64 _d693,_d3,_d692;ld.v2.b64 {_d697,_d84},[_d693];and.b64 _d694,_d84,-72057594037927936;setp.ne.b64 _p491,_d694,3386706919782612992;setp.eq.b64 _p492,_d697,0;mov.b64 _d740,0;
-or.pred _p493,_p492,_p491;@_p493 bra _L307;ld.relaxed.gpu.global.v2.u64 {_d695,_d696},[_d697];add.s64 _d700,_d697,16;ld.relaxed.gpu.global.v2.u64 {_d698,_d699},[_d700];shr.u64 _d701,_d699,40;
-cvt.u32.u64 _r864,_d701;cvt.u32.u64 _r865,_d84;setp.eq.b32 _p494,_r864,_r865;selp.b64 _d740,_d698,0,_p494;_L307: add.s64 _d702,_d710,40;st.relaxed.sys.global.u64 [_d702],_d703;add.s64 _d704,_d710,32;
-st.relaxed.sys.global.u64 [_d704],_d12;add.s64 _d705,_d710,24;st.relaxed.sys.global.u64 [_d705],_d706;add.s64 _d707,_d710,16;st.relaxed.sys.global.u64 [_d707],_d740;shl.b32 _r873,_r135,16;
-or.b32 _r874,_r873,772;mov.u32 _r866,%%ctaid.x;mov.u32 _r867,%%ctaid.y;mov.u32 _r868,%%ctaid.z;mov.u32 _r869,%%nctaid.y;mad.lo.s32 _r875,_r869,_r868,_r867;mov.u32 _r870,%%nctaid.x;
-mad.lo.s32 _r876,_r875,_r870,_r866;cvt.u64.u32 _d713,_r876;shl.b64 _d714,_d713,32;cvt.u64.u32 _d715,_r874;or.b64 _d709,_d714,_d715;add.s64 _d708,_d710,8;st.relaxed.sys.global.u64 [_d708],_d709;
-cvt.u64.u32 _d711,_r136;st.release.sys.global.u64 [_d710],_d711;not.b32 _r872,_r858;atom.release.gpu.global.and.b32 _r871,[_d712],_r872;_L304: setp.ne.b32 _p495,_r135,0;selp.b32 _r950,_r135,26,_p495;
-setp.eq.b32 _p496,_r950,26;shl.b64 _d716,_d12,2;selp.b64 _d741,_d716,_d71,_p496;_L32: @_p508 bra _L308;bra.uni _L309;_L308: fence.acq_rel.gpu;_L309: st.relaxed.gpu.global.u64 [_d94],_d741;_L0:
-setp.eq.b32 _p497,_r950,26;selp.b32 _r877,0,_r950,_p497;mov.b32 _v0,_r877;bra _end;_L273: add.s64 _d732,_d3,56;add.s32 _r949,_r1,-1;bra.uni _L310;_L311: mov.b32 _r950,26;_L312:
-setp.eq.b32 _p438,_r950,26;@_p438 bra _L313;bra.uni _L266;_L313: setp.eq.b64 _p433,_d637,0;add.s64 _d644,_d637,_d7;selp.b64 _d70,0,_d644,_p433;atom.relaxed.sys.global.max.u64 _d647,[_d70],_d12;
-add.s64 _d648,_d634,512;mov.b64 _d649,0;st.relaxed.gpu.global.u64 [_d648],_d649;add.s64 _d732,_d732,32;add.s32 _r949,_r949,-1;setp.eq.b32 _p439,_r949,0;mov.b32 _r950,_r821;@_p439 bra _L266;_L310:
-.pragma "nounroll";ld.v2.b64 {_d633,_d640},[_d732+-8];ld.relaxed.gpu.global.v2.u64 {_d631,_d632},[_d633];add.s64 _d636,_d633,16;ld.relaxed.gpu.global.v2.u64 {_d634,_d635},[_d636];
-add.s64 _d639,_d633,32;ld.relaxed.gpu.global.v2.u64 {_d637,_d638},[_d639];and.b64 _d641,_d631,7;setp.ne.b64 _p426,_d641,0;cvt.u32.u64 _r827,_d640;shr.u64 _d642,_d635,39;cvt.u32.u64 _r828,_d642;
-shl.b32 _r829,_r827,1;setp.ne.b32 _p427,_r829,_r828;setp.lt.u64 _p428,_d632,_d7;sub.s64 _d643,_d632,_d7;setp.lt.u64 _p429,_d643,8;or.pred _p430,_p428,_p429;or.pred _p431,_p430,_p427;
-or.pred _p432,_p431,_p426;mov.b32 _r950,_r822;@_p432 bra _L266;@_p500 bra _L314;bra.uni _L313;_L314: add.s64 _d646,_d634,384;ld.relaxed.gpu.global.u64 _d645,[_d646];
-{ .reg .b32 tmp; mov.b64 {tmp,_r830},_d645; }setp.gt.u64 _p434,_d645,111669149695;selp.b32 _r130,24,_r830,_p434;setp.eq.b32 _p435,_r130,0;@_p435 bra _L311;mov.b32 _r950,7;setp.eq.b32 _p436,_r130,10;
-@_p436 bra _L312;setp.ne.b32 _p437,_r130,6;@_p437 bra _L315;bra.uni _L312;_L315: mov.b32 _r950,_r130;bra.uni _L312;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<641>;.reg .b16 _s<16>;.reg .b32 _r<1225>;.reg .b64 _d<896>;mov.b64 _d106,%1;mov.b32 _r167,%3;mov.b64 _d1,%2;shr.u64 _d103,_d1,59;setp.ne.b64 _p6,_d103,6;
+setp.ne.b64 _p7,_d103,0;selp.b32 _r168,11,1,_p7;selp.b32 _r169,_r168,1,_p6;and.b64 _d104,_d1,-72057594037927936;setp.eq.b64 _p8,_d104,3746994889972252672;setp.ne.b64 _p9,_d106,0;and.pred _p10,_p8,_p9;
+setp.lt.u32 _p11,_r167,1024;selp.b32 _r170,26,1,_p11;selp.b32 _r1218,_r170,_r169,_p10;and.pred _p12,_p11,_p10;not.pred _p13,_p12;@_p13 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d2,_d105},[_d106];
+add.s64 _d109,_d106,16;ld.relaxed.gpu.global.v2.u64 {_d107,_d108},[_d109];shr.u64 _d110,_d108,41;cvt.u32.u64 _r171,_d110;cvt.u32.u64 _r172,_d1;setp.ne.b32 _p14,_r171,_r172;mov.b32 _r1218,2;
+@_p14 bra _L0;add.s64 _d3,_d2,8208;add.s64 _d113,_d105,137438945264;shr.u64 _d114,_d113,5;cvt.u32.u64 _r1,_d114;ld.b64 _d5,[_d2+8192];ld.b64 _d118,[_d2+8200];mul.wide.u32 _d120,_r167,8;
+add.s64 _d111,_d2,_d120;mov.b64 _d112,1;atom.relaxed.gpu.global.or.b64 _d895,[_d111],_d112;setp.eq.b32 _p15,_r1,0;mov.pred _p608,0;mov.pred _p616,_p608;mov.pred _p617,_p608;mov.pred _p618,_p608;
+@_p15 bra _L1;shr.u64 _d121,_d1,48;cvt.u32.u64 _r173,_d121;and.b32 _r174,_r173,255;clz.b32 _r175,_r174;sub.s32 _r176,32,_r175;mov.b32 _r177,1;shr.u32 _r2,_r177,_r176;mov.pred _p618,0;mov.b32 _r1139,0;
+mov.pred _p617,_p618;mov.pred _p616,_p618;mov.pred _p609,_p618;bra.uni _L2;_L3: not.pred _p615,_p614;_L4: and.b32 _r181,_r3,34;setp.ne.b32 _p19,_r181,2;or.pred _p616,_p616,_p19;
+or.pred _p618,_p618,_p19;setp.ne.b32 _p63,_r180,0;or.pred _p608,_p609,_p615;and.b32 _r239,_r3,4;setp.eq.b32 _p64,_r239,0;or.pred _p65,_p64,_p63;or.pred _p617,_p617,_p65;_L5: add.s32 _r1139,_r1139,1;
+setp.eq.b32 _p66,_r1139,_r1;mov.pred _p609,_p608;@_p66 bra _L1;_L2: .pragma "nounroll";mul.wide.u32 _d130,_r1139,32;add.s64 _d131,_d3,_d130;ld.v2.b64 {_d124,_d8},[_d131+16];
+ld.relaxed.gpu.global.v2.u64 {_d122,_d123},[_d124];add.s64 _d126,_d124,16;ld.relaxed.gpu.global.v2.u64 {_d9,_d125},[_d126];add.s64 _d129,_d124,32;ld.relaxed.gpu.global.v2.u64 {_d127,_d128},[_d129];
+shr.u64 _d132,_d125,41;cvt.u32.u64 _r178,_d132;cvt.u32.u64 _r179,_d8;setp.ne.b32 _p16,_r178,_r179;mov.pred _p608,-1;@_p16 bra _L5;{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d125; }setp.ge.u32 _p17,_r2,_r1;
+and.b32 _r4,_r3,32;setp.eq.b32 _p18,_r4,0;add.s64 _d133,_d9,276;ld.relaxed.gpu.global.u32 _r180,[_d133];and.pred _p20,_p17,_p18;@_p20 bra _L6;bra.uni _L7;_L6: ld.b32 _r230,[_d9+248];
+setp.ne.b32 _p56,_r230,0;ld.relaxed.gpu.global.u64 _d187,[_d9];add.s64 _d189,_d9,384;ld.acquire.gpu.global.u64 _d188,[_d189];shr.u64 _d14,_d187,32;{ .reg .b32 tmp; mov.b64 {tmp,_r231},_d187; }
+setp.lt.u64 _p57,_d188,4294967296;cvt.u32.u64 _r232,_d188;sub.s32 _r233,_r232,_r231;setp.gt.s32 _p58,_r233,-1;and.pred _p614,_p57,_p58;and.pred _p59,_p56,_p614;@_p59 bra _L8;bra.uni _L9;_L8:
+add.s64 _d191,_d9,512;ld.relaxed.gpu.global.u64 _d190,[_d191];cvt.u32.u64 _r235,_d190;shr.u64 _d193,_d190,32;{ .reg .b32 tmp; mov.b64 {tmp,_r236},_d190; }setp.eq.b64 _p60,_d193,_d14;
+sub.s32 _r237,_r236,_r235;add.s64 _d192,_d9,548;ld.relaxed.gpu.global.u32 _r234,[_d192];setp.eq.b32 _p61,_r234,0;selp.b64 _d194,252,248,_p61;add.s64 _d195,_d9,_d194;ld.b32 _r238,[_d195];
+setp.ge.u32 _p62,_r237,_r238;and.pred _p614,_p60,_p62;_L9: @_p614 bra _L10;bra.uni _L3;_L10: add.s64 _d196,_d9,520;or.b64 _d197,_d14,4294967296;st.relaxed.gpu.global.u64 [_d196],_d197;bra.uni _L3;_L7:
+setp.ne.b32 _p21,_r4,0;mov.pred _p615,-1;@_p21 bra _L4;shr.u64 _d134,_d8,48;cvt.u32.u64 _r182,_d134;and.b32 _r5,_r182,255;ld.b32 _r6,[_d9+248];mov.b32 _r1140,0;mov.b32 _r1141,_r1140;bra.uni _L11;_L12:
+selp.b32 _r227,1,0,_p54;and.b32 _r228,_r10,31;shl.b32 _r229,_r227,_r228;or.b32 _r1140,_r229,_r13;add.s32 _r1141,_r1141,4;setp.le.u32 _p55,_r1141,_r5;@_p55 bra _L11;bra.uni _L13;_L11:
+.pragma "nounroll";setp.ne.b32 _p22,_r6,0;min.u32 _r7,_r5,_r1141;mul.wide.u32 _d151,_r7,640;add.s64 _d136,_d9,_d151;ld.relaxed.gpu.global.u64 _d135,[_d136];add.s64 _d138,_d136,384;
+ld.relaxed.gpu.global.u64 _d137,[_d138];add.s32 _r183,_r1141,1;min.u32 _r8,_r5,_r183;mul.wide.u32 _d152,_r8,640;add.s64 _d140,_d9,_d152;ld.relaxed.gpu.global.u64 _d139,[_d140];add.s64 _d142,_d140,384;
+ld.relaxed.gpu.global.u64 _d141,[_d142];add.s32 _r184,_r1141,2;min.u32 _r9,_r5,_r184;mul.wide.u32 _d153,_r9,640;add.s64 _d144,_d9,_d153;ld.relaxed.gpu.global.u64 _d143,[_d144];add.s64 _d146,_d144,384;
+ld.relaxed.gpu.global.u64 _d145,[_d146];add.s32 _r185,_r1141,3;min.u32 _r10,_r5,_r185;mul.wide.u32 _d154,_r10,640;add.s64 _d148,_d9,_d154;ld.relaxed.gpu.global.u64 _d147,[_d148];
+add.s64 _d150,_d148,384;ld.relaxed.gpu.global.u64 _d149,[_d150];shr.u64 _d10,_d135,32;{ .reg .b32 tmp; mov.b64 {tmp,_r186},_d135; }setp.lt.u64 _p23,_d137,4294967296;cvt.u32.u64 _r187,_d137;
+sub.s32 _r188,_r187,_r186;setp.gt.s32 _p24,_r188,-1;and.pred _p610,_p23,_p24;and.pred _p25,_p22,_p610;@_p25 bra _L14;bra.uni _L15;_L14: add.s64 _d156,_d136,512;ld.relaxed.gpu.global.u64 _d155,[_d156];
+cvt.u32.u64 _r190,_d155;shr.u64 _d158,_d155,32;{ .reg .b32 tmp; mov.b64 {tmp,_r191},_d155; }setp.eq.b64 _p26,_d158,_d10;sub.s32 _r192,_r191,_r190;add.s64 _d157,_d136,548;
+ld.relaxed.gpu.global.u32 _r189,[_d157];setp.eq.b32 _p27,_r189,0;selp.b64 _d159,252,248,_p27;add.s64 _d160,_d136,_d159;ld.b32 _r193,[_d160];setp.ge.u32 _p28,_r192,_r193;and.pred _p610,_p26,_p28;_L15:
+@_p610 bra _L16;bra.uni _L17;_L16: add.s64 _d161,_d136,520;or.b64 _d162,_d10,4294967296;st.relaxed.gpu.global.u64 [_d161],_d162;_L17: setp.eq.b32 _p29,_r6,0;shr.u64 _d11,_d139,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r197},_d139; }setp.gt.u64 _p31,_d141,4294967295;cvt.u32.u64 _r198,_d141;sub.s32 _r199,_r198,_r197;setp.lt.s32 _p32,_r199,0;or.pred _p33,_p31,_p32;or.pred _p34,_p29,_p33;
+not.pred _p611,_p33;@_p34 bra _L18;add.s64 _d164,_d140,512;ld.relaxed.gpu.global.u64 _d163,[_d164];cvt.u32.u64 _r201,_d163;shr.u64 _d166,_d163,32;{ .reg .b32 tmp; mov.b64 {tmp,_r202},_d163; }
+setp.eq.b64 _p35,_d166,_d11;sub.s32 _r203,_r202,_r201;add.s64 _d165,_d140,548;ld.relaxed.gpu.global.u32 _r200,[_d165];setp.eq.b32 _p36,_r200,0;selp.b64 _d167,252,248,_p36;add.s64 _d168,_d140,_d167;
+ld.b32 _r204,[_d168];setp.ge.u32 _p37,_r203,_r204;and.pred _p611,_p35,_p37;_L18: not.pred _p38,_p611;@_p38 bra _L19;add.s64 _d169,_d140,520;or.b64 _d170,_d11,4294967296;
+st.relaxed.gpu.global.u64 [_d169],_d170;_L19: shr.u64 _d12,_d143,32;{ .reg .b32 tmp; mov.b64 {tmp,_r208},_d143; }setp.gt.u64 _p39,_d145,4294967295;cvt.u32.u64 _r209,_d145;sub.s32 _r210,_r209,_r208;
+setp.lt.s32 _p40,_r210,0;or.pred _p41,_p39,_p40;or.pred _p42,_p29,_p41;not.pred _p612,_p41;@_p42 bra _L20;add.s64 _d172,_d144,512;ld.relaxed.gpu.global.u64 _d171,[_d172];cvt.u32.u64 _r212,_d171;
+shr.u64 _d174,_d171,32;{ .reg .b32 tmp; mov.b64 {tmp,_r213},_d171; }setp.eq.b64 _p43,_d174,_d12;sub.s32 _r214,_r213,_r212;add.s64 _d173,_d144,548;ld.relaxed.gpu.global.u32 _r211,[_d173];
+setp.eq.b32 _p44,_r211,0;selp.b64 _d175,252,248,_p44;add.s64 _d176,_d144,_d175;ld.b32 _r215,[_d176];setp.ge.u32 _p45,_r214,_r215;and.pred _p612,_p43,_p45;_L20: not.pred _p46,_p612;@_p46 bra _L21;
+add.s64 _d177,_d144,520;or.b64 _d178,_d12,4294967296;st.relaxed.gpu.global.u64 [_d177],_d178;_L21: shr.u64 _d13,_d147,32;{ .reg .b32 tmp; mov.b64 {tmp,_r219},_d147; }setp.gt.u64 _p47,_d149,4294967295;
+cvt.u32.u64 _r220,_d149;sub.s32 _r221,_r220,_r219;setp.lt.s32 _p48,_r221,0;or.pred _p49,_p47,_p48;or.pred _p50,_p29,_p49;not.pred _p613,_p49;@_p50 bra _L22;add.s64 _d180,_d148,512;
+ld.relaxed.gpu.global.u64 _d179,[_d180];cvt.u32.u64 _r223,_d179;shr.u64 _d182,_d179,32;{ .reg .b32 tmp; mov.b64 {tmp,_r224},_d179; }setp.eq.b64 _p51,_d182,_d13;sub.s32 _r225,_r224,_r223;
+add.s64 _d181,_d148,548;ld.relaxed.gpu.global.u32 _r222,[_d181];setp.eq.b32 _p52,_r222,0;selp.b64 _d183,252,248,_p52;add.s64 _d184,_d148,_d183;ld.b32 _r226,[_d184];setp.ge.u32 _p53,_r225,_r226;
+and.pred _p613,_p51,_p53;_L22: not.pred _p30,_p610;selp.b32 _r194,1,0,_p30;and.b32 _r195,_r7,31;shl.b32 _r196,_r194,_r195;or.b32 _r11,_r196,_r1140;selp.b32 _r205,1,0,_p38;and.b32 _r206,_r8,31;
+shl.b32 _r207,_r205,_r206;or.b32 _r12,_r207,_r11;selp.b32 _r216,1,0,_p46;and.b32 _r217,_r9,31;shl.b32 _r218,_r216,_r217;or.b32 _r13,_r218,_r12;not.pred _p54,_p613;@_p54 bra _L12;
+add.s64 _d185,_d148,520;or.b64 _d186,_d13,4294967296;st.relaxed.gpu.global.u64 [_d185],_d186;bra.uni _L12;_L13: setp.ne.b32 _p615,_r1140,0;bra.uni _L4;_L1: and.b64 _d198,_d895,1;
+setp.ne.b64 _p67,_d198,0;not.pred _p68,_p67;mov.b32 _r1218,13;@_p68 bra _L23;bra.uni _L0;_L23: cvt.u64.u32 _d115,_r167;and.b64 _d116,_d114,4294967295;mul.lo.s64 _d4,_d116,_d115;shl.b64 _d117,_d4,3;
+add.s64 _d119,_d118,_d4;add.s64 _d6,_d5,_d117;shl.b64 _d7,_d119,3;or.pred _p2,_p608,_p616;or.pred _p1,_p2,_p617;mov.u64 _d199,%%globaltimer;shr.u64 _d16,_d895,2;add.s64 _d17,_d16,1;@_p2 bra _L24;
+@_p15 bra _L25;ld.v2.b64 {_d204,_d18},[_d3+16];ld.relaxed.gpu.global.v2.u64 {_d202,_d203},[_d204];add.s64 _d207,_d204,16;ld.relaxed.gpu.global.v2.u64 {_d205,_d206},[_d207];add.s64 _d210,_d204,32;
+ld.relaxed.gpu.global.v2.u64 {_d208,_d209},[_d210];@_p1 bra _L26;bra.uni _L27;_L26: fence.acq_rel.sys;bra.uni _L28;_L27: fence.acq_rel.gpu;_L28: and.b64 _d211,_d202,7;setp.ne.b64 _p69,_d211,0;
+cvt.u32.u64 _r240,_d18;shr.u64 _d212,_d206,40;cvt.u32.u64 _r241,_d212;shl.b32 _r242,_r240,1;setp.ne.b32 _p70,_r242,_r241;setp.lt.u64 _p71,_d203,_d7;sub.s64 _d213,_d203,_d7;setp.lt.u64 _p72,_d213,8;
+or.pred _p73,_p71,_p72;or.pred _p74,_p73,_p70;or.pred _p75,_p74,_p69;@_p75 bra _L25;setp.eq.b64 _p76,_d208,0;add.s64 _d218,_d208,_d7;selp.b64 _d215,0,_d218,_p76;
+atom.relaxed.sys.global.max.u64 _d214,[_d215],_d17;add.s64 _d216,_d205,520;mov.b64 _d217,0;st.relaxed.gpu.global.u64 [_d216],_d217;setp.eq.b32 _p77,_r1,1;@_p77 bra _L25;add.s64 _d871,_d3,56;
+add.s32 _r1142,_r1,-1;_L29: .pragma "nounroll";ld.v2.b64 {_d221,_d228},[_d871+-8];ld.relaxed.gpu.global.v2.u64 {_d219,_d220},[_d221];add.s64 _d224,_d221,16;
+ld.relaxed.gpu.global.v2.u64 {_d222,_d223},[_d224];add.s64 _d227,_d221,32;ld.relaxed.gpu.global.v2.u64 {_d225,_d226},[_d227];and.b64 _d229,_d219,7;setp.ne.b64 _p78,_d229,0;cvt.u32.u64 _r243,_d228;
+shr.u64 _d230,_d223,40;cvt.u32.u64 _r244,_d230;shl.b32 _r245,_r243,1;setp.ne.b32 _p79,_r245,_r244;setp.lt.u64 _p80,_d220,_d7;sub.s64 _d231,_d220,_d7;setp.lt.u64 _p81,_d231,8;or.pred _p82,_p80,_p81;
+or.pred _p83,_p82,_p79;or.pred _p84,_p83,_p78;@_p84 bra _L25;setp.eq.b64 _p85,_d225,0;add.s64 _d236,_d225,_d7;selp.b64 _d233,0,_d236,_p85;atom.relaxed.sys.global.max.u64 _d232,[_d233],_d17;
+add.s64 _d234,_d222,520;mov.b64 _d235,0;st.relaxed.gpu.global.u64 [_d234],_d235;add.s64 _d871,_d871,32;add.s32 _r1142,_r1142,-1;setp.ne.b32 _p86,_r1142,0;@_p86 bra _L29;_L25: @_p15 bra _L30;
+or.b64 _d895,_d895,2;mov.b32 _r1143,0;mov.b32 _r1144,_r1143;_L31: .pragma "nounroll";mul.wide.u32 _d239,_r1144,8;add.s64 _d238,_d6,_d239;ld.acquire.sys.global.u64 _d237,[_d238];
+setp.le.u64 _p87,_d237,_d16;setp.gt.u64 _p88,_d237,_d16;selp.b32 _r246,1,0,_p88;add.s32 _r1144,_r1144,_r246;selp.b32 _r247,1,0,_p87;add.s32 _r1143,_r1143,_r247;setp.lt.u32 _p89,_r1144,_r1;
+setp.lt.u32 _p90,_r1143,64;and.pred _p91,_p89,_p90;@_p91 bra _L31;setp.ge.u32 _p92,_r1144,_r1;@_p92 bra _L30;_L24: and.pred _p3,_p2,_p618;mov.b32 _r1218,25;@_p3 bra _L32;mov.b64 _d102,%4;
+not.b64 _d200,_d102;min.u64 _d201,_d199,_d200;add.s64 _d15,_d201,_d102;and.b64 _d19,_d895,2;setp.ne.b64 _p607,_d19,0;@_p608 bra _L33;bra.uni _L34;_L33: mov.b32 _r248,26;mov.b32 _r1218,_r248;
+@_p15 bra _L35;mov.pred _p619,0;mov.b32 _r1145,0;mov.pred _p626,_p619;_L36: .pragma "nounroll";mul.wide.u32 _d245,_r1145,32;add.s64 _d21,_d3,_d245;ld.v2.b64 {_d242,_d22},[_d21];
+ld.relaxed.gpu.global.v2.u64 {_d240,_d241},[_d242];add.s64 _d244,_d242,16;ld.relaxed.gpu.global.v2.u64 {_d23,_d243},[_d244];shr.u64 _d246,_d243,41;cvt.u32.u64 _r249,_d246;cvt.u32.u64 _r250,_d22;
+setp.ne.b32 _p93,_r249,_r250;mov.pred _p625,-1;mov.pred _p624,_p625;@_p93 bra _L37;{ .reg .b32 tmp; mov.b64 {tmp,_r15},_d243; }and.b32 _r251,_r15,32;setp.ne.b32 _p94,_r251,0;shr.u64 _d247,_d22,48;
+cvt.u32.u64 _r252,_d247;and.b32 _r16,_r252,255;mov.b32 _r1147,-1;@_p94 bra _L38;ld.b32 _r17,[_d23+248];mov.b32 _r1147,0;mov.b32 _r1146,_r1147;bra.uni _L39;_L40: selp.b32 _r297,1,0,_p127;
+and.b32 _r298,_r21,31;shl.b32 _r299,_r297,_r298;or.b32 _r1147,_r299,_r24;add.s32 _r1146,_r1146,4;setp.le.u32 _p128,_r1146,_r16;@_p128 bra _L39;bra.uni _L38;_L39: .pragma "nounroll";
+setp.ne.b32 _p95,_r17,0;min.u32 _r18,_r16,_r1146;mul.wide.u32 _d264,_r18,640;add.s64 _d249,_d23,_d264;ld.relaxed.gpu.global.u64 _d248,[_d249];add.s64 _d251,_d249,384;
+ld.relaxed.gpu.global.u64 _d250,[_d251];add.s32 _r253,_r1146,1;min.u32 _r19,_r16,_r253;mul.wide.u32 _d265,_r19,640;add.s64 _d253,_d23,_d265;ld.relaxed.gpu.global.u64 _d252,[_d253];
+add.s64 _d255,_d253,384;ld.relaxed.gpu.global.u64 _d254,[_d255];add.s32 _r254,_r1146,2;min.u32 _r20,_r16,_r254;mul.wide.u32 _d266,_r20,640;add.s64 _d257,_d23,_d266;
+ld.relaxed.gpu.global.u64 _d256,[_d257];add.s64 _d259,_d257,384;ld.relaxed.gpu.global.u64 _d258,[_d259];add.s32 _r255,_r1146,3;min.u32 _r21,_r16,_r255;mul.wide.u32 _d267,_r21,640;
+add.s64 _d261,_d23,_d267;ld.relaxed.gpu.global.u64 _d260,[_d261];add.s64 _d263,_d261,384;ld.relaxed.gpu.global.u64 _d262,[_d263];shr.u64 _d24,_d248,32;{ .reg .b32 tmp; mov.b64 {tmp,_r256},_d248; }
+setp.lt.u64 _p96,_d250,4294967296;cvt.u32.u64 _r257,_d250;sub.s32 _r258,_r257,_r256;setp.gt.s32 _p97,_r258,-1;and.pred _p620,_p96,_p97;and.pred _p98,_p95,_p620;@_p98 bra _L41;bra.uni _L42;_L41:
+add.s64 _d269,_d249,512;ld.relaxed.gpu.global.u64 _d268,[_d269];cvt.u32.u64 _r260,_d268;shr.u64 _d271,_d268,32;{ .reg .b32 tmp; mov.b64 {tmp,_r261},_d268; }setp.eq.b64 _p99,_d271,_d24;
+sub.s32 _r262,_r261,_r260;add.s64 _d270,_d249,548;ld.relaxed.gpu.global.u32 _r259,[_d270];setp.eq.b32 _p100,_r259,0;selp.b64 _d272,252,248,_p100;add.s64 _d273,_d249,_d272;ld.b32 _r263,[_d273];
+setp.ge.u32 _p101,_r262,_r263;and.pred _p620,_p99,_p101;_L42: @_p620 bra _L43;bra.uni _L44;_L43: add.s64 _d274,_d249,520;or.b64 _d275,_d24,4294967296;st.relaxed.gpu.global.u64 [_d274],_d275;_L44:
+setp.eq.b32 _p102,_r17,0;shr.u64 _d25,_d252,32;{ .reg .b32 tmp; mov.b64 {tmp,_r267},_d252; }setp.gt.u64 _p104,_d254,4294967295;cvt.u32.u64 _r268,_d254;sub.s32 _r269,_r268,_r267;
+setp.lt.s32 _p105,_r269,0;or.pred _p106,_p104,_p105;or.pred _p107,_p102,_p106;not.pred _p621,_p106;@_p107 bra _L45;add.s64 _d277,_d253,512;ld.relaxed.gpu.global.u64 _d276,[_d277];
+cvt.u32.u64 _r271,_d276;shr.u64 _d279,_d276,32;{ .reg .b32 tmp; mov.b64 {tmp,_r272},_d276; }setp.eq.b64 _p108,_d279,_d25;sub.s32 _r273,_r272,_r271;add.s64 _d278,_d253,548;
+ld.relaxed.gpu.global.u32 _r270,[_d278];setp.eq.b32 _p109,_r270,0;selp.b64 _d280,252,248,_p109;add.s64 _d281,_d253,_d280;ld.b32 _r274,[_d281];setp.ge.u32 _p110,_r273,_r274;and.pred _p621,_p108,_p110;
+_L45: not.pred _p111,_p621;@_p111 bra _L46;add.s64 _d282,_d253,520;or.b64 _d283,_d25,4294967296;st.relaxed.gpu.global.u64 [_d282],_d283;_L46: shr.u64 _d26,_d256,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r278},_d256; }setp.gt.u64 _p112,_d258,4294967295;cvt.u32.u64 _r279,_d258;sub.s32 _r280,_r279,_r278;setp.lt.s32 _p113,_r280,0;or.pred _p114,_p112,_p113;
+or.pred _p115,_p102,_p114;not.pred _p622,_p114;@_p115 bra _L47;add.s64 _d285,_d257,512;ld.relaxed.gpu.global.u64 _d284,[_d285];cvt.u32.u64 _r282,_d284;shr.u64 _d287,_d284,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r283},_d284; }setp.eq.b64 _p116,_d287,_d26;sub.s32 _r284,_r283,_r282;add.s64 _d286,_d257,548;ld.relaxed.gpu.global.u32 _r281,[_d286];setp.eq.b32 _p117,_r281,0;
+selp.b64 _d288,252,248,_p117;add.s64 _d289,_d257,_d288;ld.b32 _r285,[_d289];setp.ge.u32 _p118,_r284,_r285;and.pred _p622,_p116,_p118;_L47: not.pred _p119,_p622;@_p119 bra _L48;add.s64 _d290,_d257,520;
+or.b64 _d291,_d26,4294967296;st.relaxed.gpu.global.u64 [_d290],_d291;_L48: shr.u64 _d27,_d260,32;{ .reg .b32 tmp; mov.b64 {tmp,_r289},_d260; }setp.gt.u64 _p120,_d262,4294967295;
+cvt.u32.u64 _r290,_d262;sub.s32 _r291,_r290,_r289;setp.lt.s32 _p121,_r291,0;or.pred _p122,_p120,_p121;or.pred _p123,_p102,_p122;not.pred _p623,_p122;@_p123 bra _L49;add.s64 _d293,_d261,512;
+ld.relaxed.gpu.global.u64 _d292,[_d293];cvt.u32.u64 _r293,_d292;shr.u64 _d295,_d292,32;{ .reg .b32 tmp; mov.b64 {tmp,_r294},_d292; }setp.eq.b64 _p124,_d295,_d27;sub.s32 _r295,_r294,_r293;
+add.s64 _d294,_d261,548;ld.relaxed.gpu.global.u32 _r292,[_d294];setp.eq.b32 _p125,_r292,0;selp.b64 _d296,252,248,_p125;add.s64 _d297,_d261,_d296;ld.b32 _r296,[_d297];setp.ge.u32 _p126,_r295,_r296;
+and.pred _p623,_p124,_p126;_L49: not.pred _p103,_p620;selp.b32 _r264,1,0,_p103;and.b32 _r265,_r18,31;shl.b32 _r266,_r264,_r265;or.b32 _r22,_r266,_r1147;selp.b32 _r275,1,0,_p111;and.b32 _r276,_r19,31;
+shl.b32 _r277,_r275,_r276;or.b32 _r23,_r277,_r22;selp.b32 _r286,1,0,_p119;and.b32 _r287,_r20,31;shl.b32 _r288,_r286,_r287;or.b32 _r24,_r288,_r23;not.pred _p127,_p623;@_p127 bra _L40;
+add.s64 _d298,_d261,520;or.b64 _d299,_d27,4294967296;st.relaxed.gpu.global.u64 [_d298],_d299;bra.uni _L40;_L38: setp.eq.b32 _p129,_r1147,0;mov.pred _p624,0;@_p129 bra _L37;mov.b32 _r1148,0;
+bra.uni _L50;_L51: fence.acq_rel.gpu;_L52: shr.u32 _r425,_r423,8;prmt.b32 _r426,_r27,0,0x123U;shr.u32 _r427,_r426,8;cvt.u64.u32 _d355,_r427;shl.b64 _d356,_d355,32;cvt.u64.u32 _d357,_r425;
+or.b64 _d354,_d356,_d357;st.mmio.relaxed.sys.global.u64 [_d30],_d354;_L53: sub.s32 _r429,_r1154,_r30;mul.wide.u32 _d360,_r429,8;not.b64 _d361,_d360;mov.u32 _r428,%%lanemask_lt; shr.u32 _r428,_r428,31;
+cvt.u64.u32 _d362,_r428;or.b64 _d359,_d362,_d361;atom.release.gpu.global.add.u64 _d358,[_d301],_d359;_L54: add.s32 _r1148,_r25,1;setp.eq.b32 _p181,_r25,_r16;mov.pred _p624,_p625;@_p181 bra _L37;_L50:
+.pragma "nounroll";mov.b32 _r25,_r1148;and.b32 _r300,_r25,31;shr.u32 _r301,_r1147,_r300;and.b32 _r302,_r301,1;setp.ne.b32 _p130,_r302,0;not.pred _p131,_p130;@_p131 bra _L54;
+mul.wide.u32 _d302,_r25,640;add.s64 _d301,_d23,_d302;ld.relaxed.gpu.global.u64 _d300,[_d301];and.b64 _d303,_d300,4294967288;setp.ne.b64 _p132,_d303,0;@_p132 bra _L55;bra.uni _L54;_L55:
+ld.b64 _d28,[_d301+136];ld.v2.b64 {_d29,_d30},[_d301+144];ld.v4.b32 {_r26,_r27,_r28,_r303},[_d301+160];mov.b64 _d305,2;atom.release.gpu.global.or.b64 _d304,[_d301],_d305;and.b64 _d306,_d304,2;
+setp.ne.b64 _p133,_d306,0;@_p133 bra _L54;and.b64 _d307,_d304,1;setp.ne.b64 _p134,_d307,0;not.pred _p135,_p134;@_p135 bra _L56;mov.u64 _d872,%%globaltimer;ld.relaxed.gpu.global.u64 _d308,[_d301];
+and.b64 _d309,_d308,1;setp.ne.b64 _p136,_d309,0;not.pred _p137,_p136;@_p137 bra _L56;bra.uni _L57;_L56: mov.b64 _d322,3;atom.acquire.gpu.global.xor.b64 _d321,[_d301],_d322;
+{ .reg .b32 tmp; mov.b64 {tmp,_r29},_d321; }cvt.u32.u64 _r305,_d321;shr.u32 _r306,_r305,3;sub.s32 _r30,_r29,_r306;shr.u64 _d323,_d321,2;and.b64 _d324,_d323,1;setp.ne.b64 _p145,_d324,0;
+setp.eq.b32 _p146,_r306,0;or.pred _p147,_p145,_p146;mov.b32 _r1154,_r30;@_p147 bra _L58;bra.uni _L59;_L58: setp.eq.b32 _p178,_r1154,_r30;@_p178 bra _L53;and.b32 _r49,_r28,1;setp.eq.b32 _p179,_r49,0;
+@_p179 bra _L60;bra.uni _L61;_L60: fence.acq_rel.gpu;bra.uni _L62;_L63: setp.lt.s32 _p177,_r1152,0;@_p177 bra _L59;bra.uni _L58;_L59: .pragma "nounroll";add.s32 _r31,_r26,-1;and.b32 _r307,_r1154,_r31;
+shr.u32 _r308,_r307,5;mul.wide.u32 _d341,_r308,8;add.s64 _d326,_d28,_d341;ld.relaxed.gpu.global.u64 _d325,[_d326];add.s32 _r309,_r1154,32;and.b32 _r310,_r309,_r31;shr.u32 _r311,_r310,5;
+mul.wide.u32 _d342,_r311,8;add.s64 _d328,_d28,_d342;ld.relaxed.gpu.global.u64 _d327,[_d328];add.s32 _r312,_r1154,64;and.b32 _r313,_r312,_r31;shr.u32 _r314,_r313,5;mul.wide.u32 _d343,_r314,8;
+add.s64 _d330,_d28,_d343;ld.relaxed.gpu.global.u64 _d329,[_d330];add.s32 _r315,_r1154,96;and.b32 _r316,_r315,_r31;shr.u32 _r317,_r316,5;mul.wide.u32 _d344,_r317,8;add.s64 _d332,_d28,_d344;
+ld.relaxed.gpu.global.u64 _d331,[_d332];add.s32 _r318,_r1154,128;and.b32 _r319,_r318,_r31;shr.u32 _r320,_r319,5;mul.wide.u32 _d345,_r320,8;add.s64 _d334,_d28,_d345;
+ld.relaxed.gpu.global.u64 _d333,[_d334];add.s32 _r321,_r1154,160;and.b32 _r322,_r321,_r31;shr.u32 _r323,_r322,5;mul.wide.u32 _d346,_r323,8;add.s64 _d336,_d28,_d346;
+ld.relaxed.gpu.global.u64 _d335,[_d336];add.s32 _r324,_r1154,192;and.b32 _r325,_r324,_r31;shr.u32 _r326,_r325,5;mul.wide.u32 _d347,_r326,8;add.s64 _d338,_d28,_d347;
+ld.relaxed.gpu.global.u64 _d337,[_d338];add.s32 _r327,_r1154,224;and.b32 _r328,_r327,_r31;shr.u32 _r329,_r328,5;mul.wide.u32 _d348,_r329,8;add.s64 _d340,_d28,_d348;
+ld.relaxed.gpu.global.u64 _d339,[_d340];cvt.u32.u64 _r330,_d325;max.u32 _r39,_r26,32;and.b32 _r331,_r1154,_r39;setp.ne.b32 _p148,_r331,0;selp.b32 _r332,-1,0,_p148;xor.b32 _r333,_r330,_r332;
+and.b32 _r334,_r1154,31;shr.u32 _r335,_r333,_r334;not.b32 _r40,_r335;setp.eq.b32 _p149,_r40,0;mov.b32 _r1150,32;@_p149 bra _L64;add.s32 _r336,_r40,-1;not.b32 _r337,_r40;and.b32 _r338,_r337,_r336;
+popc.b32 _r1150,_r338;_L64: and.b32 _r38,_r1154,-32;add.s32 _r1154,_r1150,_r1154;sub.s32 _r339,_r1154,_r38;add.s32 _r340,_r339,-32;setp.lt.s32 _p150,_r340,0;@_p150 bra _L65;cvt.u32.u64 _r341,_d327;
+and.b32 _r342,_r1154,_r39;setp.ne.b32 _p151,_r342,0;selp.b32 _r343,-1,0,_p151;xor.b32 _r344,_r341,_r343;and.b32 _r345,_r1154,31;shr.u32 _r346,_r344,_r345;not.b32 _r42,_r346;setp.eq.b32 _p152,_r42,0;
+mov.b32 _r1153,32;@_p152 bra _L66;add.s32 _r347,_r42,-1;not.b32 _r348,_r42;and.b32 _r349,_r348,_r347;popc.b32 _r1153,_r349;_L66: add.s32 _r1154,_r1153,_r1154;_L65: sub.s32 _r350,_r1154,_r38;
+add.s32 _r351,_r350,-64;setp.lt.s32 _p153,_r351,0;@_p153 bra _L67;cvt.u32.u64 _r32,_d329;and.b32 _r352,_r1154,_r39;setp.ne.b32 _p154,_r352,0;selp.b32 _r353,-1,0,_p154;xor.b32 _r354,_r32,_r353;
+and.b32 _r355,_r1154,31;shr.u32 _r356,_r354,_r355;not.b32 _r43,_r356;setp.eq.b32 _p155,_r43,0;mov.b32 _r1155,32;@_p155 bra _L68;add.s32 _r357,_r43,-1;not.b32 _r358,_r43;and.b32 _r359,_r358,_r357;
+popc.b32 _r1155,_r359;_L68: add.s32 _r1154,_r1155,_r1154;_L67: sub.s32 _r360,_r1154,_r38;add.s32 _r361,_r360,-96;setp.lt.s32 _p156,_r361,0;@_p156 bra _L69;cvt.u32.u64 _r33,_d331;
+and.b32 _r362,_r1154,_r39;setp.ne.b32 _p157,_r362,0;selp.b32 _r363,-1,0,_p157;xor.b32 _r364,_r33,_r363;and.b32 _r365,_r1154,31;shr.u32 _r366,_r364,_r365;not.b32 _r44,_r366;setp.eq.b32 _p158,_r44,0;
+mov.b32 _r1156,32;@_p158 bra _L70;add.s32 _r367,_r44,-1;not.b32 _r368,_r44;and.b32 _r369,_r368,_r367;popc.b32 _r1156,_r369;_L70: add.s32 _r1154,_r1156,_r1154;_L69: sub.s32 _r370,_r1154,_r38;
+add.s32 _r371,_r370,-128;setp.lt.s32 _p159,_r371,0;@_p159 bra _L71;cvt.u32.u64 _r34,_d333;and.b32 _r372,_r1154,_r39;setp.ne.b32 _p160,_r372,0;selp.b32 _r373,-1,0,_p160;xor.b32 _r374,_r34,_r373;
+and.b32 _r375,_r1154,31;shr.u32 _r376,_r374,_r375;not.b32 _r45,_r376;setp.eq.b32 _p161,_r45,0;mov.b32 _r1157,32;@_p161 bra _L72;add.s32 _r377,_r45,-1;not.b32 _r378,_r45;and.b32 _r379,_r378,_r377;
+popc.b32 _r1157,_r379;_L72: add.s32 _r1154,_r1157,_r1154;_L71: sub.s32 _r380,_r1154,_r38;add.s32 _r381,_r380,-160;setp.lt.s32 _p162,_r381,0;@_p162 bra _L73;cvt.u32.u64 _r35,_d335;
+and.b32 _r382,_r1154,_r39;setp.ne.b32 _p163,_r382,0;selp.b32 _r383,-1,0,_p163;xor.b32 _r384,_r35,_r383;and.b32 _r385,_r1154,31;shr.u32 _r386,_r384,_r385;not.b32 _r46,_r386;setp.eq.b32 _p164,_r46,0;
+mov.b32 _r1158,32;@_p164 bra _L74;add.s32 _r387,_r46,-1;not.b32 _r388,_r46;and.b32 _r389,_r388,_r387;popc.b32 _r1158,_r389;_L74: add.s32 _r1154,_r1158,_r1154;_L73: sub.s32 _r390,_r1154,_r38;
+add.s32 _r391,_r390,-192;setp.lt.s32 _p165,_r391,0;@_p165 bra _L75;cvt.u32.u64 _r36,_d337;and.b32 _r392,_r1154,_r39;setp.ne.b32 _p166,_r392,0;selp.b32 _r393,-1,0,_p166;xor.b32 _r394,_r36,_r393;
+and.b32 _r395,_r1154,31;shr.u32 _r396,_r394,_r395;not.b32 _r47,_r396;setp.eq.b32 _p167,_r47,0;mov.b32 _r1159,32;@_p167 bra _L76;add.s32 _r397,_r47,-1;not.b32 _r398,_r47;and.b32 _r399,_r398,_r397;
+popc.b32 _r1159,_r399;_L76: add.s32 _r1154,_r1159,_r1154;_L75: sub.s32 _r400,_r1154,_r38;add.s32 _r401,_r400,-224;setp.lt.s32 _p168,_r401,0;@_p168 bra _L77;cvt.u32.u64 _r37,_d339;
+and.b32 _r402,_r1154,_r39;setp.ne.b32 _p169,_r402,0;selp.b32 _r403,-1,0,_p169;xor.b32 _r404,_r37,_r403;and.b32 _r405,_r1154,31;shr.u32 _r406,_r404,_r405;not.b32 _r48,_r406;setp.eq.b32 _p170,_r48,0;
+mov.b32 _r1160,32;@_p170 bra _L78;add.s32 _r407,_r48,-1;not.b32 _r408,_r48;and.b32 _r409,_r408,_r407;popc.b32 _r1160,_r409;_L78: add.s32 _r1154,_r1160,_r1154;_L77: add.s32 _r410,_r38,256;
+setp.ne.b32 _p171,_r1154,_r410;sub.s32 _r1152,_r1154,_r29;setp.lt.s32 _p172,_r1152,0;and.pred _p173,_p171,_p172;@_p173 bra _L79;bra.uni _L63;_L79: and.b32 _r411,_r1154,31;or.b32 _r412,_r411,32;
+mov.b64 _d352,1;shl.b64 _d351,_d352,_r412;and.b32 _r413,_r1154,_r31;shr.u32 _r414,_r413,5;mul.wide.u32 _d353,_r414,8;add.s64 _d350,_d28,_d353;atom.relaxed.gpu.global.or.b64 _d349,[_d350],_d351;
+and.b32 _r415,_r1154,_r39;setp.ne.b32 _p174,_r415,0;cvt.u32.u64 _r416,_d349;selp.b32 _r417,-1,0,_p174;xor.b32 _r418,_r416,_r417;shr.u32 _r419,_r418,_r411;not.b32 _r41,_r419;setp.eq.b32 _p175,_r41,0;
+mov.b32 _r1151,32;@_p175 bra _L80;add.s32 _r420,_r41,-1;not.b32 _r421,_r41;and.b32 _r422,_r421,_r420;popc.b32 _r1151,_r422;_L80: setp.eq.b32 _p176,_r1151,0;@_p176 bra _L58;
+add.s32 _r1154,_r1151,_r1154;sub.s32 _r1152,_r1154,_r29;bra.uni _L63;_L57: mov.b32 _r1149,0;bra.uni _L81;_L82: ld.relaxed.gpu.global.u64 _d315,[_d301];and.b64 _d316,_d315,1;setp.ne.b64 _p141,_d316,0;
+not.pred _p142,_p141;@_p142 bra _L56;_L81: .pragma "nounroll";mov.u64 _d31,%%globaltimer;sub.s64 _d32,_d31,_d872;ld.b64 _d310,[_d301+192];ld.b64 _d311,[_d310];shr.u64 _d312,_d311,3;
+setp.le.u64 _p138,_d32,_d312;@_p138 bra _L83;add.s32 _r1149,_r1149,1;setp.eq.b32 _p139,_r1149,8;mov.b64 _d872,_d31;@_p139 bra _L84;_L83: setp.gt.u64 _p140,_d32,32000;@_p140 bra _L85;bra.uni _L82;_L85:
+shr.u64 _d313,_d32,7;min.u64 _d314,_d313,4000;cvt.u32.u64 _r304,_d314;nanosleep.u32 _r304;bra.uni _L82;_L61: fence.acq_rel.sys;_L62: and.b32 _r424,_r1154,65535;prmt.b32 _r423,_r424,0,0x123U;
+st.relaxed.sys.global.u32 [_d29],_r423;setp.eq.b64 _p180,_d30,0;@_p180 bra _L53;@_p179 bra _L51;fence.acq_rel.sys;bra.uni _L52;_L84: add.s64 _d317,_d301,384;ld.relaxed.gpu.global.u64 _d873,[_d317];
+_L86: .pragma "nounroll";setp.gt.u64 _p143,_d873,4294967295;@_p143 bra _L87;or.b64 _d318,_d873,25769803776;atom.release.gpu.global.cas.b64 _d33,[_d317],_d873,_d318;setp.ne.b64 _p144,_d33,_d873;
+mov.b64 _d873,_d33;@_p144 bra _L86;_L87: mov.b64 _d320,4;atom.relaxed.gpu.global.or.b64 _d319,[_d301],_d320;bra.uni _L54;_L88: setp.eq.b32 _p513,_r1177,1;selp.b32 _r1218,8,26,_p513;_L89:
+or.pred _p626,_p626,_p4;setp.eq.b32 _p514,_r1218,8;and.pred _p515,_p607,_p514;setp.eq.b32 _p516,_r1218,26;or.pred _p517,_p516,_p515;mov.pred _p625,0;@_p517 bra _L37;bra.uni _L35;_L37:
+.pragma "nounroll";and.pred _p182,_p624,_p625;@_p182 bra _L90;bra.uni _L91;_L90: ld.v2.b64 {_d365,_d34},[_d21];ld.relaxed.gpu.global.v2.u64 {_d363,_d364},[_d365];add.s64 _d368,_d365,16;
+ld.relaxed.gpu.global.v2.u64 {_d366,_d367},[_d368];shr.u64 _d369,_d367,41;cvt.u32.u64 _r430,_d369;cvt.u32.u64 _r431,_d34;setp.ne.b32 _p187,_r430,_r431;mov.b32 _r1218,2;@_p187 bra _L35;
+ld.b32 _r51,[_d366+248];setp.ne.b32 _p188,_r51,0;not.pred _p189,_p619;and.pred _p4,_p188,_p189;or.pred _p190,_p188,_p189;mov.b32 _r1218,26;not.pred _p191,_p190;@_p191 bra _L89;
+{ .reg .b32 tmp; mov.b64 {tmp,_r50},_d367; }shr.u64 _d370,_d34,48;cvt.u32.u64 _r432,_d370;and.b32 _r52,_r432,255;and.b32 _r53,_r50,32;setp.ne.b32 _p192,_r53,0;mov.b32 _r1162,-1;@_p192 bra _L92;
+mov.b32 _r1162,0;mov.b32 _r1161,_r1162;bra.uni _L93;_L94: selp.b32 _r477,1,0,_p224;and.b32 _r478,_r57,31;shl.b32 _r479,_r477,_r478;or.b32 _r1162,_r479,_r60;add.s32 _r1161,_r1161,4;
+setp.le.u32 _p225,_r1161,_r52;@_p225 bra _L93;bra.uni _L92;_L93: .pragma "nounroll";min.u32 _r54,_r52,_r1161;mul.wide.u32 _d387,_r54,640;add.s64 _d372,_d366,_d387;
+ld.relaxed.gpu.global.u64 _d371,[_d372];add.s64 _d374,_d372,384;ld.relaxed.gpu.global.u64 _d373,[_d374];add.s32 _r433,_r1161,1;min.u32 _r55,_r52,_r433;mul.wide.u32 _d388,_r55,640;
+add.s64 _d376,_d366,_d388;ld.relaxed.gpu.global.u64 _d375,[_d376];add.s64 _d378,_d376,384;ld.relaxed.gpu.global.u64 _d377,[_d378];add.s32 _r434,_r1161,2;min.u32 _r56,_r52,_r434;
+mul.wide.u32 _d389,_r56,640;add.s64 _d380,_d366,_d389;ld.relaxed.gpu.global.u64 _d379,[_d380];add.s64 _d382,_d380,384;ld.relaxed.gpu.global.u64 _d381,[_d382];add.s32 _r435,_r1161,3;
+min.u32 _r57,_r52,_r435;mul.wide.u32 _d390,_r57,640;add.s64 _d384,_d366,_d390;ld.relaxed.gpu.global.u64 _d383,[_d384];add.s64 _d386,_d384,384;ld.relaxed.gpu.global.u64 _d385,[_d386];
+shr.u64 _d35,_d371,32;{ .reg .b32 tmp; mov.b64 {tmp,_r436},_d371; }setp.lt.u64 _p193,_d373,4294967296;cvt.u32.u64 _r437,_d373;sub.s32 _r438,_r437,_r436;setp.gt.s32 _p194,_r438,-1;
+and.pred _p627,_p193,_p194;and.pred _p195,_p188,_p627;@_p195 bra _L95;bra.uni _L96;_L95: add.s64 _d392,_d372,512;ld.relaxed.gpu.global.u64 _d391,[_d392];cvt.u32.u64 _r440,_d391;shr.u64 _d394,_d391,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r441},_d391; }setp.eq.b64 _p196,_d394,_d35;sub.s32 _r442,_r441,_r440;add.s64 _d393,_d372,548;ld.relaxed.gpu.global.u32 _r439,[_d393];setp.eq.b32 _p197,_r439,0;
+selp.b64 _d395,252,248,_p197;add.s64 _d396,_d372,_d395;ld.b32 _r443,[_d396];setp.ge.u32 _p198,_r442,_r443;and.pred _p627,_p196,_p198;_L96: @_p627 bra _L97;bra.uni _L98;_L97: add.s64 _d397,_d372,520;
+or.b64 _d398,_d35,4294967296;st.relaxed.gpu.global.u64 [_d397],_d398;_L98: setp.eq.b32 _p199,_r51,0;shr.u64 _d36,_d375,32;{ .reg .b32 tmp; mov.b64 {tmp,_r447},_d375; }
+setp.lt.u64 _p201,_d377,4294967296;cvt.u32.u64 _r448,_d377;sub.s32 _r449,_r448,_r447;setp.gt.s32 _p202,_r449,-1;and.pred _p628,_p201,_p202;not.pred _p203,_p628;or.pred _p204,_p199,_p203;
+@_p204 bra _L99;add.s64 _d400,_d376,512;ld.relaxed.gpu.global.u64 _d399,[_d400];cvt.u32.u64 _r451,_d399;shr.u64 _d402,_d399,32;{ .reg .b32 tmp; mov.b64 {tmp,_r452},_d399; }
+setp.eq.b64 _p205,_d402,_d36;sub.s32 _r453,_r452,_r451;add.s64 _d401,_d376,548;ld.relaxed.gpu.global.u32 _r450,[_d401];setp.eq.b32 _p206,_r450,0;selp.b64 _d403,252,248,_p206;add.s64 _d404,_d376,_d403;
+ld.b32 _r454,[_d404];setp.ge.u32 _p207,_r453,_r454;and.pred _p628,_p205,_p207;_L99: not.pred _p208,_p628;@_p208 bra _L100;add.s64 _d405,_d376,520;or.b64 _d406,_d36,4294967296;
+st.relaxed.gpu.global.u64 [_d405],_d406;_L100: shr.u64 _d37,_d379,32;{ .reg .b32 tmp; mov.b64 {tmp,_r458},_d379; }setp.lt.u64 _p209,_d381,4294967296;cvt.u32.u64 _r459,_d381;sub.s32 _r460,_r459,_r458;
+setp.gt.s32 _p210,_r460,-1;and.pred _p629,_p209,_p210;not.pred _p211,_p629;or.pred _p212,_p199,_p211;@_p212 bra _L101;add.s64 _d408,_d380,512;ld.relaxed.gpu.global.u64 _d407,[_d408];
+cvt.u32.u64 _r462,_d407;shr.u64 _d410,_d407,32;{ .reg .b32 tmp; mov.b64 {tmp,_r463},_d407; }setp.eq.b64 _p213,_d410,_d37;sub.s32 _r464,_r463,_r462;add.s64 _d409,_d380,548;
+ld.relaxed.gpu.global.u32 _r461,[_d409];setp.eq.b32 _p214,_r461,0;selp.b64 _d411,252,248,_p214;add.s64 _d412,_d380,_d411;ld.b32 _r465,[_d412];setp.ge.u32 _p215,_r464,_r465;and.pred _p629,_p213,_p215;
+_L101: not.pred _p216,_p629;@_p216 bra _L102;add.s64 _d413,_d380,520;or.b64 _d414,_d37,4294967296;st.relaxed.gpu.global.u64 [_d413],_d414;_L102: shr.u64 _d38,_d383,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r469},_d383; }setp.lt.u64 _p217,_d385,4294967296;cvt.u32.u64 _r470,_d385;sub.s32 _r471,_r470,_r469;setp.gt.s32 _p218,_r471,-1;and.pred _p630,_p217,_p218;
+not.pred _p219,_p630;or.pred _p220,_p199,_p219;@_p220 bra _L103;add.s64 _d416,_d384,512;ld.relaxed.gpu.global.u64 _d415,[_d416];cvt.u32.u64 _r473,_d415;shr.u64 _d418,_d415,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r474},_d415; }setp.eq.b64 _p221,_d418,_d38;sub.s32 _r475,_r474,_r473;add.s64 _d417,_d384,548;ld.relaxed.gpu.global.u32 _r472,[_d417];setp.eq.b32 _p222,_r472,0;
+selp.b64 _d419,252,248,_p222;add.s64 _d420,_d384,_d419;ld.b32 _r476,[_d420];setp.ge.u32 _p223,_r475,_r476;and.pred _p630,_p221,_p223;_L103: not.pred _p200,_p627;selp.b32 _r444,1,0,_p200;
+and.b32 _r445,_r54,31;shl.b32 _r446,_r444,_r445;or.b32 _r58,_r446,_r1162;selp.b32 _r455,1,0,_p208;and.b32 _r456,_r55,31;shl.b32 _r457,_r455,_r456;or.b32 _r59,_r457,_r58;selp.b32 _r466,1,0,_p216;
+and.b32 _r467,_r56,31;shl.b32 _r468,_r466,_r467;or.b32 _r60,_r468,_r59;not.pred _p224,_p630;@_p224 bra _L94;add.s64 _d421,_d384,520;or.b64 _d422,_d38,4294967296;
+st.relaxed.gpu.global.u64 [_d421],_d422;bra.uni _L94;_L92: setp.eq.b32 _p226,_r1162,0;@_p226 bra _L104;mov.b32 _r1163,0;bra.uni _L105;_L106: fence.acq_rel.gpu;_L107: shr.u32 _r605,_r603,8;
+prmt.b32 _r606,_r63,0,0x123U;shr.u32 _r607,_r606,8;cvt.u64.u32 _d478,_r607;shl.b64 _d479,_d478,32;cvt.u64.u32 _d480,_r605;or.b64 _d477,_d479,_d480;st.mmio.relaxed.sys.global.u64 [_d41],_d477;_L108:
+sub.s32 _r609,_r1169,_r66;mul.wide.u32 _d483,_r609,8;not.b64 _d484,_d483;mov.u32 _r608,%%lanemask_lt; shr.u32 _r608,_r608,31;cvt.u64.u32 _d485,_r608;or.b64 _d482,_d485,_d484;
+atom.release.gpu.global.add.u64 _d481,[_d424],_d482;_L109: add.s32 _r1163,_r61,1;setp.eq.b32 _p278,_r61,_r52;@_p278 bra _L104;_L105: .pragma "nounroll";mov.b32 _r61,_r1163;and.b32 _r480,_r61,31;
+shr.u32 _r481,_r1162,_r480;and.b32 _r482,_r481,1;setp.ne.b32 _p227,_r482,0;not.pred _p228,_p227;@_p228 bra _L109;mul.wide.u32 _d425,_r61,640;add.s64 _d424,_d366,_d425;
+ld.relaxed.gpu.global.u64 _d423,[_d424];and.b64 _d426,_d423,4294967288;setp.ne.b64 _p229,_d426,0;@_p229 bra _L110;bra.uni _L109;_L110: ld.b64 _d39,[_d424+136];ld.v2.b64 {_d40,_d41},[_d424+144];
+ld.v4.b32 {_r62,_r63,_r64,_r483},[_d424+160];mov.b64 _d428,2;atom.release.gpu.global.or.b64 _d427,[_d424],_d428;and.b64 _d429,_d427,2;setp.ne.b64 _p230,_d429,0;@_p230 bra _L109;and.b64 _d430,_d427,1;
+setp.ne.b64 _p231,_d430,0;not.pred _p232,_p231;@_p232 bra _L111;mov.u64 _d874,%%globaltimer;ld.relaxed.gpu.global.u64 _d431,[_d424];and.b64 _d432,_d431,1;setp.ne.b64 _p233,_d432,0;
+not.pred _p234,_p233;@_p234 bra _L111;bra.uni _L112;_L111: mov.b64 _d445,3;atom.acquire.gpu.global.xor.b64 _d444,[_d424],_d445;{ .reg .b32 tmp; mov.b64 {tmp,_r65},_d444; }cvt.u32.u64 _r485,_d444;
+shr.u32 _r486,_r485,3;sub.s32 _r66,_r65,_r486;shr.u64 _d446,_d444,2;and.b64 _d447,_d446,1;setp.ne.b64 _p242,_d447,0;setp.eq.b32 _p243,_r486,0;or.pred _p244,_p242,_p243;mov.b32 _r1169,_r66;
+@_p244 bra _L113;bra.uni _L114;_L113: setp.eq.b32 _p275,_r1169,_r66;@_p275 bra _L108;and.b32 _r85,_r64,1;setp.eq.b32 _p276,_r85,0;@_p276 bra _L115;bra.uni _L116;_L115: fence.acq_rel.gpu;bra.uni _L117;
+_L118: setp.eq.b32 _p273,_r1166,0;@_p273 bra _L113;add.s32 _r1169,_r1166,_r1169;sub.s32 _r1167,_r1169,_r65;_L119: setp.lt.s32 _p274,_r1167,0;@_p274 bra _L114;bra.uni _L113;_L114: .pragma "nounroll";
+add.s32 _r67,_r62,-1;and.b32 _r487,_r1169,_r67;shr.u32 _r488,_r487,5;mul.wide.u32 _d464,_r488,8;add.s64 _d449,_d39,_d464;ld.relaxed.gpu.global.u64 _d448,[_d449];add.s32 _r489,_r1169,32;
+and.b32 _r490,_r489,_r67;shr.u32 _r491,_r490,5;mul.wide.u32 _d465,_r491,8;add.s64 _d451,_d39,_d465;ld.relaxed.gpu.global.u64 _d450,[_d451];add.s32 _r492,_r1169,64;and.b32 _r493,_r492,_r67;
+shr.u32 _r494,_r493,5;mul.wide.u32 _d466,_r494,8;add.s64 _d453,_d39,_d466;ld.relaxed.gpu.global.u64 _d452,[_d453];add.s32 _r495,_r1169,96;and.b32 _r496,_r495,_r67;shr.u32 _r497,_r496,5;
+mul.wide.u32 _d467,_r497,8;add.s64 _d455,_d39,_d467;ld.relaxed.gpu.global.u64 _d454,[_d455];add.s32 _r498,_r1169,128;and.b32 _r499,_r498,_r67;shr.u32 _r500,_r499,5;mul.wide.u32 _d468,_r500,8;
+add.s64 _d457,_d39,_d468;ld.relaxed.gpu.global.u64 _d456,[_d457];add.s32 _r501,_r1169,160;and.b32 _r502,_r501,_r67;shr.u32 _r503,_r502,5;mul.wide.u32 _d469,_r503,8;add.s64 _d459,_d39,_d469;
+ld.relaxed.gpu.global.u64 _d458,[_d459];add.s32 _r504,_r1169,192;and.b32 _r505,_r504,_r67;shr.u32 _r506,_r505,5;mul.wide.u32 _d470,_r506,8;add.s64 _d461,_d39,_d470;
+ld.relaxed.gpu.global.u64 _d460,[_d461];add.s32 _r507,_r1169,224;and.b32 _r508,_r507,_r67;shr.u32 _r509,_r508,5;mul.wide.u32 _d471,_r509,8;add.s64 _d463,_d39,_d471;
+ld.relaxed.gpu.global.u64 _d462,[_d463];cvt.u32.u64 _r510,_d448;max.u32 _r75,_r62,32;and.b32 _r511,_r1169,_r75;setp.ne.b32 _p245,_r511,0;selp.b32 _r512,-1,0,_p245;xor.b32 _r513,_r510,_r512;
+and.b32 _r514,_r1169,31;shr.u32 _r515,_r513,_r514;not.b32 _r76,_r515;setp.eq.b32 _p246,_r76,0;mov.b32 _r1165,32;@_p246 bra _L120;add.s32 _r516,_r76,-1;not.b32 _r517,_r76;and.b32 _r518,_r517,_r516;
+popc.b32 _r1165,_r518;_L120: and.b32 _r74,_r1169,-32;add.s32 _r1169,_r1165,_r1169;sub.s32 _r519,_r1169,_r74;add.s32 _r520,_r519,-32;setp.lt.s32 _p247,_r520,0;@_p247 bra _L121;cvt.u32.u64 _r521,_d450;
+and.b32 _r522,_r1169,_r75;setp.ne.b32 _p248,_r522,0;selp.b32 _r523,-1,0,_p248;xor.b32 _r524,_r521,_r523;and.b32 _r525,_r1169,31;shr.u32 _r526,_r524,_r525;not.b32 _r78,_r526;setp.eq.b32 _p249,_r78,0;
+mov.b32 _r1168,32;@_p249 bra _L122;add.s32 _r527,_r78,-1;not.b32 _r528,_r78;and.b32 _r529,_r528,_r527;popc.b32 _r1168,_r529;_L122: add.s32 _r1169,_r1168,_r1169;_L121: sub.s32 _r530,_r1169,_r74;
+add.s32 _r531,_r530,-64;setp.lt.s32 _p250,_r531,0;@_p250 bra _L123;cvt.u32.u64 _r68,_d452;and.b32 _r532,_r1169,_r75;setp.ne.b32 _p251,_r532,0;selp.b32 _r533,-1,0,_p251;xor.b32 _r534,_r68,_r533;
+and.b32 _r535,_r1169,31;shr.u32 _r536,_r534,_r535;not.b32 _r79,_r536;setp.eq.b32 _p252,_r79,0;mov.b32 _r1170,32;@_p252 bra _L124;add.s32 _r537,_r79,-1;not.b32 _r538,_r79;and.b32 _r539,_r538,_r537;
+popc.b32 _r1170,_r539;_L124: add.s32 _r1169,_r1170,_r1169;_L123: sub.s32 _r540,_r1169,_r74;add.s32 _r541,_r540,-96;setp.lt.s32 _p253,_r541,0;@_p253 bra _L125;cvt.u32.u64 _r69,_d454;
+and.b32 _r542,_r1169,_r75;setp.ne.b32 _p254,_r542,0;selp.b32 _r543,-1,0,_p254;xor.b32 _r544,_r69,_r543;and.b32 _r545,_r1169,31;shr.u32 _r546,_r544,_r545;not.b32 _r80,_r546;setp.eq.b32 _p255,_r80,0;
+mov.b32 _r1171,32;@_p255 bra _L126;add.s32 _r547,_r80,-1;not.b32 _r548,_r80;and.b32 _r549,_r548,_r547;popc.b32 _r1171,_r549;_L126: add.s32 _r1169,_r1171,_r1169;_L125: sub.s32 _r550,_r1169,_r74;
+add.s32 _r551,_r550,-128;setp.lt.s32 _p256,_r551,0;@_p256 bra _L127;cvt.u32.u64 _r70,_d456;and.b32 _r552,_r1169,_r75;setp.ne.b32 _p257,_r552,0;selp.b32 _r553,-1,0,_p257;xor.b32 _r554,_r70,_r553;
+and.b32 _r555,_r1169,31;shr.u32 _r556,_r554,_r555;not.b32 _r81,_r556;setp.eq.b32 _p258,_r81,0;mov.b32 _r1172,32;@_p258 bra _L128;add.s32 _r557,_r81,-1;not.b32 _r558,_r81;and.b32 _r559,_r558,_r557;
+popc.b32 _r1172,_r559;_L128: add.s32 _r1169,_r1172,_r1169;_L127: sub.s32 _r560,_r1169,_r74;add.s32 _r561,_r560,-160;setp.lt.s32 _p259,_r561,0;@_p259 bra _L129;cvt.u32.u64 _r71,_d458;
+and.b32 _r562,_r1169,_r75;setp.ne.b32 _p260,_r562,0;selp.b32 _r563,-1,0,_p260;xor.b32 _r564,_r71,_r563;and.b32 _r565,_r1169,31;shr.u32 _r566,_r564,_r565;not.b32 _r82,_r566;setp.eq.b32 _p261,_r82,0;
+mov.b32 _r1173,32;@_p261 bra _L130;add.s32 _r567,_r82,-1;not.b32 _r568,_r82;and.b32 _r569,_r568,_r567;popc.b32 _r1173,_r569;_L130: add.s32 _r1169,_r1173,_r1169;_L129: sub.s32 _r570,_r1169,_r74;
+add.s32 _r571,_r570,-192;setp.lt.s32 _p262,_r571,0;@_p262 bra _L131;cvt.u32.u64 _r72,_d460;and.b32 _r572,_r1169,_r75;setp.ne.b32 _p263,_r572,0;selp.b32 _r573,-1,0,_p263;xor.b32 _r574,_r72,_r573;
+and.b32 _r575,_r1169,31;shr.u32 _r576,_r574,_r575;not.b32 _r83,_r576;setp.eq.b32 _p264,_r83,0;mov.b32 _r1174,32;@_p264 bra _L132;add.s32 _r577,_r83,-1;not.b32 _r578,_r83;and.b32 _r579,_r578,_r577;
+popc.b32 _r1174,_r579;_L132: add.s32 _r1169,_r1174,_r1169;_L131: sub.s32 _r580,_r1169,_r74;add.s32 _r581,_r580,-224;setp.lt.s32 _p265,_r581,0;@_p265 bra _L133;cvt.u32.u64 _r73,_d462;
+and.b32 _r582,_r1169,_r75;setp.ne.b32 _p266,_r582,0;selp.b32 _r583,-1,0,_p266;xor.b32 _r584,_r73,_r583;and.b32 _r585,_r1169,31;shr.u32 _r586,_r584,_r585;not.b32 _r84,_r586;setp.eq.b32 _p267,_r84,0;
+mov.b32 _r1175,32;@_p267 bra _L134;add.s32 _r587,_r84,-1;not.b32 _r588,_r84;and.b32 _r589,_r588,_r587;popc.b32 _r1175,_r589;_L134: add.s32 _r1169,_r1175,_r1169;_L133: add.s32 _r590,_r74,256;
+setp.ne.b32 _p268,_r1169,_r590;sub.s32 _r1167,_r1169,_r65;setp.lt.s32 _p269,_r1167,0;and.pred _p270,_p268,_p269;@_p270 bra _L135;bra.uni _L119;_L135: and.b32 _r591,_r1169,31;or.b32 _r592,_r591,32;
+mov.b64 _d475,1;shl.b64 _d474,_d475,_r592;and.b32 _r593,_r1169,_r67;shr.u32 _r594,_r593,5;mul.wide.u32 _d476,_r594,8;add.s64 _d473,_d39,_d476;atom.relaxed.gpu.global.or.b64 _d472,[_d473],_d474;
+and.b32 _r595,_r1169,_r75;setp.ne.b32 _p271,_r595,0;cvt.u32.u64 _r596,_d472;selp.b32 _r597,-1,0,_p271;xor.b32 _r598,_r596,_r597;shr.u32 _r599,_r598,_r591;not.b32 _r77,_r599;setp.eq.b32 _p272,_r77,0;
+mov.b32 _r1166,32;@_p272 bra _L118;add.s32 _r600,_r77,-1;not.b32 _r601,_r77;and.b32 _r602,_r601,_r600;popc.b32 _r1166,_r602;bra.uni _L118;_L112: mov.b32 _r1164,0;bra.uni _L136;_L137:
+ld.relaxed.gpu.global.u64 _d438,[_d424];and.b64 _d439,_d438,1;setp.ne.b64 _p238,_d439,0;not.pred _p239,_p238;@_p239 bra _L111;_L136: .pragma "nounroll";mov.u64 _d42,%%globaltimer;
+sub.s64 _d43,_d42,_d874;ld.b64 _d433,[_d424+192];ld.b64 _d434,[_d433];shr.u64 _d435,_d434,3;setp.le.u64 _p235,_d43,_d435;@_p235 bra _L138;add.s32 _r1164,_r1164,1;setp.eq.b32 _p236,_r1164,8;
+mov.b64 _d874,_d42;@_p236 bra _L139;_L138: setp.gt.u64 _p237,_d43,32000;@_p237 bra _L140;bra.uni _L137;_L140: shr.u64 _d436,_d43,7;min.u64 _d437,_d436,4000;cvt.u32.u64 _r484,_d437;nanosleep.u32 _r484;
+bra.uni _L137;_L116: fence.acq_rel.sys;_L117: and.b32 _r604,_r1169,65535;prmt.b32 _r603,_r604,0,0x123U;st.relaxed.sys.global.u32 [_d40],_r603;setp.eq.b64 _p277,_d41,0;@_p277 bra _L108;
+@_p276 bra _L106;fence.acq_rel.sys;bra.uni _L107;_L139: add.s64 _d440,_d424,384;ld.relaxed.gpu.global.u64 _d875,[_d440];_L141: .pragma "nounroll";setp.gt.u64 _p240,_d875,4294967295;@_p240 bra _L142;
+or.b64 _d441,_d875,25769803776;atom.release.gpu.global.cas.b64 _d44,[_d440],_d875,_d441;setp.ne.b64 _p241,_d44,_d875;mov.b64 _d875,_d44;@_p241 bra _L141;_L142: mov.b64 _d443,4;
+atom.relaxed.gpu.global.or.b64 _d442,[_d424],_d443;bra.uni _L109;_L104: mov.b32 _r1177,0;mov.b32 _r1176,_r1177;_L143: .pragma "nounroll";mov.pred _p631,0;bra.uni _L144;_L145: mov.pred _p5,_p631;
+mov.pred _p631,-1;@_p5 bra _L144;bra.uni _L146;_L144: .pragma "nounroll";and.b32 _r610,_r1176,31;shr.u32 _r611,_r1162,_r610;and.b32 _r612,_r611,1;setp.ne.b32 _p279,_r612,0;not.pred _p280,_p279;
+@_p280 bra _L145;mul.wide.u32 _d486,_r1176,640;add.s64 _d876,_d366,_d486;@_p631 bra _L147;bra.uni _L148;_L147: add.s64 _d488,_d876,280;ld.relaxed.gpu.global.u64 _d487,[_d488];and.b64 _d876,_d487,-2;
+_L148: mov.pred _p634,0;mov.b32 _r1218,0;bra.uni _L149;_L150: setp.gt.u32 _p493,_r1214,25;selp.b32 _r1218,24,_r1214,_p493;mov.pred _p634,-1;mov.b32 _r1216,0;@_p4 bra _L151;_L149: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d489,[_d876];{ .reg .b32 tmp; mov.b64 {tmp,_r86},_d489; }setp.ne.b32 _p281,_r1218,0;add.s64 _d868,_d876,384;add.s64 _d869,_d876,528;add.s64 _d870,_d876,536;@_p281 bra _L152;
+ld.acquire.gpu.global.u64 _d490,[_d868];setp.lt.u64 _p282,_d490,4294967296;cvt.u32.u64 _r613,_d490;sub.s32 _r614,_r613,_r86;setp.gt.s32 _p283,_r614,-1;mov.b32 _r1218,0;and.pred _p284,_p282,_p283;
+@_p284 bra _L152;mov.u64 _d491,%%globaltimer;ld.relaxed.gpu.global.u64 _d492,[_d876];cvt.u32.u64 _r615,_d492;shr.u32 _r616,_r615,3;setp.ne.b32 _p285,_r616,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r617},_d492; }sub.s32 _r618,_r617,_r616;and.b32 _r619,_r618,31;setp.eq.b32 _p286,_r619,0;selp.b32 _r620,-31,0,_p286;selp.b32 _r621,_r620,0,_p285;
+add.s32 _r622,_r616,_r86;sub.s32 _r623,_r617,_r622;add.s32 _r624,_r623,_r621;setp.gt.s32 _p287,_r624,-1;mov.b32 _r1190,26;@_p287 bra _L153;ld.b64 _d47,[_d876+136];ld.v2.b64 {_d48,_d49},[_d876+144];
+ld.v4.b32 {_r87,_r88,_r89,_r625},[_d876+160];mov.b64 _d495,2;atom.release.gpu.global.or.b64 _d494,[_d876],_d495;and.b64 _d496,_d494,2;setp.ne.b64 _p288,_d496,0;@_p288 bra _L153;and.b64 _d497,_d494,1;
+setp.ne.b64 _p289,_d497,0;not.pred _p290,_p289;@_p290 bra _L154;mov.u64 _d877,%%globaltimer;ld.relaxed.gpu.global.u64 _d498,[_d876];and.b64 _d499,_d498,1;setp.ne.b64 _p291,_d499,0;
+not.pred _p292,_p291;@_p292 bra _L154;bra.uni _L155;_L154: mov.b64 _d511,3;atom.acquire.gpu.global.xor.b64 _d510,[_d876],_d511;{ .reg .b32 tmp; mov.b64 {tmp,_r90},_d510; }cvt.u32.u64 _r628,_d510;
+shr.u32 _r629,_r628,3;sub.s32 _r91,_r90,_r629;shr.u64 _d512,_d510,2;and.b64 _d513,_d512,1;setp.ne.b64 _p303,_d513,0;setp.eq.b32 _p304,_r629,0;or.pred _p305,_p303,_p304;mov.b32 _r1183,_r91;
+@_p305 bra _L156;bra.uni _L157;_L156: setp.eq.b32 _p336,_r1183,_r91;@_p336 bra _L158;and.b32 _r111,_r89,1;setp.eq.b32 _p337,_r111,0;@_p337 bra _L159;bra.uni _L160;_L159: fence.acq_rel.gpu;
+bra.uni _L161;_L162: setp.eq.b32 _p334,_r1180,0;@_p334 bra _L156;add.s32 _r1183,_r1180,_r1183;sub.s32 _r1181,_r1183,_r90;_L163: setp.lt.s32 _p335,_r1181,0;@_p335 bra _L157;bra.uni _L156;_L157:
+.pragma "nounroll";add.s32 _r93,_r87,-1;and.b32 _r630,_r1183,_r93;shr.u32 _r631,_r630,5;mul.wide.u32 _d530,_r631,8;add.s64 _d515,_d47,_d530;ld.relaxed.gpu.global.u64 _d514,[_d515];
+add.s32 _r632,_r1183,32;and.b32 _r633,_r632,_r93;shr.u32 _r634,_r633,5;mul.wide.u32 _d531,_r634,8;add.s64 _d517,_d47,_d531;ld.relaxed.gpu.global.u64 _d516,[_d517];add.s32 _r635,_r1183,64;
+and.b32 _r636,_r635,_r93;shr.u32 _r637,_r636,5;mul.wide.u32 _d532,_r637,8;add.s64 _d519,_d47,_d532;ld.relaxed.gpu.global.u64 _d518,[_d519];add.s32 _r638,_r1183,96;and.b32 _r639,_r638,_r93;
+shr.u32 _r640,_r639,5;mul.wide.u32 _d533,_r640,8;add.s64 _d521,_d47,_d533;ld.relaxed.gpu.global.u64 _d520,[_d521];add.s32 _r641,_r1183,128;and.b32 _r642,_r641,_r93;shr.u32 _r643,_r642,5;
+mul.wide.u32 _d534,_r643,8;add.s64 _d523,_d47,_d534;ld.relaxed.gpu.global.u64 _d522,[_d523];add.s32 _r644,_r1183,160;and.b32 _r645,_r644,_r93;shr.u32 _r646,_r645,5;mul.wide.u32 _d535,_r646,8;
+add.s64 _d525,_d47,_d535;ld.relaxed.gpu.global.u64 _d524,[_d525];add.s32 _r647,_r1183,192;and.b32 _r648,_r647,_r93;shr.u32 _r649,_r648,5;mul.wide.u32 _d536,_r649,8;add.s64 _d527,_d47,_d536;
+ld.relaxed.gpu.global.u64 _d526,[_d527];add.s32 _r650,_r1183,224;and.b32 _r651,_r650,_r93;shr.u32 _r652,_r651,5;mul.wide.u32 _d537,_r652,8;add.s64 _d529,_d47,_d537;
+ld.relaxed.gpu.global.u64 _d528,[_d529];cvt.u32.u64 _r653,_d514;max.u32 _r101,_r87,32;and.b32 _r654,_r1183,_r101;setp.ne.b32 _p306,_r654,0;selp.b32 _r655,-1,0,_p306;xor.b32 _r656,_r653,_r655;
+and.b32 _r657,_r1183,31;shr.u32 _r658,_r656,_r657;not.b32 _r102,_r658;setp.eq.b32 _p307,_r102,0;mov.b32 _r1179,32;@_p307 bra _L164;add.s32 _r659,_r102,-1;not.b32 _r660,_r102;and.b32 _r661,_r660,_r659;
+popc.b32 _r1179,_r661;_L164: and.b32 _r100,_r1183,-32;add.s32 _r1183,_r1179,_r1183;sub.s32 _r662,_r1183,_r100;add.s32 _r663,_r662,-32;setp.lt.s32 _p308,_r663,0;@_p308 bra _L165;
+cvt.u32.u64 _r664,_d516;and.b32 _r665,_r1183,_r101;setp.ne.b32 _p309,_r665,0;selp.b32 _r666,-1,0,_p309;xor.b32 _r667,_r664,_r666;and.b32 _r668,_r1183,31;shr.u32 _r669,_r667,_r668;not.b32 _r104,_r669;
+setp.eq.b32 _p310,_r104,0;mov.b32 _r1182,32;@_p310 bra _L166;add.s32 _r670,_r104,-1;not.b32 _r671,_r104;and.b32 _r672,_r671,_r670;popc.b32 _r1182,_r672;_L166: add.s32 _r1183,_r1182,_r1183;_L165:
+sub.s32 _r673,_r1183,_r100;add.s32 _r674,_r673,-64;setp.lt.s32 _p311,_r674,0;@_p311 bra _L167;cvt.u32.u64 _r94,_d518;and.b32 _r675,_r1183,_r101;setp.ne.b32 _p312,_r675,0;selp.b32 _r676,-1,0,_p312;
+xor.b32 _r677,_r94,_r676;and.b32 _r678,_r1183,31;shr.u32 _r679,_r677,_r678;not.b32 _r105,_r679;setp.eq.b32 _p313,_r105,0;mov.b32 _r1184,32;@_p313 bra _L168;add.s32 _r680,_r105,-1;not.b32 _r681,_r105;
+and.b32 _r682,_r681,_r680;popc.b32 _r1184,_r682;_L168: add.s32 _r1183,_r1184,_r1183;_L167: sub.s32 _r683,_r1183,_r100;add.s32 _r684,_r683,-96;setp.lt.s32 _p314,_r684,0;@_p314 bra _L169;
+cvt.u32.u64 _r95,_d520;and.b32 _r685,_r1183,_r101;setp.ne.b32 _p315,_r685,0;selp.b32 _r686,-1,0,_p315;xor.b32 _r687,_r95,_r686;and.b32 _r688,_r1183,31;shr.u32 _r689,_r687,_r688;not.b32 _r106,_r689;
+setp.eq.b32 _p316,_r106,0;mov.b32 _r1185,32;@_p316 bra _L170;add.s32 _r690,_r106,-1;not.b32 _r691,_r106;and.b32 _r692,_r691,_r690;popc.b32 _r1185,_r692;_L170: add.s32 _r1183,_r1185,_r1183;_L169:
+sub.s32 _r693,_r1183,_r100;add.s32 _r694,_r693,-128;setp.lt.s32 _p317,_r694,0;@_p317 bra _L171;cvt.u32.u64 _r96,_d522;and.b32 _r695,_r1183,_r101;setp.ne.b32 _p318,_r695,0;selp.b32 _r696,-1,0,_p318;
+xor.b32 _r697,_r96,_r696;and.b32 _r698,_r1183,31;shr.u32 _r699,_r697,_r698;not.b32 _r107,_r699;setp.eq.b32 _p319,_r107,0;mov.b32 _r1186,32;@_p319 bra _L172;add.s32 _r700,_r107,-1;not.b32 _r701,_r107;
+and.b32 _r702,_r701,_r700;popc.b32 _r1186,_r702;_L172: add.s32 _r1183,_r1186,_r1183;_L171: sub.s32 _r703,_r1183,_r100;add.s32 _r704,_r703,-160;setp.lt.s32 _p320,_r704,0;@_p320 bra _L173;
+cvt.u32.u64 _r97,_d524;and.b32 _r705,_r1183,_r101;setp.ne.b32 _p321,_r705,0;selp.b32 _r706,-1,0,_p321;xor.b32 _r707,_r97,_r706;and.b32 _r708,_r1183,31;shr.u32 _r709,_r707,_r708;not.b32 _r108,_r709;
+setp.eq.b32 _p322,_r108,0;mov.b32 _r1187,32;@_p322 bra _L174;add.s32 _r710,_r108,-1;not.b32 _r711,_r108;and.b32 _r712,_r711,_r710;popc.b32 _r1187,_r712;_L174: add.s32 _r1183,_r1187,_r1183;_L173:
+sub.s32 _r713,_r1183,_r100;add.s32 _r714,_r713,-192;setp.lt.s32 _p323,_r714,0;@_p323 bra _L175;cvt.u32.u64 _r98,_d526;and.b32 _r715,_r1183,_r101;setp.ne.b32 _p324,_r715,0;selp.b32 _r716,-1,0,_p324;
+xor.b32 _r717,_r98,_r716;and.b32 _r718,_r1183,31;shr.u32 _r719,_r717,_r718;not.b32 _r109,_r719;setp.eq.b32 _p325,_r109,0;mov.b32 _r1188,32;@_p325 bra _L176;add.s32 _r720,_r109,-1;not.b32 _r721,_r109;
+and.b32 _r722,_r721,_r720;popc.b32 _r1188,_r722;_L176: add.s32 _r1183,_r1188,_r1183;_L175: sub.s32 _r723,_r1183,_r100;add.s32 _r724,_r723,-224;setp.lt.s32 _p326,_r724,0;@_p326 bra _L177;
+cvt.u32.u64 _r99,_d528;and.b32 _r725,_r1183,_r101;setp.ne.b32 _p327,_r725,0;selp.b32 _r726,-1,0,_p327;xor.b32 _r727,_r99,_r726;and.b32 _r728,_r1183,31;shr.u32 _r729,_r727,_r728;not.b32 _r110,_r729;
+setp.eq.b32 _p328,_r110,0;mov.b32 _r1189,32;@_p328 bra _L178;add.s32 _r730,_r110,-1;not.b32 _r731,_r110;and.b32 _r732,_r731,_r730;popc.b32 _r1189,_r732;_L178: add.s32 _r1183,_r1189,_r1183;_L177:
+add.s32 _r733,_r100,256;setp.ne.b32 _p329,_r1183,_r733;sub.s32 _r1181,_r1183,_r90;setp.lt.s32 _p330,_r1181,0;and.pred _p331,_p329,_p330;@_p331 bra _L179;bra.uni _L163;_L179: and.b32 _r734,_r1183,31;
+or.b32 _r735,_r734,32;mov.b64 _d541,1;shl.b64 _d540,_d541,_r735;and.b32 _r736,_r1183,_r93;shr.u32 _r737,_r736,5;mul.wide.u32 _d542,_r737,8;add.s64 _d539,_d47,_d542;
+atom.relaxed.gpu.global.or.b64 _d538,[_d539],_d540;and.b32 _r738,_r1183,_r101;setp.ne.b32 _p332,_r738,0;cvt.u32.u64 _r739,_d538;selp.b32 _r740,-1,0,_p332;xor.b32 _r741,_r739,_r740;
+shr.u32 _r742,_r741,_r734;not.b32 _r103,_r742;setp.eq.b32 _p333,_r103,0;mov.b32 _r1180,32;@_p333 bra _L162;add.s32 _r743,_r103,-1;not.b32 _r744,_r103;and.b32 _r745,_r744,_r743;popc.b32 _r1180,_r745;
+bra.uni _L162;_L155: mov.b32 _r1178,0;bra.uni _L180;_L181: ld.relaxed.gpu.global.u64 _d505,[_d876];and.b64 _d506,_d505,1;setp.ne.b64 _p296,_d506,0;not.pred _p297,_p296;@_p297 bra _L154;_L180:
+.pragma "nounroll";mov.u64 _d50,%%globaltimer;sub.s64 _d51,_d50,_d877;ld.b64 _d500,[_d876+192];ld.b64 _d501,[_d500];shr.u64 _d502,_d501,3;setp.le.u64 _p293,_d51,_d502;@_p293 bra _L182;
+add.s32 _r1178,_r1178,1;setp.eq.b32 _p294,_r1178,8;mov.b64 _d877,_d50;@_p294 bra _L183;_L182: setp.gt.u64 _p295,_d51,32000;@_p295 bra _L184;bra.uni _L181;_L184: shr.u64 _d503,_d51,7;
+min.u64 _d504,_d503,4000;cvt.u32.u64 _r626,_d504;nanosleep.u32 _r626;bra.uni _L181;_L160: fence.acq_rel.sys;_L161: and.b32 _r747,_r1183,65535;prmt.b32 _r746,_r747,0,0x123U;
+st.relaxed.sys.global.u32 [_d48],_r746;setp.eq.b64 _p338,_d49,0;@_p338 bra _L158;@_p337 bra _L185;bra.uni _L186;_L185: fence.acq_rel.gpu;bra.uni _L187;_L186: fence.acq_rel.sys;_L187:
+shr.u32 _r748,_r746,8;prmt.b32 _r749,_r88,0,0x123U;shr.u32 _r750,_r749,8;cvt.u64.u32 _d544,_r750;shl.b64 _d545,_d544,32;cvt.u64.u32 _d546,_r748;or.b64 _d543,_d545,_d546;
+st.mmio.relaxed.sys.global.u64 [_d49],_d543;_L158: sub.s32 _r752,_r1183,_r91;mul.wide.u32 _d549,_r752,8;not.b64 _d550,_d549;mov.u32 _r751,%%lanemask_lt; shr.u32 _r751,_r751,31;cvt.u64.u32 _d551,_r751;
+or.b64 _d548,_d551,_d550;atom.release.gpu.global.add.u64 _d547,[_d876],_d548;_L153: max.u64 _d493,_d15,_d491;sub.s64 _d46,_d493,_d491;mov.u64 _d552,%%globaltimer;ld.b64 _d54,[_d876+192];
+mov.pred _p632,0;_L188: .pragma "nounroll";setp.ne.b32 _p339,_r1190,26;mov.b32 _r1193,_r1190;@_p339 bra _L189;ld.acquire.gpu.global.u64 _d881,[_d868];setp.gt.u64 _p340,_d881,4294967295;
+cvt.u32.u64 _r753,_d881;sub.s32 _r1191,_r753,_r86;setp.gt.s32 _p341,_r1191,-1;or.pred _p342,_p340,_p341;@_p342 bra _L190;ld.b32 _r754,[_d876+168];and.b32 _r112,_r754,1;setp.eq.b32 _p343,_r112,0;
+@_p343 bra _L191;bra.uni _L192;_L191: ld.b64 _d55,[_d876+176];add.s64 _d553,_d55,60;ld.acquire.sys.global.u32 _r758,[_d553];prmt.b32 _r113,_r758,0,0x123U;and.b32 _r759,_r113,240;
+setp.ne.b32 _p346,_r759,208;@_p346 bra _L193;add.s64 _d558,_d55,52;ld.relaxed.sys.global.u32 _r761,[_d558];ld.b64 _d56,[_d876+264];setp.eq.b64 _p348,_d56,0;@_p348 bra _L194;
+ld.acquire.sys.global.u32 _r763,[_d56];setp.ne.b32 _p349,_r763,0;mov.b64 _d879,34359738368;@_p349 bra _L195;_L194: shr.u32 _r762,_r761,24;cvt.u16.u32 _s1,_r762;add.s16 _s7,_s1,-18;
+setp.lt.u16 _p350,_s7,2;@_p350 bra _L196;mov.b64 _d879,34359738368;setp.eq.b16 _p351,_s1,240;@_p351 bra _L195;setp.ne.b16 _p352,_s1,21;@_p352 bra _L197;bra.uni _L195;_L197: mov.b64 _d879,30064771072;
+bra.uni _L195;_L192: ld.relaxed.gpu.global.u32 _r755,[_d870];setp.eq.b32 _p344,_r755,0;@_p344 bra _L198;bra.uni _L199;_L198: mov.b32 _r757,1;atom.relaxed.gpu.global.or.b32 _r756,[_d870],_r757;
+setp.eq.b32 _p345,_r756,0;@_p345 bra _L191;bra.uni _L199;_L193: add.s32 _r760,_r113,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s4},_r760; }cvt.u16.u64 _s5,_d881;setp.eq.b16 _p347,_s4,_s5;@_p347 bra _L200;
+sub.s16 _s6,_s4,_s5;cvt.u64.u16 _d554,_s6;add.s64 _d555,_d881,_d554;and.b64 _d557,_d555,4294967295;atom.release.gpu.global.cas.b64 _d556,[_d868],_d881,_d557;bra.uni _L200;_L196:
+mov.b64 _d879,38654705664;_L195: ld.relaxed.gpu.global.u64 _d880,[_d868];_L201: .pragma "nounroll";setp.gt.u64 _p353,_d880,4294967295;@_p353 bra _L200;or.b64 _d559,_d880,_d879;
+atom.release.gpu.global.cas.b64 _d57,[_d868],_d880,_d559;setp.eq.b64 _p354,_d57,_d880;mov.b64 _d880,_d57;@_p354 bra _L200;bra.uni _L201;_L200: @_p343 bra _L199;mov.b32 _r764,0;
+st.relaxed.gpu.global.u32 [_d870],_r764;_L199: ld.acquire.gpu.global.u64 _d881,[_d868];cvt.u32.u64 _r765,_d881;sub.s32 _r1191,_r765,_r86;_L190: setp.lt.u64 _p355,_d881,4294967296;
+setp.lt.s32 _p356,_r1191,0;mov.b32 _r1193,26;and.pred _p357,_p355,_p356;@_p357 bra _L189;{ .reg .b32 tmp; mov.b64 {tmp,_r766},_d881; }setp.gt.u64 _p358,_d881,111669149695;
+selp.b32 _r114,24,_r766,_p358;mov.b32 _r1192,7;setp.eq.b32 _p359,_r114,10;@_p359 bra _L202;setp.eq.b32 _p360,_r114,6;@_p360 bra _L202;setp.ne.b32 _p361,_r114,0;@_p361 bra _L203;mov.b32 _r1192,26;
+bra.uni _L202;_L203: mov.b32 _r1192,_r114;_L202: setp.eq.b32 _p362,_r1192,26;selp.b32 _r1193,0,_r1192,_p362;_L189: setp.ne.b32 _p363,_r1193,26;or.pred _p364,_p632,_p363;selp.b32 _r1194,_r1193,6,_p363;
+@_p364 bra _L204;mov.u64 _d560,%%globaltimer;sub.s64 _d58,_d560,_d552;min.u64 _d561,_d46,3000;setp.gt.u64 _p365,_d561,_d58;@_p365 bra _L205;shr.u64 _d562,_d560,17;cvt.u32.u64 _r767,_d562;
+or.b32 _r771,_r767,1;add.s64 _d563,_d54,32;ld.relaxed.gpu.global.u32 _r770,[_d563];sub.s32 _r768,_r770,_r771;setp.lt.u32 _p366,_r768,3;@_p366 bra _L205;setp.ne.b32 _p367,_r770,0;@_p367 bra _L206;
+bra.uni _L207;_L206: atom.relaxed.gpu.global.cas.b32 _r769,[_d563],_r770,_r771;setp.eq.b32 _p368,_r769,_r770;@_p368 bra _L207;bra.uni _L205;_L207: ld.b64 _d59,[_d54+24];setp.eq.b64 _p369,_d59,0;
+mov.pred _p633,0;@_p369 bra _L208;ld.relaxed.sys.global.u32 _r772,[_d59];setp.ne.b32 _p633,_r772,0;_L208: setp.eq.b32 _p370,_r770,0;xor.pred _p371,_p370,_p633;not.pred _p372,_p371;@_p372 bra _L209;
+selp.b32 _r773,0,_r771,_p633;st.relaxed.gpu.global.u32 [_d563],_r773;_L209: mov.b32 _r1194,10;@_p633 bra _L204;_L205: setp.ge.u64 _p632,_d58,_d46;setp.lt.u64 _p373,_d58,32001;@_p373 bra _L188;
+shr.u64 _d564,_d58,7;min.u64 _d565,_d564,4000;cvt.u32.u64 _r774,_d565;nanosleep.u32 _r774;bra.uni _L188;_L204: setp.gt.u32 _p374,_r1194,25;selp.b32 _r1218,24,_r1194,_p374;mov.u64 _d566,%%globaltimer;
+sub.s64 _d568,_d566,_d552;setp.lt.u64 _p375,_d568,50000;@_p375 bra _L152;atom.relaxed.gpu.global.add.u64 _d567,[_d869],_d568;_L152: setp.eq.b32 _p376,_r1218,0;not.pred _p377,_p634;
+and.pred _p378,_p377,_p376;add.s64 _d867,_d876,512;@_p378 bra _L210;bra.uni _L211;_L210: ld.b32 _r775,[_d876+248];setp.eq.b32 _p379,_r775,0;mov.pred _p634,0;mov.b32 _r1218,0;@_p379 bra _L211;
+mov.u64 _d569,%%globaltimer;max.u64 _d572,_d15,_d569;sub.s64 _d60,_d572,_d569;ld.relaxed.gpu.global.u64 _d570,[_d876];{ .reg .b32 tmp; mov.b64 {tmp,_r115},_d570; }mov.u64 _d571,%%globaltimer;
+ld.b64 _d61,[_d876+192];mov.pred _p635,0;mov.pred _p636,_p635;_L212: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d573,[_d867];add.s64 _d574,_d876,548;ld.relaxed.gpu.global.u32 _r776,[_d574];
+setp.eq.b32 _p380,_r776,0;selp.b64 _d577,252,248,_p380;add.s64 _d578,_d876,_d577;ld.b32 _r777,[_d578];ld.relaxed.gpu.global.u64 _d575,[_d876];ld.acquire.gpu.global.u64 _d576,[_d868];
+shr.u64 _d579,_d576,32;setp.ne.b64 _p381,_d579,0;@_p381 bra _L213;cvt.u64.u32 _d62,_r777;cvt.u32.u64 _r778,_d62;{ .reg .b32 tmp; mov.b64 {tmp,_r779},_d573; }cvt.u32.u64 _r780,_d573;
+sub.s32 _r781,_r779,_r780;setp.lt.u32 _p382,_r781,_r778;sub.s32 _r782,_r779,_r115;{ .reg .b32 tmp; mov.b64 {tmp,_r118},_d575; }sub.s32 _r783,_r118,_r115;setp.gt.u32 _p383,_r782,_r783;
+or.pred _p384,_p382,_p383;@_p384 bra _L214;_L213: { .reg .b32 tmp; mov.b64 {tmp,_r117},_d576; }setp.gt.u64 _p475,_d576,111669149695;selp.b32 _r119,24,_r117,_p475;setp.eq.b32 _p476,_r119,0;
+@_p476 bra _L215;mov.b32 _r1212,7;setp.eq.b32 _p477,_r119,6;@_p477 bra _L216;setp.eq.b32 _p478,_r119,10;@_p478 bra _L216;mov.b32 _r1212,_r119;bra.uni _L216;_L215: mov.b32 _r1212,26;_L216:
+setp.eq.b32 _p479,_r1212,26;selp.b32 _r1213,0,_r1212,_p479;_L217: setp.eq.b32 _p480,_r1213,26;setp.ne.b32 _p481,_r1213,26;or.pred _p482,_p481,_p635;or.pred _p635,_p480,_p635;add.s64 _d84,_d876,544;
+@_p482 bra _L218;mov.b32 _r1032,1;atom.relaxed.gpu.global.add.u32 _r1031,[_d84],_r1032;mov.pred _p635,-1;_L218: or.pred _p483,_p636,_p481;selp.b32 _r1214,_r1213,6,_p481;@_p483 bra _L219;
+mov.u64 _d717,%%globaltimer;sub.s64 _d85,_d717,_d571;min.u64 _d718,_d60,3000;setp.gt.u64 _p484,_d718,_d85;@_p484 bra _L220;shr.u64 _d719,_d717,17;cvt.u32.u64 _r1033,_d719;or.b32 _r1037,_r1033,1;
+add.s64 _d720,_d61,32;ld.relaxed.gpu.global.u32 _r1036,[_d720];sub.s32 _r1034,_r1036,_r1037;setp.lt.u32 _p485,_r1034,3;@_p485 bra _L220;setp.ne.b32 _p486,_r1036,0;@_p486 bra _L221;bra.uni _L222;_L221:
+atom.relaxed.gpu.global.cas.b32 _r1035,[_d720],_r1036,_r1037;setp.eq.b32 _p487,_r1035,_r1036;@_p487 bra _L222;bra.uni _L220;_L222: ld.b64 _d86,[_d61+24];setp.eq.b64 _p488,_d86,0;mov.pred _p637,0;
+@_p488 bra _L223;ld.relaxed.sys.global.u32 _r1038,[_d86];setp.ne.b32 _p637,_r1038,0;_L223: setp.eq.b32 _p489,_r1036,0;xor.pred _p490,_p489,_p637;not.pred _p491,_p490;@_p491 bra _L224;
+selp.b32 _r1039,0,_r1037,_p637;st.relaxed.gpu.global.u32 [_d720],_r1039;_L224: mov.b32 _r1214,10;@_p637 bra _L219;_L220: setp.ge.u64 _p636,_d85,_d60;setp.lt.u64 _p492,_d85,32001;@_p492 bra _L212;
+shr.u64 _d721,_d85,7;min.u64 _d722,_d721,4000;cvt.u32.u64 _r1040,_d722;nanosleep.u32 _r1040;bra.uni _L212;_L214: add.s32 _r120,_r778,_r118;cvt.u32.u64 _r784,_d576;add.s64 _d64,_d876,160;
+ld.b32 _r785,[_d876+160];sub.s32 _r786,_r784,_r120;add.s32 _r121,_r786,_r785;setp.gt.s32 _p385,_r121,-1;@_p385 bra _L225;bra.uni _L226;_L225: mul.lo.s64 _d68,_d62,4294967304;add.s64 _d589,_d68,_d575;
+atom.relaxed.gpu.global.cas.b64 _d588,[_d876],_d575,_d589;setp.ne.b64 _p399,_d588,_d575;mov.b32 _r1213,26;@_p399 bra _L217;neg.s32 _r116,_r777;shr.u64 _d63,_d575,32;cvt.u64.u32 _d591,_r120;
+shl.b64 _d592,_d591,32;or.b64 _d590,_d592,_d63;st.relaxed.gpu.global.u64 [_d867],_d590;ld.v2.b64 {_d69,_d70},[_d876+128];ld.v2.b64 {_d71,_d72},[_d876+144];ld.v4.b32 {_r124,_r125,_r126,_r798},[_d64];
+setp.eq.b32 _p400,_r778,0;add.s32 _r1134,_r124,-1;@_p400 bra _L227;setp.eq.b32 _p401,_r778,1;and.b32 _r809,_r1134,_r118;mul.wide.u32 _d596,_r809,64;add.s64 _d593,_d69,_d596;ld.b32 _r810,[_d876+248];
+sub.s32 _r811,_r810,_r778;ld.b64 _d597,[_d876+240];mul.wide.u32 _d598,_r811,32;add.s64 _d599,_d597,_d598;ld.b64 _d600,[_d599];ld.b64 _d601,[_d599+8];ld.v2.b32 {_r812,_r813},[_d599+16];
+ld.b32 _r814,[_d599+24];setp.eq.b32 _p402,_r814,0;selp.b32 _r800,1744830464,1610612736,_p401;cvt.u32.u64 _r815,_d601;{ .reg .b32 tmp; mov.b64 {tmp,_r816},_d601; }prmt.b32 _r806,_r813,0,0x123U;
+prmt.b32 _r807,_r816,0,0x123U;prmt.b32 _r808,_r815,0,0x123U;shl.b32 _r127,_r118,8;and.b32 _r817,_r127,16776960;selp.b32 _r818,16,8,_p402;or.b32 _r819,_r818,_r817;cvt.u32.u64 _r820,_d600;
+{ .reg .b32 tmp; mov.b64 {tmp,_r821},_d600; }shl.b32 _r822,_r125,8;or.b32 _r823,_r822,3;prmt.b32 _r799,_r819,0,0x123U;prmt.b32 _r851,_r823,0,0x123U;mov.b32 _r801,0;
+st.global.v4.u32 [_d593],{_r799,_r851,_r800,_r801};add.s64 _d594,_d593,16;prmt.b32 _r802,_r821,0,0x123U;prmt.b32 _r803,_r820,0,0x123U;prmt.b32 _r804,_r812,0,0x123U;
+st.global.v4.u32 [_d594],{_r802,_r803,_r804,_r801};add.s64 _d595,_d593,32;mov.b32 _r805,134217728;st.global.v4.u32 [_d595],{_r805,_r806,_r807,_r808};@_p401 bra _L227;mov.b32 _r1197,1;
+setp.eq.b32 _p403,_r778,2;@_p403 bra _L228;sub.s32 _r1196,1,_r778;add.s32 _r1195,_r127,256;mov.b32 _r1197,1;_L229: .pragma "nounroll";add.s32 _r834,_r118,_r1197;add.s32 _r1197,_r1197,1;
+add.s32 _r128,_r1196,1;setp.eq.b32 _p404,_r128,0;selp.b32 _r835,134217728,0,_p404;and.b32 _r836,_r834,_r1134;mul.wide.u32 _d605,_r836,64;add.s64 _d602,_d69,_d605;ld.b32 _r837,[_d876+248];
+add.s32 _r838,_r1196,_r837;ld.b64 _d606,[_d876+240];mul.wide.u32 _d607,_r838,32;add.s64 _d608,_d606,_d607;ld.b64 _d609,[_d608];ld.b64 _d610,[_d608+8];ld.v2.b32 {_r839,_r840},[_d608+16];
+ld.b32 _r841,[_d608+24];setp.eq.b32 _p405,_r841,0;selp.b32 _r842,0,-2147483648,_p405;or.b32 _r825,_r842,_r835;cvt.u32.u64 _r843,_d610;{ .reg .b32 tmp; mov.b64 {tmp,_r844},_d610; }
+prmt.b32 _r831,_r840,0,0x123U;prmt.b32 _r832,_r844,0,0x123U;prmt.b32 _r833,_r843,0,0x123U;and.b32 _r845,_r1195,16776960;selp.b32 _r846,16,8,_p405;or.b32 _r847,_r846,_r845;cvt.u32.u64 _r848,_d609;
+{ .reg .b32 tmp; mov.b64 {tmp,_r849},_d609; }prmt.b32 _r824,_r847,0,0x123U;mov.b32 _r826,0;st.global.v4.u32 [_d602],{_r824,_r851,_r825,_r826};add.s64 _d603,_d602,16;prmt.b32 _r827,_r849,0,0x123U;
+prmt.b32 _r828,_r848,0,0x123U;prmt.b32 _r829,_r839,0,0x123U;st.global.v4.u32 [_d603],{_r827,_r828,_r829,_r826};add.s64 _d604,_d602,32;mov.b32 _r830,134217728;
+st.global.v4.u32 [_d604],{_r830,_r831,_r832,_r833};add.s32 _r1195,_r1195,256;setp.ne.b32 _p406,_r128,-1;mov.b32 _r1196,_r128;@_p406 bra _L229;_L228: add.s32 _r861,_r1197,_r118;add.s32 _r862,_r1197,1;
+setp.eq.b32 _p407,_r862,_r778;selp.b32 _r863,134217728,0,_p407;and.b32 _r864,_r861,_r1134;mul.wide.u32 _d614,_r864,64;add.s64 _d611,_d69,_d614;sub.s32 _r865,_r1197,_r778;ld.b32 _r866,[_d876+248];
+add.s32 _r867,_r865,_r866;ld.b64 _d615,[_d876+240];mul.wide.u32 _d616,_r867,32;add.s64 _d617,_d615,_d616;ld.b64 _d618,[_d617];ld.b64 _d619,[_d617+8];ld.v2.b32 {_r868,_r869},[_d617+16];
+ld.b32 _r870,[_d617+24];setp.eq.b32 _p408,_r870,0;selp.b32 _r871,0,-2147483648,_p408;or.b32 _r852,_r871,_r863;cvt.u32.u64 _r872,_d619;{ .reg .b32 tmp; mov.b64 {tmp,_r873},_d619; }
+prmt.b32 _r858,_r869,0,0x123U;prmt.b32 _r859,_r873,0,0x123U;prmt.b32 _r860,_r872,0,0x123U;shl.b32 _r874,_r861,8;and.b32 _r875,_r874,16776960;selp.b32 _r876,16,8,_p408;or.b32 _r877,_r876,_r875;
+cvt.u32.u64 _r878,_d618;{ .reg .b32 tmp; mov.b64 {tmp,_r879},_d618; }prmt.b32 _r850,_r877,0,0x123U;mov.b32 _r853,0;st.global.v4.u32 [_d611],{_r850,_r851,_r852,_r853};add.s64 _d612,_d611,16;
+prmt.b32 _r854,_r879,0,0x123U;prmt.b32 _r855,_r878,0,0x123U;prmt.b32 _r856,_r868,0,0x123U;st.global.v4.u32 [_d612],{_r854,_r855,_r856,_r853};add.s64 _d613,_d611,32;mov.b32 _r857,134217728;
+st.global.v4.u32 [_d613],{_r857,_r858,_r859,_r860};_L227: and.b64 _d73,_d575,4294967295;setp.eq.b64 _p409,_d73,0;and.b32 _r1135,_r126,1;and.b32 _r1136,_r116,31;cvt.u32.u64 _r1137,_d63;
+add.s32 _r1138,_r118,32;@_p409 bra _L230;setp.ne.b32 _p410,_r1135,0;not.pred _p411,_p410;@_p411 bra _L231;bra.uni _L232;_L231: fence.acq_rel.gpu;bra.uni _L233;_L226: ld.b32 _r787,[_d876+168];
+and.b32 _r122,_r787,1;setp.eq.b32 _p386,_r122,0;@_p386 bra _L234;bra.uni _L235;_L234: ld.b64 _d65,[_d876+176];add.s64 _d580,_d65,60;ld.acquire.sys.global.u32 _r791,[_d580];
+prmt.b32 _r123,_r791,0,0x123U;and.b32 _r792,_r123,240;setp.ne.b32 _p389,_r792,208;@_p389 bra _L236;add.s64 _d585,_d65,52;ld.relaxed.sys.global.u32 _r794,[_d585];ld.b64 _d66,[_d876+264];
+setp.eq.b64 _p391,_d66,0;@_p391 bra _L237;ld.acquire.sys.global.u32 _r796,[_d66];setp.ne.b32 _p392,_r796,0;mov.b64 _d882,34359738368;@_p392 bra _L238;_L237: shr.u32 _r795,_r794,24;
+cvt.u16.u32 _s2,_r795;add.s16 _s11,_s2,-18;setp.lt.u16 _p393,_s11,2;@_p393 bra _L239;mov.b64 _d882,34359738368;setp.eq.b16 _p394,_s2,240;@_p394 bra _L238;setp.ne.b16 _p395,_s2,21;@_p395 bra _L240;
+bra.uni _L238;_L240: mov.b64 _d882,30064771072;bra.uni _L238;_L235: ld.relaxed.gpu.global.u32 _r788,[_d870];setp.eq.b32 _p387,_r788,0;@_p387 bra _L241;bra.uni _L242;_L241: mov.b32 _r790,1;
+atom.relaxed.gpu.global.or.b32 _r789,[_d870],_r790;setp.eq.b32 _p388,_r789,0;@_p388 bra _L234;bra.uni _L242;_L230: and.b64 _d620,_d575,-4294967296;add.s64 _d74,_d620,_d68;or.b64 _d622,_d74,1;
+atom.relaxed.gpu.global.cas.b64 _d621,[_d876],_d74,_d622;setp.eq.b32 _p412,_r1135,0;@_p412 bra _L243;bra.uni _L244;_L243: fence.acq_rel.gpu;bra.uni _L245;_L236: add.s32 _r793,_r123,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s8},_r793; }cvt.u16.u64 _s9,_d576;setp.eq.b16 _p390,_s8,_s9;@_p390 bra _L246;sub.s16 _s10,_s8,_s9;cvt.u64.u16 _d581,_s10;add.s64 _d582,_d576,_d581;
+and.b64 _d584,_d582,4294967295;atom.release.gpu.global.cas.b64 _d583,[_d868],_d576,_d584;bra.uni _L246;_L232: fence.acq_rel.sys;bra.uni _L233;_L244: fence.acq_rel.sys;_L245:
+setp.ne.b64 _p413,_d621,_d74;@_p413 bra _L233;mov.b32 _r1016,-1;shr.u32 _r1017,_r1016,_r1136;cvt.u64.u32 _d701,_r1017;and.b32 _r1018,_r1137,31;shl.b64 _d702,_d701,_r1018;shr.u64 _d707,_d702,32;
+and.b32 _r1019,_r1134,_r118;shr.u32 _r1020,_r1019,5;mul.wide.u32 _d703,_r1020,8;add.s64 _d699,_d70,_d703;and.b64 _d700,_d702,4294967295;atom.relaxed.gpu.global.xor.b64 _d698,[_d699],_d700;
+setp.lt.u32 _p470,_r778,2;setp.eq.b64 _p471,_d707,0;or.pred _p472,_p470,_p471;@_p472 bra _L247;and.b32 _r1021,_r1134,_r1138;shr.u32 _r1022,_r1021,5;mul.wide.u32 _d704,_r1022,8;
+add.s64 _d706,_d70,_d704;atom.relaxed.gpu.global.xor.b64 _d705,[_d706],_d707;_L247: { .reg .b32 tmp; mov.b64 {tmp,_r1024},_d74; }and.b32 _r1025,_r1024,65535;prmt.b32 _r1023,_r1025,0,0x123U;
+st.relaxed.sys.global.u32 [_d71],_r1023;setp.eq.b64 _p473,_d72,0;@_p473 bra _L248;@_p412 bra _L249;bra.uni _L250;_L249: fence.acq_rel.gpu;bra.uni _L251;_L233: mov.b32 _r880,-1;
+shr.u32 _r881,_r880,_r1136;cvt.u64.u32 _d626,_r881;and.b32 _r882,_r1137,31;shl.b64 _d75,_d626,_r882;shr.u64 _d76,_d75,32;and.b32 _r883,_r1134,_r118;shr.u32 _r884,_r883,5;mul.wide.u32 _d627,_r884,8;
+add.s64 _d624,_d70,_d627;and.b64 _d625,_d75,4294967295;atom.relaxed.gpu.global.xor.b64 _d623,[_d624],_d625;setp.lt.u32 _p414,_r778,2;setp.eq.b64 _p415,_d76,0;or.pred _p416,_p414,_p415;
+and.b32 _r885,_r1134,_r1138;shr.u32 _r886,_r885,5;mul.wide.u32 _d628,_r886,8;add.s64 _d636,_d70,_d628;mov.b32 _r1198,0;@_p416 bra _L252;atom.relaxed.gpu.global.xor.b64 _d629,[_d636],_d76;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1198},_d629; }_L252: shr.u64 _d630,_d623,32;and.b64 _d631,_d630,_d75;setp.ne.b64 _p417,_d631,0;@_p417 bra _L253;bra.uni _L254;_L253: shl.b64 _d632,_d631,32;
+not.b64 _d634,_d632;atom.relaxed.gpu.global.and.b64 _d633,[_d624],_d634;_L254: cvt.u32.u64 _r887,_d76;and.b32 _r129,_r1198,_r887;setp.eq.b32 _p418,_r129,0;@_p418 bra _L255;cvt.u64.u32 _d638,_r129;
+shl.b64 _d639,_d638,32;not.b64 _d637,_d639;atom.relaxed.gpu.global.and.b64 _d635,[_d636],_d637;bra.uni _L255;_L239: mov.b64 _d882,38654705664;_L238: ld.relaxed.gpu.global.u64 _d883,[_d868];_L256:
+.pragma "nounroll";setp.gt.u64 _p396,_d883,4294967295;@_p396 bra _L246;or.b64 _d586,_d883,_d882;atom.release.gpu.global.cas.b64 _d67,[_d868],_d883,_d586;setp.eq.b64 _p397,_d67,_d883;
+mov.b64 _d883,_d67;@_p397 bra _L246;bra.uni _L256;_L246: @_p386 bra _L242;mov.b32 _r797,0;st.relaxed.gpu.global.u32 [_d870],_r797;_L242: and.b64 _d587,_d575,4294967288;setp.eq.b64 _p398,_d587,0;
+mov.b32 _r1211,26;@_p398 bra _L257;_L255: ld.b64 _d77,[_d876+136];ld.v2.b64 {_d78,_d79},[_d876+144];ld.v4.b32 {_r130,_r131,_r132,_r888},[_d64];mov.b64 _d641,2;
+atom.release.gpu.global.or.b64 _d640,[_d876],_d641;and.b64 _d642,_d640,2;setp.ne.b64 _p419,_d642,0;mov.b32 _r1211,26;@_p419 bra _L257;and.b64 _d643,_d640,1;setp.ne.b64 _p420,_d643,0;
+not.pred _p421,_p420;@_p421 bra _L258;mov.u64 _d884,%%globaltimer;ld.relaxed.gpu.global.u64 _d644,[_d876];and.b64 _d645,_d644,1;setp.ne.b64 _p422,_d645,0;not.pred _p423,_p422;@_p423 bra _L258;
+bra.uni _L259;_L258: mov.b64 _d657,3;atom.acquire.gpu.global.xor.b64 _d656,[_d876],_d657;{ .reg .b32 tmp; mov.b64 {tmp,_r133},_d656; }cvt.u32.u64 _r891,_d656;shr.u32 _r892,_r891,3;
+sub.s32 _r134,_r133,_r892;shr.u64 _d658,_d656,2;and.b64 _d659,_d658,1;setp.ne.b64 _p434,_d659,0;setp.eq.b32 _p435,_r892,0;or.pred _p436,_p434,_p435;mov.b32 _r1204,_r134;@_p436 bra _L260;bra.uni _L261;
+_L260: setp.eq.b32 _p467,_r1204,_r134;@_p467 bra _L262;and.b32 _r154,_r132,1;setp.eq.b32 _p468,_r154,0;@_p468 bra _L263;bra.uni _L264;_L263: fence.acq_rel.gpu;bra.uni _L265;_L266:
+setp.lt.s32 _p466,_r1202,0;@_p466 bra _L261;bra.uni _L260;_L261: .pragma "nounroll";add.s32 _r136,_r130,-1;and.b32 _r893,_r1204,_r136;shr.u32 _r894,_r893,5;mul.wide.u32 _d676,_r894,8;
+add.s64 _d661,_d77,_d676;ld.relaxed.gpu.global.u64 _d660,[_d661];add.s32 _r895,_r1204,32;and.b32 _r896,_r895,_r136;shr.u32 _r897,_r896,5;mul.wide.u32 _d677,_r897,8;add.s64 _d663,_d77,_d677;
+ld.relaxed.gpu.global.u64 _d662,[_d663];add.s32 _r898,_r1204,64;and.b32 _r899,_r898,_r136;shr.u32 _r900,_r899,5;mul.wide.u32 _d678,_r900,8;add.s64 _d665,_d77,_d678;
+ld.relaxed.gpu.global.u64 _d664,[_d665];add.s32 _r901,_r1204,96;and.b32 _r902,_r901,_r136;shr.u32 _r903,_r902,5;mul.wide.u32 _d679,_r903,8;add.s64 _d667,_d77,_d679;
+ld.relaxed.gpu.global.u64 _d666,[_d667];add.s32 _r904,_r1204,128;and.b32 _r905,_r904,_r136;shr.u32 _r906,_r905,5;mul.wide.u32 _d680,_r906,8;add.s64 _d669,_d77,_d680;
+ld.relaxed.gpu.global.u64 _d668,[_d669];add.s32 _r907,_r1204,160;and.b32 _r908,_r907,_r136;shr.u32 _r909,_r908,5;mul.wide.u32 _d681,_r909,8;add.s64 _d671,_d77,_d681;
+ld.relaxed.gpu.global.u64 _d670,[_d671];add.s32 _r910,_r1204,192;and.b32 _r911,_r910,_r136;shr.u32 _r912,_r911,5;mul.wide.u32 _d682,_r912,8;add.s64 _d673,_d77,_d682;
+ld.relaxed.gpu.global.u64 _d672,[_d673];add.s32 _r913,_r1204,224;and.b32 _r914,_r913,_r136;shr.u32 _r915,_r914,5;mul.wide.u32 _d683,_r915,8;add.s64 _d675,_d77,_d683;
+ld.relaxed.gpu.global.u64 _d674,[_d675];cvt.u32.u64 _r916,_d660;max.u32 _r144,_r130,32;and.b32 _r917,_r1204,_r144;setp.ne.b32 _p437,_r917,0;selp.b32 _r918,-1,0,_p437;xor.b32 _r919,_r916,_r918;
+and.b32 _r920,_r1204,31;shr.u32 _r921,_r919,_r920;not.b32 _r145,_r921;setp.eq.b32 _p438,_r145,0;mov.b32 _r1200,32;@_p438 bra _L267;add.s32 _r922,_r145,-1;not.b32 _r923,_r145;and.b32 _r924,_r923,_r922;
+popc.b32 _r1200,_r924;_L267: and.b32 _r143,_r1204,-32;add.s32 _r1204,_r1200,_r1204;sub.s32 _r925,_r1204,_r143;add.s32 _r926,_r925,-32;setp.lt.s32 _p439,_r926,0;@_p439 bra _L268;
+cvt.u32.u64 _r927,_d662;and.b32 _r928,_r1204,_r144;setp.ne.b32 _p440,_r928,0;selp.b32 _r929,-1,0,_p440;xor.b32 _r930,_r927,_r929;and.b32 _r931,_r1204,31;shr.u32 _r932,_r930,_r931;not.b32 _r147,_r932;
+setp.eq.b32 _p441,_r147,0;mov.b32 _r1203,32;@_p441 bra _L269;add.s32 _r933,_r147,-1;not.b32 _r934,_r147;and.b32 _r935,_r934,_r933;popc.b32 _r1203,_r935;_L269: add.s32 _r1204,_r1203,_r1204;_L268:
+sub.s32 _r936,_r1204,_r143;add.s32 _r937,_r936,-64;setp.lt.s32 _p442,_r937,0;@_p442 bra _L270;cvt.u32.u64 _r137,_d664;and.b32 _r938,_r1204,_r144;setp.ne.b32 _p443,_r938,0;selp.b32 _r939,-1,0,_p443;
+xor.b32 _r940,_r137,_r939;and.b32 _r941,_r1204,31;shr.u32 _r942,_r940,_r941;not.b32 _r148,_r942;setp.eq.b32 _p444,_r148,0;mov.b32 _r1205,32;@_p444 bra _L271;add.s32 _r943,_r148,-1;not.b32 _r944,_r148;
+and.b32 _r945,_r944,_r943;popc.b32 _r1205,_r945;_L271: add.s32 _r1204,_r1205,_r1204;_L270: sub.s32 _r946,_r1204,_r143;add.s32 _r947,_r946,-96;setp.lt.s32 _p445,_r947,0;@_p445 bra _L272;
+cvt.u32.u64 _r138,_d666;and.b32 _r948,_r1204,_r144;setp.ne.b32 _p446,_r948,0;selp.b32 _r949,-1,0,_p446;xor.b32 _r950,_r138,_r949;and.b32 _r951,_r1204,31;shr.u32 _r952,_r950,_r951;not.b32 _r149,_r952;
+setp.eq.b32 _p447,_r149,0;mov.b32 _r1206,32;@_p447 bra _L273;add.s32 _r953,_r149,-1;not.b32 _r954,_r149;and.b32 _r955,_r954,_r953;popc.b32 _r1206,_r955;_L273: add.s32 _r1204,_r1206,_r1204;_L272:
+sub.s32 _r956,_r1204,_r143;add.s32 _r957,_r956,-128;setp.lt.s32 _p448,_r957,0;@_p448 bra _L274;cvt.u32.u64 _r139,_d668;and.b32 _r958,_r1204,_r144;setp.ne.b32 _p449,_r958,0;selp.b32 _r959,-1,0,_p449;
+xor.b32 _r960,_r139,_r959;and.b32 _r961,_r1204,31;shr.u32 _r962,_r960,_r961;not.b32 _r150,_r962;setp.eq.b32 _p450,_r150,0;mov.b32 _r1207,32;@_p450 bra _L275;add.s32 _r963,_r150,-1;not.b32 _r964,_r150;
+and.b32 _r965,_r964,_r963;popc.b32 _r1207,_r965;_L275: add.s32 _r1204,_r1207,_r1204;_L274: sub.s32 _r966,_r1204,_r143;add.s32 _r967,_r966,-160;setp.lt.s32 _p451,_r967,0;@_p451 bra _L276;
+cvt.u32.u64 _r140,_d670;and.b32 _r968,_r1204,_r144;setp.ne.b32 _p452,_r968,0;selp.b32 _r969,-1,0,_p452;xor.b32 _r970,_r140,_r969;and.b32 _r971,_r1204,31;shr.u32 _r972,_r970,_r971;not.b32 _r151,_r972;
+setp.eq.b32 _p453,_r151,0;mov.b32 _r1208,32;@_p453 bra _L277;add.s32 _r973,_r151,-1;not.b32 _r974,_r151;and.b32 _r975,_r974,_r973;popc.b32 _r1208,_r975;_L277: add.s32 _r1204,_r1208,_r1204;_L276:
+sub.s32 _r976,_r1204,_r143;add.s32 _r977,_r976,-192;setp.lt.s32 _p454,_r977,0;@_p454 bra _L278;cvt.u32.u64 _r141,_d672;and.b32 _r978,_r1204,_r144;setp.ne.b32 _p455,_r978,0;selp.b32 _r979,-1,0,_p455;
+xor.b32 _r980,_r141,_r979;and.b32 _r981,_r1204,31;shr.u32 _r982,_r980,_r981;not.b32 _r152,_r982;setp.eq.b32 _p456,_r152,0;mov.b32 _r1209,32;@_p456 bra _L279;add.s32 _r983,_r152,-1;not.b32 _r984,_r152;
+and.b32 _r985,_r984,_r983;popc.b32 _r1209,_r985;_L279: add.s32 _r1204,_r1209,_r1204;_L278: sub.s32 _r986,_r1204,_r143;add.s32 _r987,_r986,-224;setp.lt.s32 _p457,_r987,0;@_p457 bra _L280;
+cvt.u32.u64 _r142,_d674;and.b32 _r988,_r1204,_r144;setp.ne.b32 _p458,_r988,0;selp.b32 _r989,-1,0,_p458;xor.b32 _r990,_r142,_r989;and.b32 _r991,_r1204,31;shr.u32 _r992,_r990,_r991;not.b32 _r153,_r992;
+setp.eq.b32 _p459,_r153,0;mov.b32 _r1210,32;@_p459 bra _L281;add.s32 _r993,_r153,-1;not.b32 _r994,_r153;and.b32 _r995,_r994,_r993;popc.b32 _r1210,_r995;_L281: add.s32 _r1204,_r1210,_r1204;_L280:
+add.s32 _r996,_r143,256;setp.ne.b32 _p460,_r1204,_r996;sub.s32 _r1202,_r1204,_r133;setp.lt.s32 _p461,_r1202,0;and.pred _p462,_p460,_p461;@_p462 bra _L282;bra.uni _L266;_L282: and.b32 _r997,_r1204,31;
+or.b32 _r998,_r997,32;mov.b64 _d687,1;shl.b64 _d686,_d687,_r998;and.b32 _r999,_r1204,_r136;shr.u32 _r1000,_r999,5;mul.wide.u32 _d688,_r1000,8;add.s64 _d685,_d77,_d688;
+atom.relaxed.gpu.global.or.b64 _d684,[_d685],_d686;and.b32 _r1001,_r1204,_r144;setp.ne.b32 _p463,_r1001,0;cvt.u32.u64 _r1002,_d684;selp.b32 _r1003,-1,0,_p463;xor.b32 _r1004,_r1002,_r1003;
+shr.u32 _r1005,_r1004,_r997;not.b32 _r146,_r1005;setp.eq.b32 _p464,_r146,0;mov.b32 _r1201,32;@_p464 bra _L283;add.s32 _r1006,_r146,-1;not.b32 _r1007,_r146;and.b32 _r1008,_r1007,_r1006;
+popc.b32 _r1201,_r1008;_L283: setp.eq.b32 _p465,_r1201,0;@_p465 bra _L260;add.s32 _r1204,_r1201,_r1204;sub.s32 _r1202,_r1204,_r133;bra.uni _L266;_L259: mov.b32 _r1199,0;bra.uni _L284;_L285:
+ld.relaxed.gpu.global.u64 _d651,[_d876];and.b64 _d652,_d651,1;setp.ne.b64 _p427,_d652,0;not.pred _p428,_p427;@_p428 bra _L258;_L284: .pragma "nounroll";mov.u64 _d80,%%globaltimer;
+sub.s64 _d81,_d80,_d884;ld.b64 _d646,[_d876+192];ld.b64 _d647,[_d646];shr.u64 _d648,_d647,3;setp.le.u64 _p424,_d81,_d648;@_p424 bra _L286;add.s32 _r1199,_r1199,1;setp.eq.b32 _p425,_r1199,8;
+mov.b64 _d884,_d80;@_p425 bra _L287;_L286: setp.gt.u64 _p426,_d81,32000;@_p426 bra _L288;bra.uni _L285;_L288: shr.u64 _d649,_d81,7;min.u64 _d650,_d649,4000;cvt.u32.u64 _r889,_d650;nanosleep.u32 _r889;
+bra.uni _L285;_L264: fence.acq_rel.sys;_L265: and.b32 _r1010,_r1204,65535;prmt.b32 _r1009,_r1010,0,0x123U;st.relaxed.sys.global.u32 [_d78],_r1009;setp.eq.b64 _p469,_d79,0;@_p469 bra _L262;
+@_p468 bra _L289;bra.uni _L290;_L289: fence.acq_rel.gpu;bra.uni _L291;_L290: fence.acq_rel.sys;_L291: shr.u32 _r1011,_r1009,8;prmt.b32 _r1012,_r131,0,0x123U;shr.u32 _r1013,_r1012,8;
+cvt.u64.u32 _d690,_r1013;shl.b64 _d691,_d690,32;cvt.u64.u32 _d692,_r1011;or.b64 _d689,_d691,_d692;st.mmio.relaxed.sys.global.u64 [_d79],_d689;_L262: sub.s32 _r1015,_r1204,_r134;
+mul.wide.u32 _d695,_r1015,8;not.b64 _d696,_d695;mov.u32 _r1014,%%lanemask_lt; shr.u32 _r1014,_r1014,31;cvt.u64.u32 _d697,_r1014;or.b64 _d694,_d697,_d696;
+atom.release.gpu.global.add.u64 _d693,[_d876],_d694;bra.uni _L257;_L287: ld.relaxed.gpu.global.u64 _d885,[_d868];_L292: .pragma "nounroll";shr.u64 _d82,_d885,32;setp.ne.b64 _p429,_d82,0;
+@_p429 bra _L293;or.b64 _d653,_d885,25769803776;atom.release.gpu.global.cas.b64 _d83,[_d868],_d885,_d653;setp.eq.b64 _p433,_d83,_d885;mov.b32 _r1211,6;mov.b64 _d885,_d83;@_p433 bra _L294;
+bra.uni _L292;_L250: fence.acq_rel.sys;_L251: shr.u32 _r1026,_r1023,8;prmt.b32 _r1027,_r125,0,0x123U;shr.u32 _r1028,_r1027,8;cvt.u64.u32 _d709,_r1028;shl.b64 _d710,_d709,32;cvt.u64.u32 _d711,_r1026;
+or.b64 _d708,_d710,_d711;st.mmio.relaxed.sys.global.u64 [_d72],_d708;_L248: shl.b64 _d714,_d62,3;not.b64 _d715,_d714;mov.u32 _r1029,%%lanemask_lt; shr.u32 _r1029,_r1029,31;cvt.u64.u32 _d716,_r1029;
+or.b64 _d713,_d716,_d715;atom.release.gpu.global.add.u64 _d712,[_d876],_d713;mov.b32 _r1211,26;bra.uni _L257;_L293: cvt.u32.u64 _r890,_d82;setp.gt.u64 _p430,_d885,111669149695;
+selp.b32 _r135,24,_r890,_p430;mov.b32 _r1211,7;setp.eq.b32 _p431,_r135,6;@_p431 bra _L294;setp.eq.b32 _p432,_r135,10;@_p432 bra _L294;mov.b32 _r1211,_r135;_L294: mov.b64 _d655,4;
+atom.relaxed.gpu.global.or.b64 _d654,[_d876],_d655;_L257: selp.b32 _r1030,0,26,_p385;setp.eq.b32 _p474,_r1211,26;selp.b32 _r1213,_r1030,_r1211,_p474;bra.uni _L217;_L219: mov.u64 _d723,%%globaltimer;
+sub.s64 _d725,_d723,_d571;setp.lt.u64 _p494,_d725,50000;@_p494 bra _L295;atom.relaxed.gpu.global.add.u64 _d724,[_d869],_d725;_L295: @_p635 bra _L296;bra.uni _L150;_L296: mov.b32 _r1042,-1;
+atom.relaxed.gpu.global.add.u32 _r1041,[_d84],_r1042;bra.uni _L150;_L183: ld.relaxed.gpu.global.u64 _d878,[_d868];_L297: .pragma "nounroll";shr.u64 _d52,_d878,32;setp.ne.b64 _p298,_d52,0;
+@_p298 bra _L298;or.b64 _d507,_d878,25769803776;atom.release.gpu.global.cas.b64 _d53,[_d868],_d878,_d507;setp.eq.b64 _p302,_d53,_d878;mov.b32 _r1190,6;mov.b64 _d878,_d53;@_p302 bra _L299;
+bra.uni _L297;_L298: cvt.u32.u64 _r627,_d52;setp.gt.u64 _p299,_d878,111669149695;selp.b32 _r92,24,_r627,_p299;mov.b32 _r1190,7;setp.eq.b32 _p300,_r92,6;@_p300 bra _L299;setp.eq.b32 _p301,_r92,10;
+@_p301 bra _L299;mov.b32 _r1190,_r92;_L299: mov.b64 _d509,4;atom.relaxed.gpu.global.or.b64 _d508,[_d876],_d509;bra.uni _L153;_L211: mov.b32 _r1216,0;@_p4 bra _L151;shr.u64 _d45,_d489,32;
+setp.ne.b32 _p495,_r1218,0;@_p495 bra _L300;bra.uni _L301;_L300: ld.relaxed.gpu.global.u64 _d726,[_d867];setp.ne.b32 _p498,_r1218,8;mov.b32 _r1215,3;@_p498 bra _L302;ld.b32 _r1044,[_d876+248];
+ld.relaxed.gpu.global.u64 _d728,[_d876];and.b64 _d729,_d728,4;setp.eq.b64 _p499,_d729,0;@_p499 bra _L303;bra.uni _L302;_L303: @_p634 bra _L304;ld.acquire.gpu.global.u64 _d730,[_d868];
+ld.b64 _d732,[_d876+176];add.s64 _d731,_d732,60;ld.acquire.sys.global.u32 _r1046,[_d731];prmt.b32 _r156,_r1046,0,0x123U;and.b32 _r1047,_r156,240;setp.ne.b32 _p500,_r1047,208;mov.pred _p638,-1;
+@_p500 bra _L305;add.s64 _d733,_d732,52;ld.relaxed.sys.global.u32 _r1048,[_d733];and.b32 _r1049,_r1048,-16777216;setp.eq.b32 _p638,_r1049,-268435456;_L305: cvt.u32.u64 _r1043,_d726;
+shr.u64 _d727,_d726,32;setp.ne.b32 _p496,_r1044,0;setp.eq.b64 _p497,_d45,_d727;selp.b32 _r1045,_r1043,_r86,_p497;selp.b32 _r155,_r1045,_r86,_p496;add.s32 _r1050,_r156,65536;shr.u32 _r1051,_r1050,16;
+cvt.u32.u64 _r1052,_d730;sub.s32 _r1053,_r1051,_r1052;and.b32 _r1054,_r1053,65535;selp.b32 _r1055,_r1054,0,_p638;sub.s32 _r1056,_r1052,_r155;add.s32 _r1057,_r1056,_r1055;setp.lt.s32 _p501,_r1057,0;
+@_p501 bra _L302;_L304: add.s64 _d735,_d876,520;ld.relaxed.gpu.global.u64 _d734,[_d735];or.b64 _d736,_d45,4294967296;setp.eq.b64 _p502,_d734,_d736;selp.b32 _r1215,1,2,_p502;
+st.relaxed.gpu.global.u64 [_d735],_d736;_L302: setp.eq.b32 _p503,_r1215,2;mov.b32 _r1216,2;@_p503 bra _L151;add.s32 _r1058,_r1218,-6;and.b32 _r1059,_r1058,-5;setp.eq.b32 _p504,_r1059,0;
+mov.b32 _r1216,_r1215;@_p504 bra _L151;add.s64 _d737,_d876,552;mov.b32 _r1060,1;st.relaxed.gpu.global.u32 [_d737],_r1060;mov.b32 _r1216,_r1215;bra.uni _L151;_L301: or.b64 _d739,_d45,4294967296;
+add.s64 _d738,_d876,520;st.relaxed.gpu.global.u64 [_d738],_d739;mov.b32 _r1216,0;mov.b32 _r1218,_r1216;_L151: setp.ne.b32 _p505,_r1218,0;setp.eq.b32 _p506,_r1216,3;and.pred _p507,_p506,_p505;
+@_p507 bra _L306;max.u32 _r1177,_r1216,_r1177;not.pred _p508,_p631;and.pred _p631,_p192,_p508;bra.uni _L145;_L146: setp.eq.b32 _p512,_r1176,_r52;@_p512 bra _L88;add.s32 _r1176,_r1176,1;bra.uni _L143;
+_L306: setp.eq.b64 _p509,_d102,0;@_p509 bra _L89;ld.b64 _d87,[_d876+192];ld.b64 _d740,[_d87+96];setp.eq.b64 _p510,_d740,0;@_p510 bra _L89;add.s64 _d741,_d87,104;mov.b32 _r1062,1;
+atom.relaxed.gpu.global.add.u32 _r1061,[_d741],_r1062;add.s32 _r157,_r1061,1;and.b32 _r158,_r157,15;shl.b32 _r1064,_r1062,_r158;add.s64 _d755,_d87,108;
+atom.acquire.gpu.global.or.b32 _r1063,[_d755],_r1064;and.b32 _r1065,_r1064,_r1063;setp.ne.b32 _p511,_r1065,0;@_p511 bra _L89;ld.b64 _d756,[_d87+96];mul.wide.u32 _d757,_r158,64;
+add.s64 _d742,_d756,_d757;mov.b64 _d743,0;st.relaxed.sys.global.u64 [_d742],_d743;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d744,[_d876];shr.u64 _d749,_d744,32;
+ld.acquire.gpu.global.u64 _d745,[_d868];and.b64 _d747,_d745,4294967295;add.s64 _d746,_d742,40;st.relaxed.sys.global.u64 [_d746],_d747;add.s64 _d748,_d742,32;st.relaxed.sys.global.u64 [_d748],_d749;
+add.s64 _d750,_d742,24;st.relaxed.sys.global.u64 [_d750],_d743;add.s64 _d751,_d742,16;st.relaxed.sys.global.u64 [_d751],_d876;shl.b32 _r1073,_r1218,16;or.b32 _r1074,_r1073,773;
+mov.u32 _r1066,%%ctaid.x;mov.u32 _r1067,%%ctaid.y;mov.u32 _r1068,%%ctaid.z;mov.u32 _r1069,%%nctaid.y;mad.lo.s32 _r1075,_r1069,_r1068,_r1067;mov.u32 _r1070,%%nctaid.x;
+mad.lo.s32 _r1076,_r1075,_r1070,_r1066;cvt.u64.u32 _d758,_r1076;shl.b64 _d759,_d758,32;cvt.u64.u32 _d760,_r1074;or.b64 _d753,_d759,_d760;add.s64 _d752,_d742,8;st.relaxed.sys.global.u64 [_d752],_d753;
+cvt.u64.u32 _d754,_r157;st.release.sys.global.u64 [_d742],_d754;not.b32 _r1072,_r1064;atom.release.gpu.global.and.b32 _r1071,[_d755],_r1072;bra.uni _L89;_L91: add.s32 _r1145,_r1145,1;
+setp.lt.u32 _p183,_r1145,_r1;not.pred _p184,_p626;or.pred _p185,_p183,_p184;@_p185 bra _L307;mov.b32 _r1145,0;mov.pred _p619,-1;mov.pred _p626,0;_L307: setp.lt.u32 _p186,_r1145,_r1;
+mov.b32 _r1218,_r248;@_p186 bra _L36;_L35: setp.eq.b32 _p518,_r1218,26;@_p518 bra _L34;bra.uni _L32;_L34: or.pred _p519,_p607,_p15;mov.b32 _r1077,26;mov.b32 _r1218,_r1077;@_p519 bra _L308;
+ld.v2.b64 {_d763,_d20},[_d3+16];ld.relaxed.gpu.global.v2.u64 {_d761,_d762},[_d763];add.s64 _d766,_d763,16;ld.relaxed.gpu.global.v2.u64 {_d764,_d765},[_d766];add.s64 _d769,_d763,32;
+ld.relaxed.gpu.global.v2.u64 {_d767,_d768},[_d769];@_p1 bra _L309;bra.uni _L310;_L309: fence.acq_rel.sys;bra.uni _L311;_L30: shl.b64 _d895,_d17,2;mov.b32 _r1218,26;bra.uni _L32;_L310:
+fence.acq_rel.gpu;_L311: and.b64 _d770,_d761,7;setp.ne.b64 _p520,_d770,0;cvt.u32.u64 _r1079,_d20;shr.u64 _d771,_d765,40;cvt.u32.u64 _r1080,_d771;shl.b32 _r1081,_r1079,1;
+setp.ne.b32 _p521,_r1081,_r1080;setp.lt.u64 _p522,_d762,_d7;sub.s64 _d772,_d762,_d7;setp.lt.u64 _p523,_d772,8;or.pred _p524,_p522,_p523;or.pred _p525,_p524,_p521;mov.b32 _r1078,8;
+or.pred _p526,_p525,_p520;mov.b32 _r1218,_r1078;@_p526 bra _L308;not.pred _p527,_p608;@_p527 bra _L312;add.s64 _d774,_d764,384;ld.relaxed.gpu.global.u64 _d773,[_d774];
+{ .reg .b32 tmp; mov.b64 {tmp,_r1082},_d773; }setp.gt.u64 _p528,_d773,111669149695;selp.b32 _r14,24,_r1082,_p528;mov.b32 _r1218,7;setp.eq.b32 _p529,_r14,10;@_p529 bra _L313;setp.eq.b32 _p530,_r14,6;
+@_p530 bra _L313;setp.ne.b32 _p531,_r14,0;@_p531 bra _L314;mov.b32 _r1218,26;bra.uni _L313;_L314: mov.b32 _r1218,_r14;_L313: setp.ne.b32 _p532,_r1218,26;@_p532 bra _L308;_L312:
+setp.eq.b64 _p533,_d767,0;add.s64 _d779,_d767,_d7;selp.b64 _d776,0,_d779,_p533;atom.relaxed.sys.global.max.u64 _d775,[_d776],_d17;add.s64 _d777,_d764,520;mov.b64 _d778,0;
+st.relaxed.gpu.global.u64 [_d777],_d778;setp.eq.b32 _p534,_r1,1;mov.b32 _r1218,_r1077;@_p534 bra _L308;bra.uni _L315;_L308: setp.ne.b32 _p549,_r1218,26;@_p549 bra _L32;or.b64 _d88,_d895,2;
+mov.u64 _d800,%%globaltimer;max.u64 _d802,_d15,_d800;sub.s64 _d89,_d802,_d800;mov.u64 _d801,%%globaltimer;add.s64 _d90,_d5,_d117;mov.pred _p639,0;mov.b32 _r1221,0;mov.b32 _r1219,_r1221;_L316:
+.pragma "nounroll";add.s32 _r1219,_r1219,1;and.b32 _r160,_r1219,31;setp.ge.u32 _p550,_r1221,_r1;@_p550 bra _L317;mul.wide.u32 _d803,_r1221,8;add.s64 _d887,_d90,_d803;mov.b32 _r1220,_r1221;_L318:
+.pragma "nounroll";ld.acquire.sys.global.u64 _d804,[_d887];setp.gt.u64 _p551,_d804,_d16;mov.b32 _r1221,_r1220;@_p551 bra _L319;bra.uni _L317;_L319: add.s32 _r1220,_r1220,1;add.s64 _d887,_d887,8;
+setp.eq.b32 _p552,_r1,_r1220;mov.b32 _r1221,_r1;@_p552 bra _L317;bra.uni _L318;_L317: setp.ne.b32 _p553,_r160,0;setp.ge.u32 _p554,_r1221,_r1;or.pred _p555,_p553,_p554;mov.b32 _r1222,_r1221;
+@_p555 bra _L320;bra.uni _L321;_L320: setp.eq.b32 _p580,_r1221,_r1;selp.b32 _r1223,0,26,_p580;_L322: setp.ne.b32 _p581,_r1223,26;or.pred _p582,_p639,_p581;selp.b32 _r1224,_r1223,6,_p581;
+@_p582 bra _L323;mov.u64 _d830,%%globaltimer;sub.s64 _d97,_d830,_d801;min.u64 _d831,_d89,3000;setp.gt.u64 _p583,_d831,_d97;@_p583 bra _L324;shr.u64 _d832,_d830,17;cvt.u32.u64 _r1103,_d832;
+or.b32 _r1107,_r1103,1;add.s64 _d833,_d107,32;ld.relaxed.gpu.global.u32 _r1106,[_d833];sub.s32 _r1104,_r1106,_r1107;setp.lt.u32 _p584,_r1104,3;@_p584 bra _L324;setp.ne.b32 _p585,_r1106,0;
+@_p585 bra _L325;bra.uni _L326;_L325: atom.relaxed.gpu.global.cas.b32 _r1105,[_d833],_r1106,_r1107;setp.eq.b32 _p586,_r1105,_r1106;@_p586 bra _L326;bra.uni _L324;_L326: ld.b64 _d98,[_d107+24];
+setp.eq.b64 _p587,_d98,0;mov.pred _p640,0;@_p587 bra _L327;ld.relaxed.sys.global.u32 _r1108,[_d98];setp.ne.b32 _p640,_r1108,0;_L327: setp.eq.b32 _p588,_r1106,0;xor.pred _p589,_p588,_p640;
+not.pred _p590,_p589;@_p590 bra _L328;selp.b32 _r1109,0,_r1107,_p640;st.relaxed.gpu.global.u32 [_d833],_r1109;_L328: mov.b32 _r1224,10;@_p640 bra _L323;_L324: setp.ge.u64 _p639,_d97,_d89;
+setp.lt.u64 _p591,_d97,32001;@_p591 bra _L316;shr.u64 _d834,_d97,7;min.u64 _d835,_d834,4000;cvt.u32.u64 _r1110,_d835;nanosleep.u32 _r1110;bra.uni _L316;_L329: cvt.u32.u64 _r1102,_d91;
+add.s32 _r1222,_r1102,1;setp.eq.b32 _p579,_r1222,_r1;@_p579 bra _L320;_L321: .pragma "nounroll";mul.wide.u32 _d810,_r1222,32;add.s64 _d811,_d3,_d810;ld.v2.b64 {_d807,_d812},[_d811];
+ld.relaxed.gpu.global.v2.u64 {_d805,_d806},[_d807];add.s64 _d809,_d807,16;ld.relaxed.gpu.global.v2.u64 {_d92,_d808},[_d809];shr.u64 _d813,_d808,41;cvt.u32.u64 _r1087,_d813;cvt.u32.u64 _r1088,_d812;
+setp.ne.b32 _p556,_r1087,_r1088;mov.b32 _r1223,2;@_p556 bra _L330;add.s64 _d815,_d92,384;ld.acquire.gpu.global.u64 _d814,[_d815];ld.b32 _r1089,[_d92+168];and.b32 _r161,_r1089,1;
+setp.eq.b32 _p557,_r161,0;add.s64 _d823,_d92,536;@_p557 bra _L331;bra.uni _L332;_L331: ld.b64 _d93,[_d92+176];add.s64 _d816,_d93,60;ld.acquire.sys.global.u32 _r1093,[_d816];
+prmt.b32 _r162,_r1093,0,0x123U;and.b32 _r1094,_r162,240;setp.ne.b32 _p560,_r1094,208;@_p560 bra _L333;add.s64 _d821,_d93,52;ld.relaxed.sys.global.u32 _r1096,[_d821];ld.b64 _d94,[_d92+264];
+setp.eq.b64 _p562,_d94,0;@_p562 bra _L334;ld.acquire.sys.global.u32 _r1098,[_d94];setp.ne.b32 _p563,_r1098,0;mov.b64 _d888,34359738368;@_p563 bra _L335;_L334: shr.u32 _r1097,_r1096,24;
+cvt.u16.u32 _s3,_r1097;add.s16 _s15,_s3,-18;setp.lt.u16 _p564,_s15,2;@_p564 bra _L336;mov.b64 _d888,34359738368;setp.eq.b16 _p565,_s3,240;@_p565 bra _L335;setp.ne.b16 _p566,_s3,21;@_p566 bra _L337;
+bra.uni _L335;_L337: mov.b64 _d888,30064771072;bra.uni _L335;_L332: ld.relaxed.gpu.global.u32 _r1090,[_d823];setp.eq.b32 _p558,_r1090,0;@_p558 bra _L338;bra.uni _L339;_L338: mov.b32 _r1092,1;
+atom.relaxed.gpu.global.or.b32 _r1091,[_d823],_r1092;setp.eq.b32 _p559,_r1091,0;@_p559 bra _L331;bra.uni _L339;_L333: add.s32 _r1095,_r162,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s12},_r1095; }
+cvt.u16.u64 _s13,_d814;setp.eq.b16 _p561,_s12,_s13;@_p561 bra _L340;sub.s16 _s14,_s12,_s13;cvt.u64.u16 _d817,_s14;add.s64 _d818,_d814,_d817;and.b64 _d820,_d818,4294967295;
+atom.release.gpu.global.cas.b64 _d819,[_d815],_d814,_d820;bra.uni _L340;_L336: mov.b64 _d888,38654705664;_L335: ld.relaxed.gpu.global.u64 _d889,[_d815];_L341: .pragma "nounroll";
+setp.gt.u64 _p567,_d889,4294967295;@_p567 bra _L340;or.b64 _d822,_d889,_d888;atom.release.gpu.global.cas.b64 _d95,[_d815],_d889,_d822;setp.eq.b64 _p568,_d95,_d889;mov.b64 _d889,_d95;@_p568 bra _L340;
+bra.uni _L341;_L340: @_p557 bra _L339;mov.b32 _r1099,0;st.relaxed.gpu.global.u32 [_d823],_r1099;_L339: ld.b64 _d824,[_d92+264];setp.eq.b64 _p569,_d824,0;@_p569 bra _L342;
+ld.acquire.sys.global.u32 _r1100,[_d824];setp.ne.b32 _p570,_r1100,0;@_p570 bra _L343;bra.uni _L342;_L343: ld.relaxed.gpu.global.u64 _d890,[_d815];_L344: .pragma "nounroll";
+setp.gt.u64 _p571,_d890,4294967295;@_p571 bra _L342;or.b64 _d825,_d890,34359738368;atom.release.gpu.global.cas.b64 _d96,[_d815],_d890,_d825;setp.eq.b64 _p572,_d96,_d890;mov.b64 _d890,_d96;
+@_p572 bra _L342;bra.uni _L344;_L342: ld.acquire.gpu.global.u64 _d826,[_d815];{ .reg .b32 tmp; mov.b64 {tmp,_r1101},_d826; }setp.gt.u64 _p573,_d826,111669149695;selp.b32 _r163,24,_r1101,_p573;
+setp.eq.b32 _p574,_r163,0;@_p574 bra _L345;mov.b32 _r1223,7;setp.eq.b32 _p575,_r163,6;@_p575 bra _L330;setp.eq.b32 _p576,_r163,10;@_p576 bra _L330;mov.b32 _r1223,_r163;bra.uni _L330;_L345:
+mov.b32 _r1223,26;_L330: cvt.u64.u32 _d91,_r1222;setp.eq.b32 _p577,_r1223,26;@_p577 bra _L329;shl.b64 _d829,_d91,3;add.s64 _d828,_d6,_d829;ld.acquire.sys.global.u64 _d827,[_d828];
+setp.le.u64 _p578,_d827,_d16;@_p578 bra _L322;bra.uni _L329;_L323: setp.gt.u32 _p592,_r1224,25;selp.b32 _r164,24,_r1224,_p592;setp.eq.b32 _p593,_r164,0;setp.le.u64 _p594,_d15,_d800;
+or.pred _p595,_p594,_p593;@_p595 bra _L346;ld.b64 _d836,[_d107+96];setp.eq.b64 _p596,_d836,0;@_p596 bra _L346;add.s64 _d837,_d107,104;mov.b32 _r1112,1;
+atom.relaxed.gpu.global.add.u32 _r1111,[_d837],_r1112;add.s32 _r165,_r1111,1;and.b32 _r166,_r165,15;shl.b32 _r1114,_r1112,_r166;add.s64 _d862,_d107,108;
+atom.acquire.gpu.global.or.b32 _r1113,[_d862],_r1114;and.b32 _r1115,_r1114,_r1113;setp.ne.b32 _p597,_r1115,0;@_p597 bra _L346;ld.b64 _d838,[_d107+96];mul.wide.u32 _d839,_r166,64;
+add.s64 _d860,_d838,_d839;mov.b64 _d892,0;st.relaxed.sys.global.u64 [_d860],_d892;fence.acq_rel.sys;max.u32 _r1116,_r1,1;add.s32 _r1117,_r1116,-1;cvt.u64.u32 _d99,_r1117;mov.b64 _d891,_d6;_L347:
+.pragma "nounroll";mov.b64 _d100,_d892;cvt.u32.u64 _r1118,_d99;cvt.u32.u64 _r1119,_d100;setp.eq.b32 _p598,_r1118,_r1119;mov.b64 _d893,_d99;@_p598 bra _L348;ld.acquire.sys.global.u64 _d840,[_d891];
+setp.gt.u64 _p599,_d840,_d16;add.s64 _d892,_d100,1;add.s64 _d891,_d891,8;mov.b64 _d893,_d100;@_p599 bra _L347;_L348: shl.b64 _d841,_d893,3;add.s64 _d856,_d6,_d841;
+ld.relaxed.sys.global.u64 _d853,[_d856];shl.b64 _d842,_d893,5;add.s64 _d843,_d3,_d842;ld.v2.b64 {_d847,_d101},[_d843];and.b64 _d844,_d101,-72057594037927936;
+setp.ne.b64 _p600,_d844,3963167672086036480;setp.eq.b64 _p601,_d847,0;mov.b64 _d894,0;or.pred _p602,_p601,_p600;@_p602 bra _L349;ld.relaxed.gpu.global.v2.u64 {_d845,_d846},[_d847];
+add.s64 _d850,_d847,16;ld.relaxed.gpu.global.v2.u64 {_d848,_d849},[_d850];shr.u64 _d851,_d849,41;cvt.u32.u64 _r1120,_d851;cvt.u32.u64 _r1121,_d101;setp.eq.b32 _p603,_r1120,_r1121;
+selp.b64 _d894,_d848,0,_p603;_L349: add.s64 _d852,_d860,40;st.relaxed.sys.global.u64 [_d852],_d853;add.s64 _d854,_d860,32;st.relaxed.sys.global.u64 [_d854],_d17;add.s64 _d855,_d860,24;
+st.relaxed.sys.global.u64 [_d855],_d856;add.s64 _d857,_d860,16;st.relaxed.sys.global.u64 [_d857],_d894;shl.b32 _r1129,_r164,16;or.b32 _r1130,_r1129,772;mov.u32 _r1122,%%ctaid.x;
+mov.u32 _r1123,%%ctaid.y;mov.u32 _r1124,%%ctaid.z;mov.u32 _r1125,%%nctaid.y;mad.lo.s32 _r1131,_r1125,_r1124,_r1123;mov.u32 _r1126,%%nctaid.x;mad.lo.s32 _r1132,_r1131,_r1126,_r1122;
+cvt.u64.u32 _d863,_r1132;shl.b64 _d864,_d863,32;cvt.u64.u32 _d865,_r1130;or.b64 _d859,_d864,_d865;add.s64 _d858,_d860,8;st.relaxed.sys.global.u64 [_d858],_d859;cvt.u64.u32 _d861,_r165;
+st.release.sys.global.u64 [_d860],_d861;not.b32 _r1128,_r1114;atom.release.gpu.global.and.b32 _r1127,[_d862],_r1128;_L346: setp.ne.b32 _p604,_r164,0;selp.b32 _r1218,_r164,26,_p604;
+setp.eq.b32 _p605,_r1218,26;shl.b64 _d866,_d17,2;selp.b64 _d895,_d866,_d88,_p605;_L32: @_p616 bra _L350;bra.uni _L351;_L350: fence.acq_rel.gpu;_L351: st.relaxed.gpu.global.u64 [_d111],_d895;_L0:
+setp.eq.b32 _p606,_r1218,26;selp.b32 _r1133,0,_r1218,_p606;mov.b32 _v0,_r1133;bra _end;_L315: add.s64 _d886,_d3,56;add.s32 _r1217,_r1,-1;bra.uni _L352;_L353: mov.b32 _r1218,26;_L354:
+setp.eq.b32 _p546,_r1218,26;@_p546 bra _L355;bra.uni _L308;_L355: setp.eq.b64 _p547,_d786,0;add.s64 _d799,_d786,_d7;selp.b64 _d796,0,_d799,_p547;atom.relaxed.sys.global.max.u64 _d795,[_d796],_d17;
+add.s64 _d797,_d783,520;mov.b64 _d798,0;st.relaxed.gpu.global.u64 [_d797],_d798;add.s64 _d886,_d886,32;add.s32 _r1217,_r1217,-1;setp.eq.b32 _p548,_r1217,0;mov.b32 _r1218,_r1077;@_p548 bra _L308;_L352:
+.pragma "nounroll";ld.v2.b64 {_d782,_d789},[_d886+-8];ld.relaxed.gpu.global.v2.u64 {_d780,_d781},[_d782];add.s64 _d785,_d782,16;ld.relaxed.gpu.global.v2.u64 {_d783,_d784},[_d785];
+add.s64 _d788,_d782,32;ld.relaxed.gpu.global.v2.u64 {_d786,_d787},[_d788];and.b64 _d790,_d780,7;setp.ne.b64 _p535,_d790,0;cvt.u32.u64 _r1083,_d789;shr.u64 _d791,_d784,40;cvt.u32.u64 _r1084,_d791;
+shl.b32 _r1085,_r1083,1;setp.ne.b32 _p536,_r1085,_r1084;setp.lt.u64 _p537,_d781,_d7;sub.s64 _d792,_d781,_d7;setp.lt.u64 _p538,_d792,8;or.pred _p539,_p537,_p538;or.pred _p540,_p539,_p536;
+or.pred _p541,_p540,_p535;mov.b32 _r1218,_r1078;@_p541 bra _L308;@_p608 bra _L356;bra.uni _L355;_L356: add.s64 _d794,_d783,384;ld.relaxed.gpu.global.u64 _d793,[_d794];
+{ .reg .b32 tmp; mov.b64 {tmp,_r1086},_d793; }setp.gt.u64 _p542,_d793,111669149695;selp.b32 _r159,24,_r1086,_p542;setp.eq.b32 _p543,_r159,0;@_p543 bra _L353;mov.b32 _r1218,7;
+setp.eq.b32 _p544,_r159,10;@_p544 bra _L354;setp.ne.b32 _p545,_r159,6;@_p545 bra _L357;bra.uni _L354;_L357: mov.b32 _r1218,_r159;bra.uni _L354;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "r"((unsigned)number), "l"((unsigned long long)timeout_ns)
         : "memory");
@@ -1425,447 +1764,542 @@ or.pred _p432,_p431,_p426;mov.b32 _r950,_r822;@_p432 bra _L266;@_p500 bra _L314;
 
 PEAL_DEVICE peal_status_t peal_barrier_warp(peal_group_t group, uint32_t number, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<557>;.reg .b16 _s<16>;.reg .b32 _r<1048>;.reg .b64 _d<718>;mov.b64 _d86,%1;mov.b32 _r143,%3;mov.b64 _d1,%2;mov.b32 _r145,1;mov.b32 _r146,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r145,0; vote.sync.ballot.b32 _r144,vote,_r146; }bar.warp.sync _r144;shr.u64 _d83,_d1,59;setp.ne.b64 _p4,_d83,5;setp.ne.b64 _p5,_d83,0;selp.b32 _r147,11,1,_p5;
-selp.b32 _r148,_r147,1,_p4;and.b64 _d84,_d1,-72057594037927936;setp.eq.b64 _p6,_d84,3170534137668829184;setp.ne.b64 _p7,_d86,0;and.pred _p8,_p6,_p7;setp.lt.u32 _p9,_r143,1024;selp.b32 _r149,26,1,_p9;
-selp.b32 _r1016,_r149,_r148,_p8;and.pred _p10,_p9,_p8;not.pred _p11,_p10;@_p11 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d2,_d85},[_d86];add.s64 _d89,_d86,16;
-ld.relaxed.gpu.global.v2.u64 {_d87,_d88},[_d89];shr.u64 _d90,_d88,40;cvt.u32.u64 _r150,_d90;cvt.u32.u64 _r151,_d1;setp.eq.b32 _p12,_r150,_r151;@_p12 bra _L1;bra.uni _L2;_L1: mov.b32 _r160,0;
-{ .reg .pred vote; setp.ne.u32 vote,_r160,0; vote.sync.ballot.b32 _r159,vote,_r144; }setp.eq.b32 _p16,_r159,0;mov.b32 _r1016,26;@_p16 bra _L3;setp.eq.b32 _p17,_r144,0;mov.b32 _r967,32;@_p17 bra _L4;
-add.s32 _r161,_r144,-1;not.b32 _r162,_r144;and.b32 _r163,_r162,_r161;popc.b32 _r967,_r163;_L4: mov.b32 _r165,2;shfl.sync.idx.b32 _r164,_r165,_r967,31,_r144;setp.gt.u32 _p18,_r164,25;
-selp.b32 _r1016,24,_r164,_p18;bra.uni _L3;_L2: mov.b32 _r153,1;{ .reg .pred vote; setp.ne.u32 vote,_r153,0; vote.sync.ballot.b32 _r152,vote,_r144; }setp.eq.b32 _p13,_r152,0;mov.b32 _r1016,2;
-@_p13 bra _L3;setp.eq.b32 _p14,_r144,0;mov.b32 _r966,32;@_p14 bra _L5;add.s32 _r154,_r144,-1;not.b32 _r155,_r144;and.b32 _r156,_r155,_r154;popc.b32 _r966,_r156;_L5: mov.b32 _r158,2;
-shfl.sync.idx.b32 _r157,_r158,_r966,31,_r144;setp.gt.u32 _p15,_r157,25;selp.b32 _r1016,24,_r157,_p15;_L3: setp.ne.b32 _p19,_r1016,26;@_p19 bra _L0;add.s64 _d91,_d85,137438945264;shr.u64 _d92,_d91,5;
-cvt.u32.u64 _r1,_d92;ld.b64 _d5,[_d2+8192];ld.b64 _d96,[_d2+8200];mul.wide.u32 _d98,_r143,8;add.s64 _d8,_d2,_d98;mov.u32 _r166,%%lanemask_lt;and.b32 _r2,_r166,_r144;popc.b32 _r3,_r2;
-setp.ne.b32 _p20,_r2,0;mov.b64 _d692,0;@_p20 bra _L6;mov.b64 _d99,1;atom.relaxed.gpu.global.or.b64 _d692,[_d8],_d99;_L6: add.s64 _d3,_d2,8208;shr.u64 _d100,_d1,48;cvt.u32.u64 _r167,_d100;
-and.b32 _r168,_r167,255;clz.b32 _r169,_r168;sub.s32 _r170,32,_r169;popc.b32 _r4,_r144;shr.u32 _r5,_r4,_r170;setp.ge.u32 _p21,_r5,_r1;selp.b32 _r175,_r170,0,_p21;shr.u32 _r969,_r3,_r175;
-setp.ge.u32 _p22,_r969,_r1;mov.b32 _r972,0;mov.pred _p527,0;mov.pred _p530,_p527;mov.pred _p529,_p527;mov.b32 _r968,_r972;@_p22 bra _L7;mov.b32 _r171,-1;shl.b32 _r172,_r171,_r170;not.b32 _r173,_r172;
-and.b32 _r174,_r3,_r173;min.u32 _r6,_r168,_r174;mov.pred _p529,0;mov.pred _p528,_p529;mov.pred _p530,_p529;mov.pred _p531,_p529;bra.uni _L8;_L9: not.pred _p537,_p536;_L10: and.b32 _r179,_r7,34;
-setp.ne.b32 _p25,_r179,2;or.pred _p530,_p530,_p25;or.pred _p528,_p528,_p25;setp.ne.b32 _p54,_r178,0;or.pred _p527,_p531,_p537;and.b32 _r212,_r7,4;setp.eq.b32 _p55,_r212,0;or.pred _p56,_p55,_p54;
-or.pred _p529,_p529,_p56;_L11: add.s32 _r969,_r969,_r4;setp.lt.u32 _p57,_r969,_r1;mov.pred _p531,_p527;@_p57 bra _L8;bra.uni _L12;_L8: .pragma "nounroll";mul.wide.u32 _d109,_r969,32;
-add.s64 _d110,_d3,_d109;ld.v2.b64 {_d103,_d9},[_d110+16];ld.relaxed.gpu.global.v2.u64 {_d101,_d102},[_d103];add.s64 _d105,_d103,16;ld.relaxed.gpu.global.v2.u64 {_d10,_d104},[_d105];
-add.s64 _d108,_d103,32;ld.relaxed.gpu.global.v2.u64 {_d106,_d107},[_d108];shr.u64 _d111,_d104,40;cvt.u32.u64 _r176,_d111;cvt.u32.u64 _r177,_d9;setp.eq.b32 _p23,_r176,_r177;mov.pred _p527,-1;
-@_p23 bra _L13;bra.uni _L11;_L13: { .reg .b32 tmp; mov.b64 {tmp,_r7},_d104; }and.b32 _r8,_r7,32;setp.eq.b32 _p24,_r8,0;add.s64 _d112,_d10,260;ld.relaxed.gpu.global.u32 _r178,[_d112];
-and.pred _p26,_p21,_p24;@_p26 bra _L14;bra.uni _L15;_L14: mul.wide.u32 _d154,_r6,640;add.s64 _d151,_d10,_d154;ld.b32 _r208,[_d151+240];setp.ne.b32 _p50,_r208,0;ld.relaxed.gpu.global.u64 _d150,[_d151];
-add.s64 _d153,_d151,384;ld.acquire.gpu.global.u64 _d152,[_d153];shr.u64 _d155,_d150,32;{ .reg .b32 tmp; mov.b64 {tmp,_r209},_d150; }setp.lt.u64 _p51,_d152,4294967296;cvt.u32.u64 _r210,_d152;
-sub.s32 _r211,_r210,_r209;setp.gt.s32 _p52,_r211,-1;and.pred _p536,_p51,_p52;or.b64 _d158,_d155,4294967296;add.s64 _d157,_d151,512;and.pred _p53,_p50,_p536;@_p53 bra _L16;bra.uni _L17;_L16:
-ld.relaxed.gpu.global.u64 _d156,[_d157];setp.eq.b64 _p536,_d156,_d158;_L17: @_p536 bra _L18;bra.uni _L9;_L18: st.relaxed.gpu.global.u64 [_d157],_d158;bra.uni _L9;_L15: setp.ne.b32 _p27,_r8,0;
-mov.pred _p537,-1;@_p27 bra _L10;shr.u64 _d113,_d9,48;cvt.u32.u64 _r180,_d113;and.b32 _r9,_r180,255;ld.b32 _r10,[_d10+240];mov.b32 _r970,0;mov.b32 _r971,_r970;bra.uni _L19;_L20:
-selp.b32 _r205,1,0,_p48;and.b32 _r206,_r14,31;shl.b32 _r207,_r205,_r206;or.b32 _r970,_r207,_r17;add.s32 _r971,_r971,4;setp.le.u32 _p49,_r971,_r9;@_p49 bra _L19;bra.uni _L21;_L19: .pragma "nounroll";
-setp.ne.b32 _p28,_r10,0;min.u32 _r11,_r9,_r971;mul.wide.u32 _d130,_r11,640;add.s64 _d115,_d10,_d130;ld.relaxed.gpu.global.u64 _d114,[_d115];add.s64 _d117,_d115,384;
-ld.relaxed.gpu.global.u64 _d116,[_d117];add.s32 _r181,_r971,1;min.u32 _r12,_r9,_r181;mul.wide.u32 _d131,_r12,640;add.s64 _d119,_d10,_d131;ld.relaxed.gpu.global.u64 _d118,[_d119];
-add.s64 _d121,_d119,384;ld.relaxed.gpu.global.u64 _d120,[_d121];add.s32 _r182,_r971,2;min.u32 _r13,_r9,_r182;mul.wide.u32 _d132,_r13,640;add.s64 _d123,_d10,_d132;
-ld.relaxed.gpu.global.u64 _d122,[_d123];add.s64 _d125,_d123,384;ld.relaxed.gpu.global.u64 _d124,[_d125];add.s32 _r183,_r971,3;min.u32 _r14,_r9,_r183;mul.wide.u32 _d133,_r14,640;
-add.s64 _d127,_d10,_d133;ld.relaxed.gpu.global.u64 _d126,[_d127];add.s64 _d129,_d127,384;ld.relaxed.gpu.global.u64 _d128,[_d129];shr.u64 _d134,_d114,32;{ .reg .b32 tmp; mov.b64 {tmp,_r184},_d114; }
-setp.lt.u64 _p29,_d116,4294967296;cvt.u32.u64 _r185,_d116;sub.s32 _r186,_r185,_r184;setp.gt.s32 _p30,_r186,-1;and.pred _p532,_p29,_p30;or.b64 _d137,_d134,4294967296;add.s64 _d136,_d115,512;
-and.pred _p31,_p28,_p532;@_p31 bra _L22;bra.uni _L23;_L22: ld.relaxed.gpu.global.u64 _d135,[_d136];setp.eq.b64 _p532,_d135,_d137;_L23: @_p532 bra _L24;bra.uni _L25;_L24:
-st.relaxed.gpu.global.u64 [_d136],_d137;_L25: setp.eq.b32 _p32,_r10,0;shr.u64 _d138,_d118,32;{ .reg .b32 tmp; mov.b64 {tmp,_r190},_d118; }setp.gt.u64 _p34,_d120,4294967295;cvt.u32.u64 _r191,_d120;
-sub.s32 _r192,_r191,_r190;setp.lt.s32 _p35,_r192,0;or.pred _p36,_p34,_p35;or.pred _p37,_p32,_p36;not.pred _p533,_p36;or.b64 _d141,_d138,4294967296;add.s64 _d140,_d119,512;@_p37 bra _L26;
-ld.relaxed.gpu.global.u64 _d139,[_d140];setp.eq.b64 _p533,_d139,_d141;_L26: not.pred _p38,_p533;@_p38 bra _L27;st.relaxed.gpu.global.u64 [_d140],_d141;_L27: shr.u64 _d142,_d122,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r196},_d122; }setp.gt.u64 _p39,_d124,4294967295;cvt.u32.u64 _r197,_d124;sub.s32 _r198,_r197,_r196;setp.lt.s32 _p40,_r198,0;or.pred _p41,_p39,_p40;or.pred _p42,_p32,_p41;
-not.pred _p534,_p41;or.b64 _d145,_d142,4294967296;add.s64 _d144,_d123,512;@_p42 bra _L28;ld.relaxed.gpu.global.u64 _d143,[_d144];setp.eq.b64 _p534,_d143,_d145;_L28: not.pred _p43,_p534;@_p43 bra _L29;
-st.relaxed.gpu.global.u64 [_d144],_d145;_L29: shr.u64 _d146,_d126,32;{ .reg .b32 tmp; mov.b64 {tmp,_r202},_d126; }setp.gt.u64 _p44,_d128,4294967295;cvt.u32.u64 _r203,_d128;sub.s32 _r204,_r203,_r202;
-setp.lt.s32 _p45,_r204,0;or.pred _p46,_p44,_p45;or.pred _p47,_p32,_p46;not.pred _p535,_p46;or.b64 _d149,_d146,4294967296;add.s64 _d148,_d127,512;@_p47 bra _L30;ld.relaxed.gpu.global.u64 _d147,[_d148];
-setp.eq.b64 _p535,_d147,_d149;_L30: not.pred _p33,_p532;selp.b32 _r187,1,0,_p33;and.b32 _r188,_r11,31;shl.b32 _r189,_r187,_r188;or.b32 _r15,_r189,_r970;selp.b32 _r193,1,0,_p38;and.b32 _r194,_r12,31;
-shl.b32 _r195,_r193,_r194;or.b32 _r16,_r195,_r15;selp.b32 _r199,1,0,_p43;and.b32 _r200,_r13,31;shl.b32 _r201,_r199,_r200;or.b32 _r17,_r201,_r16;not.pred _p48,_p535;@_p48 bra _L20;
-st.relaxed.gpu.global.u64 [_d148],_d149;bra.uni _L20;_L21: setp.ne.b32 _p537,_r970,0;bra.uni _L10;_L12: selp.b32 _r968,1,0,_p528;_L7: or.pred _p58,_p527,_p530;or.pred _p59,_p58,_p529;
-bar.warp.sync _r144;selp.b32 _r214,1,0,_p59;{ .reg .pred vote; setp.ne.u32 vote,_r214,0; vote.sync.ballot.b32 _r213,vote,_r144; }selp.b32 _r216,1,0,_p58;
-{ .reg .pred vote; setp.ne.u32 vote,_r216,0; vote.sync.ballot.b32 _r215,vote,_r144; }setp.eq.b32 _p60,_r215,0;mov.pred _p538,-1;mov.b32 _r973,_r972;@_p60 bra _L31;selp.b32 _r218,1,0,_p527;
-{ .reg .pred vote; setp.ne.u32 vote,_r218,0; vote.sync.ballot.b32 _r217,vote,_r144; }setp.ne.b32 _p61,_r217,0;selp.b32 _r220,1,0,_p530;
-{ .reg .pred vote; setp.ne.u32 vote,_r220,0; vote.sync.ballot.b32 _r219,vote,_r144; }setp.eq.b32 _p62,_r219,0;{ .reg .pred vote; setp.ne.u32 vote,_r968,0; vote.sync.ballot.b32 _r221,vote,_r144; }
-setp.eq.b32 _p538,_r221,0;selp.b32 _r972,0,256,_p62;selp.b32 _r973,1,0,_p61;_L31: cvt.u32.u64 _r18,_d692;{ .reg .b32 tmp; mov.b64 {tmp,_r19},_d692; }setp.eq.b32 _p63,_r144,0;mov.b32 _r974,32;
-@_p63 bra _L32;add.s32 _r222,_r144,-1;not.b32 _r223,_r144;and.b32 _r224,_r223,_r222;popc.b32 _r974,_r224;_L32: shfl.sync.idx.b32 _r225,_r18,_r974,31,_r144;shfl.sync.idx.b32 _r226,_r19,_r974,31,_r144;
-and.b32 _r227,_r225,1;setp.ne.b32 _p64,_r227,0;mov.b32 _r1016,13;@_p64 bra _L0;cvt.u64.u32 _d93,_r143;and.b64 _d94,_d92,4294967295;mul.lo.s64 _d4,_d94,_d93;shl.b64 _d95,_d4,3;add.s64 _d97,_d96,_d4;
-add.s64 _d6,_d5,_d95;shl.b64 _d7,_d97,3;cvt.u64.u32 _d159,_r226;shl.b64 _d160,_d159,32;cvt.u64.u32 _d161,_r225;or.b64 _d717,_d160,_d161;shr.u32 _r228,_r972,8;mov.u64 _d162,%%globaltimer;
-shr.u64 _d12,_d717,2;add.s64 _d13,_d12,1;or.b32 _r230,_r973,_r228;setp.ne.b32 _p65,_r230,0;setp.eq.b32 _p525,_r2,0;setp.eq.b32 _p526,_r213,0;@_p65 bra _L33;setp.ge.u32 _p66,_r3,_r1;@_p66 bra _L34;
-mov.b32 _r975,0;_L35: .pragma "nounroll";add.s32 _r231,_r3,_r975;mul.wide.u32 _d174,_r231,32;add.s64 _d175,_d3,_d174;ld.v2.b64 {_d167,_d14},[_d175+16];
-ld.relaxed.gpu.global.v2.u64 {_d165,_d166},[_d167];add.s64 _d170,_d167,16;ld.relaxed.gpu.global.v2.u64 {_d168,_d169},[_d170];add.s64 _d173,_d167,32;ld.relaxed.gpu.global.v2.u64 {_d171,_d172},[_d173];
-setp.ne.b32 _p67,_r975,0;@_p67 bra _L36;@_p526 bra _L37;fence.acq_rel.sys;bra.uni _L36;_L37: fence.acq_rel.gpu;_L36: and.b64 _d176,_d165,7;setp.eq.b64 _p68,_d176,0;cvt.u32.u64 _r232,_d14;
-shr.u64 _d177,_d169,39;cvt.u32.u64 _r233,_d177;shl.b32 _r234,_r232,1;setp.eq.b32 _p69,_r234,_r233;setp.ge.u64 _p70,_d166,_d7;sub.s64 _d178,_d166,_d7;setp.gt.u64 _p71,_d178,7;and.pred _p72,_p70,_p71;
-and.pred _p73,_p72,_p69;and.pred _p74,_p73,_p68;@_p74 bra _L38;bra.uni _L34;_L38: setp.eq.b64 _p75,_d171,0;add.s64 _d183,_d171,_d7;selp.b64 _d180,0,_d183,_p75;
-atom.relaxed.sys.global.max.u64 _d179,[_d180],_d13;add.s64 _d181,_d168,512;mov.b64 _d182,0;st.relaxed.gpu.global.u64 [_d181],_d182;add.s32 _r975,_r975,_r4;add.s32 _r235,_r3,_r975;
-setp.lt.u32 _p76,_r235,_r1;@_p76 bra _L35;_L34: mov.b32 _r978,0;@_p66 bra _L39;mov.b32 _r976,0;mov.b32 _r977,_r3;_L40: .pragma "nounroll";mul.wide.u32 _d186,_r977,8;add.s64 _d185,_d6,_d186;
-ld.acquire.sys.global.u64 _d184,[_d185];setp.le.u64 _p77,_d184,_d12;selp.b32 _r236,0,_r4,_p77;add.s32 _r977,_r236,_r977;selp.b32 _r237,1,0,_p77;add.s32 _r976,_r976,_r237;setp.lt.u32 _p78,_r977,_r1;
-setp.lt.u32 _p79,_r976,64;and.pred _p80,_p78,_p79;@_p80 bra _L40;selp.b32 _r978,1,0,_p78;_L39: or.b64 _d717,_d717,2;bar.warp.sync _r144;
-{ .reg .pred vote; setp.ne.u32 vote,_r978,0; vote.sync.ballot.b32 _r238,vote,_r144; }setp.eq.b32 _p81,_r238,0;@_p81 bra _L41;_L33: mov.b32 _r1016,25;@_p538 bra _L42;bra.uni _L43;_L42: mov.b64 _d82,%4;
-not.b64 _d163,_d82;min.u64 _d164,_d162,_d163;add.s64 _d11,_d164,_d82;and.b32 _r229,_r973,1;setp.ne.b32 _p1,_r229,0;and.b64 _d15,_d717,2;setp.ne.b64 _p524,_d15,0;@_p1 bra _L44;bra.uni _L45;_L44:
-setp.eq.b32 _p82,_r1,0;mov.b32 _r239,26;mov.b32 _r1016,_r239;@_p82 bra _L46;mov.b32 _r979,0;bra.uni _L47;_L48: add.s32 _r979,_r979,_r4;setp.lt.u32 _p437,_r979,_r1;mov.b32 _r1016,_r239;@_p437 bra _L47;
-bra.uni _L46;_L47: .pragma "nounroll";add.s32 _r20,_r979,_r3;setp.ge.u32 _p84,_r20,_r1;mov.pred _p83,0;mov.pred _p543,_p83;@_p84 bra _L49;mul.wide.u32 _d192,_r20,32;add.s64 _d193,_d3,_d192;
-ld.v2.b64 {_d189,_d16},[_d193];ld.relaxed.gpu.global.v2.u64 {_d187,_d188},[_d189];add.s64 _d191,_d189,16;ld.relaxed.gpu.global.v2.u64 {_d17,_d190},[_d191];shr.u64 _d194,_d190,40;
-cvt.u32.u64 _r240,_d194;cvt.u32.u64 _r241,_d16;setp.ne.b32 _p86,_r240,_r241;mov.pred _p85,-1;mov.pred _p543,_p85;@_p86 bra _L49;{ .reg .b32 tmp; mov.b64 {tmp,_r21},_d190; }and.b32 _r242,_r21,32;
-setp.ne.b32 _p87,_r242,0;shr.u64 _d195,_d16,48;cvt.u32.u64 _r243,_d195;and.b32 _r22,_r243,255;mov.b32 _r981,-1;@_p87 bra _L50;ld.b32 _r23,[_d17+240];mov.b32 _r981,0;mov.b32 _r980,_r981;bra.uni _L51;
-_L52: selp.b32 _r268,1,0,_p108;and.b32 _r269,_r27,31;shl.b32 _r270,_r268,_r269;or.b32 _r981,_r270,_r30;add.s32 _r980,_r980,4;setp.le.u32 _p109,_r980,_r22;@_p109 bra _L51;bra.uni _L50;_L51:
-.pragma "nounroll";setp.ne.b32 _p88,_r23,0;min.u32 _r24,_r22,_r980;mul.wide.u32 _d212,_r24,640;add.s64 _d197,_d17,_d212;ld.relaxed.gpu.global.u64 _d196,[_d197];add.s64 _d199,_d197,384;
-ld.relaxed.gpu.global.u64 _d198,[_d199];add.s32 _r244,_r980,1;min.u32 _r25,_r22,_r244;mul.wide.u32 _d213,_r25,640;add.s64 _d201,_d17,_d213;ld.relaxed.gpu.global.u64 _d200,[_d201];
-add.s64 _d203,_d201,384;ld.relaxed.gpu.global.u64 _d202,[_d203];add.s32 _r245,_r980,2;min.u32 _r26,_r22,_r245;mul.wide.u32 _d214,_r26,640;add.s64 _d205,_d17,_d214;
-ld.relaxed.gpu.global.u64 _d204,[_d205];add.s64 _d207,_d205,384;ld.relaxed.gpu.global.u64 _d206,[_d207];add.s32 _r246,_r980,3;min.u32 _r27,_r22,_r246;mul.wide.u32 _d215,_r27,640;
-add.s64 _d209,_d17,_d215;ld.relaxed.gpu.global.u64 _d208,[_d209];add.s64 _d211,_d209,384;ld.relaxed.gpu.global.u64 _d210,[_d211];shr.u64 _d216,_d196,32;{ .reg .b32 tmp; mov.b64 {tmp,_r247},_d196; }
-setp.lt.u64 _p89,_d198,4294967296;cvt.u32.u64 _r248,_d198;sub.s32 _r249,_r248,_r247;setp.gt.s32 _p90,_r249,-1;and.pred _p539,_p89,_p90;or.b64 _d219,_d216,4294967296;add.s64 _d218,_d197,512;
-and.pred _p91,_p88,_p539;@_p91 bra _L53;bra.uni _L54;_L53: ld.relaxed.gpu.global.u64 _d217,[_d218];setp.eq.b64 _p539,_d217,_d219;_L54: @_p539 bra _L55;bra.uni _L56;_L55:
-st.relaxed.gpu.global.u64 [_d218],_d219;_L56: setp.eq.b32 _p92,_r23,0;shr.u64 _d220,_d200,32;{ .reg .b32 tmp; mov.b64 {tmp,_r253},_d200; }setp.gt.u64 _p94,_d202,4294967295;cvt.u32.u64 _r254,_d202;
-sub.s32 _r255,_r254,_r253;setp.lt.s32 _p95,_r255,0;or.pred _p96,_p94,_p95;or.pred _p97,_p92,_p96;not.pred _p540,_p96;or.b64 _d223,_d220,4294967296;add.s64 _d222,_d201,512;@_p97 bra _L57;
-ld.relaxed.gpu.global.u64 _d221,[_d222];setp.eq.b64 _p540,_d221,_d223;_L57: not.pred _p98,_p540;@_p98 bra _L58;st.relaxed.gpu.global.u64 [_d222],_d223;_L58: shr.u64 _d224,_d204,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r259},_d204; }setp.gt.u64 _p99,_d206,4294967295;cvt.u32.u64 _r260,_d206;sub.s32 _r261,_r260,_r259;setp.lt.s32 _p100,_r261,0;or.pred _p101,_p99,_p100;
-or.pred _p102,_p92,_p101;not.pred _p541,_p101;or.b64 _d227,_d224,4294967296;add.s64 _d226,_d205,512;@_p102 bra _L59;ld.relaxed.gpu.global.u64 _d225,[_d226];setp.eq.b64 _p541,_d225,_d227;_L59:
-not.pred _p103,_p541;@_p103 bra _L60;st.relaxed.gpu.global.u64 [_d226],_d227;_L60: shr.u64 _d228,_d208,32;{ .reg .b32 tmp; mov.b64 {tmp,_r265},_d208; }setp.gt.u64 _p104,_d210,4294967295;
-cvt.u32.u64 _r266,_d210;sub.s32 _r267,_r266,_r265;setp.lt.s32 _p105,_r267,0;or.pred _p106,_p104,_p105;or.pred _p107,_p92,_p106;not.pred _p542,_p106;or.b64 _d231,_d228,4294967296;
-add.s64 _d230,_d209,512;@_p107 bra _L61;ld.relaxed.gpu.global.u64 _d229,[_d230];setp.eq.b64 _p542,_d229,_d231;_L61: not.pred _p93,_p539;selp.b32 _r250,1,0,_p93;and.b32 _r251,_r24,31;
-shl.b32 _r252,_r250,_r251;or.b32 _r28,_r252,_r981;selp.b32 _r256,1,0,_p98;and.b32 _r257,_r25,31;shl.b32 _r258,_r256,_r257;or.b32 _r29,_r258,_r28;selp.b32 _r262,1,0,_p103;and.b32 _r263,_r26,31;
-shl.b32 _r264,_r262,_r263;or.b32 _r30,_r264,_r29;not.pred _p108,_p542;@_p108 bra _L52;st.relaxed.gpu.global.u64 [_d230],_d231;bra.uni _L52;_L50: setp.eq.b32 _p110,_r981,0;mov.pred _p543,_p83;
-@_p110 bra _L49;mov.b32 _r982,0;bra.uni _L62;_L63: fence.acq_rel.gpu;_L64: shr.u32 _r396,_r394,8;prmt.b32 _r397,_r33,0,0x123U;shr.u32 _r398,_r397,8;cvt.u64.u32 _d287,_r398;shl.b64 _d288,_d287,32;
-cvt.u64.u32 _d289,_r396;or.b64 _d286,_d288,_d289;st.mmio.relaxed.sys.global.u64 [_d20],_d286;_L65: sub.s32 _r400,_r988,_r36;mul.wide.u32 _d292,_r400,8;not.b64 _d293,_d292;
-mov.u32 _r399,%%lanemask_lt; shr.u32 _r399,_r399,31;cvt.u64.u32 _d294,_r399;or.b64 _d291,_d294,_d293;atom.release.gpu.global.add.u64 _d290,[_d233],_d291;_L66: add.s32 _r982,_r31,1;
-setp.eq.b32 _p162,_r31,_r22;mov.pred _p543,_p85;@_p162 bra _L49;_L62: .pragma "nounroll";mov.b32 _r31,_r982;and.b32 _r271,_r31,31;shr.u32 _r272,_r981,_r271;and.b32 _r273,_r272,1;
-setp.ne.b32 _p111,_r273,0;not.pred _p112,_p111;@_p112 bra _L66;mul.wide.u32 _d234,_r31,640;add.s64 _d233,_d17,_d234;ld.relaxed.gpu.global.u64 _d232,[_d233];and.b64 _d235,_d232,4294967288;
-setp.ne.b64 _p113,_d235,0;@_p113 bra _L67;bra.uni _L66;_L67: ld.b64 _d18,[_d233+136];ld.v2.b64 {_d19,_d20},[_d233+144];ld.v4.b32 {_r32,_r33,_r34,_r274},[_d233+160];mov.b64 _d237,2;
-atom.release.gpu.global.or.b64 _d236,[_d233],_d237;and.b64 _d238,_d236,2;setp.ne.b64 _p114,_d238,0;@_p114 bra _L66;and.b64 _d239,_d236,1;setp.ne.b64 _p115,_d239,0;not.pred _p116,_p115;@_p116 bra _L68;
-mov.u64 _d693,%%globaltimer;ld.relaxed.gpu.global.u64 _d240,[_d233];and.b64 _d241,_d240,1;setp.ne.b64 _p117,_d241,0;not.pred _p118,_p117;@_p118 bra _L68;bra.uni _L69;_L68: mov.b64 _d254,3;
-atom.acquire.gpu.global.xor.b64 _d253,[_d233],_d254;{ .reg .b32 tmp; mov.b64 {tmp,_r35},_d253; }cvt.u32.u64 _r276,_d253;shr.u32 _r277,_r276,3;sub.s32 _r36,_r35,_r277;shr.u64 _d255,_d253,2;
-and.b64 _d256,_d255,1;setp.ne.b64 _p126,_d256,0;setp.eq.b32 _p127,_r277,0;or.pred _p128,_p126,_p127;mov.b32 _r988,_r36;@_p128 bra _L70;bra.uni _L71;_L70: setp.eq.b32 _p159,_r988,_r36;@_p159 bra _L65;
-and.b32 _r55,_r34,1;setp.eq.b32 _p160,_r55,0;@_p160 bra _L72;bra.uni _L73;_L72: fence.acq_rel.gpu;bra.uni _L74;_L75: setp.eq.b32 _p157,_r985,0;@_p157 bra _L70;add.s32 _r988,_r985,_r988;
-sub.s32 _r986,_r988,_r35;_L76: setp.lt.s32 _p158,_r986,0;@_p158 bra _L71;bra.uni _L70;_L71: .pragma "nounroll";add.s32 _r37,_r32,-1;and.b32 _r278,_r988,_r37;shr.u32 _r279,_r278,5;
-mul.wide.u32 _d273,_r279,8;add.s64 _d258,_d18,_d273;ld.relaxed.gpu.global.u64 _d257,[_d258];add.s32 _r280,_r988,32;and.b32 _r281,_r280,_r37;shr.u32 _r282,_r281,5;mul.wide.u32 _d274,_r282,8;
-add.s64 _d260,_d18,_d274;ld.relaxed.gpu.global.u64 _d259,[_d260];add.s32 _r283,_r988,64;and.b32 _r284,_r283,_r37;shr.u32 _r285,_r284,5;mul.wide.u32 _d275,_r285,8;add.s64 _d262,_d18,_d275;
-ld.relaxed.gpu.global.u64 _d261,[_d262];add.s32 _r286,_r988,96;and.b32 _r287,_r286,_r37;shr.u32 _r288,_r287,5;mul.wide.u32 _d276,_r288,8;add.s64 _d264,_d18,_d276;
-ld.relaxed.gpu.global.u64 _d263,[_d264];add.s32 _r289,_r988,128;and.b32 _r290,_r289,_r37;shr.u32 _r291,_r290,5;mul.wide.u32 _d277,_r291,8;add.s64 _d266,_d18,_d277;
-ld.relaxed.gpu.global.u64 _d265,[_d266];add.s32 _r292,_r988,160;and.b32 _r293,_r292,_r37;shr.u32 _r294,_r293,5;mul.wide.u32 _d278,_r294,8;add.s64 _d268,_d18,_d278;
-ld.relaxed.gpu.global.u64 _d267,[_d268];add.s32 _r295,_r988,192;and.b32 _r296,_r295,_r37;shr.u32 _r297,_r296,5;mul.wide.u32 _d279,_r297,8;add.s64 _d270,_d18,_d279;
-ld.relaxed.gpu.global.u64 _d269,[_d270];add.s32 _r298,_r988,224;and.b32 _r299,_r298,_r37;shr.u32 _r300,_r299,5;mul.wide.u32 _d280,_r300,8;add.s64 _d272,_d18,_d280;
-ld.relaxed.gpu.global.u64 _d271,[_d272];cvt.u32.u64 _r301,_d257;max.u32 _r45,_r32,32;and.b32 _r302,_r988,_r45;setp.ne.b32 _p129,_r302,0;selp.b32 _r303,-1,0,_p129;xor.b32 _r304,_r301,_r303;
-and.b32 _r305,_r988,31;shr.u32 _r306,_r304,_r305;not.b32 _r46,_r306;setp.eq.b32 _p130,_r46,0;mov.b32 _r984,32;@_p130 bra _L77;add.s32 _r307,_r46,-1;not.b32 _r308,_r46;and.b32 _r309,_r308,_r307;
-popc.b32 _r984,_r309;_L77: and.b32 _r44,_r988,-32;add.s32 _r988,_r984,_r988;sub.s32 _r310,_r988,_r44;add.s32 _r311,_r310,-32;setp.lt.s32 _p131,_r311,0;@_p131 bra _L78;cvt.u32.u64 _r312,_d259;
-and.b32 _r313,_r988,_r45;setp.ne.b32 _p132,_r313,0;selp.b32 _r314,-1,0,_p132;xor.b32 _r315,_r312,_r314;and.b32 _r316,_r988,31;shr.u32 _r317,_r315,_r316;not.b32 _r48,_r317;setp.eq.b32 _p133,_r48,0;
-mov.b32 _r987,32;@_p133 bra _L79;add.s32 _r318,_r48,-1;not.b32 _r319,_r48;and.b32 _r320,_r319,_r318;popc.b32 _r987,_r320;_L79: add.s32 _r988,_r987,_r988;_L78: sub.s32 _r321,_r988,_r44;
-add.s32 _r322,_r321,-64;setp.lt.s32 _p134,_r322,0;@_p134 bra _L80;cvt.u32.u64 _r38,_d261;and.b32 _r323,_r988,_r45;setp.ne.b32 _p135,_r323,0;selp.b32 _r324,-1,0,_p135;xor.b32 _r325,_r38,_r324;
-and.b32 _r326,_r988,31;shr.u32 _r327,_r325,_r326;not.b32 _r49,_r327;setp.eq.b32 _p136,_r49,0;mov.b32 _r989,32;@_p136 bra _L81;add.s32 _r328,_r49,-1;not.b32 _r329,_r49;and.b32 _r330,_r329,_r328;
-popc.b32 _r989,_r330;_L81: add.s32 _r988,_r989,_r988;_L80: sub.s32 _r331,_r988,_r44;add.s32 _r332,_r331,-96;setp.lt.s32 _p137,_r332,0;@_p137 bra _L82;cvt.u32.u64 _r39,_d263;and.b32 _r333,_r988,_r45;
-setp.ne.b32 _p138,_r333,0;selp.b32 _r334,-1,0,_p138;xor.b32 _r335,_r39,_r334;and.b32 _r336,_r988,31;shr.u32 _r337,_r335,_r336;not.b32 _r50,_r337;setp.eq.b32 _p139,_r50,0;mov.b32 _r990,32;
-@_p139 bra _L83;add.s32 _r338,_r50,-1;not.b32 _r339,_r50;and.b32 _r340,_r339,_r338;popc.b32 _r990,_r340;_L83: add.s32 _r988,_r990,_r988;_L82: sub.s32 _r341,_r988,_r44;add.s32 _r342,_r341,-128;
-setp.lt.s32 _p140,_r342,0;@_p140 bra _L84;cvt.u32.u64 _r40,_d265;and.b32 _r343,_r988,_r45;setp.ne.b32 _p141,_r343,0;selp.b32 _r344,-1,0,_p141;xor.b32 _r345,_r40,_r344;and.b32 _r346,_r988,31;
-shr.u32 _r347,_r345,_r346;not.b32 _r51,_r347;setp.eq.b32 _p142,_r51,0;mov.b32 _r991,32;@_p142 bra _L85;add.s32 _r348,_r51,-1;not.b32 _r349,_r51;and.b32 _r350,_r349,_r348;popc.b32 _r991,_r350;_L85:
-add.s32 _r988,_r991,_r988;_L84: sub.s32 _r351,_r988,_r44;add.s32 _r352,_r351,-160;setp.lt.s32 _p143,_r352,0;@_p143 bra _L86;cvt.u32.u64 _r41,_d267;and.b32 _r353,_r988,_r45;setp.ne.b32 _p144,_r353,0;
-selp.b32 _r354,-1,0,_p144;xor.b32 _r355,_r41,_r354;and.b32 _r356,_r988,31;shr.u32 _r357,_r355,_r356;not.b32 _r52,_r357;setp.eq.b32 _p145,_r52,0;mov.b32 _r992,32;@_p145 bra _L87;add.s32 _r358,_r52,-1;
-not.b32 _r359,_r52;and.b32 _r360,_r359,_r358;popc.b32 _r992,_r360;_L87: add.s32 _r988,_r992,_r988;_L86: sub.s32 _r361,_r988,_r44;add.s32 _r362,_r361,-192;setp.lt.s32 _p146,_r362,0;@_p146 bra _L88;
-cvt.u32.u64 _r42,_d269;and.b32 _r363,_r988,_r45;setp.ne.b32 _p147,_r363,0;selp.b32 _r364,-1,0,_p147;xor.b32 _r365,_r42,_r364;and.b32 _r366,_r988,31;shr.u32 _r367,_r365,_r366;not.b32 _r53,_r367;
-setp.eq.b32 _p148,_r53,0;mov.b32 _r993,32;@_p148 bra _L89;add.s32 _r368,_r53,-1;not.b32 _r369,_r53;and.b32 _r370,_r369,_r368;popc.b32 _r993,_r370;_L89: add.s32 _r988,_r993,_r988;_L88:
-sub.s32 _r371,_r988,_r44;add.s32 _r372,_r371,-224;setp.lt.s32 _p149,_r372,0;@_p149 bra _L90;cvt.u32.u64 _r43,_d271;and.b32 _r373,_r988,_r45;setp.ne.b32 _p150,_r373,0;selp.b32 _r374,-1,0,_p150;
-xor.b32 _r375,_r43,_r374;and.b32 _r376,_r988,31;shr.u32 _r377,_r375,_r376;not.b32 _r54,_r377;setp.eq.b32 _p151,_r54,0;mov.b32 _r994,32;@_p151 bra _L91;add.s32 _r378,_r54,-1;not.b32 _r379,_r54;
-and.b32 _r380,_r379,_r378;popc.b32 _r994,_r380;_L91: add.s32 _r988,_r994,_r988;_L90: add.s32 _r381,_r44,256;setp.ne.b32 _p152,_r988,_r381;sub.s32 _r986,_r988,_r35;setp.lt.s32 _p153,_r986,0;
-and.pred _p154,_p152,_p153;@_p154 bra _L92;bra.uni _L76;_L92: and.b32 _r382,_r988,31;or.b32 _r383,_r382,32;mov.b64 _d284,1;shl.b64 _d283,_d284,_r383;and.b32 _r384,_r988,_r37;shr.u32 _r385,_r384,5;
-mul.wide.u32 _d285,_r385,8;add.s64 _d282,_d18,_d285;atom.relaxed.gpu.global.or.b64 _d281,[_d282],_d283;and.b32 _r386,_r988,_r45;setp.ne.b32 _p155,_r386,0;cvt.u32.u64 _r387,_d281;
-selp.b32 _r388,-1,0,_p155;xor.b32 _r389,_r387,_r388;shr.u32 _r390,_r389,_r382;not.b32 _r47,_r390;setp.eq.b32 _p156,_r47,0;mov.b32 _r985,32;@_p156 bra _L75;add.s32 _r391,_r47,-1;not.b32 _r392,_r47;
-and.b32 _r393,_r392,_r391;popc.b32 _r985,_r393;bra.uni _L75;_L69: mov.b32 _r983,0;bra.uni _L93;_L94: ld.relaxed.gpu.global.u64 _d247,[_d233];and.b64 _d248,_d247,1;setp.ne.b64 _p122,_d248,0;
-not.pred _p123,_p122;@_p123 bra _L68;_L93: .pragma "nounroll";mov.u64 _d21,%%globaltimer;sub.s64 _d22,_d21,_d693;ld.b64 _d242,[_d233+192];ld.b64 _d243,[_d242];shr.u64 _d244,_d243,3;
-setp.le.u64 _p119,_d22,_d244;@_p119 bra _L95;add.s32 _r983,_r983,1;setp.eq.b32 _p120,_r983,8;mov.b64 _d693,_d21;@_p120 bra _L96;_L95: setp.gt.u64 _p121,_d22,32000;@_p121 bra _L97;bra.uni _L94;_L97:
-shr.u64 _d245,_d22,7;min.u64 _d246,_d245,4000;cvt.u32.u64 _r275,_d246;nanosleep.u32 _r275;bra.uni _L94;_L73: fence.acq_rel.sys;_L74: and.b32 _r395,_r988,65535;prmt.b32 _r394,_r395,0,0x123U;
-st.relaxed.sys.global.u32 [_d19],_r394;setp.eq.b64 _p161,_d20,0;@_p161 bra _L65;@_p160 bra _L63;fence.acq_rel.sys;bra.uni _L64;_L96: add.s64 _d249,_d233,384;ld.relaxed.gpu.global.u64 _d694,[_d249];
-_L98: .pragma "nounroll";setp.gt.u64 _p124,_d694,4294967295;@_p124 bra _L99;or.b64 _d250,_d694,25769803776;atom.release.gpu.global.cas.b64 _d23,[_d249],_d694,_d250;setp.ne.b64 _p125,_d23,_d694;
-mov.b64 _d694,_d23;@_p125 bra _L98;_L99: mov.b64 _d252,4;atom.relaxed.gpu.global.or.b64 _d251,[_d233],_d252;bra.uni _L66;_L49: selp.b32 _r402,1,0,_p543;
-{ .reg .pred vote; setp.ne.u32 vote,_r402,0; vote.sync.ballot.b32 _r401,vote,_r144; }setp.eq.b32 _p163,_r401,0;@_p163 bra _L48;mov.b32 _r995,0;bra.uni _L100;_L101: setp.eq.b32 _p428,_r66,1;
-bar.warp.sync _r144;selp.b32 _r896,1,0,_p428;{ .reg .pred vote; setp.ne.u32 vote,_r896,0; vote.sync.ballot.b32 _r895,vote,_r144; }setp.eq.b32 _p429,_r895,0;selp.b32 _r1016,26,8,_p429;_L102:
-setp.eq.b32 _p430,_r1016,8;and.pred _p431,_p524,_p430;setp.eq.b32 _p432,_r1016,26;or.pred _p433,_p432,_p431;@_p433 bra _L103;bra.uni _L46;_L103: add.s32 _r995,_r995,1;setp.ge.u32 _p434,_r3,_r995;
-and.pred _p435,_p543,_p434;selp.b32 _r898,1,0,_p435;{ .reg .pred vote; setp.ne.u32 vote,_r898,0; vote.sync.ballot.b32 _r897,vote,_r144; }setp.eq.b32 _p436,_r897,0;@_p436 bra _L48;_L100:
-.pragma "nounroll";setp.eq.b32 _p164,_r3,_r995;and.pred _p165,_p543,_p164;selp.b32 _r404,1,0,_p165;{ .reg .pred vote; setp.ne.u32 vote,_r404,0; vote.sync.ballot.b32 _r403,vote,_r144; }
-setp.eq.b32 _p166,_r403,0;@_p166 bra _L103;add.s32 _r405,_r995,_r979;mul.wide.u32 _d301,_r405,32;add.s64 _d302,_d3,_d301;ld.v2.b64 {_d297,_d24},[_d302];
-ld.relaxed.gpu.global.v2.u64 {_d295,_d296},[_d297];add.s64 _d300,_d297,16;ld.relaxed.gpu.global.v2.u64 {_d298,_d299},[_d300];shr.u64 _d303,_d299,40;cvt.u32.u64 _r406,_d303;cvt.u32.u64 _r407,_d24;
-setp.eq.b32 _p167,_r406,_r407;@_p167 bra _L104;bra.uni _L105;_L104: mov.b32 _r413,0;{ .reg .pred vote; setp.ne.u32 vote,_r413,0; vote.sync.ballot.b32 _r412,vote,_r144; }setp.eq.b32 _p170,_r412,0;
-mov.b32 _r1016,26;@_p170 bra _L106;mov.b32 _r415,2;shfl.sync.idx.b32 _r414,_r415,_r974,31,_r144;setp.gt.u32 _p171,_r414,25;selp.b32 _r1016,24,_r414,_p171;bra.uni _L106;_L105: mov.b32 _r409,1;
-{ .reg .pred vote; setp.ne.u32 vote,_r409,0; vote.sync.ballot.b32 _r408,vote,_r144; }setp.eq.b32 _p168,_r408,0;mov.b32 _r1016,2;@_p168 bra _L106;mov.b32 _r411,2;
-shfl.sync.idx.b32 _r410,_r411,_r974,31,_r144;setp.gt.u32 _p169,_r410,25;selp.b32 _r1016,24,_r410,_p169;_L106: setp.ne.b32 _p172,_r1016,26;@_p172 bra _L46;{ .reg .b32 tmp; mov.b64 {tmp,_r56},_d299; }
-shr.u64 _d304,_d24,48;cvt.u32.u64 _r416,_d304;and.b32 _r57,_r416,255;mov.b32 _r66,0;mov.b32 _r997,_r66;@_p20 bra _L107;and.b32 _r417,_r56,32;setp.ne.b32 _p173,_r417,0;mov.b32 _r997,-1;
-@_p173 bra _L107;ld.b32 _r58,[_d298+240];mov.b32 _r997,0;mov.b32 _r996,_r997;bra.uni _L108;_L109: selp.b32 _r442,1,0,_p194;and.b32 _r443,_r62,31;shl.b32 _r444,_r442,_r443;or.b32 _r997,_r444,_r65;
-add.s32 _r996,_r996,4;setp.le.u32 _p195,_r996,_r57;@_p195 bra _L108;bra.uni _L107;_L108: .pragma "nounroll";setp.ne.b32 _p174,_r58,0;min.u32 _r59,_r57,_r996;mul.wide.u32 _d321,_r59,640;
-add.s64 _d306,_d298,_d321;ld.relaxed.gpu.global.u64 _d305,[_d306];add.s64 _d308,_d306,384;ld.relaxed.gpu.global.u64 _d307,[_d308];add.s32 _r418,_r996,1;min.u32 _r60,_r57,_r418;
-mul.wide.u32 _d322,_r60,640;add.s64 _d310,_d298,_d322;ld.relaxed.gpu.global.u64 _d309,[_d310];add.s64 _d312,_d310,384;ld.relaxed.gpu.global.u64 _d311,[_d312];add.s32 _r419,_r996,2;
-min.u32 _r61,_r57,_r419;mul.wide.u32 _d323,_r61,640;add.s64 _d314,_d298,_d323;ld.relaxed.gpu.global.u64 _d313,[_d314];add.s64 _d316,_d314,384;ld.relaxed.gpu.global.u64 _d315,[_d316];
-add.s32 _r420,_r996,3;min.u32 _r62,_r57,_r420;mul.wide.u32 _d324,_r62,640;add.s64 _d318,_d298,_d324;ld.relaxed.gpu.global.u64 _d317,[_d318];add.s64 _d320,_d318,384;
-ld.relaxed.gpu.global.u64 _d319,[_d320];shr.u64 _d325,_d305,32;{ .reg .b32 tmp; mov.b64 {tmp,_r421},_d305; }setp.lt.u64 _p175,_d307,4294967296;cvt.u32.u64 _r422,_d307;sub.s32 _r423,_r422,_r421;
-setp.gt.s32 _p176,_r423,-1;and.pred _p544,_p175,_p176;or.b64 _d328,_d325,4294967296;add.s64 _d327,_d306,512;and.pred _p177,_p174,_p544;@_p177 bra _L110;bra.uni _L111;_L110:
-ld.relaxed.gpu.global.u64 _d326,[_d327];setp.eq.b64 _p544,_d326,_d328;_L111: @_p544 bra _L112;bra.uni _L113;_L112: st.relaxed.gpu.global.u64 [_d327],_d328;_L113: setp.eq.b32 _p178,_r58,0;
-shr.u64 _d329,_d309,32;{ .reg .b32 tmp; mov.b64 {tmp,_r427},_d309; }setp.gt.u64 _p180,_d311,4294967295;cvt.u32.u64 _r428,_d311;sub.s32 _r429,_r428,_r427;setp.lt.s32 _p181,_r429,0;
-or.pred _p182,_p180,_p181;or.pred _p183,_p178,_p182;not.pred _p545,_p182;or.b64 _d332,_d329,4294967296;add.s64 _d331,_d310,512;@_p183 bra _L114;ld.relaxed.gpu.global.u64 _d330,[_d331];
-setp.eq.b64 _p545,_d330,_d332;_L114: not.pred _p184,_p545;@_p184 bra _L115;st.relaxed.gpu.global.u64 [_d331],_d332;_L115: shr.u64 _d333,_d313,32;{ .reg .b32 tmp; mov.b64 {tmp,_r433},_d313; }
-setp.gt.u64 _p185,_d315,4294967295;cvt.u32.u64 _r434,_d315;sub.s32 _r435,_r434,_r433;setp.lt.s32 _p186,_r435,0;or.pred _p187,_p185,_p186;or.pred _p188,_p178,_p187;not.pred _p546,_p187;
-or.b64 _d336,_d333,4294967296;add.s64 _d335,_d314,512;@_p188 bra _L116;ld.relaxed.gpu.global.u64 _d334,[_d335];setp.eq.b64 _p546,_d334,_d336;_L116: not.pred _p189,_p546;@_p189 bra _L117;
-st.relaxed.gpu.global.u64 [_d335],_d336;_L117: shr.u64 _d337,_d317,32;{ .reg .b32 tmp; mov.b64 {tmp,_r439},_d317; }setp.gt.u64 _p190,_d319,4294967295;cvt.u32.u64 _r440,_d319;sub.s32 _r441,_r440,_r439;
-setp.lt.s32 _p191,_r441,0;or.pred _p192,_p190,_p191;or.pred _p193,_p178,_p192;not.pred _p547,_p192;or.b64 _d340,_d337,4294967296;add.s64 _d339,_d318,512;@_p193 bra _L118;
-ld.relaxed.gpu.global.u64 _d338,[_d339];setp.eq.b64 _p547,_d338,_d340;_L118: not.pred _p179,_p544;selp.b32 _r424,1,0,_p179;and.b32 _r425,_r59,31;shl.b32 _r426,_r424,_r425;or.b32 _r63,_r426,_r997;
-selp.b32 _r430,1,0,_p184;and.b32 _r431,_r60,31;shl.b32 _r432,_r430,_r431;or.b32 _r64,_r432,_r63;selp.b32 _r436,1,0,_p189;and.b32 _r437,_r61,31;shl.b32 _r438,_r436,_r437;or.b32 _r65,_r438,_r64;
-not.pred _p194,_p547;@_p194 bra _L109;st.relaxed.gpu.global.u64 [_d339],_d340;bra.uni _L109;_L107: shfl.sync.idx.b32 _r445,_r997,_r974,31,_r144;bfe.u32 _r447,_r56,5,1;
-{ .reg .pred vote; setp.ne.u32 vote,_r447,0; vote.sync.ballot.b32 _r446,vote,_r144; }mov.b32 _r998,_r66;_L119: .pragma "nounroll";mov.pred _p2,0;bra.uni _L120;_L121: setp.ne.b32 _p425,_r446,0;
-max.u32 _r66,_r1039,_r66;not.pred _p426,_p2;and.pred _p2,_p425,_p426;_L122: mov.pred _p3,_p2;mov.pred _p2,-1;@_p3 bra _L120;bra.uni _L123;_L120: .pragma "nounroll";and.b32 _r448,_r998,31;
-shr.u32 _r449,_r445,_r448;and.b32 _r450,_r449,1;setp.ne.b32 _p196,_r450,0;not.pred _p197,_p196;@_p197 bra _L122;mul.wide.u32 _d341,_r998,640;add.s64 _d695,_d298,_d341;@_p2 bra _L124;bra.uni _L125;
-_L124: add.s64 _d343,_d695,264;ld.relaxed.gpu.global.u64 _d342,[_d343];and.b64 _d695,_d342,-2;_L125: mov.pred _p548,0;mov.b32 _r451,0;mov.b32 _r1016,_r451;_L126: .pragma "nounroll";mov.b32 _r67,_r451;
-@_p20 bra _L127;ld.relaxed.gpu.global.u64 _d344,[_d695];{ .reg .b32 tmp; mov.b64 {tmp,_r67},_d344; }_L127: setp.ne.b32 _p198,_r1016,0;add.s64 _d690,_d695,520;add.s64 _d691,_d695,384;@_p198 bra _L128;
-bra.uni _L129;_L128: setp.eq.b32 _p296,_r1016,0;not.pred _p297,_p548;and.pred _p298,_p297,_p296;@_p298 bra _L130;bra.uni _L131;_L130: ld.b32 _r619,[_d695+240];setp.eq.b32 _p299,_r619,0;
-mov.pred _p548,0;mov.b32 _r1016,0;@_p299 bra _L131;mov.u64 _d425,%%globaltimer;ld.relaxed.gpu.global.u64 _d426,[_d695];mov.u64 _d427,%%globaltimer;mov.b64 _d702,0;mov.pred _p551,0;
-add.s64 _d567,_d695,540;@_p20 bra _L132;max.u64 _d428,_d11,_d425;sub.s64 _d39,_d428,_d425;{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d426; }ld.b64 _d40,[_d695+192];mov.pred _p551,0;mov.pred _p552,_p551;
-_L133: .pragma "nounroll";add.s64 _d429,_d695,536;ld.relaxed.gpu.global.u32 _r620,[_d429];ld.b32 _d41,[_d695+240];ld.relaxed.gpu.global.u64 _d430,[_d695];ld.acquire.gpu.global.u64 _d431,[_d691];
-shr.u64 _d432,_d431,32;setp.ne.b64 _p300,_d432,0;@_p300 bra _L134;sub.s32 _r621,_r620,_r96;{ .reg .b32 tmp; mov.b64 {tmp,_r98},_d430; }sub.s32 _r622,_r98,_r96;setp.gt.u32 _p301,_r621,_r622;
-@_p301 bra _L135;bra.uni _L134;_L135: cvt.u32.u64 _r623,_d41;add.s32 _r100,_r623,_r98;cvt.u32.u64 _r624,_d431;add.s64 _d43,_d695,160;ld.b32 _r625,[_d695+160];sub.s32 _r626,_r624,_r100;
-add.s32 _r101,_r626,_r625;setp.gt.s32 _p307,_r101,-1;@_p307 bra _L136;bra.uni _L137;_L136: mul.lo.s64 _d47,_d41,4294967304;add.s64 _d443,_d47,_d430;
-atom.relaxed.gpu.global.cas.b64 _d442,[_d695],_d430,_d443;setp.ne.b64 _p321,_d442,_d430;mov.b32 _r1037,26;@_p321 bra _L138;st.relaxed.gpu.global.u32 [_d429],_r100;ld.v2.b64 {_d48,_d49},[_d695+128];
-ld.v2.b64 {_d50,_d51},[_d695+144];ld.v4.b32 {_r104,_r105,_r106,_r638},[_d43];setp.eq.b32 _p322,_r623,0;@_p322 bra _L139;add.s32 _r1020,_r104,-1;setp.eq.b32 _p323,_r623,1;shl.b32 _r962,_r105,8;
-@_p323 bra _L140;bra.uni _L141;_L140: or.b32 _r639,_r962,3;prmt.b32 _r1019,_r639,0,0x123U;mov.b32 _r1021,0;bra.uni _L142;_L134: { .reg .b32 tmp; mov.b64 {tmp,_r97},_d431; }
-setp.gt.u64 _p302,_d431,111669149695;selp.b32 _r99,24,_r97,_p302;setp.eq.b32 _p303,_r99,0;@_p303 bra _L143;mov.b32 _r1036,7;setp.eq.b32 _p304,_r99,6;@_p304 bra _L144;setp.eq.b32 _p305,_r99,10;
-@_p305 bra _L144;mov.b32 _r1036,_r99;bra.uni _L144;_L143: mov.b32 _r1036,26;_L144: setp.eq.b32 _p306,_r1036,26;selp.b32 _r1037,0,_r1036,_p306;_L138: setp.eq.b32 _p394,_r1037,26;
-setp.ne.b32 _p395,_r1037,26;or.pred _p396,_p395,_p551;or.pred _p551,_p394,_p551;@_p396 bra _L145;mov.b32 _r847,1;atom.relaxed.gpu.global.add.u32 _r846,[_d567],_r847;mov.pred _p551,-1;_L145:
-@_p394 bra _L146;bra.uni _L147;_L146: mov.b64 _d702,6;@_p552 bra _L132;mov.u64 _d558,%%globaltimer;sub.s64 _d63,_d558,_d427;min.u64 _d559,_d39,3000;setp.gt.u64 _p397,_d559,_d63;@_p397 bra _L148;
-shr.u64 _d560,_d558,17;cvt.u32.u64 _r848,_d560;or.b32 _r852,_r848,1;add.s64 _d561,_d40,32;ld.relaxed.gpu.global.u32 _r851,[_d561];sub.s32 _r849,_r851,_r852;setp.lt.u32 _p398,_r849,3;@_p398 bra _L148;
-setp.ne.b32 _p399,_r851,0;@_p399 bra _L149;bra.uni _L150;_L149: atom.relaxed.gpu.global.cas.b32 _r850,[_d561],_r851,_r852;setp.eq.b32 _p400,_r850,_r851;@_p400 bra _L150;bra.uni _L148;_L150:
-ld.b64 _d64,[_d40+24];setp.eq.b64 _p401,_d64,0;mov.pred _p553,0;@_p401 bra _L151;ld.relaxed.sys.global.u32 _r853,[_d64];setp.ne.b32 _p553,_r853,0;_L151: setp.eq.b32 _p402,_r851,0;
-xor.pred _p403,_p402,_p553;not.pred _p404,_p403;@_p404 bra _L152;selp.b32 _r854,0,_r852,_p553;st.relaxed.gpu.global.u32 [_d561],_r854;_L152: mov.b64 _d702,10;@_p553 bra _L132;_L148:
-setp.ge.u64 _p552,_d63,_d39;setp.lt.u64 _p405,_d63,32001;@_p405 bra _L133;shr.u64 _d562,_d63,7;min.u64 _d563,_d562,4000;cvt.u32.u64 _r855,_d563;nanosleep.u32 _r855;bra.uni _L133;_L137:
-ld.b32 _r627,[_d695+168];and.b32 _r102,_r627,1;setp.eq.b32 _p308,_r102,0;add.s64 _d440,_d695,528;@_p308 bra _L153;bra.uni _L154;_L153: ld.b64 _d44,[_d695+176];add.s64 _d433,_d44,60;
-ld.acquire.sys.global.u32 _r631,[_d433];prmt.b32 _r103,_r631,0,0x123U;and.b32 _r632,_r103,240;setp.ne.b32 _p311,_r632,208;@_p311 bra _L155;add.s64 _d438,_d44,52;
-ld.relaxed.sys.global.u32 _r634,[_d438];ld.b64 _d45,[_d695+248];setp.eq.b64 _p313,_d45,0;@_p313 bra _L156;ld.acquire.sys.global.u32 _r636,[_d45];setp.ne.b32 _p314,_r636,0;mov.b64 _d703,34359738368;
-@_p314 bra _L157;_L156: shr.u32 _r635,_r634,24;cvt.u16.u32 _s2,_r635;add.s16 _s11,_s2,-18;setp.lt.u16 _p315,_s11,2;@_p315 bra _L158;mov.b64 _d703,34359738368;setp.eq.b16 _p316,_s2,240;
-@_p316 bra _L157;setp.ne.b16 _p317,_s2,21;@_p317 bra _L159;bra.uni _L157;_L159: mov.b64 _d703,30064771072;bra.uni _L157;_L154: ld.relaxed.gpu.global.u32 _r628,[_d440];setp.eq.b32 _p309,_r628,0;
-@_p309 bra _L160;bra.uni _L161;_L160: mov.b32 _r630,1;atom.relaxed.gpu.global.or.b32 _r629,[_d440],_r630;setp.eq.b32 _p310,_r629,0;@_p310 bra _L153;bra.uni _L161;_L155: add.s32 _r633,_r103,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s8},_r633; }cvt.u16.u64 _s9,_d431;setp.eq.b16 _p312,_s8,_s9;@_p312 bra _L162;sub.s16 _s10,_s8,_s9;cvt.u64.u16 _d434,_s10;add.s64 _d435,_d431,_d434;
-and.b64 _d437,_d435,4294967295;atom.release.gpu.global.cas.b64 _d436,[_d691],_d431,_d437;bra.uni _L162;_L141: add.s32 _r1021,_r623,-1;shl.b32 _r1017,_r98,8;mov.b32 _r640,0;mov.b64 _d705,0;
-mov.b32 _r1018,_r640;_L163: .pragma "nounroll";add.s32 _r650,_r98,_r1018;add.s32 _r1018,_r1018,1;and.b32 _r651,_r650,_r1020;mul.wide.u32 _d447,_r651,64;add.s64 _d444,_d48,_d447;
-ld.b64 _d448,[_d695+232];add.s64 _d449,_d448,_d705;ld.b64 _d450,[_d449];ld.b64 _d451,[_d449+8];ld.v2.b32 {_r652,_r653},[_d449+16];ld.b32 _r654,[_d449+24];setp.eq.b32 _p324,_r654,0;
-cvt.u32.u64 _r655,_d451;{ .reg .b32 tmp; mov.b64 {tmp,_r656},_d451; }prmt.b32 _r647,_r653,0,0x123U;prmt.b32 _r648,_r656,0,0x123U;prmt.b32 _r649,_r655,0,0x123U;and.b32 _r657,_r1017,16776960;
-selp.b32 _r658,16,8,_p324;or.b32 _r659,_r658,_r657;cvt.u32.u64 _r660,_d450;{ .reg .b32 tmp; mov.b64 {tmp,_r661},_d450; }or.b32 _r662,_r962,3;prmt.b32 _r641,_r659,0,0x123U;
-prmt.b32 _r1019,_r662,0,0x123U;selp.b32 _r642,0,-2147483648,_p324;st.global.v4.u32 [_d444],{_r641,_r1019,_r642,_r640};add.s64 _d445,_d444,16;prmt.b32 _r643,_r661,0,0x123U;
-prmt.b32 _r644,_r660,0,0x123U;prmt.b32 _r645,_r652,0,0x123U;st.global.v4.u32 [_d445],{_r643,_r644,_r645,_r640};add.s64 _d446,_d444,32;mov.b32 _r646,134217728;
-st.global.v4.u32 [_d446],{_r646,_r647,_r648,_r649};add.s32 _r1017,_r1017,256;add.s64 _d705,_d705,32;setp.ne.b32 _p325,_r1021,_r1018;@_p325 bra _L163;_L142: add.s32 _r673,_r1021,_r98;
-add.s32 _r674,_r1021,1;setp.eq.b32 _p326,_r674,_r623;selp.b32 _r675,134217728,0,_p326;and.b32 _r676,_r673,_r1020;mul.wide.u32 _d455,_r676,64;add.s64 _d452,_d48,_d455;ld.b64 _d456,[_d695+232];
-mul.wide.u32 _d457,_r1021,32;add.s64 _d458,_d456,_d457;ld.b64 _d459,[_d458];ld.b64 _d460,[_d458+8];ld.v2.b32 {_r677,_r678},[_d458+16];ld.b32 _r679,[_d458+24];setp.eq.b32 _p327,_r679,0;
-cvt.u32.u64 _r680,_d460;{ .reg .b32 tmp; mov.b64 {tmp,_r681},_d460; }prmt.b32 _r670,_r678,0,0x123U;prmt.b32 _r671,_r681,0,0x123U;prmt.b32 _r672,_r680,0,0x123U;shl.b32 _r682,_r673,8;
-and.b32 _r683,_r682,16776960;selp.b32 _r684,16,8,_p327;or.b32 _r685,_r684,_r683;cvt.u32.u64 _r686,_d459;{ .reg .b32 tmp; mov.b64 {tmp,_r687},_d459; }prmt.b32 _r663,_r685,0,0x123U;
-or.b32 _r688,_r675,-2147483648;selp.b32 _r664,_r675,_r688,_p327;mov.b32 _r665,0;st.global.v4.u32 [_d452],{_r663,_r1019,_r664,_r665};add.s64 _d453,_d452,16;prmt.b32 _r666,_r687,0,0x123U;
-prmt.b32 _r667,_r686,0,0x123U;prmt.b32 _r668,_r677,0,0x123U;st.global.v4.u32 [_d453],{_r666,_r667,_r668,_r665};add.s64 _d454,_d452,32;mov.b32 _r669,134217728;
-st.global.v4.u32 [_d454],{_r669,_r670,_r671,_r672};_L139: shr.u64 _d42,_d430,32;and.b64 _d52,_d430,4294967295;setp.eq.b64 _p328,_d52,0;and.b32 _r963,_r106,1;cvt.u32.u64 _r964,_d42;
-add.s32 _r965,_r98,32;@_p328 bra _L164;setp.ne.b32 _p329,_r963,0;not.pred _p330,_p329;@_p330 bra _L165;bra.uni _L166;_L165: fence.acq_rel.gpu;bra.uni _L167;_L164: and.b64 _d461,_d430,-4294967296;
-add.s64 _d53,_d461,_d47;or.b64 _d463,_d53,1;atom.relaxed.gpu.global.cas.b64 _d462,[_d695],_d53,_d463;setp.eq.b32 _p331,_r963,0;@_p331 bra _L168;bra.uni _L169;_L168: fence.acq_rel.gpu;bra.uni _L170;
-_L166: fence.acq_rel.sys;bra.uni _L167;_L169: fence.acq_rel.sys;_L170: setp.ne.b64 _p332,_d462,_d53;@_p332 bra _L167;neg.s32 _r828,_r623;and.b32 _r829,_r828,31;mov.b32 _r830,-1;
-shr.u32 _r831,_r830,_r829;cvt.u64.u32 _d542,_r831;and.b32 _r832,_r964,31;shl.b64 _d543,_d542,_r832;shr.u64 _d548,_d543,32;add.s32 _r833,_r104,-1;and.b32 _r834,_r833,_r98;shr.u32 _r835,_r834,5;
-mul.wide.u32 _d544,_r835,8;add.s64 _d540,_d49,_d544;and.b64 _d541,_d543,4294967295;atom.relaxed.gpu.global.xor.b64 _d539,[_d540],_d541;setp.lt.u32 _p389,_r623,2;setp.eq.b64 _p390,_d548,0;
-or.pred _p391,_p389,_p390;@_p391 bra _L171;and.b32 _r836,_r833,_r965;shr.u32 _r837,_r836,5;mul.wide.u32 _d545,_r837,8;add.s64 _d547,_d49,_d545;atom.relaxed.gpu.global.xor.b64 _d546,[_d547],_d548;
-_L171: { .reg .b32 tmp; mov.b64 {tmp,_r839},_d53; }and.b32 _r840,_r839,65535;prmt.b32 _r838,_r840,0,0x123U;st.relaxed.sys.global.u32 [_d50],_r838;setp.eq.b64 _p392,_d51,0;@_p392 bra _L172;
-@_p331 bra _L173;bra.uni _L174;_L173: fence.acq_rel.gpu;bra.uni _L175;_L167: neg.s32 _r689,_r623;and.b32 _r690,_r689,31;mov.b32 _r691,-1;shr.u32 _r692,_r691,_r690;cvt.u64.u32 _d467,_r692;
-and.b32 _r693,_r964,31;shl.b64 _d54,_d467,_r693;shr.u64 _d55,_d54,32;add.s32 _r694,_r104,-1;and.b32 _r695,_r694,_r98;shr.u32 _r696,_r695,5;mul.wide.u32 _d468,_r696,8;add.s64 _d465,_d49,_d468;
-and.b64 _d466,_d54,4294967295;atom.relaxed.gpu.global.xor.b64 _d464,[_d465],_d466;setp.lt.u32 _p333,_r623,2;setp.eq.b64 _p334,_d55,0;or.pred _p335,_p333,_p334;and.b32 _r697,_r694,_r965;
-shr.u32 _r698,_r697,5;mul.wide.u32 _d469,_r698,8;add.s64 _d477,_d49,_d469;mov.b32 _r1022,0;@_p335 bra _L176;atom.relaxed.gpu.global.xor.b64 _d470,[_d477],_d55;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1022},_d470; }_L176: shr.u64 _d471,_d464,32;and.b64 _d472,_d471,_d54;setp.ne.b64 _p336,_d472,0;@_p336 bra _L177;bra.uni _L178;_L177: shl.b64 _d473,_d472,32;
-not.b64 _d475,_d473;atom.relaxed.gpu.global.and.b64 _d474,[_d465],_d475;_L178: cvt.u32.u64 _r699,_d55;and.b32 _r107,_r1022,_r699;setp.eq.b32 _p337,_r107,0;@_p337 bra _L179;cvt.u64.u32 _d479,_r107;
-shl.b64 _d480,_d479,32;not.b64 _d478,_d480;atom.relaxed.gpu.global.and.b64 _d476,[_d477],_d478;bra.uni _L179;_L158: mov.b64 _d703,38654705664;_L157: ld.relaxed.gpu.global.u64 _d704,[_d691];_L180:
-.pragma "nounroll";setp.gt.u64 _p318,_d704,4294967295;@_p318 bra _L162;or.b64 _d439,_d704,_d703;atom.release.gpu.global.cas.b64 _d46,[_d691],_d704,_d439;setp.eq.b64 _p319,_d46,_d704;
-mov.b64 _d704,_d46;@_p319 bra _L162;bra.uni _L180;_L162: @_p308 bra _L161;mov.b32 _r637,0;st.relaxed.gpu.global.u32 [_d440],_r637;_L161: and.b64 _d441,_d430,4294967288;setp.eq.b64 _p320,_d441,0;
-mov.b32 _r1035,26;@_p320 bra _L181;_L179: ld.b64 _d56,[_d695+136];ld.v2.b64 {_d57,_d58},[_d695+144];ld.v4.b32 {_r108,_r109,_r110,_r700},[_d43];mov.b64 _d482,2;
-atom.release.gpu.global.or.b64 _d481,[_d695],_d482;and.b64 _d483,_d481,2;setp.ne.b64 _p338,_d483,0;mov.b32 _r1035,26;@_p338 bra _L181;and.b64 _d484,_d481,1;setp.ne.b64 _p339,_d484,0;
-not.pred _p340,_p339;@_p340 bra _L182;mov.u64 _d706,%%globaltimer;ld.relaxed.gpu.global.u64 _d485,[_d695];and.b64 _d486,_d485,1;setp.ne.b64 _p341,_d486,0;not.pred _p342,_p341;@_p342 bra _L182;
-bra.uni _L183;_L182: mov.b64 _d498,3;atom.acquire.gpu.global.xor.b64 _d497,[_d695],_d498;{ .reg .b32 tmp; mov.b64 {tmp,_r111},_d497; }cvt.u32.u64 _r703,_d497;shr.u32 _r704,_r703,3;
-sub.s32 _r112,_r111,_r704;shr.u64 _d499,_d497,2;and.b64 _d500,_d499,1;setp.ne.b64 _p353,_d500,0;setp.eq.b32 _p354,_r704,0;or.pred _p355,_p353,_p354;mov.b32 _r1028,_r112;@_p355 bra _L184;bra.uni _L185;
-_L184: setp.eq.b32 _p386,_r1028,_r112;@_p386 bra _L186;and.b32 _r132,_r110,1;setp.eq.b32 _p387,_r132,0;@_p387 bra _L187;bra.uni _L188;_L187: fence.acq_rel.gpu;bra.uni _L189;_L190:
-setp.lt.s32 _p385,_r1026,0;@_p385 bra _L185;bra.uni _L184;_L185: .pragma "nounroll";add.s32 _r114,_r108,-1;and.b32 _r705,_r1028,_r114;shr.u32 _r706,_r705,5;mul.wide.u32 _d517,_r706,8;
-add.s64 _d502,_d56,_d517;ld.relaxed.gpu.global.u64 _d501,[_d502];add.s32 _r707,_r1028,32;and.b32 _r708,_r707,_r114;shr.u32 _r709,_r708,5;mul.wide.u32 _d518,_r709,8;add.s64 _d504,_d56,_d518;
-ld.relaxed.gpu.global.u64 _d503,[_d504];add.s32 _r710,_r1028,64;and.b32 _r711,_r710,_r114;shr.u32 _r712,_r711,5;mul.wide.u32 _d519,_r712,8;add.s64 _d506,_d56,_d519;
-ld.relaxed.gpu.global.u64 _d505,[_d506];add.s32 _r713,_r1028,96;and.b32 _r714,_r713,_r114;shr.u32 _r715,_r714,5;mul.wide.u32 _d520,_r715,8;add.s64 _d508,_d56,_d520;
-ld.relaxed.gpu.global.u64 _d507,[_d508];add.s32 _r716,_r1028,128;and.b32 _r717,_r716,_r114;shr.u32 _r718,_r717,5;mul.wide.u32 _d521,_r718,8;add.s64 _d510,_d56,_d521;
-ld.relaxed.gpu.global.u64 _d509,[_d510];add.s32 _r719,_r1028,160;and.b32 _r720,_r719,_r114;shr.u32 _r721,_r720,5;mul.wide.u32 _d522,_r721,8;add.s64 _d512,_d56,_d522;
-ld.relaxed.gpu.global.u64 _d511,[_d512];add.s32 _r722,_r1028,192;and.b32 _r723,_r722,_r114;shr.u32 _r724,_r723,5;mul.wide.u32 _d523,_r724,8;add.s64 _d514,_d56,_d523;
-ld.relaxed.gpu.global.u64 _d513,[_d514];add.s32 _r725,_r1028,224;and.b32 _r726,_r725,_r114;shr.u32 _r727,_r726,5;mul.wide.u32 _d524,_r727,8;add.s64 _d516,_d56,_d524;
-ld.relaxed.gpu.global.u64 _d515,[_d516];cvt.u32.u64 _r728,_d501;max.u32 _r122,_r108,32;and.b32 _r729,_r1028,_r122;setp.ne.b32 _p356,_r729,0;selp.b32 _r730,-1,0,_p356;xor.b32 _r731,_r728,_r730;
-and.b32 _r732,_r1028,31;shr.u32 _r733,_r731,_r732;not.b32 _r123,_r733;setp.eq.b32 _p357,_r123,0;mov.b32 _r1024,32;@_p357 bra _L191;add.s32 _r734,_r123,-1;not.b32 _r735,_r123;and.b32 _r736,_r735,_r734;
-popc.b32 _r1024,_r736;_L191: and.b32 _r121,_r1028,-32;add.s32 _r1028,_r1024,_r1028;sub.s32 _r737,_r1028,_r121;add.s32 _r738,_r737,-32;setp.lt.s32 _p358,_r738,0;@_p358 bra _L192;
-cvt.u32.u64 _r739,_d503;and.b32 _r740,_r1028,_r122;setp.ne.b32 _p359,_r740,0;selp.b32 _r741,-1,0,_p359;xor.b32 _r742,_r739,_r741;and.b32 _r743,_r1028,31;shr.u32 _r744,_r742,_r743;not.b32 _r125,_r744;
-setp.eq.b32 _p360,_r125,0;mov.b32 _r1027,32;@_p360 bra _L193;add.s32 _r745,_r125,-1;not.b32 _r746,_r125;and.b32 _r747,_r746,_r745;popc.b32 _r1027,_r747;_L193: add.s32 _r1028,_r1027,_r1028;_L192:
-sub.s32 _r748,_r1028,_r121;add.s32 _r749,_r748,-64;setp.lt.s32 _p361,_r749,0;@_p361 bra _L194;cvt.u32.u64 _r115,_d505;and.b32 _r750,_r1028,_r122;setp.ne.b32 _p362,_r750,0;selp.b32 _r751,-1,0,_p362;
-xor.b32 _r752,_r115,_r751;and.b32 _r753,_r1028,31;shr.u32 _r754,_r752,_r753;not.b32 _r126,_r754;setp.eq.b32 _p363,_r126,0;mov.b32 _r1029,32;@_p363 bra _L195;add.s32 _r755,_r126,-1;not.b32 _r756,_r126;
-and.b32 _r757,_r756,_r755;popc.b32 _r1029,_r757;_L195: add.s32 _r1028,_r1029,_r1028;_L194: sub.s32 _r758,_r1028,_r121;add.s32 _r759,_r758,-96;setp.lt.s32 _p364,_r759,0;@_p364 bra _L196;
-cvt.u32.u64 _r116,_d507;and.b32 _r760,_r1028,_r122;setp.ne.b32 _p365,_r760,0;selp.b32 _r761,-1,0,_p365;xor.b32 _r762,_r116,_r761;and.b32 _r763,_r1028,31;shr.u32 _r764,_r762,_r763;not.b32 _r127,_r764;
-setp.eq.b32 _p366,_r127,0;mov.b32 _r1030,32;@_p366 bra _L197;add.s32 _r765,_r127,-1;not.b32 _r766,_r127;and.b32 _r767,_r766,_r765;popc.b32 _r1030,_r767;_L197: add.s32 _r1028,_r1030,_r1028;_L196:
-sub.s32 _r768,_r1028,_r121;add.s32 _r769,_r768,-128;setp.lt.s32 _p367,_r769,0;@_p367 bra _L198;cvt.u32.u64 _r117,_d509;and.b32 _r770,_r1028,_r122;setp.ne.b32 _p368,_r770,0;selp.b32 _r771,-1,0,_p368;
-xor.b32 _r772,_r117,_r771;and.b32 _r773,_r1028,31;shr.u32 _r774,_r772,_r773;not.b32 _r128,_r774;setp.eq.b32 _p369,_r128,0;mov.b32 _r1031,32;@_p369 bra _L199;add.s32 _r775,_r128,-1;not.b32 _r776,_r128;
-and.b32 _r777,_r776,_r775;popc.b32 _r1031,_r777;_L199: add.s32 _r1028,_r1031,_r1028;_L198: sub.s32 _r778,_r1028,_r121;add.s32 _r779,_r778,-160;setp.lt.s32 _p370,_r779,0;@_p370 bra _L200;
-cvt.u32.u64 _r118,_d511;and.b32 _r780,_r1028,_r122;setp.ne.b32 _p371,_r780,0;selp.b32 _r781,-1,0,_p371;xor.b32 _r782,_r118,_r781;and.b32 _r783,_r1028,31;shr.u32 _r784,_r782,_r783;not.b32 _r129,_r784;
-setp.eq.b32 _p372,_r129,0;mov.b32 _r1032,32;@_p372 bra _L201;add.s32 _r785,_r129,-1;not.b32 _r786,_r129;and.b32 _r787,_r786,_r785;popc.b32 _r1032,_r787;_L201: add.s32 _r1028,_r1032,_r1028;_L200:
-sub.s32 _r788,_r1028,_r121;add.s32 _r789,_r788,-192;setp.lt.s32 _p373,_r789,0;@_p373 bra _L202;cvt.u32.u64 _r119,_d513;and.b32 _r790,_r1028,_r122;setp.ne.b32 _p374,_r790,0;selp.b32 _r791,-1,0,_p374;
-xor.b32 _r792,_r119,_r791;and.b32 _r793,_r1028,31;shr.u32 _r794,_r792,_r793;not.b32 _r130,_r794;setp.eq.b32 _p375,_r130,0;mov.b32 _r1033,32;@_p375 bra _L203;add.s32 _r795,_r130,-1;not.b32 _r796,_r130;
-and.b32 _r797,_r796,_r795;popc.b32 _r1033,_r797;_L203: add.s32 _r1028,_r1033,_r1028;_L202: sub.s32 _r798,_r1028,_r121;add.s32 _r799,_r798,-224;setp.lt.s32 _p376,_r799,0;@_p376 bra _L204;
-cvt.u32.u64 _r120,_d515;and.b32 _r800,_r1028,_r122;setp.ne.b32 _p377,_r800,0;selp.b32 _r801,-1,0,_p377;xor.b32 _r802,_r120,_r801;and.b32 _r803,_r1028,31;shr.u32 _r804,_r802,_r803;not.b32 _r131,_r804;
-setp.eq.b32 _p378,_r131,0;mov.b32 _r1034,32;@_p378 bra _L205;add.s32 _r805,_r131,-1;not.b32 _r806,_r131;and.b32 _r807,_r806,_r805;popc.b32 _r1034,_r807;_L205: add.s32 _r1028,_r1034,_r1028;_L204:
-add.s32 _r808,_r121,256;setp.ne.b32 _p379,_r1028,_r808;sub.s32 _r1026,_r1028,_r111;setp.lt.s32 _p380,_r1026,0;and.pred _p381,_p379,_p380;@_p381 bra _L206;bra.uni _L190;_L206: and.b32 _r809,_r1028,31;
-or.b32 _r810,_r809,32;mov.b64 _d528,1;shl.b64 _d527,_d528,_r810;and.b32 _r811,_r1028,_r114;shr.u32 _r812,_r811,5;mul.wide.u32 _d529,_r812,8;add.s64 _d526,_d56,_d529;
-atom.relaxed.gpu.global.or.b64 _d525,[_d526],_d527;and.b32 _r813,_r1028,_r122;setp.ne.b32 _p382,_r813,0;cvt.u32.u64 _r814,_d525;selp.b32 _r815,-1,0,_p382;xor.b32 _r816,_r814,_r815;
-shr.u32 _r817,_r816,_r809;not.b32 _r124,_r817;setp.eq.b32 _p383,_r124,0;mov.b32 _r1025,32;@_p383 bra _L207;add.s32 _r818,_r124,-1;not.b32 _r819,_r124;and.b32 _r820,_r819,_r818;popc.b32 _r1025,_r820;
-_L207: setp.eq.b32 _p384,_r1025,0;@_p384 bra _L184;add.s32 _r1028,_r1025,_r1028;sub.s32 _r1026,_r1028,_r111;bra.uni _L190;_L183: mov.b32 _r1023,0;bra.uni _L208;_L209:
-ld.relaxed.gpu.global.u64 _d492,[_d695];and.b64 _d493,_d492,1;setp.ne.b64 _p346,_d493,0;not.pred _p347,_p346;@_p347 bra _L182;_L208: .pragma "nounroll";mov.u64 _d59,%%globaltimer;
-sub.s64 _d60,_d59,_d706;ld.b64 _d487,[_d695+192];ld.b64 _d488,[_d487];shr.u64 _d489,_d488,3;setp.le.u64 _p343,_d60,_d489;@_p343 bra _L210;add.s32 _r1023,_r1023,1;setp.eq.b32 _p344,_r1023,8;
-mov.b64 _d706,_d59;@_p344 bra _L211;_L210: setp.gt.u64 _p345,_d60,32000;@_p345 bra _L212;bra.uni _L209;_L212: shr.u64 _d490,_d60,7;min.u64 _d491,_d490,4000;cvt.u32.u64 _r701,_d491;nanosleep.u32 _r701;
-bra.uni _L209;_L188: fence.acq_rel.sys;_L189: and.b32 _r822,_r1028,65535;prmt.b32 _r821,_r822,0,0x123U;st.relaxed.sys.global.u32 [_d57],_r821;setp.eq.b64 _p388,_d58,0;@_p388 bra _L186;
-@_p387 bra _L213;bra.uni _L214;_L213: fence.acq_rel.gpu;bra.uni _L215;_L214: fence.acq_rel.sys;_L215: shr.u32 _r823,_r821,8;prmt.b32 _r824,_r109,0,0x123U;shr.u32 _r825,_r824,8;cvt.u64.u32 _d531,_r825;
-shl.b64 _d532,_d531,32;cvt.u64.u32 _d533,_r823;or.b64 _d530,_d532,_d533;st.mmio.relaxed.sys.global.u64 [_d58],_d530;_L186: sub.s32 _r827,_r1028,_r112;mul.wide.u32 _d536,_r827,8;not.b64 _d537,_d536;
-mov.u32 _r826,%%lanemask_lt; shr.u32 _r826,_r826,31;cvt.u64.u32 _d538,_r826;or.b64 _d535,_d538,_d537;atom.release.gpu.global.add.u64 _d534,[_d695],_d535;bra.uni _L181;_L211:
-ld.relaxed.gpu.global.u64 _d707,[_d691];_L216: .pragma "nounroll";shr.u64 _d61,_d707,32;setp.ne.b64 _p348,_d61,0;@_p348 bra _L217;or.b64 _d494,_d707,25769803776;
-atom.release.gpu.global.cas.b64 _d62,[_d691],_d707,_d494;setp.eq.b64 _p352,_d62,_d707;mov.b32 _r1035,6;mov.b64 _d707,_d62;@_p352 bra _L218;bra.uni _L216;_L174: fence.acq_rel.sys;_L175:
-shr.u32 _r841,_r838,8;prmt.b32 _r842,_r105,0,0x123U;shr.u32 _r843,_r842,8;cvt.u64.u32 _d550,_r843;shl.b64 _d551,_d550,32;cvt.u64.u32 _d552,_r841;or.b64 _d549,_d551,_d552;
-st.mmio.relaxed.sys.global.u64 [_d51],_d549;_L172: shl.b64 _d555,_d41,3;not.b64 _d556,_d555;mov.u32 _r844,%%lanemask_lt; shr.u32 _r844,_r844,31;cvt.u64.u32 _d557,_r844;or.b64 _d554,_d557,_d556;
-atom.release.gpu.global.add.u64 _d553,[_d695],_d554;mov.b32 _r1035,26;bra.uni _L181;_L217: cvt.u32.u64 _r702,_d61;setp.gt.u64 _p349,_d707,111669149695;selp.b32 _r113,24,_r702,_p349;mov.b32 _r1035,7;
-setp.eq.b32 _p350,_r113,6;@_p350 bra _L218;setp.eq.b32 _p351,_r113,10;@_p351 bra _L218;mov.b32 _r1035,_r113;_L218: mov.b64 _d496,4;atom.relaxed.gpu.global.or.b64 _d495,[_d695],_d496;_L181:
-selp.b32 _r845,0,26,_p307;setp.eq.b32 _p393,_r1035,26;selp.b32 _r1037,_r845,_r1035,_p393;bra.uni _L138;_L129: mov.b32 _r1016,0;mov.b32 _r999,_r1016;@_p20 bra _L219;
-ld.acquire.gpu.global.u64 _d345,[_d691];setp.gt.u64 _p199,_d345,4294967295;cvt.u32.u64 _r452,_d345;sub.s32 _r453,_r452,_r67;setp.lt.s32 _p200,_r453,0;or.pred _p201,_p199,_p200;
-selp.b32 _r999,1,0,_p201;_L219: { .reg .pred vote; setp.ne.u32 vote,_r999,0; vote.sync.ballot.b32 _r454,vote,_r144; }setp.eq.b32 _p202,_r454,0;@_p202 bra _L128;mov.u64 _d346,%%globaltimer;
-mov.b32 _r1012,26;@_p20 bra _L220;ld.relaxed.gpu.global.u64 _d348,[_d695];cvt.u32.u64 _r455,_d348;shr.u32 _r456,_r455,3;setp.ne.b32 _p203,_r456,0;{ .reg .b32 tmp; mov.b64 {tmp,_r457},_d348; }
-sub.s32 _r458,_r457,_r456;and.b32 _r459,_r458,31;setp.eq.b32 _p204,_r459,0;selp.b32 _r460,-31,0,_p204;selp.b32 _r461,_r460,0,_p203;add.s32 _r462,_r67,_r456;sub.s32 _r463,_r457,_r462;
-add.s32 _r464,_r463,_r461;setp.gt.s32 _p205,_r464,-1;@_p205 bra _L220;ld.b64 _d26,[_d695+136];ld.v2.b64 {_d27,_d28},[_d695+144];ld.v4.b32 {_r68,_r69,_r70,_r465},[_d695+160];mov.b64 _d350,2;
-atom.release.gpu.global.or.b64 _d349,[_d695],_d350;and.b64 _d351,_d349,2;setp.ne.b64 _p206,_d351,0;@_p206 bra _L220;and.b64 _d352,_d349,1;setp.ne.b64 _p207,_d352,0;not.pred _p208,_p207;
-@_p208 bra _L221;mov.u64 _d696,%%globaltimer;ld.relaxed.gpu.global.u64 _d353,[_d695];and.b64 _d354,_d353,1;setp.ne.b64 _p209,_d354,0;not.pred _p210,_p209;@_p210 bra _L221;bra.uni _L222;_L221:
-mov.b64 _d366,3;atom.acquire.gpu.global.xor.b64 _d365,[_d695],_d366;{ .reg .b32 tmp; mov.b64 {tmp,_r71},_d365; }cvt.u32.u64 _r468,_d365;shr.u32 _r469,_r468,3;sub.s32 _r72,_r71,_r469;
-shr.u64 _d367,_d365,2;and.b64 _d368,_d367,1;setp.ne.b64 _p221,_d368,0;setp.eq.b32 _p222,_r469,0;or.pred _p223,_p221,_p222;mov.b32 _r1005,_r72;@_p223 bra _L223;bra.uni _L224;_L223:
-setp.eq.b32 _p254,_r1005,_r72;@_p254 bra _L225;and.b32 _r92,_r70,1;setp.eq.b32 _p255,_r92,0;@_p255 bra _L226;bra.uni _L227;_L226: fence.acq_rel.gpu;bra.uni _L228;_L147: cvt.u64.u32 _d702,_r1037;_L132:
-setp.ne.b64 _p406,_d702,0;bar.warp.sync _r144;selp.b32 _r857,1,0,_p406;{ .reg .pred vote; setp.ne.u32 vote,_r857,0; vote.sync.ballot.b32 _r856,vote,_r144; }setp.eq.b32 _p407,_r856,0;mov.b32 _r1016,0;
-@_p407 bra _L229;cvt.u32.u64 _r859,_d702;shfl.sync.idx.b32 _r858,_r859,_r974,31,_r144;setp.gt.u32 _p408,_r858,25;selp.b32 _r1016,24,_r858,_p408;_L229: mov.u64 _d564,%%globaltimer;
-sub.s64 _d566,_d564,_d427;setp.lt.u64 _p409,_d566,50000;or.pred _p410,_p20,_p409;@_p410 bra _L230;atom.relaxed.gpu.global.add.u64 _d565,[_d690],_d566;_L230: mov.pred _p548,-1;not.pred _p411,_p551;
-@_p411 bra _L126;mov.b32 _r861,-1;atom.relaxed.gpu.global.add.u32 _r860,[_d567],_r861;bra.uni _L126;_L231: setp.eq.b32 _p252,_r1002,0;@_p252 bra _L223;add.s32 _r1005,_r1002,_r1005;
-sub.s32 _r1003,_r1005,_r71;_L232: setp.lt.s32 _p253,_r1003,0;@_p253 bra _L224;bra.uni _L223;_L224: .pragma "nounroll";add.s32 _r74,_r68,-1;and.b32 _r470,_r1005,_r74;shr.u32 _r471,_r470,5;
-mul.wide.u32 _d385,_r471,8;add.s64 _d370,_d26,_d385;ld.relaxed.gpu.global.u64 _d369,[_d370];add.s32 _r472,_r1005,32;and.b32 _r473,_r472,_r74;shr.u32 _r474,_r473,5;mul.wide.u32 _d386,_r474,8;
-add.s64 _d372,_d26,_d386;ld.relaxed.gpu.global.u64 _d371,[_d372];add.s32 _r475,_r1005,64;and.b32 _r476,_r475,_r74;shr.u32 _r477,_r476,5;mul.wide.u32 _d387,_r477,8;add.s64 _d374,_d26,_d387;
-ld.relaxed.gpu.global.u64 _d373,[_d374];add.s32 _r478,_r1005,96;and.b32 _r479,_r478,_r74;shr.u32 _r480,_r479,5;mul.wide.u32 _d388,_r480,8;add.s64 _d376,_d26,_d388;
-ld.relaxed.gpu.global.u64 _d375,[_d376];add.s32 _r481,_r1005,128;and.b32 _r482,_r481,_r74;shr.u32 _r483,_r482,5;mul.wide.u32 _d389,_r483,8;add.s64 _d378,_d26,_d389;
-ld.relaxed.gpu.global.u64 _d377,[_d378];add.s32 _r484,_r1005,160;and.b32 _r485,_r484,_r74;shr.u32 _r486,_r485,5;mul.wide.u32 _d390,_r486,8;add.s64 _d380,_d26,_d390;
-ld.relaxed.gpu.global.u64 _d379,[_d380];add.s32 _r487,_r1005,192;and.b32 _r488,_r487,_r74;shr.u32 _r489,_r488,5;mul.wide.u32 _d391,_r489,8;add.s64 _d382,_d26,_d391;
-ld.relaxed.gpu.global.u64 _d381,[_d382];add.s32 _r490,_r1005,224;and.b32 _r491,_r490,_r74;shr.u32 _r492,_r491,5;mul.wide.u32 _d392,_r492,8;add.s64 _d384,_d26,_d392;
-ld.relaxed.gpu.global.u64 _d383,[_d384];cvt.u32.u64 _r493,_d369;max.u32 _r82,_r68,32;and.b32 _r494,_r1005,_r82;setp.ne.b32 _p224,_r494,0;selp.b32 _r495,-1,0,_p224;xor.b32 _r496,_r493,_r495;
-and.b32 _r497,_r1005,31;shr.u32 _r498,_r496,_r497;not.b32 _r83,_r498;setp.eq.b32 _p225,_r83,0;mov.b32 _r1001,32;@_p225 bra _L233;add.s32 _r499,_r83,-1;not.b32 _r500,_r83;and.b32 _r501,_r500,_r499;
-popc.b32 _r1001,_r501;_L233: and.b32 _r81,_r1005,-32;add.s32 _r1005,_r1001,_r1005;sub.s32 _r502,_r1005,_r81;add.s32 _r503,_r502,-32;setp.lt.s32 _p226,_r503,0;@_p226 bra _L234;cvt.u32.u64 _r504,_d371;
-and.b32 _r505,_r1005,_r82;setp.ne.b32 _p227,_r505,0;selp.b32 _r506,-1,0,_p227;xor.b32 _r507,_r504,_r506;and.b32 _r508,_r1005,31;shr.u32 _r509,_r507,_r508;not.b32 _r85,_r509;setp.eq.b32 _p228,_r85,0;
-mov.b32 _r1004,32;@_p228 bra _L235;add.s32 _r510,_r85,-1;not.b32 _r511,_r85;and.b32 _r512,_r511,_r510;popc.b32 _r1004,_r512;_L235: add.s32 _r1005,_r1004,_r1005;_L234: sub.s32 _r513,_r1005,_r81;
-add.s32 _r514,_r513,-64;setp.lt.s32 _p229,_r514,0;@_p229 bra _L236;cvt.u32.u64 _r75,_d373;and.b32 _r515,_r1005,_r82;setp.ne.b32 _p230,_r515,0;selp.b32 _r516,-1,0,_p230;xor.b32 _r517,_r75,_r516;
-and.b32 _r518,_r1005,31;shr.u32 _r519,_r517,_r518;not.b32 _r86,_r519;setp.eq.b32 _p231,_r86,0;mov.b32 _r1006,32;@_p231 bra _L237;add.s32 _r520,_r86,-1;not.b32 _r521,_r86;and.b32 _r522,_r521,_r520;
-popc.b32 _r1006,_r522;_L237: add.s32 _r1005,_r1006,_r1005;_L236: sub.s32 _r523,_r1005,_r81;add.s32 _r524,_r523,-96;setp.lt.s32 _p232,_r524,0;@_p232 bra _L238;cvt.u32.u64 _r76,_d375;
-and.b32 _r525,_r1005,_r82;setp.ne.b32 _p233,_r525,0;selp.b32 _r526,-1,0,_p233;xor.b32 _r527,_r76,_r526;and.b32 _r528,_r1005,31;shr.u32 _r529,_r527,_r528;not.b32 _r87,_r529;setp.eq.b32 _p234,_r87,0;
-mov.b32 _r1007,32;@_p234 bra _L239;add.s32 _r530,_r87,-1;not.b32 _r531,_r87;and.b32 _r532,_r531,_r530;popc.b32 _r1007,_r532;_L239: add.s32 _r1005,_r1007,_r1005;_L238: sub.s32 _r533,_r1005,_r81;
-add.s32 _r534,_r533,-128;setp.lt.s32 _p235,_r534,0;@_p235 bra _L240;cvt.u32.u64 _r77,_d377;and.b32 _r535,_r1005,_r82;setp.ne.b32 _p236,_r535,0;selp.b32 _r536,-1,0,_p236;xor.b32 _r537,_r77,_r536;
-and.b32 _r538,_r1005,31;shr.u32 _r539,_r537,_r538;not.b32 _r88,_r539;setp.eq.b32 _p237,_r88,0;mov.b32 _r1008,32;@_p237 bra _L241;add.s32 _r540,_r88,-1;not.b32 _r541,_r88;and.b32 _r542,_r541,_r540;
-popc.b32 _r1008,_r542;_L241: add.s32 _r1005,_r1008,_r1005;_L240: sub.s32 _r543,_r1005,_r81;add.s32 _r544,_r543,-160;setp.lt.s32 _p238,_r544,0;@_p238 bra _L242;cvt.u32.u64 _r78,_d379;
-and.b32 _r545,_r1005,_r82;setp.ne.b32 _p239,_r545,0;selp.b32 _r546,-1,0,_p239;xor.b32 _r547,_r78,_r546;and.b32 _r548,_r1005,31;shr.u32 _r549,_r547,_r548;not.b32 _r89,_r549;setp.eq.b32 _p240,_r89,0;
-mov.b32 _r1009,32;@_p240 bra _L243;add.s32 _r550,_r89,-1;not.b32 _r551,_r89;and.b32 _r552,_r551,_r550;popc.b32 _r1009,_r552;_L243: add.s32 _r1005,_r1009,_r1005;_L242: sub.s32 _r553,_r1005,_r81;
-add.s32 _r554,_r553,-192;setp.lt.s32 _p241,_r554,0;@_p241 bra _L244;cvt.u32.u64 _r79,_d381;and.b32 _r555,_r1005,_r82;setp.ne.b32 _p242,_r555,0;selp.b32 _r556,-1,0,_p242;xor.b32 _r557,_r79,_r556;
-and.b32 _r558,_r1005,31;shr.u32 _r559,_r557,_r558;not.b32 _r90,_r559;setp.eq.b32 _p243,_r90,0;mov.b32 _r1010,32;@_p243 bra _L245;add.s32 _r560,_r90,-1;not.b32 _r561,_r90;and.b32 _r562,_r561,_r560;
-popc.b32 _r1010,_r562;_L245: add.s32 _r1005,_r1010,_r1005;_L244: sub.s32 _r563,_r1005,_r81;add.s32 _r564,_r563,-224;setp.lt.s32 _p244,_r564,0;@_p244 bra _L246;cvt.u32.u64 _r80,_d383;
-and.b32 _r565,_r1005,_r82;setp.ne.b32 _p245,_r565,0;selp.b32 _r566,-1,0,_p245;xor.b32 _r567,_r80,_r566;and.b32 _r568,_r1005,31;shr.u32 _r569,_r567,_r568;not.b32 _r91,_r569;setp.eq.b32 _p246,_r91,0;
-mov.b32 _r1011,32;@_p246 bra _L247;add.s32 _r570,_r91,-1;not.b32 _r571,_r91;and.b32 _r572,_r571,_r570;popc.b32 _r1011,_r572;_L247: add.s32 _r1005,_r1011,_r1005;_L246: add.s32 _r573,_r81,256;
-setp.ne.b32 _p247,_r1005,_r573;sub.s32 _r1003,_r1005,_r71;setp.lt.s32 _p248,_r1003,0;and.pred _p249,_p247,_p248;@_p249 bra _L248;bra.uni _L232;_L248: and.b32 _r574,_r1005,31;or.b32 _r575,_r574,32;
-mov.b64 _d396,1;shl.b64 _d395,_d396,_r575;and.b32 _r576,_r1005,_r74;shr.u32 _r577,_r576,5;mul.wide.u32 _d397,_r577,8;add.s64 _d394,_d26,_d397;atom.relaxed.gpu.global.or.b64 _d393,[_d394],_d395;
-and.b32 _r578,_r1005,_r82;setp.ne.b32 _p250,_r578,0;cvt.u32.u64 _r579,_d393;selp.b32 _r580,-1,0,_p250;xor.b32 _r581,_r579,_r580;shr.u32 _r582,_r581,_r574;not.b32 _r84,_r582;setp.eq.b32 _p251,_r84,0;
-mov.b32 _r1002,32;@_p251 bra _L231;add.s32 _r583,_r84,-1;not.b32 _r584,_r84;and.b32 _r585,_r584,_r583;popc.b32 _r1002,_r585;bra.uni _L231;_L222: mov.b32 _r1000,0;bra.uni _L249;_L250:
-ld.relaxed.gpu.global.u64 _d360,[_d695];and.b64 _d361,_d360,1;setp.ne.b64 _p214,_d361,0;not.pred _p215,_p214;@_p215 bra _L221;_L249: .pragma "nounroll";mov.u64 _d29,%%globaltimer;
-sub.s64 _d30,_d29,_d696;ld.b64 _d355,[_d695+192];ld.b64 _d356,[_d355];shr.u64 _d357,_d356,3;setp.le.u64 _p211,_d30,_d357;@_p211 bra _L251;add.s32 _r1000,_r1000,1;setp.eq.b32 _p212,_r1000,8;
-mov.b64 _d696,_d29;@_p212 bra _L252;_L251: setp.gt.u64 _p213,_d30,32000;@_p213 bra _L253;bra.uni _L250;_L253: shr.u64 _d358,_d30,7;min.u64 _d359,_d358,4000;cvt.u32.u64 _r466,_d359;nanosleep.u32 _r466;
-bra.uni _L250;_L227: fence.acq_rel.sys;_L228: and.b32 _r587,_r1005,65535;prmt.b32 _r586,_r587,0,0x123U;st.relaxed.sys.global.u32 [_d27],_r586;setp.eq.b64 _p256,_d28,0;@_p256 bra _L225;
-@_p255 bra _L254;bra.uni _L255;_L254: fence.acq_rel.gpu;bra.uni _L256;_L255: fence.acq_rel.sys;_L256: shr.u32 _r588,_r586,8;prmt.b32 _r589,_r69,0,0x123U;shr.u32 _r590,_r589,8;cvt.u64.u32 _d399,_r590;
-shl.b64 _d400,_d399,32;cvt.u64.u32 _d401,_r588;or.b64 _d398,_d400,_d401;st.mmio.relaxed.sys.global.u64 [_d28],_d398;_L225: sub.s32 _r592,_r1005,_r72;mul.wide.u32 _d404,_r592,8;not.b64 _d405,_d404;
-mov.u32 _r591,%%lanemask_lt; shr.u32 _r591,_r591,31;cvt.u64.u32 _d406,_r591;or.b64 _d403,_d406,_d405;atom.release.gpu.global.add.u64 _d402,[_d695],_d403;_L220: mov.u64 _d407,%%globaltimer;
-mov.b64 _d698,0;@_p20 bra _L257;max.u64 _d347,_d11,_d346;sub.s64 _d25,_d347,_d346;ld.b64 _d33,[_d695+192];mov.pred _p549,0;_L258: .pragma "nounroll";setp.ne.b32 _p257,_r1012,26;mov.b32 _r1015,_r1012;
-@_p257 bra _L259;ld.acquire.gpu.global.u64 _d701,[_d691];setp.gt.u64 _p258,_d701,4294967295;cvt.u32.u64 _r593,_d701;sub.s32 _r1013,_r593,_r67;setp.gt.s32 _p259,_r1013,-1;or.pred _p260,_p258,_p259;
-@_p260 bra _L260;ld.b32 _r594,[_d695+168];and.b32 _r93,_r594,1;setp.eq.b32 _p261,_r93,0;add.s64 _d415,_d695,528;@_p261 bra _L261;bra.uni _L262;_L261: ld.b64 _d34,[_d695+176];add.s64 _d408,_d34,60;
-ld.acquire.sys.global.u32 _r598,[_d408];prmt.b32 _r94,_r598,0,0x123U;and.b32 _r599,_r94,240;setp.ne.b32 _p264,_r599,208;@_p264 bra _L263;add.s64 _d413,_d34,52;ld.relaxed.sys.global.u32 _r601,[_d413];
-ld.b64 _d35,[_d695+248];setp.eq.b64 _p266,_d35,0;@_p266 bra _L264;ld.acquire.sys.global.u32 _r603,[_d35];setp.ne.b32 _p267,_r603,0;mov.b64 _d699,34359738368;@_p267 bra _L265;_L264:
-shr.u32 _r602,_r601,24;cvt.u16.u32 _s1,_r602;add.s16 _s7,_s1,-18;setp.lt.u16 _p268,_s7,2;@_p268 bra _L266;mov.b64 _d699,34359738368;setp.eq.b16 _p269,_s1,240;@_p269 bra _L265;setp.ne.b16 _p270,_s1,21;
-@_p270 bra _L267;bra.uni _L265;_L267: mov.b64 _d699,30064771072;bra.uni _L265;_L262: ld.relaxed.gpu.global.u32 _r595,[_d415];setp.eq.b32 _p262,_r595,0;@_p262 bra _L268;bra.uni _L269;_L268:
-mov.b32 _r597,1;atom.relaxed.gpu.global.or.b32 _r596,[_d415],_r597;setp.eq.b32 _p263,_r596,0;@_p263 bra _L261;bra.uni _L269;_L263: add.s32 _r600,_r94,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s4},_r600; }
-cvt.u16.u64 _s5,_d701;setp.eq.b16 _p265,_s4,_s5;@_p265 bra _L270;sub.s16 _s6,_s4,_s5;cvt.u64.u16 _d409,_s6;add.s64 _d410,_d701,_d409;and.b64 _d412,_d410,4294967295;
-atom.release.gpu.global.cas.b64 _d411,[_d691],_d701,_d412;bra.uni _L270;_L266: mov.b64 _d699,38654705664;_L265: ld.relaxed.gpu.global.u64 _d700,[_d691];_L271: .pragma "nounroll";
-setp.gt.u64 _p271,_d700,4294967295;@_p271 bra _L270;or.b64 _d414,_d700,_d699;atom.release.gpu.global.cas.b64 _d36,[_d691],_d700,_d414;setp.eq.b64 _p272,_d36,_d700;mov.b64 _d700,_d36;@_p272 bra _L270;
-bra.uni _L271;_L270: @_p261 bra _L269;mov.b32 _r604,0;st.relaxed.gpu.global.u32 [_d415],_r604;_L269: ld.acquire.gpu.global.u64 _d701,[_d691];cvt.u32.u64 _r605,_d701;sub.s32 _r1013,_r605,_r67;_L260:
-setp.lt.u64 _p273,_d701,4294967296;setp.lt.s32 _p274,_r1013,0;mov.b32 _r1015,26;and.pred _p275,_p273,_p274;@_p275 bra _L259;{ .reg .b32 tmp; mov.b64 {tmp,_r606},_d701; }
-setp.gt.u64 _p276,_d701,111669149695;selp.b32 _r95,24,_r606,_p276;mov.b32 _r1014,7;setp.eq.b32 _p277,_r95,10;@_p277 bra _L272;setp.eq.b32 _p278,_r95,6;@_p278 bra _L272;setp.ne.b32 _p279,_r95,0;
-@_p279 bra _L273;mov.b32 _r1014,26;bra.uni _L272;_L273: mov.b32 _r1014,_r95;_L272: setp.eq.b32 _p280,_r1014,26;selp.b32 _r1015,0,_r1014,_p280;_L259: setp.eq.b32 _p281,_r1015,26;@_p281 bra _L274;
-bra.uni _L275;_L274: mov.b64 _d698,6;@_p549 bra _L257;mov.u64 _d416,%%globaltimer;sub.s64 _d37,_d416,_d407;min.u64 _d417,_d25,3000;setp.gt.u64 _p282,_d417,_d37;@_p282 bra _L276;shr.u64 _d418,_d416,17;
-cvt.u32.u64 _r607,_d418;or.b32 _r611,_r607,1;add.s64 _d419,_d33,32;ld.relaxed.gpu.global.u32 _r610,[_d419];sub.s32 _r608,_r610,_r611;setp.lt.u32 _p283,_r608,3;@_p283 bra _L276;
-setp.ne.b32 _p284,_r610,0;@_p284 bra _L277;bra.uni _L278;_L277: atom.relaxed.gpu.global.cas.b32 _r609,[_d419],_r610,_r611;setp.eq.b32 _p285,_r609,_r610;@_p285 bra _L278;bra.uni _L276;_L278:
-ld.b64 _d38,[_d33+24];setp.eq.b64 _p286,_d38,0;mov.pred _p550,0;@_p286 bra _L279;ld.relaxed.sys.global.u32 _r612,[_d38];setp.ne.b32 _p550,_r612,0;_L279: setp.eq.b32 _p287,_r610,0;
-xor.pred _p288,_p287,_p550;not.pred _p289,_p288;@_p289 bra _L280;selp.b32 _r613,0,_r611,_p550;st.relaxed.gpu.global.u32 [_d419],_r613;_L280: mov.b64 _d698,10;@_p550 bra _L257;_L276:
-setp.ge.u64 _p549,_d37,_d25;setp.lt.u64 _p290,_d37,32001;@_p290 bra _L258;shr.u64 _d420,_d37,7;min.u64 _d421,_d420,4000;cvt.u32.u64 _r614,_d421;nanosleep.u32 _r614;bra.uni _L258;_L275:
-cvt.u64.u32 _d698,_r1015;_L257: setp.ne.b64 _p291,_d698,0;bar.warp.sync _r144;selp.b32 _r616,1,0,_p291;{ .reg .pred vote; setp.ne.u32 vote,_r616,0; vote.sync.ballot.b32 _r615,vote,_r144; }
-setp.eq.b32 _p292,_r615,0;mov.b32 _r1016,0;@_p292 bra _L281;cvt.u32.u64 _r618,_d698;shfl.sync.idx.b32 _r617,_r618,_r974,31,_r144;setp.gt.u32 _p293,_r617,25;selp.b32 _r1016,24,_r617,_p293;_L281:
-mov.u64 _d422,%%globaltimer;sub.s64 _d424,_d422,_d407;setp.lt.u64 _p294,_d424,50000;or.pred _p295,_p20,_p294;@_p295 bra _L128;atom.relaxed.gpu.global.add.u64 _d423,[_d690],_d424;bra.uni _L128;_L252:
-ld.relaxed.gpu.global.u64 _d697,[_d691];_L282: .pragma "nounroll";shr.u64 _d31,_d697,32;setp.ne.b64 _p216,_d31,0;@_p216 bra _L283;or.b64 _d362,_d697,25769803776;
-atom.release.gpu.global.cas.b64 _d32,[_d691],_d697,_d362;setp.eq.b64 _p220,_d32,_d697;mov.b32 _r1012,6;mov.b64 _d697,_d32;@_p220 bra _L284;bra.uni _L282;_L283: cvt.u32.u64 _r467,_d31;
-setp.gt.u64 _p217,_d697,111669149695;selp.b32 _r73,24,_r467,_p217;mov.b32 _r1012,7;setp.eq.b32 _p218,_r73,6;@_p218 bra _L284;setp.eq.b32 _p219,_r73,10;@_p219 bra _L284;mov.b32 _r1012,_r73;_L284:
-mov.b64 _d364,4;atom.relaxed.gpu.global.or.b64 _d363,[_d695],_d364;bra.uni _L220;_L131: mov.b32 _r1039,0;setp.ne.b32 _p523,_r1016,0;@_p525 bra _L285;_L286: @_p523 bra _L287;bra.uni _L121;_L287:
-setp.eq.b32 _p419,_r1039,3;selp.b32 _r878,1,0,_p419;{ .reg .pred vote; setp.ne.u32 vote,_r878,0; vote.sync.ballot.b32 _r877,vote,_r144; }setp.eq.b32 _p420,_r877,0;@_p420 bra _L121;bra.uni _L288;_L285:
-mov.b32 _r1038,3;setp.eq.b32 _p412,_r1016,8;@_p412 bra _L289;@_p523 bra _L290;cvt.u64.u32 _d580,_r67;or.b64 _d579,_d580,4294967296;add.s64 _d578,_d695,512;st.relaxed.gpu.global.u64 [_d578],_d579;
-bra.uni _L286;_L289: ld.relaxed.gpu.global.u64 _d568,[_d695];and.b64 _d569,_d568,4;setp.eq.b64 _p413,_d569,0;@_p413 bra _L291;bra.uni _L290;_L291: @_p548 bra _L292;
-ld.acquire.gpu.global.u64 _d570,[_d691];ld.b64 _d572,[_d695+176];add.s64 _d571,_d572,60;ld.acquire.sys.global.u32 _r862,[_d571];prmt.b32 _r133,_r862,0,0x123U;and.b32 _r863,_r133,240;
-setp.ne.b32 _p414,_r863,208;mov.pred _p554,-1;@_p414 bra _L293;add.s64 _d573,_d572,52;ld.relaxed.sys.global.u32 _r864,[_d573];and.b32 _r865,_r864,-16777216;setp.eq.b32 _p554,_r865,-268435456;_L293:
-add.s32 _r866,_r133,65536;shr.u32 _r867,_r866,16;cvt.u32.u64 _r868,_d570;sub.s32 _r869,_r867,_r868;and.b32 _r870,_r869,65535;selp.b32 _r871,_r870,0,_p554;sub.s32 _r872,_r868,_r67;
-add.s32 _r873,_r872,_r871;setp.lt.s32 _p415,_r873,0;@_p415 bra _L290;_L292: add.s64 _d575,_d695,512;ld.relaxed.gpu.global.u64 _d574,[_d575];cvt.u64.u32 _d577,_r67;or.b64 _d576,_d577,4294967296;
-setp.eq.b64 _p416,_d574,_d576;selp.b32 _r1038,1,2,_p416;st.relaxed.gpu.global.u64 [_d575],_d576;_L290: setp.eq.b32 _p417,_r1038,2;mov.b32 _r1039,2;@_p417 bra _L286;add.s32 _r874,_r1016,-6;
-and.b32 _r875,_r874,-5;setp.eq.b32 _p418,_r875,0;mov.b32 _r1039,_r1038;@_p418 bra _L286;add.s64 _d581,_d695,548;mov.b32 _r876,1;st.relaxed.gpu.global.u32 [_d581],_r876;mov.b32 _r1039,_r1038;
-bra.uni _L286;_L123: setp.eq.b32 _p427,_r998,_r57;@_p427 bra _L101;add.s32 _r998,_r998,1;bra.uni _L119;_L288: setp.ne.b64 _p421,_d82,0;and.pred _p422,_p421,_p525;@_p422 bra _L294;bra.uni _L102;_L294:
-ld.b64 _d65,[_d695+192];ld.b64 _d582,[_d65+96];setp.eq.b64 _p423,_d582,0;@_p423 bra _L102;add.s64 _d583,_d65,104;mov.b32 _r880,1;atom.relaxed.gpu.global.add.u32 _r879,[_d583],_r880;
-add.s32 _r134,_r879,1;and.b32 _r135,_r134,15;shl.b32 _r882,_r880,_r135;add.s64 _d597,_d65,108;atom.acquire.gpu.global.or.b32 _r881,[_d597],_r882;and.b32 _r883,_r882,_r881;setp.ne.b32 _p424,_r883,0;
-@_p424 bra _L102;ld.b64 _d598,[_d65+96];mul.wide.u32 _d599,_r135,64;add.s64 _d584,_d598,_d599;mov.b64 _d585,0;st.relaxed.sys.global.u64 [_d584],_d585;fence.acq_rel.sys;
-ld.relaxed.gpu.global.u64 _d586,[_d695];shr.u64 _d591,_d586,32;ld.acquire.gpu.global.u64 _d587,[_d691];and.b64 _d589,_d587,4294967295;add.s64 _d588,_d584,40;st.relaxed.sys.global.u64 [_d588],_d589;
-add.s64 _d590,_d584,32;st.relaxed.sys.global.u64 [_d590],_d591;add.s64 _d592,_d584,24;st.relaxed.sys.global.u64 [_d592],_d585;add.s64 _d593,_d584,16;st.relaxed.sys.global.u64 [_d593],_d695;
-shl.b32 _r891,_r1016,16;or.b32 _r892,_r891,773;mov.u32 _r884,%%ctaid.x;mov.u32 _r885,%%ctaid.y;mov.u32 _r886,%%ctaid.z;mov.u32 _r887,%%nctaid.y;mad.lo.s32 _r893,_r887,_r886,_r885;
-mov.u32 _r888,%%nctaid.x;mad.lo.s32 _r894,_r893,_r888,_r884;cvt.u64.u32 _d600,_r894;shl.b64 _d601,_d600,32;cvt.u64.u32 _d602,_r892;or.b64 _d595,_d601,_d602;add.s64 _d594,_d584,8;
-st.relaxed.sys.global.u64 [_d594],_d595;cvt.u64.u32 _d596,_r134;st.release.sys.global.u64 [_d584],_d596;not.b32 _r890,_r882;atom.release.gpu.global.and.b32 _r889,[_d597],_r890;bra.uni _L102;_L46:
-setp.ne.b32 _p438,_r1016,26;@_p438 bra _L43;bar.warp.sync _r144;_L45: setp.ge.u32 _p439,_r3,_r1;or.pred _p440,_p524,_p439;mov.b32 _r899,26;mov.b32 _r1016,_r899;@_p440 bra _L295;bra.uni _L296;_L295:
-bar.warp.sync _r144;setp.ne.b32 _p456,_r1016,26;selp.b32 _r907,1,0,_p456;{ .reg .pred vote; setp.ne.u32 vote,_r907,0; vote.sync.ballot.b32 _r906,vote,_r144; }setp.eq.b32 _p457,_r906,0;
-@_p457 bra _L297;mov.b32 _r1041,0;_L298: .pragma "nounroll";add.s32 _r1041,_r1041,1;setp.eq.b32 _p458,_r1016,26;selp.b32 _r910,0,_r1016,_p458;setp.eq.b32 _p459,_r1041,_r910;selp.b32 _r909,1,0,_p459;
-{ .reg .pred vote; setp.ne.u32 vote,_r909,0; vote.sync.ballot.b32 _r908,vote,_r144; }setp.eq.b32 _p460,_r908,0;@_p460 bra _L298;setp.gt.u32 _p461,_r1041,25;selp.b32 _r1016,24,_r1041,_p461;_L297:
-setp.ne.b32 _p462,_r1016,26;@_p462 bra _L43;mov.u64 _d623,%%globaltimer;mov.b64 _d708,0;mov.u64 _d624,%%globaltimer;@_p20 bra _L299;max.u64 _d625,_d11,_d623;sub.s64 _d69,_d625,_d623;
-add.s64 _d70,_d5,_d95;mov.pred _p555,0;mov.b32 _r1042,0;mov.b32 _r1043,_r1042;_L300: .pragma "nounroll";add.s32 _r1043,_r1043,1;and.b32 _r137,_r1043,31;setp.ge.u32 _p463,_r1042,_r1;@_p463 bra _L301;
-mul.wide.u32 _d626,_r1042,8;add.s64 _d709,_d70,_d626;mov.b32 _r1044,_r1042;_L302: .pragma "nounroll";ld.acquire.sys.global.u64 _d627,[_d709];setp.gt.u64 _p464,_d627,_d12;mov.b32 _r1042,_r1044;
-@_p464 bra _L303;bra.uni _L301;_L303: add.s32 _r1044,_r1044,1;add.s64 _d709,_d709,8;setp.eq.b32 _p465,_r1,_r1044;mov.b32 _r1042,_r1;@_p465 bra _L301;bra.uni _L302;_L301: setp.ne.b32 _p466,_r137,0;
-setp.ge.u32 _p467,_r1042,_r1;or.pred _p468,_p466,_p467;mov.b32 _r1045,_r1042;@_p468 bra _L304;bra.uni _L305;_L304: setp.eq.b32 _p493,_r1042,_r1;selp.b32 _r1046,0,26,_p493;_L306:
-setp.eq.b32 _p494,_r1046,26;@_p494 bra _L307;bra.uni _L308;_L307: mov.b64 _d708,6;@_p555 bra _L299;mov.u64 _d653,%%globaltimer;sub.s64 _d77,_d653,_d624;min.u64 _d654,_d69,3000;
-setp.gt.u64 _p495,_d654,_d77;@_p495 bra _L309;shr.u64 _d655,_d653,17;cvt.u32.u64 _r927,_d655;or.b32 _r931,_r927,1;add.s64 _d656,_d87,32;ld.relaxed.gpu.global.u32 _r930,[_d656];
-sub.s32 _r928,_r930,_r931;setp.lt.u32 _p496,_r928,3;@_p496 bra _L309;setp.ne.b32 _p497,_r930,0;@_p497 bra _L310;bra.uni _L311;_L310: atom.relaxed.gpu.global.cas.b32 _r929,[_d656],_r930,_r931;
-setp.eq.b32 _p498,_r929,_r930;@_p498 bra _L311;bra.uni _L309;_L311: ld.b64 _d78,[_d87+24];setp.eq.b64 _p499,_d78,0;mov.pred _p556,0;@_p499 bra _L312;ld.relaxed.sys.global.u32 _r932,[_d78];
-setp.ne.b32 _p556,_r932,0;_L312: setp.eq.b32 _p500,_r930,0;xor.pred _p501,_p500,_p556;not.pred _p502,_p501;@_p502 bra _L313;selp.b32 _r933,0,_r931,_p556;st.relaxed.gpu.global.u32 [_d656],_r933;_L313:
-mov.b64 _d708,10;@_p556 bra _L299;_L309: setp.ge.u64 _p555,_d77,_d69;setp.lt.u64 _p503,_d77,32001;@_p503 bra _L300;shr.u64 _d657,_d77,7;min.u64 _d658,_d657,4000;cvt.u32.u64 _r934,_d658;
-nanosleep.u32 _r934;bra.uni _L300;_L314: cvt.u32.u64 _r926,_d71;add.s32 _r1045,_r926,1;setp.eq.b32 _p492,_r1045,_r1;@_p492 bra _L304;_L305: .pragma "nounroll";mul.wide.u32 _d633,_r1045,32;
-add.s64 _d634,_d3,_d633;ld.v2.b64 {_d630,_d635},[_d634];ld.relaxed.gpu.global.v2.u64 {_d628,_d629},[_d630];add.s64 _d632,_d630,16;ld.relaxed.gpu.global.v2.u64 {_d72,_d631},[_d632];
-shr.u64 _d636,_d631,40;cvt.u32.u64 _r911,_d636;cvt.u32.u64 _r912,_d635;setp.ne.b32 _p469,_r911,_r912;mov.b32 _r1046,2;@_p469 bra _L315;add.s64 _d638,_d72,384;ld.acquire.gpu.global.u64 _d637,[_d638];
-ld.b32 _r913,[_d72+168];and.b32 _r138,_r913,1;setp.eq.b32 _p470,_r138,0;add.s64 _d646,_d72,528;@_p470 bra _L316;bra.uni _L317;_L316: ld.b64 _d73,[_d72+176];add.s64 _d639,_d73,60;
-ld.acquire.sys.global.u32 _r917,[_d639];prmt.b32 _r139,_r917,0,0x123U;and.b32 _r918,_r139,240;setp.ne.b32 _p473,_r918,208;@_p473 bra _L318;add.s64 _d644,_d73,52;
-ld.relaxed.sys.global.u32 _r920,[_d644];ld.b64 _d74,[_d72+248];setp.eq.b64 _p475,_d74,0;@_p475 bra _L319;ld.acquire.sys.global.u32 _r922,[_d74];setp.ne.b32 _p476,_r922,0;mov.b64 _d710,34359738368;
-@_p476 bra _L320;_L319: shr.u32 _r921,_r920,24;cvt.u16.u32 _s3,_r921;add.s16 _s15,_s3,-18;setp.lt.u16 _p477,_s15,2;@_p477 bra _L321;mov.b64 _d710,34359738368;setp.eq.b16 _p478,_s3,240;
-@_p478 bra _L320;setp.ne.b16 _p479,_s3,21;@_p479 bra _L322;bra.uni _L320;_L322: mov.b64 _d710,30064771072;bra.uni _L320;_L317: ld.relaxed.gpu.global.u32 _r914,[_d646];setp.eq.b32 _p471,_r914,0;
-@_p471 bra _L323;bra.uni _L324;_L323: mov.b32 _r916,1;atom.relaxed.gpu.global.or.b32 _r915,[_d646],_r916;setp.eq.b32 _p472,_r915,0;@_p472 bra _L316;bra.uni _L324;_L318: add.s32 _r919,_r139,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s12},_r919; }cvt.u16.u64 _s13,_d637;setp.eq.b16 _p474,_s12,_s13;@_p474 bra _L325;sub.s16 _s14,_s12,_s13;cvt.u64.u16 _d640,_s14;add.s64 _d641,_d637,_d640;
-and.b64 _d643,_d641,4294967295;atom.release.gpu.global.cas.b64 _d642,[_d638],_d637,_d643;bra.uni _L325;_L321: mov.b64 _d710,38654705664;_L320: ld.relaxed.gpu.global.u64 _d711,[_d638];_L326:
-.pragma "nounroll";setp.gt.u64 _p480,_d711,4294967295;@_p480 bra _L325;or.b64 _d645,_d711,_d710;atom.release.gpu.global.cas.b64 _d75,[_d638],_d711,_d645;setp.eq.b64 _p481,_d75,_d711;
-mov.b64 _d711,_d75;@_p481 bra _L325;bra.uni _L326;_L325: @_p470 bra _L324;mov.b32 _r923,0;st.relaxed.gpu.global.u32 [_d646],_r923;_L324: ld.b64 _d647,[_d72+248];setp.eq.b64 _p482,_d647,0;
-@_p482 bra _L327;ld.acquire.sys.global.u32 _r924,[_d647];setp.ne.b32 _p483,_r924,0;@_p483 bra _L328;bra.uni _L327;_L328: ld.relaxed.gpu.global.u64 _d712,[_d638];_L329: .pragma "nounroll";
-setp.gt.u64 _p484,_d712,4294967295;@_p484 bra _L327;or.b64 _d648,_d712,34359738368;atom.release.gpu.global.cas.b64 _d76,[_d638],_d712,_d648;setp.eq.b64 _p485,_d76,_d712;mov.b64 _d712,_d76;
-@_p485 bra _L327;bra.uni _L329;_L327: ld.acquire.gpu.global.u64 _d649,[_d638];{ .reg .b32 tmp; mov.b64 {tmp,_r925},_d649; }setp.gt.u64 _p486,_d649,111669149695;selp.b32 _r140,24,_r925,_p486;
-setp.eq.b32 _p487,_r140,0;@_p487 bra _L330;mov.b32 _r1046,7;setp.eq.b32 _p488,_r140,6;@_p488 bra _L315;setp.eq.b32 _p489,_r140,10;@_p489 bra _L315;mov.b32 _r1046,_r140;bra.uni _L315;_L330:
-mov.b32 _r1046,26;_L315: cvt.u64.u32 _d71,_r1045;setp.eq.b32 _p490,_r1046,26;@_p490 bra _L314;shl.b64 _d652,_d71,3;add.s64 _d651,_d6,_d652;ld.acquire.sys.global.u64 _d650,[_d651];
-setp.le.u64 _p491,_d650,_d12;@_p491 bra _L306;bra.uni _L314;_L296: mov.b32 _r1040,0;bra.uni _L331;_L332: mov.b32 _r1016,26;_L333: setp.eq.b32 _p454,_r1016,26;@_p454 bra _L334;bra.uni _L295;_L334:
-setp.eq.b64 _p449,_d609,0;add.s64 _d617,_d609,_d7;selp.b64 _d67,0,_d617,_p449;atom.relaxed.sys.global.max.u64 _d620,[_d67],_d13;add.s64 _d621,_d606,512;mov.b64 _d622,0;
-st.relaxed.gpu.global.u64 [_d621],_d622;add.s32 _r1040,_r1040,_r4;add.s32 _r905,_r3,_r1040;setp.lt.u32 _p455,_r905,_r1;mov.b32 _r1016,_r899;@_p455 bra _L331;bra.uni _L295;_L331: .pragma "nounroll";
-add.s32 _r900,_r3,_r1040;mul.wide.u32 _d612,_r900,32;add.s64 _d613,_d3,_d612;ld.v2.b64 {_d605,_d66},[_d613+16];ld.relaxed.gpu.global.v2.u64 {_d603,_d604},[_d605];add.s64 _d608,_d605,16;
-ld.relaxed.gpu.global.v2.u64 {_d606,_d607},[_d608];add.s64 _d611,_d605,32;ld.relaxed.gpu.global.v2.u64 {_d609,_d610},[_d611];setp.ne.b32 _p441,_r1040,0;@_p441 bra _L335;@_p526 bra _L336;
-fence.acq_rel.sys;bra.uni _L335;_L336: fence.acq_rel.gpu;_L335: and.b64 _d614,_d603,7;setp.eq.b64 _p442,_d614,0;cvt.u32.u64 _r901,_d66;shr.u64 _d615,_d607,39;cvt.u32.u64 _r902,_d615;
-shl.b32 _r903,_r901,1;setp.eq.b32 _p443,_r903,_r902;setp.ge.u64 _p444,_d604,_d7;sub.s64 _d616,_d604,_d7;setp.gt.u64 _p445,_d616,7;and.pred _p446,_p444,_p445;and.pred _p447,_p446,_p443;
-and.pred _p448,_p447,_p442;mov.b32 _r1016,8;@_p448 bra _L337;bra.uni _L295;_L337: @_p1 bra _L338;bra.uni _L334;_L338: add.s64 _d619,_d606,384;ld.relaxed.gpu.global.u64 _d618,[_d619];
-{ .reg .b32 tmp; mov.b64 {tmp,_r904},_d618; }setp.gt.u64 _p450,_d618,111669149695;selp.b32 _r136,24,_r904,_p450;setp.eq.b32 _p451,_r136,0;@_p451 bra _L332;mov.b32 _r1016,7;setp.eq.b32 _p452,_r136,10;
-@_p452 bra _L333;setp.ne.b32 _p453,_r136,6;@_p453 bra _L339;bra.uni _L333;_L339: mov.b32 _r1016,_r136;bra.uni _L333;_L41: shl.b64 _d717,_d13,2;mov.b32 _r1016,26;bra.uni _L43;_L308:
-cvt.u64.u32 _d708,_r1046;_L299: setp.ne.b64 _p504,_d708,0;bar.warp.sync _r144;selp.b32 _r936,1,0,_p504;{ .reg .pred vote; setp.ne.u32 vote,_r936,0; vote.sync.ballot.b32 _r935,vote,_r144; }
-setp.eq.b32 _p505,_r935,0;mov.b32 _r1047,0;@_p505 bra _L340;cvt.u32.u64 _r938,_d708;shfl.sync.idx.b32 _r937,_r938,_r974,31,_r144;setp.gt.u32 _p506,_r937,25;selp.b32 _r1047,24,_r937,_p506;_L340:
-or.b64 _d68,_d717,2;setp.eq.b32 _p507,_r1047,0;setp.le.u64 _p508,_d11,_d623;or.pred _p509,_p20,_p508;or.pred _p510,_p509,_p507;@_p510 bra _L341;ld.b64 _d659,[_d87+96];setp.eq.b64 _p511,_d659,0;
-@_p511 bra _L341;add.s64 _d660,_d87,104;mov.b32 _r940,1;atom.relaxed.gpu.global.add.u32 _r939,[_d660],_r940;add.s32 _r141,_r939,1;and.b32 _r142,_r141,15;shl.b32 _r942,_r940,_r142;
-add.s64 _d685,_d87,108;atom.acquire.gpu.global.or.b32 _r941,[_d685],_r942;and.b32 _r943,_r942,_r941;setp.ne.b32 _p512,_r943,0;@_p512 bra _L341;ld.b64 _d661,[_d87+96];mul.wide.u32 _d662,_r142,64;
-add.s64 _d683,_d661,_d662;mov.b64 _d714,0;st.relaxed.sys.global.u64 [_d683],_d714;fence.acq_rel.sys;max.u32 _r944,_r1,1;add.s32 _r945,_r944,-1;cvt.u64.u32 _d79,_r945;mov.b64 _d713,_d6;_L342:
-.pragma "nounroll";mov.b64 _d80,_d714;cvt.u32.u64 _r946,_d79;cvt.u32.u64 _r947,_d80;setp.eq.b32 _p513,_r946,_r947;mov.b64 _d715,_d79;@_p513 bra _L343;ld.acquire.sys.global.u64 _d663,[_d713];
-setp.gt.u64 _p514,_d663,_d12;add.s64 _d714,_d80,1;add.s64 _d713,_d713,8;mov.b64 _d715,_d80;@_p514 bra _L342;_L343: shl.b64 _d664,_d715,3;add.s64 _d679,_d6,_d664;
-ld.relaxed.sys.global.u64 _d676,[_d679];shl.b64 _d665,_d715,5;add.s64 _d666,_d3,_d665;ld.v2.b64 {_d670,_d81},[_d666];and.b64 _d667,_d81,-72057594037927936;setp.ne.b64 _p515,_d667,3386706919782612992;
-setp.eq.b64 _p516,_d670,0;mov.b64 _d716,0;or.pred _p517,_p516,_p515;@_p517 bra _L344;ld.relaxed.gpu.global.v2.u64 {_d668,_d669},[_d670];add.s64 _d673,_d670,16;
-ld.relaxed.gpu.global.v2.u64 {_d671,_d672},[_d673];shr.u64 _d674,_d672,40;cvt.u32.u64 _r948,_d674;cvt.u32.u64 _r949,_d81;setp.eq.b32 _p518,_r948,_r949;selp.b64 _d716,_d671,0,_p518;_L344:
-add.s64 _d675,_d683,40;st.relaxed.sys.global.u64 [_d675],_d676;add.s64 _d677,_d683,32;st.relaxed.sys.global.u64 [_d677],_d13;add.s64 _d678,_d683,24;st.relaxed.sys.global.u64 [_d678],_d679;
-add.s64 _d680,_d683,16;st.relaxed.sys.global.u64 [_d680],_d716;shl.b32 _r957,_r1047,16;or.b32 _r958,_r957,772;mov.u32 _r950,%%ctaid.x;mov.u32 _r951,%%ctaid.y;mov.u32 _r952,%%ctaid.z;
-mov.u32 _r953,%%nctaid.y;mad.lo.s32 _r959,_r953,_r952,_r951;mov.u32 _r954,%%nctaid.x;mad.lo.s32 _r960,_r959,_r954,_r950;cvt.u64.u32 _d686,_r960;shl.b64 _d687,_d686,32;cvt.u64.u32 _d688,_r958;
-or.b64 _d682,_d687,_d688;add.s64 _d681,_d683,8;st.relaxed.sys.global.u64 [_d681],_d682;cvt.u64.u32 _d684,_r141;st.release.sys.global.u64 [_d683],_d684;not.b32 _r956,_r942;
-atom.release.gpu.global.and.b32 _r955,[_d685],_r956;_L341: setp.ne.b32 _p519,_r1047,0;selp.b32 _r1016,_r1047,26,_p519;setp.eq.b32 _p520,_r1016,26;shl.b64 _d689,_d13,2;selp.b64 _d717,_d689,_d68,_p520;
-_L43: @_p525 bra _L345;bra.uni _L346;_L345: setp.ne.b32 _p521,_r972,0;@_p521 bra _L347;bra.uni _L348;_L347: fence.acq_rel.gpu;_L348: st.relaxed.gpu.global.u64 [_d8],_d717;_L346: bar.warp.sync _r144;
-_L0: setp.eq.b32 _p522,_r1016,26;selp.b32 _r961,0,_r1016,_p522;mov.b32 _v0,_r961;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<668>;.reg .b16 _s<16>;.reg .b32 _r<1318>;.reg .b64 _d<871>;mov.b64 _d104,%1;mov.b32 _r176,%3;mov.b64 _d1,%2;mov.b32 _r178,1;mov.b32 _r179,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r178,0; vote.sync.ballot.b32 _r177,vote,_r179; }bar.warp.sync _r177;shr.u64 _d101,_d1,59;setp.ne.b64 _p7,_d101,6;setp.ne.b64 _p8,_d101,0;selp.b32 _r180,11,1,_p8;
+selp.b32 _r181,_r180,1,_p7;and.b64 _d102,_d1,-72057594037927936;setp.eq.b64 _p9,_d102,3746994889972252672;setp.ne.b64 _p10,_d104,0;and.pred _p11,_p9,_p10;setp.lt.u32 _p12,_r176,1024;
+selp.b32 _r182,26,1,_p12;selp.b32 _r1288,_r182,_r181,_p11;and.pred _p13,_p12,_p11;not.pred _p14,_p13;@_p14 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d2,_d103},[_d104];add.s64 _d107,_d104,16;
+ld.relaxed.gpu.global.v2.u64 {_d105,_d106},[_d107];shr.u64 _d108,_d106,41;cvt.u32.u64 _r183,_d108;cvt.u32.u64 _r184,_d1;setp.eq.b32 _p15,_r183,_r184;@_p15 bra _L1;bra.uni _L2;_L1: mov.b32 _r193,0;
+{ .reg .pred vote; setp.ne.u32 vote,_r193,0; vote.sync.ballot.b32 _r192,vote,_r177; }setp.eq.b32 _p19,_r192,0;mov.b32 _r1288,26;@_p19 bra _L3;setp.eq.b32 _p20,_r177,0;mov.b32 _r1227,32;@_p20 bra _L4;
+add.s32 _r194,_r177,-1;not.b32 _r195,_r177;and.b32 _r196,_r195,_r194;popc.b32 _r1227,_r196;_L4: mov.b32 _r198,2;shfl.sync.idx.b32 _r197,_r198,_r1227,31,_r177;setp.gt.u32 _p21,_r197,25;
+selp.b32 _r1288,24,_r197,_p21;bra.uni _L3;_L2: mov.b32 _r186,1;{ .reg .pred vote; setp.ne.u32 vote,_r186,0; vote.sync.ballot.b32 _r185,vote,_r177; }setp.eq.b32 _p16,_r185,0;mov.b32 _r1288,2;
+@_p16 bra _L3;setp.eq.b32 _p17,_r177,0;mov.b32 _r1226,32;@_p17 bra _L5;add.s32 _r187,_r177,-1;not.b32 _r188,_r177;and.b32 _r189,_r188,_r187;popc.b32 _r1226,_r189;_L5: mov.b32 _r191,2;
+shfl.sync.idx.b32 _r190,_r191,_r1226,31,_r177;setp.gt.u32 _p18,_r190,25;selp.b32 _r1288,24,_r190,_p18;_L3: setp.ne.b32 _p22,_r1288,26;@_p22 bra _L0;add.s64 _d109,_d103,137438945264;
+shr.u64 _d110,_d109,5;cvt.u32.u64 _r1,_d110;ld.b64 _d5,[_d2+8192];ld.b64 _d114,[_d2+8200];mul.wide.u32 _d116,_r176,8;add.s64 _d8,_d2,_d116;mov.u32 _r199,%%lanemask_lt;and.b32 _r2,_r199,_r177;
+popc.b32 _r3,_r2;setp.ne.b32 _p23,_r2,0;mov.b64 _d844,0;@_p23 bra _L6;mov.b64 _d117,1;atom.relaxed.gpu.global.or.b64 _d844,[_d8],_d117;_L6: add.s64 _d3,_d2,8208;shr.u64 _d118,_d1,48;
+cvt.u32.u64 _r200,_d118;and.b32 _r201,_r200,255;clz.b32 _r202,_r201;sub.s32 _r203,32,_r202;popc.b32 _r4,_r177;shr.u32 _r5,_r4,_r203;setp.ge.u32 _p24,_r5,_r1;selp.b32 _r208,_r203,0,_p24;
+shr.u32 _r1229,_r3,_r208;setp.ge.u32 _p25,_r1229,_r1;mov.b32 _r1232,0;mov.pred _p638,0;mov.pred _p641,_p638;mov.pred _p640,_p638;mov.b32 _r1228,_r1232;@_p25 bra _L7;mov.b32 _r204,-1;
+shl.b32 _r205,_r204,_r203;not.b32 _r206,_r205;and.b32 _r207,_r3,_r206;min.u32 _r6,_r201,_r207;mov.pred _p640,0;mov.pred _p639,_p640;mov.pred _p641,_p640;mov.pred _p642,_p640;bra.uni _L8;_L9:
+not.pred _p648,_p647;_L10: and.b32 _r212,_r7,34;setp.ne.b32 _p28,_r212,2;or.pred _p641,_p641,_p28;or.pred _p639,_p639,_p28;setp.ne.b32 _p72,_r211,0;or.pred _p638,_p642,_p648;and.b32 _r270,_r7,4;
+setp.eq.b32 _p73,_r270,0;or.pred _p74,_p73,_p72;or.pred _p640,_p640,_p74;_L11: add.s32 _r1229,_r1229,_r4;setp.lt.u32 _p75,_r1229,_r1;mov.pred _p642,_p638;@_p75 bra _L8;bra.uni _L12;_L8:
+.pragma "nounroll";mul.wide.u32 _d127,_r1229,32;add.s64 _d128,_d3,_d127;ld.v2.b64 {_d121,_d9},[_d128+16];ld.relaxed.gpu.global.v2.u64 {_d119,_d120},[_d121];add.s64 _d123,_d121,16;
+ld.relaxed.gpu.global.v2.u64 {_d10,_d122},[_d123];add.s64 _d126,_d121,32;ld.relaxed.gpu.global.v2.u64 {_d124,_d125},[_d126];shr.u64 _d129,_d122,41;cvt.u32.u64 _r209,_d129;cvt.u32.u64 _r210,_d9;
+setp.eq.b32 _p26,_r209,_r210;mov.pred _p638,-1;@_p26 bra _L13;bra.uni _L11;_L13: { .reg .b32 tmp; mov.b64 {tmp,_r7},_d122; }and.b32 _r8,_r7,32;setp.eq.b32 _p27,_r8,0;add.s64 _d130,_d10,276;
+ld.relaxed.gpu.global.u32 _r211,[_d130];and.pred _p29,_p24,_p27;@_p29 bra _L14;bra.uni _L15;_L14: mul.wide.u32 _d188,_r6,640;add.s64 _d185,_d10,_d188;ld.b32 _r261,[_d185+248];setp.ne.b32 _p65,_r261,0;
+ld.relaxed.gpu.global.u64 _d184,[_d185];add.s64 _d187,_d185,384;ld.acquire.gpu.global.u64 _d186,[_d187];shr.u64 _d15,_d184,32;{ .reg .b32 tmp; mov.b64 {tmp,_r262},_d184; }
+setp.lt.u64 _p66,_d186,4294967296;cvt.u32.u64 _r263,_d186;sub.s32 _r264,_r263,_r262;setp.gt.s32 _p67,_r264,-1;and.pred _p647,_p66,_p67;and.pred _p68,_p65,_p647;@_p68 bra _L16;bra.uni _L17;_L16:
+add.s64 _d190,_d185,512;ld.relaxed.gpu.global.u64 _d189,[_d190];cvt.u32.u64 _r266,_d189;shr.u64 _d192,_d189,32;{ .reg .b32 tmp; mov.b64 {tmp,_r267},_d189; }setp.eq.b64 _p69,_d192,_d15;
+sub.s32 _r268,_r267,_r266;add.s64 _d191,_d185,548;ld.relaxed.gpu.global.u32 _r265,[_d191];setp.eq.b32 _p70,_r265,0;selp.b64 _d193,252,248,_p70;add.s64 _d194,_d185,_d193;ld.b32 _r269,[_d194];
+setp.ge.u32 _p71,_r268,_r269;and.pred _p647,_p69,_p71;_L17: @_p647 bra _L18;bra.uni _L9;_L18: add.s64 _d195,_d185,520;or.b64 _d196,_d15,4294967296;st.relaxed.gpu.global.u64 [_d195],_d196;bra.uni _L9;
+_L15: setp.ne.b32 _p30,_r8,0;mov.pred _p648,-1;@_p30 bra _L10;shr.u64 _d131,_d9,48;cvt.u32.u64 _r213,_d131;and.b32 _r9,_r213,255;ld.b32 _r10,[_d10+248];mov.b32 _r1230,0;mov.b32 _r1231,_r1230;
+bra.uni _L19;_L20: selp.b32 _r258,1,0,_p63;and.b32 _r259,_r14,31;shl.b32 _r260,_r258,_r259;or.b32 _r1230,_r260,_r17;add.s32 _r1231,_r1231,4;setp.le.u32 _p64,_r1231,_r9;@_p64 bra _L19;bra.uni _L21;
+_L19: .pragma "nounroll";setp.ne.b32 _p31,_r10,0;min.u32 _r11,_r9,_r1231;mul.wide.u32 _d148,_r11,640;add.s64 _d133,_d10,_d148;ld.relaxed.gpu.global.u64 _d132,[_d133];add.s64 _d135,_d133,384;
+ld.relaxed.gpu.global.u64 _d134,[_d135];add.s32 _r214,_r1231,1;min.u32 _r12,_r9,_r214;mul.wide.u32 _d149,_r12,640;add.s64 _d137,_d10,_d149;ld.relaxed.gpu.global.u64 _d136,[_d137];
+add.s64 _d139,_d137,384;ld.relaxed.gpu.global.u64 _d138,[_d139];add.s32 _r215,_r1231,2;min.u32 _r13,_r9,_r215;mul.wide.u32 _d150,_r13,640;add.s64 _d141,_d10,_d150;
+ld.relaxed.gpu.global.u64 _d140,[_d141];add.s64 _d143,_d141,384;ld.relaxed.gpu.global.u64 _d142,[_d143];add.s32 _r216,_r1231,3;min.u32 _r14,_r9,_r216;mul.wide.u32 _d151,_r14,640;
+add.s64 _d145,_d10,_d151;ld.relaxed.gpu.global.u64 _d144,[_d145];add.s64 _d147,_d145,384;ld.relaxed.gpu.global.u64 _d146,[_d147];shr.u64 _d11,_d132,32;{ .reg .b32 tmp; mov.b64 {tmp,_r217},_d132; }
+setp.lt.u64 _p32,_d134,4294967296;cvt.u32.u64 _r218,_d134;sub.s32 _r219,_r218,_r217;setp.gt.s32 _p33,_r219,-1;and.pred _p643,_p32,_p33;and.pred _p34,_p31,_p643;@_p34 bra _L22;bra.uni _L23;_L22:
+add.s64 _d153,_d133,512;ld.relaxed.gpu.global.u64 _d152,[_d153];cvt.u32.u64 _r221,_d152;shr.u64 _d155,_d152,32;{ .reg .b32 tmp; mov.b64 {tmp,_r222},_d152; }setp.eq.b64 _p35,_d155,_d11;
+sub.s32 _r223,_r222,_r221;add.s64 _d154,_d133,548;ld.relaxed.gpu.global.u32 _r220,[_d154];setp.eq.b32 _p36,_r220,0;selp.b64 _d156,252,248,_p36;add.s64 _d157,_d133,_d156;ld.b32 _r224,[_d157];
+setp.ge.u32 _p37,_r223,_r224;and.pred _p643,_p35,_p37;_L23: @_p643 bra _L24;bra.uni _L25;_L24: add.s64 _d158,_d133,520;or.b64 _d159,_d11,4294967296;st.relaxed.gpu.global.u64 [_d158],_d159;_L25:
+setp.eq.b32 _p38,_r10,0;shr.u64 _d12,_d136,32;{ .reg .b32 tmp; mov.b64 {tmp,_r228},_d136; }setp.gt.u64 _p40,_d138,4294967295;cvt.u32.u64 _r229,_d138;sub.s32 _r230,_r229,_r228;setp.lt.s32 _p41,_r230,0;
+or.pred _p42,_p40,_p41;or.pred _p43,_p38,_p42;not.pred _p644,_p42;@_p43 bra _L26;add.s64 _d161,_d137,512;ld.relaxed.gpu.global.u64 _d160,[_d161];cvt.u32.u64 _r232,_d160;shr.u64 _d163,_d160,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r233},_d160; }setp.eq.b64 _p44,_d163,_d12;sub.s32 _r234,_r233,_r232;add.s64 _d162,_d137,548;ld.relaxed.gpu.global.u32 _r231,[_d162];setp.eq.b32 _p45,_r231,0;
+selp.b64 _d164,252,248,_p45;add.s64 _d165,_d137,_d164;ld.b32 _r235,[_d165];setp.ge.u32 _p46,_r234,_r235;and.pred _p644,_p44,_p46;_L26: not.pred _p47,_p644;@_p47 bra _L27;add.s64 _d166,_d137,520;
+or.b64 _d167,_d12,4294967296;st.relaxed.gpu.global.u64 [_d166],_d167;_L27: shr.u64 _d13,_d140,32;{ .reg .b32 tmp; mov.b64 {tmp,_r239},_d140; }setp.gt.u64 _p48,_d142,4294967295;cvt.u32.u64 _r240,_d142;
+sub.s32 _r241,_r240,_r239;setp.lt.s32 _p49,_r241,0;or.pred _p50,_p48,_p49;or.pred _p51,_p38,_p50;not.pred _p645,_p50;@_p51 bra _L28;add.s64 _d169,_d141,512;ld.relaxed.gpu.global.u64 _d168,[_d169];
+cvt.u32.u64 _r243,_d168;shr.u64 _d171,_d168,32;{ .reg .b32 tmp; mov.b64 {tmp,_r244},_d168; }setp.eq.b64 _p52,_d171,_d13;sub.s32 _r245,_r244,_r243;add.s64 _d170,_d141,548;
+ld.relaxed.gpu.global.u32 _r242,[_d170];setp.eq.b32 _p53,_r242,0;selp.b64 _d172,252,248,_p53;add.s64 _d173,_d141,_d172;ld.b32 _r246,[_d173];setp.ge.u32 _p54,_r245,_r246;and.pred _p645,_p52,_p54;_L28:
+not.pred _p55,_p645;@_p55 bra _L29;add.s64 _d174,_d141,520;or.b64 _d175,_d13,4294967296;st.relaxed.gpu.global.u64 [_d174],_d175;_L29: shr.u64 _d14,_d144,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r250},_d144; }setp.gt.u64 _p56,_d146,4294967295;cvt.u32.u64 _r251,_d146;sub.s32 _r252,_r251,_r250;setp.lt.s32 _p57,_r252,0;or.pred _p58,_p56,_p57;or.pred _p59,_p38,_p58;
+not.pred _p646,_p58;@_p59 bra _L30;add.s64 _d177,_d145,512;ld.relaxed.gpu.global.u64 _d176,[_d177];cvt.u32.u64 _r254,_d176;shr.u64 _d179,_d176,32;{ .reg .b32 tmp; mov.b64 {tmp,_r255},_d176; }
+setp.eq.b64 _p60,_d179,_d14;sub.s32 _r256,_r255,_r254;add.s64 _d178,_d145,548;ld.relaxed.gpu.global.u32 _r253,[_d178];setp.eq.b32 _p61,_r253,0;selp.b64 _d180,252,248,_p61;add.s64 _d181,_d145,_d180;
+ld.b32 _r257,[_d181];setp.ge.u32 _p62,_r256,_r257;and.pred _p646,_p60,_p62;_L30: not.pred _p39,_p643;selp.b32 _r225,1,0,_p39;and.b32 _r226,_r11,31;shl.b32 _r227,_r225,_r226;or.b32 _r15,_r227,_r1230;
+selp.b32 _r236,1,0,_p47;and.b32 _r237,_r12,31;shl.b32 _r238,_r236,_r237;or.b32 _r16,_r238,_r15;selp.b32 _r247,1,0,_p55;and.b32 _r248,_r13,31;shl.b32 _r249,_r247,_r248;or.b32 _r17,_r249,_r16;
+not.pred _p63,_p646;@_p63 bra _L20;add.s64 _d182,_d145,520;or.b64 _d183,_d14,4294967296;st.relaxed.gpu.global.u64 [_d182],_d183;bra.uni _L20;_L21: setp.ne.b32 _p648,_r1230,0;bra.uni _L10;_L12:
+selp.b32 _r1228,1,0,_p639;_L7: or.pred _p76,_p638,_p641;or.pred _p77,_p76,_p640;bar.warp.sync _r177;selp.b32 _r272,1,0,_p77;
+{ .reg .pred vote; setp.ne.u32 vote,_r272,0; vote.sync.ballot.b32 _r271,vote,_r177; }selp.b32 _r274,1,0,_p76;{ .reg .pred vote; setp.ne.u32 vote,_r274,0; vote.sync.ballot.b32 _r273,vote,_r177; }
+setp.eq.b32 _p78,_r273,0;mov.pred _p649,-1;mov.b32 _r1233,_r1232;@_p78 bra _L31;selp.b32 _r276,1,0,_p638;{ .reg .pred vote; setp.ne.u32 vote,_r276,0; vote.sync.ballot.b32 _r275,vote,_r177; }
+setp.ne.b32 _p79,_r275,0;selp.b32 _r278,1,0,_p641;{ .reg .pred vote; setp.ne.u32 vote,_r278,0; vote.sync.ballot.b32 _r277,vote,_r177; }setp.eq.b32 _p80,_r277,0;
+{ .reg .pred vote; setp.ne.u32 vote,_r1228,0; vote.sync.ballot.b32 _r279,vote,_r177; }setp.eq.b32 _p649,_r279,0;selp.b32 _r1232,0,256,_p80;selp.b32 _r1233,1,0,_p79;_L31: cvt.u32.u64 _r18,_d844;
+{ .reg .b32 tmp; mov.b64 {tmp,_r19},_d844; }setp.eq.b32 _p81,_r177,0;mov.b32 _r1234,32;@_p81 bra _L32;add.s32 _r280,_r177,-1;not.b32 _r281,_r177;and.b32 _r282,_r281,_r280;popc.b32 _r1234,_r282;_L32:
+shfl.sync.idx.b32 _r283,_r18,_r1234,31,_r177;shfl.sync.idx.b32 _r284,_r19,_r1234,31,_r177;and.b32 _r285,_r283,1;setp.ne.b32 _p82,_r285,0;mov.b32 _r1288,13;@_p82 bra _L0;cvt.u64.u32 _d111,_r176;
+and.b64 _d112,_d110,4294967295;mul.lo.s64 _d4,_d112,_d111;shl.b64 _d113,_d4,3;add.s64 _d115,_d114,_d4;add.s64 _d6,_d5,_d113;shl.b64 _d7,_d115,3;cvt.u64.u32 _d197,_r284;shl.b64 _d198,_d197,32;
+cvt.u64.u32 _d199,_r283;or.b64 _d870,_d198,_d199;shr.u32 _r286,_r1232,8;mov.u64 _d200,%%globaltimer;shr.u64 _d17,_d870,2;add.s64 _d18,_d17,1;or.b32 _r288,_r1233,_r286;setp.ne.b32 _p83,_r288,0;
+setp.eq.b32 _p636,_r2,0;setp.eq.b32 _p637,_r271,0;@_p83 bra _L33;setp.ge.u32 _p84,_r3,_r1;@_p84 bra _L34;mov.b32 _r1235,0;_L35: .pragma "nounroll";add.s32 _r289,_r3,_r1235;mul.wide.u32 _d212,_r289,32;
+add.s64 _d213,_d3,_d212;ld.v2.b64 {_d205,_d19},[_d213+16];ld.relaxed.gpu.global.v2.u64 {_d203,_d204},[_d205];add.s64 _d208,_d205,16;ld.relaxed.gpu.global.v2.u64 {_d206,_d207},[_d208];
+add.s64 _d211,_d205,32;ld.relaxed.gpu.global.v2.u64 {_d209,_d210},[_d211];setp.ne.b32 _p85,_r1235,0;@_p85 bra _L36;@_p637 bra _L37;fence.acq_rel.sys;bra.uni _L36;_L37: fence.acq_rel.gpu;_L36:
+and.b64 _d214,_d203,7;setp.eq.b64 _p86,_d214,0;cvt.u32.u64 _r290,_d19;shr.u64 _d215,_d207,40;cvt.u32.u64 _r291,_d215;shl.b32 _r292,_r290,1;setp.eq.b32 _p87,_r292,_r291;setp.ge.u64 _p88,_d204,_d7;
+sub.s64 _d216,_d204,_d7;setp.gt.u64 _p89,_d216,7;and.pred _p90,_p88,_p89;and.pred _p91,_p90,_p87;and.pred _p92,_p91,_p86;@_p92 bra _L38;bra.uni _L34;_L38: setp.eq.b64 _p93,_d209,0;
+add.s64 _d221,_d209,_d7;selp.b64 _d218,0,_d221,_p93;atom.relaxed.sys.global.max.u64 _d217,[_d218],_d18;add.s64 _d219,_d206,520;mov.b64 _d220,0;st.relaxed.gpu.global.u64 [_d219],_d220;
+add.s32 _r1235,_r1235,_r4;add.s32 _r293,_r3,_r1235;setp.lt.u32 _p94,_r293,_r1;@_p94 bra _L35;_L34: mov.b32 _r1238,0;@_p84 bra _L39;mov.b32 _r1236,0;mov.b32 _r1237,_r3;_L40: .pragma "nounroll";
+mul.wide.u32 _d224,_r1237,8;add.s64 _d223,_d6,_d224;ld.acquire.sys.global.u64 _d222,[_d223];setp.le.u64 _p95,_d222,_d17;selp.b32 _r294,0,_r4,_p95;add.s32 _r1237,_r294,_r1237;selp.b32 _r295,1,0,_p95;
+add.s32 _r1236,_r1236,_r295;setp.lt.u32 _p96,_r1237,_r1;setp.lt.u32 _p97,_r1236,64;and.pred _p98,_p96,_p97;@_p98 bra _L40;selp.b32 _r1238,1,0,_p96;_L39: or.b64 _d870,_d870,2;bar.warp.sync _r177;
+{ .reg .pred vote; setp.ne.u32 vote,_r1238,0; vote.sync.ballot.b32 _r296,vote,_r177; }setp.eq.b32 _p99,_r296,0;@_p99 bra _L41;_L33: mov.b32 _r1288,25;@_p649 bra _L42;bra.uni _L43;_L42:
+mov.b64 _d100,%4;not.b64 _d201,_d100;min.u64 _d202,_d200,_d201;add.s64 _d16,_d202,_d100;and.b32 _r287,_r1233,1;setp.ne.b32 _p1,_r287,0;and.b64 _d20,_d870,2;setp.ne.b64 _p635,_d20,0;@_p1 bra _L44;
+bra.uni _L45;_L44: setp.eq.b32 _p100,_r1,0;mov.b32 _r297,26;mov.b32 _r1288,_r297;@_p100 bra _L46;mov.pred _p101,0;mov.b32 _r20,0;mov.pred _p2,_p101;mov.pred _p3,_p101;bra.uni _L47;_L48:
+setp.lt.u32 _p549,_r20,_r1;mov.b32 _r1288,_r297;@_p549 bra _L47;bra.uni _L46;_L47: .pragma "nounroll";add.s32 _r21,_r20,_r3;setp.ge.u32 _p102,_r21,_r1;mov.pred _p654,_p101;@_p102 bra _L49;
+mul.wide.u32 _d230,_r21,32;add.s64 _d231,_d3,_d230;ld.v2.b64 {_d227,_d21},[_d231];ld.relaxed.gpu.global.v2.u64 {_d225,_d226},[_d227];add.s64 _d229,_d227,16;
+ld.relaxed.gpu.global.v2.u64 {_d22,_d228},[_d229];shr.u64 _d232,_d228,41;cvt.u32.u64 _r298,_d232;cvt.u32.u64 _r299,_d21;setp.ne.b32 _p104,_r298,_r299;mov.pred _p103,-1;mov.pred _p654,_p103;
+@_p104 bra _L49;{ .reg .b32 tmp; mov.b64 {tmp,_r22},_d228; }and.b32 _r300,_r22,32;setp.ne.b32 _p105,_r300,0;shr.u64 _d233,_d21,48;cvt.u32.u64 _r301,_d233;and.b32 _r23,_r301,255;mov.b32 _r1240,-1;
+@_p105 bra _L50;ld.b32 _r24,[_d22+248];mov.b32 _r1240,0;mov.b32 _r1239,_r1240;bra.uni _L51;_L52: selp.b32 _r346,1,0,_p138;and.b32 _r347,_r28,31;shl.b32 _r348,_r346,_r347;or.b32 _r1240,_r348,_r31;
+add.s32 _r1239,_r1239,4;setp.le.u32 _p139,_r1239,_r23;@_p139 bra _L51;bra.uni _L50;_L51: .pragma "nounroll";setp.ne.b32 _p106,_r24,0;min.u32 _r25,_r23,_r1239;mul.wide.u32 _d250,_r25,640;
+add.s64 _d235,_d22,_d250;ld.relaxed.gpu.global.u64 _d234,[_d235];add.s64 _d237,_d235,384;ld.relaxed.gpu.global.u64 _d236,[_d237];add.s32 _r302,_r1239,1;min.u32 _r26,_r23,_r302;
+mul.wide.u32 _d251,_r26,640;add.s64 _d239,_d22,_d251;ld.relaxed.gpu.global.u64 _d238,[_d239];add.s64 _d241,_d239,384;ld.relaxed.gpu.global.u64 _d240,[_d241];add.s32 _r303,_r1239,2;
+min.u32 _r27,_r23,_r303;mul.wide.u32 _d252,_r27,640;add.s64 _d243,_d22,_d252;ld.relaxed.gpu.global.u64 _d242,[_d243];add.s64 _d245,_d243,384;ld.relaxed.gpu.global.u64 _d244,[_d245];
+add.s32 _r304,_r1239,3;min.u32 _r28,_r23,_r304;mul.wide.u32 _d253,_r28,640;add.s64 _d247,_d22,_d253;ld.relaxed.gpu.global.u64 _d246,[_d247];add.s64 _d249,_d247,384;
+ld.relaxed.gpu.global.u64 _d248,[_d249];shr.u64 _d23,_d234,32;{ .reg .b32 tmp; mov.b64 {tmp,_r305},_d234; }setp.lt.u64 _p107,_d236,4294967296;cvt.u32.u64 _r306,_d236;sub.s32 _r307,_r306,_r305;
+setp.gt.s32 _p108,_r307,-1;and.pred _p650,_p107,_p108;and.pred _p109,_p106,_p650;@_p109 bra _L53;bra.uni _L54;_L53: add.s64 _d255,_d235,512;ld.relaxed.gpu.global.u64 _d254,[_d255];
+cvt.u32.u64 _r309,_d254;shr.u64 _d257,_d254,32;{ .reg .b32 tmp; mov.b64 {tmp,_r310},_d254; }setp.eq.b64 _p110,_d257,_d23;sub.s32 _r311,_r310,_r309;add.s64 _d256,_d235,548;
+ld.relaxed.gpu.global.u32 _r308,[_d256];setp.eq.b32 _p111,_r308,0;selp.b64 _d258,252,248,_p111;add.s64 _d259,_d235,_d258;ld.b32 _r312,[_d259];setp.ge.u32 _p112,_r311,_r312;and.pred _p650,_p110,_p112;
+_L54: @_p650 bra _L55;bra.uni _L56;_L55: add.s64 _d260,_d235,520;or.b64 _d261,_d23,4294967296;st.relaxed.gpu.global.u64 [_d260],_d261;_L56: setp.eq.b32 _p113,_r24,0;shr.u64 _d24,_d238,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r316},_d238; }setp.gt.u64 _p115,_d240,4294967295;cvt.u32.u64 _r317,_d240;sub.s32 _r318,_r317,_r316;setp.lt.s32 _p116,_r318,0;or.pred _p117,_p115,_p116;
+or.pred _p118,_p113,_p117;not.pred _p651,_p117;@_p118 bra _L57;add.s64 _d263,_d239,512;ld.relaxed.gpu.global.u64 _d262,[_d263];cvt.u32.u64 _r320,_d262;shr.u64 _d265,_d262,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r321},_d262; }setp.eq.b64 _p119,_d265,_d24;sub.s32 _r322,_r321,_r320;add.s64 _d264,_d239,548;ld.relaxed.gpu.global.u32 _r319,[_d264];setp.eq.b32 _p120,_r319,0;
+selp.b64 _d266,252,248,_p120;add.s64 _d267,_d239,_d266;ld.b32 _r323,[_d267];setp.ge.u32 _p121,_r322,_r323;and.pred _p651,_p119,_p121;_L57: not.pred _p122,_p651;@_p122 bra _L58;add.s64 _d268,_d239,520;
+or.b64 _d269,_d24,4294967296;st.relaxed.gpu.global.u64 [_d268],_d269;_L58: shr.u64 _d25,_d242,32;{ .reg .b32 tmp; mov.b64 {tmp,_r327},_d242; }setp.gt.u64 _p123,_d244,4294967295;
+cvt.u32.u64 _r328,_d244;sub.s32 _r329,_r328,_r327;setp.lt.s32 _p124,_r329,0;or.pred _p125,_p123,_p124;or.pred _p126,_p113,_p125;not.pred _p652,_p125;@_p126 bra _L59;add.s64 _d271,_d243,512;
+ld.relaxed.gpu.global.u64 _d270,[_d271];cvt.u32.u64 _r331,_d270;shr.u64 _d273,_d270,32;{ .reg .b32 tmp; mov.b64 {tmp,_r332},_d270; }setp.eq.b64 _p127,_d273,_d25;sub.s32 _r333,_r332,_r331;
+add.s64 _d272,_d243,548;ld.relaxed.gpu.global.u32 _r330,[_d272];setp.eq.b32 _p128,_r330,0;selp.b64 _d274,252,248,_p128;add.s64 _d275,_d243,_d274;ld.b32 _r334,[_d275];setp.ge.u32 _p129,_r333,_r334;
+and.pred _p652,_p127,_p129;_L59: not.pred _p130,_p652;@_p130 bra _L60;add.s64 _d276,_d243,520;or.b64 _d277,_d25,4294967296;st.relaxed.gpu.global.u64 [_d276],_d277;_L60: shr.u64 _d26,_d246,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r338},_d246; }setp.gt.u64 _p131,_d248,4294967295;cvt.u32.u64 _r339,_d248;sub.s32 _r340,_r339,_r338;setp.lt.s32 _p132,_r340,0;or.pred _p133,_p131,_p132;
+or.pred _p134,_p113,_p133;not.pred _p653,_p133;@_p134 bra _L61;add.s64 _d279,_d247,512;ld.relaxed.gpu.global.u64 _d278,[_d279];cvt.u32.u64 _r342,_d278;shr.u64 _d281,_d278,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r343},_d278; }setp.eq.b64 _p135,_d281,_d26;sub.s32 _r344,_r343,_r342;add.s64 _d280,_d247,548;ld.relaxed.gpu.global.u32 _r341,[_d280];setp.eq.b32 _p136,_r341,0;
+selp.b64 _d282,252,248,_p136;add.s64 _d283,_d247,_d282;ld.b32 _r345,[_d283];setp.ge.u32 _p137,_r344,_r345;and.pred _p653,_p135,_p137;_L61: not.pred _p114,_p650;selp.b32 _r313,1,0,_p114;
+and.b32 _r314,_r25,31;shl.b32 _r315,_r313,_r314;or.b32 _r29,_r315,_r1240;selp.b32 _r324,1,0,_p122;and.b32 _r325,_r26,31;shl.b32 _r326,_r324,_r325;or.b32 _r30,_r326,_r29;selp.b32 _r335,1,0,_p130;
+and.b32 _r336,_r27,31;shl.b32 _r337,_r335,_r336;or.b32 _r31,_r337,_r30;not.pred _p138,_p653;@_p138 bra _L52;add.s64 _d284,_d247,520;or.b64 _d285,_d26,4294967296;
+st.relaxed.gpu.global.u64 [_d284],_d285;bra.uni _L52;_L50: setp.eq.b32 _p140,_r1240,0;mov.pred _p654,_p101;@_p140 bra _L49;mov.b32 _r1241,0;bra.uni _L62;_L63: fence.acq_rel.gpu;_L64:
+shr.u32 _r474,_r472,8;prmt.b32 _r475,_r34,0,0x123U;shr.u32 _r476,_r475,8;cvt.u64.u32 _d341,_r476;shl.b64 _d342,_d341,32;cvt.u64.u32 _d343,_r474;or.b64 _d340,_d342,_d343;
+st.mmio.relaxed.sys.global.u64 [_d29],_d340;_L65: sub.s32 _r478,_r1247,_r37;mul.wide.u32 _d346,_r478,8;not.b64 _d347,_d346;mov.u32 _r477,%%lanemask_lt; shr.u32 _r477,_r477,31;cvt.u64.u32 _d348,_r477;
+or.b64 _d345,_d348,_d347;atom.release.gpu.global.add.u64 _d344,[_d287],_d345;_L66: add.s32 _r1241,_r32,1;setp.eq.b32 _p192,_r32,_r23;mov.pred _p654,_p103;@_p192 bra _L49;_L62: .pragma "nounroll";
+mov.b32 _r32,_r1241;and.b32 _r349,_r32,31;shr.u32 _r350,_r1240,_r349;and.b32 _r351,_r350,1;setp.ne.b32 _p141,_r351,0;not.pred _p142,_p141;@_p142 bra _L66;mul.wide.u32 _d288,_r32,640;
+add.s64 _d287,_d22,_d288;ld.relaxed.gpu.global.u64 _d286,[_d287];and.b64 _d289,_d286,4294967288;setp.ne.b64 _p143,_d289,0;@_p143 bra _L67;bra.uni _L66;_L67: ld.b64 _d27,[_d287+136];
+ld.v2.b64 {_d28,_d29},[_d287+144];ld.v4.b32 {_r33,_r34,_r35,_r352},[_d287+160];mov.b64 _d291,2;atom.release.gpu.global.or.b64 _d290,[_d287],_d291;and.b64 _d292,_d290,2;setp.ne.b64 _p144,_d292,0;
+@_p144 bra _L66;and.b64 _d293,_d290,1;setp.ne.b64 _p145,_d293,0;not.pred _p146,_p145;@_p146 bra _L68;mov.u64 _d845,%%globaltimer;ld.relaxed.gpu.global.u64 _d294,[_d287];and.b64 _d295,_d294,1;
+setp.ne.b64 _p147,_d295,0;not.pred _p148,_p147;@_p148 bra _L68;bra.uni _L69;_L68: mov.b64 _d308,3;atom.acquire.gpu.global.xor.b64 _d307,[_d287],_d308;{ .reg .b32 tmp; mov.b64 {tmp,_r36},_d307; }
+cvt.u32.u64 _r354,_d307;shr.u32 _r355,_r354,3;sub.s32 _r37,_r36,_r355;shr.u64 _d309,_d307,2;and.b64 _d310,_d309,1;setp.ne.b64 _p156,_d310,0;setp.eq.b32 _p157,_r355,0;or.pred _p158,_p156,_p157;
+mov.b32 _r1247,_r37;@_p158 bra _L70;bra.uni _L71;_L70: setp.eq.b32 _p189,_r1247,_r37;@_p189 bra _L65;and.b32 _r56,_r35,1;setp.eq.b32 _p190,_r56,0;@_p190 bra _L72;bra.uni _L73;_L72: fence.acq_rel.gpu;
+bra.uni _L74;_L75: setp.lt.s32 _p188,_r1245,0;@_p188 bra _L71;bra.uni _L70;_L71: .pragma "nounroll";add.s32 _r38,_r33,-1;and.b32 _r356,_r1247,_r38;shr.u32 _r357,_r356,5;mul.wide.u32 _d327,_r357,8;
+add.s64 _d312,_d27,_d327;ld.relaxed.gpu.global.u64 _d311,[_d312];add.s32 _r358,_r1247,32;and.b32 _r359,_r358,_r38;shr.u32 _r360,_r359,5;mul.wide.u32 _d328,_r360,8;add.s64 _d314,_d27,_d328;
+ld.relaxed.gpu.global.u64 _d313,[_d314];add.s32 _r361,_r1247,64;and.b32 _r362,_r361,_r38;shr.u32 _r363,_r362,5;mul.wide.u32 _d329,_r363,8;add.s64 _d316,_d27,_d329;
+ld.relaxed.gpu.global.u64 _d315,[_d316];add.s32 _r364,_r1247,96;and.b32 _r365,_r364,_r38;shr.u32 _r366,_r365,5;mul.wide.u32 _d330,_r366,8;add.s64 _d318,_d27,_d330;
+ld.relaxed.gpu.global.u64 _d317,[_d318];add.s32 _r367,_r1247,128;and.b32 _r368,_r367,_r38;shr.u32 _r369,_r368,5;mul.wide.u32 _d331,_r369,8;add.s64 _d320,_d27,_d331;
+ld.relaxed.gpu.global.u64 _d319,[_d320];add.s32 _r370,_r1247,160;and.b32 _r371,_r370,_r38;shr.u32 _r372,_r371,5;mul.wide.u32 _d332,_r372,8;add.s64 _d322,_d27,_d332;
+ld.relaxed.gpu.global.u64 _d321,[_d322];add.s32 _r373,_r1247,192;and.b32 _r374,_r373,_r38;shr.u32 _r375,_r374,5;mul.wide.u32 _d333,_r375,8;add.s64 _d324,_d27,_d333;
+ld.relaxed.gpu.global.u64 _d323,[_d324];add.s32 _r376,_r1247,224;and.b32 _r377,_r376,_r38;shr.u32 _r378,_r377,5;mul.wide.u32 _d334,_r378,8;add.s64 _d326,_d27,_d334;
+ld.relaxed.gpu.global.u64 _d325,[_d326];cvt.u32.u64 _r379,_d311;max.u32 _r46,_r33,32;and.b32 _r380,_r1247,_r46;setp.ne.b32 _p159,_r380,0;selp.b32 _r381,-1,0,_p159;xor.b32 _r382,_r379,_r381;
+and.b32 _r383,_r1247,31;shr.u32 _r384,_r382,_r383;not.b32 _r47,_r384;setp.eq.b32 _p160,_r47,0;mov.b32 _r1243,32;@_p160 bra _L76;add.s32 _r385,_r47,-1;not.b32 _r386,_r47;and.b32 _r387,_r386,_r385;
+popc.b32 _r1243,_r387;_L76: and.b32 _r45,_r1247,-32;add.s32 _r1247,_r1243,_r1247;sub.s32 _r388,_r1247,_r45;add.s32 _r389,_r388,-32;setp.lt.s32 _p161,_r389,0;@_p161 bra _L77;cvt.u32.u64 _r390,_d313;
+and.b32 _r391,_r1247,_r46;setp.ne.b32 _p162,_r391,0;selp.b32 _r392,-1,0,_p162;xor.b32 _r393,_r390,_r392;and.b32 _r394,_r1247,31;shr.u32 _r395,_r393,_r394;not.b32 _r49,_r395;setp.eq.b32 _p163,_r49,0;
+mov.b32 _r1246,32;@_p163 bra _L78;add.s32 _r396,_r49,-1;not.b32 _r397,_r49;and.b32 _r398,_r397,_r396;popc.b32 _r1246,_r398;_L78: add.s32 _r1247,_r1246,_r1247;_L77: sub.s32 _r399,_r1247,_r45;
+add.s32 _r400,_r399,-64;setp.lt.s32 _p164,_r400,0;@_p164 bra _L79;cvt.u32.u64 _r39,_d315;and.b32 _r401,_r1247,_r46;setp.ne.b32 _p165,_r401,0;selp.b32 _r402,-1,0,_p165;xor.b32 _r403,_r39,_r402;
+and.b32 _r404,_r1247,31;shr.u32 _r405,_r403,_r404;not.b32 _r50,_r405;setp.eq.b32 _p166,_r50,0;mov.b32 _r1248,32;@_p166 bra _L80;add.s32 _r406,_r50,-1;not.b32 _r407,_r50;and.b32 _r408,_r407,_r406;
+popc.b32 _r1248,_r408;_L80: add.s32 _r1247,_r1248,_r1247;_L79: sub.s32 _r409,_r1247,_r45;add.s32 _r410,_r409,-96;setp.lt.s32 _p167,_r410,0;@_p167 bra _L81;cvt.u32.u64 _r40,_d317;
+and.b32 _r411,_r1247,_r46;setp.ne.b32 _p168,_r411,0;selp.b32 _r412,-1,0,_p168;xor.b32 _r413,_r40,_r412;and.b32 _r414,_r1247,31;shr.u32 _r415,_r413,_r414;not.b32 _r51,_r415;setp.eq.b32 _p169,_r51,0;
+mov.b32 _r1249,32;@_p169 bra _L82;add.s32 _r416,_r51,-1;not.b32 _r417,_r51;and.b32 _r418,_r417,_r416;popc.b32 _r1249,_r418;_L82: add.s32 _r1247,_r1249,_r1247;_L81: sub.s32 _r419,_r1247,_r45;
+add.s32 _r420,_r419,-128;setp.lt.s32 _p170,_r420,0;@_p170 bra _L83;cvt.u32.u64 _r41,_d319;and.b32 _r421,_r1247,_r46;setp.ne.b32 _p171,_r421,0;selp.b32 _r422,-1,0,_p171;xor.b32 _r423,_r41,_r422;
+and.b32 _r424,_r1247,31;shr.u32 _r425,_r423,_r424;not.b32 _r52,_r425;setp.eq.b32 _p172,_r52,0;mov.b32 _r1250,32;@_p172 bra _L84;add.s32 _r426,_r52,-1;not.b32 _r427,_r52;and.b32 _r428,_r427,_r426;
+popc.b32 _r1250,_r428;_L84: add.s32 _r1247,_r1250,_r1247;_L83: sub.s32 _r429,_r1247,_r45;add.s32 _r430,_r429,-160;setp.lt.s32 _p173,_r430,0;@_p173 bra _L85;cvt.u32.u64 _r42,_d321;
+and.b32 _r431,_r1247,_r46;setp.ne.b32 _p174,_r431,0;selp.b32 _r432,-1,0,_p174;xor.b32 _r433,_r42,_r432;and.b32 _r434,_r1247,31;shr.u32 _r435,_r433,_r434;not.b32 _r53,_r435;setp.eq.b32 _p175,_r53,0;
+mov.b32 _r1251,32;@_p175 bra _L86;add.s32 _r436,_r53,-1;not.b32 _r437,_r53;and.b32 _r438,_r437,_r436;popc.b32 _r1251,_r438;_L86: add.s32 _r1247,_r1251,_r1247;_L85: sub.s32 _r439,_r1247,_r45;
+add.s32 _r440,_r439,-192;setp.lt.s32 _p176,_r440,0;@_p176 bra _L87;cvt.u32.u64 _r43,_d323;and.b32 _r441,_r1247,_r46;setp.ne.b32 _p177,_r441,0;selp.b32 _r442,-1,0,_p177;xor.b32 _r443,_r43,_r442;
+and.b32 _r444,_r1247,31;shr.u32 _r445,_r443,_r444;not.b32 _r54,_r445;setp.eq.b32 _p178,_r54,0;mov.b32 _r1252,32;@_p178 bra _L88;add.s32 _r446,_r54,-1;not.b32 _r447,_r54;and.b32 _r448,_r447,_r446;
+popc.b32 _r1252,_r448;_L88: add.s32 _r1247,_r1252,_r1247;_L87: sub.s32 _r449,_r1247,_r45;add.s32 _r450,_r449,-224;setp.lt.s32 _p179,_r450,0;@_p179 bra _L89;cvt.u32.u64 _r44,_d325;
+and.b32 _r451,_r1247,_r46;setp.ne.b32 _p180,_r451,0;selp.b32 _r452,-1,0,_p180;xor.b32 _r453,_r44,_r452;and.b32 _r454,_r1247,31;shr.u32 _r455,_r453,_r454;not.b32 _r55,_r455;setp.eq.b32 _p181,_r55,0;
+mov.b32 _r1253,32;@_p181 bra _L90;add.s32 _r456,_r55,-1;not.b32 _r457,_r55;and.b32 _r458,_r457,_r456;popc.b32 _r1253,_r458;_L90: add.s32 _r1247,_r1253,_r1247;_L89: add.s32 _r459,_r45,256;
+setp.ne.b32 _p182,_r1247,_r459;sub.s32 _r1245,_r1247,_r36;setp.lt.s32 _p183,_r1245,0;and.pred _p184,_p182,_p183;@_p184 bra _L91;bra.uni _L75;_L91: and.b32 _r460,_r1247,31;or.b32 _r461,_r460,32;
+mov.b64 _d338,1;shl.b64 _d337,_d338,_r461;and.b32 _r462,_r1247,_r38;shr.u32 _r463,_r462,5;mul.wide.u32 _d339,_r463,8;add.s64 _d336,_d27,_d339;atom.relaxed.gpu.global.or.b64 _d335,[_d336],_d337;
+and.b32 _r464,_r1247,_r46;setp.ne.b32 _p185,_r464,0;cvt.u32.u64 _r465,_d335;selp.b32 _r466,-1,0,_p185;xor.b32 _r467,_r465,_r466;shr.u32 _r468,_r467,_r460;not.b32 _r48,_r468;setp.eq.b32 _p186,_r48,0;
+mov.b32 _r1244,32;@_p186 bra _L92;add.s32 _r469,_r48,-1;not.b32 _r470,_r48;and.b32 _r471,_r470,_r469;popc.b32 _r1244,_r471;_L92: setp.eq.b32 _p187,_r1244,0;@_p187 bra _L70;
+add.s32 _r1247,_r1244,_r1247;sub.s32 _r1245,_r1247,_r36;bra.uni _L75;_L69: mov.b32 _r1242,0;bra.uni _L93;_L94: ld.relaxed.gpu.global.u64 _d301,[_d287];and.b64 _d302,_d301,1;setp.ne.b64 _p152,_d302,0;
+not.pred _p153,_p152;@_p153 bra _L68;_L93: .pragma "nounroll";mov.u64 _d30,%%globaltimer;sub.s64 _d31,_d30,_d845;ld.b64 _d296,[_d287+192];ld.b64 _d297,[_d296];shr.u64 _d298,_d297,3;
+setp.le.u64 _p149,_d31,_d298;@_p149 bra _L95;add.s32 _r1242,_r1242,1;setp.eq.b32 _p150,_r1242,8;mov.b64 _d845,_d30;@_p150 bra _L96;_L95: setp.gt.u64 _p151,_d31,32000;@_p151 bra _L97;bra.uni _L94;_L97:
+shr.u64 _d299,_d31,7;min.u64 _d300,_d299,4000;cvt.u32.u64 _r353,_d300;nanosleep.u32 _r353;bra.uni _L94;_L73: fence.acq_rel.sys;_L74: and.b32 _r473,_r1247,65535;prmt.b32 _r472,_r473,0,0x123U;
+st.relaxed.sys.global.u32 [_d28],_r472;setp.eq.b64 _p191,_d29,0;@_p191 bra _L65;@_p190 bra _L63;fence.acq_rel.sys;bra.uni _L64;_L96: add.s64 _d303,_d287,384;ld.relaxed.gpu.global.u64 _d846,[_d303];
+_L98: .pragma "nounroll";setp.gt.u64 _p154,_d846,4294967295;@_p154 bra _L99;or.b64 _d304,_d846,25769803776;atom.release.gpu.global.cas.b64 _d32,[_d303],_d846,_d304;setp.ne.b64 _p155,_d32,_d846;
+mov.b64 _d846,_d32;@_p155 bra _L98;_L99: mov.b64 _d306,4;atom.relaxed.gpu.global.or.b64 _d305,[_d287],_d306;bra.uni _L66;_L49: selp.b32 _r480,1,0,_p654;
+{ .reg .pred vote; setp.ne.u32 vote,_r480,0; vote.sync.ballot.b32 _r479,vote,_r177; }setp.eq.b32 _p193,_r479,0;@_p193 bra _L100;mov.b32 _r57,0;bra.uni _L101;_L102: setp.eq.b32 _p538,_r95,1;
+bar.warp.sync _r177;selp.b32 _r1155,1,0,_p538;{ .reg .pred vote; setp.ne.u32 vote,_r1155,0; vote.sync.ballot.b32 _r1154,vote,_r177; }setp.eq.b32 _p539,_r1154,0;selp.b32 _r1288,26,8,_p539;_L103:
+or.pred _p3,_p3,_p4;setp.eq.b32 _p540,_r1288,8;and.pred _p541,_p635,_p540;setp.eq.b32 _p542,_r1288,26;or.pred _p543,_p542,_p541;@_p543 bra _L104;bra.uni _L46;_L104: add.s32 _r57,_r57,1;
+setp.ge.u32 _p544,_r3,_r57;and.pred _p545,_p654,_p544;selp.b32 _r1157,1,0,_p545;{ .reg .pred vote; setp.ne.u32 vote,_r1157,0; vote.sync.ballot.b32 _r1156,vote,_r177; }setp.eq.b32 _p546,_r1156,0;
+@_p546 bra _L100;_L101: .pragma "nounroll";setp.eq.b32 _p194,_r3,_r57;and.pred _p195,_p654,_p194;selp.b32 _r482,1,0,_p195;
+{ .reg .pred vote; setp.ne.u32 vote,_r482,0; vote.sync.ballot.b32 _r481,vote,_r177; }setp.eq.b32 _p196,_r481,0;@_p196 bra _L104;add.s32 _r483,_r57,_r20;mul.wide.u32 _d355,_r483,32;
+add.s64 _d356,_d3,_d355;ld.v2.b64 {_d351,_d33},[_d356];ld.relaxed.gpu.global.v2.u64 {_d349,_d350},[_d351];add.s64 _d354,_d351,16;ld.relaxed.gpu.global.v2.u64 {_d352,_d353},[_d354];
+shr.u64 _d357,_d353,41;cvt.u32.u64 _r59,_d357;cvt.u32.u64 _r60,_d33;setp.eq.b32 _p197,_r59,_r60;@_p197 bra _L105;bra.uni _L106;_L105: mov.b32 _r489,0;
+{ .reg .pred vote; setp.ne.u32 vote,_r489,0; vote.sync.ballot.b32 _r488,vote,_r177; }setp.eq.b32 _p200,_r488,0;mov.b32 _r1288,26;@_p200 bra _L107;mov.b32 _r491,2;
+shfl.sync.idx.b32 _r490,_r491,_r1234,31,_r177;setp.gt.u32 _p201,_r490,25;selp.b32 _r1288,24,_r490,_p201;bra.uni _L107;_L106: mov.b32 _r485,1;
+{ .reg .pred vote; setp.ne.u32 vote,_r485,0; vote.sync.ballot.b32 _r484,vote,_r177; }setp.eq.b32 _p198,_r484,0;mov.b32 _r1288,2;@_p198 bra _L107;mov.b32 _r487,2;
+shfl.sync.idx.b32 _r486,_r487,_r1234,31,_r177;setp.gt.u32 _p199,_r486,25;selp.b32 _r1288,24,_r486,_p199;_L107: setp.ne.b32 _p202,_r1288,26;@_p202 bra _L46;ld.b32 _r61,[_d352+248];
+setp.ne.b32 _p203,_r61,0;not.pred _p204,_p2;and.pred _p4,_p203,_p204;or.pred _p205,_p203,_p204;mov.b32 _r1288,26;not.pred _p206,_p205;@_p206 bra _L103;{ .reg .b32 tmp; mov.b64 {tmp,_r58},_d353; }
+shr.u64 _d358,_d33,48;cvt.u32.u64 _r492,_d358;and.b32 _r62,_r492,255;and.pred _p207,_p197,_p636;selp.b32 _r1269,-1,0,_p636;@_p207 bra _L108;bra.uni _L109;_L108: and.b32 _r493,_r58,32;
+setp.ne.b32 _p208,_r493,0;mov.b32 _r1255,-1;@_p208 bra _L110;mov.b32 _r1255,0;mov.b32 _r1254,_r1255;bra.uni _L111;_L112: selp.b32 _r538,1,0,_p240;and.b32 _r539,_r66,31;shl.b32 _r540,_r538,_r539;
+or.b32 _r1255,_r540,_r69;add.s32 _r1254,_r1254,4;setp.le.u32 _p241,_r1254,_r62;@_p241 bra _L111;bra.uni _L110;_L111: .pragma "nounroll";min.u32 _r63,_r62,_r1254;mul.wide.u32 _d375,_r63,640;
+add.s64 _d360,_d352,_d375;ld.relaxed.gpu.global.u64 _d359,[_d360];add.s64 _d362,_d360,384;ld.relaxed.gpu.global.u64 _d361,[_d362];add.s32 _r494,_r1254,1;min.u32 _r64,_r62,_r494;
+mul.wide.u32 _d376,_r64,640;add.s64 _d364,_d352,_d376;ld.relaxed.gpu.global.u64 _d363,[_d364];add.s64 _d366,_d364,384;ld.relaxed.gpu.global.u64 _d365,[_d366];add.s32 _r495,_r1254,2;
+min.u32 _r65,_r62,_r495;mul.wide.u32 _d377,_r65,640;add.s64 _d368,_d352,_d377;ld.relaxed.gpu.global.u64 _d367,[_d368];add.s64 _d370,_d368,384;ld.relaxed.gpu.global.u64 _d369,[_d370];
+add.s32 _r496,_r1254,3;min.u32 _r66,_r62,_r496;mul.wide.u32 _d378,_r66,640;add.s64 _d372,_d352,_d378;ld.relaxed.gpu.global.u64 _d371,[_d372];add.s64 _d374,_d372,384;
+ld.relaxed.gpu.global.u64 _d373,[_d374];shr.u64 _d34,_d359,32;{ .reg .b32 tmp; mov.b64 {tmp,_r497},_d359; }setp.lt.u64 _p209,_d361,4294967296;cvt.u32.u64 _r498,_d361;sub.s32 _r499,_r498,_r497;
+setp.gt.s32 _p210,_r499,-1;and.pred _p655,_p209,_p210;and.pred _p211,_p203,_p655;@_p211 bra _L113;bra.uni _L114;_L113: add.s64 _d380,_d360,512;ld.relaxed.gpu.global.u64 _d379,[_d380];
+cvt.u32.u64 _r501,_d379;shr.u64 _d382,_d379,32;{ .reg .b32 tmp; mov.b64 {tmp,_r502},_d379; }setp.eq.b64 _p212,_d382,_d34;sub.s32 _r503,_r502,_r501;add.s64 _d381,_d360,548;
+ld.relaxed.gpu.global.u32 _r500,[_d381];setp.eq.b32 _p213,_r500,0;selp.b64 _d383,252,248,_p213;add.s64 _d384,_d360,_d383;ld.b32 _r504,[_d384];setp.ge.u32 _p214,_r503,_r504;and.pred _p655,_p212,_p214;
+_L114: @_p655 bra _L115;bra.uni _L116;_L115: add.s64 _d385,_d360,520;or.b64 _d386,_d34,4294967296;st.relaxed.gpu.global.u64 [_d385],_d386;_L116: setp.eq.b32 _p215,_r61,0;shr.u64 _d35,_d363,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r508},_d363; }setp.lt.u64 _p217,_d365,4294967296;cvt.u32.u64 _r509,_d365;sub.s32 _r510,_r509,_r508;setp.gt.s32 _p218,_r510,-1;and.pred _p656,_p217,_p218;
+not.pred _p219,_p656;or.pred _p220,_p215,_p219;@_p220 bra _L117;add.s64 _d388,_d364,512;ld.relaxed.gpu.global.u64 _d387,[_d388];cvt.u32.u64 _r512,_d387;shr.u64 _d390,_d387,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r513},_d387; }setp.eq.b64 _p221,_d390,_d35;sub.s32 _r514,_r513,_r512;add.s64 _d389,_d364,548;ld.relaxed.gpu.global.u32 _r511,[_d389];setp.eq.b32 _p222,_r511,0;
+selp.b64 _d391,252,248,_p222;add.s64 _d392,_d364,_d391;ld.b32 _r515,[_d392];setp.ge.u32 _p223,_r514,_r515;and.pred _p656,_p221,_p223;_L117: not.pred _p224,_p656;@_p224 bra _L118;
+add.s64 _d393,_d364,520;or.b64 _d394,_d35,4294967296;st.relaxed.gpu.global.u64 [_d393],_d394;_L118: shr.u64 _d36,_d367,32;{ .reg .b32 tmp; mov.b64 {tmp,_r519},_d367; }
+setp.lt.u64 _p225,_d369,4294967296;cvt.u32.u64 _r520,_d369;sub.s32 _r521,_r520,_r519;setp.gt.s32 _p226,_r521,-1;and.pred _p657,_p225,_p226;not.pred _p227,_p657;or.pred _p228,_p215,_p227;
+@_p228 bra _L119;add.s64 _d396,_d368,512;ld.relaxed.gpu.global.u64 _d395,[_d396];cvt.u32.u64 _r523,_d395;shr.u64 _d398,_d395,32;{ .reg .b32 tmp; mov.b64 {tmp,_r524},_d395; }
+setp.eq.b64 _p229,_d398,_d36;sub.s32 _r525,_r524,_r523;add.s64 _d397,_d368,548;ld.relaxed.gpu.global.u32 _r522,[_d397];setp.eq.b32 _p230,_r522,0;selp.b64 _d399,252,248,_p230;add.s64 _d400,_d368,_d399;
+ld.b32 _r526,[_d400];setp.ge.u32 _p231,_r525,_r526;and.pred _p657,_p229,_p231;_L119: not.pred _p232,_p657;@_p232 bra _L120;add.s64 _d401,_d368,520;or.b64 _d402,_d36,4294967296;
+st.relaxed.gpu.global.u64 [_d401],_d402;_L120: shr.u64 _d37,_d371,32;{ .reg .b32 tmp; mov.b64 {tmp,_r530},_d371; }setp.lt.u64 _p233,_d373,4294967296;cvt.u32.u64 _r531,_d373;sub.s32 _r532,_r531,_r530;
+setp.gt.s32 _p234,_r532,-1;and.pred _p658,_p233,_p234;not.pred _p235,_p658;or.pred _p236,_p215,_p235;@_p236 bra _L121;add.s64 _d404,_d372,512;ld.relaxed.gpu.global.u64 _d403,[_d404];
+cvt.u32.u64 _r534,_d403;shr.u64 _d406,_d403,32;{ .reg .b32 tmp; mov.b64 {tmp,_r535},_d403; }setp.eq.b64 _p237,_d406,_d37;sub.s32 _r536,_r535,_r534;add.s64 _d405,_d372,548;
+ld.relaxed.gpu.global.u32 _r533,[_d405];setp.eq.b32 _p238,_r533,0;selp.b64 _d407,252,248,_p238;add.s64 _d408,_d372,_d407;ld.b32 _r537,[_d408];setp.ge.u32 _p239,_r536,_r537;and.pred _p658,_p237,_p239;
+_L121: not.pred _p216,_p655;selp.b32 _r505,1,0,_p216;and.b32 _r506,_r63,31;shl.b32 _r507,_r505,_r506;or.b32 _r67,_r507,_r1255;selp.b32 _r516,1,0,_p224;and.b32 _r517,_r64,31;shl.b32 _r518,_r516,_r517;
+or.b32 _r68,_r518,_r67;selp.b32 _r527,1,0,_p232;and.b32 _r528,_r65,31;shl.b32 _r529,_r527,_r528;or.b32 _r69,_r529,_r68;not.pred _p240,_p658;@_p240 bra _L112;add.s64 _d409,_d372,520;
+or.b64 _d410,_d37,4294967296;st.relaxed.gpu.global.u64 [_d409],_d410;bra.uni _L112;_L110: setp.eq.b32 _p242,_r1255,0;mov.b32 _r1269,0;@_p242 bra _L109;mov.b32 _r1256,0;bra.uni _L122;_L123:
+fence.acq_rel.gpu;_L124: shr.u32 _r666,_r664,8;prmt.b32 _r667,_r72,0,0x123U;shr.u32 _r668,_r667,8;cvt.u64.u32 _d466,_r668;shl.b64 _d467,_d466,32;cvt.u64.u32 _d468,_r666;or.b64 _d465,_d467,_d468;
+st.mmio.relaxed.sys.global.u64 [_d40],_d465;_L125: sub.s32 _r670,_r1262,_r75;mul.wide.u32 _d471,_r670,8;not.b64 _d472,_d471;mov.u32 _r669,%%lanemask_lt; shr.u32 _r669,_r669,31;cvt.u64.u32 _d473,_r669;
+or.b64 _d470,_d473,_d472;atom.release.gpu.global.add.u64 _d469,[_d412],_d470;_L126: add.s32 _r1256,_r70,1;setp.eq.b32 _p294,_r70,_r62;mov.b32 _r1269,_r1255;@_p294 bra _L109;_L122: .pragma "nounroll";
+mov.b32 _r70,_r1256;and.b32 _r541,_r70,31;shr.u32 _r542,_r1255,_r541;and.b32 _r543,_r542,1;setp.ne.b32 _p243,_r543,0;not.pred _p244,_p243;@_p244 bra _L126;mul.wide.u32 _d413,_r70,640;
+add.s64 _d412,_d352,_d413;ld.relaxed.gpu.global.u64 _d411,[_d412];and.b64 _d414,_d411,4294967288;setp.ne.b64 _p245,_d414,0;@_p245 bra _L127;bra.uni _L126;_L127: ld.b64 _d38,[_d412+136];
+ld.v2.b64 {_d39,_d40},[_d412+144];ld.v4.b32 {_r71,_r72,_r73,_r544},[_d412+160];mov.b64 _d416,2;atom.release.gpu.global.or.b64 _d415,[_d412],_d416;and.b64 _d417,_d415,2;setp.ne.b64 _p246,_d417,0;
+@_p246 bra _L126;and.b64 _d418,_d415,1;setp.ne.b64 _p247,_d418,0;not.pred _p248,_p247;@_p248 bra _L128;mov.u64 _d847,%%globaltimer;ld.relaxed.gpu.global.u64 _d419,[_d412];and.b64 _d420,_d419,1;
+setp.ne.b64 _p249,_d420,0;not.pred _p250,_p249;@_p250 bra _L128;bra.uni _L129;_L128: mov.b64 _d433,3;atom.acquire.gpu.global.xor.b64 _d432,[_d412],_d433;{ .reg .b32 tmp; mov.b64 {tmp,_r74},_d432; }
+cvt.u32.u64 _r546,_d432;shr.u32 _r547,_r546,3;sub.s32 _r75,_r74,_r547;shr.u64 _d434,_d432,2;and.b64 _d435,_d434,1;setp.ne.b64 _p258,_d435,0;setp.eq.b32 _p259,_r547,0;or.pred _p260,_p258,_p259;
+mov.b32 _r1262,_r75;@_p260 bra _L130;bra.uni _L131;_L130: setp.eq.b32 _p291,_r1262,_r75;@_p291 bra _L125;and.b32 _r94,_r73,1;setp.eq.b32 _p292,_r94,0;@_p292 bra _L132;bra.uni _L133;_L132:
+fence.acq_rel.gpu;bra.uni _L134;_L135: setp.eq.b32 _p289,_r1259,0;@_p289 bra _L130;add.s32 _r1262,_r1259,_r1262;sub.s32 _r1260,_r1262,_r74;_L136: setp.lt.s32 _p290,_r1260,0;@_p290 bra _L131;
+bra.uni _L130;_L131: .pragma "nounroll";add.s32 _r76,_r71,-1;and.b32 _r548,_r1262,_r76;shr.u32 _r549,_r548,5;mul.wide.u32 _d452,_r549,8;add.s64 _d437,_d38,_d452;
+ld.relaxed.gpu.global.u64 _d436,[_d437];add.s32 _r550,_r1262,32;and.b32 _r551,_r550,_r76;shr.u32 _r552,_r551,5;mul.wide.u32 _d453,_r552,8;add.s64 _d439,_d38,_d453;
+ld.relaxed.gpu.global.u64 _d438,[_d439];add.s32 _r553,_r1262,64;and.b32 _r554,_r553,_r76;shr.u32 _r555,_r554,5;mul.wide.u32 _d454,_r555,8;add.s64 _d441,_d38,_d454;
+ld.relaxed.gpu.global.u64 _d440,[_d441];add.s32 _r556,_r1262,96;and.b32 _r557,_r556,_r76;shr.u32 _r558,_r557,5;mul.wide.u32 _d455,_r558,8;add.s64 _d443,_d38,_d455;
+ld.relaxed.gpu.global.u64 _d442,[_d443];add.s32 _r559,_r1262,128;and.b32 _r560,_r559,_r76;shr.u32 _r561,_r560,5;mul.wide.u32 _d456,_r561,8;add.s64 _d445,_d38,_d456;
+ld.relaxed.gpu.global.u64 _d444,[_d445];add.s32 _r562,_r1262,160;and.b32 _r563,_r562,_r76;shr.u32 _r564,_r563,5;mul.wide.u32 _d457,_r564,8;add.s64 _d447,_d38,_d457;
+ld.relaxed.gpu.global.u64 _d446,[_d447];add.s32 _r565,_r1262,192;and.b32 _r566,_r565,_r76;shr.u32 _r567,_r566,5;mul.wide.u32 _d458,_r567,8;add.s64 _d449,_d38,_d458;
+ld.relaxed.gpu.global.u64 _d448,[_d449];add.s32 _r568,_r1262,224;and.b32 _r569,_r568,_r76;shr.u32 _r570,_r569,5;mul.wide.u32 _d459,_r570,8;add.s64 _d451,_d38,_d459;
+ld.relaxed.gpu.global.u64 _d450,[_d451];cvt.u32.u64 _r571,_d436;max.u32 _r84,_r71,32;and.b32 _r572,_r1262,_r84;setp.ne.b32 _p261,_r572,0;selp.b32 _r573,-1,0,_p261;xor.b32 _r574,_r571,_r573;
+and.b32 _r575,_r1262,31;shr.u32 _r576,_r574,_r575;not.b32 _r85,_r576;setp.eq.b32 _p262,_r85,0;mov.b32 _r1258,32;@_p262 bra _L137;add.s32 _r577,_r85,-1;not.b32 _r578,_r85;and.b32 _r579,_r578,_r577;
+popc.b32 _r1258,_r579;_L137: and.b32 _r83,_r1262,-32;add.s32 _r1262,_r1258,_r1262;sub.s32 _r580,_r1262,_r83;add.s32 _r581,_r580,-32;setp.lt.s32 _p263,_r581,0;@_p263 bra _L138;cvt.u32.u64 _r582,_d438;
+and.b32 _r583,_r1262,_r84;setp.ne.b32 _p264,_r583,0;selp.b32 _r584,-1,0,_p264;xor.b32 _r585,_r582,_r584;and.b32 _r586,_r1262,31;shr.u32 _r587,_r585,_r586;not.b32 _r87,_r587;setp.eq.b32 _p265,_r87,0;
+mov.b32 _r1261,32;@_p265 bra _L139;add.s32 _r588,_r87,-1;not.b32 _r589,_r87;and.b32 _r590,_r589,_r588;popc.b32 _r1261,_r590;_L139: add.s32 _r1262,_r1261,_r1262;_L138: sub.s32 _r591,_r1262,_r83;
+add.s32 _r592,_r591,-64;setp.lt.s32 _p266,_r592,0;@_p266 bra _L140;cvt.u32.u64 _r77,_d440;and.b32 _r593,_r1262,_r84;setp.ne.b32 _p267,_r593,0;selp.b32 _r594,-1,0,_p267;xor.b32 _r595,_r77,_r594;
+and.b32 _r596,_r1262,31;shr.u32 _r597,_r595,_r596;not.b32 _r88,_r597;setp.eq.b32 _p268,_r88,0;mov.b32 _r1263,32;@_p268 bra _L141;add.s32 _r598,_r88,-1;not.b32 _r599,_r88;and.b32 _r600,_r599,_r598;
+popc.b32 _r1263,_r600;_L141: add.s32 _r1262,_r1263,_r1262;_L140: sub.s32 _r601,_r1262,_r83;add.s32 _r602,_r601,-96;setp.lt.s32 _p269,_r602,0;@_p269 bra _L142;cvt.u32.u64 _r78,_d442;
+and.b32 _r603,_r1262,_r84;setp.ne.b32 _p270,_r603,0;selp.b32 _r604,-1,0,_p270;xor.b32 _r605,_r78,_r604;and.b32 _r606,_r1262,31;shr.u32 _r607,_r605,_r606;not.b32 _r89,_r607;setp.eq.b32 _p271,_r89,0;
+mov.b32 _r1264,32;@_p271 bra _L143;add.s32 _r608,_r89,-1;not.b32 _r609,_r89;and.b32 _r610,_r609,_r608;popc.b32 _r1264,_r610;_L143: add.s32 _r1262,_r1264,_r1262;_L142: sub.s32 _r611,_r1262,_r83;
+add.s32 _r612,_r611,-128;setp.lt.s32 _p272,_r612,0;@_p272 bra _L144;cvt.u32.u64 _r79,_d444;and.b32 _r613,_r1262,_r84;setp.ne.b32 _p273,_r613,0;selp.b32 _r614,-1,0,_p273;xor.b32 _r615,_r79,_r614;
+and.b32 _r616,_r1262,31;shr.u32 _r617,_r615,_r616;not.b32 _r90,_r617;setp.eq.b32 _p274,_r90,0;mov.b32 _r1265,32;@_p274 bra _L145;add.s32 _r618,_r90,-1;not.b32 _r619,_r90;and.b32 _r620,_r619,_r618;
+popc.b32 _r1265,_r620;_L145: add.s32 _r1262,_r1265,_r1262;_L144: sub.s32 _r621,_r1262,_r83;add.s32 _r622,_r621,-160;setp.lt.s32 _p275,_r622,0;@_p275 bra _L146;cvt.u32.u64 _r80,_d446;
+and.b32 _r623,_r1262,_r84;setp.ne.b32 _p276,_r623,0;selp.b32 _r624,-1,0,_p276;xor.b32 _r625,_r80,_r624;and.b32 _r626,_r1262,31;shr.u32 _r627,_r625,_r626;not.b32 _r91,_r627;setp.eq.b32 _p277,_r91,0;
+mov.b32 _r1266,32;@_p277 bra _L147;add.s32 _r628,_r91,-1;not.b32 _r629,_r91;and.b32 _r630,_r629,_r628;popc.b32 _r1266,_r630;_L147: add.s32 _r1262,_r1266,_r1262;_L146: sub.s32 _r631,_r1262,_r83;
+add.s32 _r632,_r631,-192;setp.lt.s32 _p278,_r632,0;@_p278 bra _L148;cvt.u32.u64 _r81,_d448;and.b32 _r633,_r1262,_r84;setp.ne.b32 _p279,_r633,0;selp.b32 _r634,-1,0,_p279;xor.b32 _r635,_r81,_r634;
+and.b32 _r636,_r1262,31;shr.u32 _r637,_r635,_r636;not.b32 _r92,_r637;setp.eq.b32 _p280,_r92,0;mov.b32 _r1267,32;@_p280 bra _L149;add.s32 _r638,_r92,-1;not.b32 _r639,_r92;and.b32 _r640,_r639,_r638;
+popc.b32 _r1267,_r640;_L149: add.s32 _r1262,_r1267,_r1262;_L148: sub.s32 _r641,_r1262,_r83;add.s32 _r642,_r641,-224;setp.lt.s32 _p281,_r642,0;@_p281 bra _L150;cvt.u32.u64 _r82,_d450;
+and.b32 _r643,_r1262,_r84;setp.ne.b32 _p282,_r643,0;selp.b32 _r644,-1,0,_p282;xor.b32 _r645,_r82,_r644;and.b32 _r646,_r1262,31;shr.u32 _r647,_r645,_r646;not.b32 _r93,_r647;setp.eq.b32 _p283,_r93,0;
+mov.b32 _r1268,32;@_p283 bra _L151;add.s32 _r648,_r93,-1;not.b32 _r649,_r93;and.b32 _r650,_r649,_r648;popc.b32 _r1268,_r650;_L151: add.s32 _r1262,_r1268,_r1262;_L150: add.s32 _r651,_r83,256;
+setp.ne.b32 _p284,_r1262,_r651;sub.s32 _r1260,_r1262,_r74;setp.lt.s32 _p285,_r1260,0;and.pred _p286,_p284,_p285;@_p286 bra _L152;bra.uni _L136;_L152: and.b32 _r652,_r1262,31;or.b32 _r653,_r652,32;
+mov.b64 _d463,1;shl.b64 _d462,_d463,_r653;and.b32 _r654,_r1262,_r76;shr.u32 _r655,_r654,5;mul.wide.u32 _d464,_r655,8;add.s64 _d461,_d38,_d464;atom.relaxed.gpu.global.or.b64 _d460,[_d461],_d462;
+and.b32 _r656,_r1262,_r84;setp.ne.b32 _p287,_r656,0;cvt.u32.u64 _r657,_d460;selp.b32 _r658,-1,0,_p287;xor.b32 _r659,_r657,_r658;shr.u32 _r660,_r659,_r652;not.b32 _r86,_r660;setp.eq.b32 _p288,_r86,0;
+mov.b32 _r1259,32;@_p288 bra _L135;add.s32 _r661,_r86,-1;not.b32 _r662,_r86;and.b32 _r663,_r662,_r661;popc.b32 _r1259,_r663;bra.uni _L135;_L129: mov.b32 _r1257,0;bra.uni _L153;_L154:
+ld.relaxed.gpu.global.u64 _d426,[_d412];and.b64 _d427,_d426,1;setp.ne.b64 _p254,_d427,0;not.pred _p255,_p254;@_p255 bra _L128;_L153: .pragma "nounroll";mov.u64 _d41,%%globaltimer;
+sub.s64 _d42,_d41,_d847;ld.b64 _d421,[_d412+192];ld.b64 _d422,[_d421];shr.u64 _d423,_d422,3;setp.le.u64 _p251,_d42,_d423;@_p251 bra _L155;add.s32 _r1257,_r1257,1;setp.eq.b32 _p252,_r1257,8;
+mov.b64 _d847,_d41;@_p252 bra _L156;_L155: setp.gt.u64 _p253,_d42,32000;@_p253 bra _L157;bra.uni _L154;_L157: shr.u64 _d424,_d42,7;min.u64 _d425,_d424,4000;cvt.u32.u64 _r545,_d425;nanosleep.u32 _r545;
+bra.uni _L154;_L133: fence.acq_rel.sys;_L134: and.b32 _r665,_r1262,65535;prmt.b32 _r664,_r665,0,0x123U;st.relaxed.sys.global.u32 [_d39],_r664;setp.eq.b64 _p293,_d40,0;@_p293 bra _L125;
+@_p292 bra _L123;fence.acq_rel.sys;bra.uni _L124;_L156: add.s64 _d428,_d412,384;ld.relaxed.gpu.global.u64 _d848,[_d428];_L158: .pragma "nounroll";setp.gt.u64 _p256,_d848,4294967295;@_p256 bra _L159;
+or.b64 _d429,_d848,25769803776;atom.release.gpu.global.cas.b64 _d43,[_d428],_d848,_d429;setp.ne.b64 _p257,_d43,_d848;mov.b64 _d848,_d43;@_p257 bra _L158;_L159: mov.b64 _d431,4;
+atom.relaxed.gpu.global.or.b64 _d430,[_d412],_d431;bra.uni _L126;_L109: shfl.sync.idx.b32 _r671,_r1269,_r1234,31,_r177;bfe.u32 _r673,_r58,5,1;
+{ .reg .pred vote; setp.ne.u32 vote,_r673,0; vote.sync.ballot.b32 _r672,vote,_r177; }mov.b32 _r95,0;mov.b32 _r1270,_r95;_L160: .pragma "nounroll";mov.pred _p5,0;bra.uni _L161;_L162:
+setp.ne.b32 _p535,_r672,0;max.u32 _r95,_r1309,_r95;not.pred _p536,_p5;and.pred _p5,_p535,_p536;_L163: mov.pred _p6,_p5;mov.pred _p5,-1;@_p6 bra _L161;bra.uni _L164;_L161: .pragma "nounroll";
+and.b32 _r674,_r1270,31;shr.u32 _r675,_r671,_r674;and.b32 _r676,_r675,1;setp.ne.b32 _p295,_r676,0;not.pred _p296,_p295;@_p296 bra _L163;mul.wide.u32 _d474,_r1270,640;add.s64 _d849,_d352,_d474;
+@_p5 bra _L165;bra.uni _L166;_L165: add.s64 _d476,_d849,280;ld.relaxed.gpu.global.u64 _d475,[_d476];and.b64 _d849,_d475,-2;_L166: mov.pred _p661,0;mov.b32 _r677,0;mov.b32 _r1288,_r677;bra.uni _L167;
+_L168: mov.pred _p661,-1;mov.b32 _r1309,0;@_p4 bra _L169;_L167: .pragma "nounroll";mov.b32 _r96,_r677;@_p23 bra _L170;ld.relaxed.gpu.global.u64 _d477,[_d849];
+{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d477; }_L170: setp.ne.b32 _p297,_r1288,0;add.s64 _d842,_d849,528;add.s64 _d843,_d849,384;@_p297 bra _L171;bra.uni _L172;_L171: setp.eq.b32 _p395,_r1288,0;
+not.pred _p396,_p661;and.pred _p397,_p396,_p395;add.s64 _d841,_d849,512;@_p397 bra _L173;bra.uni _L174;_L173: ld.b32 _r845,[_d849+248];setp.eq.b32 _p398,_r845,0;mov.pred _p661,0;mov.b32 _r1288,0;
+@_p398 bra _L174;mov.u64 _d558,%%globaltimer;ld.relaxed.gpu.global.u64 _d559,[_d849];mov.u64 _d560,%%globaltimer;mov.b64 _d856,0;mov.pred _p662,0;add.s64 _d840,_d849,544;@_p23 bra _L175;
+max.u64 _d561,_d16,_d558;sub.s64 _d58,_d561,_d558;{ .reg .b32 tmp; mov.b64 {tmp,_r125},_d559; }ld.b64 _d59,[_d849+192];mov.pred _p662,0;mov.pred _p663,_p662;_L176: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d562,[_d841];add.s64 _d563,_d849,548;ld.relaxed.gpu.global.u32 _r846,[_d563];setp.eq.b32 _p399,_r846,0;selp.b64 _d566,252,248,_p399;add.s64 _d567,_d849,_d566;
+ld.b32 _r847,[_d567];ld.relaxed.gpu.global.u64 _d564,[_d849];ld.acquire.gpu.global.u64 _d565,[_d843];shr.u64 _d568,_d565,32;setp.ne.b64 _p400,_d568,0;@_p400 bra _L177;cvt.u64.u32 _d60,_r847;
+cvt.u32.u64 _r848,_d60;{ .reg .b32 tmp; mov.b64 {tmp,_r849},_d562; }cvt.u32.u64 _r850,_d562;sub.s32 _r851,_r849,_r850;setp.lt.u32 _p401,_r851,_r848;sub.s32 _r852,_r849,_r125;
+{ .reg .b32 tmp; mov.b64 {tmp,_r128},_d564; }sub.s32 _r853,_r128,_r125;setp.gt.u32 _p402,_r852,_r853;or.pred _p403,_p401,_p402;@_p403 bra _L178;_L177: { .reg .b32 tmp; mov.b64 {tmp,_r127},_d565; }
+setp.gt.u64 _p494,_d565,111669149695;selp.b32 _r129,24,_r127,_p494;setp.eq.b32 _p495,_r129,0;@_p495 bra _L179;mov.b32 _r1306,7;setp.eq.b32 _p496,_r129,6;@_p496 bra _L180;setp.eq.b32 _p497,_r129,10;
+@_p497 bra _L180;mov.b32 _r1306,_r129;bra.uni _L180;_L179: mov.b32 _r1306,26;_L180: setp.eq.b32 _p498,_r1306,26;selp.b32 _r1307,0,_r1306,_p498;_L181: setp.eq.b32 _p499,_r1307,26;
+setp.ne.b32 _p500,_r1307,26;or.pred _p501,_p500,_p662;or.pred _p662,_p499,_p662;@_p501 bra _L182;mov.b32 _r1102,1;atom.relaxed.gpu.global.add.u32 _r1101,[_d840],_r1102;mov.pred _p662,-1;_L182:
+@_p499 bra _L183;bra.uni _L184;_L183: mov.b64 _d856,6;@_p663 bra _L175;mov.u64 _d707,%%globaltimer;sub.s64 _d82,_d707,_d560;min.u64 _d708,_d58,3000;setp.gt.u64 _p502,_d708,_d82;@_p502 bra _L185;
+shr.u64 _d709,_d707,17;cvt.u32.u64 _r1103,_d709;or.b32 _r1107,_r1103,1;add.s64 _d710,_d59,32;ld.relaxed.gpu.global.u32 _r1106,[_d710];sub.s32 _r1104,_r1106,_r1107;setp.lt.u32 _p503,_r1104,3;
+@_p503 bra _L185;setp.ne.b32 _p504,_r1106,0;@_p504 bra _L186;bra.uni _L187;_L186: atom.relaxed.gpu.global.cas.b32 _r1105,[_d710],_r1106,_r1107;setp.eq.b32 _p505,_r1105,_r1106;@_p505 bra _L187;
+bra.uni _L185;_L187: ld.b64 _d83,[_d59+24];setp.eq.b64 _p506,_d83,0;mov.pred _p664,0;@_p506 bra _L188;ld.relaxed.sys.global.u32 _r1108,[_d83];setp.ne.b32 _p664,_r1108,0;_L188:
+setp.eq.b32 _p507,_r1106,0;xor.pred _p508,_p507,_p664;not.pred _p509,_p508;@_p509 bra _L189;selp.b32 _r1109,0,_r1107,_p664;st.relaxed.gpu.global.u32 [_d710],_r1109;_L189: mov.b64 _d856,10;
+@_p664 bra _L175;_L185: setp.ge.u64 _p663,_d82,_d58;setp.lt.u64 _p510,_d82,32001;@_p510 bra _L176;shr.u64 _d711,_d82,7;min.u64 _d712,_d711,4000;cvt.u32.u64 _r1110,_d712;nanosleep.u32 _r1110;
+bra.uni _L176;_L178: add.s32 _r130,_r848,_r128;cvt.u32.u64 _r854,_d565;add.s64 _d62,_d849,160;ld.b32 _r855,[_d849+160];sub.s32 _r856,_r854,_r130;add.s32 _r131,_r856,_r855;setp.gt.s32 _p404,_r131,-1;
+@_p404 bra _L190;bra.uni _L191;_L190: mul.lo.s64 _d66,_d60,4294967304;add.s64 _d579,_d66,_d564;atom.relaxed.gpu.global.cas.b64 _d578,[_d849],_d564,_d579;setp.ne.b64 _p418,_d578,_d564;
+mov.b32 _r1307,26;@_p418 bra _L181;neg.s32 _r126,_r847;shr.u64 _d61,_d564,32;cvt.u64.u32 _d581,_r130;shl.b64 _d582,_d581,32;or.b64 _d580,_d582,_d61;st.relaxed.gpu.global.u64 [_d841],_d580;
+ld.v2.b64 {_d67,_d68},[_d849+128];ld.v2.b64 {_d69,_d70},[_d849+144];ld.v4.b32 {_r134,_r135,_r136,_r868},[_d62];setp.eq.b32 _p419,_r848,0;add.s32 _r1221,_r134,-1;@_p419 bra _L192;
+setp.eq.b32 _p420,_r848,1;and.b32 _r879,_r1221,_r128;mul.wide.u32 _d586,_r879,64;add.s64 _d583,_d67,_d586;ld.b32 _r880,[_d849+248];sub.s32 _r881,_r880,_r848;ld.b64 _d587,[_d849+240];
+mul.wide.u32 _d588,_r881,32;add.s64 _d589,_d587,_d588;ld.b64 _d590,[_d589];ld.b64 _d591,[_d589+8];ld.v2.b32 {_r882,_r883},[_d589+16];ld.b32 _r884,[_d589+24];setp.eq.b32 _p421,_r884,0;
+selp.b32 _r870,1744830464,1610612736,_p420;cvt.u32.u64 _r885,_d591;{ .reg .b32 tmp; mov.b64 {tmp,_r886},_d591; }prmt.b32 _r876,_r883,0,0x123U;prmt.b32 _r877,_r886,0,0x123U;
+prmt.b32 _r878,_r885,0,0x123U;shl.b32 _r137,_r128,8;and.b32 _r887,_r137,16776960;selp.b32 _r888,16,8,_p421;or.b32 _r889,_r888,_r887;cvt.u32.u64 _r890,_d590;
+{ .reg .b32 tmp; mov.b64 {tmp,_r891},_d590; }shl.b32 _r892,_r135,8;or.b32 _r893,_r892,3;prmt.b32 _r869,_r889,0,0x123U;prmt.b32 _r921,_r893,0,0x123U;mov.b32 _r871,0;
+st.global.v4.u32 [_d583],{_r869,_r921,_r870,_r871};add.s64 _d584,_d583,16;prmt.b32 _r872,_r891,0,0x123U;prmt.b32 _r873,_r890,0,0x123U;prmt.b32 _r874,_r882,0,0x123U;
+st.global.v4.u32 [_d584],{_r872,_r873,_r874,_r871};add.s64 _d585,_d583,32;mov.b32 _r875,134217728;st.global.v4.u32 [_d585],{_r875,_r876,_r877,_r878};@_p420 bra _L192;mov.b32 _r1291,1;
+setp.eq.b32 _p422,_r848,2;@_p422 bra _L193;sub.s32 _r1290,1,_r848;add.s32 _r1289,_r137,256;mov.b32 _r1291,1;_L194: .pragma "nounroll";add.s32 _r904,_r128,_r1291;add.s32 _r1291,_r1291,1;
+add.s32 _r138,_r1290,1;setp.eq.b32 _p423,_r138,0;selp.b32 _r905,134217728,0,_p423;and.b32 _r906,_r904,_r1221;mul.wide.u32 _d595,_r906,64;add.s64 _d592,_d67,_d595;ld.b32 _r907,[_d849+248];
+add.s32 _r908,_r1290,_r907;ld.b64 _d596,[_d849+240];mul.wide.u32 _d597,_r908,32;add.s64 _d598,_d596,_d597;ld.b64 _d599,[_d598];ld.b64 _d600,[_d598+8];ld.v2.b32 {_r909,_r910},[_d598+16];
+ld.b32 _r911,[_d598+24];setp.eq.b32 _p424,_r911,0;selp.b32 _r912,0,-2147483648,_p424;or.b32 _r895,_r912,_r905;cvt.u32.u64 _r913,_d600;{ .reg .b32 tmp; mov.b64 {tmp,_r914},_d600; }
+prmt.b32 _r901,_r910,0,0x123U;prmt.b32 _r902,_r914,0,0x123U;prmt.b32 _r903,_r913,0,0x123U;and.b32 _r915,_r1289,16776960;selp.b32 _r916,16,8,_p424;or.b32 _r917,_r916,_r915;cvt.u32.u64 _r918,_d599;
+{ .reg .b32 tmp; mov.b64 {tmp,_r919},_d599; }prmt.b32 _r894,_r917,0,0x123U;mov.b32 _r896,0;st.global.v4.u32 [_d592],{_r894,_r921,_r895,_r896};add.s64 _d593,_d592,16;prmt.b32 _r897,_r919,0,0x123U;
+prmt.b32 _r898,_r918,0,0x123U;prmt.b32 _r899,_r909,0,0x123U;st.global.v4.u32 [_d593],{_r897,_r898,_r899,_r896};add.s64 _d594,_d592,32;mov.b32 _r900,134217728;
+st.global.v4.u32 [_d594],{_r900,_r901,_r902,_r903};add.s32 _r1289,_r1289,256;setp.ne.b32 _p425,_r138,-1;mov.b32 _r1290,_r138;@_p425 bra _L194;_L193: add.s32 _r931,_r1291,_r128;add.s32 _r932,_r1291,1;
+setp.eq.b32 _p426,_r932,_r848;selp.b32 _r933,134217728,0,_p426;and.b32 _r934,_r931,_r1221;mul.wide.u32 _d604,_r934,64;add.s64 _d601,_d67,_d604;sub.s32 _r935,_r1291,_r848;ld.b32 _r936,[_d849+248];
+add.s32 _r937,_r935,_r936;ld.b64 _d605,[_d849+240];mul.wide.u32 _d606,_r937,32;add.s64 _d607,_d605,_d606;ld.b64 _d608,[_d607];ld.b64 _d609,[_d607+8];ld.v2.b32 {_r938,_r939},[_d607+16];
+ld.b32 _r940,[_d607+24];setp.eq.b32 _p427,_r940,0;selp.b32 _r941,0,-2147483648,_p427;or.b32 _r922,_r941,_r933;cvt.u32.u64 _r942,_d609;{ .reg .b32 tmp; mov.b64 {tmp,_r943},_d609; }
+prmt.b32 _r928,_r939,0,0x123U;prmt.b32 _r929,_r943,0,0x123U;prmt.b32 _r930,_r942,0,0x123U;shl.b32 _r944,_r931,8;and.b32 _r945,_r944,16776960;selp.b32 _r946,16,8,_p427;or.b32 _r947,_r946,_r945;
+cvt.u32.u64 _r948,_d608;{ .reg .b32 tmp; mov.b64 {tmp,_r949},_d608; }prmt.b32 _r920,_r947,0,0x123U;mov.b32 _r923,0;st.global.v4.u32 [_d601],{_r920,_r921,_r922,_r923};add.s64 _d602,_d601,16;
+prmt.b32 _r924,_r949,0,0x123U;prmt.b32 _r925,_r948,0,0x123U;prmt.b32 _r926,_r938,0,0x123U;st.global.v4.u32 [_d602],{_r924,_r925,_r926,_r923};add.s64 _d603,_d601,32;mov.b32 _r927,134217728;
+st.global.v4.u32 [_d603],{_r927,_r928,_r929,_r930};_L192: and.b64 _d71,_d564,4294967295;setp.eq.b64 _p428,_d71,0;and.b32 _r1222,_r136,1;and.b32 _r1223,_r126,31;cvt.u32.u64 _r1224,_d61;
+add.s32 _r1225,_r128,32;@_p428 bra _L195;setp.ne.b32 _p429,_r1222,0;not.pred _p430,_p429;@_p430 bra _L196;bra.uni _L197;_L196: fence.acq_rel.gpu;bra.uni _L198;_L191: ld.b32 _r857,[_d849+168];
+and.b32 _r132,_r857,1;setp.eq.b32 _p405,_r132,0;add.s64 _d576,_d849,536;@_p405 bra _L199;bra.uni _L200;_L199: ld.b64 _d63,[_d849+176];add.s64 _d569,_d63,60;ld.acquire.sys.global.u32 _r861,[_d569];
+prmt.b32 _r133,_r861,0,0x123U;and.b32 _r862,_r133,240;setp.ne.b32 _p408,_r862,208;@_p408 bra _L201;add.s64 _d574,_d63,52;ld.relaxed.sys.global.u32 _r864,[_d574];ld.b64 _d64,[_d849+264];
+setp.eq.b64 _p410,_d64,0;@_p410 bra _L202;ld.acquire.sys.global.u32 _r866,[_d64];setp.ne.b32 _p411,_r866,0;mov.b64 _d857,34359738368;@_p411 bra _L203;_L202: shr.u32 _r865,_r864,24;
+cvt.u16.u32 _s2,_r865;add.s16 _s11,_s2,-18;setp.lt.u16 _p412,_s11,2;@_p412 bra _L204;mov.b64 _d857,34359738368;setp.eq.b16 _p413,_s2,240;@_p413 bra _L203;setp.ne.b16 _p414,_s2,21;@_p414 bra _L205;
+bra.uni _L203;_L205: mov.b64 _d857,30064771072;bra.uni _L203;_L200: ld.relaxed.gpu.global.u32 _r858,[_d576];setp.eq.b32 _p406,_r858,0;@_p406 bra _L206;bra.uni _L207;_L206: mov.b32 _r860,1;
+atom.relaxed.gpu.global.or.b32 _r859,[_d576],_r860;setp.eq.b32 _p407,_r859,0;@_p407 bra _L199;bra.uni _L207;_L195: and.b64 _d610,_d564,-4294967296;add.s64 _d72,_d610,_d66;or.b64 _d612,_d72,1;
+atom.relaxed.gpu.global.cas.b64 _d611,[_d849],_d72,_d612;setp.eq.b32 _p431,_r1222,0;@_p431 bra _L208;bra.uni _L209;_L208: fence.acq_rel.gpu;bra.uni _L210;_L201: add.s32 _r863,_r133,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s8},_r863; }cvt.u16.u64 _s9,_d565;setp.eq.b16 _p409,_s8,_s9;@_p409 bra _L211;sub.s16 _s10,_s8,_s9;cvt.u64.u16 _d570,_s10;add.s64 _d571,_d565,_d570;
+and.b64 _d573,_d571,4294967295;atom.release.gpu.global.cas.b64 _d572,[_d843],_d565,_d573;bra.uni _L211;_L197: fence.acq_rel.sys;bra.uni _L198;_L209: fence.acq_rel.sys;_L210:
+setp.ne.b64 _p432,_d611,_d72;@_p432 bra _L198;mov.b32 _r1086,-1;shr.u32 _r1087,_r1086,_r1223;cvt.u64.u32 _d691,_r1087;and.b32 _r1088,_r1224,31;shl.b64 _d692,_d691,_r1088;shr.u64 _d697,_d692,32;
+and.b32 _r1089,_r1221,_r128;shr.u32 _r1090,_r1089,5;mul.wide.u32 _d693,_r1090,8;add.s64 _d689,_d68,_d693;and.b64 _d690,_d692,4294967295;atom.relaxed.gpu.global.xor.b64 _d688,[_d689],_d690;
+setp.lt.u32 _p489,_r848,2;setp.eq.b64 _p490,_d697,0;or.pred _p491,_p489,_p490;@_p491 bra _L212;and.b32 _r1091,_r1221,_r1225;shr.u32 _r1092,_r1091,5;mul.wide.u32 _d694,_r1092,8;
+add.s64 _d696,_d68,_d694;atom.relaxed.gpu.global.xor.b64 _d695,[_d696],_d697;_L212: { .reg .b32 tmp; mov.b64 {tmp,_r1094},_d72; }and.b32 _r1095,_r1094,65535;prmt.b32 _r1093,_r1095,0,0x123U;
+st.relaxed.sys.global.u32 [_d69],_r1093;setp.eq.b64 _p492,_d70,0;@_p492 bra _L213;@_p431 bra _L214;bra.uni _L215;_L214: fence.acq_rel.gpu;bra.uni _L216;_L198: mov.b32 _r950,-1;
+shr.u32 _r951,_r950,_r1223;cvt.u64.u32 _d616,_r951;and.b32 _r952,_r1224,31;shl.b64 _d73,_d616,_r952;shr.u64 _d74,_d73,32;and.b32 _r953,_r1221,_r128;shr.u32 _r954,_r953,5;mul.wide.u32 _d617,_r954,8;
+add.s64 _d614,_d68,_d617;and.b64 _d615,_d73,4294967295;atom.relaxed.gpu.global.xor.b64 _d613,[_d614],_d615;setp.lt.u32 _p433,_r848,2;setp.eq.b64 _p434,_d74,0;or.pred _p435,_p433,_p434;
+and.b32 _r955,_r1221,_r1225;shr.u32 _r956,_r955,5;mul.wide.u32 _d618,_r956,8;add.s64 _d626,_d68,_d618;mov.b32 _r1292,0;@_p435 bra _L217;atom.relaxed.gpu.global.xor.b64 _d619,[_d626],_d74;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1292},_d619; }_L217: shr.u64 _d620,_d613,32;and.b64 _d621,_d620,_d73;setp.ne.b64 _p436,_d621,0;@_p436 bra _L218;bra.uni _L219;_L218: shl.b64 _d622,_d621,32;
+not.b64 _d624,_d622;atom.relaxed.gpu.global.and.b64 _d623,[_d614],_d624;_L219: cvt.u32.u64 _r957,_d74;and.b32 _r139,_r1292,_r957;setp.eq.b32 _p437,_r139,0;@_p437 bra _L220;cvt.u64.u32 _d628,_r139;
+shl.b64 _d629,_d628,32;not.b64 _d627,_d629;atom.relaxed.gpu.global.and.b64 _d625,[_d626],_d627;bra.uni _L220;_L204: mov.b64 _d857,38654705664;_L203: ld.relaxed.gpu.global.u64 _d858,[_d843];_L221:
+.pragma "nounroll";setp.gt.u64 _p415,_d858,4294967295;@_p415 bra _L211;or.b64 _d575,_d858,_d857;atom.release.gpu.global.cas.b64 _d65,[_d843],_d858,_d575;setp.eq.b64 _p416,_d65,_d858;
+mov.b64 _d858,_d65;@_p416 bra _L211;bra.uni _L221;_L211: @_p405 bra _L207;mov.b32 _r867,0;st.relaxed.gpu.global.u32 [_d576],_r867;_L207: and.b64 _d577,_d564,4294967288;setp.eq.b64 _p417,_d577,0;
+mov.b32 _r1305,26;@_p417 bra _L222;_L220: ld.b64 _d75,[_d849+136];ld.v2.b64 {_d76,_d77},[_d849+144];ld.v4.b32 {_r140,_r141,_r142,_r958},[_d62];mov.b64 _d631,2;
+atom.release.gpu.global.or.b64 _d630,[_d849],_d631;and.b64 _d632,_d630,2;setp.ne.b64 _p438,_d632,0;mov.b32 _r1305,26;@_p438 bra _L222;and.b64 _d633,_d630,1;setp.ne.b64 _p439,_d633,0;
+not.pred _p440,_p439;@_p440 bra _L223;mov.u64 _d859,%%globaltimer;ld.relaxed.gpu.global.u64 _d634,[_d849];and.b64 _d635,_d634,1;setp.ne.b64 _p441,_d635,0;not.pred _p442,_p441;@_p442 bra _L223;
+bra.uni _L224;_L223: mov.b64 _d647,3;atom.acquire.gpu.global.xor.b64 _d646,[_d849],_d647;{ .reg .b32 tmp; mov.b64 {tmp,_r143},_d646; }cvt.u32.u64 _r961,_d646;shr.u32 _r962,_r961,3;
+sub.s32 _r144,_r143,_r962;shr.u64 _d648,_d646,2;and.b64 _d649,_d648,1;setp.ne.b64 _p453,_d649,0;setp.eq.b32 _p454,_r962,0;or.pred _p455,_p453,_p454;mov.b32 _r1298,_r144;@_p455 bra _L225;bra.uni _L226;
+_L225: setp.eq.b32 _p486,_r1298,_r144;@_p486 bra _L227;and.b32 _r164,_r142,1;setp.eq.b32 _p487,_r164,0;@_p487 bra _L228;bra.uni _L229;_L228: fence.acq_rel.gpu;bra.uni _L230;_L231:
+setp.lt.s32 _p485,_r1296,0;@_p485 bra _L226;bra.uni _L225;_L226: .pragma "nounroll";add.s32 _r146,_r140,-1;and.b32 _r963,_r1298,_r146;shr.u32 _r964,_r963,5;mul.wide.u32 _d666,_r964,8;
+add.s64 _d651,_d75,_d666;ld.relaxed.gpu.global.u64 _d650,[_d651];add.s32 _r965,_r1298,32;and.b32 _r966,_r965,_r146;shr.u32 _r967,_r966,5;mul.wide.u32 _d667,_r967,8;add.s64 _d653,_d75,_d667;
+ld.relaxed.gpu.global.u64 _d652,[_d653];add.s32 _r968,_r1298,64;and.b32 _r969,_r968,_r146;shr.u32 _r970,_r969,5;mul.wide.u32 _d668,_r970,8;add.s64 _d655,_d75,_d668;
+ld.relaxed.gpu.global.u64 _d654,[_d655];add.s32 _r971,_r1298,96;and.b32 _r972,_r971,_r146;shr.u32 _r973,_r972,5;mul.wide.u32 _d669,_r973,8;add.s64 _d657,_d75,_d669;
+ld.relaxed.gpu.global.u64 _d656,[_d657];add.s32 _r974,_r1298,128;and.b32 _r975,_r974,_r146;shr.u32 _r976,_r975,5;mul.wide.u32 _d670,_r976,8;add.s64 _d659,_d75,_d670;
+ld.relaxed.gpu.global.u64 _d658,[_d659];add.s32 _r977,_r1298,160;and.b32 _r978,_r977,_r146;shr.u32 _r979,_r978,5;mul.wide.u32 _d671,_r979,8;add.s64 _d661,_d75,_d671;
+ld.relaxed.gpu.global.u64 _d660,[_d661];add.s32 _r980,_r1298,192;and.b32 _r981,_r980,_r146;shr.u32 _r982,_r981,5;mul.wide.u32 _d672,_r982,8;add.s64 _d663,_d75,_d672;
+ld.relaxed.gpu.global.u64 _d662,[_d663];add.s32 _r983,_r1298,224;and.b32 _r984,_r983,_r146;shr.u32 _r985,_r984,5;mul.wide.u32 _d673,_r985,8;add.s64 _d665,_d75,_d673;
+ld.relaxed.gpu.global.u64 _d664,[_d665];cvt.u32.u64 _r986,_d650;max.u32 _r154,_r140,32;and.b32 _r987,_r1298,_r154;setp.ne.b32 _p456,_r987,0;selp.b32 _r988,-1,0,_p456;xor.b32 _r989,_r986,_r988;
+and.b32 _r990,_r1298,31;shr.u32 _r991,_r989,_r990;not.b32 _r155,_r991;setp.eq.b32 _p457,_r155,0;mov.b32 _r1294,32;@_p457 bra _L232;add.s32 _r992,_r155,-1;not.b32 _r993,_r155;and.b32 _r994,_r993,_r992;
+popc.b32 _r1294,_r994;_L232: and.b32 _r153,_r1298,-32;add.s32 _r1298,_r1294,_r1298;sub.s32 _r995,_r1298,_r153;add.s32 _r996,_r995,-32;setp.lt.s32 _p458,_r996,0;@_p458 bra _L233;
+cvt.u32.u64 _r997,_d652;and.b32 _r998,_r1298,_r154;setp.ne.b32 _p459,_r998,0;selp.b32 _r999,-1,0,_p459;xor.b32 _r1000,_r997,_r999;and.b32 _r1001,_r1298,31;shr.u32 _r1002,_r1000,_r1001;
+not.b32 _r157,_r1002;setp.eq.b32 _p460,_r157,0;mov.b32 _r1297,32;@_p460 bra _L234;add.s32 _r1003,_r157,-1;not.b32 _r1004,_r157;and.b32 _r1005,_r1004,_r1003;popc.b32 _r1297,_r1005;_L234:
+add.s32 _r1298,_r1297,_r1298;_L233: sub.s32 _r1006,_r1298,_r153;add.s32 _r1007,_r1006,-64;setp.lt.s32 _p461,_r1007,0;@_p461 bra _L235;cvt.u32.u64 _r147,_d654;and.b32 _r1008,_r1298,_r154;
+setp.ne.b32 _p462,_r1008,0;selp.b32 _r1009,-1,0,_p462;xor.b32 _r1010,_r147,_r1009;and.b32 _r1011,_r1298,31;shr.u32 _r1012,_r1010,_r1011;not.b32 _r158,_r1012;setp.eq.b32 _p463,_r158,0;
+mov.b32 _r1299,32;@_p463 bra _L236;add.s32 _r1013,_r158,-1;not.b32 _r1014,_r158;and.b32 _r1015,_r1014,_r1013;popc.b32 _r1299,_r1015;_L236: add.s32 _r1298,_r1299,_r1298;_L235:
+sub.s32 _r1016,_r1298,_r153;add.s32 _r1017,_r1016,-96;setp.lt.s32 _p464,_r1017,0;@_p464 bra _L237;cvt.u32.u64 _r148,_d656;and.b32 _r1018,_r1298,_r154;setp.ne.b32 _p465,_r1018,0;
+selp.b32 _r1019,-1,0,_p465;xor.b32 _r1020,_r148,_r1019;and.b32 _r1021,_r1298,31;shr.u32 _r1022,_r1020,_r1021;not.b32 _r159,_r1022;setp.eq.b32 _p466,_r159,0;mov.b32 _r1300,32;@_p466 bra _L238;
+add.s32 _r1023,_r159,-1;not.b32 _r1024,_r159;and.b32 _r1025,_r1024,_r1023;popc.b32 _r1300,_r1025;_L238: add.s32 _r1298,_r1300,_r1298;_L237: sub.s32 _r1026,_r1298,_r153;add.s32 _r1027,_r1026,-128;
+setp.lt.s32 _p467,_r1027,0;@_p467 bra _L239;cvt.u32.u64 _r149,_d658;and.b32 _r1028,_r1298,_r154;setp.ne.b32 _p468,_r1028,0;selp.b32 _r1029,-1,0,_p468;xor.b32 _r1030,_r149,_r1029;
+and.b32 _r1031,_r1298,31;shr.u32 _r1032,_r1030,_r1031;not.b32 _r160,_r1032;setp.eq.b32 _p469,_r160,0;mov.b32 _r1301,32;@_p469 bra _L240;add.s32 _r1033,_r160,-1;not.b32 _r1034,_r160;
+and.b32 _r1035,_r1034,_r1033;popc.b32 _r1301,_r1035;_L240: add.s32 _r1298,_r1301,_r1298;_L239: sub.s32 _r1036,_r1298,_r153;add.s32 _r1037,_r1036,-160;setp.lt.s32 _p470,_r1037,0;@_p470 bra _L241;
+cvt.u32.u64 _r150,_d660;and.b32 _r1038,_r1298,_r154;setp.ne.b32 _p471,_r1038,0;selp.b32 _r1039,-1,0,_p471;xor.b32 _r1040,_r150,_r1039;and.b32 _r1041,_r1298,31;shr.u32 _r1042,_r1040,_r1041;
+not.b32 _r161,_r1042;setp.eq.b32 _p472,_r161,0;mov.b32 _r1302,32;@_p472 bra _L242;add.s32 _r1043,_r161,-1;not.b32 _r1044,_r161;and.b32 _r1045,_r1044,_r1043;popc.b32 _r1302,_r1045;_L242:
+add.s32 _r1298,_r1302,_r1298;_L241: sub.s32 _r1046,_r1298,_r153;add.s32 _r1047,_r1046,-192;setp.lt.s32 _p473,_r1047,0;@_p473 bra _L243;cvt.u32.u64 _r151,_d662;and.b32 _r1048,_r1298,_r154;
+setp.ne.b32 _p474,_r1048,0;selp.b32 _r1049,-1,0,_p474;xor.b32 _r1050,_r151,_r1049;and.b32 _r1051,_r1298,31;shr.u32 _r1052,_r1050,_r1051;not.b32 _r162,_r1052;setp.eq.b32 _p475,_r162,0;
+mov.b32 _r1303,32;@_p475 bra _L244;add.s32 _r1053,_r162,-1;not.b32 _r1054,_r162;and.b32 _r1055,_r1054,_r1053;popc.b32 _r1303,_r1055;_L244: add.s32 _r1298,_r1303,_r1298;_L243:
+sub.s32 _r1056,_r1298,_r153;add.s32 _r1057,_r1056,-224;setp.lt.s32 _p476,_r1057,0;@_p476 bra _L245;cvt.u32.u64 _r152,_d664;and.b32 _r1058,_r1298,_r154;setp.ne.b32 _p477,_r1058,0;
+selp.b32 _r1059,-1,0,_p477;xor.b32 _r1060,_r152,_r1059;and.b32 _r1061,_r1298,31;shr.u32 _r1062,_r1060,_r1061;not.b32 _r163,_r1062;setp.eq.b32 _p478,_r163,0;mov.b32 _r1304,32;@_p478 bra _L246;
+add.s32 _r1063,_r163,-1;not.b32 _r1064,_r163;and.b32 _r1065,_r1064,_r1063;popc.b32 _r1304,_r1065;_L246: add.s32 _r1298,_r1304,_r1298;_L245: add.s32 _r1066,_r153,256;setp.ne.b32 _p479,_r1298,_r1066;
+sub.s32 _r1296,_r1298,_r143;setp.lt.s32 _p480,_r1296,0;and.pred _p481,_p479,_p480;@_p481 bra _L247;bra.uni _L231;_L247: and.b32 _r1067,_r1298,31;or.b32 _r1068,_r1067,32;mov.b64 _d677,1;
+shl.b64 _d676,_d677,_r1068;and.b32 _r1069,_r1298,_r146;shr.u32 _r1070,_r1069,5;mul.wide.u32 _d678,_r1070,8;add.s64 _d675,_d75,_d678;atom.relaxed.gpu.global.or.b64 _d674,[_d675],_d676;
+and.b32 _r1071,_r1298,_r154;setp.ne.b32 _p482,_r1071,0;cvt.u32.u64 _r1072,_d674;selp.b32 _r1073,-1,0,_p482;xor.b32 _r1074,_r1072,_r1073;shr.u32 _r1075,_r1074,_r1067;not.b32 _r156,_r1075;
+setp.eq.b32 _p483,_r156,0;mov.b32 _r1295,32;@_p483 bra _L248;add.s32 _r1076,_r156,-1;not.b32 _r1077,_r156;and.b32 _r1078,_r1077,_r1076;popc.b32 _r1295,_r1078;_L248: setp.eq.b32 _p484,_r1295,0;
+@_p484 bra _L225;add.s32 _r1298,_r1295,_r1298;sub.s32 _r1296,_r1298,_r143;bra.uni _L231;_L224: mov.b32 _r1293,0;bra.uni _L249;_L250: ld.relaxed.gpu.global.u64 _d641,[_d849];and.b64 _d642,_d641,1;
+setp.ne.b64 _p446,_d642,0;not.pred _p447,_p446;@_p447 bra _L223;_L249: .pragma "nounroll";mov.u64 _d78,%%globaltimer;sub.s64 _d79,_d78,_d859;ld.b64 _d636,[_d849+192];ld.b64 _d637,[_d636];
+shr.u64 _d638,_d637,3;setp.le.u64 _p443,_d79,_d638;@_p443 bra _L251;add.s32 _r1293,_r1293,1;setp.eq.b32 _p444,_r1293,8;mov.b64 _d859,_d78;@_p444 bra _L252;_L251: setp.gt.u64 _p445,_d79,32000;
+@_p445 bra _L253;bra.uni _L250;_L253: shr.u64 _d639,_d79,7;min.u64 _d640,_d639,4000;cvt.u32.u64 _r959,_d640;nanosleep.u32 _r959;bra.uni _L250;_L229: fence.acq_rel.sys;_L230:
+and.b32 _r1080,_r1298,65535;prmt.b32 _r1079,_r1080,0,0x123U;st.relaxed.sys.global.u32 [_d76],_r1079;setp.eq.b64 _p488,_d77,0;@_p488 bra _L227;@_p487 bra _L254;bra.uni _L255;_L254: fence.acq_rel.gpu;
+bra.uni _L256;_L255: fence.acq_rel.sys;_L256: shr.u32 _r1081,_r1079,8;prmt.b32 _r1082,_r141,0,0x123U;shr.u32 _r1083,_r1082,8;cvt.u64.u32 _d680,_r1083;shl.b64 _d681,_d680,32;cvt.u64.u32 _d682,_r1081;
+or.b64 _d679,_d681,_d682;st.mmio.relaxed.sys.global.u64 [_d77],_d679;_L227: sub.s32 _r1085,_r1298,_r144;mul.wide.u32 _d685,_r1085,8;not.b64 _d686,_d685;
+mov.u32 _r1084,%%lanemask_lt; shr.u32 _r1084,_r1084,31;cvt.u64.u32 _d687,_r1084;or.b64 _d684,_d687,_d686;atom.release.gpu.global.add.u64 _d683,[_d849],_d684;bra.uni _L222;_L252:
+ld.relaxed.gpu.global.u64 _d860,[_d843];_L257: .pragma "nounroll";shr.u64 _d80,_d860,32;setp.ne.b64 _p448,_d80,0;@_p448 bra _L258;or.b64 _d643,_d860,25769803776;
+atom.release.gpu.global.cas.b64 _d81,[_d843],_d860,_d643;setp.eq.b64 _p452,_d81,_d860;mov.b32 _r1305,6;mov.b64 _d860,_d81;@_p452 bra _L259;bra.uni _L257;_L215: fence.acq_rel.sys;_L216:
+shr.u32 _r1096,_r1093,8;prmt.b32 _r1097,_r135,0,0x123U;shr.u32 _r1098,_r1097,8;cvt.u64.u32 _d699,_r1098;shl.b64 _d700,_d699,32;cvt.u64.u32 _d701,_r1096;or.b64 _d698,_d700,_d701;
+st.mmio.relaxed.sys.global.u64 [_d70],_d698;_L213: shl.b64 _d704,_d60,3;not.b64 _d705,_d704;mov.u32 _r1099,%%lanemask_lt; shr.u32 _r1099,_r1099,31;cvt.u64.u32 _d706,_r1099;or.b64 _d703,_d706,_d705;
+atom.release.gpu.global.add.u64 _d702,[_d849],_d703;mov.b32 _r1305,26;bra.uni _L222;_L258: cvt.u32.u64 _r960,_d80;setp.gt.u64 _p449,_d860,111669149695;selp.b32 _r145,24,_r960,_p449;mov.b32 _r1305,7;
+setp.eq.b32 _p450,_r145,6;@_p450 bra _L259;setp.eq.b32 _p451,_r145,10;@_p451 bra _L259;mov.b32 _r1305,_r145;_L259: mov.b64 _d645,4;atom.relaxed.gpu.global.or.b64 _d644,[_d849],_d645;_L222:
+selp.b32 _r1100,0,26,_p404;setp.eq.b32 _p493,_r1305,26;selp.b32 _r1307,_r1100,_r1305,_p493;bra.uni _L181;_L172: mov.b32 _r1288,0;mov.b32 _r1271,_r1288;@_p23 bra _L260;
+ld.acquire.gpu.global.u64 _d478,[_d843];setp.gt.u64 _p298,_d478,4294967295;cvt.u32.u64 _r678,_d478;sub.s32 _r679,_r678,_r96;setp.lt.s32 _p299,_r679,0;or.pred _p300,_p298,_p299;
+selp.b32 _r1271,1,0,_p300;_L260: { .reg .pred vote; setp.ne.u32 vote,_r1271,0; vote.sync.ballot.b32 _r680,vote,_r177; }setp.eq.b32 _p301,_r680,0;@_p301 bra _L171;mov.u64 _d479,%%globaltimer;
+mov.b32 _r1284,26;@_p23 bra _L261;ld.relaxed.gpu.global.u64 _d481,[_d849];cvt.u32.u64 _r681,_d481;shr.u32 _r682,_r681,3;setp.ne.b32 _p302,_r682,0;{ .reg .b32 tmp; mov.b64 {tmp,_r683},_d481; }
+sub.s32 _r684,_r683,_r682;and.b32 _r685,_r684,31;setp.eq.b32 _p303,_r685,0;selp.b32 _r686,-31,0,_p303;selp.b32 _r687,_r686,0,_p302;add.s32 _r688,_r96,_r682;sub.s32 _r689,_r683,_r688;
+add.s32 _r690,_r689,_r687;setp.gt.s32 _p304,_r690,-1;@_p304 bra _L261;ld.b64 _d45,[_d849+136];ld.v2.b64 {_d46,_d47},[_d849+144];ld.v4.b32 {_r97,_r98,_r99,_r691},[_d849+160];mov.b64 _d483,2;
+atom.release.gpu.global.or.b64 _d482,[_d849],_d483;and.b64 _d484,_d482,2;setp.ne.b64 _p305,_d484,0;@_p305 bra _L261;and.b64 _d485,_d482,1;setp.ne.b64 _p306,_d485,0;not.pred _p307,_p306;
+@_p307 bra _L262;mov.u64 _d850,%%globaltimer;ld.relaxed.gpu.global.u64 _d486,[_d849];and.b64 _d487,_d486,1;setp.ne.b64 _p308,_d487,0;not.pred _p309,_p308;@_p309 bra _L262;bra.uni _L263;_L262:
+mov.b64 _d499,3;atom.acquire.gpu.global.xor.b64 _d498,[_d849],_d499;{ .reg .b32 tmp; mov.b64 {tmp,_r100},_d498; }cvt.u32.u64 _r694,_d498;shr.u32 _r695,_r694,3;sub.s32 _r101,_r100,_r695;
+shr.u64 _d500,_d498,2;and.b64 _d501,_d500,1;setp.ne.b64 _p320,_d501,0;setp.eq.b32 _p321,_r695,0;or.pred _p322,_p320,_p321;mov.b32 _r1277,_r101;@_p322 bra _L264;bra.uni _L265;_L264:
+setp.eq.b32 _p353,_r1277,_r101;@_p353 bra _L266;and.b32 _r121,_r99,1;setp.eq.b32 _p354,_r121,0;@_p354 bra _L267;bra.uni _L268;_L267: fence.acq_rel.gpu;bra.uni _L269;_L184: cvt.u64.u32 _d856,_r1307;
+_L175: setp.ne.b64 _p511,_d856,0;bar.warp.sync _r177;selp.b32 _r1112,1,0,_p511;{ .reg .pred vote; setp.ne.u32 vote,_r1112,0; vote.sync.ballot.b32 _r1111,vote,_r177; }setp.eq.b32 _p512,_r1111,0;
+mov.b32 _r1288,0;@_p512 bra _L270;cvt.u32.u64 _r1114,_d856;shfl.sync.idx.b32 _r1113,_r1114,_r1234,31,_r177;setp.gt.u32 _p513,_r1113,25;selp.b32 _r1288,24,_r1113,_p513;_L270:
+mov.u64 _d713,%%globaltimer;sub.s64 _d715,_d713,_d560;setp.lt.u64 _p514,_d715,50000;or.pred _p515,_p23,_p514;@_p515 bra _L271;atom.relaxed.gpu.global.add.u64 _d714,[_d842],_d715;_L271:
+@_p662 bra _L272;bra.uni _L168;_L272: mov.b32 _r1116,-1;atom.relaxed.gpu.global.add.u32 _r1115,[_d840],_r1116;bra.uni _L168;_L273: setp.eq.b32 _p351,_r1274,0;@_p351 bra _L264;
+add.s32 _r1277,_r1274,_r1277;sub.s32 _r1275,_r1277,_r100;_L274: setp.lt.s32 _p352,_r1275,0;@_p352 bra _L265;bra.uni _L264;_L265: .pragma "nounroll";add.s32 _r103,_r97,-1;and.b32 _r696,_r1277,_r103;
+shr.u32 _r697,_r696,5;mul.wide.u32 _d518,_r697,8;add.s64 _d503,_d45,_d518;ld.relaxed.gpu.global.u64 _d502,[_d503];add.s32 _r698,_r1277,32;and.b32 _r699,_r698,_r103;shr.u32 _r700,_r699,5;
+mul.wide.u32 _d519,_r700,8;add.s64 _d505,_d45,_d519;ld.relaxed.gpu.global.u64 _d504,[_d505];add.s32 _r701,_r1277,64;and.b32 _r702,_r701,_r103;shr.u32 _r703,_r702,5;mul.wide.u32 _d520,_r703,8;
+add.s64 _d507,_d45,_d520;ld.relaxed.gpu.global.u64 _d506,[_d507];add.s32 _r704,_r1277,96;and.b32 _r705,_r704,_r103;shr.u32 _r706,_r705,5;mul.wide.u32 _d521,_r706,8;add.s64 _d509,_d45,_d521;
+ld.relaxed.gpu.global.u64 _d508,[_d509];add.s32 _r707,_r1277,128;and.b32 _r708,_r707,_r103;shr.u32 _r709,_r708,5;mul.wide.u32 _d522,_r709,8;add.s64 _d511,_d45,_d522;
+ld.relaxed.gpu.global.u64 _d510,[_d511];add.s32 _r710,_r1277,160;and.b32 _r711,_r710,_r103;shr.u32 _r712,_r711,5;mul.wide.u32 _d523,_r712,8;add.s64 _d513,_d45,_d523;
+ld.relaxed.gpu.global.u64 _d512,[_d513];add.s32 _r713,_r1277,192;and.b32 _r714,_r713,_r103;shr.u32 _r715,_r714,5;mul.wide.u32 _d524,_r715,8;add.s64 _d515,_d45,_d524;
+ld.relaxed.gpu.global.u64 _d514,[_d515];add.s32 _r716,_r1277,224;and.b32 _r717,_r716,_r103;shr.u32 _r718,_r717,5;mul.wide.u32 _d525,_r718,8;add.s64 _d517,_d45,_d525;
+ld.relaxed.gpu.global.u64 _d516,[_d517];cvt.u32.u64 _r719,_d502;max.u32 _r111,_r97,32;and.b32 _r720,_r1277,_r111;setp.ne.b32 _p323,_r720,0;selp.b32 _r721,-1,0,_p323;xor.b32 _r722,_r719,_r721;
+and.b32 _r723,_r1277,31;shr.u32 _r724,_r722,_r723;not.b32 _r112,_r724;setp.eq.b32 _p324,_r112,0;mov.b32 _r1273,32;@_p324 bra _L275;add.s32 _r725,_r112,-1;not.b32 _r726,_r112;and.b32 _r727,_r726,_r725;
+popc.b32 _r1273,_r727;_L275: and.b32 _r110,_r1277,-32;add.s32 _r1277,_r1273,_r1277;sub.s32 _r728,_r1277,_r110;add.s32 _r729,_r728,-32;setp.lt.s32 _p325,_r729,0;@_p325 bra _L276;
+cvt.u32.u64 _r730,_d504;and.b32 _r731,_r1277,_r111;setp.ne.b32 _p326,_r731,0;selp.b32 _r732,-1,0,_p326;xor.b32 _r733,_r730,_r732;and.b32 _r734,_r1277,31;shr.u32 _r735,_r733,_r734;not.b32 _r114,_r735;
+setp.eq.b32 _p327,_r114,0;mov.b32 _r1276,32;@_p327 bra _L277;add.s32 _r736,_r114,-1;not.b32 _r737,_r114;and.b32 _r738,_r737,_r736;popc.b32 _r1276,_r738;_L277: add.s32 _r1277,_r1276,_r1277;_L276:
+sub.s32 _r739,_r1277,_r110;add.s32 _r740,_r739,-64;setp.lt.s32 _p328,_r740,0;@_p328 bra _L278;cvt.u32.u64 _r104,_d506;and.b32 _r741,_r1277,_r111;setp.ne.b32 _p329,_r741,0;selp.b32 _r742,-1,0,_p329;
+xor.b32 _r743,_r104,_r742;and.b32 _r744,_r1277,31;shr.u32 _r745,_r743,_r744;not.b32 _r115,_r745;setp.eq.b32 _p330,_r115,0;mov.b32 _r1278,32;@_p330 bra _L279;add.s32 _r746,_r115,-1;not.b32 _r747,_r115;
+and.b32 _r748,_r747,_r746;popc.b32 _r1278,_r748;_L279: add.s32 _r1277,_r1278,_r1277;_L278: sub.s32 _r749,_r1277,_r110;add.s32 _r750,_r749,-96;setp.lt.s32 _p331,_r750,0;@_p331 bra _L280;
+cvt.u32.u64 _r105,_d508;and.b32 _r751,_r1277,_r111;setp.ne.b32 _p332,_r751,0;selp.b32 _r752,-1,0,_p332;xor.b32 _r753,_r105,_r752;and.b32 _r754,_r1277,31;shr.u32 _r755,_r753,_r754;not.b32 _r116,_r755;
+setp.eq.b32 _p333,_r116,0;mov.b32 _r1279,32;@_p333 bra _L281;add.s32 _r756,_r116,-1;not.b32 _r757,_r116;and.b32 _r758,_r757,_r756;popc.b32 _r1279,_r758;_L281: add.s32 _r1277,_r1279,_r1277;_L280:
+sub.s32 _r759,_r1277,_r110;add.s32 _r760,_r759,-128;setp.lt.s32 _p334,_r760,0;@_p334 bra _L282;cvt.u32.u64 _r106,_d510;and.b32 _r761,_r1277,_r111;setp.ne.b32 _p335,_r761,0;selp.b32 _r762,-1,0,_p335;
+xor.b32 _r763,_r106,_r762;and.b32 _r764,_r1277,31;shr.u32 _r765,_r763,_r764;not.b32 _r117,_r765;setp.eq.b32 _p336,_r117,0;mov.b32 _r1280,32;@_p336 bra _L283;add.s32 _r766,_r117,-1;not.b32 _r767,_r117;
+and.b32 _r768,_r767,_r766;popc.b32 _r1280,_r768;_L283: add.s32 _r1277,_r1280,_r1277;_L282: sub.s32 _r769,_r1277,_r110;add.s32 _r770,_r769,-160;setp.lt.s32 _p337,_r770,0;@_p337 bra _L284;
+cvt.u32.u64 _r107,_d512;and.b32 _r771,_r1277,_r111;setp.ne.b32 _p338,_r771,0;selp.b32 _r772,-1,0,_p338;xor.b32 _r773,_r107,_r772;and.b32 _r774,_r1277,31;shr.u32 _r775,_r773,_r774;not.b32 _r118,_r775;
+setp.eq.b32 _p339,_r118,0;mov.b32 _r1281,32;@_p339 bra _L285;add.s32 _r776,_r118,-1;not.b32 _r777,_r118;and.b32 _r778,_r777,_r776;popc.b32 _r1281,_r778;_L285: add.s32 _r1277,_r1281,_r1277;_L284:
+sub.s32 _r779,_r1277,_r110;add.s32 _r780,_r779,-192;setp.lt.s32 _p340,_r780,0;@_p340 bra _L286;cvt.u32.u64 _r108,_d514;and.b32 _r781,_r1277,_r111;setp.ne.b32 _p341,_r781,0;selp.b32 _r782,-1,0,_p341;
+xor.b32 _r783,_r108,_r782;and.b32 _r784,_r1277,31;shr.u32 _r785,_r783,_r784;not.b32 _r119,_r785;setp.eq.b32 _p342,_r119,0;mov.b32 _r1282,32;@_p342 bra _L287;add.s32 _r786,_r119,-1;not.b32 _r787,_r119;
+and.b32 _r788,_r787,_r786;popc.b32 _r1282,_r788;_L287: add.s32 _r1277,_r1282,_r1277;_L286: sub.s32 _r789,_r1277,_r110;add.s32 _r790,_r789,-224;setp.lt.s32 _p343,_r790,0;@_p343 bra _L288;
+cvt.u32.u64 _r109,_d516;and.b32 _r791,_r1277,_r111;setp.ne.b32 _p344,_r791,0;selp.b32 _r792,-1,0,_p344;xor.b32 _r793,_r109,_r792;and.b32 _r794,_r1277,31;shr.u32 _r795,_r793,_r794;not.b32 _r120,_r795;
+setp.eq.b32 _p345,_r120,0;mov.b32 _r1283,32;@_p345 bra _L289;add.s32 _r796,_r120,-1;not.b32 _r797,_r120;and.b32 _r798,_r797,_r796;popc.b32 _r1283,_r798;_L289: add.s32 _r1277,_r1283,_r1277;_L288:
+add.s32 _r799,_r110,256;setp.ne.b32 _p346,_r1277,_r799;sub.s32 _r1275,_r1277,_r100;setp.lt.s32 _p347,_r1275,0;and.pred _p348,_p346,_p347;@_p348 bra _L290;bra.uni _L274;_L290: and.b32 _r800,_r1277,31;
+or.b32 _r801,_r800,32;mov.b64 _d529,1;shl.b64 _d528,_d529,_r801;and.b32 _r802,_r1277,_r103;shr.u32 _r803,_r802,5;mul.wide.u32 _d530,_r803,8;add.s64 _d527,_d45,_d530;
+atom.relaxed.gpu.global.or.b64 _d526,[_d527],_d528;and.b32 _r804,_r1277,_r111;setp.ne.b32 _p349,_r804,0;cvt.u32.u64 _r805,_d526;selp.b32 _r806,-1,0,_p349;xor.b32 _r807,_r805,_r806;
+shr.u32 _r808,_r807,_r800;not.b32 _r113,_r808;setp.eq.b32 _p350,_r113,0;mov.b32 _r1274,32;@_p350 bra _L273;add.s32 _r809,_r113,-1;not.b32 _r810,_r113;and.b32 _r811,_r810,_r809;popc.b32 _r1274,_r811;
+bra.uni _L273;_L263: mov.b32 _r1272,0;bra.uni _L291;_L292: ld.relaxed.gpu.global.u64 _d493,[_d849];and.b64 _d494,_d493,1;setp.ne.b64 _p313,_d494,0;not.pred _p314,_p313;@_p314 bra _L262;_L291:
+.pragma "nounroll";mov.u64 _d48,%%globaltimer;sub.s64 _d49,_d48,_d850;ld.b64 _d488,[_d849+192];ld.b64 _d489,[_d488];shr.u64 _d490,_d489,3;setp.le.u64 _p310,_d49,_d490;@_p310 bra _L293;
+add.s32 _r1272,_r1272,1;setp.eq.b32 _p311,_r1272,8;mov.b64 _d850,_d48;@_p311 bra _L294;_L293: setp.gt.u64 _p312,_d49,32000;@_p312 bra _L295;bra.uni _L292;_L295: shr.u64 _d491,_d49,7;
+min.u64 _d492,_d491,4000;cvt.u32.u64 _r692,_d492;nanosleep.u32 _r692;bra.uni _L292;_L268: fence.acq_rel.sys;_L269: and.b32 _r813,_r1277,65535;prmt.b32 _r812,_r813,0,0x123U;
+st.relaxed.sys.global.u32 [_d46],_r812;setp.eq.b64 _p355,_d47,0;@_p355 bra _L266;@_p354 bra _L296;bra.uni _L297;_L296: fence.acq_rel.gpu;bra.uni _L298;_L297: fence.acq_rel.sys;_L298:
+shr.u32 _r814,_r812,8;prmt.b32 _r815,_r98,0,0x123U;shr.u32 _r816,_r815,8;cvt.u64.u32 _d532,_r816;shl.b64 _d533,_d532,32;cvt.u64.u32 _d534,_r814;or.b64 _d531,_d533,_d534;
+st.mmio.relaxed.sys.global.u64 [_d47],_d531;_L266: sub.s32 _r818,_r1277,_r101;mul.wide.u32 _d537,_r818,8;not.b64 _d538,_d537;mov.u32 _r817,%%lanemask_lt; shr.u32 _r817,_r817,31;
+cvt.u64.u32 _d539,_r817;or.b64 _d536,_d539,_d538;atom.release.gpu.global.add.u64 _d535,[_d849],_d536;_L261: mov.u64 _d540,%%globaltimer;mov.b64 _d852,0;@_p23 bra _L299;max.u64 _d480,_d16,_d479;
+sub.s64 _d44,_d480,_d479;ld.b64 _d52,[_d849+192];mov.pred _p659,0;_L300: .pragma "nounroll";setp.ne.b32 _p356,_r1284,26;mov.b32 _r1287,_r1284;@_p356 bra _L301;ld.acquire.gpu.global.u64 _d855,[_d843];
+setp.gt.u64 _p357,_d855,4294967295;cvt.u32.u64 _r819,_d855;sub.s32 _r1285,_r819,_r96;setp.gt.s32 _p358,_r1285,-1;or.pred _p359,_p357,_p358;@_p359 bra _L302;ld.b32 _r820,[_d849+168];
+and.b32 _r122,_r820,1;setp.eq.b32 _p360,_r122,0;add.s64 _d548,_d849,536;@_p360 bra _L303;bra.uni _L304;_L303: ld.b64 _d53,[_d849+176];add.s64 _d541,_d53,60;ld.acquire.sys.global.u32 _r824,[_d541];
+prmt.b32 _r123,_r824,0,0x123U;and.b32 _r825,_r123,240;setp.ne.b32 _p363,_r825,208;@_p363 bra _L305;add.s64 _d546,_d53,52;ld.relaxed.sys.global.u32 _r827,[_d546];ld.b64 _d54,[_d849+264];
+setp.eq.b64 _p365,_d54,0;@_p365 bra _L306;ld.acquire.sys.global.u32 _r829,[_d54];setp.ne.b32 _p366,_r829,0;mov.b64 _d853,34359738368;@_p366 bra _L307;_L306: shr.u32 _r828,_r827,24;
+cvt.u16.u32 _s1,_r828;add.s16 _s7,_s1,-18;setp.lt.u16 _p367,_s7,2;@_p367 bra _L308;mov.b64 _d853,34359738368;setp.eq.b16 _p368,_s1,240;@_p368 bra _L307;setp.ne.b16 _p369,_s1,21;@_p369 bra _L309;
+bra.uni _L307;_L309: mov.b64 _d853,30064771072;bra.uni _L307;_L304: ld.relaxed.gpu.global.u32 _r821,[_d548];setp.eq.b32 _p361,_r821,0;@_p361 bra _L310;bra.uni _L311;_L310: mov.b32 _r823,1;
+atom.relaxed.gpu.global.or.b32 _r822,[_d548],_r823;setp.eq.b32 _p362,_r822,0;@_p362 bra _L303;bra.uni _L311;_L305: add.s32 _r826,_r123,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s4},_r826; }
+cvt.u16.u64 _s5,_d855;setp.eq.b16 _p364,_s4,_s5;@_p364 bra _L312;sub.s16 _s6,_s4,_s5;cvt.u64.u16 _d542,_s6;add.s64 _d543,_d855,_d542;and.b64 _d545,_d543,4294967295;
+atom.release.gpu.global.cas.b64 _d544,[_d843],_d855,_d545;bra.uni _L312;_L308: mov.b64 _d853,38654705664;_L307: ld.relaxed.gpu.global.u64 _d854,[_d843];_L313: .pragma "nounroll";
+setp.gt.u64 _p370,_d854,4294967295;@_p370 bra _L312;or.b64 _d547,_d854,_d853;atom.release.gpu.global.cas.b64 _d55,[_d843],_d854,_d547;setp.eq.b64 _p371,_d55,_d854;mov.b64 _d854,_d55;@_p371 bra _L312;
+bra.uni _L313;_L312: @_p360 bra _L311;mov.b32 _r830,0;st.relaxed.gpu.global.u32 [_d548],_r830;_L311: ld.acquire.gpu.global.u64 _d855,[_d843];cvt.u32.u64 _r831,_d855;sub.s32 _r1285,_r831,_r96;_L302:
+setp.lt.u64 _p372,_d855,4294967296;setp.lt.s32 _p373,_r1285,0;mov.b32 _r1287,26;and.pred _p374,_p372,_p373;@_p374 bra _L301;{ .reg .b32 tmp; mov.b64 {tmp,_r832},_d855; }
+setp.gt.u64 _p375,_d855,111669149695;selp.b32 _r124,24,_r832,_p375;mov.b32 _r1286,7;setp.eq.b32 _p376,_r124,10;@_p376 bra _L314;setp.eq.b32 _p377,_r124,6;@_p377 bra _L314;setp.ne.b32 _p378,_r124,0;
+@_p378 bra _L315;mov.b32 _r1286,26;bra.uni _L314;_L315: mov.b32 _r1286,_r124;_L314: setp.eq.b32 _p379,_r1286,26;selp.b32 _r1287,0,_r1286,_p379;_L301: setp.eq.b32 _p380,_r1287,26;@_p380 bra _L316;
+bra.uni _L317;_L316: mov.b64 _d852,6;@_p659 bra _L299;mov.u64 _d549,%%globaltimer;sub.s64 _d56,_d549,_d540;min.u64 _d550,_d44,3000;setp.gt.u64 _p381,_d550,_d56;@_p381 bra _L318;shr.u64 _d551,_d549,17;
+cvt.u32.u64 _r833,_d551;or.b32 _r837,_r833,1;add.s64 _d552,_d52,32;ld.relaxed.gpu.global.u32 _r836,[_d552];sub.s32 _r834,_r836,_r837;setp.lt.u32 _p382,_r834,3;@_p382 bra _L318;
+setp.ne.b32 _p383,_r836,0;@_p383 bra _L319;bra.uni _L320;_L319: atom.relaxed.gpu.global.cas.b32 _r835,[_d552],_r836,_r837;setp.eq.b32 _p384,_r835,_r836;@_p384 bra _L320;bra.uni _L318;_L320:
+ld.b64 _d57,[_d52+24];setp.eq.b64 _p385,_d57,0;mov.pred _p660,0;@_p385 bra _L321;ld.relaxed.sys.global.u32 _r838,[_d57];setp.ne.b32 _p660,_r838,0;_L321: setp.eq.b32 _p386,_r836,0;
+xor.pred _p387,_p386,_p660;not.pred _p388,_p387;@_p388 bra _L322;selp.b32 _r839,0,_r837,_p660;st.relaxed.gpu.global.u32 [_d552],_r839;_L322: mov.b64 _d852,10;@_p660 bra _L299;_L318:
+setp.ge.u64 _p659,_d56,_d44;setp.lt.u64 _p389,_d56,32001;@_p389 bra _L300;shr.u64 _d553,_d56,7;min.u64 _d554,_d553,4000;cvt.u32.u64 _r840,_d554;nanosleep.u32 _r840;bra.uni _L300;_L317:
+cvt.u64.u32 _d852,_r1287;_L299: setp.ne.b64 _p390,_d852,0;bar.warp.sync _r177;selp.b32 _r842,1,0,_p390;{ .reg .pred vote; setp.ne.u32 vote,_r842,0; vote.sync.ballot.b32 _r841,vote,_r177; }
+setp.eq.b32 _p391,_r841,0;mov.b32 _r1288,0;@_p391 bra _L323;cvt.u32.u64 _r844,_d852;shfl.sync.idx.b32 _r843,_r844,_r1234,31,_r177;setp.gt.u32 _p392,_r843,25;selp.b32 _r1288,24,_r843,_p392;_L323:
+mov.u64 _d555,%%globaltimer;sub.s64 _d557,_d555,_d540;setp.lt.u64 _p393,_d557,50000;or.pred _p394,_p23,_p393;@_p394 bra _L171;atom.relaxed.gpu.global.add.u64 _d556,[_d842],_d557;bra.uni _L171;_L294:
+ld.relaxed.gpu.global.u64 _d851,[_d843];_L324: .pragma "nounroll";shr.u64 _d50,_d851,32;setp.ne.b64 _p315,_d50,0;@_p315 bra _L325;or.b64 _d495,_d851,25769803776;
+atom.release.gpu.global.cas.b64 _d51,[_d843],_d851,_d495;setp.eq.b64 _p319,_d51,_d851;mov.b32 _r1284,6;mov.b64 _d851,_d51;@_p319 bra _L326;bra.uni _L324;_L325: cvt.u32.u64 _r693,_d50;
+setp.gt.u64 _p316,_d851,111669149695;selp.b32 _r102,24,_r693,_p316;mov.b32 _r1284,7;setp.eq.b32 _p317,_r102,6;@_p317 bra _L326;setp.eq.b32 _p318,_r102,10;@_p318 bra _L326;mov.b32 _r1284,_r102;_L326:
+mov.b64 _d497,4;atom.relaxed.gpu.global.or.b64 _d496,[_d849],_d497;bra.uni _L261;_L174: not.pred _p516,_p4;and.pred _p517,_p636,_p516;mov.b32 _r1309,0;@_p517 bra _L327;bra.uni _L169;_L327:
+setp.ne.b32 _p518,_r1288,0;@_p518 bra _L328;bra.uni _L329;_L328: ld.relaxed.gpu.global.u64 _d716,[_d841];setp.ne.b32 _p521,_r1288,8;mov.b32 _r1308,3;@_p521 bra _L330;ld.b32 _r1119,[_d849+248];
+ld.relaxed.gpu.global.u64 _d717,[_d849];and.b64 _d718,_d717,4;setp.eq.b64 _p522,_d718,0;@_p522 bra _L331;bra.uni _L330;_L331: @_p661 bra _L332;ld.acquire.gpu.global.u64 _d719,[_d843];
+ld.b64 _d721,[_d849+176];add.s64 _d720,_d721,60;ld.acquire.sys.global.u32 _r1121,[_d720];prmt.b32 _r166,_r1121,0,0x123U;and.b32 _r1122,_r166,240;setp.ne.b32 _p523,_r1122,208;mov.pred _p665,-1;
+@_p523 bra _L333;add.s64 _d722,_d721,52;ld.relaxed.sys.global.u32 _r1123,[_d722];and.b32 _r1124,_r1123,-16777216;setp.eq.b32 _p665,_r1124,-268435456;_L333: cvt.u32.u64 _r1117,_d716;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1118},_d716; }setp.ne.b32 _p519,_r1119,0;setp.eq.b32 _p520,_r96,_r1118;selp.b32 _r1120,_r1117,_r96,_p520;selp.b32 _r165,_r1120,_r96,_p519;add.s32 _r1125,_r166,65536;
+shr.u32 _r1126,_r1125,16;cvt.u32.u64 _r1127,_d719;sub.s32 _r1128,_r1126,_r1127;and.b32 _r1129,_r1128,65535;selp.b32 _r1130,_r1129,0,_p665;sub.s32 _r1131,_r1127,_r165;add.s32 _r1132,_r1131,_r1130;
+setp.lt.s32 _p524,_r1132,0;@_p524 bra _L330;_L332: add.s64 _d724,_d849,520;ld.relaxed.gpu.global.u64 _d723,[_d724];cvt.u64.u32 _d726,_r96;or.b64 _d725,_d726,4294967296;setp.eq.b64 _p525,_d723,_d725;
+selp.b32 _r1308,1,2,_p525;st.relaxed.gpu.global.u64 [_d724],_d725;_L330: setp.eq.b32 _p526,_r1308,2;mov.b32 _r1309,2;@_p526 bra _L169;add.s32 _r1133,_r1288,-6;and.b32 _r1134,_r1133,-5;
+setp.eq.b32 _p527,_r1134,0;mov.b32 _r1309,_r1308;@_p527 bra _L169;add.s64 _d727,_d849,552;mov.b32 _r1135,1;st.relaxed.gpu.global.u32 [_d727],_r1135;mov.b32 _r1309,_r1308;bra.uni _L169;_L329:
+cvt.u64.u32 _d730,_r96;or.b64 _d729,_d730,4294967296;add.s64 _d728,_d849,520;st.relaxed.gpu.global.u64 [_d728],_d729;mov.b32 _r1309,0;mov.b32 _r1288,_r1309;_L169: setp.ne.b32 _p528,_r1288,0;
+@_p528 bra _L334;bra.uni _L162;_L334: setp.eq.b32 _p529,_r1309,3;selp.b32 _r1137,1,0,_p529;{ .reg .pred vote; setp.ne.u32 vote,_r1137,0; vote.sync.ballot.b32 _r1136,vote,_r177; }
+setp.eq.b32 _p530,_r1136,0;@_p530 bra _L162;bra.uni _L335;_L164: setp.eq.b32 _p537,_r1270,_r62;@_p537 bra _L102;add.s32 _r1270,_r1270,1;bra.uni _L160;_L335: setp.ne.b64 _p531,_d100,0;
+and.pred _p532,_p531,_p636;@_p532 bra _L336;bra.uni _L103;_L336: ld.b64 _d84,[_d849+192];ld.b64 _d731,[_d84+96];setp.eq.b64 _p533,_d731,0;@_p533 bra _L103;add.s64 _d732,_d84,104;mov.b32 _r1139,1;
+atom.relaxed.gpu.global.add.u32 _r1138,[_d732],_r1139;add.s32 _r167,_r1138,1;and.b32 _r168,_r167,15;shl.b32 _r1141,_r1139,_r168;add.s64 _d746,_d84,108;
+atom.acquire.gpu.global.or.b32 _r1140,[_d746],_r1141;and.b32 _r1142,_r1141,_r1140;setp.ne.b32 _p534,_r1142,0;@_p534 bra _L103;ld.b64 _d747,[_d84+96];mul.wide.u32 _d748,_r168,64;
+add.s64 _d733,_d747,_d748;mov.b64 _d734,0;st.relaxed.sys.global.u64 [_d733],_d734;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d735,[_d849];shr.u64 _d740,_d735,32;
+ld.acquire.gpu.global.u64 _d736,[_d843];and.b64 _d738,_d736,4294967295;add.s64 _d737,_d733,40;st.relaxed.sys.global.u64 [_d737],_d738;add.s64 _d739,_d733,32;st.relaxed.sys.global.u64 [_d739],_d740;
+add.s64 _d741,_d733,24;st.relaxed.sys.global.u64 [_d741],_d734;add.s64 _d742,_d733,16;st.relaxed.sys.global.u64 [_d742],_d849;shl.b32 _r1150,_r1288,16;or.b32 _r1151,_r1150,773;
+mov.u32 _r1143,%%ctaid.x;mov.u32 _r1144,%%ctaid.y;mov.u32 _r1145,%%ctaid.z;mov.u32 _r1146,%%nctaid.y;mad.lo.s32 _r1152,_r1146,_r1145,_r1144;mov.u32 _r1147,%%nctaid.x;
+mad.lo.s32 _r1153,_r1152,_r1147,_r1143;cvt.u64.u32 _d749,_r1153;shl.b64 _d750,_d749,32;cvt.u64.u32 _d751,_r1151;or.b64 _d744,_d750,_d751;add.s64 _d743,_d733,8;st.relaxed.sys.global.u64 [_d743],_d744;
+cvt.u64.u32 _d745,_r167;st.release.sys.global.u64 [_d733],_d745;not.b32 _r1149,_r1141;atom.release.gpu.global.and.b32 _r1148,[_d746],_r1149;bra.uni _L103;_L100: add.s32 _r20,_r20,_r4;
+setp.ge.u32 _p547,_r20,_r1;and.pred _p548,_p547,_p3;@_p548 bra _L337;bra.uni _L48;_L337: mov.b32 _r20,0;mov.pred _p2,-1;mov.pred _p3,0;bra.uni _L48;_L46: setp.ne.b32 _p550,_r1288,26;@_p550 bra _L43;
+bar.warp.sync _r177;_L45: setp.ge.u32 _p551,_r3,_r1;or.pred _p552,_p635,_p551;mov.b32 _r1158,26;mov.b32 _r1288,_r1158;@_p552 bra _L338;bra.uni _L339;_L338: bar.warp.sync _r177;
+setp.ne.b32 _p568,_r1288,26;selp.b32 _r1166,1,0,_p568;{ .reg .pred vote; setp.ne.u32 vote,_r1166,0; vote.sync.ballot.b32 _r1165,vote,_r177; }setp.eq.b32 _p569,_r1165,0;@_p569 bra _L340;
+mov.b32 _r1311,0;_L341: .pragma "nounroll";add.s32 _r1311,_r1311,1;setp.eq.b32 _p570,_r1288,26;selp.b32 _r1169,0,_r1288,_p570;setp.eq.b32 _p571,_r1311,_r1169;selp.b32 _r1168,1,0,_p571;
+{ .reg .pred vote; setp.ne.u32 vote,_r1168,0; vote.sync.ballot.b32 _r1167,vote,_r177; }setp.eq.b32 _p572,_r1167,0;@_p572 bra _L341;setp.gt.u32 _p573,_r1311,25;selp.b32 _r1288,24,_r1311,_p573;_L340:
+setp.ne.b32 _p574,_r1288,26;@_p574 bra _L43;mov.u64 _d773,%%globaltimer;mov.b64 _d861,0;mov.u64 _d774,%%globaltimer;@_p23 bra _L342;max.u64 _d775,_d16,_d773;sub.s64 _d87,_d775,_d773;
+add.s64 _d88,_d5,_d113;mov.pred _p666,0;mov.b32 _r1312,0;mov.b32 _r1313,_r1312;_L343: .pragma "nounroll";add.s32 _r1313,_r1313,1;and.b32 _r170,_r1313,31;setp.ge.u32 _p575,_r1312,_r1;@_p575 bra _L344;
+mul.wide.u32 _d776,_r1312,8;add.s64 _d862,_d88,_d776;mov.b32 _r1314,_r1312;_L345: .pragma "nounroll";ld.acquire.sys.global.u64 _d777,[_d862];setp.gt.u64 _p576,_d777,_d17;mov.b32 _r1312,_r1314;
+@_p576 bra _L346;bra.uni _L344;_L346: add.s32 _r1314,_r1314,1;add.s64 _d862,_d862,8;setp.eq.b32 _p577,_r1,_r1314;mov.b32 _r1312,_r1;@_p577 bra _L344;bra.uni _L345;_L344: setp.ne.b32 _p578,_r170,0;
+setp.ge.u32 _p579,_r1312,_r1;or.pred _p580,_p578,_p579;mov.b32 _r1315,_r1312;@_p580 bra _L347;bra.uni _L348;_L347: setp.eq.b32 _p605,_r1312,_r1;selp.b32 _r1316,0,26,_p605;_L349:
+setp.eq.b32 _p606,_r1316,26;@_p606 bra _L350;bra.uni _L351;_L350: mov.b64 _d861,6;@_p666 bra _L342;mov.u64 _d803,%%globaltimer;sub.s64 _d95,_d803,_d774;min.u64 _d804,_d87,3000;
+setp.gt.u64 _p607,_d804,_d95;@_p607 bra _L352;shr.u64 _d805,_d803,17;cvt.u32.u64 _r1186,_d805;or.b32 _r1190,_r1186,1;add.s64 _d806,_d105,32;ld.relaxed.gpu.global.u32 _r1189,[_d806];
+sub.s32 _r1187,_r1189,_r1190;setp.lt.u32 _p608,_r1187,3;@_p608 bra _L352;setp.ne.b32 _p609,_r1189,0;@_p609 bra _L353;bra.uni _L354;_L353: atom.relaxed.gpu.global.cas.b32 _r1188,[_d806],_r1189,_r1190;
+setp.eq.b32 _p610,_r1188,_r1189;@_p610 bra _L354;bra.uni _L352;_L354: ld.b64 _d96,[_d105+24];setp.eq.b64 _p611,_d96,0;mov.pred _p667,0;@_p611 bra _L355;ld.relaxed.sys.global.u32 _r1191,[_d96];
+setp.ne.b32 _p667,_r1191,0;_L355: setp.eq.b32 _p612,_r1189,0;xor.pred _p613,_p612,_p667;not.pred _p614,_p613;@_p614 bra _L356;selp.b32 _r1192,0,_r1190,_p667;st.relaxed.gpu.global.u32 [_d806],_r1192;
+_L356: mov.b64 _d861,10;@_p667 bra _L342;_L352: setp.ge.u64 _p666,_d95,_d87;setp.lt.u64 _p615,_d95,32001;@_p615 bra _L343;shr.u64 _d807,_d95,7;min.u64 _d808,_d807,4000;cvt.u32.u64 _r1193,_d808;
+nanosleep.u32 _r1193;bra.uni _L343;_L357: cvt.u32.u64 _r1185,_d89;add.s32 _r1315,_r1185,1;setp.eq.b32 _p604,_r1315,_r1;@_p604 bra _L347;_L348: .pragma "nounroll";mul.wide.u32 _d783,_r1315,32;
+add.s64 _d784,_d3,_d783;ld.v2.b64 {_d780,_d785},[_d784];ld.relaxed.gpu.global.v2.u64 {_d778,_d779},[_d780];add.s64 _d782,_d780,16;ld.relaxed.gpu.global.v2.u64 {_d90,_d781},[_d782];
+shr.u64 _d786,_d781,41;cvt.u32.u64 _r1170,_d786;cvt.u32.u64 _r1171,_d785;setp.ne.b32 _p581,_r1170,_r1171;mov.b32 _r1316,2;@_p581 bra _L358;add.s64 _d788,_d90,384;
+ld.acquire.gpu.global.u64 _d787,[_d788];ld.b32 _r1172,[_d90+168];and.b32 _r171,_r1172,1;setp.eq.b32 _p582,_r171,0;add.s64 _d796,_d90,536;@_p582 bra _L359;bra.uni _L360;_L359: ld.b64 _d91,[_d90+176];
+add.s64 _d789,_d91,60;ld.acquire.sys.global.u32 _r1176,[_d789];prmt.b32 _r172,_r1176,0,0x123U;and.b32 _r1177,_r172,240;setp.ne.b32 _p585,_r1177,208;@_p585 bra _L361;add.s64 _d794,_d91,52;
+ld.relaxed.sys.global.u32 _r1179,[_d794];ld.b64 _d92,[_d90+264];setp.eq.b64 _p587,_d92,0;@_p587 bra _L362;ld.acquire.sys.global.u32 _r1181,[_d92];setp.ne.b32 _p588,_r1181,0;mov.b64 _d863,34359738368;
+@_p588 bra _L363;_L362: shr.u32 _r1180,_r1179,24;cvt.u16.u32 _s3,_r1180;add.s16 _s15,_s3,-18;setp.lt.u16 _p589,_s15,2;@_p589 bra _L364;mov.b64 _d863,34359738368;setp.eq.b16 _p590,_s3,240;
+@_p590 bra _L363;setp.ne.b16 _p591,_s3,21;@_p591 bra _L365;bra.uni _L363;_L365: mov.b64 _d863,30064771072;bra.uni _L363;_L360: ld.relaxed.gpu.global.u32 _r1173,[_d796];setp.eq.b32 _p583,_r1173,0;
+@_p583 bra _L366;bra.uni _L367;_L366: mov.b32 _r1175,1;atom.relaxed.gpu.global.or.b32 _r1174,[_d796],_r1175;setp.eq.b32 _p584,_r1174,0;@_p584 bra _L359;bra.uni _L367;_L361: add.s32 _r1178,_r172,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s12},_r1178; }cvt.u16.u64 _s13,_d787;setp.eq.b16 _p586,_s12,_s13;@_p586 bra _L368;sub.s16 _s14,_s12,_s13;cvt.u64.u16 _d790,_s14;add.s64 _d791,_d787,_d790;
+and.b64 _d793,_d791,4294967295;atom.release.gpu.global.cas.b64 _d792,[_d788],_d787,_d793;bra.uni _L368;_L364: mov.b64 _d863,38654705664;_L363: ld.relaxed.gpu.global.u64 _d864,[_d788];_L369:
+.pragma "nounroll";setp.gt.u64 _p592,_d864,4294967295;@_p592 bra _L368;or.b64 _d795,_d864,_d863;atom.release.gpu.global.cas.b64 _d93,[_d788],_d864,_d795;setp.eq.b64 _p593,_d93,_d864;
+mov.b64 _d864,_d93;@_p593 bra _L368;bra.uni _L369;_L368: @_p582 bra _L367;mov.b32 _r1182,0;st.relaxed.gpu.global.u32 [_d796],_r1182;_L367: ld.b64 _d797,[_d90+264];setp.eq.b64 _p594,_d797,0;
+@_p594 bra _L370;ld.acquire.sys.global.u32 _r1183,[_d797];setp.ne.b32 _p595,_r1183,0;@_p595 bra _L371;bra.uni _L370;_L371: ld.relaxed.gpu.global.u64 _d865,[_d788];_L372: .pragma "nounroll";
+setp.gt.u64 _p596,_d865,4294967295;@_p596 bra _L370;or.b64 _d798,_d865,34359738368;atom.release.gpu.global.cas.b64 _d94,[_d788],_d865,_d798;setp.eq.b64 _p597,_d94,_d865;mov.b64 _d865,_d94;
+@_p597 bra _L370;bra.uni _L372;_L370: ld.acquire.gpu.global.u64 _d799,[_d788];{ .reg .b32 tmp; mov.b64 {tmp,_r1184},_d799; }setp.gt.u64 _p598,_d799,111669149695;selp.b32 _r173,24,_r1184,_p598;
+setp.eq.b32 _p599,_r173,0;@_p599 bra _L373;mov.b32 _r1316,7;setp.eq.b32 _p600,_r173,6;@_p600 bra _L358;setp.eq.b32 _p601,_r173,10;@_p601 bra _L358;mov.b32 _r1316,_r173;bra.uni _L358;_L373:
+mov.b32 _r1316,26;_L358: cvt.u64.u32 _d89,_r1315;setp.eq.b32 _p602,_r1316,26;@_p602 bra _L357;shl.b64 _d802,_d89,3;add.s64 _d801,_d6,_d802;ld.acquire.sys.global.u64 _d800,[_d801];
+setp.le.u64 _p603,_d800,_d17;@_p603 bra _L349;bra.uni _L357;_L339: mov.b32 _r1310,0;bra.uni _L374;_L375: mov.b32 _r1288,26;_L376: setp.eq.b32 _p565,_r1288,26;@_p565 bra _L377;bra.uni _L338;_L377:
+setp.eq.b64 _p566,_d758,0;add.s64 _d772,_d758,_d7;selp.b64 _d769,0,_d772,_p566;atom.relaxed.sys.global.max.u64 _d768,[_d769],_d18;add.s64 _d770,_d755,520;mov.b64 _d771,0;
+st.relaxed.gpu.global.u64 [_d770],_d771;add.s32 _r1310,_r1310,_r4;add.s32 _r1164,_r3,_r1310;setp.lt.u32 _p567,_r1164,_r1;mov.b32 _r1288,_r1158;@_p567 bra _L374;bra.uni _L338;_L374: .pragma "nounroll";
+add.s32 _r1159,_r3,_r1310;mul.wide.u32 _d761,_r1159,32;add.s64 _d762,_d3,_d761;ld.v2.b64 {_d754,_d85},[_d762+16];ld.relaxed.gpu.global.v2.u64 {_d752,_d753},[_d754];add.s64 _d757,_d754,16;
+ld.relaxed.gpu.global.v2.u64 {_d755,_d756},[_d757];add.s64 _d760,_d754,32;ld.relaxed.gpu.global.v2.u64 {_d758,_d759},[_d760];setp.ne.b32 _p553,_r1310,0;@_p553 bra _L378;@_p637 bra _L379;
+fence.acq_rel.sys;bra.uni _L378;_L379: fence.acq_rel.gpu;_L378: and.b64 _d763,_d752,7;setp.eq.b64 _p554,_d763,0;cvt.u32.u64 _r1160,_d85;shr.u64 _d764,_d756,40;cvt.u32.u64 _r1161,_d764;
+shl.b32 _r1162,_r1160,1;setp.eq.b32 _p555,_r1162,_r1161;setp.ge.u64 _p556,_d753,_d7;sub.s64 _d765,_d753,_d7;setp.gt.u64 _p557,_d765,7;and.pred _p558,_p556,_p557;and.pred _p559,_p558,_p555;
+and.pred _p560,_p559,_p554;mov.b32 _r1288,8;@_p560 bra _L380;bra.uni _L338;_L380: @_p1 bra _L381;bra.uni _L377;_L381: add.s64 _d767,_d755,384;ld.relaxed.gpu.global.u64 _d766,[_d767];
+{ .reg .b32 tmp; mov.b64 {tmp,_r1163},_d766; }setp.gt.u64 _p561,_d766,111669149695;selp.b32 _r169,24,_r1163,_p561;setp.eq.b32 _p562,_r169,0;@_p562 bra _L375;mov.b32 _r1288,7;
+setp.eq.b32 _p563,_r169,10;@_p563 bra _L376;setp.ne.b32 _p564,_r169,6;@_p564 bra _L382;bra.uni _L376;_L382: mov.b32 _r1288,_r169;bra.uni _L376;_L41: shl.b64 _d870,_d18,2;mov.b32 _r1288,26;
+bra.uni _L43;_L351: cvt.u64.u32 _d861,_r1316;_L342: setp.ne.b64 _p616,_d861,0;bar.warp.sync _r177;selp.b32 _r1195,1,0,_p616;
+{ .reg .pred vote; setp.ne.u32 vote,_r1195,0; vote.sync.ballot.b32 _r1194,vote,_r177; }setp.eq.b32 _p617,_r1194,0;mov.b32 _r1317,0;@_p617 bra _L383;cvt.u32.u64 _r1197,_d861;
+shfl.sync.idx.b32 _r1196,_r1197,_r1234,31,_r177;setp.gt.u32 _p618,_r1196,25;selp.b32 _r1317,24,_r1196,_p618;_L383: or.b64 _d86,_d870,2;setp.eq.b32 _p619,_r1317,0;setp.le.u64 _p620,_d16,_d773;
+or.pred _p621,_p23,_p620;or.pred _p622,_p621,_p619;@_p622 bra _L384;ld.b64 _d809,[_d105+96];setp.eq.b64 _p623,_d809,0;@_p623 bra _L384;add.s64 _d810,_d105,104;mov.b32 _r1199,1;
+atom.relaxed.gpu.global.add.u32 _r1198,[_d810],_r1199;add.s32 _r174,_r1198,1;and.b32 _r175,_r174,15;shl.b32 _r1201,_r1199,_r175;add.s64 _d835,_d105,108;
+atom.acquire.gpu.global.or.b32 _r1200,[_d835],_r1201;and.b32 _r1202,_r1201,_r1200;setp.ne.b32 _p624,_r1202,0;@_p624 bra _L384;ld.b64 _d811,[_d105+96];mul.wide.u32 _d812,_r175,64;
+add.s64 _d833,_d811,_d812;mov.b64 _d867,0;st.relaxed.sys.global.u64 [_d833],_d867;fence.acq_rel.sys;max.u32 _r1203,_r1,1;add.s32 _r1204,_r1203,-1;cvt.u64.u32 _d97,_r1204;mov.b64 _d866,_d6;_L385:
+.pragma "nounroll";mov.b64 _d98,_d867;cvt.u32.u64 _r1205,_d97;cvt.u32.u64 _r1206,_d98;setp.eq.b32 _p625,_r1205,_r1206;mov.b64 _d868,_d97;@_p625 bra _L386;ld.acquire.sys.global.u64 _d813,[_d866];
+setp.gt.u64 _p626,_d813,_d17;add.s64 _d867,_d98,1;add.s64 _d866,_d866,8;mov.b64 _d868,_d98;@_p626 bra _L385;_L386: shl.b64 _d814,_d868,3;add.s64 _d829,_d6,_d814;
+ld.relaxed.sys.global.u64 _d826,[_d829];shl.b64 _d815,_d868,5;add.s64 _d816,_d3,_d815;ld.v2.b64 {_d820,_d99},[_d816];and.b64 _d817,_d99,-72057594037927936;setp.ne.b64 _p627,_d817,3963167672086036480;
+setp.eq.b64 _p628,_d820,0;mov.b64 _d869,0;or.pred _p629,_p628,_p627;@_p629 bra _L387;ld.relaxed.gpu.global.v2.u64 {_d818,_d819},[_d820];add.s64 _d823,_d820,16;
+ld.relaxed.gpu.global.v2.u64 {_d821,_d822},[_d823];shr.u64 _d824,_d822,41;cvt.u32.u64 _r1207,_d824;cvt.u32.u64 _r1208,_d99;setp.eq.b32 _p630,_r1207,_r1208;selp.b64 _d869,_d821,0,_p630;_L387:
+add.s64 _d825,_d833,40;st.relaxed.sys.global.u64 [_d825],_d826;add.s64 _d827,_d833,32;st.relaxed.sys.global.u64 [_d827],_d18;add.s64 _d828,_d833,24;st.relaxed.sys.global.u64 [_d828],_d829;
+add.s64 _d830,_d833,16;st.relaxed.sys.global.u64 [_d830],_d869;shl.b32 _r1216,_r1317,16;or.b32 _r1217,_r1216,772;mov.u32 _r1209,%%ctaid.x;mov.u32 _r1210,%%ctaid.y;mov.u32 _r1211,%%ctaid.z;
+mov.u32 _r1212,%%nctaid.y;mad.lo.s32 _r1218,_r1212,_r1211,_r1210;mov.u32 _r1213,%%nctaid.x;mad.lo.s32 _r1219,_r1218,_r1213,_r1209;cvt.u64.u32 _d836,_r1219;shl.b64 _d837,_d836,32;
+cvt.u64.u32 _d838,_r1217;or.b64 _d832,_d837,_d838;add.s64 _d831,_d833,8;st.relaxed.sys.global.u64 [_d831],_d832;cvt.u64.u32 _d834,_r174;st.release.sys.global.u64 [_d833],_d834;not.b32 _r1215,_r1201;
+atom.release.gpu.global.and.b32 _r1214,[_d835],_r1215;_L384: setp.ne.b32 _p631,_r1317,0;selp.b32 _r1288,_r1317,26,_p631;setp.eq.b32 _p632,_r1288,26;shl.b64 _d839,_d18,2;
+selp.b64 _d870,_d839,_d86,_p632;_L43: @_p636 bra _L388;bra.uni _L389;_L388: setp.ne.b32 _p633,_r1232,0;@_p633 bra _L390;bra.uni _L391;_L390: fence.acq_rel.gpu;_L391:
+st.relaxed.gpu.global.u64 [_d8],_d870;_L389: bar.warp.sync _r177;_L0: setp.eq.b32 _p634,_r1288,26;selp.b32 _r1220,0,_r1288,_p634;mov.b32 _v0,_r1220;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "r"((unsigned)number), "l"((unsigned long long)timeout_ns)
         : "memory");
@@ -1875,480 +2309,575 @@ _L0: setp.eq.b32 _p522,_r1016,26;selp.b32 _r961,0,_r1016,_p522;mov.b32 _v0,_r961
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_barrier_block_numbered(peal_group_t group, uint32_t number, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<558>;.reg .b16 _s<16>;.reg .b32 _r<1081>;.reg .b64 _d<716>;mov.u32 _r142,%6;setp.ne.b32 _p4,_r142,0;mov.u32 _r143,%%ntid.x;mov.u32 _r144,%%ntid.y;mov.u32 _r145,%%tid.z;
-mov.u32 _r146,%%tid.y;mad.lo.s32 _r149,_r145,_r144,_r146;mov.u32 _r147,%%tid.x;mad.lo.s32 _r1,_r149,_r143,_r147;mul.lo.s32 _r150,_r144,_r143;mov.u32 _r148,%%ntid.z;mul.lo.s32 _r2,_r150,_r148;
-@_p4 bra _L0;bra.uni _L1;_L0: and.b32 _r152,_r1,-128;sub.s32 _r153,_r2,_r152;min.u32 _r1001,_r153,128;and.b32 _r154,_r1001,31;setp.eq.b32 _p5,_r154,0;and.b32 _r155,_r1001,224;add.s32 _r156,_r155,32;
-selp.b32 _r999,_r1001,_r156,_p5;shr.u32 _r157,_r1,7;sub.s32 _r1000,15,_r157;and.b32 _r997,_r1,127;mov.u32 _r151,%5;shl.b32 _r158,_r157,3;add.s32 _r998,_r158,_r151;bra.uni _L2;_L1: mov.b32 _r159,1;
-mov.b32 _r999,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r159,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r1001,_r999,_r999,vote; @!part barrier.red.popc.u32 _r1001,0,vote; }
-setp.eq.b32 _p6,_r1001,_r2;mov.b32 _r997,_r1;@_p6 bra _L3;mov.b32 _r161,-1;{ .reg .pred vote; setp.ne.u32 vote,_r159,0; vote.sync.ballot.b32 _r160,vote,_r161; }mov.u32 _r162,%%lanemask_lt;
-and.b32 _r163,_r162,_r160;popc.b32 _r997,_r163;setp.eq.b32 _p7,_r2,0;@_p7 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r166,0;mov.b32 _r995,_r166;mov.b32 _r996,_r166;_L4: .pragma "nounroll";
-setp.eq.b32 _p8,_r3,_r996;selp.b32 _r165,1,0,_p8;{ .reg .pred vote,part; setp.ne.u32 vote,_r165,0; setp.ne.u32 part,_r166,0;
-@part barrier.red.popc.u32 _r164,_r166,_r166,vote; @!part barrier.red.popc.u32 _r164,0,vote; }setp.lt.u32 _p9,_r996,_r3;selp.b32 _r167,_r164,0,_p9;add.s32 _r997,_r167,_r997;add.s32 _r996,_r996,1;
-add.s32 _r995,_r995,32;setp.lt.u32 _p10,_r995,_r2;@_p10 bra _L4;_L3: mov.u32 _r998,%5;mov.b32 _r1000,_r999;_L2: mov.b32 _r141,%3;mov.b64 _d86,%1;mov.b64 _d1,%2;setp.eq.b32 _p11,_r142,0;@_p11 bra _L5;
-mov.b32 _r169,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r169,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r168,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r168,0,vote; }_L5:
-shr.u64 _d83,_d1,59;setp.ne.b64 _p12,_d83,5;setp.ne.b64 _p13,_d83,0;selp.b32 _r170,11,1,_p13;selp.b32 _r171,_r170,1,_p12;and.b64 _d84,_d1,-72057594037927936;setp.eq.b64 _p14,_d84,3170534137668829184;
-setp.ne.b64 _p15,_d86,0;and.pred _p16,_p14,_p15;setp.lt.u32 _p17,_r141,1024;selp.b32 _r172,26,1,_p17;selp.b32 _r1049,_r172,_r171,_p16;and.pred _p18,_p17,_p16;not.pred _p19,_p18;@_p19 bra _L6;
-ld.relaxed.gpu.global.v2.u64 {_d2,_d85},[_d86];add.s64 _d89,_d86,16;ld.relaxed.gpu.global.v2.u64 {_d87,_d88},[_d89];shr.u64 _d90,_d88,40;cvt.u32.u64 _r175,_d90;cvt.u32.u64 _r176,_d1;
-setp.ne.b32 _p20,_r175,_r176;selp.b32 _r1049,2,26,_p20;selp.b32 _r174,1,0,_p20;{ .reg .pred vote,part; setp.ne.u32 vote,_r174,0; setp.ne.u32 part,_r999,0;
-@part barrier.red.popc.u32 _r173,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r173,0,vote; }setp.eq.b32 _p21,_r173,0;setp.ne.b32 _p523,_r997,0;setp.eq.b32 _p524,_r997,0;@_p21 bra _L7;
-@_p523 bra _L8;mov.b32 _r177,2;st.shared.u32 [_r998],_r177;_L8: selp.b32 _r179,1,0,_p524;{ .reg .pred vote,part; setp.ne.u32 vote,_r179,0; setp.ne.u32 part,_r999,0;
-@part barrier.red.popc.u32 _r178,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r178,0,vote; }ld.shared.u32 _r180,[_r998];mov.b32 _r182,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r182,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r181,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r181,0,vote; }setp.gt.u32 _p22,_r180,25;
-selp.b32 _r1049,24,_r180,_p22;_L7: setp.ne.b32 _p23,_r1049,26;@_p23 bra _L6;add.s64 _d91,_d85,137438945264;shr.u64 _d92,_d91,5;cvt.u32.u64 _r4,_d92;ld.b64 _d5,[_d2+8192];ld.b64 _d96,[_d2+8200];
-mul.wide.u32 _d98,_r141,8;add.s64 _d8,_d2,_d98;mov.b64 _d690,0;@_p523 bra _L9;mov.b64 _d99,1;atom.relaxed.gpu.global.or.b64 _d690,[_d8],_d99;_L9: add.s64 _d3,_d2,8208;shr.u64 _d100,_d1,48;
-cvt.u32.u64 _r183,_d100;and.b32 _r184,_r183,255;clz.b32 _r185,_r184;sub.s32 _r186,32,_r185;shr.u32 _r5,_r1001,_r186;setp.ge.u32 _p24,_r5,_r4;selp.b32 _r191,_r186,0,_p24;shr.u32 _r1003,_r997,_r191;
-setp.ge.u32 _p25,_r1003,_r4;mov.b32 _r1006,0;mov.pred _p528,0;mov.pred _p531,_p528;mov.pred _p530,_p528;mov.b32 _r1002,_r1006;@_p25 bra _L10;mov.b32 _r187,-1;shl.b32 _r188,_r187,_r186;
-not.b32 _r189,_r188;and.b32 _r190,_r997,_r189;min.u32 _r6,_r184,_r190;mov.pred _p530,0;mov.pred _p529,_p530;mov.pred _p531,_p530;mov.pred _p532,_p530;bra.uni _L11;_L12: not.pred _p538,_p537;_L13:
-and.b32 _r195,_r7,34;setp.ne.b32 _p28,_r195,2;or.pred _p531,_p531,_p28;or.pred _p529,_p529,_p28;setp.ne.b32 _p57,_r194,0;or.pred _p528,_p532,_p538;and.b32 _r228,_r7,4;setp.eq.b32 _p58,_r228,0;
-or.pred _p59,_p58,_p57;or.pred _p530,_p530,_p59;_L14: add.s32 _r1003,_r1003,_r1001;setp.lt.u32 _p60,_r1003,_r4;mov.pred _p532,_p528;@_p60 bra _L11;bra.uni _L15;_L11: .pragma "nounroll";
-mul.wide.u32 _d109,_r1003,32;add.s64 _d110,_d3,_d109;ld.v2.b64 {_d103,_d9},[_d110+16];ld.relaxed.gpu.global.v2.u64 {_d101,_d102},[_d103];add.s64 _d105,_d103,16;
-ld.relaxed.gpu.global.v2.u64 {_d10,_d104},[_d105];add.s64 _d108,_d103,32;ld.relaxed.gpu.global.v2.u64 {_d106,_d107},[_d108];shr.u64 _d111,_d104,40;cvt.u32.u64 _r192,_d111;cvt.u32.u64 _r193,_d9;
-setp.eq.b32 _p26,_r192,_r193;mov.pred _p528,-1;@_p26 bra _L16;bra.uni _L14;_L16: { .reg .b32 tmp; mov.b64 {tmp,_r7},_d104; }and.b32 _r8,_r7,32;setp.eq.b32 _p27,_r8,0;add.s64 _d112,_d10,260;
-ld.relaxed.gpu.global.u32 _r194,[_d112];and.pred _p29,_p24,_p27;@_p29 bra _L17;bra.uni _L18;_L17: mul.wide.u32 _d154,_r6,640;add.s64 _d151,_d10,_d154;ld.b32 _r224,[_d151+240];setp.ne.b32 _p53,_r224,0;
-ld.relaxed.gpu.global.u64 _d150,[_d151];add.s64 _d153,_d151,384;ld.acquire.gpu.global.u64 _d152,[_d153];shr.u64 _d155,_d150,32;{ .reg .b32 tmp; mov.b64 {tmp,_r225},_d150; }
-setp.lt.u64 _p54,_d152,4294967296;cvt.u32.u64 _r226,_d152;sub.s32 _r227,_r226,_r225;setp.gt.s32 _p55,_r227,-1;and.pred _p537,_p54,_p55;or.b64 _d158,_d155,4294967296;add.s64 _d157,_d151,512;
-and.pred _p56,_p53,_p537;@_p56 bra _L19;bra.uni _L20;_L19: ld.relaxed.gpu.global.u64 _d156,[_d157];setp.eq.b64 _p537,_d156,_d158;_L20: @_p537 bra _L21;bra.uni _L12;_L21:
-st.relaxed.gpu.global.u64 [_d157],_d158;bra.uni _L12;_L18: setp.ne.b32 _p30,_r8,0;mov.pred _p538,-1;@_p30 bra _L13;shr.u64 _d113,_d9,48;cvt.u32.u64 _r196,_d113;and.b32 _r9,_r196,255;
-ld.b32 _r10,[_d10+240];mov.b32 _r1004,0;mov.b32 _r1005,_r1004;bra.uni _L22;_L23: selp.b32 _r221,1,0,_p51;and.b32 _r222,_r14,31;shl.b32 _r223,_r221,_r222;or.b32 _r1004,_r223,_r17;
-add.s32 _r1005,_r1005,4;setp.le.u32 _p52,_r1005,_r9;@_p52 bra _L22;bra.uni _L24;_L22: .pragma "nounroll";setp.ne.b32 _p31,_r10,0;min.u32 _r11,_r9,_r1005;mul.wide.u32 _d130,_r11,640;
-add.s64 _d115,_d10,_d130;ld.relaxed.gpu.global.u64 _d114,[_d115];add.s64 _d117,_d115,384;ld.relaxed.gpu.global.u64 _d116,[_d117];add.s32 _r197,_r1005,1;min.u32 _r12,_r9,_r197;
-mul.wide.u32 _d131,_r12,640;add.s64 _d119,_d10,_d131;ld.relaxed.gpu.global.u64 _d118,[_d119];add.s64 _d121,_d119,384;ld.relaxed.gpu.global.u64 _d120,[_d121];add.s32 _r198,_r1005,2;
-min.u32 _r13,_r9,_r198;mul.wide.u32 _d132,_r13,640;add.s64 _d123,_d10,_d132;ld.relaxed.gpu.global.u64 _d122,[_d123];add.s64 _d125,_d123,384;ld.relaxed.gpu.global.u64 _d124,[_d125];
-add.s32 _r199,_r1005,3;min.u32 _r14,_r9,_r199;mul.wide.u32 _d133,_r14,640;add.s64 _d127,_d10,_d133;ld.relaxed.gpu.global.u64 _d126,[_d127];add.s64 _d129,_d127,384;
-ld.relaxed.gpu.global.u64 _d128,[_d129];shr.u64 _d134,_d114,32;{ .reg .b32 tmp; mov.b64 {tmp,_r200},_d114; }setp.lt.u64 _p32,_d116,4294967296;cvt.u32.u64 _r201,_d116;sub.s32 _r202,_r201,_r200;
-setp.gt.s32 _p33,_r202,-1;and.pred _p533,_p32,_p33;or.b64 _d137,_d134,4294967296;add.s64 _d136,_d115,512;and.pred _p34,_p31,_p533;@_p34 bra _L25;bra.uni _L26;_L25:
-ld.relaxed.gpu.global.u64 _d135,[_d136];setp.eq.b64 _p533,_d135,_d137;_L26: @_p533 bra _L27;bra.uni _L28;_L27: st.relaxed.gpu.global.u64 [_d136],_d137;_L28: setp.eq.b32 _p35,_r10,0;
-shr.u64 _d138,_d118,32;{ .reg .b32 tmp; mov.b64 {tmp,_r206},_d118; }setp.gt.u64 _p37,_d120,4294967295;cvt.u32.u64 _r207,_d120;sub.s32 _r208,_r207,_r206;setp.lt.s32 _p38,_r208,0;or.pred _p39,_p37,_p38;
-or.pred _p40,_p35,_p39;not.pred _p534,_p39;or.b64 _d141,_d138,4294967296;add.s64 _d140,_d119,512;@_p40 bra _L29;ld.relaxed.gpu.global.u64 _d139,[_d140];setp.eq.b64 _p534,_d139,_d141;_L29:
-not.pred _p41,_p534;@_p41 bra _L30;st.relaxed.gpu.global.u64 [_d140],_d141;_L30: shr.u64 _d142,_d122,32;{ .reg .b32 tmp; mov.b64 {tmp,_r212},_d122; }setp.gt.u64 _p42,_d124,4294967295;
-cvt.u32.u64 _r213,_d124;sub.s32 _r214,_r213,_r212;setp.lt.s32 _p43,_r214,0;or.pred _p44,_p42,_p43;or.pred _p45,_p35,_p44;not.pred _p535,_p44;or.b64 _d145,_d142,4294967296;add.s64 _d144,_d123,512;
-@_p45 bra _L31;ld.relaxed.gpu.global.u64 _d143,[_d144];setp.eq.b64 _p535,_d143,_d145;_L31: not.pred _p46,_p535;@_p46 bra _L32;st.relaxed.gpu.global.u64 [_d144],_d145;_L32: shr.u64 _d146,_d126,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r218},_d126; }setp.gt.u64 _p47,_d128,4294967295;cvt.u32.u64 _r219,_d128;sub.s32 _r220,_r219,_r218;setp.lt.s32 _p48,_r220,0;or.pred _p49,_p47,_p48;or.pred _p50,_p35,_p49;
-not.pred _p536,_p49;or.b64 _d149,_d146,4294967296;add.s64 _d148,_d127,512;@_p50 bra _L33;ld.relaxed.gpu.global.u64 _d147,[_d148];setp.eq.b64 _p536,_d147,_d149;_L33: not.pred _p36,_p533;
-selp.b32 _r203,1,0,_p36;and.b32 _r204,_r11,31;shl.b32 _r205,_r203,_r204;or.b32 _r15,_r205,_r1004;selp.b32 _r209,1,0,_p41;and.b32 _r210,_r12,31;shl.b32 _r211,_r209,_r210;or.b32 _r16,_r211,_r15;
-selp.b32 _r215,1,0,_p46;and.b32 _r216,_r13,31;shl.b32 _r217,_r215,_r216;or.b32 _r17,_r217,_r16;not.pred _p51,_p536;@_p51 bra _L23;st.relaxed.gpu.global.u64 [_d148],_d149;bra.uni _L23;_L24:
-setp.ne.b32 _p538,_r1004,0;bra.uni _L13;_L15: selp.b32 _r1002,1,0,_p529;_L10: or.pred _p61,_p528,_p531;or.pred _p62,_p61,_p530;selp.b32 _r230,1,0,_p62;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r230,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r229,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r229,0,vote; }selp.b32 _r232,1,0,_p61;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r232,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r231,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r231,0,vote; }setp.eq.b32 _p63,_r231,0;
-mov.pred _p539,-1;mov.b32 _r1007,_r1006;@_p63 bra _L34;selp.b32 _r234,1,0,_p528;{ .reg .pred vote,part; setp.ne.u32 vote,_r234,0; setp.ne.u32 part,_r999,0;
-@part barrier.red.popc.u32 _r233,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r233,0,vote; }setp.ne.b32 _p64,_r233,0;selp.b32 _r236,1,0,_p531;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r236,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r235,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r235,0,vote; }setp.eq.b32 _p65,_r235,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1002,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r237,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r237,0,vote; }setp.eq.b32 _p539,_r237,0;
-selp.b32 _r1006,0,256,_p65;selp.b32 _r1007,1,0,_p64;_L34: @_p523 bra _L35;st.shared.u64 [_r998],_d690;_L35: selp.b32 _r239,1,0,_p524;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r239,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r238,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r238,0,vote; }ld.shared.u64 _d715,[_r998];
-mov.b32 _r241,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r241,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r240,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r240,0,vote; }
-and.b64 _d159,_d715,1;setp.ne.b64 _p66,_d159,0;mov.b32 _r1049,13;@_p66 bra _L6;cvt.u64.u32 _d93,_r141;and.b64 _d94,_d92,4294967295;mul.lo.s64 _d4,_d94,_d93;shl.b64 _d95,_d4,3;add.s64 _d97,_d96,_d4;
-add.s64 _d6,_d5,_d95;shl.b64 _d7,_d97,3;shr.u32 _r242,_r1006,8;mov.u64 _d160,%%globaltimer;shr.u64 _d12,_d715,2;add.s64 _d13,_d12,1;or.b32 _r244,_r1007,_r242;setp.ne.b32 _p67,_r244,0;
-setp.eq.b32 _p527,_r229,0;@_p67 bra _L36;setp.ge.u32 _p68,_r997,_r4;@_p68 bra _L37;mov.b32 _r1008,0;_L38: .pragma "nounroll";add.s32 _r245,_r997,_r1008;mul.wide.u32 _d172,_r245,32;
-add.s64 _d173,_d3,_d172;ld.v2.b64 {_d165,_d14},[_d173+16];ld.relaxed.gpu.global.v2.u64 {_d163,_d164},[_d165];add.s64 _d168,_d165,16;ld.relaxed.gpu.global.v2.u64 {_d166,_d167},[_d168];
-add.s64 _d171,_d165,32;ld.relaxed.gpu.global.v2.u64 {_d169,_d170},[_d171];setp.ne.b32 _p69,_r1008,0;@_p69 bra _L39;@_p527 bra _L40;fence.acq_rel.sys;bra.uni _L39;_L40: fence.acq_rel.gpu;_L39:
-and.b64 _d174,_d163,7;setp.eq.b64 _p70,_d174,0;cvt.u32.u64 _r246,_d14;shr.u64 _d175,_d167,39;cvt.u32.u64 _r247,_d175;shl.b32 _r248,_r246,1;setp.eq.b32 _p71,_r248,_r247;setp.ge.u64 _p72,_d164,_d7;
-sub.s64 _d176,_d164,_d7;setp.gt.u64 _p73,_d176,7;and.pred _p74,_p72,_p73;and.pred _p75,_p74,_p71;and.pred _p76,_p75,_p70;@_p76 bra _L41;bra.uni _L37;_L41: setp.eq.b64 _p77,_d169,0;
-add.s64 _d181,_d169,_d7;selp.b64 _d178,0,_d181,_p77;atom.relaxed.sys.global.max.u64 _d177,[_d178],_d13;add.s64 _d179,_d166,512;mov.b64 _d180,0;st.relaxed.gpu.global.u64 [_d179],_d180;
-add.s32 _r1008,_r1008,_r1001;add.s32 _r249,_r997,_r1008;setp.lt.u32 _p78,_r249,_r4;@_p78 bra _L38;_L37: mov.b32 _r1011,0;@_p68 bra _L42;mov.b32 _r1009,0;mov.b32 _r1010,_r997;_L43: .pragma "nounroll";
-mul.wide.u32 _d184,_r1010,8;add.s64 _d183,_d6,_d184;ld.acquire.sys.global.u64 _d182,[_d183];setp.le.u64 _p79,_d182,_d12;selp.b32 _r250,0,_r1001,_p79;add.s32 _r1010,_r1010,_r250;
-selp.b32 _r251,1,0,_p79;add.s32 _r1009,_r1009,_r251;setp.lt.u32 _p80,_r1010,_r4;setp.lt.u32 _p81,_r1009,64;and.pred _p82,_p80,_p81;@_p82 bra _L43;selp.b32 _r1011,1,0,_p80;_L42: or.b64 _d715,_d715,2;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1011,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r252,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r252,0,vote; }setp.eq.b32 _p83,_r252,0;
-@_p83 bra _L44;_L36: mov.b32 _r1049,25;@_p539 bra _L45;bra.uni _L46;_L45: mov.b64 _d82,%4;not.b64 _d161,_d82;min.u64 _d162,_d160,_d161;add.s64 _d11,_d162,_d82;and.b32 _r243,_r1007,1;
-setp.ne.b32 _p1,_r243,0;and.b64 _d15,_d715,2;setp.ne.b64 _p526,_d15,0;@_p1 bra _L47;bra.uni _L48;_L47: setp.eq.b32 _p84,_r4,0;mov.b32 _r253,26;mov.b32 _r1049,_r253;@_p84 bra _L49;mov.b32 _r1012,0;
-bra.uni _L50;_L51: add.s32 _r1012,_r1012,_r1001;setp.lt.u32 _p437,_r1012,_r4;mov.b32 _r1049,_r253;@_p437 bra _L50;bra.uni _L49;_L50: .pragma "nounroll";add.s32 _r18,_r1012,_r997;
-setp.ge.u32 _p86,_r18,_r4;mov.pred _p85,0;mov.pred _p544,_p85;@_p86 bra _L52;mul.wide.u32 _d190,_r18,32;add.s64 _d191,_d3,_d190;ld.v2.b64 {_d187,_d16},[_d191];
-ld.relaxed.gpu.global.v2.u64 {_d185,_d186},[_d187];add.s64 _d189,_d187,16;ld.relaxed.gpu.global.v2.u64 {_d17,_d188},[_d189];shr.u64 _d192,_d188,40;cvt.u32.u64 _r254,_d192;cvt.u32.u64 _r255,_d16;
-setp.ne.b32 _p88,_r254,_r255;mov.pred _p87,-1;mov.pred _p544,_p87;@_p88 bra _L52;{ .reg .b32 tmp; mov.b64 {tmp,_r19},_d188; }and.b32 _r256,_r19,32;setp.ne.b32 _p89,_r256,0;shr.u64 _d193,_d16,48;
-cvt.u32.u64 _r257,_d193;and.b32 _r20,_r257,255;mov.b32 _r1014,-1;@_p89 bra _L53;ld.b32 _r21,[_d17+240];mov.b32 _r1014,0;mov.b32 _r1013,_r1014;bra.uni _L54;_L55: selp.b32 _r282,1,0,_p110;
-and.b32 _r283,_r25,31;shl.b32 _r284,_r282,_r283;or.b32 _r1014,_r284,_r28;add.s32 _r1013,_r1013,4;setp.le.u32 _p111,_r1013,_r20;@_p111 bra _L54;bra.uni _L53;_L54: .pragma "nounroll";
-setp.ne.b32 _p90,_r21,0;min.u32 _r22,_r20,_r1013;mul.wide.u32 _d210,_r22,640;add.s64 _d195,_d17,_d210;ld.relaxed.gpu.global.u64 _d194,[_d195];add.s64 _d197,_d195,384;
-ld.relaxed.gpu.global.u64 _d196,[_d197];add.s32 _r258,_r1013,1;min.u32 _r23,_r20,_r258;mul.wide.u32 _d211,_r23,640;add.s64 _d199,_d17,_d211;ld.relaxed.gpu.global.u64 _d198,[_d199];
-add.s64 _d201,_d199,384;ld.relaxed.gpu.global.u64 _d200,[_d201];add.s32 _r259,_r1013,2;min.u32 _r24,_r20,_r259;mul.wide.u32 _d212,_r24,640;add.s64 _d203,_d17,_d212;
-ld.relaxed.gpu.global.u64 _d202,[_d203];add.s64 _d205,_d203,384;ld.relaxed.gpu.global.u64 _d204,[_d205];add.s32 _r260,_r1013,3;min.u32 _r25,_r20,_r260;mul.wide.u32 _d213,_r25,640;
-add.s64 _d207,_d17,_d213;ld.relaxed.gpu.global.u64 _d206,[_d207];add.s64 _d209,_d207,384;ld.relaxed.gpu.global.u64 _d208,[_d209];shr.u64 _d214,_d194,32;{ .reg .b32 tmp; mov.b64 {tmp,_r261},_d194; }
-setp.lt.u64 _p91,_d196,4294967296;cvt.u32.u64 _r262,_d196;sub.s32 _r263,_r262,_r261;setp.gt.s32 _p92,_r263,-1;and.pred _p540,_p91,_p92;or.b64 _d217,_d214,4294967296;add.s64 _d216,_d195,512;
-and.pred _p93,_p90,_p540;@_p93 bra _L56;bra.uni _L57;_L56: ld.relaxed.gpu.global.u64 _d215,[_d216];setp.eq.b64 _p540,_d215,_d217;_L57: @_p540 bra _L58;bra.uni _L59;_L58:
-st.relaxed.gpu.global.u64 [_d216],_d217;_L59: setp.eq.b32 _p94,_r21,0;shr.u64 _d218,_d198,32;{ .reg .b32 tmp; mov.b64 {tmp,_r267},_d198; }setp.gt.u64 _p96,_d200,4294967295;cvt.u32.u64 _r268,_d200;
-sub.s32 _r269,_r268,_r267;setp.lt.s32 _p97,_r269,0;or.pred _p98,_p96,_p97;or.pred _p99,_p94,_p98;not.pred _p541,_p98;or.b64 _d221,_d218,4294967296;add.s64 _d220,_d199,512;@_p99 bra _L60;
-ld.relaxed.gpu.global.u64 _d219,[_d220];setp.eq.b64 _p541,_d219,_d221;_L60: not.pred _p100,_p541;@_p100 bra _L61;st.relaxed.gpu.global.u64 [_d220],_d221;_L61: shr.u64 _d222,_d202,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r273},_d202; }setp.gt.u64 _p101,_d204,4294967295;cvt.u32.u64 _r274,_d204;sub.s32 _r275,_r274,_r273;setp.lt.s32 _p102,_r275,0;or.pred _p103,_p101,_p102;
-or.pred _p104,_p94,_p103;not.pred _p542,_p103;or.b64 _d225,_d222,4294967296;add.s64 _d224,_d203,512;@_p104 bra _L62;ld.relaxed.gpu.global.u64 _d223,[_d224];setp.eq.b64 _p542,_d223,_d225;_L62:
-not.pred _p105,_p542;@_p105 bra _L63;st.relaxed.gpu.global.u64 [_d224],_d225;_L63: shr.u64 _d226,_d206,32;{ .reg .b32 tmp; mov.b64 {tmp,_r279},_d206; }setp.gt.u64 _p106,_d208,4294967295;
-cvt.u32.u64 _r280,_d208;sub.s32 _r281,_r280,_r279;setp.lt.s32 _p107,_r281,0;or.pred _p108,_p106,_p107;or.pred _p109,_p94,_p108;not.pred _p543,_p108;or.b64 _d229,_d226,4294967296;
-add.s64 _d228,_d207,512;@_p109 bra _L64;ld.relaxed.gpu.global.u64 _d227,[_d228];setp.eq.b64 _p543,_d227,_d229;_L64: not.pred _p95,_p540;selp.b32 _r264,1,0,_p95;and.b32 _r265,_r22,31;
-shl.b32 _r266,_r264,_r265;or.b32 _r26,_r266,_r1014;selp.b32 _r270,1,0,_p100;and.b32 _r271,_r23,31;shl.b32 _r272,_r270,_r271;or.b32 _r27,_r272,_r26;selp.b32 _r276,1,0,_p105;and.b32 _r277,_r24,31;
-shl.b32 _r278,_r276,_r277;or.b32 _r28,_r278,_r27;not.pred _p110,_p543;@_p110 bra _L55;st.relaxed.gpu.global.u64 [_d228],_d229;bra.uni _L55;_L53: setp.eq.b32 _p112,_r1014,0;mov.pred _p544,_p85;
-@_p112 bra _L52;mov.b32 _r1015,0;bra.uni _L65;_L66: fence.acq_rel.gpu;_L67: shr.u32 _r410,_r408,8;prmt.b32 _r411,_r31,0,0x123U;shr.u32 _r412,_r411,8;cvt.u64.u32 _d285,_r412;shl.b64 _d286,_d285,32;
-cvt.u64.u32 _d287,_r410;or.b64 _d284,_d286,_d287;st.mmio.relaxed.sys.global.u64 [_d20],_d284;_L68: sub.s32 _r414,_r1021,_r34;mul.wide.u32 _d290,_r414,8;not.b64 _d291,_d290;
-mov.u32 _r413,%%lanemask_lt; shr.u32 _r413,_r413,31;cvt.u64.u32 _d292,_r413;or.b64 _d289,_d292,_d291;atom.release.gpu.global.add.u64 _d288,[_d231],_d289;_L69: add.s32 _r1015,_r29,1;
-setp.eq.b32 _p164,_r29,_r20;mov.pred _p544,_p87;@_p164 bra _L52;_L65: .pragma "nounroll";mov.b32 _r29,_r1015;and.b32 _r285,_r29,31;shr.u32 _r286,_r1014,_r285;and.b32 _r287,_r286,1;
-setp.ne.b32 _p113,_r287,0;not.pred _p114,_p113;@_p114 bra _L69;mul.wide.u32 _d232,_r29,640;add.s64 _d231,_d17,_d232;ld.relaxed.gpu.global.u64 _d230,[_d231];and.b64 _d233,_d230,4294967288;
-setp.ne.b64 _p115,_d233,0;@_p115 bra _L70;bra.uni _L69;_L70: ld.b64 _d18,[_d231+136];ld.v2.b64 {_d19,_d20},[_d231+144];ld.v4.b32 {_r30,_r31,_r32,_r288},[_d231+160];mov.b64 _d235,2;
-atom.release.gpu.global.or.b64 _d234,[_d231],_d235;and.b64 _d236,_d234,2;setp.ne.b64 _p116,_d236,0;@_p116 bra _L69;and.b64 _d237,_d234,1;setp.ne.b64 _p117,_d237,0;not.pred _p118,_p117;@_p118 bra _L71;
-mov.u64 _d691,%%globaltimer;ld.relaxed.gpu.global.u64 _d238,[_d231];and.b64 _d239,_d238,1;setp.ne.b64 _p119,_d239,0;not.pred _p120,_p119;@_p120 bra _L71;bra.uni _L72;_L71: mov.b64 _d252,3;
-atom.acquire.gpu.global.xor.b64 _d251,[_d231],_d252;{ .reg .b32 tmp; mov.b64 {tmp,_r33},_d251; }cvt.u32.u64 _r290,_d251;shr.u32 _r291,_r290,3;sub.s32 _r34,_r33,_r291;shr.u64 _d253,_d251,2;
-and.b64 _d254,_d253,1;setp.ne.b64 _p128,_d254,0;setp.eq.b32 _p129,_r291,0;or.pred _p130,_p128,_p129;mov.b32 _r1021,_r34;@_p130 bra _L73;bra.uni _L74;_L73: setp.eq.b32 _p161,_r1021,_r34;
-@_p161 bra _L68;and.b32 _r53,_r32,1;setp.eq.b32 _p162,_r53,0;@_p162 bra _L75;bra.uni _L76;_L75: fence.acq_rel.gpu;bra.uni _L77;_L78: setp.eq.b32 _p159,_r1018,0;@_p159 bra _L73;
-add.s32 _r1021,_r1018,_r1021;sub.s32 _r1019,_r1021,_r33;_L79: setp.lt.s32 _p160,_r1019,0;@_p160 bra _L74;bra.uni _L73;_L74: .pragma "nounroll";add.s32 _r35,_r30,-1;and.b32 _r292,_r1021,_r35;
-shr.u32 _r293,_r292,5;mul.wide.u32 _d271,_r293,8;add.s64 _d256,_d18,_d271;ld.relaxed.gpu.global.u64 _d255,[_d256];add.s32 _r294,_r1021,32;and.b32 _r295,_r294,_r35;shr.u32 _r296,_r295,5;
-mul.wide.u32 _d272,_r296,8;add.s64 _d258,_d18,_d272;ld.relaxed.gpu.global.u64 _d257,[_d258];add.s32 _r297,_r1021,64;and.b32 _r298,_r297,_r35;shr.u32 _r299,_r298,5;mul.wide.u32 _d273,_r299,8;
-add.s64 _d260,_d18,_d273;ld.relaxed.gpu.global.u64 _d259,[_d260];add.s32 _r300,_r1021,96;and.b32 _r301,_r300,_r35;shr.u32 _r302,_r301,5;mul.wide.u32 _d274,_r302,8;add.s64 _d262,_d18,_d274;
-ld.relaxed.gpu.global.u64 _d261,[_d262];add.s32 _r303,_r1021,128;and.b32 _r304,_r303,_r35;shr.u32 _r305,_r304,5;mul.wide.u32 _d275,_r305,8;add.s64 _d264,_d18,_d275;
-ld.relaxed.gpu.global.u64 _d263,[_d264];add.s32 _r306,_r1021,160;and.b32 _r307,_r306,_r35;shr.u32 _r308,_r307,5;mul.wide.u32 _d276,_r308,8;add.s64 _d266,_d18,_d276;
-ld.relaxed.gpu.global.u64 _d265,[_d266];add.s32 _r309,_r1021,192;and.b32 _r310,_r309,_r35;shr.u32 _r311,_r310,5;mul.wide.u32 _d277,_r311,8;add.s64 _d268,_d18,_d277;
-ld.relaxed.gpu.global.u64 _d267,[_d268];add.s32 _r312,_r1021,224;and.b32 _r313,_r312,_r35;shr.u32 _r314,_r313,5;mul.wide.u32 _d278,_r314,8;add.s64 _d270,_d18,_d278;
-ld.relaxed.gpu.global.u64 _d269,[_d270];cvt.u32.u64 _r315,_d255;max.u32 _r43,_r30,32;and.b32 _r316,_r1021,_r43;setp.ne.b32 _p131,_r316,0;selp.b32 _r317,-1,0,_p131;xor.b32 _r318,_r315,_r317;
-and.b32 _r319,_r1021,31;shr.u32 _r320,_r318,_r319;not.b32 _r44,_r320;setp.eq.b32 _p132,_r44,0;mov.b32 _r1017,32;@_p132 bra _L80;add.s32 _r321,_r44,-1;not.b32 _r322,_r44;and.b32 _r323,_r322,_r321;
-popc.b32 _r1017,_r323;_L80: and.b32 _r42,_r1021,-32;add.s32 _r1021,_r1017,_r1021;sub.s32 _r324,_r1021,_r42;add.s32 _r325,_r324,-32;setp.lt.s32 _p133,_r325,0;@_p133 bra _L81;cvt.u32.u64 _r326,_d257;
-and.b32 _r327,_r1021,_r43;setp.ne.b32 _p134,_r327,0;selp.b32 _r328,-1,0,_p134;xor.b32 _r329,_r326,_r328;and.b32 _r330,_r1021,31;shr.u32 _r331,_r329,_r330;not.b32 _r46,_r331;setp.eq.b32 _p135,_r46,0;
-mov.b32 _r1020,32;@_p135 bra _L82;add.s32 _r332,_r46,-1;not.b32 _r333,_r46;and.b32 _r334,_r333,_r332;popc.b32 _r1020,_r334;_L82: add.s32 _r1021,_r1020,_r1021;_L81: sub.s32 _r335,_r1021,_r42;
-add.s32 _r336,_r335,-64;setp.lt.s32 _p136,_r336,0;@_p136 bra _L83;cvt.u32.u64 _r36,_d259;and.b32 _r337,_r1021,_r43;setp.ne.b32 _p137,_r337,0;selp.b32 _r338,-1,0,_p137;xor.b32 _r339,_r36,_r338;
-and.b32 _r340,_r1021,31;shr.u32 _r341,_r339,_r340;not.b32 _r47,_r341;setp.eq.b32 _p138,_r47,0;mov.b32 _r1022,32;@_p138 bra _L84;add.s32 _r342,_r47,-1;not.b32 _r343,_r47;and.b32 _r344,_r343,_r342;
-popc.b32 _r1022,_r344;_L84: add.s32 _r1021,_r1022,_r1021;_L83: sub.s32 _r345,_r1021,_r42;add.s32 _r346,_r345,-96;setp.lt.s32 _p139,_r346,0;@_p139 bra _L85;cvt.u32.u64 _r37,_d261;
-and.b32 _r347,_r1021,_r43;setp.ne.b32 _p140,_r347,0;selp.b32 _r348,-1,0,_p140;xor.b32 _r349,_r37,_r348;and.b32 _r350,_r1021,31;shr.u32 _r351,_r349,_r350;not.b32 _r48,_r351;setp.eq.b32 _p141,_r48,0;
-mov.b32 _r1023,32;@_p141 bra _L86;add.s32 _r352,_r48,-1;not.b32 _r353,_r48;and.b32 _r354,_r353,_r352;popc.b32 _r1023,_r354;_L86: add.s32 _r1021,_r1023,_r1021;_L85: sub.s32 _r355,_r1021,_r42;
-add.s32 _r356,_r355,-128;setp.lt.s32 _p142,_r356,0;@_p142 bra _L87;cvt.u32.u64 _r38,_d263;and.b32 _r357,_r1021,_r43;setp.ne.b32 _p143,_r357,0;selp.b32 _r358,-1,0,_p143;xor.b32 _r359,_r38,_r358;
-and.b32 _r360,_r1021,31;shr.u32 _r361,_r359,_r360;not.b32 _r49,_r361;setp.eq.b32 _p144,_r49,0;mov.b32 _r1024,32;@_p144 bra _L88;add.s32 _r362,_r49,-1;not.b32 _r363,_r49;and.b32 _r364,_r363,_r362;
-popc.b32 _r1024,_r364;_L88: add.s32 _r1021,_r1024,_r1021;_L87: sub.s32 _r365,_r1021,_r42;add.s32 _r366,_r365,-160;setp.lt.s32 _p145,_r366,0;@_p145 bra _L89;cvt.u32.u64 _r39,_d265;
-and.b32 _r367,_r1021,_r43;setp.ne.b32 _p146,_r367,0;selp.b32 _r368,-1,0,_p146;xor.b32 _r369,_r39,_r368;and.b32 _r370,_r1021,31;shr.u32 _r371,_r369,_r370;not.b32 _r50,_r371;setp.eq.b32 _p147,_r50,0;
-mov.b32 _r1025,32;@_p147 bra _L90;add.s32 _r372,_r50,-1;not.b32 _r373,_r50;and.b32 _r374,_r373,_r372;popc.b32 _r1025,_r374;_L90: add.s32 _r1021,_r1025,_r1021;_L89: sub.s32 _r375,_r1021,_r42;
-add.s32 _r376,_r375,-192;setp.lt.s32 _p148,_r376,0;@_p148 bra _L91;cvt.u32.u64 _r40,_d267;and.b32 _r377,_r1021,_r43;setp.ne.b32 _p149,_r377,0;selp.b32 _r378,-1,0,_p149;xor.b32 _r379,_r40,_r378;
-and.b32 _r380,_r1021,31;shr.u32 _r381,_r379,_r380;not.b32 _r51,_r381;setp.eq.b32 _p150,_r51,0;mov.b32 _r1026,32;@_p150 bra _L92;add.s32 _r382,_r51,-1;not.b32 _r383,_r51;and.b32 _r384,_r383,_r382;
-popc.b32 _r1026,_r384;_L92: add.s32 _r1021,_r1026,_r1021;_L91: sub.s32 _r385,_r1021,_r42;add.s32 _r386,_r385,-224;setp.lt.s32 _p151,_r386,0;@_p151 bra _L93;cvt.u32.u64 _r41,_d269;
-and.b32 _r387,_r1021,_r43;setp.ne.b32 _p152,_r387,0;selp.b32 _r388,-1,0,_p152;xor.b32 _r389,_r41,_r388;and.b32 _r390,_r1021,31;shr.u32 _r391,_r389,_r390;not.b32 _r52,_r391;setp.eq.b32 _p153,_r52,0;
-mov.b32 _r1027,32;@_p153 bra _L94;add.s32 _r392,_r52,-1;not.b32 _r393,_r52;and.b32 _r394,_r393,_r392;popc.b32 _r1027,_r394;_L94: add.s32 _r1021,_r1027,_r1021;_L93: add.s32 _r395,_r42,256;
-setp.ne.b32 _p154,_r1021,_r395;sub.s32 _r1019,_r1021,_r33;setp.lt.s32 _p155,_r1019,0;and.pred _p156,_p154,_p155;@_p156 bra _L95;bra.uni _L79;_L95: and.b32 _r396,_r1021,31;or.b32 _r397,_r396,32;
-mov.b64 _d282,1;shl.b64 _d281,_d282,_r397;and.b32 _r398,_r1021,_r35;shr.u32 _r399,_r398,5;mul.wide.u32 _d283,_r399,8;add.s64 _d280,_d18,_d283;atom.relaxed.gpu.global.or.b64 _d279,[_d280],_d281;
-and.b32 _r400,_r1021,_r43;setp.ne.b32 _p157,_r400,0;cvt.u32.u64 _r401,_d279;selp.b32 _r402,-1,0,_p157;xor.b32 _r403,_r401,_r402;shr.u32 _r404,_r403,_r396;not.b32 _r45,_r404;setp.eq.b32 _p158,_r45,0;
-mov.b32 _r1018,32;@_p158 bra _L78;add.s32 _r405,_r45,-1;not.b32 _r406,_r45;and.b32 _r407,_r406,_r405;popc.b32 _r1018,_r407;bra.uni _L78;_L72: mov.b32 _r1016,0;bra.uni _L96;_L97:
-ld.relaxed.gpu.global.u64 _d245,[_d231];and.b64 _d246,_d245,1;setp.ne.b64 _p124,_d246,0;not.pred _p125,_p124;@_p125 bra _L71;_L96: .pragma "nounroll";mov.u64 _d21,%%globaltimer;
-sub.s64 _d22,_d21,_d691;ld.b64 _d240,[_d231+192];ld.b64 _d241,[_d240];shr.u64 _d242,_d241,3;setp.le.u64 _p121,_d22,_d242;@_p121 bra _L98;add.s32 _r1016,_r1016,1;setp.eq.b32 _p122,_r1016,8;
-mov.b64 _d691,_d21;@_p122 bra _L99;_L98: setp.gt.u64 _p123,_d22,32000;@_p123 bra _L100;bra.uni _L97;_L100: shr.u64 _d243,_d22,7;min.u64 _d244,_d243,4000;cvt.u32.u64 _r289,_d244;nanosleep.u32 _r289;
-bra.uni _L97;_L76: fence.acq_rel.sys;_L77: and.b32 _r409,_r1021,65535;prmt.b32 _r408,_r409,0,0x123U;st.relaxed.sys.global.u32 [_d19],_r408;setp.eq.b64 _p163,_d20,0;@_p163 bra _L68;@_p162 bra _L66;
-fence.acq_rel.sys;bra.uni _L67;_L99: add.s64 _d247,_d231,384;ld.relaxed.gpu.global.u64 _d692,[_d247];_L101: .pragma "nounroll";setp.gt.u64 _p126,_d692,4294967295;@_p126 bra _L102;
-or.b64 _d248,_d692,25769803776;atom.release.gpu.global.cas.b64 _d23,[_d247],_d692,_d248;setp.ne.b64 _p127,_d23,_d692;mov.b64 _d692,_d23;@_p127 bra _L101;_L102: mov.b64 _d250,4;
-atom.relaxed.gpu.global.or.b64 _d249,[_d231],_d250;bra.uni _L69;_L52: selp.b32 _r416,1,0,_p544;{ .reg .pred vote,part; setp.ne.u32 vote,_r416,0; setp.ne.u32 part,_r999,0;
-@part barrier.red.popc.u32 _r415,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r415,0,vote; }setp.eq.b32 _p165,_r415,0;@_p165 bra _L51;mov.b32 _r1028,0;bra.uni _L103;_L104: setp.eq.b32 _p428,_r64,1;
-selp.b32 _r917,1,0,_p428;{ .reg .pred vote,part; setp.ne.u32 vote,_r917,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r916,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r916,0,vote; }
-setp.eq.b32 _p429,_r916,0;selp.b32 _r1049,26,8,_p429;_L105: setp.eq.b32 _p430,_r1049,8;and.pred _p431,_p526,_p430;setp.eq.b32 _p432,_r1049,26;or.pred _p433,_p432,_p431;@_p433 bra _L106;bra.uni _L49;
-_L106: add.s32 _r1028,_r1028,1;setp.ge.u32 _p434,_r997,_r1028;and.pred _p435,_p544,_p434;selp.b32 _r919,1,0,_p435;{ .reg .pred vote,part; setp.ne.u32 vote,_r919,0; setp.ne.u32 part,_r999,0;
-@part barrier.red.popc.u32 _r918,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r918,0,vote; }setp.eq.b32 _p436,_r918,0;@_p436 bra _L51;_L103: .pragma "nounroll";setp.eq.b32 _p166,_r997,_r1028;
-and.pred _p167,_p544,_p166;selp.b32 _r418,1,0,_p167;{ .reg .pred vote,part; setp.ne.u32 vote,_r418,0; setp.ne.u32 part,_r999,0;
-@part barrier.red.popc.u32 _r417,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r417,0,vote; }setp.eq.b32 _p168,_r417,0;@_p168 bra _L106;add.s32 _r421,_r1028,_r1012;mul.wide.u32 _d299,_r421,32;
-add.s64 _d300,_d3,_d299;ld.v2.b64 {_d295,_d24},[_d300];ld.relaxed.gpu.global.v2.u64 {_d293,_d294},[_d295];add.s64 _d298,_d295,16;ld.relaxed.gpu.global.v2.u64 {_d296,_d297},[_d298];
-shr.u64 _d301,_d297,40;cvt.u32.u64 _r422,_d301;cvt.u32.u64 _r423,_d24;setp.ne.b32 _p169,_r422,_r423;selp.b32 _r1049,2,26,_p169;selp.b32 _r420,1,0,_p169;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r420,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r419,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r419,0,vote; }setp.eq.b32 _p170,_r419,0;
-@_p170 bra _L107;@_p523 bra _L108;mov.b32 _r424,2;st.shared.u32 [_r998],_r424;_L108: { .reg .pred vote,part; setp.ne.u32 vote,_r239,0; setp.ne.u32 part,_r999,0;
-@part barrier.red.popc.u32 _r425,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r425,0,vote; }ld.shared.u32 _r426,[_r998];mov.b32 _r428,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r428,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r427,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r427,0,vote; }setp.gt.u32 _p171,_r426,25;
-selp.b32 _r1049,24,_r426,_p171;_L107: setp.eq.b32 _p172,_r1049,26;@_p172 bra _L109;bra.uni _L49;_L109: { .reg .b32 tmp; mov.b64 {tmp,_r54},_d297; }shr.u64 _d302,_d24,48;cvt.u32.u64 _r429,_d302;
-and.b32 _r55,_r429,255;@_p523 bra _L110;and.b32 _r430,_r54,32;setp.ne.b32 _p173,_r430,0;mov.b32 _r1030,-1;@_p173 bra _L111;ld.b32 _r56,[_d296+240];mov.b32 _r1030,0;mov.b32 _r1029,_r1030;bra.uni _L112;
-_L113: selp.b32 _r455,1,0,_p194;and.b32 _r456,_r60,31;shl.b32 _r457,_r455,_r456;or.b32 _r1030,_r457,_r63;add.s32 _r1029,_r1029,4;setp.le.u32 _p195,_r1029,_r55;@_p195 bra _L112;bra.uni _L111;_L112:
-.pragma "nounroll";setp.ne.b32 _p174,_r56,0;min.u32 _r57,_r55,_r1029;mul.wide.u32 _d319,_r57,640;add.s64 _d304,_d296,_d319;ld.relaxed.gpu.global.u64 _d303,[_d304];add.s64 _d306,_d304,384;
-ld.relaxed.gpu.global.u64 _d305,[_d306];add.s32 _r431,_r1029,1;min.u32 _r58,_r55,_r431;mul.wide.u32 _d320,_r58,640;add.s64 _d308,_d296,_d320;ld.relaxed.gpu.global.u64 _d307,[_d308];
-add.s64 _d310,_d308,384;ld.relaxed.gpu.global.u64 _d309,[_d310];add.s32 _r432,_r1029,2;min.u32 _r59,_r55,_r432;mul.wide.u32 _d321,_r59,640;add.s64 _d312,_d296,_d321;
-ld.relaxed.gpu.global.u64 _d311,[_d312];add.s64 _d314,_d312,384;ld.relaxed.gpu.global.u64 _d313,[_d314];add.s32 _r433,_r1029,3;min.u32 _r60,_r55,_r433;mul.wide.u32 _d322,_r60,640;
-add.s64 _d316,_d296,_d322;ld.relaxed.gpu.global.u64 _d315,[_d316];add.s64 _d318,_d316,384;ld.relaxed.gpu.global.u64 _d317,[_d318];shr.u64 _d323,_d303,32;{ .reg .b32 tmp; mov.b64 {tmp,_r434},_d303; }
-setp.lt.u64 _p175,_d305,4294967296;cvt.u32.u64 _r435,_d305;sub.s32 _r436,_r435,_r434;setp.gt.s32 _p176,_r436,-1;and.pred _p545,_p175,_p176;or.b64 _d326,_d323,4294967296;add.s64 _d325,_d304,512;
-and.pred _p177,_p174,_p545;@_p177 bra _L114;bra.uni _L115;_L114: ld.relaxed.gpu.global.u64 _d324,[_d325];setp.eq.b64 _p545,_d324,_d326;_L115: @_p545 bra _L116;bra.uni _L117;_L116:
-st.relaxed.gpu.global.u64 [_d325],_d326;_L117: setp.eq.b32 _p178,_r56,0;shr.u64 _d327,_d307,32;{ .reg .b32 tmp; mov.b64 {tmp,_r440},_d307; }setp.gt.u64 _p180,_d309,4294967295;cvt.u32.u64 _r441,_d309;
-sub.s32 _r442,_r441,_r440;setp.lt.s32 _p181,_r442,0;or.pred _p182,_p180,_p181;or.pred _p183,_p178,_p182;not.pred _p546,_p182;or.b64 _d330,_d327,4294967296;add.s64 _d329,_d308,512;@_p183 bra _L118;
-ld.relaxed.gpu.global.u64 _d328,[_d329];setp.eq.b64 _p546,_d328,_d330;_L118: not.pred _p184,_p546;@_p184 bra _L119;st.relaxed.gpu.global.u64 [_d329],_d330;_L119: shr.u64 _d331,_d311,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r446},_d311; }setp.gt.u64 _p185,_d313,4294967295;cvt.u32.u64 _r447,_d313;sub.s32 _r448,_r447,_r446;setp.lt.s32 _p186,_r448,0;or.pred _p187,_p185,_p186;
-or.pred _p188,_p178,_p187;not.pred _p547,_p187;or.b64 _d334,_d331,4294967296;add.s64 _d333,_d312,512;@_p188 bra _L120;ld.relaxed.gpu.global.u64 _d332,[_d333];setp.eq.b64 _p547,_d332,_d334;_L120:
-not.pred _p189,_p547;@_p189 bra _L121;st.relaxed.gpu.global.u64 [_d333],_d334;_L121: shr.u64 _d335,_d315,32;{ .reg .b32 tmp; mov.b64 {tmp,_r452},_d315; }setp.gt.u64 _p190,_d317,4294967295;
-cvt.u32.u64 _r453,_d317;sub.s32 _r454,_r453,_r452;setp.lt.s32 _p191,_r454,0;or.pred _p192,_p190,_p191;or.pred _p193,_p178,_p192;not.pred _p548,_p192;or.b64 _d338,_d335,4294967296;
-add.s64 _d337,_d316,512;@_p193 bra _L122;ld.relaxed.gpu.global.u64 _d336,[_d337];setp.eq.b64 _p548,_d336,_d338;_L122: not.pred _p179,_p545;selp.b32 _r437,1,0,_p179;and.b32 _r438,_r57,31;
-shl.b32 _r439,_r437,_r438;or.b32 _r61,_r439,_r1030;selp.b32 _r443,1,0,_p184;and.b32 _r444,_r58,31;shl.b32 _r445,_r443,_r444;or.b32 _r62,_r445,_r61;selp.b32 _r449,1,0,_p189;and.b32 _r450,_r59,31;
-shl.b32 _r451,_r449,_r450;or.b32 _r63,_r451,_r62;not.pred _p194,_p548;@_p194 bra _L113;st.relaxed.gpu.global.u64 [_d337],_d338;bra.uni _L113;_L111: st.shared.u32 [_r998],_r1030;_L110:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r239,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r458,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r458,0,vote; }ld.shared.u32 _r459,[_r998];
-mov.b32 _r64,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r64,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r460,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r460,0,vote; }
-bfe.u32 _r462,_r54,5,1;{ .reg .pred vote,part; setp.ne.u32 vote,_r462,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r461,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r461,0,vote; }
-mov.b32 _r1031,_r64;_L123: .pragma "nounroll";mov.pred _p2,0;bra.uni _L124;_L125: setp.ne.b32 _p425,_r461,0;max.u32 _r64,_r1072,_r64;not.pred _p426,_p2;and.pred _p2,_p425,_p426;_L126: mov.pred _p3,_p2;
-mov.pred _p2,-1;@_p3 bra _L124;bra.uni _L127;_L124: .pragma "nounroll";and.b32 _r463,_r1031,31;shr.u32 _r464,_r459,_r463;and.b32 _r465,_r464,1;setp.ne.b32 _p196,_r465,0;not.pred _p197,_p196;
-@_p197 bra _L126;mul.wide.u32 _d339,_r1031,640;add.s64 _d693,_d296,_d339;@_p2 bra _L128;bra.uni _L129;_L128: add.s64 _d341,_d693,264;ld.relaxed.gpu.global.u64 _d340,[_d341];and.b64 _d693,_d340,-2;
-_L129: mov.pred _p549,0;mov.b32 _r466,0;mov.b32 _r1049,_r466;_L130: .pragma "nounroll";mov.b32 _r65,_r466;@_p523 bra _L131;ld.relaxed.gpu.global.u64 _d342,[_d693];
-{ .reg .b32 tmp; mov.b64 {tmp,_r65},_d342; }_L131: setp.ne.b32 _p198,_r1049,0;add.s64 _d688,_d693,520;add.s64 _d689,_d693,384;@_p198 bra _L132;bra.uni _L133;_L132: setp.eq.b32 _p296,_r1049,0;
-not.pred _p297,_p549;and.pred _p298,_p297,_p296;@_p298 bra _L134;bra.uni _L135;_L134: ld.b32 _r637,[_d693+240];setp.eq.b32 _p299,_r637,0;mov.pred _p549,0;mov.b32 _r1049,0;@_p299 bra _L135;
-mov.u64 _d423,%%globaltimer;ld.relaxed.gpu.global.u64 _d424,[_d693];mov.u64 _d425,%%globaltimer;mov.b64 _d700,0;mov.pred _p552,0;add.s64 _d565,_d693,540;@_p523 bra _L136;max.u64 _d426,_d11,_d423;
-sub.s64 _d39,_d426,_d423;{ .reg .b32 tmp; mov.b64 {tmp,_r94},_d424; }ld.b64 _d40,[_d693+192];mov.pred _p552,0;mov.pred _p553,_p552;_L137: .pragma "nounroll";add.s64 _d427,_d693,536;
-ld.relaxed.gpu.global.u32 _r638,[_d427];ld.b32 _d41,[_d693+240];ld.relaxed.gpu.global.u64 _d428,[_d693];ld.acquire.gpu.global.u64 _d429,[_d689];shr.u64 _d430,_d429,32;setp.ne.b64 _p300,_d430,0;
-@_p300 bra _L138;sub.s32 _r639,_r638,_r94;{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d428; }sub.s32 _r640,_r96,_r94;setp.gt.u32 _p301,_r639,_r640;@_p301 bra _L139;bra.uni _L138;_L139: cvt.u32.u64 _r641,_d41;
-add.s32 _r98,_r641,_r96;cvt.u32.u64 _r642,_d429;add.s64 _d43,_d693,160;ld.b32 _r643,[_d693+160];sub.s32 _r644,_r642,_r98;add.s32 _r99,_r644,_r643;setp.gt.s32 _p307,_r99,-1;@_p307 bra _L140;
-bra.uni _L141;_L140: mul.lo.s64 _d47,_d41,4294967304;add.s64 _d441,_d47,_d428;atom.relaxed.gpu.global.cas.b64 _d440,[_d693],_d428,_d441;setp.ne.b64 _p321,_d440,_d428;mov.b32 _r1070,26;
-@_p321 bra _L142;st.relaxed.gpu.global.u32 [_d427],_r98;ld.v2.b64 {_d48,_d49},[_d693+128];ld.v2.b64 {_d50,_d51},[_d693+144];ld.v4.b32 {_r102,_r103,_r104,_r656},[_d43];setp.eq.b32 _p322,_r641,0;
-@_p322 bra _L143;add.s32 _r1053,_r102,-1;setp.eq.b32 _p323,_r641,1;shl.b32 _r991,_r103,8;@_p323 bra _L144;bra.uni _L145;_L144: or.b32 _r657,_r991,3;prmt.b32 _r1052,_r657,0,0x123U;mov.b32 _r1054,0;
-bra.uni _L146;_L138: { .reg .b32 tmp; mov.b64 {tmp,_r95},_d429; }setp.gt.u64 _p302,_d429,111669149695;selp.b32 _r97,24,_r95,_p302;setp.eq.b32 _p303,_r97,0;@_p303 bra _L147;mov.b32 _r1069,7;
-setp.eq.b32 _p304,_r97,6;@_p304 bra _L148;setp.eq.b32 _p305,_r97,10;@_p305 bra _L148;mov.b32 _r1069,_r97;bra.uni _L148;_L147: mov.b32 _r1069,26;_L148: setp.eq.b32 _p306,_r1069,26;
-selp.b32 _r1070,0,_r1069,_p306;_L142: setp.eq.b32 _p394,_r1070,26;setp.ne.b32 _p395,_r1070,26;or.pred _p396,_p395,_p552;or.pred _p552,_p394,_p552;@_p396 bra _L149;mov.b32 _r865,1;
-atom.relaxed.gpu.global.add.u32 _r864,[_d565],_r865;mov.pred _p552,-1;_L149: @_p394 bra _L150;bra.uni _L151;_L150: mov.b64 _d700,6;@_p553 bra _L136;mov.u64 _d556,%%globaltimer;
-sub.s64 _d63,_d556,_d425;min.u64 _d557,_d39,3000;setp.gt.u64 _p397,_d557,_d63;@_p397 bra _L152;shr.u64 _d558,_d556,17;cvt.u32.u64 _r866,_d558;or.b32 _r870,_r866,1;add.s64 _d559,_d40,32;
-ld.relaxed.gpu.global.u32 _r869,[_d559];sub.s32 _r867,_r869,_r870;setp.lt.u32 _p398,_r867,3;@_p398 bra _L152;setp.ne.b32 _p399,_r869,0;@_p399 bra _L153;bra.uni _L154;_L153:
-atom.relaxed.gpu.global.cas.b32 _r868,[_d559],_r869,_r870;setp.eq.b32 _p400,_r868,_r869;@_p400 bra _L154;bra.uni _L152;_L154: ld.b64 _d64,[_d40+24];setp.eq.b64 _p401,_d64,0;mov.pred _p554,0;
-@_p401 bra _L155;ld.relaxed.sys.global.u32 _r871,[_d64];setp.ne.b32 _p554,_r871,0;_L155: setp.eq.b32 _p402,_r869,0;xor.pred _p403,_p402,_p554;not.pred _p404,_p403;@_p404 bra _L156;
-selp.b32 _r872,0,_r870,_p554;st.relaxed.gpu.global.u32 [_d559],_r872;_L156: mov.b64 _d700,10;@_p554 bra _L136;_L152: setp.ge.u64 _p553,_d63,_d39;setp.lt.u64 _p405,_d63,32001;@_p405 bra _L137;
-shr.u64 _d560,_d63,7;min.u64 _d561,_d560,4000;cvt.u32.u64 _r873,_d561;nanosleep.u32 _r873;bra.uni _L137;_L141: ld.b32 _r645,[_d693+168];and.b32 _r100,_r645,1;setp.eq.b32 _p308,_r100,0;
-add.s64 _d438,_d693,528;@_p308 bra _L157;bra.uni _L158;_L157: ld.b64 _d44,[_d693+176];add.s64 _d431,_d44,60;ld.acquire.sys.global.u32 _r649,[_d431];prmt.b32 _r101,_r649,0,0x123U;
-and.b32 _r650,_r101,240;setp.ne.b32 _p311,_r650,208;@_p311 bra _L159;add.s64 _d436,_d44,52;ld.relaxed.sys.global.u32 _r652,[_d436];ld.b64 _d45,[_d693+248];setp.eq.b64 _p313,_d45,0;@_p313 bra _L160;
-ld.acquire.sys.global.u32 _r654,[_d45];setp.ne.b32 _p314,_r654,0;mov.b64 _d701,34359738368;@_p314 bra _L161;_L160: shr.u32 _r653,_r652,24;cvt.u16.u32 _s2,_r653;add.s16 _s11,_s2,-18;
-setp.lt.u16 _p315,_s11,2;@_p315 bra _L162;mov.b64 _d701,34359738368;setp.eq.b16 _p316,_s2,240;@_p316 bra _L161;setp.ne.b16 _p317,_s2,21;@_p317 bra _L163;bra.uni _L161;_L163: mov.b64 _d701,30064771072;
-bra.uni _L161;_L158: ld.relaxed.gpu.global.u32 _r646,[_d438];setp.eq.b32 _p309,_r646,0;@_p309 bra _L164;bra.uni _L165;_L164: mov.b32 _r648,1;atom.relaxed.gpu.global.or.b32 _r647,[_d438],_r648;
-setp.eq.b32 _p310,_r647,0;@_p310 bra _L157;bra.uni _L165;_L159: add.s32 _r651,_r101,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s8},_r651; }cvt.u16.u64 _s9,_d429;setp.eq.b16 _p312,_s8,_s9;@_p312 bra _L166;
-sub.s16 _s10,_s8,_s9;cvt.u64.u16 _d432,_s10;add.s64 _d433,_d429,_d432;and.b64 _d435,_d433,4294967295;atom.release.gpu.global.cas.b64 _d434,[_d689],_d429,_d435;bra.uni _L166;_L145:
-add.s32 _r1054,_r641,-1;shl.b32 _r1050,_r96,8;mov.b32 _r658,0;mov.b64 _d703,0;mov.b32 _r1051,_r658;_L167: .pragma "nounroll";add.s32 _r668,_r96,_r1051;add.s32 _r1051,_r1051,1;
-and.b32 _r669,_r668,_r1053;mul.wide.u32 _d445,_r669,64;add.s64 _d442,_d48,_d445;ld.b64 _d446,[_d693+232];add.s64 _d447,_d446,_d703;ld.b64 _d448,[_d447];ld.b64 _d449,[_d447+8];
-ld.v2.b32 {_r670,_r671},[_d447+16];ld.b32 _r672,[_d447+24];setp.eq.b32 _p324,_r672,0;cvt.u32.u64 _r673,_d449;{ .reg .b32 tmp; mov.b64 {tmp,_r674},_d449; }prmt.b32 _r665,_r671,0,0x123U;
-prmt.b32 _r666,_r674,0,0x123U;prmt.b32 _r667,_r673,0,0x123U;and.b32 _r675,_r1050,16776960;selp.b32 _r676,16,8,_p324;or.b32 _r677,_r676,_r675;cvt.u32.u64 _r678,_d448;
-{ .reg .b32 tmp; mov.b64 {tmp,_r679},_d448; }or.b32 _r680,_r991,3;prmt.b32 _r659,_r677,0,0x123U;prmt.b32 _r1052,_r680,0,0x123U;selp.b32 _r660,0,-2147483648,_p324;
-st.global.v4.u32 [_d442],{_r659,_r1052,_r660,_r658};add.s64 _d443,_d442,16;prmt.b32 _r661,_r679,0,0x123U;prmt.b32 _r662,_r678,0,0x123U;prmt.b32 _r663,_r670,0,0x123U;
-st.global.v4.u32 [_d443],{_r661,_r662,_r663,_r658};add.s64 _d444,_d442,32;mov.b32 _r664,134217728;st.global.v4.u32 [_d444],{_r664,_r665,_r666,_r667};add.s32 _r1050,_r1050,256;add.s64 _d703,_d703,32;
-setp.ne.b32 _p325,_r1054,_r1051;@_p325 bra _L167;_L146: add.s32 _r691,_r1054,_r96;add.s32 _r692,_r1054,1;setp.eq.b32 _p326,_r692,_r641;selp.b32 _r693,134217728,0,_p326;and.b32 _r694,_r691,_r1053;
-mul.wide.u32 _d453,_r694,64;add.s64 _d450,_d48,_d453;ld.b64 _d454,[_d693+232];mul.wide.u32 _d455,_r1054,32;add.s64 _d456,_d454,_d455;ld.b64 _d457,[_d456];ld.b64 _d458,[_d456+8];
-ld.v2.b32 {_r695,_r696},[_d456+16];ld.b32 _r697,[_d456+24];setp.eq.b32 _p327,_r697,0;cvt.u32.u64 _r698,_d458;{ .reg .b32 tmp; mov.b64 {tmp,_r699},_d458; }prmt.b32 _r688,_r696,0,0x123U;
-prmt.b32 _r689,_r699,0,0x123U;prmt.b32 _r690,_r698,0,0x123U;shl.b32 _r700,_r691,8;and.b32 _r701,_r700,16776960;selp.b32 _r702,16,8,_p327;or.b32 _r703,_r702,_r701;cvt.u32.u64 _r704,_d457;
-{ .reg .b32 tmp; mov.b64 {tmp,_r705},_d457; }prmt.b32 _r681,_r703,0,0x123U;or.b32 _r706,_r693,-2147483648;selp.b32 _r682,_r693,_r706,_p327;mov.b32 _r683,0;
-st.global.v4.u32 [_d450],{_r681,_r1052,_r682,_r683};add.s64 _d451,_d450,16;prmt.b32 _r684,_r705,0,0x123U;prmt.b32 _r685,_r704,0,0x123U;prmt.b32 _r686,_r695,0,0x123U;
-st.global.v4.u32 [_d451],{_r684,_r685,_r686,_r683};add.s64 _d452,_d450,32;mov.b32 _r687,134217728;st.global.v4.u32 [_d452],{_r687,_r688,_r689,_r690};_L143: shr.u64 _d42,_d428,32;
-and.b64 _d52,_d428,4294967295;setp.eq.b64 _p328,_d52,0;and.b32 _r992,_r104,1;cvt.u32.u64 _r993,_d42;add.s32 _r994,_r96,32;@_p328 bra _L168;setp.ne.b32 _p329,_r992,0;not.pred _p330,_p329;
-@_p330 bra _L169;bra.uni _L170;_L169: fence.acq_rel.gpu;bra.uni _L171;_L168: and.b64 _d459,_d428,-4294967296;add.s64 _d53,_d459,_d47;or.b64 _d461,_d53,1;
-atom.relaxed.gpu.global.cas.b64 _d460,[_d693],_d53,_d461;setp.eq.b32 _p331,_r992,0;@_p331 bra _L172;bra.uni _L173;_L172: fence.acq_rel.gpu;bra.uni _L174;_L170: fence.acq_rel.sys;bra.uni _L171;_L173:
-fence.acq_rel.sys;_L174: setp.ne.b64 _p332,_d460,_d53;@_p332 bra _L171;neg.s32 _r846,_r641;and.b32 _r847,_r846,31;mov.b32 _r848,-1;shr.u32 _r849,_r848,_r847;cvt.u64.u32 _d540,_r849;
-and.b32 _r850,_r993,31;shl.b64 _d541,_d540,_r850;shr.u64 _d546,_d541,32;add.s32 _r851,_r102,-1;and.b32 _r852,_r851,_r96;shr.u32 _r853,_r852,5;mul.wide.u32 _d542,_r853,8;add.s64 _d538,_d49,_d542;
-and.b64 _d539,_d541,4294967295;atom.relaxed.gpu.global.xor.b64 _d537,[_d538],_d539;setp.lt.u32 _p389,_r641,2;setp.eq.b64 _p390,_d546,0;or.pred _p391,_p389,_p390;@_p391 bra _L175;
-and.b32 _r854,_r851,_r994;shr.u32 _r855,_r854,5;mul.wide.u32 _d543,_r855,8;add.s64 _d545,_d49,_d543;atom.relaxed.gpu.global.xor.b64 _d544,[_d545],_d546;_L175:
-{ .reg .b32 tmp; mov.b64 {tmp,_r857},_d53; }and.b32 _r858,_r857,65535;prmt.b32 _r856,_r858,0,0x123U;st.relaxed.sys.global.u32 [_d50],_r856;setp.eq.b64 _p392,_d51,0;@_p392 bra _L176;@_p331 bra _L177;
-bra.uni _L178;_L177: fence.acq_rel.gpu;bra.uni _L179;_L171: neg.s32 _r707,_r641;and.b32 _r708,_r707,31;mov.b32 _r709,-1;shr.u32 _r710,_r709,_r708;cvt.u64.u32 _d465,_r710;and.b32 _r711,_r993,31;
-shl.b64 _d54,_d465,_r711;shr.u64 _d55,_d54,32;add.s32 _r712,_r102,-1;and.b32 _r713,_r712,_r96;shr.u32 _r714,_r713,5;mul.wide.u32 _d466,_r714,8;add.s64 _d463,_d49,_d466;and.b64 _d464,_d54,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d462,[_d463],_d464;setp.lt.u32 _p333,_r641,2;setp.eq.b64 _p334,_d55,0;or.pred _p335,_p333,_p334;and.b32 _r715,_r712,_r994;shr.u32 _r716,_r715,5;
-mul.wide.u32 _d467,_r716,8;add.s64 _d475,_d49,_d467;mov.b32 _r1055,0;@_p335 bra _L180;atom.relaxed.gpu.global.xor.b64 _d468,[_d475],_d55;{ .reg .b32 tmp; mov.b64 {tmp,_r1055},_d468; }_L180:
-shr.u64 _d469,_d462,32;and.b64 _d470,_d469,_d54;setp.ne.b64 _p336,_d470,0;@_p336 bra _L181;bra.uni _L182;_L181: shl.b64 _d471,_d470,32;not.b64 _d473,_d471;
-atom.relaxed.gpu.global.and.b64 _d472,[_d463],_d473;_L182: cvt.u32.u64 _r717,_d55;and.b32 _r105,_r1055,_r717;setp.eq.b32 _p337,_r105,0;@_p337 bra _L183;cvt.u64.u32 _d477,_r105;shl.b64 _d478,_d477,32;
-not.b64 _d476,_d478;atom.relaxed.gpu.global.and.b64 _d474,[_d475],_d476;bra.uni _L183;_L162: mov.b64 _d701,38654705664;_L161: ld.relaxed.gpu.global.u64 _d702,[_d689];_L184: .pragma "nounroll";
-setp.gt.u64 _p318,_d702,4294967295;@_p318 bra _L166;or.b64 _d437,_d702,_d701;atom.release.gpu.global.cas.b64 _d46,[_d689],_d702,_d437;setp.eq.b64 _p319,_d46,_d702;mov.b64 _d702,_d46;@_p319 bra _L166;
-bra.uni _L184;_L166: @_p308 bra _L165;mov.b32 _r655,0;st.relaxed.gpu.global.u32 [_d438],_r655;_L165: and.b64 _d439,_d428,4294967288;setp.eq.b64 _p320,_d439,0;mov.b32 _r1068,26;@_p320 bra _L185;_L183:
-ld.b64 _d56,[_d693+136];ld.v2.b64 {_d57,_d58},[_d693+144];ld.v4.b32 {_r106,_r107,_r108,_r718},[_d43];mov.b64 _d480,2;atom.release.gpu.global.or.b64 _d479,[_d693],_d480;and.b64 _d481,_d479,2;
-setp.ne.b64 _p338,_d481,0;mov.b32 _r1068,26;@_p338 bra _L185;and.b64 _d482,_d479,1;setp.ne.b64 _p339,_d482,0;not.pred _p340,_p339;@_p340 bra _L186;mov.u64 _d704,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d483,[_d693];and.b64 _d484,_d483,1;setp.ne.b64 _p341,_d484,0;not.pred _p342,_p341;@_p342 bra _L186;bra.uni _L187;_L186: mov.b64 _d496,3;
-atom.acquire.gpu.global.xor.b64 _d495,[_d693],_d496;{ .reg .b32 tmp; mov.b64 {tmp,_r109},_d495; }cvt.u32.u64 _r721,_d495;shr.u32 _r722,_r721,3;sub.s32 _r110,_r109,_r722;shr.u64 _d497,_d495,2;
-and.b64 _d498,_d497,1;setp.ne.b64 _p353,_d498,0;setp.eq.b32 _p354,_r722,0;or.pred _p355,_p353,_p354;mov.b32 _r1061,_r110;@_p355 bra _L188;bra.uni _L189;_L188: setp.eq.b32 _p386,_r1061,_r110;
-@_p386 bra _L190;and.b32 _r130,_r108,1;setp.eq.b32 _p387,_r130,0;@_p387 bra _L191;bra.uni _L192;_L191: fence.acq_rel.gpu;bra.uni _L193;_L194: setp.lt.s32 _p385,_r1059,0;@_p385 bra _L189;bra.uni _L188;
-_L189: .pragma "nounroll";add.s32 _r112,_r106,-1;and.b32 _r723,_r1061,_r112;shr.u32 _r724,_r723,5;mul.wide.u32 _d515,_r724,8;add.s64 _d500,_d56,_d515;ld.relaxed.gpu.global.u64 _d499,[_d500];
-add.s32 _r725,_r1061,32;and.b32 _r726,_r725,_r112;shr.u32 _r727,_r726,5;mul.wide.u32 _d516,_r727,8;add.s64 _d502,_d56,_d516;ld.relaxed.gpu.global.u64 _d501,[_d502];add.s32 _r728,_r1061,64;
-and.b32 _r729,_r728,_r112;shr.u32 _r730,_r729,5;mul.wide.u32 _d517,_r730,8;add.s64 _d504,_d56,_d517;ld.relaxed.gpu.global.u64 _d503,[_d504];add.s32 _r731,_r1061,96;and.b32 _r732,_r731,_r112;
-shr.u32 _r733,_r732,5;mul.wide.u32 _d518,_r733,8;add.s64 _d506,_d56,_d518;ld.relaxed.gpu.global.u64 _d505,[_d506];add.s32 _r734,_r1061,128;and.b32 _r735,_r734,_r112;shr.u32 _r736,_r735,5;
-mul.wide.u32 _d519,_r736,8;add.s64 _d508,_d56,_d519;ld.relaxed.gpu.global.u64 _d507,[_d508];add.s32 _r737,_r1061,160;and.b32 _r738,_r737,_r112;shr.u32 _r739,_r738,5;mul.wide.u32 _d520,_r739,8;
-add.s64 _d510,_d56,_d520;ld.relaxed.gpu.global.u64 _d509,[_d510];add.s32 _r740,_r1061,192;and.b32 _r741,_r740,_r112;shr.u32 _r742,_r741,5;mul.wide.u32 _d521,_r742,8;add.s64 _d512,_d56,_d521;
-ld.relaxed.gpu.global.u64 _d511,[_d512];add.s32 _r743,_r1061,224;and.b32 _r744,_r743,_r112;shr.u32 _r745,_r744,5;mul.wide.u32 _d522,_r745,8;add.s64 _d514,_d56,_d522;
-ld.relaxed.gpu.global.u64 _d513,[_d514];cvt.u32.u64 _r746,_d499;max.u32 _r120,_r106,32;and.b32 _r747,_r1061,_r120;setp.ne.b32 _p356,_r747,0;selp.b32 _r748,-1,0,_p356;xor.b32 _r749,_r746,_r748;
-and.b32 _r750,_r1061,31;shr.u32 _r751,_r749,_r750;not.b32 _r121,_r751;setp.eq.b32 _p357,_r121,0;mov.b32 _r1057,32;@_p357 bra _L195;add.s32 _r752,_r121,-1;not.b32 _r753,_r121;and.b32 _r754,_r753,_r752;
-popc.b32 _r1057,_r754;_L195: and.b32 _r119,_r1061,-32;add.s32 _r1061,_r1057,_r1061;sub.s32 _r755,_r1061,_r119;add.s32 _r756,_r755,-32;setp.lt.s32 _p358,_r756,0;@_p358 bra _L196;
-cvt.u32.u64 _r757,_d501;and.b32 _r758,_r1061,_r120;setp.ne.b32 _p359,_r758,0;selp.b32 _r759,-1,0,_p359;xor.b32 _r760,_r757,_r759;and.b32 _r761,_r1061,31;shr.u32 _r762,_r760,_r761;not.b32 _r123,_r762;
-setp.eq.b32 _p360,_r123,0;mov.b32 _r1060,32;@_p360 bra _L197;add.s32 _r763,_r123,-1;not.b32 _r764,_r123;and.b32 _r765,_r764,_r763;popc.b32 _r1060,_r765;_L197: add.s32 _r1061,_r1060,_r1061;_L196:
-sub.s32 _r766,_r1061,_r119;add.s32 _r767,_r766,-64;setp.lt.s32 _p361,_r767,0;@_p361 bra _L198;cvt.u32.u64 _r113,_d503;and.b32 _r768,_r1061,_r120;setp.ne.b32 _p362,_r768,0;selp.b32 _r769,-1,0,_p362;
-xor.b32 _r770,_r113,_r769;and.b32 _r771,_r1061,31;shr.u32 _r772,_r770,_r771;not.b32 _r124,_r772;setp.eq.b32 _p363,_r124,0;mov.b32 _r1062,32;@_p363 bra _L199;add.s32 _r773,_r124,-1;not.b32 _r774,_r124;
-and.b32 _r775,_r774,_r773;popc.b32 _r1062,_r775;_L199: add.s32 _r1061,_r1062,_r1061;_L198: sub.s32 _r776,_r1061,_r119;add.s32 _r777,_r776,-96;setp.lt.s32 _p364,_r777,0;@_p364 bra _L200;
-cvt.u32.u64 _r114,_d505;and.b32 _r778,_r1061,_r120;setp.ne.b32 _p365,_r778,0;selp.b32 _r779,-1,0,_p365;xor.b32 _r780,_r114,_r779;and.b32 _r781,_r1061,31;shr.u32 _r782,_r780,_r781;not.b32 _r125,_r782;
-setp.eq.b32 _p366,_r125,0;mov.b32 _r1063,32;@_p366 bra _L201;add.s32 _r783,_r125,-1;not.b32 _r784,_r125;and.b32 _r785,_r784,_r783;popc.b32 _r1063,_r785;_L201: add.s32 _r1061,_r1063,_r1061;_L200:
-sub.s32 _r786,_r1061,_r119;add.s32 _r787,_r786,-128;setp.lt.s32 _p367,_r787,0;@_p367 bra _L202;cvt.u32.u64 _r115,_d507;and.b32 _r788,_r1061,_r120;setp.ne.b32 _p368,_r788,0;selp.b32 _r789,-1,0,_p368;
-xor.b32 _r790,_r115,_r789;and.b32 _r791,_r1061,31;shr.u32 _r792,_r790,_r791;not.b32 _r126,_r792;setp.eq.b32 _p369,_r126,0;mov.b32 _r1064,32;@_p369 bra _L203;add.s32 _r793,_r126,-1;not.b32 _r794,_r126;
-and.b32 _r795,_r794,_r793;popc.b32 _r1064,_r795;_L203: add.s32 _r1061,_r1064,_r1061;_L202: sub.s32 _r796,_r1061,_r119;add.s32 _r797,_r796,-160;setp.lt.s32 _p370,_r797,0;@_p370 bra _L204;
-cvt.u32.u64 _r116,_d509;and.b32 _r798,_r1061,_r120;setp.ne.b32 _p371,_r798,0;selp.b32 _r799,-1,0,_p371;xor.b32 _r800,_r116,_r799;and.b32 _r801,_r1061,31;shr.u32 _r802,_r800,_r801;not.b32 _r127,_r802;
-setp.eq.b32 _p372,_r127,0;mov.b32 _r1065,32;@_p372 bra _L205;add.s32 _r803,_r127,-1;not.b32 _r804,_r127;and.b32 _r805,_r804,_r803;popc.b32 _r1065,_r805;_L205: add.s32 _r1061,_r1065,_r1061;_L204:
-sub.s32 _r806,_r1061,_r119;add.s32 _r807,_r806,-192;setp.lt.s32 _p373,_r807,0;@_p373 bra _L206;cvt.u32.u64 _r117,_d511;and.b32 _r808,_r1061,_r120;setp.ne.b32 _p374,_r808,0;selp.b32 _r809,-1,0,_p374;
-xor.b32 _r810,_r117,_r809;and.b32 _r811,_r1061,31;shr.u32 _r812,_r810,_r811;not.b32 _r128,_r812;setp.eq.b32 _p375,_r128,0;mov.b32 _r1066,32;@_p375 bra _L207;add.s32 _r813,_r128,-1;not.b32 _r814,_r128;
-and.b32 _r815,_r814,_r813;popc.b32 _r1066,_r815;_L207: add.s32 _r1061,_r1066,_r1061;_L206: sub.s32 _r816,_r1061,_r119;add.s32 _r817,_r816,-224;setp.lt.s32 _p376,_r817,0;@_p376 bra _L208;
-cvt.u32.u64 _r118,_d513;and.b32 _r818,_r1061,_r120;setp.ne.b32 _p377,_r818,0;selp.b32 _r819,-1,0,_p377;xor.b32 _r820,_r118,_r819;and.b32 _r821,_r1061,31;shr.u32 _r822,_r820,_r821;not.b32 _r129,_r822;
-setp.eq.b32 _p378,_r129,0;mov.b32 _r1067,32;@_p378 bra _L209;add.s32 _r823,_r129,-1;not.b32 _r824,_r129;and.b32 _r825,_r824,_r823;popc.b32 _r1067,_r825;_L209: add.s32 _r1061,_r1067,_r1061;_L208:
-add.s32 _r826,_r119,256;setp.ne.b32 _p379,_r1061,_r826;sub.s32 _r1059,_r1061,_r109;setp.lt.s32 _p380,_r1059,0;and.pred _p381,_p379,_p380;@_p381 bra _L210;bra.uni _L194;_L210: and.b32 _r827,_r1061,31;
-or.b32 _r828,_r827,32;mov.b64 _d526,1;shl.b64 _d525,_d526,_r828;and.b32 _r829,_r1061,_r112;shr.u32 _r830,_r829,5;mul.wide.u32 _d527,_r830,8;add.s64 _d524,_d56,_d527;
-atom.relaxed.gpu.global.or.b64 _d523,[_d524],_d525;and.b32 _r831,_r1061,_r120;setp.ne.b32 _p382,_r831,0;cvt.u32.u64 _r832,_d523;selp.b32 _r833,-1,0,_p382;xor.b32 _r834,_r832,_r833;
-shr.u32 _r835,_r834,_r827;not.b32 _r122,_r835;setp.eq.b32 _p383,_r122,0;mov.b32 _r1058,32;@_p383 bra _L211;add.s32 _r836,_r122,-1;not.b32 _r837,_r122;and.b32 _r838,_r837,_r836;popc.b32 _r1058,_r838;
-_L211: setp.eq.b32 _p384,_r1058,0;@_p384 bra _L188;add.s32 _r1061,_r1058,_r1061;sub.s32 _r1059,_r1061,_r109;bra.uni _L194;_L187: mov.b32 _r1056,0;bra.uni _L212;_L213:
-ld.relaxed.gpu.global.u64 _d490,[_d693];and.b64 _d491,_d490,1;setp.ne.b64 _p346,_d491,0;not.pred _p347,_p346;@_p347 bra _L186;_L212: .pragma "nounroll";mov.u64 _d59,%%globaltimer;
-sub.s64 _d60,_d59,_d704;ld.b64 _d485,[_d693+192];ld.b64 _d486,[_d485];shr.u64 _d487,_d486,3;setp.le.u64 _p343,_d60,_d487;@_p343 bra _L214;add.s32 _r1056,_r1056,1;setp.eq.b32 _p344,_r1056,8;
-mov.b64 _d704,_d59;@_p344 bra _L215;_L214: setp.gt.u64 _p345,_d60,32000;@_p345 bra _L216;bra.uni _L213;_L216: shr.u64 _d488,_d60,7;min.u64 _d489,_d488,4000;cvt.u32.u64 _r719,_d489;nanosleep.u32 _r719;
-bra.uni _L213;_L192: fence.acq_rel.sys;_L193: and.b32 _r840,_r1061,65535;prmt.b32 _r839,_r840,0,0x123U;st.relaxed.sys.global.u32 [_d57],_r839;setp.eq.b64 _p388,_d58,0;@_p388 bra _L190;
-@_p387 bra _L217;bra.uni _L218;_L217: fence.acq_rel.gpu;bra.uni _L219;_L218: fence.acq_rel.sys;_L219: shr.u32 _r841,_r839,8;prmt.b32 _r842,_r107,0,0x123U;shr.u32 _r843,_r842,8;cvt.u64.u32 _d529,_r843;
-shl.b64 _d530,_d529,32;cvt.u64.u32 _d531,_r841;or.b64 _d528,_d530,_d531;st.mmio.relaxed.sys.global.u64 [_d58],_d528;_L190: sub.s32 _r845,_r1061,_r110;mul.wide.u32 _d534,_r845,8;not.b64 _d535,_d534;
-mov.u32 _r844,%%lanemask_lt; shr.u32 _r844,_r844,31;cvt.u64.u32 _d536,_r844;or.b64 _d533,_d536,_d535;atom.release.gpu.global.add.u64 _d532,[_d693],_d533;bra.uni _L185;_L215:
-ld.relaxed.gpu.global.u64 _d705,[_d689];_L220: .pragma "nounroll";shr.u64 _d61,_d705,32;setp.ne.b64 _p348,_d61,0;@_p348 bra _L221;or.b64 _d492,_d705,25769803776;
-atom.release.gpu.global.cas.b64 _d62,[_d689],_d705,_d492;setp.eq.b64 _p352,_d62,_d705;mov.b32 _r1068,6;mov.b64 _d705,_d62;@_p352 bra _L222;bra.uni _L220;_L178: fence.acq_rel.sys;_L179:
-shr.u32 _r859,_r856,8;prmt.b32 _r860,_r103,0,0x123U;shr.u32 _r861,_r860,8;cvt.u64.u32 _d548,_r861;shl.b64 _d549,_d548,32;cvt.u64.u32 _d550,_r859;or.b64 _d547,_d549,_d550;
-st.mmio.relaxed.sys.global.u64 [_d51],_d547;_L176: shl.b64 _d553,_d41,3;not.b64 _d554,_d553;mov.u32 _r862,%%lanemask_lt; shr.u32 _r862,_r862,31;cvt.u64.u32 _d555,_r862;or.b64 _d552,_d555,_d554;
-atom.release.gpu.global.add.u64 _d551,[_d693],_d552;mov.b32 _r1068,26;bra.uni _L185;_L221: cvt.u32.u64 _r720,_d61;setp.gt.u64 _p349,_d705,111669149695;selp.b32 _r111,24,_r720,_p349;mov.b32 _r1068,7;
-setp.eq.b32 _p350,_r111,6;@_p350 bra _L222;setp.eq.b32 _p351,_r111,10;@_p351 bra _L222;mov.b32 _r1068,_r111;_L222: mov.b64 _d494,4;atom.relaxed.gpu.global.or.b64 _d493,[_d693],_d494;_L185:
-selp.b32 _r863,0,26,_p307;setp.eq.b32 _p393,_r1068,26;selp.b32 _r1070,_r863,_r1068,_p393;bra.uni _L142;_L133: mov.b32 _r1049,0;mov.b32 _r1032,_r1049;@_p523 bra _L223;
-ld.acquire.gpu.global.u64 _d343,[_d689];setp.gt.u64 _p199,_d343,4294967295;cvt.u32.u64 _r467,_d343;sub.s32 _r468,_r467,_r65;setp.lt.s32 _p200,_r468,0;or.pred _p201,_p199,_p200;
-selp.b32 _r1032,1,0,_p201;_L223: { .reg .pred vote,part; setp.ne.u32 vote,_r1032,0; setp.ne.u32 part,_r999,0;
-@part barrier.red.popc.u32 _r469,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r469,0,vote; }setp.eq.b32 _p202,_r469,0;@_p202 bra _L132;mov.u64 _d344,%%globaltimer;mov.b32 _r1045,26;
-@_p523 bra _L224;ld.relaxed.gpu.global.u64 _d346,[_d693];cvt.u32.u64 _r470,_d346;shr.u32 _r471,_r470,3;setp.ne.b32 _p203,_r471,0;{ .reg .b32 tmp; mov.b64 {tmp,_r472},_d346; }sub.s32 _r473,_r472,_r471;
-and.b32 _r474,_r473,31;setp.eq.b32 _p204,_r474,0;selp.b32 _r475,-31,0,_p204;selp.b32 _r476,_r475,0,_p203;add.s32 _r477,_r65,_r471;sub.s32 _r478,_r472,_r477;add.s32 _r479,_r478,_r476;
-setp.gt.s32 _p205,_r479,-1;@_p205 bra _L224;ld.b64 _d26,[_d693+136];ld.v2.b64 {_d27,_d28},[_d693+144];ld.v4.b32 {_r66,_r67,_r68,_r480},[_d693+160];mov.b64 _d348,2;
-atom.release.gpu.global.or.b64 _d347,[_d693],_d348;and.b64 _d349,_d347,2;setp.ne.b64 _p206,_d349,0;@_p206 bra _L224;and.b64 _d350,_d347,1;setp.ne.b64 _p207,_d350,0;not.pred _p208,_p207;
-@_p208 bra _L225;mov.u64 _d694,%%globaltimer;ld.relaxed.gpu.global.u64 _d351,[_d693];and.b64 _d352,_d351,1;setp.ne.b64 _p209,_d352,0;not.pred _p210,_p209;@_p210 bra _L225;bra.uni _L226;_L225:
-mov.b64 _d364,3;atom.acquire.gpu.global.xor.b64 _d363,[_d693],_d364;{ .reg .b32 tmp; mov.b64 {tmp,_r69},_d363; }cvt.u32.u64 _r483,_d363;shr.u32 _r484,_r483,3;sub.s32 _r70,_r69,_r484;
-shr.u64 _d365,_d363,2;and.b64 _d366,_d365,1;setp.ne.b64 _p221,_d366,0;setp.eq.b32 _p222,_r484,0;or.pred _p223,_p221,_p222;mov.b32 _r1038,_r70;@_p223 bra _L227;bra.uni _L228;_L227:
-setp.eq.b32 _p254,_r1038,_r70;@_p254 bra _L229;and.b32 _r90,_r68,1;setp.eq.b32 _p255,_r90,0;@_p255 bra _L230;bra.uni _L231;_L230: fence.acq_rel.gpu;bra.uni _L232;_L151: cvt.u64.u32 _d700,_r1070;_L136:
-setp.ne.b64 _p406,_d700,0;selp.b32 _r875,1,0,_p406;{ .reg .pred vote,part; setp.ne.u32 vote,_r875,0; setp.ne.u32 part,_r999,0;
-@part barrier.red.popc.u32 _r874,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r874,0,vote; }setp.eq.b32 _p407,_r874,0;mov.b32 _r1049,0;@_p407 bra _L233;@_p523 bra _L234;cvt.u32.u64 _r876,_d700;
-st.shared.u32 [_r998],_r876;_L234: { .reg .pred vote,part; setp.ne.u32 vote,_r239,0; setp.ne.u32 part,_r999,0;
-@part barrier.red.popc.u32 _r877,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r877,0,vote; }ld.shared.u32 _r878,[_r998];mov.b32 _r880,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r880,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r879,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r879,0,vote; }setp.gt.u32 _p408,_r878,25;
-selp.b32 _r1049,24,_r878,_p408;_L233: mov.u64 _d562,%%globaltimer;sub.s64 _d564,_d562,_d425;setp.lt.u64 _p409,_d564,50000;or.pred _p410,_p523,_p409;@_p410 bra _L235;
-atom.relaxed.gpu.global.add.u64 _d563,[_d688],_d564;_L235: mov.pred _p549,-1;not.pred _p411,_p552;@_p411 bra _L130;mov.b32 _r882,-1;atom.relaxed.gpu.global.add.u32 _r881,[_d565],_r882;bra.uni _L130;
-_L236: setp.eq.b32 _p252,_r1035,0;@_p252 bra _L227;add.s32 _r1038,_r1035,_r1038;sub.s32 _r1036,_r1038,_r69;_L237: setp.lt.s32 _p253,_r1036,0;@_p253 bra _L228;bra.uni _L227;_L228: .pragma "nounroll";
-add.s32 _r72,_r66,-1;and.b32 _r485,_r1038,_r72;shr.u32 _r486,_r485,5;mul.wide.u32 _d383,_r486,8;add.s64 _d368,_d26,_d383;ld.relaxed.gpu.global.u64 _d367,[_d368];add.s32 _r487,_r1038,32;
-and.b32 _r488,_r487,_r72;shr.u32 _r489,_r488,5;mul.wide.u32 _d384,_r489,8;add.s64 _d370,_d26,_d384;ld.relaxed.gpu.global.u64 _d369,[_d370];add.s32 _r490,_r1038,64;and.b32 _r491,_r490,_r72;
-shr.u32 _r492,_r491,5;mul.wide.u32 _d385,_r492,8;add.s64 _d372,_d26,_d385;ld.relaxed.gpu.global.u64 _d371,[_d372];add.s32 _r493,_r1038,96;and.b32 _r494,_r493,_r72;shr.u32 _r495,_r494,5;
-mul.wide.u32 _d386,_r495,8;add.s64 _d374,_d26,_d386;ld.relaxed.gpu.global.u64 _d373,[_d374];add.s32 _r496,_r1038,128;and.b32 _r497,_r496,_r72;shr.u32 _r498,_r497,5;mul.wide.u32 _d387,_r498,8;
-add.s64 _d376,_d26,_d387;ld.relaxed.gpu.global.u64 _d375,[_d376];add.s32 _r499,_r1038,160;and.b32 _r500,_r499,_r72;shr.u32 _r501,_r500,5;mul.wide.u32 _d388,_r501,8;add.s64 _d378,_d26,_d388;
-ld.relaxed.gpu.global.u64 _d377,[_d378];add.s32 _r502,_r1038,192;and.b32 _r503,_r502,_r72;shr.u32 _r504,_r503,5;mul.wide.u32 _d389,_r504,8;add.s64 _d380,_d26,_d389;
-ld.relaxed.gpu.global.u64 _d379,[_d380];add.s32 _r505,_r1038,224;and.b32 _r506,_r505,_r72;shr.u32 _r507,_r506,5;mul.wide.u32 _d390,_r507,8;add.s64 _d382,_d26,_d390;
-ld.relaxed.gpu.global.u64 _d381,[_d382];cvt.u32.u64 _r508,_d367;max.u32 _r80,_r66,32;and.b32 _r509,_r1038,_r80;setp.ne.b32 _p224,_r509,0;selp.b32 _r510,-1,0,_p224;xor.b32 _r511,_r508,_r510;
-and.b32 _r512,_r1038,31;shr.u32 _r513,_r511,_r512;not.b32 _r81,_r513;setp.eq.b32 _p225,_r81,0;mov.b32 _r1034,32;@_p225 bra _L238;add.s32 _r514,_r81,-1;not.b32 _r515,_r81;and.b32 _r516,_r515,_r514;
-popc.b32 _r1034,_r516;_L238: and.b32 _r79,_r1038,-32;add.s32 _r1038,_r1034,_r1038;sub.s32 _r517,_r1038,_r79;add.s32 _r518,_r517,-32;setp.lt.s32 _p226,_r518,0;@_p226 bra _L239;cvt.u32.u64 _r519,_d369;
-and.b32 _r520,_r1038,_r80;setp.ne.b32 _p227,_r520,0;selp.b32 _r521,-1,0,_p227;xor.b32 _r522,_r519,_r521;and.b32 _r523,_r1038,31;shr.u32 _r524,_r522,_r523;not.b32 _r83,_r524;setp.eq.b32 _p228,_r83,0;
-mov.b32 _r1037,32;@_p228 bra _L240;add.s32 _r525,_r83,-1;not.b32 _r526,_r83;and.b32 _r527,_r526,_r525;popc.b32 _r1037,_r527;_L240: add.s32 _r1038,_r1037,_r1038;_L239: sub.s32 _r528,_r1038,_r79;
-add.s32 _r529,_r528,-64;setp.lt.s32 _p229,_r529,0;@_p229 bra _L241;cvt.u32.u64 _r73,_d371;and.b32 _r530,_r1038,_r80;setp.ne.b32 _p230,_r530,0;selp.b32 _r531,-1,0,_p230;xor.b32 _r532,_r73,_r531;
-and.b32 _r533,_r1038,31;shr.u32 _r534,_r532,_r533;not.b32 _r84,_r534;setp.eq.b32 _p231,_r84,0;mov.b32 _r1039,32;@_p231 bra _L242;add.s32 _r535,_r84,-1;not.b32 _r536,_r84;and.b32 _r537,_r536,_r535;
-popc.b32 _r1039,_r537;_L242: add.s32 _r1038,_r1039,_r1038;_L241: sub.s32 _r538,_r1038,_r79;add.s32 _r539,_r538,-96;setp.lt.s32 _p232,_r539,0;@_p232 bra _L243;cvt.u32.u64 _r74,_d373;
-and.b32 _r540,_r1038,_r80;setp.ne.b32 _p233,_r540,0;selp.b32 _r541,-1,0,_p233;xor.b32 _r542,_r74,_r541;and.b32 _r543,_r1038,31;shr.u32 _r544,_r542,_r543;not.b32 _r85,_r544;setp.eq.b32 _p234,_r85,0;
-mov.b32 _r1040,32;@_p234 bra _L244;add.s32 _r545,_r85,-1;not.b32 _r546,_r85;and.b32 _r547,_r546,_r545;popc.b32 _r1040,_r547;_L244: add.s32 _r1038,_r1040,_r1038;_L243: sub.s32 _r548,_r1038,_r79;
-add.s32 _r549,_r548,-128;setp.lt.s32 _p235,_r549,0;@_p235 bra _L245;cvt.u32.u64 _r75,_d375;and.b32 _r550,_r1038,_r80;setp.ne.b32 _p236,_r550,0;selp.b32 _r551,-1,0,_p236;xor.b32 _r552,_r75,_r551;
-and.b32 _r553,_r1038,31;shr.u32 _r554,_r552,_r553;not.b32 _r86,_r554;setp.eq.b32 _p237,_r86,0;mov.b32 _r1041,32;@_p237 bra _L246;add.s32 _r555,_r86,-1;not.b32 _r556,_r86;and.b32 _r557,_r556,_r555;
-popc.b32 _r1041,_r557;_L246: add.s32 _r1038,_r1041,_r1038;_L245: sub.s32 _r558,_r1038,_r79;add.s32 _r559,_r558,-160;setp.lt.s32 _p238,_r559,0;@_p238 bra _L247;cvt.u32.u64 _r76,_d377;
-and.b32 _r560,_r1038,_r80;setp.ne.b32 _p239,_r560,0;selp.b32 _r561,-1,0,_p239;xor.b32 _r562,_r76,_r561;and.b32 _r563,_r1038,31;shr.u32 _r564,_r562,_r563;not.b32 _r87,_r564;setp.eq.b32 _p240,_r87,0;
-mov.b32 _r1042,32;@_p240 bra _L248;add.s32 _r565,_r87,-1;not.b32 _r566,_r87;and.b32 _r567,_r566,_r565;popc.b32 _r1042,_r567;_L248: add.s32 _r1038,_r1042,_r1038;_L247: sub.s32 _r568,_r1038,_r79;
-add.s32 _r569,_r568,-192;setp.lt.s32 _p241,_r569,0;@_p241 bra _L249;cvt.u32.u64 _r77,_d379;and.b32 _r570,_r1038,_r80;setp.ne.b32 _p242,_r570,0;selp.b32 _r571,-1,0,_p242;xor.b32 _r572,_r77,_r571;
-and.b32 _r573,_r1038,31;shr.u32 _r574,_r572,_r573;not.b32 _r88,_r574;setp.eq.b32 _p243,_r88,0;mov.b32 _r1043,32;@_p243 bra _L250;add.s32 _r575,_r88,-1;not.b32 _r576,_r88;and.b32 _r577,_r576,_r575;
-popc.b32 _r1043,_r577;_L250: add.s32 _r1038,_r1043,_r1038;_L249: sub.s32 _r578,_r1038,_r79;add.s32 _r579,_r578,-224;setp.lt.s32 _p244,_r579,0;@_p244 bra _L251;cvt.u32.u64 _r78,_d381;
-and.b32 _r580,_r1038,_r80;setp.ne.b32 _p245,_r580,0;selp.b32 _r581,-1,0,_p245;xor.b32 _r582,_r78,_r581;and.b32 _r583,_r1038,31;shr.u32 _r584,_r582,_r583;not.b32 _r89,_r584;setp.eq.b32 _p246,_r89,0;
-mov.b32 _r1044,32;@_p246 bra _L252;add.s32 _r585,_r89,-1;not.b32 _r586,_r89;and.b32 _r587,_r586,_r585;popc.b32 _r1044,_r587;_L252: add.s32 _r1038,_r1044,_r1038;_L251: add.s32 _r588,_r79,256;
-setp.ne.b32 _p247,_r1038,_r588;sub.s32 _r1036,_r1038,_r69;setp.lt.s32 _p248,_r1036,0;and.pred _p249,_p247,_p248;@_p249 bra _L253;bra.uni _L237;_L253: and.b32 _r589,_r1038,31;or.b32 _r590,_r589,32;
-mov.b64 _d394,1;shl.b64 _d393,_d394,_r590;and.b32 _r591,_r1038,_r72;shr.u32 _r592,_r591,5;mul.wide.u32 _d395,_r592,8;add.s64 _d392,_d26,_d395;atom.relaxed.gpu.global.or.b64 _d391,[_d392],_d393;
-and.b32 _r593,_r1038,_r80;setp.ne.b32 _p250,_r593,0;cvt.u32.u64 _r594,_d391;selp.b32 _r595,-1,0,_p250;xor.b32 _r596,_r594,_r595;shr.u32 _r597,_r596,_r589;not.b32 _r82,_r597;setp.eq.b32 _p251,_r82,0;
-mov.b32 _r1035,32;@_p251 bra _L236;add.s32 _r598,_r82,-1;not.b32 _r599,_r82;and.b32 _r600,_r599,_r598;popc.b32 _r1035,_r600;bra.uni _L236;_L226: mov.b32 _r1033,0;bra.uni _L254;_L255:
-ld.relaxed.gpu.global.u64 _d358,[_d693];and.b64 _d359,_d358,1;setp.ne.b64 _p214,_d359,0;not.pred _p215,_p214;@_p215 bra _L225;_L254: .pragma "nounroll";mov.u64 _d29,%%globaltimer;
-sub.s64 _d30,_d29,_d694;ld.b64 _d353,[_d693+192];ld.b64 _d354,[_d353];shr.u64 _d355,_d354,3;setp.le.u64 _p211,_d30,_d355;@_p211 bra _L256;add.s32 _r1033,_r1033,1;setp.eq.b32 _p212,_r1033,8;
-mov.b64 _d694,_d29;@_p212 bra _L257;_L256: setp.gt.u64 _p213,_d30,32000;@_p213 bra _L258;bra.uni _L255;_L258: shr.u64 _d356,_d30,7;min.u64 _d357,_d356,4000;cvt.u32.u64 _r481,_d357;nanosleep.u32 _r481;
-bra.uni _L255;_L231: fence.acq_rel.sys;_L232: and.b32 _r602,_r1038,65535;prmt.b32 _r601,_r602,0,0x123U;st.relaxed.sys.global.u32 [_d27],_r601;setp.eq.b64 _p256,_d28,0;@_p256 bra _L229;
-@_p255 bra _L259;bra.uni _L260;_L259: fence.acq_rel.gpu;bra.uni _L261;_L260: fence.acq_rel.sys;_L261: shr.u32 _r603,_r601,8;prmt.b32 _r604,_r67,0,0x123U;shr.u32 _r605,_r604,8;cvt.u64.u32 _d397,_r605;
-shl.b64 _d398,_d397,32;cvt.u64.u32 _d399,_r603;or.b64 _d396,_d398,_d399;st.mmio.relaxed.sys.global.u64 [_d28],_d396;_L229: sub.s32 _r607,_r1038,_r70;mul.wide.u32 _d402,_r607,8;not.b64 _d403,_d402;
-mov.u32 _r606,%%lanemask_lt; shr.u32 _r606,_r606,31;cvt.u64.u32 _d404,_r606;or.b64 _d401,_d404,_d403;atom.release.gpu.global.add.u64 _d400,[_d693],_d401;_L224: mov.u64 _d405,%%globaltimer;
-mov.b64 _d696,0;@_p523 bra _L262;max.u64 _d345,_d11,_d344;sub.s64 _d25,_d345,_d344;ld.b64 _d33,[_d693+192];mov.pred _p550,0;_L263: .pragma "nounroll";setp.ne.b32 _p257,_r1045,26;mov.b32 _r1048,_r1045;
-@_p257 bra _L264;ld.acquire.gpu.global.u64 _d699,[_d689];setp.gt.u64 _p258,_d699,4294967295;cvt.u32.u64 _r608,_d699;sub.s32 _r1046,_r608,_r65;setp.gt.s32 _p259,_r1046,-1;or.pred _p260,_p258,_p259;
-@_p260 bra _L265;ld.b32 _r609,[_d693+168];and.b32 _r91,_r609,1;setp.eq.b32 _p261,_r91,0;add.s64 _d413,_d693,528;@_p261 bra _L266;bra.uni _L267;_L266: ld.b64 _d34,[_d693+176];add.s64 _d406,_d34,60;
-ld.acquire.sys.global.u32 _r613,[_d406];prmt.b32 _r92,_r613,0,0x123U;and.b32 _r614,_r92,240;setp.ne.b32 _p264,_r614,208;@_p264 bra _L268;add.s64 _d411,_d34,52;ld.relaxed.sys.global.u32 _r616,[_d411];
-ld.b64 _d35,[_d693+248];setp.eq.b64 _p266,_d35,0;@_p266 bra _L269;ld.acquire.sys.global.u32 _r618,[_d35];setp.ne.b32 _p267,_r618,0;mov.b64 _d697,34359738368;@_p267 bra _L270;_L269:
-shr.u32 _r617,_r616,24;cvt.u16.u32 _s1,_r617;add.s16 _s7,_s1,-18;setp.lt.u16 _p268,_s7,2;@_p268 bra _L271;mov.b64 _d697,34359738368;setp.eq.b16 _p269,_s1,240;@_p269 bra _L270;setp.ne.b16 _p270,_s1,21;
-@_p270 bra _L272;bra.uni _L270;_L272: mov.b64 _d697,30064771072;bra.uni _L270;_L267: ld.relaxed.gpu.global.u32 _r610,[_d413];setp.eq.b32 _p262,_r610,0;@_p262 bra _L273;bra.uni _L274;_L273:
-mov.b32 _r612,1;atom.relaxed.gpu.global.or.b32 _r611,[_d413],_r612;setp.eq.b32 _p263,_r611,0;@_p263 bra _L266;bra.uni _L274;_L268: add.s32 _r615,_r92,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s4},_r615; }
-cvt.u16.u64 _s5,_d699;setp.eq.b16 _p265,_s4,_s5;@_p265 bra _L275;sub.s16 _s6,_s4,_s5;cvt.u64.u16 _d407,_s6;add.s64 _d408,_d699,_d407;and.b64 _d410,_d408,4294967295;
-atom.release.gpu.global.cas.b64 _d409,[_d689],_d699,_d410;bra.uni _L275;_L271: mov.b64 _d697,38654705664;_L270: ld.relaxed.gpu.global.u64 _d698,[_d689];_L276: .pragma "nounroll";
-setp.gt.u64 _p271,_d698,4294967295;@_p271 bra _L275;or.b64 _d412,_d698,_d697;atom.release.gpu.global.cas.b64 _d36,[_d689],_d698,_d412;setp.eq.b64 _p272,_d36,_d698;mov.b64 _d698,_d36;@_p272 bra _L275;
-bra.uni _L276;_L275: @_p261 bra _L274;mov.b32 _r619,0;st.relaxed.gpu.global.u32 [_d413],_r619;_L274: ld.acquire.gpu.global.u64 _d699,[_d689];cvt.u32.u64 _r620,_d699;sub.s32 _r1046,_r620,_r65;_L265:
-setp.lt.u64 _p273,_d699,4294967296;setp.lt.s32 _p274,_r1046,0;mov.b32 _r1048,26;and.pred _p275,_p273,_p274;@_p275 bra _L264;{ .reg .b32 tmp; mov.b64 {tmp,_r621},_d699; }
-setp.gt.u64 _p276,_d699,111669149695;selp.b32 _r93,24,_r621,_p276;mov.b32 _r1047,7;setp.eq.b32 _p277,_r93,10;@_p277 bra _L277;setp.eq.b32 _p278,_r93,6;@_p278 bra _L277;setp.ne.b32 _p279,_r93,0;
-@_p279 bra _L278;mov.b32 _r1047,26;bra.uni _L277;_L278: mov.b32 _r1047,_r93;_L277: setp.eq.b32 _p280,_r1047,26;selp.b32 _r1048,0,_r1047,_p280;_L264: setp.eq.b32 _p281,_r1048,26;@_p281 bra _L279;
-bra.uni _L280;_L279: mov.b64 _d696,6;@_p550 bra _L262;mov.u64 _d414,%%globaltimer;sub.s64 _d37,_d414,_d405;min.u64 _d415,_d25,3000;setp.gt.u64 _p282,_d415,_d37;@_p282 bra _L281;shr.u64 _d416,_d414,17;
-cvt.u32.u64 _r622,_d416;or.b32 _r626,_r622,1;add.s64 _d417,_d33,32;ld.relaxed.gpu.global.u32 _r625,[_d417];sub.s32 _r623,_r625,_r626;setp.lt.u32 _p283,_r623,3;@_p283 bra _L281;
-setp.ne.b32 _p284,_r625,0;@_p284 bra _L282;bra.uni _L283;_L282: atom.relaxed.gpu.global.cas.b32 _r624,[_d417],_r625,_r626;setp.eq.b32 _p285,_r624,_r625;@_p285 bra _L283;bra.uni _L281;_L283:
-ld.b64 _d38,[_d33+24];setp.eq.b64 _p286,_d38,0;mov.pred _p551,0;@_p286 bra _L284;ld.relaxed.sys.global.u32 _r627,[_d38];setp.ne.b32 _p551,_r627,0;_L284: setp.eq.b32 _p287,_r625,0;
-xor.pred _p288,_p287,_p551;not.pred _p289,_p288;@_p289 bra _L285;selp.b32 _r628,0,_r626,_p551;st.relaxed.gpu.global.u32 [_d417],_r628;_L285: mov.b64 _d696,10;@_p551 bra _L262;_L281:
-setp.ge.u64 _p550,_d37,_d25;setp.lt.u64 _p290,_d37,32001;@_p290 bra _L263;shr.u64 _d418,_d37,7;min.u64 _d419,_d418,4000;cvt.u32.u64 _r629,_d419;nanosleep.u32 _r629;bra.uni _L263;_L280:
-cvt.u64.u32 _d696,_r1048;_L262: setp.ne.b64 _p291,_d696,0;selp.b32 _r631,1,0,_p291;{ .reg .pred vote,part; setp.ne.u32 vote,_r631,0; setp.ne.u32 part,_r999,0;
-@part barrier.red.popc.u32 _r630,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r630,0,vote; }setp.eq.b32 _p292,_r630,0;mov.b32 _r1049,0;@_p292 bra _L286;@_p523 bra _L287;cvt.u32.u64 _r632,_d696;
-st.shared.u32 [_r998],_r632;_L287: { .reg .pred vote,part; setp.ne.u32 vote,_r239,0; setp.ne.u32 part,_r999,0;
-@part barrier.red.popc.u32 _r633,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r633,0,vote; }ld.shared.u32 _r634,[_r998];mov.b32 _r636,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r636,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r635,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r635,0,vote; }setp.gt.u32 _p293,_r634,25;
-selp.b32 _r1049,24,_r634,_p293;_L286: mov.u64 _d420,%%globaltimer;sub.s64 _d422,_d420,_d405;setp.lt.u64 _p294,_d422,50000;or.pred _p295,_p523,_p294;@_p295 bra _L132;
-atom.relaxed.gpu.global.add.u64 _d421,[_d688],_d422;bra.uni _L132;_L257: ld.relaxed.gpu.global.u64 _d695,[_d689];_L288: .pragma "nounroll";shr.u64 _d31,_d695,32;setp.ne.b64 _p216,_d31,0;
-@_p216 bra _L289;or.b64 _d360,_d695,25769803776;atom.release.gpu.global.cas.b64 _d32,[_d689],_d695,_d360;setp.eq.b64 _p220,_d32,_d695;mov.b32 _r1045,6;mov.b64 _d695,_d32;@_p220 bra _L290;
-bra.uni _L288;_L289: cvt.u32.u64 _r482,_d31;setp.gt.u64 _p217,_d695,111669149695;selp.b32 _r71,24,_r482,_p217;mov.b32 _r1045,7;setp.eq.b32 _p218,_r71,6;@_p218 bra _L290;setp.eq.b32 _p219,_r71,10;
-@_p219 bra _L290;mov.b32 _r1045,_r71;_L290: mov.b64 _d362,4;atom.relaxed.gpu.global.or.b64 _d361,[_d693],_d362;bra.uni _L224;_L135: mov.b32 _r1072,0;setp.ne.b32 _p525,_r1049,0;@_p524 bra _L291;_L292:
-@_p525 bra _L293;bra.uni _L125;_L293: setp.eq.b32 _p419,_r1072,3;selp.b32 _r899,1,0,_p419;{ .reg .pred vote,part; setp.ne.u32 vote,_r899,0; setp.ne.u32 part,_r999,0;
-@part barrier.red.popc.u32 _r898,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r898,0,vote; }setp.eq.b32 _p420,_r898,0;@_p420 bra _L125;bra.uni _L294;_L291: mov.b32 _r1071,3;
-setp.eq.b32 _p412,_r1049,8;@_p412 bra _L295;@_p525 bra _L296;cvt.u64.u32 _d578,_r65;or.b64 _d577,_d578,4294967296;add.s64 _d576,_d693,512;st.relaxed.gpu.global.u64 [_d576],_d577;bra.uni _L292;_L295:
-ld.relaxed.gpu.global.u64 _d566,[_d693];and.b64 _d567,_d566,4;setp.eq.b64 _p413,_d567,0;@_p413 bra _L297;bra.uni _L296;_L297: @_p549 bra _L298;ld.acquire.gpu.global.u64 _d568,[_d689];
-ld.b64 _d570,[_d693+176];add.s64 _d569,_d570,60;ld.acquire.sys.global.u32 _r883,[_d569];prmt.b32 _r131,_r883,0,0x123U;and.b32 _r884,_r131,240;setp.ne.b32 _p414,_r884,208;mov.pred _p555,-1;
-@_p414 bra _L299;add.s64 _d571,_d570,52;ld.relaxed.sys.global.u32 _r885,[_d571];and.b32 _r886,_r885,-16777216;setp.eq.b32 _p555,_r886,-268435456;_L299: add.s32 _r887,_r131,65536;
-shr.u32 _r888,_r887,16;cvt.u32.u64 _r889,_d568;sub.s32 _r890,_r888,_r889;and.b32 _r891,_r890,65535;selp.b32 _r892,_r891,0,_p555;sub.s32 _r893,_r889,_r65;add.s32 _r894,_r893,_r892;
-setp.lt.s32 _p415,_r894,0;@_p415 bra _L296;_L298: add.s64 _d573,_d693,512;ld.relaxed.gpu.global.u64 _d572,[_d573];cvt.u64.u32 _d575,_r65;or.b64 _d574,_d575,4294967296;setp.eq.b64 _p416,_d572,_d574;
-selp.b32 _r1071,1,2,_p416;st.relaxed.gpu.global.u64 [_d573],_d574;_L296: setp.eq.b32 _p417,_r1071,2;mov.b32 _r1072,2;@_p417 bra _L292;add.s32 _r895,_r1049,-6;and.b32 _r896,_r895,-5;
-setp.eq.b32 _p418,_r896,0;mov.b32 _r1072,_r1071;@_p418 bra _L292;add.s64 _d579,_d693,548;mov.b32 _r897,1;st.relaxed.gpu.global.u32 [_d579],_r897;mov.b32 _r1072,_r1071;bra.uni _L292;_L127:
-setp.eq.b32 _p427,_r1031,_r55;@_p427 bra _L104;add.s32 _r1031,_r1031,1;bra.uni _L123;_L294: setp.ne.b64 _p421,_d82,0;and.pred _p422,_p421,_p524;@_p422 bra _L300;bra.uni _L105;_L300:
-ld.b64 _d65,[_d693+192];ld.b64 _d580,[_d65+96];setp.eq.b64 _p423,_d580,0;@_p423 bra _L105;add.s64 _d581,_d65,104;mov.b32 _r901,1;atom.relaxed.gpu.global.add.u32 _r900,[_d581],_r901;
-add.s32 _r132,_r900,1;and.b32 _r133,_r132,15;shl.b32 _r903,_r901,_r133;add.s64 _d595,_d65,108;atom.acquire.gpu.global.or.b32 _r902,[_d595],_r903;and.b32 _r904,_r903,_r902;setp.ne.b32 _p424,_r904,0;
-@_p424 bra _L105;ld.b64 _d596,[_d65+96];mul.wide.u32 _d597,_r133,64;add.s64 _d582,_d596,_d597;mov.b64 _d583,0;st.relaxed.sys.global.u64 [_d582],_d583;fence.acq_rel.sys;
-ld.relaxed.gpu.global.u64 _d584,[_d693];shr.u64 _d589,_d584,32;ld.acquire.gpu.global.u64 _d585,[_d689];and.b64 _d587,_d585,4294967295;add.s64 _d586,_d582,40;st.relaxed.sys.global.u64 [_d586],_d587;
-add.s64 _d588,_d582,32;st.relaxed.sys.global.u64 [_d588],_d589;add.s64 _d590,_d582,24;st.relaxed.sys.global.u64 [_d590],_d583;add.s64 _d591,_d582,16;st.relaxed.sys.global.u64 [_d591],_d693;
-shl.b32 _r912,_r1049,16;or.b32 _r913,_r912,773;mov.u32 _r905,%%ctaid.x;mov.u32 _r906,%%ctaid.y;mov.u32 _r907,%%ctaid.z;mov.u32 _r908,%%nctaid.y;mad.lo.s32 _r914,_r908,_r907,_r906;
-mov.u32 _r909,%%nctaid.x;mad.lo.s32 _r915,_r914,_r909,_r905;cvt.u64.u32 _d598,_r915;shl.b64 _d599,_d598,32;cvt.u64.u32 _d600,_r913;or.b64 _d593,_d599,_d600;add.s64 _d592,_d582,8;
-st.relaxed.sys.global.u64 [_d592],_d593;cvt.u64.u32 _d594,_r132;st.release.sys.global.u64 [_d582],_d594;not.b32 _r911,_r903;atom.release.gpu.global.and.b32 _r910,[_d595],_r911;bra.uni _L105;_L49:
-setp.ne.b32 _p438,_r1049,26;@_p438 bra _L46;mov.b32 _r921,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r921,0; setp.ne.u32 part,_r999,0;
-@part barrier.red.popc.u32 _r920,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r920,0,vote; }_L48: setp.ge.u32 _p439,_r997,_r4;or.pred _p440,_p526,_p439;mov.b32 _r922,26;mov.b32 _r1049,_r922;
-@_p440 bra _L301;bra.uni _L302;_L301: mov.b32 _r1074,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1074,0; setp.ne.u32 part,_r999,0;
-@part barrier.red.popc.u32 _r929,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r929,0,vote; }setp.ne.b32 _p456,_r1049,26;selp.b32 _r931,1,0,_p456;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r931,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r930,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r930,0,vote; }setp.eq.b32 _p457,_r930,0;
-@_p457 bra _L303;_L304: .pragma "nounroll";add.s32 _r1074,_r1074,1;setp.eq.b32 _p458,_r1049,26;selp.b32 _r934,0,_r1049,_p458;setp.eq.b32 _p459,_r1074,_r934;selp.b32 _r933,1,0,_p459;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r933,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r932,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r932,0,vote; }setp.eq.b32 _p460,_r932,0;
-@_p460 bra _L304;setp.gt.u32 _p461,_r1074,25;selp.b32 _r1049,24,_r1074,_p461;_L303: setp.ne.b32 _p462,_r1049,26;@_p462 bra _L46;mov.u64 _d621,%%globaltimer;mov.b64 _d706,0;mov.u64 _d622,%%globaltimer;
-@_p523 bra _L305;max.u64 _d623,_d11,_d621;sub.s64 _d69,_d623,_d621;add.s64 _d70,_d5,_d95;mov.pred _p556,0;mov.b32 _r1075,0;mov.b32 _r1076,_r1075;_L306: .pragma "nounroll";add.s32 _r1076,_r1076,1;
-and.b32 _r135,_r1076,31;setp.ge.u32 _p463,_r1075,_r4;@_p463 bra _L307;mul.wide.u32 _d624,_r1075,8;add.s64 _d707,_d70,_d624;mov.b32 _r1077,_r1075;_L308: .pragma "nounroll";
-ld.acquire.sys.global.u64 _d625,[_d707];setp.gt.u64 _p464,_d625,_d12;mov.b32 _r1075,_r1077;@_p464 bra _L309;bra.uni _L307;_L309: add.s32 _r1077,_r1077,1;add.s64 _d707,_d707,8;
-setp.eq.b32 _p465,_r4,_r1077;mov.b32 _r1075,_r4;@_p465 bra _L307;bra.uni _L308;_L307: setp.ne.b32 _p466,_r135,0;setp.ge.u32 _p467,_r1075,_r4;or.pred _p468,_p466,_p467;mov.b32 _r1078,_r1075;
-@_p468 bra _L310;bra.uni _L311;_L310: setp.eq.b32 _p493,_r1075,_r4;selp.b32 _r1079,0,26,_p493;_L312: setp.eq.b32 _p494,_r1079,26;@_p494 bra _L313;bra.uni _L314;_L313: mov.b64 _d706,6;@_p556 bra _L305;
-mov.u64 _d651,%%globaltimer;sub.s64 _d77,_d651,_d622;min.u64 _d652,_d69,3000;setp.gt.u64 _p495,_d652,_d77;@_p495 bra _L315;shr.u64 _d653,_d651,17;cvt.u32.u64 _r951,_d653;or.b32 _r955,_r951,1;
-add.s64 _d654,_d87,32;ld.relaxed.gpu.global.u32 _r954,[_d654];sub.s32 _r952,_r954,_r955;setp.lt.u32 _p496,_r952,3;@_p496 bra _L315;setp.ne.b32 _p497,_r954,0;@_p497 bra _L316;bra.uni _L317;_L316:
-atom.relaxed.gpu.global.cas.b32 _r953,[_d654],_r954,_r955;setp.eq.b32 _p498,_r953,_r954;@_p498 bra _L317;bra.uni _L315;_L317: ld.b64 _d78,[_d87+24];setp.eq.b64 _p499,_d78,0;mov.pred _p557,0;
-@_p499 bra _L318;ld.relaxed.sys.global.u32 _r956,[_d78];setp.ne.b32 _p557,_r956,0;_L318: setp.eq.b32 _p500,_r954,0;xor.pred _p501,_p500,_p557;not.pred _p502,_p501;@_p502 bra _L319;
-selp.b32 _r957,0,_r955,_p557;st.relaxed.gpu.global.u32 [_d654],_r957;_L319: mov.b64 _d706,10;@_p557 bra _L305;_L315: setp.ge.u64 _p556,_d77,_d69;setp.lt.u64 _p503,_d77,32001;@_p503 bra _L306;
-shr.u64 _d655,_d77,7;min.u64 _d656,_d655,4000;cvt.u32.u64 _r958,_d656;nanosleep.u32 _r958;bra.uni _L306;_L320: cvt.u32.u64 _r950,_d71;add.s32 _r1078,_r950,1;setp.eq.b32 _p492,_r1078,_r4;
-@_p492 bra _L310;_L311: .pragma "nounroll";mul.wide.u32 _d631,_r1078,32;add.s64 _d632,_d3,_d631;ld.v2.b64 {_d628,_d633},[_d632];ld.relaxed.gpu.global.v2.u64 {_d626,_d627},[_d628];
-add.s64 _d630,_d628,16;ld.relaxed.gpu.global.v2.u64 {_d72,_d629},[_d630];shr.u64 _d634,_d629,40;cvt.u32.u64 _r935,_d634;cvt.u32.u64 _r936,_d633;setp.ne.b32 _p469,_r935,_r936;mov.b32 _r1079,2;
-@_p469 bra _L321;add.s64 _d636,_d72,384;ld.acquire.gpu.global.u64 _d635,[_d636];ld.b32 _r937,[_d72+168];and.b32 _r136,_r937,1;setp.eq.b32 _p470,_r136,0;add.s64 _d644,_d72,528;@_p470 bra _L322;
-bra.uni _L323;_L322: ld.b64 _d73,[_d72+176];add.s64 _d637,_d73,60;ld.acquire.sys.global.u32 _r941,[_d637];prmt.b32 _r137,_r941,0,0x123U;and.b32 _r942,_r137,240;setp.ne.b32 _p473,_r942,208;
-@_p473 bra _L324;add.s64 _d642,_d73,52;ld.relaxed.sys.global.u32 _r944,[_d642];ld.b64 _d74,[_d72+248];setp.eq.b64 _p475,_d74,0;@_p475 bra _L325;ld.acquire.sys.global.u32 _r946,[_d74];
-setp.ne.b32 _p476,_r946,0;mov.b64 _d708,34359738368;@_p476 bra _L326;_L325: shr.u32 _r945,_r944,24;cvt.u16.u32 _s3,_r945;add.s16 _s15,_s3,-18;setp.lt.u16 _p477,_s15,2;@_p477 bra _L327;
-mov.b64 _d708,34359738368;setp.eq.b16 _p478,_s3,240;@_p478 bra _L326;setp.ne.b16 _p479,_s3,21;@_p479 bra _L328;bra.uni _L326;_L328: mov.b64 _d708,30064771072;bra.uni _L326;_L323:
-ld.relaxed.gpu.global.u32 _r938,[_d644];setp.eq.b32 _p471,_r938,0;@_p471 bra _L329;bra.uni _L330;_L329: mov.b32 _r940,1;atom.relaxed.gpu.global.or.b32 _r939,[_d644],_r940;setp.eq.b32 _p472,_r939,0;
-@_p472 bra _L322;bra.uni _L330;_L324: add.s32 _r943,_r137,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s12},_r943; }cvt.u16.u64 _s13,_d635;setp.eq.b16 _p474,_s12,_s13;@_p474 bra _L331;sub.s16 _s14,_s12,_s13;
-cvt.u64.u16 _d638,_s14;add.s64 _d639,_d635,_d638;and.b64 _d641,_d639,4294967295;atom.release.gpu.global.cas.b64 _d640,[_d636],_d635,_d641;bra.uni _L331;_L327: mov.b64 _d708,38654705664;_L326:
-ld.relaxed.gpu.global.u64 _d709,[_d636];_L332: .pragma "nounroll";setp.gt.u64 _p480,_d709,4294967295;@_p480 bra _L331;or.b64 _d643,_d709,_d708;atom.release.gpu.global.cas.b64 _d75,[_d636],_d709,_d643;
-setp.eq.b64 _p481,_d75,_d709;mov.b64 _d709,_d75;@_p481 bra _L331;bra.uni _L332;_L331: @_p470 bra _L330;mov.b32 _r947,0;st.relaxed.gpu.global.u32 [_d644],_r947;_L330: ld.b64 _d645,[_d72+248];
-setp.eq.b64 _p482,_d645,0;@_p482 bra _L333;ld.acquire.sys.global.u32 _r948,[_d645];setp.ne.b32 _p483,_r948,0;@_p483 bra _L334;bra.uni _L333;_L334: ld.relaxed.gpu.global.u64 _d710,[_d636];_L335:
-.pragma "nounroll";setp.gt.u64 _p484,_d710,4294967295;@_p484 bra _L333;or.b64 _d646,_d710,34359738368;atom.release.gpu.global.cas.b64 _d76,[_d636],_d710,_d646;setp.eq.b64 _p485,_d76,_d710;
-mov.b64 _d710,_d76;@_p485 bra _L333;bra.uni _L335;_L333: ld.acquire.gpu.global.u64 _d647,[_d636];{ .reg .b32 tmp; mov.b64 {tmp,_r949},_d647; }setp.gt.u64 _p486,_d647,111669149695;
-selp.b32 _r138,24,_r949,_p486;setp.eq.b32 _p487,_r138,0;@_p487 bra _L336;mov.b32 _r1079,7;setp.eq.b32 _p488,_r138,6;@_p488 bra _L321;setp.eq.b32 _p489,_r138,10;@_p489 bra _L321;mov.b32 _r1079,_r138;
-bra.uni _L321;_L336: mov.b32 _r1079,26;_L321: cvt.u64.u32 _d71,_r1078;setp.eq.b32 _p490,_r1079,26;@_p490 bra _L320;shl.b64 _d650,_d71,3;add.s64 _d649,_d6,_d650;ld.acquire.sys.global.u64 _d648,[_d649];
-setp.le.u64 _p491,_d648,_d12;@_p491 bra _L312;bra.uni _L320;_L302: mov.b32 _r1073,0;bra.uni _L337;_L338: mov.b32 _r1049,26;_L339: setp.eq.b32 _p454,_r1049,26;@_p454 bra _L340;bra.uni _L301;_L340:
-setp.eq.b64 _p449,_d607,0;add.s64 _d615,_d607,_d7;selp.b64 _d67,0,_d615,_p449;atom.relaxed.sys.global.max.u64 _d618,[_d67],_d13;add.s64 _d619,_d604,512;mov.b64 _d620,0;
-st.relaxed.gpu.global.u64 [_d619],_d620;add.s32 _r1073,_r1073,_r1001;add.s32 _r928,_r997,_r1073;setp.lt.u32 _p455,_r928,_r4;mov.b32 _r1049,_r922;@_p455 bra _L337;bra.uni _L301;_L337:
-.pragma "nounroll";add.s32 _r923,_r997,_r1073;mul.wide.u32 _d610,_r923,32;add.s64 _d611,_d3,_d610;ld.v2.b64 {_d603,_d66},[_d611+16];ld.relaxed.gpu.global.v2.u64 {_d601,_d602},[_d603];
-add.s64 _d606,_d603,16;ld.relaxed.gpu.global.v2.u64 {_d604,_d605},[_d606];add.s64 _d609,_d603,32;ld.relaxed.gpu.global.v2.u64 {_d607,_d608},[_d609];setp.ne.b32 _p441,_r1073,0;@_p441 bra _L341;
-@_p527 bra _L342;fence.acq_rel.sys;bra.uni _L341;_L342: fence.acq_rel.gpu;_L341: and.b64 _d612,_d601,7;setp.eq.b64 _p442,_d612,0;cvt.u32.u64 _r924,_d66;shr.u64 _d613,_d605,39;cvt.u32.u64 _r925,_d613;
-shl.b32 _r926,_r924,1;setp.eq.b32 _p443,_r926,_r925;setp.ge.u64 _p444,_d602,_d7;sub.s64 _d614,_d602,_d7;setp.gt.u64 _p445,_d614,7;and.pred _p446,_p444,_p445;and.pred _p447,_p446,_p443;
-and.pred _p448,_p447,_p442;mov.b32 _r1049,8;@_p448 bra _L343;bra.uni _L301;_L343: @_p1 bra _L344;bra.uni _L340;_L344: add.s64 _d617,_d604,384;ld.relaxed.gpu.global.u64 _d616,[_d617];
-{ .reg .b32 tmp; mov.b64 {tmp,_r927},_d616; }setp.gt.u64 _p450,_d616,111669149695;selp.b32 _r134,24,_r927,_p450;setp.eq.b32 _p451,_r134,0;@_p451 bra _L338;mov.b32 _r1049,7;setp.eq.b32 _p452,_r134,10;
-@_p452 bra _L339;setp.ne.b32 _p453,_r134,6;@_p453 bra _L345;bra.uni _L339;_L345: mov.b32 _r1049,_r134;bra.uni _L339;_L44: shl.b64 _d715,_d13,2;mov.b32 _r1049,26;bra.uni _L46;_L314:
-cvt.u64.u32 _d706,_r1079;_L305: setp.ne.b64 _p504,_d706,0;selp.b32 _r960,1,0,_p504;{ .reg .pred vote,part; setp.ne.u32 vote,_r960,0; setp.ne.u32 part,_r999,0;
-@part barrier.red.popc.u32 _r959,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r959,0,vote; }setp.eq.b32 _p505,_r959,0;mov.b32 _r1080,0;@_p505 bra _L346;@_p523 bra _L347;cvt.u32.u64 _r961,_d706;
-st.shared.u32 [_r998],_r961;_L347: { .reg .pred vote,part; setp.ne.u32 vote,_r239,0; setp.ne.u32 part,_r999,0;
-@part barrier.red.popc.u32 _r962,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r962,0,vote; }ld.shared.u32 _r963,[_r998];mov.b32 _r965,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r965,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r964,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r964,0,vote; }setp.gt.u32 _p506,_r963,25;
-selp.b32 _r1080,24,_r963,_p506;_L346: or.b64 _d68,_d715,2;setp.eq.b32 _p507,_r1080,0;setp.le.u64 _p508,_d11,_d621;or.pred _p509,_p523,_p508;or.pred _p510,_p509,_p507;@_p510 bra _L348;
-ld.b64 _d657,[_d87+96];setp.eq.b64 _p511,_d657,0;@_p511 bra _L348;add.s64 _d658,_d87,104;mov.b32 _r967,1;atom.relaxed.gpu.global.add.u32 _r966,[_d658],_r967;add.s32 _r139,_r966,1;
-and.b32 _r140,_r139,15;shl.b32 _r969,_r967,_r140;add.s64 _d683,_d87,108;atom.acquire.gpu.global.or.b32 _r968,[_d683],_r969;and.b32 _r970,_r969,_r968;setp.ne.b32 _p512,_r970,0;@_p512 bra _L348;
-ld.b64 _d659,[_d87+96];mul.wide.u32 _d660,_r140,64;add.s64 _d681,_d659,_d660;mov.b64 _d712,0;st.relaxed.sys.global.u64 [_d681],_d712;fence.acq_rel.sys;max.u32 _r971,_r4,1;add.s32 _r972,_r971,-1;
-cvt.u64.u32 _d79,_r972;mov.b64 _d711,_d6;_L349: .pragma "nounroll";mov.b64 _d80,_d712;cvt.u32.u64 _r973,_d79;cvt.u32.u64 _r974,_d80;setp.eq.b32 _p513,_r973,_r974;mov.b64 _d713,_d79;@_p513 bra _L350;
-ld.acquire.sys.global.u64 _d661,[_d711];setp.gt.u64 _p514,_d661,_d12;add.s64 _d712,_d80,1;add.s64 _d711,_d711,8;mov.b64 _d713,_d80;@_p514 bra _L349;_L350: shl.b64 _d662,_d713,3;
-add.s64 _d677,_d6,_d662;ld.relaxed.sys.global.u64 _d674,[_d677];shl.b64 _d663,_d713,5;add.s64 _d664,_d3,_d663;ld.v2.b64 {_d668,_d81},[_d664];and.b64 _d665,_d81,-72057594037927936;
-setp.ne.b64 _p515,_d665,3386706919782612992;setp.eq.b64 _p516,_d668,0;mov.b64 _d714,0;or.pred _p517,_p516,_p515;@_p517 bra _L351;ld.relaxed.gpu.global.v2.u64 {_d666,_d667},[_d668];
-add.s64 _d671,_d668,16;ld.relaxed.gpu.global.v2.u64 {_d669,_d670},[_d671];shr.u64 _d672,_d670,40;cvt.u32.u64 _r975,_d672;cvt.u32.u64 _r976,_d81;setp.eq.b32 _p518,_r975,_r976;
-selp.b64 _d714,_d669,0,_p518;_L351: add.s64 _d673,_d681,40;st.relaxed.sys.global.u64 [_d673],_d674;add.s64 _d675,_d681,32;st.relaxed.sys.global.u64 [_d675],_d13;add.s64 _d676,_d681,24;
-st.relaxed.sys.global.u64 [_d676],_d677;add.s64 _d678,_d681,16;st.relaxed.sys.global.u64 [_d678],_d714;shl.b32 _r984,_r1080,16;or.b32 _r985,_r984,772;mov.u32 _r977,%%ctaid.x;mov.u32 _r978,%%ctaid.y;
-mov.u32 _r979,%%ctaid.z;mov.u32 _r980,%%nctaid.y;mad.lo.s32 _r986,_r980,_r979,_r978;mov.u32 _r981,%%nctaid.x;mad.lo.s32 _r987,_r986,_r981,_r977;cvt.u64.u32 _d684,_r987;shl.b64 _d685,_d684,32;
-cvt.u64.u32 _d686,_r985;or.b64 _d680,_d685,_d686;add.s64 _d679,_d681,8;st.relaxed.sys.global.u64 [_d679],_d680;cvt.u64.u32 _d682,_r139;st.release.sys.global.u64 [_d681],_d682;not.b32 _r983,_r969;
-atom.release.gpu.global.and.b32 _r982,[_d683],_r983;_L348: setp.ne.b32 _p519,_r1080,0;selp.b32 _r1049,_r1080,26,_p519;setp.eq.b32 _p520,_r1049,26;shl.b64 _d687,_d13,2;selp.b64 _d715,_d687,_d68,_p520;
-_L46: @_p524 bra _L352;bra.uni _L353;_L352: setp.ne.b32 _p521,_r1006,0;@_p521 bra _L354;bra.uni _L355;_L354: fence.acq_rel.gpu;_L355: st.relaxed.gpu.global.u64 [_d8],_d715;_L353: mov.b32 _r989,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r989,0; setp.ne.u32 part,_r999,0;@part barrier.red.popc.u32 _r988,_r1000,_r999,vote; @!part barrier.red.popc.u32 _r988,0,vote; }_L6:
-setp.eq.b32 _p522,_r1049,26;selp.b32 _r990,0,_r1049,_p522;mov.b32 _v0,_r990;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<668>;.reg .b16 _s<16>;.reg .b32 _r<1351>;.reg .b64 _d<869>;mov.u32 _r175,%6;setp.ne.b32 _p7,_r175,0;mov.u32 _r176,%%ntid.x;mov.u32 _r177,%%ntid.y;mov.u32 _r178,%%tid.z;
+mov.u32 _r179,%%tid.y;mad.lo.s32 _r182,_r178,_r177,_r179;mov.u32 _r180,%%tid.x;mad.lo.s32 _r1,_r182,_r176,_r180;mul.lo.s32 _r183,_r177,_r176;mov.u32 _r181,%%ntid.z;mul.lo.s32 _r2,_r183,_r181;
+@_p7 bra _L0;bra.uni _L1;_L0: and.b32 _r185,_r1,-128;sub.s32 _r186,_r2,_r185;min.u32 _r1261,_r186,128;and.b32 _r187,_r1261,31;setp.eq.b32 _p8,_r187,0;and.b32 _r188,_r1261,224;add.s32 _r189,_r188,32;
+selp.b32 _r1259,_r1261,_r189,_p8;shr.u32 _r190,_r1,7;sub.s32 _r1260,15,_r190;and.b32 _r1257,_r1,127;mov.u32 _r184,%5;shl.b32 _r191,_r190,3;add.s32 _r1258,_r191,_r184;bra.uni _L2;_L1: mov.b32 _r192,1;
+mov.b32 _r1259,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r192,0; setp.ne.u32 part,_r1259,0;@part barrier.red.popc.u32 _r1261,_r1259,_r1259,vote; @!part barrier.red.popc.u32 _r1261,0,vote; }
+setp.eq.b32 _p9,_r1261,_r2;mov.b32 _r1257,_r1;@_p9 bra _L3;mov.b32 _r194,-1;{ .reg .pred vote; setp.ne.u32 vote,_r192,0; vote.sync.ballot.b32 _r193,vote,_r194; }mov.u32 _r195,%%lanemask_lt;
+and.b32 _r196,_r195,_r193;popc.b32 _r1257,_r196;setp.eq.b32 _p10,_r2,0;@_p10 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r199,0;mov.b32 _r1255,_r199;mov.b32 _r1256,_r199;_L4: .pragma "nounroll";
+setp.eq.b32 _p11,_r3,_r1256;selp.b32 _r198,1,0,_p11;{ .reg .pred vote,part; setp.ne.u32 vote,_r198,0; setp.ne.u32 part,_r199,0;
+@part barrier.red.popc.u32 _r197,_r199,_r199,vote; @!part barrier.red.popc.u32 _r197,0,vote; }setp.lt.u32 _p12,_r1256,_r3;selp.b32 _r200,_r197,0,_p12;add.s32 _r1257,_r200,_r1257;
+add.s32 _r1256,_r1256,1;add.s32 _r1255,_r1255,32;setp.lt.u32 _p13,_r1255,_r2;@_p13 bra _L4;_L3: mov.u32 _r1258,%5;mov.b32 _r1260,_r1259;_L2: mov.b32 _r174,%3;mov.b64 _d104,%1;mov.b64 _d1,%2;
+setp.eq.b32 _p14,_r175,0;@_p14 bra _L5;mov.b32 _r202,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r202,0; setp.ne.u32 part,_r1259,0;
+@part barrier.red.popc.u32 _r201,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r201,0,vote; }_L5: shr.u64 _d101,_d1,59;setp.ne.b64 _p15,_d101,6;setp.ne.b64 _p16,_d101,0;selp.b32 _r203,11,1,_p16;
+selp.b32 _r204,_r203,1,_p15;and.b64 _d102,_d1,-72057594037927936;setp.eq.b64 _p17,_d102,3746994889972252672;setp.ne.b64 _p18,_d104,0;and.pred _p19,_p17,_p18;setp.lt.u32 _p20,_r174,1024;
+selp.b32 _r205,26,1,_p20;selp.b32 _r1321,_r205,_r204,_p19;and.pred _p21,_p20,_p19;not.pred _p22,_p21;@_p22 bra _L6;ld.relaxed.gpu.global.v2.u64 {_d2,_d103},[_d104];add.s64 _d107,_d104,16;
+ld.relaxed.gpu.global.v2.u64 {_d105,_d106},[_d107];shr.u64 _d108,_d106,41;cvt.u32.u64 _r208,_d108;cvt.u32.u64 _r209,_d1;setp.ne.b32 _p23,_r208,_r209;selp.b32 _r1321,2,26,_p23;selp.b32 _r207,1,0,_p23;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r207,0; setp.ne.u32 part,_r1259,0;@part barrier.red.popc.u32 _r206,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r206,0,vote; }setp.eq.b32 _p24,_r206,0;
+setp.ne.b32 _p634,_r1257,0;setp.eq.b32 _p635,_r1257,0;@_p24 bra _L7;@_p634 bra _L8;mov.b32 _r210,2;st.shared.u32 [_r1258],_r210;_L8: selp.b32 _r212,1,0,_p635;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r212,0; setp.ne.u32 part,_r1259,0;@part barrier.red.popc.u32 _r211,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r211,0,vote; }
+ld.shared.u32 _r213,[_r1258];mov.b32 _r215,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r215,0; setp.ne.u32 part,_r1259,0;
+@part barrier.red.popc.u32 _r214,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r214,0,vote; }setp.gt.u32 _p25,_r213,25;selp.b32 _r1321,24,_r213,_p25;_L7: setp.ne.b32 _p26,_r1321,26;@_p26 bra _L6;
+add.s64 _d109,_d103,137438945264;shr.u64 _d110,_d109,5;cvt.u32.u64 _r4,_d110;ld.b64 _d5,[_d2+8192];ld.b64 _d114,[_d2+8200];mul.wide.u32 _d116,_r174,8;add.s64 _d8,_d2,_d116;mov.b64 _d842,0;
+@_p634 bra _L9;mov.b64 _d117,1;atom.relaxed.gpu.global.or.b64 _d842,[_d8],_d117;_L9: add.s64 _d3,_d2,8208;shr.u64 _d118,_d1,48;cvt.u32.u64 _r216,_d118;and.b32 _r217,_r216,255;clz.b32 _r218,_r217;
+sub.s32 _r219,32,_r218;shr.u32 _r5,_r1261,_r219;setp.ge.u32 _p27,_r5,_r4;selp.b32 _r224,_r219,0,_p27;shr.u32 _r1263,_r1257,_r224;setp.ge.u32 _p28,_r1263,_r4;mov.b32 _r1266,0;mov.pred _p638,0;
+mov.pred _p641,_p638;mov.pred _p640,_p638;mov.b32 _r1262,_r1266;@_p28 bra _L10;mov.b32 _r220,-1;shl.b32 _r221,_r220,_r219;not.b32 _r222,_r221;and.b32 _r223,_r1257,_r222;min.u32 _r6,_r217,_r223;
+mov.pred _p640,0;mov.pred _p639,_p640;mov.pred _p641,_p640;mov.pred _p642,_p640;bra.uni _L11;_L12: not.pred _p648,_p647;_L13: and.b32 _r228,_r7,34;setp.ne.b32 _p31,_r228,2;or.pred _p641,_p641,_p31;
+or.pred _p639,_p639,_p31;setp.ne.b32 _p75,_r227,0;or.pred _p638,_p642,_p648;and.b32 _r286,_r7,4;setp.eq.b32 _p76,_r286,0;or.pred _p77,_p76,_p75;or.pred _p640,_p640,_p77;_L14:
+add.s32 _r1263,_r1263,_r1261;setp.lt.u32 _p78,_r1263,_r4;mov.pred _p642,_p638;@_p78 bra _L11;bra.uni _L15;_L11: .pragma "nounroll";mul.wide.u32 _d127,_r1263,32;add.s64 _d128,_d3,_d127;
+ld.v2.b64 {_d121,_d9},[_d128+16];ld.relaxed.gpu.global.v2.u64 {_d119,_d120},[_d121];add.s64 _d123,_d121,16;ld.relaxed.gpu.global.v2.u64 {_d10,_d122},[_d123];add.s64 _d126,_d121,32;
+ld.relaxed.gpu.global.v2.u64 {_d124,_d125},[_d126];shr.u64 _d129,_d122,41;cvt.u32.u64 _r225,_d129;cvt.u32.u64 _r226,_d9;setp.eq.b32 _p29,_r225,_r226;mov.pred _p638,-1;@_p29 bra _L16;bra.uni _L14;_L16:
+{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d122; }and.b32 _r8,_r7,32;setp.eq.b32 _p30,_r8,0;add.s64 _d130,_d10,276;ld.relaxed.gpu.global.u32 _r227,[_d130];and.pred _p32,_p27,_p30;@_p32 bra _L17;bra.uni _L18;
+_L17: mul.wide.u32 _d188,_r6,640;add.s64 _d185,_d10,_d188;ld.b32 _r277,[_d185+248];setp.ne.b32 _p68,_r277,0;ld.relaxed.gpu.global.u64 _d184,[_d185];add.s64 _d187,_d185,384;
+ld.acquire.gpu.global.u64 _d186,[_d187];shr.u64 _d15,_d184,32;{ .reg .b32 tmp; mov.b64 {tmp,_r278},_d184; }setp.lt.u64 _p69,_d186,4294967296;cvt.u32.u64 _r279,_d186;sub.s32 _r280,_r279,_r278;
+setp.gt.s32 _p70,_r280,-1;and.pred _p647,_p69,_p70;and.pred _p71,_p68,_p647;@_p71 bra _L19;bra.uni _L20;_L19: add.s64 _d190,_d185,512;ld.relaxed.gpu.global.u64 _d189,[_d190];cvt.u32.u64 _r282,_d189;
+shr.u64 _d192,_d189,32;{ .reg .b32 tmp; mov.b64 {tmp,_r283},_d189; }setp.eq.b64 _p72,_d192,_d15;sub.s32 _r284,_r283,_r282;add.s64 _d191,_d185,548;ld.relaxed.gpu.global.u32 _r281,[_d191];
+setp.eq.b32 _p73,_r281,0;selp.b64 _d193,252,248,_p73;add.s64 _d194,_d185,_d193;ld.b32 _r285,[_d194];setp.ge.u32 _p74,_r284,_r285;and.pred _p647,_p72,_p74;_L20: @_p647 bra _L21;bra.uni _L12;_L21:
+add.s64 _d195,_d185,520;or.b64 _d196,_d15,4294967296;st.relaxed.gpu.global.u64 [_d195],_d196;bra.uni _L12;_L18: setp.ne.b32 _p33,_r8,0;mov.pred _p648,-1;@_p33 bra _L13;shr.u64 _d131,_d9,48;
+cvt.u32.u64 _r229,_d131;and.b32 _r9,_r229,255;ld.b32 _r10,[_d10+248];mov.b32 _r1264,0;mov.b32 _r1265,_r1264;bra.uni _L22;_L23: selp.b32 _r274,1,0,_p66;and.b32 _r275,_r14,31;shl.b32 _r276,_r274,_r275;
+or.b32 _r1264,_r276,_r17;add.s32 _r1265,_r1265,4;setp.le.u32 _p67,_r1265,_r9;@_p67 bra _L22;bra.uni _L24;_L22: .pragma "nounroll";setp.ne.b32 _p34,_r10,0;min.u32 _r11,_r9,_r1265;
+mul.wide.u32 _d148,_r11,640;add.s64 _d133,_d10,_d148;ld.relaxed.gpu.global.u64 _d132,[_d133];add.s64 _d135,_d133,384;ld.relaxed.gpu.global.u64 _d134,[_d135];add.s32 _r230,_r1265,1;
+min.u32 _r12,_r9,_r230;mul.wide.u32 _d149,_r12,640;add.s64 _d137,_d10,_d149;ld.relaxed.gpu.global.u64 _d136,[_d137];add.s64 _d139,_d137,384;ld.relaxed.gpu.global.u64 _d138,[_d139];
+add.s32 _r231,_r1265,2;min.u32 _r13,_r9,_r231;mul.wide.u32 _d150,_r13,640;add.s64 _d141,_d10,_d150;ld.relaxed.gpu.global.u64 _d140,[_d141];add.s64 _d143,_d141,384;
+ld.relaxed.gpu.global.u64 _d142,[_d143];add.s32 _r232,_r1265,3;min.u32 _r14,_r9,_r232;mul.wide.u32 _d151,_r14,640;add.s64 _d145,_d10,_d151;ld.relaxed.gpu.global.u64 _d144,[_d145];
+add.s64 _d147,_d145,384;ld.relaxed.gpu.global.u64 _d146,[_d147];shr.u64 _d11,_d132,32;{ .reg .b32 tmp; mov.b64 {tmp,_r233},_d132; }setp.lt.u64 _p35,_d134,4294967296;cvt.u32.u64 _r234,_d134;
+sub.s32 _r235,_r234,_r233;setp.gt.s32 _p36,_r235,-1;and.pred _p643,_p35,_p36;and.pred _p37,_p34,_p643;@_p37 bra _L25;bra.uni _L26;_L25: add.s64 _d153,_d133,512;ld.relaxed.gpu.global.u64 _d152,[_d153];
+cvt.u32.u64 _r237,_d152;shr.u64 _d155,_d152,32;{ .reg .b32 tmp; mov.b64 {tmp,_r238},_d152; }setp.eq.b64 _p38,_d155,_d11;sub.s32 _r239,_r238,_r237;add.s64 _d154,_d133,548;
+ld.relaxed.gpu.global.u32 _r236,[_d154];setp.eq.b32 _p39,_r236,0;selp.b64 _d156,252,248,_p39;add.s64 _d157,_d133,_d156;ld.b32 _r240,[_d157];setp.ge.u32 _p40,_r239,_r240;and.pred _p643,_p38,_p40;_L26:
+@_p643 bra _L27;bra.uni _L28;_L27: add.s64 _d158,_d133,520;or.b64 _d159,_d11,4294967296;st.relaxed.gpu.global.u64 [_d158],_d159;_L28: setp.eq.b32 _p41,_r10,0;shr.u64 _d12,_d136,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r244},_d136; }setp.gt.u64 _p43,_d138,4294967295;cvt.u32.u64 _r245,_d138;sub.s32 _r246,_r245,_r244;setp.lt.s32 _p44,_r246,0;or.pred _p45,_p43,_p44;or.pred _p46,_p41,_p45;
+not.pred _p644,_p45;@_p46 bra _L29;add.s64 _d161,_d137,512;ld.relaxed.gpu.global.u64 _d160,[_d161];cvt.u32.u64 _r248,_d160;shr.u64 _d163,_d160,32;{ .reg .b32 tmp; mov.b64 {tmp,_r249},_d160; }
+setp.eq.b64 _p47,_d163,_d12;sub.s32 _r250,_r249,_r248;add.s64 _d162,_d137,548;ld.relaxed.gpu.global.u32 _r247,[_d162];setp.eq.b32 _p48,_r247,0;selp.b64 _d164,252,248,_p48;add.s64 _d165,_d137,_d164;
+ld.b32 _r251,[_d165];setp.ge.u32 _p49,_r250,_r251;and.pred _p644,_p47,_p49;_L29: not.pred _p50,_p644;@_p50 bra _L30;add.s64 _d166,_d137,520;or.b64 _d167,_d12,4294967296;
+st.relaxed.gpu.global.u64 [_d166],_d167;_L30: shr.u64 _d13,_d140,32;{ .reg .b32 tmp; mov.b64 {tmp,_r255},_d140; }setp.gt.u64 _p51,_d142,4294967295;cvt.u32.u64 _r256,_d142;sub.s32 _r257,_r256,_r255;
+setp.lt.s32 _p52,_r257,0;or.pred _p53,_p51,_p52;or.pred _p54,_p41,_p53;not.pred _p645,_p53;@_p54 bra _L31;add.s64 _d169,_d141,512;ld.relaxed.gpu.global.u64 _d168,[_d169];cvt.u32.u64 _r259,_d168;
+shr.u64 _d171,_d168,32;{ .reg .b32 tmp; mov.b64 {tmp,_r260},_d168; }setp.eq.b64 _p55,_d171,_d13;sub.s32 _r261,_r260,_r259;add.s64 _d170,_d141,548;ld.relaxed.gpu.global.u32 _r258,[_d170];
+setp.eq.b32 _p56,_r258,0;selp.b64 _d172,252,248,_p56;add.s64 _d173,_d141,_d172;ld.b32 _r262,[_d173];setp.ge.u32 _p57,_r261,_r262;and.pred _p645,_p55,_p57;_L31: not.pred _p58,_p645;@_p58 bra _L32;
+add.s64 _d174,_d141,520;or.b64 _d175,_d13,4294967296;st.relaxed.gpu.global.u64 [_d174],_d175;_L32: shr.u64 _d14,_d144,32;{ .reg .b32 tmp; mov.b64 {tmp,_r266},_d144; }setp.gt.u64 _p59,_d146,4294967295;
+cvt.u32.u64 _r267,_d146;sub.s32 _r268,_r267,_r266;setp.lt.s32 _p60,_r268,0;or.pred _p61,_p59,_p60;or.pred _p62,_p41,_p61;not.pred _p646,_p61;@_p62 bra _L33;add.s64 _d177,_d145,512;
+ld.relaxed.gpu.global.u64 _d176,[_d177];cvt.u32.u64 _r270,_d176;shr.u64 _d179,_d176,32;{ .reg .b32 tmp; mov.b64 {tmp,_r271},_d176; }setp.eq.b64 _p63,_d179,_d14;sub.s32 _r272,_r271,_r270;
+add.s64 _d178,_d145,548;ld.relaxed.gpu.global.u32 _r269,[_d178];setp.eq.b32 _p64,_r269,0;selp.b64 _d180,252,248,_p64;add.s64 _d181,_d145,_d180;ld.b32 _r273,[_d181];setp.ge.u32 _p65,_r272,_r273;
+and.pred _p646,_p63,_p65;_L33: not.pred _p42,_p643;selp.b32 _r241,1,0,_p42;and.b32 _r242,_r11,31;shl.b32 _r243,_r241,_r242;or.b32 _r15,_r243,_r1264;selp.b32 _r252,1,0,_p50;and.b32 _r253,_r12,31;
+shl.b32 _r254,_r252,_r253;or.b32 _r16,_r254,_r15;selp.b32 _r263,1,0,_p58;and.b32 _r264,_r13,31;shl.b32 _r265,_r263,_r264;or.b32 _r17,_r265,_r16;not.pred _p66,_p646;@_p66 bra _L23;
+add.s64 _d182,_d145,520;or.b64 _d183,_d14,4294967296;st.relaxed.gpu.global.u64 [_d182],_d183;bra.uni _L23;_L24: setp.ne.b32 _p648,_r1264,0;bra.uni _L13;_L15: selp.b32 _r1262,1,0,_p639;_L10:
+or.pred _p79,_p638,_p641;or.pred _p80,_p79,_p640;selp.b32 _r288,1,0,_p80;{ .reg .pred vote,part; setp.ne.u32 vote,_r288,0; setp.ne.u32 part,_r1259,0;
+@part barrier.red.popc.u32 _r287,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r287,0,vote; }selp.b32 _r290,1,0,_p79;{ .reg .pred vote,part; setp.ne.u32 vote,_r290,0; setp.ne.u32 part,_r1259,0;
+@part barrier.red.popc.u32 _r289,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r289,0,vote; }setp.eq.b32 _p81,_r289,0;mov.pred _p649,-1;mov.b32 _r1267,_r1266;@_p81 bra _L34;
+selp.b32 _r292,1,0,_p638;{ .reg .pred vote,part; setp.ne.u32 vote,_r292,0; setp.ne.u32 part,_r1259,0;@part barrier.red.popc.u32 _r291,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r291,0,vote; }
+setp.ne.b32 _p82,_r291,0;selp.b32 _r294,1,0,_p641;{ .reg .pred vote,part; setp.ne.u32 vote,_r294,0; setp.ne.u32 part,_r1259,0;
+@part barrier.red.popc.u32 _r293,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r293,0,vote; }setp.eq.b32 _p83,_r293,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1262,0; setp.ne.u32 part,_r1259,0;
+@part barrier.red.popc.u32 _r295,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r295,0,vote; }setp.eq.b32 _p649,_r295,0;selp.b32 _r1266,0,256,_p83;selp.b32 _r1267,1,0,_p82;_L34: @_p634 bra _L35;
+st.shared.u64 [_r1258],_d842;_L35: selp.b32 _r297,1,0,_p635;{ .reg .pred vote,part; setp.ne.u32 vote,_r297,0; setp.ne.u32 part,_r1259,0;
+@part barrier.red.popc.u32 _r296,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r296,0,vote; }ld.shared.u64 _d868,[_r1258];mov.b32 _r299,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r299,0; setp.ne.u32 part,_r1259,0;@part barrier.red.popc.u32 _r298,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r298,0,vote; }and.b64 _d197,_d868,1;
+setp.ne.b64 _p84,_d197,0;mov.b32 _r1321,13;@_p84 bra _L6;cvt.u64.u32 _d111,_r174;and.b64 _d112,_d110,4294967295;mul.lo.s64 _d4,_d112,_d111;shl.b64 _d113,_d4,3;add.s64 _d115,_d114,_d4;
+add.s64 _d6,_d5,_d113;shl.b64 _d7,_d115,3;shr.u32 _r300,_r1266,8;mov.u64 _d198,%%globaltimer;shr.u64 _d17,_d868,2;add.s64 _d18,_d17,1;or.b32 _r302,_r1267,_r300;setp.ne.b32 _p85,_r302,0;
+setp.eq.b32 _p637,_r287,0;@_p85 bra _L36;setp.ge.u32 _p86,_r1257,_r4;@_p86 bra _L37;mov.b32 _r1268,0;_L38: .pragma "nounroll";add.s32 _r303,_r1257,_r1268;mul.wide.u32 _d210,_r303,32;
+add.s64 _d211,_d3,_d210;ld.v2.b64 {_d203,_d19},[_d211+16];ld.relaxed.gpu.global.v2.u64 {_d201,_d202},[_d203];add.s64 _d206,_d203,16;ld.relaxed.gpu.global.v2.u64 {_d204,_d205},[_d206];
+add.s64 _d209,_d203,32;ld.relaxed.gpu.global.v2.u64 {_d207,_d208},[_d209];setp.ne.b32 _p87,_r1268,0;@_p87 bra _L39;@_p637 bra _L40;fence.acq_rel.sys;bra.uni _L39;_L40: fence.acq_rel.gpu;_L39:
+and.b64 _d212,_d201,7;setp.eq.b64 _p88,_d212,0;cvt.u32.u64 _r304,_d19;shr.u64 _d213,_d205,40;cvt.u32.u64 _r305,_d213;shl.b32 _r306,_r304,1;setp.eq.b32 _p89,_r306,_r305;setp.ge.u64 _p90,_d202,_d7;
+sub.s64 _d214,_d202,_d7;setp.gt.u64 _p91,_d214,7;and.pred _p92,_p90,_p91;and.pred _p93,_p92,_p89;and.pred _p94,_p93,_p88;@_p94 bra _L41;bra.uni _L37;_L41: setp.eq.b64 _p95,_d207,0;
+add.s64 _d219,_d207,_d7;selp.b64 _d216,0,_d219,_p95;atom.relaxed.sys.global.max.u64 _d215,[_d216],_d18;add.s64 _d217,_d204,520;mov.b64 _d218,0;st.relaxed.gpu.global.u64 [_d217],_d218;
+add.s32 _r1268,_r1268,_r1261;add.s32 _r307,_r1257,_r1268;setp.lt.u32 _p96,_r307,_r4;@_p96 bra _L38;_L37: mov.b32 _r1271,0;@_p86 bra _L42;mov.b32 _r1269,0;mov.b32 _r1270,_r1257;_L43: .pragma "nounroll";
+mul.wide.u32 _d222,_r1270,8;add.s64 _d221,_d6,_d222;ld.acquire.sys.global.u64 _d220,[_d221];setp.le.u64 _p97,_d220,_d17;selp.b32 _r308,0,_r1261,_p97;add.s32 _r1270,_r1270,_r308;
+selp.b32 _r309,1,0,_p97;add.s32 _r1269,_r1269,_r309;setp.lt.u32 _p98,_r1270,_r4;setp.lt.u32 _p99,_r1269,64;and.pred _p100,_p98,_p99;@_p100 bra _L43;selp.b32 _r1271,1,0,_p98;_L42: or.b64 _d868,_d868,2;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1271,0; setp.ne.u32 part,_r1259,0;@part barrier.red.popc.u32 _r310,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r310,0,vote; }setp.eq.b32 _p101,_r310,0;
+@_p101 bra _L44;_L36: mov.b32 _r1321,25;@_p649 bra _L45;bra.uni _L46;_L45: mov.b64 _d100,%4;not.b64 _d199,_d100;min.u64 _d200,_d198,_d199;add.s64 _d16,_d200,_d100;and.b32 _r301,_r1267,1;
+setp.ne.b32 _p1,_r301,0;and.b64 _d20,_d868,2;setp.ne.b64 _p636,_d20,0;@_p1 bra _L47;bra.uni _L48;_L47: setp.eq.b32 _p102,_r4,0;mov.b32 _r311,26;mov.b32 _r1321,_r311;@_p102 bra _L49;mov.pred _p103,0;
+mov.b32 _r18,0;mov.pred _p2,_p103;mov.pred _p3,_p103;bra.uni _L50;_L51: setp.lt.u32 _p548,_r18,_r4;mov.b32 _r1321,_r311;@_p548 bra _L50;bra.uni _L49;_L50: .pragma "nounroll";add.s32 _r19,_r18,_r1257;
+setp.ge.u32 _p104,_r19,_r4;mov.pred _p654,_p103;@_p104 bra _L52;mul.wide.u32 _d228,_r19,32;add.s64 _d229,_d3,_d228;ld.v2.b64 {_d225,_d21},[_d229];ld.relaxed.gpu.global.v2.u64 {_d223,_d224},[_d225];
+add.s64 _d227,_d225,16;ld.relaxed.gpu.global.v2.u64 {_d22,_d226},[_d227];shr.u64 _d230,_d226,41;cvt.u32.u64 _r312,_d230;cvt.u32.u64 _r313,_d21;setp.ne.b32 _p106,_r312,_r313;mov.pred _p105,-1;
+mov.pred _p654,_p105;@_p106 bra _L52;{ .reg .b32 tmp; mov.b64 {tmp,_r20},_d226; }and.b32 _r314,_r20,32;setp.ne.b32 _p107,_r314,0;shr.u64 _d231,_d21,48;cvt.u32.u64 _r315,_d231;and.b32 _r21,_r315,255;
+mov.b32 _r1273,-1;@_p107 bra _L53;ld.b32 _r22,[_d22+248];mov.b32 _r1273,0;mov.b32 _r1272,_r1273;bra.uni _L54;_L55: selp.b32 _r360,1,0,_p140;and.b32 _r361,_r26,31;shl.b32 _r362,_r360,_r361;
+or.b32 _r1273,_r362,_r29;add.s32 _r1272,_r1272,4;setp.le.u32 _p141,_r1272,_r21;@_p141 bra _L54;bra.uni _L53;_L54: .pragma "nounroll";setp.ne.b32 _p108,_r22,0;min.u32 _r23,_r21,_r1272;
+mul.wide.u32 _d248,_r23,640;add.s64 _d233,_d22,_d248;ld.relaxed.gpu.global.u64 _d232,[_d233];add.s64 _d235,_d233,384;ld.relaxed.gpu.global.u64 _d234,[_d235];add.s32 _r316,_r1272,1;
+min.u32 _r24,_r21,_r316;mul.wide.u32 _d249,_r24,640;add.s64 _d237,_d22,_d249;ld.relaxed.gpu.global.u64 _d236,[_d237];add.s64 _d239,_d237,384;ld.relaxed.gpu.global.u64 _d238,[_d239];
+add.s32 _r317,_r1272,2;min.u32 _r25,_r21,_r317;mul.wide.u32 _d250,_r25,640;add.s64 _d241,_d22,_d250;ld.relaxed.gpu.global.u64 _d240,[_d241];add.s64 _d243,_d241,384;
+ld.relaxed.gpu.global.u64 _d242,[_d243];add.s32 _r318,_r1272,3;min.u32 _r26,_r21,_r318;mul.wide.u32 _d251,_r26,640;add.s64 _d245,_d22,_d251;ld.relaxed.gpu.global.u64 _d244,[_d245];
+add.s64 _d247,_d245,384;ld.relaxed.gpu.global.u64 _d246,[_d247];shr.u64 _d23,_d232,32;{ .reg .b32 tmp; mov.b64 {tmp,_r319},_d232; }setp.lt.u64 _p109,_d234,4294967296;cvt.u32.u64 _r320,_d234;
+sub.s32 _r321,_r320,_r319;setp.gt.s32 _p110,_r321,-1;and.pred _p650,_p109,_p110;and.pred _p111,_p108,_p650;@_p111 bra _L56;bra.uni _L57;_L56: add.s64 _d253,_d233,512;
+ld.relaxed.gpu.global.u64 _d252,[_d253];cvt.u32.u64 _r323,_d252;shr.u64 _d255,_d252,32;{ .reg .b32 tmp; mov.b64 {tmp,_r324},_d252; }setp.eq.b64 _p112,_d255,_d23;sub.s32 _r325,_r324,_r323;
+add.s64 _d254,_d233,548;ld.relaxed.gpu.global.u32 _r322,[_d254];setp.eq.b32 _p113,_r322,0;selp.b64 _d256,252,248,_p113;add.s64 _d257,_d233,_d256;ld.b32 _r326,[_d257];setp.ge.u32 _p114,_r325,_r326;
+and.pred _p650,_p112,_p114;_L57: @_p650 bra _L58;bra.uni _L59;_L58: add.s64 _d258,_d233,520;or.b64 _d259,_d23,4294967296;st.relaxed.gpu.global.u64 [_d258],_d259;_L59: setp.eq.b32 _p115,_r22,0;
+shr.u64 _d24,_d236,32;{ .reg .b32 tmp; mov.b64 {tmp,_r330},_d236; }setp.gt.u64 _p117,_d238,4294967295;cvt.u32.u64 _r331,_d238;sub.s32 _r332,_r331,_r330;setp.lt.s32 _p118,_r332,0;
+or.pred _p119,_p117,_p118;or.pred _p120,_p115,_p119;not.pred _p651,_p119;@_p120 bra _L60;add.s64 _d261,_d237,512;ld.relaxed.gpu.global.u64 _d260,[_d261];cvt.u32.u64 _r334,_d260;shr.u64 _d263,_d260,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r335},_d260; }setp.eq.b64 _p121,_d263,_d24;sub.s32 _r336,_r335,_r334;add.s64 _d262,_d237,548;ld.relaxed.gpu.global.u32 _r333,[_d262];setp.eq.b32 _p122,_r333,0;
+selp.b64 _d264,252,248,_p122;add.s64 _d265,_d237,_d264;ld.b32 _r337,[_d265];setp.ge.u32 _p123,_r336,_r337;and.pred _p651,_p121,_p123;_L60: not.pred _p124,_p651;@_p124 bra _L61;add.s64 _d266,_d237,520;
+or.b64 _d267,_d24,4294967296;st.relaxed.gpu.global.u64 [_d266],_d267;_L61: shr.u64 _d25,_d240,32;{ .reg .b32 tmp; mov.b64 {tmp,_r341},_d240; }setp.gt.u64 _p125,_d242,4294967295;
+cvt.u32.u64 _r342,_d242;sub.s32 _r343,_r342,_r341;setp.lt.s32 _p126,_r343,0;or.pred _p127,_p125,_p126;or.pred _p128,_p115,_p127;not.pred _p652,_p127;@_p128 bra _L62;add.s64 _d269,_d241,512;
+ld.relaxed.gpu.global.u64 _d268,[_d269];cvt.u32.u64 _r345,_d268;shr.u64 _d271,_d268,32;{ .reg .b32 tmp; mov.b64 {tmp,_r346},_d268; }setp.eq.b64 _p129,_d271,_d25;sub.s32 _r347,_r346,_r345;
+add.s64 _d270,_d241,548;ld.relaxed.gpu.global.u32 _r344,[_d270];setp.eq.b32 _p130,_r344,0;selp.b64 _d272,252,248,_p130;add.s64 _d273,_d241,_d272;ld.b32 _r348,[_d273];setp.ge.u32 _p131,_r347,_r348;
+and.pred _p652,_p129,_p131;_L62: not.pred _p132,_p652;@_p132 bra _L63;add.s64 _d274,_d241,520;or.b64 _d275,_d25,4294967296;st.relaxed.gpu.global.u64 [_d274],_d275;_L63: shr.u64 _d26,_d244,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r352},_d244; }setp.gt.u64 _p133,_d246,4294967295;cvt.u32.u64 _r353,_d246;sub.s32 _r354,_r353,_r352;setp.lt.s32 _p134,_r354,0;or.pred _p135,_p133,_p134;
+or.pred _p136,_p115,_p135;not.pred _p653,_p135;@_p136 bra _L64;add.s64 _d277,_d245,512;ld.relaxed.gpu.global.u64 _d276,[_d277];cvt.u32.u64 _r356,_d276;shr.u64 _d279,_d276,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r357},_d276; }setp.eq.b64 _p137,_d279,_d26;sub.s32 _r358,_r357,_r356;add.s64 _d278,_d245,548;ld.relaxed.gpu.global.u32 _r355,[_d278];setp.eq.b32 _p138,_r355,0;
+selp.b64 _d280,252,248,_p138;add.s64 _d281,_d245,_d280;ld.b32 _r359,[_d281];setp.ge.u32 _p139,_r358,_r359;and.pred _p653,_p137,_p139;_L64: not.pred _p116,_p650;selp.b32 _r327,1,0,_p116;
+and.b32 _r328,_r23,31;shl.b32 _r329,_r327,_r328;or.b32 _r27,_r329,_r1273;selp.b32 _r338,1,0,_p124;and.b32 _r339,_r24,31;shl.b32 _r340,_r338,_r339;or.b32 _r28,_r340,_r27;selp.b32 _r349,1,0,_p132;
+and.b32 _r350,_r25,31;shl.b32 _r351,_r349,_r350;or.b32 _r29,_r351,_r28;not.pred _p140,_p653;@_p140 bra _L55;add.s64 _d282,_d245,520;or.b64 _d283,_d26,4294967296;
+st.relaxed.gpu.global.u64 [_d282],_d283;bra.uni _L55;_L53: setp.eq.b32 _p142,_r1273,0;mov.pred _p654,_p103;@_p142 bra _L52;mov.b32 _r1274,0;bra.uni _L65;_L66: fence.acq_rel.gpu;_L67:
+shr.u32 _r488,_r486,8;prmt.b32 _r489,_r32,0,0x123U;shr.u32 _r490,_r489,8;cvt.u64.u32 _d339,_r490;shl.b64 _d340,_d339,32;cvt.u64.u32 _d341,_r488;or.b64 _d338,_d340,_d341;
+st.mmio.relaxed.sys.global.u64 [_d29],_d338;_L68: sub.s32 _r492,_r1280,_r35;mul.wide.u32 _d344,_r492,8;not.b64 _d345,_d344;mov.u32 _r491,%%lanemask_lt; shr.u32 _r491,_r491,31;cvt.u64.u32 _d346,_r491;
+or.b64 _d343,_d346,_d345;atom.release.gpu.global.add.u64 _d342,[_d285],_d343;_L69: add.s32 _r1274,_r30,1;setp.eq.b32 _p194,_r30,_r21;mov.pred _p654,_p105;@_p194 bra _L52;_L65: .pragma "nounroll";
+mov.b32 _r30,_r1274;and.b32 _r363,_r30,31;shr.u32 _r364,_r1273,_r363;and.b32 _r365,_r364,1;setp.ne.b32 _p143,_r365,0;not.pred _p144,_p143;@_p144 bra _L69;mul.wide.u32 _d286,_r30,640;
+add.s64 _d285,_d22,_d286;ld.relaxed.gpu.global.u64 _d284,[_d285];and.b64 _d287,_d284,4294967288;setp.ne.b64 _p145,_d287,0;@_p145 bra _L70;bra.uni _L69;_L70: ld.b64 _d27,[_d285+136];
+ld.v2.b64 {_d28,_d29},[_d285+144];ld.v4.b32 {_r31,_r32,_r33,_r366},[_d285+160];mov.b64 _d289,2;atom.release.gpu.global.or.b64 _d288,[_d285],_d289;and.b64 _d290,_d288,2;setp.ne.b64 _p146,_d290,0;
+@_p146 bra _L69;and.b64 _d291,_d288,1;setp.ne.b64 _p147,_d291,0;not.pred _p148,_p147;@_p148 bra _L71;mov.u64 _d843,%%globaltimer;ld.relaxed.gpu.global.u64 _d292,[_d285];and.b64 _d293,_d292,1;
+setp.ne.b64 _p149,_d293,0;not.pred _p150,_p149;@_p150 bra _L71;bra.uni _L72;_L71: mov.b64 _d306,3;atom.acquire.gpu.global.xor.b64 _d305,[_d285],_d306;{ .reg .b32 tmp; mov.b64 {tmp,_r34},_d305; }
+cvt.u32.u64 _r368,_d305;shr.u32 _r369,_r368,3;sub.s32 _r35,_r34,_r369;shr.u64 _d307,_d305,2;and.b64 _d308,_d307,1;setp.ne.b64 _p158,_d308,0;setp.eq.b32 _p159,_r369,0;or.pred _p160,_p158,_p159;
+mov.b32 _r1280,_r35;@_p160 bra _L73;bra.uni _L74;_L73: setp.eq.b32 _p191,_r1280,_r35;@_p191 bra _L68;and.b32 _r54,_r33,1;setp.eq.b32 _p192,_r54,0;@_p192 bra _L75;bra.uni _L76;_L75: fence.acq_rel.gpu;
+bra.uni _L77;_L78: setp.lt.s32 _p190,_r1278,0;@_p190 bra _L74;bra.uni _L73;_L74: .pragma "nounroll";add.s32 _r36,_r31,-1;and.b32 _r370,_r1280,_r36;shr.u32 _r371,_r370,5;mul.wide.u32 _d325,_r371,8;
+add.s64 _d310,_d27,_d325;ld.relaxed.gpu.global.u64 _d309,[_d310];add.s32 _r372,_r1280,32;and.b32 _r373,_r372,_r36;shr.u32 _r374,_r373,5;mul.wide.u32 _d326,_r374,8;add.s64 _d312,_d27,_d326;
+ld.relaxed.gpu.global.u64 _d311,[_d312];add.s32 _r375,_r1280,64;and.b32 _r376,_r375,_r36;shr.u32 _r377,_r376,5;mul.wide.u32 _d327,_r377,8;add.s64 _d314,_d27,_d327;
+ld.relaxed.gpu.global.u64 _d313,[_d314];add.s32 _r378,_r1280,96;and.b32 _r379,_r378,_r36;shr.u32 _r380,_r379,5;mul.wide.u32 _d328,_r380,8;add.s64 _d316,_d27,_d328;
+ld.relaxed.gpu.global.u64 _d315,[_d316];add.s32 _r381,_r1280,128;and.b32 _r382,_r381,_r36;shr.u32 _r383,_r382,5;mul.wide.u32 _d329,_r383,8;add.s64 _d318,_d27,_d329;
+ld.relaxed.gpu.global.u64 _d317,[_d318];add.s32 _r384,_r1280,160;and.b32 _r385,_r384,_r36;shr.u32 _r386,_r385,5;mul.wide.u32 _d330,_r386,8;add.s64 _d320,_d27,_d330;
+ld.relaxed.gpu.global.u64 _d319,[_d320];add.s32 _r387,_r1280,192;and.b32 _r388,_r387,_r36;shr.u32 _r389,_r388,5;mul.wide.u32 _d331,_r389,8;add.s64 _d322,_d27,_d331;
+ld.relaxed.gpu.global.u64 _d321,[_d322];add.s32 _r390,_r1280,224;and.b32 _r391,_r390,_r36;shr.u32 _r392,_r391,5;mul.wide.u32 _d332,_r392,8;add.s64 _d324,_d27,_d332;
+ld.relaxed.gpu.global.u64 _d323,[_d324];cvt.u32.u64 _r393,_d309;max.u32 _r44,_r31,32;and.b32 _r394,_r1280,_r44;setp.ne.b32 _p161,_r394,0;selp.b32 _r395,-1,0,_p161;xor.b32 _r396,_r393,_r395;
+and.b32 _r397,_r1280,31;shr.u32 _r398,_r396,_r397;not.b32 _r45,_r398;setp.eq.b32 _p162,_r45,0;mov.b32 _r1276,32;@_p162 bra _L79;add.s32 _r399,_r45,-1;not.b32 _r400,_r45;and.b32 _r401,_r400,_r399;
+popc.b32 _r1276,_r401;_L79: and.b32 _r43,_r1280,-32;add.s32 _r1280,_r1276,_r1280;sub.s32 _r402,_r1280,_r43;add.s32 _r403,_r402,-32;setp.lt.s32 _p163,_r403,0;@_p163 bra _L80;cvt.u32.u64 _r404,_d311;
+and.b32 _r405,_r1280,_r44;setp.ne.b32 _p164,_r405,0;selp.b32 _r406,-1,0,_p164;xor.b32 _r407,_r404,_r406;and.b32 _r408,_r1280,31;shr.u32 _r409,_r407,_r408;not.b32 _r47,_r409;setp.eq.b32 _p165,_r47,0;
+mov.b32 _r1279,32;@_p165 bra _L81;add.s32 _r410,_r47,-1;not.b32 _r411,_r47;and.b32 _r412,_r411,_r410;popc.b32 _r1279,_r412;_L81: add.s32 _r1280,_r1279,_r1280;_L80: sub.s32 _r413,_r1280,_r43;
+add.s32 _r414,_r413,-64;setp.lt.s32 _p166,_r414,0;@_p166 bra _L82;cvt.u32.u64 _r37,_d313;and.b32 _r415,_r1280,_r44;setp.ne.b32 _p167,_r415,0;selp.b32 _r416,-1,0,_p167;xor.b32 _r417,_r37,_r416;
+and.b32 _r418,_r1280,31;shr.u32 _r419,_r417,_r418;not.b32 _r48,_r419;setp.eq.b32 _p168,_r48,0;mov.b32 _r1281,32;@_p168 bra _L83;add.s32 _r420,_r48,-1;not.b32 _r421,_r48;and.b32 _r422,_r421,_r420;
+popc.b32 _r1281,_r422;_L83: add.s32 _r1280,_r1281,_r1280;_L82: sub.s32 _r423,_r1280,_r43;add.s32 _r424,_r423,-96;setp.lt.s32 _p169,_r424,0;@_p169 bra _L84;cvt.u32.u64 _r38,_d315;
+and.b32 _r425,_r1280,_r44;setp.ne.b32 _p170,_r425,0;selp.b32 _r426,-1,0,_p170;xor.b32 _r427,_r38,_r426;and.b32 _r428,_r1280,31;shr.u32 _r429,_r427,_r428;not.b32 _r49,_r429;setp.eq.b32 _p171,_r49,0;
+mov.b32 _r1282,32;@_p171 bra _L85;add.s32 _r430,_r49,-1;not.b32 _r431,_r49;and.b32 _r432,_r431,_r430;popc.b32 _r1282,_r432;_L85: add.s32 _r1280,_r1282,_r1280;_L84: sub.s32 _r433,_r1280,_r43;
+add.s32 _r434,_r433,-128;setp.lt.s32 _p172,_r434,0;@_p172 bra _L86;cvt.u32.u64 _r39,_d317;and.b32 _r435,_r1280,_r44;setp.ne.b32 _p173,_r435,0;selp.b32 _r436,-1,0,_p173;xor.b32 _r437,_r39,_r436;
+and.b32 _r438,_r1280,31;shr.u32 _r439,_r437,_r438;not.b32 _r50,_r439;setp.eq.b32 _p174,_r50,0;mov.b32 _r1283,32;@_p174 bra _L87;add.s32 _r440,_r50,-1;not.b32 _r441,_r50;and.b32 _r442,_r441,_r440;
+popc.b32 _r1283,_r442;_L87: add.s32 _r1280,_r1283,_r1280;_L86: sub.s32 _r443,_r1280,_r43;add.s32 _r444,_r443,-160;setp.lt.s32 _p175,_r444,0;@_p175 bra _L88;cvt.u32.u64 _r40,_d319;
+and.b32 _r445,_r1280,_r44;setp.ne.b32 _p176,_r445,0;selp.b32 _r446,-1,0,_p176;xor.b32 _r447,_r40,_r446;and.b32 _r448,_r1280,31;shr.u32 _r449,_r447,_r448;not.b32 _r51,_r449;setp.eq.b32 _p177,_r51,0;
+mov.b32 _r1284,32;@_p177 bra _L89;add.s32 _r450,_r51,-1;not.b32 _r451,_r51;and.b32 _r452,_r451,_r450;popc.b32 _r1284,_r452;_L89: add.s32 _r1280,_r1284,_r1280;_L88: sub.s32 _r453,_r1280,_r43;
+add.s32 _r454,_r453,-192;setp.lt.s32 _p178,_r454,0;@_p178 bra _L90;cvt.u32.u64 _r41,_d321;and.b32 _r455,_r1280,_r44;setp.ne.b32 _p179,_r455,0;selp.b32 _r456,-1,0,_p179;xor.b32 _r457,_r41,_r456;
+and.b32 _r458,_r1280,31;shr.u32 _r459,_r457,_r458;not.b32 _r52,_r459;setp.eq.b32 _p180,_r52,0;mov.b32 _r1285,32;@_p180 bra _L91;add.s32 _r460,_r52,-1;not.b32 _r461,_r52;and.b32 _r462,_r461,_r460;
+popc.b32 _r1285,_r462;_L91: add.s32 _r1280,_r1285,_r1280;_L90: sub.s32 _r463,_r1280,_r43;add.s32 _r464,_r463,-224;setp.lt.s32 _p181,_r464,0;@_p181 bra _L92;cvt.u32.u64 _r42,_d323;
+and.b32 _r465,_r1280,_r44;setp.ne.b32 _p182,_r465,0;selp.b32 _r466,-1,0,_p182;xor.b32 _r467,_r42,_r466;and.b32 _r468,_r1280,31;shr.u32 _r469,_r467,_r468;not.b32 _r53,_r469;setp.eq.b32 _p183,_r53,0;
+mov.b32 _r1286,32;@_p183 bra _L93;add.s32 _r470,_r53,-1;not.b32 _r471,_r53;and.b32 _r472,_r471,_r470;popc.b32 _r1286,_r472;_L93: add.s32 _r1280,_r1286,_r1280;_L92: add.s32 _r473,_r43,256;
+setp.ne.b32 _p184,_r1280,_r473;sub.s32 _r1278,_r1280,_r34;setp.lt.s32 _p185,_r1278,0;and.pred _p186,_p184,_p185;@_p186 bra _L94;bra.uni _L78;_L94: and.b32 _r474,_r1280,31;or.b32 _r475,_r474,32;
+mov.b64 _d336,1;shl.b64 _d335,_d336,_r475;and.b32 _r476,_r1280,_r36;shr.u32 _r477,_r476,5;mul.wide.u32 _d337,_r477,8;add.s64 _d334,_d27,_d337;atom.relaxed.gpu.global.or.b64 _d333,[_d334],_d335;
+and.b32 _r478,_r1280,_r44;setp.ne.b32 _p187,_r478,0;cvt.u32.u64 _r479,_d333;selp.b32 _r480,-1,0,_p187;xor.b32 _r481,_r479,_r480;shr.u32 _r482,_r481,_r474;not.b32 _r46,_r482;setp.eq.b32 _p188,_r46,0;
+mov.b32 _r1277,32;@_p188 bra _L95;add.s32 _r483,_r46,-1;not.b32 _r484,_r46;and.b32 _r485,_r484,_r483;popc.b32 _r1277,_r485;_L95: setp.eq.b32 _p189,_r1277,0;@_p189 bra _L73;
+add.s32 _r1280,_r1277,_r1280;sub.s32 _r1278,_r1280,_r34;bra.uni _L78;_L72: mov.b32 _r1275,0;bra.uni _L96;_L97: ld.relaxed.gpu.global.u64 _d299,[_d285];and.b64 _d300,_d299,1;setp.ne.b64 _p154,_d300,0;
+not.pred _p155,_p154;@_p155 bra _L71;_L96: .pragma "nounroll";mov.u64 _d30,%%globaltimer;sub.s64 _d31,_d30,_d843;ld.b64 _d294,[_d285+192];ld.b64 _d295,[_d294];shr.u64 _d296,_d295,3;
+setp.le.u64 _p151,_d31,_d296;@_p151 bra _L98;add.s32 _r1275,_r1275,1;setp.eq.b32 _p152,_r1275,8;mov.b64 _d843,_d30;@_p152 bra _L99;_L98: setp.gt.u64 _p153,_d31,32000;@_p153 bra _L100;bra.uni _L97;
+_L100: shr.u64 _d297,_d31,7;min.u64 _d298,_d297,4000;cvt.u32.u64 _r367,_d298;nanosleep.u32 _r367;bra.uni _L97;_L76: fence.acq_rel.sys;_L77: and.b32 _r487,_r1280,65535;prmt.b32 _r486,_r487,0,0x123U;
+st.relaxed.sys.global.u32 [_d28],_r486;setp.eq.b64 _p193,_d29,0;@_p193 bra _L68;@_p192 bra _L66;fence.acq_rel.sys;bra.uni _L67;_L99: add.s64 _d301,_d285,384;ld.relaxed.gpu.global.u64 _d844,[_d301];
+_L101: .pragma "nounroll";setp.gt.u64 _p156,_d844,4294967295;@_p156 bra _L102;or.b64 _d302,_d844,25769803776;atom.release.gpu.global.cas.b64 _d32,[_d301],_d844,_d302;setp.ne.b64 _p157,_d32,_d844;
+mov.b64 _d844,_d32;@_p157 bra _L101;_L102: mov.b64 _d304,4;atom.relaxed.gpu.global.or.b64 _d303,[_d285],_d304;bra.uni _L69;_L52: selp.b32 _r494,1,0,_p654;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r494,0; setp.ne.u32 part,_r1259,0;@part barrier.red.popc.u32 _r493,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r493,0,vote; }setp.eq.b32 _p195,_r493,0;
+@_p195 bra _L103;mov.b32 _r55,0;bra.uni _L104;_L105: setp.eq.b32 _p537,_r93,1;selp.b32 _r1176,1,0,_p537;{ .reg .pred vote,part; setp.ne.u32 vote,_r1176,0; setp.ne.u32 part,_r1259,0;
+@part barrier.red.popc.u32 _r1175,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r1175,0,vote; }setp.eq.b32 _p538,_r1175,0;selp.b32 _r1321,26,8,_p538;_L106: or.pred _p3,_p3,_p4;
+setp.eq.b32 _p539,_r1321,8;and.pred _p540,_p636,_p539;setp.eq.b32 _p541,_r1321,26;or.pred _p542,_p541,_p540;@_p542 bra _L107;bra.uni _L49;_L107: add.s32 _r55,_r55,1;setp.ge.u32 _p543,_r1257,_r55;
+and.pred _p544,_p654,_p543;selp.b32 _r1178,1,0,_p544;{ .reg .pred vote,part; setp.ne.u32 vote,_r1178,0; setp.ne.u32 part,_r1259,0;
+@part barrier.red.popc.u32 _r1177,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r1177,0,vote; }setp.eq.b32 _p545,_r1177,0;@_p545 bra _L103;_L104: .pragma "nounroll";setp.eq.b32 _p196,_r1257,_r55;
+and.pred _p197,_p654,_p196;selp.b32 _r496,1,0,_p197;{ .reg .pred vote,part; setp.ne.u32 vote,_r496,0; setp.ne.u32 part,_r1259,0;
+@part barrier.red.popc.u32 _r495,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r495,0,vote; }setp.eq.b32 _p198,_r495,0;@_p198 bra _L107;add.s32 _r499,_r55,_r18;mul.wide.u32 _d353,_r499,32;
+add.s64 _d354,_d3,_d353;ld.v2.b64 {_d349,_d33},[_d354];ld.relaxed.gpu.global.v2.u64 {_d347,_d348},[_d349];add.s64 _d352,_d349,16;ld.relaxed.gpu.global.v2.u64 {_d350,_d351},[_d352];
+shr.u64 _d355,_d351,41;cvt.u32.u64 _r57,_d355;cvt.u32.u64 _r58,_d33;setp.ne.b32 _p199,_r57,_r58;selp.b32 _r1321,2,26,_p199;selp.b32 _r498,1,0,_p199;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r498,0; setp.ne.u32 part,_r1259,0;@part barrier.red.popc.u32 _r497,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r497,0,vote; }setp.eq.b32 _p200,_r497,0;
+@_p200 bra _L108;@_p634 bra _L109;mov.b32 _r500,2;st.shared.u32 [_r1258],_r500;_L109: { .reg .pred vote,part; setp.ne.u32 vote,_r297,0; setp.ne.u32 part,_r1259,0;
+@part barrier.red.popc.u32 _r501,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r501,0,vote; }ld.shared.u32 _r502,[_r1258];mov.b32 _r504,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r504,0; setp.ne.u32 part,_r1259,0;@part barrier.red.popc.u32 _r503,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r503,0,vote; }setp.gt.u32 _p201,_r502,25;
+selp.b32 _r1321,24,_r502,_p201;_L108: setp.eq.b32 _p202,_r1321,26;@_p202 bra _L110;bra.uni _L49;_L110: ld.b32 _r59,[_d350+248];setp.ne.b32 _p203,_r59,0;not.pred _p204,_p2;and.pred _p4,_p203,_p204;
+or.pred _p205,_p203,_p204;mov.b32 _r1321,26;not.pred _p206,_p205;@_p206 bra _L106;{ .reg .b32 tmp; mov.b64 {tmp,_r56},_d351; }shr.u64 _d356,_d33,48;cvt.u32.u64 _r505,_d356;and.b32 _r60,_r505,255;
+@_p635 bra _L111;bra.uni _L112;_L111: mov.b32 _r1302,-1;@_p199 bra _L113;and.b32 _r506,_r56,32;setp.ne.b32 _p207,_r506,0;mov.b32 _r1288,-1;@_p207 bra _L114;mov.b32 _r1288,0;mov.b32 _r1287,_r1288;
+bra.uni _L115;_L116: selp.b32 _r551,1,0,_p239;and.b32 _r552,_r64,31;shl.b32 _r553,_r551,_r552;or.b32 _r1288,_r553,_r67;add.s32 _r1287,_r1287,4;setp.le.u32 _p240,_r1287,_r60;@_p240 bra _L115;
+bra.uni _L114;_L115: .pragma "nounroll";min.u32 _r61,_r60,_r1287;mul.wide.u32 _d373,_r61,640;add.s64 _d358,_d350,_d373;ld.relaxed.gpu.global.u64 _d357,[_d358];add.s64 _d360,_d358,384;
+ld.relaxed.gpu.global.u64 _d359,[_d360];add.s32 _r507,_r1287,1;min.u32 _r62,_r60,_r507;mul.wide.u32 _d374,_r62,640;add.s64 _d362,_d350,_d374;ld.relaxed.gpu.global.u64 _d361,[_d362];
+add.s64 _d364,_d362,384;ld.relaxed.gpu.global.u64 _d363,[_d364];add.s32 _r508,_r1287,2;min.u32 _r63,_r60,_r508;mul.wide.u32 _d375,_r63,640;add.s64 _d366,_d350,_d375;
+ld.relaxed.gpu.global.u64 _d365,[_d366];add.s64 _d368,_d366,384;ld.relaxed.gpu.global.u64 _d367,[_d368];add.s32 _r509,_r1287,3;min.u32 _r64,_r60,_r509;mul.wide.u32 _d376,_r64,640;
+add.s64 _d370,_d350,_d376;ld.relaxed.gpu.global.u64 _d369,[_d370];add.s64 _d372,_d370,384;ld.relaxed.gpu.global.u64 _d371,[_d372];shr.u64 _d34,_d357,32;{ .reg .b32 tmp; mov.b64 {tmp,_r510},_d357; }
+setp.lt.u64 _p208,_d359,4294967296;cvt.u32.u64 _r511,_d359;sub.s32 _r512,_r511,_r510;setp.gt.s32 _p209,_r512,-1;and.pred _p655,_p208,_p209;and.pred _p210,_p203,_p655;@_p210 bra _L117;bra.uni _L118;
+_L117: add.s64 _d378,_d358,512;ld.relaxed.gpu.global.u64 _d377,[_d378];cvt.u32.u64 _r514,_d377;shr.u64 _d380,_d377,32;{ .reg .b32 tmp; mov.b64 {tmp,_r515},_d377; }setp.eq.b64 _p211,_d380,_d34;
+sub.s32 _r516,_r515,_r514;add.s64 _d379,_d358,548;ld.relaxed.gpu.global.u32 _r513,[_d379];setp.eq.b32 _p212,_r513,0;selp.b64 _d381,252,248,_p212;add.s64 _d382,_d358,_d381;ld.b32 _r517,[_d382];
+setp.ge.u32 _p213,_r516,_r517;and.pred _p655,_p211,_p213;_L118: @_p655 bra _L119;bra.uni _L120;_L119: add.s64 _d383,_d358,520;or.b64 _d384,_d34,4294967296;st.relaxed.gpu.global.u64 [_d383],_d384;
+_L120: setp.eq.b32 _p214,_r59,0;shr.u64 _d35,_d361,32;{ .reg .b32 tmp; mov.b64 {tmp,_r521},_d361; }setp.lt.u64 _p216,_d363,4294967296;cvt.u32.u64 _r522,_d363;sub.s32 _r523,_r522,_r521;
+setp.gt.s32 _p217,_r523,-1;and.pred _p656,_p216,_p217;not.pred _p218,_p656;or.pred _p219,_p214,_p218;@_p219 bra _L121;add.s64 _d386,_d362,512;ld.relaxed.gpu.global.u64 _d385,[_d386];
+cvt.u32.u64 _r525,_d385;shr.u64 _d388,_d385,32;{ .reg .b32 tmp; mov.b64 {tmp,_r526},_d385; }setp.eq.b64 _p220,_d388,_d35;sub.s32 _r527,_r526,_r525;add.s64 _d387,_d362,548;
+ld.relaxed.gpu.global.u32 _r524,[_d387];setp.eq.b32 _p221,_r524,0;selp.b64 _d389,252,248,_p221;add.s64 _d390,_d362,_d389;ld.b32 _r528,[_d390];setp.ge.u32 _p222,_r527,_r528;and.pred _p656,_p220,_p222;
+_L121: not.pred _p223,_p656;@_p223 bra _L122;add.s64 _d391,_d362,520;or.b64 _d392,_d35,4294967296;st.relaxed.gpu.global.u64 [_d391],_d392;_L122: shr.u64 _d36,_d365,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r532},_d365; }setp.lt.u64 _p224,_d367,4294967296;cvt.u32.u64 _r533,_d367;sub.s32 _r534,_r533,_r532;setp.gt.s32 _p225,_r534,-1;and.pred _p657,_p224,_p225;
+not.pred _p226,_p657;or.pred _p227,_p214,_p226;@_p227 bra _L123;add.s64 _d394,_d366,512;ld.relaxed.gpu.global.u64 _d393,[_d394];cvt.u32.u64 _r536,_d393;shr.u64 _d396,_d393,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r537},_d393; }setp.eq.b64 _p228,_d396,_d36;sub.s32 _r538,_r537,_r536;add.s64 _d395,_d366,548;ld.relaxed.gpu.global.u32 _r535,[_d395];setp.eq.b32 _p229,_r535,0;
+selp.b64 _d397,252,248,_p229;add.s64 _d398,_d366,_d397;ld.b32 _r539,[_d398];setp.ge.u32 _p230,_r538,_r539;and.pred _p657,_p228,_p230;_L123: not.pred _p231,_p657;@_p231 bra _L124;
+add.s64 _d399,_d366,520;or.b64 _d400,_d36,4294967296;st.relaxed.gpu.global.u64 [_d399],_d400;_L124: shr.u64 _d37,_d369,32;{ .reg .b32 tmp; mov.b64 {tmp,_r543},_d369; }
+setp.lt.u64 _p232,_d371,4294967296;cvt.u32.u64 _r544,_d371;sub.s32 _r545,_r544,_r543;setp.gt.s32 _p233,_r545,-1;and.pred _p658,_p232,_p233;not.pred _p234,_p658;or.pred _p235,_p214,_p234;
+@_p235 bra _L125;add.s64 _d402,_d370,512;ld.relaxed.gpu.global.u64 _d401,[_d402];cvt.u32.u64 _r547,_d401;shr.u64 _d404,_d401,32;{ .reg .b32 tmp; mov.b64 {tmp,_r548},_d401; }
+setp.eq.b64 _p236,_d404,_d37;sub.s32 _r549,_r548,_r547;add.s64 _d403,_d370,548;ld.relaxed.gpu.global.u32 _r546,[_d403];setp.eq.b32 _p237,_r546,0;selp.b64 _d405,252,248,_p237;add.s64 _d406,_d370,_d405;
+ld.b32 _r550,[_d406];setp.ge.u32 _p238,_r549,_r550;and.pred _p658,_p236,_p238;_L125: not.pred _p215,_p655;selp.b32 _r518,1,0,_p215;and.b32 _r519,_r61,31;shl.b32 _r520,_r518,_r519;
+or.b32 _r65,_r520,_r1288;selp.b32 _r529,1,0,_p223;and.b32 _r530,_r62,31;shl.b32 _r531,_r529,_r530;or.b32 _r66,_r531,_r65;selp.b32 _r540,1,0,_p231;and.b32 _r541,_r63,31;shl.b32 _r542,_r540,_r541;
+or.b32 _r67,_r542,_r66;not.pred _p239,_p658;@_p239 bra _L116;add.s64 _d407,_d370,520;or.b64 _d408,_d37,4294967296;st.relaxed.gpu.global.u64 [_d407],_d408;bra.uni _L116;_L114:
+setp.eq.b32 _p241,_r1288,0;mov.b32 _r1302,0;@_p241 bra _L113;mov.b32 _r1289,0;bra.uni _L126;_L127: fence.acq_rel.gpu;_L128: shr.u32 _r679,_r677,8;prmt.b32 _r680,_r70,0,0x123U;shr.u32 _r681,_r680,8;
+cvt.u64.u32 _d464,_r681;shl.b64 _d465,_d464,32;cvt.u64.u32 _d466,_r679;or.b64 _d463,_d465,_d466;st.mmio.relaxed.sys.global.u64 [_d40],_d463;_L129: sub.s32 _r683,_r1295,_r73;mul.wide.u32 _d469,_r683,8;
+not.b64 _d470,_d469;mov.u32 _r682,%%lanemask_lt; shr.u32 _r682,_r682,31;cvt.u64.u32 _d471,_r682;or.b64 _d468,_d471,_d470;atom.release.gpu.global.add.u64 _d467,[_d410],_d468;_L130:
+add.s32 _r1289,_r68,1;setp.eq.b32 _p293,_r68,_r60;mov.b32 _r1302,_r1288;@_p293 bra _L113;_L126: .pragma "nounroll";mov.b32 _r68,_r1289;and.b32 _r554,_r68,31;shr.u32 _r555,_r1288,_r554;
+and.b32 _r556,_r555,1;setp.ne.b32 _p242,_r556,0;not.pred _p243,_p242;@_p243 bra _L130;mul.wide.u32 _d411,_r68,640;add.s64 _d410,_d350,_d411;ld.relaxed.gpu.global.u64 _d409,[_d410];
+and.b64 _d412,_d409,4294967288;setp.ne.b64 _p244,_d412,0;@_p244 bra _L131;bra.uni _L130;_L131: ld.b64 _d38,[_d410+136];ld.v2.b64 {_d39,_d40},[_d410+144];ld.v4.b32 {_r69,_r70,_r71,_r557},[_d410+160];
+mov.b64 _d414,2;atom.release.gpu.global.or.b64 _d413,[_d410],_d414;and.b64 _d415,_d413,2;setp.ne.b64 _p245,_d415,0;@_p245 bra _L130;and.b64 _d416,_d413,1;setp.ne.b64 _p246,_d416,0;
+not.pred _p247,_p246;@_p247 bra _L132;mov.u64 _d845,%%globaltimer;ld.relaxed.gpu.global.u64 _d417,[_d410];and.b64 _d418,_d417,1;setp.ne.b64 _p248,_d418,0;not.pred _p249,_p248;@_p249 bra _L132;
+bra.uni _L133;_L132: mov.b64 _d431,3;atom.acquire.gpu.global.xor.b64 _d430,[_d410],_d431;{ .reg .b32 tmp; mov.b64 {tmp,_r72},_d430; }cvt.u32.u64 _r559,_d430;shr.u32 _r560,_r559,3;
+sub.s32 _r73,_r72,_r560;shr.u64 _d432,_d430,2;and.b64 _d433,_d432,1;setp.ne.b64 _p257,_d433,0;setp.eq.b32 _p258,_r560,0;or.pred _p259,_p257,_p258;mov.b32 _r1295,_r73;@_p259 bra _L134;bra.uni _L135;
+_L134: setp.eq.b32 _p290,_r1295,_r73;@_p290 bra _L129;and.b32 _r92,_r71,1;setp.eq.b32 _p291,_r92,0;@_p291 bra _L136;bra.uni _L137;_L136: fence.acq_rel.gpu;bra.uni _L138;_L139:
+setp.eq.b32 _p288,_r1292,0;@_p288 bra _L134;add.s32 _r1295,_r1292,_r1295;sub.s32 _r1293,_r1295,_r72;_L140: setp.lt.s32 _p289,_r1293,0;@_p289 bra _L135;bra.uni _L134;_L135: .pragma "nounroll";
+add.s32 _r74,_r69,-1;and.b32 _r561,_r1295,_r74;shr.u32 _r562,_r561,5;mul.wide.u32 _d450,_r562,8;add.s64 _d435,_d38,_d450;ld.relaxed.gpu.global.u64 _d434,[_d435];add.s32 _r563,_r1295,32;
+and.b32 _r564,_r563,_r74;shr.u32 _r565,_r564,5;mul.wide.u32 _d451,_r565,8;add.s64 _d437,_d38,_d451;ld.relaxed.gpu.global.u64 _d436,[_d437];add.s32 _r566,_r1295,64;and.b32 _r567,_r566,_r74;
+shr.u32 _r568,_r567,5;mul.wide.u32 _d452,_r568,8;add.s64 _d439,_d38,_d452;ld.relaxed.gpu.global.u64 _d438,[_d439];add.s32 _r569,_r1295,96;and.b32 _r570,_r569,_r74;shr.u32 _r571,_r570,5;
+mul.wide.u32 _d453,_r571,8;add.s64 _d441,_d38,_d453;ld.relaxed.gpu.global.u64 _d440,[_d441];add.s32 _r572,_r1295,128;and.b32 _r573,_r572,_r74;shr.u32 _r574,_r573,5;mul.wide.u32 _d454,_r574,8;
+add.s64 _d443,_d38,_d454;ld.relaxed.gpu.global.u64 _d442,[_d443];add.s32 _r575,_r1295,160;and.b32 _r576,_r575,_r74;shr.u32 _r577,_r576,5;mul.wide.u32 _d455,_r577,8;add.s64 _d445,_d38,_d455;
+ld.relaxed.gpu.global.u64 _d444,[_d445];add.s32 _r578,_r1295,192;and.b32 _r579,_r578,_r74;shr.u32 _r580,_r579,5;mul.wide.u32 _d456,_r580,8;add.s64 _d447,_d38,_d456;
+ld.relaxed.gpu.global.u64 _d446,[_d447];add.s32 _r581,_r1295,224;and.b32 _r582,_r581,_r74;shr.u32 _r583,_r582,5;mul.wide.u32 _d457,_r583,8;add.s64 _d449,_d38,_d457;
+ld.relaxed.gpu.global.u64 _d448,[_d449];cvt.u32.u64 _r584,_d434;max.u32 _r82,_r69,32;and.b32 _r585,_r1295,_r82;setp.ne.b32 _p260,_r585,0;selp.b32 _r586,-1,0,_p260;xor.b32 _r587,_r584,_r586;
+and.b32 _r588,_r1295,31;shr.u32 _r589,_r587,_r588;not.b32 _r83,_r589;setp.eq.b32 _p261,_r83,0;mov.b32 _r1291,32;@_p261 bra _L141;add.s32 _r590,_r83,-1;not.b32 _r591,_r83;and.b32 _r592,_r591,_r590;
+popc.b32 _r1291,_r592;_L141: and.b32 _r81,_r1295,-32;add.s32 _r1295,_r1291,_r1295;sub.s32 _r593,_r1295,_r81;add.s32 _r594,_r593,-32;setp.lt.s32 _p262,_r594,0;@_p262 bra _L142;cvt.u32.u64 _r595,_d436;
+and.b32 _r596,_r1295,_r82;setp.ne.b32 _p263,_r596,0;selp.b32 _r597,-1,0,_p263;xor.b32 _r598,_r595,_r597;and.b32 _r599,_r1295,31;shr.u32 _r600,_r598,_r599;not.b32 _r85,_r600;setp.eq.b32 _p264,_r85,0;
+mov.b32 _r1294,32;@_p264 bra _L143;add.s32 _r601,_r85,-1;not.b32 _r602,_r85;and.b32 _r603,_r602,_r601;popc.b32 _r1294,_r603;_L143: add.s32 _r1295,_r1294,_r1295;_L142: sub.s32 _r604,_r1295,_r81;
+add.s32 _r605,_r604,-64;setp.lt.s32 _p265,_r605,0;@_p265 bra _L144;cvt.u32.u64 _r75,_d438;and.b32 _r606,_r1295,_r82;setp.ne.b32 _p266,_r606,0;selp.b32 _r607,-1,0,_p266;xor.b32 _r608,_r75,_r607;
+and.b32 _r609,_r1295,31;shr.u32 _r610,_r608,_r609;not.b32 _r86,_r610;setp.eq.b32 _p267,_r86,0;mov.b32 _r1296,32;@_p267 bra _L145;add.s32 _r611,_r86,-1;not.b32 _r612,_r86;and.b32 _r613,_r612,_r611;
+popc.b32 _r1296,_r613;_L145: add.s32 _r1295,_r1296,_r1295;_L144: sub.s32 _r614,_r1295,_r81;add.s32 _r615,_r614,-96;setp.lt.s32 _p268,_r615,0;@_p268 bra _L146;cvt.u32.u64 _r76,_d440;
+and.b32 _r616,_r1295,_r82;setp.ne.b32 _p269,_r616,0;selp.b32 _r617,-1,0,_p269;xor.b32 _r618,_r76,_r617;and.b32 _r619,_r1295,31;shr.u32 _r620,_r618,_r619;not.b32 _r87,_r620;setp.eq.b32 _p270,_r87,0;
+mov.b32 _r1297,32;@_p270 bra _L147;add.s32 _r621,_r87,-1;not.b32 _r622,_r87;and.b32 _r623,_r622,_r621;popc.b32 _r1297,_r623;_L147: add.s32 _r1295,_r1297,_r1295;_L146: sub.s32 _r624,_r1295,_r81;
+add.s32 _r625,_r624,-128;setp.lt.s32 _p271,_r625,0;@_p271 bra _L148;cvt.u32.u64 _r77,_d442;and.b32 _r626,_r1295,_r82;setp.ne.b32 _p272,_r626,0;selp.b32 _r627,-1,0,_p272;xor.b32 _r628,_r77,_r627;
+and.b32 _r629,_r1295,31;shr.u32 _r630,_r628,_r629;not.b32 _r88,_r630;setp.eq.b32 _p273,_r88,0;mov.b32 _r1298,32;@_p273 bra _L149;add.s32 _r631,_r88,-1;not.b32 _r632,_r88;and.b32 _r633,_r632,_r631;
+popc.b32 _r1298,_r633;_L149: add.s32 _r1295,_r1298,_r1295;_L148: sub.s32 _r634,_r1295,_r81;add.s32 _r635,_r634,-160;setp.lt.s32 _p274,_r635,0;@_p274 bra _L150;cvt.u32.u64 _r78,_d444;
+and.b32 _r636,_r1295,_r82;setp.ne.b32 _p275,_r636,0;selp.b32 _r637,-1,0,_p275;xor.b32 _r638,_r78,_r637;and.b32 _r639,_r1295,31;shr.u32 _r640,_r638,_r639;not.b32 _r89,_r640;setp.eq.b32 _p276,_r89,0;
+mov.b32 _r1299,32;@_p276 bra _L151;add.s32 _r641,_r89,-1;not.b32 _r642,_r89;and.b32 _r643,_r642,_r641;popc.b32 _r1299,_r643;_L151: add.s32 _r1295,_r1299,_r1295;_L150: sub.s32 _r644,_r1295,_r81;
+add.s32 _r645,_r644,-192;setp.lt.s32 _p277,_r645,0;@_p277 bra _L152;cvt.u32.u64 _r79,_d446;and.b32 _r646,_r1295,_r82;setp.ne.b32 _p278,_r646,0;selp.b32 _r647,-1,0,_p278;xor.b32 _r648,_r79,_r647;
+and.b32 _r649,_r1295,31;shr.u32 _r650,_r648,_r649;not.b32 _r90,_r650;setp.eq.b32 _p279,_r90,0;mov.b32 _r1300,32;@_p279 bra _L153;add.s32 _r651,_r90,-1;not.b32 _r652,_r90;and.b32 _r653,_r652,_r651;
+popc.b32 _r1300,_r653;_L153: add.s32 _r1295,_r1300,_r1295;_L152: sub.s32 _r654,_r1295,_r81;add.s32 _r655,_r654,-224;setp.lt.s32 _p280,_r655,0;@_p280 bra _L154;cvt.u32.u64 _r80,_d448;
+and.b32 _r656,_r1295,_r82;setp.ne.b32 _p281,_r656,0;selp.b32 _r657,-1,0,_p281;xor.b32 _r658,_r80,_r657;and.b32 _r659,_r1295,31;shr.u32 _r660,_r658,_r659;not.b32 _r91,_r660;setp.eq.b32 _p282,_r91,0;
+mov.b32 _r1301,32;@_p282 bra _L155;add.s32 _r661,_r91,-1;not.b32 _r662,_r91;and.b32 _r663,_r662,_r661;popc.b32 _r1301,_r663;_L155: add.s32 _r1295,_r1301,_r1295;_L154: add.s32 _r664,_r81,256;
+setp.ne.b32 _p283,_r1295,_r664;sub.s32 _r1293,_r1295,_r72;setp.lt.s32 _p284,_r1293,0;and.pred _p285,_p283,_p284;@_p285 bra _L156;bra.uni _L140;_L156: and.b32 _r665,_r1295,31;or.b32 _r666,_r665,32;
+mov.b64 _d461,1;shl.b64 _d460,_d461,_r666;and.b32 _r667,_r1295,_r74;shr.u32 _r668,_r667,5;mul.wide.u32 _d462,_r668,8;add.s64 _d459,_d38,_d462;atom.relaxed.gpu.global.or.b64 _d458,[_d459],_d460;
+and.b32 _r669,_r1295,_r82;setp.ne.b32 _p286,_r669,0;cvt.u32.u64 _r670,_d458;selp.b32 _r671,-1,0,_p286;xor.b32 _r672,_r670,_r671;shr.u32 _r673,_r672,_r665;not.b32 _r84,_r673;setp.eq.b32 _p287,_r84,0;
+mov.b32 _r1292,32;@_p287 bra _L139;add.s32 _r674,_r84,-1;not.b32 _r675,_r84;and.b32 _r676,_r675,_r674;popc.b32 _r1292,_r676;bra.uni _L139;_L133: mov.b32 _r1290,0;bra.uni _L157;_L158:
+ld.relaxed.gpu.global.u64 _d424,[_d410];and.b64 _d425,_d424,1;setp.ne.b64 _p253,_d425,0;not.pred _p254,_p253;@_p254 bra _L132;_L157: .pragma "nounroll";mov.u64 _d41,%%globaltimer;
+sub.s64 _d42,_d41,_d845;ld.b64 _d419,[_d410+192];ld.b64 _d420,[_d419];shr.u64 _d421,_d420,3;setp.le.u64 _p250,_d42,_d421;@_p250 bra _L159;add.s32 _r1290,_r1290,1;setp.eq.b32 _p251,_r1290,8;
+mov.b64 _d845,_d41;@_p251 bra _L160;_L159: setp.gt.u64 _p252,_d42,32000;@_p252 bra _L161;bra.uni _L158;_L161: shr.u64 _d422,_d42,7;min.u64 _d423,_d422,4000;cvt.u32.u64 _r558,_d423;nanosleep.u32 _r558;
+bra.uni _L158;_L137: fence.acq_rel.sys;_L138: and.b32 _r678,_r1295,65535;prmt.b32 _r677,_r678,0,0x123U;st.relaxed.sys.global.u32 [_d39],_r677;setp.eq.b64 _p292,_d40,0;@_p292 bra _L129;
+@_p291 bra _L127;fence.acq_rel.sys;bra.uni _L128;_L160: add.s64 _d426,_d410,384;ld.relaxed.gpu.global.u64 _d846,[_d426];_L162: .pragma "nounroll";setp.gt.u64 _p255,_d846,4294967295;@_p255 bra _L163;
+or.b64 _d427,_d846,25769803776;atom.release.gpu.global.cas.b64 _d43,[_d426],_d846,_d427;setp.ne.b64 _p256,_d43,_d846;mov.b64 _d846,_d43;@_p256 bra _L162;_L163: mov.b64 _d429,4;
+atom.relaxed.gpu.global.or.b64 _d428,[_d410],_d429;bra.uni _L130;_L113: st.shared.u32 [_r1258],_r1302;_L112: { .reg .pred vote,part; setp.ne.u32 vote,_r297,0; setp.ne.u32 part,_r1259,0;
+@part barrier.red.popc.u32 _r684,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r684,0,vote; }ld.shared.u32 _r685,[_r1258];mov.b32 _r93,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r93,0; setp.ne.u32 part,_r1259,0;@part barrier.red.popc.u32 _r686,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r686,0,vote; }bfe.u32 _r688,_r56,5,1;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r688,0; setp.ne.u32 part,_r1259,0;@part barrier.red.popc.u32 _r687,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r687,0,vote; }mov.b32 _r1303,_r93;_L164:
+.pragma "nounroll";mov.pred _p5,0;bra.uni _L165;_L166: setp.ne.b32 _p534,_r687,0;max.u32 _r93,_r1342,_r93;not.pred _p535,_p5;and.pred _p5,_p534,_p535;_L167: mov.pred _p6,_p5;mov.pred _p5,-1;
+@_p6 bra _L165;bra.uni _L168;_L165: .pragma "nounroll";and.b32 _r689,_r1303,31;shr.u32 _r690,_r685,_r689;and.b32 _r691,_r690,1;setp.ne.b32 _p294,_r691,0;not.pred _p295,_p294;@_p295 bra _L167;
+mul.wide.u32 _d472,_r1303,640;add.s64 _d847,_d350,_d472;@_p5 bra _L169;bra.uni _L170;_L169: add.s64 _d474,_d847,280;ld.relaxed.gpu.global.u64 _d473,[_d474];and.b64 _d847,_d473,-2;_L170:
+mov.pred _p661,0;mov.b32 _r692,0;mov.b32 _r1321,_r692;bra.uni _L171;_L172: mov.pred _p661,-1;mov.b32 _r1342,0;@_p4 bra _L173;_L171: .pragma "nounroll";mov.b32 _r94,_r692;@_p634 bra _L174;
+ld.relaxed.gpu.global.u64 _d475,[_d847];{ .reg .b32 tmp; mov.b64 {tmp,_r94},_d475; }_L174: setp.ne.b32 _p296,_r1321,0;add.s64 _d840,_d847,528;add.s64 _d841,_d847,384;@_p296 bra _L175;bra.uni _L176;
+_L175: setp.eq.b32 _p394,_r1321,0;not.pred _p395,_p661;and.pred _p396,_p395,_p394;add.s64 _d839,_d847,512;@_p396 bra _L177;bra.uni _L178;_L177: ld.b32 _r863,[_d847+248];setp.eq.b32 _p397,_r863,0;
+mov.pred _p661,0;mov.b32 _r1321,0;@_p397 bra _L178;mov.u64 _d556,%%globaltimer;ld.relaxed.gpu.global.u64 _d557,[_d847];mov.u64 _d558,%%globaltimer;mov.b64 _d854,0;mov.pred _p662,0;
+add.s64 _d838,_d847,544;@_p634 bra _L179;max.u64 _d559,_d16,_d556;sub.s64 _d58,_d559,_d556;{ .reg .b32 tmp; mov.b64 {tmp,_r123},_d557; }ld.b64 _d59,[_d847+192];mov.pred _p662,0;mov.pred _p663,_p662;
+_L180: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d560,[_d839];add.s64 _d561,_d847,548;ld.relaxed.gpu.global.u32 _r864,[_d561];setp.eq.b32 _p398,_r864,0;selp.b64 _d564,252,248,_p398;
+add.s64 _d565,_d847,_d564;ld.b32 _r865,[_d565];ld.relaxed.gpu.global.u64 _d562,[_d847];ld.acquire.gpu.global.u64 _d563,[_d841];shr.u64 _d566,_d563,32;setp.ne.b64 _p399,_d566,0;@_p399 bra _L181;
+cvt.u64.u32 _d60,_r865;cvt.u32.u64 _r866,_d60;{ .reg .b32 tmp; mov.b64 {tmp,_r867},_d560; }cvt.u32.u64 _r868,_d560;sub.s32 _r869,_r867,_r868;setp.lt.u32 _p400,_r869,_r866;sub.s32 _r870,_r867,_r123;
+{ .reg .b32 tmp; mov.b64 {tmp,_r126},_d562; }sub.s32 _r871,_r126,_r123;setp.gt.u32 _p401,_r870,_r871;or.pred _p402,_p400,_p401;@_p402 bra _L182;_L181: { .reg .b32 tmp; mov.b64 {tmp,_r125},_d563; }
+setp.gt.u64 _p493,_d563,111669149695;selp.b32 _r127,24,_r125,_p493;setp.eq.b32 _p494,_r127,0;@_p494 bra _L183;mov.b32 _r1339,7;setp.eq.b32 _p495,_r127,6;@_p495 bra _L184;setp.eq.b32 _p496,_r127,10;
+@_p496 bra _L184;mov.b32 _r1339,_r127;bra.uni _L184;_L183: mov.b32 _r1339,26;_L184: setp.eq.b32 _p497,_r1339,26;selp.b32 _r1340,0,_r1339,_p497;_L185: setp.eq.b32 _p498,_r1340,26;
+setp.ne.b32 _p499,_r1340,26;or.pred _p500,_p499,_p662;or.pred _p662,_p498,_p662;@_p500 bra _L186;mov.b32 _r1120,1;atom.relaxed.gpu.global.add.u32 _r1119,[_d838],_r1120;mov.pred _p662,-1;_L186:
+@_p498 bra _L187;bra.uni _L188;_L187: mov.b64 _d854,6;@_p663 bra _L179;mov.u64 _d705,%%globaltimer;sub.s64 _d82,_d705,_d558;min.u64 _d706,_d58,3000;setp.gt.u64 _p501,_d706,_d82;@_p501 bra _L189;
+shr.u64 _d707,_d705,17;cvt.u32.u64 _r1121,_d707;or.b32 _r1125,_r1121,1;add.s64 _d708,_d59,32;ld.relaxed.gpu.global.u32 _r1124,[_d708];sub.s32 _r1122,_r1124,_r1125;setp.lt.u32 _p502,_r1122,3;
+@_p502 bra _L189;setp.ne.b32 _p503,_r1124,0;@_p503 bra _L190;bra.uni _L191;_L190: atom.relaxed.gpu.global.cas.b32 _r1123,[_d708],_r1124,_r1125;setp.eq.b32 _p504,_r1123,_r1124;@_p504 bra _L191;
+bra.uni _L189;_L191: ld.b64 _d83,[_d59+24];setp.eq.b64 _p505,_d83,0;mov.pred _p664,0;@_p505 bra _L192;ld.relaxed.sys.global.u32 _r1126,[_d83];setp.ne.b32 _p664,_r1126,0;_L192:
+setp.eq.b32 _p506,_r1124,0;xor.pred _p507,_p506,_p664;not.pred _p508,_p507;@_p508 bra _L193;selp.b32 _r1127,0,_r1125,_p664;st.relaxed.gpu.global.u32 [_d708],_r1127;_L193: mov.b64 _d854,10;
+@_p664 bra _L179;_L189: setp.ge.u64 _p663,_d82,_d58;setp.lt.u64 _p509,_d82,32001;@_p509 bra _L180;shr.u64 _d709,_d82,7;min.u64 _d710,_d709,4000;cvt.u32.u64 _r1128,_d710;nanosleep.u32 _r1128;
+bra.uni _L180;_L182: add.s32 _r128,_r866,_r126;cvt.u32.u64 _r872,_d563;add.s64 _d62,_d847,160;ld.b32 _r873,[_d847+160];sub.s32 _r874,_r872,_r128;add.s32 _r129,_r874,_r873;setp.gt.s32 _p403,_r129,-1;
+@_p403 bra _L194;bra.uni _L195;_L194: mul.lo.s64 _d66,_d60,4294967304;add.s64 _d577,_d66,_d562;atom.relaxed.gpu.global.cas.b64 _d576,[_d847],_d562,_d577;setp.ne.b64 _p417,_d576,_d562;
+mov.b32 _r1340,26;@_p417 bra _L185;neg.s32 _r124,_r865;shr.u64 _d61,_d562,32;cvt.u64.u32 _d579,_r128;shl.b64 _d580,_d579,32;or.b64 _d578,_d580,_d61;st.relaxed.gpu.global.u64 [_d839],_d578;
+ld.v2.b64 {_d67,_d68},[_d847+128];ld.v2.b64 {_d69,_d70},[_d847+144];ld.v4.b32 {_r132,_r133,_r134,_r886},[_d62];setp.eq.b32 _p418,_r866,0;add.s32 _r1250,_r132,-1;@_p418 bra _L196;
+setp.eq.b32 _p419,_r866,1;and.b32 _r897,_r1250,_r126;mul.wide.u32 _d584,_r897,64;add.s64 _d581,_d67,_d584;ld.b32 _r898,[_d847+248];sub.s32 _r899,_r898,_r866;ld.b64 _d585,[_d847+240];
+mul.wide.u32 _d586,_r899,32;add.s64 _d587,_d585,_d586;ld.b64 _d588,[_d587];ld.b64 _d589,[_d587+8];ld.v2.b32 {_r900,_r901},[_d587+16];ld.b32 _r902,[_d587+24];setp.eq.b32 _p420,_r902,0;
+selp.b32 _r888,1744830464,1610612736,_p419;cvt.u32.u64 _r903,_d589;{ .reg .b32 tmp; mov.b64 {tmp,_r904},_d589; }prmt.b32 _r894,_r901,0,0x123U;prmt.b32 _r895,_r904,0,0x123U;
+prmt.b32 _r896,_r903,0,0x123U;shl.b32 _r135,_r126,8;and.b32 _r905,_r135,16776960;selp.b32 _r906,16,8,_p420;or.b32 _r907,_r906,_r905;cvt.u32.u64 _r908,_d588;
+{ .reg .b32 tmp; mov.b64 {tmp,_r909},_d588; }shl.b32 _r910,_r133,8;or.b32 _r911,_r910,3;prmt.b32 _r887,_r907,0,0x123U;prmt.b32 _r939,_r911,0,0x123U;mov.b32 _r889,0;
+st.global.v4.u32 [_d581],{_r887,_r939,_r888,_r889};add.s64 _d582,_d581,16;prmt.b32 _r890,_r909,0,0x123U;prmt.b32 _r891,_r908,0,0x123U;prmt.b32 _r892,_r900,0,0x123U;
+st.global.v4.u32 [_d582],{_r890,_r891,_r892,_r889};add.s64 _d583,_d581,32;mov.b32 _r893,134217728;st.global.v4.u32 [_d583],{_r893,_r894,_r895,_r896};@_p419 bra _L196;mov.b32 _r1324,1;
+setp.eq.b32 _p421,_r866,2;@_p421 bra _L197;sub.s32 _r1323,1,_r866;add.s32 _r1322,_r135,256;mov.b32 _r1324,1;_L198: .pragma "nounroll";add.s32 _r922,_r126,_r1324;add.s32 _r1324,_r1324,1;
+add.s32 _r136,_r1323,1;setp.eq.b32 _p422,_r136,0;selp.b32 _r923,134217728,0,_p422;and.b32 _r924,_r922,_r1250;mul.wide.u32 _d593,_r924,64;add.s64 _d590,_d67,_d593;ld.b32 _r925,[_d847+248];
+add.s32 _r926,_r1323,_r925;ld.b64 _d594,[_d847+240];mul.wide.u32 _d595,_r926,32;add.s64 _d596,_d594,_d595;ld.b64 _d597,[_d596];ld.b64 _d598,[_d596+8];ld.v2.b32 {_r927,_r928},[_d596+16];
+ld.b32 _r929,[_d596+24];setp.eq.b32 _p423,_r929,0;selp.b32 _r930,0,-2147483648,_p423;or.b32 _r913,_r930,_r923;cvt.u32.u64 _r931,_d598;{ .reg .b32 tmp; mov.b64 {tmp,_r932},_d598; }
+prmt.b32 _r919,_r928,0,0x123U;prmt.b32 _r920,_r932,0,0x123U;prmt.b32 _r921,_r931,0,0x123U;and.b32 _r933,_r1322,16776960;selp.b32 _r934,16,8,_p423;or.b32 _r935,_r934,_r933;cvt.u32.u64 _r936,_d597;
+{ .reg .b32 tmp; mov.b64 {tmp,_r937},_d597; }prmt.b32 _r912,_r935,0,0x123U;mov.b32 _r914,0;st.global.v4.u32 [_d590],{_r912,_r939,_r913,_r914};add.s64 _d591,_d590,16;prmt.b32 _r915,_r937,0,0x123U;
+prmt.b32 _r916,_r936,0,0x123U;prmt.b32 _r917,_r927,0,0x123U;st.global.v4.u32 [_d591],{_r915,_r916,_r917,_r914};add.s64 _d592,_d590,32;mov.b32 _r918,134217728;
+st.global.v4.u32 [_d592],{_r918,_r919,_r920,_r921};add.s32 _r1322,_r1322,256;setp.ne.b32 _p424,_r136,-1;mov.b32 _r1323,_r136;@_p424 bra _L198;_L197: add.s32 _r949,_r1324,_r126;add.s32 _r950,_r1324,1;
+setp.eq.b32 _p425,_r950,_r866;selp.b32 _r951,134217728,0,_p425;and.b32 _r952,_r949,_r1250;mul.wide.u32 _d602,_r952,64;add.s64 _d599,_d67,_d602;sub.s32 _r953,_r1324,_r866;ld.b32 _r954,[_d847+248];
+add.s32 _r955,_r953,_r954;ld.b64 _d603,[_d847+240];mul.wide.u32 _d604,_r955,32;add.s64 _d605,_d603,_d604;ld.b64 _d606,[_d605];ld.b64 _d607,[_d605+8];ld.v2.b32 {_r956,_r957},[_d605+16];
+ld.b32 _r958,[_d605+24];setp.eq.b32 _p426,_r958,0;selp.b32 _r959,0,-2147483648,_p426;or.b32 _r940,_r959,_r951;cvt.u32.u64 _r960,_d607;{ .reg .b32 tmp; mov.b64 {tmp,_r961},_d607; }
+prmt.b32 _r946,_r957,0,0x123U;prmt.b32 _r947,_r961,0,0x123U;prmt.b32 _r948,_r960,0,0x123U;shl.b32 _r962,_r949,8;and.b32 _r963,_r962,16776960;selp.b32 _r964,16,8,_p426;or.b32 _r965,_r964,_r963;
+cvt.u32.u64 _r966,_d606;{ .reg .b32 tmp; mov.b64 {tmp,_r967},_d606; }prmt.b32 _r938,_r965,0,0x123U;mov.b32 _r941,0;st.global.v4.u32 [_d599],{_r938,_r939,_r940,_r941};add.s64 _d600,_d599,16;
+prmt.b32 _r942,_r967,0,0x123U;prmt.b32 _r943,_r966,0,0x123U;prmt.b32 _r944,_r956,0,0x123U;st.global.v4.u32 [_d600],{_r942,_r943,_r944,_r941};add.s64 _d601,_d599,32;mov.b32 _r945,134217728;
+st.global.v4.u32 [_d601],{_r945,_r946,_r947,_r948};_L196: and.b64 _d71,_d562,4294967295;setp.eq.b64 _p427,_d71,0;and.b32 _r1251,_r134,1;and.b32 _r1252,_r124,31;cvt.u32.u64 _r1253,_d61;
+add.s32 _r1254,_r126,32;@_p427 bra _L199;setp.ne.b32 _p428,_r1251,0;not.pred _p429,_p428;@_p429 bra _L200;bra.uni _L201;_L200: fence.acq_rel.gpu;bra.uni _L202;_L195: ld.b32 _r875,[_d847+168];
+and.b32 _r130,_r875,1;setp.eq.b32 _p404,_r130,0;add.s64 _d574,_d847,536;@_p404 bra _L203;bra.uni _L204;_L203: ld.b64 _d63,[_d847+176];add.s64 _d567,_d63,60;ld.acquire.sys.global.u32 _r879,[_d567];
+prmt.b32 _r131,_r879,0,0x123U;and.b32 _r880,_r131,240;setp.ne.b32 _p407,_r880,208;@_p407 bra _L205;add.s64 _d572,_d63,52;ld.relaxed.sys.global.u32 _r882,[_d572];ld.b64 _d64,[_d847+264];
+setp.eq.b64 _p409,_d64,0;@_p409 bra _L206;ld.acquire.sys.global.u32 _r884,[_d64];setp.ne.b32 _p410,_r884,0;mov.b64 _d855,34359738368;@_p410 bra _L207;_L206: shr.u32 _r883,_r882,24;
+cvt.u16.u32 _s2,_r883;add.s16 _s11,_s2,-18;setp.lt.u16 _p411,_s11,2;@_p411 bra _L208;mov.b64 _d855,34359738368;setp.eq.b16 _p412,_s2,240;@_p412 bra _L207;setp.ne.b16 _p413,_s2,21;@_p413 bra _L209;
+bra.uni _L207;_L209: mov.b64 _d855,30064771072;bra.uni _L207;_L204: ld.relaxed.gpu.global.u32 _r876,[_d574];setp.eq.b32 _p405,_r876,0;@_p405 bra _L210;bra.uni _L211;_L210: mov.b32 _r878,1;
+atom.relaxed.gpu.global.or.b32 _r877,[_d574],_r878;setp.eq.b32 _p406,_r877,0;@_p406 bra _L203;bra.uni _L211;_L199: and.b64 _d608,_d562,-4294967296;add.s64 _d72,_d608,_d66;or.b64 _d610,_d72,1;
+atom.relaxed.gpu.global.cas.b64 _d609,[_d847],_d72,_d610;setp.eq.b32 _p430,_r1251,0;@_p430 bra _L212;bra.uni _L213;_L212: fence.acq_rel.gpu;bra.uni _L214;_L205: add.s32 _r881,_r131,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s8},_r881; }cvt.u16.u64 _s9,_d563;setp.eq.b16 _p408,_s8,_s9;@_p408 bra _L215;sub.s16 _s10,_s8,_s9;cvt.u64.u16 _d568,_s10;add.s64 _d569,_d563,_d568;
+and.b64 _d571,_d569,4294967295;atom.release.gpu.global.cas.b64 _d570,[_d841],_d563,_d571;bra.uni _L215;_L201: fence.acq_rel.sys;bra.uni _L202;_L213: fence.acq_rel.sys;_L214:
+setp.ne.b64 _p431,_d609,_d72;@_p431 bra _L202;mov.b32 _r1104,-1;shr.u32 _r1105,_r1104,_r1252;cvt.u64.u32 _d689,_r1105;and.b32 _r1106,_r1253,31;shl.b64 _d690,_d689,_r1106;shr.u64 _d695,_d690,32;
+and.b32 _r1107,_r1250,_r126;shr.u32 _r1108,_r1107,5;mul.wide.u32 _d691,_r1108,8;add.s64 _d687,_d68,_d691;and.b64 _d688,_d690,4294967295;atom.relaxed.gpu.global.xor.b64 _d686,[_d687],_d688;
+setp.lt.u32 _p488,_r866,2;setp.eq.b64 _p489,_d695,0;or.pred _p490,_p488,_p489;@_p490 bra _L216;and.b32 _r1109,_r1250,_r1254;shr.u32 _r1110,_r1109,5;mul.wide.u32 _d692,_r1110,8;
+add.s64 _d694,_d68,_d692;atom.relaxed.gpu.global.xor.b64 _d693,[_d694],_d695;_L216: { .reg .b32 tmp; mov.b64 {tmp,_r1112},_d72; }and.b32 _r1113,_r1112,65535;prmt.b32 _r1111,_r1113,0,0x123U;
+st.relaxed.sys.global.u32 [_d69],_r1111;setp.eq.b64 _p491,_d70,0;@_p491 bra _L217;@_p430 bra _L218;bra.uni _L219;_L218: fence.acq_rel.gpu;bra.uni _L220;_L202: mov.b32 _r968,-1;
+shr.u32 _r969,_r968,_r1252;cvt.u64.u32 _d614,_r969;and.b32 _r970,_r1253,31;shl.b64 _d73,_d614,_r970;shr.u64 _d74,_d73,32;and.b32 _r971,_r1250,_r126;shr.u32 _r972,_r971,5;mul.wide.u32 _d615,_r972,8;
+add.s64 _d612,_d68,_d615;and.b64 _d613,_d73,4294967295;atom.relaxed.gpu.global.xor.b64 _d611,[_d612],_d613;setp.lt.u32 _p432,_r866,2;setp.eq.b64 _p433,_d74,0;or.pred _p434,_p432,_p433;
+and.b32 _r973,_r1250,_r1254;shr.u32 _r974,_r973,5;mul.wide.u32 _d616,_r974,8;add.s64 _d624,_d68,_d616;mov.b32 _r1325,0;@_p434 bra _L221;atom.relaxed.gpu.global.xor.b64 _d617,[_d624],_d74;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1325},_d617; }_L221: shr.u64 _d618,_d611,32;and.b64 _d619,_d618,_d73;setp.ne.b64 _p435,_d619,0;@_p435 bra _L222;bra.uni _L223;_L222: shl.b64 _d620,_d619,32;
+not.b64 _d622,_d620;atom.relaxed.gpu.global.and.b64 _d621,[_d612],_d622;_L223: cvt.u32.u64 _r975,_d74;and.b32 _r137,_r1325,_r975;setp.eq.b32 _p436,_r137,0;@_p436 bra _L224;cvt.u64.u32 _d626,_r137;
+shl.b64 _d627,_d626,32;not.b64 _d625,_d627;atom.relaxed.gpu.global.and.b64 _d623,[_d624],_d625;bra.uni _L224;_L208: mov.b64 _d855,38654705664;_L207: ld.relaxed.gpu.global.u64 _d856,[_d841];_L225:
+.pragma "nounroll";setp.gt.u64 _p414,_d856,4294967295;@_p414 bra _L215;or.b64 _d573,_d856,_d855;atom.release.gpu.global.cas.b64 _d65,[_d841],_d856,_d573;setp.eq.b64 _p415,_d65,_d856;
+mov.b64 _d856,_d65;@_p415 bra _L215;bra.uni _L225;_L215: @_p404 bra _L211;mov.b32 _r885,0;st.relaxed.gpu.global.u32 [_d574],_r885;_L211: and.b64 _d575,_d562,4294967288;setp.eq.b64 _p416,_d575,0;
+mov.b32 _r1338,26;@_p416 bra _L226;_L224: ld.b64 _d75,[_d847+136];ld.v2.b64 {_d76,_d77},[_d847+144];ld.v4.b32 {_r138,_r139,_r140,_r976},[_d62];mov.b64 _d629,2;
+atom.release.gpu.global.or.b64 _d628,[_d847],_d629;and.b64 _d630,_d628,2;setp.ne.b64 _p437,_d630,0;mov.b32 _r1338,26;@_p437 bra _L226;and.b64 _d631,_d628,1;setp.ne.b64 _p438,_d631,0;
+not.pred _p439,_p438;@_p439 bra _L227;mov.u64 _d857,%%globaltimer;ld.relaxed.gpu.global.u64 _d632,[_d847];and.b64 _d633,_d632,1;setp.ne.b64 _p440,_d633,0;not.pred _p441,_p440;@_p441 bra _L227;
+bra.uni _L228;_L227: mov.b64 _d645,3;atom.acquire.gpu.global.xor.b64 _d644,[_d847],_d645;{ .reg .b32 tmp; mov.b64 {tmp,_r141},_d644; }cvt.u32.u64 _r979,_d644;shr.u32 _r980,_r979,3;
+sub.s32 _r142,_r141,_r980;shr.u64 _d646,_d644,2;and.b64 _d647,_d646,1;setp.ne.b64 _p452,_d647,0;setp.eq.b32 _p453,_r980,0;or.pred _p454,_p452,_p453;mov.b32 _r1331,_r142;@_p454 bra _L229;bra.uni _L230;
+_L229: setp.eq.b32 _p485,_r1331,_r142;@_p485 bra _L231;and.b32 _r162,_r140,1;setp.eq.b32 _p486,_r162,0;@_p486 bra _L232;bra.uni _L233;_L232: fence.acq_rel.gpu;bra.uni _L234;_L235:
+setp.lt.s32 _p484,_r1329,0;@_p484 bra _L230;bra.uni _L229;_L230: .pragma "nounroll";add.s32 _r144,_r138,-1;and.b32 _r981,_r1331,_r144;shr.u32 _r982,_r981,5;mul.wide.u32 _d664,_r982,8;
+add.s64 _d649,_d75,_d664;ld.relaxed.gpu.global.u64 _d648,[_d649];add.s32 _r983,_r1331,32;and.b32 _r984,_r983,_r144;shr.u32 _r985,_r984,5;mul.wide.u32 _d665,_r985,8;add.s64 _d651,_d75,_d665;
+ld.relaxed.gpu.global.u64 _d650,[_d651];add.s32 _r986,_r1331,64;and.b32 _r987,_r986,_r144;shr.u32 _r988,_r987,5;mul.wide.u32 _d666,_r988,8;add.s64 _d653,_d75,_d666;
+ld.relaxed.gpu.global.u64 _d652,[_d653];add.s32 _r989,_r1331,96;and.b32 _r990,_r989,_r144;shr.u32 _r991,_r990,5;mul.wide.u32 _d667,_r991,8;add.s64 _d655,_d75,_d667;
+ld.relaxed.gpu.global.u64 _d654,[_d655];add.s32 _r992,_r1331,128;and.b32 _r993,_r992,_r144;shr.u32 _r994,_r993,5;mul.wide.u32 _d668,_r994,8;add.s64 _d657,_d75,_d668;
+ld.relaxed.gpu.global.u64 _d656,[_d657];add.s32 _r995,_r1331,160;and.b32 _r996,_r995,_r144;shr.u32 _r997,_r996,5;mul.wide.u32 _d669,_r997,8;add.s64 _d659,_d75,_d669;
+ld.relaxed.gpu.global.u64 _d658,[_d659];add.s32 _r998,_r1331,192;and.b32 _r999,_r998,_r144;shr.u32 _r1000,_r999,5;mul.wide.u32 _d670,_r1000,8;add.s64 _d661,_d75,_d670;
+ld.relaxed.gpu.global.u64 _d660,[_d661];add.s32 _r1001,_r1331,224;and.b32 _r1002,_r1001,_r144;shr.u32 _r1003,_r1002,5;mul.wide.u32 _d671,_r1003,8;add.s64 _d663,_d75,_d671;
+ld.relaxed.gpu.global.u64 _d662,[_d663];cvt.u32.u64 _r1004,_d648;max.u32 _r152,_r138,32;and.b32 _r1005,_r1331,_r152;setp.ne.b32 _p455,_r1005,0;selp.b32 _r1006,-1,0,_p455;xor.b32 _r1007,_r1004,_r1006;
+and.b32 _r1008,_r1331,31;shr.u32 _r1009,_r1007,_r1008;not.b32 _r153,_r1009;setp.eq.b32 _p456,_r153,0;mov.b32 _r1327,32;@_p456 bra _L236;add.s32 _r1010,_r153,-1;not.b32 _r1011,_r153;
+and.b32 _r1012,_r1011,_r1010;popc.b32 _r1327,_r1012;_L236: and.b32 _r151,_r1331,-32;add.s32 _r1331,_r1327,_r1331;sub.s32 _r1013,_r1331,_r151;add.s32 _r1014,_r1013,-32;setp.lt.s32 _p457,_r1014,0;
+@_p457 bra _L237;cvt.u32.u64 _r1015,_d650;and.b32 _r1016,_r1331,_r152;setp.ne.b32 _p458,_r1016,0;selp.b32 _r1017,-1,0,_p458;xor.b32 _r1018,_r1015,_r1017;and.b32 _r1019,_r1331,31;
+shr.u32 _r1020,_r1018,_r1019;not.b32 _r155,_r1020;setp.eq.b32 _p459,_r155,0;mov.b32 _r1330,32;@_p459 bra _L238;add.s32 _r1021,_r155,-1;not.b32 _r1022,_r155;and.b32 _r1023,_r1022,_r1021;
+popc.b32 _r1330,_r1023;_L238: add.s32 _r1331,_r1330,_r1331;_L237: sub.s32 _r1024,_r1331,_r151;add.s32 _r1025,_r1024,-64;setp.lt.s32 _p460,_r1025,0;@_p460 bra _L239;cvt.u32.u64 _r145,_d652;
+and.b32 _r1026,_r1331,_r152;setp.ne.b32 _p461,_r1026,0;selp.b32 _r1027,-1,0,_p461;xor.b32 _r1028,_r145,_r1027;and.b32 _r1029,_r1331,31;shr.u32 _r1030,_r1028,_r1029;not.b32 _r156,_r1030;
+setp.eq.b32 _p462,_r156,0;mov.b32 _r1332,32;@_p462 bra _L240;add.s32 _r1031,_r156,-1;not.b32 _r1032,_r156;and.b32 _r1033,_r1032,_r1031;popc.b32 _r1332,_r1033;_L240: add.s32 _r1331,_r1332,_r1331;_L239:
+sub.s32 _r1034,_r1331,_r151;add.s32 _r1035,_r1034,-96;setp.lt.s32 _p463,_r1035,0;@_p463 bra _L241;cvt.u32.u64 _r146,_d654;and.b32 _r1036,_r1331,_r152;setp.ne.b32 _p464,_r1036,0;
+selp.b32 _r1037,-1,0,_p464;xor.b32 _r1038,_r146,_r1037;and.b32 _r1039,_r1331,31;shr.u32 _r1040,_r1038,_r1039;not.b32 _r157,_r1040;setp.eq.b32 _p465,_r157,0;mov.b32 _r1333,32;@_p465 bra _L242;
+add.s32 _r1041,_r157,-1;not.b32 _r1042,_r157;and.b32 _r1043,_r1042,_r1041;popc.b32 _r1333,_r1043;_L242: add.s32 _r1331,_r1333,_r1331;_L241: sub.s32 _r1044,_r1331,_r151;add.s32 _r1045,_r1044,-128;
+setp.lt.s32 _p466,_r1045,0;@_p466 bra _L243;cvt.u32.u64 _r147,_d656;and.b32 _r1046,_r1331,_r152;setp.ne.b32 _p467,_r1046,0;selp.b32 _r1047,-1,0,_p467;xor.b32 _r1048,_r147,_r1047;
+and.b32 _r1049,_r1331,31;shr.u32 _r1050,_r1048,_r1049;not.b32 _r158,_r1050;setp.eq.b32 _p468,_r158,0;mov.b32 _r1334,32;@_p468 bra _L244;add.s32 _r1051,_r158,-1;not.b32 _r1052,_r158;
+and.b32 _r1053,_r1052,_r1051;popc.b32 _r1334,_r1053;_L244: add.s32 _r1331,_r1334,_r1331;_L243: sub.s32 _r1054,_r1331,_r151;add.s32 _r1055,_r1054,-160;setp.lt.s32 _p469,_r1055,0;@_p469 bra _L245;
+cvt.u32.u64 _r148,_d658;and.b32 _r1056,_r1331,_r152;setp.ne.b32 _p470,_r1056,0;selp.b32 _r1057,-1,0,_p470;xor.b32 _r1058,_r148,_r1057;and.b32 _r1059,_r1331,31;shr.u32 _r1060,_r1058,_r1059;
+not.b32 _r159,_r1060;setp.eq.b32 _p471,_r159,0;mov.b32 _r1335,32;@_p471 bra _L246;add.s32 _r1061,_r159,-1;not.b32 _r1062,_r159;and.b32 _r1063,_r1062,_r1061;popc.b32 _r1335,_r1063;_L246:
+add.s32 _r1331,_r1335,_r1331;_L245: sub.s32 _r1064,_r1331,_r151;add.s32 _r1065,_r1064,-192;setp.lt.s32 _p472,_r1065,0;@_p472 bra _L247;cvt.u32.u64 _r149,_d660;and.b32 _r1066,_r1331,_r152;
+setp.ne.b32 _p473,_r1066,0;selp.b32 _r1067,-1,0,_p473;xor.b32 _r1068,_r149,_r1067;and.b32 _r1069,_r1331,31;shr.u32 _r1070,_r1068,_r1069;not.b32 _r160,_r1070;setp.eq.b32 _p474,_r160,0;
+mov.b32 _r1336,32;@_p474 bra _L248;add.s32 _r1071,_r160,-1;not.b32 _r1072,_r160;and.b32 _r1073,_r1072,_r1071;popc.b32 _r1336,_r1073;_L248: add.s32 _r1331,_r1336,_r1331;_L247:
+sub.s32 _r1074,_r1331,_r151;add.s32 _r1075,_r1074,-224;setp.lt.s32 _p475,_r1075,0;@_p475 bra _L249;cvt.u32.u64 _r150,_d662;and.b32 _r1076,_r1331,_r152;setp.ne.b32 _p476,_r1076,0;
+selp.b32 _r1077,-1,0,_p476;xor.b32 _r1078,_r150,_r1077;and.b32 _r1079,_r1331,31;shr.u32 _r1080,_r1078,_r1079;not.b32 _r161,_r1080;setp.eq.b32 _p477,_r161,0;mov.b32 _r1337,32;@_p477 bra _L250;
+add.s32 _r1081,_r161,-1;not.b32 _r1082,_r161;and.b32 _r1083,_r1082,_r1081;popc.b32 _r1337,_r1083;_L250: add.s32 _r1331,_r1337,_r1331;_L249: add.s32 _r1084,_r151,256;setp.ne.b32 _p478,_r1331,_r1084;
+sub.s32 _r1329,_r1331,_r141;setp.lt.s32 _p479,_r1329,0;and.pred _p480,_p478,_p479;@_p480 bra _L251;bra.uni _L235;_L251: and.b32 _r1085,_r1331,31;or.b32 _r1086,_r1085,32;mov.b64 _d675,1;
+shl.b64 _d674,_d675,_r1086;and.b32 _r1087,_r1331,_r144;shr.u32 _r1088,_r1087,5;mul.wide.u32 _d676,_r1088,8;add.s64 _d673,_d75,_d676;atom.relaxed.gpu.global.or.b64 _d672,[_d673],_d674;
+and.b32 _r1089,_r1331,_r152;setp.ne.b32 _p481,_r1089,0;cvt.u32.u64 _r1090,_d672;selp.b32 _r1091,-1,0,_p481;xor.b32 _r1092,_r1090,_r1091;shr.u32 _r1093,_r1092,_r1085;not.b32 _r154,_r1093;
+setp.eq.b32 _p482,_r154,0;mov.b32 _r1328,32;@_p482 bra _L252;add.s32 _r1094,_r154,-1;not.b32 _r1095,_r154;and.b32 _r1096,_r1095,_r1094;popc.b32 _r1328,_r1096;_L252: setp.eq.b32 _p483,_r1328,0;
+@_p483 bra _L229;add.s32 _r1331,_r1328,_r1331;sub.s32 _r1329,_r1331,_r141;bra.uni _L235;_L228: mov.b32 _r1326,0;bra.uni _L253;_L254: ld.relaxed.gpu.global.u64 _d639,[_d847];and.b64 _d640,_d639,1;
+setp.ne.b64 _p445,_d640,0;not.pred _p446,_p445;@_p446 bra _L227;_L253: .pragma "nounroll";mov.u64 _d78,%%globaltimer;sub.s64 _d79,_d78,_d857;ld.b64 _d634,[_d847+192];ld.b64 _d635,[_d634];
+shr.u64 _d636,_d635,3;setp.le.u64 _p442,_d79,_d636;@_p442 bra _L255;add.s32 _r1326,_r1326,1;setp.eq.b32 _p443,_r1326,8;mov.b64 _d857,_d78;@_p443 bra _L256;_L255: setp.gt.u64 _p444,_d79,32000;
+@_p444 bra _L257;bra.uni _L254;_L257: shr.u64 _d637,_d79,7;min.u64 _d638,_d637,4000;cvt.u32.u64 _r977,_d638;nanosleep.u32 _r977;bra.uni _L254;_L233: fence.acq_rel.sys;_L234:
+and.b32 _r1098,_r1331,65535;prmt.b32 _r1097,_r1098,0,0x123U;st.relaxed.sys.global.u32 [_d76],_r1097;setp.eq.b64 _p487,_d77,0;@_p487 bra _L231;@_p486 bra _L258;bra.uni _L259;_L258: fence.acq_rel.gpu;
+bra.uni _L260;_L259: fence.acq_rel.sys;_L260: shr.u32 _r1099,_r1097,8;prmt.b32 _r1100,_r139,0,0x123U;shr.u32 _r1101,_r1100,8;cvt.u64.u32 _d678,_r1101;shl.b64 _d679,_d678,32;cvt.u64.u32 _d680,_r1099;
+or.b64 _d677,_d679,_d680;st.mmio.relaxed.sys.global.u64 [_d77],_d677;_L231: sub.s32 _r1103,_r1331,_r142;mul.wide.u32 _d683,_r1103,8;not.b64 _d684,_d683;
+mov.u32 _r1102,%%lanemask_lt; shr.u32 _r1102,_r1102,31;cvt.u64.u32 _d685,_r1102;or.b64 _d682,_d685,_d684;atom.release.gpu.global.add.u64 _d681,[_d847],_d682;bra.uni _L226;_L256:
+ld.relaxed.gpu.global.u64 _d858,[_d841];_L261: .pragma "nounroll";shr.u64 _d80,_d858,32;setp.ne.b64 _p447,_d80,0;@_p447 bra _L262;or.b64 _d641,_d858,25769803776;
+atom.release.gpu.global.cas.b64 _d81,[_d841],_d858,_d641;setp.eq.b64 _p451,_d81,_d858;mov.b32 _r1338,6;mov.b64 _d858,_d81;@_p451 bra _L263;bra.uni _L261;_L219: fence.acq_rel.sys;_L220:
+shr.u32 _r1114,_r1111,8;prmt.b32 _r1115,_r133,0,0x123U;shr.u32 _r1116,_r1115,8;cvt.u64.u32 _d697,_r1116;shl.b64 _d698,_d697,32;cvt.u64.u32 _d699,_r1114;or.b64 _d696,_d698,_d699;
+st.mmio.relaxed.sys.global.u64 [_d70],_d696;_L217: shl.b64 _d702,_d60,3;not.b64 _d703,_d702;mov.u32 _r1117,%%lanemask_lt; shr.u32 _r1117,_r1117,31;cvt.u64.u32 _d704,_r1117;or.b64 _d701,_d704,_d703;
+atom.release.gpu.global.add.u64 _d700,[_d847],_d701;mov.b32 _r1338,26;bra.uni _L226;_L262: cvt.u32.u64 _r978,_d80;setp.gt.u64 _p448,_d858,111669149695;selp.b32 _r143,24,_r978,_p448;mov.b32 _r1338,7;
+setp.eq.b32 _p449,_r143,6;@_p449 bra _L263;setp.eq.b32 _p450,_r143,10;@_p450 bra _L263;mov.b32 _r1338,_r143;_L263: mov.b64 _d643,4;atom.relaxed.gpu.global.or.b64 _d642,[_d847],_d643;_L226:
+selp.b32 _r1118,0,26,_p403;setp.eq.b32 _p492,_r1338,26;selp.b32 _r1340,_r1118,_r1338,_p492;bra.uni _L185;_L176: mov.b32 _r1321,0;mov.b32 _r1304,_r1321;@_p634 bra _L264;
+ld.acquire.gpu.global.u64 _d476,[_d841];setp.gt.u64 _p297,_d476,4294967295;cvt.u32.u64 _r693,_d476;sub.s32 _r694,_r693,_r94;setp.lt.s32 _p298,_r694,0;or.pred _p299,_p297,_p298;
+selp.b32 _r1304,1,0,_p299;_L264: { .reg .pred vote,part; setp.ne.u32 vote,_r1304,0; setp.ne.u32 part,_r1259,0;
+@part barrier.red.popc.u32 _r695,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r695,0,vote; }setp.eq.b32 _p300,_r695,0;@_p300 bra _L175;mov.u64 _d477,%%globaltimer;mov.b32 _r1317,26;
+@_p634 bra _L265;ld.relaxed.gpu.global.u64 _d479,[_d847];cvt.u32.u64 _r696,_d479;shr.u32 _r697,_r696,3;setp.ne.b32 _p301,_r697,0;{ .reg .b32 tmp; mov.b64 {tmp,_r698},_d479; }sub.s32 _r699,_r698,_r697;
+and.b32 _r700,_r699,31;setp.eq.b32 _p302,_r700,0;selp.b32 _r701,-31,0,_p302;selp.b32 _r702,_r701,0,_p301;add.s32 _r703,_r94,_r697;sub.s32 _r704,_r698,_r703;add.s32 _r705,_r704,_r702;
+setp.gt.s32 _p303,_r705,-1;@_p303 bra _L265;ld.b64 _d45,[_d847+136];ld.v2.b64 {_d46,_d47},[_d847+144];ld.v4.b32 {_r95,_r96,_r97,_r706},[_d847+160];mov.b64 _d481,2;
+atom.release.gpu.global.or.b64 _d480,[_d847],_d481;and.b64 _d482,_d480,2;setp.ne.b64 _p304,_d482,0;@_p304 bra _L265;and.b64 _d483,_d480,1;setp.ne.b64 _p305,_d483,0;not.pred _p306,_p305;
+@_p306 bra _L266;mov.u64 _d848,%%globaltimer;ld.relaxed.gpu.global.u64 _d484,[_d847];and.b64 _d485,_d484,1;setp.ne.b64 _p307,_d485,0;not.pred _p308,_p307;@_p308 bra _L266;bra.uni _L267;_L266:
+mov.b64 _d497,3;atom.acquire.gpu.global.xor.b64 _d496,[_d847],_d497;{ .reg .b32 tmp; mov.b64 {tmp,_r98},_d496; }cvt.u32.u64 _r709,_d496;shr.u32 _r710,_r709,3;sub.s32 _r99,_r98,_r710;
+shr.u64 _d498,_d496,2;and.b64 _d499,_d498,1;setp.ne.b64 _p319,_d499,0;setp.eq.b32 _p320,_r710,0;or.pred _p321,_p319,_p320;mov.b32 _r1310,_r99;@_p321 bra _L268;bra.uni _L269;_L268:
+setp.eq.b32 _p352,_r1310,_r99;@_p352 bra _L270;and.b32 _r119,_r97,1;setp.eq.b32 _p353,_r119,0;@_p353 bra _L271;bra.uni _L272;_L271: fence.acq_rel.gpu;bra.uni _L273;_L188: cvt.u64.u32 _d854,_r1340;
+_L179: setp.ne.b64 _p510,_d854,0;selp.b32 _r1130,1,0,_p510;{ .reg .pred vote,part; setp.ne.u32 vote,_r1130,0; setp.ne.u32 part,_r1259,0;
+@part barrier.red.popc.u32 _r1129,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r1129,0,vote; }setp.eq.b32 _p511,_r1129,0;mov.b32 _r1321,0;@_p511 bra _L274;@_p634 bra _L275;
+cvt.u32.u64 _r1131,_d854;st.shared.u32 [_r1258],_r1131;_L275: { .reg .pred vote,part; setp.ne.u32 vote,_r297,0; setp.ne.u32 part,_r1259,0;
+@part barrier.red.popc.u32 _r1132,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r1132,0,vote; }ld.shared.u32 _r1133,[_r1258];mov.b32 _r1135,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1135,0; setp.ne.u32 part,_r1259,0;@part barrier.red.popc.u32 _r1134,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r1134,0,vote; }
+setp.gt.u32 _p512,_r1133,25;selp.b32 _r1321,24,_r1133,_p512;_L274: mov.u64 _d711,%%globaltimer;sub.s64 _d713,_d711,_d558;setp.lt.u64 _p513,_d713,50000;or.pred _p514,_p634,_p513;@_p514 bra _L276;
+atom.relaxed.gpu.global.add.u64 _d712,[_d840],_d713;_L276: @_p662 bra _L277;bra.uni _L172;_L277: mov.b32 _r1137,-1;atom.relaxed.gpu.global.add.u32 _r1136,[_d838],_r1137;bra.uni _L172;_L278:
+setp.eq.b32 _p350,_r1307,0;@_p350 bra _L268;add.s32 _r1310,_r1307,_r1310;sub.s32 _r1308,_r1310,_r98;_L279: setp.lt.s32 _p351,_r1308,0;@_p351 bra _L269;bra.uni _L268;_L269: .pragma "nounroll";
+add.s32 _r101,_r95,-1;and.b32 _r711,_r1310,_r101;shr.u32 _r712,_r711,5;mul.wide.u32 _d516,_r712,8;add.s64 _d501,_d45,_d516;ld.relaxed.gpu.global.u64 _d500,[_d501];add.s32 _r713,_r1310,32;
+and.b32 _r714,_r713,_r101;shr.u32 _r715,_r714,5;mul.wide.u32 _d517,_r715,8;add.s64 _d503,_d45,_d517;ld.relaxed.gpu.global.u64 _d502,[_d503];add.s32 _r716,_r1310,64;and.b32 _r717,_r716,_r101;
+shr.u32 _r718,_r717,5;mul.wide.u32 _d518,_r718,8;add.s64 _d505,_d45,_d518;ld.relaxed.gpu.global.u64 _d504,[_d505];add.s32 _r719,_r1310,96;and.b32 _r720,_r719,_r101;shr.u32 _r721,_r720,5;
+mul.wide.u32 _d519,_r721,8;add.s64 _d507,_d45,_d519;ld.relaxed.gpu.global.u64 _d506,[_d507];add.s32 _r722,_r1310,128;and.b32 _r723,_r722,_r101;shr.u32 _r724,_r723,5;mul.wide.u32 _d520,_r724,8;
+add.s64 _d509,_d45,_d520;ld.relaxed.gpu.global.u64 _d508,[_d509];add.s32 _r725,_r1310,160;and.b32 _r726,_r725,_r101;shr.u32 _r727,_r726,5;mul.wide.u32 _d521,_r727,8;add.s64 _d511,_d45,_d521;
+ld.relaxed.gpu.global.u64 _d510,[_d511];add.s32 _r728,_r1310,192;and.b32 _r729,_r728,_r101;shr.u32 _r730,_r729,5;mul.wide.u32 _d522,_r730,8;add.s64 _d513,_d45,_d522;
+ld.relaxed.gpu.global.u64 _d512,[_d513];add.s32 _r731,_r1310,224;and.b32 _r732,_r731,_r101;shr.u32 _r733,_r732,5;mul.wide.u32 _d523,_r733,8;add.s64 _d515,_d45,_d523;
+ld.relaxed.gpu.global.u64 _d514,[_d515];cvt.u32.u64 _r734,_d500;max.u32 _r109,_r95,32;and.b32 _r735,_r1310,_r109;setp.ne.b32 _p322,_r735,0;selp.b32 _r736,-1,0,_p322;xor.b32 _r737,_r734,_r736;
+and.b32 _r738,_r1310,31;shr.u32 _r739,_r737,_r738;not.b32 _r110,_r739;setp.eq.b32 _p323,_r110,0;mov.b32 _r1306,32;@_p323 bra _L280;add.s32 _r740,_r110,-1;not.b32 _r741,_r110;and.b32 _r742,_r741,_r740;
+popc.b32 _r1306,_r742;_L280: and.b32 _r108,_r1310,-32;add.s32 _r1310,_r1306,_r1310;sub.s32 _r743,_r1310,_r108;add.s32 _r744,_r743,-32;setp.lt.s32 _p324,_r744,0;@_p324 bra _L281;
+cvt.u32.u64 _r745,_d502;and.b32 _r746,_r1310,_r109;setp.ne.b32 _p325,_r746,0;selp.b32 _r747,-1,0,_p325;xor.b32 _r748,_r745,_r747;and.b32 _r749,_r1310,31;shr.u32 _r750,_r748,_r749;not.b32 _r112,_r750;
+setp.eq.b32 _p326,_r112,0;mov.b32 _r1309,32;@_p326 bra _L282;add.s32 _r751,_r112,-1;not.b32 _r752,_r112;and.b32 _r753,_r752,_r751;popc.b32 _r1309,_r753;_L282: add.s32 _r1310,_r1309,_r1310;_L281:
+sub.s32 _r754,_r1310,_r108;add.s32 _r755,_r754,-64;setp.lt.s32 _p327,_r755,0;@_p327 bra _L283;cvt.u32.u64 _r102,_d504;and.b32 _r756,_r1310,_r109;setp.ne.b32 _p328,_r756,0;selp.b32 _r757,-1,0,_p328;
+xor.b32 _r758,_r102,_r757;and.b32 _r759,_r1310,31;shr.u32 _r760,_r758,_r759;not.b32 _r113,_r760;setp.eq.b32 _p329,_r113,0;mov.b32 _r1311,32;@_p329 bra _L284;add.s32 _r761,_r113,-1;not.b32 _r762,_r113;
+and.b32 _r763,_r762,_r761;popc.b32 _r1311,_r763;_L284: add.s32 _r1310,_r1311,_r1310;_L283: sub.s32 _r764,_r1310,_r108;add.s32 _r765,_r764,-96;setp.lt.s32 _p330,_r765,0;@_p330 bra _L285;
+cvt.u32.u64 _r103,_d506;and.b32 _r766,_r1310,_r109;setp.ne.b32 _p331,_r766,0;selp.b32 _r767,-1,0,_p331;xor.b32 _r768,_r103,_r767;and.b32 _r769,_r1310,31;shr.u32 _r770,_r768,_r769;not.b32 _r114,_r770;
+setp.eq.b32 _p332,_r114,0;mov.b32 _r1312,32;@_p332 bra _L286;add.s32 _r771,_r114,-1;not.b32 _r772,_r114;and.b32 _r773,_r772,_r771;popc.b32 _r1312,_r773;_L286: add.s32 _r1310,_r1312,_r1310;_L285:
+sub.s32 _r774,_r1310,_r108;add.s32 _r775,_r774,-128;setp.lt.s32 _p333,_r775,0;@_p333 bra _L287;cvt.u32.u64 _r104,_d508;and.b32 _r776,_r1310,_r109;setp.ne.b32 _p334,_r776,0;selp.b32 _r777,-1,0,_p334;
+xor.b32 _r778,_r104,_r777;and.b32 _r779,_r1310,31;shr.u32 _r780,_r778,_r779;not.b32 _r115,_r780;setp.eq.b32 _p335,_r115,0;mov.b32 _r1313,32;@_p335 bra _L288;add.s32 _r781,_r115,-1;not.b32 _r782,_r115;
+and.b32 _r783,_r782,_r781;popc.b32 _r1313,_r783;_L288: add.s32 _r1310,_r1313,_r1310;_L287: sub.s32 _r784,_r1310,_r108;add.s32 _r785,_r784,-160;setp.lt.s32 _p336,_r785,0;@_p336 bra _L289;
+cvt.u32.u64 _r105,_d510;and.b32 _r786,_r1310,_r109;setp.ne.b32 _p337,_r786,0;selp.b32 _r787,-1,0,_p337;xor.b32 _r788,_r105,_r787;and.b32 _r789,_r1310,31;shr.u32 _r790,_r788,_r789;not.b32 _r116,_r790;
+setp.eq.b32 _p338,_r116,0;mov.b32 _r1314,32;@_p338 bra _L290;add.s32 _r791,_r116,-1;not.b32 _r792,_r116;and.b32 _r793,_r792,_r791;popc.b32 _r1314,_r793;_L290: add.s32 _r1310,_r1314,_r1310;_L289:
+sub.s32 _r794,_r1310,_r108;add.s32 _r795,_r794,-192;setp.lt.s32 _p339,_r795,0;@_p339 bra _L291;cvt.u32.u64 _r106,_d512;and.b32 _r796,_r1310,_r109;setp.ne.b32 _p340,_r796,0;selp.b32 _r797,-1,0,_p340;
+xor.b32 _r798,_r106,_r797;and.b32 _r799,_r1310,31;shr.u32 _r800,_r798,_r799;not.b32 _r117,_r800;setp.eq.b32 _p341,_r117,0;mov.b32 _r1315,32;@_p341 bra _L292;add.s32 _r801,_r117,-1;not.b32 _r802,_r117;
+and.b32 _r803,_r802,_r801;popc.b32 _r1315,_r803;_L292: add.s32 _r1310,_r1315,_r1310;_L291: sub.s32 _r804,_r1310,_r108;add.s32 _r805,_r804,-224;setp.lt.s32 _p342,_r805,0;@_p342 bra _L293;
+cvt.u32.u64 _r107,_d514;and.b32 _r806,_r1310,_r109;setp.ne.b32 _p343,_r806,0;selp.b32 _r807,-1,0,_p343;xor.b32 _r808,_r107,_r807;and.b32 _r809,_r1310,31;shr.u32 _r810,_r808,_r809;not.b32 _r118,_r810;
+setp.eq.b32 _p344,_r118,0;mov.b32 _r1316,32;@_p344 bra _L294;add.s32 _r811,_r118,-1;not.b32 _r812,_r118;and.b32 _r813,_r812,_r811;popc.b32 _r1316,_r813;_L294: add.s32 _r1310,_r1316,_r1310;_L293:
+add.s32 _r814,_r108,256;setp.ne.b32 _p345,_r1310,_r814;sub.s32 _r1308,_r1310,_r98;setp.lt.s32 _p346,_r1308,0;and.pred _p347,_p345,_p346;@_p347 bra _L295;bra.uni _L279;_L295: and.b32 _r815,_r1310,31;
+or.b32 _r816,_r815,32;mov.b64 _d527,1;shl.b64 _d526,_d527,_r816;and.b32 _r817,_r1310,_r101;shr.u32 _r818,_r817,5;mul.wide.u32 _d528,_r818,8;add.s64 _d525,_d45,_d528;
+atom.relaxed.gpu.global.or.b64 _d524,[_d525],_d526;and.b32 _r819,_r1310,_r109;setp.ne.b32 _p348,_r819,0;cvt.u32.u64 _r820,_d524;selp.b32 _r821,-1,0,_p348;xor.b32 _r822,_r820,_r821;
+shr.u32 _r823,_r822,_r815;not.b32 _r111,_r823;setp.eq.b32 _p349,_r111,0;mov.b32 _r1307,32;@_p349 bra _L278;add.s32 _r824,_r111,-1;not.b32 _r825,_r111;and.b32 _r826,_r825,_r824;popc.b32 _r1307,_r826;
+bra.uni _L278;_L267: mov.b32 _r1305,0;bra.uni _L296;_L297: ld.relaxed.gpu.global.u64 _d491,[_d847];and.b64 _d492,_d491,1;setp.ne.b64 _p312,_d492,0;not.pred _p313,_p312;@_p313 bra _L266;_L296:
+.pragma "nounroll";mov.u64 _d48,%%globaltimer;sub.s64 _d49,_d48,_d848;ld.b64 _d486,[_d847+192];ld.b64 _d487,[_d486];shr.u64 _d488,_d487,3;setp.le.u64 _p309,_d49,_d488;@_p309 bra _L298;
+add.s32 _r1305,_r1305,1;setp.eq.b32 _p310,_r1305,8;mov.b64 _d848,_d48;@_p310 bra _L299;_L298: setp.gt.u64 _p311,_d49,32000;@_p311 bra _L300;bra.uni _L297;_L300: shr.u64 _d489,_d49,7;
+min.u64 _d490,_d489,4000;cvt.u32.u64 _r707,_d490;nanosleep.u32 _r707;bra.uni _L297;_L272: fence.acq_rel.sys;_L273: and.b32 _r828,_r1310,65535;prmt.b32 _r827,_r828,0,0x123U;
+st.relaxed.sys.global.u32 [_d46],_r827;setp.eq.b64 _p354,_d47,0;@_p354 bra _L270;@_p353 bra _L301;bra.uni _L302;_L301: fence.acq_rel.gpu;bra.uni _L303;_L302: fence.acq_rel.sys;_L303:
+shr.u32 _r829,_r827,8;prmt.b32 _r830,_r96,0,0x123U;shr.u32 _r831,_r830,8;cvt.u64.u32 _d530,_r831;shl.b64 _d531,_d530,32;cvt.u64.u32 _d532,_r829;or.b64 _d529,_d531,_d532;
+st.mmio.relaxed.sys.global.u64 [_d47],_d529;_L270: sub.s32 _r833,_r1310,_r99;mul.wide.u32 _d535,_r833,8;not.b64 _d536,_d535;mov.u32 _r832,%%lanemask_lt; shr.u32 _r832,_r832,31;cvt.u64.u32 _d537,_r832;
+or.b64 _d534,_d537,_d536;atom.release.gpu.global.add.u64 _d533,[_d847],_d534;_L265: mov.u64 _d538,%%globaltimer;mov.b64 _d850,0;@_p634 bra _L304;max.u64 _d478,_d16,_d477;sub.s64 _d44,_d478,_d477;
+ld.b64 _d52,[_d847+192];mov.pred _p659,0;_L305: .pragma "nounroll";setp.ne.b32 _p355,_r1317,26;mov.b32 _r1320,_r1317;@_p355 bra _L306;ld.acquire.gpu.global.u64 _d853,[_d841];
+setp.gt.u64 _p356,_d853,4294967295;cvt.u32.u64 _r834,_d853;sub.s32 _r1318,_r834,_r94;setp.gt.s32 _p357,_r1318,-1;or.pred _p358,_p356,_p357;@_p358 bra _L307;ld.b32 _r835,[_d847+168];
+and.b32 _r120,_r835,1;setp.eq.b32 _p359,_r120,0;add.s64 _d546,_d847,536;@_p359 bra _L308;bra.uni _L309;_L308: ld.b64 _d53,[_d847+176];add.s64 _d539,_d53,60;ld.acquire.sys.global.u32 _r839,[_d539];
+prmt.b32 _r121,_r839,0,0x123U;and.b32 _r840,_r121,240;setp.ne.b32 _p362,_r840,208;@_p362 bra _L310;add.s64 _d544,_d53,52;ld.relaxed.sys.global.u32 _r842,[_d544];ld.b64 _d54,[_d847+264];
+setp.eq.b64 _p364,_d54,0;@_p364 bra _L311;ld.acquire.sys.global.u32 _r844,[_d54];setp.ne.b32 _p365,_r844,0;mov.b64 _d851,34359738368;@_p365 bra _L312;_L311: shr.u32 _r843,_r842,24;
+cvt.u16.u32 _s1,_r843;add.s16 _s7,_s1,-18;setp.lt.u16 _p366,_s7,2;@_p366 bra _L313;mov.b64 _d851,34359738368;setp.eq.b16 _p367,_s1,240;@_p367 bra _L312;setp.ne.b16 _p368,_s1,21;@_p368 bra _L314;
+bra.uni _L312;_L314: mov.b64 _d851,30064771072;bra.uni _L312;_L309: ld.relaxed.gpu.global.u32 _r836,[_d546];setp.eq.b32 _p360,_r836,0;@_p360 bra _L315;bra.uni _L316;_L315: mov.b32 _r838,1;
+atom.relaxed.gpu.global.or.b32 _r837,[_d546],_r838;setp.eq.b32 _p361,_r837,0;@_p361 bra _L308;bra.uni _L316;_L310: add.s32 _r841,_r121,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s4},_r841; }
+cvt.u16.u64 _s5,_d853;setp.eq.b16 _p363,_s4,_s5;@_p363 bra _L317;sub.s16 _s6,_s4,_s5;cvt.u64.u16 _d540,_s6;add.s64 _d541,_d853,_d540;and.b64 _d543,_d541,4294967295;
+atom.release.gpu.global.cas.b64 _d542,[_d841],_d853,_d543;bra.uni _L317;_L313: mov.b64 _d851,38654705664;_L312: ld.relaxed.gpu.global.u64 _d852,[_d841];_L318: .pragma "nounroll";
+setp.gt.u64 _p369,_d852,4294967295;@_p369 bra _L317;or.b64 _d545,_d852,_d851;atom.release.gpu.global.cas.b64 _d55,[_d841],_d852,_d545;setp.eq.b64 _p370,_d55,_d852;mov.b64 _d852,_d55;@_p370 bra _L317;
+bra.uni _L318;_L317: @_p359 bra _L316;mov.b32 _r845,0;st.relaxed.gpu.global.u32 [_d546],_r845;_L316: ld.acquire.gpu.global.u64 _d853,[_d841];cvt.u32.u64 _r846,_d853;sub.s32 _r1318,_r846,_r94;_L307:
+setp.lt.u64 _p371,_d853,4294967296;setp.lt.s32 _p372,_r1318,0;mov.b32 _r1320,26;and.pred _p373,_p371,_p372;@_p373 bra _L306;{ .reg .b32 tmp; mov.b64 {tmp,_r847},_d853; }
+setp.gt.u64 _p374,_d853,111669149695;selp.b32 _r122,24,_r847,_p374;mov.b32 _r1319,7;setp.eq.b32 _p375,_r122,10;@_p375 bra _L319;setp.eq.b32 _p376,_r122,6;@_p376 bra _L319;setp.ne.b32 _p377,_r122,0;
+@_p377 bra _L320;mov.b32 _r1319,26;bra.uni _L319;_L320: mov.b32 _r1319,_r122;_L319: setp.eq.b32 _p378,_r1319,26;selp.b32 _r1320,0,_r1319,_p378;_L306: setp.eq.b32 _p379,_r1320,26;@_p379 bra _L321;
+bra.uni _L322;_L321: mov.b64 _d850,6;@_p659 bra _L304;mov.u64 _d547,%%globaltimer;sub.s64 _d56,_d547,_d538;min.u64 _d548,_d44,3000;setp.gt.u64 _p380,_d548,_d56;@_p380 bra _L323;shr.u64 _d549,_d547,17;
+cvt.u32.u64 _r848,_d549;or.b32 _r852,_r848,1;add.s64 _d550,_d52,32;ld.relaxed.gpu.global.u32 _r851,[_d550];sub.s32 _r849,_r851,_r852;setp.lt.u32 _p381,_r849,3;@_p381 bra _L323;
+setp.ne.b32 _p382,_r851,0;@_p382 bra _L324;bra.uni _L325;_L324: atom.relaxed.gpu.global.cas.b32 _r850,[_d550],_r851,_r852;setp.eq.b32 _p383,_r850,_r851;@_p383 bra _L325;bra.uni _L323;_L325:
+ld.b64 _d57,[_d52+24];setp.eq.b64 _p384,_d57,0;mov.pred _p660,0;@_p384 bra _L326;ld.relaxed.sys.global.u32 _r853,[_d57];setp.ne.b32 _p660,_r853,0;_L326: setp.eq.b32 _p385,_r851,0;
+xor.pred _p386,_p385,_p660;not.pred _p387,_p386;@_p387 bra _L327;selp.b32 _r854,0,_r852,_p660;st.relaxed.gpu.global.u32 [_d550],_r854;_L327: mov.b64 _d850,10;@_p660 bra _L304;_L323:
+setp.ge.u64 _p659,_d56,_d44;setp.lt.u64 _p388,_d56,32001;@_p388 bra _L305;shr.u64 _d551,_d56,7;min.u64 _d552,_d551,4000;cvt.u32.u64 _r855,_d552;nanosleep.u32 _r855;bra.uni _L305;_L322:
+cvt.u64.u32 _d850,_r1320;_L304: setp.ne.b64 _p389,_d850,0;selp.b32 _r857,1,0,_p389;{ .reg .pred vote,part; setp.ne.u32 vote,_r857,0; setp.ne.u32 part,_r1259,0;
+@part barrier.red.popc.u32 _r856,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r856,0,vote; }setp.eq.b32 _p390,_r856,0;mov.b32 _r1321,0;@_p390 bra _L328;@_p634 bra _L329;cvt.u32.u64 _r858,_d850;
+st.shared.u32 [_r1258],_r858;_L329: { .reg .pred vote,part; setp.ne.u32 vote,_r297,0; setp.ne.u32 part,_r1259,0;
+@part barrier.red.popc.u32 _r859,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r859,0,vote; }ld.shared.u32 _r860,[_r1258];mov.b32 _r862,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r862,0; setp.ne.u32 part,_r1259,0;@part barrier.red.popc.u32 _r861,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r861,0,vote; }setp.gt.u32 _p391,_r860,25;
+selp.b32 _r1321,24,_r860,_p391;_L328: mov.u64 _d553,%%globaltimer;sub.s64 _d555,_d553,_d538;setp.lt.u64 _p392,_d555,50000;or.pred _p393,_p634,_p392;@_p393 bra _L175;
+atom.relaxed.gpu.global.add.u64 _d554,[_d840],_d555;bra.uni _L175;_L299: ld.relaxed.gpu.global.u64 _d849,[_d841];_L330: .pragma "nounroll";shr.u64 _d50,_d849,32;setp.ne.b64 _p314,_d50,0;
+@_p314 bra _L331;or.b64 _d493,_d849,25769803776;atom.release.gpu.global.cas.b64 _d51,[_d841],_d849,_d493;setp.eq.b64 _p318,_d51,_d849;mov.b32 _r1317,6;mov.b64 _d849,_d51;@_p318 bra _L332;
+bra.uni _L330;_L331: cvt.u32.u64 _r708,_d50;setp.gt.u64 _p315,_d849,111669149695;selp.b32 _r100,24,_r708,_p315;mov.b32 _r1317,7;setp.eq.b32 _p316,_r100,6;@_p316 bra _L332;setp.eq.b32 _p317,_r100,10;
+@_p317 bra _L332;mov.b32 _r1317,_r100;_L332: mov.b64 _d495,4;atom.relaxed.gpu.global.or.b64 _d494,[_d847],_d495;bra.uni _L265;_L178: not.pred _p515,_p4;and.pred _p516,_p635,_p515;mov.b32 _r1342,0;
+@_p516 bra _L333;bra.uni _L173;_L333: setp.ne.b32 _p517,_r1321,0;@_p517 bra _L334;bra.uni _L335;_L334: ld.relaxed.gpu.global.u64 _d714,[_d839];setp.ne.b32 _p520,_r1321,8;mov.b32 _r1341,3;
+@_p520 bra _L336;ld.b32 _r1140,[_d847+248];ld.relaxed.gpu.global.u64 _d715,[_d847];and.b64 _d716,_d715,4;setp.eq.b64 _p521,_d716,0;@_p521 bra _L337;bra.uni _L336;_L337: @_p661 bra _L338;
+ld.acquire.gpu.global.u64 _d717,[_d841];ld.b64 _d719,[_d847+176];add.s64 _d718,_d719,60;ld.acquire.sys.global.u32 _r1142,[_d718];prmt.b32 _r164,_r1142,0,0x123U;and.b32 _r1143,_r164,240;
+setp.ne.b32 _p522,_r1143,208;mov.pred _p665,-1;@_p522 bra _L339;add.s64 _d720,_d719,52;ld.relaxed.sys.global.u32 _r1144,[_d720];and.b32 _r1145,_r1144,-16777216;setp.eq.b32 _p665,_r1145,-268435456;
+_L339: cvt.u32.u64 _r1138,_d714;{ .reg .b32 tmp; mov.b64 {tmp,_r1139},_d714; }setp.ne.b32 _p518,_r1140,0;setp.eq.b32 _p519,_r94,_r1139;selp.b32 _r1141,_r1138,_r94,_p519;
+selp.b32 _r163,_r1141,_r94,_p518;add.s32 _r1146,_r164,65536;shr.u32 _r1147,_r1146,16;cvt.u32.u64 _r1148,_d717;sub.s32 _r1149,_r1147,_r1148;and.b32 _r1150,_r1149,65535;selp.b32 _r1151,_r1150,0,_p665;
+sub.s32 _r1152,_r1148,_r163;add.s32 _r1153,_r1152,_r1151;setp.lt.s32 _p523,_r1153,0;@_p523 bra _L336;_L338: add.s64 _d722,_d847,520;ld.relaxed.gpu.global.u64 _d721,[_d722];cvt.u64.u32 _d724,_r94;
+or.b64 _d723,_d724,4294967296;setp.eq.b64 _p524,_d721,_d723;selp.b32 _r1341,1,2,_p524;st.relaxed.gpu.global.u64 [_d722],_d723;_L336: setp.eq.b32 _p525,_r1341,2;mov.b32 _r1342,2;@_p525 bra _L173;
+add.s32 _r1154,_r1321,-6;and.b32 _r1155,_r1154,-5;setp.eq.b32 _p526,_r1155,0;mov.b32 _r1342,_r1341;@_p526 bra _L173;add.s64 _d725,_d847,552;mov.b32 _r1156,1;st.relaxed.gpu.global.u32 [_d725],_r1156;
+mov.b32 _r1342,_r1341;bra.uni _L173;_L335: cvt.u64.u32 _d728,_r94;or.b64 _d727,_d728,4294967296;add.s64 _d726,_d847,520;st.relaxed.gpu.global.u64 [_d726],_d727;mov.b32 _r1342,0;mov.b32 _r1321,_r1342;
+_L173: setp.ne.b32 _p527,_r1321,0;@_p527 bra _L340;bra.uni _L166;_L340: setp.eq.b32 _p528,_r1342,3;selp.b32 _r1158,1,0,_p528;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1158,0; setp.ne.u32 part,_r1259,0;@part barrier.red.popc.u32 _r1157,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r1157,0,vote; }
+setp.eq.b32 _p529,_r1157,0;@_p529 bra _L166;bra.uni _L341;_L168: setp.eq.b32 _p536,_r1303,_r60;@_p536 bra _L105;add.s32 _r1303,_r1303,1;bra.uni _L164;_L341: setp.ne.b64 _p530,_d100,0;
+and.pred _p531,_p530,_p635;@_p531 bra _L342;bra.uni _L106;_L342: ld.b64 _d84,[_d847+192];ld.b64 _d729,[_d84+96];setp.eq.b64 _p532,_d729,0;@_p532 bra _L106;add.s64 _d730,_d84,104;mov.b32 _r1160,1;
+atom.relaxed.gpu.global.add.u32 _r1159,[_d730],_r1160;add.s32 _r165,_r1159,1;and.b32 _r166,_r165,15;shl.b32 _r1162,_r1160,_r166;add.s64 _d744,_d84,108;
+atom.acquire.gpu.global.or.b32 _r1161,[_d744],_r1162;and.b32 _r1163,_r1162,_r1161;setp.ne.b32 _p533,_r1163,0;@_p533 bra _L106;ld.b64 _d745,[_d84+96];mul.wide.u32 _d746,_r166,64;
+add.s64 _d731,_d745,_d746;mov.b64 _d732,0;st.relaxed.sys.global.u64 [_d731],_d732;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d733,[_d847];shr.u64 _d738,_d733,32;
+ld.acquire.gpu.global.u64 _d734,[_d841];and.b64 _d736,_d734,4294967295;add.s64 _d735,_d731,40;st.relaxed.sys.global.u64 [_d735],_d736;add.s64 _d737,_d731,32;st.relaxed.sys.global.u64 [_d737],_d738;
+add.s64 _d739,_d731,24;st.relaxed.sys.global.u64 [_d739],_d732;add.s64 _d740,_d731,16;st.relaxed.sys.global.u64 [_d740],_d847;shl.b32 _r1171,_r1321,16;or.b32 _r1172,_r1171,773;
+mov.u32 _r1164,%%ctaid.x;mov.u32 _r1165,%%ctaid.y;mov.u32 _r1166,%%ctaid.z;mov.u32 _r1167,%%nctaid.y;mad.lo.s32 _r1173,_r1167,_r1166,_r1165;mov.u32 _r1168,%%nctaid.x;
+mad.lo.s32 _r1174,_r1173,_r1168,_r1164;cvt.u64.u32 _d747,_r1174;shl.b64 _d748,_d747,32;cvt.u64.u32 _d749,_r1172;or.b64 _d742,_d748,_d749;add.s64 _d741,_d731,8;st.relaxed.sys.global.u64 [_d741],_d742;
+cvt.u64.u32 _d743,_r165;st.release.sys.global.u64 [_d731],_d743;not.b32 _r1170,_r1162;atom.release.gpu.global.and.b32 _r1169,[_d744],_r1170;bra.uni _L106;_L103: add.s32 _r18,_r18,_r1261;
+setp.ge.u32 _p546,_r18,_r4;and.pred _p547,_p546,_p3;@_p547 bra _L343;bra.uni _L51;_L343: mov.b32 _r18,0;mov.pred _p2,-1;mov.pred _p3,0;bra.uni _L51;_L49: setp.ne.b32 _p549,_r1321,26;@_p549 bra _L46;
+mov.b32 _r1180,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1180,0; setp.ne.u32 part,_r1259,0;@part barrier.red.popc.u32 _r1179,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r1179,0,vote; }_L48:
+setp.ge.u32 _p550,_r1257,_r4;or.pred _p551,_p636,_p550;mov.b32 _r1181,26;mov.b32 _r1321,_r1181;@_p551 bra _L344;bra.uni _L345;_L344: mov.b32 _r1344,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1344,0; setp.ne.u32 part,_r1259,0;@part barrier.red.popc.u32 _r1188,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r1188,0,vote; }
+setp.ne.b32 _p567,_r1321,26;selp.b32 _r1190,1,0,_p567;{ .reg .pred vote,part; setp.ne.u32 vote,_r1190,0; setp.ne.u32 part,_r1259,0;
+@part barrier.red.popc.u32 _r1189,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r1189,0,vote; }setp.eq.b32 _p568,_r1189,0;@_p568 bra _L346;_L347: .pragma "nounroll";add.s32 _r1344,_r1344,1;
+setp.eq.b32 _p569,_r1321,26;selp.b32 _r1193,0,_r1321,_p569;setp.eq.b32 _p570,_r1344,_r1193;selp.b32 _r1192,1,0,_p570;{ .reg .pred vote,part; setp.ne.u32 vote,_r1192,0; setp.ne.u32 part,_r1259,0;
+@part barrier.red.popc.u32 _r1191,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r1191,0,vote; }setp.eq.b32 _p571,_r1191,0;@_p571 bra _L347;setp.gt.u32 _p572,_r1344,25;
+selp.b32 _r1321,24,_r1344,_p572;_L346: setp.ne.b32 _p573,_r1321,26;@_p573 bra _L46;mov.u64 _d771,%%globaltimer;mov.b64 _d859,0;mov.u64 _d772,%%globaltimer;@_p634 bra _L348;max.u64 _d773,_d16,_d771;
+sub.s64 _d87,_d773,_d771;add.s64 _d88,_d5,_d113;mov.pred _p666,0;mov.b32 _r1345,0;mov.b32 _r1346,_r1345;_L349: .pragma "nounroll";add.s32 _r1346,_r1346,1;and.b32 _r168,_r1346,31;
+setp.ge.u32 _p574,_r1345,_r4;@_p574 bra _L350;mul.wide.u32 _d774,_r1345,8;add.s64 _d860,_d88,_d774;mov.b32 _r1347,_r1345;_L351: .pragma "nounroll";ld.acquire.sys.global.u64 _d775,[_d860];
+setp.gt.u64 _p575,_d775,_d17;mov.b32 _r1345,_r1347;@_p575 bra _L352;bra.uni _L350;_L352: add.s32 _r1347,_r1347,1;add.s64 _d860,_d860,8;setp.eq.b32 _p576,_r4,_r1347;mov.b32 _r1345,_r4;@_p576 bra _L350;
+bra.uni _L351;_L350: setp.ne.b32 _p577,_r168,0;setp.ge.u32 _p578,_r1345,_r4;or.pred _p579,_p577,_p578;mov.b32 _r1348,_r1345;@_p579 bra _L353;bra.uni _L354;_L353: setp.eq.b32 _p604,_r1345,_r4;
+selp.b32 _r1349,0,26,_p604;_L355: setp.eq.b32 _p605,_r1349,26;@_p605 bra _L356;bra.uni _L357;_L356: mov.b64 _d859,6;@_p666 bra _L348;mov.u64 _d801,%%globaltimer;sub.s64 _d95,_d801,_d772;
+min.u64 _d802,_d87,3000;setp.gt.u64 _p606,_d802,_d95;@_p606 bra _L358;shr.u64 _d803,_d801,17;cvt.u32.u64 _r1210,_d803;or.b32 _r1214,_r1210,1;add.s64 _d804,_d105,32;
+ld.relaxed.gpu.global.u32 _r1213,[_d804];sub.s32 _r1211,_r1213,_r1214;setp.lt.u32 _p607,_r1211,3;@_p607 bra _L358;setp.ne.b32 _p608,_r1213,0;@_p608 bra _L359;bra.uni _L360;_L359:
+atom.relaxed.gpu.global.cas.b32 _r1212,[_d804],_r1213,_r1214;setp.eq.b32 _p609,_r1212,_r1213;@_p609 bra _L360;bra.uni _L358;_L360: ld.b64 _d96,[_d105+24];setp.eq.b64 _p610,_d96,0;mov.pred _p667,0;
+@_p610 bra _L361;ld.relaxed.sys.global.u32 _r1215,[_d96];setp.ne.b32 _p667,_r1215,0;_L361: setp.eq.b32 _p611,_r1213,0;xor.pred _p612,_p611,_p667;not.pred _p613,_p612;@_p613 bra _L362;
+selp.b32 _r1216,0,_r1214,_p667;st.relaxed.gpu.global.u32 [_d804],_r1216;_L362: mov.b64 _d859,10;@_p667 bra _L348;_L358: setp.ge.u64 _p666,_d95,_d87;setp.lt.u64 _p614,_d95,32001;@_p614 bra _L349;
+shr.u64 _d805,_d95,7;min.u64 _d806,_d805,4000;cvt.u32.u64 _r1217,_d806;nanosleep.u32 _r1217;bra.uni _L349;_L363: cvt.u32.u64 _r1209,_d89;add.s32 _r1348,_r1209,1;setp.eq.b32 _p603,_r1348,_r4;
+@_p603 bra _L353;_L354: .pragma "nounroll";mul.wide.u32 _d781,_r1348,32;add.s64 _d782,_d3,_d781;ld.v2.b64 {_d778,_d783},[_d782];ld.relaxed.gpu.global.v2.u64 {_d776,_d777},[_d778];
+add.s64 _d780,_d778,16;ld.relaxed.gpu.global.v2.u64 {_d90,_d779},[_d780];shr.u64 _d784,_d779,41;cvt.u32.u64 _r1194,_d784;cvt.u32.u64 _r1195,_d783;setp.ne.b32 _p580,_r1194,_r1195;mov.b32 _r1349,2;
+@_p580 bra _L364;add.s64 _d786,_d90,384;ld.acquire.gpu.global.u64 _d785,[_d786];ld.b32 _r1196,[_d90+168];and.b32 _r169,_r1196,1;setp.eq.b32 _p581,_r169,0;add.s64 _d794,_d90,536;@_p581 bra _L365;
+bra.uni _L366;_L365: ld.b64 _d91,[_d90+176];add.s64 _d787,_d91,60;ld.acquire.sys.global.u32 _r1200,[_d787];prmt.b32 _r170,_r1200,0,0x123U;and.b32 _r1201,_r170,240;setp.ne.b32 _p584,_r1201,208;
+@_p584 bra _L367;add.s64 _d792,_d91,52;ld.relaxed.sys.global.u32 _r1203,[_d792];ld.b64 _d92,[_d90+264];setp.eq.b64 _p586,_d92,0;@_p586 bra _L368;ld.acquire.sys.global.u32 _r1205,[_d92];
+setp.ne.b32 _p587,_r1205,0;mov.b64 _d861,34359738368;@_p587 bra _L369;_L368: shr.u32 _r1204,_r1203,24;cvt.u16.u32 _s3,_r1204;add.s16 _s15,_s3,-18;setp.lt.u16 _p588,_s15,2;@_p588 bra _L370;
+mov.b64 _d861,34359738368;setp.eq.b16 _p589,_s3,240;@_p589 bra _L369;setp.ne.b16 _p590,_s3,21;@_p590 bra _L371;bra.uni _L369;_L371: mov.b64 _d861,30064771072;bra.uni _L369;_L366:
+ld.relaxed.gpu.global.u32 _r1197,[_d794];setp.eq.b32 _p582,_r1197,0;@_p582 bra _L372;bra.uni _L373;_L372: mov.b32 _r1199,1;atom.relaxed.gpu.global.or.b32 _r1198,[_d794],_r1199;
+setp.eq.b32 _p583,_r1198,0;@_p583 bra _L365;bra.uni _L373;_L367: add.s32 _r1202,_r170,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s12},_r1202; }cvt.u16.u64 _s13,_d785;setp.eq.b16 _p585,_s12,_s13;
+@_p585 bra _L374;sub.s16 _s14,_s12,_s13;cvt.u64.u16 _d788,_s14;add.s64 _d789,_d785,_d788;and.b64 _d791,_d789,4294967295;atom.release.gpu.global.cas.b64 _d790,[_d786],_d785,_d791;bra.uni _L374;_L370:
+mov.b64 _d861,38654705664;_L369: ld.relaxed.gpu.global.u64 _d862,[_d786];_L375: .pragma "nounroll";setp.gt.u64 _p591,_d862,4294967295;@_p591 bra _L374;or.b64 _d793,_d862,_d861;
+atom.release.gpu.global.cas.b64 _d93,[_d786],_d862,_d793;setp.eq.b64 _p592,_d93,_d862;mov.b64 _d862,_d93;@_p592 bra _L374;bra.uni _L375;_L374: @_p581 bra _L373;mov.b32 _r1206,0;
+st.relaxed.gpu.global.u32 [_d794],_r1206;_L373: ld.b64 _d795,[_d90+264];setp.eq.b64 _p593,_d795,0;@_p593 bra _L376;ld.acquire.sys.global.u32 _r1207,[_d795];setp.ne.b32 _p594,_r1207,0;@_p594 bra _L377;
+bra.uni _L376;_L377: ld.relaxed.gpu.global.u64 _d863,[_d786];_L378: .pragma "nounroll";setp.gt.u64 _p595,_d863,4294967295;@_p595 bra _L376;or.b64 _d796,_d863,34359738368;
+atom.release.gpu.global.cas.b64 _d94,[_d786],_d863,_d796;setp.eq.b64 _p596,_d94,_d863;mov.b64 _d863,_d94;@_p596 bra _L376;bra.uni _L378;_L376: ld.acquire.gpu.global.u64 _d797,[_d786];
+{ .reg .b32 tmp; mov.b64 {tmp,_r1208},_d797; }setp.gt.u64 _p597,_d797,111669149695;selp.b32 _r171,24,_r1208,_p597;setp.eq.b32 _p598,_r171,0;@_p598 bra _L379;mov.b32 _r1349,7;setp.eq.b32 _p599,_r171,6;
+@_p599 bra _L364;setp.eq.b32 _p600,_r171,10;@_p600 bra _L364;mov.b32 _r1349,_r171;bra.uni _L364;_L379: mov.b32 _r1349,26;_L364: cvt.u64.u32 _d89,_r1348;setp.eq.b32 _p601,_r1349,26;@_p601 bra _L363;
+shl.b64 _d800,_d89,3;add.s64 _d799,_d6,_d800;ld.acquire.sys.global.u64 _d798,[_d799];setp.le.u64 _p602,_d798,_d17;@_p602 bra _L355;bra.uni _L363;_L345: mov.b32 _r1343,0;bra.uni _L380;_L381:
+mov.b32 _r1321,26;_L382: setp.eq.b32 _p564,_r1321,26;@_p564 bra _L383;bra.uni _L344;_L383: setp.eq.b64 _p565,_d756,0;add.s64 _d770,_d756,_d7;selp.b64 _d767,0,_d770,_p565;
+atom.relaxed.sys.global.max.u64 _d766,[_d767],_d18;add.s64 _d768,_d753,520;mov.b64 _d769,0;st.relaxed.gpu.global.u64 [_d768],_d769;add.s32 _r1343,_r1343,_r1261;add.s32 _r1187,_r1257,_r1343;
+setp.lt.u32 _p566,_r1187,_r4;mov.b32 _r1321,_r1181;@_p566 bra _L380;bra.uni _L344;_L380: .pragma "nounroll";add.s32 _r1182,_r1257,_r1343;mul.wide.u32 _d759,_r1182,32;add.s64 _d760,_d3,_d759;
+ld.v2.b64 {_d752,_d85},[_d760+16];ld.relaxed.gpu.global.v2.u64 {_d750,_d751},[_d752];add.s64 _d755,_d752,16;ld.relaxed.gpu.global.v2.u64 {_d753,_d754},[_d755];add.s64 _d758,_d752,32;
+ld.relaxed.gpu.global.v2.u64 {_d756,_d757},[_d758];setp.ne.b32 _p552,_r1343,0;@_p552 bra _L384;@_p637 bra _L385;fence.acq_rel.sys;bra.uni _L384;_L385: fence.acq_rel.gpu;_L384: and.b64 _d761,_d750,7;
+setp.eq.b64 _p553,_d761,0;cvt.u32.u64 _r1183,_d85;shr.u64 _d762,_d754,40;cvt.u32.u64 _r1184,_d762;shl.b32 _r1185,_r1183,1;setp.eq.b32 _p554,_r1185,_r1184;setp.ge.u64 _p555,_d751,_d7;
+sub.s64 _d763,_d751,_d7;setp.gt.u64 _p556,_d763,7;and.pred _p557,_p555,_p556;and.pred _p558,_p557,_p554;and.pred _p559,_p558,_p553;mov.b32 _r1321,8;@_p559 bra _L386;bra.uni _L344;_L386: @_p1 bra _L387;
+bra.uni _L383;_L387: add.s64 _d765,_d753,384;ld.relaxed.gpu.global.u64 _d764,[_d765];{ .reg .b32 tmp; mov.b64 {tmp,_r1186},_d764; }setp.gt.u64 _p560,_d764,111669149695;selp.b32 _r167,24,_r1186,_p560;
+setp.eq.b32 _p561,_r167,0;@_p561 bra _L381;mov.b32 _r1321,7;setp.eq.b32 _p562,_r167,10;@_p562 bra _L382;setp.ne.b32 _p563,_r167,6;@_p563 bra _L388;bra.uni _L382;_L388: mov.b32 _r1321,_r167;
+bra.uni _L382;_L44: shl.b64 _d868,_d18,2;mov.b32 _r1321,26;bra.uni _L46;_L357: cvt.u64.u32 _d859,_r1349;_L348: setp.ne.b64 _p615,_d859,0;selp.b32 _r1219,1,0,_p615;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1219,0; setp.ne.u32 part,_r1259,0;@part barrier.red.popc.u32 _r1218,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r1218,0,vote; }
+setp.eq.b32 _p616,_r1218,0;mov.b32 _r1350,0;@_p616 bra _L389;@_p634 bra _L390;cvt.u32.u64 _r1220,_d859;st.shared.u32 [_r1258],_r1220;_L390:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r297,0; setp.ne.u32 part,_r1259,0;@part barrier.red.popc.u32 _r1221,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r1221,0,vote; }
+ld.shared.u32 _r1222,[_r1258];mov.b32 _r1224,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1224,0; setp.ne.u32 part,_r1259,0;
+@part barrier.red.popc.u32 _r1223,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r1223,0,vote; }setp.gt.u32 _p617,_r1222,25;selp.b32 _r1350,24,_r1222,_p617;_L389: or.b64 _d86,_d868,2;
+setp.eq.b32 _p618,_r1350,0;setp.le.u64 _p619,_d16,_d771;or.pred _p620,_p634,_p619;or.pred _p621,_p620,_p618;@_p621 bra _L391;ld.b64 _d807,[_d105+96];setp.eq.b64 _p622,_d807,0;@_p622 bra _L391;
+add.s64 _d808,_d105,104;mov.b32 _r1226,1;atom.relaxed.gpu.global.add.u32 _r1225,[_d808],_r1226;add.s32 _r172,_r1225,1;and.b32 _r173,_r172,15;shl.b32 _r1228,_r1226,_r173;add.s64 _d833,_d105,108;
+atom.acquire.gpu.global.or.b32 _r1227,[_d833],_r1228;and.b32 _r1229,_r1228,_r1227;setp.ne.b32 _p623,_r1229,0;@_p623 bra _L391;ld.b64 _d809,[_d105+96];mul.wide.u32 _d810,_r173,64;
+add.s64 _d831,_d809,_d810;mov.b64 _d865,0;st.relaxed.sys.global.u64 [_d831],_d865;fence.acq_rel.sys;max.u32 _r1230,_r4,1;add.s32 _r1231,_r1230,-1;cvt.u64.u32 _d97,_r1231;mov.b64 _d864,_d6;_L392:
+.pragma "nounroll";mov.b64 _d98,_d865;cvt.u32.u64 _r1232,_d97;cvt.u32.u64 _r1233,_d98;setp.eq.b32 _p624,_r1232,_r1233;mov.b64 _d866,_d97;@_p624 bra _L393;ld.acquire.sys.global.u64 _d811,[_d864];
+setp.gt.u64 _p625,_d811,_d17;add.s64 _d865,_d98,1;add.s64 _d864,_d864,8;mov.b64 _d866,_d98;@_p625 bra _L392;_L393: shl.b64 _d812,_d866,3;add.s64 _d827,_d6,_d812;
+ld.relaxed.sys.global.u64 _d824,[_d827];shl.b64 _d813,_d866,5;add.s64 _d814,_d3,_d813;ld.v2.b64 {_d818,_d99},[_d814];and.b64 _d815,_d99,-72057594037927936;setp.ne.b64 _p626,_d815,3963167672086036480;
+setp.eq.b64 _p627,_d818,0;mov.b64 _d867,0;or.pred _p628,_p627,_p626;@_p628 bra _L394;ld.relaxed.gpu.global.v2.u64 {_d816,_d817},[_d818];add.s64 _d821,_d818,16;
+ld.relaxed.gpu.global.v2.u64 {_d819,_d820},[_d821];shr.u64 _d822,_d820,41;cvt.u32.u64 _r1234,_d822;cvt.u32.u64 _r1235,_d99;setp.eq.b32 _p629,_r1234,_r1235;selp.b64 _d867,_d819,0,_p629;_L394:
+add.s64 _d823,_d831,40;st.relaxed.sys.global.u64 [_d823],_d824;add.s64 _d825,_d831,32;st.relaxed.sys.global.u64 [_d825],_d18;add.s64 _d826,_d831,24;st.relaxed.sys.global.u64 [_d826],_d827;
+add.s64 _d828,_d831,16;st.relaxed.sys.global.u64 [_d828],_d867;shl.b32 _r1243,_r1350,16;or.b32 _r1244,_r1243,772;mov.u32 _r1236,%%ctaid.x;mov.u32 _r1237,%%ctaid.y;mov.u32 _r1238,%%ctaid.z;
+mov.u32 _r1239,%%nctaid.y;mad.lo.s32 _r1245,_r1239,_r1238,_r1237;mov.u32 _r1240,%%nctaid.x;mad.lo.s32 _r1246,_r1245,_r1240,_r1236;cvt.u64.u32 _d834,_r1246;shl.b64 _d835,_d834,32;
+cvt.u64.u32 _d836,_r1244;or.b64 _d830,_d835,_d836;add.s64 _d829,_d831,8;st.relaxed.sys.global.u64 [_d829],_d830;cvt.u64.u32 _d832,_r172;st.release.sys.global.u64 [_d831],_d832;not.b32 _r1242,_r1228;
+atom.release.gpu.global.and.b32 _r1241,[_d833],_r1242;_L391: setp.ne.b32 _p630,_r1350,0;selp.b32 _r1321,_r1350,26,_p630;setp.eq.b32 _p631,_r1321,26;shl.b64 _d837,_d18,2;
+selp.b64 _d868,_d837,_d86,_p631;_L46: @_p635 bra _L395;bra.uni _L396;_L395: setp.ne.b32 _p632,_r1266,0;@_p632 bra _L397;bra.uni _L398;_L397: fence.acq_rel.gpu;_L398:
+st.relaxed.gpu.global.u64 [_d8],_d868;_L396: mov.b32 _r1248,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1248,0; setp.ne.u32 part,_r1259,0;
+@part barrier.red.popc.u32 _r1247,_r1260,_r1259,vote; @!part barrier.red.popc.u32 _r1247,0,vote; }_L6: setp.eq.b32 _p633,_r1321,26;selp.b32 _r1249,0,_r1321,_p633;mov.b32 _v0,_r1249;_end:
+mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "r"((unsigned)number), "l"((unsigned long long)timeout_ns), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");

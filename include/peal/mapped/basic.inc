@@ -2,233 +2,300 @@
 
 PEAL_DEVICE peal_status_t peal_flush(peal_peer_t peer, uint32_t channel, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<276>;.reg .b16 _s<11>;.reg .b32 _r<603>;.reg .b64 _d<367>;mov.b64 _d51,%1;mov.b64 _d1,%2;shr.u64 _d47,_d1,59;setp.ne.b64 _p2,_d47,5;setp.ne.b64 _p3,_d47,0;
-selp.b32 _r83,11,1,_p3;selp.b32 _r578,_r83,1,_p2;and.b64 _d48,_d1,-72057594037927936;setp.ne.b64 _p4,_d48,3386706919782612992;setp.eq.b64 _p5,_d51,0;or.pred _p6,_p4,_p5;@_p6 bra _L0;mov.b32 _r82,%3;
-ld.relaxed.gpu.global.v2.u64 {_d49,_d50},[_d51];add.s64 _d54,_d51,16;ld.relaxed.gpu.global.v2.u64 {_d52,_d53},[_d54];setp.eq.b32 _p7,_r82,-1;shr.u64 _d55,_d1,48;cvt.u32.u64 _r84,_d55;
-and.b32 _r2,_r84,255;selp.b32 _r3,_r2,_r82,_p7;shr.u64 _d56,_d53,40;cvt.u32.u64 _r85,_d56;cvt.u32.u64 _r86,_d1;setp.eq.b32 _p8,_r85,_r86;setp.gt.u32 _p9,_r3,_r2;selp.b32 _r87,5,26,_p9;
-selp.b32 _r578,_r87,2,_p8;setp.ne.b32 _p10,_r578,26;@_p10 bra _L0;mov.b64 _d46,%4;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d53; }selp.b32 _r559,0,_r82,_p7;setp.eq.b32 _p11,_r559,_r3;shr.u32 _r88,_r1,5;
-and.b32 _r89,_r88,1;setp.ne.b32 _p12,_r89,0;mov.b32 _r558,-1;or.pred _p13,_p11,_p12;@_p13 bra _L1;ld.b32 _r5,[_d52+240];mov.b32 _r558,0;mov.b32 _r557,_r558;bra.uni _L2;_L3: selp.b32 _r114,1,0,_p34;
-and.b32 _r115,_r9,31;shl.b32 _r116,_r114,_r115;or.b32 _r558,_r116,_r12;add.s32 _r557,_r557,4;setp.le.u32 _p35,_r557,_r2;@_p35 bra _L2;bra.uni _L1;_L2: .pragma "nounroll";setp.ne.b32 _p14,_r5,0;
-min.u32 _r6,_r2,_r557;mul.wide.u32 _d73,_r6,640;add.s64 _d58,_d52,_d73;ld.relaxed.gpu.global.u64 _d57,[_d58];add.s64 _d60,_d58,384;ld.relaxed.gpu.global.u64 _d59,[_d60];add.s32 _r90,_r557,1;
-min.u32 _r7,_r2,_r90;mul.wide.u32 _d74,_r7,640;add.s64 _d62,_d52,_d74;ld.relaxed.gpu.global.u64 _d61,[_d62];add.s64 _d64,_d62,384;ld.relaxed.gpu.global.u64 _d63,[_d64];add.s32 _r91,_r557,2;
-min.u32 _r8,_r2,_r91;mul.wide.u32 _d75,_r8,640;add.s64 _d66,_d52,_d75;ld.relaxed.gpu.global.u64 _d65,[_d66];add.s64 _d68,_d66,384;ld.relaxed.gpu.global.u64 _d67,[_d68];add.s32 _r92,_r557,3;
-min.u32 _r9,_r2,_r92;mul.wide.u32 _d76,_r9,640;add.s64 _d70,_d52,_d76;ld.relaxed.gpu.global.u64 _d69,[_d70];add.s64 _d72,_d70,384;ld.relaxed.gpu.global.u64 _d71,[_d72];shr.u64 _d77,_d57,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r93},_d57; }setp.lt.u64 _p15,_d59,4294967296;cvt.u32.u64 _r94,_d59;sub.s32 _r95,_r94,_r93;setp.gt.s32 _p16,_r95,-1;and.pred _p264,_p15,_p16;or.b64 _d80,_d77,4294967296;
-add.s64 _d79,_d58,512;and.pred _p17,_p14,_p264;@_p17 bra _L4;bra.uni _L5;_L4: ld.relaxed.gpu.global.u64 _d78,[_d79];setp.eq.b64 _p264,_d78,_d80;_L5: @_p264 bra _L6;bra.uni _L7;_L6:
-st.relaxed.gpu.global.u64 [_d79],_d80;_L7: setp.eq.b32 _p18,_r5,0;shr.u64 _d81,_d61,32;{ .reg .b32 tmp; mov.b64 {tmp,_r99},_d61; }setp.gt.u64 _p20,_d63,4294967295;cvt.u32.u64 _r100,_d63;
-sub.s32 _r101,_r100,_r99;setp.lt.s32 _p21,_r101,0;or.pred _p22,_p20,_p21;or.pred _p23,_p18,_p22;not.pred _p265,_p22;or.b64 _d84,_d81,4294967296;add.s64 _d83,_d62,512;@_p23 bra _L8;
-ld.relaxed.gpu.global.u64 _d82,[_d83];setp.eq.b64 _p265,_d82,_d84;_L8: not.pred _p24,_p265;@_p24 bra _L9;st.relaxed.gpu.global.u64 [_d83],_d84;_L9: shr.u64 _d85,_d65,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r105},_d65; }setp.gt.u64 _p25,_d67,4294967295;cvt.u32.u64 _r106,_d67;sub.s32 _r107,_r106,_r105;setp.lt.s32 _p26,_r107,0;or.pred _p27,_p25,_p26;or.pred _p28,_p18,_p27;
-not.pred _p266,_p27;or.b64 _d88,_d85,4294967296;add.s64 _d87,_d66,512;@_p28 bra _L10;ld.relaxed.gpu.global.u64 _d86,[_d87];setp.eq.b64 _p266,_d86,_d88;_L10: not.pred _p29,_p266;@_p29 bra _L11;
-st.relaxed.gpu.global.u64 [_d87],_d88;_L11: shr.u64 _d89,_d69,32;{ .reg .b32 tmp; mov.b64 {tmp,_r111},_d69; }setp.gt.u64 _p30,_d71,4294967295;cvt.u32.u64 _r112,_d71;sub.s32 _r113,_r112,_r111;
-setp.lt.s32 _p31,_r113,0;or.pred _p32,_p30,_p31;or.pred _p33,_p18,_p32;not.pred _p267,_p32;or.b64 _d92,_d89,4294967296;add.s64 _d91,_d70,512;@_p33 bra _L12;ld.relaxed.gpu.global.u64 _d90,[_d91];
-setp.eq.b64 _p267,_d90,_d92;_L12: not.pred _p19,_p264;selp.b32 _r96,1,0,_p19;and.b32 _r97,_r6,31;shl.b32 _r98,_r96,_r97;or.b32 _r10,_r98,_r558;selp.b32 _r102,1,0,_p24;and.b32 _r103,_r7,31;
-shl.b32 _r104,_r102,_r103;or.b32 _r11,_r104,_r10;selp.b32 _r108,1,0,_p29;and.b32 _r109,_r8,31;shl.b32 _r110,_r108,_r109;or.b32 _r12,_r110,_r11;not.pred _p34,_p267;@_p34 bra _L3;
-st.relaxed.gpu.global.u64 [_d91],_d92;bra.uni _L3;_L1: and.b32 _r4,_r1,32;fence.acq_rel.sys;mov.u64 _d93,%%globaltimer;not.b64 _d94,_d46;min.u64 _d95,_d93,_d94;add.s64 _d2,_d95,_d46;mov.b32 _r560,0;
-_L13: .pragma "nounroll";mov.pred _p268,0;bra.uni _L14;_L15: mov.pred _p1,_p268;mov.pred _p268,-1;@_p1 bra _L14;bra.uni _L16;_L14: .pragma "nounroll";and.b32 _r117,_r559,31;shr.u32 _r118,_r558,_r117;
-and.b32 _r119,_r118,1;setp.ne.b32 _p36,_r119,0;not.pred _p37,_p36;@_p37 bra _L15;mul.wide.u32 _d96,_r559,640;add.s64 _d356,_d52,_d96;@_p268 bra _L17;bra.uni _L18;_L17: add.s64 _d98,_d356,264;
-ld.relaxed.gpu.global.u64 _d97,[_d98];and.b64 _d356,_d97,-2;_L18: mov.pred _p269,0;mov.b32 _r578,0;_L19: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d99,[_d356];
-{ .reg .b32 tmp; mov.b64 {tmp,_r13},_d99; }setp.ne.b32 _p38,_r578,0;add.s64 _d355,_d356,384;add.s64 _d320,_d356,520;add.s64 _d194,_d356,528;@_p38 bra _L20;ld.acquire.gpu.global.u64 _d100,[_d355];
-setp.lt.u64 _p39,_d100,4294967296;cvt.u32.u64 _r120,_d100;sub.s32 _r121,_r120,_r13;setp.gt.s32 _p40,_r121,-1;mov.b32 _r578,0;and.pred _p41,_p39,_p40;@_p41 bra _L20;mov.u64 _d101,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d102,[_d356];cvt.u32.u64 _r122,_d102;shr.u32 _r123,_r122,3;setp.ne.b32 _p42,_r123,0;{ .reg .b32 tmp; mov.b64 {tmp,_r124},_d102; }sub.s32 _r125,_r124,_r123;
-and.b32 _r126,_r125,31;setp.eq.b32 _p43,_r126,0;selp.b32 _r127,-31,0,_p43;selp.b32 _r128,_r127,0,_p42;add.s32 _r129,_r123,_r13;sub.s32 _r130,_r124,_r129;add.s32 _r131,_r130,_r128;
-setp.gt.s32 _p44,_r131,-1;mov.b32 _r573,26;@_p44 bra _L21;ld.b64 _d5,[_d356+136];ld.v2.b64 {_d6,_d7},[_d356+144];ld.v4.b32 {_r14,_r15,_r16,_r132},[_d356+160];mov.b64 _d105,2;
-atom.release.gpu.global.or.b64 _d104,[_d356],_d105;and.b64 _d106,_d104,2;setp.ne.b64 _p45,_d106,0;@_p45 bra _L21;and.b64 _d107,_d104,1;setp.ne.b64 _p46,_d107,0;not.pred _p47,_p46;@_p47 bra _L22;
-mov.u64 _d357,%%globaltimer;ld.relaxed.gpu.global.u64 _d108,[_d356];and.b64 _d109,_d108,1;setp.ne.b64 _p48,_d109,0;not.pred _p49,_p48;@_p49 bra _L22;bra.uni _L23;_L22: mov.b64 _d121,3;
-atom.acquire.gpu.global.xor.b64 _d120,[_d356],_d121;{ .reg .b32 tmp; mov.b64 {tmp,_r17},_d120; }cvt.u32.u64 _r135,_d120;shr.u32 _r136,_r135,3;sub.s32 _r18,_r17,_r136;shr.u64 _d122,_d120,2;
-and.b64 _d123,_d122,1;setp.ne.b64 _p60,_d123,0;setp.eq.b32 _p61,_r136,0;or.pred _p62,_p60,_p61;mov.b32 _r566,_r18;@_p62 bra _L24;bra.uni _L25;_L24: setp.eq.b32 _p93,_r566,_r18;@_p93 bra _L26;
-and.b32 _r38,_r16,1;setp.eq.b32 _p94,_r38,0;@_p94 bra _L27;bra.uni _L28;_L27: fence.acq_rel.gpu;bra.uni _L29;_L30: setp.eq.b32 _p91,_r563,0;@_p91 bra _L24;add.s32 _r566,_r563,_r566;
-sub.s32 _r564,_r566,_r17;_L31: setp.lt.s32 _p92,_r564,0;@_p92 bra _L25;bra.uni _L24;_L25: .pragma "nounroll";add.s32 _r20,_r14,-1;and.b32 _r137,_r566,_r20;shr.u32 _r138,_r137,5;
-mul.wide.u32 _d140,_r138,8;add.s64 _d125,_d5,_d140;ld.relaxed.gpu.global.u64 _d124,[_d125];add.s32 _r139,_r566,32;and.b32 _r140,_r139,_r20;shr.u32 _r141,_r140,5;mul.wide.u32 _d141,_r141,8;
-add.s64 _d127,_d5,_d141;ld.relaxed.gpu.global.u64 _d126,[_d127];add.s32 _r142,_r566,64;and.b32 _r143,_r142,_r20;shr.u32 _r144,_r143,5;mul.wide.u32 _d142,_r144,8;add.s64 _d129,_d5,_d142;
-ld.relaxed.gpu.global.u64 _d128,[_d129];add.s32 _r145,_r566,96;and.b32 _r146,_r145,_r20;shr.u32 _r147,_r146,5;mul.wide.u32 _d143,_r147,8;add.s64 _d131,_d5,_d143;
-ld.relaxed.gpu.global.u64 _d130,[_d131];add.s32 _r148,_r566,128;and.b32 _r149,_r148,_r20;shr.u32 _r150,_r149,5;mul.wide.u32 _d144,_r150,8;add.s64 _d133,_d5,_d144;
-ld.relaxed.gpu.global.u64 _d132,[_d133];add.s32 _r151,_r566,160;and.b32 _r152,_r151,_r20;shr.u32 _r153,_r152,5;mul.wide.u32 _d145,_r153,8;add.s64 _d135,_d5,_d145;
-ld.relaxed.gpu.global.u64 _d134,[_d135];add.s32 _r154,_r566,192;and.b32 _r155,_r154,_r20;shr.u32 _r156,_r155,5;mul.wide.u32 _d146,_r156,8;add.s64 _d137,_d5,_d146;
-ld.relaxed.gpu.global.u64 _d136,[_d137];add.s32 _r157,_r566,224;and.b32 _r158,_r157,_r20;shr.u32 _r159,_r158,5;mul.wide.u32 _d147,_r159,8;add.s64 _d139,_d5,_d147;
-ld.relaxed.gpu.global.u64 _d138,[_d139];cvt.u32.u64 _r160,_d124;max.u32 _r28,_r14,32;and.b32 _r161,_r566,_r28;setp.ne.b32 _p63,_r161,0;selp.b32 _r162,-1,0,_p63;xor.b32 _r163,_r160,_r162;
-and.b32 _r164,_r566,31;shr.u32 _r165,_r163,_r164;not.b32 _r29,_r165;setp.eq.b32 _p64,_r29,0;mov.b32 _r562,32;@_p64 bra _L32;add.s32 _r166,_r29,-1;not.b32 _r167,_r29;and.b32 _r168,_r167,_r166;
-popc.b32 _r562,_r168;_L32: and.b32 _r27,_r566,-32;add.s32 _r566,_r562,_r566;sub.s32 _r169,_r566,_r27;add.s32 _r170,_r169,-32;setp.lt.s32 _p65,_r170,0;@_p65 bra _L33;cvt.u32.u64 _r171,_d126;
-and.b32 _r172,_r566,_r28;setp.ne.b32 _p66,_r172,0;selp.b32 _r173,-1,0,_p66;xor.b32 _r174,_r171,_r173;and.b32 _r175,_r566,31;shr.u32 _r176,_r174,_r175;not.b32 _r31,_r176;setp.eq.b32 _p67,_r31,0;
-mov.b32 _r565,32;@_p67 bra _L34;add.s32 _r177,_r31,-1;not.b32 _r178,_r31;and.b32 _r179,_r178,_r177;popc.b32 _r565,_r179;_L34: add.s32 _r566,_r565,_r566;_L33: sub.s32 _r180,_r566,_r27;
-add.s32 _r181,_r180,-64;setp.lt.s32 _p68,_r181,0;@_p68 bra _L35;cvt.u32.u64 _r21,_d128;and.b32 _r182,_r566,_r28;setp.ne.b32 _p69,_r182,0;selp.b32 _r183,-1,0,_p69;xor.b32 _r184,_r21,_r183;
-and.b32 _r185,_r566,31;shr.u32 _r186,_r184,_r185;not.b32 _r32,_r186;setp.eq.b32 _p70,_r32,0;mov.b32 _r567,32;@_p70 bra _L36;add.s32 _r187,_r32,-1;not.b32 _r188,_r32;and.b32 _r189,_r188,_r187;
-popc.b32 _r567,_r189;_L36: add.s32 _r566,_r567,_r566;_L35: sub.s32 _r190,_r566,_r27;add.s32 _r191,_r190,-96;setp.lt.s32 _p71,_r191,0;@_p71 bra _L37;cvt.u32.u64 _r22,_d130;and.b32 _r192,_r566,_r28;
-setp.ne.b32 _p72,_r192,0;selp.b32 _r193,-1,0,_p72;xor.b32 _r194,_r22,_r193;and.b32 _r195,_r566,31;shr.u32 _r196,_r194,_r195;not.b32 _r33,_r196;setp.eq.b32 _p73,_r33,0;mov.b32 _r568,32;@_p73 bra _L38;
-add.s32 _r197,_r33,-1;not.b32 _r198,_r33;and.b32 _r199,_r198,_r197;popc.b32 _r568,_r199;_L38: add.s32 _r566,_r568,_r566;_L37: sub.s32 _r200,_r566,_r27;add.s32 _r201,_r200,-128;
-setp.lt.s32 _p74,_r201,0;@_p74 bra _L39;cvt.u32.u64 _r23,_d132;and.b32 _r202,_r566,_r28;setp.ne.b32 _p75,_r202,0;selp.b32 _r203,-1,0,_p75;xor.b32 _r204,_r23,_r203;and.b32 _r205,_r566,31;
-shr.u32 _r206,_r204,_r205;not.b32 _r34,_r206;setp.eq.b32 _p76,_r34,0;mov.b32 _r569,32;@_p76 bra _L40;add.s32 _r207,_r34,-1;not.b32 _r208,_r34;and.b32 _r209,_r208,_r207;popc.b32 _r569,_r209;_L40:
-add.s32 _r566,_r569,_r566;_L39: sub.s32 _r210,_r566,_r27;add.s32 _r211,_r210,-160;setp.lt.s32 _p77,_r211,0;@_p77 bra _L41;cvt.u32.u64 _r24,_d134;and.b32 _r212,_r566,_r28;setp.ne.b32 _p78,_r212,0;
-selp.b32 _r213,-1,0,_p78;xor.b32 _r214,_r24,_r213;and.b32 _r215,_r566,31;shr.u32 _r216,_r214,_r215;not.b32 _r35,_r216;setp.eq.b32 _p79,_r35,0;mov.b32 _r570,32;@_p79 bra _L42;add.s32 _r217,_r35,-1;
-not.b32 _r218,_r35;and.b32 _r219,_r218,_r217;popc.b32 _r570,_r219;_L42: add.s32 _r566,_r570,_r566;_L41: sub.s32 _r220,_r566,_r27;add.s32 _r221,_r220,-192;setp.lt.s32 _p80,_r221,0;@_p80 bra _L43;
-cvt.u32.u64 _r25,_d136;and.b32 _r222,_r566,_r28;setp.ne.b32 _p81,_r222,0;selp.b32 _r223,-1,0,_p81;xor.b32 _r224,_r25,_r223;and.b32 _r225,_r566,31;shr.u32 _r226,_r224,_r225;not.b32 _r36,_r226;
-setp.eq.b32 _p82,_r36,0;mov.b32 _r571,32;@_p82 bra _L44;add.s32 _r227,_r36,-1;not.b32 _r228,_r36;and.b32 _r229,_r228,_r227;popc.b32 _r571,_r229;_L44: add.s32 _r566,_r571,_r566;_L43:
-sub.s32 _r230,_r566,_r27;add.s32 _r231,_r230,-224;setp.lt.s32 _p83,_r231,0;@_p83 bra _L45;cvt.u32.u64 _r26,_d138;and.b32 _r232,_r566,_r28;setp.ne.b32 _p84,_r232,0;selp.b32 _r233,-1,0,_p84;
-xor.b32 _r234,_r26,_r233;and.b32 _r235,_r566,31;shr.u32 _r236,_r234,_r235;not.b32 _r37,_r236;setp.eq.b32 _p85,_r37,0;mov.b32 _r572,32;@_p85 bra _L46;add.s32 _r237,_r37,-1;not.b32 _r238,_r37;
-and.b32 _r239,_r238,_r237;popc.b32 _r572,_r239;_L46: add.s32 _r566,_r572,_r566;_L45: add.s32 _r240,_r27,256;setp.ne.b32 _p86,_r566,_r240;sub.s32 _r564,_r566,_r17;setp.lt.s32 _p87,_r564,0;
-and.pred _p88,_p86,_p87;@_p88 bra _L47;bra.uni _L31;_L47: and.b32 _r241,_r566,31;or.b32 _r242,_r241,32;mov.b64 _d151,1;shl.b64 _d150,_d151,_r242;and.b32 _r243,_r566,_r20;shr.u32 _r244,_r243,5;
-mul.wide.u32 _d152,_r244,8;add.s64 _d149,_d5,_d152;atom.relaxed.gpu.global.or.b64 _d148,[_d149],_d150;and.b32 _r245,_r566,_r28;setp.ne.b32 _p89,_r245,0;cvt.u32.u64 _r246,_d148;
-selp.b32 _r247,-1,0,_p89;xor.b32 _r248,_r246,_r247;shr.u32 _r249,_r248,_r241;not.b32 _r30,_r249;setp.eq.b32 _p90,_r30,0;mov.b32 _r563,32;@_p90 bra _L30;add.s32 _r250,_r30,-1;not.b32 _r251,_r30;
-and.b32 _r252,_r251,_r250;popc.b32 _r563,_r252;bra.uni _L30;_L23: mov.b32 _r561,0;bra.uni _L48;_L49: ld.relaxed.gpu.global.u64 _d115,[_d356];and.b64 _d116,_d115,1;setp.ne.b64 _p53,_d116,0;
-not.pred _p54,_p53;@_p54 bra _L22;_L48: .pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d357;ld.b64 _d110,[_d356+192];ld.b64 _d111,[_d110];shr.u64 _d112,_d111,3;
-setp.le.u64 _p50,_d9,_d112;@_p50 bra _L50;add.s32 _r561,_r561,1;setp.eq.b32 _p51,_r561,8;mov.b64 _d357,_d8;@_p51 bra _L51;_L50: setp.gt.u64 _p52,_d9,32000;@_p52 bra _L52;bra.uni _L49;_L52:
-shr.u64 _d113,_d9,7;min.u64 _d114,_d113,4000;cvt.u32.u64 _r133,_d114;nanosleep.u32 _r133;bra.uni _L49;_L28: fence.acq_rel.sys;_L29: and.b32 _r254,_r566,65535;prmt.b32 _r253,_r254,0,0x123U;
-st.relaxed.sys.global.u32 [_d6],_r253;setp.eq.b64 _p95,_d7,0;@_p95 bra _L26;@_p94 bra _L53;bra.uni _L54;_L53: fence.acq_rel.gpu;bra.uni _L55;_L54: fence.acq_rel.sys;_L55: shr.u32 _r255,_r253,8;
-prmt.b32 _r256,_r15,0,0x123U;shr.u32 _r257,_r256,8;cvt.u64.u32 _d154,_r257;shl.b64 _d155,_d154,32;cvt.u64.u32 _d156,_r255;or.b64 _d153,_d155,_d156;st.mmio.relaxed.sys.global.u64 [_d7],_d153;_L26:
-sub.s32 _r259,_r566,_r18;mul.wide.u32 _d159,_r259,8;not.b64 _d160,_d159;mov.u32 _r258,%%lanemask_lt; shr.u32 _r258,_r258,31;cvt.u64.u32 _d161,_r258;or.b64 _d158,_d161,_d160;
-atom.release.gpu.global.add.u64 _d157,[_d356],_d158;_L21: max.u64 _d103,_d2,_d101;sub.s64 _d4,_d103,_d101;mov.u64 _d162,%%globaltimer;ld.b64 _d12,[_d356+192];mov.pred _p270,0;_L56: .pragma "nounroll";
-setp.ne.b32 _p96,_r573,26;mov.b32 _r576,_r573;@_p96 bra _L57;ld.acquire.gpu.global.u64 _d361,[_d355];setp.gt.u64 _p97,_d361,4294967295;cvt.u32.u64 _r260,_d361;sub.s32 _r574,_r260,_r13;
-setp.gt.s32 _p98,_r574,-1;or.pred _p99,_p97,_p98;@_p99 bra _L58;ld.b32 _r261,[_d356+168];and.b32 _r39,_r261,1;setp.eq.b32 _p100,_r39,0;@_p100 bra _L59;bra.uni _L60;_L59: ld.b64 _d13,[_d356+176];
-add.s64 _d163,_d13,60;ld.acquire.sys.global.u32 _r265,[_d163];prmt.b32 _r40,_r265,0,0x123U;and.b32 _r266,_r40,240;setp.ne.b32 _p103,_r266,208;@_p103 bra _L61;add.s64 _d168,_d13,52;
-ld.relaxed.sys.global.u32 _r268,[_d168];ld.b64 _d14,[_d356+248];setp.eq.b64 _p105,_d14,0;@_p105 bra _L62;ld.acquire.sys.global.u32 _r270,[_d14];setp.ne.b32 _p106,_r270,0;mov.b64 _d359,34359738368;
-@_p106 bra _L63;_L62: shr.u32 _r269,_r268,24;cvt.u16.u32 _s1,_r269;add.s16 _s6,_s1,-18;setp.lt.u16 _p107,_s6,2;@_p107 bra _L64;mov.b64 _d359,34359738368;setp.eq.b16 _p108,_s1,240;@_p108 bra _L63;
-setp.ne.b16 _p109,_s1,21;@_p109 bra _L65;bra.uni _L63;_L65: mov.b64 _d359,30064771072;bra.uni _L63;_L60: ld.relaxed.gpu.global.u32 _r262,[_d194];setp.eq.b32 _p101,_r262,0;@_p101 bra _L66;bra.uni _L67;
-_L66: mov.b32 _r264,1;atom.relaxed.gpu.global.or.b32 _r263,[_d194],_r264;setp.eq.b32 _p102,_r263,0;@_p102 bra _L59;bra.uni _L67;_L61: add.s32 _r267,_r40,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r267; }cvt.u16.u64 _s4,_d361;setp.eq.b16 _p104,_s3,_s4;@_p104 bra _L68;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d164,_s5;add.s64 _d165,_d361,_d164;
-and.b64 _d167,_d165,4294967295;atom.release.gpu.global.cas.b64 _d166,[_d355],_d361,_d167;bra.uni _L68;_L64: mov.b64 _d359,38654705664;_L63: ld.relaxed.gpu.global.u64 _d360,[_d355];_L69:
-.pragma "nounroll";setp.gt.u64 _p110,_d360,4294967295;@_p110 bra _L68;or.b64 _d169,_d360,_d359;atom.release.gpu.global.cas.b64 _d15,[_d355],_d360,_d169;setp.eq.b64 _p111,_d15,_d360;mov.b64 _d360,_d15;
-@_p111 bra _L68;bra.uni _L69;_L68: @_p100 bra _L67;mov.b32 _r271,0;st.relaxed.gpu.global.u32 [_d194],_r271;_L67: ld.acquire.gpu.global.u64 _d361,[_d355];cvt.u32.u64 _r272,_d361;
-sub.s32 _r574,_r272,_r13;_L58: setp.lt.u64 _p112,_d361,4294967296;setp.lt.s32 _p113,_r574,0;mov.b32 _r576,26;and.pred _p114,_p112,_p113;@_p114 bra _L57;{ .reg .b32 tmp; mov.b64 {tmp,_r273},_d361; }
-setp.gt.u64 _p115,_d361,111669149695;selp.b32 _r41,24,_r273,_p115;mov.b32 _r575,7;setp.eq.b32 _p116,_r41,10;@_p116 bra _L70;setp.eq.b32 _p117,_r41,6;@_p117 bra _L70;setp.ne.b32 _p118,_r41,0;
-@_p118 bra _L71;mov.b32 _r575,26;bra.uni _L70;_L71: mov.b32 _r575,_r41;_L70: setp.eq.b32 _p119,_r575,26;selp.b32 _r576,0,_r575,_p119;_L57: setp.ne.b32 _p120,_r576,26;or.pred _p121,_p270,_p120;
-selp.b32 _r577,_r576,6,_p120;@_p121 bra _L72;mov.u64 _d170,%%globaltimer;sub.s64 _d16,_d170,_d162;min.u64 _d171,_d4,3000;setp.gt.u64 _p122,_d171,_d16;@_p122 bra _L73;shr.u64 _d172,_d170,17;
-cvt.u32.u64 _r274,_d172;or.b32 _r278,_r274,1;add.s64 _d173,_d12,32;ld.relaxed.gpu.global.u32 _r277,[_d173];sub.s32 _r275,_r277,_r278;setp.lt.u32 _p123,_r275,3;@_p123 bra _L73;
-setp.ne.b32 _p124,_r277,0;@_p124 bra _L74;bra.uni _L75;_L74: atom.relaxed.gpu.global.cas.b32 _r276,[_d173],_r277,_r278;setp.eq.b32 _p125,_r276,_r277;@_p125 bra _L75;bra.uni _L73;_L75:
-ld.b64 _d17,[_d12+24];setp.eq.b64 _p126,_d17,0;mov.pred _p271,0;@_p126 bra _L76;ld.relaxed.sys.global.u32 _r279,[_d17];setp.ne.b32 _p271,_r279,0;_L76: setp.eq.b32 _p127,_r277,0;
-xor.pred _p128,_p127,_p271;not.pred _p129,_p128;@_p129 bra _L77;selp.b32 _r280,0,_r278,_p271;st.relaxed.gpu.global.u32 [_d173],_r280;_L77: mov.b32 _r577,10;@_p271 bra _L72;_L73:
-setp.ge.u64 _p270,_d16,_d4;setp.lt.u64 _p130,_d16,32001;@_p130 bra _L56;shr.u64 _d174,_d16,7;min.u64 _d175,_d174,4000;cvt.u32.u64 _r281,_d175;nanosleep.u32 _r281;bra.uni _L56;_L72:
-setp.gt.u32 _p131,_r577,25;selp.b32 _r578,24,_r577,_p131;mov.u64 _d176,%%globaltimer;sub.s64 _d178,_d176,_d162;setp.lt.u64 _p132,_d178,50000;@_p132 bra _L20;
-atom.relaxed.gpu.global.add.u64 _d177,[_d320],_d178;_L20: setp.ne.b32 _p133,_r578,0;or.pred _p134,_p269,_p133;@_p134 bra _L78;ld.b32 _r282,[_d356+240];setp.eq.b32 _p135,_r282,0;mov.pred _p269,0;
-mov.b32 _r578,0;@_p135 bra _L78;mov.u64 _d179,%%globaltimer;max.u64 _d182,_d2,_d179;sub.s64 _d18,_d182,_d179;ld.relaxed.gpu.global.u64 _d180,[_d356];{ .reg .b32 tmp; mov.b64 {tmp,_r42},_d180; }
-mov.u64 _d181,%%globaltimer;ld.b64 _d19,[_d356+192];mov.pred _p272,0;mov.pred _p273,_p272;_L79: .pragma "nounroll";add.s64 _d183,_d356,536;ld.relaxed.gpu.global.u32 _r283,[_d183];
-ld.b32 _d20,[_d356+240];ld.relaxed.gpu.global.u64 _d184,[_d356];ld.acquire.gpu.global.u64 _d185,[_d355];shr.u64 _d186,_d185,32;setp.ne.b64 _p136,_d186,0;@_p136 bra _L80;sub.s32 _r284,_r283,_r42;
-{ .reg .b32 tmp; mov.b64 {tmp,_r44},_d184; }sub.s32 _r285,_r44,_r42;setp.gt.u32 _p137,_r284,_r285;@_p137 bra _L81;bra.uni _L80;_L81: cvt.u32.u64 _r286,_d20;add.s32 _r46,_r286,_r44;
-cvt.u32.u64 _r287,_d185;add.s64 _d22,_d356,160;ld.b32 _r288,[_d356+160];sub.s32 _r289,_r287,_r46;add.s32 _r47,_r289,_r288;setp.gt.s32 _p143,_r47,-1;@_p143 bra _L82;bra.uni _L83;_L82:
-mul.lo.s64 _d26,_d20,4294967304;add.s64 _d197,_d26,_d184;atom.relaxed.gpu.global.cas.b64 _d196,[_d356],_d184,_d197;setp.ne.b64 _p157,_d196,_d184;mov.b32 _r599,26;@_p157 bra _L84;
-st.relaxed.gpu.global.u32 [_d183],_r46;ld.v2.b64 {_d27,_d28},[_d356+128];ld.v2.b64 {_d29,_d30},[_d356+144];ld.v4.b32 {_r50,_r51,_r52,_r301},[_d22];setp.eq.b32 _p158,_r286,0;@_p158 bra _L85;
-add.s32 _r582,_r50,-1;setp.eq.b32 _p159,_r286,1;shl.b32 _r553,_r51,8;@_p159 bra _L86;bra.uni _L87;_L86: or.b32 _r302,_r553,3;prmt.b32 _r581,_r302,0,0x123U;mov.b32 _r583,0;bra.uni _L88;_L80:
-{ .reg .b32 tmp; mov.b64 {tmp,_r43},_d185; }setp.gt.u64 _p138,_d185,111669149695;selp.b32 _r45,24,_r43,_p138;setp.eq.b32 _p139,_r45,0;@_p139 bra _L89;mov.b32 _r598,7;setp.eq.b32 _p140,_r45,6;
-@_p140 bra _L90;setp.eq.b32 _p141,_r45,10;@_p141 bra _L90;mov.b32 _r598,_r45;bra.uni _L90;_L89: mov.b32 _r598,26;_L90: setp.eq.b32 _p142,_r598,26;selp.b32 _r599,0,_r598,_p142;_L84:
-setp.eq.b32 _p230,_r599,26;setp.ne.b32 _p231,_r599,26;or.pred _p232,_p231,_p272;or.pred _p272,_p230,_p272;add.s64 _d42,_d356,540;@_p232 bra _L91;mov.b32 _r510,1;
-atom.relaxed.gpu.global.add.u32 _r509,[_d42],_r510;mov.pred _p272,-1;_L91: or.pred _p233,_p273,_p231;selp.b32 _r600,_r599,6,_p231;@_p233 bra _L92;mov.u64 _d312,%%globaltimer;sub.s64 _d43,_d312,_d181;
-min.u64 _d313,_d18,3000;setp.gt.u64 _p234,_d313,_d43;@_p234 bra _L93;shr.u64 _d314,_d312,17;cvt.u32.u64 _r511,_d314;or.b32 _r515,_r511,1;add.s64 _d315,_d19,32;ld.relaxed.gpu.global.u32 _r514,[_d315];
-sub.s32 _r512,_r514,_r515;setp.lt.u32 _p235,_r512,3;@_p235 bra _L93;setp.ne.b32 _p236,_r514,0;@_p236 bra _L94;bra.uni _L95;_L94: atom.relaxed.gpu.global.cas.b32 _r513,[_d315],_r514,_r515;
-setp.eq.b32 _p237,_r513,_r514;@_p237 bra _L95;bra.uni _L93;_L95: ld.b64 _d44,[_d19+24];setp.eq.b64 _p238,_d44,0;mov.pred _p274,0;@_p238 bra _L96;ld.relaxed.sys.global.u32 _r516,[_d44];
-setp.ne.b32 _p274,_r516,0;_L96: setp.eq.b32 _p239,_r514,0;xor.pred _p240,_p239,_p274;not.pred _p241,_p240;@_p241 bra _L97;selp.b32 _r517,0,_r515,_p274;st.relaxed.gpu.global.u32 [_d315],_r517;_L97:
-mov.b32 _r600,10;@_p274 bra _L92;_L93: setp.ge.u64 _p273,_d43,_d18;setp.lt.u64 _p242,_d43,32001;@_p242 bra _L79;shr.u64 _d316,_d43,7;min.u64 _d317,_d316,4000;cvt.u32.u64 _r518,_d317;
-nanosleep.u32 _r518;bra.uni _L79;_L83: ld.b32 _r290,[_d356+168];and.b32 _r48,_r290,1;setp.eq.b32 _p144,_r48,0;@_p144 bra _L98;bra.uni _L99;_L98: ld.b64 _d23,[_d356+176];add.s64 _d187,_d23,60;
-ld.acquire.sys.global.u32 _r294,[_d187];prmt.b32 _r49,_r294,0,0x123U;and.b32 _r295,_r49,240;setp.ne.b32 _p147,_r295,208;@_p147 bra _L100;add.s64 _d192,_d23,52;ld.relaxed.sys.global.u32 _r297,[_d192];
-ld.b64 _d24,[_d356+248];setp.eq.b64 _p149,_d24,0;@_p149 bra _L101;ld.acquire.sys.global.u32 _r299,[_d24];setp.ne.b32 _p150,_r299,0;mov.b64 _d362,34359738368;@_p150 bra _L102;_L101:
-shr.u32 _r298,_r297,24;cvt.u16.u32 _s2,_r298;add.s16 _s10,_s2,-18;setp.lt.u16 _p151,_s10,2;@_p151 bra _L103;mov.b64 _d362,34359738368;setp.eq.b16 _p152,_s2,240;@_p152 bra _L102;
-setp.ne.b16 _p153,_s2,21;@_p153 bra _L104;bra.uni _L102;_L104: mov.b64 _d362,30064771072;bra.uni _L102;_L99: ld.relaxed.gpu.global.u32 _r291,[_d194];setp.eq.b32 _p145,_r291,0;@_p145 bra _L105;
-bra.uni _L106;_L105: mov.b32 _r293,1;atom.relaxed.gpu.global.or.b32 _r292,[_d194],_r293;setp.eq.b32 _p146,_r292,0;@_p146 bra _L98;bra.uni _L106;_L100: add.s32 _r296,_r49,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r296; }cvt.u16.u64 _s8,_d185;setp.eq.b16 _p148,_s7,_s8;@_p148 bra _L107;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d188,_s9;add.s64 _d189,_d185,_d188;
-and.b64 _d191,_d189,4294967295;atom.release.gpu.global.cas.b64 _d190,[_d355],_d185,_d191;bra.uni _L107;_L87: add.s32 _r583,_r286,-1;shl.b32 _r579,_r44,8;mov.b32 _r303,0;mov.b64 _d364,0;
-mov.b32 _r580,_r303;_L108: .pragma "nounroll";add.s32 _r313,_r44,_r580;add.s32 _r580,_r580,1;and.b32 _r314,_r313,_r582;mul.wide.u32 _d201,_r314,64;add.s64 _d198,_d27,_d201;ld.b64 _d202,[_d356+232];
-add.s64 _d203,_d202,_d364;ld.b64 _d204,[_d203];ld.b64 _d205,[_d203+8];ld.v2.b32 {_r315,_r316},[_d203+16];ld.b32 _r317,[_d203+24];setp.eq.b32 _p160,_r317,0;cvt.u32.u64 _r318,_d205;
-{ .reg .b32 tmp; mov.b64 {tmp,_r319},_d205; }prmt.b32 _r310,_r316,0,0x123U;prmt.b32 _r311,_r319,0,0x123U;prmt.b32 _r312,_r318,0,0x123U;and.b32 _r320,_r579,16776960;selp.b32 _r321,16,8,_p160;
-or.b32 _r322,_r321,_r320;cvt.u32.u64 _r323,_d204;{ .reg .b32 tmp; mov.b64 {tmp,_r324},_d204; }or.b32 _r325,_r553,3;prmt.b32 _r304,_r322,0,0x123U;prmt.b32 _r581,_r325,0,0x123U;
-selp.b32 _r305,0,-2147483648,_p160;st.global.v4.u32 [_d198],{_r304,_r581,_r305,_r303};add.s64 _d199,_d198,16;prmt.b32 _r306,_r324,0,0x123U;prmt.b32 _r307,_r323,0,0x123U;prmt.b32 _r308,_r315,0,0x123U;
-st.global.v4.u32 [_d199],{_r306,_r307,_r308,_r303};add.s64 _d200,_d198,32;mov.b32 _r309,134217728;st.global.v4.u32 [_d200],{_r309,_r310,_r311,_r312};add.s32 _r579,_r579,256;add.s64 _d364,_d364,32;
-setp.ne.b32 _p161,_r583,_r580;@_p161 bra _L108;_L88: add.s32 _r336,_r583,_r44;add.s32 _r337,_r583,1;setp.eq.b32 _p162,_r337,_r286;selp.b32 _r338,134217728,0,_p162;and.b32 _r339,_r336,_r582;
-mul.wide.u32 _d209,_r339,64;add.s64 _d206,_d27,_d209;ld.b64 _d210,[_d356+232];mul.wide.u32 _d211,_r583,32;add.s64 _d212,_d210,_d211;ld.b64 _d213,[_d212];ld.b64 _d214,[_d212+8];
-ld.v2.b32 {_r340,_r341},[_d212+16];ld.b32 _r342,[_d212+24];setp.eq.b32 _p163,_r342,0;cvt.u32.u64 _r343,_d214;{ .reg .b32 tmp; mov.b64 {tmp,_r344},_d214; }prmt.b32 _r333,_r341,0,0x123U;
-prmt.b32 _r334,_r344,0,0x123U;prmt.b32 _r335,_r343,0,0x123U;shl.b32 _r345,_r336,8;and.b32 _r346,_r345,16776960;selp.b32 _r347,16,8,_p163;or.b32 _r348,_r347,_r346;cvt.u32.u64 _r349,_d213;
-{ .reg .b32 tmp; mov.b64 {tmp,_r350},_d213; }prmt.b32 _r326,_r348,0,0x123U;or.b32 _r351,_r338,-2147483648;selp.b32 _r327,_r338,_r351,_p163;mov.b32 _r328,0;
-st.global.v4.u32 [_d206],{_r326,_r581,_r327,_r328};add.s64 _d207,_d206,16;prmt.b32 _r329,_r350,0,0x123U;prmt.b32 _r330,_r349,0,0x123U;prmt.b32 _r331,_r340,0,0x123U;
-st.global.v4.u32 [_d207],{_r329,_r330,_r331,_r328};add.s64 _d208,_d206,32;mov.b32 _r332,134217728;st.global.v4.u32 [_d208],{_r332,_r333,_r334,_r335};_L85: shr.u64 _d21,_d184,32;
-and.b64 _d31,_d184,4294967295;setp.eq.b64 _p164,_d31,0;and.b32 _r554,_r52,1;cvt.u32.u64 _r555,_d21;add.s32 _r556,_r44,32;@_p164 bra _L109;setp.ne.b32 _p165,_r554,0;not.pred _p166,_p165;
-@_p166 bra _L110;bra.uni _L111;_L110: fence.acq_rel.gpu;bra.uni _L112;_L109: and.b64 _d215,_d184,-4294967296;add.s64 _d32,_d215,_d26;or.b64 _d217,_d32,1;
-atom.relaxed.gpu.global.cas.b64 _d216,[_d356],_d32,_d217;setp.eq.b32 _p167,_r554,0;@_p167 bra _L113;bra.uni _L114;_L113: fence.acq_rel.gpu;bra.uni _L115;_L111: fence.acq_rel.sys;bra.uni _L112;_L114:
-fence.acq_rel.sys;_L115: setp.ne.b64 _p168,_d216,_d32;@_p168 bra _L112;neg.s32 _r491,_r286;and.b32 _r492,_r491,31;mov.b32 _r493,-1;shr.u32 _r494,_r493,_r492;cvt.u64.u32 _d296,_r494;
-and.b32 _r495,_r555,31;shl.b64 _d297,_d296,_r495;shr.u64 _d302,_d297,32;add.s32 _r496,_r50,-1;and.b32 _r497,_r496,_r44;shr.u32 _r498,_r497,5;mul.wide.u32 _d298,_r498,8;add.s64 _d294,_d28,_d298;
-and.b64 _d295,_d297,4294967295;atom.relaxed.gpu.global.xor.b64 _d293,[_d294],_d295;setp.lt.u32 _p225,_r286,2;setp.eq.b64 _p226,_d302,0;or.pred _p227,_p225,_p226;@_p227 bra _L116;
-and.b32 _r499,_r496,_r556;shr.u32 _r500,_r499,5;mul.wide.u32 _d299,_r500,8;add.s64 _d301,_d28,_d299;atom.relaxed.gpu.global.xor.b64 _d300,[_d301],_d302;_L116:
-{ .reg .b32 tmp; mov.b64 {tmp,_r502},_d32; }and.b32 _r503,_r502,65535;prmt.b32 _r501,_r503,0,0x123U;st.relaxed.sys.global.u32 [_d29],_r501;setp.eq.b64 _p228,_d30,0;@_p228 bra _L117;@_p167 bra _L118;
-bra.uni _L119;_L118: fence.acq_rel.gpu;bra.uni _L120;_L112: neg.s32 _r352,_r286;and.b32 _r353,_r352,31;mov.b32 _r354,-1;shr.u32 _r355,_r354,_r353;cvt.u64.u32 _d221,_r355;and.b32 _r356,_r555,31;
-shl.b64 _d33,_d221,_r356;shr.u64 _d34,_d33,32;add.s32 _r357,_r50,-1;and.b32 _r358,_r357,_r44;shr.u32 _r359,_r358,5;mul.wide.u32 _d222,_r359,8;add.s64 _d219,_d28,_d222;and.b64 _d220,_d33,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d218,[_d219],_d220;setp.lt.u32 _p169,_r286,2;setp.eq.b64 _p170,_d34,0;or.pred _p171,_p169,_p170;and.b32 _r360,_r357,_r556;shr.u32 _r361,_r360,5;
-mul.wide.u32 _d223,_r361,8;add.s64 _d231,_d28,_d223;mov.b32 _r584,0;@_p171 bra _L121;atom.relaxed.gpu.global.xor.b64 _d224,[_d231],_d34;{ .reg .b32 tmp; mov.b64 {tmp,_r584},_d224; }_L121:
-shr.u64 _d225,_d218,32;and.b64 _d226,_d225,_d33;setp.ne.b64 _p172,_d226,0;@_p172 bra _L122;bra.uni _L123;_L122: shl.b64 _d227,_d226,32;not.b64 _d229,_d227;
-atom.relaxed.gpu.global.and.b64 _d228,[_d219],_d229;_L123: cvt.u32.u64 _r362,_d34;and.b32 _r53,_r584,_r362;setp.eq.b32 _p173,_r53,0;@_p173 bra _L124;cvt.u64.u32 _d233,_r53;shl.b64 _d234,_d233,32;
-not.b64 _d232,_d234;atom.relaxed.gpu.global.and.b64 _d230,[_d231],_d232;bra.uni _L124;_L103: mov.b64 _d362,38654705664;_L102: ld.relaxed.gpu.global.u64 _d363,[_d355];_L125: .pragma "nounroll";
-setp.gt.u64 _p154,_d363,4294967295;@_p154 bra _L107;or.b64 _d193,_d363,_d362;atom.release.gpu.global.cas.b64 _d25,[_d355],_d363,_d193;setp.eq.b64 _p155,_d25,_d363;mov.b64 _d363,_d25;@_p155 bra _L107;
-bra.uni _L125;_L107: @_p144 bra _L106;mov.b32 _r300,0;st.relaxed.gpu.global.u32 [_d194],_r300;_L106: and.b64 _d195,_d184,4294967288;setp.eq.b64 _p156,_d195,0;mov.b32 _r597,26;@_p156 bra _L126;_L124:
-ld.b64 _d35,[_d356+136];ld.v2.b64 {_d36,_d37},[_d356+144];ld.v4.b32 {_r54,_r55,_r56,_r363},[_d22];mov.b64 _d236,2;atom.release.gpu.global.or.b64 _d235,[_d356],_d236;and.b64 _d237,_d235,2;
-setp.ne.b64 _p174,_d237,0;mov.b32 _r597,26;@_p174 bra _L126;and.b64 _d238,_d235,1;setp.ne.b64 _p175,_d238,0;not.pred _p176,_p175;@_p176 bra _L127;mov.u64 _d365,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d239,[_d356];and.b64 _d240,_d239,1;setp.ne.b64 _p177,_d240,0;not.pred _p178,_p177;@_p178 bra _L127;bra.uni _L128;_L127: mov.b64 _d252,3;
-atom.acquire.gpu.global.xor.b64 _d251,[_d356],_d252;{ .reg .b32 tmp; mov.b64 {tmp,_r57},_d251; }cvt.u32.u64 _r366,_d251;shr.u32 _r367,_r366,3;sub.s32 _r58,_r57,_r367;shr.u64 _d253,_d251,2;
-and.b64 _d254,_d253,1;setp.ne.b64 _p189,_d254,0;setp.eq.b32 _p190,_r367,0;or.pred _p191,_p189,_p190;mov.b32 _r590,_r58;@_p191 bra _L129;bra.uni _L130;_L129: setp.eq.b32 _p222,_r590,_r58;
-@_p222 bra _L131;and.b32 _r78,_r56,1;setp.eq.b32 _p223,_r78,0;@_p223 bra _L132;bra.uni _L133;_L132: fence.acq_rel.gpu;bra.uni _L134;_L135: setp.lt.s32 _p221,_r588,0;@_p221 bra _L130;bra.uni _L129;
-_L130: .pragma "nounroll";add.s32 _r60,_r54,-1;and.b32 _r368,_r590,_r60;shr.u32 _r369,_r368,5;mul.wide.u32 _d271,_r369,8;add.s64 _d256,_d35,_d271;ld.relaxed.gpu.global.u64 _d255,[_d256];
-add.s32 _r370,_r590,32;and.b32 _r371,_r370,_r60;shr.u32 _r372,_r371,5;mul.wide.u32 _d272,_r372,8;add.s64 _d258,_d35,_d272;ld.relaxed.gpu.global.u64 _d257,[_d258];add.s32 _r373,_r590,64;
-and.b32 _r374,_r373,_r60;shr.u32 _r375,_r374,5;mul.wide.u32 _d273,_r375,8;add.s64 _d260,_d35,_d273;ld.relaxed.gpu.global.u64 _d259,[_d260];add.s32 _r376,_r590,96;and.b32 _r377,_r376,_r60;
-shr.u32 _r378,_r377,5;mul.wide.u32 _d274,_r378,8;add.s64 _d262,_d35,_d274;ld.relaxed.gpu.global.u64 _d261,[_d262];add.s32 _r379,_r590,128;and.b32 _r380,_r379,_r60;shr.u32 _r381,_r380,5;
-mul.wide.u32 _d275,_r381,8;add.s64 _d264,_d35,_d275;ld.relaxed.gpu.global.u64 _d263,[_d264];add.s32 _r382,_r590,160;and.b32 _r383,_r382,_r60;shr.u32 _r384,_r383,5;mul.wide.u32 _d276,_r384,8;
-add.s64 _d266,_d35,_d276;ld.relaxed.gpu.global.u64 _d265,[_d266];add.s32 _r385,_r590,192;and.b32 _r386,_r385,_r60;shr.u32 _r387,_r386,5;mul.wide.u32 _d277,_r387,8;add.s64 _d268,_d35,_d277;
-ld.relaxed.gpu.global.u64 _d267,[_d268];add.s32 _r388,_r590,224;and.b32 _r389,_r388,_r60;shr.u32 _r390,_r389,5;mul.wide.u32 _d278,_r390,8;add.s64 _d270,_d35,_d278;
-ld.relaxed.gpu.global.u64 _d269,[_d270];cvt.u32.u64 _r391,_d255;max.u32 _r68,_r54,32;and.b32 _r392,_r590,_r68;setp.ne.b32 _p192,_r392,0;selp.b32 _r393,-1,0,_p192;xor.b32 _r394,_r391,_r393;
-and.b32 _r395,_r590,31;shr.u32 _r396,_r394,_r395;not.b32 _r69,_r396;setp.eq.b32 _p193,_r69,0;mov.b32 _r586,32;@_p193 bra _L136;add.s32 _r397,_r69,-1;not.b32 _r398,_r69;and.b32 _r399,_r398,_r397;
-popc.b32 _r586,_r399;_L136: and.b32 _r67,_r590,-32;add.s32 _r590,_r586,_r590;sub.s32 _r400,_r590,_r67;add.s32 _r401,_r400,-32;setp.lt.s32 _p194,_r401,0;@_p194 bra _L137;cvt.u32.u64 _r402,_d257;
-and.b32 _r403,_r590,_r68;setp.ne.b32 _p195,_r403,0;selp.b32 _r404,-1,0,_p195;xor.b32 _r405,_r402,_r404;and.b32 _r406,_r590,31;shr.u32 _r407,_r405,_r406;not.b32 _r71,_r407;setp.eq.b32 _p196,_r71,0;
-mov.b32 _r589,32;@_p196 bra _L138;add.s32 _r408,_r71,-1;not.b32 _r409,_r71;and.b32 _r410,_r409,_r408;popc.b32 _r589,_r410;_L138: add.s32 _r590,_r589,_r590;_L137: sub.s32 _r411,_r590,_r67;
-add.s32 _r412,_r411,-64;setp.lt.s32 _p197,_r412,0;@_p197 bra _L139;cvt.u32.u64 _r61,_d259;and.b32 _r413,_r590,_r68;setp.ne.b32 _p198,_r413,0;selp.b32 _r414,-1,0,_p198;xor.b32 _r415,_r61,_r414;
-and.b32 _r416,_r590,31;shr.u32 _r417,_r415,_r416;not.b32 _r72,_r417;setp.eq.b32 _p199,_r72,0;mov.b32 _r591,32;@_p199 bra _L140;add.s32 _r418,_r72,-1;not.b32 _r419,_r72;and.b32 _r420,_r419,_r418;
-popc.b32 _r591,_r420;_L140: add.s32 _r590,_r591,_r590;_L139: sub.s32 _r421,_r590,_r67;add.s32 _r422,_r421,-96;setp.lt.s32 _p200,_r422,0;@_p200 bra _L141;cvt.u32.u64 _r62,_d261;
-and.b32 _r423,_r590,_r68;setp.ne.b32 _p201,_r423,0;selp.b32 _r424,-1,0,_p201;xor.b32 _r425,_r62,_r424;and.b32 _r426,_r590,31;shr.u32 _r427,_r425,_r426;not.b32 _r73,_r427;setp.eq.b32 _p202,_r73,0;
-mov.b32 _r592,32;@_p202 bra _L142;add.s32 _r428,_r73,-1;not.b32 _r429,_r73;and.b32 _r430,_r429,_r428;popc.b32 _r592,_r430;_L142: add.s32 _r590,_r592,_r590;_L141: sub.s32 _r431,_r590,_r67;
-add.s32 _r432,_r431,-128;setp.lt.s32 _p203,_r432,0;@_p203 bra _L143;cvt.u32.u64 _r63,_d263;and.b32 _r433,_r590,_r68;setp.ne.b32 _p204,_r433,0;selp.b32 _r434,-1,0,_p204;xor.b32 _r435,_r63,_r434;
-and.b32 _r436,_r590,31;shr.u32 _r437,_r435,_r436;not.b32 _r74,_r437;setp.eq.b32 _p205,_r74,0;mov.b32 _r593,32;@_p205 bra _L144;add.s32 _r438,_r74,-1;not.b32 _r439,_r74;and.b32 _r440,_r439,_r438;
-popc.b32 _r593,_r440;_L144: add.s32 _r590,_r593,_r590;_L143: sub.s32 _r441,_r590,_r67;add.s32 _r442,_r441,-160;setp.lt.s32 _p206,_r442,0;@_p206 bra _L145;cvt.u32.u64 _r64,_d265;
-and.b32 _r443,_r590,_r68;setp.ne.b32 _p207,_r443,0;selp.b32 _r444,-1,0,_p207;xor.b32 _r445,_r64,_r444;and.b32 _r446,_r590,31;shr.u32 _r447,_r445,_r446;not.b32 _r75,_r447;setp.eq.b32 _p208,_r75,0;
-mov.b32 _r594,32;@_p208 bra _L146;add.s32 _r448,_r75,-1;not.b32 _r449,_r75;and.b32 _r450,_r449,_r448;popc.b32 _r594,_r450;_L146: add.s32 _r590,_r594,_r590;_L145: sub.s32 _r451,_r590,_r67;
-add.s32 _r452,_r451,-192;setp.lt.s32 _p209,_r452,0;@_p209 bra _L147;cvt.u32.u64 _r65,_d267;and.b32 _r453,_r590,_r68;setp.ne.b32 _p210,_r453,0;selp.b32 _r454,-1,0,_p210;xor.b32 _r455,_r65,_r454;
-and.b32 _r456,_r590,31;shr.u32 _r457,_r455,_r456;not.b32 _r76,_r457;setp.eq.b32 _p211,_r76,0;mov.b32 _r595,32;@_p211 bra _L148;add.s32 _r458,_r76,-1;not.b32 _r459,_r76;and.b32 _r460,_r459,_r458;
-popc.b32 _r595,_r460;_L148: add.s32 _r590,_r595,_r590;_L147: sub.s32 _r461,_r590,_r67;add.s32 _r462,_r461,-224;setp.lt.s32 _p212,_r462,0;@_p212 bra _L149;cvt.u32.u64 _r66,_d269;
-and.b32 _r463,_r590,_r68;setp.ne.b32 _p213,_r463,0;selp.b32 _r464,-1,0,_p213;xor.b32 _r465,_r66,_r464;and.b32 _r466,_r590,31;shr.u32 _r467,_r465,_r466;not.b32 _r77,_r467;setp.eq.b32 _p214,_r77,0;
-mov.b32 _r596,32;@_p214 bra _L150;add.s32 _r468,_r77,-1;not.b32 _r469,_r77;and.b32 _r470,_r469,_r468;popc.b32 _r596,_r470;_L150: add.s32 _r590,_r596,_r590;_L149: add.s32 _r471,_r67,256;
-setp.ne.b32 _p215,_r590,_r471;sub.s32 _r588,_r590,_r57;setp.lt.s32 _p216,_r588,0;and.pred _p217,_p215,_p216;@_p217 bra _L151;bra.uni _L135;_L151: and.b32 _r472,_r590,31;or.b32 _r473,_r472,32;
-mov.b64 _d282,1;shl.b64 _d281,_d282,_r473;and.b32 _r474,_r590,_r60;shr.u32 _r475,_r474,5;mul.wide.u32 _d283,_r475,8;add.s64 _d280,_d35,_d283;atom.relaxed.gpu.global.or.b64 _d279,[_d280],_d281;
-and.b32 _r476,_r590,_r68;setp.ne.b32 _p218,_r476,0;cvt.u32.u64 _r477,_d279;selp.b32 _r478,-1,0,_p218;xor.b32 _r479,_r477,_r478;shr.u32 _r480,_r479,_r472;not.b32 _r70,_r480;setp.eq.b32 _p219,_r70,0;
-mov.b32 _r587,32;@_p219 bra _L152;add.s32 _r481,_r70,-1;not.b32 _r482,_r70;and.b32 _r483,_r482,_r481;popc.b32 _r587,_r483;_L152: setp.eq.b32 _p220,_r587,0;@_p220 bra _L129;add.s32 _r590,_r587,_r590;
-sub.s32 _r588,_r590,_r57;bra.uni _L135;_L128: mov.b32 _r585,0;bra.uni _L153;_L154: ld.relaxed.gpu.global.u64 _d246,[_d356];and.b64 _d247,_d246,1;setp.ne.b64 _p182,_d247,0;not.pred _p183,_p182;
-@_p183 bra _L127;_L153: .pragma "nounroll";mov.u64 _d38,%%globaltimer;sub.s64 _d39,_d38,_d365;ld.b64 _d241,[_d356+192];ld.b64 _d242,[_d241];shr.u64 _d243,_d242,3;setp.le.u64 _p179,_d39,_d243;
-@_p179 bra _L155;add.s32 _r585,_r585,1;setp.eq.b32 _p180,_r585,8;mov.b64 _d365,_d38;@_p180 bra _L156;_L155: setp.gt.u64 _p181,_d39,32000;@_p181 bra _L157;bra.uni _L154;_L157: shr.u64 _d244,_d39,7;
-min.u64 _d245,_d244,4000;cvt.u32.u64 _r364,_d245;nanosleep.u32 _r364;bra.uni _L154;_L133: fence.acq_rel.sys;_L134: and.b32 _r485,_r590,65535;prmt.b32 _r484,_r485,0,0x123U;
-st.relaxed.sys.global.u32 [_d36],_r484;setp.eq.b64 _p224,_d37,0;@_p224 bra _L131;@_p223 bra _L158;bra.uni _L159;_L158: fence.acq_rel.gpu;bra.uni _L160;_L159: fence.acq_rel.sys;_L160:
-shr.u32 _r486,_r484,8;prmt.b32 _r487,_r55,0,0x123U;shr.u32 _r488,_r487,8;cvt.u64.u32 _d285,_r488;shl.b64 _d286,_d285,32;cvt.u64.u32 _d287,_r486;or.b64 _d284,_d286,_d287;
-st.mmio.relaxed.sys.global.u64 [_d37],_d284;_L131: sub.s32 _r490,_r590,_r58;mul.wide.u32 _d290,_r490,8;not.b64 _d291,_d290;mov.u32 _r489,%%lanemask_lt; shr.u32 _r489,_r489,31;cvt.u64.u32 _d292,_r489;
-or.b64 _d289,_d292,_d291;atom.release.gpu.global.add.u64 _d288,[_d356],_d289;bra.uni _L126;_L156: ld.relaxed.gpu.global.u64 _d366,[_d355];_L161: .pragma "nounroll";shr.u64 _d40,_d366,32;
-setp.ne.b64 _p184,_d40,0;@_p184 bra _L162;or.b64 _d248,_d366,25769803776;atom.release.gpu.global.cas.b64 _d41,[_d355],_d366,_d248;setp.eq.b64 _p188,_d41,_d366;mov.b32 _r597,6;mov.b64 _d366,_d41;
-@_p188 bra _L163;bra.uni _L161;_L119: fence.acq_rel.sys;_L120: shr.u32 _r504,_r501,8;prmt.b32 _r505,_r51,0,0x123U;shr.u32 _r506,_r505,8;cvt.u64.u32 _d304,_r506;shl.b64 _d305,_d304,32;
-cvt.u64.u32 _d306,_r504;or.b64 _d303,_d305,_d306;st.mmio.relaxed.sys.global.u64 [_d30],_d303;_L117: shl.b64 _d309,_d20,3;not.b64 _d310,_d309;mov.u32 _r507,%%lanemask_lt; shr.u32 _r507,_r507,31;
-cvt.u64.u32 _d311,_r507;or.b64 _d308,_d311,_d310;atom.release.gpu.global.add.u64 _d307,[_d356],_d308;mov.b32 _r597,26;bra.uni _L126;_L162: cvt.u32.u64 _r365,_d40;setp.gt.u64 _p185,_d366,111669149695;
-selp.b32 _r59,24,_r365,_p185;mov.b32 _r597,7;setp.eq.b32 _p186,_r59,6;@_p186 bra _L163;setp.eq.b32 _p187,_r59,10;@_p187 bra _L163;mov.b32 _r597,_r59;_L163: mov.b64 _d250,4;
-atom.relaxed.gpu.global.or.b64 _d249,[_d356],_d250;_L126: selp.b32 _r508,0,26,_p143;setp.eq.b32 _p229,_r597,26;selp.b32 _r599,_r508,_r597,_p229;bra.uni _L84;_L92: mov.u64 _d318,%%globaltimer;
-sub.s64 _d321,_d318,_d181;setp.lt.u64 _p244,_d321,50000;@_p244 bra _L164;atom.relaxed.gpu.global.add.u64 _d319,[_d320],_d321;_L164: setp.gt.u32 _p243,_r600,25;selp.b32 _r578,24,_r600,_p243;
-mov.pred _p269,-1;not.pred _p245,_p272;@_p245 bra _L19;mov.b32 _r520,-1;atom.relaxed.gpu.global.add.u32 _r519,[_d42],_r520;bra.uni _L19;_L51: ld.relaxed.gpu.global.u64 _d358,[_d355];_L165:
-.pragma "nounroll";shr.u64 _d10,_d358,32;setp.ne.b64 _p55,_d10,0;@_p55 bra _L166;or.b64 _d117,_d358,25769803776;atom.release.gpu.global.cas.b64 _d11,[_d355],_d358,_d117;setp.eq.b64 _p59,_d11,_d358;
-mov.b32 _r573,6;mov.b64 _d358,_d11;@_p59 bra _L167;bra.uni _L165;_L166: cvt.u32.u64 _r134,_d10;setp.gt.u64 _p56,_d358,111669149695;selp.b32 _r19,24,_r134,_p56;mov.b32 _r573,7;setp.eq.b32 _p57,_r19,6;
-@_p57 bra _L167;setp.eq.b32 _p58,_r19,10;@_p58 bra _L167;mov.b32 _r573,_r19;_L167: mov.b64 _d119,4;atom.relaxed.gpu.global.or.b64 _d118,[_d356],_d119;bra.uni _L21;_L78: shr.u64 _d3,_d99,32;
-mov.b32 _r601,3;setp.eq.b32 _p246,_r578,8;setp.ne.b32 _p263,_r578,0;@_p246 bra _L168;@_p263 bra _L169;or.b64 _d332,_d3,4294967296;add.s64 _d331,_d356,512;st.relaxed.gpu.global.u64 [_d331],_d332;
-mov.b32 _r602,0;bra.uni _L170;_L168: ld.relaxed.gpu.global.u64 _d322,[_d356];and.b64 _d323,_d322,4;setp.eq.b64 _p247,_d323,0;@_p247 bra _L171;bra.uni _L169;_L171: @_p269 bra _L172;
-ld.acquire.gpu.global.u64 _d324,[_d355];ld.b64 _d326,[_d356+176];add.s64 _d325,_d326,60;ld.acquire.sys.global.u32 _r521,[_d325];prmt.b32 _r79,_r521,0,0x123U;and.b32 _r522,_r79,240;
-setp.ne.b32 _p248,_r522,208;mov.pred _p275,-1;@_p248 bra _L173;add.s64 _d327,_d326,52;ld.relaxed.sys.global.u32 _r523,[_d327];and.b32 _r524,_r523,-16777216;setp.eq.b32 _p275,_r524,-268435456;_L173:
-add.s32 _r525,_r79,65536;shr.u32 _r526,_r525,16;cvt.u32.u64 _r527,_d324;sub.s32 _r528,_r526,_r527;and.b32 _r529,_r528,65535;selp.b32 _r530,_r529,0,_p275;sub.s32 _r531,_r527,_r13;
-add.s32 _r532,_r531,_r530;setp.lt.s32 _p249,_r532,0;@_p249 bra _L169;_L172: add.s64 _d329,_d356,512;ld.relaxed.gpu.global.u64 _d328,[_d329];or.b64 _d330,_d3,4294967296;setp.eq.b64 _p250,_d328,_d330;
-selp.b32 _r601,1,2,_p250;st.relaxed.gpu.global.u64 [_d329],_d330;_L169: setp.eq.b32 _p251,_r601,2;mov.b32 _r602,2;@_p251 bra _L170;add.s32 _r533,_r578,-6;and.b32 _r534,_r533,-5;
-setp.eq.b32 _p252,_r534,0;mov.b32 _r602,_r601;@_p252 bra _L170;add.s64 _d333,_d356,548;mov.b32 _r535,1;st.relaxed.gpu.global.u32 [_d333],_r535;mov.b32 _r602,_r601;_L170: setp.eq.b32 _p253,_r602,3;
-and.pred _p254,_p263,_p253;@_p254 bra _L174;setp.ne.b32 _p255,_r4,0;max.u32 _r560,_r602,_r560;not.pred _p256,_p268;and.pred _p268,_p255,_p256;bra.uni _L15;_L16: setp.eq.b32 _p260,_r559,_r3;
-@_p260 bra _L175;add.s32 _r559,_r559,1;bra.uni _L13;_L174: setp.eq.b64 _p257,_d46,0;@_p257 bra _L0;ld.b64 _d45,[_d356+192];ld.b64 _d334,[_d45+96];setp.eq.b64 _p258,_d334,0;@_p258 bra _L0;
-add.s64 _d335,_d45,104;mov.b32 _r537,1;atom.relaxed.gpu.global.add.u32 _r536,[_d335],_r537;add.s32 _r80,_r536,1;and.b32 _r81,_r80,15;shl.b32 _r539,_r537,_r81;add.s64 _d349,_d45,108;
-atom.acquire.gpu.global.or.b32 _r538,[_d349],_r539;and.b32 _r540,_r539,_r538;setp.ne.b32 _p259,_r540,0;@_p259 bra _L0;ld.b64 _d350,[_d45+96];mul.wide.u32 _d351,_r81,64;add.s64 _d336,_d350,_d351;
-mov.b64 _d337,0;st.relaxed.sys.global.u64 [_d336],_d337;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d338,[_d356];shr.u64 _d343,_d338,32;ld.acquire.gpu.global.u64 _d339,[_d355];
-and.b64 _d341,_d339,4294967295;add.s64 _d340,_d336,40;st.relaxed.sys.global.u64 [_d340],_d341;add.s64 _d342,_d336,32;st.relaxed.sys.global.u64 [_d342],_d343;add.s64 _d344,_d336,24;
-st.relaxed.sys.global.u64 [_d344],_d337;add.s64 _d345,_d336,16;st.relaxed.sys.global.u64 [_d345],_d356;shl.b32 _r548,_r578,16;or.b32 _r549,_r548,773;mov.u32 _r541,%%ctaid.x;mov.u32 _r542,%%ctaid.y;
-mov.u32 _r543,%%ctaid.z;mov.u32 _r544,%%nctaid.y;mad.lo.s32 _r550,_r544,_r543,_r542;mov.u32 _r545,%%nctaid.x;mad.lo.s32 _r551,_r550,_r545,_r541;cvt.u64.u32 _d352,_r551;shl.b64 _d353,_d352,32;
-cvt.u64.u32 _d354,_r549;or.b64 _d347,_d353,_d354;add.s64 _d346,_d336,8;st.relaxed.sys.global.u64 [_d346],_d347;cvt.u64.u32 _d348,_r80;st.release.sys.global.u64 [_d336],_d348;not.b32 _r547,_r539;
-atom.release.gpu.global.and.b32 _r546,[_d349],_r547;bra.uni _L0;_L175: setp.eq.b32 _p261,_r560,1;selp.b32 _r578,8,26,_p261;_L0: setp.eq.b32 _p262,_r578,26;selp.b32 _r552,0,_r578,_p262;
-mov.b32 _v0,_r552;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<352>;.reg .b16 _s<11>;.reg .b32 _r<827>;.reg .b64 _d<476>;mov.b64 _d62,%1;mov.b64 _d1,%2;shr.u64 _d58,_d1,59;setp.ne.b64 _p3,_d58,6;setp.ne.b64 _p4,_d58,0;
+selp.b32 _r114,11,1,_p4;selp.b32 _r804,_r114,1,_p3;and.b64 _d59,_d1,-72057594037927936;setp.ne.b64 _p5,_d59,3963167672086036480;setp.eq.b64 _p6,_d62,0;or.pred _p7,_p5,_p6;@_p7 bra _L0;
+mov.b32 _r113,%3;ld.relaxed.gpu.global.v2.u64 {_d60,_d61},[_d62];add.s64 _d64,_d62,16;ld.relaxed.gpu.global.v2.u64 {_d2,_d63},[_d64];setp.eq.b32 _p8,_r113,-1;shr.u64 _d65,_d1,48;
+cvt.u32.u64 _r115,_d65;and.b32 _r2,_r115,255;selp.b32 _r4,_r2,_r113,_p8;shr.u64 _d66,_d63,41;cvt.u32.u64 _r5,_d66;cvt.u32.u64 _r6,_d1;setp.ne.b32 _p9,_r5,_r6;setp.gt.u32 _p10,_r4,_r2;
+selp.b32 _r116,5,26,_p10;selp.b32 _r804,2,_r116,_p9;setp.ne.b32 _p11,_r804,26;@_p11 bra _L0;mov.b64 _d57,%4;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d63; }selp.b32 _r3,0,_r113,_p8;setp.eq.b32 _p12,_r3,_r4;
+or.pred _p13,_p12,_p9;mov.b32 _r784,-1;and.b32 _r763,_r1,32;@_p13 bra _L1;setp.ne.b32 _p14,_r763,0;mov.b32 _r770,-1;@_p14 bra _L2;ld.b32 _r7,[_d2+248];mov.b32 _r770,0;mov.b32 _r769,_r770;bra.uni _L3;
+_L4: selp.b32 _r161,1,0,_p47;and.b32 _r162,_r11,31;shl.b32 _r163,_r161,_r162;or.b32 _r770,_r163,_r14;add.s32 _r769,_r769,4;setp.le.u32 _p48,_r769,_r2;@_p48 bra _L3;bra.uni _L2;_L3: .pragma "nounroll";
+setp.ne.b32 _p15,_r7,0;min.u32 _r8,_r2,_r769;mul.wide.u32 _d83,_r8,640;add.s64 _d68,_d2,_d83;ld.relaxed.gpu.global.u64 _d67,[_d68];add.s64 _d70,_d68,384;ld.relaxed.gpu.global.u64 _d69,[_d70];
+add.s32 _r117,_r769,1;min.u32 _r9,_r2,_r117;mul.wide.u32 _d84,_r9,640;add.s64 _d72,_d2,_d84;ld.relaxed.gpu.global.u64 _d71,[_d72];add.s64 _d74,_d72,384;ld.relaxed.gpu.global.u64 _d73,[_d74];
+add.s32 _r118,_r769,2;min.u32 _r10,_r2,_r118;mul.wide.u32 _d85,_r10,640;add.s64 _d76,_d2,_d85;ld.relaxed.gpu.global.u64 _d75,[_d76];add.s64 _d78,_d76,384;ld.relaxed.gpu.global.u64 _d77,[_d78];
+add.s32 _r119,_r769,3;min.u32 _r11,_r2,_r119;mul.wide.u32 _d86,_r11,640;add.s64 _d80,_d2,_d86;ld.relaxed.gpu.global.u64 _d79,[_d80];add.s64 _d82,_d80,384;ld.relaxed.gpu.global.u64 _d81,[_d82];
+shr.u64 _d3,_d67,32;{ .reg .b32 tmp; mov.b64 {tmp,_r120},_d67; }setp.lt.u64 _p16,_d69,4294967296;cvt.u32.u64 _r121,_d69;sub.s32 _r122,_r121,_r120;setp.gt.s32 _p17,_r122,-1;and.pred _p339,_p16,_p17;
+and.pred _p18,_p15,_p339;@_p18 bra _L5;bra.uni _L6;_L5: add.s64 _d88,_d68,512;ld.relaxed.gpu.global.u64 _d87,[_d88];cvt.u32.u64 _r124,_d87;shr.u64 _d90,_d87,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r125},_d87; }setp.eq.b64 _p19,_d90,_d3;sub.s32 _r126,_r125,_r124;add.s64 _d89,_d68,548;ld.relaxed.gpu.global.u32 _r123,[_d89];setp.eq.b32 _p20,_r123,0;
+selp.b64 _d91,252,248,_p20;add.s64 _d92,_d68,_d91;ld.b32 _r127,[_d92];setp.ge.u32 _p21,_r126,_r127;and.pred _p339,_p19,_p21;_L6: @_p339 bra _L7;bra.uni _L8;_L7: add.s64 _d93,_d68,520;
+or.b64 _d94,_d3,4294967296;st.relaxed.gpu.global.u64 [_d93],_d94;_L8: setp.eq.b32 _p22,_r7,0;shr.u64 _d4,_d71,32;{ .reg .b32 tmp; mov.b64 {tmp,_r131},_d71; }setp.gt.u64 _p24,_d73,4294967295;
+cvt.u32.u64 _r132,_d73;sub.s32 _r133,_r132,_r131;setp.lt.s32 _p25,_r133,0;or.pred _p26,_p24,_p25;or.pred _p27,_p22,_p26;not.pred _p340,_p26;@_p27 bra _L9;add.s64 _d96,_d72,512;
+ld.relaxed.gpu.global.u64 _d95,[_d96];cvt.u32.u64 _r135,_d95;shr.u64 _d98,_d95,32;{ .reg .b32 tmp; mov.b64 {tmp,_r136},_d95; }setp.eq.b64 _p28,_d98,_d4;sub.s32 _r137,_r136,_r135;add.s64 _d97,_d72,548;
+ld.relaxed.gpu.global.u32 _r134,[_d97];setp.eq.b32 _p29,_r134,0;selp.b64 _d99,252,248,_p29;add.s64 _d100,_d72,_d99;ld.b32 _r138,[_d100];setp.ge.u32 _p30,_r137,_r138;and.pred _p340,_p28,_p30;_L9:
+not.pred _p31,_p340;@_p31 bra _L10;add.s64 _d101,_d72,520;or.b64 _d102,_d4,4294967296;st.relaxed.gpu.global.u64 [_d101],_d102;_L10: shr.u64 _d5,_d75,32;{ .reg .b32 tmp; mov.b64 {tmp,_r142},_d75; }
+setp.gt.u64 _p32,_d77,4294967295;cvt.u32.u64 _r143,_d77;sub.s32 _r144,_r143,_r142;setp.lt.s32 _p33,_r144,0;or.pred _p34,_p32,_p33;or.pred _p35,_p22,_p34;not.pred _p341,_p34;@_p35 bra _L11;
+add.s64 _d104,_d76,512;ld.relaxed.gpu.global.u64 _d103,[_d104];cvt.u32.u64 _r146,_d103;shr.u64 _d106,_d103,32;{ .reg .b32 tmp; mov.b64 {tmp,_r147},_d103; }setp.eq.b64 _p36,_d106,_d5;
+sub.s32 _r148,_r147,_r146;add.s64 _d105,_d76,548;ld.relaxed.gpu.global.u32 _r145,[_d105];setp.eq.b32 _p37,_r145,0;selp.b64 _d107,252,248,_p37;add.s64 _d108,_d76,_d107;ld.b32 _r149,[_d108];
+setp.ge.u32 _p38,_r148,_r149;and.pred _p341,_p36,_p38;_L11: not.pred _p39,_p341;@_p39 bra _L12;add.s64 _d109,_d76,520;or.b64 _d110,_d5,4294967296;st.relaxed.gpu.global.u64 [_d109],_d110;_L12:
+shr.u64 _d6,_d79,32;{ .reg .b32 tmp; mov.b64 {tmp,_r153},_d79; }setp.gt.u64 _p40,_d81,4294967295;cvt.u32.u64 _r154,_d81;sub.s32 _r155,_r154,_r153;setp.lt.s32 _p41,_r155,0;or.pred _p42,_p40,_p41;
+or.pred _p43,_p22,_p42;not.pred _p342,_p42;@_p43 bra _L13;add.s64 _d112,_d80,512;ld.relaxed.gpu.global.u64 _d111,[_d112];cvt.u32.u64 _r157,_d111;shr.u64 _d114,_d111,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r158},_d111; }setp.eq.b64 _p44,_d114,_d6;sub.s32 _r159,_r158,_r157;add.s64 _d113,_d80,548;ld.relaxed.gpu.global.u32 _r156,[_d113];setp.eq.b32 _p45,_r156,0;
+selp.b64 _d115,252,248,_p45;add.s64 _d116,_d80,_d115;ld.b32 _r160,[_d116];setp.ge.u32 _p46,_r159,_r160;and.pred _p342,_p44,_p46;_L13: not.pred _p23,_p339;selp.b32 _r128,1,0,_p23;and.b32 _r129,_r8,31;
+shl.b32 _r130,_r128,_r129;or.b32 _r12,_r130,_r770;selp.b32 _r139,1,0,_p31;and.b32 _r140,_r9,31;shl.b32 _r141,_r139,_r140;or.b32 _r13,_r141,_r12;selp.b32 _r150,1,0,_p39;and.b32 _r151,_r10,31;
+shl.b32 _r152,_r150,_r151;or.b32 _r14,_r152,_r13;not.pred _p47,_p342;@_p47 bra _L4;add.s64 _d117,_d80,520;or.b64 _d118,_d6,4294967296;st.relaxed.gpu.global.u64 [_d117],_d118;bra.uni _L4;_L2:
+setp.eq.b32 _p49,_r770,0;mov.b32 _r784,0;@_p49 bra _L1;mov.b32 _r771,0;bra.uni _L14;_L15: fence.acq_rel.gpu;_L16: shr.u32 _r289,_r287,8;prmt.b32 _r290,_r17,0,0x123U;shr.u32 _r291,_r290,8;
+cvt.u64.u32 _d174,_r291;shl.b64 _d175,_d174,32;cvt.u64.u32 _d176,_r289;or.b64 _d173,_d175,_d176;st.mmio.relaxed.sys.global.u64 [_d9],_d173;_L17: sub.s32 _r293,_r777,_r20;mul.wide.u32 _d179,_r293,8;
+not.b64 _d180,_d179;mov.u32 _r292,%%lanemask_lt; shr.u32 _r292,_r292,31;cvt.u64.u32 _d181,_r292;or.b64 _d178,_d181,_d180;atom.release.gpu.global.add.u64 _d177,[_d120],_d178;_L18: add.s32 _r771,_r15,1;
+setp.eq.b32 _p101,_r15,_r2;mov.b32 _r784,_r770;@_p101 bra _L1;_L14: .pragma "nounroll";mov.b32 _r15,_r771;and.b32 _r164,_r15,31;shr.u32 _r165,_r770,_r164;and.b32 _r166,_r165,1;
+setp.ne.b32 _p50,_r166,0;not.pred _p51,_p50;@_p51 bra _L18;mul.wide.u32 _d121,_r15,640;add.s64 _d120,_d2,_d121;ld.relaxed.gpu.global.u64 _d119,[_d120];and.b64 _d122,_d119,4294967288;
+setp.ne.b64 _p52,_d122,0;@_p52 bra _L19;bra.uni _L18;_L19: ld.b64 _d7,[_d120+136];ld.v2.b64 {_d8,_d9},[_d120+144];ld.v4.b32 {_r16,_r17,_r18,_r167},[_d120+160];mov.b64 _d124,2;
+atom.release.gpu.global.or.b64 _d123,[_d120],_d124;and.b64 _d125,_d123,2;setp.ne.b64 _p53,_d125,0;@_p53 bra _L18;and.b64 _d126,_d123,1;setp.ne.b64 _p54,_d126,0;not.pred _p55,_p54;@_p55 bra _L20;
+mov.u64 _d464,%%globaltimer;ld.relaxed.gpu.global.u64 _d127,[_d120];and.b64 _d128,_d127,1;setp.ne.b64 _p56,_d128,0;not.pred _p57,_p56;@_p57 bra _L20;bra.uni _L21;_L20: mov.b64 _d141,3;
+atom.acquire.gpu.global.xor.b64 _d140,[_d120],_d141;{ .reg .b32 tmp; mov.b64 {tmp,_r19},_d140; }cvt.u32.u64 _r169,_d140;shr.u32 _r170,_r169,3;sub.s32 _r20,_r19,_r170;shr.u64 _d142,_d140,2;
+and.b64 _d143,_d142,1;setp.ne.b64 _p65,_d143,0;setp.eq.b32 _p66,_r170,0;or.pred _p67,_p65,_p66;mov.b32 _r777,_r20;@_p67 bra _L22;bra.uni _L23;_L22: setp.eq.b32 _p98,_r777,_r20;@_p98 bra _L17;
+and.b32 _r39,_r18,1;setp.eq.b32 _p99,_r39,0;@_p99 bra _L24;bra.uni _L25;_L24: fence.acq_rel.gpu;bra.uni _L26;_L27: setp.lt.s32 _p97,_r775,0;@_p97 bra _L23;bra.uni _L22;_L23: .pragma "nounroll";
+add.s32 _r21,_r16,-1;and.b32 _r171,_r777,_r21;shr.u32 _r172,_r171,5;mul.wide.u32 _d160,_r172,8;add.s64 _d145,_d7,_d160;ld.relaxed.gpu.global.u64 _d144,[_d145];add.s32 _r173,_r777,32;
+and.b32 _r174,_r173,_r21;shr.u32 _r175,_r174,5;mul.wide.u32 _d161,_r175,8;add.s64 _d147,_d7,_d161;ld.relaxed.gpu.global.u64 _d146,[_d147];add.s32 _r176,_r777,64;and.b32 _r177,_r176,_r21;
+shr.u32 _r178,_r177,5;mul.wide.u32 _d162,_r178,8;add.s64 _d149,_d7,_d162;ld.relaxed.gpu.global.u64 _d148,[_d149];add.s32 _r179,_r777,96;and.b32 _r180,_r179,_r21;shr.u32 _r181,_r180,5;
+mul.wide.u32 _d163,_r181,8;add.s64 _d151,_d7,_d163;ld.relaxed.gpu.global.u64 _d150,[_d151];add.s32 _r182,_r777,128;and.b32 _r183,_r182,_r21;shr.u32 _r184,_r183,5;mul.wide.u32 _d164,_r184,8;
+add.s64 _d153,_d7,_d164;ld.relaxed.gpu.global.u64 _d152,[_d153];add.s32 _r185,_r777,160;and.b32 _r186,_r185,_r21;shr.u32 _r187,_r186,5;mul.wide.u32 _d165,_r187,8;add.s64 _d155,_d7,_d165;
+ld.relaxed.gpu.global.u64 _d154,[_d155];add.s32 _r188,_r777,192;and.b32 _r189,_r188,_r21;shr.u32 _r190,_r189,5;mul.wide.u32 _d166,_r190,8;add.s64 _d157,_d7,_d166;
+ld.relaxed.gpu.global.u64 _d156,[_d157];add.s32 _r191,_r777,224;and.b32 _r192,_r191,_r21;shr.u32 _r193,_r192,5;mul.wide.u32 _d167,_r193,8;add.s64 _d159,_d7,_d167;
+ld.relaxed.gpu.global.u64 _d158,[_d159];cvt.u32.u64 _r194,_d144;max.u32 _r29,_r16,32;and.b32 _r195,_r777,_r29;setp.ne.b32 _p68,_r195,0;selp.b32 _r196,-1,0,_p68;xor.b32 _r197,_r194,_r196;
+and.b32 _r198,_r777,31;shr.u32 _r199,_r197,_r198;not.b32 _r30,_r199;setp.eq.b32 _p69,_r30,0;mov.b32 _r773,32;@_p69 bra _L28;add.s32 _r200,_r30,-1;not.b32 _r201,_r30;and.b32 _r202,_r201,_r200;
+popc.b32 _r773,_r202;_L28: and.b32 _r28,_r777,-32;add.s32 _r777,_r773,_r777;sub.s32 _r203,_r777,_r28;add.s32 _r204,_r203,-32;setp.lt.s32 _p70,_r204,0;@_p70 bra _L29;cvt.u32.u64 _r205,_d146;
+and.b32 _r206,_r777,_r29;setp.ne.b32 _p71,_r206,0;selp.b32 _r207,-1,0,_p71;xor.b32 _r208,_r205,_r207;and.b32 _r209,_r777,31;shr.u32 _r210,_r208,_r209;not.b32 _r32,_r210;setp.eq.b32 _p72,_r32,0;
+mov.b32 _r776,32;@_p72 bra _L30;add.s32 _r211,_r32,-1;not.b32 _r212,_r32;and.b32 _r213,_r212,_r211;popc.b32 _r776,_r213;_L30: add.s32 _r777,_r776,_r777;_L29: sub.s32 _r214,_r777,_r28;
+add.s32 _r215,_r214,-64;setp.lt.s32 _p73,_r215,0;@_p73 bra _L31;cvt.u32.u64 _r22,_d148;and.b32 _r216,_r777,_r29;setp.ne.b32 _p74,_r216,0;selp.b32 _r217,-1,0,_p74;xor.b32 _r218,_r22,_r217;
+and.b32 _r219,_r777,31;shr.u32 _r220,_r218,_r219;not.b32 _r33,_r220;setp.eq.b32 _p75,_r33,0;mov.b32 _r778,32;@_p75 bra _L32;add.s32 _r221,_r33,-1;not.b32 _r222,_r33;and.b32 _r223,_r222,_r221;
+popc.b32 _r778,_r223;_L32: add.s32 _r777,_r778,_r777;_L31: sub.s32 _r224,_r777,_r28;add.s32 _r225,_r224,-96;setp.lt.s32 _p76,_r225,0;@_p76 bra _L33;cvt.u32.u64 _r23,_d150;and.b32 _r226,_r777,_r29;
+setp.ne.b32 _p77,_r226,0;selp.b32 _r227,-1,0,_p77;xor.b32 _r228,_r23,_r227;and.b32 _r229,_r777,31;shr.u32 _r230,_r228,_r229;not.b32 _r34,_r230;setp.eq.b32 _p78,_r34,0;mov.b32 _r779,32;@_p78 bra _L34;
+add.s32 _r231,_r34,-1;not.b32 _r232,_r34;and.b32 _r233,_r232,_r231;popc.b32 _r779,_r233;_L34: add.s32 _r777,_r779,_r777;_L33: sub.s32 _r234,_r777,_r28;add.s32 _r235,_r234,-128;
+setp.lt.s32 _p79,_r235,0;@_p79 bra _L35;cvt.u32.u64 _r24,_d152;and.b32 _r236,_r777,_r29;setp.ne.b32 _p80,_r236,0;selp.b32 _r237,-1,0,_p80;xor.b32 _r238,_r24,_r237;and.b32 _r239,_r777,31;
+shr.u32 _r240,_r238,_r239;not.b32 _r35,_r240;setp.eq.b32 _p81,_r35,0;mov.b32 _r780,32;@_p81 bra _L36;add.s32 _r241,_r35,-1;not.b32 _r242,_r35;and.b32 _r243,_r242,_r241;popc.b32 _r780,_r243;_L36:
+add.s32 _r777,_r780,_r777;_L35: sub.s32 _r244,_r777,_r28;add.s32 _r245,_r244,-160;setp.lt.s32 _p82,_r245,0;@_p82 bra _L37;cvt.u32.u64 _r25,_d154;and.b32 _r246,_r777,_r29;setp.ne.b32 _p83,_r246,0;
+selp.b32 _r247,-1,0,_p83;xor.b32 _r248,_r25,_r247;and.b32 _r249,_r777,31;shr.u32 _r250,_r248,_r249;not.b32 _r36,_r250;setp.eq.b32 _p84,_r36,0;mov.b32 _r781,32;@_p84 bra _L38;add.s32 _r251,_r36,-1;
+not.b32 _r252,_r36;and.b32 _r253,_r252,_r251;popc.b32 _r781,_r253;_L38: add.s32 _r777,_r781,_r777;_L37: sub.s32 _r254,_r777,_r28;add.s32 _r255,_r254,-192;setp.lt.s32 _p85,_r255,0;@_p85 bra _L39;
+cvt.u32.u64 _r26,_d156;and.b32 _r256,_r777,_r29;setp.ne.b32 _p86,_r256,0;selp.b32 _r257,-1,0,_p86;xor.b32 _r258,_r26,_r257;and.b32 _r259,_r777,31;shr.u32 _r260,_r258,_r259;not.b32 _r37,_r260;
+setp.eq.b32 _p87,_r37,0;mov.b32 _r782,32;@_p87 bra _L40;add.s32 _r261,_r37,-1;not.b32 _r262,_r37;and.b32 _r263,_r262,_r261;popc.b32 _r782,_r263;_L40: add.s32 _r777,_r782,_r777;_L39:
+sub.s32 _r264,_r777,_r28;add.s32 _r265,_r264,-224;setp.lt.s32 _p88,_r265,0;@_p88 bra _L41;cvt.u32.u64 _r27,_d158;and.b32 _r266,_r777,_r29;setp.ne.b32 _p89,_r266,0;selp.b32 _r267,-1,0,_p89;
+xor.b32 _r268,_r27,_r267;and.b32 _r269,_r777,31;shr.u32 _r270,_r268,_r269;not.b32 _r38,_r270;setp.eq.b32 _p90,_r38,0;mov.b32 _r783,32;@_p90 bra _L42;add.s32 _r271,_r38,-1;not.b32 _r272,_r38;
+and.b32 _r273,_r272,_r271;popc.b32 _r783,_r273;_L42: add.s32 _r777,_r783,_r777;_L41: add.s32 _r274,_r28,256;setp.ne.b32 _p91,_r777,_r274;sub.s32 _r775,_r777,_r19;setp.lt.s32 _p92,_r775,0;
+and.pred _p93,_p91,_p92;@_p93 bra _L43;bra.uni _L27;_L43: and.b32 _r275,_r777,31;or.b32 _r276,_r275,32;mov.b64 _d171,1;shl.b64 _d170,_d171,_r276;and.b32 _r277,_r777,_r21;shr.u32 _r278,_r277,5;
+mul.wide.u32 _d172,_r278,8;add.s64 _d169,_d7,_d172;atom.relaxed.gpu.global.or.b64 _d168,[_d169],_d170;and.b32 _r279,_r777,_r29;setp.ne.b32 _p94,_r279,0;cvt.u32.u64 _r280,_d168;
+selp.b32 _r281,-1,0,_p94;xor.b32 _r282,_r280,_r281;shr.u32 _r283,_r282,_r275;not.b32 _r31,_r283;setp.eq.b32 _p95,_r31,0;mov.b32 _r774,32;@_p95 bra _L44;add.s32 _r284,_r31,-1;not.b32 _r285,_r31;
+and.b32 _r286,_r285,_r284;popc.b32 _r774,_r286;_L44: setp.eq.b32 _p96,_r774,0;@_p96 bra _L22;add.s32 _r777,_r774,_r777;sub.s32 _r775,_r777,_r19;bra.uni _L27;_L21: mov.b32 _r772,0;bra.uni _L45;_L46:
+ld.relaxed.gpu.global.u64 _d134,[_d120];and.b64 _d135,_d134,1;setp.ne.b64 _p61,_d135,0;not.pred _p62,_p61;@_p62 bra _L20;_L45: .pragma "nounroll";mov.u64 _d10,%%globaltimer;sub.s64 _d11,_d10,_d464;
+ld.b64 _d129,[_d120+192];ld.b64 _d130,[_d129];shr.u64 _d131,_d130,3;setp.le.u64 _p58,_d11,_d131;@_p58 bra _L47;add.s32 _r772,_r772,1;setp.eq.b32 _p59,_r772,8;mov.b64 _d464,_d10;@_p59 bra _L48;_L47:
+setp.gt.u64 _p60,_d11,32000;@_p60 bra _L49;bra.uni _L46;_L49: shr.u64 _d132,_d11,7;min.u64 _d133,_d132,4000;cvt.u32.u64 _r168,_d133;nanosleep.u32 _r168;bra.uni _L46;_L25: fence.acq_rel.sys;_L26:
+and.b32 _r288,_r777,65535;prmt.b32 _r287,_r288,0,0x123U;st.relaxed.sys.global.u32 [_d8],_r287;setp.eq.b64 _p100,_d9,0;@_p100 bra _L17;@_p99 bra _L15;fence.acq_rel.sys;bra.uni _L16;_L48:
+add.s64 _d136,_d120,384;ld.relaxed.gpu.global.u64 _d465,[_d136];_L50: .pragma "nounroll";setp.gt.u64 _p63,_d465,4294967295;@_p63 bra _L51;or.b64 _d137,_d465,25769803776;
+atom.release.gpu.global.cas.b64 _d12,[_d136],_d465,_d137;setp.ne.b64 _p64,_d12,_d465;mov.b64 _d465,_d12;@_p64 bra _L50;_L51: mov.b64 _d139,4;atom.relaxed.gpu.global.or.b64 _d138,[_d120],_d139;
+bra.uni _L18;_L1: fence.acq_rel.sys;mov.u64 _d182,%%globaltimer;not.b64 _d183,_d57;min.u64 _d184,_d182,_d183;mov.pred _p343,0;@_p12 bra _L52;ld.b32 _r294,[_d2+248];setp.ne.b32 _p343,_r294,0;_L52:
+add.s64 _d13,_d184,_d57;bra.uni _L53;_L54: setp.eq.b32 _p337,_r786,1;selp.b32 _r804,8,26,_p337;_L55: mov.pred _p343,0;@_p1 bra _L53;bra.uni _L0;_L53: .pragma "nounroll";mov.pred _p1,_p343;
+mov.b32 _r786,0;mov.b32 _r785,_r3;_L56: .pragma "nounroll";mov.pred _p344,0;bra.uni _L57;_L58: mov.pred _p2,_p344;mov.pred _p344,-1;@_p2 bra _L57;bra.uni _L59;_L57: .pragma "nounroll";
+and.b32 _r295,_r785,31;shr.u32 _r296,_r784,_r295;and.b32 _r297,_r296,1;setp.ne.b32 _p102,_r297,0;not.pred _p103,_p102;@_p103 bra _L58;mul.wide.u32 _d185,_r785,640;add.s64 _d466,_d2,_d185;
+@_p344 bra _L60;bra.uni _L61;_L60: add.s64 _d187,_d466,280;ld.relaxed.gpu.global.u64 _d186,[_d187];and.b64 _d466,_d186,-2;_L61: mov.pred _p347,0;mov.b32 _r804,0;bra.uni _L62;_L63:
+setp.gt.u32 _p316,_r824,25;selp.b32 _r804,24,_r824,_p316;mov.pred _p347,-1;mov.b32 _r826,0;@_p1 bra _L64;_L62: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d188,[_d466];
+{ .reg .b32 tmp; mov.b64 {tmp,_r40},_d188; }setp.ne.b32 _p104,_r804,0;add.s64 _d461,_d466,384;add.s64 _d462,_d466,528;add.s64 _d463,_d466,536;@_p104 bra _L65;ld.acquire.gpu.global.u64 _d189,[_d461];
+setp.lt.u64 _p105,_d189,4294967296;cvt.u32.u64 _r298,_d189;sub.s32 _r299,_r298,_r40;setp.gt.s32 _p106,_r299,-1;mov.b32 _r804,0;and.pred _p107,_p105,_p106;@_p107 bra _L65;mov.u64 _d190,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d191,[_d466];cvt.u32.u64 _r300,_d191;shr.u32 _r301,_r300,3;setp.ne.b32 _p108,_r301,0;{ .reg .b32 tmp; mov.b64 {tmp,_r302},_d191; }sub.s32 _r303,_r302,_r301;
+and.b32 _r304,_r303,31;setp.eq.b32 _p109,_r304,0;selp.b32 _r305,-31,0,_p109;selp.b32 _r306,_r305,0,_p108;add.s32 _r307,_r301,_r40;sub.s32 _r308,_r302,_r307;add.s32 _r309,_r308,_r306;
+setp.gt.s32 _p110,_r309,-1;mov.b32 _r799,26;@_p110 bra _L66;ld.b64 _d16,[_d466+136];ld.v2.b64 {_d17,_d18},[_d466+144];ld.v4.b32 {_r41,_r42,_r43,_r310},[_d466+160];mov.b64 _d194,2;
+atom.release.gpu.global.or.b64 _d193,[_d466],_d194;and.b64 _d195,_d193,2;setp.ne.b64 _p111,_d195,0;@_p111 bra _L66;and.b64 _d196,_d193,1;setp.ne.b64 _p112,_d196,0;not.pred _p113,_p112;@_p113 bra _L67;
+mov.u64 _d467,%%globaltimer;ld.relaxed.gpu.global.u64 _d197,[_d466];and.b64 _d198,_d197,1;setp.ne.b64 _p114,_d198,0;not.pred _p115,_p114;@_p115 bra _L67;bra.uni _L68;_L67: mov.b64 _d210,3;
+atom.acquire.gpu.global.xor.b64 _d209,[_d466],_d210;{ .reg .b32 tmp; mov.b64 {tmp,_r44},_d209; }cvt.u32.u64 _r313,_d209;shr.u32 _r314,_r313,3;sub.s32 _r45,_r44,_r314;shr.u64 _d211,_d209,2;
+and.b64 _d212,_d211,1;setp.ne.b64 _p126,_d212,0;setp.eq.b32 _p127,_r314,0;or.pred _p128,_p126,_p127;mov.b32 _r792,_r45;@_p128 bra _L69;bra.uni _L70;_L69: setp.eq.b32 _p159,_r792,_r45;@_p159 bra _L71;
+and.b32 _r65,_r43,1;setp.eq.b32 _p160,_r65,0;@_p160 bra _L72;bra.uni _L73;_L72: fence.acq_rel.gpu;bra.uni _L74;_L75: setp.eq.b32 _p157,_r789,0;@_p157 bra _L69;add.s32 _r792,_r789,_r792;
+sub.s32 _r790,_r792,_r44;_L76: setp.lt.s32 _p158,_r790,0;@_p158 bra _L70;bra.uni _L69;_L70: .pragma "nounroll";add.s32 _r47,_r41,-1;and.b32 _r315,_r792,_r47;shr.u32 _r316,_r315,5;
+mul.wide.u32 _d229,_r316,8;add.s64 _d214,_d16,_d229;ld.relaxed.gpu.global.u64 _d213,[_d214];add.s32 _r317,_r792,32;and.b32 _r318,_r317,_r47;shr.u32 _r319,_r318,5;mul.wide.u32 _d230,_r319,8;
+add.s64 _d216,_d16,_d230;ld.relaxed.gpu.global.u64 _d215,[_d216];add.s32 _r320,_r792,64;and.b32 _r321,_r320,_r47;shr.u32 _r322,_r321,5;mul.wide.u32 _d231,_r322,8;add.s64 _d218,_d16,_d231;
+ld.relaxed.gpu.global.u64 _d217,[_d218];add.s32 _r323,_r792,96;and.b32 _r324,_r323,_r47;shr.u32 _r325,_r324,5;mul.wide.u32 _d232,_r325,8;add.s64 _d220,_d16,_d232;
+ld.relaxed.gpu.global.u64 _d219,[_d220];add.s32 _r326,_r792,128;and.b32 _r327,_r326,_r47;shr.u32 _r328,_r327,5;mul.wide.u32 _d233,_r328,8;add.s64 _d222,_d16,_d233;
+ld.relaxed.gpu.global.u64 _d221,[_d222];add.s32 _r329,_r792,160;and.b32 _r330,_r329,_r47;shr.u32 _r331,_r330,5;mul.wide.u32 _d234,_r331,8;add.s64 _d224,_d16,_d234;
+ld.relaxed.gpu.global.u64 _d223,[_d224];add.s32 _r332,_r792,192;and.b32 _r333,_r332,_r47;shr.u32 _r334,_r333,5;mul.wide.u32 _d235,_r334,8;add.s64 _d226,_d16,_d235;
+ld.relaxed.gpu.global.u64 _d225,[_d226];add.s32 _r335,_r792,224;and.b32 _r336,_r335,_r47;shr.u32 _r337,_r336,5;mul.wide.u32 _d236,_r337,8;add.s64 _d228,_d16,_d236;
+ld.relaxed.gpu.global.u64 _d227,[_d228];cvt.u32.u64 _r338,_d213;max.u32 _r55,_r41,32;and.b32 _r339,_r792,_r55;setp.ne.b32 _p129,_r339,0;selp.b32 _r340,-1,0,_p129;xor.b32 _r341,_r338,_r340;
+and.b32 _r342,_r792,31;shr.u32 _r343,_r341,_r342;not.b32 _r56,_r343;setp.eq.b32 _p130,_r56,0;mov.b32 _r788,32;@_p130 bra _L77;add.s32 _r344,_r56,-1;not.b32 _r345,_r56;and.b32 _r346,_r345,_r344;
+popc.b32 _r788,_r346;_L77: and.b32 _r54,_r792,-32;add.s32 _r792,_r788,_r792;sub.s32 _r347,_r792,_r54;add.s32 _r348,_r347,-32;setp.lt.s32 _p131,_r348,0;@_p131 bra _L78;cvt.u32.u64 _r349,_d215;
+and.b32 _r350,_r792,_r55;setp.ne.b32 _p132,_r350,0;selp.b32 _r351,-1,0,_p132;xor.b32 _r352,_r349,_r351;and.b32 _r353,_r792,31;shr.u32 _r354,_r352,_r353;not.b32 _r58,_r354;setp.eq.b32 _p133,_r58,0;
+mov.b32 _r791,32;@_p133 bra _L79;add.s32 _r355,_r58,-1;not.b32 _r356,_r58;and.b32 _r357,_r356,_r355;popc.b32 _r791,_r357;_L79: add.s32 _r792,_r791,_r792;_L78: sub.s32 _r358,_r792,_r54;
+add.s32 _r359,_r358,-64;setp.lt.s32 _p134,_r359,0;@_p134 bra _L80;cvt.u32.u64 _r48,_d217;and.b32 _r360,_r792,_r55;setp.ne.b32 _p135,_r360,0;selp.b32 _r361,-1,0,_p135;xor.b32 _r362,_r48,_r361;
+and.b32 _r363,_r792,31;shr.u32 _r364,_r362,_r363;not.b32 _r59,_r364;setp.eq.b32 _p136,_r59,0;mov.b32 _r793,32;@_p136 bra _L81;add.s32 _r365,_r59,-1;not.b32 _r366,_r59;and.b32 _r367,_r366,_r365;
+popc.b32 _r793,_r367;_L81: add.s32 _r792,_r793,_r792;_L80: sub.s32 _r368,_r792,_r54;add.s32 _r369,_r368,-96;setp.lt.s32 _p137,_r369,0;@_p137 bra _L82;cvt.u32.u64 _r49,_d219;and.b32 _r370,_r792,_r55;
+setp.ne.b32 _p138,_r370,0;selp.b32 _r371,-1,0,_p138;xor.b32 _r372,_r49,_r371;and.b32 _r373,_r792,31;shr.u32 _r374,_r372,_r373;not.b32 _r60,_r374;setp.eq.b32 _p139,_r60,0;mov.b32 _r794,32;
+@_p139 bra _L83;add.s32 _r375,_r60,-1;not.b32 _r376,_r60;and.b32 _r377,_r376,_r375;popc.b32 _r794,_r377;_L83: add.s32 _r792,_r794,_r792;_L82: sub.s32 _r378,_r792,_r54;add.s32 _r379,_r378,-128;
+setp.lt.s32 _p140,_r379,0;@_p140 bra _L84;cvt.u32.u64 _r50,_d221;and.b32 _r380,_r792,_r55;setp.ne.b32 _p141,_r380,0;selp.b32 _r381,-1,0,_p141;xor.b32 _r382,_r50,_r381;and.b32 _r383,_r792,31;
+shr.u32 _r384,_r382,_r383;not.b32 _r61,_r384;setp.eq.b32 _p142,_r61,0;mov.b32 _r795,32;@_p142 bra _L85;add.s32 _r385,_r61,-1;not.b32 _r386,_r61;and.b32 _r387,_r386,_r385;popc.b32 _r795,_r387;_L85:
+add.s32 _r792,_r795,_r792;_L84: sub.s32 _r388,_r792,_r54;add.s32 _r389,_r388,-160;setp.lt.s32 _p143,_r389,0;@_p143 bra _L86;cvt.u32.u64 _r51,_d223;and.b32 _r390,_r792,_r55;setp.ne.b32 _p144,_r390,0;
+selp.b32 _r391,-1,0,_p144;xor.b32 _r392,_r51,_r391;and.b32 _r393,_r792,31;shr.u32 _r394,_r392,_r393;not.b32 _r62,_r394;setp.eq.b32 _p145,_r62,0;mov.b32 _r796,32;@_p145 bra _L87;add.s32 _r395,_r62,-1;
+not.b32 _r396,_r62;and.b32 _r397,_r396,_r395;popc.b32 _r796,_r397;_L87: add.s32 _r792,_r796,_r792;_L86: sub.s32 _r398,_r792,_r54;add.s32 _r399,_r398,-192;setp.lt.s32 _p146,_r399,0;@_p146 bra _L88;
+cvt.u32.u64 _r52,_d225;and.b32 _r400,_r792,_r55;setp.ne.b32 _p147,_r400,0;selp.b32 _r401,-1,0,_p147;xor.b32 _r402,_r52,_r401;and.b32 _r403,_r792,31;shr.u32 _r404,_r402,_r403;not.b32 _r63,_r404;
+setp.eq.b32 _p148,_r63,0;mov.b32 _r797,32;@_p148 bra _L89;add.s32 _r405,_r63,-1;not.b32 _r406,_r63;and.b32 _r407,_r406,_r405;popc.b32 _r797,_r407;_L89: add.s32 _r792,_r797,_r792;_L88:
+sub.s32 _r408,_r792,_r54;add.s32 _r409,_r408,-224;setp.lt.s32 _p149,_r409,0;@_p149 bra _L90;cvt.u32.u64 _r53,_d227;and.b32 _r410,_r792,_r55;setp.ne.b32 _p150,_r410,0;selp.b32 _r411,-1,0,_p150;
+xor.b32 _r412,_r53,_r411;and.b32 _r413,_r792,31;shr.u32 _r414,_r412,_r413;not.b32 _r64,_r414;setp.eq.b32 _p151,_r64,0;mov.b32 _r798,32;@_p151 bra _L91;add.s32 _r415,_r64,-1;not.b32 _r416,_r64;
+and.b32 _r417,_r416,_r415;popc.b32 _r798,_r417;_L91: add.s32 _r792,_r798,_r792;_L90: add.s32 _r418,_r54,256;setp.ne.b32 _p152,_r792,_r418;sub.s32 _r790,_r792,_r44;setp.lt.s32 _p153,_r790,0;
+and.pred _p154,_p152,_p153;@_p154 bra _L92;bra.uni _L76;_L92: and.b32 _r419,_r792,31;or.b32 _r420,_r419,32;mov.b64 _d240,1;shl.b64 _d239,_d240,_r420;and.b32 _r421,_r792,_r47;shr.u32 _r422,_r421,5;
+mul.wide.u32 _d241,_r422,8;add.s64 _d238,_d16,_d241;atom.relaxed.gpu.global.or.b64 _d237,[_d238],_d239;and.b32 _r423,_r792,_r55;setp.ne.b32 _p155,_r423,0;cvt.u32.u64 _r424,_d237;
+selp.b32 _r425,-1,0,_p155;xor.b32 _r426,_r424,_r425;shr.u32 _r427,_r426,_r419;not.b32 _r57,_r427;setp.eq.b32 _p156,_r57,0;mov.b32 _r789,32;@_p156 bra _L75;add.s32 _r428,_r57,-1;not.b32 _r429,_r57;
+and.b32 _r430,_r429,_r428;popc.b32 _r789,_r430;bra.uni _L75;_L68: mov.b32 _r787,0;bra.uni _L93;_L94: ld.relaxed.gpu.global.u64 _d204,[_d466];and.b64 _d205,_d204,1;setp.ne.b64 _p119,_d205,0;
+not.pred _p120,_p119;@_p120 bra _L67;_L93: .pragma "nounroll";mov.u64 _d19,%%globaltimer;sub.s64 _d20,_d19,_d467;ld.b64 _d199,[_d466+192];ld.b64 _d200,[_d199];shr.u64 _d201,_d200,3;
+setp.le.u64 _p116,_d20,_d201;@_p116 bra _L95;add.s32 _r787,_r787,1;setp.eq.b32 _p117,_r787,8;mov.b64 _d467,_d19;@_p117 bra _L96;_L95: setp.gt.u64 _p118,_d20,32000;@_p118 bra _L97;bra.uni _L94;_L97:
+shr.u64 _d202,_d20,7;min.u64 _d203,_d202,4000;cvt.u32.u64 _r311,_d203;nanosleep.u32 _r311;bra.uni _L94;_L73: fence.acq_rel.sys;_L74: and.b32 _r432,_r792,65535;prmt.b32 _r431,_r432,0,0x123U;
+st.relaxed.sys.global.u32 [_d17],_r431;setp.eq.b64 _p161,_d18,0;@_p161 bra _L71;@_p160 bra _L98;bra.uni _L99;_L98: fence.acq_rel.gpu;bra.uni _L100;_L99: fence.acq_rel.sys;_L100: shr.u32 _r433,_r431,8;
+prmt.b32 _r434,_r42,0,0x123U;shr.u32 _r435,_r434,8;cvt.u64.u32 _d243,_r435;shl.b64 _d244,_d243,32;cvt.u64.u32 _d245,_r433;or.b64 _d242,_d244,_d245;st.mmio.relaxed.sys.global.u64 [_d18],_d242;_L71:
+sub.s32 _r437,_r792,_r45;mul.wide.u32 _d248,_r437,8;not.b64 _d249,_d248;mov.u32 _r436,%%lanemask_lt; shr.u32 _r436,_r436,31;cvt.u64.u32 _d250,_r436;or.b64 _d247,_d250,_d249;
+atom.release.gpu.global.add.u64 _d246,[_d466],_d247;_L66: max.u64 _d192,_d13,_d190;sub.s64 _d15,_d192,_d190;mov.u64 _d251,%%globaltimer;ld.b64 _d23,[_d466+192];mov.pred _p345,0;_L101:
+.pragma "nounroll";setp.ne.b32 _p162,_r799,26;mov.b32 _r802,_r799;@_p162 bra _L102;ld.acquire.gpu.global.u64 _d471,[_d461];setp.gt.u64 _p163,_d471,4294967295;cvt.u32.u64 _r438,_d471;
+sub.s32 _r800,_r438,_r40;setp.gt.s32 _p164,_r800,-1;or.pred _p165,_p163,_p164;@_p165 bra _L103;ld.b32 _r439,[_d466+168];and.b32 _r66,_r439,1;setp.eq.b32 _p166,_r66,0;@_p166 bra _L104;bra.uni _L105;
+_L104: ld.b64 _d24,[_d466+176];add.s64 _d252,_d24,60;ld.acquire.sys.global.u32 _r443,[_d252];prmt.b32 _r67,_r443,0,0x123U;and.b32 _r444,_r67,240;setp.ne.b32 _p169,_r444,208;@_p169 bra _L106;
+add.s64 _d257,_d24,52;ld.relaxed.sys.global.u32 _r446,[_d257];ld.b64 _d25,[_d466+264];setp.eq.b64 _p171,_d25,0;@_p171 bra _L107;ld.acquire.sys.global.u32 _r448,[_d25];setp.ne.b32 _p172,_r448,0;
+mov.b64 _d469,34359738368;@_p172 bra _L108;_L107: shr.u32 _r447,_r446,24;cvt.u16.u32 _s1,_r447;add.s16 _s6,_s1,-18;setp.lt.u16 _p173,_s6,2;@_p173 bra _L109;mov.b64 _d469,34359738368;
+setp.eq.b16 _p174,_s1,240;@_p174 bra _L108;setp.ne.b16 _p175,_s1,21;@_p175 bra _L110;bra.uni _L108;_L110: mov.b64 _d469,30064771072;bra.uni _L108;_L105: ld.relaxed.gpu.global.u32 _r440,[_d463];
+setp.eq.b32 _p167,_r440,0;@_p167 bra _L111;bra.uni _L112;_L111: mov.b32 _r442,1;atom.relaxed.gpu.global.or.b32 _r441,[_d463],_r442;setp.eq.b32 _p168,_r441,0;@_p168 bra _L104;bra.uni _L112;_L106:
+add.s32 _r445,_r67,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r445; }cvt.u16.u64 _s4,_d471;setp.eq.b16 _p170,_s3,_s4;@_p170 bra _L113;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d253,_s5;
+add.s64 _d254,_d471,_d253;and.b64 _d256,_d254,4294967295;atom.release.gpu.global.cas.b64 _d255,[_d461],_d471,_d256;bra.uni _L113;_L109: mov.b64 _d469,38654705664;_L108:
+ld.relaxed.gpu.global.u64 _d470,[_d461];_L114: .pragma "nounroll";setp.gt.u64 _p176,_d470,4294967295;@_p176 bra _L113;or.b64 _d258,_d470,_d469;atom.release.gpu.global.cas.b64 _d26,[_d461],_d470,_d258;
+setp.eq.b64 _p177,_d26,_d470;mov.b64 _d470,_d26;@_p177 bra _L113;bra.uni _L114;_L113: @_p166 bra _L112;mov.b32 _r449,0;st.relaxed.gpu.global.u32 [_d463],_r449;_L112:
+ld.acquire.gpu.global.u64 _d471,[_d461];cvt.u32.u64 _r450,_d471;sub.s32 _r800,_r450,_r40;_L103: setp.lt.u64 _p178,_d471,4294967296;setp.lt.s32 _p179,_r800,0;mov.b32 _r802,26;
+and.pred _p180,_p178,_p179;@_p180 bra _L102;{ .reg .b32 tmp; mov.b64 {tmp,_r451},_d471; }setp.gt.u64 _p181,_d471,111669149695;selp.b32 _r68,24,_r451,_p181;mov.b32 _r801,7;setp.eq.b32 _p182,_r68,10;
+@_p182 bra _L115;setp.eq.b32 _p183,_r68,6;@_p183 bra _L115;setp.ne.b32 _p184,_r68,0;@_p184 bra _L116;mov.b32 _r801,26;bra.uni _L115;_L116: mov.b32 _r801,_r68;_L115: setp.eq.b32 _p185,_r801,26;
+selp.b32 _r802,0,_r801,_p185;_L102: setp.ne.b32 _p186,_r802,26;or.pred _p187,_p345,_p186;selp.b32 _r803,_r802,6,_p186;@_p187 bra _L117;mov.u64 _d259,%%globaltimer;sub.s64 _d27,_d259,_d251;
+min.u64 _d260,_d15,3000;setp.gt.u64 _p188,_d260,_d27;@_p188 bra _L118;shr.u64 _d261,_d259,17;cvt.u32.u64 _r452,_d261;or.b32 _r456,_r452,1;add.s64 _d262,_d23,32;ld.relaxed.gpu.global.u32 _r455,[_d262];
+sub.s32 _r453,_r455,_r456;setp.lt.u32 _p189,_r453,3;@_p189 bra _L118;setp.ne.b32 _p190,_r455,0;@_p190 bra _L119;bra.uni _L120;_L119: atom.relaxed.gpu.global.cas.b32 _r454,[_d262],_r455,_r456;
+setp.eq.b32 _p191,_r454,_r455;@_p191 bra _L120;bra.uni _L118;_L120: ld.b64 _d28,[_d23+24];setp.eq.b64 _p192,_d28,0;mov.pred _p346,0;@_p192 bra _L121;ld.relaxed.sys.global.u32 _r457,[_d28];
+setp.ne.b32 _p346,_r457,0;_L121: setp.eq.b32 _p193,_r455,0;xor.pred _p194,_p193,_p346;not.pred _p195,_p194;@_p195 bra _L122;selp.b32 _r458,0,_r456,_p346;st.relaxed.gpu.global.u32 [_d262],_r458;_L122:
+mov.b32 _r803,10;@_p346 bra _L117;_L118: setp.ge.u64 _p345,_d27,_d15;setp.lt.u64 _p196,_d27,32001;@_p196 bra _L101;shr.u64 _d263,_d27,7;min.u64 _d264,_d263,4000;cvt.u32.u64 _r459,_d264;
+nanosleep.u32 _r459;bra.uni _L101;_L117: setp.gt.u32 _p197,_r803,25;selp.b32 _r804,24,_r803,_p197;mov.u64 _d265,%%globaltimer;sub.s64 _d267,_d265,_d251;setp.lt.u64 _p198,_d267,50000;@_p198 bra _L65;
+atom.relaxed.gpu.global.add.u64 _d266,[_d462],_d267;_L65: setp.eq.b32 _p199,_r804,0;not.pred _p200,_p347;and.pred _p201,_p200,_p199;add.s64 _d460,_d466,512;@_p201 bra _L123;bra.uni _L124;_L123:
+ld.b32 _r460,[_d466+248];setp.eq.b32 _p202,_r460,0;mov.pred _p347,0;mov.b32 _r804,0;@_p202 bra _L124;mov.u64 _d268,%%globaltimer;max.u64 _d271,_d13,_d268;sub.s64 _d29,_d271,_d268;
+ld.relaxed.gpu.global.u64 _d269,[_d466];{ .reg .b32 tmp; mov.b64 {tmp,_r69},_d269; }mov.u64 _d270,%%globaltimer;ld.b64 _d30,[_d466+192];mov.pred _p348,0;mov.pred _p349,_p348;_L125: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d272,[_d460];add.s64 _d273,_d466,548;ld.relaxed.gpu.global.u32 _r461,[_d273];setp.eq.b32 _p203,_r461,0;selp.b64 _d276,252,248,_p203;add.s64 _d277,_d466,_d276;
+ld.b32 _r462,[_d277];ld.relaxed.gpu.global.u64 _d274,[_d466];ld.acquire.gpu.global.u64 _d275,[_d461];shr.u64 _d278,_d275,32;setp.ne.b64 _p204,_d278,0;@_p204 bra _L126;cvt.u64.u32 _d31,_r462;
+cvt.u32.u64 _r463,_d31;{ .reg .b32 tmp; mov.b64 {tmp,_r464},_d272; }cvt.u32.u64 _r465,_d272;sub.s32 _r466,_r464,_r465;setp.lt.u32 _p205,_r466,_r463;sub.s32 _r467,_r464,_r69;
+{ .reg .b32 tmp; mov.b64 {tmp,_r72},_d274; }sub.s32 _r468,_r72,_r69;setp.gt.u32 _p206,_r467,_r468;or.pred _p207,_p205,_p206;@_p207 bra _L127;_L126: { .reg .b32 tmp; mov.b64 {tmp,_r71},_d275; }
+setp.gt.u64 _p298,_d275,111669149695;selp.b32 _r73,24,_r71,_p298;setp.eq.b32 _p299,_r73,0;@_p299 bra _L128;mov.b32 _r822,7;setp.eq.b32 _p300,_r73,6;@_p300 bra _L129;setp.eq.b32 _p301,_r73,10;
+@_p301 bra _L129;mov.b32 _r822,_r73;bra.uni _L129;_L128: mov.b32 _r822,26;_L129: setp.eq.b32 _p302,_r822,26;selp.b32 _r823,0,_r822,_p302;_L130: setp.eq.b32 _p303,_r823,26;setp.ne.b32 _p304,_r823,26;
+or.pred _p305,_p304,_p348;or.pred _p348,_p303,_p348;add.s64 _d53,_d466,544;@_p305 bra _L131;mov.b32 _r717,1;atom.relaxed.gpu.global.add.u32 _r716,[_d53],_r717;mov.pred _p348,-1;_L131:
+or.pred _p306,_p349,_p304;selp.b32 _r824,_r823,6,_p304;@_p306 bra _L132;mov.u64 _d416,%%globaltimer;sub.s64 _d54,_d416,_d270;min.u64 _d417,_d29,3000;setp.gt.u64 _p307,_d417,_d54;@_p307 bra _L133;
+shr.u64 _d418,_d416,17;cvt.u32.u64 _r718,_d418;or.b32 _r722,_r718,1;add.s64 _d419,_d30,32;ld.relaxed.gpu.global.u32 _r721,[_d419];sub.s32 _r719,_r721,_r722;setp.lt.u32 _p308,_r719,3;@_p308 bra _L133;
+setp.ne.b32 _p309,_r721,0;@_p309 bra _L134;bra.uni _L135;_L134: atom.relaxed.gpu.global.cas.b32 _r720,[_d419],_r721,_r722;setp.eq.b32 _p310,_r720,_r721;@_p310 bra _L135;bra.uni _L133;_L135:
+ld.b64 _d55,[_d30+24];setp.eq.b64 _p311,_d55,0;mov.pred _p350,0;@_p311 bra _L136;ld.relaxed.sys.global.u32 _r723,[_d55];setp.ne.b32 _p350,_r723,0;_L136: setp.eq.b32 _p312,_r721,0;
+xor.pred _p313,_p312,_p350;not.pred _p314,_p313;@_p314 bra _L137;selp.b32 _r724,0,_r722,_p350;st.relaxed.gpu.global.u32 [_d419],_r724;_L137: mov.b32 _r824,10;@_p350 bra _L132;_L133:
+setp.ge.u64 _p349,_d54,_d29;setp.lt.u64 _p315,_d54,32001;@_p315 bra _L125;shr.u64 _d420,_d54,7;min.u64 _d421,_d420,4000;cvt.u32.u64 _r725,_d421;nanosleep.u32 _r725;bra.uni _L125;_L127:
+add.s32 _r74,_r463,_r72;cvt.u32.u64 _r469,_d275;add.s64 _d33,_d466,160;ld.b32 _r470,[_d466+160];sub.s32 _r471,_r469,_r74;add.s32 _r75,_r471,_r470;setp.gt.s32 _p208,_r75,-1;@_p208 bra _L138;
+bra.uni _L139;_L138: mul.lo.s64 _d37,_d31,4294967304;add.s64 _d288,_d37,_d274;atom.relaxed.gpu.global.cas.b64 _d287,[_d466],_d274,_d288;setp.ne.b64 _p222,_d287,_d274;mov.b32 _r823,26;@_p222 bra _L130;
+neg.s32 _r70,_r462;shr.u64 _d32,_d274,32;cvt.u64.u32 _d290,_r74;shl.b64 _d291,_d290,32;or.b64 _d289,_d291,_d32;st.relaxed.gpu.global.u64 [_d460],_d289;ld.v2.b64 {_d38,_d39},[_d466+128];
+ld.v2.b64 {_d40,_d41},[_d466+144];ld.v4.b32 {_r78,_r79,_r80,_r483},[_d33];setp.eq.b32 _p223,_r463,0;add.s32 _r764,_r78,-1;@_p223 bra _L140;setp.eq.b32 _p224,_r463,1;and.b32 _r494,_r764,_r72;
+mul.wide.u32 _d295,_r494,64;add.s64 _d292,_d38,_d295;ld.b32 _r495,[_d466+248];sub.s32 _r496,_r495,_r463;ld.b64 _d296,[_d466+240];mul.wide.u32 _d297,_r496,32;add.s64 _d298,_d296,_d297;
+ld.b64 _d299,[_d298];ld.b64 _d300,[_d298+8];ld.v2.b32 {_r497,_r498},[_d298+16];ld.b32 _r499,[_d298+24];setp.eq.b32 _p225,_r499,0;selp.b32 _r485,1744830464,1610612736,_p224;cvt.u32.u64 _r500,_d300;
+{ .reg .b32 tmp; mov.b64 {tmp,_r501},_d300; }prmt.b32 _r491,_r498,0,0x123U;prmt.b32 _r492,_r501,0,0x123U;prmt.b32 _r493,_r500,0,0x123U;shl.b32 _r81,_r72,8;and.b32 _r502,_r81,16776960;
+selp.b32 _r503,16,8,_p225;or.b32 _r504,_r503,_r502;cvt.u32.u64 _r505,_d299;{ .reg .b32 tmp; mov.b64 {tmp,_r506},_d299; }shl.b32 _r507,_r79,8;or.b32 _r508,_r507,3;prmt.b32 _r484,_r504,0,0x123U;
+prmt.b32 _r536,_r508,0,0x123U;mov.b32 _r486,0;st.global.v4.u32 [_d292],{_r484,_r536,_r485,_r486};add.s64 _d293,_d292,16;prmt.b32 _r487,_r506,0,0x123U;prmt.b32 _r488,_r505,0,0x123U;
+prmt.b32 _r489,_r497,0,0x123U;st.global.v4.u32 [_d293],{_r487,_r488,_r489,_r486};add.s64 _d294,_d292,32;mov.b32 _r490,134217728;st.global.v4.u32 [_d294],{_r490,_r491,_r492,_r493};@_p224 bra _L140;
+mov.b32 _r807,1;setp.eq.b32 _p226,_r463,2;@_p226 bra _L141;sub.s32 _r806,1,_r463;add.s32 _r805,_r81,256;mov.b32 _r807,1;_L142: .pragma "nounroll";add.s32 _r519,_r72,_r807;add.s32 _r807,_r807,1;
+add.s32 _r82,_r806,1;setp.eq.b32 _p227,_r82,0;selp.b32 _r520,134217728,0,_p227;and.b32 _r521,_r519,_r764;mul.wide.u32 _d304,_r521,64;add.s64 _d301,_d38,_d304;ld.b32 _r522,[_d466+248];
+add.s32 _r523,_r806,_r522;ld.b64 _d305,[_d466+240];mul.wide.u32 _d306,_r523,32;add.s64 _d307,_d305,_d306;ld.b64 _d308,[_d307];ld.b64 _d309,[_d307+8];ld.v2.b32 {_r524,_r525},[_d307+16];
+ld.b32 _r526,[_d307+24];setp.eq.b32 _p228,_r526,0;selp.b32 _r527,0,-2147483648,_p228;or.b32 _r510,_r527,_r520;cvt.u32.u64 _r528,_d309;{ .reg .b32 tmp; mov.b64 {tmp,_r529},_d309; }
+prmt.b32 _r516,_r525,0,0x123U;prmt.b32 _r517,_r529,0,0x123U;prmt.b32 _r518,_r528,0,0x123U;and.b32 _r530,_r805,16776960;selp.b32 _r531,16,8,_p228;or.b32 _r532,_r531,_r530;cvt.u32.u64 _r533,_d308;
+{ .reg .b32 tmp; mov.b64 {tmp,_r534},_d308; }prmt.b32 _r509,_r532,0,0x123U;mov.b32 _r511,0;st.global.v4.u32 [_d301],{_r509,_r536,_r510,_r511};add.s64 _d302,_d301,16;prmt.b32 _r512,_r534,0,0x123U;
+prmt.b32 _r513,_r533,0,0x123U;prmt.b32 _r514,_r524,0,0x123U;st.global.v4.u32 [_d302],{_r512,_r513,_r514,_r511};add.s64 _d303,_d301,32;mov.b32 _r515,134217728;
+st.global.v4.u32 [_d303],{_r515,_r516,_r517,_r518};add.s32 _r805,_r805,256;setp.ne.b32 _p229,_r82,-1;mov.b32 _r806,_r82;@_p229 bra _L142;_L141: add.s32 _r546,_r807,_r72;add.s32 _r547,_r807,1;
+setp.eq.b32 _p230,_r547,_r463;selp.b32 _r548,134217728,0,_p230;and.b32 _r549,_r546,_r764;mul.wide.u32 _d313,_r549,64;add.s64 _d310,_d38,_d313;sub.s32 _r550,_r807,_r463;ld.b32 _r551,[_d466+248];
+add.s32 _r552,_r550,_r551;ld.b64 _d314,[_d466+240];mul.wide.u32 _d315,_r552,32;add.s64 _d316,_d314,_d315;ld.b64 _d317,[_d316];ld.b64 _d318,[_d316+8];ld.v2.b32 {_r553,_r554},[_d316+16];
+ld.b32 _r555,[_d316+24];setp.eq.b32 _p231,_r555,0;selp.b32 _r556,0,-2147483648,_p231;or.b32 _r537,_r556,_r548;cvt.u32.u64 _r557,_d318;{ .reg .b32 tmp; mov.b64 {tmp,_r558},_d318; }
+prmt.b32 _r543,_r554,0,0x123U;prmt.b32 _r544,_r558,0,0x123U;prmt.b32 _r545,_r557,0,0x123U;shl.b32 _r559,_r546,8;and.b32 _r560,_r559,16776960;selp.b32 _r561,16,8,_p231;or.b32 _r562,_r561,_r560;
+cvt.u32.u64 _r563,_d317;{ .reg .b32 tmp; mov.b64 {tmp,_r564},_d317; }prmt.b32 _r535,_r562,0,0x123U;mov.b32 _r538,0;st.global.v4.u32 [_d310],{_r535,_r536,_r537,_r538};add.s64 _d311,_d310,16;
+prmt.b32 _r539,_r564,0,0x123U;prmt.b32 _r540,_r563,0,0x123U;prmt.b32 _r541,_r553,0,0x123U;st.global.v4.u32 [_d311],{_r539,_r540,_r541,_r538};add.s64 _d312,_d310,32;mov.b32 _r542,134217728;
+st.global.v4.u32 [_d312],{_r542,_r543,_r544,_r545};_L140: and.b64 _d42,_d274,4294967295;setp.eq.b64 _p232,_d42,0;and.b32 _r765,_r80,1;and.b32 _r766,_r70,31;cvt.u32.u64 _r767,_d32;
+add.s32 _r768,_r72,32;@_p232 bra _L143;setp.ne.b32 _p233,_r765,0;not.pred _p234,_p233;@_p234 bra _L144;bra.uni _L145;_L144: fence.acq_rel.gpu;bra.uni _L146;_L139: ld.b32 _r472,[_d466+168];
+and.b32 _r76,_r472,1;setp.eq.b32 _p209,_r76,0;@_p209 bra _L147;bra.uni _L148;_L147: ld.b64 _d34,[_d466+176];add.s64 _d279,_d34,60;ld.acquire.sys.global.u32 _r476,[_d279];prmt.b32 _r77,_r476,0,0x123U;
+and.b32 _r477,_r77,240;setp.ne.b32 _p212,_r477,208;@_p212 bra _L149;add.s64 _d284,_d34,52;ld.relaxed.sys.global.u32 _r479,[_d284];ld.b64 _d35,[_d466+264];setp.eq.b64 _p214,_d35,0;@_p214 bra _L150;
+ld.acquire.sys.global.u32 _r481,[_d35];setp.ne.b32 _p215,_r481,0;mov.b64 _d472,34359738368;@_p215 bra _L151;_L150: shr.u32 _r480,_r479,24;cvt.u16.u32 _s2,_r480;add.s16 _s10,_s2,-18;
+setp.lt.u16 _p216,_s10,2;@_p216 bra _L152;mov.b64 _d472,34359738368;setp.eq.b16 _p217,_s2,240;@_p217 bra _L151;setp.ne.b16 _p218,_s2,21;@_p218 bra _L153;bra.uni _L151;_L153: mov.b64 _d472,30064771072;
+bra.uni _L151;_L148: ld.relaxed.gpu.global.u32 _r473,[_d463];setp.eq.b32 _p210,_r473,0;@_p210 bra _L154;bra.uni _L155;_L154: mov.b32 _r475,1;atom.relaxed.gpu.global.or.b32 _r474,[_d463],_r475;
+setp.eq.b32 _p211,_r474,0;@_p211 bra _L147;bra.uni _L155;_L143: and.b64 _d319,_d274,-4294967296;add.s64 _d43,_d319,_d37;or.b64 _d321,_d43,1;atom.relaxed.gpu.global.cas.b64 _d320,[_d466],_d43,_d321;
+setp.eq.b32 _p235,_r765,0;@_p235 bra _L156;bra.uni _L157;_L156: fence.acq_rel.gpu;bra.uni _L158;_L149: add.s32 _r478,_r77,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r478; }cvt.u16.u64 _s8,_d275;
+setp.eq.b16 _p213,_s7,_s8;@_p213 bra _L159;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d280,_s9;add.s64 _d281,_d275,_d280;and.b64 _d283,_d281,4294967295;atom.release.gpu.global.cas.b64 _d282,[_d461],_d275,_d283;
+bra.uni _L159;_L145: fence.acq_rel.sys;bra.uni _L146;_L157: fence.acq_rel.sys;_L158: setp.ne.b64 _p236,_d320,_d43;@_p236 bra _L146;mov.b32 _r701,-1;shr.u32 _r702,_r701,_r766;cvt.u64.u32 _d400,_r702;
+and.b32 _r703,_r767,31;shl.b64 _d401,_d400,_r703;shr.u64 _d406,_d401,32;and.b32 _r704,_r764,_r72;shr.u32 _r705,_r704,5;mul.wide.u32 _d402,_r705,8;add.s64 _d398,_d39,_d402;
+and.b64 _d399,_d401,4294967295;atom.relaxed.gpu.global.xor.b64 _d397,[_d398],_d399;setp.lt.u32 _p293,_r463,2;setp.eq.b64 _p294,_d406,0;or.pred _p295,_p293,_p294;@_p295 bra _L160;
+and.b32 _r706,_r764,_r768;shr.u32 _r707,_r706,5;mul.wide.u32 _d403,_r707,8;add.s64 _d405,_d39,_d403;atom.relaxed.gpu.global.xor.b64 _d404,[_d405],_d406;_L160:
+{ .reg .b32 tmp; mov.b64 {tmp,_r709},_d43; }and.b32 _r710,_r709,65535;prmt.b32 _r708,_r710,0,0x123U;st.relaxed.sys.global.u32 [_d40],_r708;setp.eq.b64 _p296,_d41,0;@_p296 bra _L161;@_p235 bra _L162;
+bra.uni _L163;_L162: fence.acq_rel.gpu;bra.uni _L164;_L146: mov.b32 _r565,-1;shr.u32 _r566,_r565,_r766;cvt.u64.u32 _d325,_r566;and.b32 _r567,_r767,31;shl.b64 _d44,_d325,_r567;shr.u64 _d45,_d44,32;
+and.b32 _r568,_r764,_r72;shr.u32 _r569,_r568,5;mul.wide.u32 _d326,_r569,8;add.s64 _d323,_d39,_d326;and.b64 _d324,_d44,4294967295;atom.relaxed.gpu.global.xor.b64 _d322,[_d323],_d324;
+setp.lt.u32 _p237,_r463,2;setp.eq.b64 _p238,_d45,0;or.pred _p239,_p237,_p238;and.b32 _r570,_r764,_r768;shr.u32 _r571,_r570,5;mul.wide.u32 _d327,_r571,8;add.s64 _d335,_d39,_d327;mov.b32 _r808,0;
+@_p239 bra _L165;atom.relaxed.gpu.global.xor.b64 _d328,[_d335],_d45;{ .reg .b32 tmp; mov.b64 {tmp,_r808},_d328; }_L165: shr.u64 _d329,_d322,32;and.b64 _d330,_d329,_d44;setp.ne.b64 _p240,_d330,0;
+@_p240 bra _L166;bra.uni _L167;_L166: shl.b64 _d331,_d330,32;not.b64 _d333,_d331;atom.relaxed.gpu.global.and.b64 _d332,[_d323],_d333;_L167: cvt.u32.u64 _r572,_d45;and.b32 _r83,_r808,_r572;
+setp.eq.b32 _p241,_r83,0;@_p241 bra _L168;cvt.u64.u32 _d337,_r83;shl.b64 _d338,_d337,32;not.b64 _d336,_d338;atom.relaxed.gpu.global.and.b64 _d334,[_d335],_d336;bra.uni _L168;_L152:
+mov.b64 _d472,38654705664;_L151: ld.relaxed.gpu.global.u64 _d473,[_d461];_L169: .pragma "nounroll";setp.gt.u64 _p219,_d473,4294967295;@_p219 bra _L159;or.b64 _d285,_d473,_d472;
+atom.release.gpu.global.cas.b64 _d36,[_d461],_d473,_d285;setp.eq.b64 _p220,_d36,_d473;mov.b64 _d473,_d36;@_p220 bra _L159;bra.uni _L169;_L159: @_p209 bra _L155;mov.b32 _r482,0;
+st.relaxed.gpu.global.u32 [_d463],_r482;_L155: and.b64 _d286,_d274,4294967288;setp.eq.b64 _p221,_d286,0;mov.b32 _r821,26;@_p221 bra _L170;_L168: ld.b64 _d46,[_d466+136];
+ld.v2.b64 {_d47,_d48},[_d466+144];ld.v4.b32 {_r84,_r85,_r86,_r573},[_d33];mov.b64 _d340,2;atom.release.gpu.global.or.b64 _d339,[_d466],_d340;and.b64 _d341,_d339,2;setp.ne.b64 _p242,_d341,0;
+mov.b32 _r821,26;@_p242 bra _L170;and.b64 _d342,_d339,1;setp.ne.b64 _p243,_d342,0;not.pred _p244,_p243;@_p244 bra _L171;mov.u64 _d474,%%globaltimer;ld.relaxed.gpu.global.u64 _d343,[_d466];
+and.b64 _d344,_d343,1;setp.ne.b64 _p245,_d344,0;not.pred _p246,_p245;@_p246 bra _L171;bra.uni _L172;_L171: mov.b64 _d356,3;atom.acquire.gpu.global.xor.b64 _d355,[_d466],_d356;
+{ .reg .b32 tmp; mov.b64 {tmp,_r87},_d355; }cvt.u32.u64 _r576,_d355;shr.u32 _r577,_r576,3;sub.s32 _r88,_r87,_r577;shr.u64 _d357,_d355,2;and.b64 _d358,_d357,1;setp.ne.b64 _p257,_d358,0;
+setp.eq.b32 _p258,_r577,0;or.pred _p259,_p257,_p258;mov.b32 _r814,_r88;@_p259 bra _L173;bra.uni _L174;_L173: setp.eq.b32 _p290,_r814,_r88;@_p290 bra _L175;and.b32 _r108,_r86,1;
+setp.eq.b32 _p291,_r108,0;@_p291 bra _L176;bra.uni _L177;_L176: fence.acq_rel.gpu;bra.uni _L178;_L179: setp.lt.s32 _p289,_r812,0;@_p289 bra _L174;bra.uni _L173;_L174: .pragma "nounroll";
+add.s32 _r90,_r84,-1;and.b32 _r578,_r814,_r90;shr.u32 _r579,_r578,5;mul.wide.u32 _d375,_r579,8;add.s64 _d360,_d46,_d375;ld.relaxed.gpu.global.u64 _d359,[_d360];add.s32 _r580,_r814,32;
+and.b32 _r581,_r580,_r90;shr.u32 _r582,_r581,5;mul.wide.u32 _d376,_r582,8;add.s64 _d362,_d46,_d376;ld.relaxed.gpu.global.u64 _d361,[_d362];add.s32 _r583,_r814,64;and.b32 _r584,_r583,_r90;
+shr.u32 _r585,_r584,5;mul.wide.u32 _d377,_r585,8;add.s64 _d364,_d46,_d377;ld.relaxed.gpu.global.u64 _d363,[_d364];add.s32 _r586,_r814,96;and.b32 _r587,_r586,_r90;shr.u32 _r588,_r587,5;
+mul.wide.u32 _d378,_r588,8;add.s64 _d366,_d46,_d378;ld.relaxed.gpu.global.u64 _d365,[_d366];add.s32 _r589,_r814,128;and.b32 _r590,_r589,_r90;shr.u32 _r591,_r590,5;mul.wide.u32 _d379,_r591,8;
+add.s64 _d368,_d46,_d379;ld.relaxed.gpu.global.u64 _d367,[_d368];add.s32 _r592,_r814,160;and.b32 _r593,_r592,_r90;shr.u32 _r594,_r593,5;mul.wide.u32 _d380,_r594,8;add.s64 _d370,_d46,_d380;
+ld.relaxed.gpu.global.u64 _d369,[_d370];add.s32 _r595,_r814,192;and.b32 _r596,_r595,_r90;shr.u32 _r597,_r596,5;mul.wide.u32 _d381,_r597,8;add.s64 _d372,_d46,_d381;
+ld.relaxed.gpu.global.u64 _d371,[_d372];add.s32 _r598,_r814,224;and.b32 _r599,_r598,_r90;shr.u32 _r600,_r599,5;mul.wide.u32 _d382,_r600,8;add.s64 _d374,_d46,_d382;
+ld.relaxed.gpu.global.u64 _d373,[_d374];cvt.u32.u64 _r601,_d359;max.u32 _r98,_r84,32;and.b32 _r602,_r814,_r98;setp.ne.b32 _p260,_r602,0;selp.b32 _r603,-1,0,_p260;xor.b32 _r604,_r601,_r603;
+and.b32 _r605,_r814,31;shr.u32 _r606,_r604,_r605;not.b32 _r99,_r606;setp.eq.b32 _p261,_r99,0;mov.b32 _r810,32;@_p261 bra _L180;add.s32 _r607,_r99,-1;not.b32 _r608,_r99;and.b32 _r609,_r608,_r607;
+popc.b32 _r810,_r609;_L180: and.b32 _r97,_r814,-32;add.s32 _r814,_r810,_r814;sub.s32 _r610,_r814,_r97;add.s32 _r611,_r610,-32;setp.lt.s32 _p262,_r611,0;@_p262 bra _L181;cvt.u32.u64 _r612,_d361;
+and.b32 _r613,_r814,_r98;setp.ne.b32 _p263,_r613,0;selp.b32 _r614,-1,0,_p263;xor.b32 _r615,_r612,_r614;and.b32 _r616,_r814,31;shr.u32 _r617,_r615,_r616;not.b32 _r101,_r617;setp.eq.b32 _p264,_r101,0;
+mov.b32 _r813,32;@_p264 bra _L182;add.s32 _r618,_r101,-1;not.b32 _r619,_r101;and.b32 _r620,_r619,_r618;popc.b32 _r813,_r620;_L182: add.s32 _r814,_r813,_r814;_L181: sub.s32 _r621,_r814,_r97;
+add.s32 _r622,_r621,-64;setp.lt.s32 _p265,_r622,0;@_p265 bra _L183;cvt.u32.u64 _r91,_d363;and.b32 _r623,_r814,_r98;setp.ne.b32 _p266,_r623,0;selp.b32 _r624,-1,0,_p266;xor.b32 _r625,_r91,_r624;
+and.b32 _r626,_r814,31;shr.u32 _r627,_r625,_r626;not.b32 _r102,_r627;setp.eq.b32 _p267,_r102,0;mov.b32 _r815,32;@_p267 bra _L184;add.s32 _r628,_r102,-1;not.b32 _r629,_r102;and.b32 _r630,_r629,_r628;
+popc.b32 _r815,_r630;_L184: add.s32 _r814,_r815,_r814;_L183: sub.s32 _r631,_r814,_r97;add.s32 _r632,_r631,-96;setp.lt.s32 _p268,_r632,0;@_p268 bra _L185;cvt.u32.u64 _r92,_d365;
+and.b32 _r633,_r814,_r98;setp.ne.b32 _p269,_r633,0;selp.b32 _r634,-1,0,_p269;xor.b32 _r635,_r92,_r634;and.b32 _r636,_r814,31;shr.u32 _r637,_r635,_r636;not.b32 _r103,_r637;setp.eq.b32 _p270,_r103,0;
+mov.b32 _r816,32;@_p270 bra _L186;add.s32 _r638,_r103,-1;not.b32 _r639,_r103;and.b32 _r640,_r639,_r638;popc.b32 _r816,_r640;_L186: add.s32 _r814,_r816,_r814;_L185: sub.s32 _r641,_r814,_r97;
+add.s32 _r642,_r641,-128;setp.lt.s32 _p271,_r642,0;@_p271 bra _L187;cvt.u32.u64 _r93,_d367;and.b32 _r643,_r814,_r98;setp.ne.b32 _p272,_r643,0;selp.b32 _r644,-1,0,_p272;xor.b32 _r645,_r93,_r644;
+and.b32 _r646,_r814,31;shr.u32 _r647,_r645,_r646;not.b32 _r104,_r647;setp.eq.b32 _p273,_r104,0;mov.b32 _r817,32;@_p273 bra _L188;add.s32 _r648,_r104,-1;not.b32 _r649,_r104;and.b32 _r650,_r649,_r648;
+popc.b32 _r817,_r650;_L188: add.s32 _r814,_r817,_r814;_L187: sub.s32 _r651,_r814,_r97;add.s32 _r652,_r651,-160;setp.lt.s32 _p274,_r652,0;@_p274 bra _L189;cvt.u32.u64 _r94,_d369;
+and.b32 _r653,_r814,_r98;setp.ne.b32 _p275,_r653,0;selp.b32 _r654,-1,0,_p275;xor.b32 _r655,_r94,_r654;and.b32 _r656,_r814,31;shr.u32 _r657,_r655,_r656;not.b32 _r105,_r657;setp.eq.b32 _p276,_r105,0;
+mov.b32 _r818,32;@_p276 bra _L190;add.s32 _r658,_r105,-1;not.b32 _r659,_r105;and.b32 _r660,_r659,_r658;popc.b32 _r818,_r660;_L190: add.s32 _r814,_r818,_r814;_L189: sub.s32 _r661,_r814,_r97;
+add.s32 _r662,_r661,-192;setp.lt.s32 _p277,_r662,0;@_p277 bra _L191;cvt.u32.u64 _r95,_d371;and.b32 _r663,_r814,_r98;setp.ne.b32 _p278,_r663,0;selp.b32 _r664,-1,0,_p278;xor.b32 _r665,_r95,_r664;
+and.b32 _r666,_r814,31;shr.u32 _r667,_r665,_r666;not.b32 _r106,_r667;setp.eq.b32 _p279,_r106,0;mov.b32 _r819,32;@_p279 bra _L192;add.s32 _r668,_r106,-1;not.b32 _r669,_r106;and.b32 _r670,_r669,_r668;
+popc.b32 _r819,_r670;_L192: add.s32 _r814,_r819,_r814;_L191: sub.s32 _r671,_r814,_r97;add.s32 _r672,_r671,-224;setp.lt.s32 _p280,_r672,0;@_p280 bra _L193;cvt.u32.u64 _r96,_d373;
+and.b32 _r673,_r814,_r98;setp.ne.b32 _p281,_r673,0;selp.b32 _r674,-1,0,_p281;xor.b32 _r675,_r96,_r674;and.b32 _r676,_r814,31;shr.u32 _r677,_r675,_r676;not.b32 _r107,_r677;setp.eq.b32 _p282,_r107,0;
+mov.b32 _r820,32;@_p282 bra _L194;add.s32 _r678,_r107,-1;not.b32 _r679,_r107;and.b32 _r680,_r679,_r678;popc.b32 _r820,_r680;_L194: add.s32 _r814,_r820,_r814;_L193: add.s32 _r681,_r97,256;
+setp.ne.b32 _p283,_r814,_r681;sub.s32 _r812,_r814,_r87;setp.lt.s32 _p284,_r812,0;and.pred _p285,_p283,_p284;@_p285 bra _L195;bra.uni _L179;_L195: and.b32 _r682,_r814,31;or.b32 _r683,_r682,32;
+mov.b64 _d386,1;shl.b64 _d385,_d386,_r683;and.b32 _r684,_r814,_r90;shr.u32 _r685,_r684,5;mul.wide.u32 _d387,_r685,8;add.s64 _d384,_d46,_d387;atom.relaxed.gpu.global.or.b64 _d383,[_d384],_d385;
+and.b32 _r686,_r814,_r98;setp.ne.b32 _p286,_r686,0;cvt.u32.u64 _r687,_d383;selp.b32 _r688,-1,0,_p286;xor.b32 _r689,_r687,_r688;shr.u32 _r690,_r689,_r682;not.b32 _r100,_r690;setp.eq.b32 _p287,_r100,0;
+mov.b32 _r811,32;@_p287 bra _L196;add.s32 _r691,_r100,-1;not.b32 _r692,_r100;and.b32 _r693,_r692,_r691;popc.b32 _r811,_r693;_L196: setp.eq.b32 _p288,_r811,0;@_p288 bra _L173;add.s32 _r814,_r811,_r814;
+sub.s32 _r812,_r814,_r87;bra.uni _L179;_L172: mov.b32 _r809,0;bra.uni _L197;_L198: ld.relaxed.gpu.global.u64 _d350,[_d466];and.b64 _d351,_d350,1;setp.ne.b64 _p250,_d351,0;not.pred _p251,_p250;
+@_p251 bra _L171;_L197: .pragma "nounroll";mov.u64 _d49,%%globaltimer;sub.s64 _d50,_d49,_d474;ld.b64 _d345,[_d466+192];ld.b64 _d346,[_d345];shr.u64 _d347,_d346,3;setp.le.u64 _p247,_d50,_d347;
+@_p247 bra _L199;add.s32 _r809,_r809,1;setp.eq.b32 _p248,_r809,8;mov.b64 _d474,_d49;@_p248 bra _L200;_L199: setp.gt.u64 _p249,_d50,32000;@_p249 bra _L201;bra.uni _L198;_L201: shr.u64 _d348,_d50,7;
+min.u64 _d349,_d348,4000;cvt.u32.u64 _r574,_d349;nanosleep.u32 _r574;bra.uni _L198;_L177: fence.acq_rel.sys;_L178: and.b32 _r695,_r814,65535;prmt.b32 _r694,_r695,0,0x123U;
+st.relaxed.sys.global.u32 [_d47],_r694;setp.eq.b64 _p292,_d48,0;@_p292 bra _L175;@_p291 bra _L202;bra.uni _L203;_L202: fence.acq_rel.gpu;bra.uni _L204;_L203: fence.acq_rel.sys;_L204:
+shr.u32 _r696,_r694,8;prmt.b32 _r697,_r85,0,0x123U;shr.u32 _r698,_r697,8;cvt.u64.u32 _d389,_r698;shl.b64 _d390,_d389,32;cvt.u64.u32 _d391,_r696;or.b64 _d388,_d390,_d391;
+st.mmio.relaxed.sys.global.u64 [_d48],_d388;_L175: sub.s32 _r700,_r814,_r88;mul.wide.u32 _d394,_r700,8;not.b64 _d395,_d394;mov.u32 _r699,%%lanemask_lt; shr.u32 _r699,_r699,31;cvt.u64.u32 _d396,_r699;
+or.b64 _d393,_d396,_d395;atom.release.gpu.global.add.u64 _d392,[_d466],_d393;bra.uni _L170;_L200: ld.relaxed.gpu.global.u64 _d475,[_d461];_L205: .pragma "nounroll";shr.u64 _d51,_d475,32;
+setp.ne.b64 _p252,_d51,0;@_p252 bra _L206;or.b64 _d352,_d475,25769803776;atom.release.gpu.global.cas.b64 _d52,[_d461],_d475,_d352;setp.eq.b64 _p256,_d52,_d475;mov.b32 _r821,6;mov.b64 _d475,_d52;
+@_p256 bra _L207;bra.uni _L205;_L163: fence.acq_rel.sys;_L164: shr.u32 _r711,_r708,8;prmt.b32 _r712,_r79,0,0x123U;shr.u32 _r713,_r712,8;cvt.u64.u32 _d408,_r713;shl.b64 _d409,_d408,32;
+cvt.u64.u32 _d410,_r711;or.b64 _d407,_d409,_d410;st.mmio.relaxed.sys.global.u64 [_d41],_d407;_L161: shl.b64 _d413,_d31,3;not.b64 _d414,_d413;mov.u32 _r714,%%lanemask_lt; shr.u32 _r714,_r714,31;
+cvt.u64.u32 _d415,_r714;or.b64 _d412,_d415,_d414;atom.release.gpu.global.add.u64 _d411,[_d466],_d412;mov.b32 _r821,26;bra.uni _L170;_L206: cvt.u32.u64 _r575,_d51;setp.gt.u64 _p253,_d475,111669149695;
+selp.b32 _r89,24,_r575,_p253;mov.b32 _r821,7;setp.eq.b32 _p254,_r89,6;@_p254 bra _L207;setp.eq.b32 _p255,_r89,10;@_p255 bra _L207;mov.b32 _r821,_r89;_L207: mov.b64 _d354,4;
+atom.relaxed.gpu.global.or.b64 _d353,[_d466],_d354;_L170: selp.b32 _r715,0,26,_p208;setp.eq.b32 _p297,_r821,26;selp.b32 _r823,_r715,_r821,_p297;bra.uni _L130;_L132: mov.u64 _d422,%%globaltimer;
+sub.s64 _d424,_d422,_d270;setp.lt.u64 _p317,_d424,50000;@_p317 bra _L208;atom.relaxed.gpu.global.add.u64 _d423,[_d462],_d424;_L208: @_p348 bra _L209;bra.uni _L63;_L209: mov.b32 _r727,-1;
+atom.relaxed.gpu.global.add.u32 _r726,[_d53],_r727;bra.uni _L63;_L96: ld.relaxed.gpu.global.u64 _d468,[_d461];_L210: .pragma "nounroll";shr.u64 _d21,_d468,32;setp.ne.b64 _p121,_d21,0;@_p121 bra _L211;
+or.b64 _d206,_d468,25769803776;atom.release.gpu.global.cas.b64 _d22,[_d461],_d468,_d206;setp.eq.b64 _p125,_d22,_d468;mov.b32 _r799,6;mov.b64 _d468,_d22;@_p125 bra _L212;bra.uni _L210;_L211:
+cvt.u32.u64 _r312,_d21;setp.gt.u64 _p122,_d468,111669149695;selp.b32 _r46,24,_r312,_p122;mov.b32 _r799,7;setp.eq.b32 _p123,_r46,6;@_p123 bra _L212;setp.eq.b32 _p124,_r46,10;@_p124 bra _L212;
+mov.b32 _r799,_r46;_L212: mov.b64 _d208,4;atom.relaxed.gpu.global.or.b64 _d207,[_d466],_d208;bra.uni _L66;_L124: mov.b32 _r826,0;@_p1 bra _L64;shr.u64 _d14,_d188,32;setp.ne.b32 _p318,_r804,0;
+@_p318 bra _L213;bra.uni _L214;_L213: ld.relaxed.gpu.global.u64 _d425,[_d460];setp.ne.b32 _p321,_r804,8;mov.b32 _r825,3;@_p321 bra _L215;ld.b32 _r729,[_d466+248];
+ld.relaxed.gpu.global.u64 _d427,[_d466];and.b64 _d428,_d427,4;setp.eq.b64 _p322,_d428,0;@_p322 bra _L216;bra.uni _L215;_L216: @_p347 bra _L217;ld.acquire.gpu.global.u64 _d429,[_d461];
+ld.b64 _d431,[_d466+176];add.s64 _d430,_d431,60;ld.acquire.sys.global.u32 _r731,[_d430];prmt.b32 _r110,_r731,0,0x123U;and.b32 _r732,_r110,240;setp.ne.b32 _p323,_r732,208;mov.pred _p351,-1;
+@_p323 bra _L218;add.s64 _d432,_d431,52;ld.relaxed.sys.global.u32 _r733,[_d432];and.b32 _r734,_r733,-16777216;setp.eq.b32 _p351,_r734,-268435456;_L218: cvt.u32.u64 _r728,_d425;shr.u64 _d426,_d425,32;
+setp.ne.b32 _p319,_r729,0;setp.eq.b64 _p320,_d14,_d426;selp.b32 _r730,_r728,_r40,_p320;selp.b32 _r109,_r730,_r40,_p319;add.s32 _r735,_r110,65536;shr.u32 _r736,_r735,16;cvt.u32.u64 _r737,_d429;
+sub.s32 _r738,_r736,_r737;and.b32 _r739,_r738,65535;selp.b32 _r740,_r739,0,_p351;sub.s32 _r741,_r737,_r109;add.s32 _r742,_r741,_r740;setp.lt.s32 _p324,_r742,0;@_p324 bra _L215;_L217:
+add.s64 _d434,_d466,520;ld.relaxed.gpu.global.u64 _d433,[_d434];or.b64 _d435,_d14,4294967296;setp.eq.b64 _p325,_d433,_d435;selp.b32 _r825,1,2,_p325;st.relaxed.gpu.global.u64 [_d434],_d435;_L215:
+setp.eq.b32 _p326,_r825,2;mov.b32 _r826,2;@_p326 bra _L64;add.s32 _r743,_r804,-6;and.b32 _r744,_r743,-5;setp.eq.b32 _p327,_r744,0;mov.b32 _r826,_r825;@_p327 bra _L64;add.s64 _d436,_d466,552;
+mov.b32 _r745,1;st.relaxed.gpu.global.u32 [_d436],_r745;mov.b32 _r826,_r825;bra.uni _L64;_L214: or.b64 _d438,_d14,4294967296;add.s64 _d437,_d466,520;st.relaxed.gpu.global.u64 [_d437],_d438;
+mov.b32 _r826,0;mov.b32 _r804,_r826;_L64: setp.ne.b32 _p328,_r804,0;setp.eq.b32 _p329,_r826,3;and.pred _p330,_p329,_p328;@_p330 bra _L219;setp.ne.b32 _p331,_r763,0;max.u32 _r786,_r826,_r786;
+not.pred _p332,_p344;and.pred _p344,_p331,_p332;bra.uni _L58;_L59: setp.eq.b32 _p336,_r785,_r4;@_p336 bra _L54;add.s32 _r785,_r785,1;bra.uni _L56;_L219: setp.eq.b64 _p333,_d57,0;@_p333 bra _L55;
+ld.b64 _d56,[_d466+192];ld.b64 _d439,[_d56+96];setp.eq.b64 _p334,_d439,0;@_p334 bra _L55;add.s64 _d440,_d56,104;mov.b32 _r747,1;atom.relaxed.gpu.global.add.u32 _r746,[_d440],_r747;
+add.s32 _r111,_r746,1;and.b32 _r112,_r111,15;shl.b32 _r749,_r747,_r112;add.s64 _d454,_d56,108;atom.acquire.gpu.global.or.b32 _r748,[_d454],_r749;and.b32 _r750,_r749,_r748;setp.ne.b32 _p335,_r750,0;
+@_p335 bra _L55;ld.b64 _d455,[_d56+96];mul.wide.u32 _d456,_r112,64;add.s64 _d441,_d455,_d456;mov.b64 _d442,0;st.relaxed.sys.global.u64 [_d441],_d442;fence.acq_rel.sys;
+ld.relaxed.gpu.global.u64 _d443,[_d466];shr.u64 _d448,_d443,32;ld.acquire.gpu.global.u64 _d444,[_d461];and.b64 _d446,_d444,4294967295;add.s64 _d445,_d441,40;st.relaxed.sys.global.u64 [_d445],_d446;
+add.s64 _d447,_d441,32;st.relaxed.sys.global.u64 [_d447],_d448;add.s64 _d449,_d441,24;st.relaxed.sys.global.u64 [_d449],_d442;add.s64 _d450,_d441,16;st.relaxed.sys.global.u64 [_d450],_d466;
+shl.b32 _r758,_r804,16;or.b32 _r759,_r758,773;mov.u32 _r751,%%ctaid.x;mov.u32 _r752,%%ctaid.y;mov.u32 _r753,%%ctaid.z;mov.u32 _r754,%%nctaid.y;mad.lo.s32 _r760,_r754,_r753,_r752;
+mov.u32 _r755,%%nctaid.x;mad.lo.s32 _r761,_r760,_r755,_r751;cvt.u64.u32 _d457,_r761;shl.b64 _d458,_d457,32;cvt.u64.u32 _d459,_r759;or.b64 _d452,_d458,_d459;add.s64 _d451,_d441,8;
+st.relaxed.sys.global.u64 [_d451],_d452;cvt.u64.u32 _d453,_r111;st.release.sys.global.u64 [_d441],_d453;not.b32 _r757,_r749;atom.release.gpu.global.and.b32 _r756,[_d454],_r757;bra.uni _L55;_L0:
+setp.eq.b32 _p338,_r804,26;selp.b32 _r762,0,_r804,_p338;mov.b32 _v0,_r762;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(peer, 0)), "l"(peal_detail::word(peer, 1)), "r"((unsigned)channel), "l"((unsigned long long)timeout_ns)
         : "memory");
@@ -237,249 +304,317 @@ mov.b32 _v0,_r552;_end: mov.b32 %0,_v0;})ptx"
 
 PEAL_DEVICE peal_status_t peal_flush_warp(peal_peer_t peer, uint32_t channel, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<291>;.reg .b16 _s<11>;.reg .b32 _r<644>;.reg .b64 _d<371>;mov.b64 _d49,%1;mov.b64 _d1,%2;mov.b32 _r86,1;mov.b32 _r87,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r86,0; vote.sync.ballot.b32 _r1,vote,_r87; }bar.warp.sync _r1;shr.u64 _d45,_d1,59;setp.ne.b64 _p3,_d45,5;setp.ne.b64 _p4,_d45,0;selp.b32 _r88,11,1,_p4;
-selp.b32 _r619,_r88,1,_p3;and.b64 _d46,_d1,-72057594037927936;setp.ne.b64 _p5,_d46,3386706919782612992;setp.eq.b64 _p6,_d49,0;or.pred _p7,_p5,_p6;@_p7 bra _L0;mov.b32 _r85,%3;
-ld.relaxed.gpu.global.v2.u64 {_d47,_d48},[_d49];add.s64 _d52,_d49,16;ld.relaxed.gpu.global.v2.u64 {_d50,_d51},[_d52];setp.eq.b32 _p8,_r85,-1;shr.u64 _d53,_d1,48;cvt.u32.u64 _r91,_d53;
-and.b32 _r3,_r91,255;selp.b32 _r4,_r3,_r85,_p8;shr.u64 _d54,_d51,40;cvt.u32.u64 _r92,_d54;cvt.u32.u64 _r93,_d1;setp.ne.b32 _p9,_r92,_r93;setp.gt.u32 _p10,_r4,_r3;selp.b32 _r94,5,26,_p10;
-selp.b32 _r619,2,_r94,_p9;or.pred _p11,_p9,_p10;selp.b32 _r90,1,0,_p11;{ .reg .pred vote; setp.ne.u32 vote,_r90,0; vote.sync.ballot.b32 _r89,vote,_r1; }setp.eq.b32 _p12,_r89,0;setp.eq.b32 _p278,_r1,0;
-@_p12 bra _L1;setp.eq.b32 _p13,_r619,26;selp.b32 _r99,2,_r619,_p13;mov.b32 _r596,32;@_p278 bra _L2;add.s32 _r95,_r1,-1;not.b32 _r96,_r1;and.b32 _r97,_r96,_r95;popc.b32 _r596,_r97;_L2:
-shfl.sync.idx.b32 _r98,_r99,_r596,31,_r1;setp.gt.u32 _p14,_r98,25;selp.b32 _r619,24,_r98,_p14;_L1: setp.ne.b32 _p15,_r619,26;@_p15 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d51; }
-selp.b32 _r600,0,_r85,_p8;setp.eq.b32 _p16,_r600,_r4;mov.b32 _r13,-1;@_p16 bra _L3;mov.u32 _r100,%%lanemask_lt;and.b32 _r101,_r100,_r1;setp.ne.b32 _p17,_r101,0;mov.b32 _r598,0;@_p17 bra _L4;
-and.b32 _r102,_r2,32;setp.ne.b32 _p18,_r102,0;mov.b32 _r598,-1;@_p18 bra _L4;ld.b32 _r5,[_d50+240];mov.b32 _r598,0;mov.b32 _r597,_r598;bra.uni _L5;_L6: selp.b32 _r127,1,0,_p39;and.b32 _r128,_r9,31;
-shl.b32 _r129,_r127,_r128;or.b32 _r598,_r129,_r12;add.s32 _r597,_r597,4;setp.le.u32 _p40,_r597,_r3;@_p40 bra _L5;bra.uni _L4;_L5: .pragma "nounroll";setp.ne.b32 _p19,_r5,0;min.u32 _r6,_r3,_r597;
-mul.wide.u32 _d71,_r6,640;add.s64 _d56,_d50,_d71;ld.relaxed.gpu.global.u64 _d55,[_d56];add.s64 _d58,_d56,384;ld.relaxed.gpu.global.u64 _d57,[_d58];add.s32 _r103,_r597,1;min.u32 _r7,_r3,_r103;
-mul.wide.u32 _d72,_r7,640;add.s64 _d60,_d50,_d72;ld.relaxed.gpu.global.u64 _d59,[_d60];add.s64 _d62,_d60,384;ld.relaxed.gpu.global.u64 _d61,[_d62];add.s32 _r104,_r597,2;min.u32 _r8,_r3,_r104;
-mul.wide.u32 _d73,_r8,640;add.s64 _d64,_d50,_d73;ld.relaxed.gpu.global.u64 _d63,[_d64];add.s64 _d66,_d64,384;ld.relaxed.gpu.global.u64 _d65,[_d66];add.s32 _r105,_r597,3;min.u32 _r9,_r3,_r105;
-mul.wide.u32 _d74,_r9,640;add.s64 _d68,_d50,_d74;ld.relaxed.gpu.global.u64 _d67,[_d68];add.s64 _d70,_d68,384;ld.relaxed.gpu.global.u64 _d69,[_d70];shr.u64 _d75,_d55,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r106},_d55; }setp.lt.u64 _p20,_d57,4294967296;cvt.u32.u64 _r107,_d57;sub.s32 _r108,_r107,_r106;setp.gt.s32 _p21,_r108,-1;and.pred _p280,_p20,_p21;
-or.b64 _d78,_d75,4294967296;add.s64 _d77,_d56,512;and.pred _p22,_p19,_p280;@_p22 bra _L7;bra.uni _L8;_L7: ld.relaxed.gpu.global.u64 _d76,[_d77];setp.eq.b64 _p280,_d76,_d78;_L8: @_p280 bra _L9;
-bra.uni _L10;_L9: st.relaxed.gpu.global.u64 [_d77],_d78;_L10: setp.eq.b32 _p23,_r5,0;shr.u64 _d79,_d59,32;{ .reg .b32 tmp; mov.b64 {tmp,_r112},_d59; }setp.gt.u64 _p25,_d61,4294967295;
-cvt.u32.u64 _r113,_d61;sub.s32 _r114,_r113,_r112;setp.lt.s32 _p26,_r114,0;or.pred _p27,_p25,_p26;or.pred _p28,_p23,_p27;not.pred _p281,_p27;or.b64 _d82,_d79,4294967296;add.s64 _d81,_d60,512;
-@_p28 bra _L11;ld.relaxed.gpu.global.u64 _d80,[_d81];setp.eq.b64 _p281,_d80,_d82;_L11: not.pred _p29,_p281;@_p29 bra _L12;st.relaxed.gpu.global.u64 [_d81],_d82;_L12: shr.u64 _d83,_d63,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r118},_d63; }setp.gt.u64 _p30,_d65,4294967295;cvt.u32.u64 _r119,_d65;sub.s32 _r120,_r119,_r118;setp.lt.s32 _p31,_r120,0;or.pred _p32,_p30,_p31;or.pred _p33,_p23,_p32;
-not.pred _p282,_p32;or.b64 _d86,_d83,4294967296;add.s64 _d85,_d64,512;@_p33 bra _L13;ld.relaxed.gpu.global.u64 _d84,[_d85];setp.eq.b64 _p282,_d84,_d86;_L13: not.pred _p34,_p282;@_p34 bra _L14;
-st.relaxed.gpu.global.u64 [_d85],_d86;_L14: shr.u64 _d87,_d67,32;{ .reg .b32 tmp; mov.b64 {tmp,_r124},_d67; }setp.gt.u64 _p35,_d69,4294967295;cvt.u32.u64 _r125,_d69;sub.s32 _r126,_r125,_r124;
-setp.lt.s32 _p36,_r126,0;or.pred _p37,_p35,_p36;or.pred _p38,_p23,_p37;not.pred _p283,_p37;or.b64 _d90,_d87,4294967296;add.s64 _d89,_d68,512;@_p38 bra _L15;ld.relaxed.gpu.global.u64 _d88,[_d89];
-setp.eq.b64 _p283,_d88,_d90;_L15: not.pred _p24,_p280;selp.b32 _r109,1,0,_p24;and.b32 _r110,_r6,31;shl.b32 _r111,_r109,_r110;or.b32 _r10,_r111,_r598;selp.b32 _r115,1,0,_p29;and.b32 _r116,_r7,31;
-shl.b32 _r117,_r115,_r116;or.b32 _r11,_r117,_r10;selp.b32 _r121,1,0,_p34;and.b32 _r122,_r8,31;shl.b32 _r123,_r121,_r122;or.b32 _r12,_r123,_r11;not.pred _p39,_p283;@_p39 bra _L6;
-st.relaxed.gpu.global.u64 [_d89],_d90;bra.uni _L6;_L4: mov.b32 _r599,32;@_p278 bra _L16;add.s32 _r130,_r1,-1;not.b32 _r131,_r1;and.b32 _r132,_r131,_r130;popc.b32 _r599,_r132;_L16:
-shfl.sync.idx.b32 _r13,_r598,_r599,31,_r1;_L3: mov.b64 _d44,%4;mov.u32 _r133,%%lanemask_lt;and.b32 _r14,_r133,_r1;setp.eq.b32 _p41,_r14,0;@_p41 bra _L17;bra.uni _L18;_L17: fence.acq_rel.sys;_L18:
-mov.u64 _d91,%%globaltimer;not.b64 _d92,_d44;min.u64 _d93,_d91,_d92;add.s64 _d2,_d93,_d44;bfe.u32 _r135,_r2,5,1;{ .reg .pred vote; setp.ne.u32 vote,_r135,0; vote.sync.ballot.b32 _r134,vote,_r1; }
-mov.b32 _r15,0;_L19: .pragma "nounroll";mov.pred _p1,0;bra.uni _L20;_L21: setp.ne.b32 _p272,_r134,0;max.u32 _r15,_r643,_r15;not.pred _p273,_p1;and.pred _p1,_p272,_p273;_L22: mov.pred _p2,_p1;
-mov.pred _p1,-1;@_p2 bra _L20;bra.uni _L23;_L20: .pragma "nounroll";and.b32 _r136,_r600,31;shr.u32 _r137,_r13,_r136;and.b32 _r138,_r137,1;setp.ne.b32 _p42,_r138,0;not.pred _p43,_p42;@_p43 bra _L22;
-mul.wide.u32 _d94,_r600,640;add.s64 _d358,_d50,_d94;@_p1 bra _L24;bra.uni _L25;_L24: add.s64 _d96,_d358,264;ld.relaxed.gpu.global.u64 _d95,[_d96];and.b64 _d358,_d95,-2;_L25: mov.pred _p284,0;
-mov.b32 _r139,0;mov.b32 _r619,_r139;_L26: .pragma "nounroll";setp.ne.b32 _p44,_r14,0;mov.b32 _r16,_r139;@_p44 bra _L27;ld.relaxed.gpu.global.u64 _d97,[_d358];
-{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d97; }_L27: setp.ne.b32 _p45,_r619,0;add.s64 _d356,_d358,520;add.s64 _d357,_d358,384;@_p45 bra _L28;bra.uni _L29;_L28: setp.eq.b32 _p143,_r619,0;
-not.pred _p144,_p284;and.pred _p145,_p144,_p143;@_p145 bra _L30;bra.uni _L31;_L30: ld.b32 _r310,[_d358+240];setp.eq.b32 _p146,_r310,0;mov.pred _p284,0;mov.b32 _r619,0;@_p146 bra _L31;
-mov.u64 _d178,%%globaltimer;ld.relaxed.gpu.global.u64 _d179,[_d358];mov.u64 _d180,%%globaltimer;mov.b64 _d365,0;mov.pred _p287,0;add.s64 _d320,_d358,540;@_p44 bra _L32;max.u64 _d181,_d2,_d178;
-sub.s64 _d17,_d181,_d178;{ .reg .b32 tmp; mov.b64 {tmp,_r45},_d179; }ld.b64 _d18,[_d358+192];mov.pred _p287,0;mov.pred _p288,_p287;_L33: .pragma "nounroll";add.s64 _d182,_d358,536;
-ld.relaxed.gpu.global.u32 _r311,[_d182];ld.b32 _d19,[_d358+240];ld.relaxed.gpu.global.u64 _d183,[_d358];ld.acquire.gpu.global.u64 _d184,[_d357];shr.u64 _d185,_d184,32;setp.ne.b64 _p147,_d185,0;
-@_p147 bra _L34;sub.s32 _r312,_r311,_r45;{ .reg .b32 tmp; mov.b64 {tmp,_r47},_d183; }sub.s32 _r313,_r47,_r45;setp.gt.u32 _p148,_r312,_r313;@_p148 bra _L35;bra.uni _L34;_L35: cvt.u32.u64 _r314,_d19;
-add.s32 _r49,_r314,_r47;cvt.u32.u64 _r315,_d184;add.s64 _d21,_d358,160;ld.b32 _r316,[_d358+160];sub.s32 _r317,_r315,_r49;add.s32 _r50,_r317,_r316;setp.gt.s32 _p154,_r50,-1;@_p154 bra _L36;
-bra.uni _L37;_L36: mul.lo.s64 _d25,_d19,4294967304;add.s64 _d196,_d25,_d183;atom.relaxed.gpu.global.cas.b64 _d195,[_d358],_d183,_d196;setp.ne.b64 _p168,_d195,_d183;mov.b32 _r640,26;@_p168 bra _L38;
-st.relaxed.gpu.global.u32 [_d182],_r49;ld.v2.b64 {_d26,_d27},[_d358+128];ld.v2.b64 {_d28,_d29},[_d358+144];ld.v4.b32 {_r53,_r54,_r55,_r329},[_d21];setp.eq.b32 _p169,_r314,0;@_p169 bra _L39;
-add.s32 _r623,_r53,-1;setp.eq.b32 _p170,_r314,1;shl.b32 _r592,_r54,8;@_p170 bra _L40;bra.uni _L41;_L40: or.b32 _r330,_r592,3;prmt.b32 _r622,_r330,0,0x123U;mov.b32 _r624,0;bra.uni _L42;_L34:
-{ .reg .b32 tmp; mov.b64 {tmp,_r46},_d184; }setp.gt.u64 _p149,_d184,111669149695;selp.b32 _r48,24,_r46,_p149;setp.eq.b32 _p150,_r48,0;@_p150 bra _L43;mov.b32 _r639,7;setp.eq.b32 _p151,_r48,6;
-@_p151 bra _L44;setp.eq.b32 _p152,_r48,10;@_p152 bra _L44;mov.b32 _r639,_r48;bra.uni _L44;_L43: mov.b32 _r639,26;_L44: setp.eq.b32 _p153,_r639,26;selp.b32 _r640,0,_r639,_p153;_L38:
-setp.eq.b32 _p241,_r640,26;setp.ne.b32 _p242,_r640,26;or.pred _p243,_p242,_p287;or.pred _p287,_p241,_p287;@_p243 bra _L45;mov.b32 _r538,1;atom.relaxed.gpu.global.add.u32 _r537,[_d320],_r538;
-mov.pred _p287,-1;_L45: @_p241 bra _L46;bra.uni _L47;_L46: mov.b64 _d365,6;@_p288 bra _L32;mov.u64 _d311,%%globaltimer;sub.s64 _d41,_d311,_d180;min.u64 _d312,_d17,3000;setp.gt.u64 _p244,_d312,_d41;
-@_p244 bra _L48;shr.u64 _d313,_d311,17;cvt.u32.u64 _r539,_d313;or.b32 _r543,_r539,1;add.s64 _d314,_d18,32;ld.relaxed.gpu.global.u32 _r542,[_d314];sub.s32 _r540,_r542,_r543;setp.lt.u32 _p245,_r540,3;
-@_p245 bra _L48;setp.ne.b32 _p246,_r542,0;@_p246 bra _L49;bra.uni _L50;_L49: atom.relaxed.gpu.global.cas.b32 _r541,[_d314],_r542,_r543;setp.eq.b32 _p247,_r541,_r542;@_p247 bra _L50;bra.uni _L48;_L50:
-ld.b64 _d42,[_d18+24];setp.eq.b64 _p248,_d42,0;mov.pred _p289,0;@_p248 bra _L51;ld.relaxed.sys.global.u32 _r544,[_d42];setp.ne.b32 _p289,_r544,0;_L51: setp.eq.b32 _p249,_r542,0;
-xor.pred _p250,_p249,_p289;not.pred _p251,_p250;@_p251 bra _L52;selp.b32 _r545,0,_r543,_p289;st.relaxed.gpu.global.u32 [_d314],_r545;_L52: mov.b64 _d365,10;@_p289 bra _L32;_L48:
-setp.ge.u64 _p288,_d41,_d17;setp.lt.u64 _p252,_d41,32001;@_p252 bra _L33;shr.u64 _d315,_d41,7;min.u64 _d316,_d315,4000;cvt.u32.u64 _r546,_d316;nanosleep.u32 _r546;bra.uni _L33;_L37:
-ld.b32 _r318,[_d358+168];and.b32 _r51,_r318,1;setp.eq.b32 _p155,_r51,0;add.s64 _d193,_d358,528;@_p155 bra _L53;bra.uni _L54;_L53: ld.b64 _d22,[_d358+176];add.s64 _d186,_d22,60;
-ld.acquire.sys.global.u32 _r322,[_d186];prmt.b32 _r52,_r322,0,0x123U;and.b32 _r323,_r52,240;setp.ne.b32 _p158,_r323,208;@_p158 bra _L55;add.s64 _d191,_d22,52;ld.relaxed.sys.global.u32 _r325,[_d191];
-ld.b64 _d23,[_d358+248];setp.eq.b64 _p160,_d23,0;@_p160 bra _L56;ld.acquire.sys.global.u32 _r327,[_d23];setp.ne.b32 _p161,_r327,0;mov.b64 _d366,34359738368;@_p161 bra _L57;_L56: shr.u32 _r326,_r325,24;
-cvt.u16.u32 _s2,_r326;add.s16 _s10,_s2,-18;setp.lt.u16 _p162,_s10,2;@_p162 bra _L58;mov.b64 _d366,34359738368;setp.eq.b16 _p163,_s2,240;@_p163 bra _L57;setp.ne.b16 _p164,_s2,21;@_p164 bra _L59;
-bra.uni _L57;_L59: mov.b64 _d366,30064771072;bra.uni _L57;_L54: ld.relaxed.gpu.global.u32 _r319,[_d193];setp.eq.b32 _p156,_r319,0;@_p156 bra _L60;bra.uni _L61;_L60: mov.b32 _r321,1;
-atom.relaxed.gpu.global.or.b32 _r320,[_d193],_r321;setp.eq.b32 _p157,_r320,0;@_p157 bra _L53;bra.uni _L61;_L55: add.s32 _r324,_r52,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r324; }
-cvt.u16.u64 _s8,_d184;setp.eq.b16 _p159,_s7,_s8;@_p159 bra _L62;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d187,_s9;add.s64 _d188,_d184,_d187;and.b64 _d190,_d188,4294967295;
-atom.release.gpu.global.cas.b64 _d189,[_d357],_d184,_d190;bra.uni _L62;_L41: add.s32 _r624,_r314,-1;shl.b32 _r620,_r47,8;mov.b32 _r331,0;mov.b64 _d368,0;mov.b32 _r621,_r331;_L63: .pragma "nounroll";
-add.s32 _r341,_r47,_r621;add.s32 _r621,_r621,1;and.b32 _r342,_r341,_r623;mul.wide.u32 _d200,_r342,64;add.s64 _d197,_d26,_d200;ld.b64 _d201,[_d358+232];add.s64 _d202,_d201,_d368;ld.b64 _d203,[_d202];
-ld.b64 _d204,[_d202+8];ld.v2.b32 {_r343,_r344},[_d202+16];ld.b32 _r345,[_d202+24];setp.eq.b32 _p171,_r345,0;cvt.u32.u64 _r346,_d204;{ .reg .b32 tmp; mov.b64 {tmp,_r347},_d204; }
-prmt.b32 _r338,_r344,0,0x123U;prmt.b32 _r339,_r347,0,0x123U;prmt.b32 _r340,_r346,0,0x123U;and.b32 _r348,_r620,16776960;selp.b32 _r349,16,8,_p171;or.b32 _r350,_r349,_r348;cvt.u32.u64 _r351,_d203;
-{ .reg .b32 tmp; mov.b64 {tmp,_r352},_d203; }or.b32 _r353,_r592,3;prmt.b32 _r332,_r350,0,0x123U;prmt.b32 _r622,_r353,0,0x123U;selp.b32 _r333,0,-2147483648,_p171;
-st.global.v4.u32 [_d197],{_r332,_r622,_r333,_r331};add.s64 _d198,_d197,16;prmt.b32 _r334,_r352,0,0x123U;prmt.b32 _r335,_r351,0,0x123U;prmt.b32 _r336,_r343,0,0x123U;
-st.global.v4.u32 [_d198],{_r334,_r335,_r336,_r331};add.s64 _d199,_d197,32;mov.b32 _r337,134217728;st.global.v4.u32 [_d199],{_r337,_r338,_r339,_r340};add.s32 _r620,_r620,256;add.s64 _d368,_d368,32;
-setp.ne.b32 _p172,_r624,_r621;@_p172 bra _L63;_L42: add.s32 _r364,_r624,_r47;add.s32 _r365,_r624,1;setp.eq.b32 _p173,_r365,_r314;selp.b32 _r366,134217728,0,_p173;and.b32 _r367,_r364,_r623;
-mul.wide.u32 _d208,_r367,64;add.s64 _d205,_d26,_d208;ld.b64 _d209,[_d358+232];mul.wide.u32 _d210,_r624,32;add.s64 _d211,_d209,_d210;ld.b64 _d212,[_d211];ld.b64 _d213,[_d211+8];
-ld.v2.b32 {_r368,_r369},[_d211+16];ld.b32 _r370,[_d211+24];setp.eq.b32 _p174,_r370,0;cvt.u32.u64 _r371,_d213;{ .reg .b32 tmp; mov.b64 {tmp,_r372},_d213; }prmt.b32 _r361,_r369,0,0x123U;
-prmt.b32 _r362,_r372,0,0x123U;prmt.b32 _r363,_r371,0,0x123U;shl.b32 _r373,_r364,8;and.b32 _r374,_r373,16776960;selp.b32 _r375,16,8,_p174;or.b32 _r376,_r375,_r374;cvt.u32.u64 _r377,_d212;
-{ .reg .b32 tmp; mov.b64 {tmp,_r378},_d212; }prmt.b32 _r354,_r376,0,0x123U;or.b32 _r379,_r366,-2147483648;selp.b32 _r355,_r366,_r379,_p174;mov.b32 _r356,0;
-st.global.v4.u32 [_d205],{_r354,_r622,_r355,_r356};add.s64 _d206,_d205,16;prmt.b32 _r357,_r378,0,0x123U;prmt.b32 _r358,_r377,0,0x123U;prmt.b32 _r359,_r368,0,0x123U;
-st.global.v4.u32 [_d206],{_r357,_r358,_r359,_r356};add.s64 _d207,_d205,32;mov.b32 _r360,134217728;st.global.v4.u32 [_d207],{_r360,_r361,_r362,_r363};_L39: shr.u64 _d20,_d183,32;
-and.b64 _d30,_d183,4294967295;setp.eq.b64 _p175,_d30,0;and.b32 _r593,_r55,1;cvt.u32.u64 _r594,_d20;add.s32 _r595,_r47,32;@_p175 bra _L64;setp.ne.b32 _p176,_r593,0;not.pred _p177,_p176;@_p177 bra _L65;
-bra.uni _L66;_L65: fence.acq_rel.gpu;bra.uni _L67;_L64: and.b64 _d214,_d183,-4294967296;add.s64 _d31,_d214,_d25;or.b64 _d216,_d31,1;atom.relaxed.gpu.global.cas.b64 _d215,[_d358],_d31,_d216;
-setp.eq.b32 _p178,_r593,0;@_p178 bra _L68;bra.uni _L69;_L68: fence.acq_rel.gpu;bra.uni _L70;_L66: fence.acq_rel.sys;bra.uni _L67;_L69: fence.acq_rel.sys;_L70: setp.ne.b64 _p179,_d215,_d31;
-@_p179 bra _L67;neg.s32 _r519,_r314;and.b32 _r520,_r519,31;mov.b32 _r521,-1;shr.u32 _r522,_r521,_r520;cvt.u64.u32 _d295,_r522;and.b32 _r523,_r594,31;shl.b64 _d296,_d295,_r523;shr.u64 _d301,_d296,32;
-add.s32 _r524,_r53,-1;and.b32 _r525,_r524,_r47;shr.u32 _r526,_r525,5;mul.wide.u32 _d297,_r526,8;add.s64 _d293,_d27,_d297;and.b64 _d294,_d296,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d292,[_d293],_d294;setp.lt.u32 _p236,_r314,2;setp.eq.b64 _p237,_d301,0;or.pred _p238,_p236,_p237;@_p238 bra _L71;and.b32 _r527,_r524,_r595;shr.u32 _r528,_r527,5;
-mul.wide.u32 _d298,_r528,8;add.s64 _d300,_d27,_d298;atom.relaxed.gpu.global.xor.b64 _d299,[_d300],_d301;_L71: { .reg .b32 tmp; mov.b64 {tmp,_r530},_d31; }and.b32 _r531,_r530,65535;
-prmt.b32 _r529,_r531,0,0x123U;st.relaxed.sys.global.u32 [_d28],_r529;setp.eq.b64 _p239,_d29,0;@_p239 bra _L72;@_p178 bra _L73;bra.uni _L74;_L73: fence.acq_rel.gpu;bra.uni _L75;_L67:
-neg.s32 _r380,_r314;and.b32 _r381,_r380,31;mov.b32 _r382,-1;shr.u32 _r383,_r382,_r381;cvt.u64.u32 _d220,_r383;and.b32 _r384,_r594,31;shl.b64 _d32,_d220,_r384;shr.u64 _d33,_d32,32;
-add.s32 _r385,_r53,-1;and.b32 _r386,_r385,_r47;shr.u32 _r387,_r386,5;mul.wide.u32 _d221,_r387,8;add.s64 _d218,_d27,_d221;and.b64 _d219,_d32,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d217,[_d218],_d219;setp.lt.u32 _p180,_r314,2;setp.eq.b64 _p181,_d33,0;or.pred _p182,_p180,_p181;and.b32 _r388,_r385,_r595;shr.u32 _r389,_r388,5;
-mul.wide.u32 _d222,_r389,8;add.s64 _d230,_d27,_d222;mov.b32 _r625,0;@_p182 bra _L76;atom.relaxed.gpu.global.xor.b64 _d223,[_d230],_d33;{ .reg .b32 tmp; mov.b64 {tmp,_r625},_d223; }_L76:
-shr.u64 _d224,_d217,32;and.b64 _d225,_d224,_d32;setp.ne.b64 _p183,_d225,0;@_p183 bra _L77;bra.uni _L78;_L77: shl.b64 _d226,_d225,32;not.b64 _d228,_d226;
-atom.relaxed.gpu.global.and.b64 _d227,[_d218],_d228;_L78: cvt.u32.u64 _r390,_d33;and.b32 _r56,_r625,_r390;setp.eq.b32 _p184,_r56,0;@_p184 bra _L79;cvt.u64.u32 _d232,_r56;shl.b64 _d233,_d232,32;
-not.b64 _d231,_d233;atom.relaxed.gpu.global.and.b64 _d229,[_d230],_d231;bra.uni _L79;_L58: mov.b64 _d366,38654705664;_L57: ld.relaxed.gpu.global.u64 _d367,[_d357];_L80: .pragma "nounroll";
-setp.gt.u64 _p165,_d367,4294967295;@_p165 bra _L62;or.b64 _d192,_d367,_d366;atom.release.gpu.global.cas.b64 _d24,[_d357],_d367,_d192;setp.eq.b64 _p166,_d24,_d367;mov.b64 _d367,_d24;@_p166 bra _L62;
-bra.uni _L80;_L62: @_p155 bra _L61;mov.b32 _r328,0;st.relaxed.gpu.global.u32 [_d193],_r328;_L61: and.b64 _d194,_d183,4294967288;setp.eq.b64 _p167,_d194,0;mov.b32 _r638,26;@_p167 bra _L81;_L79:
-ld.b64 _d34,[_d358+136];ld.v2.b64 {_d35,_d36},[_d358+144];ld.v4.b32 {_r57,_r58,_r59,_r391},[_d21];mov.b64 _d235,2;atom.release.gpu.global.or.b64 _d234,[_d358],_d235;and.b64 _d236,_d234,2;
-setp.ne.b64 _p185,_d236,0;mov.b32 _r638,26;@_p185 bra _L81;and.b64 _d237,_d234,1;setp.ne.b64 _p186,_d237,0;not.pred _p187,_p186;@_p187 bra _L82;mov.u64 _d369,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d238,[_d358];and.b64 _d239,_d238,1;setp.ne.b64 _p188,_d239,0;not.pred _p189,_p188;@_p189 bra _L82;bra.uni _L83;_L82: mov.b64 _d251,3;
-atom.acquire.gpu.global.xor.b64 _d250,[_d358],_d251;{ .reg .b32 tmp; mov.b64 {tmp,_r60},_d250; }cvt.u32.u64 _r394,_d250;shr.u32 _r395,_r394,3;sub.s32 _r61,_r60,_r395;shr.u64 _d252,_d250,2;
-and.b64 _d253,_d252,1;setp.ne.b64 _p200,_d253,0;setp.eq.b32 _p201,_r395,0;or.pred _p202,_p200,_p201;mov.b32 _r631,_r61;@_p202 bra _L84;bra.uni _L85;_L84: setp.eq.b32 _p233,_r631,_r61;@_p233 bra _L86;
-and.b32 _r81,_r59,1;setp.eq.b32 _p234,_r81,0;@_p234 bra _L87;bra.uni _L88;_L87: fence.acq_rel.gpu;bra.uni _L89;_L90: setp.lt.s32 _p232,_r629,0;@_p232 bra _L85;bra.uni _L84;_L85: .pragma "nounroll";
-add.s32 _r63,_r57,-1;and.b32 _r396,_r631,_r63;shr.u32 _r397,_r396,5;mul.wide.u32 _d270,_r397,8;add.s64 _d255,_d34,_d270;ld.relaxed.gpu.global.u64 _d254,[_d255];add.s32 _r398,_r631,32;
-and.b32 _r399,_r398,_r63;shr.u32 _r400,_r399,5;mul.wide.u32 _d271,_r400,8;add.s64 _d257,_d34,_d271;ld.relaxed.gpu.global.u64 _d256,[_d257];add.s32 _r401,_r631,64;and.b32 _r402,_r401,_r63;
-shr.u32 _r403,_r402,5;mul.wide.u32 _d272,_r403,8;add.s64 _d259,_d34,_d272;ld.relaxed.gpu.global.u64 _d258,[_d259];add.s32 _r404,_r631,96;and.b32 _r405,_r404,_r63;shr.u32 _r406,_r405,5;
-mul.wide.u32 _d273,_r406,8;add.s64 _d261,_d34,_d273;ld.relaxed.gpu.global.u64 _d260,[_d261];add.s32 _r407,_r631,128;and.b32 _r408,_r407,_r63;shr.u32 _r409,_r408,5;mul.wide.u32 _d274,_r409,8;
-add.s64 _d263,_d34,_d274;ld.relaxed.gpu.global.u64 _d262,[_d263];add.s32 _r410,_r631,160;and.b32 _r411,_r410,_r63;shr.u32 _r412,_r411,5;mul.wide.u32 _d275,_r412,8;add.s64 _d265,_d34,_d275;
-ld.relaxed.gpu.global.u64 _d264,[_d265];add.s32 _r413,_r631,192;and.b32 _r414,_r413,_r63;shr.u32 _r415,_r414,5;mul.wide.u32 _d276,_r415,8;add.s64 _d267,_d34,_d276;
-ld.relaxed.gpu.global.u64 _d266,[_d267];add.s32 _r416,_r631,224;and.b32 _r417,_r416,_r63;shr.u32 _r418,_r417,5;mul.wide.u32 _d277,_r418,8;add.s64 _d269,_d34,_d277;
-ld.relaxed.gpu.global.u64 _d268,[_d269];cvt.u32.u64 _r419,_d254;max.u32 _r71,_r57,32;and.b32 _r420,_r631,_r71;setp.ne.b32 _p203,_r420,0;selp.b32 _r421,-1,0,_p203;xor.b32 _r422,_r419,_r421;
-and.b32 _r423,_r631,31;shr.u32 _r424,_r422,_r423;not.b32 _r72,_r424;setp.eq.b32 _p204,_r72,0;mov.b32 _r627,32;@_p204 bra _L91;add.s32 _r425,_r72,-1;not.b32 _r426,_r72;and.b32 _r427,_r426,_r425;
-popc.b32 _r627,_r427;_L91: and.b32 _r70,_r631,-32;add.s32 _r631,_r627,_r631;sub.s32 _r428,_r631,_r70;add.s32 _r429,_r428,-32;setp.lt.s32 _p205,_r429,0;@_p205 bra _L92;cvt.u32.u64 _r430,_d256;
-and.b32 _r431,_r631,_r71;setp.ne.b32 _p206,_r431,0;selp.b32 _r432,-1,0,_p206;xor.b32 _r433,_r430,_r432;and.b32 _r434,_r631,31;shr.u32 _r435,_r433,_r434;not.b32 _r74,_r435;setp.eq.b32 _p207,_r74,0;
-mov.b32 _r630,32;@_p207 bra _L93;add.s32 _r436,_r74,-1;not.b32 _r437,_r74;and.b32 _r438,_r437,_r436;popc.b32 _r630,_r438;_L93: add.s32 _r631,_r630,_r631;_L92: sub.s32 _r439,_r631,_r70;
-add.s32 _r440,_r439,-64;setp.lt.s32 _p208,_r440,0;@_p208 bra _L94;cvt.u32.u64 _r64,_d258;and.b32 _r441,_r631,_r71;setp.ne.b32 _p209,_r441,0;selp.b32 _r442,-1,0,_p209;xor.b32 _r443,_r64,_r442;
-and.b32 _r444,_r631,31;shr.u32 _r445,_r443,_r444;not.b32 _r75,_r445;setp.eq.b32 _p210,_r75,0;mov.b32 _r632,32;@_p210 bra _L95;add.s32 _r446,_r75,-1;not.b32 _r447,_r75;and.b32 _r448,_r447,_r446;
-popc.b32 _r632,_r448;_L95: add.s32 _r631,_r632,_r631;_L94: sub.s32 _r449,_r631,_r70;add.s32 _r450,_r449,-96;setp.lt.s32 _p211,_r450,0;@_p211 bra _L96;cvt.u32.u64 _r65,_d260;and.b32 _r451,_r631,_r71;
-setp.ne.b32 _p212,_r451,0;selp.b32 _r452,-1,0,_p212;xor.b32 _r453,_r65,_r452;and.b32 _r454,_r631,31;shr.u32 _r455,_r453,_r454;not.b32 _r76,_r455;setp.eq.b32 _p213,_r76,0;mov.b32 _r633,32;
-@_p213 bra _L97;add.s32 _r456,_r76,-1;not.b32 _r457,_r76;and.b32 _r458,_r457,_r456;popc.b32 _r633,_r458;_L97: add.s32 _r631,_r633,_r631;_L96: sub.s32 _r459,_r631,_r70;add.s32 _r460,_r459,-128;
-setp.lt.s32 _p214,_r460,0;@_p214 bra _L98;cvt.u32.u64 _r66,_d262;and.b32 _r461,_r631,_r71;setp.ne.b32 _p215,_r461,0;selp.b32 _r462,-1,0,_p215;xor.b32 _r463,_r66,_r462;and.b32 _r464,_r631,31;
-shr.u32 _r465,_r463,_r464;not.b32 _r77,_r465;setp.eq.b32 _p216,_r77,0;mov.b32 _r634,32;@_p216 bra _L99;add.s32 _r466,_r77,-1;not.b32 _r467,_r77;and.b32 _r468,_r467,_r466;popc.b32 _r634,_r468;_L99:
-add.s32 _r631,_r634,_r631;_L98: sub.s32 _r469,_r631,_r70;add.s32 _r470,_r469,-160;setp.lt.s32 _p217,_r470,0;@_p217 bra _L100;cvt.u32.u64 _r67,_d264;and.b32 _r471,_r631,_r71;setp.ne.b32 _p218,_r471,0;
-selp.b32 _r472,-1,0,_p218;xor.b32 _r473,_r67,_r472;and.b32 _r474,_r631,31;shr.u32 _r475,_r473,_r474;not.b32 _r78,_r475;setp.eq.b32 _p219,_r78,0;mov.b32 _r635,32;@_p219 bra _L101;add.s32 _r476,_r78,-1;
-not.b32 _r477,_r78;and.b32 _r478,_r477,_r476;popc.b32 _r635,_r478;_L101: add.s32 _r631,_r635,_r631;_L100: sub.s32 _r479,_r631,_r70;add.s32 _r480,_r479,-192;setp.lt.s32 _p220,_r480,0;@_p220 bra _L102;
-cvt.u32.u64 _r68,_d266;and.b32 _r481,_r631,_r71;setp.ne.b32 _p221,_r481,0;selp.b32 _r482,-1,0,_p221;xor.b32 _r483,_r68,_r482;and.b32 _r484,_r631,31;shr.u32 _r485,_r483,_r484;not.b32 _r79,_r485;
-setp.eq.b32 _p222,_r79,0;mov.b32 _r636,32;@_p222 bra _L103;add.s32 _r486,_r79,-1;not.b32 _r487,_r79;and.b32 _r488,_r487,_r486;popc.b32 _r636,_r488;_L103: add.s32 _r631,_r636,_r631;_L102:
-sub.s32 _r489,_r631,_r70;add.s32 _r490,_r489,-224;setp.lt.s32 _p223,_r490,0;@_p223 bra _L104;cvt.u32.u64 _r69,_d268;and.b32 _r491,_r631,_r71;setp.ne.b32 _p224,_r491,0;selp.b32 _r492,-1,0,_p224;
-xor.b32 _r493,_r69,_r492;and.b32 _r494,_r631,31;shr.u32 _r495,_r493,_r494;not.b32 _r80,_r495;setp.eq.b32 _p225,_r80,0;mov.b32 _r637,32;@_p225 bra _L105;add.s32 _r496,_r80,-1;not.b32 _r497,_r80;
-and.b32 _r498,_r497,_r496;popc.b32 _r637,_r498;_L105: add.s32 _r631,_r637,_r631;_L104: add.s32 _r499,_r70,256;setp.ne.b32 _p226,_r631,_r499;sub.s32 _r629,_r631,_r60;setp.lt.s32 _p227,_r629,0;
-and.pred _p228,_p226,_p227;@_p228 bra _L106;bra.uni _L90;_L106: and.b32 _r500,_r631,31;or.b32 _r501,_r500,32;mov.b64 _d281,1;shl.b64 _d280,_d281,_r501;and.b32 _r502,_r631,_r63;shr.u32 _r503,_r502,5;
-mul.wide.u32 _d282,_r503,8;add.s64 _d279,_d34,_d282;atom.relaxed.gpu.global.or.b64 _d278,[_d279],_d280;and.b32 _r504,_r631,_r71;setp.ne.b32 _p229,_r504,0;cvt.u32.u64 _r505,_d278;
-selp.b32 _r506,-1,0,_p229;xor.b32 _r507,_r505,_r506;shr.u32 _r508,_r507,_r500;not.b32 _r73,_r508;setp.eq.b32 _p230,_r73,0;mov.b32 _r628,32;@_p230 bra _L107;add.s32 _r509,_r73,-1;not.b32 _r510,_r73;
-and.b32 _r511,_r510,_r509;popc.b32 _r628,_r511;_L107: setp.eq.b32 _p231,_r628,0;@_p231 bra _L84;add.s32 _r631,_r628,_r631;sub.s32 _r629,_r631,_r60;bra.uni _L90;_L83: mov.b32 _r626,0;bra.uni _L108;
-_L109: ld.relaxed.gpu.global.u64 _d245,[_d358];and.b64 _d246,_d245,1;setp.ne.b64 _p193,_d246,0;not.pred _p194,_p193;@_p194 bra _L82;_L108: .pragma "nounroll";mov.u64 _d37,%%globaltimer;
-sub.s64 _d38,_d37,_d369;ld.b64 _d240,[_d358+192];ld.b64 _d241,[_d240];shr.u64 _d242,_d241,3;setp.le.u64 _p190,_d38,_d242;@_p190 bra _L110;add.s32 _r626,_r626,1;setp.eq.b32 _p191,_r626,8;
-mov.b64 _d369,_d37;@_p191 bra _L111;_L110: setp.gt.u64 _p192,_d38,32000;@_p192 bra _L112;bra.uni _L109;_L112: shr.u64 _d243,_d38,7;min.u64 _d244,_d243,4000;cvt.u32.u64 _r392,_d244;nanosleep.u32 _r392;
-bra.uni _L109;_L88: fence.acq_rel.sys;_L89: and.b32 _r513,_r631,65535;prmt.b32 _r512,_r513,0,0x123U;st.relaxed.sys.global.u32 [_d35],_r512;setp.eq.b64 _p235,_d36,0;@_p235 bra _L86;@_p234 bra _L113;
-bra.uni _L114;_L113: fence.acq_rel.gpu;bra.uni _L115;_L114: fence.acq_rel.sys;_L115: shr.u32 _r514,_r512,8;prmt.b32 _r515,_r58,0,0x123U;shr.u32 _r516,_r515,8;cvt.u64.u32 _d284,_r516;
-shl.b64 _d285,_d284,32;cvt.u64.u32 _d286,_r514;or.b64 _d283,_d285,_d286;st.mmio.relaxed.sys.global.u64 [_d36],_d283;_L86: sub.s32 _r518,_r631,_r61;mul.wide.u32 _d289,_r518,8;not.b64 _d290,_d289;
-mov.u32 _r517,%%lanemask_lt; shr.u32 _r517,_r517,31;cvt.u64.u32 _d291,_r517;or.b64 _d288,_d291,_d290;atom.release.gpu.global.add.u64 _d287,[_d358],_d288;bra.uni _L81;_L111:
-ld.relaxed.gpu.global.u64 _d370,[_d357];_L116: .pragma "nounroll";shr.u64 _d39,_d370,32;setp.ne.b64 _p195,_d39,0;@_p195 bra _L117;or.b64 _d247,_d370,25769803776;
-atom.release.gpu.global.cas.b64 _d40,[_d357],_d370,_d247;setp.eq.b64 _p199,_d40,_d370;mov.b32 _r638,6;mov.b64 _d370,_d40;@_p199 bra _L118;bra.uni _L116;_L74: fence.acq_rel.sys;_L75:
-shr.u32 _r532,_r529,8;prmt.b32 _r533,_r54,0,0x123U;shr.u32 _r534,_r533,8;cvt.u64.u32 _d303,_r534;shl.b64 _d304,_d303,32;cvt.u64.u32 _d305,_r532;or.b64 _d302,_d304,_d305;
-st.mmio.relaxed.sys.global.u64 [_d29],_d302;_L72: shl.b64 _d308,_d19,3;not.b64 _d309,_d308;mov.u32 _r535,%%lanemask_lt; shr.u32 _r535,_r535,31;cvt.u64.u32 _d310,_r535;or.b64 _d307,_d310,_d309;
-atom.release.gpu.global.add.u64 _d306,[_d358],_d307;mov.b32 _r638,26;bra.uni _L81;_L117: cvt.u32.u64 _r393,_d39;setp.gt.u64 _p196,_d370,111669149695;selp.b32 _r62,24,_r393,_p196;mov.b32 _r638,7;
-setp.eq.b32 _p197,_r62,6;@_p197 bra _L118;setp.eq.b32 _p198,_r62,10;@_p198 bra _L118;mov.b32 _r638,_r62;_L118: mov.b64 _d249,4;atom.relaxed.gpu.global.or.b64 _d248,[_d358],_d249;_L81:
-selp.b32 _r536,0,26,_p154;setp.eq.b32 _p240,_r638,26;selp.b32 _r640,_r536,_r638,_p240;bra.uni _L38;_L29: mov.b32 _r619,0;mov.b32 _r601,_r619;@_p44 bra _L119;ld.acquire.gpu.global.u64 _d98,[_d357];
-setp.gt.u64 _p46,_d98,4294967295;cvt.u32.u64 _r140,_d98;sub.s32 _r141,_r140,_r16;setp.lt.s32 _p47,_r141,0;or.pred _p48,_p46,_p47;selp.b32 _r601,1,0,_p48;_L119:
-{ .reg .pred vote; setp.ne.u32 vote,_r601,0; vote.sync.ballot.b32 _r142,vote,_r1; }setp.eq.b32 _p49,_r142,0;@_p49 bra _L28;mov.u64 _d99,%%globaltimer;mov.b32 _r614,26;@_p44 bra _L120;
-ld.relaxed.gpu.global.u64 _d101,[_d358];cvt.u32.u64 _r143,_d101;shr.u32 _r144,_r143,3;setp.ne.b32 _p50,_r144,0;{ .reg .b32 tmp; mov.b64 {tmp,_r145},_d101; }sub.s32 _r146,_r145,_r144;
-and.b32 _r147,_r146,31;setp.eq.b32 _p51,_r147,0;selp.b32 _r148,-31,0,_p51;selp.b32 _r149,_r148,0,_p50;add.s32 _r150,_r16,_r144;sub.s32 _r151,_r145,_r150;add.s32 _r152,_r151,_r149;
-setp.gt.s32 _p52,_r152,-1;@_p52 bra _L120;ld.b64 _d4,[_d358+136];ld.v2.b64 {_d5,_d6},[_d358+144];ld.v4.b32 {_r17,_r18,_r19,_r153},[_d358+160];mov.b64 _d103,2;
-atom.release.gpu.global.or.b64 _d102,[_d358],_d103;and.b64 _d104,_d102,2;setp.ne.b64 _p53,_d104,0;@_p53 bra _L120;and.b64 _d105,_d102,1;setp.ne.b64 _p54,_d105,0;not.pred _p55,_p54;@_p55 bra _L121;
-mov.u64 _d359,%%globaltimer;ld.relaxed.gpu.global.u64 _d106,[_d358];and.b64 _d107,_d106,1;setp.ne.b64 _p56,_d107,0;not.pred _p57,_p56;@_p57 bra _L121;bra.uni _L122;_L121: mov.b64 _d119,3;
-atom.acquire.gpu.global.xor.b64 _d118,[_d358],_d119;{ .reg .b32 tmp; mov.b64 {tmp,_r20},_d118; }cvt.u32.u64 _r156,_d118;shr.u32 _r157,_r156,3;sub.s32 _r21,_r20,_r157;shr.u64 _d120,_d118,2;
-and.b64 _d121,_d120,1;setp.ne.b64 _p68,_d121,0;setp.eq.b32 _p69,_r157,0;or.pred _p70,_p68,_p69;mov.b32 _r607,_r21;@_p70 bra _L123;bra.uni _L124;_L123: setp.eq.b32 _p101,_r607,_r21;@_p101 bra _L125;
-and.b32 _r41,_r19,1;setp.eq.b32 _p102,_r41,0;@_p102 bra _L126;bra.uni _L127;_L126: fence.acq_rel.gpu;bra.uni _L128;_L47: cvt.u64.u32 _d365,_r640;_L32: setp.ne.b64 _p253,_d365,0;bar.warp.sync _r1;
-selp.b32 _r548,1,0,_p253;{ .reg .pred vote; setp.ne.u32 vote,_r548,0; vote.sync.ballot.b32 _r547,vote,_r1; }setp.eq.b32 _p254,_r547,0;mov.b32 _r619,0;@_p254 bra _L129;mov.b32 _r641,32;
-@_p278 bra _L130;add.s32 _r549,_r1,-1;not.b32 _r550,_r1;and.b32 _r551,_r550,_r549;popc.b32 _r641,_r551;_L130: cvt.u32.u64 _r553,_d365;shfl.sync.idx.b32 _r552,_r553,_r641,31,_r1;
-setp.gt.u32 _p255,_r552,25;selp.b32 _r619,24,_r552,_p255;_L129: mov.u64 _d317,%%globaltimer;sub.s64 _d319,_d317,_d180;setp.lt.u64 _p256,_d319,50000;or.pred _p257,_p44,_p256;@_p257 bra _L131;
-atom.relaxed.gpu.global.add.u64 _d318,[_d356],_d319;_L131: mov.pred _p284,-1;not.pred _p258,_p287;@_p258 bra _L26;mov.b32 _r555,-1;atom.relaxed.gpu.global.add.u32 _r554,[_d320],_r555;bra.uni _L26;
-_L132: setp.eq.b32 _p99,_r604,0;@_p99 bra _L123;add.s32 _r607,_r604,_r607;sub.s32 _r605,_r607,_r20;_L133: setp.lt.s32 _p100,_r605,0;@_p100 bra _L124;bra.uni _L123;_L124: .pragma "nounroll";
-add.s32 _r23,_r17,-1;and.b32 _r158,_r607,_r23;shr.u32 _r159,_r158,5;mul.wide.u32 _d138,_r159,8;add.s64 _d123,_d4,_d138;ld.relaxed.gpu.global.u64 _d122,[_d123];add.s32 _r160,_r607,32;
-and.b32 _r161,_r160,_r23;shr.u32 _r162,_r161,5;mul.wide.u32 _d139,_r162,8;add.s64 _d125,_d4,_d139;ld.relaxed.gpu.global.u64 _d124,[_d125];add.s32 _r163,_r607,64;and.b32 _r164,_r163,_r23;
-shr.u32 _r165,_r164,5;mul.wide.u32 _d140,_r165,8;add.s64 _d127,_d4,_d140;ld.relaxed.gpu.global.u64 _d126,[_d127];add.s32 _r166,_r607,96;and.b32 _r167,_r166,_r23;shr.u32 _r168,_r167,5;
-mul.wide.u32 _d141,_r168,8;add.s64 _d129,_d4,_d141;ld.relaxed.gpu.global.u64 _d128,[_d129];add.s32 _r169,_r607,128;and.b32 _r170,_r169,_r23;shr.u32 _r171,_r170,5;mul.wide.u32 _d142,_r171,8;
-add.s64 _d131,_d4,_d142;ld.relaxed.gpu.global.u64 _d130,[_d131];add.s32 _r172,_r607,160;and.b32 _r173,_r172,_r23;shr.u32 _r174,_r173,5;mul.wide.u32 _d143,_r174,8;add.s64 _d133,_d4,_d143;
-ld.relaxed.gpu.global.u64 _d132,[_d133];add.s32 _r175,_r607,192;and.b32 _r176,_r175,_r23;shr.u32 _r177,_r176,5;mul.wide.u32 _d144,_r177,8;add.s64 _d135,_d4,_d144;
-ld.relaxed.gpu.global.u64 _d134,[_d135];add.s32 _r178,_r607,224;and.b32 _r179,_r178,_r23;shr.u32 _r180,_r179,5;mul.wide.u32 _d145,_r180,8;add.s64 _d137,_d4,_d145;
-ld.relaxed.gpu.global.u64 _d136,[_d137];cvt.u32.u64 _r181,_d122;max.u32 _r31,_r17,32;and.b32 _r182,_r607,_r31;setp.ne.b32 _p71,_r182,0;selp.b32 _r183,-1,0,_p71;xor.b32 _r184,_r181,_r183;
-and.b32 _r185,_r607,31;shr.u32 _r186,_r184,_r185;not.b32 _r32,_r186;setp.eq.b32 _p72,_r32,0;mov.b32 _r603,32;@_p72 bra _L134;add.s32 _r187,_r32,-1;not.b32 _r188,_r32;and.b32 _r189,_r188,_r187;
-popc.b32 _r603,_r189;_L134: and.b32 _r30,_r607,-32;add.s32 _r607,_r603,_r607;sub.s32 _r190,_r607,_r30;add.s32 _r191,_r190,-32;setp.lt.s32 _p73,_r191,0;@_p73 bra _L135;cvt.u32.u64 _r192,_d124;
-and.b32 _r193,_r607,_r31;setp.ne.b32 _p74,_r193,0;selp.b32 _r194,-1,0,_p74;xor.b32 _r195,_r192,_r194;and.b32 _r196,_r607,31;shr.u32 _r197,_r195,_r196;not.b32 _r34,_r197;setp.eq.b32 _p75,_r34,0;
-mov.b32 _r606,32;@_p75 bra _L136;add.s32 _r198,_r34,-1;not.b32 _r199,_r34;and.b32 _r200,_r199,_r198;popc.b32 _r606,_r200;_L136: add.s32 _r607,_r606,_r607;_L135: sub.s32 _r201,_r607,_r30;
-add.s32 _r202,_r201,-64;setp.lt.s32 _p76,_r202,0;@_p76 bra _L137;cvt.u32.u64 _r24,_d126;and.b32 _r203,_r607,_r31;setp.ne.b32 _p77,_r203,0;selp.b32 _r204,-1,0,_p77;xor.b32 _r205,_r24,_r204;
-and.b32 _r206,_r607,31;shr.u32 _r207,_r205,_r206;not.b32 _r35,_r207;setp.eq.b32 _p78,_r35,0;mov.b32 _r608,32;@_p78 bra _L138;add.s32 _r208,_r35,-1;not.b32 _r209,_r35;and.b32 _r210,_r209,_r208;
-popc.b32 _r608,_r210;_L138: add.s32 _r607,_r608,_r607;_L137: sub.s32 _r211,_r607,_r30;add.s32 _r212,_r211,-96;setp.lt.s32 _p79,_r212,0;@_p79 bra _L139;cvt.u32.u64 _r25,_d128;and.b32 _r213,_r607,_r31;
-setp.ne.b32 _p80,_r213,0;selp.b32 _r214,-1,0,_p80;xor.b32 _r215,_r25,_r214;and.b32 _r216,_r607,31;shr.u32 _r217,_r215,_r216;not.b32 _r36,_r217;setp.eq.b32 _p81,_r36,0;mov.b32 _r609,32;@_p81 bra _L140;
-add.s32 _r218,_r36,-1;not.b32 _r219,_r36;and.b32 _r220,_r219,_r218;popc.b32 _r609,_r220;_L140: add.s32 _r607,_r609,_r607;_L139: sub.s32 _r221,_r607,_r30;add.s32 _r222,_r221,-128;
-setp.lt.s32 _p82,_r222,0;@_p82 bra _L141;cvt.u32.u64 _r26,_d130;and.b32 _r223,_r607,_r31;setp.ne.b32 _p83,_r223,0;selp.b32 _r224,-1,0,_p83;xor.b32 _r225,_r26,_r224;and.b32 _r226,_r607,31;
-shr.u32 _r227,_r225,_r226;not.b32 _r37,_r227;setp.eq.b32 _p84,_r37,0;mov.b32 _r610,32;@_p84 bra _L142;add.s32 _r228,_r37,-1;not.b32 _r229,_r37;and.b32 _r230,_r229,_r228;popc.b32 _r610,_r230;_L142:
-add.s32 _r607,_r610,_r607;_L141: sub.s32 _r231,_r607,_r30;add.s32 _r232,_r231,-160;setp.lt.s32 _p85,_r232,0;@_p85 bra _L143;cvt.u32.u64 _r27,_d132;and.b32 _r233,_r607,_r31;setp.ne.b32 _p86,_r233,0;
-selp.b32 _r234,-1,0,_p86;xor.b32 _r235,_r27,_r234;and.b32 _r236,_r607,31;shr.u32 _r237,_r235,_r236;not.b32 _r38,_r237;setp.eq.b32 _p87,_r38,0;mov.b32 _r611,32;@_p87 bra _L144;add.s32 _r238,_r38,-1;
-not.b32 _r239,_r38;and.b32 _r240,_r239,_r238;popc.b32 _r611,_r240;_L144: add.s32 _r607,_r611,_r607;_L143: sub.s32 _r241,_r607,_r30;add.s32 _r242,_r241,-192;setp.lt.s32 _p88,_r242,0;@_p88 bra _L145;
-cvt.u32.u64 _r28,_d134;and.b32 _r243,_r607,_r31;setp.ne.b32 _p89,_r243,0;selp.b32 _r244,-1,0,_p89;xor.b32 _r245,_r28,_r244;and.b32 _r246,_r607,31;shr.u32 _r247,_r245,_r246;not.b32 _r39,_r247;
-setp.eq.b32 _p90,_r39,0;mov.b32 _r612,32;@_p90 bra _L146;add.s32 _r248,_r39,-1;not.b32 _r249,_r39;and.b32 _r250,_r249,_r248;popc.b32 _r612,_r250;_L146: add.s32 _r607,_r612,_r607;_L145:
-sub.s32 _r251,_r607,_r30;add.s32 _r252,_r251,-224;setp.lt.s32 _p91,_r252,0;@_p91 bra _L147;cvt.u32.u64 _r29,_d136;and.b32 _r253,_r607,_r31;setp.ne.b32 _p92,_r253,0;selp.b32 _r254,-1,0,_p92;
-xor.b32 _r255,_r29,_r254;and.b32 _r256,_r607,31;shr.u32 _r257,_r255,_r256;not.b32 _r40,_r257;setp.eq.b32 _p93,_r40,0;mov.b32 _r613,32;@_p93 bra _L148;add.s32 _r258,_r40,-1;not.b32 _r259,_r40;
-and.b32 _r260,_r259,_r258;popc.b32 _r613,_r260;_L148: add.s32 _r607,_r613,_r607;_L147: add.s32 _r261,_r30,256;setp.ne.b32 _p94,_r607,_r261;sub.s32 _r605,_r607,_r20;setp.lt.s32 _p95,_r605,0;
-and.pred _p96,_p94,_p95;@_p96 bra _L149;bra.uni _L133;_L149: and.b32 _r262,_r607,31;or.b32 _r263,_r262,32;mov.b64 _d149,1;shl.b64 _d148,_d149,_r263;and.b32 _r264,_r607,_r23;shr.u32 _r265,_r264,5;
-mul.wide.u32 _d150,_r265,8;add.s64 _d147,_d4,_d150;atom.relaxed.gpu.global.or.b64 _d146,[_d147],_d148;and.b32 _r266,_r607,_r31;setp.ne.b32 _p97,_r266,0;cvt.u32.u64 _r267,_d146;
-selp.b32 _r268,-1,0,_p97;xor.b32 _r269,_r267,_r268;shr.u32 _r270,_r269,_r262;not.b32 _r33,_r270;setp.eq.b32 _p98,_r33,0;mov.b32 _r604,32;@_p98 bra _L132;add.s32 _r271,_r33,-1;not.b32 _r272,_r33;
-and.b32 _r273,_r272,_r271;popc.b32 _r604,_r273;bra.uni _L132;_L122: mov.b32 _r602,0;bra.uni _L150;_L151: ld.relaxed.gpu.global.u64 _d113,[_d358];and.b64 _d114,_d113,1;setp.ne.b64 _p61,_d114,0;
-not.pred _p62,_p61;@_p62 bra _L121;_L150: .pragma "nounroll";mov.u64 _d7,%%globaltimer;sub.s64 _d8,_d7,_d359;ld.b64 _d108,[_d358+192];ld.b64 _d109,[_d108];shr.u64 _d110,_d109,3;
-setp.le.u64 _p58,_d8,_d110;@_p58 bra _L152;add.s32 _r602,_r602,1;setp.eq.b32 _p59,_r602,8;mov.b64 _d359,_d7;@_p59 bra _L153;_L152: setp.gt.u64 _p60,_d8,32000;@_p60 bra _L154;bra.uni _L151;_L154:
-shr.u64 _d111,_d8,7;min.u64 _d112,_d111,4000;cvt.u32.u64 _r154,_d112;nanosleep.u32 _r154;bra.uni _L151;_L127: fence.acq_rel.sys;_L128: and.b32 _r275,_r607,65535;prmt.b32 _r274,_r275,0,0x123U;
-st.relaxed.sys.global.u32 [_d5],_r274;setp.eq.b64 _p103,_d6,0;@_p103 bra _L125;@_p102 bra _L155;bra.uni _L156;_L155: fence.acq_rel.gpu;bra.uni _L157;_L156: fence.acq_rel.sys;_L157:
-shr.u32 _r276,_r274,8;prmt.b32 _r277,_r18,0,0x123U;shr.u32 _r278,_r277,8;cvt.u64.u32 _d152,_r278;shl.b64 _d153,_d152,32;cvt.u64.u32 _d154,_r276;or.b64 _d151,_d153,_d154;
-st.mmio.relaxed.sys.global.u64 [_d6],_d151;_L125: sub.s32 _r280,_r607,_r21;mul.wide.u32 _d157,_r280,8;not.b64 _d158,_d157;mov.u32 _r279,%%lanemask_lt; shr.u32 _r279,_r279,31;cvt.u64.u32 _d159,_r279;
-or.b64 _d156,_d159,_d158;atom.release.gpu.global.add.u64 _d155,[_d358],_d156;_L120: mov.u64 _d160,%%globaltimer;mov.b64 _d361,0;@_p44 bra _L158;max.u64 _d100,_d2,_d99;sub.s64 _d3,_d100,_d99;
-ld.b64 _d11,[_d358+192];mov.pred _p285,0;_L159: .pragma "nounroll";setp.ne.b32 _p104,_r614,26;mov.b32 _r617,_r614;@_p104 bra _L160;ld.acquire.gpu.global.u64 _d364,[_d357];
-setp.gt.u64 _p105,_d364,4294967295;cvt.u32.u64 _r281,_d364;sub.s32 _r615,_r281,_r16;setp.gt.s32 _p106,_r615,-1;or.pred _p107,_p105,_p106;@_p107 bra _L161;ld.b32 _r282,[_d358+168];and.b32 _r42,_r282,1;
-setp.eq.b32 _p108,_r42,0;add.s64 _d168,_d358,528;@_p108 bra _L162;bra.uni _L163;_L162: ld.b64 _d12,[_d358+176];add.s64 _d161,_d12,60;ld.acquire.sys.global.u32 _r286,[_d161];
-prmt.b32 _r43,_r286,0,0x123U;and.b32 _r287,_r43,240;setp.ne.b32 _p111,_r287,208;@_p111 bra _L164;add.s64 _d166,_d12,52;ld.relaxed.sys.global.u32 _r289,[_d166];ld.b64 _d13,[_d358+248];
-setp.eq.b64 _p113,_d13,0;@_p113 bra _L165;ld.acquire.sys.global.u32 _r291,[_d13];setp.ne.b32 _p114,_r291,0;mov.b64 _d362,34359738368;@_p114 bra _L166;_L165: shr.u32 _r290,_r289,24;
-cvt.u16.u32 _s1,_r290;add.s16 _s6,_s1,-18;setp.lt.u16 _p115,_s6,2;@_p115 bra _L167;mov.b64 _d362,34359738368;setp.eq.b16 _p116,_s1,240;@_p116 bra _L166;setp.ne.b16 _p117,_s1,21;@_p117 bra _L168;
-bra.uni _L166;_L168: mov.b64 _d362,30064771072;bra.uni _L166;_L163: ld.relaxed.gpu.global.u32 _r283,[_d168];setp.eq.b32 _p109,_r283,0;@_p109 bra _L169;bra.uni _L170;_L169: mov.b32 _r285,1;
-atom.relaxed.gpu.global.or.b32 _r284,[_d168],_r285;setp.eq.b32 _p110,_r284,0;@_p110 bra _L162;bra.uni _L170;_L164: add.s32 _r288,_r43,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r288; }
-cvt.u16.u64 _s4,_d364;setp.eq.b16 _p112,_s3,_s4;@_p112 bra _L171;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d162,_s5;add.s64 _d163,_d364,_d162;and.b64 _d165,_d163,4294967295;
-atom.release.gpu.global.cas.b64 _d164,[_d357],_d364,_d165;bra.uni _L171;_L167: mov.b64 _d362,38654705664;_L166: ld.relaxed.gpu.global.u64 _d363,[_d357];_L172: .pragma "nounroll";
-setp.gt.u64 _p118,_d363,4294967295;@_p118 bra _L171;or.b64 _d167,_d363,_d362;atom.release.gpu.global.cas.b64 _d14,[_d357],_d363,_d167;setp.eq.b64 _p119,_d14,_d363;mov.b64 _d363,_d14;@_p119 bra _L171;
-bra.uni _L172;_L171: @_p108 bra _L170;mov.b32 _r292,0;st.relaxed.gpu.global.u32 [_d168],_r292;_L170: ld.acquire.gpu.global.u64 _d364,[_d357];cvt.u32.u64 _r293,_d364;sub.s32 _r615,_r293,_r16;_L161:
-setp.lt.u64 _p120,_d364,4294967296;setp.lt.s32 _p121,_r615,0;mov.b32 _r617,26;and.pred _p122,_p120,_p121;@_p122 bra _L160;{ .reg .b32 tmp; mov.b64 {tmp,_r294},_d364; }
-setp.gt.u64 _p123,_d364,111669149695;selp.b32 _r44,24,_r294,_p123;mov.b32 _r616,7;setp.eq.b32 _p124,_r44,10;@_p124 bra _L173;setp.eq.b32 _p125,_r44,6;@_p125 bra _L173;setp.ne.b32 _p126,_r44,0;
-@_p126 bra _L174;mov.b32 _r616,26;bra.uni _L173;_L174: mov.b32 _r616,_r44;_L173: setp.eq.b32 _p127,_r616,26;selp.b32 _r617,0,_r616,_p127;_L160: setp.eq.b32 _p128,_r617,26;@_p128 bra _L175;
-bra.uni _L176;_L175: mov.b64 _d361,6;@_p285 bra _L158;mov.u64 _d169,%%globaltimer;sub.s64 _d15,_d169,_d160;min.u64 _d170,_d3,3000;setp.gt.u64 _p129,_d170,_d15;@_p129 bra _L177;shr.u64 _d171,_d169,17;
-cvt.u32.u64 _r295,_d171;or.b32 _r299,_r295,1;add.s64 _d172,_d11,32;ld.relaxed.gpu.global.u32 _r298,[_d172];sub.s32 _r296,_r298,_r299;setp.lt.u32 _p130,_r296,3;@_p130 bra _L177;
-setp.ne.b32 _p131,_r298,0;@_p131 bra _L178;bra.uni _L179;_L178: atom.relaxed.gpu.global.cas.b32 _r297,[_d172],_r298,_r299;setp.eq.b32 _p132,_r297,_r298;@_p132 bra _L179;bra.uni _L177;_L179:
-ld.b64 _d16,[_d11+24];setp.eq.b64 _p133,_d16,0;mov.pred _p286,0;@_p133 bra _L180;ld.relaxed.sys.global.u32 _r300,[_d16];setp.ne.b32 _p286,_r300,0;_L180: setp.eq.b32 _p134,_r298,0;
-xor.pred _p135,_p134,_p286;not.pred _p136,_p135;@_p136 bra _L181;selp.b32 _r301,0,_r299,_p286;st.relaxed.gpu.global.u32 [_d172],_r301;_L181: mov.b64 _d361,10;@_p286 bra _L158;_L177:
-setp.ge.u64 _p285,_d15,_d3;setp.lt.u64 _p137,_d15,32001;@_p137 bra _L159;shr.u64 _d173,_d15,7;min.u64 _d174,_d173,4000;cvt.u32.u64 _r302,_d174;nanosleep.u32 _r302;bra.uni _L159;_L176:
-cvt.u64.u32 _d361,_r617;_L158: setp.ne.b64 _p138,_d361,0;bar.warp.sync _r1;selp.b32 _r304,1,0,_p138;{ .reg .pred vote; setp.ne.u32 vote,_r304,0; vote.sync.ballot.b32 _r303,vote,_r1; }
-setp.eq.b32 _p139,_r303,0;mov.b32 _r619,0;@_p139 bra _L182;mov.b32 _r618,32;@_p278 bra _L183;add.s32 _r305,_r1,-1;not.b32 _r306,_r1;and.b32 _r307,_r306,_r305;popc.b32 _r618,_r307;_L183:
-cvt.u32.u64 _r309,_d361;shfl.sync.idx.b32 _r308,_r309,_r618,31,_r1;setp.gt.u32 _p140,_r308,25;selp.b32 _r619,24,_r308,_p140;_L182: mov.u64 _d175,%%globaltimer;sub.s64 _d177,_d175,_d160;
-setp.lt.u64 _p141,_d177,50000;or.pred _p142,_p44,_p141;@_p142 bra _L28;atom.relaxed.gpu.global.add.u64 _d176,[_d356],_d177;bra.uni _L28;_L153: ld.relaxed.gpu.global.u64 _d360,[_d357];_L184:
-.pragma "nounroll";shr.u64 _d9,_d360,32;setp.ne.b64 _p63,_d9,0;@_p63 bra _L185;or.b64 _d115,_d360,25769803776;atom.release.gpu.global.cas.b64 _d10,[_d357],_d360,_d115;setp.eq.b64 _p67,_d10,_d360;
-mov.b32 _r614,6;mov.b64 _d360,_d10;@_p67 bra _L186;bra.uni _L184;_L185: cvt.u32.u64 _r155,_d9;setp.gt.u64 _p64,_d360,111669149695;selp.b32 _r22,24,_r155,_p64;mov.b32 _r614,7;setp.eq.b32 _p65,_r22,6;
-@_p65 bra _L186;setp.eq.b32 _p66,_r22,10;@_p66 bra _L186;mov.b32 _r614,_r22;_L186: mov.b64 _d117,4;atom.relaxed.gpu.global.or.b64 _d116,[_d358],_d117;bra.uni _L120;_L31: mov.b32 _r643,0;
-setp.ne.b32 _p279,_r619,0;@_p41 bra _L187;_L188: @_p279 bra _L189;bra.uni _L21;_L189: setp.eq.b32 _p266,_r643,3;selp.b32 _r572,1,0,_p266;
-{ .reg .pred vote; setp.ne.u32 vote,_r572,0; vote.sync.ballot.b32 _r571,vote,_r1; }setp.eq.b32 _p267,_r571,0;@_p267 bra _L21;bra.uni _L190;_L187: mov.b32 _r642,3;setp.eq.b32 _p259,_r619,8;
-@_p259 bra _L191;@_p279 bra _L192;cvt.u64.u32 _d333,_r16;or.b64 _d332,_d333,4294967296;add.s64 _d331,_d358,512;st.relaxed.gpu.global.u64 [_d331],_d332;bra.uni _L188;_L191:
-ld.relaxed.gpu.global.u64 _d321,[_d358];and.b64 _d322,_d321,4;setp.eq.b64 _p260,_d322,0;@_p260 bra _L193;bra.uni _L192;_L193: @_p284 bra _L194;ld.acquire.gpu.global.u64 _d323,[_d357];
-ld.b64 _d325,[_d358+176];add.s64 _d324,_d325,60;ld.acquire.sys.global.u32 _r556,[_d324];prmt.b32 _r82,_r556,0,0x123U;and.b32 _r557,_r82,240;setp.ne.b32 _p261,_r557,208;mov.pred _p290,-1;
-@_p261 bra _L195;add.s64 _d326,_d325,52;ld.relaxed.sys.global.u32 _r558,[_d326];and.b32 _r559,_r558,-16777216;setp.eq.b32 _p290,_r559,-268435456;_L195: add.s32 _r560,_r82,65536;shr.u32 _r561,_r560,16;
-cvt.u32.u64 _r562,_d323;sub.s32 _r563,_r561,_r562;and.b32 _r564,_r563,65535;selp.b32 _r565,_r564,0,_p290;sub.s32 _r566,_r562,_r16;add.s32 _r567,_r566,_r565;setp.lt.s32 _p262,_r567,0;@_p262 bra _L192;
-_L194: add.s64 _d328,_d358,512;ld.relaxed.gpu.global.u64 _d327,[_d328];cvt.u64.u32 _d330,_r16;or.b64 _d329,_d330,4294967296;setp.eq.b64 _p263,_d327,_d329;selp.b32 _r642,1,2,_p263;
-st.relaxed.gpu.global.u64 [_d328],_d329;_L192: setp.eq.b32 _p264,_r642,2;mov.b32 _r643,2;@_p264 bra _L188;add.s32 _r568,_r619,-6;and.b32 _r569,_r568,-5;setp.eq.b32 _p265,_r569,0;mov.b32 _r643,_r642;
-@_p265 bra _L188;add.s64 _d334,_d358,548;mov.b32 _r570,1;st.relaxed.gpu.global.u32 [_d334],_r570;mov.b32 _r643,_r642;bra.uni _L188;_L23: setp.eq.b32 _p274,_r600,_r4;@_p274 bra _L196;
-add.s32 _r600,_r600,1;bra.uni _L19;_L190: setp.ne.b64 _p268,_d44,0;and.pred _p269,_p268,_p41;@_p269 bra _L197;bra.uni _L0;_L197: ld.b64 _d43,[_d358+192];ld.b64 _d335,[_d43+96];
-setp.eq.b64 _p270,_d335,0;@_p270 bra _L0;add.s64 _d336,_d43,104;mov.b32 _r574,1;atom.relaxed.gpu.global.add.u32 _r573,[_d336],_r574;add.s32 _r83,_r573,1;and.b32 _r84,_r83,15;shl.b32 _r576,_r574,_r84;
-add.s64 _d350,_d43,108;atom.acquire.gpu.global.or.b32 _r575,[_d350],_r576;and.b32 _r577,_r576,_r575;setp.ne.b32 _p271,_r577,0;@_p271 bra _L0;ld.b64 _d351,[_d43+96];mul.wide.u32 _d352,_r84,64;
-add.s64 _d337,_d351,_d352;mov.b64 _d338,0;st.relaxed.sys.global.u64 [_d337],_d338;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d339,[_d358];shr.u64 _d344,_d339,32;
-ld.acquire.gpu.global.u64 _d340,[_d357];and.b64 _d342,_d340,4294967295;add.s64 _d341,_d337,40;st.relaxed.sys.global.u64 [_d341],_d342;add.s64 _d343,_d337,32;st.relaxed.sys.global.u64 [_d343],_d344;
-add.s64 _d345,_d337,24;st.relaxed.sys.global.u64 [_d345],_d338;add.s64 _d346,_d337,16;st.relaxed.sys.global.u64 [_d346],_d358;shl.b32 _r585,_r619,16;or.b32 _r586,_r585,773;mov.u32 _r578,%%ctaid.x;
-mov.u32 _r579,%%ctaid.y;mov.u32 _r580,%%ctaid.z;mov.u32 _r581,%%nctaid.y;mad.lo.s32 _r587,_r581,_r580,_r579;mov.u32 _r582,%%nctaid.x;mad.lo.s32 _r588,_r587,_r582,_r578;cvt.u64.u32 _d353,_r588;
-shl.b64 _d354,_d353,32;cvt.u64.u32 _d355,_r586;or.b64 _d348,_d354,_d355;add.s64 _d347,_d337,8;st.relaxed.sys.global.u64 [_d347],_d348;cvt.u64.u32 _d349,_r83;st.release.sys.global.u64 [_d337],_d349;
-not.b32 _r584,_r576;atom.release.gpu.global.and.b32 _r583,[_d350],_r584;bra.uni _L0;_L196: setp.eq.b32 _p275,_r15,1;bar.warp.sync _r1;selp.b32 _r590,1,0,_p275;
-{ .reg .pred vote; setp.ne.u32 vote,_r590,0; vote.sync.ballot.b32 _r589,vote,_r1; }setp.eq.b32 _p276,_r589,0;selp.b32 _r619,26,8,_p276;_L0: setp.eq.b32 _p277,_r619,26;selp.b32 _r591,0,_r619,_p277;
-mov.b32 _v0,_r591;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<370>;.reg .b16 _s<11>;.reg .b32 _r<871>;.reg .b64 _d<479>;mov.b64 _d60,%1;mov.b64 _d1,%2;mov.b32 _r116,1;mov.b32 _r117,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r116,0; vote.sync.ballot.b32 _r118,vote,_r117; }bar.warp.sync _r118;shr.u64 _d56,_d1,59;setp.ne.b64 _p4,_d56,6;setp.ne.b64 _p5,_d56,0;selp.b32 _r119,11,1,_p5;
+selp.b32 _r848,_r119,1,_p4;and.b64 _d57,_d1,-72057594037927936;setp.ne.b64 _p6,_d57,3963167672086036480;setp.eq.b64 _p7,_d60,0;or.pred _p8,_p6,_p7;@_p8 bra _L0;mov.b32 _r115,%3;
+ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d60];add.s64 _d62,_d60,16;ld.relaxed.gpu.global.v2.u64 {_d2,_d61},[_d62];setp.eq.b32 _p9,_r115,-1;shr.u64 _d63,_d1,48;cvt.u32.u64 _r122,_d63;
+and.b32 _r2,_r122,255;selp.b32 _r4,_r2,_r115,_p9;shr.u64 _d64,_d61,41;cvt.u32.u64 _r5,_d64;cvt.u32.u64 _r6,_d1;setp.ne.b32 _p10,_r5,_r6;setp.gt.u32 _p11,_r4,_r2;selp.b32 _r123,5,26,_p11;
+selp.b32 _r848,2,_r123,_p10;or.pred _p12,_p10,_p11;selp.b32 _r121,1,0,_p12;{ .reg .pred vote; setp.ne.u32 vote,_r121,0; vote.sync.ballot.b32 _r120,vote,_r118; }setp.eq.b32 _p13,_r120,0;
+setp.eq.b32 _p357,_r118,0;@_p13 bra _L1;setp.eq.b32 _p14,_r848,26;selp.b32 _r128,2,_r848,_p14;mov.b32 _r810,32;@_p357 bra _L2;add.s32 _r124,_r118,-1;not.b32 _r125,_r118;and.b32 _r126,_r125,_r124;
+popc.b32 _r810,_r126;_L2: shfl.sync.idx.b32 _r127,_r128,_r810,31,_r118;setp.gt.u32 _p15,_r127,25;selp.b32 _r848,24,_r127,_p15;_L1: setp.ne.b32 _p16,_r848,26;@_p16 bra _L0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d61; }selp.b32 _r3,0,_r115,_p9;setp.eq.b32 _p17,_r3,_r4;mov.b32 _r828,-1;@_p17 bra _L3;mov.u32 _r129,%%lanemask_lt;and.b32 _r130,_r129,_r118;
+setp.eq.b32 _p18,_r130,0;setp.ne.b32 _p19,_r130,0;or.pred _p20,_p19,_p10;selp.b32 _r826,-1,0,_p18;@_p20 bra _L4;and.b32 _r131,_r1,32;setp.ne.b32 _p21,_r131,0;mov.b32 _r812,-1;@_p21 bra _L5;
+ld.b32 _r7,[_d2+248];mov.b32 _r812,0;mov.b32 _r811,_r812;bra.uni _L6;_L7: selp.b32 _r176,1,0,_p54;and.b32 _r177,_r11,31;shl.b32 _r178,_r176,_r177;or.b32 _r812,_r178,_r14;add.s32 _r811,_r811,4;
+setp.le.u32 _p55,_r811,_r2;@_p55 bra _L6;bra.uni _L5;_L6: .pragma "nounroll";setp.ne.b32 _p22,_r7,0;min.u32 _r8,_r2,_r811;mul.wide.u32 _d81,_r8,640;add.s64 _d66,_d2,_d81;
+ld.relaxed.gpu.global.u64 _d65,[_d66];add.s64 _d68,_d66,384;ld.relaxed.gpu.global.u64 _d67,[_d68];add.s32 _r132,_r811,1;min.u32 _r9,_r2,_r132;mul.wide.u32 _d82,_r9,640;add.s64 _d70,_d2,_d82;
+ld.relaxed.gpu.global.u64 _d69,[_d70];add.s64 _d72,_d70,384;ld.relaxed.gpu.global.u64 _d71,[_d72];add.s32 _r133,_r811,2;min.u32 _r10,_r2,_r133;mul.wide.u32 _d83,_r10,640;add.s64 _d74,_d2,_d83;
+ld.relaxed.gpu.global.u64 _d73,[_d74];add.s64 _d76,_d74,384;ld.relaxed.gpu.global.u64 _d75,[_d76];add.s32 _r134,_r811,3;min.u32 _r11,_r2,_r134;mul.wide.u32 _d84,_r11,640;add.s64 _d78,_d2,_d84;
+ld.relaxed.gpu.global.u64 _d77,[_d78];add.s64 _d80,_d78,384;ld.relaxed.gpu.global.u64 _d79,[_d80];shr.u64 _d3,_d65,32;{ .reg .b32 tmp; mov.b64 {tmp,_r135},_d65; }setp.lt.u64 _p23,_d67,4294967296;
+cvt.u32.u64 _r136,_d67;sub.s32 _r137,_r136,_r135;setp.gt.s32 _p24,_r137,-1;and.pred _p358,_p23,_p24;and.pred _p25,_p22,_p358;@_p25 bra _L8;bra.uni _L9;_L8: add.s64 _d86,_d66,512;
+ld.relaxed.gpu.global.u64 _d85,[_d86];cvt.u32.u64 _r139,_d85;shr.u64 _d88,_d85,32;{ .reg .b32 tmp; mov.b64 {tmp,_r140},_d85; }setp.eq.b64 _p26,_d88,_d3;sub.s32 _r141,_r140,_r139;add.s64 _d87,_d66,548;
+ld.relaxed.gpu.global.u32 _r138,[_d87];setp.eq.b32 _p27,_r138,0;selp.b64 _d89,252,248,_p27;add.s64 _d90,_d66,_d89;ld.b32 _r142,[_d90];setp.ge.u32 _p28,_r141,_r142;and.pred _p358,_p26,_p28;_L9:
+@_p358 bra _L10;bra.uni _L11;_L10: add.s64 _d91,_d66,520;or.b64 _d92,_d3,4294967296;st.relaxed.gpu.global.u64 [_d91],_d92;_L11: setp.eq.b32 _p29,_r7,0;shr.u64 _d4,_d69,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r146},_d69; }setp.gt.u64 _p31,_d71,4294967295;cvt.u32.u64 _r147,_d71;sub.s32 _r148,_r147,_r146;setp.lt.s32 _p32,_r148,0;or.pred _p33,_p31,_p32;or.pred _p34,_p29,_p33;
+not.pred _p359,_p33;@_p34 bra _L12;add.s64 _d94,_d70,512;ld.relaxed.gpu.global.u64 _d93,[_d94];cvt.u32.u64 _r150,_d93;shr.u64 _d96,_d93,32;{ .reg .b32 tmp; mov.b64 {tmp,_r151},_d93; }
+setp.eq.b64 _p35,_d96,_d4;sub.s32 _r152,_r151,_r150;add.s64 _d95,_d70,548;ld.relaxed.gpu.global.u32 _r149,[_d95];setp.eq.b32 _p36,_r149,0;selp.b64 _d97,252,248,_p36;add.s64 _d98,_d70,_d97;
+ld.b32 _r153,[_d98];setp.ge.u32 _p37,_r152,_r153;and.pred _p359,_p35,_p37;_L12: not.pred _p38,_p359;@_p38 bra _L13;add.s64 _d99,_d70,520;or.b64 _d100,_d4,4294967296;
+st.relaxed.gpu.global.u64 [_d99],_d100;_L13: shr.u64 _d5,_d73,32;{ .reg .b32 tmp; mov.b64 {tmp,_r157},_d73; }setp.gt.u64 _p39,_d75,4294967295;cvt.u32.u64 _r158,_d75;sub.s32 _r159,_r158,_r157;
+setp.lt.s32 _p40,_r159,0;or.pred _p41,_p39,_p40;or.pred _p42,_p29,_p41;not.pred _p360,_p41;@_p42 bra _L14;add.s64 _d102,_d74,512;ld.relaxed.gpu.global.u64 _d101,[_d102];cvt.u32.u64 _r161,_d101;
+shr.u64 _d104,_d101,32;{ .reg .b32 tmp; mov.b64 {tmp,_r162},_d101; }setp.eq.b64 _p43,_d104,_d5;sub.s32 _r163,_r162,_r161;add.s64 _d103,_d74,548;ld.relaxed.gpu.global.u32 _r160,[_d103];
+setp.eq.b32 _p44,_r160,0;selp.b64 _d105,252,248,_p44;add.s64 _d106,_d74,_d105;ld.b32 _r164,[_d106];setp.ge.u32 _p45,_r163,_r164;and.pred _p360,_p43,_p45;_L14: not.pred _p46,_p360;@_p46 bra _L15;
+add.s64 _d107,_d74,520;or.b64 _d108,_d5,4294967296;st.relaxed.gpu.global.u64 [_d107],_d108;_L15: shr.u64 _d6,_d77,32;{ .reg .b32 tmp; mov.b64 {tmp,_r168},_d77; }setp.gt.u64 _p47,_d79,4294967295;
+cvt.u32.u64 _r169,_d79;sub.s32 _r170,_r169,_r168;setp.lt.s32 _p48,_r170,0;or.pred _p49,_p47,_p48;or.pred _p50,_p29,_p49;not.pred _p361,_p49;@_p50 bra _L16;add.s64 _d110,_d78,512;
+ld.relaxed.gpu.global.u64 _d109,[_d110];cvt.u32.u64 _r172,_d109;shr.u64 _d112,_d109,32;{ .reg .b32 tmp; mov.b64 {tmp,_r173},_d109; }setp.eq.b64 _p51,_d112,_d6;sub.s32 _r174,_r173,_r172;
+add.s64 _d111,_d78,548;ld.relaxed.gpu.global.u32 _r171,[_d111];setp.eq.b32 _p52,_r171,0;selp.b64 _d113,252,248,_p52;add.s64 _d114,_d78,_d113;ld.b32 _r175,[_d114];setp.ge.u32 _p53,_r174,_r175;
+and.pred _p361,_p51,_p53;_L16: not.pred _p30,_p358;selp.b32 _r143,1,0,_p30;and.b32 _r144,_r8,31;shl.b32 _r145,_r143,_r144;or.b32 _r12,_r145,_r812;selp.b32 _r154,1,0,_p38;and.b32 _r155,_r9,31;
+shl.b32 _r156,_r154,_r155;or.b32 _r13,_r156,_r12;selp.b32 _r165,1,0,_p46;and.b32 _r166,_r10,31;shl.b32 _r167,_r165,_r166;or.b32 _r14,_r167,_r13;not.pred _p54,_p361;@_p54 bra _L7;
+add.s64 _d115,_d78,520;or.b64 _d116,_d6,4294967296;st.relaxed.gpu.global.u64 [_d115],_d116;bra.uni _L7;_L5: setp.eq.b32 _p56,_r812,0;mov.b32 _r826,0;@_p56 bra _L4;mov.b32 _r813,0;bra.uni _L17;_L18:
+fence.acq_rel.gpu;_L19: shr.u32 _r304,_r302,8;prmt.b32 _r305,_r17,0,0x123U;shr.u32 _r306,_r305,8;cvt.u64.u32 _d172,_r306;shl.b64 _d173,_d172,32;cvt.u64.u32 _d174,_r304;or.b64 _d171,_d173,_d174;
+st.mmio.relaxed.sys.global.u64 [_d9],_d171;_L20: sub.s32 _r308,_r819,_r20;mul.wide.u32 _d177,_r308,8;not.b64 _d178,_d177;mov.u32 _r307,%%lanemask_lt; shr.u32 _r307,_r307,31;cvt.u64.u32 _d179,_r307;
+or.b64 _d176,_d179,_d178;atom.release.gpu.global.add.u64 _d175,[_d118],_d176;_L21: add.s32 _r813,_r15,1;setp.eq.b32 _p108,_r15,_r2;mov.b32 _r826,_r812;@_p108 bra _L4;_L17: .pragma "nounroll";
+mov.b32 _r15,_r813;and.b32 _r179,_r15,31;shr.u32 _r180,_r812,_r179;and.b32 _r181,_r180,1;setp.ne.b32 _p57,_r181,0;not.pred _p58,_p57;@_p58 bra _L21;mul.wide.u32 _d119,_r15,640;add.s64 _d118,_d2,_d119;
+ld.relaxed.gpu.global.u64 _d117,[_d118];and.b64 _d120,_d117,4294967288;setp.ne.b64 _p59,_d120,0;@_p59 bra _L22;bra.uni _L21;_L22: ld.b64 _d7,[_d118+136];ld.v2.b64 {_d8,_d9},[_d118+144];
+ld.v4.b32 {_r16,_r17,_r18,_r182},[_d118+160];mov.b64 _d122,2;atom.release.gpu.global.or.b64 _d121,[_d118],_d122;and.b64 _d123,_d121,2;setp.ne.b64 _p60,_d123,0;@_p60 bra _L21;and.b64 _d124,_d121,1;
+setp.ne.b64 _p61,_d124,0;not.pred _p62,_p61;@_p62 bra _L23;mov.u64 _d465,%%globaltimer;ld.relaxed.gpu.global.u64 _d125,[_d118];and.b64 _d126,_d125,1;setp.ne.b64 _p63,_d126,0;not.pred _p64,_p63;
+@_p64 bra _L23;bra.uni _L24;_L23: mov.b64 _d139,3;atom.acquire.gpu.global.xor.b64 _d138,[_d118],_d139;{ .reg .b32 tmp; mov.b64 {tmp,_r19},_d138; }cvt.u32.u64 _r184,_d138;shr.u32 _r185,_r184,3;
+sub.s32 _r20,_r19,_r185;shr.u64 _d140,_d138,2;and.b64 _d141,_d140,1;setp.ne.b64 _p72,_d141,0;setp.eq.b32 _p73,_r185,0;or.pred _p74,_p72,_p73;mov.b32 _r819,_r20;@_p74 bra _L25;bra.uni _L26;_L25:
+setp.eq.b32 _p105,_r819,_r20;@_p105 bra _L20;and.b32 _r39,_r18,1;setp.eq.b32 _p106,_r39,0;@_p106 bra _L27;bra.uni _L28;_L27: fence.acq_rel.gpu;bra.uni _L29;_L30: setp.lt.s32 _p104,_r817,0;
+@_p104 bra _L26;bra.uni _L25;_L26: .pragma "nounroll";add.s32 _r21,_r16,-1;and.b32 _r186,_r819,_r21;shr.u32 _r187,_r186,5;mul.wide.u32 _d158,_r187,8;add.s64 _d143,_d7,_d158;
+ld.relaxed.gpu.global.u64 _d142,[_d143];add.s32 _r188,_r819,32;and.b32 _r189,_r188,_r21;shr.u32 _r190,_r189,5;mul.wide.u32 _d159,_r190,8;add.s64 _d145,_d7,_d159;
+ld.relaxed.gpu.global.u64 _d144,[_d145];add.s32 _r191,_r819,64;and.b32 _r192,_r191,_r21;shr.u32 _r193,_r192,5;mul.wide.u32 _d160,_r193,8;add.s64 _d147,_d7,_d160;
+ld.relaxed.gpu.global.u64 _d146,[_d147];add.s32 _r194,_r819,96;and.b32 _r195,_r194,_r21;shr.u32 _r196,_r195,5;mul.wide.u32 _d161,_r196,8;add.s64 _d149,_d7,_d161;
+ld.relaxed.gpu.global.u64 _d148,[_d149];add.s32 _r197,_r819,128;and.b32 _r198,_r197,_r21;shr.u32 _r199,_r198,5;mul.wide.u32 _d162,_r199,8;add.s64 _d151,_d7,_d162;
+ld.relaxed.gpu.global.u64 _d150,[_d151];add.s32 _r200,_r819,160;and.b32 _r201,_r200,_r21;shr.u32 _r202,_r201,5;mul.wide.u32 _d163,_r202,8;add.s64 _d153,_d7,_d163;
+ld.relaxed.gpu.global.u64 _d152,[_d153];add.s32 _r203,_r819,192;and.b32 _r204,_r203,_r21;shr.u32 _r205,_r204,5;mul.wide.u32 _d164,_r205,8;add.s64 _d155,_d7,_d164;
+ld.relaxed.gpu.global.u64 _d154,[_d155];add.s32 _r206,_r819,224;and.b32 _r207,_r206,_r21;shr.u32 _r208,_r207,5;mul.wide.u32 _d165,_r208,8;add.s64 _d157,_d7,_d165;
+ld.relaxed.gpu.global.u64 _d156,[_d157];cvt.u32.u64 _r209,_d142;max.u32 _r29,_r16,32;and.b32 _r210,_r819,_r29;setp.ne.b32 _p75,_r210,0;selp.b32 _r211,-1,0,_p75;xor.b32 _r212,_r209,_r211;
+and.b32 _r213,_r819,31;shr.u32 _r214,_r212,_r213;not.b32 _r30,_r214;setp.eq.b32 _p76,_r30,0;mov.b32 _r815,32;@_p76 bra _L31;add.s32 _r215,_r30,-1;not.b32 _r216,_r30;and.b32 _r217,_r216,_r215;
+popc.b32 _r815,_r217;_L31: and.b32 _r28,_r819,-32;add.s32 _r819,_r815,_r819;sub.s32 _r218,_r819,_r28;add.s32 _r219,_r218,-32;setp.lt.s32 _p77,_r219,0;@_p77 bra _L32;cvt.u32.u64 _r220,_d144;
+and.b32 _r221,_r819,_r29;setp.ne.b32 _p78,_r221,0;selp.b32 _r222,-1,0,_p78;xor.b32 _r223,_r220,_r222;and.b32 _r224,_r819,31;shr.u32 _r225,_r223,_r224;not.b32 _r32,_r225;setp.eq.b32 _p79,_r32,0;
+mov.b32 _r818,32;@_p79 bra _L33;add.s32 _r226,_r32,-1;not.b32 _r227,_r32;and.b32 _r228,_r227,_r226;popc.b32 _r818,_r228;_L33: add.s32 _r819,_r818,_r819;_L32: sub.s32 _r229,_r819,_r28;
+add.s32 _r230,_r229,-64;setp.lt.s32 _p80,_r230,0;@_p80 bra _L34;cvt.u32.u64 _r22,_d146;and.b32 _r231,_r819,_r29;setp.ne.b32 _p81,_r231,0;selp.b32 _r232,-1,0,_p81;xor.b32 _r233,_r22,_r232;
+and.b32 _r234,_r819,31;shr.u32 _r235,_r233,_r234;not.b32 _r33,_r235;setp.eq.b32 _p82,_r33,0;mov.b32 _r820,32;@_p82 bra _L35;add.s32 _r236,_r33,-1;not.b32 _r237,_r33;and.b32 _r238,_r237,_r236;
+popc.b32 _r820,_r238;_L35: add.s32 _r819,_r820,_r819;_L34: sub.s32 _r239,_r819,_r28;add.s32 _r240,_r239,-96;setp.lt.s32 _p83,_r240,0;@_p83 bra _L36;cvt.u32.u64 _r23,_d148;and.b32 _r241,_r819,_r29;
+setp.ne.b32 _p84,_r241,0;selp.b32 _r242,-1,0,_p84;xor.b32 _r243,_r23,_r242;and.b32 _r244,_r819,31;shr.u32 _r245,_r243,_r244;not.b32 _r34,_r245;setp.eq.b32 _p85,_r34,0;mov.b32 _r821,32;@_p85 bra _L37;
+add.s32 _r246,_r34,-1;not.b32 _r247,_r34;and.b32 _r248,_r247,_r246;popc.b32 _r821,_r248;_L37: add.s32 _r819,_r821,_r819;_L36: sub.s32 _r249,_r819,_r28;add.s32 _r250,_r249,-128;
+setp.lt.s32 _p86,_r250,0;@_p86 bra _L38;cvt.u32.u64 _r24,_d150;and.b32 _r251,_r819,_r29;setp.ne.b32 _p87,_r251,0;selp.b32 _r252,-1,0,_p87;xor.b32 _r253,_r24,_r252;and.b32 _r254,_r819,31;
+shr.u32 _r255,_r253,_r254;not.b32 _r35,_r255;setp.eq.b32 _p88,_r35,0;mov.b32 _r822,32;@_p88 bra _L39;add.s32 _r256,_r35,-1;not.b32 _r257,_r35;and.b32 _r258,_r257,_r256;popc.b32 _r822,_r258;_L39:
+add.s32 _r819,_r822,_r819;_L38: sub.s32 _r259,_r819,_r28;add.s32 _r260,_r259,-160;setp.lt.s32 _p89,_r260,0;@_p89 bra _L40;cvt.u32.u64 _r25,_d152;and.b32 _r261,_r819,_r29;setp.ne.b32 _p90,_r261,0;
+selp.b32 _r262,-1,0,_p90;xor.b32 _r263,_r25,_r262;and.b32 _r264,_r819,31;shr.u32 _r265,_r263,_r264;not.b32 _r36,_r265;setp.eq.b32 _p91,_r36,0;mov.b32 _r823,32;@_p91 bra _L41;add.s32 _r266,_r36,-1;
+not.b32 _r267,_r36;and.b32 _r268,_r267,_r266;popc.b32 _r823,_r268;_L41: add.s32 _r819,_r823,_r819;_L40: sub.s32 _r269,_r819,_r28;add.s32 _r270,_r269,-192;setp.lt.s32 _p92,_r270,0;@_p92 bra _L42;
+cvt.u32.u64 _r26,_d154;and.b32 _r271,_r819,_r29;setp.ne.b32 _p93,_r271,0;selp.b32 _r272,-1,0,_p93;xor.b32 _r273,_r26,_r272;and.b32 _r274,_r819,31;shr.u32 _r275,_r273,_r274;not.b32 _r37,_r275;
+setp.eq.b32 _p94,_r37,0;mov.b32 _r824,32;@_p94 bra _L43;add.s32 _r276,_r37,-1;not.b32 _r277,_r37;and.b32 _r278,_r277,_r276;popc.b32 _r824,_r278;_L43: add.s32 _r819,_r824,_r819;_L42:
+sub.s32 _r279,_r819,_r28;add.s32 _r280,_r279,-224;setp.lt.s32 _p95,_r280,0;@_p95 bra _L44;cvt.u32.u64 _r27,_d156;and.b32 _r281,_r819,_r29;setp.ne.b32 _p96,_r281,0;selp.b32 _r282,-1,0,_p96;
+xor.b32 _r283,_r27,_r282;and.b32 _r284,_r819,31;shr.u32 _r285,_r283,_r284;not.b32 _r38,_r285;setp.eq.b32 _p97,_r38,0;mov.b32 _r825,32;@_p97 bra _L45;add.s32 _r286,_r38,-1;not.b32 _r287,_r38;
+and.b32 _r288,_r287,_r286;popc.b32 _r825,_r288;_L45: add.s32 _r819,_r825,_r819;_L44: add.s32 _r289,_r28,256;setp.ne.b32 _p98,_r819,_r289;sub.s32 _r817,_r819,_r19;setp.lt.s32 _p99,_r817,0;
+and.pred _p100,_p98,_p99;@_p100 bra _L46;bra.uni _L30;_L46: and.b32 _r290,_r819,31;or.b32 _r291,_r290,32;mov.b64 _d169,1;shl.b64 _d168,_d169,_r291;and.b32 _r292,_r819,_r21;shr.u32 _r293,_r292,5;
+mul.wide.u32 _d170,_r293,8;add.s64 _d167,_d7,_d170;atom.relaxed.gpu.global.or.b64 _d166,[_d167],_d168;and.b32 _r294,_r819,_r29;setp.ne.b32 _p101,_r294,0;cvt.u32.u64 _r295,_d166;
+selp.b32 _r296,-1,0,_p101;xor.b32 _r297,_r295,_r296;shr.u32 _r298,_r297,_r290;not.b32 _r31,_r298;setp.eq.b32 _p102,_r31,0;mov.b32 _r816,32;@_p102 bra _L47;add.s32 _r299,_r31,-1;not.b32 _r300,_r31;
+and.b32 _r301,_r300,_r299;popc.b32 _r816,_r301;_L47: setp.eq.b32 _p103,_r816,0;@_p103 bra _L25;add.s32 _r819,_r816,_r819;sub.s32 _r817,_r819,_r19;bra.uni _L30;_L24: mov.b32 _r814,0;bra.uni _L48;_L49:
+ld.relaxed.gpu.global.u64 _d132,[_d118];and.b64 _d133,_d132,1;setp.ne.b64 _p68,_d133,0;not.pred _p69,_p68;@_p69 bra _L23;_L48: .pragma "nounroll";mov.u64 _d10,%%globaltimer;sub.s64 _d11,_d10,_d465;
+ld.b64 _d127,[_d118+192];ld.b64 _d128,[_d127];shr.u64 _d129,_d128,3;setp.le.u64 _p65,_d11,_d129;@_p65 bra _L50;add.s32 _r814,_r814,1;setp.eq.b32 _p66,_r814,8;mov.b64 _d465,_d10;@_p66 bra _L51;_L50:
+setp.gt.u64 _p67,_d11,32000;@_p67 bra _L52;bra.uni _L49;_L52: shr.u64 _d130,_d11,7;min.u64 _d131,_d130,4000;cvt.u32.u64 _r183,_d131;nanosleep.u32 _r183;bra.uni _L49;_L28: fence.acq_rel.sys;_L29:
+and.b32 _r303,_r819,65535;prmt.b32 _r302,_r303,0,0x123U;st.relaxed.sys.global.u32 [_d8],_r302;setp.eq.b64 _p107,_d9,0;@_p107 bra _L20;@_p106 bra _L18;fence.acq_rel.sys;bra.uni _L19;_L51:
+add.s64 _d134,_d118,384;ld.relaxed.gpu.global.u64 _d466,[_d134];_L53: .pragma "nounroll";setp.gt.u64 _p70,_d466,4294967295;@_p70 bra _L54;or.b64 _d135,_d466,25769803776;
+atom.release.gpu.global.cas.b64 _d12,[_d134],_d466,_d135;setp.ne.b64 _p71,_d12,_d466;mov.b64 _d466,_d12;@_p71 bra _L53;_L54: mov.b64 _d137,4;atom.relaxed.gpu.global.or.b64 _d136,[_d118],_d137;
+bra.uni _L21;_L4: mov.b32 _r827,32;@_p357 bra _L55;add.s32 _r309,_r118,-1;not.b32 _r310,_r118;and.b32 _r311,_r310,_r309;popc.b32 _r827,_r311;_L55: shfl.sync.idx.b32 _r828,_r826,_r827,31,_r118;_L3:
+mov.b64 _d55,%4;mov.u32 _r312,%%lanemask_lt;and.b32 _r40,_r312,_r118;setp.eq.b32 _p109,_r40,0;@_p109 bra _L56;bra.uni _L57;_L56: fence.acq_rel.sys;_L57: mov.u64 _d180,%%globaltimer;not.b64 _d181,_d55;
+min.u64 _d182,_d180,_d181;mov.pred _p362,0;@_p17 bra _L58;ld.b32 _r313,[_d2+248];setp.ne.b32 _p362,_r313,0;_L58: add.s64 _d13,_d182,_d55;bra.uni _L59;_L60: setp.eq.b32 _p354,_r41,1;
+bar.warp.sync _r118;selp.b32 _r803,1,0,_p354;{ .reg .pred vote; setp.ne.u32 vote,_r803,0; vote.sync.ballot.b32 _r802,vote,_r118; }setp.eq.b32 _p355,_r802,0;selp.b32 _r848,26,8,_p355;_L61:
+mov.pred _p362,0;@_p1 bra _L59;bra.uni _L0;_L59: .pragma "nounroll";mov.pred _p1,_p362;bfe.u32 _r315,_r1,5,1;{ .reg .pred vote; setp.ne.u32 vote,_r315,0; vote.sync.ballot.b32 _r314,vote,_r118; }
+mov.b32 _r41,0;mov.b32 _r829,_r3;_L62: .pragma "nounroll";mov.pred _p2,0;bra.uni _L63;_L64: setp.ne.b32 _p351,_r314,0;max.u32 _r41,_r870,_r41;not.pred _p352,_p2;and.pred _p2,_p351,_p352;_L65:
+mov.pred _p3,_p2;mov.pred _p2,-1;@_p3 bra _L63;bra.uni _L66;_L63: .pragma "nounroll";and.b32 _r316,_r829,31;shr.u32 _r317,_r828,_r316;and.b32 _r318,_r317,1;setp.ne.b32 _p110,_r318,0;
+not.pred _p111,_p110;@_p111 bra _L65;mul.wide.u32 _d183,_r829,640;add.s64 _d467,_d2,_d183;@_p2 bra _L67;bra.uni _L68;_L67: add.s64 _d185,_d467,280;ld.relaxed.gpu.global.u64 _d184,[_d185];
+and.b64 _d467,_d184,-2;_L68: mov.pred _p365,0;mov.b32 _r319,0;mov.b32 _r848,_r319;bra.uni _L69;_L70: mov.pred _p365,-1;mov.b32 _r870,0;@_p1 bra _L71;_L69: .pragma "nounroll";setp.ne.b32 _p112,_r40,0;
+mov.b32 _r42,_r319;@_p112 bra _L72;ld.relaxed.gpu.global.u64 _d186,[_d467];{ .reg .b32 tmp; mov.b64 {tmp,_r42},_d186; }_L72: setp.ne.b32 _p113,_r848,0;add.s64 _d463,_d467,528;add.s64 _d464,_d467,384;
+@_p113 bra _L73;bra.uni _L74;_L73: setp.eq.b32 _p211,_r848,0;not.pred _p212,_p365;and.pred _p213,_p212,_p211;add.s64 _d462,_d467,512;@_p213 bra _L75;bra.uni _L76;_L75: ld.b32 _r490,[_d467+248];
+setp.eq.b32 _p214,_r490,0;mov.pred _p365,0;mov.b32 _r848,0;@_p214 bra _L76;mov.u64 _d267,%%globaltimer;ld.relaxed.gpu.global.u64 _d268,[_d467];mov.u64 _d269,%%globaltimer;mov.b64 _d474,0;
+mov.pred _p366,0;add.s64 _d461,_d467,544;@_p112 bra _L77;max.u64 _d270,_d13,_d267;sub.s64 _d28,_d270,_d267;{ .reg .b32 tmp; mov.b64 {tmp,_r71},_d268; }ld.b64 _d29,[_d467+192];mov.pred _p366,0;
+mov.pred _p367,_p366;_L78: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d271,[_d462];add.s64 _d272,_d467,548;ld.relaxed.gpu.global.u32 _r491,[_d272];setp.eq.b32 _p215,_r491,0;
+selp.b64 _d275,252,248,_p215;add.s64 _d276,_d467,_d275;ld.b32 _r492,[_d276];ld.relaxed.gpu.global.u64 _d273,[_d467];ld.acquire.gpu.global.u64 _d274,[_d464];shr.u64 _d277,_d274,32;
+setp.ne.b64 _p216,_d277,0;@_p216 bra _L79;cvt.u64.u32 _d30,_r492;cvt.u32.u64 _r493,_d30;{ .reg .b32 tmp; mov.b64 {tmp,_r494},_d271; }cvt.u32.u64 _r495,_d271;sub.s32 _r496,_r494,_r495;
+setp.lt.u32 _p217,_r496,_r493;sub.s32 _r497,_r494,_r71;{ .reg .b32 tmp; mov.b64 {tmp,_r74},_d273; }sub.s32 _r498,_r74,_r71;setp.gt.u32 _p218,_r497,_r498;or.pred _p219,_p217,_p218;@_p219 bra _L80;_L79:
+{ .reg .b32 tmp; mov.b64 {tmp,_r73},_d274; }setp.gt.u64 _p310,_d274,111669149695;selp.b32 _r75,24,_r73,_p310;setp.eq.b32 _p311,_r75,0;@_p311 bra _L81;mov.b32 _r866,7;setp.eq.b32 _p312,_r75,6;
+@_p312 bra _L82;setp.eq.b32 _p313,_r75,10;@_p313 bra _L82;mov.b32 _r866,_r75;bra.uni _L82;_L81: mov.b32 _r866,26;_L82: setp.eq.b32 _p314,_r866,26;selp.b32 _r867,0,_r866,_p314;_L83:
+setp.eq.b32 _p315,_r867,26;setp.ne.b32 _p316,_r867,26;or.pred _p317,_p316,_p366;or.pred _p366,_p315,_p366;@_p317 bra _L84;mov.b32 _r747,1;atom.relaxed.gpu.global.add.u32 _r746,[_d461],_r747;
+mov.pred _p366,-1;_L84: @_p315 bra _L85;bra.uni _L86;_L85: mov.b64 _d474,6;@_p367 bra _L77;mov.u64 _d416,%%globaltimer;sub.s64 _d52,_d416,_d269;min.u64 _d417,_d28,3000;setp.gt.u64 _p318,_d417,_d52;
+@_p318 bra _L87;shr.u64 _d418,_d416,17;cvt.u32.u64 _r748,_d418;or.b32 _r752,_r748,1;add.s64 _d419,_d29,32;ld.relaxed.gpu.global.u32 _r751,[_d419];sub.s32 _r749,_r751,_r752;setp.lt.u32 _p319,_r749,3;
+@_p319 bra _L87;setp.ne.b32 _p320,_r751,0;@_p320 bra _L88;bra.uni _L89;_L88: atom.relaxed.gpu.global.cas.b32 _r750,[_d419],_r751,_r752;setp.eq.b32 _p321,_r750,_r751;@_p321 bra _L89;bra.uni _L87;_L89:
+ld.b64 _d53,[_d29+24];setp.eq.b64 _p322,_d53,0;mov.pred _p368,0;@_p322 bra _L90;ld.relaxed.sys.global.u32 _r753,[_d53];setp.ne.b32 _p368,_r753,0;_L90: setp.eq.b32 _p323,_r751,0;
+xor.pred _p324,_p323,_p368;not.pred _p325,_p324;@_p325 bra _L91;selp.b32 _r754,0,_r752,_p368;st.relaxed.gpu.global.u32 [_d419],_r754;_L91: mov.b64 _d474,10;@_p368 bra _L77;_L87:
+setp.ge.u64 _p367,_d52,_d28;setp.lt.u64 _p326,_d52,32001;@_p326 bra _L78;shr.u64 _d420,_d52,7;min.u64 _d421,_d420,4000;cvt.u32.u64 _r755,_d421;nanosleep.u32 _r755;bra.uni _L78;_L80:
+add.s32 _r76,_r493,_r74;cvt.u32.u64 _r499,_d274;add.s64 _d32,_d467,160;ld.b32 _r500,[_d467+160];sub.s32 _r501,_r499,_r76;add.s32 _r77,_r501,_r500;setp.gt.s32 _p220,_r77,-1;@_p220 bra _L92;
+bra.uni _L93;_L92: mul.lo.s64 _d36,_d30,4294967304;add.s64 _d288,_d36,_d273;atom.relaxed.gpu.global.cas.b64 _d287,[_d467],_d273,_d288;setp.ne.b64 _p234,_d287,_d273;mov.b32 _r867,26;@_p234 bra _L83;
+neg.s32 _r72,_r492;shr.u64 _d31,_d273,32;cvt.u64.u32 _d290,_r76;shl.b64 _d291,_d290,32;or.b64 _d289,_d291,_d31;st.relaxed.gpu.global.u64 [_d462],_d289;ld.v2.b64 {_d37,_d38},[_d467+128];
+ld.v2.b64 {_d39,_d40},[_d467+144];ld.v4.b32 {_r80,_r81,_r82,_r513},[_d32];setp.eq.b32 _p235,_r493,0;add.s32 _r805,_r80,-1;@_p235 bra _L94;setp.eq.b32 _p236,_r493,1;and.b32 _r524,_r805,_r74;
+mul.wide.u32 _d295,_r524,64;add.s64 _d292,_d37,_d295;ld.b32 _r525,[_d467+248];sub.s32 _r526,_r525,_r493;ld.b64 _d296,[_d467+240];mul.wide.u32 _d297,_r526,32;add.s64 _d298,_d296,_d297;
+ld.b64 _d299,[_d298];ld.b64 _d300,[_d298+8];ld.v2.b32 {_r527,_r528},[_d298+16];ld.b32 _r529,[_d298+24];setp.eq.b32 _p237,_r529,0;selp.b32 _r515,1744830464,1610612736,_p236;cvt.u32.u64 _r530,_d300;
+{ .reg .b32 tmp; mov.b64 {tmp,_r531},_d300; }prmt.b32 _r521,_r528,0,0x123U;prmt.b32 _r522,_r531,0,0x123U;prmt.b32 _r523,_r530,0,0x123U;shl.b32 _r83,_r74,8;and.b32 _r532,_r83,16776960;
+selp.b32 _r533,16,8,_p237;or.b32 _r534,_r533,_r532;cvt.u32.u64 _r535,_d299;{ .reg .b32 tmp; mov.b64 {tmp,_r536},_d299; }shl.b32 _r537,_r81,8;or.b32 _r538,_r537,3;prmt.b32 _r514,_r534,0,0x123U;
+prmt.b32 _r566,_r538,0,0x123U;mov.b32 _r516,0;st.global.v4.u32 [_d292],{_r514,_r566,_r515,_r516};add.s64 _d293,_d292,16;prmt.b32 _r517,_r536,0,0x123U;prmt.b32 _r518,_r535,0,0x123U;
+prmt.b32 _r519,_r527,0,0x123U;st.global.v4.u32 [_d293],{_r517,_r518,_r519,_r516};add.s64 _d294,_d292,32;mov.b32 _r520,134217728;st.global.v4.u32 [_d294],{_r520,_r521,_r522,_r523};@_p236 bra _L94;
+mov.b32 _r851,1;setp.eq.b32 _p238,_r493,2;@_p238 bra _L95;sub.s32 _r850,1,_r493;add.s32 _r849,_r83,256;mov.b32 _r851,1;_L96: .pragma "nounroll";add.s32 _r549,_r74,_r851;add.s32 _r851,_r851,1;
+add.s32 _r84,_r850,1;setp.eq.b32 _p239,_r84,0;selp.b32 _r550,134217728,0,_p239;and.b32 _r551,_r549,_r805;mul.wide.u32 _d304,_r551,64;add.s64 _d301,_d37,_d304;ld.b32 _r552,[_d467+248];
+add.s32 _r553,_r850,_r552;ld.b64 _d305,[_d467+240];mul.wide.u32 _d306,_r553,32;add.s64 _d307,_d305,_d306;ld.b64 _d308,[_d307];ld.b64 _d309,[_d307+8];ld.v2.b32 {_r554,_r555},[_d307+16];
+ld.b32 _r556,[_d307+24];setp.eq.b32 _p240,_r556,0;selp.b32 _r557,0,-2147483648,_p240;or.b32 _r540,_r557,_r550;cvt.u32.u64 _r558,_d309;{ .reg .b32 tmp; mov.b64 {tmp,_r559},_d309; }
+prmt.b32 _r546,_r555,0,0x123U;prmt.b32 _r547,_r559,0,0x123U;prmt.b32 _r548,_r558,0,0x123U;and.b32 _r560,_r849,16776960;selp.b32 _r561,16,8,_p240;or.b32 _r562,_r561,_r560;cvt.u32.u64 _r563,_d308;
+{ .reg .b32 tmp; mov.b64 {tmp,_r564},_d308; }prmt.b32 _r539,_r562,0,0x123U;mov.b32 _r541,0;st.global.v4.u32 [_d301],{_r539,_r566,_r540,_r541};add.s64 _d302,_d301,16;prmt.b32 _r542,_r564,0,0x123U;
+prmt.b32 _r543,_r563,0,0x123U;prmt.b32 _r544,_r554,0,0x123U;st.global.v4.u32 [_d302],{_r542,_r543,_r544,_r541};add.s64 _d303,_d301,32;mov.b32 _r545,134217728;
+st.global.v4.u32 [_d303],{_r545,_r546,_r547,_r548};add.s32 _r849,_r849,256;setp.ne.b32 _p241,_r84,-1;mov.b32 _r850,_r84;@_p241 bra _L96;_L95: add.s32 _r576,_r851,_r74;add.s32 _r577,_r851,1;
+setp.eq.b32 _p242,_r577,_r493;selp.b32 _r578,134217728,0,_p242;and.b32 _r579,_r576,_r805;mul.wide.u32 _d313,_r579,64;add.s64 _d310,_d37,_d313;sub.s32 _r580,_r851,_r493;ld.b32 _r581,[_d467+248];
+add.s32 _r582,_r580,_r581;ld.b64 _d314,[_d467+240];mul.wide.u32 _d315,_r582,32;add.s64 _d316,_d314,_d315;ld.b64 _d317,[_d316];ld.b64 _d318,[_d316+8];ld.v2.b32 {_r583,_r584},[_d316+16];
+ld.b32 _r585,[_d316+24];setp.eq.b32 _p243,_r585,0;selp.b32 _r586,0,-2147483648,_p243;or.b32 _r567,_r586,_r578;cvt.u32.u64 _r587,_d318;{ .reg .b32 tmp; mov.b64 {tmp,_r588},_d318; }
+prmt.b32 _r573,_r584,0,0x123U;prmt.b32 _r574,_r588,0,0x123U;prmt.b32 _r575,_r587,0,0x123U;shl.b32 _r589,_r576,8;and.b32 _r590,_r589,16776960;selp.b32 _r591,16,8,_p243;or.b32 _r592,_r591,_r590;
+cvt.u32.u64 _r593,_d317;{ .reg .b32 tmp; mov.b64 {tmp,_r594},_d317; }prmt.b32 _r565,_r592,0,0x123U;mov.b32 _r568,0;st.global.v4.u32 [_d310],{_r565,_r566,_r567,_r568};add.s64 _d311,_d310,16;
+prmt.b32 _r569,_r594,0,0x123U;prmt.b32 _r570,_r593,0,0x123U;prmt.b32 _r571,_r583,0,0x123U;st.global.v4.u32 [_d311],{_r569,_r570,_r571,_r568};add.s64 _d312,_d310,32;mov.b32 _r572,134217728;
+st.global.v4.u32 [_d312],{_r572,_r573,_r574,_r575};_L94: and.b64 _d41,_d273,4294967295;setp.eq.b64 _p244,_d41,0;and.b32 _r806,_r82,1;and.b32 _r807,_r72,31;cvt.u32.u64 _r808,_d31;add.s32 _r809,_r74,32;
+@_p244 bra _L97;setp.ne.b32 _p245,_r806,0;not.pred _p246,_p245;@_p246 bra _L98;bra.uni _L99;_L98: fence.acq_rel.gpu;bra.uni _L100;_L93: ld.b32 _r502,[_d467+168];and.b32 _r78,_r502,1;
+setp.eq.b32 _p221,_r78,0;add.s64 _d285,_d467,536;@_p221 bra _L101;bra.uni _L102;_L101: ld.b64 _d33,[_d467+176];add.s64 _d278,_d33,60;ld.acquire.sys.global.u32 _r506,[_d278];
+prmt.b32 _r79,_r506,0,0x123U;and.b32 _r507,_r79,240;setp.ne.b32 _p224,_r507,208;@_p224 bra _L103;add.s64 _d283,_d33,52;ld.relaxed.sys.global.u32 _r509,[_d283];ld.b64 _d34,[_d467+264];
+setp.eq.b64 _p226,_d34,0;@_p226 bra _L104;ld.acquire.sys.global.u32 _r511,[_d34];setp.ne.b32 _p227,_r511,0;mov.b64 _d475,34359738368;@_p227 bra _L105;_L104: shr.u32 _r510,_r509,24;
+cvt.u16.u32 _s2,_r510;add.s16 _s10,_s2,-18;setp.lt.u16 _p228,_s10,2;@_p228 bra _L106;mov.b64 _d475,34359738368;setp.eq.b16 _p229,_s2,240;@_p229 bra _L105;setp.ne.b16 _p230,_s2,21;@_p230 bra _L107;
+bra.uni _L105;_L107: mov.b64 _d475,30064771072;bra.uni _L105;_L102: ld.relaxed.gpu.global.u32 _r503,[_d285];setp.eq.b32 _p222,_r503,0;@_p222 bra _L108;bra.uni _L109;_L108: mov.b32 _r505,1;
+atom.relaxed.gpu.global.or.b32 _r504,[_d285],_r505;setp.eq.b32 _p223,_r504,0;@_p223 bra _L101;bra.uni _L109;_L97: and.b64 _d319,_d273,-4294967296;add.s64 _d42,_d319,_d36;or.b64 _d321,_d42,1;
+atom.relaxed.gpu.global.cas.b64 _d320,[_d467],_d42,_d321;setp.eq.b32 _p247,_r806,0;@_p247 bra _L110;bra.uni _L111;_L110: fence.acq_rel.gpu;bra.uni _L112;_L103: add.s32 _r508,_r79,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r508; }cvt.u16.u64 _s8,_d274;setp.eq.b16 _p225,_s7,_s8;@_p225 bra _L113;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d279,_s9;add.s64 _d280,_d274,_d279;
+and.b64 _d282,_d280,4294967295;atom.release.gpu.global.cas.b64 _d281,[_d464],_d274,_d282;bra.uni _L113;_L99: fence.acq_rel.sys;bra.uni _L100;_L111: fence.acq_rel.sys;_L112:
+setp.ne.b64 _p248,_d320,_d42;@_p248 bra _L100;mov.b32 _r731,-1;shr.u32 _r732,_r731,_r807;cvt.u64.u32 _d400,_r732;and.b32 _r733,_r808,31;shl.b64 _d401,_d400,_r733;shr.u64 _d406,_d401,32;
+and.b32 _r734,_r805,_r74;shr.u32 _r735,_r734,5;mul.wide.u32 _d402,_r735,8;add.s64 _d398,_d38,_d402;and.b64 _d399,_d401,4294967295;atom.relaxed.gpu.global.xor.b64 _d397,[_d398],_d399;
+setp.lt.u32 _p305,_r493,2;setp.eq.b64 _p306,_d406,0;or.pred _p307,_p305,_p306;@_p307 bra _L114;and.b32 _r736,_r805,_r809;shr.u32 _r737,_r736,5;mul.wide.u32 _d403,_r737,8;add.s64 _d405,_d38,_d403;
+atom.relaxed.gpu.global.xor.b64 _d404,[_d405],_d406;_L114: { .reg .b32 tmp; mov.b64 {tmp,_r739},_d42; }and.b32 _r740,_r739,65535;prmt.b32 _r738,_r740,0,0x123U;st.relaxed.sys.global.u32 [_d39],_r738;
+setp.eq.b64 _p308,_d40,0;@_p308 bra _L115;@_p247 bra _L116;bra.uni _L117;_L116: fence.acq_rel.gpu;bra.uni _L118;_L100: mov.b32 _r595,-1;shr.u32 _r596,_r595,_r807;cvt.u64.u32 _d325,_r596;
+and.b32 _r597,_r808,31;shl.b64 _d43,_d325,_r597;shr.u64 _d44,_d43,32;and.b32 _r598,_r805,_r74;shr.u32 _r599,_r598,5;mul.wide.u32 _d326,_r599,8;add.s64 _d323,_d38,_d326;and.b64 _d324,_d43,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d322,[_d323],_d324;setp.lt.u32 _p249,_r493,2;setp.eq.b64 _p250,_d44,0;or.pred _p251,_p249,_p250;and.b32 _r600,_r805,_r809;shr.u32 _r601,_r600,5;
+mul.wide.u32 _d327,_r601,8;add.s64 _d335,_d38,_d327;mov.b32 _r852,0;@_p251 bra _L119;atom.relaxed.gpu.global.xor.b64 _d328,[_d335],_d44;{ .reg .b32 tmp; mov.b64 {tmp,_r852},_d328; }_L119:
+shr.u64 _d329,_d322,32;and.b64 _d330,_d329,_d43;setp.ne.b64 _p252,_d330,0;@_p252 bra _L120;bra.uni _L121;_L120: shl.b64 _d331,_d330,32;not.b64 _d333,_d331;
+atom.relaxed.gpu.global.and.b64 _d332,[_d323],_d333;_L121: cvt.u32.u64 _r602,_d44;and.b32 _r85,_r852,_r602;setp.eq.b32 _p253,_r85,0;@_p253 bra _L122;cvt.u64.u32 _d337,_r85;shl.b64 _d338,_d337,32;
+not.b64 _d336,_d338;atom.relaxed.gpu.global.and.b64 _d334,[_d335],_d336;bra.uni _L122;_L106: mov.b64 _d475,38654705664;_L105: ld.relaxed.gpu.global.u64 _d476,[_d464];_L123: .pragma "nounroll";
+setp.gt.u64 _p231,_d476,4294967295;@_p231 bra _L113;or.b64 _d284,_d476,_d475;atom.release.gpu.global.cas.b64 _d35,[_d464],_d476,_d284;setp.eq.b64 _p232,_d35,_d476;mov.b64 _d476,_d35;@_p232 bra _L113;
+bra.uni _L123;_L113: @_p221 bra _L109;mov.b32 _r512,0;st.relaxed.gpu.global.u32 [_d285],_r512;_L109: and.b64 _d286,_d273,4294967288;setp.eq.b64 _p233,_d286,0;mov.b32 _r865,26;@_p233 bra _L124;_L122:
+ld.b64 _d45,[_d467+136];ld.v2.b64 {_d46,_d47},[_d467+144];ld.v4.b32 {_r86,_r87,_r88,_r603},[_d32];mov.b64 _d340,2;atom.release.gpu.global.or.b64 _d339,[_d467],_d340;and.b64 _d341,_d339,2;
+setp.ne.b64 _p254,_d341,0;mov.b32 _r865,26;@_p254 bra _L124;and.b64 _d342,_d339,1;setp.ne.b64 _p255,_d342,0;not.pred _p256,_p255;@_p256 bra _L125;mov.u64 _d477,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d343,[_d467];and.b64 _d344,_d343,1;setp.ne.b64 _p257,_d344,0;not.pred _p258,_p257;@_p258 bra _L125;bra.uni _L126;_L125: mov.b64 _d356,3;
+atom.acquire.gpu.global.xor.b64 _d355,[_d467],_d356;{ .reg .b32 tmp; mov.b64 {tmp,_r89},_d355; }cvt.u32.u64 _r606,_d355;shr.u32 _r607,_r606,3;sub.s32 _r90,_r89,_r607;shr.u64 _d357,_d355,2;
+and.b64 _d358,_d357,1;setp.ne.b64 _p269,_d358,0;setp.eq.b32 _p270,_r607,0;or.pred _p271,_p269,_p270;mov.b32 _r858,_r90;@_p271 bra _L127;bra.uni _L128;_L127: setp.eq.b32 _p302,_r858,_r90;
+@_p302 bra _L129;and.b32 _r110,_r88,1;setp.eq.b32 _p303,_r110,0;@_p303 bra _L130;bra.uni _L131;_L130: fence.acq_rel.gpu;bra.uni _L132;_L133: setp.lt.s32 _p301,_r856,0;@_p301 bra _L128;bra.uni _L127;
+_L128: .pragma "nounroll";add.s32 _r92,_r86,-1;and.b32 _r608,_r858,_r92;shr.u32 _r609,_r608,5;mul.wide.u32 _d375,_r609,8;add.s64 _d360,_d45,_d375;ld.relaxed.gpu.global.u64 _d359,[_d360];
+add.s32 _r610,_r858,32;and.b32 _r611,_r610,_r92;shr.u32 _r612,_r611,5;mul.wide.u32 _d376,_r612,8;add.s64 _d362,_d45,_d376;ld.relaxed.gpu.global.u64 _d361,[_d362];add.s32 _r613,_r858,64;
+and.b32 _r614,_r613,_r92;shr.u32 _r615,_r614,5;mul.wide.u32 _d377,_r615,8;add.s64 _d364,_d45,_d377;ld.relaxed.gpu.global.u64 _d363,[_d364];add.s32 _r616,_r858,96;and.b32 _r617,_r616,_r92;
+shr.u32 _r618,_r617,5;mul.wide.u32 _d378,_r618,8;add.s64 _d366,_d45,_d378;ld.relaxed.gpu.global.u64 _d365,[_d366];add.s32 _r619,_r858,128;and.b32 _r620,_r619,_r92;shr.u32 _r621,_r620,5;
+mul.wide.u32 _d379,_r621,8;add.s64 _d368,_d45,_d379;ld.relaxed.gpu.global.u64 _d367,[_d368];add.s32 _r622,_r858,160;and.b32 _r623,_r622,_r92;shr.u32 _r624,_r623,5;mul.wide.u32 _d380,_r624,8;
+add.s64 _d370,_d45,_d380;ld.relaxed.gpu.global.u64 _d369,[_d370];add.s32 _r625,_r858,192;and.b32 _r626,_r625,_r92;shr.u32 _r627,_r626,5;mul.wide.u32 _d381,_r627,8;add.s64 _d372,_d45,_d381;
+ld.relaxed.gpu.global.u64 _d371,[_d372];add.s32 _r628,_r858,224;and.b32 _r629,_r628,_r92;shr.u32 _r630,_r629,5;mul.wide.u32 _d382,_r630,8;add.s64 _d374,_d45,_d382;
+ld.relaxed.gpu.global.u64 _d373,[_d374];cvt.u32.u64 _r631,_d359;max.u32 _r100,_r86,32;and.b32 _r632,_r858,_r100;setp.ne.b32 _p272,_r632,0;selp.b32 _r633,-1,0,_p272;xor.b32 _r634,_r631,_r633;
+and.b32 _r635,_r858,31;shr.u32 _r636,_r634,_r635;not.b32 _r101,_r636;setp.eq.b32 _p273,_r101,0;mov.b32 _r854,32;@_p273 bra _L134;add.s32 _r637,_r101,-1;not.b32 _r638,_r101;and.b32 _r639,_r638,_r637;
+popc.b32 _r854,_r639;_L134: and.b32 _r99,_r858,-32;add.s32 _r858,_r854,_r858;sub.s32 _r640,_r858,_r99;add.s32 _r641,_r640,-32;setp.lt.s32 _p274,_r641,0;@_p274 bra _L135;cvt.u32.u64 _r642,_d361;
+and.b32 _r643,_r858,_r100;setp.ne.b32 _p275,_r643,0;selp.b32 _r644,-1,0,_p275;xor.b32 _r645,_r642,_r644;and.b32 _r646,_r858,31;shr.u32 _r647,_r645,_r646;not.b32 _r103,_r647;setp.eq.b32 _p276,_r103,0;
+mov.b32 _r857,32;@_p276 bra _L136;add.s32 _r648,_r103,-1;not.b32 _r649,_r103;and.b32 _r650,_r649,_r648;popc.b32 _r857,_r650;_L136: add.s32 _r858,_r857,_r858;_L135: sub.s32 _r651,_r858,_r99;
+add.s32 _r652,_r651,-64;setp.lt.s32 _p277,_r652,0;@_p277 bra _L137;cvt.u32.u64 _r93,_d363;and.b32 _r653,_r858,_r100;setp.ne.b32 _p278,_r653,0;selp.b32 _r654,-1,0,_p278;xor.b32 _r655,_r93,_r654;
+and.b32 _r656,_r858,31;shr.u32 _r657,_r655,_r656;not.b32 _r104,_r657;setp.eq.b32 _p279,_r104,0;mov.b32 _r859,32;@_p279 bra _L138;add.s32 _r658,_r104,-1;not.b32 _r659,_r104;and.b32 _r660,_r659,_r658;
+popc.b32 _r859,_r660;_L138: add.s32 _r858,_r859,_r858;_L137: sub.s32 _r661,_r858,_r99;add.s32 _r662,_r661,-96;setp.lt.s32 _p280,_r662,0;@_p280 bra _L139;cvt.u32.u64 _r94,_d365;
+and.b32 _r663,_r858,_r100;setp.ne.b32 _p281,_r663,0;selp.b32 _r664,-1,0,_p281;xor.b32 _r665,_r94,_r664;and.b32 _r666,_r858,31;shr.u32 _r667,_r665,_r666;not.b32 _r105,_r667;setp.eq.b32 _p282,_r105,0;
+mov.b32 _r860,32;@_p282 bra _L140;add.s32 _r668,_r105,-1;not.b32 _r669,_r105;and.b32 _r670,_r669,_r668;popc.b32 _r860,_r670;_L140: add.s32 _r858,_r860,_r858;_L139: sub.s32 _r671,_r858,_r99;
+add.s32 _r672,_r671,-128;setp.lt.s32 _p283,_r672,0;@_p283 bra _L141;cvt.u32.u64 _r95,_d367;and.b32 _r673,_r858,_r100;setp.ne.b32 _p284,_r673,0;selp.b32 _r674,-1,0,_p284;xor.b32 _r675,_r95,_r674;
+and.b32 _r676,_r858,31;shr.u32 _r677,_r675,_r676;not.b32 _r106,_r677;setp.eq.b32 _p285,_r106,0;mov.b32 _r861,32;@_p285 bra _L142;add.s32 _r678,_r106,-1;not.b32 _r679,_r106;and.b32 _r680,_r679,_r678;
+popc.b32 _r861,_r680;_L142: add.s32 _r858,_r861,_r858;_L141: sub.s32 _r681,_r858,_r99;add.s32 _r682,_r681,-160;setp.lt.s32 _p286,_r682,0;@_p286 bra _L143;cvt.u32.u64 _r96,_d369;
+and.b32 _r683,_r858,_r100;setp.ne.b32 _p287,_r683,0;selp.b32 _r684,-1,0,_p287;xor.b32 _r685,_r96,_r684;and.b32 _r686,_r858,31;shr.u32 _r687,_r685,_r686;not.b32 _r107,_r687;setp.eq.b32 _p288,_r107,0;
+mov.b32 _r862,32;@_p288 bra _L144;add.s32 _r688,_r107,-1;not.b32 _r689,_r107;and.b32 _r690,_r689,_r688;popc.b32 _r862,_r690;_L144: add.s32 _r858,_r862,_r858;_L143: sub.s32 _r691,_r858,_r99;
+add.s32 _r692,_r691,-192;setp.lt.s32 _p289,_r692,0;@_p289 bra _L145;cvt.u32.u64 _r97,_d371;and.b32 _r693,_r858,_r100;setp.ne.b32 _p290,_r693,0;selp.b32 _r694,-1,0,_p290;xor.b32 _r695,_r97,_r694;
+and.b32 _r696,_r858,31;shr.u32 _r697,_r695,_r696;not.b32 _r108,_r697;setp.eq.b32 _p291,_r108,0;mov.b32 _r863,32;@_p291 bra _L146;add.s32 _r698,_r108,-1;not.b32 _r699,_r108;and.b32 _r700,_r699,_r698;
+popc.b32 _r863,_r700;_L146: add.s32 _r858,_r863,_r858;_L145: sub.s32 _r701,_r858,_r99;add.s32 _r702,_r701,-224;setp.lt.s32 _p292,_r702,0;@_p292 bra _L147;cvt.u32.u64 _r98,_d373;
+and.b32 _r703,_r858,_r100;setp.ne.b32 _p293,_r703,0;selp.b32 _r704,-1,0,_p293;xor.b32 _r705,_r98,_r704;and.b32 _r706,_r858,31;shr.u32 _r707,_r705,_r706;not.b32 _r109,_r707;setp.eq.b32 _p294,_r109,0;
+mov.b32 _r864,32;@_p294 bra _L148;add.s32 _r708,_r109,-1;not.b32 _r709,_r109;and.b32 _r710,_r709,_r708;popc.b32 _r864,_r710;_L148: add.s32 _r858,_r864,_r858;_L147: add.s32 _r711,_r99,256;
+setp.ne.b32 _p295,_r858,_r711;sub.s32 _r856,_r858,_r89;setp.lt.s32 _p296,_r856,0;and.pred _p297,_p295,_p296;@_p297 bra _L149;bra.uni _L133;_L149: and.b32 _r712,_r858,31;or.b32 _r713,_r712,32;
+mov.b64 _d386,1;shl.b64 _d385,_d386,_r713;and.b32 _r714,_r858,_r92;shr.u32 _r715,_r714,5;mul.wide.u32 _d387,_r715,8;add.s64 _d384,_d45,_d387;atom.relaxed.gpu.global.or.b64 _d383,[_d384],_d385;
+and.b32 _r716,_r858,_r100;setp.ne.b32 _p298,_r716,0;cvt.u32.u64 _r717,_d383;selp.b32 _r718,-1,0,_p298;xor.b32 _r719,_r717,_r718;shr.u32 _r720,_r719,_r712;not.b32 _r102,_r720;setp.eq.b32 _p299,_r102,0;
+mov.b32 _r855,32;@_p299 bra _L150;add.s32 _r721,_r102,-1;not.b32 _r722,_r102;and.b32 _r723,_r722,_r721;popc.b32 _r855,_r723;_L150: setp.eq.b32 _p300,_r855,0;@_p300 bra _L127;add.s32 _r858,_r855,_r858;
+sub.s32 _r856,_r858,_r89;bra.uni _L133;_L126: mov.b32 _r853,0;bra.uni _L151;_L152: ld.relaxed.gpu.global.u64 _d350,[_d467];and.b64 _d351,_d350,1;setp.ne.b64 _p262,_d351,0;not.pred _p263,_p262;
+@_p263 bra _L125;_L151: .pragma "nounroll";mov.u64 _d48,%%globaltimer;sub.s64 _d49,_d48,_d477;ld.b64 _d345,[_d467+192];ld.b64 _d346,[_d345];shr.u64 _d347,_d346,3;setp.le.u64 _p259,_d49,_d347;
+@_p259 bra _L153;add.s32 _r853,_r853,1;setp.eq.b32 _p260,_r853,8;mov.b64 _d477,_d48;@_p260 bra _L154;_L153: setp.gt.u64 _p261,_d49,32000;@_p261 bra _L155;bra.uni _L152;_L155: shr.u64 _d348,_d49,7;
+min.u64 _d349,_d348,4000;cvt.u32.u64 _r604,_d349;nanosleep.u32 _r604;bra.uni _L152;_L131: fence.acq_rel.sys;_L132: and.b32 _r725,_r858,65535;prmt.b32 _r724,_r725,0,0x123U;
+st.relaxed.sys.global.u32 [_d46],_r724;setp.eq.b64 _p304,_d47,0;@_p304 bra _L129;@_p303 bra _L156;bra.uni _L157;_L156: fence.acq_rel.gpu;bra.uni _L158;_L157: fence.acq_rel.sys;_L158:
+shr.u32 _r726,_r724,8;prmt.b32 _r727,_r87,0,0x123U;shr.u32 _r728,_r727,8;cvt.u64.u32 _d389,_r728;shl.b64 _d390,_d389,32;cvt.u64.u32 _d391,_r726;or.b64 _d388,_d390,_d391;
+st.mmio.relaxed.sys.global.u64 [_d47],_d388;_L129: sub.s32 _r730,_r858,_r90;mul.wide.u32 _d394,_r730,8;not.b64 _d395,_d394;mov.u32 _r729,%%lanemask_lt; shr.u32 _r729,_r729,31;cvt.u64.u32 _d396,_r729;
+or.b64 _d393,_d396,_d395;atom.release.gpu.global.add.u64 _d392,[_d467],_d393;bra.uni _L124;_L154: ld.relaxed.gpu.global.u64 _d478,[_d464];_L159: .pragma "nounroll";shr.u64 _d50,_d478,32;
+setp.ne.b64 _p264,_d50,0;@_p264 bra _L160;or.b64 _d352,_d478,25769803776;atom.release.gpu.global.cas.b64 _d51,[_d464],_d478,_d352;setp.eq.b64 _p268,_d51,_d478;mov.b32 _r865,6;mov.b64 _d478,_d51;
+@_p268 bra _L161;bra.uni _L159;_L117: fence.acq_rel.sys;_L118: shr.u32 _r741,_r738,8;prmt.b32 _r742,_r81,0,0x123U;shr.u32 _r743,_r742,8;cvt.u64.u32 _d408,_r743;shl.b64 _d409,_d408,32;
+cvt.u64.u32 _d410,_r741;or.b64 _d407,_d409,_d410;st.mmio.relaxed.sys.global.u64 [_d40],_d407;_L115: shl.b64 _d413,_d30,3;not.b64 _d414,_d413;mov.u32 _r744,%%lanemask_lt; shr.u32 _r744,_r744,31;
+cvt.u64.u32 _d415,_r744;or.b64 _d412,_d415,_d414;atom.release.gpu.global.add.u64 _d411,[_d467],_d412;mov.b32 _r865,26;bra.uni _L124;_L160: cvt.u32.u64 _r605,_d50;setp.gt.u64 _p265,_d478,111669149695;
+selp.b32 _r91,24,_r605,_p265;mov.b32 _r865,7;setp.eq.b32 _p266,_r91,6;@_p266 bra _L161;setp.eq.b32 _p267,_r91,10;@_p267 bra _L161;mov.b32 _r865,_r91;_L161: mov.b64 _d354,4;
+atom.relaxed.gpu.global.or.b64 _d353,[_d467],_d354;_L124: selp.b32 _r745,0,26,_p220;setp.eq.b32 _p309,_r865,26;selp.b32 _r867,_r745,_r865,_p309;bra.uni _L83;_L74: mov.b32 _r848,0;mov.b32 _r830,_r848;
+@_p112 bra _L162;ld.acquire.gpu.global.u64 _d187,[_d464];setp.gt.u64 _p114,_d187,4294967295;cvt.u32.u64 _r320,_d187;sub.s32 _r321,_r320,_r42;setp.lt.s32 _p115,_r321,0;or.pred _p116,_p114,_p115;
+selp.b32 _r830,1,0,_p116;_L162: { .reg .pred vote; setp.ne.u32 vote,_r830,0; vote.sync.ballot.b32 _r322,vote,_r118; }setp.eq.b32 _p117,_r322,0;@_p117 bra _L73;mov.u64 _d188,%%globaltimer;
+mov.b32 _r843,26;@_p112 bra _L163;ld.relaxed.gpu.global.u64 _d190,[_d467];cvt.u32.u64 _r323,_d190;shr.u32 _r324,_r323,3;setp.ne.b32 _p118,_r324,0;{ .reg .b32 tmp; mov.b64 {tmp,_r325},_d190; }
+sub.s32 _r326,_r325,_r324;and.b32 _r327,_r326,31;setp.eq.b32 _p119,_r327,0;selp.b32 _r328,-31,0,_p119;selp.b32 _r329,_r328,0,_p118;add.s32 _r330,_r42,_r324;sub.s32 _r331,_r325,_r330;
+add.s32 _r332,_r331,_r329;setp.gt.s32 _p120,_r332,-1;@_p120 bra _L163;ld.b64 _d15,[_d467+136];ld.v2.b64 {_d16,_d17},[_d467+144];ld.v4.b32 {_r43,_r44,_r45,_r333},[_d467+160];mov.b64 _d192,2;
+atom.release.gpu.global.or.b64 _d191,[_d467],_d192;and.b64 _d193,_d191,2;setp.ne.b64 _p121,_d193,0;@_p121 bra _L163;and.b64 _d194,_d191,1;setp.ne.b64 _p122,_d194,0;not.pred _p123,_p122;
+@_p123 bra _L164;mov.u64 _d468,%%globaltimer;ld.relaxed.gpu.global.u64 _d195,[_d467];and.b64 _d196,_d195,1;setp.ne.b64 _p124,_d196,0;not.pred _p125,_p124;@_p125 bra _L164;bra.uni _L165;_L164:
+mov.b64 _d208,3;atom.acquire.gpu.global.xor.b64 _d207,[_d467],_d208;{ .reg .b32 tmp; mov.b64 {tmp,_r46},_d207; }cvt.u32.u64 _r336,_d207;shr.u32 _r337,_r336,3;sub.s32 _r47,_r46,_r337;
+shr.u64 _d209,_d207,2;and.b64 _d210,_d209,1;setp.ne.b64 _p136,_d210,0;setp.eq.b32 _p137,_r337,0;or.pred _p138,_p136,_p137;mov.b32 _r836,_r47;@_p138 bra _L166;bra.uni _L167;_L166:
+setp.eq.b32 _p169,_r836,_r47;@_p169 bra _L168;and.b32 _r67,_r45,1;setp.eq.b32 _p170,_r67,0;@_p170 bra _L169;bra.uni _L170;_L169: fence.acq_rel.gpu;bra.uni _L171;_L86: cvt.u64.u32 _d474,_r867;_L77:
+setp.ne.b64 _p327,_d474,0;bar.warp.sync _r118;selp.b32 _r757,1,0,_p327;{ .reg .pred vote; setp.ne.u32 vote,_r757,0; vote.sync.ballot.b32 _r756,vote,_r118; }setp.eq.b32 _p328,_r756,0;mov.b32 _r848,0;
+@_p328 bra _L172;mov.b32 _r868,32;@_p357 bra _L173;add.s32 _r758,_r118,-1;not.b32 _r759,_r118;and.b32 _r760,_r759,_r758;popc.b32 _r868,_r760;_L173: cvt.u32.u64 _r762,_d474;
+shfl.sync.idx.b32 _r761,_r762,_r868,31,_r118;setp.gt.u32 _p329,_r761,25;selp.b32 _r848,24,_r761,_p329;_L172: mov.u64 _d422,%%globaltimer;sub.s64 _d424,_d422,_d269;setp.lt.u64 _p330,_d424,50000;
+or.pred _p331,_p112,_p330;@_p331 bra _L174;atom.relaxed.gpu.global.add.u64 _d423,[_d463],_d424;_L174: @_p366 bra _L175;bra.uni _L70;_L175: mov.b32 _r764,-1;
+atom.relaxed.gpu.global.add.u32 _r763,[_d461],_r764;bra.uni _L70;_L176: setp.eq.b32 _p167,_r833,0;@_p167 bra _L166;add.s32 _r836,_r833,_r836;sub.s32 _r834,_r836,_r46;_L177: setp.lt.s32 _p168,_r834,0;
+@_p168 bra _L167;bra.uni _L166;_L167: .pragma "nounroll";add.s32 _r49,_r43,-1;and.b32 _r338,_r836,_r49;shr.u32 _r339,_r338,5;mul.wide.u32 _d227,_r339,8;add.s64 _d212,_d15,_d227;
+ld.relaxed.gpu.global.u64 _d211,[_d212];add.s32 _r340,_r836,32;and.b32 _r341,_r340,_r49;shr.u32 _r342,_r341,5;mul.wide.u32 _d228,_r342,8;add.s64 _d214,_d15,_d228;
+ld.relaxed.gpu.global.u64 _d213,[_d214];add.s32 _r343,_r836,64;and.b32 _r344,_r343,_r49;shr.u32 _r345,_r344,5;mul.wide.u32 _d229,_r345,8;add.s64 _d216,_d15,_d229;
+ld.relaxed.gpu.global.u64 _d215,[_d216];add.s32 _r346,_r836,96;and.b32 _r347,_r346,_r49;shr.u32 _r348,_r347,5;mul.wide.u32 _d230,_r348,8;add.s64 _d218,_d15,_d230;
+ld.relaxed.gpu.global.u64 _d217,[_d218];add.s32 _r349,_r836,128;and.b32 _r350,_r349,_r49;shr.u32 _r351,_r350,5;mul.wide.u32 _d231,_r351,8;add.s64 _d220,_d15,_d231;
+ld.relaxed.gpu.global.u64 _d219,[_d220];add.s32 _r352,_r836,160;and.b32 _r353,_r352,_r49;shr.u32 _r354,_r353,5;mul.wide.u32 _d232,_r354,8;add.s64 _d222,_d15,_d232;
+ld.relaxed.gpu.global.u64 _d221,[_d222];add.s32 _r355,_r836,192;and.b32 _r356,_r355,_r49;shr.u32 _r357,_r356,5;mul.wide.u32 _d233,_r357,8;add.s64 _d224,_d15,_d233;
+ld.relaxed.gpu.global.u64 _d223,[_d224];add.s32 _r358,_r836,224;and.b32 _r359,_r358,_r49;shr.u32 _r360,_r359,5;mul.wide.u32 _d234,_r360,8;add.s64 _d226,_d15,_d234;
+ld.relaxed.gpu.global.u64 _d225,[_d226];cvt.u32.u64 _r361,_d211;max.u32 _r57,_r43,32;and.b32 _r362,_r836,_r57;setp.ne.b32 _p139,_r362,0;selp.b32 _r363,-1,0,_p139;xor.b32 _r364,_r361,_r363;
+and.b32 _r365,_r836,31;shr.u32 _r366,_r364,_r365;not.b32 _r58,_r366;setp.eq.b32 _p140,_r58,0;mov.b32 _r832,32;@_p140 bra _L178;add.s32 _r367,_r58,-1;not.b32 _r368,_r58;and.b32 _r369,_r368,_r367;
+popc.b32 _r832,_r369;_L178: and.b32 _r56,_r836,-32;add.s32 _r836,_r832,_r836;sub.s32 _r370,_r836,_r56;add.s32 _r371,_r370,-32;setp.lt.s32 _p141,_r371,0;@_p141 bra _L179;cvt.u32.u64 _r372,_d213;
+and.b32 _r373,_r836,_r57;setp.ne.b32 _p142,_r373,0;selp.b32 _r374,-1,0,_p142;xor.b32 _r375,_r372,_r374;and.b32 _r376,_r836,31;shr.u32 _r377,_r375,_r376;not.b32 _r60,_r377;setp.eq.b32 _p143,_r60,0;
+mov.b32 _r835,32;@_p143 bra _L180;add.s32 _r378,_r60,-1;not.b32 _r379,_r60;and.b32 _r380,_r379,_r378;popc.b32 _r835,_r380;_L180: add.s32 _r836,_r835,_r836;_L179: sub.s32 _r381,_r836,_r56;
+add.s32 _r382,_r381,-64;setp.lt.s32 _p144,_r382,0;@_p144 bra _L181;cvt.u32.u64 _r50,_d215;and.b32 _r383,_r836,_r57;setp.ne.b32 _p145,_r383,0;selp.b32 _r384,-1,0,_p145;xor.b32 _r385,_r50,_r384;
+and.b32 _r386,_r836,31;shr.u32 _r387,_r385,_r386;not.b32 _r61,_r387;setp.eq.b32 _p146,_r61,0;mov.b32 _r837,32;@_p146 bra _L182;add.s32 _r388,_r61,-1;not.b32 _r389,_r61;and.b32 _r390,_r389,_r388;
+popc.b32 _r837,_r390;_L182: add.s32 _r836,_r837,_r836;_L181: sub.s32 _r391,_r836,_r56;add.s32 _r392,_r391,-96;setp.lt.s32 _p147,_r392,0;@_p147 bra _L183;cvt.u32.u64 _r51,_d217;
+and.b32 _r393,_r836,_r57;setp.ne.b32 _p148,_r393,0;selp.b32 _r394,-1,0,_p148;xor.b32 _r395,_r51,_r394;and.b32 _r396,_r836,31;shr.u32 _r397,_r395,_r396;not.b32 _r62,_r397;setp.eq.b32 _p149,_r62,0;
+mov.b32 _r838,32;@_p149 bra _L184;add.s32 _r398,_r62,-1;not.b32 _r399,_r62;and.b32 _r400,_r399,_r398;popc.b32 _r838,_r400;_L184: add.s32 _r836,_r838,_r836;_L183: sub.s32 _r401,_r836,_r56;
+add.s32 _r402,_r401,-128;setp.lt.s32 _p150,_r402,0;@_p150 bra _L185;cvt.u32.u64 _r52,_d219;and.b32 _r403,_r836,_r57;setp.ne.b32 _p151,_r403,0;selp.b32 _r404,-1,0,_p151;xor.b32 _r405,_r52,_r404;
+and.b32 _r406,_r836,31;shr.u32 _r407,_r405,_r406;not.b32 _r63,_r407;setp.eq.b32 _p152,_r63,0;mov.b32 _r839,32;@_p152 bra _L186;add.s32 _r408,_r63,-1;not.b32 _r409,_r63;and.b32 _r410,_r409,_r408;
+popc.b32 _r839,_r410;_L186: add.s32 _r836,_r839,_r836;_L185: sub.s32 _r411,_r836,_r56;add.s32 _r412,_r411,-160;setp.lt.s32 _p153,_r412,0;@_p153 bra _L187;cvt.u32.u64 _r53,_d221;
+and.b32 _r413,_r836,_r57;setp.ne.b32 _p154,_r413,0;selp.b32 _r414,-1,0,_p154;xor.b32 _r415,_r53,_r414;and.b32 _r416,_r836,31;shr.u32 _r417,_r415,_r416;not.b32 _r64,_r417;setp.eq.b32 _p155,_r64,0;
+mov.b32 _r840,32;@_p155 bra _L188;add.s32 _r418,_r64,-1;not.b32 _r419,_r64;and.b32 _r420,_r419,_r418;popc.b32 _r840,_r420;_L188: add.s32 _r836,_r840,_r836;_L187: sub.s32 _r421,_r836,_r56;
+add.s32 _r422,_r421,-192;setp.lt.s32 _p156,_r422,0;@_p156 bra _L189;cvt.u32.u64 _r54,_d223;and.b32 _r423,_r836,_r57;setp.ne.b32 _p157,_r423,0;selp.b32 _r424,-1,0,_p157;xor.b32 _r425,_r54,_r424;
+and.b32 _r426,_r836,31;shr.u32 _r427,_r425,_r426;not.b32 _r65,_r427;setp.eq.b32 _p158,_r65,0;mov.b32 _r841,32;@_p158 bra _L190;add.s32 _r428,_r65,-1;not.b32 _r429,_r65;and.b32 _r430,_r429,_r428;
+popc.b32 _r841,_r430;_L190: add.s32 _r836,_r841,_r836;_L189: sub.s32 _r431,_r836,_r56;add.s32 _r432,_r431,-224;setp.lt.s32 _p159,_r432,0;@_p159 bra _L191;cvt.u32.u64 _r55,_d225;
+and.b32 _r433,_r836,_r57;setp.ne.b32 _p160,_r433,0;selp.b32 _r434,-1,0,_p160;xor.b32 _r435,_r55,_r434;and.b32 _r436,_r836,31;shr.u32 _r437,_r435,_r436;not.b32 _r66,_r437;setp.eq.b32 _p161,_r66,0;
+mov.b32 _r842,32;@_p161 bra _L192;add.s32 _r438,_r66,-1;not.b32 _r439,_r66;and.b32 _r440,_r439,_r438;popc.b32 _r842,_r440;_L192: add.s32 _r836,_r842,_r836;_L191: add.s32 _r441,_r56,256;
+setp.ne.b32 _p162,_r836,_r441;sub.s32 _r834,_r836,_r46;setp.lt.s32 _p163,_r834,0;and.pred _p164,_p162,_p163;@_p164 bra _L193;bra.uni _L177;_L193: and.b32 _r442,_r836,31;or.b32 _r443,_r442,32;
+mov.b64 _d238,1;shl.b64 _d237,_d238,_r443;and.b32 _r444,_r836,_r49;shr.u32 _r445,_r444,5;mul.wide.u32 _d239,_r445,8;add.s64 _d236,_d15,_d239;atom.relaxed.gpu.global.or.b64 _d235,[_d236],_d237;
+and.b32 _r446,_r836,_r57;setp.ne.b32 _p165,_r446,0;cvt.u32.u64 _r447,_d235;selp.b32 _r448,-1,0,_p165;xor.b32 _r449,_r447,_r448;shr.u32 _r450,_r449,_r442;not.b32 _r59,_r450;setp.eq.b32 _p166,_r59,0;
+mov.b32 _r833,32;@_p166 bra _L176;add.s32 _r451,_r59,-1;not.b32 _r452,_r59;and.b32 _r453,_r452,_r451;popc.b32 _r833,_r453;bra.uni _L176;_L165: mov.b32 _r831,0;bra.uni _L194;_L195:
+ld.relaxed.gpu.global.u64 _d202,[_d467];and.b64 _d203,_d202,1;setp.ne.b64 _p129,_d203,0;not.pred _p130,_p129;@_p130 bra _L164;_L194: .pragma "nounroll";mov.u64 _d18,%%globaltimer;
+sub.s64 _d19,_d18,_d468;ld.b64 _d197,[_d467+192];ld.b64 _d198,[_d197];shr.u64 _d199,_d198,3;setp.le.u64 _p126,_d19,_d199;@_p126 bra _L196;add.s32 _r831,_r831,1;setp.eq.b32 _p127,_r831,8;
+mov.b64 _d468,_d18;@_p127 bra _L197;_L196: setp.gt.u64 _p128,_d19,32000;@_p128 bra _L198;bra.uni _L195;_L198: shr.u64 _d200,_d19,7;min.u64 _d201,_d200,4000;cvt.u32.u64 _r334,_d201;nanosleep.u32 _r334;
+bra.uni _L195;_L170: fence.acq_rel.sys;_L171: and.b32 _r455,_r836,65535;prmt.b32 _r454,_r455,0,0x123U;st.relaxed.sys.global.u32 [_d16],_r454;setp.eq.b64 _p171,_d17,0;@_p171 bra _L168;@_p170 bra _L199;
+bra.uni _L200;_L199: fence.acq_rel.gpu;bra.uni _L201;_L200: fence.acq_rel.sys;_L201: shr.u32 _r456,_r454,8;prmt.b32 _r457,_r44,0,0x123U;shr.u32 _r458,_r457,8;cvt.u64.u32 _d241,_r458;
+shl.b64 _d242,_d241,32;cvt.u64.u32 _d243,_r456;or.b64 _d240,_d242,_d243;st.mmio.relaxed.sys.global.u64 [_d17],_d240;_L168: sub.s32 _r460,_r836,_r47;mul.wide.u32 _d246,_r460,8;not.b64 _d247,_d246;
+mov.u32 _r459,%%lanemask_lt; shr.u32 _r459,_r459,31;cvt.u64.u32 _d248,_r459;or.b64 _d245,_d248,_d247;atom.release.gpu.global.add.u64 _d244,[_d467],_d245;_L163: mov.u64 _d249,%%globaltimer;
+mov.b64 _d470,0;@_p112 bra _L202;max.u64 _d189,_d13,_d188;sub.s64 _d14,_d189,_d188;ld.b64 _d22,[_d467+192];mov.pred _p363,0;_L203: .pragma "nounroll";setp.ne.b32 _p172,_r843,26;mov.b32 _r846,_r843;
+@_p172 bra _L204;ld.acquire.gpu.global.u64 _d473,[_d464];setp.gt.u64 _p173,_d473,4294967295;cvt.u32.u64 _r461,_d473;sub.s32 _r844,_r461,_r42;setp.gt.s32 _p174,_r844,-1;or.pred _p175,_p173,_p174;
+@_p175 bra _L205;ld.b32 _r462,[_d467+168];and.b32 _r68,_r462,1;setp.eq.b32 _p176,_r68,0;add.s64 _d257,_d467,536;@_p176 bra _L206;bra.uni _L207;_L206: ld.b64 _d23,[_d467+176];add.s64 _d250,_d23,60;
+ld.acquire.sys.global.u32 _r466,[_d250];prmt.b32 _r69,_r466,0,0x123U;and.b32 _r467,_r69,240;setp.ne.b32 _p179,_r467,208;@_p179 bra _L208;add.s64 _d255,_d23,52;ld.relaxed.sys.global.u32 _r469,[_d255];
+ld.b64 _d24,[_d467+264];setp.eq.b64 _p181,_d24,0;@_p181 bra _L209;ld.acquire.sys.global.u32 _r471,[_d24];setp.ne.b32 _p182,_r471,0;mov.b64 _d471,34359738368;@_p182 bra _L210;_L209:
+shr.u32 _r470,_r469,24;cvt.u16.u32 _s1,_r470;add.s16 _s6,_s1,-18;setp.lt.u16 _p183,_s6,2;@_p183 bra _L211;mov.b64 _d471,34359738368;setp.eq.b16 _p184,_s1,240;@_p184 bra _L210;setp.ne.b16 _p185,_s1,21;
+@_p185 bra _L212;bra.uni _L210;_L212: mov.b64 _d471,30064771072;bra.uni _L210;_L207: ld.relaxed.gpu.global.u32 _r463,[_d257];setp.eq.b32 _p177,_r463,0;@_p177 bra _L213;bra.uni _L214;_L213:
+mov.b32 _r465,1;atom.relaxed.gpu.global.or.b32 _r464,[_d257],_r465;setp.eq.b32 _p178,_r464,0;@_p178 bra _L206;bra.uni _L214;_L208: add.s32 _r468,_r69,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r468; }
+cvt.u16.u64 _s4,_d473;setp.eq.b16 _p180,_s3,_s4;@_p180 bra _L215;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d251,_s5;add.s64 _d252,_d473,_d251;and.b64 _d254,_d252,4294967295;
+atom.release.gpu.global.cas.b64 _d253,[_d464],_d473,_d254;bra.uni _L215;_L211: mov.b64 _d471,38654705664;_L210: ld.relaxed.gpu.global.u64 _d472,[_d464];_L216: .pragma "nounroll";
+setp.gt.u64 _p186,_d472,4294967295;@_p186 bra _L215;or.b64 _d256,_d472,_d471;atom.release.gpu.global.cas.b64 _d25,[_d464],_d472,_d256;setp.eq.b64 _p187,_d25,_d472;mov.b64 _d472,_d25;@_p187 bra _L215;
+bra.uni _L216;_L215: @_p176 bra _L214;mov.b32 _r472,0;st.relaxed.gpu.global.u32 [_d257],_r472;_L214: ld.acquire.gpu.global.u64 _d473,[_d464];cvt.u32.u64 _r473,_d473;sub.s32 _r844,_r473,_r42;_L205:
+setp.lt.u64 _p188,_d473,4294967296;setp.lt.s32 _p189,_r844,0;mov.b32 _r846,26;and.pred _p190,_p188,_p189;@_p190 bra _L204;{ .reg .b32 tmp; mov.b64 {tmp,_r474},_d473; }
+setp.gt.u64 _p191,_d473,111669149695;selp.b32 _r70,24,_r474,_p191;mov.b32 _r845,7;setp.eq.b32 _p192,_r70,10;@_p192 bra _L217;setp.eq.b32 _p193,_r70,6;@_p193 bra _L217;setp.ne.b32 _p194,_r70,0;
+@_p194 bra _L218;mov.b32 _r845,26;bra.uni _L217;_L218: mov.b32 _r845,_r70;_L217: setp.eq.b32 _p195,_r845,26;selp.b32 _r846,0,_r845,_p195;_L204: setp.eq.b32 _p196,_r846,26;@_p196 bra _L219;
+bra.uni _L220;_L219: mov.b64 _d470,6;@_p363 bra _L202;mov.u64 _d258,%%globaltimer;sub.s64 _d26,_d258,_d249;min.u64 _d259,_d14,3000;setp.gt.u64 _p197,_d259,_d26;@_p197 bra _L221;shr.u64 _d260,_d258,17;
+cvt.u32.u64 _r475,_d260;or.b32 _r479,_r475,1;add.s64 _d261,_d22,32;ld.relaxed.gpu.global.u32 _r478,[_d261];sub.s32 _r476,_r478,_r479;setp.lt.u32 _p198,_r476,3;@_p198 bra _L221;
+setp.ne.b32 _p199,_r478,0;@_p199 bra _L222;bra.uni _L223;_L222: atom.relaxed.gpu.global.cas.b32 _r477,[_d261],_r478,_r479;setp.eq.b32 _p200,_r477,_r478;@_p200 bra _L223;bra.uni _L221;_L223:
+ld.b64 _d27,[_d22+24];setp.eq.b64 _p201,_d27,0;mov.pred _p364,0;@_p201 bra _L224;ld.relaxed.sys.global.u32 _r480,[_d27];setp.ne.b32 _p364,_r480,0;_L224: setp.eq.b32 _p202,_r478,0;
+xor.pred _p203,_p202,_p364;not.pred _p204,_p203;@_p204 bra _L225;selp.b32 _r481,0,_r479,_p364;st.relaxed.gpu.global.u32 [_d261],_r481;_L225: mov.b64 _d470,10;@_p364 bra _L202;_L221:
+setp.ge.u64 _p363,_d26,_d14;setp.lt.u64 _p205,_d26,32001;@_p205 bra _L203;shr.u64 _d262,_d26,7;min.u64 _d263,_d262,4000;cvt.u32.u64 _r482,_d263;nanosleep.u32 _r482;bra.uni _L203;_L220:
+cvt.u64.u32 _d470,_r846;_L202: setp.ne.b64 _p206,_d470,0;bar.warp.sync _r118;selp.b32 _r484,1,0,_p206;{ .reg .pred vote; setp.ne.u32 vote,_r484,0; vote.sync.ballot.b32 _r483,vote,_r118; }
+setp.eq.b32 _p207,_r483,0;mov.b32 _r848,0;@_p207 bra _L226;mov.b32 _r847,32;@_p357 bra _L227;add.s32 _r485,_r118,-1;not.b32 _r486,_r118;and.b32 _r487,_r486,_r485;popc.b32 _r847,_r487;_L227:
+cvt.u32.u64 _r489,_d470;shfl.sync.idx.b32 _r488,_r489,_r847,31,_r118;setp.gt.u32 _p208,_r488,25;selp.b32 _r848,24,_r488,_p208;_L226: mov.u64 _d264,%%globaltimer;sub.s64 _d266,_d264,_d249;
+setp.lt.u64 _p209,_d266,50000;or.pred _p210,_p112,_p209;@_p210 bra _L73;atom.relaxed.gpu.global.add.u64 _d265,[_d463],_d266;bra.uni _L73;_L197: ld.relaxed.gpu.global.u64 _d469,[_d464];_L228:
+.pragma "nounroll";shr.u64 _d20,_d469,32;setp.ne.b64 _p131,_d20,0;@_p131 bra _L229;or.b64 _d204,_d469,25769803776;atom.release.gpu.global.cas.b64 _d21,[_d464],_d469,_d204;setp.eq.b64 _p135,_d21,_d469;
+mov.b32 _r843,6;mov.b64 _d469,_d21;@_p135 bra _L230;bra.uni _L228;_L229: cvt.u32.u64 _r335,_d20;setp.gt.u64 _p132,_d469,111669149695;selp.b32 _r48,24,_r335,_p132;mov.b32 _r843,7;
+setp.eq.b32 _p133,_r48,6;@_p133 bra _L230;setp.eq.b32 _p134,_r48,10;@_p134 bra _L230;mov.b32 _r843,_r48;_L230: mov.b64 _d206,4;atom.relaxed.gpu.global.or.b64 _d205,[_d467],_d206;bra.uni _L163;_L76:
+not.pred _p332,_p1;and.pred _p333,_p109,_p332;mov.b32 _r870,0;@_p333 bra _L231;bra.uni _L71;_L231: setp.ne.b32 _p334,_r848,0;@_p334 bra _L232;bra.uni _L233;_L232:
+ld.relaxed.gpu.global.u64 _d425,[_d462];setp.ne.b32 _p337,_r848,8;mov.b32 _r869,3;@_p337 bra _L234;ld.b32 _r767,[_d467+248];ld.relaxed.gpu.global.u64 _d426,[_d467];and.b64 _d427,_d426,4;
+setp.eq.b64 _p338,_d427,0;@_p338 bra _L235;bra.uni _L234;_L235: @_p365 bra _L236;ld.acquire.gpu.global.u64 _d428,[_d464];ld.b64 _d430,[_d467+176];add.s64 _d429,_d430,60;
+ld.acquire.sys.global.u32 _r769,[_d429];prmt.b32 _r112,_r769,0,0x123U;and.b32 _r770,_r112,240;setp.ne.b32 _p339,_r770,208;mov.pred _p369,-1;@_p339 bra _L237;add.s64 _d431,_d430,52;
+ld.relaxed.sys.global.u32 _r771,[_d431];and.b32 _r772,_r771,-16777216;setp.eq.b32 _p369,_r772,-268435456;_L237: cvt.u32.u64 _r765,_d425;{ .reg .b32 tmp; mov.b64 {tmp,_r766},_d425; }
+setp.ne.b32 _p335,_r767,0;setp.eq.b32 _p336,_r42,_r766;selp.b32 _r768,_r765,_r42,_p336;selp.b32 _r111,_r768,_r42,_p335;add.s32 _r773,_r112,65536;shr.u32 _r774,_r773,16;cvt.u32.u64 _r775,_d428;
+sub.s32 _r776,_r774,_r775;and.b32 _r777,_r776,65535;selp.b32 _r778,_r777,0,_p369;sub.s32 _r779,_r775,_r111;add.s32 _r780,_r779,_r778;setp.lt.s32 _p340,_r780,0;@_p340 bra _L234;_L236:
+add.s64 _d433,_d467,520;ld.relaxed.gpu.global.u64 _d432,[_d433];cvt.u64.u32 _d435,_r42;or.b64 _d434,_d435,4294967296;setp.eq.b64 _p341,_d432,_d434;selp.b32 _r869,1,2,_p341;
+st.relaxed.gpu.global.u64 [_d433],_d434;_L234: setp.eq.b32 _p342,_r869,2;mov.b32 _r870,2;@_p342 bra _L71;add.s32 _r781,_r848,-6;and.b32 _r782,_r781,-5;setp.eq.b32 _p343,_r782,0;mov.b32 _r870,_r869;
+@_p343 bra _L71;add.s64 _d436,_d467,552;mov.b32 _r783,1;st.relaxed.gpu.global.u32 [_d436],_r783;mov.b32 _r870,_r869;bra.uni _L71;_L233: cvt.u64.u32 _d439,_r42;or.b64 _d438,_d439,4294967296;
+add.s64 _d437,_d467,520;st.relaxed.gpu.global.u64 [_d437],_d438;mov.b32 _r870,0;mov.b32 _r848,_r870;_L71: setp.ne.b32 _p344,_r848,0;@_p344 bra _L238;bra.uni _L64;_L238: setp.eq.b32 _p345,_r870,3;
+selp.b32 _r785,1,0,_p345;{ .reg .pred vote; setp.ne.u32 vote,_r785,0; vote.sync.ballot.b32 _r784,vote,_r118; }setp.eq.b32 _p346,_r784,0;@_p346 bra _L64;bra.uni _L239;_L66: setp.eq.b32 _p353,_r829,_r4;
+@_p353 bra _L60;add.s32 _r829,_r829,1;bra.uni _L62;_L239: setp.ne.b64 _p347,_d55,0;and.pred _p348,_p347,_p109;@_p348 bra _L240;bra.uni _L61;_L240: ld.b64 _d54,[_d467+192];ld.b64 _d440,[_d54+96];
+setp.eq.b64 _p349,_d440,0;@_p349 bra _L61;add.s64 _d441,_d54,104;mov.b32 _r787,1;atom.relaxed.gpu.global.add.u32 _r786,[_d441],_r787;add.s32 _r113,_r786,1;and.b32 _r114,_r113,15;
+shl.b32 _r789,_r787,_r114;add.s64 _d455,_d54,108;atom.acquire.gpu.global.or.b32 _r788,[_d455],_r789;and.b32 _r790,_r789,_r788;setp.ne.b32 _p350,_r790,0;@_p350 bra _L61;ld.b64 _d456,[_d54+96];
+mul.wide.u32 _d457,_r114,64;add.s64 _d442,_d456,_d457;mov.b64 _d443,0;st.relaxed.sys.global.u64 [_d442],_d443;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d444,[_d467];shr.u64 _d449,_d444,32;
+ld.acquire.gpu.global.u64 _d445,[_d464];and.b64 _d447,_d445,4294967295;add.s64 _d446,_d442,40;st.relaxed.sys.global.u64 [_d446],_d447;add.s64 _d448,_d442,32;st.relaxed.sys.global.u64 [_d448],_d449;
+add.s64 _d450,_d442,24;st.relaxed.sys.global.u64 [_d450],_d443;add.s64 _d451,_d442,16;st.relaxed.sys.global.u64 [_d451],_d467;shl.b32 _r798,_r848,16;or.b32 _r799,_r798,773;mov.u32 _r791,%%ctaid.x;
+mov.u32 _r792,%%ctaid.y;mov.u32 _r793,%%ctaid.z;mov.u32 _r794,%%nctaid.y;mad.lo.s32 _r800,_r794,_r793,_r792;mov.u32 _r795,%%nctaid.x;mad.lo.s32 _r801,_r800,_r795,_r791;cvt.u64.u32 _d458,_r801;
+shl.b64 _d459,_d458,32;cvt.u64.u32 _d460,_r799;or.b64 _d453,_d459,_d460;add.s64 _d452,_d442,8;st.relaxed.sys.global.u64 [_d452],_d453;cvt.u64.u32 _d454,_r113;st.release.sys.global.u64 [_d442],_d454;
+not.b32 _r797,_r789;atom.release.gpu.global.and.b32 _r796,[_d455],_r797;bra.uni _L61;_L0: setp.eq.b32 _p356,_r848,26;selp.b32 _r804,0,_r848,_p356;mov.b32 _v0,_r804;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(peer, 0)), "l"(peal_detail::word(peer, 1)), "r"((unsigned)channel), "l"((unsigned long long)timeout_ns)
         : "memory");
@@ -489,268 +624,336 @@ mov.b32 _v0,_r591;_end: mov.b32 %0,_v0;})ptx"
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_flush_block(peal_peer_t peer, uint32_t channel, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<296>;.reg .b16 _s<11>;.reg .b32 _r<676>;.reg .b64 _d<371>;mov.b64 _d49,%1;mov.b64 _d1,%2;mov.u32 _r90,%6;setp.ne.b32 _p3,_r90,0;mov.u32 _r91,%%ntid.x;
-mov.u32 _r92,%%ntid.y;mov.u32 _r93,%%tid.z;mov.u32 _r94,%%tid.y;mad.lo.s32 _r97,_r93,_r92,_r94;mov.u32 _r95,%%tid.x;mad.lo.s32 _r1,_r97,_r91,_r95;mul.lo.s32 _r98,_r92,_r91;mov.u32 _r96,%%ntid.z;
-mul.lo.s32 _r2,_r98,_r96;@_p3 bra _L0;bra.uni _L1;_L0: and.b32 _r100,_r1,-128;sub.s32 _r101,_r2,_r100;min.u32 _r102,_r101,128;and.b32 _r103,_r102,31;setp.eq.b32 _p4,_r103,0;and.b32 _r104,_r102,224;
-add.s32 _r105,_r104,32;selp.b32 _r5,_r102,_r105,_p4;shr.u32 _r106,_r1,7;sub.s32 _r6,15,_r106;and.b32 _r631,_r1,127;mov.u32 _r99,%5;shl.b32 _r107,_r106,3;add.s32 _r4,_r107,_r99;bra.uni _L2;_L1:
-mov.b32 _r109,1;mov.b32 _r5,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r109,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r108,_r5,_r5,vote; @!part barrier.red.popc.u32 _r108,0,vote; }
-setp.eq.b32 _p5,_r108,_r2;mov.b32 _r631,_r1;@_p5 bra _L3;mov.b32 _r111,-1;{ .reg .pred vote; setp.ne.u32 vote,_r109,0; vote.sync.ballot.b32 _r110,vote,_r111; }mov.u32 _r112,%%lanemask_lt;
-and.b32 _r113,_r112,_r110;popc.b32 _r631,_r113;setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r116,0;mov.b32 _r629,_r116;mov.b32 _r630,_r116;_L4: .pragma "nounroll";
-setp.eq.b32 _p7,_r3,_r630;selp.b32 _r115,1,0,_p7;{ .reg .pred vote,part; setp.ne.u32 vote,_r115,0; setp.ne.u32 part,_r116,0;
-@part barrier.red.popc.u32 _r114,_r116,_r116,vote; @!part barrier.red.popc.u32 _r114,0,vote; }setp.lt.u32 _p8,_r630,_r3;selp.b32 _r117,_r114,0,_p8;add.s32 _r631,_r117,_r631;add.s32 _r630,_r630,1;
-add.s32 _r629,_r629,32;setp.lt.u32 _p9,_r629,_r2;@_p9 bra _L4;_L3: mov.u32 _r4,%5;mov.b32 _r6,_r5;_L2: mov.b32 _r119,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r119,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r118,_r6,_r5,vote; @!part barrier.red.popc.u32 _r118,0,vote; }shr.u64 _d45,_d1,59;setp.ne.b64 _p10,_d45,5;setp.ne.b64 _p11,_d45,0;selp.b32 _r120,11,1,_p11;
-selp.b32 _r652,_r120,1,_p10;and.b64 _d46,_d1,-72057594037927936;setp.ne.b64 _p12,_d46,3386706919782612992;setp.eq.b64 _p13,_d49,0;or.pred _p14,_p12,_p13;@_p14 bra _L5;mov.b32 _r89,%3;
-ld.relaxed.gpu.global.v2.u64 {_d47,_d48},[_d49];add.s64 _d52,_d49,16;ld.relaxed.gpu.global.v2.u64 {_d50,_d51},[_d52];setp.eq.b32 _p15,_r89,-1;shr.u64 _d53,_d1,48;cvt.u32.u64 _r123,_d53;
-and.b32 _r8,_r123,255;selp.b32 _r9,_r8,_r89,_p15;shr.u64 _d54,_d51,40;cvt.u32.u64 _r124,_d54;cvt.u32.u64 _r125,_d1;setp.ne.b32 _p16,_r124,_r125;setp.gt.u32 _p17,_r9,_r8;selp.b32 _r126,5,26,_p17;
-selp.b32 _r652,2,_r126,_p16;or.pred _p18,_p16,_p17;selp.b32 _r122,1,0,_p18;{ .reg .pred vote,part; setp.ne.u32 vote,_r122,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r121,_r6,_r5,vote; @!part barrier.red.popc.u32 _r121,0,vote; }setp.eq.b32 _p19,_r121,0;setp.eq.b32 _p282,_r631,0;setp.ne.b32 _p283,_r631,0;@_p19 bra _L6;@_p283 bra _L7;
-setp.eq.b32 _p20,_r652,26;selp.b32 _r127,2,_r652,_p20;st.shared.u32 [_r4],_r127;_L7: selp.b32 _r129,1,0,_p282;{ .reg .pred vote,part; setp.ne.u32 vote,_r129,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r128,_r6,_r5,vote; @!part barrier.red.popc.u32 _r128,0,vote; }ld.shared.u32 _r130,[_r4];mov.b32 _r132,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r132,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r131,_r6,_r5,vote; @!part barrier.red.popc.u32 _r131,0,vote; }setp.gt.u32 _p21,_r130,25;
-selp.b32 _r652,24,_r130,_p21;_L6: setp.ne.b32 _p22,_r652,26;@_p22 bra _L5;{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d51; }selp.b32 _r634,0,_r89,_p15;setp.eq.b32 _p23,_r634,_r9;mov.b32 _r18,-1;@_p23 bra _L8;
-@_p283 bra _L9;and.b32 _r133,_r7,32;setp.ne.b32 _p24,_r133,0;mov.b32 _r633,-1;@_p24 bra _L10;ld.b32 _r10,[_d50+240];mov.b32 _r633,0;mov.b32 _r632,_r633;bra.uni _L11;_L12: selp.b32 _r158,1,0,_p45;
-and.b32 _r159,_r14,31;shl.b32 _r160,_r158,_r159;or.b32 _r633,_r160,_r17;add.s32 _r632,_r632,4;setp.le.u32 _p46,_r632,_r8;@_p46 bra _L11;bra.uni _L10;_L11: .pragma "nounroll";setp.ne.b32 _p25,_r10,0;
-min.u32 _r11,_r8,_r632;mul.wide.u32 _d71,_r11,640;add.s64 _d56,_d50,_d71;ld.relaxed.gpu.global.u64 _d55,[_d56];add.s64 _d58,_d56,384;ld.relaxed.gpu.global.u64 _d57,[_d58];add.s32 _r134,_r632,1;
-min.u32 _r12,_r8,_r134;mul.wide.u32 _d72,_r12,640;add.s64 _d60,_d50,_d72;ld.relaxed.gpu.global.u64 _d59,[_d60];add.s64 _d62,_d60,384;ld.relaxed.gpu.global.u64 _d61,[_d62];add.s32 _r135,_r632,2;
-min.u32 _r13,_r8,_r135;mul.wide.u32 _d73,_r13,640;add.s64 _d64,_d50,_d73;ld.relaxed.gpu.global.u64 _d63,[_d64];add.s64 _d66,_d64,384;ld.relaxed.gpu.global.u64 _d65,[_d66];add.s32 _r136,_r632,3;
-min.u32 _r14,_r8,_r136;mul.wide.u32 _d74,_r14,640;add.s64 _d68,_d50,_d74;ld.relaxed.gpu.global.u64 _d67,[_d68];add.s64 _d70,_d68,384;ld.relaxed.gpu.global.u64 _d69,[_d70];shr.u64 _d75,_d55,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r137},_d55; }setp.lt.u64 _p26,_d57,4294967296;cvt.u32.u64 _r138,_d57;sub.s32 _r139,_r138,_r137;setp.gt.s32 _p27,_r139,-1;and.pred _p285,_p26,_p27;
-or.b64 _d78,_d75,4294967296;add.s64 _d77,_d56,512;and.pred _p28,_p25,_p285;@_p28 bra _L13;bra.uni _L14;_L13: ld.relaxed.gpu.global.u64 _d76,[_d77];setp.eq.b64 _p285,_d76,_d78;_L14: @_p285 bra _L15;
-bra.uni _L16;_L15: st.relaxed.gpu.global.u64 [_d77],_d78;_L16: setp.eq.b32 _p29,_r10,0;shr.u64 _d79,_d59,32;{ .reg .b32 tmp; mov.b64 {tmp,_r143},_d59; }setp.gt.u64 _p31,_d61,4294967295;
-cvt.u32.u64 _r144,_d61;sub.s32 _r145,_r144,_r143;setp.lt.s32 _p32,_r145,0;or.pred _p33,_p31,_p32;or.pred _p34,_p29,_p33;not.pred _p286,_p33;or.b64 _d82,_d79,4294967296;add.s64 _d81,_d60,512;
-@_p34 bra _L17;ld.relaxed.gpu.global.u64 _d80,[_d81];setp.eq.b64 _p286,_d80,_d82;_L17: not.pred _p35,_p286;@_p35 bra _L18;st.relaxed.gpu.global.u64 [_d81],_d82;_L18: shr.u64 _d83,_d63,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r149},_d63; }setp.gt.u64 _p36,_d65,4294967295;cvt.u32.u64 _r150,_d65;sub.s32 _r151,_r150,_r149;setp.lt.s32 _p37,_r151,0;or.pred _p38,_p36,_p37;or.pred _p39,_p29,_p38;
-not.pred _p287,_p38;or.b64 _d86,_d83,4294967296;add.s64 _d85,_d64,512;@_p39 bra _L19;ld.relaxed.gpu.global.u64 _d84,[_d85];setp.eq.b64 _p287,_d84,_d86;_L19: not.pred _p40,_p287;@_p40 bra _L20;
-st.relaxed.gpu.global.u64 [_d85],_d86;_L20: shr.u64 _d87,_d67,32;{ .reg .b32 tmp; mov.b64 {tmp,_r155},_d67; }setp.gt.u64 _p41,_d69,4294967295;cvt.u32.u64 _r156,_d69;sub.s32 _r157,_r156,_r155;
-setp.lt.s32 _p42,_r157,0;or.pred _p43,_p41,_p42;or.pred _p44,_p29,_p43;not.pred _p288,_p43;or.b64 _d90,_d87,4294967296;add.s64 _d89,_d68,512;@_p44 bra _L21;ld.relaxed.gpu.global.u64 _d88,[_d89];
-setp.eq.b64 _p288,_d88,_d90;_L21: not.pred _p30,_p285;selp.b32 _r140,1,0,_p30;and.b32 _r141,_r11,31;shl.b32 _r142,_r140,_r141;or.b32 _r15,_r142,_r633;selp.b32 _r146,1,0,_p35;and.b32 _r147,_r12,31;
-shl.b32 _r148,_r146,_r147;or.b32 _r16,_r148,_r15;selp.b32 _r152,1,0,_p40;and.b32 _r153,_r13,31;shl.b32 _r154,_r152,_r153;or.b32 _r17,_r154,_r16;not.pred _p45,_p288;@_p45 bra _L12;
-st.relaxed.gpu.global.u64 [_d89],_d90;bra.uni _L12;_L10: st.shared.u32 [_r4],_r633;_L9: selp.b32 _r162,1,0,_p282;{ .reg .pred vote,part; setp.ne.u32 vote,_r162,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r161,_r6,_r5,vote; @!part barrier.red.popc.u32 _r161,0,vote; }ld.shared.u32 _r18,[_r4];mov.b32 _r164,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r164,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r163,_r6,_r5,vote; @!part barrier.red.popc.u32 _r163,0,vote; }_L8: mov.b64 _d44,%4;@_p282 bra _L22;
-bra.uni _L23;_L22: fence.acq_rel.sys;_L23: mov.u64 _d91,%%globaltimer;not.b64 _d92,_d44;min.u64 _d93,_d91,_d92;add.s64 _d2,_d93,_d44;bfe.u32 _r166,_r7,5,1;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r166,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r165,_r6,_r5,vote; @!part barrier.red.popc.u32 _r165,0,vote; }mov.b32 _r19,0;_L24:
-.pragma "nounroll";mov.pred _p1,0;bra.uni _L25;_L26: setp.ne.b32 _p276,_r165,0;max.u32 _r19,_r675,_r19;not.pred _p277,_p1;and.pred _p1,_p276,_p277;_L27: mov.pred _p2,_p1;mov.pred _p1,-1;@_p2 bra _L25;
-bra.uni _L28;_L25: .pragma "nounroll";and.b32 _r167,_r634,31;shr.u32 _r168,_r18,_r167;and.b32 _r169,_r168,1;setp.ne.b32 _p47,_r169,0;not.pred _p48,_p47;@_p48 bra _L27;mul.wide.u32 _d94,_r634,640;
-add.s64 _d358,_d50,_d94;@_p1 bra _L29;bra.uni _L30;_L29: add.s64 _d96,_d358,264;ld.relaxed.gpu.global.u64 _d95,[_d96];and.b64 _d358,_d95,-2;_L30: mov.pred _p289,0;mov.b32 _r170,0;mov.b32 _r652,_r170;
-_L31: .pragma "nounroll";mov.b32 _r20,_r170;@_p283 bra _L32;ld.relaxed.gpu.global.u64 _d97,[_d358];{ .reg .b32 tmp; mov.b64 {tmp,_r20},_d97; }_L32: setp.ne.b32 _p49,_r652,0;add.s64 _d356,_d358,520;
-add.s64 _d357,_d358,384;@_p49 bra _L33;bra.uni _L34;_L33: setp.eq.b32 _p147,_r652,0;not.pred _p148,_p289;and.pred _p149,_p148,_p147;@_p149 bra _L35;bra.uni _L36;_L35: ld.b32 _r342,[_d358+240];
-setp.eq.b32 _p150,_r342,0;mov.pred _p289,0;mov.b32 _r652,0;@_p150 bra _L36;mov.u64 _d178,%%globaltimer;ld.relaxed.gpu.global.u64 _d179,[_d358];mov.u64 _d180,%%globaltimer;mov.b64 _d365,0;
-mov.pred _p292,0;add.s64 _d320,_d358,540;@_p283 bra _L37;max.u64 _d181,_d2,_d178;sub.s64 _d17,_d181,_d178;{ .reg .b32 tmp; mov.b64 {tmp,_r49},_d179; }ld.b64 _d18,[_d358+192];mov.pred _p292,0;
-mov.pred _p293,_p292;_L38: .pragma "nounroll";add.s64 _d182,_d358,536;ld.relaxed.gpu.global.u32 _r343,[_d182];ld.b32 _d19,[_d358+240];ld.relaxed.gpu.global.u64 _d183,[_d358];
-ld.acquire.gpu.global.u64 _d184,[_d357];shr.u64 _d185,_d184,32;setp.ne.b64 _p151,_d185,0;@_p151 bra _L39;sub.s32 _r344,_r343,_r49;{ .reg .b32 tmp; mov.b64 {tmp,_r51},_d183; }sub.s32 _r345,_r51,_r49;
-setp.gt.u32 _p152,_r344,_r345;@_p152 bra _L40;bra.uni _L39;_L40: cvt.u32.u64 _r346,_d19;add.s32 _r53,_r346,_r51;cvt.u32.u64 _r347,_d184;add.s64 _d21,_d358,160;ld.b32 _r348,[_d358+160];
-sub.s32 _r349,_r347,_r53;add.s32 _r54,_r349,_r348;setp.gt.s32 _p158,_r54,-1;@_p158 bra _L41;bra.uni _L42;_L41: mul.lo.s64 _d25,_d19,4294967304;add.s64 _d196,_d25,_d183;
-atom.relaxed.gpu.global.cas.b64 _d195,[_d358],_d183,_d196;setp.ne.b64 _p172,_d195,_d183;mov.b32 _r673,26;@_p172 bra _L43;st.relaxed.gpu.global.u32 [_d182],_r53;ld.v2.b64 {_d26,_d27},[_d358+128];
-ld.v2.b64 {_d28,_d29},[_d358+144];ld.v4.b32 {_r57,_r58,_r59,_r361},[_d21];setp.eq.b32 _p173,_r346,0;@_p173 bra _L44;add.s32 _r656,_r57,-1;setp.eq.b32 _p174,_r346,1;shl.b32 _r625,_r58,8;
-@_p174 bra _L45;bra.uni _L46;_L45: or.b32 _r362,_r625,3;prmt.b32 _r655,_r362,0,0x123U;mov.b32 _r657,0;bra.uni _L47;_L39: { .reg .b32 tmp; mov.b64 {tmp,_r50},_d184; }
-setp.gt.u64 _p153,_d184,111669149695;selp.b32 _r52,24,_r50,_p153;setp.eq.b32 _p154,_r52,0;@_p154 bra _L48;mov.b32 _r672,7;setp.eq.b32 _p155,_r52,6;@_p155 bra _L49;setp.eq.b32 _p156,_r52,10;
-@_p156 bra _L49;mov.b32 _r672,_r52;bra.uni _L49;_L48: mov.b32 _r672,26;_L49: setp.eq.b32 _p157,_r672,26;selp.b32 _r673,0,_r672,_p157;_L43: setp.eq.b32 _p245,_r673,26;setp.ne.b32 _p246,_r673,26;
-or.pred _p247,_p246,_p292;or.pred _p292,_p245,_p292;@_p247 bra _L50;mov.b32 _r570,1;atom.relaxed.gpu.global.add.u32 _r569,[_d320],_r570;mov.pred _p292,-1;_L50: @_p245 bra _L51;bra.uni _L52;_L51:
-mov.b64 _d365,6;@_p293 bra _L37;mov.u64 _d311,%%globaltimer;sub.s64 _d41,_d311,_d180;min.u64 _d312,_d17,3000;setp.gt.u64 _p248,_d312,_d41;@_p248 bra _L53;shr.u64 _d313,_d311,17;
-cvt.u32.u64 _r571,_d313;or.b32 _r575,_r571,1;add.s64 _d314,_d18,32;ld.relaxed.gpu.global.u32 _r574,[_d314];sub.s32 _r572,_r574,_r575;setp.lt.u32 _p249,_r572,3;@_p249 bra _L53;
-setp.ne.b32 _p250,_r574,0;@_p250 bra _L54;bra.uni _L55;_L54: atom.relaxed.gpu.global.cas.b32 _r573,[_d314],_r574,_r575;setp.eq.b32 _p251,_r573,_r574;@_p251 bra _L55;bra.uni _L53;_L55:
-ld.b64 _d42,[_d18+24];setp.eq.b64 _p252,_d42,0;mov.pred _p294,0;@_p252 bra _L56;ld.relaxed.sys.global.u32 _r576,[_d42];setp.ne.b32 _p294,_r576,0;_L56: setp.eq.b32 _p253,_r574,0;
-xor.pred _p254,_p253,_p294;not.pred _p255,_p254;@_p255 bra _L57;selp.b32 _r577,0,_r575,_p294;st.relaxed.gpu.global.u32 [_d314],_r577;_L57: mov.b64 _d365,10;@_p294 bra _L37;_L53:
-setp.ge.u64 _p293,_d41,_d17;setp.lt.u64 _p256,_d41,32001;@_p256 bra _L38;shr.u64 _d315,_d41,7;min.u64 _d316,_d315,4000;cvt.u32.u64 _r578,_d316;nanosleep.u32 _r578;bra.uni _L38;_L42:
-ld.b32 _r350,[_d358+168];and.b32 _r55,_r350,1;setp.eq.b32 _p159,_r55,0;add.s64 _d193,_d358,528;@_p159 bra _L58;bra.uni _L59;_L58: ld.b64 _d22,[_d358+176];add.s64 _d186,_d22,60;
-ld.acquire.sys.global.u32 _r354,[_d186];prmt.b32 _r56,_r354,0,0x123U;and.b32 _r355,_r56,240;setp.ne.b32 _p162,_r355,208;@_p162 bra _L60;add.s64 _d191,_d22,52;ld.relaxed.sys.global.u32 _r357,[_d191];
-ld.b64 _d23,[_d358+248];setp.eq.b64 _p164,_d23,0;@_p164 bra _L61;ld.acquire.sys.global.u32 _r359,[_d23];setp.ne.b32 _p165,_r359,0;mov.b64 _d366,34359738368;@_p165 bra _L62;_L61: shr.u32 _r358,_r357,24;
-cvt.u16.u32 _s2,_r358;add.s16 _s10,_s2,-18;setp.lt.u16 _p166,_s10,2;@_p166 bra _L63;mov.b64 _d366,34359738368;setp.eq.b16 _p167,_s2,240;@_p167 bra _L62;setp.ne.b16 _p168,_s2,21;@_p168 bra _L64;
-bra.uni _L62;_L64: mov.b64 _d366,30064771072;bra.uni _L62;_L59: ld.relaxed.gpu.global.u32 _r351,[_d193];setp.eq.b32 _p160,_r351,0;@_p160 bra _L65;bra.uni _L66;_L65: mov.b32 _r353,1;
-atom.relaxed.gpu.global.or.b32 _r352,[_d193],_r353;setp.eq.b32 _p161,_r352,0;@_p161 bra _L58;bra.uni _L66;_L60: add.s32 _r356,_r56,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r356; }
-cvt.u16.u64 _s8,_d184;setp.eq.b16 _p163,_s7,_s8;@_p163 bra _L67;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d187,_s9;add.s64 _d188,_d184,_d187;and.b64 _d190,_d188,4294967295;
-atom.release.gpu.global.cas.b64 _d189,[_d357],_d184,_d190;bra.uni _L67;_L46: add.s32 _r657,_r346,-1;shl.b32 _r653,_r51,8;mov.b32 _r363,0;mov.b64 _d368,0;mov.b32 _r654,_r363;_L68: .pragma "nounroll";
-add.s32 _r373,_r51,_r654;add.s32 _r654,_r654,1;and.b32 _r374,_r373,_r656;mul.wide.u32 _d200,_r374,64;add.s64 _d197,_d26,_d200;ld.b64 _d201,[_d358+232];add.s64 _d202,_d201,_d368;ld.b64 _d203,[_d202];
-ld.b64 _d204,[_d202+8];ld.v2.b32 {_r375,_r376},[_d202+16];ld.b32 _r377,[_d202+24];setp.eq.b32 _p175,_r377,0;cvt.u32.u64 _r378,_d204;{ .reg .b32 tmp; mov.b64 {tmp,_r379},_d204; }
-prmt.b32 _r370,_r376,0,0x123U;prmt.b32 _r371,_r379,0,0x123U;prmt.b32 _r372,_r378,0,0x123U;and.b32 _r380,_r653,16776960;selp.b32 _r381,16,8,_p175;or.b32 _r382,_r381,_r380;cvt.u32.u64 _r383,_d203;
-{ .reg .b32 tmp; mov.b64 {tmp,_r384},_d203; }or.b32 _r385,_r625,3;prmt.b32 _r364,_r382,0,0x123U;prmt.b32 _r655,_r385,0,0x123U;selp.b32 _r365,0,-2147483648,_p175;
-st.global.v4.u32 [_d197],{_r364,_r655,_r365,_r363};add.s64 _d198,_d197,16;prmt.b32 _r366,_r384,0,0x123U;prmt.b32 _r367,_r383,0,0x123U;prmt.b32 _r368,_r375,0,0x123U;
-st.global.v4.u32 [_d198],{_r366,_r367,_r368,_r363};add.s64 _d199,_d197,32;mov.b32 _r369,134217728;st.global.v4.u32 [_d199],{_r369,_r370,_r371,_r372};add.s32 _r653,_r653,256;add.s64 _d368,_d368,32;
-setp.ne.b32 _p176,_r657,_r654;@_p176 bra _L68;_L47: add.s32 _r396,_r657,_r51;add.s32 _r397,_r657,1;setp.eq.b32 _p177,_r397,_r346;selp.b32 _r398,134217728,0,_p177;and.b32 _r399,_r396,_r656;
-mul.wide.u32 _d208,_r399,64;add.s64 _d205,_d26,_d208;ld.b64 _d209,[_d358+232];mul.wide.u32 _d210,_r657,32;add.s64 _d211,_d209,_d210;ld.b64 _d212,[_d211];ld.b64 _d213,[_d211+8];
-ld.v2.b32 {_r400,_r401},[_d211+16];ld.b32 _r402,[_d211+24];setp.eq.b32 _p178,_r402,0;cvt.u32.u64 _r403,_d213;{ .reg .b32 tmp; mov.b64 {tmp,_r404},_d213; }prmt.b32 _r393,_r401,0,0x123U;
-prmt.b32 _r394,_r404,0,0x123U;prmt.b32 _r395,_r403,0,0x123U;shl.b32 _r405,_r396,8;and.b32 _r406,_r405,16776960;selp.b32 _r407,16,8,_p178;or.b32 _r408,_r407,_r406;cvt.u32.u64 _r409,_d212;
-{ .reg .b32 tmp; mov.b64 {tmp,_r410},_d212; }prmt.b32 _r386,_r408,0,0x123U;or.b32 _r411,_r398,-2147483648;selp.b32 _r387,_r398,_r411,_p178;mov.b32 _r388,0;
-st.global.v4.u32 [_d205],{_r386,_r655,_r387,_r388};add.s64 _d206,_d205,16;prmt.b32 _r389,_r410,0,0x123U;prmt.b32 _r390,_r409,0,0x123U;prmt.b32 _r391,_r400,0,0x123U;
-st.global.v4.u32 [_d206],{_r389,_r390,_r391,_r388};add.s64 _d207,_d205,32;mov.b32 _r392,134217728;st.global.v4.u32 [_d207],{_r392,_r393,_r394,_r395};_L44: shr.u64 _d20,_d183,32;
-and.b64 _d30,_d183,4294967295;setp.eq.b64 _p179,_d30,0;and.b32 _r626,_r59,1;cvt.u32.u64 _r627,_d20;add.s32 _r628,_r51,32;@_p179 bra _L69;setp.ne.b32 _p180,_r626,0;not.pred _p181,_p180;@_p181 bra _L70;
-bra.uni _L71;_L70: fence.acq_rel.gpu;bra.uni _L72;_L69: and.b64 _d214,_d183,-4294967296;add.s64 _d31,_d214,_d25;or.b64 _d216,_d31,1;atom.relaxed.gpu.global.cas.b64 _d215,[_d358],_d31,_d216;
-setp.eq.b32 _p182,_r626,0;@_p182 bra _L73;bra.uni _L74;_L73: fence.acq_rel.gpu;bra.uni _L75;_L71: fence.acq_rel.sys;bra.uni _L72;_L74: fence.acq_rel.sys;_L75: setp.ne.b64 _p183,_d215,_d31;
-@_p183 bra _L72;neg.s32 _r551,_r346;and.b32 _r552,_r551,31;mov.b32 _r553,-1;shr.u32 _r554,_r553,_r552;cvt.u64.u32 _d295,_r554;and.b32 _r555,_r627,31;shl.b64 _d296,_d295,_r555;shr.u64 _d301,_d296,32;
-add.s32 _r556,_r57,-1;and.b32 _r557,_r556,_r51;shr.u32 _r558,_r557,5;mul.wide.u32 _d297,_r558,8;add.s64 _d293,_d27,_d297;and.b64 _d294,_d296,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d292,[_d293],_d294;setp.lt.u32 _p240,_r346,2;setp.eq.b64 _p241,_d301,0;or.pred _p242,_p240,_p241;@_p242 bra _L76;and.b32 _r559,_r556,_r628;shr.u32 _r560,_r559,5;
-mul.wide.u32 _d298,_r560,8;add.s64 _d300,_d27,_d298;atom.relaxed.gpu.global.xor.b64 _d299,[_d300],_d301;_L76: { .reg .b32 tmp; mov.b64 {tmp,_r562},_d31; }and.b32 _r563,_r562,65535;
-prmt.b32 _r561,_r563,0,0x123U;st.relaxed.sys.global.u32 [_d28],_r561;setp.eq.b64 _p243,_d29,0;@_p243 bra _L77;@_p182 bra _L78;bra.uni _L79;_L78: fence.acq_rel.gpu;bra.uni _L80;_L72:
-neg.s32 _r412,_r346;and.b32 _r413,_r412,31;mov.b32 _r414,-1;shr.u32 _r415,_r414,_r413;cvt.u64.u32 _d220,_r415;and.b32 _r416,_r627,31;shl.b64 _d32,_d220,_r416;shr.u64 _d33,_d32,32;
-add.s32 _r417,_r57,-1;and.b32 _r418,_r417,_r51;shr.u32 _r419,_r418,5;mul.wide.u32 _d221,_r419,8;add.s64 _d218,_d27,_d221;and.b64 _d219,_d32,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d217,[_d218],_d219;setp.lt.u32 _p184,_r346,2;setp.eq.b64 _p185,_d33,0;or.pred _p186,_p184,_p185;and.b32 _r420,_r417,_r628;shr.u32 _r421,_r420,5;
-mul.wide.u32 _d222,_r421,8;add.s64 _d230,_d27,_d222;mov.b32 _r658,0;@_p186 bra _L81;atom.relaxed.gpu.global.xor.b64 _d223,[_d230],_d33;{ .reg .b32 tmp; mov.b64 {tmp,_r658},_d223; }_L81:
-shr.u64 _d224,_d217,32;and.b64 _d225,_d224,_d32;setp.ne.b64 _p187,_d225,0;@_p187 bra _L82;bra.uni _L83;_L82: shl.b64 _d226,_d225,32;not.b64 _d228,_d226;
-atom.relaxed.gpu.global.and.b64 _d227,[_d218],_d228;_L83: cvt.u32.u64 _r422,_d33;and.b32 _r60,_r658,_r422;setp.eq.b32 _p188,_r60,0;@_p188 bra _L84;cvt.u64.u32 _d232,_r60;shl.b64 _d233,_d232,32;
-not.b64 _d231,_d233;atom.relaxed.gpu.global.and.b64 _d229,[_d230],_d231;bra.uni _L84;_L63: mov.b64 _d366,38654705664;_L62: ld.relaxed.gpu.global.u64 _d367,[_d357];_L85: .pragma "nounroll";
-setp.gt.u64 _p169,_d367,4294967295;@_p169 bra _L67;or.b64 _d192,_d367,_d366;atom.release.gpu.global.cas.b64 _d24,[_d357],_d367,_d192;setp.eq.b64 _p170,_d24,_d367;mov.b64 _d367,_d24;@_p170 bra _L67;
-bra.uni _L85;_L67: @_p159 bra _L66;mov.b32 _r360,0;st.relaxed.gpu.global.u32 [_d193],_r360;_L66: and.b64 _d194,_d183,4294967288;setp.eq.b64 _p171,_d194,0;mov.b32 _r671,26;@_p171 bra _L86;_L84:
-ld.b64 _d34,[_d358+136];ld.v2.b64 {_d35,_d36},[_d358+144];ld.v4.b32 {_r61,_r62,_r63,_r423},[_d21];mov.b64 _d235,2;atom.release.gpu.global.or.b64 _d234,[_d358],_d235;and.b64 _d236,_d234,2;
-setp.ne.b64 _p189,_d236,0;mov.b32 _r671,26;@_p189 bra _L86;and.b64 _d237,_d234,1;setp.ne.b64 _p190,_d237,0;not.pred _p191,_p190;@_p191 bra _L87;mov.u64 _d369,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d238,[_d358];and.b64 _d239,_d238,1;setp.ne.b64 _p192,_d239,0;not.pred _p193,_p192;@_p193 bra _L87;bra.uni _L88;_L87: mov.b64 _d251,3;
-atom.acquire.gpu.global.xor.b64 _d250,[_d358],_d251;{ .reg .b32 tmp; mov.b64 {tmp,_r64},_d250; }cvt.u32.u64 _r426,_d250;shr.u32 _r427,_r426,3;sub.s32 _r65,_r64,_r427;shr.u64 _d252,_d250,2;
-and.b64 _d253,_d252,1;setp.ne.b64 _p204,_d253,0;setp.eq.b32 _p205,_r427,0;or.pred _p206,_p204,_p205;mov.b32 _r664,_r65;@_p206 bra _L89;bra.uni _L90;_L89: setp.eq.b32 _p237,_r664,_r65;@_p237 bra _L91;
-and.b32 _r85,_r63,1;setp.eq.b32 _p238,_r85,0;@_p238 bra _L92;bra.uni _L93;_L92: fence.acq_rel.gpu;bra.uni _L94;_L95: setp.lt.s32 _p236,_r662,0;@_p236 bra _L90;bra.uni _L89;_L90: .pragma "nounroll";
-add.s32 _r67,_r61,-1;and.b32 _r428,_r664,_r67;shr.u32 _r429,_r428,5;mul.wide.u32 _d270,_r429,8;add.s64 _d255,_d34,_d270;ld.relaxed.gpu.global.u64 _d254,[_d255];add.s32 _r430,_r664,32;
-and.b32 _r431,_r430,_r67;shr.u32 _r432,_r431,5;mul.wide.u32 _d271,_r432,8;add.s64 _d257,_d34,_d271;ld.relaxed.gpu.global.u64 _d256,[_d257];add.s32 _r433,_r664,64;and.b32 _r434,_r433,_r67;
-shr.u32 _r435,_r434,5;mul.wide.u32 _d272,_r435,8;add.s64 _d259,_d34,_d272;ld.relaxed.gpu.global.u64 _d258,[_d259];add.s32 _r436,_r664,96;and.b32 _r437,_r436,_r67;shr.u32 _r438,_r437,5;
-mul.wide.u32 _d273,_r438,8;add.s64 _d261,_d34,_d273;ld.relaxed.gpu.global.u64 _d260,[_d261];add.s32 _r439,_r664,128;and.b32 _r440,_r439,_r67;shr.u32 _r441,_r440,5;mul.wide.u32 _d274,_r441,8;
-add.s64 _d263,_d34,_d274;ld.relaxed.gpu.global.u64 _d262,[_d263];add.s32 _r442,_r664,160;and.b32 _r443,_r442,_r67;shr.u32 _r444,_r443,5;mul.wide.u32 _d275,_r444,8;add.s64 _d265,_d34,_d275;
-ld.relaxed.gpu.global.u64 _d264,[_d265];add.s32 _r445,_r664,192;and.b32 _r446,_r445,_r67;shr.u32 _r447,_r446,5;mul.wide.u32 _d276,_r447,8;add.s64 _d267,_d34,_d276;
-ld.relaxed.gpu.global.u64 _d266,[_d267];add.s32 _r448,_r664,224;and.b32 _r449,_r448,_r67;shr.u32 _r450,_r449,5;mul.wide.u32 _d277,_r450,8;add.s64 _d269,_d34,_d277;
-ld.relaxed.gpu.global.u64 _d268,[_d269];cvt.u32.u64 _r451,_d254;max.u32 _r75,_r61,32;and.b32 _r452,_r664,_r75;setp.ne.b32 _p207,_r452,0;selp.b32 _r453,-1,0,_p207;xor.b32 _r454,_r451,_r453;
-and.b32 _r455,_r664,31;shr.u32 _r456,_r454,_r455;not.b32 _r76,_r456;setp.eq.b32 _p208,_r76,0;mov.b32 _r660,32;@_p208 bra _L96;add.s32 _r457,_r76,-1;not.b32 _r458,_r76;and.b32 _r459,_r458,_r457;
-popc.b32 _r660,_r459;_L96: and.b32 _r74,_r664,-32;add.s32 _r664,_r660,_r664;sub.s32 _r460,_r664,_r74;add.s32 _r461,_r460,-32;setp.lt.s32 _p209,_r461,0;@_p209 bra _L97;cvt.u32.u64 _r462,_d256;
-and.b32 _r463,_r664,_r75;setp.ne.b32 _p210,_r463,0;selp.b32 _r464,-1,0,_p210;xor.b32 _r465,_r462,_r464;and.b32 _r466,_r664,31;shr.u32 _r467,_r465,_r466;not.b32 _r78,_r467;setp.eq.b32 _p211,_r78,0;
-mov.b32 _r663,32;@_p211 bra _L98;add.s32 _r468,_r78,-1;not.b32 _r469,_r78;and.b32 _r470,_r469,_r468;popc.b32 _r663,_r470;_L98: add.s32 _r664,_r663,_r664;_L97: sub.s32 _r471,_r664,_r74;
-add.s32 _r472,_r471,-64;setp.lt.s32 _p212,_r472,0;@_p212 bra _L99;cvt.u32.u64 _r68,_d258;and.b32 _r473,_r664,_r75;setp.ne.b32 _p213,_r473,0;selp.b32 _r474,-1,0,_p213;xor.b32 _r475,_r68,_r474;
-and.b32 _r476,_r664,31;shr.u32 _r477,_r475,_r476;not.b32 _r79,_r477;setp.eq.b32 _p214,_r79,0;mov.b32 _r665,32;@_p214 bra _L100;add.s32 _r478,_r79,-1;not.b32 _r479,_r79;and.b32 _r480,_r479,_r478;
-popc.b32 _r665,_r480;_L100: add.s32 _r664,_r665,_r664;_L99: sub.s32 _r481,_r664,_r74;add.s32 _r482,_r481,-96;setp.lt.s32 _p215,_r482,0;@_p215 bra _L101;cvt.u32.u64 _r69,_d260;and.b32 _r483,_r664,_r75;
-setp.ne.b32 _p216,_r483,0;selp.b32 _r484,-1,0,_p216;xor.b32 _r485,_r69,_r484;and.b32 _r486,_r664,31;shr.u32 _r487,_r485,_r486;not.b32 _r80,_r487;setp.eq.b32 _p217,_r80,0;mov.b32 _r666,32;
-@_p217 bra _L102;add.s32 _r488,_r80,-1;not.b32 _r489,_r80;and.b32 _r490,_r489,_r488;popc.b32 _r666,_r490;_L102: add.s32 _r664,_r666,_r664;_L101: sub.s32 _r491,_r664,_r74;add.s32 _r492,_r491,-128;
-setp.lt.s32 _p218,_r492,0;@_p218 bra _L103;cvt.u32.u64 _r70,_d262;and.b32 _r493,_r664,_r75;setp.ne.b32 _p219,_r493,0;selp.b32 _r494,-1,0,_p219;xor.b32 _r495,_r70,_r494;and.b32 _r496,_r664,31;
-shr.u32 _r497,_r495,_r496;not.b32 _r81,_r497;setp.eq.b32 _p220,_r81,0;mov.b32 _r667,32;@_p220 bra _L104;add.s32 _r498,_r81,-1;not.b32 _r499,_r81;and.b32 _r500,_r499,_r498;popc.b32 _r667,_r500;_L104:
-add.s32 _r664,_r667,_r664;_L103: sub.s32 _r501,_r664,_r74;add.s32 _r502,_r501,-160;setp.lt.s32 _p221,_r502,0;@_p221 bra _L105;cvt.u32.u64 _r71,_d264;and.b32 _r503,_r664,_r75;setp.ne.b32 _p222,_r503,0;
-selp.b32 _r504,-1,0,_p222;xor.b32 _r505,_r71,_r504;and.b32 _r506,_r664,31;shr.u32 _r507,_r505,_r506;not.b32 _r82,_r507;setp.eq.b32 _p223,_r82,0;mov.b32 _r668,32;@_p223 bra _L106;add.s32 _r508,_r82,-1;
-not.b32 _r509,_r82;and.b32 _r510,_r509,_r508;popc.b32 _r668,_r510;_L106: add.s32 _r664,_r668,_r664;_L105: sub.s32 _r511,_r664,_r74;add.s32 _r512,_r511,-192;setp.lt.s32 _p224,_r512,0;@_p224 bra _L107;
-cvt.u32.u64 _r72,_d266;and.b32 _r513,_r664,_r75;setp.ne.b32 _p225,_r513,0;selp.b32 _r514,-1,0,_p225;xor.b32 _r515,_r72,_r514;and.b32 _r516,_r664,31;shr.u32 _r517,_r515,_r516;not.b32 _r83,_r517;
-setp.eq.b32 _p226,_r83,0;mov.b32 _r669,32;@_p226 bra _L108;add.s32 _r518,_r83,-1;not.b32 _r519,_r83;and.b32 _r520,_r519,_r518;popc.b32 _r669,_r520;_L108: add.s32 _r664,_r669,_r664;_L107:
-sub.s32 _r521,_r664,_r74;add.s32 _r522,_r521,-224;setp.lt.s32 _p227,_r522,0;@_p227 bra _L109;cvt.u32.u64 _r73,_d268;and.b32 _r523,_r664,_r75;setp.ne.b32 _p228,_r523,0;selp.b32 _r524,-1,0,_p228;
-xor.b32 _r525,_r73,_r524;and.b32 _r526,_r664,31;shr.u32 _r527,_r525,_r526;not.b32 _r84,_r527;setp.eq.b32 _p229,_r84,0;mov.b32 _r670,32;@_p229 bra _L110;add.s32 _r528,_r84,-1;not.b32 _r529,_r84;
-and.b32 _r530,_r529,_r528;popc.b32 _r670,_r530;_L110: add.s32 _r664,_r670,_r664;_L109: add.s32 _r531,_r74,256;setp.ne.b32 _p230,_r664,_r531;sub.s32 _r662,_r664,_r64;setp.lt.s32 _p231,_r662,0;
-and.pred _p232,_p230,_p231;@_p232 bra _L111;bra.uni _L95;_L111: and.b32 _r532,_r664,31;or.b32 _r533,_r532,32;mov.b64 _d281,1;shl.b64 _d280,_d281,_r533;and.b32 _r534,_r664,_r67;shr.u32 _r535,_r534,5;
-mul.wide.u32 _d282,_r535,8;add.s64 _d279,_d34,_d282;atom.relaxed.gpu.global.or.b64 _d278,[_d279],_d280;and.b32 _r536,_r664,_r75;setp.ne.b32 _p233,_r536,0;cvt.u32.u64 _r537,_d278;
-selp.b32 _r538,-1,0,_p233;xor.b32 _r539,_r537,_r538;shr.u32 _r540,_r539,_r532;not.b32 _r77,_r540;setp.eq.b32 _p234,_r77,0;mov.b32 _r661,32;@_p234 bra _L112;add.s32 _r541,_r77,-1;not.b32 _r542,_r77;
-and.b32 _r543,_r542,_r541;popc.b32 _r661,_r543;_L112: setp.eq.b32 _p235,_r661,0;@_p235 bra _L89;add.s32 _r664,_r661,_r664;sub.s32 _r662,_r664,_r64;bra.uni _L95;_L88: mov.b32 _r659,0;bra.uni _L113;
-_L114: ld.relaxed.gpu.global.u64 _d245,[_d358];and.b64 _d246,_d245,1;setp.ne.b64 _p197,_d246,0;not.pred _p198,_p197;@_p198 bra _L87;_L113: .pragma "nounroll";mov.u64 _d37,%%globaltimer;
-sub.s64 _d38,_d37,_d369;ld.b64 _d240,[_d358+192];ld.b64 _d241,[_d240];shr.u64 _d242,_d241,3;setp.le.u64 _p194,_d38,_d242;@_p194 bra _L115;add.s32 _r659,_r659,1;setp.eq.b32 _p195,_r659,8;
-mov.b64 _d369,_d37;@_p195 bra _L116;_L115: setp.gt.u64 _p196,_d38,32000;@_p196 bra _L117;bra.uni _L114;_L117: shr.u64 _d243,_d38,7;min.u64 _d244,_d243,4000;cvt.u32.u64 _r424,_d244;nanosleep.u32 _r424;
-bra.uni _L114;_L93: fence.acq_rel.sys;_L94: and.b32 _r545,_r664,65535;prmt.b32 _r544,_r545,0,0x123U;st.relaxed.sys.global.u32 [_d35],_r544;setp.eq.b64 _p239,_d36,0;@_p239 bra _L91;@_p238 bra _L118;
-bra.uni _L119;_L118: fence.acq_rel.gpu;bra.uni _L120;_L119: fence.acq_rel.sys;_L120: shr.u32 _r546,_r544,8;prmt.b32 _r547,_r62,0,0x123U;shr.u32 _r548,_r547,8;cvt.u64.u32 _d284,_r548;
-shl.b64 _d285,_d284,32;cvt.u64.u32 _d286,_r546;or.b64 _d283,_d285,_d286;st.mmio.relaxed.sys.global.u64 [_d36],_d283;_L91: sub.s32 _r550,_r664,_r65;mul.wide.u32 _d289,_r550,8;not.b64 _d290,_d289;
-mov.u32 _r549,%%lanemask_lt; shr.u32 _r549,_r549,31;cvt.u64.u32 _d291,_r549;or.b64 _d288,_d291,_d290;atom.release.gpu.global.add.u64 _d287,[_d358],_d288;bra.uni _L86;_L116:
-ld.relaxed.gpu.global.u64 _d370,[_d357];_L121: .pragma "nounroll";shr.u64 _d39,_d370,32;setp.ne.b64 _p199,_d39,0;@_p199 bra _L122;or.b64 _d247,_d370,25769803776;
-atom.release.gpu.global.cas.b64 _d40,[_d357],_d370,_d247;setp.eq.b64 _p203,_d40,_d370;mov.b32 _r671,6;mov.b64 _d370,_d40;@_p203 bra _L123;bra.uni _L121;_L79: fence.acq_rel.sys;_L80:
-shr.u32 _r564,_r561,8;prmt.b32 _r565,_r58,0,0x123U;shr.u32 _r566,_r565,8;cvt.u64.u32 _d303,_r566;shl.b64 _d304,_d303,32;cvt.u64.u32 _d305,_r564;or.b64 _d302,_d304,_d305;
-st.mmio.relaxed.sys.global.u64 [_d29],_d302;_L77: shl.b64 _d308,_d19,3;not.b64 _d309,_d308;mov.u32 _r567,%%lanemask_lt; shr.u32 _r567,_r567,31;cvt.u64.u32 _d310,_r567;or.b64 _d307,_d310,_d309;
-atom.release.gpu.global.add.u64 _d306,[_d358],_d307;mov.b32 _r671,26;bra.uni _L86;_L122: cvt.u32.u64 _r425,_d39;setp.gt.u64 _p200,_d370,111669149695;selp.b32 _r66,24,_r425,_p200;mov.b32 _r671,7;
-setp.eq.b32 _p201,_r66,6;@_p201 bra _L123;setp.eq.b32 _p202,_r66,10;@_p202 bra _L123;mov.b32 _r671,_r66;_L123: mov.b64 _d249,4;atom.relaxed.gpu.global.or.b64 _d248,[_d358],_d249;_L86:
-selp.b32 _r568,0,26,_p158;setp.eq.b32 _p244,_r671,26;selp.b32 _r673,_r568,_r671,_p244;bra.uni _L43;_L34: mov.b32 _r652,0;mov.b32 _r635,_r652;@_p283 bra _L124;ld.acquire.gpu.global.u64 _d98,[_d357];
-setp.gt.u64 _p50,_d98,4294967295;cvt.u32.u64 _r171,_d98;sub.s32 _r172,_r171,_r20;setp.lt.s32 _p51,_r172,0;or.pred _p52,_p50,_p51;selp.b32 _r635,1,0,_p52;_L124:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r635,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r173,_r6,_r5,vote; @!part barrier.red.popc.u32 _r173,0,vote; }setp.eq.b32 _p53,_r173,0;
-@_p53 bra _L33;mov.u64 _d99,%%globaltimer;mov.b32 _r648,26;@_p283 bra _L125;ld.relaxed.gpu.global.u64 _d101,[_d358];cvt.u32.u64 _r174,_d101;shr.u32 _r175,_r174,3;setp.ne.b32 _p54,_r175,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r176},_d101; }sub.s32 _r177,_r176,_r175;and.b32 _r178,_r177,31;setp.eq.b32 _p55,_r178,0;selp.b32 _r179,-31,0,_p55;selp.b32 _r180,_r179,0,_p54;add.s32 _r181,_r20,_r175;
-sub.s32 _r182,_r176,_r181;add.s32 _r183,_r182,_r180;setp.gt.s32 _p56,_r183,-1;@_p56 bra _L125;ld.b64 _d4,[_d358+136];ld.v2.b64 {_d5,_d6},[_d358+144];ld.v4.b32 {_r21,_r22,_r23,_r184},[_d358+160];
-mov.b64 _d103,2;atom.release.gpu.global.or.b64 _d102,[_d358],_d103;and.b64 _d104,_d102,2;setp.ne.b64 _p57,_d104,0;@_p57 bra _L125;and.b64 _d105,_d102,1;setp.ne.b64 _p58,_d105,0;not.pred _p59,_p58;
-@_p59 bra _L126;mov.u64 _d359,%%globaltimer;ld.relaxed.gpu.global.u64 _d106,[_d358];and.b64 _d107,_d106,1;setp.ne.b64 _p60,_d107,0;not.pred _p61,_p60;@_p61 bra _L126;bra.uni _L127;_L126:
-mov.b64 _d119,3;atom.acquire.gpu.global.xor.b64 _d118,[_d358],_d119;{ .reg .b32 tmp; mov.b64 {tmp,_r24},_d118; }cvt.u32.u64 _r187,_d118;shr.u32 _r188,_r187,3;sub.s32 _r25,_r24,_r188;
-shr.u64 _d120,_d118,2;and.b64 _d121,_d120,1;setp.ne.b64 _p72,_d121,0;setp.eq.b32 _p73,_r188,0;or.pred _p74,_p72,_p73;mov.b32 _r641,_r25;@_p74 bra _L128;bra.uni _L129;_L128:
-setp.eq.b32 _p105,_r641,_r25;@_p105 bra _L130;and.b32 _r45,_r23,1;setp.eq.b32 _p106,_r45,0;@_p106 bra _L131;bra.uni _L132;_L131: fence.acq_rel.gpu;bra.uni _L133;_L52: cvt.u64.u32 _d365,_r673;_L37:
-setp.ne.b64 _p257,_d365,0;selp.b32 _r580,1,0,_p257;{ .reg .pred vote,part; setp.ne.u32 vote,_r580,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r579,_r6,_r5,vote; @!part barrier.red.popc.u32 _r579,0,vote; }setp.eq.b32 _p258,_r579,0;mov.b32 _r652,0;@_p258 bra _L134;@_p283 bra _L135;cvt.u32.u64 _r581,_d365;
-st.shared.u32 [_r4],_r581;_L135: selp.b32 _r583,1,0,_p282;{ .reg .pred vote,part; setp.ne.u32 vote,_r583,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r582,_r6,_r5,vote; @!part barrier.red.popc.u32 _r582,0,vote; }ld.shared.u32 _r584,[_r4];mov.b32 _r586,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r586,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r585,_r6,_r5,vote; @!part barrier.red.popc.u32 _r585,0,vote; }setp.gt.u32 _p259,_r584,25;
-selp.b32 _r652,24,_r584,_p259;_L134: mov.u64 _d317,%%globaltimer;sub.s64 _d319,_d317,_d180;setp.lt.u64 _p260,_d319,50000;or.pred _p261,_p283,_p260;@_p261 bra _L136;
-atom.relaxed.gpu.global.add.u64 _d318,[_d356],_d319;_L136: mov.pred _p289,-1;not.pred _p262,_p292;@_p262 bra _L31;mov.b32 _r588,-1;atom.relaxed.gpu.global.add.u32 _r587,[_d320],_r588;bra.uni _L31;
-_L137: setp.eq.b32 _p103,_r638,0;@_p103 bra _L128;add.s32 _r641,_r638,_r641;sub.s32 _r639,_r641,_r24;_L138: setp.lt.s32 _p104,_r639,0;@_p104 bra _L129;bra.uni _L128;_L129: .pragma "nounroll";
-add.s32 _r27,_r21,-1;and.b32 _r189,_r641,_r27;shr.u32 _r190,_r189,5;mul.wide.u32 _d138,_r190,8;add.s64 _d123,_d4,_d138;ld.relaxed.gpu.global.u64 _d122,[_d123];add.s32 _r191,_r641,32;
-and.b32 _r192,_r191,_r27;shr.u32 _r193,_r192,5;mul.wide.u32 _d139,_r193,8;add.s64 _d125,_d4,_d139;ld.relaxed.gpu.global.u64 _d124,[_d125];add.s32 _r194,_r641,64;and.b32 _r195,_r194,_r27;
-shr.u32 _r196,_r195,5;mul.wide.u32 _d140,_r196,8;add.s64 _d127,_d4,_d140;ld.relaxed.gpu.global.u64 _d126,[_d127];add.s32 _r197,_r641,96;and.b32 _r198,_r197,_r27;shr.u32 _r199,_r198,5;
-mul.wide.u32 _d141,_r199,8;add.s64 _d129,_d4,_d141;ld.relaxed.gpu.global.u64 _d128,[_d129];add.s32 _r200,_r641,128;and.b32 _r201,_r200,_r27;shr.u32 _r202,_r201,5;mul.wide.u32 _d142,_r202,8;
-add.s64 _d131,_d4,_d142;ld.relaxed.gpu.global.u64 _d130,[_d131];add.s32 _r203,_r641,160;and.b32 _r204,_r203,_r27;shr.u32 _r205,_r204,5;mul.wide.u32 _d143,_r205,8;add.s64 _d133,_d4,_d143;
-ld.relaxed.gpu.global.u64 _d132,[_d133];add.s32 _r206,_r641,192;and.b32 _r207,_r206,_r27;shr.u32 _r208,_r207,5;mul.wide.u32 _d144,_r208,8;add.s64 _d135,_d4,_d144;
-ld.relaxed.gpu.global.u64 _d134,[_d135];add.s32 _r209,_r641,224;and.b32 _r210,_r209,_r27;shr.u32 _r211,_r210,5;mul.wide.u32 _d145,_r211,8;add.s64 _d137,_d4,_d145;
-ld.relaxed.gpu.global.u64 _d136,[_d137];cvt.u32.u64 _r212,_d122;max.u32 _r35,_r21,32;and.b32 _r213,_r641,_r35;setp.ne.b32 _p75,_r213,0;selp.b32 _r214,-1,0,_p75;xor.b32 _r215,_r212,_r214;
-and.b32 _r216,_r641,31;shr.u32 _r217,_r215,_r216;not.b32 _r36,_r217;setp.eq.b32 _p76,_r36,0;mov.b32 _r637,32;@_p76 bra _L139;add.s32 _r218,_r36,-1;not.b32 _r219,_r36;and.b32 _r220,_r219,_r218;
-popc.b32 _r637,_r220;_L139: and.b32 _r34,_r641,-32;add.s32 _r641,_r637,_r641;sub.s32 _r221,_r641,_r34;add.s32 _r222,_r221,-32;setp.lt.s32 _p77,_r222,0;@_p77 bra _L140;cvt.u32.u64 _r223,_d124;
-and.b32 _r224,_r641,_r35;setp.ne.b32 _p78,_r224,0;selp.b32 _r225,-1,0,_p78;xor.b32 _r226,_r223,_r225;and.b32 _r227,_r641,31;shr.u32 _r228,_r226,_r227;not.b32 _r38,_r228;setp.eq.b32 _p79,_r38,0;
-mov.b32 _r640,32;@_p79 bra _L141;add.s32 _r229,_r38,-1;not.b32 _r230,_r38;and.b32 _r231,_r230,_r229;popc.b32 _r640,_r231;_L141: add.s32 _r641,_r640,_r641;_L140: sub.s32 _r232,_r641,_r34;
-add.s32 _r233,_r232,-64;setp.lt.s32 _p80,_r233,0;@_p80 bra _L142;cvt.u32.u64 _r28,_d126;and.b32 _r234,_r641,_r35;setp.ne.b32 _p81,_r234,0;selp.b32 _r235,-1,0,_p81;xor.b32 _r236,_r28,_r235;
-and.b32 _r237,_r641,31;shr.u32 _r238,_r236,_r237;not.b32 _r39,_r238;setp.eq.b32 _p82,_r39,0;mov.b32 _r642,32;@_p82 bra _L143;add.s32 _r239,_r39,-1;not.b32 _r240,_r39;and.b32 _r241,_r240,_r239;
-popc.b32 _r642,_r241;_L143: add.s32 _r641,_r642,_r641;_L142: sub.s32 _r242,_r641,_r34;add.s32 _r243,_r242,-96;setp.lt.s32 _p83,_r243,0;@_p83 bra _L144;cvt.u32.u64 _r29,_d128;and.b32 _r244,_r641,_r35;
-setp.ne.b32 _p84,_r244,0;selp.b32 _r245,-1,0,_p84;xor.b32 _r246,_r29,_r245;and.b32 _r247,_r641,31;shr.u32 _r248,_r246,_r247;not.b32 _r40,_r248;setp.eq.b32 _p85,_r40,0;mov.b32 _r643,32;@_p85 bra _L145;
-add.s32 _r249,_r40,-1;not.b32 _r250,_r40;and.b32 _r251,_r250,_r249;popc.b32 _r643,_r251;_L145: add.s32 _r641,_r643,_r641;_L144: sub.s32 _r252,_r641,_r34;add.s32 _r253,_r252,-128;
-setp.lt.s32 _p86,_r253,0;@_p86 bra _L146;cvt.u32.u64 _r30,_d130;and.b32 _r254,_r641,_r35;setp.ne.b32 _p87,_r254,0;selp.b32 _r255,-1,0,_p87;xor.b32 _r256,_r30,_r255;and.b32 _r257,_r641,31;
-shr.u32 _r258,_r256,_r257;not.b32 _r41,_r258;setp.eq.b32 _p88,_r41,0;mov.b32 _r644,32;@_p88 bra _L147;add.s32 _r259,_r41,-1;not.b32 _r260,_r41;and.b32 _r261,_r260,_r259;popc.b32 _r644,_r261;_L147:
-add.s32 _r641,_r644,_r641;_L146: sub.s32 _r262,_r641,_r34;add.s32 _r263,_r262,-160;setp.lt.s32 _p89,_r263,0;@_p89 bra _L148;cvt.u32.u64 _r31,_d132;and.b32 _r264,_r641,_r35;setp.ne.b32 _p90,_r264,0;
-selp.b32 _r265,-1,0,_p90;xor.b32 _r266,_r31,_r265;and.b32 _r267,_r641,31;shr.u32 _r268,_r266,_r267;not.b32 _r42,_r268;setp.eq.b32 _p91,_r42,0;mov.b32 _r645,32;@_p91 bra _L149;add.s32 _r269,_r42,-1;
-not.b32 _r270,_r42;and.b32 _r271,_r270,_r269;popc.b32 _r645,_r271;_L149: add.s32 _r641,_r645,_r641;_L148: sub.s32 _r272,_r641,_r34;add.s32 _r273,_r272,-192;setp.lt.s32 _p92,_r273,0;@_p92 bra _L150;
-cvt.u32.u64 _r32,_d134;and.b32 _r274,_r641,_r35;setp.ne.b32 _p93,_r274,0;selp.b32 _r275,-1,0,_p93;xor.b32 _r276,_r32,_r275;and.b32 _r277,_r641,31;shr.u32 _r278,_r276,_r277;not.b32 _r43,_r278;
-setp.eq.b32 _p94,_r43,0;mov.b32 _r646,32;@_p94 bra _L151;add.s32 _r279,_r43,-1;not.b32 _r280,_r43;and.b32 _r281,_r280,_r279;popc.b32 _r646,_r281;_L151: add.s32 _r641,_r646,_r641;_L150:
-sub.s32 _r282,_r641,_r34;add.s32 _r283,_r282,-224;setp.lt.s32 _p95,_r283,0;@_p95 bra _L152;cvt.u32.u64 _r33,_d136;and.b32 _r284,_r641,_r35;setp.ne.b32 _p96,_r284,0;selp.b32 _r285,-1,0,_p96;
-xor.b32 _r286,_r33,_r285;and.b32 _r287,_r641,31;shr.u32 _r288,_r286,_r287;not.b32 _r44,_r288;setp.eq.b32 _p97,_r44,0;mov.b32 _r647,32;@_p97 bra _L153;add.s32 _r289,_r44,-1;not.b32 _r290,_r44;
-and.b32 _r291,_r290,_r289;popc.b32 _r647,_r291;_L153: add.s32 _r641,_r647,_r641;_L152: add.s32 _r292,_r34,256;setp.ne.b32 _p98,_r641,_r292;sub.s32 _r639,_r641,_r24;setp.lt.s32 _p99,_r639,0;
-and.pred _p100,_p98,_p99;@_p100 bra _L154;bra.uni _L138;_L154: and.b32 _r293,_r641,31;or.b32 _r294,_r293,32;mov.b64 _d149,1;shl.b64 _d148,_d149,_r294;and.b32 _r295,_r641,_r27;shr.u32 _r296,_r295,5;
-mul.wide.u32 _d150,_r296,8;add.s64 _d147,_d4,_d150;atom.relaxed.gpu.global.or.b64 _d146,[_d147],_d148;and.b32 _r297,_r641,_r35;setp.ne.b32 _p101,_r297,0;cvt.u32.u64 _r298,_d146;
-selp.b32 _r299,-1,0,_p101;xor.b32 _r300,_r298,_r299;shr.u32 _r301,_r300,_r293;not.b32 _r37,_r301;setp.eq.b32 _p102,_r37,0;mov.b32 _r638,32;@_p102 bra _L137;add.s32 _r302,_r37,-1;not.b32 _r303,_r37;
-and.b32 _r304,_r303,_r302;popc.b32 _r638,_r304;bra.uni _L137;_L127: mov.b32 _r636,0;bra.uni _L155;_L156: ld.relaxed.gpu.global.u64 _d113,[_d358];and.b64 _d114,_d113,1;setp.ne.b64 _p65,_d114,0;
-not.pred _p66,_p65;@_p66 bra _L126;_L155: .pragma "nounroll";mov.u64 _d7,%%globaltimer;sub.s64 _d8,_d7,_d359;ld.b64 _d108,[_d358+192];ld.b64 _d109,[_d108];shr.u64 _d110,_d109,3;
-setp.le.u64 _p62,_d8,_d110;@_p62 bra _L157;add.s32 _r636,_r636,1;setp.eq.b32 _p63,_r636,8;mov.b64 _d359,_d7;@_p63 bra _L158;_L157: setp.gt.u64 _p64,_d8,32000;@_p64 bra _L159;bra.uni _L156;_L159:
-shr.u64 _d111,_d8,7;min.u64 _d112,_d111,4000;cvt.u32.u64 _r185,_d112;nanosleep.u32 _r185;bra.uni _L156;_L132: fence.acq_rel.sys;_L133: and.b32 _r306,_r641,65535;prmt.b32 _r305,_r306,0,0x123U;
-st.relaxed.sys.global.u32 [_d5],_r305;setp.eq.b64 _p107,_d6,0;@_p107 bra _L130;@_p106 bra _L160;bra.uni _L161;_L160: fence.acq_rel.gpu;bra.uni _L162;_L161: fence.acq_rel.sys;_L162:
-shr.u32 _r307,_r305,8;prmt.b32 _r308,_r22,0,0x123U;shr.u32 _r309,_r308,8;cvt.u64.u32 _d152,_r309;shl.b64 _d153,_d152,32;cvt.u64.u32 _d154,_r307;or.b64 _d151,_d153,_d154;
-st.mmio.relaxed.sys.global.u64 [_d6],_d151;_L130: sub.s32 _r311,_r641,_r25;mul.wide.u32 _d157,_r311,8;not.b64 _d158,_d157;mov.u32 _r310,%%lanemask_lt; shr.u32 _r310,_r310,31;cvt.u64.u32 _d159,_r310;
-or.b64 _d156,_d159,_d158;atom.release.gpu.global.add.u64 _d155,[_d358],_d156;_L125: mov.u64 _d160,%%globaltimer;mov.b64 _d361,0;@_p283 bra _L163;max.u64 _d100,_d2,_d99;sub.s64 _d3,_d100,_d99;
-ld.b64 _d11,[_d358+192];mov.pred _p290,0;_L164: .pragma "nounroll";setp.ne.b32 _p108,_r648,26;mov.b32 _r651,_r648;@_p108 bra _L165;ld.acquire.gpu.global.u64 _d364,[_d357];
-setp.gt.u64 _p109,_d364,4294967295;cvt.u32.u64 _r312,_d364;sub.s32 _r649,_r312,_r20;setp.gt.s32 _p110,_r649,-1;or.pred _p111,_p109,_p110;@_p111 bra _L166;ld.b32 _r313,[_d358+168];and.b32 _r46,_r313,1;
-setp.eq.b32 _p112,_r46,0;add.s64 _d168,_d358,528;@_p112 bra _L167;bra.uni _L168;_L167: ld.b64 _d12,[_d358+176];add.s64 _d161,_d12,60;ld.acquire.sys.global.u32 _r317,[_d161];
-prmt.b32 _r47,_r317,0,0x123U;and.b32 _r318,_r47,240;setp.ne.b32 _p115,_r318,208;@_p115 bra _L169;add.s64 _d166,_d12,52;ld.relaxed.sys.global.u32 _r320,[_d166];ld.b64 _d13,[_d358+248];
-setp.eq.b64 _p117,_d13,0;@_p117 bra _L170;ld.acquire.sys.global.u32 _r322,[_d13];setp.ne.b32 _p118,_r322,0;mov.b64 _d362,34359738368;@_p118 bra _L171;_L170: shr.u32 _r321,_r320,24;
-cvt.u16.u32 _s1,_r321;add.s16 _s6,_s1,-18;setp.lt.u16 _p119,_s6,2;@_p119 bra _L172;mov.b64 _d362,34359738368;setp.eq.b16 _p120,_s1,240;@_p120 bra _L171;setp.ne.b16 _p121,_s1,21;@_p121 bra _L173;
-bra.uni _L171;_L173: mov.b64 _d362,30064771072;bra.uni _L171;_L168: ld.relaxed.gpu.global.u32 _r314,[_d168];setp.eq.b32 _p113,_r314,0;@_p113 bra _L174;bra.uni _L175;_L174: mov.b32 _r316,1;
-atom.relaxed.gpu.global.or.b32 _r315,[_d168],_r316;setp.eq.b32 _p114,_r315,0;@_p114 bra _L167;bra.uni _L175;_L169: add.s32 _r319,_r47,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r319; }
-cvt.u16.u64 _s4,_d364;setp.eq.b16 _p116,_s3,_s4;@_p116 bra _L176;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d162,_s5;add.s64 _d163,_d364,_d162;and.b64 _d165,_d163,4294967295;
-atom.release.gpu.global.cas.b64 _d164,[_d357],_d364,_d165;bra.uni _L176;_L172: mov.b64 _d362,38654705664;_L171: ld.relaxed.gpu.global.u64 _d363,[_d357];_L177: .pragma "nounroll";
-setp.gt.u64 _p122,_d363,4294967295;@_p122 bra _L176;or.b64 _d167,_d363,_d362;atom.release.gpu.global.cas.b64 _d14,[_d357],_d363,_d167;setp.eq.b64 _p123,_d14,_d363;mov.b64 _d363,_d14;@_p123 bra _L176;
-bra.uni _L177;_L176: @_p112 bra _L175;mov.b32 _r323,0;st.relaxed.gpu.global.u32 [_d168],_r323;_L175: ld.acquire.gpu.global.u64 _d364,[_d357];cvt.u32.u64 _r324,_d364;sub.s32 _r649,_r324,_r20;_L166:
-setp.lt.u64 _p124,_d364,4294967296;setp.lt.s32 _p125,_r649,0;mov.b32 _r651,26;and.pred _p126,_p124,_p125;@_p126 bra _L165;{ .reg .b32 tmp; mov.b64 {tmp,_r325},_d364; }
-setp.gt.u64 _p127,_d364,111669149695;selp.b32 _r48,24,_r325,_p127;mov.b32 _r650,7;setp.eq.b32 _p128,_r48,10;@_p128 bra _L178;setp.eq.b32 _p129,_r48,6;@_p129 bra _L178;setp.ne.b32 _p130,_r48,0;
-@_p130 bra _L179;mov.b32 _r650,26;bra.uni _L178;_L179: mov.b32 _r650,_r48;_L178: setp.eq.b32 _p131,_r650,26;selp.b32 _r651,0,_r650,_p131;_L165: setp.eq.b32 _p132,_r651,26;@_p132 bra _L180;
-bra.uni _L181;_L180: mov.b64 _d361,6;@_p290 bra _L163;mov.u64 _d169,%%globaltimer;sub.s64 _d15,_d169,_d160;min.u64 _d170,_d3,3000;setp.gt.u64 _p133,_d170,_d15;@_p133 bra _L182;shr.u64 _d171,_d169,17;
-cvt.u32.u64 _r326,_d171;or.b32 _r330,_r326,1;add.s64 _d172,_d11,32;ld.relaxed.gpu.global.u32 _r329,[_d172];sub.s32 _r327,_r329,_r330;setp.lt.u32 _p134,_r327,3;@_p134 bra _L182;
-setp.ne.b32 _p135,_r329,0;@_p135 bra _L183;bra.uni _L184;_L183: atom.relaxed.gpu.global.cas.b32 _r328,[_d172],_r329,_r330;setp.eq.b32 _p136,_r328,_r329;@_p136 bra _L184;bra.uni _L182;_L184:
-ld.b64 _d16,[_d11+24];setp.eq.b64 _p137,_d16,0;mov.pred _p291,0;@_p137 bra _L185;ld.relaxed.sys.global.u32 _r331,[_d16];setp.ne.b32 _p291,_r331,0;_L185: setp.eq.b32 _p138,_r329,0;
-xor.pred _p139,_p138,_p291;not.pred _p140,_p139;@_p140 bra _L186;selp.b32 _r332,0,_r330,_p291;st.relaxed.gpu.global.u32 [_d172],_r332;_L186: mov.b64 _d361,10;@_p291 bra _L163;_L182:
-setp.ge.u64 _p290,_d15,_d3;setp.lt.u64 _p141,_d15,32001;@_p141 bra _L164;shr.u64 _d173,_d15,7;min.u64 _d174,_d173,4000;cvt.u32.u64 _r333,_d174;nanosleep.u32 _r333;bra.uni _L164;_L181:
-cvt.u64.u32 _d361,_r651;_L163: setp.ne.b64 _p142,_d361,0;selp.b32 _r335,1,0,_p142;{ .reg .pred vote,part; setp.ne.u32 vote,_r335,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r334,_r6,_r5,vote; @!part barrier.red.popc.u32 _r334,0,vote; }setp.eq.b32 _p143,_r334,0;mov.b32 _r652,0;@_p143 bra _L187;@_p283 bra _L188;cvt.u32.u64 _r336,_d361;
-st.shared.u32 [_r4],_r336;_L188: selp.b32 _r338,1,0,_p282;{ .reg .pred vote,part; setp.ne.u32 vote,_r338,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r337,_r6,_r5,vote; @!part barrier.red.popc.u32 _r337,0,vote; }ld.shared.u32 _r339,[_r4];mov.b32 _r341,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r341,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r340,_r6,_r5,vote; @!part barrier.red.popc.u32 _r340,0,vote; }setp.gt.u32 _p144,_r339,25;
-selp.b32 _r652,24,_r339,_p144;_L187: mov.u64 _d175,%%globaltimer;sub.s64 _d177,_d175,_d160;setp.lt.u64 _p145,_d177,50000;or.pred _p146,_p283,_p145;@_p146 bra _L33;
-atom.relaxed.gpu.global.add.u64 _d176,[_d356],_d177;bra.uni _L33;_L158: ld.relaxed.gpu.global.u64 _d360,[_d357];_L189: .pragma "nounroll";shr.u64 _d9,_d360,32;setp.ne.b64 _p67,_d9,0;@_p67 bra _L190;
-or.b64 _d115,_d360,25769803776;atom.release.gpu.global.cas.b64 _d10,[_d357],_d360,_d115;setp.eq.b64 _p71,_d10,_d360;mov.b32 _r648,6;mov.b64 _d360,_d10;@_p71 bra _L191;bra.uni _L189;_L190:
-cvt.u32.u64 _r186,_d9;setp.gt.u64 _p68,_d360,111669149695;selp.b32 _r26,24,_r186,_p68;mov.b32 _r648,7;setp.eq.b32 _p69,_r26,6;@_p69 bra _L191;setp.eq.b32 _p70,_r26,10;@_p70 bra _L191;
-mov.b32 _r648,_r26;_L191: mov.b64 _d117,4;atom.relaxed.gpu.global.or.b64 _d116,[_d358],_d117;bra.uni _L125;_L36: mov.b32 _r675,0;setp.ne.b32 _p284,_r652,0;@_p282 bra _L192;_L193: @_p284 bra _L194;
-bra.uni _L26;_L194: setp.eq.b32 _p270,_r675,3;selp.b32 _r605,1,0,_p270;{ .reg .pred vote,part; setp.ne.u32 vote,_r605,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r604,_r6,_r5,vote; @!part barrier.red.popc.u32 _r604,0,vote; }setp.eq.b32 _p271,_r604,0;@_p271 bra _L26;bra.uni _L195;_L192: mov.b32 _r674,3;setp.eq.b32 _p263,_r652,8;
-@_p263 bra _L196;@_p284 bra _L197;cvt.u64.u32 _d333,_r20;or.b64 _d332,_d333,4294967296;add.s64 _d331,_d358,512;st.relaxed.gpu.global.u64 [_d331],_d332;bra.uni _L193;_L196:
-ld.relaxed.gpu.global.u64 _d321,[_d358];and.b64 _d322,_d321,4;setp.eq.b64 _p264,_d322,0;@_p264 bra _L198;bra.uni _L197;_L198: @_p289 bra _L199;ld.acquire.gpu.global.u64 _d323,[_d357];
-ld.b64 _d325,[_d358+176];add.s64 _d324,_d325,60;ld.acquire.sys.global.u32 _r589,[_d324];prmt.b32 _r86,_r589,0,0x123U;and.b32 _r590,_r86,240;setp.ne.b32 _p265,_r590,208;mov.pred _p295,-1;
-@_p265 bra _L200;add.s64 _d326,_d325,52;ld.relaxed.sys.global.u32 _r591,[_d326];and.b32 _r592,_r591,-16777216;setp.eq.b32 _p295,_r592,-268435456;_L200: add.s32 _r593,_r86,65536;shr.u32 _r594,_r593,16;
-cvt.u32.u64 _r595,_d323;sub.s32 _r596,_r594,_r595;and.b32 _r597,_r596,65535;selp.b32 _r598,_r597,0,_p295;sub.s32 _r599,_r595,_r20;add.s32 _r600,_r599,_r598;setp.lt.s32 _p266,_r600,0;@_p266 bra _L197;
-_L199: add.s64 _d328,_d358,512;ld.relaxed.gpu.global.u64 _d327,[_d328];cvt.u64.u32 _d330,_r20;or.b64 _d329,_d330,4294967296;setp.eq.b64 _p267,_d327,_d329;selp.b32 _r674,1,2,_p267;
-st.relaxed.gpu.global.u64 [_d328],_d329;_L197: setp.eq.b32 _p268,_r674,2;mov.b32 _r675,2;@_p268 bra _L193;add.s32 _r601,_r652,-6;and.b32 _r602,_r601,-5;setp.eq.b32 _p269,_r602,0;mov.b32 _r675,_r674;
-@_p269 bra _L193;add.s64 _d334,_d358,548;mov.b32 _r603,1;st.relaxed.gpu.global.u32 [_d334],_r603;mov.b32 _r675,_r674;bra.uni _L193;_L28: setp.eq.b32 _p278,_r634,_r9;@_p278 bra _L201;
-add.s32 _r634,_r634,1;bra.uni _L24;_L195: setp.ne.b64 _p272,_d44,0;and.pred _p273,_p272,_p282;@_p273 bra _L202;bra.uni _L5;_L202: ld.b64 _d43,[_d358+192];ld.b64 _d335,[_d43+96];
-setp.eq.b64 _p274,_d335,0;@_p274 bra _L5;add.s64 _d336,_d43,104;mov.b32 _r607,1;atom.relaxed.gpu.global.add.u32 _r606,[_d336],_r607;add.s32 _r87,_r606,1;and.b32 _r88,_r87,15;shl.b32 _r609,_r607,_r88;
-add.s64 _d350,_d43,108;atom.acquire.gpu.global.or.b32 _r608,[_d350],_r609;and.b32 _r610,_r609,_r608;setp.ne.b32 _p275,_r610,0;@_p275 bra _L5;ld.b64 _d351,[_d43+96];mul.wide.u32 _d352,_r88,64;
-add.s64 _d337,_d351,_d352;mov.b64 _d338,0;st.relaxed.sys.global.u64 [_d337],_d338;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d339,[_d358];shr.u64 _d344,_d339,32;
-ld.acquire.gpu.global.u64 _d340,[_d357];and.b64 _d342,_d340,4294967295;add.s64 _d341,_d337,40;st.relaxed.sys.global.u64 [_d341],_d342;add.s64 _d343,_d337,32;st.relaxed.sys.global.u64 [_d343],_d344;
-add.s64 _d345,_d337,24;st.relaxed.sys.global.u64 [_d345],_d338;add.s64 _d346,_d337,16;st.relaxed.sys.global.u64 [_d346],_d358;shl.b32 _r618,_r652,16;or.b32 _r619,_r618,773;mov.u32 _r611,%%ctaid.x;
-mov.u32 _r612,%%ctaid.y;mov.u32 _r613,%%ctaid.z;mov.u32 _r614,%%nctaid.y;mad.lo.s32 _r620,_r614,_r613,_r612;mov.u32 _r615,%%nctaid.x;mad.lo.s32 _r621,_r620,_r615,_r611;cvt.u64.u32 _d353,_r621;
-shl.b64 _d354,_d353,32;cvt.u64.u32 _d355,_r619;or.b64 _d348,_d354,_d355;add.s64 _d347,_d337,8;st.relaxed.sys.global.u64 [_d347],_d348;cvt.u64.u32 _d349,_r87;st.release.sys.global.u64 [_d337],_d349;
-not.b32 _r617,_r609;atom.release.gpu.global.and.b32 _r616,[_d350],_r617;bra.uni _L5;_L201: setp.eq.b32 _p279,_r19,1;selp.b32 _r623,1,0,_p279;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r623,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r622,_r6,_r5,vote; @!part barrier.red.popc.u32 _r622,0,vote; }setp.eq.b32 _p280,_r622,0;
-selp.b32 _r652,26,8,_p280;_L5: setp.eq.b32 _p281,_r652,26;selp.b32 _r624,0,_r652,_p281;mov.b32 _v0,_r624;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<373>;.reg .b16 _s<11>;.reg .b32 _r<903>;.reg .b64 _d<479>;mov.b64 _d60,%1;mov.b64 _d1,%2;mov.u32 _r118,%6;setp.ne.b32 _p4,_r118,0;mov.u32 _r119,%%ntid.x;
+mov.u32 _r120,%%ntid.y;mov.u32 _r121,%%tid.z;mov.u32 _r122,%%tid.y;mad.lo.s32 _r125,_r121,_r120,_r122;mov.u32 _r123,%%tid.x;mad.lo.s32 _r1,_r125,_r119,_r123;mul.lo.s32 _r126,_r120,_r119;
+mov.u32 _r124,%%ntid.z;mul.lo.s32 _r2,_r126,_r124;@_p4 bra _L0;bra.uni _L1;_L0: and.b32 _r128,_r1,-128;sub.s32 _r129,_r2,_r128;min.u32 _r130,_r129,128;and.b32 _r131,_r130,31;setp.eq.b32 _p5,_r131,0;
+and.b32 _r132,_r130,224;add.s32 _r133,_r132,32;selp.b32 _r844,_r130,_r133,_p5;shr.u32 _r134,_r1,7;sub.s32 _r845,15,_r134;and.b32 _r842,_r1,127;mov.u32 _r127,%5;shl.b32 _r135,_r134,3;
+add.s32 _r843,_r135,_r127;bra.uni _L2;_L1: mov.b32 _r137,1;mov.b32 _r844,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r137,0; setp.ne.u32 part,_r844,0;
+@part barrier.red.popc.u32 _r136,_r844,_r844,vote; @!part barrier.red.popc.u32 _r136,0,vote; }setp.eq.b32 _p6,_r136,_r2;mov.b32 _r842,_r1;@_p6 bra _L3;mov.b32 _r139,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r137,0; vote.sync.ballot.b32 _r138,vote,_r139; }mov.u32 _r140,%%lanemask_lt;and.b32 _r141,_r140,_r138;popc.b32 _r842,_r141;setp.eq.b32 _p7,_r2,0;@_p7 bra _L3;
+shr.u32 _r3,_r1,5;mov.b32 _r144,0;mov.b32 _r840,_r144;mov.b32 _r841,_r144;_L4: .pragma "nounroll";setp.eq.b32 _p8,_r3,_r841;selp.b32 _r143,1,0,_p8;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r143,0; setp.ne.u32 part,_r144,0;@part barrier.red.popc.u32 _r142,_r144,_r144,vote; @!part barrier.red.popc.u32 _r142,0,vote; }setp.lt.u32 _p9,_r841,_r3;
+selp.b32 _r145,_r142,0,_p9;add.s32 _r842,_r145,_r842;add.s32 _r841,_r841,1;add.s32 _r840,_r840,32;setp.lt.u32 _p10,_r840,_r2;@_p10 bra _L4;_L3: mov.u32 _r843,%5;mov.b32 _r845,_r844;_L2:
+mov.b32 _r147,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r147,0; setp.ne.u32 part,_r844,0;@part barrier.red.popc.u32 _r146,_r845,_r844,vote; @!part barrier.red.popc.u32 _r146,0,vote; }
+shr.u64 _d56,_d1,59;setp.ne.b64 _p11,_d56,6;setp.ne.b64 _p12,_d56,0;selp.b32 _r148,11,1,_p12;selp.b32 _r881,_r148,1,_p11;and.b64 _d57,_d1,-72057594037927936;setp.ne.b64 _p13,_d57,3963167672086036480;
+setp.eq.b64 _p14,_d60,0;or.pred _p15,_p13,_p14;@_p15 bra _L5;mov.b32 _r117,%3;ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d60];add.s64 _d62,_d60,16;ld.relaxed.gpu.global.v2.u64 {_d2,_d61},[_d62];
+setp.eq.b32 _p16,_r117,-1;shr.u64 _d63,_d1,48;cvt.u32.u64 _r151,_d63;and.b32 _r5,_r151,255;selp.b32 _r7,_r5,_r117,_p16;shr.u64 _d64,_d61,41;cvt.u32.u64 _r8,_d64;cvt.u32.u64 _r9,_d1;
+setp.ne.b32 _p17,_r8,_r9;setp.gt.u32 _p18,_r7,_r5;selp.b32 _r152,5,26,_p18;selp.b32 _r881,2,_r152,_p17;or.pred _p19,_p17,_p18;selp.b32 _r150,1,0,_p19;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r150,0; setp.ne.u32 part,_r844,0;@part barrier.red.popc.u32 _r149,_r845,_r844,vote; @!part barrier.red.popc.u32 _r149,0,vote; }setp.eq.b32 _p20,_r149,0;
+setp.eq.b32 _p359,_r842,0;setp.ne.b32 _p360,_r842,0;@_p20 bra _L6;@_p360 bra _L7;setp.eq.b32 _p21,_r881,26;selp.b32 _r153,2,_r881,_p21;st.shared.u32 [_r843],_r153;_L7: selp.b32 _r155,1,0,_p359;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r155,0; setp.ne.u32 part,_r844,0;@part barrier.red.popc.u32 _r154,_r845,_r844,vote; @!part barrier.red.popc.u32 _r154,0,vote; }ld.shared.u32 _r156,[_r843];
+mov.b32 _r158,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r158,0; setp.ne.u32 part,_r844,0;@part barrier.red.popc.u32 _r157,_r845,_r844,vote; @!part barrier.red.popc.u32 _r157,0,vote; }
+setp.gt.u32 _p22,_r156,25;selp.b32 _r881,24,_r156,_p22;_L6: setp.ne.b32 _p23,_r881,26;@_p23 bra _L5;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d61; }selp.b32 _r6,0,_r117,_p16;setp.eq.b32 _p24,_r6,_r7;
+mov.b32 _r862,-1;@_p24 bra _L8;@_p360 bra _L9;mov.b32 _r861,-1;@_p17 bra _L10;and.b32 _r159,_r4,32;setp.ne.b32 _p25,_r159,0;mov.b32 _r847,-1;@_p25 bra _L11;ld.b32 _r10,[_d2+248];mov.b32 _r847,0;
+mov.b32 _r846,_r847;bra.uni _L12;_L13: selp.b32 _r204,1,0,_p58;and.b32 _r205,_r14,31;shl.b32 _r206,_r204,_r205;or.b32 _r847,_r206,_r17;add.s32 _r846,_r846,4;setp.le.u32 _p59,_r846,_r5;@_p59 bra _L12;
+bra.uni _L11;_L12: .pragma "nounroll";setp.ne.b32 _p26,_r10,0;min.u32 _r11,_r5,_r846;mul.wide.u32 _d81,_r11,640;add.s64 _d66,_d2,_d81;ld.relaxed.gpu.global.u64 _d65,[_d66];add.s64 _d68,_d66,384;
+ld.relaxed.gpu.global.u64 _d67,[_d68];add.s32 _r160,_r846,1;min.u32 _r12,_r5,_r160;mul.wide.u32 _d82,_r12,640;add.s64 _d70,_d2,_d82;ld.relaxed.gpu.global.u64 _d69,[_d70];add.s64 _d72,_d70,384;
+ld.relaxed.gpu.global.u64 _d71,[_d72];add.s32 _r161,_r846,2;min.u32 _r13,_r5,_r161;mul.wide.u32 _d83,_r13,640;add.s64 _d74,_d2,_d83;ld.relaxed.gpu.global.u64 _d73,[_d74];add.s64 _d76,_d74,384;
+ld.relaxed.gpu.global.u64 _d75,[_d76];add.s32 _r162,_r846,3;min.u32 _r14,_r5,_r162;mul.wide.u32 _d84,_r14,640;add.s64 _d78,_d2,_d84;ld.relaxed.gpu.global.u64 _d77,[_d78];add.s64 _d80,_d78,384;
+ld.relaxed.gpu.global.u64 _d79,[_d80];shr.u64 _d3,_d65,32;{ .reg .b32 tmp; mov.b64 {tmp,_r163},_d65; }setp.lt.u64 _p27,_d67,4294967296;cvt.u32.u64 _r164,_d67;sub.s32 _r165,_r164,_r163;
+setp.gt.s32 _p28,_r165,-1;and.pred _p361,_p27,_p28;and.pred _p29,_p26,_p361;@_p29 bra _L14;bra.uni _L15;_L14: add.s64 _d86,_d66,512;ld.relaxed.gpu.global.u64 _d85,[_d86];cvt.u32.u64 _r167,_d85;
+shr.u64 _d88,_d85,32;{ .reg .b32 tmp; mov.b64 {tmp,_r168},_d85; }setp.eq.b64 _p30,_d88,_d3;sub.s32 _r169,_r168,_r167;add.s64 _d87,_d66,548;ld.relaxed.gpu.global.u32 _r166,[_d87];
+setp.eq.b32 _p31,_r166,0;selp.b64 _d89,252,248,_p31;add.s64 _d90,_d66,_d89;ld.b32 _r170,[_d90];setp.ge.u32 _p32,_r169,_r170;and.pred _p361,_p30,_p32;_L15: @_p361 bra _L16;bra.uni _L17;_L16:
+add.s64 _d91,_d66,520;or.b64 _d92,_d3,4294967296;st.relaxed.gpu.global.u64 [_d91],_d92;_L17: setp.eq.b32 _p33,_r10,0;shr.u64 _d4,_d69,32;{ .reg .b32 tmp; mov.b64 {tmp,_r174},_d69; }
+setp.gt.u64 _p35,_d71,4294967295;cvt.u32.u64 _r175,_d71;sub.s32 _r176,_r175,_r174;setp.lt.s32 _p36,_r176,0;or.pred _p37,_p35,_p36;or.pred _p38,_p33,_p37;not.pred _p362,_p37;@_p38 bra _L18;
+add.s64 _d94,_d70,512;ld.relaxed.gpu.global.u64 _d93,[_d94];cvt.u32.u64 _r178,_d93;shr.u64 _d96,_d93,32;{ .reg .b32 tmp; mov.b64 {tmp,_r179},_d93; }setp.eq.b64 _p39,_d96,_d4;sub.s32 _r180,_r179,_r178;
+add.s64 _d95,_d70,548;ld.relaxed.gpu.global.u32 _r177,[_d95];setp.eq.b32 _p40,_r177,0;selp.b64 _d97,252,248,_p40;add.s64 _d98,_d70,_d97;ld.b32 _r181,[_d98];setp.ge.u32 _p41,_r180,_r181;
+and.pred _p362,_p39,_p41;_L18: not.pred _p42,_p362;@_p42 bra _L19;add.s64 _d99,_d70,520;or.b64 _d100,_d4,4294967296;st.relaxed.gpu.global.u64 [_d99],_d100;_L19: shr.u64 _d5,_d73,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r185},_d73; }setp.gt.u64 _p43,_d75,4294967295;cvt.u32.u64 _r186,_d75;sub.s32 _r187,_r186,_r185;setp.lt.s32 _p44,_r187,0;or.pred _p45,_p43,_p44;or.pred _p46,_p33,_p45;
+not.pred _p363,_p45;@_p46 bra _L20;add.s64 _d102,_d74,512;ld.relaxed.gpu.global.u64 _d101,[_d102];cvt.u32.u64 _r189,_d101;shr.u64 _d104,_d101,32;{ .reg .b32 tmp; mov.b64 {tmp,_r190},_d101; }
+setp.eq.b64 _p47,_d104,_d5;sub.s32 _r191,_r190,_r189;add.s64 _d103,_d74,548;ld.relaxed.gpu.global.u32 _r188,[_d103];setp.eq.b32 _p48,_r188,0;selp.b64 _d105,252,248,_p48;add.s64 _d106,_d74,_d105;
+ld.b32 _r192,[_d106];setp.ge.u32 _p49,_r191,_r192;and.pred _p363,_p47,_p49;_L20: not.pred _p50,_p363;@_p50 bra _L21;add.s64 _d107,_d74,520;or.b64 _d108,_d5,4294967296;
+st.relaxed.gpu.global.u64 [_d107],_d108;_L21: shr.u64 _d6,_d77,32;{ .reg .b32 tmp; mov.b64 {tmp,_r196},_d77; }setp.gt.u64 _p51,_d79,4294967295;cvt.u32.u64 _r197,_d79;sub.s32 _r198,_r197,_r196;
+setp.lt.s32 _p52,_r198,0;or.pred _p53,_p51,_p52;or.pred _p54,_p33,_p53;not.pred _p364,_p53;@_p54 bra _L22;add.s64 _d110,_d78,512;ld.relaxed.gpu.global.u64 _d109,[_d110];cvt.u32.u64 _r200,_d109;
+shr.u64 _d112,_d109,32;{ .reg .b32 tmp; mov.b64 {tmp,_r201},_d109; }setp.eq.b64 _p55,_d112,_d6;sub.s32 _r202,_r201,_r200;add.s64 _d111,_d78,548;ld.relaxed.gpu.global.u32 _r199,[_d111];
+setp.eq.b32 _p56,_r199,0;selp.b64 _d113,252,248,_p56;add.s64 _d114,_d78,_d113;ld.b32 _r203,[_d114];setp.ge.u32 _p57,_r202,_r203;and.pred _p364,_p55,_p57;_L22: not.pred _p34,_p361;
+selp.b32 _r171,1,0,_p34;and.b32 _r172,_r11,31;shl.b32 _r173,_r171,_r172;or.b32 _r15,_r173,_r847;selp.b32 _r182,1,0,_p42;and.b32 _r183,_r12,31;shl.b32 _r184,_r182,_r183;or.b32 _r16,_r184,_r15;
+selp.b32 _r193,1,0,_p50;and.b32 _r194,_r13,31;shl.b32 _r195,_r193,_r194;or.b32 _r17,_r195,_r16;not.pred _p58,_p364;@_p58 bra _L13;add.s64 _d115,_d78,520;or.b64 _d116,_d6,4294967296;
+st.relaxed.gpu.global.u64 [_d115],_d116;bra.uni _L13;_L11: setp.eq.b32 _p60,_r847,0;mov.b32 _r861,0;@_p60 bra _L10;mov.b32 _r848,0;bra.uni _L23;_L24: fence.acq_rel.gpu;_L25: shr.u32 _r332,_r330,8;
+prmt.b32 _r333,_r20,0,0x123U;shr.u32 _r334,_r333,8;cvt.u64.u32 _d172,_r334;shl.b64 _d173,_d172,32;cvt.u64.u32 _d174,_r332;or.b64 _d171,_d173,_d174;st.mmio.relaxed.sys.global.u64 [_d9],_d171;_L26:
+sub.s32 _r336,_r854,_r23;mul.wide.u32 _d177,_r336,8;not.b64 _d178,_d177;mov.u32 _r335,%%lanemask_lt; shr.u32 _r335,_r335,31;cvt.u64.u32 _d179,_r335;or.b64 _d176,_d179,_d178;
+atom.release.gpu.global.add.u64 _d175,[_d118],_d176;_L27: add.s32 _r848,_r18,1;setp.eq.b32 _p112,_r18,_r5;mov.b32 _r861,_r847;@_p112 bra _L10;_L23: .pragma "nounroll";mov.b32 _r18,_r848;
+and.b32 _r207,_r18,31;shr.u32 _r208,_r847,_r207;and.b32 _r209,_r208,1;setp.ne.b32 _p61,_r209,0;not.pred _p62,_p61;@_p62 bra _L27;mul.wide.u32 _d119,_r18,640;add.s64 _d118,_d2,_d119;
+ld.relaxed.gpu.global.u64 _d117,[_d118];and.b64 _d120,_d117,4294967288;setp.ne.b64 _p63,_d120,0;@_p63 bra _L28;bra.uni _L27;_L28: ld.b64 _d7,[_d118+136];ld.v2.b64 {_d8,_d9},[_d118+144];
+ld.v4.b32 {_r19,_r20,_r21,_r210},[_d118+160];mov.b64 _d122,2;atom.release.gpu.global.or.b64 _d121,[_d118],_d122;and.b64 _d123,_d121,2;setp.ne.b64 _p64,_d123,0;@_p64 bra _L27;and.b64 _d124,_d121,1;
+setp.ne.b64 _p65,_d124,0;not.pred _p66,_p65;@_p66 bra _L29;mov.u64 _d465,%%globaltimer;ld.relaxed.gpu.global.u64 _d125,[_d118];and.b64 _d126,_d125,1;setp.ne.b64 _p67,_d126,0;not.pred _p68,_p67;
+@_p68 bra _L29;bra.uni _L30;_L29: mov.b64 _d139,3;atom.acquire.gpu.global.xor.b64 _d138,[_d118],_d139;{ .reg .b32 tmp; mov.b64 {tmp,_r22},_d138; }cvt.u32.u64 _r212,_d138;shr.u32 _r213,_r212,3;
+sub.s32 _r23,_r22,_r213;shr.u64 _d140,_d138,2;and.b64 _d141,_d140,1;setp.ne.b64 _p76,_d141,0;setp.eq.b32 _p77,_r213,0;or.pred _p78,_p76,_p77;mov.b32 _r854,_r23;@_p78 bra _L31;bra.uni _L32;_L31:
+setp.eq.b32 _p109,_r854,_r23;@_p109 bra _L26;and.b32 _r42,_r21,1;setp.eq.b32 _p110,_r42,0;@_p110 bra _L33;bra.uni _L34;_L33: fence.acq_rel.gpu;bra.uni _L35;_L36: setp.eq.b32 _p107,_r851,0;
+@_p107 bra _L31;add.s32 _r854,_r851,_r854;sub.s32 _r852,_r854,_r22;_L37: setp.lt.s32 _p108,_r852,0;@_p108 bra _L32;bra.uni _L31;_L32: .pragma "nounroll";add.s32 _r24,_r19,-1;and.b32 _r214,_r854,_r24;
+shr.u32 _r215,_r214,5;mul.wide.u32 _d158,_r215,8;add.s64 _d143,_d7,_d158;ld.relaxed.gpu.global.u64 _d142,[_d143];add.s32 _r216,_r854,32;and.b32 _r217,_r216,_r24;shr.u32 _r218,_r217,5;
+mul.wide.u32 _d159,_r218,8;add.s64 _d145,_d7,_d159;ld.relaxed.gpu.global.u64 _d144,[_d145];add.s32 _r219,_r854,64;and.b32 _r220,_r219,_r24;shr.u32 _r221,_r220,5;mul.wide.u32 _d160,_r221,8;
+add.s64 _d147,_d7,_d160;ld.relaxed.gpu.global.u64 _d146,[_d147];add.s32 _r222,_r854,96;and.b32 _r223,_r222,_r24;shr.u32 _r224,_r223,5;mul.wide.u32 _d161,_r224,8;add.s64 _d149,_d7,_d161;
+ld.relaxed.gpu.global.u64 _d148,[_d149];add.s32 _r225,_r854,128;and.b32 _r226,_r225,_r24;shr.u32 _r227,_r226,5;mul.wide.u32 _d162,_r227,8;add.s64 _d151,_d7,_d162;
+ld.relaxed.gpu.global.u64 _d150,[_d151];add.s32 _r228,_r854,160;and.b32 _r229,_r228,_r24;shr.u32 _r230,_r229,5;mul.wide.u32 _d163,_r230,8;add.s64 _d153,_d7,_d163;
+ld.relaxed.gpu.global.u64 _d152,[_d153];add.s32 _r231,_r854,192;and.b32 _r232,_r231,_r24;shr.u32 _r233,_r232,5;mul.wide.u32 _d164,_r233,8;add.s64 _d155,_d7,_d164;
+ld.relaxed.gpu.global.u64 _d154,[_d155];add.s32 _r234,_r854,224;and.b32 _r235,_r234,_r24;shr.u32 _r236,_r235,5;mul.wide.u32 _d165,_r236,8;add.s64 _d157,_d7,_d165;
+ld.relaxed.gpu.global.u64 _d156,[_d157];cvt.u32.u64 _r237,_d142;max.u32 _r32,_r19,32;and.b32 _r238,_r854,_r32;setp.ne.b32 _p79,_r238,0;selp.b32 _r239,-1,0,_p79;xor.b32 _r240,_r237,_r239;
+and.b32 _r241,_r854,31;shr.u32 _r242,_r240,_r241;not.b32 _r33,_r242;setp.eq.b32 _p80,_r33,0;mov.b32 _r850,32;@_p80 bra _L38;add.s32 _r243,_r33,-1;not.b32 _r244,_r33;and.b32 _r245,_r244,_r243;
+popc.b32 _r850,_r245;_L38: and.b32 _r31,_r854,-32;add.s32 _r854,_r850,_r854;sub.s32 _r246,_r854,_r31;add.s32 _r247,_r246,-32;setp.lt.s32 _p81,_r247,0;@_p81 bra _L39;cvt.u32.u64 _r248,_d144;
+and.b32 _r249,_r854,_r32;setp.ne.b32 _p82,_r249,0;selp.b32 _r250,-1,0,_p82;xor.b32 _r251,_r248,_r250;and.b32 _r252,_r854,31;shr.u32 _r253,_r251,_r252;not.b32 _r35,_r253;setp.eq.b32 _p83,_r35,0;
+mov.b32 _r853,32;@_p83 bra _L40;add.s32 _r254,_r35,-1;not.b32 _r255,_r35;and.b32 _r256,_r255,_r254;popc.b32 _r853,_r256;_L40: add.s32 _r854,_r853,_r854;_L39: sub.s32 _r257,_r854,_r31;
+add.s32 _r258,_r257,-64;setp.lt.s32 _p84,_r258,0;@_p84 bra _L41;cvt.u32.u64 _r25,_d146;and.b32 _r259,_r854,_r32;setp.ne.b32 _p85,_r259,0;selp.b32 _r260,-1,0,_p85;xor.b32 _r261,_r25,_r260;
+and.b32 _r262,_r854,31;shr.u32 _r263,_r261,_r262;not.b32 _r36,_r263;setp.eq.b32 _p86,_r36,0;mov.b32 _r855,32;@_p86 bra _L42;add.s32 _r264,_r36,-1;not.b32 _r265,_r36;and.b32 _r266,_r265,_r264;
+popc.b32 _r855,_r266;_L42: add.s32 _r854,_r855,_r854;_L41: sub.s32 _r267,_r854,_r31;add.s32 _r268,_r267,-96;setp.lt.s32 _p87,_r268,0;@_p87 bra _L43;cvt.u32.u64 _r26,_d148;and.b32 _r269,_r854,_r32;
+setp.ne.b32 _p88,_r269,0;selp.b32 _r270,-1,0,_p88;xor.b32 _r271,_r26,_r270;and.b32 _r272,_r854,31;shr.u32 _r273,_r271,_r272;not.b32 _r37,_r273;setp.eq.b32 _p89,_r37,0;mov.b32 _r856,32;@_p89 bra _L44;
+add.s32 _r274,_r37,-1;not.b32 _r275,_r37;and.b32 _r276,_r275,_r274;popc.b32 _r856,_r276;_L44: add.s32 _r854,_r856,_r854;_L43: sub.s32 _r277,_r854,_r31;add.s32 _r278,_r277,-128;
+setp.lt.s32 _p90,_r278,0;@_p90 bra _L45;cvt.u32.u64 _r27,_d150;and.b32 _r279,_r854,_r32;setp.ne.b32 _p91,_r279,0;selp.b32 _r280,-1,0,_p91;xor.b32 _r281,_r27,_r280;and.b32 _r282,_r854,31;
+shr.u32 _r283,_r281,_r282;not.b32 _r38,_r283;setp.eq.b32 _p92,_r38,0;mov.b32 _r857,32;@_p92 bra _L46;add.s32 _r284,_r38,-1;not.b32 _r285,_r38;and.b32 _r286,_r285,_r284;popc.b32 _r857,_r286;_L46:
+add.s32 _r854,_r857,_r854;_L45: sub.s32 _r287,_r854,_r31;add.s32 _r288,_r287,-160;setp.lt.s32 _p93,_r288,0;@_p93 bra _L47;cvt.u32.u64 _r28,_d152;and.b32 _r289,_r854,_r32;setp.ne.b32 _p94,_r289,0;
+selp.b32 _r290,-1,0,_p94;xor.b32 _r291,_r28,_r290;and.b32 _r292,_r854,31;shr.u32 _r293,_r291,_r292;not.b32 _r39,_r293;setp.eq.b32 _p95,_r39,0;mov.b32 _r858,32;@_p95 bra _L48;add.s32 _r294,_r39,-1;
+not.b32 _r295,_r39;and.b32 _r296,_r295,_r294;popc.b32 _r858,_r296;_L48: add.s32 _r854,_r858,_r854;_L47: sub.s32 _r297,_r854,_r31;add.s32 _r298,_r297,-192;setp.lt.s32 _p96,_r298,0;@_p96 bra _L49;
+cvt.u32.u64 _r29,_d154;and.b32 _r299,_r854,_r32;setp.ne.b32 _p97,_r299,0;selp.b32 _r300,-1,0,_p97;xor.b32 _r301,_r29,_r300;and.b32 _r302,_r854,31;shr.u32 _r303,_r301,_r302;not.b32 _r40,_r303;
+setp.eq.b32 _p98,_r40,0;mov.b32 _r859,32;@_p98 bra _L50;add.s32 _r304,_r40,-1;not.b32 _r305,_r40;and.b32 _r306,_r305,_r304;popc.b32 _r859,_r306;_L50: add.s32 _r854,_r859,_r854;_L49:
+sub.s32 _r307,_r854,_r31;add.s32 _r308,_r307,-224;setp.lt.s32 _p99,_r308,0;@_p99 bra _L51;cvt.u32.u64 _r30,_d156;and.b32 _r309,_r854,_r32;setp.ne.b32 _p100,_r309,0;selp.b32 _r310,-1,0,_p100;
+xor.b32 _r311,_r30,_r310;and.b32 _r312,_r854,31;shr.u32 _r313,_r311,_r312;not.b32 _r41,_r313;setp.eq.b32 _p101,_r41,0;mov.b32 _r860,32;@_p101 bra _L52;add.s32 _r314,_r41,-1;not.b32 _r315,_r41;
+and.b32 _r316,_r315,_r314;popc.b32 _r860,_r316;_L52: add.s32 _r854,_r860,_r854;_L51: add.s32 _r317,_r31,256;setp.ne.b32 _p102,_r854,_r317;sub.s32 _r852,_r854,_r22;setp.lt.s32 _p103,_r852,0;
+and.pred _p104,_p102,_p103;@_p104 bra _L53;bra.uni _L37;_L53: and.b32 _r318,_r854,31;or.b32 _r319,_r318,32;mov.b64 _d169,1;shl.b64 _d168,_d169,_r319;and.b32 _r320,_r854,_r24;shr.u32 _r321,_r320,5;
+mul.wide.u32 _d170,_r321,8;add.s64 _d167,_d7,_d170;atom.relaxed.gpu.global.or.b64 _d166,[_d167],_d168;and.b32 _r322,_r854,_r32;setp.ne.b32 _p105,_r322,0;cvt.u32.u64 _r323,_d166;
+selp.b32 _r324,-1,0,_p105;xor.b32 _r325,_r323,_r324;shr.u32 _r326,_r325,_r318;not.b32 _r34,_r326;setp.eq.b32 _p106,_r34,0;mov.b32 _r851,32;@_p106 bra _L36;add.s32 _r327,_r34,-1;not.b32 _r328,_r34;
+and.b32 _r329,_r328,_r327;popc.b32 _r851,_r329;bra.uni _L36;_L30: mov.b32 _r849,0;bra.uni _L54;_L55: ld.relaxed.gpu.global.u64 _d132,[_d118];and.b64 _d133,_d132,1;setp.ne.b64 _p72,_d133,0;
+not.pred _p73,_p72;@_p73 bra _L29;_L54: .pragma "nounroll";mov.u64 _d10,%%globaltimer;sub.s64 _d11,_d10,_d465;ld.b64 _d127,[_d118+192];ld.b64 _d128,[_d127];shr.u64 _d129,_d128,3;
+setp.le.u64 _p69,_d11,_d129;@_p69 bra _L56;add.s32 _r849,_r849,1;setp.eq.b32 _p70,_r849,8;mov.b64 _d465,_d10;@_p70 bra _L57;_L56: setp.gt.u64 _p71,_d11,32000;@_p71 bra _L58;bra.uni _L55;_L58:
+shr.u64 _d130,_d11,7;min.u64 _d131,_d130,4000;cvt.u32.u64 _r211,_d131;nanosleep.u32 _r211;bra.uni _L55;_L34: fence.acq_rel.sys;_L35: and.b32 _r331,_r854,65535;prmt.b32 _r330,_r331,0,0x123U;
+st.relaxed.sys.global.u32 [_d8],_r330;setp.eq.b64 _p111,_d9,0;@_p111 bra _L26;@_p110 bra _L24;fence.acq_rel.sys;bra.uni _L25;_L57: add.s64 _d134,_d118,384;ld.relaxed.gpu.global.u64 _d466,[_d134];_L59:
+.pragma "nounroll";setp.gt.u64 _p74,_d466,4294967295;@_p74 bra _L60;or.b64 _d135,_d466,25769803776;atom.release.gpu.global.cas.b64 _d12,[_d134],_d466,_d135;setp.ne.b64 _p75,_d12,_d466;
+mov.b64 _d466,_d12;@_p75 bra _L59;_L60: mov.b64 _d137,4;atom.relaxed.gpu.global.or.b64 _d136,[_d118],_d137;bra.uni _L27;_L10: st.shared.u32 [_r843],_r861;_L9: selp.b32 _r338,1,0,_p359;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r338,0; setp.ne.u32 part,_r844,0;@part barrier.red.popc.u32 _r337,_r845,_r844,vote; @!part barrier.red.popc.u32 _r337,0,vote; }ld.shared.u32 _r862,[_r843];
+mov.b32 _r340,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r340,0; setp.ne.u32 part,_r844,0;@part barrier.red.popc.u32 _r339,_r845,_r844,vote; @!part barrier.red.popc.u32 _r339,0,vote; }_L8:
+mov.b64 _d55,%4;@_p359 bra _L61;bra.uni _L62;_L61: fence.acq_rel.sys;_L62: mov.u64 _d180,%%globaltimer;not.b64 _d181,_d55;min.u64 _d182,_d180,_d181;mov.pred _p365,0;@_p24 bra _L63;
+ld.b32 _r341,[_d2+248];setp.ne.b32 _p365,_r341,0;_L63: add.s64 _d13,_d182,_d55;bra.uni _L64;_L65: setp.eq.b32 _p356,_r43,1;selp.b32 _r833,1,0,_p356;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r833,0; setp.ne.u32 part,_r844,0;@part barrier.red.popc.u32 _r832,_r845,_r844,vote; @!part barrier.red.popc.u32 _r832,0,vote; }setp.eq.b32 _p357,_r832,0;
+selp.b32 _r881,26,8,_p357;_L66: mov.pred _p365,0;@_p1 bra _L64;bra.uni _L5;_L64: .pragma "nounroll";mov.pred _p1,_p365;bfe.u32 _r343,_r4,5,1;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r343,0; setp.ne.u32 part,_r844,0;@part barrier.red.popc.u32 _r342,_r845,_r844,vote; @!part barrier.red.popc.u32 _r342,0,vote; }mov.b32 _r43,0;
+mov.b32 _r863,_r6;_L67: .pragma "nounroll";mov.pred _p2,0;bra.uni _L68;_L69: setp.ne.b32 _p353,_r342,0;max.u32 _r43,_r902,_r43;not.pred _p354,_p2;and.pred _p2,_p353,_p354;_L70: mov.pred _p3,_p2;
+mov.pred _p2,-1;@_p3 bra _L68;bra.uni _L71;_L68: .pragma "nounroll";and.b32 _r344,_r863,31;shr.u32 _r345,_r862,_r344;and.b32 _r346,_r345,1;setp.ne.b32 _p113,_r346,0;not.pred _p114,_p113;
+@_p114 bra _L70;mul.wide.u32 _d183,_r863,640;add.s64 _d467,_d2,_d183;@_p2 bra _L72;bra.uni _L73;_L72: add.s64 _d185,_d467,280;ld.relaxed.gpu.global.u64 _d184,[_d185];and.b64 _d467,_d184,-2;_L73:
+mov.pred _p368,0;mov.b32 _r347,0;mov.b32 _r881,_r347;bra.uni _L74;_L75: mov.pred _p368,-1;mov.b32 _r902,0;@_p1 bra _L76;_L74: .pragma "nounroll";mov.b32 _r44,_r347;@_p360 bra _L77;
+ld.relaxed.gpu.global.u64 _d186,[_d467];{ .reg .b32 tmp; mov.b64 {tmp,_r44},_d186; }_L77: setp.ne.b32 _p115,_r881,0;add.s64 _d463,_d467,528;add.s64 _d464,_d467,384;@_p115 bra _L78;bra.uni _L79;_L78:
+setp.eq.b32 _p213,_r881,0;not.pred _p214,_p368;and.pred _p215,_p214,_p213;add.s64 _d462,_d467,512;@_p215 bra _L80;bra.uni _L81;_L80: ld.b32 _r519,[_d467+248];setp.eq.b32 _p216,_r519,0;
+mov.pred _p368,0;mov.b32 _r881,0;@_p216 bra _L81;mov.u64 _d267,%%globaltimer;ld.relaxed.gpu.global.u64 _d268,[_d467];mov.u64 _d269,%%globaltimer;mov.b64 _d474,0;mov.pred _p369,0;
+add.s64 _d461,_d467,544;@_p360 bra _L82;max.u64 _d270,_d13,_d267;sub.s64 _d28,_d270,_d267;{ .reg .b32 tmp; mov.b64 {tmp,_r73},_d268; }ld.b64 _d29,[_d467+192];mov.pred _p369,0;mov.pred _p370,_p369;
+_L83: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d271,[_d462];add.s64 _d272,_d467,548;ld.relaxed.gpu.global.u32 _r520,[_d272];setp.eq.b32 _p217,_r520,0;selp.b64 _d275,252,248,_p217;
+add.s64 _d276,_d467,_d275;ld.b32 _r521,[_d276];ld.relaxed.gpu.global.u64 _d273,[_d467];ld.acquire.gpu.global.u64 _d274,[_d464];shr.u64 _d277,_d274,32;setp.ne.b64 _p218,_d277,0;@_p218 bra _L84;
+cvt.u64.u32 _d30,_r521;cvt.u32.u64 _r522,_d30;{ .reg .b32 tmp; mov.b64 {tmp,_r523},_d271; }cvt.u32.u64 _r524,_d271;sub.s32 _r525,_r523,_r524;setp.lt.u32 _p219,_r525,_r522;sub.s32 _r526,_r523,_r73;
+{ .reg .b32 tmp; mov.b64 {tmp,_r76},_d273; }sub.s32 _r527,_r76,_r73;setp.gt.u32 _p220,_r526,_r527;or.pred _p221,_p219,_p220;@_p221 bra _L85;_L84: { .reg .b32 tmp; mov.b64 {tmp,_r75},_d274; }
+setp.gt.u64 _p312,_d274,111669149695;selp.b32 _r77,24,_r75,_p312;setp.eq.b32 _p313,_r77,0;@_p313 bra _L86;mov.b32 _r899,7;setp.eq.b32 _p314,_r77,6;@_p314 bra _L87;setp.eq.b32 _p315,_r77,10;
+@_p315 bra _L87;mov.b32 _r899,_r77;bra.uni _L87;_L86: mov.b32 _r899,26;_L87: setp.eq.b32 _p316,_r899,26;selp.b32 _r900,0,_r899,_p316;_L88: setp.eq.b32 _p317,_r900,26;setp.ne.b32 _p318,_r900,26;
+or.pred _p319,_p318,_p369;or.pred _p369,_p317,_p369;@_p319 bra _L89;mov.b32 _r776,1;atom.relaxed.gpu.global.add.u32 _r775,[_d461],_r776;mov.pred _p369,-1;_L89: @_p317 bra _L90;bra.uni _L91;_L90:
+mov.b64 _d474,6;@_p370 bra _L82;mov.u64 _d416,%%globaltimer;sub.s64 _d52,_d416,_d269;min.u64 _d417,_d28,3000;setp.gt.u64 _p320,_d417,_d52;@_p320 bra _L92;shr.u64 _d418,_d416,17;
+cvt.u32.u64 _r777,_d418;or.b32 _r781,_r777,1;add.s64 _d419,_d29,32;ld.relaxed.gpu.global.u32 _r780,[_d419];sub.s32 _r778,_r780,_r781;setp.lt.u32 _p321,_r778,3;@_p321 bra _L92;
+setp.ne.b32 _p322,_r780,0;@_p322 bra _L93;bra.uni _L94;_L93: atom.relaxed.gpu.global.cas.b32 _r779,[_d419],_r780,_r781;setp.eq.b32 _p323,_r779,_r780;@_p323 bra _L94;bra.uni _L92;_L94:
+ld.b64 _d53,[_d29+24];setp.eq.b64 _p324,_d53,0;mov.pred _p371,0;@_p324 bra _L95;ld.relaxed.sys.global.u32 _r782,[_d53];setp.ne.b32 _p371,_r782,0;_L95: setp.eq.b32 _p325,_r780,0;
+xor.pred _p326,_p325,_p371;not.pred _p327,_p326;@_p327 bra _L96;selp.b32 _r783,0,_r781,_p371;st.relaxed.gpu.global.u32 [_d419],_r783;_L96: mov.b64 _d474,10;@_p371 bra _L82;_L92:
+setp.ge.u64 _p370,_d52,_d28;setp.lt.u64 _p328,_d52,32001;@_p328 bra _L83;shr.u64 _d420,_d52,7;min.u64 _d421,_d420,4000;cvt.u32.u64 _r784,_d421;nanosleep.u32 _r784;bra.uni _L83;_L85:
+add.s32 _r78,_r522,_r76;cvt.u32.u64 _r528,_d274;add.s64 _d32,_d467,160;ld.b32 _r529,[_d467+160];sub.s32 _r530,_r528,_r78;add.s32 _r79,_r530,_r529;setp.gt.s32 _p222,_r79,-1;@_p222 bra _L97;
+bra.uni _L98;_L97: mul.lo.s64 _d36,_d30,4294967304;add.s64 _d288,_d36,_d273;atom.relaxed.gpu.global.cas.b64 _d287,[_d467],_d273,_d288;setp.ne.b64 _p236,_d287,_d273;mov.b32 _r900,26;@_p236 bra _L88;
+neg.s32 _r74,_r521;shr.u64 _d31,_d273,32;cvt.u64.u32 _d290,_r78;shl.b64 _d291,_d290,32;or.b64 _d289,_d291,_d31;st.relaxed.gpu.global.u64 [_d462],_d289;ld.v2.b64 {_d37,_d38},[_d467+128];
+ld.v2.b64 {_d39,_d40},[_d467+144];ld.v4.b32 {_r82,_r83,_r84,_r542},[_d32];setp.eq.b32 _p237,_r522,0;add.s32 _r835,_r82,-1;@_p237 bra _L99;setp.eq.b32 _p238,_r522,1;and.b32 _r553,_r835,_r76;
+mul.wide.u32 _d295,_r553,64;add.s64 _d292,_d37,_d295;ld.b32 _r554,[_d467+248];sub.s32 _r555,_r554,_r522;ld.b64 _d296,[_d467+240];mul.wide.u32 _d297,_r555,32;add.s64 _d298,_d296,_d297;
+ld.b64 _d299,[_d298];ld.b64 _d300,[_d298+8];ld.v2.b32 {_r556,_r557},[_d298+16];ld.b32 _r558,[_d298+24];setp.eq.b32 _p239,_r558,0;selp.b32 _r544,1744830464,1610612736,_p238;cvt.u32.u64 _r559,_d300;
+{ .reg .b32 tmp; mov.b64 {tmp,_r560},_d300; }prmt.b32 _r550,_r557,0,0x123U;prmt.b32 _r551,_r560,0,0x123U;prmt.b32 _r552,_r559,0,0x123U;shl.b32 _r85,_r76,8;and.b32 _r561,_r85,16776960;
+selp.b32 _r562,16,8,_p239;or.b32 _r563,_r562,_r561;cvt.u32.u64 _r564,_d299;{ .reg .b32 tmp; mov.b64 {tmp,_r565},_d299; }shl.b32 _r566,_r83,8;or.b32 _r567,_r566,3;prmt.b32 _r543,_r563,0,0x123U;
+prmt.b32 _r595,_r567,0,0x123U;mov.b32 _r545,0;st.global.v4.u32 [_d292],{_r543,_r595,_r544,_r545};add.s64 _d293,_d292,16;prmt.b32 _r546,_r565,0,0x123U;prmt.b32 _r547,_r564,0,0x123U;
+prmt.b32 _r548,_r556,0,0x123U;st.global.v4.u32 [_d293],{_r546,_r547,_r548,_r545};add.s64 _d294,_d292,32;mov.b32 _r549,134217728;st.global.v4.u32 [_d294],{_r549,_r550,_r551,_r552};@_p238 bra _L99;
+mov.b32 _r884,1;setp.eq.b32 _p240,_r522,2;@_p240 bra _L100;sub.s32 _r883,1,_r522;add.s32 _r882,_r85,256;mov.b32 _r884,1;_L101: .pragma "nounroll";add.s32 _r578,_r76,_r884;add.s32 _r884,_r884,1;
+add.s32 _r86,_r883,1;setp.eq.b32 _p241,_r86,0;selp.b32 _r579,134217728,0,_p241;and.b32 _r580,_r578,_r835;mul.wide.u32 _d304,_r580,64;add.s64 _d301,_d37,_d304;ld.b32 _r581,[_d467+248];
+add.s32 _r582,_r883,_r581;ld.b64 _d305,[_d467+240];mul.wide.u32 _d306,_r582,32;add.s64 _d307,_d305,_d306;ld.b64 _d308,[_d307];ld.b64 _d309,[_d307+8];ld.v2.b32 {_r583,_r584},[_d307+16];
+ld.b32 _r585,[_d307+24];setp.eq.b32 _p242,_r585,0;selp.b32 _r586,0,-2147483648,_p242;or.b32 _r569,_r586,_r579;cvt.u32.u64 _r587,_d309;{ .reg .b32 tmp; mov.b64 {tmp,_r588},_d309; }
+prmt.b32 _r575,_r584,0,0x123U;prmt.b32 _r576,_r588,0,0x123U;prmt.b32 _r577,_r587,0,0x123U;and.b32 _r589,_r882,16776960;selp.b32 _r590,16,8,_p242;or.b32 _r591,_r590,_r589;cvt.u32.u64 _r592,_d308;
+{ .reg .b32 tmp; mov.b64 {tmp,_r593},_d308; }prmt.b32 _r568,_r591,0,0x123U;mov.b32 _r570,0;st.global.v4.u32 [_d301],{_r568,_r595,_r569,_r570};add.s64 _d302,_d301,16;prmt.b32 _r571,_r593,0,0x123U;
+prmt.b32 _r572,_r592,0,0x123U;prmt.b32 _r573,_r583,0,0x123U;st.global.v4.u32 [_d302],{_r571,_r572,_r573,_r570};add.s64 _d303,_d301,32;mov.b32 _r574,134217728;
+st.global.v4.u32 [_d303],{_r574,_r575,_r576,_r577};add.s32 _r882,_r882,256;setp.ne.b32 _p243,_r86,-1;mov.b32 _r883,_r86;@_p243 bra _L101;_L100: add.s32 _r605,_r884,_r76;add.s32 _r606,_r884,1;
+setp.eq.b32 _p244,_r606,_r522;selp.b32 _r607,134217728,0,_p244;and.b32 _r608,_r605,_r835;mul.wide.u32 _d313,_r608,64;add.s64 _d310,_d37,_d313;sub.s32 _r609,_r884,_r522;ld.b32 _r610,[_d467+248];
+add.s32 _r611,_r609,_r610;ld.b64 _d314,[_d467+240];mul.wide.u32 _d315,_r611,32;add.s64 _d316,_d314,_d315;ld.b64 _d317,[_d316];ld.b64 _d318,[_d316+8];ld.v2.b32 {_r612,_r613},[_d316+16];
+ld.b32 _r614,[_d316+24];setp.eq.b32 _p245,_r614,0;selp.b32 _r615,0,-2147483648,_p245;or.b32 _r596,_r615,_r607;cvt.u32.u64 _r616,_d318;{ .reg .b32 tmp; mov.b64 {tmp,_r617},_d318; }
+prmt.b32 _r602,_r613,0,0x123U;prmt.b32 _r603,_r617,0,0x123U;prmt.b32 _r604,_r616,0,0x123U;shl.b32 _r618,_r605,8;and.b32 _r619,_r618,16776960;selp.b32 _r620,16,8,_p245;or.b32 _r621,_r620,_r619;
+cvt.u32.u64 _r622,_d317;{ .reg .b32 tmp; mov.b64 {tmp,_r623},_d317; }prmt.b32 _r594,_r621,0,0x123U;mov.b32 _r597,0;st.global.v4.u32 [_d310],{_r594,_r595,_r596,_r597};add.s64 _d311,_d310,16;
+prmt.b32 _r598,_r623,0,0x123U;prmt.b32 _r599,_r622,0,0x123U;prmt.b32 _r600,_r612,0,0x123U;st.global.v4.u32 [_d311],{_r598,_r599,_r600,_r597};add.s64 _d312,_d310,32;mov.b32 _r601,134217728;
+st.global.v4.u32 [_d312],{_r601,_r602,_r603,_r604};_L99: and.b64 _d41,_d273,4294967295;setp.eq.b64 _p246,_d41,0;and.b32 _r836,_r84,1;and.b32 _r837,_r74,31;cvt.u32.u64 _r838,_d31;add.s32 _r839,_r76,32;
+@_p246 bra _L102;setp.ne.b32 _p247,_r836,0;not.pred _p248,_p247;@_p248 bra _L103;bra.uni _L104;_L103: fence.acq_rel.gpu;bra.uni _L105;_L98: ld.b32 _r531,[_d467+168];and.b32 _r80,_r531,1;
+setp.eq.b32 _p223,_r80,0;add.s64 _d285,_d467,536;@_p223 bra _L106;bra.uni _L107;_L106: ld.b64 _d33,[_d467+176];add.s64 _d278,_d33,60;ld.acquire.sys.global.u32 _r535,[_d278];
+prmt.b32 _r81,_r535,0,0x123U;and.b32 _r536,_r81,240;setp.ne.b32 _p226,_r536,208;@_p226 bra _L108;add.s64 _d283,_d33,52;ld.relaxed.sys.global.u32 _r538,[_d283];ld.b64 _d34,[_d467+264];
+setp.eq.b64 _p228,_d34,0;@_p228 bra _L109;ld.acquire.sys.global.u32 _r540,[_d34];setp.ne.b32 _p229,_r540,0;mov.b64 _d475,34359738368;@_p229 bra _L110;_L109: shr.u32 _r539,_r538,24;
+cvt.u16.u32 _s2,_r539;add.s16 _s10,_s2,-18;setp.lt.u16 _p230,_s10,2;@_p230 bra _L111;mov.b64 _d475,34359738368;setp.eq.b16 _p231,_s2,240;@_p231 bra _L110;setp.ne.b16 _p232,_s2,21;@_p232 bra _L112;
+bra.uni _L110;_L112: mov.b64 _d475,30064771072;bra.uni _L110;_L107: ld.relaxed.gpu.global.u32 _r532,[_d285];setp.eq.b32 _p224,_r532,0;@_p224 bra _L113;bra.uni _L114;_L113: mov.b32 _r534,1;
+atom.relaxed.gpu.global.or.b32 _r533,[_d285],_r534;setp.eq.b32 _p225,_r533,0;@_p225 bra _L106;bra.uni _L114;_L102: and.b64 _d319,_d273,-4294967296;add.s64 _d42,_d319,_d36;or.b64 _d321,_d42,1;
+atom.relaxed.gpu.global.cas.b64 _d320,[_d467],_d42,_d321;setp.eq.b32 _p249,_r836,0;@_p249 bra _L115;bra.uni _L116;_L115: fence.acq_rel.gpu;bra.uni _L117;_L108: add.s32 _r537,_r81,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r537; }cvt.u16.u64 _s8,_d274;setp.eq.b16 _p227,_s7,_s8;@_p227 bra _L118;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d279,_s9;add.s64 _d280,_d274,_d279;
+and.b64 _d282,_d280,4294967295;atom.release.gpu.global.cas.b64 _d281,[_d464],_d274,_d282;bra.uni _L118;_L104: fence.acq_rel.sys;bra.uni _L105;_L116: fence.acq_rel.sys;_L117:
+setp.ne.b64 _p250,_d320,_d42;@_p250 bra _L105;mov.b32 _r760,-1;shr.u32 _r761,_r760,_r837;cvt.u64.u32 _d400,_r761;and.b32 _r762,_r838,31;shl.b64 _d401,_d400,_r762;shr.u64 _d406,_d401,32;
+and.b32 _r763,_r835,_r76;shr.u32 _r764,_r763,5;mul.wide.u32 _d402,_r764,8;add.s64 _d398,_d38,_d402;and.b64 _d399,_d401,4294967295;atom.relaxed.gpu.global.xor.b64 _d397,[_d398],_d399;
+setp.lt.u32 _p307,_r522,2;setp.eq.b64 _p308,_d406,0;or.pred _p309,_p307,_p308;@_p309 bra _L119;and.b32 _r765,_r835,_r839;shr.u32 _r766,_r765,5;mul.wide.u32 _d403,_r766,8;add.s64 _d405,_d38,_d403;
+atom.relaxed.gpu.global.xor.b64 _d404,[_d405],_d406;_L119: { .reg .b32 tmp; mov.b64 {tmp,_r768},_d42; }and.b32 _r769,_r768,65535;prmt.b32 _r767,_r769,0,0x123U;st.relaxed.sys.global.u32 [_d39],_r767;
+setp.eq.b64 _p310,_d40,0;@_p310 bra _L120;@_p249 bra _L121;bra.uni _L122;_L121: fence.acq_rel.gpu;bra.uni _L123;_L105: mov.b32 _r624,-1;shr.u32 _r625,_r624,_r837;cvt.u64.u32 _d325,_r625;
+and.b32 _r626,_r838,31;shl.b64 _d43,_d325,_r626;shr.u64 _d44,_d43,32;and.b32 _r627,_r835,_r76;shr.u32 _r628,_r627,5;mul.wide.u32 _d326,_r628,8;add.s64 _d323,_d38,_d326;and.b64 _d324,_d43,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d322,[_d323],_d324;setp.lt.u32 _p251,_r522,2;setp.eq.b64 _p252,_d44,0;or.pred _p253,_p251,_p252;and.b32 _r629,_r835,_r839;shr.u32 _r630,_r629,5;
+mul.wide.u32 _d327,_r630,8;add.s64 _d335,_d38,_d327;mov.b32 _r885,0;@_p253 bra _L124;atom.relaxed.gpu.global.xor.b64 _d328,[_d335],_d44;{ .reg .b32 tmp; mov.b64 {tmp,_r885},_d328; }_L124:
+shr.u64 _d329,_d322,32;and.b64 _d330,_d329,_d43;setp.ne.b64 _p254,_d330,0;@_p254 bra _L125;bra.uni _L126;_L125: shl.b64 _d331,_d330,32;not.b64 _d333,_d331;
+atom.relaxed.gpu.global.and.b64 _d332,[_d323],_d333;_L126: cvt.u32.u64 _r631,_d44;and.b32 _r87,_r885,_r631;setp.eq.b32 _p255,_r87,0;@_p255 bra _L127;cvt.u64.u32 _d337,_r87;shl.b64 _d338,_d337,32;
+not.b64 _d336,_d338;atom.relaxed.gpu.global.and.b64 _d334,[_d335],_d336;bra.uni _L127;_L111: mov.b64 _d475,38654705664;_L110: ld.relaxed.gpu.global.u64 _d476,[_d464];_L128: .pragma "nounroll";
+setp.gt.u64 _p233,_d476,4294967295;@_p233 bra _L118;or.b64 _d284,_d476,_d475;atom.release.gpu.global.cas.b64 _d35,[_d464],_d476,_d284;setp.eq.b64 _p234,_d35,_d476;mov.b64 _d476,_d35;@_p234 bra _L118;
+bra.uni _L128;_L118: @_p223 bra _L114;mov.b32 _r541,0;st.relaxed.gpu.global.u32 [_d285],_r541;_L114: and.b64 _d286,_d273,4294967288;setp.eq.b64 _p235,_d286,0;mov.b32 _r898,26;@_p235 bra _L129;_L127:
+ld.b64 _d45,[_d467+136];ld.v2.b64 {_d46,_d47},[_d467+144];ld.v4.b32 {_r88,_r89,_r90,_r632},[_d32];mov.b64 _d340,2;atom.release.gpu.global.or.b64 _d339,[_d467],_d340;and.b64 _d341,_d339,2;
+setp.ne.b64 _p256,_d341,0;mov.b32 _r898,26;@_p256 bra _L129;and.b64 _d342,_d339,1;setp.ne.b64 _p257,_d342,0;not.pred _p258,_p257;@_p258 bra _L130;mov.u64 _d477,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d343,[_d467];and.b64 _d344,_d343,1;setp.ne.b64 _p259,_d344,0;not.pred _p260,_p259;@_p260 bra _L130;bra.uni _L131;_L130: mov.b64 _d356,3;
+atom.acquire.gpu.global.xor.b64 _d355,[_d467],_d356;{ .reg .b32 tmp; mov.b64 {tmp,_r91},_d355; }cvt.u32.u64 _r635,_d355;shr.u32 _r636,_r635,3;sub.s32 _r92,_r91,_r636;shr.u64 _d357,_d355,2;
+and.b64 _d358,_d357,1;setp.ne.b64 _p271,_d358,0;setp.eq.b32 _p272,_r636,0;or.pred _p273,_p271,_p272;mov.b32 _r891,_r92;@_p273 bra _L132;bra.uni _L133;_L132: setp.eq.b32 _p304,_r891,_r92;
+@_p304 bra _L134;and.b32 _r112,_r90,1;setp.eq.b32 _p305,_r112,0;@_p305 bra _L135;bra.uni _L136;_L135: fence.acq_rel.gpu;bra.uni _L137;_L138: setp.lt.s32 _p303,_r889,0;@_p303 bra _L133;bra.uni _L132;
+_L133: .pragma "nounroll";add.s32 _r94,_r88,-1;and.b32 _r637,_r891,_r94;shr.u32 _r638,_r637,5;mul.wide.u32 _d375,_r638,8;add.s64 _d360,_d45,_d375;ld.relaxed.gpu.global.u64 _d359,[_d360];
+add.s32 _r639,_r891,32;and.b32 _r640,_r639,_r94;shr.u32 _r641,_r640,5;mul.wide.u32 _d376,_r641,8;add.s64 _d362,_d45,_d376;ld.relaxed.gpu.global.u64 _d361,[_d362];add.s32 _r642,_r891,64;
+and.b32 _r643,_r642,_r94;shr.u32 _r644,_r643,5;mul.wide.u32 _d377,_r644,8;add.s64 _d364,_d45,_d377;ld.relaxed.gpu.global.u64 _d363,[_d364];add.s32 _r645,_r891,96;and.b32 _r646,_r645,_r94;
+shr.u32 _r647,_r646,5;mul.wide.u32 _d378,_r647,8;add.s64 _d366,_d45,_d378;ld.relaxed.gpu.global.u64 _d365,[_d366];add.s32 _r648,_r891,128;and.b32 _r649,_r648,_r94;shr.u32 _r650,_r649,5;
+mul.wide.u32 _d379,_r650,8;add.s64 _d368,_d45,_d379;ld.relaxed.gpu.global.u64 _d367,[_d368];add.s32 _r651,_r891,160;and.b32 _r652,_r651,_r94;shr.u32 _r653,_r652,5;mul.wide.u32 _d380,_r653,8;
+add.s64 _d370,_d45,_d380;ld.relaxed.gpu.global.u64 _d369,[_d370];add.s32 _r654,_r891,192;and.b32 _r655,_r654,_r94;shr.u32 _r656,_r655,5;mul.wide.u32 _d381,_r656,8;add.s64 _d372,_d45,_d381;
+ld.relaxed.gpu.global.u64 _d371,[_d372];add.s32 _r657,_r891,224;and.b32 _r658,_r657,_r94;shr.u32 _r659,_r658,5;mul.wide.u32 _d382,_r659,8;add.s64 _d374,_d45,_d382;
+ld.relaxed.gpu.global.u64 _d373,[_d374];cvt.u32.u64 _r660,_d359;max.u32 _r102,_r88,32;and.b32 _r661,_r891,_r102;setp.ne.b32 _p274,_r661,0;selp.b32 _r662,-1,0,_p274;xor.b32 _r663,_r660,_r662;
+and.b32 _r664,_r891,31;shr.u32 _r665,_r663,_r664;not.b32 _r103,_r665;setp.eq.b32 _p275,_r103,0;mov.b32 _r887,32;@_p275 bra _L139;add.s32 _r666,_r103,-1;not.b32 _r667,_r103;and.b32 _r668,_r667,_r666;
+popc.b32 _r887,_r668;_L139: and.b32 _r101,_r891,-32;add.s32 _r891,_r887,_r891;sub.s32 _r669,_r891,_r101;add.s32 _r670,_r669,-32;setp.lt.s32 _p276,_r670,0;@_p276 bra _L140;cvt.u32.u64 _r671,_d361;
+and.b32 _r672,_r891,_r102;setp.ne.b32 _p277,_r672,0;selp.b32 _r673,-1,0,_p277;xor.b32 _r674,_r671,_r673;and.b32 _r675,_r891,31;shr.u32 _r676,_r674,_r675;not.b32 _r105,_r676;setp.eq.b32 _p278,_r105,0;
+mov.b32 _r890,32;@_p278 bra _L141;add.s32 _r677,_r105,-1;not.b32 _r678,_r105;and.b32 _r679,_r678,_r677;popc.b32 _r890,_r679;_L141: add.s32 _r891,_r890,_r891;_L140: sub.s32 _r680,_r891,_r101;
+add.s32 _r681,_r680,-64;setp.lt.s32 _p279,_r681,0;@_p279 bra _L142;cvt.u32.u64 _r95,_d363;and.b32 _r682,_r891,_r102;setp.ne.b32 _p280,_r682,0;selp.b32 _r683,-1,0,_p280;xor.b32 _r684,_r95,_r683;
+and.b32 _r685,_r891,31;shr.u32 _r686,_r684,_r685;not.b32 _r106,_r686;setp.eq.b32 _p281,_r106,0;mov.b32 _r892,32;@_p281 bra _L143;add.s32 _r687,_r106,-1;not.b32 _r688,_r106;and.b32 _r689,_r688,_r687;
+popc.b32 _r892,_r689;_L143: add.s32 _r891,_r892,_r891;_L142: sub.s32 _r690,_r891,_r101;add.s32 _r691,_r690,-96;setp.lt.s32 _p282,_r691,0;@_p282 bra _L144;cvt.u32.u64 _r96,_d365;
+and.b32 _r692,_r891,_r102;setp.ne.b32 _p283,_r692,0;selp.b32 _r693,-1,0,_p283;xor.b32 _r694,_r96,_r693;and.b32 _r695,_r891,31;shr.u32 _r696,_r694,_r695;not.b32 _r107,_r696;setp.eq.b32 _p284,_r107,0;
+mov.b32 _r893,32;@_p284 bra _L145;add.s32 _r697,_r107,-1;not.b32 _r698,_r107;and.b32 _r699,_r698,_r697;popc.b32 _r893,_r699;_L145: add.s32 _r891,_r893,_r891;_L144: sub.s32 _r700,_r891,_r101;
+add.s32 _r701,_r700,-128;setp.lt.s32 _p285,_r701,0;@_p285 bra _L146;cvt.u32.u64 _r97,_d367;and.b32 _r702,_r891,_r102;setp.ne.b32 _p286,_r702,0;selp.b32 _r703,-1,0,_p286;xor.b32 _r704,_r97,_r703;
+and.b32 _r705,_r891,31;shr.u32 _r706,_r704,_r705;not.b32 _r108,_r706;setp.eq.b32 _p287,_r108,0;mov.b32 _r894,32;@_p287 bra _L147;add.s32 _r707,_r108,-1;not.b32 _r708,_r108;and.b32 _r709,_r708,_r707;
+popc.b32 _r894,_r709;_L147: add.s32 _r891,_r894,_r891;_L146: sub.s32 _r710,_r891,_r101;add.s32 _r711,_r710,-160;setp.lt.s32 _p288,_r711,0;@_p288 bra _L148;cvt.u32.u64 _r98,_d369;
+and.b32 _r712,_r891,_r102;setp.ne.b32 _p289,_r712,0;selp.b32 _r713,-1,0,_p289;xor.b32 _r714,_r98,_r713;and.b32 _r715,_r891,31;shr.u32 _r716,_r714,_r715;not.b32 _r109,_r716;setp.eq.b32 _p290,_r109,0;
+mov.b32 _r895,32;@_p290 bra _L149;add.s32 _r717,_r109,-1;not.b32 _r718,_r109;and.b32 _r719,_r718,_r717;popc.b32 _r895,_r719;_L149: add.s32 _r891,_r895,_r891;_L148: sub.s32 _r720,_r891,_r101;
+add.s32 _r721,_r720,-192;setp.lt.s32 _p291,_r721,0;@_p291 bra _L150;cvt.u32.u64 _r99,_d371;and.b32 _r722,_r891,_r102;setp.ne.b32 _p292,_r722,0;selp.b32 _r723,-1,0,_p292;xor.b32 _r724,_r99,_r723;
+and.b32 _r725,_r891,31;shr.u32 _r726,_r724,_r725;not.b32 _r110,_r726;setp.eq.b32 _p293,_r110,0;mov.b32 _r896,32;@_p293 bra _L151;add.s32 _r727,_r110,-1;not.b32 _r728,_r110;and.b32 _r729,_r728,_r727;
+popc.b32 _r896,_r729;_L151: add.s32 _r891,_r896,_r891;_L150: sub.s32 _r730,_r891,_r101;add.s32 _r731,_r730,-224;setp.lt.s32 _p294,_r731,0;@_p294 bra _L152;cvt.u32.u64 _r100,_d373;
+and.b32 _r732,_r891,_r102;setp.ne.b32 _p295,_r732,0;selp.b32 _r733,-1,0,_p295;xor.b32 _r734,_r100,_r733;and.b32 _r735,_r891,31;shr.u32 _r736,_r734,_r735;not.b32 _r111,_r736;setp.eq.b32 _p296,_r111,0;
+mov.b32 _r897,32;@_p296 bra _L153;add.s32 _r737,_r111,-1;not.b32 _r738,_r111;and.b32 _r739,_r738,_r737;popc.b32 _r897,_r739;_L153: add.s32 _r891,_r897,_r891;_L152: add.s32 _r740,_r101,256;
+setp.ne.b32 _p297,_r891,_r740;sub.s32 _r889,_r891,_r91;setp.lt.s32 _p298,_r889,0;and.pred _p299,_p297,_p298;@_p299 bra _L154;bra.uni _L138;_L154: and.b32 _r741,_r891,31;or.b32 _r742,_r741,32;
+mov.b64 _d386,1;shl.b64 _d385,_d386,_r742;and.b32 _r743,_r891,_r94;shr.u32 _r744,_r743,5;mul.wide.u32 _d387,_r744,8;add.s64 _d384,_d45,_d387;atom.relaxed.gpu.global.or.b64 _d383,[_d384],_d385;
+and.b32 _r745,_r891,_r102;setp.ne.b32 _p300,_r745,0;cvt.u32.u64 _r746,_d383;selp.b32 _r747,-1,0,_p300;xor.b32 _r748,_r746,_r747;shr.u32 _r749,_r748,_r741;not.b32 _r104,_r749;setp.eq.b32 _p301,_r104,0;
+mov.b32 _r888,32;@_p301 bra _L155;add.s32 _r750,_r104,-1;not.b32 _r751,_r104;and.b32 _r752,_r751,_r750;popc.b32 _r888,_r752;_L155: setp.eq.b32 _p302,_r888,0;@_p302 bra _L132;add.s32 _r891,_r888,_r891;
+sub.s32 _r889,_r891,_r91;bra.uni _L138;_L131: mov.b32 _r886,0;bra.uni _L156;_L157: ld.relaxed.gpu.global.u64 _d350,[_d467];and.b64 _d351,_d350,1;setp.ne.b64 _p264,_d351,0;not.pred _p265,_p264;
+@_p265 bra _L130;_L156: .pragma "nounroll";mov.u64 _d48,%%globaltimer;sub.s64 _d49,_d48,_d477;ld.b64 _d345,[_d467+192];ld.b64 _d346,[_d345];shr.u64 _d347,_d346,3;setp.le.u64 _p261,_d49,_d347;
+@_p261 bra _L158;add.s32 _r886,_r886,1;setp.eq.b32 _p262,_r886,8;mov.b64 _d477,_d48;@_p262 bra _L159;_L158: setp.gt.u64 _p263,_d49,32000;@_p263 bra _L160;bra.uni _L157;_L160: shr.u64 _d348,_d49,7;
+min.u64 _d349,_d348,4000;cvt.u32.u64 _r633,_d349;nanosleep.u32 _r633;bra.uni _L157;_L136: fence.acq_rel.sys;_L137: and.b32 _r754,_r891,65535;prmt.b32 _r753,_r754,0,0x123U;
+st.relaxed.sys.global.u32 [_d46],_r753;setp.eq.b64 _p306,_d47,0;@_p306 bra _L134;@_p305 bra _L161;bra.uni _L162;_L161: fence.acq_rel.gpu;bra.uni _L163;_L162: fence.acq_rel.sys;_L163:
+shr.u32 _r755,_r753,8;prmt.b32 _r756,_r89,0,0x123U;shr.u32 _r757,_r756,8;cvt.u64.u32 _d389,_r757;shl.b64 _d390,_d389,32;cvt.u64.u32 _d391,_r755;or.b64 _d388,_d390,_d391;
+st.mmio.relaxed.sys.global.u64 [_d47],_d388;_L134: sub.s32 _r759,_r891,_r92;mul.wide.u32 _d394,_r759,8;not.b64 _d395,_d394;mov.u32 _r758,%%lanemask_lt; shr.u32 _r758,_r758,31;cvt.u64.u32 _d396,_r758;
+or.b64 _d393,_d396,_d395;atom.release.gpu.global.add.u64 _d392,[_d467],_d393;bra.uni _L129;_L159: ld.relaxed.gpu.global.u64 _d478,[_d464];_L164: .pragma "nounroll";shr.u64 _d50,_d478,32;
+setp.ne.b64 _p266,_d50,0;@_p266 bra _L165;or.b64 _d352,_d478,25769803776;atom.release.gpu.global.cas.b64 _d51,[_d464],_d478,_d352;setp.eq.b64 _p270,_d51,_d478;mov.b32 _r898,6;mov.b64 _d478,_d51;
+@_p270 bra _L166;bra.uni _L164;_L122: fence.acq_rel.sys;_L123: shr.u32 _r770,_r767,8;prmt.b32 _r771,_r83,0,0x123U;shr.u32 _r772,_r771,8;cvt.u64.u32 _d408,_r772;shl.b64 _d409,_d408,32;
+cvt.u64.u32 _d410,_r770;or.b64 _d407,_d409,_d410;st.mmio.relaxed.sys.global.u64 [_d40],_d407;_L120: shl.b64 _d413,_d30,3;not.b64 _d414,_d413;mov.u32 _r773,%%lanemask_lt; shr.u32 _r773,_r773,31;
+cvt.u64.u32 _d415,_r773;or.b64 _d412,_d415,_d414;atom.release.gpu.global.add.u64 _d411,[_d467],_d412;mov.b32 _r898,26;bra.uni _L129;_L165: cvt.u32.u64 _r634,_d50;setp.gt.u64 _p267,_d478,111669149695;
+selp.b32 _r93,24,_r634,_p267;mov.b32 _r898,7;setp.eq.b32 _p268,_r93,6;@_p268 bra _L166;setp.eq.b32 _p269,_r93,10;@_p269 bra _L166;mov.b32 _r898,_r93;_L166: mov.b64 _d354,4;
+atom.relaxed.gpu.global.or.b64 _d353,[_d467],_d354;_L129: selp.b32 _r774,0,26,_p222;setp.eq.b32 _p311,_r898,26;selp.b32 _r900,_r774,_r898,_p311;bra.uni _L88;_L79: mov.b32 _r881,0;mov.b32 _r864,_r881;
+@_p360 bra _L167;ld.acquire.gpu.global.u64 _d187,[_d464];setp.gt.u64 _p116,_d187,4294967295;cvt.u32.u64 _r348,_d187;sub.s32 _r349,_r348,_r44;setp.lt.s32 _p117,_r349,0;or.pred _p118,_p116,_p117;
+selp.b32 _r864,1,0,_p118;_L167: { .reg .pred vote,part; setp.ne.u32 vote,_r864,0; setp.ne.u32 part,_r844,0;
+@part barrier.red.popc.u32 _r350,_r845,_r844,vote; @!part barrier.red.popc.u32 _r350,0,vote; }setp.eq.b32 _p119,_r350,0;@_p119 bra _L78;mov.u64 _d188,%%globaltimer;mov.b32 _r877,26;@_p360 bra _L168;
+ld.relaxed.gpu.global.u64 _d190,[_d467];cvt.u32.u64 _r351,_d190;shr.u32 _r352,_r351,3;setp.ne.b32 _p120,_r352,0;{ .reg .b32 tmp; mov.b64 {tmp,_r353},_d190; }sub.s32 _r354,_r353,_r352;
+and.b32 _r355,_r354,31;setp.eq.b32 _p121,_r355,0;selp.b32 _r356,-31,0,_p121;selp.b32 _r357,_r356,0,_p120;add.s32 _r358,_r44,_r352;sub.s32 _r359,_r353,_r358;add.s32 _r360,_r359,_r357;
+setp.gt.s32 _p122,_r360,-1;@_p122 bra _L168;ld.b64 _d15,[_d467+136];ld.v2.b64 {_d16,_d17},[_d467+144];ld.v4.b32 {_r45,_r46,_r47,_r361},[_d467+160];mov.b64 _d192,2;
+atom.release.gpu.global.or.b64 _d191,[_d467],_d192;and.b64 _d193,_d191,2;setp.ne.b64 _p123,_d193,0;@_p123 bra _L168;and.b64 _d194,_d191,1;setp.ne.b64 _p124,_d194,0;not.pred _p125,_p124;
+@_p125 bra _L169;mov.u64 _d468,%%globaltimer;ld.relaxed.gpu.global.u64 _d195,[_d467];and.b64 _d196,_d195,1;setp.ne.b64 _p126,_d196,0;not.pred _p127,_p126;@_p127 bra _L169;bra.uni _L170;_L169:
+mov.b64 _d208,3;atom.acquire.gpu.global.xor.b64 _d207,[_d467],_d208;{ .reg .b32 tmp; mov.b64 {tmp,_r48},_d207; }cvt.u32.u64 _r364,_d207;shr.u32 _r365,_r364,3;sub.s32 _r49,_r48,_r365;
+shr.u64 _d209,_d207,2;and.b64 _d210,_d209,1;setp.ne.b64 _p138,_d210,0;setp.eq.b32 _p139,_r365,0;or.pred _p140,_p138,_p139;mov.b32 _r870,_r49;@_p140 bra _L171;bra.uni _L172;_L171:
+setp.eq.b32 _p171,_r870,_r49;@_p171 bra _L173;and.b32 _r69,_r47,1;setp.eq.b32 _p172,_r69,0;@_p172 bra _L174;bra.uni _L175;_L174: fence.acq_rel.gpu;bra.uni _L176;_L91: cvt.u64.u32 _d474,_r900;_L82:
+setp.ne.b64 _p329,_d474,0;selp.b32 _r786,1,0,_p329;{ .reg .pred vote,part; setp.ne.u32 vote,_r786,0; setp.ne.u32 part,_r844,0;
+@part barrier.red.popc.u32 _r785,_r845,_r844,vote; @!part barrier.red.popc.u32 _r785,0,vote; }setp.eq.b32 _p330,_r785,0;mov.b32 _r881,0;@_p330 bra _L177;@_p360 bra _L178;cvt.u32.u64 _r787,_d474;
+st.shared.u32 [_r843],_r787;_L178: selp.b32 _r789,1,0,_p359;{ .reg .pred vote,part; setp.ne.u32 vote,_r789,0; setp.ne.u32 part,_r844,0;
+@part barrier.red.popc.u32 _r788,_r845,_r844,vote; @!part barrier.red.popc.u32 _r788,0,vote; }ld.shared.u32 _r790,[_r843];mov.b32 _r792,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r792,0; setp.ne.u32 part,_r844,0;@part barrier.red.popc.u32 _r791,_r845,_r844,vote; @!part barrier.red.popc.u32 _r791,0,vote; }setp.gt.u32 _p331,_r790,25;
+selp.b32 _r881,24,_r790,_p331;_L177: mov.u64 _d422,%%globaltimer;sub.s64 _d424,_d422,_d269;setp.lt.u64 _p332,_d424,50000;or.pred _p333,_p360,_p332;@_p333 bra _L179;
+atom.relaxed.gpu.global.add.u64 _d423,[_d463],_d424;_L179: @_p369 bra _L180;bra.uni _L75;_L180: mov.b32 _r794,-1;atom.relaxed.gpu.global.add.u32 _r793,[_d461],_r794;bra.uni _L75;_L181:
+setp.eq.b32 _p169,_r867,0;@_p169 bra _L171;add.s32 _r870,_r867,_r870;sub.s32 _r868,_r870,_r48;_L182: setp.lt.s32 _p170,_r868,0;@_p170 bra _L172;bra.uni _L171;_L172: .pragma "nounroll";
+add.s32 _r51,_r45,-1;and.b32 _r366,_r870,_r51;shr.u32 _r367,_r366,5;mul.wide.u32 _d227,_r367,8;add.s64 _d212,_d15,_d227;ld.relaxed.gpu.global.u64 _d211,[_d212];add.s32 _r368,_r870,32;
+and.b32 _r369,_r368,_r51;shr.u32 _r370,_r369,5;mul.wide.u32 _d228,_r370,8;add.s64 _d214,_d15,_d228;ld.relaxed.gpu.global.u64 _d213,[_d214];add.s32 _r371,_r870,64;and.b32 _r372,_r371,_r51;
+shr.u32 _r373,_r372,5;mul.wide.u32 _d229,_r373,8;add.s64 _d216,_d15,_d229;ld.relaxed.gpu.global.u64 _d215,[_d216];add.s32 _r374,_r870,96;and.b32 _r375,_r374,_r51;shr.u32 _r376,_r375,5;
+mul.wide.u32 _d230,_r376,8;add.s64 _d218,_d15,_d230;ld.relaxed.gpu.global.u64 _d217,[_d218];add.s32 _r377,_r870,128;and.b32 _r378,_r377,_r51;shr.u32 _r379,_r378,5;mul.wide.u32 _d231,_r379,8;
+add.s64 _d220,_d15,_d231;ld.relaxed.gpu.global.u64 _d219,[_d220];add.s32 _r380,_r870,160;and.b32 _r381,_r380,_r51;shr.u32 _r382,_r381,5;mul.wide.u32 _d232,_r382,8;add.s64 _d222,_d15,_d232;
+ld.relaxed.gpu.global.u64 _d221,[_d222];add.s32 _r383,_r870,192;and.b32 _r384,_r383,_r51;shr.u32 _r385,_r384,5;mul.wide.u32 _d233,_r385,8;add.s64 _d224,_d15,_d233;
+ld.relaxed.gpu.global.u64 _d223,[_d224];add.s32 _r386,_r870,224;and.b32 _r387,_r386,_r51;shr.u32 _r388,_r387,5;mul.wide.u32 _d234,_r388,8;add.s64 _d226,_d15,_d234;
+ld.relaxed.gpu.global.u64 _d225,[_d226];cvt.u32.u64 _r389,_d211;max.u32 _r59,_r45,32;and.b32 _r390,_r870,_r59;setp.ne.b32 _p141,_r390,0;selp.b32 _r391,-1,0,_p141;xor.b32 _r392,_r389,_r391;
+and.b32 _r393,_r870,31;shr.u32 _r394,_r392,_r393;not.b32 _r60,_r394;setp.eq.b32 _p142,_r60,0;mov.b32 _r866,32;@_p142 bra _L183;add.s32 _r395,_r60,-1;not.b32 _r396,_r60;and.b32 _r397,_r396,_r395;
+popc.b32 _r866,_r397;_L183: and.b32 _r58,_r870,-32;add.s32 _r870,_r866,_r870;sub.s32 _r398,_r870,_r58;add.s32 _r399,_r398,-32;setp.lt.s32 _p143,_r399,0;@_p143 bra _L184;cvt.u32.u64 _r400,_d213;
+and.b32 _r401,_r870,_r59;setp.ne.b32 _p144,_r401,0;selp.b32 _r402,-1,0,_p144;xor.b32 _r403,_r400,_r402;and.b32 _r404,_r870,31;shr.u32 _r405,_r403,_r404;not.b32 _r62,_r405;setp.eq.b32 _p145,_r62,0;
+mov.b32 _r869,32;@_p145 bra _L185;add.s32 _r406,_r62,-1;not.b32 _r407,_r62;and.b32 _r408,_r407,_r406;popc.b32 _r869,_r408;_L185: add.s32 _r870,_r869,_r870;_L184: sub.s32 _r409,_r870,_r58;
+add.s32 _r410,_r409,-64;setp.lt.s32 _p146,_r410,0;@_p146 bra _L186;cvt.u32.u64 _r52,_d215;and.b32 _r411,_r870,_r59;setp.ne.b32 _p147,_r411,0;selp.b32 _r412,-1,0,_p147;xor.b32 _r413,_r52,_r412;
+and.b32 _r414,_r870,31;shr.u32 _r415,_r413,_r414;not.b32 _r63,_r415;setp.eq.b32 _p148,_r63,0;mov.b32 _r871,32;@_p148 bra _L187;add.s32 _r416,_r63,-1;not.b32 _r417,_r63;and.b32 _r418,_r417,_r416;
+popc.b32 _r871,_r418;_L187: add.s32 _r870,_r871,_r870;_L186: sub.s32 _r419,_r870,_r58;add.s32 _r420,_r419,-96;setp.lt.s32 _p149,_r420,0;@_p149 bra _L188;cvt.u32.u64 _r53,_d217;
+and.b32 _r421,_r870,_r59;setp.ne.b32 _p150,_r421,0;selp.b32 _r422,-1,0,_p150;xor.b32 _r423,_r53,_r422;and.b32 _r424,_r870,31;shr.u32 _r425,_r423,_r424;not.b32 _r64,_r425;setp.eq.b32 _p151,_r64,0;
+mov.b32 _r872,32;@_p151 bra _L189;add.s32 _r426,_r64,-1;not.b32 _r427,_r64;and.b32 _r428,_r427,_r426;popc.b32 _r872,_r428;_L189: add.s32 _r870,_r872,_r870;_L188: sub.s32 _r429,_r870,_r58;
+add.s32 _r430,_r429,-128;setp.lt.s32 _p152,_r430,0;@_p152 bra _L190;cvt.u32.u64 _r54,_d219;and.b32 _r431,_r870,_r59;setp.ne.b32 _p153,_r431,0;selp.b32 _r432,-1,0,_p153;xor.b32 _r433,_r54,_r432;
+and.b32 _r434,_r870,31;shr.u32 _r435,_r433,_r434;not.b32 _r65,_r435;setp.eq.b32 _p154,_r65,0;mov.b32 _r873,32;@_p154 bra _L191;add.s32 _r436,_r65,-1;not.b32 _r437,_r65;and.b32 _r438,_r437,_r436;
+popc.b32 _r873,_r438;_L191: add.s32 _r870,_r873,_r870;_L190: sub.s32 _r439,_r870,_r58;add.s32 _r440,_r439,-160;setp.lt.s32 _p155,_r440,0;@_p155 bra _L192;cvt.u32.u64 _r55,_d221;
+and.b32 _r441,_r870,_r59;setp.ne.b32 _p156,_r441,0;selp.b32 _r442,-1,0,_p156;xor.b32 _r443,_r55,_r442;and.b32 _r444,_r870,31;shr.u32 _r445,_r443,_r444;not.b32 _r66,_r445;setp.eq.b32 _p157,_r66,0;
+mov.b32 _r874,32;@_p157 bra _L193;add.s32 _r446,_r66,-1;not.b32 _r447,_r66;and.b32 _r448,_r447,_r446;popc.b32 _r874,_r448;_L193: add.s32 _r870,_r874,_r870;_L192: sub.s32 _r449,_r870,_r58;
+add.s32 _r450,_r449,-192;setp.lt.s32 _p158,_r450,0;@_p158 bra _L194;cvt.u32.u64 _r56,_d223;and.b32 _r451,_r870,_r59;setp.ne.b32 _p159,_r451,0;selp.b32 _r452,-1,0,_p159;xor.b32 _r453,_r56,_r452;
+and.b32 _r454,_r870,31;shr.u32 _r455,_r453,_r454;not.b32 _r67,_r455;setp.eq.b32 _p160,_r67,0;mov.b32 _r875,32;@_p160 bra _L195;add.s32 _r456,_r67,-1;not.b32 _r457,_r67;and.b32 _r458,_r457,_r456;
+popc.b32 _r875,_r458;_L195: add.s32 _r870,_r875,_r870;_L194: sub.s32 _r459,_r870,_r58;add.s32 _r460,_r459,-224;setp.lt.s32 _p161,_r460,0;@_p161 bra _L196;cvt.u32.u64 _r57,_d225;
+and.b32 _r461,_r870,_r59;setp.ne.b32 _p162,_r461,0;selp.b32 _r462,-1,0,_p162;xor.b32 _r463,_r57,_r462;and.b32 _r464,_r870,31;shr.u32 _r465,_r463,_r464;not.b32 _r68,_r465;setp.eq.b32 _p163,_r68,0;
+mov.b32 _r876,32;@_p163 bra _L197;add.s32 _r466,_r68,-1;not.b32 _r467,_r68;and.b32 _r468,_r467,_r466;popc.b32 _r876,_r468;_L197: add.s32 _r870,_r876,_r870;_L196: add.s32 _r469,_r58,256;
+setp.ne.b32 _p164,_r870,_r469;sub.s32 _r868,_r870,_r48;setp.lt.s32 _p165,_r868,0;and.pred _p166,_p164,_p165;@_p166 bra _L198;bra.uni _L182;_L198: and.b32 _r470,_r870,31;or.b32 _r471,_r470,32;
+mov.b64 _d238,1;shl.b64 _d237,_d238,_r471;and.b32 _r472,_r870,_r51;shr.u32 _r473,_r472,5;mul.wide.u32 _d239,_r473,8;add.s64 _d236,_d15,_d239;atom.relaxed.gpu.global.or.b64 _d235,[_d236],_d237;
+and.b32 _r474,_r870,_r59;setp.ne.b32 _p167,_r474,0;cvt.u32.u64 _r475,_d235;selp.b32 _r476,-1,0,_p167;xor.b32 _r477,_r475,_r476;shr.u32 _r478,_r477,_r470;not.b32 _r61,_r478;setp.eq.b32 _p168,_r61,0;
+mov.b32 _r867,32;@_p168 bra _L181;add.s32 _r479,_r61,-1;not.b32 _r480,_r61;and.b32 _r481,_r480,_r479;popc.b32 _r867,_r481;bra.uni _L181;_L170: mov.b32 _r865,0;bra.uni _L199;_L200:
+ld.relaxed.gpu.global.u64 _d202,[_d467];and.b64 _d203,_d202,1;setp.ne.b64 _p131,_d203,0;not.pred _p132,_p131;@_p132 bra _L169;_L199: .pragma "nounroll";mov.u64 _d18,%%globaltimer;
+sub.s64 _d19,_d18,_d468;ld.b64 _d197,[_d467+192];ld.b64 _d198,[_d197];shr.u64 _d199,_d198,3;setp.le.u64 _p128,_d19,_d199;@_p128 bra _L201;add.s32 _r865,_r865,1;setp.eq.b32 _p129,_r865,8;
+mov.b64 _d468,_d18;@_p129 bra _L202;_L201: setp.gt.u64 _p130,_d19,32000;@_p130 bra _L203;bra.uni _L200;_L203: shr.u64 _d200,_d19,7;min.u64 _d201,_d200,4000;cvt.u32.u64 _r362,_d201;nanosleep.u32 _r362;
+bra.uni _L200;_L175: fence.acq_rel.sys;_L176: and.b32 _r483,_r870,65535;prmt.b32 _r482,_r483,0,0x123U;st.relaxed.sys.global.u32 [_d16],_r482;setp.eq.b64 _p173,_d17,0;@_p173 bra _L173;@_p172 bra _L204;
+bra.uni _L205;_L204: fence.acq_rel.gpu;bra.uni _L206;_L205: fence.acq_rel.sys;_L206: shr.u32 _r484,_r482,8;prmt.b32 _r485,_r46,0,0x123U;shr.u32 _r486,_r485,8;cvt.u64.u32 _d241,_r486;
+shl.b64 _d242,_d241,32;cvt.u64.u32 _d243,_r484;or.b64 _d240,_d242,_d243;st.mmio.relaxed.sys.global.u64 [_d17],_d240;_L173: sub.s32 _r488,_r870,_r49;mul.wide.u32 _d246,_r488,8;not.b64 _d247,_d246;
+mov.u32 _r487,%%lanemask_lt; shr.u32 _r487,_r487,31;cvt.u64.u32 _d248,_r487;or.b64 _d245,_d248,_d247;atom.release.gpu.global.add.u64 _d244,[_d467],_d245;_L168: mov.u64 _d249,%%globaltimer;
+mov.b64 _d470,0;@_p360 bra _L207;max.u64 _d189,_d13,_d188;sub.s64 _d14,_d189,_d188;ld.b64 _d22,[_d467+192];mov.pred _p366,0;_L208: .pragma "nounroll";setp.ne.b32 _p174,_r877,26;mov.b32 _r880,_r877;
+@_p174 bra _L209;ld.acquire.gpu.global.u64 _d473,[_d464];setp.gt.u64 _p175,_d473,4294967295;cvt.u32.u64 _r489,_d473;sub.s32 _r878,_r489,_r44;setp.gt.s32 _p176,_r878,-1;or.pred _p177,_p175,_p176;
+@_p177 bra _L210;ld.b32 _r490,[_d467+168];and.b32 _r70,_r490,1;setp.eq.b32 _p178,_r70,0;add.s64 _d257,_d467,536;@_p178 bra _L211;bra.uni _L212;_L211: ld.b64 _d23,[_d467+176];add.s64 _d250,_d23,60;
+ld.acquire.sys.global.u32 _r494,[_d250];prmt.b32 _r71,_r494,0,0x123U;and.b32 _r495,_r71,240;setp.ne.b32 _p181,_r495,208;@_p181 bra _L213;add.s64 _d255,_d23,52;ld.relaxed.sys.global.u32 _r497,[_d255];
+ld.b64 _d24,[_d467+264];setp.eq.b64 _p183,_d24,0;@_p183 bra _L214;ld.acquire.sys.global.u32 _r499,[_d24];setp.ne.b32 _p184,_r499,0;mov.b64 _d471,34359738368;@_p184 bra _L215;_L214:
+shr.u32 _r498,_r497,24;cvt.u16.u32 _s1,_r498;add.s16 _s6,_s1,-18;setp.lt.u16 _p185,_s6,2;@_p185 bra _L216;mov.b64 _d471,34359738368;setp.eq.b16 _p186,_s1,240;@_p186 bra _L215;setp.ne.b16 _p187,_s1,21;
+@_p187 bra _L217;bra.uni _L215;_L217: mov.b64 _d471,30064771072;bra.uni _L215;_L212: ld.relaxed.gpu.global.u32 _r491,[_d257];setp.eq.b32 _p179,_r491,0;@_p179 bra _L218;bra.uni _L219;_L218:
+mov.b32 _r493,1;atom.relaxed.gpu.global.or.b32 _r492,[_d257],_r493;setp.eq.b32 _p180,_r492,0;@_p180 bra _L211;bra.uni _L219;_L213: add.s32 _r496,_r71,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r496; }
+cvt.u16.u64 _s4,_d473;setp.eq.b16 _p182,_s3,_s4;@_p182 bra _L220;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d251,_s5;add.s64 _d252,_d473,_d251;and.b64 _d254,_d252,4294967295;
+atom.release.gpu.global.cas.b64 _d253,[_d464],_d473,_d254;bra.uni _L220;_L216: mov.b64 _d471,38654705664;_L215: ld.relaxed.gpu.global.u64 _d472,[_d464];_L221: .pragma "nounroll";
+setp.gt.u64 _p188,_d472,4294967295;@_p188 bra _L220;or.b64 _d256,_d472,_d471;atom.release.gpu.global.cas.b64 _d25,[_d464],_d472,_d256;setp.eq.b64 _p189,_d25,_d472;mov.b64 _d472,_d25;@_p189 bra _L220;
+bra.uni _L221;_L220: @_p178 bra _L219;mov.b32 _r500,0;st.relaxed.gpu.global.u32 [_d257],_r500;_L219: ld.acquire.gpu.global.u64 _d473,[_d464];cvt.u32.u64 _r501,_d473;sub.s32 _r878,_r501,_r44;_L210:
+setp.lt.u64 _p190,_d473,4294967296;setp.lt.s32 _p191,_r878,0;mov.b32 _r880,26;and.pred _p192,_p190,_p191;@_p192 bra _L209;{ .reg .b32 tmp; mov.b64 {tmp,_r502},_d473; }
+setp.gt.u64 _p193,_d473,111669149695;selp.b32 _r72,24,_r502,_p193;mov.b32 _r879,7;setp.eq.b32 _p194,_r72,10;@_p194 bra _L222;setp.eq.b32 _p195,_r72,6;@_p195 bra _L222;setp.ne.b32 _p196,_r72,0;
+@_p196 bra _L223;mov.b32 _r879,26;bra.uni _L222;_L223: mov.b32 _r879,_r72;_L222: setp.eq.b32 _p197,_r879,26;selp.b32 _r880,0,_r879,_p197;_L209: setp.eq.b32 _p198,_r880,26;@_p198 bra _L224;
+bra.uni _L225;_L224: mov.b64 _d470,6;@_p366 bra _L207;mov.u64 _d258,%%globaltimer;sub.s64 _d26,_d258,_d249;min.u64 _d259,_d14,3000;setp.gt.u64 _p199,_d259,_d26;@_p199 bra _L226;shr.u64 _d260,_d258,17;
+cvt.u32.u64 _r503,_d260;or.b32 _r507,_r503,1;add.s64 _d261,_d22,32;ld.relaxed.gpu.global.u32 _r506,[_d261];sub.s32 _r504,_r506,_r507;setp.lt.u32 _p200,_r504,3;@_p200 bra _L226;
+setp.ne.b32 _p201,_r506,0;@_p201 bra _L227;bra.uni _L228;_L227: atom.relaxed.gpu.global.cas.b32 _r505,[_d261],_r506,_r507;setp.eq.b32 _p202,_r505,_r506;@_p202 bra _L228;bra.uni _L226;_L228:
+ld.b64 _d27,[_d22+24];setp.eq.b64 _p203,_d27,0;mov.pred _p367,0;@_p203 bra _L229;ld.relaxed.sys.global.u32 _r508,[_d27];setp.ne.b32 _p367,_r508,0;_L229: setp.eq.b32 _p204,_r506,0;
+xor.pred _p205,_p204,_p367;not.pred _p206,_p205;@_p206 bra _L230;selp.b32 _r509,0,_r507,_p367;st.relaxed.gpu.global.u32 [_d261],_r509;_L230: mov.b64 _d470,10;@_p367 bra _L207;_L226:
+setp.ge.u64 _p366,_d26,_d14;setp.lt.u64 _p207,_d26,32001;@_p207 bra _L208;shr.u64 _d262,_d26,7;min.u64 _d263,_d262,4000;cvt.u32.u64 _r510,_d263;nanosleep.u32 _r510;bra.uni _L208;_L225:
+cvt.u64.u32 _d470,_r880;_L207: setp.ne.b64 _p208,_d470,0;selp.b32 _r512,1,0,_p208;{ .reg .pred vote,part; setp.ne.u32 vote,_r512,0; setp.ne.u32 part,_r844,0;
+@part barrier.red.popc.u32 _r511,_r845,_r844,vote; @!part barrier.red.popc.u32 _r511,0,vote; }setp.eq.b32 _p209,_r511,0;mov.b32 _r881,0;@_p209 bra _L231;@_p360 bra _L232;cvt.u32.u64 _r513,_d470;
+st.shared.u32 [_r843],_r513;_L232: selp.b32 _r515,1,0,_p359;{ .reg .pred vote,part; setp.ne.u32 vote,_r515,0; setp.ne.u32 part,_r844,0;
+@part barrier.red.popc.u32 _r514,_r845,_r844,vote; @!part barrier.red.popc.u32 _r514,0,vote; }ld.shared.u32 _r516,[_r843];mov.b32 _r518,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r518,0; setp.ne.u32 part,_r844,0;@part barrier.red.popc.u32 _r517,_r845,_r844,vote; @!part barrier.red.popc.u32 _r517,0,vote; }setp.gt.u32 _p210,_r516,25;
+selp.b32 _r881,24,_r516,_p210;_L231: mov.u64 _d264,%%globaltimer;sub.s64 _d266,_d264,_d249;setp.lt.u64 _p211,_d266,50000;or.pred _p212,_p360,_p211;@_p212 bra _L78;
+atom.relaxed.gpu.global.add.u64 _d265,[_d463],_d266;bra.uni _L78;_L202: ld.relaxed.gpu.global.u64 _d469,[_d464];_L233: .pragma "nounroll";shr.u64 _d20,_d469,32;setp.ne.b64 _p133,_d20,0;
+@_p133 bra _L234;or.b64 _d204,_d469,25769803776;atom.release.gpu.global.cas.b64 _d21,[_d464],_d469,_d204;setp.eq.b64 _p137,_d21,_d469;mov.b32 _r877,6;mov.b64 _d469,_d21;@_p137 bra _L235;bra.uni _L233;
+_L234: cvt.u32.u64 _r363,_d20;setp.gt.u64 _p134,_d469,111669149695;selp.b32 _r50,24,_r363,_p134;mov.b32 _r877,7;setp.eq.b32 _p135,_r50,6;@_p135 bra _L235;setp.eq.b32 _p136,_r50,10;@_p136 bra _L235;
+mov.b32 _r877,_r50;_L235: mov.b64 _d206,4;atom.relaxed.gpu.global.or.b64 _d205,[_d467],_d206;bra.uni _L168;_L81: not.pred _p334,_p1;and.pred _p335,_p359,_p334;mov.b32 _r902,0;@_p335 bra _L236;
+bra.uni _L76;_L236: setp.ne.b32 _p336,_r881,0;@_p336 bra _L237;bra.uni _L238;_L237: ld.relaxed.gpu.global.u64 _d425,[_d462];setp.ne.b32 _p339,_r881,8;mov.b32 _r901,3;@_p339 bra _L239;
+ld.b32 _r797,[_d467+248];ld.relaxed.gpu.global.u64 _d426,[_d467];and.b64 _d427,_d426,4;setp.eq.b64 _p340,_d427,0;@_p340 bra _L240;bra.uni _L239;_L240: @_p368 bra _L241;
+ld.acquire.gpu.global.u64 _d428,[_d464];ld.b64 _d430,[_d467+176];add.s64 _d429,_d430,60;ld.acquire.sys.global.u32 _r799,[_d429];prmt.b32 _r114,_r799,0,0x123U;and.b32 _r800,_r114,240;
+setp.ne.b32 _p341,_r800,208;mov.pred _p372,-1;@_p341 bra _L242;add.s64 _d431,_d430,52;ld.relaxed.sys.global.u32 _r801,[_d431];and.b32 _r802,_r801,-16777216;setp.eq.b32 _p372,_r802,-268435456;_L242:
+cvt.u32.u64 _r795,_d425;{ .reg .b32 tmp; mov.b64 {tmp,_r796},_d425; }setp.ne.b32 _p337,_r797,0;setp.eq.b32 _p338,_r44,_r796;selp.b32 _r798,_r795,_r44,_p338;selp.b32 _r113,_r798,_r44,_p337;
+add.s32 _r803,_r114,65536;shr.u32 _r804,_r803,16;cvt.u32.u64 _r805,_d428;sub.s32 _r806,_r804,_r805;and.b32 _r807,_r806,65535;selp.b32 _r808,_r807,0,_p372;sub.s32 _r809,_r805,_r113;
+add.s32 _r810,_r809,_r808;setp.lt.s32 _p342,_r810,0;@_p342 bra _L239;_L241: add.s64 _d433,_d467,520;ld.relaxed.gpu.global.u64 _d432,[_d433];cvt.u64.u32 _d435,_r44;or.b64 _d434,_d435,4294967296;
+setp.eq.b64 _p343,_d432,_d434;selp.b32 _r901,1,2,_p343;st.relaxed.gpu.global.u64 [_d433],_d434;_L239: setp.eq.b32 _p344,_r901,2;mov.b32 _r902,2;@_p344 bra _L76;add.s32 _r811,_r881,-6;
+and.b32 _r812,_r811,-5;setp.eq.b32 _p345,_r812,0;mov.b32 _r902,_r901;@_p345 bra _L76;add.s64 _d436,_d467,552;mov.b32 _r813,1;st.relaxed.gpu.global.u32 [_d436],_r813;mov.b32 _r902,_r901;bra.uni _L76;
+_L238: cvt.u64.u32 _d439,_r44;or.b64 _d438,_d439,4294967296;add.s64 _d437,_d467,520;st.relaxed.gpu.global.u64 [_d437],_d438;mov.b32 _r902,0;mov.b32 _r881,_r902;_L76: setp.ne.b32 _p346,_r881,0;
+@_p346 bra _L243;bra.uni _L69;_L243: setp.eq.b32 _p347,_r902,3;selp.b32 _r815,1,0,_p347;{ .reg .pred vote,part; setp.ne.u32 vote,_r815,0; setp.ne.u32 part,_r844,0;
+@part barrier.red.popc.u32 _r814,_r845,_r844,vote; @!part barrier.red.popc.u32 _r814,0,vote; }setp.eq.b32 _p348,_r814,0;@_p348 bra _L69;bra.uni _L244;_L71: setp.eq.b32 _p355,_r863,_r7;@_p355 bra _L65;
+add.s32 _r863,_r863,1;bra.uni _L67;_L244: setp.ne.b64 _p349,_d55,0;and.pred _p350,_p349,_p359;@_p350 bra _L245;bra.uni _L66;_L245: ld.b64 _d54,[_d467+192];ld.b64 _d440,[_d54+96];
+setp.eq.b64 _p351,_d440,0;@_p351 bra _L66;add.s64 _d441,_d54,104;mov.b32 _r817,1;atom.relaxed.gpu.global.add.u32 _r816,[_d441],_r817;add.s32 _r115,_r816,1;and.b32 _r116,_r115,15;
+shl.b32 _r819,_r817,_r116;add.s64 _d455,_d54,108;atom.acquire.gpu.global.or.b32 _r818,[_d455],_r819;and.b32 _r820,_r819,_r818;setp.ne.b32 _p352,_r820,0;@_p352 bra _L66;ld.b64 _d456,[_d54+96];
+mul.wide.u32 _d457,_r116,64;add.s64 _d442,_d456,_d457;mov.b64 _d443,0;st.relaxed.sys.global.u64 [_d442],_d443;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d444,[_d467];shr.u64 _d449,_d444,32;
+ld.acquire.gpu.global.u64 _d445,[_d464];and.b64 _d447,_d445,4294967295;add.s64 _d446,_d442,40;st.relaxed.sys.global.u64 [_d446],_d447;add.s64 _d448,_d442,32;st.relaxed.sys.global.u64 [_d448],_d449;
+add.s64 _d450,_d442,24;st.relaxed.sys.global.u64 [_d450],_d443;add.s64 _d451,_d442,16;st.relaxed.sys.global.u64 [_d451],_d467;shl.b32 _r828,_r881,16;or.b32 _r829,_r828,773;mov.u32 _r821,%%ctaid.x;
+mov.u32 _r822,%%ctaid.y;mov.u32 _r823,%%ctaid.z;mov.u32 _r824,%%nctaid.y;mad.lo.s32 _r830,_r824,_r823,_r822;mov.u32 _r825,%%nctaid.x;mad.lo.s32 _r831,_r830,_r825,_r821;cvt.u64.u32 _d458,_r831;
+shl.b64 _d459,_d458,32;cvt.u64.u32 _d460,_r829;or.b64 _d453,_d459,_d460;add.s64 _d452,_d442,8;st.relaxed.sys.global.u64 [_d452],_d453;cvt.u64.u32 _d454,_r115;st.release.sys.global.u64 [_d442],_d454;
+not.b32 _r827,_r819;atom.release.gpu.global.and.b32 _r826,[_d455],_r827;bra.uni _L66;_L5: setp.eq.b32 _p358,_r881,26;selp.b32 _r834,0,_r881,_p358;mov.b32 _v0,_r834;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(peer, 0)), "l"(peal_detail::word(peer, 1)), "r"((unsigned)channel), "l"((unsigned long long)timeout_ns), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -769,11 +972,11 @@ PEAL_DEVICE peal_status_t peal_wait_signal(peal_local_t signal, uint64_t offset,
     unsigned long long out_;
     unsigned wrote_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<46>;.reg .b32 _r<47>;.reg .b64 _d<48>;mov.b32 _r5,%6;setp.gt.u32 _p1,_r5,5;mov.pred _p45,-1;mov.b32 _r46,1;
-mov.b64 _d47,0;@_p1 bra _L0;mov.b64 _d1,%3;mov.b64 _d2,%4;and.b64 _d8,_d2,-72057594037927936;setp.eq.b64 _p2,_d8,3242591731706757120;setp.ne.b64 _p3,_d1,0;and.pred _p4,_p2,_p3;@_p4 bra _L1;
+mov.b64 _d47,0;@_p1 bra _L0;mov.b64 _d1,%3;mov.b64 _d2,%4;and.b64 _d8,_d2,-72057594037927936;setp.eq.b64 _p2,_d8,3819052484010180608;setp.ne.b64 _p3,_d1,0;and.pred _p4,_p2,_p3;@_p4 bra _L1;
 bra.uni _L2;_L1: mov.b64 _d6,%5;ld.relaxed.gpu.global.v2.u64 {_d11,_d12},[_d1];add.s64 _d14,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d45,_d13},[_d14];add.s64 _d46,_d11,_d6;and.b64 _d15,_d46,7;
-setp.eq.b64 _p7,_d15,0;shr.u64 _d16,_d13,40;cvt.u32.u64 _r6,_d16;cvt.u32.u64 _r7,_d2;setp.eq.b32 _p8,_r6,_r7;setp.ge.u64 _p9,_d12,_d6;sub.s64 _d17,_d12,_d6;setp.gt.u64 _p10,_d17,7;
+setp.eq.b64 _p7,_d15,0;shr.u64 _d16,_d13,41;cvt.u32.u64 _r6,_d16;cvt.u32.u64 _r7,_d2;setp.eq.b32 _p8,_r6,_r7;setp.ge.u64 _p9,_d12,_d6;sub.s64 _d17,_d12,_d6;setp.gt.u64 _p10,_d17,7;
 selp.b32 _r8,26,4,_p7;selp.b32 _r9,_r8,3,_p10;selp.b32 _r10,_r9,3,_p9;selp.b32 _r2,_r10,2,_p8;setp.eq.b32 _p11,_r2,26;@_p11 bra _L3;cvt.u64.u32 _d45,_r2;mov.b64 _d46,0;bra.uni _L3;_L2:
-shr.u64 _d9,_d2,59;setp.ne.b64 _p5,_d9,5;setp.ne.b64 _p6,_d9,0;selp.b64 _d10,11,1,_p6;selp.b64 _d45,_d10,1,_p5;mov.b64 _d46,0;_L3: setp.ne.b64 _p12,_d46,0;@_p12 bra _L4;bra.uni _L5;_L4: mov.b64 _d7,%8;
+shr.u64 _d9,_d2,59;setp.ne.b64 _p5,_d9,6;setp.ne.b64 _p6,_d9,0;selp.b64 _d10,11,1,_p6;selp.b64 _d45,_d10,1,_p5;mov.b64 _d46,0;_L3: setp.ne.b64 _p12,_d46,0;@_p12 bra _L4;bra.uni _L5;_L4: mov.b64 _d7,%8;
 mov.b64 _d32,%7;selp.b32 _r1,1,_r5,_p1;setp.eq.b64 _p13,_d46,0;and.b64 _d18,_d45,4294967295;selp.b64 _d3,_d18,_d45,_p13;mov.pred _p43,0;mov.u64 _d19,%%globaltimer;_L6: .pragma "nounroll";
 ld.acquire.sys.global.u64 _d47,[_d46];mul.lo.s32 _r11,_r1,3;mov.b32 _r12,105770;shr.u32 _r13,_r12,_r11;and.b32 _r14,_r13,1;setp.ne.b32 _p14,_r14,0;setp.lt.u64 _p15,_d47,_d32;and.pred _p16,_p14,_p15;
 shr.u32 _r15,_r13,1;and.b32 _r16,_r15,1;setp.ne.b32 _p17,_r16,0;setp.eq.b64 _p18,_d47,_d32;and.pred _p19,_p17,_p18;or.pred _p20,_p16,_p19;shr.u32 _r17,_r13,2;and.b32 _r18,_r17,1;
@@ -806,13 +1009,13 @@ PEAL_DEVICE peal_status_t peal_wait_signal_warp(peal_local_t signal, uint64_t of
     unsigned wrote_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<58>;.reg .b32 _r<76>;.reg .b64 _d<53>;mov.b32 _r6,%6;setp.gt.u32 _p1,_r6,5;mov.pred _p57,-1;mov.b32 _r75,1;
 mov.b64 _d52,0;@_p1 bra _L0;mov.b64 _d1,%3;mov.b64 _d2,%4;mov.b32 _r7,1;mov.b32 _r8,-1;{ .reg .pred vote; setp.ne.u32 vote,_r7,0; vote.sync.ballot.b32 _r2,vote,_r8; }bar.warp.sync _r2;
-and.b64 _d8,_d2,-72057594037927936;setp.eq.b64 _p2,_d8,3242591731706757120;setp.ne.b64 _p3,_d1,0;and.pred _p4,_p2,_p3;@_p4 bra _L1;bra.uni _L2;_L1: mov.b64 _d6,%5;
+and.b64 _d8,_d2,-72057594037927936;setp.eq.b64 _p2,_d8,3819052484010180608;setp.ne.b64 _p3,_d1,0;and.pred _p4,_p2,_p3;@_p4 bra _L1;bra.uni _L2;_L1: mov.b64 _d6,%5;
 ld.relaxed.gpu.global.v2.u64 {_d11,_d12},[_d1];add.s64 _d14,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d48,_d13},[_d14];add.s64 _d49,_d11,_d6;and.b64 _d15,_d49,7;setp.eq.b64 _p7,_d15,0;
-shr.u64 _d16,_d13,40;cvt.u32.u64 _r11,_d16;cvt.u32.u64 _r12,_d2;setp.eq.b32 _p8,_r11,_r12;setp.ge.u64 _p9,_d12,_d6;sub.s64 _d17,_d12,_d6;setp.gt.u64 _p10,_d17,7;selp.b32 _r13,26,4,_p7;
+shr.u64 _d16,_d13,41;cvt.u32.u64 _r11,_d16;cvt.u32.u64 _r12,_d2;setp.eq.b32 _p8,_r11,_r12;setp.ge.u64 _p9,_d12,_d6;sub.s64 _d17,_d12,_d6;setp.gt.u64 _p10,_d17,7;selp.b32 _r13,26,4,_p7;
 selp.b32 _r14,_r13,3,_p10;selp.b32 _r15,_r14,3,_p9;selp.b32 _r72,_r15,2,_p8;setp.ne.b32 _p11,_r72,26;selp.b32 _r10,1,0,_p11;
 { .reg .pred vote; setp.ne.u32 vote,_r10,0; vote.sync.ballot.b32 _r9,vote,_r2; }setp.eq.b32 _p12,_r9,0;@_p12 bra _L3;setp.eq.b32 _p13,_r72,26;selp.b32 _r20,2,_r72,_p13;setp.eq.b32 _p14,_r2,0;
 mov.b32 _r71,32;@_p14 bra _L4;add.s32 _r16,_r2,-1;not.b32 _r17,_r2;and.b32 _r18,_r17,_r16;popc.b32 _r71,_r18;_L4: shfl.sync.idx.b32 _r19,_r20,_r71,31,_r2;setp.gt.u32 _p15,_r19,25;
-selp.b32 _r72,24,_r19,_p15;_L3: setp.eq.b32 _p16,_r72,26;@_p16 bra _L5;cvt.u64.u32 _d48,_r72;mov.b64 _d49,0;bra.uni _L5;_L2: shr.u64 _d9,_d2,59;setp.ne.b64 _p5,_d9,5;setp.ne.b64 _p6,_d9,0;
+selp.b32 _r72,24,_r19,_p15;_L3: setp.eq.b32 _p16,_r72,26;@_p16 bra _L5;cvt.u64.u32 _d48,_r72;mov.b64 _d49,0;bra.uni _L5;_L2: shr.u64 _d9,_d2,59;setp.ne.b64 _p5,_d9,6;setp.ne.b64 _p6,_d9,0;
 selp.b64 _d10,11,1,_p6;selp.b64 _d48,_d10,1,_p5;mov.b64 _d49,0;_L5: setp.ne.b64 _p17,_d49,0;@_p17 bra _L6;bra.uni _L7;_L6: mov.b64 _d7,%8;mov.b64 _d32,%7;selp.b32 _r1,1,_r6,_p1;
 setp.eq.b64 _p18,_d49,0;and.b64 _d18,_d48,4294967295;selp.b64 _d3,_d18,_d48,_p18;mov.u64 _d19,%%globaltimer;mov.u32 _r21,%%lanemask_lt;and.b32 _r3,_r21,_r2;setp.ne.b32 _p19,_r3,0;mov.b64 _d50,0;
 mov.b64 _d51,_d50;@_p19 bra _L8;bra.uni _L9;_L8: setp.ne.b64 _p41,_d51,0;bar.warp.sync _r2;selp.b32 _r39,1,0,_p41;{ .reg .pred vote; setp.ne.u32 vote,_r39,0; vote.sync.ballot.b32 _r38,vote,_r2; }
@@ -861,15 +1064,15 @@ setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;shr.u32 _r4,_r2,5;mov.b32 _r34,0;mov.b32 _r98
 { .reg .pred vote,part; setp.ne.u32 vote,_r33,0; setp.ne.u32 part,_r34,0;@part barrier.red.popc.u32 _r32,_r34,_r34,vote; @!part barrier.red.popc.u32 _r32,0,vote; }setp.lt.u32 _p7,_r99,_r4;
 selp.b32 _r35,_r32,0,_p7;add.s32 _r100,_r35,_r100;add.s32 _r99,_r99,1;add.s32 _r98,_r98,32;setp.lt.u32 _p8,_r98,_r3;@_p8 bra _L5;_L4: mov.u32 _r101,%10;mov.b32 _r103,_r102;_L3: mov.b64 _d1,%3;
 mov.b64 _d2,%4;setp.eq.b32 _p9,_r8,0;@_p9 bra _L6;mov.b32 _r37,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r37,0; setp.ne.u32 part,_r102,0;
-@part barrier.red.popc.u32 _r36,_r103,_r102,vote; @!part barrier.red.popc.u32 _r36,0,vote; }_L6: and.b64 _d8,_d2,-72057594037927936;setp.eq.b64 _p10,_d8,3242591731706757120;setp.ne.b64 _p11,_d1,0;
+@part barrier.red.popc.u32 _r36,_r103,_r102,vote; @!part barrier.red.popc.u32 _r36,0,vote; }_L6: and.b64 _d8,_d2,-72057594037927936;setp.eq.b64 _p10,_d8,3819052484010180608;setp.ne.b64 _p11,_d1,0;
 and.pred _p12,_p10,_p11;@_p12 bra _L7;bra.uni _L8;_L7: mov.b64 _d6,%5;ld.relaxed.gpu.global.v2.u64 {_d11,_d12},[_d1];add.s64 _d14,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d46,_d13},[_d14];
-add.s64 _d45,_d11,_d6;and.b64 _d15,_d45,7;setp.eq.b64 _p15,_d15,0;shr.u64 _d16,_d13,40;cvt.u32.u64 _r40,_d16;cvt.u32.u64 _r41,_d2;setp.eq.b32 _p16,_r40,_r41;setp.ge.u64 _p17,_d12,_d6;
+add.s64 _d45,_d11,_d6;and.b64 _d15,_d45,7;setp.eq.b64 _p15,_d15,0;shr.u64 _d16,_d13,41;cvt.u32.u64 _r40,_d16;cvt.u32.u64 _r41,_d2;setp.eq.b32 _p16,_r40,_r41;setp.ge.u64 _p17,_d12,_d6;
 sub.s64 _d17,_d12,_d6;setp.gt.u64 _p18,_d17,7;selp.b32 _r42,26,4,_p15;selp.b32 _r43,_r42,3,_p18;selp.b32 _r44,_r43,3,_p17;selp.b32 _r104,_r44,2,_p16;setp.ne.b32 _p19,_r104,26;selp.b32 _r39,1,0,_p19;
 { .reg .pred vote,part; setp.ne.u32 vote,_r39,0; setp.ne.u32 part,_r102,0;@part barrier.red.popc.u32 _r38,_r103,_r102,vote; @!part barrier.red.popc.u32 _r38,0,vote; }setp.eq.b32 _p20,_r38,0;
 @_p20 bra _L9;setp.ne.b32 _p21,_r100,0;@_p21 bra _L10;setp.eq.b32 _p22,_r104,26;selp.b32 _r45,2,_r104,_p22;st.shared.u32 [_r101],_r45;_L10: setp.eq.b32 _p23,_r100,0;selp.b32 _r47,1,0,_p23;
 { .reg .pred vote,part; setp.ne.u32 vote,_r47,0; setp.ne.u32 part,_r102,0;@part barrier.red.popc.u32 _r46,_r103,_r102,vote; @!part barrier.red.popc.u32 _r46,0,vote; }ld.shared.u32 _r48,[_r101];
 mov.b32 _r50,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r50,0; setp.ne.u32 part,_r102,0;@part barrier.red.popc.u32 _r49,_r103,_r102,vote; @!part barrier.red.popc.u32 _r49,0,vote; }
-setp.gt.u32 _p24,_r48,25;selp.b32 _r104,24,_r48,_p24;_L9: setp.eq.b32 _p25,_r104,26;@_p25 bra _L11;cvt.u64.u32 _d46,_r104;mov.b64 _d45,0;bra.uni _L11;_L8: shr.u64 _d9,_d2,59;setp.ne.b64 _p13,_d9,5;
+setp.gt.u32 _p24,_r48,25;selp.b32 _r104,24,_r48,_p24;_L9: setp.eq.b32 _p25,_r104,26;@_p25 bra _L11;cvt.u64.u32 _d46,_r104;mov.b64 _d45,0;bra.uni _L11;_L8: shr.u64 _d9,_d2,59;setp.ne.b64 _p13,_d9,6;
 setp.ne.b64 _p14,_d9,0;selp.b64 _d10,11,1,_p14;selp.b64 _d46,_d10,1,_p13;mov.b64 _d45,0;_L11: setp.ne.b64 _p26,_d45,0;@_p26 bra _L12;bra.uni _L13;_L12: mov.b64 _d7,%8;mov.b64 _d32,%7;
 selp.b32 _r1,1,_r7,_p1;setp.eq.b64 _p27,_d45,0;and.b64 _d18,_d46,4294967295;selp.b64 _d3,_d18,_d46,_p27;mov.u64 _d19,%%globaltimer;setp.ne.b32 _p28,_r100,0;mov.b64 _d47,0;mov.b64 _d48,_d47;
 @_p28 bra _L14;bra.uni _L15;_L14: setp.ne.b64 _p50,_d48,0;selp.b32 _r68,1,0,_p50;{ .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r102,0;
@@ -917,27 +1120,27 @@ PEAL_DEVICE peal_status_t peal_wait_signal(peal_local_t signal, uint64_t offset,
     unsigned long long out_;
     unsigned wrote_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<77>;.reg .b16 _s<6>;.reg .b32 _r<84>;.reg .b64 _d<91>;mov.b32 _r10,%6;setp.gt.u32 _p1,_r10,5;
-mov.b32 _r83,1;@_p1 bra _L0;mov.b64 _d2,%4;mov.b64 _d3,%8;mov.b64 _d4,%9;shr.u64 _d15,_d4,59;setp.ne.b64 _p2,_d15,5;setp.ne.b64 _p3,_d15,0;selp.b32 _r11,11,1,_p3;selp.b32 _r12,_r11,1,_p2;
-and.b64 _d16,_d4,-72057594037927936;setp.eq.b64 _p4,_d16,3386706919782612992;setp.ne.b64 _p5,_d3,0;and.pred _p6,_p4,_p5;xor.b64 _d17,_d4,_d2;and.b64 _d18,_d17,281470681743360;setp.eq.b64 _p7,_d18,0;
+mov.b32 _r83,1;@_p1 bra _L0;mov.b64 _d2,%4;mov.b64 _d3,%8;mov.b64 _d4,%9;shr.u64 _d15,_d4,59;setp.ne.b64 _p2,_d15,6;setp.ne.b64 _p3,_d15,0;selp.b32 _r11,11,1,_p3;selp.b32 _r12,_r11,1,_p2;
+and.b64 _d16,_d4,-72057594037927936;setp.eq.b64 _p4,_d16,3963167672086036480;setp.ne.b64 _p5,_d3,0;and.pred _p6,_p4,_p5;xor.b64 _d17,_d4,_d2;and.b64 _d18,_d17,281470681743360;setp.eq.b64 _p7,_d18,0;
 selp.b32 _r13,26,1,_p7;selp.b32 _r82,_r13,_r12,_p6;and.pred _p8,_p6,_p7;mov.pred _p76,-1;not.pred _p9,_p8;mov.b64 _d90,0;@_p9 bra _L1;mov.b64 _d1,%3;and.b64 _d19,_d2,-72057594037927936;
-setp.eq.b64 _p10,_d19,3242591731706757120;setp.ne.b64 _p11,_d1,0;and.pred _p12,_p10,_p11;@_p12 bra _L2;bra.uni _L3;_L2: mov.b64 _d13,%5;ld.relaxed.gpu.global.v2.u64 {_d22,_d23},[_d1];
-add.s64 _d25,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d85,_d24},[_d25];add.s64 _d86,_d22,_d13;and.b64 _d26,_d86,7;setp.eq.b64 _p15,_d26,0;shr.u64 _d27,_d24,40;cvt.u32.u64 _r14,_d27;cvt.u32.u64 _r15,_d2;
+setp.eq.b64 _p10,_d19,3819052484010180608;setp.ne.b64 _p11,_d1,0;and.pred _p12,_p10,_p11;@_p12 bra _L2;bra.uni _L3;_L2: mov.b64 _d13,%5;ld.relaxed.gpu.global.v2.u64 {_d22,_d23},[_d1];
+add.s64 _d25,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d85,_d24},[_d25];add.s64 _d86,_d22,_d13;and.b64 _d26,_d86,7;setp.eq.b64 _p15,_d26,0;shr.u64 _d27,_d24,41;cvt.u32.u64 _r14,_d27;cvt.u32.u64 _r15,_d2;
 setp.eq.b32 _p16,_r14,_r15;setp.ge.u64 _p17,_d23,_d13;sub.s64 _d28,_d23,_d13;setp.gt.u64 _p18,_d28,7;selp.b32 _r16,26,4,_p15;selp.b32 _r17,_r16,3,_p18;selp.b32 _r18,_r17,3,_p17;
-selp.b32 _r2,_r18,2,_p16;setp.eq.b32 _p19,_r2,26;@_p19 bra _L4;cvt.u64.u32 _d85,_r2;mov.b64 _d86,0;bra.uni _L4;_L3: shr.u64 _d20,_d2,59;setp.ne.b64 _p13,_d20,5;setp.ne.b64 _p14,_d20,0;
+selp.b32 _r2,_r18,2,_p16;setp.eq.b32 _p19,_r2,26;@_p19 bra _L4;cvt.u64.u32 _d85,_r2;mov.b64 _d86,0;bra.uni _L4;_L3: shr.u64 _d20,_d2,59;setp.ne.b64 _p13,_d20,6;setp.ne.b64 _p14,_d20,0;
 selp.b64 _d21,11,1,_p14;selp.b64 _d85,_d21,1,_p13;mov.b64 _d86,0;_L4: setp.ne.b64 _p20,_d86,0;@_p20 bra _L5;bra.uni _L6;_L5: mov.b64 _d14,%10;mov.b64 _d70,%7;selp.b32 _r1,1,_r10,_p1;
 setp.eq.b64 _p21,_d86,0;and.b64 _d29,_d85,4294967295;selp.b64 _d5,_d29,_d85,_p21;mov.u64 _d30,%%globaltimer;shr.u64 _d31,_d4,48;cvt.u32.u64 _r19,_d31;and.b32 _r3,_r19,255;mov.pred _p74,0;
 mov.b32 _r78,0;_L7: .pragma "nounroll";add.s32 _r78,_r78,1;and.b32 _r20,_r78,31;setp.ne.b32 _p22,_r20,0;mov.b32 _r80,26;@_p22 bra _L8;ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d3];
-add.s64 _d36,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d34,_d35},[_d36];shr.u64 _d37,_d35,40;cvt.u32.u64 _r21,_d37;cvt.u32.u64 _r22,_d4;setp.ne.b32 _p23,_r21,_r22;mov.b32 _r80,2;@_p23 bra _L8;
+add.s64 _d36,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d34,_d35},[_d36];shr.u64 _d37,_d35,41;cvt.u32.u64 _r21,_d37;cvt.u32.u64 _r22,_d4;setp.ne.b32 _p23,_r21,_r22;mov.b32 _r80,2;@_p23 bra _L8;
 mov.b32 _r79,0;_L9: .pragma "nounroll";mul.wide.u32 _d40,_r79,640;add.s64 _d6,_d34,_d40;add.s64 _d39,_d6,384;ld.acquire.gpu.global.u64 _d38,[_d39];ld.b32 _r23,[_d6+168];and.b32 _r4,_r23,1;
-setp.eq.b32 _p24,_r4,0;add.s64 _d48,_d6,528;@_p24 bra _L10;bra.uni _L11;_L10: ld.b64 _d7,[_d6+176];add.s64 _d41,_d7,60;ld.acquire.sys.global.u32 _r27,[_d41];prmt.b32 _r5,_r27,0,0x123U;
-and.b32 _r28,_r5,240;setp.ne.b32 _p27,_r28,208;@_p27 bra _L12;add.s64 _d46,_d7,52;ld.relaxed.sys.global.u32 _r30,[_d46];ld.b64 _d8,[_d6+248];setp.eq.b64 _p29,_d8,0;@_p29 bra _L13;
+setp.eq.b32 _p24,_r4,0;add.s64 _d48,_d6,536;@_p24 bra _L10;bra.uni _L11;_L10: ld.b64 _d7,[_d6+176];add.s64 _d41,_d7,60;ld.acquire.sys.global.u32 _r27,[_d41];prmt.b32 _r5,_r27,0,0x123U;
+and.b32 _r28,_r5,240;setp.ne.b32 _p27,_r28,208;@_p27 bra _L12;add.s64 _d46,_d7,52;ld.relaxed.sys.global.u32 _r30,[_d46];ld.b64 _d8,[_d6+264];setp.eq.b64 _p29,_d8,0;@_p29 bra _L13;
 ld.acquire.sys.global.u32 _r32,[_d8];setp.ne.b32 _p30,_r32,0;mov.b64 _d87,34359738368;@_p30 bra _L14;_L13: shr.u32 _r31,_r30,24;cvt.u16.u32 _s1,_r31;add.s16 _s5,_s1,-18;setp.lt.u16 _p31,_s5,2;
 @_p31 bra _L15;mov.b64 _d87,34359738368;setp.eq.b16 _p32,_s1,240;@_p32 bra _L14;setp.ne.b16 _p33,_s1,21;@_p33 bra _L16;bra.uni _L14;_L16: mov.b64 _d87,30064771072;bra.uni _L14;_L11:
 ld.relaxed.gpu.global.u32 _r24,[_d48];setp.eq.b32 _p25,_r24,0;@_p25 bra _L17;bra.uni _L18;_L17: mov.b32 _r26,1;atom.relaxed.gpu.global.or.b32 _r25,[_d48],_r26;setp.eq.b32 _p26,_r25,0;@_p26 bra _L10;
 bra.uni _L18;_L12: add.s32 _r29,_r5,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r29; }cvt.u16.u64 _s3,_d38;setp.eq.b16 _p28,_s2,_s3;@_p28 bra _L19;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d42,_s4;
 add.s64 _d43,_d38,_d42;and.b64 _d45,_d43,4294967295;atom.release.gpu.global.cas.b64 _d44,[_d39],_d38,_d45;bra.uni _L19;_L15: mov.b64 _d87,38654705664;_L14: ld.relaxed.gpu.global.u64 _d88,[_d39];_L20:
 .pragma "nounroll";setp.gt.u64 _p34,_d88,4294967295;@_p34 bra _L19;or.b64 _d47,_d88,_d87;atom.release.gpu.global.cas.b64 _d9,[_d39],_d88,_d47;setp.eq.b64 _p35,_d9,_d88;mov.b64 _d88,_d9;@_p35 bra _L19;
-bra.uni _L20;_L19: @_p24 bra _L18;mov.b32 _r33,0;st.relaxed.gpu.global.u32 [_d48],_r33;_L18: ld.b64 _d49,[_d6+248];setp.eq.b64 _p36,_d49,0;@_p36 bra _L21;ld.acquire.sys.global.u32 _r34,[_d49];
+bra.uni _L20;_L19: @_p24 bra _L18;mov.b32 _r33,0;st.relaxed.gpu.global.u32 [_d48],_r33;_L18: ld.b64 _d49,[_d6+264];setp.eq.b64 _p36,_d49,0;@_p36 bra _L21;ld.acquire.sys.global.u32 _r34,[_d49];
 setp.ne.b32 _p37,_r34,0;@_p37 bra _L22;bra.uni _L21;_L22: ld.relaxed.gpu.global.u64 _d89,[_d39];_L23: .pragma "nounroll";setp.gt.u64 _p38,_d89,4294967295;@_p38 bra _L21;or.b64 _d50,_d89,34359738368;
 atom.release.gpu.global.cas.b64 _d10,[_d39],_d89,_d50;setp.eq.b64 _p39,_d10,_d89;mov.b64 _d89,_d10;@_p39 bra _L21;bra.uni _L23;_L21: ld.acquire.gpu.global.u64 _d51,[_d39];
 { .reg .b32 tmp; mov.b64 {tmp,_r35},_d51; }setp.gt.u64 _p40,_d51,111669149695;selp.b32 _r6,24,_r35,_p40;setp.eq.b32 _p41,_r6,0;@_p41 bra _L24;mov.b32 _r80,7;setp.eq.b32 _p42,_r6,6;@_p42 bra _L25;
@@ -954,7 +1157,7 @@ setp.lt.u64 _p63,_d11,32001;@_p63 bra _L7;shr.u64 _d56,_d11,7;min.u64 _d57,_d56,
 setp.eq.b32 _p65,_r82,0;setp.eq.b64 _p66,_d14,0;or.pred _p67,_p66,_p65;@_p67 bra _L32;ld.b64 _d58,[_d5+96];setp.eq.b64 _p68,_d58,0;@_p68 bra _L32;add.s64 _d59,_d5,104;mov.b32 _r59,1;
 atom.relaxed.gpu.global.add.u32 _r58,[_d59],_r59;add.s32 _r8,_r58,1;and.b32 _r9,_r8,15;shl.b32 _r61,_r59,_r9;add.s64 _d77,_d5,108;atom.acquire.gpu.global.or.b32 _r60,[_d77],_r61;
 and.b32 _r62,_r61,_r60;setp.ne.b32 _p69,_r62,0;@_p69 bra _L32;ld.b64 _d78,[_d5+96];mul.wide.u32 _d79,_r9,64;add.s64 _d60,_d78,_d79;mov.b64 _d61,0;st.relaxed.sys.global.u64 [_d60],_d61;
-fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d68,[_d86];ld.relaxed.gpu.global.v2.u64 {_d62,_d63},[_d3];add.s64 _d66,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d66];shr.u64 _d80,_d65,40;
+fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d68,[_d86];ld.relaxed.gpu.global.v2.u64 {_d62,_d63},[_d3];add.s64 _d66,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d66];shr.u64 _d80,_d65,41;
 cvt.u32.u64 _r70,_d80;cvt.u32.u64 _r71,_d4;setp.eq.b32 _p70,_r70,_r71;selp.b64 _d73,_d64,0,_p70;add.s64 _d67,_d60,40;st.relaxed.sys.global.u64 [_d67],_d68;add.s64 _d69,_d60,32;
 st.relaxed.sys.global.u64 [_d69],_d70;add.s64 _d71,_d60,24;st.relaxed.sys.global.u64 [_d71],_d86;add.s64 _d72,_d60,16;st.relaxed.sys.global.u64 [_d72],_d73;shl.b32 _r72,_r1,8;shl.b32 _r73,_r82,16;
 or.b32 _r74,_r73,_r72;or.b32 _r75,_r74,1;mov.u32 _r63,%%ctaid.x;mov.u32 _r64,%%ctaid.y;mov.u32 _r65,%%ctaid.z;mov.u32 _r66,%%nctaid.y;mad.lo.s32 _r76,_r66,_r65,_r64;mov.u32 _r67,%%nctaid.x;
@@ -975,30 +1178,30 @@ PEAL_DEVICE peal_status_t peal_wait_signal_warp(peal_local_t signal, uint64_t of
     unsigned wrote_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<87>;.reg .b16 _s<6>;.reg .b32 _r<111>;.reg .b64 _d<95>;mov.b32 _r12,%6;setp.gt.u32 _p1,_r12,5;
 mov.b32 _r110,1;@_p1 bra _L0;mov.b64 _d2,%4;mov.b64 _d3,%8;mov.b64 _d4,%9;mov.b32 _r13,1;mov.b32 _r14,-1;{ .reg .pred vote; setp.ne.u32 vote,_r13,0; vote.sync.ballot.b32 _r2,vote,_r14; }
-bar.warp.sync _r2;shr.u64 _d15,_d4,59;setp.ne.b64 _p2,_d15,5;setp.ne.b64 _p3,_d15,0;selp.b32 _r15,11,1,_p3;selp.b32 _r16,_r15,1,_p2;and.b64 _d16,_d4,-72057594037927936;
-setp.eq.b64 _p4,_d16,3386706919782612992;setp.ne.b64 _p5,_d3,0;and.pred _p6,_p4,_p5;xor.b64 _d17,_d4,_d2;and.b64 _d18,_d17,281470681743360;setp.eq.b64 _p7,_d18,0;selp.b32 _r17,26,1,_p7;
+bar.warp.sync _r2;shr.u64 _d15,_d4,59;setp.ne.b64 _p2,_d15,6;setp.ne.b64 _p3,_d15,0;selp.b32 _r15,11,1,_p3;selp.b32 _r16,_r15,1,_p2;and.b64 _d16,_d4,-72057594037927936;
+setp.eq.b64 _p4,_d16,3963167672086036480;setp.ne.b64 _p5,_d3,0;and.pred _p6,_p4,_p5;xor.b64 _d17,_d4,_d2;and.b64 _d18,_d17,281470681743360;setp.eq.b64 _p7,_d18,0;selp.b32 _r17,26,1,_p7;
 selp.b32 _r109,_r17,_r16,_p6;and.pred _p8,_p6,_p7;mov.pred _p86,-1;not.pred _p9,_p8;mov.b64 _d94,0;@_p9 bra _L1;mov.b64 _d1,%3;and.b64 _d19,_d2,-72057594037927936;
-setp.eq.b64 _p10,_d19,3242591731706757120;setp.ne.b64 _p11,_d1,0;and.pred _p12,_p10,_p11;@_p12 bra _L2;bra.uni _L3;_L2: mov.b64 _d13,%5;ld.relaxed.gpu.global.v2.u64 {_d22,_d23},[_d1];
-add.s64 _d25,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d87,_d24},[_d25];add.s64 _d88,_d22,_d13;and.b64 _d26,_d88,7;setp.eq.b64 _p15,_d26,0;shr.u64 _d27,_d24,40;cvt.u32.u64 _r20,_d27;cvt.u32.u64 _r21,_d2;
+setp.eq.b64 _p10,_d19,3819052484010180608;setp.ne.b64 _p11,_d1,0;and.pred _p12,_p10,_p11;@_p12 bra _L2;bra.uni _L3;_L2: mov.b64 _d13,%5;ld.relaxed.gpu.global.v2.u64 {_d22,_d23},[_d1];
+add.s64 _d25,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d87,_d24},[_d25];add.s64 _d88,_d22,_d13;and.b64 _d26,_d88,7;setp.eq.b64 _p15,_d26,0;shr.u64 _d27,_d24,41;cvt.u32.u64 _r20,_d27;cvt.u32.u64 _r21,_d2;
 setp.eq.b32 _p16,_r20,_r21;setp.ge.u64 _p17,_d23,_d13;sub.s64 _d28,_d23,_d13;setp.gt.u64 _p18,_d28,7;selp.b32 _r22,26,4,_p15;selp.b32 _r23,_r22,3,_p18;selp.b32 _r24,_r23,3,_p17;
 selp.b32 _r103,_r24,2,_p16;setp.ne.b32 _p19,_r103,26;selp.b32 _r19,1,0,_p19;{ .reg .pred vote; setp.ne.u32 vote,_r19,0; vote.sync.ballot.b32 _r18,vote,_r2; }setp.eq.b32 _p20,_r18,0;@_p20 bra _L4;
 setp.eq.b32 _p21,_r103,26;selp.b32 _r29,2,_r103,_p21;setp.eq.b32 _p22,_r2,0;mov.b32 _r102,32;@_p22 bra _L5;add.s32 _r25,_r2,-1;not.b32 _r26,_r2;and.b32 _r27,_r26,_r25;popc.b32 _r102,_r27;_L5:
 shfl.sync.idx.b32 _r28,_r29,_r102,31,_r2;setp.gt.u32 _p23,_r28,25;selp.b32 _r103,24,_r28,_p23;_L4: setp.eq.b32 _p24,_r103,26;@_p24 bra _L6;cvt.u64.u32 _d87,_r103;mov.b64 _d88,0;bra.uni _L6;_L3:
-shr.u64 _d20,_d2,59;setp.ne.b64 _p13,_d20,5;setp.ne.b64 _p14,_d20,0;selp.b64 _d21,11,1,_p14;selp.b64 _d87,_d21,1,_p13;mov.b64 _d88,0;_L6: setp.ne.b64 _p25,_d88,0;@_p25 bra _L7;bra.uni _L8;_L7:
+shr.u64 _d20,_d2,59;setp.ne.b64 _p13,_d20,6;setp.ne.b64 _p14,_d20,0;selp.b64 _d21,11,1,_p14;selp.b64 _d87,_d21,1,_p13;mov.b64 _d88,0;_L6: setp.ne.b64 _p25,_d88,0;@_p25 bra _L7;bra.uni _L8;_L7:
 mov.b64 _d14,%10;mov.b64 _d68,%7;selp.b32 _r1,1,_r12,_p1;setp.eq.b64 _p26,_d88,0;and.b64 _d29,_d87,4294967295;selp.b64 _d5,_d29,_d87,_p26;mov.u64 _d30,%%globaltimer;mov.u32 _r30,%%lanemask_lt;
 and.b32 _r3,_r30,_r2;setp.ne.b32 _p27,_r3,0;mov.b64 _d90,0;add.s64 _d86,_d3,16;cvt.u32.u64 _r101,_d4;mov.b64 _d89,_d90;@_p27 bra _L9;shr.u64 _d31,_d4,48;cvt.u32.u64 _r31,_d31;and.b32 _r4,_r31,255;
 mov.pred _p84,0;mov.b32 _r104,0;_L10: .pragma "nounroll";add.s32 _r104,_r104,1;and.b32 _r32,_r104,31;setp.ne.b32 _p28,_r32,0;mov.b32 _r106,26;@_p28 bra _L11;
-ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d3];ld.relaxed.gpu.global.v2.u64 {_d34,_d35},[_d86];shr.u64 _d36,_d35,40;cvt.u32.u64 _r33,_d36;setp.ne.b32 _p29,_r33,_r101;mov.b32 _r106,2;@_p29 bra _L11;
+ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d3];ld.relaxed.gpu.global.v2.u64 {_d34,_d35},[_d86];shr.u64 _d36,_d35,41;cvt.u32.u64 _r33,_d36;setp.ne.b32 _p29,_r33,_r101;mov.b32 _r106,2;@_p29 bra _L11;
 mov.b32 _r105,0;_L12: .pragma "nounroll";mul.wide.u32 _d39,_r105,640;add.s64 _d6,_d34,_d39;add.s64 _d38,_d6,384;ld.acquire.gpu.global.u64 _d37,[_d38];ld.b32 _r34,[_d6+168];and.b32 _r5,_r34,1;
-setp.eq.b32 _p30,_r5,0;add.s64 _d47,_d6,528;@_p30 bra _L13;bra.uni _L14;_L13: ld.b64 _d7,[_d6+176];add.s64 _d40,_d7,60;ld.acquire.sys.global.u32 _r38,[_d40];prmt.b32 _r6,_r38,0,0x123U;
-and.b32 _r39,_r6,240;setp.ne.b32 _p33,_r39,208;@_p33 bra _L15;add.s64 _d45,_d7,52;ld.relaxed.sys.global.u32 _r41,[_d45];ld.b64 _d8,[_d6+248];setp.eq.b64 _p35,_d8,0;@_p35 bra _L16;
+setp.eq.b32 _p30,_r5,0;add.s64 _d47,_d6,536;@_p30 bra _L13;bra.uni _L14;_L13: ld.b64 _d7,[_d6+176];add.s64 _d40,_d7,60;ld.acquire.sys.global.u32 _r38,[_d40];prmt.b32 _r6,_r38,0,0x123U;
+and.b32 _r39,_r6,240;setp.ne.b32 _p33,_r39,208;@_p33 bra _L15;add.s64 _d45,_d7,52;ld.relaxed.sys.global.u32 _r41,[_d45];ld.b64 _d8,[_d6+264];setp.eq.b64 _p35,_d8,0;@_p35 bra _L16;
 ld.acquire.sys.global.u32 _r43,[_d8];setp.ne.b32 _p36,_r43,0;mov.b64 _d91,34359738368;@_p36 bra _L17;_L16: shr.u32 _r42,_r41,24;cvt.u16.u32 _s1,_r42;add.s16 _s5,_s1,-18;setp.lt.u16 _p37,_s5,2;
 @_p37 bra _L18;mov.b64 _d91,34359738368;setp.eq.b16 _p38,_s1,240;@_p38 bra _L17;setp.ne.b16 _p39,_s1,21;@_p39 bra _L19;bra.uni _L17;_L19: mov.b64 _d91,30064771072;bra.uni _L17;_L14:
 ld.relaxed.gpu.global.u32 _r35,[_d47];setp.eq.b32 _p31,_r35,0;@_p31 bra _L20;bra.uni _L21;_L20: mov.b32 _r37,1;atom.relaxed.gpu.global.or.b32 _r36,[_d47],_r37;setp.eq.b32 _p32,_r36,0;@_p32 bra _L13;
 bra.uni _L21;_L15: add.s32 _r40,_r6,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r40; }cvt.u16.u64 _s3,_d37;setp.eq.b16 _p34,_s2,_s3;@_p34 bra _L22;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d41,_s4;
 add.s64 _d42,_d37,_d41;and.b64 _d44,_d42,4294967295;atom.release.gpu.global.cas.b64 _d43,[_d38],_d37,_d44;bra.uni _L22;_L18: mov.b64 _d91,38654705664;_L17: ld.relaxed.gpu.global.u64 _d92,[_d38];_L23:
 .pragma "nounroll";setp.gt.u64 _p40,_d92,4294967295;@_p40 bra _L22;or.b64 _d46,_d92,_d91;atom.release.gpu.global.cas.b64 _d9,[_d38],_d92,_d46;setp.eq.b64 _p41,_d9,_d92;mov.b64 _d92,_d9;@_p41 bra _L22;
-bra.uni _L23;_L22: @_p30 bra _L21;mov.b32 _r44,0;st.relaxed.gpu.global.u32 [_d47],_r44;_L21: ld.b64 _d48,[_d6+248];setp.eq.b64 _p42,_d48,0;@_p42 bra _L24;ld.acquire.sys.global.u32 _r45,[_d48];
+bra.uni _L23;_L22: @_p30 bra _L21;mov.b32 _r44,0;st.relaxed.gpu.global.u32 [_d47],_r44;_L21: ld.b64 _d48,[_d6+264];setp.eq.b64 _p42,_d48,0;@_p42 bra _L24;ld.acquire.sys.global.u32 _r45,[_d48];
 setp.ne.b32 _p43,_r45,0;@_p43 bra _L25;bra.uni _L24;_L25: ld.relaxed.gpu.global.u64 _d93,[_d38];_L26: .pragma "nounroll";setp.gt.u64 _p44,_d93,4294967295;@_p44 bra _L24;or.b64 _d49,_d93,34359738368;
 atom.release.gpu.global.cas.b64 _d10,[_d38],_d93,_d49;setp.eq.b64 _p45,_d10,_d93;mov.b64 _d93,_d10;@_p45 bra _L24;bra.uni _L26;_L24: ld.acquire.gpu.global.u64 _d50,[_d38];
 { .reg .b32 tmp; mov.b64 {tmp,_r46},_d50; }setp.gt.u64 _p46,_d50,111669149695;selp.b32 _r7,24,_r46,_p46;setp.eq.b32 _p47,_r7,0;@_p47 bra _L27;mov.b32 _r106,7;setp.eq.b32 _p48,_r7,6;@_p48 bra _L28;
@@ -1018,7 +1221,7 @@ shfl.sync.idx.b32 _r73,_r74,_r107,31,_r2;setp.gt.u32 _p71,_r73,25;selp.b32 _r109
 @_p75 bra _L38;ld.b64 _d57,[_d5+96];setp.eq.b64 _p76,_d57,0;@_p76 bra _L38;add.s64 _d58,_d5,104;mov.b32 _r76,1;atom.relaxed.gpu.global.add.u32 _r75,[_d58],_r76;add.s32 _r10,_r75,1;
 and.b32 _r11,_r10,15;shl.b32 _r78,_r76,_r11;add.s64 _d75,_d5,108;atom.acquire.gpu.global.or.b32 _r77,[_d75],_r78;and.b32 _r79,_r78,_r77;setp.ne.b32 _p77,_r79,0;@_p77 bra _L38;ld.b64 _d76,[_d5+96];
 mul.wide.u32 _d77,_r11,64;add.s64 _d59,_d76,_d77;mov.b64 _d60,0;st.relaxed.sys.global.u64 [_d59],_d60;fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d66,[_d88];
-ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d3];ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d86];shr.u64 _d78,_d64,40;cvt.u32.u64 _r87,_d78;setp.eq.b32 _p78,_r87,_r101;selp.b64 _d71,_d63,0,_p78;
+ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d3];ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d86];shr.u64 _d78,_d64,41;cvt.u32.u64 _r87,_d78;setp.eq.b32 _p78,_r87,_r101;selp.b64 _d71,_d63,0,_p78;
 add.s64 _d65,_d59,40;st.relaxed.sys.global.u64 [_d65],_d66;add.s64 _d67,_d59,32;st.relaxed.sys.global.u64 [_d67],_d68;add.s64 _d69,_d59,24;st.relaxed.sys.global.u64 [_d69],_d88;add.s64 _d70,_d59,16;
 st.relaxed.sys.global.u64 [_d70],_d71;shl.b32 _r88,_r1,8;shl.b32 _r89,_r109,16;or.b32 _r90,_r89,_r88;or.b32 _r91,_r90,1;mov.u32 _r80,%%ctaid.x;mov.u32 _r81,%%ctaid.y;mov.u32 _r82,%%ctaid.z;
 mov.u32 _r83,%%nctaid.y;mad.lo.s32 _r92,_r83,_r82,_r81;mov.u32 _r84,%%nctaid.x;mad.lo.s32 _r93,_r92,_r84,_r80;cvt.u64.u32 _d79,_r93;shl.b64 _d80,_d79,32;cvt.u64.u32 _d81,_r91;or.b64 _d73,_d80,_d81;
@@ -1050,32 +1253,32 @@ setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;shr.u32 _r4,_r2,5;mov.b32 _r40,0;mov.b32 _r12
 { .reg .pred vote,part; setp.ne.u32 vote,_r39,0; setp.ne.u32 part,_r40,0;@part barrier.red.popc.u32 _r38,_r40,_r40,vote; @!part barrier.red.popc.u32 _r38,0,vote; }setp.lt.u32 _p7,_r130,_r4;
 selp.b32 _r41,_r38,0,_p7;add.s32 _r131,_r41,_r131;add.s32 _r130,_r130,1;add.s32 _r129,_r129,32;setp.lt.u32 _p8,_r129,_r3;@_p8 bra _L5;_L4: mov.u32 _r132,%12;mov.b32 _r134,_r133;_L3: mov.b32 _r43,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r43,0; setp.ne.u32 part,_r133,0;@part barrier.red.popc.u32 _r42,_r134,_r133,vote; @!part barrier.red.popc.u32 _r42,0,vote; }shr.u64 _d15,_d4,59;
-setp.ne.b64 _p9,_d15,5;setp.ne.b64 _p10,_d15,0;selp.b32 _r44,11,1,_p10;selp.b32 _r45,_r44,1,_p9;and.b64 _d16,_d4,-72057594037927936;setp.eq.b64 _p11,_d16,3386706919782612992;setp.ne.b64 _p12,_d3,0;
+setp.ne.b64 _p9,_d15,6;setp.ne.b64 _p10,_d15,0;selp.b32 _r44,11,1,_p10;selp.b32 _r45,_r44,1,_p9;and.b64 _d16,_d4,-72057594037927936;setp.eq.b64 _p11,_d16,3963167672086036480;setp.ne.b64 _p12,_d3,0;
 and.pred _p13,_p11,_p12;xor.b64 _d17,_d4,_d2;and.b64 _d18,_d17,281470681743360;setp.eq.b64 _p14,_d18,0;selp.b32 _r46,26,1,_p14;selp.b32 _r139,_r46,_r45,_p13;and.pred _p15,_p13,_p14;mov.pred _p94,-1;
-not.pred _p16,_p15;mov.b64 _d91,0;@_p16 bra _L6;mov.b64 _d1,%3;and.b64 _d19,_d2,-72057594037927936;setp.eq.b64 _p17,_d19,3242591731706757120;setp.ne.b64 _p18,_d1,0;and.pred _p19,_p17,_p18;
+not.pred _p16,_p15;mov.b64 _d91,0;@_p16 bra _L6;mov.b64 _d1,%3;and.b64 _d19,_d2,-72057594037927936;setp.eq.b64 _p17,_d19,3819052484010180608;setp.ne.b64 _p18,_d1,0;and.pred _p19,_p17,_p18;
 @_p19 bra _L7;bra.uni _L8;_L7: mov.b64 _d13,%5;ld.relaxed.gpu.global.v2.u64 {_d22,_d23},[_d1];add.s64 _d25,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d85,_d24},[_d25];add.s64 _d84,_d22,_d13;
-and.b64 _d26,_d84,7;setp.eq.b64 _p22,_d26,0;shr.u64 _d27,_d24,40;cvt.u32.u64 _r49,_d27;cvt.u32.u64 _r50,_d2;setp.eq.b32 _p23,_r49,_r50;setp.ge.u64 _p24,_d23,_d13;sub.s64 _d28,_d23,_d13;
+and.b64 _d26,_d84,7;setp.eq.b64 _p22,_d26,0;shr.u64 _d27,_d24,41;cvt.u32.u64 _r49,_d27;cvt.u32.u64 _r50,_d2;setp.eq.b32 _p23,_r49,_r50;setp.ge.u64 _p24,_d23,_d13;sub.s64 _d28,_d23,_d13;
 setp.gt.u64 _p25,_d28,7;selp.b32 _r51,26,4,_p22;selp.b32 _r52,_r51,3,_p25;selp.b32 _r53,_r52,3,_p24;selp.b32 _r135,_r53,2,_p23;setp.ne.b32 _p26,_r135,26;selp.b32 _r48,1,0,_p26;
 { .reg .pred vote,part; setp.ne.u32 vote,_r48,0; setp.ne.u32 part,_r133,0;@part barrier.red.popc.u32 _r47,_r134,_r133,vote; @!part barrier.red.popc.u32 _r47,0,vote; }setp.eq.b32 _p27,_r47,0;
 @_p27 bra _L9;setp.ne.b32 _p28,_r131,0;@_p28 bra _L10;setp.eq.b32 _p29,_r135,26;selp.b32 _r54,2,_r135,_p29;st.shared.u32 [_r132],_r54;_L10: setp.eq.b32 _p30,_r131,0;selp.b32 _r56,1,0,_p30;
 { .reg .pred vote,part; setp.ne.u32 vote,_r56,0; setp.ne.u32 part,_r133,0;@part barrier.red.popc.u32 _r55,_r134,_r133,vote; @!part barrier.red.popc.u32 _r55,0,vote; }ld.shared.u32 _r57,[_r132];
 mov.b32 _r59,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r59,0; setp.ne.u32 part,_r133,0;@part barrier.red.popc.u32 _r58,_r134,_r133,vote; @!part barrier.red.popc.u32 _r58,0,vote; }
-setp.gt.u32 _p31,_r57,25;selp.b32 _r135,24,_r57,_p31;_L9: setp.eq.b32 _p32,_r135,26;@_p32 bra _L11;cvt.u64.u32 _d85,_r135;mov.b64 _d84,0;bra.uni _L11;_L8: shr.u64 _d20,_d2,59;setp.ne.b64 _p20,_d20,5;
+setp.gt.u32 _p31,_r57,25;selp.b32 _r135,24,_r57,_p31;_L9: setp.eq.b32 _p32,_r135,26;@_p32 bra _L11;cvt.u64.u32 _d85,_r135;mov.b64 _d84,0;bra.uni _L11;_L8: shr.u64 _d20,_d2,59;setp.ne.b64 _p20,_d20,6;
 setp.ne.b64 _p21,_d20,0;selp.b64 _d21,11,1,_p21;selp.b64 _d85,_d21,1,_p20;mov.b64 _d84,0;_L11: setp.ne.b64 _p33,_d84,0;@_p33 bra _L12;bra.uni _L13;_L12: mov.b64 _d14,%10;mov.b64 _d68,%7;
 selp.b32 _r1,1,_r13,_p1;setp.eq.b64 _p34,_d84,0;and.b64 _d29,_d85,4294967295;selp.b64 _d5,_d29,_d85,_p34;mov.u64 _d30,%%globaltimer;setp.ne.b32 _p35,_r131,0;mov.b64 _d86,0;add.s64 _d83,_d3,16;
 cvt.u32.u64 _r128,_d4;mov.b64 _d87,_d86;@_p35 bra _L14;shr.u64 _d31,_d4,48;cvt.u32.u64 _r60,_d31;and.b32 _r5,_r60,255;mov.pred _p92,0;mov.b32 _r136,0;_L15: .pragma "nounroll";add.s32 _r136,_r136,1;
-and.b32 _r61,_r136,31;setp.ne.b32 _p36,_r61,0;mov.b32 _r138,26;@_p36 bra _L16;ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d3];ld.relaxed.gpu.global.v2.u64 {_d34,_d35},[_d83];shr.u64 _d36,_d35,40;
+and.b32 _r61,_r136,31;setp.ne.b32 _p36,_r61,0;mov.b32 _r138,26;@_p36 bra _L16;ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d3];ld.relaxed.gpu.global.v2.u64 {_d34,_d35},[_d83];shr.u64 _d36,_d35,41;
 cvt.u32.u64 _r62,_d36;setp.ne.b32 _p37,_r62,_r128;mov.b32 _r138,2;@_p37 bra _L16;mov.b32 _r137,0;_L17: .pragma "nounroll";mul.wide.u32 _d39,_r137,640;add.s64 _d6,_d34,_d39;add.s64 _d38,_d6,384;
-ld.acquire.gpu.global.u64 _d37,[_d38];ld.b32 _r63,[_d6+168];and.b32 _r6,_r63,1;setp.eq.b32 _p38,_r6,0;add.s64 _d47,_d6,528;@_p38 bra _L18;bra.uni _L19;_L18: ld.b64 _d7,[_d6+176];add.s64 _d40,_d7,60;
+ld.acquire.gpu.global.u64 _d37,[_d38];ld.b32 _r63,[_d6+168];and.b32 _r6,_r63,1;setp.eq.b32 _p38,_r6,0;add.s64 _d47,_d6,536;@_p38 bra _L18;bra.uni _L19;_L18: ld.b64 _d7,[_d6+176];add.s64 _d40,_d7,60;
 ld.acquire.sys.global.u32 _r67,[_d40];prmt.b32 _r7,_r67,0,0x123U;and.b32 _r68,_r7,240;setp.ne.b32 _p41,_r68,208;@_p41 bra _L20;add.s64 _d45,_d7,52;ld.relaxed.sys.global.u32 _r70,[_d45];
-ld.b64 _d8,[_d6+248];setp.eq.b64 _p43,_d8,0;@_p43 bra _L21;ld.acquire.sys.global.u32 _r72,[_d8];setp.ne.b32 _p44,_r72,0;mov.b64 _d88,34359738368;@_p44 bra _L22;_L21: shr.u32 _r71,_r70,24;
+ld.b64 _d8,[_d6+264];setp.eq.b64 _p43,_d8,0;@_p43 bra _L21;ld.acquire.sys.global.u32 _r72,[_d8];setp.ne.b32 _p44,_r72,0;mov.b64 _d88,34359738368;@_p44 bra _L22;_L21: shr.u32 _r71,_r70,24;
 cvt.u16.u32 _s1,_r71;add.s16 _s5,_s1,-18;setp.lt.u16 _p45,_s5,2;@_p45 bra _L23;mov.b64 _d88,34359738368;setp.eq.b16 _p46,_s1,240;@_p46 bra _L22;setp.ne.b16 _p47,_s1,21;@_p47 bra _L24;bra.uni _L22;
 _L24: mov.b64 _d88,30064771072;bra.uni _L22;_L19: ld.relaxed.gpu.global.u32 _r64,[_d47];setp.eq.b32 _p39,_r64,0;@_p39 bra _L25;bra.uni _L26;_L25: mov.b32 _r66,1;
 atom.relaxed.gpu.global.or.b32 _r65,[_d47],_r66;setp.eq.b32 _p40,_r65,0;@_p40 bra _L18;bra.uni _L26;_L20: add.s32 _r69,_r7,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r69; }cvt.u16.u64 _s3,_d37;
 setp.eq.b16 _p42,_s2,_s3;@_p42 bra _L27;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d41,_s4;add.s64 _d42,_d37,_d41;and.b64 _d44,_d42,4294967295;atom.release.gpu.global.cas.b64 _d43,[_d38],_d37,_d44;bra.uni _L27;
 _L23: mov.b64 _d88,38654705664;_L22: ld.relaxed.gpu.global.u64 _d89,[_d38];_L28: .pragma "nounroll";setp.gt.u64 _p48,_d89,4294967295;@_p48 bra _L27;or.b64 _d46,_d89,_d88;
 atom.release.gpu.global.cas.b64 _d9,[_d38],_d89,_d46;setp.eq.b64 _p49,_d9,_d89;mov.b64 _d89,_d9;@_p49 bra _L27;bra.uni _L28;_L27: @_p38 bra _L26;mov.b32 _r73,0;st.relaxed.gpu.global.u32 [_d47],_r73;
-_L26: ld.b64 _d48,[_d6+248];setp.eq.b64 _p50,_d48,0;@_p50 bra _L29;ld.acquire.sys.global.u32 _r74,[_d48];setp.ne.b32 _p51,_r74,0;@_p51 bra _L30;bra.uni _L29;_L30: ld.relaxed.gpu.global.u64 _d90,[_d38];
+_L26: ld.b64 _d48,[_d6+264];setp.eq.b64 _p50,_d48,0;@_p50 bra _L29;ld.acquire.sys.global.u32 _r74,[_d48];setp.ne.b32 _p51,_r74,0;@_p51 bra _L30;bra.uni _L29;_L30: ld.relaxed.gpu.global.u64 _d90,[_d38];
 _L31: .pragma "nounroll";setp.gt.u64 _p52,_d90,4294967295;@_p52 bra _L29;or.b64 _d49,_d90,34359738368;atom.release.gpu.global.cas.b64 _d10,[_d38],_d90,_d49;setp.eq.b64 _p53,_d10,_d90;
 mov.b64 _d90,_d10;@_p53 bra _L29;bra.uni _L31;_L29: ld.acquire.gpu.global.u64 _d50,[_d38];{ .reg .b32 tmp; mov.b64 {tmp,_r75},_d50; }setp.gt.u64 _p54,_d50,111669149695;selp.b32 _r8,24,_r75,_p54;
 setp.eq.b32 _p55,_r8,0;@_p55 bra _L32;mov.b32 _r138,7;setp.eq.b32 _p56,_r8,6;@_p56 bra _L33;setp.eq.b32 _p57,_r8,10;@_p57 bra _L33;mov.b32 _r138,_r8;bra.uni _L33;_L32: mov.b32 _r138,26;_L33:
@@ -1097,7 +1300,7 @@ setp.gt.u32 _p79,_r102,25;selp.b32 _r139,24,_r102,_p79;_L41: setp.eq.b32 _p80,_r
 setp.eq.b64 _p84,_d57,0;@_p84 bra _L43;add.s64 _d58,_d5,104;mov.b32 _r106,1;atom.relaxed.gpu.global.add.u32 _r105,[_d58],_r106;add.s32 _r11,_r105,1;and.b32 _r12,_r11,15;shl.b32 _r108,_r106,_r12;
 add.s64 _d75,_d5,108;atom.acquire.gpu.global.or.b32 _r107,[_d75],_r108;and.b32 _r109,_r108,_r107;setp.ne.b32 _p85,_r109,0;@_p85 bra _L43;ld.b64 _d76,[_d5+96];mul.wide.u32 _d77,_r12,64;
 add.s64 _d59,_d76,_d77;mov.b64 _d60,0;st.relaxed.sys.global.u64 [_d59],_d60;fence.acq_rel.sys;ld.relaxed.sys.global.u64 _d66,[_d84];ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d3];
-ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d83];shr.u64 _d78,_d64,40;cvt.u32.u64 _r117,_d78;setp.eq.b32 _p86,_r117,_r128;selp.b64 _d71,_d63,0,_p86;add.s64 _d65,_d59,40;
+ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d83];shr.u64 _d78,_d64,41;cvt.u32.u64 _r117,_d78;setp.eq.b32 _p86,_r117,_r128;selp.b64 _d71,_d63,0,_p86;add.s64 _d65,_d59,40;
 st.relaxed.sys.global.u64 [_d65],_d66;add.s64 _d67,_d59,32;st.relaxed.sys.global.u64 [_d67],_d68;add.s64 _d69,_d59,24;st.relaxed.sys.global.u64 [_d69],_d84;add.s64 _d70,_d59,16;
 st.relaxed.sys.global.u64 [_d70],_d71;shl.b32 _r118,_r1,8;shl.b32 _r119,_r139,16;or.b32 _r120,_r119,_r118;or.b32 _r121,_r120,1;mov.u32 _r110,%%ctaid.x;mov.u32 _r111,%%ctaid.y;mov.u32 _r112,%%ctaid.z;
 mov.u32 _r113,%%nctaid.y;mad.lo.s32 _r122,_r113,_r112,_r111;mov.u32 _r114,%%nctaid.x;mad.lo.s32 _r123,_r122,_r114,_r110;cvt.u64.u32 _d79,_r123;shl.b64 _d80,_d79,32;cvt.u64.u32 _d81,_r121;
@@ -1127,31 +1330,31 @@ PEAL_DEVICE peal_status_t peal_wait_signal(peal_window_t window, uint64_t offset
     unsigned long long out_;
     unsigned wrote_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<78>;.reg .b16 _s<6>;.reg .b32 _r<89>;.reg .b64 _d<94>;mov.b32 _r10,%10;setp.gt.u32 _p1,_r10,5;
-mov.b32 _r88,1;@_p1 bra _L0;mov.b64 _d2,%5;mov.b64 _d3,%6;and.b64 _d15,_d3,-72057594037927936;setp.eq.b64 _p2,_d15,3242591731706757120;setp.ne.b64 _p3,_d2,0;and.pred _p4,_p2,_p3;@_p4 bra _L1;
+mov.b32 _r88,1;@_p1 bra _L0;mov.b64 _d2,%5;mov.b64 _d3,%6;and.b64 _d15,_d3,-72057594037927936;setp.eq.b64 _p2,_d15,3819052484010180608;setp.ne.b64 _p3,_d2,0;and.pred _p4,_p2,_p3;@_p4 bra _L1;
 bra.uni _L2;_L1: mov.b64 _d13,%9;ld.relaxed.gpu.global.v2.u64 {_d18,_d19},[_d2];add.s64 _d21,_d2,16;ld.relaxed.gpu.global.v2.u64 {_d87,_d20},[_d21];add.s64 _d88,_d18,_d13;and.b64 _d22,_d88,7;
-setp.eq.b64 _p7,_d22,0;shr.u64 _d23,_d20,40;cvt.u32.u64 _r11,_d23;cvt.u32.u64 _r12,_d3;setp.eq.b32 _p8,_r11,_r12;setp.ge.u64 _p9,_d19,_d13;sub.s64 _d24,_d19,_d13;setp.gt.u64 _p10,_d24,7;
+setp.eq.b64 _p7,_d22,0;shr.u64 _d23,_d20,41;cvt.u32.u64 _r11,_d23;cvt.u32.u64 _r12,_d3;setp.eq.b32 _p8,_r11,_r12;setp.ge.u64 _p9,_d19,_d13;sub.s64 _d24,_d19,_d13;setp.gt.u64 _p10,_d24,7;
 selp.b32 _r13,26,4,_p7;selp.b32 _r14,_r13,3,_p10;selp.b32 _r15,_r14,3,_p9;selp.b32 _r2,_r15,2,_p8;setp.eq.b32 _p11,_r2,26;@_p11 bra _L3;cvt.u64.u32 _d87,_r2;mov.b64 _d88,0;bra.uni _L3;_L2:
-shr.u64 _d16,_d3,59;setp.ne.b64 _p5,_d16,5;setp.ne.b64 _p6,_d16,0;selp.b64 _d17,11,1,_p6;selp.b64 _d87,_d17,1,_p5;mov.b64 _d88,0;_L3: setp.ne.b64 _p12,_d88,0;@_p12 bra _L4;bra.uni _L5;_L4:
+shr.u64 _d16,_d3,59;setp.ne.b64 _p5,_d16,6;setp.ne.b64 _p6,_d16,0;selp.b64 _d17,11,1,_p6;selp.b64 _d87,_d17,1,_p5;mov.b64 _d88,0;_L3: setp.ne.b64 _p12,_d88,0;@_p12 bra _L4;bra.uni _L5;_L4:
 mov.b64 _d14,%12;mov.b64 _d74,%11;mov.b64 _d31,%3;mov.b64 _d1,%4;selp.b32 _r1,1,_r10,_p1;setp.eq.b64 _p13,_d88,0;and.b64 _d25,_d87,4294967295;selp.b64 _d4,_d25,_d87,_p13;mov.pred _p74,0;
 mov.b32 _r78,0;mov.u64 _d26,%%globaltimer;mov.b32 _r79,0;mov.b64 _d89,0;mov.b32 _r85,0;_L6: .pragma "nounroll";add.s32 _r78,_r78,1;and.b32 _r17,_r78,31;setp.ne.b32 _p14,_r17,0;mov.b32 _r16,26;
-mov.b32 _r84,_r16;@_p14 bra _L7;shr.u64 _d27,_d1,59;setp.ne.b64 _p15,_d27,5;setp.ne.b64 _p16,_d27,0;selp.b32 _r18,11,1,_p16;selp.b32 _r80,_r18,1,_p15;and.b64 _d28,_d1,-72057594037927936;
-setp.ne.b64 _p17,_d28,3170534137668829184;setp.eq.b64 _p18,_d31,0;mov.pred _p75,-1;or.pred _p19,_p17,_p18;mov.b32 _r81,_r85;@_p19 bra _L8;ld.relaxed.gpu.global.v2.u64 {_d29,_d30},[_d31];
-add.s64 _d34,_d31,16;ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d34];shr.u64 _d35,_d33,40;cvt.u32.u64 _r19,_d35;cvt.u32.u64 _r20,_d1;setp.ne.b32 _p75,_r19,_r20;shr.u64 _d36,_d30,5;
+mov.b32 _r84,_r16;@_p14 bra _L7;shr.u64 _d27,_d1,59;setp.ne.b64 _p15,_d27,6;setp.ne.b64 _p16,_d27,0;selp.b32 _r18,11,1,_p16;selp.b32 _r80,_r18,1,_p15;and.b64 _d28,_d1,-72057594037927936;
+setp.ne.b64 _p17,_d28,3746994889972252672;setp.eq.b64 _p18,_d31,0;mov.pred _p75,-1;or.pred _p19,_p17,_p18;mov.b32 _r81,_r85;@_p19 bra _L8;ld.relaxed.gpu.global.v2.u64 {_d29,_d30},[_d31];
+add.s64 _d34,_d31,16;ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d34];shr.u64 _d35,_d33,41;cvt.u32.u64 _r19,_d35;cvt.u32.u64 _r20,_d1;setp.ne.b32 _p75,_r19,_r20;shr.u64 _d36,_d30,5;
 cvt.u32.u64 _r21,_d36;selp.b32 _r80,2,_r79,_p75;selp.b64 _d89,_d89,_d29,_p75;selp.b32 _r81,_r85,_r21,_p75;mov.b32 _r85,_r81;_L8: mov.b32 _r79,_r80;mov.b32 _r84,_r79;@_p75 bra _L7;
 setp.eq.b32 _p20,_r81,0;mov.b32 _r85,0;mov.b32 _r84,_r16;@_p20 bra _L7;mov.b32 _r82,0;bra.uni _L9;_L10: setp.eq.b32 _p45,_r84,26;add.s32 _r82,_r82,1;setp.ne.b32 _p46,_r82,_r81;and.pred _p47,_p45,_p46;
 mov.b32 _r85,_r81;@_p47 bra _L9;bra.uni _L7;_L9: .pragma "nounroll";mul.wide.u32 _d43,_r82,32;add.s64 _d44,_d89,_d43;ld.v2.b64 {_d39,_d5},[_d44];ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];
-add.s64 _d42,_d39,16;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];shr.u64 _d45,_d41,40;cvt.u32.u64 _r22,_d45;cvt.u32.u64 _r23,_d5;setp.ne.b32 _p21,_r22,_r23;mov.b32 _r84,2;@_p21 bra _L10;
+add.s64 _d42,_d39,16;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];shr.u64 _d45,_d41,41;cvt.u32.u64 _r22,_d45;cvt.u32.u64 _r23,_d5;setp.ne.b32 _p21,_r22,_r23;mov.b32 _r84,2;@_p21 bra _L10;
 shr.u64 _d46,_d5,48;cvt.u32.u64 _r24,_d46;and.b32 _r3,_r24,255;mov.b32 _r83,0;_L11: .pragma "nounroll";mul.wide.u32 _d49,_r83,640;add.s64 _d6,_d40,_d49;add.s64 _d48,_d6,384;
-ld.acquire.gpu.global.u64 _d47,[_d48];ld.b32 _r25,[_d6+168];and.b32 _r4,_r25,1;setp.eq.b32 _p22,_r4,0;add.s64 _d57,_d6,528;@_p22 bra _L12;bra.uni _L13;_L12: ld.b64 _d7,[_d6+176];add.s64 _d50,_d7,60;
+ld.acquire.gpu.global.u64 _d47,[_d48];ld.b32 _r25,[_d6+168];and.b32 _r4,_r25,1;setp.eq.b32 _p22,_r4,0;add.s64 _d57,_d6,536;@_p22 bra _L12;bra.uni _L13;_L12: ld.b64 _d7,[_d6+176];add.s64 _d50,_d7,60;
 ld.acquire.sys.global.u32 _r29,[_d50];prmt.b32 _r5,_r29,0,0x123U;and.b32 _r30,_r5,240;setp.ne.b32 _p25,_r30,208;@_p25 bra _L14;add.s64 _d55,_d7,52;ld.relaxed.sys.global.u32 _r32,[_d55];
-ld.b64 _d8,[_d6+248];setp.eq.b64 _p27,_d8,0;@_p27 bra _L15;ld.acquire.sys.global.u32 _r34,[_d8];setp.ne.b32 _p28,_r34,0;mov.b64 _d90,34359738368;@_p28 bra _L16;_L15: shr.u32 _r33,_r32,24;
+ld.b64 _d8,[_d6+264];setp.eq.b64 _p27,_d8,0;@_p27 bra _L15;ld.acquire.sys.global.u32 _r34,[_d8];setp.ne.b32 _p28,_r34,0;mov.b64 _d90,34359738368;@_p28 bra _L16;_L15: shr.u32 _r33,_r32,24;
 cvt.u16.u32 _s1,_r33;add.s16 _s5,_s1,-18;setp.lt.u16 _p29,_s5,2;@_p29 bra _L17;mov.b64 _d90,34359738368;setp.eq.b16 _p30,_s1,240;@_p30 bra _L16;setp.ne.b16 _p31,_s1,21;@_p31 bra _L18;bra.uni _L16;
 _L18: mov.b64 _d90,30064771072;bra.uni _L16;_L13: ld.relaxed.gpu.global.u32 _r26,[_d57];setp.eq.b32 _p23,_r26,0;@_p23 bra _L19;bra.uni _L20;_L19: mov.b32 _r28,1;
 atom.relaxed.gpu.global.or.b32 _r27,[_d57],_r28;setp.eq.b32 _p24,_r27,0;@_p24 bra _L12;bra.uni _L20;_L14: add.s32 _r31,_r5,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r31; }cvt.u16.u64 _s3,_d47;
 setp.eq.b16 _p26,_s2,_s3;@_p26 bra _L21;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d51,_s4;add.s64 _d52,_d47,_d51;and.b64 _d54,_d52,4294967295;atom.release.gpu.global.cas.b64 _d53,[_d48],_d47,_d54;bra.uni _L21;
 _L17: mov.b64 _d90,38654705664;_L16: ld.relaxed.gpu.global.u64 _d91,[_d48];_L22: .pragma "nounroll";setp.gt.u64 _p32,_d91,4294967295;@_p32 bra _L21;or.b64 _d56,_d91,_d90;
 atom.release.gpu.global.cas.b64 _d9,[_d48],_d91,_d56;setp.eq.b64 _p33,_d9,_d91;mov.b64 _d91,_d9;@_p33 bra _L21;bra.uni _L22;_L21: @_p22 bra _L20;mov.b32 _r35,0;st.relaxed.gpu.global.u32 [_d57],_r35;
-_L20: ld.b64 _d58,[_d6+248];setp.eq.b64 _p34,_d58,0;@_p34 bra _L23;ld.acquire.sys.global.u32 _r36,[_d58];setp.ne.b32 _p35,_r36,0;@_p35 bra _L24;bra.uni _L23;_L24: ld.relaxed.gpu.global.u64 _d92,[_d48];
+_L20: ld.b64 _d58,[_d6+264];setp.eq.b64 _p34,_d58,0;@_p34 bra _L23;ld.acquire.sys.global.u32 _r36,[_d58];setp.ne.b32 _p35,_r36,0;@_p35 bra _L24;bra.uni _L23;_L24: ld.relaxed.gpu.global.u64 _d92,[_d48];
 _L25: .pragma "nounroll";setp.gt.u64 _p36,_d92,4294967295;@_p36 bra _L23;or.b64 _d59,_d92,34359738368;atom.release.gpu.global.cas.b64 _d10,[_d48],_d92,_d59;setp.eq.b64 _p37,_d10,_d92;
 mov.b64 _d92,_d10;@_p37 bra _L23;bra.uni _L25;_L23: ld.acquire.gpu.global.u64 _d60,[_d48];{ .reg .b32 tmp; mov.b64 {tmp,_r37},_d60; }setp.gt.u64 _p38,_d60,111669149695;selp.b32 _r6,24,_r37,_p38;
 setp.eq.b32 _p39,_r6,0;@_p39 bra _L26;mov.b32 _r84,7;setp.eq.b32 _p40,_r6,6;@_p40 bra _L27;setp.eq.b32 _p41,_r6,10;@_p41 bra _L27;mov.b32 _r84,_r6;bra.uni _L27;_L26: mov.b32 _r84,26;_L27:
@@ -1187,34 +1390,34 @@ PEAL_DEVICE peal_status_t peal_wait_signal_warp(peal_window_t window, uint64_t o
     unsigned wrote_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<88>;.reg .b16 _s<6>;.reg .b32 _r<117>;.reg .b64 _d<99>;mov.b32 _r12,%10;setp.gt.u32 _p1,_r12,5;
 mov.b32 _r116,1;@_p1 bra _L0;mov.b64 _d3,%5;mov.b64 _d4,%6;mov.b32 _r13,1;mov.b32 _r14,-1;{ .reg .pred vote; setp.ne.u32 vote,_r13,0; vote.sync.ballot.b32 _r2,vote,_r14; }bar.warp.sync _r2;
-and.b64 _d16,_d4,-72057594037927936;setp.eq.b64 _p2,_d16,3242591731706757120;setp.ne.b64 _p3,_d3,0;and.pred _p4,_p2,_p3;@_p4 bra _L1;bra.uni _L2;_L1: mov.b64 _d14,%9;
+and.b64 _d16,_d4,-72057594037927936;setp.eq.b64 _p2,_d16,3819052484010180608;setp.ne.b64 _p3,_d3,0;and.pred _p4,_p2,_p3;@_p4 bra _L1;bra.uni _L2;_L1: mov.b64 _d14,%9;
 ld.relaxed.gpu.global.v2.u64 {_d19,_d20},[_d3];add.s64 _d22,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d90,_d21},[_d22];add.s64 _d91,_d19,_d14;and.b64 _d23,_d91,7;setp.eq.b64 _p7,_d23,0;
-shr.u64 _d24,_d21,40;cvt.u32.u64 _r17,_d24;cvt.u32.u64 _r18,_d4;setp.eq.b32 _p8,_r17,_r18;setp.ge.u64 _p9,_d20,_d14;sub.s64 _d25,_d20,_d14;setp.gt.u64 _p10,_d25,7;selp.b32 _r19,26,4,_p7;
+shr.u64 _d24,_d21,41;cvt.u32.u64 _r17,_d24;cvt.u32.u64 _r18,_d4;setp.eq.b32 _p8,_r17,_r18;setp.ge.u64 _p9,_d20,_d14;sub.s64 _d25,_d20,_d14;setp.gt.u64 _p10,_d25,7;selp.b32 _r19,26,4,_p7;
 selp.b32 _r20,_r19,3,_p10;selp.b32 _r21,_r20,3,_p9;selp.b32 _r104,_r21,2,_p8;setp.ne.b32 _p11,_r104,26;selp.b32 _r16,1,0,_p11;
 { .reg .pred vote; setp.ne.u32 vote,_r16,0; vote.sync.ballot.b32 _r15,vote,_r2; }setp.eq.b32 _p12,_r15,0;@_p12 bra _L3;setp.eq.b32 _p13,_r104,26;selp.b32 _r26,2,_r104,_p13;setp.eq.b32 _p14,_r2,0;
 mov.b32 _r103,32;@_p14 bra _L4;add.s32 _r22,_r2,-1;not.b32 _r23,_r2;and.b32 _r24,_r23,_r22;popc.b32 _r103,_r24;_L4: shfl.sync.idx.b32 _r25,_r26,_r103,31,_r2;setp.gt.u32 _p15,_r25,25;
-selp.b32 _r104,24,_r25,_p15;_L3: setp.eq.b32 _p16,_r104,26;@_p16 bra _L5;cvt.u64.u32 _d90,_r104;mov.b64 _d91,0;bra.uni _L5;_L2: shr.u64 _d17,_d4,59;setp.ne.b64 _p5,_d17,5;setp.ne.b64 _p6,_d17,0;
+selp.b32 _r104,24,_r25,_p15;_L3: setp.eq.b32 _p16,_r104,26;@_p16 bra _L5;cvt.u64.u32 _d90,_r104;mov.b64 _d91,0;bra.uni _L5;_L2: shr.u64 _d17,_d4,59;setp.ne.b64 _p5,_d17,6;setp.ne.b64 _p6,_d17,0;
 selp.b64 _d18,11,1,_p6;selp.b64 _d90,_d18,1,_p5;mov.b64 _d91,0;_L5: setp.ne.b64 _p17,_d91,0;@_p17 bra _L6;bra.uni _L7;_L6: mov.b64 _d15,%12;mov.b64 _d74,%11;selp.b32 _r1,1,_r12,_p1;
 setp.eq.b64 _p18,_d91,0;and.b64 _d26,_d90,4294967295;selp.b64 _d5,_d26,_d90,_p18;mov.u64 _d27,%%globaltimer;mov.u32 _r27,%%lanemask_lt;and.b32 _r3,_r27,_r2;setp.ne.b32 _p19,_r3,0;mov.b64 _d93,0;
 mov.b64 _d92,_d93;@_p19 bra _L8;mov.b64 _d1,%3;mov.b64 _d2,%4;mov.pred _p84,0;mov.b32 _r105,0;mov.b32 _r106,0;mov.b64 _d94,0;mov.b32 _r112,0;_L9: .pragma "nounroll";add.s32 _r105,_r105,1;
-and.b32 _r29,_r105,31;setp.ne.b32 _p20,_r29,0;mov.b32 _r28,26;mov.b32 _r111,_r28;@_p20 bra _L10;shr.u64 _d28,_d2,59;setp.ne.b64 _p21,_d28,5;setp.ne.b64 _p22,_d28,0;selp.b32 _r30,11,1,_p22;
-selp.b32 _r107,_r30,1,_p21;and.b64 _d29,_d2,-72057594037927936;setp.ne.b64 _p23,_d29,3170534137668829184;setp.eq.b64 _p24,_d1,0;mov.pred _p85,-1;or.pred _p25,_p23,_p24;mov.b32 _r108,_r112;
-@_p25 bra _L11;ld.relaxed.gpu.global.v2.u64 {_d30,_d31},[_d1];add.s64 _d34,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d34];shr.u64 _d35,_d33,40;cvt.u32.u64 _r31,_d35;cvt.u32.u64 _r32,_d2;
+and.b32 _r29,_r105,31;setp.ne.b32 _p20,_r29,0;mov.b32 _r28,26;mov.b32 _r111,_r28;@_p20 bra _L10;shr.u64 _d28,_d2,59;setp.ne.b64 _p21,_d28,6;setp.ne.b64 _p22,_d28,0;selp.b32 _r30,11,1,_p22;
+selp.b32 _r107,_r30,1,_p21;and.b64 _d29,_d2,-72057594037927936;setp.ne.b64 _p23,_d29,3746994889972252672;setp.eq.b64 _p24,_d1,0;mov.pred _p85,-1;or.pred _p25,_p23,_p24;mov.b32 _r108,_r112;
+@_p25 bra _L11;ld.relaxed.gpu.global.v2.u64 {_d30,_d31},[_d1];add.s64 _d34,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d34];shr.u64 _d35,_d33,41;cvt.u32.u64 _r31,_d35;cvt.u32.u64 _r32,_d2;
 setp.ne.b32 _p85,_r31,_r32;shr.u64 _d36,_d31,5;cvt.u32.u64 _r33,_d36;selp.b32 _r107,2,_r106,_p85;selp.b64 _d94,_d94,_d30,_p85;selp.b32 _r108,_r112,_r33,_p85;mov.b32 _r112,_r108;_L11:
 mov.b32 _r106,_r107;mov.b32 _r111,_r106;@_p85 bra _L10;setp.eq.b32 _p26,_r108,0;mov.b32 _r112,0;mov.b32 _r111,_r28;@_p26 bra _L10;mov.b32 _r109,0;bra.uni _L12;_L13: setp.eq.b32 _p51,_r111,26;
 add.s32 _r109,_r109,1;setp.ne.b32 _p52,_r109,_r108;and.pred _p53,_p51,_p52;mov.b32 _r112,_r108;@_p53 bra _L12;bra.uni _L10;_L12: .pragma "nounroll";mul.wide.u32 _d43,_r109,32;add.s64 _d44,_d94,_d43;
-ld.v2.b64 {_d39,_d6},[_d44];ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];add.s64 _d42,_d39,16;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];shr.u64 _d45,_d41,40;cvt.u32.u64 _r34,_d45;
+ld.v2.b64 {_d39,_d6},[_d44];ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];add.s64 _d42,_d39,16;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];shr.u64 _d45,_d41,41;cvt.u32.u64 _r34,_d45;
 cvt.u32.u64 _r35,_d6;setp.ne.b32 _p27,_r34,_r35;mov.b32 _r111,2;@_p27 bra _L13;shr.u64 _d46,_d6,48;cvt.u32.u64 _r36,_d46;and.b32 _r4,_r36,255;mov.b32 _r110,0;_L14: .pragma "nounroll";
-mul.wide.u32 _d49,_r110,640;add.s64 _d7,_d40,_d49;add.s64 _d48,_d7,384;ld.acquire.gpu.global.u64 _d47,[_d48];ld.b32 _r37,[_d7+168];and.b32 _r5,_r37,1;setp.eq.b32 _p28,_r5,0;add.s64 _d57,_d7,528;
+mul.wide.u32 _d49,_r110,640;add.s64 _d7,_d40,_d49;add.s64 _d48,_d7,384;ld.acquire.gpu.global.u64 _d47,[_d48];ld.b32 _r37,[_d7+168];and.b32 _r5,_r37,1;setp.eq.b32 _p28,_r5,0;add.s64 _d57,_d7,536;
 @_p28 bra _L15;bra.uni _L16;_L15: ld.b64 _d8,[_d7+176];add.s64 _d50,_d8,60;ld.acquire.sys.global.u32 _r41,[_d50];prmt.b32 _r6,_r41,0,0x123U;and.b32 _r42,_r6,240;setp.ne.b32 _p31,_r42,208;
-@_p31 bra _L17;add.s64 _d55,_d8,52;ld.relaxed.sys.global.u32 _r44,[_d55];ld.b64 _d9,[_d7+248];setp.eq.b64 _p33,_d9,0;@_p33 bra _L18;ld.acquire.sys.global.u32 _r46,[_d9];setp.ne.b32 _p34,_r46,0;
+@_p31 bra _L17;add.s64 _d55,_d8,52;ld.relaxed.sys.global.u32 _r44,[_d55];ld.b64 _d9,[_d7+264];setp.eq.b64 _p33,_d9,0;@_p33 bra _L18;ld.acquire.sys.global.u32 _r46,[_d9];setp.ne.b32 _p34,_r46,0;
 mov.b64 _d95,34359738368;@_p34 bra _L19;_L18: shr.u32 _r45,_r44,24;cvt.u16.u32 _s1,_r45;add.s16 _s5,_s1,-18;setp.lt.u16 _p35,_s5,2;@_p35 bra _L20;mov.b64 _d95,34359738368;setp.eq.b16 _p36,_s1,240;
 @_p36 bra _L19;setp.ne.b16 _p37,_s1,21;@_p37 bra _L21;bra.uni _L19;_L21: mov.b64 _d95,30064771072;bra.uni _L19;_L16: ld.relaxed.gpu.global.u32 _r38,[_d57];setp.eq.b32 _p29,_r38,0;@_p29 bra _L22;
 bra.uni _L23;_L22: mov.b32 _r40,1;atom.relaxed.gpu.global.or.b32 _r39,[_d57],_r40;setp.eq.b32 _p30,_r39,0;@_p30 bra _L15;bra.uni _L23;_L17: add.s32 _r43,_r6,65536;
 { .reg .b16 tmp; mov.b32 {tmp,_s2},_r43; }cvt.u16.u64 _s3,_d47;setp.eq.b16 _p32,_s2,_s3;@_p32 bra _L24;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d51,_s4;add.s64 _d52,_d47,_d51;and.b64 _d54,_d52,4294967295;
 atom.release.gpu.global.cas.b64 _d53,[_d48],_d47,_d54;bra.uni _L24;_L20: mov.b64 _d95,38654705664;_L19: ld.relaxed.gpu.global.u64 _d96,[_d48];_L25: .pragma "nounroll";setp.gt.u64 _p38,_d96,4294967295;
 @_p38 bra _L24;or.b64 _d56,_d96,_d95;atom.release.gpu.global.cas.b64 _d10,[_d48],_d96,_d56;setp.eq.b64 _p39,_d10,_d96;mov.b64 _d96,_d10;@_p39 bra _L24;bra.uni _L25;_L24: @_p28 bra _L23;mov.b32 _r47,0;
-st.relaxed.gpu.global.u32 [_d57],_r47;_L23: ld.b64 _d58,[_d7+248];setp.eq.b64 _p40,_d58,0;@_p40 bra _L26;ld.acquire.sys.global.u32 _r48,[_d58];setp.ne.b32 _p41,_r48,0;@_p41 bra _L27;bra.uni _L26;_L27:
+st.relaxed.gpu.global.u32 [_d57],_r47;_L23: ld.b64 _d58,[_d7+264];setp.eq.b64 _p40,_d58,0;@_p40 bra _L26;ld.acquire.sys.global.u32 _r48,[_d58];setp.ne.b32 _p41,_r48,0;@_p41 bra _L27;bra.uni _L26;_L27:
 ld.relaxed.gpu.global.u64 _d97,[_d48];_L28: .pragma "nounroll";setp.gt.u64 _p42,_d97,4294967295;@_p42 bra _L26;or.b64 _d59,_d97,34359738368;atom.release.gpu.global.cas.b64 _d11,[_d48],_d97,_d59;
 setp.eq.b64 _p43,_d11,_d97;mov.b64 _d97,_d11;@_p43 bra _L26;bra.uni _L28;_L26: ld.acquire.gpu.global.u64 _d60,[_d48];{ .reg .b32 tmp; mov.b64 {tmp,_r49},_d60; }setp.gt.u64 _p44,_d60,111669149695;
 selp.b32 _r7,24,_r49,_p44;setp.eq.b32 _p45,_r7,0;@_p45 bra _L29;mov.b32 _r111,7;setp.eq.b32 _p46,_r7,6;@_p46 bra _L30;setp.eq.b32 _p47,_r7,10;@_p47 bra _L30;mov.b32 _r111,_r7;bra.uni _L30;_L29:
@@ -1265,36 +1468,36 @@ setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;shr.u32 _r4,_r2,5;mov.b32 _r40,0;mov.b32 _r13
 { .reg .pred vote,part; setp.ne.u32 vote,_r39,0; setp.ne.u32 part,_r40,0;@part barrier.red.popc.u32 _r38,_r40,_r40,vote; @!part barrier.red.popc.u32 _r38,0,vote; }setp.lt.u32 _p7,_r131,_r4;
 selp.b32 _r41,_r38,0,_p7;add.s32 _r132,_r41,_r132;add.s32 _r131,_r131,1;add.s32 _r130,_r130,32;setp.lt.u32 _p8,_r130,_r3;@_p8 bra _L5;_L4: mov.u32 _r133,%14;mov.b32 _r135,_r134;_L3: mov.b32 _r43,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r43,0; setp.ne.u32 part,_r134,0;@part barrier.red.popc.u32 _r42,_r135,_r134,vote; @!part barrier.red.popc.u32 _r42,0,vote; }
-and.b64 _d16,_d4,-72057594037927936;setp.eq.b64 _p9,_d16,3242591731706757120;setp.ne.b64 _p10,_d3,0;and.pred _p11,_p9,_p10;@_p11 bra _L6;bra.uni _L7;_L6: mov.b64 _d14,%9;
+and.b64 _d16,_d4,-72057594037927936;setp.eq.b64 _p9,_d16,3819052484010180608;setp.ne.b64 _p10,_d3,0;and.pred _p11,_p9,_p10;@_p11 bra _L6;bra.uni _L7;_L6: mov.b64 _d14,%9;
 ld.relaxed.gpu.global.v2.u64 {_d19,_d20},[_d3];add.s64 _d22,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d87,_d21},[_d22];add.s64 _d88,_d19,_d14;and.b64 _d23,_d88,7;setp.eq.b64 _p14,_d23,0;
-shr.u64 _d24,_d21,40;cvt.u32.u64 _r46,_d24;cvt.u32.u64 _r47,_d4;setp.eq.b32 _p15,_r46,_r47;setp.ge.u64 _p16,_d20,_d14;sub.s64 _d25,_d20,_d14;setp.gt.u64 _p17,_d25,7;selp.b32 _r48,26,4,_p14;
+shr.u64 _d24,_d21,41;cvt.u32.u64 _r46,_d24;cvt.u32.u64 _r47,_d4;setp.eq.b32 _p15,_r46,_r47;setp.ge.u64 _p16,_d20,_d14;sub.s64 _d25,_d20,_d14;setp.gt.u64 _p17,_d25,7;selp.b32 _r48,26,4,_p14;
 selp.b32 _r49,_r48,3,_p17;selp.b32 _r50,_r49,3,_p16;selp.b32 _r136,_r50,2,_p15;setp.ne.b32 _p18,_r136,26;selp.b32 _r45,1,0,_p18;
 { .reg .pred vote,part; setp.ne.u32 vote,_r45,0; setp.ne.u32 part,_r134,0;@part barrier.red.popc.u32 _r44,_r135,_r134,vote; @!part barrier.red.popc.u32 _r44,0,vote; }setp.eq.b32 _p19,_r44,0;
 @_p19 bra _L8;setp.ne.b32 _p20,_r132,0;@_p20 bra _L9;setp.eq.b32 _p21,_r136,26;selp.b32 _r51,2,_r136,_p21;st.shared.u32 [_r133],_r51;_L9: setp.eq.b32 _p22,_r132,0;selp.b32 _r53,1,0,_p22;
 { .reg .pred vote,part; setp.ne.u32 vote,_r53,0; setp.ne.u32 part,_r134,0;@part barrier.red.popc.u32 _r52,_r135,_r134,vote; @!part barrier.red.popc.u32 _r52,0,vote; }ld.shared.u32 _r54,[_r133];
 mov.b32 _r56,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r56,0; setp.ne.u32 part,_r134,0;@part barrier.red.popc.u32 _r55,_r135,_r134,vote; @!part barrier.red.popc.u32 _r55,0,vote; }
-setp.gt.u32 _p23,_r54,25;selp.b32 _r136,24,_r54,_p23;_L8: setp.eq.b32 _p24,_r136,26;@_p24 bra _L10;cvt.u64.u32 _d87,_r136;mov.b64 _d88,0;bra.uni _L10;_L7: shr.u64 _d17,_d4,59;setp.ne.b64 _p12,_d17,5;
+setp.gt.u32 _p23,_r54,25;selp.b32 _r136,24,_r54,_p23;_L8: setp.eq.b32 _p24,_r136,26;@_p24 bra _L10;cvt.u64.u32 _d87,_r136;mov.b64 _d88,0;bra.uni _L10;_L7: shr.u64 _d17,_d4,59;setp.ne.b64 _p12,_d17,6;
 setp.ne.b64 _p13,_d17,0;selp.b64 _d18,11,1,_p13;selp.b64 _d87,_d18,1,_p12;mov.b64 _d88,0;_L10: setp.ne.b64 _p25,_d88,0;@_p25 bra _L11;bra.uni _L12;_L11: mov.b64 _d15,%12;mov.b64 _d74,%11;
 selp.b32 _r1,1,_r13,_p1;setp.eq.b64 _p26,_d88,0;and.b64 _d26,_d87,4294967295;selp.b64 _d5,_d26,_d87,_p26;mov.u64 _d27,%%globaltimer;setp.ne.b32 _p27,_r132,0;mov.b64 _d89,0;mov.b64 _d90,_d89;
 @_p27 bra _L13;mov.b64 _d1,%3;mov.b64 _d2,%4;mov.pred _p92,0;mov.b32 _r137,0;mov.b32 _r138,0;mov.b64 _d91,0;mov.b32 _r144,0;_L14: .pragma "nounroll";add.s32 _r137,_r137,1;and.b32 _r58,_r137,31;
-setp.ne.b32 _p28,_r58,0;mov.b32 _r57,26;mov.b32 _r143,_r57;@_p28 bra _L15;shr.u64 _d28,_d2,59;setp.ne.b64 _p29,_d28,5;setp.ne.b64 _p30,_d28,0;selp.b32 _r59,11,1,_p30;selp.b32 _r139,_r59,1,_p29;
-and.b64 _d29,_d2,-72057594037927936;setp.ne.b64 _p31,_d29,3170534137668829184;setp.eq.b64 _p32,_d1,0;mov.pred _p93,-1;or.pred _p33,_p31,_p32;mov.b32 _r140,_r144;@_p33 bra _L16;
-ld.relaxed.gpu.global.v2.u64 {_d30,_d31},[_d1];add.s64 _d34,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d34];shr.u64 _d35,_d33,40;cvt.u32.u64 _r60,_d35;cvt.u32.u64 _r61,_d2;
+setp.ne.b32 _p28,_r58,0;mov.b32 _r57,26;mov.b32 _r143,_r57;@_p28 bra _L15;shr.u64 _d28,_d2,59;setp.ne.b64 _p29,_d28,6;setp.ne.b64 _p30,_d28,0;selp.b32 _r59,11,1,_p30;selp.b32 _r139,_r59,1,_p29;
+and.b64 _d29,_d2,-72057594037927936;setp.ne.b64 _p31,_d29,3746994889972252672;setp.eq.b64 _p32,_d1,0;mov.pred _p93,-1;or.pred _p33,_p31,_p32;mov.b32 _r140,_r144;@_p33 bra _L16;
+ld.relaxed.gpu.global.v2.u64 {_d30,_d31},[_d1];add.s64 _d34,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d34];shr.u64 _d35,_d33,41;cvt.u32.u64 _r60,_d35;cvt.u32.u64 _r61,_d2;
 setp.ne.b32 _p93,_r60,_r61;shr.u64 _d36,_d31,5;cvt.u32.u64 _r62,_d36;selp.b32 _r139,2,_r138,_p93;selp.b64 _d91,_d91,_d30,_p93;selp.b32 _r140,_r144,_r62,_p93;mov.b32 _r144,_r140;_L16:
 mov.b32 _r138,_r139;mov.b32 _r143,_r138;@_p93 bra _L15;setp.eq.b32 _p34,_r140,0;mov.b32 _r144,0;mov.b32 _r143,_r57;@_p34 bra _L15;mov.b32 _r141,0;bra.uni _L17;_L18: setp.eq.b32 _p59,_r143,26;
 add.s32 _r141,_r141,1;setp.ne.b32 _p60,_r141,_r140;and.pred _p61,_p59,_p60;mov.b32 _r144,_r140;@_p61 bra _L17;bra.uni _L15;_L17: .pragma "nounroll";mul.wide.u32 _d43,_r141,32;add.s64 _d44,_d91,_d43;
-ld.v2.b64 {_d39,_d6},[_d44];ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];add.s64 _d42,_d39,16;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];shr.u64 _d45,_d41,40;cvt.u32.u64 _r63,_d45;
+ld.v2.b64 {_d39,_d6},[_d44];ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];add.s64 _d42,_d39,16;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];shr.u64 _d45,_d41,41;cvt.u32.u64 _r63,_d45;
 cvt.u32.u64 _r64,_d6;setp.ne.b32 _p35,_r63,_r64;mov.b32 _r143,2;@_p35 bra _L18;shr.u64 _d46,_d6,48;cvt.u32.u64 _r65,_d46;and.b32 _r5,_r65,255;mov.b32 _r142,0;_L19: .pragma "nounroll";
-mul.wide.u32 _d49,_r142,640;add.s64 _d7,_d40,_d49;add.s64 _d48,_d7,384;ld.acquire.gpu.global.u64 _d47,[_d48];ld.b32 _r66,[_d7+168];and.b32 _r6,_r66,1;setp.eq.b32 _p36,_r6,0;add.s64 _d57,_d7,528;
+mul.wide.u32 _d49,_r142,640;add.s64 _d7,_d40,_d49;add.s64 _d48,_d7,384;ld.acquire.gpu.global.u64 _d47,[_d48];ld.b32 _r66,[_d7+168];and.b32 _r6,_r66,1;setp.eq.b32 _p36,_r6,0;add.s64 _d57,_d7,536;
 @_p36 bra _L20;bra.uni _L21;_L20: ld.b64 _d8,[_d7+176];add.s64 _d50,_d8,60;ld.acquire.sys.global.u32 _r70,[_d50];prmt.b32 _r7,_r70,0,0x123U;and.b32 _r71,_r7,240;setp.ne.b32 _p39,_r71,208;
-@_p39 bra _L22;add.s64 _d55,_d8,52;ld.relaxed.sys.global.u32 _r73,[_d55];ld.b64 _d9,[_d7+248];setp.eq.b64 _p41,_d9,0;@_p41 bra _L23;ld.acquire.sys.global.u32 _r75,[_d9];setp.ne.b32 _p42,_r75,0;
+@_p39 bra _L22;add.s64 _d55,_d8,52;ld.relaxed.sys.global.u32 _r73,[_d55];ld.b64 _d9,[_d7+264];setp.eq.b64 _p41,_d9,0;@_p41 bra _L23;ld.acquire.sys.global.u32 _r75,[_d9];setp.ne.b32 _p42,_r75,0;
 mov.b64 _d92,34359738368;@_p42 bra _L24;_L23: shr.u32 _r74,_r73,24;cvt.u16.u32 _s1,_r74;add.s16 _s5,_s1,-18;setp.lt.u16 _p43,_s5,2;@_p43 bra _L25;mov.b64 _d92,34359738368;setp.eq.b16 _p44,_s1,240;
 @_p44 bra _L24;setp.ne.b16 _p45,_s1,21;@_p45 bra _L26;bra.uni _L24;_L26: mov.b64 _d92,30064771072;bra.uni _L24;_L21: ld.relaxed.gpu.global.u32 _r67,[_d57];setp.eq.b32 _p37,_r67,0;@_p37 bra _L27;
 bra.uni _L28;_L27: mov.b32 _r69,1;atom.relaxed.gpu.global.or.b32 _r68,[_d57],_r69;setp.eq.b32 _p38,_r68,0;@_p38 bra _L20;bra.uni _L28;_L22: add.s32 _r72,_r7,65536;
 { .reg .b16 tmp; mov.b32 {tmp,_s2},_r72; }cvt.u16.u64 _s3,_d47;setp.eq.b16 _p40,_s2,_s3;@_p40 bra _L29;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d51,_s4;add.s64 _d52,_d47,_d51;and.b64 _d54,_d52,4294967295;
 atom.release.gpu.global.cas.b64 _d53,[_d48],_d47,_d54;bra.uni _L29;_L25: mov.b64 _d92,38654705664;_L24: ld.relaxed.gpu.global.u64 _d93,[_d48];_L30: .pragma "nounroll";setp.gt.u64 _p46,_d93,4294967295;
 @_p46 bra _L29;or.b64 _d56,_d93,_d92;atom.release.gpu.global.cas.b64 _d10,[_d48],_d93,_d56;setp.eq.b64 _p47,_d10,_d93;mov.b64 _d93,_d10;@_p47 bra _L29;bra.uni _L30;_L29: @_p36 bra _L28;mov.b32 _r76,0;
-st.relaxed.gpu.global.u32 [_d57],_r76;_L28: ld.b64 _d58,[_d7+248];setp.eq.b64 _p48,_d58,0;@_p48 bra _L31;ld.acquire.sys.global.u32 _r77,[_d58];setp.ne.b32 _p49,_r77,0;@_p49 bra _L32;bra.uni _L31;_L32:
+st.relaxed.gpu.global.u32 [_d57],_r76;_L28: ld.b64 _d58,[_d7+264];setp.eq.b64 _p48,_d58,0;@_p48 bra _L31;ld.acquire.sys.global.u32 _r77,[_d58];setp.ne.b32 _p49,_r77,0;@_p49 bra _L32;bra.uni _L31;_L32:
 ld.relaxed.gpu.global.u64 _d94,[_d48];_L33: .pragma "nounroll";setp.gt.u64 _p50,_d94,4294967295;@_p50 bra _L31;or.b64 _d59,_d94,34359738368;atom.release.gpu.global.cas.b64 _d11,[_d48],_d94,_d59;
 setp.eq.b64 _p51,_d11,_d94;mov.b64 _d94,_d11;@_p51 bra _L31;bra.uni _L33;_L31: ld.acquire.gpu.global.u64 _d60,[_d48];{ .reg .b32 tmp; mov.b64 {tmp,_r78},_d60; }setp.gt.u64 _p52,_d60,111669149695;
 selp.b32 _r8,24,_r78,_p52;setp.eq.b32 _p53,_r8,0;@_p53 bra _L34;mov.b32 _r143,7;setp.eq.b32 _p54,_r8,6;@_p54 bra _L35;setp.eq.b32 _p55,_r8,10;@_p55 bra _L35;mov.b32 _r143,_r8;bra.uni _L35;_L34:
@@ -1346,11 +1549,11 @@ PEAL_DEVICE peal_status_t peal_wait_any(peal_local_t signals, uint64_t offset, u
     asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<53>;.reg .b32 _r<68>;.reg .b64 _d<60>;mov.b32 _r7,%7;setp.gt.u32 _p1,_r7,5;mov.b32 _r67,1;@_p1 bra _L0;
 mov.b64 _d10,%10;mov.b64 _d8,%6;setp.eq.b64 _p2,_d8,0;mov.pred _p52,-1;mov.b32 _r66,1;@_p2 bra _L1;mov.b64 _d1,%3;mov.b64 _d2,%4;shr.u64 _d11,_d8,32;setp.eq.b64 _p3,_d11,0;
 { .reg .b32 tmp; mov.b64 {tmp,_r8},_d8; }clz.b32 _r9,_r8;xor.b32 _r10,_r9,63;cvt.u32.u64 _r11,_d8;clz.b32 _r12,_r11;sub.s32 _r13,31,_r12;selp.b32 _r2,_r13,_r10,_p3;and.b64 _d12,_d2,-72057594037927936;
-setp.eq.b64 _p4,_d12,3242591731706757120;setp.ne.b64 _p5,_d1,0;and.pred _p6,_p4,_p5;@_p6 bra _L2;bra.uni _L3;_L2: mov.b64 _d7,%5;mul.wide.u32 _d19,_r2,8;not.b64 _d20,_d19;min.u64 _d21,_d7,_d20;
+setp.eq.b64 _p4,_d12,3819052484010180608;setp.ne.b64 _p5,_d1,0;and.pred _p6,_p4,_p5;@_p6 bra _L2;bra.uni _L3;_L2: mov.b64 _d7,%5;mul.wide.u32 _d19,_r2,8;not.b64 _d20,_d19;min.u64 _d21,_d7,_d20;
 add.s64 _d22,_d21,_d19;ld.relaxed.gpu.global.v2.u64 {_d15,_d16},[_d1];add.s64 _d18,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d57,_d17},[_d18];add.s64 _d58,_d15,_d22;and.b64 _d23,_d58,7;
-setp.eq.b64 _p9,_d23,0;shr.u64 _d24,_d17,40;cvt.u32.u64 _r14,_d24;cvt.u32.u64 _r15,_d2;setp.eq.b32 _p10,_r14,_r15;setp.ge.u64 _p11,_d16,_d22;sub.s64 _d25,_d16,_d22;setp.gt.u64 _p12,_d25,7;
+setp.eq.b64 _p9,_d23,0;shr.u64 _d24,_d17,41;cvt.u32.u64 _r14,_d24;cvt.u32.u64 _r15,_d2;setp.eq.b32 _p10,_r14,_r15;setp.ge.u64 _p11,_d16,_d22;sub.s64 _d25,_d16,_d22;setp.gt.u64 _p12,_d25,7;
 selp.b32 _r16,26,4,_p9;selp.b32 _r17,_r16,3,_p12;selp.b32 _r18,_r17,3,_p11;selp.b32 _r3,_r18,2,_p10;setp.eq.b32 _p13,_r3,26;@_p13 bra _L4;cvt.u64.u32 _d57,_r3;mov.b64 _d58,0;bra.uni _L4;_L3:
-shr.u64 _d13,_d2,59;setp.ne.b64 _p7,_d13,5;setp.ne.b64 _p8,_d13,0;selp.b64 _d14,11,1,_p8;selp.b64 _d57,_d14,1,_p7;mov.b64 _d58,0;_L4: setp.ne.b64 _p14,_d58,0;@_p14 bra _L5;bra.uni _L6;_L5:
+shr.u64 _d13,_d2,59;setp.ne.b64 _p7,_d13,6;setp.ne.b64 _p8,_d13,0;selp.b64 _d14,11,1,_p8;selp.b64 _d57,_d14,1,_p7;mov.b64 _d58,0;_L4: setp.ne.b64 _p14,_d58,0;@_p14 bra _L5;bra.uni _L6;_L5:
 mov.b64 _d9,%9;mov.b64 _d45,%8;selp.b32 _r1,1,_r7,_p1;setp.eq.b64 _p15,_d58,0;and.b64 _d26,_d57,4294967295;selp.b64 _d3,_d26,_d57,_p15;mov.pred _p49,0;mov.u64 _d27,%%globaltimer;_L7:
 .pragma "nounroll";mov.b64 _d59,_d8;_L8: .pragma "nounroll";cvt.u32.u64 _r4,_d59;setp.ne.b32 _p16,_r4,0;@_p16 bra _L9;bra.uni _L10;_L9: add.s32 _r19,_r4,-1;not.b32 _r20,_r4;and.b32 _r21,_r20,_r19;
 popc.b32 _r64,_r21;bra.uni _L11;_L10: { .reg .b32 tmp; mov.b64 {tmp,_r22},_d59; }add.s32 _r23,_r22,-1;not.b32 _r24,_r22;and.b32 _r25,_r24,_r23;popc.b32 _r26,_r25;or.b32 _r64,_r26,32;_L11:
@@ -1387,14 +1590,14 @@ PEAL_DEVICE peal_status_t peal_wait_any_warp(peal_local_t signals, uint64_t offs
     asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<65>;.reg .b32 _r<91>;.reg .b64 _d<61>;mov.b32 _r8,%7;setp.gt.u32 _p1,_r8,5;mov.b32 _r90,1;@_p1 bra _L0;
 mov.b64 _d10,%10;mov.b64 _d8,%6;mov.b32 _r89,1;mov.b32 _r9,-1;{ .reg .pred vote; setp.ne.u32 vote,_r89,0; vote.sync.ballot.b32 _r2,vote,_r9; }bar.warp.sync _r2;setp.eq.b64 _p2,_d8,0;mov.pred _p64,-1;
 @_p2 bra _L1;mov.b64 _d1,%3;mov.b64 _d2,%4;shr.u64 _d11,_d8,32;setp.eq.b64 _p3,_d11,0;{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d8; }clz.b32 _r11,_r10;xor.b32 _r12,_r11,63;cvt.u32.u64 _r13,_d8;
-clz.b32 _r14,_r13;sub.s32 _r15,31,_r14;selp.b32 _r3,_r15,_r12,_p3;and.b64 _d12,_d2,-72057594037927936;setp.eq.b64 _p4,_d12,3242591731706757120;setp.ne.b64 _p5,_d1,0;and.pred _p6,_p4,_p5;@_p6 bra _L2;
+clz.b32 _r14,_r13;sub.s32 _r15,31,_r14;selp.b32 _r3,_r15,_r12,_p3;and.b64 _d12,_d2,-72057594037927936;setp.eq.b64 _p4,_d12,3819052484010180608;setp.ne.b64 _p5,_d1,0;and.pred _p6,_p4,_p5;@_p6 bra _L2;
 bra.uni _L3;_L2: mov.b64 _d7,%5;mul.wide.u32 _d19,_r3,8;not.b64 _d20,_d19;min.u64 _d21,_d7,_d20;add.s64 _d22,_d21,_d19;ld.relaxed.gpu.global.v2.u64 {_d15,_d16},[_d1];add.s64 _d18,_d1,16;
-ld.relaxed.gpu.global.v2.u64 {_d57,_d17},[_d18];add.s64 _d58,_d15,_d22;and.b64 _d23,_d58,7;setp.eq.b64 _p9,_d23,0;shr.u64 _d24,_d17,40;cvt.u32.u64 _r18,_d24;cvt.u32.u64 _r19,_d2;
+ld.relaxed.gpu.global.v2.u64 {_d57,_d17},[_d18];add.s64 _d58,_d15,_d22;and.b64 _d23,_d58,7;setp.eq.b64 _p9,_d23,0;shr.u64 _d24,_d17,41;cvt.u32.u64 _r18,_d24;cvt.u32.u64 _r19,_d2;
 setp.eq.b32 _p10,_r18,_r19;setp.ge.u64 _p11,_d16,_d22;sub.s64 _d25,_d16,_d22;setp.gt.u64 _p12,_d25,7;selp.b32 _r20,26,4,_p9;selp.b32 _r21,_r20,3,_p12;selp.b32 _r22,_r21,3,_p11;
 selp.b32 _r85,_r22,2,_p10;setp.ne.b32 _p13,_r85,26;selp.b32 _r17,1,0,_p13;{ .reg .pred vote; setp.ne.u32 vote,_r17,0; vote.sync.ballot.b32 _r16,vote,_r2; }setp.eq.b32 _p14,_r16,0;@_p14 bra _L4;
 setp.eq.b32 _p15,_r85,26;selp.b32 _r27,2,_r85,_p15;setp.eq.b32 _p16,_r2,0;mov.b32 _r84,32;@_p16 bra _L5;add.s32 _r23,_r2,-1;not.b32 _r24,_r2;and.b32 _r25,_r24,_r23;popc.b32 _r84,_r25;_L5:
 shfl.sync.idx.b32 _r26,_r27,_r84,31,_r2;setp.gt.u32 _p17,_r26,25;selp.b32 _r85,24,_r26,_p17;_L4: setp.eq.b32 _p18,_r85,26;@_p18 bra _L6;cvt.u64.u32 _d57,_r85;mov.b64 _d58,0;bra.uni _L6;_L3:
-shr.u64 _d13,_d2,59;setp.ne.b64 _p7,_d13,5;setp.ne.b64 _p8,_d13,0;selp.b64 _d14,11,1,_p8;selp.b64 _d57,_d14,1,_p7;mov.b64 _d58,0;_L6: setp.ne.b64 _p19,_d58,0;@_p19 bra _L7;bra.uni _L8;_L7:
+shr.u64 _d13,_d2,59;setp.ne.b64 _p7,_d13,6;setp.ne.b64 _p8,_d13,0;selp.b64 _d14,11,1,_p8;selp.b64 _d57,_d14,1,_p7;mov.b64 _d58,0;_L6: setp.ne.b64 _p19,_d58,0;@_p19 bra _L7;bra.uni _L8;_L7:
 mov.b64 _d9,%9;mov.b64 _d45,%8;selp.b32 _r1,1,_r8,_p1;setp.eq.b64 _p20,_d58,0;and.b64 _d26,_d57,4294967295;selp.b64 _d3,_d26,_d57,_p20;mov.u64 _d27,%%globaltimer;mov.u32 _r28,%%lanemask_lt;
 and.b32 _r4,_r28,_r2;setp.ne.b32 _p21,_r4,0;mov.b64 _d59,0;mov.b32 _r89,0;mov.b32 _r86,_r89;@_p21 bra _L9;bra.uni _L10;_L9: setp.ne.b64 _p45,_d59,0;bar.warp.sync _r2;selp.b32 _r55,1,0,_p45;
 { .reg .pred vote; setp.ne.u32 vote,_r55,0; vote.sync.ballot.b32 _r54,vote,_r2; }setp.eq.b32 _p46,_r54,0;setp.eq.b32 _p60,_r2,0;@_p46 bra _L11;cvt.u32.u64 _r60,_d59;mov.b32 _r87,32;@_p60 bra _L12;
@@ -1447,16 +1650,16 @@ selp.b32 _r37,_r34,0,_p7;add.s32 _r118,_r37,_r118;add.s32 _r117,_r117,1;add.s32 
 setp.eq.b32 _p9,_r10,0;@_p9 bra _L6;mov.b32 _r39,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r39,0; setp.ne.u32 part,_r120,0;
 @part barrier.red.popc.u32 _r38,_r121,_r120,vote; @!part barrier.red.popc.u32 _r38,0,vote; }_L6: mov.b64 _d10,%10;setp.eq.b64 _p10,_d8,0;mov.pred _p73,-1;mov.b32 _r124,1;@_p10 bra _L7;mov.b64 _d1,%3;
 mov.b64 _d2,%4;shr.u64 _d11,_d8,32;setp.eq.b64 _p11,_d11,0;{ .reg .b32 tmp; mov.b64 {tmp,_r40},_d8; }clz.b32 _r41,_r40;xor.b32 _r42,_r41,63;cvt.u32.u64 _r43,_d8;clz.b32 _r44,_r43;sub.s32 _r45,31,_r44;
-selp.b32 _r5,_r45,_r42,_p11;and.b64 _d12,_d2,-72057594037927936;setp.eq.b64 _p12,_d12,3242591731706757120;setp.ne.b64 _p13,_d1,0;and.pred _p14,_p12,_p13;@_p14 bra _L8;bra.uni _L9;_L8: mov.b64 _d7,%5;
+selp.b32 _r5,_r45,_r42,_p11;and.b64 _d12,_d2,-72057594037927936;setp.eq.b64 _p12,_d12,3819052484010180608;setp.ne.b64 _p13,_d1,0;and.pred _p14,_p12,_p13;@_p14 bra _L8;bra.uni _L9;_L8: mov.b64 _d7,%5;
 mul.wide.u32 _d19,_r5,8;not.b64 _d20,_d19;min.u64 _d21,_d7,_d20;add.s64 _d22,_d21,_d19;ld.relaxed.gpu.global.v2.u64 {_d15,_d16},[_d1];add.s64 _d18,_d1,16;
-ld.relaxed.gpu.global.v2.u64 {_d57,_d17},[_d18];add.s64 _d58,_d15,_d22;and.b64 _d23,_d58,7;setp.eq.b64 _p17,_d23,0;shr.u64 _d24,_d17,40;cvt.u32.u64 _r48,_d24;cvt.u32.u64 _r49,_d2;
+ld.relaxed.gpu.global.v2.u64 {_d57,_d17},[_d18];add.s64 _d58,_d15,_d22;and.b64 _d23,_d58,7;setp.eq.b64 _p17,_d23,0;shr.u64 _d24,_d17,41;cvt.u32.u64 _r48,_d24;cvt.u32.u64 _r49,_d2;
 setp.eq.b32 _p18,_r48,_r49;setp.ge.u64 _p19,_d16,_d22;sub.s64 _d25,_d16,_d22;setp.gt.u64 _p20,_d25,7;selp.b32 _r50,26,4,_p17;selp.b32 _r51,_r50,3,_p20;selp.b32 _r52,_r51,3,_p19;
 selp.b32 _r122,_r52,2,_p18;setp.ne.b32 _p21,_r122,26;selp.b32 _r47,1,0,_p21;{ .reg .pred vote,part; setp.ne.u32 vote,_r47,0; setp.ne.u32 part,_r120,0;
 @part barrier.red.popc.u32 _r46,_r121,_r120,vote; @!part barrier.red.popc.u32 _r46,0,vote; }setp.eq.b32 _p22,_r46,0;@_p22 bra _L10;setp.ne.b32 _p23,_r118,0;@_p23 bra _L11;setp.eq.b32 _p24,_r122,26;
 selp.b32 _r53,2,_r122,_p24;st.shared.u32 [_r119],_r53;_L11: setp.eq.b32 _p25,_r118,0;selp.b32 _r55,1,0,_p25;{ .reg .pred vote,part; setp.ne.u32 vote,_r55,0; setp.ne.u32 part,_r120,0;
 @part barrier.red.popc.u32 _r54,_r121,_r120,vote; @!part barrier.red.popc.u32 _r54,0,vote; }ld.shared.u32 _r56,[_r119];mov.b32 _r58,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r58,0; setp.ne.u32 part,_r120,0;@part barrier.red.popc.u32 _r57,_r121,_r120,vote; @!part barrier.red.popc.u32 _r57,0,vote; }setp.gt.u32 _p26,_r56,25;
-selp.b32 _r122,24,_r56,_p26;_L10: setp.eq.b32 _p27,_r122,26;@_p27 bra _L12;cvt.u64.u32 _d57,_r122;mov.b64 _d58,0;bra.uni _L12;_L9: shr.u64 _d13,_d2,59;setp.ne.b64 _p15,_d13,5;setp.ne.b64 _p16,_d13,0;
+selp.b32 _r122,24,_r56,_p26;_L10: setp.eq.b32 _p27,_r122,26;@_p27 bra _L12;cvt.u64.u32 _d57,_r122;mov.b64 _d58,0;bra.uni _L12;_L9: shr.u64 _d13,_d2,59;setp.ne.b64 _p15,_d13,6;setp.ne.b64 _p16,_d13,0;
 selp.b64 _d14,11,1,_p16;selp.b64 _d57,_d14,1,_p15;mov.b64 _d58,0;_L12: setp.ne.b64 _p28,_d58,0;@_p28 bra _L13;bra.uni _L14;_L13: mov.b64 _d9,%9;mov.b64 _d45,%8;selp.b32 _r1,1,_r9,_p1;
 setp.eq.b64 _p29,_d58,0;and.b64 _d26,_d57,4294967295;selp.b64 _d3,_d26,_d57,_p29;mov.u64 _d27,%%globaltimer;setp.ne.b32 _p30,_r118,0;mov.b64 _d59,0;mov.b32 _r124,0;mov.b32 _r123,_r124;@_p30 bra _L15;
 bra.uni _L16;_L15: setp.ne.b64 _p54,_d59,0;selp.b32 _r85,1,0,_p54;{ .reg .pred vote,part; setp.ne.u32 vote,_r85,0; setp.ne.u32 part,_r120,0;
@@ -1508,11 +1711,11 @@ PEAL_DEVICE peal_status_t peal_signal_read(peal_local_t signal, uint64_t offset,
     unsigned long long out_;
     unsigned wrote_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<63>;.reg .b16 _s<3>;.reg .b32 _r<123>;.reg .b64 _d<135>;mov.b64 _d17,%6;setp.eq.b64 _p1,_d17,0;
-mov.b32 _r121,1;@_p1 bra _L0;mov.b64 _d15,%4;mov.b64 _d14,%3;and.b64 _d18,_d15,-72057594037927936;setp.eq.b64 _p2,_d18,3242591731706757120;setp.ne.b64 _p3,_d14,0;and.pred _p4,_p2,_p3;@_p4 bra _L1;
+mov.b32 _r121,1;@_p1 bra _L0;mov.b64 _d15,%4;mov.b64 _d14,%3;and.b64 _d18,_d15,-72057594037927936;setp.eq.b64 _p2,_d18,3819052484010180608;setp.ne.b64 _p3,_d14,0;and.pred _p4,_p2,_p3;@_p4 bra _L1;
 bra.uni _L2;_L1: mov.b64 _d16,%5;ld.relaxed.gpu.global.v2.u64 {_d21,_d22},[_d14];add.s64 _d24,_d14,16;ld.relaxed.gpu.global.v2.u64 {_d125,_d23},[_d24];add.s64 _d126,_d21,_d16;and.b64 _d25,_d126,7;
-setp.eq.b64 _p7,_d25,0;shr.u64 _d26,_d23,40;cvt.u32.u64 _r13,_d26;cvt.u32.u64 _r14,_d15;setp.eq.b32 _p8,_r13,_r14;setp.ge.u64 _p9,_d22,_d16;sub.s64 _d27,_d22,_d16;setp.gt.u64 _p10,_d27,7;
+setp.eq.b64 _p7,_d25,0;shr.u64 _d26,_d23,41;cvt.u32.u64 _r13,_d26;cvt.u32.u64 _r14,_d15;setp.eq.b32 _p8,_r13,_r14;setp.ge.u64 _p9,_d22,_d16;sub.s64 _d27,_d22,_d16;setp.gt.u64 _p10,_d27,7;
 selp.b32 _r15,26,4,_p7;selp.b32 _r16,_r15,3,_p10;selp.b32 _r17,_r16,3,_p9;selp.b32 _r1,_r17,2,_p8;setp.eq.b32 _p11,_r1,26;@_p11 bra _L3;cvt.u64.u32 _d125,_r1;mov.b64 _d126,0;bra.uni _L3;_L2:
-shr.u64 _d19,_d15,59;setp.ne.b64 _p5,_d19,5;setp.ne.b64 _p6,_d19,0;selp.b64 _d20,11,1,_p6;selp.b64 _d125,_d20,1,_p5;mov.b64 _d126,0;_L3: setp.ne.b64 _p12,_d126,0;@_p12 bra _L4;bra.uni _L5;_L4:
+shr.u64 _d19,_d15,59;setp.ne.b64 _p5,_d19,6;setp.ne.b64 _p6,_d19,0;selp.b64 _d20,11,1,_p6;selp.b64 _d125,_d20,1,_p5;mov.b64 _d126,0;_L3: setp.ne.b64 _p12,_d126,0;@_p12 bra _L4;bra.uni _L5;_L4:
 ld.b64 _d1,[_d125+16];setp.eq.b64 _p13,_d1,0;mov.b64 _d127,0;@_p13 bra _L6;add.s64 _d30,_d1,48;ld.relaxed.gpu.global.u32 _r19,[_d30];mov.u64 _d28,%%globaltimer;shr.u64 _d29,_d28,18;
 cvt.u32.u64 _r20,_d29;setp.eq.b32 _p14,_r19,_r20;@_p14 bra _L6;atom.relaxed.gpu.global.cas.b32 _r18,[_d30],_r19,_r20;setp.ne.b32 _p15,_r18,_r19;@_p15 bra _L6;add.s64 _d31,_d1,52;
 ld.relaxed.gpu.global.u32 _r21,[_d31];ld.relaxed.gpu.global.u32 _r22,[_d1];ld.b64 _d33,[_d1+24];ld.relaxed.sys.global.u64 _d32,[_d33];add.s64 _d35,_d1,8;ld.relaxed.gpu.global.u64 _d34,[_d35];
@@ -1573,11 +1776,11 @@ mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
 
 PEAL_DEVICE peal_status_t peal_signal_reset(peal_local_t signal, uint64_t offset) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<16>;.reg .b32 _r<8>;.reg .b64 _d<20>;mov.b64 _d4,%1;mov.b64 _d1,%2;and.b64 _d5,_d1,-72057594037927936;setp.eq.b64 _p2,_d5,3242591731706757120;setp.ne.b64 _p3,_d4,0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<16>;.reg .b32 _r<8>;.reg .b64 _d<20>;mov.b64 _d4,%1;mov.b64 _d1,%2;and.b64 _d5,_d1,-72057594037927936;setp.eq.b64 _p2,_d5,3819052484010180608;setp.ne.b64 _p3,_d4,0;
 and.pred _p4,_p2,_p3;@_p4 bra _L0;bra.uni _L1;_L0: mov.b64 _d3,%3;ld.relaxed.gpu.global.v2.u64 {_d8,_d9},[_d4];add.s64 _d11,_d4,16;ld.relaxed.gpu.global.v2.u64 {_d18,_d10},[_d11];add.s64 _d19,_d8,_d3;
-and.b64 _d2,_d19,7;setp.eq.b64 _p7,_d2,0;cvt.u32.u64 _r2,_d1;shr.u64 _d12,_d10,39;cvt.u32.u64 _r3,_d12;shl.b32 _r4,_r2,1;setp.eq.b32 _p8,_r3,_r4;setp.ge.u64 _p9,_d9,_d3;sub.s64 _d13,_d9,_d3;
-setp.gt.u64 _p10,_d13,7;and.pred _p11,_p9,_p10;and.pred _p1,_p11,_p8;and.pred _p12,_p1,_p7;@_p12 bra _L2;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d10; }selp.b64 _d14,26,4,_p7;shr.u32 _r5,_r1,8;
-setp.eq.b32 _p13,_r5,_r2;selp.b64 _d15,3,1,_p8;selp.b64 _d16,_d15,2,_p13;selp.b64 _d18,_d14,_d16,_p1;mov.b64 _d19,0;bra.uni _L2;_L1: shr.u64 _d6,_d1,59;setp.ne.b64 _p5,_d6,5;setp.ne.b64 _p6,_d6,0;
+and.b64 _d2,_d19,7;setp.eq.b64 _p7,_d2,0;cvt.u32.u64 _r2,_d1;shr.u64 _d12,_d10,40;cvt.u32.u64 _r3,_d12;shl.b32 _r4,_r2,1;setp.eq.b32 _p8,_r3,_r4;setp.ge.u64 _p9,_d9,_d3;sub.s64 _d13,_d9,_d3;
+setp.gt.u64 _p10,_d13,7;and.pred _p11,_p9,_p10;and.pred _p1,_p11,_p8;and.pred _p12,_p1,_p7;@_p12 bra _L2;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d10; }selp.b64 _d14,26,4,_p7;shr.u32 _r5,_r1,9;
+setp.eq.b32 _p13,_r5,_r2;selp.b64 _d15,3,1,_p8;selp.b64 _d16,_d15,2,_p13;selp.b64 _d18,_d14,_d16,_p1;mov.b64 _d19,0;bra.uni _L2;_L1: shr.u64 _d6,_d1,59;setp.ne.b64 _p5,_d6,6;setp.ne.b64 _p6,_d6,0;
 selp.b64 _d7,11,1,_p6;selp.b64 _d18,_d7,1,_p5;mov.b64 _d19,0;_L2: setp.ne.b64 _p14,_d19,0;@_p14 bra _L3;bra.uni _L4;_L3: mov.b64 _d17,0;st.relaxed.sys.global.u64 [_d19],_d17;mov.b32 _r7,26;
 bra.uni _L5;_L4: cvt.u32.u64 _r7,_d18;_L5: setp.eq.b32 _p15,_r7,26;selp.b32 _r6,0,_r7,_p15;mov.b32 _v0,_r6;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
@@ -1590,14 +1793,14 @@ PEAL_DEVICE peal_status_t peal_peer_pointer(peal_remote_t remote, uint64_t offse
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<16>;.reg .b32 _r<6>;.reg .b64 _d<20>;mov.b64 _d4,%7;setp.eq.b64 _p1,_d4,0;mov.b32 _r5,1;@_p1 bra _L0;
-mov.b64 _d1,%4;mov.b64 _d9,%3;shr.u64 _d5,_d1,59;setp.ne.b64 _p2,_d5,5;setp.ne.b64 _p3,_d5,0;selp.b32 _r1,11,1,_p3;selp.b32 _r4,_r1,1,_p2;and.b64 _d6,_d1,-72057594037927936;
-setp.ne.b64 _p4,_d6,3314649325744685056;setp.eq.b64 _p5,_d9,0;mov.pred _p15,-1;or.pred _p6,_p4,_p5;mov.b64 _d19,0;@_p6 bra _L1;mov.b64 _d3,%6;mov.b64 _d2,%5;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<15>;.reg .b32 _r<6>;.reg .b64 _d<20>;mov.b64 _d4,%7;setp.eq.b64 _p1,_d4,0;mov.b32 _r5,1;@_p1 bra _L0;
+mov.b64 _d1,%4;mov.b64 _d9,%3;shr.u64 _d5,_d1,59;setp.ne.b64 _p2,_d5,6;setp.ne.b64 _p3,_d5,0;selp.b32 _r3,11,1,_p3;selp.b32 _r4,_r3,1,_p2;and.b64 _d6,_d1,-72057594037927936;
+setp.ne.b64 _p4,_d6,3891110078048108544;setp.eq.b64 _p5,_d9,0;mov.pred _p14,-1;or.pred _p6,_p4,_p5;mov.b64 _d19,0;@_p6 bra _L1;mov.b64 _d3,%6;mov.b64 _d2,%5;
 ld.relaxed.gpu.global.v2.u64 {_d7,_d8},[_d9];add.s64 _d12,_d9,16;ld.relaxed.gpu.global.v2.u64 {_d10,_d11},[_d12];add.s64 _d15,_d9,32;ld.relaxed.gpu.global.v2.u64 {_d13,_d14},[_d15];
-shr.u64 _d16,_d11,40;cvt.u32.u64 _r2,_d16;cvt.u32.u64 _r3,_d1;setp.eq.b32 _p7,_r2,_r3;setp.ge.u64 _p8,_d8,_d2;sub.s64 _d17,_d8,_d2;setp.le.u64 _p9,_d3,_d17;and.pred _p10,_p8,_p9;
-and.pred _p11,_p10,_p7;selp.b32 _r4,3,2,_p7;not.pred _p13,_p11;mov.b64 _d19,0;@_p13 bra _L1;setp.eq.b64 _p12,_d13,0;add.s64 _d18,_d13,_d2;selp.b64 _d19,0,_d18,_p12;setp.eq.b64 _p15,_d19,0;
-mov.b32 _r4,12;_L1: @_p15 bra _L2;mov.b64 _out,_d19;mov.b32 _wrote,1;mov.b32 _r4,26;_L2: setp.eq.b32 _p14,_r4,26;selp.b32 _r5,0,_r4,_p14;_L0: mov.b32 _v0,_r5;_end: mov.b32 %0,_v0;mov.b64 %1,_out;
-mov.b32 %2,_wrote;})ptx"
+shr.u64 _d16,_d11,41;cvt.u32.u64 _r1,_d16;cvt.u32.u64 _r2,_d1;setp.eq.b32 _p7,_r1,_r2;setp.ge.u64 _p8,_d8,_d2;sub.s64 _d17,_d8,_d2;setp.le.u64 _p9,_d3,_d17;and.pred _p10,_p8,_p9;
+and.pred _p11,_p10,_p7;@_p11 bra _L2;bra.uni _L3;_L2: setp.eq.b64 _p12,_d13,0;add.s64 _d18,_d13,_d2;selp.b64 _d19,0,_d18,_p12;setp.eq.b64 _p14,_d19,0;mov.b32 _r4,12;bra.uni _L1;_L3:
+selp.b32 _r4,3,2,_p7;mov.b64 _d19,0;_L1: @_p14 bra _L4;mov.b64 _out,_d19;mov.b32 _wrote,1;mov.b32 _r4,26;_L4: setp.eq.b32 _p13,_r4,26;selp.b32 _r5,0,_r4,_p13;_L0: mov.b32 _v0,_r5;_end: mov.b32 %0,_v0;
+mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(remote, 0)), "l"(peal_detail::word(remote, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)bytes), "l"((unsigned long long)(pointer != nullptr))
         : "memory");
@@ -1608,8 +1811,8 @@ mov.b32 %2,_wrote;})ptx"
 PEAL_DEVICE peal_remote_view_t peal_view(peal_remote_t remote) {
     peal_detail::words<5> result_;
     asm volatile(R"ptx({.reg .b64 _v0;.reg .b64 _v1;.reg .b64 _v2;.reg .b64 _v3;.reg .b64 _v4;.reg .pred _p<8>;.reg .b32 _r<6>;.reg .b64 _d<20>;mov.b64 _d1,%5;mov.b64 _d2,%6;and.b64 _d4,_d2,-72057594037927936;
-setp.ne.b64 _p1,_d4,3314649325744685056;setp.eq.b64 _p2,_d1,0;mov.b64 _d17,0;or.pred _p3,_p1,_p2;mov.b64 _d18,_d17;mov.b64 _d19,_d17;@_p3 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d5,_d6},[_d1];
-add.s64 _d9,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d7,_d8},[_d9];add.s64 _d11,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d3,_d10},[_d11];cvt.u32.u64 _r2,_d2;shr.u64 _d12,_d8,39;cvt.u32.u64 _r3,_d12;
+setp.ne.b64 _p1,_d4,3891110078048108544;setp.eq.b64 _p2,_d1,0;mov.b64 _d17,0;or.pred _p3,_p1,_p2;mov.b64 _d18,_d17;mov.b64 _d19,_d17;@_p3 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d5,_d6},[_d1];
+add.s64 _d9,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d7,_d8},[_d9];add.s64 _d11,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d3,_d10},[_d11];cvt.u32.u64 _r2,_d2;shr.u64 _d12,_d8,40;cvt.u32.u64 _r3,_d12;
 shl.b32 _r4,_r2,1;setp.ne.b32 _p4,_r3,_r4;setp.eq.b64 _p5,_d3,0;or.pred _p6,_p5,_p4;mov.b64 _d18,_d17;mov.b64 _d19,_d17;@_p6 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d8; }and.b32 _r5,_r1,34;
 setp.eq.b32 _p7,_r5,2;selp.b64 _d13,1,0,_p7;shr.u64 _d14,_d8,33;and.b64 _d15,_d14,2;or.b64 _d16,_d15,_d7;or.b64 _d17,_d16,_d13;add.s64 _d18,_d6,1;mov.b64 _d19,_d3;_L0: mov.b64 _v4,_d2;mov.b64 _v3,_d1;
 mov.b64 _v2,_d17;mov.b64 _v1,_d18;mov.b64 _v0,_d19;_end: mov.b64 %0,_v0;mov.b64 %1,_v1;mov.b64 %2,_v2;mov.b64 %3,_v3;mov.b64 %4,_v4;})ptx"
@@ -1622,8 +1825,8 @@ mov.b64 _v2,_d17;mov.b64 _v1,_d18;mov.b64 _v0,_d19;_end: mov.b64 %0,_v0;mov.b64 
 PEAL_DEVICE peal_local_view_t peal_view(peal_local_t local) {
     peal_detail::words<4> result_;
     asm volatile(R"ptx({.reg .b64 _v0;.reg .b64 _v1;.reg .b64 _v2;.reg .b64 _v3;.reg .pred _p<5>;.reg .b32 _r<3>;.reg .b64 _d<13>;mov.b64 _d5,%4;mov.b64 _d1,%5;and.b64 _d2,_d1,-72057594037927936;
-setp.ne.b64 _p1,_d2,3242591731706757120;setp.eq.b64 _p2,_d5,0;mov.b64 _d11,0;or.pred _p3,_p1,_p2;mov.b64 _d12,_d11;@_p3 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d3,_d4},[_d5];add.s64 _d8,_d5,16;
-ld.relaxed.gpu.global.v2.u64 {_d6,_d7},[_d8];shr.u64 _d9,_d7,40;cvt.u32.u64 _r1,_d9;cvt.u32.u64 _r2,_d1;setp.eq.b32 _p4,_r1,_r2;add.s64 _d10,_d4,1;selp.b64 _d11,_d10,0,_p4;selp.b64 _d12,_d3,0,_p4;_L0:
+setp.ne.b64 _p1,_d2,3819052484010180608;setp.eq.b64 _p2,_d5,0;mov.b64 _d11,0;or.pred _p3,_p1,_p2;mov.b64 _d12,_d11;@_p3 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d3,_d4},[_d5];add.s64 _d8,_d5,16;
+ld.relaxed.gpu.global.v2.u64 {_d6,_d7},[_d8];shr.u64 _d9,_d7,41;cvt.u32.u64 _r1,_d9;cvt.u32.u64 _r2,_d1;setp.eq.b32 _p4,_r1,_r2;add.s64 _d10,_d4,1;selp.b64 _d11,_d10,0,_p4;selp.b64 _d12,_d3,0,_p4;_L0:
 mov.b64 _v3,_d1;mov.b64 _v2,_d5;mov.b64 _v1,_d11;mov.b64 _v0,_d12;_end: mov.b64 %0,_v0;mov.b64 %1,_v1;mov.b64 %2,_v2;mov.b64 %3,_v3;})ptx"
         : "=l"(result_.word[0]), "=l"(result_.word[1]), "=l"(result_.word[2]), "=l"(result_.word[3])
         : "l"(peal_detail::word(local, 0)), "l"(peal_detail::word(local, 1))
@@ -1639,9 +1842,9 @@ PEAL_DEVICE peal_status_t peal_wait_packet(peal_local_view_t packets, uint64_t o
 mov.b64 _d8,%3;add.s64 _d14,_d8,_d5;max.u64 _d9,_d7,16;add.s64 _d10,_d9,-16;setp.ge.u64 _p1,_d5,_d10;and.b64 _d11,_d14,15;setp.ne.b64 _p2,_d11,0;or.pred _p3,_p1,_p2;@_p3 bra _L0;
 setp.lt.u64 _p4,_d6,32768;selp.b32 _r41,1,128,_p4;_L1: .pragma "nounroll";ld.relaxed.sys.global.v2.u64 {_d12,_d13},[_d14];{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d12; }
 { .reg .b32 tmp; mov.b64 {tmp,_r5},_d13; }setp.eq.b32 _p5,_r3,_r4;setp.eq.b32 _p6,_r3,_r5;and.pred _p7,_p5,_p6;@_p7 bra _L2;add.s32 _r41,_r41,-1;mov.b32 _r41,_r41;setp.ne.b32 _p8,_r41,0;@_p8 bra _L1;
-_L0: mov.b64 _d19,%5;mov.b64 _d1,%6;shr.u64 _d15,_d1,59;setp.ne.b64 _p10,_d15,5;setp.ne.b64 _p11,_d15,0;selp.b32 _r6,11,1,_p11;selp.b32 _r42,_r6,1,_p10;and.b64 _d16,_d1,-72057594037927936;
-setp.ne.b64 _p12,_d16,3242591731706757120;setp.eq.b64 _p13,_d19,0;mov.pred _p9,-1;or.pred _p14,_p12,_p13;mov.b64 _d64,0;mov.pred _p45,_p9;@_p14 bra _L3;ld.relaxed.gpu.global.v2.u64 {_d17,_d18},[_d19];
-add.s64 _d21,_d19,16;ld.relaxed.gpu.global.v2.u64 {_d2,_d20},[_d21];add.s64 _d45,_d17,_d5;shr.u64 _d22,_d20,40;cvt.u32.u64 _r7,_d22;cvt.u32.u64 _r8,_d1;setp.eq.b32 _p15,_r7,_r8;
+_L0: mov.b64 _d19,%5;mov.b64 _d1,%6;shr.u64 _d15,_d1,59;setp.ne.b64 _p10,_d15,6;setp.ne.b64 _p11,_d15,0;selp.b32 _r6,11,1,_p11;selp.b32 _r42,_r6,1,_p10;and.b64 _d16,_d1,-72057594037927936;
+setp.ne.b64 _p12,_d16,3819052484010180608;setp.eq.b64 _p13,_d19,0;mov.pred _p9,-1;or.pred _p14,_p12,_p13;mov.b64 _d64,0;mov.pred _p45,_p9;@_p14 bra _L3;ld.relaxed.gpu.global.v2.u64 {_d17,_d18},[_d19];
+add.s64 _d21,_d19,16;ld.relaxed.gpu.global.v2.u64 {_d2,_d20},[_d21];add.s64 _d45,_d17,_d5;shr.u64 _d22,_d20,41;cvt.u32.u64 _r7,_d22;cvt.u32.u64 _r8,_d1;setp.eq.b32 _p15,_r7,_r8;
 setp.ge.u64 _p16,_d18,_d5;sub.s64 _d23,_d18,_d5;setp.gt.u64 _p17,_d23,15;and.b64 _d24,_d45,15;setp.eq.b64 _p18,_d24,0;selp.b32 _r9,26,4,_p18;selp.b32 _r10,_r9,3,_p17;selp.b32 _r11,_r10,3,_p16;
 selp.b32 _r42,_r11,2,_p15;setp.ne.b32 _p19,_r42,26;mov.b64 _d64,0;mov.pred _p45,_p9;@_p19 bra _L3;mov.u64 _d25,%%globaltimer;ld.relaxed.sys.global.v2.u64 {_d26,_d27},[_d45];
 { .reg .b32 tmp; mov.b64 {tmp,_r12},_d26; }{ .reg .b32 tmp; mov.b64 {tmp,_r13},_d27; }shl.b64 _d28,_d27,32;and.b64 _d29,_d26,4294967295;or.b64 _d64,_d28,_d29;setp.eq.b32 _p20,_r3,_r12;
@@ -1708,11 +1911,11 @@ PEAL_DEVICE void *peal_window_pointer(peal_window_t window) {
 
 PEAL_DEVICE peal_remote_t peal_window_at(peal_window_t window, uint32_t rank) {
     peal_detail::words<2> result_;
-    asm volatile(R"ptx({.reg .b64 _v0;.reg .b64 _v1;.reg .pred _p<10>;.reg .b32 _r<6>;.reg .b64 _d<23>;mov.b64 _d13,%2;mov.b64 _d1,%3;and.b64 _d3,_d1,-72057594037927936;setp.ne.b64 _p2,_d3,3170534137668829184;
+    asm volatile(R"ptx({.reg .b64 _v0;.reg .b64 _v1;.reg .pred _p<10>;.reg .b32 _r<6>;.reg .b64 _d<23>;mov.b64 _d13,%2;mov.b64 _d1,%3;and.b64 _d3,_d1,-72057594037927936;setp.ne.b64 _p2,_d3,3746994889972252672;
 setp.eq.b64 _p3,_d13,0;or.pred _p1,_p2,_p3;mov.pred _p9,0;add.s64 _d18,_d13,16;cvt.u32.u64 _r5,_d1;mov.b64 _d19,0;mov.b64 _d20,0;@_p1 bra _L0;mov.b32 _r1,%8;
-ld.relaxed.gpu.global.v2.u64 {_d4,_d5},[_d13];ld.relaxed.gpu.global.v2.u64 {_d6,_d7},[_d18];shr.u64 _d8,_d7,40;cvt.u32.u64 _r2,_d8;setp.ne.b32 _p4,_r2,_r5;shr.u64 _d9,_d5,5;cvt.u32.u64 _r3,_d9;
+ld.relaxed.gpu.global.v2.u64 {_d4,_d5},[_d13];ld.relaxed.gpu.global.v2.u64 {_d6,_d7},[_d18];shr.u64 _d8,_d7,41;cvt.u32.u64 _r2,_d8;setp.ne.b32 _p4,_r2,_r5;shr.u64 _d9,_d5,5;cvt.u32.u64 _r3,_d9;
 setp.ge.u32 _p5,_r1,_r3;or.pred _p6,_p4,_p5;mov.b64 _d19,0;mov.b64 _d20,0;@_p6 bra _L0;mul.wide.u32 _d10,_r1,32;add.s64 _d2,_d4,_d10;ld.v2.b64 {_d20,_d19},[_d2+16];mov.pred _p9,-1;_L0:
-or.pred _p7,_p1,_p9;selp.b64 _d21,_d20,0,_p9;selp.b64 _d22,_d19,0,_p9;@_p7 bra _L1;ld.relaxed.gpu.global.v2.u64 {_d11,_d12},[_d13];ld.relaxed.gpu.global.v2.u64 {_d14,_d15},[_d18];shr.u64 _d16,_d15,40;
+or.pred _p7,_p1,_p9;selp.b64 _d21,_d20,0,_p9;selp.b64 _d22,_d19,0,_p9;@_p7 bra _L1;ld.relaxed.gpu.global.v2.u64 {_d11,_d12},[_d13];ld.relaxed.gpu.global.v2.u64 {_d14,_d15},[_d18];shr.u64 _d16,_d15,41;
 cvt.u32.u64 _r4,_d16;setp.eq.b32 _p8,_r4,_r5;or.b64 _d17,_d1,144115188075855872;selp.b64 _d22,0,_d17,_p8;selp.b64 _d21,0,_d13,_p8;_L1: mov.b64 _v1,_d22;mov.b64 _v0,_d21;_end: mov.b64 %0,_v0;
 mov.b64 %1,_v1;})ptx"
         : "=l"(result_.word[0]), "=l"(result_.word[1])
@@ -1723,11 +1926,11 @@ mov.b64 %1,_v1;})ptx"
 
 PEAL_DEVICE peal_peer_t peal_window_peer(peal_window_t window, uint32_t rank) {
     peal_detail::words<2> result_;
-    asm volatile(R"ptx({.reg .b64 _v0;.reg .b64 _v1;.reg .pred _p<10>;.reg .b32 _r<6>;.reg .b64 _d<23>;mov.b64 _d13,%2;mov.b64 _d1,%3;and.b64 _d3,_d1,-72057594037927936;setp.ne.b64 _p2,_d3,3170534137668829184;
+    asm volatile(R"ptx({.reg .b64 _v0;.reg .b64 _v1;.reg .pred _p<10>;.reg .b32 _r<6>;.reg .b64 _d<23>;mov.b64 _d13,%2;mov.b64 _d1,%3;and.b64 _d3,_d1,-72057594037927936;setp.ne.b64 _p2,_d3,3746994889972252672;
 setp.eq.b64 _p3,_d13,0;or.pred _p1,_p2,_p3;mov.pred _p9,0;add.s64 _d18,_d13,16;cvt.u32.u64 _r5,_d1;mov.b64 _d19,0;mov.b64 _d20,0;@_p1 bra _L0;mov.b32 _r1,%8;
-ld.relaxed.gpu.global.v2.u64 {_d4,_d5},[_d13];ld.relaxed.gpu.global.v2.u64 {_d6,_d7},[_d18];shr.u64 _d8,_d7,40;cvt.u32.u64 _r2,_d8;setp.ne.b32 _p4,_r2,_r5;shr.u64 _d9,_d5,5;cvt.u32.u64 _r3,_d9;
+ld.relaxed.gpu.global.v2.u64 {_d4,_d5},[_d13];ld.relaxed.gpu.global.v2.u64 {_d6,_d7},[_d18];shr.u64 _d8,_d7,41;cvt.u32.u64 _r2,_d8;setp.ne.b32 _p4,_r2,_r5;shr.u64 _d9,_d5,5;cvt.u32.u64 _r3,_d9;
 setp.ge.u32 _p5,_r1,_r3;or.pred _p6,_p4,_p5;mov.b64 _d19,0;mov.b64 _d20,0;@_p6 bra _L0;mul.wide.u32 _d10,_r1,32;add.s64 _d2,_d4,_d10;ld.v2.b64 {_d20,_d19},[_d2];mov.pred _p9,-1;_L0:
-or.pred _p7,_p1,_p9;selp.b64 _d21,_d20,0,_p9;selp.b64 _d22,_d19,0,_p9;@_p7 bra _L1;ld.relaxed.gpu.global.v2.u64 {_d11,_d12},[_d13];ld.relaxed.gpu.global.v2.u64 {_d14,_d15},[_d18];shr.u64 _d16,_d15,40;
+or.pred _p7,_p1,_p9;selp.b64 _d21,_d20,0,_p9;selp.b64 _d22,_d19,0,_p9;@_p7 bra _L1;ld.relaxed.gpu.global.v2.u64 {_d11,_d12},[_d13];ld.relaxed.gpu.global.v2.u64 {_d14,_d15},[_d18];shr.u64 _d16,_d15,41;
 cvt.u32.u64 _r4,_d16;setp.eq.b32 _p8,_r4,_r5;or.b64 _d17,_d1,216172782113783808;selp.b64 _d22,0,_d17,_p8;selp.b64 _d21,0,_d13,_p8;_L1: mov.b64 _v1,_d22;mov.b64 _v0,_d21;_end: mov.b64 %0,_v0;
 mov.b64 %1,_v1;})ptx"
         : "=l"(result_.word[0]), "=l"(result_.word[1])
@@ -1762,21 +1965,19 @@ PEAL_DEVICE peal_status_t peal_wait_signal_warp(peal_local_view_t signal, uint64
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<28>;.reg .b32 _r<37>;.reg .b64 _d<18>;mov.b32 _r2,%8;setp.gt.u32 _p3,_r2,5;mov.b32 _r36,1;@_p3 bra _L0;
-mov.b64 _d3,%4;mov.b64 _d2,%3;mov.b64 _d7,%11;mov.b64 _d6,%10;mov.b64 _d5,%9;mov.b64 _d4,%7;mov.b32 _r3,1;mov.b32 _r4,-1;{ .reg .pred vote; setp.ne.u32 vote,_r3,0; vote.sync.ballot.b32 _r1,vote,_r4; }
-bar.warp.sync _r1;mov.u32 _r5,%%lanemask_lt;and.b32 _r7,_r5,_r1;setp.eq.b32 _p4,_r7,0;add.s64 _d8,_d2,_d4;max.u64 _d9,_d3,8;add.s64 _d10,_d9,-8;setp.lt.u64 _p5,_d4,_d10;and.b64 _d11,_d8,7;
-setp.eq.b64 _p6,_d11,0;and.pred _p7,_p4,_p6;and.pred _p1,_p7,_p5;mov.u32 _r6,%%lanemask_lt; shr.u32 _r6,_r6,31;cvt.u64.u32 _d12,_r6;or.b64 _d1,_d8,_d12;setp.lt.u64 _p8,_d6,32768;
-selp.b32 _r8,1,128,_p8;selp.b32 _r31,_r8,1,_p1;_L1: .pragma "nounroll";selp.b32 _r9,1,0,_p1;mov.b64 _d13,0;
-{ .reg .pred wanted; setp.ne.u32 wanted,_r9,0; @wanted ld.acquire.sys.global.u64 _d13,[_d1]; }add.s32 _r31,_r31,-1;mov.b32 _r31,_r31;mul.lo.s32 _r10,_r2,3;mov.b32 _r11,105770;shr.u32 _r12,_r11,_r10;
-and.b32 _r13,_r12,1;setp.ne.b32 _p9,_r13,0;setp.lt.u64 _p10,_d13,_d5;and.pred _p11,_p9,_p10;shr.u32 _r14,_r12,1;and.b32 _r15,_r14,1;setp.ne.b32 _p12,_r15,0;setp.eq.b64 _p13,_d13,_d5;
-and.pred _p14,_p12,_p13;or.pred _p15,_p11,_p14;shr.u32 _r16,_r12,2;and.b32 _r17,_r16,1;setp.ne.b32 _p16,_r17,0;setp.gt.u64 _p17,_d13,_d5;and.pred _p18,_p16,_p17;or.pred _p2,_p18,_p15;
-not.pred _p19,_p2;setp.ne.b32 _p20,_r31,0;and.pred _p21,_p20,_p19;@_p21 bra _L1;and.pred _p22,_p1,_p2;bar.warp.sync _r1;@_p22 bra _L2;bra.uni _L3;_L2: mov.b32 _r25,1;
-{ .reg .pred vote; setp.ne.u32 vote,_r25,0; vote.sync.ballot.b32 _r24,vote,_r1; }setp.eq.b32 _p25,_r24,0;@_p25 bra _L4;cvt.u32.u64 _r29,_d13;{ .reg .b32 tmp; mov.b64 {tmp,_r30},_d13; }
-setp.eq.b32 _p26,_r1,0;mov.b32 _r33,32;@_p26 bra _L5;add.s32 _r26,_r1,-1;not.b32 _r27,_r1;and.b32 _r28,_r27,_r26;popc.b32 _r33,_r28;_L5: shfl.sync.idx.b32 _r35,_r29,_r33,31,_r1;
-shfl.sync.idx.b32 _r34,_r30,_r33,31,_r1;bra.uni _L6;_L3: mov.b32 _r19,0;{ .reg .pred vote; setp.ne.u32 vote,_r19,0; vote.sync.ballot.b32 _r18,vote,_r1; }setp.eq.b32 _p23,_r18,0;@_p23 bra _L4;
-setp.eq.b32 _p24,_r1,0;mov.b32 _r32,32;@_p24 bra _L7;add.s32 _r20,_r1,-1;not.b32 _r21,_r1;and.b32 _r22,_r21,_r20;popc.b32 _r32,_r22;_L7: mov.b32 _r23,0;shfl.sync.idx.b32 _r35,_r23,_r32,31,_r1;
-shfl.sync.idx.b32 _r34,_r23,_r32,31,_r1;_L6: setp.eq.b64 _p27,_d7,0;mov.b32 _r36,0;@_p27 bra _L0;cvt.u64.u32 _d14,_r34;shl.b64 _d15,_d14,32;cvt.u64.u32 _d16,_r35;or.b64 _d17,_d15,_d16;
-mov.b64 _out,_d17;mov.b32 _wrote,1;bra.uni _L0;_L4: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r36,0;_L0: mov.b32 _v0,_r36;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<26>;.reg .b32 _r<31>;.reg .b64 _d<18>;mov.b32 _r4,%8;setp.gt.u32 _p3,_r4,5;mov.b32 _r30,1;@_p3 bra _L0;
+mov.b32 _r5,1;mov.b32 _r6,-1;{ .reg .pred vote; setp.ne.u32 vote,_r5,0; vote.sync.ballot.b32 _r1,vote,_r6; }bar.warp.sync _r1;mov.u32 _r7,%%lanemask_lt;and.b32 _r8,_r7,_r1;setp.ne.b32 _p4,_r8,0;
+mov.b64 _d17,0;mov.b32 _r28,0;@_p4 bra _L1;mov.b64 _d5,%10;mov.b64 _d4,%9;mov.b64 _d7,%7;mov.b64 _d1,%3;mov.b64 _d2,%4;mov.b64 _d7,_d7;add.s64 _d8,_d7,_d1;max.u64 _d9,_d2,8;add.s64 _d10,_d9,-8;
+setp.lt.u64 _p5,_d7,_d10;and.b64 _d11,_d8,7;setp.eq.b64 _p6,_d11,0;and.pred _p1,_p5,_p6;mov.u32 _r9,%%lanemask_lt; shr.u32 _r9,_r9,31;cvt.u64.u32 _d12,_r9;or.b64 _d3,_d8,_d12;
+setp.lt.u64 _p7,_d5,32768;selp.b32 _r10,1,128,_p7;selp.b32 _r27,_r10,1,_p1;_L2: .pragma "nounroll";selp.b32 _r11,1,0,_p1;mov.b64 _d17,0;
+{ .reg .pred wanted; setp.ne.u32 wanted,_r11,0; @wanted ld.acquire.sys.global.u64 _d17,[_d3]; }add.s32 _r27,_r27,-1;mov.b32 _r27,_r27;mul.lo.s32 _r12,_r4,3;mov.b32 _r13,105770;shr.u32 _r14,_r13,_r12;
+and.b32 _r15,_r14,1;setp.ne.b32 _p8,_r15,0;setp.lt.u64 _p9,_d17,_d4;and.pred _p10,_p8,_p9;shr.u32 _r16,_r14,1;and.b32 _r17,_r16,1;setp.ne.b32 _p11,_r17,0;setp.eq.b64 _p12,_d17,_d4;
+and.pred _p13,_p11,_p12;or.pred _p14,_p10,_p13;shr.u32 _r18,_r14,2;and.b32 _r19,_r18,1;setp.ne.b32 _p15,_r19,0;setp.gt.u64 _p16,_d17,_d4;and.pred _p17,_p15,_p16;or.pred _p2,_p17,_p14;
+not.pred _p18,_p2;setp.ne.b32 _p19,_r27,0;and.pred _p20,_p19,_p18;@_p20 bra _L2;and.pred _p21,_p1,_p2;selp.b32 _r28,1,0,_p21;_L1: mov.b32 _r28,_r28;setp.ne.b32 _p22,_r28,0;bar.warp.sync _r1;
+selp.b32 _r21,1,0,_p22;{ .reg .pred vote; setp.ne.u32 vote,_r21,0; vote.sync.ballot.b32 _r20,vote,_r1; }setp.eq.b32 _p23,_r20,0;@_p23 bra _L3;mov.b64 _d6,%11;cvt.u32.u64 _r2,_d17;
+{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d17; }setp.eq.b32 _p24,_r1,0;mov.b32 _r29,32;@_p24 bra _L4;add.s32 _r22,_r1,-1;not.b32 _r23,_r1;and.b32 _r24,_r23,_r22;popc.b32 _r29,_r24;_L4:
+shfl.sync.idx.b32 _r25,_r2,_r29,31,_r1;shfl.sync.idx.b32 _r26,_r3,_r29,31,_r1;setp.eq.b64 _p25,_d6,0;mov.b32 _r30,0;@_p25 bra _L0;cvt.u64.u32 _d13,_r26;shl.b64 _d14,_d13,32;cvt.u64.u32 _d15,_r25;
+or.b64 _d16,_d14,_d15;mov.b64 _out,_d16;mov.b32 _wrote,1;bra.uni _L0;_L3: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r30,0;_L0: mov.b32 _v0,_r30;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr))
         : "memory");
@@ -1791,25 +1992,22 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_wait_signal_block_view(
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<27>;.reg .b32 _r<46>;.reg .b64 _d<15>;mov.b32 _r1,%8;setp.gt.u32 _p3,_r1,5;mov.b32 _r45,1;@_p3 bra _L0;
-mov.u32 _r2,%13;setp.ne.b32 _p4,_r2,0;mov.u32 _r3,%%ntid.x;mov.u32 _r4,%%ntid.y;mov.u32 _r5,%%tid.z;mov.u32 _r6,%%tid.y;mad.lo.s32 _r8,_r5,_r4,_r6;mov.u32 _r7,%%tid.x;mad.lo.s32 _r43,_r8,_r3,_r7;
-@_p4 bra _L1;bra.uni _L2;_L1: mul.lo.s32 _r11,_r4,_r3;mov.u32 _r9,%%ntid.z;mul.lo.s32 _r12,_r11,_r9;and.b32 _r13,_r43,-128;sub.s32 _r14,_r12,_r13;min.u32 _r15,_r14,128;and.b32 _r16,_r15,31;
-setp.eq.b32 _p5,_r16,0;and.b32 _r17,_r15,224;add.s32 _r18,_r17,32;selp.b32 _r41,_r15,_r18,_p5;shr.u32 _r19,_r43,7;sub.s32 _r42,15,_r19;and.b32 _r43,_r43,127;mov.u32 _r10,%12;shl.b32 _r20,_r19,3;
-add.s32 _r40,_r20,_r10;bra.uni _L3;_L2: mov.b32 _r41,0;mov.u32 _r40,%12;mov.b32 _r42,_r41;_L3: mov.b32 _r34,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r34,0; setp.ne.u32 part,_r41,0;
-@part barrier.red.popc.u32 _r21,_r42,_r41,vote; @!part barrier.red.popc.u32 _r21,0,vote; }setp.ne.b32 _p6,_r43,0;@_p6 bra _L4;mov.b64 _d5,%10;mov.b64 _d4,%9;mov.b64 _d7,%7;mov.b64 _d1,%3;
-mov.b64 _d2,%4;mov.b64 _d7,_d7;add.s64 _d8,_d7,_d1;max.u64 _d9,_d2,8;add.s64 _d10,_d9,-8;setp.lt.u64 _p7,_d7,_d10;and.b64 _d11,_d8,7;setp.eq.b64 _p8,_d11,0;and.pred _p1,_p7,_p8;
-mov.u32 _r22,%%lanemask_lt; shr.u32 _r22,_r22,31;cvt.u64.u32 _d12,_r22;or.b64 _d3,_d8,_d12;setp.lt.u64 _p9,_d5,32768;selp.b32 _r23,1,128,_p9;selp.b32 _r44,_r23,1,_p1;_L5: .pragma "nounroll";
-selp.b32 _r24,1,0,_p1;mov.b64 _d13,0;{ .reg .pred wanted; setp.ne.u32 wanted,_r24,0; @wanted ld.acquire.sys.global.u64 _d13,[_d3]; }add.s32 _r44,_r44,-1;mov.b32 _r44,_r44;mul.lo.s32 _r25,_r1,3;
-mov.b32 _r26,105770;shr.u32 _r27,_r26,_r25;and.b32 _r28,_r27,1;setp.ne.b32 _p10,_r28,0;setp.lt.u64 _p11,_d13,_d4;and.pred _p12,_p10,_p11;shr.u32 _r29,_r27,1;and.b32 _r30,_r29,1;
-setp.ne.b32 _p13,_r30,0;setp.eq.b64 _p14,_d13,_d4;and.pred _p15,_p13,_p14;or.pred _p16,_p12,_p15;shr.u32 _r31,_r27,2;and.b32 _r32,_r31,1;setp.ne.b32 _p17,_r32,0;setp.gt.u64 _p18,_d13,_d4;
-and.pred _p19,_p17,_p18;or.pred _p2,_p19,_p16;not.pred _p20,_p2;setp.ne.b32 _p21,_r44,0;and.pred _p22,_p21,_p20;@_p22 bra _L5;and.pred _p23,_p1,_p2;@_p23 bra _L6;bra.uni _L4;_L6:
-st.shared.u64 [_r40],_d13;mov.b32 _r37,1;{ .reg .pred vote,part; setp.ne.u32 vote,_r37,0; setp.ne.u32 part,_r41,0;
-@part barrier.red.popc.u32 _r36,_r42,_r41,vote; @!part barrier.red.popc.u32 _r36,0,vote; }setp.ne.b32 _p26,_r36,0;ld.shared.u64 _d14,[_r40];mov.b32 _r39,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r39,0; setp.ne.u32 part,_r41,0;@part barrier.red.popc.u32 _r38,_r42,_r41,vote; @!part barrier.red.popc.u32 _r38,0,vote; }bra.uni _L7;_L4:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r34,0; setp.ne.u32 part,_r41,0;@part barrier.red.popc.u32 _r33,_r42,_r41,vote; @!part barrier.red.popc.u32 _r33,0,vote; }setp.ne.b32 _p26,_r33,0;
-ld.shared.u64 _d14,[_r40];{ .reg .pred vote,part; setp.ne.u32 vote,_r34,0; setp.ne.u32 part,_r41,0;@part barrier.red.popc.u32 _r35,_r42,_r41,vote; @!part barrier.red.popc.u32 _r35,0,vote; }_L7:
-not.pred _p24,_p26;@_p24 bra _L8;mov.b64 _d6,%11;setp.eq.b64 _p25,_d6,0;mov.b32 _r45,0;@_p25 bra _L0;mov.b64 _out,_d14;mov.b32 _wrote,1;bra.uni _L0;_L8: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r45,0;
-_L0: mov.b32 _v0,_r45;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<28>;.reg .b32 _r<43>;.reg .b64 _d<15>;mov.b32 _r1,%8;setp.gt.u32 _p3,_r1,5;mov.b32 _r42,1;@_p3 bra _L0;
+mov.u32 _r2,%13;setp.ne.b32 _p4,_r2,0;mov.u32 _r3,%%ntid.x;mov.u32 _r4,%%ntid.y;mov.u32 _r5,%%tid.z;mov.u32 _r6,%%tid.y;mad.lo.s32 _r8,_r5,_r4,_r6;mov.u32 _r7,%%tid.x;mad.lo.s32 _r39,_r8,_r3,_r7;
+@_p4 bra _L1;bra.uni _L2;_L1: mul.lo.s32 _r11,_r4,_r3;mov.u32 _r9,%%ntid.z;mul.lo.s32 _r12,_r11,_r9;and.b32 _r13,_r39,-128;sub.s32 _r14,_r12,_r13;min.u32 _r15,_r14,128;and.b32 _r16,_r15,31;
+setp.eq.b32 _p5,_r16,0;and.b32 _r17,_r15,224;add.s32 _r18,_r17,32;selp.b32 _r37,_r15,_r18,_p5;shr.u32 _r19,_r39,7;sub.s32 _r38,15,_r19;and.b32 _r39,_r39,127;mov.u32 _r10,%12;shl.b32 _r20,_r19,3;
+add.s32 _r36,_r20,_r10;bra.uni _L3;_L2: mov.b32 _r37,0;mov.u32 _r36,%12;mov.b32 _r38,_r37;_L3: mov.b32 _r41,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r41,0; setp.ne.u32 part,_r37,0;
+@part barrier.red.popc.u32 _r21,_r38,_r37,vote; @!part barrier.red.popc.u32 _r21,0,vote; }setp.ne.b32 _p6,_r39,0;mov.b64 _d14,0;@_p6 bra _L4;mov.b64 _d5,%10;mov.b64 _d4,%9;mov.b64 _d7,%7;
+mov.b64 _d1,%3;mov.b64 _d2,%4;mov.b64 _d7,_d7;add.s64 _d8,_d7,_d1;max.u64 _d9,_d2,8;add.s64 _d10,_d9,-8;setp.lt.u64 _p7,_d7,_d10;and.b64 _d11,_d8,7;setp.eq.b64 _p8,_d11,0;and.pred _p1,_p7,_p8;
+mov.u32 _r22,%%lanemask_lt; shr.u32 _r22,_r22,31;cvt.u64.u32 _d12,_r22;or.b64 _d3,_d8,_d12;setp.lt.u64 _p9,_d5,32768;selp.b32 _r23,1,128,_p9;selp.b32 _r40,_r23,1,_p1;_L5: .pragma "nounroll";
+selp.b32 _r24,1,0,_p1;mov.b64 _d14,0;{ .reg .pred wanted; setp.ne.u32 wanted,_r24,0; @wanted ld.acquire.sys.global.u64 _d14,[_d3]; }add.s32 _r40,_r40,-1;mov.b32 _r40,_r40;mul.lo.s32 _r25,_r1,3;
+mov.b32 _r26,105770;shr.u32 _r27,_r26,_r25;and.b32 _r28,_r27,1;setp.ne.b32 _p10,_r28,0;setp.lt.u64 _p11,_d14,_d4;and.pred _p12,_p10,_p11;shr.u32 _r29,_r27,1;and.b32 _r30,_r29,1;
+setp.ne.b32 _p13,_r30,0;setp.eq.b64 _p14,_d14,_d4;and.pred _p15,_p13,_p14;or.pred _p16,_p12,_p15;shr.u32 _r31,_r27,2;and.b32 _r32,_r31,1;setp.ne.b32 _p17,_r32,0;setp.gt.u64 _p18,_d14,_d4;
+and.pred _p19,_p17,_p18;or.pred _p2,_p19,_p16;not.pred _p20,_p2;setp.ne.b32 _p21,_r40,0;and.pred _p22,_p21,_p20;@_p22 bra _L5;and.pred _p23,_p1,_p2;selp.b32 _r41,1,0,_p23;_L4: mov.b32 _r41,_r41;
+setp.eq.b32 _p24,_r41,0;@_p24 bra _L6;st.shared.u64 [_r36],_d14;_L6: setp.ne.b32 _p25,_r41,0;selp.b32 _r34,1,0,_p25;{ .reg .pred vote,part; setp.ne.u32 vote,_r34,0; setp.ne.u32 part,_r37,0;
+@part barrier.red.popc.u32 _r33,_r38,_r37,vote; @!part barrier.red.popc.u32 _r33,0,vote; }setp.eq.b32 _p26,_r33,0;ld.shared.u64 _d13,[_r36];mov.b32 _r42,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r42,0; setp.ne.u32 part,_r37,0;@part barrier.red.popc.u32 _r35,_r38,_r37,vote; @!part barrier.red.popc.u32 _r35,0,vote; }@_p26 bra _L7;mov.b64 _d6,%11;
+setp.eq.b64 _p27,_d6,0;@_p27 bra _L0;mov.b64 _out,_d13;mov.b32 _wrote,1;bra.uni _L0;_L7: mov.b32 _v0,0xffffffff;bra _end;_L0: mov.b32 _v0,_r42;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");

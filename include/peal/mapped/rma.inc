@@ -3,15 +3,15 @@
 PEAL_DEVICE peal_status_t peal_put(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<161>;.reg .b32 _r<353>;.reg .b64 _d<172>;mov.b64 _d39,%4;mov.b64 _d30,%1;mov.b64 _d1,%2;mov.b64 _d2,%5;and.b64 _d24,_d1,-72057594037927936;
-setp.eq.b64 _p9,_d24,3314649325744685056;setp.ne.b64 _p10,_d30,0;and.pred _p1,_p9,_p10;and.b64 _d25,_d2,-72057594037927936;setp.eq.b64 _p11,_d25,3242591731706757120;setp.ne.b64 _p12,_d39,0;
+setp.eq.b64 _p9,_d24,3891110078048108544;setp.ne.b64 _p10,_d30,0;and.pred _p1,_p9,_p10;and.b64 _d25,_d2,-72057594037927936;setp.eq.b64 _p11,_d25,3819052484010180608;setp.ne.b64 _p12,_d39,0;
 and.pred _p2,_p11,_p12;and.pred _p13,_p1,_p2;not.pred _p14,_p13;@_p14 bra _L0;mov.b32 _r63,%9;mov.b32 _r62,%8;mov.b64 _d23,%7;mov.b64 _d22,%6;mov.b64 _d21,%3;
 ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d33,_d30,16;ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d33];add.s64 _d36,_d30,32;ld.relaxed.gpu.global.v2.u64 {_d34,_d35},[_d36];
 { .reg .b32 tmp; mov.b64 {tmp,_r1},_d32; }ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];add.s64 _d42,_d39,16;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];add.s64 _d43,_d28,_d21;
 setp.eq.b64 _p19,_d34,0;add.s64 _d3,_d34,_d21;selp.b64 _d4,0,_d3,_p19;add.s64 _d5,_d37,_d22;xor.b64 _d44,_d2,_d1;and.b64 _d6,_d44,281470681743360;setp.eq.b64 _p20,_d6,0;cvt.u32.u64 _r2,_d1;
-shr.u64 _d45,_d32,39;cvt.u32.u64 _r3,_d45;shl.b32 _r4,_r2,1;setp.eq.b32 _p21,_r3,_r4;setp.ge.u64 _p22,_d29,_d21;sub.s64 _d46,_d29,_d21;setp.le.u64 _p23,_d23,_d46;and.pred _p24,_p22,_p23;
-and.pred _p3,_p24,_p21;shr.u64 _d47,_d41,40;cvt.u32.u64 _r5,_d47;cvt.u32.u64 _r6,_d2;setp.eq.b32 _p25,_r5,_r6;setp.ge.u64 _p26,_d38,_d22;sub.s64 _d48,_d38,_d22;setp.le.u64 _p27,_d23,_d48;
+shr.u64 _d45,_d32,40;cvt.u32.u64 _r3,_d45;shl.b32 _r4,_r2,1;setp.eq.b32 _p21,_r3,_r4;setp.ge.u64 _p22,_d29,_d21;sub.s64 _d46,_d29,_d21;setp.le.u64 _p23,_d23,_d46;and.pred _p24,_p22,_p23;
+and.pred _p3,_p24,_p21;shr.u64 _d47,_d41,41;cvt.u32.u64 _r5,_d47;cvt.u32.u64 _r6,_d2;setp.eq.b32 _p25,_r5,_r6;setp.ge.u64 _p26,_d38,_d22;sub.s64 _d48,_d38,_d22;setp.le.u64 _p27,_d23,_d48;
 and.pred _p4,_p26,_p27;shr.u64 _d49,_d1,48;cvt.u32.u64 _r69,_d49;and.b32 _r7,_r69,255;setp.le.u32 _p28,_r62,_r7;or.b64 _d50,_d43,_d23;or.b64 _d51,_d50,_d4;or.b64 _d52,_d51,_d5;and.b32 _r8,_r63,2;
-setp.eq.b32 _p29,_r8,0;and.b64 _d53,_d52,15;setp.eq.b64 _p30,_d53,0;or.pred _p5,_p29,_p30;setp.lt.u32 _p31,_r63,8;and.pred _p32,_p31,_p5;and.pred _p33,_p4,_p32;and.pred _p34,_p25,_p33;
+setp.eq.b32 _p29,_r8,0;and.b64 _d53,_d52,15;setp.eq.b64 _p30,_d53,0;or.pred _p5,_p29,_p30;setp.lt.u32 _p31,_r63,16;and.pred _p32,_p31,_p5;and.pred _p33,_p4,_p32;and.pred _p34,_p25,_p33;
 and.pred _p35,_p3,_p34;and.pred _p36,_p20,_p35;and.pred _p37,_p28,_p36;setp.ne.b64 _p38,_d34,0;and.pred _p39,_p38,_p37;@_p39 bra _L1;bra.uni _L2;_L1: and.b32 _r82,_r1,16;setp.eq.b32 _p43,_r82,0;
 mov.b32 _r352,26;mov.pred _p160,-1;@_p43 bra _L3;add.s64 _d55,_d35,_d21;sub.s64 _d56,_d55,_d5;setp.eq.b64 _p44,_d55,_d5;abs.s64 _d57,_d56;setp.ge.u64 _p45,_d57,_d23;or.pred _p160,_p44,_p45;
 selp.b32 _r352,26,1,_p160;_L3: not.pred _p46,_p160;@_p46 bra _L4;mul.wide.u32 _d54,_r62,640;add.s64 _d7,_d31,_d54;and.b32 _r35,_r63,4;setp.eq.b32 _p47,_r35,0;setp.eq.b64 _p48,_d23,8;
@@ -19,9 +19,9 @@ or.b64 _d58,_d5,_d3;and.b64 _d59,_d58,7;setp.eq.b64 _p49,_d59,0;and.pred _p50,_p
 add.s64 _d61,_d7,384;ld.relaxed.gpu.global.u64 _d60,[_d61];{ .reg .b32 tmp; mov.b64 {tmp,_r83},_d60; }setp.gt.u64 _p52,_d60,111669149695;selp.b32 _r84,24,_r83,_p52;setp.eq.b32 _p53,_r84,0;
 ld.relaxed.gpu.global.u64 _d62,[_d7];and.b64 _d63,_d62,4294967288;setp.eq.b64 _p54,_d63,0;and.b32 _r85,_r63,1;setp.ne.b32 _p55,_r85,0;or.pred _p56,_p55,_p54;and.pred _p8,_p53,_p56;@_p8 bra _L6;
 ld.relaxed.gpu.global.u64 _d64,[_d61];{ .reg .b32 tmp; mov.b64 {tmp,_r86},_d64; }setp.gt.u64 _p57,_d64,111669149695;selp.b32 _r36,24,_r86,_p57;mov.b32 _r292,7;setp.eq.b32 _p58,_r36,10;@_p58 bra _L7;
-setp.eq.b32 _p59,_r36,6;@_p59 bra _L7;setp.ne.b32 _p60,_r36,0;@_p60 bra _L8;mov.b32 _r292,26;bra.uni _L7;_L0: shr.u64 _d26,_d2,59;setp.ne.b64 _p15,_d26,0;setp.ne.b64 _p16,_d26,5;shr.u64 _d27,_d1,59;
-setp.ne.b64 _p17,_d27,0;setp.ne.b64 _p18,_d27,5;selp.b32 _r64,11,1,_p17;selp.b32 _r65,_r64,1,_p18;selp.b32 _r66,11,1,_p15;selp.b32 _r67,_r66,1,_p16;selp.b32 _r68,0,_r67,_p2;
-selp.b32 _r352,_r68,_r65,_p1;bra.uni _L4;_L2: selp.b32 _r70,26,4,_p5;selp.b32 _r71,_r70,1,_p31;selp.b32 _r72,26,3,_p4;selp.b32 _r73,_r72,2,_p25;shr.u32 _r74,_r1,8;setp.eq.b32 _p40,_r74,_r2;
+setp.eq.b32 _p59,_r36,6;@_p59 bra _L7;setp.ne.b32 _p60,_r36,0;@_p60 bra _L8;mov.b32 _r292,26;bra.uni _L7;_L0: shr.u64 _d26,_d2,59;setp.ne.b64 _p15,_d26,0;setp.ne.b64 _p16,_d26,6;shr.u64 _d27,_d1,59;
+setp.ne.b64 _p17,_d27,0;setp.ne.b64 _p18,_d27,6;selp.b32 _r64,11,1,_p17;selp.b32 _r65,_r64,1,_p18;selp.b32 _r66,11,1,_p15;selp.b32 _r67,_r66,1,_p16;selp.b32 _r68,0,_r67,_p2;
+selp.b32 _r352,_r68,_r65,_p1;bra.uni _L4;_L2: selp.b32 _r70,26,4,_p5;selp.b32 _r71,_r70,1,_p31;selp.b32 _r72,26,3,_p4;selp.b32 _r73,_r72,2,_p25;shr.u32 _r74,_r1,9;setp.eq.b32 _p40,_r74,_r2;
 selp.b32 _r75,3,1,_p21;selp.b32 _r76,_r75,2,_p40;selp.b32 _r77,_r73,_r76,_p3;selp.b32 _r78,_r77,1,_p20;setp.eq.b32 _p41,_r78,26;selp.b32 _r79,_r71,5,_p28;selp.b32 _r80,_r79,_r78,_p41;
 setp.eq.b32 _p42,_r80,26;selp.b32 _r81,0,25,_p38;selp.b32 _r352,_r81,_r80,_p42;bra.uni _L4;_L8: mov.b32 _r292,_r36;_L7: setp.ne.b32 _p61,_r292,26;@_p61 bra _L9;_L6: @_p7 bra _L10;bra.uni _L11;_L10:
 st.global.u64 [_d3],_d166;bra.uni _L12;_L11: @_p47 bra _L13;bra.uni _L12;_L13: setp.ne.b32 _p62,_r8,0;@_p62 bra _L14;_L15: .pragma "nounroll";min.u64 _d15,_d23,1073741824;sub.s64 _d73,_d5,_d4;
@@ -130,23 +130,23 @@ setp.eq.b32 _p118,_r15,10;@_p118 bra _L98;mov.b32 _r291,_r15;_L98: mov.b64 _d121
 PEAL_DEVICE peal_status_t peal_put_warp(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<194>;.reg .b32 _r<438>;.reg .b64 _d<215>;mov.b64 _d48,%4;mov.b64 _d39,%1;mov.b64 _d1,%2;mov.b64 _d2,%5;mov.b32 _r77,1;mov.b32 _r78,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r77,0; vote.sync.ballot.b32 _r1,vote,_r78; }bar.warp.sync _r1;and.b64 _d33,_d1,-72057594037927936;setp.eq.b64 _p7,_d33,3314649325744685056;setp.ne.b64 _p8,_d39,0;
-and.pred _p1,_p7,_p8;and.b64 _d34,_d2,-72057594037927936;setp.eq.b64 _p9,_d34,3242591731706757120;setp.ne.b64 _p10,_d48,0;and.pred _p2,_p9,_p10;and.pred _p11,_p1,_p2;not.pred _p12,_p11;@_p12 bra _L0;
+{ .reg .pred vote; setp.ne.u32 vote,_r77,0; vote.sync.ballot.b32 _r1,vote,_r78; }bar.warp.sync _r1;and.b64 _d33,_d1,-72057594037927936;setp.eq.b64 _p7,_d33,3891110078048108544;setp.ne.b64 _p8,_d39,0;
+and.pred _p1,_p7,_p8;and.b64 _d34,_d2,-72057594037927936;setp.eq.b64 _p9,_d34,3819052484010180608;setp.ne.b64 _p10,_d48,0;and.pred _p2,_p9,_p10;and.pred _p11,_p1,_p2;not.pred _p12,_p11;@_p12 bra _L0;
 mov.b32 _r76,%9;mov.b32 _r75,%8;mov.b64 _d32,%7;mov.b64 _d31,%6;mov.b64 _d30,%3;ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];add.s64 _d42,_d39,16;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];
 add.s64 _d45,_d39,32;ld.relaxed.gpu.global.v2.u64 {_d43,_d44},[_d45];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d41; }ld.relaxed.gpu.global.v2.u64 {_d46,_d47},[_d48];add.s64 _d51,_d48,16;
 ld.relaxed.gpu.global.v2.u64 {_d49,_d50},[_d51];add.s64 _d52,_d37,_d30;setp.eq.b64 _p17,_d43,0;add.s64 _d53,_d43,_d30;selp.b64 _d3,0,_d53,_p17;add.s64 _d4,_d46,_d31;xor.b64 _d54,_d2,_d1;
-and.b64 _d5,_d54,281470681743360;setp.ne.b64 _p18,_d5,0;cvt.u32.u64 _r3,_d1;shr.u64 _d55,_d41,39;cvt.u32.u64 _r4,_d55;shl.b32 _r5,_r3,1;setp.eq.b32 _p19,_r4,_r5;setp.ge.u64 _p20,_d38,_d30;
-sub.s64 _d56,_d38,_d30;setp.le.u64 _p21,_d32,_d56;and.pred _p22,_p20,_p21;and.pred _p3,_p22,_p19;shr.u64 _d57,_d50,40;cvt.u32.u64 _r6,_d57;cvt.u32.u64 _r7,_d2;setp.eq.b32 _p23,_r6,_r7;
+and.b64 _d5,_d54,281470681743360;setp.ne.b64 _p18,_d5,0;cvt.u32.u64 _r3,_d1;shr.u64 _d55,_d41,40;cvt.u32.u64 _r4,_d55;shl.b32 _r5,_r3,1;setp.eq.b32 _p19,_r4,_r5;setp.ge.u64 _p20,_d38,_d30;
+sub.s64 _d56,_d38,_d30;setp.le.u64 _p21,_d32,_d56;and.pred _p22,_p20,_p21;and.pred _p3,_p22,_p19;shr.u64 _d57,_d50,41;cvt.u32.u64 _r6,_d57;cvt.u32.u64 _r7,_d2;setp.eq.b32 _p23,_r6,_r7;
 setp.ge.u64 _p24,_d47,_d31;sub.s64 _d58,_d47,_d31;setp.le.u64 _p25,_d32,_d58;and.pred _p4,_p24,_p25;shr.u64 _d59,_d1,48;cvt.u32.u64 _r86,_d59;and.b32 _r8,_r86,255;setp.gt.u32 _p26,_r75,_r8;
-or.b64 _d60,_d52,_d32;or.b64 _d61,_d60,_d3;or.b64 _d62,_d61,_d4;and.b32 _r9,_r76,2;setp.eq.b32 _p27,_r9,0;and.b64 _d63,_d62,15;setp.eq.b64 _p28,_d63,0;or.pred _p5,_p27,_p28;setp.lt.u32 _p29,_r76,8;
+or.b64 _d60,_d52,_d32;or.b64 _d61,_d60,_d3;or.b64 _d62,_d61,_d4;and.b32 _r9,_r76,2;setp.eq.b32 _p27,_r9,0;and.b64 _d63,_d62,15;setp.eq.b64 _p28,_d63,0;or.pred _p5,_p27,_p28;setp.lt.u32 _p29,_r76,16;
 and.pred _p30,_p29,_p5;and.pred _p31,_p4,_p30;and.pred _p32,_p23,_p31;and.pred _p33,_p3,_p32;not.pred _p34,_p33;or.pred _p35,_p18,_p34;or.pred _p36,_p26,_p35;or.pred _p37,_p17,_p36;
 selp.b32 _r85,1,0,_p37;{ .reg .pred vote; setp.ne.u32 vote,_r85,0; vote.sync.ballot.b32 _r84,vote,_r1; }setp.eq.b32 _p38,_r84,0;@_p38 bra _L1;setp.ne.b64 _p39,_d43,0;setp.le.u32 _p40,_r75,_r8;
-setp.eq.b64 _p41,_d5,0;selp.b32 _r89,26,4,_p5;selp.b32 _r90,_r89,1,_p29;selp.b32 _r91,26,3,_p4;selp.b32 _r92,_r91,2,_p23;shr.u32 _r93,_r2,8;setp.eq.b32 _p42,_r93,_r3;selp.b32 _r94,3,1,_p19;
+setp.eq.b64 _p41,_d5,0;selp.b32 _r89,26,4,_p5;selp.b32 _r90,_r89,1,_p29;selp.b32 _r91,26,3,_p4;selp.b32 _r92,_r91,2,_p23;shr.u32 _r93,_r2,9;setp.eq.b32 _p42,_r93,_r3;selp.b32 _r94,3,1,_p19;
 selp.b32 _r95,_r94,2,_p42;selp.b32 _r96,_r92,_r95,_p3;selp.b32 _r97,_r96,1,_p41;setp.eq.b32 _p43,_r97,26;selp.b32 _r98,_r90,5,_p40;selp.b32 _r10,_r98,_r97,_p43;selp.b32 _r99,26,25,_p39;
 setp.eq.b32 _p44,_r10,26;selp.b32 _r353,_r99,_r10,_p44;setp.ne.b32 _p45,_r353,26;selp.b32 _r88,1,0,_p45;{ .reg .pred vote; setp.ne.u32 vote,_r88,0; vote.sync.ballot.b32 _r87,vote,_r1; }
 setp.eq.b32 _p46,_r87,0;@_p46 bra _L2;selp.b32 _r100,2,25,_p39;selp.b32 _r105,_r100,_r10,_p44;setp.eq.b32 _p47,_r1,0;mov.b32 _r352,32;@_p47 bra _L3;add.s32 _r101,_r1,-1;not.b32 _r102,_r1;
 and.b32 _r103,_r102,_r101;popc.b32 _r352,_r103;_L3: shfl.sync.idx.b32 _r104,_r105,_r352,31,_r1;setp.gt.u32 _p48,_r104,25;selp.b32 _r353,24,_r104,_p48;_L2: setp.eq.b32 _p49,_r353,26;
-selp.b32 _r437,0,_r353,_p49;bra.uni _L4;_L0: shr.u64 _d35,_d2,59;setp.ne.b64 _p13,_d35,0;setp.ne.b64 _p14,_d35,5;shr.u64 _d36,_d1,59;setp.ne.b64 _p15,_d36,0;setp.ne.b64 _p16,_d36,5;
+selp.b32 _r437,0,_r353,_p49;bra.uni _L4;_L0: shr.u64 _d35,_d2,59;setp.ne.b64 _p13,_d35,0;setp.ne.b64 _p14,_d35,6;shr.u64 _d36,_d1,59;setp.ne.b64 _p15,_d36,0;setp.ne.b64 _p16,_d36,6;
 selp.b32 _r79,11,1,_p15;selp.b32 _r80,_r79,1,_p16;selp.b32 _r81,11,1,_p13;selp.b32 _r82,_r81,1,_p14;selp.b32 _r83,0,_r82,_p2;selp.b32 _r437,_r83,_r80,_p1;_L4: setp.eq.b32 _p192,_r437,26;
 selp.b32 _r345,0,_r437,_p192;mov.b32 _v0,_r345;bra _end;_L1: and.b32 _r106,_r2,16;setp.eq.b32 _p50,_r106,0;mov.b32 _r437,26;mov.pred _p193,-1;@_p50 bra _L5;add.s64 _d65,_d44,_d30;
 sub.s64 _d66,_d65,_d4;setp.eq.b64 _p51,_d65,_d4;abs.s64 _d67,_d66;setp.ge.u64 _p52,_d67,_d32;or.pred _p193,_p51,_p52;selp.b32 _r437,26,1,_p193;_L5: not.pred _p53,_p193;@_p53 bra _L4;
@@ -298,26 +298,26 @@ setp.eq.b32 _p10,_r2,0;@_p10 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r100,0;mov.b32 _
 { .reg .pred vote,part; setp.ne.u32 vote,_r99,0; setp.ne.u32 part,_r100,0;@part barrier.red.popc.u32 _r98,_r100,_r100,vote; @!part barrier.red.popc.u32 _r98,0,vote; }setp.lt.u32 _p12,_r353,_r3;
 selp.b32 _r101,_r98,0,_p12;add.s32 _r354,_r101,_r354;add.s32 _r353,_r353,1;add.s32 _r352,_r352,32;setp.lt.u32 _p13,_r352,_r2;@_p13 bra _L4;_L3: mov.u32 _r4,%10;mov.b32 _r6,_r5;_L2: mov.b32 _r103,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r103,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r102,_r6,_r5,vote; @!part barrier.red.popc.u32 _r102,0,vote; }and.b64 _d29,_d1,-72057594037927936;
-setp.eq.b64 _p14,_d29,3314649325744685056;setp.ne.b64 _p15,_d35,0;and.pred _p1,_p14,_p15;and.b64 _d30,_d2,-72057594037927936;setp.eq.b64 _p16,_d30,3242591731706757120;setp.ne.b64 _p17,_d44,0;
+setp.eq.b64 _p14,_d29,3891110078048108544;setp.ne.b64 _p15,_d35,0;and.pred _p1,_p14,_p15;and.b64 _d30,_d2,-72057594037927936;setp.eq.b64 _p16,_d30,3819052484010180608;setp.ne.b64 _p17,_d44,0;
 and.pred _p2,_p16,_p17;and.pred _p18,_p1,_p2;not.pred _p19,_p18;@_p19 bra _L5;mov.b32 _r75,%9;mov.b32 _r74,%8;mov.b64 _d176,%7;mov.b64 _d28,%6;mov.b64 _d27,%3;
 ld.relaxed.gpu.global.v2.u64 {_d33,_d34},[_d35];add.s64 _d38,_d35,16;ld.relaxed.gpu.global.v2.u64 {_d36,_d37},[_d38];add.s64 _d41,_d35,32;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d41];
 { .reg .b32 tmp; mov.b64 {tmp,_r8},_d37; }ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d44];add.s64 _d47,_d44,16;ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d47];add.s64 _d48,_d33,_d27;
 setp.eq.b64 _p24,_d39,0;add.s64 _d49,_d39,_d27;selp.b64 _d3,0,_d49,_p24;add.s64 _d4,_d42,_d28;xor.b64 _d50,_d2,_d1;and.b64 _d5,_d50,281470681743360;setp.ne.b64 _p25,_d5,0;cvt.u32.u64 _r9,_d1;
-shr.u64 _d51,_d37,39;cvt.u32.u64 _r10,_d51;shl.b32 _r11,_r9,1;setp.eq.b32 _p26,_r10,_r11;setp.ge.u64 _p27,_d34,_d27;sub.s64 _d52,_d34,_d27;setp.le.u64 _p28,_d176,_d52;and.pred _p29,_p27,_p28;
-and.pred _p3,_p29,_p26;shr.u64 _d53,_d46,40;cvt.u32.u64 _r12,_d53;cvt.u32.u64 _r13,_d2;setp.eq.b32 _p30,_r12,_r13;setp.ge.u64 _p31,_d43,_d28;sub.s64 _d54,_d43,_d28;setp.le.u64 _p32,_d176,_d54;
+shr.u64 _d51,_d37,40;cvt.u32.u64 _r10,_d51;shl.b32 _r11,_r9,1;setp.eq.b32 _p26,_r10,_r11;setp.ge.u64 _p27,_d34,_d27;sub.s64 _d52,_d34,_d27;setp.le.u64 _p28,_d176,_d52;and.pred _p29,_p27,_p28;
+and.pred _p3,_p29,_p26;shr.u64 _d53,_d46,41;cvt.u32.u64 _r12,_d53;cvt.u32.u64 _r13,_d2;setp.eq.b32 _p30,_r12,_r13;setp.ge.u64 _p31,_d43,_d28;sub.s64 _d54,_d43,_d28;setp.le.u64 _p32,_d176,_d54;
 and.pred _p4,_p31,_p32;shr.u64 _d55,_d1,48;cvt.u32.u64 _r111,_d55;and.b32 _r14,_r111,255;setp.gt.u32 _p33,_r74,_r14;or.b64 _d56,_d48,_d176;or.b64 _d57,_d56,_d3;or.b64 _d58,_d57,_d4;
-and.b32 _r15,_r75,2;setp.eq.b32 _p34,_r15,0;and.b64 _d59,_d58,15;setp.eq.b64 _p35,_d59,0;or.pred _p5,_p34,_p35;setp.lt.u32 _p36,_r75,8;and.pred _p37,_p36,_p5;and.pred _p38,_p4,_p37;
+and.b32 _r15,_r75,2;setp.eq.b32 _p34,_r15,0;and.b64 _d59,_d58,15;setp.eq.b64 _p35,_d59,0;or.pred _p5,_p34,_p35;setp.lt.u32 _p36,_r75,16;and.pred _p37,_p36,_p5;and.pred _p38,_p4,_p37;
 and.pred _p39,_p30,_p38;and.pred _p40,_p3,_p39;not.pred _p41,_p40;or.pred _p42,_p25,_p41;or.pred _p43,_p33,_p42;or.pred _p44,_p24,_p43;selp.b32 _r110,1,0,_p44;
 { .reg .pred vote,part; setp.ne.u32 vote,_r110,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r109,_r6,_r5,vote; @!part barrier.red.popc.u32 _r109,0,vote; }setp.eq.b32 _p45,_r109,0;
 @_p45 bra _L6;setp.ne.b64 _p46,_d39,0;setp.le.u32 _p47,_r74,_r14;setp.eq.b64 _p48,_d5,0;selp.b32 _r114,26,4,_p5;selp.b32 _r115,_r114,1,_p36;selp.b32 _r116,26,3,_p4;selp.b32 _r117,_r116,2,_p30;
-shr.u32 _r118,_r8,8;setp.eq.b32 _p49,_r118,_r9;selp.b32 _r119,3,1,_p26;selp.b32 _r120,_r119,2,_p49;selp.b32 _r121,_r117,_r120,_p3;selp.b32 _r122,_r121,1,_p48;setp.eq.b32 _p50,_r122,26;
+shr.u32 _r118,_r8,9;setp.eq.b32 _p49,_r118,_r9;selp.b32 _r119,3,1,_p26;selp.b32 _r120,_r119,2,_p49;selp.b32 _r121,_r117,_r120,_p3;selp.b32 _r122,_r121,1,_p48;setp.eq.b32 _p50,_r122,26;
 selp.b32 _r123,_r115,5,_p47;selp.b32 _r16,_r123,_r122,_p50;selp.b32 _r124,26,25,_p46;setp.eq.b32 _p51,_r16,26;selp.b32 _r355,_r124,_r16,_p51;setp.ne.b32 _p52,_r355,26;selp.b32 _r113,1,0,_p52;
 { .reg .pred vote,part; setp.ne.u32 vote,_r113,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r112,_r6,_r5,vote; @!part barrier.red.popc.u32 _r112,0,vote; }setp.eq.b32 _p53,_r112,0;
 @_p53 bra _L7;setp.ne.b32 _p54,_r354,0;@_p54 bra _L8;selp.b32 _r125,2,25,_p46;selp.b32 _r126,_r125,_r16,_p51;st.shared.u32 [_r4],_r126;_L8: setp.eq.b32 _p55,_r354,0;selp.b32 _r128,1,0,_p55;
 { .reg .pred vote,part; setp.ne.u32 vote,_r128,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r127,_r6,_r5,vote; @!part barrier.red.popc.u32 _r127,0,vote; }ld.shared.u32 _r129,[_r4];
 mov.b32 _r131,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r131,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r130,_r6,_r5,vote; @!part barrier.red.popc.u32 _r130,0,vote; }
-setp.gt.u32 _p56,_r129,25;selp.b32 _r355,24,_r129,_p56;_L7: setp.eq.b32 _p57,_r355,26;selp.b32 _r420,0,_r355,_p57;bra.uni _L9;_L5: shr.u64 _d31,_d2,59;setp.ne.b64 _p20,_d31,0;setp.ne.b64 _p21,_d31,5;
-shr.u64 _d32,_d1,59;setp.ne.b64 _p22,_d32,0;setp.ne.b64 _p23,_d32,5;selp.b32 _r104,11,1,_p22;selp.b32 _r105,_r104,1,_p23;selp.b32 _r106,11,1,_p20;selp.b32 _r107,_r106,1,_p21;
+setp.gt.u32 _p56,_r129,25;selp.b32 _r355,24,_r129,_p56;_L7: setp.eq.b32 _p57,_r355,26;selp.b32 _r420,0,_r355,_p57;bra.uni _L9;_L5: shr.u64 _d31,_d2,59;setp.ne.b64 _p20,_d31,0;setp.ne.b64 _p21,_d31,6;
+shr.u64 _d32,_d1,59;setp.ne.b64 _p22,_d32,0;setp.ne.b64 _p23,_d32,6;selp.b32 _r104,11,1,_p22;selp.b32 _r105,_r104,1,_p23;selp.b32 _r106,11,1,_p20;selp.b32 _r107,_r106,1,_p21;
 selp.b32 _r108,0,_r107,_p2;selp.b32 _r420,_r108,_r105,_p1;_L9: setp.eq.b32 _p180,_r420,26;selp.b32 _r346,0,_r420,_p180;mov.b32 _v0,_r346;bra _end;_L6: and.b32 _r132,_r8,16;setp.eq.b32 _p58,_r132,0;
 mov.b32 _r420,26;mov.pred _p181,-1;@_p58 bra _L10;add.s64 _d61,_d40,_d27;sub.s64 _d62,_d61,_d4;setp.eq.b64 _p59,_d61,_d4;abs.s64 _d63,_d62;setp.ge.u64 _p60,_d63,_d176;or.pred _p181,_p59,_p60;
 selp.b32 _r420,26,1,_p181;_L10: not.pred _p61,_p181;@_p61 bra _L9;mul.wide.u32 _d60,_r74,640;add.s64 _d6,_d36,_d60;setp.ne.b32 _p62,_r354,0;mov.b32 _r370,0;@_p62 bra _L11;add.s64 _d65,_d6,384;
@@ -454,124 +454,124 @@ PEAL_DEVICE peal_status_t peal_put_warpgroup(peal_remote_t dst, uint64_t dst_off
 
 PEAL_DEVICE peal_status_t peal_get(peal_local_t dst, uint64_t dst_offset, peal_remote_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<157>;.reg .b32 _r<355>;.reg .b64 _d<169>;mov.b64 _d36,%1;mov.b64 _d27,%4;mov.b64 _d1,%2;mov.b64 _d2,%5;and.b64 _d21,_d2,-72057594037927936;
-setp.eq.b64 _p8,_d21,3314649325744685056;setp.ne.b64 _p9,_d27,0;and.pred _p1,_p8,_p9;and.b64 _d22,_d1,-72057594037927936;setp.eq.b64 _p10,_d22,3242591731706757120;setp.ne.b64 _p11,_d36,0;
-and.pred _p2,_p10,_p11;and.pred _p12,_p2,_p1;not.pred _p13,_p12;@_p13 bra _L0;mov.b32 _r64,%9;mov.b32 _r63,%8;mov.b64 _d20,%7;mov.b64 _d19,%6;mov.b64 _d18,%3;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<157>;.reg .b32 _r<356>;.reg .b64 _d<169>;mov.b64 _d36,%1;mov.b64 _d27,%4;mov.b64 _d1,%2;mov.b64 _d2,%5;and.b64 _d21,_d2,-72057594037927936;
+setp.eq.b64 _p8,_d21,3891110078048108544;setp.ne.b64 _p9,_d27,0;and.pred _p1,_p8,_p9;and.b64 _d22,_d1,-72057594037927936;setp.eq.b64 _p10,_d22,3819052484010180608;setp.ne.b64 _p11,_d36,0;
+and.pred _p2,_p10,_p11;and.pred _p12,_p2,_p1;not.pred _p13,_p12;@_p13 bra _L0;mov.b32 _r65,%9;mov.b32 _r64,%8;mov.b64 _d20,%7;mov.b64 _d19,%6;mov.b64 _d18,%3;
 ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d27,16;ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d33,_d27,32;ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d33];
 ld.relaxed.gpu.global.v2.u64 {_d34,_d35},[_d36];add.s64 _d39,_d36,16;ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];add.s64 _d40,_d25,_d19;setp.eq.b64 _p18,_d31,0;add.s64 _d41,_d31,_d19;
-selp.b64 _d167,0,_d41,_p18;add.s64 _d166,_d34,_d18;xor.b64 _d42,_d2,_d1;and.b64 _d3,_d42,281470681743360;setp.eq.b64 _p19,_d3,0;shr.u64 _d43,_d29,40;cvt.u32.u64 _r3,_d43;cvt.u32.u64 _r4,_d2;
-setp.eq.b32 _p20,_r3,_r4;setp.ge.u64 _p21,_d26,_d19;sub.s64 _d44,_d26,_d19;setp.le.u64 _p22,_d20,_d44;and.pred _p3,_p21,_p22;cvt.u32.u64 _r5,_d1;shr.u64 _d45,_d38,39;cvt.u32.u64 _r6,_d45;
+selp.b64 _d167,0,_d41,_p18;add.s64 _d166,_d34,_d18;xor.b64 _d42,_d2,_d1;and.b64 _d3,_d42,281470681743360;setp.eq.b64 _p19,_d3,0;shr.u64 _d43,_d29,41;cvt.u32.u64 _r3,_d43;cvt.u32.u64 _r4,_d2;
+setp.eq.b32 _p20,_r3,_r4;setp.ge.u64 _p21,_d26,_d19;sub.s64 _d44,_d26,_d19;setp.le.u64 _p22,_d20,_d44;and.pred _p3,_p21,_p22;cvt.u32.u64 _r5,_d1;shr.u64 _d45,_d38,40;cvt.u32.u64 _r6,_d45;
 shl.b32 _r7,_r5,1;setp.eq.b32 _p23,_r6,_r7;setp.ge.u64 _p24,_d35,_d18;sub.s64 _d46,_d35,_d18;setp.le.u64 _p25,_d20,_d46;and.pred _p26,_p24,_p25;and.pred _p4,_p26,_p23;shr.u64 _d47,_d2,48;
-cvt.u32.u64 _r70,_d47;and.b32 _r8,_r70,255;setp.le.u32 _p27,_r63,_r8;or.b64 _d48,_d40,_d20;or.b64 _d49,_d48,_d167;or.b64 _d50,_d49,_d166;and.b32 _r9,_r64,2;setp.eq.b32 _p28,_r9,0;and.b64 _d51,_d50,15;
-setp.eq.b64 _p29,_d51,0;or.pred _p5,_p28,_p29;setp.lt.u32 _p30,_r64,4;and.pred _p31,_p30,_p5;and.pred _p32,_p3,_p31;and.pred _p33,_p20,_p32;and.pred _p34,_p4,_p33;and.pred _p35,_p19,_p34;
-and.pred _p36,_p27,_p35;setp.ne.b64 _p37,_d31,0;and.pred _p38,_p37,_p36;@_p38 bra _L1;bra.uni _L2;_L1: { .reg .b32 tmp; mov.b64 {tmp,_r1},_d29; }and.b32 _r84,_r1,16;setp.eq.b32 _p43,_r84,0;
-mov.b32 _r354,26;mov.pred _p156,-1;@_p43 bra _L3;add.s64 _d53,_d32,_d19;sub.s64 _d54,_d53,_d166;setp.eq.b64 _p44,_d53,_d166;abs.s64 _d55,_d54;setp.ge.u64 _p45,_d55,_d20;or.pred _p156,_p44,_p45;
-selp.b32 _r354,26,1,_p156;_L3: not.pred _p46,_p156;@_p46 bra _L4;mul.wide.u32 _d52,_r63,640;add.s64 _d4,_d28,_d52;add.s64 _d57,_d4,384;ld.relaxed.gpu.global.u64 _d56,[_d57];
-{ .reg .b32 tmp; mov.b64 {tmp,_r85},_d56; }setp.gt.u64 _p47,_d56,111669149695;selp.b32 _r86,24,_r85,_p47;setp.eq.b32 _p48,_r86,0;ld.relaxed.gpu.global.u64 _d58,[_d4];and.b64 _d59,_d58,4294967288;
-setp.eq.b64 _p49,_d59,0;and.b32 _r87,_r64,1;setp.ne.b32 _p50,_r87,0;or.pred _p51,_p50,_p49;and.pred _p7,_p48,_p51;@_p7 bra _L5;ld.relaxed.gpu.global.u64 _d60,[_d57];
-{ .reg .b32 tmp; mov.b64 {tmp,_r88},_d60; }setp.gt.u64 _p52,_d60,111669149695;selp.b32 _r37,24,_r88,_p52;mov.b32 _r294,7;setp.eq.b32 _p53,_r37,10;@_p53 bra _L6;setp.eq.b32 _p54,_r37,6;@_p54 bra _L6;
-setp.ne.b32 _p55,_r37,0;@_p55 bra _L7;mov.b32 _r294,26;bra.uni _L6;_L0: shr.u64 _d23,_d1,59;setp.ne.b64 _p14,_d23,0;setp.ne.b64 _p15,_d23,5;shr.u64 _d24,_d2,59;setp.ne.b64 _p16,_d24,0;
-setp.ne.b64 _p17,_d24,5;selp.b32 _r65,11,1,_p16;selp.b32 _r66,_r65,1,_p17;selp.b32 _r67,11,1,_p14;selp.b32 _r68,_r67,1,_p15;selp.b32 _r69,0,_r68,_p2;selp.b32 _r354,_r69,_r66,_p1;bra.uni _L4;_L2:
-{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d38; }selp.b32 _r71,26,4,_p5;selp.b32 _r72,_r71,1,_p30;shr.u32 _r73,_r2,8;setp.eq.b32 _p39,_r73,_r5;selp.b32 _r74,3,1,_p23;selp.b32 _r75,_r74,2,_p39;
-selp.b32 _r76,26,3,_p3;selp.b32 _r77,_r76,2,_p20;selp.b32 _r78,_r77,1,_p19;setp.eq.b32 _p40,_r78,26;selp.b32 _r79,26,5,_p27;selp.b32 _r80,_r79,_r75,_p4;selp.b32 _r81,_r80,_r78,_p40;
-setp.eq.b32 _p41,_r81,26;selp.b32 _r82,_r72,_r81,_p41;setp.eq.b32 _p42,_r82,26;selp.b32 _r83,0,25,_p37;selp.b32 _r354,_r83,_r82,_p42;bra.uni _L4;_L7: mov.b32 _r294,_r37;_L6: setp.eq.b32 _p56,_r294,26;
-@_p56 bra _L5;bra.uni _L8;_L5: and.b32 _r36,_r64,4;setp.ne.b32 _p57,_r36,0;@_p57 bra _L9;setp.ne.b32 _p58,_r9,0;@_p58 bra _L10;_L11: .pragma "nounroll";min.u64 _d12,_d20,1073741824;
-sub.s64 _d69,_d167,_d166;cvt.u32.u64 _r93,_d69;and.b32 _r38,_r93,15;cvt.u32.u64 _r39,_d12;cvt.u32.u64 _r94,_d166;neg.s32 _r95,_r94;and.b32 _r40,_r95,15;setp.lt.u32 _p64,_r40,_r38;
-selp.b32 _r41,16,0,_p64;or.b32 _r96,_r41,_r40;min.u32 _r42,_r96,_r39;sub.s32 _r97,_r39,_r42;neg.s32 _r98,_r93;and.b32 _r43,_r98,15;max.u32 _r99,_r97,_r43;sub.s32 _r44,_r99,_r43;and.b32 _r45,_r44,-16;
-or.b64 _d71,_d12,_d167;or.b64 _d72,_d71,_d166;cvt.u32.u64 _r46,_d72;and.b32 _r100,_r46,7;setp.ne.b32 _p65,_r100,0;setp.eq.b32 _p155,_r39,_r45;@_p65 bra _L12;bra.uni _L13;_L12: and.b32 _r101,_r46,3;
-setp.eq.b32 _p66,_r101,0;@_p66 bra _L14;@_p155 bra _L15;add.s32 _r102,_r41,_r40;min.u32 _r103,_r102,_r39;sub.s32 _r104,_r39,_r103;min.u32 _r105,_r104,_r43;add.s32 _r106,_r105,_r103;
-sub.s32 _r107,_r39,_r106;and.b32 _r108,_r107,-16;sub.s32 _r109,_r39,_r108;max.u32 _r48,_r109,1;mov.b32 _r296,0;_L16: .pragma "nounroll";setp.lt.u32 _p67,_r296,_r42;selp.b32 _r111,0,_r45,_p67;
-add.s32 _r112,_r111,_r296;cvt.u64.u32 _d75,_r112;add.s64 _d74,_d166,_d75;add.s64 _d73,_d167,_d75;ld.global.u8 _r110,[_d73];st.global.u8 [_d74],_r110;add.s32 _r296,_r296,1;setp.eq.b32 _p68,_r48,_r296;
-@_p68 bra _L15;bra.uni _L16;_L13: @_p155 bra _L15;sub.s32 _r47,_r39,_r45;mov.b32 _r295,0;_L17: .pragma "nounroll";setp.lt.u32 _p71,_r295,_r42;selp.b32 _r116,0,_r45,_p71;add.s32 _r117,_r116,_r295;
-cvt.u64.u32 _d82,_r117;add.s64 _d81,_d166,_d82;add.s64 _d80,_d167,_d82;ld.global.u64 _d79,[_d80];st.global.u64 [_d81],_d79;add.s32 _r295,_r295,8;setp.lt.u32 _p72,_r295,_r47;@_p72 bra _L17;
-bra.uni _L15;_L14: @_p155 bra _L15;sub.s32 _r49,_r39,_r45;mov.b32 _r297,0;_L18: .pragma "nounroll";setp.lt.u32 _p69,_r297,_r42;selp.b32 _r114,0,_r45,_p69;add.s32 _r115,_r114,_r297;
-cvt.u64.u32 _d78,_r115;add.s64 _d77,_d166,_d78;add.s64 _d76,_d167,_d78;ld.global.u32 _r113,[_d76];st.global.u32 [_d77],_r113;add.s32 _r297,_r297,4;setp.lt.u32 _p70,_r297,_r49;@_p70 bra _L18;_L15:
-setp.ne.b32 _p73,_r38,0;@_p73 bra _L19;bra.uni _L20;_L19: setp.gt.s32 _p74,_r44,15;@_p74 bra _L21;bra.uni _L22;_L21: cvt.u64.u32 _d70,_r42;add.s64 _d165,_d166,_d70;add.s64 _d13,_d167,_d70;
-cvt.u32.u64 _r52,_d13;add.s32 _r118,_r41,_r40;cvt.u64.u32 _d83,_r118;min.u64 _d84,_d20,_d83;add.s64 _d85,_d167,_d84;and.b64 _d86,_d85,-16;add.s64 _d164,_d86,16;min.u32 _r119,_r118,_r39;
-sub.s32 _r120,_r39,_r119;min.u32 _r121,_r120,_r43;sub.s32 _r122,_r39,_r121;sub.s32 _r123,_r122,_r119;and.b32 _r124,_r123,-16;add.s32 _r315,_r124,-16;bra.uni _L23;_L24: add.s64 _d89,_d165,16;
-shf.r.wrap.b32 _r131,_r324,_r323,_r129;shf.r.wrap.b32 _r132,_r323,_r322,_r129;shf.r.wrap.b32 _r133,_r322,_r321,_r129;shf.r.wrap.b32 _r134,_r321,_r320,_r129;
-st.global.v4.u32 [_d89],{_r131,_r132,_r133,_r134};_L25: add.s64 _d165,_d165,32;add.s64 _d164,_d164,32;add.s32 _r54,_r315,-32;add.s32 _r135,_r315,-16;setp.gt.s32 _p80,_r135,0;mov.b32 _r315,_r54;
-@_p80 bra _L23;bra.uni _L22;_L23: .pragma "nounroll";add.s32 _r53,_r315,16;setp.gt.s32 _p75,_r53,0;mov.b32 _r341,0;mov.b32 _r335,_r341;mov.b32 _r336,_r341;mov.b32 _r337,_r341;mov.b32 _r338,_r341;
-mov.b32 _r339,_r341;mov.b32 _r340,_r341;mov.b32 _r329,_r341;mov.b32 _r334,_r341;@_p75 bra _L26;bra.uni _L27;_L26: add.s64 _d87,_d164,-16;ld.global.v4.u32 {_r334,_r329,_r340,_r339},[_d87];
-ld.global.v4.u32 {_r338,_r337,_r336,_r335},[_d164];_L27: setp.lt.s32 _p76,_r53,17;mov.b32 _r56,_r341;mov.b32 _r57,_r341;mov.b32 _r58,_r341;mov.b32 _r59,_r341;mov.b32 _r60,_r341;mov.b32 _r61,_r341;
-mov.b32 _r324,_r341;@_p76 bra _L28;ld.global.v4.u32 {_r324,_r61,_r60,_r59},[_d164];add.s64 _d88,_d164,16;ld.global.v4.u32 {_r58,_r57,_r56,_r341},[_d88];_L28: and.b32 _r62,_r52,8;
-setp.eq.b32 _p77,_r62,0;mov.b32 _r325,_r337;mov.b32 _r326,_r338;mov.b32 _r327,_r339;mov.b32 _r328,_r340;@_p77 bra _L29;mov.b32 _r325,_r335;mov.b32 _r326,_r336;mov.b32 _r327,_r337;mov.b32 _r328,_r338;
-mov.b32 _r329,_r339;mov.b32 _r334,_r340;_L29: and.b32 _r55,_r52,4;setp.eq.b32 _p78,_r55,0;mov.b32 _r330,_r326;mov.b32 _r331,_r327;mov.b32 _r332,_r328;mov.b32 _r333,_r329;@_p78 bra _L30;
-mov.b32 _r330,_r325;mov.b32 _r331,_r326;mov.b32 _r332,_r327;mov.b32 _r333,_r328;mov.b32 _r334,_r329;_L30: shl.b32 _r130,_r52,3;and.b32 _r129,_r130,24;shf.r.wrap.b32 _r125,_r334,_r333,_r129;
-shf.r.wrap.b32 _r126,_r333,_r332,_r129;shf.r.wrap.b32 _r127,_r332,_r331,_r129;shf.r.wrap.b32 _r128,_r331,_r330,_r129;st.global.v4.u32 [_d165],{_r125,_r126,_r127,_r128};setp.gt.s32 _p79,_r315,0;
-@_p79 bra _L31;bra.uni _L25;_L31: mov.b32 _r316,_r57;mov.b32 _r317,_r58;mov.b32 _r318,_r59;mov.b32 _r319,_r60;@_p77 bra _L32;mov.b32 _r316,_r341;mov.b32 _r317,_r56;mov.b32 _r318,_r57;
-mov.b32 _r319,_r58;mov.b32 _r61,_r59;mov.b32 _r324,_r60;_L32: mov.b32 _r320,_r317;mov.b32 _r321,_r318;mov.b32 _r322,_r319;mov.b32 _r323,_r61;@_p78 bra _L24;mov.b32 _r320,_r316;mov.b32 _r321,_r317;
-mov.b32 _r322,_r318;mov.b32 _r323,_r319;mov.b32 _r324,_r61;bra.uni _L24;_L20: setp.lt.s32 _p81,_r44,16;@_p81 bra _L22;add.s32 _r136,_r41,_r40;cvt.u64.u32 _d90,_r136;min.u64 _d14,_d20,_d90;
-min.u32 _r137,_r136,_r39;sub.s32 _r138,_r39,_r137;min.u32 _r139,_r138,_r43;sub.s32 _r140,_r39,_r139;sub.s32 _r141,_r140,_r137;and.b32 _r142,_r141,-16;add.s32 _r298,_r142,-48;mov.b64 _d162,_d167;
-mov.b64 _d163,_d166;bra.uni _L33;_L34: add.s64 _d163,_d163,64;add.s64 _d162,_d162,64;add.s32 _r51,_r298,-64;add.s32 _r145,_r298,-16;setp.gt.s32 _p89,_r145,0;mov.b32 _r298,_r51;@_p89 bra _L33;
-bra.uni _L22;_L33: .pragma "nounroll";add.s64 _d16,_d14,_d162;add.s32 _r50,_r298,48;setp.gt.s32 _p82,_r50,0;mov.b32 _r303,0;mov.b32 _r299,_r303;mov.b32 _r300,_r303;mov.b32 _r301,_r303;
-mov.b32 _r302,_r303;@_p82 bra _L35;bra.uni _L36;_L35: ld.global.v4.u32 {_r299,_r300,_r301,_r302},[_d16];_L36: setp.lt.s32 _p83,_r50,17;mov.b32 _r304,_r303;mov.b32 _r305,_r303;mov.b32 _r306,_r303;
-@_p83 bra _L37;add.s64 _d91,_d16,16;ld.global.v4.u32 {_r303,_r304,_r305,_r306},[_d91];_L37: setp.lt.s32 _p84,_r50,33;mov.b32 _r311,0;mov.b32 _r307,_r311;mov.b32 _r308,_r311;mov.b32 _r309,_r311;
-mov.b32 _r310,_r311;@_p84 bra _L38;add.s64 _d92,_d16,32;ld.global.v4.u32 {_r307,_r308,_r309,_r310},[_d92];_L38: setp.lt.s32 _p85,_r50,49;mov.b32 _r312,_r311;mov.b32 _r313,_r311;mov.b32 _r314,_r311;
-@_p85 bra _L39;add.s64 _d93,_d16,48;ld.global.v4.u32 {_r311,_r312,_r313,_r314},[_d93];_L39: add.s64 _d15,_d14,_d163;st.global.v4.u32 [_d15],{_r299,_r300,_r301,_r302};add.s32 _r143,_r298,32;
-setp.gt.s32 _p86,_r143,0;@_p86 bra _L40;bra.uni _L41;_L40: add.s64 _d94,_d15,16;st.global.v4.u32 [_d94],{_r303,_r304,_r305,_r306};_L41: add.s32 _r144,_r298,16;setp.lt.s32 _p87,_r144,1;@_p87 bra _L42;
-add.s64 _d95,_d15,32;st.global.v4.u32 [_d95],{_r307,_r308,_r309,_r310};_L42: setp.lt.s32 _p88,_r298,1;@_p88 bra _L34;add.s64 _d96,_d15,48;st.global.v4.u32 [_d96],{_r311,_r312,_r313,_r314};
-bra.uni _L34;_L22: sub.s64 _d20,_d20,_d12;setp.eq.b64 _p90,_d20,0;@_p90 bra _L9;add.s64 _d166,_d166,_d12;add.s64 _d167,_d167,_d12;bra.uni _L11;_L8: cvt.u64.u32 _d61,_r294;shl.b64 _d62,_d61,32;
-or.b64 _d168,_d62,1;bra.uni _L43;_L10: setp.lt.s64 _p59,_d20,1;@_p59 bra _L9;bra.uni _L44;_L9: selp.b64 _d168,256,0,_p7;_L43: { .reg .b32 tmp; mov.b64 {tmp,_r146},_d168; }and.b64 _d97,_d168,1;
-setp.ne.b64 _p91,_d97,0;and.b64 _d98,_d168,257;setp.eq.b64 _p92,_d98,0;selp.b32 _r354,_r146,26,_p91;@_p92 bra _L45;bra.uni _L4;_L45: ld.relaxed.gpu.global.u64 _d99,[_d4];and.b64 _d101,_d99,4294967288;
-setp.eq.b64 _p93,_d101,0;or.pred _p6,_p93,_p50;ld.relaxed.gpu.global.u64 _d100,[_d57];{ .reg .b32 tmp; mov.b64 {tmp,_r147},_d100; }setp.gt.u64 _p94,_d100,111669149695;selp.b32 _r10,24,_r147,_p94;
-setp.eq.b32 _p95,_r10,0;@_p95 bra _L46;mov.b32 _r280,7;setp.eq.b32 _p96,_r10,10;@_p96 bra _L47;setp.ne.b32 _p97,_r10,6;@_p97 bra _L48;bra.uni _L47;_L48: mov.b32 _r280,_r10;bra.uni _L47;_L49:
+cvt.u32.u64 _r71,_d47;and.b32 _r8,_r71,255;setp.le.u32 _p27,_r64,_r8;or.b64 _d48,_d40,_d20;or.b64 _d49,_d48,_d167;or.b64 _d50,_d49,_d166;and.b32 _r9,_r65,2;setp.eq.b32 _p28,_r9,0;and.b64 _d51,_d50,15;
+setp.eq.b64 _p29,_d51,0;or.pred _p5,_p28,_p29;and.b32 _r10,_r65,-12;setp.eq.b32 _p30,_r10,0;and.pred _p31,_p30,_p5;and.pred _p32,_p3,_p31;and.pred _p33,_p20,_p32;and.pred _p34,_p4,_p33;
+and.pred _p35,_p19,_p34;and.pred _p36,_p27,_p35;setp.ne.b64 _p37,_d31,0;and.pred _p38,_p37,_p36;@_p38 bra _L1;bra.uni _L2;_L1: { .reg .b32 tmp; mov.b64 {tmp,_r1},_d29; }and.b32 _r85,_r1,16;
+setp.eq.b32 _p43,_r85,0;mov.b32 _r355,26;mov.pred _p156,-1;@_p43 bra _L3;add.s64 _d53,_d32,_d19;sub.s64 _d54,_d53,_d166;setp.eq.b64 _p44,_d53,_d166;abs.s64 _d55,_d54;setp.ge.u64 _p45,_d55,_d20;
+or.pred _p156,_p44,_p45;selp.b32 _r355,26,1,_p156;_L3: not.pred _p46,_p156;@_p46 bra _L4;mul.wide.u32 _d52,_r64,640;add.s64 _d4,_d28,_d52;add.s64 _d57,_d4,384;ld.relaxed.gpu.global.u64 _d56,[_d57];
+{ .reg .b32 tmp; mov.b64 {tmp,_r86},_d56; }setp.gt.u64 _p47,_d56,111669149695;selp.b32 _r87,24,_r86,_p47;setp.eq.b32 _p48,_r87,0;ld.relaxed.gpu.global.u64 _d58,[_d4];and.b64 _d59,_d58,4294967288;
+setp.eq.b64 _p49,_d59,0;and.b32 _r88,_r65,1;setp.ne.b32 _p50,_r88,0;or.pred _p51,_p50,_p49;and.pred _p7,_p48,_p51;@_p7 bra _L5;ld.relaxed.gpu.global.u64 _d60,[_d57];
+{ .reg .b32 tmp; mov.b64 {tmp,_r89},_d60; }setp.gt.u64 _p52,_d60,111669149695;selp.b32 _r38,24,_r89,_p52;mov.b32 _r295,7;setp.eq.b32 _p53,_r38,10;@_p53 bra _L6;setp.eq.b32 _p54,_r38,6;@_p54 bra _L6;
+setp.ne.b32 _p55,_r38,0;@_p55 bra _L7;mov.b32 _r295,26;bra.uni _L6;_L0: shr.u64 _d23,_d1,59;setp.ne.b64 _p14,_d23,0;setp.ne.b64 _p15,_d23,6;shr.u64 _d24,_d2,59;setp.ne.b64 _p16,_d24,0;
+setp.ne.b64 _p17,_d24,6;selp.b32 _r66,11,1,_p16;selp.b32 _r67,_r66,1,_p17;selp.b32 _r68,11,1,_p14;selp.b32 _r69,_r68,1,_p15;selp.b32 _r70,0,_r69,_p2;selp.b32 _r355,_r70,_r67,_p1;bra.uni _L4;_L2:
+{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d38; }selp.b32 _r72,26,4,_p5;selp.b32 _r73,_r72,1,_p30;shr.u32 _r74,_r2,9;setp.eq.b32 _p39,_r74,_r5;selp.b32 _r75,3,1,_p23;selp.b32 _r76,_r75,2,_p39;
+selp.b32 _r77,26,3,_p3;selp.b32 _r78,_r77,2,_p20;selp.b32 _r79,_r78,1,_p19;setp.eq.b32 _p40,_r79,26;selp.b32 _r80,26,5,_p27;selp.b32 _r81,_r80,_r76,_p4;selp.b32 _r82,_r81,_r79,_p40;
+setp.eq.b32 _p41,_r82,26;selp.b32 _r83,_r73,_r82,_p41;setp.eq.b32 _p42,_r83,26;selp.b32 _r84,0,25,_p37;selp.b32 _r355,_r84,_r83,_p42;bra.uni _L4;_L7: mov.b32 _r295,_r38;_L6: setp.eq.b32 _p56,_r295,26;
+@_p56 bra _L5;bra.uni _L8;_L5: and.b32 _r37,_r65,4;setp.ne.b32 _p57,_r37,0;@_p57 bra _L9;setp.ne.b32 _p58,_r9,0;@_p58 bra _L10;_L11: .pragma "nounroll";min.u64 _d12,_d20,1073741824;
+sub.s64 _d69,_d167,_d166;cvt.u32.u64 _r94,_d69;and.b32 _r39,_r94,15;cvt.u32.u64 _r40,_d12;cvt.u32.u64 _r95,_d166;neg.s32 _r96,_r95;and.b32 _r41,_r96,15;setp.lt.u32 _p64,_r41,_r39;
+selp.b32 _r42,16,0,_p64;or.b32 _r97,_r42,_r41;min.u32 _r43,_r97,_r40;sub.s32 _r98,_r40,_r43;neg.s32 _r99,_r94;and.b32 _r44,_r99,15;max.u32 _r100,_r98,_r44;sub.s32 _r45,_r100,_r44;
+and.b32 _r46,_r45,-16;or.b64 _d71,_d12,_d167;or.b64 _d72,_d71,_d166;cvt.u32.u64 _r47,_d72;and.b32 _r101,_r47,7;setp.ne.b32 _p65,_r101,0;setp.eq.b32 _p155,_r40,_r46;@_p65 bra _L12;bra.uni _L13;_L12:
+and.b32 _r102,_r47,3;setp.eq.b32 _p66,_r102,0;@_p66 bra _L14;@_p155 bra _L15;add.s32 _r103,_r42,_r41;min.u32 _r104,_r103,_r40;sub.s32 _r105,_r40,_r104;min.u32 _r106,_r105,_r44;
+add.s32 _r107,_r106,_r104;sub.s32 _r108,_r40,_r107;and.b32 _r109,_r108,-16;sub.s32 _r110,_r40,_r109;max.u32 _r49,_r110,1;mov.b32 _r297,0;_L16: .pragma "nounroll";setp.lt.u32 _p67,_r297,_r43;
+selp.b32 _r112,0,_r46,_p67;add.s32 _r113,_r112,_r297;cvt.u64.u32 _d75,_r113;add.s64 _d74,_d166,_d75;add.s64 _d73,_d167,_d75;ld.global.u8 _r111,[_d73];st.global.u8 [_d74],_r111;add.s32 _r297,_r297,1;
+setp.eq.b32 _p68,_r49,_r297;@_p68 bra _L15;bra.uni _L16;_L13: @_p155 bra _L15;sub.s32 _r48,_r40,_r46;mov.b32 _r296,0;_L17: .pragma "nounroll";setp.lt.u32 _p71,_r296,_r43;selp.b32 _r117,0,_r46,_p71;
+add.s32 _r118,_r117,_r296;cvt.u64.u32 _d82,_r118;add.s64 _d81,_d166,_d82;add.s64 _d80,_d167,_d82;ld.global.u64 _d79,[_d80];st.global.u64 [_d81],_d79;add.s32 _r296,_r296,8;setp.lt.u32 _p72,_r296,_r48;
+@_p72 bra _L17;bra.uni _L15;_L14: @_p155 bra _L15;sub.s32 _r50,_r40,_r46;mov.b32 _r298,0;_L18: .pragma "nounroll";setp.lt.u32 _p69,_r298,_r43;selp.b32 _r115,0,_r46,_p69;add.s32 _r116,_r115,_r298;
+cvt.u64.u32 _d78,_r116;add.s64 _d77,_d166,_d78;add.s64 _d76,_d167,_d78;ld.global.u32 _r114,[_d76];st.global.u32 [_d77],_r114;add.s32 _r298,_r298,4;setp.lt.u32 _p70,_r298,_r50;@_p70 bra _L18;_L15:
+setp.ne.b32 _p73,_r39,0;@_p73 bra _L19;bra.uni _L20;_L19: setp.gt.s32 _p74,_r45,15;@_p74 bra _L21;bra.uni _L22;_L21: cvt.u64.u32 _d70,_r43;add.s64 _d165,_d166,_d70;add.s64 _d13,_d167,_d70;
+cvt.u32.u64 _r53,_d13;add.s32 _r119,_r42,_r41;cvt.u64.u32 _d83,_r119;min.u64 _d84,_d20,_d83;add.s64 _d85,_d167,_d84;and.b64 _d86,_d85,-16;add.s64 _d164,_d86,16;min.u32 _r120,_r119,_r40;
+sub.s32 _r121,_r40,_r120;min.u32 _r122,_r121,_r44;sub.s32 _r123,_r40,_r122;sub.s32 _r124,_r123,_r120;and.b32 _r125,_r124,-16;add.s32 _r316,_r125,-16;bra.uni _L23;_L24: add.s64 _d89,_d165,16;
+shf.r.wrap.b32 _r132,_r325,_r324,_r130;shf.r.wrap.b32 _r133,_r324,_r323,_r130;shf.r.wrap.b32 _r134,_r323,_r322,_r130;shf.r.wrap.b32 _r135,_r322,_r321,_r130;
+st.global.v4.u32 [_d89],{_r132,_r133,_r134,_r135};_L25: add.s64 _d165,_d165,32;add.s64 _d164,_d164,32;add.s32 _r55,_r316,-32;add.s32 _r136,_r316,-16;setp.gt.s32 _p80,_r136,0;mov.b32 _r316,_r55;
+@_p80 bra _L23;bra.uni _L22;_L23: .pragma "nounroll";add.s32 _r54,_r316,16;setp.gt.s32 _p75,_r54,0;mov.b32 _r342,0;mov.b32 _r336,_r342;mov.b32 _r337,_r342;mov.b32 _r338,_r342;mov.b32 _r339,_r342;
+mov.b32 _r340,_r342;mov.b32 _r341,_r342;mov.b32 _r330,_r342;mov.b32 _r335,_r342;@_p75 bra _L26;bra.uni _L27;_L26: add.s64 _d87,_d164,-16;ld.global.v4.u32 {_r335,_r330,_r341,_r340},[_d87];
+ld.global.v4.u32 {_r339,_r338,_r337,_r336},[_d164];_L27: setp.lt.s32 _p76,_r54,17;mov.b32 _r57,_r342;mov.b32 _r58,_r342;mov.b32 _r59,_r342;mov.b32 _r60,_r342;mov.b32 _r61,_r342;mov.b32 _r62,_r342;
+mov.b32 _r325,_r342;@_p76 bra _L28;ld.global.v4.u32 {_r325,_r62,_r61,_r60},[_d164];add.s64 _d88,_d164,16;ld.global.v4.u32 {_r59,_r58,_r57,_r342},[_d88];_L28: and.b32 _r63,_r53,8;
+setp.eq.b32 _p77,_r63,0;mov.b32 _r326,_r338;mov.b32 _r327,_r339;mov.b32 _r328,_r340;mov.b32 _r329,_r341;@_p77 bra _L29;mov.b32 _r326,_r336;mov.b32 _r327,_r337;mov.b32 _r328,_r338;mov.b32 _r329,_r339;
+mov.b32 _r330,_r340;mov.b32 _r335,_r341;_L29: and.b32 _r56,_r53,4;setp.eq.b32 _p78,_r56,0;mov.b32 _r331,_r327;mov.b32 _r332,_r328;mov.b32 _r333,_r329;mov.b32 _r334,_r330;@_p78 bra _L30;
+mov.b32 _r331,_r326;mov.b32 _r332,_r327;mov.b32 _r333,_r328;mov.b32 _r334,_r329;mov.b32 _r335,_r330;_L30: shl.b32 _r131,_r53,3;and.b32 _r130,_r131,24;shf.r.wrap.b32 _r126,_r335,_r334,_r130;
+shf.r.wrap.b32 _r127,_r334,_r333,_r130;shf.r.wrap.b32 _r128,_r333,_r332,_r130;shf.r.wrap.b32 _r129,_r332,_r331,_r130;st.global.v4.u32 [_d165],{_r126,_r127,_r128,_r129};setp.gt.s32 _p79,_r316,0;
+@_p79 bra _L31;bra.uni _L25;_L31: mov.b32 _r317,_r58;mov.b32 _r318,_r59;mov.b32 _r319,_r60;mov.b32 _r320,_r61;@_p77 bra _L32;mov.b32 _r317,_r342;mov.b32 _r318,_r57;mov.b32 _r319,_r58;
+mov.b32 _r320,_r59;mov.b32 _r62,_r60;mov.b32 _r325,_r61;_L32: mov.b32 _r321,_r318;mov.b32 _r322,_r319;mov.b32 _r323,_r320;mov.b32 _r324,_r62;@_p78 bra _L24;mov.b32 _r321,_r317;mov.b32 _r322,_r318;
+mov.b32 _r323,_r319;mov.b32 _r324,_r320;mov.b32 _r325,_r62;bra.uni _L24;_L20: setp.lt.s32 _p81,_r45,16;@_p81 bra _L22;add.s32 _r137,_r42,_r41;cvt.u64.u32 _d90,_r137;min.u64 _d14,_d20,_d90;
+min.u32 _r138,_r137,_r40;sub.s32 _r139,_r40,_r138;min.u32 _r140,_r139,_r44;sub.s32 _r141,_r40,_r140;sub.s32 _r142,_r141,_r138;and.b32 _r143,_r142,-16;add.s32 _r299,_r143,-48;mov.b64 _d162,_d167;
+mov.b64 _d163,_d166;bra.uni _L33;_L34: add.s64 _d163,_d163,64;add.s64 _d162,_d162,64;add.s32 _r52,_r299,-64;add.s32 _r146,_r299,-16;setp.gt.s32 _p89,_r146,0;mov.b32 _r299,_r52;@_p89 bra _L33;
+bra.uni _L22;_L33: .pragma "nounroll";add.s64 _d16,_d14,_d162;add.s32 _r51,_r299,48;setp.gt.s32 _p82,_r51,0;mov.b32 _r304,0;mov.b32 _r300,_r304;mov.b32 _r301,_r304;mov.b32 _r302,_r304;
+mov.b32 _r303,_r304;@_p82 bra _L35;bra.uni _L36;_L35: ld.global.v4.u32 {_r300,_r301,_r302,_r303},[_d16];_L36: setp.lt.s32 _p83,_r51,17;mov.b32 _r305,_r304;mov.b32 _r306,_r304;mov.b32 _r307,_r304;
+@_p83 bra _L37;add.s64 _d91,_d16,16;ld.global.v4.u32 {_r304,_r305,_r306,_r307},[_d91];_L37: setp.lt.s32 _p84,_r51,33;mov.b32 _r312,0;mov.b32 _r308,_r312;mov.b32 _r309,_r312;mov.b32 _r310,_r312;
+mov.b32 _r311,_r312;@_p84 bra _L38;add.s64 _d92,_d16,32;ld.global.v4.u32 {_r308,_r309,_r310,_r311},[_d92];_L38: setp.lt.s32 _p85,_r51,49;mov.b32 _r313,_r312;mov.b32 _r314,_r312;mov.b32 _r315,_r312;
+@_p85 bra _L39;add.s64 _d93,_d16,48;ld.global.v4.u32 {_r312,_r313,_r314,_r315},[_d93];_L39: add.s64 _d15,_d14,_d163;st.global.v4.u32 [_d15],{_r300,_r301,_r302,_r303};add.s32 _r144,_r299,32;
+setp.gt.s32 _p86,_r144,0;@_p86 bra _L40;bra.uni _L41;_L40: add.s64 _d94,_d15,16;st.global.v4.u32 [_d94],{_r304,_r305,_r306,_r307};_L41: add.s32 _r145,_r299,16;setp.lt.s32 _p87,_r145,1;@_p87 bra _L42;
+add.s64 _d95,_d15,32;st.global.v4.u32 [_d95],{_r308,_r309,_r310,_r311};_L42: setp.lt.s32 _p88,_r299,1;@_p88 bra _L34;add.s64 _d96,_d15,48;st.global.v4.u32 [_d96],{_r312,_r313,_r314,_r315};
+bra.uni _L34;_L22: sub.s64 _d20,_d20,_d12;setp.eq.b64 _p90,_d20,0;@_p90 bra _L9;add.s64 _d166,_d166,_d12;add.s64 _d167,_d167,_d12;bra.uni _L11;_L8: cvt.u64.u32 _d61,_r295;shl.b64 _d62,_d61,32;
+or.b64 _d168,_d62,1;bra.uni _L43;_L10: setp.lt.s64 _p59,_d20,1;@_p59 bra _L9;bra.uni _L44;_L9: selp.b64 _d168,256,0,_p7;_L43: { .reg .b32 tmp; mov.b64 {tmp,_r147},_d168; }and.b64 _d97,_d168,1;
+setp.ne.b64 _p91,_d97,0;and.b64 _d98,_d168,257;setp.eq.b64 _p92,_d98,0;selp.b32 _r355,_r147,26,_p91;@_p92 bra _L45;bra.uni _L4;_L45: ld.relaxed.gpu.global.u64 _d99,[_d4];and.b64 _d101,_d99,4294967288;
+setp.eq.b64 _p93,_d101,0;or.pred _p6,_p93,_p50;ld.relaxed.gpu.global.u64 _d100,[_d57];{ .reg .b32 tmp; mov.b64 {tmp,_r148},_d100; }setp.gt.u64 _p94,_d100,111669149695;selp.b32 _r11,24,_r148,_p94;
+setp.eq.b32 _p95,_r11,0;@_p95 bra _L46;mov.b32 _r281,7;setp.eq.b32 _p96,_r11,10;@_p96 bra _L47;setp.ne.b32 _p97,_r11,6;@_p97 bra _L48;bra.uni _L47;_L48: mov.b32 _r281,_r11;bra.uni _L47;_L49:
 add.s64 _d166,_d166,64;mov.b64 _d166,_d166;add.s64 _d167,_d167,64;mov.b64 _d167,_d167;add.s64 _d17,_d20,-64;setp.gt.u64 _p63,_d20,64;mov.b64 _d20,_d17;@_p63 bra _L44;bra.uni _L9;_L44:
-.pragma "nounroll";ld.global.v4.u32 {_r89,_r90,_r91,_r92},[_d167];setp.gt.u64 _p60,_d20,16;mov.b32 _r346,0;mov.b32 _r342,_r346;mov.b32 _r343,_r346;mov.b32 _r344,_r346;mov.b32 _r345,_r346;
-@_p60 bra _L50;bra.uni _L51;_L50: add.s64 _d63,_d167,16;ld.global.v4.u32 {_r342,_r343,_r344,_r345},[_d63];_L51: setp.lt.u64 _p61,_d20,33;mov.b32 _r347,_r346;mov.b32 _r348,_r346;mov.b32 _r349,_r346;
-@_p61 bra _L52;add.s64 _d64,_d167,32;ld.global.v4.u32 {_r346,_r347,_r348,_r349},[_d64];_L52: setp.lt.u64 _p62,_d20,49;mov.b32 _r350,0;mov.b32 _r351,_r350;mov.b32 _r352,_r350;mov.b32 _r353,_r350;
-@_p62 bra _L53;add.s64 _d65,_d167,48;ld.global.v4.u32 {_r350,_r351,_r352,_r353},[_d65];_L53: st.global.v4.u32 [_d166],{_r89,_r90,_r91,_r92};@_p60 bra _L54;bra.uni _L55;_L54: add.s64 _d66,_d166,16;
-st.global.v4.u32 [_d66],{_r342,_r343,_r344,_r345};_L55: @_p61 bra _L56;add.s64 _d67,_d166,32;st.global.v4.u32 [_d67],{_r346,_r347,_r348,_r349};_L56: @_p62 bra _L49;add.s64 _d68,_d166,48;
-st.global.v4.u32 [_d68],{_r350,_r351,_r352,_r353};bra.uni _L49;_L46: mov.b32 _r280,26;_L47: setp.eq.b32 _p98,_r280,26;selp.b32 _r148,0,_r280,_p98;setp.ne.b32 _p99,_r148,0;or.pred _p100,_p99,_p6;
-selp.b32 _r293,_r148,26,_p99;@_p100 bra _L57;ld.b64 _d5,[_d4+136];ld.v2.b64 {_d6,_d7},[_d4+144];ld.v4.b32 {_r11,_r12,_r13,_r149},[_d4+160];mov.b64 _d103,2;
-atom.release.gpu.global.or.b64 _d102,[_d4],_d103;and.b64 _d104,_d102,2;setp.ne.b64 _p101,_d104,0;mov.b32 _r293,26;@_p101 bra _L57;and.b64 _d105,_d102,1;setp.ne.b64 _p102,_d105,0;not.pred _p103,_p102;
+.pragma "nounroll";ld.global.v4.u32 {_r90,_r91,_r92,_r93},[_d167];setp.gt.u64 _p60,_d20,16;mov.b32 _r347,0;mov.b32 _r343,_r347;mov.b32 _r344,_r347;mov.b32 _r345,_r347;mov.b32 _r346,_r347;
+@_p60 bra _L50;bra.uni _L51;_L50: add.s64 _d63,_d167,16;ld.global.v4.u32 {_r343,_r344,_r345,_r346},[_d63];_L51: setp.lt.u64 _p61,_d20,33;mov.b32 _r348,_r347;mov.b32 _r349,_r347;mov.b32 _r350,_r347;
+@_p61 bra _L52;add.s64 _d64,_d167,32;ld.global.v4.u32 {_r347,_r348,_r349,_r350},[_d64];_L52: setp.lt.u64 _p62,_d20,49;mov.b32 _r351,0;mov.b32 _r352,_r351;mov.b32 _r353,_r351;mov.b32 _r354,_r351;
+@_p62 bra _L53;add.s64 _d65,_d167,48;ld.global.v4.u32 {_r351,_r352,_r353,_r354},[_d65];_L53: st.global.v4.u32 [_d166],{_r90,_r91,_r92,_r93};@_p60 bra _L54;bra.uni _L55;_L54: add.s64 _d66,_d166,16;
+st.global.v4.u32 [_d66],{_r343,_r344,_r345,_r346};_L55: @_p61 bra _L56;add.s64 _d67,_d166,32;st.global.v4.u32 [_d67],{_r347,_r348,_r349,_r350};_L56: @_p62 bra _L49;add.s64 _d68,_d166,48;
+st.global.v4.u32 [_d68],{_r351,_r352,_r353,_r354};bra.uni _L49;_L46: mov.b32 _r281,26;_L47: setp.eq.b32 _p98,_r281,26;selp.b32 _r149,0,_r281,_p98;setp.ne.b32 _p99,_r149,0;or.pred _p100,_p99,_p6;
+selp.b32 _r294,_r149,26,_p99;@_p100 bra _L57;ld.b64 _d5,[_d4+136];ld.v2.b64 {_d6,_d7},[_d4+144];ld.v4.b32 {_r12,_r13,_r14,_r150},[_d4+160];mov.b64 _d103,2;
+atom.release.gpu.global.or.b64 _d102,[_d4],_d103;and.b64 _d104,_d102,2;setp.ne.b64 _p101,_d104,0;mov.b32 _r294,26;@_p101 bra _L57;and.b64 _d105,_d102,1;setp.ne.b64 _p102,_d105,0;not.pred _p103,_p102;
 @_p103 bra _L58;mov.u64 _d160,%%globaltimer;ld.relaxed.gpu.global.u64 _d106,[_d4];and.b64 _d107,_d106,1;setp.ne.b64 _p104,_d107,0;not.pred _p105,_p104;@_p105 bra _L58;bra.uni _L59;_L58:
-mov.b64 _d119,3;atom.acquire.gpu.global.xor.b64 _d118,[_d4],_d119;{ .reg .b32 tmp; mov.b64 {tmp,_r14},_d118; }cvt.u32.u64 _r152,_d118;shr.u32 _r153,_r152,3;sub.s32 _r15,_r14,_r153;
-shr.u64 _d120,_d118,2;and.b64 _d121,_d120,1;setp.ne.b64 _p116,_d121,0;setp.eq.b32 _p117,_r153,0;or.pred _p118,_p116,_p117;mov.b32 _r286,_r15;@_p118 bra _L60;bra.uni _L61;_L60:
-setp.eq.b32 _p149,_r286,_r15;@_p149 bra _L62;and.b32 _r35,_r13,1;setp.eq.b32 _p150,_r35,0;@_p150 bra _L63;bra.uni _L64;_L63: fence.acq_rel.gpu;bra.uni _L65;_L66: setp.eq.b32 _p147,_r283,0;
-@_p147 bra _L60;add.s32 _r286,_r283,_r286;sub.s32 _r284,_r286,_r14;_L67: setp.lt.s32 _p148,_r284,0;@_p148 bra _L61;bra.uni _L60;_L61: .pragma "nounroll";add.s32 _r17,_r11,-1;and.b32 _r154,_r286,_r17;
-shr.u32 _r155,_r154,5;mul.wide.u32 _d138,_r155,8;add.s64 _d123,_d5,_d138;ld.relaxed.gpu.global.u64 _d122,[_d123];add.s32 _r156,_r286,32;and.b32 _r157,_r156,_r17;shr.u32 _r158,_r157,5;
-mul.wide.u32 _d139,_r158,8;add.s64 _d125,_d5,_d139;ld.relaxed.gpu.global.u64 _d124,[_d125];add.s32 _r159,_r286,64;and.b32 _r160,_r159,_r17;shr.u32 _r161,_r160,5;mul.wide.u32 _d140,_r161,8;
-add.s64 _d127,_d5,_d140;ld.relaxed.gpu.global.u64 _d126,[_d127];add.s32 _r162,_r286,96;and.b32 _r163,_r162,_r17;shr.u32 _r164,_r163,5;mul.wide.u32 _d141,_r164,8;add.s64 _d129,_d5,_d141;
-ld.relaxed.gpu.global.u64 _d128,[_d129];add.s32 _r165,_r286,128;and.b32 _r166,_r165,_r17;shr.u32 _r167,_r166,5;mul.wide.u32 _d142,_r167,8;add.s64 _d131,_d5,_d142;
-ld.relaxed.gpu.global.u64 _d130,[_d131];add.s32 _r168,_r286,160;and.b32 _r169,_r168,_r17;shr.u32 _r170,_r169,5;mul.wide.u32 _d143,_r170,8;add.s64 _d133,_d5,_d143;
-ld.relaxed.gpu.global.u64 _d132,[_d133];add.s32 _r171,_r286,192;and.b32 _r172,_r171,_r17;shr.u32 _r173,_r172,5;mul.wide.u32 _d144,_r173,8;add.s64 _d135,_d5,_d144;
-ld.relaxed.gpu.global.u64 _d134,[_d135];add.s32 _r174,_r286,224;and.b32 _r175,_r174,_r17;shr.u32 _r176,_r175,5;mul.wide.u32 _d145,_r176,8;add.s64 _d137,_d5,_d145;
-ld.relaxed.gpu.global.u64 _d136,[_d137];cvt.u32.u64 _r177,_d122;max.u32 _r25,_r11,32;and.b32 _r178,_r286,_r25;setp.ne.b32 _p119,_r178,0;selp.b32 _r179,-1,0,_p119;xor.b32 _r180,_r177,_r179;
-and.b32 _r181,_r286,31;shr.u32 _r182,_r180,_r181;not.b32 _r26,_r182;setp.eq.b32 _p120,_r26,0;mov.b32 _r282,32;@_p120 bra _L68;add.s32 _r183,_r26,-1;not.b32 _r184,_r26;and.b32 _r185,_r184,_r183;
-popc.b32 _r282,_r185;_L68: and.b32 _r24,_r286,-32;add.s32 _r286,_r282,_r286;sub.s32 _r186,_r286,_r24;add.s32 _r187,_r186,-32;setp.lt.s32 _p121,_r187,0;@_p121 bra _L69;cvt.u32.u64 _r188,_d124;
-and.b32 _r189,_r286,_r25;setp.ne.b32 _p122,_r189,0;selp.b32 _r190,-1,0,_p122;xor.b32 _r191,_r188,_r190;and.b32 _r192,_r286,31;shr.u32 _r193,_r191,_r192;not.b32 _r28,_r193;setp.eq.b32 _p123,_r28,0;
-mov.b32 _r285,32;@_p123 bra _L70;add.s32 _r194,_r28,-1;not.b32 _r195,_r28;and.b32 _r196,_r195,_r194;popc.b32 _r285,_r196;_L70: add.s32 _r286,_r285,_r286;_L69: sub.s32 _r197,_r286,_r24;
-add.s32 _r198,_r197,-64;setp.lt.s32 _p124,_r198,0;@_p124 bra _L71;cvt.u32.u64 _r18,_d126;and.b32 _r199,_r286,_r25;setp.ne.b32 _p125,_r199,0;selp.b32 _r200,-1,0,_p125;xor.b32 _r201,_r18,_r200;
-and.b32 _r202,_r286,31;shr.u32 _r203,_r201,_r202;not.b32 _r29,_r203;setp.eq.b32 _p126,_r29,0;mov.b32 _r287,32;@_p126 bra _L72;add.s32 _r204,_r29,-1;not.b32 _r205,_r29;and.b32 _r206,_r205,_r204;
-popc.b32 _r287,_r206;_L72: add.s32 _r286,_r287,_r286;_L71: sub.s32 _r207,_r286,_r24;add.s32 _r208,_r207,-96;setp.lt.s32 _p127,_r208,0;@_p127 bra _L73;cvt.u32.u64 _r19,_d128;and.b32 _r209,_r286,_r25;
-setp.ne.b32 _p128,_r209,0;selp.b32 _r210,-1,0,_p128;xor.b32 _r211,_r19,_r210;and.b32 _r212,_r286,31;shr.u32 _r213,_r211,_r212;not.b32 _r30,_r213;setp.eq.b32 _p129,_r30,0;mov.b32 _r288,32;
-@_p129 bra _L74;add.s32 _r214,_r30,-1;not.b32 _r215,_r30;and.b32 _r216,_r215,_r214;popc.b32 _r288,_r216;_L74: add.s32 _r286,_r288,_r286;_L73: sub.s32 _r217,_r286,_r24;add.s32 _r218,_r217,-128;
-setp.lt.s32 _p130,_r218,0;@_p130 bra _L75;cvt.u32.u64 _r20,_d130;and.b32 _r219,_r286,_r25;setp.ne.b32 _p131,_r219,0;selp.b32 _r220,-1,0,_p131;xor.b32 _r221,_r20,_r220;and.b32 _r222,_r286,31;
-shr.u32 _r223,_r221,_r222;not.b32 _r31,_r223;setp.eq.b32 _p132,_r31,0;mov.b32 _r289,32;@_p132 bra _L76;add.s32 _r224,_r31,-1;not.b32 _r225,_r31;and.b32 _r226,_r225,_r224;popc.b32 _r289,_r226;_L76:
-add.s32 _r286,_r289,_r286;_L75: sub.s32 _r227,_r286,_r24;add.s32 _r228,_r227,-160;setp.lt.s32 _p133,_r228,0;@_p133 bra _L77;cvt.u32.u64 _r21,_d132;and.b32 _r229,_r286,_r25;setp.ne.b32 _p134,_r229,0;
-selp.b32 _r230,-1,0,_p134;xor.b32 _r231,_r21,_r230;and.b32 _r232,_r286,31;shr.u32 _r233,_r231,_r232;not.b32 _r32,_r233;setp.eq.b32 _p135,_r32,0;mov.b32 _r290,32;@_p135 bra _L78;add.s32 _r234,_r32,-1;
-not.b32 _r235,_r32;and.b32 _r236,_r235,_r234;popc.b32 _r290,_r236;_L78: add.s32 _r286,_r290,_r286;_L77: sub.s32 _r237,_r286,_r24;add.s32 _r238,_r237,-192;setp.lt.s32 _p136,_r238,0;@_p136 bra _L79;
-cvt.u32.u64 _r22,_d134;and.b32 _r239,_r286,_r25;setp.ne.b32 _p137,_r239,0;selp.b32 _r240,-1,0,_p137;xor.b32 _r241,_r22,_r240;and.b32 _r242,_r286,31;shr.u32 _r243,_r241,_r242;not.b32 _r33,_r243;
-setp.eq.b32 _p138,_r33,0;mov.b32 _r291,32;@_p138 bra _L80;add.s32 _r244,_r33,-1;not.b32 _r245,_r33;and.b32 _r246,_r245,_r244;popc.b32 _r291,_r246;_L80: add.s32 _r286,_r291,_r286;_L79:
-sub.s32 _r247,_r286,_r24;add.s32 _r248,_r247,-224;setp.lt.s32 _p139,_r248,0;@_p139 bra _L81;cvt.u32.u64 _r23,_d136;and.b32 _r249,_r286,_r25;setp.ne.b32 _p140,_r249,0;selp.b32 _r250,-1,0,_p140;
-xor.b32 _r251,_r23,_r250;and.b32 _r252,_r286,31;shr.u32 _r253,_r251,_r252;not.b32 _r34,_r253;setp.eq.b32 _p141,_r34,0;mov.b32 _r292,32;@_p141 bra _L82;add.s32 _r254,_r34,-1;not.b32 _r255,_r34;
-and.b32 _r256,_r255,_r254;popc.b32 _r292,_r256;_L82: add.s32 _r286,_r292,_r286;_L81: add.s32 _r257,_r24,256;setp.ne.b32 _p142,_r286,_r257;sub.s32 _r284,_r286,_r14;setp.lt.s32 _p143,_r284,0;
-and.pred _p144,_p142,_p143;@_p144 bra _L83;bra.uni _L67;_L83: and.b32 _r258,_r286,31;or.b32 _r259,_r258,32;mov.b64 _d149,1;shl.b64 _d148,_d149,_r259;and.b32 _r260,_r286,_r17;shr.u32 _r261,_r260,5;
-mul.wide.u32 _d150,_r261,8;add.s64 _d147,_d5,_d150;atom.relaxed.gpu.global.or.b64 _d146,[_d147],_d148;and.b32 _r262,_r286,_r25;setp.ne.b32 _p145,_r262,0;cvt.u32.u64 _r263,_d146;
-selp.b32 _r264,-1,0,_p145;xor.b32 _r265,_r263,_r264;shr.u32 _r266,_r265,_r258;not.b32 _r27,_r266;setp.eq.b32 _p146,_r27,0;mov.b32 _r283,32;@_p146 bra _L66;add.s32 _r267,_r27,-1;not.b32 _r268,_r27;
-and.b32 _r269,_r268,_r267;popc.b32 _r283,_r269;bra.uni _L66;_L59: mov.b32 _r281,0;bra.uni _L84;_L85: ld.relaxed.gpu.global.u64 _d113,[_d4];and.b64 _d114,_d113,1;setp.ne.b64 _p109,_d114,0;
+mov.b64 _d119,3;atom.acquire.gpu.global.xor.b64 _d118,[_d4],_d119;{ .reg .b32 tmp; mov.b64 {tmp,_r15},_d118; }cvt.u32.u64 _r153,_d118;shr.u32 _r154,_r153,3;sub.s32 _r16,_r15,_r154;
+shr.u64 _d120,_d118,2;and.b64 _d121,_d120,1;setp.ne.b64 _p116,_d121,0;setp.eq.b32 _p117,_r154,0;or.pred _p118,_p116,_p117;mov.b32 _r287,_r16;@_p118 bra _L60;bra.uni _L61;_L60:
+setp.eq.b32 _p149,_r287,_r16;@_p149 bra _L62;and.b32 _r36,_r14,1;setp.eq.b32 _p150,_r36,0;@_p150 bra _L63;bra.uni _L64;_L63: fence.acq_rel.gpu;bra.uni _L65;_L66: setp.eq.b32 _p147,_r284,0;
+@_p147 bra _L60;add.s32 _r287,_r284,_r287;sub.s32 _r285,_r287,_r15;_L67: setp.lt.s32 _p148,_r285,0;@_p148 bra _L61;bra.uni _L60;_L61: .pragma "nounroll";add.s32 _r18,_r12,-1;and.b32 _r155,_r287,_r18;
+shr.u32 _r156,_r155,5;mul.wide.u32 _d138,_r156,8;add.s64 _d123,_d5,_d138;ld.relaxed.gpu.global.u64 _d122,[_d123];add.s32 _r157,_r287,32;and.b32 _r158,_r157,_r18;shr.u32 _r159,_r158,5;
+mul.wide.u32 _d139,_r159,8;add.s64 _d125,_d5,_d139;ld.relaxed.gpu.global.u64 _d124,[_d125];add.s32 _r160,_r287,64;and.b32 _r161,_r160,_r18;shr.u32 _r162,_r161,5;mul.wide.u32 _d140,_r162,8;
+add.s64 _d127,_d5,_d140;ld.relaxed.gpu.global.u64 _d126,[_d127];add.s32 _r163,_r287,96;and.b32 _r164,_r163,_r18;shr.u32 _r165,_r164,5;mul.wide.u32 _d141,_r165,8;add.s64 _d129,_d5,_d141;
+ld.relaxed.gpu.global.u64 _d128,[_d129];add.s32 _r166,_r287,128;and.b32 _r167,_r166,_r18;shr.u32 _r168,_r167,5;mul.wide.u32 _d142,_r168,8;add.s64 _d131,_d5,_d142;
+ld.relaxed.gpu.global.u64 _d130,[_d131];add.s32 _r169,_r287,160;and.b32 _r170,_r169,_r18;shr.u32 _r171,_r170,5;mul.wide.u32 _d143,_r171,8;add.s64 _d133,_d5,_d143;
+ld.relaxed.gpu.global.u64 _d132,[_d133];add.s32 _r172,_r287,192;and.b32 _r173,_r172,_r18;shr.u32 _r174,_r173,5;mul.wide.u32 _d144,_r174,8;add.s64 _d135,_d5,_d144;
+ld.relaxed.gpu.global.u64 _d134,[_d135];add.s32 _r175,_r287,224;and.b32 _r176,_r175,_r18;shr.u32 _r177,_r176,5;mul.wide.u32 _d145,_r177,8;add.s64 _d137,_d5,_d145;
+ld.relaxed.gpu.global.u64 _d136,[_d137];cvt.u32.u64 _r178,_d122;max.u32 _r26,_r12,32;and.b32 _r179,_r287,_r26;setp.ne.b32 _p119,_r179,0;selp.b32 _r180,-1,0,_p119;xor.b32 _r181,_r178,_r180;
+and.b32 _r182,_r287,31;shr.u32 _r183,_r181,_r182;not.b32 _r27,_r183;setp.eq.b32 _p120,_r27,0;mov.b32 _r283,32;@_p120 bra _L68;add.s32 _r184,_r27,-1;not.b32 _r185,_r27;and.b32 _r186,_r185,_r184;
+popc.b32 _r283,_r186;_L68: and.b32 _r25,_r287,-32;add.s32 _r287,_r283,_r287;sub.s32 _r187,_r287,_r25;add.s32 _r188,_r187,-32;setp.lt.s32 _p121,_r188,0;@_p121 bra _L69;cvt.u32.u64 _r189,_d124;
+and.b32 _r190,_r287,_r26;setp.ne.b32 _p122,_r190,0;selp.b32 _r191,-1,0,_p122;xor.b32 _r192,_r189,_r191;and.b32 _r193,_r287,31;shr.u32 _r194,_r192,_r193;not.b32 _r29,_r194;setp.eq.b32 _p123,_r29,0;
+mov.b32 _r286,32;@_p123 bra _L70;add.s32 _r195,_r29,-1;not.b32 _r196,_r29;and.b32 _r197,_r196,_r195;popc.b32 _r286,_r197;_L70: add.s32 _r287,_r286,_r287;_L69: sub.s32 _r198,_r287,_r25;
+add.s32 _r199,_r198,-64;setp.lt.s32 _p124,_r199,0;@_p124 bra _L71;cvt.u32.u64 _r19,_d126;and.b32 _r200,_r287,_r26;setp.ne.b32 _p125,_r200,0;selp.b32 _r201,-1,0,_p125;xor.b32 _r202,_r19,_r201;
+and.b32 _r203,_r287,31;shr.u32 _r204,_r202,_r203;not.b32 _r30,_r204;setp.eq.b32 _p126,_r30,0;mov.b32 _r288,32;@_p126 bra _L72;add.s32 _r205,_r30,-1;not.b32 _r206,_r30;and.b32 _r207,_r206,_r205;
+popc.b32 _r288,_r207;_L72: add.s32 _r287,_r288,_r287;_L71: sub.s32 _r208,_r287,_r25;add.s32 _r209,_r208,-96;setp.lt.s32 _p127,_r209,0;@_p127 bra _L73;cvt.u32.u64 _r20,_d128;and.b32 _r210,_r287,_r26;
+setp.ne.b32 _p128,_r210,0;selp.b32 _r211,-1,0,_p128;xor.b32 _r212,_r20,_r211;and.b32 _r213,_r287,31;shr.u32 _r214,_r212,_r213;not.b32 _r31,_r214;setp.eq.b32 _p129,_r31,0;mov.b32 _r289,32;
+@_p129 bra _L74;add.s32 _r215,_r31,-1;not.b32 _r216,_r31;and.b32 _r217,_r216,_r215;popc.b32 _r289,_r217;_L74: add.s32 _r287,_r289,_r287;_L73: sub.s32 _r218,_r287,_r25;add.s32 _r219,_r218,-128;
+setp.lt.s32 _p130,_r219,0;@_p130 bra _L75;cvt.u32.u64 _r21,_d130;and.b32 _r220,_r287,_r26;setp.ne.b32 _p131,_r220,0;selp.b32 _r221,-1,0,_p131;xor.b32 _r222,_r21,_r221;and.b32 _r223,_r287,31;
+shr.u32 _r224,_r222,_r223;not.b32 _r32,_r224;setp.eq.b32 _p132,_r32,0;mov.b32 _r290,32;@_p132 bra _L76;add.s32 _r225,_r32,-1;not.b32 _r226,_r32;and.b32 _r227,_r226,_r225;popc.b32 _r290,_r227;_L76:
+add.s32 _r287,_r290,_r287;_L75: sub.s32 _r228,_r287,_r25;add.s32 _r229,_r228,-160;setp.lt.s32 _p133,_r229,0;@_p133 bra _L77;cvt.u32.u64 _r22,_d132;and.b32 _r230,_r287,_r26;setp.ne.b32 _p134,_r230,0;
+selp.b32 _r231,-1,0,_p134;xor.b32 _r232,_r22,_r231;and.b32 _r233,_r287,31;shr.u32 _r234,_r232,_r233;not.b32 _r33,_r234;setp.eq.b32 _p135,_r33,0;mov.b32 _r291,32;@_p135 bra _L78;add.s32 _r235,_r33,-1;
+not.b32 _r236,_r33;and.b32 _r237,_r236,_r235;popc.b32 _r291,_r237;_L78: add.s32 _r287,_r291,_r287;_L77: sub.s32 _r238,_r287,_r25;add.s32 _r239,_r238,-192;setp.lt.s32 _p136,_r239,0;@_p136 bra _L79;
+cvt.u32.u64 _r23,_d134;and.b32 _r240,_r287,_r26;setp.ne.b32 _p137,_r240,0;selp.b32 _r241,-1,0,_p137;xor.b32 _r242,_r23,_r241;and.b32 _r243,_r287,31;shr.u32 _r244,_r242,_r243;not.b32 _r34,_r244;
+setp.eq.b32 _p138,_r34,0;mov.b32 _r292,32;@_p138 bra _L80;add.s32 _r245,_r34,-1;not.b32 _r246,_r34;and.b32 _r247,_r246,_r245;popc.b32 _r292,_r247;_L80: add.s32 _r287,_r292,_r287;_L79:
+sub.s32 _r248,_r287,_r25;add.s32 _r249,_r248,-224;setp.lt.s32 _p139,_r249,0;@_p139 bra _L81;cvt.u32.u64 _r24,_d136;and.b32 _r250,_r287,_r26;setp.ne.b32 _p140,_r250,0;selp.b32 _r251,-1,0,_p140;
+xor.b32 _r252,_r24,_r251;and.b32 _r253,_r287,31;shr.u32 _r254,_r252,_r253;not.b32 _r35,_r254;setp.eq.b32 _p141,_r35,0;mov.b32 _r293,32;@_p141 bra _L82;add.s32 _r255,_r35,-1;not.b32 _r256,_r35;
+and.b32 _r257,_r256,_r255;popc.b32 _r293,_r257;_L82: add.s32 _r287,_r293,_r287;_L81: add.s32 _r258,_r25,256;setp.ne.b32 _p142,_r287,_r258;sub.s32 _r285,_r287,_r15;setp.lt.s32 _p143,_r285,0;
+and.pred _p144,_p142,_p143;@_p144 bra _L83;bra.uni _L67;_L83: and.b32 _r259,_r287,31;or.b32 _r260,_r259,32;mov.b64 _d149,1;shl.b64 _d148,_d149,_r260;and.b32 _r261,_r287,_r18;shr.u32 _r262,_r261,5;
+mul.wide.u32 _d150,_r262,8;add.s64 _d147,_d5,_d150;atom.relaxed.gpu.global.or.b64 _d146,[_d147],_d148;and.b32 _r263,_r287,_r26;setp.ne.b32 _p145,_r263,0;cvt.u32.u64 _r264,_d146;
+selp.b32 _r265,-1,0,_p145;xor.b32 _r266,_r264,_r265;shr.u32 _r267,_r266,_r259;not.b32 _r28,_r267;setp.eq.b32 _p146,_r28,0;mov.b32 _r284,32;@_p146 bra _L66;add.s32 _r268,_r28,-1;not.b32 _r269,_r28;
+and.b32 _r270,_r269,_r268;popc.b32 _r284,_r270;bra.uni _L66;_L59: mov.b32 _r282,0;bra.uni _L84;_L85: ld.relaxed.gpu.global.u64 _d113,[_d4];and.b64 _d114,_d113,1;setp.ne.b64 _p109,_d114,0;
 not.pred _p110,_p109;@_p110 bra _L58;_L84: .pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d160;ld.b64 _d108,[_d4+192];ld.b64 _d109,[_d108];shr.u64 _d110,_d109,3;
-setp.le.u64 _p106,_d9,_d110;@_p106 bra _L86;add.s32 _r281,_r281,1;setp.eq.b32 _p107,_r281,8;mov.b64 _d160,_d8;@_p107 bra _L87;_L86: setp.gt.u64 _p108,_d9,32000;@_p108 bra _L88;bra.uni _L85;_L88:
-shr.u64 _d111,_d9,7;min.u64 _d112,_d111,4000;cvt.u32.u64 _r150,_d112;nanosleep.u32 _r150;bra.uni _L85;_L64: fence.acq_rel.sys;_L65: and.b32 _r271,_r286,65535;prmt.b32 _r270,_r271,0,0x123U;
-st.relaxed.sys.global.u32 [_d6],_r270;setp.eq.b64 _p151,_d7,0;@_p151 bra _L62;@_p150 bra _L89;bra.uni _L90;_L89: fence.acq_rel.gpu;bra.uni _L91;_L90: fence.acq_rel.sys;_L91: shr.u32 _r272,_r270,8;
-prmt.b32 _r273,_r12,0,0x123U;shr.u32 _r274,_r273,8;cvt.u64.u32 _d152,_r274;shl.b64 _d153,_d152,32;cvt.u64.u32 _d154,_r272;or.b64 _d151,_d153,_d154;st.mmio.relaxed.sys.global.u64 [_d7],_d151;_L62:
-sub.s32 _r276,_r286,_r15;mul.wide.u32 _d157,_r276,8;not.b64 _d158,_d157;mov.u32 _r275,%%lanemask_lt; shr.u32 _r275,_r275,31;cvt.u64.u32 _d159,_r275;or.b64 _d156,_d159,_d158;
-atom.release.gpu.global.add.u64 _d155,[_d4],_d156;_L57: setp.eq.b32 _p152,_r293,26;selp.b32 _r277,0,_r293,_p152;setp.lt.u32 _p153,_r277,26;selp.b32 _r278,_r277,24,_p153;selp.b32 _r354,26,_r278,_p152;
-_L4: setp.eq.b32 _p154,_r354,26;selp.b32 _r279,0,_r354,_p154;mov.b32 _v0,_r279;bra _end;_L87: ld.relaxed.gpu.global.u64 _d161,[_d57];_L92: .pragma "nounroll";shr.u64 _d10,_d161,32;
-setp.ne.b64 _p111,_d10,0;@_p111 bra _L93;or.b64 _d115,_d161,25769803776;atom.release.gpu.global.cas.b64 _d11,[_d57],_d161,_d115;setp.eq.b64 _p115,_d11,_d161;mov.b32 _r293,6;mov.b64 _d161,_d11;
-@_p115 bra _L94;bra.uni _L92;_L93: cvt.u32.u64 _r151,_d10;setp.gt.u64 _p112,_d161,111669149695;selp.b32 _r16,24,_r151,_p112;mov.b32 _r293,7;setp.eq.b32 _p113,_r16,6;@_p113 bra _L94;
-setp.eq.b32 _p114,_r16,10;@_p114 bra _L94;mov.b32 _r293,_r16;_L94: mov.b64 _d117,4;atom.relaxed.gpu.global.or.b64 _d116,[_d4],_d117;bra.uni _L57;_end: mov.b32 %0,_v0;})ptx"
+setp.le.u64 _p106,_d9,_d110;@_p106 bra _L86;add.s32 _r282,_r282,1;setp.eq.b32 _p107,_r282,8;mov.b64 _d160,_d8;@_p107 bra _L87;_L86: setp.gt.u64 _p108,_d9,32000;@_p108 bra _L88;bra.uni _L85;_L88:
+shr.u64 _d111,_d9,7;min.u64 _d112,_d111,4000;cvt.u32.u64 _r151,_d112;nanosleep.u32 _r151;bra.uni _L85;_L64: fence.acq_rel.sys;_L65: and.b32 _r272,_r287,65535;prmt.b32 _r271,_r272,0,0x123U;
+st.relaxed.sys.global.u32 [_d6],_r271;setp.eq.b64 _p151,_d7,0;@_p151 bra _L62;@_p150 bra _L89;bra.uni _L90;_L89: fence.acq_rel.gpu;bra.uni _L91;_L90: fence.acq_rel.sys;_L91: shr.u32 _r273,_r271,8;
+prmt.b32 _r274,_r13,0,0x123U;shr.u32 _r275,_r274,8;cvt.u64.u32 _d152,_r275;shl.b64 _d153,_d152,32;cvt.u64.u32 _d154,_r273;or.b64 _d151,_d153,_d154;st.mmio.relaxed.sys.global.u64 [_d7],_d151;_L62:
+sub.s32 _r277,_r287,_r16;mul.wide.u32 _d157,_r277,8;not.b64 _d158,_d157;mov.u32 _r276,%%lanemask_lt; shr.u32 _r276,_r276,31;cvt.u64.u32 _d159,_r276;or.b64 _d156,_d159,_d158;
+atom.release.gpu.global.add.u64 _d155,[_d4],_d156;_L57: setp.eq.b32 _p152,_r294,26;selp.b32 _r278,0,_r294,_p152;setp.lt.u32 _p153,_r278,26;selp.b32 _r279,_r278,24,_p153;selp.b32 _r355,26,_r279,_p152;
+_L4: setp.eq.b32 _p154,_r355,26;selp.b32 _r280,0,_r355,_p154;mov.b32 _v0,_r280;bra _end;_L87: ld.relaxed.gpu.global.u64 _d161,[_d57];_L92: .pragma "nounroll";shr.u64 _d10,_d161,32;
+setp.ne.b64 _p111,_d10,0;@_p111 bra _L93;or.b64 _d115,_d161,25769803776;atom.release.gpu.global.cas.b64 _d11,[_d57],_d161,_d115;setp.eq.b64 _p115,_d11,_d161;mov.b32 _r294,6;mov.b64 _d161,_d11;
+@_p115 bra _L94;bra.uni _L92;_L93: cvt.u32.u64 _r152,_d10;setp.gt.u64 _p112,_d161,111669149695;selp.b32 _r17,24,_r152,_p112;mov.b32 _r294,7;setp.eq.b32 _p113,_r17,6;@_p113 bra _L94;
+setp.eq.b32 _p114,_r17,10;@_p114 bra _L94;mov.b32 _r294,_r17;_L94: mov.b64 _d117,4;atom.relaxed.gpu.global.or.b64 _d116,[_d4],_d117;bra.uni _L57;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -580,157 +580,157 @@ setp.eq.b32 _p114,_r16,10;@_p114 bra _L94;mov.b32 _r293,_r16;_L94: mov.b64 _d117
 
 PEAL_DEVICE peal_status_t peal_get_warp(peal_local_t dst, uint64_t dst_offset, peal_remote_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<195>;.reg .b32 _r<440>;.reg .b64 _d<215>;mov.b64 _d48,%1;mov.b64 _d39,%4;mov.b64 _d1,%2;mov.b64 _d2,%5;mov.b32 _r78,1;mov.b32 _r79,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r78,0; vote.sync.ballot.b32 _r1,vote,_r79; }bar.warp.sync _r1;and.b64 _d33,_d2,-72057594037927936;setp.eq.b64 _p7,_d33,3314649325744685056;setp.ne.b64 _p8,_d39,0;
-and.pred _p1,_p7,_p8;and.b64 _d34,_d1,-72057594037927936;setp.eq.b64 _p9,_d34,3242591731706757120;setp.ne.b64 _p10,_d48,0;and.pred _p2,_p9,_p10;and.pred _p11,_p2,_p1;not.pred _p12,_p11;@_p12 bra _L0;
-mov.b32 _r77,%9;mov.b32 _r76,%8;mov.b64 _d32,%7;mov.b64 _d31,%6;mov.b64 _d30,%3;ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];add.s64 _d42,_d39,16;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<195>;.reg .b32 _r<441>;.reg .b64 _d<215>;mov.b64 _d48,%1;mov.b64 _d39,%4;mov.b64 _d1,%2;mov.b64 _d2,%5;mov.b32 _r79,1;mov.b32 _r80,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r79,0; vote.sync.ballot.b32 _r1,vote,_r80; }bar.warp.sync _r1;and.b64 _d33,_d2,-72057594037927936;setp.eq.b64 _p7,_d33,3891110078048108544;setp.ne.b64 _p8,_d39,0;
+and.pred _p1,_p7,_p8;and.b64 _d34,_d1,-72057594037927936;setp.eq.b64 _p9,_d34,3819052484010180608;setp.ne.b64 _p10,_d48,0;and.pred _p2,_p9,_p10;and.pred _p11,_p2,_p1;not.pred _p12,_p11;@_p12 bra _L0;
+mov.b32 _r78,%9;mov.b32 _r77,%8;mov.b64 _d32,%7;mov.b64 _d31,%6;mov.b64 _d30,%3;ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];add.s64 _d42,_d39,16;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];
 add.s64 _d45,_d39,32;ld.relaxed.gpu.global.v2.u64 {_d43,_d44},[_d45];ld.relaxed.gpu.global.v2.u64 {_d46,_d47},[_d48];add.s64 _d51,_d48,16;ld.relaxed.gpu.global.v2.u64 {_d49,_d50},[_d51];
 add.s64 _d52,_d37,_d31;setp.eq.b64 _p17,_d43,0;add.s64 _d53,_d43,_d31;selp.b64 _d3,0,_d53,_p17;add.s64 _d4,_d46,_d30;xor.b64 _d54,_d2,_d1;and.b64 _d5,_d54,281470681743360;setp.ne.b64 _p18,_d5,0;
-shr.u64 _d55,_d41,40;cvt.u32.u64 _r4,_d55;cvt.u32.u64 _r5,_d2;setp.eq.b32 _p19,_r4,_r5;setp.ge.u64 _p20,_d38,_d31;sub.s64 _d56,_d38,_d31;setp.le.u64 _p21,_d32,_d56;and.pred _p3,_p20,_p21;
-cvt.u32.u64 _r6,_d1;shr.u64 _d57,_d50,39;cvt.u32.u64 _r7,_d57;shl.b32 _r8,_r6,1;setp.eq.b32 _p22,_r7,_r8;setp.ge.u64 _p23,_d47,_d30;sub.s64 _d58,_d47,_d30;setp.le.u64 _p24,_d32,_d58;
-and.pred _p25,_p23,_p24;and.pred _p4,_p25,_p22;shr.u64 _d59,_d2,48;cvt.u32.u64 _r87,_d59;and.b32 _r9,_r87,255;setp.gt.u32 _p26,_r76,_r9;or.b64 _d60,_d52,_d32;or.b64 _d61,_d60,_d3;or.b64 _d62,_d61,_d4;
-and.b32 _r10,_r77,2;setp.eq.b32 _p27,_r10,0;and.b64 _d63,_d62,15;setp.eq.b64 _p28,_d63,0;or.pred _p5,_p27,_p28;setp.lt.u32 _p29,_r77,4;and.pred _p30,_p29,_p5;and.pred _p31,_p3,_p30;
-and.pred _p32,_p19,_p31;and.pred _p33,_p4,_p32;not.pred _p34,_p33;or.pred _p35,_p18,_p34;or.pred _p36,_p26,_p35;or.pred _p37,_p17,_p36;selp.b32 _r86,1,0,_p37;
-{ .reg .pred vote; setp.ne.u32 vote,_r86,0; vote.sync.ballot.b32 _r85,vote,_r1; }setp.eq.b32 _p38,_r85,0;@_p38 bra _L1;{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d50; }setp.ne.b64 _p39,_d43,0;
-setp.le.u32 _p40,_r76,_r9;setp.eq.b64 _p41,_d5,0;selp.b32 _r90,26,4,_p5;selp.b32 _r91,_r90,1,_p29;shr.u32 _r92,_r3,8;setp.eq.b32 _p42,_r92,_r6;selp.b32 _r93,3,1,_p22;selp.b32 _r94,_r93,2,_p42;
-selp.b32 _r95,26,3,_p3;selp.b32 _r96,_r95,2,_p19;selp.b32 _r97,_r96,1,_p41;setp.eq.b32 _p43,_r97,26;selp.b32 _r98,26,5,_p40;selp.b32 _r99,_r98,_r94,_p4;selp.b32 _r100,_r99,_r97,_p43;
-setp.eq.b32 _p44,_r100,26;selp.b32 _r11,_r91,_r100,_p44;selp.b32 _r101,26,25,_p39;setp.eq.b32 _p45,_r11,26;selp.b32 _r355,_r101,_r11,_p45;setp.ne.b32 _p46,_r355,26;selp.b32 _r89,1,0,_p46;
-{ .reg .pred vote; setp.ne.u32 vote,_r89,0; vote.sync.ballot.b32 _r88,vote,_r1; }setp.eq.b32 _p47,_r88,0;@_p47 bra _L2;selp.b32 _r102,2,25,_p39;selp.b32 _r107,_r102,_r11,_p45;setp.eq.b32 _p48,_r1,0;
-mov.b32 _r354,32;@_p48 bra _L3;add.s32 _r103,_r1,-1;not.b32 _r104,_r1;and.b32 _r105,_r104,_r103;popc.b32 _r354,_r105;_L3: shfl.sync.idx.b32 _r106,_r107,_r354,31,_r1;setp.gt.u32 _p49,_r106,25;
-selp.b32 _r355,24,_r106,_p49;_L2: setp.eq.b32 _p50,_r355,26;selp.b32 _r439,0,_r355,_p50;bra.uni _L4;_L0: shr.u64 _d35,_d1,59;setp.ne.b64 _p13,_d35,0;setp.ne.b64 _p14,_d35,5;shr.u64 _d36,_d2,59;
-setp.ne.b64 _p15,_d36,0;setp.ne.b64 _p16,_d36,5;selp.b32 _r80,11,1,_p15;selp.b32 _r81,_r80,1,_p16;selp.b32 _r82,11,1,_p13;selp.b32 _r83,_r82,1,_p14;selp.b32 _r84,0,_r83,_p2;
-selp.b32 _r439,_r84,_r81,_p1;_L4: setp.eq.b32 _p193,_r439,26;selp.b32 _r347,0,_r439,_p193;mov.b32 _v0,_r347;bra _end;_L1: { .reg .b32 tmp; mov.b64 {tmp,_r2},_d41; }and.b32 _r108,_r2,16;
-setp.eq.b32 _p51,_r108,0;mov.b32 _r439,26;mov.pred _p194,-1;@_p51 bra _L5;add.s64 _d65,_d44,_d31;sub.s64 _d66,_d65,_d4;setp.eq.b64 _p52,_d65,_d4;abs.s64 _d67,_d66;setp.ge.u64 _p53,_d67,_d32;
-or.pred _p194,_p52,_p53;selp.b32 _r439,26,1,_p194;_L5: not.pred _p54,_p194;@_p54 bra _L4;mul.wide.u32 _d64,_r76,640;add.s64 _d6,_d40,_d64;mov.u32 _r109,%%lanemask_lt;and.b32 _r39,_r109,_r1;
-setp.ne.b32 _p55,_r39,0;mov.b32 _r372,0;@_p55 bra _L6;add.s64 _d69,_d6,384;ld.relaxed.gpu.global.u64 _d68,[_d69];{ .reg .b32 tmp; mov.b64 {tmp,_r110},_d68; }setp.gt.u64 _p56,_d68,111669149695;
-selp.b32 _r111,24,_r110,_p56;setp.eq.b32 _p57,_r111,0;ld.relaxed.gpu.global.u64 _d70,[_d6];and.b64 _d71,_d70,4294967288;setp.eq.b64 _p58,_d71,0;and.b32 _r112,_r77,1;setp.ne.b32 _p59,_r112,0;
-or.pred _p60,_p59,_p58;and.pred _p61,_p57,_p60;selp.b32 _r372,1,0,_p61;_L6: { .reg .pred vote; setp.ne.u32 vote,_r372,0; vote.sync.ballot.b32 _r113,vote,_r1; }setp.ne.b32 _p62,_r113,0;@_p62 bra _L7;
-bra.uni _L8;_L7: and.b32 _r38,_r77,4;setp.ne.b32 _p71,_r38,0;@_p71 bra _L9;popc.b32 _r40,_r39;setp.ne.b32 _p72,_r10,0;@_p72 bra _L10;setp.ne.b32 _p81,_r1,-1;@_p81 bra _L11;bra.uni _L12;_L11:
-shl.b32 _r351,_r40,2;shl.b32 _r353,_r40,3;popc.b32 _r64,_r1;shl.b32 _r65,_r64,2;shl.b32 _r66,_r64,3;mul.wide.u32 _d19,_r40,16;mul.wide.u32 _d20,_r64,16;_L13: .pragma "nounroll";
-min.u64 _d21,_d32,1073741824;sub.s64 _d82,_d3,_d4;cvt.u32.u64 _r128,_d82;and.b32 _r67,_r128,15;cvt.u32.u64 _r68,_d21;cvt.u32.u64 _r129,_d4;neg.s32 _r130,_r129;and.b32 _r69,_r130,15;
-setp.lt.u32 _p82,_r69,_r67;selp.b32 _r70,16,0,_p82;or.b32 _r131,_r70,_r69;min.u32 _r71,_r131,_r68;sub.s32 _r132,_r68,_r71;neg.s32 _r133,_r128;and.b32 _r134,_r133,15;max.u32 _r135,_r132,_r134;
-sub.s32 _r136,_r135,_r134;shr.u32 _r72,_r136,4;and.b32 _r73,_r136,-16;or.b64 _d84,_d21,_d3;or.b64 _d85,_d84,_d4;cvt.u32.u64 _r74,_d85;and.b32 _r137,_r74,7;setp.eq.b32 _p83,_r137,0;
-sub.s32 _r350,_r68,_r73;@_p83 bra _L14;and.b32 _r138,_r74,3;setp.eq.b32 _p84,_r138,0;@_p84 bra _L15;setp.ge.u32 _p85,_r40,_r350;mov.b32 _r413,_r40;@_p85 bra _L16;_L17: .pragma "nounroll";
-setp.lt.u32 _p86,_r413,_r71;selp.b32 _r140,0,_r73,_p86;add.s32 _r141,_r140,_r413;cvt.u64.u32 _d88,_r141;add.s64 _d87,_d4,_d88;add.s64 _d86,_d3,_d88;ld.global.u8 _r139,[_d86];st.global.u8 [_d87],_r139;
-add.s32 _r413,_r413,_r64;setp.lt.u32 _p87,_r413,_r350;@_p87 bra _L17;bra.uni _L16;_L14: setp.ge.u32 _p91,_r353,_r350;@_p91 bra _L16;mov.b32 _r412,_r353;_L18: .pragma "nounroll";
-setp.lt.u32 _p92,_r412,_r71;selp.b32 _r145,0,_r73,_p92;add.s32 _r146,_r145,_r412;cvt.u64.u32 _d95,_r146;add.s64 _d94,_d4,_d95;add.s64 _d93,_d3,_d95;ld.global.u64 _d92,[_d93];st.global.u64 [_d94],_d92;
-add.s32 _r412,_r412,_r66;setp.lt.u32 _p93,_r412,_r350;@_p93 bra _L18;bra.uni _L16;_L15: setp.ge.u32 _p88,_r351,_r350;@_p88 bra _L16;mov.b32 _r414,_r351;_L19: .pragma "nounroll";
-setp.lt.u32 _p89,_r414,_r71;selp.b32 _r143,0,_r73,_p89;add.s32 _r144,_r143,_r414;cvt.u64.u32 _d91,_r144;add.s64 _d90,_d4,_d91;add.s64 _d89,_d3,_d91;ld.global.u32 _r142,[_d89];
-st.global.u32 [_d90],_r142;add.s32 _r414,_r414,_r65;setp.lt.u32 _p90,_r414,_r350;@_p90 bra _L19;_L16: setp.ne.b32 _p94,_r67,0;shl.b32 _r348,_r64,4;sub.s32 _r349,_r72,_r40;@_p94 bra _L20;bra.uni _L21;
-_L20: shl.b32 _r416,_r349,4;setp.gt.s32 _p95,_r416,0;@_p95 bra _L22;bra.uni _L23;_L22: cvt.u64.u32 _d83,_r71;add.s64 _d22,_d3,_d83;cvt.u32.u64 _r75,_d22;add.s32 _r147,_r70,_r69;cvt.u64.u32 _d96,_r147;
-min.u64 _d97,_d32,_d96;add.s64 _d23,_d4,_d97;add.s64 _d98,_d3,_d97;and.b64 _d24,_d98,-16;mov.b64 _d207,_d19;bra.uni _L24;_L25: add.s64 _d25,_d23,_d207;shl.b32 _r161,_r75,3;and.b32 _r157,_r161,24;
-shf.r.wrap.b32 _r156,_r426,_r425,_r157;shf.r.wrap.b32 _r158,_r425,_r424,_r157;shf.r.wrap.b32 _r159,_r424,_r423,_r157;shf.r.wrap.b32 _r160,_r423,_r422,_r157;
-st.global.v4.u32 [_d25],{_r156,_r158,_r159,_r160};sub.s32 _r416,_r416,_r348;add.s64 _d207,_d207,_d20;setp.gt.s32 _p98,_r416,0;@_p98 bra _L24;bra.uni _L23;_L24: .pragma "nounroll";
-add.s64 _d99,_d24,_d207;ld.global.v4.u32 {_r426,_r421,_r148,_r149},[_d99];add.s64 _d100,_d99,16;ld.global.v4.u32 {_r150,_r151,_r152,_r153},[_d100];and.b32 _r154,_r75,8;setp.eq.b32 _p96,_r154,0;
-mov.b32 _r417,_r151;mov.b32 _r418,_r150;mov.b32 _r419,_r149;mov.b32 _r420,_r148;@_p96 bra _L26;mov.b32 _r417,_r153;mov.b32 _r418,_r152;mov.b32 _r419,_r151;mov.b32 _r420,_r150;mov.b32 _r421,_r149;
-mov.b32 _r426,_r148;_L26: and.b32 _r155,_r75,4;setp.eq.b32 _p97,_r155,0;mov.b32 _r422,_r418;mov.b32 _r423,_r419;mov.b32 _r424,_r420;mov.b32 _r425,_r421;@_p97 bra _L25;mov.b32 _r422,_r417;
-mov.b32 _r423,_r418;mov.b32 _r424,_r419;mov.b32 _r425,_r420;mov.b32 _r426,_r421;bra.uni _L25;_L21: shl.b32 _r415,_r349,4;setp.lt.s32 _p99,_r415,1;@_p99 bra _L23;add.s32 _r162,_r70,_r69;
-cvt.u64.u32 _d101,_r162;min.u64 _d102,_d32,_d101;add.s64 _d206,_d19,_d102;_L27: .pragma "nounroll";add.s64 _d104,_d4,_d206;add.s64 _d103,_d3,_d206;ld.global.v4.u32 {_r163,_r164,_r165,_r166},[_d103];
-st.global.v4.u32 [_d104],{_r163,_r164,_r165,_r166};sub.s32 _r415,_r415,_r348;add.s64 _d206,_d206,_d20;setp.gt.s32 _p100,_r415,0;@_p100 bra _L27;_L23: sub.s64 _d32,_d32,_d21;setp.eq.b64 _p101,_d32,0;
-@_p101 bra _L9;add.s64 _d4,_d4,_d21;add.s64 _d3,_d3,_d21;bra.uni _L13;_L8: mov.b32 _r374,0;@_p55 bra _L28;add.s64 _d73,_d6,384;ld.relaxed.gpu.global.u64 _d72,[_d73];
-{ .reg .b32 tmp; mov.b64 {tmp,_r114},_d72; }setp.gt.u64 _p63,_d72,111669149695;selp.b32 _r41,24,_r114,_p63;mov.b32 _r373,7;setp.eq.b32 _p64,_r41,10;@_p64 bra _L29;setp.eq.b32 _p65,_r41,6;
-@_p65 bra _L29;setp.ne.b32 _p66,_r41,0;@_p66 bra _L30;mov.b32 _r373,26;bra.uni _L29;_L10: setp.ne.b32 _p73,_r1,-1;@_p73 bra _L31;bra.uni _L32;_L31: mul.wide.u32 _d29,_r40,16;sub.s64 _d213,_d32,_d29;
-setp.lt.s64 _p74,_d213,1;@_p74 bra _L9;popc.b32 _r119,_r1;mul.wide.u32 _d28,_r119,16;add.s64 _d212,_d3,_d29;add.s64 _d211,_d4,_d29;_L33: .pragma "nounroll";
-ld.global.v4.u32 {_r120,_r121,_r122,_r123},[_d212];st.global.v4.u32 [_d211],{_r120,_r121,_r122,_r123};add.s64 _d211,_d211,_d28;mov.b64 _d211,_d211;add.s64 _d212,_d212,_d28;mov.b64 _d212,_d212;
-sub.s64 _d213,_d213,_d28;setp.gt.s64 _p75,_d213,0;@_p75 bra _L33;bra.uni _L9;_L12: mul.wide.u32 _d14,_r40,16;_L34: .pragma "nounroll";min.u64 _d15,_d32,1073741824;sub.s64 _d105,_d3,_d4;
-cvt.u32.u64 _r167,_d105;and.b32 _r43,_r167,15;cvt.u32.u64 _r44,_d15;cvt.u32.u64 _r168,_d4;neg.s32 _r169,_r168;and.b32 _r45,_r169,15;setp.lt.u32 _p102,_r45,_r43;selp.b32 _r46,16,0,_p102;
-or.b32 _r170,_r46,_r45;min.u32 _r47,_r170,_r44;sub.s32 _r171,_r44,_r47;neg.s32 _r172,_r167;and.b32 _r173,_r172,15;max.u32 _r174,_r171,_r173;sub.s32 _r175,_r174,_r173;and.b32 _r49,_r175,-16;
-or.b64 _d107,_d15,_d3;or.b64 _d108,_d107,_d4;cvt.u32.u64 _r50,_d108;and.b32 _r176,_r50,7;setp.eq.b32 _p103,_r176,0;@_p103 bra _L35;and.b32 _r177,_r50,3;setp.eq.b32 _p104,_r177,0;
-sub.s32 _r352,_r44,_r49;@_p104 bra _L36;setp.ge.u32 _p105,_r40,_r352;mov.b32 _r377,_r40;@_p105 bra _L37;_L38: .pragma "nounroll";setp.lt.u32 _p106,_r377,_r47;selp.b32 _r179,0,_r49,_p106;
-add.s32 _r180,_r179,_r377;cvt.u64.u32 _d111,_r180;add.s64 _d110,_d4,_d111;add.s64 _d109,_d3,_d111;ld.global.u8 _r178,[_d109];st.global.u8 [_d110],_r178;add.s32 _r377,_r377,32;
-setp.lt.u32 _p107,_r377,_r352;@_p107 bra _L38;bra.uni _L37;_L35: shl.b32 _r376,_r40,3;sub.s32 _r51,_r44,_r49;setp.ge.u32 _p111,_r376,_r51;@_p111 bra _L37;_L39: .pragma "nounroll";
-setp.lt.u32 _p112,_r376,_r47;selp.b32 _r184,0,_r49,_p112;add.s32 _r185,_r184,_r376;cvt.u64.u32 _d118,_r185;add.s64 _d117,_d4,_d118;add.s64 _d116,_d3,_d118;ld.global.u64 _d115,[_d116];
-st.global.u64 [_d117],_d115;add.s32 _r376,_r376,256;setp.lt.u32 _p113,_r376,_r51;@_p113 bra _L39;bra.uni _L37;_L36: shl.b32 _r378,_r40,2;setp.ge.u32 _p108,_r378,_r352;@_p108 bra _L37;_L40:
-.pragma "nounroll";setp.lt.u32 _p109,_r378,_r47;selp.b32 _r182,0,_r49,_p109;add.s32 _r183,_r182,_r378;cvt.u64.u32 _d114,_r183;add.s64 _d113,_d4,_d114;add.s64 _d112,_d3,_d114;
-ld.global.u32 _r181,[_d112];st.global.u32 [_d113],_r181;add.s32 _r378,_r378,128;setp.lt.u32 _p110,_r378,_r352;@_p110 bra _L40;_L37: shr.u32 _r48,_r175,4;setp.ne.b32 _p114,_r43,0;@_p114 bra _L41;
-bra.uni _L42;_L41: sub.s32 _r186,_r48,_r40;shl.b32 _r392,_r186,4;setp.gt.s32 _p115,_r392,0;@_p115 bra _L43;bra.uni _L44;_L43: cvt.u64.u32 _d106,_r47;add.s64 _d16,_d3,_d106;cvt.u32.u64 _r53,_d16;
-add.s32 _r187,_r46,_r45;cvt.u64.u32 _d119,_r187;min.u64 _d120,_d32,_d119;add.s64 _d205,_d4,_d120;add.s64 _d121,_d3,_d120;and.b64 _d204,_d121,-16;bra.uni _L45;_L46: add.s64 _d126,_d18,512;
-shf.r.wrap.b32 _r200,_r401,_r400,_r198;shf.r.wrap.b32 _r201,_r400,_r399,_r198;shf.r.wrap.b32 _r202,_r399,_r398,_r198;shf.r.wrap.b32 _r203,_r398,_r397,_r198;
-st.global.v4.u32 [_d126],{_r200,_r201,_r202,_r203};_L47: add.s32 _r54,_r392,-1024;add.s64 _d205,_d205,1024;add.s64 _d204,_d204,1024;setp.gt.u32 _p119,_r392,1024;mov.b32 _r392,_r54;@_p119 bra _L45;
-bra.uni _L44;_L45: .pragma "nounroll";add.s64 _d122,_d14,_d204;ld.global.v4.u32 {_r411,_r406,_r188,_r189},[_d122];add.s64 _d123,_d122,16;ld.global.v4.u32 {_r190,_r191,_r192,_r193},[_d123];
-setp.gt.u32 _p116,_r392,512;mov.b32 _r401,0;mov.b32 _r56,_r401;mov.b32 _r57,_r401;mov.b32 _r58,_r401;mov.b32 _r59,_r401;mov.b32 _r60,_r401;mov.b32 _r61,_r401;mov.b32 _r62,_r401;@_p116 bra _L48;
-bra.uni _L49;_L48: add.s64 _d124,_d122,512;ld.global.v4.u32 {_r401,_r56,_r57,_r58},[_d124];add.s64 _d125,_d122,528;ld.global.v4.u32 {_r59,_r60,_r61,_r62},[_d125];_L49: and.b32 _r63,_r53,8;
-setp.eq.b32 _p117,_r63,0;mov.b32 _r402,_r191;mov.b32 _r403,_r190;mov.b32 _r404,_r189;mov.b32 _r405,_r188;@_p117 bra _L50;mov.b32 _r402,_r193;mov.b32 _r403,_r192;mov.b32 _r404,_r191;
-mov.b32 _r405,_r190;mov.b32 _r406,_r189;mov.b32 _r411,_r188;_L50: and.b32 _r55,_r53,4;setp.eq.b32 _p118,_r55,0;mov.b32 _r407,_r403;mov.b32 _r408,_r404;mov.b32 _r409,_r405;mov.b32 _r410,_r406;
-@_p118 bra _L51;mov.b32 _r407,_r402;mov.b32 _r408,_r403;mov.b32 _r409,_r404;mov.b32 _r410,_r405;mov.b32 _r411,_r406;_L51: add.s64 _d18,_d14,_d205;shl.b32 _r199,_r53,3;and.b32 _r198,_r199,24;
-shf.r.wrap.b32 _r194,_r411,_r410,_r198;shf.r.wrap.b32 _r195,_r410,_r409,_r198;shf.r.wrap.b32 _r196,_r409,_r408,_r198;shf.r.wrap.b32 _r197,_r408,_r407,_r198;
-st.global.v4.u32 [_d18],{_r194,_r195,_r196,_r197};@_p116 bra _L52;bra.uni _L47;_L52: mov.b32 _r393,_r60;mov.b32 _r394,_r59;mov.b32 _r395,_r58;mov.b32 _r396,_r57;@_p117 bra _L53;mov.b32 _r393,_r62;
-mov.b32 _r394,_r61;mov.b32 _r395,_r60;mov.b32 _r396,_r59;mov.b32 _r56,_r58;mov.b32 _r401,_r57;_L53: mov.b32 _r397,_r394;mov.b32 _r398,_r395;mov.b32 _r399,_r396;mov.b32 _r400,_r56;@_p118 bra _L46;
-mov.b32 _r397,_r393;mov.b32 _r398,_r394;mov.b32 _r399,_r395;mov.b32 _r400,_r396;mov.b32 _r401,_r56;bra.uni _L46;_L42: sub.s32 _r204,_r48,_r40;shl.b32 _r379,_r204,4;setp.lt.s32 _p120,_r379,1;
-@_p120 bra _L44;add.s32 _r205,_r46,_r45;cvt.u64.u32 _d127,_r205;min.u64 _d128,_d32,_d127;add.s64 _d203,_d4,_d128;add.s64 _d202,_d3,_d128;bra.uni _L54;_L55: add.s32 _r52,_r379,-2048;
-add.s64 _d203,_d203,2048;add.s64 _d202,_d202,2048;setp.gt.u32 _p124,_r379,2048;mov.b32 _r379,_r52;@_p124 bra _L54;bra.uni _L44;_L54: .pragma "nounroll";add.s64 _d129,_d14,_d202;
-ld.global.v4.u32 {_r206,_r207,_r208,_r209},[_d129];setp.gt.u32 _p121,_r379,512;mov.b32 _r384,0;mov.b32 _r380,_r384;mov.b32 _r381,_r384;mov.b32 _r382,_r384;mov.b32 _r383,_r384;@_p121 bra _L56;
-bra.uni _L57;_L56: add.s64 _d130,_d129,512;ld.global.v4.u32 {_r380,_r381,_r382,_r383},[_d130];_L57: setp.lt.u32 _p122,_r379,1025;mov.b32 _r385,_r384;mov.b32 _r386,_r384;mov.b32 _r387,_r384;
-@_p122 bra _L58;add.s64 _d131,_d129,1024;ld.global.v4.u32 {_r384,_r385,_r386,_r387},[_d131];_L58: setp.lt.u32 _p123,_r379,1537;mov.b32 _r388,0;mov.b32 _r389,_r388;mov.b32 _r390,_r388;
-mov.b32 _r391,_r388;@_p123 bra _L59;add.s64 _d132,_d129,1536;ld.global.v4.u32 {_r388,_r389,_r390,_r391},[_d132];_L59: add.s64 _d17,_d14,_d203;st.global.v4.u32 [_d17],{_r206,_r207,_r208,_r209};
-@_p121 bra _L60;bra.uni _L61;_L60: add.s64 _d133,_d17,512;st.global.v4.u32 [_d133],{_r380,_r381,_r382,_r383};_L61: @_p122 bra _L62;add.s64 _d134,_d17,1024;
-st.global.v4.u32 [_d134],{_r384,_r385,_r386,_r387};_L62: @_p123 bra _L55;add.s64 _d135,_d17,1536;st.global.v4.u32 [_d135],{_r388,_r389,_r390,_r391};bra.uni _L55;_L44: sub.s64 _d32,_d32,_d15;
-setp.eq.b64 _p125,_d32,0;@_p125 bra _L9;add.s64 _d4,_d4,_d15;add.s64 _d3,_d3,_d15;bra.uni _L34;_L32: mul.wide.u32 _d26,_r40,16;sub.s64 _d210,_d32,_d26;setp.lt.s64 _p76,_d210,1;@_p76 bra _L9;
+shr.u64 _d55,_d41,41;cvt.u32.u64 _r4,_d55;cvt.u32.u64 _r5,_d2;setp.eq.b32 _p19,_r4,_r5;setp.ge.u64 _p20,_d38,_d31;sub.s64 _d56,_d38,_d31;setp.le.u64 _p21,_d32,_d56;and.pred _p3,_p20,_p21;
+cvt.u32.u64 _r6,_d1;shr.u64 _d57,_d50,40;cvt.u32.u64 _r7,_d57;shl.b32 _r8,_r6,1;setp.eq.b32 _p22,_r7,_r8;setp.ge.u64 _p23,_d47,_d30;sub.s64 _d58,_d47,_d30;setp.le.u64 _p24,_d32,_d58;
+and.pred _p25,_p23,_p24;and.pred _p4,_p25,_p22;shr.u64 _d59,_d2,48;cvt.u32.u64 _r88,_d59;and.b32 _r9,_r88,255;setp.gt.u32 _p26,_r77,_r9;or.b64 _d60,_d52,_d32;or.b64 _d61,_d60,_d3;or.b64 _d62,_d61,_d4;
+and.b32 _r10,_r78,2;setp.eq.b32 _p27,_r10,0;and.b64 _d63,_d62,15;setp.eq.b64 _p28,_d63,0;or.pred _p5,_p27,_p28;and.b32 _r11,_r78,-12;setp.eq.b32 _p29,_r11,0;and.pred _p30,_p29,_p5;
+and.pred _p31,_p3,_p30;and.pred _p32,_p19,_p31;and.pred _p33,_p4,_p32;not.pred _p34,_p33;or.pred _p35,_p18,_p34;or.pred _p36,_p26,_p35;or.pred _p37,_p17,_p36;selp.b32 _r87,1,0,_p37;
+{ .reg .pred vote; setp.ne.u32 vote,_r87,0; vote.sync.ballot.b32 _r86,vote,_r1; }setp.eq.b32 _p38,_r86,0;@_p38 bra _L1;{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d50; }setp.ne.b64 _p39,_d43,0;
+setp.le.u32 _p40,_r77,_r9;setp.eq.b64 _p41,_d5,0;selp.b32 _r91,26,4,_p5;selp.b32 _r92,_r91,1,_p29;shr.u32 _r93,_r3,9;setp.eq.b32 _p42,_r93,_r6;selp.b32 _r94,3,1,_p22;selp.b32 _r95,_r94,2,_p42;
+selp.b32 _r96,26,3,_p3;selp.b32 _r97,_r96,2,_p19;selp.b32 _r98,_r97,1,_p41;setp.eq.b32 _p43,_r98,26;selp.b32 _r99,26,5,_p40;selp.b32 _r100,_r99,_r95,_p4;selp.b32 _r101,_r100,_r98,_p43;
+setp.eq.b32 _p44,_r101,26;selp.b32 _r12,_r92,_r101,_p44;selp.b32 _r102,26,25,_p39;setp.eq.b32 _p45,_r12,26;selp.b32 _r356,_r102,_r12,_p45;setp.ne.b32 _p46,_r356,26;selp.b32 _r90,1,0,_p46;
+{ .reg .pred vote; setp.ne.u32 vote,_r90,0; vote.sync.ballot.b32 _r89,vote,_r1; }setp.eq.b32 _p47,_r89,0;@_p47 bra _L2;selp.b32 _r103,2,25,_p39;selp.b32 _r108,_r103,_r12,_p45;setp.eq.b32 _p48,_r1,0;
+mov.b32 _r355,32;@_p48 bra _L3;add.s32 _r104,_r1,-1;not.b32 _r105,_r1;and.b32 _r106,_r105,_r104;popc.b32 _r355,_r106;_L3: shfl.sync.idx.b32 _r107,_r108,_r355,31,_r1;setp.gt.u32 _p49,_r107,25;
+selp.b32 _r356,24,_r107,_p49;_L2: setp.eq.b32 _p50,_r356,26;selp.b32 _r440,0,_r356,_p50;bra.uni _L4;_L0: shr.u64 _d35,_d1,59;setp.ne.b64 _p13,_d35,0;setp.ne.b64 _p14,_d35,6;shr.u64 _d36,_d2,59;
+setp.ne.b64 _p15,_d36,0;setp.ne.b64 _p16,_d36,6;selp.b32 _r81,11,1,_p15;selp.b32 _r82,_r81,1,_p16;selp.b32 _r83,11,1,_p13;selp.b32 _r84,_r83,1,_p14;selp.b32 _r85,0,_r84,_p2;
+selp.b32 _r440,_r85,_r82,_p1;_L4: setp.eq.b32 _p193,_r440,26;selp.b32 _r348,0,_r440,_p193;mov.b32 _v0,_r348;bra _end;_L1: { .reg .b32 tmp; mov.b64 {tmp,_r2},_d41; }and.b32 _r109,_r2,16;
+setp.eq.b32 _p51,_r109,0;mov.b32 _r440,26;mov.pred _p194,-1;@_p51 bra _L5;add.s64 _d65,_d44,_d31;sub.s64 _d66,_d65,_d4;setp.eq.b64 _p52,_d65,_d4;abs.s64 _d67,_d66;setp.ge.u64 _p53,_d67,_d32;
+or.pred _p194,_p52,_p53;selp.b32 _r440,26,1,_p194;_L5: not.pred _p54,_p194;@_p54 bra _L4;mul.wide.u32 _d64,_r77,640;add.s64 _d6,_d40,_d64;mov.u32 _r110,%%lanemask_lt;and.b32 _r40,_r110,_r1;
+setp.ne.b32 _p55,_r40,0;mov.b32 _r373,0;@_p55 bra _L6;add.s64 _d69,_d6,384;ld.relaxed.gpu.global.u64 _d68,[_d69];{ .reg .b32 tmp; mov.b64 {tmp,_r111},_d68; }setp.gt.u64 _p56,_d68,111669149695;
+selp.b32 _r112,24,_r111,_p56;setp.eq.b32 _p57,_r112,0;ld.relaxed.gpu.global.u64 _d70,[_d6];and.b64 _d71,_d70,4294967288;setp.eq.b64 _p58,_d71,0;and.b32 _r113,_r78,1;setp.ne.b32 _p59,_r113,0;
+or.pred _p60,_p59,_p58;and.pred _p61,_p57,_p60;selp.b32 _r373,1,0,_p61;_L6: { .reg .pred vote; setp.ne.u32 vote,_r373,0; vote.sync.ballot.b32 _r114,vote,_r1; }setp.ne.b32 _p62,_r114,0;@_p62 bra _L7;
+bra.uni _L8;_L7: and.b32 _r39,_r78,4;setp.ne.b32 _p71,_r39,0;@_p71 bra _L9;popc.b32 _r41,_r40;setp.ne.b32 _p72,_r10,0;@_p72 bra _L10;setp.ne.b32 _p81,_r1,-1;@_p81 bra _L11;bra.uni _L12;_L11:
+shl.b32 _r352,_r41,2;shl.b32 _r354,_r41,3;popc.b32 _r65,_r1;shl.b32 _r66,_r65,2;shl.b32 _r67,_r65,3;mul.wide.u32 _d19,_r41,16;mul.wide.u32 _d20,_r65,16;_L13: .pragma "nounroll";
+min.u64 _d21,_d32,1073741824;sub.s64 _d82,_d3,_d4;cvt.u32.u64 _r129,_d82;and.b32 _r68,_r129,15;cvt.u32.u64 _r69,_d21;cvt.u32.u64 _r130,_d4;neg.s32 _r131,_r130;and.b32 _r70,_r131,15;
+setp.lt.u32 _p82,_r70,_r68;selp.b32 _r71,16,0,_p82;or.b32 _r132,_r71,_r70;min.u32 _r72,_r132,_r69;sub.s32 _r133,_r69,_r72;neg.s32 _r134,_r129;and.b32 _r135,_r134,15;max.u32 _r136,_r133,_r135;
+sub.s32 _r137,_r136,_r135;shr.u32 _r73,_r137,4;and.b32 _r74,_r137,-16;or.b64 _d84,_d21,_d3;or.b64 _d85,_d84,_d4;cvt.u32.u64 _r75,_d85;and.b32 _r138,_r75,7;setp.eq.b32 _p83,_r138,0;
+sub.s32 _r351,_r69,_r74;@_p83 bra _L14;and.b32 _r139,_r75,3;setp.eq.b32 _p84,_r139,0;@_p84 bra _L15;setp.ge.u32 _p85,_r41,_r351;mov.b32 _r414,_r41;@_p85 bra _L16;_L17: .pragma "nounroll";
+setp.lt.u32 _p86,_r414,_r72;selp.b32 _r141,0,_r74,_p86;add.s32 _r142,_r141,_r414;cvt.u64.u32 _d88,_r142;add.s64 _d87,_d4,_d88;add.s64 _d86,_d3,_d88;ld.global.u8 _r140,[_d86];st.global.u8 [_d87],_r140;
+add.s32 _r414,_r414,_r65;setp.lt.u32 _p87,_r414,_r351;@_p87 bra _L17;bra.uni _L16;_L14: setp.ge.u32 _p91,_r354,_r351;@_p91 bra _L16;mov.b32 _r413,_r354;_L18: .pragma "nounroll";
+setp.lt.u32 _p92,_r413,_r72;selp.b32 _r146,0,_r74,_p92;add.s32 _r147,_r146,_r413;cvt.u64.u32 _d95,_r147;add.s64 _d94,_d4,_d95;add.s64 _d93,_d3,_d95;ld.global.u64 _d92,[_d93];st.global.u64 [_d94],_d92;
+add.s32 _r413,_r413,_r67;setp.lt.u32 _p93,_r413,_r351;@_p93 bra _L18;bra.uni _L16;_L15: setp.ge.u32 _p88,_r352,_r351;@_p88 bra _L16;mov.b32 _r415,_r352;_L19: .pragma "nounroll";
+setp.lt.u32 _p89,_r415,_r72;selp.b32 _r144,0,_r74,_p89;add.s32 _r145,_r144,_r415;cvt.u64.u32 _d91,_r145;add.s64 _d90,_d4,_d91;add.s64 _d89,_d3,_d91;ld.global.u32 _r143,[_d89];
+st.global.u32 [_d90],_r143;add.s32 _r415,_r415,_r66;setp.lt.u32 _p90,_r415,_r351;@_p90 bra _L19;_L16: setp.ne.b32 _p94,_r68,0;shl.b32 _r349,_r65,4;sub.s32 _r350,_r73,_r41;@_p94 bra _L20;bra.uni _L21;
+_L20: shl.b32 _r417,_r350,4;setp.gt.s32 _p95,_r417,0;@_p95 bra _L22;bra.uni _L23;_L22: cvt.u64.u32 _d83,_r72;add.s64 _d22,_d3,_d83;cvt.u32.u64 _r76,_d22;add.s32 _r148,_r71,_r70;cvt.u64.u32 _d96,_r148;
+min.u64 _d97,_d32,_d96;add.s64 _d23,_d4,_d97;add.s64 _d98,_d3,_d97;and.b64 _d24,_d98,-16;mov.b64 _d207,_d19;bra.uni _L24;_L25: add.s64 _d25,_d23,_d207;shl.b32 _r162,_r76,3;and.b32 _r158,_r162,24;
+shf.r.wrap.b32 _r157,_r427,_r426,_r158;shf.r.wrap.b32 _r159,_r426,_r425,_r158;shf.r.wrap.b32 _r160,_r425,_r424,_r158;shf.r.wrap.b32 _r161,_r424,_r423,_r158;
+st.global.v4.u32 [_d25],{_r157,_r159,_r160,_r161};sub.s32 _r417,_r417,_r349;add.s64 _d207,_d207,_d20;setp.gt.s32 _p98,_r417,0;@_p98 bra _L24;bra.uni _L23;_L24: .pragma "nounroll";
+add.s64 _d99,_d24,_d207;ld.global.v4.u32 {_r427,_r422,_r149,_r150},[_d99];add.s64 _d100,_d99,16;ld.global.v4.u32 {_r151,_r152,_r153,_r154},[_d100];and.b32 _r155,_r76,8;setp.eq.b32 _p96,_r155,0;
+mov.b32 _r418,_r152;mov.b32 _r419,_r151;mov.b32 _r420,_r150;mov.b32 _r421,_r149;@_p96 bra _L26;mov.b32 _r418,_r154;mov.b32 _r419,_r153;mov.b32 _r420,_r152;mov.b32 _r421,_r151;mov.b32 _r422,_r150;
+mov.b32 _r427,_r149;_L26: and.b32 _r156,_r76,4;setp.eq.b32 _p97,_r156,0;mov.b32 _r423,_r419;mov.b32 _r424,_r420;mov.b32 _r425,_r421;mov.b32 _r426,_r422;@_p97 bra _L25;mov.b32 _r423,_r418;
+mov.b32 _r424,_r419;mov.b32 _r425,_r420;mov.b32 _r426,_r421;mov.b32 _r427,_r422;bra.uni _L25;_L21: shl.b32 _r416,_r350,4;setp.lt.s32 _p99,_r416,1;@_p99 bra _L23;add.s32 _r163,_r71,_r70;
+cvt.u64.u32 _d101,_r163;min.u64 _d102,_d32,_d101;add.s64 _d206,_d19,_d102;_L27: .pragma "nounroll";add.s64 _d104,_d4,_d206;add.s64 _d103,_d3,_d206;ld.global.v4.u32 {_r164,_r165,_r166,_r167},[_d103];
+st.global.v4.u32 [_d104],{_r164,_r165,_r166,_r167};sub.s32 _r416,_r416,_r349;add.s64 _d206,_d206,_d20;setp.gt.s32 _p100,_r416,0;@_p100 bra _L27;_L23: sub.s64 _d32,_d32,_d21;setp.eq.b64 _p101,_d32,0;
+@_p101 bra _L9;add.s64 _d4,_d4,_d21;add.s64 _d3,_d3,_d21;bra.uni _L13;_L8: mov.b32 _r375,0;@_p55 bra _L28;add.s64 _d73,_d6,384;ld.relaxed.gpu.global.u64 _d72,[_d73];
+{ .reg .b32 tmp; mov.b64 {tmp,_r115},_d72; }setp.gt.u64 _p63,_d72,111669149695;selp.b32 _r42,24,_r115,_p63;mov.b32 _r374,7;setp.eq.b32 _p64,_r42,10;@_p64 bra _L29;setp.eq.b32 _p65,_r42,6;
+@_p65 bra _L29;setp.ne.b32 _p66,_r42,0;@_p66 bra _L30;mov.b32 _r374,26;bra.uni _L29;_L10: setp.ne.b32 _p73,_r1,-1;@_p73 bra _L31;bra.uni _L32;_L31: mul.wide.u32 _d29,_r41,16;sub.s64 _d213,_d32,_d29;
+setp.lt.s64 _p74,_d213,1;@_p74 bra _L9;popc.b32 _r120,_r1;mul.wide.u32 _d28,_r120,16;add.s64 _d212,_d3,_d29;add.s64 _d211,_d4,_d29;_L33: .pragma "nounroll";
+ld.global.v4.u32 {_r121,_r122,_r123,_r124},[_d212];st.global.v4.u32 [_d211],{_r121,_r122,_r123,_r124};add.s64 _d211,_d211,_d28;mov.b64 _d211,_d211;add.s64 _d212,_d212,_d28;mov.b64 _d212,_d212;
+sub.s64 _d213,_d213,_d28;setp.gt.s64 _p75,_d213,0;@_p75 bra _L33;bra.uni _L9;_L12: mul.wide.u32 _d14,_r41,16;_L34: .pragma "nounroll";min.u64 _d15,_d32,1073741824;sub.s64 _d105,_d3,_d4;
+cvt.u32.u64 _r168,_d105;and.b32 _r44,_r168,15;cvt.u32.u64 _r45,_d15;cvt.u32.u64 _r169,_d4;neg.s32 _r170,_r169;and.b32 _r46,_r170,15;setp.lt.u32 _p102,_r46,_r44;selp.b32 _r47,16,0,_p102;
+or.b32 _r171,_r47,_r46;min.u32 _r48,_r171,_r45;sub.s32 _r172,_r45,_r48;neg.s32 _r173,_r168;and.b32 _r174,_r173,15;max.u32 _r175,_r172,_r174;sub.s32 _r176,_r175,_r174;and.b32 _r50,_r176,-16;
+or.b64 _d107,_d15,_d3;or.b64 _d108,_d107,_d4;cvt.u32.u64 _r51,_d108;and.b32 _r177,_r51,7;setp.eq.b32 _p103,_r177,0;@_p103 bra _L35;and.b32 _r178,_r51,3;setp.eq.b32 _p104,_r178,0;
+sub.s32 _r353,_r45,_r50;@_p104 bra _L36;setp.ge.u32 _p105,_r41,_r353;mov.b32 _r378,_r41;@_p105 bra _L37;_L38: .pragma "nounroll";setp.lt.u32 _p106,_r378,_r48;selp.b32 _r180,0,_r50,_p106;
+add.s32 _r181,_r180,_r378;cvt.u64.u32 _d111,_r181;add.s64 _d110,_d4,_d111;add.s64 _d109,_d3,_d111;ld.global.u8 _r179,[_d109];st.global.u8 [_d110],_r179;add.s32 _r378,_r378,32;
+setp.lt.u32 _p107,_r378,_r353;@_p107 bra _L38;bra.uni _L37;_L35: shl.b32 _r377,_r41,3;sub.s32 _r52,_r45,_r50;setp.ge.u32 _p111,_r377,_r52;@_p111 bra _L37;_L39: .pragma "nounroll";
+setp.lt.u32 _p112,_r377,_r48;selp.b32 _r185,0,_r50,_p112;add.s32 _r186,_r185,_r377;cvt.u64.u32 _d118,_r186;add.s64 _d117,_d4,_d118;add.s64 _d116,_d3,_d118;ld.global.u64 _d115,[_d116];
+st.global.u64 [_d117],_d115;add.s32 _r377,_r377,256;setp.lt.u32 _p113,_r377,_r52;@_p113 bra _L39;bra.uni _L37;_L36: shl.b32 _r379,_r41,2;setp.ge.u32 _p108,_r379,_r353;@_p108 bra _L37;_L40:
+.pragma "nounroll";setp.lt.u32 _p109,_r379,_r48;selp.b32 _r183,0,_r50,_p109;add.s32 _r184,_r183,_r379;cvt.u64.u32 _d114,_r184;add.s64 _d113,_d4,_d114;add.s64 _d112,_d3,_d114;
+ld.global.u32 _r182,[_d112];st.global.u32 [_d113],_r182;add.s32 _r379,_r379,128;setp.lt.u32 _p110,_r379,_r353;@_p110 bra _L40;_L37: shr.u32 _r49,_r176,4;setp.ne.b32 _p114,_r44,0;@_p114 bra _L41;
+bra.uni _L42;_L41: sub.s32 _r187,_r49,_r41;shl.b32 _r393,_r187,4;setp.gt.s32 _p115,_r393,0;@_p115 bra _L43;bra.uni _L44;_L43: cvt.u64.u32 _d106,_r48;add.s64 _d16,_d3,_d106;cvt.u32.u64 _r54,_d16;
+add.s32 _r188,_r47,_r46;cvt.u64.u32 _d119,_r188;min.u64 _d120,_d32,_d119;add.s64 _d205,_d4,_d120;add.s64 _d121,_d3,_d120;and.b64 _d204,_d121,-16;bra.uni _L45;_L46: add.s64 _d126,_d18,512;
+shf.r.wrap.b32 _r201,_r402,_r401,_r199;shf.r.wrap.b32 _r202,_r401,_r400,_r199;shf.r.wrap.b32 _r203,_r400,_r399,_r199;shf.r.wrap.b32 _r204,_r399,_r398,_r199;
+st.global.v4.u32 [_d126],{_r201,_r202,_r203,_r204};_L47: add.s32 _r55,_r393,-1024;add.s64 _d205,_d205,1024;add.s64 _d204,_d204,1024;setp.gt.u32 _p119,_r393,1024;mov.b32 _r393,_r55;@_p119 bra _L45;
+bra.uni _L44;_L45: .pragma "nounroll";add.s64 _d122,_d14,_d204;ld.global.v4.u32 {_r412,_r407,_r189,_r190},[_d122];add.s64 _d123,_d122,16;ld.global.v4.u32 {_r191,_r192,_r193,_r194},[_d123];
+setp.gt.u32 _p116,_r393,512;mov.b32 _r402,0;mov.b32 _r57,_r402;mov.b32 _r58,_r402;mov.b32 _r59,_r402;mov.b32 _r60,_r402;mov.b32 _r61,_r402;mov.b32 _r62,_r402;mov.b32 _r63,_r402;@_p116 bra _L48;
+bra.uni _L49;_L48: add.s64 _d124,_d122,512;ld.global.v4.u32 {_r402,_r57,_r58,_r59},[_d124];add.s64 _d125,_d122,528;ld.global.v4.u32 {_r60,_r61,_r62,_r63},[_d125];_L49: and.b32 _r64,_r54,8;
+setp.eq.b32 _p117,_r64,0;mov.b32 _r403,_r192;mov.b32 _r404,_r191;mov.b32 _r405,_r190;mov.b32 _r406,_r189;@_p117 bra _L50;mov.b32 _r403,_r194;mov.b32 _r404,_r193;mov.b32 _r405,_r192;
+mov.b32 _r406,_r191;mov.b32 _r407,_r190;mov.b32 _r412,_r189;_L50: and.b32 _r56,_r54,4;setp.eq.b32 _p118,_r56,0;mov.b32 _r408,_r404;mov.b32 _r409,_r405;mov.b32 _r410,_r406;mov.b32 _r411,_r407;
+@_p118 bra _L51;mov.b32 _r408,_r403;mov.b32 _r409,_r404;mov.b32 _r410,_r405;mov.b32 _r411,_r406;mov.b32 _r412,_r407;_L51: add.s64 _d18,_d14,_d205;shl.b32 _r200,_r54,3;and.b32 _r199,_r200,24;
+shf.r.wrap.b32 _r195,_r412,_r411,_r199;shf.r.wrap.b32 _r196,_r411,_r410,_r199;shf.r.wrap.b32 _r197,_r410,_r409,_r199;shf.r.wrap.b32 _r198,_r409,_r408,_r199;
+st.global.v4.u32 [_d18],{_r195,_r196,_r197,_r198};@_p116 bra _L52;bra.uni _L47;_L52: mov.b32 _r394,_r61;mov.b32 _r395,_r60;mov.b32 _r396,_r59;mov.b32 _r397,_r58;@_p117 bra _L53;mov.b32 _r394,_r63;
+mov.b32 _r395,_r62;mov.b32 _r396,_r61;mov.b32 _r397,_r60;mov.b32 _r57,_r59;mov.b32 _r402,_r58;_L53: mov.b32 _r398,_r395;mov.b32 _r399,_r396;mov.b32 _r400,_r397;mov.b32 _r401,_r57;@_p118 bra _L46;
+mov.b32 _r398,_r394;mov.b32 _r399,_r395;mov.b32 _r400,_r396;mov.b32 _r401,_r397;mov.b32 _r402,_r57;bra.uni _L46;_L42: sub.s32 _r205,_r49,_r41;shl.b32 _r380,_r205,4;setp.lt.s32 _p120,_r380,1;
+@_p120 bra _L44;add.s32 _r206,_r47,_r46;cvt.u64.u32 _d127,_r206;min.u64 _d128,_d32,_d127;add.s64 _d203,_d4,_d128;add.s64 _d202,_d3,_d128;bra.uni _L54;_L55: add.s32 _r53,_r380,-2048;
+add.s64 _d203,_d203,2048;add.s64 _d202,_d202,2048;setp.gt.u32 _p124,_r380,2048;mov.b32 _r380,_r53;@_p124 bra _L54;bra.uni _L44;_L54: .pragma "nounroll";add.s64 _d129,_d14,_d202;
+ld.global.v4.u32 {_r207,_r208,_r209,_r210},[_d129];setp.gt.u32 _p121,_r380,512;mov.b32 _r385,0;mov.b32 _r381,_r385;mov.b32 _r382,_r385;mov.b32 _r383,_r385;mov.b32 _r384,_r385;@_p121 bra _L56;
+bra.uni _L57;_L56: add.s64 _d130,_d129,512;ld.global.v4.u32 {_r381,_r382,_r383,_r384},[_d130];_L57: setp.lt.u32 _p122,_r380,1025;mov.b32 _r386,_r385;mov.b32 _r387,_r385;mov.b32 _r388,_r385;
+@_p122 bra _L58;add.s64 _d131,_d129,1024;ld.global.v4.u32 {_r385,_r386,_r387,_r388},[_d131];_L58: setp.lt.u32 _p123,_r380,1537;mov.b32 _r389,0;mov.b32 _r390,_r389;mov.b32 _r391,_r389;
+mov.b32 _r392,_r389;@_p123 bra _L59;add.s64 _d132,_d129,1536;ld.global.v4.u32 {_r389,_r390,_r391,_r392},[_d132];_L59: add.s64 _d17,_d14,_d203;st.global.v4.u32 [_d17],{_r207,_r208,_r209,_r210};
+@_p121 bra _L60;bra.uni _L61;_L60: add.s64 _d133,_d17,512;st.global.v4.u32 [_d133],{_r381,_r382,_r383,_r384};_L61: @_p122 bra _L62;add.s64 _d134,_d17,1024;
+st.global.v4.u32 [_d134],{_r385,_r386,_r387,_r388};_L62: @_p123 bra _L55;add.s64 _d135,_d17,1536;st.global.v4.u32 [_d135],{_r389,_r390,_r391,_r392};bra.uni _L55;_L44: sub.s64 _d32,_d32,_d15;
+setp.eq.b64 _p125,_d32,0;@_p125 bra _L9;add.s64 _d4,_d4,_d15;add.s64 _d3,_d3,_d15;bra.uni _L34;_L32: mul.wide.u32 _d26,_r41,16;sub.s64 _d210,_d32,_d26;setp.lt.s64 _p76,_d210,1;@_p76 bra _L9;
 add.s64 _d209,_d3,_d26;add.s64 _d208,_d4,_d26;bra.uni _L63;_L64: add.s64 _d208,_d208,2048;mov.b64 _d208,_d208;add.s64 _d209,_d209,2048;mov.b64 _d209,_d209;add.s64 _d27,_d210,-2048;
-setp.gt.u64 _p80,_d210,2048;mov.b64 _d210,_d27;@_p80 bra _L63;bra.uni _L9;_L63: .pragma "nounroll";ld.global.v4.u32 {_r124,_r125,_r126,_r127},[_d209];setp.gt.u64 _p77,_d210,512;mov.b32 _r431,0;
-mov.b32 _r427,_r431;mov.b32 _r428,_r431;mov.b32 _r429,_r431;mov.b32 _r430,_r431;@_p77 bra _L65;bra.uni _L66;_L65: add.s64 _d76,_d209,512;ld.global.v4.u32 {_r427,_r428,_r429,_r430},[_d76];_L66:
-setp.lt.u64 _p78,_d210,1025;mov.b32 _r432,_r431;mov.b32 _r433,_r431;mov.b32 _r434,_r431;@_p78 bra _L67;add.s64 _d77,_d209,1024;ld.global.v4.u32 {_r431,_r432,_r433,_r434},[_d77];_L67:
-setp.lt.u64 _p79,_d210,1537;mov.b32 _r435,0;mov.b32 _r436,_r435;mov.b32 _r437,_r435;mov.b32 _r438,_r435;@_p79 bra _L68;add.s64 _d78,_d209,1536;ld.global.v4.u32 {_r435,_r436,_r437,_r438},[_d78];_L68:
-st.global.v4.u32 [_d208],{_r124,_r125,_r126,_r127};@_p77 bra _L69;bra.uni _L70;_L69: add.s64 _d79,_d208,512;st.global.v4.u32 [_d79],{_r427,_r428,_r429,_r430};_L70: @_p78 bra _L71;
-add.s64 _d80,_d208,1024;st.global.v4.u32 [_d80],{_r431,_r432,_r433,_r434};_L71: @_p79 bra _L64;add.s64 _d81,_d208,1536;st.global.v4.u32 [_d81],{_r435,_r436,_r437,_r438};bra.uni _L64;_L9:
-setp.eq.b32 _p126,_r113,0;bar.warp.sync _r1;selp.b64 _d214,0,256,_p126;bra.uni _L72;_L30: mov.b32 _r373,_r41;_L29: setp.eq.b32 _p67,_r373,26;selp.b32 _r374,0,_r373,_p67;_L28: bar.warp.sync _r1;
-setp.eq.b32 _p68,_r1,0;mov.b32 _r375,32;@_p68 bra _L73;add.s32 _r115,_r1,-1;not.b32 _r116,_r1;and.b32 _r117,_r116,_r115;popc.b32 _r375,_r117;_L73: shfl.sync.idx.b32 _r118,_r374,_r375,31,_r1;
-setp.gt.u32 _p69,_r118,25;selp.b32 _r42,24,_r118,_p69;setp.eq.b32 _p70,_r42,0;@_p70 bra _L7;cvt.u64.u32 _d74,_r42;shl.b64 _d75,_d74,32;or.b64 _d214,_d75,1;_L72:
-{ .reg .b32 tmp; mov.b64 {tmp,_r210},_d214; }and.b64 _d136,_d214,1;setp.ne.b64 _p127,_d136,0;and.b64 _d137,_d214,257;setp.eq.b64 _p128,_d137,0;selp.b32 _r439,_r210,26,_p127;@_p128 bra _L74;
-bra.uni _L4;_L74: mov.b32 _r370,0;@_p55 bra _L75;and.b32 _r211,_r77,1;setp.ne.b32 _p129,_r211,0;ld.relaxed.gpu.global.u64 _d138,[_d6];and.b64 _d141,_d138,4294967288;setp.eq.b64 _p130,_d141,0;
-or.pred _p6,_p130,_p129;add.s64 _d140,_d6,384;ld.relaxed.gpu.global.u64 _d139,[_d140];{ .reg .b32 tmp; mov.b64 {tmp,_r212},_d139; }setp.gt.u64 _p131,_d139,111669149695;selp.b32 _r12,24,_r212,_p131;
-setp.eq.b32 _p132,_r12,0;@_p132 bra _L76;mov.b32 _r356,7;setp.eq.b32 _p133,_r12,10;@_p133 bra _L77;setp.ne.b32 _p134,_r12,6;@_p134 bra _L78;bra.uni _L77;_L78: mov.b32 _r356,_r12;bra.uni _L77;_L76:
-mov.b32 _r356,26;_L77: setp.eq.b32 _p135,_r356,26;selp.b32 _r213,0,_r356,_p135;setp.ne.b32 _p136,_r213,0;or.pred _p137,_p136,_p6;selp.b32 _r369,_r213,26,_p136;@_p137 bra _L79;ld.b64 _d7,[_d6+136];
-ld.v2.b64 {_d8,_d9},[_d6+144];ld.v4.b32 {_r13,_r14,_r15,_r214},[_d6+160];mov.b64 _d143,2;atom.release.gpu.global.or.b64 _d142,[_d6],_d143;and.b64 _d144,_d142,2;setp.ne.b64 _p138,_d144,0;
-mov.b32 _r369,26;@_p138 bra _L79;and.b64 _d145,_d142,1;setp.ne.b64 _p139,_d145,0;not.pred _p140,_p139;@_p140 bra _L80;mov.u64 _d200,%%globaltimer;ld.relaxed.gpu.global.u64 _d146,[_d6];
+setp.gt.u64 _p80,_d210,2048;mov.b64 _d210,_d27;@_p80 bra _L63;bra.uni _L9;_L63: .pragma "nounroll";ld.global.v4.u32 {_r125,_r126,_r127,_r128},[_d209];setp.gt.u64 _p77,_d210,512;mov.b32 _r432,0;
+mov.b32 _r428,_r432;mov.b32 _r429,_r432;mov.b32 _r430,_r432;mov.b32 _r431,_r432;@_p77 bra _L65;bra.uni _L66;_L65: add.s64 _d76,_d209,512;ld.global.v4.u32 {_r428,_r429,_r430,_r431},[_d76];_L66:
+setp.lt.u64 _p78,_d210,1025;mov.b32 _r433,_r432;mov.b32 _r434,_r432;mov.b32 _r435,_r432;@_p78 bra _L67;add.s64 _d77,_d209,1024;ld.global.v4.u32 {_r432,_r433,_r434,_r435},[_d77];_L67:
+setp.lt.u64 _p79,_d210,1537;mov.b32 _r436,0;mov.b32 _r437,_r436;mov.b32 _r438,_r436;mov.b32 _r439,_r436;@_p79 bra _L68;add.s64 _d78,_d209,1536;ld.global.v4.u32 {_r436,_r437,_r438,_r439},[_d78];_L68:
+st.global.v4.u32 [_d208],{_r125,_r126,_r127,_r128};@_p77 bra _L69;bra.uni _L70;_L69: add.s64 _d79,_d208,512;st.global.v4.u32 [_d79],{_r428,_r429,_r430,_r431};_L70: @_p78 bra _L71;
+add.s64 _d80,_d208,1024;st.global.v4.u32 [_d80],{_r432,_r433,_r434,_r435};_L71: @_p79 bra _L64;add.s64 _d81,_d208,1536;st.global.v4.u32 [_d81],{_r436,_r437,_r438,_r439};bra.uni _L64;_L9:
+setp.eq.b32 _p126,_r114,0;bar.warp.sync _r1;selp.b64 _d214,0,256,_p126;bra.uni _L72;_L30: mov.b32 _r374,_r42;_L29: setp.eq.b32 _p67,_r374,26;selp.b32 _r375,0,_r374,_p67;_L28: bar.warp.sync _r1;
+setp.eq.b32 _p68,_r1,0;mov.b32 _r376,32;@_p68 bra _L73;add.s32 _r116,_r1,-1;not.b32 _r117,_r1;and.b32 _r118,_r117,_r116;popc.b32 _r376,_r118;_L73: shfl.sync.idx.b32 _r119,_r375,_r376,31,_r1;
+setp.gt.u32 _p69,_r119,25;selp.b32 _r43,24,_r119,_p69;setp.eq.b32 _p70,_r43,0;@_p70 bra _L7;cvt.u64.u32 _d74,_r43;shl.b64 _d75,_d74,32;or.b64 _d214,_d75,1;_L72:
+{ .reg .b32 tmp; mov.b64 {tmp,_r211},_d214; }and.b64 _d136,_d214,1;setp.ne.b64 _p127,_d136,0;and.b64 _d137,_d214,257;setp.eq.b64 _p128,_d137,0;selp.b32 _r440,_r211,26,_p127;@_p128 bra _L74;
+bra.uni _L4;_L74: mov.b32 _r371,0;@_p55 bra _L75;and.b32 _r212,_r78,1;setp.ne.b32 _p129,_r212,0;ld.relaxed.gpu.global.u64 _d138,[_d6];and.b64 _d141,_d138,4294967288;setp.eq.b64 _p130,_d141,0;
+or.pred _p6,_p130,_p129;add.s64 _d140,_d6,384;ld.relaxed.gpu.global.u64 _d139,[_d140];{ .reg .b32 tmp; mov.b64 {tmp,_r213},_d139; }setp.gt.u64 _p131,_d139,111669149695;selp.b32 _r13,24,_r213,_p131;
+setp.eq.b32 _p132,_r13,0;@_p132 bra _L76;mov.b32 _r357,7;setp.eq.b32 _p133,_r13,10;@_p133 bra _L77;setp.ne.b32 _p134,_r13,6;@_p134 bra _L78;bra.uni _L77;_L78: mov.b32 _r357,_r13;bra.uni _L77;_L76:
+mov.b32 _r357,26;_L77: setp.eq.b32 _p135,_r357,26;selp.b32 _r214,0,_r357,_p135;setp.ne.b32 _p136,_r214,0;or.pred _p137,_p136,_p6;selp.b32 _r370,_r214,26,_p136;@_p137 bra _L79;ld.b64 _d7,[_d6+136];
+ld.v2.b64 {_d8,_d9},[_d6+144];ld.v4.b32 {_r14,_r15,_r16,_r215},[_d6+160];mov.b64 _d143,2;atom.release.gpu.global.or.b64 _d142,[_d6],_d143;and.b64 _d144,_d142,2;setp.ne.b64 _p138,_d144,0;
+mov.b32 _r370,26;@_p138 bra _L79;and.b64 _d145,_d142,1;setp.ne.b64 _p139,_d145,0;not.pred _p140,_p139;@_p140 bra _L80;mov.u64 _d200,%%globaltimer;ld.relaxed.gpu.global.u64 _d146,[_d6];
 and.b64 _d147,_d146,1;setp.ne.b64 _p141,_d147,0;not.pred _p142,_p141;@_p142 bra _L80;bra.uni _L81;_L80: mov.b64 _d159,3;atom.acquire.gpu.global.xor.b64 _d158,[_d6],_d159;
-{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d158; }cvt.u32.u64 _r217,_d158;shr.u32 _r218,_r217,3;sub.s32 _r17,_r16,_r218;shr.u64 _d160,_d158,2;and.b64 _d161,_d160,1;setp.ne.b64 _p153,_d161,0;
-setp.eq.b32 _p154,_r218,0;or.pred _p155,_p153,_p154;mov.b32 _r362,_r17;@_p155 bra _L82;bra.uni _L83;_L82: setp.eq.b32 _p186,_r362,_r17;@_p186 bra _L84;and.b32 _r37,_r15,1;setp.eq.b32 _p187,_r37,0;
-@_p187 bra _L85;bra.uni _L86;_L85: fence.acq_rel.gpu;bra.uni _L87;_L88: setp.eq.b32 _p184,_r359,0;@_p184 bra _L82;add.s32 _r362,_r359,_r362;sub.s32 _r360,_r362,_r16;_L89: setp.lt.s32 _p185,_r360,0;
-@_p185 bra _L83;bra.uni _L82;_L83: .pragma "nounroll";add.s32 _r19,_r13,-1;and.b32 _r219,_r362,_r19;shr.u32 _r220,_r219,5;mul.wide.u32 _d178,_r220,8;add.s64 _d163,_d7,_d178;
-ld.relaxed.gpu.global.u64 _d162,[_d163];add.s32 _r221,_r362,32;and.b32 _r222,_r221,_r19;shr.u32 _r223,_r222,5;mul.wide.u32 _d179,_r223,8;add.s64 _d165,_d7,_d179;
-ld.relaxed.gpu.global.u64 _d164,[_d165];add.s32 _r224,_r362,64;and.b32 _r225,_r224,_r19;shr.u32 _r226,_r225,5;mul.wide.u32 _d180,_r226,8;add.s64 _d167,_d7,_d180;
-ld.relaxed.gpu.global.u64 _d166,[_d167];add.s32 _r227,_r362,96;and.b32 _r228,_r227,_r19;shr.u32 _r229,_r228,5;mul.wide.u32 _d181,_r229,8;add.s64 _d169,_d7,_d181;
-ld.relaxed.gpu.global.u64 _d168,[_d169];add.s32 _r230,_r362,128;and.b32 _r231,_r230,_r19;shr.u32 _r232,_r231,5;mul.wide.u32 _d182,_r232,8;add.s64 _d171,_d7,_d182;
-ld.relaxed.gpu.global.u64 _d170,[_d171];add.s32 _r233,_r362,160;and.b32 _r234,_r233,_r19;shr.u32 _r235,_r234,5;mul.wide.u32 _d183,_r235,8;add.s64 _d173,_d7,_d183;
-ld.relaxed.gpu.global.u64 _d172,[_d173];add.s32 _r236,_r362,192;and.b32 _r237,_r236,_r19;shr.u32 _r238,_r237,5;mul.wide.u32 _d184,_r238,8;add.s64 _d175,_d7,_d184;
-ld.relaxed.gpu.global.u64 _d174,[_d175];add.s32 _r239,_r362,224;and.b32 _r240,_r239,_r19;shr.u32 _r241,_r240,5;mul.wide.u32 _d185,_r241,8;add.s64 _d177,_d7,_d185;
-ld.relaxed.gpu.global.u64 _d176,[_d177];cvt.u32.u64 _r242,_d162;max.u32 _r27,_r13,32;and.b32 _r243,_r362,_r27;setp.ne.b32 _p156,_r243,0;selp.b32 _r244,-1,0,_p156;xor.b32 _r245,_r242,_r244;
-and.b32 _r246,_r362,31;shr.u32 _r247,_r245,_r246;not.b32 _r28,_r247;setp.eq.b32 _p157,_r28,0;mov.b32 _r358,32;@_p157 bra _L90;add.s32 _r248,_r28,-1;not.b32 _r249,_r28;and.b32 _r250,_r249,_r248;
-popc.b32 _r358,_r250;_L90: and.b32 _r26,_r362,-32;add.s32 _r362,_r358,_r362;sub.s32 _r251,_r362,_r26;add.s32 _r252,_r251,-32;setp.lt.s32 _p158,_r252,0;@_p158 bra _L91;cvt.u32.u64 _r253,_d164;
-and.b32 _r254,_r362,_r27;setp.ne.b32 _p159,_r254,0;selp.b32 _r255,-1,0,_p159;xor.b32 _r256,_r253,_r255;and.b32 _r257,_r362,31;shr.u32 _r258,_r256,_r257;not.b32 _r30,_r258;setp.eq.b32 _p160,_r30,0;
-mov.b32 _r361,32;@_p160 bra _L92;add.s32 _r259,_r30,-1;not.b32 _r260,_r30;and.b32 _r261,_r260,_r259;popc.b32 _r361,_r261;_L92: add.s32 _r362,_r361,_r362;_L91: sub.s32 _r262,_r362,_r26;
-add.s32 _r263,_r262,-64;setp.lt.s32 _p161,_r263,0;@_p161 bra _L93;cvt.u32.u64 _r20,_d166;and.b32 _r264,_r362,_r27;setp.ne.b32 _p162,_r264,0;selp.b32 _r265,-1,0,_p162;xor.b32 _r266,_r20,_r265;
-and.b32 _r267,_r362,31;shr.u32 _r268,_r266,_r267;not.b32 _r31,_r268;setp.eq.b32 _p163,_r31,0;mov.b32 _r363,32;@_p163 bra _L94;add.s32 _r269,_r31,-1;not.b32 _r270,_r31;and.b32 _r271,_r270,_r269;
-popc.b32 _r363,_r271;_L94: add.s32 _r362,_r363,_r362;_L93: sub.s32 _r272,_r362,_r26;add.s32 _r273,_r272,-96;setp.lt.s32 _p164,_r273,0;@_p164 bra _L95;cvt.u32.u64 _r21,_d168;and.b32 _r274,_r362,_r27;
-setp.ne.b32 _p165,_r274,0;selp.b32 _r275,-1,0,_p165;xor.b32 _r276,_r21,_r275;and.b32 _r277,_r362,31;shr.u32 _r278,_r276,_r277;not.b32 _r32,_r278;setp.eq.b32 _p166,_r32,0;mov.b32 _r364,32;
-@_p166 bra _L96;add.s32 _r279,_r32,-1;not.b32 _r280,_r32;and.b32 _r281,_r280,_r279;popc.b32 _r364,_r281;_L96: add.s32 _r362,_r364,_r362;_L95: sub.s32 _r282,_r362,_r26;add.s32 _r283,_r282,-128;
-setp.lt.s32 _p167,_r283,0;@_p167 bra _L97;cvt.u32.u64 _r22,_d170;and.b32 _r284,_r362,_r27;setp.ne.b32 _p168,_r284,0;selp.b32 _r285,-1,0,_p168;xor.b32 _r286,_r22,_r285;and.b32 _r287,_r362,31;
-shr.u32 _r288,_r286,_r287;not.b32 _r33,_r288;setp.eq.b32 _p169,_r33,0;mov.b32 _r365,32;@_p169 bra _L98;add.s32 _r289,_r33,-1;not.b32 _r290,_r33;and.b32 _r291,_r290,_r289;popc.b32 _r365,_r291;_L98:
-add.s32 _r362,_r365,_r362;_L97: sub.s32 _r292,_r362,_r26;add.s32 _r293,_r292,-160;setp.lt.s32 _p170,_r293,0;@_p170 bra _L99;cvt.u32.u64 _r23,_d172;and.b32 _r294,_r362,_r27;setp.ne.b32 _p171,_r294,0;
-selp.b32 _r295,-1,0,_p171;xor.b32 _r296,_r23,_r295;and.b32 _r297,_r362,31;shr.u32 _r298,_r296,_r297;not.b32 _r34,_r298;setp.eq.b32 _p172,_r34,0;mov.b32 _r366,32;@_p172 bra _L100;add.s32 _r299,_r34,-1;
-not.b32 _r300,_r34;and.b32 _r301,_r300,_r299;popc.b32 _r366,_r301;_L100: add.s32 _r362,_r366,_r362;_L99: sub.s32 _r302,_r362,_r26;add.s32 _r303,_r302,-192;setp.lt.s32 _p173,_r303,0;@_p173 bra _L101;
-cvt.u32.u64 _r24,_d174;and.b32 _r304,_r362,_r27;setp.ne.b32 _p174,_r304,0;selp.b32 _r305,-1,0,_p174;xor.b32 _r306,_r24,_r305;and.b32 _r307,_r362,31;shr.u32 _r308,_r306,_r307;not.b32 _r35,_r308;
-setp.eq.b32 _p175,_r35,0;mov.b32 _r367,32;@_p175 bra _L102;add.s32 _r309,_r35,-1;not.b32 _r310,_r35;and.b32 _r311,_r310,_r309;popc.b32 _r367,_r311;_L102: add.s32 _r362,_r367,_r362;_L101:
-sub.s32 _r312,_r362,_r26;add.s32 _r313,_r312,-224;setp.lt.s32 _p176,_r313,0;@_p176 bra _L103;cvt.u32.u64 _r25,_d176;and.b32 _r314,_r362,_r27;setp.ne.b32 _p177,_r314,0;selp.b32 _r315,-1,0,_p177;
-xor.b32 _r316,_r25,_r315;and.b32 _r317,_r362,31;shr.u32 _r318,_r316,_r317;not.b32 _r36,_r318;setp.eq.b32 _p178,_r36,0;mov.b32 _r368,32;@_p178 bra _L104;add.s32 _r319,_r36,-1;not.b32 _r320,_r36;
-and.b32 _r321,_r320,_r319;popc.b32 _r368,_r321;_L104: add.s32 _r362,_r368,_r362;_L103: add.s32 _r322,_r26,256;setp.ne.b32 _p179,_r362,_r322;sub.s32 _r360,_r362,_r16;setp.lt.s32 _p180,_r360,0;
-and.pred _p181,_p179,_p180;@_p181 bra _L105;bra.uni _L89;_L105: and.b32 _r323,_r362,31;or.b32 _r324,_r323,32;mov.b64 _d189,1;shl.b64 _d188,_d189,_r324;and.b32 _r325,_r362,_r19;shr.u32 _r326,_r325,5;
-mul.wide.u32 _d190,_r326,8;add.s64 _d187,_d7,_d190;atom.relaxed.gpu.global.or.b64 _d186,[_d187],_d188;and.b32 _r327,_r362,_r27;setp.ne.b32 _p182,_r327,0;cvt.u32.u64 _r328,_d186;
-selp.b32 _r329,-1,0,_p182;xor.b32 _r330,_r328,_r329;shr.u32 _r331,_r330,_r323;not.b32 _r29,_r331;setp.eq.b32 _p183,_r29,0;mov.b32 _r359,32;@_p183 bra _L88;add.s32 _r332,_r29,-1;not.b32 _r333,_r29;
-and.b32 _r334,_r333,_r332;popc.b32 _r359,_r334;bra.uni _L88;_L81: mov.b32 _r357,0;bra.uni _L106;_L107: ld.relaxed.gpu.global.u64 _d153,[_d6];and.b64 _d154,_d153,1;setp.ne.b64 _p146,_d154,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r17},_d158; }cvt.u32.u64 _r218,_d158;shr.u32 _r219,_r218,3;sub.s32 _r18,_r17,_r219;shr.u64 _d160,_d158,2;and.b64 _d161,_d160,1;setp.ne.b64 _p153,_d161,0;
+setp.eq.b32 _p154,_r219,0;or.pred _p155,_p153,_p154;mov.b32 _r363,_r18;@_p155 bra _L82;bra.uni _L83;_L82: setp.eq.b32 _p186,_r363,_r18;@_p186 bra _L84;and.b32 _r38,_r16,1;setp.eq.b32 _p187,_r38,0;
+@_p187 bra _L85;bra.uni _L86;_L85: fence.acq_rel.gpu;bra.uni _L87;_L88: setp.eq.b32 _p184,_r360,0;@_p184 bra _L82;add.s32 _r363,_r360,_r363;sub.s32 _r361,_r363,_r17;_L89: setp.lt.s32 _p185,_r361,0;
+@_p185 bra _L83;bra.uni _L82;_L83: .pragma "nounroll";add.s32 _r20,_r14,-1;and.b32 _r220,_r363,_r20;shr.u32 _r221,_r220,5;mul.wide.u32 _d178,_r221,8;add.s64 _d163,_d7,_d178;
+ld.relaxed.gpu.global.u64 _d162,[_d163];add.s32 _r222,_r363,32;and.b32 _r223,_r222,_r20;shr.u32 _r224,_r223,5;mul.wide.u32 _d179,_r224,8;add.s64 _d165,_d7,_d179;
+ld.relaxed.gpu.global.u64 _d164,[_d165];add.s32 _r225,_r363,64;and.b32 _r226,_r225,_r20;shr.u32 _r227,_r226,5;mul.wide.u32 _d180,_r227,8;add.s64 _d167,_d7,_d180;
+ld.relaxed.gpu.global.u64 _d166,[_d167];add.s32 _r228,_r363,96;and.b32 _r229,_r228,_r20;shr.u32 _r230,_r229,5;mul.wide.u32 _d181,_r230,8;add.s64 _d169,_d7,_d181;
+ld.relaxed.gpu.global.u64 _d168,[_d169];add.s32 _r231,_r363,128;and.b32 _r232,_r231,_r20;shr.u32 _r233,_r232,5;mul.wide.u32 _d182,_r233,8;add.s64 _d171,_d7,_d182;
+ld.relaxed.gpu.global.u64 _d170,[_d171];add.s32 _r234,_r363,160;and.b32 _r235,_r234,_r20;shr.u32 _r236,_r235,5;mul.wide.u32 _d183,_r236,8;add.s64 _d173,_d7,_d183;
+ld.relaxed.gpu.global.u64 _d172,[_d173];add.s32 _r237,_r363,192;and.b32 _r238,_r237,_r20;shr.u32 _r239,_r238,5;mul.wide.u32 _d184,_r239,8;add.s64 _d175,_d7,_d184;
+ld.relaxed.gpu.global.u64 _d174,[_d175];add.s32 _r240,_r363,224;and.b32 _r241,_r240,_r20;shr.u32 _r242,_r241,5;mul.wide.u32 _d185,_r242,8;add.s64 _d177,_d7,_d185;
+ld.relaxed.gpu.global.u64 _d176,[_d177];cvt.u32.u64 _r243,_d162;max.u32 _r28,_r14,32;and.b32 _r244,_r363,_r28;setp.ne.b32 _p156,_r244,0;selp.b32 _r245,-1,0,_p156;xor.b32 _r246,_r243,_r245;
+and.b32 _r247,_r363,31;shr.u32 _r248,_r246,_r247;not.b32 _r29,_r248;setp.eq.b32 _p157,_r29,0;mov.b32 _r359,32;@_p157 bra _L90;add.s32 _r249,_r29,-1;not.b32 _r250,_r29;and.b32 _r251,_r250,_r249;
+popc.b32 _r359,_r251;_L90: and.b32 _r27,_r363,-32;add.s32 _r363,_r359,_r363;sub.s32 _r252,_r363,_r27;add.s32 _r253,_r252,-32;setp.lt.s32 _p158,_r253,0;@_p158 bra _L91;cvt.u32.u64 _r254,_d164;
+and.b32 _r255,_r363,_r28;setp.ne.b32 _p159,_r255,0;selp.b32 _r256,-1,0,_p159;xor.b32 _r257,_r254,_r256;and.b32 _r258,_r363,31;shr.u32 _r259,_r257,_r258;not.b32 _r31,_r259;setp.eq.b32 _p160,_r31,0;
+mov.b32 _r362,32;@_p160 bra _L92;add.s32 _r260,_r31,-1;not.b32 _r261,_r31;and.b32 _r262,_r261,_r260;popc.b32 _r362,_r262;_L92: add.s32 _r363,_r362,_r363;_L91: sub.s32 _r263,_r363,_r27;
+add.s32 _r264,_r263,-64;setp.lt.s32 _p161,_r264,0;@_p161 bra _L93;cvt.u32.u64 _r21,_d166;and.b32 _r265,_r363,_r28;setp.ne.b32 _p162,_r265,0;selp.b32 _r266,-1,0,_p162;xor.b32 _r267,_r21,_r266;
+and.b32 _r268,_r363,31;shr.u32 _r269,_r267,_r268;not.b32 _r32,_r269;setp.eq.b32 _p163,_r32,0;mov.b32 _r364,32;@_p163 bra _L94;add.s32 _r270,_r32,-1;not.b32 _r271,_r32;and.b32 _r272,_r271,_r270;
+popc.b32 _r364,_r272;_L94: add.s32 _r363,_r364,_r363;_L93: sub.s32 _r273,_r363,_r27;add.s32 _r274,_r273,-96;setp.lt.s32 _p164,_r274,0;@_p164 bra _L95;cvt.u32.u64 _r22,_d168;and.b32 _r275,_r363,_r28;
+setp.ne.b32 _p165,_r275,0;selp.b32 _r276,-1,0,_p165;xor.b32 _r277,_r22,_r276;and.b32 _r278,_r363,31;shr.u32 _r279,_r277,_r278;not.b32 _r33,_r279;setp.eq.b32 _p166,_r33,0;mov.b32 _r365,32;
+@_p166 bra _L96;add.s32 _r280,_r33,-1;not.b32 _r281,_r33;and.b32 _r282,_r281,_r280;popc.b32 _r365,_r282;_L96: add.s32 _r363,_r365,_r363;_L95: sub.s32 _r283,_r363,_r27;add.s32 _r284,_r283,-128;
+setp.lt.s32 _p167,_r284,0;@_p167 bra _L97;cvt.u32.u64 _r23,_d170;and.b32 _r285,_r363,_r28;setp.ne.b32 _p168,_r285,0;selp.b32 _r286,-1,0,_p168;xor.b32 _r287,_r23,_r286;and.b32 _r288,_r363,31;
+shr.u32 _r289,_r287,_r288;not.b32 _r34,_r289;setp.eq.b32 _p169,_r34,0;mov.b32 _r366,32;@_p169 bra _L98;add.s32 _r290,_r34,-1;not.b32 _r291,_r34;and.b32 _r292,_r291,_r290;popc.b32 _r366,_r292;_L98:
+add.s32 _r363,_r366,_r363;_L97: sub.s32 _r293,_r363,_r27;add.s32 _r294,_r293,-160;setp.lt.s32 _p170,_r294,0;@_p170 bra _L99;cvt.u32.u64 _r24,_d172;and.b32 _r295,_r363,_r28;setp.ne.b32 _p171,_r295,0;
+selp.b32 _r296,-1,0,_p171;xor.b32 _r297,_r24,_r296;and.b32 _r298,_r363,31;shr.u32 _r299,_r297,_r298;not.b32 _r35,_r299;setp.eq.b32 _p172,_r35,0;mov.b32 _r367,32;@_p172 bra _L100;add.s32 _r300,_r35,-1;
+not.b32 _r301,_r35;and.b32 _r302,_r301,_r300;popc.b32 _r367,_r302;_L100: add.s32 _r363,_r367,_r363;_L99: sub.s32 _r303,_r363,_r27;add.s32 _r304,_r303,-192;setp.lt.s32 _p173,_r304,0;@_p173 bra _L101;
+cvt.u32.u64 _r25,_d174;and.b32 _r305,_r363,_r28;setp.ne.b32 _p174,_r305,0;selp.b32 _r306,-1,0,_p174;xor.b32 _r307,_r25,_r306;and.b32 _r308,_r363,31;shr.u32 _r309,_r307,_r308;not.b32 _r36,_r309;
+setp.eq.b32 _p175,_r36,0;mov.b32 _r368,32;@_p175 bra _L102;add.s32 _r310,_r36,-1;not.b32 _r311,_r36;and.b32 _r312,_r311,_r310;popc.b32 _r368,_r312;_L102: add.s32 _r363,_r368,_r363;_L101:
+sub.s32 _r313,_r363,_r27;add.s32 _r314,_r313,-224;setp.lt.s32 _p176,_r314,0;@_p176 bra _L103;cvt.u32.u64 _r26,_d176;and.b32 _r315,_r363,_r28;setp.ne.b32 _p177,_r315,0;selp.b32 _r316,-1,0,_p177;
+xor.b32 _r317,_r26,_r316;and.b32 _r318,_r363,31;shr.u32 _r319,_r317,_r318;not.b32 _r37,_r319;setp.eq.b32 _p178,_r37,0;mov.b32 _r369,32;@_p178 bra _L104;add.s32 _r320,_r37,-1;not.b32 _r321,_r37;
+and.b32 _r322,_r321,_r320;popc.b32 _r369,_r322;_L104: add.s32 _r363,_r369,_r363;_L103: add.s32 _r323,_r27,256;setp.ne.b32 _p179,_r363,_r323;sub.s32 _r361,_r363,_r17;setp.lt.s32 _p180,_r361,0;
+and.pred _p181,_p179,_p180;@_p181 bra _L105;bra.uni _L89;_L105: and.b32 _r324,_r363,31;or.b32 _r325,_r324,32;mov.b64 _d189,1;shl.b64 _d188,_d189,_r325;and.b32 _r326,_r363,_r20;shr.u32 _r327,_r326,5;
+mul.wide.u32 _d190,_r327,8;add.s64 _d187,_d7,_d190;atom.relaxed.gpu.global.or.b64 _d186,[_d187],_d188;and.b32 _r328,_r363,_r28;setp.ne.b32 _p182,_r328,0;cvt.u32.u64 _r329,_d186;
+selp.b32 _r330,-1,0,_p182;xor.b32 _r331,_r329,_r330;shr.u32 _r332,_r331,_r324;not.b32 _r30,_r332;setp.eq.b32 _p183,_r30,0;mov.b32 _r360,32;@_p183 bra _L88;add.s32 _r333,_r30,-1;not.b32 _r334,_r30;
+and.b32 _r335,_r334,_r333;popc.b32 _r360,_r335;bra.uni _L88;_L81: mov.b32 _r358,0;bra.uni _L106;_L107: ld.relaxed.gpu.global.u64 _d153,[_d6];and.b64 _d154,_d153,1;setp.ne.b64 _p146,_d154,0;
 not.pred _p147,_p146;@_p147 bra _L80;_L106: .pragma "nounroll";mov.u64 _d10,%%globaltimer;sub.s64 _d11,_d10,_d200;ld.b64 _d148,[_d6+192];ld.b64 _d149,[_d148];shr.u64 _d150,_d149,3;
-setp.le.u64 _p143,_d11,_d150;@_p143 bra _L108;add.s32 _r357,_r357,1;setp.eq.b32 _p144,_r357,8;mov.b64 _d200,_d10;@_p144 bra _L109;_L108: setp.gt.u64 _p145,_d11,32000;@_p145 bra _L110;bra.uni _L107;
-_L110: shr.u64 _d151,_d11,7;min.u64 _d152,_d151,4000;cvt.u32.u64 _r215,_d152;nanosleep.u32 _r215;bra.uni _L107;_L86: fence.acq_rel.sys;_L87: and.b32 _r336,_r362,65535;prmt.b32 _r335,_r336,0,0x123U;
-st.relaxed.sys.global.u32 [_d8],_r335;setp.eq.b64 _p188,_d9,0;@_p188 bra _L84;@_p187 bra _L111;bra.uni _L112;_L111: fence.acq_rel.gpu;bra.uni _L113;_L112: fence.acq_rel.sys;_L113:
-shr.u32 _r337,_r335,8;prmt.b32 _r338,_r14,0,0x123U;shr.u32 _r339,_r338,8;cvt.u64.u32 _d192,_r339;shl.b64 _d193,_d192,32;cvt.u64.u32 _d194,_r337;or.b64 _d191,_d193,_d194;
-st.mmio.relaxed.sys.global.u64 [_d9],_d191;_L84: sub.s32 _r341,_r362,_r17;mul.wide.u32 _d197,_r341,8;not.b64 _d198,_d197;mov.u32 _r340,%%lanemask_lt; shr.u32 _r340,_r340,31;cvt.u64.u32 _d199,_r340;
-or.b64 _d196,_d199,_d198;atom.release.gpu.global.add.u64 _d195,[_d6],_d196;_L79: setp.eq.b32 _p189,_r369,26;selp.b32 _r370,0,_r369,_p189;_L75: bar.warp.sync _r1;setp.eq.b32 _p190,_r1,0;
-mov.b32 _r371,32;@_p190 bra _L114;add.s32 _r342,_r1,-1;not.b32 _r343,_r1;and.b32 _r344,_r343,_r342;popc.b32 _r371,_r344;_L114: shfl.sync.idx.b32 _r345,_r370,_r371,31,_r1;setp.gt.u32 _p191,_r345,25;
-selp.b32 _r346,24,_r345,_p191;setp.eq.b32 _p192,_r346,0;selp.b32 _r439,26,_r346,_p192;bra.uni _L4;_L109: ld.relaxed.gpu.global.u64 _d201,[_d140];_L115: .pragma "nounroll";shr.u64 _d12,_d201,32;
-setp.ne.b64 _p148,_d12,0;@_p148 bra _L116;or.b64 _d155,_d201,25769803776;atom.release.gpu.global.cas.b64 _d13,[_d140],_d201,_d155;setp.eq.b64 _p152,_d13,_d201;mov.b32 _r369,6;mov.b64 _d201,_d13;
-@_p152 bra _L117;bra.uni _L115;_L116: cvt.u32.u64 _r216,_d12;setp.gt.u64 _p149,_d201,111669149695;selp.b32 _r18,24,_r216,_p149;mov.b32 _r369,7;setp.eq.b32 _p150,_r18,6;@_p150 bra _L117;
-setp.eq.b32 _p151,_r18,10;@_p151 bra _L117;mov.b32 _r369,_r18;_L117: mov.b64 _d157,4;atom.relaxed.gpu.global.or.b64 _d156,[_d6],_d157;bra.uni _L79;_end: mov.b32 %0,_v0;})ptx"
+setp.le.u64 _p143,_d11,_d150;@_p143 bra _L108;add.s32 _r358,_r358,1;setp.eq.b32 _p144,_r358,8;mov.b64 _d200,_d10;@_p144 bra _L109;_L108: setp.gt.u64 _p145,_d11,32000;@_p145 bra _L110;bra.uni _L107;
+_L110: shr.u64 _d151,_d11,7;min.u64 _d152,_d151,4000;cvt.u32.u64 _r216,_d152;nanosleep.u32 _r216;bra.uni _L107;_L86: fence.acq_rel.sys;_L87: and.b32 _r337,_r363,65535;prmt.b32 _r336,_r337,0,0x123U;
+st.relaxed.sys.global.u32 [_d8],_r336;setp.eq.b64 _p188,_d9,0;@_p188 bra _L84;@_p187 bra _L111;bra.uni _L112;_L111: fence.acq_rel.gpu;bra.uni _L113;_L112: fence.acq_rel.sys;_L113:
+shr.u32 _r338,_r336,8;prmt.b32 _r339,_r15,0,0x123U;shr.u32 _r340,_r339,8;cvt.u64.u32 _d192,_r340;shl.b64 _d193,_d192,32;cvt.u64.u32 _d194,_r338;or.b64 _d191,_d193,_d194;
+st.mmio.relaxed.sys.global.u64 [_d9],_d191;_L84: sub.s32 _r342,_r363,_r18;mul.wide.u32 _d197,_r342,8;not.b64 _d198,_d197;mov.u32 _r341,%%lanemask_lt; shr.u32 _r341,_r341,31;cvt.u64.u32 _d199,_r341;
+or.b64 _d196,_d199,_d198;atom.release.gpu.global.add.u64 _d195,[_d6],_d196;_L79: setp.eq.b32 _p189,_r370,26;selp.b32 _r371,0,_r370,_p189;_L75: bar.warp.sync _r1;setp.eq.b32 _p190,_r1,0;
+mov.b32 _r372,32;@_p190 bra _L114;add.s32 _r343,_r1,-1;not.b32 _r344,_r1;and.b32 _r345,_r344,_r343;popc.b32 _r372,_r345;_L114: shfl.sync.idx.b32 _r346,_r371,_r372,31,_r1;setp.gt.u32 _p191,_r346,25;
+selp.b32 _r347,24,_r346,_p191;setp.eq.b32 _p192,_r347,0;selp.b32 _r440,26,_r347,_p192;bra.uni _L4;_L109: ld.relaxed.gpu.global.u64 _d201,[_d140];_L115: .pragma "nounroll";shr.u64 _d12,_d201,32;
+setp.ne.b64 _p148,_d12,0;@_p148 bra _L116;or.b64 _d155,_d201,25769803776;atom.release.gpu.global.cas.b64 _d13,[_d140],_d201,_d155;setp.eq.b64 _p152,_d13,_d201;mov.b32 _r370,6;mov.b64 _d201,_d13;
+@_p152 bra _L117;bra.uni _L115;_L116: cvt.u32.u64 _r217,_d12;setp.gt.u64 _p149,_d201,111669149695;selp.b32 _r19,24,_r217,_p149;mov.b32 _r370,7;setp.eq.b32 _p150,_r19,6;@_p150 bra _L117;
+setp.eq.b32 _p151,_r19,10;@_p151 bra _L117;mov.b32 _r370,_r19;_L117: mov.b64 _d157,4;atom.relaxed.gpu.global.or.b64 _d156,[_d6],_d157;bra.uni _L79;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -740,157 +740,158 @@ setp.eq.b32 _p151,_r18,10;@_p151 bra _L117;mov.b32 _r369,_r18;_L117: mov.b64 _d1
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_get_block(peal_local_t dst, uint64_t dst_offset, peal_remote_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<183>;.reg .b32 _r<423>;.reg .b64 _d<193>;mov.b64 _d44,%1;mov.b64 _d1,%2;mov.b64 _d35,%4;mov.b64 _d2,%5;mov.u32 _r77,%11;setp.ne.b32 _p7,_r77,0;mov.u32 _r78,%%ntid.x;
-mov.u32 _r79,%%ntid.y;mov.u32 _r80,%%tid.z;mov.u32 _r81,%%tid.y;mad.lo.s32 _r84,_r80,_r79,_r81;mov.u32 _r82,%%tid.x;mad.lo.s32 _r1,_r84,_r78,_r82;mul.lo.s32 _r85,_r79,_r78;mov.u32 _r83,%%ntid.z;
-mul.lo.s32 _r2,_r85,_r83;@_p7 bra _L0;bra.uni _L1;_L0: and.b32 _r87,_r1,-128;sub.s32 _r88,_r2,_r87;min.u32 _r7,_r88,128;and.b32 _r89,_r7,31;setp.eq.b32 _p8,_r89,0;and.b32 _r90,_r7,224;
-add.s32 _r91,_r90,32;selp.b32 _r5,_r7,_r91,_p8;shr.u32 _r92,_r1,7;sub.s32 _r6,15,_r92;and.b32 _r356,_r1,127;mov.u32 _r86,%10;shl.b32 _r93,_r92,3;add.s32 _r4,_r93,_r86;bra.uni _L2;_L1: mov.b32 _r94,1;
-mov.b32 _r5,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r94,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r7,_r5,_r5,vote; @!part barrier.red.popc.u32 _r7,0,vote; }setp.eq.b32 _p9,_r7,_r2;
-mov.b32 _r356,_r1;@_p9 bra _L3;mov.b32 _r96,-1;{ .reg .pred vote; setp.ne.u32 vote,_r94,0; vote.sync.ballot.b32 _r95,vote,_r96; }mov.u32 _r97,%%lanemask_lt;and.b32 _r98,_r97,_r95;popc.b32 _r356,_r98;
-setp.eq.b32 _p10,_r2,0;@_p10 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r101,0;mov.b32 _r354,_r101;mov.b32 _r355,_r101;_L4: .pragma "nounroll";setp.eq.b32 _p11,_r3,_r355;selp.b32 _r100,1,0,_p11;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r100,0; setp.ne.u32 part,_r101,0;@part barrier.red.popc.u32 _r99,_r101,_r101,vote; @!part barrier.red.popc.u32 _r99,0,vote; }setp.lt.u32 _p12,_r355,_r3;
-selp.b32 _r102,_r99,0,_p12;add.s32 _r356,_r102,_r356;add.s32 _r355,_r355,1;add.s32 _r354,_r354,32;setp.lt.u32 _p13,_r354,_r2;@_p13 bra _L4;_L3: mov.u32 _r4,%10;mov.b32 _r6,_r5;_L2: mov.b32 _r104,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r104,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r103,_r6,_r5,vote; @!part barrier.red.popc.u32 _r103,0,vote; }and.b64 _d29,_d2,-72057594037927936;
-setp.eq.b64 _p14,_d29,3314649325744685056;setp.ne.b64 _p15,_d35,0;and.pred _p1,_p14,_p15;and.b64 _d30,_d1,-72057594037927936;setp.eq.b64 _p16,_d30,3242591731706757120;setp.ne.b64 _p17,_d44,0;
-and.pred _p2,_p16,_p17;and.pred _p18,_p2,_p1;not.pred _p19,_p18;@_p19 bra _L5;mov.b32 _r76,%9;mov.b32 _r75,%8;mov.b64 _d176,%7;mov.b64 _d28,%6;mov.b64 _d27,%3;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<183>;.reg .b32 _r<424>;.reg .b64 _d<193>;mov.b64 _d44,%1;mov.b64 _d1,%2;mov.b64 _d35,%4;mov.b64 _d2,%5;mov.u32 _r78,%11;setp.ne.b32 _p7,_r78,0;mov.u32 _r79,%%ntid.x;
+mov.u32 _r80,%%ntid.y;mov.u32 _r81,%%tid.z;mov.u32 _r82,%%tid.y;mad.lo.s32 _r85,_r81,_r80,_r82;mov.u32 _r83,%%tid.x;mad.lo.s32 _r1,_r85,_r79,_r83;mul.lo.s32 _r86,_r80,_r79;mov.u32 _r84,%%ntid.z;
+mul.lo.s32 _r2,_r86,_r84;@_p7 bra _L0;bra.uni _L1;_L0: and.b32 _r88,_r1,-128;sub.s32 _r89,_r2,_r88;min.u32 _r7,_r89,128;and.b32 _r90,_r7,31;setp.eq.b32 _p8,_r90,0;and.b32 _r91,_r7,224;
+add.s32 _r92,_r91,32;selp.b32 _r5,_r7,_r92,_p8;shr.u32 _r93,_r1,7;sub.s32 _r6,15,_r93;and.b32 _r357,_r1,127;mov.u32 _r87,%10;shl.b32 _r94,_r93,3;add.s32 _r4,_r94,_r87;bra.uni _L2;_L1: mov.b32 _r95,1;
+mov.b32 _r5,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r95,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r7,_r5,_r5,vote; @!part barrier.red.popc.u32 _r7,0,vote; }setp.eq.b32 _p9,_r7,_r2;
+mov.b32 _r357,_r1;@_p9 bra _L3;mov.b32 _r97,-1;{ .reg .pred vote; setp.ne.u32 vote,_r95,0; vote.sync.ballot.b32 _r96,vote,_r97; }mov.u32 _r98,%%lanemask_lt;and.b32 _r99,_r98,_r96;popc.b32 _r357,_r99;
+setp.eq.b32 _p10,_r2,0;@_p10 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r102,0;mov.b32 _r355,_r102;mov.b32 _r356,_r102;_L4: .pragma "nounroll";setp.eq.b32 _p11,_r3,_r356;selp.b32 _r101,1,0,_p11;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r101,0; setp.ne.u32 part,_r102,0;@part barrier.red.popc.u32 _r100,_r102,_r102,vote; @!part barrier.red.popc.u32 _r100,0,vote; }setp.lt.u32 _p12,_r356,_r3;
+selp.b32 _r103,_r100,0,_p12;add.s32 _r357,_r103,_r357;add.s32 _r356,_r356,1;add.s32 _r355,_r355,32;setp.lt.u32 _p13,_r355,_r2;@_p13 bra _L4;_L3: mov.u32 _r4,%10;mov.b32 _r6,_r5;_L2: mov.b32 _r105,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r105,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r104,_r6,_r5,vote; @!part barrier.red.popc.u32 _r104,0,vote; }and.b64 _d29,_d2,-72057594037927936;
+setp.eq.b64 _p14,_d29,3891110078048108544;setp.ne.b64 _p15,_d35,0;and.pred _p1,_p14,_p15;and.b64 _d30,_d1,-72057594037927936;setp.eq.b64 _p16,_d30,3819052484010180608;setp.ne.b64 _p17,_d44,0;
+and.pred _p2,_p16,_p17;and.pred _p18,_p2,_p1;not.pred _p19,_p18;@_p19 bra _L5;mov.b32 _r77,%9;mov.b32 _r76,%8;mov.b64 _d176,%7;mov.b64 _d28,%6;mov.b64 _d27,%3;
 ld.relaxed.gpu.global.v2.u64 {_d33,_d34},[_d35];add.s64 _d38,_d35,16;ld.relaxed.gpu.global.v2.u64 {_d36,_d37},[_d38];add.s64 _d41,_d35,32;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d41];
 ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d44];add.s64 _d47,_d44,16;ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d47];add.s64 _d48,_d33,_d28;setp.eq.b64 _p24,_d39,0;add.s64 _d49,_d39,_d28;
-selp.b64 _d3,0,_d49,_p24;add.s64 _d4,_d42,_d27;xor.b64 _d50,_d2,_d1;and.b64 _d5,_d50,281470681743360;setp.ne.b64 _p25,_d5,0;shr.u64 _d51,_d37,40;cvt.u32.u64 _r10,_d51;cvt.u32.u64 _r11,_d2;
-setp.eq.b32 _p26,_r10,_r11;setp.ge.u64 _p27,_d34,_d28;sub.s64 _d52,_d34,_d28;setp.le.u64 _p28,_d176,_d52;and.pred _p3,_p27,_p28;cvt.u32.u64 _r12,_d1;shr.u64 _d53,_d46,39;cvt.u32.u64 _r13,_d53;
+selp.b64 _d3,0,_d49,_p24;add.s64 _d4,_d42,_d27;xor.b64 _d50,_d2,_d1;and.b64 _d5,_d50,281470681743360;setp.ne.b64 _p25,_d5,0;shr.u64 _d51,_d37,41;cvt.u32.u64 _r10,_d51;cvt.u32.u64 _r11,_d2;
+setp.eq.b32 _p26,_r10,_r11;setp.ge.u64 _p27,_d34,_d28;sub.s64 _d52,_d34,_d28;setp.le.u64 _p28,_d176,_d52;and.pred _p3,_p27,_p28;cvt.u32.u64 _r12,_d1;shr.u64 _d53,_d46,40;cvt.u32.u64 _r13,_d53;
 shl.b32 _r14,_r12,1;setp.eq.b32 _p29,_r13,_r14;setp.ge.u64 _p30,_d43,_d27;sub.s64 _d54,_d43,_d27;setp.le.u64 _p31,_d176,_d54;and.pred _p32,_p30,_p31;and.pred _p4,_p32,_p29;shr.u64 _d55,_d2,48;
-cvt.u32.u64 _r112,_d55;and.b32 _r15,_r112,255;setp.gt.u32 _p33,_r75,_r15;or.b64 _d56,_d48,_d176;or.b64 _d57,_d56,_d3;or.b64 _d58,_d57,_d4;and.b32 _r16,_r76,2;setp.eq.b32 _p34,_r16,0;
-and.b64 _d59,_d58,15;setp.eq.b64 _p35,_d59,0;or.pred _p5,_p34,_p35;setp.lt.u32 _p36,_r76,4;and.pred _p37,_p36,_p5;and.pred _p38,_p3,_p37;and.pred _p39,_p26,_p38;and.pred _p40,_p4,_p39;
-not.pred _p41,_p40;or.pred _p42,_p25,_p41;or.pred _p43,_p33,_p42;or.pred _p44,_p24,_p43;selp.b32 _r111,1,0,_p44;{ .reg .pred vote,part; setp.ne.u32 vote,_r111,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r110,_r6,_r5,vote; @!part barrier.red.popc.u32 _r110,0,vote; }setp.eq.b32 _p45,_r110,0;@_p45 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d46; }setp.ne.b64 _p46,_d39,0;
-setp.le.u32 _p47,_r75,_r15;setp.eq.b64 _p48,_d5,0;selp.b32 _r115,26,4,_p5;selp.b32 _r116,_r115,1,_p36;shr.u32 _r117,_r9,8;setp.eq.b32 _p49,_r117,_r12;selp.b32 _r118,3,1,_p29;
-selp.b32 _r119,_r118,2,_p49;selp.b32 _r120,26,3,_p3;selp.b32 _r121,_r120,2,_p26;selp.b32 _r122,_r121,1,_p48;setp.eq.b32 _p50,_r122,26;selp.b32 _r123,26,5,_p47;selp.b32 _r124,_r123,_r119,_p4;
-selp.b32 _r125,_r124,_r122,_p50;setp.eq.b32 _p51,_r125,26;selp.b32 _r17,_r116,_r125,_p51;selp.b32 _r126,26,25,_p46;setp.eq.b32 _p52,_r17,26;selp.b32 _r357,_r126,_r17,_p52;setp.ne.b32 _p53,_r357,26;
-selp.b32 _r114,1,0,_p53;{ .reg .pred vote,part; setp.ne.u32 vote,_r114,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r113,_r6,_r5,vote; @!part barrier.red.popc.u32 _r113,0,vote; }
-setp.eq.b32 _p54,_r113,0;@_p54 bra _L7;setp.ne.b32 _p55,_r356,0;@_p55 bra _L8;selp.b32 _r127,2,25,_p46;selp.b32 _r128,_r127,_r17,_p52;st.shared.u32 [_r4],_r128;_L8: setp.eq.b32 _p56,_r356,0;
-selp.b32 _r130,1,0,_p56;{ .reg .pred vote,part; setp.ne.u32 vote,_r130,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r129,_r6,_r5,vote; @!part barrier.red.popc.u32 _r129,0,vote; }
-ld.shared.u32 _r131,[_r4];mov.b32 _r133,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r133,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r132,_r6,_r5,vote; @!part barrier.red.popc.u32 _r132,0,vote; }setp.gt.u32 _p57,_r131,25;selp.b32 _r357,24,_r131,_p57;_L7: setp.eq.b32 _p58,_r357,26;
-selp.b32 _r422,0,_r357,_p58;bra.uni _L9;_L5: shr.u64 _d31,_d1,59;setp.ne.b64 _p20,_d31,0;setp.ne.b64 _p21,_d31,5;shr.u64 _d32,_d2,59;setp.ne.b64 _p22,_d32,0;setp.ne.b64 _p23,_d32,5;
-selp.b32 _r105,11,1,_p22;selp.b32 _r106,_r105,1,_p23;selp.b32 _r107,11,1,_p20;selp.b32 _r108,_r107,1,_p21;selp.b32 _r109,0,_r108,_p2;selp.b32 _r422,_r109,_r106,_p1;_L9: setp.eq.b32 _p181,_r422,26;
-selp.b32 _r348,0,_r422,_p181;mov.b32 _v0,_r348;bra _end;_L6: { .reg .b32 tmp; mov.b64 {tmp,_r8},_d37; }and.b32 _r134,_r8,16;setp.eq.b32 _p59,_r134,0;mov.b32 _r422,26;mov.pred _p182,-1;@_p59 bra _L10;
-add.s64 _d61,_d40,_d28;sub.s64 _d62,_d61,_d4;setp.eq.b64 _p60,_d61,_d4;abs.s64 _d63,_d62;setp.ge.u64 _p61,_d63,_d176;or.pred _p182,_p60,_p61;selp.b32 _r422,26,1,_p182;_L10: not.pred _p62,_p182;
-@_p62 bra _L9;mul.wide.u32 _d60,_r75,640;add.s64 _d6,_d36,_d60;setp.ne.b32 _p63,_r356,0;mov.b32 _r372,0;@_p63 bra _L11;add.s64 _d65,_d6,384;ld.relaxed.gpu.global.u64 _d64,[_d65];
-{ .reg .b32 tmp; mov.b64 {tmp,_r135},_d64; }setp.gt.u64 _p64,_d64,111669149695;selp.b32 _r136,24,_r135,_p64;setp.eq.b32 _p65,_r136,0;ld.relaxed.gpu.global.u64 _d66,[_d6];and.b64 _d67,_d66,4294967288;
-setp.eq.b64 _p66,_d67,0;and.b32 _r137,_r76,1;setp.ne.b32 _p67,_r137,0;or.pred _p68,_p67,_p66;and.pred _p69,_p65,_p68;selp.b32 _r372,1,0,_p69;_L11:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r372,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r138,_r6,_r5,vote; @!part barrier.red.popc.u32 _r138,0,vote; }setp.ne.b32 _p70,_r138,0;
-@_p70 bra _L12;bra.uni _L13;_L12: and.b32 _r44,_r76,4;setp.ne.b32 _p79,_r44,0;@_p79 bra _L14;setp.ne.b32 _p80,_r16,0;shl.b32 _r349,_r7,5;mul.lo.s32 _r352,_r7,48;@_p80 bra _L15;shl.b32 _r47,_r356,2;
-shl.b32 _r48,_r7,2;shl.b32 _r49,_r356,3;shl.b32 _r50,_r7,3;shl.b32 _r156,_r356,4;cvt.u64.u32 _d14,_r156;shl.b32 _r157,_r7,4;cvt.u64.u32 _d15,_r157;mul.wide.u32 _d16,_r157,2;neg.s32 _r51,_r157;
-mul.wide.u32 _d17,_r157,4;mul.wide.u32 _d18,_r157,3;shl.b32 _r52,_r7,6;mul.lo.s32 _r53,_r7,-48;neg.s32 _r54,_r349;_L16: .pragma "nounroll";min.u64 _d19,_d176,1073741824;sub.s64 _d79,_d3,_d4;
-cvt.u32.u64 _r158,_d79;and.b32 _r55,_r158,15;cvt.u32.u64 _r56,_d19;cvt.u32.u64 _r159,_d4;neg.s32 _r160,_r159;and.b32 _r57,_r160,15;setp.lt.u32 _p86,_r57,_r55;selp.b32 _r58,16,0,_p86;
-or.b32 _r161,_r58,_r57;min.u32 _r59,_r161,_r56;sub.s32 _r162,_r56,_r59;neg.s32 _r163,_r158;and.b32 _r164,_r163,15;max.u32 _r165,_r162,_r164;sub.s32 _r166,_r165,_r164;and.b32 _r61,_r166,-16;
-or.b64 _d81,_d19,_d3;or.b64 _d82,_d81,_d4;cvt.u32.u64 _r62,_d82;and.b32 _r167,_r62,7;setp.eq.b32 _p87,_r167,0;sub.s32 _r353,_r56,_r61;@_p87 bra _L17;and.b32 _r168,_r62,3;setp.eq.b32 _p88,_r168,0;
-@_p88 bra _L18;setp.ge.u32 _p89,_r356,_r353;mov.b32 _r375,_r356;@_p89 bra _L19;_L20: .pragma "nounroll";setp.lt.u32 _p90,_r375,_r59;selp.b32 _r170,0,_r61,_p90;add.s32 _r171,_r170,_r375;
-cvt.u64.u32 _d85,_r171;add.s64 _d84,_d4,_d85;add.s64 _d83,_d3,_d85;ld.global.u8 _r169,[_d83];st.global.u8 [_d84],_r169;add.s32 _r375,_r375,_r7;setp.lt.u32 _p91,_r375,_r353;@_p91 bra _L20;bra.uni _L19;
-_L17: setp.ge.u32 _p95,_r49,_r353;@_p95 bra _L19;mov.b32 _r374,_r49;_L21: .pragma "nounroll";setp.lt.u32 _p96,_r374,_r59;selp.b32 _r175,0,_r61,_p96;add.s32 _r176,_r175,_r374;cvt.u64.u32 _d92,_r176;
-add.s64 _d91,_d4,_d92;add.s64 _d90,_d3,_d92;ld.global.u64 _d89,[_d90];st.global.u64 [_d91],_d89;add.s32 _r374,_r374,_r50;setp.lt.u32 _p97,_r374,_r353;@_p97 bra _L21;bra.uni _L19;_L18:
-setp.ge.u32 _p92,_r47,_r353;@_p92 bra _L19;mov.b32 _r376,_r47;_L22: .pragma "nounroll";setp.lt.u32 _p93,_r376,_r59;selp.b32 _r173,0,_r61,_p93;add.s32 _r174,_r173,_r376;cvt.u64.u32 _d88,_r174;
-add.s64 _d87,_d4,_d88;add.s64 _d86,_d3,_d88;ld.global.u32 _r172,[_d86];st.global.u32 [_d87],_r172;add.s32 _r376,_r376,_r48;setp.lt.u32 _p94,_r376,_r353;@_p94 bra _L22;_L19: shr.u32 _r60,_r166,4;
-setp.ne.b32 _p98,_r55,0;sub.s32 _r350,_r60,_r356;cvt.u32.u64 _r351,_d15;@_p98 bra _L23;bra.uni _L24;_L23: shl.b32 _r390,_r350,4;setp.gt.s32 _p99,_r390,0;@_p99 bra _L25;bra.uni _L26;_L25:
-cvt.u64.u32 _d80,_r59;add.s64 _d20,_d3,_d80;cvt.u32.u64 _r63,_d20;add.s32 _r177,_r58,_r57;cvt.u64.u32 _d93,_r177;min.u64 _d94,_d176,_d93;add.s64 _d188,_d4,_d94;add.s64 _d187,_d188,_d15;
-add.s64 _d95,_d3,_d94;and.b64 _d186,_d95,-16;add.s64 _d185,_d15,_d186;bra.uni _L27;_L28: add.s64 _d100,_d14,_d187;shf.r.wrap.b32 _r191,_r399,_r398,_r188;shf.r.wrap.b32 _r192,_r398,_r397,_r188;
-shf.r.wrap.b32 _r193,_r397,_r396,_r188;shf.r.wrap.b32 _r194,_r396,_r395,_r188;st.global.v4.u32 [_d100],{_r191,_r192,_r193,_r194};_L29: add.s64 _d188,_d188,_d16;add.s64 _d187,_d187,_d16;
-add.s64 _d186,_d186,_d16;add.s64 _d185,_d185,_d16;sub.s32 _r390,_r390,_r349;setp.gt.s32 _p104,_r390,0;@_p104 bra _L27;bra.uni _L26;_L27: .pragma "nounroll";add.s64 _d96,_d14,_d186;
-ld.global.v4.u32 {_r409,_r404,_r178,_r179},[_d96];add.s64 _d97,_d96,16;ld.global.v4.u32 {_r180,_r181,_r182,_r183},[_d97];setp.gt.s32 _p100,_r390,_r351;mov.b32 _r65,0;mov.b32 _r66,_r65;
-mov.b32 _r67,_r65;mov.b32 _r68,_r65;mov.b32 _r69,_r65;mov.b32 _r70,_r65;mov.b32 _r71,_r65;mov.b32 _r399,_r65;@_p100 bra _L30;bra.uni _L31;_L30: add.s64 _d98,_d14,_d185;
-ld.global.v4.u32 {_r399,_r71,_r70,_r69},[_d98];add.s64 _d99,_d98,16;ld.global.v4.u32 {_r68,_r67,_r66,_r65},[_d99];_L31: and.b32 _r72,_r63,8;setp.eq.b32 _p101,_r72,0;mov.b32 _r400,_r181;
-mov.b32 _r401,_r180;mov.b32 _r402,_r179;mov.b32 _r403,_r178;@_p101 bra _L32;mov.b32 _r400,_r183;mov.b32 _r401,_r182;mov.b32 _r402,_r181;mov.b32 _r403,_r180;mov.b32 _r404,_r179;mov.b32 _r409,_r178;
-_L32: and.b32 _r64,_r63,4;setp.eq.b32 _p102,_r64,0;mov.b32 _r405,_r401;mov.b32 _r406,_r402;mov.b32 _r407,_r403;mov.b32 _r408,_r404;@_p102 bra _L33;mov.b32 _r405,_r400;mov.b32 _r406,_r401;
-mov.b32 _r407,_r402;mov.b32 _r408,_r403;mov.b32 _r409,_r404;_L33: add.s64 _d22,_d14,_d188;shl.b32 _r189,_r63,3;and.b32 _r188,_r189,24;shf.r.wrap.b32 _r184,_r409,_r408,_r188;
-shf.r.wrap.b32 _r185,_r408,_r407,_r188;shf.r.wrap.b32 _r186,_r407,_r406,_r188;shf.r.wrap.b32 _r187,_r406,_r405,_r188;st.global.v4.u32 [_d22],{_r184,_r185,_r186,_r187};add.s32 _r190,_r51,_r390;
-setp.gt.s32 _p103,_r190,0;@_p103 bra _L34;bra.uni _L29;_L34: mov.b32 _r391,_r67;mov.b32 _r392,_r68;mov.b32 _r393,_r69;mov.b32 _r394,_r70;@_p101 bra _L35;mov.b32 _r391,_r65;mov.b32 _r392,_r66;
-mov.b32 _r393,_r67;mov.b32 _r394,_r68;mov.b32 _r71,_r69;mov.b32 _r399,_r70;_L35: mov.b32 _r395,_r392;mov.b32 _r396,_r393;mov.b32 _r397,_r394;mov.b32 _r398,_r71;@_p102 bra _L28;mov.b32 _r395,_r391;
-mov.b32 _r396,_r392;mov.b32 _r397,_r393;mov.b32 _r398,_r394;mov.b32 _r399,_r71;bra.uni _L28;_L24: shl.b32 _r377,_r350,4;setp.lt.s32 _p105,_r377,1;@_p105 bra _L26;add.s32 _r195,_r58,_r57;
-cvt.u64.u32 _d101,_r195;min.u64 _d102,_d176,_d101;add.s64 _d184,_d4,_d102;add.s64 _d183,_d184,_d18;add.s64 _d182,_d184,_d16;add.s64 _d181,_d184,_d15;add.s64 _d180,_d3,_d102;add.s64 _d179,_d180,_d18;
-add.s64 _d178,_d180,_d16;add.s64 _d177,_d180,_d15;bra.uni _L36;_L37: add.s64 _d184,_d184,_d17;add.s64 _d183,_d183,_d17;add.s64 _d182,_d182,_d17;add.s64 _d181,_d181,_d17;add.s64 _d180,_d180,_d17;
-add.s64 _d179,_d179,_d17;add.s64 _d178,_d178,_d17;add.s64 _d177,_d177,_d17;sub.s32 _r377,_r377,_r52;setp.gt.s32 _p112,_r377,0;@_p112 bra _L36;bra.uni _L26;_L36: .pragma "nounroll";
-add.s64 _d103,_d14,_d180;ld.global.v4.u32 {_r196,_r197,_r198,_r199},[_d103];setp.gt.s32 _p106,_r377,_r351;mov.b32 _r382,0;mov.b32 _r378,_r382;mov.b32 _r379,_r382;mov.b32 _r380,_r382;
-mov.b32 _r381,_r382;@_p106 bra _L38;bra.uni _L39;_L38: add.s64 _d104,_d14,_d177;ld.global.v4.u32 {_r378,_r379,_r380,_r381},[_d104];_L39: setp.le.s32 _p107,_r377,_r349;mov.b32 _r383,_r382;
-mov.b32 _r384,_r382;mov.b32 _r385,_r382;@_p107 bra _L40;add.s64 _d105,_d14,_d178;ld.global.v4.u32 {_r382,_r383,_r384,_r385},[_d105];_L40: setp.le.s32 _p108,_r377,_r352;mov.b32 _r386,0;
-mov.b32 _r387,_r386;mov.b32 _r388,_r386;mov.b32 _r389,_r386;@_p108 bra _L41;add.s64 _d106,_d14,_d179;ld.global.v4.u32 {_r386,_r387,_r388,_r389},[_d106];_L41: add.s64 _d21,_d14,_d184;
-st.global.v4.u32 [_d21],{_r196,_r197,_r198,_r199};add.s32 _r200,_r51,_r377;setp.gt.s32 _p109,_r200,0;@_p109 bra _L42;bra.uni _L43;_L42: add.s64 _d107,_d14,_d181;
-st.global.v4.u32 [_d107],{_r378,_r379,_r380,_r381};_L43: add.s32 _r201,_r54,_r377;setp.lt.s32 _p110,_r201,1;@_p110 bra _L44;add.s64 _d108,_d14,_d182;st.global.v4.u32 [_d108],{_r382,_r383,_r384,_r385};
-_L44: add.s32 _r202,_r53,_r377;setp.lt.s32 _p111,_r202,1;@_p111 bra _L37;add.s64 _d109,_d14,_d183;st.global.v4.u32 [_d109],{_r386,_r387,_r388,_r389};bra.uni _L37;_L26: sub.s64 _d176,_d176,_d19;
-setp.eq.b64 _p113,_d176,0;@_p113 bra _L14;add.s64 _d4,_d4,_d19;add.s64 _d3,_d3,_d19;bra.uni _L16;_L13: @_p63 bra _L45;bra.uni _L46;_L45: mov.b32 _r140,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r140,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r139,_r6,_r5,vote; @!part barrier.red.popc.u32 _r139,0,vote; }bra.uni _L47;_L15:
-shl.b32 _r151,_r356,4;cvt.u64.u32 _d24,_r151;sub.s64 _d191,_d176,_d24;setp.lt.s64 _p81,_d191,1;@_p81 bra _L14;shl.b32 _r150,_r7,4;cvt.u64.u32 _d23,_r150;add.s64 _d190,_d3,_d24;add.s64 _d189,_d4,_d24;
-shl.b64 _d25,_d23,2;bra.uni _L48;_L49: add.s64 _d189,_d78,_d23;mov.b64 _d189,_d189;add.s64 _d190,_d190,_d25;mov.b64 _d190,_d190;sub.s64 _d191,_d191,_d25;setp.gt.s64 _p85,_d191,0;@_p85 bra _L48;
-bra.uni _L14;_L48: .pragma "nounroll";cvt.u32.u64 _r73,_d23;min.u64 _d72,_d191,1073741824;cvt.u32.u64 _r74,_d72;ld.global.v4.u32 {_r152,_r153,_r154,_r155},[_d190];setp.lt.u32 _p82,_r73,_r74;
-mov.b32 _r414,0;mov.b32 _r410,_r414;mov.b32 _r411,_r414;mov.b32 _r412,_r414;mov.b32 _r413,_r414;@_p82 bra _L50;bra.uni _L51;_L50: add.s64 _d73,_d190,_d23;
-ld.global.v4.u32 {_r410,_r411,_r412,_r413},[_d73];_L51: setp.ge.u32 _p83,_r349,_r74;mov.b32 _r415,_r414;mov.b32 _r416,_r414;mov.b32 _r417,_r414;@_p83 bra _L52;shl.b64 _d75,_d23,1;
-add.s64 _d74,_d75,_d190;ld.global.v4.u32 {_r414,_r415,_r416,_r417},[_d74];_L52: setp.ge.u32 _p84,_r352,_r74;mov.b32 _r418,0;mov.b32 _r419,_r418;mov.b32 _r420,_r418;mov.b32 _r421,_r418;@_p84 bra _L53;
-mad.lo.s64 _d76,_d23,3,_d190;ld.global.v4.u32 {_r418,_r419,_r420,_r421},[_d76];_L53: st.global.v4.u32 [_d189],{_r152,_r153,_r154,_r155};add.s64 _d26,_d189,_d23;@_p82 bra _L54;bra.uni _L55;_L54:
-st.global.v4.u32 [_d26],{_r410,_r411,_r412,_r413};_L55: add.s64 _d77,_d26,_d23;@_p83 bra _L56;st.global.v4.u32 [_d77],{_r414,_r415,_r416,_r417};_L56: add.s64 _d78,_d77,_d23;@_p84 bra _L49;
-st.global.v4.u32 [_d78],{_r418,_r419,_r420,_r421};bra.uni _L49;_L14: setp.eq.b32 _p114,_r138,0;mov.b32 _r204,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r204,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r203,_r6,_r5,vote; @!part barrier.red.popc.u32 _r203,0,vote; }selp.b64 _d192,0,256,_p114;bra.uni _L57;_L46: add.s64 _d69,_d6,384;ld.relaxed.gpu.global.u64 _d68,[_d69];
-{ .reg .b32 tmp; mov.b64 {tmp,_r141},_d68; }setp.gt.u64 _p71,_d68,111669149695;selp.b32 _r45,24,_r141,_p71;mov.b32 _r373,7;setp.eq.b32 _p72,_r45,10;@_p72 bra _L58;setp.eq.b32 _p73,_r45,6;
-@_p73 bra _L58;setp.ne.b32 _p74,_r45,0;@_p74 bra _L59;mov.b32 _r373,26;bra.uni _L58;_L59: mov.b32 _r373,_r45;_L58: setp.eq.b32 _p75,_r373,26;selp.b32 _r144,0,_r373,_p75;mov.b32 _r143,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r143,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r142,_r6,_r5,vote; @!part barrier.red.popc.u32 _r142,0,vote; }st.shared.u32 [_r4],_r144;_L47:
-setp.eq.b32 _p76,_r356,0;selp.b32 _r146,1,0,_p76;{ .reg .pred vote,part; setp.ne.u32 vote,_r146,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r145,_r6,_r5,vote; @!part barrier.red.popc.u32 _r145,0,vote; }ld.shared.u32 _r147,[_r4];mov.b32 _r149,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r149,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r148,_r6,_r5,vote; @!part barrier.red.popc.u32 _r148,0,vote; }setp.gt.u32 _p77,_r147,25;
-selp.b32 _r46,24,_r147,_p77;setp.eq.b32 _p78,_r46,0;@_p78 bra _L12;cvt.u64.u32 _d70,_r46;shl.b64 _d71,_d70,32;or.b64 _d192,_d71,1;_L57: { .reg .b32 tmp; mov.b64 {tmp,_r205},_d192; }
-and.b64 _d110,_d192,1;setp.ne.b64 _p115,_d110,0;and.b64 _d111,_d192,257;setp.eq.b64 _p116,_d111,0;selp.b32 _r422,_r205,26,_p115;@_p116 bra _L60;bra.uni _L9;_L60: @_p63 bra _L61;bra.uni _L62;_L61:
-mov.b32 _r207,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r207,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r206,_r6,_r5,vote; @!part barrier.red.popc.u32 _r206,0,vote; }bra.uni _L63;_L62:
-and.b32 _r208,_r76,1;setp.ne.b32 _p117,_r208,0;ld.relaxed.gpu.global.u64 _d112,[_d6];and.b64 _d115,_d112,4294967288;setp.eq.b64 _p118,_d115,0;or.pred _p6,_p118,_p117;add.s64 _d114,_d6,384;
-ld.relaxed.gpu.global.u64 _d113,[_d114];{ .reg .b32 tmp; mov.b64 {tmp,_r209},_d113; }setp.gt.u64 _p119,_d113,111669149695;selp.b32 _r18,24,_r209,_p119;setp.eq.b32 _p120,_r18,0;@_p120 bra _L64;
-mov.b32 _r358,7;setp.eq.b32 _p121,_r18,10;@_p121 bra _L65;setp.ne.b32 _p122,_r18,6;@_p122 bra _L66;bra.uni _L65;_L66: mov.b32 _r358,_r18;bra.uni _L65;_L64: mov.b32 _r358,26;_L65:
-setp.eq.b32 _p123,_r358,26;selp.b32 _r210,0,_r358,_p123;setp.ne.b32 _p124,_r210,0;or.pred _p125,_p124,_p6;selp.b32 _r371,_r210,26,_p124;@_p125 bra _L67;ld.b64 _d7,[_d6+136];
-ld.v2.b64 {_d8,_d9},[_d6+144];ld.v4.b32 {_r19,_r20,_r21,_r211},[_d6+160];mov.b64 _d117,2;atom.release.gpu.global.or.b64 _d116,[_d6],_d117;and.b64 _d118,_d116,2;setp.ne.b64 _p126,_d118,0;
-mov.b32 _r371,26;@_p126 bra _L67;and.b64 _d119,_d116,1;setp.ne.b64 _p127,_d119,0;not.pred _p128,_p127;@_p128 bra _L68;mov.u64 _d174,%%globaltimer;ld.relaxed.gpu.global.u64 _d120,[_d6];
+cvt.u32.u64 _r113,_d55;and.b32 _r15,_r113,255;setp.gt.u32 _p33,_r76,_r15;or.b64 _d56,_d48,_d176;or.b64 _d57,_d56,_d3;or.b64 _d58,_d57,_d4;and.b32 _r16,_r77,2;setp.eq.b32 _p34,_r16,0;
+and.b64 _d59,_d58,15;setp.eq.b64 _p35,_d59,0;or.pred _p5,_p34,_p35;and.b32 _r17,_r77,-12;setp.eq.b32 _p36,_r17,0;and.pred _p37,_p36,_p5;and.pred _p38,_p3,_p37;and.pred _p39,_p26,_p38;
+and.pred _p40,_p4,_p39;not.pred _p41,_p40;or.pred _p42,_p25,_p41;or.pred _p43,_p33,_p42;or.pred _p44,_p24,_p43;selp.b32 _r112,1,0,_p44;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r112,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r111,_r6,_r5,vote; @!part barrier.red.popc.u32 _r111,0,vote; }setp.eq.b32 _p45,_r111,0;
+@_p45 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d46; }setp.ne.b64 _p46,_d39,0;setp.le.u32 _p47,_r76,_r15;setp.eq.b64 _p48,_d5,0;selp.b32 _r116,26,4,_p5;selp.b32 _r117,_r116,1,_p36;
+shr.u32 _r118,_r9,9;setp.eq.b32 _p49,_r118,_r12;selp.b32 _r119,3,1,_p29;selp.b32 _r120,_r119,2,_p49;selp.b32 _r121,26,3,_p3;selp.b32 _r122,_r121,2,_p26;selp.b32 _r123,_r122,1,_p48;
+setp.eq.b32 _p50,_r123,26;selp.b32 _r124,26,5,_p47;selp.b32 _r125,_r124,_r120,_p4;selp.b32 _r126,_r125,_r123,_p50;setp.eq.b32 _p51,_r126,26;selp.b32 _r18,_r117,_r126,_p51;selp.b32 _r127,26,25,_p46;
+setp.eq.b32 _p52,_r18,26;selp.b32 _r358,_r127,_r18,_p52;setp.ne.b32 _p53,_r358,26;selp.b32 _r115,1,0,_p53;{ .reg .pred vote,part; setp.ne.u32 vote,_r115,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r114,_r6,_r5,vote; @!part barrier.red.popc.u32 _r114,0,vote; }setp.eq.b32 _p54,_r114,0;@_p54 bra _L7;setp.ne.b32 _p55,_r357,0;@_p55 bra _L8;selp.b32 _r128,2,25,_p46;
+selp.b32 _r129,_r128,_r18,_p52;st.shared.u32 [_r4],_r129;_L8: setp.eq.b32 _p56,_r357,0;selp.b32 _r131,1,0,_p56;{ .reg .pred vote,part; setp.ne.u32 vote,_r131,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r130,_r6,_r5,vote; @!part barrier.red.popc.u32 _r130,0,vote; }ld.shared.u32 _r132,[_r4];mov.b32 _r134,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r134,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r133,_r6,_r5,vote; @!part barrier.red.popc.u32 _r133,0,vote; }setp.gt.u32 _p57,_r132,25;
+selp.b32 _r358,24,_r132,_p57;_L7: setp.eq.b32 _p58,_r358,26;selp.b32 _r423,0,_r358,_p58;bra.uni _L9;_L5: shr.u64 _d31,_d1,59;setp.ne.b64 _p20,_d31,0;setp.ne.b64 _p21,_d31,6;shr.u64 _d32,_d2,59;
+setp.ne.b64 _p22,_d32,0;setp.ne.b64 _p23,_d32,6;selp.b32 _r106,11,1,_p22;selp.b32 _r107,_r106,1,_p23;selp.b32 _r108,11,1,_p20;selp.b32 _r109,_r108,1,_p21;selp.b32 _r110,0,_r109,_p2;
+selp.b32 _r423,_r110,_r107,_p1;_L9: setp.eq.b32 _p181,_r423,26;selp.b32 _r349,0,_r423,_p181;mov.b32 _v0,_r349;bra _end;_L6: { .reg .b32 tmp; mov.b64 {tmp,_r8},_d37; }and.b32 _r135,_r8,16;
+setp.eq.b32 _p59,_r135,0;mov.b32 _r423,26;mov.pred _p182,-1;@_p59 bra _L10;add.s64 _d61,_d40,_d28;sub.s64 _d62,_d61,_d4;setp.eq.b64 _p60,_d61,_d4;abs.s64 _d63,_d62;setp.ge.u64 _p61,_d63,_d176;
+or.pred _p182,_p60,_p61;selp.b32 _r423,26,1,_p182;_L10: not.pred _p62,_p182;@_p62 bra _L9;mul.wide.u32 _d60,_r76,640;add.s64 _d6,_d36,_d60;setp.ne.b32 _p63,_r357,0;mov.b32 _r373,0;@_p63 bra _L11;
+add.s64 _d65,_d6,384;ld.relaxed.gpu.global.u64 _d64,[_d65];{ .reg .b32 tmp; mov.b64 {tmp,_r136},_d64; }setp.gt.u64 _p64,_d64,111669149695;selp.b32 _r137,24,_r136,_p64;setp.eq.b32 _p65,_r137,0;
+ld.relaxed.gpu.global.u64 _d66,[_d6];and.b64 _d67,_d66,4294967288;setp.eq.b64 _p66,_d67,0;and.b32 _r138,_r77,1;setp.ne.b32 _p67,_r138,0;or.pred _p68,_p67,_p66;and.pred _p69,_p65,_p68;
+selp.b32 _r373,1,0,_p69;_L11: { .reg .pred vote,part; setp.ne.u32 vote,_r373,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r139,_r6,_r5,vote; @!part barrier.red.popc.u32 _r139,0,vote; }
+setp.ne.b32 _p70,_r139,0;@_p70 bra _L12;bra.uni _L13;_L12: and.b32 _r45,_r77,4;setp.ne.b32 _p79,_r45,0;@_p79 bra _L14;setp.ne.b32 _p80,_r16,0;shl.b32 _r350,_r7,5;mul.lo.s32 _r353,_r7,48;
+@_p80 bra _L15;shl.b32 _r48,_r357,2;shl.b32 _r49,_r7,2;shl.b32 _r50,_r357,3;shl.b32 _r51,_r7,3;shl.b32 _r157,_r357,4;cvt.u64.u32 _d14,_r157;shl.b32 _r158,_r7,4;cvt.u64.u32 _d15,_r158;
+mul.wide.u32 _d16,_r158,2;neg.s32 _r52,_r158;mul.wide.u32 _d17,_r158,4;mul.wide.u32 _d18,_r158,3;shl.b32 _r53,_r7,6;mul.lo.s32 _r54,_r7,-48;neg.s32 _r55,_r350;_L16: .pragma "nounroll";
+min.u64 _d19,_d176,1073741824;sub.s64 _d79,_d3,_d4;cvt.u32.u64 _r159,_d79;and.b32 _r56,_r159,15;cvt.u32.u64 _r57,_d19;cvt.u32.u64 _r160,_d4;neg.s32 _r161,_r160;and.b32 _r58,_r161,15;
+setp.lt.u32 _p86,_r58,_r56;selp.b32 _r59,16,0,_p86;or.b32 _r162,_r59,_r58;min.u32 _r60,_r162,_r57;sub.s32 _r163,_r57,_r60;neg.s32 _r164,_r159;and.b32 _r165,_r164,15;max.u32 _r166,_r163,_r165;
+sub.s32 _r167,_r166,_r165;and.b32 _r62,_r167,-16;or.b64 _d81,_d19,_d3;or.b64 _d82,_d81,_d4;cvt.u32.u64 _r63,_d82;and.b32 _r168,_r63,7;setp.eq.b32 _p87,_r168,0;sub.s32 _r354,_r57,_r62;@_p87 bra _L17;
+and.b32 _r169,_r63,3;setp.eq.b32 _p88,_r169,0;@_p88 bra _L18;setp.ge.u32 _p89,_r357,_r354;mov.b32 _r376,_r357;@_p89 bra _L19;_L20: .pragma "nounroll";setp.lt.u32 _p90,_r376,_r60;
+selp.b32 _r171,0,_r62,_p90;add.s32 _r172,_r171,_r376;cvt.u64.u32 _d85,_r172;add.s64 _d84,_d4,_d85;add.s64 _d83,_d3,_d85;ld.global.u8 _r170,[_d83];st.global.u8 [_d84],_r170;add.s32 _r376,_r376,_r7;
+setp.lt.u32 _p91,_r376,_r354;@_p91 bra _L20;bra.uni _L19;_L17: setp.ge.u32 _p95,_r50,_r354;@_p95 bra _L19;mov.b32 _r375,_r50;_L21: .pragma "nounroll";setp.lt.u32 _p96,_r375,_r60;
+selp.b32 _r176,0,_r62,_p96;add.s32 _r177,_r176,_r375;cvt.u64.u32 _d92,_r177;add.s64 _d91,_d4,_d92;add.s64 _d90,_d3,_d92;ld.global.u64 _d89,[_d90];st.global.u64 [_d91],_d89;add.s32 _r375,_r375,_r51;
+setp.lt.u32 _p97,_r375,_r354;@_p97 bra _L21;bra.uni _L19;_L18: setp.ge.u32 _p92,_r48,_r354;@_p92 bra _L19;mov.b32 _r377,_r48;_L22: .pragma "nounroll";setp.lt.u32 _p93,_r377,_r60;
+selp.b32 _r174,0,_r62,_p93;add.s32 _r175,_r174,_r377;cvt.u64.u32 _d88,_r175;add.s64 _d87,_d4,_d88;add.s64 _d86,_d3,_d88;ld.global.u32 _r173,[_d86];st.global.u32 [_d87],_r173;add.s32 _r377,_r377,_r49;
+setp.lt.u32 _p94,_r377,_r354;@_p94 bra _L22;_L19: shr.u32 _r61,_r167,4;setp.ne.b32 _p98,_r56,0;sub.s32 _r351,_r61,_r357;cvt.u32.u64 _r352,_d15;@_p98 bra _L23;bra.uni _L24;_L23: shl.b32 _r391,_r351,4;
+setp.gt.s32 _p99,_r391,0;@_p99 bra _L25;bra.uni _L26;_L25: cvt.u64.u32 _d80,_r60;add.s64 _d20,_d3,_d80;cvt.u32.u64 _r64,_d20;add.s32 _r178,_r59,_r58;cvt.u64.u32 _d93,_r178;min.u64 _d94,_d176,_d93;
+add.s64 _d188,_d4,_d94;add.s64 _d187,_d188,_d15;add.s64 _d95,_d3,_d94;and.b64 _d186,_d95,-16;add.s64 _d185,_d15,_d186;bra.uni _L27;_L28: add.s64 _d100,_d14,_d187;
+shf.r.wrap.b32 _r192,_r400,_r399,_r189;shf.r.wrap.b32 _r193,_r399,_r398,_r189;shf.r.wrap.b32 _r194,_r398,_r397,_r189;shf.r.wrap.b32 _r195,_r397,_r396,_r189;
+st.global.v4.u32 [_d100],{_r192,_r193,_r194,_r195};_L29: add.s64 _d188,_d188,_d16;add.s64 _d187,_d187,_d16;add.s64 _d186,_d186,_d16;add.s64 _d185,_d185,_d16;sub.s32 _r391,_r391,_r350;
+setp.gt.s32 _p104,_r391,0;@_p104 bra _L27;bra.uni _L26;_L27: .pragma "nounroll";add.s64 _d96,_d14,_d186;ld.global.v4.u32 {_r410,_r405,_r179,_r180},[_d96];add.s64 _d97,_d96,16;
+ld.global.v4.u32 {_r181,_r182,_r183,_r184},[_d97];setp.gt.s32 _p100,_r391,_r352;mov.b32 _r66,0;mov.b32 _r67,_r66;mov.b32 _r68,_r66;mov.b32 _r69,_r66;mov.b32 _r70,_r66;mov.b32 _r71,_r66;
+mov.b32 _r72,_r66;mov.b32 _r400,_r66;@_p100 bra _L30;bra.uni _L31;_L30: add.s64 _d98,_d14,_d185;ld.global.v4.u32 {_r400,_r72,_r71,_r70},[_d98];add.s64 _d99,_d98,16;
+ld.global.v4.u32 {_r69,_r68,_r67,_r66},[_d99];_L31: and.b32 _r73,_r64,8;setp.eq.b32 _p101,_r73,0;mov.b32 _r401,_r182;mov.b32 _r402,_r181;mov.b32 _r403,_r180;mov.b32 _r404,_r179;@_p101 bra _L32;
+mov.b32 _r401,_r184;mov.b32 _r402,_r183;mov.b32 _r403,_r182;mov.b32 _r404,_r181;mov.b32 _r405,_r180;mov.b32 _r410,_r179;_L32: and.b32 _r65,_r64,4;setp.eq.b32 _p102,_r65,0;mov.b32 _r406,_r402;
+mov.b32 _r407,_r403;mov.b32 _r408,_r404;mov.b32 _r409,_r405;@_p102 bra _L33;mov.b32 _r406,_r401;mov.b32 _r407,_r402;mov.b32 _r408,_r403;mov.b32 _r409,_r404;mov.b32 _r410,_r405;_L33:
+add.s64 _d22,_d14,_d188;shl.b32 _r190,_r64,3;and.b32 _r189,_r190,24;shf.r.wrap.b32 _r185,_r410,_r409,_r189;shf.r.wrap.b32 _r186,_r409,_r408,_r189;shf.r.wrap.b32 _r187,_r408,_r407,_r189;
+shf.r.wrap.b32 _r188,_r407,_r406,_r189;st.global.v4.u32 [_d22],{_r185,_r186,_r187,_r188};add.s32 _r191,_r52,_r391;setp.gt.s32 _p103,_r191,0;@_p103 bra _L34;bra.uni _L29;_L34: mov.b32 _r392,_r68;
+mov.b32 _r393,_r69;mov.b32 _r394,_r70;mov.b32 _r395,_r71;@_p101 bra _L35;mov.b32 _r392,_r66;mov.b32 _r393,_r67;mov.b32 _r394,_r68;mov.b32 _r395,_r69;mov.b32 _r72,_r70;mov.b32 _r400,_r71;_L35:
+mov.b32 _r396,_r393;mov.b32 _r397,_r394;mov.b32 _r398,_r395;mov.b32 _r399,_r72;@_p102 bra _L28;mov.b32 _r396,_r392;mov.b32 _r397,_r393;mov.b32 _r398,_r394;mov.b32 _r399,_r395;mov.b32 _r400,_r72;
+bra.uni _L28;_L24: shl.b32 _r378,_r351,4;setp.lt.s32 _p105,_r378,1;@_p105 bra _L26;add.s32 _r196,_r59,_r58;cvt.u64.u32 _d101,_r196;min.u64 _d102,_d176,_d101;add.s64 _d184,_d4,_d102;
+add.s64 _d183,_d184,_d18;add.s64 _d182,_d184,_d16;add.s64 _d181,_d184,_d15;add.s64 _d180,_d3,_d102;add.s64 _d179,_d180,_d18;add.s64 _d178,_d180,_d16;add.s64 _d177,_d180,_d15;bra.uni _L36;_L37:
+add.s64 _d184,_d184,_d17;add.s64 _d183,_d183,_d17;add.s64 _d182,_d182,_d17;add.s64 _d181,_d181,_d17;add.s64 _d180,_d180,_d17;add.s64 _d179,_d179,_d17;add.s64 _d178,_d178,_d17;add.s64 _d177,_d177,_d17;
+sub.s32 _r378,_r378,_r53;setp.gt.s32 _p112,_r378,0;@_p112 bra _L36;bra.uni _L26;_L36: .pragma "nounroll";add.s64 _d103,_d14,_d180;ld.global.v4.u32 {_r197,_r198,_r199,_r200},[_d103];
+setp.gt.s32 _p106,_r378,_r352;mov.b32 _r383,0;mov.b32 _r379,_r383;mov.b32 _r380,_r383;mov.b32 _r381,_r383;mov.b32 _r382,_r383;@_p106 bra _L38;bra.uni _L39;_L38: add.s64 _d104,_d14,_d177;
+ld.global.v4.u32 {_r379,_r380,_r381,_r382},[_d104];_L39: setp.le.s32 _p107,_r378,_r350;mov.b32 _r384,_r383;mov.b32 _r385,_r383;mov.b32 _r386,_r383;@_p107 bra _L40;add.s64 _d105,_d14,_d178;
+ld.global.v4.u32 {_r383,_r384,_r385,_r386},[_d105];_L40: setp.le.s32 _p108,_r378,_r353;mov.b32 _r387,0;mov.b32 _r388,_r387;mov.b32 _r389,_r387;mov.b32 _r390,_r387;@_p108 bra _L41;
+add.s64 _d106,_d14,_d179;ld.global.v4.u32 {_r387,_r388,_r389,_r390},[_d106];_L41: add.s64 _d21,_d14,_d184;st.global.v4.u32 [_d21],{_r197,_r198,_r199,_r200};add.s32 _r201,_r52,_r378;
+setp.gt.s32 _p109,_r201,0;@_p109 bra _L42;bra.uni _L43;_L42: add.s64 _d107,_d14,_d181;st.global.v4.u32 [_d107],{_r379,_r380,_r381,_r382};_L43: add.s32 _r202,_r55,_r378;setp.lt.s32 _p110,_r202,1;
+@_p110 bra _L44;add.s64 _d108,_d14,_d182;st.global.v4.u32 [_d108],{_r383,_r384,_r385,_r386};_L44: add.s32 _r203,_r54,_r378;setp.lt.s32 _p111,_r203,1;@_p111 bra _L37;add.s64 _d109,_d14,_d183;
+st.global.v4.u32 [_d109],{_r387,_r388,_r389,_r390};bra.uni _L37;_L26: sub.s64 _d176,_d176,_d19;setp.eq.b64 _p113,_d176,0;@_p113 bra _L14;add.s64 _d4,_d4,_d19;add.s64 _d3,_d3,_d19;bra.uni _L16;_L13:
+@_p63 bra _L45;bra.uni _L46;_L45: mov.b32 _r141,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r141,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r140,_r6,_r5,vote; @!part barrier.red.popc.u32 _r140,0,vote; }bra.uni _L47;_L15: shl.b32 _r152,_r357,4;cvt.u64.u32 _d24,_r152;sub.s64 _d191,_d176,_d24;
+setp.lt.s64 _p81,_d191,1;@_p81 bra _L14;shl.b32 _r151,_r7,4;cvt.u64.u32 _d23,_r151;add.s64 _d190,_d3,_d24;add.s64 _d189,_d4,_d24;shl.b64 _d25,_d23,2;bra.uni _L48;_L49: add.s64 _d189,_d78,_d23;
+mov.b64 _d189,_d189;add.s64 _d190,_d190,_d25;mov.b64 _d190,_d190;sub.s64 _d191,_d191,_d25;setp.gt.s64 _p85,_d191,0;@_p85 bra _L48;bra.uni _L14;_L48: .pragma "nounroll";cvt.u32.u64 _r74,_d23;
+min.u64 _d72,_d191,1073741824;cvt.u32.u64 _r75,_d72;ld.global.v4.u32 {_r153,_r154,_r155,_r156},[_d190];setp.lt.u32 _p82,_r74,_r75;mov.b32 _r415,0;mov.b32 _r411,_r415;mov.b32 _r412,_r415;
+mov.b32 _r413,_r415;mov.b32 _r414,_r415;@_p82 bra _L50;bra.uni _L51;_L50: add.s64 _d73,_d190,_d23;ld.global.v4.u32 {_r411,_r412,_r413,_r414},[_d73];_L51: setp.ge.u32 _p83,_r350,_r75;
+mov.b32 _r416,_r415;mov.b32 _r417,_r415;mov.b32 _r418,_r415;@_p83 bra _L52;shl.b64 _d75,_d23,1;add.s64 _d74,_d75,_d190;ld.global.v4.u32 {_r415,_r416,_r417,_r418},[_d74];_L52:
+setp.ge.u32 _p84,_r353,_r75;mov.b32 _r419,0;mov.b32 _r420,_r419;mov.b32 _r421,_r419;mov.b32 _r422,_r419;@_p84 bra _L53;mad.lo.s64 _d76,_d23,3,_d190;ld.global.v4.u32 {_r419,_r420,_r421,_r422},[_d76];
+_L53: st.global.v4.u32 [_d189],{_r153,_r154,_r155,_r156};add.s64 _d26,_d189,_d23;@_p82 bra _L54;bra.uni _L55;_L54: st.global.v4.u32 [_d26],{_r411,_r412,_r413,_r414};_L55: add.s64 _d77,_d26,_d23;
+@_p83 bra _L56;st.global.v4.u32 [_d77],{_r415,_r416,_r417,_r418};_L56: add.s64 _d78,_d77,_d23;@_p84 bra _L49;st.global.v4.u32 [_d78],{_r419,_r420,_r421,_r422};bra.uni _L49;_L14:
+setp.eq.b32 _p114,_r139,0;mov.b32 _r205,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r205,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r204,_r6,_r5,vote; @!part barrier.red.popc.u32 _r204,0,vote; }selp.b64 _d192,0,256,_p114;bra.uni _L57;_L46: add.s64 _d69,_d6,384;ld.relaxed.gpu.global.u64 _d68,[_d69];
+{ .reg .b32 tmp; mov.b64 {tmp,_r142},_d68; }setp.gt.u64 _p71,_d68,111669149695;selp.b32 _r46,24,_r142,_p71;mov.b32 _r374,7;setp.eq.b32 _p72,_r46,10;@_p72 bra _L58;setp.eq.b32 _p73,_r46,6;
+@_p73 bra _L58;setp.ne.b32 _p74,_r46,0;@_p74 bra _L59;mov.b32 _r374,26;bra.uni _L58;_L59: mov.b32 _r374,_r46;_L58: setp.eq.b32 _p75,_r374,26;selp.b32 _r145,0,_r374,_p75;mov.b32 _r144,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r144,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r143,_r6,_r5,vote; @!part barrier.red.popc.u32 _r143,0,vote; }st.shared.u32 [_r4],_r145;_L47:
+setp.eq.b32 _p76,_r357,0;selp.b32 _r147,1,0,_p76;{ .reg .pred vote,part; setp.ne.u32 vote,_r147,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r146,_r6,_r5,vote; @!part barrier.red.popc.u32 _r146,0,vote; }ld.shared.u32 _r148,[_r4];mov.b32 _r150,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r150,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r149,_r6,_r5,vote; @!part barrier.red.popc.u32 _r149,0,vote; }setp.gt.u32 _p77,_r148,25;
+selp.b32 _r47,24,_r148,_p77;setp.eq.b32 _p78,_r47,0;@_p78 bra _L12;cvt.u64.u32 _d70,_r47;shl.b64 _d71,_d70,32;or.b64 _d192,_d71,1;_L57: { .reg .b32 tmp; mov.b64 {tmp,_r206},_d192; }
+and.b64 _d110,_d192,1;setp.ne.b64 _p115,_d110,0;and.b64 _d111,_d192,257;setp.eq.b64 _p116,_d111,0;selp.b32 _r423,_r206,26,_p115;@_p116 bra _L60;bra.uni _L9;_L60: @_p63 bra _L61;bra.uni _L62;_L61:
+mov.b32 _r208,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r208,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r207,_r6,_r5,vote; @!part barrier.red.popc.u32 _r207,0,vote; }bra.uni _L63;_L62:
+and.b32 _r209,_r77,1;setp.ne.b32 _p117,_r209,0;ld.relaxed.gpu.global.u64 _d112,[_d6];and.b64 _d115,_d112,4294967288;setp.eq.b64 _p118,_d115,0;or.pred _p6,_p118,_p117;add.s64 _d114,_d6,384;
+ld.relaxed.gpu.global.u64 _d113,[_d114];{ .reg .b32 tmp; mov.b64 {tmp,_r210},_d113; }setp.gt.u64 _p119,_d113,111669149695;selp.b32 _r19,24,_r210,_p119;setp.eq.b32 _p120,_r19,0;@_p120 bra _L64;
+mov.b32 _r359,7;setp.eq.b32 _p121,_r19,10;@_p121 bra _L65;setp.ne.b32 _p122,_r19,6;@_p122 bra _L66;bra.uni _L65;_L66: mov.b32 _r359,_r19;bra.uni _L65;_L64: mov.b32 _r359,26;_L65:
+setp.eq.b32 _p123,_r359,26;selp.b32 _r211,0,_r359,_p123;setp.ne.b32 _p124,_r211,0;or.pred _p125,_p124,_p6;selp.b32 _r372,_r211,26,_p124;@_p125 bra _L67;ld.b64 _d7,[_d6+136];
+ld.v2.b64 {_d8,_d9},[_d6+144];ld.v4.b32 {_r20,_r21,_r22,_r212},[_d6+160];mov.b64 _d117,2;atom.release.gpu.global.or.b64 _d116,[_d6],_d117;and.b64 _d118,_d116,2;setp.ne.b64 _p126,_d118,0;
+mov.b32 _r372,26;@_p126 bra _L67;and.b64 _d119,_d116,1;setp.ne.b64 _p127,_d119,0;not.pred _p128,_p127;@_p128 bra _L68;mov.u64 _d174,%%globaltimer;ld.relaxed.gpu.global.u64 _d120,[_d6];
 and.b64 _d121,_d120,1;setp.ne.b64 _p129,_d121,0;not.pred _p130,_p129;@_p130 bra _L68;bra.uni _L69;_L68: mov.b64 _d133,3;atom.acquire.gpu.global.xor.b64 _d132,[_d6],_d133;
-{ .reg .b32 tmp; mov.b64 {tmp,_r22},_d132; }cvt.u32.u64 _r214,_d132;shr.u32 _r215,_r214,3;sub.s32 _r23,_r22,_r215;shr.u64 _d134,_d132,2;and.b64 _d135,_d134,1;setp.ne.b64 _p141,_d135,0;
-setp.eq.b32 _p142,_r215,0;or.pred _p143,_p141,_p142;mov.b32 _r364,_r23;@_p143 bra _L70;bra.uni _L71;_L70: setp.eq.b32 _p174,_r364,_r23;@_p174 bra _L72;and.b32 _r43,_r21,1;setp.eq.b32 _p175,_r43,0;
-@_p175 bra _L73;bra.uni _L74;_L73: fence.acq_rel.gpu;bra.uni _L75;_L76: setp.lt.s32 _p173,_r362,0;@_p173 bra _L71;bra.uni _L70;_L71: .pragma "nounroll";add.s32 _r25,_r19,-1;and.b32 _r216,_r364,_r25;
-shr.u32 _r217,_r216,5;mul.wide.u32 _d152,_r217,8;add.s64 _d137,_d7,_d152;ld.relaxed.gpu.global.u64 _d136,[_d137];add.s32 _r218,_r364,32;and.b32 _r219,_r218,_r25;shr.u32 _r220,_r219,5;
-mul.wide.u32 _d153,_r220,8;add.s64 _d139,_d7,_d153;ld.relaxed.gpu.global.u64 _d138,[_d139];add.s32 _r221,_r364,64;and.b32 _r222,_r221,_r25;shr.u32 _r223,_r222,5;mul.wide.u32 _d154,_r223,8;
-add.s64 _d141,_d7,_d154;ld.relaxed.gpu.global.u64 _d140,[_d141];add.s32 _r224,_r364,96;and.b32 _r225,_r224,_r25;shr.u32 _r226,_r225,5;mul.wide.u32 _d155,_r226,8;add.s64 _d143,_d7,_d155;
-ld.relaxed.gpu.global.u64 _d142,[_d143];add.s32 _r227,_r364,128;and.b32 _r228,_r227,_r25;shr.u32 _r229,_r228,5;mul.wide.u32 _d156,_r229,8;add.s64 _d145,_d7,_d156;
-ld.relaxed.gpu.global.u64 _d144,[_d145];add.s32 _r230,_r364,160;and.b32 _r231,_r230,_r25;shr.u32 _r232,_r231,5;mul.wide.u32 _d157,_r232,8;add.s64 _d147,_d7,_d157;
-ld.relaxed.gpu.global.u64 _d146,[_d147];add.s32 _r233,_r364,192;and.b32 _r234,_r233,_r25;shr.u32 _r235,_r234,5;mul.wide.u32 _d158,_r235,8;add.s64 _d149,_d7,_d158;
-ld.relaxed.gpu.global.u64 _d148,[_d149];add.s32 _r236,_r364,224;and.b32 _r237,_r236,_r25;shr.u32 _r238,_r237,5;mul.wide.u32 _d159,_r238,8;add.s64 _d151,_d7,_d159;
-ld.relaxed.gpu.global.u64 _d150,[_d151];cvt.u32.u64 _r239,_d136;max.u32 _r33,_r19,32;and.b32 _r240,_r364,_r33;setp.ne.b32 _p144,_r240,0;selp.b32 _r241,-1,0,_p144;xor.b32 _r242,_r239,_r241;
-and.b32 _r243,_r364,31;shr.u32 _r244,_r242,_r243;not.b32 _r34,_r244;setp.eq.b32 _p145,_r34,0;mov.b32 _r360,32;@_p145 bra _L77;add.s32 _r245,_r34,-1;not.b32 _r246,_r34;and.b32 _r247,_r246,_r245;
-popc.b32 _r360,_r247;_L77: and.b32 _r32,_r364,-32;add.s32 _r364,_r360,_r364;sub.s32 _r248,_r364,_r32;add.s32 _r249,_r248,-32;setp.lt.s32 _p146,_r249,0;@_p146 bra _L78;cvt.u32.u64 _r250,_d138;
-and.b32 _r251,_r364,_r33;setp.ne.b32 _p147,_r251,0;selp.b32 _r252,-1,0,_p147;xor.b32 _r253,_r250,_r252;and.b32 _r254,_r364,31;shr.u32 _r255,_r253,_r254;not.b32 _r36,_r255;setp.eq.b32 _p148,_r36,0;
-mov.b32 _r363,32;@_p148 bra _L79;add.s32 _r256,_r36,-1;not.b32 _r257,_r36;and.b32 _r258,_r257,_r256;popc.b32 _r363,_r258;_L79: add.s32 _r364,_r363,_r364;_L78: sub.s32 _r259,_r364,_r32;
-add.s32 _r260,_r259,-64;setp.lt.s32 _p149,_r260,0;@_p149 bra _L80;cvt.u32.u64 _r26,_d140;and.b32 _r261,_r364,_r33;setp.ne.b32 _p150,_r261,0;selp.b32 _r262,-1,0,_p150;xor.b32 _r263,_r26,_r262;
-and.b32 _r264,_r364,31;shr.u32 _r265,_r263,_r264;not.b32 _r37,_r265;setp.eq.b32 _p151,_r37,0;mov.b32 _r365,32;@_p151 bra _L81;add.s32 _r266,_r37,-1;not.b32 _r267,_r37;and.b32 _r268,_r267,_r266;
-popc.b32 _r365,_r268;_L81: add.s32 _r364,_r365,_r364;_L80: sub.s32 _r269,_r364,_r32;add.s32 _r270,_r269,-96;setp.lt.s32 _p152,_r270,0;@_p152 bra _L82;cvt.u32.u64 _r27,_d142;and.b32 _r271,_r364,_r33;
-setp.ne.b32 _p153,_r271,0;selp.b32 _r272,-1,0,_p153;xor.b32 _r273,_r27,_r272;and.b32 _r274,_r364,31;shr.u32 _r275,_r273,_r274;not.b32 _r38,_r275;setp.eq.b32 _p154,_r38,0;mov.b32 _r366,32;
-@_p154 bra _L83;add.s32 _r276,_r38,-1;not.b32 _r277,_r38;and.b32 _r278,_r277,_r276;popc.b32 _r366,_r278;_L83: add.s32 _r364,_r366,_r364;_L82: sub.s32 _r279,_r364,_r32;add.s32 _r280,_r279,-128;
-setp.lt.s32 _p155,_r280,0;@_p155 bra _L84;cvt.u32.u64 _r28,_d144;and.b32 _r281,_r364,_r33;setp.ne.b32 _p156,_r281,0;selp.b32 _r282,-1,0,_p156;xor.b32 _r283,_r28,_r282;and.b32 _r284,_r364,31;
-shr.u32 _r285,_r283,_r284;not.b32 _r39,_r285;setp.eq.b32 _p157,_r39,0;mov.b32 _r367,32;@_p157 bra _L85;add.s32 _r286,_r39,-1;not.b32 _r287,_r39;and.b32 _r288,_r287,_r286;popc.b32 _r367,_r288;_L85:
-add.s32 _r364,_r367,_r364;_L84: sub.s32 _r289,_r364,_r32;add.s32 _r290,_r289,-160;setp.lt.s32 _p158,_r290,0;@_p158 bra _L86;cvt.u32.u64 _r29,_d146;and.b32 _r291,_r364,_r33;setp.ne.b32 _p159,_r291,0;
-selp.b32 _r292,-1,0,_p159;xor.b32 _r293,_r29,_r292;and.b32 _r294,_r364,31;shr.u32 _r295,_r293,_r294;not.b32 _r40,_r295;setp.eq.b32 _p160,_r40,0;mov.b32 _r368,32;@_p160 bra _L87;add.s32 _r296,_r40,-1;
-not.b32 _r297,_r40;and.b32 _r298,_r297,_r296;popc.b32 _r368,_r298;_L87: add.s32 _r364,_r368,_r364;_L86: sub.s32 _r299,_r364,_r32;add.s32 _r300,_r299,-192;setp.lt.s32 _p161,_r300,0;@_p161 bra _L88;
-cvt.u32.u64 _r30,_d148;and.b32 _r301,_r364,_r33;setp.ne.b32 _p162,_r301,0;selp.b32 _r302,-1,0,_p162;xor.b32 _r303,_r30,_r302;and.b32 _r304,_r364,31;shr.u32 _r305,_r303,_r304;not.b32 _r41,_r305;
-setp.eq.b32 _p163,_r41,0;mov.b32 _r369,32;@_p163 bra _L89;add.s32 _r306,_r41,-1;not.b32 _r307,_r41;and.b32 _r308,_r307,_r306;popc.b32 _r369,_r308;_L89: add.s32 _r364,_r369,_r364;_L88:
-sub.s32 _r309,_r364,_r32;add.s32 _r310,_r309,-224;setp.lt.s32 _p164,_r310,0;@_p164 bra _L90;cvt.u32.u64 _r31,_d150;and.b32 _r311,_r364,_r33;setp.ne.b32 _p165,_r311,0;selp.b32 _r312,-1,0,_p165;
-xor.b32 _r313,_r31,_r312;and.b32 _r314,_r364,31;shr.u32 _r315,_r313,_r314;not.b32 _r42,_r315;setp.eq.b32 _p166,_r42,0;mov.b32 _r370,32;@_p166 bra _L91;add.s32 _r316,_r42,-1;not.b32 _r317,_r42;
-and.b32 _r318,_r317,_r316;popc.b32 _r370,_r318;_L91: add.s32 _r364,_r370,_r364;_L90: add.s32 _r319,_r32,256;setp.ne.b32 _p167,_r364,_r319;sub.s32 _r362,_r364,_r22;setp.lt.s32 _p168,_r362,0;
-and.pred _p169,_p167,_p168;@_p169 bra _L92;bra.uni _L76;_L92: and.b32 _r320,_r364,31;or.b32 _r321,_r320,32;mov.b64 _d163,1;shl.b64 _d162,_d163,_r321;and.b32 _r322,_r364,_r25;shr.u32 _r323,_r322,5;
-mul.wide.u32 _d164,_r323,8;add.s64 _d161,_d7,_d164;atom.relaxed.gpu.global.or.b64 _d160,[_d161],_d162;and.b32 _r324,_r364,_r33;setp.ne.b32 _p170,_r324,0;cvt.u32.u64 _r325,_d160;
-selp.b32 _r326,-1,0,_p170;xor.b32 _r327,_r325,_r326;shr.u32 _r328,_r327,_r320;not.b32 _r35,_r328;setp.eq.b32 _p171,_r35,0;mov.b32 _r361,32;@_p171 bra _L93;add.s32 _r329,_r35,-1;not.b32 _r330,_r35;
-and.b32 _r331,_r330,_r329;popc.b32 _r361,_r331;_L93: setp.eq.b32 _p172,_r361,0;@_p172 bra _L70;add.s32 _r364,_r361,_r364;sub.s32 _r362,_r364,_r22;bra.uni _L76;_L69: mov.b32 _r359,0;bra.uni _L94;_L95:
+{ .reg .b32 tmp; mov.b64 {tmp,_r23},_d132; }cvt.u32.u64 _r215,_d132;shr.u32 _r216,_r215,3;sub.s32 _r24,_r23,_r216;shr.u64 _d134,_d132,2;and.b64 _d135,_d134,1;setp.ne.b64 _p141,_d135,0;
+setp.eq.b32 _p142,_r216,0;or.pred _p143,_p141,_p142;mov.b32 _r365,_r24;@_p143 bra _L70;bra.uni _L71;_L70: setp.eq.b32 _p174,_r365,_r24;@_p174 bra _L72;and.b32 _r44,_r22,1;setp.eq.b32 _p175,_r44,0;
+@_p175 bra _L73;bra.uni _L74;_L73: fence.acq_rel.gpu;bra.uni _L75;_L76: setp.lt.s32 _p173,_r363,0;@_p173 bra _L71;bra.uni _L70;_L71: .pragma "nounroll";add.s32 _r26,_r20,-1;and.b32 _r217,_r365,_r26;
+shr.u32 _r218,_r217,5;mul.wide.u32 _d152,_r218,8;add.s64 _d137,_d7,_d152;ld.relaxed.gpu.global.u64 _d136,[_d137];add.s32 _r219,_r365,32;and.b32 _r220,_r219,_r26;shr.u32 _r221,_r220,5;
+mul.wide.u32 _d153,_r221,8;add.s64 _d139,_d7,_d153;ld.relaxed.gpu.global.u64 _d138,[_d139];add.s32 _r222,_r365,64;and.b32 _r223,_r222,_r26;shr.u32 _r224,_r223,5;mul.wide.u32 _d154,_r224,8;
+add.s64 _d141,_d7,_d154;ld.relaxed.gpu.global.u64 _d140,[_d141];add.s32 _r225,_r365,96;and.b32 _r226,_r225,_r26;shr.u32 _r227,_r226,5;mul.wide.u32 _d155,_r227,8;add.s64 _d143,_d7,_d155;
+ld.relaxed.gpu.global.u64 _d142,[_d143];add.s32 _r228,_r365,128;and.b32 _r229,_r228,_r26;shr.u32 _r230,_r229,5;mul.wide.u32 _d156,_r230,8;add.s64 _d145,_d7,_d156;
+ld.relaxed.gpu.global.u64 _d144,[_d145];add.s32 _r231,_r365,160;and.b32 _r232,_r231,_r26;shr.u32 _r233,_r232,5;mul.wide.u32 _d157,_r233,8;add.s64 _d147,_d7,_d157;
+ld.relaxed.gpu.global.u64 _d146,[_d147];add.s32 _r234,_r365,192;and.b32 _r235,_r234,_r26;shr.u32 _r236,_r235,5;mul.wide.u32 _d158,_r236,8;add.s64 _d149,_d7,_d158;
+ld.relaxed.gpu.global.u64 _d148,[_d149];add.s32 _r237,_r365,224;and.b32 _r238,_r237,_r26;shr.u32 _r239,_r238,5;mul.wide.u32 _d159,_r239,8;add.s64 _d151,_d7,_d159;
+ld.relaxed.gpu.global.u64 _d150,[_d151];cvt.u32.u64 _r240,_d136;max.u32 _r34,_r20,32;and.b32 _r241,_r365,_r34;setp.ne.b32 _p144,_r241,0;selp.b32 _r242,-1,0,_p144;xor.b32 _r243,_r240,_r242;
+and.b32 _r244,_r365,31;shr.u32 _r245,_r243,_r244;not.b32 _r35,_r245;setp.eq.b32 _p145,_r35,0;mov.b32 _r361,32;@_p145 bra _L77;add.s32 _r246,_r35,-1;not.b32 _r247,_r35;and.b32 _r248,_r247,_r246;
+popc.b32 _r361,_r248;_L77: and.b32 _r33,_r365,-32;add.s32 _r365,_r361,_r365;sub.s32 _r249,_r365,_r33;add.s32 _r250,_r249,-32;setp.lt.s32 _p146,_r250,0;@_p146 bra _L78;cvt.u32.u64 _r251,_d138;
+and.b32 _r252,_r365,_r34;setp.ne.b32 _p147,_r252,0;selp.b32 _r253,-1,0,_p147;xor.b32 _r254,_r251,_r253;and.b32 _r255,_r365,31;shr.u32 _r256,_r254,_r255;not.b32 _r37,_r256;setp.eq.b32 _p148,_r37,0;
+mov.b32 _r364,32;@_p148 bra _L79;add.s32 _r257,_r37,-1;not.b32 _r258,_r37;and.b32 _r259,_r258,_r257;popc.b32 _r364,_r259;_L79: add.s32 _r365,_r364,_r365;_L78: sub.s32 _r260,_r365,_r33;
+add.s32 _r261,_r260,-64;setp.lt.s32 _p149,_r261,0;@_p149 bra _L80;cvt.u32.u64 _r27,_d140;and.b32 _r262,_r365,_r34;setp.ne.b32 _p150,_r262,0;selp.b32 _r263,-1,0,_p150;xor.b32 _r264,_r27,_r263;
+and.b32 _r265,_r365,31;shr.u32 _r266,_r264,_r265;not.b32 _r38,_r266;setp.eq.b32 _p151,_r38,0;mov.b32 _r366,32;@_p151 bra _L81;add.s32 _r267,_r38,-1;not.b32 _r268,_r38;and.b32 _r269,_r268,_r267;
+popc.b32 _r366,_r269;_L81: add.s32 _r365,_r366,_r365;_L80: sub.s32 _r270,_r365,_r33;add.s32 _r271,_r270,-96;setp.lt.s32 _p152,_r271,0;@_p152 bra _L82;cvt.u32.u64 _r28,_d142;and.b32 _r272,_r365,_r34;
+setp.ne.b32 _p153,_r272,0;selp.b32 _r273,-1,0,_p153;xor.b32 _r274,_r28,_r273;and.b32 _r275,_r365,31;shr.u32 _r276,_r274,_r275;not.b32 _r39,_r276;setp.eq.b32 _p154,_r39,0;mov.b32 _r367,32;
+@_p154 bra _L83;add.s32 _r277,_r39,-1;not.b32 _r278,_r39;and.b32 _r279,_r278,_r277;popc.b32 _r367,_r279;_L83: add.s32 _r365,_r367,_r365;_L82: sub.s32 _r280,_r365,_r33;add.s32 _r281,_r280,-128;
+setp.lt.s32 _p155,_r281,0;@_p155 bra _L84;cvt.u32.u64 _r29,_d144;and.b32 _r282,_r365,_r34;setp.ne.b32 _p156,_r282,0;selp.b32 _r283,-1,0,_p156;xor.b32 _r284,_r29,_r283;and.b32 _r285,_r365,31;
+shr.u32 _r286,_r284,_r285;not.b32 _r40,_r286;setp.eq.b32 _p157,_r40,0;mov.b32 _r368,32;@_p157 bra _L85;add.s32 _r287,_r40,-1;not.b32 _r288,_r40;and.b32 _r289,_r288,_r287;popc.b32 _r368,_r289;_L85:
+add.s32 _r365,_r368,_r365;_L84: sub.s32 _r290,_r365,_r33;add.s32 _r291,_r290,-160;setp.lt.s32 _p158,_r291,0;@_p158 bra _L86;cvt.u32.u64 _r30,_d146;and.b32 _r292,_r365,_r34;setp.ne.b32 _p159,_r292,0;
+selp.b32 _r293,-1,0,_p159;xor.b32 _r294,_r30,_r293;and.b32 _r295,_r365,31;shr.u32 _r296,_r294,_r295;not.b32 _r41,_r296;setp.eq.b32 _p160,_r41,0;mov.b32 _r369,32;@_p160 bra _L87;add.s32 _r297,_r41,-1;
+not.b32 _r298,_r41;and.b32 _r299,_r298,_r297;popc.b32 _r369,_r299;_L87: add.s32 _r365,_r369,_r365;_L86: sub.s32 _r300,_r365,_r33;add.s32 _r301,_r300,-192;setp.lt.s32 _p161,_r301,0;@_p161 bra _L88;
+cvt.u32.u64 _r31,_d148;and.b32 _r302,_r365,_r34;setp.ne.b32 _p162,_r302,0;selp.b32 _r303,-1,0,_p162;xor.b32 _r304,_r31,_r303;and.b32 _r305,_r365,31;shr.u32 _r306,_r304,_r305;not.b32 _r42,_r306;
+setp.eq.b32 _p163,_r42,0;mov.b32 _r370,32;@_p163 bra _L89;add.s32 _r307,_r42,-1;not.b32 _r308,_r42;and.b32 _r309,_r308,_r307;popc.b32 _r370,_r309;_L89: add.s32 _r365,_r370,_r365;_L88:
+sub.s32 _r310,_r365,_r33;add.s32 _r311,_r310,-224;setp.lt.s32 _p164,_r311,0;@_p164 bra _L90;cvt.u32.u64 _r32,_d150;and.b32 _r312,_r365,_r34;setp.ne.b32 _p165,_r312,0;selp.b32 _r313,-1,0,_p165;
+xor.b32 _r314,_r32,_r313;and.b32 _r315,_r365,31;shr.u32 _r316,_r314,_r315;not.b32 _r43,_r316;setp.eq.b32 _p166,_r43,0;mov.b32 _r371,32;@_p166 bra _L91;add.s32 _r317,_r43,-1;not.b32 _r318,_r43;
+and.b32 _r319,_r318,_r317;popc.b32 _r371,_r319;_L91: add.s32 _r365,_r371,_r365;_L90: add.s32 _r320,_r33,256;setp.ne.b32 _p167,_r365,_r320;sub.s32 _r363,_r365,_r23;setp.lt.s32 _p168,_r363,0;
+and.pred _p169,_p167,_p168;@_p169 bra _L92;bra.uni _L76;_L92: and.b32 _r321,_r365,31;or.b32 _r322,_r321,32;mov.b64 _d163,1;shl.b64 _d162,_d163,_r322;and.b32 _r323,_r365,_r26;shr.u32 _r324,_r323,5;
+mul.wide.u32 _d164,_r324,8;add.s64 _d161,_d7,_d164;atom.relaxed.gpu.global.or.b64 _d160,[_d161],_d162;and.b32 _r325,_r365,_r34;setp.ne.b32 _p170,_r325,0;cvt.u32.u64 _r326,_d160;
+selp.b32 _r327,-1,0,_p170;xor.b32 _r328,_r326,_r327;shr.u32 _r329,_r328,_r321;not.b32 _r36,_r329;setp.eq.b32 _p171,_r36,0;mov.b32 _r362,32;@_p171 bra _L93;add.s32 _r330,_r36,-1;not.b32 _r331,_r36;
+and.b32 _r332,_r331,_r330;popc.b32 _r362,_r332;_L93: setp.eq.b32 _p172,_r362,0;@_p172 bra _L70;add.s32 _r365,_r362,_r365;sub.s32 _r363,_r365,_r23;bra.uni _L76;_L69: mov.b32 _r360,0;bra.uni _L94;_L95:
 ld.relaxed.gpu.global.u64 _d127,[_d6];and.b64 _d128,_d127,1;setp.ne.b64 _p134,_d128,0;not.pred _p135,_p134;@_p135 bra _L68;_L94: .pragma "nounroll";mov.u64 _d10,%%globaltimer;sub.s64 _d11,_d10,_d174;
-ld.b64 _d122,[_d6+192];ld.b64 _d123,[_d122];shr.u64 _d124,_d123,3;setp.le.u64 _p131,_d11,_d124;@_p131 bra _L96;add.s32 _r359,_r359,1;setp.eq.b32 _p132,_r359,8;mov.b64 _d174,_d10;@_p132 bra _L97;_L96:
-setp.gt.u64 _p133,_d11,32000;@_p133 bra _L98;bra.uni _L95;_L98: shr.u64 _d125,_d11,7;min.u64 _d126,_d125,4000;cvt.u32.u64 _r212,_d126;nanosleep.u32 _r212;bra.uni _L95;_L74: fence.acq_rel.sys;_L75:
-and.b32 _r333,_r364,65535;prmt.b32 _r332,_r333,0,0x123U;st.relaxed.sys.global.u32 [_d8],_r332;setp.eq.b64 _p176,_d9,0;@_p176 bra _L72;@_p175 bra _L99;bra.uni _L100;_L99: fence.acq_rel.gpu;
-bra.uni _L101;_L100: fence.acq_rel.sys;_L101: shr.u32 _r334,_r332,8;prmt.b32 _r335,_r20,0,0x123U;shr.u32 _r336,_r335,8;cvt.u64.u32 _d166,_r336;shl.b64 _d167,_d166,32;cvt.u64.u32 _d168,_r334;
-or.b64 _d165,_d167,_d168;st.mmio.relaxed.sys.global.u64 [_d9],_d165;_L72: sub.s32 _r338,_r364,_r23;mul.wide.u32 _d171,_r338,8;not.b64 _d172,_d171;mov.u32 _r337,%%lanemask_lt; shr.u32 _r337,_r337,31;
-cvt.u64.u32 _d173,_r337;or.b64 _d170,_d173,_d172;atom.release.gpu.global.add.u64 _d169,[_d6],_d170;_L67: setp.eq.b32 _p177,_r371,26;selp.b32 _r341,0,_r371,_p177;mov.b32 _r340,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r340,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r339,_r6,_r5,vote; @!part barrier.red.popc.u32 _r339,0,vote; }st.shared.u32 [_r4],_r341;_L63:
-setp.eq.b32 _p178,_r356,0;selp.b32 _r343,1,0,_p178;{ .reg .pred vote,part; setp.ne.u32 vote,_r343,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r342,_r6,_r5,vote; @!part barrier.red.popc.u32 _r342,0,vote; }ld.shared.u32 _r344,[_r4];mov.b32 _r346,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r346,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r345,_r6,_r5,vote; @!part barrier.red.popc.u32 _r345,0,vote; }setp.gt.u32 _p179,_r344,25;
-selp.b32 _r347,24,_r344,_p179;setp.eq.b32 _p180,_r347,0;selp.b32 _r422,26,_r347,_p180;bra.uni _L9;_L97: ld.relaxed.gpu.global.u64 _d175,[_d114];_L102: .pragma "nounroll";shr.u64 _d12,_d175,32;
-setp.ne.b64 _p136,_d12,0;@_p136 bra _L103;or.b64 _d129,_d175,25769803776;atom.release.gpu.global.cas.b64 _d13,[_d114],_d175,_d129;setp.eq.b64 _p140,_d13,_d175;mov.b32 _r371,6;mov.b64 _d175,_d13;
-@_p140 bra _L104;bra.uni _L102;_L103: cvt.u32.u64 _r213,_d12;setp.gt.u64 _p137,_d175,111669149695;selp.b32 _r24,24,_r213,_p137;mov.b32 _r371,7;setp.eq.b32 _p138,_r24,6;@_p138 bra _L104;
-setp.eq.b32 _p139,_r24,10;@_p139 bra _L104;mov.b32 _r371,_r24;_L104: mov.b64 _d131,4;atom.relaxed.gpu.global.or.b64 _d130,[_d6],_d131;bra.uni _L67;_end: mov.b32 %0,_v0;})ptx"
+ld.b64 _d122,[_d6+192];ld.b64 _d123,[_d122];shr.u64 _d124,_d123,3;setp.le.u64 _p131,_d11,_d124;@_p131 bra _L96;add.s32 _r360,_r360,1;setp.eq.b32 _p132,_r360,8;mov.b64 _d174,_d10;@_p132 bra _L97;_L96:
+setp.gt.u64 _p133,_d11,32000;@_p133 bra _L98;bra.uni _L95;_L98: shr.u64 _d125,_d11,7;min.u64 _d126,_d125,4000;cvt.u32.u64 _r213,_d126;nanosleep.u32 _r213;bra.uni _L95;_L74: fence.acq_rel.sys;_L75:
+and.b32 _r334,_r365,65535;prmt.b32 _r333,_r334,0,0x123U;st.relaxed.sys.global.u32 [_d8],_r333;setp.eq.b64 _p176,_d9,0;@_p176 bra _L72;@_p175 bra _L99;bra.uni _L100;_L99: fence.acq_rel.gpu;
+bra.uni _L101;_L100: fence.acq_rel.sys;_L101: shr.u32 _r335,_r333,8;prmt.b32 _r336,_r21,0,0x123U;shr.u32 _r337,_r336,8;cvt.u64.u32 _d166,_r337;shl.b64 _d167,_d166,32;cvt.u64.u32 _d168,_r335;
+or.b64 _d165,_d167,_d168;st.mmio.relaxed.sys.global.u64 [_d9],_d165;_L72: sub.s32 _r339,_r365,_r24;mul.wide.u32 _d171,_r339,8;not.b64 _d172,_d171;mov.u32 _r338,%%lanemask_lt; shr.u32 _r338,_r338,31;
+cvt.u64.u32 _d173,_r338;or.b64 _d170,_d173,_d172;atom.release.gpu.global.add.u64 _d169,[_d6],_d170;_L67: setp.eq.b32 _p177,_r372,26;selp.b32 _r342,0,_r372,_p177;mov.b32 _r341,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r341,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r340,_r6,_r5,vote; @!part barrier.red.popc.u32 _r340,0,vote; }st.shared.u32 [_r4],_r342;_L63:
+setp.eq.b32 _p178,_r357,0;selp.b32 _r344,1,0,_p178;{ .reg .pred vote,part; setp.ne.u32 vote,_r344,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r343,_r6,_r5,vote; @!part barrier.red.popc.u32 _r343,0,vote; }ld.shared.u32 _r345,[_r4];mov.b32 _r347,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r347,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r346,_r6,_r5,vote; @!part barrier.red.popc.u32 _r346,0,vote; }setp.gt.u32 _p179,_r345,25;
+selp.b32 _r348,24,_r345,_p179;setp.eq.b32 _p180,_r348,0;selp.b32 _r423,26,_r348,_p180;bra.uni _L9;_L97: ld.relaxed.gpu.global.u64 _d175,[_d114];_L102: .pragma "nounroll";shr.u64 _d12,_d175,32;
+setp.ne.b64 _p136,_d12,0;@_p136 bra _L103;or.b64 _d129,_d175,25769803776;atom.release.gpu.global.cas.b64 _d13,[_d114],_d175,_d129;setp.eq.b64 _p140,_d13,_d175;mov.b32 _r372,6;mov.b64 _d175,_d13;
+@_p140 bra _L104;bra.uni _L102;_L103: cvt.u32.u64 _r214,_d12;setp.gt.u64 _p137,_d175,111669149695;selp.b32 _r25,24,_r214,_p137;mov.b32 _r372,7;setp.eq.b32 _p138,_r25,6;@_p138 bra _L104;
+setp.eq.b32 _p139,_r25,10;@_p139 bra _L104;mov.b32 _r372,_r25;_L104: mov.b64 _d131,4;atom.relaxed.gpu.global.or.b64 _d130,[_d6],_d131;bra.uni _L67;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -906,65 +907,65 @@ PEAL_DEVICE peal_status_t peal_get_warpgroup(peal_local_t dst, uint64_t dst_offs
 
 PEAL_DEVICE peal_status_t peal_put_value(peal_remote_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<81>;.reg .b32 _r<192>;.reg .b64 _d<96>;mov.b32 _r28,%5;add.s32 _r31,_r28,-1;setp.gt.u32 _p1,_r31,7;mov.b32 _r191,1;@_p1 bra _L0;mov.b64 _d15,%1;mov.b64 _d1,%2;
-shr.u64 _d11,_d1,59;setp.ne.b64 _p2,_d11,5;setp.ne.b64 _p3,_d11,0;selp.b32 _r32,11,1,_p3;selp.b32 _r191,_r32,1,_p2;and.b64 _d12,_d1,-72057594037927936;setp.ne.b64 _p4,_d12,3314649325744685056;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<80>;.reg .b32 _r<192>;.reg .b64 _d<96>;mov.b32 _r28,%5;add.s32 _r31,_r28,-1;setp.gt.u32 _p1,_r31,7;mov.b32 _r191,1;@_p1 bra _L0;mov.b64 _d15,%1;mov.b64 _d1,%2;
+shr.u64 _d11,_d1,59;setp.ne.b64 _p2,_d11,6;setp.ne.b64 _p3,_d11,0;selp.b32 _r32,11,1,_p3;selp.b32 _r191,_r32,1,_p2;and.b64 _d12,_d1,-72057594037927936;setp.ne.b64 _p4,_d12,3891110078048108544;
 setp.eq.b64 _p5,_d15,0;or.pred _p6,_p4,_p5;@_p6 bra _L0;mov.b32 _r30,%7;mov.b32 _r29,%6;mov.b64 _d10,%3;ld.relaxed.gpu.global.v2.u64 {_d13,_d14},[_d15];add.s64 _d18,_d15,16;
-ld.relaxed.gpu.global.v2.u64 {_d16,_d17},[_d18];add.s64 _d21,_d15,32;ld.relaxed.gpu.global.v2.u64 {_d19,_d20},[_d21];cvt.u64.u32 _d91,_r28;shr.u64 _d22,_d17,40;cvt.u32.u64 _r33,_d22;
-cvt.u32.u64 _r34,_d1;setp.eq.b32 _p7,_r33,_r34;shr.u64 _d23,_d17,39;cvt.u32.u64 _r35,_d23;shl.b32 _r36,_r34,1;setp.eq.b32 _p8,_r35,_r36;selp.b32 _r37,3,1,_p8;setp.ge.u64 _p9,_d14,_d10;
-sub.s64 _d24,_d14,_d10;setp.ge.u64 _p10,_d24,_d91;selp.b32 _r38,_r37,2,_p7;setp.gt.u32 _p11,_r30,1;selp.b32 _r39,1,26,_p11;selp.b32 _r40,_r39,_r38,_p8;selp.b32 _r41,_r40,_r38,_p10;
-selp.b32 _r42,_r41,_r38,_p9;shr.u64 _d25,_d1,48;cvt.u32.u64 _r43,_d25;and.b32 _r44,_r43,255;setp.gt.u32 _p12,_r29,_r44;selp.b32 _r45,5,26,_p12;setp.eq.b32 _p13,_r42,26;selp.b32 _r191,_r45,_r42,_p13;
-setp.ne.b32 _p14,_r191,26;@_p14 bra _L0;setp.eq.b64 _p15,_d19,0;mov.b32 _r191,25;@_p15 bra _L0;mul.wide.u32 _d28,_r29,640;add.s64 _d2,_d16,_d28;add.s64 _d27,_d2,384;
-ld.relaxed.gpu.global.u64 _d26,[_d27];{ .reg .b32 tmp; mov.b64 {tmp,_r46},_d26; }setp.gt.u64 _p16,_d26,111669149695;selp.b32 _r2,24,_r46,_p16;setp.eq.b32 _p17,_r2,0;@_p17 bra _L1;mov.b32 _r191,7;
-setp.eq.b32 _p18,_r2,10;@_p18 bra _L2;setp.ne.b32 _p19,_r2,6;@_p19 bra _L3;bra.uni _L2;_L3: mov.b32 _r191,_r2;bra.uni _L2;_L1: mov.b32 _r191,26;_L2: setp.eq.b32 _p20,_r191,26;@_p20 bra _L4;
-bra.uni _L0;_L4: mov.b64 _d93,%4;add.s64 _d92,_d19,_d10;and.b32 _r1,_r30,1;setp.eq.b32 _p21,_r28,4;@_p21 bra _L5;setp.ne.b32 _p22,_r28,8;@_p22 bra _L6;and.b64 _d30,_d92,7;setp.ne.b64 _p24,_d30,0;
-@_p24 bra _L6;st.global.u64 [_d92],_d93;bra.uni _L7;_L5: and.b64 _d29,_d92,3;setp.eq.b64 _p23,_d29,0;@_p23 bra _L8;_L6: .pragma "nounroll";cvt.u32.u64 _r48,_d93;st.global.u8 [_d92],_r48;
-add.s64 _d92,_d92,1;shr.u64 _d93,_d93,8;add.s64 _d91,_d91,-1;setp.ne.b64 _p25,_d91,0;@_p25 bra _L6;_L7: setp.ne.b32 _p26,_r1,0;mov.b32 _r191,26;@_p26 bra _L0;ld.relaxed.gpu.global.u64 _d31,[_d2];
-and.b64 _d32,_d31,4294967288;setp.eq.b64 _p27,_d32,0;@_p27 bra _L0;ld.b64 _d3,[_d2+136];ld.v2.b64 {_d4,_d5},[_d2+144];ld.v4.b32 {_r3,_r4,_r5,_r49},[_d2+160];mov.b64 _d34,2;
-atom.release.gpu.global.or.b64 _d33,[_d2],_d34;and.b64 _d35,_d33,2;setp.ne.b64 _p28,_d35,0;@_p28 bra _L0;and.b64 _d36,_d33,1;setp.ne.b64 _p29,_d36,0;not.pred _p30,_p29;@_p30 bra _L9;
-mov.u64 _d94,%%globaltimer;ld.relaxed.gpu.global.u64 _d37,[_d2];and.b64 _d38,_d37,1;setp.ne.b64 _p31,_d38,0;not.pred _p32,_p31;@_p32 bra _L9;bra.uni _L10;_L9: mov.b64 _d50,3;
+ld.relaxed.gpu.global.v2.u64 {_d16,_d17},[_d18];add.s64 _d21,_d15,32;ld.relaxed.gpu.global.v2.u64 {_d19,_d20},[_d21];cvt.u64.u32 _d91,_r28;shr.u64 _d22,_d17,41;cvt.u32.u64 _r33,_d22;
+cvt.u32.u64 _r34,_d1;setp.eq.b32 _p7,_r33,_r34;shr.u64 _d23,_d17,40;cvt.u32.u64 _r35,_d23;shl.b32 _r36,_r34,1;setp.eq.b32 _p8,_r35,_r36;selp.b32 _r37,3,1,_p8;setp.ge.u64 _p9,_d14,_d10;
+sub.s64 _d24,_d14,_d10;setp.ge.u64 _p10,_d24,_d91;selp.b32 _r38,_r37,2,_p7;and.b32 _r39,_r30,-10;setp.eq.b32 _p11,_r39,0;shr.u64 _d25,_d1,48;cvt.u32.u64 _r40,_d25;and.b32 _r41,_r40,255;
+setp.gt.u32 _p12,_r29,_r41;selp.b32 _r42,5,26,_p12;selp.b32 _r43,_r42,1,_p11;selp.b32 _r44,_r43,_r38,_p8;selp.b32 _r45,_r44,_r38,_p10;selp.b32 _r191,_r45,_r38,_p9;setp.ne.b32 _p13,_r191,26;
+@_p13 bra _L0;setp.eq.b64 _p14,_d19,0;mov.b32 _r191,25;@_p14 bra _L0;mul.wide.u32 _d28,_r29,640;add.s64 _d2,_d16,_d28;add.s64 _d27,_d2,384;ld.relaxed.gpu.global.u64 _d26,[_d27];
+{ .reg .b32 tmp; mov.b64 {tmp,_r46},_d26; }setp.gt.u64 _p15,_d26,111669149695;selp.b32 _r2,24,_r46,_p15;setp.eq.b32 _p16,_r2,0;@_p16 bra _L1;mov.b32 _r191,7;setp.eq.b32 _p17,_r2,10;@_p17 bra _L2;
+setp.ne.b32 _p18,_r2,6;@_p18 bra _L3;bra.uni _L2;_L3: mov.b32 _r191,_r2;bra.uni _L2;_L1: mov.b32 _r191,26;_L2: setp.eq.b32 _p19,_r191,26;@_p19 bra _L4;bra.uni _L0;_L4: mov.b64 _d93,%4;
+add.s64 _d92,_d19,_d10;and.b32 _r1,_r30,1;setp.eq.b32 _p20,_r28,4;@_p20 bra _L5;setp.ne.b32 _p21,_r28,8;@_p21 bra _L6;and.b64 _d30,_d92,7;setp.ne.b64 _p23,_d30,0;@_p23 bra _L6;
+st.global.u64 [_d92],_d93;bra.uni _L7;_L5: and.b64 _d29,_d92,3;setp.eq.b64 _p22,_d29,0;@_p22 bra _L8;_L6: .pragma "nounroll";cvt.u32.u64 _r48,_d93;st.global.u8 [_d92],_r48;add.s64 _d92,_d92,1;
+shr.u64 _d93,_d93,8;add.s64 _d91,_d91,-1;setp.ne.b64 _p24,_d91,0;@_p24 bra _L6;_L7: setp.ne.b32 _p25,_r1,0;mov.b32 _r191,26;@_p25 bra _L0;ld.relaxed.gpu.global.u64 _d31,[_d2];
+and.b64 _d32,_d31,4294967288;setp.eq.b64 _p26,_d32,0;@_p26 bra _L0;ld.b64 _d3,[_d2+136];ld.v2.b64 {_d4,_d5},[_d2+144];ld.v4.b32 {_r3,_r4,_r5,_r49},[_d2+160];mov.b64 _d34,2;
+atom.release.gpu.global.or.b64 _d33,[_d2],_d34;and.b64 _d35,_d33,2;setp.ne.b64 _p27,_d35,0;@_p27 bra _L0;and.b64 _d36,_d33,1;setp.ne.b64 _p28,_d36,0;not.pred _p29,_p28;@_p29 bra _L9;
+mov.u64 _d94,%%globaltimer;ld.relaxed.gpu.global.u64 _d37,[_d2];and.b64 _d38,_d37,1;setp.ne.b64 _p30,_d38,0;not.pred _p31,_p30;@_p31 bra _L9;bra.uni _L10;_L9: mov.b64 _d50,3;
 atom.acquire.gpu.global.xor.b64 _d49,[_d2],_d50;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d49; }cvt.u32.u64 _r52,_d49;shr.u32 _r53,_r52,3;sub.s32 _r7,_r6,_r53;shr.u64 _d51,_d49,2;and.b64 _d52,_d51,1;
-setp.ne.b64 _p43,_d52,0;setp.eq.b32 _p44,_r53,0;or.pred _p45,_p43,_p44;mov.b32 _r184,_r7;@_p45 bra _L11;bra.uni _L12;_L11: setp.eq.b32 _p76,_r184,_r7;@_p76 bra _L13;and.b32 _r27,_r5,1;
-setp.eq.b32 _p77,_r27,0;@_p77 bra _L14;bra.uni _L15;_L14: fence.acq_rel.gpu;bra.uni _L16;_L17: setp.eq.b32 _p74,_r181,0;@_p74 bra _L11;add.s32 _r184,_r181,_r184;sub.s32 _r182,_r184,_r6;_L18:
-setp.lt.s32 _p75,_r182,0;@_p75 bra _L12;bra.uni _L11;_L12: .pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r54,_r184,_r9;shr.u32 _r55,_r54,5;mul.wide.u32 _d69,_r55,8;add.s64 _d54,_d3,_d69;
+setp.ne.b64 _p42,_d52,0;setp.eq.b32 _p43,_r53,0;or.pred _p44,_p42,_p43;mov.b32 _r184,_r7;@_p44 bra _L11;bra.uni _L12;_L11: setp.eq.b32 _p75,_r184,_r7;@_p75 bra _L13;and.b32 _r27,_r5,1;
+setp.eq.b32 _p76,_r27,0;@_p76 bra _L14;bra.uni _L15;_L14: fence.acq_rel.gpu;bra.uni _L16;_L17: setp.eq.b32 _p73,_r181,0;@_p73 bra _L11;add.s32 _r184,_r181,_r184;sub.s32 _r182,_r184,_r6;_L18:
+setp.lt.s32 _p74,_r182,0;@_p74 bra _L12;bra.uni _L11;_L12: .pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r54,_r184,_r9;shr.u32 _r55,_r54,5;mul.wide.u32 _d69,_r55,8;add.s64 _d54,_d3,_d69;
 ld.relaxed.gpu.global.u64 _d53,[_d54];add.s32 _r56,_r184,32;and.b32 _r57,_r56,_r9;shr.u32 _r58,_r57,5;mul.wide.u32 _d70,_r58,8;add.s64 _d56,_d3,_d70;ld.relaxed.gpu.global.u64 _d55,[_d56];
 add.s32 _r59,_r184,64;and.b32 _r60,_r59,_r9;shr.u32 _r61,_r60,5;mul.wide.u32 _d71,_r61,8;add.s64 _d58,_d3,_d71;ld.relaxed.gpu.global.u64 _d57,[_d58];add.s32 _r62,_r184,96;and.b32 _r63,_r62,_r9;
 shr.u32 _r64,_r63,5;mul.wide.u32 _d72,_r64,8;add.s64 _d60,_d3,_d72;ld.relaxed.gpu.global.u64 _d59,[_d60];add.s32 _r65,_r184,128;and.b32 _r66,_r65,_r9;shr.u32 _r67,_r66,5;mul.wide.u32 _d73,_r67,8;
 add.s64 _d62,_d3,_d73;ld.relaxed.gpu.global.u64 _d61,[_d62];add.s32 _r68,_r184,160;and.b32 _r69,_r68,_r9;shr.u32 _r70,_r69,5;mul.wide.u32 _d74,_r70,8;add.s64 _d64,_d3,_d74;
 ld.relaxed.gpu.global.u64 _d63,[_d64];add.s32 _r71,_r184,192;and.b32 _r72,_r71,_r9;shr.u32 _r73,_r72,5;mul.wide.u32 _d75,_r73,8;add.s64 _d66,_d3,_d75;ld.relaxed.gpu.global.u64 _d65,[_d66];
 add.s32 _r74,_r184,224;and.b32 _r75,_r74,_r9;shr.u32 _r76,_r75,5;mul.wide.u32 _d76,_r76,8;add.s64 _d68,_d3,_d76;ld.relaxed.gpu.global.u64 _d67,[_d68];cvt.u32.u64 _r77,_d53;max.u32 _r17,_r3,32;
-and.b32 _r78,_r184,_r17;setp.ne.b32 _p46,_r78,0;selp.b32 _r79,-1,0,_p46;xor.b32 _r80,_r77,_r79;and.b32 _r81,_r184,31;shr.u32 _r82,_r80,_r81;not.b32 _r18,_r82;setp.eq.b32 _p47,_r18,0;mov.b32 _r180,32;
-@_p47 bra _L19;add.s32 _r83,_r18,-1;not.b32 _r84,_r18;and.b32 _r85,_r84,_r83;popc.b32 _r180,_r85;_L19: and.b32 _r16,_r184,-32;add.s32 _r184,_r180,_r184;sub.s32 _r86,_r184,_r16;add.s32 _r87,_r86,-32;
-setp.lt.s32 _p48,_r87,0;@_p48 bra _L20;cvt.u32.u64 _r88,_d55;and.b32 _r89,_r184,_r17;setp.ne.b32 _p49,_r89,0;selp.b32 _r90,-1,0,_p49;xor.b32 _r91,_r88,_r90;and.b32 _r92,_r184,31;
-shr.u32 _r93,_r91,_r92;not.b32 _r20,_r93;setp.eq.b32 _p50,_r20,0;mov.b32 _r183,32;@_p50 bra _L21;add.s32 _r94,_r20,-1;not.b32 _r95,_r20;and.b32 _r96,_r95,_r94;popc.b32 _r183,_r96;_L21:
-add.s32 _r184,_r183,_r184;_L20: sub.s32 _r97,_r184,_r16;add.s32 _r98,_r97,-64;setp.lt.s32 _p51,_r98,0;@_p51 bra _L22;cvt.u32.u64 _r10,_d57;and.b32 _r99,_r184,_r17;setp.ne.b32 _p52,_r99,0;
-selp.b32 _r100,-1,0,_p52;xor.b32 _r101,_r10,_r100;and.b32 _r102,_r184,31;shr.u32 _r103,_r101,_r102;not.b32 _r21,_r103;setp.eq.b32 _p53,_r21,0;mov.b32 _r185,32;@_p53 bra _L23;add.s32 _r104,_r21,-1;
-not.b32 _r105,_r21;and.b32 _r106,_r105,_r104;popc.b32 _r185,_r106;_L23: add.s32 _r184,_r185,_r184;_L22: sub.s32 _r107,_r184,_r16;add.s32 _r108,_r107,-96;setp.lt.s32 _p54,_r108,0;@_p54 bra _L24;
-cvt.u32.u64 _r11,_d59;and.b32 _r109,_r184,_r17;setp.ne.b32 _p55,_r109,0;selp.b32 _r110,-1,0,_p55;xor.b32 _r111,_r11,_r110;and.b32 _r112,_r184,31;shr.u32 _r113,_r111,_r112;not.b32 _r22,_r113;
-setp.eq.b32 _p56,_r22,0;mov.b32 _r186,32;@_p56 bra _L25;add.s32 _r114,_r22,-1;not.b32 _r115,_r22;and.b32 _r116,_r115,_r114;popc.b32 _r186,_r116;_L25: add.s32 _r184,_r186,_r184;_L24:
-sub.s32 _r117,_r184,_r16;add.s32 _r118,_r117,-128;setp.lt.s32 _p57,_r118,0;@_p57 bra _L26;cvt.u32.u64 _r12,_d61;and.b32 _r119,_r184,_r17;setp.ne.b32 _p58,_r119,0;selp.b32 _r120,-1,0,_p58;
-xor.b32 _r121,_r12,_r120;and.b32 _r122,_r184,31;shr.u32 _r123,_r121,_r122;not.b32 _r23,_r123;setp.eq.b32 _p59,_r23,0;mov.b32 _r187,32;@_p59 bra _L27;add.s32 _r124,_r23,-1;not.b32 _r125,_r23;
-and.b32 _r126,_r125,_r124;popc.b32 _r187,_r126;_L27: add.s32 _r184,_r187,_r184;_L26: sub.s32 _r127,_r184,_r16;add.s32 _r128,_r127,-160;setp.lt.s32 _p60,_r128,0;@_p60 bra _L28;cvt.u32.u64 _r13,_d63;
-and.b32 _r129,_r184,_r17;setp.ne.b32 _p61,_r129,0;selp.b32 _r130,-1,0,_p61;xor.b32 _r131,_r13,_r130;and.b32 _r132,_r184,31;shr.u32 _r133,_r131,_r132;not.b32 _r24,_r133;setp.eq.b32 _p62,_r24,0;
-mov.b32 _r188,32;@_p62 bra _L29;add.s32 _r134,_r24,-1;not.b32 _r135,_r24;and.b32 _r136,_r135,_r134;popc.b32 _r188,_r136;_L29: add.s32 _r184,_r188,_r184;_L28: sub.s32 _r137,_r184,_r16;
-add.s32 _r138,_r137,-192;setp.lt.s32 _p63,_r138,0;@_p63 bra _L30;cvt.u32.u64 _r14,_d65;and.b32 _r139,_r184,_r17;setp.ne.b32 _p64,_r139,0;selp.b32 _r140,-1,0,_p64;xor.b32 _r141,_r14,_r140;
-and.b32 _r142,_r184,31;shr.u32 _r143,_r141,_r142;not.b32 _r25,_r143;setp.eq.b32 _p65,_r25,0;mov.b32 _r189,32;@_p65 bra _L31;add.s32 _r144,_r25,-1;not.b32 _r145,_r25;and.b32 _r146,_r145,_r144;
-popc.b32 _r189,_r146;_L31: add.s32 _r184,_r189,_r184;_L30: sub.s32 _r147,_r184,_r16;add.s32 _r148,_r147,-224;setp.lt.s32 _p66,_r148,0;@_p66 bra _L32;cvt.u32.u64 _r15,_d67;and.b32 _r149,_r184,_r17;
-setp.ne.b32 _p67,_r149,0;selp.b32 _r150,-1,0,_p67;xor.b32 _r151,_r15,_r150;and.b32 _r152,_r184,31;shr.u32 _r153,_r151,_r152;not.b32 _r26,_r153;setp.eq.b32 _p68,_r26,0;mov.b32 _r190,32;@_p68 bra _L33;
-add.s32 _r154,_r26,-1;not.b32 _r155,_r26;and.b32 _r156,_r155,_r154;popc.b32 _r190,_r156;_L33: add.s32 _r184,_r190,_r184;_L32: add.s32 _r157,_r16,256;setp.ne.b32 _p69,_r184,_r157;
-sub.s32 _r182,_r184,_r6;setp.lt.s32 _p70,_r182,0;and.pred _p71,_p69,_p70;@_p71 bra _L34;bra.uni _L18;_L34: and.b32 _r158,_r184,31;or.b32 _r159,_r158,32;mov.b64 _d80,1;shl.b64 _d79,_d80,_r159;
-and.b32 _r160,_r184,_r9;shr.u32 _r161,_r160,5;mul.wide.u32 _d81,_r161,8;add.s64 _d78,_d3,_d81;atom.relaxed.gpu.global.or.b64 _d77,[_d78],_d79;and.b32 _r162,_r184,_r17;setp.ne.b32 _p72,_r162,0;
-cvt.u32.u64 _r163,_d77;selp.b32 _r164,-1,0,_p72;xor.b32 _r165,_r163,_r164;shr.u32 _r166,_r165,_r158;not.b32 _r19,_r166;setp.eq.b32 _p73,_r19,0;mov.b32 _r181,32;@_p73 bra _L17;add.s32 _r167,_r19,-1;
+and.b32 _r78,_r184,_r17;setp.ne.b32 _p45,_r78,0;selp.b32 _r79,-1,0,_p45;xor.b32 _r80,_r77,_r79;and.b32 _r81,_r184,31;shr.u32 _r82,_r80,_r81;not.b32 _r18,_r82;setp.eq.b32 _p46,_r18,0;mov.b32 _r180,32;
+@_p46 bra _L19;add.s32 _r83,_r18,-1;not.b32 _r84,_r18;and.b32 _r85,_r84,_r83;popc.b32 _r180,_r85;_L19: and.b32 _r16,_r184,-32;add.s32 _r184,_r180,_r184;sub.s32 _r86,_r184,_r16;add.s32 _r87,_r86,-32;
+setp.lt.s32 _p47,_r87,0;@_p47 bra _L20;cvt.u32.u64 _r88,_d55;and.b32 _r89,_r184,_r17;setp.ne.b32 _p48,_r89,0;selp.b32 _r90,-1,0,_p48;xor.b32 _r91,_r88,_r90;and.b32 _r92,_r184,31;
+shr.u32 _r93,_r91,_r92;not.b32 _r20,_r93;setp.eq.b32 _p49,_r20,0;mov.b32 _r183,32;@_p49 bra _L21;add.s32 _r94,_r20,-1;not.b32 _r95,_r20;and.b32 _r96,_r95,_r94;popc.b32 _r183,_r96;_L21:
+add.s32 _r184,_r183,_r184;_L20: sub.s32 _r97,_r184,_r16;add.s32 _r98,_r97,-64;setp.lt.s32 _p50,_r98,0;@_p50 bra _L22;cvt.u32.u64 _r10,_d57;and.b32 _r99,_r184,_r17;setp.ne.b32 _p51,_r99,0;
+selp.b32 _r100,-1,0,_p51;xor.b32 _r101,_r10,_r100;and.b32 _r102,_r184,31;shr.u32 _r103,_r101,_r102;not.b32 _r21,_r103;setp.eq.b32 _p52,_r21,0;mov.b32 _r185,32;@_p52 bra _L23;add.s32 _r104,_r21,-1;
+not.b32 _r105,_r21;and.b32 _r106,_r105,_r104;popc.b32 _r185,_r106;_L23: add.s32 _r184,_r185,_r184;_L22: sub.s32 _r107,_r184,_r16;add.s32 _r108,_r107,-96;setp.lt.s32 _p53,_r108,0;@_p53 bra _L24;
+cvt.u32.u64 _r11,_d59;and.b32 _r109,_r184,_r17;setp.ne.b32 _p54,_r109,0;selp.b32 _r110,-1,0,_p54;xor.b32 _r111,_r11,_r110;and.b32 _r112,_r184,31;shr.u32 _r113,_r111,_r112;not.b32 _r22,_r113;
+setp.eq.b32 _p55,_r22,0;mov.b32 _r186,32;@_p55 bra _L25;add.s32 _r114,_r22,-1;not.b32 _r115,_r22;and.b32 _r116,_r115,_r114;popc.b32 _r186,_r116;_L25: add.s32 _r184,_r186,_r184;_L24:
+sub.s32 _r117,_r184,_r16;add.s32 _r118,_r117,-128;setp.lt.s32 _p56,_r118,0;@_p56 bra _L26;cvt.u32.u64 _r12,_d61;and.b32 _r119,_r184,_r17;setp.ne.b32 _p57,_r119,0;selp.b32 _r120,-1,0,_p57;
+xor.b32 _r121,_r12,_r120;and.b32 _r122,_r184,31;shr.u32 _r123,_r121,_r122;not.b32 _r23,_r123;setp.eq.b32 _p58,_r23,0;mov.b32 _r187,32;@_p58 bra _L27;add.s32 _r124,_r23,-1;not.b32 _r125,_r23;
+and.b32 _r126,_r125,_r124;popc.b32 _r187,_r126;_L27: add.s32 _r184,_r187,_r184;_L26: sub.s32 _r127,_r184,_r16;add.s32 _r128,_r127,-160;setp.lt.s32 _p59,_r128,0;@_p59 bra _L28;cvt.u32.u64 _r13,_d63;
+and.b32 _r129,_r184,_r17;setp.ne.b32 _p60,_r129,0;selp.b32 _r130,-1,0,_p60;xor.b32 _r131,_r13,_r130;and.b32 _r132,_r184,31;shr.u32 _r133,_r131,_r132;not.b32 _r24,_r133;setp.eq.b32 _p61,_r24,0;
+mov.b32 _r188,32;@_p61 bra _L29;add.s32 _r134,_r24,-1;not.b32 _r135,_r24;and.b32 _r136,_r135,_r134;popc.b32 _r188,_r136;_L29: add.s32 _r184,_r188,_r184;_L28: sub.s32 _r137,_r184,_r16;
+add.s32 _r138,_r137,-192;setp.lt.s32 _p62,_r138,0;@_p62 bra _L30;cvt.u32.u64 _r14,_d65;and.b32 _r139,_r184,_r17;setp.ne.b32 _p63,_r139,0;selp.b32 _r140,-1,0,_p63;xor.b32 _r141,_r14,_r140;
+and.b32 _r142,_r184,31;shr.u32 _r143,_r141,_r142;not.b32 _r25,_r143;setp.eq.b32 _p64,_r25,0;mov.b32 _r189,32;@_p64 bra _L31;add.s32 _r144,_r25,-1;not.b32 _r145,_r25;and.b32 _r146,_r145,_r144;
+popc.b32 _r189,_r146;_L31: add.s32 _r184,_r189,_r184;_L30: sub.s32 _r147,_r184,_r16;add.s32 _r148,_r147,-224;setp.lt.s32 _p65,_r148,0;@_p65 bra _L32;cvt.u32.u64 _r15,_d67;and.b32 _r149,_r184,_r17;
+setp.ne.b32 _p66,_r149,0;selp.b32 _r150,-1,0,_p66;xor.b32 _r151,_r15,_r150;and.b32 _r152,_r184,31;shr.u32 _r153,_r151,_r152;not.b32 _r26,_r153;setp.eq.b32 _p67,_r26,0;mov.b32 _r190,32;@_p67 bra _L33;
+add.s32 _r154,_r26,-1;not.b32 _r155,_r26;and.b32 _r156,_r155,_r154;popc.b32 _r190,_r156;_L33: add.s32 _r184,_r190,_r184;_L32: add.s32 _r157,_r16,256;setp.ne.b32 _p68,_r184,_r157;
+sub.s32 _r182,_r184,_r6;setp.lt.s32 _p69,_r182,0;and.pred _p70,_p68,_p69;@_p70 bra _L34;bra.uni _L18;_L34: and.b32 _r158,_r184,31;or.b32 _r159,_r158,32;mov.b64 _d80,1;shl.b64 _d79,_d80,_r159;
+and.b32 _r160,_r184,_r9;shr.u32 _r161,_r160,5;mul.wide.u32 _d81,_r161,8;add.s64 _d78,_d3,_d81;atom.relaxed.gpu.global.or.b64 _d77,[_d78],_d79;and.b32 _r162,_r184,_r17;setp.ne.b32 _p71,_r162,0;
+cvt.u32.u64 _r163,_d77;selp.b32 _r164,-1,0,_p71;xor.b32 _r165,_r163,_r164;shr.u32 _r166,_r165,_r158;not.b32 _r19,_r166;setp.eq.b32 _p72,_r19,0;mov.b32 _r181,32;@_p72 bra _L17;add.s32 _r167,_r19,-1;
 not.b32 _r168,_r19;and.b32 _r169,_r168,_r167;popc.b32 _r181,_r169;bra.uni _L17;_L8: cvt.u32.u64 _r47,_d93;st.global.u32 [_d92],_r47;bra.uni _L7;_L10: mov.b32 _r179,0;bra.uni _L35;_L36:
-ld.relaxed.gpu.global.u64 _d44,[_d2];and.b64 _d45,_d44,1;setp.ne.b64 _p36,_d45,0;not.pred _p37,_p36;@_p37 bra _L9;_L35: .pragma "nounroll";mov.u64 _d6,%%globaltimer;sub.s64 _d7,_d6,_d94;
-ld.b64 _d39,[_d2+192];ld.b64 _d40,[_d39];shr.u64 _d41,_d40,3;setp.le.u64 _p33,_d7,_d41;@_p33 bra _L37;add.s32 _r179,_r179,1;setp.eq.b32 _p34,_r179,8;mov.b64 _d94,_d6;@_p34 bra _L38;_L37:
-setp.gt.u64 _p35,_d7,32000;@_p35 bra _L39;bra.uni _L36;_L39: shr.u64 _d42,_d7,7;min.u64 _d43,_d42,4000;cvt.u32.u64 _r50,_d43;nanosleep.u32 _r50;bra.uni _L36;_L15: fence.acq_rel.sys;_L16:
-and.b32 _r171,_r184,65535;prmt.b32 _r170,_r171,0,0x123U;st.relaxed.sys.global.u32 [_d4],_r170;setp.eq.b64 _p78,_d5,0;@_p78 bra _L13;@_p77 bra _L40;bra.uni _L41;_L40: fence.acq_rel.gpu;bra.uni _L42;
+ld.relaxed.gpu.global.u64 _d44,[_d2];and.b64 _d45,_d44,1;setp.ne.b64 _p35,_d45,0;not.pred _p36,_p35;@_p36 bra _L9;_L35: .pragma "nounroll";mov.u64 _d6,%%globaltimer;sub.s64 _d7,_d6,_d94;
+ld.b64 _d39,[_d2+192];ld.b64 _d40,[_d39];shr.u64 _d41,_d40,3;setp.le.u64 _p32,_d7,_d41;@_p32 bra _L37;add.s32 _r179,_r179,1;setp.eq.b32 _p33,_r179,8;mov.b64 _d94,_d6;@_p33 bra _L38;_L37:
+setp.gt.u64 _p34,_d7,32000;@_p34 bra _L39;bra.uni _L36;_L39: shr.u64 _d42,_d7,7;min.u64 _d43,_d42,4000;cvt.u32.u64 _r50,_d43;nanosleep.u32 _r50;bra.uni _L36;_L15: fence.acq_rel.sys;_L16:
+and.b32 _r171,_r184,65535;prmt.b32 _r170,_r171,0,0x123U;st.relaxed.sys.global.u32 [_d4],_r170;setp.eq.b64 _p77,_d5,0;@_p77 bra _L13;@_p76 bra _L40;bra.uni _L41;_L40: fence.acq_rel.gpu;bra.uni _L42;
 _L41: fence.acq_rel.sys;_L42: shr.u32 _r172,_r170,8;prmt.b32 _r173,_r4,0,0x123U;shr.u32 _r174,_r173,8;cvt.u64.u32 _d83,_r174;shl.b64 _d84,_d83,32;cvt.u64.u32 _d85,_r172;or.b64 _d82,_d84,_d85;
 st.mmio.relaxed.sys.global.u64 [_d5],_d82;_L13: sub.s32 _r176,_r184,_r7;mul.wide.u32 _d88,_r176,8;not.b64 _d89,_d88;mov.u32 _r175,%%lanemask_lt; shr.u32 _r175,_r175,31;cvt.u64.u32 _d90,_r175;
-or.b64 _d87,_d90,_d89;atom.release.gpu.global.add.u64 _d86,[_d2],_d87;_L0: setp.eq.b32 _p79,_r191,26;selp.b32 _r177,0,_r191,_p79;setp.gt.u32 _p80,_r177,25;selp.b32 _r178,24,_r177,_p80;
-mov.b32 _v0,_r178;bra _end;_L38: ld.relaxed.gpu.global.u64 _d95,[_d27];_L43: .pragma "nounroll";shr.u64 _d8,_d95,32;setp.ne.b64 _p38,_d8,0;@_p38 bra _L44;or.b64 _d46,_d95,25769803776;
-atom.release.gpu.global.cas.b64 _d9,[_d27],_d95,_d46;setp.eq.b64 _p42,_d9,_d95;mov.b32 _r191,6;mov.b64 _d95,_d9;@_p42 bra _L45;bra.uni _L43;_L44: cvt.u32.u64 _r51,_d8;
-setp.gt.u64 _p39,_d95,111669149695;selp.b32 _r8,24,_r51,_p39;mov.b32 _r191,7;setp.eq.b32 _p40,_r8,6;@_p40 bra _L45;setp.eq.b32 _p41,_r8,10;@_p41 bra _L45;mov.b32 _r191,_r8;_L45: mov.b64 _d48,4;
+or.b64 _d87,_d90,_d89;atom.release.gpu.global.add.u64 _d86,[_d2],_d87;_L0: setp.eq.b32 _p78,_r191,26;selp.b32 _r177,0,_r191,_p78;setp.gt.u32 _p79,_r177,25;selp.b32 _r178,24,_r177,_p79;
+mov.b32 _v0,_r178;bra _end;_L38: ld.relaxed.gpu.global.u64 _d95,[_d27];_L43: .pragma "nounroll";shr.u64 _d8,_d95,32;setp.ne.b64 _p37,_d8,0;@_p37 bra _L44;or.b64 _d46,_d95,25769803776;
+atom.release.gpu.global.cas.b64 _d9,[_d27],_d95,_d46;setp.eq.b64 _p41,_d9,_d95;mov.b32 _r191,6;mov.b64 _d95,_d9;@_p41 bra _L45;bra.uni _L43;_L44: cvt.u32.u64 _r51,_d8;
+setp.gt.u64 _p38,_d95,111669149695;selp.b32 _r8,24,_r51,_p38;mov.b32 _r191,7;setp.eq.b32 _p39,_r8,6;@_p39 bra _L45;setp.eq.b32 _p40,_r8,10;@_p40 bra _L45;mov.b32 _r191,_r8;_L45: mov.b64 _d48,4;
 atom.relaxed.gpu.global.or.b64 _d47,[_d2],_d48;bra.uni _L0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)value), "r"((unsigned)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
@@ -974,68 +975,68 @@ atom.relaxed.gpu.global.or.b64 _d47,[_d2],_d48;bra.uni _L0;_end: mov.b32 %0,_v0;
 
 PEAL_DEVICE peal_status_t peal_put_value_warp(peal_remote_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<85>;.reg .b32 _r<203>;.reg .b64 _d<96>;mov.b32 _r200,1;mov.b32 _r31,-1;{ .reg .pred vote; setp.ne.u32 vote,_r200,0; vote.sync.ballot.b32 _r184,vote,_r31; }
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<84>;.reg .b32 _r<203>;.reg .b64 _d<96>;mov.b32 _r200,1;mov.b32 _r31,-1;{ .reg .pred vote; setp.ne.u32 vote,_r200,0; vote.sync.ballot.b32 _r184,vote,_r31; }
 bar.warp.sync _r184;mov.u32 _r32,%%lanemask_lt;and.b32 _r33,_r32,_r184;setp.ne.b32 _p1,_r33,0;mov.b32 _r201,0;@_p1 bra _L0;mov.b32 _r28,%5;add.s32 _r34,_r28,-1;setp.gt.u32 _p2,_r34,7;@_p2 bra _L1;
-mov.b64 _d15,%1;mov.b64 _d1,%2;shr.u64 _d11,_d1,59;setp.ne.b64 _p3,_d11,5;setp.ne.b64 _p4,_d11,0;selp.b32 _r35,11,1,_p4;selp.b32 _r200,_r35,1,_p3;and.b64 _d12,_d1,-72057594037927936;
-setp.ne.b64 _p5,_d12,3314649325744685056;setp.eq.b64 _p6,_d15,0;or.pred _p7,_p5,_p6;@_p7 bra _L1;mov.b32 _r30,%7;mov.b32 _r29,%6;mov.b64 _d10,%3;ld.relaxed.gpu.global.v2.u64 {_d13,_d14},[_d15];
-add.s64 _d18,_d15,16;ld.relaxed.gpu.global.v2.u64 {_d16,_d17},[_d18];add.s64 _d21,_d15,32;ld.relaxed.gpu.global.v2.u64 {_d19,_d20},[_d21];cvt.u64.u32 _d91,_r28;shr.u64 _d22,_d17,40;
-cvt.u32.u64 _r36,_d22;cvt.u32.u64 _r37,_d1;setp.eq.b32 _p8,_r36,_r37;shr.u64 _d23,_d17,39;cvt.u32.u64 _r38,_d23;shl.b32 _r39,_r37,1;setp.eq.b32 _p9,_r38,_r39;selp.b32 _r40,3,1,_p9;
-setp.ge.u64 _p10,_d14,_d10;sub.s64 _d24,_d14,_d10;setp.ge.u64 _p11,_d24,_d91;selp.b32 _r41,_r40,2,_p8;setp.gt.u32 _p12,_r30,1;selp.b32 _r42,1,26,_p12;selp.b32 _r43,_r42,_r41,_p9;
-selp.b32 _r44,_r43,_r41,_p11;selp.b32 _r45,_r44,_r41,_p10;shr.u64 _d25,_d1,48;cvt.u32.u64 _r46,_d25;and.b32 _r47,_r46,255;setp.gt.u32 _p13,_r29,_r47;selp.b32 _r48,5,26,_p13;setp.eq.b32 _p14,_r45,26;
-selp.b32 _r200,_r48,_r45,_p14;setp.ne.b32 _p15,_r200,26;@_p15 bra _L1;setp.eq.b64 _p16,_d19,0;mov.b32 _r200,25;@_p16 bra _L1;mul.wide.u32 _d28,_r29,640;add.s64 _d2,_d16,_d28;add.s64 _d27,_d2,384;
-ld.relaxed.gpu.global.u64 _d26,[_d27];{ .reg .b32 tmp; mov.b64 {tmp,_r49},_d26; }setp.gt.u64 _p17,_d26,111669149695;selp.b32 _r2,24,_r49,_p17;setp.eq.b32 _p18,_r2,0;@_p18 bra _L2;mov.b32 _r200,7;
-setp.eq.b32 _p19,_r2,10;@_p19 bra _L3;setp.ne.b32 _p20,_r2,6;@_p20 bra _L4;bra.uni _L3;_L4: mov.b32 _r200,_r2;bra.uni _L3;_L2: mov.b32 _r200,26;_L3: setp.eq.b32 _p21,_r200,26;@_p21 bra _L5;
-bra.uni _L1;_L5: mov.b64 _d93,%4;add.s64 _d92,_d19,_d10;and.b32 _r1,_r30,1;setp.eq.b32 _p22,_r28,4;@_p22 bra _L6;setp.ne.b32 _p23,_r28,8;@_p23 bra _L7;and.b64 _d30,_d92,7;setp.ne.b64 _p25,_d30,0;
-@_p25 bra _L7;st.global.u64 [_d92],_d93;bra.uni _L8;_L6: and.b64 _d29,_d92,3;setp.eq.b64 _p24,_d29,0;@_p24 bra _L9;_L7: .pragma "nounroll";cvt.u32.u64 _r51,_d93;st.global.u8 [_d92],_r51;
-add.s64 _d92,_d92,1;shr.u64 _d93,_d93,8;add.s64 _d91,_d91,-1;setp.ne.b64 _p26,_d91,0;@_p26 bra _L7;_L8: setp.ne.b32 _p27,_r1,0;mov.b32 _r200,26;@_p27 bra _L1;ld.relaxed.gpu.global.u64 _d31,[_d2];
-and.b64 _d32,_d31,4294967288;setp.eq.b64 _p28,_d32,0;@_p28 bra _L1;ld.b64 _d3,[_d2+136];ld.v2.b64 {_d4,_d5},[_d2+144];ld.v4.b32 {_r3,_r4,_r5,_r52},[_d2+160];mov.b64 _d34,2;
-atom.release.gpu.global.or.b64 _d33,[_d2],_d34;and.b64 _d35,_d33,2;setp.ne.b64 _p29,_d35,0;@_p29 bra _L1;and.b64 _d36,_d33,1;setp.ne.b64 _p30,_d36,0;not.pred _p31,_p30;@_p31 bra _L10;
-mov.u64 _d94,%%globaltimer;ld.relaxed.gpu.global.u64 _d37,[_d2];and.b64 _d38,_d37,1;setp.ne.b64 _p32,_d38,0;not.pred _p33,_p32;@_p33 bra _L10;bra.uni _L11;_L10: mov.b64 _d50,3;
+mov.b64 _d15,%1;mov.b64 _d1,%2;shr.u64 _d11,_d1,59;setp.ne.b64 _p3,_d11,6;setp.ne.b64 _p4,_d11,0;selp.b32 _r35,11,1,_p4;selp.b32 _r200,_r35,1,_p3;and.b64 _d12,_d1,-72057594037927936;
+setp.ne.b64 _p5,_d12,3891110078048108544;setp.eq.b64 _p6,_d15,0;or.pred _p7,_p5,_p6;@_p7 bra _L1;mov.b32 _r30,%7;mov.b32 _r29,%6;mov.b64 _d10,%3;ld.relaxed.gpu.global.v2.u64 {_d13,_d14},[_d15];
+add.s64 _d18,_d15,16;ld.relaxed.gpu.global.v2.u64 {_d16,_d17},[_d18];add.s64 _d21,_d15,32;ld.relaxed.gpu.global.v2.u64 {_d19,_d20},[_d21];cvt.u64.u32 _d91,_r28;shr.u64 _d22,_d17,41;
+cvt.u32.u64 _r36,_d22;cvt.u32.u64 _r37,_d1;setp.eq.b32 _p8,_r36,_r37;shr.u64 _d23,_d17,40;cvt.u32.u64 _r38,_d23;shl.b32 _r39,_r37,1;setp.eq.b32 _p9,_r38,_r39;selp.b32 _r40,3,1,_p9;
+setp.ge.u64 _p10,_d14,_d10;sub.s64 _d24,_d14,_d10;setp.ge.u64 _p11,_d24,_d91;selp.b32 _r41,_r40,2,_p8;and.b32 _r42,_r30,-10;setp.eq.b32 _p12,_r42,0;shr.u64 _d25,_d1,48;cvt.u32.u64 _r43,_d25;
+and.b32 _r44,_r43,255;setp.gt.u32 _p13,_r29,_r44;selp.b32 _r45,5,26,_p13;selp.b32 _r46,_r45,1,_p12;selp.b32 _r47,_r46,_r41,_p9;selp.b32 _r48,_r47,_r41,_p11;selp.b32 _r200,_r48,_r41,_p10;
+setp.ne.b32 _p14,_r200,26;@_p14 bra _L1;setp.eq.b64 _p15,_d19,0;mov.b32 _r200,25;@_p15 bra _L1;mul.wide.u32 _d28,_r29,640;add.s64 _d2,_d16,_d28;add.s64 _d27,_d2,384;
+ld.relaxed.gpu.global.u64 _d26,[_d27];{ .reg .b32 tmp; mov.b64 {tmp,_r49},_d26; }setp.gt.u64 _p16,_d26,111669149695;selp.b32 _r2,24,_r49,_p16;setp.eq.b32 _p17,_r2,0;@_p17 bra _L2;mov.b32 _r200,7;
+setp.eq.b32 _p18,_r2,10;@_p18 bra _L3;setp.ne.b32 _p19,_r2,6;@_p19 bra _L4;bra.uni _L3;_L4: mov.b32 _r200,_r2;bra.uni _L3;_L2: mov.b32 _r200,26;_L3: setp.eq.b32 _p20,_r200,26;@_p20 bra _L5;
+bra.uni _L1;_L5: mov.b64 _d93,%4;add.s64 _d92,_d19,_d10;and.b32 _r1,_r30,1;setp.eq.b32 _p21,_r28,4;@_p21 bra _L6;setp.ne.b32 _p22,_r28,8;@_p22 bra _L7;and.b64 _d30,_d92,7;setp.ne.b64 _p24,_d30,0;
+@_p24 bra _L7;st.global.u64 [_d92],_d93;bra.uni _L8;_L6: and.b64 _d29,_d92,3;setp.eq.b64 _p23,_d29,0;@_p23 bra _L9;_L7: .pragma "nounroll";cvt.u32.u64 _r51,_d93;st.global.u8 [_d92],_r51;
+add.s64 _d92,_d92,1;shr.u64 _d93,_d93,8;add.s64 _d91,_d91,-1;setp.ne.b64 _p25,_d91,0;@_p25 bra _L7;_L8: setp.ne.b32 _p26,_r1,0;mov.b32 _r200,26;@_p26 bra _L1;ld.relaxed.gpu.global.u64 _d31,[_d2];
+and.b64 _d32,_d31,4294967288;setp.eq.b64 _p27,_d32,0;@_p27 bra _L1;ld.b64 _d3,[_d2+136];ld.v2.b64 {_d4,_d5},[_d2+144];ld.v4.b32 {_r3,_r4,_r5,_r52},[_d2+160];mov.b64 _d34,2;
+atom.release.gpu.global.or.b64 _d33,[_d2],_d34;and.b64 _d35,_d33,2;setp.ne.b64 _p28,_d35,0;@_p28 bra _L1;and.b64 _d36,_d33,1;setp.ne.b64 _p29,_d36,0;not.pred _p30,_p29;@_p30 bra _L10;
+mov.u64 _d94,%%globaltimer;ld.relaxed.gpu.global.u64 _d37,[_d2];and.b64 _d38,_d37,1;setp.ne.b64 _p31,_d38,0;not.pred _p32,_p31;@_p32 bra _L10;bra.uni _L11;_L10: mov.b64 _d50,3;
 atom.acquire.gpu.global.xor.b64 _d49,[_d2],_d50;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d49; }cvt.u32.u64 _r55,_d49;shr.u32 _r56,_r55,3;sub.s32 _r7,_r6,_r56;shr.u64 _d51,_d49,2;and.b64 _d52,_d51,1;
-setp.ne.b64 _p44,_d52,0;setp.eq.b32 _p45,_r56,0;or.pred _p46,_p44,_p45;mov.b32 _r193,_r7;@_p46 bra _L12;bra.uni _L13;_L12: setp.eq.b32 _p77,_r193,_r7;@_p77 bra _L14;and.b32 _r27,_r5,1;
-setp.eq.b32 _p78,_r27,0;@_p78 bra _L15;bra.uni _L16;_L15: fence.acq_rel.gpu;bra.uni _L17;_L18: setp.lt.s32 _p76,_r191,0;@_p76 bra _L13;bra.uni _L12;_L13: .pragma "nounroll";add.s32 _r9,_r3,-1;
+setp.ne.b64 _p43,_d52,0;setp.eq.b32 _p44,_r56,0;or.pred _p45,_p43,_p44;mov.b32 _r193,_r7;@_p45 bra _L12;bra.uni _L13;_L12: setp.eq.b32 _p76,_r193,_r7;@_p76 bra _L14;and.b32 _r27,_r5,1;
+setp.eq.b32 _p77,_r27,0;@_p77 bra _L15;bra.uni _L16;_L15: fence.acq_rel.gpu;bra.uni _L17;_L18: setp.lt.s32 _p75,_r191,0;@_p75 bra _L13;bra.uni _L12;_L13: .pragma "nounroll";add.s32 _r9,_r3,-1;
 and.b32 _r57,_r193,_r9;shr.u32 _r58,_r57,5;mul.wide.u32 _d69,_r58,8;add.s64 _d54,_d3,_d69;ld.relaxed.gpu.global.u64 _d53,[_d54];add.s32 _r59,_r193,32;and.b32 _r60,_r59,_r9;shr.u32 _r61,_r60,5;
 mul.wide.u32 _d70,_r61,8;add.s64 _d56,_d3,_d70;ld.relaxed.gpu.global.u64 _d55,[_d56];add.s32 _r62,_r193,64;and.b32 _r63,_r62,_r9;shr.u32 _r64,_r63,5;mul.wide.u32 _d71,_r64,8;add.s64 _d58,_d3,_d71;
 ld.relaxed.gpu.global.u64 _d57,[_d58];add.s32 _r65,_r193,96;and.b32 _r66,_r65,_r9;shr.u32 _r67,_r66,5;mul.wide.u32 _d72,_r67,8;add.s64 _d60,_d3,_d72;ld.relaxed.gpu.global.u64 _d59,[_d60];
 add.s32 _r68,_r193,128;and.b32 _r69,_r68,_r9;shr.u32 _r70,_r69,5;mul.wide.u32 _d73,_r70,8;add.s64 _d62,_d3,_d73;ld.relaxed.gpu.global.u64 _d61,[_d62];add.s32 _r71,_r193,160;and.b32 _r72,_r71,_r9;
 shr.u32 _r73,_r72,5;mul.wide.u32 _d74,_r73,8;add.s64 _d64,_d3,_d74;ld.relaxed.gpu.global.u64 _d63,[_d64];add.s32 _r74,_r193,192;and.b32 _r75,_r74,_r9;shr.u32 _r76,_r75,5;mul.wide.u32 _d75,_r76,8;
 add.s64 _d66,_d3,_d75;ld.relaxed.gpu.global.u64 _d65,[_d66];add.s32 _r77,_r193,224;and.b32 _r78,_r77,_r9;shr.u32 _r79,_r78,5;mul.wide.u32 _d76,_r79,8;add.s64 _d68,_d3,_d76;
-ld.relaxed.gpu.global.u64 _d67,[_d68];cvt.u32.u64 _r80,_d53;max.u32 _r17,_r3,32;and.b32 _r81,_r193,_r17;setp.ne.b32 _p47,_r81,0;selp.b32 _r82,-1,0,_p47;xor.b32 _r83,_r80,_r82;and.b32 _r84,_r193,31;
-shr.u32 _r85,_r83,_r84;not.b32 _r18,_r85;setp.eq.b32 _p48,_r18,0;mov.b32 _r189,32;@_p48 bra _L19;add.s32 _r86,_r18,-1;not.b32 _r87,_r18;and.b32 _r88,_r87,_r86;popc.b32 _r189,_r88;_L19:
-and.b32 _r16,_r193,-32;add.s32 _r193,_r189,_r193;sub.s32 _r89,_r193,_r16;add.s32 _r90,_r89,-32;setp.lt.s32 _p49,_r90,0;@_p49 bra _L20;cvt.u32.u64 _r91,_d55;and.b32 _r92,_r193,_r17;
-setp.ne.b32 _p50,_r92,0;selp.b32 _r93,-1,0,_p50;xor.b32 _r94,_r91,_r93;and.b32 _r95,_r193,31;shr.u32 _r96,_r94,_r95;not.b32 _r20,_r96;setp.eq.b32 _p51,_r20,0;mov.b32 _r192,32;@_p51 bra _L21;
-add.s32 _r97,_r20,-1;not.b32 _r98,_r20;and.b32 _r99,_r98,_r97;popc.b32 _r192,_r99;_L21: add.s32 _r193,_r192,_r193;_L20: sub.s32 _r100,_r193,_r16;add.s32 _r101,_r100,-64;setp.lt.s32 _p52,_r101,0;
-@_p52 bra _L22;cvt.u32.u64 _r10,_d57;and.b32 _r102,_r193,_r17;setp.ne.b32 _p53,_r102,0;selp.b32 _r103,-1,0,_p53;xor.b32 _r104,_r10,_r103;and.b32 _r105,_r193,31;shr.u32 _r106,_r104,_r105;
-not.b32 _r21,_r106;setp.eq.b32 _p54,_r21,0;mov.b32 _r194,32;@_p54 bra _L23;add.s32 _r107,_r21,-1;not.b32 _r108,_r21;and.b32 _r109,_r108,_r107;popc.b32 _r194,_r109;_L23: add.s32 _r193,_r194,_r193;_L22:
-sub.s32 _r110,_r193,_r16;add.s32 _r111,_r110,-96;setp.lt.s32 _p55,_r111,0;@_p55 bra _L24;cvt.u32.u64 _r11,_d59;and.b32 _r112,_r193,_r17;setp.ne.b32 _p56,_r112,0;selp.b32 _r113,-1,0,_p56;
-xor.b32 _r114,_r11,_r113;and.b32 _r115,_r193,31;shr.u32 _r116,_r114,_r115;not.b32 _r22,_r116;setp.eq.b32 _p57,_r22,0;mov.b32 _r195,32;@_p57 bra _L25;add.s32 _r117,_r22,-1;not.b32 _r118,_r22;
-and.b32 _r119,_r118,_r117;popc.b32 _r195,_r119;_L25: add.s32 _r193,_r195,_r193;_L24: sub.s32 _r120,_r193,_r16;add.s32 _r121,_r120,-128;setp.lt.s32 _p58,_r121,0;@_p58 bra _L26;cvt.u32.u64 _r12,_d61;
-and.b32 _r122,_r193,_r17;setp.ne.b32 _p59,_r122,0;selp.b32 _r123,-1,0,_p59;xor.b32 _r124,_r12,_r123;and.b32 _r125,_r193,31;shr.u32 _r126,_r124,_r125;not.b32 _r23,_r126;setp.eq.b32 _p60,_r23,0;
-mov.b32 _r196,32;@_p60 bra _L27;add.s32 _r127,_r23,-1;not.b32 _r128,_r23;and.b32 _r129,_r128,_r127;popc.b32 _r196,_r129;_L27: add.s32 _r193,_r196,_r193;_L26: sub.s32 _r130,_r193,_r16;
-add.s32 _r131,_r130,-160;setp.lt.s32 _p61,_r131,0;@_p61 bra _L28;cvt.u32.u64 _r13,_d63;and.b32 _r132,_r193,_r17;setp.ne.b32 _p62,_r132,0;selp.b32 _r133,-1,0,_p62;xor.b32 _r134,_r13,_r133;
-and.b32 _r135,_r193,31;shr.u32 _r136,_r134,_r135;not.b32 _r24,_r136;setp.eq.b32 _p63,_r24,0;mov.b32 _r197,32;@_p63 bra _L29;add.s32 _r137,_r24,-1;not.b32 _r138,_r24;and.b32 _r139,_r138,_r137;
-popc.b32 _r197,_r139;_L29: add.s32 _r193,_r197,_r193;_L28: sub.s32 _r140,_r193,_r16;add.s32 _r141,_r140,-192;setp.lt.s32 _p64,_r141,0;@_p64 bra _L30;cvt.u32.u64 _r14,_d65;and.b32 _r142,_r193,_r17;
-setp.ne.b32 _p65,_r142,0;selp.b32 _r143,-1,0,_p65;xor.b32 _r144,_r14,_r143;and.b32 _r145,_r193,31;shr.u32 _r146,_r144,_r145;not.b32 _r25,_r146;setp.eq.b32 _p66,_r25,0;mov.b32 _r198,32;@_p66 bra _L31;
+ld.relaxed.gpu.global.u64 _d67,[_d68];cvt.u32.u64 _r80,_d53;max.u32 _r17,_r3,32;and.b32 _r81,_r193,_r17;setp.ne.b32 _p46,_r81,0;selp.b32 _r82,-1,0,_p46;xor.b32 _r83,_r80,_r82;and.b32 _r84,_r193,31;
+shr.u32 _r85,_r83,_r84;not.b32 _r18,_r85;setp.eq.b32 _p47,_r18,0;mov.b32 _r189,32;@_p47 bra _L19;add.s32 _r86,_r18,-1;not.b32 _r87,_r18;and.b32 _r88,_r87,_r86;popc.b32 _r189,_r88;_L19:
+and.b32 _r16,_r193,-32;add.s32 _r193,_r189,_r193;sub.s32 _r89,_r193,_r16;add.s32 _r90,_r89,-32;setp.lt.s32 _p48,_r90,0;@_p48 bra _L20;cvt.u32.u64 _r91,_d55;and.b32 _r92,_r193,_r17;
+setp.ne.b32 _p49,_r92,0;selp.b32 _r93,-1,0,_p49;xor.b32 _r94,_r91,_r93;and.b32 _r95,_r193,31;shr.u32 _r96,_r94,_r95;not.b32 _r20,_r96;setp.eq.b32 _p50,_r20,0;mov.b32 _r192,32;@_p50 bra _L21;
+add.s32 _r97,_r20,-1;not.b32 _r98,_r20;and.b32 _r99,_r98,_r97;popc.b32 _r192,_r99;_L21: add.s32 _r193,_r192,_r193;_L20: sub.s32 _r100,_r193,_r16;add.s32 _r101,_r100,-64;setp.lt.s32 _p51,_r101,0;
+@_p51 bra _L22;cvt.u32.u64 _r10,_d57;and.b32 _r102,_r193,_r17;setp.ne.b32 _p52,_r102,0;selp.b32 _r103,-1,0,_p52;xor.b32 _r104,_r10,_r103;and.b32 _r105,_r193,31;shr.u32 _r106,_r104,_r105;
+not.b32 _r21,_r106;setp.eq.b32 _p53,_r21,0;mov.b32 _r194,32;@_p53 bra _L23;add.s32 _r107,_r21,-1;not.b32 _r108,_r21;and.b32 _r109,_r108,_r107;popc.b32 _r194,_r109;_L23: add.s32 _r193,_r194,_r193;_L22:
+sub.s32 _r110,_r193,_r16;add.s32 _r111,_r110,-96;setp.lt.s32 _p54,_r111,0;@_p54 bra _L24;cvt.u32.u64 _r11,_d59;and.b32 _r112,_r193,_r17;setp.ne.b32 _p55,_r112,0;selp.b32 _r113,-1,0,_p55;
+xor.b32 _r114,_r11,_r113;and.b32 _r115,_r193,31;shr.u32 _r116,_r114,_r115;not.b32 _r22,_r116;setp.eq.b32 _p56,_r22,0;mov.b32 _r195,32;@_p56 bra _L25;add.s32 _r117,_r22,-1;not.b32 _r118,_r22;
+and.b32 _r119,_r118,_r117;popc.b32 _r195,_r119;_L25: add.s32 _r193,_r195,_r193;_L24: sub.s32 _r120,_r193,_r16;add.s32 _r121,_r120,-128;setp.lt.s32 _p57,_r121,0;@_p57 bra _L26;cvt.u32.u64 _r12,_d61;
+and.b32 _r122,_r193,_r17;setp.ne.b32 _p58,_r122,0;selp.b32 _r123,-1,0,_p58;xor.b32 _r124,_r12,_r123;and.b32 _r125,_r193,31;shr.u32 _r126,_r124,_r125;not.b32 _r23,_r126;setp.eq.b32 _p59,_r23,0;
+mov.b32 _r196,32;@_p59 bra _L27;add.s32 _r127,_r23,-1;not.b32 _r128,_r23;and.b32 _r129,_r128,_r127;popc.b32 _r196,_r129;_L27: add.s32 _r193,_r196,_r193;_L26: sub.s32 _r130,_r193,_r16;
+add.s32 _r131,_r130,-160;setp.lt.s32 _p60,_r131,0;@_p60 bra _L28;cvt.u32.u64 _r13,_d63;and.b32 _r132,_r193,_r17;setp.ne.b32 _p61,_r132,0;selp.b32 _r133,-1,0,_p61;xor.b32 _r134,_r13,_r133;
+and.b32 _r135,_r193,31;shr.u32 _r136,_r134,_r135;not.b32 _r24,_r136;setp.eq.b32 _p62,_r24,0;mov.b32 _r197,32;@_p62 bra _L29;add.s32 _r137,_r24,-1;not.b32 _r138,_r24;and.b32 _r139,_r138,_r137;
+popc.b32 _r197,_r139;_L29: add.s32 _r193,_r197,_r193;_L28: sub.s32 _r140,_r193,_r16;add.s32 _r141,_r140,-192;setp.lt.s32 _p63,_r141,0;@_p63 bra _L30;cvt.u32.u64 _r14,_d65;and.b32 _r142,_r193,_r17;
+setp.ne.b32 _p64,_r142,0;selp.b32 _r143,-1,0,_p64;xor.b32 _r144,_r14,_r143;and.b32 _r145,_r193,31;shr.u32 _r146,_r144,_r145;not.b32 _r25,_r146;setp.eq.b32 _p65,_r25,0;mov.b32 _r198,32;@_p65 bra _L31;
 add.s32 _r147,_r25,-1;not.b32 _r148,_r25;and.b32 _r149,_r148,_r147;popc.b32 _r198,_r149;_L31: add.s32 _r193,_r198,_r193;_L30: sub.s32 _r150,_r193,_r16;add.s32 _r151,_r150,-224;
-setp.lt.s32 _p67,_r151,0;@_p67 bra _L32;cvt.u32.u64 _r15,_d67;and.b32 _r152,_r193,_r17;setp.ne.b32 _p68,_r152,0;selp.b32 _r153,-1,0,_p68;xor.b32 _r154,_r15,_r153;and.b32 _r155,_r193,31;
-shr.u32 _r156,_r154,_r155;not.b32 _r26,_r156;setp.eq.b32 _p69,_r26,0;mov.b32 _r199,32;@_p69 bra _L33;add.s32 _r157,_r26,-1;not.b32 _r158,_r26;and.b32 _r159,_r158,_r157;popc.b32 _r199,_r159;_L33:
-add.s32 _r193,_r199,_r193;_L32: add.s32 _r160,_r16,256;setp.ne.b32 _p70,_r193,_r160;sub.s32 _r191,_r193,_r6;setp.lt.s32 _p71,_r191,0;and.pred _p72,_p70,_p71;@_p72 bra _L34;bra.uni _L18;_L34:
+setp.lt.s32 _p66,_r151,0;@_p66 bra _L32;cvt.u32.u64 _r15,_d67;and.b32 _r152,_r193,_r17;setp.ne.b32 _p67,_r152,0;selp.b32 _r153,-1,0,_p67;xor.b32 _r154,_r15,_r153;and.b32 _r155,_r193,31;
+shr.u32 _r156,_r154,_r155;not.b32 _r26,_r156;setp.eq.b32 _p68,_r26,0;mov.b32 _r199,32;@_p68 bra _L33;add.s32 _r157,_r26,-1;not.b32 _r158,_r26;and.b32 _r159,_r158,_r157;popc.b32 _r199,_r159;_L33:
+add.s32 _r193,_r199,_r193;_L32: add.s32 _r160,_r16,256;setp.ne.b32 _p69,_r193,_r160;sub.s32 _r191,_r193,_r6;setp.lt.s32 _p70,_r191,0;and.pred _p71,_p69,_p70;@_p71 bra _L34;bra.uni _L18;_L34:
 and.b32 _r161,_r193,31;or.b32 _r162,_r161,32;mov.b64 _d80,1;shl.b64 _d79,_d80,_r162;and.b32 _r163,_r193,_r9;shr.u32 _r164,_r163,5;mul.wide.u32 _d81,_r164,8;add.s64 _d78,_d3,_d81;
-atom.relaxed.gpu.global.or.b64 _d77,[_d78],_d79;and.b32 _r165,_r193,_r17;setp.ne.b32 _p73,_r165,0;cvt.u32.u64 _r166,_d77;selp.b32 _r167,-1,0,_p73;xor.b32 _r168,_r166,_r167;shr.u32 _r169,_r168,_r161;
-not.b32 _r19,_r169;setp.eq.b32 _p74,_r19,0;mov.b32 _r190,32;@_p74 bra _L35;add.s32 _r170,_r19,-1;not.b32 _r171,_r19;and.b32 _r172,_r171,_r170;popc.b32 _r190,_r172;_L35: setp.eq.b32 _p75,_r190,0;
-@_p75 bra _L12;add.s32 _r193,_r190,_r193;sub.s32 _r191,_r193,_r6;bra.uni _L18;_L9: cvt.u32.u64 _r50,_d93;st.global.u32 [_d92],_r50;bra.uni _L8;_L11: mov.b32 _r188,0;bra.uni _L36;_L37:
-ld.relaxed.gpu.global.u64 _d44,[_d2];and.b64 _d45,_d44,1;setp.ne.b64 _p37,_d45,0;not.pred _p38,_p37;@_p38 bra _L10;_L36: .pragma "nounroll";mov.u64 _d6,%%globaltimer;sub.s64 _d7,_d6,_d94;
-ld.b64 _d39,[_d2+192];ld.b64 _d40,[_d39];shr.u64 _d41,_d40,3;setp.le.u64 _p34,_d7,_d41;@_p34 bra _L38;add.s32 _r188,_r188,1;setp.eq.b32 _p35,_r188,8;mov.b64 _d94,_d6;@_p35 bra _L39;_L38:
-setp.gt.u64 _p36,_d7,32000;@_p36 bra _L40;bra.uni _L37;_L40: shr.u64 _d42,_d7,7;min.u64 _d43,_d42,4000;cvt.u32.u64 _r53,_d43;nanosleep.u32 _r53;bra.uni _L37;_L16: fence.acq_rel.sys;_L17:
-and.b32 _r174,_r193,65535;prmt.b32 _r173,_r174,0,0x123U;st.relaxed.sys.global.u32 [_d4],_r173;setp.eq.b64 _p79,_d5,0;@_p79 bra _L14;@_p78 bra _L41;bra.uni _L42;_L41: fence.acq_rel.gpu;bra.uni _L43;
+atom.relaxed.gpu.global.or.b64 _d77,[_d78],_d79;and.b32 _r165,_r193,_r17;setp.ne.b32 _p72,_r165,0;cvt.u32.u64 _r166,_d77;selp.b32 _r167,-1,0,_p72;xor.b32 _r168,_r166,_r167;shr.u32 _r169,_r168,_r161;
+not.b32 _r19,_r169;setp.eq.b32 _p73,_r19,0;mov.b32 _r190,32;@_p73 bra _L35;add.s32 _r170,_r19,-1;not.b32 _r171,_r19;and.b32 _r172,_r171,_r170;popc.b32 _r190,_r172;_L35: setp.eq.b32 _p74,_r190,0;
+@_p74 bra _L12;add.s32 _r193,_r190,_r193;sub.s32 _r191,_r193,_r6;bra.uni _L18;_L9: cvt.u32.u64 _r50,_d93;st.global.u32 [_d92],_r50;bra.uni _L8;_L11: mov.b32 _r188,0;bra.uni _L36;_L37:
+ld.relaxed.gpu.global.u64 _d44,[_d2];and.b64 _d45,_d44,1;setp.ne.b64 _p36,_d45,0;not.pred _p37,_p36;@_p37 bra _L10;_L36: .pragma "nounroll";mov.u64 _d6,%%globaltimer;sub.s64 _d7,_d6,_d94;
+ld.b64 _d39,[_d2+192];ld.b64 _d40,[_d39];shr.u64 _d41,_d40,3;setp.le.u64 _p33,_d7,_d41;@_p33 bra _L38;add.s32 _r188,_r188,1;setp.eq.b32 _p34,_r188,8;mov.b64 _d94,_d6;@_p34 bra _L39;_L38:
+setp.gt.u64 _p35,_d7,32000;@_p35 bra _L40;bra.uni _L37;_L40: shr.u64 _d42,_d7,7;min.u64 _d43,_d42,4000;cvt.u32.u64 _r53,_d43;nanosleep.u32 _r53;bra.uni _L37;_L16: fence.acq_rel.sys;_L17:
+and.b32 _r174,_r193,65535;prmt.b32 _r173,_r174,0,0x123U;st.relaxed.sys.global.u32 [_d4],_r173;setp.eq.b64 _p78,_d5,0;@_p78 bra _L14;@_p77 bra _L41;bra.uni _L42;_L41: fence.acq_rel.gpu;bra.uni _L43;
 _L42: fence.acq_rel.sys;_L43: shr.u32 _r175,_r173,8;prmt.b32 _r176,_r4,0,0x123U;shr.u32 _r177,_r176,8;cvt.u64.u32 _d83,_r177;shl.b64 _d84,_d83,32;cvt.u64.u32 _d85,_r175;or.b64 _d82,_d84,_d85;
 st.mmio.relaxed.sys.global.u64 [_d5],_d82;_L14: sub.s32 _r179,_r193,_r7;mul.wide.u32 _d88,_r179,8;not.b64 _d89,_d88;mov.u32 _r178,%%lanemask_lt; shr.u32 _r178,_r178,31;cvt.u64.u32 _d90,_r178;
-or.b64 _d87,_d90,_d89;atom.release.gpu.global.add.u64 _d86,[_d2],_d87;_L1: setp.eq.b32 _p80,_r200,26;selp.b32 _r201,0,_r200,_p80;_L0: bar.warp.sync _r184;setp.eq.b32 _p81,_r184,0;mov.b32 _r202,32;
-@_p81 bra _L44;add.s32 _r180,_r184,-1;not.b32 _r181,_r184;and.b32 _r182,_r181,_r180;popc.b32 _r202,_r182;_L44: shfl.sync.idx.b32 _r183,_r201,_r202,31,_r184;setp.gt.u32 _p82,_r183,25;
-selp.b32 _r185,24,_r183,_p82;setp.eq.b32 _p83,_r185,0;selp.b32 _r186,26,_r185,_p83;setp.eq.b32 _p84,_r186,26;selp.b32 _r187,0,_r186,_p84;mov.b32 _v0,_r187;bra _end;_L39:
-ld.relaxed.gpu.global.u64 _d95,[_d27];_L45: .pragma "nounroll";shr.u64 _d8,_d95,32;setp.ne.b64 _p39,_d8,0;@_p39 bra _L46;or.b64 _d46,_d95,25769803776;
-atom.release.gpu.global.cas.b64 _d9,[_d27],_d95,_d46;setp.eq.b64 _p43,_d9,_d95;mov.b32 _r200,6;mov.b64 _d95,_d9;@_p43 bra _L47;bra.uni _L45;_L46: cvt.u32.u64 _r54,_d8;
-setp.gt.u64 _p40,_d95,111669149695;selp.b32 _r8,24,_r54,_p40;mov.b32 _r200,7;setp.eq.b32 _p41,_r8,6;@_p41 bra _L47;setp.eq.b32 _p42,_r8,10;@_p42 bra _L47;mov.b32 _r200,_r8;_L47: mov.b64 _d48,4;
+or.b64 _d87,_d90,_d89;atom.release.gpu.global.add.u64 _d86,[_d2],_d87;_L1: setp.eq.b32 _p79,_r200,26;selp.b32 _r201,0,_r200,_p79;_L0: bar.warp.sync _r184;setp.eq.b32 _p80,_r184,0;mov.b32 _r202,32;
+@_p80 bra _L44;add.s32 _r180,_r184,-1;not.b32 _r181,_r184;and.b32 _r182,_r181,_r180;popc.b32 _r202,_r182;_L44: shfl.sync.idx.b32 _r183,_r201,_r202,31,_r184;setp.gt.u32 _p81,_r183,25;
+selp.b32 _r185,24,_r183,_p81;setp.eq.b32 _p82,_r185,0;selp.b32 _r186,26,_r185,_p82;setp.eq.b32 _p83,_r186,26;selp.b32 _r187,0,_r186,_p83;mov.b32 _v0,_r187;bra _end;_L39:
+ld.relaxed.gpu.global.u64 _d95,[_d27];_L45: .pragma "nounroll";shr.u64 _d8,_d95,32;setp.ne.b64 _p38,_d8,0;@_p38 bra _L46;or.b64 _d46,_d95,25769803776;
+atom.release.gpu.global.cas.b64 _d9,[_d27],_d95,_d46;setp.eq.b64 _p42,_d9,_d95;mov.b32 _r200,6;mov.b64 _d95,_d9;@_p42 bra _L47;bra.uni _L45;_L46: cvt.u32.u64 _r54,_d8;
+setp.gt.u64 _p39,_d95,111669149695;selp.b32 _r8,24,_r54,_p39;mov.b32 _r200,7;setp.eq.b32 _p40,_r8,6;@_p40 bra _L47;setp.eq.b32 _p41,_r8,10;@_p41 bra _L47;mov.b32 _r200,_r8;_L47: mov.b64 _d48,4;
 atom.relaxed.gpu.global.or.b64 _d47,[_d2],_d48;bra.uni _L1;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)value), "r"((unsigned)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
@@ -1046,7 +1047,7 @@ atom.relaxed.gpu.global.or.b64 _d47,[_d2],_d48;bra.uni _L1;_end: mov.b32 %0,_v0;
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_value_block(peal_remote_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<92>;.reg .b32 _r<241>;.reg .b64 _d<96>;mov.u32 _r34,%9;setp.ne.b32 _p1,_r34,0;mov.u32 _r35,%%ntid.x;mov.u32 _r36,%%ntid.y;mov.u32 _r37,%%tid.z;mov.u32 _r38,%%tid.y;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<91>;.reg .b32 _r<241>;.reg .b64 _d<96>;mov.u32 _r34,%9;setp.ne.b32 _p1,_r34,0;mov.u32 _r35,%%ntid.x;mov.u32 _r36,%%ntid.y;mov.u32 _r37,%%tid.z;mov.u32 _r38,%%tid.y;
 mad.lo.s32 _r41,_r37,_r36,_r38;mov.u32 _r39,%%tid.x;mad.lo.s32 _r1,_r41,_r35,_r39;mul.lo.s32 _r42,_r36,_r35;mov.u32 _r40,%%ntid.z;mul.lo.s32 _r2,_r42,_r40;@_p1 bra _L0;bra.uni _L1;_L0:
 and.b32 _r44,_r1,-128;sub.s32 _r45,_r2,_r44;min.u32 _r46,_r45,128;and.b32 _r47,_r46,31;setp.eq.b32 _p2,_r47,0;and.b32 _r48,_r46,224;add.s32 _r49,_r48,32;selp.b32 _r226,_r46,_r49,_p2;
 shr.u32 _r50,_r1,7;sub.s32 _r227,15,_r50;and.b32 _r224,_r1,127;mov.u32 _r43,%8;shl.b32 _r51,_r50,3;add.s32 _r225,_r51,_r43;bra.uni _L2;_L1: mov.b32 _r53,1;mov.b32 _r226,0;
@@ -1057,69 +1058,69 @@ setp.eq.b32 _p4,_r2,0;@_p4 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r60,0;mov.b32 _r22
 selp.b32 _r61,_r58,0,_p6;add.s32 _r224,_r61,_r224;add.s32 _r223,_r223,1;add.s32 _r222,_r222,32;setp.lt.u32 _p7,_r222,_r2;@_p7 bra _L4;_L3: mov.u32 _r225,%8;mov.b32 _r227,_r226;_L2: mov.b32 _r63,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r63,0; setp.ne.u32 part,_r226,0;@part barrier.red.popc.u32 _r62,_r227,_r226,vote; @!part barrier.red.popc.u32 _r62,0,vote; }setp.ne.b32 _p8,_r224,0;
 @_p8 bra _L5;bra.uni _L6;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r63,0; setp.ne.u32 part,_r226,0;@part barrier.red.popc.u32 _r64,_r227,_r226,vote; @!part barrier.red.popc.u32 _r64,0,vote; }
-bra.uni _L7;_L6: mov.b32 _r31,%5;add.s32 _r65,_r31,-1;setp.gt.u32 _p9,_r65,7;mov.b32 _r240,1;@_p9 bra _L8;mov.b64 _d15,%1;mov.b64 _d1,%2;shr.u64 _d11,_d1,59;setp.ne.b64 _p10,_d11,5;
-setp.ne.b64 _p11,_d11,0;selp.b32 _r66,11,1,_p11;selp.b32 _r240,_r66,1,_p10;and.b64 _d12,_d1,-72057594037927936;setp.ne.b64 _p12,_d12,3314649325744685056;setp.eq.b64 _p13,_d15,0;or.pred _p14,_p12,_p13;
+bra.uni _L7;_L6: mov.b32 _r31,%5;add.s32 _r65,_r31,-1;setp.gt.u32 _p9,_r65,7;mov.b32 _r240,1;@_p9 bra _L8;mov.b64 _d15,%1;mov.b64 _d1,%2;shr.u64 _d11,_d1,59;setp.ne.b64 _p10,_d11,6;
+setp.ne.b64 _p11,_d11,0;selp.b32 _r66,11,1,_p11;selp.b32 _r240,_r66,1,_p10;and.b64 _d12,_d1,-72057594037927936;setp.ne.b64 _p12,_d12,3891110078048108544;setp.eq.b64 _p13,_d15,0;or.pred _p14,_p12,_p13;
 @_p14 bra _L8;mov.b32 _r33,%7;mov.b32 _r32,%6;mov.b64 _d10,%3;ld.relaxed.gpu.global.v2.u64 {_d13,_d14},[_d15];add.s64 _d18,_d15,16;ld.relaxed.gpu.global.v2.u64 {_d16,_d17},[_d18];add.s64 _d21,_d15,32;
-ld.relaxed.gpu.global.v2.u64 {_d19,_d20},[_d21];cvt.u64.u32 _d91,_r31;shr.u64 _d22,_d17,40;cvt.u32.u64 _r67,_d22;cvt.u32.u64 _r68,_d1;setp.eq.b32 _p15,_r67,_r68;shr.u64 _d23,_d17,39;
+ld.relaxed.gpu.global.v2.u64 {_d19,_d20},[_d21];cvt.u64.u32 _d91,_r31;shr.u64 _d22,_d17,41;cvt.u32.u64 _r67,_d22;cvt.u32.u64 _r68,_d1;setp.eq.b32 _p15,_r67,_r68;shr.u64 _d23,_d17,40;
 cvt.u32.u64 _r69,_d23;shl.b32 _r70,_r68,1;setp.eq.b32 _p16,_r69,_r70;selp.b32 _r71,3,1,_p16;setp.ge.u64 _p17,_d14,_d10;sub.s64 _d24,_d14,_d10;setp.ge.u64 _p18,_d24,_d91;selp.b32 _r72,_r71,2,_p15;
-setp.gt.u32 _p19,_r33,1;selp.b32 _r73,1,26,_p19;selp.b32 _r74,_r73,_r72,_p16;selp.b32 _r75,_r74,_r72,_p18;selp.b32 _r76,_r75,_r72,_p17;shr.u64 _d25,_d1,48;cvt.u32.u64 _r77,_d25;and.b32 _r78,_r77,255;
-setp.gt.u32 _p20,_r32,_r78;selp.b32 _r79,5,26,_p20;setp.eq.b32 _p21,_r76,26;selp.b32 _r240,_r79,_r76,_p21;setp.ne.b32 _p22,_r240,26;@_p22 bra _L8;setp.eq.b64 _p23,_d19,0;mov.b32 _r240,25;
-@_p23 bra _L8;mul.wide.u32 _d28,_r32,640;add.s64 _d2,_d16,_d28;add.s64 _d27,_d2,384;ld.relaxed.gpu.global.u64 _d26,[_d27];{ .reg .b32 tmp; mov.b64 {tmp,_r80},_d26; }setp.gt.u64 _p24,_d26,111669149695;
-selp.b32 _r5,24,_r80,_p24;setp.eq.b32 _p25,_r5,0;@_p25 bra _L9;mov.b32 _r240,7;setp.eq.b32 _p26,_r5,10;@_p26 bra _L10;setp.ne.b32 _p27,_r5,6;@_p27 bra _L11;bra.uni _L10;_L11: mov.b32 _r240,_r5;
-bra.uni _L10;_L9: mov.b32 _r240,26;_L10: setp.eq.b32 _p28,_r240,26;@_p28 bra _L12;bra.uni _L8;_L12: mov.b64 _d93,%4;add.s64 _d92,_d19,_d10;and.b32 _r4,_r33,1;setp.eq.b32 _p29,_r31,4;@_p29 bra _L13;
-setp.ne.b32 _p30,_r31,8;@_p30 bra _L14;and.b64 _d30,_d92,7;setp.ne.b64 _p32,_d30,0;@_p32 bra _L14;st.global.u64 [_d92],_d93;bra.uni _L15;_L13: and.b64 _d29,_d92,3;setp.eq.b64 _p31,_d29,0;
-@_p31 bra _L16;_L14: .pragma "nounroll";cvt.u32.u64 _r82,_d93;st.global.u8 [_d92],_r82;add.s64 _d92,_d92,1;shr.u64 _d93,_d93,8;add.s64 _d91,_d91,-1;setp.ne.b64 _p33,_d91,0;@_p33 bra _L14;_L15:
-setp.ne.b32 _p34,_r4,0;mov.b32 _r240,26;@_p34 bra _L8;ld.relaxed.gpu.global.u64 _d31,[_d2];and.b64 _d32,_d31,4294967288;setp.eq.b64 _p35,_d32,0;@_p35 bra _L8;ld.b64 _d3,[_d2+136];
-ld.v2.b64 {_d4,_d5},[_d2+144];ld.v4.b32 {_r6,_r7,_r8,_r83},[_d2+160];mov.b64 _d34,2;atom.release.gpu.global.or.b64 _d33,[_d2],_d34;and.b64 _d35,_d33,2;setp.ne.b64 _p36,_d35,0;@_p36 bra _L8;
-and.b64 _d36,_d33,1;setp.ne.b64 _p37,_d36,0;not.pred _p38,_p37;@_p38 bra _L17;mov.u64 _d94,%%globaltimer;ld.relaxed.gpu.global.u64 _d37,[_d2];and.b64 _d38,_d37,1;setp.ne.b64 _p39,_d38,0;
-not.pred _p40,_p39;@_p40 bra _L17;bra.uni _L18;_L17: mov.b64 _d50,3;atom.acquire.gpu.global.xor.b64 _d49,[_d2],_d50;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d49; }cvt.u32.u64 _r86,_d49;shr.u32 _r87,_r86,3;
-sub.s32 _r10,_r9,_r87;shr.u64 _d51,_d49,2;and.b64 _d52,_d51,1;setp.ne.b64 _p51,_d52,0;setp.eq.b32 _p52,_r87,0;or.pred _p53,_p51,_p52;mov.b32 _r233,_r10;@_p53 bra _L19;bra.uni _L20;_L19:
-setp.eq.b32 _p84,_r233,_r10;@_p84 bra _L21;and.b32 _r30,_r8,1;setp.eq.b32 _p85,_r30,0;@_p85 bra _L22;bra.uni _L23;_L22: fence.acq_rel.gpu;bra.uni _L24;_L25: setp.eq.b32 _p82,_r230,0;@_p82 bra _L19;
-add.s32 _r233,_r230,_r233;sub.s32 _r231,_r233,_r9;_L26: setp.lt.s32 _p83,_r231,0;@_p83 bra _L20;bra.uni _L19;_L20: .pragma "nounroll";add.s32 _r12,_r6,-1;and.b32 _r88,_r233,_r12;shr.u32 _r89,_r88,5;
+and.b32 _r73,_r33,-10;setp.eq.b32 _p19,_r73,0;shr.u64 _d25,_d1,48;cvt.u32.u64 _r74,_d25;and.b32 _r75,_r74,255;setp.gt.u32 _p20,_r32,_r75;selp.b32 _r76,5,26,_p20;selp.b32 _r77,_r76,1,_p19;
+selp.b32 _r78,_r77,_r72,_p16;selp.b32 _r79,_r78,_r72,_p18;selp.b32 _r240,_r79,_r72,_p17;setp.ne.b32 _p21,_r240,26;@_p21 bra _L8;setp.eq.b64 _p22,_d19,0;mov.b32 _r240,25;@_p22 bra _L8;
+mul.wide.u32 _d28,_r32,640;add.s64 _d2,_d16,_d28;add.s64 _d27,_d2,384;ld.relaxed.gpu.global.u64 _d26,[_d27];{ .reg .b32 tmp; mov.b64 {tmp,_r80},_d26; }setp.gt.u64 _p23,_d26,111669149695;
+selp.b32 _r5,24,_r80,_p23;setp.eq.b32 _p24,_r5,0;@_p24 bra _L9;mov.b32 _r240,7;setp.eq.b32 _p25,_r5,10;@_p25 bra _L10;setp.ne.b32 _p26,_r5,6;@_p26 bra _L11;bra.uni _L10;_L11: mov.b32 _r240,_r5;
+bra.uni _L10;_L9: mov.b32 _r240,26;_L10: setp.eq.b32 _p27,_r240,26;@_p27 bra _L12;bra.uni _L8;_L12: mov.b64 _d93,%4;add.s64 _d92,_d19,_d10;and.b32 _r4,_r33,1;setp.eq.b32 _p28,_r31,4;@_p28 bra _L13;
+setp.ne.b32 _p29,_r31,8;@_p29 bra _L14;and.b64 _d30,_d92,7;setp.ne.b64 _p31,_d30,0;@_p31 bra _L14;st.global.u64 [_d92],_d93;bra.uni _L15;_L13: and.b64 _d29,_d92,3;setp.eq.b64 _p30,_d29,0;
+@_p30 bra _L16;_L14: .pragma "nounroll";cvt.u32.u64 _r82,_d93;st.global.u8 [_d92],_r82;add.s64 _d92,_d92,1;shr.u64 _d93,_d93,8;add.s64 _d91,_d91,-1;setp.ne.b64 _p32,_d91,0;@_p32 bra _L14;_L15:
+setp.ne.b32 _p33,_r4,0;mov.b32 _r240,26;@_p33 bra _L8;ld.relaxed.gpu.global.u64 _d31,[_d2];and.b64 _d32,_d31,4294967288;setp.eq.b64 _p34,_d32,0;@_p34 bra _L8;ld.b64 _d3,[_d2+136];
+ld.v2.b64 {_d4,_d5},[_d2+144];ld.v4.b32 {_r6,_r7,_r8,_r83},[_d2+160];mov.b64 _d34,2;atom.release.gpu.global.or.b64 _d33,[_d2],_d34;and.b64 _d35,_d33,2;setp.ne.b64 _p35,_d35,0;@_p35 bra _L8;
+and.b64 _d36,_d33,1;setp.ne.b64 _p36,_d36,0;not.pred _p37,_p36;@_p37 bra _L17;mov.u64 _d94,%%globaltimer;ld.relaxed.gpu.global.u64 _d37,[_d2];and.b64 _d38,_d37,1;setp.ne.b64 _p38,_d38,0;
+not.pred _p39,_p38;@_p39 bra _L17;bra.uni _L18;_L17: mov.b64 _d50,3;atom.acquire.gpu.global.xor.b64 _d49,[_d2],_d50;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d49; }cvt.u32.u64 _r86,_d49;shr.u32 _r87,_r86,3;
+sub.s32 _r10,_r9,_r87;shr.u64 _d51,_d49,2;and.b64 _d52,_d51,1;setp.ne.b64 _p50,_d52,0;setp.eq.b32 _p51,_r87,0;or.pred _p52,_p50,_p51;mov.b32 _r233,_r10;@_p52 bra _L19;bra.uni _L20;_L19:
+setp.eq.b32 _p83,_r233,_r10;@_p83 bra _L21;and.b32 _r30,_r8,1;setp.eq.b32 _p84,_r30,0;@_p84 bra _L22;bra.uni _L23;_L22: fence.acq_rel.gpu;bra.uni _L24;_L25: setp.eq.b32 _p81,_r230,0;@_p81 bra _L19;
+add.s32 _r233,_r230,_r233;sub.s32 _r231,_r233,_r9;_L26: setp.lt.s32 _p82,_r231,0;@_p82 bra _L20;bra.uni _L19;_L20: .pragma "nounroll";add.s32 _r12,_r6,-1;and.b32 _r88,_r233,_r12;shr.u32 _r89,_r88,5;
 mul.wide.u32 _d69,_r89,8;add.s64 _d54,_d3,_d69;ld.relaxed.gpu.global.u64 _d53,[_d54];add.s32 _r90,_r233,32;and.b32 _r91,_r90,_r12;shr.u32 _r92,_r91,5;mul.wide.u32 _d70,_r92,8;add.s64 _d56,_d3,_d70;
 ld.relaxed.gpu.global.u64 _d55,[_d56];add.s32 _r93,_r233,64;and.b32 _r94,_r93,_r12;shr.u32 _r95,_r94,5;mul.wide.u32 _d71,_r95,8;add.s64 _d58,_d3,_d71;ld.relaxed.gpu.global.u64 _d57,[_d58];
 add.s32 _r96,_r233,96;and.b32 _r97,_r96,_r12;shr.u32 _r98,_r97,5;mul.wide.u32 _d72,_r98,8;add.s64 _d60,_d3,_d72;ld.relaxed.gpu.global.u64 _d59,[_d60];add.s32 _r99,_r233,128;and.b32 _r100,_r99,_r12;
 shr.u32 _r101,_r100,5;mul.wide.u32 _d73,_r101,8;add.s64 _d62,_d3,_d73;ld.relaxed.gpu.global.u64 _d61,[_d62];add.s32 _r102,_r233,160;and.b32 _r103,_r102,_r12;shr.u32 _r104,_r103,5;
 mul.wide.u32 _d74,_r104,8;add.s64 _d64,_d3,_d74;ld.relaxed.gpu.global.u64 _d63,[_d64];add.s32 _r105,_r233,192;and.b32 _r106,_r105,_r12;shr.u32 _r107,_r106,5;mul.wide.u32 _d75,_r107,8;
 add.s64 _d66,_d3,_d75;ld.relaxed.gpu.global.u64 _d65,[_d66];add.s32 _r108,_r233,224;and.b32 _r109,_r108,_r12;shr.u32 _r110,_r109,5;mul.wide.u32 _d76,_r110,8;add.s64 _d68,_d3,_d76;
-ld.relaxed.gpu.global.u64 _d67,[_d68];cvt.u32.u64 _r111,_d53;max.u32 _r20,_r6,32;and.b32 _r112,_r233,_r20;setp.ne.b32 _p54,_r112,0;selp.b32 _r113,-1,0,_p54;xor.b32 _r114,_r111,_r113;
-and.b32 _r115,_r233,31;shr.u32 _r116,_r114,_r115;not.b32 _r21,_r116;setp.eq.b32 _p55,_r21,0;mov.b32 _r229,32;@_p55 bra _L27;add.s32 _r117,_r21,-1;not.b32 _r118,_r21;and.b32 _r119,_r118,_r117;
-popc.b32 _r229,_r119;_L27: and.b32 _r19,_r233,-32;add.s32 _r233,_r229,_r233;sub.s32 _r120,_r233,_r19;add.s32 _r121,_r120,-32;setp.lt.s32 _p56,_r121,0;@_p56 bra _L28;cvt.u32.u64 _r122,_d55;
-and.b32 _r123,_r233,_r20;setp.ne.b32 _p57,_r123,0;selp.b32 _r124,-1,0,_p57;xor.b32 _r125,_r122,_r124;and.b32 _r126,_r233,31;shr.u32 _r127,_r125,_r126;not.b32 _r23,_r127;setp.eq.b32 _p58,_r23,0;
-mov.b32 _r232,32;@_p58 bra _L29;add.s32 _r128,_r23,-1;not.b32 _r129,_r23;and.b32 _r130,_r129,_r128;popc.b32 _r232,_r130;_L29: add.s32 _r233,_r232,_r233;_L28: sub.s32 _r131,_r233,_r19;
-add.s32 _r132,_r131,-64;setp.lt.s32 _p59,_r132,0;@_p59 bra _L30;cvt.u32.u64 _r13,_d57;and.b32 _r133,_r233,_r20;setp.ne.b32 _p60,_r133,0;selp.b32 _r134,-1,0,_p60;xor.b32 _r135,_r13,_r134;
-and.b32 _r136,_r233,31;shr.u32 _r137,_r135,_r136;not.b32 _r24,_r137;setp.eq.b32 _p61,_r24,0;mov.b32 _r234,32;@_p61 bra _L31;add.s32 _r138,_r24,-1;not.b32 _r139,_r24;and.b32 _r140,_r139,_r138;
-popc.b32 _r234,_r140;_L31: add.s32 _r233,_r234,_r233;_L30: sub.s32 _r141,_r233,_r19;add.s32 _r142,_r141,-96;setp.lt.s32 _p62,_r142,0;@_p62 bra _L32;cvt.u32.u64 _r14,_d59;and.b32 _r143,_r233,_r20;
-setp.ne.b32 _p63,_r143,0;selp.b32 _r144,-1,0,_p63;xor.b32 _r145,_r14,_r144;and.b32 _r146,_r233,31;shr.u32 _r147,_r145,_r146;not.b32 _r25,_r147;setp.eq.b32 _p64,_r25,0;mov.b32 _r235,32;@_p64 bra _L33;
+ld.relaxed.gpu.global.u64 _d67,[_d68];cvt.u32.u64 _r111,_d53;max.u32 _r20,_r6,32;and.b32 _r112,_r233,_r20;setp.ne.b32 _p53,_r112,0;selp.b32 _r113,-1,0,_p53;xor.b32 _r114,_r111,_r113;
+and.b32 _r115,_r233,31;shr.u32 _r116,_r114,_r115;not.b32 _r21,_r116;setp.eq.b32 _p54,_r21,0;mov.b32 _r229,32;@_p54 bra _L27;add.s32 _r117,_r21,-1;not.b32 _r118,_r21;and.b32 _r119,_r118,_r117;
+popc.b32 _r229,_r119;_L27: and.b32 _r19,_r233,-32;add.s32 _r233,_r229,_r233;sub.s32 _r120,_r233,_r19;add.s32 _r121,_r120,-32;setp.lt.s32 _p55,_r121,0;@_p55 bra _L28;cvt.u32.u64 _r122,_d55;
+and.b32 _r123,_r233,_r20;setp.ne.b32 _p56,_r123,0;selp.b32 _r124,-1,0,_p56;xor.b32 _r125,_r122,_r124;and.b32 _r126,_r233,31;shr.u32 _r127,_r125,_r126;not.b32 _r23,_r127;setp.eq.b32 _p57,_r23,0;
+mov.b32 _r232,32;@_p57 bra _L29;add.s32 _r128,_r23,-1;not.b32 _r129,_r23;and.b32 _r130,_r129,_r128;popc.b32 _r232,_r130;_L29: add.s32 _r233,_r232,_r233;_L28: sub.s32 _r131,_r233,_r19;
+add.s32 _r132,_r131,-64;setp.lt.s32 _p58,_r132,0;@_p58 bra _L30;cvt.u32.u64 _r13,_d57;and.b32 _r133,_r233,_r20;setp.ne.b32 _p59,_r133,0;selp.b32 _r134,-1,0,_p59;xor.b32 _r135,_r13,_r134;
+and.b32 _r136,_r233,31;shr.u32 _r137,_r135,_r136;not.b32 _r24,_r137;setp.eq.b32 _p60,_r24,0;mov.b32 _r234,32;@_p60 bra _L31;add.s32 _r138,_r24,-1;not.b32 _r139,_r24;and.b32 _r140,_r139,_r138;
+popc.b32 _r234,_r140;_L31: add.s32 _r233,_r234,_r233;_L30: sub.s32 _r141,_r233,_r19;add.s32 _r142,_r141,-96;setp.lt.s32 _p61,_r142,0;@_p61 bra _L32;cvt.u32.u64 _r14,_d59;and.b32 _r143,_r233,_r20;
+setp.ne.b32 _p62,_r143,0;selp.b32 _r144,-1,0,_p62;xor.b32 _r145,_r14,_r144;and.b32 _r146,_r233,31;shr.u32 _r147,_r145,_r146;not.b32 _r25,_r147;setp.eq.b32 _p63,_r25,0;mov.b32 _r235,32;@_p63 bra _L33;
 add.s32 _r148,_r25,-1;not.b32 _r149,_r25;and.b32 _r150,_r149,_r148;popc.b32 _r235,_r150;_L33: add.s32 _r233,_r235,_r233;_L32: sub.s32 _r151,_r233,_r19;add.s32 _r152,_r151,-128;
-setp.lt.s32 _p65,_r152,0;@_p65 bra _L34;cvt.u32.u64 _r15,_d61;and.b32 _r153,_r233,_r20;setp.ne.b32 _p66,_r153,0;selp.b32 _r154,-1,0,_p66;xor.b32 _r155,_r15,_r154;and.b32 _r156,_r233,31;
-shr.u32 _r157,_r155,_r156;not.b32 _r26,_r157;setp.eq.b32 _p67,_r26,0;mov.b32 _r236,32;@_p67 bra _L35;add.s32 _r158,_r26,-1;not.b32 _r159,_r26;and.b32 _r160,_r159,_r158;popc.b32 _r236,_r160;_L35:
-add.s32 _r233,_r236,_r233;_L34: sub.s32 _r161,_r233,_r19;add.s32 _r162,_r161,-160;setp.lt.s32 _p68,_r162,0;@_p68 bra _L36;cvt.u32.u64 _r16,_d63;and.b32 _r163,_r233,_r20;setp.ne.b32 _p69,_r163,0;
-selp.b32 _r164,-1,0,_p69;xor.b32 _r165,_r16,_r164;and.b32 _r166,_r233,31;shr.u32 _r167,_r165,_r166;not.b32 _r27,_r167;setp.eq.b32 _p70,_r27,0;mov.b32 _r237,32;@_p70 bra _L37;add.s32 _r168,_r27,-1;
-not.b32 _r169,_r27;and.b32 _r170,_r169,_r168;popc.b32 _r237,_r170;_L37: add.s32 _r233,_r237,_r233;_L36: sub.s32 _r171,_r233,_r19;add.s32 _r172,_r171,-192;setp.lt.s32 _p71,_r172,0;@_p71 bra _L38;
-cvt.u32.u64 _r17,_d65;and.b32 _r173,_r233,_r20;setp.ne.b32 _p72,_r173,0;selp.b32 _r174,-1,0,_p72;xor.b32 _r175,_r17,_r174;and.b32 _r176,_r233,31;shr.u32 _r177,_r175,_r176;not.b32 _r28,_r177;
-setp.eq.b32 _p73,_r28,0;mov.b32 _r238,32;@_p73 bra _L39;add.s32 _r178,_r28,-1;not.b32 _r179,_r28;and.b32 _r180,_r179,_r178;popc.b32 _r238,_r180;_L39: add.s32 _r233,_r238,_r233;_L38:
-sub.s32 _r181,_r233,_r19;add.s32 _r182,_r181,-224;setp.lt.s32 _p74,_r182,0;@_p74 bra _L40;cvt.u32.u64 _r18,_d67;and.b32 _r183,_r233,_r20;setp.ne.b32 _p75,_r183,0;selp.b32 _r184,-1,0,_p75;
-xor.b32 _r185,_r18,_r184;and.b32 _r186,_r233,31;shr.u32 _r187,_r185,_r186;not.b32 _r29,_r187;setp.eq.b32 _p76,_r29,0;mov.b32 _r239,32;@_p76 bra _L41;add.s32 _r188,_r29,-1;not.b32 _r189,_r29;
-and.b32 _r190,_r189,_r188;popc.b32 _r239,_r190;_L41: add.s32 _r233,_r239,_r233;_L40: add.s32 _r191,_r19,256;setp.ne.b32 _p77,_r233,_r191;sub.s32 _r231,_r233,_r9;setp.lt.s32 _p78,_r231,0;
-and.pred _p79,_p77,_p78;@_p79 bra _L42;bra.uni _L26;_L42: and.b32 _r192,_r233,31;or.b32 _r193,_r192,32;mov.b64 _d80,1;shl.b64 _d79,_d80,_r193;and.b32 _r194,_r233,_r12;shr.u32 _r195,_r194,5;
-mul.wide.u32 _d81,_r195,8;add.s64 _d78,_d3,_d81;atom.relaxed.gpu.global.or.b64 _d77,[_d78],_d79;and.b32 _r196,_r233,_r20;setp.ne.b32 _p80,_r196,0;cvt.u32.u64 _r197,_d77;selp.b32 _r198,-1,0,_p80;
-xor.b32 _r199,_r197,_r198;shr.u32 _r200,_r199,_r192;not.b32 _r22,_r200;setp.eq.b32 _p81,_r22,0;mov.b32 _r230,32;@_p81 bra _L25;add.s32 _r201,_r22,-1;not.b32 _r202,_r22;and.b32 _r203,_r202,_r201;
+setp.lt.s32 _p64,_r152,0;@_p64 bra _L34;cvt.u32.u64 _r15,_d61;and.b32 _r153,_r233,_r20;setp.ne.b32 _p65,_r153,0;selp.b32 _r154,-1,0,_p65;xor.b32 _r155,_r15,_r154;and.b32 _r156,_r233,31;
+shr.u32 _r157,_r155,_r156;not.b32 _r26,_r157;setp.eq.b32 _p66,_r26,0;mov.b32 _r236,32;@_p66 bra _L35;add.s32 _r158,_r26,-1;not.b32 _r159,_r26;and.b32 _r160,_r159,_r158;popc.b32 _r236,_r160;_L35:
+add.s32 _r233,_r236,_r233;_L34: sub.s32 _r161,_r233,_r19;add.s32 _r162,_r161,-160;setp.lt.s32 _p67,_r162,0;@_p67 bra _L36;cvt.u32.u64 _r16,_d63;and.b32 _r163,_r233,_r20;setp.ne.b32 _p68,_r163,0;
+selp.b32 _r164,-1,0,_p68;xor.b32 _r165,_r16,_r164;and.b32 _r166,_r233,31;shr.u32 _r167,_r165,_r166;not.b32 _r27,_r167;setp.eq.b32 _p69,_r27,0;mov.b32 _r237,32;@_p69 bra _L37;add.s32 _r168,_r27,-1;
+not.b32 _r169,_r27;and.b32 _r170,_r169,_r168;popc.b32 _r237,_r170;_L37: add.s32 _r233,_r237,_r233;_L36: sub.s32 _r171,_r233,_r19;add.s32 _r172,_r171,-192;setp.lt.s32 _p70,_r172,0;@_p70 bra _L38;
+cvt.u32.u64 _r17,_d65;and.b32 _r173,_r233,_r20;setp.ne.b32 _p71,_r173,0;selp.b32 _r174,-1,0,_p71;xor.b32 _r175,_r17,_r174;and.b32 _r176,_r233,31;shr.u32 _r177,_r175,_r176;not.b32 _r28,_r177;
+setp.eq.b32 _p72,_r28,0;mov.b32 _r238,32;@_p72 bra _L39;add.s32 _r178,_r28,-1;not.b32 _r179,_r28;and.b32 _r180,_r179,_r178;popc.b32 _r238,_r180;_L39: add.s32 _r233,_r238,_r233;_L38:
+sub.s32 _r181,_r233,_r19;add.s32 _r182,_r181,-224;setp.lt.s32 _p73,_r182,0;@_p73 bra _L40;cvt.u32.u64 _r18,_d67;and.b32 _r183,_r233,_r20;setp.ne.b32 _p74,_r183,0;selp.b32 _r184,-1,0,_p74;
+xor.b32 _r185,_r18,_r184;and.b32 _r186,_r233,31;shr.u32 _r187,_r185,_r186;not.b32 _r29,_r187;setp.eq.b32 _p75,_r29,0;mov.b32 _r239,32;@_p75 bra _L41;add.s32 _r188,_r29,-1;not.b32 _r189,_r29;
+and.b32 _r190,_r189,_r188;popc.b32 _r239,_r190;_L41: add.s32 _r233,_r239,_r233;_L40: add.s32 _r191,_r19,256;setp.ne.b32 _p76,_r233,_r191;sub.s32 _r231,_r233,_r9;setp.lt.s32 _p77,_r231,0;
+and.pred _p78,_p76,_p77;@_p78 bra _L42;bra.uni _L26;_L42: and.b32 _r192,_r233,31;or.b32 _r193,_r192,32;mov.b64 _d80,1;shl.b64 _d79,_d80,_r193;and.b32 _r194,_r233,_r12;shr.u32 _r195,_r194,5;
+mul.wide.u32 _d81,_r195,8;add.s64 _d78,_d3,_d81;atom.relaxed.gpu.global.or.b64 _d77,[_d78],_d79;and.b32 _r196,_r233,_r20;setp.ne.b32 _p79,_r196,0;cvt.u32.u64 _r197,_d77;selp.b32 _r198,-1,0,_p79;
+xor.b32 _r199,_r197,_r198;shr.u32 _r200,_r199,_r192;not.b32 _r22,_r200;setp.eq.b32 _p80,_r22,0;mov.b32 _r230,32;@_p80 bra _L25;add.s32 _r201,_r22,-1;not.b32 _r202,_r22;and.b32 _r203,_r202,_r201;
 popc.b32 _r230,_r203;bra.uni _L25;_L16: cvt.u32.u64 _r81,_d93;st.global.u32 [_d92],_r81;bra.uni _L15;_L18: mov.b32 _r228,0;bra.uni _L43;_L44: ld.relaxed.gpu.global.u64 _d44,[_d2];and.b64 _d45,_d44,1;
-setp.ne.b64 _p44,_d45,0;not.pred _p45,_p44;@_p45 bra _L17;_L43: .pragma "nounroll";mov.u64 _d6,%%globaltimer;sub.s64 _d7,_d6,_d94;ld.b64 _d39,[_d2+192];ld.b64 _d40,[_d39];shr.u64 _d41,_d40,3;
-setp.le.u64 _p41,_d7,_d41;@_p41 bra _L45;add.s32 _r228,_r228,1;setp.eq.b32 _p42,_r228,8;mov.b64 _d94,_d6;@_p42 bra _L46;_L45: setp.gt.u64 _p43,_d7,32000;@_p43 bra _L47;bra.uni _L44;_L47:
+setp.ne.b64 _p43,_d45,0;not.pred _p44,_p43;@_p44 bra _L17;_L43: .pragma "nounroll";mov.u64 _d6,%%globaltimer;sub.s64 _d7,_d6,_d94;ld.b64 _d39,[_d2+192];ld.b64 _d40,[_d39];shr.u64 _d41,_d40,3;
+setp.le.u64 _p40,_d7,_d41;@_p40 bra _L45;add.s32 _r228,_r228,1;setp.eq.b32 _p41,_r228,8;mov.b64 _d94,_d6;@_p41 bra _L46;_L45: setp.gt.u64 _p42,_d7,32000;@_p42 bra _L47;bra.uni _L44;_L47:
 shr.u64 _d42,_d7,7;min.u64 _d43,_d42,4000;cvt.u32.u64 _r84,_d43;nanosleep.u32 _r84;bra.uni _L44;_L23: fence.acq_rel.sys;_L24: and.b32 _r205,_r233,65535;prmt.b32 _r204,_r205,0,0x123U;
-st.relaxed.sys.global.u32 [_d4],_r204;setp.eq.b64 _p86,_d5,0;@_p86 bra _L21;@_p85 bra _L48;bra.uni _L49;_L48: fence.acq_rel.gpu;bra.uni _L50;_L49: fence.acq_rel.sys;_L50: shr.u32 _r206,_r204,8;
+st.relaxed.sys.global.u32 [_d4],_r204;setp.eq.b64 _p85,_d5,0;@_p85 bra _L21;@_p84 bra _L48;bra.uni _L49;_L48: fence.acq_rel.gpu;bra.uni _L50;_L49: fence.acq_rel.sys;_L50: shr.u32 _r206,_r204,8;
 prmt.b32 _r207,_r7,0,0x123U;shr.u32 _r208,_r207,8;cvt.u64.u32 _d83,_r208;shl.b64 _d84,_d83,32;cvt.u64.u32 _d85,_r206;or.b64 _d82,_d84,_d85;st.mmio.relaxed.sys.global.u64 [_d5],_d82;_L21:
 sub.s32 _r210,_r233,_r10;mul.wide.u32 _d88,_r210,8;not.b64 _d89,_d88;mov.u32 _r209,%%lanemask_lt; shr.u32 _r209,_r209,31;cvt.u64.u32 _d90,_r209;or.b64 _d87,_d90,_d89;
-atom.release.gpu.global.add.u64 _d86,[_d2],_d87;_L8: setp.eq.b32 _p87,_r240,26;selp.b32 _r213,0,_r240,_p87;mov.b32 _r212,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r212,0; setp.ne.u32 part,_r226,0;
-@part barrier.red.popc.u32 _r211,_r227,_r226,vote; @!part barrier.red.popc.u32 _r211,0,vote; }st.shared.u32 [_r225],_r213;_L7: setp.eq.b32 _p88,_r224,0;selp.b32 _r215,1,0,_p88;
+atom.release.gpu.global.add.u64 _d86,[_d2],_d87;_L8: setp.eq.b32 _p86,_r240,26;selp.b32 _r213,0,_r240,_p86;mov.b32 _r212,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r212,0; setp.ne.u32 part,_r226,0;
+@part barrier.red.popc.u32 _r211,_r227,_r226,vote; @!part barrier.red.popc.u32 _r211,0,vote; }st.shared.u32 [_r225],_r213;_L7: setp.eq.b32 _p87,_r224,0;selp.b32 _r215,1,0,_p87;
 { .reg .pred vote,part; setp.ne.u32 vote,_r215,0; setp.ne.u32 part,_r226,0;@part barrier.red.popc.u32 _r214,_r227,_r226,vote; @!part barrier.red.popc.u32 _r214,0,vote; }ld.shared.u32 _r216,[_r225];
 mov.b32 _r218,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r218,0; setp.ne.u32 part,_r226,0;@part barrier.red.popc.u32 _r217,_r227,_r226,vote; @!part barrier.red.popc.u32 _r217,0,vote; }
-setp.gt.u32 _p89,_r216,25;selp.b32 _r219,24,_r216,_p89;setp.eq.b32 _p90,_r219,0;selp.b32 _r220,26,_r219,_p90;setp.eq.b32 _p91,_r220,26;selp.b32 _r221,0,_r220,_p91;mov.b32 _v0,_r221;bra _end;_L46:
-ld.relaxed.gpu.global.u64 _d95,[_d27];_L51: .pragma "nounroll";shr.u64 _d8,_d95,32;setp.ne.b64 _p46,_d8,0;@_p46 bra _L52;or.b64 _d46,_d95,25769803776;
-atom.release.gpu.global.cas.b64 _d9,[_d27],_d95,_d46;setp.eq.b64 _p50,_d9,_d95;mov.b32 _r240,6;mov.b64 _d95,_d9;@_p50 bra _L53;bra.uni _L51;_L52: cvt.u32.u64 _r85,_d8;
-setp.gt.u64 _p47,_d95,111669149695;selp.b32 _r11,24,_r85,_p47;mov.b32 _r240,7;setp.eq.b32 _p48,_r11,6;@_p48 bra _L53;setp.eq.b32 _p49,_r11,10;@_p49 bra _L53;mov.b32 _r240,_r11;_L53: mov.b64 _d48,4;
+setp.gt.u32 _p88,_r216,25;selp.b32 _r219,24,_r216,_p88;setp.eq.b32 _p89,_r219,0;selp.b32 _r220,26,_r219,_p89;setp.eq.b32 _p90,_r220,26;selp.b32 _r221,0,_r220,_p90;mov.b32 _v0,_r221;bra _end;_L46:
+ld.relaxed.gpu.global.u64 _d95,[_d27];_L51: .pragma "nounroll";shr.u64 _d8,_d95,32;setp.ne.b64 _p45,_d8,0;@_p45 bra _L52;or.b64 _d46,_d95,25769803776;
+atom.release.gpu.global.cas.b64 _d9,[_d27],_d95,_d46;setp.eq.b64 _p49,_d9,_d95;mov.b32 _r240,6;mov.b64 _d95,_d9;@_p49 bra _L53;bra.uni _L51;_L52: cvt.u32.u64 _r85,_d8;
+setp.gt.u64 _p46,_d95,111669149695;selp.b32 _r11,24,_r85,_p46;mov.b32 _r240,7;setp.eq.b32 _p47,_r11,6;@_p47 bra _L53;setp.eq.b32 _p48,_r11,10;@_p48 bra _L53;mov.b32 _r240,_r11;_L53: mov.b64 _d48,4;
 atom.relaxed.gpu.global.or.b64 _d47,[_d2],_d48;bra.uni _L8;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)value), "r"((unsigned)bytes), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
@@ -1142,15 +1143,15 @@ PEAL_DEVICE peal_status_t peal_put_pointer(peal_remote_view_t dst, uint64_t dst_
 mov.b64 _d2,%12;mov.b64 _d9,%10;mov.b64 _d8,%9;mov.b64 _d1,%7;mov.b64 _d6,%4;mov.b64 _d5,%3;mov.b64 _d11,%14;mov.b64 _d10,%13;mov.b64 _d7,%8;add.s64 _d51,_d5,_d7;add.s64 _d13,_d10,_d8;
 sub.s64 _d14,_d51,_d13;max.u64 _d15,_d6,_d11;sub.s64 _d16,_d15,_d11;setp.lt.u64 _p3,_d7,_d16;max.u64 _d17,_d9,_d11;sub.s64 _d18,_d17,_d11;setp.lt.u64 _p4,_d10,_d18;and.pred _p5,_p3,_p4;
 xor.b64 _d19,_d2,_d1;and.b64 _d3,_d19,281470681743360;setp.eq.b64 _p6,_d3,0;setp.ge.u64 _p7,_d14,_d11;and.pred _p8,_p7,_p5;neg.s64 _d20,_d14;setp.le.u64 _p9,_d11,_d20;and.pred _p10,_p9,_p8;
-and.pred _p11,_p6,_p10;mov.pred _p2,0;mov.pred _p44,_p2;mov.b32 _r29,0;@_p11 bra _L1;mov.b64 _d36,%11;mov.b64 _d27,%6;shr.u64 _d21,_d1,59;setp.ne.b64 _p12,_d21,5;setp.ne.b64 _p13,_d21,0;
-selp.b32 _r2,11,1,_p13;selp.b32 _r3,_r2,1,_p12;and.b64 _d22,_d1,-72057594037927936;setp.eq.b64 _p14,_d22,3314649325744685056;setp.ne.b64 _p15,_d27,0;and.pred _p16,_p14,_p15;shr.u64 _d23,_d2,59;
-setp.ne.b64 _p17,_d23,5;setp.ne.b64 _p18,_d23,0;selp.b32 _r4,11,1,_p18;selp.b32 _r5,_r4,1,_p17;and.b64 _d24,_d2,-72057594037927936;setp.eq.b64 _p19,_d24,3242591731706757120;setp.ne.b64 _p20,_d36,0;
+and.pred _p11,_p6,_p10;mov.pred _p2,0;mov.pred _p44,_p2;mov.b32 _r29,0;@_p11 bra _L1;mov.b64 _d36,%11;mov.b64 _d27,%6;shr.u64 _d21,_d1,59;setp.ne.b64 _p12,_d21,6;setp.ne.b64 _p13,_d21,0;
+selp.b32 _r2,11,1,_p13;selp.b32 _r3,_r2,1,_p12;and.b64 _d22,_d1,-72057594037927936;setp.eq.b64 _p14,_d22,3891110078048108544;setp.ne.b64 _p15,_d27,0;and.pred _p16,_p14,_p15;shr.u64 _d23,_d2,59;
+setp.ne.b64 _p17,_d23,6;setp.ne.b64 _p18,_d23,0;selp.b32 _r4,11,1,_p18;selp.b32 _r5,_r4,1,_p17;and.b64 _d24,_d2,-72057594037927936;setp.eq.b64 _p19,_d24,3819052484010180608;setp.ne.b64 _p20,_d36,0;
 and.pred _p21,_p19,_p20;selp.b32 _r6,26,_r5,_p21;selp.b32 _r29,_r6,_r3,_p16;and.pred _p22,_p16,_p21;mov.pred _p44,-1;not.pred _p23,_p22;mov.b64 _d51,0;@_p23 bra _L1;
 ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d27,16;ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d33,_d27,32;ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d33];
 { .reg .b32 tmp; mov.b64 {tmp,_r7},_d29; }ld.relaxed.gpu.global.v2.u64 {_d34,_d35},[_d36];add.s64 _d39,_d36,16;ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];setp.eq.b64 _p24,_d31,0;
-add.s64 _d40,_d31,_d7;selp.b64 _d4,0,_d40,_p24;shr.u64 _d41,_d29,40;cvt.u32.u64 _r8,_d41;cvt.u32.u64 _r9,_d1;setp.eq.b32 _p25,_r8,_r9;shr.u64 _d42,_d29,39;cvt.u32.u64 _r10,_d42;shl.b32 _r11,_r9,1;
+add.s64 _d40,_d31,_d7;selp.b64 _d4,0,_d40,_p24;shr.u64 _d41,_d29,41;cvt.u32.u64 _r8,_d41;cvt.u32.u64 _r9,_d1;setp.eq.b32 _p25,_r8,_r9;shr.u64 _d42,_d29,40;cvt.u32.u64 _r10,_d42;shl.b32 _r11,_r9,1;
 setp.eq.b32 _p26,_r10,_r11;selp.b32 _r12,3,1,_p26;setp.ge.u64 _p27,_d26,_d7;sub.s64 _d43,_d26,_d7;setp.le.u64 _p28,_d11,_d43;selp.b32 _r13,_r12,2,_p25;setp.eq.b64 _p29,_d4,0;setp.ne.b64 _p30,_d4,0;
-shr.u64 _d44,_d38,40;cvt.u32.u64 _r14,_d44;cvt.u32.u64 _r15,_d2;setp.eq.b32 _p31,_r14,_r15;shr.u64 _d45,_d38,39;cvt.u32.u64 _r16,_d45;shl.b32 _r17,_r15,1;setp.eq.b32 _p32,_r16,_r17;
+shr.u64 _d44,_d38,41;cvt.u32.u64 _r14,_d44;cvt.u32.u64 _r15,_d2;setp.eq.b32 _p31,_r14,_r15;shr.u64 _d45,_d38,40;cvt.u32.u64 _r16,_d45;shl.b32 _r17,_r15,1;setp.eq.b32 _p32,_r16,_r17;
 and.pred _p33,_p30,_p31;and.pred _p34,_p29,_p32;or.pred _p35,_p34,_p33;selp.b32 _r18,3,1,_p35;setp.ge.u64 _p36,_d35,_d10;sub.s64 _d46,_d35,_d10;setp.le.u64 _p37,_d11,_d46;selp.b32 _r19,_r18,2,_p31;
 selp.b32 _r20,26,_r19,_p35;selp.b32 _r21,_r20,_r19,_p37;selp.b32 _r22,_r21,_r19,_p36;selp.b32 _r23,_r22,_r13,_p26;selp.b32 _r24,_r23,_r13,_p28;selp.b32 _r25,_r24,_r13,_p27;selp.b32 _r1,_r25,1,_p6;
 and.b32 _r26,_r7,16;setp.ne.b32 _p38,_r26,0;@_p38 bra _L2;add.s64 _d50,_d34,_d10;mov.b32 _r28,26;bra.uni _L3;_L2: add.s64 _d47,_d32,_d7;add.s64 _d50,_d34,_d10;sub.s64 _d48,_d47,_d50;
@@ -1166,125 +1167,126 @@ setp.eq.b32 _p43,_r29,26;selp.b32 _r30,0,_r29,_p43;_L0: mov.b32 _v0,_r30;_end: m
 
 PEAL_DEVICE peal_status_t peal_put_packet(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t flag, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<155>;.reg .b32 _r<370>;.reg .b64 _d<206>;mov.b64 _d2,%5;mov.b64 _d23,%2;mov.b64 _d22,%1;mov.b32 _r58,%10;mov.b32 _r57,%9;mov.b32 _r56,%8;mov.b64 _d26,%7;mov.b64 _d25,%6;
-shr.u64 _d3,_d26,32;add.s64 _d4,_d22,_d25;max.u64 _d27,_d23,16;add.s64 _d28,_d27,-16;setp.lt.u64 _p1,_d25,_d28;shr.u64 _d29,_d2,48;cvt.u32.u64 _r59,_d29;and.b32 _r1,_r59,255;setp.le.u32 _p2,_r57,_r1;
-and.pred _p3,_p1,_p2;and.b64 _d30,_d4,15;setp.eq.b64 _p4,_d30,0;and.pred _p5,_p4,_p3;setp.lt.u32 _p6,_r58,2;and.pred _p7,_p6,_p5;cvt.u64.u32 _d198,_r56;mul.wide.u32 _d199,_r57,640;@_p7 bra _L0;
-bra.uni _L1;_L0: mov.b64 _d24,%3;shl.b64 _d135,_d198,32;and.b64 _d136,_d26,4294967295;or.b64 _d129,_d135,_d136;or.b64 _d130,_d135,_d3;st.relaxed.sys.global.v2.u64 [_d4],{_d129,_d130};
-and.b64 _d137,_d24,-4;add.s64 _d132,_d137,_d199;ld.relaxed.gpu.global.u64 _d131,[_d132];add.s64 _d134,_d132,384;ld.relaxed.gpu.global.u64 _d133,[_d134];setp.ne.b32 _p93,_r58,0;
-setp.lt.u64 _p94,_d133,4294967296;and.b64 _d138,_d131,4294967288;setp.eq.b64 _p95,_d138,0;or.pred _p96,_p93,_p95;and.pred _p97,_p94,_p96;mov.b32 _r212,26;mov.b32 _r369,_r212;@_p97 bra _L2;
-ld.relaxed.gpu.global.u64 _d139,[_d134];{ .reg .b32 tmp; mov.b64 {tmp,_r213},_d139; }setp.gt.u64 _p98,_d139,111669149695;selp.b32 _r2,24,_r213,_p98;setp.eq.b32 _p99,_r2,0;@_p99 bra _L3;
-mov.b32 _r369,7;setp.eq.b32 _p100,_r2,10;@_p100 bra _L4;setp.ne.b32 _p101,_r2,6;@_p101 bra _L5;bra.uni _L4;_L5: mov.b32 _r369,_r2;bra.uni _L4;_L1: mov.b64 _d1,%4;shr.u64 _d31,_d2,59;
-setp.ne.b64 _p8,_d31,5;setp.ne.b64 _p9,_d31,0;selp.b32 _r60,11,1,_p9;selp.b32 _r61,_r60,1,_p8;and.b64 _d32,_d2,-72057594037927936;setp.eq.b64 _p10,_d32,3314649325744685056;setp.ne.b64 _p11,_d1,0;
-and.pred _p12,_p10,_p11;selp.b32 _r62,26,1,_p6;selp.b32 _r369,_r62,_r61,_p12;and.pred _p13,_p12,_p6;@_p13 bra _L6;bra.uni _L2;_L6: ld.relaxed.gpu.global.v2.u64 {_d33,_d34},[_d1];add.s64 _d48,_d1,16;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<155>;.reg .b32 _r<373>;.reg .b64 _d<206>;mov.b64 _d2,%5;mov.b64 _d23,%2;mov.b64 _d22,%1;mov.b32 _r60,%10;mov.b32 _r59,%9;mov.b32 _r58,%8;mov.b64 _d26,%7;mov.b64 _d25,%6;
+shr.u64 _d3,_d26,32;add.s64 _d4,_d22,_d25;max.u64 _d27,_d23,16;add.s64 _d28,_d27,-16;setp.lt.u64 _p1,_d25,_d28;shr.u64 _d29,_d2,48;cvt.u32.u64 _r61,_d29;and.b32 _r1,_r61,255;setp.le.u32 _p2,_r59,_r1;
+and.pred _p3,_p1,_p2;and.b64 _d30,_d4,15;setp.eq.b64 _p4,_d30,0;and.pred _p5,_p4,_p3;and.b32 _r2,_r60,-10;setp.eq.b32 _p6,_r2,0;and.pred _p7,_p5,_p6;cvt.u64.u32 _d198,_r58;mul.wide.u32 _d199,_r59,640;
+@_p7 bra _L0;bra.uni _L1;_L0: mov.b64 _d24,%3;shl.b64 _d135,_d198,32;and.b64 _d136,_d26,4294967295;or.b64 _d129,_d135,_d136;or.b64 _d130,_d135,_d3;st.relaxed.sys.global.v2.u64 [_d4],{_d129,_d130};
+and.b64 _d137,_d24,-4;add.s64 _d132,_d137,_d199;ld.relaxed.gpu.global.u64 _d131,[_d132];add.s64 _d134,_d132,384;ld.relaxed.gpu.global.u64 _d133,[_d134];and.b32 _r215,_r60,1;setp.ne.b32 _p93,_r215,0;
+setp.lt.u64 _p94,_d133,4294967296;and.b64 _d138,_d131,4294967288;setp.eq.b64 _p95,_d138,0;or.pred _p96,_p93,_p95;and.pred _p97,_p94,_p96;mov.b32 _r214,26;mov.b32 _r372,_r214;@_p97 bra _L2;
+ld.relaxed.gpu.global.u64 _d139,[_d134];{ .reg .b32 tmp; mov.b64 {tmp,_r216},_d139; }setp.gt.u64 _p98,_d139,111669149695;selp.b32 _r3,24,_r216,_p98;setp.eq.b32 _p99,_r3,0;@_p99 bra _L3;
+mov.b32 _r372,7;setp.eq.b32 _p100,_r3,10;@_p100 bra _L4;setp.ne.b32 _p101,_r3,6;@_p101 bra _L5;bra.uni _L4;_L5: mov.b32 _r372,_r3;bra.uni _L4;_L1: mov.b64 _d1,%4;shr.u64 _d31,_d2,59;
+setp.ne.b64 _p8,_d31,6;setp.ne.b64 _p9,_d31,0;selp.b32 _r62,11,1,_p9;selp.b32 _r63,_r62,1,_p8;and.b64 _d32,_d2,-72057594037927936;setp.eq.b64 _p10,_d32,3891110078048108544;setp.ne.b64 _p11,_d1,0;
+and.pred _p12,_p10,_p11;selp.b32 _r64,26,1,_p6;selp.b32 _r372,_r64,_r63,_p12;and.pred _p13,_p12,_p6;@_p13 bra _L6;bra.uni _L2;_L6: ld.relaxed.gpu.global.v2.u64 {_d33,_d34},[_d1];add.s64 _d48,_d1,16;
 ld.relaxed.gpu.global.v2.u64 {_d35,_d36},[_d48];add.s64 _d51,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d51];add.s64 _d39,_d33,_d25;and.b64 _d40,_d39,15;setp.eq.b64 _p14,_d40,0;
-shr.u64 _d41,_d36,40;cvt.u32.u64 _r63,_d41;cvt.u32.u64 _r28,_d2;setp.eq.b32 _p15,_r63,_r28;shr.u64 _d42,_d36,39;cvt.u32.u64 _r29,_d42;shl.b32 _r64,_r28,1;setp.eq.b32 _p16,_r29,_r64;
-selp.b32 _r65,3,1,_p16;setp.ge.u64 _p17,_d34,_d25;sub.s64 _d43,_d34,_d25;setp.gt.u64 _p18,_d43,15;and.pred _p19,_p17,_p18;and.pred _p20,_p19,_p16;selp.b32 _r66,_r65,2,_p15;selp.b32 _r67,26,4,_p14;
-selp.b32 _r369,_r67,_r66,_p20;and.pred _p21,_p20,_p14;not.pred _p22,_p21;@_p22 bra _L2;and.b64 _d202,_d26,4294967295;mov.b32 _r355,1;mov.b64 _d203,_d25;_L7: .pragma "nounroll";
-ld.relaxed.gpu.global.v2.u64 {_d44,_d45},[_d1];ld.relaxed.gpu.global.v2.u64 {_d46,_d47},[_d48];ld.relaxed.gpu.global.v2.u64 {_d49,_d50},[_d51];shr.u64 _d53,_d47,40;cvt.u32.u64 _r68,_d53;
-setp.eq.b32 _p23,_r68,_r28;shr.u64 _d54,_d47,39;cvt.u32.u64 _r69,_d54;setp.eq.b32 _p24,_r69,_r29;selp.b32 _r70,3,1,_p24;setp.ge.u64 _p25,_d45,_d203;sub.s64 _d55,_d45,_d203;setp.gt.u64 _p26,_d55,7;
-selp.b32 _r71,_r70,2,_p23;setp.gt.u32 _p27,_r57,_r1;selp.b32 _r72,5,26,_p27;selp.b32 _r73,_r72,_r71,_p24;selp.b32 _r74,_r73,_r71,_p26;selp.b32 _r368,_r74,_r71,_p25;setp.ne.b32 _p28,_r368,26;
-@_p28 bra _L8;setp.eq.b64 _p29,_d49,0;mov.b32 _r368,25;@_p29 bra _L8;add.s64 _d13,_d46,_d199;add.s64 _d57,_d13,384;ld.relaxed.gpu.global.u64 _d56,[_d57];{ .reg .b32 tmp; mov.b64 {tmp,_r75},_d56; }
-setp.gt.u64 _p30,_d56,111669149695;selp.b32 _r30,24,_r75,_p30;setp.eq.b32 _p31,_r30,0;@_p31 bra _L9;mov.b32 _r368,7;setp.eq.b32 _p32,_r30,10;@_p32 bra _L10;setp.ne.b32 _p33,_r30,6;@_p33 bra _L11;
-bra.uni _L10;_L11: mov.b32 _r368,_r30;bra.uni _L10;_L9: mov.b32 _r368,26;_L10: setp.eq.b32 _p34,_r368,26;@_p34 bra _L12;bra.uni _L8;_L12: shl.b64 _d52,_d198,32;or.b64 _d12,_d202,_d52;
-add.s64 _d14,_d49,_d203;and.b64 _d58,_d14,7;setp.ne.b64 _p35,_d58,0;@_p35 bra _L13;bra.uni _L14;_L13: cvt.u32.u64 _r76,_d202;st.global.u8 [_d14],_r76;add.s64 _d59,_d14,1;shr.u64 _d66,_d12,8;
-cvt.u32.u64 _r77,_d66;st.global.u8 [_d59],_r77;add.s64 _d60,_d14,2;shr.u64 _d67,_d12,16;cvt.u32.u64 _r78,_d67;st.global.u8 [_d60],_r78;add.s64 _d61,_d14,3;shr.u64 _d68,_d12,24;cvt.u32.u64 _r79,_d68;
-st.global.u8 [_d61],_r79;add.s64 _d62,_d14,4;st.global.u8 [_d62],_r56;add.s64 _d63,_d14,5;shr.u32 _r80,_r56,8;st.global.u8 [_d63],_r80;add.s64 _d64,_d14,6;shr.u32 _r81,_r56,16;
-st.global.u8 [_d64],_r81;add.s64 _d65,_d14,7;shr.u32 _r82,_r56,24;st.global.u8 [_d65],_r82;bra.uni _L15;_L14: st.global.u64 [_d14],_d12;_L15: setp.ne.b32 _p36,_r355,0;mov.b32 _r368,26;@_p36 bra _L8;
-bra.uni _L16;_L8: setp.eq.b32 _p89,_r368,26;selp.b32 _r211,0,_r368,_p89;setp.gt.u32 _p90,_r211,25;selp.b32 _r369,24,_r211,_p90;setp.ne.b32 _p91,_r369,0;@_p91 bra _L2;setp.ne.b64 _p92,_d203,_d25;
-mov.b32 _r369,26;@_p92 bra _L2;add.s64 _d203,_d25,8;mov.b64 _d202,_d3;mov.b32 _r355,_r58;bra.uni _L7;_L16: ld.relaxed.gpu.global.u64 _d69,[_d13];and.b64 _d70,_d69,4294967288;setp.eq.b64 _p37,_d70,0;
-@_p37 bra _L8;ld.b64 _d15,[_d13+136];ld.v2.b64 {_d16,_d17},[_d13+144];ld.v4.b32 {_r31,_r32,_r33,_r83},[_d13+160];mov.b64 _d72,2;atom.release.gpu.global.or.b64 _d71,[_d13],_d72;and.b64 _d73,_d71,2;
-setp.ne.b64 _p38,_d73,0;@_p38 bra _L8;and.b64 _d74,_d71,1;setp.ne.b64 _p39,_d74,0;not.pred _p40,_p39;@_p40 bra _L17;mov.u64 _d204,%%globaltimer;ld.relaxed.gpu.global.u64 _d75,[_d13];
-and.b64 _d76,_d75,1;setp.ne.b64 _p41,_d76,0;not.pred _p42,_p41;@_p42 bra _L17;bra.uni _L18;_L17: mov.b64 _d88,3;atom.acquire.gpu.global.xor.b64 _d87,[_d13],_d88;
-{ .reg .b32 tmp; mov.b64 {tmp,_r34},_d87; }cvt.u32.u64 _r86,_d87;shr.u32 _r87,_r86,3;sub.s32 _r35,_r34,_r87;shr.u64 _d89,_d87,2;and.b64 _d90,_d89,1;setp.ne.b64 _p53,_d90,0;setp.eq.b32 _p54,_r87,0;
-or.pred _p55,_p53,_p54;mov.b32 _r361,_r35;@_p55 bra _L19;bra.uni _L20;_L19: setp.eq.b32 _p86,_r361,_r35;@_p86 bra _L21;and.b32 _r55,_r33,1;setp.eq.b32 _p87,_r55,0;@_p87 bra _L22;bra.uni _L23;_L22:
-fence.acq_rel.gpu;bra.uni _L24;_L25: setp.lt.s32 _p85,_r359,0;@_p85 bra _L20;bra.uni _L19;_L20: .pragma "nounroll";add.s32 _r37,_r31,-1;and.b32 _r88,_r361,_r37;shr.u32 _r89,_r88,5;
-mul.wide.u32 _d107,_r89,8;add.s64 _d92,_d15,_d107;ld.relaxed.gpu.global.u64 _d91,[_d92];add.s32 _r90,_r361,32;and.b32 _r91,_r90,_r37;shr.u32 _r92,_r91,5;mul.wide.u32 _d108,_r92,8;
-add.s64 _d94,_d15,_d108;ld.relaxed.gpu.global.u64 _d93,[_d94];add.s32 _r93,_r361,64;and.b32 _r94,_r93,_r37;shr.u32 _r95,_r94,5;mul.wide.u32 _d109,_r95,8;add.s64 _d96,_d15,_d109;
-ld.relaxed.gpu.global.u64 _d95,[_d96];add.s32 _r96,_r361,96;and.b32 _r97,_r96,_r37;shr.u32 _r98,_r97,5;mul.wide.u32 _d110,_r98,8;add.s64 _d98,_d15,_d110;ld.relaxed.gpu.global.u64 _d97,[_d98];
-add.s32 _r99,_r361,128;and.b32 _r100,_r99,_r37;shr.u32 _r101,_r100,5;mul.wide.u32 _d111,_r101,8;add.s64 _d100,_d15,_d111;ld.relaxed.gpu.global.u64 _d99,[_d100];add.s32 _r102,_r361,160;
-and.b32 _r103,_r102,_r37;shr.u32 _r104,_r103,5;mul.wide.u32 _d112,_r104,8;add.s64 _d102,_d15,_d112;ld.relaxed.gpu.global.u64 _d101,[_d102];add.s32 _r105,_r361,192;and.b32 _r106,_r105,_r37;
-shr.u32 _r107,_r106,5;mul.wide.u32 _d113,_r107,8;add.s64 _d104,_d15,_d113;ld.relaxed.gpu.global.u64 _d103,[_d104];add.s32 _r108,_r361,224;and.b32 _r109,_r108,_r37;shr.u32 _r110,_r109,5;
-mul.wide.u32 _d114,_r110,8;add.s64 _d106,_d15,_d114;ld.relaxed.gpu.global.u64 _d105,[_d106];cvt.u32.u64 _r111,_d91;max.u32 _r45,_r31,32;and.b32 _r112,_r361,_r45;setp.ne.b32 _p56,_r112,0;
-selp.b32 _r113,-1,0,_p56;xor.b32 _r114,_r111,_r113;and.b32 _r115,_r361,31;shr.u32 _r116,_r114,_r115;not.b32 _r46,_r116;setp.eq.b32 _p57,_r46,0;mov.b32 _r357,32;@_p57 bra _L26;add.s32 _r117,_r46,-1;
-not.b32 _r118,_r46;and.b32 _r119,_r118,_r117;popc.b32 _r357,_r119;_L26: and.b32 _r44,_r361,-32;add.s32 _r361,_r357,_r361;sub.s32 _r120,_r361,_r44;add.s32 _r121,_r120,-32;setp.lt.s32 _p58,_r121,0;
-@_p58 bra _L27;cvt.u32.u64 _r122,_d93;and.b32 _r123,_r361,_r45;setp.ne.b32 _p59,_r123,0;selp.b32 _r124,-1,0,_p59;xor.b32 _r125,_r122,_r124;and.b32 _r126,_r361,31;shr.u32 _r127,_r125,_r126;
-not.b32 _r48,_r127;setp.eq.b32 _p60,_r48,0;mov.b32 _r360,32;@_p60 bra _L28;add.s32 _r128,_r48,-1;not.b32 _r129,_r48;and.b32 _r130,_r129,_r128;popc.b32 _r360,_r130;_L28: add.s32 _r361,_r360,_r361;_L27:
-sub.s32 _r131,_r361,_r44;add.s32 _r132,_r131,-64;setp.lt.s32 _p61,_r132,0;@_p61 bra _L29;cvt.u32.u64 _r38,_d95;and.b32 _r133,_r361,_r45;setp.ne.b32 _p62,_r133,0;selp.b32 _r134,-1,0,_p62;
-xor.b32 _r135,_r38,_r134;and.b32 _r136,_r361,31;shr.u32 _r137,_r135,_r136;not.b32 _r49,_r137;setp.eq.b32 _p63,_r49,0;mov.b32 _r362,32;@_p63 bra _L30;add.s32 _r138,_r49,-1;not.b32 _r139,_r49;
-and.b32 _r140,_r139,_r138;popc.b32 _r362,_r140;_L30: add.s32 _r361,_r362,_r361;_L29: sub.s32 _r141,_r361,_r44;add.s32 _r142,_r141,-96;setp.lt.s32 _p64,_r142,0;@_p64 bra _L31;cvt.u32.u64 _r39,_d97;
-and.b32 _r143,_r361,_r45;setp.ne.b32 _p65,_r143,0;selp.b32 _r144,-1,0,_p65;xor.b32 _r145,_r39,_r144;and.b32 _r146,_r361,31;shr.u32 _r147,_r145,_r146;not.b32 _r50,_r147;setp.eq.b32 _p66,_r50,0;
-mov.b32 _r363,32;@_p66 bra _L32;add.s32 _r148,_r50,-1;not.b32 _r149,_r50;and.b32 _r150,_r149,_r148;popc.b32 _r363,_r150;_L32: add.s32 _r361,_r363,_r361;_L31: sub.s32 _r151,_r361,_r44;
-add.s32 _r152,_r151,-128;setp.lt.s32 _p67,_r152,0;@_p67 bra _L33;cvt.u32.u64 _r40,_d99;and.b32 _r153,_r361,_r45;setp.ne.b32 _p68,_r153,0;selp.b32 _r154,-1,0,_p68;xor.b32 _r155,_r40,_r154;
-and.b32 _r156,_r361,31;shr.u32 _r157,_r155,_r156;not.b32 _r51,_r157;setp.eq.b32 _p69,_r51,0;mov.b32 _r364,32;@_p69 bra _L34;add.s32 _r158,_r51,-1;not.b32 _r159,_r51;and.b32 _r160,_r159,_r158;
-popc.b32 _r364,_r160;_L34: add.s32 _r361,_r364,_r361;_L33: sub.s32 _r161,_r361,_r44;add.s32 _r162,_r161,-160;setp.lt.s32 _p70,_r162,0;@_p70 bra _L35;cvt.u32.u64 _r41,_d101;and.b32 _r163,_r361,_r45;
-setp.ne.b32 _p71,_r163,0;selp.b32 _r164,-1,0,_p71;xor.b32 _r165,_r41,_r164;and.b32 _r166,_r361,31;shr.u32 _r167,_r165,_r166;not.b32 _r52,_r167;setp.eq.b32 _p72,_r52,0;mov.b32 _r365,32;@_p72 bra _L36;
-add.s32 _r168,_r52,-1;not.b32 _r169,_r52;and.b32 _r170,_r169,_r168;popc.b32 _r365,_r170;_L36: add.s32 _r361,_r365,_r361;_L35: sub.s32 _r171,_r361,_r44;add.s32 _r172,_r171,-192;
-setp.lt.s32 _p73,_r172,0;@_p73 bra _L37;cvt.u32.u64 _r42,_d103;and.b32 _r173,_r361,_r45;setp.ne.b32 _p74,_r173,0;selp.b32 _r174,-1,0,_p74;xor.b32 _r175,_r42,_r174;and.b32 _r176,_r361,31;
-shr.u32 _r177,_r175,_r176;not.b32 _r53,_r177;setp.eq.b32 _p75,_r53,0;mov.b32 _r366,32;@_p75 bra _L38;add.s32 _r178,_r53,-1;not.b32 _r179,_r53;and.b32 _r180,_r179,_r178;popc.b32 _r366,_r180;_L38:
-add.s32 _r361,_r366,_r361;_L37: sub.s32 _r181,_r361,_r44;add.s32 _r182,_r181,-224;setp.lt.s32 _p76,_r182,0;@_p76 bra _L39;cvt.u32.u64 _r43,_d105;and.b32 _r183,_r361,_r45;setp.ne.b32 _p77,_r183,0;
-selp.b32 _r184,-1,0,_p77;xor.b32 _r185,_r43,_r184;and.b32 _r186,_r361,31;shr.u32 _r187,_r185,_r186;not.b32 _r54,_r187;setp.eq.b32 _p78,_r54,0;mov.b32 _r367,32;@_p78 bra _L40;add.s32 _r188,_r54,-1;
-not.b32 _r189,_r54;and.b32 _r190,_r189,_r188;popc.b32 _r367,_r190;_L40: add.s32 _r361,_r367,_r361;_L39: add.s32 _r191,_r44,256;setp.ne.b32 _p79,_r361,_r191;sub.s32 _r359,_r361,_r34;
-setp.lt.s32 _p80,_r359,0;and.pred _p81,_p79,_p80;@_p81 bra _L41;bra.uni _L25;_L41: and.b32 _r192,_r361,31;or.b32 _r193,_r192,32;mov.b64 _d118,1;shl.b64 _d117,_d118,_r193;and.b32 _r194,_r361,_r37;
-shr.u32 _r195,_r194,5;mul.wide.u32 _d119,_r195,8;add.s64 _d116,_d15,_d119;atom.relaxed.gpu.global.or.b64 _d115,[_d116],_d117;and.b32 _r196,_r361,_r45;setp.ne.b32 _p82,_r196,0;cvt.u32.u64 _r197,_d115;
-selp.b32 _r198,-1,0,_p82;xor.b32 _r199,_r197,_r198;shr.u32 _r200,_r199,_r192;not.b32 _r47,_r200;setp.eq.b32 _p83,_r47,0;mov.b32 _r358,32;@_p83 bra _L42;add.s32 _r201,_r47,-1;not.b32 _r202,_r47;
-and.b32 _r203,_r202,_r201;popc.b32 _r358,_r203;_L42: setp.eq.b32 _p84,_r358,0;@_p84 bra _L19;add.s32 _r361,_r358,_r361;sub.s32 _r359,_r361,_r34;bra.uni _L25;_L18: mov.b32 _r356,0;bra.uni _L43;_L44:
-ld.relaxed.gpu.global.u64 _d82,[_d13];and.b64 _d83,_d82,1;setp.ne.b64 _p46,_d83,0;not.pred _p47,_p46;@_p47 bra _L17;_L43: .pragma "nounroll";mov.u64 _d18,%%globaltimer;sub.s64 _d19,_d18,_d204;
-ld.b64 _d77,[_d13+192];ld.b64 _d78,[_d77];shr.u64 _d79,_d78,3;setp.le.u64 _p43,_d19,_d79;@_p43 bra _L45;add.s32 _r356,_r356,1;setp.eq.b32 _p44,_r356,8;mov.b64 _d204,_d18;@_p44 bra _L46;_L45:
-setp.gt.u64 _p45,_d19,32000;@_p45 bra _L47;bra.uni _L44;_L47: shr.u64 _d80,_d19,7;min.u64 _d81,_d80,4000;cvt.u32.u64 _r84,_d81;nanosleep.u32 _r84;bra.uni _L44;_L23: fence.acq_rel.sys;_L24:
-and.b32 _r205,_r361,65535;prmt.b32 _r204,_r205,0,0x123U;st.relaxed.sys.global.u32 [_d16],_r204;setp.eq.b64 _p88,_d17,0;@_p88 bra _L21;@_p87 bra _L48;bra.uni _L49;_L48: fence.acq_rel.gpu;bra.uni _L50;
-_L49: fence.acq_rel.sys;_L50: shr.u32 _r206,_r204,8;prmt.b32 _r207,_r32,0,0x123U;shr.u32 _r208,_r207,8;cvt.u64.u32 _d121,_r208;shl.b64 _d122,_d121,32;cvt.u64.u32 _d123,_r206;or.b64 _d120,_d122,_d123;
-st.mmio.relaxed.sys.global.u64 [_d17],_d120;_L21: sub.s32 _r210,_r361,_r35;mul.wide.u32 _d126,_r210,8;not.b64 _d127,_d126;mov.u32 _r209,%%lanemask_lt; shr.u32 _r209,_r209,31;cvt.u64.u32 _d128,_r209;
-or.b64 _d125,_d128,_d127;atom.release.gpu.global.add.u64 _d124,[_d13],_d125;bra.uni _L8;_L46: ld.relaxed.gpu.global.u64 _d205,[_d57];_L51: .pragma "nounroll";shr.u64 _d20,_d205,32;
-setp.ne.b64 _p48,_d20,0;@_p48 bra _L52;or.b64 _d84,_d205,25769803776;atom.release.gpu.global.cas.b64 _d21,[_d57],_d205,_d84;setp.eq.b64 _p52,_d21,_d205;mov.b32 _r368,6;mov.b64 _d205,_d21;
-@_p52 bra _L53;bra.uni _L51;_L52: cvt.u32.u64 _r85,_d20;setp.gt.u64 _p49,_d205,111669149695;selp.b32 _r36,24,_r85,_p49;mov.b32 _r368,7;setp.eq.b32 _p50,_r36,6;@_p50 bra _L53;setp.eq.b32 _p51,_r36,10;
-@_p51 bra _L53;mov.b32 _r368,_r36;_L53: mov.b64 _d86,4;atom.relaxed.gpu.global.or.b64 _d85,[_d13],_d86;bra.uni _L8;_L3: mov.b32 _r369,26;_L4: setp.eq.b32 _p102,_r369,26;@_p102 bra _L54;bra.uni _L2;
-_L54: ld.b64 _d5,[_d132+136];ld.v2.b64 {_d6,_d7},[_d132+144];ld.v4.b32 {_r3,_r4,_r5,_r214},[_d132+160];mov.b64 _d141,2;atom.release.gpu.global.or.b64 _d140,[_d132],_d141;and.b64 _d142,_d140,2;
-setp.ne.b64 _p103,_d142,0;mov.b32 _r369,_r212;@_p103 bra _L2;and.b64 _d143,_d140,1;setp.ne.b64 _p104,_d143,0;not.pred _p105,_p104;@_p105 bra _L55;mov.u64 _d200,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d144,[_d132];and.b64 _d145,_d144,1;setp.ne.b64 _p106,_d145,0;not.pred _p107,_p106;@_p107 bra _L55;bra.uni _L56;_L55: mov.b64 _d157,3;
-atom.acquire.gpu.global.xor.b64 _d156,[_d132],_d157;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d156; }cvt.u32.u64 _r217,_d156;shr.u32 _r218,_r217,3;sub.s32 _r7,_r6,_r218;shr.u64 _d158,_d156,2;
-and.b64 _d159,_d158,1;setp.ne.b64 _p118,_d159,0;setp.eq.b32 _p119,_r218,0;or.pred _p120,_p118,_p119;mov.b32 _r348,_r7;@_p120 bra _L57;bra.uni _L58;_L57: setp.eq.b32 _p151,_r348,_r7;@_p151 bra _L59;
-and.b32 _r27,_r5,1;setp.eq.b32 _p152,_r27,0;@_p152 bra _L60;bra.uni _L61;_L60: fence.acq_rel.gpu;bra.uni _L62;_L63: setp.eq.b32 _p149,_r345,0;@_p149 bra _L57;add.s32 _r348,_r345,_r348;
-sub.s32 _r346,_r348,_r6;_L64: setp.lt.s32 _p150,_r346,0;@_p150 bra _L58;bra.uni _L57;_L58: .pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r219,_r348,_r9;shr.u32 _r220,_r219,5;
-mul.wide.u32 _d176,_r220,8;add.s64 _d161,_d5,_d176;ld.relaxed.gpu.global.u64 _d160,[_d161];add.s32 _r221,_r348,32;and.b32 _r222,_r221,_r9;shr.u32 _r223,_r222,5;mul.wide.u32 _d177,_r223,8;
-add.s64 _d163,_d5,_d177;ld.relaxed.gpu.global.u64 _d162,[_d163];add.s32 _r224,_r348,64;and.b32 _r225,_r224,_r9;shr.u32 _r226,_r225,5;mul.wide.u32 _d178,_r226,8;add.s64 _d165,_d5,_d178;
-ld.relaxed.gpu.global.u64 _d164,[_d165];add.s32 _r227,_r348,96;and.b32 _r228,_r227,_r9;shr.u32 _r229,_r228,5;mul.wide.u32 _d179,_r229,8;add.s64 _d167,_d5,_d179;ld.relaxed.gpu.global.u64 _d166,[_d167];
-add.s32 _r230,_r348,128;and.b32 _r231,_r230,_r9;shr.u32 _r232,_r231,5;mul.wide.u32 _d180,_r232,8;add.s64 _d169,_d5,_d180;ld.relaxed.gpu.global.u64 _d168,[_d169];add.s32 _r233,_r348,160;
-and.b32 _r234,_r233,_r9;shr.u32 _r235,_r234,5;mul.wide.u32 _d181,_r235,8;add.s64 _d171,_d5,_d181;ld.relaxed.gpu.global.u64 _d170,[_d171];add.s32 _r236,_r348,192;and.b32 _r237,_r236,_r9;
-shr.u32 _r238,_r237,5;mul.wide.u32 _d182,_r238,8;add.s64 _d173,_d5,_d182;ld.relaxed.gpu.global.u64 _d172,[_d173];add.s32 _r239,_r348,224;and.b32 _r240,_r239,_r9;shr.u32 _r241,_r240,5;
-mul.wide.u32 _d183,_r241,8;add.s64 _d175,_d5,_d183;ld.relaxed.gpu.global.u64 _d174,[_d175];cvt.u32.u64 _r242,_d160;max.u32 _r17,_r3,32;and.b32 _r243,_r348,_r17;setp.ne.b32 _p121,_r243,0;
-selp.b32 _r244,-1,0,_p121;xor.b32 _r245,_r242,_r244;and.b32 _r246,_r348,31;shr.u32 _r247,_r245,_r246;not.b32 _r18,_r247;setp.eq.b32 _p122,_r18,0;mov.b32 _r344,32;@_p122 bra _L65;add.s32 _r248,_r18,-1;
-not.b32 _r249,_r18;and.b32 _r250,_r249,_r248;popc.b32 _r344,_r250;_L65: and.b32 _r16,_r348,-32;add.s32 _r348,_r344,_r348;sub.s32 _r251,_r348,_r16;add.s32 _r252,_r251,-32;setp.lt.s32 _p123,_r252,0;
-@_p123 bra _L66;cvt.u32.u64 _r253,_d162;and.b32 _r254,_r348,_r17;setp.ne.b32 _p124,_r254,0;selp.b32 _r255,-1,0,_p124;xor.b32 _r256,_r253,_r255;and.b32 _r257,_r348,31;shr.u32 _r258,_r256,_r257;
-not.b32 _r20,_r258;setp.eq.b32 _p125,_r20,0;mov.b32 _r347,32;@_p125 bra _L67;add.s32 _r259,_r20,-1;not.b32 _r260,_r20;and.b32 _r261,_r260,_r259;popc.b32 _r347,_r261;_L67: add.s32 _r348,_r347,_r348;
-_L66: sub.s32 _r262,_r348,_r16;add.s32 _r263,_r262,-64;setp.lt.s32 _p126,_r263,0;@_p126 bra _L68;cvt.u32.u64 _r10,_d164;and.b32 _r264,_r348,_r17;setp.ne.b32 _p127,_r264,0;selp.b32 _r265,-1,0,_p127;
-xor.b32 _r266,_r10,_r265;and.b32 _r267,_r348,31;shr.u32 _r268,_r266,_r267;not.b32 _r21,_r268;setp.eq.b32 _p128,_r21,0;mov.b32 _r349,32;@_p128 bra _L69;add.s32 _r269,_r21,-1;not.b32 _r270,_r21;
-and.b32 _r271,_r270,_r269;popc.b32 _r349,_r271;_L69: add.s32 _r348,_r349,_r348;_L68: sub.s32 _r272,_r348,_r16;add.s32 _r273,_r272,-96;setp.lt.s32 _p129,_r273,0;@_p129 bra _L70;cvt.u32.u64 _r11,_d166;
-and.b32 _r274,_r348,_r17;setp.ne.b32 _p130,_r274,0;selp.b32 _r275,-1,0,_p130;xor.b32 _r276,_r11,_r275;and.b32 _r277,_r348,31;shr.u32 _r278,_r276,_r277;not.b32 _r22,_r278;setp.eq.b32 _p131,_r22,0;
-mov.b32 _r350,32;@_p131 bra _L71;add.s32 _r279,_r22,-1;not.b32 _r280,_r22;and.b32 _r281,_r280,_r279;popc.b32 _r350,_r281;_L71: add.s32 _r348,_r350,_r348;_L70: sub.s32 _r282,_r348,_r16;
-add.s32 _r283,_r282,-128;setp.lt.s32 _p132,_r283,0;@_p132 bra _L72;cvt.u32.u64 _r12,_d168;and.b32 _r284,_r348,_r17;setp.ne.b32 _p133,_r284,0;selp.b32 _r285,-1,0,_p133;xor.b32 _r286,_r12,_r285;
-and.b32 _r287,_r348,31;shr.u32 _r288,_r286,_r287;not.b32 _r23,_r288;setp.eq.b32 _p134,_r23,0;mov.b32 _r351,32;@_p134 bra _L73;add.s32 _r289,_r23,-1;not.b32 _r290,_r23;and.b32 _r291,_r290,_r289;
-popc.b32 _r351,_r291;_L73: add.s32 _r348,_r351,_r348;_L72: sub.s32 _r292,_r348,_r16;add.s32 _r293,_r292,-160;setp.lt.s32 _p135,_r293,0;@_p135 bra _L74;cvt.u32.u64 _r13,_d170;and.b32 _r294,_r348,_r17;
-setp.ne.b32 _p136,_r294,0;selp.b32 _r295,-1,0,_p136;xor.b32 _r296,_r13,_r295;and.b32 _r297,_r348,31;shr.u32 _r298,_r296,_r297;not.b32 _r24,_r298;setp.eq.b32 _p137,_r24,0;mov.b32 _r352,32;
-@_p137 bra _L75;add.s32 _r299,_r24,-1;not.b32 _r300,_r24;and.b32 _r301,_r300,_r299;popc.b32 _r352,_r301;_L75: add.s32 _r348,_r352,_r348;_L74: sub.s32 _r302,_r348,_r16;add.s32 _r303,_r302,-192;
-setp.lt.s32 _p138,_r303,0;@_p138 bra _L76;cvt.u32.u64 _r14,_d172;and.b32 _r304,_r348,_r17;setp.ne.b32 _p139,_r304,0;selp.b32 _r305,-1,0,_p139;xor.b32 _r306,_r14,_r305;and.b32 _r307,_r348,31;
-shr.u32 _r308,_r306,_r307;not.b32 _r25,_r308;setp.eq.b32 _p140,_r25,0;mov.b32 _r353,32;@_p140 bra _L77;add.s32 _r309,_r25,-1;not.b32 _r310,_r25;and.b32 _r311,_r310,_r309;popc.b32 _r353,_r311;_L77:
-add.s32 _r348,_r353,_r348;_L76: sub.s32 _r312,_r348,_r16;add.s32 _r313,_r312,-224;setp.lt.s32 _p141,_r313,0;@_p141 bra _L78;cvt.u32.u64 _r15,_d174;and.b32 _r314,_r348,_r17;setp.ne.b32 _p142,_r314,0;
-selp.b32 _r315,-1,0,_p142;xor.b32 _r316,_r15,_r315;and.b32 _r317,_r348,31;shr.u32 _r318,_r316,_r317;not.b32 _r26,_r318;setp.eq.b32 _p143,_r26,0;mov.b32 _r354,32;@_p143 bra _L79;add.s32 _r319,_r26,-1;
-not.b32 _r320,_r26;and.b32 _r321,_r320,_r319;popc.b32 _r354,_r321;_L79: add.s32 _r348,_r354,_r348;_L78: add.s32 _r322,_r16,256;setp.ne.b32 _p144,_r348,_r322;sub.s32 _r346,_r348,_r6;
-setp.lt.s32 _p145,_r346,0;and.pred _p146,_p144,_p145;@_p146 bra _L80;bra.uni _L64;_L80: and.b32 _r323,_r348,31;or.b32 _r324,_r323,32;mov.b64 _d187,1;shl.b64 _d186,_d187,_r324;and.b32 _r325,_r348,_r9;
-shr.u32 _r326,_r325,5;mul.wide.u32 _d188,_r326,8;add.s64 _d185,_d5,_d188;atom.relaxed.gpu.global.or.b64 _d184,[_d185],_d186;and.b32 _r327,_r348,_r17;setp.ne.b32 _p147,_r327,0;cvt.u32.u64 _r328,_d184;
-selp.b32 _r329,-1,0,_p147;xor.b32 _r330,_r328,_r329;shr.u32 _r331,_r330,_r323;not.b32 _r19,_r331;setp.eq.b32 _p148,_r19,0;mov.b32 _r345,32;@_p148 bra _L63;add.s32 _r332,_r19,-1;not.b32 _r333,_r19;
-and.b32 _r334,_r333,_r332;popc.b32 _r345,_r334;bra.uni _L63;_L56: mov.b32 _r343,0;bra.uni _L81;_L82: ld.relaxed.gpu.global.u64 _d151,[_d132];and.b64 _d152,_d151,1;setp.ne.b64 _p111,_d152,0;
-not.pred _p112,_p111;@_p112 bra _L55;_L81: .pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d200;ld.b64 _d146,[_d132+192];ld.b64 _d147,[_d146];shr.u64 _d148,_d147,3;
-setp.le.u64 _p108,_d9,_d148;@_p108 bra _L83;add.s32 _r343,_r343,1;setp.eq.b32 _p109,_r343,8;mov.b64 _d200,_d8;@_p109 bra _L84;_L83: setp.gt.u64 _p110,_d9,32000;@_p110 bra _L85;bra.uni _L82;_L85:
-shr.u64 _d149,_d9,7;min.u64 _d150,_d149,4000;cvt.u32.u64 _r215,_d150;nanosleep.u32 _r215;bra.uni _L82;_L61: fence.acq_rel.sys;_L62: and.b32 _r336,_r348,65535;prmt.b32 _r335,_r336,0,0x123U;
-st.relaxed.sys.global.u32 [_d6],_r335;setp.eq.b64 _p153,_d7,0;@_p153 bra _L59;@_p152 bra _L86;bra.uni _L87;_L86: fence.acq_rel.gpu;bra.uni _L88;_L87: fence.acq_rel.sys;_L88: shr.u32 _r337,_r335,8;
-prmt.b32 _r338,_r4,0,0x123U;shr.u32 _r339,_r338,8;cvt.u64.u32 _d190,_r339;shl.b64 _d191,_d190,32;cvt.u64.u32 _d192,_r337;or.b64 _d189,_d191,_d192;st.mmio.relaxed.sys.global.u64 [_d7],_d189;_L59:
-sub.s32 _r341,_r348,_r7;mul.wide.u32 _d195,_r341,8;not.b64 _d196,_d195;mov.u32 _r340,%%lanemask_lt; shr.u32 _r340,_r340,31;cvt.u64.u32 _d197,_r340;or.b64 _d194,_d197,_d196;
-atom.release.gpu.global.add.u64 _d193,[_d132],_d194;mov.b32 _r369,_r212;_L2: setp.eq.b32 _p154,_r369,26;selp.b32 _r342,0,_r369,_p154;mov.b32 _v0,_r342;bra _end;_L84:
-ld.relaxed.gpu.global.u64 _d201,[_d134];_L89: .pragma "nounroll";shr.u64 _d10,_d201,32;setp.ne.b64 _p113,_d10,0;@_p113 bra _L90;or.b64 _d153,_d201,25769803776;
-atom.release.gpu.global.cas.b64 _d11,[_d134],_d201,_d153;setp.eq.b64 _p117,_d11,_d201;mov.b32 _r369,6;mov.b64 _d201,_d11;@_p117 bra _L91;bra.uni _L89;_L90: cvt.u32.u64 _r216,_d10;
-setp.gt.u64 _p114,_d201,111669149695;selp.b32 _r8,24,_r216,_p114;mov.b32 _r369,7;setp.eq.b32 _p115,_r8,6;@_p115 bra _L91;setp.eq.b32 _p116,_r8,10;@_p116 bra _L91;mov.b32 _r369,_r8;_L91:
+shr.u64 _d41,_d36,41;cvt.u32.u64 _r65,_d41;cvt.u32.u64 _r29,_d2;setp.eq.b32 _p15,_r65,_r29;shr.u64 _d42,_d36,40;cvt.u32.u64 _r30,_d42;shl.b32 _r66,_r29,1;setp.eq.b32 _p16,_r30,_r66;
+selp.b32 _r67,3,1,_p16;setp.ge.u64 _p17,_d34,_d25;sub.s64 _d43,_d34,_d25;setp.gt.u64 _p18,_d43,15;and.pred _p19,_p17,_p18;and.pred _p20,_p19,_p16;selp.b32 _r68,_r67,2,_p15;selp.b32 _r69,26,4,_p14;
+selp.b32 _r372,_r69,_r68,_p20;and.pred _p21,_p20,_p14;not.pred _p22,_p21;@_p22 bra _L2;and.b64 _d202,_d26,4294967295;mov.b32 _r358,1;mov.b64 _d203,_d25;_L7: .pragma "nounroll";
+ld.relaxed.gpu.global.v2.u64 {_d44,_d45},[_d1];ld.relaxed.gpu.global.v2.u64 {_d46,_d47},[_d48];ld.relaxed.gpu.global.v2.u64 {_d49,_d50},[_d51];shr.u64 _d53,_d47,41;cvt.u32.u64 _r70,_d53;
+setp.eq.b32 _p23,_r70,_r29;shr.u64 _d54,_d47,40;cvt.u32.u64 _r71,_d54;setp.eq.b32 _p24,_r71,_r30;selp.b32 _r72,3,1,_p24;setp.ge.u64 _p25,_d45,_d203;sub.s64 _d55,_d45,_d203;setp.gt.u64 _p26,_d55,7;
+selp.b32 _r73,_r72,2,_p23;setp.gt.u32 _p27,_r59,_r1;selp.b32 _r74,5,26,_p27;selp.b32 _r75,_r74,_r73,_p24;selp.b32 _r76,_r75,_r73,_p26;selp.b32 _r371,_r76,_r73,_p25;setp.ne.b32 _p28,_r371,26;
+@_p28 bra _L8;setp.eq.b64 _p29,_d49,0;mov.b32 _r371,25;@_p29 bra _L8;add.s64 _d13,_d46,_d199;add.s64 _d57,_d13,384;ld.relaxed.gpu.global.u64 _d56,[_d57];{ .reg .b32 tmp; mov.b64 {tmp,_r77},_d56; }
+setp.gt.u64 _p30,_d56,111669149695;selp.b32 _r32,24,_r77,_p30;setp.eq.b32 _p31,_r32,0;@_p31 bra _L9;mov.b32 _r371,7;setp.eq.b32 _p32,_r32,10;@_p32 bra _L10;setp.ne.b32 _p33,_r32,6;@_p33 bra _L11;
+bra.uni _L10;_L11: mov.b32 _r371,_r32;bra.uni _L10;_L9: mov.b32 _r371,26;_L10: setp.eq.b32 _p34,_r371,26;@_p34 bra _L12;bra.uni _L8;_L12: shl.b64 _d52,_d198,32;or.b64 _d12,_d202,_d52;
+add.s64 _d14,_d49,_d203;and.b64 _d58,_d14,7;setp.ne.b64 _p35,_d58,0;@_p35 bra _L13;bra.uni _L14;_L13: cvt.u32.u64 _r78,_d202;st.global.u8 [_d14],_r78;add.s64 _d59,_d14,1;shr.u64 _d66,_d12,8;
+cvt.u32.u64 _r79,_d66;st.global.u8 [_d59],_r79;add.s64 _d60,_d14,2;shr.u64 _d67,_d12,16;cvt.u32.u64 _r80,_d67;st.global.u8 [_d60],_r80;add.s64 _d61,_d14,3;shr.u64 _d68,_d12,24;cvt.u32.u64 _r81,_d68;
+st.global.u8 [_d61],_r81;add.s64 _d62,_d14,4;st.global.u8 [_d62],_r58;add.s64 _d63,_d14,5;shr.u32 _r82,_r58,8;st.global.u8 [_d63],_r82;add.s64 _d64,_d14,6;shr.u32 _r83,_r58,16;
+st.global.u8 [_d64],_r83;add.s64 _d65,_d14,7;shr.u32 _r84,_r58,24;st.global.u8 [_d65],_r84;bra.uni _L15;_L14: st.global.u64 [_d14],_d12;_L15: and.b32 _r31,_r358,1;setp.ne.b32 _p36,_r31,0;
+mov.b32 _r371,26;@_p36 bra _L8;ld.relaxed.gpu.global.u64 _d69,[_d13];and.b64 _d70,_d69,4294967288;setp.eq.b64 _p37,_d70,0;@_p37 bra _L8;ld.b64 _d15,[_d13+136];ld.v2.b64 {_d16,_d17},[_d13+144];
+ld.v4.b32 {_r33,_r34,_r35,_r85},[_d13+160];mov.b64 _d72,2;atom.release.gpu.global.or.b64 _d71,[_d13],_d72;and.b64 _d73,_d71,2;setp.ne.b64 _p38,_d73,0;@_p38 bra _L8;and.b64 _d74,_d71,1;
+setp.ne.b64 _p39,_d74,0;not.pred _p40,_p39;@_p40 bra _L16;mov.u64 _d204,%%globaltimer;ld.relaxed.gpu.global.u64 _d75,[_d13];and.b64 _d76,_d75,1;setp.ne.b64 _p41,_d76,0;not.pred _p42,_p41;
+@_p42 bra _L16;bra.uni _L17;_L16: mov.b64 _d88,3;atom.acquire.gpu.global.xor.b64 _d87,[_d13],_d88;{ .reg .b32 tmp; mov.b64 {tmp,_r36},_d87; }cvt.u32.u64 _r88,_d87;shr.u32 _r89,_r88,3;
+sub.s32 _r37,_r36,_r89;shr.u64 _d89,_d87,2;and.b64 _d90,_d89,1;setp.ne.b64 _p53,_d90,0;setp.eq.b32 _p54,_r89,0;or.pred _p55,_p53,_p54;mov.b32 _r364,_r37;@_p55 bra _L18;bra.uni _L19;_L18:
+setp.eq.b32 _p86,_r364,_r37;@_p86 bra _L20;and.b32 _r57,_r35,1;setp.eq.b32 _p87,_r57,0;@_p87 bra _L21;bra.uni _L22;_L21: fence.acq_rel.gpu;bra.uni _L23;_L24: setp.eq.b32 _p84,_r361,0;@_p84 bra _L18;
+add.s32 _r364,_r361,_r364;sub.s32 _r362,_r364,_r36;_L25: setp.lt.s32 _p85,_r362,0;@_p85 bra _L19;bra.uni _L18;_L19: .pragma "nounroll";add.s32 _r39,_r33,-1;and.b32 _r90,_r364,_r39;shr.u32 _r91,_r90,5;
+mul.wide.u32 _d107,_r91,8;add.s64 _d92,_d15,_d107;ld.relaxed.gpu.global.u64 _d91,[_d92];add.s32 _r92,_r364,32;and.b32 _r93,_r92,_r39;shr.u32 _r94,_r93,5;mul.wide.u32 _d108,_r94,8;
+add.s64 _d94,_d15,_d108;ld.relaxed.gpu.global.u64 _d93,[_d94];add.s32 _r95,_r364,64;and.b32 _r96,_r95,_r39;shr.u32 _r97,_r96,5;mul.wide.u32 _d109,_r97,8;add.s64 _d96,_d15,_d109;
+ld.relaxed.gpu.global.u64 _d95,[_d96];add.s32 _r98,_r364,96;and.b32 _r99,_r98,_r39;shr.u32 _r100,_r99,5;mul.wide.u32 _d110,_r100,8;add.s64 _d98,_d15,_d110;ld.relaxed.gpu.global.u64 _d97,[_d98];
+add.s32 _r101,_r364,128;and.b32 _r102,_r101,_r39;shr.u32 _r103,_r102,5;mul.wide.u32 _d111,_r103,8;add.s64 _d100,_d15,_d111;ld.relaxed.gpu.global.u64 _d99,[_d100];add.s32 _r104,_r364,160;
+and.b32 _r105,_r104,_r39;shr.u32 _r106,_r105,5;mul.wide.u32 _d112,_r106,8;add.s64 _d102,_d15,_d112;ld.relaxed.gpu.global.u64 _d101,[_d102];add.s32 _r107,_r364,192;and.b32 _r108,_r107,_r39;
+shr.u32 _r109,_r108,5;mul.wide.u32 _d113,_r109,8;add.s64 _d104,_d15,_d113;ld.relaxed.gpu.global.u64 _d103,[_d104];add.s32 _r110,_r364,224;and.b32 _r111,_r110,_r39;shr.u32 _r112,_r111,5;
+mul.wide.u32 _d114,_r112,8;add.s64 _d106,_d15,_d114;ld.relaxed.gpu.global.u64 _d105,[_d106];cvt.u32.u64 _r113,_d91;max.u32 _r47,_r33,32;and.b32 _r114,_r364,_r47;setp.ne.b32 _p56,_r114,0;
+selp.b32 _r115,-1,0,_p56;xor.b32 _r116,_r113,_r115;and.b32 _r117,_r364,31;shr.u32 _r118,_r116,_r117;not.b32 _r48,_r118;setp.eq.b32 _p57,_r48,0;mov.b32 _r360,32;@_p57 bra _L26;add.s32 _r119,_r48,-1;
+not.b32 _r120,_r48;and.b32 _r121,_r120,_r119;popc.b32 _r360,_r121;_L26: and.b32 _r46,_r364,-32;add.s32 _r364,_r360,_r364;sub.s32 _r122,_r364,_r46;add.s32 _r123,_r122,-32;setp.lt.s32 _p58,_r123,0;
+@_p58 bra _L27;cvt.u32.u64 _r124,_d93;and.b32 _r125,_r364,_r47;setp.ne.b32 _p59,_r125,0;selp.b32 _r126,-1,0,_p59;xor.b32 _r127,_r124,_r126;and.b32 _r128,_r364,31;shr.u32 _r129,_r127,_r128;
+not.b32 _r50,_r129;setp.eq.b32 _p60,_r50,0;mov.b32 _r363,32;@_p60 bra _L28;add.s32 _r130,_r50,-1;not.b32 _r131,_r50;and.b32 _r132,_r131,_r130;popc.b32 _r363,_r132;_L28: add.s32 _r364,_r363,_r364;_L27:
+sub.s32 _r133,_r364,_r46;add.s32 _r134,_r133,-64;setp.lt.s32 _p61,_r134,0;@_p61 bra _L29;cvt.u32.u64 _r40,_d95;and.b32 _r135,_r364,_r47;setp.ne.b32 _p62,_r135,0;selp.b32 _r136,-1,0,_p62;
+xor.b32 _r137,_r40,_r136;and.b32 _r138,_r364,31;shr.u32 _r139,_r137,_r138;not.b32 _r51,_r139;setp.eq.b32 _p63,_r51,0;mov.b32 _r365,32;@_p63 bra _L30;add.s32 _r140,_r51,-1;not.b32 _r141,_r51;
+and.b32 _r142,_r141,_r140;popc.b32 _r365,_r142;_L30: add.s32 _r364,_r365,_r364;_L29: sub.s32 _r143,_r364,_r46;add.s32 _r144,_r143,-96;setp.lt.s32 _p64,_r144,0;@_p64 bra _L31;cvt.u32.u64 _r41,_d97;
+and.b32 _r145,_r364,_r47;setp.ne.b32 _p65,_r145,0;selp.b32 _r146,-1,0,_p65;xor.b32 _r147,_r41,_r146;and.b32 _r148,_r364,31;shr.u32 _r149,_r147,_r148;not.b32 _r52,_r149;setp.eq.b32 _p66,_r52,0;
+mov.b32 _r366,32;@_p66 bra _L32;add.s32 _r150,_r52,-1;not.b32 _r151,_r52;and.b32 _r152,_r151,_r150;popc.b32 _r366,_r152;_L32: add.s32 _r364,_r366,_r364;_L31: sub.s32 _r153,_r364,_r46;
+add.s32 _r154,_r153,-128;setp.lt.s32 _p67,_r154,0;@_p67 bra _L33;cvt.u32.u64 _r42,_d99;and.b32 _r155,_r364,_r47;setp.ne.b32 _p68,_r155,0;selp.b32 _r156,-1,0,_p68;xor.b32 _r157,_r42,_r156;
+and.b32 _r158,_r364,31;shr.u32 _r159,_r157,_r158;not.b32 _r53,_r159;setp.eq.b32 _p69,_r53,0;mov.b32 _r367,32;@_p69 bra _L34;add.s32 _r160,_r53,-1;not.b32 _r161,_r53;and.b32 _r162,_r161,_r160;
+popc.b32 _r367,_r162;_L34: add.s32 _r364,_r367,_r364;_L33: sub.s32 _r163,_r364,_r46;add.s32 _r164,_r163,-160;setp.lt.s32 _p70,_r164,0;@_p70 bra _L35;cvt.u32.u64 _r43,_d101;and.b32 _r165,_r364,_r47;
+setp.ne.b32 _p71,_r165,0;selp.b32 _r166,-1,0,_p71;xor.b32 _r167,_r43,_r166;and.b32 _r168,_r364,31;shr.u32 _r169,_r167,_r168;not.b32 _r54,_r169;setp.eq.b32 _p72,_r54,0;mov.b32 _r368,32;@_p72 bra _L36;
+add.s32 _r170,_r54,-1;not.b32 _r171,_r54;and.b32 _r172,_r171,_r170;popc.b32 _r368,_r172;_L36: add.s32 _r364,_r368,_r364;_L35: sub.s32 _r173,_r364,_r46;add.s32 _r174,_r173,-192;
+setp.lt.s32 _p73,_r174,0;@_p73 bra _L37;cvt.u32.u64 _r44,_d103;and.b32 _r175,_r364,_r47;setp.ne.b32 _p74,_r175,0;selp.b32 _r176,-1,0,_p74;xor.b32 _r177,_r44,_r176;and.b32 _r178,_r364,31;
+shr.u32 _r179,_r177,_r178;not.b32 _r55,_r179;setp.eq.b32 _p75,_r55,0;mov.b32 _r369,32;@_p75 bra _L38;add.s32 _r180,_r55,-1;not.b32 _r181,_r55;and.b32 _r182,_r181,_r180;popc.b32 _r369,_r182;_L38:
+add.s32 _r364,_r369,_r364;_L37: sub.s32 _r183,_r364,_r46;add.s32 _r184,_r183,-224;setp.lt.s32 _p76,_r184,0;@_p76 bra _L39;cvt.u32.u64 _r45,_d105;and.b32 _r185,_r364,_r47;setp.ne.b32 _p77,_r185,0;
+selp.b32 _r186,-1,0,_p77;xor.b32 _r187,_r45,_r186;and.b32 _r188,_r364,31;shr.u32 _r189,_r187,_r188;not.b32 _r56,_r189;setp.eq.b32 _p78,_r56,0;mov.b32 _r370,32;@_p78 bra _L40;add.s32 _r190,_r56,-1;
+not.b32 _r191,_r56;and.b32 _r192,_r191,_r190;popc.b32 _r370,_r192;_L40: add.s32 _r364,_r370,_r364;_L39: add.s32 _r193,_r46,256;setp.ne.b32 _p79,_r364,_r193;sub.s32 _r362,_r364,_r36;
+setp.lt.s32 _p80,_r362,0;and.pred _p81,_p79,_p80;@_p81 bra _L41;bra.uni _L25;_L41: and.b32 _r194,_r364,31;or.b32 _r195,_r194,32;mov.b64 _d118,1;shl.b64 _d117,_d118,_r195;and.b32 _r196,_r364,_r39;
+shr.u32 _r197,_r196,5;mul.wide.u32 _d119,_r197,8;add.s64 _d116,_d15,_d119;atom.relaxed.gpu.global.or.b64 _d115,[_d116],_d117;and.b32 _r198,_r364,_r47;setp.ne.b32 _p82,_r198,0;cvt.u32.u64 _r199,_d115;
+selp.b32 _r200,-1,0,_p82;xor.b32 _r201,_r199,_r200;shr.u32 _r202,_r201,_r194;not.b32 _r49,_r202;setp.eq.b32 _p83,_r49,0;mov.b32 _r361,32;@_p83 bra _L24;add.s32 _r203,_r49,-1;not.b32 _r204,_r49;
+and.b32 _r205,_r204,_r203;popc.b32 _r361,_r205;bra.uni _L24;_L17: mov.b32 _r359,0;bra.uni _L42;_L43: ld.relaxed.gpu.global.u64 _d82,[_d13];and.b64 _d83,_d82,1;setp.ne.b64 _p46,_d83,0;
+not.pred _p47,_p46;@_p47 bra _L16;_L42: .pragma "nounroll";mov.u64 _d18,%%globaltimer;sub.s64 _d19,_d18,_d204;ld.b64 _d77,[_d13+192];ld.b64 _d78,[_d77];shr.u64 _d79,_d78,3;setp.le.u64 _p43,_d19,_d79;
+@_p43 bra _L44;add.s32 _r359,_r359,1;setp.eq.b32 _p44,_r359,8;mov.b64 _d204,_d18;@_p44 bra _L45;_L44: setp.gt.u64 _p45,_d19,32000;@_p45 bra _L46;bra.uni _L43;_L46: shr.u64 _d80,_d19,7;
+min.u64 _d81,_d80,4000;cvt.u32.u64 _r86,_d81;nanosleep.u32 _r86;bra.uni _L43;_L22: fence.acq_rel.sys;_L23: and.b32 _r207,_r364,65535;prmt.b32 _r206,_r207,0,0x123U;
+st.relaxed.sys.global.u32 [_d16],_r206;setp.eq.b64 _p88,_d17,0;@_p88 bra _L20;@_p87 bra _L47;bra.uni _L48;_L47: fence.acq_rel.gpu;bra.uni _L49;_L48: fence.acq_rel.sys;_L49: shr.u32 _r208,_r206,8;
+prmt.b32 _r209,_r34,0,0x123U;shr.u32 _r210,_r209,8;cvt.u64.u32 _d121,_r210;shl.b64 _d122,_d121,32;cvt.u64.u32 _d123,_r208;or.b64 _d120,_d122,_d123;st.mmio.relaxed.sys.global.u64 [_d17],_d120;_L20:
+sub.s32 _r212,_r364,_r37;mul.wide.u32 _d126,_r212,8;not.b64 _d127,_d126;mov.u32 _r211,%%lanemask_lt; shr.u32 _r211,_r211,31;cvt.u64.u32 _d128,_r211;or.b64 _d125,_d128,_d127;
+atom.release.gpu.global.add.u64 _d124,[_d13],_d125;_L8: setp.eq.b32 _p89,_r371,26;selp.b32 _r213,0,_r371,_p89;setp.gt.u32 _p90,_r213,25;selp.b32 _r372,24,_r213,_p90;setp.ne.b32 _p91,_r372,0;
+@_p91 bra _L2;setp.ne.b64 _p92,_d203,_d25;mov.b32 _r372,26;@_p92 bra _L2;add.s64 _d203,_d25,8;mov.b64 _d202,_d3;mov.b32 _r358,_r60;bra.uni _L7;_L45: ld.relaxed.gpu.global.u64 _d205,[_d57];_L50:
+.pragma "nounroll";shr.u64 _d20,_d205,32;setp.ne.b64 _p48,_d20,0;@_p48 bra _L51;or.b64 _d84,_d205,25769803776;atom.release.gpu.global.cas.b64 _d21,[_d57],_d205,_d84;setp.eq.b64 _p52,_d21,_d205;
+mov.b32 _r371,6;mov.b64 _d205,_d21;@_p52 bra _L52;bra.uni _L50;_L51: cvt.u32.u64 _r87,_d20;setp.gt.u64 _p49,_d205,111669149695;selp.b32 _r38,24,_r87,_p49;mov.b32 _r371,7;setp.eq.b32 _p50,_r38,6;
+@_p50 bra _L52;setp.eq.b32 _p51,_r38,10;@_p51 bra _L52;mov.b32 _r371,_r38;_L52: mov.b64 _d86,4;atom.relaxed.gpu.global.or.b64 _d85,[_d13],_d86;bra.uni _L8;_L3: mov.b32 _r372,26;_L4:
+setp.eq.b32 _p102,_r372,26;@_p102 bra _L53;bra.uni _L2;_L53: ld.b64 _d5,[_d132+136];ld.v2.b64 {_d6,_d7},[_d132+144];ld.v4.b32 {_r4,_r5,_r6,_r217},[_d132+160];mov.b64 _d141,2;
+atom.release.gpu.global.or.b64 _d140,[_d132],_d141;and.b64 _d142,_d140,2;setp.ne.b64 _p103,_d142,0;mov.b32 _r372,_r214;@_p103 bra _L2;and.b64 _d143,_d140,1;setp.ne.b64 _p104,_d143,0;
+not.pred _p105,_p104;@_p105 bra _L54;mov.u64 _d200,%%globaltimer;ld.relaxed.gpu.global.u64 _d144,[_d132];and.b64 _d145,_d144,1;setp.ne.b64 _p106,_d145,0;not.pred _p107,_p106;@_p107 bra _L54;
+bra.uni _L55;_L54: mov.b64 _d157,3;atom.acquire.gpu.global.xor.b64 _d156,[_d132],_d157;{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d156; }cvt.u32.u64 _r220,_d156;shr.u32 _r221,_r220,3;sub.s32 _r8,_r7,_r221;
+shr.u64 _d158,_d156,2;and.b64 _d159,_d158,1;setp.ne.b64 _p118,_d159,0;setp.eq.b32 _p119,_r221,0;or.pred _p120,_p118,_p119;mov.b32 _r351,_r8;@_p120 bra _L56;bra.uni _L57;_L56:
+setp.eq.b32 _p151,_r351,_r8;@_p151 bra _L58;and.b32 _r28,_r6,1;setp.eq.b32 _p152,_r28,0;@_p152 bra _L59;bra.uni _L60;_L59: fence.acq_rel.gpu;bra.uni _L61;_L62: setp.eq.b32 _p149,_r348,0;
+@_p149 bra _L56;add.s32 _r351,_r348,_r351;sub.s32 _r349,_r351,_r7;_L63: setp.lt.s32 _p150,_r349,0;@_p150 bra _L57;bra.uni _L56;_L57: .pragma "nounroll";add.s32 _r10,_r4,-1;and.b32 _r222,_r351,_r10;
+shr.u32 _r223,_r222,5;mul.wide.u32 _d176,_r223,8;add.s64 _d161,_d5,_d176;ld.relaxed.gpu.global.u64 _d160,[_d161];add.s32 _r224,_r351,32;and.b32 _r225,_r224,_r10;shr.u32 _r226,_r225,5;
+mul.wide.u32 _d177,_r226,8;add.s64 _d163,_d5,_d177;ld.relaxed.gpu.global.u64 _d162,[_d163];add.s32 _r227,_r351,64;and.b32 _r228,_r227,_r10;shr.u32 _r229,_r228,5;mul.wide.u32 _d178,_r229,8;
+add.s64 _d165,_d5,_d178;ld.relaxed.gpu.global.u64 _d164,[_d165];add.s32 _r230,_r351,96;and.b32 _r231,_r230,_r10;shr.u32 _r232,_r231,5;mul.wide.u32 _d179,_r232,8;add.s64 _d167,_d5,_d179;
+ld.relaxed.gpu.global.u64 _d166,[_d167];add.s32 _r233,_r351,128;and.b32 _r234,_r233,_r10;shr.u32 _r235,_r234,5;mul.wide.u32 _d180,_r235,8;add.s64 _d169,_d5,_d180;
+ld.relaxed.gpu.global.u64 _d168,[_d169];add.s32 _r236,_r351,160;and.b32 _r237,_r236,_r10;shr.u32 _r238,_r237,5;mul.wide.u32 _d181,_r238,8;add.s64 _d171,_d5,_d181;
+ld.relaxed.gpu.global.u64 _d170,[_d171];add.s32 _r239,_r351,192;and.b32 _r240,_r239,_r10;shr.u32 _r241,_r240,5;mul.wide.u32 _d182,_r241,8;add.s64 _d173,_d5,_d182;
+ld.relaxed.gpu.global.u64 _d172,[_d173];add.s32 _r242,_r351,224;and.b32 _r243,_r242,_r10;shr.u32 _r244,_r243,5;mul.wide.u32 _d183,_r244,8;add.s64 _d175,_d5,_d183;
+ld.relaxed.gpu.global.u64 _d174,[_d175];cvt.u32.u64 _r245,_d160;max.u32 _r18,_r4,32;and.b32 _r246,_r351,_r18;setp.ne.b32 _p121,_r246,0;selp.b32 _r247,-1,0,_p121;xor.b32 _r248,_r245,_r247;
+and.b32 _r249,_r351,31;shr.u32 _r250,_r248,_r249;not.b32 _r19,_r250;setp.eq.b32 _p122,_r19,0;mov.b32 _r347,32;@_p122 bra _L64;add.s32 _r251,_r19,-1;not.b32 _r252,_r19;and.b32 _r253,_r252,_r251;
+popc.b32 _r347,_r253;_L64: and.b32 _r17,_r351,-32;add.s32 _r351,_r347,_r351;sub.s32 _r254,_r351,_r17;add.s32 _r255,_r254,-32;setp.lt.s32 _p123,_r255,0;@_p123 bra _L65;cvt.u32.u64 _r256,_d162;
+and.b32 _r257,_r351,_r18;setp.ne.b32 _p124,_r257,0;selp.b32 _r258,-1,0,_p124;xor.b32 _r259,_r256,_r258;and.b32 _r260,_r351,31;shr.u32 _r261,_r259,_r260;not.b32 _r21,_r261;setp.eq.b32 _p125,_r21,0;
+mov.b32 _r350,32;@_p125 bra _L66;add.s32 _r262,_r21,-1;not.b32 _r263,_r21;and.b32 _r264,_r263,_r262;popc.b32 _r350,_r264;_L66: add.s32 _r351,_r350,_r351;_L65: sub.s32 _r265,_r351,_r17;
+add.s32 _r266,_r265,-64;setp.lt.s32 _p126,_r266,0;@_p126 bra _L67;cvt.u32.u64 _r11,_d164;and.b32 _r267,_r351,_r18;setp.ne.b32 _p127,_r267,0;selp.b32 _r268,-1,0,_p127;xor.b32 _r269,_r11,_r268;
+and.b32 _r270,_r351,31;shr.u32 _r271,_r269,_r270;not.b32 _r22,_r271;setp.eq.b32 _p128,_r22,0;mov.b32 _r352,32;@_p128 bra _L68;add.s32 _r272,_r22,-1;not.b32 _r273,_r22;and.b32 _r274,_r273,_r272;
+popc.b32 _r352,_r274;_L68: add.s32 _r351,_r352,_r351;_L67: sub.s32 _r275,_r351,_r17;add.s32 _r276,_r275,-96;setp.lt.s32 _p129,_r276,0;@_p129 bra _L69;cvt.u32.u64 _r12,_d166;and.b32 _r277,_r351,_r18;
+setp.ne.b32 _p130,_r277,0;selp.b32 _r278,-1,0,_p130;xor.b32 _r279,_r12,_r278;and.b32 _r280,_r351,31;shr.u32 _r281,_r279,_r280;not.b32 _r23,_r281;setp.eq.b32 _p131,_r23,0;mov.b32 _r353,32;
+@_p131 bra _L70;add.s32 _r282,_r23,-1;not.b32 _r283,_r23;and.b32 _r284,_r283,_r282;popc.b32 _r353,_r284;_L70: add.s32 _r351,_r353,_r351;_L69: sub.s32 _r285,_r351,_r17;add.s32 _r286,_r285,-128;
+setp.lt.s32 _p132,_r286,0;@_p132 bra _L71;cvt.u32.u64 _r13,_d168;and.b32 _r287,_r351,_r18;setp.ne.b32 _p133,_r287,0;selp.b32 _r288,-1,0,_p133;xor.b32 _r289,_r13,_r288;and.b32 _r290,_r351,31;
+shr.u32 _r291,_r289,_r290;not.b32 _r24,_r291;setp.eq.b32 _p134,_r24,0;mov.b32 _r354,32;@_p134 bra _L72;add.s32 _r292,_r24,-1;not.b32 _r293,_r24;and.b32 _r294,_r293,_r292;popc.b32 _r354,_r294;_L72:
+add.s32 _r351,_r354,_r351;_L71: sub.s32 _r295,_r351,_r17;add.s32 _r296,_r295,-160;setp.lt.s32 _p135,_r296,0;@_p135 bra _L73;cvt.u32.u64 _r14,_d170;and.b32 _r297,_r351,_r18;setp.ne.b32 _p136,_r297,0;
+selp.b32 _r298,-1,0,_p136;xor.b32 _r299,_r14,_r298;and.b32 _r300,_r351,31;shr.u32 _r301,_r299,_r300;not.b32 _r25,_r301;setp.eq.b32 _p137,_r25,0;mov.b32 _r355,32;@_p137 bra _L74;add.s32 _r302,_r25,-1;
+not.b32 _r303,_r25;and.b32 _r304,_r303,_r302;popc.b32 _r355,_r304;_L74: add.s32 _r351,_r355,_r351;_L73: sub.s32 _r305,_r351,_r17;add.s32 _r306,_r305,-192;setp.lt.s32 _p138,_r306,0;@_p138 bra _L75;
+cvt.u32.u64 _r15,_d172;and.b32 _r307,_r351,_r18;setp.ne.b32 _p139,_r307,0;selp.b32 _r308,-1,0,_p139;xor.b32 _r309,_r15,_r308;and.b32 _r310,_r351,31;shr.u32 _r311,_r309,_r310;not.b32 _r26,_r311;
+setp.eq.b32 _p140,_r26,0;mov.b32 _r356,32;@_p140 bra _L76;add.s32 _r312,_r26,-1;not.b32 _r313,_r26;and.b32 _r314,_r313,_r312;popc.b32 _r356,_r314;_L76: add.s32 _r351,_r356,_r351;_L75:
+sub.s32 _r315,_r351,_r17;add.s32 _r316,_r315,-224;setp.lt.s32 _p141,_r316,0;@_p141 bra _L77;cvt.u32.u64 _r16,_d174;and.b32 _r317,_r351,_r18;setp.ne.b32 _p142,_r317,0;selp.b32 _r318,-1,0,_p142;
+xor.b32 _r319,_r16,_r318;and.b32 _r320,_r351,31;shr.u32 _r321,_r319,_r320;not.b32 _r27,_r321;setp.eq.b32 _p143,_r27,0;mov.b32 _r357,32;@_p143 bra _L78;add.s32 _r322,_r27,-1;not.b32 _r323,_r27;
+and.b32 _r324,_r323,_r322;popc.b32 _r357,_r324;_L78: add.s32 _r351,_r357,_r351;_L77: add.s32 _r325,_r17,256;setp.ne.b32 _p144,_r351,_r325;sub.s32 _r349,_r351,_r7;setp.lt.s32 _p145,_r349,0;
+and.pred _p146,_p144,_p145;@_p146 bra _L79;bra.uni _L63;_L79: and.b32 _r326,_r351,31;or.b32 _r327,_r326,32;mov.b64 _d187,1;shl.b64 _d186,_d187,_r327;and.b32 _r328,_r351,_r10;shr.u32 _r329,_r328,5;
+mul.wide.u32 _d188,_r329,8;add.s64 _d185,_d5,_d188;atom.relaxed.gpu.global.or.b64 _d184,[_d185],_d186;and.b32 _r330,_r351,_r18;setp.ne.b32 _p147,_r330,0;cvt.u32.u64 _r331,_d184;
+selp.b32 _r332,-1,0,_p147;xor.b32 _r333,_r331,_r332;shr.u32 _r334,_r333,_r326;not.b32 _r20,_r334;setp.eq.b32 _p148,_r20,0;mov.b32 _r348,32;@_p148 bra _L62;add.s32 _r335,_r20,-1;not.b32 _r336,_r20;
+and.b32 _r337,_r336,_r335;popc.b32 _r348,_r337;bra.uni _L62;_L55: mov.b32 _r346,0;bra.uni _L80;_L81: ld.relaxed.gpu.global.u64 _d151,[_d132];and.b64 _d152,_d151,1;setp.ne.b64 _p111,_d152,0;
+not.pred _p112,_p111;@_p112 bra _L54;_L80: .pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d200;ld.b64 _d146,[_d132+192];ld.b64 _d147,[_d146];shr.u64 _d148,_d147,3;
+setp.le.u64 _p108,_d9,_d148;@_p108 bra _L82;add.s32 _r346,_r346,1;setp.eq.b32 _p109,_r346,8;mov.b64 _d200,_d8;@_p109 bra _L83;_L82: setp.gt.u64 _p110,_d9,32000;@_p110 bra _L84;bra.uni _L81;_L84:
+shr.u64 _d149,_d9,7;min.u64 _d150,_d149,4000;cvt.u32.u64 _r218,_d150;nanosleep.u32 _r218;bra.uni _L81;_L60: fence.acq_rel.sys;_L61: and.b32 _r339,_r351,65535;prmt.b32 _r338,_r339,0,0x123U;
+st.relaxed.sys.global.u32 [_d6],_r338;setp.eq.b64 _p153,_d7,0;@_p153 bra _L58;@_p152 bra _L85;bra.uni _L86;_L85: fence.acq_rel.gpu;bra.uni _L87;_L86: fence.acq_rel.sys;_L87: shr.u32 _r340,_r338,8;
+prmt.b32 _r341,_r5,0,0x123U;shr.u32 _r342,_r341,8;cvt.u64.u32 _d190,_r342;shl.b64 _d191,_d190,32;cvt.u64.u32 _d192,_r340;or.b64 _d189,_d191,_d192;st.mmio.relaxed.sys.global.u64 [_d7],_d189;_L58:
+sub.s32 _r344,_r351,_r8;mul.wide.u32 _d195,_r344,8;not.b64 _d196,_d195;mov.u32 _r343,%%lanemask_lt; shr.u32 _r343,_r343,31;cvt.u64.u32 _d197,_r343;or.b64 _d194,_d197,_d196;
+atom.release.gpu.global.add.u64 _d193,[_d132],_d194;mov.b32 _r372,_r214;_L2: setp.eq.b32 _p154,_r372,26;selp.b32 _r345,0,_r372,_p154;mov.b32 _v0,_r345;bra _end;_L83:
+ld.relaxed.gpu.global.u64 _d201,[_d134];_L88: .pragma "nounroll";shr.u64 _d10,_d201,32;setp.ne.b64 _p113,_d10,0;@_p113 bra _L89;or.b64 _d153,_d201,25769803776;
+atom.release.gpu.global.cas.b64 _d11,[_d134],_d201,_d153;setp.eq.b64 _p117,_d11,_d201;mov.b32 _r372,6;mov.b64 _d201,_d11;@_p117 bra _L90;bra.uni _L88;_L89: cvt.u32.u64 _r219,_d10;
+setp.gt.u64 _p114,_d201,111669149695;selp.b32 _r9,24,_r219,_p114;mov.b32 _r372,7;setp.eq.b32 _p115,_r9,6;@_p115 bra _L90;setp.eq.b32 _p116,_r9,10;@_p116 bra _L90;mov.b32 _r372,_r9;_L90:
 mov.b64 _d155,4;atom.relaxed.gpu.global.or.b64 _d154,[_d132],_d155;bra.uni _L2;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)flag), "r"((unsigned)channel), "r"((unsigned)flags)
@@ -1294,57 +1296,57 @@ mov.b64 _d155,4;atom.relaxed.gpu.global.or.b64 _d154,[_d132],_d155;bra.uni _L2;_
 
 PEAL_DEVICE peal_status_t peal_put(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<63>;.reg .b32 _r<148>;.reg .b64 _d<78>;mov.b64 _d11,%5;mov.b64 _d9,%2;mov.b64 _d8,%1;mov.b32 _r28,%14;mov.b32 _r27,%13;mov.b64 _d77,%12;mov.b64 _d12,%6;mov.b64 _d13,%10;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<63>;.reg .b32 _r<149>;.reg .b64 _d<78>;mov.b64 _d11,%5;mov.b64 _d9,%2;mov.b64 _d8,%1;mov.b32 _r29,%14;mov.b32 _r28,%13;mov.b64 _d77,%12;mov.b64 _d12,%6;mov.b64 _d13,%10;
 mov.b64 _d14,%8;mov.b64 _d15,%7;mov.b64 _d16,%11;add.s64 _d75,_d8,_d12;add.s64 _d76,_d15,_d16;sub.s64 _d17,_d75,_d76;max.u64 _d18,_d9,_d77;sub.s64 _d19,_d18,_d77;setp.lt.u64 _p1,_d12,_d19;
-shr.u64 _d20,_d11,48;cvt.u32.u64 _r29,_d20;and.b32 _r30,_r29,255;setp.le.u32 _p2,_r27,_r30;max.u64 _d21,_d14,_d77;sub.s64 _d22,_d21,_d77;setp.lt.u64 _p3,_d16,_d22;and.pred _p4,_p1,_p3;
+shr.u64 _d20,_d11,48;cvt.u32.u64 _r30,_d20;and.b32 _r31,_r30,255;setp.le.u32 _p2,_r28,_r31;max.u64 _d21,_d14,_d77;sub.s64 _d22,_d21,_d77;setp.lt.u64 _p3,_d16,_d22;and.pred _p4,_p1,_p3;
 and.pred _p5,_p4,_p2;xor.b64 _d23,_d13,_d11;and.b64 _d24,_d23,281470681743360;setp.eq.b64 _p6,_d24,0;and.pred _p7,_p6,_p5;setp.ge.u64 _p8,_d17,_d77;and.pred _p9,_p8,_p7;neg.s64 _d25,_d17;
-setp.le.u64 _p10,_d77,_d25;and.pred _p11,_p10,_p9;or.b64 _d1,_d76,_d75;or.b64 _d26,_d1,_d77;and.b32 _r1,_r28,2;setp.eq.b32 _p12,_r1,0;and.b64 _d27,_d26,15;setp.eq.b64 _p13,_d27,0;
-or.pred _p14,_p12,_p13;setp.lt.u32 _p15,_r28,8;and.pred _p16,_p15,_p14;and.pred _p17,_p16,_p11;not.pred _p18,_p17;@_p18 bra _L0;mov.b64 _d10,%3;and.b64 _d32,_d10,-4;mul.wide.u32 _d33,_r27,640;
+setp.le.u64 _p10,_d77,_d25;and.pred _p11,_p10,_p9;or.b64 _d1,_d76,_d75;or.b64 _d26,_d1,_d77;and.b32 _r1,_r29,2;setp.eq.b32 _p12,_r1,0;and.b64 _d27,_d26,15;setp.eq.b64 _p13,_d27,0;
+or.pred _p14,_p12,_p13;setp.lt.u32 _p15,_r29,16;and.pred _p16,_p15,_p14;and.pred _p17,_p16,_p11;not.pred _p18,_p17;@_p18 bra _L0;mov.b64 _d10,%3;and.b64 _d32,_d10,-4;mul.wide.u32 _d33,_r28,640;
 add.s64 _d29,_d32,_d33;ld.relaxed.gpu.global.u64 _d28,[_d29];add.s64 _d31,_d29,384;ld.relaxed.gpu.global.u64 _d30,[_d31];setp.eq.b64 _p19,_d77,8;and.b64 _d34,_d1,7;setp.eq.b64 _p20,_d34,0;
-and.pred _p21,_p19,_p20;setp.lt.u32 _p22,_r28,4;and.pred _p23,_p22,_p21;@_p23 bra _L1;bra.uni _L2;_L1: ld.global.u64 _d69,[_d76];st.global.u64 [_d75],_d69;bra.uni _L3;_L2: @_p22 bra _L4;bra.uni _L3;
-_L4: setp.ne.b32 _p24,_r1,0;@_p24 bra _L5;_L6: .pragma "nounroll";min.u64 _d2,_d77,1073741824;sub.s64 _d41,_d76,_d75;cvt.u32.u64 _r35,_d41;and.b32 _r2,_r35,15;cvt.u32.u64 _r3,_d2;
-cvt.u32.u64 _r36,_d75;neg.s32 _r37,_r36;and.b32 _r4,_r37,15;setp.lt.u32 _p30,_r4,_r2;selp.b32 _r5,16,0,_p30;or.b32 _r38,_r5,_r4;min.u32 _r6,_r38,_r3;sub.s32 _r39,_r3,_r6;neg.s32 _r40,_r35;
-and.b32 _r7,_r40,15;max.u32 _r41,_r39,_r7;sub.s32 _r8,_r41,_r7;and.b32 _r9,_r8,-16;or.b64 _d43,_d2,_d76;or.b64 _d44,_d43,_d75;cvt.u32.u64 _r10,_d44;and.b32 _r42,_r10,7;setp.ne.b32 _p31,_r42,0;
-setp.eq.b32 _p62,_r3,_r9;@_p31 bra _L7;bra.uni _L8;_L7: and.b32 _r43,_r10,3;setp.eq.b32 _p32,_r43,0;@_p32 bra _L9;@_p62 bra _L10;add.s32 _r44,_r5,_r4;min.u32 _r45,_r44,_r3;sub.s32 _r46,_r3,_r45;
-min.u32 _r47,_r46,_r7;add.s32 _r48,_r47,_r45;sub.s32 _r49,_r3,_r48;and.b32 _r50,_r49,-16;sub.s32 _r51,_r3,_r50;max.u32 _r12,_r51,1;mov.b32 _r90,0;_L11: .pragma "nounroll";setp.lt.u32 _p33,_r90,_r6;
-selp.b32 _r53,0,_r9,_p33;add.s32 _r54,_r53,_r90;cvt.u64.u32 _d47,_r54;add.s64 _d46,_d75,_d47;add.s64 _d45,_d76,_d47;ld.global.u8 _r52,[_d45];st.global.u8 [_d46],_r52;add.s32 _r90,_r90,1;
-setp.eq.b32 _p34,_r12,_r90;@_p34 bra _L10;bra.uni _L11;_L8: @_p62 bra _L10;sub.s32 _r11,_r3,_r9;mov.b32 _r89,0;_L12: .pragma "nounroll";setp.lt.u32 _p37,_r89,_r6;selp.b32 _r58,0,_r9,_p37;
-add.s32 _r59,_r58,_r89;cvt.u64.u32 _d54,_r59;add.s64 _d53,_d75,_d54;add.s64 _d52,_d76,_d54;ld.global.u64 _d51,[_d52];st.global.u64 [_d53],_d51;add.s32 _r89,_r89,8;setp.lt.u32 _p38,_r89,_r11;
-@_p38 bra _L12;bra.uni _L10;_L9: @_p62 bra _L10;sub.s32 _r13,_r3,_r9;mov.b32 _r91,0;_L13: .pragma "nounroll";setp.lt.u32 _p35,_r91,_r6;selp.b32 _r56,0,_r9,_p35;add.s32 _r57,_r56,_r91;
-cvt.u64.u32 _d50,_r57;add.s64 _d49,_d75,_d50;add.s64 _d48,_d76,_d50;ld.global.u32 _r55,[_d48];st.global.u32 [_d49],_r55;add.s32 _r91,_r91,4;setp.lt.u32 _p36,_r91,_r13;@_p36 bra _L13;_L10:
-setp.ne.b32 _p39,_r2,0;@_p39 bra _L14;bra.uni _L15;_L14: setp.gt.s32 _p40,_r8,15;@_p40 bra _L16;bra.uni _L17;_L16: cvt.u64.u32 _d42,_r6;add.s64 _d74,_d75,_d42;add.s64 _d3,_d76,_d42;
-cvt.u32.u64 _r16,_d3;add.s32 _r60,_r5,_r4;cvt.u64.u32 _d55,_r60;min.u64 _d56,_d77,_d55;add.s64 _d57,_d76,_d56;and.b64 _d58,_d57,-16;add.s64 _d73,_d58,16;min.u32 _r61,_r60,_r3;sub.s32 _r62,_r3,_r61;
-min.u32 _r63,_r62,_r7;sub.s32 _r64,_r3,_r63;sub.s32 _r65,_r64,_r61;and.b32 _r66,_r65,-16;add.s32 _r109,_r66,-16;bra.uni _L18;_L19: add.s64 _d61,_d74,16;shf.r.wrap.b32 _r73,_r118,_r117,_r71;
-shf.r.wrap.b32 _r74,_r117,_r116,_r71;shf.r.wrap.b32 _r75,_r116,_r115,_r71;shf.r.wrap.b32 _r76,_r115,_r114,_r71;st.global.v4.u32 [_d61],{_r73,_r74,_r75,_r76};_L20: add.s64 _d74,_d74,32;
-add.s64 _d73,_d73,32;add.s32 _r18,_r109,-32;add.s32 _r77,_r109,-16;setp.gt.s32 _p46,_r77,0;mov.b32 _r109,_r18;@_p46 bra _L18;bra.uni _L17;_L18: .pragma "nounroll";add.s32 _r17,_r109,16;
-setp.gt.s32 _p41,_r17,0;mov.b32 _r135,0;mov.b32 _r129,_r135;mov.b32 _r130,_r135;mov.b32 _r131,_r135;mov.b32 _r132,_r135;mov.b32 _r133,_r135;mov.b32 _r134,_r135;mov.b32 _r123,_r135;mov.b32 _r128,_r135;
-@_p41 bra _L21;bra.uni _L22;_L21: add.s64 _d59,_d73,-16;ld.global.v4.u32 {_r128,_r123,_r134,_r133},[_d59];ld.global.v4.u32 {_r132,_r131,_r130,_r129},[_d73];_L22: setp.lt.s32 _p42,_r17,17;
-mov.b32 _r20,_r135;mov.b32 _r21,_r135;mov.b32 _r22,_r135;mov.b32 _r23,_r135;mov.b32 _r24,_r135;mov.b32 _r25,_r135;mov.b32 _r118,_r135;@_p42 bra _L23;ld.global.v4.u32 {_r118,_r25,_r24,_r23},[_d73];
-add.s64 _d60,_d73,16;ld.global.v4.u32 {_r22,_r21,_r20,_r135},[_d60];_L23: and.b32 _r26,_r16,8;setp.eq.b32 _p43,_r26,0;mov.b32 _r119,_r131;mov.b32 _r120,_r132;mov.b32 _r121,_r133;mov.b32 _r122,_r134;
-@_p43 bra _L24;mov.b32 _r119,_r129;mov.b32 _r120,_r130;mov.b32 _r121,_r131;mov.b32 _r122,_r132;mov.b32 _r123,_r133;mov.b32 _r128,_r134;_L24: and.b32 _r19,_r16,4;setp.eq.b32 _p44,_r19,0;
-mov.b32 _r124,_r120;mov.b32 _r125,_r121;mov.b32 _r126,_r122;mov.b32 _r127,_r123;@_p44 bra _L25;mov.b32 _r124,_r119;mov.b32 _r125,_r120;mov.b32 _r126,_r121;mov.b32 _r127,_r122;mov.b32 _r128,_r123;_L25:
-shl.b32 _r72,_r16,3;and.b32 _r71,_r72,24;shf.r.wrap.b32 _r67,_r128,_r127,_r71;shf.r.wrap.b32 _r68,_r127,_r126,_r71;shf.r.wrap.b32 _r69,_r126,_r125,_r71;shf.r.wrap.b32 _r70,_r125,_r124,_r71;
-st.global.v4.u32 [_d74],{_r67,_r68,_r69,_r70};setp.gt.s32 _p45,_r109,0;@_p45 bra _L26;bra.uni _L20;_L26: mov.b32 _r110,_r21;mov.b32 _r111,_r22;mov.b32 _r112,_r23;mov.b32 _r113,_r24;@_p43 bra _L27;
-mov.b32 _r110,_r135;mov.b32 _r111,_r20;mov.b32 _r112,_r21;mov.b32 _r113,_r22;mov.b32 _r25,_r23;mov.b32 _r118,_r24;_L27: mov.b32 _r114,_r111;mov.b32 _r115,_r112;mov.b32 _r116,_r113;mov.b32 _r117,_r25;
-@_p44 bra _L19;mov.b32 _r114,_r110;mov.b32 _r115,_r111;mov.b32 _r116,_r112;mov.b32 _r117,_r113;mov.b32 _r118,_r25;bra.uni _L19;_L15: setp.lt.s32 _p47,_r8,16;@_p47 bra _L17;add.s32 _r78,_r5,_r4;
-cvt.u64.u32 _d62,_r78;min.u64 _d4,_d77,_d62;min.u32 _r79,_r78,_r3;sub.s32 _r80,_r3,_r79;min.u32 _r81,_r80,_r7;sub.s32 _r82,_r3,_r81;sub.s32 _r83,_r82,_r79;and.b32 _r84,_r83,-16;add.s32 _r92,_r84,-48;
-mov.b64 _d71,_d76;mov.b64 _d72,_d75;bra.uni _L28;_L29: add.s64 _d72,_d72,64;add.s64 _d71,_d71,64;add.s32 _r15,_r92,-64;add.s32 _r87,_r92,-16;setp.gt.s32 _p55,_r87,0;mov.b32 _r92,_r15;@_p55 bra _L28;
-bra.uni _L17;_L28: .pragma "nounroll";add.s64 _d6,_d4,_d71;add.s32 _r14,_r92,48;setp.gt.s32 _p48,_r14,0;mov.b32 _r97,0;mov.b32 _r93,_r97;mov.b32 _r94,_r97;mov.b32 _r95,_r97;mov.b32 _r96,_r97;
-@_p48 bra _L30;bra.uni _L31;_L30: ld.global.v4.u32 {_r93,_r94,_r95,_r96},[_d6];_L31: setp.lt.s32 _p49,_r14,17;mov.b32 _r98,_r97;mov.b32 _r99,_r97;mov.b32 _r100,_r97;@_p49 bra _L32;add.s64 _d63,_d6,16;
-ld.global.v4.u32 {_r97,_r98,_r99,_r100},[_d63];_L32: setp.lt.s32 _p50,_r14,33;mov.b32 _r105,0;mov.b32 _r101,_r105;mov.b32 _r102,_r105;mov.b32 _r103,_r105;mov.b32 _r104,_r105;@_p50 bra _L33;
-add.s64 _d64,_d6,32;ld.global.v4.u32 {_r101,_r102,_r103,_r104},[_d64];_L33: setp.lt.s32 _p51,_r14,49;mov.b32 _r106,_r105;mov.b32 _r107,_r105;mov.b32 _r108,_r105;@_p51 bra _L34;add.s64 _d65,_d6,48;
-ld.global.v4.u32 {_r105,_r106,_r107,_r108},[_d65];_L34: add.s64 _d5,_d4,_d72;st.global.v4.u32 [_d5],{_r93,_r94,_r95,_r96};add.s32 _r85,_r92,32;setp.gt.s32 _p52,_r85,0;@_p52 bra _L35;bra.uni _L36;_L35:
-add.s64 _d66,_d5,16;st.global.v4.u32 [_d66],{_r97,_r98,_r99,_r100};_L36: add.s32 _r86,_r92,16;setp.lt.s32 _p53,_r86,1;@_p53 bra _L37;add.s64 _d67,_d5,32;
-st.global.v4.u32 [_d67],{_r101,_r102,_r103,_r104};_L37: setp.lt.s32 _p54,_r92,1;@_p54 bra _L29;add.s64 _d68,_d5,48;st.global.v4.u32 [_d68],{_r105,_r106,_r107,_r108};bra.uni _L29;_L17:
-sub.s64 _d77,_d77,_d2;setp.eq.b64 _p56,_d77,0;@_p56 bra _L3;add.s64 _d75,_d75,_d2;add.s64 _d76,_d76,_d2;bra.uni _L6;_L5: setp.lt.s64 _p25,_d77,1;@_p25 bra _L3;bra.uni _L38;_L3: and.b32 _r88,_r28,1;
-setp.ne.b32 _p57,_r88,0;setp.lt.u64 _p58,_d30,4294967296;and.b64 _d70,_d28,4294967288;setp.eq.b64 _p59,_d70,0;or.pred _p60,_p57,_p59;and.pred _p61,_p58,_p60;@_p61 bra _L39;_L0:
+and.pred _p21,_p19,_p20;and.b32 _r2,_r29,4;setp.eq.b32 _p22,_r2,0;and.pred _p23,_p21,_p22;@_p23 bra _L1;bra.uni _L2;_L1: ld.global.u64 _d69,[_d76];st.global.u64 [_d75],_d69;bra.uni _L3;_L2:
+@_p22 bra _L4;bra.uni _L3;_L4: setp.ne.b32 _p24,_r1,0;@_p24 bra _L5;_L6: .pragma "nounroll";min.u64 _d2,_d77,1073741824;sub.s64 _d41,_d76,_d75;cvt.u32.u64 _r36,_d41;and.b32 _r3,_r36,15;
+cvt.u32.u64 _r4,_d2;cvt.u32.u64 _r37,_d75;neg.s32 _r38,_r37;and.b32 _r5,_r38,15;setp.lt.u32 _p30,_r5,_r3;selp.b32 _r6,16,0,_p30;or.b32 _r39,_r6,_r5;min.u32 _r7,_r39,_r4;sub.s32 _r40,_r4,_r7;
+neg.s32 _r41,_r36;and.b32 _r8,_r41,15;max.u32 _r42,_r40,_r8;sub.s32 _r9,_r42,_r8;and.b32 _r10,_r9,-16;or.b64 _d43,_d2,_d76;or.b64 _d44,_d43,_d75;cvt.u32.u64 _r11,_d44;and.b32 _r43,_r11,7;
+setp.ne.b32 _p31,_r43,0;setp.eq.b32 _p62,_r4,_r10;@_p31 bra _L7;bra.uni _L8;_L7: and.b32 _r44,_r11,3;setp.eq.b32 _p32,_r44,0;@_p32 bra _L9;@_p62 bra _L10;add.s32 _r45,_r6,_r5;min.u32 _r46,_r45,_r4;
+sub.s32 _r47,_r4,_r46;min.u32 _r48,_r47,_r8;add.s32 _r49,_r48,_r46;sub.s32 _r50,_r4,_r49;and.b32 _r51,_r50,-16;sub.s32 _r52,_r4,_r51;max.u32 _r13,_r52,1;mov.b32 _r91,0;_L11: .pragma "nounroll";
+setp.lt.u32 _p33,_r91,_r7;selp.b32 _r54,0,_r10,_p33;add.s32 _r55,_r54,_r91;cvt.u64.u32 _d47,_r55;add.s64 _d46,_d75,_d47;add.s64 _d45,_d76,_d47;ld.global.u8 _r53,[_d45];st.global.u8 [_d46],_r53;
+add.s32 _r91,_r91,1;setp.eq.b32 _p34,_r13,_r91;@_p34 bra _L10;bra.uni _L11;_L8: @_p62 bra _L10;sub.s32 _r12,_r4,_r10;mov.b32 _r90,0;_L12: .pragma "nounroll";setp.lt.u32 _p37,_r90,_r7;
+selp.b32 _r59,0,_r10,_p37;add.s32 _r60,_r59,_r90;cvt.u64.u32 _d54,_r60;add.s64 _d53,_d75,_d54;add.s64 _d52,_d76,_d54;ld.global.u64 _d51,[_d52];st.global.u64 [_d53],_d51;add.s32 _r90,_r90,8;
+setp.lt.u32 _p38,_r90,_r12;@_p38 bra _L12;bra.uni _L10;_L9: @_p62 bra _L10;sub.s32 _r14,_r4,_r10;mov.b32 _r92,0;_L13: .pragma "nounroll";setp.lt.u32 _p35,_r92,_r7;selp.b32 _r57,0,_r10,_p35;
+add.s32 _r58,_r57,_r92;cvt.u64.u32 _d50,_r58;add.s64 _d49,_d75,_d50;add.s64 _d48,_d76,_d50;ld.global.u32 _r56,[_d48];st.global.u32 [_d49],_r56;add.s32 _r92,_r92,4;setp.lt.u32 _p36,_r92,_r14;
+@_p36 bra _L13;_L10: setp.ne.b32 _p39,_r3,0;@_p39 bra _L14;bra.uni _L15;_L14: setp.gt.s32 _p40,_r9,15;@_p40 bra _L16;bra.uni _L17;_L16: cvt.u64.u32 _d42,_r7;add.s64 _d74,_d75,_d42;
+add.s64 _d3,_d76,_d42;cvt.u32.u64 _r17,_d3;add.s32 _r61,_r6,_r5;cvt.u64.u32 _d55,_r61;min.u64 _d56,_d77,_d55;add.s64 _d57,_d76,_d56;and.b64 _d58,_d57,-16;add.s64 _d73,_d58,16;min.u32 _r62,_r61,_r4;
+sub.s32 _r63,_r4,_r62;min.u32 _r64,_r63,_r8;sub.s32 _r65,_r4,_r64;sub.s32 _r66,_r65,_r62;and.b32 _r67,_r66,-16;add.s32 _r110,_r67,-16;bra.uni _L18;_L19: add.s64 _d61,_d74,16;
+shf.r.wrap.b32 _r74,_r119,_r118,_r72;shf.r.wrap.b32 _r75,_r118,_r117,_r72;shf.r.wrap.b32 _r76,_r117,_r116,_r72;shf.r.wrap.b32 _r77,_r116,_r115,_r72;st.global.v4.u32 [_d61],{_r74,_r75,_r76,_r77};_L20:
+add.s64 _d74,_d74,32;add.s64 _d73,_d73,32;add.s32 _r19,_r110,-32;add.s32 _r78,_r110,-16;setp.gt.s32 _p46,_r78,0;mov.b32 _r110,_r19;@_p46 bra _L18;bra.uni _L17;_L18: .pragma "nounroll";
+add.s32 _r18,_r110,16;setp.gt.s32 _p41,_r18,0;mov.b32 _r136,0;mov.b32 _r130,_r136;mov.b32 _r131,_r136;mov.b32 _r132,_r136;mov.b32 _r133,_r136;mov.b32 _r134,_r136;mov.b32 _r135,_r136;
+mov.b32 _r124,_r136;mov.b32 _r129,_r136;@_p41 bra _L21;bra.uni _L22;_L21: add.s64 _d59,_d73,-16;ld.global.v4.u32 {_r129,_r124,_r135,_r134},[_d59];ld.global.v4.u32 {_r133,_r132,_r131,_r130},[_d73];
+_L22: setp.lt.s32 _p42,_r18,17;mov.b32 _r21,_r136;mov.b32 _r22,_r136;mov.b32 _r23,_r136;mov.b32 _r24,_r136;mov.b32 _r25,_r136;mov.b32 _r26,_r136;mov.b32 _r119,_r136;@_p42 bra _L23;
+ld.global.v4.u32 {_r119,_r26,_r25,_r24},[_d73];add.s64 _d60,_d73,16;ld.global.v4.u32 {_r23,_r22,_r21,_r136},[_d60];_L23: and.b32 _r27,_r17,8;setp.eq.b32 _p43,_r27,0;mov.b32 _r120,_r132;
+mov.b32 _r121,_r133;mov.b32 _r122,_r134;mov.b32 _r123,_r135;@_p43 bra _L24;mov.b32 _r120,_r130;mov.b32 _r121,_r131;mov.b32 _r122,_r132;mov.b32 _r123,_r133;mov.b32 _r124,_r134;mov.b32 _r129,_r135;_L24:
+and.b32 _r20,_r17,4;setp.eq.b32 _p44,_r20,0;mov.b32 _r125,_r121;mov.b32 _r126,_r122;mov.b32 _r127,_r123;mov.b32 _r128,_r124;@_p44 bra _L25;mov.b32 _r125,_r120;mov.b32 _r126,_r121;mov.b32 _r127,_r122;
+mov.b32 _r128,_r123;mov.b32 _r129,_r124;_L25: shl.b32 _r73,_r17,3;and.b32 _r72,_r73,24;shf.r.wrap.b32 _r68,_r129,_r128,_r72;shf.r.wrap.b32 _r69,_r128,_r127,_r72;shf.r.wrap.b32 _r70,_r127,_r126,_r72;
+shf.r.wrap.b32 _r71,_r126,_r125,_r72;st.global.v4.u32 [_d74],{_r68,_r69,_r70,_r71};setp.gt.s32 _p45,_r110,0;@_p45 bra _L26;bra.uni _L20;_L26: mov.b32 _r111,_r22;mov.b32 _r112,_r23;mov.b32 _r113,_r24;
+mov.b32 _r114,_r25;@_p43 bra _L27;mov.b32 _r111,_r136;mov.b32 _r112,_r21;mov.b32 _r113,_r22;mov.b32 _r114,_r23;mov.b32 _r26,_r24;mov.b32 _r119,_r25;_L27: mov.b32 _r115,_r112;mov.b32 _r116,_r113;
+mov.b32 _r117,_r114;mov.b32 _r118,_r26;@_p44 bra _L19;mov.b32 _r115,_r111;mov.b32 _r116,_r112;mov.b32 _r117,_r113;mov.b32 _r118,_r114;mov.b32 _r119,_r26;bra.uni _L19;_L15: setp.lt.s32 _p47,_r9,16;
+@_p47 bra _L17;add.s32 _r79,_r6,_r5;cvt.u64.u32 _d62,_r79;min.u64 _d4,_d77,_d62;min.u32 _r80,_r79,_r4;sub.s32 _r81,_r4,_r80;min.u32 _r82,_r81,_r8;sub.s32 _r83,_r4,_r82;sub.s32 _r84,_r83,_r80;
+and.b32 _r85,_r84,-16;add.s32 _r93,_r85,-48;mov.b64 _d71,_d76;mov.b64 _d72,_d75;bra.uni _L28;_L29: add.s64 _d72,_d72,64;add.s64 _d71,_d71,64;add.s32 _r16,_r93,-64;add.s32 _r88,_r93,-16;
+setp.gt.s32 _p55,_r88,0;mov.b32 _r93,_r16;@_p55 bra _L28;bra.uni _L17;_L28: .pragma "nounroll";add.s64 _d6,_d4,_d71;add.s32 _r15,_r93,48;setp.gt.s32 _p48,_r15,0;mov.b32 _r98,0;mov.b32 _r94,_r98;
+mov.b32 _r95,_r98;mov.b32 _r96,_r98;mov.b32 _r97,_r98;@_p48 bra _L30;bra.uni _L31;_L30: ld.global.v4.u32 {_r94,_r95,_r96,_r97},[_d6];_L31: setp.lt.s32 _p49,_r15,17;mov.b32 _r99,_r98;
+mov.b32 _r100,_r98;mov.b32 _r101,_r98;@_p49 bra _L32;add.s64 _d63,_d6,16;ld.global.v4.u32 {_r98,_r99,_r100,_r101},[_d63];_L32: setp.lt.s32 _p50,_r15,33;mov.b32 _r106,0;mov.b32 _r102,_r106;
+mov.b32 _r103,_r106;mov.b32 _r104,_r106;mov.b32 _r105,_r106;@_p50 bra _L33;add.s64 _d64,_d6,32;ld.global.v4.u32 {_r102,_r103,_r104,_r105},[_d64];_L33: setp.lt.s32 _p51,_r15,49;mov.b32 _r107,_r106;
+mov.b32 _r108,_r106;mov.b32 _r109,_r106;@_p51 bra _L34;add.s64 _d65,_d6,48;ld.global.v4.u32 {_r106,_r107,_r108,_r109},[_d65];_L34: add.s64 _d5,_d4,_d72;st.global.v4.u32 [_d5],{_r94,_r95,_r96,_r97};
+add.s32 _r86,_r93,32;setp.gt.s32 _p52,_r86,0;@_p52 bra _L35;bra.uni _L36;_L35: add.s64 _d66,_d5,16;st.global.v4.u32 [_d66],{_r98,_r99,_r100,_r101};_L36: add.s32 _r87,_r93,16;setp.lt.s32 _p53,_r87,1;
+@_p53 bra _L37;add.s64 _d67,_d5,32;st.global.v4.u32 [_d67],{_r102,_r103,_r104,_r105};_L37: setp.lt.s32 _p54,_r93,1;@_p54 bra _L29;add.s64 _d68,_d5,48;st.global.v4.u32 [_d68],{_r106,_r107,_r108,_r109};
+bra.uni _L29;_L17: sub.s64 _d77,_d77,_d2;setp.eq.b64 _p56,_d77,0;@_p56 bra _L3;add.s64 _d75,_d75,_d2;add.s64 _d76,_d76,_d2;bra.uni _L6;_L5: setp.lt.s64 _p25,_d77,1;@_p25 bra _L3;bra.uni _L38;_L3:
+and.b32 _r89,_r29,1;setp.ne.b32 _p57,_r89,0;setp.lt.u64 _p58,_d30,4294967296;and.b64 _d70,_d28,4294967288;setp.eq.b64 _p59,_d70,0;or.pred _p60,_p57,_p59;and.pred _p61,_p58,_p60;@_p61 bra _L39;_L0:
 mov.b32 _v0,0xffffffff;bra _end;_L39: mov.b32 _v0,0;bra _end;_L40: add.s64 _d75,_d75,64;mov.b64 _d75,_d75;add.s64 _d76,_d76,64;mov.b64 _d76,_d76;add.s64 _d7,_d77,-64;setp.gt.u64 _p29,_d77,64;
-mov.b64 _d77,_d7;@_p29 bra _L38;bra.uni _L3;_L38: .pragma "nounroll";ld.global.v4.u32 {_r31,_r32,_r33,_r34},[_d76];setp.gt.u64 _p26,_d77,16;mov.b32 _r140,0;mov.b32 _r136,_r140;mov.b32 _r137,_r140;
-mov.b32 _r138,_r140;mov.b32 _r139,_r140;@_p26 bra _L41;bra.uni _L42;_L41: add.s64 _d35,_d76,16;ld.global.v4.u32 {_r136,_r137,_r138,_r139},[_d35];_L42: setp.lt.u64 _p27,_d77,33;mov.b32 _r141,_r140;
-mov.b32 _r142,_r140;mov.b32 _r143,_r140;@_p27 bra _L43;add.s64 _d36,_d76,32;ld.global.v4.u32 {_r140,_r141,_r142,_r143},[_d36];_L43: setp.lt.u64 _p28,_d77,49;mov.b32 _r144,0;mov.b32 _r145,_r144;
-mov.b32 _r146,_r144;mov.b32 _r147,_r144;@_p28 bra _L44;add.s64 _d37,_d76,48;ld.global.v4.u32 {_r144,_r145,_r146,_r147},[_d37];_L44: st.global.v4.u32 [_d75],{_r31,_r32,_r33,_r34};@_p26 bra _L45;
-bra.uni _L46;_L45: add.s64 _d38,_d75,16;st.global.v4.u32 [_d38],{_r136,_r137,_r138,_r139};_L46: @_p27 bra _L47;add.s64 _d39,_d75,32;st.global.v4.u32 [_d39],{_r140,_r141,_r142,_r143};_L47:
-@_p28 bra _L40;add.s64 _d40,_d75,48;st.global.v4.u32 [_d40],{_r144,_r145,_r146,_r147};bra.uni _L40;_end: mov.b32 %0,_v0;})ptx"
+mov.b64 _d77,_d7;@_p29 bra _L38;bra.uni _L3;_L38: .pragma "nounroll";ld.global.v4.u32 {_r32,_r33,_r34,_r35},[_d76];setp.gt.u64 _p26,_d77,16;mov.b32 _r141,0;mov.b32 _r137,_r141;mov.b32 _r138,_r141;
+mov.b32 _r139,_r141;mov.b32 _r140,_r141;@_p26 bra _L41;bra.uni _L42;_L41: add.s64 _d35,_d76,16;ld.global.v4.u32 {_r137,_r138,_r139,_r140},[_d35];_L42: setp.lt.u64 _p27,_d77,33;mov.b32 _r142,_r141;
+mov.b32 _r143,_r141;mov.b32 _r144,_r141;@_p27 bra _L43;add.s64 _d36,_d76,32;ld.global.v4.u32 {_r141,_r142,_r143,_r144},[_d36];_L43: setp.lt.u64 _p28,_d77,49;mov.b32 _r145,0;mov.b32 _r146,_r145;
+mov.b32 _r147,_r145;mov.b32 _r148,_r145;@_p28 bra _L44;add.s64 _d37,_d76,48;ld.global.v4.u32 {_r145,_r146,_r147,_r148},[_d37];_L44: st.global.v4.u32 [_d75],{_r32,_r33,_r34,_r35};@_p26 bra _L45;
+bra.uni _L46;_L45: add.s64 _d38,_d75,16;st.global.v4.u32 [_d38],{_r137,_r138,_r139,_r140};_L46: @_p27 bra _L47;add.s64 _d39,_d75,32;st.global.v4.u32 [_d39],{_r141,_r142,_r143,_r144};_L47:
+@_p28 bra _L40;add.s64 _d40,_d75,48;st.global.v4.u32 [_d40],{_r145,_r146,_r147,_r148};bra.uni _L40;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -1360,11 +1362,11 @@ mov.b64 _d24,%10;mov.b64 _d25,%8;mov.b64 _d26,%7;mov.b64 _d27,%11;mov.b32 _r38,1
 add.s64 _d2,_d22,_d23;add.s64 _d3,_d26,_d27;sub.s64 _d28,_d2,_d3;max.u64 _d29,_d21,_d107;sub.s64 _d30,_d29,_d107;setp.lt.u64 _p1,_d23,_d30;shr.u64 _d31,_d20,48;cvt.u32.u64 _r43,_d31;
 and.b32 _r44,_r43,255;setp.le.u32 _p2,_r36,_r44;max.u64 _d32,_d25,_d107;sub.s64 _d33,_d32,_d107;setp.lt.u64 _p3,_d27,_d33;and.pred _p4,_p1,_p3;and.pred _p5,_p4,_p2;xor.b64 _d34,_d24,_d20;
 and.b64 _d35,_d34,281470681743360;setp.eq.b64 _p6,_d35,0;and.pred _p7,_p6,_p5;setp.ge.u64 _p8,_d28,_d107;and.pred _p9,_p8,_p7;neg.s64 _d36,_d28;setp.le.u64 _p10,_d107,_d36;and.pred _p11,_p10,_p9;
-or.b64 _d37,_d3,_d2;or.b64 _d38,_d37,_d107;and.b32 _r1,_r37,2;setp.eq.b32 _p12,_r1,0;and.b64 _d39,_d38,15;setp.eq.b64 _p13,_d39,0;or.pred _p14,_p12,_p13;setp.lt.u32 _p15,_r37,8;
+or.b64 _d37,_d3,_d2;or.b64 _d38,_d37,_d107;and.b32 _r1,_r37,2;setp.eq.b32 _p12,_r1,0;and.b64 _d39,_d38,15;setp.eq.b64 _p13,_d39,0;or.pred _p14,_p12,_p13;setp.lt.u32 _p15,_r37,16;
 and.pred _p16,_p15,_p14;and.pred _p17,_p16,_p11;not.pred _p18,_p17;bar.warp.sync _r40;selp.b32 _r42,1,0,_p18;{ .reg .pred vote; setp.ne.u32 vote,_r42,0; vote.sync.ballot.b32 _r41,vote,_r40; }
 setp.ne.b32 _p19,_r41,0;@_p19 bra _L0;mov.u32 _r45,%%lanemask_lt;and.b32 _r46,_r45,_r40;setp.ne.b32 _p20,_r46,0;mov.pred _p81,0;mov.pred _p82,_p81;@_p20 bra _L1;mov.b64 _d1,%3;and.b64 _d44,_d1,-4;
-mul.wide.u32 _d45,_r36,640;add.s64 _d41,_d44,_d45;ld.relaxed.gpu.global.u64 _d40,[_d41];add.s64 _d43,_d41,384;ld.relaxed.gpu.global.u64 _d42,[_d43];setp.gt.u64 _p81,_d42,4294967295;
-and.b64 _d46,_d40,4294967288;setp.ne.b64 _p82,_d46,0;_L1: and.b32 _r47,_r37,4;setp.ne.b32 _p21,_r47,0;@_p21 bra _L2;popc.b32 _r2,_r46;setp.ne.b32 _p22,_r1,0;@_p22 bra _L3;setp.ne.b32 _p31,_r40,-1;
+mul.wide.u32 _d45,_r36,640;add.s64 _d41,_d44,_d45;ld.relaxed.gpu.global.u64 _d40,[_d41];add.s64 _d43,_d41,384;ld.relaxed.gpu.global.u64 _d42,[_d43];setp.gt.u64 _p82,_d42,4294967295;
+and.b64 _d46,_d40,4294967288;setp.ne.b64 _p81,_d46,0;_L1: and.b32 _r47,_r37,4;setp.ne.b32 _p21,_r47,0;@_p21 bra _L2;popc.b32 _r2,_r46;setp.ne.b32 _p22,_r1,0;@_p22 bra _L3;setp.ne.b32 _p31,_r40,-1;
 @_p31 bra _L4;bra.uni _L5;_L4: shl.b32 _r145,_r2,2;shl.b32 _r147,_r2,3;popc.b32 _r24,_r40;shl.b32 _r25,_r24,2;shl.b32 _r26,_r24,3;mul.wide.u32 _d9,_r2,16;mul.wide.u32 _d10,_r24,16;_L6:
 .pragma "nounroll";min.u64 _d11,_d107,1073741824;sub.s64 _d53,_d3,_d2;cvt.u32.u64 _r57,_d53;and.b32 _r27,_r57,15;cvt.u32.u64 _r28,_d11;cvt.u32.u64 _r58,_d2;neg.s32 _r59,_r58;and.b32 _r29,_r59,15;
 setp.lt.u32 _p32,_r29,_r27;selp.b32 _r30,16,0,_p32;or.b32 _r60,_r30,_r29;min.u32 _r31,_r60,_r28;sub.s32 _r61,_r28,_r31;neg.s32 _r62,_r57;and.b32 _r63,_r62,15;max.u32 _r64,_r61,_r63;
@@ -1427,7 +1429,7 @@ _L55: add.s64 _d47,_d115,512;ld.global.v4.u32 {_r199,_r200,_r201,_r202},[_d47];_
 add.s64 _d48,_d115,1024;ld.global.v4.u32 {_r203,_r204,_r205,_r206},[_d48];_L57: setp.lt.u64 _p29,_d116,1537;mov.b32 _r207,0;mov.b32 _r208,_r207;mov.b32 _r209,_r207;mov.b32 _r210,_r207;@_p29 bra _L58;
 add.s64 _d49,_d115,1536;ld.global.v4.u32 {_r207,_r208,_r209,_r210},[_d49];_L58: st.global.v4.u32 [_d114],{_r53,_r54,_r55,_r56};@_p27 bra _L59;bra.uni _L60;_L59: add.s64 _d50,_d114,512;
 st.global.v4.u32 [_d50],{_r199,_r200,_r201,_r202};_L60: @_p28 bra _L61;add.s64 _d51,_d114,1024;st.global.v4.u32 [_d51],{_r203,_r204,_r205,_r206};_L61: @_p29 bra _L54;add.s64 _d52,_d114,1536;
-st.global.v4.u32 [_d52],{_r207,_r208,_r209,_r210};bra.uni _L54;_L2: and.b32 _r141,_r37,1;setp.ne.b32 _p76,_r141,0;not.pred _p77,_p76;and.pred _p78,_p77,_p82;or.pred _p79,_p81,_p78;bar.warp.sync _r40;
+st.global.v4.u32 [_d52],{_r207,_r208,_r209,_r210};bra.uni _L54;_L2: and.b32 _r141,_r37,1;setp.ne.b32 _p76,_r141,0;not.pred _p77,_p76;and.pred _p78,_p77,_p81;or.pred _p79,_p78,_p82;bar.warp.sync _r40;
 selp.b32 _r140,1,0,_p79;{ .reg .pred vote; setp.ne.u32 vote,_r140,0; vote.sync.ballot.b32 _r139,vote,_r40; }setp.eq.b32 _p80,_r139,0;@_p80 bra _L62;_L0: mov.b32 _v0,0xffffffff;bra _end;_L62:
 mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
@@ -1441,87 +1443,85 @@ mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_block_view(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<99>;.reg .b32 _r<204>;.reg .b64 _d<131>;mov.b32 _r35,%14;mov.b64 _d111,%12;mov.b64 _d24,%11;mov.b64 _d23,%6;mov.b64 _d1,%1;mov.b64 _d5,%7;mov.u32 _r36,%15;
-setp.eq.b32 _p1,_r36,0;mov.u32 _r37,%%ntid.x;mov.u32 _r38,%%ntid.y;mov.u32 _r39,%%tid.z;mov.u32 _r40,%%tid.y;mad.lo.s32 _r43,_r39,_r38,_r40;mov.u32 _r41,%%tid.x;mad.lo.s32 _r141,_r43,_r37,_r41;
-mul.lo.s32 _r44,_r38,_r37;mov.u32 _r42,%%ntid.z;mul.lo.s32 _r140,_r44,_r42;mov.b32 _r138,0;mov.b32 _r139,_r138;@_p1 bra _L0;and.b32 _r45,_r141,-128;sub.s32 _r46,_r140,_r45;min.u32 _r140,_r46,128;
-and.b32 _r47,_r140,31;setp.eq.b32 _p2,_r47,0;and.b32 _r48,_r140,224;add.s32 _r49,_r48,32;selp.b32 _r138,_r140,_r49,_p2;shr.u32 _r50,_r141,7;sub.s32 _r139,15,_r50;and.b32 _r141,_r141,127;_L0:
-mov.b32 _r34,%13;mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;mov.b64 _d6,%8;mov.b64 _d7,%10;add.s64 _d113,_d1,_d23;add.s64 _d112,_d5,_d24;and.b32 _r51,_r35,-2;setp.eq.b32 _p3,_r51,2;
-and.b32 _r52,_r140,31;setp.eq.b32 _p4,_r52,0;and.pred _p5,_p3,_p4;setp.lt.u64 _p6,_d111,1073741825;and.pred _p7,_p6,_p5;@_p7 bra _L1;bra.uni _L2;_L1: setp.lt.u32 _p66,_r141,32;@_p66 bra _L3;
-bra.uni _L4;_L3: mov.b64 _d23,_d23;sub.s64 _d85,_d1,_d112;add.s64 _d86,_d85,_d23;max.u64 _d87,_d2,_d111;sub.s64 _d88,_d87,_d111;setp.lt.u64 _p71,_d23,_d88;shr.u64 _d89,_d4,48;cvt.u32.u64 _r117,_d89;
-and.b32 _r118,_r117,255;setp.le.u32 _p72,_r34,_r118;max.u64 _d90,_d6,_d111;sub.s64 _d91,_d90,_d111;setp.lt.u64 _p73,_d24,_d91;and.pred _p74,_p71,_p73;and.pred _p75,_p74,_p72;xor.b64 _d92,_d7,_d4;
-and.b64 _d93,_d92,281470681743360;setp.eq.b64 _p76,_d93,0;and.pred _p77,_p76,_p75;setp.ge.u64 _p78,_d86,_d111;and.pred _p79,_p78,_p77;neg.s64 _d94,_d86;setp.le.u64 _p80,_d111,_d94;
-and.pred _p81,_p80,_p79;or.b64 _d95,_d112,_d113;or.b64 _d96,_d95,_d111;and.b64 _d97,_d96,15;setp.eq.b64 _p82,_d97,0;and.pred _p97,_p82,_p81;bra.uni _L5;_L2: sub.s64 _d25,_d113,_d112;
-max.u64 _d26,_d2,_d111;sub.s64 _d27,_d26,_d111;setp.lt.u64 _p8,_d23,_d27;shr.u64 _d28,_d4,48;cvt.u32.u64 _r55,_d28;and.b32 _r56,_r55,255;setp.le.u32 _p9,_r34,_r56;max.u64 _d29,_d6,_d111;
-sub.s64 _d30,_d29,_d111;setp.lt.u64 _p10,_d24,_d30;and.pred _p11,_p8,_p10;and.pred _p12,_p11,_p9;xor.b64 _d31,_d7,_d4;and.b64 _d32,_d31,281470681743360;setp.eq.b64 _p13,_d32,0;and.pred _p14,_p13,_p12;
-setp.ge.u64 _p15,_d25,_d111;and.pred _p16,_p15,_p14;neg.s64 _d33,_d25;setp.le.u64 _p17,_d111,_d33;and.pred _p18,_p17,_p16;or.b64 _d34,_d112,_d113;or.b64 _d35,_d34,_d111;and.b32 _r1,_r35,2;
-setp.eq.b32 _p19,_r1,0;and.b64 _d36,_d35,15;setp.eq.b64 _p20,_d36,0;or.pred _p21,_p19,_p20;setp.lt.u32 _p22,_r35,8;and.pred _p23,_p22,_p21;and.pred _p24,_p23,_p18;selp.b32 _r54,1,0,_p24;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r54,0; setp.ne.u32 part,_r138,0;@part barrier.red.popc.u32 _r53,_r139,_r138,vote; @!part barrier.red.popc.u32 _r53,0,vote; }setp.eq.b32 _p25,_r53,_r140;
-@_p25 bra _L6;bra.uni _L7;_L6: setp.ne.b32 _p26,_r141,0;mov.pred _p95,0;mov.pred _p96,_p95;@_p26 bra _L8;and.b64 _d41,_d3,-4;mul.wide.u32 _d42,_r34,640;add.s64 _d38,_d41,_d42;
-ld.relaxed.gpu.global.u64 _d37,[_d38];add.s64 _d40,_d38,384;ld.relaxed.gpu.global.u64 _d39,[_d40];setp.gt.u64 _p95,_d39,4294967295;and.b64 _d43,_d37,4294967288;setp.ne.b64 _p96,_d43,0;_L8:
-and.b32 _r57,_r35,4;setp.ne.b32 _p27,_r57,0;@_p27 bra _L9;setp.ne.b32 _p28,_r1,0;shl.b32 _r133,_r140,5;mul.lo.s32 _r136,_r140,48;@_p28 bra _L10;shl.b32 _r2,_r141,2;shl.b32 _r3,_r140,2;
-shl.b32 _r4,_r141,3;shl.b32 _r5,_r140,3;shl.b32 _r64,_r141,4;cvt.u64.u32 _d8,_r64;shl.b32 _r65,_r140,4;cvt.u64.u32 _d9,_r65;mul.wide.u32 _d10,_r65,2;neg.s32 _r6,_r65;mul.wide.u32 _d11,_r65,4;
-mul.wide.u32 _d12,_r65,3;shl.b32 _r7,_r140,6;mul.lo.s32 _r8,_r140,-48;neg.s32 _r9,_r133;_L11: .pragma "nounroll";min.u64 _d13,_d111,1073741824;sub.s64 _d51,_d112,_d113;cvt.u32.u64 _r66,_d51;
-and.b32 _r10,_r66,15;cvt.u32.u64 _r11,_d13;cvt.u32.u64 _r67,_d113;neg.s32 _r68,_r67;and.b32 _r12,_r68,15;setp.lt.u32 _p34,_r12,_r10;selp.b32 _r13,16,0,_p34;or.b32 _r69,_r13,_r12;
-min.u32 _r14,_r69,_r11;sub.s32 _r70,_r11,_r14;neg.s32 _r71,_r66;and.b32 _r72,_r71,15;max.u32 _r73,_r70,_r72;sub.s32 _r74,_r73,_r72;and.b32 _r16,_r74,-16;or.b64 _d53,_d13,_d112;or.b64 _d54,_d53,_d113;
-cvt.u32.u64 _r17,_d54;and.b32 _r75,_r17,7;setp.eq.b32 _p35,_r75,0;sub.s32 _r137,_r11,_r16;@_p35 bra _L12;and.b32 _r76,_r17,3;setp.eq.b32 _p36,_r76,0;@_p36 bra _L13;setp.ge.u32 _p37,_r141,_r137;
-mov.b32 _r143,_r141;@_p37 bra _L14;_L15: .pragma "nounroll";setp.lt.u32 _p38,_r143,_r14;selp.b32 _r78,0,_r16,_p38;add.s32 _r79,_r78,_r143;cvt.u64.u32 _d57,_r79;add.s64 _d56,_d113,_d57;
-add.s64 _d55,_d112,_d57;ld.global.u8 _r77,[_d55];st.global.u8 [_d56],_r77;add.s32 _r143,_r143,_r140;setp.lt.u32 _p39,_r143,_r137;@_p39 bra _L15;bra.uni _L14;_L12: setp.ge.u32 _p43,_r4,_r137;
-@_p43 bra _L14;mov.b32 _r142,_r4;_L16: .pragma "nounroll";setp.lt.u32 _p44,_r142,_r14;selp.b32 _r83,0,_r16,_p44;add.s32 _r84,_r83,_r142;cvt.u64.u32 _d64,_r84;add.s64 _d63,_d113,_d64;
-add.s64 _d62,_d112,_d64;ld.global.u64 _d61,[_d62];st.global.u64 [_d63],_d61;add.s32 _r142,_r142,_r5;setp.lt.u32 _p45,_r142,_r137;@_p45 bra _L16;bra.uni _L14;_L13: setp.ge.u32 _p40,_r2,_r137;
-@_p40 bra _L14;mov.b32 _r144,_r2;_L17: .pragma "nounroll";setp.lt.u32 _p41,_r144,_r14;selp.b32 _r81,0,_r16,_p41;add.s32 _r82,_r81,_r144;cvt.u64.u32 _d60,_r82;add.s64 _d59,_d113,_d60;
-add.s64 _d58,_d112,_d60;ld.global.u32 _r80,[_d58];st.global.u32 [_d59],_r80;add.s32 _r144,_r144,_r3;setp.lt.u32 _p42,_r144,_r137;@_p42 bra _L17;_L14: shr.u32 _r15,_r74,4;setp.ne.b32 _p46,_r10,0;
-sub.s32 _r134,_r15,_r141;cvt.u32.u64 _r135,_d9;@_p46 bra _L18;bra.uni _L19;_L18: shl.b32 _r158,_r134,4;setp.gt.s32 _p47,_r158,0;@_p47 bra _L20;bra.uni _L21;_L20: cvt.u64.u32 _d52,_r14;
-add.s64 _d14,_d112,_d52;cvt.u32.u64 _r18,_d14;add.s32 _r85,_r13,_r12;cvt.u64.u32 _d65,_r85;min.u64 _d66,_d111,_d65;add.s64 _d125,_d113,_d66;add.s64 _d124,_d125,_d9;add.s64 _d67,_d112,_d66;
-and.b64 _d123,_d67,-16;add.s64 _d122,_d9,_d123;bra.uni _L22;_L23: add.s64 _d72,_d8,_d124;shf.r.wrap.b32 _r99,_r167,_r166,_r96;shf.r.wrap.b32 _r100,_r166,_r165,_r96;
-shf.r.wrap.b32 _r101,_r165,_r164,_r96;shf.r.wrap.b32 _r102,_r164,_r163,_r96;st.global.v4.u32 [_d72],{_r99,_r100,_r101,_r102};_L24: add.s64 _d125,_d125,_d10;add.s64 _d124,_d124,_d10;
-add.s64 _d123,_d123,_d10;add.s64 _d122,_d122,_d10;sub.s32 _r158,_r158,_r133;setp.gt.s32 _p52,_r158,0;@_p52 bra _L22;bra.uni _L21;_L22: .pragma "nounroll";add.s64 _d68,_d8,_d123;
-ld.global.v4.u32 {_r177,_r172,_r86,_r87},[_d68];add.s64 _d69,_d68,16;ld.global.v4.u32 {_r88,_r89,_r90,_r91},[_d69];setp.gt.s32 _p48,_r158,_r135;mov.b32 _r20,0;mov.b32 _r21,_r20;mov.b32 _r22,_r20;
-mov.b32 _r23,_r20;mov.b32 _r24,_r20;mov.b32 _r25,_r20;mov.b32 _r26,_r20;mov.b32 _r167,_r20;@_p48 bra _L25;bra.uni _L26;_L25: add.s64 _d70,_d8,_d122;ld.global.v4.u32 {_r167,_r26,_r25,_r24},[_d70];
-add.s64 _d71,_d70,16;ld.global.v4.u32 {_r23,_r22,_r21,_r20},[_d71];_L26: and.b32 _r27,_r18,8;setp.eq.b32 _p49,_r27,0;mov.b32 _r168,_r89;mov.b32 _r169,_r88;mov.b32 _r170,_r87;mov.b32 _r171,_r86;
-@_p49 bra _L27;mov.b32 _r168,_r91;mov.b32 _r169,_r90;mov.b32 _r170,_r89;mov.b32 _r171,_r88;mov.b32 _r172,_r87;mov.b32 _r177,_r86;_L27: and.b32 _r19,_r18,4;setp.eq.b32 _p50,_r19,0;mov.b32 _r173,_r169;
-mov.b32 _r174,_r170;mov.b32 _r175,_r171;mov.b32 _r176,_r172;@_p50 bra _L28;mov.b32 _r173,_r168;mov.b32 _r174,_r169;mov.b32 _r175,_r170;mov.b32 _r176,_r171;mov.b32 _r177,_r172;_L28:
-add.s64 _d16,_d8,_d125;shl.b32 _r97,_r18,3;and.b32 _r96,_r97,24;shf.r.wrap.b32 _r92,_r177,_r176,_r96;shf.r.wrap.b32 _r93,_r176,_r175,_r96;shf.r.wrap.b32 _r94,_r175,_r174,_r96;
-shf.r.wrap.b32 _r95,_r174,_r173,_r96;st.global.v4.u32 [_d16],{_r92,_r93,_r94,_r95};add.s32 _r98,_r6,_r158;setp.gt.s32 _p51,_r98,0;@_p51 bra _L29;bra.uni _L24;_L29: mov.b32 _r159,_r22;
-mov.b32 _r160,_r23;mov.b32 _r161,_r24;mov.b32 _r162,_r25;@_p49 bra _L30;mov.b32 _r159,_r20;mov.b32 _r160,_r21;mov.b32 _r161,_r22;mov.b32 _r162,_r23;mov.b32 _r26,_r24;mov.b32 _r167,_r25;_L30:
-mov.b32 _r163,_r160;mov.b32 _r164,_r161;mov.b32 _r165,_r162;mov.b32 _r166,_r26;@_p50 bra _L23;mov.b32 _r163,_r159;mov.b32 _r164,_r160;mov.b32 _r165,_r161;mov.b32 _r166,_r162;mov.b32 _r167,_r26;
-bra.uni _L23;_L19: shl.b32 _r145,_r134,4;setp.lt.s32 _p53,_r145,1;@_p53 bra _L21;add.s32 _r103,_r13,_r12;cvt.u64.u32 _d73,_r103;min.u64 _d74,_d111,_d73;add.s64 _d121,_d113,_d74;
-add.s64 _d120,_d121,_d12;add.s64 _d119,_d121,_d10;add.s64 _d118,_d121,_d9;add.s64 _d117,_d112,_d74;add.s64 _d116,_d117,_d12;add.s64 _d115,_d117,_d10;add.s64 _d114,_d117,_d9;bra.uni _L31;_L32:
-add.s64 _d121,_d121,_d11;add.s64 _d120,_d120,_d11;add.s64 _d119,_d119,_d11;add.s64 _d118,_d118,_d11;add.s64 _d117,_d117,_d11;add.s64 _d116,_d116,_d11;add.s64 _d115,_d115,_d11;add.s64 _d114,_d114,_d11;
-sub.s32 _r145,_r145,_r7;setp.gt.s32 _p60,_r145,0;@_p60 bra _L31;bra.uni _L21;_L31: .pragma "nounroll";add.s64 _d75,_d8,_d117;ld.global.v4.u32 {_r104,_r105,_r106,_r107},[_d75];
-setp.gt.s32 _p54,_r145,_r135;mov.b32 _r150,0;mov.b32 _r146,_r150;mov.b32 _r147,_r150;mov.b32 _r148,_r150;mov.b32 _r149,_r150;@_p54 bra _L33;bra.uni _L34;_L33: add.s64 _d76,_d8,_d114;
-ld.global.v4.u32 {_r146,_r147,_r148,_r149},[_d76];_L34: setp.le.s32 _p55,_r145,_r133;mov.b32 _r151,_r150;mov.b32 _r152,_r150;mov.b32 _r153,_r150;@_p55 bra _L35;add.s64 _d77,_d8,_d115;
-ld.global.v4.u32 {_r150,_r151,_r152,_r153},[_d77];_L35: setp.le.s32 _p56,_r145,_r136;mov.b32 _r154,0;mov.b32 _r155,_r154;mov.b32 _r156,_r154;mov.b32 _r157,_r154;@_p56 bra _L36;add.s64 _d78,_d8,_d116;
-ld.global.v4.u32 {_r154,_r155,_r156,_r157},[_d78];_L36: add.s64 _d15,_d8,_d121;st.global.v4.u32 [_d15],{_r104,_r105,_r106,_r107};add.s32 _r108,_r6,_r145;setp.gt.s32 _p57,_r108,0;@_p57 bra _L37;
-bra.uni _L38;_L37: add.s64 _d79,_d8,_d118;st.global.v4.u32 [_d79],{_r146,_r147,_r148,_r149};_L38: add.s32 _r109,_r9,_r145;setp.lt.s32 _p58,_r109,1;@_p58 bra _L39;add.s64 _d80,_d8,_d119;
-st.global.v4.u32 [_d80],{_r150,_r151,_r152,_r153};_L39: add.s32 _r110,_r8,_r145;setp.lt.s32 _p59,_r110,1;@_p59 bra _L32;add.s64 _d81,_d8,_d120;st.global.v4.u32 [_d81],{_r154,_r155,_r156,_r157};
-bra.uni _L32;_L21: sub.s64 _d111,_d111,_d13;setp.eq.b64 _p61,_d111,0;@_p61 bra _L9;add.s64 _d113,_d113,_d13;add.s64 _d112,_d112,_d13;bra.uni _L11;_L4: max.u64 _d82,_d6,_d111;sub.s64 _d21,_d82,_d111;
-setp.lt.u64 _p67,_d24,_d21;shl.b32 _r114,_r141,6;add.s32 _r115,_r114,-2048;cvt.u32.u64 _r116,_d111;setp.lt.u32 _p68,_r115,_r116;and.pred _p69,_p67,_p68;@_p69 bra _L40;bra.uni _L41;_L40:
-cvt.u64.u32 _d83,_r115;add.s64 _d84,_d112,_d83;prefetch.global.L2 [_d84];_L41: setp.ne.b64 _p70,_d2,0;and.pred _p97,_p70,_p67;_L5: selp.b32 _r120,1,0,_p97;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r120,0; setp.ne.u32 part,_r138,0;@part barrier.red.popc.u32 _r119,_r139,_r138,vote; @!part barrier.red.popc.u32 _r119,0,vote; }setp.ne.b32 _p83,_r119,_r140;
-@_p83 bra _L7;add.s32 _r121,_r141,1;setp.ne.b32 _p84,_r121,_r140;mov.b64 _d129,0;mov.b64 _d130,_d129;@_p84 bra _L42;and.b64 _d98,_d3,-4;mul.wide.u32 _d99,_r34,640;add.s64 _d100,_d98,_d99;
-add.s64 _d101,_d100,384;ld.relaxed.gpu.global.u64 _d130,[_d100];ld.relaxed.gpu.global.u64 _d129,[_d101];_L42: cvt.u32.u64 _r30,_d111;shl.b32 _r122,_r141,6;and.b32 _r31,_r122,-2048;
-shl.b32 _r123,_r141,4;and.b32 _r32,_r123,496;or.b32 _r191,_r31,_r32;setp.ge.u32 _p85,_r191,_r30;@_p85 bra _L43;shl.b32 _r33,_r140,6;sub.s32 _r124,_r30,_r32;sub.s32 _r190,_r124,_r31;bra.uni _L44;_L45:
-cvt.u32.u64 _r129,_d22;add.s32 _r191,_r129,_r33;sub.s32 _r190,_r190,_r33;setp.lt.u32 _p89,_r191,_r30;@_p89 bra _L44;bra.uni _L43;_L44: .pragma "nounroll";cvt.u64.u32 _d22,_r191;
-add.s64 _d102,_d112,_d22;ld.global.v4.u32 {_r125,_r126,_r127,_r128},[_d102];setp.gt.u32 _p86,_r190,512;mov.b32 _r196,0;mov.b32 _r192,_r196;mov.b32 _r193,_r196;mov.b32 _r194,_r196;mov.b32 _r195,_r196;
-@_p86 bra _L46;bra.uni _L47;_L46: add.s64 _d103,_d102,512;ld.global.v4.u32 {_r195,_r194,_r193,_r192},[_d103];_L47: setp.lt.u32 _p87,_r190,1025;mov.b32 _r197,_r196;mov.b32 _r198,_r196;
-mov.b32 _r199,_r196;@_p87 bra _L48;add.s64 _d104,_d102,1024;ld.global.v4.u32 {_r199,_r198,_r197,_r196},[_d104];_L48: setp.lt.u32 _p88,_r190,1537;mov.b32 _r200,0;mov.b32 _r201,_r200;
-mov.b32 _r202,_r200;mov.b32 _r203,_r200;@_p88 bra _L49;add.s64 _d105,_d102,1536;ld.global.v4.u32 {_r203,_r202,_r201,_r200},[_d105];_L49: add.s64 _d106,_d113,_d22;
-st.global.v4.u32 [_d106],{_r125,_r126,_r127,_r128};@_p86 bra _L50;bra.uni _L51;_L50: add.s64 _d107,_d106,512;st.global.v4.u32 [_d107],{_r195,_r194,_r193,_r192};_L51: @_p87 bra _L52;
-add.s64 _d108,_d106,1024;st.global.v4.u32 [_d108],{_r199,_r198,_r197,_r196};_L52: @_p88 bra _L45;add.s64 _d109,_d106,1536;st.global.v4.u32 [_d109],{_r203,_r202,_r201,_r200};bra.uni _L45;_L43:
-mov.b64 _d130,_d130;mov.b64 _d129,_d129;and.b32 _r132,_r35,1;setp.ne.b32 _p90,_r132,0;setp.lt.u64 _p91,_d129,4294967296;and.b64 _d110,_d130,4294967288;setp.eq.b64 _p92,_d110,0;or.pred _p93,_p90,_p92;
-and.pred _p94,_p91,_p93;selp.b32 _r131,1,0,_p94;{ .reg .pred vote,part; setp.ne.u32 vote,_r131,0; setp.ne.u32 part,_r138,0;
-@part barrier.red.popc.u32 _r130,_r139,_r138,vote; @!part barrier.red.popc.u32 _r130,0,vote; }setp.eq.b32 _p98,_r130,_r140;bra.uni _L53;_L10: shl.b32 _r59,_r141,4;cvt.u64.u32 _d18,_r59;
-sub.s64 _d128,_d111,_d18;setp.lt.s64 _p29,_d128,1;@_p29 bra _L9;shl.b32 _r58,_r140,4;cvt.u64.u32 _d17,_r58;add.s64 _d127,_d112,_d18;add.s64 _d126,_d113,_d18;shl.b64 _d19,_d17,2;bra.uni _L54;_L55:
-add.s64 _d126,_d50,_d17;mov.b64 _d126,_d126;add.s64 _d127,_d127,_d19;mov.b64 _d127,_d127;sub.s64 _d128,_d128,_d19;setp.gt.s64 _p33,_d128,0;@_p33 bra _L54;bra.uni _L9;_L54: .pragma "nounroll";
-cvt.u32.u64 _r28,_d17;min.u64 _d44,_d128,1073741824;cvt.u32.u64 _r29,_d44;ld.global.v4.u32 {_r60,_r61,_r62,_r63},[_d127];setp.lt.u32 _p30,_r28,_r29;mov.b32 _r182,0;mov.b32 _r178,_r182;
-mov.b32 _r179,_r182;mov.b32 _r180,_r182;mov.b32 _r181,_r182;@_p30 bra _L56;bra.uni _L57;_L56: add.s64 _d45,_d127,_d17;ld.global.v4.u32 {_r178,_r179,_r180,_r181},[_d45];_L57:
-setp.ge.u32 _p31,_r133,_r29;mov.b32 _r183,_r182;mov.b32 _r184,_r182;mov.b32 _r185,_r182;@_p31 bra _L58;shl.b64 _d47,_d17,1;add.s64 _d46,_d47,_d127;ld.global.v4.u32 {_r182,_r183,_r184,_r185},[_d46];
-_L58: setp.ge.u32 _p32,_r136,_r29;mov.b32 _r186,0;mov.b32 _r187,_r186;mov.b32 _r188,_r186;mov.b32 _r189,_r186;@_p32 bra _L59;mad.lo.s64 _d48,_d17,3,_d127;
-ld.global.v4.u32 {_r186,_r187,_r188,_r189},[_d48];_L59: st.global.v4.u32 [_d126],{_r60,_r61,_r62,_r63};add.s64 _d20,_d126,_d17;@_p30 bra _L60;bra.uni _L61;_L60:
-st.global.v4.u32 [_d20],{_r178,_r179,_r180,_r181};_L61: add.s64 _d49,_d20,_d17;@_p31 bra _L62;st.global.v4.u32 [_d49],{_r182,_r183,_r184,_r185};_L62: add.s64 _d50,_d49,_d17;@_p32 bra _L55;
-st.global.v4.u32 [_d50],{_r186,_r187,_r188,_r189};bra.uni _L55;_L9: and.b32 _r113,_r35,1;setp.ne.b32 _p62,_r113,0;not.pred _p63,_p62;and.pred _p64,_p63,_p96;or.pred _p65,_p95,_p64;
-selp.b32 _r112,1,0,_p65;{ .reg .pred vote,part; setp.ne.u32 vote,_r112,0; setp.ne.u32 part,_r138,0;@part barrier.red.popc.u32 _r111,_r139,_r138,vote; @!part barrier.red.popc.u32 _r111,0,vote; }
-setp.eq.b32 _p98,_r111,0;_L53: @_p98 bra _L63;_L7: mov.b32 _v0,0xffffffff;bra _end;_L63: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<98>;.reg .b32 _r<202>;.reg .b64 _d<127>;mov.b32 _r35,%14;mov.b64 _d107,%12;mov.b64 _d23,%11;mov.b64 _d22,%6;mov.b64 _d1,%1;mov.b64 _d5,%7;mov.u32 _r36,%15;
+setp.eq.b32 _p1,_r36,0;mov.u32 _r37,%%ntid.x;mov.u32 _r38,%%ntid.y;mov.u32 _r39,%%tid.z;mov.u32 _r40,%%tid.y;mad.lo.s32 _r43,_r39,_r38,_r40;mov.u32 _r41,%%tid.x;mad.lo.s32 _r139,_r43,_r37,_r41;
+mul.lo.s32 _r44,_r38,_r37;mov.u32 _r42,%%ntid.z;mul.lo.s32 _r138,_r44,_r42;mov.b32 _r136,0;mov.b32 _r137,_r136;@_p1 bra _L0;and.b32 _r45,_r139,-128;sub.s32 _r46,_r138,_r45;min.u32 _r138,_r46,128;
+and.b32 _r47,_r138,31;setp.eq.b32 _p2,_r47,0;and.b32 _r48,_r138,224;add.s32 _r49,_r48,32;selp.b32 _r136,_r138,_r49,_p2;shr.u32 _r50,_r139,7;sub.s32 _r137,15,_r50;and.b32 _r139,_r139,127;_L0:
+mov.b32 _r34,%13;mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;mov.b64 _d6,%8;mov.b64 _d7,%10;add.s64 _d109,_d1,_d22;add.s64 _d108,_d5,_d23;and.b32 _r51,_r35,-2;setp.eq.b32 _p3,_r51,2;
+and.b32 _r52,_r138,31;setp.eq.b32 _p4,_r52,0;and.pred _p5,_p3,_p4;setp.lt.u64 _p6,_d107,1073741825;and.pred _p7,_p6,_p5;@_p7 bra _L1;bra.uni _L2;_L1: setp.lt.u32 _p66,_r139,32;@_p66 bra _L3;
+bra.uni _L4;_L3: mov.b64 _d22,_d22;sub.s64 _d81,_d1,_d108;add.s64 _d82,_d81,_d22;max.u64 _d83,_d2,_d107;sub.s64 _d84,_d83,_d107;setp.lt.u64 _p69,_d22,_d84;shr.u64 _d85,_d4,48;cvt.u32.u64 _r114,_d85;
+and.b32 _r115,_r114,255;setp.le.u32 _p70,_r34,_r115;max.u64 _d86,_d6,_d107;sub.s64 _d87,_d86,_d107;setp.lt.u64 _p71,_d23,_d87;and.pred _p72,_p69,_p71;and.pred _p73,_p72,_p70;xor.b64 _d88,_d7,_d4;
+and.b64 _d89,_d88,281470681743360;setp.eq.b64 _p74,_d89,0;and.pred _p75,_p74,_p73;setp.ge.u64 _p76,_d82,_d107;and.pred _p77,_p76,_p75;neg.s64 _d90,_d82;setp.le.u64 _p78,_d107,_d90;
+and.pred _p79,_p78,_p77;or.b64 _d91,_d108,_d109;or.b64 _d92,_d91,_d107;and.b64 _d93,_d92,15;setp.eq.b64 _p80,_d93,0;and.pred _p96,_p80,_p79;bra.uni _L5;_L2: sub.s64 _d24,_d109,_d108;
+max.u64 _d25,_d2,_d107;sub.s64 _d26,_d25,_d107;setp.lt.u64 _p8,_d22,_d26;shr.u64 _d27,_d4,48;cvt.u32.u64 _r55,_d27;and.b32 _r56,_r55,255;setp.le.u32 _p9,_r34,_r56;max.u64 _d28,_d6,_d107;
+sub.s64 _d29,_d28,_d107;setp.lt.u64 _p10,_d23,_d29;and.pred _p11,_p8,_p10;and.pred _p12,_p11,_p9;xor.b64 _d30,_d7,_d4;and.b64 _d31,_d30,281470681743360;setp.eq.b64 _p13,_d31,0;and.pred _p14,_p13,_p12;
+setp.ge.u64 _p15,_d24,_d107;and.pred _p16,_p15,_p14;neg.s64 _d32,_d24;setp.le.u64 _p17,_d107,_d32;and.pred _p18,_p17,_p16;or.b64 _d33,_d108,_d109;or.b64 _d34,_d33,_d107;and.b32 _r1,_r35,2;
+setp.eq.b32 _p19,_r1,0;and.b64 _d35,_d34,15;setp.eq.b64 _p20,_d35,0;or.pred _p21,_p19,_p20;setp.lt.u32 _p22,_r35,16;and.pred _p23,_p22,_p21;and.pred _p24,_p23,_p18;selp.b32 _r54,1,0,_p24;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r54,0; setp.ne.u32 part,_r136,0;@part barrier.red.popc.u32 _r53,_r137,_r136,vote; @!part barrier.red.popc.u32 _r53,0,vote; }setp.eq.b32 _p25,_r53,_r138;
+@_p25 bra _L6;bra.uni _L7;_L6: setp.ne.b32 _p26,_r139,0;mov.pred _p94,0;mov.pred _p95,_p94;@_p26 bra _L8;and.b64 _d40,_d3,-4;mul.wide.u32 _d41,_r34,640;add.s64 _d37,_d40,_d41;
+ld.relaxed.gpu.global.u64 _d36,[_d37];add.s64 _d39,_d37,384;ld.relaxed.gpu.global.u64 _d38,[_d39];setp.gt.u64 _p95,_d38,4294967295;and.b64 _d42,_d36,4294967288;setp.ne.b64 _p94,_d42,0;_L8:
+and.b32 _r57,_r35,4;setp.ne.b32 _p27,_r57,0;@_p27 bra _L9;setp.ne.b32 _p28,_r1,0;shl.b32 _r131,_r138,5;mul.lo.s32 _r134,_r138,48;@_p28 bra _L10;shl.b32 _r2,_r139,2;shl.b32 _r3,_r138,2;
+shl.b32 _r4,_r139,3;shl.b32 _r5,_r138,3;shl.b32 _r64,_r139,4;cvt.u64.u32 _d8,_r64;shl.b32 _r65,_r138,4;cvt.u64.u32 _d9,_r65;mul.wide.u32 _d10,_r65,2;neg.s32 _r6,_r65;mul.wide.u32 _d11,_r65,4;
+mul.wide.u32 _d12,_r65,3;shl.b32 _r7,_r138,6;mul.lo.s32 _r8,_r138,-48;neg.s32 _r9,_r131;_L11: .pragma "nounroll";min.u64 _d13,_d107,1073741824;sub.s64 _d50,_d108,_d109;cvt.u32.u64 _r66,_d50;
+and.b32 _r10,_r66,15;cvt.u32.u64 _r11,_d13;cvt.u32.u64 _r67,_d109;neg.s32 _r68,_r67;and.b32 _r12,_r68,15;setp.lt.u32 _p34,_r12,_r10;selp.b32 _r13,16,0,_p34;or.b32 _r69,_r13,_r12;
+min.u32 _r14,_r69,_r11;sub.s32 _r70,_r11,_r14;neg.s32 _r71,_r66;and.b32 _r72,_r71,15;max.u32 _r73,_r70,_r72;sub.s32 _r74,_r73,_r72;and.b32 _r16,_r74,-16;or.b64 _d52,_d13,_d108;or.b64 _d53,_d52,_d109;
+cvt.u32.u64 _r17,_d53;and.b32 _r75,_r17,7;setp.eq.b32 _p35,_r75,0;sub.s32 _r135,_r11,_r16;@_p35 bra _L12;and.b32 _r76,_r17,3;setp.eq.b32 _p36,_r76,0;@_p36 bra _L13;setp.ge.u32 _p37,_r139,_r135;
+mov.b32 _r141,_r139;@_p37 bra _L14;_L15: .pragma "nounroll";setp.lt.u32 _p38,_r141,_r14;selp.b32 _r78,0,_r16,_p38;add.s32 _r79,_r78,_r141;cvt.u64.u32 _d56,_r79;add.s64 _d55,_d109,_d56;
+add.s64 _d54,_d108,_d56;ld.global.u8 _r77,[_d54];st.global.u8 [_d55],_r77;add.s32 _r141,_r141,_r138;setp.lt.u32 _p39,_r141,_r135;@_p39 bra _L15;bra.uni _L14;_L12: setp.ge.u32 _p43,_r4,_r135;
+@_p43 bra _L14;mov.b32 _r140,_r4;_L16: .pragma "nounroll";setp.lt.u32 _p44,_r140,_r14;selp.b32 _r83,0,_r16,_p44;add.s32 _r84,_r83,_r140;cvt.u64.u32 _d63,_r84;add.s64 _d62,_d109,_d63;
+add.s64 _d61,_d108,_d63;ld.global.u64 _d60,[_d61];st.global.u64 [_d62],_d60;add.s32 _r140,_r140,_r5;setp.lt.u32 _p45,_r140,_r135;@_p45 bra _L16;bra.uni _L14;_L13: setp.ge.u32 _p40,_r2,_r135;
+@_p40 bra _L14;mov.b32 _r142,_r2;_L17: .pragma "nounroll";setp.lt.u32 _p41,_r142,_r14;selp.b32 _r81,0,_r16,_p41;add.s32 _r82,_r81,_r142;cvt.u64.u32 _d59,_r82;add.s64 _d58,_d109,_d59;
+add.s64 _d57,_d108,_d59;ld.global.u32 _r80,[_d57];st.global.u32 [_d58],_r80;add.s32 _r142,_r142,_r3;setp.lt.u32 _p42,_r142,_r135;@_p42 bra _L17;_L14: shr.u32 _r15,_r74,4;setp.ne.b32 _p46,_r10,0;
+sub.s32 _r132,_r15,_r139;cvt.u32.u64 _r133,_d9;@_p46 bra _L18;bra.uni _L19;_L18: shl.b32 _r156,_r132,4;setp.gt.s32 _p47,_r156,0;@_p47 bra _L20;bra.uni _L21;_L20: cvt.u64.u32 _d51,_r14;
+add.s64 _d14,_d108,_d51;cvt.u32.u64 _r18,_d14;add.s32 _r85,_r13,_r12;cvt.u64.u32 _d64,_r85;min.u64 _d65,_d107,_d64;add.s64 _d121,_d109,_d65;add.s64 _d120,_d121,_d9;add.s64 _d66,_d108,_d65;
+and.b64 _d119,_d66,-16;add.s64 _d118,_d9,_d119;bra.uni _L22;_L23: add.s64 _d71,_d8,_d120;shf.r.wrap.b32 _r99,_r165,_r164,_r96;shf.r.wrap.b32 _r100,_r164,_r163,_r96;
+shf.r.wrap.b32 _r101,_r163,_r162,_r96;shf.r.wrap.b32 _r102,_r162,_r161,_r96;st.global.v4.u32 [_d71],{_r99,_r100,_r101,_r102};_L24: add.s64 _d121,_d121,_d10;add.s64 _d120,_d120,_d10;
+add.s64 _d119,_d119,_d10;add.s64 _d118,_d118,_d10;sub.s32 _r156,_r156,_r131;setp.gt.s32 _p52,_r156,0;@_p52 bra _L22;bra.uni _L21;_L22: .pragma "nounroll";add.s64 _d67,_d8,_d119;
+ld.global.v4.u32 {_r175,_r170,_r86,_r87},[_d67];add.s64 _d68,_d67,16;ld.global.v4.u32 {_r88,_r89,_r90,_r91},[_d68];setp.gt.s32 _p48,_r156,_r133;mov.b32 _r20,0;mov.b32 _r21,_r20;mov.b32 _r22,_r20;
+mov.b32 _r23,_r20;mov.b32 _r24,_r20;mov.b32 _r25,_r20;mov.b32 _r26,_r20;mov.b32 _r165,_r20;@_p48 bra _L25;bra.uni _L26;_L25: add.s64 _d69,_d8,_d118;ld.global.v4.u32 {_r165,_r26,_r25,_r24},[_d69];
+add.s64 _d70,_d69,16;ld.global.v4.u32 {_r23,_r22,_r21,_r20},[_d70];_L26: and.b32 _r27,_r18,8;setp.eq.b32 _p49,_r27,0;mov.b32 _r166,_r89;mov.b32 _r167,_r88;mov.b32 _r168,_r87;mov.b32 _r169,_r86;
+@_p49 bra _L27;mov.b32 _r166,_r91;mov.b32 _r167,_r90;mov.b32 _r168,_r89;mov.b32 _r169,_r88;mov.b32 _r170,_r87;mov.b32 _r175,_r86;_L27: and.b32 _r19,_r18,4;setp.eq.b32 _p50,_r19,0;mov.b32 _r171,_r167;
+mov.b32 _r172,_r168;mov.b32 _r173,_r169;mov.b32 _r174,_r170;@_p50 bra _L28;mov.b32 _r171,_r166;mov.b32 _r172,_r167;mov.b32 _r173,_r168;mov.b32 _r174,_r169;mov.b32 _r175,_r170;_L28:
+add.s64 _d16,_d8,_d121;shl.b32 _r97,_r18,3;and.b32 _r96,_r97,24;shf.r.wrap.b32 _r92,_r175,_r174,_r96;shf.r.wrap.b32 _r93,_r174,_r173,_r96;shf.r.wrap.b32 _r94,_r173,_r172,_r96;
+shf.r.wrap.b32 _r95,_r172,_r171,_r96;st.global.v4.u32 [_d16],{_r92,_r93,_r94,_r95};add.s32 _r98,_r6,_r156;setp.gt.s32 _p51,_r98,0;@_p51 bra _L29;bra.uni _L24;_L29: mov.b32 _r157,_r22;
+mov.b32 _r158,_r23;mov.b32 _r159,_r24;mov.b32 _r160,_r25;@_p49 bra _L30;mov.b32 _r157,_r20;mov.b32 _r158,_r21;mov.b32 _r159,_r22;mov.b32 _r160,_r23;mov.b32 _r26,_r24;mov.b32 _r165,_r25;_L30:
+mov.b32 _r161,_r158;mov.b32 _r162,_r159;mov.b32 _r163,_r160;mov.b32 _r164,_r26;@_p50 bra _L23;mov.b32 _r161,_r157;mov.b32 _r162,_r158;mov.b32 _r163,_r159;mov.b32 _r164,_r160;mov.b32 _r165,_r26;
+bra.uni _L23;_L19: shl.b32 _r143,_r132,4;setp.lt.s32 _p53,_r143,1;@_p53 bra _L21;add.s32 _r103,_r13,_r12;cvt.u64.u32 _d72,_r103;min.u64 _d73,_d107,_d72;add.s64 _d117,_d109,_d73;
+add.s64 _d116,_d117,_d12;add.s64 _d115,_d117,_d10;add.s64 _d114,_d117,_d9;add.s64 _d113,_d108,_d73;add.s64 _d112,_d113,_d12;add.s64 _d111,_d113,_d10;add.s64 _d110,_d113,_d9;bra.uni _L31;_L32:
+add.s64 _d117,_d117,_d11;add.s64 _d116,_d116,_d11;add.s64 _d115,_d115,_d11;add.s64 _d114,_d114,_d11;add.s64 _d113,_d113,_d11;add.s64 _d112,_d112,_d11;add.s64 _d111,_d111,_d11;add.s64 _d110,_d110,_d11;
+sub.s32 _r143,_r143,_r7;setp.gt.s32 _p60,_r143,0;@_p60 bra _L31;bra.uni _L21;_L31: .pragma "nounroll";add.s64 _d74,_d8,_d113;ld.global.v4.u32 {_r104,_r105,_r106,_r107},[_d74];
+setp.gt.s32 _p54,_r143,_r133;mov.b32 _r148,0;mov.b32 _r144,_r148;mov.b32 _r145,_r148;mov.b32 _r146,_r148;mov.b32 _r147,_r148;@_p54 bra _L33;bra.uni _L34;_L33: add.s64 _d75,_d8,_d110;
+ld.global.v4.u32 {_r144,_r145,_r146,_r147},[_d75];_L34: setp.le.s32 _p55,_r143,_r131;mov.b32 _r149,_r148;mov.b32 _r150,_r148;mov.b32 _r151,_r148;@_p55 bra _L35;add.s64 _d76,_d8,_d111;
+ld.global.v4.u32 {_r148,_r149,_r150,_r151},[_d76];_L35: setp.le.s32 _p56,_r143,_r134;mov.b32 _r152,0;mov.b32 _r153,_r152;mov.b32 _r154,_r152;mov.b32 _r155,_r152;@_p56 bra _L36;add.s64 _d77,_d8,_d112;
+ld.global.v4.u32 {_r152,_r153,_r154,_r155},[_d77];_L36: add.s64 _d15,_d8,_d117;st.global.v4.u32 [_d15],{_r104,_r105,_r106,_r107};add.s32 _r108,_r6,_r143;setp.gt.s32 _p57,_r108,0;@_p57 bra _L37;
+bra.uni _L38;_L37: add.s64 _d78,_d8,_d114;st.global.v4.u32 [_d78],{_r144,_r145,_r146,_r147};_L38: add.s32 _r109,_r9,_r143;setp.lt.s32 _p58,_r109,1;@_p58 bra _L39;add.s64 _d79,_d8,_d115;
+st.global.v4.u32 [_d79],{_r148,_r149,_r150,_r151};_L39: add.s32 _r110,_r8,_r143;setp.lt.s32 _p59,_r110,1;@_p59 bra _L32;add.s64 _d80,_d8,_d116;st.global.v4.u32 [_d80],{_r152,_r153,_r154,_r155};
+bra.uni _L32;_L21: sub.s64 _d107,_d107,_d13;setp.eq.b64 _p61,_d107,0;@_p61 bra _L9;add.s64 _d109,_d109,_d13;add.s64 _d108,_d108,_d13;bra.uni _L11;_L4: setp.ne.b64 _p67,_d2,0;setp.ne.b64 _p68,_d6,0;
+and.pred _p96,_p67,_p68;_L5: selp.b32 _r116,1,0,_p96;mov.b32 _r116,_r116;setp.ne.b32 _p81,_r116,0;selp.b32 _r118,1,0,_p81;{ .reg .pred vote,part; setp.ne.u32 vote,_r118,0; setp.ne.u32 part,_r136,0;
+@part barrier.red.popc.u32 _r117,_r137,_r136,vote; @!part barrier.red.popc.u32 _r117,0,vote; }setp.ne.b32 _p82,_r117,_r138;@_p82 bra _L7;add.s32 _r119,_r139,1;setp.ne.b32 _p83,_r119,_r138;
+mov.b64 _d125,0;mov.b64 _d126,_d125;@_p83 bra _L40;and.b64 _d94,_d3,-4;mul.wide.u32 _d95,_r34,640;add.s64 _d96,_d94,_d95;add.s64 _d97,_d96,384;ld.relaxed.gpu.global.u64 _d126,[_d96];
+ld.relaxed.gpu.global.u64 _d125,[_d97];_L40: cvt.u32.u64 _r30,_d107;shl.b32 _r120,_r139,6;and.b32 _r31,_r120,-2048;shl.b32 _r121,_r139,4;and.b32 _r32,_r121,496;or.b32 _r189,_r31,_r32;
+setp.ge.u32 _p84,_r189,_r30;@_p84 bra _L41;shl.b32 _r33,_r138,6;sub.s32 _r122,_r30,_r32;sub.s32 _r188,_r122,_r31;bra.uni _L42;_L43: cvt.u32.u64 _r127,_d21;add.s32 _r189,_r127,_r33;
+sub.s32 _r188,_r188,_r33;setp.lt.u32 _p88,_r189,_r30;@_p88 bra _L42;bra.uni _L41;_L42: .pragma "nounroll";cvt.u64.u32 _d21,_r189;add.s64 _d98,_d108,_d21;
+ld.global.v4.u32 {_r123,_r124,_r125,_r126},[_d98];setp.gt.u32 _p85,_r188,512;mov.b32 _r194,0;mov.b32 _r190,_r194;mov.b32 _r191,_r194;mov.b32 _r192,_r194;mov.b32 _r193,_r194;@_p85 bra _L44;
+bra.uni _L45;_L44: add.s64 _d99,_d98,512;ld.global.v4.u32 {_r193,_r192,_r191,_r190},[_d99];_L45: setp.lt.u32 _p86,_r188,1025;mov.b32 _r195,_r194;mov.b32 _r196,_r194;mov.b32 _r197,_r194;@_p86 bra _L46;
+add.s64 _d100,_d98,1024;ld.global.v4.u32 {_r197,_r196,_r195,_r194},[_d100];_L46: setp.lt.u32 _p87,_r188,1537;mov.b32 _r198,0;mov.b32 _r199,_r198;mov.b32 _r200,_r198;mov.b32 _r201,_r198;@_p87 bra _L47;
+add.s64 _d101,_d98,1536;ld.global.v4.u32 {_r201,_r200,_r199,_r198},[_d101];_L47: add.s64 _d102,_d109,_d21;st.global.v4.u32 [_d102],{_r123,_r124,_r125,_r126};@_p85 bra _L48;bra.uni _L49;_L48:
+add.s64 _d103,_d102,512;st.global.v4.u32 [_d103],{_r193,_r192,_r191,_r190};_L49: @_p86 bra _L50;add.s64 _d104,_d102,1024;st.global.v4.u32 [_d104],{_r197,_r196,_r195,_r194};_L50: @_p87 bra _L43;
+add.s64 _d105,_d102,1536;st.global.v4.u32 [_d105],{_r201,_r200,_r199,_r198};bra.uni _L43;_L41: mov.b64 _d126,_d126;mov.b64 _d125,_d125;and.b32 _r130,_r35,1;setp.ne.b32 _p89,_r130,0;
+setp.lt.u64 _p90,_d125,4294967296;and.b64 _d106,_d126,4294967288;setp.eq.b64 _p91,_d106,0;or.pred _p92,_p89,_p91;and.pred _p93,_p90,_p92;selp.b32 _r129,1,0,_p93;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r129,0; setp.ne.u32 part,_r136,0;@part barrier.red.popc.u32 _r128,_r137,_r136,vote; @!part barrier.red.popc.u32 _r128,0,vote; }setp.eq.b32 _p97,_r128,_r138;
+bra.uni _L51;_L10: shl.b32 _r59,_r139,4;cvt.u64.u32 _d18,_r59;sub.s64 _d124,_d107,_d18;setp.lt.s64 _p29,_d124,1;@_p29 bra _L9;shl.b32 _r58,_r138,4;cvt.u64.u32 _d17,_r58;add.s64 _d123,_d108,_d18;
+add.s64 _d122,_d109,_d18;shl.b64 _d19,_d17,2;bra.uni _L52;_L53: add.s64 _d122,_d49,_d17;mov.b64 _d122,_d122;add.s64 _d123,_d123,_d19;mov.b64 _d123,_d123;sub.s64 _d124,_d124,_d19;
+setp.gt.s64 _p33,_d124,0;@_p33 bra _L52;bra.uni _L9;_L52: .pragma "nounroll";cvt.u32.u64 _r28,_d17;min.u64 _d43,_d124,1073741824;cvt.u32.u64 _r29,_d43;ld.global.v4.u32 {_r60,_r61,_r62,_r63},[_d123];
+setp.lt.u32 _p30,_r28,_r29;mov.b32 _r180,0;mov.b32 _r176,_r180;mov.b32 _r177,_r180;mov.b32 _r178,_r180;mov.b32 _r179,_r180;@_p30 bra _L54;bra.uni _L55;_L54: add.s64 _d44,_d123,_d17;
+ld.global.v4.u32 {_r176,_r177,_r178,_r179},[_d44];_L55: setp.ge.u32 _p31,_r131,_r29;mov.b32 _r181,_r180;mov.b32 _r182,_r180;mov.b32 _r183,_r180;@_p31 bra _L56;shl.b64 _d46,_d17,1;
+add.s64 _d45,_d46,_d123;ld.global.v4.u32 {_r180,_r181,_r182,_r183},[_d45];_L56: setp.ge.u32 _p32,_r134,_r29;mov.b32 _r184,0;mov.b32 _r185,_r184;mov.b32 _r186,_r184;mov.b32 _r187,_r184;@_p32 bra _L57;
+mad.lo.s64 _d47,_d17,3,_d123;ld.global.v4.u32 {_r184,_r185,_r186,_r187},[_d47];_L57: st.global.v4.u32 [_d122],{_r60,_r61,_r62,_r63};add.s64 _d20,_d122,_d17;@_p30 bra _L58;bra.uni _L59;_L58:
+st.global.v4.u32 [_d20],{_r176,_r177,_r178,_r179};_L59: add.s64 _d48,_d20,_d17;@_p31 bra _L60;st.global.v4.u32 [_d48],{_r180,_r181,_r182,_r183};_L60: add.s64 _d49,_d48,_d17;@_p32 bra _L53;
+st.global.v4.u32 [_d49],{_r184,_r185,_r186,_r187};bra.uni _L53;_L9: and.b32 _r113,_r35,1;setp.ne.b32 _p62,_r113,0;not.pred _p63,_p62;and.pred _p64,_p63,_p94;or.pred _p65,_p64,_p95;
+selp.b32 _r112,1,0,_p65;{ .reg .pred vote,part; setp.ne.u32 vote,_r112,0; setp.ne.u32 part,_r136,0;@part barrier.red.popc.u32 _r111,_r137,_r136,vote; @!part barrier.red.popc.u32 _r111,0,vote; }
+setp.eq.b32 _p97,_r111,0;_L51: @_p97 bra _L61;_L7: mov.b32 _v0,0xffffffff;bra _end;_L61: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1539,87 +1539,87 @@ PEAL_DEVICE peal_status_t peal_put_warpgroup(peal_remote_view_t dst, uint64_t ds
 
 PEAL_DEVICE peal_status_t peal_put_shared(peal_remote_view_t dst, uint64_t dst_offset, const void *shared, peal_local_view_t src, uint64_t src_offset, uint32_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<127>;.reg .b32 _r<215>;.reg .b64 _d<147>;mov.b32 _r30,%14;mov.b32 _r29,%13;mov.b64 _d16,%12;mov.b64 _d15,%6;mov.b64 _d2,%4;mov.b64 _d17,%1;mov.b64 _d3,%5;mov.b64 _d18,%2;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<126>;.reg .b32 _r<216>;.reg .b64 _d<147>;mov.b32 _r30,%14;mov.b32 _r29,%13;mov.b64 _d16,%12;mov.b64 _d15,%6;mov.b64 _d2,%4;mov.b64 _d17,%1;mov.b64 _d3,%5;mov.b64 _d18,%2;
 mov.b64 _d4,%11;mov.b64 _d19,%9;mov.b64 _d20,%8;cvt.u64.u32 _d141,_r29;max.u64 _d21,_d18,_d141;sub.s64 _d22,_d21,_d141;setp.lt.u64 _p2,_d15,_d22;shr.u64 _d23,_d3,48;cvt.u32.u64 _r32,_d23;
 and.b32 _r1,_r32,255;setp.le.u32 _p3,_r30,_r1;add.s64 _d140,_d17,_d15;add.s64 _d24,_d16,_d20;sub.s64 _d25,_d140,_d24;max.u64 _d26,_d19,_d141;sub.s64 _d27,_d26,_d141;setp.lt.u64 _p4,_d16,_d27;
 xor.b64 _d28,_d4,_d3;and.b64 _d5,_d28,281470681743360;setp.eq.b64 _p5,_d5,0;setp.ge.u64 _p6,_d25,_d141;and.pred _p7,_p6,_p4;neg.s64 _d29,_d25;setp.le.u64 _p8,_d141,_d29;and.pred _p9,_p8,_p7;
-and.pred _p10,_p2,_p9;and.pred _p11,_p5,_p10;mov.pred _p126,0;mov.pred _p125,_p126;mov.b32 _r200,0;@_p11 bra _L0;mov.b64 _d44,%10;shr.u64 _d30,_d3,59;setp.ne.b64 _p12,_d30,5;setp.ne.b64 _p13,_d30,0;
-selp.b32 _r33,11,1,_p13;selp.b32 _r34,_r33,1,_p12;and.b64 _d31,_d3,-72057594037927936;setp.eq.b64 _p14,_d31,3314649325744685056;setp.ne.b64 _p15,_d2,0;and.pred _p16,_p14,_p15;shr.u64 _d32,_d4,59;
-setp.ne.b64 _p17,_d32,5;setp.ne.b64 _p18,_d32,0;selp.b32 _r35,11,1,_p18;selp.b32 _r36,_r35,1,_p17;and.b64 _d33,_d4,-72057594037927936;setp.eq.b64 _p19,_d33,3242591731706757120;setp.ne.b64 _p20,_d44,0;
-and.pred _p21,_p19,_p20;selp.b32 _r37,26,_r36,_p21;selp.b32 _r200,_r37,_r34,_p16;and.pred _p22,_p16,_p21;mov.pred _p125,-1;not.pred _p23,_p22;mov.b64 _d140,0;@_p23 bra _L0;
+and.pred _p10,_p2,_p9;and.pred _p11,_p5,_p10;mov.pred _p125,0;mov.pred _p124,_p125;mov.b32 _r201,0;@_p11 bra _L0;mov.b64 _d44,%10;shr.u64 _d30,_d3,59;setp.ne.b64 _p12,_d30,6;setp.ne.b64 _p13,_d30,0;
+selp.b32 _r33,11,1,_p13;selp.b32 _r34,_r33,1,_p12;and.b64 _d31,_d3,-72057594037927936;setp.eq.b64 _p14,_d31,3891110078048108544;setp.ne.b64 _p15,_d2,0;and.pred _p16,_p14,_p15;shr.u64 _d32,_d4,59;
+setp.ne.b64 _p17,_d32,6;setp.ne.b64 _p18,_d32,0;selp.b32 _r35,11,1,_p18;selp.b32 _r36,_r35,1,_p17;and.b64 _d33,_d4,-72057594037927936;setp.eq.b64 _p19,_d33,3819052484010180608;setp.ne.b64 _p20,_d44,0;
+and.pred _p21,_p19,_p20;selp.b32 _r37,26,_r36,_p21;selp.b32 _r201,_r37,_r34,_p16;and.pred _p22,_p16,_p21;mov.pred _p124,-1;not.pred _p23,_p22;mov.b64 _d140,0;@_p23 bra _L0;
 ld.relaxed.gpu.global.v2.u64 {_d34,_d35},[_d2];add.s64 _d38,_d2,16;ld.relaxed.gpu.global.v2.u64 {_d36,_d37},[_d38];add.s64 _d41,_d2,32;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d41];
 { .reg .b32 tmp; mov.b64 {tmp,_r38},_d37; }ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d44];add.s64 _d47,_d44,16;ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d47];setp.eq.b64 _p24,_d39,0;
-add.s64 _d48,_d39,_d15;selp.b64 _d6,0,_d48,_p24;shr.u64 _d49,_d37,40;cvt.u32.u64 _r39,_d49;cvt.u32.u64 _r40,_d3;setp.eq.b32 _p25,_r39,_r40;shr.u64 _d50,_d37,39;cvt.u32.u64 _r41,_d50;
+add.s64 _d48,_d39,_d15;selp.b64 _d6,0,_d48,_p24;shr.u64 _d49,_d37,41;cvt.u32.u64 _r39,_d49;cvt.u32.u64 _r40,_d3;setp.eq.b32 _p25,_r39,_r40;shr.u64 _d50,_d37,40;cvt.u32.u64 _r41,_d50;
 shl.b32 _r42,_r40,1;setp.eq.b32 _p26,_r41,_r42;selp.b32 _r43,3,1,_p26;setp.ge.u64 _p27,_d35,_d15;sub.s64 _d51,_d35,_d15;setp.ge.u64 _p28,_d51,_d141;selp.b32 _r44,_r43,2,_p25;setp.eq.b64 _p29,_d6,0;
-setp.ne.b64 _p30,_d6,0;shr.u64 _d52,_d46,40;cvt.u32.u64 _r45,_d52;cvt.u32.u64 _r46,_d4;setp.eq.b32 _p31,_r45,_r46;shr.u64 _d53,_d46,39;cvt.u32.u64 _r47,_d53;shl.b32 _r48,_r46,1;
+setp.ne.b64 _p30,_d6,0;shr.u64 _d52,_d46,41;cvt.u32.u64 _r45,_d52;cvt.u32.u64 _r46,_d4;setp.eq.b32 _p31,_r45,_r46;shr.u64 _d53,_d46,40;cvt.u32.u64 _r47,_d53;shl.b32 _r48,_r46,1;
 setp.eq.b32 _p32,_r47,_r48;and.pred _p33,_p30,_p31;and.pred _p34,_p29,_p32;or.pred _p35,_p34,_p33;selp.b32 _r49,3,1,_p35;setp.ge.u64 _p36,_d43,_d16;sub.s64 _d54,_d43,_d16;setp.ge.u64 _p37,_d54,_d141;
 selp.b32 _r50,_r49,2,_p31;selp.b32 _r51,26,_r50,_p35;selp.b32 _r52,_r51,_r50,_p37;selp.b32 _r53,_r52,_r50,_p36;selp.b32 _r54,_r53,_r44,_p26;selp.b32 _r55,_r54,_r44,_p28;selp.b32 _r56,_r55,_r44,_p27;
-selp.b32 _r2,_r56,1,_p5;and.b32 _r57,_r38,16;setp.ne.b32 _p38,_r57,0;@_p38 bra _L1;add.s64 _d139,_d42,_d16;mov.b32 _r199,26;bra.uni _L2;_L1: add.s64 _d55,_d40,_d15;add.s64 _d139,_d42,_d16;
-sub.s64 _d56,_d55,_d139;setp.eq.b64 _p39,_d55,_d139;abs.s64 _d57,_d56;setp.ge.u64 _p40,_d57,_d141;selp.b32 _r58,26,1,_p40;selp.b32 _r199,26,_r58,_p39;_L2: setp.eq.b32 _p41,_r2,26;
-selp.b32 _r200,_r199,_r2,_p41;setp.ne.b32 _p42,_r200,26;mov.b64 _d140,0;@_p42 bra _L0;selp.b64 _d140,_d139,_d6,_p29;mov.pred _p125,_p126;mov.b32 _r200,0;_L0: mov.b32 _r31,%15;mov.b64 _d142,%7;
-and.pred _p1,_p3,_p2;@_p125 bra _L3;not.pred _p43,_p1;@_p43 bra _L4;bra.uni _L5;_L4: ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d2];add.s64 _d62,_d2,16;ld.relaxed.gpu.global.v2.u64 {_d60,_d61},[_d62];
-add.s64 _d65,_d2,32;ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d65];setp.eq.b64 _p44,_d63,0;mov.b32 _r200,25;@_p44 bra _L3;_L5: setp.gt.u32 _p45,_r30,_r1;setp.gt.u32 _p46,_r31,1;
-selp.b32 _r59,1,26,_p46;selp.b32 _r200,5,_r59,_p45;setp.eq.b32 _p47,_r200,26;@_p47 bra _L6;bra.uni _L3;_L6: setp.ne.b64 _p126,_d142,0;selp.b32 _r200,26,1,_p126;_L3:
-)ptx" PEAL_ON_SM_90_("fence.proxy.async.shared::cta;") R"ptx( not.pred _p48,_p126;@_p48 bra _L7;or.b64 _d66,_d141,_d142;or.b64 _d7,_d66,_d140;and.b64 _d67,_d7,3;setp.eq.b64 _p49,_d67,0;@_p49 bra _L8;
-setp.eq.b32 _p50,_r29,0;@_p50 bra _L9;_L10: .pragma "nounroll";ld.b8 _r60,[_d142];st.global.u8 [_d140],_r60;add.s64 _d140,_d140,1;add.s64 _d142,_d142,1;add.s64 _d141,_d141,-1;setp.eq.b64 _p51,_d141,0;
-@_p51 bra _L9;bra.uni _L10;_L8: and.b64 _d68,_d7,12;setp.eq.b64 _p52,_d68,0;@_p52 bra _L11;setp.eq.b32 _p53,_r29,0;@_p53 bra _L9;mov.b64 _d143,0;_L12: .pragma "nounroll";add.s64 _d69,_d140,_d143;
-add.s64 _d70,_d142,_d143;ld.b32 _r61,[_d70];st.global.u32 [_d69],_r61;add.s64 _d143,_d143,4;setp.lt.u64 _p54,_d143,_d141;@_p54 bra _L12;bra.uni _L9;_L11: mov.u32 _r62,0;
-)ptx" PEAL_ON_SM_90_("{ .reg .pred is; isspacep.shared is,_d142; selp.u32 _r62,1,0,is; }") R"ptx( setp.ne.b32 _p55,_r62,0;@_p55 bra _L13;bra.uni _L14;_L13: setp.eq.b32 _p56,_r29,0;@_p56 bra _L9;
+selp.b32 _r2,_r56,1,_p5;and.b32 _r57,_r38,16;setp.ne.b32 _p38,_r57,0;@_p38 bra _L1;add.s64 _d139,_d42,_d16;mov.b32 _r200,26;bra.uni _L2;_L1: add.s64 _d55,_d40,_d15;add.s64 _d139,_d42,_d16;
+sub.s64 _d56,_d55,_d139;setp.eq.b64 _p39,_d55,_d139;abs.s64 _d57,_d56;setp.ge.u64 _p40,_d57,_d141;selp.b32 _r58,26,1,_p40;selp.b32 _r200,26,_r58,_p39;_L2: setp.eq.b32 _p41,_r2,26;
+selp.b32 _r201,_r200,_r2,_p41;setp.ne.b32 _p42,_r201,26;mov.b64 _d140,0;@_p42 bra _L0;selp.b64 _d140,_d139,_d6,_p29;mov.pred _p124,_p125;mov.b32 _r201,0;_L0: mov.b32 _r31,%15;mov.b64 _d142,%7;
+and.pred _p1,_p3,_p2;@_p124 bra _L3;not.pred _p43,_p1;@_p43 bra _L4;bra.uni _L5;_L4: ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d2];add.s64 _d62,_d2,16;ld.relaxed.gpu.global.v2.u64 {_d60,_d61},[_d62];
+add.s64 _d65,_d2,32;ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d65];setp.eq.b64 _p44,_d63,0;mov.b32 _r201,25;@_p44 bra _L3;_L5: and.b32 _r59,_r31,-10;setp.eq.b32 _p45,_r59,0;selp.b32 _r60,26,1,_p45;
+selp.b32 _r201,_r60,5,_p3;and.pred _p46,_p3,_p45;@_p46 bra _L6;bra.uni _L3;_L6: setp.ne.b64 _p125,_d142,0;selp.b32 _r201,26,1,_p125;_L3: )ptx" PEAL_ON_SM_90_("fence.proxy.async.shared::cta;") R"ptx(
+not.pred _p47,_p125;@_p47 bra _L7;or.b64 _d66,_d141,_d142;or.b64 _d7,_d66,_d140;and.b64 _d67,_d7,3;setp.eq.b64 _p48,_d67,0;@_p48 bra _L8;setp.eq.b32 _p49,_r29,0;@_p49 bra _L9;_L10: .pragma "nounroll";
+ld.b8 _r61,[_d142];st.global.u8 [_d140],_r61;add.s64 _d140,_d140,1;add.s64 _d142,_d142,1;add.s64 _d141,_d141,-1;setp.eq.b64 _p50,_d141,0;@_p50 bra _L9;bra.uni _L10;_L8: and.b64 _d68,_d7,12;
+setp.eq.b64 _p51,_d68,0;@_p51 bra _L11;setp.eq.b32 _p52,_r29,0;@_p52 bra _L9;mov.b64 _d143,0;_L12: .pragma "nounroll";add.s64 _d69,_d140,_d143;add.s64 _d70,_d142,_d143;ld.b32 _r62,[_d70];
+st.global.u32 [_d69],_r62;add.s64 _d143,_d143,4;setp.lt.u64 _p53,_d143,_d141;@_p53 bra _L12;bra.uni _L9;_L11: mov.u32 _r63,0;
+)ptx" PEAL_ON_SM_90_("{ .reg .pred is; isspacep.shared is,_d142; selp.u32 _r63,1,0,is; }") R"ptx( setp.ne.b32 _p54,_r63,0;@_p54 bra _L13;bra.uni _L14;_L13: setp.eq.b32 _p55,_r29,0;@_p55 bra _L9;
 )ptx" PEAL_ON_SM_90_("fence.proxy.async.global;") R"ptx( )ptx" PEAL_ON_SM_90_("{ .reg .b64 from; cvta.to.shared.u64 from,_d142;") R"ptx(
 )ptx" PEAL_ON_SM_90_("cp.async.bulk.global.shared::cta.bulk_group [_d140],[from],_r29; }") R"ptx( )ptx" PEAL_ON_SM_90_("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;") R"ptx( bra.uni _L9;
-_L14: setp.eq.b32 _p57,_r29,0;@_p57 bra _L9;mov.b64 _d144,0;_L15: .pragma "nounroll";add.s64 _d71,_d140,_d144;add.s64 _d72,_d142,_d144;ld.v4.b32 {_r63,_r64,_r65,_r66},[_d72];
-st.global.v4.u32 [_d71],{_r63,_r64,_r65,_r66};add.s64 _d144,_d144,16;setp.lt.u64 _p58,_d144,_d141;@_p58 bra _L15;_L9: mov.b32 _r200,27;not.pred _p59,_p1;@_p59 bra _L7;mov.b64 _d1,%3;
-and.b64 _d77,_d1,-4;mul.wide.u32 _d78,_r30,640;add.s64 _d74,_d77,_d78;ld.relaxed.gpu.global.u64 _d73,[_d74];add.s64 _d76,_d74,384;ld.relaxed.gpu.global.u64 _d75,[_d76];and.b32 _r68,_r31,1;
-setp.ne.b32 _p60,_r68,0;setp.lt.u64 _p61,_d75,4294967296;and.b64 _d79,_d73,4294967288;setp.eq.b64 _p62,_d79,0;or.pred _p63,_p60,_p62;and.pred _p64,_p61,_p63;mov.b32 _r67,26;mov.b32 _r213,_r67;
-@_p64 bra _L16;ld.relaxed.gpu.global.u64 _d80,[_d76];{ .reg .b32 tmp; mov.b64 {tmp,_r69},_d80; }setp.gt.u64 _p65,_d80,111669149695;selp.b32 _r3,24,_r69,_p65;setp.eq.b32 _p66,_r3,0;@_p66 bra _L17;
-mov.b32 _r213,7;setp.eq.b32 _p67,_r3,10;@_p67 bra _L18;setp.ne.b32 _p68,_r3,6;@_p68 bra _L19;bra.uni _L18;_L19: mov.b32 _r213,_r3;bra.uni _L18;_L17: mov.b32 _r213,26;_L18: setp.eq.b32 _p69,_r213,26;
-@_p69 bra _L20;bra.uni _L16;_L20: ld.b64 _d8,[_d74+136];ld.v2.b64 {_d9,_d10},[_d74+144];ld.v4.b32 {_r4,_r5,_r6,_r70},[_d74+160];mov.b64 _d82,2;atom.release.gpu.global.or.b64 _d81,[_d74],_d82;
-and.b64 _d83,_d81,2;setp.ne.b64 _p70,_d83,0;mov.b32 _r213,_r67;@_p70 bra _L16;and.b64 _d84,_d81,1;setp.ne.b64 _p71,_d84,0;not.pred _p72,_p71;@_p72 bra _L21;mov.u64 _d145,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d85,[_d74];and.b64 _d86,_d85,1;setp.ne.b64 _p73,_d86,0;not.pred _p74,_p73;@_p74 bra _L21;bra.uni _L22;_L21: mov.b64 _d98,3;atom.acquire.gpu.global.xor.b64 _d97,[_d74],_d98;
-{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d97; }cvt.u32.u64 _r73,_d97;shr.u32 _r74,_r73,3;sub.s32 _r8,_r7,_r74;shr.u64 _d99,_d97,2;and.b64 _d100,_d99,1;setp.ne.b64 _p85,_d100,0;setp.eq.b32 _p86,_r74,0;
-or.pred _p87,_p85,_p86;mov.b32 _r206,_r8;@_p87 bra _L23;bra.uni _L24;_L23: setp.eq.b32 _p118,_r206,_r8;@_p118 bra _L25;and.b32 _r28,_r6,1;setp.eq.b32 _p119,_r28,0;@_p119 bra _L26;bra.uni _L27;_L26:
-fence.acq_rel.gpu;bra.uni _L28;_L29: setp.eq.b32 _p116,_r203,0;@_p116 bra _L23;add.s32 _r206,_r203,_r206;sub.s32 _r204,_r206,_r7;_L30: setp.lt.s32 _p117,_r204,0;@_p117 bra _L24;bra.uni _L23;_L24:
-.pragma "nounroll";add.s32 _r10,_r4,-1;and.b32 _r75,_r206,_r10;shr.u32 _r76,_r75,5;mul.wide.u32 _d117,_r76,8;add.s64 _d102,_d8,_d117;ld.relaxed.gpu.global.u64 _d101,[_d102];add.s32 _r77,_r206,32;
-and.b32 _r78,_r77,_r10;shr.u32 _r79,_r78,5;mul.wide.u32 _d118,_r79,8;add.s64 _d104,_d8,_d118;ld.relaxed.gpu.global.u64 _d103,[_d104];add.s32 _r80,_r206,64;and.b32 _r81,_r80,_r10;shr.u32 _r82,_r81,5;
-mul.wide.u32 _d119,_r82,8;add.s64 _d106,_d8,_d119;ld.relaxed.gpu.global.u64 _d105,[_d106];add.s32 _r83,_r206,96;and.b32 _r84,_r83,_r10;shr.u32 _r85,_r84,5;mul.wide.u32 _d120,_r85,8;
-add.s64 _d108,_d8,_d120;ld.relaxed.gpu.global.u64 _d107,[_d108];add.s32 _r86,_r206,128;and.b32 _r87,_r86,_r10;shr.u32 _r88,_r87,5;mul.wide.u32 _d121,_r88,8;add.s64 _d110,_d8,_d121;
-ld.relaxed.gpu.global.u64 _d109,[_d110];add.s32 _r89,_r206,160;and.b32 _r90,_r89,_r10;shr.u32 _r91,_r90,5;mul.wide.u32 _d122,_r91,8;add.s64 _d112,_d8,_d122;ld.relaxed.gpu.global.u64 _d111,[_d112];
-add.s32 _r92,_r206,192;and.b32 _r93,_r92,_r10;shr.u32 _r94,_r93,5;mul.wide.u32 _d123,_r94,8;add.s64 _d114,_d8,_d123;ld.relaxed.gpu.global.u64 _d113,[_d114];add.s32 _r95,_r206,224;
-and.b32 _r96,_r95,_r10;shr.u32 _r97,_r96,5;mul.wide.u32 _d124,_r97,8;add.s64 _d116,_d8,_d124;ld.relaxed.gpu.global.u64 _d115,[_d116];cvt.u32.u64 _r98,_d101;max.u32 _r18,_r4,32;and.b32 _r99,_r206,_r18;
-setp.ne.b32 _p88,_r99,0;selp.b32 _r100,-1,0,_p88;xor.b32 _r101,_r98,_r100;and.b32 _r102,_r206,31;shr.u32 _r103,_r101,_r102;not.b32 _r19,_r103;setp.eq.b32 _p89,_r19,0;mov.b32 _r202,32;@_p89 bra _L31;
-add.s32 _r104,_r19,-1;not.b32 _r105,_r19;and.b32 _r106,_r105,_r104;popc.b32 _r202,_r106;_L31: and.b32 _r17,_r206,-32;add.s32 _r206,_r202,_r206;sub.s32 _r107,_r206,_r17;add.s32 _r108,_r107,-32;
-setp.lt.s32 _p90,_r108,0;@_p90 bra _L32;cvt.u32.u64 _r109,_d103;and.b32 _r110,_r206,_r18;setp.ne.b32 _p91,_r110,0;selp.b32 _r111,-1,0,_p91;xor.b32 _r112,_r109,_r111;and.b32 _r113,_r206,31;
-shr.u32 _r114,_r112,_r113;not.b32 _r21,_r114;setp.eq.b32 _p92,_r21,0;mov.b32 _r205,32;@_p92 bra _L33;add.s32 _r115,_r21,-1;not.b32 _r116,_r21;and.b32 _r117,_r116,_r115;popc.b32 _r205,_r117;_L33:
-add.s32 _r206,_r205,_r206;_L32: sub.s32 _r118,_r206,_r17;add.s32 _r119,_r118,-64;setp.lt.s32 _p93,_r119,0;@_p93 bra _L34;cvt.u32.u64 _r11,_d105;and.b32 _r120,_r206,_r18;setp.ne.b32 _p94,_r120,0;
-selp.b32 _r121,-1,0,_p94;xor.b32 _r122,_r11,_r121;and.b32 _r123,_r206,31;shr.u32 _r124,_r122,_r123;not.b32 _r22,_r124;setp.eq.b32 _p95,_r22,0;mov.b32 _r207,32;@_p95 bra _L35;add.s32 _r125,_r22,-1;
-not.b32 _r126,_r22;and.b32 _r127,_r126,_r125;popc.b32 _r207,_r127;_L35: add.s32 _r206,_r207,_r206;_L34: sub.s32 _r128,_r206,_r17;add.s32 _r129,_r128,-96;setp.lt.s32 _p96,_r129,0;@_p96 bra _L36;
-cvt.u32.u64 _r12,_d107;and.b32 _r130,_r206,_r18;setp.ne.b32 _p97,_r130,0;selp.b32 _r131,-1,0,_p97;xor.b32 _r132,_r12,_r131;and.b32 _r133,_r206,31;shr.u32 _r134,_r132,_r133;not.b32 _r23,_r134;
-setp.eq.b32 _p98,_r23,0;mov.b32 _r208,32;@_p98 bra _L37;add.s32 _r135,_r23,-1;not.b32 _r136,_r23;and.b32 _r137,_r136,_r135;popc.b32 _r208,_r137;_L37: add.s32 _r206,_r208,_r206;_L36:
-sub.s32 _r138,_r206,_r17;add.s32 _r139,_r138,-128;setp.lt.s32 _p99,_r139,0;@_p99 bra _L38;cvt.u32.u64 _r13,_d109;and.b32 _r140,_r206,_r18;setp.ne.b32 _p100,_r140,0;selp.b32 _r141,-1,0,_p100;
-xor.b32 _r142,_r13,_r141;and.b32 _r143,_r206,31;shr.u32 _r144,_r142,_r143;not.b32 _r24,_r144;setp.eq.b32 _p101,_r24,0;mov.b32 _r209,32;@_p101 bra _L39;add.s32 _r145,_r24,-1;not.b32 _r146,_r24;
-and.b32 _r147,_r146,_r145;popc.b32 _r209,_r147;_L39: add.s32 _r206,_r209,_r206;_L38: sub.s32 _r148,_r206,_r17;add.s32 _r149,_r148,-160;setp.lt.s32 _p102,_r149,0;@_p102 bra _L40;cvt.u32.u64 _r14,_d111;
-and.b32 _r150,_r206,_r18;setp.ne.b32 _p103,_r150,0;selp.b32 _r151,-1,0,_p103;xor.b32 _r152,_r14,_r151;and.b32 _r153,_r206,31;shr.u32 _r154,_r152,_r153;not.b32 _r25,_r154;setp.eq.b32 _p104,_r25,0;
-mov.b32 _r210,32;@_p104 bra _L41;add.s32 _r155,_r25,-1;not.b32 _r156,_r25;and.b32 _r157,_r156,_r155;popc.b32 _r210,_r157;_L41: add.s32 _r206,_r210,_r206;_L40: sub.s32 _r158,_r206,_r17;
-add.s32 _r159,_r158,-192;setp.lt.s32 _p105,_r159,0;@_p105 bra _L42;cvt.u32.u64 _r15,_d113;and.b32 _r160,_r206,_r18;setp.ne.b32 _p106,_r160,0;selp.b32 _r161,-1,0,_p106;xor.b32 _r162,_r15,_r161;
-and.b32 _r163,_r206,31;shr.u32 _r164,_r162,_r163;not.b32 _r26,_r164;setp.eq.b32 _p107,_r26,0;mov.b32 _r211,32;@_p107 bra _L43;add.s32 _r165,_r26,-1;not.b32 _r166,_r26;and.b32 _r167,_r166,_r165;
-popc.b32 _r211,_r167;_L43: add.s32 _r206,_r211,_r206;_L42: sub.s32 _r168,_r206,_r17;add.s32 _r169,_r168,-224;setp.lt.s32 _p108,_r169,0;@_p108 bra _L44;cvt.u32.u64 _r16,_d115;and.b32 _r170,_r206,_r18;
-setp.ne.b32 _p109,_r170,0;selp.b32 _r171,-1,0,_p109;xor.b32 _r172,_r16,_r171;and.b32 _r173,_r206,31;shr.u32 _r174,_r172,_r173;not.b32 _r27,_r174;setp.eq.b32 _p110,_r27,0;mov.b32 _r212,32;
-@_p110 bra _L45;add.s32 _r175,_r27,-1;not.b32 _r176,_r27;and.b32 _r177,_r176,_r175;popc.b32 _r212,_r177;_L45: add.s32 _r206,_r212,_r206;_L44: add.s32 _r178,_r17,256;setp.ne.b32 _p111,_r206,_r178;
-sub.s32 _r204,_r206,_r7;setp.lt.s32 _p112,_r204,0;and.pred _p113,_p111,_p112;@_p113 bra _L46;bra.uni _L30;_L46: and.b32 _r179,_r206,31;or.b32 _r180,_r179,32;mov.b64 _d128,1;shl.b64 _d127,_d128,_r180;
-and.b32 _r181,_r206,_r10;shr.u32 _r182,_r181,5;mul.wide.u32 _d129,_r182,8;add.s64 _d126,_d8,_d129;atom.relaxed.gpu.global.or.b64 _d125,[_d126],_d127;and.b32 _r183,_r206,_r18;setp.ne.b32 _p114,_r183,0;
-cvt.u32.u64 _r184,_d125;selp.b32 _r185,-1,0,_p114;xor.b32 _r186,_r184,_r185;shr.u32 _r187,_r186,_r179;not.b32 _r20,_r187;setp.eq.b32 _p115,_r20,0;mov.b32 _r203,32;@_p115 bra _L29;
-add.s32 _r188,_r20,-1;not.b32 _r189,_r20;and.b32 _r190,_r189,_r188;popc.b32 _r203,_r190;bra.uni _L29;_L22: mov.b32 _r201,0;bra.uni _L47;_L48: ld.relaxed.gpu.global.u64 _d92,[_d74];and.b64 _d93,_d92,1;
-setp.ne.b64 _p78,_d93,0;not.pred _p79,_p78;@_p79 bra _L21;_L47: .pragma "nounroll";mov.u64 _d11,%%globaltimer;sub.s64 _d12,_d11,_d145;ld.b64 _d87,[_d74+192];ld.b64 _d88,[_d87];shr.u64 _d89,_d88,3;
-setp.le.u64 _p75,_d12,_d89;@_p75 bra _L49;add.s32 _r201,_r201,1;setp.eq.b32 _p76,_r201,8;mov.b64 _d145,_d11;@_p76 bra _L50;_L49: setp.gt.u64 _p77,_d12,32000;@_p77 bra _L51;bra.uni _L48;_L51:
-shr.u64 _d90,_d12,7;min.u64 _d91,_d90,4000;cvt.u32.u64 _r71,_d91;nanosleep.u32 _r71;bra.uni _L48;_L27: fence.acq_rel.sys;_L28: and.b32 _r192,_r206,65535;prmt.b32 _r191,_r192,0,0x123U;
-st.relaxed.sys.global.u32 [_d9],_r191;setp.eq.b64 _p120,_d10,0;@_p120 bra _L25;@_p119 bra _L52;bra.uni _L53;_L52: fence.acq_rel.gpu;bra.uni _L54;_L53: fence.acq_rel.sys;_L54: shr.u32 _r193,_r191,8;
-prmt.b32 _r194,_r5,0,0x123U;shr.u32 _r195,_r194,8;cvt.u64.u32 _d131,_r195;shl.b64 _d132,_d131,32;cvt.u64.u32 _d133,_r193;or.b64 _d130,_d132,_d133;st.mmio.relaxed.sys.global.u64 [_d10],_d130;_L25:
-sub.s32 _r197,_r206,_r8;mul.wide.u32 _d136,_r197,8;not.b64 _d137,_d136;mov.u32 _r196,%%lanemask_lt; shr.u32 _r196,_r196,31;cvt.u64.u32 _d138,_r196;or.b64 _d135,_d138,_d137;
-atom.release.gpu.global.add.u64 _d134,[_d74],_d135;mov.b32 _r213,_r67;_L16: setp.eq.b32 _p121,_r213,26;selp.b32 _r198,0,_r213,_p121;setp.eq.b32 _p122,_r198,0;selp.b32 _r200,26,_r198,_p122;_L7:
-setp.ne.b32 _p123,_r200,27;@_p123 bra _L55;mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r214,0;bra.uni _L56;_L55: setp.eq.b32 _p124,_r200,26;selp.b32 _r214,0,_r200,_p124;_L56: mov.b32 _v0,_r214;bra _end;
-_L50: ld.relaxed.gpu.global.u64 _d146,[_d76];_L57: .pragma "nounroll";shr.u64 _d13,_d146,32;setp.ne.b64 _p80,_d13,0;@_p80 bra _L58;or.b64 _d94,_d146,25769803776;
-atom.release.gpu.global.cas.b64 _d14,[_d76],_d146,_d94;setp.eq.b64 _p84,_d14,_d146;mov.b32 _r213,6;mov.b64 _d146,_d14;@_p84 bra _L59;bra.uni _L57;_L58: cvt.u32.u64 _r72,_d13;
-setp.gt.u64 _p81,_d146,111669149695;selp.b32 _r9,24,_r72,_p81;mov.b32 _r213,7;setp.eq.b32 _p82,_r9,6;@_p82 bra _L59;setp.eq.b32 _p83,_r9,10;@_p83 bra _L59;mov.b32 _r213,_r9;_L59: mov.b64 _d96,4;
+_L14: setp.eq.b32 _p56,_r29,0;@_p56 bra _L9;mov.b64 _d144,0;_L15: .pragma "nounroll";add.s64 _d71,_d140,_d144;add.s64 _d72,_d142,_d144;ld.v4.b32 {_r64,_r65,_r66,_r67},[_d72];
+st.global.v4.u32 [_d71],{_r64,_r65,_r66,_r67};add.s64 _d144,_d144,16;setp.lt.u64 _p57,_d144,_d141;@_p57 bra _L15;_L9: mov.b32 _r201,27;not.pred _p58,_p1;@_p58 bra _L7;mov.b64 _d1,%3;
+and.b64 _d77,_d1,-4;mul.wide.u32 _d78,_r30,640;add.s64 _d74,_d77,_d78;ld.relaxed.gpu.global.u64 _d73,[_d74];add.s64 _d76,_d74,384;ld.relaxed.gpu.global.u64 _d75,[_d76];and.b32 _r69,_r31,1;
+setp.ne.b32 _p59,_r69,0;setp.lt.u64 _p60,_d75,4294967296;and.b64 _d79,_d73,4294967288;setp.eq.b64 _p61,_d79,0;or.pred _p62,_p59,_p61;and.pred _p63,_p60,_p62;mov.b32 _r68,26;mov.b32 _r214,_r68;
+@_p63 bra _L16;ld.relaxed.gpu.global.u64 _d80,[_d76];{ .reg .b32 tmp; mov.b64 {tmp,_r70},_d80; }setp.gt.u64 _p64,_d80,111669149695;selp.b32 _r3,24,_r70,_p64;setp.eq.b32 _p65,_r3,0;@_p65 bra _L17;
+mov.b32 _r214,7;setp.eq.b32 _p66,_r3,10;@_p66 bra _L18;setp.ne.b32 _p67,_r3,6;@_p67 bra _L19;bra.uni _L18;_L19: mov.b32 _r214,_r3;bra.uni _L18;_L17: mov.b32 _r214,26;_L18: setp.eq.b32 _p68,_r214,26;
+@_p68 bra _L20;bra.uni _L16;_L20: ld.b64 _d8,[_d74+136];ld.v2.b64 {_d9,_d10},[_d74+144];ld.v4.b32 {_r4,_r5,_r6,_r71},[_d74+160];mov.b64 _d82,2;atom.release.gpu.global.or.b64 _d81,[_d74],_d82;
+and.b64 _d83,_d81,2;setp.ne.b64 _p69,_d83,0;mov.b32 _r214,_r68;@_p69 bra _L16;and.b64 _d84,_d81,1;setp.ne.b64 _p70,_d84,0;not.pred _p71,_p70;@_p71 bra _L21;mov.u64 _d145,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d85,[_d74];and.b64 _d86,_d85,1;setp.ne.b64 _p72,_d86,0;not.pred _p73,_p72;@_p73 bra _L21;bra.uni _L22;_L21: mov.b64 _d98,3;atom.acquire.gpu.global.xor.b64 _d97,[_d74],_d98;
+{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d97; }cvt.u32.u64 _r74,_d97;shr.u32 _r75,_r74,3;sub.s32 _r8,_r7,_r75;shr.u64 _d99,_d97,2;and.b64 _d100,_d99,1;setp.ne.b64 _p84,_d100,0;setp.eq.b32 _p85,_r75,0;
+or.pred _p86,_p84,_p85;mov.b32 _r207,_r8;@_p86 bra _L23;bra.uni _L24;_L23: setp.eq.b32 _p117,_r207,_r8;@_p117 bra _L25;and.b32 _r28,_r6,1;setp.eq.b32 _p118,_r28,0;@_p118 bra _L26;bra.uni _L27;_L26:
+fence.acq_rel.gpu;bra.uni _L28;_L29: setp.eq.b32 _p115,_r204,0;@_p115 bra _L23;add.s32 _r207,_r204,_r207;sub.s32 _r205,_r207,_r7;_L30: setp.lt.s32 _p116,_r205,0;@_p116 bra _L24;bra.uni _L23;_L24:
+.pragma "nounroll";add.s32 _r10,_r4,-1;and.b32 _r76,_r207,_r10;shr.u32 _r77,_r76,5;mul.wide.u32 _d117,_r77,8;add.s64 _d102,_d8,_d117;ld.relaxed.gpu.global.u64 _d101,[_d102];add.s32 _r78,_r207,32;
+and.b32 _r79,_r78,_r10;shr.u32 _r80,_r79,5;mul.wide.u32 _d118,_r80,8;add.s64 _d104,_d8,_d118;ld.relaxed.gpu.global.u64 _d103,[_d104];add.s32 _r81,_r207,64;and.b32 _r82,_r81,_r10;shr.u32 _r83,_r82,5;
+mul.wide.u32 _d119,_r83,8;add.s64 _d106,_d8,_d119;ld.relaxed.gpu.global.u64 _d105,[_d106];add.s32 _r84,_r207,96;and.b32 _r85,_r84,_r10;shr.u32 _r86,_r85,5;mul.wide.u32 _d120,_r86,8;
+add.s64 _d108,_d8,_d120;ld.relaxed.gpu.global.u64 _d107,[_d108];add.s32 _r87,_r207,128;and.b32 _r88,_r87,_r10;shr.u32 _r89,_r88,5;mul.wide.u32 _d121,_r89,8;add.s64 _d110,_d8,_d121;
+ld.relaxed.gpu.global.u64 _d109,[_d110];add.s32 _r90,_r207,160;and.b32 _r91,_r90,_r10;shr.u32 _r92,_r91,5;mul.wide.u32 _d122,_r92,8;add.s64 _d112,_d8,_d122;ld.relaxed.gpu.global.u64 _d111,[_d112];
+add.s32 _r93,_r207,192;and.b32 _r94,_r93,_r10;shr.u32 _r95,_r94,5;mul.wide.u32 _d123,_r95,8;add.s64 _d114,_d8,_d123;ld.relaxed.gpu.global.u64 _d113,[_d114];add.s32 _r96,_r207,224;
+and.b32 _r97,_r96,_r10;shr.u32 _r98,_r97,5;mul.wide.u32 _d124,_r98,8;add.s64 _d116,_d8,_d124;ld.relaxed.gpu.global.u64 _d115,[_d116];cvt.u32.u64 _r99,_d101;max.u32 _r18,_r4,32;
+and.b32 _r100,_r207,_r18;setp.ne.b32 _p87,_r100,0;selp.b32 _r101,-1,0,_p87;xor.b32 _r102,_r99,_r101;and.b32 _r103,_r207,31;shr.u32 _r104,_r102,_r103;not.b32 _r19,_r104;setp.eq.b32 _p88,_r19,0;
+mov.b32 _r203,32;@_p88 bra _L31;add.s32 _r105,_r19,-1;not.b32 _r106,_r19;and.b32 _r107,_r106,_r105;popc.b32 _r203,_r107;_L31: and.b32 _r17,_r207,-32;add.s32 _r207,_r203,_r207;sub.s32 _r108,_r207,_r17;
+add.s32 _r109,_r108,-32;setp.lt.s32 _p89,_r109,0;@_p89 bra _L32;cvt.u32.u64 _r110,_d103;and.b32 _r111,_r207,_r18;setp.ne.b32 _p90,_r111,0;selp.b32 _r112,-1,0,_p90;xor.b32 _r113,_r110,_r112;
+and.b32 _r114,_r207,31;shr.u32 _r115,_r113,_r114;not.b32 _r21,_r115;setp.eq.b32 _p91,_r21,0;mov.b32 _r206,32;@_p91 bra _L33;add.s32 _r116,_r21,-1;not.b32 _r117,_r21;and.b32 _r118,_r117,_r116;
+popc.b32 _r206,_r118;_L33: add.s32 _r207,_r206,_r207;_L32: sub.s32 _r119,_r207,_r17;add.s32 _r120,_r119,-64;setp.lt.s32 _p92,_r120,0;@_p92 bra _L34;cvt.u32.u64 _r11,_d105;and.b32 _r121,_r207,_r18;
+setp.ne.b32 _p93,_r121,0;selp.b32 _r122,-1,0,_p93;xor.b32 _r123,_r11,_r122;and.b32 _r124,_r207,31;shr.u32 _r125,_r123,_r124;not.b32 _r22,_r125;setp.eq.b32 _p94,_r22,0;mov.b32 _r208,32;@_p94 bra _L35;
+add.s32 _r126,_r22,-1;not.b32 _r127,_r22;and.b32 _r128,_r127,_r126;popc.b32 _r208,_r128;_L35: add.s32 _r207,_r208,_r207;_L34: sub.s32 _r129,_r207,_r17;add.s32 _r130,_r129,-96;setp.lt.s32 _p95,_r130,0;
+@_p95 bra _L36;cvt.u32.u64 _r12,_d107;and.b32 _r131,_r207,_r18;setp.ne.b32 _p96,_r131,0;selp.b32 _r132,-1,0,_p96;xor.b32 _r133,_r12,_r132;and.b32 _r134,_r207,31;shr.u32 _r135,_r133,_r134;
+not.b32 _r23,_r135;setp.eq.b32 _p97,_r23,0;mov.b32 _r209,32;@_p97 bra _L37;add.s32 _r136,_r23,-1;not.b32 _r137,_r23;and.b32 _r138,_r137,_r136;popc.b32 _r209,_r138;_L37: add.s32 _r207,_r209,_r207;_L36:
+sub.s32 _r139,_r207,_r17;add.s32 _r140,_r139,-128;setp.lt.s32 _p98,_r140,0;@_p98 bra _L38;cvt.u32.u64 _r13,_d109;and.b32 _r141,_r207,_r18;setp.ne.b32 _p99,_r141,0;selp.b32 _r142,-1,0,_p99;
+xor.b32 _r143,_r13,_r142;and.b32 _r144,_r207,31;shr.u32 _r145,_r143,_r144;not.b32 _r24,_r145;setp.eq.b32 _p100,_r24,0;mov.b32 _r210,32;@_p100 bra _L39;add.s32 _r146,_r24,-1;not.b32 _r147,_r24;
+and.b32 _r148,_r147,_r146;popc.b32 _r210,_r148;_L39: add.s32 _r207,_r210,_r207;_L38: sub.s32 _r149,_r207,_r17;add.s32 _r150,_r149,-160;setp.lt.s32 _p101,_r150,0;@_p101 bra _L40;cvt.u32.u64 _r14,_d111;
+and.b32 _r151,_r207,_r18;setp.ne.b32 _p102,_r151,0;selp.b32 _r152,-1,0,_p102;xor.b32 _r153,_r14,_r152;and.b32 _r154,_r207,31;shr.u32 _r155,_r153,_r154;not.b32 _r25,_r155;setp.eq.b32 _p103,_r25,0;
+mov.b32 _r211,32;@_p103 bra _L41;add.s32 _r156,_r25,-1;not.b32 _r157,_r25;and.b32 _r158,_r157,_r156;popc.b32 _r211,_r158;_L41: add.s32 _r207,_r211,_r207;_L40: sub.s32 _r159,_r207,_r17;
+add.s32 _r160,_r159,-192;setp.lt.s32 _p104,_r160,0;@_p104 bra _L42;cvt.u32.u64 _r15,_d113;and.b32 _r161,_r207,_r18;setp.ne.b32 _p105,_r161,0;selp.b32 _r162,-1,0,_p105;xor.b32 _r163,_r15,_r162;
+and.b32 _r164,_r207,31;shr.u32 _r165,_r163,_r164;not.b32 _r26,_r165;setp.eq.b32 _p106,_r26,0;mov.b32 _r212,32;@_p106 bra _L43;add.s32 _r166,_r26,-1;not.b32 _r167,_r26;and.b32 _r168,_r167,_r166;
+popc.b32 _r212,_r168;_L43: add.s32 _r207,_r212,_r207;_L42: sub.s32 _r169,_r207,_r17;add.s32 _r170,_r169,-224;setp.lt.s32 _p107,_r170,0;@_p107 bra _L44;cvt.u32.u64 _r16,_d115;and.b32 _r171,_r207,_r18;
+setp.ne.b32 _p108,_r171,0;selp.b32 _r172,-1,0,_p108;xor.b32 _r173,_r16,_r172;and.b32 _r174,_r207,31;shr.u32 _r175,_r173,_r174;not.b32 _r27,_r175;setp.eq.b32 _p109,_r27,0;mov.b32 _r213,32;
+@_p109 bra _L45;add.s32 _r176,_r27,-1;not.b32 _r177,_r27;and.b32 _r178,_r177,_r176;popc.b32 _r213,_r178;_L45: add.s32 _r207,_r213,_r207;_L44: add.s32 _r179,_r17,256;setp.ne.b32 _p110,_r207,_r179;
+sub.s32 _r205,_r207,_r7;setp.lt.s32 _p111,_r205,0;and.pred _p112,_p110,_p111;@_p112 bra _L46;bra.uni _L30;_L46: and.b32 _r180,_r207,31;or.b32 _r181,_r180,32;mov.b64 _d128,1;shl.b64 _d127,_d128,_r181;
+and.b32 _r182,_r207,_r10;shr.u32 _r183,_r182,5;mul.wide.u32 _d129,_r183,8;add.s64 _d126,_d8,_d129;atom.relaxed.gpu.global.or.b64 _d125,[_d126],_d127;and.b32 _r184,_r207,_r18;setp.ne.b32 _p113,_r184,0;
+cvt.u32.u64 _r185,_d125;selp.b32 _r186,-1,0,_p113;xor.b32 _r187,_r185,_r186;shr.u32 _r188,_r187,_r180;not.b32 _r20,_r188;setp.eq.b32 _p114,_r20,0;mov.b32 _r204,32;@_p114 bra _L29;
+add.s32 _r189,_r20,-1;not.b32 _r190,_r20;and.b32 _r191,_r190,_r189;popc.b32 _r204,_r191;bra.uni _L29;_L22: mov.b32 _r202,0;bra.uni _L47;_L48: ld.relaxed.gpu.global.u64 _d92,[_d74];and.b64 _d93,_d92,1;
+setp.ne.b64 _p77,_d93,0;not.pred _p78,_p77;@_p78 bra _L21;_L47: .pragma "nounroll";mov.u64 _d11,%%globaltimer;sub.s64 _d12,_d11,_d145;ld.b64 _d87,[_d74+192];ld.b64 _d88,[_d87];shr.u64 _d89,_d88,3;
+setp.le.u64 _p74,_d12,_d89;@_p74 bra _L49;add.s32 _r202,_r202,1;setp.eq.b32 _p75,_r202,8;mov.b64 _d145,_d11;@_p75 bra _L50;_L49: setp.gt.u64 _p76,_d12,32000;@_p76 bra _L51;bra.uni _L48;_L51:
+shr.u64 _d90,_d12,7;min.u64 _d91,_d90,4000;cvt.u32.u64 _r72,_d91;nanosleep.u32 _r72;bra.uni _L48;_L27: fence.acq_rel.sys;_L28: and.b32 _r193,_r207,65535;prmt.b32 _r192,_r193,0,0x123U;
+st.relaxed.sys.global.u32 [_d9],_r192;setp.eq.b64 _p119,_d10,0;@_p119 bra _L25;@_p118 bra _L52;bra.uni _L53;_L52: fence.acq_rel.gpu;bra.uni _L54;_L53: fence.acq_rel.sys;_L54: shr.u32 _r194,_r192,8;
+prmt.b32 _r195,_r5,0,0x123U;shr.u32 _r196,_r195,8;cvt.u64.u32 _d131,_r196;shl.b64 _d132,_d131,32;cvt.u64.u32 _d133,_r194;or.b64 _d130,_d132,_d133;st.mmio.relaxed.sys.global.u64 [_d10],_d130;_L25:
+sub.s32 _r198,_r207,_r8;mul.wide.u32 _d136,_r198,8;not.b64 _d137,_d136;mov.u32 _r197,%%lanemask_lt; shr.u32 _r197,_r197,31;cvt.u64.u32 _d138,_r197;or.b64 _d135,_d138,_d137;
+atom.release.gpu.global.add.u64 _d134,[_d74],_d135;mov.b32 _r214,_r68;_L16: setp.eq.b32 _p120,_r214,26;selp.b32 _r199,0,_r214,_p120;setp.eq.b32 _p121,_r199,0;selp.b32 _r201,26,_r199,_p121;_L7:
+setp.ne.b32 _p122,_r201,27;@_p122 bra _L55;mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r215,0;bra.uni _L56;_L55: setp.eq.b32 _p123,_r201,26;selp.b32 _r215,0,_r201,_p123;_L56: mov.b32 _v0,_r215;bra _end;
+_L50: ld.relaxed.gpu.global.u64 _d146,[_d76];_L57: .pragma "nounroll";shr.u64 _d13,_d146,32;setp.ne.b64 _p79,_d13,0;@_p79 bra _L58;or.b64 _d94,_d146,25769803776;
+atom.release.gpu.global.cas.b64 _d14,[_d76],_d146,_d94;setp.eq.b64 _p83,_d14,_d146;mov.b32 _r214,6;mov.b64 _d146,_d14;@_p83 bra _L59;bra.uni _L57;_L58: cvt.u32.u64 _r73,_d13;
+setp.gt.u64 _p80,_d146,111669149695;selp.b32 _r9,24,_r73,_p80;mov.b32 _r214,7;setp.eq.b32 _p81,_r9,6;@_p81 bra _L59;setp.eq.b32 _p82,_r9,10;@_p82 bra _L59;mov.b32 _r214,_r9;_L59: mov.b64 _d96,4;
 atom.relaxed.gpu.global.or.b64 _d95,[_d74],_d96;bra.uni _L16;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)shared), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "r"((unsigned)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
@@ -1631,97 +1631,97 @@ atom.relaxed.gpu.global.or.b64 _d95,[_d74],_d96;bra.uni _L16;_end: mov.b32 %0,_v
 
 PEAL_DEVICE peal_status_t peal_put_shared_warp(peal_remote_view_t dst, uint64_t dst_offset, const void *shared, peal_local_view_t src, uint64_t src_offset, uint32_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<139>;.reg .b32 _r<242>;.reg .b64 _d<155>;mov.b32 _r36,%14;mov.b32 _r35,%13;mov.b64 _d22,%12;mov.b64 _d20,%6;mov.b64 _d2,%4;mov.b64 _d23,%1;mov.b64 _d3,%5;mov.b64 _d24,%2;
-mov.b64 _d4,%11;mov.b64 _d25,%9;mov.b64 _d26,%8;mov.b32 _r222,1;mov.b32 _r38,-1;{ .reg .pred vote; setp.ne.u32 vote,_r222,0; vote.sync.ballot.b32 _r1,vote,_r38; }cvt.u64.u32 _d5,_r35;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<138>;.reg .b32 _r<243>;.reg .b64 _d<155>;mov.b32 _r36,%14;mov.b32 _r35,%13;mov.b64 _d22,%12;mov.b64 _d20,%6;mov.b64 _d2,%4;mov.b64 _d23,%1;mov.b64 _d3,%5;mov.b64 _d24,%2;
+mov.b64 _d4,%11;mov.b64 _d25,%9;mov.b64 _d26,%8;mov.b32 _r223,1;mov.b32 _r38,-1;{ .reg .pred vote; setp.ne.u32 vote,_r223,0; vote.sync.ballot.b32 _r1,vote,_r38; }cvt.u64.u32 _d5,_r35;
 max.u64 _d27,_d24,_d5;sub.s64 _d28,_d27,_d5;setp.lt.u64 _p4,_d20,_d28;shr.u64 _d29,_d3,48;cvt.u32.u64 _r39,_d29;and.b32 _r2,_r39,255;setp.le.u32 _p5,_r36,_r2;add.s64 _d149,_d23,_d20;
 add.s64 _d30,_d22,_d26;sub.s64 _d31,_d149,_d30;max.u64 _d32,_d25,_d5;sub.s64 _d33,_d32,_d5;setp.lt.u64 _p6,_d22,_d33;xor.b64 _d34,_d4,_d3;and.b64 _d6,_d34,281470681743360;setp.eq.b64 _p7,_d6,0;
-setp.ge.u64 _p8,_d31,_d5;and.pred _p9,_p8,_p6;neg.s64 _d35,_d31;setp.le.u64 _p10,_d5,_d35;and.pred _p11,_p10,_p9;and.pred _p12,_p4,_p11;and.pred _p13,_p7,_p12;mov.pred _p3,0;mov.pred _p138,_p3;
-mov.b32 _r223,0;@_p13 bra _L0;mov.b64 _d50,%10;shr.u64 _d36,_d3,59;setp.ne.b64 _p14,_d36,5;setp.ne.b64 _p15,_d36,0;selp.b32 _r40,11,1,_p15;selp.b32 _r41,_r40,1,_p14;
-and.b64 _d37,_d3,-72057594037927936;setp.eq.b64 _p16,_d37,3314649325744685056;setp.ne.b64 _p17,_d2,0;and.pred _p18,_p16,_p17;shr.u64 _d38,_d4,59;setp.ne.b64 _p19,_d38,5;setp.ne.b64 _p20,_d38,0;
-selp.b32 _r42,11,1,_p20;selp.b32 _r43,_r42,1,_p19;and.b64 _d39,_d4,-72057594037927936;setp.eq.b64 _p21,_d39,3242591731706757120;setp.ne.b64 _p22,_d50,0;and.pred _p23,_p21,_p22;
-selp.b32 _r44,26,_r43,_p23;selp.b32 _r223,_r44,_r41,_p18;and.pred _p24,_p18,_p23;mov.pred _p138,-1;not.pred _p25,_p24;mov.b64 _d149,0;@_p25 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d2];
+setp.ge.u64 _p8,_d31,_d5;and.pred _p9,_p8,_p6;neg.s64 _d35,_d31;setp.le.u64 _p10,_d5,_d35;and.pred _p11,_p10,_p9;and.pred _p12,_p4,_p11;and.pred _p13,_p7,_p12;mov.pred _p3,0;mov.pred _p137,_p3;
+mov.b32 _r224,0;@_p13 bra _L0;mov.b64 _d50,%10;shr.u64 _d36,_d3,59;setp.ne.b64 _p14,_d36,6;setp.ne.b64 _p15,_d36,0;selp.b32 _r40,11,1,_p15;selp.b32 _r41,_r40,1,_p14;
+and.b64 _d37,_d3,-72057594037927936;setp.eq.b64 _p16,_d37,3891110078048108544;setp.ne.b64 _p17,_d2,0;and.pred _p18,_p16,_p17;shr.u64 _d38,_d4,59;setp.ne.b64 _p19,_d38,6;setp.ne.b64 _p20,_d38,0;
+selp.b32 _r42,11,1,_p20;selp.b32 _r43,_r42,1,_p19;and.b64 _d39,_d4,-72057594037927936;setp.eq.b64 _p21,_d39,3819052484010180608;setp.ne.b64 _p22,_d50,0;and.pred _p23,_p21,_p22;
+selp.b32 _r44,26,_r43,_p23;selp.b32 _r224,_r44,_r41,_p18;and.pred _p24,_p18,_p23;mov.pred _p137,-1;not.pred _p25,_p24;mov.b64 _d149,0;@_p25 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d2];
 add.s64 _d44,_d2,16;ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d44];add.s64 _d47,_d2,32;ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d47];{ .reg .b32 tmp; mov.b64 {tmp,_r45},_d43; }
 ld.relaxed.gpu.global.v2.u64 {_d48,_d49},[_d50];add.s64 _d53,_d50,16;ld.relaxed.gpu.global.v2.u64 {_d51,_d52},[_d53];setp.eq.b64 _p26,_d45,0;add.s64 _d54,_d45,_d20;selp.b64 _d7,0,_d54,_p26;
-shr.u64 _d55,_d43,40;cvt.u32.u64 _r46,_d55;cvt.u32.u64 _r47,_d3;setp.eq.b32 _p27,_r46,_r47;shr.u64 _d56,_d43,39;cvt.u32.u64 _r48,_d56;shl.b32 _r49,_r47,1;setp.eq.b32 _p28,_r48,_r49;
-selp.b32 _r50,3,1,_p28;setp.ge.u64 _p29,_d41,_d20;sub.s64 _d57,_d41,_d20;setp.ge.u64 _p30,_d57,_d5;selp.b32 _r51,_r50,2,_p27;setp.eq.b64 _p31,_d7,0;setp.ne.b64 _p32,_d7,0;shr.u64 _d58,_d52,40;
-cvt.u32.u64 _r52,_d58;cvt.u32.u64 _r53,_d4;setp.eq.b32 _p33,_r52,_r53;shr.u64 _d59,_d52,39;cvt.u32.u64 _r54,_d59;shl.b32 _r55,_r53,1;setp.eq.b32 _p34,_r54,_r55;and.pred _p35,_p32,_p33;
+shr.u64 _d55,_d43,41;cvt.u32.u64 _r46,_d55;cvt.u32.u64 _r47,_d3;setp.eq.b32 _p27,_r46,_r47;shr.u64 _d56,_d43,40;cvt.u32.u64 _r48,_d56;shl.b32 _r49,_r47,1;setp.eq.b32 _p28,_r48,_r49;
+selp.b32 _r50,3,1,_p28;setp.ge.u64 _p29,_d41,_d20;sub.s64 _d57,_d41,_d20;setp.ge.u64 _p30,_d57,_d5;selp.b32 _r51,_r50,2,_p27;setp.eq.b64 _p31,_d7,0;setp.ne.b64 _p32,_d7,0;shr.u64 _d58,_d52,41;
+cvt.u32.u64 _r52,_d58;cvt.u32.u64 _r53,_d4;setp.eq.b32 _p33,_r52,_r53;shr.u64 _d59,_d52,40;cvt.u32.u64 _r54,_d59;shl.b32 _r55,_r53,1;setp.eq.b32 _p34,_r54,_r55;and.pred _p35,_p32,_p33;
 and.pred _p36,_p31,_p34;or.pred _p37,_p36,_p35;selp.b32 _r56,3,1,_p37;setp.ge.u64 _p38,_d49,_d22;sub.s64 _d60,_d49,_d22;setp.ge.u64 _p39,_d60,_d5;selp.b32 _r57,_r56,2,_p33;selp.b32 _r58,26,_r57,_p37;
 selp.b32 _r59,_r58,_r57,_p39;selp.b32 _r60,_r59,_r57,_p38;selp.b32 _r61,_r60,_r51,_p28;selp.b32 _r62,_r61,_r51,_p30;selp.b32 _r63,_r62,_r51,_p29;selp.b32 _r3,_r63,1,_p7;and.b32 _r64,_r45,16;
-setp.ne.b32 _p40,_r64,0;add.s64 _d148,_d48,_d22;@_p40 bra _L1;mov.b32 _r221,26;bra.uni _L2;_L1: add.s64 _d61,_d46,_d20;sub.s64 _d62,_d61,_d148;setp.eq.b64 _p41,_d61,_d148;abs.s64 _d63,_d62;
-setp.ge.u64 _p42,_d63,_d5;selp.b32 _r65,26,1,_p42;selp.b32 _r221,26,_r65,_p41;_L2: setp.eq.b32 _p43,_r3,26;selp.b32 _r223,_r221,_r3,_p43;setp.ne.b32 _p44,_r223,26;mov.b64 _d149,0;@_p44 bra _L0;
-selp.b64 _d149,_d148,_d7,_p31;mov.pred _p138,_p3;mov.b32 _r223,0;_L0: mov.b32 _r37,%15;mov.b64 _d21,%7;and.pred _p1,_p5,_p4;@_p138 bra _L3;not.pred _p45,_p1;@_p45 bra _L4;bra.uni _L5;_L4:
+setp.ne.b32 _p40,_r64,0;add.s64 _d148,_d48,_d22;@_p40 bra _L1;mov.b32 _r222,26;bra.uni _L2;_L1: add.s64 _d61,_d46,_d20;sub.s64 _d62,_d61,_d148;setp.eq.b64 _p41,_d61,_d148;abs.s64 _d63,_d62;
+setp.ge.u64 _p42,_d63,_d5;selp.b32 _r65,26,1,_p42;selp.b32 _r222,26,_r65,_p41;_L2: setp.eq.b32 _p43,_r3,26;selp.b32 _r224,_r222,_r3,_p43;setp.ne.b32 _p44,_r224,26;mov.b64 _d149,0;@_p44 bra _L0;
+selp.b64 _d149,_d148,_d7,_p31;mov.pred _p137,_p3;mov.b32 _r224,0;_L0: mov.b32 _r37,%15;mov.b64 _d21,%7;and.pred _p1,_p5,_p4;@_p137 bra _L3;not.pred _p45,_p1;@_p45 bra _L4;bra.uni _L5;_L4:
 ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d2];add.s64 _d68,_d2,16;ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d68];add.s64 _d71,_d2,32;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];
-setp.eq.b64 _p46,_d69,0;mov.b32 _r223,25;@_p46 bra _L3;_L5: setp.gt.u32 _p47,_r36,_r2;setp.gt.u32 _p48,_r37,1;selp.b32 _r66,1,26,_p48;selp.b32 _r223,5,_r66,_p47;setp.eq.b32 _p49,_r223,26;
-@_p49 bra _L6;bra.uni _L3;_L6: setp.eq.b64 _p50,_d21,0;selp.b32 _r223,1,26,_p50;selp.b32 _r222,1,0,_p50;_L3: )ptx" PEAL_ON_SM_90_("fence.proxy.async.shared::cta;") R"ptx( bar.warp.sync _r1;
-{ .reg .pred vote; setp.ne.u32 vote,_r222,0; vote.sync.ballot.b32 _r67,vote,_r1; }setp.ne.b32 _p51,_r67,0;and.b32 _r68,_r222,1;setp.ne.b32 _p2,_r68,0;@_p51 bra _L7;bra.uni _L8;_L7:
-selp.b32 _r240,_r223,26,_p2;{ .reg .pred vote; setp.ne.u32 vote,_r222,0; vote.sync.ballot.b32 _r69,vote,_r1; }setp.eq.b32 _p52,_r69,0;@_p52 bra _L9;setp.eq.b32 _p53,_r240,26;
-selp.b32 _r74,2,_r240,_p53;setp.eq.b32 _p54,_r1,0;mov.b32 _r224,32;@_p54 bra _L10;add.s32 _r70,_r1,-1;not.b32 _r71,_r1;and.b32 _r72,_r71,_r70;popc.b32 _r224,_r72;_L10:
-shfl.sync.idx.b32 _r73,_r74,_r224,31,_r1;setp.gt.u32 _p55,_r73,25;selp.b32 _r240,24,_r73,_p55;bra.uni _L9;_L8: selp.b64 _d79,0,_d149,_p2;mov.u32 _r75,%%lanemask_lt;and.b32 _r4,_r75,_r1;
-popc.b32 _r5,_r4;popc.b32 _r6,_r1;or.b64 _d72,_d5,_d21;or.b64 _d8,_d72,_d79;and.b64 _d73,_d8,3;setp.eq.b64 _p56,_d73,0;@_p56 bra _L11;setp.ge.u32 _p57,_r5,_r35;@_p57 bra _L12;cvt.u64.u32 _d150,_r5;
-cvt.u64.u32 _d9,_r6;_L13: .pragma "nounroll";add.s64 _d74,_d79,_d150;add.s64 _d75,_d21,_d150;ld.b8 _r76,[_d75];st.global.u8 [_d74],_r76;add.s64 _d150,_d150,_d9;setp.lt.u64 _p58,_d150,_d5;
-@_p58 bra _L13;bra.uni _L12;_L11: and.b64 _d76,_d8,12;setp.eq.b64 _p59,_d76,0;@_p59 bra _L14;shl.b32 _r7,_r5,2;setp.ge.u32 _p60,_r7,_r35;@_p60 bra _L12;cvt.u64.u32 _d151,_r7;mul.wide.u32 _d10,_r6,4;
-_L15: .pragma "nounroll";add.s64 _d77,_d79,_d151;add.s64 _d78,_d21,_d151;ld.b32 _r77,[_d78];st.global.u32 [_d77],_r77;add.s64 _d151,_d151,_d10;setp.lt.u64 _p61,_d151,_d5;@_p61 bra _L15;bra.uni _L12;
-_L14: mov.u32 _r78,0;)ptx" PEAL_ON_SM_90_("{ .reg .pred is; isspacep.shared is,_d21; selp.u32 _r78,1,0,is; }") R"ptx( setp.ne.b32 _p62,_r78,0;@_p62 bra _L16;bra.uni _L17;_L16: setp.ne.b32 _p63,_r4,0;
-setp.eq.b32 _p64,_r35,0;or.pred _p65,_p64,_p63;@_p65 bra _L12;)ptx" PEAL_ON_SM_90_("fence.proxy.async.global;") R"ptx( )ptx" PEAL_ON_SM_90_("{ .reg .b64 from; cvta.to.shared.u64 from,_d21;") R"ptx(
+setp.eq.b64 _p46,_d69,0;mov.b32 _r224,25;@_p46 bra _L3;_L5: and.b32 _r66,_r37,-10;setp.eq.b32 _p47,_r66,0;selp.b32 _r67,26,1,_p47;selp.b32 _r224,_r67,5,_p5;and.pred _p48,_p5,_p47;@_p48 bra _L6;
+bra.uni _L3;_L6: setp.eq.b64 _p49,_d21,0;selp.b32 _r224,1,26,_p49;selp.b32 _r223,1,0,_p49;_L3: )ptx" PEAL_ON_SM_90_("fence.proxy.async.shared::cta;") R"ptx( bar.warp.sync _r1;
+{ .reg .pred vote; setp.ne.u32 vote,_r223,0; vote.sync.ballot.b32 _r68,vote,_r1; }setp.ne.b32 _p50,_r68,0;and.b32 _r69,_r223,1;setp.ne.b32 _p2,_r69,0;@_p50 bra _L7;bra.uni _L8;_L7:
+selp.b32 _r241,_r224,26,_p2;{ .reg .pred vote; setp.ne.u32 vote,_r223,0; vote.sync.ballot.b32 _r70,vote,_r1; }setp.eq.b32 _p51,_r70,0;@_p51 bra _L9;setp.eq.b32 _p52,_r241,26;
+selp.b32 _r75,2,_r241,_p52;setp.eq.b32 _p53,_r1,0;mov.b32 _r225,32;@_p53 bra _L10;add.s32 _r71,_r1,-1;not.b32 _r72,_r1;and.b32 _r73,_r72,_r71;popc.b32 _r225,_r73;_L10:
+shfl.sync.idx.b32 _r74,_r75,_r225,31,_r1;setp.gt.u32 _p54,_r74,25;selp.b32 _r241,24,_r74,_p54;bra.uni _L9;_L8: selp.b64 _d79,0,_d149,_p2;mov.u32 _r76,%%lanemask_lt;and.b32 _r4,_r76,_r1;
+popc.b32 _r5,_r4;popc.b32 _r6,_r1;or.b64 _d72,_d5,_d21;or.b64 _d8,_d72,_d79;and.b64 _d73,_d8,3;setp.eq.b64 _p55,_d73,0;@_p55 bra _L11;setp.ge.u32 _p56,_r5,_r35;@_p56 bra _L12;cvt.u64.u32 _d150,_r5;
+cvt.u64.u32 _d9,_r6;_L13: .pragma "nounroll";add.s64 _d74,_d79,_d150;add.s64 _d75,_d21,_d150;ld.b8 _r77,[_d75];st.global.u8 [_d74],_r77;add.s64 _d150,_d150,_d9;setp.lt.u64 _p57,_d150,_d5;
+@_p57 bra _L13;bra.uni _L12;_L11: and.b64 _d76,_d8,12;setp.eq.b64 _p58,_d76,0;@_p58 bra _L14;shl.b32 _r7,_r5,2;setp.ge.u32 _p59,_r7,_r35;@_p59 bra _L12;cvt.u64.u32 _d151,_r7;mul.wide.u32 _d10,_r6,4;
+_L15: .pragma "nounroll";add.s64 _d77,_d79,_d151;add.s64 _d78,_d21,_d151;ld.b32 _r78,[_d78];st.global.u32 [_d77],_r78;add.s64 _d151,_d151,_d10;setp.lt.u64 _p60,_d151,_d5;@_p60 bra _L15;bra.uni _L12;
+_L14: mov.u32 _r79,0;)ptx" PEAL_ON_SM_90_("{ .reg .pred is; isspacep.shared is,_d21; selp.u32 _r79,1,0,is; }") R"ptx( setp.ne.b32 _p61,_r79,0;@_p61 bra _L16;bra.uni _L17;_L16: setp.ne.b32 _p62,_r4,0;
+setp.eq.b32 _p63,_r35,0;or.pred _p64,_p63,_p62;@_p64 bra _L12;)ptx" PEAL_ON_SM_90_("fence.proxy.async.global;") R"ptx( )ptx" PEAL_ON_SM_90_("{ .reg .b64 from; cvta.to.shared.u64 from,_d21;") R"ptx(
 )ptx" PEAL_ON_SM_90_("cp.async.bulk.global.shared::cta.bulk_group [_d79],[from],_r35; }") R"ptx( )ptx" PEAL_ON_SM_90_("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;") R"ptx( bra.uni _L12;
-_L17: shl.b32 _r8,_r5,4;setp.ge.u32 _p66,_r8,_r35;@_p66 bra _L12;cvt.u64.u32 _d152,_r8;mul.wide.u32 _d11,_r6,16;add.s64 _d12,_d21,8;_L18: .pragma "nounroll";add.s64 _d80,_d79,_d152;
-add.s64 _d81,_d12,_d152;ld.v4.b32 {_r79,_r80,_r81,_r82},[_d81+-8];st.global.v4.u32 [_d80],{_r79,_r80,_r81,_r82};add.s64 _d152,_d152,_d11;setp.lt.u64 _p67,_d152,_d5;@_p67 bra _L18;_L12:
-not.pred _p68,_p1;bar.warp.sync _r1;selp.b32 _r84,1,0,_p68;{ .reg .pred vote; setp.ne.u32 vote,_r84,0; vote.sync.ballot.b32 _r83,vote,_r1; }setp.eq.b32 _p69,_r83,0;mov.b32 _r240,27;@_p69 bra _L19;
-bra.uni _L9;_L19: setp.ne.b32 _p70,_r4,0;mov.b32 _r238,0;@_p70 bra _L20;mov.b64 _d1,%3;and.b64 _d86,_d1,-4;mul.wide.u32 _d87,_r36,640;add.s64 _d83,_d86,_d87;ld.relaxed.gpu.global.u64 _d82,[_d83];
-add.s64 _d85,_d83,384;ld.relaxed.gpu.global.u64 _d84,[_d85];and.b32 _r86,_r37,1;setp.ne.b32 _p71,_r86,0;setp.lt.u64 _p72,_d84,4294967296;and.b64 _d88,_d82,4294967288;setp.eq.b64 _p73,_d88,0;
-or.pred _p74,_p71,_p73;and.pred _p75,_p72,_p74;mov.b32 _r85,26;mov.b32 _r237,_r85;@_p75 bra _L21;ld.relaxed.gpu.global.u64 _d89,[_d85];{ .reg .b32 tmp; mov.b64 {tmp,_r87},_d89; }
-setp.gt.u64 _p76,_d89,111669149695;selp.b32 _r9,24,_r87,_p76;setp.eq.b32 _p77,_r9,0;@_p77 bra _L22;mov.b32 _r237,7;setp.eq.b32 _p78,_r9,10;@_p78 bra _L23;setp.ne.b32 _p79,_r9,6;@_p79 bra _L24;
-bra.uni _L23;_L24: mov.b32 _r237,_r9;bra.uni _L23;_L22: mov.b32 _r237,26;_L23: setp.eq.b32 _p80,_r237,26;@_p80 bra _L25;bra.uni _L21;_L25: ld.b64 _d13,[_d83+136];ld.v2.b64 {_d14,_d15},[_d83+144];
-ld.v4.b32 {_r10,_r11,_r12,_r88},[_d83+160];mov.b64 _d91,2;atom.release.gpu.global.or.b64 _d90,[_d83],_d91;and.b64 _d92,_d90,2;setp.ne.b64 _p81,_d92,0;mov.b32 _r237,_r85;@_p81 bra _L21;
-and.b64 _d93,_d90,1;setp.ne.b64 _p82,_d93,0;not.pred _p83,_p82;@_p83 bra _L26;mov.u64 _d153,%%globaltimer;ld.relaxed.gpu.global.u64 _d94,[_d83];and.b64 _d95,_d94,1;setp.ne.b64 _p84,_d95,0;
-not.pred _p85,_p84;@_p85 bra _L26;bra.uni _L27;_L26: mov.b64 _d107,3;atom.acquire.gpu.global.xor.b64 _d106,[_d83],_d107;{ .reg .b32 tmp; mov.b64 {tmp,_r13},_d106; }cvt.u32.u64 _r91,_d106;
-shr.u32 _r92,_r91,3;sub.s32 _r14,_r13,_r92;shr.u64 _d108,_d106,2;and.b64 _d109,_d108,1;setp.ne.b64 _p96,_d109,0;setp.eq.b32 _p97,_r92,0;or.pred _p98,_p96,_p97;mov.b32 _r230,_r14;@_p98 bra _L28;
-bra.uni _L29;_L28: setp.eq.b32 _p129,_r230,_r14;@_p129 bra _L30;and.b32 _r34,_r12,1;setp.eq.b32 _p130,_r34,0;@_p130 bra _L31;bra.uni _L32;_L31: fence.acq_rel.gpu;bra.uni _L33;_L34:
-setp.eq.b32 _p127,_r227,0;@_p127 bra _L28;add.s32 _r230,_r227,_r230;sub.s32 _r228,_r230,_r13;_L35: setp.lt.s32 _p128,_r228,0;@_p128 bra _L29;bra.uni _L28;_L29: .pragma "nounroll";add.s32 _r16,_r10,-1;
-and.b32 _r93,_r230,_r16;shr.u32 _r94,_r93,5;mul.wide.u32 _d126,_r94,8;add.s64 _d111,_d13,_d126;ld.relaxed.gpu.global.u64 _d110,[_d111];add.s32 _r95,_r230,32;and.b32 _r96,_r95,_r16;shr.u32 _r97,_r96,5;
-mul.wide.u32 _d127,_r97,8;add.s64 _d113,_d13,_d127;ld.relaxed.gpu.global.u64 _d112,[_d113];add.s32 _r98,_r230,64;and.b32 _r99,_r98,_r16;shr.u32 _r100,_r99,5;mul.wide.u32 _d128,_r100,8;
-add.s64 _d115,_d13,_d128;ld.relaxed.gpu.global.u64 _d114,[_d115];add.s32 _r101,_r230,96;and.b32 _r102,_r101,_r16;shr.u32 _r103,_r102,5;mul.wide.u32 _d129,_r103,8;add.s64 _d117,_d13,_d129;
-ld.relaxed.gpu.global.u64 _d116,[_d117];add.s32 _r104,_r230,128;and.b32 _r105,_r104,_r16;shr.u32 _r106,_r105,5;mul.wide.u32 _d130,_r106,8;add.s64 _d119,_d13,_d130;
-ld.relaxed.gpu.global.u64 _d118,[_d119];add.s32 _r107,_r230,160;and.b32 _r108,_r107,_r16;shr.u32 _r109,_r108,5;mul.wide.u32 _d131,_r109,8;add.s64 _d121,_d13,_d131;
-ld.relaxed.gpu.global.u64 _d120,[_d121];add.s32 _r110,_r230,192;and.b32 _r111,_r110,_r16;shr.u32 _r112,_r111,5;mul.wide.u32 _d132,_r112,8;add.s64 _d123,_d13,_d132;
-ld.relaxed.gpu.global.u64 _d122,[_d123];add.s32 _r113,_r230,224;and.b32 _r114,_r113,_r16;shr.u32 _r115,_r114,5;mul.wide.u32 _d133,_r115,8;add.s64 _d125,_d13,_d133;
-ld.relaxed.gpu.global.u64 _d124,[_d125];cvt.u32.u64 _r116,_d110;max.u32 _r24,_r10,32;and.b32 _r117,_r230,_r24;setp.ne.b32 _p99,_r117,0;selp.b32 _r118,-1,0,_p99;xor.b32 _r119,_r116,_r118;
-and.b32 _r120,_r230,31;shr.u32 _r121,_r119,_r120;not.b32 _r25,_r121;setp.eq.b32 _p100,_r25,0;mov.b32 _r226,32;@_p100 bra _L36;add.s32 _r122,_r25,-1;not.b32 _r123,_r25;and.b32 _r124,_r123,_r122;
-popc.b32 _r226,_r124;_L36: and.b32 _r23,_r230,-32;add.s32 _r230,_r226,_r230;sub.s32 _r125,_r230,_r23;add.s32 _r126,_r125,-32;setp.lt.s32 _p101,_r126,0;@_p101 bra _L37;cvt.u32.u64 _r127,_d112;
-and.b32 _r128,_r230,_r24;setp.ne.b32 _p102,_r128,0;selp.b32 _r129,-1,0,_p102;xor.b32 _r130,_r127,_r129;and.b32 _r131,_r230,31;shr.u32 _r132,_r130,_r131;not.b32 _r27,_r132;setp.eq.b32 _p103,_r27,0;
-mov.b32 _r229,32;@_p103 bra _L38;add.s32 _r133,_r27,-1;not.b32 _r134,_r27;and.b32 _r135,_r134,_r133;popc.b32 _r229,_r135;_L38: add.s32 _r230,_r229,_r230;_L37: sub.s32 _r136,_r230,_r23;
-add.s32 _r137,_r136,-64;setp.lt.s32 _p104,_r137,0;@_p104 bra _L39;cvt.u32.u64 _r17,_d114;and.b32 _r138,_r230,_r24;setp.ne.b32 _p105,_r138,0;selp.b32 _r139,-1,0,_p105;xor.b32 _r140,_r17,_r139;
-and.b32 _r141,_r230,31;shr.u32 _r142,_r140,_r141;not.b32 _r28,_r142;setp.eq.b32 _p106,_r28,0;mov.b32 _r231,32;@_p106 bra _L40;add.s32 _r143,_r28,-1;not.b32 _r144,_r28;and.b32 _r145,_r144,_r143;
-popc.b32 _r231,_r145;_L40: add.s32 _r230,_r231,_r230;_L39: sub.s32 _r146,_r230,_r23;add.s32 _r147,_r146,-96;setp.lt.s32 _p107,_r147,0;@_p107 bra _L41;cvt.u32.u64 _r18,_d116;and.b32 _r148,_r230,_r24;
-setp.ne.b32 _p108,_r148,0;selp.b32 _r149,-1,0,_p108;xor.b32 _r150,_r18,_r149;and.b32 _r151,_r230,31;shr.u32 _r152,_r150,_r151;not.b32 _r29,_r152;setp.eq.b32 _p109,_r29,0;mov.b32 _r232,32;
-@_p109 bra _L42;add.s32 _r153,_r29,-1;not.b32 _r154,_r29;and.b32 _r155,_r154,_r153;popc.b32 _r232,_r155;_L42: add.s32 _r230,_r232,_r230;_L41: sub.s32 _r156,_r230,_r23;add.s32 _r157,_r156,-128;
-setp.lt.s32 _p110,_r157,0;@_p110 bra _L43;cvt.u32.u64 _r19,_d118;and.b32 _r158,_r230,_r24;setp.ne.b32 _p111,_r158,0;selp.b32 _r159,-1,0,_p111;xor.b32 _r160,_r19,_r159;and.b32 _r161,_r230,31;
-shr.u32 _r162,_r160,_r161;not.b32 _r30,_r162;setp.eq.b32 _p112,_r30,0;mov.b32 _r233,32;@_p112 bra _L44;add.s32 _r163,_r30,-1;not.b32 _r164,_r30;and.b32 _r165,_r164,_r163;popc.b32 _r233,_r165;_L44:
-add.s32 _r230,_r233,_r230;_L43: sub.s32 _r166,_r230,_r23;add.s32 _r167,_r166,-160;setp.lt.s32 _p113,_r167,0;@_p113 bra _L45;cvt.u32.u64 _r20,_d120;and.b32 _r168,_r230,_r24;setp.ne.b32 _p114,_r168,0;
-selp.b32 _r169,-1,0,_p114;xor.b32 _r170,_r20,_r169;and.b32 _r171,_r230,31;shr.u32 _r172,_r170,_r171;not.b32 _r31,_r172;setp.eq.b32 _p115,_r31,0;mov.b32 _r234,32;@_p115 bra _L46;add.s32 _r173,_r31,-1;
-not.b32 _r174,_r31;and.b32 _r175,_r174,_r173;popc.b32 _r234,_r175;_L46: add.s32 _r230,_r234,_r230;_L45: sub.s32 _r176,_r230,_r23;add.s32 _r177,_r176,-192;setp.lt.s32 _p116,_r177,0;@_p116 bra _L47;
-cvt.u32.u64 _r21,_d122;and.b32 _r178,_r230,_r24;setp.ne.b32 _p117,_r178,0;selp.b32 _r179,-1,0,_p117;xor.b32 _r180,_r21,_r179;and.b32 _r181,_r230,31;shr.u32 _r182,_r180,_r181;not.b32 _r32,_r182;
-setp.eq.b32 _p118,_r32,0;mov.b32 _r235,32;@_p118 bra _L48;add.s32 _r183,_r32,-1;not.b32 _r184,_r32;and.b32 _r185,_r184,_r183;popc.b32 _r235,_r185;_L48: add.s32 _r230,_r235,_r230;_L47:
-sub.s32 _r186,_r230,_r23;add.s32 _r187,_r186,-224;setp.lt.s32 _p119,_r187,0;@_p119 bra _L49;cvt.u32.u64 _r22,_d124;and.b32 _r188,_r230,_r24;setp.ne.b32 _p120,_r188,0;selp.b32 _r189,-1,0,_p120;
-xor.b32 _r190,_r22,_r189;and.b32 _r191,_r230,31;shr.u32 _r192,_r190,_r191;not.b32 _r33,_r192;setp.eq.b32 _p121,_r33,0;mov.b32 _r236,32;@_p121 bra _L50;add.s32 _r193,_r33,-1;not.b32 _r194,_r33;
-and.b32 _r195,_r194,_r193;popc.b32 _r236,_r195;_L50: add.s32 _r230,_r236,_r230;_L49: add.s32 _r196,_r23,256;setp.ne.b32 _p122,_r230,_r196;sub.s32 _r228,_r230,_r13;setp.lt.s32 _p123,_r228,0;
-and.pred _p124,_p122,_p123;@_p124 bra _L51;bra.uni _L35;_L51: and.b32 _r197,_r230,31;or.b32 _r198,_r197,32;mov.b64 _d137,1;shl.b64 _d136,_d137,_r198;and.b32 _r199,_r230,_r16;shr.u32 _r200,_r199,5;
-mul.wide.u32 _d138,_r200,8;add.s64 _d135,_d13,_d138;atom.relaxed.gpu.global.or.b64 _d134,[_d135],_d136;and.b32 _r201,_r230,_r24;setp.ne.b32 _p125,_r201,0;cvt.u32.u64 _r202,_d134;
-selp.b32 _r203,-1,0,_p125;xor.b32 _r204,_r202,_r203;shr.u32 _r205,_r204,_r197;not.b32 _r26,_r205;setp.eq.b32 _p126,_r26,0;mov.b32 _r227,32;@_p126 bra _L34;add.s32 _r206,_r26,-1;not.b32 _r207,_r26;
-and.b32 _r208,_r207,_r206;popc.b32 _r227,_r208;bra.uni _L34;_L27: mov.b32 _r225,0;bra.uni _L52;_L53: ld.relaxed.gpu.global.u64 _d101,[_d83];and.b64 _d102,_d101,1;setp.ne.b64 _p89,_d102,0;
-not.pred _p90,_p89;@_p90 bra _L26;_L52: .pragma "nounroll";mov.u64 _d16,%%globaltimer;sub.s64 _d17,_d16,_d153;ld.b64 _d96,[_d83+192];ld.b64 _d97,[_d96];shr.u64 _d98,_d97,3;setp.le.u64 _p86,_d17,_d98;
-@_p86 bra _L54;add.s32 _r225,_r225,1;setp.eq.b32 _p87,_r225,8;mov.b64 _d153,_d16;@_p87 bra _L55;_L54: setp.gt.u64 _p88,_d17,32000;@_p88 bra _L56;bra.uni _L53;_L56: shr.u64 _d99,_d17,7;
-min.u64 _d100,_d99,4000;cvt.u32.u64 _r89,_d100;nanosleep.u32 _r89;bra.uni _L53;_L32: fence.acq_rel.sys;_L33: and.b32 _r210,_r230,65535;prmt.b32 _r209,_r210,0,0x123U;
-st.relaxed.sys.global.u32 [_d14],_r209;setp.eq.b64 _p131,_d15,0;@_p131 bra _L30;@_p130 bra _L57;bra.uni _L58;_L57: fence.acq_rel.gpu;bra.uni _L59;_L58: fence.acq_rel.sys;_L59: shr.u32 _r211,_r209,8;
-prmt.b32 _r212,_r11,0,0x123U;shr.u32 _r213,_r212,8;cvt.u64.u32 _d140,_r213;shl.b64 _d141,_d140,32;cvt.u64.u32 _d142,_r211;or.b64 _d139,_d141,_d142;st.mmio.relaxed.sys.global.u64 [_d15],_d139;_L30:
-sub.s32 _r215,_r230,_r14;mul.wide.u32 _d145,_r215,8;not.b64 _d146,_d145;mov.u32 _r214,%%lanemask_lt; shr.u32 _r214,_r214,31;cvt.u64.u32 _d147,_r214;or.b64 _d144,_d147,_d146;
-atom.release.gpu.global.add.u64 _d143,[_d83],_d144;mov.b32 _r237,_r85;_L21: setp.eq.b32 _p132,_r237,26;selp.b32 _r238,0,_r237,_p132;_L20: bar.warp.sync _r1;setp.eq.b32 _p133,_r1,0;mov.b32 _r239,32;
-@_p133 bra _L60;add.s32 _r216,_r1,-1;not.b32 _r217,_r1;and.b32 _r218,_r217,_r216;popc.b32 _r239,_r218;_L60: shfl.sync.idx.b32 _r219,_r238,_r239,31,_r1;setp.gt.u32 _p134,_r219,25;
-selp.b32 _r220,24,_r219,_p134;setp.eq.b32 _p135,_r220,0;selp.b32 _r240,26,_r220,_p135;_L9: setp.ne.b32 _p136,_r240,27;@_p136 bra _L61;mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r241,0;bra.uni _L62;_L61:
-setp.eq.b32 _p137,_r240,26;selp.b32 _r241,0,_r240,_p137;_L62: mov.b32 _v0,_r241;bra _end;_L55: ld.relaxed.gpu.global.u64 _d154,[_d85];_L63: .pragma "nounroll";shr.u64 _d18,_d154,32;
-setp.ne.b64 _p91,_d18,0;@_p91 bra _L64;or.b64 _d103,_d154,25769803776;atom.release.gpu.global.cas.b64 _d19,[_d85],_d154,_d103;setp.eq.b64 _p95,_d19,_d154;mov.b32 _r237,6;mov.b64 _d154,_d19;
-@_p95 bra _L65;bra.uni _L63;_L64: cvt.u32.u64 _r90,_d18;setp.gt.u64 _p92,_d154,111669149695;selp.b32 _r15,24,_r90,_p92;mov.b32 _r237,7;setp.eq.b32 _p93,_r15,6;@_p93 bra _L65;setp.eq.b32 _p94,_r15,10;
-@_p94 bra _L65;mov.b32 _r237,_r15;_L65: mov.b64 _d105,4;atom.relaxed.gpu.global.or.b64 _d104,[_d83],_d105;bra.uni _L21;_end: mov.b32 %0,_v0;})ptx"
+_L17: shl.b32 _r8,_r5,4;setp.ge.u32 _p65,_r8,_r35;@_p65 bra _L12;cvt.u64.u32 _d152,_r8;mul.wide.u32 _d11,_r6,16;add.s64 _d12,_d21,8;_L18: .pragma "nounroll";add.s64 _d80,_d79,_d152;
+add.s64 _d81,_d12,_d152;ld.v4.b32 {_r80,_r81,_r82,_r83},[_d81+-8];st.global.v4.u32 [_d80],{_r80,_r81,_r82,_r83};add.s64 _d152,_d152,_d11;setp.lt.u64 _p66,_d152,_d5;@_p66 bra _L18;_L12:
+not.pred _p67,_p1;bar.warp.sync _r1;selp.b32 _r85,1,0,_p67;{ .reg .pred vote; setp.ne.u32 vote,_r85,0; vote.sync.ballot.b32 _r84,vote,_r1; }setp.eq.b32 _p68,_r84,0;mov.b32 _r241,27;@_p68 bra _L19;
+bra.uni _L9;_L19: setp.ne.b32 _p69,_r4,0;mov.b32 _r239,0;@_p69 bra _L20;mov.b64 _d1,%3;and.b64 _d86,_d1,-4;mul.wide.u32 _d87,_r36,640;add.s64 _d83,_d86,_d87;ld.relaxed.gpu.global.u64 _d82,[_d83];
+add.s64 _d85,_d83,384;ld.relaxed.gpu.global.u64 _d84,[_d85];and.b32 _r87,_r37,1;setp.ne.b32 _p70,_r87,0;setp.lt.u64 _p71,_d84,4294967296;and.b64 _d88,_d82,4294967288;setp.eq.b64 _p72,_d88,0;
+or.pred _p73,_p70,_p72;and.pred _p74,_p71,_p73;mov.b32 _r86,26;mov.b32 _r238,_r86;@_p74 bra _L21;ld.relaxed.gpu.global.u64 _d89,[_d85];{ .reg .b32 tmp; mov.b64 {tmp,_r88},_d89; }
+setp.gt.u64 _p75,_d89,111669149695;selp.b32 _r9,24,_r88,_p75;setp.eq.b32 _p76,_r9,0;@_p76 bra _L22;mov.b32 _r238,7;setp.eq.b32 _p77,_r9,10;@_p77 bra _L23;setp.ne.b32 _p78,_r9,6;@_p78 bra _L24;
+bra.uni _L23;_L24: mov.b32 _r238,_r9;bra.uni _L23;_L22: mov.b32 _r238,26;_L23: setp.eq.b32 _p79,_r238,26;@_p79 bra _L25;bra.uni _L21;_L25: ld.b64 _d13,[_d83+136];ld.v2.b64 {_d14,_d15},[_d83+144];
+ld.v4.b32 {_r10,_r11,_r12,_r89},[_d83+160];mov.b64 _d91,2;atom.release.gpu.global.or.b64 _d90,[_d83],_d91;and.b64 _d92,_d90,2;setp.ne.b64 _p80,_d92,0;mov.b32 _r238,_r86;@_p80 bra _L21;
+and.b64 _d93,_d90,1;setp.ne.b64 _p81,_d93,0;not.pred _p82,_p81;@_p82 bra _L26;mov.u64 _d153,%%globaltimer;ld.relaxed.gpu.global.u64 _d94,[_d83];and.b64 _d95,_d94,1;setp.ne.b64 _p83,_d95,0;
+not.pred _p84,_p83;@_p84 bra _L26;bra.uni _L27;_L26: mov.b64 _d107,3;atom.acquire.gpu.global.xor.b64 _d106,[_d83],_d107;{ .reg .b32 tmp; mov.b64 {tmp,_r13},_d106; }cvt.u32.u64 _r92,_d106;
+shr.u32 _r93,_r92,3;sub.s32 _r14,_r13,_r93;shr.u64 _d108,_d106,2;and.b64 _d109,_d108,1;setp.ne.b64 _p95,_d109,0;setp.eq.b32 _p96,_r93,0;or.pred _p97,_p95,_p96;mov.b32 _r231,_r14;@_p97 bra _L28;
+bra.uni _L29;_L28: setp.eq.b32 _p128,_r231,_r14;@_p128 bra _L30;and.b32 _r34,_r12,1;setp.eq.b32 _p129,_r34,0;@_p129 bra _L31;bra.uni _L32;_L31: fence.acq_rel.gpu;bra.uni _L33;_L34:
+setp.eq.b32 _p126,_r228,0;@_p126 bra _L28;add.s32 _r231,_r228,_r231;sub.s32 _r229,_r231,_r13;_L35: setp.lt.s32 _p127,_r229,0;@_p127 bra _L29;bra.uni _L28;_L29: .pragma "nounroll";add.s32 _r16,_r10,-1;
+and.b32 _r94,_r231,_r16;shr.u32 _r95,_r94,5;mul.wide.u32 _d126,_r95,8;add.s64 _d111,_d13,_d126;ld.relaxed.gpu.global.u64 _d110,[_d111];add.s32 _r96,_r231,32;and.b32 _r97,_r96,_r16;shr.u32 _r98,_r97,5;
+mul.wide.u32 _d127,_r98,8;add.s64 _d113,_d13,_d127;ld.relaxed.gpu.global.u64 _d112,[_d113];add.s32 _r99,_r231,64;and.b32 _r100,_r99,_r16;shr.u32 _r101,_r100,5;mul.wide.u32 _d128,_r101,8;
+add.s64 _d115,_d13,_d128;ld.relaxed.gpu.global.u64 _d114,[_d115];add.s32 _r102,_r231,96;and.b32 _r103,_r102,_r16;shr.u32 _r104,_r103,5;mul.wide.u32 _d129,_r104,8;add.s64 _d117,_d13,_d129;
+ld.relaxed.gpu.global.u64 _d116,[_d117];add.s32 _r105,_r231,128;and.b32 _r106,_r105,_r16;shr.u32 _r107,_r106,5;mul.wide.u32 _d130,_r107,8;add.s64 _d119,_d13,_d130;
+ld.relaxed.gpu.global.u64 _d118,[_d119];add.s32 _r108,_r231,160;and.b32 _r109,_r108,_r16;shr.u32 _r110,_r109,5;mul.wide.u32 _d131,_r110,8;add.s64 _d121,_d13,_d131;
+ld.relaxed.gpu.global.u64 _d120,[_d121];add.s32 _r111,_r231,192;and.b32 _r112,_r111,_r16;shr.u32 _r113,_r112,5;mul.wide.u32 _d132,_r113,8;add.s64 _d123,_d13,_d132;
+ld.relaxed.gpu.global.u64 _d122,[_d123];add.s32 _r114,_r231,224;and.b32 _r115,_r114,_r16;shr.u32 _r116,_r115,5;mul.wide.u32 _d133,_r116,8;add.s64 _d125,_d13,_d133;
+ld.relaxed.gpu.global.u64 _d124,[_d125];cvt.u32.u64 _r117,_d110;max.u32 _r24,_r10,32;and.b32 _r118,_r231,_r24;setp.ne.b32 _p98,_r118,0;selp.b32 _r119,-1,0,_p98;xor.b32 _r120,_r117,_r119;
+and.b32 _r121,_r231,31;shr.u32 _r122,_r120,_r121;not.b32 _r25,_r122;setp.eq.b32 _p99,_r25,0;mov.b32 _r227,32;@_p99 bra _L36;add.s32 _r123,_r25,-1;not.b32 _r124,_r25;and.b32 _r125,_r124,_r123;
+popc.b32 _r227,_r125;_L36: and.b32 _r23,_r231,-32;add.s32 _r231,_r227,_r231;sub.s32 _r126,_r231,_r23;add.s32 _r127,_r126,-32;setp.lt.s32 _p100,_r127,0;@_p100 bra _L37;cvt.u32.u64 _r128,_d112;
+and.b32 _r129,_r231,_r24;setp.ne.b32 _p101,_r129,0;selp.b32 _r130,-1,0,_p101;xor.b32 _r131,_r128,_r130;and.b32 _r132,_r231,31;shr.u32 _r133,_r131,_r132;not.b32 _r27,_r133;setp.eq.b32 _p102,_r27,0;
+mov.b32 _r230,32;@_p102 bra _L38;add.s32 _r134,_r27,-1;not.b32 _r135,_r27;and.b32 _r136,_r135,_r134;popc.b32 _r230,_r136;_L38: add.s32 _r231,_r230,_r231;_L37: sub.s32 _r137,_r231,_r23;
+add.s32 _r138,_r137,-64;setp.lt.s32 _p103,_r138,0;@_p103 bra _L39;cvt.u32.u64 _r17,_d114;and.b32 _r139,_r231,_r24;setp.ne.b32 _p104,_r139,0;selp.b32 _r140,-1,0,_p104;xor.b32 _r141,_r17,_r140;
+and.b32 _r142,_r231,31;shr.u32 _r143,_r141,_r142;not.b32 _r28,_r143;setp.eq.b32 _p105,_r28,0;mov.b32 _r232,32;@_p105 bra _L40;add.s32 _r144,_r28,-1;not.b32 _r145,_r28;and.b32 _r146,_r145,_r144;
+popc.b32 _r232,_r146;_L40: add.s32 _r231,_r232,_r231;_L39: sub.s32 _r147,_r231,_r23;add.s32 _r148,_r147,-96;setp.lt.s32 _p106,_r148,0;@_p106 bra _L41;cvt.u32.u64 _r18,_d116;and.b32 _r149,_r231,_r24;
+setp.ne.b32 _p107,_r149,0;selp.b32 _r150,-1,0,_p107;xor.b32 _r151,_r18,_r150;and.b32 _r152,_r231,31;shr.u32 _r153,_r151,_r152;not.b32 _r29,_r153;setp.eq.b32 _p108,_r29,0;mov.b32 _r233,32;
+@_p108 bra _L42;add.s32 _r154,_r29,-1;not.b32 _r155,_r29;and.b32 _r156,_r155,_r154;popc.b32 _r233,_r156;_L42: add.s32 _r231,_r233,_r231;_L41: sub.s32 _r157,_r231,_r23;add.s32 _r158,_r157,-128;
+setp.lt.s32 _p109,_r158,0;@_p109 bra _L43;cvt.u32.u64 _r19,_d118;and.b32 _r159,_r231,_r24;setp.ne.b32 _p110,_r159,0;selp.b32 _r160,-1,0,_p110;xor.b32 _r161,_r19,_r160;and.b32 _r162,_r231,31;
+shr.u32 _r163,_r161,_r162;not.b32 _r30,_r163;setp.eq.b32 _p111,_r30,0;mov.b32 _r234,32;@_p111 bra _L44;add.s32 _r164,_r30,-1;not.b32 _r165,_r30;and.b32 _r166,_r165,_r164;popc.b32 _r234,_r166;_L44:
+add.s32 _r231,_r234,_r231;_L43: sub.s32 _r167,_r231,_r23;add.s32 _r168,_r167,-160;setp.lt.s32 _p112,_r168,0;@_p112 bra _L45;cvt.u32.u64 _r20,_d120;and.b32 _r169,_r231,_r24;setp.ne.b32 _p113,_r169,0;
+selp.b32 _r170,-1,0,_p113;xor.b32 _r171,_r20,_r170;and.b32 _r172,_r231,31;shr.u32 _r173,_r171,_r172;not.b32 _r31,_r173;setp.eq.b32 _p114,_r31,0;mov.b32 _r235,32;@_p114 bra _L46;add.s32 _r174,_r31,-1;
+not.b32 _r175,_r31;and.b32 _r176,_r175,_r174;popc.b32 _r235,_r176;_L46: add.s32 _r231,_r235,_r231;_L45: sub.s32 _r177,_r231,_r23;add.s32 _r178,_r177,-192;setp.lt.s32 _p115,_r178,0;@_p115 bra _L47;
+cvt.u32.u64 _r21,_d122;and.b32 _r179,_r231,_r24;setp.ne.b32 _p116,_r179,0;selp.b32 _r180,-1,0,_p116;xor.b32 _r181,_r21,_r180;and.b32 _r182,_r231,31;shr.u32 _r183,_r181,_r182;not.b32 _r32,_r183;
+setp.eq.b32 _p117,_r32,0;mov.b32 _r236,32;@_p117 bra _L48;add.s32 _r184,_r32,-1;not.b32 _r185,_r32;and.b32 _r186,_r185,_r184;popc.b32 _r236,_r186;_L48: add.s32 _r231,_r236,_r231;_L47:
+sub.s32 _r187,_r231,_r23;add.s32 _r188,_r187,-224;setp.lt.s32 _p118,_r188,0;@_p118 bra _L49;cvt.u32.u64 _r22,_d124;and.b32 _r189,_r231,_r24;setp.ne.b32 _p119,_r189,0;selp.b32 _r190,-1,0,_p119;
+xor.b32 _r191,_r22,_r190;and.b32 _r192,_r231,31;shr.u32 _r193,_r191,_r192;not.b32 _r33,_r193;setp.eq.b32 _p120,_r33,0;mov.b32 _r237,32;@_p120 bra _L50;add.s32 _r194,_r33,-1;not.b32 _r195,_r33;
+and.b32 _r196,_r195,_r194;popc.b32 _r237,_r196;_L50: add.s32 _r231,_r237,_r231;_L49: add.s32 _r197,_r23,256;setp.ne.b32 _p121,_r231,_r197;sub.s32 _r229,_r231,_r13;setp.lt.s32 _p122,_r229,0;
+and.pred _p123,_p121,_p122;@_p123 bra _L51;bra.uni _L35;_L51: and.b32 _r198,_r231,31;or.b32 _r199,_r198,32;mov.b64 _d137,1;shl.b64 _d136,_d137,_r199;and.b32 _r200,_r231,_r16;shr.u32 _r201,_r200,5;
+mul.wide.u32 _d138,_r201,8;add.s64 _d135,_d13,_d138;atom.relaxed.gpu.global.or.b64 _d134,[_d135],_d136;and.b32 _r202,_r231,_r24;setp.ne.b32 _p124,_r202,0;cvt.u32.u64 _r203,_d134;
+selp.b32 _r204,-1,0,_p124;xor.b32 _r205,_r203,_r204;shr.u32 _r206,_r205,_r198;not.b32 _r26,_r206;setp.eq.b32 _p125,_r26,0;mov.b32 _r228,32;@_p125 bra _L34;add.s32 _r207,_r26,-1;not.b32 _r208,_r26;
+and.b32 _r209,_r208,_r207;popc.b32 _r228,_r209;bra.uni _L34;_L27: mov.b32 _r226,0;bra.uni _L52;_L53: ld.relaxed.gpu.global.u64 _d101,[_d83];and.b64 _d102,_d101,1;setp.ne.b64 _p88,_d102,0;
+not.pred _p89,_p88;@_p89 bra _L26;_L52: .pragma "nounroll";mov.u64 _d16,%%globaltimer;sub.s64 _d17,_d16,_d153;ld.b64 _d96,[_d83+192];ld.b64 _d97,[_d96];shr.u64 _d98,_d97,3;setp.le.u64 _p85,_d17,_d98;
+@_p85 bra _L54;add.s32 _r226,_r226,1;setp.eq.b32 _p86,_r226,8;mov.b64 _d153,_d16;@_p86 bra _L55;_L54: setp.gt.u64 _p87,_d17,32000;@_p87 bra _L56;bra.uni _L53;_L56: shr.u64 _d99,_d17,7;
+min.u64 _d100,_d99,4000;cvt.u32.u64 _r90,_d100;nanosleep.u32 _r90;bra.uni _L53;_L32: fence.acq_rel.sys;_L33: and.b32 _r211,_r231,65535;prmt.b32 _r210,_r211,0,0x123U;
+st.relaxed.sys.global.u32 [_d14],_r210;setp.eq.b64 _p130,_d15,0;@_p130 bra _L30;@_p129 bra _L57;bra.uni _L58;_L57: fence.acq_rel.gpu;bra.uni _L59;_L58: fence.acq_rel.sys;_L59: shr.u32 _r212,_r210,8;
+prmt.b32 _r213,_r11,0,0x123U;shr.u32 _r214,_r213,8;cvt.u64.u32 _d140,_r214;shl.b64 _d141,_d140,32;cvt.u64.u32 _d142,_r212;or.b64 _d139,_d141,_d142;st.mmio.relaxed.sys.global.u64 [_d15],_d139;_L30:
+sub.s32 _r216,_r231,_r14;mul.wide.u32 _d145,_r216,8;not.b64 _d146,_d145;mov.u32 _r215,%%lanemask_lt; shr.u32 _r215,_r215,31;cvt.u64.u32 _d147,_r215;or.b64 _d144,_d147,_d146;
+atom.release.gpu.global.add.u64 _d143,[_d83],_d144;mov.b32 _r238,_r86;_L21: setp.eq.b32 _p131,_r238,26;selp.b32 _r239,0,_r238,_p131;_L20: bar.warp.sync _r1;setp.eq.b32 _p132,_r1,0;mov.b32 _r240,32;
+@_p132 bra _L60;add.s32 _r217,_r1,-1;not.b32 _r218,_r1;and.b32 _r219,_r218,_r217;popc.b32 _r240,_r219;_L60: shfl.sync.idx.b32 _r220,_r239,_r240,31,_r1;setp.gt.u32 _p133,_r220,25;
+selp.b32 _r221,24,_r220,_p133;setp.eq.b32 _p134,_r221,0;selp.b32 _r241,26,_r221,_p134;_L9: setp.ne.b32 _p135,_r241,27;@_p135 bra _L61;mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r242,0;bra.uni _L62;_L61:
+setp.eq.b32 _p136,_r241,26;selp.b32 _r242,0,_r241,_p136;_L62: mov.b32 _v0,_r242;bra _end;_L55: ld.relaxed.gpu.global.u64 _d154,[_d85];_L63: .pragma "nounroll";shr.u64 _d18,_d154,32;
+setp.ne.b64 _p90,_d18,0;@_p90 bra _L64;or.b64 _d103,_d154,25769803776;atom.release.gpu.global.cas.b64 _d19,[_d85],_d154,_d103;setp.eq.b64 _p94,_d19,_d154;mov.b32 _r238,6;mov.b64 _d154,_d19;
+@_p94 bra _L65;bra.uni _L63;_L64: cvt.u32.u64 _r91,_d18;setp.gt.u64 _p91,_d154,111669149695;selp.b32 _r15,24,_r91,_p91;mov.b32 _r238,7;setp.eq.b32 _p92,_r15,6;@_p92 bra _L65;setp.eq.b32 _p93,_r15,10;
+@_p93 bra _L65;mov.b32 _r238,_r15;_L65: mov.b64 _d105,4;atom.relaxed.gpu.global.or.b64 _d104,[_d83],_d105;bra.uni _L21;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)shared), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "r"((unsigned)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -1733,112 +1733,112 @@ setp.ne.b64 _p91,_d18,0;@_p91 bra _L64;or.b64 _d103,_d154,25769803776;atom.relea
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_shared_block(peal_remote_view_t dst, uint64_t dst_offset, const void *shared, peal_local_view_t src, uint64_t src_offset, uint32_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<146>;.reg .b32 _r<274>;.reg .b64 _d<155>;mov.b32 _r33,%14;mov.b32 _r32,%13;mov.b64 _d25,%12;mov.b64 _d23,%6;mov.b64 _d1,%1;mov.b64 _d2,%2;mov.b64 _d4,%5;mov.b64 _d5,%8;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<146>;.reg .b32 _r<275>;.reg .b64 _d<155>;mov.b32 _r33,%14;mov.b32 _r32,%13;mov.b64 _d25,%12;mov.b64 _d23,%6;mov.b64 _d1,%1;mov.b64 _d2,%2;mov.b64 _d4,%5;mov.b64 _d5,%8;
 mov.b64 _d6,%9;mov.b64 _d7,%11;mov.u32 _r35,%17;setp.ne.b32 _p3,_r35,0;mov.u32 _r36,%%ntid.x;mov.u32 _r37,%%ntid.y;mov.u32 _r38,%%tid.z;mov.u32 _r39,%%tid.y;mad.lo.s32 _r42,_r38,_r37,_r39;
 mov.u32 _r40,%%tid.x;mad.lo.s32 _r1,_r42,_r36,_r40;mul.lo.s32 _r43,_r37,_r36;mov.u32 _r41,%%ntid.z;mul.lo.s32 _r2,_r43,_r41;@_p3 bra _L0;bra.uni _L1;_L0: and.b32 _r45,_r1,-128;sub.s32 _r46,_r2,_r45;
-min.u32 _r255,_r46,128;and.b32 _r47,_r255,31;setp.eq.b32 _p4,_r47,0;and.b32 _r48,_r255,224;add.s32 _r49,_r48,32;selp.b32 _r253,_r255,_r49,_p4;shr.u32 _r50,_r1,7;sub.s32 _r254,15,_r50;
-and.b32 _r251,_r1,127;mov.u32 _r44,%16;shl.b32 _r51,_r50,3;add.s32 _r252,_r51,_r44;bra.uni _L2;_L1: mov.b32 _r52,1;mov.b32 _r253,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r52,0; setp.ne.u32 part,_r253,0;@part barrier.red.popc.u32 _r255,_r253,_r253,vote; @!part barrier.red.popc.u32 _r255,0,vote; }setp.eq.b32 _p5,_r255,_r2;
-mov.b32 _r251,_r1;@_p5 bra _L3;mov.b32 _r54,-1;{ .reg .pred vote; setp.ne.u32 vote,_r52,0; vote.sync.ballot.b32 _r53,vote,_r54; }mov.u32 _r55,%%lanemask_lt;and.b32 _r56,_r55,_r53;popc.b32 _r251,_r56;
-setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r59,0;mov.b32 _r249,_r59;mov.b32 _r250,_r59;_L4: .pragma "nounroll";setp.eq.b32 _p7,_r3,_r250;selp.b32 _r58,1,0,_p7;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r58,0; setp.ne.u32 part,_r59,0;@part barrier.red.popc.u32 _r57,_r59,_r59,vote; @!part barrier.red.popc.u32 _r57,0,vote; }setp.lt.u32 _p8,_r250,_r3;
-selp.b32 _r60,_r57,0,_p8;add.s32 _r251,_r60,_r251;add.s32 _r250,_r250,1;add.s32 _r249,_r249,32;setp.lt.u32 _p9,_r249,_r2;@_p9 bra _L4;_L3: mov.u32 _r252,%16;mov.b32 _r254,_r253;_L2: mov.b64 _d65,%4;
+min.u32 _r256,_r46,128;and.b32 _r47,_r256,31;setp.eq.b32 _p4,_r47,0;and.b32 _r48,_r256,224;add.s32 _r49,_r48,32;selp.b32 _r254,_r256,_r49,_p4;shr.u32 _r50,_r1,7;sub.s32 _r255,15,_r50;
+and.b32 _r252,_r1,127;mov.u32 _r44,%16;shl.b32 _r51,_r50,3;add.s32 _r253,_r51,_r44;bra.uni _L2;_L1: mov.b32 _r52,1;mov.b32 _r254,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r52,0; setp.ne.u32 part,_r254,0;@part barrier.red.popc.u32 _r256,_r254,_r254,vote; @!part barrier.red.popc.u32 _r256,0,vote; }setp.eq.b32 _p5,_r256,_r2;
+mov.b32 _r252,_r1;@_p5 bra _L3;mov.b32 _r54,-1;{ .reg .pred vote; setp.ne.u32 vote,_r52,0; vote.sync.ballot.b32 _r53,vote,_r54; }mov.u32 _r55,%%lanemask_lt;and.b32 _r56,_r55,_r53;popc.b32 _r252,_r56;
+setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r59,0;mov.b32 _r250,_r59;mov.b32 _r251,_r59;_L4: .pragma "nounroll";setp.eq.b32 _p7,_r3,_r251;selp.b32 _r58,1,0,_p7;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r58,0; setp.ne.u32 part,_r59,0;@part barrier.red.popc.u32 _r57,_r59,_r59,vote; @!part barrier.red.popc.u32 _r57,0,vote; }setp.lt.u32 _p8,_r251,_r3;
+selp.b32 _r60,_r57,0,_p8;add.s32 _r252,_r60,_r252;add.s32 _r251,_r251,1;add.s32 _r250,_r250,32;setp.lt.u32 _p9,_r250,_r2;@_p9 bra _L4;_L3: mov.u32 _r253,%16;mov.b32 _r255,_r254;_L2: mov.b64 _d65,%4;
 cvt.u64.u32 _d8,_r32;max.u64 _d26,_d2,_d8;sub.s64 _d27,_d26,_d8;setp.lt.u64 _p11,_d23,_d27;shr.u64 _d28,_d4,48;cvt.u32.u64 _r61,_d28;and.b32 _r4,_r61,255;setp.le.u32 _p12,_r33,_r4;
 add.s64 _d149,_d1,_d23;add.s64 _d29,_d25,_d5;sub.s64 _d30,_d149,_d29;max.u64 _d31,_d6,_d8;sub.s64 _d32,_d31,_d8;setp.lt.u64 _p13,_d25,_d32;xor.b64 _d33,_d7,_d4;and.b64 _d9,_d33,281470681743360;
 setp.eq.b64 _p14,_d9,0;setp.ge.u64 _p15,_d30,_d8;and.pred _p16,_p15,_p13;neg.s64 _d34,_d30;setp.le.u64 _p17,_d8,_d34;and.pred _p18,_p17,_p16;and.pred _p19,_p11,_p18;and.pred _p20,_p14,_p19;
-mov.pred _p10,0;mov.pred _p145,_p10;mov.b32 _r258,0;@_p20 bra _L5;mov.b64 _d49,%10;shr.u64 _d35,_d4,59;setp.ne.b64 _p21,_d35,5;setp.ne.b64 _p22,_d35,0;selp.b32 _r62,11,1,_p22;
-selp.b32 _r63,_r62,1,_p21;and.b64 _d36,_d4,-72057594037927936;setp.eq.b64 _p23,_d36,3314649325744685056;setp.ne.b64 _p24,_d65,0;and.pred _p25,_p23,_p24;shr.u64 _d37,_d7,59;setp.ne.b64 _p26,_d37,5;
-setp.ne.b64 _p27,_d37,0;selp.b32 _r64,11,1,_p27;selp.b32 _r65,_r64,1,_p26;and.b64 _d38,_d7,-72057594037927936;setp.eq.b64 _p28,_d38,3242591731706757120;setp.ne.b64 _p29,_d49,0;and.pred _p30,_p28,_p29;
-selp.b32 _r66,26,_r65,_p30;selp.b32 _r258,_r66,_r63,_p25;and.pred _p31,_p25,_p30;mov.pred _p145,-1;not.pred _p32,_p31;mov.b64 _d149,0;@_p32 bra _L5;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d65];
+mov.pred _p10,0;mov.pred _p145,_p10;mov.b32 _r259,0;@_p20 bra _L5;mov.b64 _d49,%10;shr.u64 _d35,_d4,59;setp.ne.b64 _p21,_d35,6;setp.ne.b64 _p22,_d35,0;selp.b32 _r62,11,1,_p22;
+selp.b32 _r63,_r62,1,_p21;and.b64 _d36,_d4,-72057594037927936;setp.eq.b64 _p23,_d36,3891110078048108544;setp.ne.b64 _p24,_d65,0;and.pred _p25,_p23,_p24;shr.u64 _d37,_d7,59;setp.ne.b64 _p26,_d37,6;
+setp.ne.b64 _p27,_d37,0;selp.b32 _r64,11,1,_p27;selp.b32 _r65,_r64,1,_p26;and.b64 _d38,_d7,-72057594037927936;setp.eq.b64 _p28,_d38,3819052484010180608;setp.ne.b64 _p29,_d49,0;and.pred _p30,_p28,_p29;
+selp.b32 _r66,26,_r65,_p30;selp.b32 _r259,_r66,_r63,_p25;and.pred _p31,_p25,_p30;mov.pred _p145,-1;not.pred _p32,_p31;mov.b64 _d149,0;@_p32 bra _L5;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d65];
 add.s64 _d43,_d65,16;ld.relaxed.gpu.global.v2.u64 {_d41,_d42},[_d43];add.s64 _d46,_d65,32;ld.relaxed.gpu.global.v2.u64 {_d44,_d45},[_d46];{ .reg .b32 tmp; mov.b64 {tmp,_r67},_d42; }
 ld.relaxed.gpu.global.v2.u64 {_d47,_d48},[_d49];add.s64 _d52,_d49,16;ld.relaxed.gpu.global.v2.u64 {_d50,_d51},[_d52];setp.eq.b64 _p33,_d44,0;add.s64 _d53,_d44,_d23;selp.b64 _d10,0,_d53,_p33;
-shr.u64 _d54,_d42,40;cvt.u32.u64 _r68,_d54;cvt.u32.u64 _r69,_d4;setp.eq.b32 _p34,_r68,_r69;shr.u64 _d55,_d42,39;cvt.u32.u64 _r70,_d55;shl.b32 _r71,_r69,1;setp.eq.b32 _p35,_r70,_r71;
-selp.b32 _r72,3,1,_p35;setp.ge.u64 _p36,_d40,_d23;sub.s64 _d56,_d40,_d23;setp.ge.u64 _p37,_d56,_d8;selp.b32 _r73,_r72,2,_p34;setp.eq.b64 _p38,_d10,0;setp.ne.b64 _p39,_d10,0;shr.u64 _d57,_d51,40;
-cvt.u32.u64 _r74,_d57;cvt.u32.u64 _r75,_d7;setp.eq.b32 _p40,_r74,_r75;shr.u64 _d58,_d51,39;cvt.u32.u64 _r76,_d58;shl.b32 _r77,_r75,1;setp.eq.b32 _p41,_r76,_r77;and.pred _p42,_p39,_p40;
+shr.u64 _d54,_d42,41;cvt.u32.u64 _r68,_d54;cvt.u32.u64 _r69,_d4;setp.eq.b32 _p34,_r68,_r69;shr.u64 _d55,_d42,40;cvt.u32.u64 _r70,_d55;shl.b32 _r71,_r69,1;setp.eq.b32 _p35,_r70,_r71;
+selp.b32 _r72,3,1,_p35;setp.ge.u64 _p36,_d40,_d23;sub.s64 _d56,_d40,_d23;setp.ge.u64 _p37,_d56,_d8;selp.b32 _r73,_r72,2,_p34;setp.eq.b64 _p38,_d10,0;setp.ne.b64 _p39,_d10,0;shr.u64 _d57,_d51,41;
+cvt.u32.u64 _r74,_d57;cvt.u32.u64 _r75,_d7;setp.eq.b32 _p40,_r74,_r75;shr.u64 _d58,_d51,40;cvt.u32.u64 _r76,_d58;shl.b32 _r77,_r75,1;setp.eq.b32 _p41,_r76,_r77;and.pred _p42,_p39,_p40;
 and.pred _p43,_p38,_p41;or.pred _p44,_p43,_p42;selp.b32 _r78,3,1,_p44;setp.ge.u64 _p45,_d48,_d25;sub.s64 _d59,_d48,_d25;setp.ge.u64 _p46,_d59,_d8;selp.b32 _r79,_r78,2,_p40;selp.b32 _r80,26,_r79,_p44;
 selp.b32 _r81,_r80,_r79,_p46;selp.b32 _r82,_r81,_r79,_p45;selp.b32 _r83,_r82,_r73,_p35;selp.b32 _r84,_r83,_r73,_p37;selp.b32 _r85,_r84,_r73,_p36;selp.b32 _r5,_r85,1,_p14;and.b32 _r86,_r67,16;
-setp.ne.b32 _p47,_r86,0;add.s64 _d148,_d47,_d25;@_p47 bra _L6;mov.b32 _r256,26;bra.uni _L7;_L6: add.s64 _d60,_d45,_d23;sub.s64 _d61,_d60,_d148;setp.eq.b64 _p48,_d60,_d148;abs.s64 _d62,_d61;
-setp.ge.u64 _p49,_d62,_d8;selp.b32 _r87,26,1,_p49;selp.b32 _r256,26,_r87,_p48;_L7: setp.eq.b32 _p50,_r5,26;selp.b32 _r258,_r256,_r5,_p50;setp.ne.b32 _p51,_r258,26;mov.b64 _d149,0;@_p51 bra _L5;
-selp.b64 _d149,_d148,_d10,_p38;mov.pred _p145,_p10;mov.b32 _r258,0;_L5: mov.b32 _r34,%15;mov.b64 _d24,%7;and.pred _p1,_p12,_p11;mov.b32 _r257,1;@_p145 bra _L8;@_p1 bra _L9;
+setp.ne.b32 _p47,_r86,0;add.s64 _d148,_d47,_d25;@_p47 bra _L6;mov.b32 _r257,26;bra.uni _L7;_L6: add.s64 _d60,_d45,_d23;sub.s64 _d61,_d60,_d148;setp.eq.b64 _p48,_d60,_d148;abs.s64 _d62,_d61;
+setp.ge.u64 _p49,_d62,_d8;selp.b32 _r87,26,1,_p49;selp.b32 _r257,26,_r87,_p48;_L7: setp.eq.b32 _p50,_r5,26;selp.b32 _r259,_r257,_r5,_p50;setp.ne.b32 _p51,_r259,26;mov.b64 _d149,0;@_p51 bra _L5;
+selp.b64 _d149,_d148,_d10,_p38;mov.pred _p145,_p10;mov.b32 _r259,0;_L5: mov.b32 _r34,%15;mov.b64 _d24,%7;and.pred _p1,_p12,_p11;mov.b32 _r258,1;@_p145 bra _L8;@_p1 bra _L9;
 ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d65];add.s64 _d68,_d65,16;ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d68];add.s64 _d71,_d65,32;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];
-setp.eq.b64 _p52,_d69,0;mov.b32 _r258,25;@_p52 bra _L8;_L9: setp.gt.u32 _p53,_r33,_r4;setp.gt.u32 _p54,_r34,1;selp.b32 _r88,1,26,_p54;selp.b32 _r258,5,_r88,_p53;setp.ne.b32 _p55,_r258,26;
-@_p55 bra _L8;setp.eq.b64 _p56,_d24,0;selp.b32 _r258,1,26,_p56;selp.b32 _r257,1,0,_p56;_L8: )ptx" PEAL_ON_SM_90_("fence.proxy.async.shared::cta;") R"ptx(
-{ .reg .pred vote,part; setp.ne.u32 vote,_r257,0; setp.ne.u32 part,_r253,0;@part barrier.red.popc.u32 _r89,_r254,_r253,vote; @!part barrier.red.popc.u32 _r89,0,vote; }setp.ne.b32 _p57,_r89,0;
-and.b32 _r90,_r257,1;setp.ne.b32 _p2,_r90,0;@_p57 bra _L10;bra.uni _L11;_L10: selp.b32 _r272,_r258,26,_p2;{ .reg .pred vote,part; setp.ne.u32 vote,_r257,0; setp.ne.u32 part,_r253,0;
-@part barrier.red.popc.u32 _r91,_r254,_r253,vote; @!part barrier.red.popc.u32 _r91,0,vote; }setp.eq.b32 _p58,_r91,0;@_p58 bra _L12;setp.ne.b32 _p59,_r251,0;@_p59 bra _L13;setp.eq.b32 _p60,_r272,26;
-selp.b32 _r92,2,_r272,_p60;st.shared.u32 [_r252],_r92;_L13: setp.eq.b32 _p61,_r251,0;selp.b32 _r94,1,0,_p61;{ .reg .pred vote,part; setp.ne.u32 vote,_r94,0; setp.ne.u32 part,_r253,0;
-@part barrier.red.popc.u32 _r93,_r254,_r253,vote; @!part barrier.red.popc.u32 _r93,0,vote; }ld.shared.u32 _r95,[_r252];mov.b32 _r97,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r97,0; setp.ne.u32 part,_r253,0;@part barrier.red.popc.u32 _r96,_r254,_r253,vote; @!part barrier.red.popc.u32 _r96,0,vote; }setp.gt.u32 _p62,_r95,25;
-selp.b32 _r272,24,_r95,_p62;bra.uni _L12;_L11: cvt.u64.u32 _d11,_r255;cvt.u64.u32 _d150,_r251;selp.b64 _d79,0,_d149,_p2;or.b64 _d72,_d8,_d24;or.b64 _d12,_d72,_d79;and.b64 _d73,_d12,3;
-setp.eq.b64 _p63,_d73,0;@_p63 bra _L14;setp.ge.u32 _p64,_r251,_r32;@_p64 bra _L15;_L16: .pragma "nounroll";add.s64 _d74,_d79,_d150;add.s64 _d75,_d24,_d150;ld.b8 _r98,[_d75];st.global.u8 [_d74],_r98;
+setp.eq.b64 _p52,_d69,0;mov.b32 _r259,25;@_p52 bra _L8;_L9: and.b32 _r88,_r34,-10;setp.eq.b32 _p53,_r88,0;selp.b32 _r89,26,1,_p53;selp.b32 _r259,_r89,5,_p12;and.pred _p54,_p12,_p53;not.pred _p56,_p54;
+@_p56 bra _L8;setp.eq.b64 _p55,_d24,0;selp.b32 _r259,1,26,_p55;selp.b32 _r258,1,0,_p55;_L8: )ptx" PEAL_ON_SM_90_("fence.proxy.async.shared::cta;") R"ptx(
+{ .reg .pred vote,part; setp.ne.u32 vote,_r258,0; setp.ne.u32 part,_r254,0;@part barrier.red.popc.u32 _r90,_r255,_r254,vote; @!part barrier.red.popc.u32 _r90,0,vote; }setp.ne.b32 _p57,_r90,0;
+and.b32 _r91,_r258,1;setp.ne.b32 _p2,_r91,0;@_p57 bra _L10;bra.uni _L11;_L10: selp.b32 _r273,_r259,26,_p2;{ .reg .pred vote,part; setp.ne.u32 vote,_r258,0; setp.ne.u32 part,_r254,0;
+@part barrier.red.popc.u32 _r92,_r255,_r254,vote; @!part barrier.red.popc.u32 _r92,0,vote; }setp.eq.b32 _p58,_r92,0;@_p58 bra _L12;setp.ne.b32 _p59,_r252,0;@_p59 bra _L13;setp.eq.b32 _p60,_r273,26;
+selp.b32 _r93,2,_r273,_p60;st.shared.u32 [_r253],_r93;_L13: setp.eq.b32 _p61,_r252,0;selp.b32 _r95,1,0,_p61;{ .reg .pred vote,part; setp.ne.u32 vote,_r95,0; setp.ne.u32 part,_r254,0;
+@part barrier.red.popc.u32 _r94,_r255,_r254,vote; @!part barrier.red.popc.u32 _r94,0,vote; }ld.shared.u32 _r96,[_r253];mov.b32 _r98,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r98,0; setp.ne.u32 part,_r254,0;@part barrier.red.popc.u32 _r97,_r255,_r254,vote; @!part barrier.red.popc.u32 _r97,0,vote; }setp.gt.u32 _p62,_r96,25;
+selp.b32 _r273,24,_r96,_p62;bra.uni _L12;_L11: cvt.u64.u32 _d11,_r256;cvt.u64.u32 _d150,_r252;selp.b64 _d79,0,_d149,_p2;or.b64 _d72,_d8,_d24;or.b64 _d12,_d72,_d79;and.b64 _d73,_d12,3;
+setp.eq.b64 _p63,_d73,0;@_p63 bra _L14;setp.ge.u32 _p64,_r252,_r32;@_p64 bra _L15;_L16: .pragma "nounroll";add.s64 _d74,_d79,_d150;add.s64 _d75,_d24,_d150;ld.b8 _r99,[_d75];st.global.u8 [_d74],_r99;
 add.s64 _d150,_d150,_d11;setp.lt.u64 _p65,_d150,_d8;@_p65 bra _L16;bra.uni _L15;_L14: and.b64 _d76,_d12,12;setp.eq.b64 _p66,_d76,0;@_p66 bra _L17;shl.b64 _d151,_d150,2;setp.ge.u64 _p67,_d151,_d8;
-@_p67 bra _L15;shl.b64 _d13,_d11,2;_L18: .pragma "nounroll";add.s64 _d77,_d79,_d151;add.s64 _d78,_d24,_d151;ld.b32 _r99,[_d78];st.global.u32 [_d77],_r99;add.s64 _d151,_d151,_d13;
-setp.lt.u64 _p68,_d151,_d8;@_p68 bra _L18;bra.uni _L15;_L17: mov.u32 _r100,0;)ptx" PEAL_ON_SM_90_("{ .reg .pred is; isspacep.shared is,_d24; selp.u32 _r100,1,0,is; }") R"ptx( setp.ne.b32 _p69,_r100,0;
-@_p69 bra _L19;bra.uni _L20;_L19: setp.ne.b32 _p70,_r251,0;setp.eq.b32 _p71,_r32,0;or.pred _p72,_p71,_p70;@_p72 bra _L15;)ptx" PEAL_ON_SM_90_("fence.proxy.async.global;") R"ptx(
+@_p67 bra _L15;shl.b64 _d13,_d11,2;_L18: .pragma "nounroll";add.s64 _d77,_d79,_d151;add.s64 _d78,_d24,_d151;ld.b32 _r100,[_d78];st.global.u32 [_d77],_r100;add.s64 _d151,_d151,_d13;
+setp.lt.u64 _p68,_d151,_d8;@_p68 bra _L18;bra.uni _L15;_L17: mov.u32 _r101,0;)ptx" PEAL_ON_SM_90_("{ .reg .pred is; isspacep.shared is,_d24; selp.u32 _r101,1,0,is; }") R"ptx( setp.ne.b32 _p69,_r101,0;
+@_p69 bra _L19;bra.uni _L20;_L19: setp.ne.b32 _p70,_r252,0;setp.eq.b32 _p71,_r32,0;or.pred _p72,_p71,_p70;@_p72 bra _L15;)ptx" PEAL_ON_SM_90_("fence.proxy.async.global;") R"ptx(
 )ptx" PEAL_ON_SM_90_("{ .reg .b64 from; cvta.to.shared.u64 from,_d24;") R"ptx( )ptx" PEAL_ON_SM_90_("cp.async.bulk.global.shared::cta.bulk_group [_d79],[from],_r32; }") R"ptx(
 )ptx" PEAL_ON_SM_90_("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;") R"ptx( bra.uni _L15;_L20: shl.b64 _d152,_d150,4;setp.ge.u64 _p73,_d152,_d8;@_p73 bra _L15;shl.b64 _d14,_d11,4;
-add.s64 _d15,_d24,8;_L21: .pragma "nounroll";add.s64 _d80,_d79,_d152;add.s64 _d81,_d15,_d152;ld.v4.b32 {_r101,_r102,_r103,_r104},[_d81+-8];st.global.v4.u32 [_d80],{_r101,_r102,_r103,_r104};
-add.s64 _d152,_d152,_d14;setp.lt.u64 _p74,_d152,_d8;@_p74 bra _L21;_L15: not.pred _p75,_p1;selp.b32 _r106,1,0,_p75;{ .reg .pred vote,part; setp.ne.u32 vote,_r106,0; setp.ne.u32 part,_r253,0;
-@part barrier.red.popc.u32 _r105,_r254,_r253,vote; @!part barrier.red.popc.u32 _r105,0,vote; }setp.eq.b32 _p76,_r105,0;mov.b32 _r272,27;@_p76 bra _L22;bra.uni _L12;_L22: setp.ne.b32 _p77,_r251,0;
-@_p77 bra _L23;bra.uni _L24;_L23: mov.b32 _r108,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r108,0; setp.ne.u32 part,_r253,0;
-@part barrier.red.popc.u32 _r107,_r254,_r253,vote; @!part barrier.red.popc.u32 _r107,0,vote; }bra.uni _L25;_L24: mov.b64 _d3,%3;and.b64 _d86,_d3,-4;mul.wide.u32 _d87,_r33,640;add.s64 _d83,_d86,_d87;
-ld.relaxed.gpu.global.u64 _d82,[_d83];add.s64 _d85,_d83,384;ld.relaxed.gpu.global.u64 _d84,[_d85];and.b32 _r110,_r34,1;setp.ne.b32 _p78,_r110,0;setp.lt.u64 _p79,_d84,4294967296;
-and.b64 _d88,_d82,4294967288;setp.eq.b64 _p80,_d88,0;or.pred _p81,_p78,_p80;and.pred _p82,_p79,_p81;mov.b32 _r109,26;mov.b32 _r271,_r109;@_p82 bra _L26;ld.relaxed.gpu.global.u64 _d89,[_d85];
-{ .reg .b32 tmp; mov.b64 {tmp,_r111},_d89; }setp.gt.u64 _p83,_d89,111669149695;selp.b32 _r6,24,_r111,_p83;setp.eq.b32 _p84,_r6,0;@_p84 bra _L27;mov.b32 _r271,7;setp.eq.b32 _p85,_r6,10;@_p85 bra _L28;
-setp.ne.b32 _p86,_r6,6;@_p86 bra _L29;bra.uni _L28;_L29: mov.b32 _r271,_r6;bra.uni _L28;_L27: mov.b32 _r271,26;_L28: setp.eq.b32 _p87,_r271,26;@_p87 bra _L30;bra.uni _L26;_L30: ld.b64 _d16,[_d83+136];
-ld.v2.b64 {_d17,_d18},[_d83+144];ld.v4.b32 {_r7,_r8,_r9,_r112},[_d83+160];mov.b64 _d91,2;atom.release.gpu.global.or.b64 _d90,[_d83],_d91;and.b64 _d92,_d90,2;setp.ne.b64 _p88,_d92,0;
-mov.b32 _r271,_r109;@_p88 bra _L26;and.b64 _d93,_d90,1;setp.ne.b64 _p89,_d93,0;not.pred _p90,_p89;@_p90 bra _L31;mov.u64 _d153,%%globaltimer;ld.relaxed.gpu.global.u64 _d94,[_d83];and.b64 _d95,_d94,1;
+add.s64 _d15,_d24,8;_L21: .pragma "nounroll";add.s64 _d80,_d79,_d152;add.s64 _d81,_d15,_d152;ld.v4.b32 {_r102,_r103,_r104,_r105},[_d81+-8];st.global.v4.u32 [_d80],{_r102,_r103,_r104,_r105};
+add.s64 _d152,_d152,_d14;setp.lt.u64 _p74,_d152,_d8;@_p74 bra _L21;_L15: not.pred _p75,_p1;selp.b32 _r107,1,0,_p75;{ .reg .pred vote,part; setp.ne.u32 vote,_r107,0; setp.ne.u32 part,_r254,0;
+@part barrier.red.popc.u32 _r106,_r255,_r254,vote; @!part barrier.red.popc.u32 _r106,0,vote; }setp.eq.b32 _p76,_r106,0;mov.b32 _r273,27;@_p76 bra _L22;bra.uni _L12;_L22: setp.ne.b32 _p77,_r252,0;
+@_p77 bra _L23;bra.uni _L24;_L23: mov.b32 _r109,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r109,0; setp.ne.u32 part,_r254,0;
+@part barrier.red.popc.u32 _r108,_r255,_r254,vote; @!part barrier.red.popc.u32 _r108,0,vote; }bra.uni _L25;_L24: mov.b64 _d3,%3;and.b64 _d86,_d3,-4;mul.wide.u32 _d87,_r33,640;add.s64 _d83,_d86,_d87;
+ld.relaxed.gpu.global.u64 _d82,[_d83];add.s64 _d85,_d83,384;ld.relaxed.gpu.global.u64 _d84,[_d85];and.b32 _r111,_r34,1;setp.ne.b32 _p78,_r111,0;setp.lt.u64 _p79,_d84,4294967296;
+and.b64 _d88,_d82,4294967288;setp.eq.b64 _p80,_d88,0;or.pred _p81,_p78,_p80;and.pred _p82,_p79,_p81;mov.b32 _r110,26;mov.b32 _r272,_r110;@_p82 bra _L26;ld.relaxed.gpu.global.u64 _d89,[_d85];
+{ .reg .b32 tmp; mov.b64 {tmp,_r112},_d89; }setp.gt.u64 _p83,_d89,111669149695;selp.b32 _r6,24,_r112,_p83;setp.eq.b32 _p84,_r6,0;@_p84 bra _L27;mov.b32 _r272,7;setp.eq.b32 _p85,_r6,10;@_p85 bra _L28;
+setp.ne.b32 _p86,_r6,6;@_p86 bra _L29;bra.uni _L28;_L29: mov.b32 _r272,_r6;bra.uni _L28;_L27: mov.b32 _r272,26;_L28: setp.eq.b32 _p87,_r272,26;@_p87 bra _L30;bra.uni _L26;_L30: ld.b64 _d16,[_d83+136];
+ld.v2.b64 {_d17,_d18},[_d83+144];ld.v4.b32 {_r7,_r8,_r9,_r113},[_d83+160];mov.b64 _d91,2;atom.release.gpu.global.or.b64 _d90,[_d83],_d91;and.b64 _d92,_d90,2;setp.ne.b64 _p88,_d92,0;
+mov.b32 _r272,_r110;@_p88 bra _L26;and.b64 _d93,_d90,1;setp.ne.b64 _p89,_d93,0;not.pred _p90,_p89;@_p90 bra _L31;mov.u64 _d153,%%globaltimer;ld.relaxed.gpu.global.u64 _d94,[_d83];and.b64 _d95,_d94,1;
 setp.ne.b64 _p91,_d95,0;not.pred _p92,_p91;@_p92 bra _L31;bra.uni _L32;_L31: mov.b64 _d107,3;atom.acquire.gpu.global.xor.b64 _d106,[_d83],_d107;{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d106; }
-cvt.u32.u64 _r115,_d106;shr.u32 _r116,_r115,3;sub.s32 _r11,_r10,_r116;shr.u64 _d108,_d106,2;and.b64 _d109,_d108,1;setp.ne.b64 _p103,_d109,0;setp.eq.b32 _p104,_r116,0;or.pred _p105,_p103,_p104;
-mov.b32 _r264,_r11;@_p105 bra _L33;bra.uni _L34;_L33: setp.eq.b32 _p136,_r264,_r11;@_p136 bra _L35;and.b32 _r31,_r9,1;setp.eq.b32 _p137,_r31,0;@_p137 bra _L36;bra.uni _L37;_L36: fence.acq_rel.gpu;
-bra.uni _L38;_L39: setp.eq.b32 _p134,_r261,0;@_p134 bra _L33;add.s32 _r264,_r261,_r264;sub.s32 _r262,_r264,_r10;_L40: setp.lt.s32 _p135,_r262,0;@_p135 bra _L34;bra.uni _L33;_L34: .pragma "nounroll";
-add.s32 _r13,_r7,-1;and.b32 _r117,_r264,_r13;shr.u32 _r118,_r117,5;mul.wide.u32 _d126,_r118,8;add.s64 _d111,_d16,_d126;ld.relaxed.gpu.global.u64 _d110,[_d111];add.s32 _r119,_r264,32;
-and.b32 _r120,_r119,_r13;shr.u32 _r121,_r120,5;mul.wide.u32 _d127,_r121,8;add.s64 _d113,_d16,_d127;ld.relaxed.gpu.global.u64 _d112,[_d113];add.s32 _r122,_r264,64;and.b32 _r123,_r122,_r13;
-shr.u32 _r124,_r123,5;mul.wide.u32 _d128,_r124,8;add.s64 _d115,_d16,_d128;ld.relaxed.gpu.global.u64 _d114,[_d115];add.s32 _r125,_r264,96;and.b32 _r126,_r125,_r13;shr.u32 _r127,_r126,5;
-mul.wide.u32 _d129,_r127,8;add.s64 _d117,_d16,_d129;ld.relaxed.gpu.global.u64 _d116,[_d117];add.s32 _r128,_r264,128;and.b32 _r129,_r128,_r13;shr.u32 _r130,_r129,5;mul.wide.u32 _d130,_r130,8;
-add.s64 _d119,_d16,_d130;ld.relaxed.gpu.global.u64 _d118,[_d119];add.s32 _r131,_r264,160;and.b32 _r132,_r131,_r13;shr.u32 _r133,_r132,5;mul.wide.u32 _d131,_r133,8;add.s64 _d121,_d16,_d131;
-ld.relaxed.gpu.global.u64 _d120,[_d121];add.s32 _r134,_r264,192;and.b32 _r135,_r134,_r13;shr.u32 _r136,_r135,5;mul.wide.u32 _d132,_r136,8;add.s64 _d123,_d16,_d132;
-ld.relaxed.gpu.global.u64 _d122,[_d123];add.s32 _r137,_r264,224;and.b32 _r138,_r137,_r13;shr.u32 _r139,_r138,5;mul.wide.u32 _d133,_r139,8;add.s64 _d125,_d16,_d133;
-ld.relaxed.gpu.global.u64 _d124,[_d125];cvt.u32.u64 _r140,_d110;max.u32 _r21,_r7,32;and.b32 _r141,_r264,_r21;setp.ne.b32 _p106,_r141,0;selp.b32 _r142,-1,0,_p106;xor.b32 _r143,_r140,_r142;
-and.b32 _r144,_r264,31;shr.u32 _r145,_r143,_r144;not.b32 _r22,_r145;setp.eq.b32 _p107,_r22,0;mov.b32 _r260,32;@_p107 bra _L41;add.s32 _r146,_r22,-1;not.b32 _r147,_r22;and.b32 _r148,_r147,_r146;
-popc.b32 _r260,_r148;_L41: and.b32 _r20,_r264,-32;add.s32 _r264,_r260,_r264;sub.s32 _r149,_r264,_r20;add.s32 _r150,_r149,-32;setp.lt.s32 _p108,_r150,0;@_p108 bra _L42;cvt.u32.u64 _r151,_d112;
-and.b32 _r152,_r264,_r21;setp.ne.b32 _p109,_r152,0;selp.b32 _r153,-1,0,_p109;xor.b32 _r154,_r151,_r153;and.b32 _r155,_r264,31;shr.u32 _r156,_r154,_r155;not.b32 _r24,_r156;setp.eq.b32 _p110,_r24,0;
-mov.b32 _r263,32;@_p110 bra _L43;add.s32 _r157,_r24,-1;not.b32 _r158,_r24;and.b32 _r159,_r158,_r157;popc.b32 _r263,_r159;_L43: add.s32 _r264,_r263,_r264;_L42: sub.s32 _r160,_r264,_r20;
-add.s32 _r161,_r160,-64;setp.lt.s32 _p111,_r161,0;@_p111 bra _L44;cvt.u32.u64 _r14,_d114;and.b32 _r162,_r264,_r21;setp.ne.b32 _p112,_r162,0;selp.b32 _r163,-1,0,_p112;xor.b32 _r164,_r14,_r163;
-and.b32 _r165,_r264,31;shr.u32 _r166,_r164,_r165;not.b32 _r25,_r166;setp.eq.b32 _p113,_r25,0;mov.b32 _r265,32;@_p113 bra _L45;add.s32 _r167,_r25,-1;not.b32 _r168,_r25;and.b32 _r169,_r168,_r167;
-popc.b32 _r265,_r169;_L45: add.s32 _r264,_r265,_r264;_L44: sub.s32 _r170,_r264,_r20;add.s32 _r171,_r170,-96;setp.lt.s32 _p114,_r171,0;@_p114 bra _L46;cvt.u32.u64 _r15,_d116;and.b32 _r172,_r264,_r21;
-setp.ne.b32 _p115,_r172,0;selp.b32 _r173,-1,0,_p115;xor.b32 _r174,_r15,_r173;and.b32 _r175,_r264,31;shr.u32 _r176,_r174,_r175;not.b32 _r26,_r176;setp.eq.b32 _p116,_r26,0;mov.b32 _r266,32;
-@_p116 bra _L47;add.s32 _r177,_r26,-1;not.b32 _r178,_r26;and.b32 _r179,_r178,_r177;popc.b32 _r266,_r179;_L47: add.s32 _r264,_r266,_r264;_L46: sub.s32 _r180,_r264,_r20;add.s32 _r181,_r180,-128;
-setp.lt.s32 _p117,_r181,0;@_p117 bra _L48;cvt.u32.u64 _r16,_d118;and.b32 _r182,_r264,_r21;setp.ne.b32 _p118,_r182,0;selp.b32 _r183,-1,0,_p118;xor.b32 _r184,_r16,_r183;and.b32 _r185,_r264,31;
-shr.u32 _r186,_r184,_r185;not.b32 _r27,_r186;setp.eq.b32 _p119,_r27,0;mov.b32 _r267,32;@_p119 bra _L49;add.s32 _r187,_r27,-1;not.b32 _r188,_r27;and.b32 _r189,_r188,_r187;popc.b32 _r267,_r189;_L49:
-add.s32 _r264,_r267,_r264;_L48: sub.s32 _r190,_r264,_r20;add.s32 _r191,_r190,-160;setp.lt.s32 _p120,_r191,0;@_p120 bra _L50;cvt.u32.u64 _r17,_d120;and.b32 _r192,_r264,_r21;setp.ne.b32 _p121,_r192,0;
-selp.b32 _r193,-1,0,_p121;xor.b32 _r194,_r17,_r193;and.b32 _r195,_r264,31;shr.u32 _r196,_r194,_r195;not.b32 _r28,_r196;setp.eq.b32 _p122,_r28,0;mov.b32 _r268,32;@_p122 bra _L51;add.s32 _r197,_r28,-1;
-not.b32 _r198,_r28;and.b32 _r199,_r198,_r197;popc.b32 _r268,_r199;_L51: add.s32 _r264,_r268,_r264;_L50: sub.s32 _r200,_r264,_r20;add.s32 _r201,_r200,-192;setp.lt.s32 _p123,_r201,0;@_p123 bra _L52;
-cvt.u32.u64 _r18,_d122;and.b32 _r202,_r264,_r21;setp.ne.b32 _p124,_r202,0;selp.b32 _r203,-1,0,_p124;xor.b32 _r204,_r18,_r203;and.b32 _r205,_r264,31;shr.u32 _r206,_r204,_r205;not.b32 _r29,_r206;
-setp.eq.b32 _p125,_r29,0;mov.b32 _r269,32;@_p125 bra _L53;add.s32 _r207,_r29,-1;not.b32 _r208,_r29;and.b32 _r209,_r208,_r207;popc.b32 _r269,_r209;_L53: add.s32 _r264,_r269,_r264;_L52:
-sub.s32 _r210,_r264,_r20;add.s32 _r211,_r210,-224;setp.lt.s32 _p126,_r211,0;@_p126 bra _L54;cvt.u32.u64 _r19,_d124;and.b32 _r212,_r264,_r21;setp.ne.b32 _p127,_r212,0;selp.b32 _r213,-1,0,_p127;
-xor.b32 _r214,_r19,_r213;and.b32 _r215,_r264,31;shr.u32 _r216,_r214,_r215;not.b32 _r30,_r216;setp.eq.b32 _p128,_r30,0;mov.b32 _r270,32;@_p128 bra _L55;add.s32 _r217,_r30,-1;not.b32 _r218,_r30;
-and.b32 _r219,_r218,_r217;popc.b32 _r270,_r219;_L55: add.s32 _r264,_r270,_r264;_L54: add.s32 _r220,_r20,256;setp.ne.b32 _p129,_r264,_r220;sub.s32 _r262,_r264,_r10;setp.lt.s32 _p130,_r262,0;
-and.pred _p131,_p129,_p130;@_p131 bra _L56;bra.uni _L40;_L56: and.b32 _r221,_r264,31;or.b32 _r222,_r221,32;mov.b64 _d137,1;shl.b64 _d136,_d137,_r222;and.b32 _r223,_r264,_r13;shr.u32 _r224,_r223,5;
-mul.wide.u32 _d138,_r224,8;add.s64 _d135,_d16,_d138;atom.relaxed.gpu.global.or.b64 _d134,[_d135],_d136;and.b32 _r225,_r264,_r21;setp.ne.b32 _p132,_r225,0;cvt.u32.u64 _r226,_d134;
-selp.b32 _r227,-1,0,_p132;xor.b32 _r228,_r226,_r227;shr.u32 _r229,_r228,_r221;not.b32 _r23,_r229;setp.eq.b32 _p133,_r23,0;mov.b32 _r261,32;@_p133 bra _L39;add.s32 _r230,_r23,-1;not.b32 _r231,_r23;
-and.b32 _r232,_r231,_r230;popc.b32 _r261,_r232;bra.uni _L39;_L32: mov.b32 _r259,0;bra.uni _L57;_L58: ld.relaxed.gpu.global.u64 _d101,[_d83];and.b64 _d102,_d101,1;setp.ne.b64 _p96,_d102,0;
+cvt.u32.u64 _r116,_d106;shr.u32 _r117,_r116,3;sub.s32 _r11,_r10,_r117;shr.u64 _d108,_d106,2;and.b64 _d109,_d108,1;setp.ne.b64 _p103,_d109,0;setp.eq.b32 _p104,_r117,0;or.pred _p105,_p103,_p104;
+mov.b32 _r265,_r11;@_p105 bra _L33;bra.uni _L34;_L33: setp.eq.b32 _p136,_r265,_r11;@_p136 bra _L35;and.b32 _r31,_r9,1;setp.eq.b32 _p137,_r31,0;@_p137 bra _L36;bra.uni _L37;_L36: fence.acq_rel.gpu;
+bra.uni _L38;_L39: setp.eq.b32 _p134,_r262,0;@_p134 bra _L33;add.s32 _r265,_r262,_r265;sub.s32 _r263,_r265,_r10;_L40: setp.lt.s32 _p135,_r263,0;@_p135 bra _L34;bra.uni _L33;_L34: .pragma "nounroll";
+add.s32 _r13,_r7,-1;and.b32 _r118,_r265,_r13;shr.u32 _r119,_r118,5;mul.wide.u32 _d126,_r119,8;add.s64 _d111,_d16,_d126;ld.relaxed.gpu.global.u64 _d110,[_d111];add.s32 _r120,_r265,32;
+and.b32 _r121,_r120,_r13;shr.u32 _r122,_r121,5;mul.wide.u32 _d127,_r122,8;add.s64 _d113,_d16,_d127;ld.relaxed.gpu.global.u64 _d112,[_d113];add.s32 _r123,_r265,64;and.b32 _r124,_r123,_r13;
+shr.u32 _r125,_r124,5;mul.wide.u32 _d128,_r125,8;add.s64 _d115,_d16,_d128;ld.relaxed.gpu.global.u64 _d114,[_d115];add.s32 _r126,_r265,96;and.b32 _r127,_r126,_r13;shr.u32 _r128,_r127,5;
+mul.wide.u32 _d129,_r128,8;add.s64 _d117,_d16,_d129;ld.relaxed.gpu.global.u64 _d116,[_d117];add.s32 _r129,_r265,128;and.b32 _r130,_r129,_r13;shr.u32 _r131,_r130,5;mul.wide.u32 _d130,_r131,8;
+add.s64 _d119,_d16,_d130;ld.relaxed.gpu.global.u64 _d118,[_d119];add.s32 _r132,_r265,160;and.b32 _r133,_r132,_r13;shr.u32 _r134,_r133,5;mul.wide.u32 _d131,_r134,8;add.s64 _d121,_d16,_d131;
+ld.relaxed.gpu.global.u64 _d120,[_d121];add.s32 _r135,_r265,192;and.b32 _r136,_r135,_r13;shr.u32 _r137,_r136,5;mul.wide.u32 _d132,_r137,8;add.s64 _d123,_d16,_d132;
+ld.relaxed.gpu.global.u64 _d122,[_d123];add.s32 _r138,_r265,224;and.b32 _r139,_r138,_r13;shr.u32 _r140,_r139,5;mul.wide.u32 _d133,_r140,8;add.s64 _d125,_d16,_d133;
+ld.relaxed.gpu.global.u64 _d124,[_d125];cvt.u32.u64 _r141,_d110;max.u32 _r21,_r7,32;and.b32 _r142,_r265,_r21;setp.ne.b32 _p106,_r142,0;selp.b32 _r143,-1,0,_p106;xor.b32 _r144,_r141,_r143;
+and.b32 _r145,_r265,31;shr.u32 _r146,_r144,_r145;not.b32 _r22,_r146;setp.eq.b32 _p107,_r22,0;mov.b32 _r261,32;@_p107 bra _L41;add.s32 _r147,_r22,-1;not.b32 _r148,_r22;and.b32 _r149,_r148,_r147;
+popc.b32 _r261,_r149;_L41: and.b32 _r20,_r265,-32;add.s32 _r265,_r261,_r265;sub.s32 _r150,_r265,_r20;add.s32 _r151,_r150,-32;setp.lt.s32 _p108,_r151,0;@_p108 bra _L42;cvt.u32.u64 _r152,_d112;
+and.b32 _r153,_r265,_r21;setp.ne.b32 _p109,_r153,0;selp.b32 _r154,-1,0,_p109;xor.b32 _r155,_r152,_r154;and.b32 _r156,_r265,31;shr.u32 _r157,_r155,_r156;not.b32 _r24,_r157;setp.eq.b32 _p110,_r24,0;
+mov.b32 _r264,32;@_p110 bra _L43;add.s32 _r158,_r24,-1;not.b32 _r159,_r24;and.b32 _r160,_r159,_r158;popc.b32 _r264,_r160;_L43: add.s32 _r265,_r264,_r265;_L42: sub.s32 _r161,_r265,_r20;
+add.s32 _r162,_r161,-64;setp.lt.s32 _p111,_r162,0;@_p111 bra _L44;cvt.u32.u64 _r14,_d114;and.b32 _r163,_r265,_r21;setp.ne.b32 _p112,_r163,0;selp.b32 _r164,-1,0,_p112;xor.b32 _r165,_r14,_r164;
+and.b32 _r166,_r265,31;shr.u32 _r167,_r165,_r166;not.b32 _r25,_r167;setp.eq.b32 _p113,_r25,0;mov.b32 _r266,32;@_p113 bra _L45;add.s32 _r168,_r25,-1;not.b32 _r169,_r25;and.b32 _r170,_r169,_r168;
+popc.b32 _r266,_r170;_L45: add.s32 _r265,_r266,_r265;_L44: sub.s32 _r171,_r265,_r20;add.s32 _r172,_r171,-96;setp.lt.s32 _p114,_r172,0;@_p114 bra _L46;cvt.u32.u64 _r15,_d116;and.b32 _r173,_r265,_r21;
+setp.ne.b32 _p115,_r173,0;selp.b32 _r174,-1,0,_p115;xor.b32 _r175,_r15,_r174;and.b32 _r176,_r265,31;shr.u32 _r177,_r175,_r176;not.b32 _r26,_r177;setp.eq.b32 _p116,_r26,0;mov.b32 _r267,32;
+@_p116 bra _L47;add.s32 _r178,_r26,-1;not.b32 _r179,_r26;and.b32 _r180,_r179,_r178;popc.b32 _r267,_r180;_L47: add.s32 _r265,_r267,_r265;_L46: sub.s32 _r181,_r265,_r20;add.s32 _r182,_r181,-128;
+setp.lt.s32 _p117,_r182,0;@_p117 bra _L48;cvt.u32.u64 _r16,_d118;and.b32 _r183,_r265,_r21;setp.ne.b32 _p118,_r183,0;selp.b32 _r184,-1,0,_p118;xor.b32 _r185,_r16,_r184;and.b32 _r186,_r265,31;
+shr.u32 _r187,_r185,_r186;not.b32 _r27,_r187;setp.eq.b32 _p119,_r27,0;mov.b32 _r268,32;@_p119 bra _L49;add.s32 _r188,_r27,-1;not.b32 _r189,_r27;and.b32 _r190,_r189,_r188;popc.b32 _r268,_r190;_L49:
+add.s32 _r265,_r268,_r265;_L48: sub.s32 _r191,_r265,_r20;add.s32 _r192,_r191,-160;setp.lt.s32 _p120,_r192,0;@_p120 bra _L50;cvt.u32.u64 _r17,_d120;and.b32 _r193,_r265,_r21;setp.ne.b32 _p121,_r193,0;
+selp.b32 _r194,-1,0,_p121;xor.b32 _r195,_r17,_r194;and.b32 _r196,_r265,31;shr.u32 _r197,_r195,_r196;not.b32 _r28,_r197;setp.eq.b32 _p122,_r28,0;mov.b32 _r269,32;@_p122 bra _L51;add.s32 _r198,_r28,-1;
+not.b32 _r199,_r28;and.b32 _r200,_r199,_r198;popc.b32 _r269,_r200;_L51: add.s32 _r265,_r269,_r265;_L50: sub.s32 _r201,_r265,_r20;add.s32 _r202,_r201,-192;setp.lt.s32 _p123,_r202,0;@_p123 bra _L52;
+cvt.u32.u64 _r18,_d122;and.b32 _r203,_r265,_r21;setp.ne.b32 _p124,_r203,0;selp.b32 _r204,-1,0,_p124;xor.b32 _r205,_r18,_r204;and.b32 _r206,_r265,31;shr.u32 _r207,_r205,_r206;not.b32 _r29,_r207;
+setp.eq.b32 _p125,_r29,0;mov.b32 _r270,32;@_p125 bra _L53;add.s32 _r208,_r29,-1;not.b32 _r209,_r29;and.b32 _r210,_r209,_r208;popc.b32 _r270,_r210;_L53: add.s32 _r265,_r270,_r265;_L52:
+sub.s32 _r211,_r265,_r20;add.s32 _r212,_r211,-224;setp.lt.s32 _p126,_r212,0;@_p126 bra _L54;cvt.u32.u64 _r19,_d124;and.b32 _r213,_r265,_r21;setp.ne.b32 _p127,_r213,0;selp.b32 _r214,-1,0,_p127;
+xor.b32 _r215,_r19,_r214;and.b32 _r216,_r265,31;shr.u32 _r217,_r215,_r216;not.b32 _r30,_r217;setp.eq.b32 _p128,_r30,0;mov.b32 _r271,32;@_p128 bra _L55;add.s32 _r218,_r30,-1;not.b32 _r219,_r30;
+and.b32 _r220,_r219,_r218;popc.b32 _r271,_r220;_L55: add.s32 _r265,_r271,_r265;_L54: add.s32 _r221,_r20,256;setp.ne.b32 _p129,_r265,_r221;sub.s32 _r263,_r265,_r10;setp.lt.s32 _p130,_r263,0;
+and.pred _p131,_p129,_p130;@_p131 bra _L56;bra.uni _L40;_L56: and.b32 _r222,_r265,31;or.b32 _r223,_r222,32;mov.b64 _d137,1;shl.b64 _d136,_d137,_r223;and.b32 _r224,_r265,_r13;shr.u32 _r225,_r224,5;
+mul.wide.u32 _d138,_r225,8;add.s64 _d135,_d16,_d138;atom.relaxed.gpu.global.or.b64 _d134,[_d135],_d136;and.b32 _r226,_r265,_r21;setp.ne.b32 _p132,_r226,0;cvt.u32.u64 _r227,_d134;
+selp.b32 _r228,-1,0,_p132;xor.b32 _r229,_r227,_r228;shr.u32 _r230,_r229,_r222;not.b32 _r23,_r230;setp.eq.b32 _p133,_r23,0;mov.b32 _r262,32;@_p133 bra _L39;add.s32 _r231,_r23,-1;not.b32 _r232,_r23;
+and.b32 _r233,_r232,_r231;popc.b32 _r262,_r233;bra.uni _L39;_L32: mov.b32 _r260,0;bra.uni _L57;_L58: ld.relaxed.gpu.global.u64 _d101,[_d83];and.b64 _d102,_d101,1;setp.ne.b64 _p96,_d102,0;
 not.pred _p97,_p96;@_p97 bra _L31;_L57: .pragma "nounroll";mov.u64 _d19,%%globaltimer;sub.s64 _d20,_d19,_d153;ld.b64 _d96,[_d83+192];ld.b64 _d97,[_d96];shr.u64 _d98,_d97,3;setp.le.u64 _p93,_d20,_d98;
-@_p93 bra _L59;add.s32 _r259,_r259,1;setp.eq.b32 _p94,_r259,8;mov.b64 _d153,_d19;@_p94 bra _L60;_L59: setp.gt.u64 _p95,_d20,32000;@_p95 bra _L61;bra.uni _L58;_L61: shr.u64 _d99,_d20,7;
-min.u64 _d100,_d99,4000;cvt.u32.u64 _r113,_d100;nanosleep.u32 _r113;bra.uni _L58;_L37: fence.acq_rel.sys;_L38: and.b32 _r234,_r264,65535;prmt.b32 _r233,_r234,0,0x123U;
-st.relaxed.sys.global.u32 [_d17],_r233;setp.eq.b64 _p138,_d18,0;@_p138 bra _L35;@_p137 bra _L62;bra.uni _L63;_L62: fence.acq_rel.gpu;bra.uni _L64;_L63: fence.acq_rel.sys;_L64: shr.u32 _r235,_r233,8;
-prmt.b32 _r236,_r8,0,0x123U;shr.u32 _r237,_r236,8;cvt.u64.u32 _d140,_r237;shl.b64 _d141,_d140,32;cvt.u64.u32 _d142,_r235;or.b64 _d139,_d141,_d142;st.mmio.relaxed.sys.global.u64 [_d18],_d139;_L35:
-sub.s32 _r239,_r264,_r11;mul.wide.u32 _d145,_r239,8;not.b64 _d146,_d145;mov.u32 _r238,%%lanemask_lt; shr.u32 _r238,_r238,31;cvt.u64.u32 _d147,_r238;or.b64 _d144,_d147,_d146;
-atom.release.gpu.global.add.u64 _d143,[_d83],_d144;mov.b32 _r271,_r109;_L26: setp.eq.b32 _p139,_r271,26;selp.b32 _r242,0,_r271,_p139;mov.b32 _r241,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r241,0; setp.ne.u32 part,_r253,0;@part barrier.red.popc.u32 _r240,_r254,_r253,vote; @!part barrier.red.popc.u32 _r240,0,vote; }st.shared.u32 [_r252],_r242;
-_L25: setp.eq.b32 _p140,_r251,0;selp.b32 _r244,1,0,_p140;{ .reg .pred vote,part; setp.ne.u32 vote,_r244,0; setp.ne.u32 part,_r253,0;
-@part barrier.red.popc.u32 _r243,_r254,_r253,vote; @!part barrier.red.popc.u32 _r243,0,vote; }ld.shared.u32 _r245,[_r252];mov.b32 _r247,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r247,0; setp.ne.u32 part,_r253,0;@part barrier.red.popc.u32 _r246,_r254,_r253,vote; @!part barrier.red.popc.u32 _r246,0,vote; }setp.gt.u32 _p141,_r245,25;
-selp.b32 _r248,24,_r245,_p141;setp.eq.b32 _p142,_r248,0;selp.b32 _r272,26,_r248,_p142;_L12: setp.ne.b32 _p143,_r272,27;@_p143 bra _L65;mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r273,0;bra.uni _L66;
-_L65: setp.eq.b32 _p144,_r272,26;selp.b32 _r273,0,_r272,_p144;_L66: mov.b32 _v0,_r273;bra _end;_L60: ld.relaxed.gpu.global.u64 _d154,[_d85];_L67: .pragma "nounroll";shr.u64 _d21,_d154,32;
-setp.ne.b64 _p98,_d21,0;@_p98 bra _L68;or.b64 _d103,_d154,25769803776;atom.release.gpu.global.cas.b64 _d22,[_d85],_d154,_d103;setp.eq.b64 _p102,_d22,_d154;mov.b32 _r271,6;mov.b64 _d154,_d22;
-@_p102 bra _L69;bra.uni _L67;_L68: cvt.u32.u64 _r114,_d21;setp.gt.u64 _p99,_d154,111669149695;selp.b32 _r12,24,_r114,_p99;mov.b32 _r271,7;setp.eq.b32 _p100,_r12,6;@_p100 bra _L69;
-setp.eq.b32 _p101,_r12,10;@_p101 bra _L69;mov.b32 _r271,_r12;_L69: mov.b64 _d105,4;atom.relaxed.gpu.global.or.b64 _d104,[_d83],_d105;bra.uni _L26;_end: mov.b32 %0,_v0;})ptx"
+@_p93 bra _L59;add.s32 _r260,_r260,1;setp.eq.b32 _p94,_r260,8;mov.b64 _d153,_d19;@_p94 bra _L60;_L59: setp.gt.u64 _p95,_d20,32000;@_p95 bra _L61;bra.uni _L58;_L61: shr.u64 _d99,_d20,7;
+min.u64 _d100,_d99,4000;cvt.u32.u64 _r114,_d100;nanosleep.u32 _r114;bra.uni _L58;_L37: fence.acq_rel.sys;_L38: and.b32 _r235,_r265,65535;prmt.b32 _r234,_r235,0,0x123U;
+st.relaxed.sys.global.u32 [_d17],_r234;setp.eq.b64 _p138,_d18,0;@_p138 bra _L35;@_p137 bra _L62;bra.uni _L63;_L62: fence.acq_rel.gpu;bra.uni _L64;_L63: fence.acq_rel.sys;_L64: shr.u32 _r236,_r234,8;
+prmt.b32 _r237,_r8,0,0x123U;shr.u32 _r238,_r237,8;cvt.u64.u32 _d140,_r238;shl.b64 _d141,_d140,32;cvt.u64.u32 _d142,_r236;or.b64 _d139,_d141,_d142;st.mmio.relaxed.sys.global.u64 [_d18],_d139;_L35:
+sub.s32 _r240,_r265,_r11;mul.wide.u32 _d145,_r240,8;not.b64 _d146,_d145;mov.u32 _r239,%%lanemask_lt; shr.u32 _r239,_r239,31;cvt.u64.u32 _d147,_r239;or.b64 _d144,_d147,_d146;
+atom.release.gpu.global.add.u64 _d143,[_d83],_d144;mov.b32 _r272,_r110;_L26: setp.eq.b32 _p139,_r272,26;selp.b32 _r243,0,_r272,_p139;mov.b32 _r242,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r242,0; setp.ne.u32 part,_r254,0;@part barrier.red.popc.u32 _r241,_r255,_r254,vote; @!part barrier.red.popc.u32 _r241,0,vote; }st.shared.u32 [_r253],_r243;
+_L25: setp.eq.b32 _p140,_r252,0;selp.b32 _r245,1,0,_p140;{ .reg .pred vote,part; setp.ne.u32 vote,_r245,0; setp.ne.u32 part,_r254,0;
+@part barrier.red.popc.u32 _r244,_r255,_r254,vote; @!part barrier.red.popc.u32 _r244,0,vote; }ld.shared.u32 _r246,[_r253];mov.b32 _r248,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r248,0; setp.ne.u32 part,_r254,0;@part barrier.red.popc.u32 _r247,_r255,_r254,vote; @!part barrier.red.popc.u32 _r247,0,vote; }setp.gt.u32 _p141,_r246,25;
+selp.b32 _r249,24,_r246,_p141;setp.eq.b32 _p142,_r249,0;selp.b32 _r273,26,_r249,_p142;_L12: setp.ne.b32 _p143,_r273,27;@_p143 bra _L65;mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r274,0;bra.uni _L66;
+_L65: setp.eq.b32 _p144,_r273,26;selp.b32 _r274,0,_r273,_p144;_L66: mov.b32 _v0,_r274;bra _end;_L60: ld.relaxed.gpu.global.u64 _d154,[_d85];_L67: .pragma "nounroll";shr.u64 _d21,_d154,32;
+setp.ne.b64 _p98,_d21,0;@_p98 bra _L68;or.b64 _d103,_d154,25769803776;atom.release.gpu.global.cas.b64 _d22,[_d85],_d154,_d103;setp.eq.b64 _p102,_d22,_d154;mov.b32 _r272,6;mov.b64 _d154,_d22;
+@_p102 bra _L69;bra.uni _L67;_L68: cvt.u32.u64 _r115,_d21;setp.gt.u64 _p99,_d154,111669149695;selp.b32 _r12,24,_r115,_p99;mov.b32 _r272,7;setp.eq.b32 _p100,_r12,6;@_p100 bra _L69;
+setp.eq.b32 _p101,_r12,10;@_p101 bra _L69;mov.b32 _r272,_r12;_L69: mov.b64 _d105,4;atom.relaxed.gpu.global.or.b64 _d104,[_d83],_d105;bra.uni _L26;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)shared), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "r"((unsigned)bytes), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");

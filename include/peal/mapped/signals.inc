@@ -2,194 +2,198 @@
 
 PEAL_DEVICE peal_status_t peal_put_signal(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<290>;.reg .b16 _s<6>;.reg .b32 _r<461>;.reg .b64 _d<282>;mov.b32 _r75,%11;setp.gt.u32 _p12,_r75,1;setp.ne.b32 _p13,_r75,0;selp.b32 _r460,1,0,_p13;@_p12 bra _L0;
-mov.b64 _d52,%1;mov.b64 _d1,%2;mov.b64 _d61,%4;mov.b64 _d2,%5;mov.b64 _d67,%8;mov.b64 _d3,%9;and.b64 _d44,_d1,-72057594037927936;setp.eq.b64 _p14,_d44,3314649325744685056;setp.ne.b64 _p15,_d52,0;
-and.pred _p1,_p14,_p15;and.b64 _d45,_d2,-72057594037927936;setp.eq.b64 _p16,_d45,3242591731706757120;setp.ne.b64 _p17,_d61,0;and.pred _p2,_p16,_p17;and.pred _p18,_p1,_p2;
-and.b64 _d46,_d3,-72057594037927936;setp.eq.b64 _p19,_d46,3314649325744685056;setp.ne.b64 _p20,_d67,0;and.pred _p3,_p19,_p20;and.pred _p21,_p18,_p3;not.pred _p22,_p21;@_p22 bra _L1;mov.b32 _r77,%14;
-mov.b32 _r76,%13;mov.b64 _d43,%12;mov.b64 _d42,%10;mov.b64 _d41,%7;mov.b64 _d40,%6;mov.b64 _d39,%3;ld.relaxed.gpu.global.v2.u64 {_d50,_d51},[_d52];add.s64 _d55,_d52,16;
-ld.relaxed.gpu.global.v2.u64 {_d53,_d54},[_d55];add.s64 _d58,_d52,32;ld.relaxed.gpu.global.v2.u64 {_d56,_d57},[_d58];{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d54; }
-ld.relaxed.gpu.global.v2.u64 {_d59,_d60},[_d61];add.s64 _d64,_d61,16;ld.relaxed.gpu.global.v2.u64 {_d62,_d63},[_d64];ld.relaxed.gpu.global.v2.u64 {_d65,_d66},[_d67];add.s64 _d70,_d67,16;
-ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d70];add.s64 _d73,_d67,32;ld.relaxed.gpu.global.v2.u64 {_d71,_d72},[_d73];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d69; }add.s64 _d4,_d65,_d42;
-setp.eq.b64 _p30,_d71,0;add.s64 _d74,_d71,_d42;selp.b64 _d5,0,_d74,_p30;setp.eq.b64 _p31,_d56,0;add.s64 _d7,_d56,_d39;selp.b64 _d8,0,_d7,_p31;add.s64 _d9,_d59,_d40;xor.b64 _d75,_d2,_d1;
-and.b64 _d10,_d75,281470681743360;setp.eq.b64 _p32,_d10,0;shr.u64 _d76,_d54,40;cvt.u32.u64 _r3,_d76;cvt.u32.u64 _r4,_d1;setp.eq.b32 _p33,_r3,_r4;shr.u64 _d77,_d1,48;cvt.u32.u64 _r87,_d77;
-and.b32 _r5,_r87,255;setp.le.u32 _p34,_r76,_r5;shr.u64 _d78,_d63,40;cvt.u32.u64 _r6,_d78;cvt.u32.u64 _r7,_d2;setp.eq.b32 _p35,_r6,_r7;setp.ge.u64 _p36,_d60,_d40;sub.s64 _d11,_d60,_d40;
-setp.gt.u64 _p37,_d11,7;setp.eq.b64 _p38,_d41,8;or.b64 _d79,_d8,_d9;and.b64 _d80,_d79,7;setp.eq.b64 _p39,_d80,0;and.pred _p4,_p38,_p39;setp.ne.b64 _p40,_d8,0;and.pred _p41,_p37,_p40;
-and.pred _p42,_p36,_p41;and.pred _p43,_p42,_p35;and.pred _p44,_p33,_p43;and.pred _p45,_p32,_p44;and.pred _p46,_p34,_p45;and.pred _p47,_p4,_p46;and.b32 _r370,_r2,34;setp.ge.u64 _p282,_d51,_d39;
-setp.ge.u64 _p283,_d66,_d42;setp.ne.b64 _p284,_d68,_d53;@_p47 bra _L2;bra.uni _L3;_L2: mul.wide.u32 _d87,_r76,640;add.s64 _d84,_d53,_d87;ld.global.u64 _d81,[_d9];add.s64 _d82,_d84,260;
-ld.relaxed.gpu.global.u32 _r88,[_d82];ld.relaxed.gpu.global.u64 _d83,[_d84];add.s64 _d86,_d84,384;ld.acquire.gpu.global.u64 _d85,[_d86];setp.lt.u64 _p48,_d85,4294967296;
-{ .reg .b32 tmp; mov.b64 {tmp,_r89},_d83; }cvt.u32.u64 _r90,_d85;sub.s32 _r91,_r90,_r89;setp.gt.s32 _p49,_r91,-1;and.pred _p50,_p48,_p49;setp.eq.b32 _p51,_r88,0;and.b32 _r8,_r2,4;
-setp.eq.b32 _p52,_r8,0;or.pred _p53,_p52,_p51;and.pred _p54,_p53,_p50;setp.eq.b32 _p55,_r370,2;and.pred _p56,_p55,_p54;shr.u32 _r374,_r1,7;shl.b32 _r92,_r3,1;setp.eq.b32 _p57,_r374,_r92;
-sub.s64 _d268,_d51,_d39;setp.gt.u64 _p58,_d268,7;and.pred _p59,_p282,_p58;and.pred _p60,_p59,_p57;and.pred _p61,_p60,_p56;and.b64 _d267,_d4,7;setp.eq.b64 _p62,_d267,0;cvt.u32.u64 _r373,_d3;
-shr.u32 _r372,_r2,7;shl.b32 _r371,_r373,1;setp.eq.b32 _p63,_r372,_r371;sub.s64 _d266,_d66,_d42;setp.gt.u64 _p64,_d266,7;and.pred _p65,_p283,_p64;and.pred _p66,_p65,_p63;and.pred _p67,_p66,_p62;
-and.pred _p68,_p67,_p61;not.pred _p69,_p68;or.pred _p70,_p284,_p69;setp.gt.u32 _p71,_r77,1;or.pred _p72,_p71,_p70;@_p72 bra _L4;st.global.u64 [_d8],_d81;
-mov.u32 _r368,%%lanemask_lt; shr.u32 _r368,_r368,31;cvt.u64.u32 _d262,_r368;@_p52 bra _L5;bra.uni _L6;_L5: fence.acq_rel.sys;bra.uni _L7;_L1: shr.u64 _d47,_d3,59;setp.ne.b64 _p23,_d47,0;
-setp.ne.b64 _p24,_d47,5;shr.u64 _d48,_d2,59;setp.ne.b64 _p25,_d48,0;setp.ne.b64 _p26,_d48,5;shr.u64 _d49,_d1,59;setp.ne.b64 _p27,_d49,0;setp.ne.b64 _p28,_d49,5;selp.b32 _r78,11,1,_p27;
-selp.b32 _r79,_r78,1,_p28;selp.b32 _r80,11,1,_p25;selp.b32 _r81,_r80,1,_p26;selp.b32 _r82,11,1,_p23;selp.b32 _r83,_r82,1,_p24;selp.b32 _r84,26,_r83,_p3;selp.b32 _r85,_r84,_r81,_p2;
-selp.b32 _r86,_r85,_r79,_p1;setp.eq.b32 _p29,_r86,26;selp.b32 _r460,0,_r86,_p29;bra.uni _L0;_L3: shr.u32 _r374,_r1,7;sub.s64 _d268,_d51,_d39;and.b64 _d267,_d4,7;cvt.u32.u64 _r373,_d3;
-shr.u32 _r372,_r2,7;sub.s64 _d266,_d66,_d42;shl.b32 _r371,_r373,1;_L4: add.s64 _d6,_d50,_d39;shl.b32 _r93,_r4,1;setp.eq.b32 _p73,_r374,_r93;setp.le.u64 _p74,_d41,_d268;and.pred _p75,_p282,_p74;
-and.pred _p5,_p75,_p73;setp.le.u64 _p76,_d41,_d11;and.pred _p6,_p36,_p76;setp.eq.b64 _p77,_d267,0;setp.eq.b32 _p79,_r372,_r371;setp.gt.u64 _p80,_d266,7;and.pred _p81,_p283,_p80;and.pred _p7,_p81,_p79;
-and.pred _p8,_p7,_p77;setp.eq.b64 _p286,_d68,_d53;and.b32 _r98,_r2,32;setp.eq.b32 _p82,_r98,0;or.pred _p83,_p286,_p82;or.pred _p285,_p284,_p82;add.s64 _d13,_d68,264;@_p83 bra _L8;
-ld.relaxed.gpu.global.u64 _d88,[_d13];and.b64 _d89,_d88,-2;setp.eq.b64 _p286,_d89,_d53;mov.pred _p285,0;_L8: setp.gt.u32 _p84,_r76,_r5;setp.ne.b64 _p85,_d10,0;or.b64 _d90,_d8,_d6;or.b64 _d91,_d90,_d9;
-or.b64 _d92,_d91,_d41;and.b32 _r12,_r77,2;setp.eq.b32 _p86,_r12,0;and.b64 _d93,_d92,15;setp.eq.b64 _p87,_d93,0;or.pred _p88,_p86,_p87;setp.lt.u32 _p89,_r77,8;and.pred _p90,_p89,_p88;
-and.pred _p91,_p90,_p8;and.pred _p92,_p91,_p286;and.pred _p93,_p6,_p92;and.pred _p94,_p35,_p93;and.pred _p95,_p5,_p94;not.pred _p96,_p95;or.pred _p97,_p85,_p96;or.pred _p98,_p84,_p97;
-or.pred _p99,_p31,_p98;setp.ne.b32 _p100,_r370,2;or.pred _p101,_p100,_p99;@_p101 bra _L9;and.b32 _r109,_r1,16;setp.eq.b32 _p111,_r109,0;mov.b32 _r460,26;mov.pred _p287,-1;@_p111 bra _L10;
-add.s64 _d96,_d57,_d39;sub.s64 _d97,_d96,_d9;setp.eq.b64 _p112,_d96,_d9;abs.s64 _d98,_d97;setp.ge.u64 _p113,_d98,_d41;or.pred _p287,_p112,_p113;selp.b32 _r460,26,1,_p287;_L10: not.pred _p114,_p287;
-@_p114 bra _L0;mul.wide.u32 _d99,_r76,640;add.s64 _d14,_d53,_d99;and.b32 _r15,_r77,4;setp.eq.b32 _p115,_r15,0;and.pred _p9,_p115,_p4;mov.b64 _d269,0;not.pred _p116,_p9;@_p116 bra _L11;
-ld.global.u64 _d269,[_d9];_L11: add.s64 _d145,_d14,260;ld.relaxed.gpu.global.u32 _r110,[_d145];ld.relaxed.gpu.global.u64 _d100,[_d14];add.s64 _d237,_d14,384;ld.acquire.gpu.global.u64 _d101,[_d237];
-setp.lt.u64 _p117,_d101,4294967296;{ .reg .b32 tmp; mov.b64 {tmp,_r111},_d100; }cvt.u32.u64 _r112,_d101;sub.s32 _r113,_r112,_r111;setp.gt.s32 _p118,_r113,-1;and.pred _p119,_p117,_p118;
-setp.eq.b32 _p120,_r110,0;and.b32 _r16,_r2,4;setp.eq.b32 _p121,_r16,0;or.pred _p122,_p121,_p120;and.pred _p10,_p122,_p119;@_p10 bra _L12;ld.relaxed.gpu.global.u64 _d102,[_d237];
-{ .reg .b32 tmp; mov.b64 {tmp,_r114},_d102; }setp.gt.u64 _p123,_d102,111669149695;selp.b32 _r17,24,_r114,_p123;mov.b32 _r375,7;setp.eq.b32 _p124,_r17,10;@_p124 bra _L13;setp.eq.b32 _p125,_r17,6;
-@_p125 bra _L13;setp.ne.b32 _p126,_r17,0;@_p126 bra _L14;mov.b32 _r375,26;bra.uni _L13;_L9: shr.u32 _r96,_r2,8;selp.b32 _r94,3,1,_p73;selp.b32 _r95,26,3,_p6;setp.eq.b32 _p78,_r96,_r373;
-selp.b32 _r97,3,1,_p79;selp.b32 _r9,_r94,2,_p33;selp.b32 _r10,_r95,2,_p35;selp.b32 _r11,_r97,2,_p78;selp.b32 _r99,26,4,_p88;selp.b32 _r13,_r99,1,_p89;setp.eq.b64 _p102,_d68,_d53;
-selp.b32 _r100,_r10,_r9,_p5;selp.b32 _r101,_r100,1,_p32;setp.eq.b32 _p103,_r101,26;selp.b32 _r102,26,4,_p77;selp.b32 _r103,_r102,_r11,_p7;selp.b32 _r104,_r103,5,_p34;selp.b32 _r14,_r104,_r101,_p103;
-or.pred _p104,_p102,_p285;selp.b32 _r459,26,1,_p102;@_p104 bra _L15;ld.relaxed.gpu.global.u64 _d94,[_d13];and.b64 _d95,_d94,-2;setp.eq.b64 _p105,_d95,_d53;selp.b32 _r459,26,1,_p105;_L15:
-setp.eq.b32 _p106,_r370,2;setp.ne.b64 _p107,_d56,0;setp.eq.b32 _p108,_r14,26;selp.b32 _r105,_r459,_r14,_p108;setp.eq.b32 _p109,_r105,26;selp.b32 _r106,_r13,_r105,_p109;setp.eq.b32 _p110,_r106,26;
-selp.b32 _r107,0,25,_p106;selp.b32 _r108,_r107,25,_p107;selp.b32 _r460,_r108,_r106,_p110;bra.uni _L0;_L6: fence.acq_rel.gpu;_L7: or.b64 _d12,_d43,_d262;@_p13 bra _L16;bra.uni _L17;_L16:
-atom.relaxed.sys.global.add.u64 _d263,[_d5],_d12;bra.uni _L18;_L17: st.relaxed.sys.global.u64 [_d5],_d12;_L18: add.s64 _d264,_d84,512;mov.b64 _d265,0;st.relaxed.gpu.global.u64 [_d264],_d265;
-mov.b32 _r460,26;bra.uni _L0;_L14: mov.b32 _r375,_r17;_L13: setp.ne.b32 _p127,_r375,26;@_p127 bra _L19;_L12: @_p9 bra _L20;bra.uni _L21;_L20: st.global.u64 [_d7],_d269;bra.uni _L22;_L21:
-@_p115 bra _L23;bra.uni _L22;_L23: setp.ne.b32 _p128,_r12,0;@_p128 bra _L24;_L25: .pragma "nounroll";min.u64 _d15,_d41,1073741824;sub.s64 _d111,_d9,_d8;cvt.u32.u64 _r119,_d111;and.b32 _r18,_r119,15;
-cvt.u32.u64 _r19,_d15;cvt.u32.u64 _r120,_d8;neg.s32 _r121,_r120;and.b32 _r20,_r121,15;setp.lt.u32 _p134,_r20,_r18;selp.b32 _r21,16,0,_p134;or.b32 _r122,_r21,_r20;min.u32 _r22,_r122,_r19;
-sub.s32 _r123,_r19,_r22;neg.s32 _r124,_r119;and.b32 _r23,_r124,15;max.u32 _r125,_r123,_r23;sub.s32 _r24,_r125,_r23;and.b32 _r25,_r24,-16;or.b64 _d113,_d15,_d9;or.b64 _d114,_d113,_d8;
-cvt.u32.u64 _r26,_d114;and.b32 _r126,_r26,7;setp.ne.b32 _p135,_r126,0;@_p135 bra _L26;bra.uni _L27;_L26: and.b32 _r127,_r26,3;setp.eq.b32 _p136,_r127,0;@_p136 bra _L28;setp.eq.b32 _p137,_r19,_r25;
-@_p137 bra _L29;add.s32 _r128,_r21,_r20;min.u32 _r129,_r128,_r19;sub.s32 _r130,_r19,_r129;min.u32 _r131,_r130,_r23;add.s32 _r132,_r131,_r129;sub.s32 _r133,_r19,_r132;and.b32 _r134,_r133,-16;
-sub.s32 _r135,_r19,_r134;max.u32 _r28,_r135,1;mov.b32 _r377,0;_L30: .pragma "nounroll";setp.lt.u32 _p138,_r377,_r22;selp.b32 _r137,0,_r25,_p138;add.s32 _r138,_r137,_r377;cvt.u64.u32 _d117,_r138;
-add.s64 _d116,_d8,_d117;add.s64 _d115,_d9,_d117;ld.global.u8 _r136,[_d115];st.global.u8 [_d116],_r136;add.s32 _r377,_r377,1;setp.eq.b32 _p139,_r28,_r377;@_p139 bra _L29;bra.uni _L30;_L27:
-setp.eq.b32 _p143,_r19,_r25;@_p143 bra _L29;sub.s32 _r27,_r19,_r25;mov.b32 _r376,0;_L31: .pragma "nounroll";setp.lt.u32 _p144,_r376,_r22;selp.b32 _r142,0,_r25,_p144;add.s32 _r143,_r142,_r376;
-cvt.u64.u32 _d124,_r143;add.s64 _d123,_d8,_d124;add.s64 _d122,_d9,_d124;ld.global.u64 _d121,[_d122];st.global.u64 [_d123],_d121;add.s32 _r376,_r376,8;setp.lt.u32 _p145,_r376,_r27;@_p145 bra _L31;
-bra.uni _L29;_L28: setp.eq.b32 _p140,_r19,_r25;@_p140 bra _L29;sub.s32 _r29,_r19,_r25;mov.b32 _r378,0;_L32: .pragma "nounroll";setp.lt.u32 _p141,_r378,_r22;selp.b32 _r140,0,_r25,_p141;
-add.s32 _r141,_r140,_r378;cvt.u64.u32 _d120,_r141;add.s64 _d119,_d8,_d120;add.s64 _d118,_d9,_d120;ld.global.u32 _r139,[_d118];st.global.u32 [_d119],_r139;add.s32 _r378,_r378,4;
-setp.lt.u32 _p142,_r378,_r29;@_p142 bra _L32;_L29: setp.ne.b32 _p146,_r18,0;@_p146 bra _L33;bra.uni _L34;_L33: setp.gt.s32 _p147,_r24,15;@_p147 bra _L35;bra.uni _L36;_L35: cvt.u64.u32 _d112,_r22;
-add.s64 _d273,_d8,_d112;add.s64 _d16,_d9,_d112;cvt.u32.u64 _r32,_d16;add.s32 _r144,_r21,_r20;cvt.u64.u32 _d125,_r144;min.u64 _d126,_d41,_d125;add.s64 _d127,_d9,_d126;and.b64 _d128,_d127,-16;
-add.s64 _d272,_d128,16;min.u32 _r145,_r144,_r19;sub.s32 _r146,_r19,_r145;min.u32 _r147,_r146,_r23;sub.s32 _r148,_r19,_r147;sub.s32 _r149,_r148,_r145;and.b32 _r150,_r149,-16;add.s32 _r396,_r150,-16;
-bra.uni _L37;_L38: add.s64 _d131,_d273,16;shf.r.wrap.b32 _r157,_r405,_r404,_r155;shf.r.wrap.b32 _r158,_r404,_r403,_r155;shf.r.wrap.b32 _r159,_r403,_r402,_r155;shf.r.wrap.b32 _r160,_r402,_r401,_r155;
-st.global.v4.u32 [_d131],{_r157,_r158,_r159,_r160};_L39: add.s64 _d273,_d273,32;add.s64 _d272,_d272,32;add.s32 _r34,_r396,-32;add.s32 _r161,_r396,-16;setp.gt.s32 _p153,_r161,0;mov.b32 _r396,_r34;
-@_p153 bra _L37;bra.uni _L36;_L37: .pragma "nounroll";add.s32 _r33,_r396,16;setp.gt.s32 _p148,_r33,0;mov.b32 _r422,0;mov.b32 _r416,_r422;mov.b32 _r417,_r422;mov.b32 _r418,_r422;mov.b32 _r419,_r422;
-mov.b32 _r420,_r422;mov.b32 _r421,_r422;mov.b32 _r410,_r422;mov.b32 _r415,_r422;@_p148 bra _L40;bra.uni _L41;_L40: add.s64 _d129,_d272,-16;ld.global.v4.u32 {_r415,_r410,_r421,_r420},[_d129];
-ld.global.v4.u32 {_r419,_r418,_r417,_r416},[_d272];_L41: setp.lt.s32 _p149,_r33,17;mov.b32 _r36,_r422;mov.b32 _r37,_r422;mov.b32 _r38,_r422;mov.b32 _r39,_r422;mov.b32 _r40,_r422;mov.b32 _r41,_r422;
-mov.b32 _r405,_r422;@_p149 bra _L42;ld.global.v4.u32 {_r405,_r41,_r40,_r39},[_d272];add.s64 _d130,_d272,16;ld.global.v4.u32 {_r38,_r37,_r36,_r422},[_d130];_L42: and.b32 _r42,_r32,8;
-setp.eq.b32 _p150,_r42,0;mov.b32 _r406,_r418;mov.b32 _r407,_r419;mov.b32 _r408,_r420;mov.b32 _r409,_r421;@_p150 bra _L43;mov.b32 _r406,_r416;mov.b32 _r407,_r417;mov.b32 _r408,_r418;
-mov.b32 _r409,_r419;mov.b32 _r410,_r420;mov.b32 _r415,_r421;_L43: and.b32 _r35,_r32,4;setp.eq.b32 _p151,_r35,0;mov.b32 _r411,_r407;mov.b32 _r412,_r408;mov.b32 _r413,_r409;mov.b32 _r414,_r410;
-@_p151 bra _L44;mov.b32 _r411,_r406;mov.b32 _r412,_r407;mov.b32 _r413,_r408;mov.b32 _r414,_r409;mov.b32 _r415,_r410;_L44: shl.b32 _r156,_r32,3;and.b32 _r155,_r156,24;
-shf.r.wrap.b32 _r151,_r415,_r414,_r155;shf.r.wrap.b32 _r152,_r414,_r413,_r155;shf.r.wrap.b32 _r153,_r413,_r412,_r155;shf.r.wrap.b32 _r154,_r412,_r411,_r155;
-st.global.v4.u32 [_d273],{_r151,_r152,_r153,_r154};setp.gt.s32 _p152,_r396,0;@_p152 bra _L45;bra.uni _L39;_L45: mov.b32 _r397,_r37;mov.b32 _r398,_r38;mov.b32 _r399,_r39;mov.b32 _r400,_r40;
-@_p150 bra _L46;mov.b32 _r397,_r422;mov.b32 _r398,_r36;mov.b32 _r399,_r37;mov.b32 _r400,_r38;mov.b32 _r41,_r39;mov.b32 _r405,_r40;_L46: mov.b32 _r401,_r398;mov.b32 _r402,_r399;mov.b32 _r403,_r400;
-mov.b32 _r404,_r41;@_p151 bra _L38;mov.b32 _r401,_r397;mov.b32 _r402,_r398;mov.b32 _r403,_r399;mov.b32 _r404,_r400;mov.b32 _r405,_r41;bra.uni _L38;_L34: setp.lt.s32 _p154,_r24,16;@_p154 bra _L36;
-add.s32 _r162,_r21,_r20;cvt.u64.u32 _d132,_r162;min.u64 _d17,_d41,_d132;min.u32 _r163,_r162,_r19;sub.s32 _r164,_r19,_r163;min.u32 _r165,_r164,_r23;sub.s32 _r166,_r19,_r165;sub.s32 _r167,_r166,_r163;
-and.b32 _r168,_r167,-16;add.s32 _r379,_r168,-48;mov.b64 _d270,_d9;mov.b64 _d271,_d8;bra.uni _L47;_L48: add.s64 _d271,_d271,64;add.s64 _d270,_d270,64;add.s32 _r31,_r379,-64;add.s32 _r171,_r379,-16;
-setp.gt.s32 _p162,_r171,0;mov.b32 _r379,_r31;@_p162 bra _L47;bra.uni _L36;_L47: .pragma "nounroll";add.s64 _d19,_d17,_d270;add.s32 _r30,_r379,48;setp.gt.s32 _p155,_r30,0;mov.b32 _r384,0;
-mov.b32 _r380,_r384;mov.b32 _r381,_r384;mov.b32 _r382,_r384;mov.b32 _r383,_r384;@_p155 bra _L49;bra.uni _L50;_L49: ld.global.v4.u32 {_r380,_r381,_r382,_r383},[_d19];_L50: setp.lt.s32 _p156,_r30,17;
-mov.b32 _r385,_r384;mov.b32 _r386,_r384;mov.b32 _r387,_r384;@_p156 bra _L51;add.s64 _d133,_d19,16;ld.global.v4.u32 {_r384,_r385,_r386,_r387},[_d133];_L51: setp.lt.s32 _p157,_r30,33;mov.b32 _r392,0;
-mov.b32 _r388,_r392;mov.b32 _r389,_r392;mov.b32 _r390,_r392;mov.b32 _r391,_r392;@_p157 bra _L52;add.s64 _d134,_d19,32;ld.global.v4.u32 {_r388,_r389,_r390,_r391},[_d134];_L52: setp.lt.s32 _p158,_r30,49;
-mov.b32 _r393,_r392;mov.b32 _r394,_r392;mov.b32 _r395,_r392;@_p158 bra _L53;add.s64 _d135,_d19,48;ld.global.v4.u32 {_r392,_r393,_r394,_r395},[_d135];_L53: add.s64 _d18,_d17,_d271;
-st.global.v4.u32 [_d18],{_r380,_r381,_r382,_r383};add.s32 _r169,_r379,32;setp.gt.s32 _p159,_r169,0;@_p159 bra _L54;bra.uni _L55;_L54: add.s64 _d136,_d18,16;
-st.global.v4.u32 [_d136],{_r384,_r385,_r386,_r387};_L55: add.s32 _r170,_r379,16;setp.lt.s32 _p160,_r170,1;@_p160 bra _L56;add.s64 _d137,_d18,32;st.global.v4.u32 [_d137],{_r388,_r389,_r390,_r391};_L56:
-setp.lt.s32 _p161,_r379,1;@_p161 bra _L48;add.s64 _d138,_d18,48;st.global.v4.u32 [_d138],{_r392,_r393,_r394,_r395};bra.uni _L48;_L36: sub.s64 _d41,_d41,_d15;setp.eq.b64 _p163,_d41,0;@_p163 bra _L22;
-add.s64 _d8,_d8,_d15;add.s64 _d9,_d9,_d15;bra.uni _L25;_L19: cvt.u64.u32 _d103,_r375;shl.b64 _d104,_d103,32;or.b64 _d274,_d104,1;bra.uni _L57;_L24: setp.lt.s64 _p129,_d41,1;@_p129 bra _L22;
-bra.uni _L58;_L22: selp.b64 _d274,256,0,_p10;_L57: { .reg .b32 tmp; mov.b64 {tmp,_r460},_d274; }and.b64 _d139,_d274,1;setp.ne.b64 _p164,_d139,0;@_p164 bra _L0;and.b64 _d140,_d274,256;
-setp.ne.b64 _p165,_d140,0;@_p165 bra _L59;ld.relaxed.gpu.global.u32 _r173,[_d145];ld.relaxed.gpu.global.u64 _d146,[_d14];{ .reg .b32 tmp; mov.b64 {tmp,_r43},_d146; }
-ld.acquire.gpu.global.u64 _d147,[_d237];setp.lt.u64 _p167,_d147,4294967296;cvt.u32.u64 _r174,_d147;sub.s32 _r175,_r174,_r43;setp.gt.s32 _p168,_r175,-1;mov.b32 _r458,26;and.pred _p169,_p167,_p168;
-@_p169 bra _L60;mov.b32 _r435,0;mov.b64 _d275,100000;_L61: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d148,[_d14];cvt.u32.u64 _r176,_d148;shr.u32 _r177,_r176,3;setp.ne.b32 _p170,_r177,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r178},_d148; }sub.s32 _r179,_r178,_r177;and.b32 _r180,_r179,31;setp.eq.b32 _p171,_r180,0;selp.b32 _r181,-31,0,_p171;selp.b32 _r182,_r181,0,_p170;
-add.s32 _r183,_r177,_r43;sub.s32 _r184,_r178,_r183;add.s32 _r185,_r184,_r182;setp.gt.s32 _p172,_r185,-1;mov.b32 _r448,26;@_p172 bra _L62;ld.b64 _d21,[_d14+136];ld.v2.b64 {_d22,_d23},[_d14+144];
-ld.v4.b32 {_r44,_r45,_r46,_r186},[_d14+160];mov.b64 _d150,2;atom.release.gpu.global.or.b64 _d149,[_d14],_d150;and.b64 _d151,_d149,2;setp.ne.b64 _p173,_d151,0;@_p173 bra _L62;and.b64 _d152,_d149,1;
-setp.ne.b64 _p174,_d152,0;not.pred _p175,_p174;@_p175 bra _L63;mov.u64 _d276,%%globaltimer;ld.relaxed.gpu.global.u64 _d153,[_d14];and.b64 _d154,_d153,1;setp.ne.b64 _p176,_d154,0;not.pred _p177,_p176;
-@_p177 bra _L63;bra.uni _L64;_L63: mov.b64 _d166,3;atom.acquire.gpu.global.xor.b64 _d165,[_d14],_d166;{ .reg .b32 tmp; mov.b64 {tmp,_r47},_d165; }cvt.u32.u64 _r189,_d165;shr.u32 _r190,_r189,3;
-sub.s32 _r48,_r47,_r190;shr.u64 _d167,_d165,2;and.b64 _d168,_d167,1;setp.ne.b64 _p188,_d168,0;setp.eq.b32 _p189,_r190,0;or.pred _p190,_p188,_p189;mov.b32 _r441,_r48;@_p190 bra _L65;bra.uni _L66;_L65:
-setp.eq.b32 _p221,_r441,_r48;@_p221 bra _L67;and.b32 _r68,_r46,1;setp.eq.b32 _p222,_r68,0;@_p222 bra _L68;bra.uni _L69;_L68: fence.acq_rel.gpu;bra.uni _L70;_L71: setp.eq.b32 _p219,_r438,0;
-@_p219 bra _L65;add.s32 _r441,_r438,_r441;sub.s32 _r439,_r441,_r47;_L72: setp.lt.s32 _p220,_r439,0;@_p220 bra _L66;bra.uni _L65;_L66: .pragma "nounroll";add.s32 _r50,_r44,-1;and.b32 _r191,_r441,_r50;
-shr.u32 _r192,_r191,5;mul.wide.u32 _d185,_r192,8;add.s64 _d170,_d21,_d185;ld.relaxed.gpu.global.u64 _d169,[_d170];add.s32 _r193,_r441,32;and.b32 _r194,_r193,_r50;shr.u32 _r195,_r194,5;
-mul.wide.u32 _d186,_r195,8;add.s64 _d172,_d21,_d186;ld.relaxed.gpu.global.u64 _d171,[_d172];add.s32 _r196,_r441,64;and.b32 _r197,_r196,_r50;shr.u32 _r198,_r197,5;mul.wide.u32 _d187,_r198,8;
-add.s64 _d174,_d21,_d187;ld.relaxed.gpu.global.u64 _d173,[_d174];add.s32 _r199,_r441,96;and.b32 _r200,_r199,_r50;shr.u32 _r201,_r200,5;mul.wide.u32 _d188,_r201,8;add.s64 _d176,_d21,_d188;
-ld.relaxed.gpu.global.u64 _d175,[_d176];add.s32 _r202,_r441,128;and.b32 _r203,_r202,_r50;shr.u32 _r204,_r203,5;mul.wide.u32 _d189,_r204,8;add.s64 _d178,_d21,_d189;
-ld.relaxed.gpu.global.u64 _d177,[_d178];add.s32 _r205,_r441,160;and.b32 _r206,_r205,_r50;shr.u32 _r207,_r206,5;mul.wide.u32 _d190,_r207,8;add.s64 _d180,_d21,_d190;
-ld.relaxed.gpu.global.u64 _d179,[_d180];add.s32 _r208,_r441,192;and.b32 _r209,_r208,_r50;shr.u32 _r210,_r209,5;mul.wide.u32 _d191,_r210,8;add.s64 _d182,_d21,_d191;
-ld.relaxed.gpu.global.u64 _d181,[_d182];add.s32 _r211,_r441,224;and.b32 _r212,_r211,_r50;shr.u32 _r213,_r212,5;mul.wide.u32 _d192,_r213,8;add.s64 _d184,_d21,_d192;
-ld.relaxed.gpu.global.u64 _d183,[_d184];cvt.u32.u64 _r214,_d169;max.u32 _r58,_r44,32;and.b32 _r215,_r441,_r58;setp.ne.b32 _p191,_r215,0;selp.b32 _r216,-1,0,_p191;xor.b32 _r217,_r214,_r216;
-and.b32 _r218,_r441,31;shr.u32 _r219,_r217,_r218;not.b32 _r59,_r219;setp.eq.b32 _p192,_r59,0;mov.b32 _r437,32;@_p192 bra _L73;add.s32 _r220,_r59,-1;not.b32 _r221,_r59;and.b32 _r222,_r221,_r220;
-popc.b32 _r437,_r222;_L73: and.b32 _r57,_r441,-32;add.s32 _r441,_r437,_r441;sub.s32 _r223,_r441,_r57;add.s32 _r224,_r223,-32;setp.lt.s32 _p193,_r224,0;@_p193 bra _L74;cvt.u32.u64 _r225,_d171;
-and.b32 _r226,_r441,_r58;setp.ne.b32 _p194,_r226,0;selp.b32 _r227,-1,0,_p194;xor.b32 _r228,_r225,_r227;and.b32 _r229,_r441,31;shr.u32 _r230,_r228,_r229;not.b32 _r61,_r230;setp.eq.b32 _p195,_r61,0;
-mov.b32 _r440,32;@_p195 bra _L75;add.s32 _r231,_r61,-1;not.b32 _r232,_r61;and.b32 _r233,_r232,_r231;popc.b32 _r440,_r233;_L75: add.s32 _r441,_r440,_r441;_L74: sub.s32 _r234,_r441,_r57;
-add.s32 _r235,_r234,-64;setp.lt.s32 _p196,_r235,0;@_p196 bra _L76;cvt.u32.u64 _r51,_d173;and.b32 _r236,_r441,_r58;setp.ne.b32 _p197,_r236,0;selp.b32 _r237,-1,0,_p197;xor.b32 _r238,_r51,_r237;
-and.b32 _r239,_r441,31;shr.u32 _r240,_r238,_r239;not.b32 _r62,_r240;setp.eq.b32 _p198,_r62,0;mov.b32 _r442,32;@_p198 bra _L77;add.s32 _r241,_r62,-1;not.b32 _r242,_r62;and.b32 _r243,_r242,_r241;
-popc.b32 _r442,_r243;_L77: add.s32 _r441,_r442,_r441;_L76: sub.s32 _r244,_r441,_r57;add.s32 _r245,_r244,-96;setp.lt.s32 _p199,_r245,0;@_p199 bra _L78;cvt.u32.u64 _r52,_d175;and.b32 _r246,_r441,_r58;
-setp.ne.b32 _p200,_r246,0;selp.b32 _r247,-1,0,_p200;xor.b32 _r248,_r52,_r247;and.b32 _r249,_r441,31;shr.u32 _r250,_r248,_r249;not.b32 _r63,_r250;setp.eq.b32 _p201,_r63,0;mov.b32 _r443,32;
-@_p201 bra _L79;add.s32 _r251,_r63,-1;not.b32 _r252,_r63;and.b32 _r253,_r252,_r251;popc.b32 _r443,_r253;_L79: add.s32 _r441,_r443,_r441;_L78: sub.s32 _r254,_r441,_r57;add.s32 _r255,_r254,-128;
-setp.lt.s32 _p202,_r255,0;@_p202 bra _L80;cvt.u32.u64 _r53,_d177;and.b32 _r256,_r441,_r58;setp.ne.b32 _p203,_r256,0;selp.b32 _r257,-1,0,_p203;xor.b32 _r258,_r53,_r257;and.b32 _r259,_r441,31;
-shr.u32 _r260,_r258,_r259;not.b32 _r64,_r260;setp.eq.b32 _p204,_r64,0;mov.b32 _r444,32;@_p204 bra _L81;add.s32 _r261,_r64,-1;not.b32 _r262,_r64;and.b32 _r263,_r262,_r261;popc.b32 _r444,_r263;_L81:
-add.s32 _r441,_r444,_r441;_L80: sub.s32 _r264,_r441,_r57;add.s32 _r265,_r264,-160;setp.lt.s32 _p205,_r265,0;@_p205 bra _L82;cvt.u32.u64 _r54,_d179;and.b32 _r266,_r441,_r58;setp.ne.b32 _p206,_r266,0;
-selp.b32 _r267,-1,0,_p206;xor.b32 _r268,_r54,_r267;and.b32 _r269,_r441,31;shr.u32 _r270,_r268,_r269;not.b32 _r65,_r270;setp.eq.b32 _p207,_r65,0;mov.b32 _r445,32;@_p207 bra _L83;add.s32 _r271,_r65,-1;
-not.b32 _r272,_r65;and.b32 _r273,_r272,_r271;popc.b32 _r445,_r273;_L83: add.s32 _r441,_r445,_r441;_L82: sub.s32 _r274,_r441,_r57;add.s32 _r275,_r274,-192;setp.lt.s32 _p208,_r275,0;@_p208 bra _L84;
-cvt.u32.u64 _r55,_d181;and.b32 _r276,_r441,_r58;setp.ne.b32 _p209,_r276,0;selp.b32 _r277,-1,0,_p209;xor.b32 _r278,_r55,_r277;and.b32 _r279,_r441,31;shr.u32 _r280,_r278,_r279;not.b32 _r66,_r280;
-setp.eq.b32 _p210,_r66,0;mov.b32 _r446,32;@_p210 bra _L85;add.s32 _r281,_r66,-1;not.b32 _r282,_r66;and.b32 _r283,_r282,_r281;popc.b32 _r446,_r283;_L85: add.s32 _r441,_r446,_r441;_L84:
-sub.s32 _r284,_r441,_r57;add.s32 _r285,_r284,-224;setp.lt.s32 _p211,_r285,0;@_p211 bra _L86;cvt.u32.u64 _r56,_d183;and.b32 _r286,_r441,_r58;setp.ne.b32 _p212,_r286,0;selp.b32 _r287,-1,0,_p212;
-xor.b32 _r288,_r56,_r287;and.b32 _r289,_r441,31;shr.u32 _r290,_r288,_r289;not.b32 _r67,_r290;setp.eq.b32 _p213,_r67,0;mov.b32 _r447,32;@_p213 bra _L87;add.s32 _r291,_r67,-1;not.b32 _r292,_r67;
-and.b32 _r293,_r292,_r291;popc.b32 _r447,_r293;_L87: add.s32 _r441,_r447,_r441;_L86: add.s32 _r294,_r57,256;setp.ne.b32 _p214,_r441,_r294;sub.s32 _r439,_r441,_r47;setp.lt.s32 _p215,_r439,0;
-and.pred _p216,_p214,_p215;@_p216 bra _L88;bra.uni _L72;_L88: and.b32 _r295,_r441,31;or.b32 _r296,_r295,32;mov.b64 _d196,1;shl.b64 _d195,_d196,_r296;and.b32 _r297,_r441,_r50;shr.u32 _r298,_r297,5;
-mul.wide.u32 _d197,_r298,8;add.s64 _d194,_d21,_d197;atom.relaxed.gpu.global.or.b64 _d193,[_d194],_d195;and.b32 _r299,_r441,_r58;setp.ne.b32 _p217,_r299,0;cvt.u32.u64 _r300,_d193;
-selp.b32 _r301,-1,0,_p217;xor.b32 _r302,_r300,_r301;shr.u32 _r303,_r302,_r295;not.b32 _r60,_r303;setp.eq.b32 _p218,_r60,0;mov.b32 _r438,32;@_p218 bra _L71;add.s32 _r304,_r60,-1;not.b32 _r305,_r60;
-and.b32 _r306,_r305,_r304;popc.b32 _r438,_r306;bra.uni _L71;_L64: mov.b32 _r436,0;bra.uni _L89;_L90: ld.relaxed.gpu.global.u64 _d160,[_d14];and.b64 _d161,_d160,1;setp.ne.b64 _p181,_d161,0;
-not.pred _p182,_p181;@_p182 bra _L63;_L89: .pragma "nounroll";mov.u64 _d24,%%globaltimer;sub.s64 _d25,_d24,_d276;ld.b64 _d155,[_d14+192];ld.b64 _d156,[_d155];shr.u64 _d157,_d156,3;
-setp.le.u64 _p178,_d25,_d157;@_p178 bra _L91;add.s32 _r436,_r436,1;setp.eq.b32 _p179,_r436,8;mov.b64 _d276,_d24;@_p179 bra _L92;_L91: setp.gt.u64 _p180,_d25,32000;@_p180 bra _L93;bra.uni _L90;_L93:
-shr.u64 _d158,_d25,7;min.u64 _d159,_d158,4000;cvt.u32.u64 _r187,_d159;nanosleep.u32 _r187;bra.uni _L90;_L69: fence.acq_rel.sys;_L70: and.b32 _r308,_r441,65535;prmt.b32 _r307,_r308,0,0x123U;
-st.relaxed.sys.global.u32 [_d22],_r307;setp.eq.b64 _p223,_d23,0;@_p223 bra _L67;@_p222 bra _L94;bra.uni _L95;_L94: fence.acq_rel.gpu;bra.uni _L96;_L95: fence.acq_rel.sys;_L96: shr.u32 _r309,_r307,8;
-prmt.b32 _r310,_r45,0,0x123U;shr.u32 _r311,_r310,8;cvt.u64.u32 _d199,_r311;shl.b64 _d200,_d199,32;cvt.u64.u32 _d201,_r309;or.b64 _d198,_d200,_d201;st.mmio.relaxed.sys.global.u64 [_d23],_d198;_L67:
-sub.s32 _r313,_r441,_r48;mul.wide.u32 _d204,_r313,8;not.b64 _d205,_d204;mov.u32 _r312,%%lanemask_lt; shr.u32 _r312,_r312,31;cvt.u64.u32 _d206,_r312;or.b64 _d203,_d206,_d205;
-atom.release.gpu.global.add.u64 _d202,[_d14],_d203;_L62: mov.u64 _d207,%%globaltimer;ld.b64 _d28,[_d14+192];mov.pred _p288,0;_L97: .pragma "nounroll";setp.ne.b32 _p224,_r448,26;mov.b32 _r451,_r448;
-@_p224 bra _L98;ld.acquire.gpu.global.u64 _d280,[_d237];setp.gt.u64 _p225,_d280,4294967295;cvt.u32.u64 _r314,_d280;sub.s32 _r449,_r314,_r43;setp.gt.s32 _p226,_r449,-1;or.pred _p227,_p225,_p226;
-@_p227 bra _L99;ld.b32 _r315,[_d14+168];and.b32 _r69,_r315,1;setp.eq.b32 _p228,_r69,0;add.s64 _d215,_d14,528;@_p228 bra _L100;bra.uni _L101;_L100: ld.b64 _d29,[_d14+176];add.s64 _d208,_d29,60;
-ld.acquire.sys.global.u32 _r319,[_d208];prmt.b32 _r70,_r319,0,0x123U;and.b32 _r320,_r70,240;setp.ne.b32 _p231,_r320,208;@_p231 bra _L102;add.s64 _d213,_d29,52;ld.relaxed.sys.global.u32 _r322,[_d213];
-ld.b64 _d30,[_d14+248];setp.eq.b64 _p233,_d30,0;@_p233 bra _L103;ld.acquire.sys.global.u32 _r324,[_d30];setp.ne.b32 _p234,_r324,0;mov.b64 _d278,34359738368;@_p234 bra _L104;_L103:
-shr.u32 _r323,_r322,24;cvt.u16.u32 _s1,_r323;add.s16 _s5,_s1,-18;setp.lt.u16 _p235,_s5,2;@_p235 bra _L105;mov.b64 _d278,34359738368;setp.eq.b16 _p236,_s1,240;@_p236 bra _L104;setp.ne.b16 _p237,_s1,21;
-@_p237 bra _L106;bra.uni _L104;_L106: mov.b64 _d278,30064771072;bra.uni _L104;_L101: ld.relaxed.gpu.global.u32 _r316,[_d215];setp.eq.b32 _p229,_r316,0;@_p229 bra _L107;bra.uni _L108;_L107:
-mov.b32 _r318,1;atom.relaxed.gpu.global.or.b32 _r317,[_d215],_r318;setp.eq.b32 _p230,_r317,0;@_p230 bra _L100;bra.uni _L108;_L102: add.s32 _r321,_r70,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r321; }
-cvt.u16.u64 _s3,_d280;setp.eq.b16 _p232,_s2,_s3;@_p232 bra _L109;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d209,_s4;add.s64 _d210,_d280,_d209;and.b64 _d212,_d210,4294967295;
-atom.release.gpu.global.cas.b64 _d211,[_d237],_d280,_d212;bra.uni _L109;_L105: mov.b64 _d278,38654705664;_L104: ld.relaxed.gpu.global.u64 _d279,[_d237];_L110: .pragma "nounroll";
-setp.gt.u64 _p238,_d279,4294967295;@_p238 bra _L109;or.b64 _d214,_d279,_d278;atom.release.gpu.global.cas.b64 _d31,[_d237],_d279,_d214;setp.eq.b64 _p239,_d31,_d279;mov.b64 _d279,_d31;@_p239 bra _L109;
-bra.uni _L110;_L109: @_p228 bra _L108;mov.b32 _r325,0;st.relaxed.gpu.global.u32 [_d215],_r325;_L108: ld.acquire.gpu.global.u64 _d280,[_d237];cvt.u32.u64 _r326,_d280;sub.s32 _r449,_r326,_r43;_L99:
-setp.lt.u64 _p240,_d280,4294967296;setp.lt.s32 _p241,_r449,0;mov.b32 _r451,26;and.pred _p242,_p240,_p241;@_p242 bra _L98;{ .reg .b32 tmp; mov.b64 {tmp,_r327},_d280; }
-setp.gt.u64 _p243,_d280,111669149695;selp.b32 _r71,24,_r327,_p243;mov.b32 _r450,7;setp.eq.b32 _p244,_r71,10;@_p244 bra _L111;setp.eq.b32 _p245,_r71,6;@_p245 bra _L111;setp.ne.b32 _p246,_r71,0;
-@_p246 bra _L112;mov.b32 _r450,26;bra.uni _L111;_L112: mov.b32 _r450,_r71;_L111: setp.eq.b32 _p247,_r450,26;selp.b32 _r451,0,_r450,_p247;_L98: setp.ne.b32 _p248,_r451,26;or.pred _p249,_p288,_p248;
-selp.b32 _r452,_r451,6,_p248;@_p249 bra _L113;mov.u64 _d216,%%globaltimer;sub.s64 _d32,_d216,_d207;min.u64 _d217,_d275,3000;setp.gt.u64 _p250,_d217,_d32;@_p250 bra _L114;shr.u64 _d218,_d216,17;
-cvt.u32.u64 _r328,_d218;or.b32 _r332,_r328,1;add.s64 _d219,_d28,32;ld.relaxed.gpu.global.u32 _r331,[_d219];sub.s32 _r329,_r331,_r332;setp.lt.u32 _p251,_r329,3;@_p251 bra _L114;
-setp.ne.b32 _p252,_r331,0;@_p252 bra _L115;bra.uni _L116;_L115: atom.relaxed.gpu.global.cas.b32 _r330,[_d219],_r331,_r332;setp.eq.b32 _p253,_r330,_r331;@_p253 bra _L116;bra.uni _L114;_L116:
-ld.b64 _d33,[_d28+24];setp.eq.b64 _p254,_d33,0;mov.pred _p289,0;@_p254 bra _L117;ld.relaxed.sys.global.u32 _r333,[_d33];setp.ne.b32 _p289,_r333,0;_L117: setp.eq.b32 _p255,_r331,0;
-xor.pred _p256,_p255,_p289;not.pred _p257,_p256;@_p257 bra _L118;selp.b32 _r334,0,_r332,_p289;st.relaxed.gpu.global.u32 [_d219],_r334;_L118: mov.b32 _r452,10;@_p289 bra _L113;_L114:
-setp.ge.u64 _p288,_d32,_d275;setp.lt.u64 _p258,_d32,32001;@_p258 bra _L97;shr.u64 _d220,_d32,7;min.u64 _d221,_d220,4000;cvt.u32.u64 _r335,_d221;nanosleep.u32 _r335;bra.uni _L97;_L113:
-mov.u64 _d222,%%globaltimer;sub.s64 _d225,_d222,_d207;setp.lt.u64 _p260,_d225,50000;@_p260 bra _L119;add.s64 _d224,_d14,520;atom.relaxed.gpu.global.add.u64 _d223,[_d224],_d225;_L119:
-setp.gt.u32 _p259,_r452,25;selp.b32 _r456,24,_r452,_p259;setp.eq.b32 _p261,_r456,0;mov.b32 _r457,0;@_p261 bra _L120;ld.b64 _d226,[_d14+184];setp.eq.b64 _p262,_d226,0;mov.b32 _r454,0;
-mov.b32 _r453,_r454;@_p262 bra _L121;ld.relaxed.sys.global.u32 _r453,[_d226];_L121: ld.b64 _d227,[_d14+192];ld.b64 _d228,[_d227+8];setp.eq.b64 _p263,_d228,0;@_p263 bra _L122;
-ld.relaxed.sys.global.u32 _r336,[_d228];shl.b32 _r337,_r336,4;and.b32 _r454,_r337,65520;_L122: ld.acquire.gpu.global.u64 _d229,[_d237];cvt.u32.u64 _r338,_d229;add.s32 _r339,_r453,_r338;
-shl.b32 _r340,_r339,17;or.b32 _r341,_r340,_r454;or.b32 _r455,_r341,65536;xor.b32 _r342,_r455,_r435;setp.gt.u32 _p264,_r342,65535;@_p264 bra _L123;setp.gt.u32 _p265,_r342,15;or.pred _p266,_p263,_p265;
-and.b32 _r343,_r435,15;selp.b32 _r344,1,0,_p266;add.s32 _r345,_r343,_r344;or.b32 _r455,_r345,_r455;_L123: shr.u32 _r346,_r455,3;and.b32 _r347,_r346,1;setp.ne.b32 _p267,_r347,0;
-setp.ne.b32 _p268,_r456,6;or.pred _p269,_p268,_p267;ld.b64 _d34,[_d14+192];@_p269 bra _L124;ld.b64 _d230,[_d34];shr.u64 _d275,_d230,3;mov.b32 _r435,_r455;bra.uni _L61;_L92:
-ld.relaxed.gpu.global.u64 _d277,[_d237];_L125: .pragma "nounroll";shr.u64 _d26,_d277,32;setp.ne.b64 _p183,_d26,0;@_p183 bra _L126;or.b64 _d162,_d277,25769803776;
-atom.release.gpu.global.cas.b64 _d27,[_d237],_d277,_d162;setp.eq.b64 _p187,_d27,_d277;mov.b32 _r448,6;mov.b64 _d277,_d27;@_p187 bra _L127;bra.uni _L125;_L126: cvt.u32.u64 _r188,_d26;
-setp.gt.u64 _p184,_d277,111669149695;selp.b32 _r49,24,_r188,_p184;mov.b32 _r448,7;setp.eq.b32 _p185,_r49,6;@_p185 bra _L127;setp.eq.b32 _p186,_r49,10;@_p186 bra _L127;mov.b32 _r448,_r49;_L127:
-mov.b64 _d164,4;atom.relaxed.gpu.global.or.b64 _d163,[_d14],_d164;bra.uni _L62;_L128: add.s64 _d8,_d8,64;mov.b64 _d8,_d8;add.s64 _d9,_d9,64;mov.b64 _d9,_d9;add.s64 _d20,_d41,-64;
-setp.gt.u64 _p133,_d41,64;mov.b64 _d41,_d20;@_p133 bra _L58;bra.uni _L22;_L58: .pragma "nounroll";ld.global.v4.u32 {_r115,_r116,_r117,_r118},[_d9];setp.gt.u64 _p130,_d41,16;mov.b32 _r427,0;
-mov.b32 _r423,_r427;mov.b32 _r424,_r427;mov.b32 _r425,_r427;mov.b32 _r426,_r427;@_p130 bra _L129;bra.uni _L130;_L129: add.s64 _d105,_d9,16;ld.global.v4.u32 {_r423,_r424,_r425,_r426},[_d105];_L130:
-setp.lt.u64 _p131,_d41,33;mov.b32 _r428,_r427;mov.b32 _r429,_r427;mov.b32 _r430,_r427;@_p131 bra _L131;add.s64 _d106,_d9,32;ld.global.v4.u32 {_r427,_r428,_r429,_r430},[_d106];_L131:
-setp.lt.u64 _p132,_d41,49;mov.b32 _r431,0;mov.b32 _r432,_r431;mov.b32 _r433,_r431;mov.b32 _r434,_r431;@_p132 bra _L132;add.s64 _d107,_d9,48;ld.global.v4.u32 {_r431,_r432,_r433,_r434},[_d107];_L132:
-st.global.v4.u32 [_d8],{_r115,_r116,_r117,_r118};@_p130 bra _L133;bra.uni _L134;_L133: add.s64 _d108,_d8,16;st.global.v4.u32 [_d108],{_r423,_r424,_r425,_r426};_L134: @_p131 bra _L135;
-add.s64 _d109,_d8,32;st.global.v4.u32 [_d109],{_r427,_r428,_r429,_r430};_L135: @_p132 bra _L128;add.s64 _d110,_d8,48;st.global.v4.u32 [_d110],{_r431,_r432,_r433,_r434};bra.uni _L128;_L59:
-mov.u32 _r172,%%lanemask_lt; shr.u32 _r172,_r172,31;cvt.u64.u32 _d141,_r172;@_p121 bra _L136;bra.uni _L137;_L136: fence.acq_rel.sys;bra.uni _L138;_L137: fence.acq_rel.gpu;_L138: or.b64 _d38,_d43,_d141;
-@_p13 bra _L139;bra.uni _L140;_L139: atom.relaxed.sys.global.add.u64 _d142,[_d5],_d38;bra.uni _L141;_L140: st.relaxed.sys.global.u64 [_d5],_d38;_L141: add.s64 _d143,_d14,512;mov.b64 _d144,0;
-st.relaxed.gpu.global.u64 [_d143],_d144;mov.b32 _r458,26;bra.uni _L142;_L124: ld.b64 _d231,[_d34+96];setp.eq.b64 _p270,_d231,0;@_p270 bra _L143;add.s64 _d232,_d34,104;mov.b32 _r349,1;
-atom.relaxed.gpu.global.add.u32 _r348,[_d232],_r349;add.s32 _r72,_r348,1;and.b32 _r73,_r72,15;shl.b32 _r351,_r349,_r73;add.s64 _d247,_d34,108;atom.acquire.gpu.global.or.b32 _r350,[_d247],_r351;
-and.b32 _r352,_r351,_r350;setp.ne.b32 _p271,_r352,0;@_p271 bra _L143;ld.b64 _d248,[_d34+96];mul.wide.u32 _d249,_r73,64;add.s64 _d233,_d248,_d249;mov.b64 _d234,0;
-st.relaxed.sys.global.u64 [_d233],_d234;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d235,[_d14];shr.u64 _d241,_d235,32;ld.acquire.gpu.global.u64 _d236,[_d237];and.b64 _d239,_d236,4294967295;
-add.s64 _d238,_d233,40;st.relaxed.sys.global.u64 [_d238],_d239;add.s64 _d240,_d233,32;st.relaxed.sys.global.u64 [_d240],_d241;add.s64 _d242,_d233,24;st.relaxed.sys.global.u64 [_d242],_d234;
-add.s64 _d243,_d233,16;st.relaxed.sys.global.u64 [_d243],_d14;shl.b32 _r360,_r456,16;or.b32 _r361,_r360,774;mov.u32 _r353,%%ctaid.x;mov.u32 _r354,%%ctaid.y;mov.u32 _r355,%%ctaid.z;
-mov.u32 _r356,%%nctaid.y;mad.lo.s32 _r362,_r356,_r355,_r354;mov.u32 _r357,%%nctaid.x;mad.lo.s32 _r363,_r362,_r357,_r353;cvt.u64.u32 _d250,_r363;shl.b64 _d251,_d250,32;cvt.u64.u32 _d252,_r361;
-or.b64 _d245,_d251,_d252;add.s64 _d244,_d233,8;st.relaxed.sys.global.u64 [_d244],_d245;cvt.u64.u32 _d246,_r72;st.release.sys.global.u64 [_d233],_d246;not.b32 _r359,_r351;
-atom.release.gpu.global.and.b32 _r358,[_d247],_r359;_L143: ld.relaxed.gpu.global.u64 _d281,[_d237];_L144: .pragma "nounroll";shr.u64 _d35,_d281,32;setp.ne.b64 _p272,_d35,0;@_p272 bra _L145;
-cvt.u64.u32 _d254,_r456;shl.b64 _d255,_d254,32;or.b64 _d253,_d281,_d255;atom.release.gpu.global.cas.b64 _d36,[_d237],_d281,_d253;setp.eq.b64 _p276,_d36,_d281;mov.b64 _d281,_d36;@_p276 bra _L146;
-bra.uni _L144;_L145: cvt.u32.u64 _r364,_d35;setp.gt.u64 _p273,_d281,111669149695;selp.b32 _r74,24,_r364,_p273;mov.b32 _r456,7;setp.eq.b32 _p274,_r74,6;@_p274 bra _L146;setp.eq.b32 _p275,_r74,10;
-@_p275 bra _L146;mov.b32 _r456,_r74;_L146: mov.b64 _d257,4;atom.relaxed.gpu.global.or.b64 _d256,[_d14],_d257;mov.b32 _r457,_r456;_L120: setp.eq.b32 _p277,_r457,0;selp.b32 _r458,26,_r457,_p277;_L60:
-setp.ne.b32 _p278,_r458,26;@_p278 bra _L142;setp.ne.b32 _p166,_r173,0;or.pred _p11,_p121,_p166;mov.u32 _r365,%%lanemask_lt; shr.u32 _r365,_r365,31;cvt.u64.u32 _d258,_r365;@_p11 bra _L147;
-bra.uni _L148;_L147: fence.acq_rel.sys;bra.uni _L149;_L148: fence.acq_rel.gpu;_L149: or.b64 _d37,_d43,_d258;@_p13 bra _L150;bra.uni _L151;_L150: atom.relaxed.sys.global.add.u64 _d259,[_d5],_d37;
-bra.uni _L152;_L151: st.relaxed.sys.global.u64 [_d5],_d37;_L152: add.s64 _d260,_d14,512;mov.b64 _d261,0;st.relaxed.gpu.global.u64 [_d260],_d261;mov.b32 _r458,26;_L142: setp.eq.b32 _p279,_r458,26;
-selp.b32 _r366,0,_r458,_p279;setp.lt.u32 _p280,_r366,26;selp.b32 _r367,_r366,24,_p280;selp.b32 _r460,26,_r367,_p279;_L0: setp.eq.b32 _p281,_r460,26;selp.b32 _r369,0,_r460,_p281;mov.b32 _v0,_r369;_end:
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<302>;.reg .b16 _s<6>;.reg .b32 _r<469>;.reg .b64 _d<287>;mov.b32 _r75,%11;mov.b32 _r468,1;setp.eq.b32 _p14,_r75,1;@_p14 bra _L0;mov.pred _p1,0;mov.pred _p296,-1;
+setp.ne.b32 _p15,_r75,0;@_p15 bra _L1;mov.b32 _r468,0;mov.pred _p1,-1;mov.pred _p296,0;bra.uni _L1;_L0: mov.pred _p296,0;mov.pred _p1,_p296;_L1: @_p296 bra _L2;mov.b64 _d52,%1;mov.b64 _d1,%2;
+mov.b64 _d61,%4;mov.b64 _d2,%5;mov.b64 _d67,%8;mov.b64 _d3,%9;and.b64 _d44,_d1,-72057594037927936;setp.eq.b64 _p16,_d44,3891110078048108544;setp.ne.b64 _p17,_d52,0;and.pred _p2,_p16,_p17;
+and.b64 _d45,_d2,-72057594037927936;setp.eq.b64 _p18,_d45,3819052484010180608;setp.ne.b64 _p19,_d61,0;and.pred _p3,_p18,_p19;and.pred _p20,_p2,_p3;and.b64 _d46,_d3,-72057594037927936;
+setp.eq.b64 _p21,_d46,3891110078048108544;setp.ne.b64 _p22,_d67,0;and.pred _p4,_p21,_p22;and.pred _p23,_p20,_p4;not.pred _p24,_p23;@_p24 bra _L3;mov.b32 _r77,%14;mov.b32 _r76,%13;mov.b64 _d43,%12;
+mov.b64 _d42,%10;mov.b64 _d41,%7;mov.b64 _d40,%6;mov.b64 _d39,%3;ld.relaxed.gpu.global.v2.u64 {_d50,_d51},[_d52];add.s64 _d55,_d52,16;ld.relaxed.gpu.global.v2.u64 {_d53,_d54},[_d55];
+add.s64 _d58,_d52,32;ld.relaxed.gpu.global.v2.u64 {_d56,_d57},[_d58];{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d54; }ld.relaxed.gpu.global.v2.u64 {_d59,_d60},[_d61];add.s64 _d64,_d61,16;
+ld.relaxed.gpu.global.v2.u64 {_d62,_d63},[_d64];ld.relaxed.gpu.global.v2.u64 {_d65,_d66},[_d67];add.s64 _d70,_d67,16;ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d70];add.s64 _d73,_d67,32;
+ld.relaxed.gpu.global.v2.u64 {_d71,_d72},[_d73];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d69; }and.b32 _r87,_r468,1;setp.ne.b32 _p5,_r87,0;add.s64 _d4,_d65,_d42;setp.eq.b64 _p32,_d71,0;
+add.s64 _d74,_d71,_d42;selp.b64 _d5,0,_d74,_p32;setp.eq.b64 _p33,_d56,0;add.s64 _d7,_d56,_d39;selp.b64 _d8,0,_d7,_p33;add.s64 _d9,_d59,_d40;xor.b64 _d75,_d2,_d1;and.b64 _d10,_d75,281470681743360;
+setp.eq.b64 _p34,_d10,0;shr.u64 _d76,_d54,41;cvt.u32.u64 _r3,_d76;cvt.u32.u64 _r4,_d1;setp.eq.b32 _p35,_r3,_r4;shr.u64 _d77,_d1,48;cvt.u32.u64 _r88,_d77;and.b32 _r5,_r88,255;setp.le.u32 _p36,_r76,_r5;
+shr.u64 _d78,_d63,41;cvt.u32.u64 _r6,_d78;cvt.u32.u64 _r7,_d2;setp.eq.b32 _p37,_r6,_r7;setp.ge.u64 _p38,_d60,_d40;sub.s64 _d11,_d60,_d40;setp.gt.u64 _p39,_d11,7;setp.eq.b64 _p40,_d41,8;
+or.b64 _d79,_d8,_d9;and.b64 _d80,_d79,7;setp.eq.b64 _p41,_d80,0;and.pred _p6,_p40,_p41;setp.ne.b64 _p42,_d8,0;and.pred _p43,_p39,_p42;and.pred _p44,_p38,_p43;and.pred _p45,_p44,_p37;
+and.pred _p46,_p35,_p45;and.pred _p47,_p34,_p46;and.pred _p48,_p36,_p47;and.pred _p49,_p6,_p48;and.b32 _r378,_r2,34;setp.ge.u64 _p293,_d51,_d39;setp.ge.u64 _p294,_d66,_d42;setp.ne.b64 _p295,_d68,_d53;
+@_p49 bra _L4;bra.uni _L5;_L4: mul.wide.u32 _d87,_r76,640;add.s64 _d84,_d53,_d87;ld.global.u64 _d81,[_d9];add.s64 _d82,_d84,276;ld.relaxed.gpu.global.u32 _r89,[_d82];
+ld.relaxed.gpu.global.u64 _d83,[_d84];add.s64 _d86,_d84,384;ld.acquire.gpu.global.u64 _d85,[_d86];setp.lt.u64 _p50,_d85,4294967296;{ .reg .b32 tmp; mov.b64 {tmp,_r90},_d83; }cvt.u32.u64 _r91,_d85;
+sub.s32 _r92,_r91,_r90;setp.gt.s32 _p51,_r92,-1;and.pred _p52,_p50,_p51;setp.eq.b32 _p53,_r89,0;and.b32 _r8,_r2,4;setp.eq.b32 _p54,_r8,0;or.pred _p55,_p54,_p53;and.pred _p56,_p55,_p52;
+setp.eq.b32 _p57,_r378,2;and.pred _p58,_p57,_p56;shr.u32 _r382,_r1,8;shl.b32 _r93,_r3,1;setp.eq.b32 _p59,_r382,_r93;sub.s64 _d273,_d51,_d39;setp.gt.u64 _p60,_d273,7;and.pred _p61,_p293,_p60;
+and.pred _p62,_p61,_p59;and.pred _p63,_p62,_p58;and.b64 _d272,_d4,7;setp.eq.b64 _p64,_d272,0;cvt.u32.u64 _r381,_d3;shr.u32 _r380,_r2,8;shl.b32 _r379,_r381,1;setp.eq.b32 _p65,_r380,_r379;
+sub.s64 _d271,_d66,_d42;setp.gt.u64 _p66,_d271,7;and.pred _p67,_p294,_p66;and.pred _p68,_p67,_p65;and.pred _p69,_p68,_p64;and.pred _p70,_p69,_p63;not.pred _p71,_p70;or.pred _p72,_p295,_p71;
+and.b32 _r94,_r77,-10;setp.ne.b32 _p73,_r94,0;or.pred _p74,_p73,_p72;@_p74 bra _L6;st.global.u64 [_d8],_d81;mov.u32 _r376,%%lanemask_lt; shr.u32 _r376,_r376,31;cvt.u64.u32 _d267,_r376;@_p54 bra _L7;
+bra.uni _L8;_L7: fence.acq_rel.sys;bra.uni _L9;_L3: shr.u64 _d47,_d3,59;setp.ne.b64 _p25,_d47,0;setp.ne.b64 _p26,_d47,6;shr.u64 _d48,_d2,59;setp.ne.b64 _p27,_d48,0;setp.ne.b64 _p28,_d48,6;
+shr.u64 _d49,_d1,59;setp.ne.b64 _p29,_d49,0;setp.ne.b64 _p30,_d49,6;selp.b32 _r78,11,1,_p29;selp.b32 _r79,_r78,1,_p30;selp.b32 _r80,11,1,_p27;selp.b32 _r81,_r80,1,_p28;selp.b32 _r82,11,1,_p25;
+selp.b32 _r83,_r82,1,_p26;selp.b32 _r84,26,_r83,_p4;selp.b32 _r85,_r84,_r81,_p3;selp.b32 _r86,_r85,_r79,_p2;setp.eq.b32 _p31,_r86,26;selp.b32 _r468,0,_r86,_p31;bra.uni _L2;_L5: shr.u32 _r382,_r1,8;
+sub.s64 _d273,_d51,_d39;and.b64 _d272,_d4,7;cvt.u32.u64 _r381,_d3;shr.u32 _r380,_r2,8;sub.s64 _d271,_d66,_d42;shl.b32 _r379,_r381,1;_L6: add.s64 _d6,_d50,_d39;shl.b32 _r95,_r4,1;
+setp.eq.b32 _p75,_r382,_r95;setp.le.u64 _p76,_d41,_d273;and.pred _p77,_p293,_p76;and.pred _p7,_p77,_p75;setp.le.u64 _p78,_d41,_d11;and.pred _p8,_p38,_p78;setp.eq.b64 _p79,_d272,0;
+setp.eq.b32 _p81,_r380,_r379;setp.gt.u64 _p82,_d271,7;and.pred _p83,_p294,_p82;and.pred _p9,_p83,_p81;and.pred _p10,_p9,_p79;setp.eq.b64 _p298,_d68,_d53;and.b32 _r100,_r2,32;setp.eq.b32 _p84,_r100,0;
+or.pred _p85,_p298,_p84;or.pred _p297,_p295,_p84;add.s64 _d13,_d68,280;@_p85 bra _L10;ld.relaxed.gpu.global.u64 _d88,[_d13];and.b64 _d89,_d88,-2;setp.eq.b64 _p298,_d89,_d53;mov.pred _p297,0;_L10:
+setp.gt.u32 _p86,_r76,_r5;setp.ne.b64 _p87,_d10,0;or.b64 _d90,_d8,_d6;or.b64 _d91,_d90,_d9;or.b64 _d92,_d91,_d41;and.b32 _r12,_r77,2;setp.eq.b32 _p88,_r12,0;and.b64 _d93,_d92,15;
+setp.eq.b64 _p89,_d93,0;or.pred _p90,_p88,_p89;setp.lt.u32 _p91,_r77,16;and.pred _p92,_p91,_p90;and.pred _p93,_p92,_p10;and.pred _p94,_p93,_p298;and.pred _p95,_p8,_p94;and.pred _p96,_p37,_p95;
+and.pred _p97,_p7,_p96;not.pred _p98,_p97;or.pred _p99,_p87,_p98;or.pred _p100,_p86,_p99;or.pred _p101,_p33,_p100;setp.ne.b32 _p102,_r378,2;or.pred _p103,_p102,_p101;@_p103 bra _L11;
+and.b32 _r111,_r1,16;setp.eq.b32 _p113,_r111,0;mov.b32 _r468,26;mov.pred _p299,-1;@_p113 bra _L12;add.s64 _d96,_d57,_d39;sub.s64 _d97,_d96,_d9;setp.eq.b64 _p114,_d96,_d9;abs.s64 _d98,_d97;
+setp.ge.u64 _p115,_d98,_d41;or.pred _p299,_p114,_p115;selp.b32 _r468,26,1,_p299;_L12: not.pred _p116,_p299;@_p116 bra _L2;mul.wide.u32 _d99,_r76,640;add.s64 _d14,_d53,_d99;and.b32 _r15,_r77,4;
+setp.eq.b32 _p117,_r15,0;and.pred _p11,_p117,_p6;mov.b64 _d274,0;not.pred _p118,_p11;@_p118 bra _L13;ld.global.u64 _d274,[_d9];_L13: add.s64 _d150,_d14,276;ld.relaxed.gpu.global.u32 _r112,[_d150];
+ld.relaxed.gpu.global.u64 _d100,[_d14];add.s64 _d242,_d14,384;ld.acquire.gpu.global.u64 _d101,[_d242];setp.lt.u64 _p119,_d101,4294967296;{ .reg .b32 tmp; mov.b64 {tmp,_r113},_d100; }
+cvt.u32.u64 _r114,_d101;sub.s32 _r115,_r114,_r113;setp.gt.s32 _p120,_r115,-1;and.pred _p121,_p119,_p120;setp.eq.b32 _p122,_r112,0;and.b32 _r16,_r2,4;setp.eq.b32 _p123,_r16,0;or.pred _p124,_p123,_p122;
+and.pred _p12,_p124,_p121;@_p12 bra _L14;ld.relaxed.gpu.global.u64 _d102,[_d242];{ .reg .b32 tmp; mov.b64 {tmp,_r116},_d102; }setp.gt.u64 _p125,_d102,111669149695;selp.b32 _r17,24,_r116,_p125;
+mov.b32 _r383,7;setp.eq.b32 _p126,_r17,10;@_p126 bra _L15;setp.eq.b32 _p127,_r17,6;@_p127 bra _L15;setp.ne.b32 _p128,_r17,0;@_p128 bra _L16;mov.b32 _r383,26;bra.uni _L15;_L11: shr.u32 _r98,_r2,9;
+selp.b32 _r96,3,1,_p75;selp.b32 _r97,26,3,_p8;setp.eq.b32 _p80,_r98,_r381;selp.b32 _r99,3,1,_p81;selp.b32 _r9,_r96,2,_p35;selp.b32 _r10,_r97,2,_p37;selp.b32 _r11,_r99,2,_p80;selp.b32 _r101,26,4,_p90;
+selp.b32 _r13,_r101,1,_p91;setp.eq.b64 _p104,_d68,_d53;selp.b32 _r102,_r10,_r9,_p7;selp.b32 _r103,_r102,1,_p34;setp.eq.b32 _p105,_r103,26;selp.b32 _r104,26,4,_p79;selp.b32 _r105,_r104,_r11,_p9;
+selp.b32 _r106,_r105,5,_p36;selp.b32 _r14,_r106,_r103,_p105;or.pred _p106,_p104,_p297;selp.b32 _r467,26,1,_p104;@_p106 bra _L17;ld.relaxed.gpu.global.u64 _d94,[_d13];and.b64 _d95,_d94,-2;
+setp.eq.b64 _p107,_d95,_d53;selp.b32 _r467,26,1,_p107;_L17: setp.eq.b32 _p108,_r378,2;setp.ne.b64 _p109,_d56,0;setp.eq.b32 _p110,_r14,26;selp.b32 _r107,_r467,_r14,_p110;setp.eq.b32 _p111,_r107,26;
+selp.b32 _r108,_r13,_r107,_p111;setp.eq.b32 _p112,_r108,26;selp.b32 _r109,0,25,_p108;selp.b32 _r110,_r109,25,_p109;selp.b32 _r468,_r110,_r108,_p112;bra.uni _L2;_L8: fence.acq_rel.gpu;_L9:
+or.b64 _d12,_d43,_d267;@_p5 bra _L18;bra.uni _L19;_L18: atom.relaxed.sys.global.add.u64 _d268,[_d5],_d12;bra.uni _L20;_L19: st.relaxed.sys.global.u64 [_d5],_d12;_L20: add.s64 _d269,_d84,520;
+mov.b64 _d270,0;st.relaxed.gpu.global.u64 [_d269],_d270;mov.b32 _r468,26;bra.uni _L2;_L16: mov.b32 _r383,_r17;_L15: setp.ne.b32 _p129,_r383,26;@_p129 bra _L21;_L14: @_p11 bra _L22;bra.uni _L23;_L22:
+st.global.u64 [_d7],_d274;bra.uni _L24;_L23: @_p117 bra _L25;bra.uni _L24;_L25: setp.ne.b32 _p130,_r12,0;@_p130 bra _L26;_L27: .pragma "nounroll";min.u64 _d15,_d41,1073741824;sub.s64 _d111,_d9,_d8;
+cvt.u32.u64 _r121,_d111;and.b32 _r18,_r121,15;cvt.u32.u64 _r19,_d15;cvt.u32.u64 _r122,_d8;neg.s32 _r123,_r122;and.b32 _r20,_r123,15;setp.lt.u32 _p136,_r20,_r18;selp.b32 _r21,16,0,_p136;
+or.b32 _r124,_r21,_r20;min.u32 _r22,_r124,_r19;sub.s32 _r125,_r19,_r22;neg.s32 _r126,_r121;and.b32 _r23,_r126,15;max.u32 _r127,_r125,_r23;sub.s32 _r24,_r127,_r23;and.b32 _r25,_r24,-16;
+or.b64 _d113,_d15,_d9;or.b64 _d114,_d113,_d8;cvt.u32.u64 _r26,_d114;and.b32 _r128,_r26,7;setp.ne.b32 _p137,_r128,0;@_p137 bra _L28;bra.uni _L29;_L28: and.b32 _r129,_r26,3;setp.eq.b32 _p138,_r129,0;
+@_p138 bra _L30;setp.eq.b32 _p139,_r19,_r25;@_p139 bra _L31;add.s32 _r130,_r21,_r20;min.u32 _r131,_r130,_r19;sub.s32 _r132,_r19,_r131;min.u32 _r133,_r132,_r23;add.s32 _r134,_r133,_r131;
+sub.s32 _r135,_r19,_r134;and.b32 _r136,_r135,-16;sub.s32 _r137,_r19,_r136;max.u32 _r28,_r137,1;mov.b32 _r385,0;_L32: .pragma "nounroll";setp.lt.u32 _p140,_r385,_r22;selp.b32 _r139,0,_r25,_p140;
+add.s32 _r140,_r139,_r385;cvt.u64.u32 _d117,_r140;add.s64 _d116,_d8,_d117;add.s64 _d115,_d9,_d117;ld.global.u8 _r138,[_d115];st.global.u8 [_d116],_r138;add.s32 _r385,_r385,1;
+setp.eq.b32 _p141,_r28,_r385;@_p141 bra _L31;bra.uni _L32;_L29: setp.eq.b32 _p145,_r19,_r25;@_p145 bra _L31;sub.s32 _r27,_r19,_r25;mov.b32 _r384,0;_L33: .pragma "nounroll";
+setp.lt.u32 _p146,_r384,_r22;selp.b32 _r144,0,_r25,_p146;add.s32 _r145,_r144,_r384;cvt.u64.u32 _d124,_r145;add.s64 _d123,_d8,_d124;add.s64 _d122,_d9,_d124;ld.global.u64 _d121,[_d122];
+st.global.u64 [_d123],_d121;add.s32 _r384,_r384,8;setp.lt.u32 _p147,_r384,_r27;@_p147 bra _L33;bra.uni _L31;_L30: setp.eq.b32 _p142,_r19,_r25;@_p142 bra _L31;sub.s32 _r29,_r19,_r25;mov.b32 _r386,0;
+_L34: .pragma "nounroll";setp.lt.u32 _p143,_r386,_r22;selp.b32 _r142,0,_r25,_p143;add.s32 _r143,_r142,_r386;cvt.u64.u32 _d120,_r143;add.s64 _d119,_d8,_d120;add.s64 _d118,_d9,_d120;
+ld.global.u32 _r141,[_d118];st.global.u32 [_d119],_r141;add.s32 _r386,_r386,4;setp.lt.u32 _p144,_r386,_r29;@_p144 bra _L34;_L31: setp.ne.b32 _p148,_r18,0;@_p148 bra _L35;bra.uni _L36;_L35:
+setp.gt.s32 _p149,_r24,15;@_p149 bra _L37;bra.uni _L38;_L37: cvt.u64.u32 _d112,_r22;add.s64 _d278,_d8,_d112;add.s64 _d16,_d9,_d112;cvt.u32.u64 _r32,_d16;add.s32 _r146,_r21,_r20;
+cvt.u64.u32 _d125,_r146;min.u64 _d126,_d41,_d125;add.s64 _d127,_d9,_d126;and.b64 _d128,_d127,-16;add.s64 _d277,_d128,16;min.u32 _r147,_r146,_r19;sub.s32 _r148,_r19,_r147;min.u32 _r149,_r148,_r23;
+sub.s32 _r150,_r19,_r149;sub.s32 _r151,_r150,_r147;and.b32 _r152,_r151,-16;add.s32 _r404,_r152,-16;bra.uni _L39;_L40: add.s64 _d131,_d278,16;shf.r.wrap.b32 _r159,_r413,_r412,_r157;
+shf.r.wrap.b32 _r160,_r412,_r411,_r157;shf.r.wrap.b32 _r161,_r411,_r410,_r157;shf.r.wrap.b32 _r162,_r410,_r409,_r157;st.global.v4.u32 [_d131],{_r159,_r160,_r161,_r162};_L41: add.s64 _d278,_d278,32;
+add.s64 _d277,_d277,32;add.s32 _r34,_r404,-32;add.s32 _r163,_r404,-16;setp.gt.s32 _p155,_r163,0;mov.b32 _r404,_r34;@_p155 bra _L39;bra.uni _L38;_L39: .pragma "nounroll";add.s32 _r33,_r404,16;
+setp.gt.s32 _p150,_r33,0;mov.b32 _r430,0;mov.b32 _r424,_r430;mov.b32 _r425,_r430;mov.b32 _r426,_r430;mov.b32 _r427,_r430;mov.b32 _r428,_r430;mov.b32 _r429,_r430;mov.b32 _r418,_r430;
+mov.b32 _r423,_r430;@_p150 bra _L42;bra.uni _L43;_L42: add.s64 _d129,_d277,-16;ld.global.v4.u32 {_r423,_r418,_r429,_r428},[_d129];ld.global.v4.u32 {_r427,_r426,_r425,_r424},[_d277];_L43:
+setp.lt.s32 _p151,_r33,17;mov.b32 _r36,_r430;mov.b32 _r37,_r430;mov.b32 _r38,_r430;mov.b32 _r39,_r430;mov.b32 _r40,_r430;mov.b32 _r41,_r430;mov.b32 _r413,_r430;@_p151 bra _L44;
+ld.global.v4.u32 {_r413,_r41,_r40,_r39},[_d277];add.s64 _d130,_d277,16;ld.global.v4.u32 {_r38,_r37,_r36,_r430},[_d130];_L44: and.b32 _r42,_r32,8;setp.eq.b32 _p152,_r42,0;mov.b32 _r414,_r426;
+mov.b32 _r415,_r427;mov.b32 _r416,_r428;mov.b32 _r417,_r429;@_p152 bra _L45;mov.b32 _r414,_r424;mov.b32 _r415,_r425;mov.b32 _r416,_r426;mov.b32 _r417,_r427;mov.b32 _r418,_r428;mov.b32 _r423,_r429;
+_L45: and.b32 _r35,_r32,4;setp.eq.b32 _p153,_r35,0;mov.b32 _r419,_r415;mov.b32 _r420,_r416;mov.b32 _r421,_r417;mov.b32 _r422,_r418;@_p153 bra _L46;mov.b32 _r419,_r414;mov.b32 _r420,_r415;
+mov.b32 _r421,_r416;mov.b32 _r422,_r417;mov.b32 _r423,_r418;_L46: shl.b32 _r158,_r32,3;and.b32 _r157,_r158,24;shf.r.wrap.b32 _r153,_r423,_r422,_r157;shf.r.wrap.b32 _r154,_r422,_r421,_r157;
+shf.r.wrap.b32 _r155,_r421,_r420,_r157;shf.r.wrap.b32 _r156,_r420,_r419,_r157;st.global.v4.u32 [_d278],{_r153,_r154,_r155,_r156};setp.gt.s32 _p154,_r404,0;@_p154 bra _L47;bra.uni _L41;_L47:
+mov.b32 _r405,_r37;mov.b32 _r406,_r38;mov.b32 _r407,_r39;mov.b32 _r408,_r40;@_p152 bra _L48;mov.b32 _r405,_r430;mov.b32 _r406,_r36;mov.b32 _r407,_r37;mov.b32 _r408,_r38;mov.b32 _r41,_r39;
+mov.b32 _r413,_r40;_L48: mov.b32 _r409,_r406;mov.b32 _r410,_r407;mov.b32 _r411,_r408;mov.b32 _r412,_r41;@_p153 bra _L40;mov.b32 _r409,_r405;mov.b32 _r410,_r406;mov.b32 _r411,_r407;mov.b32 _r412,_r408;
+mov.b32 _r413,_r41;bra.uni _L40;_L36: setp.lt.s32 _p156,_r24,16;@_p156 bra _L38;add.s32 _r164,_r21,_r20;cvt.u64.u32 _d132,_r164;min.u64 _d17,_d41,_d132;min.u32 _r165,_r164,_r19;
+sub.s32 _r166,_r19,_r165;min.u32 _r167,_r166,_r23;sub.s32 _r168,_r19,_r167;sub.s32 _r169,_r168,_r165;and.b32 _r170,_r169,-16;add.s32 _r387,_r170,-48;mov.b64 _d275,_d9;mov.b64 _d276,_d8;bra.uni _L49;
+_L50: add.s64 _d276,_d276,64;add.s64 _d275,_d275,64;add.s32 _r31,_r387,-64;add.s32 _r173,_r387,-16;setp.gt.s32 _p164,_r173,0;mov.b32 _r387,_r31;@_p164 bra _L49;bra.uni _L38;_L49: .pragma "nounroll";
+add.s64 _d19,_d17,_d275;add.s32 _r30,_r387,48;setp.gt.s32 _p157,_r30,0;mov.b32 _r392,0;mov.b32 _r388,_r392;mov.b32 _r389,_r392;mov.b32 _r390,_r392;mov.b32 _r391,_r392;@_p157 bra _L51;bra.uni _L52;
+_L51: ld.global.v4.u32 {_r388,_r389,_r390,_r391},[_d19];_L52: setp.lt.s32 _p158,_r30,17;mov.b32 _r393,_r392;mov.b32 _r394,_r392;mov.b32 _r395,_r392;@_p158 bra _L53;add.s64 _d133,_d19,16;
+ld.global.v4.u32 {_r392,_r393,_r394,_r395},[_d133];_L53: setp.lt.s32 _p159,_r30,33;mov.b32 _r400,0;mov.b32 _r396,_r400;mov.b32 _r397,_r400;mov.b32 _r398,_r400;mov.b32 _r399,_r400;@_p159 bra _L54;
+add.s64 _d134,_d19,32;ld.global.v4.u32 {_r396,_r397,_r398,_r399},[_d134];_L54: setp.lt.s32 _p160,_r30,49;mov.b32 _r401,_r400;mov.b32 _r402,_r400;mov.b32 _r403,_r400;@_p160 bra _L55;
+add.s64 _d135,_d19,48;ld.global.v4.u32 {_r400,_r401,_r402,_r403},[_d135];_L55: add.s64 _d18,_d17,_d276;st.global.v4.u32 [_d18],{_r388,_r389,_r390,_r391};add.s32 _r171,_r387,32;
+setp.gt.s32 _p161,_r171,0;@_p161 bra _L56;bra.uni _L57;_L56: add.s64 _d136,_d18,16;st.global.v4.u32 [_d136],{_r392,_r393,_r394,_r395};_L57: add.s32 _r172,_r387,16;setp.lt.s32 _p162,_r172,1;
+@_p162 bra _L58;add.s64 _d137,_d18,32;st.global.v4.u32 [_d137],{_r396,_r397,_r398,_r399};_L58: setp.lt.s32 _p163,_r387,1;@_p163 bra _L50;add.s64 _d138,_d18,48;
+st.global.v4.u32 [_d138],{_r400,_r401,_r402,_r403};bra.uni _L50;_L38: sub.s64 _d41,_d41,_d15;setp.eq.b64 _p165,_d41,0;@_p165 bra _L24;add.s64 _d8,_d8,_d15;add.s64 _d9,_d9,_d15;bra.uni _L27;_L21:
+cvt.u64.u32 _d103,_r383;shl.b64 _d104,_d103,32;or.b64 _d279,_d104,1;bra.uni _L59;_L26: setp.lt.s64 _p131,_d41,1;@_p131 bra _L24;bra.uni _L60;_L24: selp.b64 _d279,256,0,_p12;_L59:
+{ .reg .b32 tmp; mov.b64 {tmp,_r468},_d279; }and.b64 _d139,_d279,1;setp.ne.b64 _p166,_d139,0;@_p166 bra _L2;and.b64 _d140,_d279,256;setp.ne.b64 _p167,_d140,0;@_p167 bra _L61;and.b32 _r175,_r77,8;
+setp.eq.b32 _p168,_r175,0;not.pred _p169,_p1;or.pred _p170,_p168,_p169;setp.eq.b64 _p171,_d5,0;or.pred _p172,_p170,_p171;@_p172 bra _L62;ld.relaxed.gpu.global.u64 _d145,[_d14];
+ld.acquire.gpu.global.u64 _d146,[_d242];setp.gt.u64 _p173,_d146,4294967295;{ .reg .b32 tmp; mov.b64 {tmp,_r176},_d145; }cvt.u32.u64 _r177,_d146;sub.s32 _r178,_r177,_r176;setp.lt.s32 _p174,_r178,0;
+or.pred _p175,_p173,_p174;@_p175 bra _L62;ld.b32 _r179,[_d14+248];setp.eq.b32 _p176,_r179,0;@_p176 bra _L62;add.s64 _d148,_d14,512;add.s64 _d149,_d14,548;ld.relaxed.gpu.global.u64 _d147,[_d148];
+ld.relaxed.gpu.global.u32 _r180,[_d149];_L62: ld.relaxed.gpu.global.u32 _r181,[_d150];ld.relaxed.gpu.global.u64 _d151,[_d14];{ .reg .b32 tmp; mov.b64 {tmp,_r43},_d151; }
+ld.acquire.gpu.global.u64 _d152,[_d242];setp.lt.u64 _p178,_d152,4294967296;cvt.u32.u64 _r182,_d152;sub.s32 _r183,_r182,_r43;setp.gt.s32 _p179,_r183,-1;mov.b32 _r466,26;and.pred _p180,_p178,_p179;
+@_p180 bra _L63;mov.b32 _r443,0;mov.b64 _d280,100000;_L64: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d153,[_d14];cvt.u32.u64 _r184,_d153;shr.u32 _r185,_r184,3;setp.ne.b32 _p181,_r185,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r186},_d153; }sub.s32 _r187,_r186,_r185;and.b32 _r188,_r187,31;setp.eq.b32 _p182,_r188,0;selp.b32 _r189,-31,0,_p182;selp.b32 _r190,_r189,0,_p181;
+add.s32 _r191,_r185,_r43;sub.s32 _r192,_r186,_r191;add.s32 _r193,_r192,_r190;setp.gt.s32 _p183,_r193,-1;mov.b32 _r456,26;@_p183 bra _L65;ld.b64 _d21,[_d14+136];ld.v2.b64 {_d22,_d23},[_d14+144];
+ld.v4.b32 {_r44,_r45,_r46,_r194},[_d14+160];mov.b64 _d155,2;atom.release.gpu.global.or.b64 _d154,[_d14],_d155;and.b64 _d156,_d154,2;setp.ne.b64 _p184,_d156,0;@_p184 bra _L65;and.b64 _d157,_d154,1;
+setp.ne.b64 _p185,_d157,0;not.pred _p186,_p185;@_p186 bra _L66;mov.u64 _d281,%%globaltimer;ld.relaxed.gpu.global.u64 _d158,[_d14];and.b64 _d159,_d158,1;setp.ne.b64 _p187,_d159,0;not.pred _p188,_p187;
+@_p188 bra _L66;bra.uni _L67;_L66: mov.b64 _d171,3;atom.acquire.gpu.global.xor.b64 _d170,[_d14],_d171;{ .reg .b32 tmp; mov.b64 {tmp,_r47},_d170; }cvt.u32.u64 _r197,_d170;shr.u32 _r198,_r197,3;
+sub.s32 _r48,_r47,_r198;shr.u64 _d172,_d170,2;and.b64 _d173,_d172,1;setp.ne.b64 _p199,_d173,0;setp.eq.b32 _p200,_r198,0;or.pred _p201,_p199,_p200;mov.b32 _r449,_r48;@_p201 bra _L68;bra.uni _L69;_L68:
+setp.eq.b32 _p232,_r449,_r48;@_p232 bra _L70;and.b32 _r68,_r46,1;setp.eq.b32 _p233,_r68,0;@_p233 bra _L71;bra.uni _L72;_L71: fence.acq_rel.gpu;bra.uni _L73;_L74: setp.eq.b32 _p230,_r446,0;
+@_p230 bra _L68;add.s32 _r449,_r446,_r449;sub.s32 _r447,_r449,_r47;_L75: setp.lt.s32 _p231,_r447,0;@_p231 bra _L69;bra.uni _L68;_L69: .pragma "nounroll";add.s32 _r50,_r44,-1;and.b32 _r199,_r449,_r50;
+shr.u32 _r200,_r199,5;mul.wide.u32 _d190,_r200,8;add.s64 _d175,_d21,_d190;ld.relaxed.gpu.global.u64 _d174,[_d175];add.s32 _r201,_r449,32;and.b32 _r202,_r201,_r50;shr.u32 _r203,_r202,5;
+mul.wide.u32 _d191,_r203,8;add.s64 _d177,_d21,_d191;ld.relaxed.gpu.global.u64 _d176,[_d177];add.s32 _r204,_r449,64;and.b32 _r205,_r204,_r50;shr.u32 _r206,_r205,5;mul.wide.u32 _d192,_r206,8;
+add.s64 _d179,_d21,_d192;ld.relaxed.gpu.global.u64 _d178,[_d179];add.s32 _r207,_r449,96;and.b32 _r208,_r207,_r50;shr.u32 _r209,_r208,5;mul.wide.u32 _d193,_r209,8;add.s64 _d181,_d21,_d193;
+ld.relaxed.gpu.global.u64 _d180,[_d181];add.s32 _r210,_r449,128;and.b32 _r211,_r210,_r50;shr.u32 _r212,_r211,5;mul.wide.u32 _d194,_r212,8;add.s64 _d183,_d21,_d194;
+ld.relaxed.gpu.global.u64 _d182,[_d183];add.s32 _r213,_r449,160;and.b32 _r214,_r213,_r50;shr.u32 _r215,_r214,5;mul.wide.u32 _d195,_r215,8;add.s64 _d185,_d21,_d195;
+ld.relaxed.gpu.global.u64 _d184,[_d185];add.s32 _r216,_r449,192;and.b32 _r217,_r216,_r50;shr.u32 _r218,_r217,5;mul.wide.u32 _d196,_r218,8;add.s64 _d187,_d21,_d196;
+ld.relaxed.gpu.global.u64 _d186,[_d187];add.s32 _r219,_r449,224;and.b32 _r220,_r219,_r50;shr.u32 _r221,_r220,5;mul.wide.u32 _d197,_r221,8;add.s64 _d189,_d21,_d197;
+ld.relaxed.gpu.global.u64 _d188,[_d189];cvt.u32.u64 _r222,_d174;max.u32 _r58,_r44,32;and.b32 _r223,_r449,_r58;setp.ne.b32 _p202,_r223,0;selp.b32 _r224,-1,0,_p202;xor.b32 _r225,_r222,_r224;
+and.b32 _r226,_r449,31;shr.u32 _r227,_r225,_r226;not.b32 _r59,_r227;setp.eq.b32 _p203,_r59,0;mov.b32 _r445,32;@_p203 bra _L76;add.s32 _r228,_r59,-1;not.b32 _r229,_r59;and.b32 _r230,_r229,_r228;
+popc.b32 _r445,_r230;_L76: and.b32 _r57,_r449,-32;add.s32 _r449,_r445,_r449;sub.s32 _r231,_r449,_r57;add.s32 _r232,_r231,-32;setp.lt.s32 _p204,_r232,0;@_p204 bra _L77;cvt.u32.u64 _r233,_d176;
+and.b32 _r234,_r449,_r58;setp.ne.b32 _p205,_r234,0;selp.b32 _r235,-1,0,_p205;xor.b32 _r236,_r233,_r235;and.b32 _r237,_r449,31;shr.u32 _r238,_r236,_r237;not.b32 _r61,_r238;setp.eq.b32 _p206,_r61,0;
+mov.b32 _r448,32;@_p206 bra _L78;add.s32 _r239,_r61,-1;not.b32 _r240,_r61;and.b32 _r241,_r240,_r239;popc.b32 _r448,_r241;_L78: add.s32 _r449,_r448,_r449;_L77: sub.s32 _r242,_r449,_r57;
+add.s32 _r243,_r242,-64;setp.lt.s32 _p207,_r243,0;@_p207 bra _L79;cvt.u32.u64 _r51,_d178;and.b32 _r244,_r449,_r58;setp.ne.b32 _p208,_r244,0;selp.b32 _r245,-1,0,_p208;xor.b32 _r246,_r51,_r245;
+and.b32 _r247,_r449,31;shr.u32 _r248,_r246,_r247;not.b32 _r62,_r248;setp.eq.b32 _p209,_r62,0;mov.b32 _r450,32;@_p209 bra _L80;add.s32 _r249,_r62,-1;not.b32 _r250,_r62;and.b32 _r251,_r250,_r249;
+popc.b32 _r450,_r251;_L80: add.s32 _r449,_r450,_r449;_L79: sub.s32 _r252,_r449,_r57;add.s32 _r253,_r252,-96;setp.lt.s32 _p210,_r253,0;@_p210 bra _L81;cvt.u32.u64 _r52,_d180;and.b32 _r254,_r449,_r58;
+setp.ne.b32 _p211,_r254,0;selp.b32 _r255,-1,0,_p211;xor.b32 _r256,_r52,_r255;and.b32 _r257,_r449,31;shr.u32 _r258,_r256,_r257;not.b32 _r63,_r258;setp.eq.b32 _p212,_r63,0;mov.b32 _r451,32;
+@_p212 bra _L82;add.s32 _r259,_r63,-1;not.b32 _r260,_r63;and.b32 _r261,_r260,_r259;popc.b32 _r451,_r261;_L82: add.s32 _r449,_r451,_r449;_L81: sub.s32 _r262,_r449,_r57;add.s32 _r263,_r262,-128;
+setp.lt.s32 _p213,_r263,0;@_p213 bra _L83;cvt.u32.u64 _r53,_d182;and.b32 _r264,_r449,_r58;setp.ne.b32 _p214,_r264,0;selp.b32 _r265,-1,0,_p214;xor.b32 _r266,_r53,_r265;and.b32 _r267,_r449,31;
+shr.u32 _r268,_r266,_r267;not.b32 _r64,_r268;setp.eq.b32 _p215,_r64,0;mov.b32 _r452,32;@_p215 bra _L84;add.s32 _r269,_r64,-1;not.b32 _r270,_r64;and.b32 _r271,_r270,_r269;popc.b32 _r452,_r271;_L84:
+add.s32 _r449,_r452,_r449;_L83: sub.s32 _r272,_r449,_r57;add.s32 _r273,_r272,-160;setp.lt.s32 _p216,_r273,0;@_p216 bra _L85;cvt.u32.u64 _r54,_d184;and.b32 _r274,_r449,_r58;setp.ne.b32 _p217,_r274,0;
+selp.b32 _r275,-1,0,_p217;xor.b32 _r276,_r54,_r275;and.b32 _r277,_r449,31;shr.u32 _r278,_r276,_r277;not.b32 _r65,_r278;setp.eq.b32 _p218,_r65,0;mov.b32 _r453,32;@_p218 bra _L86;add.s32 _r279,_r65,-1;
+not.b32 _r280,_r65;and.b32 _r281,_r280,_r279;popc.b32 _r453,_r281;_L86: add.s32 _r449,_r453,_r449;_L85: sub.s32 _r282,_r449,_r57;add.s32 _r283,_r282,-192;setp.lt.s32 _p219,_r283,0;@_p219 bra _L87;
+cvt.u32.u64 _r55,_d186;and.b32 _r284,_r449,_r58;setp.ne.b32 _p220,_r284,0;selp.b32 _r285,-1,0,_p220;xor.b32 _r286,_r55,_r285;and.b32 _r287,_r449,31;shr.u32 _r288,_r286,_r287;not.b32 _r66,_r288;
+setp.eq.b32 _p221,_r66,0;mov.b32 _r454,32;@_p221 bra _L88;add.s32 _r289,_r66,-1;not.b32 _r290,_r66;and.b32 _r291,_r290,_r289;popc.b32 _r454,_r291;_L88: add.s32 _r449,_r454,_r449;_L87:
+sub.s32 _r292,_r449,_r57;add.s32 _r293,_r292,-224;setp.lt.s32 _p222,_r293,0;@_p222 bra _L89;cvt.u32.u64 _r56,_d188;and.b32 _r294,_r449,_r58;setp.ne.b32 _p223,_r294,0;selp.b32 _r295,-1,0,_p223;
+xor.b32 _r296,_r56,_r295;and.b32 _r297,_r449,31;shr.u32 _r298,_r296,_r297;not.b32 _r67,_r298;setp.eq.b32 _p224,_r67,0;mov.b32 _r455,32;@_p224 bra _L90;add.s32 _r299,_r67,-1;not.b32 _r300,_r67;
+and.b32 _r301,_r300,_r299;popc.b32 _r455,_r301;_L90: add.s32 _r449,_r455,_r449;_L89: add.s32 _r302,_r57,256;setp.ne.b32 _p225,_r449,_r302;sub.s32 _r447,_r449,_r47;setp.lt.s32 _p226,_r447,0;
+and.pred _p227,_p225,_p226;@_p227 bra _L91;bra.uni _L75;_L91: and.b32 _r303,_r449,31;or.b32 _r304,_r303,32;mov.b64 _d201,1;shl.b64 _d200,_d201,_r304;and.b32 _r305,_r449,_r50;shr.u32 _r306,_r305,5;
+mul.wide.u32 _d202,_r306,8;add.s64 _d199,_d21,_d202;atom.relaxed.gpu.global.or.b64 _d198,[_d199],_d200;and.b32 _r307,_r449,_r58;setp.ne.b32 _p228,_r307,0;cvt.u32.u64 _r308,_d198;
+selp.b32 _r309,-1,0,_p228;xor.b32 _r310,_r308,_r309;shr.u32 _r311,_r310,_r303;not.b32 _r60,_r311;setp.eq.b32 _p229,_r60,0;mov.b32 _r446,32;@_p229 bra _L74;add.s32 _r312,_r60,-1;not.b32 _r313,_r60;
+and.b32 _r314,_r313,_r312;popc.b32 _r446,_r314;bra.uni _L74;_L67: mov.b32 _r444,0;bra.uni _L92;_L93: ld.relaxed.gpu.global.u64 _d165,[_d14];and.b64 _d166,_d165,1;setp.ne.b64 _p192,_d166,0;
+not.pred _p193,_p192;@_p193 bra _L66;_L92: .pragma "nounroll";mov.u64 _d24,%%globaltimer;sub.s64 _d25,_d24,_d281;ld.b64 _d160,[_d14+192];ld.b64 _d161,[_d160];shr.u64 _d162,_d161,3;
+setp.le.u64 _p189,_d25,_d162;@_p189 bra _L94;add.s32 _r444,_r444,1;setp.eq.b32 _p190,_r444,8;mov.b64 _d281,_d24;@_p190 bra _L95;_L94: setp.gt.u64 _p191,_d25,32000;@_p191 bra _L96;bra.uni _L93;_L96:
+shr.u64 _d163,_d25,7;min.u64 _d164,_d163,4000;cvt.u32.u64 _r195,_d164;nanosleep.u32 _r195;bra.uni _L93;_L72: fence.acq_rel.sys;_L73: and.b32 _r316,_r449,65535;prmt.b32 _r315,_r316,0,0x123U;
+st.relaxed.sys.global.u32 [_d22],_r315;setp.eq.b64 _p234,_d23,0;@_p234 bra _L70;@_p233 bra _L97;bra.uni _L98;_L97: fence.acq_rel.gpu;bra.uni _L99;_L98: fence.acq_rel.sys;_L99: shr.u32 _r317,_r315,8;
+prmt.b32 _r318,_r45,0,0x123U;shr.u32 _r319,_r318,8;cvt.u64.u32 _d204,_r319;shl.b64 _d205,_d204,32;cvt.u64.u32 _d206,_r317;or.b64 _d203,_d205,_d206;st.mmio.relaxed.sys.global.u64 [_d23],_d203;_L70:
+sub.s32 _r321,_r449,_r48;mul.wide.u32 _d209,_r321,8;not.b64 _d210,_d209;mov.u32 _r320,%%lanemask_lt; shr.u32 _r320,_r320,31;cvt.u64.u32 _d211,_r320;or.b64 _d208,_d211,_d210;
+atom.release.gpu.global.add.u64 _d207,[_d14],_d208;_L65: mov.u64 _d212,%%globaltimer;ld.b64 _d28,[_d14+192];mov.pred _p300,0;_L100: .pragma "nounroll";setp.ne.b32 _p235,_r456,26;mov.b32 _r459,_r456;
+@_p235 bra _L101;ld.acquire.gpu.global.u64 _d285,[_d242];setp.gt.u64 _p236,_d285,4294967295;cvt.u32.u64 _r322,_d285;sub.s32 _r457,_r322,_r43;setp.gt.s32 _p237,_r457,-1;or.pred _p238,_p236,_p237;
+@_p238 bra _L102;ld.b32 _r323,[_d14+168];and.b32 _r69,_r323,1;setp.eq.b32 _p239,_r69,0;add.s64 _d220,_d14,536;@_p239 bra _L103;bra.uni _L104;_L103: ld.b64 _d29,[_d14+176];add.s64 _d213,_d29,60;
+ld.acquire.sys.global.u32 _r327,[_d213];prmt.b32 _r70,_r327,0,0x123U;and.b32 _r328,_r70,240;setp.ne.b32 _p242,_r328,208;@_p242 bra _L105;add.s64 _d218,_d29,52;ld.relaxed.sys.global.u32 _r330,[_d218];
+ld.b64 _d30,[_d14+264];setp.eq.b64 _p244,_d30,0;@_p244 bra _L106;ld.acquire.sys.global.u32 _r332,[_d30];setp.ne.b32 _p245,_r332,0;mov.b64 _d283,34359738368;@_p245 bra _L107;_L106:
+shr.u32 _r331,_r330,24;cvt.u16.u32 _s1,_r331;add.s16 _s5,_s1,-18;setp.lt.u16 _p246,_s5,2;@_p246 bra _L108;mov.b64 _d283,34359738368;setp.eq.b16 _p247,_s1,240;@_p247 bra _L107;setp.ne.b16 _p248,_s1,21;
+@_p248 bra _L109;bra.uni _L107;_L109: mov.b64 _d283,30064771072;bra.uni _L107;_L104: ld.relaxed.gpu.global.u32 _r324,[_d220];setp.eq.b32 _p240,_r324,0;@_p240 bra _L110;bra.uni _L111;_L110:
+mov.b32 _r326,1;atom.relaxed.gpu.global.or.b32 _r325,[_d220],_r326;setp.eq.b32 _p241,_r325,0;@_p241 bra _L103;bra.uni _L111;_L105: add.s32 _r329,_r70,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r329; }
+cvt.u16.u64 _s3,_d285;setp.eq.b16 _p243,_s2,_s3;@_p243 bra _L112;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d214,_s4;add.s64 _d215,_d285,_d214;and.b64 _d217,_d215,4294967295;
+atom.release.gpu.global.cas.b64 _d216,[_d242],_d285,_d217;bra.uni _L112;_L108: mov.b64 _d283,38654705664;_L107: ld.relaxed.gpu.global.u64 _d284,[_d242];_L113: .pragma "nounroll";
+setp.gt.u64 _p249,_d284,4294967295;@_p249 bra _L112;or.b64 _d219,_d284,_d283;atom.release.gpu.global.cas.b64 _d31,[_d242],_d284,_d219;setp.eq.b64 _p250,_d31,_d284;mov.b64 _d284,_d31;@_p250 bra _L112;
+bra.uni _L113;_L112: @_p239 bra _L111;mov.b32 _r333,0;st.relaxed.gpu.global.u32 [_d220],_r333;_L111: ld.acquire.gpu.global.u64 _d285,[_d242];cvt.u32.u64 _r334,_d285;sub.s32 _r457,_r334,_r43;_L102:
+setp.lt.u64 _p251,_d285,4294967296;setp.lt.s32 _p252,_r457,0;mov.b32 _r459,26;and.pred _p253,_p251,_p252;@_p253 bra _L101;{ .reg .b32 tmp; mov.b64 {tmp,_r335},_d285; }
+setp.gt.u64 _p254,_d285,111669149695;selp.b32 _r71,24,_r335,_p254;mov.b32 _r458,7;setp.eq.b32 _p255,_r71,10;@_p255 bra _L114;setp.eq.b32 _p256,_r71,6;@_p256 bra _L114;setp.ne.b32 _p257,_r71,0;
+@_p257 bra _L115;mov.b32 _r458,26;bra.uni _L114;_L115: mov.b32 _r458,_r71;_L114: setp.eq.b32 _p258,_r458,26;selp.b32 _r459,0,_r458,_p258;_L101: setp.ne.b32 _p259,_r459,26;or.pred _p260,_p300,_p259;
+selp.b32 _r460,_r459,6,_p259;@_p260 bra _L116;mov.u64 _d221,%%globaltimer;sub.s64 _d32,_d221,_d212;min.u64 _d222,_d280,3000;setp.gt.u64 _p261,_d222,_d32;@_p261 bra _L117;shr.u64 _d223,_d221,17;
+cvt.u32.u64 _r336,_d223;or.b32 _r340,_r336,1;add.s64 _d224,_d28,32;ld.relaxed.gpu.global.u32 _r339,[_d224];sub.s32 _r337,_r339,_r340;setp.lt.u32 _p262,_r337,3;@_p262 bra _L117;
+setp.ne.b32 _p263,_r339,0;@_p263 bra _L118;bra.uni _L119;_L118: atom.relaxed.gpu.global.cas.b32 _r338,[_d224],_r339,_r340;setp.eq.b32 _p264,_r338,_r339;@_p264 bra _L119;bra.uni _L117;_L119:
+ld.b64 _d33,[_d28+24];setp.eq.b64 _p265,_d33,0;mov.pred _p301,0;@_p265 bra _L120;ld.relaxed.sys.global.u32 _r341,[_d33];setp.ne.b32 _p301,_r341,0;_L120: setp.eq.b32 _p266,_r339,0;
+xor.pred _p267,_p266,_p301;not.pred _p268,_p267;@_p268 bra _L121;selp.b32 _r342,0,_r340,_p301;st.relaxed.gpu.global.u32 [_d224],_r342;_L121: mov.b32 _r460,10;@_p301 bra _L116;_L117:
+setp.ge.u64 _p300,_d32,_d280;setp.lt.u64 _p269,_d32,32001;@_p269 bra _L100;shr.u64 _d225,_d32,7;min.u64 _d226,_d225,4000;cvt.u32.u64 _r343,_d226;nanosleep.u32 _r343;bra.uni _L100;_L116:
+mov.u64 _d227,%%globaltimer;sub.s64 _d230,_d227,_d212;setp.lt.u64 _p271,_d230,50000;@_p271 bra _L122;add.s64 _d229,_d14,528;atom.relaxed.gpu.global.add.u64 _d228,[_d229],_d230;_L122:
+setp.gt.u32 _p270,_r460,25;selp.b32 _r464,24,_r460,_p270;setp.eq.b32 _p272,_r464,0;mov.b32 _r465,0;@_p272 bra _L123;ld.b64 _d231,[_d14+184];setp.eq.b64 _p273,_d231,0;mov.b32 _r462,0;
+mov.b32 _r461,_r462;@_p273 bra _L124;ld.relaxed.sys.global.u32 _r461,[_d231];_L124: ld.b64 _d232,[_d14+192];ld.b64 _d233,[_d232+8];setp.eq.b64 _p274,_d233,0;@_p274 bra _L125;
+ld.relaxed.sys.global.u32 _r344,[_d233];shl.b32 _r345,_r344,4;and.b32 _r462,_r345,65520;_L125: ld.acquire.gpu.global.u64 _d234,[_d242];cvt.u32.u64 _r346,_d234;add.s32 _r347,_r461,_r346;
+shl.b32 _r348,_r347,17;or.b32 _r349,_r348,_r462;or.b32 _r463,_r349,65536;xor.b32 _r350,_r463,_r443;setp.gt.u32 _p275,_r350,65535;@_p275 bra _L126;setp.gt.u32 _p276,_r350,15;or.pred _p277,_p274,_p276;
+and.b32 _r351,_r443,15;selp.b32 _r352,1,0,_p277;add.s32 _r353,_r351,_r352;or.b32 _r463,_r353,_r463;_L126: shr.u32 _r354,_r463,3;and.b32 _r355,_r354,1;setp.ne.b32 _p278,_r355,0;
+setp.ne.b32 _p279,_r464,6;or.pred _p280,_p279,_p278;ld.b64 _d34,[_d14+192];@_p280 bra _L127;ld.b64 _d235,[_d34];shr.u64 _d280,_d235,3;mov.b32 _r443,_r463;bra.uni _L64;_L95:
+ld.relaxed.gpu.global.u64 _d282,[_d242];_L128: .pragma "nounroll";shr.u64 _d26,_d282,32;setp.ne.b64 _p194,_d26,0;@_p194 bra _L129;or.b64 _d167,_d282,25769803776;
+atom.release.gpu.global.cas.b64 _d27,[_d242],_d282,_d167;setp.eq.b64 _p198,_d27,_d282;mov.b32 _r456,6;mov.b64 _d282,_d27;@_p198 bra _L130;bra.uni _L128;_L129: cvt.u32.u64 _r196,_d26;
+setp.gt.u64 _p195,_d282,111669149695;selp.b32 _r49,24,_r196,_p195;mov.b32 _r456,7;setp.eq.b32 _p196,_r49,6;@_p196 bra _L130;setp.eq.b32 _p197,_r49,10;@_p197 bra _L130;mov.b32 _r456,_r49;_L130:
+mov.b64 _d169,4;atom.relaxed.gpu.global.or.b64 _d168,[_d14],_d169;bra.uni _L65;_L131: add.s64 _d8,_d8,64;mov.b64 _d8,_d8;add.s64 _d9,_d9,64;mov.b64 _d9,_d9;add.s64 _d20,_d41,-64;
+setp.gt.u64 _p135,_d41,64;mov.b64 _d41,_d20;@_p135 bra _L60;bra.uni _L24;_L60: .pragma "nounroll";ld.global.v4.u32 {_r117,_r118,_r119,_r120},[_d9];setp.gt.u64 _p132,_d41,16;mov.b32 _r435,0;
+mov.b32 _r431,_r435;mov.b32 _r432,_r435;mov.b32 _r433,_r435;mov.b32 _r434,_r435;@_p132 bra _L132;bra.uni _L133;_L132: add.s64 _d105,_d9,16;ld.global.v4.u32 {_r431,_r432,_r433,_r434},[_d105];_L133:
+setp.lt.u64 _p133,_d41,33;mov.b32 _r436,_r435;mov.b32 _r437,_r435;mov.b32 _r438,_r435;@_p133 bra _L134;add.s64 _d106,_d9,32;ld.global.v4.u32 {_r435,_r436,_r437,_r438},[_d106];_L134:
+setp.lt.u64 _p134,_d41,49;mov.b32 _r439,0;mov.b32 _r440,_r439;mov.b32 _r441,_r439;mov.b32 _r442,_r439;@_p134 bra _L135;add.s64 _d107,_d9,48;ld.global.v4.u32 {_r439,_r440,_r441,_r442},[_d107];_L135:
+st.global.v4.u32 [_d8],{_r117,_r118,_r119,_r120};@_p132 bra _L136;bra.uni _L137;_L136: add.s64 _d108,_d8,16;st.global.v4.u32 [_d108],{_r431,_r432,_r433,_r434};_L137: @_p133 bra _L138;
+add.s64 _d109,_d8,32;st.global.v4.u32 [_d109],{_r435,_r436,_r437,_r438};_L138: @_p134 bra _L131;add.s64 _d110,_d8,48;st.global.v4.u32 [_d110],{_r439,_r440,_r441,_r442};bra.uni _L131;_L61:
+mov.u32 _r174,%%lanemask_lt; shr.u32 _r174,_r174,31;cvt.u64.u32 _d141,_r174;@_p123 bra _L139;bra.uni _L140;_L139: fence.acq_rel.sys;bra.uni _L141;_L140: fence.acq_rel.gpu;_L141: or.b64 _d38,_d43,_d141;
+@_p5 bra _L142;bra.uni _L143;_L142: atom.relaxed.sys.global.add.u64 _d142,[_d5],_d38;bra.uni _L144;_L143: st.relaxed.sys.global.u64 [_d5],_d38;_L144: add.s64 _d143,_d14,520;mov.b64 _d144,0;
+st.relaxed.gpu.global.u64 [_d143],_d144;mov.b32 _r466,26;bra.uni _L145;_L127: ld.b64 _d236,[_d34+96];setp.eq.b64 _p281,_d236,0;@_p281 bra _L146;add.s64 _d237,_d34,104;mov.b32 _r357,1;
+atom.relaxed.gpu.global.add.u32 _r356,[_d237],_r357;add.s32 _r72,_r356,1;and.b32 _r73,_r72,15;shl.b32 _r359,_r357,_r73;add.s64 _d252,_d34,108;atom.acquire.gpu.global.or.b32 _r358,[_d252],_r359;
+and.b32 _r360,_r359,_r358;setp.ne.b32 _p282,_r360,0;@_p282 bra _L146;ld.b64 _d253,[_d34+96];mul.wide.u32 _d254,_r73,64;add.s64 _d238,_d253,_d254;mov.b64 _d239,0;
+st.relaxed.sys.global.u64 [_d238],_d239;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d240,[_d14];shr.u64 _d246,_d240,32;ld.acquire.gpu.global.u64 _d241,[_d242];and.b64 _d244,_d241,4294967295;
+add.s64 _d243,_d238,40;st.relaxed.sys.global.u64 [_d243],_d244;add.s64 _d245,_d238,32;st.relaxed.sys.global.u64 [_d245],_d246;add.s64 _d247,_d238,24;st.relaxed.sys.global.u64 [_d247],_d239;
+add.s64 _d248,_d238,16;st.relaxed.sys.global.u64 [_d248],_d14;shl.b32 _r368,_r464,16;or.b32 _r369,_r368,774;mov.u32 _r361,%%ctaid.x;mov.u32 _r362,%%ctaid.y;mov.u32 _r363,%%ctaid.z;
+mov.u32 _r364,%%nctaid.y;mad.lo.s32 _r370,_r364,_r363,_r362;mov.u32 _r365,%%nctaid.x;mad.lo.s32 _r371,_r370,_r365,_r361;cvt.u64.u32 _d255,_r371;shl.b64 _d256,_d255,32;cvt.u64.u32 _d257,_r369;
+or.b64 _d250,_d256,_d257;add.s64 _d249,_d238,8;st.relaxed.sys.global.u64 [_d249],_d250;cvt.u64.u32 _d251,_r72;st.release.sys.global.u64 [_d238],_d251;not.b32 _r367,_r359;
+atom.release.gpu.global.and.b32 _r366,[_d252],_r367;_L146: ld.relaxed.gpu.global.u64 _d286,[_d242];_L147: .pragma "nounroll";shr.u64 _d35,_d286,32;setp.ne.b64 _p283,_d35,0;@_p283 bra _L148;
+cvt.u64.u32 _d259,_r464;shl.b64 _d260,_d259,32;or.b64 _d258,_d286,_d260;atom.release.gpu.global.cas.b64 _d36,[_d242],_d286,_d258;setp.eq.b64 _p287,_d36,_d286;mov.b64 _d286,_d36;@_p287 bra _L149;
+bra.uni _L147;_L148: cvt.u32.u64 _r372,_d35;setp.gt.u64 _p284,_d286,111669149695;selp.b32 _r74,24,_r372,_p284;mov.b32 _r464,7;setp.eq.b32 _p285,_r74,6;@_p285 bra _L149;setp.eq.b32 _p286,_r74,10;
+@_p286 bra _L149;mov.b32 _r464,_r74;_L149: mov.b64 _d262,4;atom.relaxed.gpu.global.or.b64 _d261,[_d14],_d262;mov.b32 _r465,_r464;_L123: setp.eq.b32 _p288,_r465,0;selp.b32 _r466,26,_r465,_p288;_L63:
+setp.ne.b32 _p289,_r466,26;@_p289 bra _L145;setp.ne.b32 _p177,_r181,0;or.pred _p13,_p123,_p177;mov.u32 _r373,%%lanemask_lt; shr.u32 _r373,_r373,31;cvt.u64.u32 _d263,_r373;@_p13 bra _L150;
+bra.uni _L151;_L150: fence.acq_rel.sys;bra.uni _L152;_L151: fence.acq_rel.gpu;_L152: or.b64 _d37,_d43,_d263;@_p5 bra _L153;bra.uni _L154;_L153: atom.relaxed.sys.global.add.u64 _d264,[_d5],_d37;
+bra.uni _L155;_L154: st.relaxed.sys.global.u64 [_d5],_d37;_L155: add.s64 _d265,_d14,520;mov.b64 _d266,0;st.relaxed.gpu.global.u64 [_d265],_d266;mov.b32 _r466,26;_L145: setp.eq.b32 _p290,_r466,26;
+selp.b32 _r374,0,_r466,_p290;setp.lt.u32 _p291,_r374,26;selp.b32 _r375,_r374,24,_p291;selp.b32 _r468,26,_r375,_p290;_L2: setp.eq.b32 _p292,_r468,26;selp.b32 _r377,0,_r468,_p292;mov.b32 _v0,_r377;_end:
 mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
@@ -199,214 +203,219 @@ mov.b32 %0,_v0;})ptx"
 
 PEAL_DEVICE peal_status_t peal_put_signal_warp(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<286>;.reg .b16 _s<6>;.reg .b32 _r<538>;.reg .b64 _d<315>;mov.b32 _r85,%11;setp.gt.u32 _p10,_r85,1;setp.ne.b32 _p11,_r85,0;selp.b32 _r537,1,0,_p11;@_p10 bra _L0;
-mov.b64 _d59,%1;mov.b64 _d1,%2;mov.b64 _d68,%4;mov.b64 _d2,%5;mov.b64 _d74,%8;mov.b64 _d3,%9;mov.b32 _r88,1;mov.b32 _r89,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r88,0; vote.sync.ballot.b32 _r1,vote,_r89; }bar.warp.sync _r1;and.b64 _d51,_d1,-72057594037927936;setp.eq.b64 _p12,_d51,3314649325744685056;
-setp.ne.b64 _p13,_d59,0;and.pred _p1,_p12,_p13;and.b64 _d52,_d2,-72057594037927936;setp.eq.b64 _p14,_d52,3242591731706757120;setp.ne.b64 _p15,_d68,0;and.pred _p2,_p14,_p15;and.pred _p16,_p1,_p2;
-and.b64 _d53,_d3,-72057594037927936;setp.eq.b64 _p17,_d53,3314649325744685056;setp.ne.b64 _p18,_d74,0;and.pred _p3,_p17,_p18;and.pred _p19,_p16,_p3;not.pred _p20,_p19;@_p20 bra _L1;mov.b32 _r87,%14;
-mov.b32 _r86,%13;mov.b64 _d49,%10;mov.b64 _d48,%7;mov.b64 _d47,%6;mov.b64 _d46,%3;ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];add.s64 _d62,_d59,16;ld.relaxed.gpu.global.v2.u64 {_d60,_d61},[_d62];
-add.s64 _d65,_d59,32;ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d65];ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d68];add.s64 _d71,_d68,16;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<298>;.reg .b16 _s<6>;.reg .b32 _r<546>;.reg .b64 _d<320>;mov.b32 _r85,%11;mov.b32 _r448,1;setp.eq.b32 _p11,_r85,1;@_p11 bra _L0;mov.pred _p292,0;mov.pred _p291,-1;
+setp.ne.b32 _p12,_r85,0;@_p12 bra _L1;mov.b32 _r448,0;mov.pred _p292,-1;mov.pred _p291,0;bra.uni _L1;_L0: mov.pred _p291,0;mov.pred _p292,_p291;_L1: mov.b32 _r545,_r448;@_p291 bra _L2;mov.b64 _d59,%1;
+mov.b64 _d1,%2;mov.b64 _d68,%4;mov.b64 _d2,%5;mov.b64 _d74,%8;mov.b64 _d3,%9;mov.b32 _r88,1;mov.b32 _r89,-1;{ .reg .pred vote; setp.ne.u32 vote,_r88,0; vote.sync.ballot.b32 _r1,vote,_r89; }
+bar.warp.sync _r1;and.b64 _d51,_d1,-72057594037927936;setp.eq.b64 _p13,_d51,3891110078048108544;setp.ne.b64 _p14,_d59,0;and.pred _p1,_p13,_p14;and.b64 _d52,_d2,-72057594037927936;
+setp.eq.b64 _p15,_d52,3819052484010180608;setp.ne.b64 _p16,_d68,0;and.pred _p2,_p15,_p16;and.pred _p17,_p1,_p2;and.b64 _d53,_d3,-72057594037927936;setp.eq.b64 _p18,_d53,3891110078048108544;
+setp.ne.b64 _p19,_d74,0;and.pred _p3,_p18,_p19;and.pred _p20,_p17,_p3;not.pred _p21,_p20;@_p21 bra _L3;mov.b32 _r87,%14;mov.b32 _r86,%13;mov.b64 _d49,%10;mov.b64 _d48,%7;mov.b64 _d47,%6;
+mov.b64 _d46,%3;ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];add.s64 _d62,_d59,16;ld.relaxed.gpu.global.v2.u64 {_d60,_d61},[_d62];add.s64 _d65,_d59,32;
+ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d65];ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d68];add.s64 _d71,_d68,16;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];
 ld.relaxed.gpu.global.v2.u64 {_d72,_d73},[_d74];add.s64 _d77,_d74,16;ld.relaxed.gpu.global.v2.u64 {_d75,_d76},[_d77];add.s64 _d80,_d74,32;ld.relaxed.gpu.global.v2.u64 {_d78,_d79},[_d80];
-{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d76; }add.s64 _d81,_d72,_d49;add.s64 _d5,_d57,_d46;setp.eq.b64 _p29,_d63,0;add.s64 _d83,_d63,_d46;selp.b64 _d6,0,_d83,_p29;add.s64 _d7,_d66,_d47;
-xor.b64 _d84,_d2,_d1;and.b64 _d8,_d84,281470681743360;cvt.u32.u64 _r100,_d1;shr.u64 _d86,_d1,48;cvt.u32.u64 _r101,_d86;and.b32 _r4,_r101,255;shr.u64 _d87,_d70,40;cvt.u32.u64 _r5,_d87;
-cvt.u32.u64 _r6,_d2;setp.eq.b32 _p30,_r5,_r6;setp.ge.u64 _p31,_d67,_d47;sub.s64 _d88,_d67,_d47;shr.u64 _d89,_d61,39;cvt.u32.u64 _r102,_d89;shl.b32 _r103,_r100,1;setp.eq.b32 _p33,_r102,_r103;
-setp.ge.u64 _p34,_d58,_d46;sub.s64 _d90,_d58,_d46;setp.le.u64 _p35,_d48,_d90;and.pred _p36,_p34,_p35;and.pred _p4,_p36,_p33;setp.le.u64 _p37,_d48,_d88;and.pred _p5,_p31,_p37;and.b64 _d9,_d81,7;
-setp.eq.b64 _p38,_d9,0;cvt.u32.u64 _r107,_d3;shr.u32 _r108,_r3,7;shl.b32 _r109,_r107,1;setp.eq.b32 _p40,_r108,_r109;setp.ge.u64 _p41,_d73,_d49;sub.s64 _d91,_d73,_d49;setp.gt.u64 _p42,_d91,7;
-and.pred _p43,_p41,_p42;and.pred _p6,_p43,_p40;and.pred _p7,_p6,_p38;setp.ne.b64 _p44,_d75,_d60;setp.eq.b64 _p282,_d75,_d60;and.b32 _r111,_r3,32;setp.eq.b32 _p45,_r111,0;or.pred _p46,_p282,_p45;
-or.pred _p281,_p44,_p45;add.s64 _d10,_d75,264;@_p46 bra _L2;ld.relaxed.gpu.global.u64 _d92,[_d10];and.b64 _d93,_d92,-2;setp.eq.b64 _p282,_d93,_d60;mov.pred _p281,0;_L2: setp.gt.u32 _p47,_r86,_r4;
-setp.ne.b64 _p48,_d8,0;or.b64 _d94,_d5,_d48;or.b64 _d95,_d94,_d6;or.b64 _d96,_d95,_d7;and.b32 _r10,_r87,2;setp.eq.b32 _p49,_r10,0;and.b64 _d97,_d96,15;setp.eq.b64 _p50,_d97,0;or.pred _p51,_p49,_p50;
-setp.lt.u32 _p52,_r87,8;and.pred _p53,_p52,_p51;and.pred _p54,_p53,_p7;and.pred _p55,_p54,_p282;and.pred _p56,_p5,_p55;and.pred _p57,_p30,_p56;and.pred _p58,_p4,_p57;not.pred _p59,_p58;
-or.pred _p60,_p48,_p59;or.pred _p61,_p47,_p60;or.pred _p62,_p29,_p61;and.b32 _r12,_r3,34;setp.ne.b32 _p63,_r12,2;or.pred _p64,_p63,_p62;selp.b32 _r113,1,0,_p64;
-{ .reg .pred vote; setp.ne.u32 vote,_r113,0; vote.sync.ballot.b32 _r112,vote,_r1; }setp.ne.b32 _p65,_r112,0;@_p65 bra _L3;bra.uni _L4;_L3: shr.u64 _d85,_d61,40;cvt.u32.u64 _r99,_d85;
-shr.u32 _r106,_r3,8;setp.eq.b32 _p32,_r99,_r100;selp.b32 _r104,3,1,_p33;selp.b32 _r105,26,3,_p5;setp.eq.b32 _p39,_r106,_r107;selp.b32 _r110,3,1,_p40;selp.b32 _r7,_r104,2,_p32;
-selp.b32 _r8,_r105,2,_p30;selp.b32 _r9,_r110,2,_p39;selp.b32 _r114,26,4,_p51;selp.b32 _r11,_r114,1,_p52;setp.eq.b64 _p66,_d75,_d60;setp.le.u32 _p67,_r86,_r4;setp.eq.b64 _p68,_d8,0;
-selp.b32 _r115,_r8,_r7,_p4;selp.b32 _r116,_r115,1,_p68;setp.eq.b32 _p69,_r116,26;selp.b32 _r117,26,4,_p38;selp.b32 _r118,_r117,_r9,_p6;selp.b32 _r119,_r118,5,_p67;selp.b32 _r13,_r119,_r116,_p69;
-or.pred _p70,_p66,_p281;selp.b32 _r534,26,1,_p66;@_p70 bra _L5;ld.relaxed.gpu.global.u64 _d98,[_d10];and.b64 _d99,_d98,-2;setp.eq.b64 _p71,_d99,_d60;selp.b32 _r534,26,1,_p71;_L5:
-setp.eq.b32 _p72,_r12,2;setp.ne.b64 _p73,_d63,0;setp.eq.b32 _p74,_r13,26;selp.b32 _r122,_r534,_r13,_p74;setp.eq.b32 _p75,_r122,26;selp.b32 _r84,_r11,_r122,_p75;setp.eq.b32 _p76,_r84,26;
-and.pred _p9,_p73,_p72;selp.b32 _r123,26,25,_p9;selp.b32 _r536,_r123,_r84,_p76;setp.ne.b32 _p77,_r536,26;selp.b32 _r121,1,0,_p77;
-{ .reg .pred vote; setp.ne.u32 vote,_r121,0; vote.sync.ballot.b32 _r120,vote,_r1; }setp.eq.b32 _p78,_r120,0;@_p78 bra _L6;selp.b32 _r124,2,25,_p9;selp.b32 _r129,_r124,_r84,_p76;setp.eq.b32 _p79,_r1,0;
-mov.b32 _r535,32;@_p79 bra _L7;add.s32 _r125,_r1,-1;not.b32 _r126,_r1;and.b32 _r127,_r126,_r125;popc.b32 _r535,_r127;_L7: shfl.sync.idx.b32 _r128,_r129,_r535,31,_r1;setp.gt.u32 _p80,_r128,25;
-selp.b32 _r536,24,_r128,_p80;_L6: setp.eq.b32 _p81,_r536,26;selp.b32 _r537,0,_r536,_p81;bra.uni _L0;_L1: shr.u64 _d54,_d3,59;setp.ne.b64 _p21,_d54,0;setp.ne.b64 _p22,_d54,5;shr.u64 _d55,_d2,59;
-setp.ne.b64 _p23,_d55,0;setp.ne.b64 _p24,_d55,5;shr.u64 _d56,_d1,59;setp.ne.b64 _p25,_d56,0;setp.ne.b64 _p26,_d56,5;selp.b32 _r90,11,1,_p25;selp.b32 _r91,_r90,1,_p26;selp.b32 _r92,11,1,_p23;
-selp.b32 _r93,_r92,1,_p24;selp.b32 _r94,11,1,_p21;selp.b32 _r95,_r94,1,_p22;selp.b32 _r96,26,_r95,_p3;selp.b32 _r97,_r96,_r93,_p2;selp.b32 _r98,_r97,_r91,_p1;setp.eq.b32 _p27,_r98,26;
-selp.b32 _r537,0,_r98,_p27;_L0: setp.eq.b32 _p280,_r537,26;selp.b32 _r433,0,_r537,_p280;mov.b32 _v0,_r433;bra _end;_L4: { .reg .b32 tmp; mov.b64 {tmp,_r2},_d61; }and.b32 _r130,_r2,16;
-setp.eq.b32 _p82,_r130,0;mov.b32 _r537,26;mov.pred _p283,-1;@_p82 bra _L8;add.s64 _d100,_d64,_d46;sub.s64 _d101,_d100,_d7;setp.eq.b64 _p83,_d100,_d7;abs.s64 _d102,_d101;setp.ge.u64 _p84,_d102,_d48;
-or.pred _p283,_p83,_p84;selp.b32 _r537,26,1,_p283;_L8: not.pred _p85,_p283;@_p85 bra _L0;mul.wide.u32 _d103,_r86,640;add.s64 _d11,_d60,_d103;mov.u32 _r131,%%lanemask_lt;and.b32 _r15,_r131,_r1;
-setp.ne.b32 _p86,_r15,0;mov.b32 _r441,0;@_p86 bra _L9;add.s64 _d104,_d11,260;ld.relaxed.gpu.global.u32 _r132,[_d104];ld.relaxed.gpu.global.u64 _d105,[_d11];add.s64 _d107,_d11,384;
-ld.acquire.gpu.global.u64 _d106,[_d107];setp.lt.u64 _p87,_d106,4294967296;{ .reg .b32 tmp; mov.b64 {tmp,_r133},_d105; }cvt.u32.u64 _r134,_d106;sub.s32 _r135,_r134,_r133;setp.gt.s32 _p88,_r135,-1;
-and.pred _p89,_p87,_p88;setp.eq.b32 _p90,_r132,0;and.b32 _r136,_r3,4;setp.eq.b32 _p91,_r136,0;or.pred _p92,_p91,_p90;and.pred _p93,_p92,_p89;selp.b32 _r441,1,0,_p93;_L9:
-{ .reg .pred vote; setp.ne.u32 vote,_r441,0; vote.sync.ballot.b32 _r137,vote,_r1; }setp.ne.b32 _p94,_r137,0;@_p94 bra _L10;bra.uni _L11;_L10: and.b32 _r14,_r87,4;setp.ne.b32 _p103,_r14,0;
-@_p103 bra _L12;popc.b32 _r16,_r15;setp.ne.b32 _p104,_r10,0;@_p104 bra _L13;setp.ne.b32 _p113,_r1,-1;@_p113 bra _L14;bra.uni _L15;_L14: shl.b32 _r438,_r16,2;shl.b32 _r440,_r16,3;popc.b32 _r40,_r1;
-shl.b32 _r41,_r40,2;shl.b32 _r42,_r40,3;mul.wide.u32 _d17,_r16,16;mul.wide.u32 _d18,_r40,16;_L16: .pragma "nounroll";min.u64 _d19,_d48,1073741824;sub.s64 _d118,_d7,_d6;cvt.u32.u64 _r152,_d118;
-and.b32 _r43,_r152,15;cvt.u32.u64 _r44,_d19;cvt.u32.u64 _r153,_d6;neg.s32 _r154,_r153;and.b32 _r45,_r154,15;setp.lt.u32 _p114,_r45,_r43;selp.b32 _r46,16,0,_p114;or.b32 _r155,_r46,_r45;
-min.u32 _r47,_r155,_r44;sub.s32 _r156,_r44,_r47;neg.s32 _r157,_r152;and.b32 _r158,_r157,15;max.u32 _r159,_r156,_r158;sub.s32 _r160,_r159,_r158;shr.u32 _r48,_r160,4;and.b32 _r49,_r160,-16;
-or.b64 _d120,_d19,_d7;or.b64 _d121,_d120,_d6;cvt.u32.u64 _r50,_d121;and.b32 _r161,_r50,7;setp.eq.b32 _p115,_r161,0;sub.s32 _r437,_r44,_r49;@_p115 bra _L17;and.b32 _r162,_r50,3;
-setp.eq.b32 _p116,_r162,0;@_p116 bra _L18;setp.ge.u32 _p117,_r16,_r437;mov.b32 _r482,_r16;@_p117 bra _L19;_L20: .pragma "nounroll";setp.lt.u32 _p118,_r482,_r47;selp.b32 _r164,0,_r49,_p118;
-add.s32 _r165,_r164,_r482;cvt.u64.u32 _d124,_r165;add.s64 _d123,_d6,_d124;add.s64 _d122,_d7,_d124;ld.global.u8 _r163,[_d122];st.global.u8 [_d123],_r163;add.s32 _r482,_r482,_r40;
-setp.lt.u32 _p119,_r482,_r437;@_p119 bra _L20;bra.uni _L19;_L17: setp.ge.u32 _p123,_r440,_r437;@_p123 bra _L19;mov.b32 _r481,_r440;_L21: .pragma "nounroll";setp.lt.u32 _p124,_r481,_r47;
-selp.b32 _r169,0,_r49,_p124;add.s32 _r170,_r169,_r481;cvt.u64.u32 _d131,_r170;add.s64 _d130,_d6,_d131;add.s64 _d129,_d7,_d131;ld.global.u64 _d128,[_d129];st.global.u64 [_d130],_d128;
-add.s32 _r481,_r481,_r42;setp.lt.u32 _p125,_r481,_r437;@_p125 bra _L21;bra.uni _L19;_L18: setp.ge.u32 _p120,_r438,_r437;@_p120 bra _L19;mov.b32 _r483,_r438;_L22: .pragma "nounroll";
-setp.lt.u32 _p121,_r483,_r47;selp.b32 _r167,0,_r49,_p121;add.s32 _r168,_r167,_r483;cvt.u64.u32 _d127,_r168;add.s64 _d126,_d6,_d127;add.s64 _d125,_d7,_d127;ld.global.u32 _r166,[_d125];
-st.global.u32 [_d126],_r166;add.s32 _r483,_r483,_r41;setp.lt.u32 _p122,_r483,_r437;@_p122 bra _L22;_L19: setp.ne.b32 _p126,_r43,0;shl.b32 _r435,_r40,4;sub.s32 _r436,_r48,_r16;@_p126 bra _L23;
-bra.uni _L24;_L23: shl.b32 _r485,_r436,4;setp.gt.s32 _p127,_r485,0;@_p127 bra _L25;bra.uni _L26;_L25: cvt.u64.u32 _d119,_r47;add.s64 _d20,_d7,_d119;cvt.u32.u64 _r51,_d20;add.s32 _r171,_r46,_r45;
-cvt.u64.u32 _d132,_r171;min.u64 _d133,_d48,_d132;add.s64 _d21,_d6,_d133;add.s64 _d134,_d7,_d133;and.b64 _d22,_d134,-16;mov.b64 _d300,_d17;bra.uni _L27;_L28: add.s64 _d23,_d21,_d300;
-shl.b32 _r185,_r51,3;and.b32 _r181,_r185,24;shf.r.wrap.b32 _r180,_r495,_r494,_r181;shf.r.wrap.b32 _r182,_r494,_r493,_r181;shf.r.wrap.b32 _r183,_r493,_r492,_r181;shf.r.wrap.b32 _r184,_r492,_r491,_r181;
-st.global.v4.u32 [_d23],{_r180,_r182,_r183,_r184};sub.s32 _r485,_r485,_r435;add.s64 _d300,_d300,_d18;setp.gt.s32 _p130,_r485,0;@_p130 bra _L27;bra.uni _L26;_L27: .pragma "nounroll";
-add.s64 _d135,_d22,_d300;ld.global.v4.u32 {_r495,_r490,_r172,_r173},[_d135];add.s64 _d136,_d135,16;ld.global.v4.u32 {_r174,_r175,_r176,_r177},[_d136];and.b32 _r178,_r51,8;setp.eq.b32 _p128,_r178,0;
-mov.b32 _r486,_r175;mov.b32 _r487,_r174;mov.b32 _r488,_r173;mov.b32 _r489,_r172;@_p128 bra _L29;mov.b32 _r486,_r177;mov.b32 _r487,_r176;mov.b32 _r488,_r175;mov.b32 _r489,_r174;mov.b32 _r490,_r173;
-mov.b32 _r495,_r172;_L29: and.b32 _r179,_r51,4;setp.eq.b32 _p129,_r179,0;mov.b32 _r491,_r487;mov.b32 _r492,_r488;mov.b32 _r493,_r489;mov.b32 _r494,_r490;@_p129 bra _L28;mov.b32 _r491,_r486;
-mov.b32 _r492,_r487;mov.b32 _r493,_r488;mov.b32 _r494,_r489;mov.b32 _r495,_r490;bra.uni _L28;_L24: shl.b32 _r484,_r436,4;setp.lt.s32 _p131,_r484,1;@_p131 bra _L26;add.s32 _r186,_r46,_r45;
-cvt.u64.u32 _d137,_r186;min.u64 _d138,_d48,_d137;add.s64 _d299,_d17,_d138;_L30: .pragma "nounroll";add.s64 _d140,_d6,_d299;add.s64 _d139,_d7,_d299;ld.global.v4.u32 {_r187,_r188,_r189,_r190},[_d139];
-st.global.v4.u32 [_d140],{_r187,_r188,_r189,_r190};sub.s32 _r484,_r484,_r435;add.s64 _d299,_d299,_d18;setp.gt.s32 _p132,_r484,0;@_p132 bra _L30;_L26: sub.s64 _d48,_d48,_d19;setp.eq.b64 _p133,_d48,0;
-@_p133 bra _L12;add.s64 _d6,_d6,_d19;add.s64 _d7,_d7,_d19;bra.uni _L16;_L11: mov.b32 _r443,0;@_p86 bra _L31;add.s64 _d109,_d11,384;ld.relaxed.gpu.global.u64 _d108,[_d109];
-{ .reg .b32 tmp; mov.b64 {tmp,_r138},_d108; }setp.gt.u64 _p95,_d108,111669149695;selp.b32 _r17,24,_r138,_p95;mov.b32 _r442,7;setp.eq.b32 _p96,_r17,10;@_p96 bra _L32;setp.eq.b32 _p97,_r17,6;
-@_p97 bra _L32;setp.ne.b32 _p98,_r17,0;@_p98 bra _L33;mov.b32 _r442,26;bra.uni _L32;_L13: setp.ne.b32 _p105,_r1,-1;@_p105 bra _L34;bra.uni _L35;_L34: mul.wide.u32 _d27,_r16,16;sub.s64 _d306,_d48,_d27;
-setp.lt.s64 _p106,_d306,1;@_p106 bra _L12;popc.b32 _r143,_r1;mul.wide.u32 _d26,_r143,16;add.s64 _d305,_d7,_d27;add.s64 _d304,_d6,_d27;_L36: .pragma "nounroll";
-ld.global.v4.u32 {_r144,_r145,_r146,_r147},[_d305];st.global.v4.u32 [_d304],{_r144,_r145,_r146,_r147};add.s64 _d304,_d304,_d26;mov.b64 _d304,_d304;add.s64 _d305,_d305,_d26;mov.b64 _d305,_d305;
-sub.s64 _d306,_d306,_d26;setp.gt.s64 _p107,_d306,0;@_p107 bra _L36;bra.uni _L12;_L15: mul.wide.u32 _d12,_r16,16;_L37: .pragma "nounroll";min.u64 _d13,_d48,1073741824;sub.s64 _d141,_d7,_d6;
-cvt.u32.u64 _r191,_d141;and.b32 _r19,_r191,15;cvt.u32.u64 _r20,_d13;cvt.u32.u64 _r192,_d6;neg.s32 _r193,_r192;and.b32 _r21,_r193,15;setp.lt.u32 _p134,_r21,_r19;selp.b32 _r22,16,0,_p134;
-or.b32 _r194,_r22,_r21;min.u32 _r23,_r194,_r20;sub.s32 _r195,_r20,_r23;neg.s32 _r196,_r191;and.b32 _r197,_r196,15;max.u32 _r198,_r195,_r197;sub.s32 _r199,_r198,_r197;and.b32 _r25,_r199,-16;
-or.b64 _d143,_d13,_d7;or.b64 _d144,_d143,_d6;cvt.u32.u64 _r26,_d144;and.b32 _r200,_r26,7;setp.eq.b32 _p135,_r200,0;@_p135 bra _L38;and.b32 _r201,_r26,3;setp.eq.b32 _p136,_r201,0;
-sub.s32 _r439,_r20,_r25;@_p136 bra _L39;setp.ge.u32 _p137,_r16,_r439;mov.b32 _r446,_r16;@_p137 bra _L40;_L41: .pragma "nounroll";setp.lt.u32 _p138,_r446,_r23;selp.b32 _r203,0,_r25,_p138;
-add.s32 _r204,_r203,_r446;cvt.u64.u32 _d147,_r204;add.s64 _d146,_d6,_d147;add.s64 _d145,_d7,_d147;ld.global.u8 _r202,[_d145];st.global.u8 [_d146],_r202;add.s32 _r446,_r446,32;
-setp.lt.u32 _p139,_r446,_r439;@_p139 bra _L41;bra.uni _L40;_L38: shl.b32 _r445,_r16,3;sub.s32 _r27,_r20,_r25;setp.ge.u32 _p143,_r445,_r27;@_p143 bra _L40;_L42: .pragma "nounroll";
-setp.lt.u32 _p144,_r445,_r23;selp.b32 _r208,0,_r25,_p144;add.s32 _r209,_r208,_r445;cvt.u64.u32 _d154,_r209;add.s64 _d153,_d6,_d154;add.s64 _d152,_d7,_d154;ld.global.u64 _d151,[_d152];
-st.global.u64 [_d153],_d151;add.s32 _r445,_r445,256;setp.lt.u32 _p145,_r445,_r27;@_p145 bra _L42;bra.uni _L40;_L39: shl.b32 _r447,_r16,2;setp.ge.u32 _p140,_r447,_r439;@_p140 bra _L40;_L43:
-.pragma "nounroll";setp.lt.u32 _p141,_r447,_r23;selp.b32 _r206,0,_r25,_p141;add.s32 _r207,_r206,_r447;cvt.u64.u32 _d150,_r207;add.s64 _d149,_d6,_d150;add.s64 _d148,_d7,_d150;
-ld.global.u32 _r205,[_d148];st.global.u32 [_d149],_r205;add.s32 _r447,_r447,128;setp.lt.u32 _p142,_r447,_r439;@_p142 bra _L43;_L40: shr.u32 _r24,_r199,4;setp.ne.b32 _p146,_r19,0;@_p146 bra _L44;
-bra.uni _L45;_L44: sub.s32 _r210,_r24,_r16;shl.b32 _r461,_r210,4;setp.gt.s32 _p147,_r461,0;@_p147 bra _L46;bra.uni _L47;_L46: cvt.u64.u32 _d142,_r23;add.s64 _d14,_d7,_d142;cvt.u32.u64 _r29,_d14;
-add.s32 _r211,_r22,_r21;cvt.u64.u32 _d155,_r211;min.u64 _d156,_d48,_d155;add.s64 _d298,_d6,_d156;add.s64 _d157,_d7,_d156;and.b64 _d297,_d157,-16;bra.uni _L48;_L49: add.s64 _d162,_d16,512;
-shf.r.wrap.b32 _r224,_r470,_r469,_r222;shf.r.wrap.b32 _r225,_r469,_r468,_r222;shf.r.wrap.b32 _r226,_r468,_r467,_r222;shf.r.wrap.b32 _r227,_r467,_r466,_r222;
-st.global.v4.u32 [_d162],{_r224,_r225,_r226,_r227};_L50: add.s32 _r30,_r461,-1024;add.s64 _d298,_d298,1024;add.s64 _d297,_d297,1024;setp.gt.u32 _p151,_r461,1024;mov.b32 _r461,_r30;@_p151 bra _L48;
-bra.uni _L47;_L48: .pragma "nounroll";add.s64 _d158,_d12,_d297;ld.global.v4.u32 {_r480,_r475,_r212,_r213},[_d158];add.s64 _d159,_d158,16;ld.global.v4.u32 {_r214,_r215,_r216,_r217},[_d159];
-setp.gt.u32 _p148,_r461,512;mov.b32 _r470,0;mov.b32 _r32,_r470;mov.b32 _r33,_r470;mov.b32 _r34,_r470;mov.b32 _r35,_r470;mov.b32 _r36,_r470;mov.b32 _r37,_r470;mov.b32 _r38,_r470;@_p148 bra _L51;
-bra.uni _L52;_L51: add.s64 _d160,_d158,512;ld.global.v4.u32 {_r470,_r32,_r33,_r34},[_d160];add.s64 _d161,_d158,528;ld.global.v4.u32 {_r35,_r36,_r37,_r38},[_d161];_L52: and.b32 _r39,_r29,8;
-setp.eq.b32 _p149,_r39,0;mov.b32 _r471,_r215;mov.b32 _r472,_r214;mov.b32 _r473,_r213;mov.b32 _r474,_r212;@_p149 bra _L53;mov.b32 _r471,_r217;mov.b32 _r472,_r216;mov.b32 _r473,_r215;
-mov.b32 _r474,_r214;mov.b32 _r475,_r213;mov.b32 _r480,_r212;_L53: and.b32 _r31,_r29,4;setp.eq.b32 _p150,_r31,0;mov.b32 _r476,_r472;mov.b32 _r477,_r473;mov.b32 _r478,_r474;mov.b32 _r479,_r475;
-@_p150 bra _L54;mov.b32 _r476,_r471;mov.b32 _r477,_r472;mov.b32 _r478,_r473;mov.b32 _r479,_r474;mov.b32 _r480,_r475;_L54: add.s64 _d16,_d12,_d298;shl.b32 _r223,_r29,3;and.b32 _r222,_r223,24;
-shf.r.wrap.b32 _r218,_r480,_r479,_r222;shf.r.wrap.b32 _r219,_r479,_r478,_r222;shf.r.wrap.b32 _r220,_r478,_r477,_r222;shf.r.wrap.b32 _r221,_r477,_r476,_r222;
-st.global.v4.u32 [_d16],{_r218,_r219,_r220,_r221};@_p148 bra _L55;bra.uni _L50;_L55: mov.b32 _r462,_r36;mov.b32 _r463,_r35;mov.b32 _r464,_r34;mov.b32 _r465,_r33;@_p149 bra _L56;mov.b32 _r462,_r38;
-mov.b32 _r463,_r37;mov.b32 _r464,_r36;mov.b32 _r465,_r35;mov.b32 _r32,_r34;mov.b32 _r470,_r33;_L56: mov.b32 _r466,_r463;mov.b32 _r467,_r464;mov.b32 _r468,_r465;mov.b32 _r469,_r32;@_p150 bra _L49;
-mov.b32 _r466,_r462;mov.b32 _r467,_r463;mov.b32 _r468,_r464;mov.b32 _r469,_r465;mov.b32 _r470,_r32;bra.uni _L49;_L45: sub.s32 _r228,_r24,_r16;shl.b32 _r448,_r228,4;setp.lt.s32 _p152,_r448,1;
-@_p152 bra _L47;add.s32 _r229,_r22,_r21;cvt.u64.u32 _d163,_r229;min.u64 _d164,_d48,_d163;add.s64 _d296,_d6,_d164;add.s64 _d295,_d7,_d164;bra.uni _L57;_L58: add.s32 _r28,_r448,-2048;
-add.s64 _d296,_d296,2048;add.s64 _d295,_d295,2048;setp.gt.u32 _p156,_r448,2048;mov.b32 _r448,_r28;@_p156 bra _L57;bra.uni _L47;_L57: .pragma "nounroll";add.s64 _d165,_d12,_d295;
-ld.global.v4.u32 {_r230,_r231,_r232,_r233},[_d165];setp.gt.u32 _p153,_r448,512;mov.b32 _r453,0;mov.b32 _r449,_r453;mov.b32 _r450,_r453;mov.b32 _r451,_r453;mov.b32 _r452,_r453;@_p153 bra _L59;
-bra.uni _L60;_L59: add.s64 _d166,_d165,512;ld.global.v4.u32 {_r449,_r450,_r451,_r452},[_d166];_L60: setp.lt.u32 _p154,_r448,1025;mov.b32 _r454,_r453;mov.b32 _r455,_r453;mov.b32 _r456,_r453;
-@_p154 bra _L61;add.s64 _d167,_d165,1024;ld.global.v4.u32 {_r453,_r454,_r455,_r456},[_d167];_L61: setp.lt.u32 _p155,_r448,1537;mov.b32 _r457,0;mov.b32 _r458,_r457;mov.b32 _r459,_r457;
-mov.b32 _r460,_r457;@_p155 bra _L62;add.s64 _d168,_d165,1536;ld.global.v4.u32 {_r457,_r458,_r459,_r460},[_d168];_L62: add.s64 _d15,_d12,_d296;st.global.v4.u32 [_d15],{_r230,_r231,_r232,_r233};
-@_p153 bra _L63;bra.uni _L64;_L63: add.s64 _d169,_d15,512;st.global.v4.u32 [_d169],{_r449,_r450,_r451,_r452};_L64: @_p154 bra _L65;add.s64 _d170,_d15,1024;
-st.global.v4.u32 [_d170],{_r453,_r454,_r455,_r456};_L65: @_p155 bra _L58;add.s64 _d171,_d15,1536;st.global.v4.u32 [_d171],{_r457,_r458,_r459,_r460};bra.uni _L58;_L47: sub.s64 _d48,_d48,_d13;
-setp.eq.b64 _p157,_d48,0;@_p157 bra _L12;add.s64 _d6,_d6,_d13;add.s64 _d7,_d7,_d13;bra.uni _L37;_L35: mul.wide.u32 _d24,_r16,16;sub.s64 _d303,_d48,_d24;setp.lt.s64 _p108,_d303,1;@_p108 bra _L12;
-add.s64 _d302,_d7,_d24;add.s64 _d301,_d6,_d24;bra.uni _L66;_L67: add.s64 _d301,_d301,2048;mov.b64 _d301,_d301;add.s64 _d302,_d302,2048;mov.b64 _d302,_d302;add.s64 _d25,_d303,-2048;
-setp.gt.u64 _p112,_d303,2048;mov.b64 _d303,_d25;@_p112 bra _L66;bra.uni _L12;_L66: .pragma "nounroll";ld.global.v4.u32 {_r148,_r149,_r150,_r151},[_d302];setp.gt.u64 _p109,_d303,512;mov.b32 _r500,0;
-mov.b32 _r496,_r500;mov.b32 _r497,_r500;mov.b32 _r498,_r500;mov.b32 _r499,_r500;@_p109 bra _L68;bra.uni _L69;_L68: add.s64 _d112,_d302,512;ld.global.v4.u32 {_r496,_r497,_r498,_r499},[_d112];_L69:
-setp.lt.u64 _p110,_d303,1025;mov.b32 _r501,_r500;mov.b32 _r502,_r500;mov.b32 _r503,_r500;@_p110 bra _L70;add.s64 _d113,_d302,1024;ld.global.v4.u32 {_r500,_r501,_r502,_r503},[_d113];_L70:
-setp.lt.u64 _p111,_d303,1537;mov.b32 _r504,0;mov.b32 _r505,_r504;mov.b32 _r506,_r504;mov.b32 _r507,_r504;@_p111 bra _L71;add.s64 _d114,_d302,1536;ld.global.v4.u32 {_r504,_r505,_r506,_r507},[_d114];
-_L71: st.global.v4.u32 [_d301],{_r148,_r149,_r150,_r151};@_p109 bra _L72;bra.uni _L73;_L72: add.s64 _d115,_d301,512;st.global.v4.u32 [_d115],{_r496,_r497,_r498,_r499};_L73: @_p110 bra _L74;
-add.s64 _d116,_d301,1024;st.global.v4.u32 [_d116],{_r500,_r501,_r502,_r503};_L74: @_p111 bra _L67;add.s64 _d117,_d301,1536;st.global.v4.u32 [_d117],{_r504,_r505,_r506,_r507};bra.uni _L67;_L12:
-setp.eq.b32 _p158,_r137,0;bar.warp.sync _r1;selp.b64 _d307,0,256,_p158;bra.uni _L75;_L33: mov.b32 _r442,_r17;_L32: setp.eq.b32 _p99,_r442,26;selp.b32 _r443,0,_r442,_p99;_L31: bar.warp.sync _r1;
-setp.eq.b32 _p100,_r1,0;mov.b32 _r444,32;@_p100 bra _L76;add.s32 _r139,_r1,-1;not.b32 _r140,_r1;and.b32 _r141,_r140,_r139;popc.b32 _r444,_r141;_L76: shfl.sync.idx.b32 _r142,_r443,_r444,31,_r1;
-setp.gt.u32 _p101,_r142,25;selp.b32 _r18,24,_r142,_p101;setp.eq.b32 _p102,_r18,0;@_p102 bra _L10;cvt.u64.u32 _d110,_r18;shl.b64 _d111,_d110,32;or.b64 _d307,_d111,1;_L75:
-{ .reg .b32 tmp; mov.b64 {tmp,_r537},_d307; }and.b64 _d172,_d307,1;setp.ne.b64 _p159,_d172,0;@_p159 bra _L0;mov.b32 _r532,0;@_p86 bra _L77;setp.eq.b64 _p28,_d78,0;add.s64 _d82,_d78,_d49;
-mov.b64 _d50,%12;selp.b64 _d4,0,_d82,_p28;and.b64 _d173,_d307,256;setp.ne.b64 _p160,_d173,0;and.b32 _r434,_r3,4;@_p160 bra _L78;add.s64 _d178,_d11,260;ld.relaxed.gpu.global.u32 _r235,[_d178];
-ld.relaxed.gpu.global.u64 _d179,[_d11];{ .reg .b32 tmp; mov.b64 {tmp,_r52},_d179; }add.s64 _d270,_d11,384;ld.acquire.gpu.global.u64 _d180,[_d270];setp.lt.u64 _p164,_d180,4294967296;
-cvt.u32.u64 _r236,_d180;sub.s32 _r237,_r236,_r52;setp.gt.s32 _p165,_r237,-1;mov.b32 _r531,26;and.pred _p166,_p164,_p165;@_p166 bra _L79;mov.b32 _r508,0;mov.b64 _d308,100000;_L80: .pragma "nounroll";
-ld.relaxed.gpu.global.u64 _d181,[_d11];cvt.u32.u64 _r238,_d181;shr.u32 _r239,_r238,3;setp.ne.b32 _p167,_r239,0;{ .reg .b32 tmp; mov.b64 {tmp,_r240},_d181; }sub.s32 _r241,_r240,_r239;
-and.b32 _r242,_r241,31;setp.eq.b32 _p168,_r242,0;selp.b32 _r243,-31,0,_p168;selp.b32 _r244,_r243,0,_p167;add.s32 _r245,_r239,_r52;sub.s32 _r246,_r240,_r245;add.s32 _r247,_r246,_r244;
-setp.gt.s32 _p169,_r247,-1;mov.b32 _r521,26;@_p169 bra _L81;ld.b64 _d28,[_d11+136];ld.v2.b64 {_d29,_d30},[_d11+144];ld.v4.b32 {_r53,_r54,_r55,_r248},[_d11+160];mov.b64 _d183,2;
-atom.release.gpu.global.or.b64 _d182,[_d11],_d183;and.b64 _d184,_d182,2;setp.ne.b64 _p170,_d184,0;@_p170 bra _L81;and.b64 _d185,_d182,1;setp.ne.b64 _p171,_d185,0;not.pred _p172,_p171;@_p172 bra _L82;
-mov.u64 _d309,%%globaltimer;ld.relaxed.gpu.global.u64 _d186,[_d11];and.b64 _d187,_d186,1;setp.ne.b64 _p173,_d187,0;not.pred _p174,_p173;@_p174 bra _L82;bra.uni _L83;_L82: mov.b64 _d199,3;
-atom.acquire.gpu.global.xor.b64 _d198,[_d11],_d199;{ .reg .b32 tmp; mov.b64 {tmp,_r56},_d198; }cvt.u32.u64 _r251,_d198;shr.u32 _r252,_r251,3;sub.s32 _r57,_r56,_r252;shr.u64 _d200,_d198,2;
-and.b64 _d201,_d200,1;setp.ne.b64 _p185,_d201,0;setp.eq.b32 _p186,_r252,0;or.pred _p187,_p185,_p186;mov.b32 _r514,_r57;@_p187 bra _L84;bra.uni _L85;_L84: setp.eq.b32 _p218,_r514,_r57;@_p218 bra _L86;
-and.b32 _r77,_r55,1;setp.eq.b32 _p219,_r77,0;@_p219 bra _L87;bra.uni _L88;_L87: fence.acq_rel.gpu;bra.uni _L89;_L90: setp.lt.s32 _p217,_r512,0;@_p217 bra _L85;bra.uni _L84;_L85: .pragma "nounroll";
-add.s32 _r59,_r53,-1;and.b32 _r253,_r514,_r59;shr.u32 _r254,_r253,5;mul.wide.u32 _d218,_r254,8;add.s64 _d203,_d28,_d218;ld.relaxed.gpu.global.u64 _d202,[_d203];add.s32 _r255,_r514,32;
-and.b32 _r256,_r255,_r59;shr.u32 _r257,_r256,5;mul.wide.u32 _d219,_r257,8;add.s64 _d205,_d28,_d219;ld.relaxed.gpu.global.u64 _d204,[_d205];add.s32 _r258,_r514,64;and.b32 _r259,_r258,_r59;
-shr.u32 _r260,_r259,5;mul.wide.u32 _d220,_r260,8;add.s64 _d207,_d28,_d220;ld.relaxed.gpu.global.u64 _d206,[_d207];add.s32 _r261,_r514,96;and.b32 _r262,_r261,_r59;shr.u32 _r263,_r262,5;
-mul.wide.u32 _d221,_r263,8;add.s64 _d209,_d28,_d221;ld.relaxed.gpu.global.u64 _d208,[_d209];add.s32 _r264,_r514,128;and.b32 _r265,_r264,_r59;shr.u32 _r266,_r265,5;mul.wide.u32 _d222,_r266,8;
-add.s64 _d211,_d28,_d222;ld.relaxed.gpu.global.u64 _d210,[_d211];add.s32 _r267,_r514,160;and.b32 _r268,_r267,_r59;shr.u32 _r269,_r268,5;mul.wide.u32 _d223,_r269,8;add.s64 _d213,_d28,_d223;
-ld.relaxed.gpu.global.u64 _d212,[_d213];add.s32 _r270,_r514,192;and.b32 _r271,_r270,_r59;shr.u32 _r272,_r271,5;mul.wide.u32 _d224,_r272,8;add.s64 _d215,_d28,_d224;
-ld.relaxed.gpu.global.u64 _d214,[_d215];add.s32 _r273,_r514,224;and.b32 _r274,_r273,_r59;shr.u32 _r275,_r274,5;mul.wide.u32 _d225,_r275,8;add.s64 _d217,_d28,_d225;
-ld.relaxed.gpu.global.u64 _d216,[_d217];cvt.u32.u64 _r276,_d202;max.u32 _r67,_r53,32;and.b32 _r277,_r514,_r67;setp.ne.b32 _p188,_r277,0;selp.b32 _r278,-1,0,_p188;xor.b32 _r279,_r276,_r278;
-and.b32 _r280,_r514,31;shr.u32 _r281,_r279,_r280;not.b32 _r68,_r281;setp.eq.b32 _p189,_r68,0;mov.b32 _r510,32;@_p189 bra _L91;add.s32 _r282,_r68,-1;not.b32 _r283,_r68;and.b32 _r284,_r283,_r282;
-popc.b32 _r510,_r284;_L91: and.b32 _r66,_r514,-32;add.s32 _r514,_r510,_r514;sub.s32 _r285,_r514,_r66;add.s32 _r286,_r285,-32;setp.lt.s32 _p190,_r286,0;@_p190 bra _L92;cvt.u32.u64 _r287,_d204;
-and.b32 _r288,_r514,_r67;setp.ne.b32 _p191,_r288,0;selp.b32 _r289,-1,0,_p191;xor.b32 _r290,_r287,_r289;and.b32 _r291,_r514,31;shr.u32 _r292,_r290,_r291;not.b32 _r70,_r292;setp.eq.b32 _p192,_r70,0;
-mov.b32 _r513,32;@_p192 bra _L93;add.s32 _r293,_r70,-1;not.b32 _r294,_r70;and.b32 _r295,_r294,_r293;popc.b32 _r513,_r295;_L93: add.s32 _r514,_r513,_r514;_L92: sub.s32 _r296,_r514,_r66;
-add.s32 _r297,_r296,-64;setp.lt.s32 _p193,_r297,0;@_p193 bra _L94;cvt.u32.u64 _r60,_d206;and.b32 _r298,_r514,_r67;setp.ne.b32 _p194,_r298,0;selp.b32 _r299,-1,0,_p194;xor.b32 _r300,_r60,_r299;
-and.b32 _r301,_r514,31;shr.u32 _r302,_r300,_r301;not.b32 _r71,_r302;setp.eq.b32 _p195,_r71,0;mov.b32 _r515,32;@_p195 bra _L95;add.s32 _r303,_r71,-1;not.b32 _r304,_r71;and.b32 _r305,_r304,_r303;
-popc.b32 _r515,_r305;_L95: add.s32 _r514,_r515,_r514;_L94: sub.s32 _r306,_r514,_r66;add.s32 _r307,_r306,-96;setp.lt.s32 _p196,_r307,0;@_p196 bra _L96;cvt.u32.u64 _r61,_d208;and.b32 _r308,_r514,_r67;
-setp.ne.b32 _p197,_r308,0;selp.b32 _r309,-1,0,_p197;xor.b32 _r310,_r61,_r309;and.b32 _r311,_r514,31;shr.u32 _r312,_r310,_r311;not.b32 _r72,_r312;setp.eq.b32 _p198,_r72,0;mov.b32 _r516,32;
-@_p198 bra _L97;add.s32 _r313,_r72,-1;not.b32 _r314,_r72;and.b32 _r315,_r314,_r313;popc.b32 _r516,_r315;_L97: add.s32 _r514,_r516,_r514;_L96: sub.s32 _r316,_r514,_r66;add.s32 _r317,_r316,-128;
-setp.lt.s32 _p199,_r317,0;@_p199 bra _L98;cvt.u32.u64 _r62,_d210;and.b32 _r318,_r514,_r67;setp.ne.b32 _p200,_r318,0;selp.b32 _r319,-1,0,_p200;xor.b32 _r320,_r62,_r319;and.b32 _r321,_r514,31;
-shr.u32 _r322,_r320,_r321;not.b32 _r73,_r322;setp.eq.b32 _p201,_r73,0;mov.b32 _r517,32;@_p201 bra _L99;add.s32 _r323,_r73,-1;not.b32 _r324,_r73;and.b32 _r325,_r324,_r323;popc.b32 _r517,_r325;_L99:
-add.s32 _r514,_r517,_r514;_L98: sub.s32 _r326,_r514,_r66;add.s32 _r327,_r326,-160;setp.lt.s32 _p202,_r327,0;@_p202 bra _L100;cvt.u32.u64 _r63,_d212;and.b32 _r328,_r514,_r67;setp.ne.b32 _p203,_r328,0;
-selp.b32 _r329,-1,0,_p203;xor.b32 _r330,_r63,_r329;and.b32 _r331,_r514,31;shr.u32 _r332,_r330,_r331;not.b32 _r74,_r332;setp.eq.b32 _p204,_r74,0;mov.b32 _r518,32;@_p204 bra _L101;add.s32 _r333,_r74,-1;
-not.b32 _r334,_r74;and.b32 _r335,_r334,_r333;popc.b32 _r518,_r335;_L101: add.s32 _r514,_r518,_r514;_L100: sub.s32 _r336,_r514,_r66;add.s32 _r337,_r336,-192;setp.lt.s32 _p205,_r337,0;@_p205 bra _L102;
-cvt.u32.u64 _r64,_d214;and.b32 _r338,_r514,_r67;setp.ne.b32 _p206,_r338,0;selp.b32 _r339,-1,0,_p206;xor.b32 _r340,_r64,_r339;and.b32 _r341,_r514,31;shr.u32 _r342,_r340,_r341;not.b32 _r75,_r342;
-setp.eq.b32 _p207,_r75,0;mov.b32 _r519,32;@_p207 bra _L103;add.s32 _r343,_r75,-1;not.b32 _r344,_r75;and.b32 _r345,_r344,_r343;popc.b32 _r519,_r345;_L103: add.s32 _r514,_r519,_r514;_L102:
-sub.s32 _r346,_r514,_r66;add.s32 _r347,_r346,-224;setp.lt.s32 _p208,_r347,0;@_p208 bra _L104;cvt.u32.u64 _r65,_d216;and.b32 _r348,_r514,_r67;setp.ne.b32 _p209,_r348,0;selp.b32 _r349,-1,0,_p209;
-xor.b32 _r350,_r65,_r349;and.b32 _r351,_r514,31;shr.u32 _r352,_r350,_r351;not.b32 _r76,_r352;setp.eq.b32 _p210,_r76,0;mov.b32 _r520,32;@_p210 bra _L105;add.s32 _r353,_r76,-1;not.b32 _r354,_r76;
-and.b32 _r355,_r354,_r353;popc.b32 _r520,_r355;_L105: add.s32 _r514,_r520,_r514;_L104: add.s32 _r356,_r66,256;setp.ne.b32 _p211,_r514,_r356;sub.s32 _r512,_r514,_r56;setp.lt.s32 _p212,_r512,0;
-and.pred _p213,_p211,_p212;@_p213 bra _L106;bra.uni _L90;_L106: and.b32 _r357,_r514,31;or.b32 _r358,_r357,32;mov.b64 _d229,1;shl.b64 _d228,_d229,_r358;and.b32 _r359,_r514,_r59;shr.u32 _r360,_r359,5;
-mul.wide.u32 _d230,_r360,8;add.s64 _d227,_d28,_d230;atom.relaxed.gpu.global.or.b64 _d226,[_d227],_d228;and.b32 _r361,_r514,_r67;setp.ne.b32 _p214,_r361,0;cvt.u32.u64 _r362,_d226;
-selp.b32 _r363,-1,0,_p214;xor.b32 _r364,_r362,_r363;shr.u32 _r365,_r364,_r357;not.b32 _r69,_r365;setp.eq.b32 _p215,_r69,0;mov.b32 _r511,32;@_p215 bra _L107;add.s32 _r366,_r69,-1;not.b32 _r367,_r69;
-and.b32 _r368,_r367,_r366;popc.b32 _r511,_r368;_L107: setp.eq.b32 _p216,_r511,0;@_p216 bra _L84;add.s32 _r514,_r511,_r514;sub.s32 _r512,_r514,_r56;bra.uni _L90;_L83: mov.b32 _r509,0;bra.uni _L108;
-_L109: ld.relaxed.gpu.global.u64 _d193,[_d11];and.b64 _d194,_d193,1;setp.ne.b64 _p178,_d194,0;not.pred _p179,_p178;@_p179 bra _L82;_L108: .pragma "nounroll";mov.u64 _d31,%%globaltimer;
-sub.s64 _d32,_d31,_d309;ld.b64 _d188,[_d11+192];ld.b64 _d189,[_d188];shr.u64 _d190,_d189,3;setp.le.u64 _p175,_d32,_d190;@_p175 bra _L110;add.s32 _r509,_r509,1;setp.eq.b32 _p176,_r509,8;
-mov.b64 _d309,_d31;@_p176 bra _L111;_L110: setp.gt.u64 _p177,_d32,32000;@_p177 bra _L112;bra.uni _L109;_L112: shr.u64 _d191,_d32,7;min.u64 _d192,_d191,4000;cvt.u32.u64 _r249,_d192;nanosleep.u32 _r249;
-bra.uni _L109;_L88: fence.acq_rel.sys;_L89: and.b32 _r370,_r514,65535;prmt.b32 _r369,_r370,0,0x123U;st.relaxed.sys.global.u32 [_d29],_r369;setp.eq.b64 _p220,_d30,0;@_p220 bra _L86;@_p219 bra _L113;
-bra.uni _L114;_L113: fence.acq_rel.gpu;bra.uni _L115;_L114: fence.acq_rel.sys;_L115: shr.u32 _r371,_r369,8;prmt.b32 _r372,_r54,0,0x123U;shr.u32 _r373,_r372,8;cvt.u64.u32 _d232,_r373;
-shl.b64 _d233,_d232,32;cvt.u64.u32 _d234,_r371;or.b64 _d231,_d233,_d234;st.mmio.relaxed.sys.global.u64 [_d30],_d231;_L86: sub.s32 _r375,_r514,_r57;mul.wide.u32 _d237,_r375,8;not.b64 _d238,_d237;
-mov.u32 _r374,%%lanemask_lt; shr.u32 _r374,_r374,31;cvt.u64.u32 _d239,_r374;or.b64 _d236,_d239,_d238;atom.release.gpu.global.add.u64 _d235,[_d11],_d236;_L81: mov.u64 _d240,%%globaltimer;
-ld.b64 _d35,[_d11+192];mov.pred _p284,0;_L116: .pragma "nounroll";setp.ne.b32 _p221,_r521,26;mov.b32 _r524,_r521;@_p221 bra _L117;ld.acquire.gpu.global.u64 _d313,[_d270];
-setp.gt.u64 _p222,_d313,4294967295;cvt.u32.u64 _r376,_d313;sub.s32 _r522,_r376,_r52;setp.gt.s32 _p223,_r522,-1;or.pred _p224,_p222,_p223;@_p224 bra _L118;ld.b32 _r377,[_d11+168];and.b32 _r78,_r377,1;
-setp.eq.b32 _p225,_r78,0;add.s64 _d248,_d11,528;@_p225 bra _L119;bra.uni _L120;_L119: ld.b64 _d36,[_d11+176];add.s64 _d241,_d36,60;ld.acquire.sys.global.u32 _r381,[_d241];prmt.b32 _r79,_r381,0,0x123U;
-and.b32 _r382,_r79,240;setp.ne.b32 _p228,_r382,208;@_p228 bra _L121;add.s64 _d246,_d36,52;ld.relaxed.sys.global.u32 _r384,[_d246];ld.b64 _d37,[_d11+248];setp.eq.b64 _p230,_d37,0;@_p230 bra _L122;
-ld.acquire.sys.global.u32 _r386,[_d37];setp.ne.b32 _p231,_r386,0;mov.b64 _d311,34359738368;@_p231 bra _L123;_L122: shr.u32 _r385,_r384,24;cvt.u16.u32 _s1,_r385;add.s16 _s5,_s1,-18;
-setp.lt.u16 _p232,_s5,2;@_p232 bra _L124;mov.b64 _d311,34359738368;setp.eq.b16 _p233,_s1,240;@_p233 bra _L123;setp.ne.b16 _p234,_s1,21;@_p234 bra _L125;bra.uni _L123;_L125: mov.b64 _d311,30064771072;
-bra.uni _L123;_L120: ld.relaxed.gpu.global.u32 _r378,[_d248];setp.eq.b32 _p226,_r378,0;@_p226 bra _L126;bra.uni _L127;_L126: mov.b32 _r380,1;atom.relaxed.gpu.global.or.b32 _r379,[_d248],_r380;
-setp.eq.b32 _p227,_r379,0;@_p227 bra _L119;bra.uni _L127;_L121: add.s32 _r383,_r79,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r383; }cvt.u16.u64 _s3,_d313;setp.eq.b16 _p229,_s2,_s3;@_p229 bra _L128;
-sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d242,_s4;add.s64 _d243,_d313,_d242;and.b64 _d245,_d243,4294967295;atom.release.gpu.global.cas.b64 _d244,[_d270],_d313,_d245;bra.uni _L128;_L124:
-mov.b64 _d311,38654705664;_L123: ld.relaxed.gpu.global.u64 _d312,[_d270];_L129: .pragma "nounroll";setp.gt.u64 _p235,_d312,4294967295;@_p235 bra _L128;or.b64 _d247,_d312,_d311;
-atom.release.gpu.global.cas.b64 _d38,[_d270],_d312,_d247;setp.eq.b64 _p236,_d38,_d312;mov.b64 _d312,_d38;@_p236 bra _L128;bra.uni _L129;_L128: @_p225 bra _L127;mov.b32 _r387,0;
-st.relaxed.gpu.global.u32 [_d248],_r387;_L127: ld.acquire.gpu.global.u64 _d313,[_d270];cvt.u32.u64 _r388,_d313;sub.s32 _r522,_r388,_r52;_L118: setp.lt.u64 _p237,_d313,4294967296;
-setp.lt.s32 _p238,_r522,0;mov.b32 _r524,26;and.pred _p239,_p237,_p238;@_p239 bra _L117;{ .reg .b32 tmp; mov.b64 {tmp,_r389},_d313; }setp.gt.u64 _p240,_d313,111669149695;selp.b32 _r80,24,_r389,_p240;
-mov.b32 _r523,7;setp.eq.b32 _p241,_r80,10;@_p241 bra _L130;setp.eq.b32 _p242,_r80,6;@_p242 bra _L130;setp.ne.b32 _p243,_r80,0;@_p243 bra _L131;mov.b32 _r523,26;bra.uni _L130;_L131: mov.b32 _r523,_r80;
-_L130: setp.eq.b32 _p244,_r523,26;selp.b32 _r524,0,_r523,_p244;_L117: setp.ne.b32 _p245,_r524,26;or.pred _p246,_p284,_p245;selp.b32 _r525,_r524,6,_p245;@_p246 bra _L132;mov.u64 _d249,%%globaltimer;
-sub.s64 _d39,_d249,_d240;min.u64 _d250,_d308,3000;setp.gt.u64 _p247,_d250,_d39;@_p247 bra _L133;shr.u64 _d251,_d249,17;cvt.u32.u64 _r390,_d251;or.b32 _r394,_r390,1;add.s64 _d252,_d35,32;
-ld.relaxed.gpu.global.u32 _r393,[_d252];sub.s32 _r391,_r393,_r394;setp.lt.u32 _p248,_r391,3;@_p248 bra _L133;setp.ne.b32 _p249,_r393,0;@_p249 bra _L134;bra.uni _L135;_L134:
-atom.relaxed.gpu.global.cas.b32 _r392,[_d252],_r393,_r394;setp.eq.b32 _p250,_r392,_r393;@_p250 bra _L135;bra.uni _L133;_L135: ld.b64 _d40,[_d35+24];setp.eq.b64 _p251,_d40,0;mov.pred _p285,0;
-@_p251 bra _L136;ld.relaxed.sys.global.u32 _r395,[_d40];setp.ne.b32 _p285,_r395,0;_L136: setp.eq.b32 _p252,_r393,0;xor.pred _p253,_p252,_p285;not.pred _p254,_p253;@_p254 bra _L137;
-selp.b32 _r396,0,_r394,_p285;st.relaxed.gpu.global.u32 [_d252],_r396;_L137: mov.b32 _r525,10;@_p285 bra _L132;_L133: setp.ge.u64 _p284,_d39,_d308;setp.lt.u64 _p255,_d39,32001;@_p255 bra _L116;
-shr.u64 _d253,_d39,7;min.u64 _d254,_d253,4000;cvt.u32.u64 _r397,_d254;nanosleep.u32 _r397;bra.uni _L116;_L132: mov.u64 _d255,%%globaltimer;sub.s64 _d258,_d255,_d240;setp.lt.u64 _p257,_d258,50000;
-@_p257 bra _L138;add.s64 _d257,_d11,520;atom.relaxed.gpu.global.add.u64 _d256,[_d257],_d258;_L138: setp.gt.u32 _p256,_r525,25;selp.b32 _r529,24,_r525,_p256;setp.eq.b32 _p258,_r529,0;mov.b32 _r530,0;
-@_p258 bra _L139;ld.b64 _d259,[_d11+184];setp.eq.b64 _p259,_d259,0;mov.b32 _r527,0;mov.b32 _r526,_r527;@_p259 bra _L140;ld.relaxed.sys.global.u32 _r526,[_d259];_L140: ld.b64 _d260,[_d11+192];
-ld.b64 _d261,[_d260+8];setp.eq.b64 _p260,_d261,0;@_p260 bra _L141;ld.relaxed.sys.global.u32 _r398,[_d261];shl.b32 _r399,_r398,4;and.b32 _r527,_r399,65520;_L141: ld.acquire.gpu.global.u64 _d262,[_d270];
-cvt.u32.u64 _r400,_d262;add.s32 _r401,_r526,_r400;shl.b32 _r402,_r401,17;or.b32 _r403,_r402,_r527;or.b32 _r528,_r403,65536;xor.b32 _r404,_r528,_r508;setp.gt.u32 _p261,_r404,65535;@_p261 bra _L142;
-setp.gt.u32 _p262,_r404,15;or.pred _p263,_p260,_p262;and.b32 _r405,_r508,15;selp.b32 _r406,1,0,_p263;add.s32 _r407,_r405,_r406;or.b32 _r528,_r407,_r528;_L142: shr.u32 _r408,_r528,3;
-and.b32 _r409,_r408,1;setp.ne.b32 _p264,_r409,0;setp.ne.b32 _p265,_r529,6;or.pred _p266,_p265,_p264;ld.b64 _d41,[_d11+192];@_p266 bra _L143;ld.b64 _d263,[_d41];shr.u64 _d308,_d263,3;
-mov.b32 _r508,_r528;bra.uni _L80;_L111: ld.relaxed.gpu.global.u64 _d310,[_d270];_L144: .pragma "nounroll";shr.u64 _d33,_d310,32;setp.ne.b64 _p180,_d33,0;@_p180 bra _L145;
-or.b64 _d195,_d310,25769803776;atom.release.gpu.global.cas.b64 _d34,[_d270],_d310,_d195;setp.eq.b64 _p184,_d34,_d310;mov.b32 _r521,6;mov.b64 _d310,_d34;@_p184 bra _L146;bra.uni _L144;_L145:
-cvt.u32.u64 _r250,_d33;setp.gt.u64 _p181,_d310,111669149695;selp.b32 _r58,24,_r250,_p181;mov.b32 _r521,7;setp.eq.b32 _p182,_r58,6;@_p182 bra _L146;setp.eq.b32 _p183,_r58,10;@_p183 bra _L146;
-mov.b32 _r521,_r58;_L146: mov.b64 _d197,4;atom.relaxed.gpu.global.or.b64 _d196,[_d11],_d197;bra.uni _L81;_L78: setp.eq.b32 _p161,_r434,0;mov.u32 _r234,%%lanemask_lt; shr.u32 _r234,_r234,31;
-cvt.u64.u32 _d174,_r234;@_p161 bra _L147;bra.uni _L148;_L147: fence.acq_rel.sys;bra.uni _L149;_L148: fence.acq_rel.gpu;_L149: or.b64 _d45,_d50,_d174;@_p11 bra _L150;bra.uni _L151;_L150:
-atom.relaxed.sys.global.add.u64 _d175,[_d4],_d45;bra.uni _L152;_L151: st.relaxed.sys.global.u64 [_d4],_d45;_L152: add.s64 _d176,_d11,512;mov.b64 _d177,0;st.relaxed.gpu.global.u64 [_d176],_d177;
-mov.b32 _r531,26;bra.uni _L153;_L143: ld.b64 _d264,[_d41+96];setp.eq.b64 _p267,_d264,0;@_p267 bra _L154;add.s64 _d265,_d41,104;mov.b32 _r411,1;atom.relaxed.gpu.global.add.u32 _r410,[_d265],_r411;
-add.s32 _r81,_r410,1;and.b32 _r82,_r81,15;shl.b32 _r413,_r411,_r82;add.s64 _d280,_d41,108;atom.acquire.gpu.global.or.b32 _r412,[_d280],_r413;and.b32 _r414,_r413,_r412;setp.ne.b32 _p268,_r414,0;
-@_p268 bra _L154;ld.b64 _d281,[_d41+96];mul.wide.u32 _d282,_r82,64;add.s64 _d266,_d281,_d282;mov.b64 _d267,0;st.relaxed.sys.global.u64 [_d266],_d267;fence.acq_rel.sys;
-ld.relaxed.gpu.global.u64 _d268,[_d11];shr.u64 _d274,_d268,32;ld.acquire.gpu.global.u64 _d269,[_d270];and.b64 _d272,_d269,4294967295;add.s64 _d271,_d266,40;st.relaxed.sys.global.u64 [_d271],_d272;
-add.s64 _d273,_d266,32;st.relaxed.sys.global.u64 [_d273],_d274;add.s64 _d275,_d266,24;st.relaxed.sys.global.u64 [_d275],_d267;add.s64 _d276,_d266,16;st.relaxed.sys.global.u64 [_d276],_d11;
-shl.b32 _r422,_r529,16;or.b32 _r423,_r422,774;mov.u32 _r415,%%ctaid.x;mov.u32 _r416,%%ctaid.y;mov.u32 _r417,%%ctaid.z;mov.u32 _r418,%%nctaid.y;mad.lo.s32 _r424,_r418,_r417,_r416;
-mov.u32 _r419,%%nctaid.x;mad.lo.s32 _r425,_r424,_r419,_r415;cvt.u64.u32 _d283,_r425;shl.b64 _d284,_d283,32;cvt.u64.u32 _d285,_r423;or.b64 _d278,_d284,_d285;add.s64 _d277,_d266,8;
-st.relaxed.sys.global.u64 [_d277],_d278;cvt.u64.u32 _d279,_r81;st.release.sys.global.u64 [_d266],_d279;not.b32 _r421,_r413;atom.release.gpu.global.and.b32 _r420,[_d280],_r421;_L154:
-ld.relaxed.gpu.global.u64 _d314,[_d270];_L155: .pragma "nounroll";shr.u64 _d42,_d314,32;setp.ne.b64 _p269,_d42,0;@_p269 bra _L156;cvt.u64.u32 _d287,_r529;shl.b64 _d288,_d287,32;
-or.b64 _d286,_d314,_d288;atom.release.gpu.global.cas.b64 _d43,[_d270],_d314,_d286;setp.eq.b64 _p273,_d43,_d314;mov.b64 _d314,_d43;@_p273 bra _L157;bra.uni _L155;_L156: cvt.u32.u64 _r426,_d42;
-setp.gt.u64 _p270,_d314,111669149695;selp.b32 _r83,24,_r426,_p270;mov.b32 _r529,7;setp.eq.b32 _p271,_r83,6;@_p271 bra _L157;setp.eq.b32 _p272,_r83,10;@_p272 bra _L157;mov.b32 _r529,_r83;_L157:
-mov.b64 _d290,4;atom.relaxed.gpu.global.or.b64 _d289,[_d11],_d290;mov.b32 _r530,_r529;_L139: setp.eq.b32 _p274,_r530,0;selp.b32 _r531,26,_r530,_p274;_L79: setp.ne.b32 _p275,_r531,26;@_p275 bra _L153;
-setp.eq.b32 _p162,_r434,0;setp.ne.b32 _p163,_r235,0;or.pred _p8,_p162,_p163;mov.u32 _r427,%%lanemask_lt; shr.u32 _r427,_r427,31;cvt.u64.u32 _d291,_r427;@_p8 bra _L158;bra.uni _L159;_L158:
-fence.acq_rel.sys;bra.uni _L160;_L159: fence.acq_rel.gpu;_L160: or.b64 _d44,_d50,_d291;@_p11 bra _L161;bra.uni _L162;_L161: atom.relaxed.sys.global.add.u64 _d292,[_d4],_d44;bra.uni _L163;_L162:
-st.relaxed.sys.global.u64 [_d4],_d44;_L163: add.s64 _d293,_d11,512;mov.b64 _d294,0;st.relaxed.gpu.global.u64 [_d293],_d294;mov.b32 _r531,26;_L153: setp.eq.b32 _p276,_r531,26;
-selp.b32 _r532,0,_r531,_p276;_L77: bar.warp.sync _r1;setp.eq.b32 _p277,_r1,0;mov.b32 _r533,32;@_p277 bra _L164;add.s32 _r428,_r1,-1;not.b32 _r429,_r1;and.b32 _r430,_r429,_r428;popc.b32 _r533,_r430;
-_L164: shfl.sync.idx.b32 _r431,_r532,_r533,31,_r1;setp.gt.u32 _p278,_r431,25;selp.b32 _r432,24,_r431,_p278;setp.eq.b32 _p279,_r432,0;selp.b32 _r537,26,_r432,_p279;bra.uni _L0;_end: mov.b32 %0,_v0;})ptx"
+{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d76; }add.s64 _d81,_d72,_d49;add.s64 _d5,_d57,_d46;setp.eq.b64 _p30,_d63,0;add.s64 _d83,_d63,_d46;selp.b64 _d6,0,_d83,_p30;add.s64 _d7,_d66,_d47;
+xor.b64 _d84,_d2,_d1;and.b64 _d8,_d84,281470681743360;cvt.u32.u64 _r101,_d1;shr.u64 _d86,_d1,48;cvt.u32.u64 _r102,_d86;and.b32 _r4,_r102,255;shr.u64 _d87,_d70,41;cvt.u32.u64 _r5,_d87;
+cvt.u32.u64 _r6,_d2;setp.eq.b32 _p31,_r5,_r6;setp.ge.u64 _p32,_d67,_d47;sub.s64 _d88,_d67,_d47;shr.u64 _d89,_d61,40;cvt.u32.u64 _r103,_d89;shl.b32 _r104,_r101,1;setp.eq.b32 _p34,_r103,_r104;
+setp.ge.u64 _p35,_d58,_d46;sub.s64 _d90,_d58,_d46;setp.le.u64 _p36,_d48,_d90;and.pred _p37,_p35,_p36;and.pred _p5,_p37,_p34;setp.le.u64 _p38,_d48,_d88;and.pred _p6,_p32,_p38;and.b64 _d9,_d81,7;
+setp.eq.b64 _p39,_d9,0;cvt.u32.u64 _r108,_d3;shr.u32 _r109,_r3,8;shl.b32 _r110,_r108,1;setp.eq.b32 _p41,_r109,_r110;setp.ge.u64 _p42,_d73,_d49;sub.s64 _d91,_d73,_d49;setp.gt.u64 _p43,_d91,7;
+and.pred _p44,_p42,_p43;and.pred _p7,_p44,_p41;and.pred _p8,_p7,_p39;setp.ne.b64 _p45,_d75,_d60;setp.eq.b64 _p294,_d75,_d60;and.b32 _r112,_r3,32;setp.eq.b32 _p46,_r112,0;or.pred _p47,_p294,_p46;
+or.pred _p293,_p45,_p46;add.s64 _d10,_d75,280;@_p47 bra _L4;ld.relaxed.gpu.global.u64 _d92,[_d10];and.b64 _d93,_d92,-2;setp.eq.b64 _p294,_d93,_d60;mov.pred _p293,0;_L4: setp.gt.u32 _p48,_r86,_r4;
+setp.ne.b64 _p49,_d8,0;or.b64 _d94,_d5,_d48;or.b64 _d95,_d94,_d6;or.b64 _d96,_d95,_d7;and.b32 _r10,_r87,2;setp.eq.b32 _p50,_r10,0;and.b64 _d97,_d96,15;setp.eq.b64 _p51,_d97,0;or.pred _p52,_p50,_p51;
+setp.lt.u32 _p53,_r87,16;and.pred _p54,_p53,_p52;and.pred _p55,_p54,_p8;and.pred _p56,_p55,_p294;and.pred _p57,_p6,_p56;and.pred _p58,_p31,_p57;and.pred _p59,_p5,_p58;not.pred _p60,_p59;
+or.pred _p61,_p49,_p60;or.pred _p62,_p48,_p61;or.pred _p63,_p30,_p62;and.b32 _r12,_r3,34;setp.ne.b32 _p64,_r12,2;or.pred _p65,_p64,_p63;selp.b32 _r114,1,0,_p65;
+{ .reg .pred vote; setp.ne.u32 vote,_r114,0; vote.sync.ballot.b32 _r113,vote,_r1; }setp.ne.b32 _p66,_r113,0;@_p66 bra _L5;bra.uni _L6;_L5: shr.u64 _d85,_d61,41;cvt.u32.u64 _r100,_d85;
+shr.u32 _r107,_r3,9;setp.eq.b32 _p33,_r100,_r101;selp.b32 _r105,3,1,_p34;selp.b32 _r106,26,3,_p6;setp.eq.b32 _p40,_r107,_r108;selp.b32 _r111,3,1,_p41;selp.b32 _r7,_r105,2,_p33;
+selp.b32 _r8,_r106,2,_p31;selp.b32 _r9,_r111,2,_p40;selp.b32 _r115,26,4,_p52;selp.b32 _r11,_r115,1,_p53;setp.eq.b64 _p67,_d75,_d60;setp.le.u32 _p68,_r86,_r4;setp.eq.b64 _p69,_d8,0;
+selp.b32 _r116,_r8,_r7,_p5;selp.b32 _r117,_r116,1,_p69;setp.eq.b32 _p70,_r117,26;selp.b32 _r118,26,4,_p39;selp.b32 _r119,_r118,_r9,_p7;selp.b32 _r120,_r119,5,_p68;selp.b32 _r13,_r120,_r117,_p70;
+or.pred _p71,_p67,_p293;selp.b32 _r542,26,1,_p67;@_p71 bra _L7;ld.relaxed.gpu.global.u64 _d98,[_d10];and.b64 _d99,_d98,-2;setp.eq.b64 _p72,_d99,_d60;selp.b32 _r542,26,1,_p72;_L7:
+setp.eq.b32 _p73,_r12,2;setp.ne.b64 _p74,_d63,0;setp.eq.b32 _p75,_r13,26;selp.b32 _r123,_r542,_r13,_p75;setp.eq.b32 _p76,_r123,26;selp.b32 _r84,_r11,_r123,_p76;setp.eq.b32 _p77,_r84,26;
+and.pred _p10,_p74,_p73;selp.b32 _r124,26,25,_p10;selp.b32 _r544,_r124,_r84,_p77;setp.ne.b32 _p78,_r544,26;selp.b32 _r122,1,0,_p78;
+{ .reg .pred vote; setp.ne.u32 vote,_r122,0; vote.sync.ballot.b32 _r121,vote,_r1; }setp.eq.b32 _p79,_r121,0;@_p79 bra _L8;selp.b32 _r125,2,25,_p10;selp.b32 _r130,_r125,_r84,_p77;
+setp.eq.b32 _p80,_r1,0;mov.b32 _r543,32;@_p80 bra _L9;add.s32 _r126,_r1,-1;not.b32 _r127,_r1;and.b32 _r128,_r127,_r126;popc.b32 _r543,_r128;_L9: shfl.sync.idx.b32 _r129,_r130,_r543,31,_r1;
+setp.gt.u32 _p81,_r129,25;selp.b32 _r544,24,_r129,_p81;_L8: setp.eq.b32 _p82,_r544,26;selp.b32 _r545,0,_r544,_p82;bra.uni _L2;_L3: shr.u64 _d54,_d3,59;setp.ne.b64 _p22,_d54,0;setp.ne.b64 _p23,_d54,6;
+shr.u64 _d55,_d2,59;setp.ne.b64 _p24,_d55,0;setp.ne.b64 _p25,_d55,6;shr.u64 _d56,_d1,59;setp.ne.b64 _p26,_d56,0;setp.ne.b64 _p27,_d56,6;selp.b32 _r90,11,1,_p26;selp.b32 _r91,_r90,1,_p27;
+selp.b32 _r92,11,1,_p24;selp.b32 _r93,_r92,1,_p25;selp.b32 _r94,11,1,_p22;selp.b32 _r95,_r94,1,_p23;selp.b32 _r96,26,_r95,_p3;selp.b32 _r97,_r96,_r93,_p2;selp.b32 _r98,_r97,_r91,_p1;
+setp.eq.b32 _p28,_r98,26;selp.b32 _r545,0,_r98,_p28;_L2: setp.eq.b32 _p290,_r545,26;selp.b32 _r440,0,_r545,_p290;mov.b32 _v0,_r440;bra _end;_L6: { .reg .b32 tmp; mov.b64 {tmp,_r2},_d61; }
+and.b32 _r131,_r2,16;setp.eq.b32 _p83,_r131,0;mov.b32 _r545,26;mov.pred _p295,-1;@_p83 bra _L10;add.s64 _d100,_d64,_d46;sub.s64 _d101,_d100,_d7;setp.eq.b64 _p84,_d100,_d7;abs.s64 _d102,_d101;
+setp.ge.u64 _p85,_d102,_d48;or.pred _p295,_p84,_p85;selp.b32 _r545,26,1,_p295;_L10: not.pred _p86,_p295;@_p86 bra _L2;mul.wide.u32 _d103,_r86,640;add.s64 _d11,_d60,_d103;mov.u32 _r132,%%lanemask_lt;
+and.b32 _r15,_r132,_r1;setp.ne.b32 _p87,_r15,0;mov.b32 _r449,0;@_p87 bra _L11;add.s64 _d104,_d11,276;ld.relaxed.gpu.global.u32 _r133,[_d104];ld.relaxed.gpu.global.u64 _d105,[_d11];
+add.s64 _d107,_d11,384;ld.acquire.gpu.global.u64 _d106,[_d107];setp.lt.u64 _p88,_d106,4294967296;{ .reg .b32 tmp; mov.b64 {tmp,_r134},_d105; }cvt.u32.u64 _r135,_d106;sub.s32 _r136,_r135,_r134;
+setp.gt.s32 _p89,_r136,-1;and.pred _p90,_p88,_p89;setp.eq.b32 _p91,_r133,0;and.b32 _r137,_r3,4;setp.eq.b32 _p92,_r137,0;or.pred _p93,_p92,_p91;and.pred _p94,_p93,_p90;selp.b32 _r449,1,0,_p94;_L11:
+{ .reg .pred vote; setp.ne.u32 vote,_r449,0; vote.sync.ballot.b32 _r138,vote,_r1; }setp.ne.b32 _p95,_r138,0;@_p95 bra _L12;bra.uni _L13;_L12: and.b32 _r14,_r87,4;setp.ne.b32 _p104,_r14,0;
+@_p104 bra _L14;popc.b32 _r16,_r15;setp.ne.b32 _p105,_r10,0;@_p105 bra _L15;setp.ne.b32 _p114,_r1,-1;@_p114 bra _L16;bra.uni _L17;_L16: shl.b32 _r445,_r16,2;shl.b32 _r447,_r16,3;popc.b32 _r40,_r1;
+shl.b32 _r41,_r40,2;shl.b32 _r42,_r40,3;mul.wide.u32 _d17,_r16,16;mul.wide.u32 _d18,_r40,16;_L18: .pragma "nounroll";min.u64 _d19,_d48,1073741824;sub.s64 _d118,_d7,_d6;cvt.u32.u64 _r153,_d118;
+and.b32 _r43,_r153,15;cvt.u32.u64 _r44,_d19;cvt.u32.u64 _r154,_d6;neg.s32 _r155,_r154;and.b32 _r45,_r155,15;setp.lt.u32 _p115,_r45,_r43;selp.b32 _r46,16,0,_p115;or.b32 _r156,_r46,_r45;
+min.u32 _r47,_r156,_r44;sub.s32 _r157,_r44,_r47;neg.s32 _r158,_r153;and.b32 _r159,_r158,15;max.u32 _r160,_r157,_r159;sub.s32 _r161,_r160,_r159;shr.u32 _r48,_r161,4;and.b32 _r49,_r161,-16;
+or.b64 _d120,_d19,_d7;or.b64 _d121,_d120,_d6;cvt.u32.u64 _r50,_d121;and.b32 _r162,_r50,7;setp.eq.b32 _p116,_r162,0;sub.s32 _r444,_r44,_r49;@_p116 bra _L19;and.b32 _r163,_r50,3;
+setp.eq.b32 _p117,_r163,0;@_p117 bra _L20;setp.ge.u32 _p118,_r16,_r444;mov.b32 _r490,_r16;@_p118 bra _L21;_L22: .pragma "nounroll";setp.lt.u32 _p119,_r490,_r47;selp.b32 _r165,0,_r49,_p119;
+add.s32 _r166,_r165,_r490;cvt.u64.u32 _d124,_r166;add.s64 _d123,_d6,_d124;add.s64 _d122,_d7,_d124;ld.global.u8 _r164,[_d122];st.global.u8 [_d123],_r164;add.s32 _r490,_r490,_r40;
+setp.lt.u32 _p120,_r490,_r444;@_p120 bra _L22;bra.uni _L21;_L19: setp.ge.u32 _p124,_r447,_r444;@_p124 bra _L21;mov.b32 _r489,_r447;_L23: .pragma "nounroll";setp.lt.u32 _p125,_r489,_r47;
+selp.b32 _r170,0,_r49,_p125;add.s32 _r171,_r170,_r489;cvt.u64.u32 _d131,_r171;add.s64 _d130,_d6,_d131;add.s64 _d129,_d7,_d131;ld.global.u64 _d128,[_d129];st.global.u64 [_d130],_d128;
+add.s32 _r489,_r489,_r42;setp.lt.u32 _p126,_r489,_r444;@_p126 bra _L23;bra.uni _L21;_L20: setp.ge.u32 _p121,_r445,_r444;@_p121 bra _L21;mov.b32 _r491,_r445;_L24: .pragma "nounroll";
+setp.lt.u32 _p122,_r491,_r47;selp.b32 _r168,0,_r49,_p122;add.s32 _r169,_r168,_r491;cvt.u64.u32 _d127,_r169;add.s64 _d126,_d6,_d127;add.s64 _d125,_d7,_d127;ld.global.u32 _r167,[_d125];
+st.global.u32 [_d126],_r167;add.s32 _r491,_r491,_r41;setp.lt.u32 _p123,_r491,_r444;@_p123 bra _L24;_L21: setp.ne.b32 _p127,_r43,0;shl.b32 _r442,_r40,4;sub.s32 _r443,_r48,_r16;@_p127 bra _L25;
+bra.uni _L26;_L25: shl.b32 _r493,_r443,4;setp.gt.s32 _p128,_r493,0;@_p128 bra _L27;bra.uni _L28;_L27: cvt.u64.u32 _d119,_r47;add.s64 _d20,_d7,_d119;cvt.u32.u64 _r51,_d20;add.s32 _r172,_r46,_r45;
+cvt.u64.u32 _d132,_r172;min.u64 _d133,_d48,_d132;add.s64 _d21,_d6,_d133;add.s64 _d134,_d7,_d133;and.b64 _d22,_d134,-16;mov.b64 _d305,_d17;bra.uni _L29;_L30: add.s64 _d23,_d21,_d305;
+shl.b32 _r186,_r51,3;and.b32 _r182,_r186,24;shf.r.wrap.b32 _r181,_r503,_r502,_r182;shf.r.wrap.b32 _r183,_r502,_r501,_r182;shf.r.wrap.b32 _r184,_r501,_r500,_r182;shf.r.wrap.b32 _r185,_r500,_r499,_r182;
+st.global.v4.u32 [_d23],{_r181,_r183,_r184,_r185};sub.s32 _r493,_r493,_r442;add.s64 _d305,_d305,_d18;setp.gt.s32 _p131,_r493,0;@_p131 bra _L29;bra.uni _L28;_L29: .pragma "nounroll";
+add.s64 _d135,_d22,_d305;ld.global.v4.u32 {_r503,_r498,_r173,_r174},[_d135];add.s64 _d136,_d135,16;ld.global.v4.u32 {_r175,_r176,_r177,_r178},[_d136];and.b32 _r179,_r51,8;setp.eq.b32 _p129,_r179,0;
+mov.b32 _r494,_r176;mov.b32 _r495,_r175;mov.b32 _r496,_r174;mov.b32 _r497,_r173;@_p129 bra _L31;mov.b32 _r494,_r178;mov.b32 _r495,_r177;mov.b32 _r496,_r176;mov.b32 _r497,_r175;mov.b32 _r498,_r174;
+mov.b32 _r503,_r173;_L31: and.b32 _r180,_r51,4;setp.eq.b32 _p130,_r180,0;mov.b32 _r499,_r495;mov.b32 _r500,_r496;mov.b32 _r501,_r497;mov.b32 _r502,_r498;@_p130 bra _L30;mov.b32 _r499,_r494;
+mov.b32 _r500,_r495;mov.b32 _r501,_r496;mov.b32 _r502,_r497;mov.b32 _r503,_r498;bra.uni _L30;_L26: shl.b32 _r492,_r443,4;setp.lt.s32 _p132,_r492,1;@_p132 bra _L28;add.s32 _r187,_r46,_r45;
+cvt.u64.u32 _d137,_r187;min.u64 _d138,_d48,_d137;add.s64 _d304,_d17,_d138;_L32: .pragma "nounroll";add.s64 _d140,_d6,_d304;add.s64 _d139,_d7,_d304;ld.global.v4.u32 {_r188,_r189,_r190,_r191},[_d139];
+st.global.v4.u32 [_d140],{_r188,_r189,_r190,_r191};sub.s32 _r492,_r492,_r442;add.s64 _d304,_d304,_d18;setp.gt.s32 _p133,_r492,0;@_p133 bra _L32;_L28: sub.s64 _d48,_d48,_d19;setp.eq.b64 _p134,_d48,0;
+@_p134 bra _L14;add.s64 _d6,_d6,_d19;add.s64 _d7,_d7,_d19;bra.uni _L18;_L13: mov.b32 _r451,0;@_p87 bra _L33;add.s64 _d109,_d11,384;ld.relaxed.gpu.global.u64 _d108,[_d109];
+{ .reg .b32 tmp; mov.b64 {tmp,_r139},_d108; }setp.gt.u64 _p96,_d108,111669149695;selp.b32 _r17,24,_r139,_p96;mov.b32 _r450,7;setp.eq.b32 _p97,_r17,10;@_p97 bra _L34;setp.eq.b32 _p98,_r17,6;
+@_p98 bra _L34;setp.ne.b32 _p99,_r17,0;@_p99 bra _L35;mov.b32 _r450,26;bra.uni _L34;_L15: setp.ne.b32 _p106,_r1,-1;@_p106 bra _L36;bra.uni _L37;_L36: mul.wide.u32 _d27,_r16,16;sub.s64 _d311,_d48,_d27;
+setp.lt.s64 _p107,_d311,1;@_p107 bra _L14;popc.b32 _r144,_r1;mul.wide.u32 _d26,_r144,16;add.s64 _d310,_d7,_d27;add.s64 _d309,_d6,_d27;_L38: .pragma "nounroll";
+ld.global.v4.u32 {_r145,_r146,_r147,_r148},[_d310];st.global.v4.u32 [_d309],{_r145,_r146,_r147,_r148};add.s64 _d309,_d309,_d26;mov.b64 _d309,_d309;add.s64 _d310,_d310,_d26;mov.b64 _d310,_d310;
+sub.s64 _d311,_d311,_d26;setp.gt.s64 _p108,_d311,0;@_p108 bra _L38;bra.uni _L14;_L17: mul.wide.u32 _d12,_r16,16;_L39: .pragma "nounroll";min.u64 _d13,_d48,1073741824;sub.s64 _d141,_d7,_d6;
+cvt.u32.u64 _r192,_d141;and.b32 _r19,_r192,15;cvt.u32.u64 _r20,_d13;cvt.u32.u64 _r193,_d6;neg.s32 _r194,_r193;and.b32 _r21,_r194,15;setp.lt.u32 _p135,_r21,_r19;selp.b32 _r22,16,0,_p135;
+or.b32 _r195,_r22,_r21;min.u32 _r23,_r195,_r20;sub.s32 _r196,_r20,_r23;neg.s32 _r197,_r192;and.b32 _r198,_r197,15;max.u32 _r199,_r196,_r198;sub.s32 _r200,_r199,_r198;and.b32 _r25,_r200,-16;
+or.b64 _d143,_d13,_d7;or.b64 _d144,_d143,_d6;cvt.u32.u64 _r26,_d144;and.b32 _r201,_r26,7;setp.eq.b32 _p136,_r201,0;@_p136 bra _L40;and.b32 _r202,_r26,3;setp.eq.b32 _p137,_r202,0;
+sub.s32 _r446,_r20,_r25;@_p137 bra _L41;setp.ge.u32 _p138,_r16,_r446;mov.b32 _r454,_r16;@_p138 bra _L42;_L43: .pragma "nounroll";setp.lt.u32 _p139,_r454,_r23;selp.b32 _r204,0,_r25,_p139;
+add.s32 _r205,_r204,_r454;cvt.u64.u32 _d147,_r205;add.s64 _d146,_d6,_d147;add.s64 _d145,_d7,_d147;ld.global.u8 _r203,[_d145];st.global.u8 [_d146],_r203;add.s32 _r454,_r454,32;
+setp.lt.u32 _p140,_r454,_r446;@_p140 bra _L43;bra.uni _L42;_L40: shl.b32 _r453,_r16,3;sub.s32 _r27,_r20,_r25;setp.ge.u32 _p144,_r453,_r27;@_p144 bra _L42;_L44: .pragma "nounroll";
+setp.lt.u32 _p145,_r453,_r23;selp.b32 _r209,0,_r25,_p145;add.s32 _r210,_r209,_r453;cvt.u64.u32 _d154,_r210;add.s64 _d153,_d6,_d154;add.s64 _d152,_d7,_d154;ld.global.u64 _d151,[_d152];
+st.global.u64 [_d153],_d151;add.s32 _r453,_r453,256;setp.lt.u32 _p146,_r453,_r27;@_p146 bra _L44;bra.uni _L42;_L41: shl.b32 _r455,_r16,2;setp.ge.u32 _p141,_r455,_r446;@_p141 bra _L42;_L45:
+.pragma "nounroll";setp.lt.u32 _p142,_r455,_r23;selp.b32 _r207,0,_r25,_p142;add.s32 _r208,_r207,_r455;cvt.u64.u32 _d150,_r208;add.s64 _d149,_d6,_d150;add.s64 _d148,_d7,_d150;
+ld.global.u32 _r206,[_d148];st.global.u32 [_d149],_r206;add.s32 _r455,_r455,128;setp.lt.u32 _p143,_r455,_r446;@_p143 bra _L45;_L42: shr.u32 _r24,_r200,4;setp.ne.b32 _p147,_r19,0;@_p147 bra _L46;
+bra.uni _L47;_L46: sub.s32 _r211,_r24,_r16;shl.b32 _r469,_r211,4;setp.gt.s32 _p148,_r469,0;@_p148 bra _L48;bra.uni _L49;_L48: cvt.u64.u32 _d142,_r23;add.s64 _d14,_d7,_d142;cvt.u32.u64 _r29,_d14;
+add.s32 _r212,_r22,_r21;cvt.u64.u32 _d155,_r212;min.u64 _d156,_d48,_d155;add.s64 _d303,_d6,_d156;add.s64 _d157,_d7,_d156;and.b64 _d302,_d157,-16;bra.uni _L50;_L51: add.s64 _d162,_d16,512;
+shf.r.wrap.b32 _r225,_r478,_r477,_r223;shf.r.wrap.b32 _r226,_r477,_r476,_r223;shf.r.wrap.b32 _r227,_r476,_r475,_r223;shf.r.wrap.b32 _r228,_r475,_r474,_r223;
+st.global.v4.u32 [_d162],{_r225,_r226,_r227,_r228};_L52: add.s32 _r30,_r469,-1024;add.s64 _d303,_d303,1024;add.s64 _d302,_d302,1024;setp.gt.u32 _p152,_r469,1024;mov.b32 _r469,_r30;@_p152 bra _L50;
+bra.uni _L49;_L50: .pragma "nounroll";add.s64 _d158,_d12,_d302;ld.global.v4.u32 {_r488,_r483,_r213,_r214},[_d158];add.s64 _d159,_d158,16;ld.global.v4.u32 {_r215,_r216,_r217,_r218},[_d159];
+setp.gt.u32 _p149,_r469,512;mov.b32 _r478,0;mov.b32 _r32,_r478;mov.b32 _r33,_r478;mov.b32 _r34,_r478;mov.b32 _r35,_r478;mov.b32 _r36,_r478;mov.b32 _r37,_r478;mov.b32 _r38,_r478;@_p149 bra _L53;
+bra.uni _L54;_L53: add.s64 _d160,_d158,512;ld.global.v4.u32 {_r478,_r32,_r33,_r34},[_d160];add.s64 _d161,_d158,528;ld.global.v4.u32 {_r35,_r36,_r37,_r38},[_d161];_L54: and.b32 _r39,_r29,8;
+setp.eq.b32 _p150,_r39,0;mov.b32 _r479,_r216;mov.b32 _r480,_r215;mov.b32 _r481,_r214;mov.b32 _r482,_r213;@_p150 bra _L55;mov.b32 _r479,_r218;mov.b32 _r480,_r217;mov.b32 _r481,_r216;
+mov.b32 _r482,_r215;mov.b32 _r483,_r214;mov.b32 _r488,_r213;_L55: and.b32 _r31,_r29,4;setp.eq.b32 _p151,_r31,0;mov.b32 _r484,_r480;mov.b32 _r485,_r481;mov.b32 _r486,_r482;mov.b32 _r487,_r483;
+@_p151 bra _L56;mov.b32 _r484,_r479;mov.b32 _r485,_r480;mov.b32 _r486,_r481;mov.b32 _r487,_r482;mov.b32 _r488,_r483;_L56: add.s64 _d16,_d12,_d303;shl.b32 _r224,_r29,3;and.b32 _r223,_r224,24;
+shf.r.wrap.b32 _r219,_r488,_r487,_r223;shf.r.wrap.b32 _r220,_r487,_r486,_r223;shf.r.wrap.b32 _r221,_r486,_r485,_r223;shf.r.wrap.b32 _r222,_r485,_r484,_r223;
+st.global.v4.u32 [_d16],{_r219,_r220,_r221,_r222};@_p149 bra _L57;bra.uni _L52;_L57: mov.b32 _r470,_r36;mov.b32 _r471,_r35;mov.b32 _r472,_r34;mov.b32 _r473,_r33;@_p150 bra _L58;mov.b32 _r470,_r38;
+mov.b32 _r471,_r37;mov.b32 _r472,_r36;mov.b32 _r473,_r35;mov.b32 _r32,_r34;mov.b32 _r478,_r33;_L58: mov.b32 _r474,_r471;mov.b32 _r475,_r472;mov.b32 _r476,_r473;mov.b32 _r477,_r32;@_p151 bra _L51;
+mov.b32 _r474,_r470;mov.b32 _r475,_r471;mov.b32 _r476,_r472;mov.b32 _r477,_r473;mov.b32 _r478,_r32;bra.uni _L51;_L47: sub.s32 _r229,_r24,_r16;shl.b32 _r456,_r229,4;setp.lt.s32 _p153,_r456,1;
+@_p153 bra _L49;add.s32 _r230,_r22,_r21;cvt.u64.u32 _d163,_r230;min.u64 _d164,_d48,_d163;add.s64 _d301,_d6,_d164;add.s64 _d300,_d7,_d164;bra.uni _L59;_L60: add.s32 _r28,_r456,-2048;
+add.s64 _d301,_d301,2048;add.s64 _d300,_d300,2048;setp.gt.u32 _p157,_r456,2048;mov.b32 _r456,_r28;@_p157 bra _L59;bra.uni _L49;_L59: .pragma "nounroll";add.s64 _d165,_d12,_d300;
+ld.global.v4.u32 {_r231,_r232,_r233,_r234},[_d165];setp.gt.u32 _p154,_r456,512;mov.b32 _r461,0;mov.b32 _r457,_r461;mov.b32 _r458,_r461;mov.b32 _r459,_r461;mov.b32 _r460,_r461;@_p154 bra _L61;
+bra.uni _L62;_L61: add.s64 _d166,_d165,512;ld.global.v4.u32 {_r457,_r458,_r459,_r460},[_d166];_L62: setp.lt.u32 _p155,_r456,1025;mov.b32 _r462,_r461;mov.b32 _r463,_r461;mov.b32 _r464,_r461;
+@_p155 bra _L63;add.s64 _d167,_d165,1024;ld.global.v4.u32 {_r461,_r462,_r463,_r464},[_d167];_L63: setp.lt.u32 _p156,_r456,1537;mov.b32 _r465,0;mov.b32 _r466,_r465;mov.b32 _r467,_r465;
+mov.b32 _r468,_r465;@_p156 bra _L64;add.s64 _d168,_d165,1536;ld.global.v4.u32 {_r465,_r466,_r467,_r468},[_d168];_L64: add.s64 _d15,_d12,_d301;st.global.v4.u32 [_d15],{_r231,_r232,_r233,_r234};
+@_p154 bra _L65;bra.uni _L66;_L65: add.s64 _d169,_d15,512;st.global.v4.u32 [_d169],{_r457,_r458,_r459,_r460};_L66: @_p155 bra _L67;add.s64 _d170,_d15,1024;
+st.global.v4.u32 [_d170],{_r461,_r462,_r463,_r464};_L67: @_p156 bra _L60;add.s64 _d171,_d15,1536;st.global.v4.u32 [_d171],{_r465,_r466,_r467,_r468};bra.uni _L60;_L49: sub.s64 _d48,_d48,_d13;
+setp.eq.b64 _p158,_d48,0;@_p158 bra _L14;add.s64 _d6,_d6,_d13;add.s64 _d7,_d7,_d13;bra.uni _L39;_L37: mul.wide.u32 _d24,_r16,16;sub.s64 _d308,_d48,_d24;setp.lt.s64 _p109,_d308,1;@_p109 bra _L14;
+add.s64 _d307,_d7,_d24;add.s64 _d306,_d6,_d24;bra.uni _L68;_L69: add.s64 _d306,_d306,2048;mov.b64 _d306,_d306;add.s64 _d307,_d307,2048;mov.b64 _d307,_d307;add.s64 _d25,_d308,-2048;
+setp.gt.u64 _p113,_d308,2048;mov.b64 _d308,_d25;@_p113 bra _L68;bra.uni _L14;_L68: .pragma "nounroll";ld.global.v4.u32 {_r149,_r150,_r151,_r152},[_d307];setp.gt.u64 _p110,_d308,512;mov.b32 _r508,0;
+mov.b32 _r504,_r508;mov.b32 _r505,_r508;mov.b32 _r506,_r508;mov.b32 _r507,_r508;@_p110 bra _L70;bra.uni _L71;_L70: add.s64 _d112,_d307,512;ld.global.v4.u32 {_r504,_r505,_r506,_r507},[_d112];_L71:
+setp.lt.u64 _p111,_d308,1025;mov.b32 _r509,_r508;mov.b32 _r510,_r508;mov.b32 _r511,_r508;@_p111 bra _L72;add.s64 _d113,_d307,1024;ld.global.v4.u32 {_r508,_r509,_r510,_r511},[_d113];_L72:
+setp.lt.u64 _p112,_d308,1537;mov.b32 _r512,0;mov.b32 _r513,_r512;mov.b32 _r514,_r512;mov.b32 _r515,_r512;@_p112 bra _L73;add.s64 _d114,_d307,1536;ld.global.v4.u32 {_r512,_r513,_r514,_r515},[_d114];
+_L73: st.global.v4.u32 [_d306],{_r149,_r150,_r151,_r152};@_p110 bra _L74;bra.uni _L75;_L74: add.s64 _d115,_d306,512;st.global.v4.u32 [_d115],{_r504,_r505,_r506,_r507};_L75: @_p111 bra _L76;
+add.s64 _d116,_d306,1024;st.global.v4.u32 [_d116],{_r508,_r509,_r510,_r511};_L76: @_p112 bra _L69;add.s64 _d117,_d306,1536;st.global.v4.u32 [_d117],{_r512,_r513,_r514,_r515};bra.uni _L69;_L14:
+setp.eq.b32 _p159,_r138,0;bar.warp.sync _r1;selp.b64 _d312,0,256,_p159;bra.uni _L77;_L35: mov.b32 _r450,_r17;_L34: setp.eq.b32 _p100,_r450,26;selp.b32 _r451,0,_r450,_p100;_L33: bar.warp.sync _r1;
+setp.eq.b32 _p101,_r1,0;mov.b32 _r452,32;@_p101 bra _L78;add.s32 _r140,_r1,-1;not.b32 _r141,_r1;and.b32 _r142,_r141,_r140;popc.b32 _r452,_r142;_L78: shfl.sync.idx.b32 _r143,_r451,_r452,31,_r1;
+setp.gt.u32 _p102,_r143,25;selp.b32 _r18,24,_r143,_p102;setp.eq.b32 _p103,_r18,0;@_p103 bra _L12;cvt.u64.u32 _d110,_r18;shl.b64 _d111,_d110,32;or.b64 _d312,_d111,1;_L77:
+{ .reg .b32 tmp; mov.b64 {tmp,_r545},_d312; }and.b64 _d172,_d312,1;setp.ne.b64 _p160,_d172,0;@_p160 bra _L2;mov.b32 _r540,0;@_p87 bra _L79;and.b32 _r99,_r448,1;setp.eq.b64 _p29,_d78,0;
+add.s64 _d82,_d78,_d49;mov.b64 _d50,%12;setp.ne.b32 _p4,_r99,0;selp.b64 _d4,0,_d82,_p29;and.b64 _d173,_d312,256;setp.ne.b64 _p161,_d173,0;and.b32 _r441,_r3,4;@_p161 bra _L80;and.b32 _r236,_r87,8;
+setp.eq.b32 _p163,_r236,0;not.pred _p164,_p292;or.pred _p165,_p163,_p164;setp.eq.b64 _p166,_d4,0;or.pred _p167,_p165,_p166;add.s64 _d275,_d11,384;@_p167 bra _L81;
+ld.relaxed.gpu.global.u64 _d178,[_d11];ld.acquire.gpu.global.u64 _d179,[_d275];setp.gt.u64 _p168,_d179,4294967295;{ .reg .b32 tmp; mov.b64 {tmp,_r237},_d178; }cvt.u32.u64 _r238,_d179;
+sub.s32 _r239,_r238,_r237;setp.lt.s32 _p169,_r239,0;or.pred _p170,_p168,_p169;@_p170 bra _L81;ld.b32 _r240,[_d11+248];setp.eq.b32 _p171,_r240,0;@_p171 bra _L81;add.s64 _d181,_d11,512;
+add.s64 _d182,_d11,548;ld.relaxed.gpu.global.u64 _d180,[_d181];ld.relaxed.gpu.global.u32 _r241,[_d182];_L81: add.s64 _d183,_d11,276;ld.relaxed.gpu.global.u32 _r242,[_d183];
+ld.relaxed.gpu.global.u64 _d184,[_d11];{ .reg .b32 tmp; mov.b64 {tmp,_r52},_d184; }ld.acquire.gpu.global.u64 _d185,[_d275];setp.lt.u64 _p174,_d185,4294967296;cvt.u32.u64 _r243,_d185;
+sub.s32 _r244,_r243,_r52;setp.gt.s32 _p175,_r244,-1;mov.b32 _r539,26;and.pred _p176,_p174,_p175;@_p176 bra _L82;mov.b32 _r516,0;mov.b64 _d313,100000;_L83: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d186,[_d11];cvt.u32.u64 _r245,_d186;shr.u32 _r246,_r245,3;setp.ne.b32 _p177,_r246,0;{ .reg .b32 tmp; mov.b64 {tmp,_r247},_d186; }sub.s32 _r248,_r247,_r246;
+and.b32 _r249,_r248,31;setp.eq.b32 _p178,_r249,0;selp.b32 _r250,-31,0,_p178;selp.b32 _r251,_r250,0,_p177;add.s32 _r252,_r246,_r52;sub.s32 _r253,_r247,_r252;add.s32 _r254,_r253,_r251;
+setp.gt.s32 _p179,_r254,-1;mov.b32 _r529,26;@_p179 bra _L84;ld.b64 _d28,[_d11+136];ld.v2.b64 {_d29,_d30},[_d11+144];ld.v4.b32 {_r53,_r54,_r55,_r255},[_d11+160];mov.b64 _d188,2;
+atom.release.gpu.global.or.b64 _d187,[_d11],_d188;and.b64 _d189,_d187,2;setp.ne.b64 _p180,_d189,0;@_p180 bra _L84;and.b64 _d190,_d187,1;setp.ne.b64 _p181,_d190,0;not.pred _p182,_p181;@_p182 bra _L85;
+mov.u64 _d314,%%globaltimer;ld.relaxed.gpu.global.u64 _d191,[_d11];and.b64 _d192,_d191,1;setp.ne.b64 _p183,_d192,0;not.pred _p184,_p183;@_p184 bra _L85;bra.uni _L86;_L85: mov.b64 _d204,3;
+atom.acquire.gpu.global.xor.b64 _d203,[_d11],_d204;{ .reg .b32 tmp; mov.b64 {tmp,_r56},_d203; }cvt.u32.u64 _r258,_d203;shr.u32 _r259,_r258,3;sub.s32 _r57,_r56,_r259;shr.u64 _d205,_d203,2;
+and.b64 _d206,_d205,1;setp.ne.b64 _p195,_d206,0;setp.eq.b32 _p196,_r259,0;or.pred _p197,_p195,_p196;mov.b32 _r522,_r57;@_p197 bra _L87;bra.uni _L88;_L87: setp.eq.b32 _p228,_r522,_r57;@_p228 bra _L89;
+and.b32 _r77,_r55,1;setp.eq.b32 _p229,_r77,0;@_p229 bra _L90;bra.uni _L91;_L90: fence.acq_rel.gpu;bra.uni _L92;_L93: setp.lt.s32 _p227,_r520,0;@_p227 bra _L88;bra.uni _L87;_L88: .pragma "nounroll";
+add.s32 _r59,_r53,-1;and.b32 _r260,_r522,_r59;shr.u32 _r261,_r260,5;mul.wide.u32 _d223,_r261,8;add.s64 _d208,_d28,_d223;ld.relaxed.gpu.global.u64 _d207,[_d208];add.s32 _r262,_r522,32;
+and.b32 _r263,_r262,_r59;shr.u32 _r264,_r263,5;mul.wide.u32 _d224,_r264,8;add.s64 _d210,_d28,_d224;ld.relaxed.gpu.global.u64 _d209,[_d210];add.s32 _r265,_r522,64;and.b32 _r266,_r265,_r59;
+shr.u32 _r267,_r266,5;mul.wide.u32 _d225,_r267,8;add.s64 _d212,_d28,_d225;ld.relaxed.gpu.global.u64 _d211,[_d212];add.s32 _r268,_r522,96;and.b32 _r269,_r268,_r59;shr.u32 _r270,_r269,5;
+mul.wide.u32 _d226,_r270,8;add.s64 _d214,_d28,_d226;ld.relaxed.gpu.global.u64 _d213,[_d214];add.s32 _r271,_r522,128;and.b32 _r272,_r271,_r59;shr.u32 _r273,_r272,5;mul.wide.u32 _d227,_r273,8;
+add.s64 _d216,_d28,_d227;ld.relaxed.gpu.global.u64 _d215,[_d216];add.s32 _r274,_r522,160;and.b32 _r275,_r274,_r59;shr.u32 _r276,_r275,5;mul.wide.u32 _d228,_r276,8;add.s64 _d218,_d28,_d228;
+ld.relaxed.gpu.global.u64 _d217,[_d218];add.s32 _r277,_r522,192;and.b32 _r278,_r277,_r59;shr.u32 _r279,_r278,5;mul.wide.u32 _d229,_r279,8;add.s64 _d220,_d28,_d229;
+ld.relaxed.gpu.global.u64 _d219,[_d220];add.s32 _r280,_r522,224;and.b32 _r281,_r280,_r59;shr.u32 _r282,_r281,5;mul.wide.u32 _d230,_r282,8;add.s64 _d222,_d28,_d230;
+ld.relaxed.gpu.global.u64 _d221,[_d222];cvt.u32.u64 _r283,_d207;max.u32 _r67,_r53,32;and.b32 _r284,_r522,_r67;setp.ne.b32 _p198,_r284,0;selp.b32 _r285,-1,0,_p198;xor.b32 _r286,_r283,_r285;
+and.b32 _r287,_r522,31;shr.u32 _r288,_r286,_r287;not.b32 _r68,_r288;setp.eq.b32 _p199,_r68,0;mov.b32 _r518,32;@_p199 bra _L94;add.s32 _r289,_r68,-1;not.b32 _r290,_r68;and.b32 _r291,_r290,_r289;
+popc.b32 _r518,_r291;_L94: and.b32 _r66,_r522,-32;add.s32 _r522,_r518,_r522;sub.s32 _r292,_r522,_r66;add.s32 _r293,_r292,-32;setp.lt.s32 _p200,_r293,0;@_p200 bra _L95;cvt.u32.u64 _r294,_d209;
+and.b32 _r295,_r522,_r67;setp.ne.b32 _p201,_r295,0;selp.b32 _r296,-1,0,_p201;xor.b32 _r297,_r294,_r296;and.b32 _r298,_r522,31;shr.u32 _r299,_r297,_r298;not.b32 _r70,_r299;setp.eq.b32 _p202,_r70,0;
+mov.b32 _r521,32;@_p202 bra _L96;add.s32 _r300,_r70,-1;not.b32 _r301,_r70;and.b32 _r302,_r301,_r300;popc.b32 _r521,_r302;_L96: add.s32 _r522,_r521,_r522;_L95: sub.s32 _r303,_r522,_r66;
+add.s32 _r304,_r303,-64;setp.lt.s32 _p203,_r304,0;@_p203 bra _L97;cvt.u32.u64 _r60,_d211;and.b32 _r305,_r522,_r67;setp.ne.b32 _p204,_r305,0;selp.b32 _r306,-1,0,_p204;xor.b32 _r307,_r60,_r306;
+and.b32 _r308,_r522,31;shr.u32 _r309,_r307,_r308;not.b32 _r71,_r309;setp.eq.b32 _p205,_r71,0;mov.b32 _r523,32;@_p205 bra _L98;add.s32 _r310,_r71,-1;not.b32 _r311,_r71;and.b32 _r312,_r311,_r310;
+popc.b32 _r523,_r312;_L98: add.s32 _r522,_r523,_r522;_L97: sub.s32 _r313,_r522,_r66;add.s32 _r314,_r313,-96;setp.lt.s32 _p206,_r314,0;@_p206 bra _L99;cvt.u32.u64 _r61,_d213;and.b32 _r315,_r522,_r67;
+setp.ne.b32 _p207,_r315,0;selp.b32 _r316,-1,0,_p207;xor.b32 _r317,_r61,_r316;and.b32 _r318,_r522,31;shr.u32 _r319,_r317,_r318;not.b32 _r72,_r319;setp.eq.b32 _p208,_r72,0;mov.b32 _r524,32;
+@_p208 bra _L100;add.s32 _r320,_r72,-1;not.b32 _r321,_r72;and.b32 _r322,_r321,_r320;popc.b32 _r524,_r322;_L100: add.s32 _r522,_r524,_r522;_L99: sub.s32 _r323,_r522,_r66;add.s32 _r324,_r323,-128;
+setp.lt.s32 _p209,_r324,0;@_p209 bra _L101;cvt.u32.u64 _r62,_d215;and.b32 _r325,_r522,_r67;setp.ne.b32 _p210,_r325,0;selp.b32 _r326,-1,0,_p210;xor.b32 _r327,_r62,_r326;and.b32 _r328,_r522,31;
+shr.u32 _r329,_r327,_r328;not.b32 _r73,_r329;setp.eq.b32 _p211,_r73,0;mov.b32 _r525,32;@_p211 bra _L102;add.s32 _r330,_r73,-1;not.b32 _r331,_r73;and.b32 _r332,_r331,_r330;popc.b32 _r525,_r332;_L102:
+add.s32 _r522,_r525,_r522;_L101: sub.s32 _r333,_r522,_r66;add.s32 _r334,_r333,-160;setp.lt.s32 _p212,_r334,0;@_p212 bra _L103;cvt.u32.u64 _r63,_d217;and.b32 _r335,_r522,_r67;setp.ne.b32 _p213,_r335,0;
+selp.b32 _r336,-1,0,_p213;xor.b32 _r337,_r63,_r336;and.b32 _r338,_r522,31;shr.u32 _r339,_r337,_r338;not.b32 _r74,_r339;setp.eq.b32 _p214,_r74,0;mov.b32 _r526,32;@_p214 bra _L104;add.s32 _r340,_r74,-1;
+not.b32 _r341,_r74;and.b32 _r342,_r341,_r340;popc.b32 _r526,_r342;_L104: add.s32 _r522,_r526,_r522;_L103: sub.s32 _r343,_r522,_r66;add.s32 _r344,_r343,-192;setp.lt.s32 _p215,_r344,0;@_p215 bra _L105;
+cvt.u32.u64 _r64,_d219;and.b32 _r345,_r522,_r67;setp.ne.b32 _p216,_r345,0;selp.b32 _r346,-1,0,_p216;xor.b32 _r347,_r64,_r346;and.b32 _r348,_r522,31;shr.u32 _r349,_r347,_r348;not.b32 _r75,_r349;
+setp.eq.b32 _p217,_r75,0;mov.b32 _r527,32;@_p217 bra _L106;add.s32 _r350,_r75,-1;not.b32 _r351,_r75;and.b32 _r352,_r351,_r350;popc.b32 _r527,_r352;_L106: add.s32 _r522,_r527,_r522;_L105:
+sub.s32 _r353,_r522,_r66;add.s32 _r354,_r353,-224;setp.lt.s32 _p218,_r354,0;@_p218 bra _L107;cvt.u32.u64 _r65,_d221;and.b32 _r355,_r522,_r67;setp.ne.b32 _p219,_r355,0;selp.b32 _r356,-1,0,_p219;
+xor.b32 _r357,_r65,_r356;and.b32 _r358,_r522,31;shr.u32 _r359,_r357,_r358;not.b32 _r76,_r359;setp.eq.b32 _p220,_r76,0;mov.b32 _r528,32;@_p220 bra _L108;add.s32 _r360,_r76,-1;not.b32 _r361,_r76;
+and.b32 _r362,_r361,_r360;popc.b32 _r528,_r362;_L108: add.s32 _r522,_r528,_r522;_L107: add.s32 _r363,_r66,256;setp.ne.b32 _p221,_r522,_r363;sub.s32 _r520,_r522,_r56;setp.lt.s32 _p222,_r520,0;
+and.pred _p223,_p221,_p222;@_p223 bra _L109;bra.uni _L93;_L109: and.b32 _r364,_r522,31;or.b32 _r365,_r364,32;mov.b64 _d234,1;shl.b64 _d233,_d234,_r365;and.b32 _r366,_r522,_r59;shr.u32 _r367,_r366,5;
+mul.wide.u32 _d235,_r367,8;add.s64 _d232,_d28,_d235;atom.relaxed.gpu.global.or.b64 _d231,[_d232],_d233;and.b32 _r368,_r522,_r67;setp.ne.b32 _p224,_r368,0;cvt.u32.u64 _r369,_d231;
+selp.b32 _r370,-1,0,_p224;xor.b32 _r371,_r369,_r370;shr.u32 _r372,_r371,_r364;not.b32 _r69,_r372;setp.eq.b32 _p225,_r69,0;mov.b32 _r519,32;@_p225 bra _L110;add.s32 _r373,_r69,-1;not.b32 _r374,_r69;
+and.b32 _r375,_r374,_r373;popc.b32 _r519,_r375;_L110: setp.eq.b32 _p226,_r519,0;@_p226 bra _L87;add.s32 _r522,_r519,_r522;sub.s32 _r520,_r522,_r56;bra.uni _L93;_L86: mov.b32 _r517,0;bra.uni _L111;
+_L112: ld.relaxed.gpu.global.u64 _d198,[_d11];and.b64 _d199,_d198,1;setp.ne.b64 _p188,_d199,0;not.pred _p189,_p188;@_p189 bra _L85;_L111: .pragma "nounroll";mov.u64 _d31,%%globaltimer;
+sub.s64 _d32,_d31,_d314;ld.b64 _d193,[_d11+192];ld.b64 _d194,[_d193];shr.u64 _d195,_d194,3;setp.le.u64 _p185,_d32,_d195;@_p185 bra _L113;add.s32 _r517,_r517,1;setp.eq.b32 _p186,_r517,8;
+mov.b64 _d314,_d31;@_p186 bra _L114;_L113: setp.gt.u64 _p187,_d32,32000;@_p187 bra _L115;bra.uni _L112;_L115: shr.u64 _d196,_d32,7;min.u64 _d197,_d196,4000;cvt.u32.u64 _r256,_d197;nanosleep.u32 _r256;
+bra.uni _L112;_L91: fence.acq_rel.sys;_L92: and.b32 _r377,_r522,65535;prmt.b32 _r376,_r377,0,0x123U;st.relaxed.sys.global.u32 [_d29],_r376;setp.eq.b64 _p230,_d30,0;@_p230 bra _L89;@_p229 bra _L116;
+bra.uni _L117;_L116: fence.acq_rel.gpu;bra.uni _L118;_L117: fence.acq_rel.sys;_L118: shr.u32 _r378,_r376,8;prmt.b32 _r379,_r54,0,0x123U;shr.u32 _r380,_r379,8;cvt.u64.u32 _d237,_r380;
+shl.b64 _d238,_d237,32;cvt.u64.u32 _d239,_r378;or.b64 _d236,_d238,_d239;st.mmio.relaxed.sys.global.u64 [_d30],_d236;_L89: sub.s32 _r382,_r522,_r57;mul.wide.u32 _d242,_r382,8;not.b64 _d243,_d242;
+mov.u32 _r381,%%lanemask_lt; shr.u32 _r381,_r381,31;cvt.u64.u32 _d244,_r381;or.b64 _d241,_d244,_d243;atom.release.gpu.global.add.u64 _d240,[_d11],_d241;_L84: mov.u64 _d245,%%globaltimer;
+ld.b64 _d35,[_d11+192];mov.pred _p296,0;_L119: .pragma "nounroll";setp.ne.b32 _p231,_r529,26;mov.b32 _r532,_r529;@_p231 bra _L120;ld.acquire.gpu.global.u64 _d318,[_d275];
+setp.gt.u64 _p232,_d318,4294967295;cvt.u32.u64 _r383,_d318;sub.s32 _r530,_r383,_r52;setp.gt.s32 _p233,_r530,-1;or.pred _p234,_p232,_p233;@_p234 bra _L121;ld.b32 _r384,[_d11+168];and.b32 _r78,_r384,1;
+setp.eq.b32 _p235,_r78,0;add.s64 _d253,_d11,536;@_p235 bra _L122;bra.uni _L123;_L122: ld.b64 _d36,[_d11+176];add.s64 _d246,_d36,60;ld.acquire.sys.global.u32 _r388,[_d246];prmt.b32 _r79,_r388,0,0x123U;
+and.b32 _r389,_r79,240;setp.ne.b32 _p238,_r389,208;@_p238 bra _L124;add.s64 _d251,_d36,52;ld.relaxed.sys.global.u32 _r391,[_d251];ld.b64 _d37,[_d11+264];setp.eq.b64 _p240,_d37,0;@_p240 bra _L125;
+ld.acquire.sys.global.u32 _r393,[_d37];setp.ne.b32 _p241,_r393,0;mov.b64 _d316,34359738368;@_p241 bra _L126;_L125: shr.u32 _r392,_r391,24;cvt.u16.u32 _s1,_r392;add.s16 _s5,_s1,-18;
+setp.lt.u16 _p242,_s5,2;@_p242 bra _L127;mov.b64 _d316,34359738368;setp.eq.b16 _p243,_s1,240;@_p243 bra _L126;setp.ne.b16 _p244,_s1,21;@_p244 bra _L128;bra.uni _L126;_L128: mov.b64 _d316,30064771072;
+bra.uni _L126;_L123: ld.relaxed.gpu.global.u32 _r385,[_d253];setp.eq.b32 _p236,_r385,0;@_p236 bra _L129;bra.uni _L130;_L129: mov.b32 _r387,1;atom.relaxed.gpu.global.or.b32 _r386,[_d253],_r387;
+setp.eq.b32 _p237,_r386,0;@_p237 bra _L122;bra.uni _L130;_L124: add.s32 _r390,_r79,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r390; }cvt.u16.u64 _s3,_d318;setp.eq.b16 _p239,_s2,_s3;@_p239 bra _L131;
+sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d247,_s4;add.s64 _d248,_d318,_d247;and.b64 _d250,_d248,4294967295;atom.release.gpu.global.cas.b64 _d249,[_d275],_d318,_d250;bra.uni _L131;_L127:
+mov.b64 _d316,38654705664;_L126: ld.relaxed.gpu.global.u64 _d317,[_d275];_L132: .pragma "nounroll";setp.gt.u64 _p245,_d317,4294967295;@_p245 bra _L131;or.b64 _d252,_d317,_d316;
+atom.release.gpu.global.cas.b64 _d38,[_d275],_d317,_d252;setp.eq.b64 _p246,_d38,_d317;mov.b64 _d317,_d38;@_p246 bra _L131;bra.uni _L132;_L131: @_p235 bra _L130;mov.b32 _r394,0;
+st.relaxed.gpu.global.u32 [_d253],_r394;_L130: ld.acquire.gpu.global.u64 _d318,[_d275];cvt.u32.u64 _r395,_d318;sub.s32 _r530,_r395,_r52;_L121: setp.lt.u64 _p247,_d318,4294967296;
+setp.lt.s32 _p248,_r530,0;mov.b32 _r532,26;and.pred _p249,_p247,_p248;@_p249 bra _L120;{ .reg .b32 tmp; mov.b64 {tmp,_r396},_d318; }setp.gt.u64 _p250,_d318,111669149695;selp.b32 _r80,24,_r396,_p250;
+mov.b32 _r531,7;setp.eq.b32 _p251,_r80,10;@_p251 bra _L133;setp.eq.b32 _p252,_r80,6;@_p252 bra _L133;setp.ne.b32 _p253,_r80,0;@_p253 bra _L134;mov.b32 _r531,26;bra.uni _L133;_L134: mov.b32 _r531,_r80;
+_L133: setp.eq.b32 _p254,_r531,26;selp.b32 _r532,0,_r531,_p254;_L120: setp.ne.b32 _p255,_r532,26;or.pred _p256,_p296,_p255;selp.b32 _r533,_r532,6,_p255;@_p256 bra _L135;mov.u64 _d254,%%globaltimer;
+sub.s64 _d39,_d254,_d245;min.u64 _d255,_d313,3000;setp.gt.u64 _p257,_d255,_d39;@_p257 bra _L136;shr.u64 _d256,_d254,17;cvt.u32.u64 _r397,_d256;or.b32 _r401,_r397,1;add.s64 _d257,_d35,32;
+ld.relaxed.gpu.global.u32 _r400,[_d257];sub.s32 _r398,_r400,_r401;setp.lt.u32 _p258,_r398,3;@_p258 bra _L136;setp.ne.b32 _p259,_r400,0;@_p259 bra _L137;bra.uni _L138;_L137:
+atom.relaxed.gpu.global.cas.b32 _r399,[_d257],_r400,_r401;setp.eq.b32 _p260,_r399,_r400;@_p260 bra _L138;bra.uni _L136;_L138: ld.b64 _d40,[_d35+24];setp.eq.b64 _p261,_d40,0;mov.pred _p297,0;
+@_p261 bra _L139;ld.relaxed.sys.global.u32 _r402,[_d40];setp.ne.b32 _p297,_r402,0;_L139: setp.eq.b32 _p262,_r400,0;xor.pred _p263,_p262,_p297;not.pred _p264,_p263;@_p264 bra _L140;
+selp.b32 _r403,0,_r401,_p297;st.relaxed.gpu.global.u32 [_d257],_r403;_L140: mov.b32 _r533,10;@_p297 bra _L135;_L136: setp.ge.u64 _p296,_d39,_d313;setp.lt.u64 _p265,_d39,32001;@_p265 bra _L119;
+shr.u64 _d258,_d39,7;min.u64 _d259,_d258,4000;cvt.u32.u64 _r404,_d259;nanosleep.u32 _r404;bra.uni _L119;_L135: mov.u64 _d260,%%globaltimer;sub.s64 _d263,_d260,_d245;setp.lt.u64 _p267,_d263,50000;
+@_p267 bra _L141;add.s64 _d262,_d11,528;atom.relaxed.gpu.global.add.u64 _d261,[_d262],_d263;_L141: setp.gt.u32 _p266,_r533,25;selp.b32 _r537,24,_r533,_p266;setp.eq.b32 _p268,_r537,0;mov.b32 _r538,0;
+@_p268 bra _L142;ld.b64 _d264,[_d11+184];setp.eq.b64 _p269,_d264,0;mov.b32 _r535,0;mov.b32 _r534,_r535;@_p269 bra _L143;ld.relaxed.sys.global.u32 _r534,[_d264];_L143: ld.b64 _d265,[_d11+192];
+ld.b64 _d266,[_d265+8];setp.eq.b64 _p270,_d266,0;@_p270 bra _L144;ld.relaxed.sys.global.u32 _r405,[_d266];shl.b32 _r406,_r405,4;and.b32 _r535,_r406,65520;_L144: ld.acquire.gpu.global.u64 _d267,[_d275];
+cvt.u32.u64 _r407,_d267;add.s32 _r408,_r534,_r407;shl.b32 _r409,_r408,17;or.b32 _r410,_r409,_r535;or.b32 _r536,_r410,65536;xor.b32 _r411,_r536,_r516;setp.gt.u32 _p271,_r411,65535;@_p271 bra _L145;
+setp.gt.u32 _p272,_r411,15;or.pred _p273,_p270,_p272;and.b32 _r412,_r516,15;selp.b32 _r413,1,0,_p273;add.s32 _r414,_r412,_r413;or.b32 _r536,_r414,_r536;_L145: shr.u32 _r415,_r536,3;
+and.b32 _r416,_r415,1;setp.ne.b32 _p274,_r416,0;setp.ne.b32 _p275,_r537,6;or.pred _p276,_p275,_p274;ld.b64 _d41,[_d11+192];@_p276 bra _L146;ld.b64 _d268,[_d41];shr.u64 _d313,_d268,3;
+mov.b32 _r516,_r536;bra.uni _L83;_L114: ld.relaxed.gpu.global.u64 _d315,[_d275];_L147: .pragma "nounroll";shr.u64 _d33,_d315,32;setp.ne.b64 _p190,_d33,0;@_p190 bra _L148;
+or.b64 _d200,_d315,25769803776;atom.release.gpu.global.cas.b64 _d34,[_d275],_d315,_d200;setp.eq.b64 _p194,_d34,_d315;mov.b32 _r529,6;mov.b64 _d315,_d34;@_p194 bra _L149;bra.uni _L147;_L148:
+cvt.u32.u64 _r257,_d33;setp.gt.u64 _p191,_d315,111669149695;selp.b32 _r58,24,_r257,_p191;mov.b32 _r529,7;setp.eq.b32 _p192,_r58,6;@_p192 bra _L149;setp.eq.b32 _p193,_r58,10;@_p193 bra _L149;
+mov.b32 _r529,_r58;_L149: mov.b64 _d202,4;atom.relaxed.gpu.global.or.b64 _d201,[_d11],_d202;bra.uni _L84;_L80: setp.eq.b32 _p162,_r441,0;mov.u32 _r235,%%lanemask_lt; shr.u32 _r235,_r235,31;
+cvt.u64.u32 _d174,_r235;@_p162 bra _L150;bra.uni _L151;_L150: fence.acq_rel.sys;bra.uni _L152;_L151: fence.acq_rel.gpu;_L152: or.b64 _d45,_d50,_d174;@_p4 bra _L153;bra.uni _L154;_L153:
+atom.relaxed.sys.global.add.u64 _d175,[_d4],_d45;bra.uni _L155;_L154: st.relaxed.sys.global.u64 [_d4],_d45;_L155: add.s64 _d176,_d11,520;mov.b64 _d177,0;st.relaxed.gpu.global.u64 [_d176],_d177;
+mov.b32 _r539,26;bra.uni _L156;_L146: ld.b64 _d269,[_d41+96];setp.eq.b64 _p277,_d269,0;@_p277 bra _L157;add.s64 _d270,_d41,104;mov.b32 _r418,1;atom.relaxed.gpu.global.add.u32 _r417,[_d270],_r418;
+add.s32 _r81,_r417,1;and.b32 _r82,_r81,15;shl.b32 _r420,_r418,_r82;add.s64 _d285,_d41,108;atom.acquire.gpu.global.or.b32 _r419,[_d285],_r420;and.b32 _r421,_r420,_r419;setp.ne.b32 _p278,_r421,0;
+@_p278 bra _L157;ld.b64 _d286,[_d41+96];mul.wide.u32 _d287,_r82,64;add.s64 _d271,_d286,_d287;mov.b64 _d272,0;st.relaxed.sys.global.u64 [_d271],_d272;fence.acq_rel.sys;
+ld.relaxed.gpu.global.u64 _d273,[_d11];shr.u64 _d279,_d273,32;ld.acquire.gpu.global.u64 _d274,[_d275];and.b64 _d277,_d274,4294967295;add.s64 _d276,_d271,40;st.relaxed.sys.global.u64 [_d276],_d277;
+add.s64 _d278,_d271,32;st.relaxed.sys.global.u64 [_d278],_d279;add.s64 _d280,_d271,24;st.relaxed.sys.global.u64 [_d280],_d272;add.s64 _d281,_d271,16;st.relaxed.sys.global.u64 [_d281],_d11;
+shl.b32 _r429,_r537,16;or.b32 _r430,_r429,774;mov.u32 _r422,%%ctaid.x;mov.u32 _r423,%%ctaid.y;mov.u32 _r424,%%ctaid.z;mov.u32 _r425,%%nctaid.y;mad.lo.s32 _r431,_r425,_r424,_r423;
+mov.u32 _r426,%%nctaid.x;mad.lo.s32 _r432,_r431,_r426,_r422;cvt.u64.u32 _d288,_r432;shl.b64 _d289,_d288,32;cvt.u64.u32 _d290,_r430;or.b64 _d283,_d289,_d290;add.s64 _d282,_d271,8;
+st.relaxed.sys.global.u64 [_d282],_d283;cvt.u64.u32 _d284,_r81;st.release.sys.global.u64 [_d271],_d284;not.b32 _r428,_r420;atom.release.gpu.global.and.b32 _r427,[_d285],_r428;_L157:
+ld.relaxed.gpu.global.u64 _d319,[_d275];_L158: .pragma "nounroll";shr.u64 _d42,_d319,32;setp.ne.b64 _p279,_d42,0;@_p279 bra _L159;cvt.u64.u32 _d292,_r537;shl.b64 _d293,_d292,32;
+or.b64 _d291,_d319,_d293;atom.release.gpu.global.cas.b64 _d43,[_d275],_d319,_d291;setp.eq.b64 _p283,_d43,_d319;mov.b64 _d319,_d43;@_p283 bra _L160;bra.uni _L158;_L159: cvt.u32.u64 _r433,_d42;
+setp.gt.u64 _p280,_d319,111669149695;selp.b32 _r83,24,_r433,_p280;mov.b32 _r537,7;setp.eq.b32 _p281,_r83,6;@_p281 bra _L160;setp.eq.b32 _p282,_r83,10;@_p282 bra _L160;mov.b32 _r537,_r83;_L160:
+mov.b64 _d295,4;atom.relaxed.gpu.global.or.b64 _d294,[_d11],_d295;mov.b32 _r538,_r537;_L142: setp.eq.b32 _p284,_r538,0;selp.b32 _r539,26,_r538,_p284;_L82: setp.ne.b32 _p285,_r539,26;@_p285 bra _L156;
+setp.eq.b32 _p172,_r441,0;setp.ne.b32 _p173,_r242,0;or.pred _p9,_p173,_p172;mov.u32 _r434,%%lanemask_lt; shr.u32 _r434,_r434,31;cvt.u64.u32 _d296,_r434;@_p9 bra _L161;bra.uni _L162;_L161:
+fence.acq_rel.sys;bra.uni _L163;_L162: fence.acq_rel.gpu;_L163: or.b64 _d44,_d50,_d296;@_p4 bra _L164;bra.uni _L165;_L164: atom.relaxed.sys.global.add.u64 _d297,[_d4],_d44;bra.uni _L166;_L165:
+st.relaxed.sys.global.u64 [_d4],_d44;_L166: add.s64 _d298,_d11,520;mov.b64 _d299,0;st.relaxed.gpu.global.u64 [_d298],_d299;mov.b32 _r539,26;_L156: setp.eq.b32 _p286,_r539,26;
+selp.b32 _r540,0,_r539,_p286;_L79: bar.warp.sync _r1;setp.eq.b32 _p287,_r1,0;mov.b32 _r541,32;@_p287 bra _L167;add.s32 _r435,_r1,-1;not.b32 _r436,_r1;and.b32 _r437,_r436,_r435;popc.b32 _r541,_r437;
+_L167: shfl.sync.idx.b32 _r438,_r540,_r541,31,_r1;setp.gt.u32 _p288,_r438,25;selp.b32 _r439,24,_r438,_p288;setp.eq.b32 _p289,_r439,0;selp.b32 _r545,26,_r439,_p289;bra.uni _L2;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -416,216 +425,222 @@ _L164: shfl.sync.idx.b32 _r431,_r532,_r533,31,_r1;setp.gt.u32 _p278,_r431,25;sel
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_signal_block(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<274>;.reg .b16 _s<6>;.reg .b32 _r<522>;.reg .b64 _d<293>;mov.b32 _r84,%11;setp.gt.u32 _p10,_r84,1;setp.ne.b32 _p11,_r84,0;selp.b32 _r521,1,0,_p11;@_p10 bra _L0;
-mov.b64 _d55,%1;mov.b64 _d1,%2;mov.b64 _d64,%4;mov.b64 _d2,%5;mov.b64 _d70,%8;mov.b64 _d3,%9;mov.u32 _r87,%16;setp.ne.b32 _p12,_r87,0;mov.u32 _r88,%%ntid.x;mov.u32 _r89,%%ntid.y;mov.u32 _r90,%%tid.z;
-mov.u32 _r91,%%tid.y;mad.lo.s32 _r94,_r90,_r89,_r91;mov.u32 _r92,%%tid.x;mad.lo.s32 _r1,_r94,_r88,_r92;mul.lo.s32 _r95,_r89,_r88;mov.u32 _r93,%%ntid.z;mul.lo.s32 _r2,_r95,_r93;@_p12 bra _L1;
-bra.uni _L2;_L1: and.b32 _r97,_r1,-128;sub.s32 _r98,_r2,_r97;min.u32 _r7,_r98,128;and.b32 _r99,_r7,31;setp.eq.b32 _p13,_r99,0;and.b32 _r100,_r7,224;add.s32 _r101,_r100,32;selp.b32 _r5,_r7,_r101,_p13;
-shr.u32 _r102,_r1,7;sub.s32 _r6,15,_r102;and.b32 _r444,_r1,127;mov.u32 _r96,%15;shl.b32 _r103,_r102,3;add.s32 _r4,_r103,_r96;bra.uni _L3;_L2: mov.b32 _r104,1;mov.b32 _r5,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r104,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r7,_r5,_r5,vote; @!part barrier.red.popc.u32 _r7,0,vote; }setp.eq.b32 _p14,_r7,_r2;
-mov.b32 _r444,_r1;@_p14 bra _L4;mov.b32 _r106,-1;{ .reg .pred vote; setp.ne.u32 vote,_r104,0; vote.sync.ballot.b32 _r105,vote,_r106; }mov.u32 _r107,%%lanemask_lt;and.b32 _r108,_r107,_r105;
-popc.b32 _r444,_r108;setp.eq.b32 _p15,_r2,0;@_p15 bra _L4;shr.u32 _r3,_r1,5;mov.b32 _r111,0;mov.b32 _r442,_r111;mov.b32 _r443,_r111;_L5: .pragma "nounroll";setp.eq.b32 _p16,_r3,_r443;
-selp.b32 _r110,1,0,_p16;{ .reg .pred vote,part; setp.ne.u32 vote,_r110,0; setp.ne.u32 part,_r111,0;@part barrier.red.popc.u32 _r109,_r111,_r111,vote; @!part barrier.red.popc.u32 _r109,0,vote; }
-setp.lt.u32 _p17,_r443,_r3;selp.b32 _r112,_r109,0,_p17;add.s32 _r444,_r112,_r444;add.s32 _r443,_r443,1;add.s32 _r442,_r442,32;setp.lt.u32 _p18,_r442,_r2;@_p18 bra _L5;_L4: mov.u32 _r4,%15;
-mov.b32 _r6,_r5;_L3: mov.b32 _r114,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r114,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r113,_r6,_r5,vote; @!part barrier.red.popc.u32 _r113,0,vote; }
-and.b64 _d47,_d1,-72057594037927936;setp.eq.b64 _p19,_d47,3314649325744685056;setp.ne.b64 _p20,_d55,0;and.pred _p1,_p19,_p20;and.b64 _d48,_d2,-72057594037927936;
-setp.eq.b64 _p21,_d48,3242591731706757120;setp.ne.b64 _p22,_d64,0;and.pred _p2,_p21,_p22;and.pred _p23,_p1,_p2;and.b64 _d49,_d3,-72057594037927936;setp.eq.b64 _p24,_d49,3314649325744685056;
-setp.ne.b64 _p25,_d70,0;and.pred _p3,_p24,_p25;and.pred _p26,_p23,_p3;not.pred _p27,_p26;@_p27 bra _L6;mov.b32 _r86,%14;mov.b32 _r85,%13;mov.b64 _d45,%10;mov.b64 _d269,%7;mov.b64 _d44,%6;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<286>;.reg .b16 _s<6>;.reg .b32 _r<530>;.reg .b64 _d<298>;mov.b32 _r84,%11;mov.b32 _r449,1;setp.eq.b32 _p11,_r84,1;@_p11 bra _L0;mov.pred _p280,0;mov.pred _p279,-1;
+setp.ne.b32 _p12,_r84,0;@_p12 bra _L1;mov.b32 _r449,0;mov.pred _p280,-1;mov.pred _p279,0;bra.uni _L1;_L0: mov.pred _p279,0;mov.pred _p280,_p279;_L1: mov.b32 _r529,_r449;@_p279 bra _L2;mov.b64 _d55,%1;
+mov.b64 _d1,%2;mov.b64 _d64,%4;mov.b64 _d2,%5;mov.b64 _d70,%8;mov.b64 _d3,%9;mov.u32 _r87,%16;setp.ne.b32 _p13,_r87,0;mov.u32 _r88,%%ntid.x;mov.u32 _r89,%%ntid.y;mov.u32 _r90,%%tid.z;
+mov.u32 _r91,%%tid.y;mad.lo.s32 _r94,_r90,_r89,_r91;mov.u32 _r92,%%tid.x;mad.lo.s32 _r1,_r94,_r88,_r92;mul.lo.s32 _r95,_r89,_r88;mov.u32 _r93,%%ntid.z;mul.lo.s32 _r2,_r95,_r93;@_p13 bra _L3;
+bra.uni _L4;_L3: and.b32 _r97,_r1,-128;sub.s32 _r98,_r2,_r97;min.u32 _r7,_r98,128;and.b32 _r99,_r7,31;setp.eq.b32 _p14,_r99,0;and.b32 _r100,_r7,224;add.s32 _r101,_r100,32;selp.b32 _r5,_r7,_r101,_p14;
+shr.u32 _r102,_r1,7;sub.s32 _r6,15,_r102;and.b32 _r452,_r1,127;mov.u32 _r96,%15;shl.b32 _r103,_r102,3;add.s32 _r4,_r103,_r96;bra.uni _L5;_L4: mov.b32 _r104,1;mov.b32 _r5,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r104,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r7,_r5,_r5,vote; @!part barrier.red.popc.u32 _r7,0,vote; }setp.eq.b32 _p15,_r7,_r2;
+mov.b32 _r452,_r1;@_p15 bra _L6;mov.b32 _r106,-1;{ .reg .pred vote; setp.ne.u32 vote,_r104,0; vote.sync.ballot.b32 _r105,vote,_r106; }mov.u32 _r107,%%lanemask_lt;and.b32 _r108,_r107,_r105;
+popc.b32 _r452,_r108;setp.eq.b32 _p16,_r2,0;@_p16 bra _L6;shr.u32 _r3,_r1,5;mov.b32 _r111,0;mov.b32 _r450,_r111;mov.b32 _r451,_r111;_L7: .pragma "nounroll";setp.eq.b32 _p17,_r3,_r451;
+selp.b32 _r110,1,0,_p17;{ .reg .pred vote,part; setp.ne.u32 vote,_r110,0; setp.ne.u32 part,_r111,0;@part barrier.red.popc.u32 _r109,_r111,_r111,vote; @!part barrier.red.popc.u32 _r109,0,vote; }
+setp.lt.u32 _p18,_r451,_r3;selp.b32 _r112,_r109,0,_p18;add.s32 _r452,_r112,_r452;add.s32 _r451,_r451,1;add.s32 _r450,_r450,32;setp.lt.u32 _p19,_r450,_r2;@_p19 bra _L7;_L6: mov.u32 _r4,%15;
+mov.b32 _r6,_r5;_L5: mov.b32 _r114,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r114,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r113,_r6,_r5,vote; @!part barrier.red.popc.u32 _r113,0,vote; }
+and.b64 _d47,_d1,-72057594037927936;setp.eq.b64 _p20,_d47,3891110078048108544;setp.ne.b64 _p21,_d55,0;and.pred _p1,_p20,_p21;and.b64 _d48,_d2,-72057594037927936;
+setp.eq.b64 _p22,_d48,3819052484010180608;setp.ne.b64 _p23,_d64,0;and.pred _p2,_p22,_p23;and.pred _p24,_p1,_p2;and.b64 _d49,_d3,-72057594037927936;setp.eq.b64 _p25,_d49,3891110078048108544;
+setp.ne.b64 _p26,_d70,0;and.pred _p3,_p25,_p26;and.pred _p27,_p24,_p3;not.pred _p28,_p27;@_p28 bra _L8;mov.b32 _r86,%14;mov.b32 _r85,%13;mov.b64 _d45,%10;mov.b64 _d274,%7;mov.b64 _d44,%6;
 mov.b64 _d43,%3;ld.relaxed.gpu.global.v2.u64 {_d53,_d54},[_d55];add.s64 _d58,_d55,16;ld.relaxed.gpu.global.v2.u64 {_d56,_d57},[_d58];add.s64 _d61,_d55,32;
 ld.relaxed.gpu.global.v2.u64 {_d59,_d60},[_d61];ld.relaxed.gpu.global.v2.u64 {_d62,_d63},[_d64];add.s64 _d67,_d64,16;ld.relaxed.gpu.global.v2.u64 {_d65,_d66},[_d67];
 ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d70];add.s64 _d73,_d70,16;ld.relaxed.gpu.global.v2.u64 {_d71,_d72},[_d73];add.s64 _d76,_d70,32;ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];
-{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d72; }add.s64 _d77,_d68,_d45;add.s64 _d5,_d53,_d43;setp.eq.b64 _p36,_d59,0;add.s64 _d79,_d59,_d43;selp.b64 _d6,0,_d79,_p36;add.s64 _d7,_d62,_d44;
-xor.b64 _d80,_d2,_d1;and.b64 _d8,_d80,281470681743360;cvt.u32.u64 _r125,_d1;shr.u64 _d82,_d1,48;cvt.u32.u64 _r126,_d82;and.b32 _r10,_r126,255;shr.u64 _d83,_d66,40;cvt.u32.u64 _r11,_d83;
-cvt.u32.u64 _r12,_d2;setp.eq.b32 _p37,_r11,_r12;setp.ge.u64 _p38,_d63,_d44;sub.s64 _d84,_d63,_d44;shr.u64 _d85,_d57,39;cvt.u32.u64 _r127,_d85;shl.b32 _r128,_r125,1;setp.eq.b32 _p40,_r127,_r128;
-setp.ge.u64 _p41,_d54,_d43;sub.s64 _d86,_d54,_d43;setp.le.u64 _p42,_d269,_d86;and.pred _p43,_p41,_p42;and.pred _p4,_p43,_p40;setp.le.u64 _p44,_d269,_d84;and.pred _p5,_p38,_p44;and.b64 _d9,_d77,7;
-setp.eq.b64 _p45,_d9,0;cvt.u32.u64 _r132,_d3;shr.u32 _r133,_r9,7;shl.b32 _r134,_r132,1;setp.eq.b32 _p47,_r133,_r134;setp.ge.u64 _p48,_d69,_d45;sub.s64 _d87,_d69,_d45;setp.gt.u64 _p49,_d87,7;
-and.pred _p50,_p48,_p49;and.pred _p6,_p50,_p47;and.pred _p7,_p6,_p45;setp.ne.b64 _p51,_d71,_d56;setp.eq.b64 _p270,_d71,_d56;and.b32 _r136,_r9,32;setp.eq.b32 _p52,_r136,0;or.pred _p53,_p270,_p52;
-or.pred _p269,_p51,_p52;add.s64 _d10,_d71,264;@_p53 bra _L7;ld.relaxed.gpu.global.u64 _d88,[_d10];and.b64 _d89,_d88,-2;setp.eq.b64 _p270,_d89,_d56;mov.pred _p269,0;_L7: setp.gt.u32 _p54,_r85,_r10;
-setp.ne.b64 _p55,_d8,0;or.b64 _d90,_d5,_d269;or.b64 _d91,_d90,_d6;or.b64 _d92,_d91,_d7;and.b32 _r16,_r86,2;setp.eq.b32 _p56,_r16,0;and.b64 _d93,_d92,15;setp.eq.b64 _p57,_d93,0;or.pred _p58,_p56,_p57;
-setp.lt.u32 _p59,_r86,8;and.pred _p60,_p59,_p58;and.pred _p61,_p60,_p7;and.pred _p62,_p61,_p270;and.pred _p63,_p5,_p62;and.pred _p64,_p37,_p63;and.pred _p65,_p4,_p64;not.pred _p66,_p65;
-or.pred _p67,_p55,_p66;or.pred _p68,_p54,_p67;or.pred _p69,_p36,_p68;and.b32 _r18,_r9,34;setp.ne.b32 _p70,_r18,2;or.pred _p71,_p70,_p69;selp.b32 _r138,1,0,_p71;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r138,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r137,_r6,_r5,vote; @!part barrier.red.popc.u32 _r137,0,vote; }setp.ne.b32 _p72,_r137,0;
-@_p72 bra _L8;bra.uni _L9;_L8: shr.u64 _d81,_d57,40;cvt.u32.u64 _r124,_d81;shr.u32 _r131,_r9,8;setp.eq.b32 _p39,_r124,_r125;selp.b32 _r129,3,1,_p40;selp.b32 _r130,26,3,_p5;
-setp.eq.b32 _p46,_r131,_r132;selp.b32 _r135,3,1,_p47;selp.b32 _r13,_r129,2,_p39;selp.b32 _r14,_r130,2,_p37;selp.b32 _r15,_r135,2,_p46;selp.b32 _r139,26,4,_p58;selp.b32 _r17,_r139,1,_p59;
-setp.eq.b64 _p73,_d71,_d56;setp.le.u32 _p74,_r85,_r10;setp.eq.b64 _p75,_d8,0;selp.b32 _r140,_r14,_r13,_p4;selp.b32 _r141,_r140,1,_p75;setp.eq.b32 _p76,_r141,26;selp.b32 _r142,26,4,_p45;
-selp.b32 _r143,_r142,_r15,_p6;selp.b32 _r144,_r143,5,_p74;selp.b32 _r19,_r144,_r141,_p76;or.pred _p77,_p73,_p269;selp.b32 _r519,26,1,_p73;@_p77 bra _L10;ld.relaxed.gpu.global.u64 _d94,[_d10];
-and.b64 _d95,_d94,-2;setp.eq.b64 _p78,_d95,_d56;selp.b32 _r519,26,1,_p78;_L10: setp.eq.b32 _p79,_r18,2;setp.ne.b64 _p80,_d59,0;setp.eq.b32 _p81,_r19,26;selp.b32 _r147,_r519,_r19,_p81;
-setp.eq.b32 _p82,_r147,26;selp.b32 _r83,_r17,_r147,_p82;setp.eq.b32 _p83,_r83,26;and.pred _p9,_p80,_p79;selp.b32 _r148,26,25,_p9;selp.b32 _r520,_r148,_r83,_p83;setp.ne.b32 _p84,_r520,26;
-selp.b32 _r146,1,0,_p84;{ .reg .pred vote,part; setp.ne.u32 vote,_r146,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r145,_r6,_r5,vote; @!part barrier.red.popc.u32 _r145,0,vote; }
-setp.eq.b32 _p85,_r145,0;@_p85 bra _L11;setp.ne.b32 _p86,_r444,0;@_p86 bra _L12;selp.b32 _r149,2,25,_p9;selp.b32 _r150,_r149,_r83,_p83;st.shared.u32 [_r4],_r150;_L12: setp.eq.b32 _p87,_r444,0;
-selp.b32 _r152,1,0,_p87;{ .reg .pred vote,part; setp.ne.u32 vote,_r152,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r151,_r6,_r5,vote; @!part barrier.red.popc.u32 _r151,0,vote; }
-ld.shared.u32 _r153,[_r4];mov.b32 _r155,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r155,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r154,_r6,_r5,vote; @!part barrier.red.popc.u32 _r154,0,vote; }setp.gt.u32 _p88,_r153,25;selp.b32 _r520,24,_r153,_p88;_L11: setp.eq.b32 _p89,_r520,26;
-selp.b32 _r521,0,_r520,_p89;bra.uni _L0;_L6: shr.u64 _d50,_d3,59;setp.ne.b64 _p28,_d50,0;setp.ne.b64 _p29,_d50,5;shr.u64 _d51,_d2,59;setp.ne.b64 _p30,_d51,0;setp.ne.b64 _p31,_d51,5;
-shr.u64 _d52,_d1,59;setp.ne.b64 _p32,_d52,0;setp.ne.b64 _p33,_d52,5;selp.b32 _r115,11,1,_p32;selp.b32 _r116,_r115,1,_p33;selp.b32 _r117,11,1,_p30;selp.b32 _r118,_r117,1,_p31;selp.b32 _r119,11,1,_p28;
-selp.b32 _r120,_r119,1,_p29;selp.b32 _r121,26,_r120,_p3;selp.b32 _r122,_r121,_r118,_p2;selp.b32 _r123,_r122,_r116,_p1;setp.eq.b32 _p34,_r123,26;selp.b32 _r521,0,_r123,_p34;_L0:
-setp.eq.b32 _p268,_r521,26;selp.b32 _r436,0,_r521,_p268;mov.b32 _v0,_r436;bra _end;_L9: { .reg .b32 tmp; mov.b64 {tmp,_r8},_d57; }and.b32 _r156,_r8,16;setp.eq.b32 _p90,_r156,0;mov.b32 _r521,26;
-mov.pred _p271,-1;@_p90 bra _L13;add.s64 _d96,_d60,_d43;sub.s64 _d97,_d96,_d7;setp.eq.b64 _p91,_d96,_d7;abs.s64 _d98,_d97;setp.ge.u64 _p92,_d98,_d269;or.pred _p271,_p91,_p92;selp.b32 _r521,26,1,_p271;
-_L13: not.pred _p93,_p271;@_p93 bra _L0;mul.wide.u32 _d99,_r85,640;add.s64 _d11,_d56,_d99;setp.ne.b32 _p94,_r444,0;mov.b32 _r445,0;@_p94 bra _L14;add.s64 _d100,_d11,260;
-ld.relaxed.gpu.global.u32 _r157,[_d100];ld.relaxed.gpu.global.u64 _d101,[_d11];add.s64 _d103,_d11,384;ld.acquire.gpu.global.u64 _d102,[_d103];setp.lt.u64 _p95,_d102,4294967296;
-{ .reg .b32 tmp; mov.b64 {tmp,_r158},_d101; }cvt.u32.u64 _r159,_d102;sub.s32 _r160,_r159,_r158;setp.gt.s32 _p96,_r160,-1;and.pred _p97,_p95,_p96;setp.eq.b32 _p98,_r157,0;and.b32 _r161,_r9,4;
-setp.eq.b32 _p99,_r161,0;or.pred _p100,_p99,_p98;and.pred _p101,_p100,_p97;selp.b32 _r445,1,0,_p101;_L14: { .reg .pred vote,part; setp.ne.u32 vote,_r445,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r162,_r6,_r5,vote; @!part barrier.red.popc.u32 _r162,0,vote; }setp.ne.b32 _p102,_r162,0;@_p102 bra _L15;bra.uni _L16;_L15: and.b32 _r20,_r86,4;setp.ne.b32 _p111,_r20,0;
-@_p111 bra _L17;setp.ne.b32 _p112,_r16,0;shl.b32 _r437,_r7,5;mul.lo.s32 _r440,_r7,48;@_p112 bra _L18;shl.b32 _r23,_r444,2;shl.b32 _r24,_r7,2;shl.b32 _r25,_r444,3;shl.b32 _r26,_r7,3;
-shl.b32 _r180,_r444,4;cvt.u64.u32 _d12,_r180;shl.b32 _r181,_r7,4;cvt.u64.u32 _d13,_r181;mul.wide.u32 _d14,_r181,2;neg.s32 _r27,_r181;mul.wide.u32 _d15,_r181,4;mul.wide.u32 _d16,_r181,3;
-shl.b32 _r28,_r7,6;mul.lo.s32 _r29,_r7,-48;neg.s32 _r30,_r437;_L19: .pragma "nounroll";min.u64 _d17,_d269,1073741824;sub.s64 _d115,_d7,_d6;cvt.u32.u64 _r182,_d115;and.b32 _r31,_r182,15;
-cvt.u32.u64 _r32,_d17;cvt.u32.u64 _r183,_d6;neg.s32 _r184,_r183;and.b32 _r33,_r184,15;setp.lt.u32 _p118,_r33,_r31;selp.b32 _r34,16,0,_p118;or.b32 _r185,_r34,_r33;min.u32 _r35,_r185,_r32;
-sub.s32 _r186,_r32,_r35;neg.s32 _r187,_r182;and.b32 _r188,_r187,15;max.u32 _r189,_r186,_r188;sub.s32 _r190,_r189,_r188;and.b32 _r37,_r190,-16;or.b64 _d117,_d17,_d7;or.b64 _d118,_d117,_d6;
-cvt.u32.u64 _r38,_d118;and.b32 _r191,_r38,7;setp.eq.b32 _p119,_r191,0;sub.s32 _r441,_r32,_r37;@_p119 bra _L20;and.b32 _r192,_r38,3;setp.eq.b32 _p120,_r192,0;@_p120 bra _L21;
-setp.ge.u32 _p121,_r444,_r441;mov.b32 _r448,_r444;@_p121 bra _L22;_L23: .pragma "nounroll";setp.lt.u32 _p122,_r448,_r35;selp.b32 _r194,0,_r37,_p122;add.s32 _r195,_r194,_r448;cvt.u64.u32 _d121,_r195;
-add.s64 _d120,_d6,_d121;add.s64 _d119,_d7,_d121;ld.global.u8 _r193,[_d119];st.global.u8 [_d120],_r193;add.s32 _r448,_r448,_r7;setp.lt.u32 _p123,_r448,_r441;@_p123 bra _L23;bra.uni _L22;_L20:
-setp.ge.u32 _p127,_r25,_r441;@_p127 bra _L22;mov.b32 _r447,_r25;_L24: .pragma "nounroll";setp.lt.u32 _p128,_r447,_r35;selp.b32 _r199,0,_r37,_p128;add.s32 _r200,_r199,_r447;cvt.u64.u32 _d128,_r200;
-add.s64 _d127,_d6,_d128;add.s64 _d126,_d7,_d128;ld.global.u64 _d125,[_d126];st.global.u64 [_d127],_d125;add.s32 _r447,_r447,_r26;setp.lt.u32 _p129,_r447,_r441;@_p129 bra _L24;bra.uni _L22;_L21:
-setp.ge.u32 _p124,_r23,_r441;@_p124 bra _L22;mov.b32 _r449,_r23;_L25: .pragma "nounroll";setp.lt.u32 _p125,_r449,_r35;selp.b32 _r197,0,_r37,_p125;add.s32 _r198,_r197,_r449;cvt.u64.u32 _d124,_r198;
-add.s64 _d123,_d6,_d124;add.s64 _d122,_d7,_d124;ld.global.u32 _r196,[_d122];st.global.u32 [_d123],_r196;add.s32 _r449,_r449,_r24;setp.lt.u32 _p126,_r449,_r441;@_p126 bra _L25;_L22:
-shr.u32 _r36,_r190,4;setp.ne.b32 _p130,_r31,0;sub.s32 _r438,_r36,_r444;cvt.u32.u64 _r439,_d13;@_p130 bra _L26;bra.uni _L27;_L26: shl.b32 _r463,_r438,4;setp.gt.s32 _p131,_r463,0;@_p131 bra _L28;
-bra.uni _L29;_L28: cvt.u64.u32 _d116,_r35;add.s64 _d18,_d7,_d116;cvt.u32.u64 _r39,_d18;add.s32 _r201,_r34,_r33;cvt.u64.u32 _d129,_r201;min.u64 _d130,_d269,_d129;add.s64 _d281,_d6,_d130;
-add.s64 _d280,_d281,_d13;add.s64 _d131,_d7,_d130;and.b64 _d279,_d131,-16;add.s64 _d278,_d13,_d279;bra.uni _L30;_L31: add.s64 _d136,_d12,_d280;shf.r.wrap.b32 _r215,_r472,_r471,_r212;
-shf.r.wrap.b32 _r216,_r471,_r470,_r212;shf.r.wrap.b32 _r217,_r470,_r469,_r212;shf.r.wrap.b32 _r218,_r469,_r468,_r212;st.global.v4.u32 [_d136],{_r215,_r216,_r217,_r218};_L32: add.s64 _d281,_d281,_d14;
-add.s64 _d280,_d280,_d14;add.s64 _d279,_d279,_d14;add.s64 _d278,_d278,_d14;sub.s32 _r463,_r463,_r437;setp.gt.s32 _p136,_r463,0;@_p136 bra _L30;bra.uni _L29;_L30: .pragma "nounroll";
-add.s64 _d132,_d12,_d279;ld.global.v4.u32 {_r482,_r477,_r202,_r203},[_d132];add.s64 _d133,_d132,16;ld.global.v4.u32 {_r204,_r205,_r206,_r207},[_d133];setp.gt.s32 _p132,_r463,_r439;mov.b32 _r41,0;
-mov.b32 _r42,_r41;mov.b32 _r43,_r41;mov.b32 _r44,_r41;mov.b32 _r45,_r41;mov.b32 _r46,_r41;mov.b32 _r47,_r41;mov.b32 _r472,_r41;@_p132 bra _L33;bra.uni _L34;_L33: add.s64 _d134,_d12,_d278;
-ld.global.v4.u32 {_r472,_r47,_r46,_r45},[_d134];add.s64 _d135,_d134,16;ld.global.v4.u32 {_r44,_r43,_r42,_r41},[_d135];_L34: and.b32 _r48,_r39,8;setp.eq.b32 _p133,_r48,0;mov.b32 _r473,_r205;
-mov.b32 _r474,_r204;mov.b32 _r475,_r203;mov.b32 _r476,_r202;@_p133 bra _L35;mov.b32 _r473,_r207;mov.b32 _r474,_r206;mov.b32 _r475,_r205;mov.b32 _r476,_r204;mov.b32 _r477,_r203;mov.b32 _r482,_r202;
-_L35: and.b32 _r40,_r39,4;setp.eq.b32 _p134,_r40,0;mov.b32 _r478,_r474;mov.b32 _r479,_r475;mov.b32 _r480,_r476;mov.b32 _r481,_r477;@_p134 bra _L36;mov.b32 _r478,_r473;mov.b32 _r479,_r474;
-mov.b32 _r480,_r475;mov.b32 _r481,_r476;mov.b32 _r482,_r477;_L36: add.s64 _d20,_d12,_d281;shl.b32 _r213,_r39,3;and.b32 _r212,_r213,24;shf.r.wrap.b32 _r208,_r482,_r481,_r212;
-shf.r.wrap.b32 _r209,_r481,_r480,_r212;shf.r.wrap.b32 _r210,_r480,_r479,_r212;shf.r.wrap.b32 _r211,_r479,_r478,_r212;st.global.v4.u32 [_d20],{_r208,_r209,_r210,_r211};add.s32 _r214,_r27,_r463;
-setp.gt.s32 _p135,_r214,0;@_p135 bra _L37;bra.uni _L32;_L37: mov.b32 _r464,_r43;mov.b32 _r465,_r44;mov.b32 _r466,_r45;mov.b32 _r467,_r46;@_p133 bra _L38;mov.b32 _r464,_r41;mov.b32 _r465,_r42;
-mov.b32 _r466,_r43;mov.b32 _r467,_r44;mov.b32 _r47,_r45;mov.b32 _r472,_r46;_L38: mov.b32 _r468,_r465;mov.b32 _r469,_r466;mov.b32 _r470,_r467;mov.b32 _r471,_r47;@_p134 bra _L31;mov.b32 _r468,_r464;
-mov.b32 _r469,_r465;mov.b32 _r470,_r466;mov.b32 _r471,_r467;mov.b32 _r472,_r47;bra.uni _L31;_L27: shl.b32 _r450,_r438,4;setp.lt.s32 _p137,_r450,1;@_p137 bra _L29;add.s32 _r219,_r34,_r33;
-cvt.u64.u32 _d137,_r219;min.u64 _d138,_d269,_d137;add.s64 _d277,_d6,_d138;add.s64 _d276,_d277,_d16;add.s64 _d275,_d277,_d14;add.s64 _d274,_d277,_d13;add.s64 _d273,_d7,_d138;add.s64 _d272,_d273,_d16;
-add.s64 _d271,_d273,_d14;add.s64 _d270,_d273,_d13;bra.uni _L39;_L40: add.s64 _d277,_d277,_d15;add.s64 _d276,_d276,_d15;add.s64 _d275,_d275,_d15;add.s64 _d274,_d274,_d15;add.s64 _d273,_d273,_d15;
-add.s64 _d272,_d272,_d15;add.s64 _d271,_d271,_d15;add.s64 _d270,_d270,_d15;sub.s32 _r450,_r450,_r28;setp.gt.s32 _p144,_r450,0;@_p144 bra _L39;bra.uni _L29;_L39: .pragma "nounroll";
-add.s64 _d139,_d12,_d273;ld.global.v4.u32 {_r220,_r221,_r222,_r223},[_d139];setp.gt.s32 _p138,_r450,_r439;mov.b32 _r455,0;mov.b32 _r451,_r455;mov.b32 _r452,_r455;mov.b32 _r453,_r455;
-mov.b32 _r454,_r455;@_p138 bra _L41;bra.uni _L42;_L41: add.s64 _d140,_d12,_d270;ld.global.v4.u32 {_r451,_r452,_r453,_r454},[_d140];_L42: setp.le.s32 _p139,_r450,_r437;mov.b32 _r456,_r455;
-mov.b32 _r457,_r455;mov.b32 _r458,_r455;@_p139 bra _L43;add.s64 _d141,_d12,_d271;ld.global.v4.u32 {_r455,_r456,_r457,_r458},[_d141];_L43: setp.le.s32 _p140,_r450,_r440;mov.b32 _r459,0;
-mov.b32 _r460,_r459;mov.b32 _r461,_r459;mov.b32 _r462,_r459;@_p140 bra _L44;add.s64 _d142,_d12,_d272;ld.global.v4.u32 {_r459,_r460,_r461,_r462},[_d142];_L44: add.s64 _d19,_d12,_d277;
-st.global.v4.u32 [_d19],{_r220,_r221,_r222,_r223};add.s32 _r224,_r27,_r450;setp.gt.s32 _p141,_r224,0;@_p141 bra _L45;bra.uni _L46;_L45: add.s64 _d143,_d12,_d274;
-st.global.v4.u32 [_d143],{_r451,_r452,_r453,_r454};_L46: add.s32 _r225,_r30,_r450;setp.lt.s32 _p142,_r225,1;@_p142 bra _L47;add.s64 _d144,_d12,_d275;st.global.v4.u32 [_d144],{_r455,_r456,_r457,_r458};
-_L47: add.s32 _r226,_r29,_r450;setp.lt.s32 _p143,_r226,1;@_p143 bra _L40;add.s64 _d145,_d12,_d276;st.global.v4.u32 [_d145],{_r459,_r460,_r461,_r462};bra.uni _L40;_L29: sub.s64 _d269,_d269,_d17;
-setp.eq.b64 _p145,_d269,0;@_p145 bra _L17;add.s64 _d6,_d6,_d17;add.s64 _d7,_d7,_d17;bra.uni _L19;_L16: @_p94 bra _L48;bra.uni _L49;_L48: mov.b32 _r164,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r164,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r163,_r6,_r5,vote; @!part barrier.red.popc.u32 _r163,0,vote; }bra.uni _L50;_L18:
-shl.b32 _r175,_r444,4;cvt.u64.u32 _d22,_r175;sub.s64 _d284,_d269,_d22;setp.lt.s64 _p113,_d284,1;@_p113 bra _L17;shl.b32 _r174,_r7,4;cvt.u64.u32 _d21,_r174;add.s64 _d283,_d7,_d22;
-add.s64 _d282,_d6,_d22;shl.b64 _d23,_d21,2;bra.uni _L51;_L52: add.s64 _d282,_d114,_d21;mov.b64 _d282,_d282;add.s64 _d283,_d283,_d23;mov.b64 _d283,_d283;sub.s64 _d284,_d284,_d23;
-setp.gt.s64 _p117,_d284,0;@_p117 bra _L51;bra.uni _L17;_L51: .pragma "nounroll";cvt.u32.u64 _r49,_d21;min.u64 _d108,_d284,1073741824;cvt.u32.u64 _r50,_d108;
-ld.global.v4.u32 {_r176,_r177,_r178,_r179},[_d283];setp.lt.u32 _p114,_r49,_r50;mov.b32 _r487,0;mov.b32 _r483,_r487;mov.b32 _r484,_r487;mov.b32 _r485,_r487;mov.b32 _r486,_r487;@_p114 bra _L53;
-bra.uni _L54;_L53: add.s64 _d109,_d283,_d21;ld.global.v4.u32 {_r483,_r484,_r485,_r486},[_d109];_L54: setp.ge.u32 _p115,_r437,_r50;mov.b32 _r488,_r487;mov.b32 _r489,_r487;mov.b32 _r490,_r487;
-@_p115 bra _L55;shl.b64 _d111,_d21,1;add.s64 _d110,_d111,_d283;ld.global.v4.u32 {_r487,_r488,_r489,_r490},[_d110];_L55: setp.ge.u32 _p116,_r440,_r50;mov.b32 _r491,0;mov.b32 _r492,_r491;
-mov.b32 _r493,_r491;mov.b32 _r494,_r491;@_p116 bra _L56;mad.lo.s64 _d112,_d21,3,_d283;ld.global.v4.u32 {_r491,_r492,_r493,_r494},[_d112];_L56: st.global.v4.u32 [_d282],{_r176,_r177,_r178,_r179};
-add.s64 _d24,_d282,_d21;@_p114 bra _L57;bra.uni _L58;_L57: st.global.v4.u32 [_d24],{_r483,_r484,_r485,_r486};_L58: add.s64 _d113,_d24,_d21;@_p115 bra _L59;
-st.global.v4.u32 [_d113],{_r487,_r488,_r489,_r490};_L59: add.s64 _d114,_d113,_d21;@_p116 bra _L52;st.global.v4.u32 [_d114],{_r491,_r492,_r493,_r494};bra.uni _L52;_L17: setp.eq.b32 _p146,_r162,0;
-mov.b32 _r228,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r228,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r227,_r6,_r5,vote; @!part barrier.red.popc.u32 _r227,0,vote; }
-selp.b64 _d285,0,256,_p146;bra.uni _L60;_L49: add.s64 _d105,_d11,384;ld.relaxed.gpu.global.u64 _d104,[_d105];{ .reg .b32 tmp; mov.b64 {tmp,_r165},_d104; }setp.gt.u64 _p103,_d104,111669149695;
-selp.b32 _r21,24,_r165,_p103;mov.b32 _r446,7;setp.eq.b32 _p104,_r21,10;@_p104 bra _L61;setp.eq.b32 _p105,_r21,6;@_p105 bra _L61;setp.ne.b32 _p106,_r21,0;@_p106 bra _L62;mov.b32 _r446,26;bra.uni _L61;
-_L62: mov.b32 _r446,_r21;_L61: mov.b32 _r167,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r167,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r166,_r6,_r5,vote; @!part barrier.red.popc.u32 _r166,0,vote; }setp.eq.b32 _p107,_r446,26;selp.b32 _r168,0,_r446,_p107;st.shared.u32 [_r4],_r168;_L50:
-setp.eq.b32 _p108,_r444,0;selp.b32 _r170,1,0,_p108;{ .reg .pred vote,part; setp.ne.u32 vote,_r170,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r169,_r6,_r5,vote; @!part barrier.red.popc.u32 _r169,0,vote; }ld.shared.u32 _r171,[_r4];mov.b32 _r173,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r173,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r172,_r6,_r5,vote; @!part barrier.red.popc.u32 _r172,0,vote; }setp.gt.u32 _p109,_r171,25;
-selp.b32 _r22,24,_r171,_p109;setp.eq.b32 _p110,_r22,0;@_p110 bra _L15;cvt.u64.u32 _d106,_r22;shl.b64 _d107,_d106,32;or.b64 _d285,_d107,1;_L60: { .reg .b32 tmp; mov.b64 {tmp,_r521},_d285; }
-and.b64 _d146,_d285,1;setp.ne.b64 _p147,_d146,0;@_p147 bra _L0;@_p94 bra _L63;bra.uni _L64;_L63: mov.b32 _r230,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r230,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r229,_r6,_r5,vote; @!part barrier.red.popc.u32 _r229,0,vote; }bra.uni _L65;_L64: setp.eq.b64 _p35,_d74,0;add.s64 _d78,_d74,_d45;mov.b64 _d46,%12;selp.b64 _d4,0,_d78,_p35;
-and.b64 _d147,_d285,256;setp.ne.b64 _p148,_d147,0;@_p148 bra _L66;add.s64 _d152,_d11,260;ld.relaxed.gpu.global.u32 _r233,[_d152];ld.relaxed.gpu.global.u64 _d153,[_d11];
-{ .reg .b32 tmp; mov.b64 {tmp,_r51},_d153; }add.s64 _d244,_d11,384;ld.acquire.gpu.global.u64 _d154,[_d244];setp.lt.u64 _p152,_d154,4294967296;cvt.u32.u64 _r235,_d154;sub.s32 _r236,_r235,_r51;
-setp.gt.s32 _p153,_r236,-1;mov.b32 _r518,26;and.pred _p154,_p152,_p153;@_p154 bra _L67;mov.b32 _r495,0;mov.b64 _d286,100000;_L68: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d155,[_d11];
-cvt.u32.u64 _r237,_d155;shr.u32 _r238,_r237,3;setp.ne.b32 _p155,_r238,0;{ .reg .b32 tmp; mov.b64 {tmp,_r239},_d155; }sub.s32 _r240,_r239,_r238;and.b32 _r241,_r240,31;setp.eq.b32 _p156,_r241,0;
-selp.b32 _r242,-31,0,_p156;selp.b32 _r243,_r242,0,_p155;add.s32 _r244,_r238,_r51;sub.s32 _r245,_r239,_r244;add.s32 _r246,_r245,_r243;setp.gt.s32 _p157,_r246,-1;mov.b32 _r508,26;@_p157 bra _L69;
-ld.b64 _d25,[_d11+136];ld.v2.b64 {_d26,_d27},[_d11+144];ld.v4.b32 {_r52,_r53,_r54,_r247},[_d11+160];mov.b64 _d157,2;atom.release.gpu.global.or.b64 _d156,[_d11],_d157;and.b64 _d158,_d156,2;
-setp.ne.b64 _p158,_d158,0;@_p158 bra _L69;and.b64 _d159,_d156,1;setp.ne.b64 _p159,_d159,0;not.pred _p160,_p159;@_p160 bra _L70;mov.u64 _d287,%%globaltimer;ld.relaxed.gpu.global.u64 _d160,[_d11];
-and.b64 _d161,_d160,1;setp.ne.b64 _p161,_d161,0;not.pred _p162,_p161;@_p162 bra _L70;bra.uni _L71;_L70: mov.b64 _d173,3;atom.acquire.gpu.global.xor.b64 _d172,[_d11],_d173;
-{ .reg .b32 tmp; mov.b64 {tmp,_r55},_d172; }cvt.u32.u64 _r250,_d172;shr.u32 _r251,_r250,3;sub.s32 _r56,_r55,_r251;shr.u64 _d174,_d172,2;and.b64 _d175,_d174,1;setp.ne.b64 _p173,_d175,0;
-setp.eq.b32 _p174,_r251,0;or.pred _p175,_p173,_p174;mov.b32 _r501,_r56;@_p175 bra _L72;bra.uni _L73;_L72: setp.eq.b32 _p206,_r501,_r56;@_p206 bra _L74;and.b32 _r76,_r54,1;setp.eq.b32 _p207,_r76,0;
-@_p207 bra _L75;bra.uni _L76;_L75: fence.acq_rel.gpu;bra.uni _L77;_L78: setp.lt.s32 _p205,_r499,0;@_p205 bra _L73;bra.uni _L72;_L73: .pragma "nounroll";add.s32 _r58,_r52,-1;and.b32 _r252,_r501,_r58;
-shr.u32 _r253,_r252,5;mul.wide.u32 _d192,_r253,8;add.s64 _d177,_d25,_d192;ld.relaxed.gpu.global.u64 _d176,[_d177];add.s32 _r254,_r501,32;and.b32 _r255,_r254,_r58;shr.u32 _r256,_r255,5;
-mul.wide.u32 _d193,_r256,8;add.s64 _d179,_d25,_d193;ld.relaxed.gpu.global.u64 _d178,[_d179];add.s32 _r257,_r501,64;and.b32 _r258,_r257,_r58;shr.u32 _r259,_r258,5;mul.wide.u32 _d194,_r259,8;
-add.s64 _d181,_d25,_d194;ld.relaxed.gpu.global.u64 _d180,[_d181];add.s32 _r260,_r501,96;and.b32 _r261,_r260,_r58;shr.u32 _r262,_r261,5;mul.wide.u32 _d195,_r262,8;add.s64 _d183,_d25,_d195;
-ld.relaxed.gpu.global.u64 _d182,[_d183];add.s32 _r263,_r501,128;and.b32 _r264,_r263,_r58;shr.u32 _r265,_r264,5;mul.wide.u32 _d196,_r265,8;add.s64 _d185,_d25,_d196;
-ld.relaxed.gpu.global.u64 _d184,[_d185];add.s32 _r266,_r501,160;and.b32 _r267,_r266,_r58;shr.u32 _r268,_r267,5;mul.wide.u32 _d197,_r268,8;add.s64 _d187,_d25,_d197;
-ld.relaxed.gpu.global.u64 _d186,[_d187];add.s32 _r269,_r501,192;and.b32 _r270,_r269,_r58;shr.u32 _r271,_r270,5;mul.wide.u32 _d198,_r271,8;add.s64 _d189,_d25,_d198;
-ld.relaxed.gpu.global.u64 _d188,[_d189];add.s32 _r272,_r501,224;and.b32 _r273,_r272,_r58;shr.u32 _r274,_r273,5;mul.wide.u32 _d199,_r274,8;add.s64 _d191,_d25,_d199;
-ld.relaxed.gpu.global.u64 _d190,[_d191];cvt.u32.u64 _r275,_d176;max.u32 _r66,_r52,32;and.b32 _r276,_r501,_r66;setp.ne.b32 _p176,_r276,0;selp.b32 _r277,-1,0,_p176;xor.b32 _r278,_r275,_r277;
-and.b32 _r279,_r501,31;shr.u32 _r280,_r278,_r279;not.b32 _r67,_r280;setp.eq.b32 _p177,_r67,0;mov.b32 _r497,32;@_p177 bra _L79;add.s32 _r281,_r67,-1;not.b32 _r282,_r67;and.b32 _r283,_r282,_r281;
-popc.b32 _r497,_r283;_L79: and.b32 _r65,_r501,-32;add.s32 _r501,_r497,_r501;sub.s32 _r284,_r501,_r65;add.s32 _r285,_r284,-32;setp.lt.s32 _p178,_r285,0;@_p178 bra _L80;cvt.u32.u64 _r286,_d178;
-and.b32 _r287,_r501,_r66;setp.ne.b32 _p179,_r287,0;selp.b32 _r288,-1,0,_p179;xor.b32 _r289,_r286,_r288;and.b32 _r290,_r501,31;shr.u32 _r291,_r289,_r290;not.b32 _r69,_r291;setp.eq.b32 _p180,_r69,0;
-mov.b32 _r500,32;@_p180 bra _L81;add.s32 _r292,_r69,-1;not.b32 _r293,_r69;and.b32 _r294,_r293,_r292;popc.b32 _r500,_r294;_L81: add.s32 _r501,_r500,_r501;_L80: sub.s32 _r295,_r501,_r65;
-add.s32 _r296,_r295,-64;setp.lt.s32 _p181,_r296,0;@_p181 bra _L82;cvt.u32.u64 _r59,_d180;and.b32 _r297,_r501,_r66;setp.ne.b32 _p182,_r297,0;selp.b32 _r298,-1,0,_p182;xor.b32 _r299,_r59,_r298;
-and.b32 _r300,_r501,31;shr.u32 _r301,_r299,_r300;not.b32 _r70,_r301;setp.eq.b32 _p183,_r70,0;mov.b32 _r502,32;@_p183 bra _L83;add.s32 _r302,_r70,-1;not.b32 _r303,_r70;and.b32 _r304,_r303,_r302;
-popc.b32 _r502,_r304;_L83: add.s32 _r501,_r502,_r501;_L82: sub.s32 _r305,_r501,_r65;add.s32 _r306,_r305,-96;setp.lt.s32 _p184,_r306,0;@_p184 bra _L84;cvt.u32.u64 _r60,_d182;and.b32 _r307,_r501,_r66;
-setp.ne.b32 _p185,_r307,0;selp.b32 _r308,-1,0,_p185;xor.b32 _r309,_r60,_r308;and.b32 _r310,_r501,31;shr.u32 _r311,_r309,_r310;not.b32 _r71,_r311;setp.eq.b32 _p186,_r71,0;mov.b32 _r503,32;
-@_p186 bra _L85;add.s32 _r312,_r71,-1;not.b32 _r313,_r71;and.b32 _r314,_r313,_r312;popc.b32 _r503,_r314;_L85: add.s32 _r501,_r503,_r501;_L84: sub.s32 _r315,_r501,_r65;add.s32 _r316,_r315,-128;
-setp.lt.s32 _p187,_r316,0;@_p187 bra _L86;cvt.u32.u64 _r61,_d184;and.b32 _r317,_r501,_r66;setp.ne.b32 _p188,_r317,0;selp.b32 _r318,-1,0,_p188;xor.b32 _r319,_r61,_r318;and.b32 _r320,_r501,31;
-shr.u32 _r321,_r319,_r320;not.b32 _r72,_r321;setp.eq.b32 _p189,_r72,0;mov.b32 _r504,32;@_p189 bra _L87;add.s32 _r322,_r72,-1;not.b32 _r323,_r72;and.b32 _r324,_r323,_r322;popc.b32 _r504,_r324;_L87:
-add.s32 _r501,_r504,_r501;_L86: sub.s32 _r325,_r501,_r65;add.s32 _r326,_r325,-160;setp.lt.s32 _p190,_r326,0;@_p190 bra _L88;cvt.u32.u64 _r62,_d186;and.b32 _r327,_r501,_r66;setp.ne.b32 _p191,_r327,0;
-selp.b32 _r328,-1,0,_p191;xor.b32 _r329,_r62,_r328;and.b32 _r330,_r501,31;shr.u32 _r331,_r329,_r330;not.b32 _r73,_r331;setp.eq.b32 _p192,_r73,0;mov.b32 _r505,32;@_p192 bra _L89;add.s32 _r332,_r73,-1;
-not.b32 _r333,_r73;and.b32 _r334,_r333,_r332;popc.b32 _r505,_r334;_L89: add.s32 _r501,_r505,_r501;_L88: sub.s32 _r335,_r501,_r65;add.s32 _r336,_r335,-192;setp.lt.s32 _p193,_r336,0;@_p193 bra _L90;
-cvt.u32.u64 _r63,_d188;and.b32 _r337,_r501,_r66;setp.ne.b32 _p194,_r337,0;selp.b32 _r338,-1,0,_p194;xor.b32 _r339,_r63,_r338;and.b32 _r340,_r501,31;shr.u32 _r341,_r339,_r340;not.b32 _r74,_r341;
-setp.eq.b32 _p195,_r74,0;mov.b32 _r506,32;@_p195 bra _L91;add.s32 _r342,_r74,-1;not.b32 _r343,_r74;and.b32 _r344,_r343,_r342;popc.b32 _r506,_r344;_L91: add.s32 _r501,_r506,_r501;_L90:
-sub.s32 _r345,_r501,_r65;add.s32 _r346,_r345,-224;setp.lt.s32 _p196,_r346,0;@_p196 bra _L92;cvt.u32.u64 _r64,_d190;and.b32 _r347,_r501,_r66;setp.ne.b32 _p197,_r347,0;selp.b32 _r348,-1,0,_p197;
-xor.b32 _r349,_r64,_r348;and.b32 _r350,_r501,31;shr.u32 _r351,_r349,_r350;not.b32 _r75,_r351;setp.eq.b32 _p198,_r75,0;mov.b32 _r507,32;@_p198 bra _L93;add.s32 _r352,_r75,-1;not.b32 _r353,_r75;
-and.b32 _r354,_r353,_r352;popc.b32 _r507,_r354;_L93: add.s32 _r501,_r507,_r501;_L92: add.s32 _r355,_r65,256;setp.ne.b32 _p199,_r501,_r355;sub.s32 _r499,_r501,_r55;setp.lt.s32 _p200,_r499,0;
-and.pred _p201,_p199,_p200;@_p201 bra _L94;bra.uni _L78;_L94: and.b32 _r356,_r501,31;or.b32 _r357,_r356,32;mov.b64 _d203,1;shl.b64 _d202,_d203,_r357;and.b32 _r358,_r501,_r58;shr.u32 _r359,_r358,5;
-mul.wide.u32 _d204,_r359,8;add.s64 _d201,_d25,_d204;atom.relaxed.gpu.global.or.b64 _d200,[_d201],_d202;and.b32 _r360,_r501,_r66;setp.ne.b32 _p202,_r360,0;cvt.u32.u64 _r361,_d200;
-selp.b32 _r362,-1,0,_p202;xor.b32 _r363,_r361,_r362;shr.u32 _r364,_r363,_r356;not.b32 _r68,_r364;setp.eq.b32 _p203,_r68,0;mov.b32 _r498,32;@_p203 bra _L95;add.s32 _r365,_r68,-1;not.b32 _r366,_r68;
-and.b32 _r367,_r366,_r365;popc.b32 _r498,_r367;_L95: setp.eq.b32 _p204,_r498,0;@_p204 bra _L72;add.s32 _r501,_r498,_r501;sub.s32 _r499,_r501,_r55;bra.uni _L78;_L71: mov.b32 _r496,0;bra.uni _L96;_L97:
-ld.relaxed.gpu.global.u64 _d167,[_d11];and.b64 _d168,_d167,1;setp.ne.b64 _p166,_d168,0;not.pred _p167,_p166;@_p167 bra _L70;_L96: .pragma "nounroll";mov.u64 _d28,%%globaltimer;sub.s64 _d29,_d28,_d287;
-ld.b64 _d162,[_d11+192];ld.b64 _d163,[_d162];shr.u64 _d164,_d163,3;setp.le.u64 _p163,_d29,_d164;@_p163 bra _L98;add.s32 _r496,_r496,1;setp.eq.b32 _p164,_r496,8;mov.b64 _d287,_d28;@_p164 bra _L99;_L98:
-setp.gt.u64 _p165,_d29,32000;@_p165 bra _L100;bra.uni _L97;_L100: shr.u64 _d165,_d29,7;min.u64 _d166,_d165,4000;cvt.u32.u64 _r248,_d166;nanosleep.u32 _r248;bra.uni _L97;_L76: fence.acq_rel.sys;_L77:
-and.b32 _r369,_r501,65535;prmt.b32 _r368,_r369,0,0x123U;st.relaxed.sys.global.u32 [_d26],_r368;setp.eq.b64 _p208,_d27,0;@_p208 bra _L74;@_p207 bra _L101;bra.uni _L102;_L101: fence.acq_rel.gpu;
-bra.uni _L103;_L102: fence.acq_rel.sys;_L103: shr.u32 _r370,_r368,8;prmt.b32 _r371,_r53,0,0x123U;shr.u32 _r372,_r371,8;cvt.u64.u32 _d206,_r372;shl.b64 _d207,_d206,32;cvt.u64.u32 _d208,_r370;
-or.b64 _d205,_d207,_d208;st.mmio.relaxed.sys.global.u64 [_d27],_d205;_L74: sub.s32 _r374,_r501,_r56;mul.wide.u32 _d211,_r374,8;not.b64 _d212,_d211;mov.u32 _r373,%%lanemask_lt; shr.u32 _r373,_r373,31;
-cvt.u64.u32 _d213,_r373;or.b64 _d210,_d213,_d212;atom.release.gpu.global.add.u64 _d209,[_d11],_d210;_L69: mov.u64 _d214,%%globaltimer;ld.b64 _d32,[_d11+192];mov.pred _p272,0;_L104: .pragma "nounroll";
-setp.ne.b32 _p209,_r508,26;mov.b32 _r511,_r508;@_p209 bra _L105;ld.acquire.gpu.global.u64 _d291,[_d244];setp.gt.u64 _p210,_d291,4294967295;cvt.u32.u64 _r375,_d291;sub.s32 _r509,_r375,_r51;
-setp.gt.s32 _p211,_r509,-1;or.pred _p212,_p210,_p211;@_p212 bra _L106;ld.b32 _r376,[_d11+168];and.b32 _r77,_r376,1;setp.eq.b32 _p213,_r77,0;add.s64 _d222,_d11,528;@_p213 bra _L107;bra.uni _L108;_L107:
-ld.b64 _d33,[_d11+176];add.s64 _d215,_d33,60;ld.acquire.sys.global.u32 _r380,[_d215];prmt.b32 _r78,_r380,0,0x123U;and.b32 _r381,_r78,240;setp.ne.b32 _p216,_r381,208;@_p216 bra _L109;
-add.s64 _d220,_d33,52;ld.relaxed.sys.global.u32 _r383,[_d220];ld.b64 _d34,[_d11+248];setp.eq.b64 _p218,_d34,0;@_p218 bra _L110;ld.acquire.sys.global.u32 _r385,[_d34];setp.ne.b32 _p219,_r385,0;
-mov.b64 _d289,34359738368;@_p219 bra _L111;_L110: shr.u32 _r384,_r383,24;cvt.u16.u32 _s1,_r384;add.s16 _s5,_s1,-18;setp.lt.u16 _p220,_s5,2;@_p220 bra _L112;mov.b64 _d289,34359738368;
-setp.eq.b16 _p221,_s1,240;@_p221 bra _L111;setp.ne.b16 _p222,_s1,21;@_p222 bra _L113;bra.uni _L111;_L113: mov.b64 _d289,30064771072;bra.uni _L111;_L108: ld.relaxed.gpu.global.u32 _r377,[_d222];
-setp.eq.b32 _p214,_r377,0;@_p214 bra _L114;bra.uni _L115;_L114: mov.b32 _r379,1;atom.relaxed.gpu.global.or.b32 _r378,[_d222],_r379;setp.eq.b32 _p215,_r378,0;@_p215 bra _L107;bra.uni _L115;_L109:
-add.s32 _r382,_r78,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r382; }cvt.u16.u64 _s3,_d291;setp.eq.b16 _p217,_s2,_s3;@_p217 bra _L116;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d216,_s4;
-add.s64 _d217,_d291,_d216;and.b64 _d219,_d217,4294967295;atom.release.gpu.global.cas.b64 _d218,[_d244],_d291,_d219;bra.uni _L116;_L112: mov.b64 _d289,38654705664;_L111:
-ld.relaxed.gpu.global.u64 _d290,[_d244];_L117: .pragma "nounroll";setp.gt.u64 _p223,_d290,4294967295;@_p223 bra _L116;or.b64 _d221,_d290,_d289;atom.release.gpu.global.cas.b64 _d35,[_d244],_d290,_d221;
-setp.eq.b64 _p224,_d35,_d290;mov.b64 _d290,_d35;@_p224 bra _L116;bra.uni _L117;_L116: @_p213 bra _L115;mov.b32 _r386,0;st.relaxed.gpu.global.u32 [_d222],_r386;_L115:
-ld.acquire.gpu.global.u64 _d291,[_d244];cvt.u32.u64 _r387,_d291;sub.s32 _r509,_r387,_r51;_L106: setp.lt.u64 _p225,_d291,4294967296;setp.lt.s32 _p226,_r509,0;mov.b32 _r511,26;
-and.pred _p227,_p225,_p226;@_p227 bra _L105;{ .reg .b32 tmp; mov.b64 {tmp,_r388},_d291; }setp.gt.u64 _p228,_d291,111669149695;selp.b32 _r79,24,_r388,_p228;mov.b32 _r510,7;setp.eq.b32 _p229,_r79,10;
-@_p229 bra _L118;setp.eq.b32 _p230,_r79,6;@_p230 bra _L118;setp.ne.b32 _p231,_r79,0;@_p231 bra _L119;mov.b32 _r510,26;bra.uni _L118;_L119: mov.b32 _r510,_r79;_L118: setp.eq.b32 _p232,_r510,26;
-selp.b32 _r511,0,_r510,_p232;_L105: setp.ne.b32 _p233,_r511,26;or.pred _p234,_p272,_p233;selp.b32 _r512,_r511,6,_p233;@_p234 bra _L120;mov.u64 _d223,%%globaltimer;sub.s64 _d36,_d223,_d214;
-min.u64 _d224,_d286,3000;setp.gt.u64 _p235,_d224,_d36;@_p235 bra _L121;shr.u64 _d225,_d223,17;cvt.u32.u64 _r389,_d225;or.b32 _r393,_r389,1;add.s64 _d226,_d32,32;
-ld.relaxed.gpu.global.u32 _r392,[_d226];sub.s32 _r390,_r392,_r393;setp.lt.u32 _p236,_r390,3;@_p236 bra _L121;setp.ne.b32 _p237,_r392,0;@_p237 bra _L122;bra.uni _L123;_L122:
-atom.relaxed.gpu.global.cas.b32 _r391,[_d226],_r392,_r393;setp.eq.b32 _p238,_r391,_r392;@_p238 bra _L123;bra.uni _L121;_L123: ld.b64 _d37,[_d32+24];setp.eq.b64 _p239,_d37,0;mov.pred _p273,0;
-@_p239 bra _L124;ld.relaxed.sys.global.u32 _r394,[_d37];setp.ne.b32 _p273,_r394,0;_L124: setp.eq.b32 _p240,_r392,0;xor.pred _p241,_p240,_p273;not.pred _p242,_p241;@_p242 bra _L125;
-selp.b32 _r395,0,_r393,_p273;st.relaxed.gpu.global.u32 [_d226],_r395;_L125: mov.b32 _r512,10;@_p273 bra _L120;_L121: setp.ge.u64 _p272,_d36,_d286;setp.lt.u64 _p243,_d36,32001;@_p243 bra _L104;
-shr.u64 _d227,_d36,7;min.u64 _d228,_d227,4000;cvt.u32.u64 _r396,_d228;nanosleep.u32 _r396;bra.uni _L104;_L120: mov.u64 _d229,%%globaltimer;sub.s64 _d232,_d229,_d214;setp.lt.u64 _p245,_d232,50000;
-@_p245 bra _L126;add.s64 _d231,_d11,520;atom.relaxed.gpu.global.add.u64 _d230,[_d231],_d232;_L126: setp.gt.u32 _p244,_r512,25;selp.b32 _r516,24,_r512,_p244;setp.eq.b32 _p246,_r516,0;mov.b32 _r517,0;
-@_p246 bra _L127;ld.b64 _d233,[_d11+184];setp.eq.b64 _p247,_d233,0;mov.b32 _r514,0;mov.b32 _r513,_r514;@_p247 bra _L128;ld.relaxed.sys.global.u32 _r513,[_d233];_L128: ld.b64 _d234,[_d11+192];
-ld.b64 _d235,[_d234+8];setp.eq.b64 _p248,_d235,0;@_p248 bra _L129;ld.relaxed.sys.global.u32 _r397,[_d235];shl.b32 _r398,_r397,4;and.b32 _r514,_r398,65520;_L129: ld.acquire.gpu.global.u64 _d236,[_d244];
-cvt.u32.u64 _r399,_d236;add.s32 _r400,_r513,_r399;shl.b32 _r401,_r400,17;or.b32 _r402,_r401,_r514;or.b32 _r515,_r402,65536;xor.b32 _r403,_r515,_r495;setp.gt.u32 _p249,_r403,65535;@_p249 bra _L130;
-setp.gt.u32 _p250,_r403,15;or.pred _p251,_p248,_p250;and.b32 _r404,_r495,15;selp.b32 _r405,1,0,_p251;add.s32 _r406,_r404,_r405;or.b32 _r515,_r406,_r515;_L130: shr.u32 _r407,_r515,3;
-and.b32 _r408,_r407,1;setp.ne.b32 _p252,_r408,0;setp.ne.b32 _p253,_r516,6;or.pred _p254,_p253,_p252;ld.b64 _d38,[_d11+192];@_p254 bra _L131;ld.b64 _d237,[_d38];shr.u64 _d286,_d237,3;
-mov.b32 _r495,_r515;bra.uni _L68;_L99: ld.relaxed.gpu.global.u64 _d288,[_d244];_L132: .pragma "nounroll";shr.u64 _d30,_d288,32;setp.ne.b64 _p168,_d30,0;@_p168 bra _L133;or.b64 _d169,_d288,25769803776;
-atom.release.gpu.global.cas.b64 _d31,[_d244],_d288,_d169;setp.eq.b64 _p172,_d31,_d288;mov.b32 _r508,6;mov.b64 _d288,_d31;@_p172 bra _L134;bra.uni _L132;_L133: cvt.u32.u64 _r249,_d30;
-setp.gt.u64 _p169,_d288,111669149695;selp.b32 _r57,24,_r249,_p169;mov.b32 _r508,7;setp.eq.b32 _p170,_r57,6;@_p170 bra _L134;setp.eq.b32 _p171,_r57,10;@_p171 bra _L134;mov.b32 _r508,_r57;_L134:
-mov.b64 _d171,4;atom.relaxed.gpu.global.or.b64 _d170,[_d11],_d171;bra.uni _L69;_L66: and.b32 _r232,_r9,4;setp.eq.b32 _p149,_r232,0;mov.u32 _r231,%%lanemask_lt; shr.u32 _r231,_r231,31;
-cvt.u64.u32 _d148,_r231;@_p149 bra _L135;bra.uni _L136;_L135: fence.acq_rel.sys;bra.uni _L137;_L136: fence.acq_rel.gpu;_L137: or.b64 _d42,_d46,_d148;@_p11 bra _L138;bra.uni _L139;_L138:
-atom.relaxed.sys.global.add.u64 _d149,[_d4],_d42;bra.uni _L140;_L139: st.relaxed.sys.global.u64 [_d4],_d42;_L140: add.s64 _d150,_d11,512;mov.b64 _d151,0;st.relaxed.gpu.global.u64 [_d150],_d151;
-mov.b32 _r518,26;bra.uni _L141;_L131: ld.b64 _d238,[_d38+96];setp.eq.b64 _p255,_d238,0;@_p255 bra _L142;add.s64 _d239,_d38,104;mov.b32 _r410,1;atom.relaxed.gpu.global.add.u32 _r409,[_d239],_r410;
-add.s32 _r80,_r409,1;and.b32 _r81,_r80,15;shl.b32 _r412,_r410,_r81;add.s64 _d254,_d38,108;atom.acquire.gpu.global.or.b32 _r411,[_d254],_r412;and.b32 _r413,_r412,_r411;setp.ne.b32 _p256,_r413,0;
-@_p256 bra _L142;ld.b64 _d255,[_d38+96];mul.wide.u32 _d256,_r81,64;add.s64 _d240,_d255,_d256;mov.b64 _d241,0;st.relaxed.sys.global.u64 [_d240],_d241;fence.acq_rel.sys;
-ld.relaxed.gpu.global.u64 _d242,[_d11];shr.u64 _d248,_d242,32;ld.acquire.gpu.global.u64 _d243,[_d244];and.b64 _d246,_d243,4294967295;add.s64 _d245,_d240,40;st.relaxed.sys.global.u64 [_d245],_d246;
-add.s64 _d247,_d240,32;st.relaxed.sys.global.u64 [_d247],_d248;add.s64 _d249,_d240,24;st.relaxed.sys.global.u64 [_d249],_d241;add.s64 _d250,_d240,16;st.relaxed.sys.global.u64 [_d250],_d11;
-shl.b32 _r421,_r516,16;or.b32 _r422,_r421,774;mov.u32 _r414,%%ctaid.x;mov.u32 _r415,%%ctaid.y;mov.u32 _r416,%%ctaid.z;mov.u32 _r417,%%nctaid.y;mad.lo.s32 _r423,_r417,_r416,_r415;
-mov.u32 _r418,%%nctaid.x;mad.lo.s32 _r424,_r423,_r418,_r414;cvt.u64.u32 _d257,_r424;shl.b64 _d258,_d257,32;cvt.u64.u32 _d259,_r422;or.b64 _d252,_d258,_d259;add.s64 _d251,_d240,8;
-st.relaxed.sys.global.u64 [_d251],_d252;cvt.u64.u32 _d253,_r80;st.release.sys.global.u64 [_d240],_d253;not.b32 _r420,_r412;atom.release.gpu.global.and.b32 _r419,[_d254],_r420;_L142:
-ld.relaxed.gpu.global.u64 _d292,[_d244];_L143: .pragma "nounroll";shr.u64 _d39,_d292,32;setp.ne.b64 _p257,_d39,0;@_p257 bra _L144;cvt.u64.u32 _d261,_r516;shl.b64 _d262,_d261,32;
-or.b64 _d260,_d292,_d262;atom.release.gpu.global.cas.b64 _d40,[_d244],_d292,_d260;setp.eq.b64 _p261,_d40,_d292;mov.b64 _d292,_d40;@_p261 bra _L145;bra.uni _L143;_L144: cvt.u32.u64 _r425,_d39;
-setp.gt.u64 _p258,_d292,111669149695;selp.b32 _r82,24,_r425,_p258;mov.b32 _r516,7;setp.eq.b32 _p259,_r82,6;@_p259 bra _L145;setp.eq.b32 _p260,_r82,10;@_p260 bra _L145;mov.b32 _r516,_r82;_L145:
-mov.b64 _d264,4;atom.relaxed.gpu.global.or.b64 _d263,[_d11],_d264;mov.b32 _r517,_r516;_L127: setp.eq.b32 _p262,_r517,0;selp.b32 _r518,26,_r517,_p262;_L67: setp.ne.b32 _p263,_r518,26;@_p263 bra _L141;
-and.b32 _r234,_r9,4;setp.eq.b32 _p150,_r234,0;setp.ne.b32 _p151,_r233,0;or.pred _p8,_p150,_p151;mov.u32 _r426,%%lanemask_lt; shr.u32 _r426,_r426,31;cvt.u64.u32 _d265,_r426;@_p8 bra _L146;
-bra.uni _L147;_L146: fence.acq_rel.sys;bra.uni _L148;_L147: fence.acq_rel.gpu;_L148: or.b64 _d41,_d46,_d265;@_p11 bra _L149;bra.uni _L150;_L149: atom.relaxed.sys.global.add.u64 _d266,[_d4],_d41;
-bra.uni _L151;_L150: st.relaxed.sys.global.u64 [_d4],_d41;_L151: add.s64 _d267,_d11,512;mov.b64 _d268,0;st.relaxed.gpu.global.u64 [_d267],_d268;mov.b32 _r518,26;_L141: mov.b32 _r428,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r428,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r427,_r6,_r5,vote; @!part barrier.red.popc.u32 _r427,0,vote; }setp.eq.b32 _p264,_r518,26;
-selp.b32 _r429,0,_r518,_p264;st.shared.u32 [_r4],_r429;_L65: setp.eq.b32 _p265,_r444,0;selp.b32 _r431,1,0,_p265;{ .reg .pred vote,part; setp.ne.u32 vote,_r431,0; setp.ne.u32 part,_r5,0;
-@part barrier.red.popc.u32 _r430,_r6,_r5,vote; @!part barrier.red.popc.u32 _r430,0,vote; }ld.shared.u32 _r432,[_r4];mov.b32 _r434,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r434,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r433,_r6,_r5,vote; @!part barrier.red.popc.u32 _r433,0,vote; }setp.gt.u32 _p266,_r432,25;
-selp.b32 _r435,24,_r432,_p266;setp.eq.b32 _p267,_r435,0;selp.b32 _r521,26,_r435,_p267;bra.uni _L0;_end: mov.b32 %0,_v0;})ptx"
+{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d72; }add.s64 _d77,_d68,_d45;add.s64 _d5,_d53,_d43;setp.eq.b64 _p37,_d59,0;add.s64 _d79,_d59,_d43;selp.b64 _d6,0,_d79,_p37;add.s64 _d7,_d62,_d44;
+xor.b64 _d80,_d2,_d1;and.b64 _d8,_d80,281470681743360;cvt.u32.u64 _r126,_d1;shr.u64 _d82,_d1,48;cvt.u32.u64 _r127,_d82;and.b32 _r10,_r127,255;shr.u64 _d83,_d66,41;cvt.u32.u64 _r11,_d83;
+cvt.u32.u64 _r12,_d2;setp.eq.b32 _p38,_r11,_r12;setp.ge.u64 _p39,_d63,_d44;sub.s64 _d84,_d63,_d44;shr.u64 _d85,_d57,40;cvt.u32.u64 _r128,_d85;shl.b32 _r129,_r126,1;setp.eq.b32 _p41,_r128,_r129;
+setp.ge.u64 _p42,_d54,_d43;sub.s64 _d86,_d54,_d43;setp.le.u64 _p43,_d274,_d86;and.pred _p44,_p42,_p43;and.pred _p5,_p44,_p41;setp.le.u64 _p45,_d274,_d84;and.pred _p6,_p39,_p45;and.b64 _d9,_d77,7;
+setp.eq.b64 _p46,_d9,0;cvt.u32.u64 _r133,_d3;shr.u32 _r134,_r9,8;shl.b32 _r135,_r133,1;setp.eq.b32 _p48,_r134,_r135;setp.ge.u64 _p49,_d69,_d45;sub.s64 _d87,_d69,_d45;setp.gt.u64 _p50,_d87,7;
+and.pred _p51,_p49,_p50;and.pred _p7,_p51,_p48;and.pred _p8,_p7,_p46;setp.ne.b64 _p52,_d71,_d56;setp.eq.b64 _p282,_d71,_d56;and.b32 _r137,_r9,32;setp.eq.b32 _p53,_r137,0;or.pred _p54,_p282,_p53;
+or.pred _p281,_p52,_p53;add.s64 _d10,_d71,280;@_p54 bra _L9;ld.relaxed.gpu.global.u64 _d88,[_d10];and.b64 _d89,_d88,-2;setp.eq.b64 _p282,_d89,_d56;mov.pred _p281,0;_L9: setp.gt.u32 _p55,_r85,_r10;
+setp.ne.b64 _p56,_d8,0;or.b64 _d90,_d5,_d274;or.b64 _d91,_d90,_d6;or.b64 _d92,_d91,_d7;and.b32 _r16,_r86,2;setp.eq.b32 _p57,_r16,0;and.b64 _d93,_d92,15;setp.eq.b64 _p58,_d93,0;or.pred _p59,_p57,_p58;
+setp.lt.u32 _p60,_r86,16;and.pred _p61,_p60,_p59;and.pred _p62,_p61,_p8;and.pred _p63,_p62,_p282;and.pred _p64,_p6,_p63;and.pred _p65,_p38,_p64;and.pred _p66,_p5,_p65;not.pred _p67,_p66;
+or.pred _p68,_p56,_p67;or.pred _p69,_p55,_p68;or.pred _p70,_p37,_p69;and.b32 _r18,_r9,34;setp.ne.b32 _p71,_r18,2;or.pred _p72,_p71,_p70;selp.b32 _r139,1,0,_p72;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r139,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r138,_r6,_r5,vote; @!part barrier.red.popc.u32 _r138,0,vote; }setp.ne.b32 _p73,_r138,0;
+@_p73 bra _L10;bra.uni _L11;_L10: shr.u64 _d81,_d57,41;cvt.u32.u64 _r125,_d81;shr.u32 _r132,_r9,9;setp.eq.b32 _p40,_r125,_r126;selp.b32 _r130,3,1,_p41;selp.b32 _r131,26,3,_p6;
+setp.eq.b32 _p47,_r132,_r133;selp.b32 _r136,3,1,_p48;selp.b32 _r13,_r130,2,_p40;selp.b32 _r14,_r131,2,_p38;selp.b32 _r15,_r136,2,_p47;selp.b32 _r140,26,4,_p59;selp.b32 _r17,_r140,1,_p60;
+setp.eq.b64 _p74,_d71,_d56;setp.le.u32 _p75,_r85,_r10;setp.eq.b64 _p76,_d8,0;selp.b32 _r141,_r14,_r13,_p5;selp.b32 _r142,_r141,1,_p76;setp.eq.b32 _p77,_r142,26;selp.b32 _r143,26,4,_p46;
+selp.b32 _r144,_r143,_r15,_p7;selp.b32 _r145,_r144,5,_p75;selp.b32 _r19,_r145,_r142,_p77;or.pred _p78,_p74,_p281;selp.b32 _r527,26,1,_p74;@_p78 bra _L12;ld.relaxed.gpu.global.u64 _d94,[_d10];
+and.b64 _d95,_d94,-2;setp.eq.b64 _p79,_d95,_d56;selp.b32 _r527,26,1,_p79;_L12: setp.eq.b32 _p80,_r18,2;setp.ne.b64 _p81,_d59,0;setp.eq.b32 _p82,_r19,26;selp.b32 _r148,_r527,_r19,_p82;
+setp.eq.b32 _p83,_r148,26;selp.b32 _r83,_r17,_r148,_p83;setp.eq.b32 _p84,_r83,26;and.pred _p10,_p81,_p80;selp.b32 _r149,26,25,_p10;selp.b32 _r528,_r149,_r83,_p84;setp.ne.b32 _p85,_r528,26;
+selp.b32 _r147,1,0,_p85;{ .reg .pred vote,part; setp.ne.u32 vote,_r147,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r146,_r6,_r5,vote; @!part barrier.red.popc.u32 _r146,0,vote; }
+setp.eq.b32 _p86,_r146,0;@_p86 bra _L13;setp.ne.b32 _p87,_r452,0;@_p87 bra _L14;selp.b32 _r150,2,25,_p10;selp.b32 _r151,_r150,_r83,_p84;st.shared.u32 [_r4],_r151;_L14: setp.eq.b32 _p88,_r452,0;
+selp.b32 _r153,1,0,_p88;{ .reg .pred vote,part; setp.ne.u32 vote,_r153,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r152,_r6,_r5,vote; @!part barrier.red.popc.u32 _r152,0,vote; }
+ld.shared.u32 _r154,[_r4];mov.b32 _r156,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r156,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r155,_r6,_r5,vote; @!part barrier.red.popc.u32 _r155,0,vote; }setp.gt.u32 _p89,_r154,25;selp.b32 _r528,24,_r154,_p89;_L13: setp.eq.b32 _p90,_r528,26;
+selp.b32 _r529,0,_r528,_p90;bra.uni _L2;_L8: shr.u64 _d50,_d3,59;setp.ne.b64 _p29,_d50,0;setp.ne.b64 _p30,_d50,6;shr.u64 _d51,_d2,59;setp.ne.b64 _p31,_d51,0;setp.ne.b64 _p32,_d51,6;
+shr.u64 _d52,_d1,59;setp.ne.b64 _p33,_d52,0;setp.ne.b64 _p34,_d52,6;selp.b32 _r115,11,1,_p33;selp.b32 _r116,_r115,1,_p34;selp.b32 _r117,11,1,_p31;selp.b32 _r118,_r117,1,_p32;selp.b32 _r119,11,1,_p29;
+selp.b32 _r120,_r119,1,_p30;selp.b32 _r121,26,_r120,_p3;selp.b32 _r122,_r121,_r118,_p2;selp.b32 _r123,_r122,_r116,_p1;setp.eq.b32 _p35,_r123,26;selp.b32 _r529,0,_r123,_p35;_L2:
+setp.eq.b32 _p278,_r529,26;selp.b32 _r443,0,_r529,_p278;mov.b32 _v0,_r443;bra _end;_L11: { .reg .b32 tmp; mov.b64 {tmp,_r8},_d57; }and.b32 _r157,_r8,16;setp.eq.b32 _p91,_r157,0;mov.b32 _r529,26;
+mov.pred _p283,-1;@_p91 bra _L15;add.s64 _d96,_d60,_d43;sub.s64 _d97,_d96,_d7;setp.eq.b64 _p92,_d96,_d7;abs.s64 _d98,_d97;setp.ge.u64 _p93,_d98,_d274;or.pred _p283,_p92,_p93;selp.b32 _r529,26,1,_p283;
+_L15: not.pred _p94,_p283;@_p94 bra _L2;mul.wide.u32 _d99,_r85,640;add.s64 _d11,_d56,_d99;setp.ne.b32 _p95,_r452,0;mov.b32 _r453,0;@_p95 bra _L16;add.s64 _d100,_d11,276;
+ld.relaxed.gpu.global.u32 _r158,[_d100];ld.relaxed.gpu.global.u64 _d101,[_d11];add.s64 _d103,_d11,384;ld.acquire.gpu.global.u64 _d102,[_d103];setp.lt.u64 _p96,_d102,4294967296;
+{ .reg .b32 tmp; mov.b64 {tmp,_r159},_d101; }cvt.u32.u64 _r160,_d102;sub.s32 _r161,_r160,_r159;setp.gt.s32 _p97,_r161,-1;and.pred _p98,_p96,_p97;setp.eq.b32 _p99,_r158,0;and.b32 _r162,_r9,4;
+setp.eq.b32 _p100,_r162,0;or.pred _p101,_p100,_p99;and.pred _p102,_p101,_p98;selp.b32 _r453,1,0,_p102;_L16: { .reg .pred vote,part; setp.ne.u32 vote,_r453,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r163,_r6,_r5,vote; @!part barrier.red.popc.u32 _r163,0,vote; }setp.ne.b32 _p103,_r163,0;@_p103 bra _L17;bra.uni _L18;_L17: and.b32 _r20,_r86,4;setp.ne.b32 _p112,_r20,0;
+@_p112 bra _L19;setp.ne.b32 _p113,_r16,0;shl.b32 _r444,_r7,5;mul.lo.s32 _r447,_r7,48;@_p113 bra _L20;shl.b32 _r23,_r452,2;shl.b32 _r24,_r7,2;shl.b32 _r25,_r452,3;shl.b32 _r26,_r7,3;
+shl.b32 _r181,_r452,4;cvt.u64.u32 _d12,_r181;shl.b32 _r182,_r7,4;cvt.u64.u32 _d13,_r182;mul.wide.u32 _d14,_r182,2;neg.s32 _r27,_r182;mul.wide.u32 _d15,_r182,4;mul.wide.u32 _d16,_r182,3;
+shl.b32 _r28,_r7,6;mul.lo.s32 _r29,_r7,-48;neg.s32 _r30,_r444;_L21: .pragma "nounroll";min.u64 _d17,_d274,1073741824;sub.s64 _d115,_d7,_d6;cvt.u32.u64 _r183,_d115;and.b32 _r31,_r183,15;
+cvt.u32.u64 _r32,_d17;cvt.u32.u64 _r184,_d6;neg.s32 _r185,_r184;and.b32 _r33,_r185,15;setp.lt.u32 _p119,_r33,_r31;selp.b32 _r34,16,0,_p119;or.b32 _r186,_r34,_r33;min.u32 _r35,_r186,_r32;
+sub.s32 _r187,_r32,_r35;neg.s32 _r188,_r183;and.b32 _r189,_r188,15;max.u32 _r190,_r187,_r189;sub.s32 _r191,_r190,_r189;and.b32 _r37,_r191,-16;or.b64 _d117,_d17,_d7;or.b64 _d118,_d117,_d6;
+cvt.u32.u64 _r38,_d118;and.b32 _r192,_r38,7;setp.eq.b32 _p120,_r192,0;sub.s32 _r448,_r32,_r37;@_p120 bra _L22;and.b32 _r193,_r38,3;setp.eq.b32 _p121,_r193,0;@_p121 bra _L23;
+setp.ge.u32 _p122,_r452,_r448;mov.b32 _r456,_r452;@_p122 bra _L24;_L25: .pragma "nounroll";setp.lt.u32 _p123,_r456,_r35;selp.b32 _r195,0,_r37,_p123;add.s32 _r196,_r195,_r456;cvt.u64.u32 _d121,_r196;
+add.s64 _d120,_d6,_d121;add.s64 _d119,_d7,_d121;ld.global.u8 _r194,[_d119];st.global.u8 [_d120],_r194;add.s32 _r456,_r456,_r7;setp.lt.u32 _p124,_r456,_r448;@_p124 bra _L25;bra.uni _L24;_L22:
+setp.ge.u32 _p128,_r25,_r448;@_p128 bra _L24;mov.b32 _r455,_r25;_L26: .pragma "nounroll";setp.lt.u32 _p129,_r455,_r35;selp.b32 _r200,0,_r37,_p129;add.s32 _r201,_r200,_r455;cvt.u64.u32 _d128,_r201;
+add.s64 _d127,_d6,_d128;add.s64 _d126,_d7,_d128;ld.global.u64 _d125,[_d126];st.global.u64 [_d127],_d125;add.s32 _r455,_r455,_r26;setp.lt.u32 _p130,_r455,_r448;@_p130 bra _L26;bra.uni _L24;_L23:
+setp.ge.u32 _p125,_r23,_r448;@_p125 bra _L24;mov.b32 _r457,_r23;_L27: .pragma "nounroll";setp.lt.u32 _p126,_r457,_r35;selp.b32 _r198,0,_r37,_p126;add.s32 _r199,_r198,_r457;cvt.u64.u32 _d124,_r199;
+add.s64 _d123,_d6,_d124;add.s64 _d122,_d7,_d124;ld.global.u32 _r197,[_d122];st.global.u32 [_d123],_r197;add.s32 _r457,_r457,_r24;setp.lt.u32 _p127,_r457,_r448;@_p127 bra _L27;_L24:
+shr.u32 _r36,_r191,4;setp.ne.b32 _p131,_r31,0;sub.s32 _r445,_r36,_r452;cvt.u32.u64 _r446,_d13;@_p131 bra _L28;bra.uni _L29;_L28: shl.b32 _r471,_r445,4;setp.gt.s32 _p132,_r471,0;@_p132 bra _L30;
+bra.uni _L31;_L30: cvt.u64.u32 _d116,_r35;add.s64 _d18,_d7,_d116;cvt.u32.u64 _r39,_d18;add.s32 _r202,_r34,_r33;cvt.u64.u32 _d129,_r202;min.u64 _d130,_d274,_d129;add.s64 _d286,_d6,_d130;
+add.s64 _d285,_d286,_d13;add.s64 _d131,_d7,_d130;and.b64 _d284,_d131,-16;add.s64 _d283,_d13,_d284;bra.uni _L32;_L33: add.s64 _d136,_d12,_d285;shf.r.wrap.b32 _r216,_r480,_r479,_r213;
+shf.r.wrap.b32 _r217,_r479,_r478,_r213;shf.r.wrap.b32 _r218,_r478,_r477,_r213;shf.r.wrap.b32 _r219,_r477,_r476,_r213;st.global.v4.u32 [_d136],{_r216,_r217,_r218,_r219};_L34: add.s64 _d286,_d286,_d14;
+add.s64 _d285,_d285,_d14;add.s64 _d284,_d284,_d14;add.s64 _d283,_d283,_d14;sub.s32 _r471,_r471,_r444;setp.gt.s32 _p137,_r471,0;@_p137 bra _L32;bra.uni _L31;_L32: .pragma "nounroll";
+add.s64 _d132,_d12,_d284;ld.global.v4.u32 {_r490,_r485,_r203,_r204},[_d132];add.s64 _d133,_d132,16;ld.global.v4.u32 {_r205,_r206,_r207,_r208},[_d133];setp.gt.s32 _p133,_r471,_r446;mov.b32 _r41,0;
+mov.b32 _r42,_r41;mov.b32 _r43,_r41;mov.b32 _r44,_r41;mov.b32 _r45,_r41;mov.b32 _r46,_r41;mov.b32 _r47,_r41;mov.b32 _r480,_r41;@_p133 bra _L35;bra.uni _L36;_L35: add.s64 _d134,_d12,_d283;
+ld.global.v4.u32 {_r480,_r47,_r46,_r45},[_d134];add.s64 _d135,_d134,16;ld.global.v4.u32 {_r44,_r43,_r42,_r41},[_d135];_L36: and.b32 _r48,_r39,8;setp.eq.b32 _p134,_r48,0;mov.b32 _r481,_r206;
+mov.b32 _r482,_r205;mov.b32 _r483,_r204;mov.b32 _r484,_r203;@_p134 bra _L37;mov.b32 _r481,_r208;mov.b32 _r482,_r207;mov.b32 _r483,_r206;mov.b32 _r484,_r205;mov.b32 _r485,_r204;mov.b32 _r490,_r203;
+_L37: and.b32 _r40,_r39,4;setp.eq.b32 _p135,_r40,0;mov.b32 _r486,_r482;mov.b32 _r487,_r483;mov.b32 _r488,_r484;mov.b32 _r489,_r485;@_p135 bra _L38;mov.b32 _r486,_r481;mov.b32 _r487,_r482;
+mov.b32 _r488,_r483;mov.b32 _r489,_r484;mov.b32 _r490,_r485;_L38: add.s64 _d20,_d12,_d286;shl.b32 _r214,_r39,3;and.b32 _r213,_r214,24;shf.r.wrap.b32 _r209,_r490,_r489,_r213;
+shf.r.wrap.b32 _r210,_r489,_r488,_r213;shf.r.wrap.b32 _r211,_r488,_r487,_r213;shf.r.wrap.b32 _r212,_r487,_r486,_r213;st.global.v4.u32 [_d20],{_r209,_r210,_r211,_r212};add.s32 _r215,_r27,_r471;
+setp.gt.s32 _p136,_r215,0;@_p136 bra _L39;bra.uni _L34;_L39: mov.b32 _r472,_r43;mov.b32 _r473,_r44;mov.b32 _r474,_r45;mov.b32 _r475,_r46;@_p134 bra _L40;mov.b32 _r472,_r41;mov.b32 _r473,_r42;
+mov.b32 _r474,_r43;mov.b32 _r475,_r44;mov.b32 _r47,_r45;mov.b32 _r480,_r46;_L40: mov.b32 _r476,_r473;mov.b32 _r477,_r474;mov.b32 _r478,_r475;mov.b32 _r479,_r47;@_p135 bra _L33;mov.b32 _r476,_r472;
+mov.b32 _r477,_r473;mov.b32 _r478,_r474;mov.b32 _r479,_r475;mov.b32 _r480,_r47;bra.uni _L33;_L29: shl.b32 _r458,_r445,4;setp.lt.s32 _p138,_r458,1;@_p138 bra _L31;add.s32 _r220,_r34,_r33;
+cvt.u64.u32 _d137,_r220;min.u64 _d138,_d274,_d137;add.s64 _d282,_d6,_d138;add.s64 _d281,_d282,_d16;add.s64 _d280,_d282,_d14;add.s64 _d279,_d282,_d13;add.s64 _d278,_d7,_d138;add.s64 _d277,_d278,_d16;
+add.s64 _d276,_d278,_d14;add.s64 _d275,_d278,_d13;bra.uni _L41;_L42: add.s64 _d282,_d282,_d15;add.s64 _d281,_d281,_d15;add.s64 _d280,_d280,_d15;add.s64 _d279,_d279,_d15;add.s64 _d278,_d278,_d15;
+add.s64 _d277,_d277,_d15;add.s64 _d276,_d276,_d15;add.s64 _d275,_d275,_d15;sub.s32 _r458,_r458,_r28;setp.gt.s32 _p145,_r458,0;@_p145 bra _L41;bra.uni _L31;_L41: .pragma "nounroll";
+add.s64 _d139,_d12,_d278;ld.global.v4.u32 {_r221,_r222,_r223,_r224},[_d139];setp.gt.s32 _p139,_r458,_r446;mov.b32 _r463,0;mov.b32 _r459,_r463;mov.b32 _r460,_r463;mov.b32 _r461,_r463;
+mov.b32 _r462,_r463;@_p139 bra _L43;bra.uni _L44;_L43: add.s64 _d140,_d12,_d275;ld.global.v4.u32 {_r459,_r460,_r461,_r462},[_d140];_L44: setp.le.s32 _p140,_r458,_r444;mov.b32 _r464,_r463;
+mov.b32 _r465,_r463;mov.b32 _r466,_r463;@_p140 bra _L45;add.s64 _d141,_d12,_d276;ld.global.v4.u32 {_r463,_r464,_r465,_r466},[_d141];_L45: setp.le.s32 _p141,_r458,_r447;mov.b32 _r467,0;
+mov.b32 _r468,_r467;mov.b32 _r469,_r467;mov.b32 _r470,_r467;@_p141 bra _L46;add.s64 _d142,_d12,_d277;ld.global.v4.u32 {_r467,_r468,_r469,_r470},[_d142];_L46: add.s64 _d19,_d12,_d282;
+st.global.v4.u32 [_d19],{_r221,_r222,_r223,_r224};add.s32 _r225,_r27,_r458;setp.gt.s32 _p142,_r225,0;@_p142 bra _L47;bra.uni _L48;_L47: add.s64 _d143,_d12,_d279;
+st.global.v4.u32 [_d143],{_r459,_r460,_r461,_r462};_L48: add.s32 _r226,_r30,_r458;setp.lt.s32 _p143,_r226,1;@_p143 bra _L49;add.s64 _d144,_d12,_d280;st.global.v4.u32 [_d144],{_r463,_r464,_r465,_r466};
+_L49: add.s32 _r227,_r29,_r458;setp.lt.s32 _p144,_r227,1;@_p144 bra _L42;add.s64 _d145,_d12,_d281;st.global.v4.u32 [_d145],{_r467,_r468,_r469,_r470};bra.uni _L42;_L31: sub.s64 _d274,_d274,_d17;
+setp.eq.b64 _p146,_d274,0;@_p146 bra _L19;add.s64 _d6,_d6,_d17;add.s64 _d7,_d7,_d17;bra.uni _L21;_L18: @_p95 bra _L50;bra.uni _L51;_L50: mov.b32 _r165,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r165,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r164,_r6,_r5,vote; @!part barrier.red.popc.u32 _r164,0,vote; }bra.uni _L52;_L20:
+shl.b32 _r176,_r452,4;cvt.u64.u32 _d22,_r176;sub.s64 _d289,_d274,_d22;setp.lt.s64 _p114,_d289,1;@_p114 bra _L19;shl.b32 _r175,_r7,4;cvt.u64.u32 _d21,_r175;add.s64 _d288,_d7,_d22;
+add.s64 _d287,_d6,_d22;shl.b64 _d23,_d21,2;bra.uni _L53;_L54: add.s64 _d287,_d114,_d21;mov.b64 _d287,_d287;add.s64 _d288,_d288,_d23;mov.b64 _d288,_d288;sub.s64 _d289,_d289,_d23;
+setp.gt.s64 _p118,_d289,0;@_p118 bra _L53;bra.uni _L19;_L53: .pragma "nounroll";cvt.u32.u64 _r49,_d21;min.u64 _d108,_d289,1073741824;cvt.u32.u64 _r50,_d108;
+ld.global.v4.u32 {_r177,_r178,_r179,_r180},[_d288];setp.lt.u32 _p115,_r49,_r50;mov.b32 _r495,0;mov.b32 _r491,_r495;mov.b32 _r492,_r495;mov.b32 _r493,_r495;mov.b32 _r494,_r495;@_p115 bra _L55;
+bra.uni _L56;_L55: add.s64 _d109,_d288,_d21;ld.global.v4.u32 {_r491,_r492,_r493,_r494},[_d109];_L56: setp.ge.u32 _p116,_r444,_r50;mov.b32 _r496,_r495;mov.b32 _r497,_r495;mov.b32 _r498,_r495;
+@_p116 bra _L57;shl.b64 _d111,_d21,1;add.s64 _d110,_d111,_d288;ld.global.v4.u32 {_r495,_r496,_r497,_r498},[_d110];_L57: setp.ge.u32 _p117,_r447,_r50;mov.b32 _r499,0;mov.b32 _r500,_r499;
+mov.b32 _r501,_r499;mov.b32 _r502,_r499;@_p117 bra _L58;mad.lo.s64 _d112,_d21,3,_d288;ld.global.v4.u32 {_r499,_r500,_r501,_r502},[_d112];_L58: st.global.v4.u32 [_d287],{_r177,_r178,_r179,_r180};
+add.s64 _d24,_d287,_d21;@_p115 bra _L59;bra.uni _L60;_L59: st.global.v4.u32 [_d24],{_r491,_r492,_r493,_r494};_L60: add.s64 _d113,_d24,_d21;@_p116 bra _L61;
+st.global.v4.u32 [_d113],{_r495,_r496,_r497,_r498};_L61: add.s64 _d114,_d113,_d21;@_p117 bra _L54;st.global.v4.u32 [_d114],{_r499,_r500,_r501,_r502};bra.uni _L54;_L19: setp.eq.b32 _p147,_r163,0;
+mov.b32 _r229,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r229,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r228,_r6,_r5,vote; @!part barrier.red.popc.u32 _r228,0,vote; }
+selp.b64 _d290,0,256,_p147;bra.uni _L62;_L51: add.s64 _d105,_d11,384;ld.relaxed.gpu.global.u64 _d104,[_d105];{ .reg .b32 tmp; mov.b64 {tmp,_r166},_d104; }setp.gt.u64 _p104,_d104,111669149695;
+selp.b32 _r21,24,_r166,_p104;mov.b32 _r454,7;setp.eq.b32 _p105,_r21,10;@_p105 bra _L63;setp.eq.b32 _p106,_r21,6;@_p106 bra _L63;setp.ne.b32 _p107,_r21,0;@_p107 bra _L64;mov.b32 _r454,26;bra.uni _L63;
+_L64: mov.b32 _r454,_r21;_L63: mov.b32 _r168,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r168,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r167,_r6,_r5,vote; @!part barrier.red.popc.u32 _r167,0,vote; }setp.eq.b32 _p108,_r454,26;selp.b32 _r169,0,_r454,_p108;st.shared.u32 [_r4],_r169;_L52:
+setp.eq.b32 _p109,_r452,0;selp.b32 _r171,1,0,_p109;{ .reg .pred vote,part; setp.ne.u32 vote,_r171,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r170,_r6,_r5,vote; @!part barrier.red.popc.u32 _r170,0,vote; }ld.shared.u32 _r172,[_r4];mov.b32 _r174,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r174,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r173,_r6,_r5,vote; @!part barrier.red.popc.u32 _r173,0,vote; }setp.gt.u32 _p110,_r172,25;
+selp.b32 _r22,24,_r172,_p110;setp.eq.b32 _p111,_r22,0;@_p111 bra _L17;cvt.u64.u32 _d106,_r22;shl.b64 _d107,_d106,32;or.b64 _d290,_d107,1;_L62: { .reg .b32 tmp; mov.b64 {tmp,_r529},_d290; }
+and.b64 _d146,_d290,1;setp.ne.b64 _p148,_d146,0;@_p148 bra _L2;@_p95 bra _L65;bra.uni _L66;_L65: mov.b32 _r231,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r231,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r230,_r6,_r5,vote; @!part barrier.red.popc.u32 _r230,0,vote; }bra.uni _L67;_L66: and.b32 _r124,_r449,1;setp.eq.b64 _p36,_d74,0;add.s64 _d78,_d74,_d45;mov.b64 _d46,%12;
+setp.ne.b32 _p4,_r124,0;selp.b64 _d4,0,_d78,_p36;and.b64 _d147,_d290,256;setp.ne.b64 _p149,_d147,0;@_p149 bra _L68;and.b32 _r234,_r86,8;setp.eq.b32 _p151,_r234,0;not.pred _p152,_p280;
+or.pred _p153,_p151,_p152;setp.eq.b64 _p154,_d4,0;or.pred _p155,_p153,_p154;add.s64 _d249,_d11,384;@_p155 bra _L69;ld.relaxed.gpu.global.u64 _d152,[_d11];ld.acquire.gpu.global.u64 _d153,[_d249];
+setp.gt.u64 _p156,_d153,4294967295;{ .reg .b32 tmp; mov.b64 {tmp,_r235},_d152; }cvt.u32.u64 _r236,_d153;sub.s32 _r237,_r236,_r235;setp.lt.s32 _p157,_r237,0;or.pred _p158,_p156,_p157;@_p158 bra _L69;
+ld.b32 _r238,[_d11+248];setp.eq.b32 _p159,_r238,0;@_p159 bra _L69;add.s64 _d155,_d11,512;add.s64 _d156,_d11,548;ld.relaxed.gpu.global.u64 _d154,[_d155];ld.relaxed.gpu.global.u32 _r239,[_d156];_L69:
+add.s64 _d157,_d11,276;ld.relaxed.gpu.global.u32 _r240,[_d157];ld.relaxed.gpu.global.u64 _d158,[_d11];{ .reg .b32 tmp; mov.b64 {tmp,_r51},_d158; }ld.acquire.gpu.global.u64 _d159,[_d249];
+setp.lt.u64 _p162,_d159,4294967296;cvt.u32.u64 _r242,_d159;sub.s32 _r243,_r242,_r51;setp.gt.s32 _p163,_r243,-1;mov.b32 _r526,26;and.pred _p164,_p162,_p163;@_p164 bra _L70;mov.b32 _r503,0;
+mov.b64 _d291,100000;_L71: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d160,[_d11];cvt.u32.u64 _r244,_d160;shr.u32 _r245,_r244,3;setp.ne.b32 _p165,_r245,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r246},_d160; }sub.s32 _r247,_r246,_r245;and.b32 _r248,_r247,31;setp.eq.b32 _p166,_r248,0;selp.b32 _r249,-31,0,_p166;selp.b32 _r250,_r249,0,_p165;
+add.s32 _r251,_r245,_r51;sub.s32 _r252,_r246,_r251;add.s32 _r253,_r252,_r250;setp.gt.s32 _p167,_r253,-1;mov.b32 _r516,26;@_p167 bra _L72;ld.b64 _d25,[_d11+136];ld.v2.b64 {_d26,_d27},[_d11+144];
+ld.v4.b32 {_r52,_r53,_r54,_r254},[_d11+160];mov.b64 _d162,2;atom.release.gpu.global.or.b64 _d161,[_d11],_d162;and.b64 _d163,_d161,2;setp.ne.b64 _p168,_d163,0;@_p168 bra _L72;and.b64 _d164,_d161,1;
+setp.ne.b64 _p169,_d164,0;not.pred _p170,_p169;@_p170 bra _L73;mov.u64 _d292,%%globaltimer;ld.relaxed.gpu.global.u64 _d165,[_d11];and.b64 _d166,_d165,1;setp.ne.b64 _p171,_d166,0;not.pred _p172,_p171;
+@_p172 bra _L73;bra.uni _L74;_L73: mov.b64 _d178,3;atom.acquire.gpu.global.xor.b64 _d177,[_d11],_d178;{ .reg .b32 tmp; mov.b64 {tmp,_r55},_d177; }cvt.u32.u64 _r257,_d177;shr.u32 _r258,_r257,3;
+sub.s32 _r56,_r55,_r258;shr.u64 _d179,_d177,2;and.b64 _d180,_d179,1;setp.ne.b64 _p183,_d180,0;setp.eq.b32 _p184,_r258,0;or.pred _p185,_p183,_p184;mov.b32 _r509,_r56;@_p185 bra _L75;bra.uni _L76;_L75:
+setp.eq.b32 _p216,_r509,_r56;@_p216 bra _L77;and.b32 _r76,_r54,1;setp.eq.b32 _p217,_r76,0;@_p217 bra _L78;bra.uni _L79;_L78: fence.acq_rel.gpu;bra.uni _L80;_L81: setp.lt.s32 _p215,_r507,0;
+@_p215 bra _L76;bra.uni _L75;_L76: .pragma "nounroll";add.s32 _r58,_r52,-1;and.b32 _r259,_r509,_r58;shr.u32 _r260,_r259,5;mul.wide.u32 _d197,_r260,8;add.s64 _d182,_d25,_d197;
+ld.relaxed.gpu.global.u64 _d181,[_d182];add.s32 _r261,_r509,32;and.b32 _r262,_r261,_r58;shr.u32 _r263,_r262,5;mul.wide.u32 _d198,_r263,8;add.s64 _d184,_d25,_d198;
+ld.relaxed.gpu.global.u64 _d183,[_d184];add.s32 _r264,_r509,64;and.b32 _r265,_r264,_r58;shr.u32 _r266,_r265,5;mul.wide.u32 _d199,_r266,8;add.s64 _d186,_d25,_d199;
+ld.relaxed.gpu.global.u64 _d185,[_d186];add.s32 _r267,_r509,96;and.b32 _r268,_r267,_r58;shr.u32 _r269,_r268,5;mul.wide.u32 _d200,_r269,8;add.s64 _d188,_d25,_d200;
+ld.relaxed.gpu.global.u64 _d187,[_d188];add.s32 _r270,_r509,128;and.b32 _r271,_r270,_r58;shr.u32 _r272,_r271,5;mul.wide.u32 _d201,_r272,8;add.s64 _d190,_d25,_d201;
+ld.relaxed.gpu.global.u64 _d189,[_d190];add.s32 _r273,_r509,160;and.b32 _r274,_r273,_r58;shr.u32 _r275,_r274,5;mul.wide.u32 _d202,_r275,8;add.s64 _d192,_d25,_d202;
+ld.relaxed.gpu.global.u64 _d191,[_d192];add.s32 _r276,_r509,192;and.b32 _r277,_r276,_r58;shr.u32 _r278,_r277,5;mul.wide.u32 _d203,_r278,8;add.s64 _d194,_d25,_d203;
+ld.relaxed.gpu.global.u64 _d193,[_d194];add.s32 _r279,_r509,224;and.b32 _r280,_r279,_r58;shr.u32 _r281,_r280,5;mul.wide.u32 _d204,_r281,8;add.s64 _d196,_d25,_d204;
+ld.relaxed.gpu.global.u64 _d195,[_d196];cvt.u32.u64 _r282,_d181;max.u32 _r66,_r52,32;and.b32 _r283,_r509,_r66;setp.ne.b32 _p186,_r283,0;selp.b32 _r284,-1,0,_p186;xor.b32 _r285,_r282,_r284;
+and.b32 _r286,_r509,31;shr.u32 _r287,_r285,_r286;not.b32 _r67,_r287;setp.eq.b32 _p187,_r67,0;mov.b32 _r505,32;@_p187 bra _L82;add.s32 _r288,_r67,-1;not.b32 _r289,_r67;and.b32 _r290,_r289,_r288;
+popc.b32 _r505,_r290;_L82: and.b32 _r65,_r509,-32;add.s32 _r509,_r505,_r509;sub.s32 _r291,_r509,_r65;add.s32 _r292,_r291,-32;setp.lt.s32 _p188,_r292,0;@_p188 bra _L83;cvt.u32.u64 _r293,_d183;
+and.b32 _r294,_r509,_r66;setp.ne.b32 _p189,_r294,0;selp.b32 _r295,-1,0,_p189;xor.b32 _r296,_r293,_r295;and.b32 _r297,_r509,31;shr.u32 _r298,_r296,_r297;not.b32 _r69,_r298;setp.eq.b32 _p190,_r69,0;
+mov.b32 _r508,32;@_p190 bra _L84;add.s32 _r299,_r69,-1;not.b32 _r300,_r69;and.b32 _r301,_r300,_r299;popc.b32 _r508,_r301;_L84: add.s32 _r509,_r508,_r509;_L83: sub.s32 _r302,_r509,_r65;
+add.s32 _r303,_r302,-64;setp.lt.s32 _p191,_r303,0;@_p191 bra _L85;cvt.u32.u64 _r59,_d185;and.b32 _r304,_r509,_r66;setp.ne.b32 _p192,_r304,0;selp.b32 _r305,-1,0,_p192;xor.b32 _r306,_r59,_r305;
+and.b32 _r307,_r509,31;shr.u32 _r308,_r306,_r307;not.b32 _r70,_r308;setp.eq.b32 _p193,_r70,0;mov.b32 _r510,32;@_p193 bra _L86;add.s32 _r309,_r70,-1;not.b32 _r310,_r70;and.b32 _r311,_r310,_r309;
+popc.b32 _r510,_r311;_L86: add.s32 _r509,_r510,_r509;_L85: sub.s32 _r312,_r509,_r65;add.s32 _r313,_r312,-96;setp.lt.s32 _p194,_r313,0;@_p194 bra _L87;cvt.u32.u64 _r60,_d187;and.b32 _r314,_r509,_r66;
+setp.ne.b32 _p195,_r314,0;selp.b32 _r315,-1,0,_p195;xor.b32 _r316,_r60,_r315;and.b32 _r317,_r509,31;shr.u32 _r318,_r316,_r317;not.b32 _r71,_r318;setp.eq.b32 _p196,_r71,0;mov.b32 _r511,32;
+@_p196 bra _L88;add.s32 _r319,_r71,-1;not.b32 _r320,_r71;and.b32 _r321,_r320,_r319;popc.b32 _r511,_r321;_L88: add.s32 _r509,_r511,_r509;_L87: sub.s32 _r322,_r509,_r65;add.s32 _r323,_r322,-128;
+setp.lt.s32 _p197,_r323,0;@_p197 bra _L89;cvt.u32.u64 _r61,_d189;and.b32 _r324,_r509,_r66;setp.ne.b32 _p198,_r324,0;selp.b32 _r325,-1,0,_p198;xor.b32 _r326,_r61,_r325;and.b32 _r327,_r509,31;
+shr.u32 _r328,_r326,_r327;not.b32 _r72,_r328;setp.eq.b32 _p199,_r72,0;mov.b32 _r512,32;@_p199 bra _L90;add.s32 _r329,_r72,-1;not.b32 _r330,_r72;and.b32 _r331,_r330,_r329;popc.b32 _r512,_r331;_L90:
+add.s32 _r509,_r512,_r509;_L89: sub.s32 _r332,_r509,_r65;add.s32 _r333,_r332,-160;setp.lt.s32 _p200,_r333,0;@_p200 bra _L91;cvt.u32.u64 _r62,_d191;and.b32 _r334,_r509,_r66;setp.ne.b32 _p201,_r334,0;
+selp.b32 _r335,-1,0,_p201;xor.b32 _r336,_r62,_r335;and.b32 _r337,_r509,31;shr.u32 _r338,_r336,_r337;not.b32 _r73,_r338;setp.eq.b32 _p202,_r73,0;mov.b32 _r513,32;@_p202 bra _L92;add.s32 _r339,_r73,-1;
+not.b32 _r340,_r73;and.b32 _r341,_r340,_r339;popc.b32 _r513,_r341;_L92: add.s32 _r509,_r513,_r509;_L91: sub.s32 _r342,_r509,_r65;add.s32 _r343,_r342,-192;setp.lt.s32 _p203,_r343,0;@_p203 bra _L93;
+cvt.u32.u64 _r63,_d193;and.b32 _r344,_r509,_r66;setp.ne.b32 _p204,_r344,0;selp.b32 _r345,-1,0,_p204;xor.b32 _r346,_r63,_r345;and.b32 _r347,_r509,31;shr.u32 _r348,_r346,_r347;not.b32 _r74,_r348;
+setp.eq.b32 _p205,_r74,0;mov.b32 _r514,32;@_p205 bra _L94;add.s32 _r349,_r74,-1;not.b32 _r350,_r74;and.b32 _r351,_r350,_r349;popc.b32 _r514,_r351;_L94: add.s32 _r509,_r514,_r509;_L93:
+sub.s32 _r352,_r509,_r65;add.s32 _r353,_r352,-224;setp.lt.s32 _p206,_r353,0;@_p206 bra _L95;cvt.u32.u64 _r64,_d195;and.b32 _r354,_r509,_r66;setp.ne.b32 _p207,_r354,0;selp.b32 _r355,-1,0,_p207;
+xor.b32 _r356,_r64,_r355;and.b32 _r357,_r509,31;shr.u32 _r358,_r356,_r357;not.b32 _r75,_r358;setp.eq.b32 _p208,_r75,0;mov.b32 _r515,32;@_p208 bra _L96;add.s32 _r359,_r75,-1;not.b32 _r360,_r75;
+and.b32 _r361,_r360,_r359;popc.b32 _r515,_r361;_L96: add.s32 _r509,_r515,_r509;_L95: add.s32 _r362,_r65,256;setp.ne.b32 _p209,_r509,_r362;sub.s32 _r507,_r509,_r55;setp.lt.s32 _p210,_r507,0;
+and.pred _p211,_p209,_p210;@_p211 bra _L97;bra.uni _L81;_L97: and.b32 _r363,_r509,31;or.b32 _r364,_r363,32;mov.b64 _d208,1;shl.b64 _d207,_d208,_r364;and.b32 _r365,_r509,_r58;shr.u32 _r366,_r365,5;
+mul.wide.u32 _d209,_r366,8;add.s64 _d206,_d25,_d209;atom.relaxed.gpu.global.or.b64 _d205,[_d206],_d207;and.b32 _r367,_r509,_r66;setp.ne.b32 _p212,_r367,0;cvt.u32.u64 _r368,_d205;
+selp.b32 _r369,-1,0,_p212;xor.b32 _r370,_r368,_r369;shr.u32 _r371,_r370,_r363;not.b32 _r68,_r371;setp.eq.b32 _p213,_r68,0;mov.b32 _r506,32;@_p213 bra _L98;add.s32 _r372,_r68,-1;not.b32 _r373,_r68;
+and.b32 _r374,_r373,_r372;popc.b32 _r506,_r374;_L98: setp.eq.b32 _p214,_r506,0;@_p214 bra _L75;add.s32 _r509,_r506,_r509;sub.s32 _r507,_r509,_r55;bra.uni _L81;_L74: mov.b32 _r504,0;bra.uni _L99;_L100:
+ld.relaxed.gpu.global.u64 _d172,[_d11];and.b64 _d173,_d172,1;setp.ne.b64 _p176,_d173,0;not.pred _p177,_p176;@_p177 bra _L73;_L99: .pragma "nounroll";mov.u64 _d28,%%globaltimer;sub.s64 _d29,_d28,_d292;
+ld.b64 _d167,[_d11+192];ld.b64 _d168,[_d167];shr.u64 _d169,_d168,3;setp.le.u64 _p173,_d29,_d169;@_p173 bra _L101;add.s32 _r504,_r504,1;setp.eq.b32 _p174,_r504,8;mov.b64 _d292,_d28;@_p174 bra _L102;
+_L101: setp.gt.u64 _p175,_d29,32000;@_p175 bra _L103;bra.uni _L100;_L103: shr.u64 _d170,_d29,7;min.u64 _d171,_d170,4000;cvt.u32.u64 _r255,_d171;nanosleep.u32 _r255;bra.uni _L100;_L79:
+fence.acq_rel.sys;_L80: and.b32 _r376,_r509,65535;prmt.b32 _r375,_r376,0,0x123U;st.relaxed.sys.global.u32 [_d26],_r375;setp.eq.b64 _p218,_d27,0;@_p218 bra _L77;@_p217 bra _L104;bra.uni _L105;_L104:
+fence.acq_rel.gpu;bra.uni _L106;_L105: fence.acq_rel.sys;_L106: shr.u32 _r377,_r375,8;prmt.b32 _r378,_r53,0,0x123U;shr.u32 _r379,_r378,8;cvt.u64.u32 _d211,_r379;shl.b64 _d212,_d211,32;
+cvt.u64.u32 _d213,_r377;or.b64 _d210,_d212,_d213;st.mmio.relaxed.sys.global.u64 [_d27],_d210;_L77: sub.s32 _r381,_r509,_r56;mul.wide.u32 _d216,_r381,8;not.b64 _d217,_d216;
+mov.u32 _r380,%%lanemask_lt; shr.u32 _r380,_r380,31;cvt.u64.u32 _d218,_r380;or.b64 _d215,_d218,_d217;atom.release.gpu.global.add.u64 _d214,[_d11],_d215;_L72: mov.u64 _d219,%%globaltimer;
+ld.b64 _d32,[_d11+192];mov.pred _p284,0;_L107: .pragma "nounroll";setp.ne.b32 _p219,_r516,26;mov.b32 _r519,_r516;@_p219 bra _L108;ld.acquire.gpu.global.u64 _d296,[_d249];
+setp.gt.u64 _p220,_d296,4294967295;cvt.u32.u64 _r382,_d296;sub.s32 _r517,_r382,_r51;setp.gt.s32 _p221,_r517,-1;or.pred _p222,_p220,_p221;@_p222 bra _L109;ld.b32 _r383,[_d11+168];and.b32 _r77,_r383,1;
+setp.eq.b32 _p223,_r77,0;add.s64 _d227,_d11,536;@_p223 bra _L110;bra.uni _L111;_L110: ld.b64 _d33,[_d11+176];add.s64 _d220,_d33,60;ld.acquire.sys.global.u32 _r387,[_d220];prmt.b32 _r78,_r387,0,0x123U;
+and.b32 _r388,_r78,240;setp.ne.b32 _p226,_r388,208;@_p226 bra _L112;add.s64 _d225,_d33,52;ld.relaxed.sys.global.u32 _r390,[_d225];ld.b64 _d34,[_d11+264];setp.eq.b64 _p228,_d34,0;@_p228 bra _L113;
+ld.acquire.sys.global.u32 _r392,[_d34];setp.ne.b32 _p229,_r392,0;mov.b64 _d294,34359738368;@_p229 bra _L114;_L113: shr.u32 _r391,_r390,24;cvt.u16.u32 _s1,_r391;add.s16 _s5,_s1,-18;
+setp.lt.u16 _p230,_s5,2;@_p230 bra _L115;mov.b64 _d294,34359738368;setp.eq.b16 _p231,_s1,240;@_p231 bra _L114;setp.ne.b16 _p232,_s1,21;@_p232 bra _L116;bra.uni _L114;_L116: mov.b64 _d294,30064771072;
+bra.uni _L114;_L111: ld.relaxed.gpu.global.u32 _r384,[_d227];setp.eq.b32 _p224,_r384,0;@_p224 bra _L117;bra.uni _L118;_L117: mov.b32 _r386,1;atom.relaxed.gpu.global.or.b32 _r385,[_d227],_r386;
+setp.eq.b32 _p225,_r385,0;@_p225 bra _L110;bra.uni _L118;_L112: add.s32 _r389,_r78,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r389; }cvt.u16.u64 _s3,_d296;setp.eq.b16 _p227,_s2,_s3;@_p227 bra _L119;
+sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d221,_s4;add.s64 _d222,_d296,_d221;and.b64 _d224,_d222,4294967295;atom.release.gpu.global.cas.b64 _d223,[_d249],_d296,_d224;bra.uni _L119;_L115:
+mov.b64 _d294,38654705664;_L114: ld.relaxed.gpu.global.u64 _d295,[_d249];_L120: .pragma "nounroll";setp.gt.u64 _p233,_d295,4294967295;@_p233 bra _L119;or.b64 _d226,_d295,_d294;
+atom.release.gpu.global.cas.b64 _d35,[_d249],_d295,_d226;setp.eq.b64 _p234,_d35,_d295;mov.b64 _d295,_d35;@_p234 bra _L119;bra.uni _L120;_L119: @_p223 bra _L118;mov.b32 _r393,0;
+st.relaxed.gpu.global.u32 [_d227],_r393;_L118: ld.acquire.gpu.global.u64 _d296,[_d249];cvt.u32.u64 _r394,_d296;sub.s32 _r517,_r394,_r51;_L109: setp.lt.u64 _p235,_d296,4294967296;
+setp.lt.s32 _p236,_r517,0;mov.b32 _r519,26;and.pred _p237,_p235,_p236;@_p237 bra _L108;{ .reg .b32 tmp; mov.b64 {tmp,_r395},_d296; }setp.gt.u64 _p238,_d296,111669149695;selp.b32 _r79,24,_r395,_p238;
+mov.b32 _r518,7;setp.eq.b32 _p239,_r79,10;@_p239 bra _L121;setp.eq.b32 _p240,_r79,6;@_p240 bra _L121;setp.ne.b32 _p241,_r79,0;@_p241 bra _L122;mov.b32 _r518,26;bra.uni _L121;_L122: mov.b32 _r518,_r79;
+_L121: setp.eq.b32 _p242,_r518,26;selp.b32 _r519,0,_r518,_p242;_L108: setp.ne.b32 _p243,_r519,26;or.pred _p244,_p284,_p243;selp.b32 _r520,_r519,6,_p243;@_p244 bra _L123;mov.u64 _d228,%%globaltimer;
+sub.s64 _d36,_d228,_d219;min.u64 _d229,_d291,3000;setp.gt.u64 _p245,_d229,_d36;@_p245 bra _L124;shr.u64 _d230,_d228,17;cvt.u32.u64 _r396,_d230;or.b32 _r400,_r396,1;add.s64 _d231,_d32,32;
+ld.relaxed.gpu.global.u32 _r399,[_d231];sub.s32 _r397,_r399,_r400;setp.lt.u32 _p246,_r397,3;@_p246 bra _L124;setp.ne.b32 _p247,_r399,0;@_p247 bra _L125;bra.uni _L126;_L125:
+atom.relaxed.gpu.global.cas.b32 _r398,[_d231],_r399,_r400;setp.eq.b32 _p248,_r398,_r399;@_p248 bra _L126;bra.uni _L124;_L126: ld.b64 _d37,[_d32+24];setp.eq.b64 _p249,_d37,0;mov.pred _p285,0;
+@_p249 bra _L127;ld.relaxed.sys.global.u32 _r401,[_d37];setp.ne.b32 _p285,_r401,0;_L127: setp.eq.b32 _p250,_r399,0;xor.pred _p251,_p250,_p285;not.pred _p252,_p251;@_p252 bra _L128;
+selp.b32 _r402,0,_r400,_p285;st.relaxed.gpu.global.u32 [_d231],_r402;_L128: mov.b32 _r520,10;@_p285 bra _L123;_L124: setp.ge.u64 _p284,_d36,_d291;setp.lt.u64 _p253,_d36,32001;@_p253 bra _L107;
+shr.u64 _d232,_d36,7;min.u64 _d233,_d232,4000;cvt.u32.u64 _r403,_d233;nanosleep.u32 _r403;bra.uni _L107;_L123: mov.u64 _d234,%%globaltimer;sub.s64 _d237,_d234,_d219;setp.lt.u64 _p255,_d237,50000;
+@_p255 bra _L129;add.s64 _d236,_d11,528;atom.relaxed.gpu.global.add.u64 _d235,[_d236],_d237;_L129: setp.gt.u32 _p254,_r520,25;selp.b32 _r524,24,_r520,_p254;setp.eq.b32 _p256,_r524,0;mov.b32 _r525,0;
+@_p256 bra _L130;ld.b64 _d238,[_d11+184];setp.eq.b64 _p257,_d238,0;mov.b32 _r522,0;mov.b32 _r521,_r522;@_p257 bra _L131;ld.relaxed.sys.global.u32 _r521,[_d238];_L131: ld.b64 _d239,[_d11+192];
+ld.b64 _d240,[_d239+8];setp.eq.b64 _p258,_d240,0;@_p258 bra _L132;ld.relaxed.sys.global.u32 _r404,[_d240];shl.b32 _r405,_r404,4;and.b32 _r522,_r405,65520;_L132: ld.acquire.gpu.global.u64 _d241,[_d249];
+cvt.u32.u64 _r406,_d241;add.s32 _r407,_r521,_r406;shl.b32 _r408,_r407,17;or.b32 _r409,_r408,_r522;or.b32 _r523,_r409,65536;xor.b32 _r410,_r523,_r503;setp.gt.u32 _p259,_r410,65535;@_p259 bra _L133;
+setp.gt.u32 _p260,_r410,15;or.pred _p261,_p258,_p260;and.b32 _r411,_r503,15;selp.b32 _r412,1,0,_p261;add.s32 _r413,_r411,_r412;or.b32 _r523,_r413,_r523;_L133: shr.u32 _r414,_r523,3;
+and.b32 _r415,_r414,1;setp.ne.b32 _p262,_r415,0;setp.ne.b32 _p263,_r524,6;or.pred _p264,_p263,_p262;ld.b64 _d38,[_d11+192];@_p264 bra _L134;ld.b64 _d242,[_d38];shr.u64 _d291,_d242,3;
+mov.b32 _r503,_r523;bra.uni _L71;_L102: ld.relaxed.gpu.global.u64 _d293,[_d249];_L135: .pragma "nounroll";shr.u64 _d30,_d293,32;setp.ne.b64 _p178,_d30,0;@_p178 bra _L136;
+or.b64 _d174,_d293,25769803776;atom.release.gpu.global.cas.b64 _d31,[_d249],_d293,_d174;setp.eq.b64 _p182,_d31,_d293;mov.b32 _r516,6;mov.b64 _d293,_d31;@_p182 bra _L137;bra.uni _L135;_L136:
+cvt.u32.u64 _r256,_d30;setp.gt.u64 _p179,_d293,111669149695;selp.b32 _r57,24,_r256,_p179;mov.b32 _r516,7;setp.eq.b32 _p180,_r57,6;@_p180 bra _L137;setp.eq.b32 _p181,_r57,10;@_p181 bra _L137;
+mov.b32 _r516,_r57;_L137: mov.b64 _d176,4;atom.relaxed.gpu.global.or.b64 _d175,[_d11],_d176;bra.uni _L72;_L68: and.b32 _r233,_r9,4;setp.eq.b32 _p150,_r233,0;
+mov.u32 _r232,%%lanemask_lt; shr.u32 _r232,_r232,31;cvt.u64.u32 _d148,_r232;@_p150 bra _L138;bra.uni _L139;_L138: fence.acq_rel.sys;bra.uni _L140;_L139: fence.acq_rel.gpu;_L140: or.b64 _d42,_d46,_d148;
+@_p4 bra _L141;bra.uni _L142;_L141: atom.relaxed.sys.global.add.u64 _d149,[_d4],_d42;bra.uni _L143;_L142: st.relaxed.sys.global.u64 [_d4],_d42;_L143: add.s64 _d150,_d11,520;mov.b64 _d151,0;
+st.relaxed.gpu.global.u64 [_d150],_d151;mov.b32 _r526,26;bra.uni _L144;_L134: ld.b64 _d243,[_d38+96];setp.eq.b64 _p265,_d243,0;@_p265 bra _L145;add.s64 _d244,_d38,104;mov.b32 _r417,1;
+atom.relaxed.gpu.global.add.u32 _r416,[_d244],_r417;add.s32 _r80,_r416,1;and.b32 _r81,_r80,15;shl.b32 _r419,_r417,_r81;add.s64 _d259,_d38,108;atom.acquire.gpu.global.or.b32 _r418,[_d259],_r419;
+and.b32 _r420,_r419,_r418;setp.ne.b32 _p266,_r420,0;@_p266 bra _L145;ld.b64 _d260,[_d38+96];mul.wide.u32 _d261,_r81,64;add.s64 _d245,_d260,_d261;mov.b64 _d246,0;
+st.relaxed.sys.global.u64 [_d245],_d246;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d247,[_d11];shr.u64 _d253,_d247,32;ld.acquire.gpu.global.u64 _d248,[_d249];and.b64 _d251,_d248,4294967295;
+add.s64 _d250,_d245,40;st.relaxed.sys.global.u64 [_d250],_d251;add.s64 _d252,_d245,32;st.relaxed.sys.global.u64 [_d252],_d253;add.s64 _d254,_d245,24;st.relaxed.sys.global.u64 [_d254],_d246;
+add.s64 _d255,_d245,16;st.relaxed.sys.global.u64 [_d255],_d11;shl.b32 _r428,_r524,16;or.b32 _r429,_r428,774;mov.u32 _r421,%%ctaid.x;mov.u32 _r422,%%ctaid.y;mov.u32 _r423,%%ctaid.z;
+mov.u32 _r424,%%nctaid.y;mad.lo.s32 _r430,_r424,_r423,_r422;mov.u32 _r425,%%nctaid.x;mad.lo.s32 _r431,_r430,_r425,_r421;cvt.u64.u32 _d262,_r431;shl.b64 _d263,_d262,32;cvt.u64.u32 _d264,_r429;
+or.b64 _d257,_d263,_d264;add.s64 _d256,_d245,8;st.relaxed.sys.global.u64 [_d256],_d257;cvt.u64.u32 _d258,_r80;st.release.sys.global.u64 [_d245],_d258;not.b32 _r427,_r419;
+atom.release.gpu.global.and.b32 _r426,[_d259],_r427;_L145: ld.relaxed.gpu.global.u64 _d297,[_d249];_L146: .pragma "nounroll";shr.u64 _d39,_d297,32;setp.ne.b64 _p267,_d39,0;@_p267 bra _L147;
+cvt.u64.u32 _d266,_r524;shl.b64 _d267,_d266,32;or.b64 _d265,_d297,_d267;atom.release.gpu.global.cas.b64 _d40,[_d249],_d297,_d265;setp.eq.b64 _p271,_d40,_d297;mov.b64 _d297,_d40;@_p271 bra _L148;
+bra.uni _L146;_L147: cvt.u32.u64 _r432,_d39;setp.gt.u64 _p268,_d297,111669149695;selp.b32 _r82,24,_r432,_p268;mov.b32 _r524,7;setp.eq.b32 _p269,_r82,6;@_p269 bra _L148;setp.eq.b32 _p270,_r82,10;
+@_p270 bra _L148;mov.b32 _r524,_r82;_L148: mov.b64 _d269,4;atom.relaxed.gpu.global.or.b64 _d268,[_d11],_d269;mov.b32 _r525,_r524;_L130: setp.eq.b32 _p272,_r525,0;selp.b32 _r526,26,_r525,_p272;_L70:
+setp.ne.b32 _p273,_r526,26;@_p273 bra _L144;and.b32 _r241,_r9,4;setp.eq.b32 _p160,_r241,0;setp.ne.b32 _p161,_r240,0;or.pred _p9,_p161,_p160;mov.u32 _r433,%%lanemask_lt; shr.u32 _r433,_r433,31;
+cvt.u64.u32 _d270,_r433;@_p9 bra _L149;bra.uni _L150;_L149: fence.acq_rel.sys;bra.uni _L151;_L150: fence.acq_rel.gpu;_L151: or.b64 _d41,_d46,_d270;@_p4 bra _L152;bra.uni _L153;_L152:
+atom.relaxed.sys.global.add.u64 _d271,[_d4],_d41;bra.uni _L154;_L153: st.relaxed.sys.global.u64 [_d4],_d41;_L154: add.s64 _d272,_d11,520;mov.b64 _d273,0;st.relaxed.gpu.global.u64 [_d272],_d273;
+mov.b32 _r526,26;_L144: mov.b32 _r435,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r435,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r434,_r6,_r5,vote; @!part barrier.red.popc.u32 _r434,0,vote; }setp.eq.b32 _p274,_r526,26;selp.b32 _r436,0,_r526,_p274;st.shared.u32 [_r4],_r436;_L67:
+setp.eq.b32 _p275,_r452,0;selp.b32 _r438,1,0,_p275;{ .reg .pred vote,part; setp.ne.u32 vote,_r438,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r437,_r6,_r5,vote; @!part barrier.red.popc.u32 _r437,0,vote; }ld.shared.u32 _r439,[_r4];mov.b32 _r441,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r441,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r440,_r6,_r5,vote; @!part barrier.red.popc.u32 _r440,0,vote; }setp.gt.u32 _p276,_r439,25;
+selp.b32 _r442,24,_r439,_p276;setp.eq.b32 _p277,_r442,0;selp.b32 _r529,26,_r442,_p277;bra.uni _L2;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -641,132 +656,136 @@ PEAL_DEVICE peal_status_t peal_put_signal_warpgroup(peal_remote_t dst, uint64_t 
 
 PEAL_DEVICE peal_status_t peal_put_value_signal(peal_remote_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<182>;.reg .b16 _s<6>;.reg .b32 _r<312>;.reg .b64 _d<215>;mov.b32 _r42,%9;setp.gt.u32 _p6,_r42,1;mov.b32 _r311,1;@_p6 bra _L0;mov.b32 _r44,%12;mov.b64 _d53,%1;
-mov.b64 _d1,%2;shr.u64 _d25,_d1,59;setp.ne.b64 _p7,_d25,5;setp.ne.b64 _p8,_d25,0;selp.b32 _r45,11,1,_p8;selp.b32 _r1,_r45,1,_p7;and.b64 _d26,_d1,-72057594037927936;
-setp.ne.b64 _p9,_d26,3314649325744685056;setp.eq.b64 _p10,_d53,0;or.pred _p1,_p9,_p10;setp.gt.u32 _p11,_r44,1;selp.b32 _r2,1,26,_p11;selp.b32 _r310,_r1,_r2,_p1;setp.ne.b32 _p12,_r310,26;@_p12 bra _L1;
-mov.b64 _d23,%8;mov.b64 _d72,%6;mov.b64 _d2,%7;ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d53];add.s64 _d56,_d53,16;ld.relaxed.gpu.global.v2.u64 {_d29,_d30},[_d56];add.s64 _d59,_d53,32;
-ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d59];shr.u64 _d33,_d30,40;cvt.u32.u64 _r3,_d33;cvt.u32.u64 _r4,_d1;shr.u64 _d34,_d2,59;setp.ne.b64 _p13,_d34,5;setp.ne.b64 _p14,_d34,0;
-selp.b32 _r46,11,1,_p14;selp.b32 _r309,_r46,1,_p13;and.b64 _d35,_d2,-72057594037927936;setp.eq.b64 _p15,_d35,3314649325744685056;setp.ne.b64 _p16,_d72,0;and.pred _p2,_p15,_p16;not.pred _p17,_p2;
-mov.b32 _r284,_r309;@_p17 bra _L2;ld.relaxed.gpu.global.v2.u64 {_d36,_d37},[_d72];add.s64 _d40,_d72,16;ld.relaxed.gpu.global.v2.u64 {_d38,_d39},[_d40];add.s64 _d43,_d72,32;
-ld.relaxed.gpu.global.v2.u64 {_d41,_d42},[_d43];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d39; }add.s64 _d44,_d36,_d23;and.b64 _d3,_d44,7;shr.u64 _d45,_d39,40;cvt.u32.u64 _r47,_d45;cvt.u32.u64 _r48,_d2;
-setp.eq.b32 _p18,_r47,_r48;shr.u64 _d46,_d39,39;cvt.u32.u64 _r49,_d46;shl.b32 _r50,_r48,1;setp.eq.b32 _p19,_r49,_r50;selp.b32 _r51,3,1,_p19;setp.ge.u64 _p20,_d37,_d23;sub.s64 _d47,_d37,_d23;
-setp.gt.u64 _p21,_d47,7;and.pred _p22,_p20,_p21;and.pred _p3,_p22,_p19;selp.b32 _r6,_r51,2,_p18;setp.eq.b64 _p23,_d38,_d29;mov.b32 _r283,26;@_p23 bra _L3;and.b32 _r52,_r5,32;setp.eq.b32 _p24,_r52,0;
-mov.b32 _r283,1;@_p24 bra _L3;add.s64 _d49,_d38,264;ld.relaxed.gpu.global.u64 _d48,[_d49];and.b64 _d50,_d48,-2;setp.eq.b64 _p25,_d50,_d29;selp.b32 _r283,26,1,_p25;_L3: setp.eq.b64 _p26,_d3,0;
-selp.b32 _r53,_r283,4,_p26;selp.b32 _r54,_r53,_r6,_p3;and.b32 _r55,_r5,34;setp.eq.b32 _p27,_r55,2;selp.b32 _r56,26,25,_p27;setp.eq.b32 _p28,_r54,26;selp.b32 _r284,_r56,_r54,_p28;_L2:
-setp.eq.b32 _p29,_r3,_r4;selp.b32 _r310,_r284,2,_p29;setp.ne.b32 _p30,_r310,26;@_p30 bra _L1;mov.b32 _r43,%11;mov.b32 _r41,%5;add.s32 _r57,_r41,-9;setp.lt.u32 _p31,_r57,-8;or.pred _p32,_p1,_p31;
-selp.b32 _r285,1,_r1,_p31;@_p32 bra _L4;mov.b64 _d22,%3;ld.relaxed.gpu.global.v2.u64 {_d51,_d52},[_d53];ld.relaxed.gpu.global.v2.u64 {_d54,_d55},[_d56];ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];
-cvt.u64.u32 _d205,_r41;shr.u64 _d60,_d55,40;cvt.u32.u64 _r58,_d60;setp.eq.b32 _p33,_r58,_r4;shr.u64 _d61,_d55,39;cvt.u32.u64 _r59,_d61;shl.b32 _r60,_r4,1;setp.eq.b32 _p34,_r59,_r60;
-selp.b32 _r61,3,1,_p34;setp.ge.u64 _p35,_d52,_d22;sub.s64 _d62,_d52,_d22;setp.ge.u64 _p36,_d62,_d205;selp.b32 _r62,_r61,2,_p33;shr.u64 _d63,_d1,48;cvt.u32.u64 _r63,_d63;and.b32 _r64,_r63,255;
-setp.gt.u32 _p37,_r43,_r64;selp.b32 _r65,5,26,_p37;selp.b32 _r66,_r65,_r62,_p34;selp.b32 _r67,_r66,_r62,_p36;selp.b32 _r285,_r67,_r62,_p35;setp.ne.b32 _p38,_r285,26;@_p38 bra _L4;
-setp.eq.b64 _p39,_d57,0;mov.b32 _r285,25;@_p39 bra _L4;mul.wide.u32 _d66,_r43,640;add.s64 _d67,_d54,_d66;add.s64 _d65,_d67,384;ld.relaxed.gpu.global.u64 _d64,[_d65];
-{ .reg .b32 tmp; mov.b64 {tmp,_r68},_d64; }setp.gt.u64 _p40,_d64,111669149695;selp.b32 _r7,24,_r68,_p40;setp.eq.b32 _p41,_r7,0;@_p41 bra _L5;mov.b32 _r285,7;setp.eq.b32 _p42,_r7,10;@_p42 bra _L6;
-setp.ne.b32 _p43,_r7,6;@_p43 bra _L7;bra.uni _L6;_L7: mov.b32 _r285,_r7;bra.uni _L6;_L5: mov.b32 _r285,26;_L6: setp.eq.b32 _p44,_r285,26;@_p44 bra _L8;bra.uni _L4;_L8: mov.b64 _d207,%4;
-add.s64 _d206,_d57,_d22;setp.eq.b32 _p45,_r41,4;@_p45 bra _L9;setp.ne.b32 _p46,_r41,8;@_p46 bra _L10;and.b64 _d69,_d206,7;setp.ne.b64 _p48,_d69,0;@_p48 bra _L10;st.global.u64 [_d206],_d207;
-mov.b32 _r285,26;bra.uni _L4;_L9: and.b64 _d68,_d206,3;setp.eq.b64 _p47,_d68,0;@_p47 bra _L11;_L10: .pragma "nounroll";cvt.u32.u64 _r70,_d207;st.global.u8 [_d206],_r70;add.s64 _d206,_d206,1;
-shr.u64 _d207,_d207,8;add.s64 _d205,_d205,-1;setp.ne.b64 _p49,_d205,0;mov.b32 _r285,26;@_p49 bra _L10;_L4: setp.eq.b32 _p50,_r285,26;selp.b32 _r71,0,_r285,_p50;setp.gt.u32 _p51,_r71,25;
-selp.b32 _r310,24,_r71,_p51;setp.ne.b32 _p52,_r310,0;@_p52 bra _L1;@_p17 bra _L12;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];add.s64 _d75,_d72,16;ld.relaxed.gpu.global.v2.u64 {_d73,_d74},[_d75];
-add.s64 _d78,_d72,32;ld.relaxed.gpu.global.v2.u64 {_d76,_d77},[_d78];add.s64 _d79,_d70,_d23;and.b64 _d80,_d79,7;setp.eq.b64 _p53,_d80,0;shr.u64 _d81,_d74,40;cvt.u32.u64 _r73,_d81;cvt.u32.u64 _r74,_d2;
-setp.eq.b32 _p54,_r73,_r74;shr.u64 _d82,_d74,39;cvt.u32.u64 _r75,_d82;shl.b32 _r76,_r74,1;setp.eq.b32 _p55,_r75,_r76;selp.b32 _r77,3,1,_p55;setp.ge.u64 _p56,_d71,_d23;sub.s64 _d83,_d71,_d23;
-setp.gt.u64 _p57,_d83,7;selp.b32 _r78,_r77,2,_p54;shr.u64 _d84,_d2,48;cvt.u32.u64 _r79,_d84;and.b32 _r80,_r79,255;setp.gt.u32 _p58,_r43,_r80;selp.b32 _r81,5,26,_p58;selp.b32 _r82,_r81,4,_p53;
-selp.b32 _r83,_r82,_r78,_p55;selp.b32 _r84,_r83,_r78,_p57;selp.b32 _r85,_r84,_r78,_p56;setp.eq.b32 _p59,_r85,26;selp.b32 _r309,_r2,_r85,_p59;setp.ne.b32 _p60,_r309,26;@_p60 bra _L12;
-{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d74; }and.b32 _r86,_r8,34;setp.ne.b32 _p61,_r86,2;mov.b32 _r309,25;@_p61 bra _L12;mul.wide.u32 _d88,_r43,640;add.s64 _d186,_d73,_d88;add.s64 _d85,_d186,260;
-ld.relaxed.gpu.global.u32 _r87,[_d85];ld.relaxed.gpu.global.u64 _d86,[_d186];{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d86; }add.s64 _d179,_d186,384;ld.acquire.gpu.global.u64 _d87,[_d179];
-setp.lt.u64 _p65,_d87,4294967296;cvt.u32.u64 _r89,_d87;sub.s32 _r90,_r89,_r9;setp.gt.s32 _p66,_r90,-1;mov.b32 _r309,26;and.pred _p67,_p65,_p66;@_p67 bra _L13;mov.b32 _r286,0;mov.b64 _d208,100000;_L14:
-.pragma "nounroll";ld.relaxed.gpu.global.u64 _d90,[_d186];cvt.u32.u64 _r91,_d90;shr.u32 _r92,_r91,3;setp.ne.b32 _p68,_r92,0;{ .reg .b32 tmp; mov.b64 {tmp,_r93},_d90; }sub.s32 _r94,_r93,_r92;
-and.b32 _r95,_r94,31;setp.eq.b32 _p69,_r95,0;selp.b32 _r96,-31,0,_p69;selp.b32 _r97,_r96,0,_p68;add.s32 _r98,_r92,_r9;sub.s32 _r99,_r93,_r98;add.s32 _r100,_r99,_r97;setp.gt.s32 _p70,_r100,-1;
-mov.b32 _r299,26;@_p70 bra _L15;ld.b64 _d5,[_d186+136];ld.v2.b64 {_d6,_d7},[_d186+144];ld.v4.b32 {_r10,_r11,_r12,_r101},[_d186+160];mov.b64 _d92,2;atom.release.gpu.global.or.b64 _d91,[_d186],_d92;
-and.b64 _d93,_d91,2;setp.ne.b64 _p71,_d93,0;@_p71 bra _L15;and.b64 _d94,_d91,1;setp.ne.b64 _p72,_d94,0;not.pred _p73,_p72;@_p73 bra _L16;mov.u64 _d209,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d95,[_d186];and.b64 _d96,_d95,1;setp.ne.b64 _p74,_d96,0;not.pred _p75,_p74;@_p75 bra _L16;bra.uni _L17;_L16: mov.b64 _d108,3;
-atom.acquire.gpu.global.xor.b64 _d107,[_d186],_d108;{ .reg .b32 tmp; mov.b64 {tmp,_r13},_d107; }cvt.u32.u64 _r104,_d107;shr.u32 _r105,_r104,3;sub.s32 _r14,_r13,_r105;shr.u64 _d109,_d107,2;
-and.b64 _d110,_d109,1;setp.ne.b64 _p86,_d110,0;setp.eq.b32 _p87,_r105,0;or.pred _p88,_p86,_p87;mov.b32 _r292,_r14;@_p88 bra _L18;bra.uni _L19;_L18: setp.eq.b32 _p119,_r292,_r14;@_p119 bra _L20;
-and.b32 _r34,_r12,1;setp.eq.b32 _p120,_r34,0;@_p120 bra _L21;bra.uni _L22;_L21: fence.acq_rel.gpu;bra.uni _L23;_L24: setp.eq.b32 _p117,_r289,0;@_p117 bra _L18;add.s32 _r292,_r289,_r292;
-sub.s32 _r290,_r292,_r13;_L25: setp.lt.s32 _p118,_r290,0;@_p118 bra _L19;bra.uni _L18;_L19: .pragma "nounroll";add.s32 _r16,_r10,-1;and.b32 _r106,_r292,_r16;shr.u32 _r107,_r106,5;
-mul.wide.u32 _d127,_r107,8;add.s64 _d112,_d5,_d127;ld.relaxed.gpu.global.u64 _d111,[_d112];add.s32 _r108,_r292,32;and.b32 _r109,_r108,_r16;shr.u32 _r110,_r109,5;mul.wide.u32 _d128,_r110,8;
-add.s64 _d114,_d5,_d128;ld.relaxed.gpu.global.u64 _d113,[_d114];add.s32 _r111,_r292,64;and.b32 _r112,_r111,_r16;shr.u32 _r113,_r112,5;mul.wide.u32 _d129,_r113,8;add.s64 _d116,_d5,_d129;
-ld.relaxed.gpu.global.u64 _d115,[_d116];add.s32 _r114,_r292,96;and.b32 _r115,_r114,_r16;shr.u32 _r116,_r115,5;mul.wide.u32 _d130,_r116,8;add.s64 _d118,_d5,_d130;
-ld.relaxed.gpu.global.u64 _d117,[_d118];add.s32 _r117,_r292,128;and.b32 _r118,_r117,_r16;shr.u32 _r119,_r118,5;mul.wide.u32 _d131,_r119,8;add.s64 _d120,_d5,_d131;
-ld.relaxed.gpu.global.u64 _d119,[_d120];add.s32 _r120,_r292,160;and.b32 _r121,_r120,_r16;shr.u32 _r122,_r121,5;mul.wide.u32 _d132,_r122,8;add.s64 _d122,_d5,_d132;
-ld.relaxed.gpu.global.u64 _d121,[_d122];add.s32 _r123,_r292,192;and.b32 _r124,_r123,_r16;shr.u32 _r125,_r124,5;mul.wide.u32 _d133,_r125,8;add.s64 _d124,_d5,_d133;
-ld.relaxed.gpu.global.u64 _d123,[_d124];add.s32 _r126,_r292,224;and.b32 _r127,_r126,_r16;shr.u32 _r128,_r127,5;mul.wide.u32 _d134,_r128,8;add.s64 _d126,_d5,_d134;
-ld.relaxed.gpu.global.u64 _d125,[_d126];cvt.u32.u64 _r129,_d111;max.u32 _r24,_r10,32;and.b32 _r130,_r292,_r24;setp.ne.b32 _p89,_r130,0;selp.b32 _r131,-1,0,_p89;xor.b32 _r132,_r129,_r131;
-and.b32 _r133,_r292,31;shr.u32 _r134,_r132,_r133;not.b32 _r25,_r134;setp.eq.b32 _p90,_r25,0;mov.b32 _r288,32;@_p90 bra _L26;add.s32 _r135,_r25,-1;not.b32 _r136,_r25;and.b32 _r137,_r136,_r135;
-popc.b32 _r288,_r137;_L26: and.b32 _r23,_r292,-32;add.s32 _r292,_r288,_r292;sub.s32 _r138,_r292,_r23;add.s32 _r139,_r138,-32;setp.lt.s32 _p91,_r139,0;@_p91 bra _L27;cvt.u32.u64 _r140,_d113;
-and.b32 _r141,_r292,_r24;setp.ne.b32 _p92,_r141,0;selp.b32 _r142,-1,0,_p92;xor.b32 _r143,_r140,_r142;and.b32 _r144,_r292,31;shr.u32 _r145,_r143,_r144;not.b32 _r27,_r145;setp.eq.b32 _p93,_r27,0;
-mov.b32 _r291,32;@_p93 bra _L28;add.s32 _r146,_r27,-1;not.b32 _r147,_r27;and.b32 _r148,_r147,_r146;popc.b32 _r291,_r148;_L28: add.s32 _r292,_r291,_r292;_L27: sub.s32 _r149,_r292,_r23;
-add.s32 _r150,_r149,-64;setp.lt.s32 _p94,_r150,0;@_p94 bra _L29;cvt.u32.u64 _r17,_d115;and.b32 _r151,_r292,_r24;setp.ne.b32 _p95,_r151,0;selp.b32 _r152,-1,0,_p95;xor.b32 _r153,_r17,_r152;
-and.b32 _r154,_r292,31;shr.u32 _r155,_r153,_r154;not.b32 _r28,_r155;setp.eq.b32 _p96,_r28,0;mov.b32 _r293,32;@_p96 bra _L30;add.s32 _r156,_r28,-1;not.b32 _r157,_r28;and.b32 _r158,_r157,_r156;
-popc.b32 _r293,_r158;_L30: add.s32 _r292,_r293,_r292;_L29: sub.s32 _r159,_r292,_r23;add.s32 _r160,_r159,-96;setp.lt.s32 _p97,_r160,0;@_p97 bra _L31;cvt.u32.u64 _r18,_d117;and.b32 _r161,_r292,_r24;
-setp.ne.b32 _p98,_r161,0;selp.b32 _r162,-1,0,_p98;xor.b32 _r163,_r18,_r162;and.b32 _r164,_r292,31;shr.u32 _r165,_r163,_r164;not.b32 _r29,_r165;setp.eq.b32 _p99,_r29,0;mov.b32 _r294,32;@_p99 bra _L32;
-add.s32 _r166,_r29,-1;not.b32 _r167,_r29;and.b32 _r168,_r167,_r166;popc.b32 _r294,_r168;_L32: add.s32 _r292,_r294,_r292;_L31: sub.s32 _r169,_r292,_r23;add.s32 _r170,_r169,-128;
-setp.lt.s32 _p100,_r170,0;@_p100 bra _L33;cvt.u32.u64 _r19,_d119;and.b32 _r171,_r292,_r24;setp.ne.b32 _p101,_r171,0;selp.b32 _r172,-1,0,_p101;xor.b32 _r173,_r19,_r172;and.b32 _r174,_r292,31;
-shr.u32 _r175,_r173,_r174;not.b32 _r30,_r175;setp.eq.b32 _p102,_r30,0;mov.b32 _r295,32;@_p102 bra _L34;add.s32 _r176,_r30,-1;not.b32 _r177,_r30;and.b32 _r178,_r177,_r176;popc.b32 _r295,_r178;_L34:
-add.s32 _r292,_r295,_r292;_L33: sub.s32 _r179,_r292,_r23;add.s32 _r180,_r179,-160;setp.lt.s32 _p103,_r180,0;@_p103 bra _L35;cvt.u32.u64 _r20,_d121;and.b32 _r181,_r292,_r24;setp.ne.b32 _p104,_r181,0;
-selp.b32 _r182,-1,0,_p104;xor.b32 _r183,_r20,_r182;and.b32 _r184,_r292,31;shr.u32 _r185,_r183,_r184;not.b32 _r31,_r185;setp.eq.b32 _p105,_r31,0;mov.b32 _r296,32;@_p105 bra _L36;add.s32 _r186,_r31,-1;
-not.b32 _r187,_r31;and.b32 _r188,_r187,_r186;popc.b32 _r296,_r188;_L36: add.s32 _r292,_r296,_r292;_L35: sub.s32 _r189,_r292,_r23;add.s32 _r190,_r189,-192;setp.lt.s32 _p106,_r190,0;@_p106 bra _L37;
-cvt.u32.u64 _r21,_d123;and.b32 _r191,_r292,_r24;setp.ne.b32 _p107,_r191,0;selp.b32 _r192,-1,0,_p107;xor.b32 _r193,_r21,_r192;and.b32 _r194,_r292,31;shr.u32 _r195,_r193,_r194;not.b32 _r32,_r195;
-setp.eq.b32 _p108,_r32,0;mov.b32 _r297,32;@_p108 bra _L38;add.s32 _r196,_r32,-1;not.b32 _r197,_r32;and.b32 _r198,_r197,_r196;popc.b32 _r297,_r198;_L38: add.s32 _r292,_r297,_r292;_L37:
-sub.s32 _r199,_r292,_r23;add.s32 _r200,_r199,-224;setp.lt.s32 _p109,_r200,0;@_p109 bra _L39;cvt.u32.u64 _r22,_d125;and.b32 _r201,_r292,_r24;setp.ne.b32 _p110,_r201,0;selp.b32 _r202,-1,0,_p110;
-xor.b32 _r203,_r22,_r202;and.b32 _r204,_r292,31;shr.u32 _r205,_r203,_r204;not.b32 _r33,_r205;setp.eq.b32 _p111,_r33,0;mov.b32 _r298,32;@_p111 bra _L40;add.s32 _r206,_r33,-1;not.b32 _r207,_r33;
-and.b32 _r208,_r207,_r206;popc.b32 _r298,_r208;_L40: add.s32 _r292,_r298,_r292;_L39: add.s32 _r209,_r23,256;setp.ne.b32 _p112,_r292,_r209;sub.s32 _r290,_r292,_r13;setp.lt.s32 _p113,_r290,0;
-and.pred _p114,_p112,_p113;@_p114 bra _L41;bra.uni _L25;_L41: and.b32 _r210,_r292,31;or.b32 _r211,_r210,32;mov.b64 _d138,1;shl.b64 _d137,_d138,_r211;and.b32 _r212,_r292,_r16;shr.u32 _r213,_r212,5;
-mul.wide.u32 _d139,_r213,8;add.s64 _d136,_d5,_d139;atom.relaxed.gpu.global.or.b64 _d135,[_d136],_d137;and.b32 _r214,_r292,_r24;setp.ne.b32 _p115,_r214,0;cvt.u32.u64 _r215,_d135;
-selp.b32 _r216,-1,0,_p115;xor.b32 _r217,_r215,_r216;shr.u32 _r218,_r217,_r210;not.b32 _r26,_r218;setp.eq.b32 _p116,_r26,0;mov.b32 _r289,32;@_p116 bra _L24;add.s32 _r219,_r26,-1;not.b32 _r220,_r26;
-and.b32 _r221,_r220,_r219;popc.b32 _r289,_r221;bra.uni _L24;_L17: mov.b32 _r287,0;bra.uni _L42;_L43: ld.relaxed.gpu.global.u64 _d102,[_d186];and.b64 _d103,_d102,1;setp.ne.b64 _p79,_d103,0;
-not.pred _p80,_p79;@_p80 bra _L16;_L42: .pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d209;ld.b64 _d97,[_d186+192];ld.b64 _d98,[_d97];shr.u64 _d99,_d98,3;setp.le.u64 _p76,_d9,_d99;
-@_p76 bra _L44;add.s32 _r287,_r287,1;setp.eq.b32 _p77,_r287,8;mov.b64 _d209,_d8;@_p77 bra _L45;_L44: setp.gt.u64 _p78,_d9,32000;@_p78 bra _L46;bra.uni _L43;_L46: shr.u64 _d100,_d9,7;
-min.u64 _d101,_d100,4000;cvt.u32.u64 _r102,_d101;nanosleep.u32 _r102;bra.uni _L43;_L22: fence.acq_rel.sys;_L23: and.b32 _r223,_r292,65535;prmt.b32 _r222,_r223,0,0x123U;
-st.relaxed.sys.global.u32 [_d6],_r222;setp.eq.b64 _p121,_d7,0;@_p121 bra _L20;@_p120 bra _L47;bra.uni _L48;_L47: fence.acq_rel.gpu;bra.uni _L49;_L48: fence.acq_rel.sys;_L49: shr.u32 _r224,_r222,8;
-prmt.b32 _r225,_r11,0,0x123U;shr.u32 _r226,_r225,8;cvt.u64.u32 _d141,_r226;shl.b64 _d142,_d141,32;cvt.u64.u32 _d143,_r224;or.b64 _d140,_d142,_d143;st.mmio.relaxed.sys.global.u64 [_d7],_d140;_L20:
-sub.s32 _r228,_r292,_r14;mul.wide.u32 _d146,_r228,8;not.b64 _d147,_d146;mov.u32 _r227,%%lanemask_lt; shr.u32 _r227,_r227,31;cvt.u64.u32 _d148,_r227;or.b64 _d145,_d148,_d147;
-atom.release.gpu.global.add.u64 _d144,[_d186],_d145;_L15: mov.u64 _d149,%%globaltimer;ld.b64 _d12,[_d186+192];mov.pred _p180,0;_L50: .pragma "nounroll";setp.ne.b32 _p122,_r299,26;mov.b32 _r302,_r299;
-@_p122 bra _L51;ld.acquire.gpu.global.u64 _d213,[_d179];setp.gt.u64 _p123,_d213,4294967295;cvt.u32.u64 _r229,_d213;sub.s32 _r300,_r229,_r9;setp.gt.s32 _p124,_r300,-1;or.pred _p125,_p123,_p124;
-@_p125 bra _L52;ld.b32 _r230,[_d186+168];and.b32 _r35,_r230,1;setp.eq.b32 _p126,_r35,0;add.s64 _d157,_d186,528;@_p126 bra _L53;bra.uni _L54;_L53: ld.b64 _d13,[_d186+176];add.s64 _d150,_d13,60;
-ld.acquire.sys.global.u32 _r234,[_d150];prmt.b32 _r36,_r234,0,0x123U;and.b32 _r235,_r36,240;setp.ne.b32 _p129,_r235,208;@_p129 bra _L55;add.s64 _d155,_d13,52;ld.relaxed.sys.global.u32 _r237,[_d155];
-ld.b64 _d14,[_d186+248];setp.eq.b64 _p131,_d14,0;@_p131 bra _L56;ld.acquire.sys.global.u32 _r239,[_d14];setp.ne.b32 _p132,_r239,0;mov.b64 _d211,34359738368;@_p132 bra _L57;_L56: shr.u32 _r238,_r237,24;
-cvt.u16.u32 _s1,_r238;add.s16 _s5,_s1,-18;setp.lt.u16 _p133,_s5,2;@_p133 bra _L58;mov.b64 _d211,34359738368;setp.eq.b16 _p134,_s1,240;@_p134 bra _L57;setp.ne.b16 _p135,_s1,21;@_p135 bra _L59;
-bra.uni _L57;_L59: mov.b64 _d211,30064771072;bra.uni _L57;_L54: ld.relaxed.gpu.global.u32 _r231,[_d157];setp.eq.b32 _p127,_r231,0;@_p127 bra _L60;bra.uni _L61;_L60: mov.b32 _r233,1;
-atom.relaxed.gpu.global.or.b32 _r232,[_d157],_r233;setp.eq.b32 _p128,_r232,0;@_p128 bra _L53;bra.uni _L61;_L55: add.s32 _r236,_r36,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r236; }
-cvt.u16.u64 _s3,_d213;setp.eq.b16 _p130,_s2,_s3;@_p130 bra _L62;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d151,_s4;add.s64 _d152,_d213,_d151;and.b64 _d154,_d152,4294967295;
-atom.release.gpu.global.cas.b64 _d153,[_d179],_d213,_d154;bra.uni _L62;_L58: mov.b64 _d211,38654705664;_L57: ld.relaxed.gpu.global.u64 _d212,[_d179];_L63: .pragma "nounroll";
-setp.gt.u64 _p136,_d212,4294967295;@_p136 bra _L62;or.b64 _d156,_d212,_d211;atom.release.gpu.global.cas.b64 _d15,[_d179],_d212,_d156;setp.eq.b64 _p137,_d15,_d212;mov.b64 _d212,_d15;@_p137 bra _L62;
-bra.uni _L63;_L62: @_p126 bra _L61;mov.b32 _r240,0;st.relaxed.gpu.global.u32 [_d157],_r240;_L61: ld.acquire.gpu.global.u64 _d213,[_d179];cvt.u32.u64 _r241,_d213;sub.s32 _r300,_r241,_r9;_L52:
-setp.lt.u64 _p138,_d213,4294967296;setp.lt.s32 _p139,_r300,0;mov.b32 _r302,26;and.pred _p140,_p138,_p139;@_p140 bra _L51;{ .reg .b32 tmp; mov.b64 {tmp,_r242},_d213; }
-setp.gt.u64 _p141,_d213,111669149695;selp.b32 _r37,24,_r242,_p141;mov.b32 _r301,7;setp.eq.b32 _p142,_r37,10;@_p142 bra _L64;setp.eq.b32 _p143,_r37,6;@_p143 bra _L64;setp.ne.b32 _p144,_r37,0;
-@_p144 bra _L65;mov.b32 _r301,26;bra.uni _L64;_L65: mov.b32 _r301,_r37;_L64: setp.eq.b32 _p145,_r301,26;selp.b32 _r302,0,_r301,_p145;_L51: setp.ne.b32 _p146,_r302,26;or.pred _p147,_p180,_p146;
-selp.b32 _r303,_r302,6,_p146;@_p147 bra _L66;mov.u64 _d158,%%globaltimer;sub.s64 _d16,_d158,_d149;min.u64 _d159,_d208,3000;setp.gt.u64 _p148,_d159,_d16;@_p148 bra _L67;shr.u64 _d160,_d158,17;
-cvt.u32.u64 _r243,_d160;or.b32 _r247,_r243,1;add.s64 _d161,_d12,32;ld.relaxed.gpu.global.u32 _r246,[_d161];sub.s32 _r244,_r246,_r247;setp.lt.u32 _p149,_r244,3;@_p149 bra _L67;
-setp.ne.b32 _p150,_r246,0;@_p150 bra _L68;bra.uni _L69;_L68: atom.relaxed.gpu.global.cas.b32 _r245,[_d161],_r246,_r247;setp.eq.b32 _p151,_r245,_r246;@_p151 bra _L69;bra.uni _L67;_L69:
-ld.b64 _d17,[_d12+24];setp.eq.b64 _p152,_d17,0;mov.pred _p181,0;@_p152 bra _L70;ld.relaxed.sys.global.u32 _r248,[_d17];setp.ne.b32 _p181,_r248,0;_L70: setp.eq.b32 _p153,_r246,0;
-xor.pred _p154,_p153,_p181;not.pred _p155,_p154;@_p155 bra _L71;selp.b32 _r249,0,_r247,_p181;st.relaxed.gpu.global.u32 [_d161],_r249;_L71: mov.b32 _r303,10;@_p181 bra _L66;_L67:
-setp.ge.u64 _p180,_d16,_d208;setp.lt.u64 _p156,_d16,32001;@_p156 bra _L50;shr.u64 _d162,_d16,7;min.u64 _d163,_d162,4000;cvt.u32.u64 _r250,_d163;nanosleep.u32 _r250;bra.uni _L50;_L66:
-mov.u64 _d164,%%globaltimer;sub.s64 _d167,_d164,_d149;setp.lt.u64 _p158,_d167,50000;@_p158 bra _L72;add.s64 _d166,_d186,520;atom.relaxed.gpu.global.add.u64 _d165,[_d166],_d167;_L72:
-setp.gt.u32 _p157,_r303,25;selp.b32 _r307,24,_r303,_p157;setp.eq.b32 _p159,_r307,0;mov.b32 _r308,0;@_p159 bra _L73;ld.b64 _d168,[_d186+184];setp.eq.b64 _p160,_d168,0;mov.b32 _r305,0;
-mov.b32 _r304,_r305;@_p160 bra _L74;ld.relaxed.sys.global.u32 _r304,[_d168];_L74: ld.b64 _d169,[_d186+192];ld.b64 _d170,[_d169+8];setp.eq.b64 _p161,_d170,0;@_p161 bra _L75;
-ld.relaxed.sys.global.u32 _r251,[_d170];shl.b32 _r252,_r251,4;and.b32 _r305,_r252,65520;_L75: ld.acquire.gpu.global.u64 _d171,[_d179];cvt.u32.u64 _r253,_d171;add.s32 _r254,_r304,_r253;
-shl.b32 _r255,_r254,17;or.b32 _r256,_r255,_r305;or.b32 _r306,_r256,65536;xor.b32 _r257,_r306,_r286;setp.gt.u32 _p162,_r257,65535;@_p162 bra _L76;setp.gt.u32 _p163,_r257,15;or.pred _p164,_p161,_p163;
-and.b32 _r258,_r286,15;selp.b32 _r259,1,0,_p164;add.s32 _r260,_r258,_r259;or.b32 _r306,_r260,_r306;_L76: shr.u32 _r261,_r306,3;and.b32 _r262,_r261,1;setp.ne.b32 _p165,_r262,0;
-setp.ne.b32 _p166,_r307,6;or.pred _p167,_p166,_p165;ld.b64 _d18,[_d186+192];@_p167 bra _L77;ld.b64 _d172,[_d18];shr.u64 _d208,_d172,3;mov.b32 _r286,_r306;bra.uni _L14;_L45:
-ld.relaxed.gpu.global.u64 _d210,[_d179];_L78: .pragma "nounroll";shr.u64 _d10,_d210,32;setp.ne.b64 _p81,_d10,0;@_p81 bra _L79;or.b64 _d104,_d210,25769803776;
-atom.release.gpu.global.cas.b64 _d11,[_d179],_d210,_d104;setp.eq.b64 _p85,_d11,_d210;mov.b32 _r299,6;mov.b64 _d210,_d11;@_p85 bra _L80;bra.uni _L78;_L79: cvt.u32.u64 _r103,_d10;
-setp.gt.u64 _p82,_d210,111669149695;selp.b32 _r15,24,_r103,_p82;mov.b32 _r299,7;setp.eq.b32 _p83,_r15,6;@_p83 bra _L80;setp.eq.b32 _p84,_r15,10;@_p84 bra _L80;mov.b32 _r299,_r15;_L80: mov.b64 _d106,4;
-atom.relaxed.gpu.global.or.b64 _d105,[_d186],_d106;bra.uni _L15;_L77: ld.b64 _d173,[_d18+96];setp.eq.b64 _p168,_d173,0;@_p168 bra _L81;add.s64 _d174,_d18,104;mov.b32 _r264,1;
-atom.relaxed.gpu.global.add.u32 _r263,[_d174],_r264;add.s32 _r38,_r263,1;and.b32 _r39,_r38,15;shl.b32 _r266,_r264,_r39;add.s64 _d190,_d18,108;atom.acquire.gpu.global.or.b32 _r265,[_d190],_r266;
-and.b32 _r267,_r266,_r265;setp.ne.b32 _p169,_r267,0;@_p169 bra _L81;ld.b64 _d191,[_d18+96];mul.wide.u32 _d192,_r39,64;add.s64 _d175,_d191,_d192;mov.b64 _d176,0;st.relaxed.sys.global.u64 [_d175],_d176;
-fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d177,[_d186];shr.u64 _d183,_d177,32;ld.acquire.gpu.global.u64 _d178,[_d179];and.b64 _d181,_d178,4294967295;add.s64 _d180,_d175,40;
-st.relaxed.sys.global.u64 [_d180],_d181;add.s64 _d182,_d175,32;st.relaxed.sys.global.u64 [_d182],_d183;add.s64 _d184,_d175,24;st.relaxed.sys.global.u64 [_d184],_d176;add.s64 _d185,_d175,16;
-st.relaxed.sys.global.u64 [_d185],_d186;shl.b32 _r275,_r307,16;or.b32 _r276,_r275,774;mov.u32 _r268,%%ctaid.x;mov.u32 _r269,%%ctaid.y;mov.u32 _r270,%%ctaid.z;mov.u32 _r271,%%nctaid.y;
-mad.lo.s32 _r277,_r271,_r270,_r269;mov.u32 _r272,%%nctaid.x;mad.lo.s32 _r278,_r277,_r272,_r268;cvt.u64.u32 _d193,_r278;shl.b64 _d194,_d193,32;cvt.u64.u32 _d195,_r276;or.b64 _d188,_d194,_d195;
-add.s64 _d187,_d175,8;st.relaxed.sys.global.u64 [_d187],_d188;cvt.u64.u32 _d189,_r38;st.release.sys.global.u64 [_d175],_d189;not.b32 _r274,_r266;atom.release.gpu.global.and.b32 _r273,[_d190],_r274;
-_L81: ld.relaxed.gpu.global.u64 _d214,[_d179];_L82: .pragma "nounroll";shr.u64 _d19,_d214,32;setp.ne.b64 _p170,_d19,0;@_p170 bra _L83;cvt.u64.u32 _d197,_r307;shl.b64 _d198,_d197,32;
-or.b64 _d196,_d214,_d198;atom.release.gpu.global.cas.b64 _d20,[_d179],_d214,_d196;setp.eq.b64 _p174,_d20,_d214;mov.b64 _d214,_d20;@_p174 bra _L84;bra.uni _L82;_L11: cvt.u32.u64 _r69,_d207;
-st.global.u32 [_d206],_r69;mov.b32 _r285,26;bra.uni _L4;_L83: cvt.u32.u64 _r279,_d19;setp.gt.u64 _p171,_d214,111669149695;selp.b32 _r40,24,_r279,_p171;mov.b32 _r307,7;setp.eq.b32 _p172,_r40,6;
-@_p172 bra _L84;setp.eq.b32 _p173,_r40,10;@_p173 bra _L84;mov.b32 _r307,_r40;_L84: mov.b64 _d200,4;atom.relaxed.gpu.global.or.b64 _d199,[_d186],_d200;mov.b32 _r308,_r307;_L73:
-setp.eq.b32 _p175,_r308,0;selp.b32 _r309,26,_r308,_p175;_L13: setp.ne.b32 _p176,_r309,26;@_p176 bra _L12;and.b32 _r88,_r8,4;and.b32 _r72,_r42,1;setp.eq.b64 _p62,_d76,0;add.s64 _d89,_d76,_d23;
-setp.eq.b32 _p63,_r88,0;setp.ne.b32 _p64,_r87,0;mov.b64 _d24,%10;setp.ne.b32 _p4,_r72,0;or.pred _p5,_p63,_p64;mov.u32 _r280,%%lanemask_lt; shr.u32 _r280,_r280,31;cvt.u64.u32 _d201,_r280;@_p5 bra _L85;
-bra.uni _L86;_L85: fence.acq_rel.sys;bra.uni _L87;_L86: fence.acq_rel.gpu;_L87: selp.b64 _d4,0,_d89,_p62;or.b64 _d21,_d24,_d201;@_p4 bra _L88;bra.uni _L89;_L88:
-atom.relaxed.sys.global.add.u64 _d202,[_d4],_d21;bra.uni _L90;_L89: st.relaxed.sys.global.u64 [_d4],_d21;_L90: add.s64 _d203,_d186,512;mov.b64 _d204,0;st.relaxed.gpu.global.u64 [_d203],_d204;
-mov.b32 _r309,26;_L12: setp.eq.b32 _p177,_r309,26;selp.b32 _r281,0,_r309,_p177;setp.lt.u32 _p178,_r281,26;selp.b32 _r282,_r281,24,_p178;selp.b32 _r310,26,_r282,_p177;_L1: setp.eq.b32 _p179,_r310,26;
-selp.b32 _r311,0,_r310,_p179;_L0: mov.b32 _v0,_r311;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<190>;.reg .b16 _s<6>;.reg .b32 _r<317>;.reg .b64 _d<220>;mov.b32 _r40,%9;setp.gt.u32 _p5,_r40,1;mov.b32 _r316,1;@_p5 bra _L0;mov.b32 _r42,%12;mov.b64 _d53,%1;
+mov.b64 _d1,%2;shr.u64 _d25,_d1,59;setp.ne.b64 _p6,_d25,6;setp.ne.b64 _p7,_d25,0;selp.b32 _r43,11,1,_p7;selp.b32 _r44,_r43,1,_p6;and.b64 _d26,_d1,-72057594037927936;
+setp.eq.b64 _p8,_d26,3891110078048108544;setp.ne.b64 _p9,_d53,0;and.pred _p10,_p8,_p9;and.b32 _r45,_r42,-10;setp.eq.b32 _p11,_r45,0;selp.b32 _r46,26,1,_p11;selp.b32 _r315,_r46,_r44,_p10;
+and.pred _p12,_p10,_p11;not.pred _p13,_p12;@_p13 bra _L1;mov.b64 _d23,%8;mov.b64 _d72,%6;mov.b64 _d2,%7;ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d53];add.s64 _d56,_d53,16;
+ld.relaxed.gpu.global.v2.u64 {_d29,_d30},[_d56];add.s64 _d59,_d53,32;ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d59];shr.u64 _d33,_d30,41;cvt.u32.u64 _r1,_d33;cvt.u32.u64 _r2,_d1;shr.u64 _d34,_d2,59;
+setp.ne.b64 _p14,_d34,6;setp.ne.b64 _p15,_d34,0;selp.b32 _r47,11,1,_p15;selp.b32 _r314,_r47,1,_p14;and.b64 _d35,_d2,-72057594037927936;setp.eq.b64 _p16,_d35,3891110078048108544;
+setp.ne.b64 _p17,_d72,0;and.pred _p1,_p16,_p17;not.pred _p18,_p1;mov.b32 _r289,_r314;@_p18 bra _L2;ld.relaxed.gpu.global.v2.u64 {_d36,_d37},[_d72];add.s64 _d40,_d72,16;
+ld.relaxed.gpu.global.v2.u64 {_d38,_d39},[_d40];add.s64 _d43,_d72,32;ld.relaxed.gpu.global.v2.u64 {_d41,_d42},[_d43];{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d39; }add.s64 _d44,_d36,_d23;
+and.b64 _d3,_d44,7;shr.u64 _d45,_d39,41;cvt.u32.u64 _r48,_d45;cvt.u32.u64 _r49,_d2;setp.eq.b32 _p19,_r48,_r49;shr.u64 _d46,_d39,40;cvt.u32.u64 _r50,_d46;shl.b32 _r51,_r49,1;setp.eq.b32 _p20,_r50,_r51;
+selp.b32 _r52,3,1,_p20;setp.ge.u64 _p21,_d37,_d23;sub.s64 _d47,_d37,_d23;setp.gt.u64 _p22,_d47,7;and.pred _p23,_p21,_p22;and.pred _p2,_p23,_p20;selp.b32 _r4,_r52,2,_p19;setp.eq.b64 _p24,_d38,_d29;
+mov.b32 _r288,26;@_p24 bra _L3;and.b32 _r53,_r3,32;setp.eq.b32 _p25,_r53,0;mov.b32 _r288,1;@_p25 bra _L3;add.s64 _d49,_d38,280;ld.relaxed.gpu.global.u64 _d48,[_d49];and.b64 _d50,_d48,-2;
+setp.eq.b64 _p26,_d50,_d29;selp.b32 _r288,26,1,_p26;_L3: setp.eq.b64 _p27,_d3,0;selp.b32 _r54,_r288,4,_p27;selp.b32 _r55,_r54,_r4,_p2;and.b32 _r56,_r3,34;setp.eq.b32 _p28,_r56,2;
+selp.b32 _r57,26,25,_p28;setp.eq.b32 _p29,_r55,26;selp.b32 _r289,_r57,_r55,_p29;_L2: setp.eq.b32 _p30,_r1,_r2;selp.b32 _r315,_r289,2,_p30;setp.ne.b32 _p31,_r315,26;@_p31 bra _L1;mov.b32 _r41,%11;
+mov.b32 _r39,%5;add.s32 _r58,_r39,-1;setp.gt.u32 _p32,_r58,7;mov.b32 _r290,1;@_p32 bra _L4;mov.b64 _d22,%3;ld.relaxed.gpu.global.v2.u64 {_d51,_d52},[_d53];
+ld.relaxed.gpu.global.v2.u64 {_d54,_d55},[_d56];ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];cvt.u64.u32 _d210,_r39;shr.u64 _d60,_d55,41;cvt.u32.u64 _r59,_d60;setp.eq.b32 _p33,_r59,_r2;
+shr.u64 _d61,_d55,40;cvt.u32.u64 _r60,_d61;shl.b32 _r61,_r2,1;setp.eq.b32 _p34,_r60,_r61;selp.b32 _r62,3,1,_p34;setp.ge.u64 _p35,_d52,_d22;sub.s64 _d62,_d52,_d22;setp.ge.u64 _p36,_d62,_d210;
+selp.b32 _r63,_r62,2,_p33;shr.u64 _d63,_d1,48;cvt.u32.u64 _r64,_d63;and.b32 _r65,_r64,255;setp.gt.u32 _p37,_r41,_r65;selp.b32 _r66,5,26,_p37;selp.b32 _r67,_r66,_r63,_p34;selp.b32 _r68,_r67,_r63,_p36;
+selp.b32 _r290,_r68,_r63,_p35;setp.ne.b32 _p38,_r290,26;@_p38 bra _L4;setp.eq.b64 _p39,_d57,0;mov.b32 _r290,25;@_p39 bra _L4;mul.wide.u32 _d66,_r41,640;add.s64 _d67,_d54,_d66;add.s64 _d65,_d67,384;
+ld.relaxed.gpu.global.u64 _d64,[_d65];{ .reg .b32 tmp; mov.b64 {tmp,_r69},_d64; }setp.gt.u64 _p40,_d64,111669149695;selp.b32 _r5,24,_r69,_p40;setp.eq.b32 _p41,_r5,0;@_p41 bra _L5;mov.b32 _r290,7;
+setp.eq.b32 _p42,_r5,10;@_p42 bra _L6;setp.ne.b32 _p43,_r5,6;@_p43 bra _L7;bra.uni _L6;_L7: mov.b32 _r290,_r5;bra.uni _L6;_L5: mov.b32 _r290,26;_L6: setp.eq.b32 _p44,_r290,26;@_p44 bra _L8;
+bra.uni _L4;_L8: mov.b64 _d212,%4;add.s64 _d211,_d57,_d22;setp.eq.b32 _p45,_r39,4;@_p45 bra _L9;setp.ne.b32 _p46,_r39,8;@_p46 bra _L10;and.b64 _d69,_d211,7;setp.ne.b64 _p48,_d69,0;@_p48 bra _L10;
+st.global.u64 [_d211],_d212;mov.b32 _r290,26;bra.uni _L4;_L9: and.b64 _d68,_d211,3;setp.eq.b64 _p47,_d68,0;@_p47 bra _L11;_L10: .pragma "nounroll";cvt.u32.u64 _r71,_d212;st.global.u8 [_d211],_r71;
+add.s64 _d211,_d211,1;shr.u64 _d212,_d212,8;add.s64 _d210,_d210,-1;setp.ne.b64 _p49,_d210,0;mov.b32 _r290,26;@_p49 bra _L10;_L4: setp.eq.b32 _p50,_r290,26;selp.b32 _r72,0,_r290,_p50;
+setp.gt.u32 _p51,_r72,25;selp.b32 _r315,24,_r72,_p51;setp.ne.b32 _p52,_r315,0;@_p52 bra _L1;@_p18 bra _L12;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];add.s64 _d75,_d72,16;
+ld.relaxed.gpu.global.v2.u64 {_d73,_d74},[_d75];add.s64 _d78,_d72,32;ld.relaxed.gpu.global.v2.u64 {_d76,_d77},[_d78];add.s64 _d79,_d70,_d23;and.b64 _d81,_d79,7;setp.eq.b64 _p54,_d81,0;
+shr.u64 _d82,_d74,41;cvt.u32.u64 _r74,_d82;cvt.u32.u64 _r75,_d2;setp.eq.b32 _p55,_r74,_r75;shr.u64 _d83,_d74,40;cvt.u32.u64 _r76,_d83;shl.b32 _r77,_r75,1;setp.eq.b32 _p56,_r76,_r77;
+selp.b32 _r78,3,1,_p56;setp.ge.u64 _p57,_d71,_d23;sub.s64 _d84,_d71,_d23;setp.gt.u64 _p58,_d84,7;selp.b32 _r79,_r78,2,_p55;shr.u64 _d85,_d2,48;cvt.u32.u64 _r80,_d85;and.b32 _r81,_r80,255;
+setp.gt.u32 _p59,_r41,_r81;selp.b32 _r82,5,26,_p59;selp.b32 _r83,_r82,4,_p54;selp.b32 _r84,_r83,_r79,_p56;selp.b32 _r85,_r84,_r79,_p58;selp.b32 _r314,_r85,_r79,_p57;setp.ne.b32 _p60,_r314,26;
+@_p60 bra _L12;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d74; }and.b32 _r86,_r6,34;setp.ne.b32 _p61,_r86,2;mov.b32 _r314,25;@_p61 bra _L12;setp.eq.b64 _p53,_d76,0;add.s64 _d80,_d76,_d23;
+selp.b64 _d4,0,_d80,_p53;setp.ne.b32 _p62,_r40,0;mul.wide.u32 _d86,_r41,640;add.s64 _d183,_d73,_d86;setp.lt.u32 _p63,_r42,8;or.pred _p64,_p62,_p63;setp.eq.b64 _p65,_d4,0;or.pred _p66,_p64,_p65;
+add.s64 _d185,_d183,384;@_p66 bra _L13;ld.relaxed.gpu.global.u64 _d87,[_d183];ld.acquire.gpu.global.u64 _d88,[_d185];setp.gt.u64 _p67,_d88,4294967295;{ .reg .b32 tmp; mov.b64 {tmp,_r87},_d87; }
+cvt.u32.u64 _r88,_d88;sub.s32 _r89,_r88,_r87;setp.lt.s32 _p68,_r89,0;or.pred _p69,_p67,_p68;@_p69 bra _L13;ld.b32 _r90,[_d183+248];setp.eq.b32 _p70,_r90,0;@_p70 bra _L13;add.s64 _d90,_d183,512;
+add.s64 _d91,_d183,548;ld.relaxed.gpu.global.u64 _d89,[_d90];ld.relaxed.gpu.global.u32 _r91,[_d91];_L13: add.s64 _d92,_d183,276;ld.relaxed.gpu.global.u32 _r92,[_d92];
+ld.relaxed.gpu.global.u64 _d93,[_d183];{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d93; }ld.acquire.gpu.global.u64 _d94,[_d185];setp.lt.u64 _p73,_d94,4294967296;cvt.u32.u64 _r94,_d94;sub.s32 _r95,_r94,_r7;
+setp.gt.s32 _p74,_r95,-1;mov.b32 _r314,26;and.pred _p75,_p73,_p74;@_p75 bra _L14;mov.b32 _r291,0;mov.b64 _d213,100000;_L15: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d95,[_d183];
+cvt.u32.u64 _r96,_d95;shr.u32 _r97,_r96,3;setp.ne.b32 _p76,_r97,0;{ .reg .b32 tmp; mov.b64 {tmp,_r98},_d95; }sub.s32 _r99,_r98,_r97;and.b32 _r100,_r99,31;setp.eq.b32 _p77,_r100,0;
+selp.b32 _r101,-31,0,_p77;selp.b32 _r102,_r101,0,_p76;add.s32 _r103,_r97,_r7;sub.s32 _r104,_r98,_r103;add.s32 _r105,_r104,_r102;setp.gt.s32 _p78,_r105,-1;mov.b32 _r304,26;@_p78 bra _L16;
+ld.b64 _d5,[_d183+136];ld.v2.b64 {_d6,_d7},[_d183+144];ld.v4.b32 {_r8,_r9,_r10,_r106},[_d183+160];mov.b64 _d97,2;atom.release.gpu.global.or.b64 _d96,[_d183],_d97;and.b64 _d98,_d96,2;
+setp.ne.b64 _p79,_d98,0;@_p79 bra _L16;and.b64 _d99,_d96,1;setp.ne.b64 _p80,_d99,0;not.pred _p81,_p80;@_p81 bra _L17;mov.u64 _d214,%%globaltimer;ld.relaxed.gpu.global.u64 _d100,[_d183];
+and.b64 _d101,_d100,1;setp.ne.b64 _p82,_d101,0;not.pred _p83,_p82;@_p83 bra _L17;bra.uni _L18;_L17: mov.b64 _d113,3;atom.acquire.gpu.global.xor.b64 _d112,[_d183],_d113;
+{ .reg .b32 tmp; mov.b64 {tmp,_r11},_d112; }cvt.u32.u64 _r109,_d112;shr.u32 _r110,_r109,3;sub.s32 _r12,_r11,_r110;shr.u64 _d114,_d112,2;and.b64 _d115,_d114,1;setp.ne.b64 _p94,_d115,0;
+setp.eq.b32 _p95,_r110,0;or.pred _p96,_p94,_p95;mov.b32 _r297,_r12;@_p96 bra _L19;bra.uni _L20;_L19: setp.eq.b32 _p127,_r297,_r12;@_p127 bra _L21;and.b32 _r32,_r10,1;setp.eq.b32 _p128,_r32,0;
+@_p128 bra _L22;bra.uni _L23;_L22: fence.acq_rel.gpu;bra.uni _L24;_L25: setp.eq.b32 _p125,_r294,0;@_p125 bra _L19;add.s32 _r297,_r294,_r297;sub.s32 _r295,_r297,_r11;_L26: setp.lt.s32 _p126,_r295,0;
+@_p126 bra _L20;bra.uni _L19;_L20: .pragma "nounroll";add.s32 _r14,_r8,-1;and.b32 _r111,_r297,_r14;shr.u32 _r112,_r111,5;mul.wide.u32 _d132,_r112,8;add.s64 _d117,_d5,_d132;
+ld.relaxed.gpu.global.u64 _d116,[_d117];add.s32 _r113,_r297,32;and.b32 _r114,_r113,_r14;shr.u32 _r115,_r114,5;mul.wide.u32 _d133,_r115,8;add.s64 _d119,_d5,_d133;
+ld.relaxed.gpu.global.u64 _d118,[_d119];add.s32 _r116,_r297,64;and.b32 _r117,_r116,_r14;shr.u32 _r118,_r117,5;mul.wide.u32 _d134,_r118,8;add.s64 _d121,_d5,_d134;
+ld.relaxed.gpu.global.u64 _d120,[_d121];add.s32 _r119,_r297,96;and.b32 _r120,_r119,_r14;shr.u32 _r121,_r120,5;mul.wide.u32 _d135,_r121,8;add.s64 _d123,_d5,_d135;
+ld.relaxed.gpu.global.u64 _d122,[_d123];add.s32 _r122,_r297,128;and.b32 _r123,_r122,_r14;shr.u32 _r124,_r123,5;mul.wide.u32 _d136,_r124,8;add.s64 _d125,_d5,_d136;
+ld.relaxed.gpu.global.u64 _d124,[_d125];add.s32 _r125,_r297,160;and.b32 _r126,_r125,_r14;shr.u32 _r127,_r126,5;mul.wide.u32 _d137,_r127,8;add.s64 _d127,_d5,_d137;
+ld.relaxed.gpu.global.u64 _d126,[_d127];add.s32 _r128,_r297,192;and.b32 _r129,_r128,_r14;shr.u32 _r130,_r129,5;mul.wide.u32 _d138,_r130,8;add.s64 _d129,_d5,_d138;
+ld.relaxed.gpu.global.u64 _d128,[_d129];add.s32 _r131,_r297,224;and.b32 _r132,_r131,_r14;shr.u32 _r133,_r132,5;mul.wide.u32 _d139,_r133,8;add.s64 _d131,_d5,_d139;
+ld.relaxed.gpu.global.u64 _d130,[_d131];cvt.u32.u64 _r134,_d116;max.u32 _r22,_r8,32;and.b32 _r135,_r297,_r22;setp.ne.b32 _p97,_r135,0;selp.b32 _r136,-1,0,_p97;xor.b32 _r137,_r134,_r136;
+and.b32 _r138,_r297,31;shr.u32 _r139,_r137,_r138;not.b32 _r23,_r139;setp.eq.b32 _p98,_r23,0;mov.b32 _r293,32;@_p98 bra _L27;add.s32 _r140,_r23,-1;not.b32 _r141,_r23;and.b32 _r142,_r141,_r140;
+popc.b32 _r293,_r142;_L27: and.b32 _r21,_r297,-32;add.s32 _r297,_r293,_r297;sub.s32 _r143,_r297,_r21;add.s32 _r144,_r143,-32;setp.lt.s32 _p99,_r144,0;@_p99 bra _L28;cvt.u32.u64 _r145,_d118;
+and.b32 _r146,_r297,_r22;setp.ne.b32 _p100,_r146,0;selp.b32 _r147,-1,0,_p100;xor.b32 _r148,_r145,_r147;and.b32 _r149,_r297,31;shr.u32 _r150,_r148,_r149;not.b32 _r25,_r150;setp.eq.b32 _p101,_r25,0;
+mov.b32 _r296,32;@_p101 bra _L29;add.s32 _r151,_r25,-1;not.b32 _r152,_r25;and.b32 _r153,_r152,_r151;popc.b32 _r296,_r153;_L29: add.s32 _r297,_r296,_r297;_L28: sub.s32 _r154,_r297,_r21;
+add.s32 _r155,_r154,-64;setp.lt.s32 _p102,_r155,0;@_p102 bra _L30;cvt.u32.u64 _r15,_d120;and.b32 _r156,_r297,_r22;setp.ne.b32 _p103,_r156,0;selp.b32 _r157,-1,0,_p103;xor.b32 _r158,_r15,_r157;
+and.b32 _r159,_r297,31;shr.u32 _r160,_r158,_r159;not.b32 _r26,_r160;setp.eq.b32 _p104,_r26,0;mov.b32 _r298,32;@_p104 bra _L31;add.s32 _r161,_r26,-1;not.b32 _r162,_r26;and.b32 _r163,_r162,_r161;
+popc.b32 _r298,_r163;_L31: add.s32 _r297,_r298,_r297;_L30: sub.s32 _r164,_r297,_r21;add.s32 _r165,_r164,-96;setp.lt.s32 _p105,_r165,0;@_p105 bra _L32;cvt.u32.u64 _r16,_d122;and.b32 _r166,_r297,_r22;
+setp.ne.b32 _p106,_r166,0;selp.b32 _r167,-1,0,_p106;xor.b32 _r168,_r16,_r167;and.b32 _r169,_r297,31;shr.u32 _r170,_r168,_r169;not.b32 _r27,_r170;setp.eq.b32 _p107,_r27,0;mov.b32 _r299,32;
+@_p107 bra _L33;add.s32 _r171,_r27,-1;not.b32 _r172,_r27;and.b32 _r173,_r172,_r171;popc.b32 _r299,_r173;_L33: add.s32 _r297,_r299,_r297;_L32: sub.s32 _r174,_r297,_r21;add.s32 _r175,_r174,-128;
+setp.lt.s32 _p108,_r175,0;@_p108 bra _L34;cvt.u32.u64 _r17,_d124;and.b32 _r176,_r297,_r22;setp.ne.b32 _p109,_r176,0;selp.b32 _r177,-1,0,_p109;xor.b32 _r178,_r17,_r177;and.b32 _r179,_r297,31;
+shr.u32 _r180,_r178,_r179;not.b32 _r28,_r180;setp.eq.b32 _p110,_r28,0;mov.b32 _r300,32;@_p110 bra _L35;add.s32 _r181,_r28,-1;not.b32 _r182,_r28;and.b32 _r183,_r182,_r181;popc.b32 _r300,_r183;_L35:
+add.s32 _r297,_r300,_r297;_L34: sub.s32 _r184,_r297,_r21;add.s32 _r185,_r184,-160;setp.lt.s32 _p111,_r185,0;@_p111 bra _L36;cvt.u32.u64 _r18,_d126;and.b32 _r186,_r297,_r22;setp.ne.b32 _p112,_r186,0;
+selp.b32 _r187,-1,0,_p112;xor.b32 _r188,_r18,_r187;and.b32 _r189,_r297,31;shr.u32 _r190,_r188,_r189;not.b32 _r29,_r190;setp.eq.b32 _p113,_r29,0;mov.b32 _r301,32;@_p113 bra _L37;add.s32 _r191,_r29,-1;
+not.b32 _r192,_r29;and.b32 _r193,_r192,_r191;popc.b32 _r301,_r193;_L37: add.s32 _r297,_r301,_r297;_L36: sub.s32 _r194,_r297,_r21;add.s32 _r195,_r194,-192;setp.lt.s32 _p114,_r195,0;@_p114 bra _L38;
+cvt.u32.u64 _r19,_d128;and.b32 _r196,_r297,_r22;setp.ne.b32 _p115,_r196,0;selp.b32 _r197,-1,0,_p115;xor.b32 _r198,_r19,_r197;and.b32 _r199,_r297,31;shr.u32 _r200,_r198,_r199;not.b32 _r30,_r200;
+setp.eq.b32 _p116,_r30,0;mov.b32 _r302,32;@_p116 bra _L39;add.s32 _r201,_r30,-1;not.b32 _r202,_r30;and.b32 _r203,_r202,_r201;popc.b32 _r302,_r203;_L39: add.s32 _r297,_r302,_r297;_L38:
+sub.s32 _r204,_r297,_r21;add.s32 _r205,_r204,-224;setp.lt.s32 _p117,_r205,0;@_p117 bra _L40;cvt.u32.u64 _r20,_d130;and.b32 _r206,_r297,_r22;setp.ne.b32 _p118,_r206,0;selp.b32 _r207,-1,0,_p118;
+xor.b32 _r208,_r20,_r207;and.b32 _r209,_r297,31;shr.u32 _r210,_r208,_r209;not.b32 _r31,_r210;setp.eq.b32 _p119,_r31,0;mov.b32 _r303,32;@_p119 bra _L41;add.s32 _r211,_r31,-1;not.b32 _r212,_r31;
+and.b32 _r213,_r212,_r211;popc.b32 _r303,_r213;_L41: add.s32 _r297,_r303,_r297;_L40: add.s32 _r214,_r21,256;setp.ne.b32 _p120,_r297,_r214;sub.s32 _r295,_r297,_r11;setp.lt.s32 _p121,_r295,0;
+and.pred _p122,_p120,_p121;@_p122 bra _L42;bra.uni _L26;_L42: and.b32 _r215,_r297,31;or.b32 _r216,_r215,32;mov.b64 _d143,1;shl.b64 _d142,_d143,_r216;and.b32 _r217,_r297,_r14;shr.u32 _r218,_r217,5;
+mul.wide.u32 _d144,_r218,8;add.s64 _d141,_d5,_d144;atom.relaxed.gpu.global.or.b64 _d140,[_d141],_d142;and.b32 _r219,_r297,_r22;setp.ne.b32 _p123,_r219,0;cvt.u32.u64 _r220,_d140;
+selp.b32 _r221,-1,0,_p123;xor.b32 _r222,_r220,_r221;shr.u32 _r223,_r222,_r215;not.b32 _r24,_r223;setp.eq.b32 _p124,_r24,0;mov.b32 _r294,32;@_p124 bra _L25;add.s32 _r224,_r24,-1;not.b32 _r225,_r24;
+and.b32 _r226,_r225,_r224;popc.b32 _r294,_r226;bra.uni _L25;_L18: mov.b32 _r292,0;bra.uni _L43;_L44: ld.relaxed.gpu.global.u64 _d107,[_d183];and.b64 _d108,_d107,1;setp.ne.b64 _p87,_d108,0;
+not.pred _p88,_p87;@_p88 bra _L17;_L43: .pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d214;ld.b64 _d102,[_d183+192];ld.b64 _d103,[_d102];shr.u64 _d104,_d103,3;
+setp.le.u64 _p84,_d9,_d104;@_p84 bra _L45;add.s32 _r292,_r292,1;setp.eq.b32 _p85,_r292,8;mov.b64 _d214,_d8;@_p85 bra _L46;_L45: setp.gt.u64 _p86,_d9,32000;@_p86 bra _L47;bra.uni _L44;_L47:
+shr.u64 _d105,_d9,7;min.u64 _d106,_d105,4000;cvt.u32.u64 _r107,_d106;nanosleep.u32 _r107;bra.uni _L44;_L23: fence.acq_rel.sys;_L24: and.b32 _r228,_r297,65535;prmt.b32 _r227,_r228,0,0x123U;
+st.relaxed.sys.global.u32 [_d6],_r227;setp.eq.b64 _p129,_d7,0;@_p129 bra _L21;@_p128 bra _L48;bra.uni _L49;_L48: fence.acq_rel.gpu;bra.uni _L50;_L49: fence.acq_rel.sys;_L50: shr.u32 _r229,_r227,8;
+prmt.b32 _r230,_r9,0,0x123U;shr.u32 _r231,_r230,8;cvt.u64.u32 _d146,_r231;shl.b64 _d147,_d146,32;cvt.u64.u32 _d148,_r229;or.b64 _d145,_d147,_d148;st.mmio.relaxed.sys.global.u64 [_d7],_d145;_L21:
+sub.s32 _r233,_r297,_r12;mul.wide.u32 _d151,_r233,8;not.b64 _d152,_d151;mov.u32 _r232,%%lanemask_lt; shr.u32 _r232,_r232,31;cvt.u64.u32 _d153,_r232;or.b64 _d150,_d153,_d152;
+atom.release.gpu.global.add.u64 _d149,[_d183],_d150;_L16: mov.u64 _d154,%%globaltimer;ld.b64 _d12,[_d183+192];mov.pred _p188,0;_L51: .pragma "nounroll";setp.ne.b32 _p130,_r304,26;mov.b32 _r307,_r304;
+@_p130 bra _L52;ld.acquire.gpu.global.u64 _d218,[_d185];setp.gt.u64 _p131,_d218,4294967295;cvt.u32.u64 _r234,_d218;sub.s32 _r305,_r234,_r7;setp.gt.s32 _p132,_r305,-1;or.pred _p133,_p131,_p132;
+@_p133 bra _L53;ld.b32 _r235,[_d183+168];and.b32 _r33,_r235,1;setp.eq.b32 _p134,_r33,0;add.s64 _d162,_d183,536;@_p134 bra _L54;bra.uni _L55;_L54: ld.b64 _d13,[_d183+176];add.s64 _d155,_d13,60;
+ld.acquire.sys.global.u32 _r239,[_d155];prmt.b32 _r34,_r239,0,0x123U;and.b32 _r240,_r34,240;setp.ne.b32 _p137,_r240,208;@_p137 bra _L56;add.s64 _d160,_d13,52;ld.relaxed.sys.global.u32 _r242,[_d160];
+ld.b64 _d14,[_d183+264];setp.eq.b64 _p139,_d14,0;@_p139 bra _L57;ld.acquire.sys.global.u32 _r244,[_d14];setp.ne.b32 _p140,_r244,0;mov.b64 _d216,34359738368;@_p140 bra _L58;_L57: shr.u32 _r243,_r242,24;
+cvt.u16.u32 _s1,_r243;add.s16 _s5,_s1,-18;setp.lt.u16 _p141,_s5,2;@_p141 bra _L59;mov.b64 _d216,34359738368;setp.eq.b16 _p142,_s1,240;@_p142 bra _L58;setp.ne.b16 _p143,_s1,21;@_p143 bra _L60;
+bra.uni _L58;_L60: mov.b64 _d216,30064771072;bra.uni _L58;_L55: ld.relaxed.gpu.global.u32 _r236,[_d162];setp.eq.b32 _p135,_r236,0;@_p135 bra _L61;bra.uni _L62;_L61: mov.b32 _r238,1;
+atom.relaxed.gpu.global.or.b32 _r237,[_d162],_r238;setp.eq.b32 _p136,_r237,0;@_p136 bra _L54;bra.uni _L62;_L56: add.s32 _r241,_r34,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r241; }
+cvt.u16.u64 _s3,_d218;setp.eq.b16 _p138,_s2,_s3;@_p138 bra _L63;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d156,_s4;add.s64 _d157,_d218,_d156;and.b64 _d159,_d157,4294967295;
+atom.release.gpu.global.cas.b64 _d158,[_d185],_d218,_d159;bra.uni _L63;_L59: mov.b64 _d216,38654705664;_L58: ld.relaxed.gpu.global.u64 _d217,[_d185];_L64: .pragma "nounroll";
+setp.gt.u64 _p144,_d217,4294967295;@_p144 bra _L63;or.b64 _d161,_d217,_d216;atom.release.gpu.global.cas.b64 _d15,[_d185],_d217,_d161;setp.eq.b64 _p145,_d15,_d217;mov.b64 _d217,_d15;@_p145 bra _L63;
+bra.uni _L64;_L63: @_p134 bra _L62;mov.b32 _r245,0;st.relaxed.gpu.global.u32 [_d162],_r245;_L62: ld.acquire.gpu.global.u64 _d218,[_d185];cvt.u32.u64 _r246,_d218;sub.s32 _r305,_r246,_r7;_L53:
+setp.lt.u64 _p146,_d218,4294967296;setp.lt.s32 _p147,_r305,0;mov.b32 _r307,26;and.pred _p148,_p146,_p147;@_p148 bra _L52;{ .reg .b32 tmp; mov.b64 {tmp,_r247},_d218; }
+setp.gt.u64 _p149,_d218,111669149695;selp.b32 _r35,24,_r247,_p149;mov.b32 _r306,7;setp.eq.b32 _p150,_r35,10;@_p150 bra _L65;setp.eq.b32 _p151,_r35,6;@_p151 bra _L65;setp.ne.b32 _p152,_r35,0;
+@_p152 bra _L66;mov.b32 _r306,26;bra.uni _L65;_L66: mov.b32 _r306,_r35;_L65: setp.eq.b32 _p153,_r306,26;selp.b32 _r307,0,_r306,_p153;_L52: setp.ne.b32 _p154,_r307,26;or.pred _p155,_p188,_p154;
+selp.b32 _r308,_r307,6,_p154;@_p155 bra _L67;mov.u64 _d163,%%globaltimer;sub.s64 _d16,_d163,_d154;min.u64 _d164,_d213,3000;setp.gt.u64 _p156,_d164,_d16;@_p156 bra _L68;shr.u64 _d165,_d163,17;
+cvt.u32.u64 _r248,_d165;or.b32 _r252,_r248,1;add.s64 _d166,_d12,32;ld.relaxed.gpu.global.u32 _r251,[_d166];sub.s32 _r249,_r251,_r252;setp.lt.u32 _p157,_r249,3;@_p157 bra _L68;
+setp.ne.b32 _p158,_r251,0;@_p158 bra _L69;bra.uni _L70;_L69: atom.relaxed.gpu.global.cas.b32 _r250,[_d166],_r251,_r252;setp.eq.b32 _p159,_r250,_r251;@_p159 bra _L70;bra.uni _L68;_L70:
+ld.b64 _d17,[_d12+24];setp.eq.b64 _p160,_d17,0;mov.pred _p189,0;@_p160 bra _L71;ld.relaxed.sys.global.u32 _r253,[_d17];setp.ne.b32 _p189,_r253,0;_L71: setp.eq.b32 _p161,_r251,0;
+xor.pred _p162,_p161,_p189;not.pred _p163,_p162;@_p163 bra _L72;selp.b32 _r254,0,_r252,_p189;st.relaxed.gpu.global.u32 [_d166],_r254;_L72: mov.b32 _r308,10;@_p189 bra _L67;_L68:
+setp.ge.u64 _p188,_d16,_d213;setp.lt.u64 _p164,_d16,32001;@_p164 bra _L51;shr.u64 _d167,_d16,7;min.u64 _d168,_d167,4000;cvt.u32.u64 _r255,_d168;nanosleep.u32 _r255;bra.uni _L51;_L67:
+mov.u64 _d169,%%globaltimer;sub.s64 _d172,_d169,_d154;setp.lt.u64 _p166,_d172,50000;@_p166 bra _L73;add.s64 _d171,_d183,528;atom.relaxed.gpu.global.add.u64 _d170,[_d171],_d172;_L73:
+setp.gt.u32 _p165,_r308,25;selp.b32 _r312,24,_r308,_p165;setp.eq.b32 _p167,_r312,0;mov.b32 _r313,0;@_p167 bra _L74;ld.b64 _d173,[_d183+184];setp.eq.b64 _p168,_d173,0;mov.b32 _r310,0;
+mov.b32 _r309,_r310;@_p168 bra _L75;ld.relaxed.sys.global.u32 _r309,[_d173];_L75: ld.b64 _d174,[_d183+192];ld.b64 _d175,[_d174+8];setp.eq.b64 _p169,_d175,0;@_p169 bra _L76;
+ld.relaxed.sys.global.u32 _r256,[_d175];shl.b32 _r257,_r256,4;and.b32 _r310,_r257,65520;_L76: ld.acquire.gpu.global.u64 _d176,[_d185];cvt.u32.u64 _r258,_d176;add.s32 _r259,_r309,_r258;
+shl.b32 _r260,_r259,17;or.b32 _r261,_r260,_r310;or.b32 _r311,_r261,65536;xor.b32 _r262,_r311,_r291;setp.gt.u32 _p170,_r262,65535;@_p170 bra _L77;setp.gt.u32 _p171,_r262,15;or.pred _p172,_p169,_p171;
+and.b32 _r263,_r291,15;selp.b32 _r264,1,0,_p172;add.s32 _r265,_r263,_r264;or.b32 _r311,_r265,_r311;_L77: shr.u32 _r266,_r311,3;and.b32 _r267,_r266,1;setp.ne.b32 _p173,_r267,0;
+setp.ne.b32 _p174,_r312,6;or.pred _p175,_p174,_p173;ld.b64 _d18,[_d183+192];@_p175 bra _L78;ld.b64 _d177,[_d18];shr.u64 _d213,_d177,3;mov.b32 _r291,_r311;bra.uni _L15;_L46:
+ld.relaxed.gpu.global.u64 _d215,[_d185];_L79: .pragma "nounroll";shr.u64 _d10,_d215,32;setp.ne.b64 _p89,_d10,0;@_p89 bra _L80;or.b64 _d109,_d215,25769803776;
+atom.release.gpu.global.cas.b64 _d11,[_d185],_d215,_d109;setp.eq.b64 _p93,_d11,_d215;mov.b32 _r304,6;mov.b64 _d215,_d11;@_p93 bra _L81;bra.uni _L79;_L80: cvt.u32.u64 _r108,_d10;
+setp.gt.u64 _p90,_d215,111669149695;selp.b32 _r13,24,_r108,_p90;mov.b32 _r304,7;setp.eq.b32 _p91,_r13,6;@_p91 bra _L81;setp.eq.b32 _p92,_r13,10;@_p92 bra _L81;mov.b32 _r304,_r13;_L81: mov.b64 _d111,4;
+atom.relaxed.gpu.global.or.b64 _d110,[_d183],_d111;bra.uni _L16;_L78: ld.b64 _d178,[_d18+96];setp.eq.b64 _p176,_d178,0;@_p176 bra _L82;add.s64 _d179,_d18,104;mov.b32 _r269,1;
+atom.relaxed.gpu.global.add.u32 _r268,[_d179],_r269;add.s32 _r36,_r268,1;and.b32 _r37,_r36,15;shl.b32 _r271,_r269,_r37;add.s64 _d195,_d18,108;atom.acquire.gpu.global.or.b32 _r270,[_d195],_r271;
+and.b32 _r272,_r271,_r270;setp.ne.b32 _p177,_r272,0;@_p177 bra _L82;ld.b64 _d196,[_d18+96];mul.wide.u32 _d197,_r37,64;add.s64 _d180,_d196,_d197;mov.b64 _d181,0;st.relaxed.sys.global.u64 [_d180],_d181;
+fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d182,[_d183];shr.u64 _d189,_d182,32;ld.acquire.gpu.global.u64 _d184,[_d185];and.b64 _d187,_d184,4294967295;add.s64 _d186,_d180,40;
+st.relaxed.sys.global.u64 [_d186],_d187;add.s64 _d188,_d180,32;st.relaxed.sys.global.u64 [_d188],_d189;add.s64 _d190,_d180,24;st.relaxed.sys.global.u64 [_d190],_d181;add.s64 _d191,_d180,16;
+st.relaxed.sys.global.u64 [_d191],_d183;shl.b32 _r280,_r312,16;or.b32 _r281,_r280,774;mov.u32 _r273,%%ctaid.x;mov.u32 _r274,%%ctaid.y;mov.u32 _r275,%%ctaid.z;mov.u32 _r276,%%nctaid.y;
+mad.lo.s32 _r282,_r276,_r275,_r274;mov.u32 _r277,%%nctaid.x;mad.lo.s32 _r283,_r282,_r277,_r273;cvt.u64.u32 _d198,_r283;shl.b64 _d199,_d198,32;cvt.u64.u32 _d200,_r281;or.b64 _d193,_d199,_d200;
+add.s64 _d192,_d180,8;st.relaxed.sys.global.u64 [_d192],_d193;cvt.u64.u32 _d194,_r36;st.release.sys.global.u64 [_d180],_d194;not.b32 _r279,_r271;atom.release.gpu.global.and.b32 _r278,[_d195],_r279;
+_L82: ld.relaxed.gpu.global.u64 _d219,[_d185];_L83: .pragma "nounroll";shr.u64 _d19,_d219,32;setp.ne.b64 _p178,_d19,0;@_p178 bra _L84;cvt.u64.u32 _d202,_r312;shl.b64 _d203,_d202,32;
+or.b64 _d201,_d219,_d203;atom.release.gpu.global.cas.b64 _d20,[_d185],_d219,_d201;setp.eq.b64 _p182,_d20,_d219;mov.b64 _d219,_d20;@_p182 bra _L85;bra.uni _L83;_L11: cvt.u32.u64 _r70,_d212;
+st.global.u32 [_d211],_r70;mov.b32 _r290,26;bra.uni _L4;_L84: cvt.u32.u64 _r284,_d19;setp.gt.u64 _p179,_d219,111669149695;selp.b32 _r38,24,_r284,_p179;mov.b32 _r312,7;setp.eq.b32 _p180,_r38,6;
+@_p180 bra _L85;setp.eq.b32 _p181,_r38,10;@_p181 bra _L85;mov.b32 _r312,_r38;_L85: mov.b64 _d205,4;atom.relaxed.gpu.global.or.b64 _d204,[_d183],_d205;mov.b32 _r313,_r312;_L74:
+setp.eq.b32 _p183,_r313,0;selp.b32 _r314,26,_r313,_p183;_L14: setp.ne.b32 _p184,_r314,26;@_p184 bra _L12;and.b32 _r93,_r6,4;and.b32 _r73,_r40,1;setp.eq.b32 _p71,_r93,0;setp.ne.b32 _p72,_r92,0;
+mov.b64 _d24,%10;setp.ne.b32 _p3,_r73,0;or.pred _p4,_p71,_p72;mov.u32 _r285,%%lanemask_lt; shr.u32 _r285,_r285,31;cvt.u64.u32 _d206,_r285;@_p4 bra _L86;bra.uni _L87;_L86: fence.acq_rel.sys;
+bra.uni _L88;_L87: fence.acq_rel.gpu;_L88: or.b64 _d21,_d24,_d206;@_p3 bra _L89;bra.uni _L90;_L89: atom.relaxed.sys.global.add.u64 _d207,[_d4],_d21;bra.uni _L91;_L90:
+st.relaxed.sys.global.u64 [_d4],_d21;_L91: add.s64 _d208,_d183,520;mov.b64 _d209,0;st.relaxed.gpu.global.u64 [_d208],_d209;mov.b32 _r314,26;_L12: setp.eq.b32 _p185,_r314,26;
+selp.b32 _r286,0,_r314,_p185;setp.lt.u32 _p186,_r286,26;selp.b32 _r287,_r286,24,_p186;selp.b32 _r315,26,_r287,_p185;_L1: setp.eq.b32 _p187,_r315,26;selp.b32 _r316,0,_r315,_p187;_L0: mov.b32 _v0,_r316;
+_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)value), "r"((unsigned)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)signal_value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -775,136 +794,140 @@ selp.b32 _r311,0,_r310,_p179;_L0: mov.b32 _v0,_r311;_end: mov.b32 %0,_v0;})ptx"
 
 PEAL_DEVICE peal_status_t peal_put_value_signal_warp(peal_remote_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<189>;.reg .b16 _s<6>;.reg .b32 _r<331>;.reg .b64 _d<215>;mov.b32 _r43,%9;setp.gt.u32 _p6,_r43,1;mov.b32 _r330,1;@_p6 bra _L0;mov.b32 _r45,%12;mov.b64 _d53,%1;
-mov.b64 _d1,%2;mov.b32 _r46,1;mov.b32 _r47,-1;{ .reg .pred vote; setp.ne.u32 vote,_r46,0; vote.sync.ballot.b32 _r296,vote,_r47; }shr.u64 _d25,_d1,59;setp.ne.b64 _p7,_d25,5;setp.ne.b64 _p8,_d25,0;
-selp.b32 _r48,11,1,_p8;selp.b32 _r1,_r48,1,_p7;and.b64 _d26,_d1,-72057594037927936;setp.ne.b64 _p9,_d26,3314649325744685056;setp.eq.b64 _p10,_d53,0;or.pred _p1,_p9,_p10;setp.gt.u32 _p11,_r45,1;
-selp.b32 _r2,1,26,_p11;selp.b32 _r329,_r1,_r2,_p1;setp.ne.b32 _p12,_r329,26;@_p12 bra _L1;mov.b64 _d23,%8;mov.b64 _d72,%6;mov.b64 _d2,%7;ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d53];
-add.s64 _d56,_d53,16;ld.relaxed.gpu.global.v2.u64 {_d29,_d30},[_d56];add.s64 _d59,_d53,32;ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d59];shr.u64 _d33,_d30,40;cvt.u32.u64 _r3,_d33;cvt.u32.u64 _r4,_d1;
-shr.u64 _d34,_d2,59;setp.ne.b64 _p13,_d34,5;setp.ne.b64 _p14,_d34,0;selp.b32 _r49,11,1,_p14;selp.b32 _r327,_r49,1,_p13;and.b64 _d35,_d2,-72057594037927936;setp.eq.b64 _p15,_d35,3314649325744685056;
-setp.ne.b64 _p16,_d72,0;and.pred _p2,_p15,_p16;not.pred _p17,_p2;mov.b32 _r299,_r327;@_p17 bra _L2;ld.relaxed.gpu.global.v2.u64 {_d36,_d37},[_d72];add.s64 _d40,_d72,16;
-ld.relaxed.gpu.global.v2.u64 {_d38,_d39},[_d40];add.s64 _d43,_d72,32;ld.relaxed.gpu.global.v2.u64 {_d41,_d42},[_d43];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d39; }add.s64 _d44,_d36,_d23;
-and.b64 _d3,_d44,7;shr.u64 _d45,_d39,40;cvt.u32.u64 _r50,_d45;cvt.u32.u64 _r51,_d2;setp.eq.b32 _p18,_r50,_r51;shr.u64 _d46,_d39,39;cvt.u32.u64 _r52,_d46;shl.b32 _r53,_r51,1;setp.eq.b32 _p19,_r52,_r53;
-selp.b32 _r54,3,1,_p19;setp.ge.u64 _p20,_d37,_d23;sub.s64 _d47,_d37,_d23;setp.gt.u64 _p21,_d47,7;and.pred _p22,_p20,_p21;and.pred _p3,_p22,_p19;selp.b32 _r6,_r54,2,_p18;setp.eq.b64 _p23,_d38,_d29;
-mov.b32 _r298,26;@_p23 bra _L3;and.b32 _r55,_r5,32;setp.eq.b32 _p24,_r55,0;mov.b32 _r298,1;@_p24 bra _L3;add.s64 _d49,_d38,264;ld.relaxed.gpu.global.u64 _d48,[_d49];and.b64 _d50,_d48,-2;
-setp.eq.b64 _p25,_d50,_d29;selp.b32 _r298,26,1,_p25;_L3: setp.eq.b64 _p26,_d3,0;selp.b32 _r56,_r298,4,_p26;selp.b32 _r57,_r56,_r6,_p3;and.b32 _r58,_r5,34;setp.eq.b32 _p27,_r58,2;
-selp.b32 _r59,26,25,_p27;setp.eq.b32 _p28,_r57,26;selp.b32 _r299,_r59,_r57,_p28;_L2: setp.eq.b32 _p29,_r3,_r4;selp.b32 _r329,_r299,2,_p29;setp.ne.b32 _p30,_r329,26;selp.b32 _r61,1,0,_p30;
-{ .reg .pred vote; setp.ne.u32 vote,_r61,0; vote.sync.ballot.b32 _r60,vote,_r296; }setp.eq.b32 _p31,_r60,0;setp.eq.b32 _p186,_r296,0;@_p31 bra _L4;setp.eq.b32 _p32,_r329,26;selp.b32 _r66,2,_r329,_p32;
-mov.b32 _r300,32;@_p186 bra _L5;add.s32 _r62,_r296,-1;not.b32 _r63,_r296;and.b32 _r64,_r63,_r62;popc.b32 _r300,_r64;_L5: shfl.sync.idx.b32 _r65,_r66,_r300,31,_r296;setp.gt.u32 _p33,_r65,25;
-selp.b32 _r329,24,_r65,_p33;_L4: setp.ne.b32 _p34,_r329,26;@_p34 bra _L1;mov.b32 _r44,%11;bar.warp.sync _r296;mov.u32 _r67,%%lanemask_lt;and.b32 _r7,_r67,_r296;setp.ne.b32 _p35,_r7,0;mov.b32 _r302,0;
-@_p35 bra _L6;mov.b32 _r42,%5;add.s32 _r68,_r42,-9;setp.lt.u32 _p36,_r68,-8;or.pred _p37,_p1,_p36;selp.b32 _r301,1,_r1,_p36;@_p37 bra _L7;mov.b64 _d22,%3;
-ld.relaxed.gpu.global.v2.u64 {_d51,_d52},[_d53];ld.relaxed.gpu.global.v2.u64 {_d54,_d55},[_d56];ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];cvt.u64.u32 _d205,_r42;shr.u64 _d60,_d55,40;
-cvt.u32.u64 _r69,_d60;setp.eq.b32 _p38,_r69,_r4;shr.u64 _d61,_d55,39;cvt.u32.u64 _r70,_d61;shl.b32 _r71,_r4,1;setp.eq.b32 _p39,_r70,_r71;selp.b32 _r72,3,1,_p39;setp.ge.u64 _p40,_d52,_d22;
-sub.s64 _d62,_d52,_d22;setp.ge.u64 _p41,_d62,_d205;selp.b32 _r73,_r72,2,_p38;shr.u64 _d63,_d1,48;cvt.u32.u64 _r74,_d63;and.b32 _r75,_r74,255;setp.gt.u32 _p42,_r44,_r75;selp.b32 _r76,5,26,_p42;
-selp.b32 _r77,_r76,_r73,_p39;selp.b32 _r78,_r77,_r73,_p41;selp.b32 _r301,_r78,_r73,_p40;setp.ne.b32 _p43,_r301,26;@_p43 bra _L7;setp.eq.b64 _p44,_d57,0;mov.b32 _r301,25;@_p44 bra _L7;
-mul.wide.u32 _d66,_r44,640;add.s64 _d67,_d54,_d66;add.s64 _d65,_d67,384;ld.relaxed.gpu.global.u64 _d64,[_d65];{ .reg .b32 tmp; mov.b64 {tmp,_r79},_d64; }setp.gt.u64 _p45,_d64,111669149695;
-selp.b32 _r8,24,_r79,_p45;setp.eq.b32 _p46,_r8,0;@_p46 bra _L8;mov.b32 _r301,7;setp.eq.b32 _p47,_r8,10;@_p47 bra _L9;setp.ne.b32 _p48,_r8,6;@_p48 bra _L10;bra.uni _L9;_L10: mov.b32 _r301,_r8;
-bra.uni _L9;_L8: mov.b32 _r301,26;_L9: setp.eq.b32 _p49,_r301,26;@_p49 bra _L11;bra.uni _L7;_L11: mov.b64 _d207,%4;add.s64 _d206,_d57,_d22;setp.eq.b32 _p50,_r42,4;@_p50 bra _L12;
-setp.ne.b32 _p51,_r42,8;@_p51 bra _L13;and.b64 _d69,_d206,7;setp.ne.b64 _p53,_d69,0;@_p53 bra _L13;st.global.u64 [_d206],_d207;mov.b32 _r301,26;bra.uni _L7;_L12: and.b64 _d68,_d206,3;
-setp.eq.b64 _p52,_d68,0;@_p52 bra _L14;_L13: .pragma "nounroll";cvt.u32.u64 _r81,_d207;st.global.u8 [_d206],_r81;add.s64 _d206,_d206,1;shr.u64 _d207,_d207,8;add.s64 _d205,_d205,-1;
-setp.ne.b64 _p54,_d205,0;mov.b32 _r301,26;@_p54 bra _L13;_L7: setp.eq.b32 _p55,_r301,26;selp.b32 _r302,0,_r301,_p55;_L6: bar.warp.sync _r296;mov.b32 _r303,32;@_p186 bra _L15;add.s32 _r82,_r296,-1;
-not.b32 _r83,_r296;and.b32 _r84,_r83,_r82;popc.b32 _r303,_r84;_L15: shfl.sync.idx.b32 _r85,_r302,_r303,31,_r296;setp.gt.u32 _p56,_r85,25;selp.b32 _r329,24,_r85,_p56;setp.ne.b32 _p57,_r329,0;
-@_p57 bra _L1;bar.warp.sync _r296;mov.b32 _r328,0;@_p35 bra _L16;@_p17 bra _L17;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];add.s64 _d75,_d72,16;ld.relaxed.gpu.global.v2.u64 {_d73,_d74},[_d75];
-add.s64 _d78,_d72,32;ld.relaxed.gpu.global.v2.u64 {_d76,_d77},[_d78];add.s64 _d79,_d70,_d23;and.b64 _d80,_d79,7;setp.eq.b64 _p58,_d80,0;shr.u64 _d81,_d74,40;cvt.u32.u64 _r87,_d81;cvt.u32.u64 _r88,_d2;
-setp.eq.b32 _p59,_r87,_r88;shr.u64 _d82,_d74,39;cvt.u32.u64 _r89,_d82;shl.b32 _r90,_r88,1;setp.eq.b32 _p60,_r89,_r90;selp.b32 _r91,3,1,_p60;setp.ge.u64 _p61,_d71,_d23;sub.s64 _d83,_d71,_d23;
-setp.gt.u64 _p62,_d83,7;selp.b32 _r92,_r91,2,_p59;shr.u64 _d84,_d2,48;cvt.u32.u64 _r93,_d84;and.b32 _r94,_r93,255;setp.gt.u32 _p63,_r44,_r94;selp.b32 _r95,5,26,_p63;selp.b32 _r96,_r95,4,_p58;
-selp.b32 _r97,_r96,_r92,_p60;selp.b32 _r98,_r97,_r92,_p62;selp.b32 _r99,_r98,_r92,_p61;setp.eq.b32 _p64,_r99,26;selp.b32 _r327,_r2,_r99,_p64;setp.ne.b32 _p65,_r327,26;@_p65 bra _L17;
-{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d74; }and.b32 _r100,_r9,34;setp.ne.b32 _p66,_r100,2;mov.b32 _r327,25;@_p66 bra _L17;mul.wide.u32 _d88,_r44,640;add.s64 _d186,_d73,_d88;add.s64 _d85,_d186,260;
-ld.relaxed.gpu.global.u32 _r101,[_d85];ld.relaxed.gpu.global.u64 _d86,[_d186];{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d86; }add.s64 _d179,_d186,384;ld.acquire.gpu.global.u64 _d87,[_d179];
-setp.lt.u64 _p70,_d87,4294967296;cvt.u32.u64 _r103,_d87;sub.s32 _r104,_r103,_r10;setp.gt.s32 _p71,_r104,-1;mov.b32 _r327,26;and.pred _p72,_p70,_p71;@_p72 bra _L18;mov.b32 _r304,0;mov.b64 _d208,100000;
-_L19: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d90,[_d186];cvt.u32.u64 _r105,_d90;shr.u32 _r106,_r105,3;setp.ne.b32 _p73,_r106,0;{ .reg .b32 tmp; mov.b64 {tmp,_r107},_d90; }
-sub.s32 _r108,_r107,_r106;and.b32 _r109,_r108,31;setp.eq.b32 _p74,_r109,0;selp.b32 _r110,-31,0,_p74;selp.b32 _r111,_r110,0,_p73;add.s32 _r112,_r106,_r10;sub.s32 _r113,_r107,_r112;
-add.s32 _r114,_r113,_r111;setp.gt.s32 _p75,_r114,-1;mov.b32 _r317,26;@_p75 bra _L20;ld.b64 _d5,[_d186+136];ld.v2.b64 {_d6,_d7},[_d186+144];ld.v4.b32 {_r11,_r12,_r13,_r115},[_d186+160];mov.b64 _d92,2;
-atom.release.gpu.global.or.b64 _d91,[_d186],_d92;and.b64 _d93,_d91,2;setp.ne.b64 _p76,_d93,0;@_p76 bra _L20;and.b64 _d94,_d91,1;setp.ne.b64 _p77,_d94,0;not.pred _p78,_p77;@_p78 bra _L21;
-mov.u64 _d209,%%globaltimer;ld.relaxed.gpu.global.u64 _d95,[_d186];and.b64 _d96,_d95,1;setp.ne.b64 _p79,_d96,0;not.pred _p80,_p79;@_p80 bra _L21;bra.uni _L22;_L21: mov.b64 _d108,3;
-atom.acquire.gpu.global.xor.b64 _d107,[_d186],_d108;{ .reg .b32 tmp; mov.b64 {tmp,_r14},_d107; }cvt.u32.u64 _r118,_d107;shr.u32 _r119,_r118,3;sub.s32 _r15,_r14,_r119;shr.u64 _d109,_d107,2;
-and.b64 _d110,_d109,1;setp.ne.b64 _p91,_d110,0;setp.eq.b32 _p92,_r119,0;or.pred _p93,_p91,_p92;mov.b32 _r310,_r15;@_p93 bra _L23;bra.uni _L24;_L23: setp.eq.b32 _p124,_r310,_r15;@_p124 bra _L25;
-and.b32 _r35,_r13,1;setp.eq.b32 _p125,_r35,0;@_p125 bra _L26;bra.uni _L27;_L26: fence.acq_rel.gpu;bra.uni _L28;_L29: setp.lt.s32 _p123,_r308,0;@_p123 bra _L24;bra.uni _L23;_L24: .pragma "nounroll";
-add.s32 _r17,_r11,-1;and.b32 _r120,_r310,_r17;shr.u32 _r121,_r120,5;mul.wide.u32 _d127,_r121,8;add.s64 _d112,_d5,_d127;ld.relaxed.gpu.global.u64 _d111,[_d112];add.s32 _r122,_r310,32;
-and.b32 _r123,_r122,_r17;shr.u32 _r124,_r123,5;mul.wide.u32 _d128,_r124,8;add.s64 _d114,_d5,_d128;ld.relaxed.gpu.global.u64 _d113,[_d114];add.s32 _r125,_r310,64;and.b32 _r126,_r125,_r17;
-shr.u32 _r127,_r126,5;mul.wide.u32 _d129,_r127,8;add.s64 _d116,_d5,_d129;ld.relaxed.gpu.global.u64 _d115,[_d116];add.s32 _r128,_r310,96;and.b32 _r129,_r128,_r17;shr.u32 _r130,_r129,5;
-mul.wide.u32 _d130,_r130,8;add.s64 _d118,_d5,_d130;ld.relaxed.gpu.global.u64 _d117,[_d118];add.s32 _r131,_r310,128;and.b32 _r132,_r131,_r17;shr.u32 _r133,_r132,5;mul.wide.u32 _d131,_r133,8;
-add.s64 _d120,_d5,_d131;ld.relaxed.gpu.global.u64 _d119,[_d120];add.s32 _r134,_r310,160;and.b32 _r135,_r134,_r17;shr.u32 _r136,_r135,5;mul.wide.u32 _d132,_r136,8;add.s64 _d122,_d5,_d132;
-ld.relaxed.gpu.global.u64 _d121,[_d122];add.s32 _r137,_r310,192;and.b32 _r138,_r137,_r17;shr.u32 _r139,_r138,5;mul.wide.u32 _d133,_r139,8;add.s64 _d124,_d5,_d133;
-ld.relaxed.gpu.global.u64 _d123,[_d124];add.s32 _r140,_r310,224;and.b32 _r141,_r140,_r17;shr.u32 _r142,_r141,5;mul.wide.u32 _d134,_r142,8;add.s64 _d126,_d5,_d134;
-ld.relaxed.gpu.global.u64 _d125,[_d126];cvt.u32.u64 _r143,_d111;max.u32 _r25,_r11,32;and.b32 _r144,_r310,_r25;setp.ne.b32 _p94,_r144,0;selp.b32 _r145,-1,0,_p94;xor.b32 _r146,_r143,_r145;
-and.b32 _r147,_r310,31;shr.u32 _r148,_r146,_r147;not.b32 _r26,_r148;setp.eq.b32 _p95,_r26,0;mov.b32 _r306,32;@_p95 bra _L30;add.s32 _r149,_r26,-1;not.b32 _r150,_r26;and.b32 _r151,_r150,_r149;
-popc.b32 _r306,_r151;_L30: and.b32 _r24,_r310,-32;add.s32 _r310,_r306,_r310;sub.s32 _r152,_r310,_r24;add.s32 _r153,_r152,-32;setp.lt.s32 _p96,_r153,0;@_p96 bra _L31;cvt.u32.u64 _r154,_d113;
-and.b32 _r155,_r310,_r25;setp.ne.b32 _p97,_r155,0;selp.b32 _r156,-1,0,_p97;xor.b32 _r157,_r154,_r156;and.b32 _r158,_r310,31;shr.u32 _r159,_r157,_r158;not.b32 _r28,_r159;setp.eq.b32 _p98,_r28,0;
-mov.b32 _r309,32;@_p98 bra _L32;add.s32 _r160,_r28,-1;not.b32 _r161,_r28;and.b32 _r162,_r161,_r160;popc.b32 _r309,_r162;_L32: add.s32 _r310,_r309,_r310;_L31: sub.s32 _r163,_r310,_r24;
-add.s32 _r164,_r163,-64;setp.lt.s32 _p99,_r164,0;@_p99 bra _L33;cvt.u32.u64 _r18,_d115;and.b32 _r165,_r310,_r25;setp.ne.b32 _p100,_r165,0;selp.b32 _r166,-1,0,_p100;xor.b32 _r167,_r18,_r166;
-and.b32 _r168,_r310,31;shr.u32 _r169,_r167,_r168;not.b32 _r29,_r169;setp.eq.b32 _p101,_r29,0;mov.b32 _r311,32;@_p101 bra _L34;add.s32 _r170,_r29,-1;not.b32 _r171,_r29;and.b32 _r172,_r171,_r170;
-popc.b32 _r311,_r172;_L34: add.s32 _r310,_r311,_r310;_L33: sub.s32 _r173,_r310,_r24;add.s32 _r174,_r173,-96;setp.lt.s32 _p102,_r174,0;@_p102 bra _L35;cvt.u32.u64 _r19,_d117;and.b32 _r175,_r310,_r25;
-setp.ne.b32 _p103,_r175,0;selp.b32 _r176,-1,0,_p103;xor.b32 _r177,_r19,_r176;and.b32 _r178,_r310,31;shr.u32 _r179,_r177,_r178;not.b32 _r30,_r179;setp.eq.b32 _p104,_r30,0;mov.b32 _r312,32;
-@_p104 bra _L36;add.s32 _r180,_r30,-1;not.b32 _r181,_r30;and.b32 _r182,_r181,_r180;popc.b32 _r312,_r182;_L36: add.s32 _r310,_r312,_r310;_L35: sub.s32 _r183,_r310,_r24;add.s32 _r184,_r183,-128;
-setp.lt.s32 _p105,_r184,0;@_p105 bra _L37;cvt.u32.u64 _r20,_d119;and.b32 _r185,_r310,_r25;setp.ne.b32 _p106,_r185,0;selp.b32 _r186,-1,0,_p106;xor.b32 _r187,_r20,_r186;and.b32 _r188,_r310,31;
-shr.u32 _r189,_r187,_r188;not.b32 _r31,_r189;setp.eq.b32 _p107,_r31,0;mov.b32 _r313,32;@_p107 bra _L38;add.s32 _r190,_r31,-1;not.b32 _r191,_r31;and.b32 _r192,_r191,_r190;popc.b32 _r313,_r192;_L38:
-add.s32 _r310,_r313,_r310;_L37: sub.s32 _r193,_r310,_r24;add.s32 _r194,_r193,-160;setp.lt.s32 _p108,_r194,0;@_p108 bra _L39;cvt.u32.u64 _r21,_d121;and.b32 _r195,_r310,_r25;setp.ne.b32 _p109,_r195,0;
-selp.b32 _r196,-1,0,_p109;xor.b32 _r197,_r21,_r196;and.b32 _r198,_r310,31;shr.u32 _r199,_r197,_r198;not.b32 _r32,_r199;setp.eq.b32 _p110,_r32,0;mov.b32 _r314,32;@_p110 bra _L40;add.s32 _r200,_r32,-1;
-not.b32 _r201,_r32;and.b32 _r202,_r201,_r200;popc.b32 _r314,_r202;_L40: add.s32 _r310,_r314,_r310;_L39: sub.s32 _r203,_r310,_r24;add.s32 _r204,_r203,-192;setp.lt.s32 _p111,_r204,0;@_p111 bra _L41;
-cvt.u32.u64 _r22,_d123;and.b32 _r205,_r310,_r25;setp.ne.b32 _p112,_r205,0;selp.b32 _r206,-1,0,_p112;xor.b32 _r207,_r22,_r206;and.b32 _r208,_r310,31;shr.u32 _r209,_r207,_r208;not.b32 _r33,_r209;
-setp.eq.b32 _p113,_r33,0;mov.b32 _r315,32;@_p113 bra _L42;add.s32 _r210,_r33,-1;not.b32 _r211,_r33;and.b32 _r212,_r211,_r210;popc.b32 _r315,_r212;_L42: add.s32 _r310,_r315,_r310;_L41:
-sub.s32 _r213,_r310,_r24;add.s32 _r214,_r213,-224;setp.lt.s32 _p114,_r214,0;@_p114 bra _L43;cvt.u32.u64 _r23,_d125;and.b32 _r215,_r310,_r25;setp.ne.b32 _p115,_r215,0;selp.b32 _r216,-1,0,_p115;
-xor.b32 _r217,_r23,_r216;and.b32 _r218,_r310,31;shr.u32 _r219,_r217,_r218;not.b32 _r34,_r219;setp.eq.b32 _p116,_r34,0;mov.b32 _r316,32;@_p116 bra _L44;add.s32 _r220,_r34,-1;not.b32 _r221,_r34;
-and.b32 _r222,_r221,_r220;popc.b32 _r316,_r222;_L44: add.s32 _r310,_r316,_r310;_L43: add.s32 _r223,_r24,256;setp.ne.b32 _p117,_r310,_r223;sub.s32 _r308,_r310,_r14;setp.lt.s32 _p118,_r308,0;
-and.pred _p119,_p117,_p118;@_p119 bra _L45;bra.uni _L29;_L45: and.b32 _r224,_r310,31;or.b32 _r225,_r224,32;mov.b64 _d138,1;shl.b64 _d137,_d138,_r225;and.b32 _r226,_r310,_r17;shr.u32 _r227,_r226,5;
-mul.wide.u32 _d139,_r227,8;add.s64 _d136,_d5,_d139;atom.relaxed.gpu.global.or.b64 _d135,[_d136],_d137;and.b32 _r228,_r310,_r25;setp.ne.b32 _p120,_r228,0;cvt.u32.u64 _r229,_d135;
-selp.b32 _r230,-1,0,_p120;xor.b32 _r231,_r229,_r230;shr.u32 _r232,_r231,_r224;not.b32 _r27,_r232;setp.eq.b32 _p121,_r27,0;mov.b32 _r307,32;@_p121 bra _L46;add.s32 _r233,_r27,-1;not.b32 _r234,_r27;
-and.b32 _r235,_r234,_r233;popc.b32 _r307,_r235;_L46: setp.eq.b32 _p122,_r307,0;@_p122 bra _L23;add.s32 _r310,_r307,_r310;sub.s32 _r308,_r310,_r14;bra.uni _L29;_L22: mov.b32 _r305,0;bra.uni _L47;_L48:
-ld.relaxed.gpu.global.u64 _d102,[_d186];and.b64 _d103,_d102,1;setp.ne.b64 _p84,_d103,0;not.pred _p85,_p84;@_p85 bra _L21;_L47: .pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d209;
-ld.b64 _d97,[_d186+192];ld.b64 _d98,[_d97];shr.u64 _d99,_d98,3;setp.le.u64 _p81,_d9,_d99;@_p81 bra _L49;add.s32 _r305,_r305,1;setp.eq.b32 _p82,_r305,8;mov.b64 _d209,_d8;@_p82 bra _L50;_L49:
-setp.gt.u64 _p83,_d9,32000;@_p83 bra _L51;bra.uni _L48;_L51: shr.u64 _d100,_d9,7;min.u64 _d101,_d100,4000;cvt.u32.u64 _r116,_d101;nanosleep.u32 _r116;bra.uni _L48;_L27: fence.acq_rel.sys;_L28:
-and.b32 _r237,_r310,65535;prmt.b32 _r236,_r237,0,0x123U;st.relaxed.sys.global.u32 [_d6],_r236;setp.eq.b64 _p126,_d7,0;@_p126 bra _L25;@_p125 bra _L52;bra.uni _L53;_L52: fence.acq_rel.gpu;bra.uni _L54;
-_L53: fence.acq_rel.sys;_L54: shr.u32 _r238,_r236,8;prmt.b32 _r239,_r12,0,0x123U;shr.u32 _r240,_r239,8;cvt.u64.u32 _d141,_r240;shl.b64 _d142,_d141,32;cvt.u64.u32 _d143,_r238;or.b64 _d140,_d142,_d143;
-st.mmio.relaxed.sys.global.u64 [_d7],_d140;_L25: sub.s32 _r242,_r310,_r15;mul.wide.u32 _d146,_r242,8;not.b64 _d147,_d146;mov.u32 _r241,%%lanemask_lt; shr.u32 _r241,_r241,31;cvt.u64.u32 _d148,_r241;
-or.b64 _d145,_d148,_d147;atom.release.gpu.global.add.u64 _d144,[_d186],_d145;_L20: mov.u64 _d149,%%globaltimer;ld.b64 _d12,[_d186+192];mov.pred _p187,0;_L55: .pragma "nounroll";
-setp.ne.b32 _p127,_r317,26;mov.b32 _r320,_r317;@_p127 bra _L56;ld.acquire.gpu.global.u64 _d213,[_d179];setp.gt.u64 _p128,_d213,4294967295;cvt.u32.u64 _r243,_d213;sub.s32 _r318,_r243,_r10;
-setp.gt.s32 _p129,_r318,-1;or.pred _p130,_p128,_p129;@_p130 bra _L57;ld.b32 _r244,[_d186+168];and.b32 _r36,_r244,1;setp.eq.b32 _p131,_r36,0;add.s64 _d157,_d186,528;@_p131 bra _L58;bra.uni _L59;_L58:
-ld.b64 _d13,[_d186+176];add.s64 _d150,_d13,60;ld.acquire.sys.global.u32 _r248,[_d150];prmt.b32 _r37,_r248,0,0x123U;and.b32 _r249,_r37,240;setp.ne.b32 _p134,_r249,208;@_p134 bra _L60;
-add.s64 _d155,_d13,52;ld.relaxed.sys.global.u32 _r251,[_d155];ld.b64 _d14,[_d186+248];setp.eq.b64 _p136,_d14,0;@_p136 bra _L61;ld.acquire.sys.global.u32 _r253,[_d14];setp.ne.b32 _p137,_r253,0;
-mov.b64 _d211,34359738368;@_p137 bra _L62;_L61: shr.u32 _r252,_r251,24;cvt.u16.u32 _s1,_r252;add.s16 _s5,_s1,-18;setp.lt.u16 _p138,_s5,2;@_p138 bra _L63;mov.b64 _d211,34359738368;
-setp.eq.b16 _p139,_s1,240;@_p139 bra _L62;setp.ne.b16 _p140,_s1,21;@_p140 bra _L64;bra.uni _L62;_L64: mov.b64 _d211,30064771072;bra.uni _L62;_L59: ld.relaxed.gpu.global.u32 _r245,[_d157];
-setp.eq.b32 _p132,_r245,0;@_p132 bra _L65;bra.uni _L66;_L65: mov.b32 _r247,1;atom.relaxed.gpu.global.or.b32 _r246,[_d157],_r247;setp.eq.b32 _p133,_r246,0;@_p133 bra _L58;bra.uni _L66;_L60:
-add.s32 _r250,_r37,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r250; }cvt.u16.u64 _s3,_d213;setp.eq.b16 _p135,_s2,_s3;@_p135 bra _L67;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d151,_s4;add.s64 _d152,_d213,_d151;
-and.b64 _d154,_d152,4294967295;atom.release.gpu.global.cas.b64 _d153,[_d179],_d213,_d154;bra.uni _L67;_L63: mov.b64 _d211,38654705664;_L62: ld.relaxed.gpu.global.u64 _d212,[_d179];_L68:
-.pragma "nounroll";setp.gt.u64 _p141,_d212,4294967295;@_p141 bra _L67;or.b64 _d156,_d212,_d211;atom.release.gpu.global.cas.b64 _d15,[_d179],_d212,_d156;setp.eq.b64 _p142,_d15,_d212;mov.b64 _d212,_d15;
-@_p142 bra _L67;bra.uni _L68;_L67: @_p131 bra _L66;mov.b32 _r254,0;st.relaxed.gpu.global.u32 [_d157],_r254;_L66: ld.acquire.gpu.global.u64 _d213,[_d179];cvt.u32.u64 _r255,_d213;
-sub.s32 _r318,_r255,_r10;_L57: setp.lt.u64 _p143,_d213,4294967296;setp.lt.s32 _p144,_r318,0;mov.b32 _r320,26;and.pred _p145,_p143,_p144;@_p145 bra _L56;{ .reg .b32 tmp; mov.b64 {tmp,_r256},_d213; }
-setp.gt.u64 _p146,_d213,111669149695;selp.b32 _r38,24,_r256,_p146;mov.b32 _r319,7;setp.eq.b32 _p147,_r38,10;@_p147 bra _L69;setp.eq.b32 _p148,_r38,6;@_p148 bra _L69;setp.ne.b32 _p149,_r38,0;
-@_p149 bra _L70;mov.b32 _r319,26;bra.uni _L69;_L70: mov.b32 _r319,_r38;_L69: setp.eq.b32 _p150,_r319,26;selp.b32 _r320,0,_r319,_p150;_L56: setp.ne.b32 _p151,_r320,26;or.pred _p152,_p187,_p151;
-selp.b32 _r321,_r320,6,_p151;@_p152 bra _L71;mov.u64 _d158,%%globaltimer;sub.s64 _d16,_d158,_d149;min.u64 _d159,_d208,3000;setp.gt.u64 _p153,_d159,_d16;@_p153 bra _L72;shr.u64 _d160,_d158,17;
-cvt.u32.u64 _r257,_d160;or.b32 _r261,_r257,1;add.s64 _d161,_d12,32;ld.relaxed.gpu.global.u32 _r260,[_d161];sub.s32 _r258,_r260,_r261;setp.lt.u32 _p154,_r258,3;@_p154 bra _L72;
-setp.ne.b32 _p155,_r260,0;@_p155 bra _L73;bra.uni _L74;_L73: atom.relaxed.gpu.global.cas.b32 _r259,[_d161],_r260,_r261;setp.eq.b32 _p156,_r259,_r260;@_p156 bra _L74;bra.uni _L72;_L74:
-ld.b64 _d17,[_d12+24];setp.eq.b64 _p157,_d17,0;mov.pred _p188,0;@_p157 bra _L75;ld.relaxed.sys.global.u32 _r262,[_d17];setp.ne.b32 _p188,_r262,0;_L75: setp.eq.b32 _p158,_r260,0;
-xor.pred _p159,_p158,_p188;not.pred _p160,_p159;@_p160 bra _L76;selp.b32 _r263,0,_r261,_p188;st.relaxed.gpu.global.u32 [_d161],_r263;_L76: mov.b32 _r321,10;@_p188 bra _L71;_L72:
-setp.ge.u64 _p187,_d16,_d208;setp.lt.u64 _p161,_d16,32001;@_p161 bra _L55;shr.u64 _d162,_d16,7;min.u64 _d163,_d162,4000;cvt.u32.u64 _r264,_d163;nanosleep.u32 _r264;bra.uni _L55;_L71:
-mov.u64 _d164,%%globaltimer;sub.s64 _d167,_d164,_d149;setp.lt.u64 _p163,_d167,50000;@_p163 bra _L77;add.s64 _d166,_d186,520;atom.relaxed.gpu.global.add.u64 _d165,[_d166],_d167;_L77:
-setp.gt.u32 _p162,_r321,25;selp.b32 _r325,24,_r321,_p162;setp.eq.b32 _p164,_r325,0;mov.b32 _r326,0;@_p164 bra _L78;ld.b64 _d168,[_d186+184];setp.eq.b64 _p165,_d168,0;mov.b32 _r323,0;
-mov.b32 _r322,_r323;@_p165 bra _L79;ld.relaxed.sys.global.u32 _r322,[_d168];_L79: ld.b64 _d169,[_d186+192];ld.b64 _d170,[_d169+8];setp.eq.b64 _p166,_d170,0;@_p166 bra _L80;
-ld.relaxed.sys.global.u32 _r265,[_d170];shl.b32 _r266,_r265,4;and.b32 _r323,_r266,65520;_L80: ld.acquire.gpu.global.u64 _d171,[_d179];cvt.u32.u64 _r267,_d171;add.s32 _r268,_r322,_r267;
-shl.b32 _r269,_r268,17;or.b32 _r270,_r269,_r323;or.b32 _r324,_r270,65536;xor.b32 _r271,_r324,_r304;setp.gt.u32 _p167,_r271,65535;@_p167 bra _L81;setp.gt.u32 _p168,_r271,15;or.pred _p169,_p166,_p168;
-and.b32 _r272,_r304,15;selp.b32 _r273,1,0,_p169;add.s32 _r274,_r272,_r273;or.b32 _r324,_r274,_r324;_L81: shr.u32 _r275,_r324,3;and.b32 _r276,_r275,1;setp.ne.b32 _p170,_r276,0;
-setp.ne.b32 _p171,_r325,6;or.pred _p172,_p171,_p170;ld.b64 _d18,[_d186+192];@_p172 bra _L82;ld.b64 _d172,[_d18];shr.u64 _d208,_d172,3;mov.b32 _r304,_r324;bra.uni _L19;_L50:
-ld.relaxed.gpu.global.u64 _d210,[_d179];_L83: .pragma "nounroll";shr.u64 _d10,_d210,32;setp.ne.b64 _p86,_d10,0;@_p86 bra _L84;or.b64 _d104,_d210,25769803776;
-atom.release.gpu.global.cas.b64 _d11,[_d179],_d210,_d104;setp.eq.b64 _p90,_d11,_d210;mov.b32 _r317,6;mov.b64 _d210,_d11;@_p90 bra _L85;bra.uni _L83;_L84: cvt.u32.u64 _r117,_d10;
-setp.gt.u64 _p87,_d210,111669149695;selp.b32 _r16,24,_r117,_p87;mov.b32 _r317,7;setp.eq.b32 _p88,_r16,6;@_p88 bra _L85;setp.eq.b32 _p89,_r16,10;@_p89 bra _L85;mov.b32 _r317,_r16;_L85: mov.b64 _d106,4;
-atom.relaxed.gpu.global.or.b64 _d105,[_d186],_d106;bra.uni _L20;_L82: ld.b64 _d173,[_d18+96];setp.eq.b64 _p173,_d173,0;@_p173 bra _L86;add.s64 _d174,_d18,104;mov.b32 _r278,1;
-atom.relaxed.gpu.global.add.u32 _r277,[_d174],_r278;add.s32 _r39,_r277,1;and.b32 _r40,_r39,15;shl.b32 _r280,_r278,_r40;add.s64 _d190,_d18,108;atom.acquire.gpu.global.or.b32 _r279,[_d190],_r280;
-and.b32 _r281,_r280,_r279;setp.ne.b32 _p174,_r281,0;@_p174 bra _L86;ld.b64 _d191,[_d18+96];mul.wide.u32 _d192,_r40,64;add.s64 _d175,_d191,_d192;mov.b64 _d176,0;st.relaxed.sys.global.u64 [_d175],_d176;
-fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d177,[_d186];shr.u64 _d183,_d177,32;ld.acquire.gpu.global.u64 _d178,[_d179];and.b64 _d181,_d178,4294967295;add.s64 _d180,_d175,40;
-st.relaxed.sys.global.u64 [_d180],_d181;add.s64 _d182,_d175,32;st.relaxed.sys.global.u64 [_d182],_d183;add.s64 _d184,_d175,24;st.relaxed.sys.global.u64 [_d184],_d176;add.s64 _d185,_d175,16;
-st.relaxed.sys.global.u64 [_d185],_d186;shl.b32 _r289,_r325,16;or.b32 _r290,_r289,774;mov.u32 _r282,%%ctaid.x;mov.u32 _r283,%%ctaid.y;mov.u32 _r284,%%ctaid.z;mov.u32 _r285,%%nctaid.y;
-mad.lo.s32 _r291,_r285,_r284,_r283;mov.u32 _r286,%%nctaid.x;mad.lo.s32 _r292,_r291,_r286,_r282;cvt.u64.u32 _d193,_r292;shl.b64 _d194,_d193,32;cvt.u64.u32 _d195,_r290;or.b64 _d188,_d194,_d195;
-add.s64 _d187,_d175,8;st.relaxed.sys.global.u64 [_d187],_d188;cvt.u64.u32 _d189,_r39;st.release.sys.global.u64 [_d175],_d189;not.b32 _r288,_r280;atom.release.gpu.global.and.b32 _r287,[_d190],_r288;
-_L86: ld.relaxed.gpu.global.u64 _d214,[_d179];_L87: .pragma "nounroll";shr.u64 _d19,_d214,32;setp.ne.b64 _p175,_d19,0;@_p175 bra _L88;cvt.u64.u32 _d197,_r325;shl.b64 _d198,_d197,32;
-or.b64 _d196,_d214,_d198;atom.release.gpu.global.cas.b64 _d20,[_d179],_d214,_d196;setp.eq.b64 _p179,_d20,_d214;mov.b64 _d214,_d20;@_p179 bra _L89;bra.uni _L87;_L14: cvt.u32.u64 _r80,_d207;
-st.global.u32 [_d206],_r80;mov.b32 _r301,26;bra.uni _L7;_L88: cvt.u32.u64 _r293,_d19;setp.gt.u64 _p176,_d214,111669149695;selp.b32 _r41,24,_r293,_p176;mov.b32 _r325,7;setp.eq.b32 _p177,_r41,6;
-@_p177 bra _L89;setp.eq.b32 _p178,_r41,10;@_p178 bra _L89;mov.b32 _r325,_r41;_L89: mov.b64 _d200,4;atom.relaxed.gpu.global.or.b64 _d199,[_d186],_d200;mov.b32 _r326,_r325;_L78:
-setp.eq.b32 _p180,_r326,0;selp.b32 _r327,26,_r326,_p180;_L18: setp.ne.b32 _p181,_r327,26;@_p181 bra _L17;and.b32 _r102,_r9,4;and.b32 _r86,_r43,1;setp.eq.b64 _p67,_d76,0;add.s64 _d89,_d76,_d23;
-setp.eq.b32 _p68,_r102,0;setp.ne.b32 _p69,_r101,0;mov.b64 _d24,%10;setp.ne.b32 _p4,_r86,0;or.pred _p5,_p68,_p69;mov.u32 _r294,%%lanemask_lt; shr.u32 _r294,_r294,31;cvt.u64.u32 _d201,_r294;
-@_p5 bra _L90;bra.uni _L91;_L90: fence.acq_rel.sys;bra.uni _L92;_L91: fence.acq_rel.gpu;_L92: selp.b64 _d4,0,_d89,_p67;or.b64 _d21,_d24,_d201;@_p4 bra _L93;bra.uni _L94;_L93:
-atom.relaxed.sys.global.add.u64 _d202,[_d4],_d21;bra.uni _L95;_L94: st.relaxed.sys.global.u64 [_d4],_d21;_L95: add.s64 _d203,_d186,512;mov.b64 _d204,0;st.relaxed.gpu.global.u64 [_d203],_d204;
-mov.b32 _r327,26;_L17: setp.eq.b32 _p182,_r327,26;selp.b32 _r328,0,_r327,_p182;_L16: bar.warp.sync _r296;shfl.sync.idx.b32 _r295,_r328,_r303,31,_r296;setp.gt.u32 _p183,_r295,25;
-selp.b32 _r297,24,_r295,_p183;setp.eq.b32 _p184,_r297,0;selp.b32 _r329,26,_r297,_p184;_L1: setp.eq.b32 _p185,_r329,26;selp.b32 _r330,0,_r329,_p185;_L0: mov.b32 _v0,_r330;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<197>;.reg .b16 _s<6>;.reg .b32 _r<336>;.reg .b64 _d<220>;mov.b32 _r41,%9;setp.gt.u32 _p5,_r41,1;mov.b32 _r335,1;@_p5 bra _L0;mov.b32 _r43,%12;mov.b64 _d53,%1;
+mov.b64 _d1,%2;mov.b32 _r44,1;mov.b32 _r45,-1;{ .reg .pred vote; setp.ne.u32 vote,_r44,0; vote.sync.ballot.b32 _r301,vote,_r45; }shr.u64 _d25,_d1,59;setp.ne.b64 _p6,_d25,6;setp.ne.b64 _p7,_d25,0;
+selp.b32 _r46,11,1,_p7;selp.b32 _r47,_r46,1,_p6;and.b64 _d26,_d1,-72057594037927936;setp.eq.b64 _p8,_d26,3891110078048108544;setp.ne.b64 _p9,_d53,0;and.pred _p10,_p8,_p9;and.b32 _r48,_r43,-10;
+setp.eq.b32 _p11,_r48,0;selp.b32 _r49,26,1,_p11;selp.b32 _r334,_r49,_r47,_p10;and.pred _p12,_p10,_p11;not.pred _p13,_p12;@_p13 bra _L1;mov.b64 _d23,%8;mov.b64 _d72,%6;mov.b64 _d2,%7;
+ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d53];add.s64 _d56,_d53,16;ld.relaxed.gpu.global.v2.u64 {_d29,_d30},[_d56];add.s64 _d59,_d53,32;ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d59];
+shr.u64 _d33,_d30,41;cvt.u32.u64 _r1,_d33;cvt.u32.u64 _r2,_d1;shr.u64 _d34,_d2,59;setp.ne.b64 _p14,_d34,6;setp.ne.b64 _p15,_d34,0;selp.b32 _r50,11,1,_p15;selp.b32 _r332,_r50,1,_p14;
+and.b64 _d35,_d2,-72057594037927936;setp.eq.b64 _p16,_d35,3891110078048108544;setp.ne.b64 _p17,_d72,0;and.pred _p1,_p16,_p17;not.pred _p18,_p1;mov.b32 _r304,_r332;@_p18 bra _L2;
+ld.relaxed.gpu.global.v2.u64 {_d36,_d37},[_d72];add.s64 _d40,_d72,16;ld.relaxed.gpu.global.v2.u64 {_d38,_d39},[_d40];add.s64 _d43,_d72,32;ld.relaxed.gpu.global.v2.u64 {_d41,_d42},[_d43];
+{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d39; }add.s64 _d44,_d36,_d23;and.b64 _d3,_d44,7;shr.u64 _d45,_d39,41;cvt.u32.u64 _r51,_d45;cvt.u32.u64 _r52,_d2;setp.eq.b32 _p19,_r51,_r52;shr.u64 _d46,_d39,40;
+cvt.u32.u64 _r53,_d46;shl.b32 _r54,_r52,1;setp.eq.b32 _p20,_r53,_r54;selp.b32 _r55,3,1,_p20;setp.ge.u64 _p21,_d37,_d23;sub.s64 _d47,_d37,_d23;setp.gt.u64 _p22,_d47,7;and.pred _p23,_p21,_p22;
+and.pred _p2,_p23,_p20;selp.b32 _r4,_r55,2,_p19;setp.eq.b64 _p24,_d38,_d29;mov.b32 _r303,26;@_p24 bra _L3;and.b32 _r56,_r3,32;setp.eq.b32 _p25,_r56,0;mov.b32 _r303,1;@_p25 bra _L3;
+add.s64 _d49,_d38,280;ld.relaxed.gpu.global.u64 _d48,[_d49];and.b64 _d50,_d48,-2;setp.eq.b64 _p26,_d50,_d29;selp.b32 _r303,26,1,_p26;_L3: setp.eq.b64 _p27,_d3,0;selp.b32 _r57,_r303,4,_p27;
+selp.b32 _r58,_r57,_r4,_p2;and.b32 _r59,_r3,34;setp.eq.b32 _p28,_r59,2;selp.b32 _r60,26,25,_p28;setp.eq.b32 _p29,_r58,26;selp.b32 _r304,_r60,_r58,_p29;_L2: setp.eq.b32 _p30,_r1,_r2;
+selp.b32 _r334,_r304,2,_p30;setp.ne.b32 _p31,_r334,26;selp.b32 _r62,1,0,_p31;{ .reg .pred vote; setp.ne.u32 vote,_r62,0; vote.sync.ballot.b32 _r61,vote,_r301; }setp.eq.b32 _p32,_r61,0;
+setp.eq.b32 _p194,_r301,0;@_p32 bra _L4;setp.eq.b32 _p33,_r334,26;selp.b32 _r67,2,_r334,_p33;mov.b32 _r305,32;@_p194 bra _L5;add.s32 _r63,_r301,-1;not.b32 _r64,_r301;and.b32 _r65,_r64,_r63;
+popc.b32 _r305,_r65;_L5: shfl.sync.idx.b32 _r66,_r67,_r305,31,_r301;setp.gt.u32 _p34,_r66,25;selp.b32 _r334,24,_r66,_p34;_L4: setp.ne.b32 _p35,_r334,26;@_p35 bra _L1;mov.b32 _r42,%11;
+bar.warp.sync _r301;mov.u32 _r68,%%lanemask_lt;and.b32 _r5,_r68,_r301;setp.ne.b32 _p36,_r5,0;mov.b32 _r307,0;@_p36 bra _L6;mov.b32 _r40,%5;add.s32 _r69,_r40,-1;setp.gt.u32 _p37,_r69,7;mov.b32 _r306,1;
+@_p37 bra _L7;mov.b64 _d22,%3;ld.relaxed.gpu.global.v2.u64 {_d51,_d52},[_d53];ld.relaxed.gpu.global.v2.u64 {_d54,_d55},[_d56];ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];cvt.u64.u32 _d210,_r40;
+shr.u64 _d60,_d55,41;cvt.u32.u64 _r70,_d60;setp.eq.b32 _p38,_r70,_r2;shr.u64 _d61,_d55,40;cvt.u32.u64 _r71,_d61;shl.b32 _r72,_r2,1;setp.eq.b32 _p39,_r71,_r72;selp.b32 _r73,3,1,_p39;
+setp.ge.u64 _p40,_d52,_d22;sub.s64 _d62,_d52,_d22;setp.ge.u64 _p41,_d62,_d210;selp.b32 _r74,_r73,2,_p38;shr.u64 _d63,_d1,48;cvt.u32.u64 _r75,_d63;and.b32 _r76,_r75,255;setp.gt.u32 _p42,_r42,_r76;
+selp.b32 _r77,5,26,_p42;selp.b32 _r78,_r77,_r74,_p39;selp.b32 _r79,_r78,_r74,_p41;selp.b32 _r306,_r79,_r74,_p40;setp.ne.b32 _p43,_r306,26;@_p43 bra _L7;setp.eq.b64 _p44,_d57,0;mov.b32 _r306,25;
+@_p44 bra _L7;mul.wide.u32 _d66,_r42,640;add.s64 _d67,_d54,_d66;add.s64 _d65,_d67,384;ld.relaxed.gpu.global.u64 _d64,[_d65];{ .reg .b32 tmp; mov.b64 {tmp,_r80},_d64; }
+setp.gt.u64 _p45,_d64,111669149695;selp.b32 _r6,24,_r80,_p45;setp.eq.b32 _p46,_r6,0;@_p46 bra _L8;mov.b32 _r306,7;setp.eq.b32 _p47,_r6,10;@_p47 bra _L9;setp.ne.b32 _p48,_r6,6;@_p48 bra _L10;
+bra.uni _L9;_L10: mov.b32 _r306,_r6;bra.uni _L9;_L8: mov.b32 _r306,26;_L9: setp.eq.b32 _p49,_r306,26;@_p49 bra _L11;bra.uni _L7;_L11: mov.b64 _d212,%4;add.s64 _d211,_d57,_d22;setp.eq.b32 _p50,_r40,4;
+@_p50 bra _L12;setp.ne.b32 _p51,_r40,8;@_p51 bra _L13;and.b64 _d69,_d211,7;setp.ne.b64 _p53,_d69,0;@_p53 bra _L13;st.global.u64 [_d211],_d212;mov.b32 _r306,26;bra.uni _L7;_L12: and.b64 _d68,_d211,3;
+setp.eq.b64 _p52,_d68,0;@_p52 bra _L14;_L13: .pragma "nounroll";cvt.u32.u64 _r82,_d212;st.global.u8 [_d211],_r82;add.s64 _d211,_d211,1;shr.u64 _d212,_d212,8;add.s64 _d210,_d210,-1;
+setp.ne.b64 _p54,_d210,0;mov.b32 _r306,26;@_p54 bra _L13;_L7: setp.eq.b32 _p55,_r306,26;selp.b32 _r307,0,_r306,_p55;_L6: bar.warp.sync _r301;mov.b32 _r308,32;@_p194 bra _L15;add.s32 _r83,_r301,-1;
+not.b32 _r84,_r301;and.b32 _r85,_r84,_r83;popc.b32 _r308,_r85;_L15: shfl.sync.idx.b32 _r86,_r307,_r308,31,_r301;setp.gt.u32 _p56,_r86,25;selp.b32 _r334,24,_r86,_p56;setp.ne.b32 _p57,_r334,0;
+@_p57 bra _L1;bar.warp.sync _r301;mov.b32 _r333,0;@_p36 bra _L16;@_p18 bra _L17;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];add.s64 _d75,_d72,16;ld.relaxed.gpu.global.v2.u64 {_d73,_d74},[_d75];
+add.s64 _d78,_d72,32;ld.relaxed.gpu.global.v2.u64 {_d76,_d77},[_d78];add.s64 _d79,_d70,_d23;and.b64 _d81,_d79,7;setp.eq.b64 _p59,_d81,0;shr.u64 _d82,_d74,41;cvt.u32.u64 _r88,_d82;cvt.u32.u64 _r89,_d2;
+setp.eq.b32 _p60,_r88,_r89;shr.u64 _d83,_d74,40;cvt.u32.u64 _r90,_d83;shl.b32 _r91,_r89,1;setp.eq.b32 _p61,_r90,_r91;selp.b32 _r92,3,1,_p61;setp.ge.u64 _p62,_d71,_d23;sub.s64 _d84,_d71,_d23;
+setp.gt.u64 _p63,_d84,7;selp.b32 _r93,_r92,2,_p60;shr.u64 _d85,_d2,48;cvt.u32.u64 _r94,_d85;and.b32 _r95,_r94,255;setp.gt.u32 _p64,_r42,_r95;selp.b32 _r96,5,26,_p64;selp.b32 _r97,_r96,4,_p59;
+selp.b32 _r98,_r97,_r93,_p61;selp.b32 _r99,_r98,_r93,_p63;selp.b32 _r332,_r99,_r93,_p62;setp.ne.b32 _p65,_r332,26;@_p65 bra _L17;{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d74; }and.b32 _r100,_r7,34;
+setp.ne.b32 _p66,_r100,2;mov.b32 _r332,25;@_p66 bra _L17;setp.eq.b64 _p58,_d76,0;add.s64 _d80,_d76,_d23;selp.b64 _d4,0,_d80,_p58;setp.ne.b32 _p67,_r41,0;mul.wide.u32 _d86,_r42,640;
+add.s64 _d183,_d73,_d86;setp.lt.u32 _p68,_r43,8;or.pred _p69,_p67,_p68;setp.eq.b64 _p70,_d4,0;or.pred _p71,_p69,_p70;add.s64 _d185,_d183,384;@_p71 bra _L18;ld.relaxed.gpu.global.u64 _d87,[_d183];
+ld.acquire.gpu.global.u64 _d88,[_d185];setp.gt.u64 _p72,_d88,4294967295;{ .reg .b32 tmp; mov.b64 {tmp,_r101},_d87; }cvt.u32.u64 _r102,_d88;sub.s32 _r103,_r102,_r101;setp.lt.s32 _p73,_r103,0;
+or.pred _p74,_p72,_p73;@_p74 bra _L18;ld.b32 _r104,[_d183+248];setp.eq.b32 _p75,_r104,0;@_p75 bra _L18;add.s64 _d90,_d183,512;add.s64 _d91,_d183,548;ld.relaxed.gpu.global.u64 _d89,[_d90];
+ld.relaxed.gpu.global.u32 _r105,[_d91];_L18: add.s64 _d92,_d183,276;ld.relaxed.gpu.global.u32 _r106,[_d92];ld.relaxed.gpu.global.u64 _d93,[_d183];{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d93; }
+ld.acquire.gpu.global.u64 _d94,[_d185];setp.lt.u64 _p78,_d94,4294967296;cvt.u32.u64 _r108,_d94;sub.s32 _r109,_r108,_r8;setp.gt.s32 _p79,_r109,-1;mov.b32 _r332,26;and.pred _p80,_p78,_p79;
+@_p80 bra _L19;mov.b32 _r309,0;mov.b64 _d213,100000;_L20: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d95,[_d183];cvt.u32.u64 _r110,_d95;shr.u32 _r111,_r110,3;setp.ne.b32 _p81,_r111,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r112},_d95; }sub.s32 _r113,_r112,_r111;and.b32 _r114,_r113,31;setp.eq.b32 _p82,_r114,0;selp.b32 _r115,-31,0,_p82;selp.b32 _r116,_r115,0,_p81;add.s32 _r117,_r111,_r8;
+sub.s32 _r118,_r112,_r117;add.s32 _r119,_r118,_r116;setp.gt.s32 _p83,_r119,-1;mov.b32 _r322,26;@_p83 bra _L21;ld.b64 _d5,[_d183+136];ld.v2.b64 {_d6,_d7},[_d183+144];
+ld.v4.b32 {_r9,_r10,_r11,_r120},[_d183+160];mov.b64 _d97,2;atom.release.gpu.global.or.b64 _d96,[_d183],_d97;and.b64 _d98,_d96,2;setp.ne.b64 _p84,_d98,0;@_p84 bra _L21;and.b64 _d99,_d96,1;
+setp.ne.b64 _p85,_d99,0;not.pred _p86,_p85;@_p86 bra _L22;mov.u64 _d214,%%globaltimer;ld.relaxed.gpu.global.u64 _d100,[_d183];and.b64 _d101,_d100,1;setp.ne.b64 _p87,_d101,0;not.pred _p88,_p87;
+@_p88 bra _L22;bra.uni _L23;_L22: mov.b64 _d113,3;atom.acquire.gpu.global.xor.b64 _d112,[_d183],_d113;{ .reg .b32 tmp; mov.b64 {tmp,_r12},_d112; }cvt.u32.u64 _r123,_d112;shr.u32 _r124,_r123,3;
+sub.s32 _r13,_r12,_r124;shr.u64 _d114,_d112,2;and.b64 _d115,_d114,1;setp.ne.b64 _p99,_d115,0;setp.eq.b32 _p100,_r124,0;or.pred _p101,_p99,_p100;mov.b32 _r315,_r13;@_p101 bra _L24;bra.uni _L25;_L24:
+setp.eq.b32 _p132,_r315,_r13;@_p132 bra _L26;and.b32 _r33,_r11,1;setp.eq.b32 _p133,_r33,0;@_p133 bra _L27;bra.uni _L28;_L27: fence.acq_rel.gpu;bra.uni _L29;_L30: setp.lt.s32 _p131,_r313,0;
+@_p131 bra _L25;bra.uni _L24;_L25: .pragma "nounroll";add.s32 _r15,_r9,-1;and.b32 _r125,_r315,_r15;shr.u32 _r126,_r125,5;mul.wide.u32 _d132,_r126,8;add.s64 _d117,_d5,_d132;
+ld.relaxed.gpu.global.u64 _d116,[_d117];add.s32 _r127,_r315,32;and.b32 _r128,_r127,_r15;shr.u32 _r129,_r128,5;mul.wide.u32 _d133,_r129,8;add.s64 _d119,_d5,_d133;
+ld.relaxed.gpu.global.u64 _d118,[_d119];add.s32 _r130,_r315,64;and.b32 _r131,_r130,_r15;shr.u32 _r132,_r131,5;mul.wide.u32 _d134,_r132,8;add.s64 _d121,_d5,_d134;
+ld.relaxed.gpu.global.u64 _d120,[_d121];add.s32 _r133,_r315,96;and.b32 _r134,_r133,_r15;shr.u32 _r135,_r134,5;mul.wide.u32 _d135,_r135,8;add.s64 _d123,_d5,_d135;
+ld.relaxed.gpu.global.u64 _d122,[_d123];add.s32 _r136,_r315,128;and.b32 _r137,_r136,_r15;shr.u32 _r138,_r137,5;mul.wide.u32 _d136,_r138,8;add.s64 _d125,_d5,_d136;
+ld.relaxed.gpu.global.u64 _d124,[_d125];add.s32 _r139,_r315,160;and.b32 _r140,_r139,_r15;shr.u32 _r141,_r140,5;mul.wide.u32 _d137,_r141,8;add.s64 _d127,_d5,_d137;
+ld.relaxed.gpu.global.u64 _d126,[_d127];add.s32 _r142,_r315,192;and.b32 _r143,_r142,_r15;shr.u32 _r144,_r143,5;mul.wide.u32 _d138,_r144,8;add.s64 _d129,_d5,_d138;
+ld.relaxed.gpu.global.u64 _d128,[_d129];add.s32 _r145,_r315,224;and.b32 _r146,_r145,_r15;shr.u32 _r147,_r146,5;mul.wide.u32 _d139,_r147,8;add.s64 _d131,_d5,_d139;
+ld.relaxed.gpu.global.u64 _d130,[_d131];cvt.u32.u64 _r148,_d116;max.u32 _r23,_r9,32;and.b32 _r149,_r315,_r23;setp.ne.b32 _p102,_r149,0;selp.b32 _r150,-1,0,_p102;xor.b32 _r151,_r148,_r150;
+and.b32 _r152,_r315,31;shr.u32 _r153,_r151,_r152;not.b32 _r24,_r153;setp.eq.b32 _p103,_r24,0;mov.b32 _r311,32;@_p103 bra _L31;add.s32 _r154,_r24,-1;not.b32 _r155,_r24;and.b32 _r156,_r155,_r154;
+popc.b32 _r311,_r156;_L31: and.b32 _r22,_r315,-32;add.s32 _r315,_r311,_r315;sub.s32 _r157,_r315,_r22;add.s32 _r158,_r157,-32;setp.lt.s32 _p104,_r158,0;@_p104 bra _L32;cvt.u32.u64 _r159,_d118;
+and.b32 _r160,_r315,_r23;setp.ne.b32 _p105,_r160,0;selp.b32 _r161,-1,0,_p105;xor.b32 _r162,_r159,_r161;and.b32 _r163,_r315,31;shr.u32 _r164,_r162,_r163;not.b32 _r26,_r164;setp.eq.b32 _p106,_r26,0;
+mov.b32 _r314,32;@_p106 bra _L33;add.s32 _r165,_r26,-1;not.b32 _r166,_r26;and.b32 _r167,_r166,_r165;popc.b32 _r314,_r167;_L33: add.s32 _r315,_r314,_r315;_L32: sub.s32 _r168,_r315,_r22;
+add.s32 _r169,_r168,-64;setp.lt.s32 _p107,_r169,0;@_p107 bra _L34;cvt.u32.u64 _r16,_d120;and.b32 _r170,_r315,_r23;setp.ne.b32 _p108,_r170,0;selp.b32 _r171,-1,0,_p108;xor.b32 _r172,_r16,_r171;
+and.b32 _r173,_r315,31;shr.u32 _r174,_r172,_r173;not.b32 _r27,_r174;setp.eq.b32 _p109,_r27,0;mov.b32 _r316,32;@_p109 bra _L35;add.s32 _r175,_r27,-1;not.b32 _r176,_r27;and.b32 _r177,_r176,_r175;
+popc.b32 _r316,_r177;_L35: add.s32 _r315,_r316,_r315;_L34: sub.s32 _r178,_r315,_r22;add.s32 _r179,_r178,-96;setp.lt.s32 _p110,_r179,0;@_p110 bra _L36;cvt.u32.u64 _r17,_d122;and.b32 _r180,_r315,_r23;
+setp.ne.b32 _p111,_r180,0;selp.b32 _r181,-1,0,_p111;xor.b32 _r182,_r17,_r181;and.b32 _r183,_r315,31;shr.u32 _r184,_r182,_r183;not.b32 _r28,_r184;setp.eq.b32 _p112,_r28,0;mov.b32 _r317,32;
+@_p112 bra _L37;add.s32 _r185,_r28,-1;not.b32 _r186,_r28;and.b32 _r187,_r186,_r185;popc.b32 _r317,_r187;_L37: add.s32 _r315,_r317,_r315;_L36: sub.s32 _r188,_r315,_r22;add.s32 _r189,_r188,-128;
+setp.lt.s32 _p113,_r189,0;@_p113 bra _L38;cvt.u32.u64 _r18,_d124;and.b32 _r190,_r315,_r23;setp.ne.b32 _p114,_r190,0;selp.b32 _r191,-1,0,_p114;xor.b32 _r192,_r18,_r191;and.b32 _r193,_r315,31;
+shr.u32 _r194,_r192,_r193;not.b32 _r29,_r194;setp.eq.b32 _p115,_r29,0;mov.b32 _r318,32;@_p115 bra _L39;add.s32 _r195,_r29,-1;not.b32 _r196,_r29;and.b32 _r197,_r196,_r195;popc.b32 _r318,_r197;_L39:
+add.s32 _r315,_r318,_r315;_L38: sub.s32 _r198,_r315,_r22;add.s32 _r199,_r198,-160;setp.lt.s32 _p116,_r199,0;@_p116 bra _L40;cvt.u32.u64 _r19,_d126;and.b32 _r200,_r315,_r23;setp.ne.b32 _p117,_r200,0;
+selp.b32 _r201,-1,0,_p117;xor.b32 _r202,_r19,_r201;and.b32 _r203,_r315,31;shr.u32 _r204,_r202,_r203;not.b32 _r30,_r204;setp.eq.b32 _p118,_r30,0;mov.b32 _r319,32;@_p118 bra _L41;add.s32 _r205,_r30,-1;
+not.b32 _r206,_r30;and.b32 _r207,_r206,_r205;popc.b32 _r319,_r207;_L41: add.s32 _r315,_r319,_r315;_L40: sub.s32 _r208,_r315,_r22;add.s32 _r209,_r208,-192;setp.lt.s32 _p119,_r209,0;@_p119 bra _L42;
+cvt.u32.u64 _r20,_d128;and.b32 _r210,_r315,_r23;setp.ne.b32 _p120,_r210,0;selp.b32 _r211,-1,0,_p120;xor.b32 _r212,_r20,_r211;and.b32 _r213,_r315,31;shr.u32 _r214,_r212,_r213;not.b32 _r31,_r214;
+setp.eq.b32 _p121,_r31,0;mov.b32 _r320,32;@_p121 bra _L43;add.s32 _r215,_r31,-1;not.b32 _r216,_r31;and.b32 _r217,_r216,_r215;popc.b32 _r320,_r217;_L43: add.s32 _r315,_r320,_r315;_L42:
+sub.s32 _r218,_r315,_r22;add.s32 _r219,_r218,-224;setp.lt.s32 _p122,_r219,0;@_p122 bra _L44;cvt.u32.u64 _r21,_d130;and.b32 _r220,_r315,_r23;setp.ne.b32 _p123,_r220,0;selp.b32 _r221,-1,0,_p123;
+xor.b32 _r222,_r21,_r221;and.b32 _r223,_r315,31;shr.u32 _r224,_r222,_r223;not.b32 _r32,_r224;setp.eq.b32 _p124,_r32,0;mov.b32 _r321,32;@_p124 bra _L45;add.s32 _r225,_r32,-1;not.b32 _r226,_r32;
+and.b32 _r227,_r226,_r225;popc.b32 _r321,_r227;_L45: add.s32 _r315,_r321,_r315;_L44: add.s32 _r228,_r22,256;setp.ne.b32 _p125,_r315,_r228;sub.s32 _r313,_r315,_r12;setp.lt.s32 _p126,_r313,0;
+and.pred _p127,_p125,_p126;@_p127 bra _L46;bra.uni _L30;_L46: and.b32 _r229,_r315,31;or.b32 _r230,_r229,32;mov.b64 _d143,1;shl.b64 _d142,_d143,_r230;and.b32 _r231,_r315,_r15;shr.u32 _r232,_r231,5;
+mul.wide.u32 _d144,_r232,8;add.s64 _d141,_d5,_d144;atom.relaxed.gpu.global.or.b64 _d140,[_d141],_d142;and.b32 _r233,_r315,_r23;setp.ne.b32 _p128,_r233,0;cvt.u32.u64 _r234,_d140;
+selp.b32 _r235,-1,0,_p128;xor.b32 _r236,_r234,_r235;shr.u32 _r237,_r236,_r229;not.b32 _r25,_r237;setp.eq.b32 _p129,_r25,0;mov.b32 _r312,32;@_p129 bra _L47;add.s32 _r238,_r25,-1;not.b32 _r239,_r25;
+and.b32 _r240,_r239,_r238;popc.b32 _r312,_r240;_L47: setp.eq.b32 _p130,_r312,0;@_p130 bra _L24;add.s32 _r315,_r312,_r315;sub.s32 _r313,_r315,_r12;bra.uni _L30;_L23: mov.b32 _r310,0;bra.uni _L48;_L49:
+ld.relaxed.gpu.global.u64 _d107,[_d183];and.b64 _d108,_d107,1;setp.ne.b64 _p92,_d108,0;not.pred _p93,_p92;@_p93 bra _L22;_L48: .pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d214;
+ld.b64 _d102,[_d183+192];ld.b64 _d103,[_d102];shr.u64 _d104,_d103,3;setp.le.u64 _p89,_d9,_d104;@_p89 bra _L50;add.s32 _r310,_r310,1;setp.eq.b32 _p90,_r310,8;mov.b64 _d214,_d8;@_p90 bra _L51;_L50:
+setp.gt.u64 _p91,_d9,32000;@_p91 bra _L52;bra.uni _L49;_L52: shr.u64 _d105,_d9,7;min.u64 _d106,_d105,4000;cvt.u32.u64 _r121,_d106;nanosleep.u32 _r121;bra.uni _L49;_L28: fence.acq_rel.sys;_L29:
+and.b32 _r242,_r315,65535;prmt.b32 _r241,_r242,0,0x123U;st.relaxed.sys.global.u32 [_d6],_r241;setp.eq.b64 _p134,_d7,0;@_p134 bra _L26;@_p133 bra _L53;bra.uni _L54;_L53: fence.acq_rel.gpu;bra.uni _L55;
+_L54: fence.acq_rel.sys;_L55: shr.u32 _r243,_r241,8;prmt.b32 _r244,_r10,0,0x123U;shr.u32 _r245,_r244,8;cvt.u64.u32 _d146,_r245;shl.b64 _d147,_d146,32;cvt.u64.u32 _d148,_r243;or.b64 _d145,_d147,_d148;
+st.mmio.relaxed.sys.global.u64 [_d7],_d145;_L26: sub.s32 _r247,_r315,_r13;mul.wide.u32 _d151,_r247,8;not.b64 _d152,_d151;mov.u32 _r246,%%lanemask_lt; shr.u32 _r246,_r246,31;cvt.u64.u32 _d153,_r246;
+or.b64 _d150,_d153,_d152;atom.release.gpu.global.add.u64 _d149,[_d183],_d150;_L21: mov.u64 _d154,%%globaltimer;ld.b64 _d12,[_d183+192];mov.pred _p195,0;_L56: .pragma "nounroll";
+setp.ne.b32 _p135,_r322,26;mov.b32 _r325,_r322;@_p135 bra _L57;ld.acquire.gpu.global.u64 _d218,[_d185];setp.gt.u64 _p136,_d218,4294967295;cvt.u32.u64 _r248,_d218;sub.s32 _r323,_r248,_r8;
+setp.gt.s32 _p137,_r323,-1;or.pred _p138,_p136,_p137;@_p138 bra _L58;ld.b32 _r249,[_d183+168];and.b32 _r34,_r249,1;setp.eq.b32 _p139,_r34,0;add.s64 _d162,_d183,536;@_p139 bra _L59;bra.uni _L60;_L59:
+ld.b64 _d13,[_d183+176];add.s64 _d155,_d13,60;ld.acquire.sys.global.u32 _r253,[_d155];prmt.b32 _r35,_r253,0,0x123U;and.b32 _r254,_r35,240;setp.ne.b32 _p142,_r254,208;@_p142 bra _L61;
+add.s64 _d160,_d13,52;ld.relaxed.sys.global.u32 _r256,[_d160];ld.b64 _d14,[_d183+264];setp.eq.b64 _p144,_d14,0;@_p144 bra _L62;ld.acquire.sys.global.u32 _r258,[_d14];setp.ne.b32 _p145,_r258,0;
+mov.b64 _d216,34359738368;@_p145 bra _L63;_L62: shr.u32 _r257,_r256,24;cvt.u16.u32 _s1,_r257;add.s16 _s5,_s1,-18;setp.lt.u16 _p146,_s5,2;@_p146 bra _L64;mov.b64 _d216,34359738368;
+setp.eq.b16 _p147,_s1,240;@_p147 bra _L63;setp.ne.b16 _p148,_s1,21;@_p148 bra _L65;bra.uni _L63;_L65: mov.b64 _d216,30064771072;bra.uni _L63;_L60: ld.relaxed.gpu.global.u32 _r250,[_d162];
+setp.eq.b32 _p140,_r250,0;@_p140 bra _L66;bra.uni _L67;_L66: mov.b32 _r252,1;atom.relaxed.gpu.global.or.b32 _r251,[_d162],_r252;setp.eq.b32 _p141,_r251,0;@_p141 bra _L59;bra.uni _L67;_L61:
+add.s32 _r255,_r35,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r255; }cvt.u16.u64 _s3,_d218;setp.eq.b16 _p143,_s2,_s3;@_p143 bra _L68;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d156,_s4;add.s64 _d157,_d218,_d156;
+and.b64 _d159,_d157,4294967295;atom.release.gpu.global.cas.b64 _d158,[_d185],_d218,_d159;bra.uni _L68;_L64: mov.b64 _d216,38654705664;_L63: ld.relaxed.gpu.global.u64 _d217,[_d185];_L69:
+.pragma "nounroll";setp.gt.u64 _p149,_d217,4294967295;@_p149 bra _L68;or.b64 _d161,_d217,_d216;atom.release.gpu.global.cas.b64 _d15,[_d185],_d217,_d161;setp.eq.b64 _p150,_d15,_d217;mov.b64 _d217,_d15;
+@_p150 bra _L68;bra.uni _L69;_L68: @_p139 bra _L67;mov.b32 _r259,0;st.relaxed.gpu.global.u32 [_d162],_r259;_L67: ld.acquire.gpu.global.u64 _d218,[_d185];cvt.u32.u64 _r260,_d218;
+sub.s32 _r323,_r260,_r8;_L58: setp.lt.u64 _p151,_d218,4294967296;setp.lt.s32 _p152,_r323,0;mov.b32 _r325,26;and.pred _p153,_p151,_p152;@_p153 bra _L57;{ .reg .b32 tmp; mov.b64 {tmp,_r261},_d218; }
+setp.gt.u64 _p154,_d218,111669149695;selp.b32 _r36,24,_r261,_p154;mov.b32 _r324,7;setp.eq.b32 _p155,_r36,10;@_p155 bra _L70;setp.eq.b32 _p156,_r36,6;@_p156 bra _L70;setp.ne.b32 _p157,_r36,0;
+@_p157 bra _L71;mov.b32 _r324,26;bra.uni _L70;_L71: mov.b32 _r324,_r36;_L70: setp.eq.b32 _p158,_r324,26;selp.b32 _r325,0,_r324,_p158;_L57: setp.ne.b32 _p159,_r325,26;or.pred _p160,_p195,_p159;
+selp.b32 _r326,_r325,6,_p159;@_p160 bra _L72;mov.u64 _d163,%%globaltimer;sub.s64 _d16,_d163,_d154;min.u64 _d164,_d213,3000;setp.gt.u64 _p161,_d164,_d16;@_p161 bra _L73;shr.u64 _d165,_d163,17;
+cvt.u32.u64 _r262,_d165;or.b32 _r266,_r262,1;add.s64 _d166,_d12,32;ld.relaxed.gpu.global.u32 _r265,[_d166];sub.s32 _r263,_r265,_r266;setp.lt.u32 _p162,_r263,3;@_p162 bra _L73;
+setp.ne.b32 _p163,_r265,0;@_p163 bra _L74;bra.uni _L75;_L74: atom.relaxed.gpu.global.cas.b32 _r264,[_d166],_r265,_r266;setp.eq.b32 _p164,_r264,_r265;@_p164 bra _L75;bra.uni _L73;_L75:
+ld.b64 _d17,[_d12+24];setp.eq.b64 _p165,_d17,0;mov.pred _p196,0;@_p165 bra _L76;ld.relaxed.sys.global.u32 _r267,[_d17];setp.ne.b32 _p196,_r267,0;_L76: setp.eq.b32 _p166,_r265,0;
+xor.pred _p167,_p166,_p196;not.pred _p168,_p167;@_p168 bra _L77;selp.b32 _r268,0,_r266,_p196;st.relaxed.gpu.global.u32 [_d166],_r268;_L77: mov.b32 _r326,10;@_p196 bra _L72;_L73:
+setp.ge.u64 _p195,_d16,_d213;setp.lt.u64 _p169,_d16,32001;@_p169 bra _L56;shr.u64 _d167,_d16,7;min.u64 _d168,_d167,4000;cvt.u32.u64 _r269,_d168;nanosleep.u32 _r269;bra.uni _L56;_L72:
+mov.u64 _d169,%%globaltimer;sub.s64 _d172,_d169,_d154;setp.lt.u64 _p171,_d172,50000;@_p171 bra _L78;add.s64 _d171,_d183,528;atom.relaxed.gpu.global.add.u64 _d170,[_d171],_d172;_L78:
+setp.gt.u32 _p170,_r326,25;selp.b32 _r330,24,_r326,_p170;setp.eq.b32 _p172,_r330,0;mov.b32 _r331,0;@_p172 bra _L79;ld.b64 _d173,[_d183+184];setp.eq.b64 _p173,_d173,0;mov.b32 _r328,0;
+mov.b32 _r327,_r328;@_p173 bra _L80;ld.relaxed.sys.global.u32 _r327,[_d173];_L80: ld.b64 _d174,[_d183+192];ld.b64 _d175,[_d174+8];setp.eq.b64 _p174,_d175,0;@_p174 bra _L81;
+ld.relaxed.sys.global.u32 _r270,[_d175];shl.b32 _r271,_r270,4;and.b32 _r328,_r271,65520;_L81: ld.acquire.gpu.global.u64 _d176,[_d185];cvt.u32.u64 _r272,_d176;add.s32 _r273,_r327,_r272;
+shl.b32 _r274,_r273,17;or.b32 _r275,_r274,_r328;or.b32 _r329,_r275,65536;xor.b32 _r276,_r329,_r309;setp.gt.u32 _p175,_r276,65535;@_p175 bra _L82;setp.gt.u32 _p176,_r276,15;or.pred _p177,_p174,_p176;
+and.b32 _r277,_r309,15;selp.b32 _r278,1,0,_p177;add.s32 _r279,_r277,_r278;or.b32 _r329,_r279,_r329;_L82: shr.u32 _r280,_r329,3;and.b32 _r281,_r280,1;setp.ne.b32 _p178,_r281,0;
+setp.ne.b32 _p179,_r330,6;or.pred _p180,_p179,_p178;ld.b64 _d18,[_d183+192];@_p180 bra _L83;ld.b64 _d177,[_d18];shr.u64 _d213,_d177,3;mov.b32 _r309,_r329;bra.uni _L20;_L51:
+ld.relaxed.gpu.global.u64 _d215,[_d185];_L84: .pragma "nounroll";shr.u64 _d10,_d215,32;setp.ne.b64 _p94,_d10,0;@_p94 bra _L85;or.b64 _d109,_d215,25769803776;
+atom.release.gpu.global.cas.b64 _d11,[_d185],_d215,_d109;setp.eq.b64 _p98,_d11,_d215;mov.b32 _r322,6;mov.b64 _d215,_d11;@_p98 bra _L86;bra.uni _L84;_L85: cvt.u32.u64 _r122,_d10;
+setp.gt.u64 _p95,_d215,111669149695;selp.b32 _r14,24,_r122,_p95;mov.b32 _r322,7;setp.eq.b32 _p96,_r14,6;@_p96 bra _L86;setp.eq.b32 _p97,_r14,10;@_p97 bra _L86;mov.b32 _r322,_r14;_L86: mov.b64 _d111,4;
+atom.relaxed.gpu.global.or.b64 _d110,[_d183],_d111;bra.uni _L21;_L83: ld.b64 _d178,[_d18+96];setp.eq.b64 _p181,_d178,0;@_p181 bra _L87;add.s64 _d179,_d18,104;mov.b32 _r283,1;
+atom.relaxed.gpu.global.add.u32 _r282,[_d179],_r283;add.s32 _r37,_r282,1;and.b32 _r38,_r37,15;shl.b32 _r285,_r283,_r38;add.s64 _d195,_d18,108;atom.acquire.gpu.global.or.b32 _r284,[_d195],_r285;
+and.b32 _r286,_r285,_r284;setp.ne.b32 _p182,_r286,0;@_p182 bra _L87;ld.b64 _d196,[_d18+96];mul.wide.u32 _d197,_r38,64;add.s64 _d180,_d196,_d197;mov.b64 _d181,0;st.relaxed.sys.global.u64 [_d180],_d181;
+fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d182,[_d183];shr.u64 _d189,_d182,32;ld.acquire.gpu.global.u64 _d184,[_d185];and.b64 _d187,_d184,4294967295;add.s64 _d186,_d180,40;
+st.relaxed.sys.global.u64 [_d186],_d187;add.s64 _d188,_d180,32;st.relaxed.sys.global.u64 [_d188],_d189;add.s64 _d190,_d180,24;st.relaxed.sys.global.u64 [_d190],_d181;add.s64 _d191,_d180,16;
+st.relaxed.sys.global.u64 [_d191],_d183;shl.b32 _r294,_r330,16;or.b32 _r295,_r294,774;mov.u32 _r287,%%ctaid.x;mov.u32 _r288,%%ctaid.y;mov.u32 _r289,%%ctaid.z;mov.u32 _r290,%%nctaid.y;
+mad.lo.s32 _r296,_r290,_r289,_r288;mov.u32 _r291,%%nctaid.x;mad.lo.s32 _r297,_r296,_r291,_r287;cvt.u64.u32 _d198,_r297;shl.b64 _d199,_d198,32;cvt.u64.u32 _d200,_r295;or.b64 _d193,_d199,_d200;
+add.s64 _d192,_d180,8;st.relaxed.sys.global.u64 [_d192],_d193;cvt.u64.u32 _d194,_r37;st.release.sys.global.u64 [_d180],_d194;not.b32 _r293,_r285;atom.release.gpu.global.and.b32 _r292,[_d195],_r293;
+_L87: ld.relaxed.gpu.global.u64 _d219,[_d185];_L88: .pragma "nounroll";shr.u64 _d19,_d219,32;setp.ne.b64 _p183,_d19,0;@_p183 bra _L89;cvt.u64.u32 _d202,_r330;shl.b64 _d203,_d202,32;
+or.b64 _d201,_d219,_d203;atom.release.gpu.global.cas.b64 _d20,[_d185],_d219,_d201;setp.eq.b64 _p187,_d20,_d219;mov.b64 _d219,_d20;@_p187 bra _L90;bra.uni _L88;_L14: cvt.u32.u64 _r81,_d212;
+st.global.u32 [_d211],_r81;mov.b32 _r306,26;bra.uni _L7;_L89: cvt.u32.u64 _r298,_d19;setp.gt.u64 _p184,_d219,111669149695;selp.b32 _r39,24,_r298,_p184;mov.b32 _r330,7;setp.eq.b32 _p185,_r39,6;
+@_p185 bra _L90;setp.eq.b32 _p186,_r39,10;@_p186 bra _L90;mov.b32 _r330,_r39;_L90: mov.b64 _d205,4;atom.relaxed.gpu.global.or.b64 _d204,[_d183],_d205;mov.b32 _r331,_r330;_L79:
+setp.eq.b32 _p188,_r331,0;selp.b32 _r332,26,_r331,_p188;_L19: setp.ne.b32 _p189,_r332,26;@_p189 bra _L17;and.b32 _r107,_r7,4;and.b32 _r87,_r41,1;setp.eq.b32 _p76,_r107,0;setp.ne.b32 _p77,_r106,0;
+mov.b64 _d24,%10;setp.ne.b32 _p3,_r87,0;or.pred _p4,_p76,_p77;mov.u32 _r299,%%lanemask_lt; shr.u32 _r299,_r299,31;cvt.u64.u32 _d206,_r299;@_p4 bra _L91;bra.uni _L92;_L91: fence.acq_rel.sys;
+bra.uni _L93;_L92: fence.acq_rel.gpu;_L93: or.b64 _d21,_d24,_d206;@_p3 bra _L94;bra.uni _L95;_L94: atom.relaxed.sys.global.add.u64 _d207,[_d4],_d21;bra.uni _L96;_L95:
+st.relaxed.sys.global.u64 [_d4],_d21;_L96: add.s64 _d208,_d183,520;mov.b64 _d209,0;st.relaxed.gpu.global.u64 [_d208],_d209;mov.b32 _r332,26;_L17: setp.eq.b32 _p190,_r332,26;
+selp.b32 _r333,0,_r332,_p190;_L16: bar.warp.sync _r301;shfl.sync.idx.b32 _r300,_r333,_r308,31,_r301;setp.gt.u32 _p191,_r300,25;selp.b32 _r302,24,_r300,_p191;setp.eq.b32 _p192,_r302,0;
+selp.b32 _r334,26,_r302,_p192;_L1: setp.eq.b32 _p193,_r334,26;selp.b32 _r335,0,_r334,_p193;_L0: mov.b32 _v0,_r335;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)value), "r"((unsigned)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)signal_value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -914,157 +937,160 @@ selp.b32 _r297,24,_r295,_p183;setp.eq.b32 _p184,_r297,0;selp.b32 _r329,26,_r297,
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_value_signal_block(peal_remote_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<196>;.reg .b16 _s<6>;.reg .b32 _r<376>;.reg .b64 _d<215>;mov.b32 _r45,%9;setp.gt.u32 _p6,_r45,1;mov.b32 _r375,1;@_p6 bra _L0;mov.b32 _r47,%12;mov.b64 _d53,%1;
-mov.b64 _d1,%2;mov.u32 _r48,%14;setp.ne.b32 _p7,_r48,0;mov.u32 _r49,%%ntid.x;mov.u32 _r50,%%ntid.y;mov.u32 _r51,%%tid.z;mov.u32 _r52,%%tid.y;mad.lo.s32 _r55,_r51,_r50,_r52;mov.u32 _r53,%%tid.x;
-mad.lo.s32 _r1,_r55,_r49,_r53;mul.lo.s32 _r56,_r50,_r49;mov.u32 _r54,%%ntid.z;mul.lo.s32 _r2,_r56,_r54;@_p7 bra _L1;bra.uni _L2;_L1: and.b32 _r58,_r1,-128;sub.s32 _r59,_r2,_r58;min.u32 _r60,_r59,128;
-and.b32 _r61,_r60,31;setp.eq.b32 _p8,_r61,0;and.b32 _r62,_r60,224;add.s32 _r63,_r62,32;selp.b32 _r345,_r60,_r63,_p8;shr.u32 _r64,_r1,7;sub.s32 _r346,15,_r64;and.b32 _r343,_r1,127;mov.u32 _r57,%13;
-shl.b32 _r65,_r64,3;add.s32 _r344,_r65,_r57;bra.uni _L3;_L2: mov.b32 _r67,1;mov.b32 _r345,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r67,0; setp.ne.u32 part,_r345,0;
-@part barrier.red.popc.u32 _r66,_r345,_r345,vote; @!part barrier.red.popc.u32 _r66,0,vote; }setp.eq.b32 _p9,_r66,_r2;mov.b32 _r343,_r1;@_p9 bra _L4;mov.b32 _r69,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r67,0; vote.sync.ballot.b32 _r68,vote,_r69; }mov.u32 _r70,%%lanemask_lt;and.b32 _r71,_r70,_r68;popc.b32 _r343,_r71;setp.eq.b32 _p10,_r2,0;@_p10 bra _L4;
-shr.u32 _r3,_r1,5;mov.b32 _r74,0;mov.b32 _r341,_r74;mov.b32 _r342,_r74;_L5: .pragma "nounroll";setp.eq.b32 _p11,_r3,_r342;selp.b32 _r73,1,0,_p11;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r73,0; setp.ne.u32 part,_r74,0;@part barrier.red.popc.u32 _r72,_r74,_r74,vote; @!part barrier.red.popc.u32 _r72,0,vote; }setp.lt.u32 _p12,_r342,_r3;
-selp.b32 _r75,_r72,0,_p12;add.s32 _r343,_r75,_r343;add.s32 _r342,_r342,1;add.s32 _r341,_r341,32;setp.lt.u32 _p13,_r341,_r2;@_p13 bra _L5;_L4: mov.u32 _r344,%13;mov.b32 _r346,_r345;_L3:
-shr.u64 _d25,_d1,59;setp.ne.b64 _p14,_d25,5;setp.ne.b64 _p15,_d25,0;selp.b32 _r76,11,1,_p15;selp.b32 _r4,_r76,1,_p14;and.b64 _d26,_d1,-72057594037927936;setp.ne.b64 _p16,_d26,3314649325744685056;
-setp.eq.b64 _p17,_d53,0;or.pred _p1,_p16,_p17;setp.gt.u32 _p18,_r47,1;selp.b32 _r5,1,26,_p18;selp.b32 _r374,_r4,_r5,_p1;setp.ne.b32 _p19,_r374,26;@_p19 bra _L6;mov.b64 _d23,%8;mov.b64 _d72,%6;
-mov.b64 _d2,%7;ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d53];add.s64 _d56,_d53,16;ld.relaxed.gpu.global.v2.u64 {_d29,_d30},[_d56];add.s64 _d59,_d53,32;
-ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d59];shr.u64 _d33,_d30,40;cvt.u32.u64 _r6,_d33;cvt.u32.u64 _r7,_d1;shr.u64 _d34,_d2,59;setp.ne.b64 _p20,_d34,5;setp.ne.b64 _p21,_d34,0;
-selp.b32 _r77,11,1,_p21;selp.b32 _r373,_r77,1,_p20;and.b64 _d35,_d2,-72057594037927936;setp.eq.b64 _p22,_d35,3314649325744685056;setp.ne.b64 _p23,_d72,0;and.pred _p2,_p22,_p23;not.pred _p24,_p2;
-mov.b32 _r348,_r373;@_p24 bra _L7;ld.relaxed.gpu.global.v2.u64 {_d36,_d37},[_d72];add.s64 _d40,_d72,16;ld.relaxed.gpu.global.v2.u64 {_d38,_d39},[_d40];add.s64 _d43,_d72,32;
-ld.relaxed.gpu.global.v2.u64 {_d41,_d42},[_d43];{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d39; }add.s64 _d44,_d36,_d23;and.b64 _d3,_d44,7;shr.u64 _d45,_d39,40;cvt.u32.u64 _r78,_d45;cvt.u32.u64 _r79,_d2;
-setp.eq.b32 _p25,_r78,_r79;shr.u64 _d46,_d39,39;cvt.u32.u64 _r80,_d46;shl.b32 _r81,_r79,1;setp.eq.b32 _p26,_r80,_r81;selp.b32 _r82,3,1,_p26;setp.ge.u64 _p27,_d37,_d23;sub.s64 _d47,_d37,_d23;
-setp.gt.u64 _p28,_d47,7;and.pred _p29,_p27,_p28;and.pred _p3,_p29,_p26;selp.b32 _r9,_r82,2,_p25;setp.eq.b64 _p30,_d38,_d29;mov.b32 _r347,26;@_p30 bra _L8;and.b32 _r83,_r8,32;setp.eq.b32 _p31,_r83,0;
-mov.b32 _r347,1;@_p31 bra _L8;add.s64 _d49,_d38,264;ld.relaxed.gpu.global.u64 _d48,[_d49];and.b64 _d50,_d48,-2;setp.eq.b64 _p32,_d50,_d29;selp.b32 _r347,26,1,_p32;_L8: setp.eq.b64 _p33,_d3,0;
-selp.b32 _r84,_r347,4,_p33;selp.b32 _r85,_r84,_r9,_p3;and.b32 _r86,_r8,34;setp.eq.b32 _p34,_r86,2;selp.b32 _r87,26,25,_p34;setp.eq.b32 _p35,_r85,26;selp.b32 _r348,_r87,_r85,_p35;_L7:
-setp.eq.b32 _p36,_r6,_r7;selp.b32 _r374,_r348,2,_p36;setp.ne.b32 _p37,_r374,26;selp.b32 _r89,1,0,_p37;{ .reg .pred vote,part; setp.ne.u32 vote,_r89,0; setp.ne.u32 part,_r345,0;
-@part barrier.red.popc.u32 _r88,_r346,_r345,vote; @!part barrier.red.popc.u32 _r88,0,vote; }setp.eq.b32 _p38,_r88,0;setp.ne.b32 _p192,_r343,0;setp.eq.b32 _p193,_r343,0;@_p38 bra _L9;@_p192 bra _L10;
-setp.eq.b32 _p39,_r374,26;selp.b32 _r90,2,_r374,_p39;st.shared.u32 [_r344],_r90;_L10: selp.b32 _r92,1,0,_p193;{ .reg .pred vote,part; setp.ne.u32 vote,_r92,0; setp.ne.u32 part,_r345,0;
-@part barrier.red.popc.u32 _r91,_r346,_r345,vote; @!part barrier.red.popc.u32 _r91,0,vote; }ld.shared.u32 _r93,[_r344];mov.b32 _r95,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r95,0; setp.ne.u32 part,_r345,0;@part barrier.red.popc.u32 _r94,_r346,_r345,vote; @!part barrier.red.popc.u32 _r94,0,vote; }setp.gt.u32 _p40,_r93,25;
-selp.b32 _r374,24,_r93,_p40;_L9: setp.ne.b32 _p41,_r374,26;@_p41 bra _L6;mov.b32 _r46,%11;mov.b32 _r97,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r97,0; setp.ne.u32 part,_r345,0;
-@part barrier.red.popc.u32 _r96,_r346,_r345,vote; @!part barrier.red.popc.u32 _r96,0,vote; }@_p192 bra _L11;bra.uni _L12;_L11: { .reg .pred vote,part; setp.ne.u32 vote,_r97,0; setp.ne.u32 part,_r345,0;
-@part barrier.red.popc.u32 _r98,_r346,_r345,vote; @!part barrier.red.popc.u32 _r98,0,vote; }bra.uni _L13;_L12: mov.b32 _r44,%5;add.s32 _r99,_r44,-9;setp.lt.u32 _p42,_r99,-8;or.pred _p43,_p1,_p42;
-selp.b32 _r349,1,_r4,_p42;@_p43 bra _L14;mov.b64 _d22,%3;ld.relaxed.gpu.global.v2.u64 {_d51,_d52},[_d53];ld.relaxed.gpu.global.v2.u64 {_d54,_d55},[_d56];
-ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];cvt.u64.u32 _d205,_r44;shr.u64 _d60,_d55,40;cvt.u32.u64 _r100,_d60;setp.eq.b32 _p44,_r100,_r7;shr.u64 _d61,_d55,39;cvt.u32.u64 _r101,_d61;
-shl.b32 _r102,_r7,1;setp.eq.b32 _p45,_r101,_r102;selp.b32 _r103,3,1,_p45;setp.ge.u64 _p46,_d52,_d22;sub.s64 _d62,_d52,_d22;setp.ge.u64 _p47,_d62,_d205;selp.b32 _r104,_r103,2,_p44;shr.u64 _d63,_d1,48;
-cvt.u32.u64 _r105,_d63;and.b32 _r106,_r105,255;setp.gt.u32 _p48,_r46,_r106;selp.b32 _r107,5,26,_p48;selp.b32 _r108,_r107,_r104,_p45;selp.b32 _r109,_r108,_r104,_p47;selp.b32 _r349,_r109,_r104,_p46;
-setp.ne.b32 _p49,_r349,26;@_p49 bra _L14;setp.eq.b64 _p50,_d57,0;mov.b32 _r349,25;@_p50 bra _L14;mul.wide.u32 _d66,_r46,640;add.s64 _d67,_d54,_d66;add.s64 _d65,_d67,384;
-ld.relaxed.gpu.global.u64 _d64,[_d65];{ .reg .b32 tmp; mov.b64 {tmp,_r110},_d64; }setp.gt.u64 _p51,_d64,111669149695;selp.b32 _r10,24,_r110,_p51;setp.eq.b32 _p52,_r10,0;@_p52 bra _L15;mov.b32 _r349,7;
-setp.eq.b32 _p53,_r10,10;@_p53 bra _L16;setp.ne.b32 _p54,_r10,6;@_p54 bra _L17;bra.uni _L16;_L17: mov.b32 _r349,_r10;bra.uni _L16;_L15: mov.b32 _r349,26;_L16: setp.eq.b32 _p55,_r349,26;@_p55 bra _L18;
-bra.uni _L14;_L18: mov.b64 _d207,%4;add.s64 _d206,_d57,_d22;setp.eq.b32 _p56,_r44,4;@_p56 bra _L19;setp.ne.b32 _p57,_r44,8;@_p57 bra _L20;and.b64 _d69,_d206,7;setp.ne.b64 _p59,_d69,0;@_p59 bra _L20;
-st.global.u64 [_d206],_d207;mov.b32 _r349,26;bra.uni _L14;_L19: and.b64 _d68,_d206,3;setp.eq.b64 _p58,_d68,0;@_p58 bra _L21;_L20: .pragma "nounroll";cvt.u32.u64 _r112,_d207;st.global.u8 [_d206],_r112;
-add.s64 _d206,_d206,1;shr.u64 _d207,_d207,8;add.s64 _d205,_d205,-1;setp.ne.b64 _p60,_d205,0;mov.b32 _r349,26;@_p60 bra _L20;_L14: setp.eq.b32 _p61,_r349,26;selp.b32 _r115,0,_r349,_p61;mov.b32 _r114,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r114,0; setp.ne.u32 part,_r345,0;@part barrier.red.popc.u32 _r113,_r346,_r345,vote; @!part barrier.red.popc.u32 _r113,0,vote; }st.shared.u32 [_r344],_r115;
-_L13: selp.b32 _r336,1,0,_p193;{ .reg .pred vote,part; setp.ne.u32 vote,_r336,0; setp.ne.u32 part,_r345,0;@part barrier.red.popc.u32 _r116,_r346,_r345,vote; @!part barrier.red.popc.u32 _r116,0,vote; }
-ld.shared.u32 _r117,[_r344];mov.b32 _r119,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r119,0; setp.ne.u32 part,_r345,0;
-@part barrier.red.popc.u32 _r118,_r346,_r345,vote; @!part barrier.red.popc.u32 _r118,0,vote; }setp.gt.u32 _p62,_r117,25;selp.b32 _r374,24,_r117,_p62;setp.ne.b32 _p63,_r374,0;@_p63 bra _L6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r119,0; setp.ne.u32 part,_r345,0;@part barrier.red.popc.u32 _r120,_r346,_r345,vote; @!part barrier.red.popc.u32 _r120,0,vote; }@_p192 bra _L22;bra.uni _L23;
-_L22: mov.b32 _r123,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r123,0; setp.ne.u32 part,_r345,0;@part barrier.red.popc.u32 _r122,_r346,_r345,vote; @!part barrier.red.popc.u32 _r122,0,vote; }
-bra.uni _L24;_L23: @_p24 bra _L25;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];add.s64 _d75,_d72,16;ld.relaxed.gpu.global.v2.u64 {_d73,_d74},[_d75];add.s64 _d78,_d72,32;
-ld.relaxed.gpu.global.v2.u64 {_d76,_d77},[_d78];add.s64 _d79,_d70,_d23;and.b64 _d80,_d79,7;setp.eq.b64 _p64,_d80,0;shr.u64 _d81,_d74,40;cvt.u32.u64 _r124,_d81;cvt.u32.u64 _r125,_d2;
-setp.eq.b32 _p65,_r124,_r125;shr.u64 _d82,_d74,39;cvt.u32.u64 _r126,_d82;shl.b32 _r127,_r125,1;setp.eq.b32 _p66,_r126,_r127;selp.b32 _r128,3,1,_p66;setp.ge.u64 _p67,_d71,_d23;sub.s64 _d83,_d71,_d23;
-setp.gt.u64 _p68,_d83,7;selp.b32 _r129,_r128,2,_p65;shr.u64 _d84,_d2,48;cvt.u32.u64 _r130,_d84;and.b32 _r131,_r130,255;setp.gt.u32 _p69,_r46,_r131;selp.b32 _r132,5,26,_p69;selp.b32 _r133,_r132,4,_p64;
-selp.b32 _r134,_r133,_r129,_p66;selp.b32 _r135,_r134,_r129,_p68;selp.b32 _r136,_r135,_r129,_p67;setp.eq.b32 _p70,_r136,26;selp.b32 _r373,_r5,_r136,_p70;setp.ne.b32 _p71,_r373,26;@_p71 bra _L25;
-{ .reg .b32 tmp; mov.b64 {tmp,_r11},_d74; }and.b32 _r137,_r11,34;setp.ne.b32 _p72,_r137,2;mov.b32 _r373,25;@_p72 bra _L25;mul.wide.u32 _d88,_r46,640;add.s64 _d186,_d73,_d88;add.s64 _d85,_d186,260;
-ld.relaxed.gpu.global.u32 _r138,[_d85];ld.relaxed.gpu.global.u64 _d86,[_d186];{ .reg .b32 tmp; mov.b64 {tmp,_r12},_d86; }add.s64 _d179,_d186,384;ld.acquire.gpu.global.u64 _d87,[_d179];
-setp.lt.u64 _p76,_d87,4294967296;cvt.u32.u64 _r140,_d87;sub.s32 _r141,_r140,_r12;setp.gt.s32 _p77,_r141,-1;mov.b32 _r373,26;and.pred _p78,_p76,_p77;@_p78 bra _L26;mov.b32 _r350,0;mov.b64 _d208,100000;
-_L27: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d90,[_d186];cvt.u32.u64 _r142,_d90;shr.u32 _r143,_r142,3;setp.ne.b32 _p79,_r143,0;{ .reg .b32 tmp; mov.b64 {tmp,_r144},_d90; }
-sub.s32 _r145,_r144,_r143;and.b32 _r146,_r145,31;setp.eq.b32 _p80,_r146,0;selp.b32 _r147,-31,0,_p80;selp.b32 _r148,_r147,0,_p79;add.s32 _r149,_r143,_r12;sub.s32 _r150,_r144,_r149;
-add.s32 _r151,_r150,_r148;setp.gt.s32 _p81,_r151,-1;mov.b32 _r363,26;@_p81 bra _L28;ld.b64 _d5,[_d186+136];ld.v2.b64 {_d6,_d7},[_d186+144];ld.v4.b32 {_r13,_r14,_r15,_r152},[_d186+160];mov.b64 _d92,2;
-atom.release.gpu.global.or.b64 _d91,[_d186],_d92;and.b64 _d93,_d91,2;setp.ne.b64 _p82,_d93,0;@_p82 bra _L28;and.b64 _d94,_d91,1;setp.ne.b64 _p83,_d94,0;not.pred _p84,_p83;@_p84 bra _L29;
-mov.u64 _d209,%%globaltimer;ld.relaxed.gpu.global.u64 _d95,[_d186];and.b64 _d96,_d95,1;setp.ne.b64 _p85,_d96,0;not.pred _p86,_p85;@_p86 bra _L29;bra.uni _L30;_L29: mov.b64 _d108,3;
-atom.acquire.gpu.global.xor.b64 _d107,[_d186],_d108;{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d107; }cvt.u32.u64 _r155,_d107;shr.u32 _r156,_r155,3;sub.s32 _r17,_r16,_r156;shr.u64 _d109,_d107,2;
-and.b64 _d110,_d109,1;setp.ne.b64 _p97,_d110,0;setp.eq.b32 _p98,_r156,0;or.pred _p99,_p97,_p98;mov.b32 _r356,_r17;@_p99 bra _L31;bra.uni _L32;_L31: setp.eq.b32 _p130,_r356,_r17;@_p130 bra _L33;
-and.b32 _r37,_r15,1;setp.eq.b32 _p131,_r37,0;@_p131 bra _L34;bra.uni _L35;_L34: fence.acq_rel.gpu;bra.uni _L36;_L37: setp.lt.s32 _p129,_r354,0;@_p129 bra _L32;bra.uni _L31;_L32: .pragma "nounroll";
-add.s32 _r19,_r13,-1;and.b32 _r157,_r356,_r19;shr.u32 _r158,_r157,5;mul.wide.u32 _d127,_r158,8;add.s64 _d112,_d5,_d127;ld.relaxed.gpu.global.u64 _d111,[_d112];add.s32 _r159,_r356,32;
-and.b32 _r160,_r159,_r19;shr.u32 _r161,_r160,5;mul.wide.u32 _d128,_r161,8;add.s64 _d114,_d5,_d128;ld.relaxed.gpu.global.u64 _d113,[_d114];add.s32 _r162,_r356,64;and.b32 _r163,_r162,_r19;
-shr.u32 _r164,_r163,5;mul.wide.u32 _d129,_r164,8;add.s64 _d116,_d5,_d129;ld.relaxed.gpu.global.u64 _d115,[_d116];add.s32 _r165,_r356,96;and.b32 _r166,_r165,_r19;shr.u32 _r167,_r166,5;
-mul.wide.u32 _d130,_r167,8;add.s64 _d118,_d5,_d130;ld.relaxed.gpu.global.u64 _d117,[_d118];add.s32 _r168,_r356,128;and.b32 _r169,_r168,_r19;shr.u32 _r170,_r169,5;mul.wide.u32 _d131,_r170,8;
-add.s64 _d120,_d5,_d131;ld.relaxed.gpu.global.u64 _d119,[_d120];add.s32 _r171,_r356,160;and.b32 _r172,_r171,_r19;shr.u32 _r173,_r172,5;mul.wide.u32 _d132,_r173,8;add.s64 _d122,_d5,_d132;
-ld.relaxed.gpu.global.u64 _d121,[_d122];add.s32 _r174,_r356,192;and.b32 _r175,_r174,_r19;shr.u32 _r176,_r175,5;mul.wide.u32 _d133,_r176,8;add.s64 _d124,_d5,_d133;
-ld.relaxed.gpu.global.u64 _d123,[_d124];add.s32 _r177,_r356,224;and.b32 _r178,_r177,_r19;shr.u32 _r179,_r178,5;mul.wide.u32 _d134,_r179,8;add.s64 _d126,_d5,_d134;
-ld.relaxed.gpu.global.u64 _d125,[_d126];cvt.u32.u64 _r180,_d111;max.u32 _r27,_r13,32;and.b32 _r181,_r356,_r27;setp.ne.b32 _p100,_r181,0;selp.b32 _r182,-1,0,_p100;xor.b32 _r183,_r180,_r182;
-and.b32 _r184,_r356,31;shr.u32 _r185,_r183,_r184;not.b32 _r28,_r185;setp.eq.b32 _p101,_r28,0;mov.b32 _r352,32;@_p101 bra _L38;add.s32 _r186,_r28,-1;not.b32 _r187,_r28;and.b32 _r188,_r187,_r186;
-popc.b32 _r352,_r188;_L38: and.b32 _r26,_r356,-32;add.s32 _r356,_r352,_r356;sub.s32 _r189,_r356,_r26;add.s32 _r190,_r189,-32;setp.lt.s32 _p102,_r190,0;@_p102 bra _L39;cvt.u32.u64 _r191,_d113;
-and.b32 _r192,_r356,_r27;setp.ne.b32 _p103,_r192,0;selp.b32 _r193,-1,0,_p103;xor.b32 _r194,_r191,_r193;and.b32 _r195,_r356,31;shr.u32 _r196,_r194,_r195;not.b32 _r30,_r196;setp.eq.b32 _p104,_r30,0;
-mov.b32 _r355,32;@_p104 bra _L40;add.s32 _r197,_r30,-1;not.b32 _r198,_r30;and.b32 _r199,_r198,_r197;popc.b32 _r355,_r199;_L40: add.s32 _r356,_r355,_r356;_L39: sub.s32 _r200,_r356,_r26;
-add.s32 _r201,_r200,-64;setp.lt.s32 _p105,_r201,0;@_p105 bra _L41;cvt.u32.u64 _r20,_d115;and.b32 _r202,_r356,_r27;setp.ne.b32 _p106,_r202,0;selp.b32 _r203,-1,0,_p106;xor.b32 _r204,_r20,_r203;
-and.b32 _r205,_r356,31;shr.u32 _r206,_r204,_r205;not.b32 _r31,_r206;setp.eq.b32 _p107,_r31,0;mov.b32 _r357,32;@_p107 bra _L42;add.s32 _r207,_r31,-1;not.b32 _r208,_r31;and.b32 _r209,_r208,_r207;
-popc.b32 _r357,_r209;_L42: add.s32 _r356,_r357,_r356;_L41: sub.s32 _r210,_r356,_r26;add.s32 _r211,_r210,-96;setp.lt.s32 _p108,_r211,0;@_p108 bra _L43;cvt.u32.u64 _r21,_d117;and.b32 _r212,_r356,_r27;
-setp.ne.b32 _p109,_r212,0;selp.b32 _r213,-1,0,_p109;xor.b32 _r214,_r21,_r213;and.b32 _r215,_r356,31;shr.u32 _r216,_r214,_r215;not.b32 _r32,_r216;setp.eq.b32 _p110,_r32,0;mov.b32 _r358,32;
-@_p110 bra _L44;add.s32 _r217,_r32,-1;not.b32 _r218,_r32;and.b32 _r219,_r218,_r217;popc.b32 _r358,_r219;_L44: add.s32 _r356,_r358,_r356;_L43: sub.s32 _r220,_r356,_r26;add.s32 _r221,_r220,-128;
-setp.lt.s32 _p111,_r221,0;@_p111 bra _L45;cvt.u32.u64 _r22,_d119;and.b32 _r222,_r356,_r27;setp.ne.b32 _p112,_r222,0;selp.b32 _r223,-1,0,_p112;xor.b32 _r224,_r22,_r223;and.b32 _r225,_r356,31;
-shr.u32 _r226,_r224,_r225;not.b32 _r33,_r226;setp.eq.b32 _p113,_r33,0;mov.b32 _r359,32;@_p113 bra _L46;add.s32 _r227,_r33,-1;not.b32 _r228,_r33;and.b32 _r229,_r228,_r227;popc.b32 _r359,_r229;_L46:
-add.s32 _r356,_r359,_r356;_L45: sub.s32 _r230,_r356,_r26;add.s32 _r231,_r230,-160;setp.lt.s32 _p114,_r231,0;@_p114 bra _L47;cvt.u32.u64 _r23,_d121;and.b32 _r232,_r356,_r27;setp.ne.b32 _p115,_r232,0;
-selp.b32 _r233,-1,0,_p115;xor.b32 _r234,_r23,_r233;and.b32 _r235,_r356,31;shr.u32 _r236,_r234,_r235;not.b32 _r34,_r236;setp.eq.b32 _p116,_r34,0;mov.b32 _r360,32;@_p116 bra _L48;add.s32 _r237,_r34,-1;
-not.b32 _r238,_r34;and.b32 _r239,_r238,_r237;popc.b32 _r360,_r239;_L48: add.s32 _r356,_r360,_r356;_L47: sub.s32 _r240,_r356,_r26;add.s32 _r241,_r240,-192;setp.lt.s32 _p117,_r241,0;@_p117 bra _L49;
-cvt.u32.u64 _r24,_d123;and.b32 _r242,_r356,_r27;setp.ne.b32 _p118,_r242,0;selp.b32 _r243,-1,0,_p118;xor.b32 _r244,_r24,_r243;and.b32 _r245,_r356,31;shr.u32 _r246,_r244,_r245;not.b32 _r35,_r246;
-setp.eq.b32 _p119,_r35,0;mov.b32 _r361,32;@_p119 bra _L50;add.s32 _r247,_r35,-1;not.b32 _r248,_r35;and.b32 _r249,_r248,_r247;popc.b32 _r361,_r249;_L50: add.s32 _r356,_r361,_r356;_L49:
-sub.s32 _r250,_r356,_r26;add.s32 _r251,_r250,-224;setp.lt.s32 _p120,_r251,0;@_p120 bra _L51;cvt.u32.u64 _r25,_d125;and.b32 _r252,_r356,_r27;setp.ne.b32 _p121,_r252,0;selp.b32 _r253,-1,0,_p121;
-xor.b32 _r254,_r25,_r253;and.b32 _r255,_r356,31;shr.u32 _r256,_r254,_r255;not.b32 _r36,_r256;setp.eq.b32 _p122,_r36,0;mov.b32 _r362,32;@_p122 bra _L52;add.s32 _r257,_r36,-1;not.b32 _r258,_r36;
-and.b32 _r259,_r258,_r257;popc.b32 _r362,_r259;_L52: add.s32 _r356,_r362,_r356;_L51: add.s32 _r260,_r26,256;setp.ne.b32 _p123,_r356,_r260;sub.s32 _r354,_r356,_r16;setp.lt.s32 _p124,_r354,0;
-and.pred _p125,_p123,_p124;@_p125 bra _L53;bra.uni _L37;_L53: and.b32 _r261,_r356,31;or.b32 _r262,_r261,32;mov.b64 _d138,1;shl.b64 _d137,_d138,_r262;and.b32 _r263,_r356,_r19;shr.u32 _r264,_r263,5;
-mul.wide.u32 _d139,_r264,8;add.s64 _d136,_d5,_d139;atom.relaxed.gpu.global.or.b64 _d135,[_d136],_d137;and.b32 _r265,_r356,_r27;setp.ne.b32 _p126,_r265,0;cvt.u32.u64 _r266,_d135;
-selp.b32 _r267,-1,0,_p126;xor.b32 _r268,_r266,_r267;shr.u32 _r269,_r268,_r261;not.b32 _r29,_r269;setp.eq.b32 _p127,_r29,0;mov.b32 _r353,32;@_p127 bra _L54;add.s32 _r270,_r29,-1;not.b32 _r271,_r29;
-and.b32 _r272,_r271,_r270;popc.b32 _r353,_r272;_L54: setp.eq.b32 _p128,_r353,0;@_p128 bra _L31;add.s32 _r356,_r353,_r356;sub.s32 _r354,_r356,_r16;bra.uni _L37;_L30: mov.b32 _r351,0;bra.uni _L55;_L56:
-ld.relaxed.gpu.global.u64 _d102,[_d186];and.b64 _d103,_d102,1;setp.ne.b64 _p90,_d103,0;not.pred _p91,_p90;@_p91 bra _L29;_L55: .pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d209;
-ld.b64 _d97,[_d186+192];ld.b64 _d98,[_d97];shr.u64 _d99,_d98,3;setp.le.u64 _p87,_d9,_d99;@_p87 bra _L57;add.s32 _r351,_r351,1;setp.eq.b32 _p88,_r351,8;mov.b64 _d209,_d8;@_p88 bra _L58;_L57:
-setp.gt.u64 _p89,_d9,32000;@_p89 bra _L59;bra.uni _L56;_L59: shr.u64 _d100,_d9,7;min.u64 _d101,_d100,4000;cvt.u32.u64 _r153,_d101;nanosleep.u32 _r153;bra.uni _L56;_L35: fence.acq_rel.sys;_L36:
-and.b32 _r274,_r356,65535;prmt.b32 _r273,_r274,0,0x123U;st.relaxed.sys.global.u32 [_d6],_r273;setp.eq.b64 _p132,_d7,0;@_p132 bra _L33;@_p131 bra _L60;bra.uni _L61;_L60: fence.acq_rel.gpu;bra.uni _L62;
-_L61: fence.acq_rel.sys;_L62: shr.u32 _r275,_r273,8;prmt.b32 _r276,_r14,0,0x123U;shr.u32 _r277,_r276,8;cvt.u64.u32 _d141,_r277;shl.b64 _d142,_d141,32;cvt.u64.u32 _d143,_r275;or.b64 _d140,_d142,_d143;
-st.mmio.relaxed.sys.global.u64 [_d7],_d140;_L33: sub.s32 _r279,_r356,_r17;mul.wide.u32 _d146,_r279,8;not.b64 _d147,_d146;mov.u32 _r278,%%lanemask_lt; shr.u32 _r278,_r278,31;cvt.u64.u32 _d148,_r278;
-or.b64 _d145,_d148,_d147;atom.release.gpu.global.add.u64 _d144,[_d186],_d145;_L28: mov.u64 _d149,%%globaltimer;ld.b64 _d12,[_d186+192];mov.pred _p194,0;_L63: .pragma "nounroll";
-setp.ne.b32 _p133,_r363,26;mov.b32 _r366,_r363;@_p133 bra _L64;ld.acquire.gpu.global.u64 _d213,[_d179];setp.gt.u64 _p134,_d213,4294967295;cvt.u32.u64 _r280,_d213;sub.s32 _r364,_r280,_r12;
-setp.gt.s32 _p135,_r364,-1;or.pred _p136,_p134,_p135;@_p136 bra _L65;ld.b32 _r281,[_d186+168];and.b32 _r38,_r281,1;setp.eq.b32 _p137,_r38,0;add.s64 _d157,_d186,528;@_p137 bra _L66;bra.uni _L67;_L66:
-ld.b64 _d13,[_d186+176];add.s64 _d150,_d13,60;ld.acquire.sys.global.u32 _r285,[_d150];prmt.b32 _r39,_r285,0,0x123U;and.b32 _r286,_r39,240;setp.ne.b32 _p140,_r286,208;@_p140 bra _L68;
-add.s64 _d155,_d13,52;ld.relaxed.sys.global.u32 _r288,[_d155];ld.b64 _d14,[_d186+248];setp.eq.b64 _p142,_d14,0;@_p142 bra _L69;ld.acquire.sys.global.u32 _r290,[_d14];setp.ne.b32 _p143,_r290,0;
-mov.b64 _d211,34359738368;@_p143 bra _L70;_L69: shr.u32 _r289,_r288,24;cvt.u16.u32 _s1,_r289;add.s16 _s5,_s1,-18;setp.lt.u16 _p144,_s5,2;@_p144 bra _L71;mov.b64 _d211,34359738368;
-setp.eq.b16 _p145,_s1,240;@_p145 bra _L70;setp.ne.b16 _p146,_s1,21;@_p146 bra _L72;bra.uni _L70;_L72: mov.b64 _d211,30064771072;bra.uni _L70;_L67: ld.relaxed.gpu.global.u32 _r282,[_d157];
-setp.eq.b32 _p138,_r282,0;@_p138 bra _L73;bra.uni _L74;_L73: mov.b32 _r284,1;atom.relaxed.gpu.global.or.b32 _r283,[_d157],_r284;setp.eq.b32 _p139,_r283,0;@_p139 bra _L66;bra.uni _L74;_L68:
-add.s32 _r287,_r39,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r287; }cvt.u16.u64 _s3,_d213;setp.eq.b16 _p141,_s2,_s3;@_p141 bra _L75;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d151,_s4;add.s64 _d152,_d213,_d151;
-and.b64 _d154,_d152,4294967295;atom.release.gpu.global.cas.b64 _d153,[_d179],_d213,_d154;bra.uni _L75;_L71: mov.b64 _d211,38654705664;_L70: ld.relaxed.gpu.global.u64 _d212,[_d179];_L76:
-.pragma "nounroll";setp.gt.u64 _p147,_d212,4294967295;@_p147 bra _L75;or.b64 _d156,_d212,_d211;atom.release.gpu.global.cas.b64 _d15,[_d179],_d212,_d156;setp.eq.b64 _p148,_d15,_d212;mov.b64 _d212,_d15;
-@_p148 bra _L75;bra.uni _L76;_L75: @_p137 bra _L74;mov.b32 _r291,0;st.relaxed.gpu.global.u32 [_d157],_r291;_L74: ld.acquire.gpu.global.u64 _d213,[_d179];cvt.u32.u64 _r292,_d213;
-sub.s32 _r364,_r292,_r12;_L65: setp.lt.u64 _p149,_d213,4294967296;setp.lt.s32 _p150,_r364,0;mov.b32 _r366,26;and.pred _p151,_p149,_p150;@_p151 bra _L64;{ .reg .b32 tmp; mov.b64 {tmp,_r293},_d213; }
-setp.gt.u64 _p152,_d213,111669149695;selp.b32 _r40,24,_r293,_p152;mov.b32 _r365,7;setp.eq.b32 _p153,_r40,10;@_p153 bra _L77;setp.eq.b32 _p154,_r40,6;@_p154 bra _L77;setp.ne.b32 _p155,_r40,0;
-@_p155 bra _L78;mov.b32 _r365,26;bra.uni _L77;_L78: mov.b32 _r365,_r40;_L77: setp.eq.b32 _p156,_r365,26;selp.b32 _r366,0,_r365,_p156;_L64: setp.ne.b32 _p157,_r366,26;or.pred _p158,_p194,_p157;
-selp.b32 _r367,_r366,6,_p157;@_p158 bra _L79;mov.u64 _d158,%%globaltimer;sub.s64 _d16,_d158,_d149;min.u64 _d159,_d208,3000;setp.gt.u64 _p159,_d159,_d16;@_p159 bra _L80;shr.u64 _d160,_d158,17;
-cvt.u32.u64 _r294,_d160;or.b32 _r298,_r294,1;add.s64 _d161,_d12,32;ld.relaxed.gpu.global.u32 _r297,[_d161];sub.s32 _r295,_r297,_r298;setp.lt.u32 _p160,_r295,3;@_p160 bra _L80;
-setp.ne.b32 _p161,_r297,0;@_p161 bra _L81;bra.uni _L82;_L81: atom.relaxed.gpu.global.cas.b32 _r296,[_d161],_r297,_r298;setp.eq.b32 _p162,_r296,_r297;@_p162 bra _L82;bra.uni _L80;_L82:
-ld.b64 _d17,[_d12+24];setp.eq.b64 _p163,_d17,0;mov.pred _p195,0;@_p163 bra _L83;ld.relaxed.sys.global.u32 _r299,[_d17];setp.ne.b32 _p195,_r299,0;_L83: setp.eq.b32 _p164,_r297,0;
-xor.pred _p165,_p164,_p195;not.pred _p166,_p165;@_p166 bra _L84;selp.b32 _r300,0,_r298,_p195;st.relaxed.gpu.global.u32 [_d161],_r300;_L84: mov.b32 _r367,10;@_p195 bra _L79;_L80:
-setp.ge.u64 _p194,_d16,_d208;setp.lt.u64 _p167,_d16,32001;@_p167 bra _L63;shr.u64 _d162,_d16,7;min.u64 _d163,_d162,4000;cvt.u32.u64 _r301,_d163;nanosleep.u32 _r301;bra.uni _L63;_L79:
-mov.u64 _d164,%%globaltimer;sub.s64 _d167,_d164,_d149;setp.lt.u64 _p169,_d167,50000;@_p169 bra _L85;add.s64 _d166,_d186,520;atom.relaxed.gpu.global.add.u64 _d165,[_d166],_d167;_L85:
-setp.gt.u32 _p168,_r367,25;selp.b32 _r371,24,_r367,_p168;setp.eq.b32 _p170,_r371,0;mov.b32 _r372,0;@_p170 bra _L86;ld.b64 _d168,[_d186+184];setp.eq.b64 _p171,_d168,0;mov.b32 _r369,0;
-mov.b32 _r368,_r369;@_p171 bra _L87;ld.relaxed.sys.global.u32 _r368,[_d168];_L87: ld.b64 _d169,[_d186+192];ld.b64 _d170,[_d169+8];setp.eq.b64 _p172,_d170,0;@_p172 bra _L88;
-ld.relaxed.sys.global.u32 _r302,[_d170];shl.b32 _r303,_r302,4;and.b32 _r369,_r303,65520;_L88: ld.acquire.gpu.global.u64 _d171,[_d179];cvt.u32.u64 _r304,_d171;add.s32 _r305,_r368,_r304;
-shl.b32 _r306,_r305,17;or.b32 _r307,_r306,_r369;or.b32 _r370,_r307,65536;xor.b32 _r308,_r370,_r350;setp.gt.u32 _p173,_r308,65535;@_p173 bra _L89;setp.gt.u32 _p174,_r308,15;or.pred _p175,_p172,_p174;
-and.b32 _r309,_r350,15;selp.b32 _r310,1,0,_p175;add.s32 _r311,_r309,_r310;or.b32 _r370,_r311,_r370;_L89: shr.u32 _r312,_r370,3;and.b32 _r313,_r312,1;setp.ne.b32 _p176,_r313,0;
-setp.ne.b32 _p177,_r371,6;or.pred _p178,_p177,_p176;ld.b64 _d18,[_d186+192];@_p178 bra _L90;ld.b64 _d172,[_d18];shr.u64 _d208,_d172,3;mov.b32 _r350,_r370;bra.uni _L27;_L58:
-ld.relaxed.gpu.global.u64 _d210,[_d179];_L91: .pragma "nounroll";shr.u64 _d10,_d210,32;setp.ne.b64 _p92,_d10,0;@_p92 bra _L92;or.b64 _d104,_d210,25769803776;
-atom.release.gpu.global.cas.b64 _d11,[_d179],_d210,_d104;setp.eq.b64 _p96,_d11,_d210;mov.b32 _r363,6;mov.b64 _d210,_d11;@_p96 bra _L93;bra.uni _L91;_L92: cvt.u32.u64 _r154,_d10;
-setp.gt.u64 _p93,_d210,111669149695;selp.b32 _r18,24,_r154,_p93;mov.b32 _r363,7;setp.eq.b32 _p94,_r18,6;@_p94 bra _L93;setp.eq.b32 _p95,_r18,10;@_p95 bra _L93;mov.b32 _r363,_r18;_L93: mov.b64 _d106,4;
-atom.relaxed.gpu.global.or.b64 _d105,[_d186],_d106;bra.uni _L28;_L90: ld.b64 _d173,[_d18+96];setp.eq.b64 _p179,_d173,0;@_p179 bra _L94;add.s64 _d174,_d18,104;mov.b32 _r315,1;
-atom.relaxed.gpu.global.add.u32 _r314,[_d174],_r315;add.s32 _r41,_r314,1;and.b32 _r42,_r41,15;shl.b32 _r317,_r315,_r42;add.s64 _d190,_d18,108;atom.acquire.gpu.global.or.b32 _r316,[_d190],_r317;
-and.b32 _r318,_r317,_r316;setp.ne.b32 _p180,_r318,0;@_p180 bra _L94;ld.b64 _d191,[_d18+96];mul.wide.u32 _d192,_r42,64;add.s64 _d175,_d191,_d192;mov.b64 _d176,0;st.relaxed.sys.global.u64 [_d175],_d176;
-fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d177,[_d186];shr.u64 _d183,_d177,32;ld.acquire.gpu.global.u64 _d178,[_d179];and.b64 _d181,_d178,4294967295;add.s64 _d180,_d175,40;
-st.relaxed.sys.global.u64 [_d180],_d181;add.s64 _d182,_d175,32;st.relaxed.sys.global.u64 [_d182],_d183;add.s64 _d184,_d175,24;st.relaxed.sys.global.u64 [_d184],_d176;add.s64 _d185,_d175,16;
-st.relaxed.sys.global.u64 [_d185],_d186;shl.b32 _r326,_r371,16;or.b32 _r327,_r326,774;mov.u32 _r319,%%ctaid.x;mov.u32 _r320,%%ctaid.y;mov.u32 _r321,%%ctaid.z;mov.u32 _r322,%%nctaid.y;
-mad.lo.s32 _r328,_r322,_r321,_r320;mov.u32 _r323,%%nctaid.x;mad.lo.s32 _r329,_r328,_r323,_r319;cvt.u64.u32 _d193,_r329;shl.b64 _d194,_d193,32;cvt.u64.u32 _d195,_r327;or.b64 _d188,_d194,_d195;
-add.s64 _d187,_d175,8;st.relaxed.sys.global.u64 [_d187],_d188;cvt.u64.u32 _d189,_r41;st.release.sys.global.u64 [_d175],_d189;not.b32 _r325,_r317;atom.release.gpu.global.and.b32 _r324,[_d190],_r325;
-_L94: ld.relaxed.gpu.global.u64 _d214,[_d179];_L95: .pragma "nounroll";shr.u64 _d19,_d214,32;setp.ne.b64 _p181,_d19,0;@_p181 bra _L96;cvt.u64.u32 _d197,_r371;shl.b64 _d198,_d197,32;
-or.b64 _d196,_d214,_d198;atom.release.gpu.global.cas.b64 _d20,[_d179],_d214,_d196;setp.eq.b64 _p185,_d20,_d214;mov.b64 _d214,_d20;@_p185 bra _L97;bra.uni _L95;_L21: cvt.u32.u64 _r111,_d207;
-st.global.u32 [_d206],_r111;mov.b32 _r349,26;bra.uni _L14;_L96: cvt.u32.u64 _r330,_d19;setp.gt.u64 _p182,_d214,111669149695;selp.b32 _r43,24,_r330,_p182;mov.b32 _r371,7;setp.eq.b32 _p183,_r43,6;
-@_p183 bra _L97;setp.eq.b32 _p184,_r43,10;@_p184 bra _L97;mov.b32 _r371,_r43;_L97: mov.b64 _d200,4;atom.relaxed.gpu.global.or.b64 _d199,[_d186],_d200;mov.b32 _r372,_r371;_L86:
-setp.eq.b32 _p186,_r372,0;selp.b32 _r373,26,_r372,_p186;_L26: setp.ne.b32 _p187,_r373,26;@_p187 bra _L25;and.b32 _r139,_r11,4;and.b32 _r121,_r45,1;setp.eq.b64 _p73,_d76,0;add.s64 _d89,_d76,_d23;
-setp.eq.b32 _p74,_r139,0;setp.ne.b32 _p75,_r138,0;mov.b64 _d24,%10;setp.ne.b32 _p4,_r121,0;or.pred _p5,_p74,_p75;mov.u32 _r331,%%lanemask_lt; shr.u32 _r331,_r331,31;cvt.u64.u32 _d201,_r331;
-@_p5 bra _L98;bra.uni _L99;_L98: fence.acq_rel.sys;bra.uni _L100;_L99: fence.acq_rel.gpu;_L100: selp.b64 _d4,0,_d89,_p73;or.b64 _d21,_d24,_d201;@_p4 bra _L101;bra.uni _L102;_L101:
-atom.relaxed.sys.global.add.u64 _d202,[_d4],_d21;bra.uni _L103;_L102: st.relaxed.sys.global.u64 [_d4],_d21;_L103: add.s64 _d203,_d186,512;mov.b64 _d204,0;st.relaxed.gpu.global.u64 [_d203],_d204;
-mov.b32 _r373,26;_L25: mov.b32 _r333,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r333,0; setp.ne.u32 part,_r345,0;
-@part barrier.red.popc.u32 _r332,_r346,_r345,vote; @!part barrier.red.popc.u32 _r332,0,vote; }setp.eq.b32 _p188,_r373,26;selp.b32 _r334,0,_r373,_p188;st.shared.u32 [_r344],_r334;_L24:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r336,0; setp.ne.u32 part,_r345,0;@part barrier.red.popc.u32 _r335,_r346,_r345,vote; @!part barrier.red.popc.u32 _r335,0,vote; }ld.shared.u32 _r337,[_r344];
-mov.b32 _r339,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r339,0; setp.ne.u32 part,_r345,0;@part barrier.red.popc.u32 _r338,_r346,_r345,vote; @!part barrier.red.popc.u32 _r338,0,vote; }
-setp.gt.u32 _p189,_r337,25;selp.b32 _r340,24,_r337,_p189;setp.eq.b32 _p190,_r340,0;selp.b32 _r374,26,_r340,_p190;_L6: setp.eq.b32 _p191,_r374,26;selp.b32 _r375,0,_r374,_p191;_L0: mov.b32 _v0,_r375;
-_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<204>;.reg .b16 _s<6>;.reg .b32 _r<381>;.reg .b64 _d<220>;mov.b32 _r43,%9;setp.gt.u32 _p5,_r43,1;mov.b32 _r380,1;@_p5 bra _L0;mov.b32 _r45,%12;mov.b64 _d53,%1;
+mov.b64 _d1,%2;mov.u32 _r46,%14;setp.ne.b32 _p6,_r46,0;mov.u32 _r47,%%ntid.x;mov.u32 _r48,%%ntid.y;mov.u32 _r49,%%tid.z;mov.u32 _r50,%%tid.y;mad.lo.s32 _r53,_r49,_r48,_r50;mov.u32 _r51,%%tid.x;
+mad.lo.s32 _r1,_r53,_r47,_r51;mul.lo.s32 _r54,_r48,_r47;mov.u32 _r52,%%ntid.z;mul.lo.s32 _r2,_r54,_r52;@_p6 bra _L1;bra.uni _L2;_L1: and.b32 _r56,_r1,-128;sub.s32 _r57,_r2,_r56;min.u32 _r58,_r57,128;
+and.b32 _r59,_r58,31;setp.eq.b32 _p7,_r59,0;and.b32 _r60,_r58,224;add.s32 _r61,_r60,32;selp.b32 _r350,_r58,_r61,_p7;shr.u32 _r62,_r1,7;sub.s32 _r351,15,_r62;and.b32 _r348,_r1,127;mov.u32 _r55,%13;
+shl.b32 _r63,_r62,3;add.s32 _r349,_r63,_r55;bra.uni _L3;_L2: mov.b32 _r65,1;mov.b32 _r350,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r65,0; setp.ne.u32 part,_r350,0;
+@part barrier.red.popc.u32 _r64,_r350,_r350,vote; @!part barrier.red.popc.u32 _r64,0,vote; }setp.eq.b32 _p8,_r64,_r2;mov.b32 _r348,_r1;@_p8 bra _L4;mov.b32 _r67,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r65,0; vote.sync.ballot.b32 _r66,vote,_r67; }mov.u32 _r68,%%lanemask_lt;and.b32 _r69,_r68,_r66;popc.b32 _r348,_r69;setp.eq.b32 _p9,_r2,0;@_p9 bra _L4;
+shr.u32 _r3,_r1,5;mov.b32 _r72,0;mov.b32 _r346,_r72;mov.b32 _r347,_r72;_L5: .pragma "nounroll";setp.eq.b32 _p10,_r3,_r347;selp.b32 _r71,1,0,_p10;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r71,0; setp.ne.u32 part,_r72,0;@part barrier.red.popc.u32 _r70,_r72,_r72,vote; @!part barrier.red.popc.u32 _r70,0,vote; }setp.lt.u32 _p11,_r347,_r3;
+selp.b32 _r73,_r70,0,_p11;add.s32 _r348,_r73,_r348;add.s32 _r347,_r347,1;add.s32 _r346,_r346,32;setp.lt.u32 _p12,_r346,_r2;@_p12 bra _L5;_L4: mov.u32 _r349,%13;mov.b32 _r351,_r350;_L3:
+shr.u64 _d25,_d1,59;setp.ne.b64 _p13,_d25,6;setp.ne.b64 _p14,_d25,0;selp.b32 _r74,11,1,_p14;selp.b32 _r75,_r74,1,_p13;and.b64 _d26,_d1,-72057594037927936;setp.eq.b64 _p15,_d26,3891110078048108544;
+setp.ne.b64 _p16,_d53,0;and.pred _p17,_p15,_p16;and.b32 _r76,_r45,-10;setp.eq.b32 _p18,_r76,0;selp.b32 _r77,26,1,_p18;selp.b32 _r379,_r77,_r75,_p17;and.pred _p19,_p17,_p18;not.pred _p20,_p19;
+@_p20 bra _L6;mov.b64 _d23,%8;mov.b64 _d72,%6;mov.b64 _d2,%7;ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d53];add.s64 _d56,_d53,16;ld.relaxed.gpu.global.v2.u64 {_d29,_d30},[_d56];add.s64 _d59,_d53,32;
+ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d59];shr.u64 _d33,_d30,41;cvt.u32.u64 _r4,_d33;cvt.u32.u64 _r5,_d1;shr.u64 _d34,_d2,59;setp.ne.b64 _p21,_d34,6;setp.ne.b64 _p22,_d34,0;
+selp.b32 _r78,11,1,_p22;selp.b32 _r378,_r78,1,_p21;and.b64 _d35,_d2,-72057594037927936;setp.eq.b64 _p23,_d35,3891110078048108544;setp.ne.b64 _p24,_d72,0;and.pred _p1,_p23,_p24;not.pred _p25,_p1;
+mov.b32 _r353,_r378;@_p25 bra _L7;ld.relaxed.gpu.global.v2.u64 {_d36,_d37},[_d72];add.s64 _d40,_d72,16;ld.relaxed.gpu.global.v2.u64 {_d38,_d39},[_d40];add.s64 _d43,_d72,32;
+ld.relaxed.gpu.global.v2.u64 {_d41,_d42},[_d43];{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d39; }add.s64 _d44,_d36,_d23;and.b64 _d3,_d44,7;shr.u64 _d45,_d39,41;cvt.u32.u64 _r79,_d45;cvt.u32.u64 _r80,_d2;
+setp.eq.b32 _p26,_r79,_r80;shr.u64 _d46,_d39,40;cvt.u32.u64 _r81,_d46;shl.b32 _r82,_r80,1;setp.eq.b32 _p27,_r81,_r82;selp.b32 _r83,3,1,_p27;setp.ge.u64 _p28,_d37,_d23;sub.s64 _d47,_d37,_d23;
+setp.gt.u64 _p29,_d47,7;and.pred _p30,_p28,_p29;and.pred _p2,_p30,_p27;selp.b32 _r7,_r83,2,_p26;setp.eq.b64 _p31,_d38,_d29;mov.b32 _r352,26;@_p31 bra _L8;and.b32 _r84,_r6,32;setp.eq.b32 _p32,_r84,0;
+mov.b32 _r352,1;@_p32 bra _L8;add.s64 _d49,_d38,280;ld.relaxed.gpu.global.u64 _d48,[_d49];and.b64 _d50,_d48,-2;setp.eq.b64 _p33,_d50,_d29;selp.b32 _r352,26,1,_p33;_L8: setp.eq.b64 _p34,_d3,0;
+selp.b32 _r85,_r352,4,_p34;selp.b32 _r86,_r85,_r7,_p2;and.b32 _r87,_r6,34;setp.eq.b32 _p35,_r87,2;selp.b32 _r88,26,25,_p35;setp.eq.b32 _p36,_r86,26;selp.b32 _r353,_r88,_r86,_p36;_L7:
+setp.eq.b32 _p37,_r4,_r5;selp.b32 _r379,_r353,2,_p37;setp.ne.b32 _p38,_r379,26;selp.b32 _r90,1,0,_p38;{ .reg .pred vote,part; setp.ne.u32 vote,_r90,0; setp.ne.u32 part,_r350,0;
+@part barrier.red.popc.u32 _r89,_r351,_r350,vote; @!part barrier.red.popc.u32 _r89,0,vote; }setp.eq.b32 _p39,_r89,0;setp.ne.b32 _p200,_r348,0;setp.eq.b32 _p201,_r348,0;@_p39 bra _L9;@_p200 bra _L10;
+setp.eq.b32 _p40,_r379,26;selp.b32 _r91,2,_r379,_p40;st.shared.u32 [_r349],_r91;_L10: selp.b32 _r93,1,0,_p201;{ .reg .pred vote,part; setp.ne.u32 vote,_r93,0; setp.ne.u32 part,_r350,0;
+@part barrier.red.popc.u32 _r92,_r351,_r350,vote; @!part barrier.red.popc.u32 _r92,0,vote; }ld.shared.u32 _r94,[_r349];mov.b32 _r96,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r96,0; setp.ne.u32 part,_r350,0;@part barrier.red.popc.u32 _r95,_r351,_r350,vote; @!part barrier.red.popc.u32 _r95,0,vote; }setp.gt.u32 _p41,_r94,25;
+selp.b32 _r379,24,_r94,_p41;_L9: setp.ne.b32 _p42,_r379,26;@_p42 bra _L6;mov.b32 _r44,%11;mov.b32 _r98,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r98,0; setp.ne.u32 part,_r350,0;
+@part barrier.red.popc.u32 _r97,_r351,_r350,vote; @!part barrier.red.popc.u32 _r97,0,vote; }@_p200 bra _L11;bra.uni _L12;_L11: { .reg .pred vote,part; setp.ne.u32 vote,_r98,0; setp.ne.u32 part,_r350,0;
+@part barrier.red.popc.u32 _r99,_r351,_r350,vote; @!part barrier.red.popc.u32 _r99,0,vote; }bra.uni _L13;_L12: mov.b32 _r42,%5;add.s32 _r100,_r42,-1;setp.gt.u32 _p43,_r100,7;mov.b32 _r354,1;
+@_p43 bra _L14;mov.b64 _d22,%3;ld.relaxed.gpu.global.v2.u64 {_d51,_d52},[_d53];ld.relaxed.gpu.global.v2.u64 {_d54,_d55},[_d56];ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];cvt.u64.u32 _d210,_r42;
+shr.u64 _d60,_d55,41;cvt.u32.u64 _r101,_d60;setp.eq.b32 _p44,_r101,_r5;shr.u64 _d61,_d55,40;cvt.u32.u64 _r102,_d61;shl.b32 _r103,_r5,1;setp.eq.b32 _p45,_r102,_r103;selp.b32 _r104,3,1,_p45;
+setp.ge.u64 _p46,_d52,_d22;sub.s64 _d62,_d52,_d22;setp.ge.u64 _p47,_d62,_d210;selp.b32 _r105,_r104,2,_p44;shr.u64 _d63,_d1,48;cvt.u32.u64 _r106,_d63;and.b32 _r107,_r106,255;
+setp.gt.u32 _p48,_r44,_r107;selp.b32 _r108,5,26,_p48;selp.b32 _r109,_r108,_r105,_p45;selp.b32 _r110,_r109,_r105,_p47;selp.b32 _r354,_r110,_r105,_p46;setp.ne.b32 _p49,_r354,26;@_p49 bra _L14;
+setp.eq.b64 _p50,_d57,0;mov.b32 _r354,25;@_p50 bra _L14;mul.wide.u32 _d66,_r44,640;add.s64 _d67,_d54,_d66;add.s64 _d65,_d67,384;ld.relaxed.gpu.global.u64 _d64,[_d65];
+{ .reg .b32 tmp; mov.b64 {tmp,_r111},_d64; }setp.gt.u64 _p51,_d64,111669149695;selp.b32 _r8,24,_r111,_p51;setp.eq.b32 _p52,_r8,0;@_p52 bra _L15;mov.b32 _r354,7;setp.eq.b32 _p53,_r8,10;@_p53 bra _L16;
+setp.ne.b32 _p54,_r8,6;@_p54 bra _L17;bra.uni _L16;_L17: mov.b32 _r354,_r8;bra.uni _L16;_L15: mov.b32 _r354,26;_L16: setp.eq.b32 _p55,_r354,26;@_p55 bra _L18;bra.uni _L14;_L18: mov.b64 _d212,%4;
+add.s64 _d211,_d57,_d22;setp.eq.b32 _p56,_r42,4;@_p56 bra _L19;setp.ne.b32 _p57,_r42,8;@_p57 bra _L20;and.b64 _d69,_d211,7;setp.ne.b64 _p59,_d69,0;@_p59 bra _L20;st.global.u64 [_d211],_d212;
+mov.b32 _r354,26;bra.uni _L14;_L19: and.b64 _d68,_d211,3;setp.eq.b64 _p58,_d68,0;@_p58 bra _L21;_L20: .pragma "nounroll";cvt.u32.u64 _r113,_d212;st.global.u8 [_d211],_r113;add.s64 _d211,_d211,1;
+shr.u64 _d212,_d212,8;add.s64 _d210,_d210,-1;setp.ne.b64 _p60,_d210,0;mov.b32 _r354,26;@_p60 bra _L20;_L14: setp.eq.b32 _p61,_r354,26;selp.b32 _r116,0,_r354,_p61;mov.b32 _r115,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r115,0; setp.ne.u32 part,_r350,0;@part barrier.red.popc.u32 _r114,_r351,_r350,vote; @!part barrier.red.popc.u32 _r114,0,vote; }st.shared.u32 [_r349],_r116;
+_L13: selp.b32 _r341,1,0,_p201;{ .reg .pred vote,part; setp.ne.u32 vote,_r341,0; setp.ne.u32 part,_r350,0;@part barrier.red.popc.u32 _r117,_r351,_r350,vote; @!part barrier.red.popc.u32 _r117,0,vote; }
+ld.shared.u32 _r118,[_r349];mov.b32 _r120,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r120,0; setp.ne.u32 part,_r350,0;
+@part barrier.red.popc.u32 _r119,_r351,_r350,vote; @!part barrier.red.popc.u32 _r119,0,vote; }setp.gt.u32 _p62,_r118,25;selp.b32 _r379,24,_r118,_p62;setp.ne.b32 _p63,_r379,0;@_p63 bra _L6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r120,0; setp.ne.u32 part,_r350,0;@part barrier.red.popc.u32 _r121,_r351,_r350,vote; @!part barrier.red.popc.u32 _r121,0,vote; }@_p200 bra _L22;bra.uni _L23;
+_L22: mov.b32 _r124,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r124,0; setp.ne.u32 part,_r350,0;@part barrier.red.popc.u32 _r123,_r351,_r350,vote; @!part barrier.red.popc.u32 _r123,0,vote; }
+bra.uni _L24;_L23: @_p25 bra _L25;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];add.s64 _d75,_d72,16;ld.relaxed.gpu.global.v2.u64 {_d73,_d74},[_d75];add.s64 _d78,_d72,32;
+ld.relaxed.gpu.global.v2.u64 {_d76,_d77},[_d78];add.s64 _d79,_d70,_d23;and.b64 _d81,_d79,7;setp.eq.b64 _p65,_d81,0;shr.u64 _d82,_d74,41;cvt.u32.u64 _r125,_d82;cvt.u32.u64 _r126,_d2;
+setp.eq.b32 _p66,_r125,_r126;shr.u64 _d83,_d74,40;cvt.u32.u64 _r127,_d83;shl.b32 _r128,_r126,1;setp.eq.b32 _p67,_r127,_r128;selp.b32 _r129,3,1,_p67;setp.ge.u64 _p68,_d71,_d23;sub.s64 _d84,_d71,_d23;
+setp.gt.u64 _p69,_d84,7;selp.b32 _r130,_r129,2,_p66;shr.u64 _d85,_d2,48;cvt.u32.u64 _r131,_d85;and.b32 _r132,_r131,255;setp.gt.u32 _p70,_r44,_r132;selp.b32 _r133,5,26,_p70;selp.b32 _r134,_r133,4,_p65;
+selp.b32 _r135,_r134,_r130,_p67;selp.b32 _r136,_r135,_r130,_p69;selp.b32 _r378,_r136,_r130,_p68;setp.ne.b32 _p71,_r378,26;@_p71 bra _L25;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d74; }and.b32 _r137,_r9,34;
+setp.ne.b32 _p72,_r137,2;mov.b32 _r378,25;@_p72 bra _L25;setp.eq.b64 _p64,_d76,0;add.s64 _d80,_d76,_d23;selp.b64 _d4,0,_d80,_p64;setp.ne.b32 _p73,_r43,0;mul.wide.u32 _d86,_r44,640;
+add.s64 _d183,_d73,_d86;setp.lt.u32 _p74,_r45,8;or.pred _p75,_p73,_p74;setp.eq.b64 _p76,_d4,0;or.pred _p77,_p75,_p76;add.s64 _d185,_d183,384;@_p77 bra _L26;ld.relaxed.gpu.global.u64 _d87,[_d183];
+ld.acquire.gpu.global.u64 _d88,[_d185];setp.gt.u64 _p78,_d88,4294967295;{ .reg .b32 tmp; mov.b64 {tmp,_r138},_d87; }cvt.u32.u64 _r139,_d88;sub.s32 _r140,_r139,_r138;setp.lt.s32 _p79,_r140,0;
+or.pred _p80,_p78,_p79;@_p80 bra _L26;ld.b32 _r141,[_d183+248];setp.eq.b32 _p81,_r141,0;@_p81 bra _L26;add.s64 _d90,_d183,512;add.s64 _d91,_d183,548;ld.relaxed.gpu.global.u64 _d89,[_d90];
+ld.relaxed.gpu.global.u32 _r142,[_d91];_L26: add.s64 _d92,_d183,276;ld.relaxed.gpu.global.u32 _r143,[_d92];ld.relaxed.gpu.global.u64 _d93,[_d183];{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d93; }
+ld.acquire.gpu.global.u64 _d94,[_d185];setp.lt.u64 _p84,_d94,4294967296;cvt.u32.u64 _r145,_d94;sub.s32 _r146,_r145,_r10;setp.gt.s32 _p85,_r146,-1;mov.b32 _r378,26;and.pred _p86,_p84,_p85;
+@_p86 bra _L27;mov.b32 _r355,0;mov.b64 _d213,100000;_L28: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d95,[_d183];cvt.u32.u64 _r147,_d95;shr.u32 _r148,_r147,3;setp.ne.b32 _p87,_r148,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r149},_d95; }sub.s32 _r150,_r149,_r148;and.b32 _r151,_r150,31;setp.eq.b32 _p88,_r151,0;selp.b32 _r152,-31,0,_p88;selp.b32 _r153,_r152,0,_p87;add.s32 _r154,_r148,_r10;
+sub.s32 _r155,_r149,_r154;add.s32 _r156,_r155,_r153;setp.gt.s32 _p89,_r156,-1;mov.b32 _r368,26;@_p89 bra _L29;ld.b64 _d5,[_d183+136];ld.v2.b64 {_d6,_d7},[_d183+144];
+ld.v4.b32 {_r11,_r12,_r13,_r157},[_d183+160];mov.b64 _d97,2;atom.release.gpu.global.or.b64 _d96,[_d183],_d97;and.b64 _d98,_d96,2;setp.ne.b64 _p90,_d98,0;@_p90 bra _L29;and.b64 _d99,_d96,1;
+setp.ne.b64 _p91,_d99,0;not.pred _p92,_p91;@_p92 bra _L30;mov.u64 _d214,%%globaltimer;ld.relaxed.gpu.global.u64 _d100,[_d183];and.b64 _d101,_d100,1;setp.ne.b64 _p93,_d101,0;not.pred _p94,_p93;
+@_p94 bra _L30;bra.uni _L31;_L30: mov.b64 _d113,3;atom.acquire.gpu.global.xor.b64 _d112,[_d183],_d113;{ .reg .b32 tmp; mov.b64 {tmp,_r14},_d112; }cvt.u32.u64 _r160,_d112;shr.u32 _r161,_r160,3;
+sub.s32 _r15,_r14,_r161;shr.u64 _d114,_d112,2;and.b64 _d115,_d114,1;setp.ne.b64 _p105,_d115,0;setp.eq.b32 _p106,_r161,0;or.pred _p107,_p105,_p106;mov.b32 _r361,_r15;@_p107 bra _L32;bra.uni _L33;_L32:
+setp.eq.b32 _p138,_r361,_r15;@_p138 bra _L34;and.b32 _r35,_r13,1;setp.eq.b32 _p139,_r35,0;@_p139 bra _L35;bra.uni _L36;_L35: fence.acq_rel.gpu;bra.uni _L37;_L38: setp.lt.s32 _p137,_r359,0;
+@_p137 bra _L33;bra.uni _L32;_L33: .pragma "nounroll";add.s32 _r17,_r11,-1;and.b32 _r162,_r361,_r17;shr.u32 _r163,_r162,5;mul.wide.u32 _d132,_r163,8;add.s64 _d117,_d5,_d132;
+ld.relaxed.gpu.global.u64 _d116,[_d117];add.s32 _r164,_r361,32;and.b32 _r165,_r164,_r17;shr.u32 _r166,_r165,5;mul.wide.u32 _d133,_r166,8;add.s64 _d119,_d5,_d133;
+ld.relaxed.gpu.global.u64 _d118,[_d119];add.s32 _r167,_r361,64;and.b32 _r168,_r167,_r17;shr.u32 _r169,_r168,5;mul.wide.u32 _d134,_r169,8;add.s64 _d121,_d5,_d134;
+ld.relaxed.gpu.global.u64 _d120,[_d121];add.s32 _r170,_r361,96;and.b32 _r171,_r170,_r17;shr.u32 _r172,_r171,5;mul.wide.u32 _d135,_r172,8;add.s64 _d123,_d5,_d135;
+ld.relaxed.gpu.global.u64 _d122,[_d123];add.s32 _r173,_r361,128;and.b32 _r174,_r173,_r17;shr.u32 _r175,_r174,5;mul.wide.u32 _d136,_r175,8;add.s64 _d125,_d5,_d136;
+ld.relaxed.gpu.global.u64 _d124,[_d125];add.s32 _r176,_r361,160;and.b32 _r177,_r176,_r17;shr.u32 _r178,_r177,5;mul.wide.u32 _d137,_r178,8;add.s64 _d127,_d5,_d137;
+ld.relaxed.gpu.global.u64 _d126,[_d127];add.s32 _r179,_r361,192;and.b32 _r180,_r179,_r17;shr.u32 _r181,_r180,5;mul.wide.u32 _d138,_r181,8;add.s64 _d129,_d5,_d138;
+ld.relaxed.gpu.global.u64 _d128,[_d129];add.s32 _r182,_r361,224;and.b32 _r183,_r182,_r17;shr.u32 _r184,_r183,5;mul.wide.u32 _d139,_r184,8;add.s64 _d131,_d5,_d139;
+ld.relaxed.gpu.global.u64 _d130,[_d131];cvt.u32.u64 _r185,_d116;max.u32 _r25,_r11,32;and.b32 _r186,_r361,_r25;setp.ne.b32 _p108,_r186,0;selp.b32 _r187,-1,0,_p108;xor.b32 _r188,_r185,_r187;
+and.b32 _r189,_r361,31;shr.u32 _r190,_r188,_r189;not.b32 _r26,_r190;setp.eq.b32 _p109,_r26,0;mov.b32 _r357,32;@_p109 bra _L39;add.s32 _r191,_r26,-1;not.b32 _r192,_r26;and.b32 _r193,_r192,_r191;
+popc.b32 _r357,_r193;_L39: and.b32 _r24,_r361,-32;add.s32 _r361,_r357,_r361;sub.s32 _r194,_r361,_r24;add.s32 _r195,_r194,-32;setp.lt.s32 _p110,_r195,0;@_p110 bra _L40;cvt.u32.u64 _r196,_d118;
+and.b32 _r197,_r361,_r25;setp.ne.b32 _p111,_r197,0;selp.b32 _r198,-1,0,_p111;xor.b32 _r199,_r196,_r198;and.b32 _r200,_r361,31;shr.u32 _r201,_r199,_r200;not.b32 _r28,_r201;setp.eq.b32 _p112,_r28,0;
+mov.b32 _r360,32;@_p112 bra _L41;add.s32 _r202,_r28,-1;not.b32 _r203,_r28;and.b32 _r204,_r203,_r202;popc.b32 _r360,_r204;_L41: add.s32 _r361,_r360,_r361;_L40: sub.s32 _r205,_r361,_r24;
+add.s32 _r206,_r205,-64;setp.lt.s32 _p113,_r206,0;@_p113 bra _L42;cvt.u32.u64 _r18,_d120;and.b32 _r207,_r361,_r25;setp.ne.b32 _p114,_r207,0;selp.b32 _r208,-1,0,_p114;xor.b32 _r209,_r18,_r208;
+and.b32 _r210,_r361,31;shr.u32 _r211,_r209,_r210;not.b32 _r29,_r211;setp.eq.b32 _p115,_r29,0;mov.b32 _r362,32;@_p115 bra _L43;add.s32 _r212,_r29,-1;not.b32 _r213,_r29;and.b32 _r214,_r213,_r212;
+popc.b32 _r362,_r214;_L43: add.s32 _r361,_r362,_r361;_L42: sub.s32 _r215,_r361,_r24;add.s32 _r216,_r215,-96;setp.lt.s32 _p116,_r216,0;@_p116 bra _L44;cvt.u32.u64 _r19,_d122;and.b32 _r217,_r361,_r25;
+setp.ne.b32 _p117,_r217,0;selp.b32 _r218,-1,0,_p117;xor.b32 _r219,_r19,_r218;and.b32 _r220,_r361,31;shr.u32 _r221,_r219,_r220;not.b32 _r30,_r221;setp.eq.b32 _p118,_r30,0;mov.b32 _r363,32;
+@_p118 bra _L45;add.s32 _r222,_r30,-1;not.b32 _r223,_r30;and.b32 _r224,_r223,_r222;popc.b32 _r363,_r224;_L45: add.s32 _r361,_r363,_r361;_L44: sub.s32 _r225,_r361,_r24;add.s32 _r226,_r225,-128;
+setp.lt.s32 _p119,_r226,0;@_p119 bra _L46;cvt.u32.u64 _r20,_d124;and.b32 _r227,_r361,_r25;setp.ne.b32 _p120,_r227,0;selp.b32 _r228,-1,0,_p120;xor.b32 _r229,_r20,_r228;and.b32 _r230,_r361,31;
+shr.u32 _r231,_r229,_r230;not.b32 _r31,_r231;setp.eq.b32 _p121,_r31,0;mov.b32 _r364,32;@_p121 bra _L47;add.s32 _r232,_r31,-1;not.b32 _r233,_r31;and.b32 _r234,_r233,_r232;popc.b32 _r364,_r234;_L47:
+add.s32 _r361,_r364,_r361;_L46: sub.s32 _r235,_r361,_r24;add.s32 _r236,_r235,-160;setp.lt.s32 _p122,_r236,0;@_p122 bra _L48;cvt.u32.u64 _r21,_d126;and.b32 _r237,_r361,_r25;setp.ne.b32 _p123,_r237,0;
+selp.b32 _r238,-1,0,_p123;xor.b32 _r239,_r21,_r238;and.b32 _r240,_r361,31;shr.u32 _r241,_r239,_r240;not.b32 _r32,_r241;setp.eq.b32 _p124,_r32,0;mov.b32 _r365,32;@_p124 bra _L49;add.s32 _r242,_r32,-1;
+not.b32 _r243,_r32;and.b32 _r244,_r243,_r242;popc.b32 _r365,_r244;_L49: add.s32 _r361,_r365,_r361;_L48: sub.s32 _r245,_r361,_r24;add.s32 _r246,_r245,-192;setp.lt.s32 _p125,_r246,0;@_p125 bra _L50;
+cvt.u32.u64 _r22,_d128;and.b32 _r247,_r361,_r25;setp.ne.b32 _p126,_r247,0;selp.b32 _r248,-1,0,_p126;xor.b32 _r249,_r22,_r248;and.b32 _r250,_r361,31;shr.u32 _r251,_r249,_r250;not.b32 _r33,_r251;
+setp.eq.b32 _p127,_r33,0;mov.b32 _r366,32;@_p127 bra _L51;add.s32 _r252,_r33,-1;not.b32 _r253,_r33;and.b32 _r254,_r253,_r252;popc.b32 _r366,_r254;_L51: add.s32 _r361,_r366,_r361;_L50:
+sub.s32 _r255,_r361,_r24;add.s32 _r256,_r255,-224;setp.lt.s32 _p128,_r256,0;@_p128 bra _L52;cvt.u32.u64 _r23,_d130;and.b32 _r257,_r361,_r25;setp.ne.b32 _p129,_r257,0;selp.b32 _r258,-1,0,_p129;
+xor.b32 _r259,_r23,_r258;and.b32 _r260,_r361,31;shr.u32 _r261,_r259,_r260;not.b32 _r34,_r261;setp.eq.b32 _p130,_r34,0;mov.b32 _r367,32;@_p130 bra _L53;add.s32 _r262,_r34,-1;not.b32 _r263,_r34;
+and.b32 _r264,_r263,_r262;popc.b32 _r367,_r264;_L53: add.s32 _r361,_r367,_r361;_L52: add.s32 _r265,_r24,256;setp.ne.b32 _p131,_r361,_r265;sub.s32 _r359,_r361,_r14;setp.lt.s32 _p132,_r359,0;
+and.pred _p133,_p131,_p132;@_p133 bra _L54;bra.uni _L38;_L54: and.b32 _r266,_r361,31;or.b32 _r267,_r266,32;mov.b64 _d143,1;shl.b64 _d142,_d143,_r267;and.b32 _r268,_r361,_r17;shr.u32 _r269,_r268,5;
+mul.wide.u32 _d144,_r269,8;add.s64 _d141,_d5,_d144;atom.relaxed.gpu.global.or.b64 _d140,[_d141],_d142;and.b32 _r270,_r361,_r25;setp.ne.b32 _p134,_r270,0;cvt.u32.u64 _r271,_d140;
+selp.b32 _r272,-1,0,_p134;xor.b32 _r273,_r271,_r272;shr.u32 _r274,_r273,_r266;not.b32 _r27,_r274;setp.eq.b32 _p135,_r27,0;mov.b32 _r358,32;@_p135 bra _L55;add.s32 _r275,_r27,-1;not.b32 _r276,_r27;
+and.b32 _r277,_r276,_r275;popc.b32 _r358,_r277;_L55: setp.eq.b32 _p136,_r358,0;@_p136 bra _L32;add.s32 _r361,_r358,_r361;sub.s32 _r359,_r361,_r14;bra.uni _L38;_L31: mov.b32 _r356,0;bra.uni _L56;_L57:
+ld.relaxed.gpu.global.u64 _d107,[_d183];and.b64 _d108,_d107,1;setp.ne.b64 _p98,_d108,0;not.pred _p99,_p98;@_p99 bra _L30;_L56: .pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d214;
+ld.b64 _d102,[_d183+192];ld.b64 _d103,[_d102];shr.u64 _d104,_d103,3;setp.le.u64 _p95,_d9,_d104;@_p95 bra _L58;add.s32 _r356,_r356,1;setp.eq.b32 _p96,_r356,8;mov.b64 _d214,_d8;@_p96 bra _L59;_L58:
+setp.gt.u64 _p97,_d9,32000;@_p97 bra _L60;bra.uni _L57;_L60: shr.u64 _d105,_d9,7;min.u64 _d106,_d105,4000;cvt.u32.u64 _r158,_d106;nanosleep.u32 _r158;bra.uni _L57;_L36: fence.acq_rel.sys;_L37:
+and.b32 _r279,_r361,65535;prmt.b32 _r278,_r279,0,0x123U;st.relaxed.sys.global.u32 [_d6],_r278;setp.eq.b64 _p140,_d7,0;@_p140 bra _L34;@_p139 bra _L61;bra.uni _L62;_L61: fence.acq_rel.gpu;bra.uni _L63;
+_L62: fence.acq_rel.sys;_L63: shr.u32 _r280,_r278,8;prmt.b32 _r281,_r12,0,0x123U;shr.u32 _r282,_r281,8;cvt.u64.u32 _d146,_r282;shl.b64 _d147,_d146,32;cvt.u64.u32 _d148,_r280;or.b64 _d145,_d147,_d148;
+st.mmio.relaxed.sys.global.u64 [_d7],_d145;_L34: sub.s32 _r284,_r361,_r15;mul.wide.u32 _d151,_r284,8;not.b64 _d152,_d151;mov.u32 _r283,%%lanemask_lt; shr.u32 _r283,_r283,31;cvt.u64.u32 _d153,_r283;
+or.b64 _d150,_d153,_d152;atom.release.gpu.global.add.u64 _d149,[_d183],_d150;_L29: mov.u64 _d154,%%globaltimer;ld.b64 _d12,[_d183+192];mov.pred _p202,0;_L64: .pragma "nounroll";
+setp.ne.b32 _p141,_r368,26;mov.b32 _r371,_r368;@_p141 bra _L65;ld.acquire.gpu.global.u64 _d218,[_d185];setp.gt.u64 _p142,_d218,4294967295;cvt.u32.u64 _r285,_d218;sub.s32 _r369,_r285,_r10;
+setp.gt.s32 _p143,_r369,-1;or.pred _p144,_p142,_p143;@_p144 bra _L66;ld.b32 _r286,[_d183+168];and.b32 _r36,_r286,1;setp.eq.b32 _p145,_r36,0;add.s64 _d162,_d183,536;@_p145 bra _L67;bra.uni _L68;_L67:
+ld.b64 _d13,[_d183+176];add.s64 _d155,_d13,60;ld.acquire.sys.global.u32 _r290,[_d155];prmt.b32 _r37,_r290,0,0x123U;and.b32 _r291,_r37,240;setp.ne.b32 _p148,_r291,208;@_p148 bra _L69;
+add.s64 _d160,_d13,52;ld.relaxed.sys.global.u32 _r293,[_d160];ld.b64 _d14,[_d183+264];setp.eq.b64 _p150,_d14,0;@_p150 bra _L70;ld.acquire.sys.global.u32 _r295,[_d14];setp.ne.b32 _p151,_r295,0;
+mov.b64 _d216,34359738368;@_p151 bra _L71;_L70: shr.u32 _r294,_r293,24;cvt.u16.u32 _s1,_r294;add.s16 _s5,_s1,-18;setp.lt.u16 _p152,_s5,2;@_p152 bra _L72;mov.b64 _d216,34359738368;
+setp.eq.b16 _p153,_s1,240;@_p153 bra _L71;setp.ne.b16 _p154,_s1,21;@_p154 bra _L73;bra.uni _L71;_L73: mov.b64 _d216,30064771072;bra.uni _L71;_L68: ld.relaxed.gpu.global.u32 _r287,[_d162];
+setp.eq.b32 _p146,_r287,0;@_p146 bra _L74;bra.uni _L75;_L74: mov.b32 _r289,1;atom.relaxed.gpu.global.or.b32 _r288,[_d162],_r289;setp.eq.b32 _p147,_r288,0;@_p147 bra _L67;bra.uni _L75;_L69:
+add.s32 _r292,_r37,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r292; }cvt.u16.u64 _s3,_d218;setp.eq.b16 _p149,_s2,_s3;@_p149 bra _L76;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d156,_s4;add.s64 _d157,_d218,_d156;
+and.b64 _d159,_d157,4294967295;atom.release.gpu.global.cas.b64 _d158,[_d185],_d218,_d159;bra.uni _L76;_L72: mov.b64 _d216,38654705664;_L71: ld.relaxed.gpu.global.u64 _d217,[_d185];_L77:
+.pragma "nounroll";setp.gt.u64 _p155,_d217,4294967295;@_p155 bra _L76;or.b64 _d161,_d217,_d216;atom.release.gpu.global.cas.b64 _d15,[_d185],_d217,_d161;setp.eq.b64 _p156,_d15,_d217;mov.b64 _d217,_d15;
+@_p156 bra _L76;bra.uni _L77;_L76: @_p145 bra _L75;mov.b32 _r296,0;st.relaxed.gpu.global.u32 [_d162],_r296;_L75: ld.acquire.gpu.global.u64 _d218,[_d185];cvt.u32.u64 _r297,_d218;
+sub.s32 _r369,_r297,_r10;_L66: setp.lt.u64 _p157,_d218,4294967296;setp.lt.s32 _p158,_r369,0;mov.b32 _r371,26;and.pred _p159,_p157,_p158;@_p159 bra _L65;{ .reg .b32 tmp; mov.b64 {tmp,_r298},_d218; }
+setp.gt.u64 _p160,_d218,111669149695;selp.b32 _r38,24,_r298,_p160;mov.b32 _r370,7;setp.eq.b32 _p161,_r38,10;@_p161 bra _L78;setp.eq.b32 _p162,_r38,6;@_p162 bra _L78;setp.ne.b32 _p163,_r38,0;
+@_p163 bra _L79;mov.b32 _r370,26;bra.uni _L78;_L79: mov.b32 _r370,_r38;_L78: setp.eq.b32 _p164,_r370,26;selp.b32 _r371,0,_r370,_p164;_L65: setp.ne.b32 _p165,_r371,26;or.pred _p166,_p202,_p165;
+selp.b32 _r372,_r371,6,_p165;@_p166 bra _L80;mov.u64 _d163,%%globaltimer;sub.s64 _d16,_d163,_d154;min.u64 _d164,_d213,3000;setp.gt.u64 _p167,_d164,_d16;@_p167 bra _L81;shr.u64 _d165,_d163,17;
+cvt.u32.u64 _r299,_d165;or.b32 _r303,_r299,1;add.s64 _d166,_d12,32;ld.relaxed.gpu.global.u32 _r302,[_d166];sub.s32 _r300,_r302,_r303;setp.lt.u32 _p168,_r300,3;@_p168 bra _L81;
+setp.ne.b32 _p169,_r302,0;@_p169 bra _L82;bra.uni _L83;_L82: atom.relaxed.gpu.global.cas.b32 _r301,[_d166],_r302,_r303;setp.eq.b32 _p170,_r301,_r302;@_p170 bra _L83;bra.uni _L81;_L83:
+ld.b64 _d17,[_d12+24];setp.eq.b64 _p171,_d17,0;mov.pred _p203,0;@_p171 bra _L84;ld.relaxed.sys.global.u32 _r304,[_d17];setp.ne.b32 _p203,_r304,0;_L84: setp.eq.b32 _p172,_r302,0;
+xor.pred _p173,_p172,_p203;not.pred _p174,_p173;@_p174 bra _L85;selp.b32 _r305,0,_r303,_p203;st.relaxed.gpu.global.u32 [_d166],_r305;_L85: mov.b32 _r372,10;@_p203 bra _L80;_L81:
+setp.ge.u64 _p202,_d16,_d213;setp.lt.u64 _p175,_d16,32001;@_p175 bra _L64;shr.u64 _d167,_d16,7;min.u64 _d168,_d167,4000;cvt.u32.u64 _r306,_d168;nanosleep.u32 _r306;bra.uni _L64;_L80:
+mov.u64 _d169,%%globaltimer;sub.s64 _d172,_d169,_d154;setp.lt.u64 _p177,_d172,50000;@_p177 bra _L86;add.s64 _d171,_d183,528;atom.relaxed.gpu.global.add.u64 _d170,[_d171],_d172;_L86:
+setp.gt.u32 _p176,_r372,25;selp.b32 _r376,24,_r372,_p176;setp.eq.b32 _p178,_r376,0;mov.b32 _r377,0;@_p178 bra _L87;ld.b64 _d173,[_d183+184];setp.eq.b64 _p179,_d173,0;mov.b32 _r374,0;
+mov.b32 _r373,_r374;@_p179 bra _L88;ld.relaxed.sys.global.u32 _r373,[_d173];_L88: ld.b64 _d174,[_d183+192];ld.b64 _d175,[_d174+8];setp.eq.b64 _p180,_d175,0;@_p180 bra _L89;
+ld.relaxed.sys.global.u32 _r307,[_d175];shl.b32 _r308,_r307,4;and.b32 _r374,_r308,65520;_L89: ld.acquire.gpu.global.u64 _d176,[_d185];cvt.u32.u64 _r309,_d176;add.s32 _r310,_r373,_r309;
+shl.b32 _r311,_r310,17;or.b32 _r312,_r311,_r374;or.b32 _r375,_r312,65536;xor.b32 _r313,_r375,_r355;setp.gt.u32 _p181,_r313,65535;@_p181 bra _L90;setp.gt.u32 _p182,_r313,15;or.pred _p183,_p180,_p182;
+and.b32 _r314,_r355,15;selp.b32 _r315,1,0,_p183;add.s32 _r316,_r314,_r315;or.b32 _r375,_r316,_r375;_L90: shr.u32 _r317,_r375,3;and.b32 _r318,_r317,1;setp.ne.b32 _p184,_r318,0;
+setp.ne.b32 _p185,_r376,6;or.pred _p186,_p185,_p184;ld.b64 _d18,[_d183+192];@_p186 bra _L91;ld.b64 _d177,[_d18];shr.u64 _d213,_d177,3;mov.b32 _r355,_r375;bra.uni _L28;_L59:
+ld.relaxed.gpu.global.u64 _d215,[_d185];_L92: .pragma "nounroll";shr.u64 _d10,_d215,32;setp.ne.b64 _p100,_d10,0;@_p100 bra _L93;or.b64 _d109,_d215,25769803776;
+atom.release.gpu.global.cas.b64 _d11,[_d185],_d215,_d109;setp.eq.b64 _p104,_d11,_d215;mov.b32 _r368,6;mov.b64 _d215,_d11;@_p104 bra _L94;bra.uni _L92;_L93: cvt.u32.u64 _r159,_d10;
+setp.gt.u64 _p101,_d215,111669149695;selp.b32 _r16,24,_r159,_p101;mov.b32 _r368,7;setp.eq.b32 _p102,_r16,6;@_p102 bra _L94;setp.eq.b32 _p103,_r16,10;@_p103 bra _L94;mov.b32 _r368,_r16;_L94:
+mov.b64 _d111,4;atom.relaxed.gpu.global.or.b64 _d110,[_d183],_d111;bra.uni _L29;_L91: ld.b64 _d178,[_d18+96];setp.eq.b64 _p187,_d178,0;@_p187 bra _L95;add.s64 _d179,_d18,104;mov.b32 _r320,1;
+atom.relaxed.gpu.global.add.u32 _r319,[_d179],_r320;add.s32 _r39,_r319,1;and.b32 _r40,_r39,15;shl.b32 _r322,_r320,_r40;add.s64 _d195,_d18,108;atom.acquire.gpu.global.or.b32 _r321,[_d195],_r322;
+and.b32 _r323,_r322,_r321;setp.ne.b32 _p188,_r323,0;@_p188 bra _L95;ld.b64 _d196,[_d18+96];mul.wide.u32 _d197,_r40,64;add.s64 _d180,_d196,_d197;mov.b64 _d181,0;st.relaxed.sys.global.u64 [_d180],_d181;
+fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d182,[_d183];shr.u64 _d189,_d182,32;ld.acquire.gpu.global.u64 _d184,[_d185];and.b64 _d187,_d184,4294967295;add.s64 _d186,_d180,40;
+st.relaxed.sys.global.u64 [_d186],_d187;add.s64 _d188,_d180,32;st.relaxed.sys.global.u64 [_d188],_d189;add.s64 _d190,_d180,24;st.relaxed.sys.global.u64 [_d190],_d181;add.s64 _d191,_d180,16;
+st.relaxed.sys.global.u64 [_d191],_d183;shl.b32 _r331,_r376,16;or.b32 _r332,_r331,774;mov.u32 _r324,%%ctaid.x;mov.u32 _r325,%%ctaid.y;mov.u32 _r326,%%ctaid.z;mov.u32 _r327,%%nctaid.y;
+mad.lo.s32 _r333,_r327,_r326,_r325;mov.u32 _r328,%%nctaid.x;mad.lo.s32 _r334,_r333,_r328,_r324;cvt.u64.u32 _d198,_r334;shl.b64 _d199,_d198,32;cvt.u64.u32 _d200,_r332;or.b64 _d193,_d199,_d200;
+add.s64 _d192,_d180,8;st.relaxed.sys.global.u64 [_d192],_d193;cvt.u64.u32 _d194,_r39;st.release.sys.global.u64 [_d180],_d194;not.b32 _r330,_r322;atom.release.gpu.global.and.b32 _r329,[_d195],_r330;
+_L95: ld.relaxed.gpu.global.u64 _d219,[_d185];_L96: .pragma "nounroll";shr.u64 _d19,_d219,32;setp.ne.b64 _p189,_d19,0;@_p189 bra _L97;cvt.u64.u32 _d202,_r376;shl.b64 _d203,_d202,32;
+or.b64 _d201,_d219,_d203;atom.release.gpu.global.cas.b64 _d20,[_d185],_d219,_d201;setp.eq.b64 _p193,_d20,_d219;mov.b64 _d219,_d20;@_p193 bra _L98;bra.uni _L96;_L21: cvt.u32.u64 _r112,_d212;
+st.global.u32 [_d211],_r112;mov.b32 _r354,26;bra.uni _L14;_L97: cvt.u32.u64 _r335,_d19;setp.gt.u64 _p190,_d219,111669149695;selp.b32 _r41,24,_r335,_p190;mov.b32 _r376,7;setp.eq.b32 _p191,_r41,6;
+@_p191 bra _L98;setp.eq.b32 _p192,_r41,10;@_p192 bra _L98;mov.b32 _r376,_r41;_L98: mov.b64 _d205,4;atom.relaxed.gpu.global.or.b64 _d204,[_d183],_d205;mov.b32 _r377,_r376;_L87:
+setp.eq.b32 _p194,_r377,0;selp.b32 _r378,26,_r377,_p194;_L27: setp.ne.b32 _p195,_r378,26;@_p195 bra _L25;and.b32 _r144,_r9,4;and.b32 _r122,_r43,1;setp.eq.b32 _p82,_r144,0;setp.ne.b32 _p83,_r143,0;
+mov.b64 _d24,%10;setp.ne.b32 _p3,_r122,0;or.pred _p4,_p82,_p83;mov.u32 _r336,%%lanemask_lt; shr.u32 _r336,_r336,31;cvt.u64.u32 _d206,_r336;@_p4 bra _L99;bra.uni _L100;_L99: fence.acq_rel.sys;
+bra.uni _L101;_L100: fence.acq_rel.gpu;_L101: or.b64 _d21,_d24,_d206;@_p3 bra _L102;bra.uni _L103;_L102: atom.relaxed.sys.global.add.u64 _d207,[_d4],_d21;bra.uni _L104;_L103:
+st.relaxed.sys.global.u64 [_d4],_d21;_L104: add.s64 _d208,_d183,520;mov.b64 _d209,0;st.relaxed.gpu.global.u64 [_d208],_d209;mov.b32 _r378,26;_L25: mov.b32 _r338,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r338,0; setp.ne.u32 part,_r350,0;@part barrier.red.popc.u32 _r337,_r351,_r350,vote; @!part barrier.red.popc.u32 _r337,0,vote; }setp.eq.b32 _p196,_r378,26;
+selp.b32 _r339,0,_r378,_p196;st.shared.u32 [_r349],_r339;_L24: { .reg .pred vote,part; setp.ne.u32 vote,_r341,0; setp.ne.u32 part,_r350,0;
+@part barrier.red.popc.u32 _r340,_r351,_r350,vote; @!part barrier.red.popc.u32 _r340,0,vote; }ld.shared.u32 _r342,[_r349];mov.b32 _r344,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r344,0; setp.ne.u32 part,_r350,0;@part barrier.red.popc.u32 _r343,_r351,_r350,vote; @!part barrier.red.popc.u32 _r343,0,vote; }setp.gt.u32 _p197,_r342,25;
+selp.b32 _r345,24,_r342,_p197;setp.eq.b32 _p198,_r345,0;selp.b32 _r379,26,_r345,_p198;_L6: setp.eq.b32 _p199,_r379,26;selp.b32 _r380,0,_r379,_p199;_L0: mov.b32 _v0,_r380;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)value), "r"((unsigned)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)signal_value), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1080,106 +1106,106 @@ PEAL_DEVICE peal_status_t peal_put_value_signal_warpgroup(peal_remote_t dst, uin
 
 PEAL_DEVICE peal_status_t peal_signal_add(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<136>;.reg .b16 _s<6>;.reg .b32 _r<273>;.reg .b64 _d<166>;mov.b64 _d24,%1;mov.b64 _d1,%2;shr.u64 _d20,_d1,59;setp.ne.b64 _p2,_d20,5;setp.ne.b64 _p3,_d20,0;
-selp.b32 _r36,11,1,_p3;selp.b32 _r272,_r36,1,_p2;and.b64 _d21,_d1,-72057594037927936;setp.ne.b64 _p4,_d21,3314649325744685056;setp.eq.b64 _p5,_d24,0;or.pred _p6,_p4,_p5;@_p6 bra _L0;mov.b32 _r35,%6;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<137>;.reg .b16 _s<6>;.reg .b32 _r<273>;.reg .b64 _d<166>;mov.b64 _d24,%1;mov.b64 _d1,%2;shr.u64 _d20,_d1,59;setp.ne.b64 _p2,_d20,6;setp.ne.b64 _p3,_d20,0;
+selp.b32 _r36,11,1,_p3;selp.b32 _r272,_r36,1,_p2;and.b64 _d21,_d1,-72057594037927936;setp.ne.b64 _p4,_d21,3891110078048108544;setp.eq.b64 _p5,_d24,0;or.pred _p6,_p4,_p5;@_p6 bra _L0;mov.b32 _r35,%6;
 mov.b32 _r34,%5;mov.b64 _d18,%3;ld.relaxed.gpu.global.v2.u64 {_d22,_d23},[_d24];add.s64 _d27,_d24,16;ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d24,32;
-ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d31,_d22,_d18;and.b64 _d32,_d31,7;setp.eq.b64 _p7,_d32,0;shr.u64 _d33,_d26,40;cvt.u32.u64 _r37,_d33;cvt.u32.u64 _r38,_d1;
-setp.eq.b32 _p8,_r37,_r38;shr.u64 _d34,_d26,39;cvt.u32.u64 _r39,_d34;shl.b32 _r40,_r38,1;setp.eq.b32 _p9,_r39,_r40;selp.b32 _r41,3,1,_p9;setp.ge.u64 _p10,_d23,_d18;sub.s64 _d35,_d23,_d18;
-setp.gt.u64 _p11,_d35,7;selp.b32 _r42,_r41,2,_p8;shr.u64 _d36,_d1,48;cvt.u32.u64 _r43,_d36;and.b32 _r44,_r43,255;setp.gt.u32 _p12,_r34,_r44;selp.b32 _r45,5,26,_p12;selp.b32 _r46,_r45,4,_p7;
-selp.b32 _r47,_r46,_r42,_p9;selp.b32 _r48,_r47,_r42,_p11;selp.b32 _r49,_r48,_r42,_p10;setp.gt.u32 _p13,_r35,1;selp.b32 _r50,1,26,_p13;setp.eq.b32 _p14,_r49,26;selp.b32 _r272,_r50,_r49,_p14;
-setp.ne.b32 _p15,_r272,26;@_p15 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d26; }and.b32 _r51,_r1,34;setp.ne.b32 _p16,_r51,2;mov.b32 _r272,25;@_p16 bra _L0;mul.wide.u32 _d40,_r34,640;
-add.s64 _d138,_d25,_d40;add.s64 _d37,_d138,260;ld.relaxed.gpu.global.u32 _r52,[_d37];ld.relaxed.gpu.global.u64 _d38,[_d138];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d38; }add.s64 _d131,_d138,384;
-ld.acquire.gpu.global.u64 _d39,[_d131];setp.lt.u64 _p20,_d39,4294967296;cvt.u32.u64 _r54,_d39;sub.s32 _r55,_r54,_r2;setp.gt.s32 _p21,_r55,-1;mov.b32 _r272,26;and.pred _p22,_p20,_p21;@_p22 bra _L1;
-mov.b32 _r249,0;mov.b64 _d159,100000;_L2: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d42,[_d138];cvt.u32.u64 _r56,_d42;shr.u32 _r57,_r56,3;setp.ne.b32 _p23,_r57,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r58},_d42; }sub.s32 _r59,_r58,_r57;and.b32 _r60,_r59,31;setp.eq.b32 _p24,_r60,0;selp.b32 _r61,-31,0,_p24;selp.b32 _r62,_r61,0,_p23;add.s32 _r63,_r57,_r2;
-sub.s32 _r64,_r58,_r63;add.s32 _r65,_r64,_r62;setp.gt.s32 _p25,_r65,-1;mov.b32 _r262,26;@_p25 bra _L3;ld.b64 _d2,[_d138+136];ld.v2.b64 {_d3,_d4},[_d138+144];ld.v4.b32 {_r3,_r4,_r5,_r66},[_d138+160];
-mov.b64 _d44,2;atom.release.gpu.global.or.b64 _d43,[_d138],_d44;and.b64 _d45,_d43,2;setp.ne.b64 _p26,_d45,0;@_p26 bra _L3;and.b64 _d46,_d43,1;setp.ne.b64 _p27,_d46,0;not.pred _p28,_p27;@_p28 bra _L4;
-mov.u64 _d160,%%globaltimer;ld.relaxed.gpu.global.u64 _d47,[_d138];and.b64 _d48,_d47,1;setp.ne.b64 _p29,_d48,0;not.pred _p30,_p29;@_p30 bra _L4;bra.uni _L5;_L4: mov.b64 _d60,3;
-atom.acquire.gpu.global.xor.b64 _d59,[_d138],_d60;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d59; }cvt.u32.u64 _r69,_d59;shr.u32 _r70,_r69,3;sub.s32 _r7,_r6,_r70;shr.u64 _d61,_d59,2;and.b64 _d62,_d61,1;
-setp.ne.b64 _p41,_d62,0;setp.eq.b32 _p42,_r70,0;or.pred _p43,_p41,_p42;mov.b32 _r255,_r7;@_p43 bra _L6;bra.uni _L7;_L6: setp.eq.b32 _p74,_r255,_r7;@_p74 bra _L8;and.b32 _r27,_r5,1;
-setp.eq.b32 _p75,_r27,0;@_p75 bra _L9;bra.uni _L10;_L9: fence.acq_rel.gpu;bra.uni _L11;_L12: setp.eq.b32 _p72,_r252,0;@_p72 bra _L6;add.s32 _r255,_r252,_r255;sub.s32 _r253,_r255,_r6;_L13:
-setp.lt.s32 _p73,_r253,0;@_p73 bra _L7;bra.uni _L6;_L7: .pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r71,_r255,_r9;shr.u32 _r72,_r71,5;mul.wide.u32 _d79,_r72,8;add.s64 _d64,_d2,_d79;
-ld.relaxed.gpu.global.u64 _d63,[_d64];add.s32 _r73,_r255,32;and.b32 _r74,_r73,_r9;shr.u32 _r75,_r74,5;mul.wide.u32 _d80,_r75,8;add.s64 _d66,_d2,_d80;ld.relaxed.gpu.global.u64 _d65,[_d66];
-add.s32 _r76,_r255,64;and.b32 _r77,_r76,_r9;shr.u32 _r78,_r77,5;mul.wide.u32 _d81,_r78,8;add.s64 _d68,_d2,_d81;ld.relaxed.gpu.global.u64 _d67,[_d68];add.s32 _r79,_r255,96;and.b32 _r80,_r79,_r9;
-shr.u32 _r81,_r80,5;mul.wide.u32 _d82,_r81,8;add.s64 _d70,_d2,_d82;ld.relaxed.gpu.global.u64 _d69,[_d70];add.s32 _r82,_r255,128;and.b32 _r83,_r82,_r9;shr.u32 _r84,_r83,5;mul.wide.u32 _d83,_r84,8;
-add.s64 _d72,_d2,_d83;ld.relaxed.gpu.global.u64 _d71,[_d72];add.s32 _r85,_r255,160;and.b32 _r86,_r85,_r9;shr.u32 _r87,_r86,5;mul.wide.u32 _d84,_r87,8;add.s64 _d74,_d2,_d84;
-ld.relaxed.gpu.global.u64 _d73,[_d74];add.s32 _r88,_r255,192;and.b32 _r89,_r88,_r9;shr.u32 _r90,_r89,5;mul.wide.u32 _d85,_r90,8;add.s64 _d76,_d2,_d85;ld.relaxed.gpu.global.u64 _d75,[_d76];
-add.s32 _r91,_r255,224;and.b32 _r92,_r91,_r9;shr.u32 _r93,_r92,5;mul.wide.u32 _d86,_r93,8;add.s64 _d78,_d2,_d86;ld.relaxed.gpu.global.u64 _d77,[_d78];cvt.u32.u64 _r94,_d63;max.u32 _r17,_r3,32;
-and.b32 _r95,_r255,_r17;setp.ne.b32 _p44,_r95,0;selp.b32 _r96,-1,0,_p44;xor.b32 _r97,_r94,_r96;and.b32 _r98,_r255,31;shr.u32 _r99,_r97,_r98;not.b32 _r18,_r99;setp.eq.b32 _p45,_r18,0;mov.b32 _r251,32;
-@_p45 bra _L14;add.s32 _r100,_r18,-1;not.b32 _r101,_r18;and.b32 _r102,_r101,_r100;popc.b32 _r251,_r102;_L14: and.b32 _r16,_r255,-32;add.s32 _r255,_r251,_r255;sub.s32 _r103,_r255,_r16;
-add.s32 _r104,_r103,-32;setp.lt.s32 _p46,_r104,0;@_p46 bra _L15;cvt.u32.u64 _r105,_d65;and.b32 _r106,_r255,_r17;setp.ne.b32 _p47,_r106,0;selp.b32 _r107,-1,0,_p47;xor.b32 _r108,_r105,_r107;
-and.b32 _r109,_r255,31;shr.u32 _r110,_r108,_r109;not.b32 _r20,_r110;setp.eq.b32 _p48,_r20,0;mov.b32 _r254,32;@_p48 bra _L16;add.s32 _r111,_r20,-1;not.b32 _r112,_r20;and.b32 _r113,_r112,_r111;
-popc.b32 _r254,_r113;_L16: add.s32 _r255,_r254,_r255;_L15: sub.s32 _r114,_r255,_r16;add.s32 _r115,_r114,-64;setp.lt.s32 _p49,_r115,0;@_p49 bra _L17;cvt.u32.u64 _r10,_d67;and.b32 _r116,_r255,_r17;
-setp.ne.b32 _p50,_r116,0;selp.b32 _r117,-1,0,_p50;xor.b32 _r118,_r10,_r117;and.b32 _r119,_r255,31;shr.u32 _r120,_r118,_r119;not.b32 _r21,_r120;setp.eq.b32 _p51,_r21,0;mov.b32 _r256,32;@_p51 bra _L18;
-add.s32 _r121,_r21,-1;not.b32 _r122,_r21;and.b32 _r123,_r122,_r121;popc.b32 _r256,_r123;_L18: add.s32 _r255,_r256,_r255;_L17: sub.s32 _r124,_r255,_r16;add.s32 _r125,_r124,-96;setp.lt.s32 _p52,_r125,0;
-@_p52 bra _L19;cvt.u32.u64 _r11,_d69;and.b32 _r126,_r255,_r17;setp.ne.b32 _p53,_r126,0;selp.b32 _r127,-1,0,_p53;xor.b32 _r128,_r11,_r127;and.b32 _r129,_r255,31;shr.u32 _r130,_r128,_r129;
-not.b32 _r22,_r130;setp.eq.b32 _p54,_r22,0;mov.b32 _r257,32;@_p54 bra _L20;add.s32 _r131,_r22,-1;not.b32 _r132,_r22;and.b32 _r133,_r132,_r131;popc.b32 _r257,_r133;_L20: add.s32 _r255,_r257,_r255;_L19:
-sub.s32 _r134,_r255,_r16;add.s32 _r135,_r134,-128;setp.lt.s32 _p55,_r135,0;@_p55 bra _L21;cvt.u32.u64 _r12,_d71;and.b32 _r136,_r255,_r17;setp.ne.b32 _p56,_r136,0;selp.b32 _r137,-1,0,_p56;
-xor.b32 _r138,_r12,_r137;and.b32 _r139,_r255,31;shr.u32 _r140,_r138,_r139;not.b32 _r23,_r140;setp.eq.b32 _p57,_r23,0;mov.b32 _r258,32;@_p57 bra _L22;add.s32 _r141,_r23,-1;not.b32 _r142,_r23;
-and.b32 _r143,_r142,_r141;popc.b32 _r258,_r143;_L22: add.s32 _r255,_r258,_r255;_L21: sub.s32 _r144,_r255,_r16;add.s32 _r145,_r144,-160;setp.lt.s32 _p58,_r145,0;@_p58 bra _L23;cvt.u32.u64 _r13,_d73;
-and.b32 _r146,_r255,_r17;setp.ne.b32 _p59,_r146,0;selp.b32 _r147,-1,0,_p59;xor.b32 _r148,_r13,_r147;and.b32 _r149,_r255,31;shr.u32 _r150,_r148,_r149;not.b32 _r24,_r150;setp.eq.b32 _p60,_r24,0;
-mov.b32 _r259,32;@_p60 bra _L24;add.s32 _r151,_r24,-1;not.b32 _r152,_r24;and.b32 _r153,_r152,_r151;popc.b32 _r259,_r153;_L24: add.s32 _r255,_r259,_r255;_L23: sub.s32 _r154,_r255,_r16;
-add.s32 _r155,_r154,-192;setp.lt.s32 _p61,_r155,0;@_p61 bra _L25;cvt.u32.u64 _r14,_d75;and.b32 _r156,_r255,_r17;setp.ne.b32 _p62,_r156,0;selp.b32 _r157,-1,0,_p62;xor.b32 _r158,_r14,_r157;
-and.b32 _r159,_r255,31;shr.u32 _r160,_r158,_r159;not.b32 _r25,_r160;setp.eq.b32 _p63,_r25,0;mov.b32 _r260,32;@_p63 bra _L26;add.s32 _r161,_r25,-1;not.b32 _r162,_r25;and.b32 _r163,_r162,_r161;
-popc.b32 _r260,_r163;_L26: add.s32 _r255,_r260,_r255;_L25: sub.s32 _r164,_r255,_r16;add.s32 _r165,_r164,-224;setp.lt.s32 _p64,_r165,0;@_p64 bra _L27;cvt.u32.u64 _r15,_d77;and.b32 _r166,_r255,_r17;
-setp.ne.b32 _p65,_r166,0;selp.b32 _r167,-1,0,_p65;xor.b32 _r168,_r15,_r167;and.b32 _r169,_r255,31;shr.u32 _r170,_r168,_r169;not.b32 _r26,_r170;setp.eq.b32 _p66,_r26,0;mov.b32 _r261,32;@_p66 bra _L28;
-add.s32 _r171,_r26,-1;not.b32 _r172,_r26;and.b32 _r173,_r172,_r171;popc.b32 _r261,_r173;_L28: add.s32 _r255,_r261,_r255;_L27: add.s32 _r174,_r16,256;setp.ne.b32 _p67,_r255,_r174;
-sub.s32 _r253,_r255,_r6;setp.lt.s32 _p68,_r253,0;and.pred _p69,_p67,_p68;@_p69 bra _L29;bra.uni _L13;_L29: and.b32 _r175,_r255,31;or.b32 _r176,_r175,32;mov.b64 _d90,1;shl.b64 _d89,_d90,_r176;
-and.b32 _r177,_r255,_r9;shr.u32 _r178,_r177,5;mul.wide.u32 _d91,_r178,8;add.s64 _d88,_d2,_d91;atom.relaxed.gpu.global.or.b64 _d87,[_d88],_d89;and.b32 _r179,_r255,_r17;setp.ne.b32 _p70,_r179,0;
-cvt.u32.u64 _r180,_d87;selp.b32 _r181,-1,0,_p70;xor.b32 _r182,_r180,_r181;shr.u32 _r183,_r182,_r175;not.b32 _r19,_r183;setp.eq.b32 _p71,_r19,0;mov.b32 _r252,32;@_p71 bra _L12;add.s32 _r184,_r19,-1;
-not.b32 _r185,_r19;and.b32 _r186,_r185,_r184;popc.b32 _r252,_r186;bra.uni _L12;_L5: mov.b32 _r250,0;bra.uni _L30;_L31: ld.relaxed.gpu.global.u64 _d54,[_d138];and.b64 _d55,_d54,1;
-setp.ne.b64 _p34,_d55,0;not.pred _p35,_p34;@_p35 bra _L4;_L30: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d160;ld.b64 _d49,[_d138+192];ld.b64 _d50,[_d49];shr.u64 _d51,_d50,3;
-setp.le.u64 _p31,_d6,_d51;@_p31 bra _L32;add.s32 _r250,_r250,1;setp.eq.b32 _p32,_r250,8;mov.b64 _d160,_d5;@_p32 bra _L33;_L32: setp.gt.u64 _p33,_d6,32000;@_p33 bra _L34;bra.uni _L31;_L34:
-shr.u64 _d52,_d6,7;min.u64 _d53,_d52,4000;cvt.u32.u64 _r67,_d53;nanosleep.u32 _r67;bra.uni _L31;_L10: fence.acq_rel.sys;_L11: and.b32 _r188,_r255,65535;prmt.b32 _r187,_r188,0,0x123U;
-st.relaxed.sys.global.u32 [_d3],_r187;setp.eq.b64 _p76,_d4,0;@_p76 bra _L8;@_p75 bra _L35;bra.uni _L36;_L35: fence.acq_rel.gpu;bra.uni _L37;_L36: fence.acq_rel.sys;_L37: shr.u32 _r189,_r187,8;
-prmt.b32 _r190,_r4,0,0x123U;shr.u32 _r191,_r190,8;cvt.u64.u32 _d93,_r191;shl.b64 _d94,_d93,32;cvt.u64.u32 _d95,_r189;or.b64 _d92,_d94,_d95;st.mmio.relaxed.sys.global.u64 [_d4],_d92;_L8:
-sub.s32 _r193,_r255,_r7;mul.wide.u32 _d98,_r193,8;not.b64 _d99,_d98;mov.u32 _r192,%%lanemask_lt; shr.u32 _r192,_r192,31;cvt.u64.u32 _d100,_r192;or.b64 _d97,_d100,_d99;
-atom.release.gpu.global.add.u64 _d96,[_d138],_d97;_L3: mov.u64 _d101,%%globaltimer;ld.b64 _d9,[_d138+192];mov.pred _p134,0;_L38: .pragma "nounroll";setp.ne.b32 _p77,_r262,26;mov.b32 _r265,_r262;
-@_p77 bra _L39;ld.acquire.gpu.global.u64 _d164,[_d131];setp.gt.u64 _p78,_d164,4294967295;cvt.u32.u64 _r194,_d164;sub.s32 _r263,_r194,_r2;setp.gt.s32 _p79,_r263,-1;or.pred _p80,_p78,_p79;
-@_p80 bra _L40;ld.b32 _r195,[_d138+168];and.b32 _r28,_r195,1;setp.eq.b32 _p81,_r28,0;add.s64 _d109,_d138,528;@_p81 bra _L41;bra.uni _L42;_L41: ld.b64 _d10,[_d138+176];add.s64 _d102,_d10,60;
-ld.acquire.sys.global.u32 _r199,[_d102];prmt.b32 _r29,_r199,0,0x123U;and.b32 _r200,_r29,240;setp.ne.b32 _p84,_r200,208;@_p84 bra _L43;add.s64 _d107,_d10,52;ld.relaxed.sys.global.u32 _r202,[_d107];
-ld.b64 _d11,[_d138+248];setp.eq.b64 _p86,_d11,0;@_p86 bra _L44;ld.acquire.sys.global.u32 _r204,[_d11];setp.ne.b32 _p87,_r204,0;mov.b64 _d162,34359738368;@_p87 bra _L45;_L44: shr.u32 _r203,_r202,24;
-cvt.u16.u32 _s1,_r203;add.s16 _s5,_s1,-18;setp.lt.u16 _p88,_s5,2;@_p88 bra _L46;mov.b64 _d162,34359738368;setp.eq.b16 _p89,_s1,240;@_p89 bra _L45;setp.ne.b16 _p90,_s1,21;@_p90 bra _L47;bra.uni _L45;
-_L47: mov.b64 _d162,30064771072;bra.uni _L45;_L42: ld.relaxed.gpu.global.u32 _r196,[_d109];setp.eq.b32 _p82,_r196,0;@_p82 bra _L48;bra.uni _L49;_L48: mov.b32 _r198,1;
-atom.relaxed.gpu.global.or.b32 _r197,[_d109],_r198;setp.eq.b32 _p83,_r197,0;@_p83 bra _L41;bra.uni _L49;_L43: add.s32 _r201,_r29,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r201; }cvt.u16.u64 _s3,_d164;
-setp.eq.b16 _p85,_s2,_s3;@_p85 bra _L50;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d103,_s4;add.s64 _d104,_d164,_d103;and.b64 _d106,_d104,4294967295;atom.release.gpu.global.cas.b64 _d105,[_d131],_d164,_d106;
-bra.uni _L50;_L46: mov.b64 _d162,38654705664;_L45: ld.relaxed.gpu.global.u64 _d163,[_d131];_L51: .pragma "nounroll";setp.gt.u64 _p91,_d163,4294967295;@_p91 bra _L50;or.b64 _d108,_d163,_d162;
-atom.release.gpu.global.cas.b64 _d12,[_d131],_d163,_d108;setp.eq.b64 _p92,_d12,_d163;mov.b64 _d163,_d12;@_p92 bra _L50;bra.uni _L51;_L50: @_p81 bra _L49;mov.b32 _r205,0;
-st.relaxed.gpu.global.u32 [_d109],_r205;_L49: ld.acquire.gpu.global.u64 _d164,[_d131];cvt.u32.u64 _r206,_d164;sub.s32 _r263,_r206,_r2;_L40: setp.lt.u64 _p93,_d164,4294967296;setp.lt.s32 _p94,_r263,0;
-mov.b32 _r265,26;and.pred _p95,_p93,_p94;@_p95 bra _L39;{ .reg .b32 tmp; mov.b64 {tmp,_r207},_d164; }setp.gt.u64 _p96,_d164,111669149695;selp.b32 _r30,24,_r207,_p96;mov.b32 _r264,7;
-setp.eq.b32 _p97,_r30,10;@_p97 bra _L52;setp.eq.b32 _p98,_r30,6;@_p98 bra _L52;setp.ne.b32 _p99,_r30,0;@_p99 bra _L53;mov.b32 _r264,26;bra.uni _L52;_L53: mov.b32 _r264,_r30;_L52:
-setp.eq.b32 _p100,_r264,26;selp.b32 _r265,0,_r264,_p100;_L39: setp.ne.b32 _p101,_r265,26;or.pred _p102,_p134,_p101;selp.b32 _r266,_r265,6,_p101;@_p102 bra _L54;mov.u64 _d110,%%globaltimer;
-sub.s64 _d13,_d110,_d101;min.u64 _d111,_d159,3000;setp.gt.u64 _p103,_d111,_d13;@_p103 bra _L55;shr.u64 _d112,_d110,17;cvt.u32.u64 _r208,_d112;or.b32 _r212,_r208,1;add.s64 _d113,_d9,32;
-ld.relaxed.gpu.global.u32 _r211,[_d113];sub.s32 _r209,_r211,_r212;setp.lt.u32 _p104,_r209,3;@_p104 bra _L55;setp.ne.b32 _p105,_r211,0;@_p105 bra _L56;bra.uni _L57;_L56:
-atom.relaxed.gpu.global.cas.b32 _r210,[_d113],_r211,_r212;setp.eq.b32 _p106,_r210,_r211;@_p106 bra _L57;bra.uni _L55;_L57: ld.b64 _d14,[_d9+24];setp.eq.b64 _p107,_d14,0;mov.pred _p135,0;
-@_p107 bra _L58;ld.relaxed.sys.global.u32 _r213,[_d14];setp.ne.b32 _p135,_r213,0;_L58: setp.eq.b32 _p108,_r211,0;xor.pred _p109,_p108,_p135;not.pred _p110,_p109;@_p110 bra _L59;
-selp.b32 _r214,0,_r212,_p135;st.relaxed.gpu.global.u32 [_d113],_r214;_L59: mov.b32 _r266,10;@_p135 bra _L54;_L55: setp.ge.u64 _p134,_d13,_d159;setp.lt.u64 _p111,_d13,32001;@_p111 bra _L38;
-shr.u64 _d114,_d13,7;min.u64 _d115,_d114,4000;cvt.u32.u64 _r215,_d115;nanosleep.u32 _r215;bra.uni _L38;_L54: mov.u64 _d116,%%globaltimer;sub.s64 _d119,_d116,_d101;setp.lt.u64 _p113,_d119,50000;
-@_p113 bra _L60;add.s64 _d118,_d138,520;atom.relaxed.gpu.global.add.u64 _d117,[_d118],_d119;_L60: setp.gt.u32 _p112,_r266,25;selp.b32 _r270,24,_r266,_p112;setp.eq.b32 _p114,_r270,0;mov.b32 _r271,0;
-@_p114 bra _L61;ld.b64 _d120,[_d138+184];setp.eq.b64 _p115,_d120,0;mov.b32 _r268,0;mov.b32 _r267,_r268;@_p115 bra _L62;ld.relaxed.sys.global.u32 _r267,[_d120];_L62: ld.b64 _d121,[_d138+192];
-ld.b64 _d122,[_d121+8];setp.eq.b64 _p116,_d122,0;@_p116 bra _L63;ld.relaxed.sys.global.u32 _r216,[_d122];shl.b32 _r217,_r216,4;and.b32 _r268,_r217,65520;_L63: ld.acquire.gpu.global.u64 _d123,[_d131];
-cvt.u32.u64 _r218,_d123;add.s32 _r219,_r267,_r218;shl.b32 _r220,_r219,17;or.b32 _r221,_r220,_r268;or.b32 _r269,_r221,65536;xor.b32 _r222,_r269,_r249;setp.gt.u32 _p117,_r222,65535;@_p117 bra _L64;
-setp.gt.u32 _p118,_r222,15;or.pred _p119,_p116,_p118;and.b32 _r223,_r249,15;selp.b32 _r224,1,0,_p119;add.s32 _r225,_r223,_r224;or.b32 _r269,_r225,_r269;_L64: shr.u32 _r226,_r269,3;
-and.b32 _r227,_r226,1;setp.ne.b32 _p120,_r227,0;setp.ne.b32 _p121,_r270,6;or.pred _p122,_p121,_p120;ld.b64 _d15,[_d138+192];@_p122 bra _L65;ld.b64 _d124,[_d15];shr.u64 _d159,_d124,3;
-mov.b32 _r249,_r269;bra.uni _L2;_L33: ld.relaxed.gpu.global.u64 _d161,[_d131];_L66: .pragma "nounroll";shr.u64 _d7,_d161,32;setp.ne.b64 _p36,_d7,0;@_p36 bra _L67;or.b64 _d56,_d161,25769803776;
-atom.release.gpu.global.cas.b64 _d8,[_d131],_d161,_d56;setp.eq.b64 _p40,_d8,_d161;mov.b32 _r262,6;mov.b64 _d161,_d8;@_p40 bra _L68;bra.uni _L66;_L67: cvt.u32.u64 _r68,_d7;
-setp.gt.u64 _p37,_d161,111669149695;selp.b32 _r8,24,_r68,_p37;mov.b32 _r262,7;setp.eq.b32 _p38,_r8,6;@_p38 bra _L68;setp.eq.b32 _p39,_r8,10;@_p39 bra _L68;mov.b32 _r262,_r8;_L68: mov.b64 _d58,4;
-atom.relaxed.gpu.global.or.b64 _d57,[_d138],_d58;bra.uni _L3;_L65: ld.b64 _d125,[_d15+96];setp.eq.b64 _p123,_d125,0;@_p123 bra _L69;add.s64 _d126,_d15,104;mov.b32 _r229,1;
-atom.relaxed.gpu.global.add.u32 _r228,[_d126],_r229;add.s32 _r31,_r228,1;and.b32 _r32,_r31,15;shl.b32 _r231,_r229,_r32;add.s64 _d142,_d15,108;atom.acquire.gpu.global.or.b32 _r230,[_d142],_r231;
-and.b32 _r232,_r231,_r230;setp.ne.b32 _p124,_r232,0;@_p124 bra _L69;ld.b64 _d143,[_d15+96];mul.wide.u32 _d144,_r32,64;add.s64 _d127,_d143,_d144;mov.b64 _d128,0;st.relaxed.sys.global.u64 [_d127],_d128;
+ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d31,_d22,_d18;and.b64 _d33,_d31,7;setp.eq.b64 _p8,_d33,0;shr.u64 _d34,_d26,41;cvt.u32.u64 _r37,_d34;cvt.u32.u64 _r38,_d1;
+setp.eq.b32 _p9,_r37,_r38;shr.u64 _d35,_d26,40;cvt.u32.u64 _r39,_d35;shl.b32 _r40,_r38,1;setp.eq.b32 _p10,_r39,_r40;selp.b32 _r41,3,1,_p10;setp.ge.u64 _p11,_d23,_d18;sub.s64 _d36,_d23,_d18;
+setp.gt.u64 _p12,_d36,7;selp.b32 _r42,_r41,2,_p9;shr.u64 _d37,_d1,48;cvt.u32.u64 _r43,_d37;and.b32 _r44,_r43,255;setp.gt.u32 _p13,_r34,_r44;selp.b32 _r45,5,26,_p13;selp.b32 _r46,_r45,4,_p8;
+selp.b32 _r47,_r46,_r42,_p10;selp.b32 _r48,_r47,_r42,_p12;selp.b32 _r49,_r48,_r42,_p11;and.b32 _r50,_r35,-10;setp.eq.b32 _p14,_r50,0;selp.b32 _r51,26,1,_p14;setp.eq.b32 _p15,_r49,26;
+selp.b32 _r272,_r51,_r49,_p15;and.pred _p16,_p14,_p15;not.pred _p17,_p16;@_p17 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d26; }and.b32 _r52,_r1,34;setp.ne.b32 _p18,_r52,2;mov.b32 _r272,25;
+@_p18 bra _L0;mul.wide.u32 _d41,_r34,640;add.s64 _d138,_d25,_d41;add.s64 _d38,_d138,276;ld.relaxed.gpu.global.u32 _r53,[_d38];ld.relaxed.gpu.global.u64 _d39,[_d138];
+{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d39; }add.s64 _d131,_d138,384;ld.acquire.gpu.global.u64 _d40,[_d131];setp.lt.u64 _p21,_d40,4294967296;cvt.u32.u64 _r55,_d40;sub.s32 _r56,_r55,_r2;
+setp.gt.s32 _p22,_r56,-1;mov.b32 _r272,26;and.pred _p23,_p21,_p22;@_p23 bra _L1;mov.b32 _r249,0;mov.b64 _d159,100000;_L2: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d42,[_d138];
+cvt.u32.u64 _r57,_d42;shr.u32 _r58,_r57,3;setp.ne.b32 _p24,_r58,0;{ .reg .b32 tmp; mov.b64 {tmp,_r59},_d42; }sub.s32 _r60,_r59,_r58;and.b32 _r61,_r60,31;setp.eq.b32 _p25,_r61,0;
+selp.b32 _r62,-31,0,_p25;selp.b32 _r63,_r62,0,_p24;add.s32 _r64,_r58,_r2;sub.s32 _r65,_r59,_r64;add.s32 _r66,_r65,_r63;setp.gt.s32 _p26,_r66,-1;mov.b32 _r262,26;@_p26 bra _L3;ld.b64 _d2,[_d138+136];
+ld.v2.b64 {_d3,_d4},[_d138+144];ld.v4.b32 {_r3,_r4,_r5,_r67},[_d138+160];mov.b64 _d44,2;atom.release.gpu.global.or.b64 _d43,[_d138],_d44;and.b64 _d45,_d43,2;setp.ne.b64 _p27,_d45,0;@_p27 bra _L3;
+and.b64 _d46,_d43,1;setp.ne.b64 _p28,_d46,0;not.pred _p29,_p28;@_p29 bra _L4;mov.u64 _d160,%%globaltimer;ld.relaxed.gpu.global.u64 _d47,[_d138];and.b64 _d48,_d47,1;setp.ne.b64 _p30,_d48,0;
+not.pred _p31,_p30;@_p31 bra _L4;bra.uni _L5;_L4: mov.b64 _d60,3;atom.acquire.gpu.global.xor.b64 _d59,[_d138],_d60;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d59; }cvt.u32.u64 _r70,_d59;shr.u32 _r71,_r70,3;
+sub.s32 _r7,_r6,_r71;shr.u64 _d61,_d59,2;and.b64 _d62,_d61,1;setp.ne.b64 _p42,_d62,0;setp.eq.b32 _p43,_r71,0;or.pred _p44,_p42,_p43;mov.b32 _r255,_r7;@_p44 bra _L6;bra.uni _L7;_L6:
+setp.eq.b32 _p75,_r255,_r7;@_p75 bra _L8;and.b32 _r27,_r5,1;setp.eq.b32 _p76,_r27,0;@_p76 bra _L9;bra.uni _L10;_L9: fence.acq_rel.gpu;bra.uni _L11;_L12: setp.eq.b32 _p73,_r252,0;@_p73 bra _L6;
+add.s32 _r255,_r252,_r255;sub.s32 _r253,_r255,_r6;_L13: setp.lt.s32 _p74,_r253,0;@_p74 bra _L7;bra.uni _L6;_L7: .pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r72,_r255,_r9;shr.u32 _r73,_r72,5;
+mul.wide.u32 _d79,_r73,8;add.s64 _d64,_d2,_d79;ld.relaxed.gpu.global.u64 _d63,[_d64];add.s32 _r74,_r255,32;and.b32 _r75,_r74,_r9;shr.u32 _r76,_r75,5;mul.wide.u32 _d80,_r76,8;add.s64 _d66,_d2,_d80;
+ld.relaxed.gpu.global.u64 _d65,[_d66];add.s32 _r77,_r255,64;and.b32 _r78,_r77,_r9;shr.u32 _r79,_r78,5;mul.wide.u32 _d81,_r79,8;add.s64 _d68,_d2,_d81;ld.relaxed.gpu.global.u64 _d67,[_d68];
+add.s32 _r80,_r255,96;and.b32 _r81,_r80,_r9;shr.u32 _r82,_r81,5;mul.wide.u32 _d82,_r82,8;add.s64 _d70,_d2,_d82;ld.relaxed.gpu.global.u64 _d69,[_d70];add.s32 _r83,_r255,128;and.b32 _r84,_r83,_r9;
+shr.u32 _r85,_r84,5;mul.wide.u32 _d83,_r85,8;add.s64 _d72,_d2,_d83;ld.relaxed.gpu.global.u64 _d71,[_d72];add.s32 _r86,_r255,160;and.b32 _r87,_r86,_r9;shr.u32 _r88,_r87,5;mul.wide.u32 _d84,_r88,8;
+add.s64 _d74,_d2,_d84;ld.relaxed.gpu.global.u64 _d73,[_d74];add.s32 _r89,_r255,192;and.b32 _r90,_r89,_r9;shr.u32 _r91,_r90,5;mul.wide.u32 _d85,_r91,8;add.s64 _d76,_d2,_d85;
+ld.relaxed.gpu.global.u64 _d75,[_d76];add.s32 _r92,_r255,224;and.b32 _r93,_r92,_r9;shr.u32 _r94,_r93,5;mul.wide.u32 _d86,_r94,8;add.s64 _d78,_d2,_d86;ld.relaxed.gpu.global.u64 _d77,[_d78];
+cvt.u32.u64 _r95,_d63;max.u32 _r17,_r3,32;and.b32 _r96,_r255,_r17;setp.ne.b32 _p45,_r96,0;selp.b32 _r97,-1,0,_p45;xor.b32 _r98,_r95,_r97;and.b32 _r99,_r255,31;shr.u32 _r100,_r98,_r99;
+not.b32 _r18,_r100;setp.eq.b32 _p46,_r18,0;mov.b32 _r251,32;@_p46 bra _L14;add.s32 _r101,_r18,-1;not.b32 _r102,_r18;and.b32 _r103,_r102,_r101;popc.b32 _r251,_r103;_L14: and.b32 _r16,_r255,-32;
+add.s32 _r255,_r251,_r255;sub.s32 _r104,_r255,_r16;add.s32 _r105,_r104,-32;setp.lt.s32 _p47,_r105,0;@_p47 bra _L15;cvt.u32.u64 _r106,_d65;and.b32 _r107,_r255,_r17;setp.ne.b32 _p48,_r107,0;
+selp.b32 _r108,-1,0,_p48;xor.b32 _r109,_r106,_r108;and.b32 _r110,_r255,31;shr.u32 _r111,_r109,_r110;not.b32 _r20,_r111;setp.eq.b32 _p49,_r20,0;mov.b32 _r254,32;@_p49 bra _L16;add.s32 _r112,_r20,-1;
+not.b32 _r113,_r20;and.b32 _r114,_r113,_r112;popc.b32 _r254,_r114;_L16: add.s32 _r255,_r254,_r255;_L15: sub.s32 _r115,_r255,_r16;add.s32 _r116,_r115,-64;setp.lt.s32 _p50,_r116,0;@_p50 bra _L17;
+cvt.u32.u64 _r10,_d67;and.b32 _r117,_r255,_r17;setp.ne.b32 _p51,_r117,0;selp.b32 _r118,-1,0,_p51;xor.b32 _r119,_r10,_r118;and.b32 _r120,_r255,31;shr.u32 _r121,_r119,_r120;not.b32 _r21,_r121;
+setp.eq.b32 _p52,_r21,0;mov.b32 _r256,32;@_p52 bra _L18;add.s32 _r122,_r21,-1;not.b32 _r123,_r21;and.b32 _r124,_r123,_r122;popc.b32 _r256,_r124;_L18: add.s32 _r255,_r256,_r255;_L17:
+sub.s32 _r125,_r255,_r16;add.s32 _r126,_r125,-96;setp.lt.s32 _p53,_r126,0;@_p53 bra _L19;cvt.u32.u64 _r11,_d69;and.b32 _r127,_r255,_r17;setp.ne.b32 _p54,_r127,0;selp.b32 _r128,-1,0,_p54;
+xor.b32 _r129,_r11,_r128;and.b32 _r130,_r255,31;shr.u32 _r131,_r129,_r130;not.b32 _r22,_r131;setp.eq.b32 _p55,_r22,0;mov.b32 _r257,32;@_p55 bra _L20;add.s32 _r132,_r22,-1;not.b32 _r133,_r22;
+and.b32 _r134,_r133,_r132;popc.b32 _r257,_r134;_L20: add.s32 _r255,_r257,_r255;_L19: sub.s32 _r135,_r255,_r16;add.s32 _r136,_r135,-128;setp.lt.s32 _p56,_r136,0;@_p56 bra _L21;cvt.u32.u64 _r12,_d71;
+and.b32 _r137,_r255,_r17;setp.ne.b32 _p57,_r137,0;selp.b32 _r138,-1,0,_p57;xor.b32 _r139,_r12,_r138;and.b32 _r140,_r255,31;shr.u32 _r141,_r139,_r140;not.b32 _r23,_r141;setp.eq.b32 _p58,_r23,0;
+mov.b32 _r258,32;@_p58 bra _L22;add.s32 _r142,_r23,-1;not.b32 _r143,_r23;and.b32 _r144,_r143,_r142;popc.b32 _r258,_r144;_L22: add.s32 _r255,_r258,_r255;_L21: sub.s32 _r145,_r255,_r16;
+add.s32 _r146,_r145,-160;setp.lt.s32 _p59,_r146,0;@_p59 bra _L23;cvt.u32.u64 _r13,_d73;and.b32 _r147,_r255,_r17;setp.ne.b32 _p60,_r147,0;selp.b32 _r148,-1,0,_p60;xor.b32 _r149,_r13,_r148;
+and.b32 _r150,_r255,31;shr.u32 _r151,_r149,_r150;not.b32 _r24,_r151;setp.eq.b32 _p61,_r24,0;mov.b32 _r259,32;@_p61 bra _L24;add.s32 _r152,_r24,-1;not.b32 _r153,_r24;and.b32 _r154,_r153,_r152;
+popc.b32 _r259,_r154;_L24: add.s32 _r255,_r259,_r255;_L23: sub.s32 _r155,_r255,_r16;add.s32 _r156,_r155,-192;setp.lt.s32 _p62,_r156,0;@_p62 bra _L25;cvt.u32.u64 _r14,_d75;and.b32 _r157,_r255,_r17;
+setp.ne.b32 _p63,_r157,0;selp.b32 _r158,-1,0,_p63;xor.b32 _r159,_r14,_r158;and.b32 _r160,_r255,31;shr.u32 _r161,_r159,_r160;not.b32 _r25,_r161;setp.eq.b32 _p64,_r25,0;mov.b32 _r260,32;@_p64 bra _L26;
+add.s32 _r162,_r25,-1;not.b32 _r163,_r25;and.b32 _r164,_r163,_r162;popc.b32 _r260,_r164;_L26: add.s32 _r255,_r260,_r255;_L25: sub.s32 _r165,_r255,_r16;add.s32 _r166,_r165,-224;
+setp.lt.s32 _p65,_r166,0;@_p65 bra _L27;cvt.u32.u64 _r15,_d77;and.b32 _r167,_r255,_r17;setp.ne.b32 _p66,_r167,0;selp.b32 _r168,-1,0,_p66;xor.b32 _r169,_r15,_r168;and.b32 _r170,_r255,31;
+shr.u32 _r171,_r169,_r170;not.b32 _r26,_r171;setp.eq.b32 _p67,_r26,0;mov.b32 _r261,32;@_p67 bra _L28;add.s32 _r172,_r26,-1;not.b32 _r173,_r26;and.b32 _r174,_r173,_r172;popc.b32 _r261,_r174;_L28:
+add.s32 _r255,_r261,_r255;_L27: add.s32 _r175,_r16,256;setp.ne.b32 _p68,_r255,_r175;sub.s32 _r253,_r255,_r6;setp.lt.s32 _p69,_r253,0;and.pred _p70,_p68,_p69;@_p70 bra _L29;bra.uni _L13;_L29:
+and.b32 _r176,_r255,31;or.b32 _r177,_r176,32;mov.b64 _d90,1;shl.b64 _d89,_d90,_r177;and.b32 _r178,_r255,_r9;shr.u32 _r179,_r178,5;mul.wide.u32 _d91,_r179,8;add.s64 _d88,_d2,_d91;
+atom.relaxed.gpu.global.or.b64 _d87,[_d88],_d89;and.b32 _r180,_r255,_r17;setp.ne.b32 _p71,_r180,0;cvt.u32.u64 _r181,_d87;selp.b32 _r182,-1,0,_p71;xor.b32 _r183,_r181,_r182;shr.u32 _r184,_r183,_r176;
+not.b32 _r19,_r184;setp.eq.b32 _p72,_r19,0;mov.b32 _r252,32;@_p72 bra _L12;add.s32 _r185,_r19,-1;not.b32 _r186,_r19;and.b32 _r187,_r186,_r185;popc.b32 _r252,_r187;bra.uni _L12;_L5: mov.b32 _r250,0;
+bra.uni _L30;_L31: ld.relaxed.gpu.global.u64 _d54,[_d138];and.b64 _d55,_d54,1;setp.ne.b64 _p35,_d55,0;not.pred _p36,_p35;@_p36 bra _L4;_L30: .pragma "nounroll";mov.u64 _d5,%%globaltimer;
+sub.s64 _d6,_d5,_d160;ld.b64 _d49,[_d138+192];ld.b64 _d50,[_d49];shr.u64 _d51,_d50,3;setp.le.u64 _p32,_d6,_d51;@_p32 bra _L32;add.s32 _r250,_r250,1;setp.eq.b32 _p33,_r250,8;mov.b64 _d160,_d5;
+@_p33 bra _L33;_L32: setp.gt.u64 _p34,_d6,32000;@_p34 bra _L34;bra.uni _L31;_L34: shr.u64 _d52,_d6,7;min.u64 _d53,_d52,4000;cvt.u32.u64 _r68,_d53;nanosleep.u32 _r68;bra.uni _L31;_L10:
+fence.acq_rel.sys;_L11: and.b32 _r189,_r255,65535;prmt.b32 _r188,_r189,0,0x123U;st.relaxed.sys.global.u32 [_d3],_r188;setp.eq.b64 _p77,_d4,0;@_p77 bra _L8;@_p76 bra _L35;bra.uni _L36;_L35:
+fence.acq_rel.gpu;bra.uni _L37;_L36: fence.acq_rel.sys;_L37: shr.u32 _r190,_r188,8;prmt.b32 _r191,_r4,0,0x123U;shr.u32 _r192,_r191,8;cvt.u64.u32 _d93,_r192;shl.b64 _d94,_d93,32;cvt.u64.u32 _d95,_r190;
+or.b64 _d92,_d94,_d95;st.mmio.relaxed.sys.global.u64 [_d4],_d92;_L8: sub.s32 _r194,_r255,_r7;mul.wide.u32 _d98,_r194,8;not.b64 _d99,_d98;mov.u32 _r193,%%lanemask_lt; shr.u32 _r193,_r193,31;
+cvt.u64.u32 _d100,_r193;or.b64 _d97,_d100,_d99;atom.release.gpu.global.add.u64 _d96,[_d138],_d97;_L3: mov.u64 _d101,%%globaltimer;ld.b64 _d9,[_d138+192];mov.pred _p135,0;_L38: .pragma "nounroll";
+setp.ne.b32 _p78,_r262,26;mov.b32 _r265,_r262;@_p78 bra _L39;ld.acquire.gpu.global.u64 _d164,[_d131];setp.gt.u64 _p79,_d164,4294967295;cvt.u32.u64 _r195,_d164;sub.s32 _r263,_r195,_r2;
+setp.gt.s32 _p80,_r263,-1;or.pred _p81,_p79,_p80;@_p81 bra _L40;ld.b32 _r196,[_d138+168];and.b32 _r28,_r196,1;setp.eq.b32 _p82,_r28,0;add.s64 _d109,_d138,536;@_p82 bra _L41;bra.uni _L42;_L41:
+ld.b64 _d10,[_d138+176];add.s64 _d102,_d10,60;ld.acquire.sys.global.u32 _r200,[_d102];prmt.b32 _r29,_r200,0,0x123U;and.b32 _r201,_r29,240;setp.ne.b32 _p85,_r201,208;@_p85 bra _L43;
+add.s64 _d107,_d10,52;ld.relaxed.sys.global.u32 _r203,[_d107];ld.b64 _d11,[_d138+264];setp.eq.b64 _p87,_d11,0;@_p87 bra _L44;ld.acquire.sys.global.u32 _r205,[_d11];setp.ne.b32 _p88,_r205,0;
+mov.b64 _d162,34359738368;@_p88 bra _L45;_L44: shr.u32 _r204,_r203,24;cvt.u16.u32 _s1,_r204;add.s16 _s5,_s1,-18;setp.lt.u16 _p89,_s5,2;@_p89 bra _L46;mov.b64 _d162,34359738368;
+setp.eq.b16 _p90,_s1,240;@_p90 bra _L45;setp.ne.b16 _p91,_s1,21;@_p91 bra _L47;bra.uni _L45;_L47: mov.b64 _d162,30064771072;bra.uni _L45;_L42: ld.relaxed.gpu.global.u32 _r197,[_d109];
+setp.eq.b32 _p83,_r197,0;@_p83 bra _L48;bra.uni _L49;_L48: mov.b32 _r199,1;atom.relaxed.gpu.global.or.b32 _r198,[_d109],_r199;setp.eq.b32 _p84,_r198,0;@_p84 bra _L41;bra.uni _L49;_L43:
+add.s32 _r202,_r29,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r202; }cvt.u16.u64 _s3,_d164;setp.eq.b16 _p86,_s2,_s3;@_p86 bra _L50;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d103,_s4;add.s64 _d104,_d164,_d103;
+and.b64 _d106,_d104,4294967295;atom.release.gpu.global.cas.b64 _d105,[_d131],_d164,_d106;bra.uni _L50;_L46: mov.b64 _d162,38654705664;_L45: ld.relaxed.gpu.global.u64 _d163,[_d131];_L51:
+.pragma "nounroll";setp.gt.u64 _p92,_d163,4294967295;@_p92 bra _L50;or.b64 _d108,_d163,_d162;atom.release.gpu.global.cas.b64 _d12,[_d131],_d163,_d108;setp.eq.b64 _p93,_d12,_d163;mov.b64 _d163,_d12;
+@_p93 bra _L50;bra.uni _L51;_L50: @_p82 bra _L49;mov.b32 _r206,0;st.relaxed.gpu.global.u32 [_d109],_r206;_L49: ld.acquire.gpu.global.u64 _d164,[_d131];cvt.u32.u64 _r207,_d164;sub.s32 _r263,_r207,_r2;
+_L40: setp.lt.u64 _p94,_d164,4294967296;setp.lt.s32 _p95,_r263,0;mov.b32 _r265,26;and.pred _p96,_p94,_p95;@_p96 bra _L39;{ .reg .b32 tmp; mov.b64 {tmp,_r208},_d164; }
+setp.gt.u64 _p97,_d164,111669149695;selp.b32 _r30,24,_r208,_p97;mov.b32 _r264,7;setp.eq.b32 _p98,_r30,10;@_p98 bra _L52;setp.eq.b32 _p99,_r30,6;@_p99 bra _L52;setp.ne.b32 _p100,_r30,0;@_p100 bra _L53;
+mov.b32 _r264,26;bra.uni _L52;_L53: mov.b32 _r264,_r30;_L52: setp.eq.b32 _p101,_r264,26;selp.b32 _r265,0,_r264,_p101;_L39: setp.ne.b32 _p102,_r265,26;or.pred _p103,_p135,_p102;
+selp.b32 _r266,_r265,6,_p102;@_p103 bra _L54;mov.u64 _d110,%%globaltimer;sub.s64 _d13,_d110,_d101;min.u64 _d111,_d159,3000;setp.gt.u64 _p104,_d111,_d13;@_p104 bra _L55;shr.u64 _d112,_d110,17;
+cvt.u32.u64 _r209,_d112;or.b32 _r213,_r209,1;add.s64 _d113,_d9,32;ld.relaxed.gpu.global.u32 _r212,[_d113];sub.s32 _r210,_r212,_r213;setp.lt.u32 _p105,_r210,3;@_p105 bra _L55;setp.ne.b32 _p106,_r212,0;
+@_p106 bra _L56;bra.uni _L57;_L56: atom.relaxed.gpu.global.cas.b32 _r211,[_d113],_r212,_r213;setp.eq.b32 _p107,_r211,_r212;@_p107 bra _L57;bra.uni _L55;_L57: ld.b64 _d14,[_d9+24];
+setp.eq.b64 _p108,_d14,0;mov.pred _p136,0;@_p108 bra _L58;ld.relaxed.sys.global.u32 _r214,[_d14];setp.ne.b32 _p136,_r214,0;_L58: setp.eq.b32 _p109,_r212,0;xor.pred _p110,_p109,_p136;
+not.pred _p111,_p110;@_p111 bra _L59;selp.b32 _r215,0,_r213,_p136;st.relaxed.gpu.global.u32 [_d113],_r215;_L59: mov.b32 _r266,10;@_p136 bra _L54;_L55: setp.ge.u64 _p135,_d13,_d159;
+setp.lt.u64 _p112,_d13,32001;@_p112 bra _L38;shr.u64 _d114,_d13,7;min.u64 _d115,_d114,4000;cvt.u32.u64 _r216,_d115;nanosleep.u32 _r216;bra.uni _L38;_L54: mov.u64 _d116,%%globaltimer;
+sub.s64 _d119,_d116,_d101;setp.lt.u64 _p114,_d119,50000;@_p114 bra _L60;add.s64 _d118,_d138,528;atom.relaxed.gpu.global.add.u64 _d117,[_d118],_d119;_L60: setp.gt.u32 _p113,_r266,25;
+selp.b32 _r270,24,_r266,_p113;setp.eq.b32 _p115,_r270,0;mov.b32 _r271,0;@_p115 bra _L61;ld.b64 _d120,[_d138+184];setp.eq.b64 _p116,_d120,0;mov.b32 _r268,0;mov.b32 _r267,_r268;@_p116 bra _L62;
+ld.relaxed.sys.global.u32 _r267,[_d120];_L62: ld.b64 _d121,[_d138+192];ld.b64 _d122,[_d121+8];setp.eq.b64 _p117,_d122,0;@_p117 bra _L63;ld.relaxed.sys.global.u32 _r217,[_d122];shl.b32 _r218,_r217,4;
+and.b32 _r268,_r218,65520;_L63: ld.acquire.gpu.global.u64 _d123,[_d131];cvt.u32.u64 _r219,_d123;add.s32 _r220,_r267,_r219;shl.b32 _r221,_r220,17;or.b32 _r222,_r221,_r268;or.b32 _r269,_r222,65536;
+xor.b32 _r223,_r269,_r249;setp.gt.u32 _p118,_r223,65535;@_p118 bra _L64;setp.gt.u32 _p119,_r223,15;or.pred _p120,_p117,_p119;and.b32 _r224,_r249,15;selp.b32 _r225,1,0,_p120;add.s32 _r226,_r224,_r225;
+or.b32 _r269,_r226,_r269;_L64: shr.u32 _r227,_r269,3;and.b32 _r228,_r227,1;setp.ne.b32 _p121,_r228,0;setp.ne.b32 _p122,_r270,6;or.pred _p123,_p122,_p121;ld.b64 _d15,[_d138+192];@_p123 bra _L65;
+ld.b64 _d124,[_d15];shr.u64 _d159,_d124,3;mov.b32 _r249,_r269;bra.uni _L2;_L33: ld.relaxed.gpu.global.u64 _d161,[_d131];_L66: .pragma "nounroll";shr.u64 _d7,_d161,32;setp.ne.b64 _p37,_d7,0;
+@_p37 bra _L67;or.b64 _d56,_d161,25769803776;atom.release.gpu.global.cas.b64 _d8,[_d131],_d161,_d56;setp.eq.b64 _p41,_d8,_d161;mov.b32 _r262,6;mov.b64 _d161,_d8;@_p41 bra _L68;bra.uni _L66;_L67:
+cvt.u32.u64 _r69,_d7;setp.gt.u64 _p38,_d161,111669149695;selp.b32 _r8,24,_r69,_p38;mov.b32 _r262,7;setp.eq.b32 _p39,_r8,6;@_p39 bra _L68;setp.eq.b32 _p40,_r8,10;@_p40 bra _L68;mov.b32 _r262,_r8;_L68:
+mov.b64 _d58,4;atom.relaxed.gpu.global.or.b64 _d57,[_d138],_d58;bra.uni _L3;_L65: ld.b64 _d125,[_d15+96];setp.eq.b64 _p124,_d125,0;@_p124 bra _L69;add.s64 _d126,_d15,104;mov.b32 _r230,1;
+atom.relaxed.gpu.global.add.u32 _r229,[_d126],_r230;add.s32 _r31,_r229,1;and.b32 _r32,_r31,15;shl.b32 _r232,_r230,_r32;add.s64 _d142,_d15,108;atom.acquire.gpu.global.or.b32 _r231,[_d142],_r232;
+and.b32 _r233,_r232,_r231;setp.ne.b32 _p125,_r233,0;@_p125 bra _L69;ld.b64 _d143,[_d15+96];mul.wide.u32 _d144,_r32,64;add.s64 _d127,_d143,_d144;mov.b64 _d128,0;st.relaxed.sys.global.u64 [_d127],_d128;
 fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d129,[_d138];shr.u64 _d135,_d129,32;ld.acquire.gpu.global.u64 _d130,[_d131];and.b64 _d133,_d130,4294967295;add.s64 _d132,_d127,40;
 st.relaxed.sys.global.u64 [_d132],_d133;add.s64 _d134,_d127,32;st.relaxed.sys.global.u64 [_d134],_d135;add.s64 _d136,_d127,24;st.relaxed.sys.global.u64 [_d136],_d128;add.s64 _d137,_d127,16;
-st.relaxed.sys.global.u64 [_d137],_d138;shl.b32 _r240,_r270,16;or.b32 _r241,_r240,774;mov.u32 _r233,%%ctaid.x;mov.u32 _r234,%%ctaid.y;mov.u32 _r235,%%ctaid.z;mov.u32 _r236,%%nctaid.y;
-mad.lo.s32 _r242,_r236,_r235,_r234;mov.u32 _r237,%%nctaid.x;mad.lo.s32 _r243,_r242,_r237,_r233;cvt.u64.u32 _d145,_r243;shl.b64 _d146,_d145,32;cvt.u64.u32 _d147,_r241;or.b64 _d140,_d146,_d147;
-add.s64 _d139,_d127,8;st.relaxed.sys.global.u64 [_d139],_d140;cvt.u64.u32 _d141,_r31;st.release.sys.global.u64 [_d127],_d141;not.b32 _r239,_r231;atom.release.gpu.global.and.b32 _r238,[_d142],_r239;
-_L69: ld.relaxed.gpu.global.u64 _d165,[_d131];_L70: .pragma "nounroll";shr.u64 _d16,_d165,32;setp.ne.b64 _p125,_d16,0;@_p125 bra _L71;cvt.u64.u32 _d149,_r270;shl.b64 _d150,_d149,32;
-or.b64 _d148,_d165,_d150;atom.release.gpu.global.cas.b64 _d17,[_d131],_d165,_d148;setp.eq.b64 _p129,_d17,_d165;mov.b64 _d165,_d17;@_p129 bra _L72;bra.uni _L70;_L71: cvt.u32.u64 _r244,_d16;
-setp.gt.u64 _p126,_d165,111669149695;selp.b32 _r33,24,_r244,_p126;mov.b32 _r270,7;setp.eq.b32 _p127,_r33,6;@_p127 bra _L72;setp.eq.b32 _p128,_r33,10;@_p128 bra _L72;mov.b32 _r270,_r33;_L72:
-mov.b64 _d152,4;atom.relaxed.gpu.global.or.b64 _d151,[_d138],_d152;mov.b32 _r271,_r270;_L61: setp.eq.b32 _p130,_r271,0;selp.b32 _r272,26,_r271,_p130;_L1: setp.ne.b32 _p131,_r272,26;@_p131 bra _L0;
-and.b32 _r53,_r1,4;setp.eq.b64 _p17,_d28,0;add.s64 _d41,_d28,_d18;setp.eq.b32 _p18,_r53,0;setp.ne.b32 _p19,_r52,0;mov.b64 _d19,%4;selp.b64 _d155,0,_d41,_p17;or.pred _p1,_p18,_p19;
-mov.u32 _r245,%%lanemask_lt; shr.u32 _r245,_r245,31;cvt.u64.u32 _d153,_r245;or.b64 _d156,_d19,_d153;@_p1 bra _L73;bra.uni _L74;_L73: fence.acq_rel.sys;bra.uni _L75;_L74: fence.acq_rel.gpu;_L75:
-atom.relaxed.sys.global.add.u64 _d154,[_d155],_d156;add.s64 _d157,_d138,512;mov.b64 _d158,0;st.relaxed.gpu.global.u64 [_d157],_d158;mov.b32 _r272,26;_L0: setp.eq.b32 _p132,_r272,26;
-selp.b32 _r246,0,_r272,_p132;setp.lt.u32 _p133,_r246,26;selp.b32 _r247,_r246,24,_p133;selp.b32 _r248,0,_r247,_p132;mov.b32 _v0,_r248;_end: mov.b32 %0,_v0;})ptx"
+st.relaxed.sys.global.u64 [_d137],_d138;shl.b32 _r241,_r270,16;or.b32 _r242,_r241,774;mov.u32 _r234,%%ctaid.x;mov.u32 _r235,%%ctaid.y;mov.u32 _r236,%%ctaid.z;mov.u32 _r237,%%nctaid.y;
+mad.lo.s32 _r243,_r237,_r236,_r235;mov.u32 _r238,%%nctaid.x;mad.lo.s32 _r244,_r243,_r238,_r234;cvt.u64.u32 _d145,_r244;shl.b64 _d146,_d145,32;cvt.u64.u32 _d147,_r242;or.b64 _d140,_d146,_d147;
+add.s64 _d139,_d127,8;st.relaxed.sys.global.u64 [_d139],_d140;cvt.u64.u32 _d141,_r31;st.release.sys.global.u64 [_d127],_d141;not.b32 _r240,_r232;atom.release.gpu.global.and.b32 _r239,[_d142],_r240;
+_L69: ld.relaxed.gpu.global.u64 _d165,[_d131];_L70: .pragma "nounroll";shr.u64 _d16,_d165,32;setp.ne.b64 _p126,_d16,0;@_p126 bra _L71;cvt.u64.u32 _d149,_r270;shl.b64 _d150,_d149,32;
+or.b64 _d148,_d165,_d150;atom.release.gpu.global.cas.b64 _d17,[_d131],_d165,_d148;setp.eq.b64 _p130,_d17,_d165;mov.b64 _d165,_d17;@_p130 bra _L72;bra.uni _L70;_L71: cvt.u32.u64 _r245,_d16;
+setp.gt.u64 _p127,_d165,111669149695;selp.b32 _r33,24,_r245,_p127;mov.b32 _r270,7;setp.eq.b32 _p128,_r33,6;@_p128 bra _L72;setp.eq.b32 _p129,_r33,10;@_p129 bra _L72;mov.b32 _r270,_r33;_L72:
+mov.b64 _d152,4;atom.relaxed.gpu.global.or.b64 _d151,[_d138],_d152;mov.b32 _r271,_r270;_L61: setp.eq.b32 _p131,_r271,0;selp.b32 _r272,26,_r271,_p131;_L1: setp.ne.b32 _p132,_r272,26;@_p132 bra _L0;
+and.b32 _r54,_r1,4;setp.eq.b64 _p7,_d28,0;add.s64 _d32,_d28,_d18;setp.eq.b32 _p19,_r54,0;setp.ne.b32 _p20,_r53,0;mov.b64 _d19,%4;selp.b64 _d155,0,_d32,_p7;or.pred _p1,_p19,_p20;
+mov.u32 _r246,%%lanemask_lt; shr.u32 _r246,_r246,31;cvt.u64.u32 _d153,_r246;or.b64 _d156,_d19,_d153;@_p1 bra _L73;bra.uni _L74;_L73: fence.acq_rel.sys;bra.uni _L75;_L74: fence.acq_rel.gpu;_L75:
+atom.relaxed.sys.global.add.u64 _d154,[_d155],_d156;add.s64 _d157,_d138,520;mov.b64 _d158,0;st.relaxed.gpu.global.u64 [_d157],_d158;mov.b32 _r272,26;_L0: setp.eq.b32 _p133,_r272,26;
+selp.b32 _r247,0,_r272,_p133;setp.gt.u32 _p134,_r247,25;selp.b32 _r248,24,_r247,_p134;mov.b32 _v0,_r248;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -1188,109 +1214,109 @@ selp.b32 _r246,0,_r272,_p132;setp.lt.u32 _p133,_r246,26;selp.b32 _r247,_r246,24,
 
 PEAL_DEVICE peal_status_t peal_signal_add_warp(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<140>;.reg .b16 _s<6>;.reg .b32 _r<284>;.reg .b64 _d<166>;mov.b32 _r36,1;mov.b32 _r37,-1;{ .reg .pred vote; setp.ne.u32 vote,_r36,0; vote.sync.ballot.b32 _r254,vote,_r37; }
-bar.warp.sync _r254;mov.u32 _r38,%%lanemask_lt;and.b32 _r39,_r38,_r254;setp.ne.b32 _p2,_r39,0;mov.b32 _r282,0;@_p2 bra _L0;mov.b64 _d24,%1;mov.b64 _d1,%2;shr.u64 _d20,_d1,59;setp.ne.b64 _p3,_d20,5;
-setp.ne.b64 _p4,_d20,0;selp.b32 _r40,11,1,_p4;selp.b32 _r281,_r40,1,_p3;and.b64 _d21,_d1,-72057594037927936;setp.ne.b64 _p5,_d21,3314649325744685056;setp.eq.b64 _p6,_d24,0;or.pred _p7,_p5,_p6;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<141>;.reg .b16 _s<6>;.reg .b32 _r<285>;.reg .b64 _d<166>;mov.b32 _r36,1;mov.b32 _r37,-1;{ .reg .pred vote; setp.ne.u32 vote,_r36,0; vote.sync.ballot.b32 _r255,vote,_r37; }
+bar.warp.sync _r255;mov.u32 _r38,%%lanemask_lt;and.b32 _r39,_r38,_r255;setp.ne.b32 _p2,_r39,0;mov.b32 _r283,0;@_p2 bra _L0;mov.b64 _d24,%1;mov.b64 _d1,%2;shr.u64 _d20,_d1,59;setp.ne.b64 _p3,_d20,6;
+setp.ne.b64 _p4,_d20,0;selp.b32 _r40,11,1,_p4;selp.b32 _r282,_r40,1,_p3;and.b64 _d21,_d1,-72057594037927936;setp.ne.b64 _p5,_d21,3891110078048108544;setp.eq.b64 _p6,_d24,0;or.pred _p7,_p5,_p6;
 @_p7 bra _L1;mov.b32 _r35,%6;mov.b32 _r34,%5;mov.b64 _d18,%3;ld.relaxed.gpu.global.v2.u64 {_d22,_d23},[_d24];add.s64 _d27,_d24,16;ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d24,32;
-ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d31,_d22,_d18;and.b64 _d32,_d31,7;setp.eq.b64 _p8,_d32,0;shr.u64 _d33,_d26,40;cvt.u32.u64 _r41,_d33;cvt.u32.u64 _r42,_d1;
-setp.eq.b32 _p9,_r41,_r42;shr.u64 _d34,_d26,39;cvt.u32.u64 _r43,_d34;shl.b32 _r44,_r42,1;setp.eq.b32 _p10,_r43,_r44;selp.b32 _r45,3,1,_p10;setp.ge.u64 _p11,_d23,_d18;sub.s64 _d35,_d23,_d18;
-setp.gt.u64 _p12,_d35,7;selp.b32 _r46,_r45,2,_p9;shr.u64 _d36,_d1,48;cvt.u32.u64 _r47,_d36;and.b32 _r48,_r47,255;setp.gt.u32 _p13,_r34,_r48;selp.b32 _r49,5,26,_p13;selp.b32 _r50,_r49,4,_p8;
-selp.b32 _r51,_r50,_r46,_p10;selp.b32 _r52,_r51,_r46,_p12;selp.b32 _r53,_r52,_r46,_p11;setp.gt.u32 _p14,_r35,1;selp.b32 _r54,1,26,_p14;setp.eq.b32 _p15,_r53,26;selp.b32 _r281,_r54,_r53,_p15;
-setp.ne.b32 _p16,_r281,26;@_p16 bra _L1;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d26; }and.b32 _r55,_r1,34;setp.ne.b32 _p17,_r55,2;mov.b32 _r281,25;@_p17 bra _L1;mul.wide.u32 _d40,_r34,640;
-add.s64 _d138,_d25,_d40;add.s64 _d37,_d138,260;ld.relaxed.gpu.global.u32 _r56,[_d37];ld.relaxed.gpu.global.u64 _d38,[_d138];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d38; }add.s64 _d131,_d138,384;
-ld.acquire.gpu.global.u64 _d39,[_d131];setp.lt.u64 _p21,_d39,4294967296;cvt.u32.u64 _r58,_d39;sub.s32 _r59,_r58,_r2;setp.gt.s32 _p22,_r59,-1;mov.b32 _r281,26;and.pred _p23,_p21,_p22;@_p23 bra _L2;
-mov.b32 _r258,0;mov.b64 _d159,100000;_L3: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d42,[_d138];cvt.u32.u64 _r60,_d42;shr.u32 _r61,_r60,3;setp.ne.b32 _p24,_r61,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r62},_d42; }sub.s32 _r63,_r62,_r61;and.b32 _r64,_r63,31;setp.eq.b32 _p25,_r64,0;selp.b32 _r65,-31,0,_p25;selp.b32 _r66,_r65,0,_p24;add.s32 _r67,_r61,_r2;
-sub.s32 _r68,_r62,_r67;add.s32 _r69,_r68,_r66;setp.gt.s32 _p26,_r69,-1;mov.b32 _r271,26;@_p26 bra _L4;ld.b64 _d2,[_d138+136];ld.v2.b64 {_d3,_d4},[_d138+144];ld.v4.b32 {_r3,_r4,_r5,_r70},[_d138+160];
-mov.b64 _d44,2;atom.release.gpu.global.or.b64 _d43,[_d138],_d44;and.b64 _d45,_d43,2;setp.ne.b64 _p27,_d45,0;@_p27 bra _L4;and.b64 _d46,_d43,1;setp.ne.b64 _p28,_d46,0;not.pred _p29,_p28;@_p29 bra _L5;
-mov.u64 _d160,%%globaltimer;ld.relaxed.gpu.global.u64 _d47,[_d138];and.b64 _d48,_d47,1;setp.ne.b64 _p30,_d48,0;not.pred _p31,_p30;@_p31 bra _L5;bra.uni _L6;_L5: mov.b64 _d60,3;
-atom.acquire.gpu.global.xor.b64 _d59,[_d138],_d60;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d59; }cvt.u32.u64 _r73,_d59;shr.u32 _r74,_r73,3;sub.s32 _r7,_r6,_r74;shr.u64 _d61,_d59,2;and.b64 _d62,_d61,1;
-setp.ne.b64 _p42,_d62,0;setp.eq.b32 _p43,_r74,0;or.pred _p44,_p42,_p43;mov.b32 _r264,_r7;@_p44 bra _L7;bra.uni _L8;_L7: setp.eq.b32 _p75,_r264,_r7;@_p75 bra _L9;and.b32 _r27,_r5,1;
-setp.eq.b32 _p76,_r27,0;@_p76 bra _L10;bra.uni _L11;_L10: fence.acq_rel.gpu;bra.uni _L12;_L13: setp.eq.b32 _p73,_r261,0;@_p73 bra _L7;add.s32 _r264,_r261,_r264;sub.s32 _r262,_r264,_r6;_L14:
-setp.lt.s32 _p74,_r262,0;@_p74 bra _L8;bra.uni _L7;_L8: .pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r75,_r264,_r9;shr.u32 _r76,_r75,5;mul.wide.u32 _d79,_r76,8;add.s64 _d64,_d2,_d79;
-ld.relaxed.gpu.global.u64 _d63,[_d64];add.s32 _r77,_r264,32;and.b32 _r78,_r77,_r9;shr.u32 _r79,_r78,5;mul.wide.u32 _d80,_r79,8;add.s64 _d66,_d2,_d80;ld.relaxed.gpu.global.u64 _d65,[_d66];
-add.s32 _r80,_r264,64;and.b32 _r81,_r80,_r9;shr.u32 _r82,_r81,5;mul.wide.u32 _d81,_r82,8;add.s64 _d68,_d2,_d81;ld.relaxed.gpu.global.u64 _d67,[_d68];add.s32 _r83,_r264,96;and.b32 _r84,_r83,_r9;
-shr.u32 _r85,_r84,5;mul.wide.u32 _d82,_r85,8;add.s64 _d70,_d2,_d82;ld.relaxed.gpu.global.u64 _d69,[_d70];add.s32 _r86,_r264,128;and.b32 _r87,_r86,_r9;shr.u32 _r88,_r87,5;mul.wide.u32 _d83,_r88,8;
-add.s64 _d72,_d2,_d83;ld.relaxed.gpu.global.u64 _d71,[_d72];add.s32 _r89,_r264,160;and.b32 _r90,_r89,_r9;shr.u32 _r91,_r90,5;mul.wide.u32 _d84,_r91,8;add.s64 _d74,_d2,_d84;
-ld.relaxed.gpu.global.u64 _d73,[_d74];add.s32 _r92,_r264,192;and.b32 _r93,_r92,_r9;shr.u32 _r94,_r93,5;mul.wide.u32 _d85,_r94,8;add.s64 _d76,_d2,_d85;ld.relaxed.gpu.global.u64 _d75,[_d76];
-add.s32 _r95,_r264,224;and.b32 _r96,_r95,_r9;shr.u32 _r97,_r96,5;mul.wide.u32 _d86,_r97,8;add.s64 _d78,_d2,_d86;ld.relaxed.gpu.global.u64 _d77,[_d78];cvt.u32.u64 _r98,_d63;max.u32 _r17,_r3,32;
-and.b32 _r99,_r264,_r17;setp.ne.b32 _p45,_r99,0;selp.b32 _r100,-1,0,_p45;xor.b32 _r101,_r98,_r100;and.b32 _r102,_r264,31;shr.u32 _r103,_r101,_r102;not.b32 _r18,_r103;setp.eq.b32 _p46,_r18,0;
-mov.b32 _r260,32;@_p46 bra _L15;add.s32 _r104,_r18,-1;not.b32 _r105,_r18;and.b32 _r106,_r105,_r104;popc.b32 _r260,_r106;_L15: and.b32 _r16,_r264,-32;add.s32 _r264,_r260,_r264;sub.s32 _r107,_r264,_r16;
-add.s32 _r108,_r107,-32;setp.lt.s32 _p47,_r108,0;@_p47 bra _L16;cvt.u32.u64 _r109,_d65;and.b32 _r110,_r264,_r17;setp.ne.b32 _p48,_r110,0;selp.b32 _r111,-1,0,_p48;xor.b32 _r112,_r109,_r111;
-and.b32 _r113,_r264,31;shr.u32 _r114,_r112,_r113;not.b32 _r20,_r114;setp.eq.b32 _p49,_r20,0;mov.b32 _r263,32;@_p49 bra _L17;add.s32 _r115,_r20,-1;not.b32 _r116,_r20;and.b32 _r117,_r116,_r115;
-popc.b32 _r263,_r117;_L17: add.s32 _r264,_r263,_r264;_L16: sub.s32 _r118,_r264,_r16;add.s32 _r119,_r118,-64;setp.lt.s32 _p50,_r119,0;@_p50 bra _L18;cvt.u32.u64 _r10,_d67;and.b32 _r120,_r264,_r17;
-setp.ne.b32 _p51,_r120,0;selp.b32 _r121,-1,0,_p51;xor.b32 _r122,_r10,_r121;and.b32 _r123,_r264,31;shr.u32 _r124,_r122,_r123;not.b32 _r21,_r124;setp.eq.b32 _p52,_r21,0;mov.b32 _r265,32;@_p52 bra _L19;
-add.s32 _r125,_r21,-1;not.b32 _r126,_r21;and.b32 _r127,_r126,_r125;popc.b32 _r265,_r127;_L19: add.s32 _r264,_r265,_r264;_L18: sub.s32 _r128,_r264,_r16;add.s32 _r129,_r128,-96;setp.lt.s32 _p53,_r129,0;
-@_p53 bra _L20;cvt.u32.u64 _r11,_d69;and.b32 _r130,_r264,_r17;setp.ne.b32 _p54,_r130,0;selp.b32 _r131,-1,0,_p54;xor.b32 _r132,_r11,_r131;and.b32 _r133,_r264,31;shr.u32 _r134,_r132,_r133;
-not.b32 _r22,_r134;setp.eq.b32 _p55,_r22,0;mov.b32 _r266,32;@_p55 bra _L21;add.s32 _r135,_r22,-1;not.b32 _r136,_r22;and.b32 _r137,_r136,_r135;popc.b32 _r266,_r137;_L21: add.s32 _r264,_r266,_r264;_L20:
-sub.s32 _r138,_r264,_r16;add.s32 _r139,_r138,-128;setp.lt.s32 _p56,_r139,0;@_p56 bra _L22;cvt.u32.u64 _r12,_d71;and.b32 _r140,_r264,_r17;setp.ne.b32 _p57,_r140,0;selp.b32 _r141,-1,0,_p57;
-xor.b32 _r142,_r12,_r141;and.b32 _r143,_r264,31;shr.u32 _r144,_r142,_r143;not.b32 _r23,_r144;setp.eq.b32 _p58,_r23,0;mov.b32 _r267,32;@_p58 bra _L23;add.s32 _r145,_r23,-1;not.b32 _r146,_r23;
-and.b32 _r147,_r146,_r145;popc.b32 _r267,_r147;_L23: add.s32 _r264,_r267,_r264;_L22: sub.s32 _r148,_r264,_r16;add.s32 _r149,_r148,-160;setp.lt.s32 _p59,_r149,0;@_p59 bra _L24;cvt.u32.u64 _r13,_d73;
-and.b32 _r150,_r264,_r17;setp.ne.b32 _p60,_r150,0;selp.b32 _r151,-1,0,_p60;xor.b32 _r152,_r13,_r151;and.b32 _r153,_r264,31;shr.u32 _r154,_r152,_r153;not.b32 _r24,_r154;setp.eq.b32 _p61,_r24,0;
-mov.b32 _r268,32;@_p61 bra _L25;add.s32 _r155,_r24,-1;not.b32 _r156,_r24;and.b32 _r157,_r156,_r155;popc.b32 _r268,_r157;_L25: add.s32 _r264,_r268,_r264;_L24: sub.s32 _r158,_r264,_r16;
-add.s32 _r159,_r158,-192;setp.lt.s32 _p62,_r159,0;@_p62 bra _L26;cvt.u32.u64 _r14,_d75;and.b32 _r160,_r264,_r17;setp.ne.b32 _p63,_r160,0;selp.b32 _r161,-1,0,_p63;xor.b32 _r162,_r14,_r161;
-and.b32 _r163,_r264,31;shr.u32 _r164,_r162,_r163;not.b32 _r25,_r164;setp.eq.b32 _p64,_r25,0;mov.b32 _r269,32;@_p64 bra _L27;add.s32 _r165,_r25,-1;not.b32 _r166,_r25;and.b32 _r167,_r166,_r165;
-popc.b32 _r269,_r167;_L27: add.s32 _r264,_r269,_r264;_L26: sub.s32 _r168,_r264,_r16;add.s32 _r169,_r168,-224;setp.lt.s32 _p65,_r169,0;@_p65 bra _L28;cvt.u32.u64 _r15,_d77;and.b32 _r170,_r264,_r17;
-setp.ne.b32 _p66,_r170,0;selp.b32 _r171,-1,0,_p66;xor.b32 _r172,_r15,_r171;and.b32 _r173,_r264,31;shr.u32 _r174,_r172,_r173;not.b32 _r26,_r174;setp.eq.b32 _p67,_r26,0;mov.b32 _r270,32;@_p67 bra _L29;
-add.s32 _r175,_r26,-1;not.b32 _r176,_r26;and.b32 _r177,_r176,_r175;popc.b32 _r270,_r177;_L29: add.s32 _r264,_r270,_r264;_L28: add.s32 _r178,_r16,256;setp.ne.b32 _p68,_r264,_r178;
-sub.s32 _r262,_r264,_r6;setp.lt.s32 _p69,_r262,0;and.pred _p70,_p68,_p69;@_p70 bra _L30;bra.uni _L14;_L30: and.b32 _r179,_r264,31;or.b32 _r180,_r179,32;mov.b64 _d90,1;shl.b64 _d89,_d90,_r180;
-and.b32 _r181,_r264,_r9;shr.u32 _r182,_r181,5;mul.wide.u32 _d91,_r182,8;add.s64 _d88,_d2,_d91;atom.relaxed.gpu.global.or.b64 _d87,[_d88],_d89;and.b32 _r183,_r264,_r17;setp.ne.b32 _p71,_r183,0;
-cvt.u32.u64 _r184,_d87;selp.b32 _r185,-1,0,_p71;xor.b32 _r186,_r184,_r185;shr.u32 _r187,_r186,_r179;not.b32 _r19,_r187;setp.eq.b32 _p72,_r19,0;mov.b32 _r261,32;@_p72 bra _L13;add.s32 _r188,_r19,-1;
-not.b32 _r189,_r19;and.b32 _r190,_r189,_r188;popc.b32 _r261,_r190;bra.uni _L13;_L6: mov.b32 _r259,0;bra.uni _L31;_L32: ld.relaxed.gpu.global.u64 _d54,[_d138];and.b64 _d55,_d54,1;
-setp.ne.b64 _p35,_d55,0;not.pred _p36,_p35;@_p36 bra _L5;_L31: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d160;ld.b64 _d49,[_d138+192];ld.b64 _d50,[_d49];shr.u64 _d51,_d50,3;
-setp.le.u64 _p32,_d6,_d51;@_p32 bra _L33;add.s32 _r259,_r259,1;setp.eq.b32 _p33,_r259,8;mov.b64 _d160,_d5;@_p33 bra _L34;_L33: setp.gt.u64 _p34,_d6,32000;@_p34 bra _L35;bra.uni _L32;_L35:
-shr.u64 _d52,_d6,7;min.u64 _d53,_d52,4000;cvt.u32.u64 _r71,_d53;nanosleep.u32 _r71;bra.uni _L32;_L11: fence.acq_rel.sys;_L12: and.b32 _r192,_r264,65535;prmt.b32 _r191,_r192,0,0x123U;
-st.relaxed.sys.global.u32 [_d3],_r191;setp.eq.b64 _p77,_d4,0;@_p77 bra _L9;@_p76 bra _L36;bra.uni _L37;_L36: fence.acq_rel.gpu;bra.uni _L38;_L37: fence.acq_rel.sys;_L38: shr.u32 _r193,_r191,8;
-prmt.b32 _r194,_r4,0,0x123U;shr.u32 _r195,_r194,8;cvt.u64.u32 _d93,_r195;shl.b64 _d94,_d93,32;cvt.u64.u32 _d95,_r193;or.b64 _d92,_d94,_d95;st.mmio.relaxed.sys.global.u64 [_d4],_d92;_L9:
-sub.s32 _r197,_r264,_r7;mul.wide.u32 _d98,_r197,8;not.b64 _d99,_d98;mov.u32 _r196,%%lanemask_lt; shr.u32 _r196,_r196,31;cvt.u64.u32 _d100,_r196;or.b64 _d97,_d100,_d99;
-atom.release.gpu.global.add.u64 _d96,[_d138],_d97;_L4: mov.u64 _d101,%%globaltimer;ld.b64 _d9,[_d138+192];mov.pred _p138,0;_L39: .pragma "nounroll";setp.ne.b32 _p78,_r271,26;mov.b32 _r274,_r271;
-@_p78 bra _L40;ld.acquire.gpu.global.u64 _d164,[_d131];setp.gt.u64 _p79,_d164,4294967295;cvt.u32.u64 _r198,_d164;sub.s32 _r272,_r198,_r2;setp.gt.s32 _p80,_r272,-1;or.pred _p81,_p79,_p80;
-@_p81 bra _L41;ld.b32 _r199,[_d138+168];and.b32 _r28,_r199,1;setp.eq.b32 _p82,_r28,0;add.s64 _d109,_d138,528;@_p82 bra _L42;bra.uni _L43;_L42: ld.b64 _d10,[_d138+176];add.s64 _d102,_d10,60;
-ld.acquire.sys.global.u32 _r203,[_d102];prmt.b32 _r29,_r203,0,0x123U;and.b32 _r204,_r29,240;setp.ne.b32 _p85,_r204,208;@_p85 bra _L44;add.s64 _d107,_d10,52;ld.relaxed.sys.global.u32 _r206,[_d107];
-ld.b64 _d11,[_d138+248];setp.eq.b64 _p87,_d11,0;@_p87 bra _L45;ld.acquire.sys.global.u32 _r208,[_d11];setp.ne.b32 _p88,_r208,0;mov.b64 _d162,34359738368;@_p88 bra _L46;_L45: shr.u32 _r207,_r206,24;
-cvt.u16.u32 _s1,_r207;add.s16 _s5,_s1,-18;setp.lt.u16 _p89,_s5,2;@_p89 bra _L47;mov.b64 _d162,34359738368;setp.eq.b16 _p90,_s1,240;@_p90 bra _L46;setp.ne.b16 _p91,_s1,21;@_p91 bra _L48;bra.uni _L46;
-_L48: mov.b64 _d162,30064771072;bra.uni _L46;_L43: ld.relaxed.gpu.global.u32 _r200,[_d109];setp.eq.b32 _p83,_r200,0;@_p83 bra _L49;bra.uni _L50;_L49: mov.b32 _r202,1;
-atom.relaxed.gpu.global.or.b32 _r201,[_d109],_r202;setp.eq.b32 _p84,_r201,0;@_p84 bra _L42;bra.uni _L50;_L44: add.s32 _r205,_r29,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r205; }cvt.u16.u64 _s3,_d164;
-setp.eq.b16 _p86,_s2,_s3;@_p86 bra _L51;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d103,_s4;add.s64 _d104,_d164,_d103;and.b64 _d106,_d104,4294967295;atom.release.gpu.global.cas.b64 _d105,[_d131],_d164,_d106;
-bra.uni _L51;_L47: mov.b64 _d162,38654705664;_L46: ld.relaxed.gpu.global.u64 _d163,[_d131];_L52: .pragma "nounroll";setp.gt.u64 _p92,_d163,4294967295;@_p92 bra _L51;or.b64 _d108,_d163,_d162;
-atom.release.gpu.global.cas.b64 _d12,[_d131],_d163,_d108;setp.eq.b64 _p93,_d12,_d163;mov.b64 _d163,_d12;@_p93 bra _L51;bra.uni _L52;_L51: @_p82 bra _L50;mov.b32 _r209,0;
-st.relaxed.gpu.global.u32 [_d109],_r209;_L50: ld.acquire.gpu.global.u64 _d164,[_d131];cvt.u32.u64 _r210,_d164;sub.s32 _r272,_r210,_r2;_L41: setp.lt.u64 _p94,_d164,4294967296;setp.lt.s32 _p95,_r272,0;
-mov.b32 _r274,26;and.pred _p96,_p94,_p95;@_p96 bra _L40;{ .reg .b32 tmp; mov.b64 {tmp,_r211},_d164; }setp.gt.u64 _p97,_d164,111669149695;selp.b32 _r30,24,_r211,_p97;mov.b32 _r273,7;
-setp.eq.b32 _p98,_r30,10;@_p98 bra _L53;setp.eq.b32 _p99,_r30,6;@_p99 bra _L53;setp.ne.b32 _p100,_r30,0;@_p100 bra _L54;mov.b32 _r273,26;bra.uni _L53;_L54: mov.b32 _r273,_r30;_L53:
-setp.eq.b32 _p101,_r273,26;selp.b32 _r274,0,_r273,_p101;_L40: setp.ne.b32 _p102,_r274,26;or.pred _p103,_p138,_p102;selp.b32 _r275,_r274,6,_p102;@_p103 bra _L55;mov.u64 _d110,%%globaltimer;
-sub.s64 _d13,_d110,_d101;min.u64 _d111,_d159,3000;setp.gt.u64 _p104,_d111,_d13;@_p104 bra _L56;shr.u64 _d112,_d110,17;cvt.u32.u64 _r212,_d112;or.b32 _r216,_r212,1;add.s64 _d113,_d9,32;
-ld.relaxed.gpu.global.u32 _r215,[_d113];sub.s32 _r213,_r215,_r216;setp.lt.u32 _p105,_r213,3;@_p105 bra _L56;setp.ne.b32 _p106,_r215,0;@_p106 bra _L57;bra.uni _L58;_L57:
-atom.relaxed.gpu.global.cas.b32 _r214,[_d113],_r215,_r216;setp.eq.b32 _p107,_r214,_r215;@_p107 bra _L58;bra.uni _L56;_L58: ld.b64 _d14,[_d9+24];setp.eq.b64 _p108,_d14,0;mov.pred _p139,0;
-@_p108 bra _L59;ld.relaxed.sys.global.u32 _r217,[_d14];setp.ne.b32 _p139,_r217,0;_L59: setp.eq.b32 _p109,_r215,0;xor.pred _p110,_p109,_p139;not.pred _p111,_p110;@_p111 bra _L60;
-selp.b32 _r218,0,_r216,_p139;st.relaxed.gpu.global.u32 [_d113],_r218;_L60: mov.b32 _r275,10;@_p139 bra _L55;_L56: setp.ge.u64 _p138,_d13,_d159;setp.lt.u64 _p112,_d13,32001;@_p112 bra _L39;
-shr.u64 _d114,_d13,7;min.u64 _d115,_d114,4000;cvt.u32.u64 _r219,_d115;nanosleep.u32 _r219;bra.uni _L39;_L55: mov.u64 _d116,%%globaltimer;sub.s64 _d119,_d116,_d101;setp.lt.u64 _p114,_d119,50000;
-@_p114 bra _L61;add.s64 _d118,_d138,520;atom.relaxed.gpu.global.add.u64 _d117,[_d118],_d119;_L61: setp.gt.u32 _p113,_r275,25;selp.b32 _r279,24,_r275,_p113;setp.eq.b32 _p115,_r279,0;mov.b32 _r280,0;
-@_p115 bra _L62;ld.b64 _d120,[_d138+184];setp.eq.b64 _p116,_d120,0;mov.b32 _r277,0;mov.b32 _r276,_r277;@_p116 bra _L63;ld.relaxed.sys.global.u32 _r276,[_d120];_L63: ld.b64 _d121,[_d138+192];
-ld.b64 _d122,[_d121+8];setp.eq.b64 _p117,_d122,0;@_p117 bra _L64;ld.relaxed.sys.global.u32 _r220,[_d122];shl.b32 _r221,_r220,4;and.b32 _r277,_r221,65520;_L64: ld.acquire.gpu.global.u64 _d123,[_d131];
-cvt.u32.u64 _r222,_d123;add.s32 _r223,_r276,_r222;shl.b32 _r224,_r223,17;or.b32 _r225,_r224,_r277;or.b32 _r278,_r225,65536;xor.b32 _r226,_r278,_r258;setp.gt.u32 _p118,_r226,65535;@_p118 bra _L65;
-setp.gt.u32 _p119,_r226,15;or.pred _p120,_p117,_p119;and.b32 _r227,_r258,15;selp.b32 _r228,1,0,_p120;add.s32 _r229,_r227,_r228;or.b32 _r278,_r229,_r278;_L65: shr.u32 _r230,_r278,3;
-and.b32 _r231,_r230,1;setp.ne.b32 _p121,_r231,0;setp.ne.b32 _p122,_r279,6;or.pred _p123,_p122,_p121;ld.b64 _d15,[_d138+192];@_p123 bra _L66;ld.b64 _d124,[_d15];shr.u64 _d159,_d124,3;
-mov.b32 _r258,_r278;bra.uni _L3;_L34: ld.relaxed.gpu.global.u64 _d161,[_d131];_L67: .pragma "nounroll";shr.u64 _d7,_d161,32;setp.ne.b64 _p37,_d7,0;@_p37 bra _L68;or.b64 _d56,_d161,25769803776;
-atom.release.gpu.global.cas.b64 _d8,[_d131],_d161,_d56;setp.eq.b64 _p41,_d8,_d161;mov.b32 _r271,6;mov.b64 _d161,_d8;@_p41 bra _L69;bra.uni _L67;_L68: cvt.u32.u64 _r72,_d7;
-setp.gt.u64 _p38,_d161,111669149695;selp.b32 _r8,24,_r72,_p38;mov.b32 _r271,7;setp.eq.b32 _p39,_r8,6;@_p39 bra _L69;setp.eq.b32 _p40,_r8,10;@_p40 bra _L69;mov.b32 _r271,_r8;_L69: mov.b64 _d58,4;
-atom.relaxed.gpu.global.or.b64 _d57,[_d138],_d58;bra.uni _L4;_L66: ld.b64 _d125,[_d15+96];setp.eq.b64 _p124,_d125,0;@_p124 bra _L70;add.s64 _d126,_d15,104;mov.b32 _r233,1;
-atom.relaxed.gpu.global.add.u32 _r232,[_d126],_r233;add.s32 _r31,_r232,1;and.b32 _r32,_r31,15;shl.b32 _r235,_r233,_r32;add.s64 _d142,_d15,108;atom.acquire.gpu.global.or.b32 _r234,[_d142],_r235;
-and.b32 _r236,_r235,_r234;setp.ne.b32 _p125,_r236,0;@_p125 bra _L70;ld.b64 _d143,[_d15+96];mul.wide.u32 _d144,_r32,64;add.s64 _d127,_d143,_d144;mov.b64 _d128,0;st.relaxed.sys.global.u64 [_d127],_d128;
+ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d31,_d22,_d18;and.b64 _d33,_d31,7;setp.eq.b64 _p9,_d33,0;shr.u64 _d34,_d26,41;cvt.u32.u64 _r41,_d34;cvt.u32.u64 _r42,_d1;
+setp.eq.b32 _p10,_r41,_r42;shr.u64 _d35,_d26,40;cvt.u32.u64 _r43,_d35;shl.b32 _r44,_r42,1;setp.eq.b32 _p11,_r43,_r44;selp.b32 _r45,3,1,_p11;setp.ge.u64 _p12,_d23,_d18;sub.s64 _d36,_d23,_d18;
+setp.gt.u64 _p13,_d36,7;selp.b32 _r46,_r45,2,_p10;shr.u64 _d37,_d1,48;cvt.u32.u64 _r47,_d37;and.b32 _r48,_r47,255;setp.gt.u32 _p14,_r34,_r48;selp.b32 _r49,5,26,_p14;selp.b32 _r50,_r49,4,_p9;
+selp.b32 _r51,_r50,_r46,_p11;selp.b32 _r52,_r51,_r46,_p13;selp.b32 _r53,_r52,_r46,_p12;and.b32 _r54,_r35,-10;setp.eq.b32 _p15,_r54,0;selp.b32 _r55,26,1,_p15;setp.eq.b32 _p16,_r53,26;
+selp.b32 _r282,_r55,_r53,_p16;and.pred _p17,_p15,_p16;not.pred _p18,_p17;@_p18 bra _L1;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d26; }and.b32 _r56,_r1,34;setp.ne.b32 _p19,_r56,2;mov.b32 _r282,25;
+@_p19 bra _L1;mul.wide.u32 _d41,_r34,640;add.s64 _d138,_d25,_d41;add.s64 _d38,_d138,276;ld.relaxed.gpu.global.u32 _r57,[_d38];ld.relaxed.gpu.global.u64 _d39,[_d138];
+{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d39; }add.s64 _d131,_d138,384;ld.acquire.gpu.global.u64 _d40,[_d131];setp.lt.u64 _p22,_d40,4294967296;cvt.u32.u64 _r59,_d40;sub.s32 _r60,_r59,_r2;
+setp.gt.s32 _p23,_r60,-1;mov.b32 _r282,26;and.pred _p24,_p22,_p23;@_p24 bra _L2;mov.b32 _r259,0;mov.b64 _d159,100000;_L3: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d42,[_d138];
+cvt.u32.u64 _r61,_d42;shr.u32 _r62,_r61,3;setp.ne.b32 _p25,_r62,0;{ .reg .b32 tmp; mov.b64 {tmp,_r63},_d42; }sub.s32 _r64,_r63,_r62;and.b32 _r65,_r64,31;setp.eq.b32 _p26,_r65,0;
+selp.b32 _r66,-31,0,_p26;selp.b32 _r67,_r66,0,_p25;add.s32 _r68,_r62,_r2;sub.s32 _r69,_r63,_r68;add.s32 _r70,_r69,_r67;setp.gt.s32 _p27,_r70,-1;mov.b32 _r272,26;@_p27 bra _L4;ld.b64 _d2,[_d138+136];
+ld.v2.b64 {_d3,_d4},[_d138+144];ld.v4.b32 {_r3,_r4,_r5,_r71},[_d138+160];mov.b64 _d44,2;atom.release.gpu.global.or.b64 _d43,[_d138],_d44;and.b64 _d45,_d43,2;setp.ne.b64 _p28,_d45,0;@_p28 bra _L4;
+and.b64 _d46,_d43,1;setp.ne.b64 _p29,_d46,0;not.pred _p30,_p29;@_p30 bra _L5;mov.u64 _d160,%%globaltimer;ld.relaxed.gpu.global.u64 _d47,[_d138];and.b64 _d48,_d47,1;setp.ne.b64 _p31,_d48,0;
+not.pred _p32,_p31;@_p32 bra _L5;bra.uni _L6;_L5: mov.b64 _d60,3;atom.acquire.gpu.global.xor.b64 _d59,[_d138],_d60;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d59; }cvt.u32.u64 _r74,_d59;shr.u32 _r75,_r74,3;
+sub.s32 _r7,_r6,_r75;shr.u64 _d61,_d59,2;and.b64 _d62,_d61,1;setp.ne.b64 _p43,_d62,0;setp.eq.b32 _p44,_r75,0;or.pred _p45,_p43,_p44;mov.b32 _r265,_r7;@_p45 bra _L7;bra.uni _L8;_L7:
+setp.eq.b32 _p76,_r265,_r7;@_p76 bra _L9;and.b32 _r27,_r5,1;setp.eq.b32 _p77,_r27,0;@_p77 bra _L10;bra.uni _L11;_L10: fence.acq_rel.gpu;bra.uni _L12;_L13: setp.eq.b32 _p74,_r262,0;@_p74 bra _L7;
+add.s32 _r265,_r262,_r265;sub.s32 _r263,_r265,_r6;_L14: setp.lt.s32 _p75,_r263,0;@_p75 bra _L8;bra.uni _L7;_L8: .pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r76,_r265,_r9;shr.u32 _r77,_r76,5;
+mul.wide.u32 _d79,_r77,8;add.s64 _d64,_d2,_d79;ld.relaxed.gpu.global.u64 _d63,[_d64];add.s32 _r78,_r265,32;and.b32 _r79,_r78,_r9;shr.u32 _r80,_r79,5;mul.wide.u32 _d80,_r80,8;add.s64 _d66,_d2,_d80;
+ld.relaxed.gpu.global.u64 _d65,[_d66];add.s32 _r81,_r265,64;and.b32 _r82,_r81,_r9;shr.u32 _r83,_r82,5;mul.wide.u32 _d81,_r83,8;add.s64 _d68,_d2,_d81;ld.relaxed.gpu.global.u64 _d67,[_d68];
+add.s32 _r84,_r265,96;and.b32 _r85,_r84,_r9;shr.u32 _r86,_r85,5;mul.wide.u32 _d82,_r86,8;add.s64 _d70,_d2,_d82;ld.relaxed.gpu.global.u64 _d69,[_d70];add.s32 _r87,_r265,128;and.b32 _r88,_r87,_r9;
+shr.u32 _r89,_r88,5;mul.wide.u32 _d83,_r89,8;add.s64 _d72,_d2,_d83;ld.relaxed.gpu.global.u64 _d71,[_d72];add.s32 _r90,_r265,160;and.b32 _r91,_r90,_r9;shr.u32 _r92,_r91,5;mul.wide.u32 _d84,_r92,8;
+add.s64 _d74,_d2,_d84;ld.relaxed.gpu.global.u64 _d73,[_d74];add.s32 _r93,_r265,192;and.b32 _r94,_r93,_r9;shr.u32 _r95,_r94,5;mul.wide.u32 _d85,_r95,8;add.s64 _d76,_d2,_d85;
+ld.relaxed.gpu.global.u64 _d75,[_d76];add.s32 _r96,_r265,224;and.b32 _r97,_r96,_r9;shr.u32 _r98,_r97,5;mul.wide.u32 _d86,_r98,8;add.s64 _d78,_d2,_d86;ld.relaxed.gpu.global.u64 _d77,[_d78];
+cvt.u32.u64 _r99,_d63;max.u32 _r17,_r3,32;and.b32 _r100,_r265,_r17;setp.ne.b32 _p46,_r100,0;selp.b32 _r101,-1,0,_p46;xor.b32 _r102,_r99,_r101;and.b32 _r103,_r265,31;shr.u32 _r104,_r102,_r103;
+not.b32 _r18,_r104;setp.eq.b32 _p47,_r18,0;mov.b32 _r261,32;@_p47 bra _L15;add.s32 _r105,_r18,-1;not.b32 _r106,_r18;and.b32 _r107,_r106,_r105;popc.b32 _r261,_r107;_L15: and.b32 _r16,_r265,-32;
+add.s32 _r265,_r261,_r265;sub.s32 _r108,_r265,_r16;add.s32 _r109,_r108,-32;setp.lt.s32 _p48,_r109,0;@_p48 bra _L16;cvt.u32.u64 _r110,_d65;and.b32 _r111,_r265,_r17;setp.ne.b32 _p49,_r111,0;
+selp.b32 _r112,-1,0,_p49;xor.b32 _r113,_r110,_r112;and.b32 _r114,_r265,31;shr.u32 _r115,_r113,_r114;not.b32 _r20,_r115;setp.eq.b32 _p50,_r20,0;mov.b32 _r264,32;@_p50 bra _L17;add.s32 _r116,_r20,-1;
+not.b32 _r117,_r20;and.b32 _r118,_r117,_r116;popc.b32 _r264,_r118;_L17: add.s32 _r265,_r264,_r265;_L16: sub.s32 _r119,_r265,_r16;add.s32 _r120,_r119,-64;setp.lt.s32 _p51,_r120,0;@_p51 bra _L18;
+cvt.u32.u64 _r10,_d67;and.b32 _r121,_r265,_r17;setp.ne.b32 _p52,_r121,0;selp.b32 _r122,-1,0,_p52;xor.b32 _r123,_r10,_r122;and.b32 _r124,_r265,31;shr.u32 _r125,_r123,_r124;not.b32 _r21,_r125;
+setp.eq.b32 _p53,_r21,0;mov.b32 _r266,32;@_p53 bra _L19;add.s32 _r126,_r21,-1;not.b32 _r127,_r21;and.b32 _r128,_r127,_r126;popc.b32 _r266,_r128;_L19: add.s32 _r265,_r266,_r265;_L18:
+sub.s32 _r129,_r265,_r16;add.s32 _r130,_r129,-96;setp.lt.s32 _p54,_r130,0;@_p54 bra _L20;cvt.u32.u64 _r11,_d69;and.b32 _r131,_r265,_r17;setp.ne.b32 _p55,_r131,0;selp.b32 _r132,-1,0,_p55;
+xor.b32 _r133,_r11,_r132;and.b32 _r134,_r265,31;shr.u32 _r135,_r133,_r134;not.b32 _r22,_r135;setp.eq.b32 _p56,_r22,0;mov.b32 _r267,32;@_p56 bra _L21;add.s32 _r136,_r22,-1;not.b32 _r137,_r22;
+and.b32 _r138,_r137,_r136;popc.b32 _r267,_r138;_L21: add.s32 _r265,_r267,_r265;_L20: sub.s32 _r139,_r265,_r16;add.s32 _r140,_r139,-128;setp.lt.s32 _p57,_r140,0;@_p57 bra _L22;cvt.u32.u64 _r12,_d71;
+and.b32 _r141,_r265,_r17;setp.ne.b32 _p58,_r141,0;selp.b32 _r142,-1,0,_p58;xor.b32 _r143,_r12,_r142;and.b32 _r144,_r265,31;shr.u32 _r145,_r143,_r144;not.b32 _r23,_r145;setp.eq.b32 _p59,_r23,0;
+mov.b32 _r268,32;@_p59 bra _L23;add.s32 _r146,_r23,-1;not.b32 _r147,_r23;and.b32 _r148,_r147,_r146;popc.b32 _r268,_r148;_L23: add.s32 _r265,_r268,_r265;_L22: sub.s32 _r149,_r265,_r16;
+add.s32 _r150,_r149,-160;setp.lt.s32 _p60,_r150,0;@_p60 bra _L24;cvt.u32.u64 _r13,_d73;and.b32 _r151,_r265,_r17;setp.ne.b32 _p61,_r151,0;selp.b32 _r152,-1,0,_p61;xor.b32 _r153,_r13,_r152;
+and.b32 _r154,_r265,31;shr.u32 _r155,_r153,_r154;not.b32 _r24,_r155;setp.eq.b32 _p62,_r24,0;mov.b32 _r269,32;@_p62 bra _L25;add.s32 _r156,_r24,-1;not.b32 _r157,_r24;and.b32 _r158,_r157,_r156;
+popc.b32 _r269,_r158;_L25: add.s32 _r265,_r269,_r265;_L24: sub.s32 _r159,_r265,_r16;add.s32 _r160,_r159,-192;setp.lt.s32 _p63,_r160,0;@_p63 bra _L26;cvt.u32.u64 _r14,_d75;and.b32 _r161,_r265,_r17;
+setp.ne.b32 _p64,_r161,0;selp.b32 _r162,-1,0,_p64;xor.b32 _r163,_r14,_r162;and.b32 _r164,_r265,31;shr.u32 _r165,_r163,_r164;not.b32 _r25,_r165;setp.eq.b32 _p65,_r25,0;mov.b32 _r270,32;@_p65 bra _L27;
+add.s32 _r166,_r25,-1;not.b32 _r167,_r25;and.b32 _r168,_r167,_r166;popc.b32 _r270,_r168;_L27: add.s32 _r265,_r270,_r265;_L26: sub.s32 _r169,_r265,_r16;add.s32 _r170,_r169,-224;
+setp.lt.s32 _p66,_r170,0;@_p66 bra _L28;cvt.u32.u64 _r15,_d77;and.b32 _r171,_r265,_r17;setp.ne.b32 _p67,_r171,0;selp.b32 _r172,-1,0,_p67;xor.b32 _r173,_r15,_r172;and.b32 _r174,_r265,31;
+shr.u32 _r175,_r173,_r174;not.b32 _r26,_r175;setp.eq.b32 _p68,_r26,0;mov.b32 _r271,32;@_p68 bra _L29;add.s32 _r176,_r26,-1;not.b32 _r177,_r26;and.b32 _r178,_r177,_r176;popc.b32 _r271,_r178;_L29:
+add.s32 _r265,_r271,_r265;_L28: add.s32 _r179,_r16,256;setp.ne.b32 _p69,_r265,_r179;sub.s32 _r263,_r265,_r6;setp.lt.s32 _p70,_r263,0;and.pred _p71,_p69,_p70;@_p71 bra _L30;bra.uni _L14;_L30:
+and.b32 _r180,_r265,31;or.b32 _r181,_r180,32;mov.b64 _d90,1;shl.b64 _d89,_d90,_r181;and.b32 _r182,_r265,_r9;shr.u32 _r183,_r182,5;mul.wide.u32 _d91,_r183,8;add.s64 _d88,_d2,_d91;
+atom.relaxed.gpu.global.or.b64 _d87,[_d88],_d89;and.b32 _r184,_r265,_r17;setp.ne.b32 _p72,_r184,0;cvt.u32.u64 _r185,_d87;selp.b32 _r186,-1,0,_p72;xor.b32 _r187,_r185,_r186;shr.u32 _r188,_r187,_r180;
+not.b32 _r19,_r188;setp.eq.b32 _p73,_r19,0;mov.b32 _r262,32;@_p73 bra _L13;add.s32 _r189,_r19,-1;not.b32 _r190,_r19;and.b32 _r191,_r190,_r189;popc.b32 _r262,_r191;bra.uni _L13;_L6: mov.b32 _r260,0;
+bra.uni _L31;_L32: ld.relaxed.gpu.global.u64 _d54,[_d138];and.b64 _d55,_d54,1;setp.ne.b64 _p36,_d55,0;not.pred _p37,_p36;@_p37 bra _L5;_L31: .pragma "nounroll";mov.u64 _d5,%%globaltimer;
+sub.s64 _d6,_d5,_d160;ld.b64 _d49,[_d138+192];ld.b64 _d50,[_d49];shr.u64 _d51,_d50,3;setp.le.u64 _p33,_d6,_d51;@_p33 bra _L33;add.s32 _r260,_r260,1;setp.eq.b32 _p34,_r260,8;mov.b64 _d160,_d5;
+@_p34 bra _L34;_L33: setp.gt.u64 _p35,_d6,32000;@_p35 bra _L35;bra.uni _L32;_L35: shr.u64 _d52,_d6,7;min.u64 _d53,_d52,4000;cvt.u32.u64 _r72,_d53;nanosleep.u32 _r72;bra.uni _L32;_L11:
+fence.acq_rel.sys;_L12: and.b32 _r193,_r265,65535;prmt.b32 _r192,_r193,0,0x123U;st.relaxed.sys.global.u32 [_d3],_r192;setp.eq.b64 _p78,_d4,0;@_p78 bra _L9;@_p77 bra _L36;bra.uni _L37;_L36:
+fence.acq_rel.gpu;bra.uni _L38;_L37: fence.acq_rel.sys;_L38: shr.u32 _r194,_r192,8;prmt.b32 _r195,_r4,0,0x123U;shr.u32 _r196,_r195,8;cvt.u64.u32 _d93,_r196;shl.b64 _d94,_d93,32;cvt.u64.u32 _d95,_r194;
+or.b64 _d92,_d94,_d95;st.mmio.relaxed.sys.global.u64 [_d4],_d92;_L9: sub.s32 _r198,_r265,_r7;mul.wide.u32 _d98,_r198,8;not.b64 _d99,_d98;mov.u32 _r197,%%lanemask_lt; shr.u32 _r197,_r197,31;
+cvt.u64.u32 _d100,_r197;or.b64 _d97,_d100,_d99;atom.release.gpu.global.add.u64 _d96,[_d138],_d97;_L4: mov.u64 _d101,%%globaltimer;ld.b64 _d9,[_d138+192];mov.pred _p139,0;_L39: .pragma "nounroll";
+setp.ne.b32 _p79,_r272,26;mov.b32 _r275,_r272;@_p79 bra _L40;ld.acquire.gpu.global.u64 _d164,[_d131];setp.gt.u64 _p80,_d164,4294967295;cvt.u32.u64 _r199,_d164;sub.s32 _r273,_r199,_r2;
+setp.gt.s32 _p81,_r273,-1;or.pred _p82,_p80,_p81;@_p82 bra _L41;ld.b32 _r200,[_d138+168];and.b32 _r28,_r200,1;setp.eq.b32 _p83,_r28,0;add.s64 _d109,_d138,536;@_p83 bra _L42;bra.uni _L43;_L42:
+ld.b64 _d10,[_d138+176];add.s64 _d102,_d10,60;ld.acquire.sys.global.u32 _r204,[_d102];prmt.b32 _r29,_r204,0,0x123U;and.b32 _r205,_r29,240;setp.ne.b32 _p86,_r205,208;@_p86 bra _L44;
+add.s64 _d107,_d10,52;ld.relaxed.sys.global.u32 _r207,[_d107];ld.b64 _d11,[_d138+264];setp.eq.b64 _p88,_d11,0;@_p88 bra _L45;ld.acquire.sys.global.u32 _r209,[_d11];setp.ne.b32 _p89,_r209,0;
+mov.b64 _d162,34359738368;@_p89 bra _L46;_L45: shr.u32 _r208,_r207,24;cvt.u16.u32 _s1,_r208;add.s16 _s5,_s1,-18;setp.lt.u16 _p90,_s5,2;@_p90 bra _L47;mov.b64 _d162,34359738368;
+setp.eq.b16 _p91,_s1,240;@_p91 bra _L46;setp.ne.b16 _p92,_s1,21;@_p92 bra _L48;bra.uni _L46;_L48: mov.b64 _d162,30064771072;bra.uni _L46;_L43: ld.relaxed.gpu.global.u32 _r201,[_d109];
+setp.eq.b32 _p84,_r201,0;@_p84 bra _L49;bra.uni _L50;_L49: mov.b32 _r203,1;atom.relaxed.gpu.global.or.b32 _r202,[_d109],_r203;setp.eq.b32 _p85,_r202,0;@_p85 bra _L42;bra.uni _L50;_L44:
+add.s32 _r206,_r29,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r206; }cvt.u16.u64 _s3,_d164;setp.eq.b16 _p87,_s2,_s3;@_p87 bra _L51;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d103,_s4;add.s64 _d104,_d164,_d103;
+and.b64 _d106,_d104,4294967295;atom.release.gpu.global.cas.b64 _d105,[_d131],_d164,_d106;bra.uni _L51;_L47: mov.b64 _d162,38654705664;_L46: ld.relaxed.gpu.global.u64 _d163,[_d131];_L52:
+.pragma "nounroll";setp.gt.u64 _p93,_d163,4294967295;@_p93 bra _L51;or.b64 _d108,_d163,_d162;atom.release.gpu.global.cas.b64 _d12,[_d131],_d163,_d108;setp.eq.b64 _p94,_d12,_d163;mov.b64 _d163,_d12;
+@_p94 bra _L51;bra.uni _L52;_L51: @_p83 bra _L50;mov.b32 _r210,0;st.relaxed.gpu.global.u32 [_d109],_r210;_L50: ld.acquire.gpu.global.u64 _d164,[_d131];cvt.u32.u64 _r211,_d164;sub.s32 _r273,_r211,_r2;
+_L41: setp.lt.u64 _p95,_d164,4294967296;setp.lt.s32 _p96,_r273,0;mov.b32 _r275,26;and.pred _p97,_p95,_p96;@_p97 bra _L40;{ .reg .b32 tmp; mov.b64 {tmp,_r212},_d164; }
+setp.gt.u64 _p98,_d164,111669149695;selp.b32 _r30,24,_r212,_p98;mov.b32 _r274,7;setp.eq.b32 _p99,_r30,10;@_p99 bra _L53;setp.eq.b32 _p100,_r30,6;@_p100 bra _L53;setp.ne.b32 _p101,_r30,0;
+@_p101 bra _L54;mov.b32 _r274,26;bra.uni _L53;_L54: mov.b32 _r274,_r30;_L53: setp.eq.b32 _p102,_r274,26;selp.b32 _r275,0,_r274,_p102;_L40: setp.ne.b32 _p103,_r275,26;or.pred _p104,_p139,_p103;
+selp.b32 _r276,_r275,6,_p103;@_p104 bra _L55;mov.u64 _d110,%%globaltimer;sub.s64 _d13,_d110,_d101;min.u64 _d111,_d159,3000;setp.gt.u64 _p105,_d111,_d13;@_p105 bra _L56;shr.u64 _d112,_d110,17;
+cvt.u32.u64 _r213,_d112;or.b32 _r217,_r213,1;add.s64 _d113,_d9,32;ld.relaxed.gpu.global.u32 _r216,[_d113];sub.s32 _r214,_r216,_r217;setp.lt.u32 _p106,_r214,3;@_p106 bra _L56;setp.ne.b32 _p107,_r216,0;
+@_p107 bra _L57;bra.uni _L58;_L57: atom.relaxed.gpu.global.cas.b32 _r215,[_d113],_r216,_r217;setp.eq.b32 _p108,_r215,_r216;@_p108 bra _L58;bra.uni _L56;_L58: ld.b64 _d14,[_d9+24];
+setp.eq.b64 _p109,_d14,0;mov.pred _p140,0;@_p109 bra _L59;ld.relaxed.sys.global.u32 _r218,[_d14];setp.ne.b32 _p140,_r218,0;_L59: setp.eq.b32 _p110,_r216,0;xor.pred _p111,_p110,_p140;
+not.pred _p112,_p111;@_p112 bra _L60;selp.b32 _r219,0,_r217,_p140;st.relaxed.gpu.global.u32 [_d113],_r219;_L60: mov.b32 _r276,10;@_p140 bra _L55;_L56: setp.ge.u64 _p139,_d13,_d159;
+setp.lt.u64 _p113,_d13,32001;@_p113 bra _L39;shr.u64 _d114,_d13,7;min.u64 _d115,_d114,4000;cvt.u32.u64 _r220,_d115;nanosleep.u32 _r220;bra.uni _L39;_L55: mov.u64 _d116,%%globaltimer;
+sub.s64 _d119,_d116,_d101;setp.lt.u64 _p115,_d119,50000;@_p115 bra _L61;add.s64 _d118,_d138,528;atom.relaxed.gpu.global.add.u64 _d117,[_d118],_d119;_L61: setp.gt.u32 _p114,_r276,25;
+selp.b32 _r280,24,_r276,_p114;setp.eq.b32 _p116,_r280,0;mov.b32 _r281,0;@_p116 bra _L62;ld.b64 _d120,[_d138+184];setp.eq.b64 _p117,_d120,0;mov.b32 _r278,0;mov.b32 _r277,_r278;@_p117 bra _L63;
+ld.relaxed.sys.global.u32 _r277,[_d120];_L63: ld.b64 _d121,[_d138+192];ld.b64 _d122,[_d121+8];setp.eq.b64 _p118,_d122,0;@_p118 bra _L64;ld.relaxed.sys.global.u32 _r221,[_d122];shl.b32 _r222,_r221,4;
+and.b32 _r278,_r222,65520;_L64: ld.acquire.gpu.global.u64 _d123,[_d131];cvt.u32.u64 _r223,_d123;add.s32 _r224,_r277,_r223;shl.b32 _r225,_r224,17;or.b32 _r226,_r225,_r278;or.b32 _r279,_r226,65536;
+xor.b32 _r227,_r279,_r259;setp.gt.u32 _p119,_r227,65535;@_p119 bra _L65;setp.gt.u32 _p120,_r227,15;or.pred _p121,_p118,_p120;and.b32 _r228,_r259,15;selp.b32 _r229,1,0,_p121;add.s32 _r230,_r228,_r229;
+or.b32 _r279,_r230,_r279;_L65: shr.u32 _r231,_r279,3;and.b32 _r232,_r231,1;setp.ne.b32 _p122,_r232,0;setp.ne.b32 _p123,_r280,6;or.pred _p124,_p123,_p122;ld.b64 _d15,[_d138+192];@_p124 bra _L66;
+ld.b64 _d124,[_d15];shr.u64 _d159,_d124,3;mov.b32 _r259,_r279;bra.uni _L3;_L34: ld.relaxed.gpu.global.u64 _d161,[_d131];_L67: .pragma "nounroll";shr.u64 _d7,_d161,32;setp.ne.b64 _p38,_d7,0;
+@_p38 bra _L68;or.b64 _d56,_d161,25769803776;atom.release.gpu.global.cas.b64 _d8,[_d131],_d161,_d56;setp.eq.b64 _p42,_d8,_d161;mov.b32 _r272,6;mov.b64 _d161,_d8;@_p42 bra _L69;bra.uni _L67;_L68:
+cvt.u32.u64 _r73,_d7;setp.gt.u64 _p39,_d161,111669149695;selp.b32 _r8,24,_r73,_p39;mov.b32 _r272,7;setp.eq.b32 _p40,_r8,6;@_p40 bra _L69;setp.eq.b32 _p41,_r8,10;@_p41 bra _L69;mov.b32 _r272,_r8;_L69:
+mov.b64 _d58,4;atom.relaxed.gpu.global.or.b64 _d57,[_d138],_d58;bra.uni _L4;_L66: ld.b64 _d125,[_d15+96];setp.eq.b64 _p125,_d125,0;@_p125 bra _L70;add.s64 _d126,_d15,104;mov.b32 _r234,1;
+atom.relaxed.gpu.global.add.u32 _r233,[_d126],_r234;add.s32 _r31,_r233,1;and.b32 _r32,_r31,15;shl.b32 _r236,_r234,_r32;add.s64 _d142,_d15,108;atom.acquire.gpu.global.or.b32 _r235,[_d142],_r236;
+and.b32 _r237,_r236,_r235;setp.ne.b32 _p126,_r237,0;@_p126 bra _L70;ld.b64 _d143,[_d15+96];mul.wide.u32 _d144,_r32,64;add.s64 _d127,_d143,_d144;mov.b64 _d128,0;st.relaxed.sys.global.u64 [_d127],_d128;
 fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d129,[_d138];shr.u64 _d135,_d129,32;ld.acquire.gpu.global.u64 _d130,[_d131];and.b64 _d133,_d130,4294967295;add.s64 _d132,_d127,40;
 st.relaxed.sys.global.u64 [_d132],_d133;add.s64 _d134,_d127,32;st.relaxed.sys.global.u64 [_d134],_d135;add.s64 _d136,_d127,24;st.relaxed.sys.global.u64 [_d136],_d128;add.s64 _d137,_d127,16;
-st.relaxed.sys.global.u64 [_d137],_d138;shl.b32 _r244,_r279,16;or.b32 _r245,_r244,774;mov.u32 _r237,%%ctaid.x;mov.u32 _r238,%%ctaid.y;mov.u32 _r239,%%ctaid.z;mov.u32 _r240,%%nctaid.y;
-mad.lo.s32 _r246,_r240,_r239,_r238;mov.u32 _r241,%%nctaid.x;mad.lo.s32 _r247,_r246,_r241,_r237;cvt.u64.u32 _d145,_r247;shl.b64 _d146,_d145,32;cvt.u64.u32 _d147,_r245;or.b64 _d140,_d146,_d147;
-add.s64 _d139,_d127,8;st.relaxed.sys.global.u64 [_d139],_d140;cvt.u64.u32 _d141,_r31;st.release.sys.global.u64 [_d127],_d141;not.b32 _r243,_r235;atom.release.gpu.global.and.b32 _r242,[_d142],_r243;
-_L70: ld.relaxed.gpu.global.u64 _d165,[_d131];_L71: .pragma "nounroll";shr.u64 _d16,_d165,32;setp.ne.b64 _p126,_d16,0;@_p126 bra _L72;cvt.u64.u32 _d149,_r279;shl.b64 _d150,_d149,32;
-or.b64 _d148,_d165,_d150;atom.release.gpu.global.cas.b64 _d17,[_d131],_d165,_d148;setp.eq.b64 _p130,_d17,_d165;mov.b64 _d165,_d17;@_p130 bra _L73;bra.uni _L71;_L72: cvt.u32.u64 _r248,_d16;
-setp.gt.u64 _p127,_d165,111669149695;selp.b32 _r33,24,_r248,_p127;mov.b32 _r279,7;setp.eq.b32 _p128,_r33,6;@_p128 bra _L73;setp.eq.b32 _p129,_r33,10;@_p129 bra _L73;mov.b32 _r279,_r33;_L73:
-mov.b64 _d152,4;atom.relaxed.gpu.global.or.b64 _d151,[_d138],_d152;mov.b32 _r280,_r279;_L62: setp.eq.b32 _p131,_r280,0;selp.b32 _r281,26,_r280,_p131;_L2: setp.ne.b32 _p132,_r281,26;@_p132 bra _L1;
-and.b32 _r57,_r1,4;setp.eq.b64 _p18,_d28,0;add.s64 _d41,_d28,_d18;setp.eq.b32 _p19,_r57,0;setp.ne.b32 _p20,_r56,0;mov.b64 _d19,%4;selp.b64 _d155,0,_d41,_p18;or.pred _p1,_p19,_p20;
-mov.u32 _r249,%%lanemask_lt; shr.u32 _r249,_r249,31;cvt.u64.u32 _d153,_r249;or.b64 _d156,_d19,_d153;@_p1 bra _L74;bra.uni _L75;_L74: fence.acq_rel.sys;bra.uni _L76;_L75: fence.acq_rel.gpu;_L76:
-atom.relaxed.sys.global.add.u64 _d154,[_d155],_d156;add.s64 _d157,_d138,512;mov.b64 _d158,0;st.relaxed.gpu.global.u64 [_d157],_d158;mov.b32 _r281,26;_L1: setp.eq.b32 _p133,_r281,26;
-selp.b32 _r282,0,_r281,_p133;_L0: bar.warp.sync _r254;setp.eq.b32 _p134,_r254,0;mov.b32 _r283,32;@_p134 bra _L77;add.s32 _r250,_r254,-1;not.b32 _r251,_r254;and.b32 _r252,_r251,_r250;
-popc.b32 _r283,_r252;_L77: shfl.sync.idx.b32 _r253,_r282,_r283,31,_r254;setp.gt.u32 _p135,_r253,25;selp.b32 _r255,24,_r253,_p135;setp.eq.b32 _p136,_r255,0;selp.b32 _r256,26,_r255,_p136;
-setp.eq.b32 _p137,_r256,26;selp.b32 _r257,0,_r256,_p137;mov.b32 _v0,_r257;_end: mov.b32 %0,_v0;})ptx"
+st.relaxed.sys.global.u64 [_d137],_d138;shl.b32 _r245,_r280,16;or.b32 _r246,_r245,774;mov.u32 _r238,%%ctaid.x;mov.u32 _r239,%%ctaid.y;mov.u32 _r240,%%ctaid.z;mov.u32 _r241,%%nctaid.y;
+mad.lo.s32 _r247,_r241,_r240,_r239;mov.u32 _r242,%%nctaid.x;mad.lo.s32 _r248,_r247,_r242,_r238;cvt.u64.u32 _d145,_r248;shl.b64 _d146,_d145,32;cvt.u64.u32 _d147,_r246;or.b64 _d140,_d146,_d147;
+add.s64 _d139,_d127,8;st.relaxed.sys.global.u64 [_d139],_d140;cvt.u64.u32 _d141,_r31;st.release.sys.global.u64 [_d127],_d141;not.b32 _r244,_r236;atom.release.gpu.global.and.b32 _r243,[_d142],_r244;
+_L70: ld.relaxed.gpu.global.u64 _d165,[_d131];_L71: .pragma "nounroll";shr.u64 _d16,_d165,32;setp.ne.b64 _p127,_d16,0;@_p127 bra _L72;cvt.u64.u32 _d149,_r280;shl.b64 _d150,_d149,32;
+or.b64 _d148,_d165,_d150;atom.release.gpu.global.cas.b64 _d17,[_d131],_d165,_d148;setp.eq.b64 _p131,_d17,_d165;mov.b64 _d165,_d17;@_p131 bra _L73;bra.uni _L71;_L72: cvt.u32.u64 _r249,_d16;
+setp.gt.u64 _p128,_d165,111669149695;selp.b32 _r33,24,_r249,_p128;mov.b32 _r280,7;setp.eq.b32 _p129,_r33,6;@_p129 bra _L73;setp.eq.b32 _p130,_r33,10;@_p130 bra _L73;mov.b32 _r280,_r33;_L73:
+mov.b64 _d152,4;atom.relaxed.gpu.global.or.b64 _d151,[_d138],_d152;mov.b32 _r281,_r280;_L62: setp.eq.b32 _p132,_r281,0;selp.b32 _r282,26,_r281,_p132;_L2: setp.ne.b32 _p133,_r282,26;@_p133 bra _L1;
+and.b32 _r58,_r1,4;setp.eq.b64 _p8,_d28,0;add.s64 _d32,_d28,_d18;setp.eq.b32 _p20,_r58,0;setp.ne.b32 _p21,_r57,0;mov.b64 _d19,%4;selp.b64 _d155,0,_d32,_p8;or.pred _p1,_p20,_p21;
+mov.u32 _r250,%%lanemask_lt; shr.u32 _r250,_r250,31;cvt.u64.u32 _d153,_r250;or.b64 _d156,_d19,_d153;@_p1 bra _L74;bra.uni _L75;_L74: fence.acq_rel.sys;bra.uni _L76;_L75: fence.acq_rel.gpu;_L76:
+atom.relaxed.sys.global.add.u64 _d154,[_d155],_d156;add.s64 _d157,_d138,520;mov.b64 _d158,0;st.relaxed.gpu.global.u64 [_d157],_d158;mov.b32 _r282,26;_L1: setp.eq.b32 _p134,_r282,26;
+selp.b32 _r283,0,_r282,_p134;_L0: bar.warp.sync _r255;setp.eq.b32 _p135,_r255,0;mov.b32 _r284,32;@_p135 bra _L77;add.s32 _r251,_r255,-1;not.b32 _r252,_r255;and.b32 _r253,_r252,_r251;
+popc.b32 _r284,_r253;_L77: shfl.sync.idx.b32 _r254,_r283,_r284,31,_r255;setp.gt.u32 _p136,_r254,25;selp.b32 _r256,24,_r254,_p136;setp.eq.b32 _p137,_r256,0;selp.b32 _r257,26,_r256,_p137;
+setp.eq.b32 _p138,_r257,26;selp.b32 _r258,0,_r257,_p138;mov.b32 _v0,_r258;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -1300,122 +1326,122 @@ setp.eq.b32 _p137,_r256,26;selp.b32 _r257,0,_r256,_p137;mov.b32 _v0,_r257;_end: 
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_signal_add_block(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<147>;.reg .b16 _s<6>;.reg .b32 _r<321>;.reg .b64 _d<166>;mov.u32 _r39,%8;setp.ne.b32 _p2,_r39,0;mov.u32 _r40,%%ntid.x;mov.u32 _r41,%%ntid.y;mov.u32 _r42,%%tid.z;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<148>;.reg .b16 _s<6>;.reg .b32 _r<322>;.reg .b64 _d<166>;mov.u32 _r39,%8;setp.ne.b32 _p2,_r39,0;mov.u32 _r40,%%ntid.x;mov.u32 _r41,%%ntid.y;mov.u32 _r42,%%tid.z;
 mov.u32 _r43,%%tid.y;mad.lo.s32 _r46,_r42,_r41,_r43;mov.u32 _r44,%%tid.x;mad.lo.s32 _r1,_r46,_r40,_r44;mul.lo.s32 _r47,_r41,_r40;mov.u32 _r45,%%ntid.z;mul.lo.s32 _r2,_r47,_r45;@_p2 bra _L0;
-bra.uni _L1;_L0: and.b32 _r49,_r1,-128;sub.s32 _r50,_r2,_r49;min.u32 _r51,_r50,128;and.b32 _r52,_r51,31;setp.eq.b32 _p3,_r52,0;and.b32 _r53,_r51,224;add.s32 _r54,_r53,32;selp.b32 _r295,_r51,_r54,_p3;
-shr.u32 _r55,_r1,7;sub.s32 _r296,15,_r55;and.b32 _r293,_r1,127;mov.u32 _r48,%7;shl.b32 _r56,_r55,3;add.s32 _r294,_r56,_r48;bra.uni _L2;_L1: mov.b32 _r58,1;mov.b32 _r295,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r58,0; setp.ne.u32 part,_r295,0;@part barrier.red.popc.u32 _r57,_r295,_r295,vote; @!part barrier.red.popc.u32 _r57,0,vote; }setp.eq.b32 _p4,_r57,_r2;
-mov.b32 _r293,_r1;@_p4 bra _L3;mov.b32 _r60,-1;{ .reg .pred vote; setp.ne.u32 vote,_r58,0; vote.sync.ballot.b32 _r59,vote,_r60; }mov.u32 _r61,%%lanemask_lt;and.b32 _r62,_r61,_r59;popc.b32 _r293,_r62;
-setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r65,0;mov.b32 _r291,_r65;mov.b32 _r292,_r65;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r292;selp.b32 _r64,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r64,0; setp.ne.u32 part,_r65,0;@part barrier.red.popc.u32 _r63,_r65,_r65,vote; @!part barrier.red.popc.u32 _r63,0,vote; }setp.lt.u32 _p7,_r292,_r3;
-selp.b32 _r66,_r63,0,_p7;add.s32 _r293,_r66,_r293;add.s32 _r292,_r292,1;add.s32 _r291,_r291,32;setp.lt.u32 _p8,_r291,_r2;@_p8 bra _L4;_L3: mov.u32 _r294,%7;mov.b32 _r296,_r295;_L2: mov.b32 _r68,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r295,0;@part barrier.red.popc.u32 _r67,_r296,_r295,vote; @!part barrier.red.popc.u32 _r67,0,vote; }setp.ne.b32 _p9,_r293,0;
-@_p9 bra _L5;bra.uni _L6;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r295,0;@part barrier.red.popc.u32 _r69,_r296,_r295,vote; @!part barrier.red.popc.u32 _r69,0,vote; }
-bra.uni _L7;_L6: mov.b64 _d24,%1;mov.b64 _d1,%2;shr.u64 _d20,_d1,59;setp.ne.b64 _p10,_d20,5;setp.ne.b64 _p11,_d20,0;selp.b32 _r70,11,1,_p11;selp.b32 _r320,_r70,1,_p10;
-and.b64 _d21,_d1,-72057594037927936;setp.ne.b64 _p12,_d21,3314649325744685056;setp.eq.b64 _p13,_d24,0;or.pred _p14,_p12,_p13;@_p14 bra _L8;mov.b32 _r38,%6;mov.b32 _r37,%5;mov.b64 _d18,%3;
+bra.uni _L1;_L0: and.b32 _r49,_r1,-128;sub.s32 _r50,_r2,_r49;min.u32 _r51,_r50,128;and.b32 _r52,_r51,31;setp.eq.b32 _p3,_r52,0;and.b32 _r53,_r51,224;add.s32 _r54,_r53,32;selp.b32 _r296,_r51,_r54,_p3;
+shr.u32 _r55,_r1,7;sub.s32 _r297,15,_r55;and.b32 _r294,_r1,127;mov.u32 _r48,%7;shl.b32 _r56,_r55,3;add.s32 _r295,_r56,_r48;bra.uni _L2;_L1: mov.b32 _r58,1;mov.b32 _r296,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r58,0; setp.ne.u32 part,_r296,0;@part barrier.red.popc.u32 _r57,_r296,_r296,vote; @!part barrier.red.popc.u32 _r57,0,vote; }setp.eq.b32 _p4,_r57,_r2;
+mov.b32 _r294,_r1;@_p4 bra _L3;mov.b32 _r60,-1;{ .reg .pred vote; setp.ne.u32 vote,_r58,0; vote.sync.ballot.b32 _r59,vote,_r60; }mov.u32 _r61,%%lanemask_lt;and.b32 _r62,_r61,_r59;popc.b32 _r294,_r62;
+setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r65,0;mov.b32 _r292,_r65;mov.b32 _r293,_r65;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r293;selp.b32 _r64,1,0,_p6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r64,0; setp.ne.u32 part,_r65,0;@part barrier.red.popc.u32 _r63,_r65,_r65,vote; @!part barrier.red.popc.u32 _r63,0,vote; }setp.lt.u32 _p7,_r293,_r3;
+selp.b32 _r66,_r63,0,_p7;add.s32 _r294,_r66,_r294;add.s32 _r293,_r293,1;add.s32 _r292,_r292,32;setp.lt.u32 _p8,_r292,_r2;@_p8 bra _L4;_L3: mov.u32 _r295,%7;mov.b32 _r297,_r296;_L2: mov.b32 _r68,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r296,0;@part barrier.red.popc.u32 _r67,_r297,_r296,vote; @!part barrier.red.popc.u32 _r67,0,vote; }setp.ne.b32 _p9,_r294,0;
+@_p9 bra _L5;bra.uni _L6;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r296,0;@part barrier.red.popc.u32 _r69,_r297,_r296,vote; @!part barrier.red.popc.u32 _r69,0,vote; }
+bra.uni _L7;_L6: mov.b64 _d24,%1;mov.b64 _d1,%2;shr.u64 _d20,_d1,59;setp.ne.b64 _p10,_d20,6;setp.ne.b64 _p11,_d20,0;selp.b32 _r70,11,1,_p11;selp.b32 _r321,_r70,1,_p10;
+and.b64 _d21,_d1,-72057594037927936;setp.ne.b64 _p12,_d21,3891110078048108544;setp.eq.b64 _p13,_d24,0;or.pred _p14,_p12,_p13;@_p14 bra _L8;mov.b32 _r38,%6;mov.b32 _r37,%5;mov.b64 _d18,%3;
 ld.relaxed.gpu.global.v2.u64 {_d22,_d23},[_d24];add.s64 _d27,_d24,16;ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d24,32;ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];
-add.s64 _d31,_d22,_d18;and.b64 _d32,_d31,7;setp.eq.b64 _p15,_d32,0;shr.u64 _d33,_d26,40;cvt.u32.u64 _r71,_d33;cvt.u32.u64 _r72,_d1;setp.eq.b32 _p16,_r71,_r72;shr.u64 _d34,_d26,39;
-cvt.u32.u64 _r73,_d34;shl.b32 _r74,_r72,1;setp.eq.b32 _p17,_r73,_r74;selp.b32 _r75,3,1,_p17;setp.ge.u64 _p18,_d23,_d18;sub.s64 _d35,_d23,_d18;setp.gt.u64 _p19,_d35,7;selp.b32 _r76,_r75,2,_p16;
-shr.u64 _d36,_d1,48;cvt.u32.u64 _r77,_d36;and.b32 _r78,_r77,255;setp.gt.u32 _p20,_r37,_r78;selp.b32 _r79,5,26,_p20;selp.b32 _r80,_r79,4,_p15;selp.b32 _r81,_r80,_r76,_p17;selp.b32 _r82,_r81,_r76,_p19;
-selp.b32 _r83,_r82,_r76,_p18;setp.gt.u32 _p21,_r38,1;selp.b32 _r84,1,26,_p21;setp.eq.b32 _p22,_r83,26;selp.b32 _r320,_r84,_r83,_p22;setp.ne.b32 _p23,_r320,26;@_p23 bra _L8;
-{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d26; }and.b32 _r85,_r4,34;setp.ne.b32 _p24,_r85,2;mov.b32 _r320,25;@_p24 bra _L8;mul.wide.u32 _d40,_r37,640;add.s64 _d138,_d25,_d40;add.s64 _d37,_d138,260;
-ld.relaxed.gpu.global.u32 _r86,[_d37];ld.relaxed.gpu.global.u64 _d38,[_d138];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d38; }add.s64 _d131,_d138,384;ld.acquire.gpu.global.u64 _d39,[_d131];
-setp.lt.u64 _p28,_d39,4294967296;cvt.u32.u64 _r88,_d39;sub.s32 _r89,_r88,_r5;setp.gt.s32 _p29,_r89,-1;mov.b32 _r320,26;and.pred _p30,_p28,_p29;@_p30 bra _L9;mov.b32 _r297,0;mov.b64 _d159,100000;_L10:
-.pragma "nounroll";ld.relaxed.gpu.global.u64 _d42,[_d138];cvt.u32.u64 _r90,_d42;shr.u32 _r91,_r90,3;setp.ne.b32 _p31,_r91,0;{ .reg .b32 tmp; mov.b64 {tmp,_r92},_d42; }sub.s32 _r93,_r92,_r91;
-and.b32 _r94,_r93,31;setp.eq.b32 _p32,_r94,0;selp.b32 _r95,-31,0,_p32;selp.b32 _r96,_r95,0,_p31;add.s32 _r97,_r91,_r5;sub.s32 _r98,_r92,_r97;add.s32 _r99,_r98,_r96;setp.gt.s32 _p33,_r99,-1;
-mov.b32 _r310,26;@_p33 bra _L11;ld.b64 _d2,[_d138+136];ld.v2.b64 {_d3,_d4},[_d138+144];ld.v4.b32 {_r6,_r7,_r8,_r100},[_d138+160];mov.b64 _d44,2;atom.release.gpu.global.or.b64 _d43,[_d138],_d44;
-and.b64 _d45,_d43,2;setp.ne.b64 _p34,_d45,0;@_p34 bra _L11;and.b64 _d46,_d43,1;setp.ne.b64 _p35,_d46,0;not.pred _p36,_p35;@_p36 bra _L12;mov.u64 _d160,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d47,[_d138];and.b64 _d48,_d47,1;setp.ne.b64 _p37,_d48,0;not.pred _p38,_p37;@_p38 bra _L12;bra.uni _L13;_L12: mov.b64 _d60,3;
-atom.acquire.gpu.global.xor.b64 _d59,[_d138],_d60;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d59; }cvt.u32.u64 _r103,_d59;shr.u32 _r104,_r103,3;sub.s32 _r10,_r9,_r104;shr.u64 _d61,_d59,2;and.b64 _d62,_d61,1;
-setp.ne.b64 _p49,_d62,0;setp.eq.b32 _p50,_r104,0;or.pred _p51,_p49,_p50;mov.b32 _r303,_r10;@_p51 bra _L14;bra.uni _L15;_L14: setp.eq.b32 _p82,_r303,_r10;@_p82 bra _L16;and.b32 _r30,_r8,1;
-setp.eq.b32 _p83,_r30,0;@_p83 bra _L17;bra.uni _L18;_L17: fence.acq_rel.gpu;bra.uni _L19;_L20: setp.eq.b32 _p80,_r300,0;@_p80 bra _L14;add.s32 _r303,_r300,_r303;sub.s32 _r301,_r303,_r9;_L21:
-setp.lt.s32 _p81,_r301,0;@_p81 bra _L15;bra.uni _L14;_L15: .pragma "nounroll";add.s32 _r12,_r6,-1;and.b32 _r105,_r303,_r12;shr.u32 _r106,_r105,5;mul.wide.u32 _d79,_r106,8;add.s64 _d64,_d2,_d79;
-ld.relaxed.gpu.global.u64 _d63,[_d64];add.s32 _r107,_r303,32;and.b32 _r108,_r107,_r12;shr.u32 _r109,_r108,5;mul.wide.u32 _d80,_r109,8;add.s64 _d66,_d2,_d80;ld.relaxed.gpu.global.u64 _d65,[_d66];
-add.s32 _r110,_r303,64;and.b32 _r111,_r110,_r12;shr.u32 _r112,_r111,5;mul.wide.u32 _d81,_r112,8;add.s64 _d68,_d2,_d81;ld.relaxed.gpu.global.u64 _d67,[_d68];add.s32 _r113,_r303,96;
-and.b32 _r114,_r113,_r12;shr.u32 _r115,_r114,5;mul.wide.u32 _d82,_r115,8;add.s64 _d70,_d2,_d82;ld.relaxed.gpu.global.u64 _d69,[_d70];add.s32 _r116,_r303,128;and.b32 _r117,_r116,_r12;
-shr.u32 _r118,_r117,5;mul.wide.u32 _d83,_r118,8;add.s64 _d72,_d2,_d83;ld.relaxed.gpu.global.u64 _d71,[_d72];add.s32 _r119,_r303,160;and.b32 _r120,_r119,_r12;shr.u32 _r121,_r120,5;
-mul.wide.u32 _d84,_r121,8;add.s64 _d74,_d2,_d84;ld.relaxed.gpu.global.u64 _d73,[_d74];add.s32 _r122,_r303,192;and.b32 _r123,_r122,_r12;shr.u32 _r124,_r123,5;mul.wide.u32 _d85,_r124,8;
-add.s64 _d76,_d2,_d85;ld.relaxed.gpu.global.u64 _d75,[_d76];add.s32 _r125,_r303,224;and.b32 _r126,_r125,_r12;shr.u32 _r127,_r126,5;mul.wide.u32 _d86,_r127,8;add.s64 _d78,_d2,_d86;
-ld.relaxed.gpu.global.u64 _d77,[_d78];cvt.u32.u64 _r128,_d63;max.u32 _r20,_r6,32;and.b32 _r129,_r303,_r20;setp.ne.b32 _p52,_r129,0;selp.b32 _r130,-1,0,_p52;xor.b32 _r131,_r128,_r130;
-and.b32 _r132,_r303,31;shr.u32 _r133,_r131,_r132;not.b32 _r21,_r133;setp.eq.b32 _p53,_r21,0;mov.b32 _r299,32;@_p53 bra _L22;add.s32 _r134,_r21,-1;not.b32 _r135,_r21;and.b32 _r136,_r135,_r134;
-popc.b32 _r299,_r136;_L22: and.b32 _r19,_r303,-32;add.s32 _r303,_r299,_r303;sub.s32 _r137,_r303,_r19;add.s32 _r138,_r137,-32;setp.lt.s32 _p54,_r138,0;@_p54 bra _L23;cvt.u32.u64 _r139,_d65;
-and.b32 _r140,_r303,_r20;setp.ne.b32 _p55,_r140,0;selp.b32 _r141,-1,0,_p55;xor.b32 _r142,_r139,_r141;and.b32 _r143,_r303,31;shr.u32 _r144,_r142,_r143;not.b32 _r23,_r144;setp.eq.b32 _p56,_r23,0;
-mov.b32 _r302,32;@_p56 bra _L24;add.s32 _r145,_r23,-1;not.b32 _r146,_r23;and.b32 _r147,_r146,_r145;popc.b32 _r302,_r147;_L24: add.s32 _r303,_r302,_r303;_L23: sub.s32 _r148,_r303,_r19;
-add.s32 _r149,_r148,-64;setp.lt.s32 _p57,_r149,0;@_p57 bra _L25;cvt.u32.u64 _r13,_d67;and.b32 _r150,_r303,_r20;setp.ne.b32 _p58,_r150,0;selp.b32 _r151,-1,0,_p58;xor.b32 _r152,_r13,_r151;
-and.b32 _r153,_r303,31;shr.u32 _r154,_r152,_r153;not.b32 _r24,_r154;setp.eq.b32 _p59,_r24,0;mov.b32 _r304,32;@_p59 bra _L26;add.s32 _r155,_r24,-1;not.b32 _r156,_r24;and.b32 _r157,_r156,_r155;
-popc.b32 _r304,_r157;_L26: add.s32 _r303,_r304,_r303;_L25: sub.s32 _r158,_r303,_r19;add.s32 _r159,_r158,-96;setp.lt.s32 _p60,_r159,0;@_p60 bra _L27;cvt.u32.u64 _r14,_d69;and.b32 _r160,_r303,_r20;
-setp.ne.b32 _p61,_r160,0;selp.b32 _r161,-1,0,_p61;xor.b32 _r162,_r14,_r161;and.b32 _r163,_r303,31;shr.u32 _r164,_r162,_r163;not.b32 _r25,_r164;setp.eq.b32 _p62,_r25,0;mov.b32 _r305,32;@_p62 bra _L28;
-add.s32 _r165,_r25,-1;not.b32 _r166,_r25;and.b32 _r167,_r166,_r165;popc.b32 _r305,_r167;_L28: add.s32 _r303,_r305,_r303;_L27: sub.s32 _r168,_r303,_r19;add.s32 _r169,_r168,-128;
-setp.lt.s32 _p63,_r169,0;@_p63 bra _L29;cvt.u32.u64 _r15,_d71;and.b32 _r170,_r303,_r20;setp.ne.b32 _p64,_r170,0;selp.b32 _r171,-1,0,_p64;xor.b32 _r172,_r15,_r171;and.b32 _r173,_r303,31;
-shr.u32 _r174,_r172,_r173;not.b32 _r26,_r174;setp.eq.b32 _p65,_r26,0;mov.b32 _r306,32;@_p65 bra _L30;add.s32 _r175,_r26,-1;not.b32 _r176,_r26;and.b32 _r177,_r176,_r175;popc.b32 _r306,_r177;_L30:
-add.s32 _r303,_r306,_r303;_L29: sub.s32 _r178,_r303,_r19;add.s32 _r179,_r178,-160;setp.lt.s32 _p66,_r179,0;@_p66 bra _L31;cvt.u32.u64 _r16,_d73;and.b32 _r180,_r303,_r20;setp.ne.b32 _p67,_r180,0;
-selp.b32 _r181,-1,0,_p67;xor.b32 _r182,_r16,_r181;and.b32 _r183,_r303,31;shr.u32 _r184,_r182,_r183;not.b32 _r27,_r184;setp.eq.b32 _p68,_r27,0;mov.b32 _r307,32;@_p68 bra _L32;add.s32 _r185,_r27,-1;
-not.b32 _r186,_r27;and.b32 _r187,_r186,_r185;popc.b32 _r307,_r187;_L32: add.s32 _r303,_r307,_r303;_L31: sub.s32 _r188,_r303,_r19;add.s32 _r189,_r188,-192;setp.lt.s32 _p69,_r189,0;@_p69 bra _L33;
-cvt.u32.u64 _r17,_d75;and.b32 _r190,_r303,_r20;setp.ne.b32 _p70,_r190,0;selp.b32 _r191,-1,0,_p70;xor.b32 _r192,_r17,_r191;and.b32 _r193,_r303,31;shr.u32 _r194,_r192,_r193;not.b32 _r28,_r194;
-setp.eq.b32 _p71,_r28,0;mov.b32 _r308,32;@_p71 bra _L34;add.s32 _r195,_r28,-1;not.b32 _r196,_r28;and.b32 _r197,_r196,_r195;popc.b32 _r308,_r197;_L34: add.s32 _r303,_r308,_r303;_L33:
-sub.s32 _r198,_r303,_r19;add.s32 _r199,_r198,-224;setp.lt.s32 _p72,_r199,0;@_p72 bra _L35;cvt.u32.u64 _r18,_d77;and.b32 _r200,_r303,_r20;setp.ne.b32 _p73,_r200,0;selp.b32 _r201,-1,0,_p73;
-xor.b32 _r202,_r18,_r201;and.b32 _r203,_r303,31;shr.u32 _r204,_r202,_r203;not.b32 _r29,_r204;setp.eq.b32 _p74,_r29,0;mov.b32 _r309,32;@_p74 bra _L36;add.s32 _r205,_r29,-1;not.b32 _r206,_r29;
-and.b32 _r207,_r206,_r205;popc.b32 _r309,_r207;_L36: add.s32 _r303,_r309,_r303;_L35: add.s32 _r208,_r19,256;setp.ne.b32 _p75,_r303,_r208;sub.s32 _r301,_r303,_r9;setp.lt.s32 _p76,_r301,0;
-and.pred _p77,_p75,_p76;@_p77 bra _L37;bra.uni _L21;_L37: and.b32 _r209,_r303,31;or.b32 _r210,_r209,32;mov.b64 _d90,1;shl.b64 _d89,_d90,_r210;and.b32 _r211,_r303,_r12;shr.u32 _r212,_r211,5;
-mul.wide.u32 _d91,_r212,8;add.s64 _d88,_d2,_d91;atom.relaxed.gpu.global.or.b64 _d87,[_d88],_d89;and.b32 _r213,_r303,_r20;setp.ne.b32 _p78,_r213,0;cvt.u32.u64 _r214,_d87;selp.b32 _r215,-1,0,_p78;
-xor.b32 _r216,_r214,_r215;shr.u32 _r217,_r216,_r209;not.b32 _r22,_r217;setp.eq.b32 _p79,_r22,0;mov.b32 _r300,32;@_p79 bra _L20;add.s32 _r218,_r22,-1;not.b32 _r219,_r22;and.b32 _r220,_r219,_r218;
-popc.b32 _r300,_r220;bra.uni _L20;_L13: mov.b32 _r298,0;bra.uni _L38;_L39: ld.relaxed.gpu.global.u64 _d54,[_d138];and.b64 _d55,_d54,1;setp.ne.b64 _p42,_d55,0;not.pred _p43,_p42;@_p43 bra _L12;_L38:
-.pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d160;ld.b64 _d49,[_d138+192];ld.b64 _d50,[_d49];shr.u64 _d51,_d50,3;setp.le.u64 _p39,_d6,_d51;@_p39 bra _L40;add.s32 _r298,_r298,1;
-setp.eq.b32 _p40,_r298,8;mov.b64 _d160,_d5;@_p40 bra _L41;_L40: setp.gt.u64 _p41,_d6,32000;@_p41 bra _L42;bra.uni _L39;_L42: shr.u64 _d52,_d6,7;min.u64 _d53,_d52,4000;cvt.u32.u64 _r101,_d53;
-nanosleep.u32 _r101;bra.uni _L39;_L18: fence.acq_rel.sys;_L19: and.b32 _r222,_r303,65535;prmt.b32 _r221,_r222,0,0x123U;st.relaxed.sys.global.u32 [_d3],_r221;setp.eq.b64 _p84,_d4,0;@_p84 bra _L16;
-@_p83 bra _L43;bra.uni _L44;_L43: fence.acq_rel.gpu;bra.uni _L45;_L44: fence.acq_rel.sys;_L45: shr.u32 _r223,_r221,8;prmt.b32 _r224,_r7,0,0x123U;shr.u32 _r225,_r224,8;cvt.u64.u32 _d93,_r225;
-shl.b64 _d94,_d93,32;cvt.u64.u32 _d95,_r223;or.b64 _d92,_d94,_d95;st.mmio.relaxed.sys.global.u64 [_d4],_d92;_L16: sub.s32 _r227,_r303,_r10;mul.wide.u32 _d98,_r227,8;not.b64 _d99,_d98;
-mov.u32 _r226,%%lanemask_lt; shr.u32 _r226,_r226,31;cvt.u64.u32 _d100,_r226;or.b64 _d97,_d100,_d99;atom.release.gpu.global.add.u64 _d96,[_d138],_d97;_L11: mov.u64 _d101,%%globaltimer;
-ld.b64 _d9,[_d138+192];mov.pred _p145,0;_L46: .pragma "nounroll";setp.ne.b32 _p85,_r310,26;mov.b32 _r313,_r310;@_p85 bra _L47;ld.acquire.gpu.global.u64 _d164,[_d131];setp.gt.u64 _p86,_d164,4294967295;
-cvt.u32.u64 _r228,_d164;sub.s32 _r311,_r228,_r5;setp.gt.s32 _p87,_r311,-1;or.pred _p88,_p86,_p87;@_p88 bra _L48;ld.b32 _r229,[_d138+168];and.b32 _r31,_r229,1;setp.eq.b32 _p89,_r31,0;
-add.s64 _d109,_d138,528;@_p89 bra _L49;bra.uni _L50;_L49: ld.b64 _d10,[_d138+176];add.s64 _d102,_d10,60;ld.acquire.sys.global.u32 _r233,[_d102];prmt.b32 _r32,_r233,0,0x123U;and.b32 _r234,_r32,240;
-setp.ne.b32 _p92,_r234,208;@_p92 bra _L51;add.s64 _d107,_d10,52;ld.relaxed.sys.global.u32 _r236,[_d107];ld.b64 _d11,[_d138+248];setp.eq.b64 _p94,_d11,0;@_p94 bra _L52;
-ld.acquire.sys.global.u32 _r238,[_d11];setp.ne.b32 _p95,_r238,0;mov.b64 _d162,34359738368;@_p95 bra _L53;_L52: shr.u32 _r237,_r236,24;cvt.u16.u32 _s1,_r237;add.s16 _s5,_s1,-18;setp.lt.u16 _p96,_s5,2;
-@_p96 bra _L54;mov.b64 _d162,34359738368;setp.eq.b16 _p97,_s1,240;@_p97 bra _L53;setp.ne.b16 _p98,_s1,21;@_p98 bra _L55;bra.uni _L53;_L55: mov.b64 _d162,30064771072;bra.uni _L53;_L50:
-ld.relaxed.gpu.global.u32 _r230,[_d109];setp.eq.b32 _p90,_r230,0;@_p90 bra _L56;bra.uni _L57;_L56: mov.b32 _r232,1;atom.relaxed.gpu.global.or.b32 _r231,[_d109],_r232;setp.eq.b32 _p91,_r231,0;
-@_p91 bra _L49;bra.uni _L57;_L51: add.s32 _r235,_r32,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r235; }cvt.u16.u64 _s3,_d164;setp.eq.b16 _p93,_s2,_s3;@_p93 bra _L58;sub.s16 _s4,_s2,_s3;
-cvt.u64.u16 _d103,_s4;add.s64 _d104,_d164,_d103;and.b64 _d106,_d104,4294967295;atom.release.gpu.global.cas.b64 _d105,[_d131],_d164,_d106;bra.uni _L58;_L54: mov.b64 _d162,38654705664;_L53:
-ld.relaxed.gpu.global.u64 _d163,[_d131];_L59: .pragma "nounroll";setp.gt.u64 _p99,_d163,4294967295;@_p99 bra _L58;or.b64 _d108,_d163,_d162;atom.release.gpu.global.cas.b64 _d12,[_d131],_d163,_d108;
-setp.eq.b64 _p100,_d12,_d163;mov.b64 _d163,_d12;@_p100 bra _L58;bra.uni _L59;_L58: @_p89 bra _L57;mov.b32 _r239,0;st.relaxed.gpu.global.u32 [_d109],_r239;_L57: ld.acquire.gpu.global.u64 _d164,[_d131];
-cvt.u32.u64 _r240,_d164;sub.s32 _r311,_r240,_r5;_L48: setp.lt.u64 _p101,_d164,4294967296;setp.lt.s32 _p102,_r311,0;mov.b32 _r313,26;and.pred _p103,_p101,_p102;@_p103 bra _L47;
-{ .reg .b32 tmp; mov.b64 {tmp,_r241},_d164; }setp.gt.u64 _p104,_d164,111669149695;selp.b32 _r33,24,_r241,_p104;mov.b32 _r312,7;setp.eq.b32 _p105,_r33,10;@_p105 bra _L60;setp.eq.b32 _p106,_r33,6;
-@_p106 bra _L60;setp.ne.b32 _p107,_r33,0;@_p107 bra _L61;mov.b32 _r312,26;bra.uni _L60;_L61: mov.b32 _r312,_r33;_L60: setp.eq.b32 _p108,_r312,26;selp.b32 _r313,0,_r312,_p108;_L47:
-setp.ne.b32 _p109,_r313,26;or.pred _p110,_p145,_p109;selp.b32 _r314,_r313,6,_p109;@_p110 bra _L62;mov.u64 _d110,%%globaltimer;sub.s64 _d13,_d110,_d101;min.u64 _d111,_d159,3000;
-setp.gt.u64 _p111,_d111,_d13;@_p111 bra _L63;shr.u64 _d112,_d110,17;cvt.u32.u64 _r242,_d112;or.b32 _r246,_r242,1;add.s64 _d113,_d9,32;ld.relaxed.gpu.global.u32 _r245,[_d113];sub.s32 _r243,_r245,_r246;
-setp.lt.u32 _p112,_r243,3;@_p112 bra _L63;setp.ne.b32 _p113,_r245,0;@_p113 bra _L64;bra.uni _L65;_L64: atom.relaxed.gpu.global.cas.b32 _r244,[_d113],_r245,_r246;setp.eq.b32 _p114,_r244,_r245;
-@_p114 bra _L65;bra.uni _L63;_L65: ld.b64 _d14,[_d9+24];setp.eq.b64 _p115,_d14,0;mov.pred _p146,0;@_p115 bra _L66;ld.relaxed.sys.global.u32 _r247,[_d14];setp.ne.b32 _p146,_r247,0;_L66:
-setp.eq.b32 _p116,_r245,0;xor.pred _p117,_p116,_p146;not.pred _p118,_p117;@_p118 bra _L67;selp.b32 _r248,0,_r246,_p146;st.relaxed.gpu.global.u32 [_d113],_r248;_L67: mov.b32 _r314,10;@_p146 bra _L62;
-_L63: setp.ge.u64 _p145,_d13,_d159;setp.lt.u64 _p119,_d13,32001;@_p119 bra _L46;shr.u64 _d114,_d13,7;min.u64 _d115,_d114,4000;cvt.u32.u64 _r249,_d115;nanosleep.u32 _r249;bra.uni _L46;_L62:
-mov.u64 _d116,%%globaltimer;sub.s64 _d119,_d116,_d101;setp.lt.u64 _p121,_d119,50000;@_p121 bra _L68;add.s64 _d118,_d138,520;atom.relaxed.gpu.global.add.u64 _d117,[_d118],_d119;_L68:
-setp.gt.u32 _p120,_r314,25;selp.b32 _r318,24,_r314,_p120;setp.eq.b32 _p122,_r318,0;mov.b32 _r319,0;@_p122 bra _L69;ld.b64 _d120,[_d138+184];setp.eq.b64 _p123,_d120,0;mov.b32 _r316,0;
-mov.b32 _r315,_r316;@_p123 bra _L70;ld.relaxed.sys.global.u32 _r315,[_d120];_L70: ld.b64 _d121,[_d138+192];ld.b64 _d122,[_d121+8];setp.eq.b64 _p124,_d122,0;@_p124 bra _L71;
-ld.relaxed.sys.global.u32 _r250,[_d122];shl.b32 _r251,_r250,4;and.b32 _r316,_r251,65520;_L71: ld.acquire.gpu.global.u64 _d123,[_d131];cvt.u32.u64 _r252,_d123;add.s32 _r253,_r315,_r252;
-shl.b32 _r254,_r253,17;or.b32 _r255,_r254,_r316;or.b32 _r317,_r255,65536;xor.b32 _r256,_r317,_r297;setp.gt.u32 _p125,_r256,65535;@_p125 bra _L72;setp.gt.u32 _p126,_r256,15;or.pred _p127,_p124,_p126;
-and.b32 _r257,_r297,15;selp.b32 _r258,1,0,_p127;add.s32 _r259,_r257,_r258;or.b32 _r317,_r259,_r317;_L72: shr.u32 _r260,_r317,3;and.b32 _r261,_r260,1;setp.ne.b32 _p128,_r261,0;
-setp.ne.b32 _p129,_r318,6;or.pred _p130,_p129,_p128;ld.b64 _d15,[_d138+192];@_p130 bra _L73;ld.b64 _d124,[_d15];shr.u64 _d159,_d124,3;mov.b32 _r297,_r317;bra.uni _L10;_L41:
-ld.relaxed.gpu.global.u64 _d161,[_d131];_L74: .pragma "nounroll";shr.u64 _d7,_d161,32;setp.ne.b64 _p44,_d7,0;@_p44 bra _L75;or.b64 _d56,_d161,25769803776;
-atom.release.gpu.global.cas.b64 _d8,[_d131],_d161,_d56;setp.eq.b64 _p48,_d8,_d161;mov.b32 _r310,6;mov.b64 _d161,_d8;@_p48 bra _L76;bra.uni _L74;_L75: cvt.u32.u64 _r102,_d7;
-setp.gt.u64 _p45,_d161,111669149695;selp.b32 _r11,24,_r102,_p45;mov.b32 _r310,7;setp.eq.b32 _p46,_r11,6;@_p46 bra _L76;setp.eq.b32 _p47,_r11,10;@_p47 bra _L76;mov.b32 _r310,_r11;_L76: mov.b64 _d58,4;
-atom.relaxed.gpu.global.or.b64 _d57,[_d138],_d58;bra.uni _L11;_L73: ld.b64 _d125,[_d15+96];setp.eq.b64 _p131,_d125,0;@_p131 bra _L77;add.s64 _d126,_d15,104;mov.b32 _r263,1;
-atom.relaxed.gpu.global.add.u32 _r262,[_d126],_r263;add.s32 _r34,_r262,1;and.b32 _r35,_r34,15;shl.b32 _r265,_r263,_r35;add.s64 _d142,_d15,108;atom.acquire.gpu.global.or.b32 _r264,[_d142],_r265;
-and.b32 _r266,_r265,_r264;setp.ne.b32 _p132,_r266,0;@_p132 bra _L77;ld.b64 _d143,[_d15+96];mul.wide.u32 _d144,_r35,64;add.s64 _d127,_d143,_d144;mov.b64 _d128,0;st.relaxed.sys.global.u64 [_d127],_d128;
+add.s64 _d31,_d22,_d18;and.b64 _d33,_d31,7;setp.eq.b64 _p16,_d33,0;shr.u64 _d34,_d26,41;cvt.u32.u64 _r71,_d34;cvt.u32.u64 _r72,_d1;setp.eq.b32 _p17,_r71,_r72;shr.u64 _d35,_d26,40;
+cvt.u32.u64 _r73,_d35;shl.b32 _r74,_r72,1;setp.eq.b32 _p18,_r73,_r74;selp.b32 _r75,3,1,_p18;setp.ge.u64 _p19,_d23,_d18;sub.s64 _d36,_d23,_d18;setp.gt.u64 _p20,_d36,7;selp.b32 _r76,_r75,2,_p17;
+shr.u64 _d37,_d1,48;cvt.u32.u64 _r77,_d37;and.b32 _r78,_r77,255;setp.gt.u32 _p21,_r37,_r78;selp.b32 _r79,5,26,_p21;selp.b32 _r80,_r79,4,_p16;selp.b32 _r81,_r80,_r76,_p18;selp.b32 _r82,_r81,_r76,_p20;
+selp.b32 _r83,_r82,_r76,_p19;and.b32 _r84,_r38,-10;setp.eq.b32 _p22,_r84,0;selp.b32 _r85,26,1,_p22;setp.eq.b32 _p23,_r83,26;selp.b32 _r321,_r85,_r83,_p23;and.pred _p24,_p22,_p23;not.pred _p25,_p24;
+@_p25 bra _L8;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d26; }and.b32 _r86,_r4,34;setp.ne.b32 _p26,_r86,2;mov.b32 _r321,25;@_p26 bra _L8;mul.wide.u32 _d41,_r37,640;add.s64 _d138,_d25,_d41;
+add.s64 _d38,_d138,276;ld.relaxed.gpu.global.u32 _r87,[_d38];ld.relaxed.gpu.global.u64 _d39,[_d138];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d39; }add.s64 _d131,_d138,384;
+ld.acquire.gpu.global.u64 _d40,[_d131];setp.lt.u64 _p29,_d40,4294967296;cvt.u32.u64 _r89,_d40;sub.s32 _r90,_r89,_r5;setp.gt.s32 _p30,_r90,-1;mov.b32 _r321,26;and.pred _p31,_p29,_p30;@_p31 bra _L9;
+mov.b32 _r298,0;mov.b64 _d159,100000;_L10: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d42,[_d138];cvt.u32.u64 _r91,_d42;shr.u32 _r92,_r91,3;setp.ne.b32 _p32,_r92,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r93},_d42; }sub.s32 _r94,_r93,_r92;and.b32 _r95,_r94,31;setp.eq.b32 _p33,_r95,0;selp.b32 _r96,-31,0,_p33;selp.b32 _r97,_r96,0,_p32;add.s32 _r98,_r92,_r5;
+sub.s32 _r99,_r93,_r98;add.s32 _r100,_r99,_r97;setp.gt.s32 _p34,_r100,-1;mov.b32 _r311,26;@_p34 bra _L11;ld.b64 _d2,[_d138+136];ld.v2.b64 {_d3,_d4},[_d138+144];
+ld.v4.b32 {_r6,_r7,_r8,_r101},[_d138+160];mov.b64 _d44,2;atom.release.gpu.global.or.b64 _d43,[_d138],_d44;and.b64 _d45,_d43,2;setp.ne.b64 _p35,_d45,0;@_p35 bra _L11;and.b64 _d46,_d43,1;
+setp.ne.b64 _p36,_d46,0;not.pred _p37,_p36;@_p37 bra _L12;mov.u64 _d160,%%globaltimer;ld.relaxed.gpu.global.u64 _d47,[_d138];and.b64 _d48,_d47,1;setp.ne.b64 _p38,_d48,0;not.pred _p39,_p38;
+@_p39 bra _L12;bra.uni _L13;_L12: mov.b64 _d60,3;atom.acquire.gpu.global.xor.b64 _d59,[_d138],_d60;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d59; }cvt.u32.u64 _r104,_d59;shr.u32 _r105,_r104,3;
+sub.s32 _r10,_r9,_r105;shr.u64 _d61,_d59,2;and.b64 _d62,_d61,1;setp.ne.b64 _p50,_d62,0;setp.eq.b32 _p51,_r105,0;or.pred _p52,_p50,_p51;mov.b32 _r304,_r10;@_p52 bra _L14;bra.uni _L15;_L14:
+setp.eq.b32 _p83,_r304,_r10;@_p83 bra _L16;and.b32 _r30,_r8,1;setp.eq.b32 _p84,_r30,0;@_p84 bra _L17;bra.uni _L18;_L17: fence.acq_rel.gpu;bra.uni _L19;_L20: setp.eq.b32 _p81,_r301,0;@_p81 bra _L14;
+add.s32 _r304,_r301,_r304;sub.s32 _r302,_r304,_r9;_L21: setp.lt.s32 _p82,_r302,0;@_p82 bra _L15;bra.uni _L14;_L15: .pragma "nounroll";add.s32 _r12,_r6,-1;and.b32 _r106,_r304,_r12;
+shr.u32 _r107,_r106,5;mul.wide.u32 _d79,_r107,8;add.s64 _d64,_d2,_d79;ld.relaxed.gpu.global.u64 _d63,[_d64];add.s32 _r108,_r304,32;and.b32 _r109,_r108,_r12;shr.u32 _r110,_r109,5;
+mul.wide.u32 _d80,_r110,8;add.s64 _d66,_d2,_d80;ld.relaxed.gpu.global.u64 _d65,[_d66];add.s32 _r111,_r304,64;and.b32 _r112,_r111,_r12;shr.u32 _r113,_r112,5;mul.wide.u32 _d81,_r113,8;
+add.s64 _d68,_d2,_d81;ld.relaxed.gpu.global.u64 _d67,[_d68];add.s32 _r114,_r304,96;and.b32 _r115,_r114,_r12;shr.u32 _r116,_r115,5;mul.wide.u32 _d82,_r116,8;add.s64 _d70,_d2,_d82;
+ld.relaxed.gpu.global.u64 _d69,[_d70];add.s32 _r117,_r304,128;and.b32 _r118,_r117,_r12;shr.u32 _r119,_r118,5;mul.wide.u32 _d83,_r119,8;add.s64 _d72,_d2,_d83;ld.relaxed.gpu.global.u64 _d71,[_d72];
+add.s32 _r120,_r304,160;and.b32 _r121,_r120,_r12;shr.u32 _r122,_r121,5;mul.wide.u32 _d84,_r122,8;add.s64 _d74,_d2,_d84;ld.relaxed.gpu.global.u64 _d73,[_d74];add.s32 _r123,_r304,192;
+and.b32 _r124,_r123,_r12;shr.u32 _r125,_r124,5;mul.wide.u32 _d85,_r125,8;add.s64 _d76,_d2,_d85;ld.relaxed.gpu.global.u64 _d75,[_d76];add.s32 _r126,_r304,224;and.b32 _r127,_r126,_r12;
+shr.u32 _r128,_r127,5;mul.wide.u32 _d86,_r128,8;add.s64 _d78,_d2,_d86;ld.relaxed.gpu.global.u64 _d77,[_d78];cvt.u32.u64 _r129,_d63;max.u32 _r20,_r6,32;and.b32 _r130,_r304,_r20;
+setp.ne.b32 _p53,_r130,0;selp.b32 _r131,-1,0,_p53;xor.b32 _r132,_r129,_r131;and.b32 _r133,_r304,31;shr.u32 _r134,_r132,_r133;not.b32 _r21,_r134;setp.eq.b32 _p54,_r21,0;mov.b32 _r300,32;@_p54 bra _L22;
+add.s32 _r135,_r21,-1;not.b32 _r136,_r21;and.b32 _r137,_r136,_r135;popc.b32 _r300,_r137;_L22: and.b32 _r19,_r304,-32;add.s32 _r304,_r300,_r304;sub.s32 _r138,_r304,_r19;add.s32 _r139,_r138,-32;
+setp.lt.s32 _p55,_r139,0;@_p55 bra _L23;cvt.u32.u64 _r140,_d65;and.b32 _r141,_r304,_r20;setp.ne.b32 _p56,_r141,0;selp.b32 _r142,-1,0,_p56;xor.b32 _r143,_r140,_r142;and.b32 _r144,_r304,31;
+shr.u32 _r145,_r143,_r144;not.b32 _r23,_r145;setp.eq.b32 _p57,_r23,0;mov.b32 _r303,32;@_p57 bra _L24;add.s32 _r146,_r23,-1;not.b32 _r147,_r23;and.b32 _r148,_r147,_r146;popc.b32 _r303,_r148;_L24:
+add.s32 _r304,_r303,_r304;_L23: sub.s32 _r149,_r304,_r19;add.s32 _r150,_r149,-64;setp.lt.s32 _p58,_r150,0;@_p58 bra _L25;cvt.u32.u64 _r13,_d67;and.b32 _r151,_r304,_r20;setp.ne.b32 _p59,_r151,0;
+selp.b32 _r152,-1,0,_p59;xor.b32 _r153,_r13,_r152;and.b32 _r154,_r304,31;shr.u32 _r155,_r153,_r154;not.b32 _r24,_r155;setp.eq.b32 _p60,_r24,0;mov.b32 _r305,32;@_p60 bra _L26;add.s32 _r156,_r24,-1;
+not.b32 _r157,_r24;and.b32 _r158,_r157,_r156;popc.b32 _r305,_r158;_L26: add.s32 _r304,_r305,_r304;_L25: sub.s32 _r159,_r304,_r19;add.s32 _r160,_r159,-96;setp.lt.s32 _p61,_r160,0;@_p61 bra _L27;
+cvt.u32.u64 _r14,_d69;and.b32 _r161,_r304,_r20;setp.ne.b32 _p62,_r161,0;selp.b32 _r162,-1,0,_p62;xor.b32 _r163,_r14,_r162;and.b32 _r164,_r304,31;shr.u32 _r165,_r163,_r164;not.b32 _r25,_r165;
+setp.eq.b32 _p63,_r25,0;mov.b32 _r306,32;@_p63 bra _L28;add.s32 _r166,_r25,-1;not.b32 _r167,_r25;and.b32 _r168,_r167,_r166;popc.b32 _r306,_r168;_L28: add.s32 _r304,_r306,_r304;_L27:
+sub.s32 _r169,_r304,_r19;add.s32 _r170,_r169,-128;setp.lt.s32 _p64,_r170,0;@_p64 bra _L29;cvt.u32.u64 _r15,_d71;and.b32 _r171,_r304,_r20;setp.ne.b32 _p65,_r171,0;selp.b32 _r172,-1,0,_p65;
+xor.b32 _r173,_r15,_r172;and.b32 _r174,_r304,31;shr.u32 _r175,_r173,_r174;not.b32 _r26,_r175;setp.eq.b32 _p66,_r26,0;mov.b32 _r307,32;@_p66 bra _L30;add.s32 _r176,_r26,-1;not.b32 _r177,_r26;
+and.b32 _r178,_r177,_r176;popc.b32 _r307,_r178;_L30: add.s32 _r304,_r307,_r304;_L29: sub.s32 _r179,_r304,_r19;add.s32 _r180,_r179,-160;setp.lt.s32 _p67,_r180,0;@_p67 bra _L31;cvt.u32.u64 _r16,_d73;
+and.b32 _r181,_r304,_r20;setp.ne.b32 _p68,_r181,0;selp.b32 _r182,-1,0,_p68;xor.b32 _r183,_r16,_r182;and.b32 _r184,_r304,31;shr.u32 _r185,_r183,_r184;not.b32 _r27,_r185;setp.eq.b32 _p69,_r27,0;
+mov.b32 _r308,32;@_p69 bra _L32;add.s32 _r186,_r27,-1;not.b32 _r187,_r27;and.b32 _r188,_r187,_r186;popc.b32 _r308,_r188;_L32: add.s32 _r304,_r308,_r304;_L31: sub.s32 _r189,_r304,_r19;
+add.s32 _r190,_r189,-192;setp.lt.s32 _p70,_r190,0;@_p70 bra _L33;cvt.u32.u64 _r17,_d75;and.b32 _r191,_r304,_r20;setp.ne.b32 _p71,_r191,0;selp.b32 _r192,-1,0,_p71;xor.b32 _r193,_r17,_r192;
+and.b32 _r194,_r304,31;shr.u32 _r195,_r193,_r194;not.b32 _r28,_r195;setp.eq.b32 _p72,_r28,0;mov.b32 _r309,32;@_p72 bra _L34;add.s32 _r196,_r28,-1;not.b32 _r197,_r28;and.b32 _r198,_r197,_r196;
+popc.b32 _r309,_r198;_L34: add.s32 _r304,_r309,_r304;_L33: sub.s32 _r199,_r304,_r19;add.s32 _r200,_r199,-224;setp.lt.s32 _p73,_r200,0;@_p73 bra _L35;cvt.u32.u64 _r18,_d77;and.b32 _r201,_r304,_r20;
+setp.ne.b32 _p74,_r201,0;selp.b32 _r202,-1,0,_p74;xor.b32 _r203,_r18,_r202;and.b32 _r204,_r304,31;shr.u32 _r205,_r203,_r204;not.b32 _r29,_r205;setp.eq.b32 _p75,_r29,0;mov.b32 _r310,32;@_p75 bra _L36;
+add.s32 _r206,_r29,-1;not.b32 _r207,_r29;and.b32 _r208,_r207,_r206;popc.b32 _r310,_r208;_L36: add.s32 _r304,_r310,_r304;_L35: add.s32 _r209,_r19,256;setp.ne.b32 _p76,_r304,_r209;
+sub.s32 _r302,_r304,_r9;setp.lt.s32 _p77,_r302,0;and.pred _p78,_p76,_p77;@_p78 bra _L37;bra.uni _L21;_L37: and.b32 _r210,_r304,31;or.b32 _r211,_r210,32;mov.b64 _d90,1;shl.b64 _d89,_d90,_r211;
+and.b32 _r212,_r304,_r12;shr.u32 _r213,_r212,5;mul.wide.u32 _d91,_r213,8;add.s64 _d88,_d2,_d91;atom.relaxed.gpu.global.or.b64 _d87,[_d88],_d89;and.b32 _r214,_r304,_r20;setp.ne.b32 _p79,_r214,0;
+cvt.u32.u64 _r215,_d87;selp.b32 _r216,-1,0,_p79;xor.b32 _r217,_r215,_r216;shr.u32 _r218,_r217,_r210;not.b32 _r22,_r218;setp.eq.b32 _p80,_r22,0;mov.b32 _r301,32;@_p80 bra _L20;add.s32 _r219,_r22,-1;
+not.b32 _r220,_r22;and.b32 _r221,_r220,_r219;popc.b32 _r301,_r221;bra.uni _L20;_L13: mov.b32 _r299,0;bra.uni _L38;_L39: ld.relaxed.gpu.global.u64 _d54,[_d138];and.b64 _d55,_d54,1;
+setp.ne.b64 _p43,_d55,0;not.pred _p44,_p43;@_p44 bra _L12;_L38: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d160;ld.b64 _d49,[_d138+192];ld.b64 _d50,[_d49];shr.u64 _d51,_d50,3;
+setp.le.u64 _p40,_d6,_d51;@_p40 bra _L40;add.s32 _r299,_r299,1;setp.eq.b32 _p41,_r299,8;mov.b64 _d160,_d5;@_p41 bra _L41;_L40: setp.gt.u64 _p42,_d6,32000;@_p42 bra _L42;bra.uni _L39;_L42:
+shr.u64 _d52,_d6,7;min.u64 _d53,_d52,4000;cvt.u32.u64 _r102,_d53;nanosleep.u32 _r102;bra.uni _L39;_L18: fence.acq_rel.sys;_L19: and.b32 _r223,_r304,65535;prmt.b32 _r222,_r223,0,0x123U;
+st.relaxed.sys.global.u32 [_d3],_r222;setp.eq.b64 _p85,_d4,0;@_p85 bra _L16;@_p84 bra _L43;bra.uni _L44;_L43: fence.acq_rel.gpu;bra.uni _L45;_L44: fence.acq_rel.sys;_L45: shr.u32 _r224,_r222,8;
+prmt.b32 _r225,_r7,0,0x123U;shr.u32 _r226,_r225,8;cvt.u64.u32 _d93,_r226;shl.b64 _d94,_d93,32;cvt.u64.u32 _d95,_r224;or.b64 _d92,_d94,_d95;st.mmio.relaxed.sys.global.u64 [_d4],_d92;_L16:
+sub.s32 _r228,_r304,_r10;mul.wide.u32 _d98,_r228,8;not.b64 _d99,_d98;mov.u32 _r227,%%lanemask_lt; shr.u32 _r227,_r227,31;cvt.u64.u32 _d100,_r227;or.b64 _d97,_d100,_d99;
+atom.release.gpu.global.add.u64 _d96,[_d138],_d97;_L11: mov.u64 _d101,%%globaltimer;ld.b64 _d9,[_d138+192];mov.pred _p146,0;_L46: .pragma "nounroll";setp.ne.b32 _p86,_r311,26;mov.b32 _r314,_r311;
+@_p86 bra _L47;ld.acquire.gpu.global.u64 _d164,[_d131];setp.gt.u64 _p87,_d164,4294967295;cvt.u32.u64 _r229,_d164;sub.s32 _r312,_r229,_r5;setp.gt.s32 _p88,_r312,-1;or.pred _p89,_p87,_p88;
+@_p89 bra _L48;ld.b32 _r230,[_d138+168];and.b32 _r31,_r230,1;setp.eq.b32 _p90,_r31,0;add.s64 _d109,_d138,536;@_p90 bra _L49;bra.uni _L50;_L49: ld.b64 _d10,[_d138+176];add.s64 _d102,_d10,60;
+ld.acquire.sys.global.u32 _r234,[_d102];prmt.b32 _r32,_r234,0,0x123U;and.b32 _r235,_r32,240;setp.ne.b32 _p93,_r235,208;@_p93 bra _L51;add.s64 _d107,_d10,52;ld.relaxed.sys.global.u32 _r237,[_d107];
+ld.b64 _d11,[_d138+264];setp.eq.b64 _p95,_d11,0;@_p95 bra _L52;ld.acquire.sys.global.u32 _r239,[_d11];setp.ne.b32 _p96,_r239,0;mov.b64 _d162,34359738368;@_p96 bra _L53;_L52: shr.u32 _r238,_r237,24;
+cvt.u16.u32 _s1,_r238;add.s16 _s5,_s1,-18;setp.lt.u16 _p97,_s5,2;@_p97 bra _L54;mov.b64 _d162,34359738368;setp.eq.b16 _p98,_s1,240;@_p98 bra _L53;setp.ne.b16 _p99,_s1,21;@_p99 bra _L55;bra.uni _L53;
+_L55: mov.b64 _d162,30064771072;bra.uni _L53;_L50: ld.relaxed.gpu.global.u32 _r231,[_d109];setp.eq.b32 _p91,_r231,0;@_p91 bra _L56;bra.uni _L57;_L56: mov.b32 _r233,1;
+atom.relaxed.gpu.global.or.b32 _r232,[_d109],_r233;setp.eq.b32 _p92,_r232,0;@_p92 bra _L49;bra.uni _L57;_L51: add.s32 _r236,_r32,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r236; }cvt.u16.u64 _s3,_d164;
+setp.eq.b16 _p94,_s2,_s3;@_p94 bra _L58;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d103,_s4;add.s64 _d104,_d164,_d103;and.b64 _d106,_d104,4294967295;atom.release.gpu.global.cas.b64 _d105,[_d131],_d164,_d106;
+bra.uni _L58;_L54: mov.b64 _d162,38654705664;_L53: ld.relaxed.gpu.global.u64 _d163,[_d131];_L59: .pragma "nounroll";setp.gt.u64 _p100,_d163,4294967295;@_p100 bra _L58;or.b64 _d108,_d163,_d162;
+atom.release.gpu.global.cas.b64 _d12,[_d131],_d163,_d108;setp.eq.b64 _p101,_d12,_d163;mov.b64 _d163,_d12;@_p101 bra _L58;bra.uni _L59;_L58: @_p90 bra _L57;mov.b32 _r240,0;
+st.relaxed.gpu.global.u32 [_d109],_r240;_L57: ld.acquire.gpu.global.u64 _d164,[_d131];cvt.u32.u64 _r241,_d164;sub.s32 _r312,_r241,_r5;_L48: setp.lt.u64 _p102,_d164,4294967296;
+setp.lt.s32 _p103,_r312,0;mov.b32 _r314,26;and.pred _p104,_p102,_p103;@_p104 bra _L47;{ .reg .b32 tmp; mov.b64 {tmp,_r242},_d164; }setp.gt.u64 _p105,_d164,111669149695;selp.b32 _r33,24,_r242,_p105;
+mov.b32 _r313,7;setp.eq.b32 _p106,_r33,10;@_p106 bra _L60;setp.eq.b32 _p107,_r33,6;@_p107 bra _L60;setp.ne.b32 _p108,_r33,0;@_p108 bra _L61;mov.b32 _r313,26;bra.uni _L60;_L61: mov.b32 _r313,_r33;_L60:
+setp.eq.b32 _p109,_r313,26;selp.b32 _r314,0,_r313,_p109;_L47: setp.ne.b32 _p110,_r314,26;or.pred _p111,_p146,_p110;selp.b32 _r315,_r314,6,_p110;@_p111 bra _L62;mov.u64 _d110,%%globaltimer;
+sub.s64 _d13,_d110,_d101;min.u64 _d111,_d159,3000;setp.gt.u64 _p112,_d111,_d13;@_p112 bra _L63;shr.u64 _d112,_d110,17;cvt.u32.u64 _r243,_d112;or.b32 _r247,_r243,1;add.s64 _d113,_d9,32;
+ld.relaxed.gpu.global.u32 _r246,[_d113];sub.s32 _r244,_r246,_r247;setp.lt.u32 _p113,_r244,3;@_p113 bra _L63;setp.ne.b32 _p114,_r246,0;@_p114 bra _L64;bra.uni _L65;_L64:
+atom.relaxed.gpu.global.cas.b32 _r245,[_d113],_r246,_r247;setp.eq.b32 _p115,_r245,_r246;@_p115 bra _L65;bra.uni _L63;_L65: ld.b64 _d14,[_d9+24];setp.eq.b64 _p116,_d14,0;mov.pred _p147,0;
+@_p116 bra _L66;ld.relaxed.sys.global.u32 _r248,[_d14];setp.ne.b32 _p147,_r248,0;_L66: setp.eq.b32 _p117,_r246,0;xor.pred _p118,_p117,_p147;not.pred _p119,_p118;@_p119 bra _L67;
+selp.b32 _r249,0,_r247,_p147;st.relaxed.gpu.global.u32 [_d113],_r249;_L67: mov.b32 _r315,10;@_p147 bra _L62;_L63: setp.ge.u64 _p146,_d13,_d159;setp.lt.u64 _p120,_d13,32001;@_p120 bra _L46;
+shr.u64 _d114,_d13,7;min.u64 _d115,_d114,4000;cvt.u32.u64 _r250,_d115;nanosleep.u32 _r250;bra.uni _L46;_L62: mov.u64 _d116,%%globaltimer;sub.s64 _d119,_d116,_d101;setp.lt.u64 _p122,_d119,50000;
+@_p122 bra _L68;add.s64 _d118,_d138,528;atom.relaxed.gpu.global.add.u64 _d117,[_d118],_d119;_L68: setp.gt.u32 _p121,_r315,25;selp.b32 _r319,24,_r315,_p121;setp.eq.b32 _p123,_r319,0;mov.b32 _r320,0;
+@_p123 bra _L69;ld.b64 _d120,[_d138+184];setp.eq.b64 _p124,_d120,0;mov.b32 _r317,0;mov.b32 _r316,_r317;@_p124 bra _L70;ld.relaxed.sys.global.u32 _r316,[_d120];_L70: ld.b64 _d121,[_d138+192];
+ld.b64 _d122,[_d121+8];setp.eq.b64 _p125,_d122,0;@_p125 bra _L71;ld.relaxed.sys.global.u32 _r251,[_d122];shl.b32 _r252,_r251,4;and.b32 _r317,_r252,65520;_L71: ld.acquire.gpu.global.u64 _d123,[_d131];
+cvt.u32.u64 _r253,_d123;add.s32 _r254,_r316,_r253;shl.b32 _r255,_r254,17;or.b32 _r256,_r255,_r317;or.b32 _r318,_r256,65536;xor.b32 _r257,_r318,_r298;setp.gt.u32 _p126,_r257,65535;@_p126 bra _L72;
+setp.gt.u32 _p127,_r257,15;or.pred _p128,_p125,_p127;and.b32 _r258,_r298,15;selp.b32 _r259,1,0,_p128;add.s32 _r260,_r258,_r259;or.b32 _r318,_r260,_r318;_L72: shr.u32 _r261,_r318,3;
+and.b32 _r262,_r261,1;setp.ne.b32 _p129,_r262,0;setp.ne.b32 _p130,_r319,6;or.pred _p131,_p130,_p129;ld.b64 _d15,[_d138+192];@_p131 bra _L73;ld.b64 _d124,[_d15];shr.u64 _d159,_d124,3;
+mov.b32 _r298,_r318;bra.uni _L10;_L41: ld.relaxed.gpu.global.u64 _d161,[_d131];_L74: .pragma "nounroll";shr.u64 _d7,_d161,32;setp.ne.b64 _p45,_d7,0;@_p45 bra _L75;or.b64 _d56,_d161,25769803776;
+atom.release.gpu.global.cas.b64 _d8,[_d131],_d161,_d56;setp.eq.b64 _p49,_d8,_d161;mov.b32 _r311,6;mov.b64 _d161,_d8;@_p49 bra _L76;bra.uni _L74;_L75: cvt.u32.u64 _r103,_d7;
+setp.gt.u64 _p46,_d161,111669149695;selp.b32 _r11,24,_r103,_p46;mov.b32 _r311,7;setp.eq.b32 _p47,_r11,6;@_p47 bra _L76;setp.eq.b32 _p48,_r11,10;@_p48 bra _L76;mov.b32 _r311,_r11;_L76: mov.b64 _d58,4;
+atom.relaxed.gpu.global.or.b64 _d57,[_d138],_d58;bra.uni _L11;_L73: ld.b64 _d125,[_d15+96];setp.eq.b64 _p132,_d125,0;@_p132 bra _L77;add.s64 _d126,_d15,104;mov.b32 _r264,1;
+atom.relaxed.gpu.global.add.u32 _r263,[_d126],_r264;add.s32 _r34,_r263,1;and.b32 _r35,_r34,15;shl.b32 _r266,_r264,_r35;add.s64 _d142,_d15,108;atom.acquire.gpu.global.or.b32 _r265,[_d142],_r266;
+and.b32 _r267,_r266,_r265;setp.ne.b32 _p133,_r267,0;@_p133 bra _L77;ld.b64 _d143,[_d15+96];mul.wide.u32 _d144,_r35,64;add.s64 _d127,_d143,_d144;mov.b64 _d128,0;st.relaxed.sys.global.u64 [_d127],_d128;
 fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d129,[_d138];shr.u64 _d135,_d129,32;ld.acquire.gpu.global.u64 _d130,[_d131];and.b64 _d133,_d130,4294967295;add.s64 _d132,_d127,40;
 st.relaxed.sys.global.u64 [_d132],_d133;add.s64 _d134,_d127,32;st.relaxed.sys.global.u64 [_d134],_d135;add.s64 _d136,_d127,24;st.relaxed.sys.global.u64 [_d136],_d128;add.s64 _d137,_d127,16;
-st.relaxed.sys.global.u64 [_d137],_d138;shl.b32 _r274,_r318,16;or.b32 _r275,_r274,774;mov.u32 _r267,%%ctaid.x;mov.u32 _r268,%%ctaid.y;mov.u32 _r269,%%ctaid.z;mov.u32 _r270,%%nctaid.y;
-mad.lo.s32 _r276,_r270,_r269,_r268;mov.u32 _r271,%%nctaid.x;mad.lo.s32 _r277,_r276,_r271,_r267;cvt.u64.u32 _d145,_r277;shl.b64 _d146,_d145,32;cvt.u64.u32 _d147,_r275;or.b64 _d140,_d146,_d147;
-add.s64 _d139,_d127,8;st.relaxed.sys.global.u64 [_d139],_d140;cvt.u64.u32 _d141,_r34;st.release.sys.global.u64 [_d127],_d141;not.b32 _r273,_r265;atom.release.gpu.global.and.b32 _r272,[_d142],_r273;
-_L77: ld.relaxed.gpu.global.u64 _d165,[_d131];_L78: .pragma "nounroll";shr.u64 _d16,_d165,32;setp.ne.b64 _p133,_d16,0;@_p133 bra _L79;cvt.u64.u32 _d149,_r318;shl.b64 _d150,_d149,32;
-or.b64 _d148,_d165,_d150;atom.release.gpu.global.cas.b64 _d17,[_d131],_d165,_d148;setp.eq.b64 _p137,_d17,_d165;mov.b64 _d165,_d17;@_p137 bra _L80;bra.uni _L78;_L79: cvt.u32.u64 _r278,_d16;
-setp.gt.u64 _p134,_d165,111669149695;selp.b32 _r36,24,_r278,_p134;mov.b32 _r318,7;setp.eq.b32 _p135,_r36,6;@_p135 bra _L80;setp.eq.b32 _p136,_r36,10;@_p136 bra _L80;mov.b32 _r318,_r36;_L80:
-mov.b64 _d152,4;atom.relaxed.gpu.global.or.b64 _d151,[_d138],_d152;mov.b32 _r319,_r318;_L69: setp.eq.b32 _p138,_r319,0;selp.b32 _r320,26,_r319,_p138;_L9: setp.ne.b32 _p139,_r320,26;@_p139 bra _L8;
-and.b32 _r87,_r4,4;setp.eq.b64 _p25,_d28,0;add.s64 _d41,_d28,_d18;setp.eq.b32 _p26,_r87,0;setp.ne.b32 _p27,_r86,0;mov.b64 _d19,%4;selp.b64 _d155,0,_d41,_p25;or.pred _p1,_p26,_p27;
-mov.u32 _r279,%%lanemask_lt; shr.u32 _r279,_r279,31;cvt.u64.u32 _d153,_r279;or.b64 _d156,_d19,_d153;@_p1 bra _L81;bra.uni _L82;_L81: fence.acq_rel.sys;bra.uni _L83;_L82: fence.acq_rel.gpu;_L83:
-atom.relaxed.sys.global.add.u64 _d154,[_d155],_d156;add.s64 _d157,_d138,512;mov.b64 _d158,0;st.relaxed.gpu.global.u64 [_d157],_d158;mov.b32 _r320,26;_L8: setp.eq.b32 _p140,_r320,26;
-selp.b32 _r282,0,_r320,_p140;mov.b32 _r281,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r281,0; setp.ne.u32 part,_r295,0;
-@part barrier.red.popc.u32 _r280,_r296,_r295,vote; @!part barrier.red.popc.u32 _r280,0,vote; }st.shared.u32 [_r294],_r282;_L7: setp.eq.b32 _p141,_r293,0;selp.b32 _r284,1,0,_p141;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r284,0; setp.ne.u32 part,_r295,0;@part barrier.red.popc.u32 _r283,_r296,_r295,vote; @!part barrier.red.popc.u32 _r283,0,vote; }ld.shared.u32 _r285,[_r294];
-mov.b32 _r287,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r287,0; setp.ne.u32 part,_r295,0;@part barrier.red.popc.u32 _r286,_r296,_r295,vote; @!part barrier.red.popc.u32 _r286,0,vote; }
-setp.gt.u32 _p142,_r285,25;selp.b32 _r288,24,_r285,_p142;setp.eq.b32 _p143,_r288,0;selp.b32 _r289,26,_r288,_p143;setp.eq.b32 _p144,_r289,26;selp.b32 _r290,0,_r289,_p144;mov.b32 _v0,_r290;_end:
+st.relaxed.sys.global.u64 [_d137],_d138;shl.b32 _r275,_r319,16;or.b32 _r276,_r275,774;mov.u32 _r268,%%ctaid.x;mov.u32 _r269,%%ctaid.y;mov.u32 _r270,%%ctaid.z;mov.u32 _r271,%%nctaid.y;
+mad.lo.s32 _r277,_r271,_r270,_r269;mov.u32 _r272,%%nctaid.x;mad.lo.s32 _r278,_r277,_r272,_r268;cvt.u64.u32 _d145,_r278;shl.b64 _d146,_d145,32;cvt.u64.u32 _d147,_r276;or.b64 _d140,_d146,_d147;
+add.s64 _d139,_d127,8;st.relaxed.sys.global.u64 [_d139],_d140;cvt.u64.u32 _d141,_r34;st.release.sys.global.u64 [_d127],_d141;not.b32 _r274,_r266;atom.release.gpu.global.and.b32 _r273,[_d142],_r274;
+_L77: ld.relaxed.gpu.global.u64 _d165,[_d131];_L78: .pragma "nounroll";shr.u64 _d16,_d165,32;setp.ne.b64 _p134,_d16,0;@_p134 bra _L79;cvt.u64.u32 _d149,_r319;shl.b64 _d150,_d149,32;
+or.b64 _d148,_d165,_d150;atom.release.gpu.global.cas.b64 _d17,[_d131],_d165,_d148;setp.eq.b64 _p138,_d17,_d165;mov.b64 _d165,_d17;@_p138 bra _L80;bra.uni _L78;_L79: cvt.u32.u64 _r279,_d16;
+setp.gt.u64 _p135,_d165,111669149695;selp.b32 _r36,24,_r279,_p135;mov.b32 _r319,7;setp.eq.b32 _p136,_r36,6;@_p136 bra _L80;setp.eq.b32 _p137,_r36,10;@_p137 bra _L80;mov.b32 _r319,_r36;_L80:
+mov.b64 _d152,4;atom.relaxed.gpu.global.or.b64 _d151,[_d138],_d152;mov.b32 _r320,_r319;_L69: setp.eq.b32 _p139,_r320,0;selp.b32 _r321,26,_r320,_p139;_L9: setp.ne.b32 _p140,_r321,26;@_p140 bra _L8;
+and.b32 _r88,_r4,4;setp.eq.b64 _p15,_d28,0;add.s64 _d32,_d28,_d18;setp.eq.b32 _p27,_r88,0;setp.ne.b32 _p28,_r87,0;mov.b64 _d19,%4;selp.b64 _d155,0,_d32,_p15;or.pred _p1,_p27,_p28;
+mov.u32 _r280,%%lanemask_lt; shr.u32 _r280,_r280,31;cvt.u64.u32 _d153,_r280;or.b64 _d156,_d19,_d153;@_p1 bra _L81;bra.uni _L82;_L81: fence.acq_rel.sys;bra.uni _L83;_L82: fence.acq_rel.gpu;_L83:
+atom.relaxed.sys.global.add.u64 _d154,[_d155],_d156;add.s64 _d157,_d138,520;mov.b64 _d158,0;st.relaxed.gpu.global.u64 [_d157],_d158;mov.b32 _r321,26;_L8: setp.eq.b32 _p141,_r321,26;
+selp.b32 _r283,0,_r321,_p141;mov.b32 _r282,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r282,0; setp.ne.u32 part,_r296,0;
+@part barrier.red.popc.u32 _r281,_r297,_r296,vote; @!part barrier.red.popc.u32 _r281,0,vote; }st.shared.u32 [_r295],_r283;_L7: setp.eq.b32 _p142,_r294,0;selp.b32 _r285,1,0,_p142;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r285,0; setp.ne.u32 part,_r296,0;@part barrier.red.popc.u32 _r284,_r297,_r296,vote; @!part barrier.red.popc.u32 _r284,0,vote; }ld.shared.u32 _r286,[_r295];
+mov.b32 _r288,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r288,0; setp.ne.u32 part,_r296,0;@part barrier.red.popc.u32 _r287,_r297,_r296,vote; @!part barrier.red.popc.u32 _r287,0,vote; }
+setp.gt.u32 _p143,_r286,25;selp.b32 _r289,24,_r286,_p143;setp.eq.b32 _p144,_r289,0;selp.b32 _r290,26,_r289,_p144;setp.eq.b32 _p145,_r290,26;selp.b32 _r291,0,_r290,_p145;mov.b32 _v0,_r291;_end:
 mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
@@ -1432,106 +1458,110 @@ PEAL_DEVICE peal_status_t peal_signal_add_warpgroup(peal_remote_t dst, uint64_t 
 
 PEAL_DEVICE peal_status_t peal_signal_set(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<136>;.reg .b16 _s<6>;.reg .b32 _r<273>;.reg .b64 _d<165>;mov.b64 _d24,%1;mov.b64 _d1,%2;shr.u64 _d20,_d1,59;setp.ne.b64 _p2,_d20,5;setp.ne.b64 _p3,_d20,0;
-selp.b32 _r36,11,1,_p3;selp.b32 _r272,_r36,1,_p2;and.b64 _d21,_d1,-72057594037927936;setp.ne.b64 _p4,_d21,3314649325744685056;setp.eq.b64 _p5,_d24,0;or.pred _p6,_p4,_p5;@_p6 bra _L0;mov.b32 _r35,%6;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<144>;.reg .b16 _s<6>;.reg .b32 _r<278>;.reg .b64 _d<170>;mov.b64 _d24,%1;mov.b64 _d1,%2;shr.u64 _d20,_d1,59;setp.ne.b64 _p2,_d20,6;setp.ne.b64 _p3,_d20,0;
+selp.b32 _r36,11,1,_p3;selp.b32 _r277,_r36,1,_p2;and.b64 _d21,_d1,-72057594037927936;setp.ne.b64 _p4,_d21,3891110078048108544;setp.eq.b64 _p5,_d24,0;or.pred _p6,_p4,_p5;@_p6 bra _L0;mov.b32 _r35,%6;
 mov.b32 _r34,%5;mov.b64 _d18,%3;ld.relaxed.gpu.global.v2.u64 {_d22,_d23},[_d24];add.s64 _d27,_d24,16;ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d24,32;
-ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d31,_d22,_d18;and.b64 _d32,_d31,7;setp.eq.b64 _p7,_d32,0;shr.u64 _d33,_d26,40;cvt.u32.u64 _r37,_d33;cvt.u32.u64 _r38,_d1;
-setp.eq.b32 _p8,_r37,_r38;shr.u64 _d34,_d26,39;cvt.u32.u64 _r39,_d34;shl.b32 _r40,_r38,1;setp.eq.b32 _p9,_r39,_r40;selp.b32 _r41,3,1,_p9;setp.ge.u64 _p10,_d23,_d18;sub.s64 _d35,_d23,_d18;
-setp.gt.u64 _p11,_d35,7;selp.b32 _r42,_r41,2,_p8;shr.u64 _d36,_d1,48;cvt.u32.u64 _r43,_d36;and.b32 _r44,_r43,255;setp.gt.u32 _p12,_r34,_r44;selp.b32 _r45,5,26,_p12;selp.b32 _r46,_r45,4,_p7;
-selp.b32 _r47,_r46,_r42,_p9;selp.b32 _r48,_r47,_r42,_p11;selp.b32 _r49,_r48,_r42,_p10;setp.gt.u32 _p13,_r35,1;selp.b32 _r50,1,26,_p13;setp.eq.b32 _p14,_r49,26;selp.b32 _r272,_r50,_r49,_p14;
-setp.ne.b32 _p15,_r272,26;@_p15 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d26; }and.b32 _r51,_r1,34;setp.ne.b32 _p16,_r51,2;mov.b32 _r272,25;@_p16 bra _L0;mul.wide.u32 _d40,_r34,640;
-add.s64 _d138,_d25,_d40;add.s64 _d37,_d138,260;ld.relaxed.gpu.global.u32 _r52,[_d37];ld.relaxed.gpu.global.u64 _d38,[_d138];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d38; }add.s64 _d131,_d138,384;
-ld.acquire.gpu.global.u64 _d39,[_d131];setp.lt.u64 _p20,_d39,4294967296;cvt.u32.u64 _r54,_d39;sub.s32 _r55,_r54,_r2;setp.gt.s32 _p21,_r55,-1;mov.b32 _r272,26;and.pred _p22,_p20,_p21;@_p22 bra _L1;
-mov.b32 _r249,0;mov.b64 _d158,100000;_L2: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d42,[_d138];cvt.u32.u64 _r56,_d42;shr.u32 _r57,_r56,3;setp.ne.b32 _p23,_r57,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r58},_d42; }sub.s32 _r59,_r58,_r57;and.b32 _r60,_r59,31;setp.eq.b32 _p24,_r60,0;selp.b32 _r61,-31,0,_p24;selp.b32 _r62,_r61,0,_p23;add.s32 _r63,_r57,_r2;
-sub.s32 _r64,_r58,_r63;add.s32 _r65,_r64,_r62;setp.gt.s32 _p25,_r65,-1;mov.b32 _r262,26;@_p25 bra _L3;ld.b64 _d2,[_d138+136];ld.v2.b64 {_d3,_d4},[_d138+144];ld.v4.b32 {_r3,_r4,_r5,_r66},[_d138+160];
-mov.b64 _d44,2;atom.release.gpu.global.or.b64 _d43,[_d138],_d44;and.b64 _d45,_d43,2;setp.ne.b64 _p26,_d45,0;@_p26 bra _L3;and.b64 _d46,_d43,1;setp.ne.b64 _p27,_d46,0;not.pred _p28,_p27;@_p28 bra _L4;
-mov.u64 _d159,%%globaltimer;ld.relaxed.gpu.global.u64 _d47,[_d138];and.b64 _d48,_d47,1;setp.ne.b64 _p29,_d48,0;not.pred _p30,_p29;@_p30 bra _L4;bra.uni _L5;_L4: mov.b64 _d60,3;
-atom.acquire.gpu.global.xor.b64 _d59,[_d138],_d60;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d59; }cvt.u32.u64 _r69,_d59;shr.u32 _r70,_r69,3;sub.s32 _r7,_r6,_r70;shr.u64 _d61,_d59,2;and.b64 _d62,_d61,1;
-setp.ne.b64 _p41,_d62,0;setp.eq.b32 _p42,_r70,0;or.pred _p43,_p41,_p42;mov.b32 _r255,_r7;@_p43 bra _L6;bra.uni _L7;_L6: setp.eq.b32 _p74,_r255,_r7;@_p74 bra _L8;and.b32 _r27,_r5,1;
-setp.eq.b32 _p75,_r27,0;@_p75 bra _L9;bra.uni _L10;_L9: fence.acq_rel.gpu;bra.uni _L11;_L12: setp.eq.b32 _p72,_r252,0;@_p72 bra _L6;add.s32 _r255,_r252,_r255;sub.s32 _r253,_r255,_r6;_L13:
-setp.lt.s32 _p73,_r253,0;@_p73 bra _L7;bra.uni _L6;_L7: .pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r71,_r255,_r9;shr.u32 _r72,_r71,5;mul.wide.u32 _d79,_r72,8;add.s64 _d64,_d2,_d79;
-ld.relaxed.gpu.global.u64 _d63,[_d64];add.s32 _r73,_r255,32;and.b32 _r74,_r73,_r9;shr.u32 _r75,_r74,5;mul.wide.u32 _d80,_r75,8;add.s64 _d66,_d2,_d80;ld.relaxed.gpu.global.u64 _d65,[_d66];
-add.s32 _r76,_r255,64;and.b32 _r77,_r76,_r9;shr.u32 _r78,_r77,5;mul.wide.u32 _d81,_r78,8;add.s64 _d68,_d2,_d81;ld.relaxed.gpu.global.u64 _d67,[_d68];add.s32 _r79,_r255,96;and.b32 _r80,_r79,_r9;
-shr.u32 _r81,_r80,5;mul.wide.u32 _d82,_r81,8;add.s64 _d70,_d2,_d82;ld.relaxed.gpu.global.u64 _d69,[_d70];add.s32 _r82,_r255,128;and.b32 _r83,_r82,_r9;shr.u32 _r84,_r83,5;mul.wide.u32 _d83,_r84,8;
-add.s64 _d72,_d2,_d83;ld.relaxed.gpu.global.u64 _d71,[_d72];add.s32 _r85,_r255,160;and.b32 _r86,_r85,_r9;shr.u32 _r87,_r86,5;mul.wide.u32 _d84,_r87,8;add.s64 _d74,_d2,_d84;
-ld.relaxed.gpu.global.u64 _d73,[_d74];add.s32 _r88,_r255,192;and.b32 _r89,_r88,_r9;shr.u32 _r90,_r89,5;mul.wide.u32 _d85,_r90,8;add.s64 _d76,_d2,_d85;ld.relaxed.gpu.global.u64 _d75,[_d76];
-add.s32 _r91,_r255,224;and.b32 _r92,_r91,_r9;shr.u32 _r93,_r92,5;mul.wide.u32 _d86,_r93,8;add.s64 _d78,_d2,_d86;ld.relaxed.gpu.global.u64 _d77,[_d78];cvt.u32.u64 _r94,_d63;max.u32 _r17,_r3,32;
-and.b32 _r95,_r255,_r17;setp.ne.b32 _p44,_r95,0;selp.b32 _r96,-1,0,_p44;xor.b32 _r97,_r94,_r96;and.b32 _r98,_r255,31;shr.u32 _r99,_r97,_r98;not.b32 _r18,_r99;setp.eq.b32 _p45,_r18,0;mov.b32 _r251,32;
-@_p45 bra _L14;add.s32 _r100,_r18,-1;not.b32 _r101,_r18;and.b32 _r102,_r101,_r100;popc.b32 _r251,_r102;_L14: and.b32 _r16,_r255,-32;add.s32 _r255,_r251,_r255;sub.s32 _r103,_r255,_r16;
-add.s32 _r104,_r103,-32;setp.lt.s32 _p46,_r104,0;@_p46 bra _L15;cvt.u32.u64 _r105,_d65;and.b32 _r106,_r255,_r17;setp.ne.b32 _p47,_r106,0;selp.b32 _r107,-1,0,_p47;xor.b32 _r108,_r105,_r107;
-and.b32 _r109,_r255,31;shr.u32 _r110,_r108,_r109;not.b32 _r20,_r110;setp.eq.b32 _p48,_r20,0;mov.b32 _r254,32;@_p48 bra _L16;add.s32 _r111,_r20,-1;not.b32 _r112,_r20;and.b32 _r113,_r112,_r111;
-popc.b32 _r254,_r113;_L16: add.s32 _r255,_r254,_r255;_L15: sub.s32 _r114,_r255,_r16;add.s32 _r115,_r114,-64;setp.lt.s32 _p49,_r115,0;@_p49 bra _L17;cvt.u32.u64 _r10,_d67;and.b32 _r116,_r255,_r17;
-setp.ne.b32 _p50,_r116,0;selp.b32 _r117,-1,0,_p50;xor.b32 _r118,_r10,_r117;and.b32 _r119,_r255,31;shr.u32 _r120,_r118,_r119;not.b32 _r21,_r120;setp.eq.b32 _p51,_r21,0;mov.b32 _r256,32;@_p51 bra _L18;
-add.s32 _r121,_r21,-1;not.b32 _r122,_r21;and.b32 _r123,_r122,_r121;popc.b32 _r256,_r123;_L18: add.s32 _r255,_r256,_r255;_L17: sub.s32 _r124,_r255,_r16;add.s32 _r125,_r124,-96;setp.lt.s32 _p52,_r125,0;
-@_p52 bra _L19;cvt.u32.u64 _r11,_d69;and.b32 _r126,_r255,_r17;setp.ne.b32 _p53,_r126,0;selp.b32 _r127,-1,0,_p53;xor.b32 _r128,_r11,_r127;and.b32 _r129,_r255,31;shr.u32 _r130,_r128,_r129;
-not.b32 _r22,_r130;setp.eq.b32 _p54,_r22,0;mov.b32 _r257,32;@_p54 bra _L20;add.s32 _r131,_r22,-1;not.b32 _r132,_r22;and.b32 _r133,_r132,_r131;popc.b32 _r257,_r133;_L20: add.s32 _r255,_r257,_r255;_L19:
-sub.s32 _r134,_r255,_r16;add.s32 _r135,_r134,-128;setp.lt.s32 _p55,_r135,0;@_p55 bra _L21;cvt.u32.u64 _r12,_d71;and.b32 _r136,_r255,_r17;setp.ne.b32 _p56,_r136,0;selp.b32 _r137,-1,0,_p56;
-xor.b32 _r138,_r12,_r137;and.b32 _r139,_r255,31;shr.u32 _r140,_r138,_r139;not.b32 _r23,_r140;setp.eq.b32 _p57,_r23,0;mov.b32 _r258,32;@_p57 bra _L22;add.s32 _r141,_r23,-1;not.b32 _r142,_r23;
-and.b32 _r143,_r142,_r141;popc.b32 _r258,_r143;_L22: add.s32 _r255,_r258,_r255;_L21: sub.s32 _r144,_r255,_r16;add.s32 _r145,_r144,-160;setp.lt.s32 _p58,_r145,0;@_p58 bra _L23;cvt.u32.u64 _r13,_d73;
-and.b32 _r146,_r255,_r17;setp.ne.b32 _p59,_r146,0;selp.b32 _r147,-1,0,_p59;xor.b32 _r148,_r13,_r147;and.b32 _r149,_r255,31;shr.u32 _r150,_r148,_r149;not.b32 _r24,_r150;setp.eq.b32 _p60,_r24,0;
-mov.b32 _r259,32;@_p60 bra _L24;add.s32 _r151,_r24,-1;not.b32 _r152,_r24;and.b32 _r153,_r152,_r151;popc.b32 _r259,_r153;_L24: add.s32 _r255,_r259,_r255;_L23: sub.s32 _r154,_r255,_r16;
-add.s32 _r155,_r154,-192;setp.lt.s32 _p61,_r155,0;@_p61 bra _L25;cvt.u32.u64 _r14,_d75;and.b32 _r156,_r255,_r17;setp.ne.b32 _p62,_r156,0;selp.b32 _r157,-1,0,_p62;xor.b32 _r158,_r14,_r157;
-and.b32 _r159,_r255,31;shr.u32 _r160,_r158,_r159;not.b32 _r25,_r160;setp.eq.b32 _p63,_r25,0;mov.b32 _r260,32;@_p63 bra _L26;add.s32 _r161,_r25,-1;not.b32 _r162,_r25;and.b32 _r163,_r162,_r161;
-popc.b32 _r260,_r163;_L26: add.s32 _r255,_r260,_r255;_L25: sub.s32 _r164,_r255,_r16;add.s32 _r165,_r164,-224;setp.lt.s32 _p64,_r165,0;@_p64 bra _L27;cvt.u32.u64 _r15,_d77;and.b32 _r166,_r255,_r17;
-setp.ne.b32 _p65,_r166,0;selp.b32 _r167,-1,0,_p65;xor.b32 _r168,_r15,_r167;and.b32 _r169,_r255,31;shr.u32 _r170,_r168,_r169;not.b32 _r26,_r170;setp.eq.b32 _p66,_r26,0;mov.b32 _r261,32;@_p66 bra _L28;
-add.s32 _r171,_r26,-1;not.b32 _r172,_r26;and.b32 _r173,_r172,_r171;popc.b32 _r261,_r173;_L28: add.s32 _r255,_r261,_r255;_L27: add.s32 _r174,_r16,256;setp.ne.b32 _p67,_r255,_r174;
-sub.s32 _r253,_r255,_r6;setp.lt.s32 _p68,_r253,0;and.pred _p69,_p67,_p68;@_p69 bra _L29;bra.uni _L13;_L29: and.b32 _r175,_r255,31;or.b32 _r176,_r175,32;mov.b64 _d90,1;shl.b64 _d89,_d90,_r176;
-and.b32 _r177,_r255,_r9;shr.u32 _r178,_r177,5;mul.wide.u32 _d91,_r178,8;add.s64 _d88,_d2,_d91;atom.relaxed.gpu.global.or.b64 _d87,[_d88],_d89;and.b32 _r179,_r255,_r17;setp.ne.b32 _p70,_r179,0;
-cvt.u32.u64 _r180,_d87;selp.b32 _r181,-1,0,_p70;xor.b32 _r182,_r180,_r181;shr.u32 _r183,_r182,_r175;not.b32 _r19,_r183;setp.eq.b32 _p71,_r19,0;mov.b32 _r252,32;@_p71 bra _L12;add.s32 _r184,_r19,-1;
-not.b32 _r185,_r19;and.b32 _r186,_r185,_r184;popc.b32 _r252,_r186;bra.uni _L12;_L5: mov.b32 _r250,0;bra.uni _L30;_L31: ld.relaxed.gpu.global.u64 _d54,[_d138];and.b64 _d55,_d54,1;
-setp.ne.b64 _p34,_d55,0;not.pred _p35,_p34;@_p35 bra _L4;_L30: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d159;ld.b64 _d49,[_d138+192];ld.b64 _d50,[_d49];shr.u64 _d51,_d50,3;
-setp.le.u64 _p31,_d6,_d51;@_p31 bra _L32;add.s32 _r250,_r250,1;setp.eq.b32 _p32,_r250,8;mov.b64 _d159,_d5;@_p32 bra _L33;_L32: setp.gt.u64 _p33,_d6,32000;@_p33 bra _L34;bra.uni _L31;_L34:
-shr.u64 _d52,_d6,7;min.u64 _d53,_d52,4000;cvt.u32.u64 _r67,_d53;nanosleep.u32 _r67;bra.uni _L31;_L10: fence.acq_rel.sys;_L11: and.b32 _r188,_r255,65535;prmt.b32 _r187,_r188,0,0x123U;
-st.relaxed.sys.global.u32 [_d3],_r187;setp.eq.b64 _p76,_d4,0;@_p76 bra _L8;@_p75 bra _L35;bra.uni _L36;_L35: fence.acq_rel.gpu;bra.uni _L37;_L36: fence.acq_rel.sys;_L37: shr.u32 _r189,_r187,8;
-prmt.b32 _r190,_r4,0,0x123U;shr.u32 _r191,_r190,8;cvt.u64.u32 _d93,_r191;shl.b64 _d94,_d93,32;cvt.u64.u32 _d95,_r189;or.b64 _d92,_d94,_d95;st.mmio.relaxed.sys.global.u64 [_d4],_d92;_L8:
-sub.s32 _r193,_r255,_r7;mul.wide.u32 _d98,_r193,8;not.b64 _d99,_d98;mov.u32 _r192,%%lanemask_lt; shr.u32 _r192,_r192,31;cvt.u64.u32 _d100,_r192;or.b64 _d97,_d100,_d99;
-atom.release.gpu.global.add.u64 _d96,[_d138],_d97;_L3: mov.u64 _d101,%%globaltimer;ld.b64 _d9,[_d138+192];mov.pred _p134,0;_L38: .pragma "nounroll";setp.ne.b32 _p77,_r262,26;mov.b32 _r265,_r262;
-@_p77 bra _L39;ld.acquire.gpu.global.u64 _d163,[_d131];setp.gt.u64 _p78,_d163,4294967295;cvt.u32.u64 _r194,_d163;sub.s32 _r263,_r194,_r2;setp.gt.s32 _p79,_r263,-1;or.pred _p80,_p78,_p79;
-@_p80 bra _L40;ld.b32 _r195,[_d138+168];and.b32 _r28,_r195,1;setp.eq.b32 _p81,_r28,0;add.s64 _d109,_d138,528;@_p81 bra _L41;bra.uni _L42;_L41: ld.b64 _d10,[_d138+176];add.s64 _d102,_d10,60;
-ld.acquire.sys.global.u32 _r199,[_d102];prmt.b32 _r29,_r199,0,0x123U;and.b32 _r200,_r29,240;setp.ne.b32 _p84,_r200,208;@_p84 bra _L43;add.s64 _d107,_d10,52;ld.relaxed.sys.global.u32 _r202,[_d107];
-ld.b64 _d11,[_d138+248];setp.eq.b64 _p86,_d11,0;@_p86 bra _L44;ld.acquire.sys.global.u32 _r204,[_d11];setp.ne.b32 _p87,_r204,0;mov.b64 _d161,34359738368;@_p87 bra _L45;_L44: shr.u32 _r203,_r202,24;
-cvt.u16.u32 _s1,_r203;add.s16 _s5,_s1,-18;setp.lt.u16 _p88,_s5,2;@_p88 bra _L46;mov.b64 _d161,34359738368;setp.eq.b16 _p89,_s1,240;@_p89 bra _L45;setp.ne.b16 _p90,_s1,21;@_p90 bra _L47;bra.uni _L45;
-_L47: mov.b64 _d161,30064771072;bra.uni _L45;_L42: ld.relaxed.gpu.global.u32 _r196,[_d109];setp.eq.b32 _p82,_r196,0;@_p82 bra _L48;bra.uni _L49;_L48: mov.b32 _r198,1;
-atom.relaxed.gpu.global.or.b32 _r197,[_d109],_r198;setp.eq.b32 _p83,_r197,0;@_p83 bra _L41;bra.uni _L49;_L43: add.s32 _r201,_r29,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r201; }cvt.u16.u64 _s3,_d163;
-setp.eq.b16 _p85,_s2,_s3;@_p85 bra _L50;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d103,_s4;add.s64 _d104,_d163,_d103;and.b64 _d106,_d104,4294967295;atom.release.gpu.global.cas.b64 _d105,[_d131],_d163,_d106;
-bra.uni _L50;_L46: mov.b64 _d161,38654705664;_L45: ld.relaxed.gpu.global.u64 _d162,[_d131];_L51: .pragma "nounroll";setp.gt.u64 _p91,_d162,4294967295;@_p91 bra _L50;or.b64 _d108,_d162,_d161;
-atom.release.gpu.global.cas.b64 _d12,[_d131],_d162,_d108;setp.eq.b64 _p92,_d12,_d162;mov.b64 _d162,_d12;@_p92 bra _L50;bra.uni _L51;_L50: @_p81 bra _L49;mov.b32 _r205,0;
-st.relaxed.gpu.global.u32 [_d109],_r205;_L49: ld.acquire.gpu.global.u64 _d163,[_d131];cvt.u32.u64 _r206,_d163;sub.s32 _r263,_r206,_r2;_L40: setp.lt.u64 _p93,_d163,4294967296;setp.lt.s32 _p94,_r263,0;
-mov.b32 _r265,26;and.pred _p95,_p93,_p94;@_p95 bra _L39;{ .reg .b32 tmp; mov.b64 {tmp,_r207},_d163; }setp.gt.u64 _p96,_d163,111669149695;selp.b32 _r30,24,_r207,_p96;mov.b32 _r264,7;
-setp.eq.b32 _p97,_r30,10;@_p97 bra _L52;setp.eq.b32 _p98,_r30,6;@_p98 bra _L52;setp.ne.b32 _p99,_r30,0;@_p99 bra _L53;mov.b32 _r264,26;bra.uni _L52;_L53: mov.b32 _r264,_r30;_L52:
-setp.eq.b32 _p100,_r264,26;selp.b32 _r265,0,_r264,_p100;_L39: setp.ne.b32 _p101,_r265,26;or.pred _p102,_p134,_p101;selp.b32 _r266,_r265,6,_p101;@_p102 bra _L54;mov.u64 _d110,%%globaltimer;
-sub.s64 _d13,_d110,_d101;min.u64 _d111,_d158,3000;setp.gt.u64 _p103,_d111,_d13;@_p103 bra _L55;shr.u64 _d112,_d110,17;cvt.u32.u64 _r208,_d112;or.b32 _r212,_r208,1;add.s64 _d113,_d9,32;
-ld.relaxed.gpu.global.u32 _r211,[_d113];sub.s32 _r209,_r211,_r212;setp.lt.u32 _p104,_r209,3;@_p104 bra _L55;setp.ne.b32 _p105,_r211,0;@_p105 bra _L56;bra.uni _L57;_L56:
-atom.relaxed.gpu.global.cas.b32 _r210,[_d113],_r211,_r212;setp.eq.b32 _p106,_r210,_r211;@_p106 bra _L57;bra.uni _L55;_L57: ld.b64 _d14,[_d9+24];setp.eq.b64 _p107,_d14,0;mov.pred _p135,0;
-@_p107 bra _L58;ld.relaxed.sys.global.u32 _r213,[_d14];setp.ne.b32 _p135,_r213,0;_L58: setp.eq.b32 _p108,_r211,0;xor.pred _p109,_p108,_p135;not.pred _p110,_p109;@_p110 bra _L59;
-selp.b32 _r214,0,_r212,_p135;st.relaxed.gpu.global.u32 [_d113],_r214;_L59: mov.b32 _r266,10;@_p135 bra _L54;_L55: setp.ge.u64 _p134,_d13,_d158;setp.lt.u64 _p111,_d13,32001;@_p111 bra _L38;
-shr.u64 _d114,_d13,7;min.u64 _d115,_d114,4000;cvt.u32.u64 _r215,_d115;nanosleep.u32 _r215;bra.uni _L38;_L54: mov.u64 _d116,%%globaltimer;sub.s64 _d119,_d116,_d101;setp.lt.u64 _p113,_d119,50000;
-@_p113 bra _L60;add.s64 _d118,_d138,520;atom.relaxed.gpu.global.add.u64 _d117,[_d118],_d119;_L60: setp.gt.u32 _p112,_r266,25;selp.b32 _r270,24,_r266,_p112;setp.eq.b32 _p114,_r270,0;mov.b32 _r271,0;
-@_p114 bra _L61;ld.b64 _d120,[_d138+184];setp.eq.b64 _p115,_d120,0;mov.b32 _r268,0;mov.b32 _r267,_r268;@_p115 bra _L62;ld.relaxed.sys.global.u32 _r267,[_d120];_L62: ld.b64 _d121,[_d138+192];
-ld.b64 _d122,[_d121+8];setp.eq.b64 _p116,_d122,0;@_p116 bra _L63;ld.relaxed.sys.global.u32 _r216,[_d122];shl.b32 _r217,_r216,4;and.b32 _r268,_r217,65520;_L63: ld.acquire.gpu.global.u64 _d123,[_d131];
-cvt.u32.u64 _r218,_d123;add.s32 _r219,_r267,_r218;shl.b32 _r220,_r219,17;or.b32 _r221,_r220,_r268;or.b32 _r269,_r221,65536;xor.b32 _r222,_r269,_r249;setp.gt.u32 _p117,_r222,65535;@_p117 bra _L64;
-setp.gt.u32 _p118,_r222,15;or.pred _p119,_p116,_p118;and.b32 _r223,_r249,15;selp.b32 _r224,1,0,_p119;add.s32 _r225,_r223,_r224;or.b32 _r269,_r225,_r269;_L64: shr.u32 _r226,_r269,3;
-and.b32 _r227,_r226,1;setp.ne.b32 _p120,_r227,0;setp.ne.b32 _p121,_r270,6;or.pred _p122,_p121,_p120;ld.b64 _d15,[_d138+192];@_p122 bra _L65;ld.b64 _d124,[_d15];shr.u64 _d158,_d124,3;
-mov.b32 _r249,_r269;bra.uni _L2;_L33: ld.relaxed.gpu.global.u64 _d160,[_d131];_L66: .pragma "nounroll";shr.u64 _d7,_d160,32;setp.ne.b64 _p36,_d7,0;@_p36 bra _L67;or.b64 _d56,_d160,25769803776;
-atom.release.gpu.global.cas.b64 _d8,[_d131],_d160,_d56;setp.eq.b64 _p40,_d8,_d160;mov.b32 _r262,6;mov.b64 _d160,_d8;@_p40 bra _L68;bra.uni _L66;_L67: cvt.u32.u64 _r68,_d7;
-setp.gt.u64 _p37,_d160,111669149695;selp.b32 _r8,24,_r68,_p37;mov.b32 _r262,7;setp.eq.b32 _p38,_r8,6;@_p38 bra _L68;setp.eq.b32 _p39,_r8,10;@_p39 bra _L68;mov.b32 _r262,_r8;_L68: mov.b64 _d58,4;
-atom.relaxed.gpu.global.or.b64 _d57,[_d138],_d58;bra.uni _L3;_L65: ld.b64 _d125,[_d15+96];setp.eq.b64 _p123,_d125,0;@_p123 bra _L69;add.s64 _d126,_d15,104;mov.b32 _r229,1;
-atom.relaxed.gpu.global.add.u32 _r228,[_d126],_r229;add.s32 _r31,_r228,1;and.b32 _r32,_r31,15;shl.b32 _r231,_r229,_r32;add.s64 _d142,_d15,108;atom.acquire.gpu.global.or.b32 _r230,[_d142],_r231;
-and.b32 _r232,_r231,_r230;setp.ne.b32 _p124,_r232,0;@_p124 bra _L69;ld.b64 _d143,[_d15+96];mul.wide.u32 _d144,_r32,64;add.s64 _d127,_d143,_d144;mov.b64 _d128,0;st.relaxed.sys.global.u64 [_d127],_d128;
-fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d129,[_d138];shr.u64 _d135,_d129,32;ld.acquire.gpu.global.u64 _d130,[_d131];and.b64 _d133,_d130,4294967295;add.s64 _d132,_d127,40;
-st.relaxed.sys.global.u64 [_d132],_d133;add.s64 _d134,_d127,32;st.relaxed.sys.global.u64 [_d134],_d135;add.s64 _d136,_d127,24;st.relaxed.sys.global.u64 [_d136],_d128;add.s64 _d137,_d127,16;
-st.relaxed.sys.global.u64 [_d137],_d138;shl.b32 _r240,_r270,16;or.b32 _r241,_r240,774;mov.u32 _r233,%%ctaid.x;mov.u32 _r234,%%ctaid.y;mov.u32 _r235,%%ctaid.z;mov.u32 _r236,%%nctaid.y;
-mad.lo.s32 _r242,_r236,_r235,_r234;mov.u32 _r237,%%nctaid.x;mad.lo.s32 _r243,_r242,_r237,_r233;cvt.u64.u32 _d145,_r243;shl.b64 _d146,_d145,32;cvt.u64.u32 _d147,_r241;or.b64 _d140,_d146,_d147;
-add.s64 _d139,_d127,8;st.relaxed.sys.global.u64 [_d139],_d140;cvt.u64.u32 _d141,_r31;st.release.sys.global.u64 [_d127],_d141;not.b32 _r239,_r231;atom.release.gpu.global.and.b32 _r238,[_d142],_r239;
-_L69: ld.relaxed.gpu.global.u64 _d164,[_d131];_L70: .pragma "nounroll";shr.u64 _d16,_d164,32;setp.ne.b64 _p125,_d16,0;@_p125 bra _L71;cvt.u64.u32 _d149,_r270;shl.b64 _d150,_d149,32;
-or.b64 _d148,_d164,_d150;atom.release.gpu.global.cas.b64 _d17,[_d131],_d164,_d148;setp.eq.b64 _p129,_d17,_d164;mov.b64 _d164,_d17;@_p129 bra _L72;bra.uni _L70;_L71: cvt.u32.u64 _r244,_d16;
-setp.gt.u64 _p126,_d164,111669149695;selp.b32 _r33,24,_r244,_p126;mov.b32 _r270,7;setp.eq.b32 _p127,_r33,6;@_p127 bra _L72;setp.eq.b32 _p128,_r33,10;@_p128 bra _L72;mov.b32 _r270,_r33;_L72:
-mov.b64 _d152,4;atom.relaxed.gpu.global.or.b64 _d151,[_d138],_d152;mov.b32 _r271,_r270;_L61: setp.eq.b32 _p130,_r271,0;selp.b32 _r272,26,_r271,_p130;_L1: setp.ne.b32 _p131,_r272,26;@_p131 bra _L0;
-and.b32 _r53,_r1,4;setp.eq.b64 _p17,_d28,0;add.s64 _d41,_d28,_d18;setp.eq.b32 _p18,_r53,0;setp.ne.b32 _p19,_r52,0;mov.b64 _d19,%4;selp.b64 _d154,0,_d41,_p17;or.pred _p1,_p18,_p19;
-mov.u32 _r245,%%lanemask_lt; shr.u32 _r245,_r245,31;cvt.u64.u32 _d153,_r245;or.b64 _d155,_d19,_d153;@_p1 bra _L73;bra.uni _L74;_L73: fence.acq_rel.sys;bra.uni _L75;_L74: fence.acq_rel.gpu;_L75:
-st.relaxed.sys.global.u64 [_d154],_d155;add.s64 _d156,_d138,512;mov.b64 _d157,0;st.relaxed.gpu.global.u64 [_d156],_d157;mov.b32 _r272,26;_L0: setp.eq.b32 _p132,_r272,26;selp.b32 _r246,0,_r272,_p132;
-setp.lt.u32 _p133,_r246,26;selp.b32 _r247,_r246,24,_p133;selp.b32 _r248,0,_r247,_p132;mov.b32 _v0,_r248;_end: mov.b32 %0,_v0;})ptx"
+ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d31,_d22,_d18;and.b64 _d33,_d31,7;setp.eq.b64 _p8,_d33,0;shr.u64 _d34,_d26,41;cvt.u32.u64 _r37,_d34;cvt.u32.u64 _r38,_d1;
+setp.eq.b32 _p9,_r37,_r38;shr.u64 _d35,_d26,40;cvt.u32.u64 _r39,_d35;shl.b32 _r40,_r38,1;setp.eq.b32 _p10,_r39,_r40;selp.b32 _r41,3,1,_p10;setp.ge.u64 _p11,_d23,_d18;sub.s64 _d36,_d23,_d18;
+setp.gt.u64 _p12,_d36,7;selp.b32 _r42,_r41,2,_p9;shr.u64 _d37,_d1,48;cvt.u32.u64 _r43,_d37;and.b32 _r44,_r43,255;setp.gt.u32 _p13,_r34,_r44;selp.b32 _r45,5,26,_p13;selp.b32 _r46,_r45,4,_p8;
+selp.b32 _r47,_r46,_r42,_p10;selp.b32 _r48,_r47,_r42,_p12;selp.b32 _r49,_r48,_r42,_p11;and.b32 _r50,_r35,-10;setp.eq.b32 _p14,_r50,0;selp.b32 _r51,26,1,_p14;setp.eq.b32 _p15,_r49,26;
+selp.b32 _r277,_r51,_r49,_p15;and.pred _p16,_p14,_p15;not.pred _p17,_p16;@_p17 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d26; }and.b32 _r52,_r1,34;setp.ne.b32 _p18,_r52,2;mov.b32 _r277,25;
+@_p18 bra _L0;setp.eq.b64 _p7,_d28,0;add.s64 _d32,_d28,_d18;selp.b64 _d159,0,_d32,_p7;mul.wide.u32 _d38,_r34,640;add.s64 _d135,_d25,_d38;setp.lt.u32 _p19,_r35,8;setp.eq.b64 _p20,_d159,0;
+or.pred _p21,_p19,_p20;add.s64 _d137,_d135,384;@_p21 bra _L1;ld.relaxed.gpu.global.u64 _d39,[_d135];ld.acquire.gpu.global.u64 _d40,[_d137];setp.gt.u64 _p22,_d40,4294967295;
+{ .reg .b32 tmp; mov.b64 {tmp,_r53},_d39; }cvt.u32.u64 _r54,_d40;sub.s32 _r55,_r54,_r53;setp.lt.s32 _p23,_r55,0;or.pred _p24,_p22,_p23;@_p24 bra _L1;ld.b32 _r56,[_d135+248];setp.eq.b32 _p25,_r56,0;
+@_p25 bra _L1;add.s64 _d42,_d135,512;add.s64 _d43,_d135,548;ld.relaxed.gpu.global.u64 _d41,[_d42];ld.relaxed.gpu.global.u32 _r57,[_d43];_L1: add.s64 _d44,_d135,276;
+ld.relaxed.gpu.global.u32 _r58,[_d44];ld.relaxed.gpu.global.u64 _d45,[_d135];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d45; }ld.acquire.gpu.global.u64 _d46,[_d137];setp.lt.u64 _p28,_d46,4294967296;
+cvt.u32.u64 _r60,_d46;sub.s32 _r61,_r60,_r2;setp.gt.s32 _p29,_r61,-1;mov.b32 _r277,26;and.pred _p30,_p28,_p29;@_p30 bra _L2;mov.b32 _r254,0;mov.b64 _d163,100000;_L3: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d47,[_d135];cvt.u32.u64 _r62,_d47;shr.u32 _r63,_r62,3;setp.ne.b32 _p31,_r63,0;{ .reg .b32 tmp; mov.b64 {tmp,_r64},_d47; }sub.s32 _r65,_r64,_r63;and.b32 _r66,_r65,31;
+setp.eq.b32 _p32,_r66,0;selp.b32 _r67,-31,0,_p32;selp.b32 _r68,_r67,0,_p31;add.s32 _r69,_r63,_r2;sub.s32 _r70,_r64,_r69;add.s32 _r71,_r70,_r68;setp.gt.s32 _p33,_r71,-1;mov.b32 _r267,26;@_p33 bra _L4;
+ld.b64 _d2,[_d135+136];ld.v2.b64 {_d3,_d4},[_d135+144];ld.v4.b32 {_r3,_r4,_r5,_r72},[_d135+160];mov.b64 _d49,2;atom.release.gpu.global.or.b64 _d48,[_d135],_d49;and.b64 _d50,_d48,2;
+setp.ne.b64 _p34,_d50,0;@_p34 bra _L4;and.b64 _d51,_d48,1;setp.ne.b64 _p35,_d51,0;not.pred _p36,_p35;@_p36 bra _L5;mov.u64 _d164,%%globaltimer;ld.relaxed.gpu.global.u64 _d52,[_d135];
+and.b64 _d53,_d52,1;setp.ne.b64 _p37,_d53,0;not.pred _p38,_p37;@_p38 bra _L5;bra.uni _L6;_L5: mov.b64 _d65,3;atom.acquire.gpu.global.xor.b64 _d64,[_d135],_d65;
+{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d64; }cvt.u32.u64 _r75,_d64;shr.u32 _r76,_r75,3;sub.s32 _r7,_r6,_r76;shr.u64 _d66,_d64,2;and.b64 _d67,_d66,1;setp.ne.b64 _p49,_d67,0;setp.eq.b32 _p50,_r76,0;
+or.pred _p51,_p49,_p50;mov.b32 _r260,_r7;@_p51 bra _L7;bra.uni _L8;_L7: setp.eq.b32 _p82,_r260,_r7;@_p82 bra _L9;and.b32 _r27,_r5,1;setp.eq.b32 _p83,_r27,0;@_p83 bra _L10;bra.uni _L11;_L10:
+fence.acq_rel.gpu;bra.uni _L12;_L13: setp.eq.b32 _p80,_r257,0;@_p80 bra _L7;add.s32 _r260,_r257,_r260;sub.s32 _r258,_r260,_r6;_L14: setp.lt.s32 _p81,_r258,0;@_p81 bra _L8;bra.uni _L7;_L8:
+.pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r77,_r260,_r9;shr.u32 _r78,_r77,5;mul.wide.u32 _d84,_r78,8;add.s64 _d69,_d2,_d84;ld.relaxed.gpu.global.u64 _d68,[_d69];add.s32 _r79,_r260,32;
+and.b32 _r80,_r79,_r9;shr.u32 _r81,_r80,5;mul.wide.u32 _d85,_r81,8;add.s64 _d71,_d2,_d85;ld.relaxed.gpu.global.u64 _d70,[_d71];add.s32 _r82,_r260,64;and.b32 _r83,_r82,_r9;shr.u32 _r84,_r83,5;
+mul.wide.u32 _d86,_r84,8;add.s64 _d73,_d2,_d86;ld.relaxed.gpu.global.u64 _d72,[_d73];add.s32 _r85,_r260,96;and.b32 _r86,_r85,_r9;shr.u32 _r87,_r86,5;mul.wide.u32 _d87,_r87,8;add.s64 _d75,_d2,_d87;
+ld.relaxed.gpu.global.u64 _d74,[_d75];add.s32 _r88,_r260,128;and.b32 _r89,_r88,_r9;shr.u32 _r90,_r89,5;mul.wide.u32 _d88,_r90,8;add.s64 _d77,_d2,_d88;ld.relaxed.gpu.global.u64 _d76,[_d77];
+add.s32 _r91,_r260,160;and.b32 _r92,_r91,_r9;shr.u32 _r93,_r92,5;mul.wide.u32 _d89,_r93,8;add.s64 _d79,_d2,_d89;ld.relaxed.gpu.global.u64 _d78,[_d79];add.s32 _r94,_r260,192;and.b32 _r95,_r94,_r9;
+shr.u32 _r96,_r95,5;mul.wide.u32 _d90,_r96,8;add.s64 _d81,_d2,_d90;ld.relaxed.gpu.global.u64 _d80,[_d81];add.s32 _r97,_r260,224;and.b32 _r98,_r97,_r9;shr.u32 _r99,_r98,5;mul.wide.u32 _d91,_r99,8;
+add.s64 _d83,_d2,_d91;ld.relaxed.gpu.global.u64 _d82,[_d83];cvt.u32.u64 _r100,_d68;max.u32 _r17,_r3,32;and.b32 _r101,_r260,_r17;setp.ne.b32 _p52,_r101,0;selp.b32 _r102,-1,0,_p52;
+xor.b32 _r103,_r100,_r102;and.b32 _r104,_r260,31;shr.u32 _r105,_r103,_r104;not.b32 _r18,_r105;setp.eq.b32 _p53,_r18,0;mov.b32 _r256,32;@_p53 bra _L15;add.s32 _r106,_r18,-1;not.b32 _r107,_r18;
+and.b32 _r108,_r107,_r106;popc.b32 _r256,_r108;_L15: and.b32 _r16,_r260,-32;add.s32 _r260,_r256,_r260;sub.s32 _r109,_r260,_r16;add.s32 _r110,_r109,-32;setp.lt.s32 _p54,_r110,0;@_p54 bra _L16;
+cvt.u32.u64 _r111,_d70;and.b32 _r112,_r260,_r17;setp.ne.b32 _p55,_r112,0;selp.b32 _r113,-1,0,_p55;xor.b32 _r114,_r111,_r113;and.b32 _r115,_r260,31;shr.u32 _r116,_r114,_r115;not.b32 _r20,_r116;
+setp.eq.b32 _p56,_r20,0;mov.b32 _r259,32;@_p56 bra _L17;add.s32 _r117,_r20,-1;not.b32 _r118,_r20;and.b32 _r119,_r118,_r117;popc.b32 _r259,_r119;_L17: add.s32 _r260,_r259,_r260;_L16:
+sub.s32 _r120,_r260,_r16;add.s32 _r121,_r120,-64;setp.lt.s32 _p57,_r121,0;@_p57 bra _L18;cvt.u32.u64 _r10,_d72;and.b32 _r122,_r260,_r17;setp.ne.b32 _p58,_r122,0;selp.b32 _r123,-1,0,_p58;
+xor.b32 _r124,_r10,_r123;and.b32 _r125,_r260,31;shr.u32 _r126,_r124,_r125;not.b32 _r21,_r126;setp.eq.b32 _p59,_r21,0;mov.b32 _r261,32;@_p59 bra _L19;add.s32 _r127,_r21,-1;not.b32 _r128,_r21;
+and.b32 _r129,_r128,_r127;popc.b32 _r261,_r129;_L19: add.s32 _r260,_r261,_r260;_L18: sub.s32 _r130,_r260,_r16;add.s32 _r131,_r130,-96;setp.lt.s32 _p60,_r131,0;@_p60 bra _L20;cvt.u32.u64 _r11,_d74;
+and.b32 _r132,_r260,_r17;setp.ne.b32 _p61,_r132,0;selp.b32 _r133,-1,0,_p61;xor.b32 _r134,_r11,_r133;and.b32 _r135,_r260,31;shr.u32 _r136,_r134,_r135;not.b32 _r22,_r136;setp.eq.b32 _p62,_r22,0;
+mov.b32 _r262,32;@_p62 bra _L21;add.s32 _r137,_r22,-1;not.b32 _r138,_r22;and.b32 _r139,_r138,_r137;popc.b32 _r262,_r139;_L21: add.s32 _r260,_r262,_r260;_L20: sub.s32 _r140,_r260,_r16;
+add.s32 _r141,_r140,-128;setp.lt.s32 _p63,_r141,0;@_p63 bra _L22;cvt.u32.u64 _r12,_d76;and.b32 _r142,_r260,_r17;setp.ne.b32 _p64,_r142,0;selp.b32 _r143,-1,0,_p64;xor.b32 _r144,_r12,_r143;
+and.b32 _r145,_r260,31;shr.u32 _r146,_r144,_r145;not.b32 _r23,_r146;setp.eq.b32 _p65,_r23,0;mov.b32 _r263,32;@_p65 bra _L23;add.s32 _r147,_r23,-1;not.b32 _r148,_r23;and.b32 _r149,_r148,_r147;
+popc.b32 _r263,_r149;_L23: add.s32 _r260,_r263,_r260;_L22: sub.s32 _r150,_r260,_r16;add.s32 _r151,_r150,-160;setp.lt.s32 _p66,_r151,0;@_p66 bra _L24;cvt.u32.u64 _r13,_d78;and.b32 _r152,_r260,_r17;
+setp.ne.b32 _p67,_r152,0;selp.b32 _r153,-1,0,_p67;xor.b32 _r154,_r13,_r153;and.b32 _r155,_r260,31;shr.u32 _r156,_r154,_r155;not.b32 _r24,_r156;setp.eq.b32 _p68,_r24,0;mov.b32 _r264,32;@_p68 bra _L25;
+add.s32 _r157,_r24,-1;not.b32 _r158,_r24;and.b32 _r159,_r158,_r157;popc.b32 _r264,_r159;_L25: add.s32 _r260,_r264,_r260;_L24: sub.s32 _r160,_r260,_r16;add.s32 _r161,_r160,-192;
+setp.lt.s32 _p69,_r161,0;@_p69 bra _L26;cvt.u32.u64 _r14,_d80;and.b32 _r162,_r260,_r17;setp.ne.b32 _p70,_r162,0;selp.b32 _r163,-1,0,_p70;xor.b32 _r164,_r14,_r163;and.b32 _r165,_r260,31;
+shr.u32 _r166,_r164,_r165;not.b32 _r25,_r166;setp.eq.b32 _p71,_r25,0;mov.b32 _r265,32;@_p71 bra _L27;add.s32 _r167,_r25,-1;not.b32 _r168,_r25;and.b32 _r169,_r168,_r167;popc.b32 _r265,_r169;_L27:
+add.s32 _r260,_r265,_r260;_L26: sub.s32 _r170,_r260,_r16;add.s32 _r171,_r170,-224;setp.lt.s32 _p72,_r171,0;@_p72 bra _L28;cvt.u32.u64 _r15,_d82;and.b32 _r172,_r260,_r17;setp.ne.b32 _p73,_r172,0;
+selp.b32 _r173,-1,0,_p73;xor.b32 _r174,_r15,_r173;and.b32 _r175,_r260,31;shr.u32 _r176,_r174,_r175;not.b32 _r26,_r176;setp.eq.b32 _p74,_r26,0;mov.b32 _r266,32;@_p74 bra _L29;add.s32 _r177,_r26,-1;
+not.b32 _r178,_r26;and.b32 _r179,_r178,_r177;popc.b32 _r266,_r179;_L29: add.s32 _r260,_r266,_r260;_L28: add.s32 _r180,_r16,256;setp.ne.b32 _p75,_r260,_r180;sub.s32 _r258,_r260,_r6;
+setp.lt.s32 _p76,_r258,0;and.pred _p77,_p75,_p76;@_p77 bra _L30;bra.uni _L14;_L30: and.b32 _r181,_r260,31;or.b32 _r182,_r181,32;mov.b64 _d95,1;shl.b64 _d94,_d95,_r182;and.b32 _r183,_r260,_r9;
+shr.u32 _r184,_r183,5;mul.wide.u32 _d96,_r184,8;add.s64 _d93,_d2,_d96;atom.relaxed.gpu.global.or.b64 _d92,[_d93],_d94;and.b32 _r185,_r260,_r17;setp.ne.b32 _p78,_r185,0;cvt.u32.u64 _r186,_d92;
+selp.b32 _r187,-1,0,_p78;xor.b32 _r188,_r186,_r187;shr.u32 _r189,_r188,_r181;not.b32 _r19,_r189;setp.eq.b32 _p79,_r19,0;mov.b32 _r257,32;@_p79 bra _L13;add.s32 _r190,_r19,-1;not.b32 _r191,_r19;
+and.b32 _r192,_r191,_r190;popc.b32 _r257,_r192;bra.uni _L13;_L6: mov.b32 _r255,0;bra.uni _L31;_L32: ld.relaxed.gpu.global.u64 _d59,[_d135];and.b64 _d60,_d59,1;setp.ne.b64 _p42,_d60,0;
+not.pred _p43,_p42;@_p43 bra _L5;_L31: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d164;ld.b64 _d54,[_d135+192];ld.b64 _d55,[_d54];shr.u64 _d56,_d55,3;setp.le.u64 _p39,_d6,_d56;
+@_p39 bra _L33;add.s32 _r255,_r255,1;setp.eq.b32 _p40,_r255,8;mov.b64 _d164,_d5;@_p40 bra _L34;_L33: setp.gt.u64 _p41,_d6,32000;@_p41 bra _L35;bra.uni _L32;_L35: shr.u64 _d57,_d6,7;
+min.u64 _d58,_d57,4000;cvt.u32.u64 _r73,_d58;nanosleep.u32 _r73;bra.uni _L32;_L11: fence.acq_rel.sys;_L12: and.b32 _r194,_r260,65535;prmt.b32 _r193,_r194,0,0x123U;
+st.relaxed.sys.global.u32 [_d3],_r193;setp.eq.b64 _p84,_d4,0;@_p84 bra _L9;@_p83 bra _L36;bra.uni _L37;_L36: fence.acq_rel.gpu;bra.uni _L38;_L37: fence.acq_rel.sys;_L38: shr.u32 _r195,_r193,8;
+prmt.b32 _r196,_r4,0,0x123U;shr.u32 _r197,_r196,8;cvt.u64.u32 _d98,_r197;shl.b64 _d99,_d98,32;cvt.u64.u32 _d100,_r195;or.b64 _d97,_d99,_d100;st.mmio.relaxed.sys.global.u64 [_d4],_d97;_L9:
+sub.s32 _r199,_r260,_r7;mul.wide.u32 _d103,_r199,8;not.b64 _d104,_d103;mov.u32 _r198,%%lanemask_lt; shr.u32 _r198,_r198,31;cvt.u64.u32 _d105,_r198;or.b64 _d102,_d105,_d104;
+atom.release.gpu.global.add.u64 _d101,[_d135],_d102;_L4: mov.u64 _d106,%%globaltimer;ld.b64 _d9,[_d135+192];mov.pred _p142,0;_L39: .pragma "nounroll";setp.ne.b32 _p85,_r267,26;mov.b32 _r270,_r267;
+@_p85 bra _L40;ld.acquire.gpu.global.u64 _d168,[_d137];setp.gt.u64 _p86,_d168,4294967295;cvt.u32.u64 _r200,_d168;sub.s32 _r268,_r200,_r2;setp.gt.s32 _p87,_r268,-1;or.pred _p88,_p86,_p87;
+@_p88 bra _L41;ld.b32 _r201,[_d135+168];and.b32 _r28,_r201,1;setp.eq.b32 _p89,_r28,0;add.s64 _d114,_d135,536;@_p89 bra _L42;bra.uni _L43;_L42: ld.b64 _d10,[_d135+176];add.s64 _d107,_d10,60;
+ld.acquire.sys.global.u32 _r205,[_d107];prmt.b32 _r29,_r205,0,0x123U;and.b32 _r206,_r29,240;setp.ne.b32 _p92,_r206,208;@_p92 bra _L44;add.s64 _d112,_d10,52;ld.relaxed.sys.global.u32 _r208,[_d112];
+ld.b64 _d11,[_d135+264];setp.eq.b64 _p94,_d11,0;@_p94 bra _L45;ld.acquire.sys.global.u32 _r210,[_d11];setp.ne.b32 _p95,_r210,0;mov.b64 _d166,34359738368;@_p95 bra _L46;_L45: shr.u32 _r209,_r208,24;
+cvt.u16.u32 _s1,_r209;add.s16 _s5,_s1,-18;setp.lt.u16 _p96,_s5,2;@_p96 bra _L47;mov.b64 _d166,34359738368;setp.eq.b16 _p97,_s1,240;@_p97 bra _L46;setp.ne.b16 _p98,_s1,21;@_p98 bra _L48;bra.uni _L46;
+_L48: mov.b64 _d166,30064771072;bra.uni _L46;_L43: ld.relaxed.gpu.global.u32 _r202,[_d114];setp.eq.b32 _p90,_r202,0;@_p90 bra _L49;bra.uni _L50;_L49: mov.b32 _r204,1;
+atom.relaxed.gpu.global.or.b32 _r203,[_d114],_r204;setp.eq.b32 _p91,_r203,0;@_p91 bra _L42;bra.uni _L50;_L44: add.s32 _r207,_r29,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r207; }cvt.u16.u64 _s3,_d168;
+setp.eq.b16 _p93,_s2,_s3;@_p93 bra _L51;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d108,_s4;add.s64 _d109,_d168,_d108;and.b64 _d111,_d109,4294967295;atom.release.gpu.global.cas.b64 _d110,[_d137],_d168,_d111;
+bra.uni _L51;_L47: mov.b64 _d166,38654705664;_L46: ld.relaxed.gpu.global.u64 _d167,[_d137];_L52: .pragma "nounroll";setp.gt.u64 _p99,_d167,4294967295;@_p99 bra _L51;or.b64 _d113,_d167,_d166;
+atom.release.gpu.global.cas.b64 _d12,[_d137],_d167,_d113;setp.eq.b64 _p100,_d12,_d167;mov.b64 _d167,_d12;@_p100 bra _L51;bra.uni _L52;_L51: @_p89 bra _L50;mov.b32 _r211,0;
+st.relaxed.gpu.global.u32 [_d114],_r211;_L50: ld.acquire.gpu.global.u64 _d168,[_d137];cvt.u32.u64 _r212,_d168;sub.s32 _r268,_r212,_r2;_L41: setp.lt.u64 _p101,_d168,4294967296;
+setp.lt.s32 _p102,_r268,0;mov.b32 _r270,26;and.pred _p103,_p101,_p102;@_p103 bra _L40;{ .reg .b32 tmp; mov.b64 {tmp,_r213},_d168; }setp.gt.u64 _p104,_d168,111669149695;selp.b32 _r30,24,_r213,_p104;
+mov.b32 _r269,7;setp.eq.b32 _p105,_r30,10;@_p105 bra _L53;setp.eq.b32 _p106,_r30,6;@_p106 bra _L53;setp.ne.b32 _p107,_r30,0;@_p107 bra _L54;mov.b32 _r269,26;bra.uni _L53;_L54: mov.b32 _r269,_r30;_L53:
+setp.eq.b32 _p108,_r269,26;selp.b32 _r270,0,_r269,_p108;_L40: setp.ne.b32 _p109,_r270,26;or.pred _p110,_p142,_p109;selp.b32 _r271,_r270,6,_p109;@_p110 bra _L55;mov.u64 _d115,%%globaltimer;
+sub.s64 _d13,_d115,_d106;min.u64 _d116,_d163,3000;setp.gt.u64 _p111,_d116,_d13;@_p111 bra _L56;shr.u64 _d117,_d115,17;cvt.u32.u64 _r214,_d117;or.b32 _r218,_r214,1;add.s64 _d118,_d9,32;
+ld.relaxed.gpu.global.u32 _r217,[_d118];sub.s32 _r215,_r217,_r218;setp.lt.u32 _p112,_r215,3;@_p112 bra _L56;setp.ne.b32 _p113,_r217,0;@_p113 bra _L57;bra.uni _L58;_L57:
+atom.relaxed.gpu.global.cas.b32 _r216,[_d118],_r217,_r218;setp.eq.b32 _p114,_r216,_r217;@_p114 bra _L58;bra.uni _L56;_L58: ld.b64 _d14,[_d9+24];setp.eq.b64 _p115,_d14,0;mov.pred _p143,0;
+@_p115 bra _L59;ld.relaxed.sys.global.u32 _r219,[_d14];setp.ne.b32 _p143,_r219,0;_L59: setp.eq.b32 _p116,_r217,0;xor.pred _p117,_p116,_p143;not.pred _p118,_p117;@_p118 bra _L60;
+selp.b32 _r220,0,_r218,_p143;st.relaxed.gpu.global.u32 [_d118],_r220;_L60: mov.b32 _r271,10;@_p143 bra _L55;_L56: setp.ge.u64 _p142,_d13,_d163;setp.lt.u64 _p119,_d13,32001;@_p119 bra _L39;
+shr.u64 _d119,_d13,7;min.u64 _d120,_d119,4000;cvt.u32.u64 _r221,_d120;nanosleep.u32 _r221;bra.uni _L39;_L55: mov.u64 _d121,%%globaltimer;sub.s64 _d124,_d121,_d106;setp.lt.u64 _p121,_d124,50000;
+@_p121 bra _L61;add.s64 _d123,_d135,528;atom.relaxed.gpu.global.add.u64 _d122,[_d123],_d124;_L61: setp.gt.u32 _p120,_r271,25;selp.b32 _r275,24,_r271,_p120;setp.eq.b32 _p122,_r275,0;mov.b32 _r276,0;
+@_p122 bra _L62;ld.b64 _d125,[_d135+184];setp.eq.b64 _p123,_d125,0;mov.b32 _r273,0;mov.b32 _r272,_r273;@_p123 bra _L63;ld.relaxed.sys.global.u32 _r272,[_d125];_L63: ld.b64 _d126,[_d135+192];
+ld.b64 _d127,[_d126+8];setp.eq.b64 _p124,_d127,0;@_p124 bra _L64;ld.relaxed.sys.global.u32 _r222,[_d127];shl.b32 _r223,_r222,4;and.b32 _r273,_r223,65520;_L64: ld.acquire.gpu.global.u64 _d128,[_d137];
+cvt.u32.u64 _r224,_d128;add.s32 _r225,_r272,_r224;shl.b32 _r226,_r225,17;or.b32 _r227,_r226,_r273;or.b32 _r274,_r227,65536;xor.b32 _r228,_r274,_r254;setp.gt.u32 _p125,_r228,65535;@_p125 bra _L65;
+setp.gt.u32 _p126,_r228,15;or.pred _p127,_p124,_p126;and.b32 _r229,_r254,15;selp.b32 _r230,1,0,_p127;add.s32 _r231,_r229,_r230;or.b32 _r274,_r231,_r274;_L65: shr.u32 _r232,_r274,3;
+and.b32 _r233,_r232,1;setp.ne.b32 _p128,_r233,0;setp.ne.b32 _p129,_r275,6;or.pred _p130,_p129,_p128;ld.b64 _d15,[_d135+192];@_p130 bra _L66;ld.b64 _d129,[_d15];shr.u64 _d163,_d129,3;
+mov.b32 _r254,_r274;bra.uni _L3;_L34: ld.relaxed.gpu.global.u64 _d165,[_d137];_L67: .pragma "nounroll";shr.u64 _d7,_d165,32;setp.ne.b64 _p44,_d7,0;@_p44 bra _L68;or.b64 _d61,_d165,25769803776;
+atom.release.gpu.global.cas.b64 _d8,[_d137],_d165,_d61;setp.eq.b64 _p48,_d8,_d165;mov.b32 _r267,6;mov.b64 _d165,_d8;@_p48 bra _L69;bra.uni _L67;_L68: cvt.u32.u64 _r74,_d7;
+setp.gt.u64 _p45,_d165,111669149695;selp.b32 _r8,24,_r74,_p45;mov.b32 _r267,7;setp.eq.b32 _p46,_r8,6;@_p46 bra _L69;setp.eq.b32 _p47,_r8,10;@_p47 bra _L69;mov.b32 _r267,_r8;_L69: mov.b64 _d63,4;
+atom.relaxed.gpu.global.or.b64 _d62,[_d135],_d63;bra.uni _L4;_L66: ld.b64 _d130,[_d15+96];setp.eq.b64 _p131,_d130,0;@_p131 bra _L70;add.s64 _d131,_d15,104;mov.b32 _r235,1;
+atom.relaxed.gpu.global.add.u32 _r234,[_d131],_r235;add.s32 _r31,_r234,1;and.b32 _r32,_r31,15;shl.b32 _r237,_r235,_r32;add.s64 _d147,_d15,108;atom.acquire.gpu.global.or.b32 _r236,[_d147],_r237;
+and.b32 _r238,_r237,_r236;setp.ne.b32 _p132,_r238,0;@_p132 bra _L70;ld.b64 _d148,[_d15+96];mul.wide.u32 _d149,_r32,64;add.s64 _d132,_d148,_d149;mov.b64 _d133,0;st.relaxed.sys.global.u64 [_d132],_d133;
+fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d134,[_d135];shr.u64 _d141,_d134,32;ld.acquire.gpu.global.u64 _d136,[_d137];and.b64 _d139,_d136,4294967295;add.s64 _d138,_d132,40;
+st.relaxed.sys.global.u64 [_d138],_d139;add.s64 _d140,_d132,32;st.relaxed.sys.global.u64 [_d140],_d141;add.s64 _d142,_d132,24;st.relaxed.sys.global.u64 [_d142],_d133;add.s64 _d143,_d132,16;
+st.relaxed.sys.global.u64 [_d143],_d135;shl.b32 _r246,_r275,16;or.b32 _r247,_r246,774;mov.u32 _r239,%%ctaid.x;mov.u32 _r240,%%ctaid.y;mov.u32 _r241,%%ctaid.z;mov.u32 _r242,%%nctaid.y;
+mad.lo.s32 _r248,_r242,_r241,_r240;mov.u32 _r243,%%nctaid.x;mad.lo.s32 _r249,_r248,_r243,_r239;cvt.u64.u32 _d150,_r249;shl.b64 _d151,_d150,32;cvt.u64.u32 _d152,_r247;or.b64 _d145,_d151,_d152;
+add.s64 _d144,_d132,8;st.relaxed.sys.global.u64 [_d144],_d145;cvt.u64.u32 _d146,_r31;st.release.sys.global.u64 [_d132],_d146;not.b32 _r245,_r237;atom.release.gpu.global.and.b32 _r244,[_d147],_r245;
+_L70: ld.relaxed.gpu.global.u64 _d169,[_d137];_L71: .pragma "nounroll";shr.u64 _d16,_d169,32;setp.ne.b64 _p133,_d16,0;@_p133 bra _L72;cvt.u64.u32 _d154,_r275;shl.b64 _d155,_d154,32;
+or.b64 _d153,_d169,_d155;atom.release.gpu.global.cas.b64 _d17,[_d137],_d169,_d153;setp.eq.b64 _p137,_d17,_d169;mov.b64 _d169,_d17;@_p137 bra _L73;bra.uni _L71;_L72: cvt.u32.u64 _r250,_d16;
+setp.gt.u64 _p134,_d169,111669149695;selp.b32 _r33,24,_r250,_p134;mov.b32 _r275,7;setp.eq.b32 _p135,_r33,6;@_p135 bra _L73;setp.eq.b32 _p136,_r33,10;@_p136 bra _L73;mov.b32 _r275,_r33;_L73:
+mov.b64 _d157,4;atom.relaxed.gpu.global.or.b64 _d156,[_d135],_d157;mov.b32 _r276,_r275;_L62: setp.eq.b32 _p138,_r276,0;selp.b32 _r277,26,_r276,_p138;_L2: setp.ne.b32 _p139,_r277,26;@_p139 bra _L0;
+and.b32 _r59,_r1,4;setp.eq.b32 _p26,_r59,0;setp.ne.b32 _p27,_r58,0;mov.b64 _d19,%4;or.pred _p1,_p26,_p27;mov.u32 _r251,%%lanemask_lt; shr.u32 _r251,_r251,31;cvt.u64.u32 _d158,_r251;
+or.b64 _d160,_d19,_d158;@_p1 bra _L74;bra.uni _L75;_L74: fence.acq_rel.sys;bra.uni _L76;_L75: fence.acq_rel.gpu;_L76: st.relaxed.sys.global.u64 [_d159],_d160;add.s64 _d161,_d135,520;mov.b64 _d162,0;
+st.relaxed.gpu.global.u64 [_d161],_d162;mov.b32 _r277,26;_L0: setp.eq.b32 _p140,_r277,26;selp.b32 _r252,0,_r277,_p140;setp.gt.u32 _p141,_r252,25;selp.b32 _r253,24,_r252,_p141;mov.b32 _v0,_r253;_end:
+mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -1540,109 +1570,112 @@ setp.lt.u32 _p133,_r246,26;selp.b32 _r247,_r246,24,_p133;selp.b32 _r248,0,_r247,
 
 PEAL_DEVICE peal_status_t peal_signal_set_warp(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<140>;.reg .b16 _s<6>;.reg .b32 _r<284>;.reg .b64 _d<165>;mov.b32 _r36,1;mov.b32 _r37,-1;{ .reg .pred vote; setp.ne.u32 vote,_r36,0; vote.sync.ballot.b32 _r254,vote,_r37; }
-bar.warp.sync _r254;mov.u32 _r38,%%lanemask_lt;and.b32 _r39,_r38,_r254;setp.ne.b32 _p2,_r39,0;mov.b32 _r282,0;@_p2 bra _L0;mov.b64 _d24,%1;mov.b64 _d1,%2;shr.u64 _d20,_d1,59;setp.ne.b64 _p3,_d20,5;
-setp.ne.b64 _p4,_d20,0;selp.b32 _r40,11,1,_p4;selp.b32 _r281,_r40,1,_p3;and.b64 _d21,_d1,-72057594037927936;setp.ne.b64 _p5,_d21,3314649325744685056;setp.eq.b64 _p6,_d24,0;or.pred _p7,_p5,_p6;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<148>;.reg .b16 _s<6>;.reg .b32 _r<290>;.reg .b64 _d<170>;mov.b32 _r36,1;mov.b32 _r37,-1;{ .reg .pred vote; setp.ne.u32 vote,_r36,0; vote.sync.ballot.b32 _r260,vote,_r37; }
+bar.warp.sync _r260;mov.u32 _r38,%%lanemask_lt;and.b32 _r39,_r38,_r260;setp.ne.b32 _p2,_r39,0;mov.b32 _r288,0;@_p2 bra _L0;mov.b64 _d24,%1;mov.b64 _d1,%2;shr.u64 _d20,_d1,59;setp.ne.b64 _p3,_d20,6;
+setp.ne.b64 _p4,_d20,0;selp.b32 _r40,11,1,_p4;selp.b32 _r287,_r40,1,_p3;and.b64 _d21,_d1,-72057594037927936;setp.ne.b64 _p5,_d21,3891110078048108544;setp.eq.b64 _p6,_d24,0;or.pred _p7,_p5,_p6;
 @_p7 bra _L1;mov.b32 _r35,%6;mov.b32 _r34,%5;mov.b64 _d18,%3;ld.relaxed.gpu.global.v2.u64 {_d22,_d23},[_d24];add.s64 _d27,_d24,16;ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d24,32;
-ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d31,_d22,_d18;and.b64 _d32,_d31,7;setp.eq.b64 _p8,_d32,0;shr.u64 _d33,_d26,40;cvt.u32.u64 _r41,_d33;cvt.u32.u64 _r42,_d1;
-setp.eq.b32 _p9,_r41,_r42;shr.u64 _d34,_d26,39;cvt.u32.u64 _r43,_d34;shl.b32 _r44,_r42,1;setp.eq.b32 _p10,_r43,_r44;selp.b32 _r45,3,1,_p10;setp.ge.u64 _p11,_d23,_d18;sub.s64 _d35,_d23,_d18;
-setp.gt.u64 _p12,_d35,7;selp.b32 _r46,_r45,2,_p9;shr.u64 _d36,_d1,48;cvt.u32.u64 _r47,_d36;and.b32 _r48,_r47,255;setp.gt.u32 _p13,_r34,_r48;selp.b32 _r49,5,26,_p13;selp.b32 _r50,_r49,4,_p8;
-selp.b32 _r51,_r50,_r46,_p10;selp.b32 _r52,_r51,_r46,_p12;selp.b32 _r53,_r52,_r46,_p11;setp.gt.u32 _p14,_r35,1;selp.b32 _r54,1,26,_p14;setp.eq.b32 _p15,_r53,26;selp.b32 _r281,_r54,_r53,_p15;
-setp.ne.b32 _p16,_r281,26;@_p16 bra _L1;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d26; }and.b32 _r55,_r1,34;setp.ne.b32 _p17,_r55,2;mov.b32 _r281,25;@_p17 bra _L1;mul.wide.u32 _d40,_r34,640;
-add.s64 _d138,_d25,_d40;add.s64 _d37,_d138,260;ld.relaxed.gpu.global.u32 _r56,[_d37];ld.relaxed.gpu.global.u64 _d38,[_d138];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d38; }add.s64 _d131,_d138,384;
-ld.acquire.gpu.global.u64 _d39,[_d131];setp.lt.u64 _p21,_d39,4294967296;cvt.u32.u64 _r58,_d39;sub.s32 _r59,_r58,_r2;setp.gt.s32 _p22,_r59,-1;mov.b32 _r281,26;and.pred _p23,_p21,_p22;@_p23 bra _L2;
-mov.b32 _r258,0;mov.b64 _d158,100000;_L3: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d42,[_d138];cvt.u32.u64 _r60,_d42;shr.u32 _r61,_r60,3;setp.ne.b32 _p24,_r61,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r62},_d42; }sub.s32 _r63,_r62,_r61;and.b32 _r64,_r63,31;setp.eq.b32 _p25,_r64,0;selp.b32 _r65,-31,0,_p25;selp.b32 _r66,_r65,0,_p24;add.s32 _r67,_r61,_r2;
-sub.s32 _r68,_r62,_r67;add.s32 _r69,_r68,_r66;setp.gt.s32 _p26,_r69,-1;mov.b32 _r271,26;@_p26 bra _L4;ld.b64 _d2,[_d138+136];ld.v2.b64 {_d3,_d4},[_d138+144];ld.v4.b32 {_r3,_r4,_r5,_r70},[_d138+160];
-mov.b64 _d44,2;atom.release.gpu.global.or.b64 _d43,[_d138],_d44;and.b64 _d45,_d43,2;setp.ne.b64 _p27,_d45,0;@_p27 bra _L4;and.b64 _d46,_d43,1;setp.ne.b64 _p28,_d46,0;not.pred _p29,_p28;@_p29 bra _L5;
-mov.u64 _d159,%%globaltimer;ld.relaxed.gpu.global.u64 _d47,[_d138];and.b64 _d48,_d47,1;setp.ne.b64 _p30,_d48,0;not.pred _p31,_p30;@_p31 bra _L5;bra.uni _L6;_L5: mov.b64 _d60,3;
-atom.acquire.gpu.global.xor.b64 _d59,[_d138],_d60;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d59; }cvt.u32.u64 _r73,_d59;shr.u32 _r74,_r73,3;sub.s32 _r7,_r6,_r74;shr.u64 _d61,_d59,2;and.b64 _d62,_d61,1;
-setp.ne.b64 _p42,_d62,0;setp.eq.b32 _p43,_r74,0;or.pred _p44,_p42,_p43;mov.b32 _r264,_r7;@_p44 bra _L7;bra.uni _L8;_L7: setp.eq.b32 _p75,_r264,_r7;@_p75 bra _L9;and.b32 _r27,_r5,1;
-setp.eq.b32 _p76,_r27,0;@_p76 bra _L10;bra.uni _L11;_L10: fence.acq_rel.gpu;bra.uni _L12;_L13: setp.eq.b32 _p73,_r261,0;@_p73 bra _L7;add.s32 _r264,_r261,_r264;sub.s32 _r262,_r264,_r6;_L14:
-setp.lt.s32 _p74,_r262,0;@_p74 bra _L8;bra.uni _L7;_L8: .pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r75,_r264,_r9;shr.u32 _r76,_r75,5;mul.wide.u32 _d79,_r76,8;add.s64 _d64,_d2,_d79;
-ld.relaxed.gpu.global.u64 _d63,[_d64];add.s32 _r77,_r264,32;and.b32 _r78,_r77,_r9;shr.u32 _r79,_r78,5;mul.wide.u32 _d80,_r79,8;add.s64 _d66,_d2,_d80;ld.relaxed.gpu.global.u64 _d65,[_d66];
-add.s32 _r80,_r264,64;and.b32 _r81,_r80,_r9;shr.u32 _r82,_r81,5;mul.wide.u32 _d81,_r82,8;add.s64 _d68,_d2,_d81;ld.relaxed.gpu.global.u64 _d67,[_d68];add.s32 _r83,_r264,96;and.b32 _r84,_r83,_r9;
-shr.u32 _r85,_r84,5;mul.wide.u32 _d82,_r85,8;add.s64 _d70,_d2,_d82;ld.relaxed.gpu.global.u64 _d69,[_d70];add.s32 _r86,_r264,128;and.b32 _r87,_r86,_r9;shr.u32 _r88,_r87,5;mul.wide.u32 _d83,_r88,8;
-add.s64 _d72,_d2,_d83;ld.relaxed.gpu.global.u64 _d71,[_d72];add.s32 _r89,_r264,160;and.b32 _r90,_r89,_r9;shr.u32 _r91,_r90,5;mul.wide.u32 _d84,_r91,8;add.s64 _d74,_d2,_d84;
-ld.relaxed.gpu.global.u64 _d73,[_d74];add.s32 _r92,_r264,192;and.b32 _r93,_r92,_r9;shr.u32 _r94,_r93,5;mul.wide.u32 _d85,_r94,8;add.s64 _d76,_d2,_d85;ld.relaxed.gpu.global.u64 _d75,[_d76];
-add.s32 _r95,_r264,224;and.b32 _r96,_r95,_r9;shr.u32 _r97,_r96,5;mul.wide.u32 _d86,_r97,8;add.s64 _d78,_d2,_d86;ld.relaxed.gpu.global.u64 _d77,[_d78];cvt.u32.u64 _r98,_d63;max.u32 _r17,_r3,32;
-and.b32 _r99,_r264,_r17;setp.ne.b32 _p45,_r99,0;selp.b32 _r100,-1,0,_p45;xor.b32 _r101,_r98,_r100;and.b32 _r102,_r264,31;shr.u32 _r103,_r101,_r102;not.b32 _r18,_r103;setp.eq.b32 _p46,_r18,0;
-mov.b32 _r260,32;@_p46 bra _L15;add.s32 _r104,_r18,-1;not.b32 _r105,_r18;and.b32 _r106,_r105,_r104;popc.b32 _r260,_r106;_L15: and.b32 _r16,_r264,-32;add.s32 _r264,_r260,_r264;sub.s32 _r107,_r264,_r16;
-add.s32 _r108,_r107,-32;setp.lt.s32 _p47,_r108,0;@_p47 bra _L16;cvt.u32.u64 _r109,_d65;and.b32 _r110,_r264,_r17;setp.ne.b32 _p48,_r110,0;selp.b32 _r111,-1,0,_p48;xor.b32 _r112,_r109,_r111;
-and.b32 _r113,_r264,31;shr.u32 _r114,_r112,_r113;not.b32 _r20,_r114;setp.eq.b32 _p49,_r20,0;mov.b32 _r263,32;@_p49 bra _L17;add.s32 _r115,_r20,-1;not.b32 _r116,_r20;and.b32 _r117,_r116,_r115;
-popc.b32 _r263,_r117;_L17: add.s32 _r264,_r263,_r264;_L16: sub.s32 _r118,_r264,_r16;add.s32 _r119,_r118,-64;setp.lt.s32 _p50,_r119,0;@_p50 bra _L18;cvt.u32.u64 _r10,_d67;and.b32 _r120,_r264,_r17;
-setp.ne.b32 _p51,_r120,0;selp.b32 _r121,-1,0,_p51;xor.b32 _r122,_r10,_r121;and.b32 _r123,_r264,31;shr.u32 _r124,_r122,_r123;not.b32 _r21,_r124;setp.eq.b32 _p52,_r21,0;mov.b32 _r265,32;@_p52 bra _L19;
-add.s32 _r125,_r21,-1;not.b32 _r126,_r21;and.b32 _r127,_r126,_r125;popc.b32 _r265,_r127;_L19: add.s32 _r264,_r265,_r264;_L18: sub.s32 _r128,_r264,_r16;add.s32 _r129,_r128,-96;setp.lt.s32 _p53,_r129,0;
-@_p53 bra _L20;cvt.u32.u64 _r11,_d69;and.b32 _r130,_r264,_r17;setp.ne.b32 _p54,_r130,0;selp.b32 _r131,-1,0,_p54;xor.b32 _r132,_r11,_r131;and.b32 _r133,_r264,31;shr.u32 _r134,_r132,_r133;
-not.b32 _r22,_r134;setp.eq.b32 _p55,_r22,0;mov.b32 _r266,32;@_p55 bra _L21;add.s32 _r135,_r22,-1;not.b32 _r136,_r22;and.b32 _r137,_r136,_r135;popc.b32 _r266,_r137;_L21: add.s32 _r264,_r266,_r264;_L20:
-sub.s32 _r138,_r264,_r16;add.s32 _r139,_r138,-128;setp.lt.s32 _p56,_r139,0;@_p56 bra _L22;cvt.u32.u64 _r12,_d71;and.b32 _r140,_r264,_r17;setp.ne.b32 _p57,_r140,0;selp.b32 _r141,-1,0,_p57;
-xor.b32 _r142,_r12,_r141;and.b32 _r143,_r264,31;shr.u32 _r144,_r142,_r143;not.b32 _r23,_r144;setp.eq.b32 _p58,_r23,0;mov.b32 _r267,32;@_p58 bra _L23;add.s32 _r145,_r23,-1;not.b32 _r146,_r23;
-and.b32 _r147,_r146,_r145;popc.b32 _r267,_r147;_L23: add.s32 _r264,_r267,_r264;_L22: sub.s32 _r148,_r264,_r16;add.s32 _r149,_r148,-160;setp.lt.s32 _p59,_r149,0;@_p59 bra _L24;cvt.u32.u64 _r13,_d73;
-and.b32 _r150,_r264,_r17;setp.ne.b32 _p60,_r150,0;selp.b32 _r151,-1,0,_p60;xor.b32 _r152,_r13,_r151;and.b32 _r153,_r264,31;shr.u32 _r154,_r152,_r153;not.b32 _r24,_r154;setp.eq.b32 _p61,_r24,0;
-mov.b32 _r268,32;@_p61 bra _L25;add.s32 _r155,_r24,-1;not.b32 _r156,_r24;and.b32 _r157,_r156,_r155;popc.b32 _r268,_r157;_L25: add.s32 _r264,_r268,_r264;_L24: sub.s32 _r158,_r264,_r16;
-add.s32 _r159,_r158,-192;setp.lt.s32 _p62,_r159,0;@_p62 bra _L26;cvt.u32.u64 _r14,_d75;and.b32 _r160,_r264,_r17;setp.ne.b32 _p63,_r160,0;selp.b32 _r161,-1,0,_p63;xor.b32 _r162,_r14,_r161;
-and.b32 _r163,_r264,31;shr.u32 _r164,_r162,_r163;not.b32 _r25,_r164;setp.eq.b32 _p64,_r25,0;mov.b32 _r269,32;@_p64 bra _L27;add.s32 _r165,_r25,-1;not.b32 _r166,_r25;and.b32 _r167,_r166,_r165;
-popc.b32 _r269,_r167;_L27: add.s32 _r264,_r269,_r264;_L26: sub.s32 _r168,_r264,_r16;add.s32 _r169,_r168,-224;setp.lt.s32 _p65,_r169,0;@_p65 bra _L28;cvt.u32.u64 _r15,_d77;and.b32 _r170,_r264,_r17;
-setp.ne.b32 _p66,_r170,0;selp.b32 _r171,-1,0,_p66;xor.b32 _r172,_r15,_r171;and.b32 _r173,_r264,31;shr.u32 _r174,_r172,_r173;not.b32 _r26,_r174;setp.eq.b32 _p67,_r26,0;mov.b32 _r270,32;@_p67 bra _L29;
-add.s32 _r175,_r26,-1;not.b32 _r176,_r26;and.b32 _r177,_r176,_r175;popc.b32 _r270,_r177;_L29: add.s32 _r264,_r270,_r264;_L28: add.s32 _r178,_r16,256;setp.ne.b32 _p68,_r264,_r178;
-sub.s32 _r262,_r264,_r6;setp.lt.s32 _p69,_r262,0;and.pred _p70,_p68,_p69;@_p70 bra _L30;bra.uni _L14;_L30: and.b32 _r179,_r264,31;or.b32 _r180,_r179,32;mov.b64 _d90,1;shl.b64 _d89,_d90,_r180;
-and.b32 _r181,_r264,_r9;shr.u32 _r182,_r181,5;mul.wide.u32 _d91,_r182,8;add.s64 _d88,_d2,_d91;atom.relaxed.gpu.global.or.b64 _d87,[_d88],_d89;and.b32 _r183,_r264,_r17;setp.ne.b32 _p71,_r183,0;
-cvt.u32.u64 _r184,_d87;selp.b32 _r185,-1,0,_p71;xor.b32 _r186,_r184,_r185;shr.u32 _r187,_r186,_r179;not.b32 _r19,_r187;setp.eq.b32 _p72,_r19,0;mov.b32 _r261,32;@_p72 bra _L13;add.s32 _r188,_r19,-1;
-not.b32 _r189,_r19;and.b32 _r190,_r189,_r188;popc.b32 _r261,_r190;bra.uni _L13;_L6: mov.b32 _r259,0;bra.uni _L31;_L32: ld.relaxed.gpu.global.u64 _d54,[_d138];and.b64 _d55,_d54,1;
-setp.ne.b64 _p35,_d55,0;not.pred _p36,_p35;@_p36 bra _L5;_L31: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d159;ld.b64 _d49,[_d138+192];ld.b64 _d50,[_d49];shr.u64 _d51,_d50,3;
-setp.le.u64 _p32,_d6,_d51;@_p32 bra _L33;add.s32 _r259,_r259,1;setp.eq.b32 _p33,_r259,8;mov.b64 _d159,_d5;@_p33 bra _L34;_L33: setp.gt.u64 _p34,_d6,32000;@_p34 bra _L35;bra.uni _L32;_L35:
-shr.u64 _d52,_d6,7;min.u64 _d53,_d52,4000;cvt.u32.u64 _r71,_d53;nanosleep.u32 _r71;bra.uni _L32;_L11: fence.acq_rel.sys;_L12: and.b32 _r192,_r264,65535;prmt.b32 _r191,_r192,0,0x123U;
-st.relaxed.sys.global.u32 [_d3],_r191;setp.eq.b64 _p77,_d4,0;@_p77 bra _L9;@_p76 bra _L36;bra.uni _L37;_L36: fence.acq_rel.gpu;bra.uni _L38;_L37: fence.acq_rel.sys;_L38: shr.u32 _r193,_r191,8;
-prmt.b32 _r194,_r4,0,0x123U;shr.u32 _r195,_r194,8;cvt.u64.u32 _d93,_r195;shl.b64 _d94,_d93,32;cvt.u64.u32 _d95,_r193;or.b64 _d92,_d94,_d95;st.mmio.relaxed.sys.global.u64 [_d4],_d92;_L9:
-sub.s32 _r197,_r264,_r7;mul.wide.u32 _d98,_r197,8;not.b64 _d99,_d98;mov.u32 _r196,%%lanemask_lt; shr.u32 _r196,_r196,31;cvt.u64.u32 _d100,_r196;or.b64 _d97,_d100,_d99;
-atom.release.gpu.global.add.u64 _d96,[_d138],_d97;_L4: mov.u64 _d101,%%globaltimer;ld.b64 _d9,[_d138+192];mov.pred _p138,0;_L39: .pragma "nounroll";setp.ne.b32 _p78,_r271,26;mov.b32 _r274,_r271;
-@_p78 bra _L40;ld.acquire.gpu.global.u64 _d163,[_d131];setp.gt.u64 _p79,_d163,4294967295;cvt.u32.u64 _r198,_d163;sub.s32 _r272,_r198,_r2;setp.gt.s32 _p80,_r272,-1;or.pred _p81,_p79,_p80;
-@_p81 bra _L41;ld.b32 _r199,[_d138+168];and.b32 _r28,_r199,1;setp.eq.b32 _p82,_r28,0;add.s64 _d109,_d138,528;@_p82 bra _L42;bra.uni _L43;_L42: ld.b64 _d10,[_d138+176];add.s64 _d102,_d10,60;
-ld.acquire.sys.global.u32 _r203,[_d102];prmt.b32 _r29,_r203,0,0x123U;and.b32 _r204,_r29,240;setp.ne.b32 _p85,_r204,208;@_p85 bra _L44;add.s64 _d107,_d10,52;ld.relaxed.sys.global.u32 _r206,[_d107];
-ld.b64 _d11,[_d138+248];setp.eq.b64 _p87,_d11,0;@_p87 bra _L45;ld.acquire.sys.global.u32 _r208,[_d11];setp.ne.b32 _p88,_r208,0;mov.b64 _d161,34359738368;@_p88 bra _L46;_L45: shr.u32 _r207,_r206,24;
-cvt.u16.u32 _s1,_r207;add.s16 _s5,_s1,-18;setp.lt.u16 _p89,_s5,2;@_p89 bra _L47;mov.b64 _d161,34359738368;setp.eq.b16 _p90,_s1,240;@_p90 bra _L46;setp.ne.b16 _p91,_s1,21;@_p91 bra _L48;bra.uni _L46;
-_L48: mov.b64 _d161,30064771072;bra.uni _L46;_L43: ld.relaxed.gpu.global.u32 _r200,[_d109];setp.eq.b32 _p83,_r200,0;@_p83 bra _L49;bra.uni _L50;_L49: mov.b32 _r202,1;
-atom.relaxed.gpu.global.or.b32 _r201,[_d109],_r202;setp.eq.b32 _p84,_r201,0;@_p84 bra _L42;bra.uni _L50;_L44: add.s32 _r205,_r29,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r205; }cvt.u16.u64 _s3,_d163;
-setp.eq.b16 _p86,_s2,_s3;@_p86 bra _L51;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d103,_s4;add.s64 _d104,_d163,_d103;and.b64 _d106,_d104,4294967295;atom.release.gpu.global.cas.b64 _d105,[_d131],_d163,_d106;
-bra.uni _L51;_L47: mov.b64 _d161,38654705664;_L46: ld.relaxed.gpu.global.u64 _d162,[_d131];_L52: .pragma "nounroll";setp.gt.u64 _p92,_d162,4294967295;@_p92 bra _L51;or.b64 _d108,_d162,_d161;
-atom.release.gpu.global.cas.b64 _d12,[_d131],_d162,_d108;setp.eq.b64 _p93,_d12,_d162;mov.b64 _d162,_d12;@_p93 bra _L51;bra.uni _L52;_L51: @_p82 bra _L50;mov.b32 _r209,0;
-st.relaxed.gpu.global.u32 [_d109],_r209;_L50: ld.acquire.gpu.global.u64 _d163,[_d131];cvt.u32.u64 _r210,_d163;sub.s32 _r272,_r210,_r2;_L41: setp.lt.u64 _p94,_d163,4294967296;setp.lt.s32 _p95,_r272,0;
-mov.b32 _r274,26;and.pred _p96,_p94,_p95;@_p96 bra _L40;{ .reg .b32 tmp; mov.b64 {tmp,_r211},_d163; }setp.gt.u64 _p97,_d163,111669149695;selp.b32 _r30,24,_r211,_p97;mov.b32 _r273,7;
-setp.eq.b32 _p98,_r30,10;@_p98 bra _L53;setp.eq.b32 _p99,_r30,6;@_p99 bra _L53;setp.ne.b32 _p100,_r30,0;@_p100 bra _L54;mov.b32 _r273,26;bra.uni _L53;_L54: mov.b32 _r273,_r30;_L53:
-setp.eq.b32 _p101,_r273,26;selp.b32 _r274,0,_r273,_p101;_L40: setp.ne.b32 _p102,_r274,26;or.pred _p103,_p138,_p102;selp.b32 _r275,_r274,6,_p102;@_p103 bra _L55;mov.u64 _d110,%%globaltimer;
-sub.s64 _d13,_d110,_d101;min.u64 _d111,_d158,3000;setp.gt.u64 _p104,_d111,_d13;@_p104 bra _L56;shr.u64 _d112,_d110,17;cvt.u32.u64 _r212,_d112;or.b32 _r216,_r212,1;add.s64 _d113,_d9,32;
-ld.relaxed.gpu.global.u32 _r215,[_d113];sub.s32 _r213,_r215,_r216;setp.lt.u32 _p105,_r213,3;@_p105 bra _L56;setp.ne.b32 _p106,_r215,0;@_p106 bra _L57;bra.uni _L58;_L57:
-atom.relaxed.gpu.global.cas.b32 _r214,[_d113],_r215,_r216;setp.eq.b32 _p107,_r214,_r215;@_p107 bra _L58;bra.uni _L56;_L58: ld.b64 _d14,[_d9+24];setp.eq.b64 _p108,_d14,0;mov.pred _p139,0;
-@_p108 bra _L59;ld.relaxed.sys.global.u32 _r217,[_d14];setp.ne.b32 _p139,_r217,0;_L59: setp.eq.b32 _p109,_r215,0;xor.pred _p110,_p109,_p139;not.pred _p111,_p110;@_p111 bra _L60;
-selp.b32 _r218,0,_r216,_p139;st.relaxed.gpu.global.u32 [_d113],_r218;_L60: mov.b32 _r275,10;@_p139 bra _L55;_L56: setp.ge.u64 _p138,_d13,_d158;setp.lt.u64 _p112,_d13,32001;@_p112 bra _L39;
-shr.u64 _d114,_d13,7;min.u64 _d115,_d114,4000;cvt.u32.u64 _r219,_d115;nanosleep.u32 _r219;bra.uni _L39;_L55: mov.u64 _d116,%%globaltimer;sub.s64 _d119,_d116,_d101;setp.lt.u64 _p114,_d119,50000;
-@_p114 bra _L61;add.s64 _d118,_d138,520;atom.relaxed.gpu.global.add.u64 _d117,[_d118],_d119;_L61: setp.gt.u32 _p113,_r275,25;selp.b32 _r279,24,_r275,_p113;setp.eq.b32 _p115,_r279,0;mov.b32 _r280,0;
-@_p115 bra _L62;ld.b64 _d120,[_d138+184];setp.eq.b64 _p116,_d120,0;mov.b32 _r277,0;mov.b32 _r276,_r277;@_p116 bra _L63;ld.relaxed.sys.global.u32 _r276,[_d120];_L63: ld.b64 _d121,[_d138+192];
-ld.b64 _d122,[_d121+8];setp.eq.b64 _p117,_d122,0;@_p117 bra _L64;ld.relaxed.sys.global.u32 _r220,[_d122];shl.b32 _r221,_r220,4;and.b32 _r277,_r221,65520;_L64: ld.acquire.gpu.global.u64 _d123,[_d131];
-cvt.u32.u64 _r222,_d123;add.s32 _r223,_r276,_r222;shl.b32 _r224,_r223,17;or.b32 _r225,_r224,_r277;or.b32 _r278,_r225,65536;xor.b32 _r226,_r278,_r258;setp.gt.u32 _p118,_r226,65535;@_p118 bra _L65;
-setp.gt.u32 _p119,_r226,15;or.pred _p120,_p117,_p119;and.b32 _r227,_r258,15;selp.b32 _r228,1,0,_p120;add.s32 _r229,_r227,_r228;or.b32 _r278,_r229,_r278;_L65: shr.u32 _r230,_r278,3;
-and.b32 _r231,_r230,1;setp.ne.b32 _p121,_r231,0;setp.ne.b32 _p122,_r279,6;or.pred _p123,_p122,_p121;ld.b64 _d15,[_d138+192];@_p123 bra _L66;ld.b64 _d124,[_d15];shr.u64 _d158,_d124,3;
-mov.b32 _r258,_r278;bra.uni _L3;_L34: ld.relaxed.gpu.global.u64 _d160,[_d131];_L67: .pragma "nounroll";shr.u64 _d7,_d160,32;setp.ne.b64 _p37,_d7,0;@_p37 bra _L68;or.b64 _d56,_d160,25769803776;
-atom.release.gpu.global.cas.b64 _d8,[_d131],_d160,_d56;setp.eq.b64 _p41,_d8,_d160;mov.b32 _r271,6;mov.b64 _d160,_d8;@_p41 bra _L69;bra.uni _L67;_L68: cvt.u32.u64 _r72,_d7;
-setp.gt.u64 _p38,_d160,111669149695;selp.b32 _r8,24,_r72,_p38;mov.b32 _r271,7;setp.eq.b32 _p39,_r8,6;@_p39 bra _L69;setp.eq.b32 _p40,_r8,10;@_p40 bra _L69;mov.b32 _r271,_r8;_L69: mov.b64 _d58,4;
-atom.relaxed.gpu.global.or.b64 _d57,[_d138],_d58;bra.uni _L4;_L66: ld.b64 _d125,[_d15+96];setp.eq.b64 _p124,_d125,0;@_p124 bra _L70;add.s64 _d126,_d15,104;mov.b32 _r233,1;
-atom.relaxed.gpu.global.add.u32 _r232,[_d126],_r233;add.s32 _r31,_r232,1;and.b32 _r32,_r31,15;shl.b32 _r235,_r233,_r32;add.s64 _d142,_d15,108;atom.acquire.gpu.global.or.b32 _r234,[_d142],_r235;
-and.b32 _r236,_r235,_r234;setp.ne.b32 _p125,_r236,0;@_p125 bra _L70;ld.b64 _d143,[_d15+96];mul.wide.u32 _d144,_r32,64;add.s64 _d127,_d143,_d144;mov.b64 _d128,0;st.relaxed.sys.global.u64 [_d127],_d128;
-fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d129,[_d138];shr.u64 _d135,_d129,32;ld.acquire.gpu.global.u64 _d130,[_d131];and.b64 _d133,_d130,4294967295;add.s64 _d132,_d127,40;
-st.relaxed.sys.global.u64 [_d132],_d133;add.s64 _d134,_d127,32;st.relaxed.sys.global.u64 [_d134],_d135;add.s64 _d136,_d127,24;st.relaxed.sys.global.u64 [_d136],_d128;add.s64 _d137,_d127,16;
-st.relaxed.sys.global.u64 [_d137],_d138;shl.b32 _r244,_r279,16;or.b32 _r245,_r244,774;mov.u32 _r237,%%ctaid.x;mov.u32 _r238,%%ctaid.y;mov.u32 _r239,%%ctaid.z;mov.u32 _r240,%%nctaid.y;
-mad.lo.s32 _r246,_r240,_r239,_r238;mov.u32 _r241,%%nctaid.x;mad.lo.s32 _r247,_r246,_r241,_r237;cvt.u64.u32 _d145,_r247;shl.b64 _d146,_d145,32;cvt.u64.u32 _d147,_r245;or.b64 _d140,_d146,_d147;
-add.s64 _d139,_d127,8;st.relaxed.sys.global.u64 [_d139],_d140;cvt.u64.u32 _d141,_r31;st.release.sys.global.u64 [_d127],_d141;not.b32 _r243,_r235;atom.release.gpu.global.and.b32 _r242,[_d142],_r243;
-_L70: ld.relaxed.gpu.global.u64 _d164,[_d131];_L71: .pragma "nounroll";shr.u64 _d16,_d164,32;setp.ne.b64 _p126,_d16,0;@_p126 bra _L72;cvt.u64.u32 _d149,_r279;shl.b64 _d150,_d149,32;
-or.b64 _d148,_d164,_d150;atom.release.gpu.global.cas.b64 _d17,[_d131],_d164,_d148;setp.eq.b64 _p130,_d17,_d164;mov.b64 _d164,_d17;@_p130 bra _L73;bra.uni _L71;_L72: cvt.u32.u64 _r248,_d16;
-setp.gt.u64 _p127,_d164,111669149695;selp.b32 _r33,24,_r248,_p127;mov.b32 _r279,7;setp.eq.b32 _p128,_r33,6;@_p128 bra _L73;setp.eq.b32 _p129,_r33,10;@_p129 bra _L73;mov.b32 _r279,_r33;_L73:
-mov.b64 _d152,4;atom.relaxed.gpu.global.or.b64 _d151,[_d138],_d152;mov.b32 _r280,_r279;_L62: setp.eq.b32 _p131,_r280,0;selp.b32 _r281,26,_r280,_p131;_L2: setp.ne.b32 _p132,_r281,26;@_p132 bra _L1;
-and.b32 _r57,_r1,4;setp.eq.b64 _p18,_d28,0;add.s64 _d41,_d28,_d18;setp.eq.b32 _p19,_r57,0;setp.ne.b32 _p20,_r56,0;mov.b64 _d19,%4;selp.b64 _d154,0,_d41,_p18;or.pred _p1,_p19,_p20;
-mov.u32 _r249,%%lanemask_lt; shr.u32 _r249,_r249,31;cvt.u64.u32 _d153,_r249;or.b64 _d155,_d19,_d153;@_p1 bra _L74;bra.uni _L75;_L74: fence.acq_rel.sys;bra.uni _L76;_L75: fence.acq_rel.gpu;_L76:
-st.relaxed.sys.global.u64 [_d154],_d155;add.s64 _d156,_d138,512;mov.b64 _d157,0;st.relaxed.gpu.global.u64 [_d156],_d157;mov.b32 _r281,26;_L1: setp.eq.b32 _p133,_r281,26;selp.b32 _r282,0,_r281,_p133;
-_L0: bar.warp.sync _r254;setp.eq.b32 _p134,_r254,0;mov.b32 _r283,32;@_p134 bra _L77;add.s32 _r250,_r254,-1;not.b32 _r251,_r254;and.b32 _r252,_r251,_r250;popc.b32 _r283,_r252;_L77:
-shfl.sync.idx.b32 _r253,_r282,_r283,31,_r254;setp.gt.u32 _p135,_r253,25;selp.b32 _r255,24,_r253,_p135;setp.eq.b32 _p136,_r255,0;selp.b32 _r256,26,_r255,_p136;setp.eq.b32 _p137,_r256,26;
-selp.b32 _r257,0,_r256,_p137;mov.b32 _v0,_r257;_end: mov.b32 %0,_v0;})ptx"
+ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d31,_d22,_d18;and.b64 _d33,_d31,7;setp.eq.b64 _p9,_d33,0;shr.u64 _d34,_d26,41;cvt.u32.u64 _r41,_d34;cvt.u32.u64 _r42,_d1;
+setp.eq.b32 _p10,_r41,_r42;shr.u64 _d35,_d26,40;cvt.u32.u64 _r43,_d35;shl.b32 _r44,_r42,1;setp.eq.b32 _p11,_r43,_r44;selp.b32 _r45,3,1,_p11;setp.ge.u64 _p12,_d23,_d18;sub.s64 _d36,_d23,_d18;
+setp.gt.u64 _p13,_d36,7;selp.b32 _r46,_r45,2,_p10;shr.u64 _d37,_d1,48;cvt.u32.u64 _r47,_d37;and.b32 _r48,_r47,255;setp.gt.u32 _p14,_r34,_r48;selp.b32 _r49,5,26,_p14;selp.b32 _r50,_r49,4,_p9;
+selp.b32 _r51,_r50,_r46,_p11;selp.b32 _r52,_r51,_r46,_p13;selp.b32 _r53,_r52,_r46,_p12;and.b32 _r54,_r35,-10;setp.eq.b32 _p15,_r54,0;selp.b32 _r55,26,1,_p15;setp.eq.b32 _p16,_r53,26;
+selp.b32 _r287,_r55,_r53,_p16;and.pred _p17,_p15,_p16;not.pred _p18,_p17;@_p18 bra _L1;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d26; }and.b32 _r56,_r1,34;setp.ne.b32 _p19,_r56,2;mov.b32 _r287,25;
+@_p19 bra _L1;setp.eq.b64 _p8,_d28,0;add.s64 _d32,_d28,_d18;selp.b64 _d159,0,_d32,_p8;mul.wide.u32 _d38,_r34,640;add.s64 _d135,_d25,_d38;setp.lt.u32 _p20,_r35,8;setp.eq.b64 _p21,_d159,0;
+or.pred _p22,_p20,_p21;add.s64 _d137,_d135,384;@_p22 bra _L2;ld.relaxed.gpu.global.u64 _d39,[_d135];ld.acquire.gpu.global.u64 _d40,[_d137];setp.gt.u64 _p23,_d40,4294967295;
+{ .reg .b32 tmp; mov.b64 {tmp,_r57},_d39; }cvt.u32.u64 _r58,_d40;sub.s32 _r59,_r58,_r57;setp.lt.s32 _p24,_r59,0;or.pred _p25,_p23,_p24;@_p25 bra _L2;ld.b32 _r60,[_d135+248];setp.eq.b32 _p26,_r60,0;
+@_p26 bra _L2;add.s64 _d42,_d135,512;add.s64 _d43,_d135,548;ld.relaxed.gpu.global.u64 _d41,[_d42];ld.relaxed.gpu.global.u32 _r61,[_d43];_L2: add.s64 _d44,_d135,276;
+ld.relaxed.gpu.global.u32 _r62,[_d44];ld.relaxed.gpu.global.u64 _d45,[_d135];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d45; }ld.acquire.gpu.global.u64 _d46,[_d137];setp.lt.u64 _p29,_d46,4294967296;
+cvt.u32.u64 _r64,_d46;sub.s32 _r65,_r64,_r2;setp.gt.s32 _p30,_r65,-1;mov.b32 _r287,26;and.pred _p31,_p29,_p30;@_p31 bra _L3;mov.b32 _r264,0;mov.b64 _d163,100000;_L4: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d47,[_d135];cvt.u32.u64 _r66,_d47;shr.u32 _r67,_r66,3;setp.ne.b32 _p32,_r67,0;{ .reg .b32 tmp; mov.b64 {tmp,_r68},_d47; }sub.s32 _r69,_r68,_r67;and.b32 _r70,_r69,31;
+setp.eq.b32 _p33,_r70,0;selp.b32 _r71,-31,0,_p33;selp.b32 _r72,_r71,0,_p32;add.s32 _r73,_r67,_r2;sub.s32 _r74,_r68,_r73;add.s32 _r75,_r74,_r72;setp.gt.s32 _p34,_r75,-1;mov.b32 _r277,26;@_p34 bra _L5;
+ld.b64 _d2,[_d135+136];ld.v2.b64 {_d3,_d4},[_d135+144];ld.v4.b32 {_r3,_r4,_r5,_r76},[_d135+160];mov.b64 _d49,2;atom.release.gpu.global.or.b64 _d48,[_d135],_d49;and.b64 _d50,_d48,2;
+setp.ne.b64 _p35,_d50,0;@_p35 bra _L5;and.b64 _d51,_d48,1;setp.ne.b64 _p36,_d51,0;not.pred _p37,_p36;@_p37 bra _L6;mov.u64 _d164,%%globaltimer;ld.relaxed.gpu.global.u64 _d52,[_d135];
+and.b64 _d53,_d52,1;setp.ne.b64 _p38,_d53,0;not.pred _p39,_p38;@_p39 bra _L6;bra.uni _L7;_L6: mov.b64 _d65,3;atom.acquire.gpu.global.xor.b64 _d64,[_d135],_d65;
+{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d64; }cvt.u32.u64 _r79,_d64;shr.u32 _r80,_r79,3;sub.s32 _r7,_r6,_r80;shr.u64 _d66,_d64,2;and.b64 _d67,_d66,1;setp.ne.b64 _p50,_d67,0;setp.eq.b32 _p51,_r80,0;
+or.pred _p52,_p50,_p51;mov.b32 _r270,_r7;@_p52 bra _L8;bra.uni _L9;_L8: setp.eq.b32 _p83,_r270,_r7;@_p83 bra _L10;and.b32 _r27,_r5,1;setp.eq.b32 _p84,_r27,0;@_p84 bra _L11;bra.uni _L12;_L11:
+fence.acq_rel.gpu;bra.uni _L13;_L14: setp.eq.b32 _p81,_r267,0;@_p81 bra _L8;add.s32 _r270,_r267,_r270;sub.s32 _r268,_r270,_r6;_L15: setp.lt.s32 _p82,_r268,0;@_p82 bra _L9;bra.uni _L8;_L9:
+.pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r81,_r270,_r9;shr.u32 _r82,_r81,5;mul.wide.u32 _d84,_r82,8;add.s64 _d69,_d2,_d84;ld.relaxed.gpu.global.u64 _d68,[_d69];add.s32 _r83,_r270,32;
+and.b32 _r84,_r83,_r9;shr.u32 _r85,_r84,5;mul.wide.u32 _d85,_r85,8;add.s64 _d71,_d2,_d85;ld.relaxed.gpu.global.u64 _d70,[_d71];add.s32 _r86,_r270,64;and.b32 _r87,_r86,_r9;shr.u32 _r88,_r87,5;
+mul.wide.u32 _d86,_r88,8;add.s64 _d73,_d2,_d86;ld.relaxed.gpu.global.u64 _d72,[_d73];add.s32 _r89,_r270,96;and.b32 _r90,_r89,_r9;shr.u32 _r91,_r90,5;mul.wide.u32 _d87,_r91,8;add.s64 _d75,_d2,_d87;
+ld.relaxed.gpu.global.u64 _d74,[_d75];add.s32 _r92,_r270,128;and.b32 _r93,_r92,_r9;shr.u32 _r94,_r93,5;mul.wide.u32 _d88,_r94,8;add.s64 _d77,_d2,_d88;ld.relaxed.gpu.global.u64 _d76,[_d77];
+add.s32 _r95,_r270,160;and.b32 _r96,_r95,_r9;shr.u32 _r97,_r96,5;mul.wide.u32 _d89,_r97,8;add.s64 _d79,_d2,_d89;ld.relaxed.gpu.global.u64 _d78,[_d79];add.s32 _r98,_r270,192;and.b32 _r99,_r98,_r9;
+shr.u32 _r100,_r99,5;mul.wide.u32 _d90,_r100,8;add.s64 _d81,_d2,_d90;ld.relaxed.gpu.global.u64 _d80,[_d81];add.s32 _r101,_r270,224;and.b32 _r102,_r101,_r9;shr.u32 _r103,_r102,5;
+mul.wide.u32 _d91,_r103,8;add.s64 _d83,_d2,_d91;ld.relaxed.gpu.global.u64 _d82,[_d83];cvt.u32.u64 _r104,_d68;max.u32 _r17,_r3,32;and.b32 _r105,_r270,_r17;setp.ne.b32 _p53,_r105,0;
+selp.b32 _r106,-1,0,_p53;xor.b32 _r107,_r104,_r106;and.b32 _r108,_r270,31;shr.u32 _r109,_r107,_r108;not.b32 _r18,_r109;setp.eq.b32 _p54,_r18,0;mov.b32 _r266,32;@_p54 bra _L16;add.s32 _r110,_r18,-1;
+not.b32 _r111,_r18;and.b32 _r112,_r111,_r110;popc.b32 _r266,_r112;_L16: and.b32 _r16,_r270,-32;add.s32 _r270,_r266,_r270;sub.s32 _r113,_r270,_r16;add.s32 _r114,_r113,-32;setp.lt.s32 _p55,_r114,0;
+@_p55 bra _L17;cvt.u32.u64 _r115,_d70;and.b32 _r116,_r270,_r17;setp.ne.b32 _p56,_r116,0;selp.b32 _r117,-1,0,_p56;xor.b32 _r118,_r115,_r117;and.b32 _r119,_r270,31;shr.u32 _r120,_r118,_r119;
+not.b32 _r20,_r120;setp.eq.b32 _p57,_r20,0;mov.b32 _r269,32;@_p57 bra _L18;add.s32 _r121,_r20,-1;not.b32 _r122,_r20;and.b32 _r123,_r122,_r121;popc.b32 _r269,_r123;_L18: add.s32 _r270,_r269,_r270;_L17:
+sub.s32 _r124,_r270,_r16;add.s32 _r125,_r124,-64;setp.lt.s32 _p58,_r125,0;@_p58 bra _L19;cvt.u32.u64 _r10,_d72;and.b32 _r126,_r270,_r17;setp.ne.b32 _p59,_r126,0;selp.b32 _r127,-1,0,_p59;
+xor.b32 _r128,_r10,_r127;and.b32 _r129,_r270,31;shr.u32 _r130,_r128,_r129;not.b32 _r21,_r130;setp.eq.b32 _p60,_r21,0;mov.b32 _r271,32;@_p60 bra _L20;add.s32 _r131,_r21,-1;not.b32 _r132,_r21;
+and.b32 _r133,_r132,_r131;popc.b32 _r271,_r133;_L20: add.s32 _r270,_r271,_r270;_L19: sub.s32 _r134,_r270,_r16;add.s32 _r135,_r134,-96;setp.lt.s32 _p61,_r135,0;@_p61 bra _L21;cvt.u32.u64 _r11,_d74;
+and.b32 _r136,_r270,_r17;setp.ne.b32 _p62,_r136,0;selp.b32 _r137,-1,0,_p62;xor.b32 _r138,_r11,_r137;and.b32 _r139,_r270,31;shr.u32 _r140,_r138,_r139;not.b32 _r22,_r140;setp.eq.b32 _p63,_r22,0;
+mov.b32 _r272,32;@_p63 bra _L22;add.s32 _r141,_r22,-1;not.b32 _r142,_r22;and.b32 _r143,_r142,_r141;popc.b32 _r272,_r143;_L22: add.s32 _r270,_r272,_r270;_L21: sub.s32 _r144,_r270,_r16;
+add.s32 _r145,_r144,-128;setp.lt.s32 _p64,_r145,0;@_p64 bra _L23;cvt.u32.u64 _r12,_d76;and.b32 _r146,_r270,_r17;setp.ne.b32 _p65,_r146,0;selp.b32 _r147,-1,0,_p65;xor.b32 _r148,_r12,_r147;
+and.b32 _r149,_r270,31;shr.u32 _r150,_r148,_r149;not.b32 _r23,_r150;setp.eq.b32 _p66,_r23,0;mov.b32 _r273,32;@_p66 bra _L24;add.s32 _r151,_r23,-1;not.b32 _r152,_r23;and.b32 _r153,_r152,_r151;
+popc.b32 _r273,_r153;_L24: add.s32 _r270,_r273,_r270;_L23: sub.s32 _r154,_r270,_r16;add.s32 _r155,_r154,-160;setp.lt.s32 _p67,_r155,0;@_p67 bra _L25;cvt.u32.u64 _r13,_d78;and.b32 _r156,_r270,_r17;
+setp.ne.b32 _p68,_r156,0;selp.b32 _r157,-1,0,_p68;xor.b32 _r158,_r13,_r157;and.b32 _r159,_r270,31;shr.u32 _r160,_r158,_r159;not.b32 _r24,_r160;setp.eq.b32 _p69,_r24,0;mov.b32 _r274,32;@_p69 bra _L26;
+add.s32 _r161,_r24,-1;not.b32 _r162,_r24;and.b32 _r163,_r162,_r161;popc.b32 _r274,_r163;_L26: add.s32 _r270,_r274,_r270;_L25: sub.s32 _r164,_r270,_r16;add.s32 _r165,_r164,-192;
+setp.lt.s32 _p70,_r165,0;@_p70 bra _L27;cvt.u32.u64 _r14,_d80;and.b32 _r166,_r270,_r17;setp.ne.b32 _p71,_r166,0;selp.b32 _r167,-1,0,_p71;xor.b32 _r168,_r14,_r167;and.b32 _r169,_r270,31;
+shr.u32 _r170,_r168,_r169;not.b32 _r25,_r170;setp.eq.b32 _p72,_r25,0;mov.b32 _r275,32;@_p72 bra _L28;add.s32 _r171,_r25,-1;not.b32 _r172,_r25;and.b32 _r173,_r172,_r171;popc.b32 _r275,_r173;_L28:
+add.s32 _r270,_r275,_r270;_L27: sub.s32 _r174,_r270,_r16;add.s32 _r175,_r174,-224;setp.lt.s32 _p73,_r175,0;@_p73 bra _L29;cvt.u32.u64 _r15,_d82;and.b32 _r176,_r270,_r17;setp.ne.b32 _p74,_r176,0;
+selp.b32 _r177,-1,0,_p74;xor.b32 _r178,_r15,_r177;and.b32 _r179,_r270,31;shr.u32 _r180,_r178,_r179;not.b32 _r26,_r180;setp.eq.b32 _p75,_r26,0;mov.b32 _r276,32;@_p75 bra _L30;add.s32 _r181,_r26,-1;
+not.b32 _r182,_r26;and.b32 _r183,_r182,_r181;popc.b32 _r276,_r183;_L30: add.s32 _r270,_r276,_r270;_L29: add.s32 _r184,_r16,256;setp.ne.b32 _p76,_r270,_r184;sub.s32 _r268,_r270,_r6;
+setp.lt.s32 _p77,_r268,0;and.pred _p78,_p76,_p77;@_p78 bra _L31;bra.uni _L15;_L31: and.b32 _r185,_r270,31;or.b32 _r186,_r185,32;mov.b64 _d95,1;shl.b64 _d94,_d95,_r186;and.b32 _r187,_r270,_r9;
+shr.u32 _r188,_r187,5;mul.wide.u32 _d96,_r188,8;add.s64 _d93,_d2,_d96;atom.relaxed.gpu.global.or.b64 _d92,[_d93],_d94;and.b32 _r189,_r270,_r17;setp.ne.b32 _p79,_r189,0;cvt.u32.u64 _r190,_d92;
+selp.b32 _r191,-1,0,_p79;xor.b32 _r192,_r190,_r191;shr.u32 _r193,_r192,_r185;not.b32 _r19,_r193;setp.eq.b32 _p80,_r19,0;mov.b32 _r267,32;@_p80 bra _L14;add.s32 _r194,_r19,-1;not.b32 _r195,_r19;
+and.b32 _r196,_r195,_r194;popc.b32 _r267,_r196;bra.uni _L14;_L7: mov.b32 _r265,0;bra.uni _L32;_L33: ld.relaxed.gpu.global.u64 _d59,[_d135];and.b64 _d60,_d59,1;setp.ne.b64 _p43,_d60,0;
+not.pred _p44,_p43;@_p44 bra _L6;_L32: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d164;ld.b64 _d54,[_d135+192];ld.b64 _d55,[_d54];shr.u64 _d56,_d55,3;setp.le.u64 _p40,_d6,_d56;
+@_p40 bra _L34;add.s32 _r265,_r265,1;setp.eq.b32 _p41,_r265,8;mov.b64 _d164,_d5;@_p41 bra _L35;_L34: setp.gt.u64 _p42,_d6,32000;@_p42 bra _L36;bra.uni _L33;_L36: shr.u64 _d57,_d6,7;
+min.u64 _d58,_d57,4000;cvt.u32.u64 _r77,_d58;nanosleep.u32 _r77;bra.uni _L33;_L12: fence.acq_rel.sys;_L13: and.b32 _r198,_r270,65535;prmt.b32 _r197,_r198,0,0x123U;
+st.relaxed.sys.global.u32 [_d3],_r197;setp.eq.b64 _p85,_d4,0;@_p85 bra _L10;@_p84 bra _L37;bra.uni _L38;_L37: fence.acq_rel.gpu;bra.uni _L39;_L38: fence.acq_rel.sys;_L39: shr.u32 _r199,_r197,8;
+prmt.b32 _r200,_r4,0,0x123U;shr.u32 _r201,_r200,8;cvt.u64.u32 _d98,_r201;shl.b64 _d99,_d98,32;cvt.u64.u32 _d100,_r199;or.b64 _d97,_d99,_d100;st.mmio.relaxed.sys.global.u64 [_d4],_d97;_L10:
+sub.s32 _r203,_r270,_r7;mul.wide.u32 _d103,_r203,8;not.b64 _d104,_d103;mov.u32 _r202,%%lanemask_lt; shr.u32 _r202,_r202,31;cvt.u64.u32 _d105,_r202;or.b64 _d102,_d105,_d104;
+atom.release.gpu.global.add.u64 _d101,[_d135],_d102;_L5: mov.u64 _d106,%%globaltimer;ld.b64 _d9,[_d135+192];mov.pred _p146,0;_L40: .pragma "nounroll";setp.ne.b32 _p86,_r277,26;mov.b32 _r280,_r277;
+@_p86 bra _L41;ld.acquire.gpu.global.u64 _d168,[_d137];setp.gt.u64 _p87,_d168,4294967295;cvt.u32.u64 _r204,_d168;sub.s32 _r278,_r204,_r2;setp.gt.s32 _p88,_r278,-1;or.pred _p89,_p87,_p88;
+@_p89 bra _L42;ld.b32 _r205,[_d135+168];and.b32 _r28,_r205,1;setp.eq.b32 _p90,_r28,0;add.s64 _d114,_d135,536;@_p90 bra _L43;bra.uni _L44;_L43: ld.b64 _d10,[_d135+176];add.s64 _d107,_d10,60;
+ld.acquire.sys.global.u32 _r209,[_d107];prmt.b32 _r29,_r209,0,0x123U;and.b32 _r210,_r29,240;setp.ne.b32 _p93,_r210,208;@_p93 bra _L45;add.s64 _d112,_d10,52;ld.relaxed.sys.global.u32 _r212,[_d112];
+ld.b64 _d11,[_d135+264];setp.eq.b64 _p95,_d11,0;@_p95 bra _L46;ld.acquire.sys.global.u32 _r214,[_d11];setp.ne.b32 _p96,_r214,0;mov.b64 _d166,34359738368;@_p96 bra _L47;_L46: shr.u32 _r213,_r212,24;
+cvt.u16.u32 _s1,_r213;add.s16 _s5,_s1,-18;setp.lt.u16 _p97,_s5,2;@_p97 bra _L48;mov.b64 _d166,34359738368;setp.eq.b16 _p98,_s1,240;@_p98 bra _L47;setp.ne.b16 _p99,_s1,21;@_p99 bra _L49;bra.uni _L47;
+_L49: mov.b64 _d166,30064771072;bra.uni _L47;_L44: ld.relaxed.gpu.global.u32 _r206,[_d114];setp.eq.b32 _p91,_r206,0;@_p91 bra _L50;bra.uni _L51;_L50: mov.b32 _r208,1;
+atom.relaxed.gpu.global.or.b32 _r207,[_d114],_r208;setp.eq.b32 _p92,_r207,0;@_p92 bra _L43;bra.uni _L51;_L45: add.s32 _r211,_r29,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r211; }cvt.u16.u64 _s3,_d168;
+setp.eq.b16 _p94,_s2,_s3;@_p94 bra _L52;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d108,_s4;add.s64 _d109,_d168,_d108;and.b64 _d111,_d109,4294967295;atom.release.gpu.global.cas.b64 _d110,[_d137],_d168,_d111;
+bra.uni _L52;_L48: mov.b64 _d166,38654705664;_L47: ld.relaxed.gpu.global.u64 _d167,[_d137];_L53: .pragma "nounroll";setp.gt.u64 _p100,_d167,4294967295;@_p100 bra _L52;or.b64 _d113,_d167,_d166;
+atom.release.gpu.global.cas.b64 _d12,[_d137],_d167,_d113;setp.eq.b64 _p101,_d12,_d167;mov.b64 _d167,_d12;@_p101 bra _L52;bra.uni _L53;_L52: @_p90 bra _L51;mov.b32 _r215,0;
+st.relaxed.gpu.global.u32 [_d114],_r215;_L51: ld.acquire.gpu.global.u64 _d168,[_d137];cvt.u32.u64 _r216,_d168;sub.s32 _r278,_r216,_r2;_L42: setp.lt.u64 _p102,_d168,4294967296;
+setp.lt.s32 _p103,_r278,0;mov.b32 _r280,26;and.pred _p104,_p102,_p103;@_p104 bra _L41;{ .reg .b32 tmp; mov.b64 {tmp,_r217},_d168; }setp.gt.u64 _p105,_d168,111669149695;selp.b32 _r30,24,_r217,_p105;
+mov.b32 _r279,7;setp.eq.b32 _p106,_r30,10;@_p106 bra _L54;setp.eq.b32 _p107,_r30,6;@_p107 bra _L54;setp.ne.b32 _p108,_r30,0;@_p108 bra _L55;mov.b32 _r279,26;bra.uni _L54;_L55: mov.b32 _r279,_r30;_L54:
+setp.eq.b32 _p109,_r279,26;selp.b32 _r280,0,_r279,_p109;_L41: setp.ne.b32 _p110,_r280,26;or.pred _p111,_p146,_p110;selp.b32 _r281,_r280,6,_p110;@_p111 bra _L56;mov.u64 _d115,%%globaltimer;
+sub.s64 _d13,_d115,_d106;min.u64 _d116,_d163,3000;setp.gt.u64 _p112,_d116,_d13;@_p112 bra _L57;shr.u64 _d117,_d115,17;cvt.u32.u64 _r218,_d117;or.b32 _r222,_r218,1;add.s64 _d118,_d9,32;
+ld.relaxed.gpu.global.u32 _r221,[_d118];sub.s32 _r219,_r221,_r222;setp.lt.u32 _p113,_r219,3;@_p113 bra _L57;setp.ne.b32 _p114,_r221,0;@_p114 bra _L58;bra.uni _L59;_L58:
+atom.relaxed.gpu.global.cas.b32 _r220,[_d118],_r221,_r222;setp.eq.b32 _p115,_r220,_r221;@_p115 bra _L59;bra.uni _L57;_L59: ld.b64 _d14,[_d9+24];setp.eq.b64 _p116,_d14,0;mov.pred _p147,0;
+@_p116 bra _L60;ld.relaxed.sys.global.u32 _r223,[_d14];setp.ne.b32 _p147,_r223,0;_L60: setp.eq.b32 _p117,_r221,0;xor.pred _p118,_p117,_p147;not.pred _p119,_p118;@_p119 bra _L61;
+selp.b32 _r224,0,_r222,_p147;st.relaxed.gpu.global.u32 [_d118],_r224;_L61: mov.b32 _r281,10;@_p147 bra _L56;_L57: setp.ge.u64 _p146,_d13,_d163;setp.lt.u64 _p120,_d13,32001;@_p120 bra _L40;
+shr.u64 _d119,_d13,7;min.u64 _d120,_d119,4000;cvt.u32.u64 _r225,_d120;nanosleep.u32 _r225;bra.uni _L40;_L56: mov.u64 _d121,%%globaltimer;sub.s64 _d124,_d121,_d106;setp.lt.u64 _p122,_d124,50000;
+@_p122 bra _L62;add.s64 _d123,_d135,528;atom.relaxed.gpu.global.add.u64 _d122,[_d123],_d124;_L62: setp.gt.u32 _p121,_r281,25;selp.b32 _r285,24,_r281,_p121;setp.eq.b32 _p123,_r285,0;mov.b32 _r286,0;
+@_p123 bra _L63;ld.b64 _d125,[_d135+184];setp.eq.b64 _p124,_d125,0;mov.b32 _r283,0;mov.b32 _r282,_r283;@_p124 bra _L64;ld.relaxed.sys.global.u32 _r282,[_d125];_L64: ld.b64 _d126,[_d135+192];
+ld.b64 _d127,[_d126+8];setp.eq.b64 _p125,_d127,0;@_p125 bra _L65;ld.relaxed.sys.global.u32 _r226,[_d127];shl.b32 _r227,_r226,4;and.b32 _r283,_r227,65520;_L65: ld.acquire.gpu.global.u64 _d128,[_d137];
+cvt.u32.u64 _r228,_d128;add.s32 _r229,_r282,_r228;shl.b32 _r230,_r229,17;or.b32 _r231,_r230,_r283;or.b32 _r284,_r231,65536;xor.b32 _r232,_r284,_r264;setp.gt.u32 _p126,_r232,65535;@_p126 bra _L66;
+setp.gt.u32 _p127,_r232,15;or.pred _p128,_p125,_p127;and.b32 _r233,_r264,15;selp.b32 _r234,1,0,_p128;add.s32 _r235,_r233,_r234;or.b32 _r284,_r235,_r284;_L66: shr.u32 _r236,_r284,3;
+and.b32 _r237,_r236,1;setp.ne.b32 _p129,_r237,0;setp.ne.b32 _p130,_r285,6;or.pred _p131,_p130,_p129;ld.b64 _d15,[_d135+192];@_p131 bra _L67;ld.b64 _d129,[_d15];shr.u64 _d163,_d129,3;
+mov.b32 _r264,_r284;bra.uni _L4;_L35: ld.relaxed.gpu.global.u64 _d165,[_d137];_L68: .pragma "nounroll";shr.u64 _d7,_d165,32;setp.ne.b64 _p45,_d7,0;@_p45 bra _L69;or.b64 _d61,_d165,25769803776;
+atom.release.gpu.global.cas.b64 _d8,[_d137],_d165,_d61;setp.eq.b64 _p49,_d8,_d165;mov.b32 _r277,6;mov.b64 _d165,_d8;@_p49 bra _L70;bra.uni _L68;_L69: cvt.u32.u64 _r78,_d7;
+setp.gt.u64 _p46,_d165,111669149695;selp.b32 _r8,24,_r78,_p46;mov.b32 _r277,7;setp.eq.b32 _p47,_r8,6;@_p47 bra _L70;setp.eq.b32 _p48,_r8,10;@_p48 bra _L70;mov.b32 _r277,_r8;_L70: mov.b64 _d63,4;
+atom.relaxed.gpu.global.or.b64 _d62,[_d135],_d63;bra.uni _L5;_L67: ld.b64 _d130,[_d15+96];setp.eq.b64 _p132,_d130,0;@_p132 bra _L71;add.s64 _d131,_d15,104;mov.b32 _r239,1;
+atom.relaxed.gpu.global.add.u32 _r238,[_d131],_r239;add.s32 _r31,_r238,1;and.b32 _r32,_r31,15;shl.b32 _r241,_r239,_r32;add.s64 _d147,_d15,108;atom.acquire.gpu.global.or.b32 _r240,[_d147],_r241;
+and.b32 _r242,_r241,_r240;setp.ne.b32 _p133,_r242,0;@_p133 bra _L71;ld.b64 _d148,[_d15+96];mul.wide.u32 _d149,_r32,64;add.s64 _d132,_d148,_d149;mov.b64 _d133,0;st.relaxed.sys.global.u64 [_d132],_d133;
+fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d134,[_d135];shr.u64 _d141,_d134,32;ld.acquire.gpu.global.u64 _d136,[_d137];and.b64 _d139,_d136,4294967295;add.s64 _d138,_d132,40;
+st.relaxed.sys.global.u64 [_d138],_d139;add.s64 _d140,_d132,32;st.relaxed.sys.global.u64 [_d140],_d141;add.s64 _d142,_d132,24;st.relaxed.sys.global.u64 [_d142],_d133;add.s64 _d143,_d132,16;
+st.relaxed.sys.global.u64 [_d143],_d135;shl.b32 _r250,_r285,16;or.b32 _r251,_r250,774;mov.u32 _r243,%%ctaid.x;mov.u32 _r244,%%ctaid.y;mov.u32 _r245,%%ctaid.z;mov.u32 _r246,%%nctaid.y;
+mad.lo.s32 _r252,_r246,_r245,_r244;mov.u32 _r247,%%nctaid.x;mad.lo.s32 _r253,_r252,_r247,_r243;cvt.u64.u32 _d150,_r253;shl.b64 _d151,_d150,32;cvt.u64.u32 _d152,_r251;or.b64 _d145,_d151,_d152;
+add.s64 _d144,_d132,8;st.relaxed.sys.global.u64 [_d144],_d145;cvt.u64.u32 _d146,_r31;st.release.sys.global.u64 [_d132],_d146;not.b32 _r249,_r241;atom.release.gpu.global.and.b32 _r248,[_d147],_r249;
+_L71: ld.relaxed.gpu.global.u64 _d169,[_d137];_L72: .pragma "nounroll";shr.u64 _d16,_d169,32;setp.ne.b64 _p134,_d16,0;@_p134 bra _L73;cvt.u64.u32 _d154,_r285;shl.b64 _d155,_d154,32;
+or.b64 _d153,_d169,_d155;atom.release.gpu.global.cas.b64 _d17,[_d137],_d169,_d153;setp.eq.b64 _p138,_d17,_d169;mov.b64 _d169,_d17;@_p138 bra _L74;bra.uni _L72;_L73: cvt.u32.u64 _r254,_d16;
+setp.gt.u64 _p135,_d169,111669149695;selp.b32 _r33,24,_r254,_p135;mov.b32 _r285,7;setp.eq.b32 _p136,_r33,6;@_p136 bra _L74;setp.eq.b32 _p137,_r33,10;@_p137 bra _L74;mov.b32 _r285,_r33;_L74:
+mov.b64 _d157,4;atom.relaxed.gpu.global.or.b64 _d156,[_d135],_d157;mov.b32 _r286,_r285;_L63: setp.eq.b32 _p139,_r286,0;selp.b32 _r287,26,_r286,_p139;_L3: setp.ne.b32 _p140,_r287,26;@_p140 bra _L1;
+and.b32 _r63,_r1,4;setp.eq.b32 _p27,_r63,0;setp.ne.b32 _p28,_r62,0;mov.b64 _d19,%4;or.pred _p1,_p27,_p28;mov.u32 _r255,%%lanemask_lt; shr.u32 _r255,_r255,31;cvt.u64.u32 _d158,_r255;
+or.b64 _d160,_d19,_d158;@_p1 bra _L75;bra.uni _L76;_L75: fence.acq_rel.sys;bra.uni _L77;_L76: fence.acq_rel.gpu;_L77: st.relaxed.sys.global.u64 [_d159],_d160;add.s64 _d161,_d135,520;mov.b64 _d162,0;
+st.relaxed.gpu.global.u64 [_d161],_d162;mov.b32 _r287,26;_L1: setp.eq.b32 _p141,_r287,26;selp.b32 _r288,0,_r287,_p141;_L0: bar.warp.sync _r260;setp.eq.b32 _p142,_r260,0;mov.b32 _r289,32;
+@_p142 bra _L78;add.s32 _r256,_r260,-1;not.b32 _r257,_r260;and.b32 _r258,_r257,_r256;popc.b32 _r289,_r258;_L78: shfl.sync.idx.b32 _r259,_r288,_r289,31,_r260;setp.gt.u32 _p143,_r259,25;
+selp.b32 _r261,24,_r259,_p143;setp.eq.b32 _p144,_r261,0;selp.b32 _r262,26,_r261,_p144;setp.eq.b32 _p145,_r262,26;selp.b32 _r263,0,_r262,_p145;mov.b32 _v0,_r263;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -1652,122 +1685,125 @@ selp.b32 _r257,0,_r256,_p137;mov.b32 _v0,_r257;_end: mov.b32 %0,_v0;})ptx"
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_signal_set_block(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<147>;.reg .b16 _s<6>;.reg .b32 _r<321>;.reg .b64 _d<165>;mov.u32 _r39,%8;setp.ne.b32 _p2,_r39,0;mov.u32 _r40,%%ntid.x;mov.u32 _r41,%%ntid.y;mov.u32 _r42,%%tid.z;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<155>;.reg .b16 _s<6>;.reg .b32 _r<327>;.reg .b64 _d<170>;mov.u32 _r39,%8;setp.ne.b32 _p2,_r39,0;mov.u32 _r40,%%ntid.x;mov.u32 _r41,%%ntid.y;mov.u32 _r42,%%tid.z;
 mov.u32 _r43,%%tid.y;mad.lo.s32 _r46,_r42,_r41,_r43;mov.u32 _r44,%%tid.x;mad.lo.s32 _r1,_r46,_r40,_r44;mul.lo.s32 _r47,_r41,_r40;mov.u32 _r45,%%ntid.z;mul.lo.s32 _r2,_r47,_r45;@_p2 bra _L0;
-bra.uni _L1;_L0: and.b32 _r49,_r1,-128;sub.s32 _r50,_r2,_r49;min.u32 _r51,_r50,128;and.b32 _r52,_r51,31;setp.eq.b32 _p3,_r52,0;and.b32 _r53,_r51,224;add.s32 _r54,_r53,32;selp.b32 _r295,_r51,_r54,_p3;
-shr.u32 _r55,_r1,7;sub.s32 _r296,15,_r55;and.b32 _r293,_r1,127;mov.u32 _r48,%7;shl.b32 _r56,_r55,3;add.s32 _r294,_r56,_r48;bra.uni _L2;_L1: mov.b32 _r58,1;mov.b32 _r295,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r58,0; setp.ne.u32 part,_r295,0;@part barrier.red.popc.u32 _r57,_r295,_r295,vote; @!part barrier.red.popc.u32 _r57,0,vote; }setp.eq.b32 _p4,_r57,_r2;
-mov.b32 _r293,_r1;@_p4 bra _L3;mov.b32 _r60,-1;{ .reg .pred vote; setp.ne.u32 vote,_r58,0; vote.sync.ballot.b32 _r59,vote,_r60; }mov.u32 _r61,%%lanemask_lt;and.b32 _r62,_r61,_r59;popc.b32 _r293,_r62;
-setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r65,0;mov.b32 _r291,_r65;mov.b32 _r292,_r65;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r292;selp.b32 _r64,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r64,0; setp.ne.u32 part,_r65,0;@part barrier.red.popc.u32 _r63,_r65,_r65,vote; @!part barrier.red.popc.u32 _r63,0,vote; }setp.lt.u32 _p7,_r292,_r3;
-selp.b32 _r66,_r63,0,_p7;add.s32 _r293,_r66,_r293;add.s32 _r292,_r292,1;add.s32 _r291,_r291,32;setp.lt.u32 _p8,_r291,_r2;@_p8 bra _L4;_L3: mov.u32 _r294,%7;mov.b32 _r296,_r295;_L2: mov.b32 _r68,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r295,0;@part barrier.red.popc.u32 _r67,_r296,_r295,vote; @!part barrier.red.popc.u32 _r67,0,vote; }setp.ne.b32 _p9,_r293,0;
-@_p9 bra _L5;bra.uni _L6;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r295,0;@part barrier.red.popc.u32 _r69,_r296,_r295,vote; @!part barrier.red.popc.u32 _r69,0,vote; }
-bra.uni _L7;_L6: mov.b64 _d24,%1;mov.b64 _d1,%2;shr.u64 _d20,_d1,59;setp.ne.b64 _p10,_d20,5;setp.ne.b64 _p11,_d20,0;selp.b32 _r70,11,1,_p11;selp.b32 _r320,_r70,1,_p10;
-and.b64 _d21,_d1,-72057594037927936;setp.ne.b64 _p12,_d21,3314649325744685056;setp.eq.b64 _p13,_d24,0;or.pred _p14,_p12,_p13;@_p14 bra _L8;mov.b32 _r38,%6;mov.b32 _r37,%5;mov.b64 _d18,%3;
+bra.uni _L1;_L0: and.b32 _r49,_r1,-128;sub.s32 _r50,_r2,_r49;min.u32 _r51,_r50,128;and.b32 _r52,_r51,31;setp.eq.b32 _p3,_r52,0;and.b32 _r53,_r51,224;add.s32 _r54,_r53,32;selp.b32 _r301,_r51,_r54,_p3;
+shr.u32 _r55,_r1,7;sub.s32 _r302,15,_r55;and.b32 _r299,_r1,127;mov.u32 _r48,%7;shl.b32 _r56,_r55,3;add.s32 _r300,_r56,_r48;bra.uni _L2;_L1: mov.b32 _r58,1;mov.b32 _r301,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r58,0; setp.ne.u32 part,_r301,0;@part barrier.red.popc.u32 _r57,_r301,_r301,vote; @!part barrier.red.popc.u32 _r57,0,vote; }setp.eq.b32 _p4,_r57,_r2;
+mov.b32 _r299,_r1;@_p4 bra _L3;mov.b32 _r60,-1;{ .reg .pred vote; setp.ne.u32 vote,_r58,0; vote.sync.ballot.b32 _r59,vote,_r60; }mov.u32 _r61,%%lanemask_lt;and.b32 _r62,_r61,_r59;popc.b32 _r299,_r62;
+setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r65,0;mov.b32 _r297,_r65;mov.b32 _r298,_r65;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r298;selp.b32 _r64,1,0,_p6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r64,0; setp.ne.u32 part,_r65,0;@part barrier.red.popc.u32 _r63,_r65,_r65,vote; @!part barrier.red.popc.u32 _r63,0,vote; }setp.lt.u32 _p7,_r298,_r3;
+selp.b32 _r66,_r63,0,_p7;add.s32 _r299,_r66,_r299;add.s32 _r298,_r298,1;add.s32 _r297,_r297,32;setp.lt.u32 _p8,_r297,_r2;@_p8 bra _L4;_L3: mov.u32 _r300,%7;mov.b32 _r302,_r301;_L2: mov.b32 _r68,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r301,0;@part barrier.red.popc.u32 _r67,_r302,_r301,vote; @!part barrier.red.popc.u32 _r67,0,vote; }setp.ne.b32 _p9,_r299,0;
+@_p9 bra _L5;bra.uni _L6;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r301,0;@part barrier.red.popc.u32 _r69,_r302,_r301,vote; @!part barrier.red.popc.u32 _r69,0,vote; }
+bra.uni _L7;_L6: mov.b64 _d24,%1;mov.b64 _d1,%2;shr.u64 _d20,_d1,59;setp.ne.b64 _p10,_d20,6;setp.ne.b64 _p11,_d20,0;selp.b32 _r70,11,1,_p11;selp.b32 _r326,_r70,1,_p10;
+and.b64 _d21,_d1,-72057594037927936;setp.ne.b64 _p12,_d21,3891110078048108544;setp.eq.b64 _p13,_d24,0;or.pred _p14,_p12,_p13;@_p14 bra _L8;mov.b32 _r38,%6;mov.b32 _r37,%5;mov.b64 _d18,%3;
 ld.relaxed.gpu.global.v2.u64 {_d22,_d23},[_d24];add.s64 _d27,_d24,16;ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d24,32;ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];
-add.s64 _d31,_d22,_d18;and.b64 _d32,_d31,7;setp.eq.b64 _p15,_d32,0;shr.u64 _d33,_d26,40;cvt.u32.u64 _r71,_d33;cvt.u32.u64 _r72,_d1;setp.eq.b32 _p16,_r71,_r72;shr.u64 _d34,_d26,39;
-cvt.u32.u64 _r73,_d34;shl.b32 _r74,_r72,1;setp.eq.b32 _p17,_r73,_r74;selp.b32 _r75,3,1,_p17;setp.ge.u64 _p18,_d23,_d18;sub.s64 _d35,_d23,_d18;setp.gt.u64 _p19,_d35,7;selp.b32 _r76,_r75,2,_p16;
-shr.u64 _d36,_d1,48;cvt.u32.u64 _r77,_d36;and.b32 _r78,_r77,255;setp.gt.u32 _p20,_r37,_r78;selp.b32 _r79,5,26,_p20;selp.b32 _r80,_r79,4,_p15;selp.b32 _r81,_r80,_r76,_p17;selp.b32 _r82,_r81,_r76,_p19;
-selp.b32 _r83,_r82,_r76,_p18;setp.gt.u32 _p21,_r38,1;selp.b32 _r84,1,26,_p21;setp.eq.b32 _p22,_r83,26;selp.b32 _r320,_r84,_r83,_p22;setp.ne.b32 _p23,_r320,26;@_p23 bra _L8;
-{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d26; }and.b32 _r85,_r4,34;setp.ne.b32 _p24,_r85,2;mov.b32 _r320,25;@_p24 bra _L8;mul.wide.u32 _d40,_r37,640;add.s64 _d138,_d25,_d40;add.s64 _d37,_d138,260;
-ld.relaxed.gpu.global.u32 _r86,[_d37];ld.relaxed.gpu.global.u64 _d38,[_d138];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d38; }add.s64 _d131,_d138,384;ld.acquire.gpu.global.u64 _d39,[_d131];
-setp.lt.u64 _p28,_d39,4294967296;cvt.u32.u64 _r88,_d39;sub.s32 _r89,_r88,_r5;setp.gt.s32 _p29,_r89,-1;mov.b32 _r320,26;and.pred _p30,_p28,_p29;@_p30 bra _L9;mov.b32 _r297,0;mov.b64 _d158,100000;_L10:
-.pragma "nounroll";ld.relaxed.gpu.global.u64 _d42,[_d138];cvt.u32.u64 _r90,_d42;shr.u32 _r91,_r90,3;setp.ne.b32 _p31,_r91,0;{ .reg .b32 tmp; mov.b64 {tmp,_r92},_d42; }sub.s32 _r93,_r92,_r91;
-and.b32 _r94,_r93,31;setp.eq.b32 _p32,_r94,0;selp.b32 _r95,-31,0,_p32;selp.b32 _r96,_r95,0,_p31;add.s32 _r97,_r91,_r5;sub.s32 _r98,_r92,_r97;add.s32 _r99,_r98,_r96;setp.gt.s32 _p33,_r99,-1;
-mov.b32 _r310,26;@_p33 bra _L11;ld.b64 _d2,[_d138+136];ld.v2.b64 {_d3,_d4},[_d138+144];ld.v4.b32 {_r6,_r7,_r8,_r100},[_d138+160];mov.b64 _d44,2;atom.release.gpu.global.or.b64 _d43,[_d138],_d44;
-and.b64 _d45,_d43,2;setp.ne.b64 _p34,_d45,0;@_p34 bra _L11;and.b64 _d46,_d43,1;setp.ne.b64 _p35,_d46,0;not.pred _p36,_p35;@_p36 bra _L12;mov.u64 _d159,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d47,[_d138];and.b64 _d48,_d47,1;setp.ne.b64 _p37,_d48,0;not.pred _p38,_p37;@_p38 bra _L12;bra.uni _L13;_L12: mov.b64 _d60,3;
-atom.acquire.gpu.global.xor.b64 _d59,[_d138],_d60;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d59; }cvt.u32.u64 _r103,_d59;shr.u32 _r104,_r103,3;sub.s32 _r10,_r9,_r104;shr.u64 _d61,_d59,2;and.b64 _d62,_d61,1;
-setp.ne.b64 _p49,_d62,0;setp.eq.b32 _p50,_r104,0;or.pred _p51,_p49,_p50;mov.b32 _r303,_r10;@_p51 bra _L14;bra.uni _L15;_L14: setp.eq.b32 _p82,_r303,_r10;@_p82 bra _L16;and.b32 _r30,_r8,1;
-setp.eq.b32 _p83,_r30,0;@_p83 bra _L17;bra.uni _L18;_L17: fence.acq_rel.gpu;bra.uni _L19;_L20: setp.eq.b32 _p80,_r300,0;@_p80 bra _L14;add.s32 _r303,_r300,_r303;sub.s32 _r301,_r303,_r9;_L21:
-setp.lt.s32 _p81,_r301,0;@_p81 bra _L15;bra.uni _L14;_L15: .pragma "nounroll";add.s32 _r12,_r6,-1;and.b32 _r105,_r303,_r12;shr.u32 _r106,_r105,5;mul.wide.u32 _d79,_r106,8;add.s64 _d64,_d2,_d79;
-ld.relaxed.gpu.global.u64 _d63,[_d64];add.s32 _r107,_r303,32;and.b32 _r108,_r107,_r12;shr.u32 _r109,_r108,5;mul.wide.u32 _d80,_r109,8;add.s64 _d66,_d2,_d80;ld.relaxed.gpu.global.u64 _d65,[_d66];
-add.s32 _r110,_r303,64;and.b32 _r111,_r110,_r12;shr.u32 _r112,_r111,5;mul.wide.u32 _d81,_r112,8;add.s64 _d68,_d2,_d81;ld.relaxed.gpu.global.u64 _d67,[_d68];add.s32 _r113,_r303,96;
-and.b32 _r114,_r113,_r12;shr.u32 _r115,_r114,5;mul.wide.u32 _d82,_r115,8;add.s64 _d70,_d2,_d82;ld.relaxed.gpu.global.u64 _d69,[_d70];add.s32 _r116,_r303,128;and.b32 _r117,_r116,_r12;
-shr.u32 _r118,_r117,5;mul.wide.u32 _d83,_r118,8;add.s64 _d72,_d2,_d83;ld.relaxed.gpu.global.u64 _d71,[_d72];add.s32 _r119,_r303,160;and.b32 _r120,_r119,_r12;shr.u32 _r121,_r120,5;
-mul.wide.u32 _d84,_r121,8;add.s64 _d74,_d2,_d84;ld.relaxed.gpu.global.u64 _d73,[_d74];add.s32 _r122,_r303,192;and.b32 _r123,_r122,_r12;shr.u32 _r124,_r123,5;mul.wide.u32 _d85,_r124,8;
-add.s64 _d76,_d2,_d85;ld.relaxed.gpu.global.u64 _d75,[_d76];add.s32 _r125,_r303,224;and.b32 _r126,_r125,_r12;shr.u32 _r127,_r126,5;mul.wide.u32 _d86,_r127,8;add.s64 _d78,_d2,_d86;
-ld.relaxed.gpu.global.u64 _d77,[_d78];cvt.u32.u64 _r128,_d63;max.u32 _r20,_r6,32;and.b32 _r129,_r303,_r20;setp.ne.b32 _p52,_r129,0;selp.b32 _r130,-1,0,_p52;xor.b32 _r131,_r128,_r130;
-and.b32 _r132,_r303,31;shr.u32 _r133,_r131,_r132;not.b32 _r21,_r133;setp.eq.b32 _p53,_r21,0;mov.b32 _r299,32;@_p53 bra _L22;add.s32 _r134,_r21,-1;not.b32 _r135,_r21;and.b32 _r136,_r135,_r134;
-popc.b32 _r299,_r136;_L22: and.b32 _r19,_r303,-32;add.s32 _r303,_r299,_r303;sub.s32 _r137,_r303,_r19;add.s32 _r138,_r137,-32;setp.lt.s32 _p54,_r138,0;@_p54 bra _L23;cvt.u32.u64 _r139,_d65;
-and.b32 _r140,_r303,_r20;setp.ne.b32 _p55,_r140,0;selp.b32 _r141,-1,0,_p55;xor.b32 _r142,_r139,_r141;and.b32 _r143,_r303,31;shr.u32 _r144,_r142,_r143;not.b32 _r23,_r144;setp.eq.b32 _p56,_r23,0;
-mov.b32 _r302,32;@_p56 bra _L24;add.s32 _r145,_r23,-1;not.b32 _r146,_r23;and.b32 _r147,_r146,_r145;popc.b32 _r302,_r147;_L24: add.s32 _r303,_r302,_r303;_L23: sub.s32 _r148,_r303,_r19;
-add.s32 _r149,_r148,-64;setp.lt.s32 _p57,_r149,0;@_p57 bra _L25;cvt.u32.u64 _r13,_d67;and.b32 _r150,_r303,_r20;setp.ne.b32 _p58,_r150,0;selp.b32 _r151,-1,0,_p58;xor.b32 _r152,_r13,_r151;
-and.b32 _r153,_r303,31;shr.u32 _r154,_r152,_r153;not.b32 _r24,_r154;setp.eq.b32 _p59,_r24,0;mov.b32 _r304,32;@_p59 bra _L26;add.s32 _r155,_r24,-1;not.b32 _r156,_r24;and.b32 _r157,_r156,_r155;
-popc.b32 _r304,_r157;_L26: add.s32 _r303,_r304,_r303;_L25: sub.s32 _r158,_r303,_r19;add.s32 _r159,_r158,-96;setp.lt.s32 _p60,_r159,0;@_p60 bra _L27;cvt.u32.u64 _r14,_d69;and.b32 _r160,_r303,_r20;
-setp.ne.b32 _p61,_r160,0;selp.b32 _r161,-1,0,_p61;xor.b32 _r162,_r14,_r161;and.b32 _r163,_r303,31;shr.u32 _r164,_r162,_r163;not.b32 _r25,_r164;setp.eq.b32 _p62,_r25,0;mov.b32 _r305,32;@_p62 bra _L28;
-add.s32 _r165,_r25,-1;not.b32 _r166,_r25;and.b32 _r167,_r166,_r165;popc.b32 _r305,_r167;_L28: add.s32 _r303,_r305,_r303;_L27: sub.s32 _r168,_r303,_r19;add.s32 _r169,_r168,-128;
-setp.lt.s32 _p63,_r169,0;@_p63 bra _L29;cvt.u32.u64 _r15,_d71;and.b32 _r170,_r303,_r20;setp.ne.b32 _p64,_r170,0;selp.b32 _r171,-1,0,_p64;xor.b32 _r172,_r15,_r171;and.b32 _r173,_r303,31;
-shr.u32 _r174,_r172,_r173;not.b32 _r26,_r174;setp.eq.b32 _p65,_r26,0;mov.b32 _r306,32;@_p65 bra _L30;add.s32 _r175,_r26,-1;not.b32 _r176,_r26;and.b32 _r177,_r176,_r175;popc.b32 _r306,_r177;_L30:
-add.s32 _r303,_r306,_r303;_L29: sub.s32 _r178,_r303,_r19;add.s32 _r179,_r178,-160;setp.lt.s32 _p66,_r179,0;@_p66 bra _L31;cvt.u32.u64 _r16,_d73;and.b32 _r180,_r303,_r20;setp.ne.b32 _p67,_r180,0;
-selp.b32 _r181,-1,0,_p67;xor.b32 _r182,_r16,_r181;and.b32 _r183,_r303,31;shr.u32 _r184,_r182,_r183;not.b32 _r27,_r184;setp.eq.b32 _p68,_r27,0;mov.b32 _r307,32;@_p68 bra _L32;add.s32 _r185,_r27,-1;
-not.b32 _r186,_r27;and.b32 _r187,_r186,_r185;popc.b32 _r307,_r187;_L32: add.s32 _r303,_r307,_r303;_L31: sub.s32 _r188,_r303,_r19;add.s32 _r189,_r188,-192;setp.lt.s32 _p69,_r189,0;@_p69 bra _L33;
-cvt.u32.u64 _r17,_d75;and.b32 _r190,_r303,_r20;setp.ne.b32 _p70,_r190,0;selp.b32 _r191,-1,0,_p70;xor.b32 _r192,_r17,_r191;and.b32 _r193,_r303,31;shr.u32 _r194,_r192,_r193;not.b32 _r28,_r194;
-setp.eq.b32 _p71,_r28,0;mov.b32 _r308,32;@_p71 bra _L34;add.s32 _r195,_r28,-1;not.b32 _r196,_r28;and.b32 _r197,_r196,_r195;popc.b32 _r308,_r197;_L34: add.s32 _r303,_r308,_r303;_L33:
-sub.s32 _r198,_r303,_r19;add.s32 _r199,_r198,-224;setp.lt.s32 _p72,_r199,0;@_p72 bra _L35;cvt.u32.u64 _r18,_d77;and.b32 _r200,_r303,_r20;setp.ne.b32 _p73,_r200,0;selp.b32 _r201,-1,0,_p73;
-xor.b32 _r202,_r18,_r201;and.b32 _r203,_r303,31;shr.u32 _r204,_r202,_r203;not.b32 _r29,_r204;setp.eq.b32 _p74,_r29,0;mov.b32 _r309,32;@_p74 bra _L36;add.s32 _r205,_r29,-1;not.b32 _r206,_r29;
-and.b32 _r207,_r206,_r205;popc.b32 _r309,_r207;_L36: add.s32 _r303,_r309,_r303;_L35: add.s32 _r208,_r19,256;setp.ne.b32 _p75,_r303,_r208;sub.s32 _r301,_r303,_r9;setp.lt.s32 _p76,_r301,0;
-and.pred _p77,_p75,_p76;@_p77 bra _L37;bra.uni _L21;_L37: and.b32 _r209,_r303,31;or.b32 _r210,_r209,32;mov.b64 _d90,1;shl.b64 _d89,_d90,_r210;and.b32 _r211,_r303,_r12;shr.u32 _r212,_r211,5;
-mul.wide.u32 _d91,_r212,8;add.s64 _d88,_d2,_d91;atom.relaxed.gpu.global.or.b64 _d87,[_d88],_d89;and.b32 _r213,_r303,_r20;setp.ne.b32 _p78,_r213,0;cvt.u32.u64 _r214,_d87;selp.b32 _r215,-1,0,_p78;
-xor.b32 _r216,_r214,_r215;shr.u32 _r217,_r216,_r209;not.b32 _r22,_r217;setp.eq.b32 _p79,_r22,0;mov.b32 _r300,32;@_p79 bra _L20;add.s32 _r218,_r22,-1;not.b32 _r219,_r22;and.b32 _r220,_r219,_r218;
-popc.b32 _r300,_r220;bra.uni _L20;_L13: mov.b32 _r298,0;bra.uni _L38;_L39: ld.relaxed.gpu.global.u64 _d54,[_d138];and.b64 _d55,_d54,1;setp.ne.b64 _p42,_d55,0;not.pred _p43,_p42;@_p43 bra _L12;_L38:
-.pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d159;ld.b64 _d49,[_d138+192];ld.b64 _d50,[_d49];shr.u64 _d51,_d50,3;setp.le.u64 _p39,_d6,_d51;@_p39 bra _L40;add.s32 _r298,_r298,1;
-setp.eq.b32 _p40,_r298,8;mov.b64 _d159,_d5;@_p40 bra _L41;_L40: setp.gt.u64 _p41,_d6,32000;@_p41 bra _L42;bra.uni _L39;_L42: shr.u64 _d52,_d6,7;min.u64 _d53,_d52,4000;cvt.u32.u64 _r101,_d53;
-nanosleep.u32 _r101;bra.uni _L39;_L18: fence.acq_rel.sys;_L19: and.b32 _r222,_r303,65535;prmt.b32 _r221,_r222,0,0x123U;st.relaxed.sys.global.u32 [_d3],_r221;setp.eq.b64 _p84,_d4,0;@_p84 bra _L16;
-@_p83 bra _L43;bra.uni _L44;_L43: fence.acq_rel.gpu;bra.uni _L45;_L44: fence.acq_rel.sys;_L45: shr.u32 _r223,_r221,8;prmt.b32 _r224,_r7,0,0x123U;shr.u32 _r225,_r224,8;cvt.u64.u32 _d93,_r225;
-shl.b64 _d94,_d93,32;cvt.u64.u32 _d95,_r223;or.b64 _d92,_d94,_d95;st.mmio.relaxed.sys.global.u64 [_d4],_d92;_L16: sub.s32 _r227,_r303,_r10;mul.wide.u32 _d98,_r227,8;not.b64 _d99,_d98;
-mov.u32 _r226,%%lanemask_lt; shr.u32 _r226,_r226,31;cvt.u64.u32 _d100,_r226;or.b64 _d97,_d100,_d99;atom.release.gpu.global.add.u64 _d96,[_d138],_d97;_L11: mov.u64 _d101,%%globaltimer;
-ld.b64 _d9,[_d138+192];mov.pred _p145,0;_L46: .pragma "nounroll";setp.ne.b32 _p85,_r310,26;mov.b32 _r313,_r310;@_p85 bra _L47;ld.acquire.gpu.global.u64 _d163,[_d131];setp.gt.u64 _p86,_d163,4294967295;
-cvt.u32.u64 _r228,_d163;sub.s32 _r311,_r228,_r5;setp.gt.s32 _p87,_r311,-1;or.pred _p88,_p86,_p87;@_p88 bra _L48;ld.b32 _r229,[_d138+168];and.b32 _r31,_r229,1;setp.eq.b32 _p89,_r31,0;
-add.s64 _d109,_d138,528;@_p89 bra _L49;bra.uni _L50;_L49: ld.b64 _d10,[_d138+176];add.s64 _d102,_d10,60;ld.acquire.sys.global.u32 _r233,[_d102];prmt.b32 _r32,_r233,0,0x123U;and.b32 _r234,_r32,240;
-setp.ne.b32 _p92,_r234,208;@_p92 bra _L51;add.s64 _d107,_d10,52;ld.relaxed.sys.global.u32 _r236,[_d107];ld.b64 _d11,[_d138+248];setp.eq.b64 _p94,_d11,0;@_p94 bra _L52;
-ld.acquire.sys.global.u32 _r238,[_d11];setp.ne.b32 _p95,_r238,0;mov.b64 _d161,34359738368;@_p95 bra _L53;_L52: shr.u32 _r237,_r236,24;cvt.u16.u32 _s1,_r237;add.s16 _s5,_s1,-18;setp.lt.u16 _p96,_s5,2;
-@_p96 bra _L54;mov.b64 _d161,34359738368;setp.eq.b16 _p97,_s1,240;@_p97 bra _L53;setp.ne.b16 _p98,_s1,21;@_p98 bra _L55;bra.uni _L53;_L55: mov.b64 _d161,30064771072;bra.uni _L53;_L50:
-ld.relaxed.gpu.global.u32 _r230,[_d109];setp.eq.b32 _p90,_r230,0;@_p90 bra _L56;bra.uni _L57;_L56: mov.b32 _r232,1;atom.relaxed.gpu.global.or.b32 _r231,[_d109],_r232;setp.eq.b32 _p91,_r231,0;
-@_p91 bra _L49;bra.uni _L57;_L51: add.s32 _r235,_r32,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r235; }cvt.u16.u64 _s3,_d163;setp.eq.b16 _p93,_s2,_s3;@_p93 bra _L58;sub.s16 _s4,_s2,_s3;
-cvt.u64.u16 _d103,_s4;add.s64 _d104,_d163,_d103;and.b64 _d106,_d104,4294967295;atom.release.gpu.global.cas.b64 _d105,[_d131],_d163,_d106;bra.uni _L58;_L54: mov.b64 _d161,38654705664;_L53:
-ld.relaxed.gpu.global.u64 _d162,[_d131];_L59: .pragma "nounroll";setp.gt.u64 _p99,_d162,4294967295;@_p99 bra _L58;or.b64 _d108,_d162,_d161;atom.release.gpu.global.cas.b64 _d12,[_d131],_d162,_d108;
-setp.eq.b64 _p100,_d12,_d162;mov.b64 _d162,_d12;@_p100 bra _L58;bra.uni _L59;_L58: @_p89 bra _L57;mov.b32 _r239,0;st.relaxed.gpu.global.u32 [_d109],_r239;_L57: ld.acquire.gpu.global.u64 _d163,[_d131];
-cvt.u32.u64 _r240,_d163;sub.s32 _r311,_r240,_r5;_L48: setp.lt.u64 _p101,_d163,4294967296;setp.lt.s32 _p102,_r311,0;mov.b32 _r313,26;and.pred _p103,_p101,_p102;@_p103 bra _L47;
-{ .reg .b32 tmp; mov.b64 {tmp,_r241},_d163; }setp.gt.u64 _p104,_d163,111669149695;selp.b32 _r33,24,_r241,_p104;mov.b32 _r312,7;setp.eq.b32 _p105,_r33,10;@_p105 bra _L60;setp.eq.b32 _p106,_r33,6;
-@_p106 bra _L60;setp.ne.b32 _p107,_r33,0;@_p107 bra _L61;mov.b32 _r312,26;bra.uni _L60;_L61: mov.b32 _r312,_r33;_L60: setp.eq.b32 _p108,_r312,26;selp.b32 _r313,0,_r312,_p108;_L47:
-setp.ne.b32 _p109,_r313,26;or.pred _p110,_p145,_p109;selp.b32 _r314,_r313,6,_p109;@_p110 bra _L62;mov.u64 _d110,%%globaltimer;sub.s64 _d13,_d110,_d101;min.u64 _d111,_d158,3000;
-setp.gt.u64 _p111,_d111,_d13;@_p111 bra _L63;shr.u64 _d112,_d110,17;cvt.u32.u64 _r242,_d112;or.b32 _r246,_r242,1;add.s64 _d113,_d9,32;ld.relaxed.gpu.global.u32 _r245,[_d113];sub.s32 _r243,_r245,_r246;
-setp.lt.u32 _p112,_r243,3;@_p112 bra _L63;setp.ne.b32 _p113,_r245,0;@_p113 bra _L64;bra.uni _L65;_L64: atom.relaxed.gpu.global.cas.b32 _r244,[_d113],_r245,_r246;setp.eq.b32 _p114,_r244,_r245;
-@_p114 bra _L65;bra.uni _L63;_L65: ld.b64 _d14,[_d9+24];setp.eq.b64 _p115,_d14,0;mov.pred _p146,0;@_p115 bra _L66;ld.relaxed.sys.global.u32 _r247,[_d14];setp.ne.b32 _p146,_r247,0;_L66:
-setp.eq.b32 _p116,_r245,0;xor.pred _p117,_p116,_p146;not.pred _p118,_p117;@_p118 bra _L67;selp.b32 _r248,0,_r246,_p146;st.relaxed.gpu.global.u32 [_d113],_r248;_L67: mov.b32 _r314,10;@_p146 bra _L62;
-_L63: setp.ge.u64 _p145,_d13,_d158;setp.lt.u64 _p119,_d13,32001;@_p119 bra _L46;shr.u64 _d114,_d13,7;min.u64 _d115,_d114,4000;cvt.u32.u64 _r249,_d115;nanosleep.u32 _r249;bra.uni _L46;_L62:
-mov.u64 _d116,%%globaltimer;sub.s64 _d119,_d116,_d101;setp.lt.u64 _p121,_d119,50000;@_p121 bra _L68;add.s64 _d118,_d138,520;atom.relaxed.gpu.global.add.u64 _d117,[_d118],_d119;_L68:
-setp.gt.u32 _p120,_r314,25;selp.b32 _r318,24,_r314,_p120;setp.eq.b32 _p122,_r318,0;mov.b32 _r319,0;@_p122 bra _L69;ld.b64 _d120,[_d138+184];setp.eq.b64 _p123,_d120,0;mov.b32 _r316,0;
-mov.b32 _r315,_r316;@_p123 bra _L70;ld.relaxed.sys.global.u32 _r315,[_d120];_L70: ld.b64 _d121,[_d138+192];ld.b64 _d122,[_d121+8];setp.eq.b64 _p124,_d122,0;@_p124 bra _L71;
-ld.relaxed.sys.global.u32 _r250,[_d122];shl.b32 _r251,_r250,4;and.b32 _r316,_r251,65520;_L71: ld.acquire.gpu.global.u64 _d123,[_d131];cvt.u32.u64 _r252,_d123;add.s32 _r253,_r315,_r252;
-shl.b32 _r254,_r253,17;or.b32 _r255,_r254,_r316;or.b32 _r317,_r255,65536;xor.b32 _r256,_r317,_r297;setp.gt.u32 _p125,_r256,65535;@_p125 bra _L72;setp.gt.u32 _p126,_r256,15;or.pred _p127,_p124,_p126;
-and.b32 _r257,_r297,15;selp.b32 _r258,1,0,_p127;add.s32 _r259,_r257,_r258;or.b32 _r317,_r259,_r317;_L72: shr.u32 _r260,_r317,3;and.b32 _r261,_r260,1;setp.ne.b32 _p128,_r261,0;
-setp.ne.b32 _p129,_r318,6;or.pred _p130,_p129,_p128;ld.b64 _d15,[_d138+192];@_p130 bra _L73;ld.b64 _d124,[_d15];shr.u64 _d158,_d124,3;mov.b32 _r297,_r317;bra.uni _L10;_L41:
-ld.relaxed.gpu.global.u64 _d160,[_d131];_L74: .pragma "nounroll";shr.u64 _d7,_d160,32;setp.ne.b64 _p44,_d7,0;@_p44 bra _L75;or.b64 _d56,_d160,25769803776;
-atom.release.gpu.global.cas.b64 _d8,[_d131],_d160,_d56;setp.eq.b64 _p48,_d8,_d160;mov.b32 _r310,6;mov.b64 _d160,_d8;@_p48 bra _L76;bra.uni _L74;_L75: cvt.u32.u64 _r102,_d7;
-setp.gt.u64 _p45,_d160,111669149695;selp.b32 _r11,24,_r102,_p45;mov.b32 _r310,7;setp.eq.b32 _p46,_r11,6;@_p46 bra _L76;setp.eq.b32 _p47,_r11,10;@_p47 bra _L76;mov.b32 _r310,_r11;_L76: mov.b64 _d58,4;
-atom.relaxed.gpu.global.or.b64 _d57,[_d138],_d58;bra.uni _L11;_L73: ld.b64 _d125,[_d15+96];setp.eq.b64 _p131,_d125,0;@_p131 bra _L77;add.s64 _d126,_d15,104;mov.b32 _r263,1;
-atom.relaxed.gpu.global.add.u32 _r262,[_d126],_r263;add.s32 _r34,_r262,1;and.b32 _r35,_r34,15;shl.b32 _r265,_r263,_r35;add.s64 _d142,_d15,108;atom.acquire.gpu.global.or.b32 _r264,[_d142],_r265;
-and.b32 _r266,_r265,_r264;setp.ne.b32 _p132,_r266,0;@_p132 bra _L77;ld.b64 _d143,[_d15+96];mul.wide.u32 _d144,_r35,64;add.s64 _d127,_d143,_d144;mov.b64 _d128,0;st.relaxed.sys.global.u64 [_d127],_d128;
-fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d129,[_d138];shr.u64 _d135,_d129,32;ld.acquire.gpu.global.u64 _d130,[_d131];and.b64 _d133,_d130,4294967295;add.s64 _d132,_d127,40;
-st.relaxed.sys.global.u64 [_d132],_d133;add.s64 _d134,_d127,32;st.relaxed.sys.global.u64 [_d134],_d135;add.s64 _d136,_d127,24;st.relaxed.sys.global.u64 [_d136],_d128;add.s64 _d137,_d127,16;
-st.relaxed.sys.global.u64 [_d137],_d138;shl.b32 _r274,_r318,16;or.b32 _r275,_r274,774;mov.u32 _r267,%%ctaid.x;mov.u32 _r268,%%ctaid.y;mov.u32 _r269,%%ctaid.z;mov.u32 _r270,%%nctaid.y;
-mad.lo.s32 _r276,_r270,_r269,_r268;mov.u32 _r271,%%nctaid.x;mad.lo.s32 _r277,_r276,_r271,_r267;cvt.u64.u32 _d145,_r277;shl.b64 _d146,_d145,32;cvt.u64.u32 _d147,_r275;or.b64 _d140,_d146,_d147;
-add.s64 _d139,_d127,8;st.relaxed.sys.global.u64 [_d139],_d140;cvt.u64.u32 _d141,_r34;st.release.sys.global.u64 [_d127],_d141;not.b32 _r273,_r265;atom.release.gpu.global.and.b32 _r272,[_d142],_r273;
-_L77: ld.relaxed.gpu.global.u64 _d164,[_d131];_L78: .pragma "nounroll";shr.u64 _d16,_d164,32;setp.ne.b64 _p133,_d16,0;@_p133 bra _L79;cvt.u64.u32 _d149,_r318;shl.b64 _d150,_d149,32;
-or.b64 _d148,_d164,_d150;atom.release.gpu.global.cas.b64 _d17,[_d131],_d164,_d148;setp.eq.b64 _p137,_d17,_d164;mov.b64 _d164,_d17;@_p137 bra _L80;bra.uni _L78;_L79: cvt.u32.u64 _r278,_d16;
-setp.gt.u64 _p134,_d164,111669149695;selp.b32 _r36,24,_r278,_p134;mov.b32 _r318,7;setp.eq.b32 _p135,_r36,6;@_p135 bra _L80;setp.eq.b32 _p136,_r36,10;@_p136 bra _L80;mov.b32 _r318,_r36;_L80:
-mov.b64 _d152,4;atom.relaxed.gpu.global.or.b64 _d151,[_d138],_d152;mov.b32 _r319,_r318;_L69: setp.eq.b32 _p138,_r319,0;selp.b32 _r320,26,_r319,_p138;_L9: setp.ne.b32 _p139,_r320,26;@_p139 bra _L8;
-and.b32 _r87,_r4,4;setp.eq.b64 _p25,_d28,0;add.s64 _d41,_d28,_d18;setp.eq.b32 _p26,_r87,0;setp.ne.b32 _p27,_r86,0;mov.b64 _d19,%4;selp.b64 _d154,0,_d41,_p25;or.pred _p1,_p26,_p27;
-mov.u32 _r279,%%lanemask_lt; shr.u32 _r279,_r279,31;cvt.u64.u32 _d153,_r279;or.b64 _d155,_d19,_d153;@_p1 bra _L81;bra.uni _L82;_L81: fence.acq_rel.sys;bra.uni _L83;_L82: fence.acq_rel.gpu;_L83:
-st.relaxed.sys.global.u64 [_d154],_d155;add.s64 _d156,_d138,512;mov.b64 _d157,0;st.relaxed.gpu.global.u64 [_d156],_d157;mov.b32 _r320,26;_L8: setp.eq.b32 _p140,_r320,26;selp.b32 _r282,0,_r320,_p140;
-mov.b32 _r281,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r281,0; setp.ne.u32 part,_r295,0;@part barrier.red.popc.u32 _r280,_r296,_r295,vote; @!part barrier.red.popc.u32 _r280,0,vote; }
-st.shared.u32 [_r294],_r282;_L7: setp.eq.b32 _p141,_r293,0;selp.b32 _r284,1,0,_p141;{ .reg .pred vote,part; setp.ne.u32 vote,_r284,0; setp.ne.u32 part,_r295,0;
-@part barrier.red.popc.u32 _r283,_r296,_r295,vote; @!part barrier.red.popc.u32 _r283,0,vote; }ld.shared.u32 _r285,[_r294];mov.b32 _r287,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r287,0; setp.ne.u32 part,_r295,0;@part barrier.red.popc.u32 _r286,_r296,_r295,vote; @!part barrier.red.popc.u32 _r286,0,vote; }setp.gt.u32 _p142,_r285,25;
-selp.b32 _r288,24,_r285,_p142;setp.eq.b32 _p143,_r288,0;selp.b32 _r289,26,_r288,_p143;setp.eq.b32 _p144,_r289,26;selp.b32 _r290,0,_r289,_p144;mov.b32 _v0,_r290;_end: mov.b32 %0,_v0;})ptx"
+add.s64 _d31,_d22,_d18;and.b64 _d33,_d31,7;setp.eq.b64 _p16,_d33,0;shr.u64 _d34,_d26,41;cvt.u32.u64 _r71,_d34;cvt.u32.u64 _r72,_d1;setp.eq.b32 _p17,_r71,_r72;shr.u64 _d35,_d26,40;
+cvt.u32.u64 _r73,_d35;shl.b32 _r74,_r72,1;setp.eq.b32 _p18,_r73,_r74;selp.b32 _r75,3,1,_p18;setp.ge.u64 _p19,_d23,_d18;sub.s64 _d36,_d23,_d18;setp.gt.u64 _p20,_d36,7;selp.b32 _r76,_r75,2,_p17;
+shr.u64 _d37,_d1,48;cvt.u32.u64 _r77,_d37;and.b32 _r78,_r77,255;setp.gt.u32 _p21,_r37,_r78;selp.b32 _r79,5,26,_p21;selp.b32 _r80,_r79,4,_p16;selp.b32 _r81,_r80,_r76,_p18;selp.b32 _r82,_r81,_r76,_p20;
+selp.b32 _r83,_r82,_r76,_p19;and.b32 _r84,_r38,-10;setp.eq.b32 _p22,_r84,0;selp.b32 _r85,26,1,_p22;setp.eq.b32 _p23,_r83,26;selp.b32 _r326,_r85,_r83,_p23;and.pred _p24,_p22,_p23;not.pred _p25,_p24;
+@_p25 bra _L8;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d26; }and.b32 _r86,_r4,34;setp.ne.b32 _p26,_r86,2;mov.b32 _r326,25;@_p26 bra _L8;setp.eq.b64 _p15,_d28,0;add.s64 _d32,_d28,_d18;
+selp.b64 _d159,0,_d32,_p15;mul.wide.u32 _d38,_r37,640;add.s64 _d135,_d25,_d38;setp.lt.u32 _p27,_r38,8;setp.eq.b64 _p28,_d159,0;or.pred _p29,_p27,_p28;add.s64 _d137,_d135,384;@_p29 bra _L9;
+ld.relaxed.gpu.global.u64 _d39,[_d135];ld.acquire.gpu.global.u64 _d40,[_d137];setp.gt.u64 _p30,_d40,4294967295;{ .reg .b32 tmp; mov.b64 {tmp,_r87},_d39; }cvt.u32.u64 _r88,_d40;sub.s32 _r89,_r88,_r87;
+setp.lt.s32 _p31,_r89,0;or.pred _p32,_p30,_p31;@_p32 bra _L9;ld.b32 _r90,[_d135+248];setp.eq.b32 _p33,_r90,0;@_p33 bra _L9;add.s64 _d42,_d135,512;add.s64 _d43,_d135,548;
+ld.relaxed.gpu.global.u64 _d41,[_d42];ld.relaxed.gpu.global.u32 _r91,[_d43];_L9: add.s64 _d44,_d135,276;ld.relaxed.gpu.global.u32 _r92,[_d44];ld.relaxed.gpu.global.u64 _d45,[_d135];
+{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d45; }ld.acquire.gpu.global.u64 _d46,[_d137];setp.lt.u64 _p36,_d46,4294967296;cvt.u32.u64 _r94,_d46;sub.s32 _r95,_r94,_r5;setp.gt.s32 _p37,_r95,-1;mov.b32 _r326,26;
+and.pred _p38,_p36,_p37;@_p38 bra _L10;mov.b32 _r303,0;mov.b64 _d163,100000;_L11: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d47,[_d135];cvt.u32.u64 _r96,_d47;shr.u32 _r97,_r96,3;
+setp.ne.b32 _p39,_r97,0;{ .reg .b32 tmp; mov.b64 {tmp,_r98},_d47; }sub.s32 _r99,_r98,_r97;and.b32 _r100,_r99,31;setp.eq.b32 _p40,_r100,0;selp.b32 _r101,-31,0,_p40;selp.b32 _r102,_r101,0,_p39;
+add.s32 _r103,_r97,_r5;sub.s32 _r104,_r98,_r103;add.s32 _r105,_r104,_r102;setp.gt.s32 _p41,_r105,-1;mov.b32 _r316,26;@_p41 bra _L12;ld.b64 _d2,[_d135+136];ld.v2.b64 {_d3,_d4},[_d135+144];
+ld.v4.b32 {_r6,_r7,_r8,_r106},[_d135+160];mov.b64 _d49,2;atom.release.gpu.global.or.b64 _d48,[_d135],_d49;and.b64 _d50,_d48,2;setp.ne.b64 _p42,_d50,0;@_p42 bra _L12;and.b64 _d51,_d48,1;
+setp.ne.b64 _p43,_d51,0;not.pred _p44,_p43;@_p44 bra _L13;mov.u64 _d164,%%globaltimer;ld.relaxed.gpu.global.u64 _d52,[_d135];and.b64 _d53,_d52,1;setp.ne.b64 _p45,_d53,0;not.pred _p46,_p45;
+@_p46 bra _L13;bra.uni _L14;_L13: mov.b64 _d65,3;atom.acquire.gpu.global.xor.b64 _d64,[_d135],_d65;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d64; }cvt.u32.u64 _r109,_d64;shr.u32 _r110,_r109,3;
+sub.s32 _r10,_r9,_r110;shr.u64 _d66,_d64,2;and.b64 _d67,_d66,1;setp.ne.b64 _p57,_d67,0;setp.eq.b32 _p58,_r110,0;or.pred _p59,_p57,_p58;mov.b32 _r309,_r10;@_p59 bra _L15;bra.uni _L16;_L15:
+setp.eq.b32 _p90,_r309,_r10;@_p90 bra _L17;and.b32 _r30,_r8,1;setp.eq.b32 _p91,_r30,0;@_p91 bra _L18;bra.uni _L19;_L18: fence.acq_rel.gpu;bra.uni _L20;_L21: setp.eq.b32 _p88,_r306,0;@_p88 bra _L15;
+add.s32 _r309,_r306,_r309;sub.s32 _r307,_r309,_r9;_L22: setp.lt.s32 _p89,_r307,0;@_p89 bra _L16;bra.uni _L15;_L16: .pragma "nounroll";add.s32 _r12,_r6,-1;and.b32 _r111,_r309,_r12;
+shr.u32 _r112,_r111,5;mul.wide.u32 _d84,_r112,8;add.s64 _d69,_d2,_d84;ld.relaxed.gpu.global.u64 _d68,[_d69];add.s32 _r113,_r309,32;and.b32 _r114,_r113,_r12;shr.u32 _r115,_r114,5;
+mul.wide.u32 _d85,_r115,8;add.s64 _d71,_d2,_d85;ld.relaxed.gpu.global.u64 _d70,[_d71];add.s32 _r116,_r309,64;and.b32 _r117,_r116,_r12;shr.u32 _r118,_r117,5;mul.wide.u32 _d86,_r118,8;
+add.s64 _d73,_d2,_d86;ld.relaxed.gpu.global.u64 _d72,[_d73];add.s32 _r119,_r309,96;and.b32 _r120,_r119,_r12;shr.u32 _r121,_r120,5;mul.wide.u32 _d87,_r121,8;add.s64 _d75,_d2,_d87;
+ld.relaxed.gpu.global.u64 _d74,[_d75];add.s32 _r122,_r309,128;and.b32 _r123,_r122,_r12;shr.u32 _r124,_r123,5;mul.wide.u32 _d88,_r124,8;add.s64 _d77,_d2,_d88;ld.relaxed.gpu.global.u64 _d76,[_d77];
+add.s32 _r125,_r309,160;and.b32 _r126,_r125,_r12;shr.u32 _r127,_r126,5;mul.wide.u32 _d89,_r127,8;add.s64 _d79,_d2,_d89;ld.relaxed.gpu.global.u64 _d78,[_d79];add.s32 _r128,_r309,192;
+and.b32 _r129,_r128,_r12;shr.u32 _r130,_r129,5;mul.wide.u32 _d90,_r130,8;add.s64 _d81,_d2,_d90;ld.relaxed.gpu.global.u64 _d80,[_d81];add.s32 _r131,_r309,224;and.b32 _r132,_r131,_r12;
+shr.u32 _r133,_r132,5;mul.wide.u32 _d91,_r133,8;add.s64 _d83,_d2,_d91;ld.relaxed.gpu.global.u64 _d82,[_d83];cvt.u32.u64 _r134,_d68;max.u32 _r20,_r6,32;and.b32 _r135,_r309,_r20;
+setp.ne.b32 _p60,_r135,0;selp.b32 _r136,-1,0,_p60;xor.b32 _r137,_r134,_r136;and.b32 _r138,_r309,31;shr.u32 _r139,_r137,_r138;not.b32 _r21,_r139;setp.eq.b32 _p61,_r21,0;mov.b32 _r305,32;@_p61 bra _L23;
+add.s32 _r140,_r21,-1;not.b32 _r141,_r21;and.b32 _r142,_r141,_r140;popc.b32 _r305,_r142;_L23: and.b32 _r19,_r309,-32;add.s32 _r309,_r305,_r309;sub.s32 _r143,_r309,_r19;add.s32 _r144,_r143,-32;
+setp.lt.s32 _p62,_r144,0;@_p62 bra _L24;cvt.u32.u64 _r145,_d70;and.b32 _r146,_r309,_r20;setp.ne.b32 _p63,_r146,0;selp.b32 _r147,-1,0,_p63;xor.b32 _r148,_r145,_r147;and.b32 _r149,_r309,31;
+shr.u32 _r150,_r148,_r149;not.b32 _r23,_r150;setp.eq.b32 _p64,_r23,0;mov.b32 _r308,32;@_p64 bra _L25;add.s32 _r151,_r23,-1;not.b32 _r152,_r23;and.b32 _r153,_r152,_r151;popc.b32 _r308,_r153;_L25:
+add.s32 _r309,_r308,_r309;_L24: sub.s32 _r154,_r309,_r19;add.s32 _r155,_r154,-64;setp.lt.s32 _p65,_r155,0;@_p65 bra _L26;cvt.u32.u64 _r13,_d72;and.b32 _r156,_r309,_r20;setp.ne.b32 _p66,_r156,0;
+selp.b32 _r157,-1,0,_p66;xor.b32 _r158,_r13,_r157;and.b32 _r159,_r309,31;shr.u32 _r160,_r158,_r159;not.b32 _r24,_r160;setp.eq.b32 _p67,_r24,0;mov.b32 _r310,32;@_p67 bra _L27;add.s32 _r161,_r24,-1;
+not.b32 _r162,_r24;and.b32 _r163,_r162,_r161;popc.b32 _r310,_r163;_L27: add.s32 _r309,_r310,_r309;_L26: sub.s32 _r164,_r309,_r19;add.s32 _r165,_r164,-96;setp.lt.s32 _p68,_r165,0;@_p68 bra _L28;
+cvt.u32.u64 _r14,_d74;and.b32 _r166,_r309,_r20;setp.ne.b32 _p69,_r166,0;selp.b32 _r167,-1,0,_p69;xor.b32 _r168,_r14,_r167;and.b32 _r169,_r309,31;shr.u32 _r170,_r168,_r169;not.b32 _r25,_r170;
+setp.eq.b32 _p70,_r25,0;mov.b32 _r311,32;@_p70 bra _L29;add.s32 _r171,_r25,-1;not.b32 _r172,_r25;and.b32 _r173,_r172,_r171;popc.b32 _r311,_r173;_L29: add.s32 _r309,_r311,_r309;_L28:
+sub.s32 _r174,_r309,_r19;add.s32 _r175,_r174,-128;setp.lt.s32 _p71,_r175,0;@_p71 bra _L30;cvt.u32.u64 _r15,_d76;and.b32 _r176,_r309,_r20;setp.ne.b32 _p72,_r176,0;selp.b32 _r177,-1,0,_p72;
+xor.b32 _r178,_r15,_r177;and.b32 _r179,_r309,31;shr.u32 _r180,_r178,_r179;not.b32 _r26,_r180;setp.eq.b32 _p73,_r26,0;mov.b32 _r312,32;@_p73 bra _L31;add.s32 _r181,_r26,-1;not.b32 _r182,_r26;
+and.b32 _r183,_r182,_r181;popc.b32 _r312,_r183;_L31: add.s32 _r309,_r312,_r309;_L30: sub.s32 _r184,_r309,_r19;add.s32 _r185,_r184,-160;setp.lt.s32 _p74,_r185,0;@_p74 bra _L32;cvt.u32.u64 _r16,_d78;
+and.b32 _r186,_r309,_r20;setp.ne.b32 _p75,_r186,0;selp.b32 _r187,-1,0,_p75;xor.b32 _r188,_r16,_r187;and.b32 _r189,_r309,31;shr.u32 _r190,_r188,_r189;not.b32 _r27,_r190;setp.eq.b32 _p76,_r27,0;
+mov.b32 _r313,32;@_p76 bra _L33;add.s32 _r191,_r27,-1;not.b32 _r192,_r27;and.b32 _r193,_r192,_r191;popc.b32 _r313,_r193;_L33: add.s32 _r309,_r313,_r309;_L32: sub.s32 _r194,_r309,_r19;
+add.s32 _r195,_r194,-192;setp.lt.s32 _p77,_r195,0;@_p77 bra _L34;cvt.u32.u64 _r17,_d80;and.b32 _r196,_r309,_r20;setp.ne.b32 _p78,_r196,0;selp.b32 _r197,-1,0,_p78;xor.b32 _r198,_r17,_r197;
+and.b32 _r199,_r309,31;shr.u32 _r200,_r198,_r199;not.b32 _r28,_r200;setp.eq.b32 _p79,_r28,0;mov.b32 _r314,32;@_p79 bra _L35;add.s32 _r201,_r28,-1;not.b32 _r202,_r28;and.b32 _r203,_r202,_r201;
+popc.b32 _r314,_r203;_L35: add.s32 _r309,_r314,_r309;_L34: sub.s32 _r204,_r309,_r19;add.s32 _r205,_r204,-224;setp.lt.s32 _p80,_r205,0;@_p80 bra _L36;cvt.u32.u64 _r18,_d82;and.b32 _r206,_r309,_r20;
+setp.ne.b32 _p81,_r206,0;selp.b32 _r207,-1,0,_p81;xor.b32 _r208,_r18,_r207;and.b32 _r209,_r309,31;shr.u32 _r210,_r208,_r209;not.b32 _r29,_r210;setp.eq.b32 _p82,_r29,0;mov.b32 _r315,32;@_p82 bra _L37;
+add.s32 _r211,_r29,-1;not.b32 _r212,_r29;and.b32 _r213,_r212,_r211;popc.b32 _r315,_r213;_L37: add.s32 _r309,_r315,_r309;_L36: add.s32 _r214,_r19,256;setp.ne.b32 _p83,_r309,_r214;
+sub.s32 _r307,_r309,_r9;setp.lt.s32 _p84,_r307,0;and.pred _p85,_p83,_p84;@_p85 bra _L38;bra.uni _L22;_L38: and.b32 _r215,_r309,31;or.b32 _r216,_r215,32;mov.b64 _d95,1;shl.b64 _d94,_d95,_r216;
+and.b32 _r217,_r309,_r12;shr.u32 _r218,_r217,5;mul.wide.u32 _d96,_r218,8;add.s64 _d93,_d2,_d96;atom.relaxed.gpu.global.or.b64 _d92,[_d93],_d94;and.b32 _r219,_r309,_r20;setp.ne.b32 _p86,_r219,0;
+cvt.u32.u64 _r220,_d92;selp.b32 _r221,-1,0,_p86;xor.b32 _r222,_r220,_r221;shr.u32 _r223,_r222,_r215;not.b32 _r22,_r223;setp.eq.b32 _p87,_r22,0;mov.b32 _r306,32;@_p87 bra _L21;add.s32 _r224,_r22,-1;
+not.b32 _r225,_r22;and.b32 _r226,_r225,_r224;popc.b32 _r306,_r226;bra.uni _L21;_L14: mov.b32 _r304,0;bra.uni _L39;_L40: ld.relaxed.gpu.global.u64 _d59,[_d135];and.b64 _d60,_d59,1;
+setp.ne.b64 _p50,_d60,0;not.pred _p51,_p50;@_p51 bra _L13;_L39: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d164;ld.b64 _d54,[_d135+192];ld.b64 _d55,[_d54];shr.u64 _d56,_d55,3;
+setp.le.u64 _p47,_d6,_d56;@_p47 bra _L41;add.s32 _r304,_r304,1;setp.eq.b32 _p48,_r304,8;mov.b64 _d164,_d5;@_p48 bra _L42;_L41: setp.gt.u64 _p49,_d6,32000;@_p49 bra _L43;bra.uni _L40;_L43:
+shr.u64 _d57,_d6,7;min.u64 _d58,_d57,4000;cvt.u32.u64 _r107,_d58;nanosleep.u32 _r107;bra.uni _L40;_L19: fence.acq_rel.sys;_L20: and.b32 _r228,_r309,65535;prmt.b32 _r227,_r228,0,0x123U;
+st.relaxed.sys.global.u32 [_d3],_r227;setp.eq.b64 _p92,_d4,0;@_p92 bra _L17;@_p91 bra _L44;bra.uni _L45;_L44: fence.acq_rel.gpu;bra.uni _L46;_L45: fence.acq_rel.sys;_L46: shr.u32 _r229,_r227,8;
+prmt.b32 _r230,_r7,0,0x123U;shr.u32 _r231,_r230,8;cvt.u64.u32 _d98,_r231;shl.b64 _d99,_d98,32;cvt.u64.u32 _d100,_r229;or.b64 _d97,_d99,_d100;st.mmio.relaxed.sys.global.u64 [_d4],_d97;_L17:
+sub.s32 _r233,_r309,_r10;mul.wide.u32 _d103,_r233,8;not.b64 _d104,_d103;mov.u32 _r232,%%lanemask_lt; shr.u32 _r232,_r232,31;cvt.u64.u32 _d105,_r232;or.b64 _d102,_d105,_d104;
+atom.release.gpu.global.add.u64 _d101,[_d135],_d102;_L12: mov.u64 _d106,%%globaltimer;ld.b64 _d9,[_d135+192];mov.pred _p153,0;_L47: .pragma "nounroll";setp.ne.b32 _p93,_r316,26;mov.b32 _r319,_r316;
+@_p93 bra _L48;ld.acquire.gpu.global.u64 _d168,[_d137];setp.gt.u64 _p94,_d168,4294967295;cvt.u32.u64 _r234,_d168;sub.s32 _r317,_r234,_r5;setp.gt.s32 _p95,_r317,-1;or.pred _p96,_p94,_p95;
+@_p96 bra _L49;ld.b32 _r235,[_d135+168];and.b32 _r31,_r235,1;setp.eq.b32 _p97,_r31,0;add.s64 _d114,_d135,536;@_p97 bra _L50;bra.uni _L51;_L50: ld.b64 _d10,[_d135+176];add.s64 _d107,_d10,60;
+ld.acquire.sys.global.u32 _r239,[_d107];prmt.b32 _r32,_r239,0,0x123U;and.b32 _r240,_r32,240;setp.ne.b32 _p100,_r240,208;@_p100 bra _L52;add.s64 _d112,_d10,52;ld.relaxed.sys.global.u32 _r242,[_d112];
+ld.b64 _d11,[_d135+264];setp.eq.b64 _p102,_d11,0;@_p102 bra _L53;ld.acquire.sys.global.u32 _r244,[_d11];setp.ne.b32 _p103,_r244,0;mov.b64 _d166,34359738368;@_p103 bra _L54;_L53: shr.u32 _r243,_r242,24;
+cvt.u16.u32 _s1,_r243;add.s16 _s5,_s1,-18;setp.lt.u16 _p104,_s5,2;@_p104 bra _L55;mov.b64 _d166,34359738368;setp.eq.b16 _p105,_s1,240;@_p105 bra _L54;setp.ne.b16 _p106,_s1,21;@_p106 bra _L56;
+bra.uni _L54;_L56: mov.b64 _d166,30064771072;bra.uni _L54;_L51: ld.relaxed.gpu.global.u32 _r236,[_d114];setp.eq.b32 _p98,_r236,0;@_p98 bra _L57;bra.uni _L58;_L57: mov.b32 _r238,1;
+atom.relaxed.gpu.global.or.b32 _r237,[_d114],_r238;setp.eq.b32 _p99,_r237,0;@_p99 bra _L50;bra.uni _L58;_L52: add.s32 _r241,_r32,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r241; }cvt.u16.u64 _s3,_d168;
+setp.eq.b16 _p101,_s2,_s3;@_p101 bra _L59;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d108,_s4;add.s64 _d109,_d168,_d108;and.b64 _d111,_d109,4294967295;atom.release.gpu.global.cas.b64 _d110,[_d137],_d168,_d111;
+bra.uni _L59;_L55: mov.b64 _d166,38654705664;_L54: ld.relaxed.gpu.global.u64 _d167,[_d137];_L60: .pragma "nounroll";setp.gt.u64 _p107,_d167,4294967295;@_p107 bra _L59;or.b64 _d113,_d167,_d166;
+atom.release.gpu.global.cas.b64 _d12,[_d137],_d167,_d113;setp.eq.b64 _p108,_d12,_d167;mov.b64 _d167,_d12;@_p108 bra _L59;bra.uni _L60;_L59: @_p97 bra _L58;mov.b32 _r245,0;
+st.relaxed.gpu.global.u32 [_d114],_r245;_L58: ld.acquire.gpu.global.u64 _d168,[_d137];cvt.u32.u64 _r246,_d168;sub.s32 _r317,_r246,_r5;_L49: setp.lt.u64 _p109,_d168,4294967296;
+setp.lt.s32 _p110,_r317,0;mov.b32 _r319,26;and.pred _p111,_p109,_p110;@_p111 bra _L48;{ .reg .b32 tmp; mov.b64 {tmp,_r247},_d168; }setp.gt.u64 _p112,_d168,111669149695;selp.b32 _r33,24,_r247,_p112;
+mov.b32 _r318,7;setp.eq.b32 _p113,_r33,10;@_p113 bra _L61;setp.eq.b32 _p114,_r33,6;@_p114 bra _L61;setp.ne.b32 _p115,_r33,0;@_p115 bra _L62;mov.b32 _r318,26;bra.uni _L61;_L62: mov.b32 _r318,_r33;_L61:
+setp.eq.b32 _p116,_r318,26;selp.b32 _r319,0,_r318,_p116;_L48: setp.ne.b32 _p117,_r319,26;or.pred _p118,_p153,_p117;selp.b32 _r320,_r319,6,_p117;@_p118 bra _L63;mov.u64 _d115,%%globaltimer;
+sub.s64 _d13,_d115,_d106;min.u64 _d116,_d163,3000;setp.gt.u64 _p119,_d116,_d13;@_p119 bra _L64;shr.u64 _d117,_d115,17;cvt.u32.u64 _r248,_d117;or.b32 _r252,_r248,1;add.s64 _d118,_d9,32;
+ld.relaxed.gpu.global.u32 _r251,[_d118];sub.s32 _r249,_r251,_r252;setp.lt.u32 _p120,_r249,3;@_p120 bra _L64;setp.ne.b32 _p121,_r251,0;@_p121 bra _L65;bra.uni _L66;_L65:
+atom.relaxed.gpu.global.cas.b32 _r250,[_d118],_r251,_r252;setp.eq.b32 _p122,_r250,_r251;@_p122 bra _L66;bra.uni _L64;_L66: ld.b64 _d14,[_d9+24];setp.eq.b64 _p123,_d14,0;mov.pred _p154,0;
+@_p123 bra _L67;ld.relaxed.sys.global.u32 _r253,[_d14];setp.ne.b32 _p154,_r253,0;_L67: setp.eq.b32 _p124,_r251,0;xor.pred _p125,_p124,_p154;not.pred _p126,_p125;@_p126 bra _L68;
+selp.b32 _r254,0,_r252,_p154;st.relaxed.gpu.global.u32 [_d118],_r254;_L68: mov.b32 _r320,10;@_p154 bra _L63;_L64: setp.ge.u64 _p153,_d13,_d163;setp.lt.u64 _p127,_d13,32001;@_p127 bra _L47;
+shr.u64 _d119,_d13,7;min.u64 _d120,_d119,4000;cvt.u32.u64 _r255,_d120;nanosleep.u32 _r255;bra.uni _L47;_L63: mov.u64 _d121,%%globaltimer;sub.s64 _d124,_d121,_d106;setp.lt.u64 _p129,_d124,50000;
+@_p129 bra _L69;add.s64 _d123,_d135,528;atom.relaxed.gpu.global.add.u64 _d122,[_d123],_d124;_L69: setp.gt.u32 _p128,_r320,25;selp.b32 _r324,24,_r320,_p128;setp.eq.b32 _p130,_r324,0;mov.b32 _r325,0;
+@_p130 bra _L70;ld.b64 _d125,[_d135+184];setp.eq.b64 _p131,_d125,0;mov.b32 _r322,0;mov.b32 _r321,_r322;@_p131 bra _L71;ld.relaxed.sys.global.u32 _r321,[_d125];_L71: ld.b64 _d126,[_d135+192];
+ld.b64 _d127,[_d126+8];setp.eq.b64 _p132,_d127,0;@_p132 bra _L72;ld.relaxed.sys.global.u32 _r256,[_d127];shl.b32 _r257,_r256,4;and.b32 _r322,_r257,65520;_L72: ld.acquire.gpu.global.u64 _d128,[_d137];
+cvt.u32.u64 _r258,_d128;add.s32 _r259,_r321,_r258;shl.b32 _r260,_r259,17;or.b32 _r261,_r260,_r322;or.b32 _r323,_r261,65536;xor.b32 _r262,_r323,_r303;setp.gt.u32 _p133,_r262,65535;@_p133 bra _L73;
+setp.gt.u32 _p134,_r262,15;or.pred _p135,_p132,_p134;and.b32 _r263,_r303,15;selp.b32 _r264,1,0,_p135;add.s32 _r265,_r263,_r264;or.b32 _r323,_r265,_r323;_L73: shr.u32 _r266,_r323,3;
+and.b32 _r267,_r266,1;setp.ne.b32 _p136,_r267,0;setp.ne.b32 _p137,_r324,6;or.pred _p138,_p137,_p136;ld.b64 _d15,[_d135+192];@_p138 bra _L74;ld.b64 _d129,[_d15];shr.u64 _d163,_d129,3;
+mov.b32 _r303,_r323;bra.uni _L11;_L42: ld.relaxed.gpu.global.u64 _d165,[_d137];_L75: .pragma "nounroll";shr.u64 _d7,_d165,32;setp.ne.b64 _p52,_d7,0;@_p52 bra _L76;or.b64 _d61,_d165,25769803776;
+atom.release.gpu.global.cas.b64 _d8,[_d137],_d165,_d61;setp.eq.b64 _p56,_d8,_d165;mov.b32 _r316,6;mov.b64 _d165,_d8;@_p56 bra _L77;bra.uni _L75;_L76: cvt.u32.u64 _r108,_d7;
+setp.gt.u64 _p53,_d165,111669149695;selp.b32 _r11,24,_r108,_p53;mov.b32 _r316,7;setp.eq.b32 _p54,_r11,6;@_p54 bra _L77;setp.eq.b32 _p55,_r11,10;@_p55 bra _L77;mov.b32 _r316,_r11;_L77: mov.b64 _d63,4;
+atom.relaxed.gpu.global.or.b64 _d62,[_d135],_d63;bra.uni _L12;_L74: ld.b64 _d130,[_d15+96];setp.eq.b64 _p139,_d130,0;@_p139 bra _L78;add.s64 _d131,_d15,104;mov.b32 _r269,1;
+atom.relaxed.gpu.global.add.u32 _r268,[_d131],_r269;add.s32 _r34,_r268,1;and.b32 _r35,_r34,15;shl.b32 _r271,_r269,_r35;add.s64 _d147,_d15,108;atom.acquire.gpu.global.or.b32 _r270,[_d147],_r271;
+and.b32 _r272,_r271,_r270;setp.ne.b32 _p140,_r272,0;@_p140 bra _L78;ld.b64 _d148,[_d15+96];mul.wide.u32 _d149,_r35,64;add.s64 _d132,_d148,_d149;mov.b64 _d133,0;st.relaxed.sys.global.u64 [_d132],_d133;
+fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d134,[_d135];shr.u64 _d141,_d134,32;ld.acquire.gpu.global.u64 _d136,[_d137];and.b64 _d139,_d136,4294967295;add.s64 _d138,_d132,40;
+st.relaxed.sys.global.u64 [_d138],_d139;add.s64 _d140,_d132,32;st.relaxed.sys.global.u64 [_d140],_d141;add.s64 _d142,_d132,24;st.relaxed.sys.global.u64 [_d142],_d133;add.s64 _d143,_d132,16;
+st.relaxed.sys.global.u64 [_d143],_d135;shl.b32 _r280,_r324,16;or.b32 _r281,_r280,774;mov.u32 _r273,%%ctaid.x;mov.u32 _r274,%%ctaid.y;mov.u32 _r275,%%ctaid.z;mov.u32 _r276,%%nctaid.y;
+mad.lo.s32 _r282,_r276,_r275,_r274;mov.u32 _r277,%%nctaid.x;mad.lo.s32 _r283,_r282,_r277,_r273;cvt.u64.u32 _d150,_r283;shl.b64 _d151,_d150,32;cvt.u64.u32 _d152,_r281;or.b64 _d145,_d151,_d152;
+add.s64 _d144,_d132,8;st.relaxed.sys.global.u64 [_d144],_d145;cvt.u64.u32 _d146,_r34;st.release.sys.global.u64 [_d132],_d146;not.b32 _r279,_r271;atom.release.gpu.global.and.b32 _r278,[_d147],_r279;
+_L78: ld.relaxed.gpu.global.u64 _d169,[_d137];_L79: .pragma "nounroll";shr.u64 _d16,_d169,32;setp.ne.b64 _p141,_d16,0;@_p141 bra _L80;cvt.u64.u32 _d154,_r324;shl.b64 _d155,_d154,32;
+or.b64 _d153,_d169,_d155;atom.release.gpu.global.cas.b64 _d17,[_d137],_d169,_d153;setp.eq.b64 _p145,_d17,_d169;mov.b64 _d169,_d17;@_p145 bra _L81;bra.uni _L79;_L80: cvt.u32.u64 _r284,_d16;
+setp.gt.u64 _p142,_d169,111669149695;selp.b32 _r36,24,_r284,_p142;mov.b32 _r324,7;setp.eq.b32 _p143,_r36,6;@_p143 bra _L81;setp.eq.b32 _p144,_r36,10;@_p144 bra _L81;mov.b32 _r324,_r36;_L81:
+mov.b64 _d157,4;atom.relaxed.gpu.global.or.b64 _d156,[_d135],_d157;mov.b32 _r325,_r324;_L70: setp.eq.b32 _p146,_r325,0;selp.b32 _r326,26,_r325,_p146;_L10: setp.ne.b32 _p147,_r326,26;@_p147 bra _L8;
+and.b32 _r93,_r4,4;setp.eq.b32 _p34,_r93,0;setp.ne.b32 _p35,_r92,0;mov.b64 _d19,%4;or.pred _p1,_p34,_p35;mov.u32 _r285,%%lanemask_lt; shr.u32 _r285,_r285,31;cvt.u64.u32 _d158,_r285;
+or.b64 _d160,_d19,_d158;@_p1 bra _L82;bra.uni _L83;_L82: fence.acq_rel.sys;bra.uni _L84;_L83: fence.acq_rel.gpu;_L84: st.relaxed.sys.global.u64 [_d159],_d160;add.s64 _d161,_d135,520;mov.b64 _d162,0;
+st.relaxed.gpu.global.u64 [_d161],_d162;mov.b32 _r326,26;_L8: setp.eq.b32 _p148,_r326,26;selp.b32 _r288,0,_r326,_p148;mov.b32 _r287,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r287,0; setp.ne.u32 part,_r301,0;@part barrier.red.popc.u32 _r286,_r302,_r301,vote; @!part barrier.red.popc.u32 _r286,0,vote; }st.shared.u32 [_r300],_r288;
+_L7: setp.eq.b32 _p149,_r299,0;selp.b32 _r290,1,0,_p149;{ .reg .pred vote,part; setp.ne.u32 vote,_r290,0; setp.ne.u32 part,_r301,0;
+@part barrier.red.popc.u32 _r289,_r302,_r301,vote; @!part barrier.red.popc.u32 _r289,0,vote; }ld.shared.u32 _r291,[_r300];mov.b32 _r293,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r293,0; setp.ne.u32 part,_r301,0;@part barrier.red.popc.u32 _r292,_r302,_r301,vote; @!part barrier.red.popc.u32 _r292,0,vote; }setp.gt.u32 _p150,_r291,25;
+selp.b32 _r294,24,_r291,_p150;setp.eq.b32 _p151,_r294,0;selp.b32 _r295,26,_r294,_p151;setp.eq.b32 _p152,_r295,26;selp.b32 _r296,0,_r295,_p152;mov.b32 _v0,_r296;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1783,79 +1819,79 @@ PEAL_DEVICE peal_status_t peal_signal_set_warpgroup(peal_remote_t dst, uint64_t 
 
 PEAL_DEVICE peal_status_t peal_put_signal(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<108>;.reg .b32 _r<167>;.reg .b64 _d<121>;mov.b32 _r27,%19;setp.gt.u32 _p5,_r27,1;mov.b32 _r166,1;@_p5 bra _L0;mov.b64 _d5,%10;mov.b64 _d4,%8;mov.b64 _d24,%7;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<108>;.reg .b32 _r<169>;.reg .b64 _d<121>;mov.b32 _r27,%19;setp.gt.u32 _p5,_r27,1;mov.b32 _r168,1;@_p5 bra _L0;mov.b64 _d5,%10;mov.b64 _d4,%8;mov.b64 _d24,%7;
 mov.b64 _d3,%5;mov.b64 _d2,%3;mov.b64 _d1,%2;mov.b64 _d22,%1;mov.b32 _r29,%22;mov.b32 _r28,%21;mov.b64 _d27,%20;mov.b64 _d26,%18;mov.b64 _d120,%12;mov.b64 _d25,%11;mov.b64 _d23,%6;mov.b64 _d6,%13;
-mov.b64 _d7,%14;mov.b64 _d8,%15;add.s64 _d118,_d22,_d23;add.s64 _d119,_d24,_d25;setp.eq.b64 _p6,_d120,8;setp.lt.u32 _p7,_r29,2;and.pred _p8,_p6,_p7;@_p8 bra _L1;bra.uni _L2;_L1: max.u64 _d88,_d4,8;
-add.s64 _d89,_d88,-8;setp.lt.u64 _p78,_d25,_d89;and.b64 _d90,_d119,7;setp.eq.b64 _p79,_d90,0;and.pred _p80,_p78,_p79;setp.ne.b64 _p81,_d1,0;shr.u64 _d91,_d3,48;cvt.u32.u64 _r97,_d91;
-and.b32 _r98,_r97,255;setp.le.u32 _p82,_r28,_r98;and.pred _p83,_p81,_p82;and.pred _p84,_p80,_p83;@_p84 bra _L3;bra.uni _L4;_L3: ld.global.u64 _d92,[_d119];and.b64 _d96,_d2,-4;
-mul.wide.u32 _d97,_r28,640;add.s64 _d93,_d96,_d97;ld.relaxed.gpu.global.u64 _d110,[_d93];add.s64 _d94,_d93,384;ld.relaxed.gpu.global.u64 _d111,[_d94];add.s64 _d95,_d93,260;
-ld.relaxed.gpu.global.u32 _r100,[_d95];max.u64 _d98,_d1,8;add.s64 _d99,_d98,-8;setp.lt.u64 _p85,_d23,_d99;and.b64 _d100,_d118,7;xor.b64 _d101,_d5,_d3;and.b64 _d102,_d101,281470681743360;
+mov.b64 _d7,%14;mov.b64 _d8,%15;add.s64 _d118,_d22,_d23;add.s64 _d119,_d24,_d25;setp.eq.b64 _p6,_d120,8;and.b32 _r30,_r29,-10;setp.eq.b32 _p7,_r30,0;and.pred _p8,_p6,_p7;@_p8 bra _L1;bra.uni _L2;_L1:
+max.u64 _d88,_d4,8;add.s64 _d89,_d88,-8;setp.lt.u64 _p78,_d25,_d89;and.b64 _d90,_d119,7;setp.eq.b64 _p79,_d90,0;and.pred _p80,_p78,_p79;setp.ne.b64 _p81,_d1,0;shr.u64 _d91,_d3,48;
+cvt.u32.u64 _r99,_d91;and.b32 _r100,_r99,255;setp.le.u32 _p82,_r28,_r100;and.pred _p83,_p81,_p82;and.pred _p84,_p80,_p83;@_p84 bra _L3;bra.uni _L4;_L3: ld.global.u64 _d92,[_d119];and.b64 _d96,_d2,-4;
+mul.wide.u32 _d97,_r28,640;add.s64 _d93,_d96,_d97;ld.relaxed.gpu.global.u64 _d110,[_d93];add.s64 _d94,_d93,384;ld.relaxed.gpu.global.u64 _d111,[_d94];add.s64 _d95,_d93,276;
+ld.relaxed.gpu.global.u32 _r102,[_d95];max.u64 _d98,_d1,8;add.s64 _d99,_d98,-8;setp.lt.u64 _p85,_d23,_d99;and.b64 _d100,_d118,7;xor.b64 _d101,_d5,_d3;and.b64 _d102,_d101,281470681743360;
 or.b64 _d103,_d102,_d100;setp.eq.b64 _p86,_d103,0;and.pred _p87,_p85,_p86;max.u64 _d104,_d7,8;add.s64 _d105,_d104,-8;setp.lt.u64 _p88,_d26,_d105;and.b64 _d106,_d8,-3;or.b64 _d107,_d96,1;
 setp.eq.b64 _p89,_d106,_d107;add.s64 _d19,_d6,_d26;and.b64 _d108,_d19,7;setp.eq.b64 _p90,_d108,0;and.pred _p91,_p89,_p90;and.pred _p92,_p91,_p88;and.pred _p93,_p87,_p92;not.pred _p94,_p93;
-@_p94 bra _L4;st.global.u64 [_d118],_d92;mov.u32 _r99,%%lanemask_lt; shr.u32 _r99,_r99,31;cvt.u64.u32 _d109,_r99;or.b64 _d20,_d19,_d109;and.b64 _d21,_d8,2;setp.ne.b64 _p95,_d21,0;@_p95 bra _L5;
-fence.acq_rel.sys;bra.uni _L6;_L2: sub.s64 _d28,_d118,_d119;max.u64 _d29,_d1,_d120;sub.s64 _d30,_d29,_d120;setp.lt.u64 _p9,_d23,_d30;shr.u64 _d31,_d3,48;cvt.u32.u64 _r30,_d31;and.b32 _r31,_r30,255;
-setp.le.u32 _p10,_r28,_r31;max.u64 _d32,_d4,_d120;sub.s64 _d33,_d32,_d120;setp.lt.u64 _p11,_d25,_d33;and.pred _p12,_p9,_p11;and.pred _p13,_p12,_p10;xor.b64 _d34,_d5,_d3;
+@_p94 bra _L4;st.global.u64 [_d118],_d92;mov.u32 _r101,%%lanemask_lt; shr.u32 _r101,_r101,31;cvt.u64.u32 _d109,_r101;or.b64 _d20,_d19,_d109;and.b64 _d21,_d8,2;setp.ne.b64 _p95,_d21,0;@_p95 bra _L5;
+fence.acq_rel.sys;bra.uni _L6;_L2: sub.s64 _d28,_d118,_d119;max.u64 _d29,_d1,_d120;sub.s64 _d30,_d29,_d120;setp.lt.u64 _p9,_d23,_d30;shr.u64 _d31,_d3,48;cvt.u32.u64 _r31,_d31;and.b32 _r32,_r31,255;
+setp.le.u32 _p10,_r28,_r32;max.u64 _d32,_d4,_d120;sub.s64 _d33,_d32,_d120;setp.lt.u64 _p11,_d25,_d33;and.pred _p12,_p9,_p11;and.pred _p13,_p12,_p10;xor.b64 _d34,_d5,_d3;
 and.b64 _d35,_d34,281470681743360;setp.eq.b64 _p14,_d35,0;and.pred _p15,_p14,_p13;setp.ge.u64 _p16,_d28,_d120;and.pred _p17,_p16,_p15;neg.s64 _d36,_d28;setp.le.u64 _p18,_d120,_d36;
 and.pred _p19,_p18,_p17;or.b64 _d37,_d119,_d118;or.b64 _d38,_d37,_d120;and.b32 _r1,_r29,2;setp.eq.b32 _p20,_r1,0;and.b64 _d39,_d38,15;setp.eq.b64 _p21,_d39,0;or.pred _p22,_p21,_p20;
-setp.lt.u32 _p23,_r29,8;and.pred _p24,_p23,_p22;and.pred _p25,_p24,_p19;max.u64 _d40,_d7,8;add.s64 _d41,_d40,-8;setp.lt.u64 _p26,_d26,_d41;and.b64 _d42,_d8,-3;and.b64 _d9,_d2,-4;or.b64 _d43,_d9,1;
+setp.lt.u32 _p23,_r29,16;and.pred _p24,_p23,_p22;and.pred _p25,_p24,_p19;max.u64 _d40,_d7,8;add.s64 _d41,_d40,-8;setp.lt.u64 _p26,_d26,_d41;and.b64 _d42,_d8,-3;and.b64 _d9,_d2,-4;or.b64 _d43,_d9,1;
 setp.eq.b64 _p27,_d42,_d43;add.s64 _d10,_d6,_d26;and.b64 _d44,_d10,7;setp.eq.b64 _p28,_d44,0;and.pred _p29,_p27,_p28;and.pred _p30,_p29,_p26;and.pred _p31,_p30,_p25;@_p31 bra _L7;bra.uni _L4;_L7:
-mul.wide.u32 _d48,_r28,640;add.s64 _d45,_d9,_d48;ld.relaxed.gpu.global.u64 _d84,[_d45];add.s64 _d46,_d45,384;ld.relaxed.gpu.global.u64 _d85,[_d46];add.s64 _d47,_d45,260;
-ld.relaxed.gpu.global.u32 _r90,[_d47];setp.gt.u32 _p32,_r29,3;@_p32 bra _L8;setp.ne.b32 _p33,_r1,0;@_p33 bra _L9;_L10: .pragma "nounroll";min.u64 _d11,_d120,1073741824;sub.s64 _d55,_d119,_d118;
-cvt.u32.u64 _r36,_d55;and.b32 _r2,_r36,15;cvt.u32.u64 _r3,_d11;cvt.u32.u64 _r37,_d118;neg.s32 _r38,_r37;and.b32 _r4,_r38,15;setp.lt.u32 _p39,_r4,_r2;selp.b32 _r5,16,0,_p39;or.b32 _r39,_r5,_r4;
-min.u32 _r6,_r39,_r3;sub.s32 _r40,_r3,_r6;neg.s32 _r41,_r36;and.b32 _r7,_r41,15;max.u32 _r42,_r40,_r7;sub.s32 _r8,_r42,_r7;and.b32 _r9,_r8,-16;or.b64 _d57,_d11,_d119;or.b64 _d58,_d57,_d118;
-cvt.u32.u64 _r10,_d58;and.b32 _r43,_r10,7;setp.ne.b32 _p40,_r43,0;setp.eq.b32 _p107,_r3,_r9;@_p40 bra _L11;bra.uni _L12;_L11: and.b32 _r44,_r10,3;setp.eq.b32 _p41,_r44,0;@_p41 bra _L13;
-@_p107 bra _L14;add.s32 _r45,_r5,_r4;min.u32 _r46,_r45,_r3;sub.s32 _r47,_r3,_r46;min.u32 _r48,_r47,_r7;add.s32 _r49,_r48,_r46;sub.s32 _r50,_r3,_r49;and.b32 _r51,_r50,-16;sub.s32 _r52,_r3,_r51;
-max.u32 _r12,_r52,1;mov.b32 _r108,0;_L15: .pragma "nounroll";setp.lt.u32 _p42,_r108,_r6;selp.b32 _r54,0,_r9,_p42;add.s32 _r55,_r54,_r108;cvt.u64.u32 _d61,_r55;add.s64 _d60,_d118,_d61;
-add.s64 _d59,_d119,_d61;ld.global.u8 _r53,[_d59];st.global.u8 [_d60],_r53;add.s32 _r108,_r108,1;setp.eq.b32 _p43,_r12,_r108;@_p43 bra _L14;bra.uni _L15;_L12: @_p107 bra _L14;sub.s32 _r11,_r3,_r9;
-mov.b32 _r107,0;_L16: .pragma "nounroll";setp.lt.u32 _p46,_r107,_r6;selp.b32 _r59,0,_r9,_p46;add.s32 _r60,_r59,_r107;cvt.u64.u32 _d68,_r60;add.s64 _d67,_d118,_d68;add.s64 _d66,_d119,_d68;
-ld.global.u64 _d65,[_d66];st.global.u64 [_d67],_d65;add.s32 _r107,_r107,8;setp.lt.u32 _p47,_r107,_r11;@_p47 bra _L16;bra.uni _L14;_L13: @_p107 bra _L14;sub.s32 _r13,_r3,_r9;mov.b32 _r109,0;_L17:
-.pragma "nounroll";setp.lt.u32 _p44,_r109,_r6;selp.b32 _r57,0,_r9,_p44;add.s32 _r58,_r57,_r109;cvt.u64.u32 _d64,_r58;add.s64 _d63,_d118,_d64;add.s64 _d62,_d119,_d64;ld.global.u32 _r56,[_d62];
-st.global.u32 [_d63],_r56;add.s32 _r109,_r109,4;setp.lt.u32 _p45,_r109,_r13;@_p45 bra _L17;_L14: setp.ne.b32 _p48,_r2,0;@_p48 bra _L18;bra.uni _L19;_L18: setp.gt.s32 _p49,_r8,15;@_p49 bra _L20;
-bra.uni _L21;_L20: cvt.u64.u32 _d56,_r6;add.s64 _d117,_d118,_d56;add.s64 _d12,_d119,_d56;cvt.u32.u64 _r16,_d12;add.s32 _r61,_r5,_r4;cvt.u64.u32 _d69,_r61;min.u64 _d70,_d120,_d69;
-add.s64 _d71,_d119,_d70;and.b64 _d72,_d71,-16;add.s64 _d116,_d72,16;min.u32 _r62,_r61,_r3;sub.s32 _r63,_r3,_r62;min.u32 _r64,_r63,_r7;sub.s32 _r65,_r3,_r64;sub.s32 _r66,_r65,_r62;
-and.b32 _r67,_r66,-16;add.s32 _r127,_r67,-16;bra.uni _L22;_L23: add.s64 _d75,_d117,16;shf.r.wrap.b32 _r74,_r136,_r135,_r72;shf.r.wrap.b32 _r75,_r135,_r134,_r72;shf.r.wrap.b32 _r76,_r134,_r133,_r72;
-shf.r.wrap.b32 _r77,_r133,_r132,_r72;st.global.v4.u32 [_d75],{_r74,_r75,_r76,_r77};_L24: add.s64 _d117,_d117,32;add.s64 _d116,_d116,32;add.s32 _r18,_r127,-32;add.s32 _r78,_r127,-16;
-setp.gt.s32 _p55,_r78,0;mov.b32 _r127,_r18;@_p55 bra _L22;bra.uni _L21;_L22: .pragma "nounroll";add.s32 _r17,_r127,16;setp.gt.s32 _p50,_r17,0;mov.b32 _r153,0;mov.b32 _r147,_r153;mov.b32 _r148,_r153;
-mov.b32 _r149,_r153;mov.b32 _r150,_r153;mov.b32 _r151,_r153;mov.b32 _r152,_r153;mov.b32 _r141,_r153;mov.b32 _r146,_r153;@_p50 bra _L25;bra.uni _L26;_L25: add.s64 _d73,_d116,-16;
-ld.global.v4.u32 {_r146,_r141,_r152,_r151},[_d73];ld.global.v4.u32 {_r150,_r149,_r148,_r147},[_d116];_L26: setp.lt.s32 _p51,_r17,17;mov.b32 _r20,_r153;mov.b32 _r21,_r153;mov.b32 _r22,_r153;
-mov.b32 _r23,_r153;mov.b32 _r24,_r153;mov.b32 _r25,_r153;mov.b32 _r136,_r153;@_p51 bra _L27;ld.global.v4.u32 {_r136,_r25,_r24,_r23},[_d116];add.s64 _d74,_d116,16;
-ld.global.v4.u32 {_r22,_r21,_r20,_r153},[_d74];_L27: and.b32 _r26,_r16,8;setp.eq.b32 _p52,_r26,0;mov.b32 _r137,_r149;mov.b32 _r138,_r150;mov.b32 _r139,_r151;mov.b32 _r140,_r152;@_p52 bra _L28;
-mov.b32 _r137,_r147;mov.b32 _r138,_r148;mov.b32 _r139,_r149;mov.b32 _r140,_r150;mov.b32 _r141,_r151;mov.b32 _r146,_r152;_L28: and.b32 _r19,_r16,4;setp.eq.b32 _p53,_r19,0;mov.b32 _r142,_r138;
-mov.b32 _r143,_r139;mov.b32 _r144,_r140;mov.b32 _r145,_r141;@_p53 bra _L29;mov.b32 _r142,_r137;mov.b32 _r143,_r138;mov.b32 _r144,_r139;mov.b32 _r145,_r140;mov.b32 _r146,_r141;_L29: shl.b32 _r73,_r16,3;
-and.b32 _r72,_r73,24;shf.r.wrap.b32 _r68,_r146,_r145,_r72;shf.r.wrap.b32 _r69,_r145,_r144,_r72;shf.r.wrap.b32 _r70,_r144,_r143,_r72;shf.r.wrap.b32 _r71,_r143,_r142,_r72;
-st.global.v4.u32 [_d117],{_r68,_r69,_r70,_r71};setp.gt.s32 _p54,_r127,0;@_p54 bra _L30;bra.uni _L24;_L30: mov.b32 _r128,_r21;mov.b32 _r129,_r22;mov.b32 _r130,_r23;mov.b32 _r131,_r24;@_p52 bra _L31;
-mov.b32 _r128,_r153;mov.b32 _r129,_r20;mov.b32 _r130,_r21;mov.b32 _r131,_r22;mov.b32 _r25,_r23;mov.b32 _r136,_r24;_L31: mov.b32 _r132,_r129;mov.b32 _r133,_r130;mov.b32 _r134,_r131;mov.b32 _r135,_r25;
-@_p53 bra _L23;mov.b32 _r132,_r128;mov.b32 _r133,_r129;mov.b32 _r134,_r130;mov.b32 _r135,_r131;mov.b32 _r136,_r25;bra.uni _L23;_L19: setp.lt.s32 _p56,_r8,16;@_p56 bra _L21;add.s32 _r79,_r5,_r4;
-cvt.u64.u32 _d76,_r79;min.u64 _d13,_d120,_d76;min.u32 _r80,_r79,_r3;sub.s32 _r81,_r3,_r80;min.u32 _r82,_r81,_r7;sub.s32 _r83,_r3,_r82;sub.s32 _r84,_r83,_r80;and.b32 _r85,_r84,-16;
-add.s32 _r110,_r85,-48;mov.b64 _d114,_d119;mov.b64 _d115,_d118;bra.uni _L32;_L33: add.s64 _d115,_d115,64;add.s64 _d114,_d114,64;add.s32 _r15,_r110,-64;add.s32 _r88,_r110,-16;setp.gt.s32 _p64,_r88,0;
-mov.b32 _r110,_r15;@_p64 bra _L32;bra.uni _L21;_L32: .pragma "nounroll";add.s64 _d15,_d13,_d114;add.s32 _r14,_r110,48;setp.gt.s32 _p57,_r14,0;mov.b32 _r115,0;mov.b32 _r111,_r115;mov.b32 _r112,_r115;
-mov.b32 _r113,_r115;mov.b32 _r114,_r115;@_p57 bra _L34;bra.uni _L35;_L34: ld.global.v4.u32 {_r111,_r112,_r113,_r114},[_d15];_L35: setp.lt.s32 _p58,_r14,17;mov.b32 _r116,_r115;mov.b32 _r117,_r115;
-mov.b32 _r118,_r115;@_p58 bra _L36;add.s64 _d77,_d15,16;ld.global.v4.u32 {_r115,_r116,_r117,_r118},[_d77];_L36: setp.lt.s32 _p59,_r14,33;mov.b32 _r123,0;mov.b32 _r119,_r123;mov.b32 _r120,_r123;
-mov.b32 _r121,_r123;mov.b32 _r122,_r123;@_p59 bra _L37;add.s64 _d78,_d15,32;ld.global.v4.u32 {_r119,_r120,_r121,_r122},[_d78];_L37: setp.lt.s32 _p60,_r14,49;mov.b32 _r124,_r123;mov.b32 _r125,_r123;
-mov.b32 _r126,_r123;@_p60 bra _L38;add.s64 _d79,_d15,48;ld.global.v4.u32 {_r123,_r124,_r125,_r126},[_d79];_L38: add.s64 _d14,_d13,_d115;st.global.v4.u32 [_d14],{_r111,_r112,_r113,_r114};
-add.s32 _r86,_r110,32;setp.gt.s32 _p61,_r86,0;@_p61 bra _L39;bra.uni _L40;_L39: add.s64 _d80,_d14,16;st.global.v4.u32 [_d80],{_r115,_r116,_r117,_r118};_L40: add.s32 _r87,_r110,16;
-setp.lt.s32 _p62,_r87,1;@_p62 bra _L41;add.s64 _d81,_d14,32;st.global.v4.u32 [_d81],{_r119,_r120,_r121,_r122};_L41: setp.lt.s32 _p63,_r110,1;@_p63 bra _L33;add.s64 _d82,_d14,48;
-st.global.v4.u32 [_d82],{_r123,_r124,_r125,_r126};bra.uni _L33;_L21: sub.s64 _d120,_d120,_d11;setp.eq.b64 _p65,_d120,0;@_p65 bra _L8;add.s64 _d118,_d118,_d11;add.s64 _d119,_d119,_d11;bra.uni _L10;_L5:
-fence.acq_rel.gpu;_L6: setp.eq.b64 _p96,_d21,0;mov.b64 _d110,_d110;mov.b64 _d111,_d111;mov.b32 _r100,_r100;setp.eq.b32 _p97,_r100,0;setp.eq.b32 _p4,_r27,0;setp.ne.b32 _p98,_r27,0;
-or.pred _p3,_p96,_p97;setp.lt.u64 _p99,_d111,4294967296;cvt.u32.u64 _r103,_d111;{ .reg .b32 tmp; mov.b64 {tmp,_r104},_d110; }sub.s32 _r105,_r103,_r104;setp.gt.s32 _p100,_r105,-1;
-and.pred _p101,_p99,_p100;and.pred _p102,_p3,_p101;and.pred _p103,_p98,_p102;selp.b32 _r101,1,0,_p103;and.pred _p104,_p102,_p4;selp.b32 _r102,1,0,_p104;
-{ .reg .pred add,set; setp.ne.u32 add,_r101,0; setp.ne.u32 set,_r102,0;@add red.relaxed.sys.global.add.u64 [_d20],_d27; @set st.relaxed.sys.global.u64 [_d20],_d27; }not.pred _p105,_p101;
-@_p105 bra _L4;not.pred _p106,_p3;@_p106 bra _L42;bra.uni _L43;_L42: selp.b32 _r106,1,0,_p4;fence.acq_rel.sys;{ .reg .pred add,set; setp.ne.u32 add,_r27,0; setp.ne.u32 set,_r106,0;
-@add red.relaxed.sys.global.add.u64 [_d20],_d27; @set st.relaxed.sys.global.u64 [_d20],_d27; }_L43: add.s64 _d112,_d93,512;mov.b64 _d113,0;st.relaxed.gpu.global.u64 [_d112],_d113;mov.b32 _r166,0;
-bra.uni _L0;_L9: setp.lt.s64 _p34,_d120,1;@_p34 bra _L8;bra.uni _L44;_L8: mov.u32 _r89,%%lanemask_lt; shr.u32 _r89,_r89,31;cvt.u64.u32 _d83,_r89;or.b64 _d17,_d10,_d83;and.b64 _d18,_d8,2;
+mul.wide.u32 _d48,_r28,640;add.s64 _d45,_d9,_d48;ld.relaxed.gpu.global.u64 _d84,[_d45];add.s64 _d46,_d45,384;ld.relaxed.gpu.global.u64 _d85,[_d46];add.s64 _d47,_d45,276;
+ld.relaxed.gpu.global.u32 _r92,[_d47];and.b32 _r33,_r29,4;setp.ne.b32 _p32,_r33,0;@_p32 bra _L8;setp.ne.b32 _p33,_r1,0;@_p33 bra _L9;_L10: .pragma "nounroll";min.u64 _d11,_d120,1073741824;
+sub.s64 _d55,_d119,_d118;cvt.u32.u64 _r38,_d55;and.b32 _r2,_r38,15;cvt.u32.u64 _r3,_d11;cvt.u32.u64 _r39,_d118;neg.s32 _r40,_r39;and.b32 _r4,_r40,15;setp.lt.u32 _p39,_r4,_r2;selp.b32 _r5,16,0,_p39;
+or.b32 _r41,_r5,_r4;min.u32 _r6,_r41,_r3;sub.s32 _r42,_r3,_r6;neg.s32 _r43,_r38;and.b32 _r7,_r43,15;max.u32 _r44,_r42,_r7;sub.s32 _r8,_r44,_r7;and.b32 _r9,_r8,-16;or.b64 _d57,_d11,_d119;
+or.b64 _d58,_d57,_d118;cvt.u32.u64 _r10,_d58;and.b32 _r45,_r10,7;setp.ne.b32 _p40,_r45,0;setp.eq.b32 _p107,_r3,_r9;@_p40 bra _L11;bra.uni _L12;_L11: and.b32 _r46,_r10,3;setp.eq.b32 _p41,_r46,0;
+@_p41 bra _L13;@_p107 bra _L14;add.s32 _r47,_r5,_r4;min.u32 _r48,_r47,_r3;sub.s32 _r49,_r3,_r48;min.u32 _r50,_r49,_r7;add.s32 _r51,_r50,_r48;sub.s32 _r52,_r3,_r51;and.b32 _r53,_r52,-16;
+sub.s32 _r54,_r3,_r53;max.u32 _r12,_r54,1;mov.b32 _r110,0;_L15: .pragma "nounroll";setp.lt.u32 _p42,_r110,_r6;selp.b32 _r56,0,_r9,_p42;add.s32 _r57,_r56,_r110;cvt.u64.u32 _d61,_r57;
+add.s64 _d60,_d118,_d61;add.s64 _d59,_d119,_d61;ld.global.u8 _r55,[_d59];st.global.u8 [_d60],_r55;add.s32 _r110,_r110,1;setp.eq.b32 _p43,_r12,_r110;@_p43 bra _L14;bra.uni _L15;_L12: @_p107 bra _L14;
+sub.s32 _r11,_r3,_r9;mov.b32 _r109,0;_L16: .pragma "nounroll";setp.lt.u32 _p46,_r109,_r6;selp.b32 _r61,0,_r9,_p46;add.s32 _r62,_r61,_r109;cvt.u64.u32 _d68,_r62;add.s64 _d67,_d118,_d68;
+add.s64 _d66,_d119,_d68;ld.global.u64 _d65,[_d66];st.global.u64 [_d67],_d65;add.s32 _r109,_r109,8;setp.lt.u32 _p47,_r109,_r11;@_p47 bra _L16;bra.uni _L14;_L13: @_p107 bra _L14;sub.s32 _r13,_r3,_r9;
+mov.b32 _r111,0;_L17: .pragma "nounroll";setp.lt.u32 _p44,_r111,_r6;selp.b32 _r59,0,_r9,_p44;add.s32 _r60,_r59,_r111;cvt.u64.u32 _d64,_r60;add.s64 _d63,_d118,_d64;add.s64 _d62,_d119,_d64;
+ld.global.u32 _r58,[_d62];st.global.u32 [_d63],_r58;add.s32 _r111,_r111,4;setp.lt.u32 _p45,_r111,_r13;@_p45 bra _L17;_L14: setp.ne.b32 _p48,_r2,0;@_p48 bra _L18;bra.uni _L19;_L18:
+setp.gt.s32 _p49,_r8,15;@_p49 bra _L20;bra.uni _L21;_L20: cvt.u64.u32 _d56,_r6;add.s64 _d117,_d118,_d56;add.s64 _d12,_d119,_d56;cvt.u32.u64 _r16,_d12;add.s32 _r63,_r5,_r4;cvt.u64.u32 _d69,_r63;
+min.u64 _d70,_d120,_d69;add.s64 _d71,_d119,_d70;and.b64 _d72,_d71,-16;add.s64 _d116,_d72,16;min.u32 _r64,_r63,_r3;sub.s32 _r65,_r3,_r64;min.u32 _r66,_r65,_r7;sub.s32 _r67,_r3,_r66;
+sub.s32 _r68,_r67,_r64;and.b32 _r69,_r68,-16;add.s32 _r129,_r69,-16;bra.uni _L22;_L23: add.s64 _d75,_d117,16;shf.r.wrap.b32 _r76,_r138,_r137,_r74;shf.r.wrap.b32 _r77,_r137,_r136,_r74;
+shf.r.wrap.b32 _r78,_r136,_r135,_r74;shf.r.wrap.b32 _r79,_r135,_r134,_r74;st.global.v4.u32 [_d75],{_r76,_r77,_r78,_r79};_L24: add.s64 _d117,_d117,32;add.s64 _d116,_d116,32;add.s32 _r18,_r129,-32;
+add.s32 _r80,_r129,-16;setp.gt.s32 _p55,_r80,0;mov.b32 _r129,_r18;@_p55 bra _L22;bra.uni _L21;_L22: .pragma "nounroll";add.s32 _r17,_r129,16;setp.gt.s32 _p50,_r17,0;mov.b32 _r155,0;
+mov.b32 _r149,_r155;mov.b32 _r150,_r155;mov.b32 _r151,_r155;mov.b32 _r152,_r155;mov.b32 _r153,_r155;mov.b32 _r154,_r155;mov.b32 _r143,_r155;mov.b32 _r148,_r155;@_p50 bra _L25;bra.uni _L26;_L25:
+add.s64 _d73,_d116,-16;ld.global.v4.u32 {_r148,_r143,_r154,_r153},[_d73];ld.global.v4.u32 {_r152,_r151,_r150,_r149},[_d116];_L26: setp.lt.s32 _p51,_r17,17;mov.b32 _r20,_r155;mov.b32 _r21,_r155;
+mov.b32 _r22,_r155;mov.b32 _r23,_r155;mov.b32 _r24,_r155;mov.b32 _r25,_r155;mov.b32 _r138,_r155;@_p51 bra _L27;ld.global.v4.u32 {_r138,_r25,_r24,_r23},[_d116];add.s64 _d74,_d116,16;
+ld.global.v4.u32 {_r22,_r21,_r20,_r155},[_d74];_L27: and.b32 _r26,_r16,8;setp.eq.b32 _p52,_r26,0;mov.b32 _r139,_r151;mov.b32 _r140,_r152;mov.b32 _r141,_r153;mov.b32 _r142,_r154;@_p52 bra _L28;
+mov.b32 _r139,_r149;mov.b32 _r140,_r150;mov.b32 _r141,_r151;mov.b32 _r142,_r152;mov.b32 _r143,_r153;mov.b32 _r148,_r154;_L28: and.b32 _r19,_r16,4;setp.eq.b32 _p53,_r19,0;mov.b32 _r144,_r140;
+mov.b32 _r145,_r141;mov.b32 _r146,_r142;mov.b32 _r147,_r143;@_p53 bra _L29;mov.b32 _r144,_r139;mov.b32 _r145,_r140;mov.b32 _r146,_r141;mov.b32 _r147,_r142;mov.b32 _r148,_r143;_L29: shl.b32 _r75,_r16,3;
+and.b32 _r74,_r75,24;shf.r.wrap.b32 _r70,_r148,_r147,_r74;shf.r.wrap.b32 _r71,_r147,_r146,_r74;shf.r.wrap.b32 _r72,_r146,_r145,_r74;shf.r.wrap.b32 _r73,_r145,_r144,_r74;
+st.global.v4.u32 [_d117],{_r70,_r71,_r72,_r73};setp.gt.s32 _p54,_r129,0;@_p54 bra _L30;bra.uni _L24;_L30: mov.b32 _r130,_r21;mov.b32 _r131,_r22;mov.b32 _r132,_r23;mov.b32 _r133,_r24;@_p52 bra _L31;
+mov.b32 _r130,_r155;mov.b32 _r131,_r20;mov.b32 _r132,_r21;mov.b32 _r133,_r22;mov.b32 _r25,_r23;mov.b32 _r138,_r24;_L31: mov.b32 _r134,_r131;mov.b32 _r135,_r132;mov.b32 _r136,_r133;mov.b32 _r137,_r25;
+@_p53 bra _L23;mov.b32 _r134,_r130;mov.b32 _r135,_r131;mov.b32 _r136,_r132;mov.b32 _r137,_r133;mov.b32 _r138,_r25;bra.uni _L23;_L19: setp.lt.s32 _p56,_r8,16;@_p56 bra _L21;add.s32 _r81,_r5,_r4;
+cvt.u64.u32 _d76,_r81;min.u64 _d13,_d120,_d76;min.u32 _r82,_r81,_r3;sub.s32 _r83,_r3,_r82;min.u32 _r84,_r83,_r7;sub.s32 _r85,_r3,_r84;sub.s32 _r86,_r85,_r82;and.b32 _r87,_r86,-16;
+add.s32 _r112,_r87,-48;mov.b64 _d114,_d119;mov.b64 _d115,_d118;bra.uni _L32;_L33: add.s64 _d115,_d115,64;add.s64 _d114,_d114,64;add.s32 _r15,_r112,-64;add.s32 _r90,_r112,-16;setp.gt.s32 _p64,_r90,0;
+mov.b32 _r112,_r15;@_p64 bra _L32;bra.uni _L21;_L32: .pragma "nounroll";add.s64 _d15,_d13,_d114;add.s32 _r14,_r112,48;setp.gt.s32 _p57,_r14,0;mov.b32 _r117,0;mov.b32 _r113,_r117;mov.b32 _r114,_r117;
+mov.b32 _r115,_r117;mov.b32 _r116,_r117;@_p57 bra _L34;bra.uni _L35;_L34: ld.global.v4.u32 {_r113,_r114,_r115,_r116},[_d15];_L35: setp.lt.s32 _p58,_r14,17;mov.b32 _r118,_r117;mov.b32 _r119,_r117;
+mov.b32 _r120,_r117;@_p58 bra _L36;add.s64 _d77,_d15,16;ld.global.v4.u32 {_r117,_r118,_r119,_r120},[_d77];_L36: setp.lt.s32 _p59,_r14,33;mov.b32 _r125,0;mov.b32 _r121,_r125;mov.b32 _r122,_r125;
+mov.b32 _r123,_r125;mov.b32 _r124,_r125;@_p59 bra _L37;add.s64 _d78,_d15,32;ld.global.v4.u32 {_r121,_r122,_r123,_r124},[_d78];_L37: setp.lt.s32 _p60,_r14,49;mov.b32 _r126,_r125;mov.b32 _r127,_r125;
+mov.b32 _r128,_r125;@_p60 bra _L38;add.s64 _d79,_d15,48;ld.global.v4.u32 {_r125,_r126,_r127,_r128},[_d79];_L38: add.s64 _d14,_d13,_d115;st.global.v4.u32 [_d14],{_r113,_r114,_r115,_r116};
+add.s32 _r88,_r112,32;setp.gt.s32 _p61,_r88,0;@_p61 bra _L39;bra.uni _L40;_L39: add.s64 _d80,_d14,16;st.global.v4.u32 [_d80],{_r117,_r118,_r119,_r120};_L40: add.s32 _r89,_r112,16;
+setp.lt.s32 _p62,_r89,1;@_p62 bra _L41;add.s64 _d81,_d14,32;st.global.v4.u32 [_d81],{_r121,_r122,_r123,_r124};_L41: setp.lt.s32 _p63,_r112,1;@_p63 bra _L33;add.s64 _d82,_d14,48;
+st.global.v4.u32 [_d82],{_r125,_r126,_r127,_r128};bra.uni _L33;_L21: sub.s64 _d120,_d120,_d11;setp.eq.b64 _p65,_d120,0;@_p65 bra _L8;add.s64 _d118,_d118,_d11;add.s64 _d119,_d119,_d11;bra.uni _L10;_L5:
+fence.acq_rel.gpu;_L6: setp.eq.b64 _p96,_d21,0;mov.b64 _d110,_d110;mov.b64 _d111,_d111;mov.b32 _r102,_r102;setp.eq.b32 _p97,_r102,0;setp.eq.b32 _p4,_r27,0;setp.ne.b32 _p98,_r27,0;
+or.pred _p3,_p96,_p97;setp.lt.u64 _p99,_d111,4294967296;cvt.u32.u64 _r105,_d111;{ .reg .b32 tmp; mov.b64 {tmp,_r106},_d110; }sub.s32 _r107,_r105,_r106;setp.gt.s32 _p100,_r107,-1;
+and.pred _p101,_p99,_p100;and.pred _p102,_p3,_p101;and.pred _p103,_p98,_p102;selp.b32 _r103,1,0,_p103;and.pred _p104,_p102,_p4;selp.b32 _r104,1,0,_p104;
+{ .reg .pred add,set; setp.ne.u32 add,_r103,0; setp.ne.u32 set,_r104,0;@add red.relaxed.sys.global.add.u64 [_d20],_d27; @set st.relaxed.sys.global.u64 [_d20],_d27; }not.pred _p105,_p101;
+@_p105 bra _L4;not.pred _p106,_p3;@_p106 bra _L42;bra.uni _L43;_L42: selp.b32 _r108,1,0,_p4;fence.acq_rel.sys;{ .reg .pred add,set; setp.ne.u32 add,_r27,0; setp.ne.u32 set,_r108,0;
+@add red.relaxed.sys.global.add.u64 [_d20],_d27; @set st.relaxed.sys.global.u64 [_d20],_d27; }_L43: add.s64 _d112,_d93,520;mov.b64 _d113,0;st.relaxed.gpu.global.u64 [_d112],_d113;mov.b32 _r168,0;
+bra.uni _L0;_L9: setp.lt.s64 _p34,_d120,1;@_p34 bra _L8;bra.uni _L44;_L8: mov.u32 _r91,%%lanemask_lt; shr.u32 _r91,_r91,31;cvt.u64.u32 _d83,_r91;or.b64 _d17,_d10,_d83;and.b64 _d18,_d8,2;
 setp.ne.b64 _p66,_d18,0;@_p66 bra _L45;fence.acq_rel.sys;bra.uni _L46;_L47: add.s64 _d118,_d118,64;mov.b64 _d118,_d118;add.s64 _d119,_d119,64;mov.b64 _d119,_d119;add.s64 _d16,_d120,-64;
-setp.gt.u64 _p38,_d120,64;mov.b64 _d120,_d16;@_p38 bra _L44;bra.uni _L8;_L44: .pragma "nounroll";ld.global.v4.u32 {_r32,_r33,_r34,_r35},[_d119];setp.gt.u64 _p35,_d120,16;mov.b32 _r158,0;
-mov.b32 _r154,_r158;mov.b32 _r155,_r158;mov.b32 _r156,_r158;mov.b32 _r157,_r158;@_p35 bra _L48;bra.uni _L49;_L48: add.s64 _d49,_d119,16;ld.global.v4.u32 {_r154,_r155,_r156,_r157},[_d49];_L49:
-setp.lt.u64 _p36,_d120,33;mov.b32 _r159,_r158;mov.b32 _r160,_r158;mov.b32 _r161,_r158;@_p36 bra _L50;add.s64 _d50,_d119,32;ld.global.v4.u32 {_r158,_r159,_r160,_r161},[_d50];_L50:
-setp.lt.u64 _p37,_d120,49;mov.b32 _r162,0;mov.b32 _r163,_r162;mov.b32 _r164,_r162;mov.b32 _r165,_r162;@_p37 bra _L51;add.s64 _d51,_d119,48;ld.global.v4.u32 {_r162,_r163,_r164,_r165},[_d51];_L51:
-st.global.v4.u32 [_d118],{_r32,_r33,_r34,_r35};@_p35 bra _L52;bra.uni _L53;_L52: add.s64 _d52,_d118,16;st.global.v4.u32 [_d52],{_r154,_r155,_r156,_r157};_L53: @_p36 bra _L54;add.s64 _d53,_d118,32;
-st.global.v4.u32 [_d53],{_r158,_r159,_r160,_r161};_L54: @_p37 bra _L47;add.s64 _d54,_d118,48;st.global.v4.u32 [_d54],{_r162,_r163,_r164,_r165};bra.uni _L47;_L45: fence.acq_rel.gpu;_L46:
-setp.eq.b64 _p67,_d18,0;mov.b64 _d84,_d84;mov.b64 _d85,_d85;mov.b32 _r90,_r90;setp.eq.b32 _p68,_r90,0;setp.eq.b32 _p2,_r27,0;setp.ne.b32 _p69,_r27,0;or.pred _p1,_p67,_p68;
-setp.lt.u64 _p70,_d85,4294967296;cvt.u32.u64 _r93,_d85;{ .reg .b32 tmp; mov.b64 {tmp,_r94},_d84; }sub.s32 _r95,_r93,_r94;setp.gt.s32 _p71,_r95,-1;and.pred _p72,_p70,_p71;and.pred _p73,_p1,_p72;
-and.pred _p74,_p69,_p73;selp.b32 _r91,1,0,_p74;and.pred _p75,_p73,_p2;selp.b32 _r92,1,0,_p75;{ .reg .pred add,set; setp.ne.u32 add,_r91,0; setp.ne.u32 set,_r92,0;
-@add red.relaxed.sys.global.add.u64 [_d17],_d27; @set st.relaxed.sys.global.u64 [_d17],_d27; }not.pred _p76,_p72;@_p76 bra _L4;not.pred _p77,_p1;@_p77 bra _L55;bra.uni _L56;_L55: selp.b32 _r96,1,0,_p2;
-fence.acq_rel.sys;{ .reg .pred add,set; setp.ne.u32 add,_r27,0; setp.ne.u32 set,_r96,0;@add red.relaxed.sys.global.add.u64 [_d17],_d27; @set st.relaxed.sys.global.u64 [_d17],_d27; }_L56:
-add.s64 _d86,_d45,512;mov.b64 _d87,0;st.relaxed.gpu.global.u64 [_d86],_d87;mov.b32 _r166,0;bra.uni _L0;_L4: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r166,0;_L0: mov.b32 _v0,_r166;_end: mov.b32 %0,_v0;
+setp.gt.u64 _p38,_d120,64;mov.b64 _d120,_d16;@_p38 bra _L44;bra.uni _L8;_L44: .pragma "nounroll";ld.global.v4.u32 {_r34,_r35,_r36,_r37},[_d119];setp.gt.u64 _p35,_d120,16;mov.b32 _r160,0;
+mov.b32 _r156,_r160;mov.b32 _r157,_r160;mov.b32 _r158,_r160;mov.b32 _r159,_r160;@_p35 bra _L48;bra.uni _L49;_L48: add.s64 _d49,_d119,16;ld.global.v4.u32 {_r156,_r157,_r158,_r159},[_d49];_L49:
+setp.lt.u64 _p36,_d120,33;mov.b32 _r161,_r160;mov.b32 _r162,_r160;mov.b32 _r163,_r160;@_p36 bra _L50;add.s64 _d50,_d119,32;ld.global.v4.u32 {_r160,_r161,_r162,_r163},[_d50];_L50:
+setp.lt.u64 _p37,_d120,49;mov.b32 _r164,0;mov.b32 _r165,_r164;mov.b32 _r166,_r164;mov.b32 _r167,_r164;@_p37 bra _L51;add.s64 _d51,_d119,48;ld.global.v4.u32 {_r164,_r165,_r166,_r167},[_d51];_L51:
+st.global.v4.u32 [_d118],{_r34,_r35,_r36,_r37};@_p35 bra _L52;bra.uni _L53;_L52: add.s64 _d52,_d118,16;st.global.v4.u32 [_d52],{_r156,_r157,_r158,_r159};_L53: @_p36 bra _L54;add.s64 _d53,_d118,32;
+st.global.v4.u32 [_d53],{_r160,_r161,_r162,_r163};_L54: @_p37 bra _L47;add.s64 _d54,_d118,48;st.global.v4.u32 [_d54],{_r164,_r165,_r166,_r167};bra.uni _L47;_L45: fence.acq_rel.gpu;_L46:
+setp.eq.b64 _p67,_d18,0;mov.b64 _d84,_d84;mov.b64 _d85,_d85;mov.b32 _r92,_r92;setp.eq.b32 _p68,_r92,0;setp.eq.b32 _p2,_r27,0;setp.ne.b32 _p69,_r27,0;or.pred _p1,_p67,_p68;
+setp.lt.u64 _p70,_d85,4294967296;cvt.u32.u64 _r95,_d85;{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d84; }sub.s32 _r97,_r95,_r96;setp.gt.s32 _p71,_r97,-1;and.pred _p72,_p70,_p71;and.pred _p73,_p1,_p72;
+and.pred _p74,_p69,_p73;selp.b32 _r93,1,0,_p74;and.pred _p75,_p73,_p2;selp.b32 _r94,1,0,_p75;{ .reg .pred add,set; setp.ne.u32 add,_r93,0; setp.ne.u32 set,_r94,0;
+@add red.relaxed.sys.global.add.u64 [_d17],_d27; @set st.relaxed.sys.global.u64 [_d17],_d27; }not.pred _p76,_p72;@_p76 bra _L4;not.pred _p77,_p1;@_p77 bra _L55;bra.uni _L56;_L55: selp.b32 _r98,1,0,_p2;
+fence.acq_rel.sys;{ .reg .pred add,set; setp.ne.u32 add,_r27,0; setp.ne.u32 set,_r98,0;@add red.relaxed.sys.global.add.u64 [_d17],_d27; @set st.relaxed.sys.global.u64 [_d17],_d27; }_L56:
+add.s64 _d86,_d45,520;mov.b64 _d87,0;st.relaxed.gpu.global.u64 [_d86],_d87;mov.b32 _r168,0;bra.uni _L0;_L4: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r168,0;_L0: mov.b32 _v0,_r168;_end: mov.b32 %0,_v0;
 })ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"(peal_detail::word(signal, 4)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
@@ -1873,11 +1909,11 @@ mov.b64 _d29,%6;mov.b32 _r41,1;mov.b32 _r42,-1;{ .reg .pred vote; setp.ne.u32 vo
 max.u64 _d39,_d26,_d123;sub.s64 _d40,_d39,_d123;setp.lt.u64 _p5,_d29,_d40;shr.u64 _d41,_d28,48;cvt.u32.u64 _r45,_d41;and.b32 _r46,_r45,255;setp.le.u32 _p6,_r38,_r46;max.u64 _d42,_d31,_d123;
 sub.s64 _d43,_d42,_d123;setp.lt.u64 _p7,_d33,_d43;and.pred _p8,_p5,_p7;and.pred _p9,_p8,_p6;xor.b64 _d44,_d32,_d28;and.b64 _d45,_d44,281470681743360;setp.eq.b64 _p10,_d45,0;and.pred _p11,_p10,_p9;
 setp.ge.u64 _p12,_d38,_d123;and.pred _p13,_p12,_p11;neg.s64 _d46,_d38;setp.le.u64 _p14,_d123,_d46;and.pred _p15,_p14,_p13;or.b64 _d47,_d3,_d2;or.b64 _d48,_d47,_d123;and.b32 _r1,_r39,2;
-setp.eq.b32 _p16,_r1,0;and.b64 _d49,_d48,15;setp.eq.b64 _p17,_d49,0;or.pred _p18,_p17,_p16;setp.lt.u32 _p19,_r39,8;and.pred _p20,_p19,_p18;and.pred _p21,_p20,_p15;max.u64 _d50,_d35,8;
+setp.eq.b32 _p16,_r1,0;and.b64 _d49,_d48,15;setp.eq.b64 _p17,_d49,0;or.pred _p18,_p17,_p16;setp.lt.u32 _p19,_r39,16;and.pred _p20,_p19,_p18;and.pred _p21,_p20,_p15;max.u64 _d50,_d35,8;
 add.s64 _d51,_d50,-8;setp.lt.u64 _p22,_d36,_d51;and.b64 _d52,_d1,-3;and.b64 _d4,_d27,-4;or.b64 _d53,_d4,1;setp.eq.b64 _p23,_d52,_d53;add.s64 _d5,_d34,_d36;and.b64 _d54,_d5,7;setp.eq.b64 _p24,_d54,0;
 and.pred _p25,_p23,_p24;and.pred _p26,_p25,_p22;and.pred _p27,_p26,_p21;not.pred _p28,_p27;bar.warp.sync _r40;selp.b32 _r44,1,0,_p28;
 { .reg .pred vote; setp.ne.u32 vote,_r44,0; vote.sync.ballot.b32 _r43,vote,_r40; }setp.ne.b32 _p29,_r43,0;@_p29 bra _L1;mul.wide.u32 _d55,_r38,640;add.s64 _d6,_d4,_d55;mov.u32 _r47,%%lanemask_lt;
-and.b32 _r2,_r47,_r40;setp.ne.b32 _p30,_r2,0;mov.b32 _r154,0;mov.b64 _d121,0;mov.b64 _d122,_d121;@_p30 bra _L2;add.s64 _d57,_d6,260;add.s64 _d56,_d6,384;ld.relaxed.gpu.global.u64 _d121,[_d6];
+and.b32 _r2,_r47,_r40;setp.ne.b32 _p30,_r2,0;mov.b32 _r154,0;mov.b64 _d121,0;mov.b64 _d122,_d121;@_p30 bra _L2;add.s64 _d57,_d6,276;add.s64 _d56,_d6,384;ld.relaxed.gpu.global.u64 _d121,[_d6];
 ld.relaxed.gpu.global.u64 _d122,[_d56];ld.relaxed.gpu.global.u32 _r154,[_d57];_L2: and.b32 _r48,_r39,4;setp.ne.b32 _p31,_r48,0;@_p31 bra _L3;popc.b32 _r3,_r2;setp.ne.b32 _p32,_r1,0;@_p32 bra _L4;
 setp.ne.b32 _p41,_r40,-1;@_p41 bra _L5;bra.uni _L6;_L5: shl.b32 _r151,_r3,2;shl.b32 _r153,_r3,3;popc.b32 _r25,_r40;shl.b32 _r26,_r25,2;shl.b32 _r27,_r25,3;mul.wide.u32 _d12,_r3,16;
 mul.wide.u32 _d13,_r25,16;_L7: .pragma "nounroll";min.u64 _d14,_d123,1073741824;sub.s64 _d64,_d3,_d2;cvt.u32.u64 _r58,_d64;and.b32 _r28,_r58,15;cvt.u32.u64 _r29,_d14;cvt.u32.u64 _r59,_d2;
@@ -1949,7 +1985,7 @@ mov.b64 _d122,_d122;mov.b32 _r154,_r154;setp.eq.b32 _p89,_r154,0;setp.eq.b32 _p3
 and.pred _p95,_p93,_p3;selp.b32 _r142,1,0,_p95;{ .reg .pred add,set; setp.ne.u32 add,_r141,0; setp.ne.u32 set,_r142,0;
 @add red.relaxed.sys.global.add.u64 [_d23],_d37; @set st.relaxed.sys.global.u64 [_d23],_d37; }not.pred _p96,_p2;@_p96 bra _L67;not.pred _p97,_p1;@_p97 bra _L68;bra.uni _L69;_L68:
 selp.b32 _r146,1,0,_p3;fence.acq_rel.sys;{ .reg .pred add,set; setp.ne.u32 add,_r37,0; setp.ne.u32 set,_r146,0;
-@add red.relaxed.sys.global.add.u64 [_d23],_d37; @set st.relaxed.sys.global.u64 [_d23],_d37; }_L69: add.s64 _d119,_d6,512;mov.b64 _d120,0;st.relaxed.gpu.global.u64 [_d119],_d120;_L67:
+@add red.relaxed.sys.global.add.u64 [_d23],_d37; @set st.relaxed.sys.global.u64 [_d23],_d37; }_L69: add.s64 _d119,_d6,520;mov.b64 _d120,0;st.relaxed.gpu.global.u64 [_d119],_d120;_L67:
 selp.b32 _r218,1,0,_p96;_L64: bar.warp.sync _r40;{ .reg .pred vote; setp.ne.u32 vote,_r218,0; vote.sync.ballot.b32 _r147,vote,_r40; }setp.eq.b32 _p98,_r147,0;@_p98 bra _L0;_L1:
 mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r219,0;_L0: mov.b32 _v0,_r219;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
@@ -1972,11 +2008,11 @@ sub.s32 _r122,15,_r47;and.b32 _r120,_r120,127;_L1: add.s64 _d98,_d1,_d29;add.s64
 shr.u64 _d36,_d4,48;cvt.u32.u64 _r50,_d36;and.b32 _r51,_r50,255;setp.le.u32 _p8,_r31,_r51;max.u64 _d37,_d6,_d96;sub.s64 _d38,_d37,_d96;setp.lt.u64 _p9,_d30,_d38;and.pred _p10,_p7,_p9;
 and.pred _p11,_p10,_p8;xor.b64 _d39,_d7,_d4;and.b64 _d40,_d39,281470681743360;setp.eq.b64 _p12,_d40,0;and.pred _p13,_p12,_p11;setp.ge.u64 _p14,_d33,_d96;and.pred _p15,_p14,_p13;neg.s64 _d41,_d33;
 setp.le.u64 _p16,_d96,_d41;and.pred _p17,_p16,_p15;or.b64 _d42,_d97,_d98;or.b64 _d43,_d42,_d96;and.b32 _r1,_r32,2;setp.eq.b32 _p18,_r1,0;and.b64 _d44,_d43,15;setp.eq.b64 _p19,_d44,0;
-or.pred _p20,_p19,_p18;setp.lt.u32 _p21,_r32,8;and.pred _p22,_p21,_p20;and.pred _p23,_p22,_p17;max.u64 _d45,_d9,8;add.s64 _d46,_d45,-8;setp.lt.u64 _p24,_d31,_d46;and.b64 _d47,_d10,-3;
+or.pred _p20,_p19,_p18;setp.lt.u32 _p21,_r32,16;and.pred _p22,_p21,_p20;and.pred _p23,_p22,_p17;max.u64 _d45,_d9,8;add.s64 _d46,_d45,-8;setp.lt.u64 _p24,_d31,_d46;and.b64 _d47,_d10,-3;
 and.b64 _d11,_d3,-4;or.b64 _d48,_d11,1;setp.eq.b64 _p25,_d47,_d48;add.s64 _d12,_d8,_d31;and.b64 _d49,_d12,7;setp.eq.b64 _p26,_d49,0;and.pred _p27,_p25,_p26;and.pred _p28,_p27,_p24;
 and.pred _p29,_p28,_p23;selp.b32 _r49,1,0,_p29;{ .reg .pred vote,part; setp.ne.u32 vote,_r49,0; setp.ne.u32 part,_r123,0;
 @part barrier.red.popc.u32 _r48,_r122,_r123,vote; @!part barrier.red.popc.u32 _r48,0,vote; }setp.ne.b32 _p30,_r48,_r121;@_p30 bra _L2;mul.wide.u32 _d50,_r31,640;add.s64 _d13,_d11,_d50;
-setp.ne.b32 _p31,_r120,0;mov.b32 _r124,0;mov.b64 _d94,0;mov.b64 _d95,_d94;@_p31 bra _L3;add.s64 _d52,_d13,260;add.s64 _d51,_d13,384;ld.relaxed.gpu.global.u64 _d94,[_d13];
+setp.ne.b32 _p31,_r120,0;mov.b32 _r124,0;mov.b64 _d94,0;mov.b64 _d95,_d94;@_p31 bra _L3;add.s64 _d52,_d13,276;add.s64 _d51,_d13,384;ld.relaxed.gpu.global.u64 _d94,[_d13];
 ld.relaxed.gpu.global.u64 _d95,[_d51];ld.relaxed.gpu.global.u32 _r124,[_d52];_L3: and.b32 _r52,_r32,4;setp.ne.b32 _p32,_r52,0;@_p32 bra _L4;setp.ne.b32 _p33,_r1,0;shl.b32 _r115,_r121,5;
 mul.lo.s32 _r118,_r121,48;@_p33 bra _L5;shl.b32 _r2,_r120,2;shl.b32 _r3,_r121,2;shl.b32 _r4,_r120,3;shl.b32 _r5,_r121,3;shl.b32 _r59,_r120,4;cvt.u64.u32 _d14,_r59;shl.b32 _r60,_r121,4;
 cvt.u64.u32 _d15,_r60;mul.wide.u32 _d16,_r60,2;neg.s32 _r6,_r60;mul.wide.u32 _d17,_r60,4;mul.wide.u32 _d18,_r60,3;shl.b32 _r7,_r121,6;mul.lo.s32 _r8,_r121,-48;neg.s32 _r9,_r115;_L6: .pragma "nounroll";
@@ -2029,7 +2065,7 @@ setp.eq.b32 _p70,_r124,0;setp.eq.b32 _p3,_r30,0;setp.ne.b32 _p71,_r30,0;or.pred 
 sub.s32 _r112,_r110,_r111;setp.gt.s32 _p73,_r112,-1;and.pred _p2,_p72,_p73;and.pred _p74,_p1,_p2;and.pred _p75,_p71,_p74;selp.b32 _r108,1,0,_p75;and.pred _p76,_p74,_p3;selp.b32 _r109,1,0,_p76;
 { .reg .pred add,set; setp.ne.u32 add,_r108,0; setp.ne.u32 set,_r109,0;@add red.relaxed.sys.global.add.u64 [_d27],_d32; @set st.relaxed.sys.global.u64 [_d27],_d32; }not.pred _p77,_p2;@_p77 bra _L48;
 not.pred _p78,_p1;@_p78 bra _L49;bra.uni _L50;_L49: selp.b32 _r113,1,0,_p3;fence.acq_rel.sys;{ .reg .pred add,set; setp.ne.u32 add,_r30,0; setp.ne.u32 set,_r113,0;
-@add red.relaxed.sys.global.add.u64 [_d27],_d32; @set st.relaxed.sys.global.u64 [_d27],_d32; }_L50: add.s64 _d92,_d13,512;mov.b64 _d93,0;st.relaxed.gpu.global.u64 [_d92],_d93;_L48:
+@add red.relaxed.sys.global.add.u64 [_d27],_d32; @set st.relaxed.sys.global.u64 [_d27],_d32; }_L50: add.s64 _d92,_d13,520;mov.b64 _d93,0;st.relaxed.gpu.global.u64 [_d92],_d93;_L48:
 selp.b32 _r173,1,0,_p77;_L45: { .reg .pred vote,part; setp.ne.u32 vote,_r173,0; setp.ne.u32 part,_r123,0;@part barrier.red.popc.u32 _r114,_r122,_r123,vote; @!part barrier.red.popc.u32 _r114,0,vote; }
 setp.eq.b32 _p79,_r114,0;@_p79 bra _L0;_L2: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r174,0;_L0: mov.b32 _v0,_r174;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
@@ -2049,22 +2085,22 @@ PEAL_DEVICE peal_status_t peal_put_signal_warpgroup(peal_remote_view_t dst, uint
 
 PEAL_DEVICE peal_status_t peal_put_value_signal(peal_remote_view_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<35>;.reg .b32 _r<19>;.reg .b64 _d<37>;mov.b32 _r2,%15;setp.gt.u32 _p3,_r2,1;mov.b32 _r18,1;@_p3 bra _L0;mov.b64 _d2,%11;mov.b64 _d12,%10;mov.b64 _d11,%9;mov.b64 _d9,%5;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<35>;.reg .b32 _r<20>;.reg .b64 _d<37>;mov.b32 _r2,%15;setp.gt.u32 _p3,_r2,1;mov.b32 _r19,1;@_p3 bra _L0;mov.b64 _d2,%11;mov.b64 _d12,%10;mov.b64 _d11,%9;mov.b64 _d9,%5;
 mov.b64 _d8,%3;mov.b64 _d7,%2;mov.b32 _r4,%18;mov.b32 _r3,%17;mov.b64 _d13,%14;mov.b32 _r1,%8;mov.b64 _d10,%6;cvt.u64.u32 _d34,_r1;max.u64 _d15,_d7,_d34;sub.s64 _d16,_d15,_d34;
 setp.lt.u64 _p4,_d10,_d16;shr.u64 _d17,_d9,48;cvt.u32.u64 _r5,_d17;and.b32 _r6,_r5,255;setp.le.u32 _p5,_r3,_r6;add.s32 _r7,_r1,-1;setp.lt.u32 _p6,_r7,8;and.pred _p7,_p4,_p6;and.pred _p8,_p7,_p5;
-setp.gt.u32 _p9,_r4,1;max.u64 _d18,_d12,8;add.s64 _d19,_d18,-8;setp.lt.u64 _p10,_d13,_d19;and.b64 _d20,_d2,-3;and.b64 _d3,_d8,-4;or.b64 _d21,_d3,1;setp.eq.b64 _p11,_d20,_d21;add.s64 _d4,_d11,_d13;
-and.b64 _d22,_d4,7;setp.eq.b64 _p12,_d22,0;and.pred _p13,_p11,_p12;and.pred _p14,_p13,_p10;and.pred _p15,_p14,_p8;not.pred _p16,_p15;or.pred _p17,_p9,_p16;@_p17 bra _L1;mov.b64 _d1,%1;mov.b64 _d36,%7;
-mul.wide.u32 _d26,_r3,640;add.s64 _d23,_d3,_d26;ld.relaxed.gpu.global.u64 _d30,[_d23];add.s64 _d24,_d23,384;ld.relaxed.gpu.global.u64 _d31,[_d24];add.s64 _d25,_d23,260;
-ld.relaxed.gpu.global.u32 _r11,[_d25];add.s64 _d35,_d1,_d10;setp.eq.b32 _p18,_r1,4;@_p18 bra _L2;setp.ne.b32 _p19,_r1,8;@_p19 bra _L3;and.b64 _d28,_d35,7;setp.ne.b64 _p21,_d28,0;@_p21 bra _L3;
-st.global.u64 [_d35],_d36;bra.uni _L4;_L2: and.b64 _d27,_d35,3;setp.eq.b64 _p20,_d27,0;@_p20 bra _L5;_L3: .pragma "nounroll";cvt.u32.u64 _r9,_d36;st.global.u8 [_d35],_r9;add.s64 _d35,_d35,1;
-shr.u64 _d36,_d36,8;add.s64 _d34,_d34,-1;setp.ne.b64 _p22,_d34,0;@_p22 bra _L3;_L4: mov.b64 _d14,%16;mov.u32 _r10,%%lanemask_lt; shr.u32 _r10,_r10,31;cvt.u64.u32 _d29,_r10;or.b64 _d5,_d4,_d29;
-and.b64 _d6,_d2,2;setp.ne.b64 _p23,_d6,0;@_p23 bra _L6;fence.acq_rel.sys;bra.uni _L7;_L6: fence.acq_rel.gpu;_L7: setp.eq.b64 _p24,_d6,0;mov.b64 _d30,_d30;mov.b64 _d31,_d31;mov.b32 _r11,_r11;
-setp.eq.b32 _p25,_r11,0;setp.eq.b32 _p2,_r2,0;setp.ne.b32 _p26,_r2,0;or.pred _p1,_p24,_p25;setp.lt.u64 _p27,_d31,4294967296;cvt.u32.u64 _r14,_d31;{ .reg .b32 tmp; mov.b64 {tmp,_r15},_d30; }
-sub.s32 _r16,_r14,_r15;setp.gt.s32 _p28,_r16,-1;and.pred _p29,_p27,_p28;and.pred _p30,_p1,_p29;and.pred _p31,_p26,_p30;selp.b32 _r12,1,0,_p31;and.pred _p32,_p30,_p2;selp.b32 _r13,1,0,_p32;
-{ .reg .pred add,set; setp.ne.u32 add,_r12,0; setp.ne.u32 set,_r13,0;@add red.relaxed.sys.global.add.u64 [_d5],_d14; @set st.relaxed.sys.global.u64 [_d5],_d14; }not.pred _p33,_p29;@_p33 bra _L1;
-not.pred _p34,_p1;@_p34 bra _L8;bra.uni _L9;_L8: selp.b32 _r17,1,0,_p2;fence.acq_rel.sys;{ .reg .pred add,set; setp.ne.u32 add,_r2,0; setp.ne.u32 set,_r17,0;
-@add red.relaxed.sys.global.add.u64 [_d5],_d14; @set st.relaxed.sys.global.u64 [_d5],_d14; }_L9: add.s64 _d32,_d23,512;mov.b64 _d33,0;st.relaxed.gpu.global.u64 [_d32],_d33;mov.b32 _r18,0;bra.uni _L0;
-_L1: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r18,0;_L0: mov.b32 _v0,_r18;bra _end;_L5: cvt.u32.u64 _r8,_d36;st.global.u32 [_d35],_r8;bra.uni _L4;_end: mov.b32 %0,_v0;})ptx"
+and.b32 _r8,_r4,-10;setp.ne.b32 _p9,_r8,0;max.u64 _d18,_d12,8;add.s64 _d19,_d18,-8;setp.lt.u64 _p10,_d13,_d19;and.b64 _d20,_d2,-3;and.b64 _d3,_d8,-4;or.b64 _d21,_d3,1;setp.eq.b64 _p11,_d20,_d21;
+add.s64 _d4,_d11,_d13;and.b64 _d22,_d4,7;setp.eq.b64 _p12,_d22,0;and.pred _p13,_p11,_p12;and.pred _p14,_p13,_p10;and.pred _p15,_p14,_p8;not.pred _p16,_p15;or.pred _p17,_p9,_p16;@_p17 bra _L1;
+mov.b64 _d1,%1;mov.b64 _d36,%7;mul.wide.u32 _d26,_r3,640;add.s64 _d23,_d3,_d26;ld.relaxed.gpu.global.u64 _d30,[_d23];add.s64 _d24,_d23,384;ld.relaxed.gpu.global.u64 _d31,[_d24];add.s64 _d25,_d23,276;
+ld.relaxed.gpu.global.u32 _r12,[_d25];add.s64 _d35,_d1,_d10;setp.eq.b32 _p18,_r1,4;@_p18 bra _L2;setp.ne.b32 _p19,_r1,8;@_p19 bra _L3;and.b64 _d28,_d35,7;setp.ne.b64 _p21,_d28,0;@_p21 bra _L3;
+st.global.u64 [_d35],_d36;bra.uni _L4;_L2: and.b64 _d27,_d35,3;setp.eq.b64 _p20,_d27,0;@_p20 bra _L5;_L3: .pragma "nounroll";cvt.u32.u64 _r10,_d36;st.global.u8 [_d35],_r10;add.s64 _d35,_d35,1;
+shr.u64 _d36,_d36,8;add.s64 _d34,_d34,-1;setp.ne.b64 _p22,_d34,0;@_p22 bra _L3;_L4: mov.b64 _d14,%16;mov.u32 _r11,%%lanemask_lt; shr.u32 _r11,_r11,31;cvt.u64.u32 _d29,_r11;or.b64 _d5,_d4,_d29;
+and.b64 _d6,_d2,2;setp.ne.b64 _p23,_d6,0;@_p23 bra _L6;fence.acq_rel.sys;bra.uni _L7;_L6: fence.acq_rel.gpu;_L7: setp.eq.b64 _p24,_d6,0;mov.b64 _d30,_d30;mov.b64 _d31,_d31;mov.b32 _r12,_r12;
+setp.eq.b32 _p25,_r12,0;setp.eq.b32 _p2,_r2,0;setp.ne.b32 _p26,_r2,0;or.pred _p1,_p24,_p25;setp.lt.u64 _p27,_d31,4294967296;cvt.u32.u64 _r15,_d31;{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d30; }
+sub.s32 _r17,_r15,_r16;setp.gt.s32 _p28,_r17,-1;and.pred _p29,_p27,_p28;and.pred _p30,_p1,_p29;and.pred _p31,_p26,_p30;selp.b32 _r13,1,0,_p31;and.pred _p32,_p30,_p2;selp.b32 _r14,1,0,_p32;
+{ .reg .pred add,set; setp.ne.u32 add,_r13,0; setp.ne.u32 set,_r14,0;@add red.relaxed.sys.global.add.u64 [_d5],_d14; @set st.relaxed.sys.global.u64 [_d5],_d14; }not.pred _p33,_p29;@_p33 bra _L1;
+not.pred _p34,_p1;@_p34 bra _L8;bra.uni _L9;_L8: selp.b32 _r18,1,0,_p2;fence.acq_rel.sys;{ .reg .pred add,set; setp.ne.u32 add,_r2,0; setp.ne.u32 set,_r18,0;
+@add red.relaxed.sys.global.add.u64 [_d5],_d14; @set st.relaxed.sys.global.u64 [_d5],_d14; }_L9: add.s64 _d32,_d23,520;mov.b64 _d33,0;st.relaxed.gpu.global.u64 [_d32],_d33;mov.b32 _r19,0;bra.uni _L0;
+_L1: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r19,0;_L0: mov.b32 _v0,_r19;bra _end;_L5: cvt.u32.u64 _r9,_d36;st.global.u32 [_d35],_r9;bra.uni _L4;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)value), "r"((unsigned)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"(peal_detail::word(signal, 4)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)signal_value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -2075,24 +2111,24 @@ _L1: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r18,0;_L0: mov.b32 _v0,_r18;bra _e
 
 PEAL_DEVICE peal_status_t peal_put_value_signal_warp(peal_remote_view_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<38>;.reg .b32 _r<26>;.reg .b64 _d<37>;mov.b32 _r3,%15;setp.gt.u32 _p3,_r3,1;mov.b32 _r25,1;@_p3 bra _L0;mov.b64 _d2,%11;mov.b64 _d12,%10;mov.b64 _d11,%9;mov.b64 _d9,%5;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<36>;.reg .b32 _r<28>;.reg .b64 _d<37>;mov.b32 _r3,%15;setp.gt.u32 _p3,_r3,1;mov.b32 _r27,1;@_p3 bra _L0;mov.b64 _d2,%11;mov.b64 _d12,%10;mov.b64 _d11,%9;mov.b64 _d9,%5;
 mov.b64 _d8,%3;mov.b64 _d7,%2;mov.b32 _r5,%18;mov.b32 _r4,%17;mov.b64 _d13,%14;mov.b32 _r2,%8;mov.b64 _d10,%6;mov.b32 _r6,1;mov.b32 _r7,-1;
 { .reg .pred vote; setp.ne.u32 vote,_r6,0; vote.sync.ballot.b32 _r1,vote,_r7; }cvt.u64.u32 _d34,_r2;max.u64 _d15,_d7,_d34;sub.s64 _d16,_d15,_d34;setp.lt.u64 _p4,_d10,_d16;shr.u64 _d17,_d9,48;
-cvt.u32.u64 _r9,_d17;and.b32 _r10,_r9,255;setp.le.u32 _p5,_r4,_r10;add.s32 _r11,_r2,-1;setp.lt.u32 _p6,_r11,8;and.pred _p7,_p4,_p6;and.pred _p8,_p7,_p5;setp.gt.u32 _p9,_r5,1;max.u64 _d18,_d12,8;
-add.s64 _d19,_d18,-8;setp.lt.u64 _p10,_d13,_d19;and.b64 _d20,_d2,-3;and.b64 _d3,_d8,-4;or.b64 _d21,_d3,1;setp.eq.b64 _p11,_d20,_d21;add.s64 _d4,_d11,_d13;and.b64 _d22,_d4,7;setp.eq.b64 _p12,_d22,0;
-and.pred _p13,_p11,_p12;and.pred _p14,_p13,_p10;and.pred _p15,_p14,_p8;not.pred _p16,_p15;bar.warp.sync _r1;mov.u32 _r8,%%lanemask_lt;and.b32 _r12,_r8,_r1;setp.ne.b32 _p17,_r12,0;
-or.pred _p18,_p16,_p17;mov.b32 _r25,0;or.pred _p19,_p9,_p18;mov.b32 _r24,_r25;@_p19 bra _L1;mov.b64 _d1,%1;mov.b64 _d36,%7;mul.wide.u32 _d26,_r4,640;add.s64 _d23,_d3,_d26;
-ld.relaxed.gpu.global.u64 _d30,[_d23];add.s64 _d24,_d23,384;ld.relaxed.gpu.global.u64 _d31,[_d24];add.s64 _d25,_d23,260;ld.relaxed.gpu.global.u32 _r16,[_d25];add.s64 _d35,_d1,_d10;
-setp.eq.b32 _p20,_r2,4;@_p20 bra _L2;setp.ne.b32 _p21,_r2,8;@_p21 bra _L3;and.b64 _d28,_d35,7;setp.ne.b64 _p23,_d28,0;@_p23 bra _L3;st.global.u64 [_d35],_d36;bra.uni _L4;_L2: and.b64 _d27,_d35,3;
-setp.eq.b64 _p22,_d27,0;@_p22 bra _L5;_L3: .pragma "nounroll";cvt.u32.u64 _r14,_d36;st.global.u8 [_d35],_r14;add.s64 _d35,_d35,1;shr.u64 _d36,_d36,8;add.s64 _d34,_d34,-1;setp.ne.b64 _p24,_d34,0;
-@_p24 bra _L3;_L4: mov.b64 _d14,%16;mov.u32 _r15,%%lanemask_lt; shr.u32 _r15,_r15,31;cvt.u64.u32 _d29,_r15;or.b64 _d5,_d4,_d29;and.b64 _d6,_d2,2;setp.ne.b64 _p25,_d6,0;@_p25 bra _L6;fence.acq_rel.sys;
-bra.uni _L7;_L6: fence.acq_rel.gpu;_L7: setp.eq.b64 _p26,_d6,0;mov.b64 _d30,_d30;mov.b64 _d31,_d31;mov.b32 _r16,_r16;setp.eq.b32 _p27,_r16,0;setp.eq.b32 _p2,_r3,0;setp.ne.b32 _p28,_r3,0;
-or.pred _p1,_p26,_p27;setp.lt.u64 _p29,_d31,4294967296;cvt.u32.u64 _r19,_d31;{ .reg .b32 tmp; mov.b64 {tmp,_r20},_d30; }sub.s32 _r21,_r19,_r20;setp.gt.s32 _p30,_r21,-1;and.pred _p31,_p29,_p30;
-and.pred _p32,_p1,_p31;and.pred _p33,_p28,_p32;selp.b32 _r17,1,0,_p33;and.pred _p34,_p32,_p2;selp.b32 _r18,1,0,_p34;{ .reg .pred add,set; setp.ne.u32 add,_r17,0; setp.ne.u32 set,_r18,0;
-@add red.relaxed.sys.global.add.u64 [_d5],_d14; @set st.relaxed.sys.global.u64 [_d5],_d14; }not.pred _p35,_p31;mov.b32 _r24,_r25;@_p35 bra _L1;not.pred _p36,_p1;@_p36 bra _L8;bra.uni _L9;_L8:
-selp.b32 _r22,1,0,_p2;fence.acq_rel.sys;{ .reg .pred add,set; setp.ne.u32 add,_r3,0; setp.ne.u32 set,_r22,0;@add red.relaxed.sys.global.add.u64 [_d5],_d14; @set st.relaxed.sys.global.u64 [_d5],_d14; }
-_L9: add.s64 _d32,_d23,512;mov.b64 _d33,0;st.relaxed.gpu.global.u64 [_d32],_d33;mov.b32 _r24,1;_L1: bar.warp.sync _r1;{ .reg .pred vote; setp.ne.u32 vote,_r24,0; vote.sync.ballot.b32 _r23,vote,_r1; }
-setp.ne.b32 _p37,_r23,0;@_p37 bra _L0;mov.b32 _v0,0xffffffff;bra _end;_L0: mov.b32 _v0,_r25;bra _end;_L5: cvt.u32.u64 _r13,_d36;st.global.u32 [_d35],_r13;bra.uni _L4;_end: mov.b32 %0,_v0;})ptx"
+cvt.u32.u64 _r9,_d17;and.b32 _r10,_r9,255;setp.le.u32 _p5,_r4,_r10;add.s32 _r11,_r2,-1;setp.lt.u32 _p6,_r11,8;and.pred _p7,_p4,_p6;and.pred _p8,_p7,_p5;and.b32 _r12,_r5,-10;max.u64 _d18,_d12,8;
+add.s64 _d19,_d18,-8;setp.lt.u64 _p9,_d13,_d19;and.b64 _d20,_d2,-3;and.b64 _d3,_d8,-4;or.b64 _d21,_d3,1;setp.eq.b64 _p10,_d20,_d21;add.s64 _d4,_d11,_d13;and.b64 _d22,_d4,7;setp.eq.b64 _p11,_d22,0;
+and.pred _p12,_p10,_p11;and.pred _p13,_p12,_p9;and.pred _p14,_p13,_p8;not.pred _p15,_p14;bar.warp.sync _r1;mov.u32 _r8,%%lanemask_lt;and.b32 _r13,_r8,_r1;or.b32 _r14,_r13,_r12;setp.ne.b32 _p16,_r14,0;
+mov.b32 _r27,0;or.pred _p17,_p15,_p16;mov.b32 _r26,_r27;@_p17 bra _L1;mov.b64 _d1,%1;mov.b64 _d36,%7;mul.wide.u32 _d26,_r4,640;add.s64 _d23,_d3,_d26;ld.relaxed.gpu.global.u64 _d30,[_d23];
+add.s64 _d24,_d23,384;ld.relaxed.gpu.global.u64 _d31,[_d24];add.s64 _d25,_d23,276;ld.relaxed.gpu.global.u32 _r18,[_d25];add.s64 _d35,_d1,_d10;setp.eq.b32 _p18,_r2,4;@_p18 bra _L2;
+setp.ne.b32 _p19,_r2,8;@_p19 bra _L3;and.b64 _d28,_d35,7;setp.ne.b64 _p21,_d28,0;@_p21 bra _L3;st.global.u64 [_d35],_d36;bra.uni _L4;_L2: and.b64 _d27,_d35,3;setp.eq.b64 _p20,_d27,0;@_p20 bra _L5;_L3:
+.pragma "nounroll";cvt.u32.u64 _r16,_d36;st.global.u8 [_d35],_r16;add.s64 _d35,_d35,1;shr.u64 _d36,_d36,8;add.s64 _d34,_d34,-1;setp.ne.b64 _p22,_d34,0;@_p22 bra _L3;_L4: mov.b64 _d14,%16;
+mov.u32 _r17,%%lanemask_lt; shr.u32 _r17,_r17,31;cvt.u64.u32 _d29,_r17;or.b64 _d5,_d4,_d29;and.b64 _d6,_d2,2;setp.ne.b64 _p23,_d6,0;@_p23 bra _L6;fence.acq_rel.sys;bra.uni _L7;_L6: fence.acq_rel.gpu;
+_L7: setp.eq.b64 _p24,_d6,0;mov.b64 _d30,_d30;mov.b64 _d31,_d31;mov.b32 _r18,_r18;setp.eq.b32 _p25,_r18,0;setp.eq.b32 _p2,_r3,0;setp.ne.b32 _p26,_r3,0;or.pred _p1,_p24,_p25;
+setp.lt.u64 _p27,_d31,4294967296;cvt.u32.u64 _r21,_d31;{ .reg .b32 tmp; mov.b64 {tmp,_r22},_d30; }sub.s32 _r23,_r21,_r22;setp.gt.s32 _p28,_r23,-1;and.pred _p29,_p27,_p28;and.pred _p30,_p1,_p29;
+and.pred _p31,_p26,_p30;selp.b32 _r19,1,0,_p31;and.pred _p32,_p30,_p2;selp.b32 _r20,1,0,_p32;{ .reg .pred add,set; setp.ne.u32 add,_r19,0; setp.ne.u32 set,_r20,0;
+@add red.relaxed.sys.global.add.u64 [_d5],_d14; @set st.relaxed.sys.global.u64 [_d5],_d14; }not.pred _p33,_p29;mov.b32 _r26,_r27;@_p33 bra _L1;not.pred _p34,_p1;@_p34 bra _L8;bra.uni _L9;_L8:
+selp.b32 _r24,1,0,_p2;fence.acq_rel.sys;{ .reg .pred add,set; setp.ne.u32 add,_r3,0; setp.ne.u32 set,_r24,0;@add red.relaxed.sys.global.add.u64 [_d5],_d14; @set st.relaxed.sys.global.u64 [_d5],_d14; }
+_L9: add.s64 _d32,_d23,520;mov.b64 _d33,0;st.relaxed.gpu.global.u64 [_d32],_d33;mov.b32 _r26,1;_L1: bar.warp.sync _r1;{ .reg .pred vote; setp.ne.u32 vote,_r26,0; vote.sync.ballot.b32 _r25,vote,_r1; }
+setp.ne.b32 _p35,_r25,0;@_p35 bra _L0;mov.b32 _v0,0xffffffff;bra _end;_L0: mov.b32 _v0,_r27;bra _end;_L5: cvt.u32.u64 _r15,_d36;st.global.u32 [_d35],_r15;bra.uni _L4;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)value), "r"((unsigned)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"(peal_detail::word(signal, 4)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)signal_value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -2104,28 +2140,28 @@ setp.ne.b32 _p37,_r23,0;@_p37 bra _L0;mov.b32 _v0,0xffffffff;bra _end;_L0: mov.b
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_value_signal_block_view(peal_remote_view_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<40>;.reg .b32 _r<42>;.reg .b64 _d<37>;mov.b32 _r2,%15;setp.gt.u32 _p3,_r2,1;mov.b32 _r41,1;@_p3 bra _L0;mov.b32 _r4,%18;mov.b32 _r3,%17;mov.b64 _d13,%14;mov.b32 _r1,%8;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<38>;.reg .b32 _r<44>;.reg .b64 _d<37>;mov.b32 _r2,%15;setp.gt.u32 _p3,_r2,1;mov.b32 _r43,1;@_p3 bra _L0;mov.b32 _r4,%18;mov.b32 _r3,%17;mov.b64 _d13,%14;mov.b32 _r1,%8;
 mov.b64 _d12,%6;mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;mov.b64 _d5,%9;mov.b64 _d6,%10;mov.b64 _d7,%11;mov.u32 _r5,%19;setp.eq.b32 _p4,_r5,0;mov.u32 _r6,%%ntid.x;mov.u32 _r7,%%ntid.y;
-mov.u32 _r8,%%tid.z;mov.u32 _r9,%%tid.y;mad.lo.s32 _r11,_r8,_r7,_r9;mov.u32 _r10,%%tid.x;mad.lo.s32 _r37,_r11,_r6,_r10;mov.b32 _r40,0;mov.b32 _r38,_r40;mov.b32 _r39,_r40;@_p4 bra _L1;
-mul.lo.s32 _r13,_r7,_r6;mov.u32 _r12,%%ntid.z;mul.lo.s32 _r14,_r13,_r12;and.b32 _r15,_r37,-128;sub.s32 _r16,_r14,_r15;min.u32 _r17,_r16,128;and.b32 _r18,_r17,31;setp.eq.b32 _p5,_r18,0;
-and.b32 _r19,_r17,224;add.s32 _r20,_r19,32;selp.b32 _r39,_r17,_r20,_p5;shr.u32 _r21,_r37,7;sub.s32 _r38,15,_r21;and.b32 _r37,_r37,127;_L1: cvt.u64.u32 _d34,_r1;max.u64 _d15,_d2,_d34;
+mov.u32 _r8,%%tid.z;mov.u32 _r9,%%tid.y;mad.lo.s32 _r11,_r8,_r7,_r9;mov.u32 _r10,%%tid.x;mad.lo.s32 _r39,_r11,_r6,_r10;mov.b32 _r42,0;mov.b32 _r40,_r42;mov.b32 _r41,_r42;@_p4 bra _L1;
+mul.lo.s32 _r13,_r7,_r6;mov.u32 _r12,%%ntid.z;mul.lo.s32 _r14,_r13,_r12;and.b32 _r15,_r39,-128;sub.s32 _r16,_r14,_r15;min.u32 _r17,_r16,128;and.b32 _r18,_r17,31;setp.eq.b32 _p5,_r18,0;
+and.b32 _r19,_r17,224;add.s32 _r20,_r19,32;selp.b32 _r41,_r17,_r20,_p5;shr.u32 _r21,_r39,7;sub.s32 _r40,15,_r21;and.b32 _r39,_r39,127;_L1: cvt.u64.u32 _d34,_r1;max.u64 _d15,_d2,_d34;
 sub.s64 _d16,_d15,_d34;setp.lt.u64 _p6,_d12,_d16;shr.u64 _d17,_d4,48;cvt.u32.u64 _r23,_d17;and.b32 _r24,_r23,255;setp.le.u32 _p7,_r3,_r24;add.s32 _r25,_r1,-1;setp.lt.u32 _p8,_r25,8;
-and.pred _p9,_p6,_p8;and.pred _p10,_p9,_p7;setp.gt.u32 _p11,_r4,1;max.u64 _d18,_d6,8;add.s64 _d19,_d18,-8;setp.lt.u64 _p12,_d13,_d19;and.b64 _d20,_d7,-3;and.b64 _d8,_d3,-4;or.b64 _d21,_d8,1;
-setp.eq.b64 _p13,_d20,_d21;add.s64 _d9,_d5,_d13;and.b64 _d22,_d9,7;setp.eq.b64 _p14,_d22,0;and.pred _p15,_p13,_p14;and.pred _p16,_p15,_p12;and.pred _p17,_p16,_p10;not.pred _p18,_p17;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r40,0; setp.ne.u32 part,_r39,0;@part barrier.red.popc.u32 _r22,_r38,_r39,vote; @!part barrier.red.popc.u32 _r22,0,vote; }setp.ne.b32 _p19,_r37,0;
-or.pred _p20,_p18,_p19;or.pred _p21,_p11,_p20;@_p21 bra _L2;mov.b64 _d36,%7;mov.b64 _d1,%1;mul.wide.u32 _d26,_r3,640;add.s64 _d23,_d8,_d26;ld.relaxed.gpu.global.u64 _d30,[_d23];add.s64 _d24,_d23,384;
-ld.relaxed.gpu.global.u64 _d31,[_d24];add.s64 _d25,_d23,260;ld.relaxed.gpu.global.u32 _r29,[_d25];add.s64 _d35,_d1,_d12;setp.eq.b32 _p22,_r1,4;@_p22 bra _L3;setp.ne.b32 _p23,_r1,8;@_p23 bra _L4;
-and.b64 _d28,_d35,7;setp.ne.b64 _p25,_d28,0;@_p25 bra _L4;st.global.u64 [_d35],_d36;bra.uni _L5;_L3: and.b64 _d27,_d35,3;setp.eq.b64 _p24,_d27,0;@_p24 bra _L6;_L4: .pragma "nounroll";
-cvt.u32.u64 _r27,_d36;st.global.u8 [_d35],_r27;add.s64 _d35,_d35,1;shr.u64 _d36,_d36,8;add.s64 _d34,_d34,-1;setp.ne.b64 _p26,_d34,0;@_p26 bra _L4;_L5: mov.b64 _d14,%16;
-mov.u32 _r28,%%lanemask_lt; shr.u32 _r28,_r28,31;cvt.u64.u32 _d29,_r28;or.b64 _d10,_d9,_d29;and.b64 _d11,_d7,2;setp.ne.b64 _p27,_d11,0;@_p27 bra _L7;fence.acq_rel.sys;bra.uni _L8;_L7:
-fence.acq_rel.gpu;_L8: setp.eq.b64 _p28,_d11,0;mov.b64 _d30,_d30;mov.b64 _d31,_d31;mov.b32 _r29,_r29;setp.eq.b32 _p29,_r29,0;setp.eq.b32 _p2,_r2,0;setp.ne.b32 _p30,_r2,0;or.pred _p1,_p28,_p29;
-setp.lt.u64 _p31,_d31,4294967296;cvt.u32.u64 _r32,_d31;{ .reg .b32 tmp; mov.b64 {tmp,_r33},_d30; }sub.s32 _r34,_r32,_r33;setp.gt.s32 _p32,_r34,-1;and.pred _p33,_p31,_p32;and.pred _p34,_p1,_p33;
-and.pred _p35,_p30,_p34;selp.b32 _r30,1,0,_p35;and.pred _p36,_p34,_p2;selp.b32 _r31,1,0,_p36;{ .reg .pred add,set; setp.ne.u32 add,_r30,0; setp.ne.u32 set,_r31,0;
-@add red.relaxed.sys.global.add.u64 [_d10],_d14; @set st.relaxed.sys.global.u64 [_d10],_d14; }not.pred _p37,_p33;@_p37 bra _L2;not.pred _p38,_p1;@_p38 bra _L9;bra.uni _L10;_L9: selp.b32 _r35,1,0,_p2;
-fence.acq_rel.sys;{ .reg .pred add,set; setp.ne.u32 add,_r2,0; setp.ne.u32 set,_r35,0;@add red.relaxed.sys.global.add.u64 [_d10],_d14; @set st.relaxed.sys.global.u64 [_d10],_d14; }_L10:
-add.s64 _d32,_d23,512;mov.b64 _d33,0;st.relaxed.gpu.global.u64 [_d32],_d33;mov.b32 _r40,1;_L2: { .reg .pred vote,part; setp.ne.u32 vote,_r40,0; setp.ne.u32 part,_r39,0;
-@part barrier.red.popc.u32 _r36,_r38,_r39,vote; @!part barrier.red.popc.u32 _r36,0,vote; }setp.ne.b32 _p39,_r36,0;mov.b32 _r41,0;@_p39 bra _L0;mov.b32 _v0,0xffffffff;bra _end;_L0: mov.b32 _v0,_r41;
-bra _end;_L6: cvt.u32.u64 _r26,_d36;st.global.u32 [_d35],_r26;bra.uni _L5;_end: mov.b32 %0,_v0;})ptx"
+and.pred _p9,_p6,_p8;and.pred _p10,_p9,_p7;and.b32 _r26,_r4,-10;max.u64 _d18,_d6,8;add.s64 _d19,_d18,-8;setp.lt.u64 _p11,_d13,_d19;and.b64 _d20,_d7,-3;and.b64 _d8,_d3,-4;or.b64 _d21,_d8,1;
+setp.eq.b64 _p12,_d20,_d21;add.s64 _d9,_d5,_d13;and.b64 _d22,_d9,7;setp.eq.b64 _p13,_d22,0;and.pred _p14,_p12,_p13;and.pred _p15,_p14,_p11;and.pred _p16,_p15,_p10;not.pred _p17,_p16;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r42,0; setp.ne.u32 part,_r41,0;@part barrier.red.popc.u32 _r22,_r40,_r41,vote; @!part barrier.red.popc.u32 _r22,0,vote; }or.b32 _r27,_r39,_r26;
+setp.ne.b32 _p18,_r27,0;or.pred _p19,_p17,_p18;@_p19 bra _L2;mov.b64 _d36,%7;mov.b64 _d1,%1;mul.wide.u32 _d26,_r3,640;add.s64 _d23,_d8,_d26;ld.relaxed.gpu.global.u64 _d30,[_d23];add.s64 _d24,_d23,384;
+ld.relaxed.gpu.global.u64 _d31,[_d24];add.s64 _d25,_d23,276;ld.relaxed.gpu.global.u32 _r31,[_d25];add.s64 _d35,_d1,_d12;setp.eq.b32 _p20,_r1,4;@_p20 bra _L3;setp.ne.b32 _p21,_r1,8;@_p21 bra _L4;
+and.b64 _d28,_d35,7;setp.ne.b64 _p23,_d28,0;@_p23 bra _L4;st.global.u64 [_d35],_d36;bra.uni _L5;_L3: and.b64 _d27,_d35,3;setp.eq.b64 _p22,_d27,0;@_p22 bra _L6;_L4: .pragma "nounroll";
+cvt.u32.u64 _r29,_d36;st.global.u8 [_d35],_r29;add.s64 _d35,_d35,1;shr.u64 _d36,_d36,8;add.s64 _d34,_d34,-1;setp.ne.b64 _p24,_d34,0;@_p24 bra _L4;_L5: mov.b64 _d14,%16;
+mov.u32 _r30,%%lanemask_lt; shr.u32 _r30,_r30,31;cvt.u64.u32 _d29,_r30;or.b64 _d10,_d9,_d29;and.b64 _d11,_d7,2;setp.ne.b64 _p25,_d11,0;@_p25 bra _L7;fence.acq_rel.sys;bra.uni _L8;_L7:
+fence.acq_rel.gpu;_L8: setp.eq.b64 _p26,_d11,0;mov.b64 _d30,_d30;mov.b64 _d31,_d31;mov.b32 _r31,_r31;setp.eq.b32 _p27,_r31,0;setp.eq.b32 _p2,_r2,0;setp.ne.b32 _p28,_r2,0;or.pred _p1,_p26,_p27;
+setp.lt.u64 _p29,_d31,4294967296;cvt.u32.u64 _r34,_d31;{ .reg .b32 tmp; mov.b64 {tmp,_r35},_d30; }sub.s32 _r36,_r34,_r35;setp.gt.s32 _p30,_r36,-1;and.pred _p31,_p29,_p30;and.pred _p32,_p1,_p31;
+and.pred _p33,_p28,_p32;selp.b32 _r32,1,0,_p33;and.pred _p34,_p32,_p2;selp.b32 _r33,1,0,_p34;{ .reg .pred add,set; setp.ne.u32 add,_r32,0; setp.ne.u32 set,_r33,0;
+@add red.relaxed.sys.global.add.u64 [_d10],_d14; @set st.relaxed.sys.global.u64 [_d10],_d14; }not.pred _p35,_p31;@_p35 bra _L2;not.pred _p36,_p1;@_p36 bra _L9;bra.uni _L10;_L9: selp.b32 _r37,1,0,_p2;
+fence.acq_rel.sys;{ .reg .pred add,set; setp.ne.u32 add,_r2,0; setp.ne.u32 set,_r37,0;@add red.relaxed.sys.global.add.u64 [_d10],_d14; @set st.relaxed.sys.global.u64 [_d10],_d14; }_L10:
+add.s64 _d32,_d23,520;mov.b64 _d33,0;st.relaxed.gpu.global.u64 [_d32],_d33;mov.b32 _r42,1;_L2: { .reg .pred vote,part; setp.ne.u32 vote,_r42,0; setp.ne.u32 part,_r41,0;
+@part barrier.red.popc.u32 _r38,_r40,_r41,vote; @!part barrier.red.popc.u32 _r38,0,vote; }setp.ne.b32 _p37,_r38,0;mov.b32 _r43,0;@_p37 bra _L0;mov.b32 _v0,0xffffffff;bra _end;_L0: mov.b32 _v0,_r43;
+bra _end;_L6: cvt.u32.u64 _r28,_d36;st.global.u32 [_d35],_r28;bra.uni _L5;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)value), "r"((unsigned)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"(peal_detail::word(signal, 4)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)signal_value), "r"((unsigned)channel), "r"((unsigned)flags), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -2143,16 +2179,16 @@ PEAL_DEVICE peal_status_t peal_put_value_signal_warpgroup(peal_remote_view_t dst
 
 PEAL_DEVICE peal_status_t peal_signal_add(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<21>;.reg .b32 _r<13>;.reg .b64 _d<23>;mov.b32 _r1,%8;mov.b64 _d6,%1;mov.b64 _d1,%3;{.reg .b64 _t;shr.u64 _t,%5,48;cvt.u32.u8 _r2,_t;}mov.b64 _d7,%2;mov.b64 _d8,%6;
-mov.b32 _r3,%9;max.u64 _d9,_d7,8;add.s64 _d10,_d9,-8;setp.lt.u64 _p2,_d8,_d10;setp.le.u32 _p3,_r1,_r2;setp.lt.u32 _p4,_r3,2;and.pred _p5,_p2,_p4;and.pred _p6,_p5,_p3;and.b64 _d11,_d1,1;
-setp.ne.b64 _p7,_d11,0;add.s64 _d2,_d6,_d8;and.b64 _d12,_d2,7;setp.eq.b64 _p8,_d12,0;and.pred _p9,_p7,_p8;and.pred _p10,_p9,_p6;not.pred _p11,_p10;@_p11 bra _L0;mov.b64 _d5,%7;and.b64 _d16,_d1,-4;
-mul.wide.u32 _d17,_r1,640;add.s64 _d13,_d16,_d17;ld.relaxed.gpu.global.u64 _d19,[_d13];add.s64 _d14,_d13,384;ld.relaxed.gpu.global.u64 _d20,[_d14];add.s64 _d15,_d13,260;
-ld.relaxed.gpu.global.u32 _r5,[_d15];mov.u32 _r4,%%lanemask_lt; shr.u32 _r4,_r4,31;cvt.u64.u32 _d18,_r4;or.b64 _d3,_d2,_d18;and.b64 _d4,_d1,2;setp.ne.b64 _p12,_d4,0;@_p12 bra _L1;fence.acq_rel.sys;
-bra.uni _L2;_L1: fence.acq_rel.gpu;_L2: setp.eq.b64 _p13,_d4,0;mov.b64 _d19,_d19;mov.b64 _d20,_d20;mov.b32 _r5,_r5;setp.eq.b32 _p14,_r5,0;or.pred _p1,_p13,_p14;setp.lt.u64 _p15,_d20,4294967296;
-cvt.u32.u64 _r8,_d20;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d19; }sub.s32 _r10,_r8,_r9;setp.gt.s32 _p16,_r10,-1;and.pred _p17,_p15,_p16;and.pred _p18,_p1,_p17;selp.b32 _r6,1,0,_p18;mov.b32 _r7,0;
-{ .reg .pred add,set; setp.ne.u32 add,_r6,0; setp.ne.u32 set,_r7,0;@add red.relaxed.sys.global.add.u64 [_d3],_d5; @set st.relaxed.sys.global.u64 [_d3],_d5; }not.pred _p19,_p17;@_p19 bra _L0;
-not.pred _p20,_p1;@_p20 bra _L3;bra.uni _L4;_L3: fence.acq_rel.sys;mov.b32 _r11,1;mov.b32 _r12,0;{ .reg .pred add,set; setp.ne.u32 add,_r11,0; setp.ne.u32 set,_r12,0;
-@add red.relaxed.sys.global.add.u64 [_d3],_d5; @set st.relaxed.sys.global.u64 [_d3],_d5; }_L4: add.s64 _d21,_d13,512;mov.b64 _d22,0;st.relaxed.gpu.global.u64 [_d21],_d22;bra.uni _L5;_L0:
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<21>;.reg .b32 _r<14>;.reg .b64 _d<23>;mov.b32 _r1,%8;mov.b64 _d6,%1;mov.b64 _d1,%3;{.reg .b64 _t;shr.u64 _t,%5,48;cvt.u32.u8 _r2,_t;}mov.b64 _d7,%2;mov.b64 _d8,%6;
+mov.b32 _r3,%9;max.u64 _d9,_d7,8;add.s64 _d10,_d9,-8;setp.lt.u64 _p2,_d8,_d10;setp.le.u32 _p3,_r1,_r2;and.pred _p4,_p2,_p3;and.b32 _r4,_r3,-10;setp.eq.b32 _p5,_r4,0;and.pred _p6,_p4,_p5;
+and.b64 _d11,_d1,1;setp.ne.b64 _p7,_d11,0;add.s64 _d2,_d6,_d8;and.b64 _d12,_d2,7;setp.eq.b64 _p8,_d12,0;and.pred _p9,_p7,_p8;and.pred _p10,_p9,_p6;not.pred _p11,_p10;@_p11 bra _L0;mov.b64 _d5,%7;
+and.b64 _d16,_d1,-4;mul.wide.u32 _d17,_r1,640;add.s64 _d13,_d16,_d17;ld.relaxed.gpu.global.u64 _d19,[_d13];add.s64 _d14,_d13,384;ld.relaxed.gpu.global.u64 _d20,[_d14];add.s64 _d15,_d13,276;
+ld.relaxed.gpu.global.u32 _r6,[_d15];mov.u32 _r5,%%lanemask_lt; shr.u32 _r5,_r5,31;cvt.u64.u32 _d18,_r5;or.b64 _d3,_d2,_d18;and.b64 _d4,_d1,2;setp.ne.b64 _p12,_d4,0;@_p12 bra _L1;fence.acq_rel.sys;
+bra.uni _L2;_L1: fence.acq_rel.gpu;_L2: setp.eq.b64 _p13,_d4,0;mov.b64 _d19,_d19;mov.b64 _d20,_d20;mov.b32 _r6,_r6;setp.eq.b32 _p14,_r6,0;or.pred _p1,_p13,_p14;setp.lt.u64 _p15,_d20,4294967296;
+cvt.u32.u64 _r9,_d20;{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d19; }sub.s32 _r11,_r9,_r10;setp.gt.s32 _p16,_r11,-1;and.pred _p17,_p15,_p16;and.pred _p18,_p1,_p17;selp.b32 _r7,1,0,_p18;mov.b32 _r8,0;
+{ .reg .pred add,set; setp.ne.u32 add,_r7,0; setp.ne.u32 set,_r8,0;@add red.relaxed.sys.global.add.u64 [_d3],_d5; @set st.relaxed.sys.global.u64 [_d3],_d5; }not.pred _p19,_p17;@_p19 bra _L0;
+not.pred _p20,_p1;@_p20 bra _L3;bra.uni _L4;_L3: fence.acq_rel.sys;mov.b32 _r12,1;mov.b32 _r13,0;{ .reg .pred add,set; setp.ne.u32 add,_r12,0; setp.ne.u32 set,_r13,0;
+@add red.relaxed.sys.global.add.u64 [_d3],_d5; @set st.relaxed.sys.global.u64 [_d3],_d5; }_L4: add.s64 _d21,_d13,520;mov.b64 _d22,0;st.relaxed.gpu.global.u64 [_d21],_d22;bra.uni _L5;_L0:
 mov.b32 _v0,0xffffffff;bra _end;_L5: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
@@ -2164,19 +2200,19 @@ mov.b32 _v0,0xffffffff;bra _end;_L5: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
 
 PEAL_DEVICE peal_status_t peal_signal_add_warp(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<23>;.reg .b32 _r<20>;.reg .b64 _d<25>;mov.b32 _r4,1;mov.b32 _r5,-1;{ .reg .pred vote; setp.ne.u32 vote,_r4,0; vote.sync.ballot.b32 _r1,vote,_r5; }bar.warp.sync _r1;
-mov.u32 _r6,%%lanemask_lt;and.b32 _r7,_r6,_r1;setp.ne.b32 _p2,_r7,0;mov.b32 _r19,0;@_p2 bra _L0;mov.b64 _d7,%5;mov.b64 _d1,%3;mov.b64 _d6,%2;mov.b64 _d5,%1;mov.b32 _r3,%9;mov.b32 _r2,%8;
-mov.b64 _d8,%6;max.u64 _d10,_d6,8;add.s64 _d11,_d10,-8;setp.lt.u64 _p3,_d8,_d11;shr.u64 _d12,_d7,48;cvt.u32.u64 _r8,_d12;and.b32 _r9,_r8,255;setp.le.u32 _p4,_r2,_r9;setp.lt.u32 _p5,_r3,2;
-and.pred _p6,_p3,_p5;and.pred _p7,_p6,_p4;and.b64 _d13,_d1,1;setp.ne.b64 _p8,_d13,0;add.s64 _d2,_d5,_d8;and.b64 _d14,_d2,7;setp.eq.b64 _p9,_d14,0;and.pred _p10,_p8,_p9;and.pred _p11,_p10,_p7;
-not.pred _p12,_p11;@_p12 bra _L0;mov.b64 _d9,%7;and.b64 _d18,_d1,-4;mul.wide.u32 _d19,_r2,640;add.s64 _d15,_d18,_d19;ld.relaxed.gpu.global.u64 _d21,[_d15];add.s64 _d16,_d15,384;
-ld.relaxed.gpu.global.u64 _d22,[_d16];add.s64 _d17,_d15,260;ld.relaxed.gpu.global.u32 _r11,[_d17];mov.u32 _r10,%%lanemask_lt; shr.u32 _r10,_r10,31;cvt.u64.u32 _d20,_r10;or.b64 _d3,_d2,_d20;
-and.b64 _d4,_d1,2;setp.ne.b64 _p13,_d4,0;@_p13 bra _L1;fence.acq_rel.sys;bra.uni _L2;_L1: fence.acq_rel.gpu;_L2: setp.eq.b64 _p14,_d4,0;mov.b64 _d21,_d21;mov.b64 _d22,_d22;mov.b32 _r11,_r11;
-setp.eq.b32 _p15,_r11,0;or.pred _p1,_p14,_p15;setp.lt.u64 _p16,_d22,4294967296;cvt.u32.u64 _r13,_d22;{ .reg .b32 tmp; mov.b64 {tmp,_r14},_d21; }sub.s32 _r15,_r13,_r14;setp.gt.s32 _p17,_r15,-1;
-and.pred _p18,_p16,_p17;and.pred _p19,_p1,_p18;selp.b32 _r12,1,0,_p19;mov.b32 _r19,0;{ .reg .pred add,set; setp.ne.u32 add,_r12,0; setp.ne.u32 set,_r19,0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<23>;.reg .b32 _r<21>;.reg .b64 _d<25>;mov.b32 _r4,1;mov.b32 _r5,-1;{ .reg .pred vote; setp.ne.u32 vote,_r4,0; vote.sync.ballot.b32 _r1,vote,_r5; }bar.warp.sync _r1;
+mov.u32 _r6,%%lanemask_lt;and.b32 _r7,_r6,_r1;setp.ne.b32 _p2,_r7,0;mov.b32 _r20,0;@_p2 bra _L0;mov.b64 _d7,%5;mov.b64 _d1,%3;mov.b64 _d6,%2;mov.b64 _d5,%1;mov.b32 _r3,%9;mov.b32 _r2,%8;
+mov.b64 _d8,%6;max.u64 _d10,_d6,8;add.s64 _d11,_d10,-8;setp.lt.u64 _p3,_d8,_d11;shr.u64 _d12,_d7,48;cvt.u32.u64 _r8,_d12;and.b32 _r9,_r8,255;setp.le.u32 _p4,_r2,_r9;and.pred _p5,_p3,_p4;
+and.b32 _r10,_r3,-10;setp.eq.b32 _p6,_r10,0;and.pred _p7,_p5,_p6;and.b64 _d13,_d1,1;setp.ne.b64 _p8,_d13,0;add.s64 _d2,_d5,_d8;and.b64 _d14,_d2,7;setp.eq.b64 _p9,_d14,0;and.pred _p10,_p8,_p9;
+and.pred _p11,_p10,_p7;not.pred _p12,_p11;@_p12 bra _L0;mov.b64 _d9,%7;and.b64 _d18,_d1,-4;mul.wide.u32 _d19,_r2,640;add.s64 _d15,_d18,_d19;ld.relaxed.gpu.global.u64 _d21,[_d15];add.s64 _d16,_d15,384;
+ld.relaxed.gpu.global.u64 _d22,[_d16];add.s64 _d17,_d15,276;ld.relaxed.gpu.global.u32 _r12,[_d17];mov.u32 _r11,%%lanemask_lt; shr.u32 _r11,_r11,31;cvt.u64.u32 _d20,_r11;or.b64 _d3,_d2,_d20;
+and.b64 _d4,_d1,2;setp.ne.b64 _p13,_d4,0;@_p13 bra _L1;fence.acq_rel.sys;bra.uni _L2;_L1: fence.acq_rel.gpu;_L2: setp.eq.b64 _p14,_d4,0;mov.b64 _d21,_d21;mov.b64 _d22,_d22;mov.b32 _r12,_r12;
+setp.eq.b32 _p15,_r12,0;or.pred _p1,_p14,_p15;setp.lt.u64 _p16,_d22,4294967296;cvt.u32.u64 _r14,_d22;{ .reg .b32 tmp; mov.b64 {tmp,_r15},_d21; }sub.s32 _r16,_r14,_r15;setp.gt.s32 _p17,_r16,-1;
+and.pred _p18,_p16,_p17;and.pred _p19,_p1,_p18;selp.b32 _r13,1,0,_p19;mov.b32 _r20,0;{ .reg .pred add,set; setp.ne.u32 add,_r13,0; setp.ne.u32 set,_r20,0;
 @add red.relaxed.sys.global.add.u64 [_d3],_d9; @set st.relaxed.sys.global.u64 [_d3],_d9; }not.pred _p20,_p18;@_p20 bra _L0;not.pred _p21,_p1;@_p21 bra _L3;bra.uni _L4;_L3: fence.acq_rel.sys;
-mov.b32 _r16,1;mov.b32 _r17,0;{ .reg .pred add,set; setp.ne.u32 add,_r16,0; setp.ne.u32 set,_r17,0;@add red.relaxed.sys.global.add.u64 [_d3],_d9; @set st.relaxed.sys.global.u64 [_d3],_d9; }_L4:
-add.s64 _d23,_d15,512;mov.b64 _d24,0;st.relaxed.gpu.global.u64 [_d23],_d24;mov.b32 _r19,1;_L0: bar.warp.sync _r1;{ .reg .pred vote; setp.ne.u32 vote,_r19,0; vote.sync.ballot.b32 _r18,vote,_r1; }
-setp.ne.b32 _p22,_r18,0;@_p22 bra _L5;mov.b32 _v0,0xffffffff;bra _end;_L5: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+mov.b32 _r17,1;mov.b32 _r18,0;{ .reg .pred add,set; setp.ne.u32 add,_r17,0; setp.ne.u32 set,_r18,0;@add red.relaxed.sys.global.add.u64 [_d3],_d9; @set st.relaxed.sys.global.u64 [_d3],_d9; }_L4:
+add.s64 _d23,_d15,520;mov.b64 _d24,0;st.relaxed.gpu.global.u64 [_d23],_d24;mov.b32 _r20,1;_L0: bar.warp.sync _r1;{ .reg .pred vote; setp.ne.u32 vote,_r20,0; vote.sync.ballot.b32 _r19,vote,_r1; }
+setp.ne.b32 _p22,_r19,0;@_p22 bra _L5;mov.b32 _v0,0xffffffff;bra _end;_L5: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -2188,23 +2224,23 @@ setp.ne.b32 _p22,_r18,0;@_p22 bra _L5;mov.b32 _v0,0xffffffff;bra _end;_L5: mov.b
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_signal_add_block_view(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<25>;.reg .b32 _r<36>;.reg .b64 _d<25>;mov.u32 _r3,%10;setp.eq.b32 _p2,_r3,0;mov.u32 _r4,%%ntid.x;mov.u32 _r5,%%ntid.y;mov.u32 _r6,%%tid.z;mov.u32 _r7,%%tid.y;
-mad.lo.s32 _r9,_r6,_r5,_r7;mov.u32 _r8,%%tid.x;mad.lo.s32 _r32,_r9,_r4,_r8;mov.b32 _r35,0;mov.b32 _r33,_r35;mov.b32 _r34,_r35;@_p2 bra _L0;mul.lo.s32 _r11,_r5,_r4;mov.u32 _r10,%%ntid.z;
-mul.lo.s32 _r12,_r11,_r10;and.b32 _r13,_r32,-128;sub.s32 _r14,_r12,_r13;min.u32 _r15,_r14,128;and.b32 _r16,_r15,31;setp.eq.b32 _p3,_r16,0;and.b32 _r17,_r15,224;add.s32 _r18,_r17,32;
-selp.b32 _r34,_r15,_r18,_p3;shr.u32 _r19,_r32,7;sub.s32 _r33,15,_r19;and.b32 _r32,_r32,127;_L0: { .reg .pred vote,part; setp.ne.u32 vote,_r35,0; setp.ne.u32 part,_r34,0;
-@part barrier.red.popc.u32 _r20,_r33,_r34,vote; @!part barrier.red.popc.u32 _r20,0,vote; }setp.ne.b32 _p4,_r32,0;@_p4 bra _L1;mov.b32 _r2,%9;mov.b32 _r1,%8;mov.b64 _d8,%6;mov.b64 _d1,%1;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<25>;.reg .b32 _r<37>;.reg .b64 _d<25>;mov.u32 _r3,%10;setp.eq.b32 _p2,_r3,0;mov.u32 _r4,%%ntid.x;mov.u32 _r5,%%ntid.y;mov.u32 _r6,%%tid.z;mov.u32 _r7,%%tid.y;
+mad.lo.s32 _r9,_r6,_r5,_r7;mov.u32 _r8,%%tid.x;mad.lo.s32 _r33,_r9,_r4,_r8;mov.b32 _r36,0;mov.b32 _r34,_r36;mov.b32 _r35,_r36;@_p2 bra _L0;mul.lo.s32 _r11,_r5,_r4;mov.u32 _r10,%%ntid.z;
+mul.lo.s32 _r12,_r11,_r10;and.b32 _r13,_r33,-128;sub.s32 _r14,_r12,_r13;min.u32 _r15,_r14,128;and.b32 _r16,_r15,31;setp.eq.b32 _p3,_r16,0;and.b32 _r17,_r15,224;add.s32 _r18,_r17,32;
+selp.b32 _r35,_r15,_r18,_p3;shr.u32 _r19,_r33,7;sub.s32 _r34,15,_r19;and.b32 _r33,_r33,127;_L0: { .reg .pred vote,part; setp.ne.u32 vote,_r36,0; setp.ne.u32 part,_r35,0;
+@part barrier.red.popc.u32 _r20,_r34,_r35,vote; @!part barrier.red.popc.u32 _r20,0,vote; }setp.ne.b32 _p4,_r33,0;@_p4 bra _L1;mov.b32 _r2,%9;mov.b32 _r1,%8;mov.b64 _d8,%6;mov.b64 _d1,%1;
 mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;max.u64 _d10,_d2,8;add.s64 _d11,_d10,-8;setp.lt.u64 _p5,_d8,_d11;shr.u64 _d12,_d4,48;cvt.u32.u64 _r21,_d12;and.b32 _r22,_r21,255;setp.le.u32 _p6,_r1,_r22;
-setp.lt.u32 _p7,_r2,2;and.pred _p8,_p5,_p7;and.pred _p9,_p8,_p6;and.b64 _d13,_d3,1;setp.ne.b64 _p10,_d13,0;add.s64 _d5,_d1,_d8;and.b64 _d14,_d5,7;setp.eq.b64 _p11,_d14,0;and.pred _p12,_p10,_p11;
-and.pred _p13,_p12,_p9;not.pred _p14,_p13;@_p14 bra _L1;mov.b64 _d9,%7;and.b64 _d18,_d3,-4;mul.wide.u32 _d19,_r1,640;add.s64 _d15,_d18,_d19;ld.relaxed.gpu.global.u64 _d21,[_d15];add.s64 _d16,_d15,384;
-ld.relaxed.gpu.global.u64 _d22,[_d16];add.s64 _d17,_d15,260;ld.relaxed.gpu.global.u32 _r24,[_d17];mov.u32 _r23,%%lanemask_lt; shr.u32 _r23,_r23,31;cvt.u64.u32 _d20,_r23;or.b64 _d6,_d5,_d20;
-and.b64 _d7,_d3,2;setp.ne.b64 _p15,_d7,0;@_p15 bra _L2;fence.acq_rel.sys;bra.uni _L3;_L2: fence.acq_rel.gpu;_L3: setp.eq.b64 _p16,_d7,0;mov.b64 _d21,_d21;mov.b64 _d22,_d22;mov.b32 _r24,_r24;
-setp.eq.b32 _p17,_r24,0;or.pred _p1,_p16,_p17;setp.lt.u64 _p18,_d22,4294967296;cvt.u32.u64 _r26,_d22;{ .reg .b32 tmp; mov.b64 {tmp,_r27},_d21; }sub.s32 _r28,_r26,_r27;setp.gt.s32 _p19,_r28,-1;
-and.pred _p20,_p18,_p19;and.pred _p21,_p1,_p20;selp.b32 _r25,1,0,_p21;mov.b32 _r35,0;{ .reg .pred add,set; setp.ne.u32 add,_r25,0; setp.ne.u32 set,_r35,0;
-@add red.relaxed.sys.global.add.u64 [_d6],_d9; @set st.relaxed.sys.global.u64 [_d6],_d9; }not.pred _p22,_p20;@_p22 bra _L1;not.pred _p23,_p1;@_p23 bra _L4;bra.uni _L5;_L4: fence.acq_rel.sys;
-mov.b32 _r29,1;mov.b32 _r30,0;{ .reg .pred add,set; setp.ne.u32 add,_r29,0; setp.ne.u32 set,_r30,0;@add red.relaxed.sys.global.add.u64 [_d6],_d9; @set st.relaxed.sys.global.u64 [_d6],_d9; }_L5:
-add.s64 _d23,_d15,512;mov.b64 _d24,0;st.relaxed.gpu.global.u64 [_d23],_d24;mov.b32 _r35,1;_L1: { .reg .pred vote,part; setp.ne.u32 vote,_r35,0; setp.ne.u32 part,_r34,0;
-@part barrier.red.popc.u32 _r31,_r33,_r34,vote; @!part barrier.red.popc.u32 _r31,0,vote; }setp.ne.b32 _p24,_r31,0;@_p24 bra _L6;mov.b32 _v0,0xffffffff;bra _end;_L6: mov.b32 _v0,0;_end: mov.b32 %0,_v0;
-})ptx"
+and.pred _p7,_p5,_p6;and.b32 _r23,_r2,-10;setp.eq.b32 _p8,_r23,0;and.pred _p9,_p7,_p8;and.b64 _d13,_d3,1;setp.ne.b64 _p10,_d13,0;add.s64 _d5,_d1,_d8;and.b64 _d14,_d5,7;setp.eq.b64 _p11,_d14,0;
+and.pred _p12,_p10,_p11;and.pred _p13,_p12,_p9;not.pred _p14,_p13;@_p14 bra _L1;mov.b64 _d9,%7;and.b64 _d18,_d3,-4;mul.wide.u32 _d19,_r1,640;add.s64 _d15,_d18,_d19;
+ld.relaxed.gpu.global.u64 _d21,[_d15];add.s64 _d16,_d15,384;ld.relaxed.gpu.global.u64 _d22,[_d16];add.s64 _d17,_d15,276;ld.relaxed.gpu.global.u32 _r25,[_d17];
+mov.u32 _r24,%%lanemask_lt; shr.u32 _r24,_r24,31;cvt.u64.u32 _d20,_r24;or.b64 _d6,_d5,_d20;and.b64 _d7,_d3,2;setp.ne.b64 _p15,_d7,0;@_p15 bra _L2;fence.acq_rel.sys;bra.uni _L3;_L2: fence.acq_rel.gpu;
+_L3: setp.eq.b64 _p16,_d7,0;mov.b64 _d21,_d21;mov.b64 _d22,_d22;mov.b32 _r25,_r25;setp.eq.b32 _p17,_r25,0;or.pred _p1,_p16,_p17;setp.lt.u64 _p18,_d22,4294967296;cvt.u32.u64 _r27,_d22;
+{ .reg .b32 tmp; mov.b64 {tmp,_r28},_d21; }sub.s32 _r29,_r27,_r28;setp.gt.s32 _p19,_r29,-1;and.pred _p20,_p18,_p19;and.pred _p21,_p1,_p20;selp.b32 _r26,1,0,_p21;mov.b32 _r36,0;
+{ .reg .pred add,set; setp.ne.u32 add,_r26,0; setp.ne.u32 set,_r36,0;@add red.relaxed.sys.global.add.u64 [_d6],_d9; @set st.relaxed.sys.global.u64 [_d6],_d9; }not.pred _p22,_p20;@_p22 bra _L1;
+not.pred _p23,_p1;@_p23 bra _L4;bra.uni _L5;_L4: fence.acq_rel.sys;mov.b32 _r30,1;mov.b32 _r31,0;{ .reg .pred add,set; setp.ne.u32 add,_r30,0; setp.ne.u32 set,_r31,0;
+@add red.relaxed.sys.global.add.u64 [_d6],_d9; @set st.relaxed.sys.global.u64 [_d6],_d9; }_L5: add.s64 _d23,_d15,520;mov.b64 _d24,0;st.relaxed.gpu.global.u64 [_d23],_d24;mov.b32 _r36,1;_L1:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r36,0; setp.ne.u32 part,_r35,0;@part barrier.red.popc.u32 _r32,_r34,_r35,vote; @!part barrier.red.popc.u32 _r32,0,vote; }setp.ne.b32 _p24,_r32,0;
+@_p24 bra _L6;mov.b32 _v0,0xffffffff;bra _end;_L6: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -2222,16 +2258,16 @@ PEAL_DEVICE peal_status_t peal_signal_add_warpgroup(peal_remote_view_t dst, uint
 
 PEAL_DEVICE peal_status_t peal_signal_set(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<21>;.reg .b32 _r<13>;.reg .b64 _d<23>;mov.b32 _r1,%8;mov.b64 _d6,%1;mov.b64 _d1,%3;{.reg .b64 _t;shr.u64 _t,%5,48;cvt.u32.u8 _r2,_t;}mov.b64 _d7,%2;mov.b64 _d8,%6;
-mov.b32 _r3,%9;max.u64 _d9,_d7,8;add.s64 _d10,_d9,-8;setp.lt.u64 _p2,_d8,_d10;setp.le.u32 _p3,_r1,_r2;setp.lt.u32 _p4,_r3,2;and.pred _p5,_p2,_p4;and.pred _p6,_p5,_p3;and.b64 _d11,_d1,1;
-setp.ne.b64 _p7,_d11,0;add.s64 _d2,_d6,_d8;and.b64 _d12,_d2,7;setp.eq.b64 _p8,_d12,0;and.pred _p9,_p7,_p8;and.pred _p10,_p9,_p6;not.pred _p11,_p10;@_p11 bra _L0;mov.b64 _d5,%7;and.b64 _d16,_d1,-4;
-mul.wide.u32 _d17,_r1,640;add.s64 _d13,_d16,_d17;ld.relaxed.gpu.global.u64 _d19,[_d13];add.s64 _d14,_d13,384;ld.relaxed.gpu.global.u64 _d20,[_d14];add.s64 _d15,_d13,260;
-ld.relaxed.gpu.global.u32 _r5,[_d15];mov.u32 _r4,%%lanemask_lt; shr.u32 _r4,_r4,31;cvt.u64.u32 _d18,_r4;or.b64 _d3,_d2,_d18;and.b64 _d4,_d1,2;setp.ne.b64 _p12,_d4,0;@_p12 bra _L1;fence.acq_rel.sys;
-bra.uni _L2;_L1: fence.acq_rel.gpu;_L2: setp.eq.b64 _p13,_d4,0;mov.b64 _d19,_d19;mov.b64 _d20,_d20;mov.b32 _r5,_r5;setp.eq.b32 _p14,_r5,0;or.pred _p1,_p13,_p14;setp.lt.u64 _p15,_d20,4294967296;
-cvt.u32.u64 _r8,_d20;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d19; }sub.s32 _r10,_r8,_r9;setp.gt.s32 _p16,_r10,-1;and.pred _p17,_p15,_p16;and.pred _p18,_p1,_p17;selp.b32 _r7,1,0,_p18;mov.b32 _r6,0;
-{ .reg .pred add,set; setp.ne.u32 add,_r6,0; setp.ne.u32 set,_r7,0;@add red.relaxed.sys.global.add.u64 [_d3],_d5; @set st.relaxed.sys.global.u64 [_d3],_d5; }not.pred _p19,_p17;@_p19 bra _L0;
-not.pred _p20,_p1;@_p20 bra _L3;bra.uni _L4;_L3: fence.acq_rel.sys;mov.b32 _r11,0;mov.b32 _r12,1;{ .reg .pred add,set; setp.ne.u32 add,_r11,0; setp.ne.u32 set,_r12,0;
-@add red.relaxed.sys.global.add.u64 [_d3],_d5; @set st.relaxed.sys.global.u64 [_d3],_d5; }_L4: add.s64 _d21,_d13,512;mov.b64 _d22,0;st.relaxed.gpu.global.u64 [_d21],_d22;bra.uni _L5;_L0:
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<21>;.reg .b32 _r<14>;.reg .b64 _d<23>;mov.b32 _r1,%8;mov.b64 _d6,%1;mov.b64 _d1,%3;{.reg .b64 _t;shr.u64 _t,%5,48;cvt.u32.u8 _r2,_t;}mov.b64 _d7,%2;mov.b64 _d8,%6;
+mov.b32 _r3,%9;max.u64 _d9,_d7,8;add.s64 _d10,_d9,-8;setp.lt.u64 _p2,_d8,_d10;setp.le.u32 _p3,_r1,_r2;and.pred _p4,_p2,_p3;and.b32 _r4,_r3,-10;setp.eq.b32 _p5,_r4,0;and.pred _p6,_p4,_p5;
+and.b64 _d11,_d1,1;setp.ne.b64 _p7,_d11,0;add.s64 _d2,_d6,_d8;and.b64 _d12,_d2,7;setp.eq.b64 _p8,_d12,0;and.pred _p9,_p7,_p8;and.pred _p10,_p9,_p6;not.pred _p11,_p10;@_p11 bra _L0;mov.b64 _d5,%7;
+and.b64 _d16,_d1,-4;mul.wide.u32 _d17,_r1,640;add.s64 _d13,_d16,_d17;ld.relaxed.gpu.global.u64 _d19,[_d13];add.s64 _d14,_d13,384;ld.relaxed.gpu.global.u64 _d20,[_d14];add.s64 _d15,_d13,276;
+ld.relaxed.gpu.global.u32 _r6,[_d15];mov.u32 _r5,%%lanemask_lt; shr.u32 _r5,_r5,31;cvt.u64.u32 _d18,_r5;or.b64 _d3,_d2,_d18;and.b64 _d4,_d1,2;setp.ne.b64 _p12,_d4,0;@_p12 bra _L1;fence.acq_rel.sys;
+bra.uni _L2;_L1: fence.acq_rel.gpu;_L2: setp.eq.b64 _p13,_d4,0;mov.b64 _d19,_d19;mov.b64 _d20,_d20;mov.b32 _r6,_r6;setp.eq.b32 _p14,_r6,0;or.pred _p1,_p13,_p14;setp.lt.u64 _p15,_d20,4294967296;
+cvt.u32.u64 _r9,_d20;{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d19; }sub.s32 _r11,_r9,_r10;setp.gt.s32 _p16,_r11,-1;and.pred _p17,_p15,_p16;and.pred _p18,_p1,_p17;selp.b32 _r8,1,0,_p18;mov.b32 _r7,0;
+{ .reg .pred add,set; setp.ne.u32 add,_r7,0; setp.ne.u32 set,_r8,0;@add red.relaxed.sys.global.add.u64 [_d3],_d5; @set st.relaxed.sys.global.u64 [_d3],_d5; }not.pred _p19,_p17;@_p19 bra _L0;
+not.pred _p20,_p1;@_p20 bra _L3;bra.uni _L4;_L3: fence.acq_rel.sys;mov.b32 _r12,0;mov.b32 _r13,1;{ .reg .pred add,set; setp.ne.u32 add,_r12,0; setp.ne.u32 set,_r13,0;
+@add red.relaxed.sys.global.add.u64 [_d3],_d5; @set st.relaxed.sys.global.u64 [_d3],_d5; }_L4: add.s64 _d21,_d13,520;mov.b64 _d22,0;st.relaxed.gpu.global.u64 [_d21],_d22;bra.uni _L5;_L0:
 mov.b32 _v0,0xffffffff;bra _end;_L5: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
@@ -2243,19 +2279,19 @@ mov.b32 _v0,0xffffffff;bra _end;_L5: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
 
 PEAL_DEVICE peal_status_t peal_signal_set_warp(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<23>;.reg .b32 _r<20>;.reg .b64 _d<25>;mov.b32 _r4,1;mov.b32 _r5,-1;{ .reg .pred vote; setp.ne.u32 vote,_r4,0; vote.sync.ballot.b32 _r1,vote,_r5; }bar.warp.sync _r1;
-mov.u32 _r6,%%lanemask_lt;and.b32 _r7,_r6,_r1;setp.ne.b32 _p2,_r7,0;mov.b32 _r19,0;@_p2 bra _L0;mov.b64 _d7,%5;mov.b64 _d1,%3;mov.b64 _d6,%2;mov.b64 _d5,%1;mov.b32 _r3,%9;mov.b32 _r2,%8;
-mov.b64 _d8,%6;max.u64 _d10,_d6,8;add.s64 _d11,_d10,-8;setp.lt.u64 _p3,_d8,_d11;shr.u64 _d12,_d7,48;cvt.u32.u64 _r8,_d12;and.b32 _r9,_r8,255;setp.le.u32 _p4,_r2,_r9;setp.lt.u32 _p5,_r3,2;
-and.pred _p6,_p3,_p5;and.pred _p7,_p6,_p4;and.b64 _d13,_d1,1;setp.ne.b64 _p8,_d13,0;add.s64 _d2,_d5,_d8;and.b64 _d14,_d2,7;setp.eq.b64 _p9,_d14,0;and.pred _p10,_p8,_p9;and.pred _p11,_p10,_p7;
-not.pred _p12,_p11;@_p12 bra _L0;mov.b64 _d9,%7;and.b64 _d18,_d1,-4;mul.wide.u32 _d19,_r2,640;add.s64 _d15,_d18,_d19;ld.relaxed.gpu.global.u64 _d21,[_d15];add.s64 _d16,_d15,384;
-ld.relaxed.gpu.global.u64 _d22,[_d16];add.s64 _d17,_d15,260;ld.relaxed.gpu.global.u32 _r11,[_d17];mov.u32 _r10,%%lanemask_lt; shr.u32 _r10,_r10,31;cvt.u64.u32 _d20,_r10;or.b64 _d3,_d2,_d20;
-and.b64 _d4,_d1,2;setp.ne.b64 _p13,_d4,0;@_p13 bra _L1;fence.acq_rel.sys;bra.uni _L2;_L1: fence.acq_rel.gpu;_L2: setp.eq.b64 _p14,_d4,0;mov.b64 _d21,_d21;mov.b64 _d22,_d22;mov.b32 _r11,_r11;
-setp.eq.b32 _p15,_r11,0;or.pred _p1,_p14,_p15;setp.lt.u64 _p16,_d22,4294967296;cvt.u32.u64 _r13,_d22;{ .reg .b32 tmp; mov.b64 {tmp,_r14},_d21; }sub.s32 _r15,_r13,_r14;setp.gt.s32 _p17,_r15,-1;
-and.pred _p18,_p16,_p17;and.pred _p19,_p1,_p18;selp.b32 _r12,1,0,_p19;mov.b32 _r19,0;{ .reg .pred add,set; setp.ne.u32 add,_r19,0; setp.ne.u32 set,_r12,0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<23>;.reg .b32 _r<21>;.reg .b64 _d<25>;mov.b32 _r4,1;mov.b32 _r5,-1;{ .reg .pred vote; setp.ne.u32 vote,_r4,0; vote.sync.ballot.b32 _r1,vote,_r5; }bar.warp.sync _r1;
+mov.u32 _r6,%%lanemask_lt;and.b32 _r7,_r6,_r1;setp.ne.b32 _p2,_r7,0;mov.b32 _r20,0;@_p2 bra _L0;mov.b64 _d7,%5;mov.b64 _d1,%3;mov.b64 _d6,%2;mov.b64 _d5,%1;mov.b32 _r3,%9;mov.b32 _r2,%8;
+mov.b64 _d8,%6;max.u64 _d10,_d6,8;add.s64 _d11,_d10,-8;setp.lt.u64 _p3,_d8,_d11;shr.u64 _d12,_d7,48;cvt.u32.u64 _r8,_d12;and.b32 _r9,_r8,255;setp.le.u32 _p4,_r2,_r9;and.pred _p5,_p3,_p4;
+and.b32 _r10,_r3,-10;setp.eq.b32 _p6,_r10,0;and.pred _p7,_p5,_p6;and.b64 _d13,_d1,1;setp.ne.b64 _p8,_d13,0;add.s64 _d2,_d5,_d8;and.b64 _d14,_d2,7;setp.eq.b64 _p9,_d14,0;and.pred _p10,_p8,_p9;
+and.pred _p11,_p10,_p7;not.pred _p12,_p11;@_p12 bra _L0;mov.b64 _d9,%7;and.b64 _d18,_d1,-4;mul.wide.u32 _d19,_r2,640;add.s64 _d15,_d18,_d19;ld.relaxed.gpu.global.u64 _d21,[_d15];add.s64 _d16,_d15,384;
+ld.relaxed.gpu.global.u64 _d22,[_d16];add.s64 _d17,_d15,276;ld.relaxed.gpu.global.u32 _r12,[_d17];mov.u32 _r11,%%lanemask_lt; shr.u32 _r11,_r11,31;cvt.u64.u32 _d20,_r11;or.b64 _d3,_d2,_d20;
+and.b64 _d4,_d1,2;setp.ne.b64 _p13,_d4,0;@_p13 bra _L1;fence.acq_rel.sys;bra.uni _L2;_L1: fence.acq_rel.gpu;_L2: setp.eq.b64 _p14,_d4,0;mov.b64 _d21,_d21;mov.b64 _d22,_d22;mov.b32 _r12,_r12;
+setp.eq.b32 _p15,_r12,0;or.pred _p1,_p14,_p15;setp.lt.u64 _p16,_d22,4294967296;cvt.u32.u64 _r14,_d22;{ .reg .b32 tmp; mov.b64 {tmp,_r15},_d21; }sub.s32 _r16,_r14,_r15;setp.gt.s32 _p17,_r16,-1;
+and.pred _p18,_p16,_p17;and.pred _p19,_p1,_p18;selp.b32 _r13,1,0,_p19;mov.b32 _r20,0;{ .reg .pred add,set; setp.ne.u32 add,_r20,0; setp.ne.u32 set,_r13,0;
 @add red.relaxed.sys.global.add.u64 [_d3],_d9; @set st.relaxed.sys.global.u64 [_d3],_d9; }not.pred _p20,_p18;@_p20 bra _L0;not.pred _p21,_p1;@_p21 bra _L3;bra.uni _L4;_L3: fence.acq_rel.sys;
-mov.b32 _r16,0;mov.b32 _r17,1;{ .reg .pred add,set; setp.ne.u32 add,_r16,0; setp.ne.u32 set,_r17,0;@add red.relaxed.sys.global.add.u64 [_d3],_d9; @set st.relaxed.sys.global.u64 [_d3],_d9; }_L4:
-add.s64 _d23,_d15,512;mov.b64 _d24,0;st.relaxed.gpu.global.u64 [_d23],_d24;mov.b32 _r19,1;_L0: bar.warp.sync _r1;{ .reg .pred vote; setp.ne.u32 vote,_r19,0; vote.sync.ballot.b32 _r18,vote,_r1; }
-setp.ne.b32 _p22,_r18,0;@_p22 bra _L5;mov.b32 _v0,0xffffffff;bra _end;_L5: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+mov.b32 _r17,0;mov.b32 _r18,1;{ .reg .pred add,set; setp.ne.u32 add,_r17,0; setp.ne.u32 set,_r18,0;@add red.relaxed.sys.global.add.u64 [_d3],_d9; @set st.relaxed.sys.global.u64 [_d3],_d9; }_L4:
+add.s64 _d23,_d15,520;mov.b64 _d24,0;st.relaxed.gpu.global.u64 [_d23],_d24;mov.b32 _r20,1;_L0: bar.warp.sync _r1;{ .reg .pred vote; setp.ne.u32 vote,_r20,0; vote.sync.ballot.b32 _r19,vote,_r1; }
+setp.ne.b32 _p22,_r19,0;@_p22 bra _L5;mov.b32 _v0,0xffffffff;bra _end;_L5: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -2267,23 +2303,23 @@ setp.ne.b32 _p22,_r18,0;@_p22 bra _L5;mov.b32 _v0,0xffffffff;bra _end;_L5: mov.b
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_signal_set_block_view(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<25>;.reg .b32 _r<36>;.reg .b64 _d<25>;mov.u32 _r3,%10;setp.eq.b32 _p2,_r3,0;mov.u32 _r4,%%ntid.x;mov.u32 _r5,%%ntid.y;mov.u32 _r6,%%tid.z;mov.u32 _r7,%%tid.y;
-mad.lo.s32 _r9,_r6,_r5,_r7;mov.u32 _r8,%%tid.x;mad.lo.s32 _r32,_r9,_r4,_r8;mov.b32 _r35,0;mov.b32 _r33,_r35;mov.b32 _r34,_r35;@_p2 bra _L0;mul.lo.s32 _r11,_r5,_r4;mov.u32 _r10,%%ntid.z;
-mul.lo.s32 _r12,_r11,_r10;and.b32 _r13,_r32,-128;sub.s32 _r14,_r12,_r13;min.u32 _r15,_r14,128;and.b32 _r16,_r15,31;setp.eq.b32 _p3,_r16,0;and.b32 _r17,_r15,224;add.s32 _r18,_r17,32;
-selp.b32 _r34,_r15,_r18,_p3;shr.u32 _r19,_r32,7;sub.s32 _r33,15,_r19;and.b32 _r32,_r32,127;_L0: { .reg .pred vote,part; setp.ne.u32 vote,_r35,0; setp.ne.u32 part,_r34,0;
-@part barrier.red.popc.u32 _r20,_r33,_r34,vote; @!part barrier.red.popc.u32 _r20,0,vote; }setp.ne.b32 _p4,_r32,0;@_p4 bra _L1;mov.b32 _r2,%9;mov.b32 _r1,%8;mov.b64 _d8,%6;mov.b64 _d1,%1;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<25>;.reg .b32 _r<37>;.reg .b64 _d<25>;mov.u32 _r3,%10;setp.eq.b32 _p2,_r3,0;mov.u32 _r4,%%ntid.x;mov.u32 _r5,%%ntid.y;mov.u32 _r6,%%tid.z;mov.u32 _r7,%%tid.y;
+mad.lo.s32 _r9,_r6,_r5,_r7;mov.u32 _r8,%%tid.x;mad.lo.s32 _r33,_r9,_r4,_r8;mov.b32 _r36,0;mov.b32 _r34,_r36;mov.b32 _r35,_r36;@_p2 bra _L0;mul.lo.s32 _r11,_r5,_r4;mov.u32 _r10,%%ntid.z;
+mul.lo.s32 _r12,_r11,_r10;and.b32 _r13,_r33,-128;sub.s32 _r14,_r12,_r13;min.u32 _r15,_r14,128;and.b32 _r16,_r15,31;setp.eq.b32 _p3,_r16,0;and.b32 _r17,_r15,224;add.s32 _r18,_r17,32;
+selp.b32 _r35,_r15,_r18,_p3;shr.u32 _r19,_r33,7;sub.s32 _r34,15,_r19;and.b32 _r33,_r33,127;_L0: { .reg .pred vote,part; setp.ne.u32 vote,_r36,0; setp.ne.u32 part,_r35,0;
+@part barrier.red.popc.u32 _r20,_r34,_r35,vote; @!part barrier.red.popc.u32 _r20,0,vote; }setp.ne.b32 _p4,_r33,0;@_p4 bra _L1;mov.b32 _r2,%9;mov.b32 _r1,%8;mov.b64 _d8,%6;mov.b64 _d1,%1;
 mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;max.u64 _d10,_d2,8;add.s64 _d11,_d10,-8;setp.lt.u64 _p5,_d8,_d11;shr.u64 _d12,_d4,48;cvt.u32.u64 _r21,_d12;and.b32 _r22,_r21,255;setp.le.u32 _p6,_r1,_r22;
-setp.lt.u32 _p7,_r2,2;and.pred _p8,_p5,_p7;and.pred _p9,_p8,_p6;and.b64 _d13,_d3,1;setp.ne.b64 _p10,_d13,0;add.s64 _d5,_d1,_d8;and.b64 _d14,_d5,7;setp.eq.b64 _p11,_d14,0;and.pred _p12,_p10,_p11;
-and.pred _p13,_p12,_p9;not.pred _p14,_p13;@_p14 bra _L1;mov.b64 _d9,%7;and.b64 _d18,_d3,-4;mul.wide.u32 _d19,_r1,640;add.s64 _d15,_d18,_d19;ld.relaxed.gpu.global.u64 _d21,[_d15];add.s64 _d16,_d15,384;
-ld.relaxed.gpu.global.u64 _d22,[_d16];add.s64 _d17,_d15,260;ld.relaxed.gpu.global.u32 _r24,[_d17];mov.u32 _r23,%%lanemask_lt; shr.u32 _r23,_r23,31;cvt.u64.u32 _d20,_r23;or.b64 _d6,_d5,_d20;
-and.b64 _d7,_d3,2;setp.ne.b64 _p15,_d7,0;@_p15 bra _L2;fence.acq_rel.sys;bra.uni _L3;_L2: fence.acq_rel.gpu;_L3: setp.eq.b64 _p16,_d7,0;mov.b64 _d21,_d21;mov.b64 _d22,_d22;mov.b32 _r24,_r24;
-setp.eq.b32 _p17,_r24,0;or.pred _p1,_p16,_p17;setp.lt.u64 _p18,_d22,4294967296;cvt.u32.u64 _r26,_d22;{ .reg .b32 tmp; mov.b64 {tmp,_r27},_d21; }sub.s32 _r28,_r26,_r27;setp.gt.s32 _p19,_r28,-1;
-and.pred _p20,_p18,_p19;and.pred _p21,_p1,_p20;selp.b32 _r25,1,0,_p21;mov.b32 _r35,0;{ .reg .pred add,set; setp.ne.u32 add,_r35,0; setp.ne.u32 set,_r25,0;
-@add red.relaxed.sys.global.add.u64 [_d6],_d9; @set st.relaxed.sys.global.u64 [_d6],_d9; }not.pred _p22,_p20;@_p22 bra _L1;not.pred _p23,_p1;@_p23 bra _L4;bra.uni _L5;_L4: fence.acq_rel.sys;
-mov.b32 _r29,0;mov.b32 _r30,1;{ .reg .pred add,set; setp.ne.u32 add,_r29,0; setp.ne.u32 set,_r30,0;@add red.relaxed.sys.global.add.u64 [_d6],_d9; @set st.relaxed.sys.global.u64 [_d6],_d9; }_L5:
-add.s64 _d23,_d15,512;mov.b64 _d24,0;st.relaxed.gpu.global.u64 [_d23],_d24;mov.b32 _r35,1;_L1: { .reg .pred vote,part; setp.ne.u32 vote,_r35,0; setp.ne.u32 part,_r34,0;
-@part barrier.red.popc.u32 _r31,_r33,_r34,vote; @!part barrier.red.popc.u32 _r31,0,vote; }setp.ne.b32 _p24,_r31,0;@_p24 bra _L6;mov.b32 _v0,0xffffffff;bra _end;_L6: mov.b32 _v0,0;_end: mov.b32 %0,_v0;
-})ptx"
+and.pred _p7,_p5,_p6;and.b32 _r23,_r2,-10;setp.eq.b32 _p8,_r23,0;and.pred _p9,_p7,_p8;and.b64 _d13,_d3,1;setp.ne.b64 _p10,_d13,0;add.s64 _d5,_d1,_d8;and.b64 _d14,_d5,7;setp.eq.b64 _p11,_d14,0;
+and.pred _p12,_p10,_p11;and.pred _p13,_p12,_p9;not.pred _p14,_p13;@_p14 bra _L1;mov.b64 _d9,%7;and.b64 _d18,_d3,-4;mul.wide.u32 _d19,_r1,640;add.s64 _d15,_d18,_d19;
+ld.relaxed.gpu.global.u64 _d21,[_d15];add.s64 _d16,_d15,384;ld.relaxed.gpu.global.u64 _d22,[_d16];add.s64 _d17,_d15,276;ld.relaxed.gpu.global.u32 _r25,[_d17];
+mov.u32 _r24,%%lanemask_lt; shr.u32 _r24,_r24,31;cvt.u64.u32 _d20,_r24;or.b64 _d6,_d5,_d20;and.b64 _d7,_d3,2;setp.ne.b64 _p15,_d7,0;@_p15 bra _L2;fence.acq_rel.sys;bra.uni _L3;_L2: fence.acq_rel.gpu;
+_L3: setp.eq.b64 _p16,_d7,0;mov.b64 _d21,_d21;mov.b64 _d22,_d22;mov.b32 _r25,_r25;setp.eq.b32 _p17,_r25,0;or.pred _p1,_p16,_p17;setp.lt.u64 _p18,_d22,4294967296;cvt.u32.u64 _r27,_d22;
+{ .reg .b32 tmp; mov.b64 {tmp,_r28},_d21; }sub.s32 _r29,_r27,_r28;setp.gt.s32 _p19,_r29,-1;and.pred _p20,_p18,_p19;and.pred _p21,_p1,_p20;selp.b32 _r26,1,0,_p21;mov.b32 _r36,0;
+{ .reg .pred add,set; setp.ne.u32 add,_r36,0; setp.ne.u32 set,_r26,0;@add red.relaxed.sys.global.add.u64 [_d6],_d9; @set st.relaxed.sys.global.u64 [_d6],_d9; }not.pred _p22,_p20;@_p22 bra _L1;
+not.pred _p23,_p1;@_p23 bra _L4;bra.uni _L5;_L4: fence.acq_rel.sys;mov.b32 _r30,0;mov.b32 _r31,1;{ .reg .pred add,set; setp.ne.u32 add,_r30,0; setp.ne.u32 set,_r31,0;
+@add red.relaxed.sys.global.add.u64 [_d6],_d9; @set st.relaxed.sys.global.u64 [_d6],_d9; }_L5: add.s64 _d23,_d15,520;mov.b64 _d24,0;st.relaxed.gpu.global.u64 [_d23],_d24;mov.b32 _r36,1;_L1:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r36,0; setp.ne.u32 part,_r35,0;@part barrier.red.popc.u32 _r32,_r34,_r35,vote; @!part barrier.red.popc.u32 _r32,0,vote; }setp.ne.b32 _p24,_r32,0;
+@_p24 bra _L6;mov.b32 _v0,0xffffffff;bra _end;_L6: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"((unsigned)WARPGROUP)
         : "memory");

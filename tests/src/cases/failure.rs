@@ -228,7 +228,7 @@ fn the_fifth_of_ten_puts_finds_its_region_gone(f: &Fixture) {
             for nth in 0..10 {
                 p.put_value(if nth == 4 { &to_doomed } else { to_data }.at(nth * 8), nth + 1, 8).channel(1).defer();
             }
-            p.signal_add(to_signals.at(0), 1).channel(1).defer();
+            p.signal_set(to_signals.at(0), 1).channel(1).defer();
         });
         assert_eq!(doomed.destroy(), Ok(()));
         sender.run(level, |p| _ = p.flush(link.handle).channel(1).gives(Status::RemoteAccess).or(f.buried_refusal()));
