@@ -285,29 +285,29 @@ mod tests {
 
     use super::*;
 
-    const PAGE: usize = 4096;
-    const PAGES: usize = 2;
+    /// The largest that Linux has on x86-64 or Arm.
+    const PAGE: usize = 64 << 10;
 
     unsafe extern "C" {
         fn mmap(hint: usize, bytes: usize, protection: i32, flags: i32, fd: i32, offset: i64) -> *mut u8;
         fn mprotect(address: *mut u8, bytes: usize, protection: i32) -> i32;
     }
 
-    /// Returns pages with a guard page on each side, so that a stray read ends the test.
-    fn fenced_pages() -> &'static mut [u8] {
+    /// Returns a page with a guard page on each side, so that a stray read ends the test.
+    fn fenced_page() -> &'static mut [u8] {
         const PRIVATE_ANONYMOUS: i32 = 0x22;
         const READ_WRITE: i32 = 3;
         // SAFETY: a fresh mapping, which is never unmapped.
         unsafe {
-            let pages = mmap(0, (PAGES + 2) * PAGE, 0, PRIVATE_ANONYMOUS, -1, 0).add(PAGE);
-            assert_eq!(mprotect(pages, PAGES * PAGE, READ_WRITE), 0);
-            core::slice::from_raw_parts_mut(pages, PAGES * PAGE)
+            let pages = mmap(0, 3 * PAGE, 0, PRIVATE_ANONYMOUS, -1, 0).add(PAGE);
+            assert_eq!(mprotect(pages, PAGE, READ_WRITE), 0);
+            core::slice::from_raw_parts_mut(pages, PAGE)
         }
     }
 
     #[test]
     fn warps_copy_an_aligned_range_exactly() {
-        let (source, target) = (fenced_pages(), fenced_pages());
+        let (source, target) = (fenced_page(), fenced_page());
         source.iter_mut().enumerate().for_each(|(i, byte)| *byte = (i % 251) as u8);
         for (size, bytes) in
             [32, 96, 1024].into_iter().flat_map(|size| [0, 16, 528, 2048, 2064, 8176].map(|it| (size, it)))
@@ -332,9 +332,9 @@ mod tests {
 
     #[test]
     fn the_shares_of_any_team_add_up_to_an_exact_copy() {
-        let source = fenced_pages();
+        let source = fenced_page();
         source.iter_mut().enumerate().for_each(|(i, byte)| *byte = (i % 251) as u8);
-        let target = fenced_pages();
+        let target = &mut fenced_page()[..8192];
         for bytes in [0, 1, 3, 8, 15, 16, 17, 31, 32, 36, 47, 48, 4097, 7408, 7409] {
             let starts: Vec<usize> = (0..16).chain(source.len() - bytes - 15..=source.len() - bytes).collect();
             for (size, in_flight) in [(1, 4), (5, 7), (32, 7), (100, 4)] {

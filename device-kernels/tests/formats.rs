@@ -109,9 +109,10 @@ fn only_a_short_inline_write_of_this_lap_is_read_as_a_value() {
     // SAFETY: no other thread has the slot.
     let value = |words: &str, index| unsafe { holding::<Wqebb>(words).read_value(index) };
     let of = |bytes| Some((0xdead_beef, 0x1122_3344_5566_7788, u64::from_le_bytes(*b"ABCDEFGH"), bytes));
-    let fenced = INLINE_8.replace("00123403 00000000", "00123403 00000080");
+    let [fenced, signal] =
+        ["80", "60"].map(|mode| INLINE_8.replace("00123403 00000000", &format!("00123403 000000{mode}")));
     assert_eq!([value(INLINE_8, 0x1_0005), value(&fenced.replace("80000008", "80000003"), 5)], [of(8), of(3)]);
-    assert_eq!([value(INLINE_8, 6), value(&fenced, 5)], [None; 2]);
+    assert_eq!([value(INLINE_8, 6), value(&signal, 5)], [None; 2]);
     for (from, to) in [("80000008", "80000009"), ("80000008", "80000000"), ("80000008", "00000008"), ("0508", "0510")] {
         assert_eq!(value(&INLINE_8.replace(from, to), 5), None, "{to}");
     }

@@ -35,7 +35,10 @@ static inline struct spot past(struct spot spot, uint64_t bytes) {
 #define MODEL_OPTIONS(X)                                                                                               \
     X(is_infiniband)                                                                                                   \
     X(needs_global_route)                                                                                              \
-    X(has_big_endian_atomics) X(lacks_dma_buf) X(has_only_real_time_stamps) X(lacks_uars)                              \
+    X(has_big_endian_atomics)                                                                                          \
+    X(lacks_dma_buf)                                                                                                   \
+    X(has_only_real_time_stamps)                                                                                       \
+    X(lacks_uars)                                                                                                      \
         X(is_bonded) /* Every queue pair takes reads and writes out of order; or those that ask for it do. */          \
         X(routes_adaptively) X(has_out_of_order) /* Writes through a key with relaxed ordering pass earlier ones on    \
                                                     PCIe; and every key is such a key. */                              \

@@ -1,5 +1,6 @@
 //! What `cargo xtask` does.
 
+pub mod arm;
 pub mod bundle;
 pub mod chart;
 pub mod cuda_std;

@@ -7,7 +7,9 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::Parser;
 use xtask::process::Run;
-use xtask::{bundle, chart, fuzz, guest, header, install, process, ptx, tcp_bench, test, tools, valgrind, workspace};
+use xtask::{
+    arm, bundle, chart, fuzz, guest, header, install, process, ptx, tcp_bench, test, tools, valgrind, workspace,
+};
 
 /// peal's build, generation and test commands.
 #[derive(Parser)]
@@ -42,6 +44,12 @@ enum Task {
     },
     /// Run the library's tests and the conformance suite on CPU ranks under valgrind
     Valgrind {
+        /// For libtest, such as a filter
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
+    /// Run the library's tests and the conformance suite for 64-bit Arm, under qemu-user (needs Linux 6.7)
+    Arm {
         /// For libtest, such as a filter
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<String>,
@@ -107,6 +115,7 @@ fn perform(task: Task) -> Result<bool> {
         }
         Task::Fuzz { targets, seconds } => fuzz::run(&targets, seconds)?,
         Task::Valgrind { arguments } => valgrind::run(&arguments)?,
+        Task::Arm { arguments } => arm::test(&arguments)?,
         Task::GpuBundle { folder } => bundle::build(&folder)?,
         Task::Guest { limit, command } => {
             let code = guest::run(Command::new(&command[0]).args(&command[1..]), Duration::from_secs(limit))?;

@@ -12,11 +12,13 @@ use crate::queues::{ConsumerEnd, QueueSet};
 use crate::sys::sync::Mutex;
 use crate::{Error, Result};
 
+type Importer = dyn Fn(&RemoteRegion) -> Result<RemoteAccess> + Send + Sync;
+
 pub(super) struct ProxiedEndpoint {
     proxy: Arc<Proxy>,
     /// `None` once it is closed, because the slot may then be another peer's.
     slot: Mutex<Option<u32>>,
-    import: Box<dyn Fn(&RemoteRegion) -> Result<RemoteAccess> + Send + Sync>,
+    import: Box<Importer>,
     faults: Option<Faults>,
 }
 

@@ -121,6 +121,19 @@ pub const TESTS: &[Entry] = &[
         seconds: 120,
         ..Entry::PLAIN
     },
+    Entry { name: "check/mapped", command: "python.sh check 3 mapped", ..Entry::PLAIN },
+    Entry {
+        name: "check/tcp",
+        command: "python.sh check 3 tcp",
+        under: "env PEAL_MAPPED=no PEAL_LOOPBACK=no",
+        ..Entry::PLAIN
+    },
+    Entry {
+        name: "check/mlx5",
+        command: "python.sh check 2 mlx5",
+        under: "over-model-nic PEAL_TEST_MODEL=routes_adaptively,relaxes PEAL_MLX5=yes PEAL_MAPPED=no PEAL_NIC=mlx5_0,mlx5_1",
+        ..Entry::PLAIN
+    },
     Entry { name: "memory", command: "memory_gpu --nocapture", ..Entry::PLAIN },
     Entry {
         name: "conformance/one-process",
@@ -147,7 +160,13 @@ pub const TESTS: &[Entry] = &[
     Entry {
         name: "mlx5/gpu-rings",
         command: "peal-gpu-tests gpu::mlx5:: --skip _during_",
-        under: "over-model-nic PEAL_TEST_DOORBELL=gpu",
+        under: "over-model-nic PEAL_TEST_DOORBELL=gpu PEAL_TEST_MODEL=routes_adaptively,relaxes",
+        ..Entry::PLAIN
+    },
+    Entry {
+        name: "mlx5/two-rails",
+        command: "peal-gpu-tests gpu::mlx5:: --skip _during_",
+        under: "over-model-nic PEAL_TEST_DOORBELL=gpu PEAL_TEST_MODEL=routes_adaptively,relaxes,has_rails_apart PEAL_TEST_MLX5=mlx5_0,mlx5_1",
         ..Entry::PLAIN
     },
     Entry {

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Runs a program of the bundle's with its Python package, and checks the memory and the path that an example reports.
-# Usage: python.sh run PROGRAM [WORD...] | torchrun RANKS PROGRAM [WORD...] | gemm PATH | ring MEMORY PATH [ALLOCATOR_SETTINGS]
+# Usage: python.sh run PROGRAM [WORD...] | torchrun RANKS PROGRAM [WORD...] | check RANKS PATH | gemm PATH
+#     | ring MEMORY PATH [ALLOCATOR_SETTINGS]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -25,6 +26,11 @@ run)
     ;;
 torchrun)
     launch "${@:2}"
+    ;;
+check)
+    launch "$2" --no-python peal check --json "$log"
+    grep -q '"gpu": "' "$log"
+    [ "$(grep -c "\"data_path\": \"$3\"" "$log")" = $(($2 * $2)) ]
     ;;
 gemm)
     python3 examples/python/triton_gemm.py | tee "$log"

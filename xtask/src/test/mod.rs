@@ -4,6 +4,7 @@ mod example_crate;
 mod header_use;
 mod installed;
 mod manual;
+mod nics;
 mod packaged;
 pub mod python;
 mod rust_cuda;
@@ -22,7 +23,7 @@ use crate::bundle::benchmarks::Benchmark;
 use crate::process::{Run, in_parallel};
 use crate::tally::{Skip, Tally};
 use crate::workspace::{self, cargo};
-use crate::{bundle, debian, frozen, guest, header, model_nic, ptx, rust_example, tools};
+use crate::{arm, bundle, debian, frozen, header, model_nic, ptx, rust_example, tools};
 
 /// A step counts its own checks. An error means that it could not go on, and counts as one failure.
 type Step = (&'static str, fn(&mut Tally) -> Result<()>);
@@ -40,6 +41,7 @@ const SOURCES: &[Step] = &[
     ("header-use", header_use::check),
     ("sass", sass::check),
     ("clippy", clippy),
+    ("arm", for_arm),
     ("rust-example", example_crate::check),
     ("loom", loom),
     ("python", python::check),
@@ -55,10 +57,18 @@ const AFTER_TESTS: &[Step] = &[
     ("install", installed::check),
     ("package", packaged::check),
 ];
-const NICS: &[Step] = &[("mlx5", mlx5), ("verbs", verbs)];
+const NICS: &[Step] = &[
+    ("mlx5", nics::mlx5),
+    ("reordering", nics::reordering),
+    ("perftest", nics::perftest),
+    ("cluster", nics::cluster),
+    ("verbs", nics::verbs),
+];
 
 /// The library's tests that only the `mlx5` step can run.
 const ON_THE_MODEL_NIC: &str = "api::tests::mlx5::";
+/// The command's tests that only the `cluster` step can run.
+const CHECK_ON_THE_MODEL_NIC: &str = "model_nic::";
 
 /// Gives a build of some packages the features that the whole workspace has, so that the host core is built once.
 const SAME_FEATURES: &str = "--package peal-cli";
@@ -120,6 +130,13 @@ fn clippy(tally: &mut Tally) -> Result<()> {
     for product in ptx::PRODUCTS {
         tally.check(&format!("clippy of {} for the GPU", product.name), product.clippy());
     }
+    Ok(())
+}
+
+fn for_arm(tally: &mut Tally) -> Result<()> {
+    tally.check("build for Arm", arm::cargo("build --quiet --package peal-cli --package peal-ffi")?.run());
+    let mut clippy = arm::cargo("clippy --quiet --workspace --exclude xtask --all-targets")?;
+    tally.check("clippy for Arm", clippy.args(["--", "-Dwarnings"]).run());
     Ok(())
 }
 
@@ -220,43 +237,12 @@ fn tests(tally: &mut Tally) -> Result<()> {
     if let Ok(folder) = model_nic::linux_include().inspect_err(|error| println!("{error:#}")) {
         command.env("PEAL_TEST_MLX5_INCLUDE", folder);
     }
-    command.args(["--", "--skip", ON_THE_MODEL_NIC]);
+    command.args(["--", "--skip", ON_THE_MODEL_NIC, "--skip", CHECK_ON_THE_MODEL_NIC]);
     cargo_test(tally, &mut command)
-}
-
-/// The `verbs` path on Soft-RoCE. Cargo starts each test program through `xtask guest`.
-fn verbs(tally: &mut Tally) -> Result<()> {
-    let runner = serde_json::json!([env::current_exe()?, "guest"]);
-    let suite = "--package peal-tests --test conformance";
-    let runs = [
-        "--package peal --lib on_the_nic".into(),
-        format!("{suite} --test allocation cpu::verbs::"),
-        // Mapped data with the NIC's signals differs from both paths alone only in its order.
-        format!("{suite} cpu::verbs_mapped::order"),
-    ];
-    for tests in runs {
-        let mut command = cargo(&format!("test --no-fail-fast {SAME_FEATURES} {tests}"));
-        command.args(["--config", &format!("target.'cfg(all())'.runner = {runner}")]);
-        cargo_test(tally, command.env("PEAL_TEST_NIC", guest::NIC))?;
-    }
-    Ok(())
 }
 
 fn loom(tally: &mut Tally) -> Result<()> {
     cargo_test(tally, &mut with_loom("test --release --no-fail-fast --tests"))
-}
-
-/// The `mlx5` path on the real libibverbs and libmlx5, over a stand-in kernel and a model NIC.
-fn mlx5(tally: &mut Tally) -> Result<()> {
-    let runner = serde_json::json!([model_nic::add_to(&workspace::target().join("mlx5"))?]);
-    let runner = format!("target.'cfg(all())'.runner = {runner}");
-    // Between processes the model is slow, and posters do nothing that they do not within one.
-    let long_runs = "--skip processes_mlx5::load --skip processes_mlx5::allocation --skip processes_mlx5::soak";
-    let conformance = format!("--package peal-tests --test conformance --test allocation mlx5 -- {long_runs}");
-    [format!("--package peal --lib {ON_THE_MODEL_NIC} -- --ignored"), conformance].iter().try_for_each(|tests| {
-        let mut command = cargo(&format!("test --no-fail-fast {SAME_FEATURES} --config"));
-        cargo_test(tally, command.arg(&runner).args(tests.split(' ')))
-    })
 }
 
 /// Cargo on the loom models, in a folder of their own because the flag changes every crate.

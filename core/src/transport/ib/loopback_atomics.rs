@@ -59,8 +59,8 @@ impl NicAtomics for LoopbackAtomics {
     fn poll(&mut self) -> Result<Option<u64>> {
         match self.completions.poll(&mut [abi::WorkCompletion::default()])? {
             [] => Ok(None),
-            // SAFETY: the block holds a word, which the NIC has finished writing.
             [abi::WorkCompletion { status: abi::WC_SUCCESS, .. }] => {
+                // SAFETY: the block holds a word, which the NIC has finished writing.
                 Ok(Some(unsafe { (self.result.addr() as *const u64).read_volatile() }))
             }
             [failed, ..] => {

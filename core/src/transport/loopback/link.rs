@@ -4,17 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Release, SeqCst};
 
-use peal_device::internals::sys::prefetch;
-
 use super::pipe::{self, PipeReceiver, PipeSender};
 use crate::proto::wire::frame::Frame;
 use crate::proxy::SessionWaker;
 use crate::sys::shared_copy::{copy_shared, fence_streaming_stores};
 use crate::transport::link::{Link, Sink};
 use crate::{Error, Result, Status};
-
-/// How far ahead a long copy fetches.
-const AHEAD: usize = 2048;
 
 /// One end of the link. A frame with a payload carries that payload's address as its value, and the receiver copies
 /// straight from the sender's memory.
@@ -159,8 +154,12 @@ impl Drop for LoopbackLink {
 ///
 /// # Safety
 /// Both ranges are valid, and apart. Nothing reads `to` before [`Link::end_receive`].
+#[cfg(target_arch = "x86_64")]
 unsafe fn copy_past_cache(to: *mut u8, from: *const u8, bytes: usize, next: u64) {
-    #[cfg(target_arch = "x86_64")]
+    use peal_device::internals::sys::prefetch;
+
+    /// How far ahead a long copy fetches.
+    const AHEAD: usize = 2048;
     if bytes >= AHEAD {
         let head = to.align_offset(64);
         let tail = bytes - (bytes - head) % 64;
@@ -187,5 +186,13 @@ unsafe fn copy_past_cache(to: *mut u8, from: *const u8, bytes: usize, next: u64)
         return;
     }
     // SAFETY: both ranges are valid, and do not overlap.
+    unsafe { copy_shared(to, from, bytes) }
+}
+
+/// # Safety
+/// Both ranges are valid, and apart.
+#[cfg(not(target_arch = "x86_64"))]
+unsafe fn copy_past_cache(to: *mut u8, from: *const u8, bytes: usize, _next: u64) {
+    // SAFETY: the caller upholds this function's contract.
     unsafe { copy_shared(to, from, bytes) }
 }

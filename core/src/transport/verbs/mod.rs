@@ -60,14 +60,16 @@ fn probe(config: &Config, connect_to_self: SelfConnect) -> Finding {
     Ok(format!("a proxy posts queued requests to an RDMA NIC; {nic} answers itself"))
 }
 
+/// The MRs, by rail, of the cells in which the NICs leave the old values of atomics, and what holds those cells.
+type ResultCells = (Vec<MemoryRegion>, Arc<QueueSet>);
+
 struct VerbsNics {
     rails: Rails,
     /// By rail.
     domains: Vec<usize>,
     channels: u32,
-    /// The MRs, by rail, of the cells in which the NICs leave the old values of atomics. There is an entry for each side
-    /// of each block of peer slots, by the address of its cells.
-    results: Mutex<HashMap<u64, (Vec<MemoryRegion>, Arc<QueueSet>)>>,
+    /// There is an entry for each side of each block of peer slots, by the address of its cells.
+    results: Mutex<HashMap<u64, ResultCells>>,
 }
 
 impl VerbsNics {

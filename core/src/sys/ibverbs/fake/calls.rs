@@ -70,7 +70,7 @@ impl Verbs for Fabric {
 
     unsafe fn register(&self, domain: Raw, pages: Pages<'_>, access: u32) -> Result<(Raw, Keys)> {
         let Pages { address, len, dma_buf, is_data_direct } = pages;
-        let on_gpu = (self.hardware.is_gpu_memory)(address);
+        let on_gpu = dma_buf.is_some() || (self.hardware.is_gpu_memory)(address);
         self.call(if dma_buf.is_some() { "ibv_reg_dmabuf_mr" } else { "ibv_reg_mr" }, |state| {
             match dma_buf {
                 Some((_, offset)) => require(offset == address % crate::sys::page_size(), libc::EINVAL)?,
