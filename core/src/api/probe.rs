@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::trial::trial_context;
-use crate::sys::cuda::{self, Attribute, Driver, Gpu};
+use crate::sys::cuda::{self, Attribute, Driver, Gpu, PeerAttribute};
 use crate::sys::gdrcopy::{Backend, Gdr};
 use crate::transport::{Caps, Finding, Lack, PROVIDERS};
 use crate::{Config, Device, Error, Mode, Path, Result, Status};
@@ -101,6 +101,7 @@ fn features(driver: Result<Arc<dyn Driver>>, config: &Config) -> Vec<Capability>
         Ok(gpu) => probe(gpu, config),
         Err(_) => Err(Lack::new("needs a GPU", "see gpu")),
     };
+    let several = driver.clone().ok().filter(|driver| driver.device_count().is_ok_and(|count| count > 1));
     let findings = [
         ("cuda", driver.and_then(|driver| describe_driver(&*driver).map_err(driver_failed))),
         ("gpu", gpu.clone().and_then(|gpu| describe_gpu(&gpu).map_err(driver_failed))),
@@ -109,7 +110,25 @@ fn features(driver: Result<Arc<dyn Driver>>, config: &Config) -> Vec<Capability>
         ("pools", on_gpu(pools)),
         ("gdrcopy", on_gpu(gdrcopy)),
     ];
-    findings.map(|(name, finding)| Capability::new(CapabilityKind::Feature, name, finding)).into()
+    let findings = findings.into_iter().chain(several.map(|driver| ("peer-access", peer_access(&*driver))));
+    findings.map(|(name, finding)| Capability::new(CapabilityKind::Feature, name, finding)).collect()
+}
+
+/// A row of marks for each GPU, with one for each GPU that it may map.
+fn peer_access(driver: &dyn Driver) -> Finding {
+    let count = driver.device_count().map_err(driver_failed)?;
+    let mark = |from, to| match from == to {
+        true => Ok('.'),
+        false if !driver.peer_attribute(from, to, PeerAttribute::Access)? => Ok('-'),
+        false => Ok(if driver.peer_attribute(from, to, PeerAttribute::NativeAtomics)? { 'A' } else { 'd' }),
+    };
+    let rows: Result<Vec<String>> = (0..count).map(|from| (0..count).map(|to| mark(from, to)).collect()).collect();
+    let rows = rows.map_err(driver_failed)?.join(" ");
+    let table = format!("{rows} (a word for each GPU: A maps data and atomics, d data only, - nothing)");
+    match rows.contains('-') {
+        true => Err(Lack::new(table, "see nvidia-smi topo -p2p r; until then those pairs take a queued path")),
+        false => Ok(table),
+    }
 }
 
 fn driver_failed(error: impl Into<Error>) -> Lack {
@@ -211,6 +230,16 @@ mod tests {
         let why = "false: the driver does not offer it on GPU 0 (fake GPU)";
         assert_eq!(lacking(Attribute::Pools, Some(0)), [format!("pools {why}")]);
         assert_eq!(lacking(Attribute::PosixFdHandles, None), [format!("fd-sharing {why}")]);
+    }
+
+    #[test]
+    fn several_gpus_get_a_table_of_what_each_maps() {
+        for (peer_access, native_atomics, table) in
+            [(true, true, "true: .AA A.A AA."), (true, false, "true: .dd d.d dd."), (false, false, "false: .-- -.- --.")]
+        {
+            let hardware = Hardware { devices: 3, peer_access, native_atomics, ..Hardware::default() };
+            assert!(lines(hardware, &Config::default())[5].starts_with(&format!("peer-access {table} ")));
+        }
     }
 
     #[test]
