@@ -88,7 +88,7 @@ impl Model {
             activity: null(),
             rank: at_home!(context).cast(),
             credit: null(),
-            first_rail: core::ptr::null(),
+            first_rail: null(),
             peer_inbox: null(),
             results: at_home!(results).cast(),
             results_key: local_key,

@@ -32,40 +32,48 @@ static inline struct spot past(struct spot spot, uint64_t bytes) {
 }
 
 // What a test may change and read, by `model_option` or with PEAL_TEST_MODEL=name,name=number.
-#define MODEL_OPTIONS(X)                                                                                               \
-    X(is_infiniband)                                                                                                   \
-    X(needs_global_route)                                                                                              \
-    X(has_big_endian_atomics)                                                                                          \
-    X(lacks_dma_buf)                                                                                                   \
-    X(has_only_real_time_stamps)                                                                                       \
-    X(lacks_uars)                                                                                                      \
-        X(is_bonded) /* Every queue pair takes reads and writes out of order; or those that ask for it do. */          \
-        X(routes_adaptively) X(has_out_of_order) /* Writes through a key with relaxed ordering pass earlier ones on    \
-                                                    PCIe; and every key is such a key. */                              \
-        X(relaxes) X(has_only_relaxed_keys)      /* A fault that no NIC should have: a strongly ordered request passes \
-                                                    others like any. */                                                \
-        X(ignores_strong_order) /* A completion in a GPU's memory passes the writes that are on their way there. */    \
-        X(gpu_keeps_no_order)   /* The NIC takes no notice of doorbells. */                                            \
-        X(is_silent)            /* A bit for each device whose link is down. */                                        \
-        X(is_cut)               /* A device reaches only those of its own number; and it reaches no other process. */  \
-        X(has_rails_apart) X(is_isolated) /* How long each packet from another process is held up. */                  \
-        X(delay_ns)                       /* If not 0, it carries out nothing while `requests` is at least this. */    \
-        X(last_request)    /* If not 0, the opcode of a command for changing a queue pair that always fails. */        \
-        X(refused_command) /* The longest that acknowledged data stays on its way to memory, unless a read pushes it.  \
-                            */                                                                                         \
-        X(placement_ns) /* If not 0, it counts down the calls that make or change something, and the one that reaches  \
-                           0 fails. */                                                                                 \
-        X(failing_call) /* How long each call of the kernel takes. */                                                  \
-        X(command_ns)   /* It prints the last three of the counts below when the process ends. */                      \
-        X(reports) X(live_objects) X(requests) X(second_device_requests) X(fenced_requests) X(relaxed_writes)          \
-            X(verbs_queue_pairs) X(out_of_order_queue_pairs)                                                           \
-                X(bond_links_used) /* What the last connection asked of the network. Without a global route it has no  \
-                                      traffic class. */                                                                \
-        X(service_level) X(traffic_class) X(has_global_route) /* A function that says what an address is. Without it   \
-                                                                 the CUDA driver is asked, if there is one. */         \
-        X(classify) /* Calls of the kernel that make, change or query something; queue pairs made; host memory pinned, \
-                       at its most. */                                                                                 \
-        X(commands) X(queue_pairs) X(pinned_bytes)
+// clang-format off
+#define MODEL_OPTIONS(X) \
+    X(is_infiniband) X(needs_global_route) X(is_bonded) \
+    X(has_big_endian_atomics) X(has_only_real_time_stamps) X(lacks_dma_buf) X(lacks_uars) \
+    /* Every queue pair takes reads and writes out of order; or those that ask for it do. */ \
+    X(routes_adaptively) X(has_out_of_order) \
+    /* Writes through a key with relaxed ordering pass earlier ones on PCIe; and every key is such a key. */ \
+    X(relaxes) X(has_only_relaxed_keys) \
+    /* A fault that no NIC should have: a strongly ordered request passes others like any. */ \
+    X(ignores_strong_order) \
+    /* A completion in a GPU's memory passes the writes that are on their way there. */ \
+    X(gpu_keeps_no_order) \
+    /* The NIC takes no notice of doorbells. */ \
+    X(is_silent) \
+    /* A bit for each device whose link is down. */ \
+    X(is_cut) \
+    /* A device reaches only those of its own number; and it reaches no other process. */ \
+    X(has_rails_apart) X(is_isolated) \
+    /* How long each packet from another process is held up. */ \
+    X(delay_ns) \
+    /* If not 0, it carries out nothing while `requests` is at least this. */ \
+    X(last_request) \
+    /* If not 0, the opcode of a command for changing a queue pair that always fails. */ \
+    X(refused_command) \
+    /* The longest that acknowledged data stays on its way to memory, unless a read pushes it. */ \
+    X(placement_ns) \
+    /* If not 0, it counts down the calls that make or change something, and the one that reaches 0 fails. */ \
+    X(failing_call) \
+    /* How long each call of the kernel takes. */ \
+    X(command_ns) \
+    /* A function that says what an address is. Without it the CUDA driver is asked, if there is one. */ \
+    X(classify) \
+    /* What the last connection asked of the network. Without a global route it has no traffic class. */ \
+    X(service_level) X(traffic_class) X(has_global_route) \
+    /* Counts for tests. */ \
+    X(live_objects) X(requests) X(second_device_requests) X(fenced_requests) X(relaxed_writes) \
+    X(verbs_queue_pairs) X(out_of_order_queue_pairs) X(bond_links_used) \
+    /* Calls of the kernel that make, change or query something; queue pairs made; the most host memory pinned. */ \
+    X(commands) X(queue_pairs) X(pinned_bytes) \
+    /* It prints those three when the process ends. */ \
+    X(reports)
+// clang-format on
 
 #define DECLARE(name) uint64_t name;
 extern volatile struct options {

@@ -38,7 +38,8 @@ fn receive(link: &mut TcpStream) -> Result<Vec<u8>> {
     let length = u32::from_le_bytes(length);
     if length == FAILURE {
         let mut why = String::new();
-        link.take(4096).read_to_string(&mut why)?;
+        // A reset follows the reason if the sender left something unread.
+        _ = link.take(4096).read_to_string(&mut why);
         bail!("{}", why.escape_debug());
     }
     ensure!(length <= LONGEST_PART, "it is not `peal check`");

@@ -58,7 +58,7 @@ fn judge(pair: &PairFacts, ranks: &[RankFacts], usual: [Option<f64>; 2]) -> Opti
     if let Some((problem, remedy)) = wrong_bytes(pair) {
         return Some((Verdict::Wrong, problem, remedy));
     } else if let Some(error) = &pair.error {
-        let remedy = "check both ranks' links with ibv_devinfo and ping, their firewalls, and PEAL_LISTEN";
+        let remedy = "check both ranks' links with ibv_devinfo and ping, their firewalls and PEAL_LISTEN, and that their other settings agree";
         return Some((Verdict::Unreachable, error.clone(), remedy));
     } else if let Some(why) = pair.failed_probe.clone() {
         return Some(if nic_names(pair.from) == nic_names(pair.to) {

@@ -94,7 +94,7 @@ fn hosts_with_no_nic_pass_by_mapping_and_tcp() {
     let (first, second) = ("mapped mapped tcp tcp", "tcp tcp mapped mapped");
     assert_eq!(checked.table("data_path"), [first, first, second, second]);
     assert_eq!(checked.report["ranks"][3]["host"], "second");
-    assert!(checked.text.contains("turned off by PEAL_MLX5") && checked.text.contains("not mapped: "));
+    assert!(checked.text.contains("mlx5 is turned off here") && checked.text.contains("not mapped: "));
     assert!(checked.stderr[0].contains("step 4 of 4"));
 }
 
@@ -103,8 +103,8 @@ fn a_pair_with_no_path_is_named() {
     let Some(job) = Job::new() else { return };
     let checked = job.check(3, |rank| format!("PEAL_MLX5=no PEAL_VERBS=no PEAL_TCP={}", ["try", "no", "try"][rank]));
     checked.assert_ends_with(1);
-    assert_eq!(checked.matrix(), ["???", "??X", "?X?"]);
-    assert!(checked.text.contains("X rank 1 to rank 2: ") && checked.text.contains("PEAL_TCP"));
+    assert_eq!(checked.matrix(), ["?X?", "X?X", "?X?"]);
+    assert!(checked.text.contains("X rank 1 to rank 2: ") && checked.text.contains("tcp is turned off here"));
 }
 
 #[test]

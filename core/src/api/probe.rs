@@ -234,9 +234,11 @@ mod tests {
 
     #[test]
     fn several_gpus_get_a_table_of_what_each_maps() {
-        for (peer_access, native_atomics, table) in
-            [(true, true, "true: .AA A.A AA."), (true, false, "true: .dd d.d dd."), (false, false, "false: .-- -.- --.")]
-        {
+        for (peer_access, native_atomics, table) in [
+            (true, true, "true: .AA A.A AA."),
+            (true, false, "true: .dd d.d dd."),
+            (false, false, "false: .-- -.- --."),
+        ] {
             let hardware = Hardware { devices: 3, peer_access, native_atomics, ..Hardware::default() };
             assert!(lines(hardware, &Config::default())[5].starts_with(&format!("peer-access {table} ")));
         }

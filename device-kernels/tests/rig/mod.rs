@@ -85,6 +85,11 @@ unsafe impl Sync for Rig {}
 
 impl Rig {
     pub fn new(shape: Shape) -> Self {
+        Self::with_first_rail(shape, null())
+    }
+
+    /// `first_rail` is null, or the queue that carries this one's atomics, which must outlive it.
+    pub fn with_first_rail(shape: Shape, first_rail: *const Queue) -> Self {
         let Shape { depth, start, flags, has_doorbell, timeout_ns } = shape;
         // No model has more than two atomics in flight, and each word slows loom.
         let cells = if cfg!(loom) { 2 } else { RESULT_CELLS + 1 };
@@ -115,7 +120,7 @@ impl Rig {
             activity: &memory.activity,
             rank: &memory.context,
             credit: null(),
-            first_rail: core::ptr::null(),
+            first_rail,
             peer_inbox: null(),
             results: memory.results.as_ptr(),
             results_key: 0,

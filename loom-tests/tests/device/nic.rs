@@ -7,9 +7,11 @@ use loom_tests::{RACE, models, together};
 use peal_device::internals::descriptor::{Descriptor, DescriptorFlags, HandleEncoder, gen_flags};
 use peal_device::internals::queue::{FlushWqe, NicState, Queue, RingFlags};
 use peal_device::internals::sys::model::{Watched, system_fences};
-use peal_device::{Status, Strides, Thread, put, put_strided, signal_set};
+use peal_device::internals::sys::{Order, Word64};
+use peal_device::{ONLY_SETS, Status, Strides, Thread, put, put_strided, signal_add, signal_set};
 
 use crate::PROGRESS;
+use crate::handles::{ENCODER, mapped};
 use crate::rig::{Consumer, DEFERRED, RING_DB, Rig, Shape, TIMEOUT_NS};
 
 const FLUSH_WQE: &str = "device-kernels/src/queue/flush_wqe.rs";
@@ -17,9 +19,12 @@ const QUEUE: &str = "device-kernels/src/queue/mod.rs";
 const FLUSH_TAG: u64 = 9;
 
 fn rig(depth: u32) -> Rc<Rig> {
+    on_nic(Rig::new(Shape::new(depth, 0)))
+}
+
+fn on_nic(mut rig: Rig) -> Rc<Rig> {
     static READ: FlushWqe =
         FlushWqe { remote_address: FLUSH_TAG, local_address: 0, remote_key: 0, local_key: 0, is_write: 0 };
-    let mut rig = Rig::new(Shape::new(depth, 0));
     // SAFETY: the flush WQE is static, and the ring holds it.
     unsafe {
         rig.queue.set_nic(NicState {
@@ -119,7 +124,51 @@ fn a_signal_follows_the_data_on_its_channels_other_queue() {
     together(&Rc::new((by_nic, by_messages, Watched::new())), &[signal, nic, proxy]);
 }
 
+/// The data leaves by the second NIC, and the add that announces it by the first.
+fn an_add_that_changes_rail_follows_its_data() {
+    let first = rig(4);
+    let second = on_nic(Rig::with_first_rail(Shape::new(4, 0), &*first.queue));
+    second.post(0, 1, RING_DB);
+    type Rails = (Rc<Rig>, Rc<Rig>, Rc<Watched>);
+    let add = |(_, second, _): &Rails| {
+        let (owner, gen_flags) = (from_ref(&*second.queue) as u64, gen_flags(1, DescriptorFlags::RAILS));
+        let import = Descriptor { length: 8, owner, gen_flags, ..Descriptor::default() };
+        // SAFETY: the descriptor, and all that it points to, outlive the call.
+        unsafe { signal_add(Thread, ENCODER.remote(from_ref(&import) as u64, 1), 0, 1, 0, 0) }.unwrap();
+    };
+    let first_nic = |(first, _, data): &Rails| {
+        Consumer::new(first).serve(2, |_| assert_eq!(data.read(), (FLUSH_TAG, 2), "the add came first"));
+    };
+    let second_nic = |(_, second, data): &Rails| {
+        Consumer::new(second).serve(2, |wqe| data.write(wqe.header.remote_address));
+    };
+    together(&Rc::new((first, second, Watched::new())), &[add, first_nic, second_nic]);
+}
+
+/// Another thread finds the flush complete, and this one then stores through the mapping.
+fn a_set_takes_the_mapping_only_after_the_queued_data() {
+    let by_nic = rig(4);
+    by_nic.post(0, 1, RING_DB);
+    post_flush(&by_nic);
+    type Shared = (Rc<Rig>, Word64, Rc<Watched>);
+    let set = |(by_nic, word, data): &Shared| {
+        let import = Descriptor { gen_flags: gen_flags(1, DescriptorFlags::empty()), ..mapped(word, &by_nic.queue) };
+        // SAFETY: the descriptor, and all that it points to, outlive the call.
+        unsafe { signal_set(Thread, ENCODER.remote(from_ref(&import) as u64, 1), 0, 1, 0, ONLY_SETS) }.unwrap();
+        assert!(word.load(Order::Relaxed) == 0 || data.read() == (FLUSH_TAG, 2), "the set came first");
+    };
+    let nic = |(by_nic, _, data): &Shared| Consumer::new(by_nic).serve(2, |wqe| data.write(wqe.header.remote_address));
+    let poll = |(by_nic, ..): &Shared| _ = by_nic.queue.outcome(2);
+    together(&Rc::new((by_nic, Word64::new(0), Watched::new())), &[nic, poll, set]);
+}
+
 models! {
+    an_add_that_changes_rail_follows_its_data(2, 2) {
+        needs_the_completions_release: Relax("device-kernels/src/wqe/completion.rs", "write", "SysRelease") => RACE,
+    }
+    a_set_takes_the_mapping_only_after_the_queued_data(2, 2) {
+        needs_the_completions_release: Relax("device-kernels/src/wqe/completion.rs", "write", "SysRelease") => RACE,
+    }
     a_signal_follows_the_data_on_its_channels_other_queue(2, 2) {
         needs_the_completions_release: Relax("device-kernels/src/wqe/completion.rs", "write", "SysRelease") => RACE,
     }

@@ -81,6 +81,6 @@ models! {
     a_packet_is_never_torn(3, 2) {}
     the_waiter_sees_the_data(3, 2) {
         needs_the_fence: Omit(VIEW, "update", "sys::fence") => "old data",
-        needs_the_acquire: Relax(VIEW, "try_wait_signal", "SysAcquire") => "old data",
+        needs_the_acquire: Relax("device-kernels/src/sys/cpu.rs", "acquire_if", "SysAcquire") => "old data",
     }
 }

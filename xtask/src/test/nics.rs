@@ -46,9 +46,10 @@ pub fn mlx5(tally: &mut Tally) -> Result<()> {
 /// `verbs` on one rail, and both NIC paths on two, while the model reorders all that a NIC may.
 pub fn reordering(tally: &mut Tally) -> Result<()> {
     let (model, apart) = (build_model()?, format!("{REORDERING},has_rails_apart"));
-    let verbs = format!("{SUITE} cpu::verbs");
-    cargo_test(tally, &mut over_model(&model, (REORDERING, "mlx5_0"), &verbs))?;
-    cargo_test(tally, &mut over_model(&model, (&apart, "mlx5_0,mlx5_1"), &format!("{verbs} -- cpu::mlx5")))?;
+    let (one, two) = ((REORDERING, "mlx5_0"), (&*apart, "mlx5_0,mlx5_1"));
+    for (nics, path) in [(one, "verbs"), (two, "verbs"), (two, "mlx5")] {
+        cargo_test(tally, &mut over_model(&model, nics, &format!("{SUITE} cpu::{path}")))?;
+    }
 
     let faulty = format!("{REORDERING},ignores_strong_order");
     let mut order = over_model(&model, (&faulty, "mlx5_0"), &format!("{SUITE} cpu::mlx5::order::"));
