@@ -1,5 +1,6 @@
 //! What each rank finds, as it goes to rank 0 and into the JSON report.
 
+use std::collections::BTreeMap;
 use std::fs;
 
 use peal::{Connection, Context, Import, Path};
@@ -7,6 +8,12 @@ use serde::{Deserialize, Serialize};
 
 /// The paths through a NIC, in the order in which they are chosen.
 const NIC_PATHS: [Path; 2] = [Path::Mlx5, Path::Verbs];
+
+#[derive(Serialize, Deserialize)]
+pub struct NicFacts {
+    pub name: String,
+    pub firmware: String,
+}
 
 /// What a rank runs on.
 #[derive(Default, Serialize, Deserialize)]
@@ -16,12 +23,12 @@ pub struct RankFacts {
     pub linux: String,
     pub gpu: Option<String>,
     pub cuda_driver: Option<u32>,
-    /// The NICs that it uses, and how.
-    pub nics: Option<String>,
-    /// The name and the firmware of each.
-    pub firmware: Vec<(String, String)>,
+    /// By rail.
+    pub nics: Vec<NicFacts>,
+    /// How it uses them, in words.
+    pub nic_details: Option<String>,
     /// The settings that differ from their defaults.
-    pub settings: Vec<(String, String)>,
+    pub settings: BTreeMap<String, String>,
     /// How many of all ranks' adds to one of its words were lost.
     pub lost_adds: i64,
 }
@@ -44,10 +51,13 @@ impl RankFacts {
             linux: line_of("/proc/sys/kernel/osrelease"),
             gpu: gpu.map(|gpu| format!("{gpu:?}")),
             cuda_driver: gpu.map(|gpu| gpu.driver_version()),
-            firmware: names
-                .map(|name| (name.into(), line_of(&format!("/sys/class/infiniband/{name}/fw_ver"))))
+            nics: names
+                .map(|name| NicFacts {
+                    name: name.into(),
+                    firmware: line_of(&format!("/sys/class/infiniband/{name}/fw_ver")),
+                })
                 .collect(),
-            nics,
+            nic_details: nics,
             settings: settings.map(|setting| (setting.variable(), setting.value(context.config()))).collect(),
             lost_adds: 0,
         }
@@ -106,7 +116,11 @@ impl PairFacts {
         (self.data_path, self.signal_path) = (Some(import.path().to_string()), Some(import.signal_path().to_string()));
         self.why.extend(import.why_not_mapped().map(|why| format!("not mapped: {why}")));
         if import.signal_path() != import.path() {
-            self.why.push("signals are queued: the peer's NIC makes its atomics, or the mapping has none that its other users would see".into());
+            let why = match NIC_PATHS.contains(&import.signal_path()) {
+                true => "the peer's NIC makes all atomics on its memory",
+                false => "atomics through the mapping would not be atomic against those of the memory's other users",
+            };
+            self.why.push(format!("signals are queued: {why}"));
         }
     }
 }

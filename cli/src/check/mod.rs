@@ -38,6 +38,11 @@ fn check(
     star: &SharedStar,
     out: &mut impl Write,
 ) -> Result<bool> {
+    let writing = || format!("writing {}", options.json.display());
+    if launch.rank == 0 {
+        // A bad name fails now, and an earlier report stays until there is a new one.
+        File::options().append(true).create(true).open(&options.json).with_context(writing)?;
+    }
     let (mine, why_no_group) = steps::run(launch, config, star)?;
     let parts = lock(star).gather(&serde_json::to_vec(&mine)?)?;
     if launch.rank != 0 {
@@ -55,7 +60,7 @@ fn check(
         serde_json::to_writer_pretty(&mut file, &report)?;
         file.flush()
     };
-    write_json().with_context(|| format!("writing {}", options.json.display()))?;
+    write_json().with_context(writing)?;
     writeln!(out, "The whole report is in {}.", options.json.display())?;
     // A launcher ends all ranks when one fails, so the others hear of it only now.
     out.flush()?;

@@ -74,10 +74,10 @@ fn listen((host, port): &(String, u16)) -> Result<TcpListener> {
 fn admit(link: &mut TcpStream, ranks: u32, links: &[Option<TcpStream>]) -> Result<u32> {
     let (greeting, rank, theirs): (String, u32, u32) = serde_json::from_slice(&receive(link)?)?;
     let why = match links.get((rank as usize).wrapping_sub(1)) {
-        _ if greeting != GREETING => format!("it runs {GREETING}, and this rank another release"),
-        _ if theirs != ranks => format!("it was told of {ranks} ranks, and this rank of {theirs}"),
+        _ if greeting != GREETING => format!("rank 0 runs {GREETING}, and rank {rank} another release"),
+        _ if theirs != ranks => format!("rank 0 was told of {ranks} ranks, and rank {rank} of {theirs}"),
         Some(None) => return Ok(rank),
-        _ => format!("it already has a rank {rank}"),
+        _ => format!("there is a rank {rank} already"),
     };
     give_up(link, &why);
     bail!(why)
@@ -91,10 +91,11 @@ fn await_ranks(launch: &Launch) -> Result<Vec<TcpStream>> {
         let (missing, (host, port)) = (missing + 1, &launch.root);
         ensure!(started.elapsed() < TIMEOUT, "rank {missing} has not come to {host}, port {port}, in {TIMEOUT:?}");
         match listener.accept() {
-            Ok((link, _)) => {
+            Ok((link, from)) => {
                 let mut link = prepare(link, HELLO_TIMEOUT)?;
-                if let Ok(rank) = admit(&mut link, launch.ranks, &links) {
-                    links[rank as usize - 1] = Some(prepare(link, TIMEOUT)?);
+                match admit(&mut link, launch.ranks, &links) {
+                    Ok(rank) => links[rank as usize - 1] = Some(prepare(link, TIMEOUT)?),
+                    Err(why) => eprintln!("turning away {from}: {why}"),
                 }
             }
             Err(error) if error.kind() == ErrorKind::WouldBlock => sleep(PAUSE),

@@ -176,7 +176,7 @@ pub fn run(launch: &Launch, mut config: Config, star: &SharedStar) -> Result<(Ra
             .map_err(|why| peal::Error::new(Status::PeerLost, format_args!("{why:#}")))
     };
     if rank == 0 {
-        eprintln!("connecting {ranks} ranks");
+        eprintln!("connecting ranks 0 to {}", ranks - 1);
     }
     let why_no_group = match Communicator::new(&context, rank, ranks, all_gather) {
         Ok(group) => exercise(&group, (&context, &player), star, &mut report).map(|()| None),

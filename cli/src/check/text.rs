@@ -1,6 +1,6 @@
 //! The report as a person reads it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 
 use super::findings::{PairFacts, Verdict};
@@ -76,7 +76,7 @@ fn write_paths(report: &Report, out: &mut impl Write) -> io::Result<()> {
     writeln!(out, "\n{:<10}{:<10}{:>6}{:>30}{:>28}", "data", "signals", "pairs", "round trip, us", "puts, GB/s")?;
     for ((data, signals), pairs) in by_paths {
         let (round_trip, puts) = (
-            spread(pairs.iter().filter_map(|pair| pair.round_trip_us), 1),
+            spread(pairs.iter().filter_map(|pair| pair.round_trip_us), 2),
             spread(pairs.iter().filter_map(|pair| pair.put_gb_per_s), 2),
         );
         writeln!(out, "{data:<10}{signals:<10}{:>6}{round_trip:>30}{puts:>28}", pairs.len())?;
@@ -109,6 +109,11 @@ fn write_problems(report: &Report, out: &mut impl Write) -> io::Result<()> {
         if pairs.len() > MOST_LINES {
             writeln!(out, "  and {} more pairs", pairs.len() - MOST_LINES)?;
         }
+        let is_in_each = |rank: &u32| pairs.iter().all(|pair| pair.from == *rank || pair.to == *rank);
+        let common = BTreeSet::from_iter([pairs[0].from, pairs[0].to].into_iter().filter(is_in_each));
+        if let (Some(rank), 1, 2..) = (common.first(), common.len(), pairs.len()) {
+            writeln!(out, "  rank {rank} is in each of these pairs")?;
+        }
         writeln!(out, "  remedy: {remedy}")?;
     }
     for rank in report.ranks.iter().filter(|rank| rank.lost_adds != 0) {
@@ -122,9 +127,9 @@ fn write_problems(report: &Report, out: &mut impl Write) -> io::Result<()> {
 }
 
 pub fn write(report: &Report, out: &mut impl Write) -> io::Result<()> {
-    writeln!(out, "peal {}, {} ranks\n", report.version, report.ranks.len())?;
+    writeln!(out, "peal {}\n", report.version)?;
     for rank in report.ranks.iter().take(MOST_LINES) {
-        let (gpu, nics) = (rank.gpu.as_deref().unwrap_or("CPU"), rank.nics.as_deref().unwrap_or("no RDMA NIC"));
+        let (gpu, nics) = (rank.gpu.as_deref().unwrap_or("CPU"), rank.nic_details.as_deref().unwrap_or("no RDMA NIC"));
         writeln!(out, "{:>4}  {}", rank.rank, plain(&format!("{}, {gpu}, {nics}", rank.host)))?;
     }
     if report.ranks.len() > MOST_LINES {

@@ -54,7 +54,7 @@ fn wrong_bytes(pair: &PairFacts) -> Option<(String, &'static str)> {
 
 /// `usual` has the round trip, and the time for a byte, of the good pairs of its kind.
 fn judge(pair: &PairFacts, ranks: &[RankFacts], usual: [Option<f64>; 2]) -> Option<(Verdict, String, &'static str)> {
-    let nic_names = |rank: u32| Vec::from_iter(ranks[rank as usize].firmware.iter().map(|(name, _)| name));
+    let nic_names = |rank: u32| Vec::from_iter(ranks[rank as usize].nics.iter().map(|nic| &nic.name));
     if let Some((problem, remedy)) = wrong_bytes(pair) {
         return Some((Verdict::Wrong, problem, remedy));
     } else if let Some(error) = &pair.error {
@@ -62,7 +62,7 @@ fn judge(pair: &PairFacts, ranks: &[RankFacts], usual: [Option<f64>; 2]) -> Opti
         return Some((Verdict::Unreachable, error.clone(), remedy));
     } else if let Some(why) = pair.failed_probe.clone() {
         return Some(if nic_names(pair.from) == nic_names(pair.to) {
-            let remedy = "check that NIC's cable and switch port at both ends, and PEAL_GID_INDEX and PEAL_PKEY_INDEX; PEAL_NIC can leave it out";
+            let remedy = "check the cable and switch port of that rail's NIC at both ends, and PEAL_GID_INDEX and PEAL_PKEY_INDEX; PEAL_NIC can leave it out";
             (Verdict::Unreachable, why, remedy)
         } else {
             let remedy = "on a rail-only fabric, keep heavy traffic between ranks of one rail or one host; otherwise check the routes between rails, or PEAL_NIC";

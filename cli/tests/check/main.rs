@@ -105,6 +105,7 @@ fn a_pair_with_no_path_is_named() {
     checked.assert_ends_with(1);
     assert_eq!(checked.matrix(), ["?X?", "X?X", "?X?"]);
     assert!(checked.text.contains("X rank 1 to rank 2: ") && checked.text.contains("tcp is turned off here"));
+    assert!(checked.text.contains("rank 1 is in each of these pairs"));
 }
 
 #[test]
@@ -121,6 +122,18 @@ fn a_process_of_another_job_is_turned_away() {
     let first = job.start((0, 2), "");
     assert_eq!(job.start((2, 3), "").wait().unwrap().code(), Some(1));
     let refusal = fs::read_to_string(job.folder.path().join("2.log")).unwrap();
-    assert!(refusal.contains("it was told of 2 ranks, and this rank of 3"), "{refusal}");
-    job.finish(vec![first, job.start((1, 2), "")]).assert_passed();
+    let checked = job.finish(vec![first, job.start((1, 2), "")]);
+    checked.assert_passed();
+    for text in [&refusal, &checked.stderr[0]] {
+        assert!(text.contains("rank 0 was told of 2 ranks, and rank 2 of 3"), "{text}");
+    }
+}
+
+#[test]
+fn a_report_that_cannot_be_written_ends_all_ranks_before_any_step() {
+    let Some(job) = Job::new() else { return };
+    fs::create_dir(job.folder.path().join("peal-check.json")).unwrap();
+    let checked = job.check(2, |_| String::new());
+    assert_eq!(checked.codes, [Some(1); 2]);
+    assert!(checked.stderr.iter().all(|text| text.contains("writing peal-check.json") && !text.contains("step")));
 }

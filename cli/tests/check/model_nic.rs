@@ -17,7 +17,7 @@ fn both_nic_paths_pass_on_two_rails_with_reordering() {
         let (first, second) = (format!("mapped mapped {path} {path}"), format!("{path} {path} mapped mapped"));
         assert_eq!(checked.table("data_path"), [&*first, &first, &second, &second]);
         assert_eq!(checked.table("signal_path"), vec![[path; 4].join(" "); 4]);
-        assert_eq!(checked.report["ranks"][0]["firmware"][1][0], "mlx5_1");
+        assert_eq!(checked.report["ranks"][0]["nics"][1]["name"], "mlx5_1");
     }
 }
 
@@ -44,7 +44,7 @@ fn a_cut_rail_is_named() {
         assert_eq!(pair["verdict"] == "unreachable", is_cut, "{pair}");
         assert!(!is_cut || pair["problem"].as_str().unwrap().contains("mlx5_1"), "{pair}");
     }
-    assert!(checked.text.contains("X rank 0 to rank 3: ") && checked.text.contains("remedy: check that NIC's cable"));
+    assert!(checked.text.contains("X rank 0 to rank 3: ") && checked.text.contains("remedy: check the cable"));
 }
 
 #[test]
@@ -85,7 +85,7 @@ fn busiest_of(ranks: usize) -> [usize; 3] {
     let checked = job().check(ranks, |_| "PEAL_TEST_MODEL=reports".into());
     checked.assert_passed();
     assert!(checked.pairs().iter().all(|pair| pair["signal_path"] == "mlx5"));
-    assert!(checked.report["ranks"].as_array().unwrap().iter().all(|rank| rank["settings"] == serde_json::json!([])));
+    assert!(checked.report["ranks"].as_array().unwrap().iter().all(|rank| rank["settings"] == serde_json::json!({})));
     let count = |text: &String, nth: usize| -> usize {
         text.split("model NIC: ").nth(1).unwrap().split_whitespace().nth(2 * nth + 1).unwrap().parse().unwrap()
     };
