@@ -50,7 +50,7 @@ static inline struct spot past(struct spot spot, uint64_t bytes) {
     X(is_cut) \
     /* A device reaches only those of its own number; and it reaches no other process. */ \
     X(has_rails_apart) X(is_isolated) \
-    /* How long each packet from another process is held up. */ \
+    /* How long each packet from another process holds up the NIC. */ \
     X(delay_ns) \
     /* If not 0, it carries out nothing while `requests` is at least this. */ \
     X(last_request) \

@@ -7,13 +7,15 @@ mod steps;
 mod text;
 mod verdicts;
 
-use std::fs::File;
-use std::io::{BufWriter, Write};
+use std::fs;
+use std::io::Write;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context as _, Result, ensure};
 use peal::Config;
+use serde::Serialize;
+use serde_json::json;
 
 use self::findings::RankReport;
 use self::launch::{Launch, LaunchOptions};
@@ -30,6 +32,16 @@ pub struct CheckOptions {
     json: PathBuf,
 }
 
+fn save(options: &CheckOptions, report: &impl Serialize) -> Result<()> {
+    let path = &options.json;
+    fs::write(path, serde_json::to_vec_pretty(report)?).with_context(|| format!("writing {}", path.display()))
+}
+
+/// Replaces any earlier report, which may say that the cluster is sound.
+fn save_failure(options: &CheckOptions, why: &str) -> Result<()> {
+    save(options, &json!({ "version": env!("CARGO_PKG_VERSION"), "passed": false, "error": why }))
+}
+
 /// Says whether the check has passed.
 fn check(
     options: &CheckOptions,
@@ -38,11 +50,6 @@ fn check(
     star: &SharedStar,
     out: &mut impl Write,
 ) -> Result<bool> {
-    let writing = || format!("writing {}", options.json.display());
-    if launch.rank == 0 {
-        // A bad name fails now, and an earlier report stays until there is a new one.
-        File::options().append(true).create(true).open(&options.json).with_context(writing)?;
-    }
     let (mine, why_no_group) = steps::run(launch, config, star)?;
     let parts = lock(star).gather(&serde_json::to_vec(&mine)?)?;
     if launch.rank != 0 {
@@ -55,12 +62,7 @@ fn check(
     ensure!((0..).zip(&reports).all(is_whole), "a rank's findings are malformed");
     let report = Report::new(reports, why_no_group);
     text::write(&report, out)?;
-    let write_json = || {
-        let mut file = BufWriter::new(File::create(&options.json)?);
-        serde_json::to_writer_pretty(&mut file, &report)?;
-        file.flush()
-    };
-    write_json().with_context(writing)?;
+    save(options, &report)?;
     writeln!(out, "The whole report is in {}.", options.json.display())?;
     // A launcher ends all ranks when one fails, so the others hear of it only now.
     out.flush()?;
@@ -70,8 +72,14 @@ fn check(
 
 pub fn run(options: &CheckOptions, config: Config, out: &mut impl Write) -> Result<()> {
     let launch = Launch::find(&options.launch)?;
-    let star = Arc::new(Mutex::new(Star::meet(&launch)?));
-    let has_passed = check(options, &launch, config, &star, out).inspect_err(|why| lock(&star).give_up(why))?;
+    let note_failure = |why: &str| if launch.rank == 0 { save_failure(options, why) } else { Ok(()) };
+    // If that cannot be written, the other ranks are still told why.
+    let begun = note_failure("the check has not finished");
+    let outcome = Star::meet(&launch).and_then(|star| {
+        let star = Arc::new(Mutex::new(star));
+        begun.and_then(|()| check(options, &launch, config, &star, out)).inspect_err(|why| lock(&star).give_up(why))
+    });
+    let has_passed = outcome.inspect_err(|why| _ = note_failure(&format!("{why:#}")))?;
     ensure!(has_passed, "the check failed; rank 0 has the report");
     Ok(())
 }

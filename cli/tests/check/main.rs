@@ -111,8 +111,10 @@ fn a_pair_with_no_path_is_named() {
 #[test]
 fn the_other_ranks_name_one_that_cannot_start() {
     let Some(job) = Job::new() else { return };
+    fs::write(job.folder.path().join("peal-check.json"), r#"{"passed": true}"#).unwrap();
     let checked = job.check(3, |rank| ["", "", "PEAL_DEVICE=7"][rank].into());
-    assert_eq!(checked.codes, [Some(1); 3]);
+    checked.assert_ends_with(1);
+    assert!(checked.report["error"].as_str().unwrap().contains("rank 2: "));
     assert!(checked.stderr[..2].iter().all(|text| text.contains("rank 2: ")), "{:?}", checked.stderr);
 }
 

@@ -23,6 +23,9 @@ bitflags::bitflags! {
         const ALIGNED = peal_device::ALIGNED;
         /// If the import is mapped, the bytes of a put have been written through [`Import::as_ptr`], and are not copied.
         const IN_PLACE = peal_device::IN_PLACE;
+        /// No peer makes an atomic on the word of this signal set, so it may go through the mapping even where atomics
+        /// must go through a NIC. Other operations ignore it.
+        const ONLY_SETS = peal_device::ONLY_SETS;
     }
 }
 
@@ -49,6 +52,11 @@ impl Import {
                 _ => runtime.gpu.as_ref().ok_or(Status::Internal)?.copy(to, from, bytes),
             }
         }
+    }
+
+    /// The flags of a set of one of its words. A host thread cannot store through a mapping that only the GPU has.
+    fn for_set(&self, flags: Flags) -> u32 {
+        (if self.mapped.is_gpu_only() { flags - Flags::ONLY_SETS } else { flags }).bits()
     }
 
     #[inline(always)]
@@ -165,6 +173,7 @@ impl Import {
     ) -> Result<()> {
         let (to, from, word) = (self.handles.host, self.local_handle(src)?, signal.handles.host);
         self.follow_lists(channel)?;
+        let bits = signal.for_set(flags);
         operate!(
             self,
             Some(src),
@@ -173,7 +182,7 @@ impl Import {
             flags,
             self.check_copy(dst_offset, src, src_offset, bytes, false)
                 .and_then(|_| self.check_signal(signal, signal_offset)),
-            put_signal(to, dst_offset, from, src_offset, bytes, word, signal_offset, op, value, channel, flags.bits())
+            put_signal(to, dst_offset, from, src_offset, bytes, word, signal_offset, op, value, channel, bits)
         )
     }
 
@@ -214,7 +223,7 @@ impl Import {
             channel,
             flags,
             self.check_word(offset),
-            signal_set(self.handles.host, offset, value, channel, flags.bits())
+            signal_set(self.handles.host, offset, value, channel, self.for_set(flags))
         )
     }
 

@@ -7,7 +7,7 @@ static void transfers(pair_t pair) {
     const char *ours = peal_region_pointer(pair.ours), *theirs = peal_region_pointer(pair.theirs);
     OK(peal_region_write(pair.ours, 100, "a peal of bells", 15));
     OK(peal_host_put(pair.imported, 301, pair.ours, 102, 4, 1, PEAL_DEFER));
-    OK(peal_host_put_value(pair.imported, 305, 0x7e7e21676e69, 3, 1, 0));
+    OK(peal_host_put_value(pair.imported, 305, 0x7e7e21676e69, 3, 1, PEAL_ONLY_SETS));
     OK(peal_host_flush(pair.connection, 1, PATIENCE_NS));
     ASSERT(memcmp(theirs + 300, "\0pealing\0", 9) == 0);
 

@@ -57,7 +57,7 @@ fn probe(config: &Config, connect_to_self: SelfConnect) -> Finding {
         .map_err(|why| Lack::new(why, "get ibv_devinfo to show an active port; until then peers go by tcp"))?;
     let remedy = "check `ulimit -l`, PEAL_NIC and PEAL_GID_INDEX";
     let nic = connect_to_self(config).map_err(|why| Lack::new(why.during(&nic[0]), remedy))?;
-    Ok(format!("a proxy posts queued requests to an RDMA NIC; {nic} answers itself"))
+    Ok(format!("a proxy posts queued requests to an RDMA NIC, which answers itself: {nic}"))
 }
 
 /// The MRs, by rail, of the cells in which the NICs leave the old values of atomics, and what holds those cells.

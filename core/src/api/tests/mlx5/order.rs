@@ -207,6 +207,29 @@ fn a_word_that_takes_only_sets_is_stored_through_the_mapping_once_the_queue_is_f
 
 #[test]
 #[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
+fn a_host_thread_stores_such_a_word_only_if_it_has_the_mapping() {
+    // That GPU keeps no order, so two flush reads go before a set.
+    for (device, requests) in [(CPU, 0), (FAKE_GPU, 3)] {
+        let rig = Rig::new(Hardware::default());
+        let [near, far] = [(); 2].map(|()| rig.open(&Config { mapped: Mode::Try, ..on(device) }).unwrap());
+        let (peer, target) = (near.connect(&far.address()).unwrap(), far.alloc(16).unwrap());
+        let (to, source) = (peer.import(&target.key().unwrap()).unwrap(), near.alloc(8).unwrap());
+        assert_eq!((to.path(), to.signal_path()), (Path::Mapped, Path::Mlx5));
+        let posts: [&dyn Fn() -> Result<()>; 2] = [&|| to.signal_set(0, 1, 0, Flags::ONLY_SETS), &|| {
+            to.put_signal(8, &source, 0, 8, &to, 0, SignalOp::Set, 2, 0, Flags::ONLY_SETS)
+        }];
+        for (post, value) in posts.into_iter().zip(1..) {
+            let before = rig.nic.requests.load(SeqCst);
+            assert_eq!((post(), wait_until_idle(&peer)), (Ok(()), Ok(true)));
+            assert_eq!(rig.nic.requests.load(SeqCst) - before, requests);
+            peer.flush(0, PATIENCE).unwrap();
+            assert_eq!(target.signal_read(0), Ok(value));
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
 fn a_kernels_signals_fence_the_system_only_once_they_may_announce_stores_outside_its_gpu() {
     let rig = Rig::new(Hardware::default());
     let context = rig.open(&Config { peers: 3, ..on(FAKE_GPU) }).unwrap();
