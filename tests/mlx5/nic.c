@@ -207,7 +207,8 @@ static void *run(void *unused) {
     for (uint64_t last_busy = 0;;) {
         while (wanting_lock) sched_yield();
         pthread_mutex_lock(&lock);
-        while (!pairs) pthread_cond_wait(&has_watched, &lock);
+        // Another process's NIC waits for an answer even to a packet for a queue pair that is gone.
+        while (!pairs && !has_remote_peers) pthread_cond_wait(&has_watched, &lock);
         bool is_busy = pass(), may_spin = !has_remote_peers;
         pthread_mutex_unlock(&lock);
         if (is_busy) last_busy = now_ns();
