@@ -32,6 +32,10 @@ __device__ inline uint64_t now_ns() {
     return now;
 }
 
+// An address decides how far away its slice of the L2 cache is, and so a tenth of a lone thread's speed. Where a few
+// addresses decide a figure, each run is the mean over so many places.
+constexpr unsigned PLACES = 16;
+
 // A floor that spills would flatter what is measured beside it.
 template <class Kernel> void require_no_spill(const char *name, Kernel *kernel) {
     cudaFuncAttributes attributes;

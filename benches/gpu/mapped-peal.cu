@@ -1,23 +1,8 @@
 // `copy` and `pingpong` over peal's mapped path, through views and through handles; and their floors.
 #include "copy.cuh"
-#include "peal_link.cuh"
+#include "pages.cuh"
 #include "pingpong.cuh"
 #include "raw.cuh"
-
-struct Views {
-    peal_local_view_t src, arrived;
-    peal_remote_view_t dst, signal;
-};
-
-__global__ void make_views(PealLink::Device link, Views *views) {
-    *views = {peal_view(link.src), peal_view(link.arrived), peal_view(link.dst), peal_view(link.signal)};
-}
-
-Views views_of(const PealLink::Device &link) {
-    DeviceArray<Views> views(1);
-    make_views<<<1, 1>>>(link, views.get());
-    return views.front();
-}
 
 // With `BY_VALUE`, a round trip's word comes from a register.
 template <uint32_t FLAGS, bool BY_VALUE = false> struct ViewLink : PealLink {
@@ -85,21 +70,14 @@ __global__ void bounce_packets(peal_remote_view_t there, peal_local_view_t at_se
 }
 
 void measure_packets(Harness &harness, const Label &label, PealLink::Ranks &ranks, unsigned packets) {
-    if (!harness.wants(label)) return;
-    PealLink there(ranks, 0, packets * 16), back(ranks, 1, packets * 16);
     auto views = [](const PealLink &link) {
         return views_of({link.landing, link.landing, link.device.dst, link.device.dst});
     };
-    const Views first = views(there), second = views(back);
-    DeviceArray<Outcome> outcome(1);
-    harness.measure(label, [&] {
-        outcome.clear();
-        there.buffers.clear_receiver();
-        back.buffers.clear_receiver();
-        run_together(bounce_packets, 2, packets, first.dst, first.arrived, second.dst, second.arrived, outcome.get());
-        Outcome seen = outcome.front();
-        return Sample{seen.ns() / 1e3 / ROUND_TRIPS, seen.fault()};
-    });
+    measure_at_places<PealLink>(
+        harness, label, ranks, packets * 16, [&](const PealLink &there, const PealLink &back, Outcome *outcome) {
+            const Views first = views(there), second = views(back);
+            run_together(bounce_packets, 2, packets, first.dst, first.arrived, second.dst, second.arrived, outcome);
+        });
 }
 
 template <Scope scope> void measure_round_trips(Harness &harness) {
@@ -114,16 +92,6 @@ template <Scope scope> void measure_round_trips(Harness &harness) {
     measure_round_trip<Level::THREAD, RawLink<scope, true>>(harness, label("value", "raw"), ranks);
     measure_packets(harness, label("packet", "peal"), ranks, 1);
     measure_packets(harness, label("packet-1KiB", "peal"), ranks, 128);
-}
-
-constexpr unsigned PAGE_BYTES = 32 << 10;
-static_assert(COPY_BYTES % PAGE_BYTES == 0);
-
-__global__ void __launch_bounds__(COPY_THREADS) put_pages(Views link, Outcome *outcome) {
-#pragma unroll 1
-    for (uint64_t offset = 0; offset < COPY_BYTES; offset += PAGE_BYTES) {
-        if (!outcome->check(peal_put_block(link.dst, offset, link.src, offset, PAGE_BYTES, 0, PEAL_ALIGNED))) return;
-    }
 }
 
 // Every token is the same one, in shared memory.
@@ -153,8 +121,7 @@ int main(int argc, char **argv) {
     measure_copy(harness, "132b-aligned", "memcpy", buffers, 0, [&](Outcome *) {
         CUDA(cudaMemcpyAsync(buffers.dst, buffers.src, buffers.bytes, cudaMemcpyDeviceToDevice));
     });
-    measure_copy(harness, "1b-block-32KiB", "peal", buffers, 0,
-                 [&](Outcome *outcome) { put_pages<<<1, COPY_THREADS>>>(link.device, outcome); });
+    measure_pages(harness, "peal-all", link);
     measure_copy(
         harness, "8b-shared", "peal", buffers, 0,
         [&](Outcome *outcome) { put_shared_tokens<<<8, COPY_THREADS>>>(link.device, outcome); }, TOKEN_BYTES / 8);

@@ -7,6 +7,9 @@
 #include "../../examples/support/rank.cuh"
 #include "moe_tokens.cuh"
 
+// As many as a context has by default. The floor has no channels, so a division for them would be charged to peal.
+constexpr uint32_t MOE_CHANNELS = 8;
+
 // All that the kernels ask of peal. The floor puts raw pointers in its place.
 struct PealWire {
     peal_local_view_t local;
@@ -80,16 +83,15 @@ class Layout {
 // One rank's side of the exchange. Expert e lives on rank `e % MOE_RANKS`, as its local expert `e / MOE_RANKS`.
 struct Moe {
     Moe(Rank &self, char *window, Shape shape, uint32_t tokens, uint32_t iterations)
-        : shape(shape), layout(shape), rank(self.number), tokens(tokens), channels(self.channels),
-          blocks(self.blocks(shape.experts)), window(window), fault(self.fault),
-          iteration_of_block(self.allocate<uint32_t>(blocks)), blocks_done(self.allocate<uint32_t>(1)),
-          slots_taken(self.upload(std::vector<uint32_t>(shape.experts, 1))),
+        : shape(shape), layout(shape), rank(self.number), tokens(tokens), blocks(self.blocks(shape.experts)),
+          window(window), fault(self.fault), iteration_of_block(self.allocate<uint32_t>(blocks)),
+          blocks_done(self.allocate<uint32_t>(1)), slots_taken(self.upload(std::vector<uint32_t>(shape.experts, 1))),
           received(self.allocate<uint32_t>(shape.experts)), combined(self.allocate<float>(shape.tokens * shape.hidden)),
           ended_ns(self.allocate<uint64_t>(iterations)) {}
 
     Shape shape;
     Layout layout;
-    uint32_t rank, tokens, channels, blocks;
+    uint32_t rank, tokens, blocks;
     char *window;
     Fault *fault;
     // The kernels count the iterations themselves, so that a graph can replay them.
@@ -100,7 +102,7 @@ struct Moe {
     uint64_t *ended_ns;
 
     template <class T> __device__ T *at(uint64_t offset) const { return reinterpret_cast<T *>(window + offset); }
-    __device__ uint32_t channel(uint32_t expert) const { return expert / MOE_RANKS % channels; }
+    __device__ uint32_t channel(uint32_t expert) const { return expert / MOE_RANKS % MOE_CHANNELS; }
     // This rank's lane at an expert, and the expert that serves one of this rank's lanes.
     __device__ uint32_t lane_at(uint32_t expert) const { return expert / MOE_RANKS * MOE_RANKS + rank; }
     __device__ uint32_t expert_of(uint32_t lane) const { return lane / MOE_RANKS * MOE_RANKS + rank; }

@@ -119,3 +119,18 @@ class PealLink {
     Owned<peal_connection_t> connection_;
     Owned<peal_import_t> imported_dst_, imported_signal_;
 };
+
+struct Views {
+    peal_local_view_t src, arrived;
+    peal_remote_view_t dst, signal;
+};
+
+__global__ void make_views(PealLink::Device link, Views *views) {
+    *views = {peal_view(link.src), peal_view(link.arrived), peal_view(link.dst), peal_view(link.signal)};
+}
+
+Views views_of(const PealLink::Device &link) {
+    DeviceArray<Views> views(1);
+    make_views<<<1, 1>>>(link, views.get());
+    return views.front();
+}

@@ -4,8 +4,9 @@
 #include "payload.cuh"
 
 #include <cooperative_groups.h>
+#include <deque>
 
-constexpr unsigned ROUND_TRIPS = 4096;
+constexpr unsigned ROUND_TRIPS = 1024;
 
 template <class Device> struct Side {
     Device out, in;
@@ -42,22 +43,37 @@ template <Level level, class Device> __global__ void bounce(Side<Device> *sides,
         play<level, false>(side, outcome);
 }
 
+// Prints the mean over `PLACES` pairs of links. `play_once` runs the kernel on a pair whose receivers are clear.
+template <class Link, class Play>
+void measure_at_places(Harness &harness, const Label &label, typename Link::Ranks &ranks, size_t bytes,
+                       Play play_once) {
+    if (!harness.wants(label)) return;
+    std::deque<Link> links;
+    for (unsigned link = 0; link < 2 * PLACES; link++) links.emplace_back(ranks, link % 2, bytes);
+    DeviceArray<Outcome> outcome(1);
+    harness.measure(label, [&] {
+        Sample sample{0, ""};
+        for (unsigned place = 0; place < PLACES && sample.fault.empty(); place++) {
+            const Link &there = links[2 * place], &back = links[2 * place + 1];
+            outcome.clear();
+            there.buffers.clear_receiver();
+            back.buffers.clear_receiver();
+            play_once(there, back, outcome.get());
+            Outcome seen = outcome.front();
+            sample = {sample.value + seen.ns() / 1e3 / ROUND_TRIPS / PLACES, seen.fault()};
+        }
+        return sample;
+    });
+}
+
 template <Level level, class Link>
 void measure_round_trip(Harness &harness, const Label &label, typename Link::Ranks &ranks) {
-    if (!harness.wants(label)) return;
     using Device = typename Link::Device;
     // The first side's last put is not answered.
     constexpr size_t BYTES = (ROUND_TRIPS + 1) * sizeof(uint64_t);
-    Link there(ranks, 0, BYTES), back(ranks, 1, BYTES);
     DeviceArray<Side<Device>> sides(2);
-    sides.write({{there.device, back.device, back.buffers.dst}, {back.device, there.device, there.buffers.dst}});
-    DeviceArray<Outcome> outcome(1);
-    harness.measure(label, [&] {
-        outcome.clear();
-        there.buffers.clear_receiver();
-        back.buffers.clear_receiver();
-        run_together(bounce<level, Device>, 2, unsigned(level), sides.get(), outcome.get());
-        Outcome seen = outcome.front();
-        return Sample{seen.ns() / 1e3 / ROUND_TRIPS, seen.fault()};
+    measure_at_places<Link>(harness, label, ranks, BYTES, [&](const Link &there, const Link &back, Outcome *outcome) {
+        sides.write({{there.device, back.device, back.buffers.dst}, {back.device, there.device, there.buffers.dst}});
+        run_together(bounce<level, Device>, 2, unsigned(level), sides.get(), outcome);
     });
 }

@@ -129,8 +129,8 @@ template <class Poster, Mode mode> class PostRig {
 // Measures the cases whose shape the implementation `suits`.
 template <class Poster, Mode mode>
 void measure_posts(Harness &harness, const char *impl, bool (*suits)(Shape) = nullptr) {
-    // The warm-up goes round each ring a few times, and sets the length of the runs that count.
-    constexpr uint32_t FEWEST_LAPS = 8;
+    // The warm-up goes round each ring twice, and sets the length of the runs that count.
+    constexpr uint32_t FEWEST_LAPS = 2;
     constexpr double RUN_NS = 20e6;
     for (const PostCase &post : POST_CASES) {
         const Shape shape = post.shape;
@@ -139,11 +139,15 @@ void measure_posts(Harness &harness, const char *impl, bool (*suits)(Shape) = nu
         uint32_t rounds = FEWEST_LAPS * DEPTH * shape.queues / shape.posters();
         unsigned run = 0;
         harness.measure(label, [&] {
-            // An address decides how far away its slice of the L2 cache is, and so a tenth of a lone poster's rate.
-            Outcome outcome = PostRig<Poster, mode>(shape, run).run(rounds);
-            Sample sample{1e3 * rounds * shape.posters() / outcome.ns(), outcome.fault()};
-            if (run++ == 0)
-                rounds = std::clamp<double>(rounds * RUN_NS / outcome.ns(), rounds, MOST_PUTS / shape.posters());
+            const unsigned places = shape.queues == 1 ? PLACES : 1;
+            double ns = 0;
+            std::string fault;
+            for (unsigned place = 0; place < places && fault.empty(); place++) {
+                Outcome outcome = PostRig<Poster, mode>(shape, run * places + place).run(rounds);
+                ns += outcome.ns(), fault = outcome.fault();
+            }
+            Sample sample{1e3 * rounds * shape.posters() * places / ns, fault};
+            if (run++ == 0) rounds = std::clamp<double>(rounds * RUN_NS / ns, rounds, MOST_PUTS / shape.posters());
             return sample;
         });
     }

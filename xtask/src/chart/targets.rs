@@ -5,6 +5,7 @@ use self::Target::{AtLeast, AtMost, Times, Within};
 /// The implementations as the result lines and the manual name them, in the order shown.
 pub const IMPLEMENTATIONS: &[(&str, &str)] = &[
     ("peal", "peal"),
+    ("peal-all", "peal with all paths"),
     ("peal-handle", "peal by handles"),
     ("nvshmem", "NVSHMEM"),
     ("nvshmem-unbatched", "NVSHMEM unbatched"),
@@ -97,11 +98,11 @@ pub const GROUPS: &[Group] = &[
         cases: &[
             ("1t-1q", Some(Times(1.0, BEST_PEER))),
             ("32t-1q", Some(Times(1.0, BEST_PEER))),
-            ("1024t-1q", Some(Times(3.0, BEST_PEER))),
-            ("256w-1q", Some(Times(50.0, BEST_PEER))),
-            ("1024w-8q", Some(Times(25.0, BEST_PEER))),
-            ("1024w-128q", Some(Times(2.0, BEST_PEER))),
-            ("32768t-128q", Some(Times(1.5, BEST_PEER))),
+            ("1024t-1q", Some(Times(1.0, BEST_PEER))),
+            ("256w-1q", Some(Times(1.0, BEST_PEER))),
+            ("1024w-8q", Some(Times(1.0, BEST_PEER))),
+            ("1024w-128q", Some(Times(1.0, BEST_PEER))),
+            ("32768t-128q", Some(Times(1.0, BEST_PEER))),
         ],
     },
     Group {
