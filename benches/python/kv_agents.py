@@ -18,7 +18,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 PAGE, POOL, PAGES, REPEATS = 32 << 10, 4096, 1024, 15
-UCX_TCP = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
+# Where there is a GPU, NIXL insists on `cuda_copy`, which host memory does not use.
+UCX_TCP = {"UCX_TLS": "tcp,cuda_copy", "UCX_NET_DEVICES": "lo"}
 RUNS: list[tuple[str, str, dict[str, str]]] = [
     ("tcp", "peal.nixl", {"PEAL_MAPPED": "no", "PEAL_LISTEN": "127.0.0.1"}),
     ("tcp", "nixl_cu13._api", UCX_TCP),
